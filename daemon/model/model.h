@@ -1,0 +1,54 @@
+/* A model on its devices, and its forward pass. One thread calls all of this, but for model_upload. */
+#pragma once
+
+#include "daemon/placement/plan.h"
+#include "daemon/placement/workers.h"
+#include "kernels/cpu/dispatch.h"
+#include "proto/support/error.h"
+
+struct model;
+
+/* All that these point to outlives the model. */
+struct model_setup {
+    const struct description *description;
+    const struct plan *plan;
+    const struct workers *workers; /* the calling thread becomes worker 0, and is pinned */
+    const struct cpu_kernels *kernels;
+    void *host_weights;   /* the store, still writable; it may be empty yet */
+    int deferred_experts; /* of a token's host experts, this many of the least weighted join a layer late */
+    bool graphs;          /* run decode steps as CUDA graphs */
+};
+
+/* Takes the cache and the workspace on every device, and each GPU's room for weights. */
+struct model *model_create(const struct model_setup *setup, struct error *error);
+void model_destroy(struct model *model);
+
+/* Copies repacked bytes to an offset among a GPU's weights. Any thread may call it, before model_prepare. */
+bool model_upload(struct model *model, int device, int64_t offset, const void *bytes, int64_t size,
+                  struct error *error);
+
+/* Once, when all weights are in place and before the store is made read-only. */
+bool model_prepare(struct model *model, struct error *error);
+
+/* Consecutive new tokens of one sequence. */
+struct batch_sequence {
+    const int32_t *tokens; /* [count], each within the vocabulary */
+    int count;             /* at least 1 */
+    int position;          /* of the first; the cache holds all before it */
+    const int32_t *pages;  /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
+    int outputs;           /* logits are wanted for this many of the last tokens: 0 to count */
+};
+
+/* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no
+ * more use. */
+bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+
+/* The logits [vocabulary] of the last pass's outputs, which are numbered across its sequences. Ask in rising order. The
+ * caller may change them, and they last until the next call. NULL on failure. */
+float *model_logits(struct model *model, int output, struct error *error);
+
+/* Makes a pass in progress, and every later one, fail within a layer's time. Any thread may call it. */
+void model_interrupt(struct model *model);
+
+/* Adds how often each expert was chosen since the last call to counts [layers][experts]. */
+bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error);

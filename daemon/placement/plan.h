@@ -1,0 +1,75 @@
+/* A plan: where every byte of a model will live, decided from headers alone. */
+#pragma once
+
+#include "daemon/checkpoint/description.h"
+
+/* Device 0 is this host; GPU g is device 1 + g. */
+enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
+
+/* Tokens in one page of the cache. */
+enum { PAGE_TOKENS = 64 };
+
+/* What one forward pass, and the cache behind it, must be able to hold. */
+struct capacity {
+    int context;   /* most tokens in one sequence */
+    int pages;     /* in the pool that all sequences share */
+    int chunk;     /* most tokens in one pass */
+    int sequences; /* most sequences in one pass */
+};
+
+/* A rectangle of one matrix, held as a matrix of its own (or a vector, as F32). Empty if `rows` or `cols` is 0. */
+struct piece {
+    int device;
+    int64_t first_row, rows;
+    int64_t first_col, cols;
+    int64_t offset; /* among the device's weights; a multiple of PANEL_ALIGNMENT */
+};
+
+/* Each matrix has one piece for each shard, and all of them are on one device: that is an expert's home.
+ *
+ * On a GPU, piece 0 is the whole. On the host, piece s lies in shard s's range of the store:
+ * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
+ * - a stack of heads gives whole heads to each shard, and a vector is whole in shard 0;
+ * - any other matrix is cut by rows, at multiples of 32.
+ * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. */
+struct placed {
+    struct piece *pieces; /* [count][shards] */
+};
+
+struct layer_plan {
+    int attention;    /* the device of its attention weights and cache */
+    int feed_forward; /* of its norm, router, and dense network or shared experts */
+    int prefill;      /* the GPU that host experts are streamed to for long prompts; DEVICE_HOST for none */
+};
+
+struct shard_plan {
+    int node;             /* NUMA node, as the operating system numbers it */
+    int64_t offset, size; /* in the store; multiples of 2 MiB */
+};
+
+/* Bytes on one device. */
+struct device_plan {
+    int64_t weights, cache, workspace;
+    int64_t staging;  /* GPU: room for streamed experts, at least two of the largest; 0 if none are streamed to it */
+    int64_t overhead; /* GPU: the CUDA context and graphs. Host: the loader's buffers and the process itself */
+    int64_t supply;
+    int64_t read_per_token;
+};
+
+struct plan {
+    struct capacity capacity;
+    int devices; /* 1 + GPUs */
+    struct device_plan device[MAX_DEVICES];
+    int shards;
+    struct shard_plan *shard; /* [shards] */
+    int embedding, head;      /* devices; the same if the two are tied. The output norm is with the head */
+    struct layer_plan *layer; /* [layers] */
+    struct placed *placed;    /* [weight_count] */
+};
+
+/* The `shards` pieces of one matrix of a weight. */
+static inline const struct piece *plan_pieces(const struct plan *plan, const struct weight *weight, int64_t matrix) {
+    return plan->placed[weight->index].pieces + matrix * plan->shards;
+}
+
+void plan_free(struct plan *plan);

@@ -1,0 +1,28 @@
+/* Panels: the layout of a matrix in memory, on the CPU and the GPU alike.
+ *
+ * A panel is 16 rows. For each block of columns in turn, it holds the rows' blocks with their 32-bit words interleaved,
+ * so that a 64-byte line has the same word of all 16 rows. Nothing is lost or added, but for zero rows that fill the
+ * last panel and a zero column after an odd number of 16-bit floats. layout.h gives each type's lines.
+ */
+#pragma once
+
+#include "kernels/formats/format.h"
+
+enum { PANEL_ROWS = 16, PANEL_ALIGNMENT = 64 };
+
+struct matrix {
+    const void *panels; /* [ceil(rows / 16)][panel_bytes(type, cols)] */
+    enum weight_type type;
+    int64_t rows, cols;
+};
+
+int64_t panel_bytes(enum weight_type type, int64_t cols);
+int64_t matrix_bytes(enum weight_type type, int64_t rows, int64_t cols);
+
+/* Writes matrix_bytes(type, rows, cols) at `panels`, from file rows that lie `row_stride` bytes apart, at any
+ * alignment. A range of whole blocks of each row is as good as whole rows. */
+void panel_repack(enum weight_type type, const void *source, int64_t row_stride, int64_t rows, int64_t cols,
+                  void *panels);
+
+/* values: [cols] */
+void matrix_decode_row(const struct matrix *matrix, int64_t row, float *values);

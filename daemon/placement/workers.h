@@ -13,3 +13,5 @@ struct workers {
     struct worker_place *place; /* [count] */
     int crowded;                /* nonzero if there are more workers than processors or quota: they must not spin */
 };
+
+void workers_free(struct workers *workers);

@@ -1,0 +1,49 @@
+/* What start-up calls: from a model's description, the options and the cards that were found, to a plan and workers. */
+#pragma once
+
+#include <stdio.h>
+
+#include "daemon/placement/plan.h"
+#include "daemon/placement/workers.h"
+#include "proto/support/error.h"
+
+enum { GPUS_ALL = -1 };
+
+/* The options that bear on placement. Zero or NULL asks for the default, but for `gpus`. */
+struct placement_options {
+    int threads, shards;
+    int context, chunk, sequences;
+    int64_t cache_tokens;
+    int gpus;       /* GPUS_ALL where --gpus was not given */
+    int vram_count; /* one size is for every card */
+    int64_t vram[MAX_GPUS];
+    int64_t ram;
+    const char *rules; /* a file's path */
+};
+
+/* A GPU that is in this machine. */
+struct card {
+    const char *name;
+    int64_t free_bytes; /* with this process's context already made */
+};
+
+struct placement_request {
+    const struct description *description;
+    struct placement_options options;
+    int card_count; /* may be more than options.gpus */
+    struct card cards[MAX_GPUS];
+    const uint64_t *expert_counts; /* [layers][experts], or NULL */
+};
+
+/* Plans for this machine, and logs the outcome. Fails if the model does not fit, or the options ask for cards that are
+ * not there. The plan may use fewer cards than it was offered: see plan.devices. Call it before any thread is pinned.
+ * After success, the caller calls plan_free and workers_free. */
+bool placement_decide(const struct placement_request *request, struct plan *plan, struct workers *workers,
+                      struct error *error);
+
+/* For --plan: plans, and prints a table or JSON. Here --gpus, --vram and --ram may describe hardware that is not there.
+ * Fails if the model does not fit, after printing the nearest plan. */
+bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error);
+
+/* How many routed experts, over all layers, have their home on a device. */
+int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device);

@@ -1,0 +1,71 @@
+/* A Hugging Face folder or a GGUF model as one index of tensors, read from headers alone. No file stays open. */
+#pragma once
+
+#include <stdint.h>
+
+#include "daemon/checkpoint/metadata.h"
+#include "proto/support/error.h"
+
+struct json_object;
+
+/* Past these, a checkpoint is refused. */
+enum {
+    LIMIT_HEADER_BYTES = 256 << 20, /* one file's header, or one JSON file */
+    LIMIT_JSON_DEPTH = 64,
+    LIMIT_FILES = 10000,
+    LIMIT_TENSORS = 2000000,
+    LIMIT_METADATA_KEYS = 65536,
+    LIMIT_METADATA_STRINGS = 8000000,
+    LIMIT_NAME_BYTES = 512,
+    LIMIT_DIMENSIONS = 8,
+};
+
+enum checkpoint_kind { CHECKPOINT_HUGGING_FACE, CHECKPOINT_GGUF };
+
+enum checkpoint_scope {
+    CHECKPOINT_WEIGHTS,   /* everything */
+    CHECKPOINT_VOCABULARY /* only `folder` or `metadata`: no weights, configuration or later parts need exist */
+};
+
+struct checkpoint_file {
+    char *path;
+    int64_t size;
+    int64_t modified; /* nanoseconds since 1970, when its header was read */
+};
+
+/* The type of a tensor that has no GGUF id. */
+#define TENSOR_TYPE_OTHER UINT32_MAX
+
+struct tensor {
+    char *name;
+    int file;
+    uint32_t type;         /* a GGUF id, which format_of may not know */
+    const char *type_name; /* as its file's format spells it */
+    int64_t offset, bytes; /* within the file */
+    int dimensions;
+    int64_t shape[LIMIT_DIMENSIONS]; /* outermost first, as in PyTorch */
+};
+
+struct checkpoint {
+    enum checkpoint_kind kind;
+    char *path;                 /* the folder, or the GGUF's first part */
+    char *folder;               /* Hugging Face: where config.json and the tokenizer's files are. GGUF: NULL */
+    struct json_object *config; /* Hugging Face: config.json */
+    struct metadata metadata;   /* GGUF: the first part's */
+    int file_count;
+    struct checkpoint_file *files;
+    int64_t tensor_count;
+    struct tensor *tensors; /* sorted by name */
+};
+
+/* `path` is a Hugging Face folder, a GGUF file, any part of a split GGUF, or a folder that holds one GGUF model. NULL
+ * on failure. */
+struct checkpoint *checkpoint_open(const char *path, enum checkpoint_scope scope, struct error *error);
+void checkpoint_close(struct checkpoint *checkpoint);
+
+/* NULL if absent. */
+const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name);
+
+/* Reads a few bytes of one file, through the page cache. */
+bool checkpoint_read(const struct checkpoint *checkpoint, int file, int64_t offset, void *bytes, int64_t size,
+                     struct error *error);

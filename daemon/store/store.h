@@ -1,0 +1,20 @@
+/* The store: the host's weights, in one memfd of sealed size, with each shard's range on its NUMA node. */
+#pragma once
+
+#include "daemon/placement/plan.h"
+#include "proto/support/error.h"
+
+enum { HUGE_PAGE_BYTES = 2 << 20 };
+
+struct store {
+    void *base; /* a multiple of HUGE_PAGE_BYTES */
+    int64_t size;
+    int descriptor;
+};
+
+/* Maps room for the plan's shards. It takes no memory until it is filled. NULL on failure. */
+struct store *store_create(const struct plan *plan, struct error *error);
+void store_destroy(struct store *store);
+
+/* Makes the mapping read-only. Call it after model_prepare. */
+bool store_protect(struct store *store, struct error *error);

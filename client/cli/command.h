@@ -1,0 +1,37 @@
+/* What the subcommands of kmoe share. */
+#pragma once
+
+#include "client/lib/kmoe.h"
+#include "proto/support/option.h"
+
+enum { EXIT_USAGE = 2 };
+
+struct invocation {
+    struct kmoe *client;
+    const void *options; /* the command's own struct */
+    int operand_count;
+    char **operands;
+    struct error *error;
+};
+
+struct command {
+    const char *name, *synopsis, *summary;
+    const struct option_spec *options;
+    size_t options_size;
+    int most_operands;
+    /* Returns the exit status, and sets the error if that is not 0. */
+    int (*run)(const struct invocation *call);
+};
+
+extern const struct command wait_command, status_command, generate_command, logits_command;
+
+#define usage_error(call, ...) (error_set((call)->error, __VA_ARGS__), EXIT_USAGE)
+
+/* The exit status for a result of the library, whose message becomes the error. */
+int exit_status(const struct invocation *call, enum kmoe_result result);
+
+/* From now on Ctrl-C and SIGTERM cancel the request, and end the program once the command has returned. */
+void cancel_on_signals(struct kmoe *client);
+
+/* Flushes standard output. */
+bool flush_output(struct error *error);

@@ -1,0 +1,236 @@
+/* kmoe generate: streams a continuation as text, ids or JSON. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/cli/command.h"
+#include "client/cli/input.h"
+#include "client/lib/message_json.h"
+
+struct generate_options {
+    char *tokens, *temperature, *seed;
+    int max_tokens, top_k, top_logprobs;
+    double top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    struct option_list logit_bias, stop_ids;
+    bool ignore_eos, logprobs, json, ids, stats;
+};
+
+/* All that one request owns. */
+struct generation {
+    const struct invocation *call;
+    struct kmoe_generate_options request;
+    struct id_list prompt, stop_ids;
+    int32_t *bias_ids;
+    float *biases;
+    struct json_object *tokens, *logprobs; /* with --json */
+};
+
+/* "ID=BIAS", where the bias may be -inf. */
+static bool parse_bias(const char *text, int32_t *id, float *bias) {
+    char *equals, *end;
+    long long number = strtoll(text, &equals, 10);
+    if (equals == text || *equals != '=' || number < 0 || number > INT32_MAX) return false;
+    *id = (int32_t)number;
+    *bias = strtof(equals + 1, &end);
+    return end != equals + 1 && !*end && *bias < INFINITY;
+}
+
+static int read_lists(struct generation *generation) {
+    const struct invocation *call = generation->call;
+    const struct generate_options *options = call->options;
+    size_t count = (size_t)options->logit_bias.count;
+    generation->bias_ids = calloc(count + 1, sizeof *generation->bias_ids);
+    generation->biases = calloc(count + 1, sizeof *generation->biases);
+    if (!generation->bias_ids || !generation->biases) return !fail_memory(call->error);
+    for (size_t i = 0; i < count; i++)
+        if (!parse_bias(options->logit_bias.items[i], &generation->bias_ids[i], &generation->biases[i]))
+            return usage_error(call, "--logit-bias: \"%s\" is not ID=BIAS, as in 42=-1.5 or 42=-inf",
+                               options->logit_bias.items[i]);
+    int status = EXIT_SUCCESS;
+    for (int i = 0; !status && i < options->stop_ids.count; i++)
+        status = ids_read(options->stop_ids.items[i], &generation->stop_ids, call->error);
+    if (status) error_prefix(call->error, "--stop-ids");
+    return status;
+}
+
+/* For an option whose absence matters, so that the table keeps it as text. */
+static bool read_given(const struct option_spec *option, const char *text, void *value, struct error *error) {
+    if (!text || option_set(option, value, text, error)) return true;
+    error_prefix(error, "--%s", option->name);
+    return false;
+}
+
+static int build_request(struct generation *generation) {
+    const struct invocation *call = generation->call;
+    const struct generate_options *options = call->options;
+    uint64_t seed = 0;
+    /* These mean nothing to a greedy sampler. */
+    double temperature = options->seed || options->top_k || options->top_p < 1 || options->min_p > 0 ? 1 : 0;
+    if (!read_given(&(struct option_spec){.name = "seed", .kind = OPTION_UINT64}, options->seed, &seed, call->error) ||
+        !read_given(&(struct option_spec){.name = "temperature", .kind = OPTION_REAL, .most = 1000},
+                    options->temperature, &temperature, call->error))
+        return EXIT_USAGE;
+    int status = read_lists(generation);
+    generation->request = (struct kmoe_generate_options){
+        .size = sizeof generation->request,
+        .max_tokens = (uint32_t)options->max_tokens,
+        .temperature = (float)temperature,
+        /* The protocol reads a top-p of 0 as "off"; to a user it means the likeliest token. */
+        .top_k = options->top_p == 0 ? 1 : (uint32_t)options->top_k,
+        .top_p = (float)options->top_p,
+        .min_p = (float)options->min_p,
+        .repetition_penalty = (float)options->repetition_penalty,
+        .presence_penalty = (float)options->presence_penalty,
+        .frequency_penalty = (float)options->frequency_penalty,
+        .seeded = options->seed != NULL,
+        .seed = seed,
+        .ignore_eos = options->ignore_eos,
+        .logprobs = options->logprobs || options->top_logprobs,
+        .top_logprobs = (uint32_t)options->top_logprobs,
+        .bias_count = (size_t)options->logit_bias.count,
+        .bias_ids = generation->bias_ids,
+        .biases = generation->biases,
+        .stop_count = generation->stop_ids.count,
+        .stop_ids = generation->stop_ids.ids,
+    };
+    return status;
+}
+
+static int read_prompt(struct generation *generation) {
+    const struct invocation *call = generation->call;
+    const struct generate_options *options = call->options;
+    int status = ids_read(options->tokens, &generation->prompt, call->error);
+    if (!status && !generation->prompt.count) status = usage_error(call, "the list is empty; give at least one id");
+    if (status) error_prefix(call->error, "--tokens");
+    return status;
+}
+
+static struct json_object *logprob_json(int32_t id, float logprob) {
+    struct json_object *object = json_object_new_object();
+    json_object_object_add(object, "id", json_object_new_int(id));
+    json_object_object_add(object, "logprob", real_json(logprob));
+    return object;
+}
+
+static void collect_token(struct generation *generation, const struct kmoe_token *token) {
+    json_object_array_add(generation->tokens, json_object_new_int(token->id));
+    if (!generation->logprobs) return;
+    struct json_object *entry = logprob_json(token->id, token->logprob), *top = json_object_new_array();
+    for (size_t i = 0; i < token->top_count; i++)
+        json_object_array_add(top, logprob_json(token->top_ids[i], token->top_logprobs[i]));
+    json_object_object_add(entry, "top", top);
+    json_object_array_add(generation->logprobs, entry);
+}
+
+static bool on_token(void *context, const struct kmoe_token *token) {
+    struct generation *generation = context;
+    if (generation->tokens)
+        collect_token(generation, token);
+    else
+        printf("%d\n", token->id);
+    return flush_output(generation->call->error);
+}
+
+static void print_json(const struct generation *generation, const struct kmoe_outcome *outcome) {
+    struct json_object *object = json_object_new_object();
+    json_object_object_add(object, "tokens", json_object_get(generation->tokens));
+    json_object_object_add(object, "text", json_object_new_string(""));
+    json_object_object_add(object, "finish_reason",
+                           json_object_new_string(outcome->finish == KMOE_FINISH_LENGTH ? "length" : "stop"));
+    json_object_object_add(object, "prompt_tokens", json_object_new_uint64(outcome->prompt_tokens));
+    json_object_object_add(object, "cached_tokens", json_object_new_uint64(outcome->cached_tokens));
+    json_object_object_add(object, "prefill_seconds", real_json(outcome->prefill_seconds));
+    json_object_object_add(object, "decode_seconds", real_json(outcome->decode_seconds));
+    if (generation->logprobs) json_object_object_add(object, "logprobs", json_object_get(generation->logprobs));
+    puts(json_object_to_json_string_ext(object, JSON_STYLE));
+    json_object_put(object);
+}
+
+static void print_stats(const struct kmoe_outcome *outcome) {
+    /* The first new token ends the prefill, and the token that stops a reply is decoded like the others. */
+    double prefilled = outcome->prompt_tokens - outcome->cached_tokens;
+    double decoded = (double)outcome->generated_tokens - (outcome->finish != KMOE_FINISH_STOP);
+    fflush(stdout);
+    fprintf(stderr, "prompt: %u tokens (%u cached), %.1f tokens/s; reply: %u tokens", outcome->prompt_tokens,
+            outcome->cached_tokens, prefilled / fmax(outcome->prefill_seconds, 1e-9), outcome->generated_tokens);
+    if (decoded > 0) fprintf(stderr, ", %.1f tokens/s", decoded / fmax(outcome->decode_seconds, 1e-9));
+    fputc('\n', stderr);
+}
+
+static int stream_reply(struct generation *generation) {
+    const struct invocation *call = generation->call;
+    const struct generate_options *options = call->options;
+    if (options->json) generation->tokens = json_object_new_array();
+    if (generation->request.logprobs) generation->logprobs = json_object_new_array();
+    const struct kmoe_outcome *outcome;
+    cancel_on_signals(call->client);
+    enum kmoe_result result = kmoe_generate(call->client, generation->prompt.ids, generation->prompt.count,
+                                            &generation->request, on_token, generation, &outcome);
+    if (!result && options->json) print_json(generation, outcome);
+    if (!result && options->stats) print_stats(outcome);
+    return exit_status(call, result);
+}
+
+static int run_generate(const struct invocation *call) {
+    const struct generate_options *options = call->options;
+    if (!options->tokens) return usage_error(call, "generate needs --tokens 1,2,3");
+    if (options->json && options->ids) return usage_error(call, "choose one of --json and --ids");
+    if ((options->logprobs || options->top_logprobs) && !options->json)
+        return usage_error(call, "log-probabilities are shown only with --json");
+    struct generation generation = {.call = call};
+    int status = build_request(&generation);
+    if (!status) status = read_prompt(&generation);
+    if (!status) status = stream_reply(&generation);
+    json_object_put(generation.tokens);
+    json_object_put(generation.logprobs);
+    free(generation.prompt.ids);
+    free(generation.stop_ids.ids);
+    free(generation.bias_ids);
+    free(generation.biases);
+    return status;
+}
+
+#define OPTION(member) offsetof(struct generate_options, member)
+static const struct option_spec table[] = {
+    {"tokens", OPTION_TEXT, OPTION(tokens), "IDS",
+     .help = "The prompt as token ids, as in 1,2,3, or @FILE. No token is added"},
+    {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Most new tokens (default: until the context is full)",
+     .least = 1, .most = INT32_MAX, .letter = 'n'},
+    {"temperature", OPTION_TEXT, OPTION(temperature), "T",
+     .help = "0 is greedy (default: 1 with --seed, --top-k, --top-p or --min-p, and otherwise 0)"},
+    {"seed", OPTION_TEXT, OPTION(seed), "S", .help = "The same seed gives the same reply (default: a fresh one)"},
+    {"top-k", OPTION_INT, OPTION(top_k), "N", .help = "Keep the N likeliest tokens; 0 keeps all", .most = INT32_MAX},
+    {"top-p", OPTION_REAL, OPTION(top_p), "P", .help = "Keep the fewest tokens whose probabilities reach P",
+     .fallback = "1", .most = 1},
+    {"min-p", OPTION_REAL, OPTION(min_p), "P", .help = "Keep the tokens at least P times as likely as the likeliest",
+     .fallback = "0", .most = 1},
+    {"repetition-penalty", OPTION_REAL, OPTION(repetition_penalty), "R",
+     .help = "Above 1, tokens of the prompt and the reply become less likely", .fallback = "1", .least = 0.001,
+     .most = 1000},
+    {"presence-penalty", OPTION_REAL, OPTION(presence_penalty), "X",
+     .help = "Taken from the logit of each token that is in the reply", .fallback = "0", .least = -1000, .most = 1000},
+    {"frequency-penalty", OPTION_REAL, OPTION(frequency_penalty), "X",
+     .help = "Likewise, for each time that it is there", .fallback = "0", .least = -1000, .most = 1000},
+    {"logit-bias", OPTION_LIST, OPTION(logit_bias), "ID=BIAS",
+     .help = "Add to a token's logit; -inf bans it. May be repeated"},
+    {"stop-ids", OPTION_LIST, OPTION(stop_ids), "IDS", .help = "These tokens end the reply too"},
+    {"ignore-eos", OPTION_FLAG, OPTION(ignore_eos), .help = "Go on past the model's end-of-text tokens"},
+    {"ids", OPTION_FLAG, OPTION(ids), .help = "Print each new token's id on a line"},
+    {"json", OPTION_FLAG, OPTION(json), .help = "Print one JSON object at the end"},
+    {"logprobs", OPTION_FLAG, OPTION(logprobs), .help = "With --json: each token's log-probability"},
+    {"top-logprobs", OPTION_INT, OPTION(top_logprobs), "N",
+     .help = "With --json: also the N likeliest at each position", .most = 64},
+    {"stats", OPTION_FLAG, OPTION(stats), .help = "Print token counts and rates on standard error"},
+    {0},
+};
+
+const struct command generate_command = {
+    .name = "generate",
+    .synopsis = "(TEXT | --tokens IDS) [OPTION]...",
+    .summary = "Stream the continuation of a prompt",
+    .options = table,
+    .options_size = sizeof(struct generate_options),
+    .most_operands = 1,
+    .run = run_generate,
+};

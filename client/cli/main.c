@@ -1,0 +1,186 @@
+/* kmoe: reads the command line, runs one subcommand and prints its error. */
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/cli/command.h"
+#include "proto/support/log.h"
+
+static const struct command *const commands[] = {
+    &generate_command, &status_command, &wait_command, &logits_command, NULL,
+};
+
+struct global_options {
+    char *connect;
+    double silence_limit;
+    bool help, version;
+};
+
+#define GLOBAL(member) offsetof(struct global_options, member)
+static const struct option_spec global_table[] = {
+    {"connect", OPTION_TEXT, GLOBAL(connect), "ENDPOINT",
+     .help = "The daemon's --listen (default: $KMOE_CONNECT, or else your own daemon, or else the system's)"},
+    {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",
+     .help = "Give up on a daemon that is silent this long", .fallback = "60", .least = 0.1, .most = 1e9},
+    {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h'},
+    {"version", OPTION_FLAG, GLOBAL(version), .help = "Show the version"},
+    {0},
+};
+
+/* A command's options follow the global ones in one allocation, so that one table reads both after its name. */
+struct all_options {
+    struct global_options global;
+    max_align_t command[];
+};
+
+static struct kmoe *signalled_client;
+static volatile sig_atomic_t caught_signal;
+
+static void on_signal(int number) {
+    caught_signal = number;
+    kmoe_interrupt(signalled_client);
+}
+
+void cancel_on_signals(struct kmoe *client) {
+    static const int signals[] = {SIGINT, SIGTERM};
+    signalled_client = client;
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
+        struct sigaction before;
+        sigaction(signals[i], NULL, &before);
+        /* A shell has its background jobs ignore Ctrl-C. A second signal ends the program at once. */
+        if (before.sa_handler != SIG_IGN)
+            sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESETHAND}, NULL);
+    }
+}
+
+int exit_status(const struct invocation *call, enum kmoe_result result) {
+    /* A callback that cancels has said why. */
+    if (result == KMOE_CANCELLED && *call->error->message) return EXIT_FAILURE;
+    if (result)
+        error_set(call->error, "%s%s", kmoe_message(call->client),
+                  result == KMOE_NOT_READY && !strstr(kmoe_message(call->client), "kmoe wait")
+                      ? "; \"kmoe wait\" returns when it is ready"
+                      : "");
+    return result ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+bool flush_output(struct error *error) {
+    if (!fflush(stdout) && !ferror(stdout)) return true;
+    return fail(error, "cannot write to standard output: %s", strerror(errno));
+}
+
+static void print_help(const struct command *command, FILE *stream) {
+    if (command) {
+        fprintf(stream, "Usage: kmoe %s %s\n%s.\n\n", command->name, command->synopsis, command->summary);
+        options_print_help(command->options, stream);
+    } else {
+        fputs("Usage: kmoe [--connect ENDPOINT] COMMAND [OPTION]...\nTalk to kmoed, the daemon that holds a model.\n\n",
+              stream);
+        for (const struct command *const *each = commands; *each; each++)
+            fprintf(stream, "  %-12s%s\n", (*each)->name, (*each)->summary);
+        fputc('\n', stream);
+    }
+    options_print_help(global_table, stream);
+}
+
+/* NULL if memory is short. */
+static struct option_spec *join_tables(const struct command *command) {
+    size_t own = 0;
+    while (command->options[own].name) own++;
+    struct option_spec *table = malloc(own * sizeof *table + sizeof global_table);
+    if (!table) return NULL;
+    for (size_t i = 0; i < own; i++) {
+        table[i] = command->options[i];
+        table[i].offset += offsetof(struct all_options, command);
+    }
+    memcpy(table + own, global_table, sizeof global_table);
+    return table;
+}
+
+static int connect_and_run(const struct command *command, const struct global_options *global,
+                           struct invocation *call) {
+    if (call->operand_count > command->most_operands)
+        return usage_error(
+            call, "unexpected argument \"%s\"%s; usage: kmoe %s %s", call->operands[command->most_operands],
+            command->most_operands ? " (put quotes around a text with spaces)" : "", command->name, command->synopsis);
+    const char *inherited = getenv("KMOE_CONNECT");
+    call->client = kmoe_open(global->connect ? global->connect : inherited && *inherited ? inherited : NULL);
+    if (!call->client) {
+        error_set(call->error, "cannot start ZeroMQ: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    kmoe_set_silence_limit(call->client, global->silence_limit);
+    int status = command->run(call);
+    if (signalled_client) {
+        signal(SIGINT, SIG_DFL);
+        signal(SIGTERM, SIG_DFL);
+    }
+    kmoe_close(call->client);
+    return status;
+}
+
+/* Takes over what `global` owns. */
+static int run_command(const struct command *command, struct global_options *global, struct invocation *call) {
+    struct option_spec *table = join_tables(command);
+    struct all_options *options = calloc(1, sizeof *options + command->options_size);
+    int status = EXIT_USAGE;
+    if (table && options) {
+        options->global = *global;
+        *global = (struct global_options){0};
+        call->options = options->command;
+        if (options_set_defaults(command->options, options->command, call->error) &&
+            options_parse(table, options, NULL, &call->operand_count, call->operands, false, call->error))
+            status = EXIT_SUCCESS;
+        if (!status && options->global.help)
+            print_help(command, stdout);
+        else if (!status && options->global.version)
+            puts("kmoe " KMOE_VERSION);
+        else if (!status)
+            status = connect_and_run(command, &options->global, call);
+        options_free(table, options);
+    } else {
+        error_set(call->error, "out of memory");
+        status = EXIT_FAILURE;
+    }
+    free(options);
+    free(table);
+    return status;
+}
+
+static int run(struct global_options *global, struct invocation *call) {
+    if (!options_set_defaults(global_table, global, call->error) ||
+        !options_parse(global_table, global, NULL, &call->operand_count, call->operands, true, call->error))
+        return EXIT_USAGE;
+    if (call->operand_count && !strcmp(call->operands[0], "help")) {
+        global->help = true;
+        call->operands++;
+        call->operand_count--;
+    }
+    if (call->operand_count) {
+        const char *name = *call->operands++;
+        call->operand_count--;
+        for (const struct command *const *each = commands; *each; each++)
+            if (!strcmp((*each)->name, name)) return run_command(*each, global, call);
+        return usage_error(call, "unknown command \"%s\"; kmoe --help lists them", name);
+    }
+    if (global->version) {
+        puts("kmoe " KMOE_VERSION);
+        return EXIT_SUCCESS;
+    }
+    print_help(NULL, global->help ? stdout : stderr);
+    return global->help ? EXIT_SUCCESS : usage_error(call, "no command was given");
+}
+
+int main(int argc, char **argv) {
+    struct error error = {""};
+    struct global_options global = {0};
+    struct invocation call = {.operand_count = argc - 1, .operands = argv + 1, .error = &error};
+    int status = run(&global, &call);
+    options_free(global_table, &global);
+    /* Dying of the signal tells a shell to stop its script too. */
+    if (caught_signal) raise(caught_signal);
+    if (!status && !flush_output(&error)) status = EXIT_FAILURE;
+    if (status) log_error("%s", error.message);
+    return status;
+}

@@ -1,0 +1,288 @@
+/* The DEALER socket: connecting, waiting for replies, and noticing a daemon that is absent or gone. */
+#include "client/lib/connection.h"
+
+#include <errno.h>
+#include <json.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "proto/support/clock.h"
+#include "proto/support/size.h"
+
+#define REQUEST_LIMIT (16 * MIB)
+#define CANCEL_SECONDS 1.0
+/* Replies may be a MiB each: a slow caller pauses the daemon before they fill memory. */
+enum { QUEUED_REPLIES = 32 };
+
+struct kmoe *kmoe_open(const char *endpoint) {
+    struct kmoe *client = calloc(1, sizeof *client);
+    if (!client) return NULL;
+    client->find_endpoint = !endpoint;
+    if (endpoint) snprintf(client->endpoint.text, sizeof client->endpoint.text, "%s", endpoint);
+    client->silence_limit = 60;
+    client->interrupts = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    client->zmq = client->interrupts < 0 ? NULL : zmq_ctx_new();
+    if (client->zmq) return client;
+    int cause = errno;
+    kmoe_close(client);
+    errno = cause;
+    return NULL;
+}
+
+static void disconnect(struct kmoe *client) {
+    if (client->socket) {
+        /* Otherwise ZeroMQ's thread could block on telling a closed monitor of an event. */
+        zmq_socket_monitor(client->socket, NULL, 0);
+        zmq_close(client->socket);
+    }
+    if (client->monitor) zmq_close(client->monitor);
+    client->socket = client->monitor = NULL;
+    client->answered = false;
+}
+
+void kmoe_close(struct kmoe *client) {
+    if (!client) return;
+    disconnect(client);
+    while (client->zmq && zmq_ctx_term(client->zmq) && errno == EINTR) continue;
+    if (client->interrupts >= 0) close(client->interrupts);
+    kmoe__reply__free_unpacked(client->status_reply, NULL);
+    json_object_put(client->status_json);
+    free(client);
+}
+
+const char *kmoe_message(const struct kmoe *client) {
+    return client->error.message;
+}
+
+void kmoe_set_silence_limit(struct kmoe *client, double seconds) {
+    client->silence_limit = seconds;
+}
+
+void kmoe_interrupt(struct kmoe *client) {
+    int saved = errno;
+    eventfd_write(client->interrupts, 1);
+    errno = saved;
+}
+
+static enum kmoe_result take_interrupt(struct kmoe *client) {
+    eventfd_t count;
+    if (eventfd_read(client->interrupts, &count)) return KMOE_OK;
+    return connection_fail(client, KMOE_CANCELLED, "interrupted");
+}
+
+enum kmoe_result connection_pause(struct kmoe *client, int milliseconds) {
+    zmq_poll(&(zmq_pollitem_t){.fd = client->interrupts, .events = ZMQ_POLLIN}, 1, milliseconds);
+    return take_interrupt(client);
+}
+
+static enum kmoe_result explain_absence(struct kmoe *client) {
+    const char *endpoint = client->endpoint.text;
+    if (endpoint_probe(endpoint) == ENDPOINT_DENIED)
+        return connection_fail(client, KMOE_FAILED,
+                               "you may not use the daemon's socket, %s; run as its owner, or join its group",
+                               endpoint_path(endpoint));
+    if (client->find_endpoint)
+        return connection_fail(client, KMOE_NO_DAEMON,
+                               "no daemon is running (looked at %s and %s); start one with \"kmoed --model PATH\", "
+                               "or with \"systemctl start kmoed\" if the service is installed",
+                               endpoint, SYSTEM_ENDPOINT);
+    return connection_fail(client, KMOE_NO_DAEMON,
+                           "no daemon is listening at %s; start one with \"kmoed --model PATH --listen %s\"", endpoint,
+                           endpoint);
+}
+
+/* ZeroMQ hides refused and broken connections from the socket's user, so a monitor watches for them. */
+static bool open_sockets(struct kmoe *client) {
+    char address[48];
+    snprintf(address, sizeof address, "inproc://monitor-%llu", (unsigned long long)client->last_id);
+    int linger = 0, queued = QUEUED_REPLIES, ipv6 = strchr(client->endpoint.text, '[') != NULL;
+    client->socket = zmq_socket(client->zmq, ZMQ_DEALER);
+    client->monitor = zmq_socket(client->zmq, ZMQ_PAIR);
+    return client->socket && client->monitor && !zmq_setsockopt(client->socket, ZMQ_LINGER, &linger, sizeof linger) &&
+           !zmq_setsockopt(client->socket, ZMQ_RCVHWM, &queued, sizeof queued) &&
+           !zmq_setsockopt(client->socket, ZMQ_IPV6, &ipv6, sizeof ipv6) &&
+           !zmq_socket_monitor(client->socket, address, ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED) &&
+           !zmq_connect(client->monitor, address) && !zmq_connect(client->socket, client->endpoint.text);
+}
+
+static enum kmoe_result ensure_connection(struct kmoe *client) {
+    /* An event between requests means that the daemon went away; another may be there by now. */
+    if (client->socket && !zmq_poll(&(zmq_pollitem_t){.socket = client->monitor, .events = ZMQ_POLLIN}, 1, 0))
+        return KMOE_OK;
+    disconnect(client);
+    if (client->find_endpoint && endpoint_find(&client->endpoint) != ENDPOINT_LIVE) return explain_absence(client);
+    if (open_sockets(client)) return KMOE_OK;
+    int cause = errno;
+    disconnect(client);
+    if (cause == EINVAL || cause == EPROTONOSUPPORT)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT,
+                               "\"%s\" is not an endpoint; write ipc:///PATH or tcp://127.0.0.1:PORT",
+                               client->endpoint.text);
+    return connection_fail(client, KMOE_FAILED, "cannot connect to %s: %s", client->endpoint.text, zmq_strerror(cause));
+}
+
+static enum kmoe_result send_request(struct kmoe *client, Kmoe__Request *request) {
+    request->version = KMOE__VERSION__VERSION_CURRENT;
+    request->id = ++client->last_id;
+    size_t size = kmoe__request__get_packed_size(request);
+    if (size > REQUEST_LIMIT)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT,
+                               "the request is %s, and the most is %s; send fewer tokens",
+                               size_format((int64_t)size).text, size_format(REQUEST_LIMIT).text);
+    zmq_msg_t frame;
+    if (zmq_msg_init_size(&frame, size)) return connection_fail(client, KMOE_FAILED, "out of memory");
+    kmoe__request__pack(request, zmq_msg_data(&frame));
+    int sent;
+    while ((sent = zmq_msg_send(&frame, client->socket, ZMQ_DONTWAIT)) < 0 && errno == EINTR) continue;
+    if (sent >= 0) return KMOE_OK;
+    error_set(&client->error, "cannot send to %s: %s", client->endpoint.text, zmq_strerror(errno));
+    zmq_msg_close(&frame);
+    disconnect(client);
+    return KMOE_FAILED;
+}
+
+static enum kmoe_result explain_event(struct kmoe *client) {
+    uint16_t event = 0;
+    zmq_recv(client->monitor, &event, sizeof event, ZMQ_DONTWAIT);
+    if (event == ZMQ_EVENT_CONNECT_RETRIED) return explain_absence(client);
+    if (!client->answered)
+        return connection_fail(client, KMOE_LOST,
+                               "%s closed the connection without a reply: kmoed has stopped, or that is another "
+                               "program; see the daemon's log",
+                               client->endpoint.text);
+    return connection_fail(client, KMOE_LOST, "the daemon at %s went away before it finished the reply; see its log",
+                           client->endpoint.text);
+}
+
+/* What the daemon sent before it went is delivered first. */
+static enum kmoe_result receive_frame(struct kmoe *client, double seconds, zmq_msg_t *frame) {
+    double deadline = clock_seconds() + seconds;
+    zmq_pollitem_t items[] = {{.socket = client->monitor, .events = ZMQ_POLLIN},
+                              {.socket = client->socket, .events = ZMQ_POLLIN},
+                              {.fd = client->interrupts, .events = ZMQ_POLLIN}};
+    for (;;) {
+        double left = fmax(0, deadline - clock_seconds());
+        int ready = zmq_poll(items, 3, (long)ceil(fmin(left, 3600) * 1e3));
+        if (ready < 0 && errno == EINTR) continue;
+        if (ready < 0) return connection_fail(client, KMOE_FAILED, "cannot wait for a reply: %s", zmq_strerror(errno));
+        if (items[2].revents && take_interrupt(client)) return KMOE_CANCELLED;
+        if (zmq_msg_recv(frame, client->socket, ZMQ_DONTWAIT) >= 0) return KMOE_OK;
+        if (items[0].revents) return explain_event(client);
+        if (left == 0)
+            return connection_fail(client, KMOE_LOST, "the daemon at %s has been silent for %.3g s; see its log",
+                                   client->endpoint.text, seconds);
+    }
+}
+
+/* The next reply to request `id`. Any failure but an interrupt ends the connection. */
+static enum kmoe_result receive_reply(struct kmoe *client, uint64_t id, double seconds, Kmoe__Reply **reply) {
+    zmq_msg_t frame;
+    zmq_msg_init(&frame);
+    enum kmoe_result result;
+    while (!(result = receive_frame(client, seconds, &frame))) {
+        *reply = kmoe__reply__unpack(NULL, zmq_msg_size(&frame), zmq_msg_data(&frame));
+        if (!*reply || !(*reply)->version)
+            result = connection_fail(client, KMOE_FAILED, "the program at %s does not speak kmoe's protocol",
+                                     client->endpoint.text);
+        else if ((*reply)->version != KMOE__VERSION__VERSION_CURRENT)
+            result = connection_fail(client, KMOE_UNSUPPORTED,
+                                     "the daemon speaks version %u of the protocol, and this client version %d; "
+                                     "install both from one release, and restart the daemon",
+                                     (*reply)->version, KMOE__VERSION__VERSION_CURRENT);
+        else if ((*reply)->id == id || (*reply)->id == 0)
+            break;
+        kmoe__reply__free_unpacked(*reply, NULL);
+        if (result) break;
+    }
+    zmq_msg_close(&frame);
+    if (result) *reply = NULL;
+    if (result && result != KMOE_CANCELLED) disconnect(client);
+    client->answered = client->answered || !result;
+    return result;
+}
+
+/* Keeps the message of whatever led here. If the daemon does not confirm soon, closing the socket cancels too. */
+static void cancel(struct kmoe *client, uint64_t id) {
+    struct error reason = client->error;
+    Kmoe__CancelRequest body = KMOE__CANCEL_REQUEST__INIT;
+    body.id = id;
+    Kmoe__Request request = KMOE__REQUEST__INIT;
+    request.body_case = KMOE__REQUEST__BODY_CANCEL;
+    request.cancel = &body;
+    Kmoe__Reply *reply = NULL;
+    if (send_request(client, &request) || receive_reply(client, request.id, CANCEL_SECONDS, &reply)) disconnect(client);
+    kmoe__reply__free_unpacked(reply, NULL);
+    client->error = reason;
+}
+
+static enum kmoe_result daemon_error(struct kmoe *client, const Kmoe__Error *error) {
+    error_set(&client->error, "%s", error->message);
+    switch (error->code) {
+    case KMOE__ERROR__CODE__WRONG_VERSION:
+    case KMOE__ERROR__CODE__UNSUPPORTED:
+        return KMOE_UNSUPPORTED;
+    case KMOE__ERROR__CODE__INVALID_ARGUMENT:
+        return KMOE_INVALID_ARGUMENT;
+    case KMOE__ERROR__CODE__CONTEXT_EXCEEDED:
+        return KMOE_CONTEXT_EXCEEDED;
+    case KMOE__ERROR__CODE__NOT_READY:
+        return KMOE_NOT_READY;
+    case KMOE__ERROR__CODE__BUSY:
+        return KMOE_BUSY;
+    case KMOE__ERROR__CODE__CANCELLED:
+        return KMOE_CANCELLED;
+    case KMOE__ERROR__CODE__STOPPING:
+        return KMOE_LOST;
+    default:
+        return KMOE_FAILED;
+    }
+}
+
+/* With `kept`, the last reply that has the wanted body goes to the caller, even on failure. */
+static enum kmoe_result converse(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
+                                 reply_handler *handle, void *context, Kmoe__Reply **kept) {
+    enum kmoe_result result = ensure_connection(client);
+    if (!result) result = send_request(client, request);
+    if (result) return result;
+    bool last = false;
+    while (!result && !last) {
+        Kmoe__Reply *reply;
+        result = receive_reply(client, request->id, client->silence_limit, &reply);
+        if (result) break;
+        last = reply->last;
+        if (reply->body_case == KMOE__REPLY__BODY_ERROR) {
+            result = daemon_error(client, reply->error);
+        } else if (reply->body_case == body && kept) {
+            kmoe__reply__free_unpacked(*kept, NULL);
+            *kept = reply;
+            continue;
+        } else if (reply->body_case == body) {
+            result = handle(client, reply, context);
+        }
+        kmoe__reply__free_unpacked(reply, NULL);
+    }
+    if (!last && client->socket) cancel(client, request->id);
+    return result;
+}
+
+enum kmoe_result connection_stream(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
+                                   reply_handler *handle, void *context) {
+    return converse(client, request, body, handle, context, NULL);
+}
+
+enum kmoe_result connection_ask(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
+                                Kmoe__Reply **reply) {
+    *reply = NULL;
+    enum kmoe_result result = converse(client, request, body, NULL, NULL, reply);
+    if (!result && !*reply) return connection_fail(client, KMOE_FAILED, "the daemon's reply is of the wrong kind");
+    if (result) {
+        kmoe__reply__free_unpacked(*reply, NULL);
+        *reply = NULL;
+    }
+    return result;
+}

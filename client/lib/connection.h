@@ -1,0 +1,47 @@
+/* Inside libkmoe: the connection to a daemon, in the protocol's own messages. */
+#pragma once
+
+#include "client/lib/kmoe.h"
+#include "proto/kmoe.pb-c.h"
+#include "proto/support/endpoint.h"
+#include "proto/support/error.h"
+
+struct json_object;
+
+struct kmoe {
+    bool find_endpoint;
+    struct endpoint endpoint;
+    void *zmq;
+    void *socket, *monitor; /* NULL while there is no connection */
+    bool answered;          /* this connection has brought a reply */
+    int interrupts;         /* an eventfd */
+    double silence_limit;   /* seconds */
+    uint64_t last_id;
+    struct error error;
+
+    /* What the API lends to its caller. */
+    Kmoe__Reply *status_reply;
+    struct json_object *status_json;
+    struct kmoe_status status;
+    struct kmoe_outcome outcome;
+};
+
+/* Sets the client's message, and is `result`. */
+#define connection_fail(client, result, ...) (error_set(&(client)->error, __VA_ARGS__), (result))
+
+/* Anything but KMOE_OK cancels the request, and is its result. */
+typedef enum kmoe_result reply_handler(struct kmoe *client, const Kmoe__Reply *reply, void *context);
+
+/* Sends `request`, filling in its version and id, and hands each reply whose body is `body` to `handle`. */
+enum kmoe_result connection_stream(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
+                                   reply_handler *handle, void *context);
+
+/* For a request with one reply, which the caller frees with kmoe__reply__free_unpacked. */
+enum kmoe_result connection_ask(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
+                                Kmoe__Reply **reply);
+
+/* Sleeps, unless it is interrupted. */
+enum kmoe_result connection_pause(struct kmoe *client, int milliseconds);
+
+/* The daemon's status, which lasts until the next call of this. */
+enum kmoe_result connection_status(struct kmoe *client, const Kmoe__Status **status);

@@ -1,0 +1,128 @@
+/* libkmoe: kmoed's protocol as a C API. Build with `pkg-config --cflags --libs kmoe`.
+ *
+ * Calls block. One thread at a time may use a `struct kmoe`; open several for requests that run side by side.
+ * Later versions add members at the end of a struct and values at the end of an enum. So the library owns the structs
+ * that it hands out, which last until the callback returns or the next call on that client; and the one struct that
+ * the caller owns says its size. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* After anything but KMOE_OK, kmoe_message says what happened. The client stays usable, and connects again. */
+enum kmoe_result {
+    KMOE_OK,
+    KMOE_FAILED,    /* any cause not listed here */
+    KMOE_NO_DAEMON, /* nothing listens at the endpoint */
+    KMOE_LOST,      /* the daemon stopped, died or fell silent during the request */
+    KMOE_NOT_READY, /* the model is still loading */
+    KMOE_BUSY,      /* the daemon has too many requests: try again later */
+    KMOE_INVALID_ARGUMENT,
+    KMOE_CONTEXT_EXCEEDED, /* more tokens than one sequence may have */
+    KMOE_UNSUPPORTED,      /* this daemon or this model cannot do that */
+    KMOE_CANCELLED,        /* by kmoe_interrupt, or by a callback */
+};
+
+struct kmoe;
+
+/* `endpoint` is a ZeroMQ endpoint, or NULL to find the daemon of this user or of the system. The first request
+ * connects. NULL, with errno set, if memory or descriptors are short. */
+struct kmoe *kmoe_open(const char *endpoint);
+void kmoe_close(struct kmoe *client);
+
+/* The last failure, as a sentence. */
+const char *kmoe_message(const struct kmoe *client);
+
+/* A daemon at work sends something every second. One that is silent this long counts as lost. The default is 60. */
+void kmoe_set_silence_limit(struct kmoe *client, double seconds);
+
+/* Cancels the call in progress, or else the next one. Any thread or signal handler may call this. */
+void kmoe_interrupt(struct kmoe *client);
+
+/* Status */
+
+enum kmoe_state { KMOE_STARTING, KMOE_LOADING, KMOE_READY };
+
+/* What the daemon does not know yet is 0 or "". */
+struct kmoe_status {
+    enum kmoe_state state;
+    const char *model;
+    uint32_t vocabulary; /* logits in a row */
+    uint32_t context;    /* most tokens in one sequence */
+    bool has_tokenizer;
+    uint64_t loaded_bytes, total_bytes;
+    const char *json; /* the protocol's whole Status, under its field names */
+};
+
+enum kmoe_result kmoe_status(struct kmoe *client, const struct kmoe_status **status);
+
+/* Returns once the model is ready; the daemon need not have started yet. A negative `seconds` waits for ever. */
+enum kmoe_result kmoe_wait(struct kmoe *client, double seconds);
+
+/* Requests. Each streams to a callback, which gets `context` and returns false to cancel. No token is added to
+ * `tokens`, not even a BOS. */
+
+/* Log-probabilities are natural, and the model's own: before bias, penalties and temperature. */
+struct kmoe_token {
+    int32_t id;
+    float logprob;
+    size_t top_count; /* the likeliest tokens at this position, in falling order */
+    const int32_t *top_ids;
+    const float *top_logprobs;
+};
+
+typedef bool kmoe_token_callback(void *context, const struct kmoe_token *token);
+
+/* Zero means off. Applied in this order: bias, penalties, temperature, top-k, top-p, min-p. */
+struct kmoe_generate_options {
+    size_t size;         /* sizeof(struct kmoe_generate_options) */
+    uint32_t max_tokens; /* 0: until the context is full */
+    float temperature;   /* 0: greedy */
+    uint32_t top_k;
+    float top_p, min_p;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    bool seeded; /* `seed` holds; otherwise each request gets a fresh one */
+    bool ignore_eos;
+    bool logprobs;
+    uint32_t top_logprobs;
+    uint64_t seed;
+    size_t bias_count;
+    const int32_t *bias_ids;
+    const float *biases; /* added to the logits; -INFINITY bans a token */
+    size_t stop_count;
+    const int32_t *stop_ids; /* end the reply, as the model's EOS ids do */
+};
+
+enum kmoe_finish { KMOE_FINISH_STOP = 1, KMOE_FINISH_LENGTH };
+
+struct kmoe_outcome {
+    enum kmoe_finish finish;
+    int32_t stop_id; /* the token that stopped the reply, which the callback does not get; otherwise -1 */
+    uint32_t prompt_tokens, cached_tokens, generated_tokens;
+    double queue_seconds, prefill_seconds, decode_seconds;
+};
+
+/* `options` may be NULL for all zero, and `outcome` may be NULL. */
+enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_t count,
+                               const struct kmoe_generate_options *options, kmoe_token_callback *on_token,
+                               void *context, const struct kmoe_outcome **outcome);
+
+/* `logits` are those of the token that follows tokens[position]. */
+typedef bool kmoe_row_callback(void *context, size_t position, const float *logits, size_t vocabulary);
+
+/* A row for each position in order, or for the last only. */
+enum kmoe_result kmoe_logits(struct kmoe *client, const int32_t *tokens, size_t count, bool last_only,
+                             kmoe_row_callback *on_row, void *context);
+
+/* Each of tokens[first] to the last, with its log-probability after those before it. `first` is at least 1. */
+enum kmoe_result kmoe_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
+                            kmoe_token_callback *on_token, void *context);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,169 @@
+/* The requests that run the model: generate, logits and score. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/lib/connection.h"
+
+enum { MOST_ALTERNATIVES = 64 };
+
+/* The options of the first release end here. */
+#define LEAST_OPTIONS_SIZE (offsetof(struct kmoe_generate_options, stop_ids) + sizeof(const int32_t *))
+
+struct stream {
+    kmoe_token_callback *on_token;
+    kmoe_row_callback *on_row;
+    void *context;
+    size_t position; /* the next that is due */
+};
+
+static enum kmoe_result cancelled(struct kmoe *client) {
+    return connection_fail(client, KMOE_CANCELLED, "the request was cancelled");
+}
+
+static enum kmoe_result incomplete(struct kmoe *client) {
+    return connection_fail(client, KMOE_FAILED, "the daemon's reply does not cover what was asked for");
+}
+
+static enum kmoe_result deliver_tokens(struct kmoe *client, struct stream *stream, Kmoe__Token **tokens, size_t count) {
+    for (size_t i = 0; i < count; i++, stream->position++) {
+        int32_t ids[MOST_ALTERNATIVES];
+        float logprobs[MOST_ALTERNATIVES];
+        struct kmoe_token token = {tokens[i]->id, tokens[i]->logprob, 0, ids, logprobs};
+        for (; token.top_count < tokens[i]->n_top && token.top_count < MOST_ALTERNATIVES; token.top_count++) {
+            ids[token.top_count] = tokens[i]->top[token.top_count]->id;
+            logprobs[token.top_count] = tokens[i]->top[token.top_count]->logprob;
+        }
+        if (!stream->on_token(stream->context, &token)) return cancelled(client);
+    }
+    return KMOE_OK;
+}
+
+static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply *reply, void *stream) {
+    const Kmoe__Generated *generated = reply->generated;
+    const Kmoe__Usage *usage = generated->usage ? generated->usage : &(Kmoe__Usage)KMOE__USAGE__INIT;
+    client->outcome = (struct kmoe_outcome){
+        .finish = (enum kmoe_finish)generated->finish_reason,
+        .stop_id = generated->stop_token ? generated->stop_token->id : -1,
+        .prompt_tokens = usage->prompt_tokens,
+        .cached_tokens = usage->cached_tokens,
+        .generated_tokens = usage->generated_tokens,
+        .queue_seconds = usage->queue_seconds,
+        .prefill_seconds = usage->prefill_seconds,
+        .decode_seconds = usage->decode_seconds,
+    };
+    return deliver_tokens(client, stream, generated->tokens, generated->n_tokens);
+}
+
+/* `biases` has a message for each of the options' biases. */
+static enum kmoe_result stream_generate(struct kmoe *client, const int32_t *tokens, size_t count,
+                                        const struct kmoe_generate_options *options, Kmoe__LogitBias **biases,
+                                        struct stream *stream) {
+    Kmoe__Sampling sampling = KMOE__SAMPLING__INIT;
+    sampling.temperature = options->temperature;
+    sampling.top_k = options->top_k;
+    sampling.top_p = options->top_p;
+    sampling.min_p = options->min_p;
+    sampling.repetition_penalty = options->repetition_penalty;
+    sampling.presence_penalty = options->presence_penalty;
+    sampling.frequency_penalty = options->frequency_penalty;
+    sampling.n_logit_bias = options->bias_count;
+    sampling.logit_bias = biases;
+    sampling.seed = options->seed;
+    if (options->seeded) sampling.randomness_case = KMOE__SAMPLING__RANDOMNESS_SEED;
+
+    Kmoe__GenerateRequest body = KMOE__GENERATE_REQUEST__INIT;
+    body.n_tokens = count;
+    body.tokens = (int32_t *)tokens;
+    body.max_tokens = options->max_tokens;
+    body.sampling = &sampling;
+    body.n_stop_ids = options->stop_count;
+    body.stop_ids = (int32_t *)options->stop_ids;
+    body.ignore_eos = options->ignore_eos;
+    body.logprobs = options->logprobs;
+    body.top_logprobs = options->top_logprobs;
+
+    Kmoe__Request request = KMOE__REQUEST__INIT;
+    request.body_case = KMOE__REQUEST__BODY_GENERATE;
+    request.generate = &body;
+    client->outcome = (struct kmoe_outcome){0};
+    enum kmoe_result result =
+        connection_stream(client, &request, KMOE__REPLY__BODY_GENERATED, handle_generated, stream);
+    return !result && !client->outcome.finish ? incomplete(client) : result;
+}
+
+enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_t count,
+                               const struct kmoe_generate_options *options, kmoe_token_callback *on_token,
+                               void *context, const struct kmoe_outcome **outcome) {
+    struct kmoe_generate_options full = {0};
+    if (options && (options->size < LEAST_OPTIONS_SIZE || options->size > sizeof full))
+        return connection_fail(client, KMOE_INVALID_ARGUMENT,
+                               "the options' size is %zu; set it to sizeof(struct kmoe_generate_options), and use a "
+                               "libkmoe no older than its header",
+                               options->size);
+    if (options) memcpy(&full, options, options->size);
+
+    Kmoe__LogitBias *biases = calloc(full.bias_count + 1, sizeof *biases);
+    Kmoe__LogitBias **pointers = calloc(full.bias_count + 1, sizeof *pointers);
+    enum kmoe_result result = biases && pointers ? KMOE_OK : connection_fail(client, KMOE_FAILED, "out of memory");
+    for (size_t i = 0; !result && i < full.bias_count; i++) {
+        pointers[i] = &biases[i];
+        kmoe__logit_bias__init(&biases[i]);
+        biases[i].id = full.bias_ids[i];
+        biases[i].bias = full.biases[i];
+    }
+    struct stream stream = {.on_token = on_token, .context = context};
+    if (!result) result = stream_generate(client, tokens, count, &full, pointers, &stream);
+    if (!result && outcome) *outcome = &client->outcome;
+    free(pointers);
+    free(biases);
+    return result;
+}
+
+static enum kmoe_result handle_logits(struct kmoe *client, const Kmoe__Reply *reply, void *context) {
+    struct stream *stream = context;
+    const Kmoe__Logits *logits = reply->logits;
+    size_t width = logits->vocabulary;
+    if (!logits->rows) return KMOE_OK;
+    if (!width || logits->position != stream->position || logits->values.len / sizeof(float) != logits->rows * width)
+        return incomplete(client);
+    const float *rows = (const float *)logits->values.data; /* [rows][width], aligned by malloc */
+    for (size_t row = 0; row < logits->rows; row++)
+        if (!stream->on_row(stream->context, stream->position++, rows + row * width, width)) return cancelled(client);
+    return KMOE_OK;
+}
+
+enum kmoe_result kmoe_logits(struct kmoe *client, const int32_t *tokens, size_t count, bool last_only,
+                             kmoe_row_callback *on_row, void *context) {
+    Kmoe__LogitsRequest body = KMOE__LOGITS_REQUEST__INIT;
+    body.n_tokens = count;
+    body.tokens = (int32_t *)tokens;
+    body.last_only = last_only;
+    Kmoe__Request request = KMOE__REQUEST__INIT;
+    request.body_case = KMOE__REQUEST__BODY_LOGITS;
+    request.logits = &body;
+    struct stream stream = {.on_row = on_row, .context = context, .position = last_only ? count - 1 : 0};
+    enum kmoe_result result = connection_stream(client, &request, KMOE__REPLY__BODY_LOGITS, handle_logits, &stream);
+    return !result && stream.position != count ? incomplete(client) : result;
+}
+
+static enum kmoe_result handle_scores(struct kmoe *client, const Kmoe__Reply *reply, void *stream) {
+    return deliver_tokens(client, stream, reply->scores->tokens, reply->scores->n_tokens);
+}
+
+enum kmoe_result kmoe_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
+                            kmoe_token_callback *on_token, void *context) {
+    if (first < 1 || first >= count)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT,
+                               "cannot score %zu tokens from position %zu: one must come before it, and one at it",
+                               count, first);
+    Kmoe__ScoreRequest body = KMOE__SCORE_REQUEST__INIT;
+    body.n_tokens = count;
+    body.tokens = (int32_t *)tokens;
+    body.first = (uint32_t)first;
+    Kmoe__Request request = KMOE__REQUEST__INIT;
+    request.body_case = KMOE__REQUEST__BODY_SCORE;
+    request.score = &body;
+    struct stream stream = {.on_token = on_token, .context = context, .position = first};
+    enum kmoe_result result = connection_stream(client, &request, KMOE__REPLY__BODY_SCORES, handle_scores, &stream);
+    return !result && stream.position != count ? incomplete(client) : result;
+}

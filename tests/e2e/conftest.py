@@ -1,0 +1,55 @@
+"""Fixtures for tests of the real programs, which are in $KMOE_BIN (default: build/bin)."""
+
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Daemon  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home():
+    """Keeps every program away from the user's own sockets, caches, state and service manager."""
+    with tempfile.TemporaryDirectory(prefix="kmoe-") as folder, pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "XDG_STATE_HOME"):
+            patch.setenv(name, folder)
+        for name in ("NOTIFY_SOCKET", "RUNTIME_DIRECTORY", "STATE_DIRECTORY"):
+            patch.delenv(name, raising=False)
+        yield Path(folder)
+
+
+def daemons():
+    """Yields a function that starts daemons, and then stops them. Each must exit cleanly, so sanitizers are heard."""
+    started = []
+    numbers = itertools.count()
+    # A socket's path has at most 107 bytes, which pytest's own folders can pass.
+    with tempfile.TemporaryDirectory(prefix="kmoe-") as top:
+
+        def start(model, *flags, wait=True, **keywords):
+            folder = Path(top) / str(next(numbers))
+            os.mkdir(folder, 0o700)
+            started.append(Daemon(folder, model, *flags, **keywords))
+            if wait:
+                started[-1].wait_ready()
+            return started[-1]
+
+        yield start
+        unclean = [daemon.log for daemon in started if not daemon.ended and daemon.stop() != 0]
+        assert not unclean, "\n".join(unclean)
+
+
+@pytest.fixture
+def start_daemon():
+    """start_daemon(model, *flags, wait=True, env=None, listen=True, bin_dir=BIN, prefix=()) gives a harness.Daemon."""
+    yield from daemons()
+
+
+@pytest.fixture(scope="module")
+def start_module_daemon():
+    """Likewise, for a daemon that the tests of one file share."""
+    yield from daemons()

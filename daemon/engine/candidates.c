@@ -1,0 +1,59 @@
+/* The likeliest few of many tokens: a quickselect by weight. */
+#include "daemon/engine/candidates.h"
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+static bool is_better(const struct candidate *a, const struct candidate *b) {
+    return (a->logit > b->logit) | ((a->logit == b->logit) & (a->id < b->id));
+}
+
+static void swap(struct candidate *a, struct candidate *b) {
+    struct candidate held = *a;
+    *a = *b;
+    *b = held;
+}
+
+/* Puts those of [first, end) that are better than the last before it, and returns its new place. The loop has no
+ * branch, since half of them would be mispredicted. */
+static int partition(struct candidate *candidates, int first, int end) {
+    const struct candidate pivot = candidates[end - 1];
+    int place = first;
+    for (int i = first; i < end - 1; i++) {
+        bool better = is_better(&candidates[i], &pivot);
+        swap(&candidates[i], &candidates[place]);
+        place += better;
+    }
+    swap(&candidates[end - 1], &candidates[place]);
+    return place;
+}
+
+int candidates_keep(struct candidate *candidates, int count, double target) {
+    /* All before `first` are kept, and none from `end` on. */
+    int first = 0, end = count;
+    uint64_t state = 1;
+    while (first < end) {
+        /* Scattered pivots, because vocabularies are roughly in order of frequency. */
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        swap(&candidates[first + (int)((state >> 33) % (uint64_t)(end - first))], &candidates[end - 1]);
+        int place = partition(candidates, first, end);
+        double weight = 0;
+        for (int i = first; i < place; i++) weight += candidates[i].weight;
+        if (place > first && weight >= target) {
+            end = place;
+            continue;
+        }
+        target -= weight + candidates[place].weight;
+        first = place + 1;
+        if (target <= 0) break;
+    }
+    return first;
+}
+
+static int compare(const void *a, const void *b) {
+    return is_better(b, a) - is_better(a, b);
+}
+
+void candidates_sort(struct candidate *candidates, int count) {
+    qsort(candidates, (size_t)count, sizeof *candidates, compare);
+}

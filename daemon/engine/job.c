@@ -1,0 +1,53 @@
+/* One request as the engine sees it. */
+#include "daemon/engine/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/placement/plan.h"
+#include "kernels/arithmetic.h"
+#include "proto/support/clock.h"
+
+struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_count, int limit, int bias_count,
+                       int stop_count) {
+    struct job *job = calloc(1, sizeof *job);
+    if (!job) return NULL;
+    job->kind = kind;
+    job->prompt_count = job->count = prompt_count;
+    job->limit = limit;
+    job->next_output = prompt_count - 1;
+    job->sampling.bias_count = bias_count;
+    job->stop_count = stop_count;
+    job->tokens = reallocarray(NULL, limit, sizeof *job->tokens);
+    job->pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->pages);
+    job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
+    job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);
+    if (!job->tokens || !job->pages || !job->sampling.biases || !job->stop_ids) {
+        job_destroy(job);
+        return NULL;
+    }
+    memcpy(job->tokens, prompt, prompt_count * sizeof *prompt);
+    return job;
+}
+
+void job_destroy(struct job *job) {
+    if (!job) return;
+    free(job->tokens);
+    free(job->pages);
+    free(job->sampling.biases);
+    free(job->stop_ids);
+    free(job);
+}
+
+struct usage job_usage(const struct job *job) {
+    double now = clock_seconds();
+    double admitted = job->admitted > 0 ? job->admitted : now;
+    double first_token = job->first_token > 0 ? job->first_token : now;
+    return (struct usage){
+        .prompt_tokens = job->prompt_count,
+        .generated_tokens = job->count - job->prompt_count,
+        .queue_seconds = admitted - job->submitted,
+        .prefill_seconds = first_token - admitted,
+        .decode_seconds = now - first_token,
+    };
+}

@@ -1,0 +1,81 @@
+/* One request as the engine sees it, and what the engine reports about it. */
+#pragma once
+
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "daemon/engine/sampler.h"
+
+enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE };
+
+struct usage {
+    int prompt_tokens, cached_tokens, generated_tokens;
+    double queue_seconds, prefill_seconds, decode_seconds;
+};
+
+enum ending {
+    ENDING_NONE,   /* more reports will come */
+    ENDING_LENGTH, /* all that was asked for is done */
+    ENDING_STOP,   /* at a stop id */
+    ENDING_CANCELLED,
+    ENDING_NOT_FINITE,
+    ENDING_ALL_BANNED,
+};
+
+/* One with no tokens, rows or ending tells of progress. Its pointers last for the call. */
+struct report {
+    int position; /* of the first token or row, or of the logits that were at fault */
+    int token_count;
+    const struct token *tokens;
+    int rows, vocabulary;
+    const float *logits; /* [rows][vocabulary] */
+
+    enum ending ending;
+    const struct token *stop_token; /* with ENDING_STOP */
+    struct usage usage;             /* with any ending */
+};
+
+struct job {
+    /* Set by the owner, before engine_submit. */
+    enum job_kind kind;
+    int prompt_count;
+    int limit;       /* the most tokens, the prompt's included */
+    int32_t *tokens; /* [limit] */
+    int next_output; /* the first position whose logits are wanted; the engine moves it on */
+    struct sampling sampling;
+    int stop_count;
+    int32_t *stop_ids;
+    /* Called on the engine's thread. After a report with an ending, the job is the owner's again. */
+    void (*report)(struct job *job, const struct report *report);
+    void *owner;
+
+    /* Set by the owner at any time, followed by engine_wake. */
+    atomic_bool cancelled;
+    atomic_bool paused; /* its reports are piling up */
+
+    /* Written by the engine, for anyone to read. */
+    atomic_bool running; /* it holds pages */
+    atomic_int computed; /* tokens that are in the cache */
+
+    /* The engine's own. */
+    TAILQ_ENTRY(job) link;
+    int count;      /* of `tokens`, so far */
+    int32_t *pages; /* room for `limit` tokens */
+    int page_count;
+    bool waited;                                           /* it has been passed over in the queue */
+    double submitted, admitted, first_token, paused_since; /* clock_seconds, or 0 for not yet */
+};
+
+TAILQ_HEAD(job_list, job);
+
+/* Copies the prompt, and makes room for biases and stop ids. NULL for lack of memory. */
+struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_count, int limit, int bias_count,
+                       int stop_count);
+void job_destroy(struct job *job);
+
+/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token. */
+static inline int job_goal(const struct job *job) {
+    return job->count - (job->kind == JOB_SCORE);
+}
+
+struct usage job_usage(const struct job *job);

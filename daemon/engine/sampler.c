@@ -1,0 +1,295 @@
+/* From a row of logits to a token and its log-probabilities.
+ *
+ * Only the vector kernels read the whole row. They give each block's maximum and mass, and the scalar code then opens
+ * just the blocks that can matter. Nothing is sorted but the alternatives. */
+#include "daemon/engine/sampler.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/engine/candidates.h"
+#include "kernels/arithmetic.h"
+
+enum { BLOCK = 256 };
+
+/* Below this the choice is greedy, so that the reciprocal stays finite. */
+#define LEAST_TEMPERATURE 1e-20F
+
+struct sampler {
+    const struct cpu_kernels *kernels;
+    int vocabulary, blocks;
+    float *block_maxima;          /* [blocks] */
+    float *block_masses;          /* [blocks] */
+    float *adjusted;              /* [vocabulary] */
+    float *weights;               /* [vocabulary] */
+    uint32_t *occurrences;        /* [vocabulary], all zero between calls */
+    struct candidate *candidates; /* [vocabulary] */
+};
+
+/* A row whose block maxima are in the sampler. A token's weight is exp((logit - maximum) * scale). */
+struct row {
+    const float *logits;
+    float maximum, scale;
+    int best_block; /* the first that holds the maximum */
+};
+
+struct sampler *sampler_create(int vocabulary, const struct cpu_kernels *kernels) {
+    struct sampler *sampler = calloc(1, sizeof *sampler);
+    if (!sampler) return NULL;
+    int blocks = (int)ceil_div(vocabulary, BLOCK);
+    *sampler = (struct sampler){
+        .kernels = kernels,
+        .vocabulary = vocabulary,
+        .blocks = blocks,
+        .block_maxima = calloc(blocks, sizeof(float)),
+        .block_masses = calloc(blocks, sizeof(float)),
+        .adjusted = calloc(vocabulary, sizeof(float)),
+        .weights = calloc(vocabulary, sizeof(float)),
+        .occurrences = calloc(vocabulary, sizeof(uint32_t)),
+        .candidates = calloc(vocabulary, sizeof(struct candidate)),
+    };
+    if (sampler->block_maxima && sampler->block_masses && sampler->adjusted && sampler->weights &&
+        sampler->occurrences && sampler->candidates)
+        return sampler;
+    sampler_destroy(sampler);
+    return NULL;
+}
+
+void sampler_destroy(struct sampler *sampler) {
+    if (!sampler) return;
+    free(sampler->block_maxima);
+    free(sampler->block_masses);
+    free(sampler->adjusted);
+    free(sampler->weights);
+    free(sampler->occurrences);
+    free(sampler->candidates);
+    free(sampler);
+}
+
+static int block_size(const struct sampler *sampler, int block) {
+    return (int)min64(BLOCK, sampler->vocabulary - block * BLOCK);
+}
+
+static const float *block_logits(const struct row *row, int block) {
+    return row->logits + (int64_t)block * BLOCK;
+}
+
+static enum sample_result survey(struct sampler *sampler, const float *logits, struct row *row) {
+    *row = (struct row){.logits = logits, .maximum = -INFINITY, .scale = 1};
+    for (int block = 0; block < sampler->blocks; block++) {
+        float maximum = sampler->kernels->maximum(block_logits(row, block), block_size(sampler, block));
+        if (!(maximum < INFINITY)) return SAMPLE_NOT_FINITE;
+        sampler->block_maxima[block] = maximum;
+        if (maximum <= row->maximum) continue;
+        row->maximum = maximum;
+        row->best_block = block;
+    }
+    return row->maximum > -INFINITY ? SAMPLE_OK : SAMPLE_ALL_BANNED;
+}
+
+static int32_t likeliest(const struct row *row) {
+    int32_t id = row->best_block * BLOCK;
+    while (row->logits[id] != row->maximum) id++;
+    return id;
+}
+
+static float weigh_block(const struct sampler *sampler, const struct row *row, int block, float weights[BLOCK]) {
+    return sampler->kernels->exp_sum(block_logits(row, block), row->maximum, row->scale, weights,
+                                     block_size(sampler, block));
+}
+
+/* Fills the block masses, and returns their sum. */
+static double weigh(struct sampler *sampler, const struct row *row) {
+    float weights[BLOCK];
+    double total = 0;
+    for (int block = 0; block < sampler->blocks; block++) {
+        sampler->block_masses[block] = weigh_block(sampler, row, block, weights);
+        total += sampler->block_masses[block];
+    }
+    return total;
+}
+
+/* The logit at which a token has this weight, at most 1. */
+static float logit_of_weight(const struct row *row, double weight) {
+    return fmaxf((float)(row->maximum + log(weight) / row->scale), -FLT_MAX);
+}
+
+/* Makes a candidate of each token whose logit is at least `least`, and returns their number. */
+static int gather(struct sampler *sampler, const struct row *row, float least) {
+    float weights[BLOCK];
+    int count = 0;
+    for (int block = 0; block < sampler->blocks; block++) {
+        if (sampler->block_maxima[block] < least) continue;
+        weigh_block(sampler, row, block, weights);
+        const float *logits = block_logits(row, block);
+        for (int i = 0, size = block_size(sampler, block); i < size; i++)
+            if (logits[i] >= least)
+                sampler->candidates[count++] = (struct candidate){logits[i], weights[i], block * BLOCK + i};
+    }
+    return count;
+}
+
+/* Makes candidates of the k likeliest tokens that are not banned, and returns their number. */
+static int gather_best(struct sampler *sampler, const struct row *row, int k) {
+    struct candidate *candidates = sampler->candidates;
+    /* At least k tokens reach the least of the k highest block maxima. */
+    float least = -FLT_MAX;
+    if (k <= sampler->blocks) {
+        for (int block = 0; block < sampler->blocks; block++)
+            candidates[block] = (struct candidate){sampler->block_maxima[block], 1, block};
+        float lowest = row->maximum;
+        for (int i = candidates_keep(candidates, sampler->blocks, k); i--;) lowest = fminf(lowest, candidates[i].logit);
+        least = fmaxf(least, lowest);
+    }
+    int count = gather(sampler, row, least);
+    for (int i = 0; i < count; i++) candidates[i].weight = 1;
+    count = candidates_keep(candidates, count, k);
+    for (int i = 0; i < count; i++) candidates[i].weight = expf((candidates[i].logit - row->maximum) * row->scale);
+    return count;
+}
+
+static double total_weight(const struct candidate *candidates, int count) {
+    double total = 0;
+    for (int i = 0; i < count; i++) total += candidates[i].weight;
+    return total;
+}
+
+/* The index in whose weight `*point` falls, which becomes the point within that weight. Rounding can put it past the
+ * end: then it is the last that has any weight. */
+static int find_point(const float *weights, int count, double *point) {
+    int last = 0;
+    for (int i = 0; i < count; i++) {
+        if (*point < weights[i]) return i;
+        if (weights[i] > 0) last = i;
+        *point -= weights[i];
+    }
+    *point = INFINITY;
+    return last;
+}
+
+static int32_t draw_from_all(struct sampler *sampler, const struct row *row, double uniform) {
+    double point = uniform * weigh(sampler, row);
+    int block = find_point(sampler->block_masses, sampler->blocks, &point);
+    float weights[BLOCK];
+    weigh_block(sampler, row, block, weights);
+    return block * BLOCK + find_point(weights, block_size(sampler, block), &point);
+}
+
+/* Draws among the candidates whose logit is at least `least`. */
+static int32_t draw_from_candidates(struct sampler *sampler, int count, float least, double uniform) {
+    const struct candidate *candidates = sampler->candidates;
+    float *weights = sampler->weights;
+    double total = 0;
+    for (int i = 0; i < count; i++) {
+        weights[i] = candidates[i].logit >= least ? candidates[i].weight : 0;
+        total += weights[i];
+    }
+    double point = uniform * total;
+    return candidates[find_point(weights, count, &point)].id;
+}
+
+static int32_t draw(struct sampler *sampler, const struct row *row, const struct sampling *sampling, double uniform) {
+    bool top_k = sampling->top_k > 0 && sampling->top_k < sampler->vocabulary;
+    bool top_p = sampling->top_p > 0 && sampling->top_p < 1;
+    if (!top_k && !top_p && sampling->min_p == 0) return draw_from_all(sampler, row, uniform);
+
+    float least = logit_of_weight(row, sampling->min_p);
+    int count;
+    double total = 0;
+    if (top_k) {
+        count = gather_best(sampler, row, sampling->top_k);
+        total = total_weight(sampler->candidates, count);
+    } else if (top_p) {
+        /* Tokens lighter than this weigh less than 1 - p together, so the others reach p without them. */
+        total = weigh(sampler, row);
+        double negligible = fmin((1 - (double)sampling->top_p) * total / sampler->vocabulary, 1);
+        count = gather(sampler, row, fmaxf(least, logit_of_weight(row, negligible)));
+    } else {
+        count = gather(sampler, row, least);
+    }
+    if (top_p) count = candidates_keep(sampler->candidates, count, sampling->top_p * total);
+    return draw_from_candidates(sampler, count, least, uniform);
+}
+
+/* SplitMix64's output function. */
+static uint64_t mix(uint64_t bits) {
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9U;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebU;
+    return bits ^ bits >> 31;
+}
+
+/* In [0, 1). */
+static double uniform_at(uint64_t seed, int index) {
+    return (double)(mix(mix(seed) + ((uint64_t)index + 1) * 0x9e3779b97f4a7c15U) >> 11) * 0x1p-53;
+}
+
+static bool penalises_repetition(const struct sampling *sampling) {
+    return sampling->repetition_penalty != 0 && sampling->repetition_penalty != 1;
+}
+
+static bool penalises(const struct sampling *sampling) {
+    return penalises_repetition(sampling) || sampling->presence_penalty != 0 || sampling->frequency_penalty != 0;
+}
+
+static void penalise(struct sampler *sampler, const struct sampling *sampling, const struct history *history,
+                     float *logits) {
+    bool repetition = penalises_repetition(sampling);
+    int first = repetition ? 0 : history->prompt_count;
+    /* Bit 0 says that a token occurs, and the others how often in the reply. */
+    uint32_t *occurrences = sampler->occurrences;
+    for (int i = first; i < history->count; i++) {
+        int32_t id = history->tokens[i];
+        occurrences[id] = (occurrences[id] | 1) + (i < history->prompt_count ? 0 : 2);
+    }
+    for (int i = first; i < history->count; i++) {
+        int32_t id = history->tokens[i];
+        if (!occurrences[id]) continue;
+        uint32_t times = occurrences[id] >> 1;
+        occurrences[id] = 0;
+        float logit = logits[id];
+        if (repetition) logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+        if (times) logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)times;
+        logits[id] = logit;
+    }
+}
+
+enum sample_result sampler_score(struct sampler *sampler, const float *logits, int32_t id, int alternatives,
+                                 struct token *token) {
+    struct row row;
+    if (survey(sampler, logits, &row) != SAMPLE_OK) return SAMPLE_NOT_FINITE;
+    double normaliser = row.maximum + log(weigh(sampler, &row));
+    token->id = id;
+    token->logprob = (float)(logits[id] - normaliser);
+    token->alternative_count = alternatives ? gather_best(sampler, &row, alternatives) : 0;
+    candidates_sort(sampler->candidates, token->alternative_count);
+    for (int i = 0; i < token->alternative_count; i++) {
+        const struct candidate *candidate = &sampler->candidates[i];
+        token->alternatives[i] = (struct scored_id){candidate->id, (float)(candidate->logit - normaliser)};
+    }
+    return SAMPLE_OK;
+}
+
+enum sample_result sampler_choose(struct sampler *sampler, const struct sampling *sampling,
+                                  const struct history *history, float *logits, struct token *token) {
+    float *adjusted = logits;
+    if (sampling->logprobs && (sampling->bias_count || penalises(sampling)))
+        adjusted = memcpy(sampler->adjusted, logits, sampler->vocabulary * sizeof *logits);
+    for (int i = 0; i < sampling->bias_count; i++) adjusted[sampling->biases[i].id] += sampling->biases[i].bias;
+    if (penalises(sampling)) penalise(sampler, sampling, history, adjusted);
+
+    struct row row;
+    enum sample_result result = survey(sampler, adjusted, &row);
+    if (result != SAMPLE_OK) return sampling->bias_count ? result : SAMPLE_NOT_FINITE;
+    int32_t id = likeliest(&row);
+    if (sampling->temperature >= LEAST_TEMPERATURE) {
+        row.scale = 1 / sampling->temperature;
+        id = draw(sampler, &row, sampling, uniform_at(sampling->seed, history->count - history->prompt_count));
+    }
+    if (sampling->logprobs) return sampler_score(sampler, logits, id, sampling->alternatives, token);
+    token->id = id;
+    token->logprob = 0;
+    token->alternative_count = 0;
+    return SAMPLE_OK;
+}

@@ -1,0 +1,42 @@
+/* One model's life in the daemon: files, description, plan, store, ready, and then passes until it is stopped. */
+#pragma once
+
+#include "daemon/backend/gpu.h"
+#include "daemon/options.h"
+#include "daemon/server/server.h"
+#include "daemon/server/service.h"
+
+struct instance {
+    const struct daemon_options *options;
+    struct server *server;
+    atomic_bool stopping;
+
+    /* In the order of their making. */
+    const struct cpu_kernels *kernels;
+    struct checkpoint *checkpoint;
+    struct description description;
+    struct vocabulary vocabulary;
+    struct expert_counts counts;
+    struct gpu_info gpus[MAX_GPUS];
+    struct plan plan;
+    struct workers workers;
+    bool planned;
+    struct store *store;
+    struct model *model;
+
+    struct facts facts;
+    struct load_reporter reporter;
+};
+
+/* Each of these starts from an instance that is zero but for `options`, and is followed by instance_close. */
+bool instance_print_plan(struct instance *instance, struct error *error);
+bool instance_listen(struct instance *instance, struct error *error);
+
+/* After instance_listen: loads the model, and serves it on this thread until instance_stop or a failure. With
+ * --vocab-only, it returns once the daemon is ready. */
+bool instance_run(struct instance *instance, struct error *error);
+
+/* Any thread may call it, between instance_listen and instance_close. */
+void instance_stop(struct instance *instance);
+
+void instance_close(struct instance *instance);

@@ -1,0 +1,135 @@
+/* kmoed's options: the one table of them, and the checks that a table cannot express. */
+#include "daemon/options.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "proto/support/option.h"
+#include "proto/support/size.h"
+
+#define AT(member) offsetof(struct daemon_options, member)
+
+static const struct option_spec table[] = {
+    {"model", OPTION_PATH, AT(model), "PATH",
+     .help = "A Hugging Face folder, a GGUF file, any part of a split GGUF, or a folder that holds one GGUF model",
+     .letter = 'm'},
+    {"config", OPTION_PATH, AT(config), "FILE",
+     .help = "Read options from a file of NAME = VALUE lines; the command line wins", .command_line_only = true},
+    {"listen", OPTION_TEXT, AT(listen), "ENDPOINT",
+     .help = "ipc://PATH or tcp://127.0.0.1:PORT (default: a socket that kmoe finds by itself)"},
+    {"group-access", OPTION_FLAG, AT(group_access), .help = "Let the daemon's group use its ipc socket too"},
+    {"threads", OPTION_INT, AT(placement.threads), "N",
+     .help = "CPU workers (default: the physical cores that affinity and the CPU quota allow)", .least = 1,
+     .most = 4096, .letter = 't'},
+    {"ctx", OPTION_INT, AT(placement.context), "N",
+     .help = "Most tokens in one sequence (default: the model's limit or 32768, and less if memory is short)",
+     .least = 1, .most = 1 << 24, .letter = 'c'},
+    {"cache-tokens", OPTION_INT, AT(cache_tokens), "N",
+     .help = "Tokens in the cache that all sequences share (default: at least --ctx, and more where memory allows)",
+     .least = 1, .most = 1 << 30},
+    {"chunk", OPTION_INT, AT(placement.chunk), "N",
+     .help = "Most tokens in one forward pass (default: chosen for the model and the devices)", .least = 1,
+     .most = 1 << 16},
+    {"sequences", OPTION_INT, AT(placement.sequences), "N",
+     .help = "Most requests that run at once; others wait (default: 64)", .least = 1, .most = 1024},
+    {"isa", OPTION_TEXT, AT(isa), "NAME",
+     .help = "Force the CPU kernels of one instruction set, as in scalar, avx2 or avx512 (default: the best)"},
+    {"shards", OPTION_INT, AT(placement.shards), "N", .help = "Slices of the weights (default: one for each NUMA node)",
+     .least = 1, .most = 1024},
+    {"gpus", OPTION_INT, AT(placement.gpus), "N", .help = "GPUs to use; with 0 the CPU does everything (default: all)",
+     .most = MAX_GPUS},
+    {"vram", OPTION_TEXT, AT(vram_text), "SIZE[,SIZE...]",
+     .help = "Most memory to take on each GPU, as in 22G or 22G,10G (default: what is free)"},
+    {"ram", OPTION_SIZE, AT(placement.ram), "SIZE",
+     .help = "Most host memory to take for weights (default: what is free)"},
+    {"rules", OPTION_PATH, AT(rules), "FILE", .help = "A KTransformers optimize-rules file, read for its placement"},
+    {"hot-experts", OPTION_TEXT, AT(hot_experts_text), "MODE",
+     .help = "learn: put the most used experts in VRAM, and go on counting; frozen: use the counts, but keep them as "
+             "they are; off",
+     .fallback = "learn"},
+    {"expert-counts", OPTION_PATH, AT(expert_counts), "FILE",
+     .help = "Where those counts are kept (default: a file for each model in the state directory)"},
+    {"deferred-experts", OPTION_INT, AT(deferred_experts), "N",
+     .help = "Let a token's N least weighted CPU experts finish during the next layer's attention; it changes results",
+     .fallback = "0", .most = 1024},
+    {"no-graphs", OPTION_FLAG, AT(no_graphs), .help = "Launch each GPU kernel by itself, with no CUDA graph"},
+    {"vocab-only", OPTION_FLAG, AT(vocab_only), .help = "Serve the tokenizer and chat template, and load no weights"},
+    {"plan", OPTION_FLAG, AT(plan), .help = "Print what would go where, and exit; the status is 1 if it does not fit",
+     .command_line_only = true},
+    {"json", OPTION_FLAG, AT(json), .help = "Print the plan as JSON", .command_line_only = true},
+    {"verbose", OPTION_FLAG, AT(verbose), .help = "Log each request, and more of the start", .letter = 'v'},
+    {"help", OPTION_FLAG, AT(help), .help = "Print this, and exit", .letter = 'h', .command_line_only = true},
+    {"version", OPTION_FLAG, AT(version), .help = "Print the version, and exit", .command_line_only = true},
+    {0},
+};
+
+/* A bare "24" is far more likely to mean gigabytes than bytes. */
+static bool check_budget(const char *flag, int64_t bytes, struct error *error) {
+    if (bytes >= KIB) return true;
+    return fail(error, "%s is %s, which holds nothing; give it a unit, as in 24G", flag, size_format(bytes).text);
+}
+
+static bool read_vram(char *text, struct placement_options *placement, struct error *error) {
+    for (char *item; (item = strsep(&text, ","));) {
+        if (placement->vram_count == MAX_GPUS) return fail(error, "--vram has more than %d sizes", MAX_GPUS);
+        for (char *end = item + strlen(item); end > item && end[-1] == ' ';) *--end = 0;
+        int64_t *bytes = &placement->vram[placement->vram_count++];
+        if (!size_parse(item, bytes, error)) {
+            error_prefix(error, "--vram");
+            return false;
+        }
+        if (!check_budget("a size in --vram", *bytes, error)) return false;
+    }
+    return true;
+}
+
+static bool read_hot_experts(struct daemon_options *options, struct error *error) {
+    static const char *const names[] = {
+        [HOT_EXPERTS_LEARN] = "learn", [HOT_EXPERTS_FROZEN] = "frozen", [HOT_EXPERTS_OFF] = "off"};
+    for (size_t mode = 0; mode < sizeof names / sizeof *names; mode++) {
+        if (strcasecmp(options->hot_experts_text, names[mode]) != 0) continue;
+        options->hot_experts = (enum hot_experts)mode;
+        return true;
+    }
+    return fail(error, "--hot-experts is \"%s\"; write learn, frozen or off", options->hot_experts_text);
+}
+
+static bool interpret(struct daemon_options *options, struct error *error) {
+    struct placement_options *placement = &options->placement;
+    placement->rules = options->rules;
+    placement->cache_tokens = options->cache_tokens;
+    if (placement->ram < 0)
+        placement->ram = 0;
+    else if (!check_budget("--ram", placement->ram, error))
+        return false;
+    if (!read_vram(options->vram_text, placement, error) || !read_hot_experts(options, error)) return false;
+    if (options->json && !options->plan) return fail(error, "--json goes with --plan");
+    if (options->plan && options->vocab_only) return fail(error, "--vocab-only loads no weights, so it has no --plan");
+    if (options->model) return true;
+    if (options->config) return fail(error, "%s names no model; add a line \"model = PATH\" to it", options->config);
+    return fail(error, "no model is named; give one with --model PATH, or see --help");
+}
+
+bool daemon_options_read(struct daemon_options *options, int count, char **arguments, struct error *error) {
+    *options = (struct daemon_options){.placement = {.gpus = GPUS_ALL, .ram = -1}};
+    bool given[sizeof table / sizeof *table] = {0};
+    if (!options_set_defaults(table, options, error) ||
+        !options_parse(table, options, given, &count, arguments, false, error))
+        return false;
+    if (options->help || options->version) return true;
+    if (count) return fail(error, "\"%s\" is not an option; name a model with --model PATH", arguments[0]);
+    if (options->config && !options_read_file(table, options, given, options->config, error)) return false;
+    return interpret(options, error);
+}
+
+void daemon_options_free(struct daemon_options *options) {
+    options_free(table, options);
+}
+
+void daemon_options_print_help(FILE *stream) {
+    fputs("Usage: kmoed --model PATH [OPTION...]\n\n"
+          "Holds a model in memory and runs it for clients such as kmoe. Sizes take K, M, G or T, powers of 1024.\n\n",
+          stream);
+    options_print_help(table, stream);
+}

@@ -1,0 +1,23 @@
+/* kmoed's options, from the command line and a configuration file. */
+#pragma once
+
+#include "daemon/placement/expert_counts.h"
+#include "daemon/placement/placement.h"
+
+struct daemon_options {
+    char *model, *config, *listen, *isa, *expert_counts;
+    struct placement_options placement;
+    enum hot_experts hot_experts;
+    int deferred_experts;
+    bool group_access, no_graphs, vocab_only, plan, json, verbose, help, version;
+
+    /* As they were typed; the members above hold their meaning. */
+    char *vram_text, *hot_experts_text, *rules;
+    int cache_tokens;
+};
+
+/* `arguments` holds no program name. Every failure is one of usage. Either way, call daemon_options_free. */
+bool daemon_options_read(struct daemon_options *options, int count, char **arguments, struct error *error);
+void daemon_options_free(struct daemon_options *options);
+
+void daemon_options_print_help(FILE *stream);

@@ -1,0 +1,24 @@
+/* What the daemon knows about itself so far. Start-up fills it in, and the server tells it to clients. */
+#pragma once
+
+#include "daemon/checkpoint/vocabulary.h"
+#include "daemon/engine/engine.h"
+#include "daemon/store/load.h"
+
+/* Each pointer is NULL until its part is known. What they point to no longer changes, and outlives the server. */
+struct facts {
+    bool vocab_only, ready;
+    const char *path;
+    const struct vocabulary *vocabulary;
+    const struct description *description; /* known with the vocabulary, but never with `vocab_only` */
+
+    const struct plan *plan; /* these are known together */
+    const char *kernels;
+    int threads, deferred_experts;
+    bool graphs;
+    const char *gpu_names[MAX_GPUS];
+    int64_t experts[MAX_DEVICES]; /* routed ones, on each device */
+    struct load_progress load;
+
+    struct engine *engine;
+};

@@ -1,0 +1,184 @@
+/* From a client's bytes to a checked request, and from that to a job. */
+#include "daemon/server/requests.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/arithmetic.h"
+
+/* Two bytes on the wire can become a hundred in memory, so decoding has a budget of its own. */
+enum { DECODING_BYTES = 96 << 20, ALLOCATION_OVERHEAD = 32 };
+
+static void *allocate_within(void *budget, size_t size) {
+    int64_t *left = budget;
+    *left -= (int64_t)size + ALLOCATION_OVERHEAD;
+    return *left < 0 ? NULL : malloc(size);
+}
+
+static void release(void *budget, void *pointer) {
+    (void)budget;
+    free(pointer);
+}
+
+void request_free(Kmoe__Request *request) {
+    if (request) kmoe__request__free_unpacked(request, &(ProtobufCAllocator){.free = release});
+}
+
+static bool check_known(const ProtobufCMessage *message, struct refusal *refusal) {
+    if (!message || !message->n_unknown_fields) return true;
+    return refuse(refusal, UNSUPPORTED, "kmoed " KMOE_VERSION " does not know field %u of %s; update the daemon",
+                  message->unknown_fields[0].tag, message->descriptor->short_name);
+}
+
+static bool check_all_known(const Kmoe__Request *request, struct refusal *refusal) {
+    if (!check_known(&request->base, refusal)) return false;
+    if (request->body_case == KMOE__REQUEST__BODY__NOT_SET)
+        return refuse(refusal, MALFORMED, "the request has no body");
+    /* The bodies share one pointer, and each begins with its base. */
+    if (!check_known((const ProtobufCMessage *)request->status, refusal)) return false;
+    if (request->body_case != KMOE__REQUEST__BODY_GENERATE || !request->generate->sampling) return true;
+    const Kmoe__Sampling *sampling = request->generate->sampling;
+    for (size_t i = 0; i < sampling->n_logit_bias; i++)
+        if (!check_known(&sampling->logit_bias[i]->base, refusal)) return false;
+    return check_known(&sampling->base, refusal);
+}
+
+bool request_decode(const void *bytes, size_t size, Kmoe__Request **request, struct refusal *refusal) {
+    int64_t budget = DECODING_BYTES;
+    *request = kmoe__request__unpack(&(ProtobufCAllocator){allocate_within, release, &budget}, size, bytes);
+    if (budget < 0) return refuse(refusal, MALFORMED, "the request has too many parts to decode");
+    if (!*request) return refuse(refusal, MALFORMED, "the message is not a Request of kmoe.proto");
+    if ((*request)->version != KMOE__VERSION__VERSION_CURRENT)
+        return refuse(refusal, WRONG_VERSION,
+                      "the request has protocol version %u, and kmoed " KMOE_VERSION " speaks version %d",
+                      (*request)->version, KMOE__VERSION__VERSION_CURRENT);
+    return check_all_known(*request, refusal);
+}
+
+static bool check_ids(const char *field, const int32_t *ids, size_t count, const struct facts *facts,
+                      struct refusal *refusal) {
+    int vocabulary = (int)facts->description->vocabulary;
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= vocabulary)
+            return refuse(refusal, INVALID_ARGUMENT, "%s holds the id %d, and this model's ids go from 0 to %d", field,
+                          ids[i], vocabulary - 1);
+    return true;
+}
+
+static bool check_prompt(const int32_t *tokens, size_t count, const struct facts *facts, struct refusal *refusal) {
+    int context = facts->plan->capacity.context;
+    if (!count) return refuse(refusal, INVALID_ARGUMENT, "the prompt is empty; it needs at least one token");
+    if (count > (size_t)context)
+        return refuse(refusal, CONTEXT_EXCEEDED, "the prompt has %zu tokens, and the context holds %d; shorten it%s",
+                      count, context,
+                      context < facts->description->context ? ", or start kmoed with a larger --ctx" : "");
+    return check_ids("the prompt", tokens, count, facts, refusal);
+}
+
+/* A NaN fails. */
+static bool check_range(const char *field, double value, double least, double most, struct refusal *refusal) {
+    if (value >= least && value <= most) return true;
+    return refuse(refusal, INVALID_ARGUMENT, "%s is %.7g, and must be from %.7g to %.7g", field, value, least, most);
+}
+
+/* The bounds are far beyond any use, and keep finite logits finite. */
+static bool check_sampling(const Kmoe__Sampling *sampling, const struct facts *facts, struct refusal *refusal) {
+    if (sampling->n_logit_bias > (size_t)facts->description->vocabulary)
+        return refuse(refusal, INVALID_ARGUMENT, "logit_bias has %zu entries, more than the model's %d ids",
+                      sampling->n_logit_bias, (int)facts->description->vocabulary);
+    for (size_t i = 0; i < sampling->n_logit_bias; i++) {
+        const Kmoe__LogitBias *entry = sampling->logit_bias[i];
+        if (!check_ids("logit_bias", &entry->id, 1, facts, refusal)) return false;
+        if (entry->bias != -INFINITY && !check_range("a finite logit_bias", entry->bias, -1e12, 1e12, refusal))
+            return false;
+    }
+    return check_range("temperature", sampling->temperature, 0, 1e6, refusal) &&
+           check_range("top_p", sampling->top_p, 0, 1, refusal) &&
+           check_range("min_p", sampling->min_p, 0, 1, refusal) &&
+           (sampling->repetition_penalty == 0 ||
+            check_range("repetition_penalty", sampling->repetition_penalty, 1e-6, 1e6, refusal)) &&
+           check_range("presence_penalty", sampling->presence_penalty, -1e6, 1e6, refusal) &&
+           check_range("frequency_penalty", sampling->frequency_penalty, -1e6, 1e6, refusal);
+}
+
+static void copy_sampling(const Kmoe__Sampling *from, struct sampling *to) {
+    to->temperature = from->temperature;
+    to->top_k = (int)min64(from->top_k, INT32_MAX);
+    to->top_p = from->top_p;
+    to->min_p = from->min_p;
+    to->repetition_penalty = from->repetition_penalty;
+    to->presence_penalty = from->presence_penalty;
+    to->frequency_penalty = from->frequency_penalty;
+    for (int i = 0; i < to->bias_count; i++)
+        to->biases[i] = (struct logit_bias){from->logit_bias[i]->id, from->logit_bias[i]->bias};
+    to->seed = from->seed;
+    if (from->randomness_case != KMOE__SAMPLING__RANDOMNESS_SEED) arc4random_buf(&to->seed, sizeof to->seed);
+}
+
+static bool made(const struct job *job, struct refusal *refusal) {
+    return job || refuse(refusal, INTERNAL, "the daemon is out of memory");
+}
+
+static bool make_generate(const Kmoe__GenerateRequest *request, const struct facts *facts, struct job **result,
+                          struct refusal *refusal) {
+    static const Kmoe__Sampling greedy = KMOE__SAMPLING__INIT;
+    const Kmoe__Sampling *sampling = request->sampling ? request->sampling : &greedy;
+    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
+        !check_sampling(sampling, facts, refusal) ||
+        !check_range("top_logprobs", request->top_logprobs, 0, MOST_ALTERNATIVES, refusal) ||
+        !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MOST_STOP_IDS, refusal) ||
+        !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, facts, refusal))
+        return false;
+
+    /* A reply's last token is never computed, so even a prompt that fills the context gets one. */
+    int prompt = (int)request->n_tokens, stops = (int)request->n_stop_ids;
+    int64_t room = max64(facts->plan->capacity.context - prompt, 1);
+    int limit = prompt + (int)(request->max_tokens ? min64(request->max_tokens, room) : room);
+    int eos_count = request->ignore_eos ? 0 : facts->vocabulary->eos_count;
+    struct job *job = *result =
+        job_create(JOB_GENERATE, request->tokens, prompt, limit, (int)sampling->n_logit_bias, stops + eos_count);
+    if (!made(job, refusal)) return false;
+    for (int i = 0; i < stops; i++) job->stop_ids[i] = request->stop_ids[i];
+    for (int i = 0; i < eos_count; i++) job->stop_ids[stops + i] = facts->vocabulary->eos_ids[i];
+    copy_sampling(sampling, &job->sampling);
+    job->sampling.logprobs = request->logprobs || request->top_logprobs;
+    job->sampling.alternatives = (int)request->top_logprobs;
+    return true;
+}
+
+static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *facts, struct job **job,
+                        struct refusal *refusal) {
+    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal)) return false;
+    int count = (int)request->n_tokens;
+    *job = job_create(JOB_LOGITS, request->tokens, count, count, 0, 0);
+    if (!made(*job, refusal)) return false;
+    (*job)->next_output = request->last_only ? count - 1 : 0;
+    return true;
+}
+
+static bool make_score(const Kmoe__ScoreRequest *request, const struct facts *facts, struct job **job,
+                       struct refusal *refusal) {
+    if (request->n_tokens < 2)
+        return refuse(refusal, INVALID_ARGUMENT, "scoring needs at least two tokens, since nothing predicts the first");
+    int count = (int)request->n_tokens;
+    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
+        !check_range("first", request->first, 0, count - 1, refusal) ||
+        !check_range("top_logprobs", request->top_logprobs, 0, MOST_ALTERNATIVES, refusal))
+        return false;
+    *job = job_create(JOB_SCORE, request->tokens, count, count, 0, 0);
+    if (!made(*job, refusal)) return false;
+    (*job)->next_output = (int)max64(request->first, 1) - 1;
+    (*job)->sampling.alternatives = (int)request->top_logprobs;
+    return true;
+}
+
+bool request_make_job(const Kmoe__Request *request, const struct facts *facts, struct job **job,
+                      struct refusal *refusal) {
+    if (facts->vocab_only)
+        return refuse(refusal, UNSUPPORTED, "kmoed runs with --vocab-only and has no weights; start it without that");
+    if (!facts->ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
+    if (request->body_case == KMOE__REQUEST__BODY_GENERATE)
+        return make_generate(request->generate, facts, job, refusal);
+    if (request->body_case == KMOE__REQUEST__BODY_LOGITS) return make_logits(request->logits, facts, job, refusal);
+    return make_score(request->score, facts, job, refusal);
+}

@@ -1,0 +1,386 @@
+/* The daemon's side of the protocol: a thread that answers requests and hands jobs to the engine.
+ *
+ * The engine's thread sends its own replies, under the lock. So a token wakes only ZeroMQ's I/O thread, and this one
+ * sleeps through a decode. A failed send is also how the daemon learns that a client has gone. */
+#include "daemon/server/server.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "daemon/server/requests.h"
+#include "daemon/server/status.h"
+#include "daemon/server/transport.h"
+#include "proto/support/clock.h"
+#include "proto/support/log.h"
+
+enum { MOST_PEER_CALLS = 256, MOST_CALLS = 1024 };
+
+/* Pausing bounds what jobs add to a backlog. Past this size, a client's new requests add nothing to it either. */
+enum { MOST_BACKLOG_BYTES = 128 << 20 };
+
+#define KEEP_ALIVE_SECONDS 1.0
+/* A flush can use up the signal that another client is ready, so backlogs are also tried by the clock. */
+#define BACKLOG_RETRY_SECONDS 0.1
+
+/* A request that the engine has. */
+struct call {
+    LIST_ENTRY(call) link;
+    struct server *server;
+    struct peer peer;
+    uint64_t id;
+    struct job *job;
+    double last_reply;
+    bool ended; /* for the client, which hears no more of it, though the engine has yet to let go */
+};
+
+struct server {
+    pthread_t thread;
+    int doorbell; /* an eventfd that wakes the thread */
+    double started;
+
+    pthread_mutex_t lock; /* guards what follows */
+    struct transport transport;
+    struct facts facts;
+    LIST_HEAD(, call) calls;
+    int call_count;
+    struct peer flooding; /* the last peer that was told of its full backlog, until it is served again */
+    bool shut_down, leaving;
+};
+
+static void end_call(struct call *call) {
+    call->ended = true;
+    call->job->cancelled = true;
+    engine_wake(call->server->facts.engine);
+}
+
+static void peer_changed(void *owner, const struct peer *peer, enum peer_state state) {
+    struct server *server = owner;
+    struct call *call;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (call->ended || !peer_equal(&call->peer, peer)) continue;
+        if (state == PEER_GONE) {
+            log_debug("the client of request %" PRIu64 " has gone", call->id);
+            end_call(call);
+        } else {
+            call->job->paused = state == PEER_CONGESTED;
+            engine_wake(server->facts.engine);
+        }
+    }
+}
+
+static void send_error(struct server *server, const struct peer *peer, uint64_t id, Kmoe__Error__Code code,
+                       const char *text) {
+    zmq_msg_t message;
+    if (reply_error(id, code, text, &message))
+        transport_send(&server->transport, peer, &message);
+    else
+        log_warning("out of memory for the reply \"%s\"", text);
+}
+
+static void fail_call(struct call *call, Kmoe__Error__Code code, const char *text) {
+    end_call(call);
+    send_error(call->server, &call->peer, call->id, code, text);
+}
+
+/* Another thread's send may have taken a signal that was meant for the server's. */
+static void unlock_after_sending(struct server *server) {
+    bool ring = transport_has_input(&server->transport) || transport_has_backlog(&server->transport);
+    pthread_mutex_unlock(&server->lock);
+    if (ring) eventfd_write(server->doorbell, 1);
+}
+
+static void log_ending(const struct call *call, const struct report *report) {
+    const struct usage *usage = &report->usage;
+    if (report->ending == ENDING_NOT_FINITE)
+        log_warning("a request failed on a NaN or an infinity in the logits at position %d", report->position);
+    log_debug("request %" PRIu64 " %s: %.3f s queued, %d prompt tokens in %.3f s, %d new in %.3f s", call->id,
+              report->ending == ENDING_CANCELLED ? "cancelled" : "done", usage->queue_seconds, usage->prompt_tokens,
+              usage->prefill_seconds, usage->generated_tokens, usage->decode_seconds);
+}
+
+/* On the engine's thread. */
+static void take_report(struct job *job, const struct report *report) {
+    struct call *call = job->owner;
+    struct server *server = call->server;
+    bool last = report->ending != ENDING_NONE;
+    zmq_msg_t message;
+    bool packed = reply_report(call->id, job, report, &message);
+
+    pthread_mutex_lock(&server->lock);
+    if (packed && call->ended)
+        zmq_msg_close(&message);
+    else if (packed)
+        transport_send(&server->transport, &call->peer, &message);
+    else if (!call->ended)
+        fail_call(call, KMOE__ERROR__CODE__INTERNAL, "the daemon is out of memory");
+    call->last_reply = clock_seconds();
+    if (last) {
+        LIST_REMOVE(call, link);
+        server->call_count--;
+    }
+    unlock_after_sending(server);
+
+    if (!last) return;
+    log_ending(call, report);
+    job_destroy(job);
+    free(call);
+}
+
+static struct call *find_call(struct server *server, const struct peer *peer, uint64_t id) {
+    struct call *call;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (!call->ended && call->id == id && peer_equal(&call->peer, peer)) break;
+    }
+    return call;
+}
+
+static bool check_room(struct server *server, const struct peer *peer, struct refusal *refusal) {
+    if (server->shut_down) return refuse(refusal, STOPPING, "the daemon is shutting down");
+    int count = 0;
+    struct call *call;
+    LIST_FOREACH(call, &server->calls, link) count += !call->ended && peer_equal(&call->peer, peer);
+    if (count >= MOST_PEER_CALLS)
+        return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
+    if (server->call_count >= MOST_CALLS)
+        return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->call_count);
+    return true;
+}
+
+static bool start_call(struct server *server, const struct peer *peer, const Kmoe__Request *request,
+                       const struct facts *facts, struct refusal *refusal) {
+    struct job *job;
+    if (!request_make_job(request, facts, &job, refusal)) return false;
+    struct call *call = malloc(sizeof *call);
+    pthread_mutex_lock(&server->lock);
+    bool ok = call ? check_room(server, peer, refusal) : refuse(refusal, INTERNAL, "the daemon is out of memory");
+    if (ok) {
+        *call = (struct call){
+            .server = server, .peer = *peer, .id = request->id, .job = job, .last_reply = clock_seconds()};
+        LIST_INSERT_HEAD(&server->calls, call, link);
+        server->call_count++;
+        job->report = take_report;
+        job->owner = call;
+        job->paused = transport_backlog_bytes(&server->transport, peer) > CONGESTED_BYTES;
+        engine_submit(facts->engine, job);
+    }
+    pthread_mutex_unlock(&server->lock);
+    if (ok) return true;
+    job_destroy(job);
+    free(call);
+    return false;
+}
+
+/* The client hears at once, and need not wait for the pass in progress. */
+static bool cancel_call(struct server *server, const struct peer *peer, uint64_t id) {
+    pthread_mutex_lock(&server->lock);
+    struct call *call = find_call(server, peer, id);
+    if (call) fail_call(call, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled");
+    pthread_mutex_unlock(&server->lock);
+    return call;
+}
+
+/* Replies are packed outside the lock, as a tokenizer is megabytes. */
+static bool answer(struct server *server, const struct peer *peer, const Kmoe__Request *request,
+                   struct refusal *refusal) {
+    pthread_mutex_lock(&server->lock);
+    struct facts facts = server->facts;
+    struct call *twin = find_call(server, peer, request->id);
+    /* The client could not tell the two requests' replies apart, so one error ends both. */
+    if (twin) end_call(twin);
+    pthread_mutex_unlock(&server->lock);
+    if (twin)
+        return refuse(refusal, INVALID_ARGUMENT, "two requests in flight have the id %" PRIu64 "; both are ended",
+                      request->id);
+
+    zmq_msg_t message;
+    bool packed;
+    switch (request->body_case) {
+    case KMOE__REQUEST__BODY_STATUS:
+        packed = reply_status(request->id, &facts, clock_seconds() - server->started, &message);
+        break;
+    case KMOE__REQUEST__BODY_DESCRIBE:
+        if (!facts.vocabulary)
+            return refuse(refusal, NOT_READY, "the daemon is still starting; \"kmoe wait\" waits for it");
+        packed = reply_description(request->id, &facts, request->describe->known_tokenizer_hash, &message);
+        break;
+    case KMOE__REQUEST__BODY_CANCEL:
+        packed = reply_cancelled(request->id, cancel_call(server, peer, request->cancel->id), &message);
+        break;
+    default:
+        return start_call(server, peer, request, &facts, refusal);
+    }
+    if (!packed) return refuse(refusal, INTERNAL, "the daemon is out of memory");
+    pthread_mutex_lock(&server->lock);
+    transport_send(&server->transport, peer, &message);
+    pthread_mutex_unlock(&server->lock);
+    return true;
+}
+
+/* True if the peer's backlog is full. The first time, it is told so. */
+static bool is_flooding(struct server *server, const struct peer *peer) {
+    bool told = peer_equal(&server->flooding, peer);
+    int64_t bytes = transport_backlog_bytes(&server->transport, peer);
+    if (bytes <= MOST_BACKLOG_BYTES) {
+        if (told) server->flooding.size = 0;
+        return false;
+    }
+    if (told) return true;
+    server->flooding = *peer;
+    log_warning("a client sends requests and reads no replies; it is ignored until it does");
+    send_error(server, peer, 0, KMOE__ERROR__CODE__BUSY,
+               "this connection had 128 MiB of unread replies, so its requests from then until now were ignored");
+    return true;
+}
+
+/* False if no request was there. */
+static bool serve_one(struct server *server) {
+    struct peer peer;
+    zmq_msg_t message;
+    zmq_msg_init(&message);
+    int frames = 0;
+    pthread_mutex_lock(&server->lock);
+    bool received = transport_receive(&server->transport, &peer, &message, &frames);
+    bool wanted = received && !is_flooding(server, &peer);
+    pthread_mutex_unlock(&server->lock);
+
+    struct refusal refusal;
+    Kmoe__Request *request = NULL;
+    bool ok = !wanted;
+    if (wanted && frames != 1)
+        ok = refuse(&refusal, MALFORMED, "the message has %d frames; send one, from a DEALER socket", frames);
+    else if (wanted)
+        ok = request_decode(zmq_msg_data(&message), zmq_msg_size(&message), &request, &refusal) &&
+             answer(server, &peer, request, &refusal);
+    if (!ok) {
+        log_debug("refused a request: %s", refusal.error.message);
+        pthread_mutex_lock(&server->lock);
+        send_error(server, &peer, request ? request->id : 0, refusal.code, refusal.error.message);
+        pthread_mutex_unlock(&server->lock);
+    }
+    request_free(request);
+    zmq_msg_close(&message);
+    return received;
+}
+
+/* Sends Progress for each call that has been silent, and returns the seconds until the next is due. */
+static double keep_alive(struct server *server) {
+    double now = clock_seconds(), wait = INFINITY;
+    struct call *call;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (call->ended) continue;
+        /* A little early, so that calls share their wake-ups. */
+        if (now - call->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
+            call->last_reply = now;
+            zmq_msg_t message;
+            if (!transport_backlog_bytes(&server->transport, &call->peer) &&
+                reply_progress(call->id, call->job, &message))
+                transport_send(&server->transport, &call->peer, &message);
+        }
+        wait = fmin(wait, call->last_reply + KEEP_ALIVE_SECONDS - now);
+    }
+    return wait;
+}
+
+static void *serve(void *argument) {
+    enum { BURST = 64 }; /* requests between two turns of the other duties */
+    struct server *server = argument;
+    for (;;) {
+        for (int i = 0; i < BURST && serve_one(server); i++) continue;
+
+        pthread_mutex_lock(&server->lock);
+        transport_flush(&server->transport);
+        double wait = keep_alive(server);
+        if (transport_has_backlog(&server->transport)) wait = fmin(wait, BACKLOG_RETRY_SECONDS);
+        if (transport_has_input(&server->transport)) wait = 0;
+        bool leaving = server->leaving;
+        pthread_mutex_unlock(&server->lock);
+        if (leaving) return NULL;
+
+        struct pollfd descriptors[] = {{.fd = server->doorbell, .events = POLLIN},
+                                       {.fd = server->transport.descriptor, .events = POLLIN}};
+        poll(descriptors, 2, isinf(wait) ? -1 : (int)ceil(wait * 1000));
+        eventfd_t rings;
+        if (descriptors[0].revents) eventfd_read(server->doorbell, &rings);
+    }
+}
+
+struct server *server_start(const char *endpoint, bool for_group, const struct facts *facts, struct error *error) {
+    struct server *server = malloc(sizeof *server);
+    if (!server) return error_set(error, "out of memory"), NULL;
+    *server = (struct server){
+        .started = clock_seconds(),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .transport = {.changed = peer_changed, .owner = server},
+        .facts = *facts,
+        .doorbell = -1,
+    };
+    if (transport_open(&server->transport, endpoint, for_group, error)) {
+        server->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        int cause = server->doorbell < 0 ? errno : pthread_create(&server->thread, NULL, serve, server);
+        if (!cause) {
+            pthread_setname_np(server->thread, "kmoed-server");
+            return server;
+        }
+        error_set(error, "cannot start the server's thread: %s", strerror(cause));
+    }
+    server_destroy(server);
+    return NULL;
+}
+
+const char *server_endpoint(const struct server *server) {
+    return server->transport.listener.endpoint.text;
+}
+
+void server_publish(struct server *server, const struct facts *facts) {
+    pthread_mutex_lock(&server->lock);
+    server->facts = *facts;
+    if (server->shut_down && facts->engine) engine_stop(facts->engine);
+    pthread_mutex_unlock(&server->lock);
+}
+
+void server_shut_down(struct server *server, const char *failure) {
+    pthread_mutex_lock(&server->lock);
+    if (server->shut_down) {
+        pthread_mutex_unlock(&server->lock);
+        return;
+    }
+    server->shut_down = true;
+    if (server->facts.engine) engine_stop(server->facts.engine);
+    struct call *call;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (call->ended) continue;
+        if (failure)
+            fail_call(call, KMOE__ERROR__CODE__INTERNAL, failure);
+        else
+            fail_call(call, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
+    }
+    unlock_after_sending(server);
+}
+
+void server_join(struct server *server) {
+    pthread_mutex_lock(&server->lock);
+    server->leaving = true;
+    pthread_mutex_unlock(&server->lock);
+    eventfd_write(server->doorbell, 1);
+    pthread_join(server->thread, NULL);
+}
+
+void server_unlink(struct server *server) {
+    pthread_mutex_lock(&server->lock);
+    listener_close(&server->transport.listener);
+    pthread_mutex_unlock(&server->lock);
+}
+
+void server_destroy(struct server *server) {
+    if (!server) return;
+    transport_close(&server->transport);
+    if (server->doorbell >= 0) close(server->doorbell);
+    pthread_mutex_destroy(&server->lock);
+    free(server);
+}

@@ -1,0 +1,26 @@
+/* The daemon's side of the protocol: a thread that answers requests and hands jobs to the engine. */
+#pragma once
+
+#include "daemon/server/facts.h"
+
+struct server;
+
+/* Listens as listener_open does, and answers from then on. Call it before this thread is pinned to a processor, since
+ * the new threads inherit that. NULL on failure. */
+struct server *server_start(const char *endpoint, bool for_group, const struct facts *facts, struct error *error);
+
+const char *server_endpoint(const struct server *server);
+
+/* Replaces what the server tells clients. Any thread may call it. */
+void server_publish(struct server *server, const struct facts *facts);
+
+/* Ends every request with an error, refuses new ones, and stops the engine if there is one, now or later. `failure` is
+ * the cause, or NULL for an orderly stop. Any thread may call it; the first call counts. */
+void server_shut_down(struct server *server, const char *failure);
+
+/* Ends the server's thread. Then the engine may be destroyed, and after it the server. */
+void server_join(struct server *server);
+void server_destroy(struct server *server);
+
+/* Removes the socket's file, for an exit that has no time for server_destroy. */
+void server_unlink(struct server *server);

@@ -1,0 +1,22 @@
+/* What the daemon tells the log and the service manager about its state. Without systemd, there is only the log. */
+#pragma once
+
+#include "daemon/store/load.h"
+
+struct load_reporter {
+    double next_notice, next_line; /* in the load's seconds; zero at first */
+    bool on_screen;                /* the terminal's last line shows the progress */
+};
+
+/* Shows the rate and the time left, and keeps systemd from timing out a load that goes on. */
+void service_loading(struct load_reporter *reporter, const struct load_progress *progress);
+
+/* Clears the terminal's line of progress. */
+void service_loading_over(struct load_reporter *reporter);
+
+/* Says what a slow step of the start is doing, and asks systemd for time to do it. */
+void service_starting(const char *step);
+
+void service_ready(const char *model, const char *endpoint);
+void service_stopping(void);
+void service_failed(const char *cause);

@@ -1,0 +1,186 @@
+/* The replies in which the daemon tells of itself and its model. */
+#include "daemon/server/status.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct model_message {
+    Kmoe__Model model;
+    char hash[2 * sizeof((struct vocabulary *)NULL)->hash + 1];
+    char name[256], path[4096];
+};
+
+/* Protobuf's strings must be UTF-8, and names from files need not be: each stray byte becomes a "?". */
+static char *copy_as_utf8(char *out, size_t size, const char *text) {
+    snprintf(out, size, "%s", text);
+    for (uint8_t *at = (uint8_t *)out; *at; at++) {
+        if (*at < 0x80) continue;
+        int following = *at < 0xc2 || *at > 0xf4 ? 0 : 1 + (*at >= 0xe0) + (*at >= 0xf0);
+        uint8_t low = *at == 0xe0 ? 0xa0 : *at == 0xf0 ? 0x90 : 0x80;
+        uint8_t high = *at == 0xed ? 0x9f : *at == 0xf4 ? 0x8f : 0xbf;
+        bool valid = following && at[1] >= low && at[1] <= high;
+        for (int i = 2; valid && i <= following; i++) valid = at[i] >> 6 == 2;
+        if (valid)
+            at += following;
+        else
+            *at = '?';
+    }
+    return out;
+}
+
+static Kmoe__Model *fill_model(struct model_message *message, const struct facts *facts) {
+    const struct vocabulary *vocabulary = facts->vocabulary;
+    const struct description *description = facts->description;
+    if (!vocabulary) return NULL;
+    Kmoe__Model *model = &message->model;
+    kmoe__model__init(model);
+    model->name =
+        copy_as_utf8(message->name, sizeof message->name, description ? description->name : basename(facts->path));
+    model->path = copy_as_utf8(message->path, sizeof message->path, facts->path);
+    model->n_eos_ids = vocabulary->eos_count;
+    model->eos_ids = vocabulary->eos_ids;
+    if (vocabulary->tokenizer) {
+        for (size_t i = 0; i < sizeof vocabulary->hash; i++)
+            snprintf(message->hash + 2 * i, 3, "%02x", vocabulary->hash[i]);
+        model->tokenizer_hash = message->hash;
+    }
+    if (!description) return model;
+    model->family = (char *)description->family;
+    model->layers = description->layers;
+    model->experts = description->routing.experts;
+    model->experts_per_token = description->routing.top_k;
+    model->vocabulary = description->vocabulary;
+    model->context_limit = description->context;
+    return model;
+}
+
+struct plan_messages {
+    Kmoe__Load load;
+    Kmoe__Kernels kernels;
+    Kmoe__Cache cache;
+    Kmoe__Device devices[MAX_DEVICES];
+    Kmoe__Device *pointers[MAX_DEVICES];
+    char names[MAX_DEVICES][160];
+};
+
+static void fill_device(struct plan_messages *messages, const struct facts *facts, int index) {
+    const struct device_plan *planned = &facts->plan->device[index];
+    Kmoe__Device *device = messages->pointers[index] = &messages->devices[index];
+    kmoe__device__init(device);
+    device->name = messages->names[index];
+    if (index == DEVICE_HOST)
+        snprintf(device->name, sizeof *messages->names, "host");
+    else
+        snprintf(device->name, sizeof *messages->names, "gpu%d (%s)", index - 1, facts->gpu_names[index - 1]);
+    device->weight_bytes = planned->weights;
+    device->cache_bytes = planned->cache;
+    device->other_bytes = planned->workspace + planned->staging + planned->overhead;
+    device->supply_bytes = planned->supply;
+    device->read_bytes_per_token = planned->read_per_token;
+    device->experts = facts->experts[index];
+    for (int layer = 0; layer < facts->description->layers; layer++)
+        device->attention_layers += facts->plan->layer[layer].attention == index;
+}
+
+static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct facts *facts) {
+    const struct plan *plan = facts->plan;
+    for (int device = 0; device < plan->devices; device++) fill_device(messages, facts, device);
+    status->n_devices = plan->devices;
+    status->devices = messages->pointers;
+
+    kmoe__load__init(status->load = &messages->load);
+    status->load->done_bytes = facts->load.bytes_done;
+    status->load->total_bytes = facts->load.bytes_total;
+    status->load->seconds = facts->load.seconds;
+
+    kmoe__kernels__init(status->kernels = &messages->kernels);
+    status->kernels->cpu = (char *)facts->kernels;
+    status->kernels->threads = facts->threads;
+    status->kernels->shards = plan->shards;
+    status->kernels->gpus = plan->devices - 1;
+    status->kernels->graphs = facts->graphs;
+    status->kernels->deferred_experts = facts->deferred_experts;
+
+    kmoe__cache__init(status->cache = &messages->cache);
+    status->cache->context = plan->capacity.context;
+    status->cache->total_tokens = (uint64_t)plan->capacity.pages * PAGE_TOKENS;
+    status->cache->chunk = plan->capacity.chunk;
+}
+
+static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
+    struct engine_statistics statistics = engine_statistics(engine);
+    status->cache->used_tokens = (uint64_t)statistics.used_pages * PAGE_TOKENS;
+    status->queue->running = statistics.running;
+    status->queue->waiting = statistics.waiting;
+    status->queue->finished = statistics.finished;
+    status->rates->prefill_tokens = statistics.prefill_tokens;
+    status->rates->prefill_seconds = statistics.prefill_seconds;
+    status->rates->decode_tokens = statistics.decode_tokens;
+    status->rates->decode_seconds = statistics.decode_seconds;
+    status->rates->passes = statistics.passes;
+}
+
+bool reply_status(uint64_t id, const struct facts *facts, double uptime, zmq_msg_t *message) {
+    struct model_message model;
+    struct plan_messages plan;
+    Kmoe__Queue queue = KMOE__QUEUE__INIT;
+    Kmoe__Rates rates = KMOE__RATES__INIT;
+    Kmoe__Status status = KMOE__STATUS__INIT;
+    status.daemon_version = KMOE_VERSION;
+    status.pid = getpid();
+    status.uptime_seconds = uptime;
+    status.vocab_only = facts->vocab_only;
+    status.model = fill_model(&model, facts);
+    if (facts->plan) {
+        status.state = KMOE__STATUS__STATE__LOADING;
+        fill_plan(&status, &plan, facts);
+    }
+    if (facts->plan && facts->engine) {
+        status.queue = &queue;
+        status.rates = &rates;
+        fill_statistics(&status, facts->engine);
+    }
+    if (facts->ready) status.state = KMOE__STATUS__STATE__READY;
+    Kmoe__Reply reply = KMOE__REPLY__INIT;
+    reply.body_case = KMOE__REPLY__BODY_STATUS;
+    reply.status = &status;
+    return reply_pack(&reply, id, true, message);
+}
+
+/* The tokenizer is already serialized, and protobuf-c writes an unknown field's bytes as they are: its length, then
+ * its value. */
+static bool wrap_tokenizer(const struct vocabulary *vocabulary, ProtobufCMessageUnknownField *field) {
+    enum { MOST_VARINT_BYTES = 10 };
+    field->tag = protobuf_c_message_descriptor_get_field_by_name(&kmoe__description__descriptor, "tokenizer")->id;
+    field->wire_type = PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED;
+    field->data = malloc(MOST_VARINT_BYTES + vocabulary->tokenizer_size);
+    if (!field->data) return false;
+    size_t length = vocabulary->tokenizer_size;
+    for (; length >= 0x80; length >>= 7) field->data[field->len++] = (uint8_t)length | 0x80;
+    field->data[field->len++] = (uint8_t)length;
+    memcpy(field->data + field->len, vocabulary->tokenizer, vocabulary->tokenizer_size);
+    field->len += vocabulary->tokenizer_size;
+    return true;
+}
+
+bool reply_description(uint64_t id, const struct facts *facts, const char *known_hash, zmq_msg_t *message) {
+    struct model_message model;
+    ProtobufCMessageUnknownField tokenizer = {0};
+    Kmoe__Description description = KMOE__DESCRIPTION__INIT;
+    description.model = fill_model(&model, facts);
+    if (!facts->vocabulary->tokenizer) {
+        description.tokenizer_error = "the model's files hold no tokenizer, so it takes token ids only";
+    } else if (strcmp(known_hash, model.hash) != 0) {
+        if (!wrap_tokenizer(facts->vocabulary, &tokenizer)) return false;
+        description.base.n_unknown_fields = 1;
+        description.base.unknown_fields = &tokenizer;
+    }
+    Kmoe__Reply reply = KMOE__REPLY__INIT;
+    reply.body_case = KMOE__REPLY__BODY_DESCRIPTION;
+    reply.description = &description;
+    bool ok = reply_pack(&reply, id, true, message);
+    free(tokenizer.data);
+    return ok;
+}

@@ -1,0 +1,9 @@
+/* The replies in which the daemon tells of itself and its model. They work as those of replies.h do. */
+#pragma once
+
+#include "daemon/server/replies.h"
+
+bool reply_status(uint64_t id, const struct facts *facts, double uptime, zmq_msg_t *message);
+
+/* The vocabulary must be known. */
+bool reply_description(uint64_t id, const struct facts *facts, const char *known_hash, zmq_msg_t *message);

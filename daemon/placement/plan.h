@@ -72,4 +72,9 @@ static inline const struct piece *plan_pieces(const struct plan *plan, const str
     return plan->placed[weight->index].pieces + matrix * plan->shards;
 }
 
+/* A card that is too small for any part, or that rules pass over, stays numbered, but takes and runs nothing. */
+static inline bool plan_uses(const struct plan *plan, int device) {
+    return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].staging;
+}
+
 void plan_free(struct plan *plan);

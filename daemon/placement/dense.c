@@ -1,0 +1,125 @@
+/* Splits what every token reads (attention, dense networks, shared experts, the head) over the GPUs, by layers. */
+#include "daemon/placement/draft.h"
+#include "daemon/placement/workspace.h"
+
+static int head_pin(const struct problem *problem) {
+    const struct pins *pins = problem->pins;
+    return pins->head == DEVICE_ANY && head_is_tied(problem->description) ? pins->embedding : pins->head;
+}
+
+static int64_t head_bytes(const struct description *description) {
+    return layout_part_bytes(description, -1, PART_HEAD) +
+           (head_is_tied(description) ? layout_part_bytes(description, -1, PART_EMBEDDING) : 0);
+}
+
+static int64_t attention_bytes(const struct draft *draft, int layer) {
+    return draft->bytes[layer].attention + workspace_cache_bytes(draft->problem->description, &draft->plan.capacity);
+}
+
+/* What is left of a layer for the planner to place. */
+static int64_t unpinned_bytes(const struct draft *draft, int layer) {
+    const struct problem *problem = draft->problem;
+    return (problem->pins->layer[layer].attention == DEVICE_ANY ? attention_bytes(draft, layer) : 0) +
+           (problem->pins->layer[layer].feed_forward == DEVICE_ANY ? draft->bytes[layer].feed_forward : 0);
+}
+
+static void take(struct draft *draft, int device, int64_t bytes) {
+    if (device != DEVICE_HOST && device != DEVICE_ANY) draft->room[device] -= bytes;
+}
+
+static void take_pinned(struct draft *draft) {
+    const struct problem *problem = draft->problem;
+    const struct description *description = problem->description;
+    if (!head_is_tied(description))
+        take(draft, problem->pins->embedding, layout_part_bytes(description, -1, PART_EMBEDDING));
+    take(draft, head_pin(problem), head_bytes(description));
+    for (int layer = 0; layer < description->layers; layer++) {
+        take(draft, problem->pins->layer[layer].attention, attention_bytes(draft, layer));
+        take(draft, problem->pins->layer[layer].feed_forward, draft->bytes[layer].feed_forward);
+        for (int expert = 0; expert < layer_experts(description, layer); expert++)
+            take(draft, problem->pins->expert[expert_slot(description, layer, expert)], draft->bytes[layer].expert);
+    }
+}
+
+/* Device d has the layers from first[d] to first[d + 1]. The host has the first ones, next to the embedding. */
+struct split {
+    int first[MAX_DEVICES + 1];
+    int head;
+    int64_t bytes; /* on the GPUs */
+};
+
+/* Fills the cards from the last to the first, each up to a fraction of its room. With `spread`, each card takes a layer
+ * if it can, and leaves one for each card before it. */
+static struct split split_layers(const struct draft *draft, int head, double fraction, bool spread) {
+    const struct problem *problem = draft->problem;
+    struct split split = {.head = head};
+    int layer = problem->description->layers;
+    split.first[problem->gpus + 1] = layer;
+    for (int device = problem->gpus; device > DEVICE_HOST; device--) {
+        int64_t used = device == head ? head_bytes(problem->description) : 0;
+        for (int taken = 0; layer > 0; taken++, layer--) {
+            int64_t after = used + unpinned_bytes(draft, layer - 1);
+            if (after > draft->room[device]) break;
+            if (spread && taken && (layer < device || (double)after > fraction * (double)draft->room[device])) break;
+            used = after;
+        }
+        split.first[device] = layer;
+        split.bytes += used;
+    }
+    return split;
+}
+
+/* The most bytes on the GPUs, with the head on the latest card that allows as many. */
+static struct split fullest_split(const struct draft *draft) {
+    struct split best = split_layers(draft, DEVICE_HOST, 1, false);
+    if (head_pin(draft->problem) != DEVICE_ANY) return best;
+    for (int head = 1; head <= draft->problem->gpus; head++) {
+        if (head_bytes(draft->problem->description) > draft->room[head]) continue;
+        struct split split = split_layers(draft, head, 1, false);
+        if (split.bytes >= best.bytes) best = split;
+    }
+    return best;
+}
+
+/* The same layers with the cards equally full, so that each has room for the experts of its own layers. */
+static struct split balance(const struct draft *draft, struct split split) {
+    if (split.first[1] > 0) return split;
+    double low = 0, high = 2;
+    for (int step = 0; step < 16; step++) {
+        double middle = (low + high) / 2;
+        struct split even = split_layers(draft, split.head, middle, true);
+        if (even.first[1] == 0) split = even;
+        *(even.first[1] == 0 ? &high : &low) = middle;
+    }
+    return split;
+}
+
+/* The pin if there is one, or else the split's choice. */
+static int settle(struct draft *draft, int pin, int choice, int64_t weights, int64_t cache) {
+    if (pin != DEVICE_ANY) return pin;
+    take(draft, choice, weights + cache);
+    if (choice == DEVICE_HOST) draft->dense_on_host += weights;
+    return choice;
+}
+
+void draft_place_dense(struct draft *draft) {
+    const struct problem *problem = draft->problem;
+    const struct description *description = problem->description;
+    struct plan *plan = &draft->plan;
+    take_pinned(draft);
+    struct split split = balance(draft, fullest_split(draft));
+
+    draft->dense_on_host = 0;
+    int64_t cache = workspace_cache_bytes(description, &plan->capacity);
+    for (int device = 0; device <= problem->gpus; device++)
+        for (int layer = split.first[device]; layer < split.first[device + 1]; layer++) {
+            const struct layer_bytes *bytes = &draft->bytes[layer];
+            plan->layer[layer].attention =
+                settle(draft, problem->pins->layer[layer].attention, device, bytes->attention, cache);
+            plan->layer[layer].feed_forward =
+                settle(draft, problem->pins->layer[layer].feed_forward, device, bytes->feed_forward, 0);
+        }
+    plan->head = settle(draft, head_pin(problem), split.head, head_bytes(description), 0);
+    plan->embedding = problem->pins->embedding == DEVICE_ANY ? DEVICE_HOST : problem->pins->embedding;
+    if (head_is_tied(description)) plan->embedding = plan->head;
+}

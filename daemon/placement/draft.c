@@ -1,0 +1,140 @@
+/* Makes a draft, adds up each device's bytes, and checks them against every limit. */
+#include "daemon/placement/draft.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/placement/workspace.h"
+
+/* Host memory beside the weights, the cache and the workspace. */
+enum {
+    PROCESS_BYTES = 64 << 20,
+    LOADER_BYTES = 256 << 20, /* at most; a small model touches only its own size of the buffers */
+    CUDA_HOST_BYTES = 192 << 20,
+};
+
+bool draft_create(struct draft *draft, const struct problem *problem, struct error *error) {
+    const struct description *description = problem->description;
+    *draft = (struct draft){
+        .problem = problem,
+        .bytes = calloc(description->layers, sizeof *draft->bytes),
+        .ranking = calloc(expert_slots(description) + 1, sizeof *draft->ranking),
+        .homes = calloc(expert_slots(description) + 1, 1),
+        .plan.shards = problem->shards,
+        .plan.shard = calloc(problem->shards, sizeof *draft->plan.shard),
+        .plan.layer = calloc(description->layers, sizeof *draft->plan.layer),
+    };
+    if (!draft->bytes || !draft->ranking || !draft->homes || !draft->plan.shard || !draft->plan.layer) {
+        draft_free(draft);
+        return fail_memory(error);
+    }
+    for (int s = 0; s < problem->shards; s++)
+        draft->plan.shard[s].node = problem->topology->nodes[problem->shard_nodes[s]].id;
+    for (int layer = 0; layer < description->layers; layer++) {
+        struct layer_bytes *bytes = &draft->bytes[layer];
+        bytes->attention = layout_part_bytes(description, layer, PART_ATTENTION);
+        bytes->feed_forward = layout_part_bytes(description, layer, PART_FEED_FORWARD);
+        bytes->expert = layout_part_bytes(description, layer, PART_EXPERTS);
+        bytes->staged_expert = MAX(bytes->expert, layout_sliced_expert_bytes(description, layer, problem->shards));
+    }
+    draft_rank_experts(draft);
+    return true;
+}
+
+void draft_free(struct draft *draft) {
+    free(draft->bytes);
+    free(draft->ranking);
+    free(draft->homes);
+    plan_free(&draft->plan);
+}
+
+/* A card with nothing to do takes nothing, and those at the end leave the plan. */
+static void count_gpus(struct draft *draft, int64_t workspace) {
+    struct plan *plan = &draft->plan;
+    plan->devices = 1;
+    for (int g = 0; g < draft->problem->gpus; g++) {
+        struct device_plan *device = &plan->device[1 + g];
+        device->supply = draft->problem->gpu[g].supply;
+        if (!plan_uses(plan, 1 + g)) continue;
+        device->workspace = workspace;
+        device->overhead = draft->problem->gpu[g].overhead;
+        plan->devices = 2 + g;
+    }
+}
+
+static void count_host(struct draft *draft) {
+    const struct problem *problem = draft->problem;
+    struct plan *plan = &draft->plan;
+    struct device_plan *host = &plan->device[DEVICE_HOST];
+    int gpus = plan->devices - 1;
+    int64_t loaded = 0;
+    for (int device = 0; device < plan->devices; device++) loaded += plan->device[device].weights;
+    host->workspace = workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus);
+    host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + (gpus ? CUDA_HOST_BYTES : 0);
+    host->supply = problem->imagined_host
+                       ? INT64_MAX
+                       : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
+    /* --ram bounds the weights alone. */
+    int64_t rest = device_total(host) - host->weights;
+    if (problem->options->ram) host->supply = MIN(host->supply - rest, problem->options->ram) + rest;
+}
+
+void draft_fill(struct draft *draft, struct capacity capacity, enum packing packing) {
+    const struct problem *problem = draft->problem;
+    const struct description *description = problem->description;
+    struct plan *plan = &draft->plan;
+    plan->capacity = capacity;
+    plan->devices = 1 + problem->gpus;
+    memset(plan->device, 0, sizeof plan->device);
+    int64_t workspace = problem->gpus ? workspace_gpu_bytes(description, &capacity) : 0;
+    for (int g = 0; g < problem->gpus; g++)
+        draft->room[1 + g] = problem->gpu[g].supply - problem->gpu[g].overhead - workspace;
+
+    draft_place_dense(draft);
+    draft_place_experts(draft, packing);
+
+    layout_weights(description, draft->homes, plan);
+    for (int layer = 0; layer < description->layers; layer++)
+        plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity);
+    count_gpus(draft, workspace);
+    count_host(draft);
+}
+
+/* Only the weights are bound to nodes. */
+static struct shortfall node_shortfall(const struct draft *draft) {
+    const struct topology *topology = draft->problem->topology;
+    for (int n = 0; topology->node_count > 1 && n < topology->node_count; n++) {
+        int64_t need = 0;
+        for (int s = 0; s < draft->plan.shards; s++)
+            if (draft->problem->shard_nodes[s] == n) need += draft->plan.shard[s].size;
+        if (need > topology->nodes[n].available)
+            return (struct shortfall){SHORT_OF_NODE, topology->nodes[n].id, need, topology->nodes[n].available};
+    }
+    return (struct shortfall){.kind = SHORT_OF_NOTHING};
+}
+
+struct shortfall draft_shortfall(const struct draft *draft) {
+    const struct problem *problem = draft->problem;
+    for (int g = 0; g < draft->plan.devices - 1; g++) {
+        const struct device_plan *device = &draft->plan.device[1 + g];
+        if (device_total(device) > device->supply)
+            return (struct shortfall){SHORT_OF_VRAM, g, device_total(device), device->supply};
+    }
+    const struct device_plan *host = &draft->plan.device[DEVICE_HOST];
+    if (problem->options->ram && host->weights > problem->options->ram)
+        return (struct shortfall){SHORT_OF_RAM_OPTION, 0, host->weights, problem->options->ram};
+    if (problem->imagined_host) return (struct shortfall){.kind = SHORT_OF_NOTHING};
+
+    int64_t need = device_total(host), machine = problem->topology->available;
+    int64_t group = problem->topology->cgroup.memory_available;
+    if (need > group && group <= machine) return (struct shortfall){SHORT_OF_CGROUP, 0, need, group};
+    if (need > machine) return (struct shortfall){SHORT_OF_MEMORY, 0, need, machine};
+    return node_shortfall(draft);
+}
+
+bool draft_fit(struct draft *draft, struct capacity capacity) {
+    draft_fill(draft, capacity, PACK_FOR_SPEED);
+    if (draft->problem->gpus && draft_shortfall(draft).kind) draft_fill(draft, capacity, PACK_TIGHT);
+    return !draft_shortfall(draft).kind;
+}

@@ -1,0 +1,58 @@
+/* One attempt at a plan, for one capacity. The planner makes several, and keeps the best. */
+#pragma once
+
+#include "daemon/placement/layout.h"
+#include "daemon/placement/planner.h"
+
+struct ranked_expert {
+    int layer, expert;
+    double share; /* of its layer's routing */
+};
+
+struct layer_bytes {
+    int64_t attention, feed_forward, expert; /* on a GPU */
+    int64_t staged_expert;                   /* on its way from the host */
+};
+
+struct draft {
+    /* The same for every attempt. */
+    const struct problem *problem;
+    struct layer_bytes *bytes; /* [layers] */
+    int64_t expert_count;
+    struct ranked_expert *ranking; /* [expert_count], most used first */
+
+    struct plan plan;          /* without pieces */
+    uint8_t *homes;            /* [layers][experts] */
+    int64_t room[MAX_DEVICES]; /* what each GPU still has; negative if the pins overfill it */
+    int64_t dense_on_host;     /* bytes of attention, feed-forward and head weights that found no room on a GPU */
+    int64_t experts_on_host;   /* how many */
+};
+
+/* A tight draft gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
+enum packing { PACK_FOR_SPEED, PACK_TIGHT };
+
+bool draft_create(struct draft *draft, const struct problem *problem, struct error *error);
+void draft_free(struct draft *draft);
+
+/* Places everything, and counts each device's bytes, whether or not they fit. */
+void draft_fill(struct draft *draft, struct capacity capacity, enum packing packing);
+
+/* The steps of draft_fill. Each takes from draft.room. */
+void draft_place_dense(struct draft *draft);
+void draft_place_experts(struct draft *draft, enum packing packing);
+void draft_rank_experts(struct draft *draft);
+
+/* The first limit that a draft breaks. */
+struct shortfall {
+    enum { SHORT_OF_NOTHING, SHORT_OF_VRAM, SHORT_OF_RAM_OPTION, SHORT_OF_CGROUP, SHORT_OF_MEMORY, SHORT_OF_NODE } kind;
+    int where; /* the GPU or the node */
+    int64_t need, supply;
+};
+
+struct shortfall draft_shortfall(const struct draft *draft);
+
+/* Fills the draft for speed, or tightly if only that fits. False if neither does. */
+bool draft_fit(struct draft *draft, struct capacity capacity);
+
+/* For a draft that does not fit: the need, the supply and what would fit. The draft is left as it was. */
+void draft_explain(struct draft *draft, struct error *error);

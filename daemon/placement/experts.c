@@ -1,0 +1,124 @@
+/* Fills what is left of the GPUs with the most used routed experts, and keeps room for streaming the others. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/placement/draft.h"
+
+enum { MOST_STAGING = 1 << 30 };
+
+/* Ties go round the layers, so that each gets as many. */
+static int compare_experts(const void *left, const void *right) {
+    const struct ranked_expert *a = left, *b = right;
+    if (a->share != b->share) return a->share > b->share ? -1 : 1;
+    return a->expert != b->expert ? a->expert - b->expert : a->layer - b->layer;
+}
+
+/* By share rather than count: the last layer runs only for rows whose logits are wanted, and so counts fewer. */
+void draft_rank_experts(struct draft *draft) {
+    const struct description *description = draft->problem->description;
+    const uint64_t *counts = draft->problem->expert_counts;
+    for (int layer = 0; layer < description->layers; layer++) {
+        int experts = layer_experts(description, layer);
+        int64_t first = expert_slot(description, layer, 0);
+        double total = 0;
+        for (int expert = 0; counts && expert < experts; expert++) total += (double)counts[first + expert];
+        for (int expert = 0; expert < experts; expert++) {
+            double share = counts && total > 0 ? (double)counts[first + expert] / total : 1.0 / experts;
+            draft->ranking[draft->expert_count++] = (struct ranked_expert){layer, expert, share};
+        }
+    }
+    qsort(draft->ranking, draft->expert_count, sizeof *draft->ranking, compare_experts);
+}
+
+static uint8_t *home_of(const struct draft *draft, const struct ranked_expert *expert) {
+    return &draft->homes[expert_slot(draft->problem->description, expert->layer, expert->expert)];
+}
+
+static bool try_card(struct draft *draft, const struct ranked_expert *expert, int device) {
+    int64_t bytes = draft->bytes[expert->layer].expert;
+    if (device == DEVICE_HOST || bytes > draft->room[device]) return false;
+    draft->room[device] -= bytes;
+    *home_of(draft, expert) = (uint8_t)device;
+    return true;
+}
+
+static int roomiest_card(const struct draft *draft, const bool closed[MAX_DEVICES]) {
+    int best = DEVICE_HOST;
+    for (int device = 1; device <= draft->problem->gpus; device++)
+        if (!closed[device] && (best == DEVICE_HOST || draft->room[device] > draft->room[best])) best = device;
+    return best;
+}
+
+/* An expert away from its layer's card costs two more hand-overs in that layer. That pays for a card with room to
+ * spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
+static void fill_cards(struct draft *draft, enum packing packing) {
+    memcpy(draft->homes, draft->problem->pins->expert, expert_slots(draft->problem->description));
+    const struct ranked_expert *end = draft->ranking + draft->expert_count;
+    bool closed[MAX_DEVICES] = {false};
+    for (const struct ranked_expert *expert = draft->ranking; expert < end; expert++) {
+        int own = draft->plan.layer[expert->layer].feed_forward;
+        if (*home_of(draft, expert) == DEVICE_ANY && !try_card(draft, expert, own))
+            closed[own] = packing == PACK_FOR_SPEED;
+    }
+    draft->experts_on_host = 0;
+    for (const struct ranked_expert *expert = draft->ranking; expert < end; expert++) {
+        uint8_t *home = home_of(draft, expert);
+        bool may_move = packing == PACK_TIGHT || draft->plan.layer[expert->layer].feed_forward != DEVICE_HOST;
+        if (*home == DEVICE_ANY && !(may_move && try_card(draft, expert, roomiest_card(draft, closed))))
+            *home = DEVICE_HOST;
+        draft->experts_on_host += *home == DEVICE_HOST;
+    }
+}
+
+/* The card that a layer's host experts would be streamed to; DEVICE_HOST if it has none, or there is none. */
+static int wanted_prefill(const struct draft *draft, int layer) {
+    const struct description *description = draft->problem->description;
+    if (!memchr(draft->homes + expert_slot(description, layer, 0), DEVICE_HOST, layer_experts(description, layer)))
+        return DEVICE_HOST;
+    int pin = draft->problem->pins->layer[layer].prefill;
+    return pin == DEVICE_ANY ? draft->plan.layer[layer].feed_forward : pin;
+}
+
+/* A quarter of the room, within two experts and one layer's; nothing if even two would take over half of it, unless the
+ * rules ask. It is sized for the model's largest expert, so that any layer may use it. */
+static int64_t staging_bytes(const struct draft *draft, int device, int64_t room) {
+    const struct description *description = draft->problem->description;
+    int64_t largest = 0;
+    bool wanted = false, asked = false;
+    for (int layer = 0; layer < description->layers; layer++) {
+        largest = MAX(largest, draft->bytes[layer].staged_expert);
+        if (wanted_prefill(draft, layer) != device) continue;
+        wanted = true;
+        asked |= draft->problem->pins->layer[layer].prefill == device;
+    }
+    if (!wanted || !largest || 2 * largest > (asked ? room : room / 2)) return 0;
+    int64_t experts = MIN(MIN(room / 4, MOST_STAGING) / largest, description->routing.experts);
+    return MAX(experts, 2) * largest;
+}
+
+void draft_place_experts(struct draft *draft, enum packing packing) {
+    struct plan *plan = &draft->plan;
+    int gpus = draft->problem->gpus;
+    int64_t room[MAX_DEVICES];
+    memcpy(room, draft->room, sizeof room);
+
+    /* Only a first filling shows whether any expert stays on the host. */
+    fill_cards(draft, packing);
+    if (gpus && packing == PACK_FOR_SPEED && draft->experts_on_host) {
+        for (int device = 1; device <= gpus; device++) {
+            plan->device[device].staging = staging_bytes(draft, device, room[device]);
+            draft->room[device] = room[device] - plan->device[device].staging;
+        }
+        fill_cards(draft, packing);
+    }
+
+    bool streamed_to[MAX_DEVICES] = {false};
+    for (int layer = 0; layer < draft->problem->description->layers; layer++) {
+        int device = wanted_prefill(draft, layer);
+        plan->layer[layer].prefill = plan->device[device].staging ? device : DEVICE_HOST;
+        streamed_to[device] = true;
+    }
+    for (int device = 1; device <= gpus; device++)
+        if (!streamed_to[device]) plan->device[device].staging = 0;
+}

@@ -1,0 +1,196 @@
+/* Cuts weights into pieces, and gives each piece its offset on its device. */
+#include "daemon/placement/layout.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "daemon/placement/placement.h"
+#include "kernels/formats/panel.h"
+
+enum { CUT_ROWS = 32, HUGE_PAGE = 2 << 20 };
+
+struct span {
+    int64_t first, length;
+};
+
+/* Slice `shard` of a length that is cut at multiples of `unit`. The units that do not divide evenly go one each to the
+ * shards from `turn` on, so that different turns even out the shards' bytes. */
+static struct span slice(int64_t length, int64_t unit, int shards, int64_t turn, int shard) {
+    int64_t units = howmany(length, unit), each = units / shards, spare = units % shards;
+    int64_t start = turn % shards, wrapped = MAX(start + spare - shards, 0);
+    int64_t bounds[2];
+    for (int i = 0; i < 2; i++) {
+        int64_t before = shard + i;
+        int64_t spare_before = MIN(before, wrapped) + MIN(MAX(before - start, 0), spare - wrapped);
+        bounds[i] = MIN((before * each + spare_before) * unit, length);
+    }
+    return (struct span){bounds[0], bounds[1] - bounds[0]};
+}
+
+static struct piece whole(const struct weight *weight) {
+    return (struct piece){.rows = weight->rows, .cols = weight->cols};
+}
+
+static struct piece row_piece(const struct weight *weight, struct span rows) {
+    return (struct piece){.first_row = rows.first, .rows = rows.length, .cols = weight->cols};
+}
+
+/* Block sizes are powers of two, so the larger of the two units is a multiple of both. */
+static struct span network_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
+    int64_t unit = MAX(CUT_ROWS, format_of(down->type)->block_values);
+    return slice(down->cols, unit, shards, down->layer + matrix, shard);
+}
+
+static struct piece host_piece(const struct description *description, const struct weight *weight, int64_t matrix,
+                               int shards, int shard) {
+    if (weight->vector) return shard == 0 ? whole(weight) : (struct piece){0};
+    switch (weight->role) {
+    case W_K_ABSORB:
+    case W_K_EXPAND:
+    case W_V_EXPAND:
+        return matrix * shards / weight->count == shard ? whole(weight) : (struct piece){0};
+    case W_GATE:
+    case W_UP:
+        return row_piece(weight, network_slice(description->layer[weight->layer].of[W_DOWN], 0, shards, shard));
+    case W_EXPERT_GATE:
+    case W_EXPERT_UP:
+        return row_piece(weight,
+                         network_slice(description->layer[weight->layer].of[W_EXPERT_DOWN], matrix, shards, shard));
+    case W_DOWN:
+    case W_EXPERT_DOWN: {
+        struct span cols = network_slice(weight, matrix, shards, shard);
+        return (struct piece){.rows = weight->rows, .first_col = cols.first, .cols = cols.length};
+    }
+    default:
+        return row_piece(weight, slice(weight->rows, CUT_ROWS, shards, weight->layer + 1 + (int)weight->role, shard));
+    }
+}
+
+static struct piece gpu_piece(const struct weight *weight, int shard) {
+    return shard == 0 && weight->role != W_K_EXPAND ? whole(weight) : (struct piece){0};
+}
+
+static int64_t piece_bytes(const struct weight *weight, struct piece piece) {
+    if (!piece.rows || !piece.cols) return 0;
+    int64_t bytes = weight->vector ? piece.rows * piece.cols * (int64_t)sizeof(float)
+                                   : matrix_bytes(weight->type, piece.rows, piece.cols);
+    return howmany(bytes, PANEL_ALIGNMENT) * PANEL_ALIGNMENT;
+}
+
+static const struct weight_set *set_of(const struct description *description, int layer) {
+    return layer < 0 ? &description->global : &description->layer[layer];
+}
+
+int64_t layout_part_bytes(const struct description *description, int layer, enum part part) {
+    int64_t bytes = 0;
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
+        const struct weight *weight = set_of(description, layer)->of[role];
+        if (weight && role_part(role) == part)
+            bytes += piece_bytes(weight, gpu_piece(weight, 0)) * (part == PART_EXPERTS ? 1 : weight->count);
+    }
+    return bytes;
+}
+
+int64_t layout_sliced_expert_bytes(const struct description *description, int layer, int shards) {
+    int64_t bytes = 0;
+    for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT; role++) {
+        const struct weight *weight = description->layer[layer].of[role];
+        for (int s = 0; weight && s < shards; s++)
+            bytes += piece_bytes(weight, host_piece(description, weight, 0, shards, s));
+    }
+    return bytes;
+}
+
+int64_t layout_placed_bytes(const struct plan *plan, const struct weight *weight, int64_t matrix) {
+    int64_t bytes = 0;
+    for (int s = 0; s < plan->shards; s++) bytes += piece_bytes(weight, plan_pieces(plan, weight, matrix)[s]);
+    return bytes;
+}
+
+/* Appends a matrix to its device. A shard's `size` and a GPU's `weights` are the bytes so far. */
+static void append(const struct description *description, const struct weight *weight, int64_t matrix, int device,
+                   struct plan *plan) {
+    for (int s = 0; s < plan->shards; s++) {
+        bool host = device == DEVICE_HOST;
+        struct piece piece = host ? host_piece(description, weight, matrix, plan->shards, s) : gpu_piece(weight, s);
+        int64_t *used = host ? &plan->shard[s].size : &plan->device[device].weights;
+        piece.device = device;
+        piece.offset = (host ? plan->shard[s].offset : 0) + *used;
+        *used += piece_bytes(weight, piece);
+        if (plan->placed) plan->placed[weight->index].pieces[matrix * plan->shards + s] = piece;
+    }
+}
+
+static void append_part(const struct description *description, int layer, enum part part, int device,
+                        struct plan *plan) {
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
+        const struct weight *weight = set_of(description, layer)->of[role];
+        if (!weight || role_part(role) != part) continue;
+        for (int64_t matrix = 0; matrix < weight->count; matrix++) append(description, weight, matrix, device, plan);
+    }
+}
+
+/* In the order that a pass reads them, with an expert's matrices side by side. */
+static void append_all(const struct description *description, const uint8_t *homes, struct plan *plan) {
+    for (int s = 0; s < plan->shards; s++) plan->shard[s].size = 0;
+    for (int device = 0; device < plan->devices; device++) plan->device[device].weights = 0;
+    append_part(description, -1, PART_EMBEDDING, plan->embedding, plan);
+    for (int layer = 0; layer < description->layers; layer++) {
+        append_part(description, layer, PART_ATTENTION, plan->layer[layer].attention, plan);
+        append_part(description, layer, PART_FEED_FORWARD, plan->layer[layer].feed_forward, plan);
+        for (int expert = 0; expert < layer_experts(description, layer); expert++)
+            for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT; role++)
+                append(description, description->layer[layer].of[role], expert,
+                       homes[expert_slot(description, layer, expert)], plan);
+    }
+    append_part(description, -1, PART_HEAD, plan->head, plan);
+}
+
+static void size_shards(struct plan *plan) {
+    int64_t offset = 0;
+    for (int s = 0; s < plan->shards; s++) {
+        int64_t least = s == 0; /* the store is never empty */
+        plan->shard[s].offset = offset;
+        plan->shard[s].size = MAX(howmany(plan->shard[s].size, HUGE_PAGE), least) * HUGE_PAGE;
+        offset += plan->shard[s].size;
+    }
+    plan->device[DEVICE_HOST].weights = offset;
+}
+
+void layout_weights(const struct description *description, const uint8_t *homes, struct plan *plan) {
+    /* The first pass finds where each shard begins, which the pieces' offsets need. */
+    for (int pass = 0; pass < (plan->placed ? 2 : 1); pass++) {
+        append_all(description, homes, plan);
+        size_shards(plan);
+    }
+}
+
+/* One block holds the table and, after it, all the pieces. */
+bool layout_allocate(const struct description *description, struct plan *plan, struct error *error) {
+    size_t matrices = 0;
+    for (int w = 0; w < description->weight_count; w++) matrices += description->weights[w].count;
+    plan->placed =
+        calloc(1, description->weight_count * sizeof(struct placed) + matrices * plan->shards * sizeof(struct piece));
+    if (!plan->placed) return fail_memory(error);
+    struct piece *next = (struct piece *)(plan->placed + description->weight_count);
+    for (int w = 0; w < description->weight_count; w++) {
+        plan->placed[w].pieces = next;
+        next += description->weights[w].count * plan->shards;
+    }
+    return true;
+}
+
+int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device) {
+    int64_t count = 0;
+    for (int layer = 0; layer < description->layers; layer++)
+        for (int expert = 0; expert < layer_experts(description, layer); expert++)
+            count += plan_expert_home(plan, description, layer, expert) == device;
+    return count;
+}
+
+void plan_free(struct plan *plan) {
+    free(plan->shard);
+    free(plan->layer);
+    free(plan->placed);
+    *plan = (struct plan){0};
+}

@@ -1,0 +1,27 @@
+/* From each weight's device to its pieces and their offsets. */
+#pragma once
+
+#include "daemon/placement/plan.h"
+#include "daemon/placement/roles.h"
+#include "proto/support/error.h"
+
+/* The bytes that a part takes on a GPU; for PART_EXPERTS, one expert. `layer` is -1 for the embedding and the head. */
+int64_t layout_part_bytes(const struct description *description, int layer, enum part part);
+
+/* The bytes of one of a layer's experts when it is sliced for the host. */
+int64_t layout_sliced_expert_bytes(const struct description *description, int layer, int shards);
+
+/* Given the devices in `plan` and each expert's home [layers][experts], sets the shards' ranges and each device's
+ * `weights`, and the pieces too if plan.placed is there. */
+void layout_weights(const struct description *description, const uint8_t *homes, struct plan *plan);
+
+/* Makes plan.placed. */
+bool layout_allocate(const struct description *description, struct plan *plan, struct error *error);
+
+/* The bytes of all the pieces of one matrix. */
+int64_t layout_placed_bytes(const struct plan *plan, const struct weight *weight, int64_t matrix);
+
+static inline int plan_expert_home(const struct plan *plan, const struct description *description, int layer,
+                                   int expert) {
+    return plan_pieces(plan, description->layer[layer].of[W_EXPERT_DOWN], expert)->device;
+}

@@ -1,0 +1,97 @@
+/* Turns the options and this machine into a problem for the planner, and its answer into workers or a report. */
+#include "daemon/placement/placement.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "daemon/placement/cards.h"
+#include "daemon/placement/report.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+/* A problem, and what it points to. */
+struct survey {
+    struct problem problem;
+    struct topology topology;
+    struct pins pins;
+    int *shard_nodes;
+};
+
+static void survey_free(struct survey *survey) {
+    topology_free(&survey->topology);
+    pins_free(&survey->pins);
+    free(survey->shard_nodes);
+}
+
+/* The caller calls survey_free either way. */
+static bool survey_make(struct survey *survey, const struct placement_request *request, bool imagine,
+                        struct error *error) {
+    const struct placement_options *options = &request->options;
+    *survey = (struct survey){0};
+    if (!topology_discover(&survey->topology, error) || !pins_create(&survey->pins, request->description, error))
+        return false;
+    int shards = options->shards ? options->shards : topology_default_shards(&survey->topology);
+    survey->shard_nodes = calloc(shards, sizeof *survey->shard_nodes);
+    if (!survey->shard_nodes) return fail_memory(error);
+    topology_place_shards(&survey->topology, shards, survey->shard_nodes);
+    survey->problem = (struct problem){
+        .description = request->description,
+        .options = options,
+        .pins = &survey->pins,
+        .expert_counts = request->expert_counts,
+        .topology = &survey->topology,
+        .imagined_host = imagine && options->ram,
+        .threads = options->threads ? options->threads : topology_default_threads(&survey->topology),
+        .shards = shards,
+        .shard_nodes = survey->shard_nodes,
+    };
+    return cards_choose(request, imagine, &survey->problem, error);
+}
+
+static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {
+    const struct description *description = problem->description;
+    if (plan->capacity.context > description->context)
+        log_warning("--ctx %d is past the model's own limit of %" PRId64 " tokens; text beyond that may be poor",
+                    plan->capacity.context, description->context);
+    int usual = planner_default_context(description);
+    if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)
+        log_warning("memory is short, so the context is %d tokens and not %d; --ctx sets it", plan->capacity.context,
+                    usual);
+    for (int g = 0; g < problem->gpus; g++)
+        if (!plan_uses(plan, 1 + g))
+            log_warning("GPU %d stays idle: no part of the model goes into its %s", g,
+                        size_format(problem->gpu[g].supply).text);
+}
+
+bool placement_decide(const struct placement_request *request, struct plan *plan, struct workers *workers,
+                      struct error *error) {
+    struct survey survey;
+    const struct problem *problem = &survey.problem;
+    *plan = (struct plan){0};
+    bool ok =
+        survey_make(&survey, request, false, error) && planner_solve(problem, plan, error) &&
+        topology_place_workers(&survey.topology, problem->threads, problem->shards, survey.shard_nodes, workers, error);
+    if (ok) {
+        report_log(problem, plan);
+        warn_of_surprises(problem, plan);
+        if (workers->crowded)
+            log_warning("--threads %d is more than affinity and the CPU quota allow; the default, %d, is faster",
+                        workers->count, topology_default_threads(&survey.topology));
+    } else {
+        plan_free(plan);
+    }
+    survey_free(&survey);
+    return ok;
+}
+
+bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error) {
+    struct survey survey;
+    struct plan plan = {0};
+    bool ok = survey_make(&survey, request, true, error) && planner_solve(&survey.problem, &plan, error);
+    if (ok) warn_of_surprises(&survey.problem, &plan);
+    if (plan.placed && json) ok = report_json(&survey.problem, &plan, ok ? NULL : error->message, out, error) && ok;
+    if (plan.placed && !json) report_table(&survey.problem, &plan, out);
+    plan_free(&plan);
+    survey_free(&survey);
+    return ok;
+}

@@ -1,0 +1,204 @@
+/* Chooses the context, the chunk and the size of the cache where the options leave them open, and finishes the plan. */
+#include "daemon/placement/planner.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <sys/param.h>
+
+#include "daemon/placement/draft.h"
+#include "daemon/placement/workspace.h"
+
+enum {
+    DEFAULT_CONTEXT = 32768,
+    CONTEXT_FOR_SPEED = 8192, /* the least that a default falls to so that every dense weight is on a GPU */
+    LEAST_CONTEXT = 1024,     /* the least that it falls to so that the model fits at all */
+    DEFAULT_SEQUENCES = 64,
+    LEAST_CHUNK = 64,
+    CPU_CHUNK = 512,
+    GPU_CHUNK = 2048,
+    STREAMING_CHUNK = 4096, /* a streamed expert crosses the bus once for each chunk */
+    CACHE_CONTEXTS = 4,     /* a default cache grows to this many contexts, */
+    CACHE_TOKENS = 65536,   /* or to this many tokens if that is more, but to no more than all sequences can fill */
+    MOST_PAGES = 1 << 24,
+};
+
+int planner_default_context(const struct description *description) {
+    return (int)MIN(description->context, DEFAULT_CONTEXT);
+}
+
+static int pages_for(int64_t tokens) {
+    return (int)howmany(tokens, PAGE_TOKENS);
+}
+
+static struct capacity capacity_for(const struct placement_options *options, int context, int chunk) {
+    return (struct capacity){
+        .context = context,
+        .pages = pages_for(options->cache_tokens ? options->cache_tokens : context),
+        .chunk = chunk,
+        .sequences = MIN(options->sequences ? options->sequences : DEFAULT_SEQUENCES, chunk),
+    };
+}
+
+static int64_t gpu_weights(const struct plan *plan) {
+    int64_t bytes = 0;
+    for (int device = 1; device < plan->devices; device++) bytes += plan->device[device].weights;
+    return bytes;
+}
+
+static bool streams(const struct plan *plan) {
+    for (int device = 1; device < plan->devices; device++)
+        if (plan->device[device].staging) return true;
+    return false;
+}
+
+/* The CPU's chunk, or less where its workspace would take over a third of the largest card. */
+static int base_chunk(const struct problem *problem, int context) {
+    if (problem->options->chunk) return problem->options->chunk;
+    int64_t room = 0;
+    for (int g = 0; g < problem->gpus; g++) room = MAX(room, problem->gpu[g].supply - problem->gpu[g].overhead);
+    int chunk = CPU_CHUNK;
+    for (; problem->gpus && chunk > LEAST_CHUNK; chunk /= 2) {
+        struct capacity capacity = capacity_for(problem->options, context, chunk);
+        if (workspace_gpu_bytes(problem->description, &capacity) <= room / 3) break;
+    }
+    return chunk;
+}
+
+static bool fit_context(struct draft *draft, int context) {
+    const struct placement_options *options = draft->problem->options;
+    int chunk = base_chunk(draft->problem, context);
+    while (!draft_fit(draft, capacity_for(options, context, chunk))) {
+        if (options->chunk || chunk <= 2 * LEAST_CHUNK) return false;
+        chunk /= 2;
+    }
+    return true;
+}
+
+/* Leaves the draft filled for the context that it chose, or for the last one that it tried. */
+static bool choose_context(struct draft *draft) {
+    const struct placement_options *options = draft->problem->options;
+    if (options->context) return fit_context(draft, options->context);
+    int context = planner_default_context(draft->problem->description);
+    if (options->cache_tokens) return fit_context(draft, (int)MIN(context, options->cache_tokens));
+    while (!fit_context(draft, context)) {
+        if (context <= LEAST_CONTEXT) return false;
+        context = MAX(context / 2, LEAST_CONTEXT);
+    }
+    if (!draft->problem->gpus || !draft->dense_on_host) return true;
+    for (int less = context / 2; less >= CONTEXT_FOR_SPEED; less /= 2)
+        if (fit_context(draft, less) && !draft->dense_on_host) return true;
+    return fit_context(draft, context);
+}
+
+/* What a larger chunk or cache must not spoil. */
+struct baseline {
+    struct capacity capacity;
+    int devices;
+    bool streams;
+    int64_t dense_on_host, experts_on_host, gpu_weights;
+    int64_t host_need, host_spare;
+};
+
+static struct baseline baseline_of(const struct draft *draft) {
+    const struct plan *plan = &draft->plan;
+    const struct device_plan *host = &plan->device[DEVICE_HOST];
+    return (struct baseline){
+        .capacity = plan->capacity,
+        .devices = plan->devices,
+        .streams = streams(plan),
+        .dense_on_host = draft->dense_on_host,
+        .experts_on_host = draft->experts_on_host,
+        .gpu_weights = gpu_weights(plan),
+        .host_need = device_total(host),
+        .host_spare = host->supply - device_total(host),
+    };
+}
+
+/* Whether a larger capacity fits in half of the host's spare memory, and pushes off the GPUs only routed experts, at
+ * most one part in `parts` of their weights, and none if the whole model was there. */
+static bool affordable(struct draft *draft, const struct baseline *base, struct capacity capacity, int parts) {
+    const struct plan *plan = &draft->plan;
+    return draft_fit(draft, capacity) && plan->devices == base->devices && streams(plan) == base->streams &&
+           draft->dense_on_host <= base->dense_on_host && (base->experts_on_host || !draft->experts_on_host) &&
+           base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
+           device_total(&plan->device[DEVICE_HOST]) - base->host_need <= base->host_spare / 2;
+}
+
+static void grow_chunk(struct draft *draft) {
+    struct baseline base = baseline_of(draft);
+    int most = base.streams ? STREAMING_CHUNK : draft->experts_on_host || draft->dense_on_host ? 0 : GPU_CHUNK;
+    for (int chunk = most; chunk > base.capacity.chunk; chunk /= 2) {
+        if (chunk / 2 >= base.capacity.context) continue;
+        struct capacity capacity = capacity_for(draft->problem->options, base.capacity.context, chunk);
+        if (affordable(draft, &base, capacity, chunk > GPU_CHUNK ? 8 : 4)) return;
+    }
+    draft_fit(draft, base.capacity);
+}
+
+static void grow_cache(struct draft *draft) {
+    struct baseline base = baseline_of(draft);
+    struct capacity capacity = base.capacity;
+    int64_t one = capacity.pages, most = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
+    most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MOST_PAGES);
+    /* In whole contexts, so that small changes in free memory seldom change the plan. */
+    int64_t low = 1, high = most / one;
+    while (low < high) {
+        int64_t middle = (low + high + 1) / 2;
+        capacity.pages = (int)(middle * one);
+        if (affordable(draft, &base, capacity, 16))
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    capacity.pages = (int)(low * one);
+    draft_fit(draft, capacity);
+}
+
+/* The weights that decoding one token reads. Experts count by how often they are chosen. */
+static void count_reads(struct draft *draft) {
+    const struct description *description = draft->problem->description;
+    struct plan *plan = &draft->plan;
+    double bytes[MAX_DEVICES] = {0};
+    for (int w = 0; w < description->weight_count; w++) {
+        const struct weight *weight = &description->weights[w];
+        if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS) continue;
+        double part = weight->role == W_EMBEDDING && !head_is_tied(description) ? 1 / (double)weight->rows : 1;
+        for (int64_t matrix = 0; matrix < weight->count; matrix++)
+            bytes[plan_pieces(plan, weight, matrix)->device] +=
+                part * (double)layout_placed_bytes(plan, weight, matrix);
+    }
+    for (const struct ranked_expert *e = draft->ranking; e < draft->ranking + draft->expert_count; e++)
+        bytes[plan_expert_home(plan, description, e->layer, e->expert)] +=
+            fmin(e->share * description->routing.top_k, 1) * (double)draft->bytes[e->layer].expert;
+    for (int device = 0; device < plan->devices; device++) plan->device[device].read_per_token = llround(bytes[device]);
+}
+
+static bool check_capacity(const struct placement_options *options, struct error *error) {
+    if (MAX(options->cache_tokens, options->context) > (int64_t)MOST_PAGES * PAGE_TOKENS)
+        return fail(error, "a cache holds at most %" PRId64 " tokens; lower --ctx or --cache-tokens",
+                    (int64_t)MOST_PAGES * PAGE_TOKENS);
+    if (options->cache_tokens && options->cache_tokens < options->context)
+        return fail(error, "--cache-tokens %" PRId64 " cannot hold one sequence of --ctx %d; raise it, or lower --ctx",
+                    options->cache_tokens, options->context);
+    return true;
+}
+
+bool planner_solve(const struct problem *problem, struct plan *plan, struct error *error) {
+    *plan = (struct plan){0};
+    struct draft draft;
+    if (!check_capacity(problem->options, error) || !draft_create(&draft, problem, error)) return false;
+    bool fits = choose_context(&draft);
+    if (fits && problem->gpus && !problem->options->chunk) grow_chunk(&draft);
+    if (fits && !problem->options->cache_tokens) grow_cache(&draft);
+    if (!fits) draft_explain(&draft, error);
+
+    bool laid_out = layout_allocate(problem->description, &draft.plan, error);
+    if (laid_out) {
+        layout_weights(problem->description, draft.homes, &draft.plan);
+        count_reads(&draft);
+        *plan = draft.plan;
+        draft.plan = (struct plan){0};
+    }
+    draft_free(&draft);
+    return fits && laid_out;
+}

@@ -1,0 +1,34 @@
+/* The planner: a function of a model, budgets and options, which looks at no machine. */
+#pragma once
+
+#include "daemon/placement/pins.h"
+#include "daemon/placement/placement.h"
+#include "daemon/placement/topology.h"
+
+struct gpu_budget {
+    int64_t supply, overhead;
+};
+
+struct problem {
+    const struct description *description;
+    const struct placement_options *options; /* for the capacity and --ram */
+    const struct pins *pins;
+    const uint64_t *expert_counts; /* [layers][experts], or NULL */
+    const struct topology *topology;
+    bool imagined_host; /* only --ram limits the host, whatever the topology says */
+    int threads, shards;
+    const int *shard_nodes; /* [shards], indices in topology.nodes */
+    int gpus;
+    struct gpu_budget gpu[MAX_GPUS];
+};
+
+/* Fails if the model does not fit, and `plan` is then the nearest one; after any other failure, plan.placed is NULL.
+ * The caller calls plan_free either way. */
+bool planner_solve(const struct problem *problem, struct plan *plan, struct error *error);
+
+/* Where memory allows. */
+int planner_default_context(const struct description *description);
+
+static inline int64_t device_total(const struct device_plan *device) {
+    return device->weights + device->cache + device->workspace + device->staging + device->overhead;
+}

@@ -1,0 +1,101 @@
+/* A plan as lines in the log, and as the tables of --plan. */
+#include "daemon/placement/report.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "daemon/placement/layout.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+const char *report_device_name(int device) {
+    static const char *const names[MAX_DEVICES] = {"cpu",  "gpu0", "gpu1", "gpu2", "gpu3",
+                                                   "gpu4", "gpu5", "gpu6", "gpu7"};
+    return names[device];
+}
+
+static const char *plural(int count) {
+    return count == 1 ? "" : "s";
+}
+
+struct line {
+    char text[256];
+};
+
+static struct line summary(const struct problem *problem, const struct plan *plan) {
+    struct line line;
+    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 ", chunk %d; %d thread%s, %d shard%s",
+             plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS, plan->capacity.chunk,
+             problem->threads, plural(problem->threads), plan->shards, plural(plan->shards));
+    return line;
+}
+
+void report_log(const struct problem *problem, const struct plan *plan) {
+    log_info("%s", summary(problem, plan).text);
+    for (int d = 0; d < plan->devices; d++) {
+        if (!plan_uses(plan, d)) continue;
+        const struct device_plan *device = &plan->device[d];
+        log_info("%s: %s of %s; weights %s with %" PRId64 " routed experts, cache %s; a token reads %s",
+                 report_device_name(d), size_format(device_total(device)).text, size_format(device->supply).text,
+                 size_format(device->weights).text, plan_expert_count(plan, problem->description, d),
+                 size_format(device->cache).text, size_format(device->read_per_token).text);
+    }
+}
+
+static void print_devices(const struct problem *problem, const struct plan *plan, FILE *out) {
+    fprintf(out, "%-6s %10s %10s %10s %10s %10s %10s %10s %8s %11s\n", "device", "weights", "cache", "workspace",
+            "staging", "overhead", "total", "supply", "experts", "read/token");
+    for (int d = 0; d <= problem->gpus; d++) {
+        const struct device_plan *device = &plan->device[d];
+        int64_t columns[] = {device->weights,  device->cache,        device->workspace, device->staging,
+                             device->overhead, device_total(device), device->supply};
+        fprintf(out, "%-6s", report_device_name(d));
+        for (size_t c = 0; c < sizeof columns / sizeof *columns; c++)
+            fprintf(out, " %10s", columns[c] ? size_format(columns[c]).text : "-");
+        fprintf(out, " %8" PRId64 " %11s\n", plan_expert_count(plan, problem->description, d),
+                device->read_per_token ? size_format(device->read_per_token).text : "-");
+    }
+    for (int s = 0; plan->shards > 1 && s < plan->shards; s++)
+        fprintf(out, "%sshard %d: %s on NUMA node %d\n", s ? "" : "\n", s, size_format(plan->shard[s].size).text,
+                plan->shard[s].node);
+}
+
+/* A layer's row, without its number. */
+static struct line layer_row(const struct description *description, const struct plan *plan, int layer) {
+    const struct layer_plan *place = &plan->layer[layer];
+    int homes[MAX_DEVICES] = {0}, experts = layer_experts(description, layer);
+    for (int expert = 0; expert < experts; expert++) homes[plan_expert_home(plan, description, layer, expert)]++;
+    struct line line;
+    int used = snprintf(line.text, sizeof line.text, "%-10s %-13s %-12s %s", report_device_name(place->attention),
+                        report_device_name(place->feed_forward),
+                        place->prefill == DEVICE_HOST ? "-" : report_device_name(place->prefill), experts ? "" : "-");
+    const char *separator = "";
+    for (int d = 0; d < plan->devices; d++) {
+        if (!homes[d]) continue;
+        used += snprintf(line.text + used, sizeof line.text - used, "%s%d on %s", separator, homes[d],
+                         report_device_name(d));
+        separator = ", ";
+    }
+    return line;
+}
+
+/* Equal neighbours share a row. */
+static void print_layers(const struct description *description, const struct plan *plan, FILE *out) {
+    fprintf(out, "\n%-8s %-10s %-13s %-12s %s\n", "layers", "attention", "feed-forward", "streamed to",
+            "routed experts");
+    for (int first = 0, last = 0; first < description->layers; first = ++last) {
+        struct line row = layer_row(description, plan, first), range;
+        while (last + 1 < description->layers && !strcmp(layer_row(description, plan, last + 1).text, row.text)) last++;
+        snprintf(range.text, sizeof range.text, last > first ? "%d-%d" : "%d", first, last);
+        fprintf(out, "%-8s %s\n", range.text, row.text);
+    }
+    fprintf(out, "\nembedding on %s, head on %s\n", report_device_name(plan->embedding),
+            report_device_name(plan->head));
+}
+
+void report_table(const struct problem *problem, const struct plan *plan, FILE *out) {
+    const struct description *description = problem->description;
+    fprintf(out, "%s (%s): %s\n\n", description->name, description->family, summary(problem, plan).text);
+    print_devices(problem, plan, out);
+    print_layers(description, plan, out);
+}

@@ -1,0 +1,92 @@
+/* A plan as the JSON of --plan --json. Later versions may add keys; any other change raises "version". */
+#include <json-c/json.h>
+
+#include "daemon/placement/layout.h"
+#include "daemon/placement/report.h"
+
+enum { JSON_VERSION = 1 };
+
+static void add_number(json_object *object, const char *key, int64_t value) {
+    json_object_object_add(object, key, json_object_new_int64(value));
+}
+
+static void add_text(json_object *object, const char *key, const char *text) {
+    json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
+}
+
+static json_object *add_child(json_object *object, const char *key, json_object *child) {
+    json_object_object_add(object, key, child);
+    return child;
+}
+
+static json_object *append_object(json_object *array) {
+    json_object *object = json_object_new_object();
+    json_object_array_add(array, object);
+    return object;
+}
+
+static void add_devices(json_object *devices, const struct problem *problem, const struct plan *plan) {
+    for (int d = 0; d <= problem->gpus; d++) {
+        const struct device_plan *device = &plan->device[d];
+        json_object *object = append_object(devices);
+        add_text(object, "name", report_device_name(d));
+        add_number(object, "weights", device->weights);
+        add_number(object, "cache", device->cache);
+        add_number(object, "workspace", device->workspace);
+        add_number(object, "staging", device->staging);
+        add_number(object, "overhead", device->overhead);
+        add_number(object, "total", device_total(device));
+        add_number(object, "supply", device->supply);
+        add_number(object, "experts", plan_expert_count(plan, problem->description, d));
+        add_number(object, "read_per_token", device->read_per_token);
+    }
+}
+
+static void add_shards(json_object *shards, const struct plan *plan) {
+    for (int s = 0; s < plan->shards; s++) {
+        json_object *object = append_object(shards);
+        add_number(object, "node", plan->shard[s].node);
+        add_number(object, "weights", plan->shard[s].size);
+    }
+}
+
+static void add_layers(json_object *layers, const struct description *description, const struct plan *plan) {
+    for (int layer = 0; layer < description->layers; layer++) {
+        const struct layer_plan *place = &plan->layer[layer];
+        json_object *object = append_object(layers), *homes[MAX_DEVICES] = {NULL};
+        add_text(object, "attention", report_device_name(place->attention));
+        add_text(object, "feed_forward", report_device_name(place->feed_forward));
+        add_text(object, "streamed_to", place->prefill == DEVICE_HOST ? NULL : report_device_name(place->prefill));
+        json_object *experts = add_child(object, "experts", json_object_new_object());
+        for (int expert = 0; expert < layer_experts(description, layer); expert++) {
+            int home = plan_expert_home(plan, description, layer, expert);
+            if (!homes[home]) homes[home] = add_child(experts, report_device_name(home), json_object_new_array());
+            json_object_array_add(homes[home], json_object_new_int(expert));
+        }
+    }
+}
+
+bool report_json(const struct problem *problem, const struct plan *plan, const char *refusal, FILE *out,
+                 struct error *error) {
+    json_object *root = json_object_new_object();
+    if (!root) return fail_memory(error);
+    add_number(root, "version", JSON_VERSION);
+    add_text(root, "model", problem->description->name);
+    add_text(root, "family", problem->description->family);
+    json_object_object_add(root, "fits", json_object_new_boolean(!refusal));
+    add_text(root, "refusal", refusal);
+    add_number(root, "context", plan->capacity.context);
+    add_number(root, "cache_tokens", (int64_t)plan->capacity.pages * PAGE_TOKENS);
+    add_number(root, "chunk", plan->capacity.chunk);
+    add_number(root, "sequences", plan->capacity.sequences);
+    add_number(root, "threads", problem->threads);
+    add_devices(add_child(root, "devices", json_object_new_array()), problem, plan);
+    add_shards(add_child(root, "shards", json_object_new_array()), plan);
+    add_text(root, "embedding", report_device_name(plan->embedding));
+    add_text(root, "head", report_device_name(plan->head));
+    add_layers(add_child(root, "layers", json_object_new_array()), problem->description, plan);
+    const char *text = json_object_to_json_string_ext(root, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (text) fprintf(out, "%s\n", text);
+    json_object_put(root);
+    return text || fail_memory(error);
+}

@@ -1,0 +1,31 @@
+/* The parts of a model that move between devices as one, and which weights belong to each. */
+#pragma once
+
+#include "daemon/checkpoint/description.h"
+
+enum part { PART_EMBEDDING, PART_HEAD, PART_ATTENTION, PART_FEED_FORWARD, PART_EXPERTS };
+
+static inline enum part role_part(enum role role) {
+    if (role == W_EMBEDDING) return PART_EMBEDDING;
+    if (role < W_ATTENTION_NORM) return PART_HEAD;
+    if (role < W_FFN_NORM) return PART_ATTENTION;
+    return role < W_EXPERT_GATE ? PART_FEED_FORWARD : PART_EXPERTS;
+}
+
+static inline bool head_is_tied(const struct description *description) {
+    return !description->global.of[W_HEAD];
+}
+
+/* The routed experts of a layer: 0 in a dense one. */
+static inline int layer_experts(const struct description *description, int layer) {
+    return description->layer[layer].of[W_EXPERT_DOWN] ? description->routing.experts : 0;
+}
+
+/* An expert's place in any array [layers][experts]. */
+static inline int64_t expert_slot(const struct description *description, int layer, int expert) {
+    return (int64_t)layer * description->routing.experts + expert;
+}
+
+static inline int64_t expert_slots(const struct description *description) {
+    return expert_slot(description, description->layers, 0);
+}

@@ -69,3 +69,6 @@ const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const 
 /* Reads a few bytes of one file, through the page cache. */
 bool checkpoint_read(const struct checkpoint *checkpoint, int file, int64_t offset, void *bytes, int64_t size,
                      struct error *error);
+
+/* Opens one file for reading, unless it has changed since its header was read. Returns a descriptor, or -1. */
+int checkpoint_reopen(const struct checkpoint *checkpoint, int file, struct error *error);

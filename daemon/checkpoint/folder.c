@@ -1,0 +1,192 @@
+/* A model given as a folder: telling what it holds, and finding the shards of a Hugging Face checkpoint. */
+#include "daemon/checkpoint/folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <json-c/json.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/checkpoint/faults.h"
+#include "daemon/checkpoint/files.h"
+#include "daemon/checkpoint/gguf.h"
+#include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/safetensors.h"
+
+#define SHARD_INDEX "model.safetensors.index.json"
+
+struct listing {
+    const char *folder;
+    int count;
+    struct dirent **entries; /* sorted */
+};
+
+/* Hidden files never match: macOS leaves a "._NAME" beside each file on other systems' disks. */
+static bool matches(const char *pattern, const char *name) {
+    return fnmatch(pattern, name, FNM_PERIOD | FNM_CASEFOLD) == 0;
+}
+
+/* The first name that matches, or NULL. */
+static const char *listed(const struct listing *listing, const char *pattern) {
+    for (int i = 0; i < listing->count; i++)
+        if (matches(pattern, listing->entries[i]->d_name)) return listing->entries[i]->d_name;
+    return NULL;
+}
+
+static bool refuse_kt_kernel(const char *folder, struct error *error) {
+    return fail(error,
+                "%s holds weights that kt-kernel converted for its own kernels and NUMA nodes; kmoe does that as it "
+                "loads, so run \"kmoed --model PATH\" on the original checkpoint, or on a GGUF file of it",
+                folder);
+}
+
+static bool is_gguf_model(const char *name) {
+    return matches("*.gguf", name) && !matches("*mmproj*", name) && !matches("imatrix*", name);
+}
+
+static bool same_split(const char *a, const char *b) {
+    struct part_name x, y;
+    return part_name_parse(a, &x) && part_name_parse(b, &y) && x.stem_length == y.stem_length &&
+           strncmp(a, b, x.stem_length) == 0 && strcmp(x.tail, y.tail) == 0;
+}
+
+/* *name is a file of the folder's one GGUF model, or NULL if there is none. */
+static bool find_gguf(const struct listing *listing, const char **name, struct error *error) {
+    *name = NULL;
+    for (int i = 0; i < listing->count; i++) {
+        const char *other = listing->entries[i]->d_name;
+        if (!is_gguf_model(other)) continue;
+        if (*name && !same_split(*name, other))
+            return fail(error, "%s holds more than one GGUF model, such as %s and %s; give the path of one",
+                        listing->folder, *name, other);
+        *name = other;
+    }
+    return true;
+}
+
+/* Whether a tensor is of a multi-token prediction layer, which repositories often leave out. */
+static bool is_draft(const char *name, struct json_object *config) {
+    struct json_object *text = json_object_object_get(config, "text_config");
+    int64_t layers = json_object_get_int64(json_object_object_get(text ? text : config, "num_hidden_layers"));
+    const char *layer = strstr(name, "model.layers.");
+    return strncmp(name, "mtp.", 4) == 0 ||
+           (layer && layers > 0 && strtoll(layer + strlen("model.layers."), NULL, 10) >= layers);
+}
+
+static int compare_files(const void *a, const void *b) {
+    return strcmp(((const struct checkpoint_file *)a)->path, ((const struct checkpoint_file *)b)->path);
+}
+
+static bool add_mapped_shards(struct checkpoint *checkpoint, struct json_object *map, struct json_object *seen,
+                              struct error *error) {
+    if (!json_object_is_type(map, json_type_object))
+        return fail(error, "%s/" SHARD_INDEX " has no weight_map; download it again", checkpoint->folder);
+    json_object_object_foreach(map, tensor, value) {
+        const char *name = json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
+        if (json_object_object_get_ex(seen, name, NULL) || is_draft(tensor, checkpoint->config)) continue;
+        struct excerpt shown = excerpt_of(name, (int64_t)strlen(name));
+        if (!*name || *name == '/' || strstr(name, "../") || strpbrk(name, "\n\r\033"))
+            return fail(error, "%s/" SHARD_INDEX " names \"%s\", which is not a file within the folder",
+                        checkpoint->folder, shown.text);
+        if (json_object_object_add(seen, name, NULL) != 0) return fail_memory(error);
+        if (!index_add_file(checkpoint, path_join(checkpoint->folder, name), error)) return false;
+    }
+    if (checkpoint->file_count)
+        qsort(checkpoint->files, checkpoint->file_count, sizeof *checkpoint->files, compare_files);
+    return true;
+}
+
+/* In transformers' order of preference. Without an index, the shards' names say how many there are. */
+static bool add_shards(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
+    const char *folder = listing->folder, *name = listed(listing, "model.safetensors");
+    if (name) return index_add_file(checkpoint, path_join(folder, name), error);
+
+    struct json_object *index;
+    if (!file_read_json(folder, SHARD_INDEX, &index, error)) return false;
+    if (index) {
+        struct json_object *seen = json_object_new_object();
+        bool ok = (seen || fail_memory(error)) &&
+                  add_mapped_shards(checkpoint, json_object_object_get(index, "weight_map"), seen, error);
+        json_object_put(seen);
+        json_object_put(index);
+        return ok;
+    }
+
+    bool ok = true;
+    struct part_name part;
+    name = listed(listing, "*-of-*.safetensors");
+    if (name && part_name_parse(name, &part)) {
+        for (int i = 1; ok && i <= part.count; i++) {
+            char *shard = part_name_path(name, &part, i);
+            ok = index_add_file(checkpoint, shard ? path_join(folder, shard) : NULL, error);
+            free(shard);
+        }
+        return ok;
+    }
+    for (int i = 0; ok && i < listing->count; i++)
+        if (matches("*.safetensors", listing->entries[i]->d_name))
+            ok = index_add_file(checkpoint, path_join(folder, listing->entries[i]->d_name), error);
+    return ok;
+}
+
+static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
+    struct faults faults = {.most_listed = LIMIT_FILES};
+    if (!file_read_json(listing->folder, "config.json", &checkpoint->config, error))
+        faults_add(&faults, "%s", error->message);
+    else if (!checkpoint->config)
+        faults_add(&faults, "%s has no config.json; download it into that folder", listing->folder);
+    if (!add_shards(checkpoint, listing, error)) return false;
+    for (int i = 0; i < checkpoint->file_count; i++)
+        if (!safetensors_read_header(checkpoint, i, error)) faults_add(&faults, "%s", error->message);
+    for (int64_t i = 0; i < checkpoint->tensor_count; i++)
+        if (strncmp(checkpoint->tensors[i].name, "blk.", 4) == 0 && strstr(checkpoint->tensors[i].name, ".numa."))
+            return refuse_kt_kernel(listing->folder, error);
+    return faults_none(&faults, error);
+}
+
+static bool refuse_empty(const struct listing *listing, struct error *error) {
+    const char *folder = listing->folder, *pickle = listed(listing, "pytorch_model*.bin");
+    if (pickle)
+        return fail(error, "%s has its weights as PyTorch pickles (%s); use a safetensors or GGUF version of the model",
+                    folder, pickle);
+    if (listed(listing, "snapshots"))
+        return fail(error, "%s is the top of a Hugging Face cache entry; give one of the folders under its snapshots/",
+                    folder);
+    if (listed(listing, "config.json"))
+        return fail(error, "%s has config.json but no weights; download the .safetensors files into it", folder);
+    return fail(error, "%s holds no model: there is no .gguf or .safetensors file directly in it", folder);
+}
+
+static bool open_listed(struct checkpoint *checkpoint, const struct listing *listing, enum checkpoint_scope scope,
+                        struct error *error) {
+    if (scope == CHECKPOINT_WEIGHTS && listed(listing, "_layer_[0-9]*"))
+        return refuse_kt_kernel(listing->folder, error);
+    if (!listed(listing, "*.safetensors")) {
+        const char *name;
+        if (!find_gguf(listing, &name, error)) return false;
+        if (name) {
+            char *path = path_join(listing->folder, name);
+            bool ok = (path || fail_memory(error)) && gguf_open(checkpoint, path, scope, error);
+            free(path);
+            return ok;
+        }
+        if (!listed(listing, scope == CHECKPOINT_WEIGHTS ? SHARD_INDEX : "*.json")) return refuse_empty(listing, error);
+    }
+    checkpoint->kind = CHECKPOINT_HUGGING_FACE;
+    checkpoint->path = strdup(listing->folder);
+    checkpoint->folder = strdup(listing->folder);
+    if (!checkpoint->path || !checkpoint->folder) return fail_memory(error);
+    return scope == CHECKPOINT_VOCABULARY || open_hugging_face(checkpoint, listing, error);
+}
+
+bool folder_open(struct checkpoint *checkpoint, const char *folder, enum checkpoint_scope scope, struct error *error) {
+    struct listing listing = {.folder = folder};
+    listing.count = scandir(folder, &listing.entries, NULL, alphasort);
+    if (listing.count < 0) return fail(error, "cannot list %s: %s", folder, strerror(errno));
+    bool ok = open_listed(checkpoint, &listing, scope, error);
+    for (int i = 0; i < listing.count; i++) free(listing.entries[i]);
+    free(listing.entries);
+    return ok;
+}

@@ -1,0 +1,7 @@
+/* A model given as a folder. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+
+/* Indexes the Hugging Face checkpoint, or the one GGUF model, that a folder holds. */
+bool folder_open(struct checkpoint *checkpoint, const char *folder, enum checkpoint_scope scope, struct error *error);

@@ -1,0 +1,24 @@
+/* GGUF models, whole or split. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+
+/* Indexes the model that the file at `path` is all or part of. */
+bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct error *error);
+
+/* Reads the header of checkpoint->files[file]: its keys into `metadata`, for metadata_free even after a failure, and
+ * its tensors into the checkpoint if the scope has them. */
+bool gguf_read_header(struct checkpoint *checkpoint, int file, enum checkpoint_scope scope, struct metadata *metadata,
+                      struct error *error);
+
+struct gguf_type {
+    uint32_t id;
+    const char *name;
+    int block_values, block_bytes; /* 0 where kmoe does not know them */
+};
+
+/* Types that files may hold, whether or not kmoe has kernels for them. NULL for an id that it has never heard of. */
+const struct gguf_type *gguf_type_of(uint32_t id);
+
+/* Whether an id is in the range that only ik_llama.cpp writes. */
+bool gguf_type_is_ik(uint32_t id);

@@ -10,11 +10,16 @@ struct store {
     void *base; /* a multiple of HUGE_PAGE_BYTES */
     int64_t size;
     int descriptor;
+    struct store_pages *pages;
 };
 
 /* Maps room for the plan's shards. It takes no memory until it is filled. NULL on failure. */
 struct store *store_create(const struct plan *plan, struct error *error);
 void store_destroy(struct store *store);
 
-/* Makes the mapping read-only. Call it after model_prepare. */
+/* Backs a range with memory, in huge pages where the kernel grants them. Call it before the first write to the range,
+ * from any thread. */
+void store_populate(struct store *store, int64_t offset, int64_t size);
+
+/* Makes the mapping read-only, and keeps it out of swap. Call it after model_prepare. */
 bool store_protect(struct store *store, struct error *error);

@@ -1,0 +1,153 @@
+/* Choosing a checkpoint's family, and reading the settings that all families have. */
+#include "daemon/model/families/families.h"
+
+#include <inttypes.h>
+#include <json-c/json.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/checkpoint/index.h"
+#include "daemon/model/families/family.h"
+
+enum { MOST_FAULTS_LISTED = 20 };
+
+static const struct family *const families[] = {
+    &family_deepseek_v3, &family_deepseek_v2, &family_granite_moe, &family_llama, &family_qwen3, &family_qwen3_moe,
+};
+
+/* GGUF's general.* keys. */
+static struct excerpt general_text(const struct settings *s, const char *key, const char *fallback) {
+    struct settings general = *s;
+    general.architecture = "general";
+    return setting_text(&general, NULL, key, fallback);
+}
+
+static const struct family *choose_family(struct settings *s) {
+    struct excerpt name = s->metadata ? general_text(s, "architecture", "") : setting_text(s, "model_type", NULL, "");
+    char known[512] = "";
+    const char *last = "";
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        const struct family *family = families[i];
+        const char *own = s->metadata ? family->architecture : family->model_type;
+        s->architecture = family->architecture;
+        s->defaults = family->defaults;
+        if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s))) return family;
+        size_t used = strlen(known);
+        if (strcmp(own, last) != 0) snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", own);
+        last = own;
+    }
+    if (*name.text)
+        faults_add(s->faults, "%s: kmoe cannot run the architecture \"%s\"; it runs %s", s->origin, name.text, known);
+    else
+        faults_add(s->faults, "%s has no \"%s\", which names the architecture; kmoe runs %s", s->origin,
+                   s->metadata ? "general.architecture" : "model_type", known);
+    return NULL;
+}
+
+static void refuse_quantization(const struct settings *s, struct json_object *config) {
+    struct settings quantization = *s;
+    quantization.config = json_object_object_get(config, "quantization_config");
+    if (!quantization.config) return;
+    faults_add(s->faults,
+               "%s: kmoe cannot run the quantisation \"%s\"; use the model's BF16 checkpoint, or a GGUF file of it",
+               s->origin, setting_text(&quantization, "quant_method", NULL, "unnamed").text);
+}
+
+/* GGUF's own name, or else the file's or folder's. A Hugging Face cache has it in "models--OWNER--NAME". */
+static char *model_name(const struct checkpoint *checkpoint, const struct settings *s) {
+    struct excerpt given = general_text(s, "name", "");
+    if (*given.text) return strdup(given.text);
+    char resolved[PATH_MAX];
+    const char *path = checkpoint->folder && realpath(checkpoint->folder, resolved) ? resolved : checkpoint->path;
+    const char *start = strrchr(path, '/'), *cached = strstr(path, "/models--"), *end = NULL;
+    start = start ? start + 1 : path;
+    struct part_name part;
+    if (!checkpoint->folder) {
+        end = part_name_parse(start, &part) && part.stem_length ? start + part.stem_length - 1 : strrchr(start, '.');
+    } else if (cached && (cached = strstr(cached + strlen("/models--"), "--"))) {
+        start = cached + 2;
+        end = strchr(start, '/');
+    }
+    return strdup(excerpt_of(start, end ? end - start : (int64_t)strlen(start)).text);
+}
+
+/* GGUF need not give the vocabulary's size: the embedding has it. */
+static int64_t vocabulary_size(const struct checkpoint *checkpoint, const struct settings *s) {
+    const struct tensor *embedding = s->metadata ? checkpoint_find(checkpoint, "token_embd.weight") : NULL;
+    return setting_count(s, "vocab_size", "vocab_size", embedding ? (double)embedding->shape[0] : REQUIRED, 1);
+}
+
+static void configure_common(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    b->draft_layers = setting_count(s, "num_nextn_predict_layers", "nextn_predict_layers", 0, 0);
+    int counted = s->metadata ? b->draft_layers : 0; /* GGUF counts them among the layers */
+    d->layers = setting_count(s, "num_hidden_layers", "block_count", REQUIRED, counted + 1) - counted;
+    d->hidden = setting_count(s, "hidden_size", "embedding_length", REQUIRED, 1);
+    d->vocabulary = vocabulary_size(b->checkpoint, s);
+    d->context =
+        (int64_t)fmin(ceil(setting_positive(s, "max_position_embeddings", "context_length", REQUIRED)), INT32_MAX);
+    d->heads = setting_count(s, "num_attention_heads", "attention.head_count", REQUIRED, 1);
+    d->norm_epsilon =
+        (float)setting_number(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
+    d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
+    d->embedding_scale = d->residual_scale = d->logit_scale = 1;
+    b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length", REQUIRED, 0);
+    setting_choice(s, "hidden_act", NULL, (const char *const[]){"silu", "swish", NULL});
+    if (setting_flag(s, "mlp_bias", NULL, false))
+        setting_refuse(s, "mlp_bias", NULL, "kmoe's feed-forward networks have no biases");
+    if (!setting_flag(s, NULL, "attention.causal", true))
+        setting_refuse(s, NULL, "attention.causal", "kmoe runs only models that generate text");
+    if (d->layers > b->checkpoint->tensor_count) {
+        setting_refuse(s, "num_hidden_layers", "block_count", "the model has only %" PRId64 " tensors",
+                       b->checkpoint->tensor_count);
+        d->layers = 1;
+    }
+}
+
+static void describe(struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    const struct checkpoint *checkpoint = b->checkpoint;
+    bool tied_outside = setting_flag(s, "tie_word_embeddings", NULL, s->metadata != NULL);
+    struct json_object *text = json_object_object_get(checkpoint->config, "text_config");
+    if (json_object_object_get(text, "model_type")) s->config = text;
+    const struct family *family = choose_family(s);
+    if (!family) return;
+    if (checkpoint->tensor_count == 0) {
+        faults_add(s->faults, "%s has no weights; to serve its tokenizer alone, add --vocab-only", checkpoint->path);
+        return;
+    }
+    if (json_object_is_type(text, json_type_object)) s->config = text;
+    refuse_quantization(s, json_object_object_get(text, "quantization_config") ? text : checkpoint->config);
+    b->tied = tied_outside || (s->config == text && setting_flag(s, "tie_word_embeddings", NULL, false));
+
+    configure_common(s, b);
+    d->family = family->model_type;
+    d->name = model_name(checkpoint, s);
+    b->sparse = calloc(d->layers, sizeof *b->sparse);
+    if (!d->name || !b->sparse) {
+        faults_add(s->faults, "out of memory");
+        return;
+    }
+    family->configure(s, b);
+    if (s->faults->count == 0) describe_weights(family, b, s->faults);
+}
+
+bool family_describe(const struct checkpoint *checkpoint, struct description *description, struct error *error) {
+    bool gguf = checkpoint->kind == CHECKPOINT_GGUF;
+    char origin[PATH_MAX];
+    snprintf(origin, sizeof origin, "%s%s", checkpoint->path, gguf ? "" : "/config.json");
+    struct faults faults = {.most_listed = MOST_FAULTS_LISTED};
+    struct settings settings = {.origin = origin,
+                                .config = checkpoint->config,
+                                .metadata = gguf ? &checkpoint->metadata : NULL,
+                                .faults = &faults};
+    struct blueprint blueprint = {.description = description, .checkpoint = checkpoint};
+    *description = (struct description){0};
+    describe(&settings, &blueprint);
+    free(blueprint.sparse);
+    if (faults_none(&faults, error)) return true;
+    description_free(description);
+    return false;
+}

@@ -1,0 +1,174 @@
+/* Rope's frequencies for each kind of scaling. Each step has the precision that it has in transformers, since one unit
+ * in the last place of a frequency is a hundredth of a radian at position 100,000. */
+#include <json-c/json.h>
+#include <stdlib.h>
+
+#include "daemon/model/families/family.h"
+
+/* Dynamic scaling begins only past the model's context. */
+enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };
+static const char *const config_types[] = {"default", "linear", "yarn", "llama3", "dynamic", NULL};
+static const char *const gguf_types[] = {"none", "linear", "yarn", NULL};
+
+struct scaling {
+    const struct settings *model; /* the whole configuration */
+    struct settings own;          /* rope_scaling or rope_parameters; in GGUF, the same as `model` */
+    double base;
+    double context;
+};
+
+/* Radians a position, inverted. */
+static float period(double base, int pair, int dims) {
+    return (float)pow((float)base, (float)(2 * pair) / (float)dims);
+}
+
+static double original_context(const struct scaling *scaling) {
+    const char *key = "original_max_position_embeddings";
+    return setting_positive(setting_given(scaling->model, key, NULL) ? scaling->model : &scaling->own, key,
+                            "rope.scaling.original_context_length", scaling->context);
+}
+
+static double yarn_magnitude(double factor, double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
+}
+
+/* GGUF has a tenth of mscale_all_dim, and no mscale: in the models that it is written for, they are equal. */
+static double mscale_all_dim(const struct settings *s) {
+    return setting_number(s, "mscale_all_dim", "rope.scaling.yarn_log_multiplier", 0) * (s->metadata ? 10 : 1);
+}
+
+/* The pair that turns so many times within the original context. */
+static double pair_of_turns(const struct scaling *scaling, int dims, double original, double turns) {
+    return dims * log(original / (turns * 2 * M_PI)) / (2 * log(scaling->base));
+}
+
+static void scale_yarn(const struct scaling *scaling, double factor, double original, struct rope *rope) {
+    const struct settings *s = &scaling->own;
+    double all_dim = mscale_all_dim(s), mscale = setting_number(s, "mscale", NULL, s->metadata ? all_dim : 0);
+    double amplitude = mscale != 0 && all_dim != 0 ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
+                                                   : yarn_magnitude(factor, 1);
+    rope->amplitude = (float)setting_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor", amplitude);
+
+    double fast = setting_number(s, "beta_fast", "rope.scaling.yarn_beta_fast", 0);
+    double slow = setting_number(s, "beta_slow", "rope.scaling.yarn_beta_slow", 0);
+    double low = pair_of_turns(scaling, rope->dims, original, fast != 0 ? fast : 32);
+    double high = pair_of_turns(scaling, rope->dims, original, slow != 0 ? slow : 1);
+    if (setting_flag(s, "truncate", "rope.scaling.yarn_truncate", !setting_is_null(s, "truncate"))) {
+        low = floor(low);
+        high = ceil(high);
+    }
+    low = fmax(low, 0);
+    high = fmin(high, rope->dims - 1);
+    if (low == high) high += 0.001;
+    for (int i = 0; i < rope->dims / 2; i++) {
+        float kept = 1 - fminf(fmaxf(((float)i - (float)low) / (float)(high - low), 0), 1);
+        float stretched = 1 / ((float)factor * period(scaling->base, i, rope->dims));
+        rope->frequencies[i] = stretched * (1 - kept) + rope->frequencies[i] * kept;
+    }
+}
+
+static void scale_llama3(const struct scaling *scaling, float factor, struct rope *rope) {
+    double low = setting_positive(&scaling->own, "low_freq_factor", NULL, REQUIRED);
+    double high = setting_positive(&scaling->own, "high_freq_factor", NULL, REQUIRED);
+    double original = original_context(scaling);
+    for (int i = 0; i < rope->dims / 2; i++) {
+        float frequency = rope->frequencies[i], wavelength = 1 / frequency * (float)(2 * M_PI);
+        float kept = (1 / wavelength * (float)original - (float)low) / (float)(high - low);
+        if (wavelength > (float)(original / low))
+            rope->frequencies[i] = frequency / factor;
+        else if (wavelength >= (float)(original / high))
+            rope->frequencies[i] = (1 - kept) * frequency / factor + kept * frequency;
+    }
+}
+
+/* GGUF holds Llama 3's scaling as a divisor for each pair. */
+static void divide_by_tensor(const struct checkpoint *checkpoint, struct rope *rope, struct faults *faults) {
+    const struct tensor *tensor = checkpoint_find(checkpoint, "rope_freqs.weight");
+    if (!tensor) return;
+    int64_t pairs = rope->dims / 2;
+    float *divisors = calloc(pairs, sizeof *divisors);
+    struct error error;
+    if (!divisors)
+        faults_add(faults, "out of memory");
+    else if (tensor->type != TYPE_F32 || tensor->bytes != pairs * (int64_t)sizeof *divisors)
+        faults_add(faults, "%s: the tensor rope_freqs.weight must be %d F32 values", checkpoint->path, rope->dims / 2);
+    else if (!checkpoint_read(checkpoint, tensor->file, tensor->offset, divisors, tensor->bytes, &error))
+        faults_add(faults, "%s", error.message);
+    else
+        for (int64_t i = 0; i < pairs; i++) rope->frequencies[i] /= divisors[i];
+    free(divisors);
+}
+
+/* rope_scaling is the older name, and wins unless it is empty. */
+static struct settings own_settings(const struct settings *s) {
+    struct settings own = *s;
+    if (s->metadata) return own;
+    own.defaults = NULL;
+    own.config = NULL;
+    static const char *const keys[] = {"rope_parameters", "rope_scaling"};
+    for (int i = 0; i < 2; i++) {
+        struct json_object *value = json_object_object_get(s->config, keys[i]);
+        if (value && !json_object_is_type(value, json_type_object))
+            setting_refuse(s, keys[i], NULL, "it must be an object or null");
+        else if (value && json_object_object_length(value) > 0)
+            own.config = value;
+    }
+    if (setting_given(&own, "full_attention", NULL)) own.config = json_object_object_get(own.config, "full_attention");
+    return own;
+}
+
+static enum rope_type read_type(const struct settings *s) {
+    if (s->metadata && !setting_given(s, NULL, "rope.scaling.type")) return ROPE_LINEAR; /* by 1, unless it says */
+    const char *key = setting_given(s, "rope_type", NULL) ? "rope_type" : "type";
+    if (!s->metadata && !setting_given(s, key, NULL) && setting_given(s, "factor", NULL))
+        setting_refuse(s, "rope_type", NULL, "a rope \"factor\" needs one, such as \"yarn\"");
+    return (enum rope_type)setting_choice(s, key, "rope.scaling.type", s->metadata ? gguf_types : config_types);
+}
+
+static double read_factor(const struct scaling *scaling, enum rope_type type) {
+    const struct settings *s = &scaling->own;
+    if (type == ROPE_DEFAULT) return 1;
+    if (s->metadata) {
+        double factor = setting_number(s, NULL, "rope.scaling.factor", setting_number(s, NULL, "rope.scale_linear", 0));
+        return factor != 0 ? factor : 1;
+    }
+    bool implied = type == ROPE_YARN && setting_is_null(s, "factor");
+    return setting_positive(s, "factor", NULL, implied ? scaling->context / original_context(scaling) : REQUIRED);
+}
+
+double configure_rope(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    struct rope *rope = &d->rope;
+    struct scaling scaling = {.model = s, .own = own_settings(s), .context = (double)d->context};
+    const struct settings *own = &scaling.own;
+    scaling.base =
+        setting_positive(setting_given(own, "rope_theta", NULL) ? own : s, "rope_theta", "rope.freq_base", 10000);
+    const struct settings *partial = setting_given(own, "partial_rotary_factor", NULL) ? own : s;
+    if (setting_number(partial, "partial_rotary_factor", NULL, 1) != 1)
+        setting_refuse(partial, "partial_rotary_factor", NULL, "this family rotates whole heads");
+
+    rope->amplitude = 1;
+    rope->frequencies = calloc(rope->dims / 2, sizeof *rope->frequencies);
+    if (!rope->frequencies) {
+        faults_add(s->faults, "out of memory");
+        return 1;
+    }
+    for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] = 1 / period(scaling.base, i, rope->dims);
+
+    enum rope_type type = read_type(own);
+    double factor = read_factor(&scaling, type);
+    if (type == ROPE_LINEAR)
+        for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] /= (float)factor;
+    if (type == ROPE_LLAMA3) scale_llama3(&scaling, (float)factor, rope);
+    if (type == ROPE_YARN) {
+        double original = original_context(&scaling);
+        scale_yarn(&scaling, factor, original, rope);
+        d->context = (int64_t)fmin(fmax(scaling.context, factor * original), INT32_MAX);
+    }
+    rope->amplitude *= (float)setting_positive(own, NULL, "rope.scaling.attn_factor", 1);
+    if (s->metadata) divide_by_tensor(b->checkpoint, rope, s->faults);
+    for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
+        if (!isfinite(rope->frequencies[i]))
+            faults_add(s->faults, "%s: the rope's settings give a frequency that is not finite", s->origin);
+    return pow(yarn_magnitude(factor, mscale_all_dim(own)), 2);
+}

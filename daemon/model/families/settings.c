@@ -1,0 +1,139 @@
+/* A model's settings, from config.json or GGUF's keys. */
+#include "daemon/model/families/settings.h"
+
+#include <float.h>
+#include <json-c/json.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static struct excerpt full_key(const struct settings *s, const char *key, const char *gguf_key) {
+    struct excerpt name = {{0}};
+    if (s->metadata && gguf_key) snprintf(name.text, sizeof name.text, "%s.%s", s->architecture, gguf_key);
+    if (!s->metadata && key) snprintf(name.text, sizeof name.text, "%s", key);
+    return name;
+}
+
+static struct json_object *config_value(const struct settings *s, const char *key) {
+    return s->metadata || !key ? NULL : json_object_object_get(s->config, key);
+}
+
+static const struct metadata_value *gguf_value(const struct settings *s, const char *gguf_key) {
+    return s->metadata && gguf_key ? metadata_find(s->metadata, full_key(s, NULL, gguf_key).text) : NULL;
+}
+
+bool setting_given(const struct settings *s, const char *key, const char *gguf_key) {
+    return config_value(s, key) || gguf_value(s, gguf_key);
+}
+
+bool setting_is_null(const struct settings *s, const char *key) {
+    return !s->metadata && key && json_object_object_get_ex(s->config, key, NULL) && !config_value(s, key);
+}
+
+/* A GGUF array with one value for each layer counts as a number if they are all the same. */
+static bool read_number(const struct settings *s, const char *key, const char *gguf_key, double *number) {
+    struct json_object *json = config_value(s, key);
+    *number = json_object_get_double(json);
+    if (json)
+        return json_object_is_type(json, json_type_int) || json_object_is_type(json, json_type_double) ||
+               json_object_is_type(json, json_type_boolean);
+    const struct metadata_value *value = gguf_value(s, gguf_key);
+    if (!metadata_number(value, 0, number)) return false;
+    double other;
+    for (int64_t i = 1; metadata_number(value, i, &other); i++)
+        if (other != *number) return false;
+    return true;
+}
+
+static struct excerpt show_value(const struct settings *s, const char *key, const char *gguf_key) {
+    struct json_object *json = config_value(s, key);
+    if (json) {
+        const char *text = json_object_to_json_string_ext(json, JSON_C_TO_STRING_NOSLASHESCAPE);
+        return excerpt_of(text, (int64_t)strlen(text));
+    }
+    struct excerpt shown = {"missing"};
+    struct metadata_text text;
+    double number;
+    if (metadata_string(gguf_value(s, gguf_key), 0, &text))
+        snprintf(shown.text, sizeof shown.text, "\"%s\"", excerpt_of(text.bytes, text.length).text);
+    else if (read_number(s, key, gguf_key, &number))
+        snprintf(shown.text, sizeof shown.text, "%.10g", number);
+    else if (gguf_value(s, gguf_key))
+        snprintf(shown.text, sizeof shown.text, "a list of differing values");
+    return shown;
+}
+
+void setting_refuse(const struct settings *s, const char *key, const char *gguf_key, const char *reason, ...) {
+    char text[512];
+    va_list arguments;
+    va_start(arguments, reason);
+    vsnprintf(text, sizeof text, reason, arguments);
+    va_end(arguments);
+    faults_add(s->faults, "%s: \"%s\" is %s, but %s", s->origin, full_key(s, key, gguf_key).text,
+               show_value(s, key, gguf_key).text, text);
+}
+
+/* NaN if the key is required and absent, or is not a number. */
+static double find_number(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
+    double number;
+    if (setting_given(s, key, gguf_key)) return read_number(s, key, gguf_key, &number) ? number : NAN;
+    if (s->metadata || !key || setting_is_null(s, key)) return fallback;
+    for (const struct setting_default *entry = s->defaults; entry && entry->key; entry++)
+        if (strcmp(entry->key, key) == 0) return entry->value;
+    return fallback;
+}
+
+double setting_number(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
+    double number = find_number(s, key, gguf_key, fallback);
+    if (number >= 0 && number <= FLT_MAX) return number;
+    setting_refuse(s, key, gguf_key, "it must be a finite number, 0 or more");
+    return 1;
+}
+
+double setting_positive(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
+    double number = find_number(s, key, gguf_key, fallback);
+    if (number >= FLT_MIN && number <= FLT_MAX) return number;
+    setting_refuse(s, key, gguf_key, "it must be a finite number above 0");
+    return 1;
+}
+
+int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least) {
+    double number = find_number(s, key, gguf_key, fallback);
+    if (number >= least && number <= LIMIT_SETTING_COUNT && number == floor(number)) return (int)number;
+    /* A fallback that is out of range comes from another setting, which has been refused. */
+    if (s->faults->count == 0 || isnan(fallback) || setting_given(s, key, gguf_key))
+        setting_refuse(s, key, gguf_key, "it must be a whole number from %d to %d", least, LIMIT_SETTING_COUNT);
+    return least > 1 ? least : 1;
+}
+
+bool setting_flag(const struct settings *s, const char *key, const char *gguf_key, bool fallback) {
+    double number = find_number(s, key, gguf_key, fallback);
+    if (number != 0 && number != 1) setting_refuse(s, key, gguf_key, "it must be true or false");
+    return number == 1;
+}
+
+struct excerpt setting_text(const struct settings *s, const char *key, const char *gguf_key, const char *fallback) {
+    struct json_object *json = config_value(s, key);
+    struct metadata_text text = {fallback, (int64_t)strlen(fallback)};
+    if (json_object_is_type(json, json_type_string))
+        text = (struct metadata_text){json_object_get_string(json), json_object_get_string_len(json)};
+    else if (!metadata_string(gguf_value(s, gguf_key), 0, &text) && setting_given(s, key, gguf_key))
+        setting_refuse(s, key, gguf_key, "it must be a string");
+    return excerpt_of(text.bytes, text.length);
+}
+
+int setting_choice(const struct settings *s, const char *key, const char *gguf_key, const char *const *choices) {
+    struct excerpt text = setting_text(s, key, gguf_key, choices[0]);
+    char known[256] = "";
+    for (int i = 0; choices[i]; i++) {
+        if (strcmp(text.text, choices[i]) == 0) return i;
+        size_t used = strlen(known);
+        snprintf(known + used, sizeof known - used, "%s\"%s\"",
+                 i == 0           ? ""
+                 : choices[i + 1] ? ", "
+                                  : " and ",
+                 choices[i]);
+    }
+    setting_refuse(s, key, gguf_key, "kmoe implements only %s", known);
+    return 0;
+}

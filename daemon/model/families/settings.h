@@ -1,0 +1,55 @@
+/* A model's settings, read alike from config.json and from GGUF's keys.
+ *
+ * Each getter takes the key in config.json and the key after "ARCHITECTURE." in GGUF; either may be NULL. It returns
+ * the file's value, or else the family's default, or else `fallback`. A bad value is recorded as a fault, and a
+ * harmless one is returned in its place, so that callers need to check only once, at the end. */
+#pragma once
+
+#include <math.h>
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "daemon/checkpoint/faults.h"
+
+/* As a fallback: the file must have the key. */
+#define REQUIRED NAN
+
+/* The largest width or count of anything in a model. Products of two fit 64 bits with room to spare. */
+enum { LIMIT_SETTING_COUNT = 1 << 24 };
+
+/* What transformers assumes where config.json lacks a key. A list ends with a NULL key. */
+struct setting_default {
+    const char *key;
+    double value;
+};
+
+struct settings {
+    const char *origin;                     /* the file, for messages */
+    struct json_object *config;             /* config.json, or an object within it */
+    const struct setting_default *defaults; /* or NULL */
+    const struct metadata *metadata;        /* NULL unless the file is GGUF */
+    const char *architecture;
+    struct faults *faults;
+};
+
+/* Whether the file has the key, with a value other than null. */
+bool setting_given(const struct settings *s, const char *key, const char *gguf_key);
+bool setting_is_null(const struct settings *s, const char *key);
+
+/* A finite number, not below zero. */
+double setting_number(const struct settings *s, const char *key, const char *gguf_key, double fallback);
+double setting_positive(const struct settings *s, const char *key, const char *gguf_key, double fallback);
+
+/* A whole number, from `least` to LIMIT_SETTING_COUNT. */
+int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least);
+
+bool setting_flag(const struct settings *s, const char *key, const char *gguf_key, bool fallback);
+
+/* The text lasts until the end of the statement, unless it is copied. */
+struct excerpt setting_text(const struct settings *s, const char *key, const char *gguf_key, const char *fallback);
+
+/* The index of the value among `choices`, which end with NULL. The first is the default. */
+int setting_choice(const struct settings *s, const char *key, const char *gguf_key, const char *const *choices);
+
+/* Records that the key's value cannot be used: 'FILE: "KEY" is VALUE, but REASON'. */
+void setting_refuse(const struct settings *s, const char *key, const char *gguf_key, const char *reason, ...)
+    __attribute__((format(printf, 4, 5)));

@@ -1,0 +1,160 @@
+/* The weights that a model needs, with their shapes; and a check that the checkpoint has no others. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/model/families/search.h"
+#include "kernels/arithmetic.h"
+#include "proto/support/log.h"
+
+enum { GLOBAL_WEIGHTS = 3, NO_LAYER = -1 };
+
+static void add_weight(const struct search *search, struct weight weight, bool required) {
+    struct description *d = search->blueprint->description;
+    if (!search_weight(search, &weight, required)) return;
+    weight.index = d->weight_count++;
+    d->weights[weight.index] = weight;
+    struct weight_set *set = weight.layer == NO_LAYER ? &d->global : &d->layer[weight.layer];
+    set->of[weight.role] = &d->weights[weight.index];
+}
+
+static void add_stack(const struct search *search, int layer, enum role role, int64_t count, int64_t rows,
+                      int64_t cols) {
+    add_weight(search, (struct weight){.role = role, .layer = layer, .count = count, .rows = rows, .cols = cols}, true);
+}
+
+static void add_matrix(const struct search *search, int layer, enum role role, int64_t rows, int64_t cols) {
+    add_stack(search, layer, role, 1, rows, cols);
+}
+
+static void add_vector(const struct search *search, int layer, enum role role, int64_t length, bool required) {
+    struct weight weight = {.role = role, .layer = layer, .vector = true, .count = 1, .rows = 1, .cols = length};
+    add_weight(search, weight, required);
+}
+
+static void add_grouped_attention(const struct search *search, int layer) {
+    const struct blueprint *b = search->blueprint;
+    const struct description *d = b->description;
+    int64_t queries = (int64_t)d->heads * d->key_dim, keys = (int64_t)d->kv_heads * d->key_dim;
+    int64_t values = (int64_t)d->kv_heads * d->value_dim;
+    add_matrix(search, layer, W_Q, queries, d->hidden);
+    add_matrix(search, layer, W_K, keys, d->hidden);
+    add_matrix(search, layer, W_V, values, d->hidden);
+    if (b->attention_bias || b->checkpoint->kind == CHECKPOINT_GGUF) {
+        add_vector(search, layer, W_Q_BIAS, queries, b->attention_bias);
+        add_vector(search, layer, W_K_BIAS, keys, b->attention_bias);
+        add_vector(search, layer, W_V_BIAS, values, b->attention_bias);
+        add_vector(search, layer, W_O_BIAS, d->hidden, false);
+    }
+    if (b->head_norms) {
+        add_vector(search, layer, W_Q_NORM, d->key_dim, true);
+        add_vector(search, layer, W_K_NORM, d->key_dim, true);
+    }
+}
+
+static void add_latent_attention(const struct search *search, int layer) {
+    const struct description *d = search->blueprint->description;
+    int64_t plain = d->key_dim - d->rope.dims;
+    if (d->q_rank) {
+        add_matrix(search, layer, W_Q_A, d->q_rank, d->hidden);
+        add_vector(search, layer, W_Q_A_NORM, d->q_rank, true);
+    }
+    add_matrix(search, layer, W_Q, (int64_t)d->heads * d->key_dim, d->q_rank ? d->q_rank : d->hidden);
+    add_matrix(search, layer, W_KV_A, d->kv_rank + d->rope.dims, d->hidden);
+    add_vector(search, layer, W_KV_A_NORM, d->kv_rank, true);
+    int64_t faults = search->faults->count;
+    add_stack(search, layer, W_K_ABSORB, d->heads, d->kv_rank, plain);
+    if (search->faults->count > faults) return; /* the next two would name the same tensor again */
+    add_stack(search, layer, W_K_EXPAND, d->heads, plain, d->kv_rank);
+    add_stack(search, layer, W_V_EXPAND, d->heads, d->value_dim, d->kv_rank);
+}
+
+static void add_layer(const struct search *search, int layer) {
+    const struct blueprint *b = search->blueprint;
+    const struct description *d = b->description;
+    add_vector(search, layer, W_ATTENTION_NORM, d->hidden, true);
+    (d->attention == ATTENTION_MLA ? add_latent_attention : add_grouped_attention)(search, layer);
+    add_matrix(search, layer, W_O, d->hidden, (int64_t)d->heads * d->value_dim);
+
+    add_vector(search, layer, W_FFN_NORM, d->hidden, true);
+    int64_t width = b->sparse[layer] ? b->shared_width : max64(b->dense_width, 1), experts = d->routing.experts;
+    if (width) {
+        add_matrix(search, layer, W_GATE, width, d->hidden);
+        add_matrix(search, layer, W_UP, width, d->hidden);
+        add_matrix(search, layer, W_DOWN, d->hidden, width);
+    }
+    if (!b->sparse[layer]) return;
+    add_matrix(search, layer, W_ROUTER, experts, d->hidden);
+    if (b->router_bias || b->checkpoint->kind == CHECKPOINT_GGUF)
+        add_vector(search, layer, W_ROUTER_BIAS, experts, b->router_bias && b->checkpoint->kind != CHECKPOINT_GGUF);
+    add_stack(search, layer, W_EXPERT_GATE, experts, b->expert_width, d->hidden);
+    add_stack(search, layer, W_EXPERT_UP, experts, b->expert_width, d->hidden);
+    add_stack(search, layer, W_EXPERT_DOWN, experts, d->hidden, b->expert_width);
+}
+
+/* A language model within a larger one has its names under one of two further prefixes. */
+static void choose_prefixes(const struct family *family, struct search *search) {
+    const struct checkpoint *checkpoint = search->blueprint->checkpoint;
+    bool gguf = checkpoint->kind == CHECKPOINT_GGUF;
+    search->forms[0] = gguf ? NULL : family->forms;
+    search->forms[1] = gguf ? gguf_forms : hugging_face_forms;
+    search->model_prefix = gguf ? "" : "model.";
+    search->layer_prefix = gguf ? "blk." : "layers.";
+    search->head_prefix = "";
+    if (checkpoint_find(checkpoint, "model.language_model.embed_tokens.weight"))
+        search->model_prefix = "model.language_model.";
+    if (checkpoint_find(checkpoint, "language_model.model.embed_tokens.weight")) {
+        search->model_prefix = "language_model.model.";
+        search->head_prefix = "language_model.";
+    }
+}
+
+/* What follows `prefix`; NULL if `text` does not begin with it. */
+static const char *after(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+}
+
+/* A tensor that the forward pass would leave out means that the model computes something else than its family does. */
+static void check_leftovers(const struct family *family, const struct search *search) {
+    const struct blueprint *b = search->blueprint;
+    const struct checkpoint *checkpoint = b->checkpoint;
+    int64_t layers = b->description->layers, last = 0;
+    for (int64_t i = 0; i < checkpoint->tensor_count; i++) {
+        const struct tensor *tensor = &checkpoint->tensors[i];
+        const char *name = after(tensor->name, search->model_prefix);
+        if (!name)
+            name = after(tensor->name, search->head_prefix) && strstr(tensor->name, "lm_head.") ? tensor->name : NULL;
+        if (search->used[i] || !name || strstr(name, "rotary_emb.") || strcmp(name, "rope_freqs.weight") == 0) continue;
+        const char *number = after(name, search->layer_prefix);
+        int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
+        last = max64(last, layer);
+        if (layer < layers)
+            faults_add(search->faults,
+                       "%s: the tensor %s has no place in a %s model with these settings, so kmoe cannot run it",
+                       checkpoint->files[tensor->file].path, tensor->name, family->model_type);
+    }
+    if (last >= layers + b->draft_layers)
+        log_warning("%s has weights for more than the %d layers that its settings give; they are left out",
+                    checkpoint->path, b->description->layers);
+}
+
+void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults) {
+    struct description *d = b->description;
+    struct search search = {.blueprint = b, .faults = faults};
+    choose_prefixes(family, &search);
+    search.used = calloc(b->checkpoint->tensor_count, sizeof *search.used);
+    d->weights = calloc(GLOBAL_WEIGHTS + (size_t)d->layers * ROLE_COUNT, sizeof *d->weights);
+    d->layer = calloc(d->layers, sizeof *d->layer);
+    if (search.used && d->weights && d->layer) {
+        add_matrix(&search, NO_LAYER, W_EMBEDDING, d->vocabulary, d->hidden);
+        for (int layer = 0; layer < d->layers; layer++) add_layer(&search, layer);
+        add_vector(&search, NO_LAYER, W_OUTPUT_NORM, d->hidden, true);
+        /* As in transformers, a head in the file counts even where the settings tie it to the embedding. */
+        struct weight head = {.role = W_HEAD, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
+        add_weight(&search, head, !b->tied);
+        if (faults->count == 0) check_leftovers(family, &search);
+    } else {
+        faults_add(faults, "out of memory");
+    }
+    free(search.used);
+}

@@ -1,0 +1,274 @@
+/* The load's pipeline. The caller's thread keeps a ring of buffers filling; each NUMA node has a crew of threads, which
+ * takes every filled buffer and repacks the pieces that live on its node. */
+#include "daemon/store/load.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "daemon/store/reader.h"
+#include "daemon/store/repack.h"
+#include "kernels/arithmetic.h"
+#include "proto/support/clock.h"
+
+/* These two and the schedule, which takes about a ten-thousandth of the model, are within LOAD_OVERHEAD_BYTES. */
+enum { RING_BYTES = 96 << 20, SCRATCH_BYTES = 64 << 20, MOST_SLOTS = 24 };
+
+#define PROGRESS_SECONDS 0.2
+#define POLL_SECONDS 0.05
+
+struct slot {
+    struct request request; /* first, so that a request leads back to its slot */
+    bool busy;
+    int crews_left;
+};
+
+struct crew {
+    int node;
+    int64_t taken; /* of the filled buffers */
+};
+
+struct hand {
+    struct pipeline *pipeline;
+    int crew;
+    struct repacker repacker;
+    pthread_t thread;
+};
+
+struct pipeline {
+    const struct load *load;
+    struct schedule schedule;
+    struct reader *reader;
+    uint8_t *buffers;
+    int64_t buffers_bytes;
+    int slot_count, crew_count, hand_count;
+    struct hand *hands;
+    double started, reported;
+
+    pthread_mutex_t lock; /* for all below */
+    pthread_cond_t filled, freed;
+    struct slot slots[MOST_SLOTS];
+    struct slot *queue[MOST_SLOTS]; /* filled buffer n is at n % MOST_SLOTS until every crew has taken it */
+    struct crew *crews;
+    int64_t filled_count, done_count, bytes_done;
+    bool stopping, failed;
+    struct error failure;
+};
+
+/* GPUs belong to no node here, so the crews take turns at their pieces. */
+static bool repack_extent(const struct hand *hand, const struct request *request, struct error *error) {
+    const struct pipeline *p = hand->pipeline;
+    const struct plan *plan = p->load->plan;
+    const struct extent *extent = request->extent;
+    bool uploads = (extent - p->schedule.extents) % p->crew_count == hand->crew;
+    for (const struct band *band = extent->bands; band < extent->bands + extent->band_count; band++) {
+        const struct piece *pieces = plan_pieces(plan, band->weight, band->matrix);
+        const uint8_t *bytes = request->buffer + (band->offset - extent->offset);
+        for (int s = 0; s < plan->shards; s++) {
+            bool ours = pieces[s].device == DEVICE_HOST ? plan->shard[s].node == p->crews[hand->crew].node : uploads;
+            if (ours && !repack_band(&hand->repacker, band, bytes, &pieces[s], error)) return false;
+        }
+    }
+    return true;
+}
+
+static void *work(void *argument) {
+    const struct hand *hand = argument;
+    struct pipeline *p = hand->pipeline;
+    struct crew *crew = &p->crews[hand->crew];
+    struct error error;
+    pthread_mutex_lock(&p->lock);
+    while (!p->stopping && !p->failed) {
+        if (crew->taken == p->filled_count) {
+            pthread_cond_wait(&p->filled, &p->lock);
+            continue;
+        }
+        struct slot *slot = p->queue[crew->taken++ % MOST_SLOTS];
+        pthread_mutex_unlock(&p->lock);
+        bool ok = repack_extent(hand, &slot->request, &error);
+        pthread_mutex_lock(&p->lock);
+        if (!ok && !p->failed) {
+            p->failed = true;
+            p->failure = error;
+        }
+        if (--slot->crews_left == 0) {
+            slot->busy = false;
+            p->done_count++;
+            p->bytes_done += slot->request.extent->bytes;
+        }
+        pthread_cond_signal(&p->freed);
+    }
+    pthread_mutex_unlock(&p->lock);
+    return NULL;
+}
+
+/* Gathers the processors of a node's workers, or of all workers, and returns the number of those workers. */
+static int gather_processors(const struct load *load, int node, bool all, cpu_set_t *processors) {
+    int count = 0;
+    CPU_ZERO(processors);
+    for (int w = 0; w < load->workers->count; w++) {
+        const struct worker_place *place = &load->workers->place[w];
+        if (!all && load->plan->shard[place->shard].node != node) continue;
+        if (place->cpu >= 0) CPU_SET(place->cpu, processors);
+        count++;
+    }
+    return count;
+}
+
+/* A new thread inherits the affinity of the caller, which may be pinned to one processor, so each gets its own. */
+static bool start_crew(struct pipeline *p, int crew, int most, struct error *error) {
+    cpu_set_t processors;
+    int count = gather_processors(p->load, p->crews[crew].node, false, &processors);
+    if (count == 0) gather_processors(p->load, 0, true, &processors);
+    for (int i = 0; i < max64(min64(count, most), 1); i++) {
+        struct hand *hand = &p->hands[p->hand_count];
+        *hand = (struct hand){.pipeline = p, .crew = crew};
+        bool ready = repacker_init(&hand->repacker, p->load, &p->schedule);
+        int result = ready ? pthread_create(&hand->thread, NULL, work, hand) : ENOMEM;
+        if (result != 0) {
+            repacker_free(&hand->repacker);
+            return fail(error, "cannot start a thread to load the weights: %s", strerror(result));
+        }
+        p->hand_count++;
+        pthread_setname_np(hand->thread, "kmoe-load");
+        if (CPU_COUNT(&processors)) pthread_setaffinity_np(hand->thread, sizeof processors, &processors);
+    }
+    return true;
+}
+
+static bool start_crews(struct pipeline *p, struct error *error) {
+    const struct plan *plan = p->load->plan;
+    p->crews = calloc(plan->shards, sizeof *p->crews);
+    p->hands = calloc(plan->shards + p->load->workers->count, sizeof *p->hands);
+    if (!p->crews || !p->hands) return fail_memory(error);
+    p->crews[p->crew_count++].node = plan->shard[0].node;
+    for (int s = 1; s < plan->shards; s++) {
+        int crew = 0;
+        while (crew < p->crew_count && p->crews[crew].node != plan->shard[s].node) crew++;
+        if (crew == p->crew_count) p->crews[p->crew_count++].node = plan->shard[s].node;
+    }
+    int most = (int)min64(SCRATCH_BYTES / repacker_bytes(&p->schedule) / p->crew_count, p->slot_count);
+    for (int crew = 0; crew < p->crew_count; crew++)
+        if (!start_crew(p, crew, most, error)) return false;
+    return true;
+}
+
+static bool make_ring(struct pipeline *p, struct error *error) {
+    int64_t bytes = p->schedule.buffer_bytes;
+    p->slot_count = (int)max64(min64(min64(RING_BYTES / bytes, MOST_SLOTS), p->schedule.extent_count), 1);
+    p->buffers_bytes = round_up(p->slot_count * bytes, HUGE_PAGE_BYTES);
+    void *buffers = mmap(NULL, p->buffers_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (buffers == MAP_FAILED) return fail_memory(error);
+    madvise(buffers, p->buffers_bytes, MADV_HUGEPAGE); /* a read then pins a few pages, and is a few segments */
+    p->buffers = buffers;
+    for (int i = 0; i < p->slot_count; i++) p->slots[i].request.buffer = p->buffers + i * bytes;
+    p->reader = reader_create(p->load->checkpoint, MOST_SLOTS);
+    return p->reader || fail_memory(error);
+}
+
+static void report(struct pipeline *p, int64_t bytes_done) {
+    p->reported = clock_seconds();
+    struct load_progress progress = {bytes_done, p->schedule.bytes, p->reported - p->started, 0, 0};
+    if (bytes_done > 0 && progress.seconds > 0) {
+        progress.bytes_per_second = (double)bytes_done / progress.seconds;
+        progress.seconds_left = (double)(progress.bytes_total - bytes_done) / progress.bytes_per_second;
+    }
+    if (p->load->progress) p->load->progress(p->load->context, &progress);
+}
+
+static void hand_over(struct pipeline *p, struct slot *slot) {
+    pthread_mutex_lock(&p->lock);
+    slot->crews_left = p->crew_count;
+    p->queue[p->filled_count++ % MOST_SLOTS] = slot;
+    pthread_mutex_unlock(&p->lock);
+    pthread_cond_broadcast(&p->filled);
+}
+
+/* Called with the lock held. */
+static struct slot *claim_slot(struct pipeline *p) {
+    for (struct slot *slot = p->slots; slot < p->slots + p->slot_count; slot++) {
+        if (slot->busy) continue;
+        slot->busy = true;
+        return slot;
+    }
+    return NULL;
+}
+
+/* Called with the lock held. */
+static void await_crews(struct pipeline *p) {
+    double until = clock_seconds() + POLL_SECONDS;
+    struct timespec deadline = {(time_t)until, (long)((until - (double)(time_t)until) * 1e9)};
+    pthread_cond_timedwait(&p->freed, &p->lock, &deadline);
+}
+
+/* Starts one read if there is a buffer for it, and otherwise waits a moment for one to end. */
+static bool advance(struct pipeline *p, struct slot *slot, int64_t *next, struct error *error) {
+    struct request *ended = NULL;
+    if (slot) {
+        bool done;
+        slot->request.extent = &p->schedule.extents[(*next)++];
+        if (!reader_start(p->reader, &slot->request, &done, error)) return false;
+        if (done) hand_over(p, slot);
+    }
+    if (reader_in_flight(p->reader) && !reader_wait(p->reader, slot ? 0 : POLL_SECONDS, &ended, error)) return false;
+    if (ended) hand_over(p, (struct slot *)ended);
+    return true;
+}
+
+static bool run(struct pipeline *p, struct error *error) {
+    int64_t next = 0, count = p->schedule.extent_count;
+    report(p, 0);
+    for (;;) {
+        if (p->load->cancel && atomic_load(p->load->cancel)) return fail(error, "the load was cancelled");
+        pthread_mutex_lock(&p->lock);
+        struct slot *slot = next < count ? claim_slot(p) : NULL;
+        if (!slot && !reader_in_flight(p->reader) && p->done_count < count && !p->failed) await_crews(p);
+        bool failed = p->failed, finished = p->done_count == count;
+        int64_t bytes_done = p->bytes_done;
+        if (failed) *error = p->failure;
+        pthread_mutex_unlock(&p->lock);
+
+        if (failed) return false;
+        if (finished || clock_seconds() >= p->reported + PROGRESS_SECONDS) report(p, bytes_done);
+        if (finished) return true;
+        if (!advance(p, slot, &next, error)) return false;
+    }
+}
+
+static void stop(struct pipeline *p) {
+    pthread_mutex_lock(&p->lock);
+    p->stopping = true;
+    pthread_cond_broadcast(&p->filled);
+    pthread_mutex_unlock(&p->lock);
+    for (int i = 0; i < p->hand_count; i++) {
+        pthread_join(p->hands[i].thread, NULL);
+        repacker_free(&p->hands[i].repacker);
+    }
+    reader_destroy(p->reader);
+    if (p->buffers) munmap(p->buffers, p->buffers_bytes);
+    free(p->hands);
+    free(p->crews);
+    schedule_free(&p->schedule);
+    pthread_cond_destroy(&p->freed);
+    pthread_cond_destroy(&p->filled);
+    pthread_mutex_destroy(&p->lock);
+}
+
+bool load_weights(const struct load *load, struct error *error) {
+    struct pipeline p = {.load = load,
+                         .started = clock_seconds(),
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .filled = PTHREAD_COND_INITIALIZER};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&p.freed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    bool ok = schedule_make(load->description, load->plan, &p.schedule, error) && make_ring(&p, error) &&
+              start_crews(&p, error) && run(&p, error);
+    stop(&p);
+    return ok;
+}

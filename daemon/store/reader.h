@@ -1,0 +1,27 @@
+/* Reads extents through io_uring with O_DIRECT, or as nearly so as the host allows. One thread calls all of this. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "daemon/store/schedule.h"
+
+struct reader;
+
+struct request {
+    const struct extent *extent;
+    uint8_t *buffer; /* aligned, with room for the extent rounded up to READ_ALIGNMENT */
+    bool direct;     /* the reader's own */
+};
+
+/* For at most `depth` requests at once. NULL if memory is short. */
+struct reader *reader_create(const struct checkpoint *checkpoint, int depth);
+
+/* Waits for the requests in flight, since the kernel writes to their buffers. */
+void reader_destroy(struct reader *reader);
+
+/* Requests come in the order of their files. Without io_uring this does the read, and sets *done. */
+bool reader_start(struct reader *reader, struct request *request, bool *done, struct error *error);
+
+int reader_in_flight(const struct reader *reader);
+
+/* Sets *request to one that has ended, or to NULL if none does within the time. */
+bool reader_wait(struct reader *reader, double seconds, struct request **request, struct error *error);

@@ -1,0 +1,101 @@
+/* The order of a load. */
+#include "daemon/store/schedule.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "kernels/arithmetic.h"
+#include "kernels/formats/panel.h"
+
+enum {
+    EXTENT_BYTES = 4 << 20,
+    BAND_BYTES = 1 << 20,           /* a fraction of an extent, so that extents come out nearly full */
+    LARGEST_GAP_BYTES = 256 << 10,  /* reading past so much costs less than another request */
+    LIMIT_SCRATCH_VALUES = 2 << 20, /* rows of 131,072 values */
+};
+
+static bool is_placed(const struct plan *plan, const struct weight *weight, int64_t matrix) {
+    const struct piece *pieces = plan_pieces(plan, weight, matrix);
+    for (int s = 0; s < plan->shards; s++)
+        if (pieces[s].rows && pieces[s].cols) return true;
+    return false;
+}
+
+/* Writes the bands of one matrix, unless `bands` is NULL, and returns their number. */
+static int64_t cut_matrix(const struct weight *weight, int64_t matrix, struct band *bands) {
+    const struct source *source = &weight->sources[matrix];
+    struct band band = {weight, matrix, 0, weight->rows, source->file, source->offset, 0};
+    if (source->transposed) {
+        band.bytes = weight->cols * format_row_bytes(source->type, weight->rows);
+        if (bands) *bands = band;
+        return 1;
+    }
+    int64_t row_bytes = format_row_bytes(source->type, weight->cols);
+    int64_t step = max64(BAND_BYTES / row_bytes / PANEL_ROWS, 1) * PANEL_ROWS;
+    for (; bands && band.first_row < weight->rows; band.first_row += step, band.offset += band.bytes) {
+        band.rows = min64(step, weight->rows - band.first_row);
+        band.bytes = band.rows * row_bytes;
+        *bands++ = band;
+    }
+    return ceil_div(weight->rows, step);
+}
+
+static int64_t cut_weights(const struct description *d, const struct plan *plan, struct band *bands) {
+    int64_t count = 0;
+    for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++)
+        for (int64_t matrix = 0; matrix < weight->count; matrix++)
+            if (is_placed(plan, weight, matrix)) count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
+    return count;
+}
+
+static int compare_bands(const void *left, const void *right) {
+    const struct band *a = left, *b = right;
+    return a->file != b->file ? a->file - b->file : (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+static bool can_join(const struct extent *extent, const struct band *band) {
+    return band->file == extent->file && band->offset <= extent->offset + extent->bytes + LARGEST_GAP_BYTES &&
+           band->offset + band->bytes <= extent->offset + EXTENT_BYTES;
+}
+
+static void gather_extents(struct schedule *schedule, int64_t band_count) {
+    struct extent *extent = NULL;
+    for (const struct band *band = schedule->bands; band < schedule->bands + band_count; band++) {
+        if (!extent || !can_join(extent, band)) {
+            extent = &schedule->extents[schedule->extent_count++];
+            *extent = (struct extent){band->file, band->offset - band->offset % READ_ALIGNMENT, 0, band, 0};
+        }
+        int64_t more = max64(band->offset + band->bytes - extent->offset - extent->bytes, 0);
+        extent->band_count++;
+        extent->bytes += more;
+        schedule->bytes += more;
+        schedule->buffer_bytes = max64(schedule->buffer_bytes, round_up(extent->bytes, READ_ALIGNMENT));
+    }
+}
+
+bool schedule_make(const struct description *d, const struct plan *plan, struct schedule *schedule,
+                   struct error *error) {
+    *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
+    for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
+        int64_t rows = weight->vector                  ? 1
+                       : weight->sources[0].transposed ? round_up(weight->rows, PANEL_ROWS)
+                                                       : PANEL_ROWS;
+        if (rows * weight->cols > LIMIT_SCRATCH_VALUES)
+            return fail(error, "the tensor %s has rows of %" PRId64 " values, over the limit of %" PRId64, weight->name,
+                        weight->cols, LIMIT_SCRATCH_VALUES / rows);
+        schedule->scratch_values = max64(schedule->scratch_values, rows * weight->cols);
+    }
+    int64_t count = cut_weights(d, plan, NULL);
+    schedule->bands = calloc(count + 1, sizeof *schedule->bands);
+    schedule->extents = calloc(count + 1, sizeof *schedule->extents);
+    if (!schedule->bands || !schedule->extents) return fail_memory(error);
+    cut_weights(d, plan, schedule->bands);
+    qsort(schedule->bands, count, sizeof *schedule->bands, compare_bands);
+    gather_extents(schedule, count);
+    return true;
+}
+
+void schedule_free(struct schedule *schedule) {
+    free(schedule->bands);
+    free(schedule->extents);
+}

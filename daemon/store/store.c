@@ -1,0 +1,159 @@
+/* The store: a memfd, bound to NUMA nodes and backed by huge pages. */
+#include "daemon/store/store.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/mman.h>
+#include <numaif.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include "kernels/arithmetic.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+enum { MOST_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT, COLLAPSE_ATTEMPTS = 3, FAILURES_TO_GIVE_UP = 32 };
+
+enum page_state { PAGE_ABSENT, PAGE_COLLAPSING, PAGE_READY };
+
+/* A write to a huge page's range while it is being collapsed makes that fail, so writers wait for it. */
+struct store_pages {
+    pthread_mutex_t lock;
+    pthread_cond_t ready;
+    int failures_in_a_row;
+    bool warned;
+    uint8_t state[]; /* [size / HUGE_PAGE_BYTES] */
+};
+
+/* The kernel aligns a mapping to huge pages only where it would use them unasked, so cut one from a larger range. */
+static void *map_aligned(int descriptor, int64_t size) {
+    char *range = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (range == MAP_FAILED) return NULL;
+    int64_t before = (int64_t)(-(uintptr_t)range % HUGE_PAGE_BYTES);
+    if (before) munmap(range, before);
+    munmap(range + before + size, HUGE_PAGE_BYTES - before);
+    void *base = mmap(range + before, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    if (base != MAP_FAILED) return base;
+    munmap(range + before, size);
+    return NULL;
+}
+
+static void bind_shards(const struct store *store, const struct plan *plan) {
+    for (int s = 0; s < plan->shards; s++) {
+        const struct shard_plan *shard = &plan->shard[s];
+        if (shard->node < 0 || shard->node >= MOST_NODES || shard->size == 0) continue;
+        unsigned long nodes[MOST_NODES / LONG_BITS] = {0};
+        nodes[shard->node / LONG_BITS] = 1UL << shard->node % LONG_BITS;
+        if (mbind((char *)store->base + shard->offset, shard->size, MPOL_BIND, nodes, MOST_NODES + 1, 0) == 0) continue;
+        if (errno != ENOSYS) /* a kernel without NUMA has one node */
+            log_warning("cannot bind the weights to NUMA node %d (mbind: %s); they go where the threads that load them "
+                        "run. In a container, allow it with --cap-add SYS_NICE",
+                        shard->node, strerror(errno));
+        return;
+    }
+}
+
+static bool map_store(struct store *store) {
+    store->descriptor = memfd_create("kmoe-store", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (store->descriptor < 0 || ftruncate(store->descriptor, store->size) != 0) return false;
+    /* Not F_SEAL_WRITE, which fails once CUDA has pinned the pages. */
+    if (fcntl(store->descriptor, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) != 0) return false;
+    store->base = map_aligned(store->descriptor, store->size);
+    return store->base != NULL;
+}
+
+struct store *store_create(const struct plan *plan, struct error *error) {
+    int64_t size = HUGE_PAGE_BYTES;
+    for (int s = 0; s < plan->shards; s++) size = max64(size, plan->shard[s].offset + plan->shard[s].size);
+    size = round_up(size, HUGE_PAGE_BYTES);
+    struct store *store = malloc(sizeof *store);
+    struct store_pages *pages = calloc(1, sizeof *pages + size / HUGE_PAGE_BYTES);
+    if (!store || !pages) {
+        free(store);
+        free(pages);
+        (void)fail_memory(error);
+        return NULL;
+    }
+    *store = (struct store){.size = size, .pages = pages};
+    pthread_mutex_init(&pages->lock, NULL);
+    pthread_cond_init(&pages->ready, NULL);
+    if (!map_store(store)) {
+        error_set(error, "cannot map %s for the weights: %s", size_format(size).text, strerror(errno));
+        store_destroy(store);
+        return NULL;
+    }
+    madvise(store->base, size, MADV_HUGEPAGE);
+    madvise(store->base, size, MADV_DONTDUMP);
+    bind_shards(store, plan);
+    return store;
+}
+
+void store_destroy(struct store *store) {
+    if (!store) return;
+    if (store->base) munmap(store->base, store->size);
+    if (store->descriptor >= 0) close(store->descriptor);
+    pthread_cond_destroy(&store->pages->ready);
+    pthread_mutex_destroy(&store->pages->lock);
+    free(store->pages);
+    free(store);
+}
+
+/* MADV_COLLAPSE works even where shmem_enabled is "never", given one small page to start from, whose node it follows.
+ * Returns 0 or an errno. */
+static int collapse(char *page) {
+    *(volatile char *)page = 0;
+    for (int attempt = 1; madvise(page, HUGE_PAGE_BYTES, MADV_COLLAPSE) != 0; attempt++)
+        if (errno != EAGAIN || attempt == COLLAPSE_ATTEMPTS) return errno;
+    return 0;
+}
+
+/* Called with the lock held, which it releases meanwhile. */
+static void populate_page(struct store *store, int64_t index) {
+    struct store_pages *pages = store->pages;
+    char *page = (char *)store->base + index * HUGE_PAGE_BYTES;
+    bool hopeful = pages->failures_in_a_row < FAILURES_TO_GIVE_UP;
+    pages->state[index] = PAGE_COLLAPSING;
+    pthread_mutex_unlock(&pages->lock);
+    int cause = hopeful ? collapse(page) : 0;
+    if (cause || !hopeful) madvise(page, HUGE_PAGE_BYTES, MADV_POPULATE_WRITE); /* one call, for 512 faults */
+    pthread_mutex_lock(&pages->lock);
+    if (hopeful) pages->failures_in_a_row = cause ? pages->failures_in_a_row + 1 : 0;
+    if (cause && cause != EAGAIN && !pages->warned) {
+        log_warning("cannot put all weights in huge pages (MADV_COLLAPSE: %s), so decoding may be slower; that needs "
+                    "Linux 6.1, transparent huge pages, and memory that is not fragmented",
+                    strerror(cause));
+        pages->warned = true;
+    }
+    pages->state[index] = PAGE_READY;
+    pthread_cond_broadcast(&pages->ready);
+}
+
+void store_populate(struct store *store, int64_t offset, int64_t size) {
+    struct store_pages *pages = store->pages;
+    int64_t first = offset / HUGE_PAGE_BYTES, end = ceil_div(offset + size, HUGE_PAGE_BYTES);
+    pthread_mutex_lock(&pages->lock);
+    for (int64_t i = first; i < end; i++)
+        if (pages->state[i] == PAGE_ABSENT) populate_page(store, i);
+    for (int64_t i = first; i < end; i++)
+        while (pages->state[i] != PAGE_READY) pthread_cond_wait(&pages->ready, &pages->lock);
+    pthread_mutex_unlock(&pages->lock);
+}
+
+bool store_protect(struct store *store, struct error *error) {
+    if (mprotect(store->base, store->size, PROT_READ) != 0)
+        return fail(error, "cannot make the weights read-only: %s", strerror(errno));
+    if (mlock(store->base, store->size) == 0) return true;
+    int cause = errno;
+    struct sysinfo system;
+    bool swap = sysinfo(&system) != 0 || system.totalswap > 0;
+    log_write(swap ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG,
+              "cannot lock the weights in memory (mlock: %s), so they may be swapped out; raise the limit with "
+              "\"ulimit -l unlimited\" or LimitMEMLOCK=infinity",
+              strerror(cause));
+    return true;
+}

@@ -1,6 +1,4 @@
 /* DeepSeek-V2 and V2-Lite: latent attention, and softmax routing. V2-Lite has no query latent and no groups. */
-#include <stddef.h>
-
 #include "daemon/model/families/family.h"
 #include "proto/support/log.h"
 

@@ -1,6 +1,4 @@
 /* DeepSeek-V3 and R1: latent attention, and sigmoid routing with a bias, in groups scored by their best two. */
-#include <stddef.h>
-
 #include "daemon/model/families/family.h"
 
 enum { GGUF_GATING_SIGMOID = 2 };

@@ -1,6 +1,4 @@
 /* Granite MoE: Llama's attention, a softmax over the chosen experts, and four multipliers. */
-#include <stddef.h>
-
 #include "daemon/model/families/family.h"
 
 static const struct setting_default defaults[] = {

@@ -1,6 +1,4 @@
 /* Llama 2 and 3, and the dense models that share their layout, such as SmolLM2. */
-#include <stddef.h>
-
 #include "daemon/model/families/family.h"
 
 static const struct setting_default defaults[] = {

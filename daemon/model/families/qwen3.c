@@ -1,6 +1,4 @@
 /* Dense Qwen3: Llama's layout, with a norm on each head's query and key. */
-#include <stddef.h>
-
 #include "daemon/model/families/family.h"
 
 static const struct setting_default defaults[] = {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <math.h>
+#include <stddef.h>
 
 #include "daemon/checkpoint/checkpoint.h"
 #include "daemon/checkpoint/faults.h"

@@ -105,38 +105,36 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* Gathers the processors of a node's workers, or of all workers, and returns the number of those workers. */
-static int gather_processors(const struct load *load, int node, bool all, cpu_set_t *processors) {
-    int count = 0;
-    CPU_ZERO(processors);
-    for (int w = 0; w < load->workers->count; w++) {
-        const struct worker_place *place = &load->workers->place[w];
-        if (!all && load->plan->shard[place->shard].node != node) continue;
-        if (place->cpu >= 0) CPU_SET(place->cpu, processors);
-        count++;
+/* `cpu` is -1 to leave the thread wherever the caller may run. */
+static bool start_hand(struct pipeline *p, int crew, int cpu, struct error *error) {
+    struct hand *hand = &p->hands[p->hand_count];
+    *hand = (struct hand){.pipeline = p, .crew = crew};
+    bool ready = repacker_init(&hand->repacker, p->load, &p->schedule);
+    int result = ready ? pthread_create(&hand->thread, NULL, work, hand) : ENOMEM;
+    if (result != 0) {
+        repacker_free(&hand->repacker);
+        return fail(error, "cannot start a thread to load the weights: %s", strerror(result));
     }
-    return count;
+    p->hand_count++;
+    pthread_setname_np(hand->thread, "kmoe-load");
+    if (cpu < 0) return true;
+    cpu_set_t processors;
+    CPU_ZERO(&processors);
+    CPU_SET(cpu, &processors);
+    pthread_setaffinity_np(hand->thread, sizeof processors, &processors);
+    return true;
 }
 
-/* A new thread inherits the affinity of the caller, which may be pinned to one processor, so each gets its own. */
+/* A thread on the processor of each of the node's workers, up to `most`. A node with no worker borrows a processor. */
 static bool start_crew(struct pipeline *p, int crew, int most, struct error *error) {
-    cpu_set_t processors;
-    int count = gather_processors(p->load, p->crews[crew].node, false, &processors);
-    if (count == 0) gather_processors(p->load, 0, true, &processors);
-    for (int i = 0; i < max64(min64(count, most), 1); i++) {
-        struct hand *hand = &p->hands[p->hand_count];
-        *hand = (struct hand){.pipeline = p, .crew = crew};
-        bool ready = repacker_init(&hand->repacker, p->load, &p->schedule);
-        int result = ready ? pthread_create(&hand->thread, NULL, work, hand) : ENOMEM;
-        if (result != 0) {
-            repacker_free(&hand->repacker);
-            return fail(error, "cannot start a thread to load the weights: %s", strerror(result));
-        }
-        p->hand_count++;
-        pthread_setname_np(hand->thread, "kmoe-load");
-        if (CPU_COUNT(&processors)) pthread_setaffinity_np(hand->thread, sizeof processors, &processors);
+    const struct workers *workers = p->load->workers;
+    int started = 0;
+    for (int w = 0; w < workers->count && started < max64(most, 1); w++) {
+        if (p->load->plan->shard[workers->place[w].shard].node != p->crews[crew].node) continue;
+        if (!start_hand(p, crew, workers->place[w].cpu, error)) return false;
+        started++;
     }
-    return true;
+    return started || start_hand(p, crew, workers->place[crew % workers->count].cpu, error);
 }
 
 static bool start_crews(struct pipeline *p, struct error *error) {

@@ -1,6 +1,7 @@
 /* Option values, the command line and the help text. */
 #include "proto/support/option.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <limits.h>
 #include <math.h>
@@ -117,7 +118,7 @@ const struct option_spec *option_find(const struct option_spec *table, const cha
     for (const struct option_spec *option = table; option->name; option++) {
         if (strlen(option->name) != length) continue;
         size_t same = 0;
-        while (same < length && option->name[same] == (name[same] == '_' ? '-' : name[same])) same++;
+        while (same < length && option->name[same] == (name[same] == '_' ? '-' : tolower((unsigned char)name[same]))) same++;
         if (same == length) return option;
     }
     return NULL;

@@ -54,7 +54,7 @@ bool options_parse(const struct option_spec *table, void *values, bool *given, i
 bool options_read_file(const struct option_spec *table, void *values, const bool *given, const char *path,
                        struct error *error);
 
-/* The option of this name, or NULL. Underscores in `name` count as hyphens. */
+/* The option of this name, or NULL. Case does not matter, and underscores count as hyphens. */
 const struct option_spec *option_find(const struct option_spec *table, const char *name, size_t length);
 
 /* A line or more for each option, with its default. */

@@ -17,10 +17,20 @@ struct reader {
     int *line_of; /* [rows]: where each option was set, or 0 */
 };
 
+/* The bytes of a space, a tab, or the no-break space that comes with text pasted from a web page; otherwise 0. */
+static int blank_at(const char *text) {
+    if (*text == ' ' || *text == '\t') return 1;
+    return strncmp(text, "\xc2\xa0", 2) ? 0 : 2;
+}
+
 static char *trim(char *text) {
-    text += strspn(text, " \t");
-    char *end = text + strlen(text);
-    while (end > text && (end[-1] == ' ' || end[-1] == '\t')) end--;
+    while (blank_at(text)) text += blank_at(text);
+    char *end = text;
+    for (char *at = text; *at;) {
+        int blank = blank_at(at);
+        at += blank ? blank : 1;
+        if (!blank) end = at;
+    }
     *end = 0;
     return text;
 }
@@ -28,6 +38,10 @@ static char *trim(char *text) {
 /* What follows the "=", without its quotes and comment. A # inside a word, as in a path, starts no comment. */
 static char *unquote(char *text, struct error *error) {
     text = trim(text);
+    if (!strncmp(text, "“", strlen("“")) || !strncmp(text, "‘", strlen("‘"))) {
+        error_set(error, "the value is in curly quotes; use straight ones, or none");
+        return NULL;
+    }
     if (*text == '"' || *text == '\'') {
         char *close = strchr(text + 1, *text);
         const char *rest = close ? trim(close + 1) : NULL;

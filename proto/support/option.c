@@ -118,7 +118,8 @@ const struct option_spec *option_find(const struct option_spec *table, const cha
     for (const struct option_spec *option = table; option->name; option++) {
         if (strlen(option->name) != length) continue;
         size_t same = 0;
-        while (same < length && option->name[same] == (name[same] == '_' ? '-' : tolower((unsigned char)name[same]))) same++;
+        while (same < length && option->name[same] == (name[same] == '_' ? '-' : tolower((unsigned char)name[same])))
+            same++;
         if (same == length) return option;
     }
     return NULL;

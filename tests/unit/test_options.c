@@ -46,7 +46,7 @@ static void sizes_are_powers_of_1024(void **state) {
     static const struct {
         const char *text;
         int64_t bytes;
-    } good[] = {{"0", 0},          {"4096", 4096},           {"1K", KIB},     {"512mb", 512 * MIB},
+    } good[] = {{"0", 0},          {"4096", 4096},          {"1K", KIB},        {"512mb", 512 * MIB},
                 {"64G", 64 * GIB}, {"1.5 GiB", 1536 * MIB}, {"2T", 2048 * GIB}, {".5k", 512}};
     for (size_t i = 0; i < sizeof good / sizeof *good; i++) {
         int64_t bytes = -1;

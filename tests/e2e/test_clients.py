@@ -1,0 +1,191 @@
+"""Clients that leave, stall, cancel or crowd each other."""
+
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Refused, ids_of, load_case, logits_error, pb, wait_until
+from noise_model import write_noise_model
+
+# So long that neither of these requests would end within any test.
+CONTEXT = 1 << 20
+ENDLESS_REPLY = {"tokens": [1], "ignore_eos": True}
+ENDLESS_PROMPT = {"tokens": [1] * (CONTEXT - 1)}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_noise_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def daemon(start_daemon, model):
+    return start_daemon(model, "--gpus", 0, "--ctx", CONTEXT, "--chunk", 16, "--sequences", 1, "--threads", 2)
+
+
+def wait_finished(daemon, count):
+    wait_until(lambda: daemon.client.status().queue.finished == count)
+    return daemon.client.status()
+
+
+def wait_still(daemon):
+    """Returns the status once no pass has run for a while."""
+
+    def still():
+        before = daemon.client.status()
+        time.sleep(0.2)
+        return before.rates.passes == daemon.client.status().rates.passes > 0 and before
+
+    return wait_until(still)
+
+
+@pytest.mark.parametrize("body", [ENDLESS_PROMPT, ENDLESS_REPLY], ids=["prefill", "decode"])
+def test_a_client_that_goes_frees_its_pages(daemon, body):
+    leaver = daemon.connect()
+    leaver.receive(leaver.send(generate=body))
+    assert daemon.client.status().cache.used_tokens > 0
+    leaver.close()
+    status = wait_finished(daemon, 1)
+    assert (status.cache.used_tokens, status.queue.running) == (0, 0)
+    assert status.rates.prefill_tokens + status.rates.decode_tokens < CONTEXT // 4
+
+
+def test_a_queued_request_hears_progress_and_costs_nothing_once_its_client_goes(daemon):
+    holder, leaver = daemon.connect(), daemon.connect()
+    holder.receive(holder.send(generate=ENDLESS_REPLY))
+    assert leaver.receive(leaver.send(generate={"tokens": [1] * 100})).progress.queued
+    assert daemon.client.status().queue.waiting == 1
+    leaver.close()
+    status = wait_finished(daemon, 1)
+    assert (status.queue.running, status.queue.waiting, status.rates.prefill_tokens) == (1, 0, 1)
+
+
+def test_after_a_client_is_killed_in_mid_reply_the_next_is_served(daemon):
+    expected = daemon.client.generate_ids([2, 3], 10)
+    command = daemon.command("generate", "--tokens", 1, "--max-tokens", CONTEXT, "--ignore-eos", "--ids")
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as victim:
+        assert victim.stdout.readline()
+        victim.kill()
+    assert daemon.client.generate_ids([2, 3], 10) == expected
+    assert wait_finished(daemon, 3).cache.used_tokens == 0
+    assert daemon.log.count("loaded") == 1
+
+
+def test_cancel_ends_a_request_of_the_same_connection_only(daemon):
+    client = daemon.connect()
+    request = client.send(generate=ENDLESS_REPLY)
+    client.receive(request)
+    assert not daemon.client.call(cancel={"id": request})[0].found
+    assert client.call(cancel={"id": request})[0].found
+    with pytest.raises(Refused, match="CANCELLED"):
+        client.collect(request)
+    assert wait_finished(daemon, 1).cache.used_tokens == 0
+    assert not client.call(cancel={"id": request})[0].found
+    assert client.unclaimed[request] == []
+
+
+def test_an_id_that_is_in_flight_ends_both_requests(daemon):
+    client = daemon.connect()
+    request = client.send(generate=ENDLESS_REPLY)
+    client.socket.send(pb.Request(version=pb.VERSION_CURRENT, id=request, status={}).SerializeToString())
+    with pytest.raises(Refused, match=f"have the id {request}"):
+        client.collect(request)
+    assert wait_finished(daemon, 1).queue.running == 0
+
+
+def test_requests_past_the_limit_are_refused_as_busy(daemon):
+    client = daemon.connect()
+    requests = [client.send(generate=ENDLESS_REPLY) for _ in range(257)]
+    with pytest.raises(Refused, match="BUSY: this connection has 256"):
+        client.collect(requests[-1])
+    client.close()
+    assert wait_finished(daemon, 256).queue.waiting == 0
+
+
+def test_a_slow_reader_is_paused_delays_no_one_and_loses_nothing(start_daemon, tmp_path):
+    model = write_noise_model(tmp_path, vocabulary=20_000)
+    daemon = start_daemon(model, "--gpus", 0, "--ctx", 512, "--cache-tokens", 512, "--chunk", 4)
+    tokens = list(range(512))
+    slow = daemon.connect(rcvhwm=1)
+    request = slow.send(logits={"tokens": tokens})
+    assert wait_still(daemon).rates.prefill_tokens < 256
+    # The paused request holds the whole cache, and has to give it up.
+    assert len(daemon.client.generate_ids([1], 5)) == 5
+    assert np.array_equal(slow.collect_logits(request), daemon.client.logits(tokens))
+
+
+def test_a_paused_client_that_goes_frees_its_pages(daemon):
+    slow = daemon.connect(rcvhwm=1)
+    slow.send(generate=ENDLESS_REPLY)
+    assert wait_still(daemon).queue.running == 1
+    slow.close()
+    assert wait_finished(daemon, 1).cache.used_tokens == 0
+
+
+def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon):
+    daemon = start_daemon(load_case("llama").model, "--vocab-only")
+    flooder = daemon.connect(rcvhwm=1, sndhwm=0)
+    size = daemon.client.call(describe={})[0].ByteSize()
+    for _ in range((150 << 20) // size):
+        flooder.send(describe={})
+    wait_until(lambda: "reads no replies" in daemon.log)
+    assert daemon.client.status().vocab_only
+    while (reply := pb.Reply.FromString(flooder.socket.recv())).id:
+        assert reply.HasField("description")
+    assert reply.error.code == pb.Error.BUSY
+    assert "ignored" in reply.error.message
+
+
+def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_daemon):
+    case = load_case("deepseek-v3")
+    client = start_daemon(case.model, "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32).client
+    prompts = [case.tokens[start : start + 40] for start in (0, 20, 50)]
+    fields = {"max_tokens": 100, "ignore_eos": True, "logprobs": True, "sampling": {"temperature": 1, "seed": 1}}
+    requests = [client.send(generate={"tokens": prompt, **fields}) for prompt in prompts]
+    replies = [client.collect_generated(request) for request in requests]
+    assert client.status().rates.prefill_tokens > 3 * 40, "nothing was evicted"
+    for prompt, reply in zip(prompts, replies, strict=True):
+        alone = client.call(score={"tokens": prompt + ids_of(reply), "first": 40})
+        expected = np.array([[token.logprob] for part in alone for token in part.tokens])
+        assert logits_error(np.array([[token.logprob] for token in reply.tokens]), expected) <= case.tolerance
+
+
+def thread_counts(daemon, field):
+    """A number in /proc's status of each thread, by the thread's id."""
+    paths = Path(f"/proc/{daemon.process.pid}/task").glob("*/status")
+    return {int(path.parent.name): int(re.search(rf"^{field}:\s*(\d+)", path.read_text(), re.M)[1]) for path in paths}
+
+
+def test_memory_is_flat_over_a_thousand_requests(start_daemon, model):
+    # A sanitizer's quarantine would hold on to freed memory.
+    daemon = start_daemon(model, "--gpus", 0, "--ctx", 1024, env={"ASAN_OPTIONS": "quarantine_size_mb=0"})
+
+    def resident_kib_after(count):
+        for turn in range(count):
+            client = daemon.connect()
+            if turn % 2:
+                client.generate([1] * 20, stop_ids=list(range(64)) * 16, top_logprobs=5)
+            else:
+                client.logits([1] * 20)
+            client.close()
+        return thread_counts(daemon, "VmRSS")[daemon.process.pid]
+
+    warm = resident_kib_after(200)
+    assert resident_kib_after(1000) - warm < 1500
+
+
+def test_an_idle_daemon_uses_no_cpu(daemon):
+    def activity():
+        ticks = Path(f"/proc/{daemon.process.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
+        return ticks, thread_counts(daemon, "voluntary_ctxt_switches")
+
+    if "libtsan" in Path(f"/proc/{daemon.process.pid}/maps").read_text():
+        pytest.skip("ThreadSanitizer has a thread that ticks")
+    daemon.client.generate_ids([1, 2], 50)
+    time.sleep(1.2)  # past the request's one pending keep-alive
+    before = activity()
+    time.sleep(1.2)
+    assert activity() == before

@@ -1,0 +1,59 @@
+"""Each tiny model's logits against those of transformers, however the work is divided."""
+
+import numpy as np
+import pytest
+from harness import CASES, load_case, logits_error
+
+
+def logits_with(start_daemon, case, *flags):
+    daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 128, *flags)
+    logits = daemon.client.logits(case.tokens)
+    assert daemon.stop() == 0, daemon.log
+    return logits
+
+
+def runnable(isa):
+    with open("/proc/cpuinfo") as info:
+        flags = set(info.read().split())
+    return {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avx512": {"avx512bw", "avx512_vnni"}}[isa] <= flags
+
+
+@pytest.mark.parametrize(("chunk", "shards"), [(128, 1), (5, 3), (1, 2), (64, 8)])
+@pytest.mark.parametrize("name", CASES)
+def test_chunks_and_shards(start_daemon, name, chunk, shards):
+    case = load_case(name)
+    got = logits_with(start_daemon, case, "--chunk", chunk, "--shards", shards)
+    assert logits_error(got, case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize("isa", ["scalar", "avx2", "avx512"])
+@pytest.mark.parametrize("name", CASES)
+def test_instruction_sets(start_daemon, name, isa):
+    if not runnable(isa):
+        pytest.skip(f"this CPU lacks {isa}")
+    case = load_case(name)
+    # 96 tokens in chunks of 47 end with a pass of 2, so both the prefill and the decode kernels run.
+    daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 128, "--chunk", 47, "--isa", isa)
+    assert daemon.client.status().kernels.cpu.startswith(isa)
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_thread_count_changes_no_bit(start_daemon, name):
+    case = load_case(name)
+    one, two, five = (logits_with(start_daemon, case, "--chunk", 47, "--shards", 2, "--threads", n) for n in (1, 2, 5))
+    assert np.array_equal(one, two)
+    assert np.array_equal(one, five)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe-q4_k_m"])
+def test_sequences_that_share_passes_do_not_mix(start_daemon, name):
+    case = load_case(name)
+    client = start_daemon(case.model, "--gpus", 0, "--ctx", 128, "--cache-tokens", 2048, "--chunk", 40).client
+    lengths = [96, 63, 64, 65, 17, 96]
+    requests = []
+    for length in lengths:
+        client.send(generate={"tokens": case.tokens[::-1][:length], "max_tokens": 20, "ignore_eos": True})
+        requests.append(client.send(logits={"tokens": case.tokens[:length]}))
+    for length, request in zip(lengths, requests, strict=True):
+        assert logits_error(client.collect_logits(request), case.logits[:length]) <= case.tolerance

@@ -1,3 +1,16 @@
-# Formats and CPU kernels.
+# Formats and CPU kernels. Only the files named here may use more than the baseline instruction set.
 KERNEL_ARCHIVE := $(BUILD)/obj/kernels.a
-$(KERNEL_ARCHIVE): $(call objects,$(call sources,kernels))
+X86_SOURCES := $(call sources,kernels/cpu/avx2 kernels/cpu/avx512)
+IS_X86 := $(filter x86_64-%,$(shell $(CC) -dumpmachine))
+$(KERNEL_ARCHIVE): $(call objects,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(call sources,kernels)))
+
+# Tracking variables through the unrolled kernels would take most of the build's time.
+# Aliasing is loose because one buffer is read as floats and as vectors.
+VECTOR_FLAGS := -g1 -fno-strict-aliasing -fno-math-errno -mavx2 -mfma -mf16c \
+    $(if $(SANITIZE),-DKMOE_SMALL_KERNELS,-fvect-cost-model=dynamic)
+AVX512_FLAGS := $(VECTOR_FLAGS) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+$(call objects,kernels/cpu/avx2/avx2.c): OBJECT_FLAGS = $(VECTOR_FLAGS)
+$(call objects,kernels/cpu/avx2/avxvnni.c): OBJECT_FLAGS = $(VECTOR_FLAGS) -mavxvnni
+$(call objects,kernels/cpu/avx512/avx512.c): OBJECT_FLAGS = $(AVX512_FLAGS)
+$(call objects,kernels/cpu/avx512/avx512_vnni.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni
+$(call objects,kernels/cpu/avx512/avx512_bf16.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni -mavx512bf16

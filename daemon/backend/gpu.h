@@ -1,8 +1,8 @@
 /* The GPUs of this machine, through the CUDA module, which is loaded at run time. */
 #pragma once
 
-#include "daemon/placement/plan.h"
-#include "proto/support/error.h"
+#include "daemon/backend/backend.h"
+#include "kernels/cuda/types.h"
 
 struct gpu_info {
     char name[128];
@@ -14,3 +14,61 @@ struct gpu_info {
 /* Finds the first `most` usable cards, and returns their number. With none, returns 0 and says why in `reason`: no
  * module, no driver, an old driver, or a card that the module has no code for. */
 int gpu_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+
+/* One message between devices. Its ticket is the step's plus `number`. */
+struct message {
+    struct mailbox *mailbox;
+    int number;
+    int64_t floats;
+};
+
+static inline float *mailbox_floats(struct mailbox *mailbox) {
+    return (float *)(mailbox + 1);
+}
+
+/* Host experts that a GPU computes for one pass, in this order. */
+struct streamed_experts {
+    int layer, tokens, count;
+    const int32_t *experts;
+    const int32_t *token_counts; /* by expert */
+    float *out;                  /* to add to */
+};
+
+enum { GPU_MODULE_VERSION = 1 };
+
+/* What a GPU's backend has beyond the common operations. Those that return nothing keep their first error for `check`
+ * and `finish`. */
+struct gpu_module {
+    int version;
+    int (*discover)(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+
+    /* Host memory that every card can address. It starts as zeros. */
+    void *(*pin)(int64_t bytes, struct error *error);
+    void (*unpin)(void *memory);
+    /* Pins the store, so that experts stream at the bus's speed. Without that the driver stages them. */
+    bool (*register_store)(void *weights, int64_t bytes, struct error *error);
+    void (*unregister_store)(void *weights);
+
+    /* Takes all of the memory that the plan gives `device`, at once. */
+    struct backend *(*create)(const struct description *description, const struct plan *plan, int device,
+                              const void *host_weights, struct error *error);
+    bool (*upload)(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+
+    void (*send)(struct backend *backend, struct message message, const float *from);
+    void (*receive)(struct backend *backend, struct message message, float *to, bool add);
+    void (*stream_experts)(struct backend *backend, const struct streamed_experts *job);
+    /* Copies rows of activations.logits to pinned memory. */
+    void (*export_logits)(struct backend *backend, int rows, float *to);
+
+    /* Between these two, operations are recorded as the graph for steps of the size that began, and not run. */
+    void (*start_recording)(struct backend *backend);
+    void (*end_recording)(struct backend *backend);
+    /* Runs the recorded operations, `begin` included, on this step. */
+    void (*replay)(struct backend *backend, const struct step *step);
+
+    bool (*check)(struct backend *backend, struct error *error);  /* without waiting */
+    bool (*finish)(struct backend *backend, struct error *error); /* waits for all that is queued */
+};
+
+/* NULL until gpu_discover has loaded it. */
+const struct gpu_module *gpu_module(void);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "daemon/placement/plan.h"
+#include "kernels/arithmetic.h"
 
-/* One layer's cache, at 2 bytes a value. */
+/* One layer's cache, at 2 bytes a value. A page is [64][kv_rank + rope.dims] for MLA, and for GQA each head's keys
+ * [64][key_dim] and then its values [64][value_dim]. */
 static inline int64_t workspace_cache_bytes(const struct description *description, const struct capacity *capacity) {
     return (int64_t)capacity->pages * PAGE_TOKENS * description_cache_width(description) * 2;
 }
@@ -11,3 +13,41 @@ static inline int64_t workspace_cache_bytes(const struct description *descriptio
 int64_t workspace_host_bytes(const struct description *description, const struct capacity *capacity, int shards,
                              int threads, int gpus);
 int64_t workspace_gpu_bytes(const struct description *description, const struct capacity *capacity);
+
+/* Hands out consecutive buffers. One without a base only counts. */
+struct arena {
+    char *base;
+    int64_t used;
+};
+
+void *arena_take(struct arena *arena, int64_t bytes);
+
+/* The sizes that buffers are made for. */
+struct extents {
+    int64_t slice;         /* tokens that go through attention together */
+    int64_t logit_rows;    /* outputs that go through the head together */
+    int64_t routed_stride; /* floats in a row of activations.routed */
+    int64_t network_width, expert_width;
+    int64_t head_output; /* values that attention gives for one head, before any expansion */
+    int64_t head_key;    /* values in one cached key */
+    int64_t page_tables; /* entries in the page tables of one pass */
+};
+
+struct extents workspace_extents(const struct description *description, const struct capacity *capacity);
+
+/* What the operations of a pass hand to each other, on one device. */
+struct activations {
+    float *hidden;       /* [chunk][hidden]: the residual stream */
+    float *partial;      /* [chunk][hidden]: this device's share of another's experts */
+    float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
+    float *query_latent; /* [slice][q_rank] */
+    float *query;        /* [slice][heads][key_dim] */
+    float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
+    float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
+    float *attended;     /* [slice][heads][value_dim] */
+    float *gate_logits;  /* [chunk][experts] */
+    float *logits;       /* [logit_rows][vocabulary] */
+};
+
+void workspace_take_activations(struct arena *arena, const struct description *description,
+                                const struct capacity *capacity, struct activations *activations);

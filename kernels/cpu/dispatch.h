@@ -4,6 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/product.h"
+
 struct cpu_kernels {
     const char *isa;  /* as --isa takes it */
     const char *name; /* with the extensions in use, as in "avx512+vnni" */
@@ -13,7 +16,28 @@ struct cpu_kernels {
     /* out[i] = exp((values[i] - shift) * scale), where no exponent is above 0 and -inf gives 0; returns their sum.
      * `out` may be `values`. */
     float (*exp_sum)(const float *values, float shift, float scale, float *out, int64_t count);
+    /* out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`. */
+    void (*rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count);
+    /* gate = silu(gate) * up */
+    void (*swiglu)(float *gate, const float *up, int64_t count);
+    /* out += values * factor */
+    void (*accumulate)(const float *values, float factor, float *out, int64_t count);
+    /* Turns pair i by the angle whose cosine is turns[i] and whose sine is turns[pairs + i]. */
+    void (*rotate)(float *values, const float *turns, int64_t pairs, bool interleaved);
+    /* Saturates. */
+    void (*to_half)(const float *values, uint16_t *out, int64_t count);
+    void (*from_half)(const uint16_t *values, float *out, int64_t count);
+
+    /* Each writes input_bytes(form, count); the quantised forms take whole blocks of 32 or 256. */
+    void (*encode[INPUT_FORM_COUNT])(const float *values, void *out, int64_t count);
+    void (*multiply[INPUT_FORM_COUNT])(const struct product *product);
+    void (*attend)(const struct attention *attention);
+
+    bool prefers_bf16; /* its BF16 dot product is faster than its FMA */
 };
+
+/* The form in which a pass of `tokens` gives its activations to weights of this type. */
+enum input_form cpu_input_form(const struct cpu_kernels *kernels, enum weight_type type, int tokens);
 
 /* The best kernels of the instruction set `isa`, or of any if it is NULL. NULL if this CPU lacks it, or it has no
  * kernels. */

@@ -1,0 +1,108 @@
+/* The operations that a forward pass is written in. Each device has one backend.
+ *
+ * Pointers are into the device's own activations. A GPU's operations only queue work; see gpu.h for their errors. */
+#pragma once
+
+#include <stddef.h>
+
+#include "daemon/placement/workspace.h"
+#include "kernels/head_rows.h"
+#include "proto/support/error.h"
+
+/* One pass's tokens, in host memory. */
+struct step {
+    int tokens, outputs;
+    const int32_t *token;      /* [tokens] */
+    const int32_t *position;   /* [tokens] */
+    const int32_t *first_page; /* [tokens]: where its sequence's table starts in `pages` */
+    const int32_t *output_row; /* [outputs], rising */
+    const float *turns;        /* [tokens][rope.dims]: each pair's cosine, then each pair's sine */
+    const int32_t *pages;
+    int page_count;
+    uint64_t ticket; /* above that of every earlier message between devices */
+};
+
+/* How many of the tokens from `first` to `end` belong to the first one's sequence. */
+static inline int step_run(const struct step *step, int first, int end) {
+    int count = 1;
+    while (first + count < end && step->first_page[first + count] == step->first_page[first]) count++;
+    return count;
+}
+
+/* Consecutive tokens of the step, and the row of the slice's buffers that the first has. */
+struct token_range {
+    int first, count, row;
+};
+
+/* For each target: out (+)= scale * (weight . norm(input) + bias) */
+struct projection {
+    const float *input;
+    int64_t input_stride;
+    int tokens;
+    const struct weight *norm; /* optional */
+    float epsilon;
+    int count;
+    struct projection_target {
+        const struct weight *weight, *bias; /* the bias is optional */
+        float *out;
+        int64_t stride;
+    } target[3];
+    float scale;
+    bool add;
+};
+
+/* out (+)= residual_scale * (the layer's network, if asked for, + the chosen experts whose home is this device), from
+ * activations.routed. A negative choice is passed over. */
+struct feed_forward {
+    int layer, tokens;
+    bool network;
+    float *out;
+    bool add;
+};
+
+struct backend {
+    const struct backend_operations *operations;
+    struct activations activations;
+};
+
+struct backend_operations {
+    void (*destroy)(struct backend *backend);
+    /* The step lasts until the next. */
+    void (*begin)(struct backend *backend, const struct step *step);
+
+    /* Fills `hidden`. */
+    void (*embed)(struct backend *backend);
+    void (*project)(struct backend *backend, const struct projection *projection);
+    /* Each head's input through that head's matrix. */
+    void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
+                          struct head_rows out, int tokens);
+    /* Normalises and rotates `query` and `key_value`, and adds the second to the cache. */
+    void (*store_keys)(struct backend *backend, int layer, struct token_range range);
+    /* GQA: from `query` to `attended`. MLA: from `latent` and the rotated part of `query`, to `latent`. */
+    void (*attend)(struct backend *backend, int layer, struct token_range range);
+    /* MLA, optional: one sequence's tokens from `query` to `attended`, by expanding the cache. */
+    void (*attend_expanded)(struct backend *backend, int layer, struct token_range range);
+    /* Moves the outputs' rows to the start of `hidden`. */
+    void (*keep_outputs)(struct backend *backend);
+    /* From `hidden` to `routed`; a dense layer only normalises. */
+    void (*route)(struct backend *backend, int layer, int tokens);
+    void (*feed_forward)(struct backend *backend, const struct feed_forward *job);
+    /* Adds the choices that `route` has made since the last call to counts [layers][experts]. */
+    void (*take_counts)(struct backend *backend, uint64_t *counts);
+};
+
+static inline int32_t *routed_choices(const struct description *d, float *row) {
+    return (int32_t *)(row + d->hidden);
+}
+
+static inline float *routed_mix(const struct description *d, float *row) {
+    return row + d->hidden + d->routing.top_k;
+}
+
+static inline const struct weight *head_weight(const struct description *d) {
+    return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
+}
+
+static inline int expert_home(const struct plan *plan, const struct description *d, int layer, int expert) {
+    return plan_pieces(plan, d->layer[layer].of[W_EXPERT_GATE], expert)->device;
+}

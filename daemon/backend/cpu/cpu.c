@@ -1,0 +1,201 @@
+/* The CPU backend's memory, and its operations on whole rows. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "daemon/backend/cpu/state.h"
+#include "kernels/cpu/route.h"
+
+enum { VALUES_WORTH_SHARING = 1 << 15, COPY_UNIT = 4096 };
+
+void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context) {
+    if (rows > 1 && rows * width >= VALUES_WORTH_SHARING)
+        pool_run(cpu->pool, rows, rows, function, context);
+    else
+        function(context, (struct task){.end = rows});
+}
+
+struct copy {
+    const struct cpu_kernels *kernels;
+    const float *from;
+    float *to;
+    int64_t count;
+    bool add;
+};
+
+static void copy_task(void *context, struct task task) {
+    const struct copy *copy = context;
+    int64_t first = task.first * COPY_UNIT, count = min64(task.end * COPY_UNIT, copy->count) - first;
+    if (copy->add)
+        copy->kernels->accumulate(copy->from + first, 1, copy->to + first, count);
+    else
+        memcpy(copy->to + first, copy->from + first, count * sizeof(float));
+}
+
+void cpu_copy(struct backend *backend, const float *from, float *to, int64_t count, bool add) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_rows(cpu, ceil_div(count, COPY_UNIT), COPY_UNIT, copy_task,
+                 &(struct copy){cpu->kernels, from, to, count, add});
+}
+
+static void begin(struct backend *backend, const struct step *step) {
+    cpu_of(backend)->step = step;
+}
+
+static void embed_task(void *context, struct task task) {
+    const struct cpu *cpu = context;
+    const struct weight *weight = cpu->d->global.of[W_EMBEDDING];
+    for (int64_t t = task.first; t < task.end; t++) {
+        int64_t token = cpu->step->token[t];
+        const struct piece *piece = plan_pieces(cpu->setup.plan, weight, 0);
+        while (token < piece->first_row || token >= piece->first_row + piece->rows) piece++;
+        struct matrix matrix = cpu_matrix(cpu, weight, piece);
+        float *row = cpu->backend.activations.hidden + t * cpu->d->hidden;
+        matrix_decode_row(&matrix, token - piece->first_row, row);
+        for (int64_t i = 0; cpu->d->embedding_scale != 1 && i < cpu->d->hidden; i++) row[i] *= cpu->d->embedding_scale;
+    }
+}
+
+static void embed(struct backend *backend) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_rows(cpu, cpu->step->tokens, cpu->d->hidden, embed_task, cpu);
+}
+
+static void keep_outputs(struct backend *backend) {
+    const struct cpu *cpu = cpu_of(backend);
+    float *hidden = backend->activations.hidden;
+    int64_t width = cpu->d->hidden;
+    for (int64_t i = 0; i < cpu->step->outputs; i++)
+        memmove(hidden + i * width, hidden + cpu->step->output_row[i] * width, width * sizeof *hidden);
+}
+
+struct routing_job {
+    const struct cpu *cpu;
+    const struct weight_set *weights;
+};
+
+static void normalise_task(void *context, struct task task) {
+    const struct routing_job *job = context;
+    const struct cpu *cpu = job->cpu;
+    const struct activations *a = &cpu->backend.activations;
+    for (int64_t t = task.first; t < task.end; t++)
+        cpu->kernels->rms_norm(a->hidden + t * cpu->d->hidden, cpu_vector(cpu, job->weights->of[W_FFN_NORM]),
+                               cpu->d->norm_epsilon, a->routed + t * cpu->extents.routed_stride, cpu->d->hidden);
+}
+
+static void choose_task(void *context, struct task task) {
+    const struct routing_job *job = context;
+    const struct cpu *cpu = job->cpu;
+    const struct description *d = cpu->d;
+    for (int64_t t = task.first; t < task.end; t++) {
+        float *row = cpu->backend.activations.routed + t * cpu->extents.routed_stride;
+        cpu_route(cpu->kernels, &d->routing, cpu->backend.activations.gate_logits + t * d->routing.experts,
+                  cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]), worker_scratch(cpu, task), routed_choices(d, row),
+                  routed_mix(d, row));
+    }
+}
+
+static void route(struct backend *backend, int layer, int tokens) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct description *d = cpu->d;
+    const struct activations *a = &backend->activations;
+    struct routing_job job = {cpu, &d->layer[layer]};
+    int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
+    cpu_for_rows(cpu, tokens, d->hidden, normalise_task, &job);
+    if (!job.weights->of[W_ROUTER]) return;
+    cpu_project(backend, &(struct projection){.input = a->routed,
+                                              .input_stride = stride,
+                                              .tokens = tokens,
+                                              .count = 1,
+                                              .target = {{job.weights->of[W_ROUTER], NULL, a->gate_logits, experts}},
+                                              .scale = 1});
+    cpu_for_rows(cpu, tokens, 16 * experts, choose_task, &job);
+    for (int64_t t = 0; t < tokens; t++)
+        for (int i = 0; i < d->routing.top_k; i++)
+            cpu->counts[layer * experts + routed_choices(d, a->routed + t * stride)[i]]++;
+}
+
+static void take_counts(struct backend *backend, uint64_t *counts) {
+    struct cpu *cpu = cpu_of(backend);
+    for (int64_t i = 0; i < (int64_t)cpu->d->layers * cpu->d->routing.experts; i++) {
+        counts[i] += cpu->counts[i];
+        cpu->counts[i] = 0;
+    }
+}
+
+static void destroy(struct backend *backend) {
+    struct cpu *cpu = cpu_of(backend);
+    pool_destroy(cpu->pool);
+    if (cpu->memory) munmap(cpu->memory, cpu->memory_bytes);
+    free(cpu->cache);
+    free(cpu);
+}
+
+static const struct backend_operations operations = {
+    .destroy = destroy,
+    .begin = begin,
+    .embed = embed,
+    .project = cpu_project,
+    .project_heads = cpu_project_heads,
+    .store_keys = cpu_store_keys,
+    .attend = cpu_attend,
+    .attend_expanded = cpu_attend_expanded,
+    .keep_outputs = keep_outputs,
+    .route = route,
+    .feed_forward = cpu_feed_forward,
+    .take_counts = take_counts,
+};
+
+static int64_t lay_out(struct cpu *cpu) {
+    const struct description *d = cpu->d;
+    const struct plan *plan = cpu->setup.plan;
+    int64_t shards = cpu->shards, experts = d->routing.experts;
+    struct arena arena = {.base = cpu->memory};
+    cpu->counts = arena_take(&arena, d->layers * experts * (int64_t)sizeof *cpu->counts);
+    cpu->units = arena_take(&arena, shards * (int64_t)sizeof *cpu->units);
+    cpu->heads = arena_take(&arena, shards * d->heads * (int64_t)sizeof *cpu->heads);
+    cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);
+    cpu->slices = arena_take(&arena, shards * (experts + 1) * (int64_t)sizeof *cpu->slices);
+    cpu->slice_counts = arena_take(&arena, shards * (int64_t)sizeof *cpu->slice_counts);
+    workspace_take_activations(&arena, d, &plan->capacity, &cpu->backend.activations);
+    workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
+    for (int layer = 0; layer < d->layers; layer++)
+        if (plan->layer[layer].attention == DEVICE_HOST)
+            cpu->cache[layer] = arena_take(&arena, workspace_cache_bytes(d, &plan->capacity));
+    return arena.used;
+}
+
+/* Pages are taken as they are first used, on the node of the worker that uses them. */
+static bool take_memory(struct cpu *cpu, struct error *error) {
+    cpu->cache = calloc(cpu->d->layers, sizeof *cpu->cache);
+    if (!cpu->cache) return fail_memory(error);
+    cpu->memory_bytes = lay_out(cpu);
+    void *memory =
+        mmap(NULL, cpu->memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED)
+        return fail(error, "cannot map %lld MiB for the cache and the workspace: %s; lower --cache-tokens or --chunk",
+                    (long long)(cpu->memory_bytes >> 20), strerror(errno));
+    madvise(memory, cpu->memory_bytes, MADV_HUGEPAGE);
+    cpu->memory = memory;
+    lay_out(cpu);
+    return true;
+}
+
+struct backend *cpu_create(const struct cpu_setup *setup, struct error *error) {
+    struct cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    *cpu = (struct cpu){.backend.operations = &operations,
+                        .setup = *setup,
+                        .d = setup->description,
+                        .kernels = setup->kernels,
+                        .shards = setup->plan->shards,
+                        .extents = workspace_extents(setup->description, &setup->plan->capacity)};
+    if (take_memory(cpu, error)) cpu->pool = pool_create(setup->workers, cpu->shards, error);
+    if (cpu->pool) return &cpu->backend;
+    destroy(&cpu->backend);
+    return NULL;
+}

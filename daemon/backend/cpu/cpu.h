@@ -1,0 +1,23 @@
+/* The host's backend. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/backend/backend.h"
+#include "daemon/placement/workers.h"
+#include "kernels/cpu/dispatch.h"
+
+/* All that these point to outlives the backend. */
+struct cpu_setup {
+    const struct description *description;
+    const struct plan *plan;
+    const struct workers *workers;
+    const struct cpu_kernels *kernels;
+    const void *weights;
+    const atomic_bool *abandon; /* once it is set, operations skip their work */
+};
+
+struct backend *cpu_create(const struct cpu_setup *setup, struct error *error);
+
+/* to (+)= from */
+void cpu_copy(struct backend *backend, const float *from, float *to, int64_t count, bool add);

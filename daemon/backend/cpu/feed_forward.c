@@ -1,0 +1,225 @@
+/* A layer's network and experts on the CPU, with two barriers.
+ *
+ * First each shard takes its slices through gate and up. Then each worker owns a range of output rows, and takes it
+ * through every slice's down projection in a fixed order, so that no sum depends on the workers. */
+#include <string.h>
+
+#include "daemon/backend/cpu/state.h"
+
+enum { BLOCK_UNITS = INPUT_BLOCK / PRODUCT_ROWS, TASK_OUTPUTS = 1 << 16 };
+
+struct feeding {
+    struct cpu *cpu;
+    const struct feed_forward *job;
+    struct inputs inputs;
+    /* The scratch that no slice has yet. */
+    float *floats;
+    uint8_t *encoded;
+    atomic_int *unfinished;
+};
+
+static struct network_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
+    return cpu->slices + shard * (cpu->d->routing.experts + 1);
+}
+
+/* `weights` are a gate, an up and a down. */
+static void add_slices(struct feeding *f, const struct weight *const *weights, int matrix, int tokens,
+                       const int32_t *token_index, const float *mix) {
+    struct cpu *cpu = f->cpu;
+    const struct plan *plan = cpu->setup.plan;
+    cpu_want_input(cpu, &f->inputs, weights[0]);
+    cpu_want_input(cpu, &f->inputs, weights[1]);
+    for (int shard = 0; shard < cpu->shards; shard++) {
+        const struct piece *gate = plan_pieces(plan, weights[0], matrix) + shard;
+        if (!gate->rows || !gate->cols) continue;
+        struct network_slice *slice = shard_slices(cpu, shard) + cpu->slice_counts[shard]++;
+        *slice =
+            (struct network_slice){.gate = cpu_matrix(cpu, weights[0], gate),
+                                   .up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard),
+                                   .down = cpu_matrix(cpu, weights[2], plan_pieces(plan, weights[2], matrix) + shard),
+                                   .tokens = tokens,
+                                   .token_index = token_index,
+                                   .mix = mix,
+                                   .first_unit = cpu->units[shard],
+                                   .floats = f->floats,
+                                   .form = cpu_input_form(cpu->kernels, weights[2]->type, f->inputs.tokens),
+                                   .encoded = (uint8_t *)f->floats,
+                                   .unfinished = f->unfinished};
+        f->floats += tokens * gate->rows;
+        if (slice->form != INPUT_F32) {
+            slice->encoded = f->encoded;
+            f->encoded += tokens * input_bytes(slice->form, gate->rows);
+        }
+        int64_t units = ceil_div(gate->rows, PRODUCT_ROWS);
+        cpu->units[shard] += units;
+        for (; units > 0; units -= BLOCK_UNITS) atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
+    }
+}
+
+/* Sorts the tokens by their experts. */
+static void add_experts(struct feeding *f) {
+    const struct cpu *cpu = f->cpu;
+    const struct description *d = cpu->d;
+    const struct host_scratch *s = &cpu->scratch;
+    float *routed = cpu->backend.activations.routed;
+    int64_t stride = cpu->extents.routed_stride;
+    memset(s->expert_ends, 0, d->routing.experts * sizeof *s->expert_ends);
+    for (int64_t t = 0; t < f->job->tokens; t++) {
+        const int32_t *choices = routed_choices(d, routed + t * stride);
+        for (int i = 0; i < d->routing.top_k; i++)
+            if (choices[i] >= 0) s->expert_ends[choices[i]]++;
+    }
+    for (int e = 0, first = 0; e < d->routing.experts; e++) {
+        int count = s->expert_ends[e];
+        if (count && expert_home(cpu->setup.plan, d, f->job->layer, e) == DEVICE_HOST)
+            add_slices(f, &d->layer[f->job->layer].of[W_EXPERT_GATE], e, count, s->expert_tokens + first,
+                       s->expert_mix + first);
+        s->expert_ends[e] = first;
+        first += count;
+    }
+    for (int t = 0; t < f->job->tokens; t++) {
+        const int32_t *choices = routed_choices(d, routed + t * stride);
+        for (int i = 0; i < d->routing.top_k; i++) {
+            if (choices[i] < 0) continue;
+            int place = s->expert_ends[choices[i]]++;
+            s->expert_tokens[place] = t;
+            s->expert_mix[place] = routed_mix(d, routed + t * stride)[i];
+        }
+    }
+}
+
+static const void *panels_at(const struct matrix *matrix, int64_t row) {
+    return (const char *)matrix->panels + matrix_bytes(matrix->type, row, matrix->cols);
+}
+
+static struct product rising_product(const struct feeding *f, const struct network_slice *slice, struct matrix matrix,
+                                     int64_t row, int64_t rows, int first_token) {
+    struct product product = cpu_product(f->cpu, &f->inputs, matrix);
+    product.first_row = row;
+    product.rows = rows;
+    product.tokens = (int)min64(HOST_BATCH, slice->tokens - first_token);
+    if (slice->token_index)
+        product.input_index = slice->token_index + first_token;
+    else
+        product.input = product_input(&product, first_token);
+    return product;
+}
+
+/* Rows within one block of 256. Whoever finishes a block encodes it, which saves a barrier. */
+static void rise(const struct feeding *f, const struct network_slice *slice, int64_t row, int64_t rows,
+                 const void *next, float *scratch) {
+    const struct cpu_kernels *kernels = f->cpu->kernels;
+    int64_t width = slice->gate.rows;
+    for (int first = 0; first < slice->tokens; first += HOST_BATCH) {
+        struct product gate = rising_product(f, slice, slice->gate, row, rows, first);
+        struct product up = rising_product(f, slice, slice->up, row, rows, first);
+        gate.output = slice->floats + first * width + row;
+        gate.output_stride = width;
+        gate.next = panels_at(&slice->up, row);
+        up.output = scratch;
+        up.output_stride = rows;
+        up.next = next;
+        kernels->multiply[gate.form](&gate);
+        kernels->multiply[up.form](&up);
+        for (int t = 0; t < gate.tokens; t++) kernels->swiglu(product_output(&gate, t), product_output(&up, t), rows);
+    }
+    int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, PRODUCT_ROWS);
+    if (slice->form == INPUT_F32 ||
+        atomic_fetch_sub_explicit(&slice->unfinished[block], (int)units, memory_order_acq_rel) != units)
+        return;
+    for (int64_t t = 0; t < slice->tokens; t++)
+        kernels->encode[slice->form](slice->floats + t * width + start,
+                                     slice->encoded + t * input_bytes(slice->form, width) +
+                                         input_bytes(slice->form, start),
+                                     min64(INPUT_BLOCK, width - start));
+}
+
+static const struct network_slice *slice_of_unit(const struct network_slice *slice, int64_t unit) {
+    while ((unit - slice->first_unit) * PRODUCT_ROWS >= slice->gate.rows) slice++;
+    return slice;
+}
+
+static void rise_task(void *context, struct task task) {
+    const struct feeding *f = context;
+    const struct network_slice *slice = shard_slices(f->cpu, task.shard);
+    for (int64_t unit = task.first; unit < task.end && !cpu_abandoned(f->cpu);) {
+        slice = slice_of_unit(slice, unit);
+        int64_t row = (unit - slice->first_unit) * PRODUCT_ROWS;
+        int64_t rows =
+            min64(min64((task.end - unit) * PRODUCT_ROWS, INPUT_BLOCK - row % INPUT_BLOCK), slice->gate.rows - row);
+        unit += ceil_div(rows, PRODUCT_ROWS);
+        const struct network_slice *after = unit < task.end ? slice_of_unit(slice, unit) : NULL;
+        const void *next = after ? panels_at(&after->gate, (unit - after->first_unit) * PRODUCT_ROWS) : NULL;
+        rise(f, slice, row, rows, next, worker_scratch(f->cpu, task));
+    }
+}
+
+static float *shard_sum(const struct feeding *f, int64_t shard) {
+    return shard ? f->cpu->scratch.shard_sums + (shard - 1) * f->job->tokens * f->cpu->d->hidden : f->job->out;
+}
+
+/* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
+static void descend_task(void *context, struct task task) {
+    const struct feeding *f = context;
+    const struct cpu *cpu = f->cpu;
+    const struct network_slice *slices = shard_slices(cpu, task.shard);
+    int64_t hidden = cpu->d->hidden, row = task.first * PRODUCT_ROWS,
+            rows = min64(task.end * PRODUCT_ROWS, hidden) - row;
+    float *sums = worker_scratch(cpu, task);
+    memset(sums, 0, f->job->tokens * rows * sizeof *sums);
+    for (int i = 0, count = cpu->slice_counts[task.shard]; i < count && !cpu_abandoned(cpu); i++) {
+        const struct network_slice *slice = &slices[i];
+        cpu->kernels->multiply[slice->form](
+            &(struct product){.matrix = slice->down,
+                              .first_row = row,
+                              .rows = rows,
+                              .tokens = slice->tokens,
+                              .form = slice->form,
+                              .input = slice->encoded,
+                              .input_stride = input_bytes(slice->form, slice->down.cols),
+                              .output = sums,
+                              .output_stride = rows,
+                              .output_index = slice->token_index,
+                              .mix = slice->mix,
+                              .scale = cpu->d->residual_scale,
+                              .add = true,
+                              .next = i + 1 < count ? panels_at(&slice[1].down, row) : NULL});
+    }
+    for (int64_t t = 0; t < f->job->tokens; t++) {
+        float *out = shard_sum(f, task.shard) + t * hidden + row;
+        if (f->job->add && task.shard == 0)
+            cpu->kernels->accumulate(sums + t * rows, 1, out, rows);
+        else
+            memcpy(out, sums + t * rows, rows * sizeof *out);
+    }
+}
+
+void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct weight *const *weights = cpu->d->layer[job->layer].of;
+    int64_t hidden = cpu->d->hidden;
+    struct feeding f = {.cpu = cpu,
+                        .job = job,
+                        .inputs = {.rows = backend->activations.routed,
+                                   .stride = cpu->extents.routed_stride,
+                                   .cols = hidden,
+                                   .tokens = job->tokens},
+                        .floats = cpu->scratch.intermediates,
+                        .encoded = cpu->scratch.encoded_intermediates,
+                        .unfinished = cpu->scratch.unfinished};
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = cpu->slice_counts[shard] = 0;
+    if (job->network && weights[W_GATE]) add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL, NULL);
+    if (weights[W_ROUTER]) add_experts(&f);
+    if (f.floats == cpu->scratch.intermediates) {
+        if (!job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
+        return;
+    }
+    cpu_encode_inputs(cpu, &f.inputs);
+    pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / job->tokens / 4), rise_task, &f);
+
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, PRODUCT_ROWS);
+    int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / job->tokens / PRODUCT_ROWS;
+    pool_run_shards(cpu->pool, cpu->units, max64(fitting, 2), descend_task, &f);
+    for (int shard = 1; shard < cpu->shards; shard++)
+        cpu_copy(backend, shard_sum(&f, shard), job->out, job->tokens * hidden, true);
+}

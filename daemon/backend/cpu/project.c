@@ -1,0 +1,167 @@
+/* Matrix products on the CPU: encoding their inputs once, and sharing out their rows. */
+#include "daemon/backend/cpu/state.h"
+
+/* The most rows times tokens in one task, so that the last tasks of a long prefill end together. */
+enum { TASK_OUTPUTS = 1 << 17 };
+
+void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight) {
+    inputs->wanted[cpu_input_form(cpu->kernels, weight->type, inputs->tokens)] = true;
+}
+
+struct encoding {
+    const struct cpu *cpu;
+    const struct inputs *inputs;
+};
+
+static void encode_task(void *context, struct task task) {
+    const struct cpu *cpu = ((const struct encoding *)context)->cpu;
+    const struct inputs *in = ((const struct encoding *)context)->inputs;
+    for (int64_t t = task.first; t < task.end; t++) {
+        const float *row = in->rows + t * in->stride;
+        if (in->norm) {
+            float *normed = in->wanted[INPUT_F32] ? (float *)cpu->scratch.inputs[INPUT_F32] + t * in->cols
+                                                  : worker_scratch(cpu, task);
+            cpu->kernels->rms_norm(row, in->norm, in->epsilon, normed, in->cols);
+            row = normed;
+        }
+        for (int form = INPUT_F32 + 1; form < INPUT_FORM_COUNT; form++)
+            if (in->wanted[form])
+                cpu->kernels->encode[form](row, (char *)cpu->scratch.inputs[form] + t * input_bytes(form, in->cols),
+                                           in->cols);
+    }
+}
+
+void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs) {
+    if (inputs->norm || inputs->wanted[INPUT_BF16] || inputs->wanted[INPUT_NARROW] || inputs->wanted[INPUT_WIDE])
+        cpu_for_rows(cpu, inputs->tokens, inputs->cols, encode_task, &(struct encoding){cpu, inputs});
+}
+
+struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix) {
+    enum input_form form = cpu_input_form(cpu->kernels, matrix.type, inputs->tokens);
+    bool in_place = form == INPUT_F32 && !inputs->norm;
+    return (struct product){.matrix = matrix,
+                            .rows = matrix.rows,
+                            .tokens = inputs->tokens,
+                            .form = form,
+                            .input = in_place ? inputs->rows : cpu->scratch.inputs[form],
+                            .input_stride = input_bytes(form, in_place ? inputs->stride : inputs->cols),
+                            .scale = 1};
+}
+
+struct projecting {
+    const struct cpu *cpu;
+    const struct projection *projection;
+    struct inputs inputs;
+};
+
+static const struct piece *target_piece(const struct cpu *cpu, const struct projection_target *target, int shard) {
+    return plan_pieces(cpu->setup.plan, target->weight, 0) + shard;
+}
+
+/* A unit is PRODUCT_ROWS rows, and a shard's units run through its piece of each target in turn. */
+static void project_task(void *context, struct task task) {
+    const struct projecting *job = context;
+    const struct cpu *cpu = job->cpu;
+    int64_t start = 0;
+    for (int i = 0; i < job->projection->count && !cpu_abandoned(cpu); i++) {
+        const struct projection_target *target = &job->projection->target[i];
+        const struct piece *piece = target_piece(cpu, target, task.shard);
+        struct product product = cpu_product(cpu, &job->inputs, cpu_matrix(cpu, target->weight, piece));
+        product.first_row = max64(task.first - start, 0) * PRODUCT_ROWS;
+        product.rows = min64((task.end - start) * PRODUCT_ROWS, piece->rows) - product.first_row;
+        start += ceil_div(piece->rows, PRODUCT_ROWS);
+        if (product.rows <= 0) continue;
+        int64_t row = piece->first_row + product.first_row;
+        product.output = target->out + row;
+        product.output_stride = target->stride;
+        product.scale = job->projection->scale;
+        product.add = job->projection->add;
+        cpu->kernels->multiply[product.form](&product);
+        for (int t = 0; target->bias && t < product.tokens; t++)
+            cpu->kernels->accumulate(cpu_vector(cpu, target->bias) + row, product.scale, product_output(&product, t),
+                                     product.rows);
+    }
+}
+
+void cpu_project(struct backend *backend, const struct projection *p) {
+    struct cpu *cpu = cpu_of(backend);
+    struct projecting job = {cpu, p,
+                             (struct inputs){.rows = p->input,
+                                             .stride = p->input_stride,
+                                             .cols = p->target[0].weight->cols,
+                                             .tokens = p->tokens,
+                                             .norm = cpu_vector(cpu, p->norm),
+                                             .epsilon = p->epsilon}};
+    for (int i = 0; i < p->count; i++) cpu_want_input(cpu, &job.inputs, p->target[i].weight);
+    cpu_encode_inputs(cpu, &job.inputs);
+    for (int shard = 0; shard < cpu->shards; shard++) {
+        cpu->units[shard] = 0;
+        for (int i = 0; i < p->count; i++)
+            cpu->units[shard] += ceil_div(target_piece(cpu, &p->target[i], shard)->rows, PRODUCT_ROWS);
+    }
+    pool_run_shards(cpu->pool, cpu->units, TASK_OUTPUTS / PRODUCT_ROWS / p->tokens, project_task, &job);
+}
+
+static int head_shard(const struct cpu *cpu, const struct weight *weight, int head) {
+    const struct piece *pieces = plan_pieces(cpu->setup.plan, weight, head);
+    int shard = 0;
+    while (!pieces[shard].rows || !pieces[shard].cols) shard++;
+    return shard;
+}
+
+struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head) {
+    return cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, head) + head_shard(cpu, weight, head));
+}
+
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t most, task_function function, void *context) {
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = 0;
+    for (int head = 0; head < cpu->d->heads; head++) {
+        int64_t shard = head_shard(cpu, weight, head);
+        cpu->heads[shard * cpu->d->heads + cpu->units[shard]++] = head;
+    }
+    pool_run_shards(cpu->pool, cpu->units, most, function, context);
+}
+
+struct head_projecting {
+    const struct cpu *cpu;
+    const struct weight *weight;
+    struct head_rows in, out;
+    int tokens;
+};
+
+static void project_heads_task(void *context, struct task task) {
+    const struct head_projecting *job = context;
+    const struct cpu *cpu = job->cpu;
+    enum input_form form = cpu_input_form(cpu->kernels, job->weight->type, job->tokens);
+    int64_t cols = job->weight->cols, stride = input_bytes(form, cols);
+    char *encoded = (char *)worker_scratch(cpu, task);
+    for (int64_t unit = task.first; unit < task.end; unit++) {
+        int head = cpu_task_head(cpu, task, unit);
+        const void *next =
+            unit + 1 < task.end ? cpu_head_matrix(cpu, job->weight, cpu_task_head(cpu, task, unit + 1)).panels : NULL;
+        for (int64_t first = 0; first < job->tokens; first += HOST_BATCH) {
+            int tokens = (int)min64(HOST_BATCH, job->tokens - first);
+            const float *rows = job->in.values + first * job->in.token_stride + head * job->in.head_stride;
+            for (int64_t t = 0; t < tokens; t++)
+                cpu->kernels->encode[form](rows + t * job->in.token_stride, encoded + t * stride, cols);
+            cpu->kernels->multiply[form](&(struct product){.matrix = cpu_head_matrix(cpu, job->weight, head),
+                                                           .rows = job->weight->rows,
+                                                           .tokens = tokens,
+                                                           .form = form,
+                                                           .input = encoded,
+                                                           .input_stride = stride,
+                                                           .output = job->out.values + first * job->out.token_stride +
+                                                                     head * job->out.head_stride,
+                                                           .output_stride = job->out.token_stride,
+                                                           .scale = 1,
+                                                           .next = next});
+        }
+    }
+}
+
+void cpu_project_heads(struct backend *backend, const struct weight *weight, struct head_rows in, struct head_rows out,
+                       int tokens) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_heads(cpu, weight, cpu->d->heads, project_heads_task,
+                  &(struct head_projecting){cpu, weight, in, out, tokens});
+}

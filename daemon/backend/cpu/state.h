@@ -1,0 +1,102 @@
+/* What the CPU backend's operations share. */
+#pragma once
+
+#include "daemon/backend/cpu/cpu.h"
+#include "daemon/backend/cpu/pool.h"
+#include "daemon/placement/host_scratch.h"
+
+/* One shard's slice of a network or an expert, with the tokens that go through it. */
+struct network_slice {
+    struct matrix gate, up, down;
+    int tokens;
+    const int32_t *token_index; /* NULL for all of the pass's */
+    const float *mix;
+    int64_t first_unit; /* among the shard's */
+    float *floats;      /* [tokens][gate.rows] */
+    enum input_form form;
+    uint8_t *encoded; /* the same in down's form */
+    atomic_int *unfinished;
+};
+
+/* Consecutive tokens of one sequence, which attend in one task. */
+struct query_block {
+    int first, count;
+};
+
+struct cpu {
+    struct backend backend;
+    struct cpu_setup setup;
+    const struct description *d;
+    const struct cpu_kernels *kernels;
+    int shards;
+    struct pool *pool;
+    struct extents extents;
+    struct host_scratch scratch;
+    const struct step *step;
+
+    void *memory; /* the workspace and the cache */
+    int64_t memory_bytes;
+    uint16_t **cache;             /* [layers] */
+    uint64_t *counts;             /* [layers][experts] */
+    int64_t *units;               /* [shards] */
+    int *heads;                   /* [shards][heads] */
+    struct query_block *blocks;   /* [slice] */
+    struct network_slice *slices; /* [shards][experts + 1] */
+    int *slice_counts;            /* [shards] */
+};
+
+static inline struct cpu *cpu_of(struct backend *backend) {
+    return (struct cpu *)backend;
+}
+
+static inline float *worker_scratch(const struct cpu *cpu, struct task task) {
+    return cpu->scratch.of_workers + task.worker * cpu->scratch.worker_floats;
+}
+
+static inline bool cpu_abandoned(const struct cpu *cpu) {
+    return atomic_load_explicit(cpu->setup.abandon, memory_order_relaxed);
+}
+
+static inline struct matrix cpu_matrix(const struct cpu *cpu, const struct weight *weight, const struct piece *piece) {
+    return (struct matrix){(const char *)cpu->setup.weights + piece->offset, weight->type, piece->rows, piece->cols};
+}
+
+static inline const float *cpu_vector(const struct cpu *cpu, const struct weight *weight) {
+    return weight ? cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, 0)).panels : NULL;
+}
+
+/* Shares out rows of about `width` values, unless they are too few to be worth a barrier. */
+void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context);
+
+/* Rows of activations on their way into products. */
+struct inputs {
+    const float *rows;
+    int64_t stride, cols;
+    int tokens;
+    const float *norm; /* optional */
+    float epsilon;
+    bool wanted[INPUT_FORM_COUNT];
+};
+
+void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight);
+/* Writes the wanted forms to scratch.inputs. */
+void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs);
+/* A product of all of the matrix and all of the inputs, which lacks only its output. */
+struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix);
+
+/* One head's matrix, from whichever shard has it. */
+struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head);
+/* Runs each head on the shard that has its matrix. cpu_task_head tells which head a unit is. */
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t most, task_function function, void *context);
+
+static inline int cpu_task_head(const struct cpu *cpu, struct task task, int64_t unit) {
+    return cpu->heads[(int64_t)task.shard * cpu->d->heads + unit];
+}
+
+void cpu_project(struct backend *backend, const struct projection *projection);
+void cpu_project_heads(struct backend *backend, const struct weight *weight, struct head_rows in, struct head_rows out,
+                       int tokens);
+void cpu_store_keys(struct backend *backend, int layer, struct token_range range);
+void cpu_attend(struct backend *backend, int layer, struct token_range range);
+void cpu_attend_expanded(struct backend *backend, int layer, struct token_range range);
+void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);

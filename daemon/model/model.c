@@ -1,0 +1,108 @@
+/* Setting a model up on its devices, and taking it down. */
+#include <stdlib.h>
+
+#include "daemon/model/state.h"
+#include "proto/support/log.h"
+
+static bool find_expert_homes(struct model *model, struct error *error) {
+    const struct description *d = model->d;
+    model->expert_homes = calloc(d->layers, sizeof *model->expert_homes);
+    if (!model->expert_homes) return fail_memory(error);
+    for (int layer = 0; layer < d->layers; layer++)
+        for (int e = 0; d->layer[layer].of[W_ROUTER] && e < d->routing.experts; e++)
+            model->expert_homes[layer] |= 1U << expert_home(model->plan, d, layer, e);
+    return true;
+}
+
+static bool create_gpus(struct model *model, struct error *error) {
+    const struct plan *plan = model->plan;
+    if (plan->devices == 1) return true;
+    model->gpu = gpu_module();
+    for (int gpu = 1, used = 0; gpu < plan->devices; gpu++) {
+        if (!plan_uses(plan, gpu)) continue;
+        model->cards[used++] = model->backend[gpu] =
+            model->gpu->create(model->d, plan, gpu, model->setup.host_weights, error);
+        if (!model->backend[gpu]) return false;
+    }
+    int64_t message_bytes = plan->capacity.chunk * model->extents.routed_stride * 4;
+    for (int device = 0; device < plan->devices; device++) {
+        model->outbox[device] = model->gpu->pin((int64_t)sizeof(struct mailbox) + message_bytes, error);
+        if (!model->outbox[device]) return false;
+    }
+    if (plan->head == DEVICE_HOST) return true;
+    model->exported_logits = model->gpu->pin(model->extents.logit_rows * model->d->vocabulary * 4, error);
+    return model->exported_logits;
+}
+
+static bool create_host(struct model *model, struct error *error) {
+    const struct model_setup *s = &model->setup;
+    model->backend[DEVICE_HOST] = cpu_create(
+        &(struct cpu_setup){s->description, s->plan, s->workers, s->kernels, s->host_weights, &model->failed}, error);
+    return model->backend[DEVICE_HOST];
+}
+
+struct model *model_create(const struct model_setup *setup, struct error *error) {
+    struct model *model = calloc(1, sizeof *model);
+    if (!model) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    model->setup = *setup;
+    model->d = setup->description;
+    model->plan = setup->plan;
+    model->extents = workspace_extents(model->d, &model->plan->capacity);
+    /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
+    if (step_take_memory(model, error) && find_expert_homes(model, error) && create_gpus(model, error) &&
+        create_host(model, error))
+        return model;
+    model_destroy(model);
+    return NULL;
+}
+
+void model_destroy(struct model *model) {
+    if (!model) return;
+    transfer_release(model);
+    for (int device = 0; device < model->plan->devices; device++)
+        if (model->backend[device]) model->backend[device]->operations->destroy(model->backend[device]);
+    for (int device = 0; device < model->plan->devices; device++)
+        if (model->outbox[device]) model->gpu->unpin(model->outbox[device]);
+    if (model->exported_logits) model->gpu->unpin(model->exported_logits);
+    if (model->registered) model->gpu->unregister_store(model->setup.host_weights);
+    free(model->expert_homes);
+    free(model->step_memory);
+    free(model);
+}
+
+bool model_upload(struct model *model, int device, int64_t offset, const void *bytes, int64_t size,
+                  struct error *error) {
+    return model->gpu->upload(model->backend[device], offset, bytes, size, error);
+}
+
+bool model_prepare(struct model *model, struct error *error) {
+    const struct plan *plan = model->plan;
+    bool streams = false;
+    for (int layer = 0; layer < model->d->layers; layer++)
+        streams |= plan->layer[layer].prefill != DEVICE_HOST && model->expert_homes[layer] & 1U << DEVICE_HOST;
+    if (streams) {
+        const struct shard_plan *last = &plan->shard[plan->shards - 1];
+        struct error why;
+        model->registered = model->gpu->register_store(model->setup.host_weights, last->offset + last->size, &why);
+        if (!model->registered) log_warning("%s; long prompts will be slower", why.message);
+    }
+    for (struct backend **card = model->cards; *card; card++)
+        if (!model->gpu->finish(*card, error)) return false;
+    return true;
+}
+
+void model_interrupt(struct model *model) {
+    atomic_store(&model->failed, true);
+}
+
+bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
+    for (int device = 0; device < model->plan->devices; device++) {
+        if (!model->backend[device]) continue;
+        model->backend[device]->operations->take_counts(model->backend[device], counts);
+        if (device != DEVICE_HOST && !model->gpu->finish(model->backend[device], error)) return false;
+    }
+    return true;
+}

@@ -1,0 +1,72 @@
+/* What the parts of the forward pass share. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/backend/cpu/cpu.h"
+#include "daemon/backend/gpu.h"
+#include "daemon/model/model.h"
+
+struct model {
+    struct model_setup setup;
+    const struct description *d;
+    const struct plan *plan;
+    struct extents extents;
+    struct backend *backend[MAX_DEVICES]; /* NULL for a card that the plan does not use */
+    struct backend *cards[MAX_GPUS + 1];  /* the GPUs' backends, and then NULL */
+    unsigned *expert_homes;               /* [layers]: a bit for each device that has routed experts */
+
+    const struct gpu_module *gpu;        /* NULL without GPUs */
+    struct mailbox *outbox[MAX_DEVICES]; /* pinned */
+    float *exported_logits;              /* pinned, if the head is on a GPU */
+    bool registered;                     /* the store is pinned */
+    bool recorded[GPU_FEW_TOKENS + 1];   /* by the step's tokens */
+
+    struct step step;
+    void *step_memory;
+    int32_t *token, *position, *first_page, *output_row, *pages; /* the step's arrays, to write */
+    float *turns;
+    int32_t *token_counts, *streamed; /* [experts] */
+
+    /* The pass in progress. */
+    unsigned running; /* a bit for each device whose operations run; the others' are being, or have been, recorded */
+    int device;       /* where the residual stream is */
+    int rows;         /* in it */
+    int messages;
+    bool deferring; /* the host has experts of the last layer to finish */
+    int first_logit, logit_count;
+
+    atomic_bool failed; /* or interrupted */
+    struct error error; /* set by the pass's own thread */
+};
+
+static inline bool device_runs(const struct model *model, int device) {
+    return model->running >> device & 1 && model->backend[device];
+}
+
+#define RUN(model, device, operation, ...)                                                                             \
+    (device_runs(model, device)                                                                                        \
+         ? (model)->backend[device]->operations->operation((model)->backend[device], ##__VA_ARGS__)                    \
+         : (void)0)
+
+static inline const struct activations *activations_on(const struct model *model, int device) {
+    return &model->backend[device]->activations;
+}
+
+/* step.c */
+bool step_take_memory(struct model *model, struct error *error);
+void step_fill(struct model *model, const struct batch_sequence *sequences, int count);
+
+/* transfer.c. A device's outbox holds one message; the pass sends its next only after every reader has answered. */
+struct message transfer_send(struct model *model, int device, const float *from, int64_t floats);
+void transfer_receive(struct model *model, int device, struct message message, float *to, bool add);
+/* Takes the residual stream to a device. */
+void transfer_hidden(struct model *model, int device);
+/* Ends every wait that a GPU is in or has queued. */
+void transfer_release(struct model *model);
+
+/* attention.c. Only the rows from `first_wanted` on get their result; all go to the cache. */
+void attention_block(struct model *model, int layer, int first_wanted);
+
+/* experts.c */
+void feed_forward_block(struct model *model, int layer);

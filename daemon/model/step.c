@@ -1,0 +1,56 @@
+/* From a batch of sequences to one step: a row for each token. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/model/state.h"
+
+static int64_t lay_out(struct model *model) {
+    struct arena arena = {.base = model->step_memory};
+    int64_t row_bytes = (int64_t)model->plan->capacity.chunk * 4, expert_bytes = (int64_t)model->d->routing.experts * 4;
+    struct step *step = &model->step;
+    step->token = model->token = arena_take(&arena, row_bytes);
+    step->position = model->position = arena_take(&arena, row_bytes);
+    step->first_page = model->first_page = arena_take(&arena, row_bytes);
+    step->output_row = model->output_row = arena_take(&arena, row_bytes);
+    step->turns = model->turns = arena_take(&arena, row_bytes * model->d->rope.dims);
+    step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
+    model->token_counts = arena_take(&arena, expert_bytes);
+    model->streamed = arena_take(&arena, expert_bytes);
+    return arena.used;
+}
+
+bool step_take_memory(struct model *model, struct error *error) {
+    model->step_memory = calloc(lay_out(model), 1);
+    if (!model->step_memory) return fail_memory(error);
+    lay_out(model);
+    return true;
+}
+
+/* The angle is rounded to a float first, as transformers rounds it. */
+static void fill_turns(const struct rope *rope, int position, float *turns) {
+    for (int i = 0, pairs = rope->dims / 2; i < pairs; i++) {
+        float angle = (float)position * rope->frequencies[i];
+        turns[i] = cosf(angle) * rope->amplitude;
+        turns[pairs + i] = sinf(angle) * rope->amplitude;
+    }
+}
+
+void step_fill(struct model *model, const struct batch_sequence *sequences, int count) {
+    struct step *step = &model->step;
+    step->tokens = step->outputs = step->page_count = 0;
+    step->ticket += model->messages;
+    for (const struct batch_sequence *s = sequences; s < sequences + count; s++) {
+        for (int i = 0; i < s->count; i++) {
+            int row = step->tokens++;
+            model->token[row] = s->tokens[i];
+            model->position[row] = s->position + i;
+            model->first_page[row] = step->page_count;
+            fill_turns(&model->d->rope, s->position + i, model->turns + (int64_t)row * model->d->rope.dims);
+            if (i >= s->count - s->outputs) model->output_row[step->outputs++] = row;
+        }
+        int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
+        memcpy(model->pages + step->page_count, s->pages, pages * sizeof *s->pages);
+        step->page_count += pages;
+    }
+}

@@ -1,0 +1,62 @@
+/* Messages between devices, through outboxes in pinned host memory. No card needs access to another. */
+#include <time.h>
+
+#include "daemon/backend/cpu/pool.h"
+#include "daemon/model/state.h"
+#include "proto/support/clock.h"
+
+/* A decode step's waits are shorter than this, and spin throughout. */
+#define SPIN_SECONDS 0.003
+
+static void post(struct mailbox *mailbox, uint64_t ticket) {
+    __atomic_store_n(&mailbox->ticket, ticket, __ATOMIC_RELEASE);
+}
+
+struct message transfer_send(struct model *model, int device, const float *from, int64_t floats) {
+    struct message message = {model->outbox[device], ++model->messages, floats};
+    if (!device_runs(model, device)) return message;
+    if (device != DEVICE_HOST) {
+        model->gpu->send(model->backend[device], message, from);
+        return message;
+    }
+    cpu_copy(model->backend[device], from, mailbox_floats(message.mailbox), floats, false);
+    post(message.mailbox, model->step.ticket + message.number);
+    return message;
+}
+
+static bool await(struct model *model, struct message message) {
+    uint64_t ticket = model->step.ticket + message.number;
+    double start = clock_seconds();
+    for (unsigned turn = 1; __atomic_load_n(&message.mailbox->ticket, __ATOMIC_ACQUIRE) < ticket; turn++) {
+        spin_pause();
+        if (turn % 64 || clock_seconds() - start < SPIN_SECONDS) continue;
+        for (struct backend **card = model->cards; *card; card++)
+            if (!model->gpu->check(*card, &model->error)) atomic_store(&model->failed, true);
+        if (atomic_load(&model->failed)) return false;
+        nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+    }
+    return true;
+}
+
+void transfer_receive(struct model *model, int device, struct message message, float *to, bool add) {
+    if (!device_runs(model, device)) return;
+    if (device != DEVICE_HOST)
+        model->gpu->receive(model->backend[device], message, to, add);
+    else if (await(model, message))
+        cpu_copy(model->backend[device], mailbox_floats(message.mailbox), to, message.floats, add);
+    else
+        model->running = 0;
+}
+
+void transfer_hidden(struct model *model, int device) {
+    if (device == model->device) return;
+    struct message message = transfer_send(model, model->device, activations_on(model, model->device)->hidden,
+                                           model->rows * model->d->hidden);
+    transfer_receive(model, device, message, activations_on(model, device)->hidden, false);
+    model->device = device;
+}
+
+void transfer_release(struct model *model) {
+    for (int device = 0; device < model->plan->devices; device++)
+        if (model->outbox[device]) post(model->outbox[device], UINT64_MAX);
+}

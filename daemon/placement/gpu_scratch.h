@@ -1,0 +1,24 @@
+/* The CUDA backend's private buffers. */
+#pragma once
+
+#include "daemon/placement/workspace.h"
+#include "kernels/cuda/types.h"
+
+struct gpu_scratch {
+    int64_t step_bytes;
+    void *step; /* the pass's tokens, positions and page tables */
+
+    struct gpu_inputs inputs, intermediates;
+    int64_t round_rows;    /* pairs of a token and an expert that are computed together */
+    float *gates, *ups;    /* of a network's tokens, or of a round */
+    float *expert_outputs; /* [round_rows][hidden] */
+    struct gpu_groups groups;
+    struct gpu_expert *experts; /* [layers + 1][experts]; the last are those being streamed */
+    unsigned long long *counts; /* [layers][experts] */
+
+    int64_t span_rows;
+    float *span_outputs, *span_log_sums; /* [span_rows][head_output] and [span_rows] */
+};
+
+void workspace_take_gpu_scratch(struct arena *arena, const struct description *description,
+                                const struct capacity *capacity, struct gpu_scratch *scratch);

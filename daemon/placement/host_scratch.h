@@ -1,0 +1,36 @@
+/* The CPU backend's private buffers. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/placement/workspace.h"
+#include "kernels/cpu/input.h"
+
+enum {
+    HOST_SPANS = 64,        /* spans of keys, over all the tokens of one attention */
+    HOST_EXPAND_KEYS = 512, /* MLA keys that are expanded together */
+    HOST_BATCH = 192,       /* tokens in one product that a worker keeps to itself */
+};
+
+struct host_scratch {
+    void *inputs[INPUT_FORM_COUNT]; /* a product's rows in each form */
+    float *shard_sums;              /* [shards - 1][chunk][hidden] */
+
+    float *intermediates; /* what every network and expert of a layer gives its down projection */
+    void *encoded_intermediates;
+    atomic_int *unfinished; /* for each 256 rows of each of their slices */
+    int32_t *expert_ends;   /* [experts] */
+    int32_t *expert_tokens; /* [chunk * top_k], sorted by expert */
+    float *expert_mix;      /* likewise */
+
+    float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
+    float *span_log_sums; /* [HOST_SPANS or slice][heads] */
+    float *expanding;     /* [HOST_EXPAND_KEYS][kv_rank] */
+
+    int64_t worker_floats;
+    float *of_workers; /* [threads][worker_floats] */
+};
+
+void workspace_take_host_scratch(struct arena *arena, const struct description *description,
+                                 const struct capacity *capacity, int shards, int threads,
+                                 struct host_scratch *scratch);

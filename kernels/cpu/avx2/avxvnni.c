@@ -1,0 +1,10 @@
+/* The quantised products with AVX-VNNI. */
+#define LANES 8
+#define ISA avxvnni
+#define VNNI 1
+
+#include "kernels/cpu/vector/multiply_quantised.h"
+
+void install_avxvnni(struct cpu_kernels *table) {
+    install_quantised(table);
+}

@@ -1,0 +1,28 @@
+/* The product of BF16 weights and BF16 inputs, with AVX-512 BF16. */
+#define LANES 16
+#define ISA avx512_bf16
+#define VNNI 1
+#define BF16_DOT
+
+#include "kernels/cpu/vector/multiply_float.h"
+
+#ifdef KMOE_SIMDE
+typedef simde__m512bh x86_bfloats;
+#else
+typedef __m512bh x86_bfloats;
+#endif
+
+INLINE vfloat dot_bfloats(vfloat sum, vuint a, vuint b) {
+    return (vfloat)X86(dpbf16_ps)((x86_floats)sum, (x86_bfloats)a, (x86_bfloats)b);
+}
+
+static void KERNEL(encode_bf16)(const float *values, void *out, int64_t count) {
+    uint16_t *bfloats = out;
+    for (int64_t i = 0; i < count; i++) bfloats[i] = float_to_bfloat(values[i]);
+    if (count % 2) bfloats[count] = 0;
+}
+
+void install_avx512_bf16(struct cpu_kernels *table) {
+    table->encode[INPUT_BF16] = KERNEL(encode_bf16);
+    table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
+}

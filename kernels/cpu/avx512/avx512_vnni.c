@@ -1,0 +1,10 @@
+/* The quantised products with AVX-512 VNNI. */
+#define LANES 16
+#define ISA avx512_vnni
+#define VNNI 1
+
+#include "kernels/cpu/vector/multiply_quantised.h"
+
+void install_avx512_vnni(struct cpu_kernels *table) {
+    install_quantised(table);
+}

@@ -1,0 +1,57 @@
+/* Choosing one token's experts on the CPU. */
+#include "kernels/cpu/route.h"
+
+#include <float.h>
+#include <math.h>
+
+static void score(const struct cpu_kernels *kernels, const struct routing *routing, float *logits) {
+    if (routing->scoring == SCORING_SIGMOID) {
+        for (int e = 0; e < routing->experts; e++) logits[e] = 1 / (1 + expf(-logits[e]));
+        return;
+    }
+    float sum = kernels->exp_sum(logits, kernels->maximum(logits, routing->experts), 1, logits, routing->experts);
+    for (int e = 0; e < routing->experts; e++) logits[e] /= sum;
+}
+
+static float group_merit(const float *merits, int count, enum group_scoring scoring) {
+    float best = -INFINITY, second = -INFINITY;
+    for (int e = 0; e < count; e++) {
+        if (merits[e] > second) second = merits[e] > best ? best : merits[e];
+        if (merits[e] > best) best = merits[e];
+    }
+    return scoring == GROUP_BY_BEST_TWO && count > 1 ? best + second : best;
+}
+
+static void strike_out_losing_groups(const struct routing *routing, float *merits, float *of_group) {
+    int size = routing->experts / routing->groups;
+    for (int64_t g = 0; g < routing->groups; g++)
+        of_group[g] = group_merit(merits + g * size, size, routing->group_scoring);
+    for (int g = 0; g < routing->groups; g++) {
+        int ahead = 0;
+        for (int other = 0; other < routing->groups; other++)
+            ahead += of_group[other] > of_group[g] || (of_group[other] == of_group[g] && other < g);
+        for (int e = 0; ahead >= routing->top_groups && e < size; e++) merits[g * size + e] = -INFINITY;
+    }
+}
+
+void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
+               float *scratch, int32_t *chosen, float *mix) {
+    score(kernels, routing, logits);
+    float *merits = scratch;
+    for (int e = 0; e < routing->experts; e++) {
+        float merit = bias ? logits[e] + bias[e] : logits[e];
+        merits[e] = merit > -FLT_MAX ? merit : -FLT_MAX;
+    }
+    if (routing->groups > 1) strike_out_losing_groups(routing, merits, scratch + routing->experts);
+
+    for (int e = 0; e < routing->experts; e++) {
+        int place = (int)min64(e, routing->top_k);
+        for (; place > 0 && merits[e] > merits[chosen[place - 1]]; place--)
+            if (place < routing->top_k) chosen[place] = chosen[place - 1];
+        if (place < routing->top_k) chosen[place] = e;
+    }
+    float sum = 1e-20F;
+    for (int i = 0; i < routing->top_k; i++) sum += logits[chosen[i]];
+    for (int i = 0; i < routing->top_k; i++)
+        mix[i] = logits[chosen[i]] / (routing->normalize ? sum : 1) * routing->scale;
+}

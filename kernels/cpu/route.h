@@ -1,0 +1,10 @@
+/* Choosing one token's experts on the CPU. */
+#pragma once
+
+#include "kernels/cpu/dispatch.h"
+#include "kernels/routing.h"
+
+/* Turns logits [experts] into scores in place, and writes the top_k experts, best first, with their mixing weights.
+ * `bias` may be NULL. `scratch` holds experts + groups floats. NaN logits give valid experts and NaN weights. */
+void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
+               float *scratch, int32_t *chosen, float *mix);

@@ -1,0 +1,169 @@
+/* The reference kernels: plain loops that say what every faster kernel must compute. */
+#include "kernels/cpu/install.h"
+#include "kernels/formats/half.h"
+#include "kernels/formats/layout.h"
+
+static float maximum_scalar(const float *values, int64_t count) {
+    float largest = -INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        if (isnan(values[i])) return NAN;
+        if (values[i] > largest) largest = values[i];
+    }
+    return largest;
+}
+
+static float exp_sum_scalar(const float *values, float shift, float scale, float *out, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += out[i] = expf((values[i] - shift) * scale);
+    return (float)sum;
+}
+
+static void rms_norm_scalar(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+    double squares = 0;
+    for (int64_t i = 0; i < count; i++) squares += (double)values[i] * values[i];
+    float factor = 1 / sqrtf((float)(squares / (double)count) + epsilon);
+    for (int64_t i = 0; i < count; i++) out[i] = values[i] * factor * weights[i];
+}
+
+static void swiglu_scalar(float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+}
+
+static void accumulate_scalar(const float *values, float factor, float *out, int64_t count) {
+    for (int64_t i = 0; i < count; i++) out[i] += values[i] * factor;
+}
+
+static void rotate_scalar(float *values, const float *turns, int64_t pairs, bool interleaved) {
+    for (int64_t i = 0; i < pairs; i++) {
+        float *x = interleaved ? values + 2 * i : values + i, *y = interleaved ? x + 1 : x + pairs;
+        float cosine = turns[i], sine = turns[pairs + i], turned = *x * cosine - *y * sine;
+        *y = *x * sine + *y * cosine;
+        *x = turned;
+    }
+}
+
+static void to_half_scalar(const float *values, uint16_t *out, int64_t count) {
+    format_of(TYPE_F16)->encode(values, out, count);
+}
+
+static void from_half_scalar(const uint16_t *values, float *out, int64_t count) {
+    format_of(TYPE_F16)->decode(values, out, count);
+}
+
+static void encode_f32_scalar(const float *values, void *out, int64_t count) {
+    format_of(TYPE_F32)->encode(values, out, count);
+}
+
+static void encode_bf16_scalar(const float *values, void *out, int64_t count) {
+    format_of(TYPE_BF16)->encode(values, out, count);
+    if (count % 2) ((uint16_t *)out)[count] = 0;
+}
+
+/* Returns the scale. */
+static float quantise(const float *values, int8_t *levels, int count) {
+    uint32_t bits = 0;
+    for (int i = 0; i < count; i++) bits = (uint32_t)max64(bits, float_bits(fabsf(values[i])));
+    float largest = float_from_bits(bits);
+    bool usable = largest > 1e-30F && isfinite(largest);
+    for (int i = 0; i < count; i++) levels[i] = (int8_t)(usable ? lrintf(values[i] * (127 / largest)) : 0);
+    return largest / 127;
+}
+
+static int sum_levels(const int8_t *levels, int count) {
+    int sum = 0;
+    for (int i = 0; i < count; i++) sum += levels[i];
+    return sum;
+}
+
+static void encode_narrow_scalar(const float *values, void *out, int64_t count) {
+    for (int64_t group = 0; group < count / 32; group++) {
+        struct narrow_input *block = (struct narrow_input *)out + group / 8;
+        int64_t g = group % 8;
+        block->scales[g] = quantise(values + 32 * group, block->levels + 32 * g, 32);
+        block->sums[g] = block->scales[g] * (float)sum_levels(block->levels + 32 * g, 32);
+    }
+}
+
+static void encode_wide_scalar(const float *values, void *out, int64_t count) {
+    for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
+        block->scale = quantise(values, block->levels, INPUT_BLOCK);
+        for (int64_t i = 0; i < 16; i++)
+            block->sums_of_16[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 16 * i, 16);
+        for (int64_t i = 0; i < 8; i++)
+            block->sums_of_32[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 32 * i, 32);
+    }
+}
+
+/* At most INPUT_BLOCK weights, with the inputs from `input` on. */
+static double dot_block(const float *weights, enum input_form form, const void *input, int64_t count) {
+    const struct narrow_input *narrow = input;
+    const struct wide_input *wide = input;
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        float value = form == INPUT_F32      ? ((const float *)input)[i]
+                      : form == INPUT_BF16   ? bfloat_to_float(((const uint16_t *)input)[i])
+                      : form == INPUT_NARROW ? narrow->scales[i / 32] * (float)narrow->levels[i]
+                                             : wide->scale * (float)wide->levels[i];
+        sum += (double)weights[i] * value;
+    }
+    return sum;
+}
+
+static void multiply_scalar(const struct product *p) {
+    enum weight_type type = p->matrix.type;
+    for (int64_t r = 0; r < p->rows; r++) {
+        int64_t row = p->first_row + r, within = row % PANEL_ROWS;
+        const uint8_t *panel = (const uint8_t *)p->matrix.panels + matrix_bytes(type, row - within, p->matrix.cols);
+        for (int t = 0; !p->add && t < p->tokens; t++) product_output(p, t)[r] = 0;
+        for (int64_t col = 0; col < p->matrix.cols; col += INPUT_BLOCK) {
+            struct matrix block = {panel + panel_bytes(type, col), type, PANEL_ROWS,
+                                   min64(INPUT_BLOCK, p->matrix.cols - col)};
+            float weights[INPUT_BLOCK];
+            matrix_decode_row(&block, within, weights);
+            for (int t = 0; t < p->tokens; t++) {
+                double dot = dot_block(weights, p->form, product_input(p, t) + input_bytes(p->form, col), block.cols);
+                product_output(p, t)[r] += product_factor(p, t) * (float)dot;
+            }
+        }
+    }
+}
+
+static void attend_scalar(const struct attention *a) {
+    for (int row = 0; row < a->tokens * a->heads; row++) {
+        float *query = a->scratch, *out = head_row(&a->outputs, a->heads, row);
+        float *log_sum = a->log_sums.values ? head_row(&a->log_sums, a->heads, row) : NULL;
+        bool resume = a->resume && log_sum;
+        attention_gather_query(a, row, query, 1);
+        double largest = resume ? *log_sum : -INFINITY, sum = resume;
+        if (!resume) memset(out, 0, a->value_dim * sizeof *out);
+        for (int k = a->first_key; k < attention_row_end(a, row); k++) {
+            const uint16_t *key = a->keys + attention_page_offset(a, k) + k % ATTENTION_PAGE * a->key_stride;
+            const uint16_t *value = a->values + attention_page_offset(a, k) + k % ATTENTION_PAGE * a->value_stride;
+            double score = 0;
+            for (int d = 0; d < a->key_dim; d++) score += (double)query[d] * half_to_float(key[d]);
+            double higher = fmax(largest, score), before = sum * exp(largest - higher), weight = exp(score - higher);
+            largest = higher;
+            sum = before + weight;
+            for (int d = 0; d < a->value_dim; d++)
+                out[d] = (float)((out[d] * before + weight * half_to_float(value[d])) / sum);
+        }
+        if (log_sum) *log_sum = (float)(largest + log(sum));
+    }
+}
+
+void install_scalar(struct cpu_kernels *table) {
+    table->maximum = maximum_scalar;
+    table->exp_sum = exp_sum_scalar;
+    table->rms_norm = rms_norm_scalar;
+    table->swiglu = swiglu_scalar;
+    table->accumulate = accumulate_scalar;
+    table->rotate = rotate_scalar;
+    table->to_half = to_half_scalar;
+    table->from_half = from_half_scalar;
+    table->encode[INPUT_F32] = encode_f32_scalar;
+    table->encode[INPUT_BF16] = encode_bf16_scalar;
+    table->encode[INPUT_NARROW] = encode_narrow_scalar;
+    table->encode[INPUT_WIDE] = encode_wide_scalar;
+    for (int form = 0; form < INPUT_FORM_COUNT; form++) table->multiply[form] = multiply_scalar;
+    table->attend = attend_scalar;
+}

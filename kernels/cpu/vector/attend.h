@@ -1,0 +1,230 @@
+/* Attention with an online softmax, a page of keys at a time.
+ *
+ * With many rows, each lane is a row: both products are then broadcasts and FMAs, and the softmax needs no sum across
+ * lanes. With few, lanes run along a head instead. */
+#pragma once
+
+#include "kernels/cpu/vector/rows.h"
+#include "kernels/cpu/vector/tile.h"
+
+enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES / 2, ROW_BLOCK = 4 };
+
+/* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
+ * Without `keep`, c starts at zero. */
+struct strip_product {
+    const float *a;
+    int64_t a_row, a_step, steps;
+    const vfloat *b, *keep;
+    vfloat *c;
+};
+
+INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, int vectors) {
+    vfloat sums[8][2], *c = p->c + first * vectors;
+    UNROLLED
+    for (int i = 0; i < rows * vectors; i++)
+        sums[i / vectors][i % vectors] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
+    const float *a = p->a + first * p->a_row;
+    for (int64_t k = 0; k < p->steps; k++, a += p->a_step) {
+        UNROLLED
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i / vectors][i % vectors] += a[i / vectors * p->a_row] * p->b[k * vectors + i % vectors];
+    }
+    UNROLLED
+    for (int i = 0; i < rows * vectors; i++) c[i] = sums[i / vectors][i % vectors];
+}
+
+INLINE void strip_multiply(struct strip_product p, int64_t rows, int vectors) {
+    const int tile = LANES == 8 && vectors == 2 ? 6 : 8;
+    int64_t i = 0;
+    for (; i + tile <= rows; i += tile) strip_tile(&p, i, tile, vectors);
+    for (; i + 2 <= rows; i += 2) strip_tile(&p, i, 2, vectors);
+    if (i < rows) strip_tile(&p, i, 1, vectors);
+}
+
+/* The running softmax of up to STRIP_ROWS rows. */
+struct strip {
+    vfloat largest[2], sum[2];
+    vint end[2];
+    vfloat *queries, *outputs; /* [dim][vectors] */
+    int least_end, most_end;
+};
+
+/* A page of keys and values as floats, with room for its scores. */
+struct page {
+    int first, count;
+    float *keys, *values;
+    int64_t value_stride;
+    vfloat *scores;
+};
+
+INLINE void strip_add_page(const struct attention *a, struct strip *strip, const struct page *page, int vectors) {
+    int count = (int)min64(page->count, strip->most_end - page->first);
+    if (count <= 0) return;
+    vfloat *scores = page->scores, keep[2];
+    strip_multiply((struct strip_product){page->keys, a->key_dim, 1, a->key_dim, strip->queries, NULL, scores}, count,
+                   vectors);
+    for (int v = 0; v < vectors; v++) {
+        for (int k = (int)max64(0, strip->least_end - page->first); k < count; k++)
+            scores[k * vectors + v] = blend(page->first + k < strip->end[v], scores[k * vectors + v], splat(-INFINITY));
+        vfloat largest = strip->largest[v];
+        for (int k = 0; k < count; k++) largest = larger(largest, scores[k * vectors + v]);
+        keep[v] = exponential(strip->largest[v] - largest);
+        vfloat sum = strip->sum[v] * keep[v];
+        for (int k = 0; k < count; k++) sum += scores[k * vectors + v] = exponential(scores[k * vectors + v] - largest);
+        strip->largest[v] = largest;
+        strip->sum[v] = sum;
+    }
+    strip_multiply((struct strip_product){page->values, 1, page->value_stride, count, scores, keep, strip->outputs},
+                   a->value_dim, vectors);
+}
+
+/* Lanes past the last row repeat it. */
+static void strip_start(const struct attention *a, struct strip *strip, int first, int width) {
+    int last = a->tokens * a->heads - 1;
+    strip->least_end = attention_row_end(a, first);
+    strip->most_end = attention_row_end(a, (int)min64(first + width - 1, last));
+    memset(strip->outputs, 0, sizeof(float) * a->value_dim * width);
+    for (int i = 0; i < width; i++) {
+        int row = (int)min64(first + i, last);
+        attention_gather_query(a, row, (float *)strip->queries + i, width);
+        strip->end[i / LANES][i % LANES] = attention_row_end(a, row);
+        strip->largest[i / LANES][i % LANES] = a->resume ? *head_row(&a->log_sums, a->heads, row) : -INFINITY;
+        strip->sum[i / LANES][i % LANES] = a->resume;
+        const float *before = head_row(&a->outputs, a->heads, row);
+        for (int64_t d = 0; a->resume && d < a->value_dim; d++) ((float *)strip->outputs)[d * width + i] = before[d];
+    }
+}
+
+INLINE void finish_row(const struct attention *a, int row, const float *totals, int64_t stride, float largest,
+                       float sum) {
+    float *out = head_row(&a->outputs, a->heads, row), inverse = 1 / sum;
+    for (int64_t d = 0; d < a->value_dim; d++) out[d] = totals[d * stride] * inverse;
+    if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
+}
+
+/* Prefetches the key and value that lie one page after `key`. */
+INLINE void prefetch_key(const struct attention *a, int key, int end) {
+    if (key + ATTENTION_PAGE >= end) return;
+    int64_t offset = attention_page_offset(a, key + ATTENTION_PAGE), slot = key % ATTENTION_PAGE;
+    prefetch_lines((uintptr_t)(a->keys + offset + slot * a->key_stride), ceil_div(a->key_dim, LINE_BYTES / 2));
+    if (a->values != a->keys)
+        prefetch_lines((uintptr_t)(a->values + offset + slot * a->value_stride),
+                       ceil_div(a->value_dim, LINE_BYTES / 2));
+}
+
+static void KERNEL(attend_many)(const struct attention *a) {
+    const int rows = a->tokens * a->heads, width = rows <= LANES ? LANES : STRIP_ROWS;
+    const int count = (int)ceil_div(rows, width), end = attention_row_end(a, rows - 1);
+    struct strip strips[ATTENTION_ROWS / STRIP_ROWS];
+    float *free_space = a->scratch;
+    for (int s = 0; s < count; s++) {
+        strips[s].queries = (vfloat *)free_space;
+        strips[s].outputs = (vfloat *)(free_space + (int64_t)a->key_dim * width);
+        free_space += (int64_t)(a->key_dim + a->value_dim) * width;
+        strip_start(a, &strips[s], s * width, width);
+    }
+    bool latent = a->values == a->keys; /* a value is the start of its key */
+    struct page page = {.scores = (vfloat *)free_space, .keys = free_space + (int64_t)ATTENTION_PAGE * width};
+    page.values = latent ? page.keys : page.keys + (int64_t)ATTENTION_PAGE * a->key_dim;
+    page.value_stride = latent ? a->key_dim : a->value_dim + LANES; /* a power of two would crowd few cache sets */
+    for (page.first = a->first_key; page.first < end; page.first += ATTENTION_PAGE) {
+        page.count = (int)min64(ATTENTION_PAGE, end - page.first);
+        int64_t offset = attention_page_offset(a, page.first);
+        for (int64_t k = 0; k < page.count; k++) {
+            prefetch_key(a, page.first + (int)k, end);
+            KERNEL(from_half)(a->keys + offset + k * a->key_stride, page.keys + k * a->key_dim, a->key_dim);
+            if (latent) continue;
+            KERNEL(from_half)
+            (a->values + offset + k * a->value_stride, page.values + k * page.value_stride, a->value_dim);
+        }
+        for (int s = 0; s < count; s++) {
+            if (width == LANES)
+                strip_add_page(a, &strips[s], &page, 1);
+            else
+                strip_add_page(a, &strips[s], &page, 2);
+        }
+    }
+    for (int row = 0; row < rows; row++) {
+        const struct strip *strip = &strips[row / width];
+        int i = row % width;
+        finish_row(a, row, (const float *)strip->outputs + i, width, strip->largest[i / LANES][i % LANES],
+                   strip->sum[i / LANES][i % LANES]);
+    }
+}
+
+/* Four rows' scores for two keys. */
+INLINE void score_two_keys(const float *queries, int64_t dim, const uint16_t *const keys[2],
+                           float (*scores)[ATTENTION_PAGE], int key) {
+    vfloat sums[2][ROW_BLOCK] = {0};
+    for (int64_t d = 0; d < dim; d += LANES) {
+        UNROLLED
+        for (int i = 0; i < 2 * ROW_BLOCK; i++)
+            sums[i % 2][i / 2] += widen_halves(load_halves(keys[i % 2] + d)) * load(queries + i / 2 * dim + d);
+    }
+    UNROLLED
+    for (int k = 0; k < 2; k++) {
+        quad four = sum_lanes_of_four(sums[k][0], sums[k][1], sums[k][2], sums[k][3]);
+        for (int r = 0; r < ROW_BLOCK; r++) scores[r][key + k] = four[r];
+    }
+}
+
+/* Four rows' totals = totals * keep + weights . values */
+INLINE void weigh_values(const struct attention *a, const uint16_t *values, int count, float (*weights)[ATTENTION_PAGE],
+                         const float *keep, float *totals) {
+    for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
+        vfloat sums[ROW_BLOCK][2];
+        UNROLLED
+        for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
+            sums[i / 2][i % 2] = load(totals + i / 2 * a->value_dim + d + i % 2 * LANES) * keep[i / 2];
+        for (int64_t k = 0; k < count; k++) {
+            UNROLLED
+            for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
+                sums[i / 2][i % 2] +=
+                    widen_halves(load_halves(values + k * a->value_stride + d + i % 2 * LANES)) * weights[i / 2][k];
+        }
+        UNROLLED
+        for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
+            store(totals + i / 2 * a->value_dim + d + i % 2 * LANES, sums[i / 2][i % 2]);
+    }
+}
+
+/* One token. Rows past the last repeat it. */
+static void KERNEL(attend_few)(const struct attention *a) {
+    const int rows = (int)round_up(a->heads, ROW_BLOCK), end = attention_row_end(a, 0);
+    float *queries = a->scratch, *totals = queries + (int64_t)rows * a->key_dim;
+    float scores[FEW_ROWS][ATTENTION_PAGE], largest[FEW_ROWS], sum[FEW_ROWS] = {0}, keep[FEW_ROWS] = {0};
+    memset(totals, 0, sizeof(float) * rows * a->value_dim);
+    for (int64_t r = 0; r < rows; r++) {
+        attention_gather_query(a, (int)min64(r, a->heads - 1), queries + r * a->key_dim, 1);
+        largest[r] = -INFINITY;
+    }
+    for (int first = a->first_key; first < end; first += ATTENTION_PAGE) {
+        int count = (int)min64(ATTENTION_PAGE, end - first);
+        int64_t offset = attention_page_offset(a, first);
+        for (int k = 0; k < count; k += 2) {
+            const uint16_t *key = a->keys + offset + k * a->key_stride;
+            const uint16_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
+            prefetch_key(a, first + k, end);
+            prefetch_key(a, first + k + 1, end);
+            for (int64_t r = 0; r < rows; r += ROW_BLOCK)
+                score_two_keys(queries + r * a->key_dim, a->key_dim, two, scores + r, k);
+        }
+        for (int r = 0; r < a->heads; r++) {
+            float higher = fmaxf(largest[r], KERNEL(maximum)(scores[r], count));
+            keep[r] = expf(largest[r] - higher);
+            sum[r] = sum[r] * keep[r] + KERNEL(exp_sum)(scores[r], higher, 1, scores[r], count);
+            largest[r] = higher;
+        }
+        for (int64_t r = 0; r < rows; r += ROW_BLOCK)
+            weigh_values(a, a->values + offset, count, scores + r, keep + r, totals + r * a->value_dim);
+    }
+    for (int r = 0; r < a->heads; r++) finish_row(a, r, totals + (int64_t)r * a->value_dim, 1, largest[r], sum[r]);
+}
+
+static void KERNEL(attend)(const struct attention *a) {
+    if (a->tokens == 1 && a->heads <= FEW_ROWS && !a->resume && a->key_dim % LANES == 0 &&
+        a->value_dim % (2 * LANES) == 0)
+        KERNEL(attend_few)(a);
+    else
+        KERNEL(attend_many)(a);
+}

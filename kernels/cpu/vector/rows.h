@@ -1,0 +1,146 @@
+/* Kernels on one row of activations. */
+#pragma once
+
+#include "kernels/cpu/vector/vector.h"
+
+static float KERNEL(maximum)(const float *values, int64_t count) {
+    vfloat largest = splat(-INFINITY);
+    vint ordered = ~(vint){0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat v = load_some(values + i, count - i, -INFINITY);
+        largest = larger(v, largest);
+        ordered &= v >= -INFINITY;
+    }
+    float result = -INFINITY;
+    for (int i = 0; i < LANES; i++) {
+        if (!ordered[i]) return NAN;
+        if (largest[i] > result) result = largest[i];
+    }
+    return result;
+}
+
+static float KERNEL(exp_sum)(const float *values, float shift, float scale, float *out, int64_t count) {
+    vfloat sum = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat v = exponential((load_some(values + i, count - i, -INFINITY) - shift) * scale);
+        store_some(out + i, v, count - i);
+        sum += v;
+    }
+    return sum_lanes(sum);
+}
+
+static void KERNEL(rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+    vfloat squares = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat v = load_some(values + i, count - i, 0);
+        squares += v * v;
+    }
+    float factor = 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(out + i, load_some(values + i, count - i, 0) * factor * load_some(weights + i, count - i, 0),
+                   count - i);
+}
+
+static void KERNEL(swiglu)(float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat g = load_some(gate + i, count - i, 0);
+        store_some(gate + i, g / (1 + exponential(smaller(splat(80), -g))) * load_some(up + i, count - i, 0),
+                   count - i);
+    }
+}
+
+static void KERNEL(accumulate)(const float *values, float factor, float *out, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(out + i, load_some(out + i, count - i, 0) + load_some(values + i, count - i, 0) * factor, count - i);
+}
+
+INLINE void rotate_pairs(float *x, float *y, int64_t stride, const float *restrict turns, int64_t pairs) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < pairs; i++) {
+        float a = x[i * stride], b = y[i * stride];
+        x[i * stride] = a * turns[i] - b * turns[pairs + i];
+        y[i * stride] = a * turns[pairs + i] + b * turns[i];
+    }
+}
+
+static void KERNEL(rotate)(float *values, const float *turns, int64_t pairs, bool interleaved) {
+    if (interleaved)
+        rotate_pairs(values, values + 1, 2, turns, pairs);
+    else
+        rotate_pairs(values, values + pairs, 1, turns, pairs);
+}
+
+static void KERNEL(to_half)(const float *values, uint16_t *out, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vhalf halves = narrow_to_halves(smaller(splat(HALF_MAX), larger(splat(-HALF_MAX), load(values + i))));
+        memcpy(out + i, &halves, sizeof halves);
+    }
+    for (; i < count; i++) out[i] = float_to_half(values[i]);
+}
+
+static inline void KERNEL(from_half)(const uint16_t *values, float *out, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, widen_halves(load_halves(values + i)));
+    for (; i < count; i++) out[i] = _cvtsh_ss(values[i]);
+}
+
+/* Returns the scale. Magnitudes are compared as integers, so that NaN is the largest. */
+INLINE float quantise(const float *values, int8_t *levels, int count) {
+    vint magnitudes = {0};
+    for (int i = 0; i < count; i += LANES)
+        magnitudes = larger_ints(magnitudes, (vint)load_words(values + i) & 0x7FFFFFFF);
+    int32_t lanes[LANES], bits = 0;
+    memcpy(lanes, &magnitudes, sizeof lanes);
+#pragma GCC unroll 1
+    for (int i = 0; i < LANES; i++) bits = lanes[i] > bits ? lanes[i] : bits;
+    float largest = float_from_bits(bits), inverse = largest > 1e-30F ? 127 / largest : 0;
+    for (int i = 0; i < count; i += LANES) {
+        vbyte bytes = __builtin_convertvector((vint)(load(values + i) * inverse + ROUNDING_BIAS), vbyte);
+        memcpy(levels + i, &bytes, sizeof bytes);
+    }
+    return largest / 127;
+}
+
+/* psadbw sums unsigned bytes, eight at a time. */
+INLINE int sum_16_levels(const int8_t *levels) {
+    __m128i raised = _mm_xor_si128(_mm_loadu_si128((const void *)levels), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
+    return (int)(sums[0] + sums[1]) - 16 * 128;
+}
+
+static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count) {
+    for (int64_t group = 0; group < count / 32; group++) {
+        struct narrow_input *block = (struct narrow_input *)out + group / 8;
+        int8_t *levels = block->levels + group % 8 * 32;
+        float scale = quantise(values + 32 * group, levels, 32);
+        block->scales[group % 8] = scale;
+        block->sums[group % 8] = scale * (float)(sum_16_levels(levels) + sum_16_levels(levels + 16));
+    }
+}
+
+static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
+    for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
+        block->scale = quantise(values, block->levels, INPUT_BLOCK);
+        for (int g = 0; g < 8; g++) {
+            const int8_t *levels = block->levels + (int64_t)32 * g;
+            int first = sum_16_levels(levels), second = sum_16_levels(levels + 16);
+            block->sums_of_16[wide_sum_place(2 * g)] = (int16_t)first;
+            block->sums_of_16[wide_sum_place(2 * g + 1)] = (int16_t)second;
+            block->sums_of_32[wide_sum_place(g)] = (int16_t)(first + second);
+        }
+    }
+}
+
+static void install_rows(struct cpu_kernels *table) {
+    table->maximum = KERNEL(maximum);
+    table->exp_sum = KERNEL(exp_sum);
+    table->rms_norm = KERNEL(rms_norm);
+    table->swiglu = KERNEL(swiglu);
+    table->accumulate = KERNEL(accumulate);
+    table->rotate = KERNEL(rotate);
+    table->to_half = KERNEL(to_half);
+    table->from_half = KERNEL(from_half);
+    table->encode[INPUT_NARROW] = KERNEL(encode_narrow);
+    table->encode[INPUT_WIDE] = KERNEL(encode_wide);
+}

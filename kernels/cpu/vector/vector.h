@@ -1,0 +1,191 @@
+/* Vectors of LANES 32-bit values, and the few operations that C's operators lack.
+ *
+ * The headers in this folder are the kernels' bodies. A source file for an instruction set defines LANES (8 or 16), ISA
+ * (the suffix of its kernels' names) and VNNI (0 or 1), and includes them. With KMOE_SIMDE, SIMDe stands in for
+ * whatever goes beyond AVX2, so that tests can run every kernel on any CPU. */
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/cpu/install.h"
+#include "kernels/formats/half.h"
+
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+#define KERNEL(name) PASTE(name##_, ISA)
+
+/* Builds for the sanitizers and for SIMDe leave the loops rolled, or they would take minutes to compile. */
+#if defined(KMOE_SMALL_KERNELS) || defined(KMOE_SIMDE)
+#define INLINE static inline
+#define UNROLLED
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+#if LANES == 16
+#define X86_NAME(name) _mm512_##name
+#define X86_TYPE __m512
+#else
+#define X86_NAME(name) _mm256_##name
+#define X86_TYPE __m256
+#endif
+
+#ifdef KMOE_SIMDE
+#include <simde/x86/avx512/dpbf16.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/min.h>
+#define X86(name) PASTE(simde, X86_NAME(name))
+typedef PASTE(simde, X86_TYPE) x86_floats;
+typedef PASTE(PASTE(simde, X86_TYPE), i) x86_ints;
+#define PIN(vector) (void)0
+#else
+#define X86(name) X86_NAME(name)
+typedef X86_TYPE x86_floats;
+typedef PASTE(X86_TYPE, i) x86_ints;
+/* Keeps the compiler from reordering a chain of sums, which would spill it. */
+#define PIN(vector) __asm__("" : "+v"(vector))
+#endif
+
+typedef float vfloat __attribute__((vector_size(4 * LANES)));
+typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
+typedef int8_t vbyte __attribute__((vector_size(LANES)));
+typedef float quad __attribute__((vector_size(16)));
+typedef float octet __attribute__((vector_size(32)));
+
+#define LOADER(name, type)                                                                                             \
+    INLINE type name(const void *at) {                                                                                 \
+        type value;                                                                                                    \
+        memcpy(&value, at, sizeof value);                                                                              \
+        return value;                                                                                                  \
+    }
+LOADER(load, vfloat)
+LOADER(load_words, vuint)
+LOADER(load_halves, vhalf)
+LOADER(load_word, uint32_t)
+
+INLINE void store(float *at, vfloat value) {
+    memcpy(at, &value, sizeof value);
+}
+
+INLINE vfloat splat(float value) {
+    return value - (vfloat){0};
+}
+
+INLINE vuint splat_word(const void *at) {
+    return load_word(at) + (vuint){0};
+}
+
+/* The first `count` lanes, or all if there are fewer; the others are `filler`. */
+INLINE vfloat load_some(const float *at, int64_t count, float filler) {
+    if (count >= LANES) return load(at);
+    vfloat value = splat(filler);
+    memcpy(&value, at, count * sizeof *at);
+    return value;
+}
+
+INLINE void store_some(float *at, vfloat value, int64_t count) {
+    if (count >= LANES)
+        store(at, value);
+    else
+        memcpy(at, &value, count * sizeof *at);
+}
+
+INLINE vfloat to_floats(vint value) {
+    return __builtin_convertvector(value, vfloat);
+}
+
+INLINE vfloat blend(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+/* Both give `b` where either is NaN. */
+INLINE vfloat larger(vfloat a, vfloat b) {
+    return (vfloat)X86(max_ps)((x86_floats)a, (x86_floats)b);
+}
+
+INLINE vfloat smaller(vfloat a, vfloat b) {
+    return (vfloat)X86(min_ps)((x86_floats)a, (x86_floats)b);
+}
+
+INLINE vint larger_ints(vint a, vint b) {
+    return (vint)X86(max_epi32)((x86_ints)a, (x86_ints)b);
+}
+
+#if LANES == 16 && defined(KMOE_SIMDE)
+/* SIMDe lacks these two. */
+INLINE vfloat widen_halves(vhalf halves) {
+    vfloat values;
+    for (int i = 0; i < LANES; i++) values[i] = _cvtsh_ss(halves[i]);
+    return values;
+}
+
+INLINE vhalf narrow_to_halves(vfloat values) {
+    vhalf halves;
+    for (int i = 0; i < LANES; i++) halves[i] = _mm_cvtps_ph(_mm_set_ss(values[i]), _MM_FROUND_TO_NEAREST_INT)[0];
+    return halves;
+}
+#else
+INLINE vfloat widen_halves(vhalf halves) {
+    return (vfloat)X86_NAME(cvtph_ps)((__typeof__(X86_NAME(cvtps_ph)((X86_TYPE){0}, 0)))halves);
+}
+
+INLINE vhalf narrow_to_halves(vfloat values) {
+    return (vhalf)X86_NAME(cvtps_ph)((X86_TYPE)values, _MM_FROUND_TO_NEAREST_INT);
+}
+#endif
+
+/* Each lane's four unsigned bytes times its four signed ones, as two 16-bit sums. */
+INLINE vshort multiply_bytes(vuint levels, vuint inputs) {
+    return (vshort)X86(maddubs_epi16)((x86_ints)levels, (x86_ints)inputs);
+}
+
+/* sum + each lane's two signed 16-bit products */
+INLINE vint dot_shorts(vint sum, vshort a, vshort b) {
+#if VNNI
+    return (vint)X86(dpwssd_epi32)((x86_ints)sum, (x86_ints)a, (x86_ints)b);
+#else
+    return sum + (vint)X86(madd_epi16)((x86_ints)a, (x86_ints)b);
+#endif
+}
+
+INLINE octet fold_to_octet(vfloat v) {
+#if LANES == 16
+    return __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
+           __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+    return v;
+#endif
+}
+
+/* The sums of four vectors' lanes. */
+INLINE quad sum_lanes_of_four(vfloat a, vfloat b, vfloat c, vfloat d) {
+    octet all = _mm256_hadd_ps(_mm256_hadd_ps(fold_to_octet(a), fold_to_octet(b)),
+                               _mm256_hadd_ps(fold_to_octet(c), fold_to_octet(d)));
+    return __builtin_shufflevector(all, all, 0, 1, 2, 3) + __builtin_shufflevector(all, all, 4, 5, 6, 7);
+}
+
+INLINE float sum_lanes(vfloat v) {
+    octet o = fold_to_octet(v);
+    quad q = __builtin_shufflevector(o, o, 0, 1, 2, 3) + __builtin_shufflevector(o, o, 4, 5, 6, 7);
+    return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+/* Adding this leaves a small value's nearest integer in the low bits. */
+#define ROUNDING_BIAS 0x1.8p23F
+
+/* For x up to 88. Gives 0 below -87, and NaN for NaN. The relative error is under 3e-7. */
+INLINE vfloat exponential(vfloat x) {
+    vfloat biased = x * 1.44269504F + ROUNDING_BIAS, whole = biased - ROUNDING_BIAS;
+    vfloat r = x - whole * 0.693359375F + whole * 2.12194440e-4F;
+    vfloat series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
+    vfloat power = (vfloat)(((vuint)biased + 127) << 23);
+    return (vfloat)(~(x < -87.0F) & (vint)(series * power));
+}

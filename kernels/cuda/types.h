@@ -1,0 +1,48 @@
+/* The buffers that the CUDA kernels share. This needs no CUDA header, so that the planner can size them. */
+#pragma once
+
+#include <stdint.h>
+
+/* Up to GPU_FEW_TOKENS take the dp4a kernels; more take the tensor cores, GPU_TILE_TOKENS at a time. */
+enum { GPU_FEW_TOKENS = 8, GPU_TILE_TOKENS = 64 };
+
+/* 32 inputs as levels: their scale, and the scaled sums of each 16. */
+struct gpu_group_scale {
+    float scale, sums[2], padding;
+};
+
+/* Rows of activations, ready for a product. Each row is as long as the matrix is wide. */
+struct gpu_inputs {
+    /* For few tokens. */
+    float *floats;
+    int8_t *levels;
+    struct gpu_group_scale *scales;
+    /* For many. A row is its halves times its factor, so that no value overflows. */
+    uint16_t *halves;
+    float *factors;
+};
+
+/* An expert's matrices. It is computed in the round of this number; in none if that is negative. */
+struct gpu_expert {
+    const void *matrices[3]; /* gate, up, down */
+    int32_t round;
+};
+
+/* Up to GPU_TILE_TOKENS consecutive rows of a round, which have one expert. */
+struct gpu_tile {
+    int32_t expert, first_row, rows;
+};
+
+/* A round's pairs of a token and an expert, as rows sorted by expert. */
+struct gpu_groups {
+    int32_t *row_of;   /* [tokens][top_k]; -1 where the expert is not in this round */
+    int32_t *token_of; /* [rows] */
+    struct gpu_tile *tiles;
+    int32_t *totals; /* the number of rows, then of tiles */
+};
+
+/* The start of a device's outbox, in pinned host memory. The message's floats follow it. */
+struct mailbox {
+    uint64_t ticket; /* of the last whole message; it only rises */
+    uint64_t padding[31];
+};

@@ -1,0 +1,114 @@
+/* GCC's instrumentation calls these hooks for the loads and stores of a .cu file (see rules.mk). A kernel may touch
+ * its stack, its shared memory, allocations of its own card, and pinned host memory, and may read constants. */
+#include "tests/emulator/access.h"
+
+#include "tests/emulator/grid.h"
+#include "tests/emulator/memory.h"
+
+namespace emulator {
+namespace {
+
+/* What the running kernel was found to be allowed, for reads and for writes; and the latest hit for each 4 KB. */
+constexpr size_t HINTS = 64;
+struct Allowed {
+    Span hints[HINTS];
+    std::vector<Span> *spans;
+} allowed[2];
+
+Span find_allowed(uintptr_t address, size_t bytes, bool writes) {
+    const Launch &launch = running_launch();
+    Span span{reinterpret_cast<uintptr_t>(launch.closure.data()), launch.closure.size() * sizeof(Launch::Line)};
+    if (!writes && span.holds(address, bytes)) return span;
+    for (const Span &constants : image().constants)
+        if (!writes && constants.holds(address, bytes)) return constants;
+    std::unique_lock lock(machine().mutex);
+    const Region *region = find_region(address);
+    bool reachable = region && (region->owner == HOST || region->owner == launch.device);
+    if (reachable && region->holds(address, bytes)) return *region;
+    if (find_shared(launch, address, bytes, span)) return span;
+    std::string place = reachable ? "past the end of an allocation" : describe_address(address);
+    if (!region && near_shared(address)) place = "shared memory out of bounds";
+    fail_in_kernel("%s %zu bytes at %#zx: %s", writes ? "writes" : "reads", bytes, address, place.c_str());
+}
+
+__attribute__((noinline)) void check_slowly(uintptr_t address, size_t bytes, bool writes) {
+    Span &hint = allowed[writes].hints[address / 4096 % HINTS];
+    for (const Span &span : *allowed[writes].spans) {
+        if (!span.holds(address, bytes)) continue;
+        hint = span;
+        return;
+    }
+    hint = find_allowed(address, bytes, writes);
+    allowed[writes].spans->push_back(hint);
+}
+
+/* The host code of a .cu file is instrumented too, and is told apart by its stack. */
+inline bool in_kernel() {
+    return on_fiber_stack(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)));
+}
+
+__attribute__((always_inline)) inline void check(uintptr_t address, size_t bytes, bool writes) {
+    if (!in_kernel() || on_fiber_stack(address)) return;
+    if (!allowed[writes].hints[address / 4096 % HINTS].holds(address, bytes)) check_slowly(address, bytes, writes);
+}
+
+struct SourceLocation {
+    const char *file;
+    uint32_t line, column;
+};
+
+[[noreturn]] void fail_at(const SourceLocation &where, const char *what, uintptr_t value) {
+    (in_kernel() ? fail_in_kernel : fail)("%s:%u: %s (%#zx)", where.file, where.line, what, value);
+    abort();
+}
+
+} // namespace
+
+void forget_allowed_memory() {
+    for (Allowed &kind : allowed) {
+        kind = {{}, kind.spans ? kind.spans : new std::vector<Span>};
+        kind.spans->clear();
+    }
+}
+
+void check_access(const void *pointer, size_t bytes, bool writes) {
+    check(reinterpret_cast<uintptr_t>(pointer), bytes, writes);
+}
+
+#define HOOKS(bytes) \
+    void __asan_load##bytes##_noabort(uintptr_t address) { \
+        check(address, bytes, false); \
+    } \
+    void __asan_store##bytes##_noabort(uintptr_t address) { \
+        check(address, bytes, true); \
+    }
+
+extern "C" {
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
+
+void __asan_loadN_noabort(uintptr_t address, size_t bytes) {
+    check(address, bytes, false);
+}
+
+void __asan_storeN_noabort(uintptr_t address, size_t bytes) {
+    check(address, bytes, true);
+}
+
+void __ubsan_handle_type_mismatch_v1(const SourceLocation *where, uintptr_t address) {
+    fail_at(*where, "misaligned address", address);
+}
+
+void __ubsan_handle_out_of_bounds(const SourceLocation *where, uintptr_t index) {
+    fail_at(*where, "array index out of bounds", index);
+}
+
+/* Stack frames are not tracked, so there is nothing to undo before a function that never returns. */
+void __asan_handle_no_return() {
+}
+}
+
+} // namespace emulator

@@ -1,0 +1,134 @@
+/* Copies and fills, with the synchronisation that CUDA documents for each kind and no more. */
+#include "tests/emulator/memory.h"
+#include "tests/emulator/stream.h"
+
+using namespace emulator;
+
+namespace {
+
+enum Side { PAGEABLE, PINNED, DEVICE };
+
+size_t extent(size_t pitch, size_t width, size_t height) {
+    return pitch * (height - 1) + width;
+}
+
+/* Which side a range is on. It must lie in one allocation, and on `device` if it is on a card. */
+Side locate(const char *call, const char *role, const void *pointer, size_t bytes, int device) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    const Region *region = find_region(address);
+    if (region ? region->owner != HOST && region->owner != device : !pointer || in_device_space(address))
+        fail("%s on card %d: the %s is %s", call, device, role, describe_address(address).c_str());
+    if (!region) return PAGEABLE;
+    if (!region->holds(address, bytes))
+        fail("%s: the %s of %zu bytes runs past the end of its allocation, in %s", call, role, bytes,
+             describe_address(address).c_str());
+    return region->owner == HOST ? PINNED : DEVICE;
+}
+
+void expect_side(const char *call, const char *role, const void *pointer, Side side, bool on_device) {
+    if ((side == DEVICE) != on_device)
+        fail("%s: the %s should be on the %s, and is %s", call, role, on_device ? "device" : "host",
+             describe_address(reinterpret_cast<uintptr_t>(pointer)).c_str());
+}
+
+struct Copy {
+    void *to;
+    size_t to_pitch;
+    const void *from;
+    size_t from_pitch;
+    size_t width;
+    size_t height;
+
+    void run() const {
+        for (size_t row = 0; row < height; row++)
+            memcpy(static_cast<char *>(to) + row * to_pitch, static_cast<const char *>(from) + row * from_pitch, width);
+    }
+
+    Side target(const char *call, int device) const {
+        return locate(call, "destination", to, extent(to_pitch, width, height), device);
+    }
+
+    Side source(const char *call, int device) const {
+        return locate(call, "source", from, extent(from_pitch, width, height), device);
+    }
+};
+
+cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t handle, bool blocking) {
+    if (call.refused() || copy.width == 0 || copy.height == 0) return call.error;
+    Stream &stream = resolve(call, handle);
+    int device = stream.device;
+    const char *name = call.name;
+    if (copy.width > copy.to_pitch || copy.width > copy.from_pitch) fail("%s: a row is wider than its pitch", name);
+    Side target = copy.target(name, device), source = copy.source(name, device);
+    if (kind != cudaMemcpyDefault) {
+        expect_side(name, "destination", copy.to, target, kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice);
+        expect_side(name, "source", copy.from, source, kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice);
+    }
+    if (stream.capture && (target == PAGEABLE || source == PAGEABLE))
+        fail("%s with pageable host memory during capture", name);
+
+    /* A pageable source is staged before the call returns, and reaches the card later: even with cudaMemcpy. */
+    std::shared_ptr<std::vector<char>> staged;
+    if (source == PAGEABLE && target == DEVICE) {
+        if (blocking) synchronize(call, stream);
+        staged = std::make_shared<std::vector<char>>(copy.width * copy.height);
+        Copy{staged->data(), copy.width, copy.from, copy.from_pitch, copy.width, copy.height}.run();
+        copy.from = staged->data();
+        copy.from_pitch = copy.width;
+    }
+    submit(stream, Step::transfer([name, device, copy, target, source, staged] {
+        if (copy.target(name, device) != target || copy.source(name, device) != source)
+            fail("%s runs after its pinned memory was released", name);
+        copy.run();
+        Card &card = machine().cards[device];
+        if (target == DEVICE && source != DEVICE) card.host_to_device_bytes += copy.width * copy.height;
+        if (target != DEVICE && source == DEVICE) card.device_to_host_bytes += copy.width * copy.height;
+    }));
+    bool left_to_card = staged || (target == DEVICE && source == DEVICE);
+    if (left_to_card || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;
+    return synchronize(call, stream);
+}
+
+cudaError_t submit_fill(Call &call, void *to, int value, size_t bytes, cudaStream_t handle) {
+    if (call.refused() || bytes == 0) return call.error;
+    Stream &stream = resolve(call, handle);
+    auto check = [name = call.name, device = stream.device, to, bytes] {
+        expect_side(name, "destination", to, locate(name, "destination", to, bytes, device), true);
+    };
+    check();
+    submit(stream, Step::transfer([=] {
+        check();
+        memset(to, value, bytes);
+    }));
+    return cudaSuccess;
+}
+
+} // namespace
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
+    Call call;
+    forbid_during_capture(call);
+    return submit_copy(call, {to, bytes, from, bytes, bytes, 1}, kind, nullptr, true);
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    Call call;
+    return submit_copy(call, {to, bytes, from, bytes, bytes, 1}, kind, stream, false);
+}
+
+cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width,
+                              size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
+    Call call;
+    return submit_copy(call, {to, to_pitch, from, from_pitch, width, height}, kind, stream, false);
+}
+
+cudaError_t cudaMemset(void *to, int value, size_t bytes) {
+    Call call;
+    forbid_during_capture(call);
+    return submit_fill(call, to, value, bytes, nullptr);
+}
+
+cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+    Call call;
+    return submit_fill(call, to, value, bytes, stream);
+}

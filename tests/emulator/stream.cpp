@@ -1,0 +1,172 @@
+/* The calls on streams and events. */
+#include "tests/emulator/stream.h"
+
+using namespace emulator;
+
+/* The scheduler shares a stream, so its work outlives the handle. */
+struct CUstream_st {
+    std::shared_ptr<Stream> stream;
+};
+
+struct CUevent_st {
+    int device = 0;
+    bool timed = false;
+    std::shared_ptr<Marker> marker; /* of the last record, if any */
+    std::shared_ptr<Capture> capture; /* in which that record was made, if any */
+    Progress progress;
+};
+
+namespace {
+
+std::shared_ptr<Stream> new_stream(int device) {
+    auto stream = std::make_shared<Stream>();
+    stream->device = device;
+    return stream;
+}
+
+Stream &uncaptured(const Call &call, cudaStream_t handle) {
+    Stream &stream = resolve(call, handle);
+    if (stream.capture) fail("%s on a stream during capture", call.name);
+    return stream;
+}
+
+std::shared_ptr<Marker> uncaptured(const Call &call, cudaEvent_t event) {
+    if (event->capture) fail("%s on an event that was recorded during capture", call.name);
+    return event->marker;
+}
+
+cudaError_t status(Call &call, int device, bool done) {
+    cudaError_t fault = machine().cards[device].fault;
+    return call.end(fault ? fault : done ? cudaSuccess : cudaErrorNotReady);
+}
+
+} // namespace
+
+Stream &emulator::resolve(const Call &call, cudaStream_t handle) {
+    if (handle) return *handle->stream;
+    forbid_during_capture(call);
+    static auto *const defaults = new std::map<int, std::shared_ptr<Stream>>;
+    std::shared_ptr<Stream> &stream = (*defaults)[call.device];
+    if (!stream) stream = new_stream(call.device);
+    return *stream;
+}
+
+void emulator::submit(Stream &stream, Step step) {
+    (stream.capture ? capture_step : enqueue)(stream, std::move(step));
+}
+
+cudaError_t emulator::synchronize(Call &call, Stream &stream) {
+    int device = stream.device;
+    if (!stream.steps.empty()) {
+        auto end = std::make_shared<Marker>();
+        enqueue(stream, {Step::RECORD, end});
+        await(call, *end);
+    }
+    return status(call, device, true);
+}
+
+cudaError_t cudaDeviceSynchronize() {
+    Call call;
+    forbid_during_capture(call);
+    drain(call, call.device);
+    call.refused(cudaErrorLaunchFailure);
+    return call.error;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+    Call call;
+    if (call.refused(cudaErrorMemoryAllocation)) return call.error;
+    if (flags != cudaStreamNonBlocking) fail("only streams made with cudaStreamNonBlocking are emulated");
+    *stream = new CUstream_st{new_stream(call.device)};
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    Call call;
+    if (!stream) fail("cudaStreamDestroy of the default stream");
+    uncaptured(call, stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    Call call;
+    if (call.refused(cudaErrorLaunchFailure)) return call.error;
+    const Stream &queue = uncaptured(call, stream);
+    return status(call, queue.device, queue.steps.empty());
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    Call call;
+    if (call.refused(cudaErrorLaunchFailure)) return call.error;
+    return synchronize(call, uncaptured(call, stream));
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+    Call call;
+    if (call.refused() || !event->marker) return call.error;
+    Stream &queue = resolve(call, stream);
+    if (event->capture)
+        capture_follow(queue, event->capture, event->progress);
+    else if (queue.capture)
+        fail("cudaStreamWaitEvent during capture, on an event that was recorded outside it");
+    submit(queue, {Step::WAIT, event->marker});
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) {
+    return cudaEventCreateWithFlags(event, cudaEventDefault);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    Call call;
+    if (call.refused(cudaErrorMemoryAllocation)) return call.error;
+    *event = new CUevent_st;
+    (*event)->device = call.device;
+    (*event)->timed = !(flags & cudaEventDisableTiming);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    Call call;
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    Call call;
+    if (call.refused()) return call.error;
+    Stream &queue = resolve(call, stream);
+    if (event->device != queue.device)
+        fail("cudaEventRecord of an event of card %d on a stream of card %d", event->device, queue.device);
+    event->marker = std::make_shared<Marker>();
+    event->capture = queue.capture;
+    event->progress = queue.progress;
+    submit(queue, {Step::RECORD, event->marker});
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    Call call;
+    if (call.refused(cudaErrorLaunchFailure)) return call.error;
+    std::shared_ptr<Marker> marker = uncaptured(call, event);
+    return status(call, event->device, !marker || marker->reached);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    Call call;
+    if (call.refused(cudaErrorLaunchFailure)) return call.error;
+    if (std::shared_ptr<Marker> marker = uncaptured(call, event)) await(call, *marker);
+    return status(call, event->device, true);
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    Call call;
+    if (call.refused()) return call.error;
+    std::shared_ptr<Marker> first = uncaptured(call, start), last = uncaptured(call, end);
+    if (!first || !last || !start->timed || !end->timed || start->device != end->device)
+        fail("cudaEventElapsedTime needs two recorded events of one card, made without cudaEventDisableTiming");
+    if (!first->reached || !last->reached) return cudaErrorNotReady;
+    *milliseconds = std::chrono::duration<float, std::milli>(last->when - first->when).count();
+    return cudaSuccess;
+}

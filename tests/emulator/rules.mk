@@ -1,0 +1,43 @@
+# make emulated: the same programs in $(EMULATED)/bin, beside a CUDA module that runs on the CPU. It needs GCC.
+EMULATED := $(BUILD)/emulated
+EMULATOR_INCLUDE := -Itests/emulator/include
+EMULATOR_FLAGS := -std=gnu++17 $(EMULATOR_INCLUDE) -include cuda_runtime.h -Wall -Wextra -Wno-unknown-pragmas
+
+# SANITIZE applies to the host code alone: the sanitizers cannot follow the emulator from stack to stack.
+EMULATOR_COMPILE = $(CXX) $(EMULATOR_FLAGS) -I. -pthread -fPIC -O2 -g1 -fvisibility=hidden -fno-strict-aliasing \
+    -fno-math-errno -fno-extern-tls-init -MMD -MP
+# A call of access.cpp before each load and store, and at each misaligned address or index out of bounds.
+EMULATOR_CHECKS := -fsanitize=kernel-address,alignment,bounds --param asan-instrumentation-with-call-threshold=0 \
+    --param asan-stack=0 --param asan-globals=0
+EMULATOR_LIBS := -lstdc++ -ldl -lm
+
+emulated_objects = $(patsubst %,$(BUILD)/obj/%.o,$1)
+EMULATOR_OBJECTS := $(call emulated_objects,$(wildcard tests/emulator/*.cpp))
+EMULATED_OBJECTS := $(call emulated_objects,$(CUDA_KERNEL_SOURCES)) $(call objects,$(CUDA_HOST_SOURCES)) \
+    $(EMULATOR_OBJECTS)
+
+$(call objects,$(CUDA_HOST_SOURCES) $(GPU_TEST_SOURCES)): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+
+$(BUILD)/obj/%.cpp.o: %.cpp
+	@mkdir -p $(@D)
+	$(EMULATOR_COMPILE) -c $< -o $@
+
+$(BUILD)/obj/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	$(EMULATOR_COMPILE) $(EMULATOR_CHECKS) -x c++ -c $< -o $@
+
+$(EMULATED)/$(CUDA_MODULE_PATH): $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
+	@mkdir -p $(@D)
+	$(LINK) $(CUDA_MODULE_FLAGS) $^ $(EMULATOR_LIBS) -o $@
+
+# Copies, since kmoed finds its module from its own path.
+$(EMULATED)/bin/%: $(BUILD)/bin/%
+	install -D $< $@
+
+$(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
+
+.PHONY: emulated emulated-tests
+emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/$(CUDA_MODULE_PATH)
+emulated-tests: $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)

@@ -3,6 +3,7 @@
 
 extern "C" {
 #include "proto/support/size.h"
+#undef fail
 }
 
 #include <algorithm>

@@ -10,7 +10,7 @@ CUDA_TOOLKIT_ARCHS = $(patsubst compute_%,%,$(shell $(NVCC) --list-gpu-arch))
 CUDA_ARCHS ?= $(filter $(CUDA_TOOLKIT_ARCHS),$(subst .,,$(CUDA_SERVED_ARCHS)))
 
 # What the emulated build shares with this one. In tests/gpu, a file with a header is a helper; any other is a program.
-CUDA_MODULE_PATH := lib/kmoe/cuda.so
+CUDA_MODULE_PATH := lib/kmoe/kmoe-cuda.so
 CUDA_KERNEL_SOURCES := $(wildcard kernels/cuda/*.cu)
 CUDA_HOST_SOURCES := $(wildcard daemon/backend/cuda/*.c)
 CUDA_SUPPORT := $(call objects,daemon/placement/workspace.c) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)

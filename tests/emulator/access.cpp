@@ -75,12 +75,12 @@ void check_access(const void *pointer, size_t bytes, bool writes) {
     check(reinterpret_cast<uintptr_t>(pointer), bytes, writes);
 }
 
-#define HOOKS(bytes) \
-    void __asan_load##bytes##_noabort(uintptr_t address) { \
-        check(address, bytes, false); \
-    } \
-    void __asan_store##bytes##_noabort(uintptr_t address) { \
-        check(address, bytes, true); \
+#define HOOKS(bytes)                                                                                                   \
+    void __asan_load##bytes##_noabort(uintptr_t address) {                                                             \
+        check(address, bytes, false);                                                                                  \
+    }                                                                                                                  \
+    void __asan_store##bytes##_noabort(uintptr_t address) {                                                            \
+        check(address, bytes, true);                                                                                   \
     }
 
 extern "C" {

@@ -61,8 +61,10 @@ cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t
     if (copy.width > copy.to_pitch || copy.width > copy.from_pitch) fail("%s: a row is wider than its pitch", name);
     Side target = copy.target(name, device), source = copy.source(name, device);
     if (kind != cudaMemcpyDefault) {
-        expect_side(name, "destination", copy.to, target, kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice);
-        expect_side(name, "source", copy.from, source, kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice);
+        expect_side(name, "destination", copy.to, target,
+                    kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice);
+        expect_side(name, "source", copy.from, source,
+                    kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice);
     }
     if (stream.capture && (target == PAGEABLE || source == PAGEABLE))
         fail("%s with pageable host memory during capture", name);
@@ -77,13 +79,13 @@ cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t
         copy.from_pitch = copy.width;
     }
     submit(stream, Step::transfer([name, device, copy, target, source, staged] {
-        if (copy.target(name, device) != target || copy.source(name, device) != source)
-            fail("%s runs after its pinned memory was released", name);
-        copy.run();
-        Card &card = machine().cards[device];
-        if (target == DEVICE && source != DEVICE) card.host_to_device_bytes += copy.width * copy.height;
-        if (target != DEVICE && source == DEVICE) card.device_to_host_bytes += copy.width * copy.height;
-    }));
+               if (copy.target(name, device) != target || copy.source(name, device) != source)
+                   fail("%s runs after its pinned memory was released", name);
+               copy.run();
+               Card &card = machine().cards[device];
+               if (target == DEVICE && source != DEVICE) card.host_to_device_bytes += copy.width * copy.height;
+               if (target != DEVICE && source == DEVICE) card.device_to_host_bytes += copy.width * copy.height;
+           }));
     bool left_to_card = staged || (target == DEVICE && source == DEVICE);
     if (left_to_card || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;
     return synchronize(call, stream);
@@ -97,9 +99,9 @@ cudaError_t submit_fill(Call &call, void *to, int value, size_t bytes, cudaStrea
     };
     check();
     submit(stream, Step::transfer([=] {
-        check();
-        memset(to, value, bytes);
-    }));
+               check();
+               memset(to, value, bytes);
+           }));
     return cudaSuccess;
 }
 

@@ -1,4 +1,5 @@
-/* Stream capture and graphs. A graph keeps the steps of each captured stream, and replays each on a stream of its own. */
+/* Stream capture and graphs. A graph keeps the steps of each captured stream, and replays each on a stream of its own.
+ */
 #include "tests/emulator/stream.h"
 
 #include <set>
@@ -114,7 +115,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
         auto queue = &branch == branches.data() ? origin.shared_from_this() : std::make_shared<Stream>();
         queue->device = branch.device;
         for (Step step : branch.steps) {
-            if (step.marker) step.marker = markers.try_emplace(step.marker.get(), std::make_shared<Marker>()).first->second;
+            if (step.marker)
+                step.marker = markers.try_emplace(step.marker.get(), std::make_shared<Marker>()).first->second;
             enqueue(*queue, std::move(step));
         }
     }

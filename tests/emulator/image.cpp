@@ -42,7 +42,8 @@ Image *read_image() {
     for (const Elf64_Shdr &section : sections) {
         if (section.sh_type != SHT_SYMTAB) continue;
         auto names = read_table<char>(file, sections[section.sh_link].sh_offset, sections[section.sh_link].sh_size);
-        for (const Elf64_Sym &symbol : read_table<Elf64_Sym>(file, section.sh_offset, section.sh_size / sizeof(Elf64_Sym)))
+        for (const Elf64_Sym &symbol :
+             read_table<Elf64_Sym>(file, section.sh_offset, section.sh_size / sizeof(Elf64_Sym)))
             add_symbol(*result, symbol, &names[symbol.st_name], object->l_addr);
     }
     if (result->functions.empty()) fail("the emulated code has no symbol table; do not strip it");

@@ -47,8 +47,8 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     Call call("cudaLaunchKernelEx");
     if (refused_or_without_code(call, cudaErrorLaunchFailure)) return call.error;
     Stream &stream = resolve(call, config.stream);
-    auto launch = std::make_shared<Launch>(
-        Launch{&find_kernel(kernel), call.device, config.gridDim, config.blockDim, config.dynamicSmemBytes, false, enter, {}});
+    auto launch = std::make_shared<Launch>(Launch{
+        &find_kernel(kernel), call.device, config.gridDim, config.blockDim, config.dynamicSmemBytes, false, enter, {}});
     if (stream.device != call.device)
         fail("%s is launched on a stream of card %d while card %d is current", launch->kernel->name.c_str(),
              stream.device, call.device);
@@ -66,7 +66,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
     Call call;
     if (refused_or_without_code(call, cudaErrorNoKernelImageForDevice)) return call.error;
     int capability = machine().cards[call.device].capability;
-    *attributes = {MOST_THREADS, static_cast<int>(dynamic_shared_limit(find_kernel(kernel), call.device)), capability, capability};
+    *attributes = {MOST_THREADS, static_cast<int>(dynamic_shared_limit(find_kernel(kernel), call.device)), capability,
+                   capability};
     return cudaSuccess;
 }
 

@@ -107,7 +107,8 @@ struct ErrorText {
 };
 
 ErrorText error_text(cudaError_t error) {
-#define TEXT(code, description) {code, #code, description}
+#define TEXT(code, description)                                                                                        \
+    { code, #code, description }
     static const ErrorText texts[] = {
         TEXT(cudaSuccess, "no error"),
         TEXT(cudaErrorInvalidValue, "invalid argument"),
@@ -227,7 +228,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     if (call.refused()) return call.error;
     if (!exists(device)) return call.end(cudaErrorInvalidDevice);
     const Card &card = machine().cards[device];
-    *properties = {"Emulated GPU", card.total_bytes, card.shared_limit(), card.capability / 10, card.capability % 10, MULTIPROCESSORS};
+    *properties = {"Emulated GPU",       card.total_bytes,     card.shared_limit(),
+                   card.capability / 10, card.capability % 10, MULTIPROCESSORS};
     return cudaSuccess;
 }
 

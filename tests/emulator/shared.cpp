@@ -64,7 +64,8 @@ void survey_shared(const Launch &launch) {
         fail("%s writes past its %zu bytes of dynamic shared memory", name, bytes);
     for (const Span &array : known) bytes += array.bytes;
     size_t limit = machine().cards[launch.device].shared_limit();
-    if (bytes > limit) fail("%s uses %zu bytes of shared memory, and card %d has %zu", name, bytes, launch.device, limit);
+    if (bytes > limit)
+        fail("%s uses %zu bytes of shared memory, and card %d has %zu", name, bytes, launch.device, limit);
 }
 
 SavedShared save_shared(const Launch &launch) {
@@ -79,7 +80,8 @@ SavedShared save_shared(const Launch &launch) {
 }
 
 void restore_shared(const SavedShared &saved) {
-    for (const auto &[array, contents] : saved) std::copy(contents.begin(), contents.end(), static_cast<char *>(memory(array)));
+    for (const auto &[array, contents] : saved)
+        std::copy(contents.begin(), contents.end(), static_cast<char *>(memory(array)));
 }
 
 } // namespace emulator

@@ -11,7 +11,7 @@ struct CUstream_st {
 struct CUevent_st {
     int device = 0;
     bool timed = false;
-    std::shared_ptr<Marker> marker; /* of the last record, if any */
+    std::shared_ptr<Marker> marker;   /* of the last record, if any */
     std::shared_ptr<Capture> capture; /* in which that record was made, if any */
     Progress progress;
 };

@@ -66,7 +66,8 @@ struct Transfer {
                 fail_in_kernel("lanes 0 and %d give a wmma load or store different arguments", lane);
         });
         if (reinterpret_cast<uintptr_t>(first.memory) % 32)
-            fail_in_kernel("the address %p of a wmma load or store is not a multiple of 32", static_cast<const void *>(first.memory));
+            fail_in_kernel("the address %p of a wmma load or store is not a multiple of 32",
+                           static_cast<const void *>(first.memory));
         if (first.stride * sizeof(Element) % 16)
             fail_in_kernel("the ldm %u of a wmma load or store is not a multiple of 16 bytes", first.stride);
         check_access(first.memory, (size_t{first.stride} * (TILE - 1) + TILE) * sizeof(Element), writes);
@@ -98,18 +99,21 @@ void do_load_operand(void *const records[], unsigned lanes) {
 template <typename Record, typename Visit>
 void each_sum(void *const records[], Visit visit) {
     each_record<Record>(records, ~0U, [&](const Record &own, int lane) {
-        for (int i = 0; i < Accumulator::num_elements; i++) visit(own, i, position(lane, i) / TILE, position(lane, i) % TILE);
+        for (int i = 0; i < Accumulator::num_elements; i++)
+            visit(own, i, position(lane, i) / TILE, position(lane, i) % TILE);
     });
 }
 
 void do_load_sums(void *const records[], unsigned lanes) {
     SumsLoad::checked(records, lanes, false);
-    each_sum<SumsLoad>(records, [](const SumsLoad &own, int i, int row, int column) { own.fragment->x[i] = own.at(row, column); });
+    each_sum<SumsLoad>(
+        records, [](const SumsLoad &own, int i, int row, int column) { own.fragment->x[i] = own.at(row, column); });
 }
 
 void do_store_sums(void *const records[], unsigned lanes) {
     SumsStore::checked(records, lanes, true);
-    each_sum<SumsStore>(records, [](const SumsStore &own, int i, int row, int column) { own.at(row, column) = own.fragment->x[i]; });
+    each_sum<SumsStore>(
+        records, [](const SumsStore &own, int i, int row, int column) { own.at(row, column) = own.fragment->x[i]; });
 }
 
 struct Product {
@@ -138,7 +142,8 @@ void do_multiply(void *const records[], unsigned lanes) {
 } // namespace
 
 void meet_warp(unsigned mask) {
-    meet_warp(mask, [](void *const *, unsigned) {}, nullptr);
+    meet_warp(
+        mask, [](void *const *, unsigned) {}, nullptr);
 }
 
 uint32_t shuffle(unsigned mask, uint32_t value, int source_lane) {

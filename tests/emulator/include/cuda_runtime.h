@@ -54,7 +54,8 @@ cudaError_t bind_and_launch(const cudaLaunchConfig_t &config, void (*kernel)(Par
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
                                Arguments &&...arguments) {
-    return [&](Parameters... converted) { return emulator::bind_and_launch(*config, kernel, converted...); }(arguments...);
+    return
+        [&](Parameters... converted) { return emulator::bind_and_launch(*config, kernel, converted...); }(arguments...);
 }
 
 template <typename Kernel>

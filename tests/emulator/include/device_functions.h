@@ -108,19 +108,19 @@ inline T __ldcs(const T *address) {
 }
 
 /* Threads take turns only at barriers, so a plain sum is atomic among them. */
-#define EMULATOR_INTEGER_FUNCTIONS(type) \
-    inline type atomicAdd(type *address, type value) { /* NOLINT(bugprone-macro-parentheses) */ \
-        type old = *address; \
-        __builtin_add_overflow(old, value, address); \
-        return old; \
-    } \
+#define EMULATOR_INTEGER_FUNCTIONS(type)                                                                               \
+    inline type atomicAdd(type *address, type value) { /* NOLINT(bugprone-macro-parentheses) */                        \
+        type old = *address;                                                                                           \
+        __builtin_add_overflow(old, value, address);                                                                   \
+        return old;                                                                                                    \
+    }                                                                                                                  \
     EMULATOR_MIN_MAX(type)
-#define EMULATOR_MIN_MAX(type) \
-    inline type min(type a, type b) { \
-        return a < b ? a : b; \
-    } \
-    inline type max(type a, type b) { \
-        return a > b ? a : b; \
+#define EMULATOR_MIN_MAX(type)                                                                                         \
+    inline type min(type a, type b) {                                                                                  \
+        return a < b ? a : b;                                                                                          \
+    }                                                                                                                  \
+    inline type max(type a, type b) {                                                                                  \
+        return a > b ? a : b;                                                                                          \
     }
 
 EMULATOR_INTEGER_FUNCTIONS(int)

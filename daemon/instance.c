@@ -182,7 +182,10 @@ static bool serve(struct instance *instance, struct error *error) {
     announce_ready(instance, instance->description.name);
     double saved = clock_seconds();
     while (engine_wait(engine)) {
-        if (!engine_step(engine, error)) return false;
+        instance->stepping = true;
+        bool ok = engine_step(engine, error);
+        instance->stepping = false;
+        if (!ok) return false;
         if (clock_seconds() - saved < SAVE_COUNTS_SECONDS) continue;
         save_counts(instance);
         saved = clock_seconds();
@@ -220,6 +223,13 @@ void instance_stop(struct instance *instance) {
     instance->stopping = true;
     service_stopping();
     server_shut_down(instance->server, NULL);
+}
+
+bool instance_is_stalled(struct instance *instance) {
+    if (!instance->stepping) return false;
+    uint64_t before = instance->layers_seen;
+    instance->layers_seen = model_layers_begun(instance->model);
+    return instance->layers_seen == before;
 }
 
 void instance_close(struct instance *instance) {

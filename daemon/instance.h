@@ -10,6 +10,8 @@ struct instance {
     const struct daemon_options *options;
     struct server *server;
     atomic_bool stopping;
+    atomic_bool stepping; /* the engine is at work */
+    uint64_t layers_seen; /* by the last call of instance_is_stalled */
 
     /* In the order of their making. */
     const struct cpu_kernels *kernels;
@@ -38,5 +40,8 @@ bool instance_run(struct instance *instance, struct error *error);
 
 /* Any thread may call it, between instance_listen and instance_close. */
 void instance_stop(struct instance *instance);
+
+/* True if a pass is under way that has begun no layer since the last call. One other thread may call it, likewise. */
+bool instance_is_stalled(struct instance *instance);
 
 void instance_close(struct instance *instance);

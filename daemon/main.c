@@ -1,7 +1,7 @@
-/* kmoed: its exit status, and the signals that end it. */
+/* kmoed: its exit status, the signals that end it, and the pings that say it is alive. */
 #include <errno.h>
+#include <math.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +13,7 @@
 
 enum { EXIT_USAGE = 2 };
 
-/* After a signal, the time left to a step that cannot be cut short, such as a read from a stuck disk. */
+/* After a signal, the time left to a step that cannot be cut short, such as a stuck read or write. */
 enum { GRACE_SECONDS = 1 };
 
 /* The thread that takes the signals, which all the others block. */
@@ -21,26 +21,34 @@ struct watcher {
     sigset_t signals;
     struct instance *instance;
     atomic_bool dismissed; /* the run has failed, and the signal is the main thread's own */
-    sem_t run_over;
 };
+
+/* Without a watchdog, the thread never wakes. */
+static void ping_until_signal(struct watcher *watcher) {
+    double seconds = service_ping_interval();
+    struct timespec interval = {(time_t)seconds, (long)(fmod(seconds, 1) * 1e9)};
+    while (sigtimedwait(&watcher->signals, NULL, seconds > 0 ? &interval : NULL) < 0) {
+        if (errno != EAGAIN) continue;
+        if (instance_is_stalled(watcher->instance))
+            log_warning("one layer has taken over %.3g s; systemd's watchdog gets no ping until it ends", seconds);
+        else
+            service_ping();
+    }
+}
+
+/* The weights are a copy, the expert counts' file is replaced in one step, and a dead socket's file does no harm. */
+static void leave_now(int number) {
+    (void)number;
+    _exit(EXIT_SUCCESS);
+}
 
 static void *watch(void *argument) {
     struct watcher *watcher = argument;
-    int number;
-    sigwait(&watcher->signals, &number);
+    ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
+    signal(SIGALRM, leave_now);
+    alarm(GRACE_SECONDS);
     instance_stop(watcher->instance);
-
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += GRACE_SECONDS;
-    while (sem_timedwait(&watcher->run_over, &deadline)) {
-        if (errno == EINTR) continue;
-        /* Nothing is lost: the weights are a copy, and the expert counts' file is replaced in one step. */
-        log_debug("leaving without waiting for the step in progress");
-        server_unlink(watcher->instance->server);
-        _exit(EXIT_SUCCESS);
-    }
     return NULL;
 }
 
@@ -54,18 +62,13 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     signal(SIGPIPE, SIG_IGN);
     if (!instance_listen(instance, error)) return false;
 
-    sem_init(&watcher.run_over, 0, 0);
     pthread_t thread;
     int cause = pthread_create(&thread, NULL, watch, &watcher);
-    bool ok = !cause || fail(error, "cannot start a thread: %s", strerror(cause));
-    if (ok) {
-        ok = instance_run(instance, error);
-        sem_post(&watcher.run_over);
-        watcher.dismissed = !ok;
-        if (!ok) pthread_kill(thread, SIGINT);
-        pthread_join(thread, NULL);
-    }
-    sem_destroy(&watcher.run_over);
+    if (cause) return fail(error, "cannot start a thread: %s", strerror(cause));
+    bool ok = instance_run(instance, error);
+    watcher.dismissed = !ok;
+    if (!ok) pthread_kill(thread, SIGINT);
+    pthread_join(thread, NULL);
     return ok;
 }
 
@@ -82,6 +85,7 @@ static bool run(const struct daemon_options *options, struct error *error) {
     struct instance instance = {.options = options};
     bool ok = options->plan ? instance_print_plan(&instance, error) : run_daemon(&instance, error);
     instance_close(&instance);
+    alarm(0);
     return ok;
 }
 

@@ -30,6 +30,7 @@ static void run_pass(struct model *model, unsigned devices) {
 
     RUN(model, model->device, embed);
     for (int layer = 0; layer < model->d->layers && !atomic_load(&model->failed); layer++) {
+        model->layers_begun++;
         bool last = layer + 1 == model->d->layers;
         transfer_hidden(model, model->plan->layer[layer].attention);
         attention_block(model, layer, !last ? 0 : step->outputs ? step->output_row[0] : step->tokens);

@@ -98,6 +98,10 @@ void model_interrupt(struct model *model) {
     atomic_store(&model->failed, true);
 }
 
+uint64_t model_layers_begun(const struct model *model) {
+    return model->layers_begun;
+}
+
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
     for (int device = 0; device < model->plan->devices; device++) {
         if (!model->backend[device]) continue;

@@ -50,5 +50,8 @@ float *model_logits(struct model *model, int output, struct error *error);
 /* Makes a pass in progress, and every later one, fail within a layer's time. Any thread may call it. */
 void model_interrupt(struct model *model);
 
+/* A count that rises for as long as passes get anywhere. Any thread may call it. */
+uint64_t model_layers_begun(const struct model *model);
+
 /* Adds how often each expert was chosen since the last call to counts [layers][experts]. */
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error);

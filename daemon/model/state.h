@@ -36,6 +36,7 @@ struct model {
     bool deferring; /* the host has experts of the last layer to finish */
     int first_logit, logit_count;
 
+    _Atomic uint64_t layers_begun;
     atomic_bool failed; /* or interrupted */
     struct error error; /* set by the pass's own thread */
 };

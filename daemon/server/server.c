@@ -371,12 +371,6 @@ void server_join(struct server *server) {
     pthread_join(server->thread, NULL);
 }
 
-void server_unlink(struct server *server) {
-    pthread_mutex_lock(&server->lock);
-    listener_close(&server->transport.listener);
-    pthread_mutex_unlock(&server->lock);
-}
-
 void server_destroy(struct server *server) {
     if (!server) return;
     transport_close(&server->transport);

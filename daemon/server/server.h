@@ -21,6 +21,3 @@ void server_shut_down(struct server *server, const char *failure);
 /* Ends the server's thread. Then the engine may be destroyed, and after it the server. */
 void server_join(struct server *server);
 void server_destroy(struct server *server);
-
-/* Removes the socket's file, for an exit that has no time for server_destroy. */
-void server_unlink(struct server *server);

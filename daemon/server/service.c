@@ -62,6 +62,16 @@ void service_ready(const char *model, const char *endpoint) {
     notify("READY=1\n", text);
 }
 
+/* A quarter of the limit, so that one ping that is left out does no harm. */
+double service_ping_interval(void) {
+    uint64_t microseconds;
+    return sd_watchdog_enabled(0, &microseconds) > 0 ? (double)microseconds / 4e6 : 0;
+}
+
+void service_ping(void) {
+    sd_notify(0, "WATCHDOG=1");
+}
+
 void service_stopping(void) {
     log_info("stopping");
     notify("STOPPING=1\n", "stopping");

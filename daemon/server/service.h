@@ -18,5 +18,10 @@ void service_loading_over(struct load_reporter *reporter);
 void service_starting(const char *step);
 
 void service_ready(const char *model, const char *endpoint);
+
+/* Seconds between two pings of systemd's watchdog, or 0 if it wants none. */
+double service_ping_interval(void);
+void service_ping(void);
+
 void service_stopping(void);
 void service_failed(const char *cause);

@@ -18,7 +18,7 @@ def private_home():
     with tempfile.TemporaryDirectory(prefix="kmoe-") as folder, pytest.MonkeyPatch.context() as patch:
         for name in ("XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "XDG_STATE_HOME"):
             patch.setenv(name, folder)
-        for name in ("NOTIFY_SOCKET", "RUNTIME_DIRECTORY", "STATE_DIRECTORY"):
+        for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "RUNTIME_DIRECTORY", "STATE_DIRECTORY"):
             patch.delenv(name, raising=False)
         yield Path(folder)
 

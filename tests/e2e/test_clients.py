@@ -54,7 +54,7 @@ def test_a_client_that_goes_frees_its_pages(daemon, body):
 
 
 def test_a_queued_request_hears_progress_and_costs_nothing_once_its_client_goes(daemon):
-    holder, leaver = daemon.connect(), daemon.connect()
+    holder, leaver = daemon.connect(rcvhwm=0), daemon.connect()
     holder.receive(holder.send(generate=ENDLESS_REPLY))
     assert leaver.receive(leaver.send(generate={"tokens": [1] * 100})).progress.queued
     assert daemon.client.status().queue.waiting == 1

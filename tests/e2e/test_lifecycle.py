@@ -1,7 +1,9 @@
 """The daemon's start and end: its socket, its usage errors, systemd's notices and the signals."""
 
 import contextlib
+import ctypes
 import os
+import select
 import signal
 import socket
 import stat
@@ -23,12 +25,12 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def stops_in_time(daemon, number=signal.SIGTERM):
+def stops_in_time(daemon, number=signal.SIGTERM, orderly=True):
     start = time.monotonic()
     daemon.process.send_signal(number)
     assert daemon.process.wait(PATIENCE) == 0, daemon.log
     assert time.monotonic() - start < 2
-    assert not socket_path(daemon).exists()
+    assert socket_path(daemon).exists() != orderly
 
 
 def failure(*arguments, status=1, **keywords):
@@ -51,6 +53,12 @@ class Manager:
         while line not in lines:
             lines += self.socket.recv(8192).decode().splitlines()
         return lines
+
+    def drain(self):
+        notices = []
+        while select.select([self.socket], [], [], 0)[0]:
+            notices.append(self.socket.recv(8192))
+        return notices
 
     def take_one_notice_only(self):
         """Fills the socket's queue but for one place, so that the daemon blocks in its second notice."""
@@ -149,6 +157,15 @@ def test_usage():
     assert run("kmoed", "--version").stdout.startswith("kmoed ")
 
 
+def test_only_verbose_logs_requests(start_daemon):
+    quiet, verbose = start_daemon(MODEL, "--gpus", 0), start_daemon(MODEL, "--gpus", 0, "--verbose")
+    for daemon in (quiet, verbose):
+        daemon.client.generate_ids([1, 2, 3], 4)
+        assert daemon.stop() == 0
+    assert "3 prompt tokens" in verbose.log
+    assert "prompt tokens" not in quiet.log
+
+
 def test_a_start_that_cannot_work_says_why(manager, private_home):
     assert "choose among scalar" in failure("--model", MODEL, "--isa", "mmx")
     assert "--deferred-experts is 99" in failure("--model", MODEL, "--deferred-experts", 99)
@@ -201,6 +218,50 @@ def test_the_load_is_visible_to_clients_and_to_systemd(loading_daemon, manager):
     assert manager.read_until("STOPPING=1")[-1] == "STATUS=stopping"
 
 
+@contextlib.contextmanager
+def frozen(thread):
+    """Stops one thread of a child process."""
+    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
+    ptrace = ctypes.CDLL(None).ptrace
+    if ptrace(seize, thread, None, None):
+        pytest.skip("ptrace is forbidden here")
+    ptrace(interrupt, thread, None, None)
+    os.waitpid(thread, any_thread)
+    try:
+        yield
+    finally:
+        ptrace(detach, thread, None, None)
+
+
+def test_watchdog_pings_stop_while_a_worker_is_stalled(start_daemon, manager, tmp_path):
+    env = {**manager.env, "WATCHDOG_USEC": "400000"}
+    # With a shard for each worker, neither can do the work of the other.
+    flags = ("--gpus", 0, "--threads", 2, "--shards", 2, "--ctx", 1 << 19)
+    daemon = start_daemon(write_noise_model(tmp_path), *flags, wait=False, env=env)
+    manager.read_until("READY=1")
+    manager.read_until("WATCHDOG=1")
+    daemon.client.receive(daemon.client.send(generate={"tokens": [1] * 500_000}))
+    manager.drain()
+    manager.read_until("WATCHDOG=1")
+
+    tasks = Path(f"/proc/{daemon.process.pid}/task")
+    [worker] = (int(path.parent.name) for path in tasks.glob("*/comm") if "worker" in path.read_text())
+    with frozen(worker):
+        time.sleep(0.3)
+        manager.drain()
+        warnings = daemon.log.count("watchdog")
+        wait_until(lambda: daemon.log.count("watchdog") >= warnings + 4)
+        assert not manager.drain()
+        assert daemon.client.status().queue.running == 1
+    manager.read_until("WATCHDOG=1")
+
+
+def test_a_daemon_with_no_model_pings_the_watchdog_too(start_daemon, manager):
+    start_daemon(MODEL, "--vocab-only", wait=False, env={**manager.env, "WATCHDOG_USEC": "100000"})
+    manager.read_until("READY=1")
+    assert manager.read_until("WATCHDOG=1") == ["WATCHDOG=1"]
+
+
 def test_sigterm_while_loading(loading_daemon, manager):
     loading_daemon.process.terminate()
     wait_until(lambda: "stopping" in loading_daemon.log)
@@ -210,21 +271,16 @@ def test_sigterm_while_loading(loading_daemon, manager):
     assert "error" not in loading_daemon.log
 
 
-def test_sigterm_while_a_read_is_stuck(start_daemon, tmp_path):
-    os.mkfifo(tmp_path / "rules.yaml")
-    daemon = start_daemon(MODEL, "--gpus", 0, "--rules", tmp_path / "rules.yaml", wait=False)
-    wait_until(lambda: daemon.client.status().HasField("model"))
-    assert daemon.client.status().state == pb.Status.STARTING
-    stops_in_time(daemon)
+def test_sigterm_while_the_load_is_stuck(loading_daemon):
+    stops_in_time(loading_daemon, orderly=False)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_in_prefill_ends_each_request_with_an_error(start_daemon, tmp_path, number):
-    daemon = start_daemon(write_noise_model(tmp_path), "--gpus", 0, "--ctx", 1 << 19, "--sequences", 1, "--verbose")
+    daemon = start_daemon(write_noise_model(tmp_path), "--gpus", 0, "--ctx", 1 << 19, "--sequences", 1)
     requests = [daemon.client.send(generate={"tokens": [1] * 500_000}) for _ in range(2)]
     wait_until(lambda: (status := daemon.client.status()).queue.waiting == 1 and status.rates.passes)
     stops_in_time(daemon, number)
-    assert "without waiting" not in daemon.log
     for request in requests:
         with pytest.raises(Refused, match="STOPPING"):
             daemon.client.collect(request)

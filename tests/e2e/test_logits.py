@@ -46,11 +46,25 @@ def test_the_thread_count_changes_no_bit(start_daemon, name):
     assert np.array_equal(one, five)
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe-q4_k_m"])
+@pytest.mark.parametrize("name", ["deepseek-v3-q4_k_m", "qwen3-moe"])
+def test_the_thread_count_changes_no_bit_of_a_reply_to_a_long_prompt(start_daemon, name):
+    case = load_case(name)
+
+    def reply(threads):
+        client = start_daemon(case.model, "--gpus", 0, "--ctx", 1100, "--threads", threads).client
+        sampling = {"temperature": 1, "seed": 1}
+        return client.generate(
+            case.tokens * 11, max_tokens=40, ignore_eos=True, top_logprobs=3, sampling=sampling
+        ).tokens
+
+    assert reply(1) == reply(2) == reply(5)
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_sequences_that_share_passes_do_not_mix(start_daemon, name):
     case = load_case(name)
     client = start_daemon(case.model, "--gpus", 0, "--ctx", 128, "--cache-tokens", 2048, "--chunk", 40).client
-    lengths = [96, 63, 64, 65, 17, 96]
+    lengths = [96, 63, 64, 65, 33, 96]
     requests = []
     for length in lengths:
         client.send(generate={"tokens": case.tokens[::-1][:length], "max_tokens": 20, "ignore_eos": True})

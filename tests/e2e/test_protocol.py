@@ -10,7 +10,8 @@ import zmq
 from harness import PATIENCE, ROOT, Refused, generate_protocol, ids_of, load_case, logits_error, pb
 from noise_model import write_noise_model
 
-CASE = load_case("qwen3-moe")
+# A dense model, since single rows are compared here, and rounding can send a row to another expert.
+CASE = load_case("llama")
 PROMPT = CASE.tokens[:20]
 VOCABULARY = CASE.logits.shape[1]
 
@@ -38,7 +39,7 @@ def refusal(client, **body):
 def test_status_describes_the_daemon_and_counts_its_work(daemon, client):
     before = client.status()
     assert (before.state, before.pid) == (pb.Status.READY, daemon.process.pid)
-    assert (before.model.family, before.model.vocabulary) == ("qwen3_moe", VOCABULARY)
+    assert (before.model.family, before.model.vocabulary) == ("llama", VOCABULARY)
     assert (before.cache.context, before.cache.chunk, before.kernels.threads) == (64, 16, 2)
     assert before.load.done_bytes == before.load.total_bytes > 0
     [host] = before.devices
@@ -61,13 +62,14 @@ def test_the_tokenizer_is_sent_unless_the_client_has_it(client):
     assert not known.HasField("tokenizer")
 
 
-def test_greedy_tokens_and_their_logprobs_follow_the_logits(client):
+def test_greedy_tokens_and_their_logprobs_follow_the_logits(start_daemon, tmp_path):
+    client = start_daemon(write_noise_model(tmp_path, vocabulary=1000), "--gpus", 0, "--ctx", 64).client
     reply = client.generate(PROMPT, max_tokens=10, ignore_eos=True, top_logprobs=3)
     rows = log_softmax(client.logits(PROMPT + ids_of(reply)))[len(PROMPT) - 1 : -1]
     for token, row in zip(reply.tokens, rows, strict=True):
         assert token.id == token.top[0].id
-        assert token.logprob == pytest.approx(row[token.id], abs=0.05)
-        assert [other.logprob for other in token.top] == pytest.approx(np.sort(row)[:-4:-1], abs=0.05)
+        assert token.logprob == pytest.approx(row[token.id], abs=0.005)
+        assert [other.logprob for other in token.top] == pytest.approx(np.sort(row)[:-4:-1], abs=0.005)
 
 
 def test_the_last_row_alone(client):
@@ -83,7 +85,7 @@ def test_scores_are_the_prompts_logprobs(client, first):
     scored = [token for part in parts for token in part.tokens]
     assert [token.id for token in scored] == tokens[start:]
     expected = log_softmax(client.logits(tokens))[np.arange(start - 1, 63), tokens[start:]]
-    assert [token.logprob for token in scored] == pytest.approx(expected, abs=0.05)
+    assert [token.logprob for token in scored] == pytest.approx(expected, abs=0.005)
 
 
 def test_a_seed_repeats_a_reply_and_no_seed_does_not(client):

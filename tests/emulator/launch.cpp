@@ -25,6 +25,13 @@ bool refused_or_without_code(Call &call, cudaError_t if_injected) {
     return machine().cards[call.device].capability < OLDEST_CAPABILITY && call.end(cudaErrorNoKernelImageForDevice);
 }
 
+/* Raising a kernel's dynamic limit sets all of it aside, whatever a launch then uses. */
+size_t static_shared_limit(const Launch &launch) {
+    auto raised = launch.kernel->dynamic_shared_limits.find(launch.device);
+    if (raised == launch.kernel->dynamic_shared_limits.end()) return DEFAULT_SHARED_LIMIT - launch.dynamic_shared_bytes;
+    return std::min(DEFAULT_SHARED_LIMIT, machine().cards[launch.device].shared_limit() - raised->second);
+}
+
 void check_shape(const Launch &launch) {
     const char *name = launch.kernel->name.c_str();
     const dim3 &grid = launch.grid, &block = launch.block;
@@ -56,6 +63,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
         if (config.attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization)
             launch->programmatic = config.attrs[i].val.programmaticStreamSerializationAllowed;
     check_shape(*launch);
+    launch->static_shared_limit = static_shared_limit(*launch);
     launch->closure.resize(bytes / sizeof(Launch::Line) + 1);
     memcpy(launch->closure.data(), closure, bytes);
     submit(stream, {Step::KERNEL, nullptr, nullptr, launch});

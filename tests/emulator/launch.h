@@ -24,6 +24,7 @@ struct Launch {
     bool programmatic; /* may begin before its predecessor ends */
     void (*enter)(const void *closure);
     std::vector<Line> closure;
+    size_t static_shared_limit = 0; /* what the dynamic memory leaves */
 };
 
 } // namespace emulator

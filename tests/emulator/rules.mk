@@ -38,6 +38,16 @@ $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMU
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
 
+# The emulator's own tests. Built by nvcc, their right forms check on a real card what the emulator assumes.
+SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)
+$(EMULATED)/tests/selftest: $(call emulated_objects,$(SELFTEST_SOURCES)) $(EMULATOR_OBJECTS) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(EMULATOR_LIBS) -o $@
+
+$(BUILD)/tests/selftest: $(call cuda_objects,$(SELFTEST_SOURCES))
+	@mkdir -p $(@D)
+	$(LINK) $^ $(CUDA_LIBS) -o $@
+
 .PHONY: emulated emulated-tests
 emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/$(CUDA_MODULE_PATH)
-emulated-tests: $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)
+emulated-tests: $(EMULATED)/tests/selftest $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)

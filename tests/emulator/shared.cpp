@@ -62,10 +62,11 @@ void survey_shared(const Launch &launch) {
     size_t bytes = launch.dynamic_shared_bytes;
     if (!is_poison(dynamic_shared + (bytes + 3) / 4 * 4, CANARY_BYTES))
         fail("%s writes past its %zu bytes of dynamic shared memory", name, bytes);
-    for (const Span &array : known) bytes += array.bytes;
-    size_t limit = machine().cards[launch.device].shared_limit();
-    if (bytes > limit)
-        fail("%s uses %zu bytes of shared memory, and card %d has %zu", name, bytes, launch.device, limit);
+    size_t static_bytes = 0;
+    for (const Span &array : known) static_bytes += array.bytes;
+    if (static_bytes > launch.static_shared_limit)
+        fail("%s uses %zu bytes of static shared memory, and its dynamic memory leaves %zu on card %d", name,
+             static_bytes, launch.static_shared_limit, launch.device);
 }
 
 SavedShared save_shared(const Launch &launch) {

@@ -1,4 +1,4 @@
-# Builds kmoe into $(BUILD). Each part's rules are beside its sources.
+# Builds kmoe into $(BUILD). Each part's rules are beside its sources, and `make help` lists the targets.
 VERSION := 0.1.0
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -24,13 +24,31 @@ sources = $(sort $(shell find $1 -name '*.c'))
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SECONDARY:
-.PHONY: all clean
+.PHONY: all clean dependencies libraries help
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+ifneq ($(V),1)
+.SILENT:
+endif
 
-include $(wildcard proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk)
-include $(wildcard daemon/backend/cuda/rules.mk tests/emulator/rules.mk systemd/rules.mk tests/rules.mk tests/lint.mk)
+# For the targets that set up a machine. They go on in a second make, which sees what the first has installed.
+PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
+include proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk
+include daemon/backend/cuda/rules.mk tests/emulator/rules.mk
+include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk $(wildcard tests/bench/rules.mk)
+
+dependencies:
+	systemd/dependencies build
+
+$(GENERATED): | libraries
+libraries:
+	command -v protoc-c >/dev/null && command -v $(firstword $(CC)) >/dev/null && \
+	    pkg-config --print-errors --short-errors --exists $(DAEMON_PACKAGES) $(CLIENT_PACKAGES) || \
+	    { echo 'The compiler, protoc-c or a library is missing; "make dependencies" installs them.' >&2; exit 1; }
 
 $(BUILD)/obj/%.o: %.c | $(GENERATED)
 	@mkdir -p $(@D)
+	@echo 'CC $@'
 	$(COMPILE) $(OBJECT_FLAGS) -c $< -o $@
 
 $(BUILD)/obj/%.a:
@@ -39,5 +57,18 @@ $(BUILD)/obj/%.a:
 
 clean:
 	$(RM) -r $(BUILD)
+
+help:
+	@echo 'make               kmoed, kmoe and libkmoe in $(BUILD)/, and the CUDA module where nvcc is found'
+	@echo 'make dependencies  install the packages that the build needs'
+	@echo 'make demo          set up, build, and generate text; takes MODEL=PATH and PROMPT=TEXT'
+	@echo 'make install       copy to PREFIX ($(PREFIX)), under DESTDIR; make uninstall undoes it'
+	@echo 'make test          set up, and run all tests, also under sanitizers'
+	@echo 'make check         run the tests on one build; make unit-NAME or e2e-NAME runs one file'
+	@echo 'make lint          set up, and run the formatters and linters'
+	@echo 'make emulated      the programs in $(BUILD)/emulated/, with two GPUs emulated on the CPU'
+	@echo 'make bench         run the benchmarks'
+	@echo 'make clean         remove $(BUILD)/'
+	@echo 'With V=1, each command is shown.'
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,7 +1,7 @@
 # Formats and CPU kernels. Only the files named here may use more than the baseline instruction set.
 KERNEL_ARCHIVE := $(BUILD)/obj/kernels.a
 X86_SOURCES := $(call sources,kernels/cpu/avx2 kernels/cpu/avx512)
-IS_X86 := $(filter x86_64-%,$(shell $(CC) -dumpmachine))
+IS_X86 := $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null))
 $(KERNEL_ARCHIVE): $(call objects,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(call sources,kernels)))
 
 # Tracking variables through the unrolled kernels would take most of the build's time.

@@ -1,50 +1,64 @@
-# make lint: clang-format and clang-tidy on C, C++ and CUDA; ruff on all Python; mypy on Python that is not a test.
-# Each file leaves a stamp, so only what changed is checked again. `make build/lint/PATH.tidy` checks one file.
-LINT := $(BUILD)/lint
-LINT_FOLDERS := $(wildcard proto kernels daemon client systemd tests docs)
+# make lint: clang-format and clang-tidy on C, C++ and CUDA; ruff on all Python, and mypy on all but its tests;
+# shellcheck on scripts; systemd-analyze on the unit.
+LINT_FOLDERS := .ci proto kernels daemon client systemd tests docs
 lint_files = $(sort $(foreach pattern,$1,$(shell find $(LINT_FOLDERS) -type f -name '$(pattern)')))
+lint_scripts = $(shell find $(LINT_FOLDERS) -type f -executable -exec awk '/^#!.*$1/ {print FILENAME} {nextfile}' {} +)
+LINT_PYTHON = $(sort $(call lint_files,*.py) $(call lint_scripts,python))
+LINT_VENV := $(BUILD)/lint/venv
 
-LINT_HEADERS = $(call lint_files,*.h *.cuh *.hpp *.inc)
-LINT_UNITS = $(call lint_files,*.c *.cpp *.cu)
-LINT_PYTHON = $(sort $(call lint_files,*.py) $(shell grep -rlIm1 '^#!.*python' $(LINT_FOLDERS)))
-LINT_PYTHON_SOURCE = $(filter-out tests/e2e/%,$(LINT_PYTHON))
-LINT_TOOLS := $(LINT)/venv/installed
-
-.PHONY: lint lint-checks lint-format lint-python
+.PHONY: lint lint-format lint-python lint-shell lint-unit lint-tidy tidy
 lint:
-	@tests/dependencies install build test lint
-	@$(MAKE) $(PARALLEL) --keep-going lint-checks
-
-lint-checks: lint-format lint-python $(LINT_UNITS:%=$(LINT)/%.tidy)
+	systemd/dependencies build test lint
+	$(MAKE) $(PARALLEL) --keep-going --output-sync=target lint-format lint-python lint-shell lint-unit lint-tidy
+	@echo 'Lint found nothing.'
 
 lint-format:
-	@clang-format --dry-run --Werror $(LINT_UNITS) $(LINT_HEADERS)
+	clang-format --dry-run --Werror $(call lint_files,*.c *.h *.cpp *.cu *.cuh)
 
-lint-python: $(LINT_TOOLS)
-	@$(LINT)/venv/bin/ruff check --quiet --no-cache $(LINT_PYTHON)
-	@$(LINT)/venv/bin/ruff format --quiet --no-cache --diff $(LINT_PYTHON)
-	@$(if $(LINT_PYTHON_SOURCE),$(LINT)/venv/bin/mypy --cache-dir $(LINT)/mypy $(LINT_PYTHON_SOURCE))
+lint-python: $(LINT_VENV)/installed
+	$(LINT_VENV)/bin/ruff check --quiet --no-cache $(LINT_PYTHON)
+	$(LINT_VENV)/bin/ruff format --quiet --no-cache --diff $(LINT_PYTHON)
+	$(LINT_VENV)/bin/mypy --no-error-summary --cache-dir $(LINT_VENV)/cache $(filter-out tests/e2e/%,$(LINT_PYTHON))
 
-$(LINT_TOOLS):
-	/usr/bin/python3 -m venv $(LINT)/venv
-	$(LINT)/venv/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0
-	@touch $@
+$(LINT_VENV)/installed: tests/lint.mk
+	$(PYTHON) -m venv $(LINT_VENV)
+	$(LINT_VENV)/bin/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0
+	touch $@
 
-# A C file's flags are those of its object, where they may be target-specific, so make is asked for them.
-object_flags = $$($(MAKE) --no-print-directory -s PRINT_OBJECT_FLAGS=1 -W $1 $(call objects,$1))
-tidy = clang-tidy --quiet $< -- $1 2>$@.log || { grep -v ' generated\.$$' $@.log >&2; exit 1; }
+lint-shell:
+	shellcheck $(call lint_scripts,sh$$)
 
-$(LINT)/%.c.tidy: %.c .clang-tidy $(LINT_HEADERS) | $(GENERATED)
+# systemd-analyze wants the program to exist, and only warns of a key that it does not know.
+lint-unit: override PREFIX = $(abspath $(BUILD))/lint/unit
+lint-unit:
+	install -D /bin/true $(PREFIX)/bin/kmoed
+	$(call fill_in,systemd/kmoed.service.in) > $(PREFIX)/kmoed.service
+	findings=$$(systemd-analyze verify --recursive-errors=no $(PREFIX)/kmoed.service 2>&1) && [ -z "$$findings" ] || \
+	    { echo "$$findings" >&2; exit 1; }
+
+# clang-tidy takes the compiler's place in a build of its own, whose objects are empty. So it sees each file's own
+# flags, and looks again only at what changed. FILES=... narrows it.
+lint-tidy:
+	$(MAKE) BUILD=$(BUILD)/lint tidy
+
+ifeq ($(MAKECMDGOALS),tidy)
+FILES := $(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(call lint_files,*.c *.cpp *.cu))
+TIDY_C := $(call objects,$(filter %.c,$(FILES)))
+TIDY_CXX := $(patsubst %,$(BUILD)/obj/%.o,$(filter-out %.c,$(FILES)))
+tidy: $(TIDY_C) $(TIDY_CXX)
+
+define run_tidy
 	@mkdir -p $(@D)
-	@$(call tidy,-std=gnu11 $(WARNINGS) $(INCLUDES) $(call object_flags,$<))
-	@touch $@
+	@echo 'TIDY $<'
+	$(CC) $1 -MM -MP -MT $@ -MF $(@:.o=.d) $<
+	clang-tidy --quiet $< -- $1 -fno-caret-diagnostics
+	touch $@
+endef
 
-$(LINT)/%.cpp.tidy: %.cpp .clang-tidy $(LINT_HEADERS) | $(GENERATED)
-	@mkdir -p $(@D)
-	@$(call tidy,-x c++ $(INCLUDES) $(EMULATOR_FLAGS))
-	@touch $@
+$(TIDY_C): $(BUILD)/obj/%.o: %.c .clang-tidy | $(GENERATED)
+	$(call run_tidy,-std=gnu11 $(WARNINGS) $(INCLUDES) $(filter-out -f%,$(OBJECT_FLAGS)))
 
-$(LINT)/%.cu.tidy: %.cu .clang-tidy $(LINT_HEADERS) | $(GENERATED)
-	@mkdir -p $(@D)
-	@$(call tidy,-x c++ $(INCLUDES) $(EMULATOR_FLAGS))
-	@touch $@
+# CUDA is read as the emulator reads it, so no toolkit is needed.
+$(TIDY_CXX): $(BUILD)/obj/%.o: % .clang-tidy
+	$(call run_tidy,-x c++ -I. $(EMULATOR_FLAGS))
+endif

@@ -8,3 +8,40 @@ $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) $(CLIENT
         $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -lcmocka -o $@
+
+# make check runs all tests on one build. make unit-NAME and make e2e-NAME run one file, test_NAME.
+PYTHON ?= /usr/bin/python3
+UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
+E2E_CHECKS := $(patsubst tests/e2e/test_%.py,e2e-%,$(wildcard tests/e2e/test_*.py))
+GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
+E2E_PROGRAMS := $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc \
+    $(if $(CUDA_HOST_SOURCES),emulated)
+
+# GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
+RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
+announce = @echo '== $@$(if $(SANITIZE), under $(SANITIZE))'
+
+.PHONY: test check check-threads $(UNIT_CHECKS) $(E2E_CHECKS) $(GPU_CHECKS)
+$(UNIT_CHECKS): unit-%: $(BUILD)/tests/test_%
+	$(announce)
+	$(RUN_TEST) $< 2>&1
+
+$(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
+	$(announce)
+	$(RUN_TEST) $< 2>&1
+
+$(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
+	$(announce)
+	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(RUN_TEST) $(PYTHON) -B -m pytest -q -rfEs -p no:cacheprovider \
+	    tests/e2e/test_$*.py
+
+check: $(UNIT_CHECKS) $(GPU_CHECKS) $(E2E_CHECKS)
+check-threads: $(filter unit-pool unit-engine,$(UNIT_CHECKS))
+
+TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
+test:
+	systemd/dependencies build test
+	$(MAKE) $(TEST_FLAGS) check
+	$(MAKE) $(TEST_FLAGS) check BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g1'
+	$(MAKE) $(TEST_FLAGS) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g1'
+	@echo 'All tests passed.'

@@ -1,0 +1,44 @@
+# make install and make uninstall. kmoed finds its CUDA module from its own path, so both always follow PREFIX.
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+SYSCONFDIR ?= $(if $(filter /usr /usr/,$(PREFIX)),/etc,$(PREFIX)/etc)
+LDCONFIG ?= /sbin/ldconfig
+
+ROOT = $(DESTDIR)$(PREFIX)
+CONFIGURATION = $(DESTDIR)$(SYSCONFDIR)/kmoe/kmoed.conf
+fill_in = sed -e 's|@PREFIX@|$(PREFIX)|g' -e 's|@SYSCONFDIR@|$(SYSCONFDIR)|g' $1
+install_text = install -D -m 644 /dev/stdin
+check_prefix = $(if $(filter /%,$(firstword $(PREFIX))),,$(error PREFIX is "$(PREFIX)"; give an absolute path))
+refresh_libraries = [ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || $(LDCONFIG)
+
+.PHONY: install uninstall
+install: all
+	$(check_prefix)
+	install -D -t '$(ROOT)/bin' $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe
+	[ ! -f '$(CUDA_MODULE)' ] || install -D -m 644 $(CUDA_MODULE) '$(ROOT)/$(CUDA_MODULE_PATH)'
+	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(BUILD)/lib/$(LIBKMOE_SONAME)
+	ln -sf $(LIBKMOE_SONAME) '$(DESTDIR)$(LIBDIR)/libkmoe.so'
+	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
+	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
+	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
+	install -D -m 644 -t '$(ROOT)/share/kmoe/demo' $(DEMO_MODEL)/*
+	install -D -m 644 -t '$(ROOT)/share/doc/kmoe' README.md LICENSE
+	install -D -m 644 -t '$(ROOT)/share/doc/kmoe/docs' $(wildcard docs/*.*)
+	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
+	install -D -m 644 systemd/sysusers.conf '$(ROOT)/lib/sysusers.d/kmoe.conf'
+	[ -e '$(CONFIGURATION)' ] || $(call fill_in,systemd/kmoed.conf.in) | $(install_text) '$(CONFIGURATION)'
+	$(refresh_libraries)
+	@echo 'Installed in $(ROOT). The service reads $(CONFIGURATION).'
+
+# A configuration file that was edited stays.
+uninstall:
+	$(check_prefix)
+	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
+	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
+	$(RM) '$(ROOT)/lib/systemd/system/kmoed.service' '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
+	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/demo' '$(ROOT)/share/doc/kmoe'
+	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'
+	for folder in '$(ROOT)/share/kmoe' '$(DESTDIR)$(SYSCONFDIR)/kmoe'; do \
+	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder"; \
+	done
+	$(refresh_libraries)

@@ -18,7 +18,7 @@ import zmq  # type: ignore
 request_ids = itertools.count(1)
 
 
-def call(socket: Any, **body: object) -> Iterator[Any]:
+def call(socket: zmq.Socket, **body: object) -> Iterator[Any]:
     """Sends one request, and yields its replies."""
     request = kmoe.Request(version=kmoe.VERSION_CURRENT, id=next(request_ids), **body)
     socket.send(request.SerializeToString())

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import select
 import signal
 import socket
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, Client, Refused, load_case, pb, run, wait_until
+from harness import PATIENCE, ROOT, Client, Refused, load_case, pb, run, wait_until
 from noise_model import write_noise_model
 
 MODEL = load_case("qwen3-moe").model
@@ -153,7 +154,8 @@ def test_loopback_tcp(start_daemon, manager):
 def test_usage():
     assert "--model PATH" in failure(status=2)
     assert "--threads: 0" in failure("--model", MODEL, "--threads", 0, status=2)
-    assert "--deferred-experts N" in run("kmoed", "--help").stdout
+    flags = set(re.findall(r"--[a-z-]+", run("kmoed", "--help").stdout))
+    assert flags == set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/daemon.md").read_text()))
     assert run("kmoed", "--version").stdout.startswith("kmoed ")
 
 

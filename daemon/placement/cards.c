@@ -52,12 +52,14 @@ static bool check_shapes(const struct description *d, struct error *error) {
     return ok;
 }
 
-static bool count_cards(const struct placement_request *request, bool imagine, int *gpus, struct error *error) {
+/* `ruled` is the number that the rules need. */
+static bool count_cards(const struct placement_request *request, bool imagine, int ruled, int *gpus,
+                        struct error *error) {
     const struct placement_options *options = &request->options;
     int sizes = options->vram_count, found = request->card_count;
     imagine = imagine && sizes;
     if (options->gpus == GPUS_ALL) {
-        int described = sizes > 1 ? sizes : MAX(found, 1);
+        int described = sizes > 1 ? sizes : MAX(MAX(found, ruled), 1);
         *gpus = imagine ? described : MIN(described, found);
         return true;
     }
@@ -75,7 +77,7 @@ static bool count_cards(const struct placement_request *request, bool imagine, i
 }
 
 bool cards_choose(const struct placement_request *request, bool imagine, struct problem *problem, struct error *error) {
-    if (!count_cards(request, imagine, &problem->gpus, error)) return false;
+    if (!count_cards(request, imagine, problem->pins->gpus, &problem->gpus, error)) return false;
     struct error reason;
     if (problem->gpus && !check_shapes(request->description, &reason)) {
         if (request->options.gpus != GPUS_ALL)

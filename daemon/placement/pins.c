@@ -8,8 +8,6 @@
 
 bool pins_create(struct pins *pins, const struct description *description, struct error *error) {
     *pins = (struct pins){
-        .embedding = DEVICE_ANY,
-        .head = DEVICE_ANY,
         .layer = calloc(description->layers, sizeof *pins->layer),
         .expert = malloc(expert_slots(description) + 1),
     };
@@ -17,10 +15,16 @@ bool pins_create(struct pins *pins, const struct description *description, struc
         pins_free(pins);
         return fail_memory(error);
     }
+    pins_clear(pins, description);
+    return true;
+}
+
+void pins_clear(struct pins *pins, const struct description *description) {
+    pins->embedding = pins->head = DEVICE_ANY;
+    pins->gpus = pins->gpus_line = 0;
     for (int layer = 0; layer < description->layers; layer++)
         pins->layer[layer] = (struct layer_plan){DEVICE_ANY, DEVICE_ANY, DEVICE_ANY};
     memset(pins->expert, DEVICE_ANY, expert_slots(description));
-    return true;
 }
 
 void pins_free(struct pins *pins) {

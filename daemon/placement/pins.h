@@ -11,8 +11,10 @@ struct pins {
     int embedding, head;
     struct layer_plan *layer; /* [layers] */
     uint8_t *expert;          /* [layers][experts] */
+    int gpus, gpus_line;      /* the cards that the rules need, and the line that names the last */
 };
 
 /* With nothing fixed. */
 bool pins_create(struct pins *pins, const struct description *description, struct error *error);
+void pins_clear(struct pins *pins, const struct description *description);
 void pins_free(struct pins *pins);

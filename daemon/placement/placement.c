@@ -6,6 +6,7 @@
 
 #include "daemon/placement/cards.h"
 #include "daemon/placement/report.h"
+#include "daemon/placement/rules.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -23,6 +24,21 @@ static void survey_free(struct survey *survey) {
     free(survey->shard_nodes);
 }
 
+/* With no card at all the CPU runs the model, as it would without rules. */
+static bool reconcile_rules(struct survey *survey, struct error *error) {
+    const struct problem *problem = &survey->problem;
+    struct pins *pins = &survey->pins;
+    if (pins->gpus <= problem->gpus) return true;
+    if (problem->gpus)
+        return fail(error,
+                    "--rules %s: line %d: cuda:%d needs %d GPUs, and this plan has %d; use rules for fewer cards, or "
+                    "leave out --rules",
+                    problem->options->rules, pins->gpus_line, pins->gpus - 1, pins->gpus, problem->gpus);
+    log_warning("%s is set aside, as no GPU is in use", problem->options->rules);
+    pins_clear(pins, problem->description);
+    return true;
+}
+
 /* The caller calls survey_free either way. */
 static bool survey_make(struct survey *survey, const struct placement_request *request, bool imagine,
                         struct error *error) {
@@ -30,6 +46,7 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
     *survey = (struct survey){0};
     if (!topology_discover(&survey->topology, error) || !pins_create(&survey->pins, request->description, error))
         return false;
+    if (options->rules && !rules_pin(options->rules, request->description, &survey->pins, error)) return false;
     int shards = options->shards ? options->shards : topology_default_shards(&survey->topology);
     survey->shard_nodes = calloc(shards, sizeof *survey->shard_nodes);
     if (!survey->shard_nodes) return fail_memory(error);
@@ -45,7 +62,7 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
         .shards = shards,
         .shard_nodes = survey->shard_nodes,
     };
-    return cards_choose(request, imagine, &survey->problem, error);
+    return cards_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
 }
 
 static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {

@@ -1,0 +1,147 @@
+/* Names a model's modules, and maps Python classes to kinds of module. */
+#include "daemon/placement/modules.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+struct walk {
+    const struct description *description;
+    module_visitor *visit;
+    void *context;
+    bool going;
+};
+
+static struct module child_of(const struct module *parent, const char *name, unsigned kinds) {
+    struct module child = {
+        .kinds = kinds, .depth = parent->depth + 1, .layer = parent->layer, .expert = parent->expert};
+    snprintf(child.name, sizeof child.name, "%s%s%s", parent->name, parent->depth ? "." : "", name);
+    return child;
+}
+
+static struct module item_of(const struct module *list, int index, unsigned kinds) {
+    char name[12];
+    snprintf(name, sizeof name, "%d", index);
+    return child_of(list, name, kinds);
+}
+
+static struct module show(struct walk *walk, struct module module) {
+    walk->going = walk->going && walk->visit(walk->context, &module);
+    return module;
+}
+
+/* The module of a weight, if the model has that weight. */
+static void show_weight(struct walk *walk, const struct module *parent, const char *name, unsigned kinds,
+                        const struct weight *weight) {
+    if (!weight) return;
+    struct module module = child_of(parent, name, kinds);
+    module.matrix = weight->vector ? NULL : weight;
+    show(walk, module);
+}
+
+static void walk_attention(struct walk *walk, const struct module *layer, const struct weight *const *of) {
+    static const struct {
+        const char *name;
+        enum role role;
+    } children[] = {
+        {"q_a_proj", W_Q_A},  {"q_a_layernorm", W_Q_A_NORM},  {"k_proj", W_K},
+        {"v_proj", W_V},      {"kv_a_proj_with_mqa", W_KV_A}, {"kv_a_layernorm", W_KV_A_NORM},
+        {"q_norm", W_Q_NORM}, {"kv_b_proj", W_V_EXPAND},      {"k_norm", W_K_NORM},
+        {"o_proj", W_O},
+    };
+    struct module attention = show(walk, child_of(layer, "self_attn", MODULE_ATTENTION));
+    show_weight(walk, &attention, of[W_Q_A] ? "q_b_proj" : "q_proj", MODULE_LINEAR, of[W_Q]);
+    for (size_t c = 0; c < sizeof children / sizeof *children; c++) {
+        const struct weight *weight = of[children[c].role];
+        show_weight(walk, &attention, children[c].name, weight && weight->vector ? MODULE_NORM : MODULE_LINEAR, weight);
+    }
+    show(walk, child_of(&attention, "rotary_emb", MODULE_ROTARY));
+}
+
+/* `matrices` are gate, up and down. */
+static void walk_network(struct walk *walk, struct module network, const struct weight *const *matrices) {
+    static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
+    show(walk, network);
+    for (int m = 0; m < 3; m++) show_weight(walk, &network, names[m], MODULE_LINEAR, matrices[m]);
+    show(walk, child_of(&network, "act_fn", MODULE_OTHER));
+}
+
+static void walk_moe(struct walk *walk, const struct module *layer, const struct weight *const *of) {
+    const struct description *description = walk->description;
+    bool granite = strcmp(description->family, "granitemoe") == 0;
+    struct module moe = show(walk, child_of(layer, granite ? "block_sparse_moe" : "mlp", MODULE_MOE));
+    /* DeepSeek's router has a class of its own; the others' is a Linear in KTransformers. */
+    unsigned linear = description->attention == ATTENTION_MLA ? 0 : MODULE_LINEAR;
+    show_weight(walk, &moe, granite ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
+    if (of[W_GATE]) walk_network(walk, child_of(&moe, "shared_experts", MODULE_NETWORK), of + W_GATE);
+    struct module experts = show(walk, child_of(&moe, "experts", MODULE_EXPERTS | MODULE_LIST));
+    for (int e = 0; walk->going && e < description->routing.experts; e++) {
+        struct module expert = item_of(&experts, e, MODULE_NETWORK);
+        expert.expert = e;
+        walk_network(walk, expert, of + W_EXPERT_GATE);
+    }
+}
+
+static void walk_layer(struct walk *walk, const struct module *layers, int index) {
+    const struct weight *const *of = walk->description->layer[index].of;
+    struct module layer = item_of(layers, index, MODULE_LAYER);
+    layer.layer = index;
+    show(walk, layer);
+    show_weight(walk, &layer, "input_layernorm", MODULE_NORM, of[W_ATTENTION_NORM]);
+    walk_attention(walk, &layer, of);
+    show_weight(walk, &layer, "post_attention_layernorm", MODULE_NORM, of[W_FFN_NORM]);
+    if (layer_experts(walk->description, index))
+        walk_moe(walk, &layer, of);
+    else
+        walk_network(walk, child_of(&layer, "mlp", MODULE_NETWORK), of + W_GATE);
+}
+
+bool modules_walk(const struct description *description, module_visitor *visit, void *context) {
+    struct walk walk = {description, visit, context, true};
+    const struct weight *const *of = description->global.of;
+    struct module root = show(&walk, (struct module){.kinds = MODULE_WHOLE, .layer = -1, .expert = -1});
+    struct module model = show(&walk, child_of(&root, "model", MODULE_MODEL));
+    show_weight(&walk, &model, "embed_tokens", MODULE_EMBEDDING, of[W_EMBEDDING]);
+    struct module layers = show(&walk, child_of(&model, "layers", MODULE_LIST));
+    for (int layer = 0; walk.going && layer < description->layers; layer++) walk_layer(&walk, &layers, layer);
+    show_weight(&walk, &model, "norm", MODULE_NORM, of[W_OUTPUT_NORM]);
+    show(&walk, child_of(&model, "rotary_emb", MODULE_ROTARY));
+    show_weight(&walk, &root, "lm_head", MODULE_LINEAR, of[head_is_tied(description) ? W_EMBEDDING : W_HEAD]);
+    return walk.going;
+}
+
+unsigned modules_of_class(const char *name) {
+    /* The first ending that fits, in any case. */
+    static const struct {
+        const char *ending;
+        unsigned kinds;
+    } classes[] = {
+        {"RotaryEmbedding", MODULE_ROTARY},
+        {"Embedding", MODULE_EMBEDDING},
+        {"Linear", MODULE_LINEAR},
+        {"Norm", MODULE_NORM},
+        {"Attention", MODULE_ATTENTION},
+        {"Attention2", MODULE_ATTENTION},
+        {"MLP", MODULE_NETWORK},
+        {"MlpBlock", MODULE_NETWORK},
+        {"NaiveMoe", MODULE_EXPERTS},
+        {"Experts", MODULE_EXPERTS},
+        {"ExpertsCPU", MODULE_EXPERTS},
+        {"MoE", MODULE_MOE},
+        {"MoeBlock", MODULE_MOE},
+        {"Gate", MODULE_ROUTER},
+        {"Gating", MODULE_ROUTER},
+        {"Router", MODULE_ROUTER},
+        {"DecoderLayer", MODULE_LAYER},
+        {"ModuleList", MODULE_LIST},
+        {"Model", MODULE_MODEL},
+        {"ForCausalLM", MODULE_WHOLE},
+        {"Module", ~0U},
+    };
+    size_t length = strlen(name);
+    for (size_t c = 0; c < sizeof classes / sizeof *classes; c++) {
+        size_t ending = strlen(classes[c].ending);
+        if (ending <= length && strcasecmp(name + length - ending, classes[c].ending) == 0) return classes[c].kinds;
+    }
+    return 0;
+}

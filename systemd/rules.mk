@@ -21,7 +21,7 @@ install: all
 	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
 	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
 	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
-	install -D -m 644 -t '$(ROOT)/share/kmoe/demo' $(DEMO_MODEL)/*
+	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/*
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe' README.md LICENSE
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe/docs' $(wildcard docs/*.*)
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
@@ -36,7 +36,7 @@ uninstall:
 	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
 	$(RM) '$(ROOT)/lib/systemd/system/kmoed.service' '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
-	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/demo' '$(ROOT)/share/doc/kmoe'
+	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'
 	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'
 	for folder in '$(ROOT)/share/kmoe' '$(DESTDIR)$(SYSCONFDIR)/kmoe'; do \
 	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder"; \

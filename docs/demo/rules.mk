@@ -1,5 +1,5 @@
 # make demo [MODEL=PATH] [PROMPT=TEXT]
-DEMO_MODEL := docs/demo/model
+DEMO_MODEL := docs/demo/tiny-austen
 MODEL := $(DEMO_MODEL)
 PROMPT := It was a fine morning, and
 

@@ -53,3 +53,16 @@ def start_daemon():
 def start_module_daemon():
     """Likewise, for a daemon that the tests of one file share."""
     yield from daemons()
+
+
+@pytest.fixture
+def cpu_logits(start_daemon):
+    """cpu_logits(model, tokens, *flags) starts a daemon with no GPU for one prompt."""
+
+    def compute(model, tokens, *flags):
+        daemon = start_daemon(model, "--gpus", 0, "--ctx", len(tokens), *flags)
+        logits = daemon.client.logits(tokens)
+        assert daemon.stop() == 0, daemon.log
+        return logits
+
+    return compute

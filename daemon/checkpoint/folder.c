@@ -166,6 +166,7 @@ static bool open_listed(struct checkpoint *checkpoint, const struct listing *lis
     if (!listed(listing, "*.safetensors")) {
         const char *name;
         if (!find_gguf(listing, &name, error)) return false;
+        if (!name) name = listed(listing, GGUF_PIECE_PATTERN);
         if (name) {
             char *path = path_join(listing->folder, name);
             bool ok = (path || fail_memory(error)) && gguf_open(checkpoint, path, scope, error);

@@ -1,6 +1,7 @@
 /* A GGUF model: finding the parts of a split one, and checking that they belong together. */
 #include "daemon/checkpoint/gguf.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -35,6 +36,8 @@ static bool read_part(struct checkpoint *checkpoint, int file, int parts, enum c
 }
 
 bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct error *error) {
+    if (fnmatch(GGUF_PIECE_PATTERN, basename(path), 0) == 0)
+        return fail(error, "%s is one piece of a GGUF file that was cut for upload; join the pieces with cat", path);
     struct part_name part = {.count = 1};
     bool split = part_name_parse(path, &part);
     int parts = split ? part.count : 1;

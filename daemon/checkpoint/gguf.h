@@ -3,6 +3,9 @@
 
 #include "daemon/checkpoint/checkpoint.h"
 
+/* Unlike the parts of a split model, such pieces have no headers of their own. */
+#define GGUF_PIECE_PATTERN "*.gguf.part[0-9]*of[0-9]*"
+
 /* Indexes the model that the file at `path` is all or part of. */
 bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct error *error);
 

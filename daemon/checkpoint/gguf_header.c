@@ -174,8 +174,7 @@ static bool take_signature(struct cursor *c) {
     const uint8_t *magic = take(c, min64(4, c->room));
     if (!magic) return false;
     if (c->room < 4 || memcmp(magic, "GGUF", 4) != 0)
-        return fail(c->error, "%s is not a GGUF file; give a GGUF file or a Hugging Face folder%s", path,
-                    strstr(path, ".gguf.part") ? ", after joining this file's pieces with cat" : "");
+        return fail(c->error, "%s is not a GGUF file; give a GGUF file or a Hugging Face folder", path);
     uint64_t version;
     if (!take_unsigned(c, 4, &version)) return false;
     if (version && !(version & 0xFFFF))

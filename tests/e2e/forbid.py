@@ -1,6 +1,6 @@
 """Runs a command on which the kernel refuses some calls, as a container's seccomp profile or a file system may.
 
-    python3 forbid.py io_uring_setup,mbind COMMAND...
+python3 forbid.py io_uring_setup,mbind COMMAND...
 """
 
 import ctypes

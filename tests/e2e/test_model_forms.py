@@ -94,7 +94,9 @@ def test_gguf_with_a_tensor_for_each_expert_in_types_that_differ(check, tmp_path
     converted = convert_tensors(config, tensors)
     for name in [name for name in converted if "_exps" in name]:
         for i, values in enumerate(converted.pop(name).values()):
-            converted[name.replace("_exps", f".{i}")] = encode(values, ["F16", "BF16", "Q8_0"][i % (2 + ("up" in name))])
+            converted[name.replace("_exps", f".{i}")] = encode(
+                values, ["F16", "BF16", "Q8_0"][i % (2 + ("up" in name))]
+            )
     check("qwen3-moe", write_gguf(tmp_path / "m.gguf", gguf_metadata(config), converted))
 
 

@@ -94,7 +94,9 @@ def test_values_past_the_range_of_16_bits(check, kind, isa):
     tensors["token_embd.weight"] = encode(embedding * 1000)
     tensors["blk.0.ffn_norm.weight"] = encode(np.full(256, 1500))
     tensors["blk.0.ffn_gate_inp.weight"] = encode(tensors["blk.0.ffn_gate_inp.weight"].values() / 1500)
-    largest_input, largest_intermediate = check(SMALL, tensors, ["--isa", isa, "--chunk", 25], ["--isa", isa, "--chunk", 1]).peaks
+    largest_input, largest_intermediate = check(
+        SMALL, tensors, ["--isa", isa, "--chunk", 25], ["--isa", isa, "--chunk", 1]
+    ).peaks
     assert largest_input > 3000
     assert largest_intermediate > 65504
 
@@ -106,7 +108,9 @@ def routed(cpu_logits, tmp_path):
     config, original = read_folder(case.model)
 
     def compute(form, biases, change=lambda name, tensor: tensor):
-        tensors = {name: encode(biases) if "correction_bias" in name else change(name, t) for name, t in original.items()}
+        tensors = {
+            name: encode(biases) if "correction_bias" in name else change(name, t) for name, t in original.items()
+        }
         if form == "folder":
             return cpu_logits(write_folder(tmp_path / "folder", config, tensors), case.tokens)
         model = write_gguf(tmp_path / "m.gguf", gguf_metadata(config), convert_tensors(config, tensors, "BF16"))

@@ -89,7 +89,8 @@ def test_parts_that_do_not_belong_together(tmp_path):
         (["config.json"], "config.json", ["give the folder"]),
         (["snapshots/0123/config.json"], ".", ["one of the folders under its snapshots/"]),
         (["notes.txt"], "notes.txt", ["is not a GGUF file"]),
-        (["m.gguf.part1of2"], "m.gguf.part1of2", ["joining"]),
+        (["m.gguf.part1of2"], "m.gguf.part1of2", ["join the pieces"]),
+        (["m.gguf.part1of2", "m.gguf.part2of2"], ".", ["join the pieces"]),
         (["config.json", "_layer_3/_numa_0/INT4_up_0_7168Byte_quant_.kt"], ".", ["kt-kernel", "kmoed --model"]),
     ],
 )
@@ -98,12 +99,6 @@ def test_a_path_that_holds_something_else(tmp_path, files, given, words):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("{}")
     refusal(tmp_path / given, *words)
-
-
-def test_the_first_piece_of_a_file_that_was_cut_for_upload(tmp_path):
-    piece = write_gguf(tmp_path / "m.gguf.part1of2", *gguf_parts())
-    os.truncate(piece, piece.stat().st_size // 2)
-    refusal(piece, "joining")
 
 
 def test_weights_that_kt_kernel_merged(tmp_path):

@@ -26,14 +26,14 @@ static void mark_dense_layers(const struct settings *s, struct blueprint *b) {
         b->sparse[layer] = (layer + 1) % step == 0 && !checkpoint_find(b->checkpoint, dense);
     }
     struct json_object *list = json_object_object_get(s->config, "mlp_only_layers");
-    if (list && !json_object_is_type(list, json_type_array)) {
-        setting_refuse(s, "mlp_only_layers", NULL, "it must be a list of layers");
-        return;
-    }
-    for (size_t i = 0; list && i < json_object_array_length(list); i++) {
-        int layer = json_object_get_int(json_object_array_get_idx(list, i));
+    bool valid = !list || json_object_is_type(list, json_type_array);
+    for (size_t i = 0; list && valid && i < json_object_array_length(list); i++) {
+        struct json_object *item = json_object_array_get_idx(list, i);
+        valid = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        int layer = json_object_get_int(item);
         if (layer >= 0 && layer < layers) b->sparse[layer] = false;
     }
+    if (!valid) setting_refuse(s, "mlp_only_layers", NULL, "it must be a list of layers");
 }
 
 static void configure(const struct settings *s, struct blueprint *b) {

@@ -2,18 +2,17 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "client/cli/command.h"
-#include "client/cli/input.h"
+#include "client/cli/output.h"
+#include "client/cli/text.h"
 #include "client/lib/message_json.h"
 
 struct generate_options {
-    char *tokens, *temperature, *seed;
+    char *file, *tokens, *temperature, *seed;
     int max_tokens, top_k, top_logprobs;
     double top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
     struct option_list logit_bias, stop_ids;
-    bool ignore_eos, logprobs, json, ids, stats;
+    bool literal, special, ignore_eos, logprobs, json, ids, stats;
 };
 
 /* All that one request owns. */
@@ -23,7 +22,14 @@ struct generation {
     struct id_list prompt, stop_ids;
     int32_t *bias_ids;
     float *biases;
-    struct json_object *tokens, *logprobs; /* with --json */
+    struct kmoe_tokenizer *tokenizer; /* NULL if ids go in and out */
+    struct text_output output;
+
+    /* With --json: */
+    struct json_object *tokens, *logprobs;
+    FILE *text_stream;
+    char *text;
+    size_t text_length;
 };
 
 /* "ID=BIAS", where the bias may be -inf. */
@@ -97,13 +103,41 @@ static int build_request(struct generation *generation) {
     return status;
 }
 
-static int read_prompt(struct generation *generation) {
+static int read_prompt_text(struct generation *generation) {
+    const struct invocation *call = generation->call;
+    const struct generate_options *options = call->options;
+    struct text_source source = {call->operand_count ? call->operands[0] : NULL, options->file, true};
+    unsigned flags = KMOE_TEXT_PREFIX | (options->literal ? 0 : KMOE_TEXT_CONTROL);
+    int status = exit_status(call, kmoe_tokenizer_open(call->client, &generation->tokenizer));
+    if (!status) status = text_tokenize(call, generation->tokenizer, source, flags, &generation->prompt);
+    if (status || generation->prompt.count) return status;
+    return usage_error(call, "the prompt is empty, and this model has no BOS to start from; give it some text");
+}
+
+static int read_prompt_ids(struct generation *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     int status = ids_read(options->tokens, &generation->prompt, call->error);
     if (!status && !generation->prompt.count) status = usage_error(call, "the list is empty; give at least one id");
     if (status) error_prefix(call->error, "--tokens");
-    return status;
+    if (status || options->ids) return status;
+    /* Without a tokenizer, the reply comes as ids. */
+    enum kmoe_result result = kmoe_tokenizer_open(call->client, &generation->tokenizer);
+    return result == KMOE_UNSUPPORTED ? EXIT_SUCCESS : exit_status(call, result);
+}
+
+static bool open_output(struct generation *generation) {
+    const struct generate_options *options = generation->call->options;
+    struct error *error = generation->call->error;
+    if (generation->request.logprobs) generation->logprobs = json_object_new_array();
+    if (options->json) {
+        generation->tokens = json_object_new_array();
+        generation->text_stream = open_memstream(&generation->text, &generation->text_length);
+        if (!generation->tokens || !generation->text_stream) return fail_memory(error);
+    }
+    return options->ids || !generation->tokenizer ||
+           output_open(&generation->output, generation->tokenizer, options->special ? KMOE_TEXT_CONTROL : 0,
+                       options->json ? generation->text_stream : stdout, error);
 }
 
 static struct json_object *logprob_json(int32_t id, float logprob) {
@@ -125,9 +159,10 @@ static void collect_token(struct generation *generation, const struct kmoe_token
 
 static bool on_token(void *context, const struct kmoe_token *token) {
     struct generation *generation = context;
-    if (generation->tokens)
-        collect_token(generation, token);
-    else
+    if (generation->tokens) collect_token(generation, token);
+    if (generation->output.decoder)
+        output_token(&generation->output, token->id);
+    else if (!generation->tokens)
         printf("%d\n", token->id);
     return flush_output(generation->call->error);
 }
@@ -135,7 +170,7 @@ static bool on_token(void *context, const struct kmoe_token *token) {
 static void print_json(const struct generation *generation, const struct kmoe_outcome *outcome) {
     struct json_object *object = json_object_new_object();
     json_object_object_add(object, "tokens", json_object_get(generation->tokens));
-    json_object_object_add(object, "text", json_object_new_string(""));
+    json_object_object_add(object, "text", json_object_new_string_len(generation->text, (int)generation->text_length));
     json_object_object_add(object, "finish_reason",
                            json_object_new_string(outcome->finish == KMOE_FINISH_LENGTH ? "length" : "stop"));
     json_object_object_add(object, "prompt_tokens", json_object_new_uint64(outcome->prompt_tokens));
@@ -161,12 +196,13 @@ static void print_stats(const struct kmoe_outcome *outcome) {
 static int stream_reply(struct generation *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
-    if (options->json) generation->tokens = json_object_new_array();
-    if (generation->request.logprobs) generation->logprobs = json_object_new_array();
+    if (!open_output(generation)) return EXIT_FAILURE;
     const struct kmoe_outcome *outcome;
     cancel_on_signals(call->client);
     enum kmoe_result result = kmoe_generate(call->client, generation->prompt.ids, generation->prompt.count,
                                             &generation->request, on_token, generation, &outcome);
+    output_close(&generation->output);
+    if (options->json && fflush(generation->text_stream)) return !fail_memory(call->error);
     if (!result && options->json) print_json(generation, outcome);
     if (!result && options->stats) print_stats(outcome);
     return exit_status(call, result);
@@ -174,16 +210,23 @@ static int stream_reply(struct generation *generation) {
 
 static int run_generate(const struct invocation *call) {
     const struct generate_options *options = call->options;
-    if (!options->tokens) return usage_error(call, "generate needs --tokens 1,2,3");
+    int prompts = call->operand_count + (options->file != NULL) + (options->tokens != NULL);
+    if (prompts != 1)
+        return usage_error(
+            call, "generate needs %s prompt: a TEXT in quotes, --file FILE (- is standard input) or --tokens 1,2,3",
+            prompts ? "just one" : "a");
     if (options->json && options->ids) return usage_error(call, "choose one of --json and --ids");
     if ((options->logprobs || options->top_logprobs) && !options->json)
         return usage_error(call, "log-probabilities are shown only with --json");
     struct generation generation = {.call = call};
     int status = build_request(&generation);
-    if (!status) status = read_prompt(&generation);
+    if (!status) status = options->tokens ? read_prompt_ids(&generation) : read_prompt_text(&generation);
     if (!status) status = stream_reply(&generation);
     json_object_put(generation.tokens);
     json_object_put(generation.logprobs);
+    if (generation.text_stream) fclose(generation.text_stream);
+    free(generation.text);
+    kmoe_tokenizer_close(generation.tokenizer);
     free(generation.prompt.ids);
     free(generation.stop_ids.ids);
     free(generation.bias_ids);
@@ -193,6 +236,9 @@ static int run_generate(const struct invocation *call) {
 
 #define OPTION(member) offsetof(struct generate_options, member)
 static const struct option_spec table[] = {
+    {"file", OPTION_PATH, OPTION(file), "FILE", .help = "Read the prompt from this file; - is standard input",
+     .letter = 'f'},
+    LITERAL_OPTION(OPTION(literal)),
     {"tokens", OPTION_TEXT, OPTION(tokens), "IDS",
      .help = "The prompt as token ids, as in 1,2,3, or @FILE. No token is added"},
     {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Most new tokens (default: until the context is full)",
@@ -216,6 +262,7 @@ static const struct option_spec table[] = {
      .help = "Add to a token's logit; -inf bans it. May be repeated"},
     {"stop-ids", OPTION_LIST, OPTION(stop_ids), "IDS", .help = "These tokens end the reply too"},
     {"ignore-eos", OPTION_FLAG, OPTION(ignore_eos), .help = "Go on past the model's end-of-text tokens"},
+    {"special", OPTION_FLAG, OPTION(special), .help = "Show the reply's control tokens by name"},
     {"ids", OPTION_FLAG, OPTION(ids), .help = "Print each new token's id on a line"},
     {"json", OPTION_FLAG, OPTION(json), .help = "Print one JSON object at the end"},
     {"logprobs", OPTION_FLAG, OPTION(logprobs), .help = "With --json: each token's log-probability"},
@@ -227,7 +274,7 @@ static const struct option_spec table[] = {
 
 const struct command generate_command = {
     .name = "generate",
-    .synopsis = "(TEXT | --tokens IDS) [OPTION]...",
+    .synopsis = "(TEXT | --file FILE | --tokens IDS) [OPTION]...",
     .summary = "Stream the continuation of a prompt",
     .options = table,
     .options_size = sizeof(struct generate_options),

@@ -12,7 +12,7 @@
 #define INPUT_LIMIT (256 * MIB)
 #define SPACE " \t\r\n\v\f"
 
-static const char *input_name(const char *path) {
+const char *input_name(const char *path) {
     return strcmp(path, "-") != 0 ? path : "standard input";
 }
 

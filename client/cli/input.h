@@ -17,6 +17,9 @@ struct id_list {
     size_t count;
 };
 
+/* The path, or "standard input" for "-". */
+const char *input_name(const char *path);
+
 /* All of a file, or of standard input for "-", without a byte order mark. The caller frees it, even on failure. */
 bool input_read(const char *path, struct input *input, struct error *error);
 

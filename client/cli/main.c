@@ -8,7 +8,8 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &generate_command, &status_command, &wait_command, &logits_command, NULL,
+    &generate_command,   &status_command,     &wait_command,   &tokenize_command,
+    &detokenize_command, &perplexity_command, &logits_command, NULL,
 };
 
 struct global_options {
@@ -179,7 +180,10 @@ int main(int argc, char **argv) {
     int status = run(&global, &call);
     options_free(global_table, &global);
     /* Dying of the signal tells a shell to stop its script too. */
-    if (caught_signal) raise(caught_signal);
+    if (caught_signal) {
+        fflush(stdout);
+        raise(caught_signal);
+    }
     if (!status && !flush_output(&error)) status = EXIT_FAILURE;
     if (status) log_error("%s", error.message);
     return status;

@@ -123,6 +123,47 @@ enum kmoe_result kmoe_logits(struct kmoe *client, const int32_t *tokens, size_t 
 enum kmoe_result kmoe_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
                             kmoe_token_callback *on_token, void *context);
 
+/* Text. It is tokenized in this process, with the model's own tokenizer. */
+
+enum kmoe_text_flags {
+    /* This is the start of a text. Tokenizing adds the model's BOS, if it expects one and the text does not start with
+     * it. Decoding drops the space that some tokenizers put first. */
+    KMOE_TEXT_PREFIX = 1,
+    /* Tokenizing adds the EOS that a few models expect after a text. */
+    KMOE_TEXT_SUFFIX = 2,
+    /* Control tokens, such as <|im_end|>, are read and written by name. Leave it out for text that you do not trust:
+     * a name then stays plain text, and a control token decodes to nothing. */
+    KMOE_TEXT_CONTROL = 4,
+};
+
+/* It does not depend on the client once open. One thread at a time may tokenize with it. */
+struct kmoe_tokenizer;
+
+/* From the daemon, or from the cache in $XDG_CACHE_HOME/kmoe. KMOE_UNSUPPORTED if the model has none. */
+enum kmoe_result kmoe_tokenizer_open(struct kmoe *client, struct kmoe_tokenizer **tokenizer);
+void kmoe_tokenizer_close(struct kmoe_tokenizer *tokenizer);
+
+/* `text` is UTF-8, of at most 256 MiB. The ids last until the next call with this tokenizer. */
+enum kmoe_result kmoe_tokenize(struct kmoe_tokenizer *tokenizer, const char *text, size_t length, unsigned flags,
+                               const int32_t **ids, size_t *count);
+
+/* Why kmoe_tokenize last failed, as a sentence. */
+const char *kmoe_tokenizer_message(const struct kmoe_tokenizer *tokenizer);
+
+/* Turns a stream of tokens into text. Any number may share a tokenizer, which must outlast them. */
+struct kmoe_decoder;
+
+/* NULL if memory is short. */
+struct kmoe_decoder *kmoe_decoder_open(const struct kmoe_tokenizer *tokenizer, unsigned flags);
+void kmoe_decoder_close(struct kmoe_decoder *decoder);
+
+/* The characters that this token completes: valid UTF-8, with U+FFFD for bytes that cannot be. An id that the tokenizer
+ * lacks gives none. The text lasts until the next call, and a NUL follows it. `length` may be NULL. */
+const char *kmoe_decode(struct kmoe_decoder *decoder, int32_t id, size_t *length);
+
+/* Ends the text: U+FFFD if it stopped inside a character, and otherwise "". The decoder may then start another. */
+const char *kmoe_decode_end(struct kmoe_decoder *decoder, size_t *length);
+
 #ifdef __cplusplus
 }
 #endif

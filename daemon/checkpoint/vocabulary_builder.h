@@ -11,6 +11,8 @@
 enum { LIMIT_TOKENS = 1 << 22, LIMIT_TEXT_STEPS = 64, LIMIT_EOS_IDS = 256, LIMIT_CHAT_TEMPLATES = 64 };
 
 #define SPACE_MARKER "\xe2\x96\x81" /* U+2581, SentencePiece's space */
+/* Matches what DeepSeek's "\s+$" does, without trying again from each space of a long run. */
+#define TRAILING_SPACE "(?<!\\s)\\s+$"
 #define TEXT_OF(string) ((struct metadata_text){string, (int64_t)strlen(string)})
 /* The arguments of "%.*s" for a text in an error. */
 #define TEXT_SHOWN(text) (int)((text).length < 100 ? (text).length : 100), (text).bytes

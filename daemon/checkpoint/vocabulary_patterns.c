@@ -68,7 +68,7 @@ static const struct pre_tokenizer table[] = {
     {"glm4 glm5", PATTERNS(llama3), .whole_words = true},
     {"qwen2 deepseek-r1-qwen", PATTERNS(qwen2), .nfc = true},
     {"qwen35", PATTERNS(qwen35), .nfc = true},
-    {"deepseek-llm", PATTERNS("[\\r\\n]", deepseek_letters, deepseek_symbols, "\\s+$", DEEPSEEK_CJK, DIGIT)},
+    {"deepseek-llm", PATTERNS("[\\r\\n]", deepseek_letters, deepseek_symbols, TRAILING_SPACE, DEEPSEEK_CJK, DIGIT)},
     {"deepseek-coder", PATTERNS("[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_CJK, DIGIT)},
     {"deepseek-v3", PATTERNS(THREE_DIGITS, "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+", deepseek_v3)},
     {"kimi-k2", PATTERNS(kimi), .whole_words = true},

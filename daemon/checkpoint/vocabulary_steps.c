@@ -42,7 +42,7 @@ static const char *read_pattern(const struct reader *reader, const char *type, c
     const struct json_object *pattern = json_object_object_get(step, "pattern");
     const char *literal = string_or(pattern, "String", NULL), *regex = string_or(pattern, "Regex", NULL);
     if (literal) return literal_pattern(reader->builder, literal);
-    if (regex) return keep_string(reader->builder, regex);
+    if (regex) return strcmp(regex, "\\s+$") != 0 ? keep_string(reader->builder, regex) : TRAILING_SPACE;
     refuse(reader, type, " without a pattern");
     return NULL;
 }

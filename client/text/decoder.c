@@ -1,0 +1,87 @@
+/* Token ids to text, a token at a time, never splitting a character. */
+#include "client/text/tokenizer.h"
+
+#define REPLACEMENT "\xef\xbf\xbd"
+enum { LONGEST_CHARACTER = 4, REPLACEMENT_BYTES = 3 };
+
+struct kmoe_decoder {
+    const struct pieces *pieces;
+    unsigned flags;
+    bool started;
+    uint8_t held[LONGEST_CHARACTER]; /* the start of a character */
+    size_t held_count;
+    size_t length;
+    char text[]; /* room for a replacement for each byte of the longest piece and for what was held, and a NUL */
+};
+
+struct kmoe_decoder *kmoe_decoder_open(const struct kmoe_tokenizer *tokenizer, unsigned flags) {
+    struct kmoe_decoder *decoder = calloc(1, sizeof *decoder + REPLACEMENT_BYTES * (tokenizer->pieces.longest + 1) + 1);
+    if (!decoder) return NULL;
+    decoder->pieces = &tokenizer->pieces;
+    decoder->flags = flags;
+    return decoder;
+}
+
+void kmoe_decoder_close(struct kmoe_decoder *decoder) {
+    free(decoder);
+}
+
+/* Puts these bytes in the place of those held. */
+static void release(struct kmoe_decoder *decoder, const void *bytes, size_t count) {
+    memcpy(decoder->text + decoder->length, bytes, count);
+    decoder->length += count;
+    decoder->held_count = 0;
+}
+
+/* The narrower ranges after four of the leads rule out overlong forms, surrogates and what is past U+10FFFF. */
+static bool continues(const struct kmoe_decoder *decoder, uint8_t byte) {
+    uint8_t lead = decoder->held_count == 1 ? decoder->held[0] : 0;
+    return byte >= (lead == 0xe0   ? 0xa0
+                    : lead == 0xf0 ? 0x90
+                                   : 0x80) &&
+           byte <= (lead == 0xed   ? 0x9f
+                    : lead == 0xf4 ? 0x8f
+                                   : 0xbf);
+}
+
+static void put_byte(struct kmoe_decoder *decoder, uint8_t byte) {
+    bool first = !decoder->started;
+    decoder->started = true;
+    if (first && byte == ' ' && decoder->flags & KMOE_TEXT_PREFIX && decoder->pieces->message->strip_leading_space)
+        return;
+    if (decoder->held_count && !continues(decoder, byte)) release(decoder, REPLACEMENT, REPLACEMENT_BYTES);
+    decoder->held[decoder->held_count++] = byte;
+    uint8_t lead = decoder->held[0];
+    if (lead >= 0x80 && (lead < 0xc2 || lead > 0xf4))
+        release(decoder, REPLACEMENT, REPLACEMENT_BYTES);
+    else if (decoder->held_count == character_length((char)lead))
+        release(decoder, decoder->held, decoder->held_count);
+}
+
+static const char *take_text(struct kmoe_decoder *decoder, size_t *length) {
+    decoder->text[decoder->length] = '\0';
+    if (length) *length = decoder->length;
+    decoder->length = 0;
+    return decoder->text;
+}
+
+const char *kmoe_decode(struct kmoe_decoder *decoder, int32_t id, size_t *length) {
+    const Kmoe__Tokenizer *message = decoder->pieces->message;
+    if (id < 0 || (size_t)id >= decoder->pieces->count) return take_text(decoder, length);
+    bool control = message->kinds.data[id] == TOKEN_KIND(CONTROL);
+    if (control && !(decoder->flags & KMOE_TEXT_CONTROL)) return take_text(decoder, length);
+    struct span piece = pieces_text(decoder->pieces, id), marker = span_of(control ? "" : message->space_marker);
+    for (size_t at = 0; at < piece.length;) {
+        bool space = marker.length && piece.length - at >= marker.length &&
+                     !memcmp(piece.bytes + at, marker.bytes, marker.length);
+        put_byte(decoder, space ? ' ' : (uint8_t)piece.bytes[at]);
+        at += space ? marker.length : 1;
+    }
+    return take_text(decoder, length);
+}
+
+const char *kmoe_decode_end(struct kmoe_decoder *decoder, size_t *length) {
+    if (decoder->held_count) release(decoder, REPLACEMENT, REPLACEMENT_BYTES);
+    decoder->started = false;
+    return take_text(decoder, length);
+}

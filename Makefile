@@ -1,9 +1,9 @@
 # Builds kmoe into $(BUILD). Each part's rules are beside its sources, and `make help` lists the targets.
 VERSION := 0.1.0
 BUILD ?= build
-CFLAGS ?= -O2 -g
 # SANITIZE=address,undefined or SANITIZE=thread, with a BUILD of its own.
 SANITIZE ?=
+CFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2 -g)
 
 DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c yaml-0.1 oniguruma libxxhash
 CLIENT_PACKAGES := libzmq libprotobuf-c json-c oniguruma libutf8proc libxxhash

@@ -42,6 +42,6 @@ TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:
 	systemd/dependencies build test
 	$(MAKE) $(TEST_FLAGS) check
-	$(MAKE) $(TEST_FLAGS) check BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g1'
-	$(MAKE) $(TEST_FLAGS) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g1'
+	$(MAKE) $(TEST_FLAGS) check BUILD=$(BUILD)/asan SANITIZE=address,undefined
+	$(MAKE) $(TEST_FLAGS) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread
 	@echo 'All tests passed.'

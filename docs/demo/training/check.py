@@ -1,6 +1,7 @@
 """Checks that transformers computes what was trained, and prints samples and the MTP layer's acceptance."""
 
 import argparse
+import json
 from pathlib import Path
 
 import torch
@@ -11,12 +12,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 OPENINGS = ["It was a fine morning, and", "Elizabeth looked at her sister", "The letter which"]
 QUESTIONS = ['What does "river" mean?', "Tell me a story.", "How do you do?"]
 TOLERANCE = 1e-3
+UNSEEN_TEXT = (
+    "The next morning she walked into the village with her brother, and they talked of nothing but the letter. "
+    '"I am very sorry," said he, "that you should have had so much trouble on my account; but I could not '
+    'think of leaving the country without seeing your father."'
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the model")
-    folder = parser.parse_args().folder
+    parser.add_argument("reference", type=Path, help="the file to write for the tests: a text's log-probabilities")
+    options = parser.parse_args()
+    folder = options.folder
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -41,6 +49,11 @@ def main() -> None:
     print(f"largest difference from transformers' logits: {difference:.1e}")
     if not difference < TOLERANCE:
         raise SystemExit(f"the difference is over {TOLERANCE}")
+
+    ids = tokenizer(UNSEEN_TEXT).input_ids
+    rows = model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
+    logprobs = [round(row[token].item(), 3) for row, token in zip(rows, ids[1:], strict=True)]
+    options.reference.write_text(json.dumps({"text": UNSEEN_TEXT, "tokens": ids, "logprobs": logprobs}) + "\n")
 
 
 if __name__ == "__main__":

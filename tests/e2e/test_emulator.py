@@ -43,8 +43,9 @@ SEEDS = (1, 2, 3)
 
 def selftest(*arguments, **settings):
     env = {f"KMOE_EMULATE_{name.upper()}": str(value) for name, value in settings.items()}
-    # The scenarios leave their streams and events to the end of the process.
-    return run("selftest", *arguments, bin_dir=PROGRAMS, env={**env, "LSAN_OPTIONS": "detect_leaks=0"})
+    # The scenarios release nothing, and ThreadSanitizer would wait a second for the emulator's thread at each exit.
+    env |= {"LSAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "atexit_sleep_ms=0"}
+    return run("selftest", *arguments, bin_dir=PROGRAMS, env=env)
 
 
 def test_right_programs_pass():

@@ -66,7 +66,8 @@ std::string function_name(const void *function) {
     int depth = 0;
     for (const char *c = readable; *c; c++) {
         if (*c == '(' || *c == '<') depth++;
-        if (depth == 0) name = *c == ' ' || *c == ':' ? "" : name + *c;
+        if (depth == 0) name += *c;
+        if (depth == 0 && (*c == ' ' || *c == ':')) name.clear();
         if (*c == ')' || *c == '>') depth--;
     }
     free(readable);

@@ -107,6 +107,11 @@ inline T __ldcs(const T *address) {
     return *address;
 }
 
+template <typename T>
+inline T __ldcv(const T *address) {
+    return *address;
+}
+
 /* Threads take turns only at barriers, so a plain sum is atomic among them. */
 #define EMULATOR_INTEGER_FUNCTIONS(type)                                                                               \
     inline type atomicAdd(type *address, type value) { /* NOLINT(bugprone-macro-parentheses) */                        \

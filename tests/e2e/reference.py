@@ -5,7 +5,7 @@ from model_files import TYPES
 
 
 def fields(packed, run, width):
-    """Each `run` bytes of a block hold `run` values in their lowest `width` bits, then as many in the next, and so on."""
+    """Each `run` bytes hold `run` values in their lowest `width` bits, as many in the next bits, and so on."""
     shifts = np.arange(0, 8, width)[:, None]
     return (packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << width) - 1).reshape(len(packed), -1)
 

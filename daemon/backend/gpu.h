@@ -22,10 +22,6 @@ struct message {
     int64_t floats;
 };
 
-static inline float *mailbox_floats(struct mailbox *mailbox) {
-    return (float *)(mailbox + 1);
-}
-
 /* Host experts that a GPU computes for one pass, in this order. */
 struct streamed_experts {
     int layer, tokens, count;

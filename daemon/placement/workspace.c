@@ -128,6 +128,7 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     int64_t in_slice = max64(d->q_rank, d->heads * max64(d->key_dim, max64(d->value_dim, x.head_output)));
     s->inputs = take_gpu_inputs(arena, few * max64(d->hidden, in_slice), max64(chunk * d->hidden, x.slice * in_slice),
                                 max64(chunk, x.slice * d->heads));
+    s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
     int64_t values = max64(x.slice * x.network_width, s->round_rows * x.expert_width);
     s->intermediates = take_gpu_inputs(arena, few * max64(x.network_width, top_k * x.expert_width), values,

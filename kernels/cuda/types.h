@@ -6,6 +6,9 @@
 /* Up to GPU_FEW_TOKENS take the dp4a kernels; more take the tensor cores, GPU_TILE_TOKENS at a time. */
 enum { GPU_FEW_TOKENS = 8, GPU_TILE_TOKENS = 64 };
 
+/* A router has too few rows to occupy a card. For few tokens its columns are cut in up to this many parts. */
+enum { GPU_ROUTER_PARTS = 16 };
+
 /* 32 inputs as levels: their scale, and the scaled sums of each 16. */
 struct gpu_group_scale {
     float scale, sums[2], padding;
@@ -46,3 +49,7 @@ struct mailbox {
     uint64_t ticket; /* of the last whole message; it only rises */
     uint64_t padding[31];
 };
+
+static inline float *mailbox_floats(struct mailbox *mailbox) {
+    return (float *)(mailbox + 1);
+}

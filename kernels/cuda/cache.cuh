@@ -1,0 +1,27 @@
+/* Where a layer's cache holds a token's keys and values; workspace.h gives the pages' layout. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+constexpr int CACHE_PAGE = 64;
+
+/* The widths of one cached head. An MLA value is the start of its key. */
+struct HeadShape {
+    int key, value, stored;
+
+    __host__ __device__ explicit HeadShape(const gpu_heads &heads)
+        : key(heads.latent_dim ? heads.latent_dim + heads.rope_dims : heads.key_dim),
+          value(heads.latent_dim ? heads.latent_dim : heads.value_dim), stored(heads.latent_dim ? key : key + value) {
+    }
+};
+
+struct CacheSlot {
+    uint16_t *key, *value;
+};
+
+DEVICE_FUNCTION CacheSlot cache_slot(const gpu_heads &heads, int token, int kv_head, int position) {
+    HeadShape shape(heads);
+    int64_t page = heads.step.pages[heads.step.first_page[token] + position / CACHE_PAGE], slot = position % CACHE_PAGE;
+    uint16_t *keys = heads.cache + (page * heads.kv_heads + kv_head) * CACHE_PAGE * shape.stored;
+    return {keys + slot * shape.key, keys + int64_t{CACHE_PAGE} * shape.key + slot * shape.value};
+}

@@ -1,0 +1,161 @@
+/* The CUDA kernels, as C functions that queue them. Pointers are the card's unless a comment says pinned.
+ *
+ * Widths and strides are multiples of 8, and buffers are aligned to 16 bytes. No kernel adds floats atomically, so a
+ * card gives the same bits each time. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <stdbool.h>
+
+#include "kernels/cuda/types.h"
+#include "kernels/formats/format.h"
+#include "kernels/head_rows.h"
+#include "kernels/routing.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A stream of the current card, and what launches need to know of that card. */
+struct gpu_queue {
+    cudaStream_t stream;
+    int multiprocessors, shared_bytes;
+    bool overlaps;     /* a kernel may start before the one ahead of it ends */
+    cudaError_t error; /* the first */
+};
+
+static inline bool gpu_note(struct gpu_queue *queue, cudaError_t result) {
+    if (queue->error == cudaSuccess) queue->error = result;
+    return queue->error == cudaSuccess;
+}
+
+/* Fills all of the queue but its stream. Fails if there is no code for the card. */
+bool gpu_open_kernels(struct gpu_queue *queue, int card);
+
+/* A pass's tokens on the card; see struct step. */
+struct gpu_step {
+    const uint64_t *ticket;
+    const int32_t *token, *position, *first_page, *output_row, *pages;
+    const float *turns;
+};
+
+/* Makes rows ready for a product: norm(values), or silu(values) * ups. Row r is head r % heads of token r / heads. */
+struct gpu_preparation {
+    struct head_rows from;
+    const float *ups;  /* optional, laid out as `from` */
+    const float *norm; /* optional */
+    float epsilon;
+    int rows, heads, cols;
+    const int32_t *row_limit; /* optional: rows from this one on are passed over */
+    bool few;
+    struct gpu_inputs to;
+    float *copy; /* optional: the rows as floats */
+    int64_t copy_stride;
+};
+
+void gpu_prepare(struct gpu_queue *queue, const struct gpu_preparation *job);
+
+/* Tokens' choices among experts, of which those in one round count. A pair is token * top_k + place. */
+struct gpu_choices {
+    int32_t *chosen; /* [tokens][stride] */
+    float *mix;      /* likewise */
+    int64_t stride;
+    int tokens, top_k;
+    const struct gpu_expert *experts;
+    int expert_count, round;
+};
+
+struct gpu_target {
+    const void *panels;
+    int64_t panel_bytes;
+    enum weight_type type;
+    int rows;
+    const float *bias; /* optional */
+    float *out;
+    int64_t stride;
+};
+
+/* For each target: out (+)= scale * (matrix . input + bias) */
+struct gpu_product {
+    struct gpu_target target[3];
+    int targets, cols, tokens;
+    struct gpu_inputs inputs;
+    int64_t float_stride; /* between tokens in inputs.floats */
+    float scale;
+    bool add;
+
+    /* Each head has an input of its own, and a matrix and an output that are this far after the last head's. */
+    int heads;
+    int64_t head_bytes, head_stride;
+
+    /* With choices.experts, target i's panels are an expert's matrices[first_matrix + i]. An output row is a pair for
+     * few tokens, and a row of `groups` for many. Gate and up read their token's input, and down its own row's. */
+    struct gpu_choices choices;
+    int first_matrix;
+    struct gpu_groups groups;
+    int most_tiles;
+};
+
+/* With int8 inputs and dp4a for quantised matrices, and in FP32 for the others. */
+void gpu_multiply_few(struct gpu_queue *queue, const struct gpu_product *product);
+/* On the tensor cores: FP16 factors, FP32 sums. */
+void gpu_multiply_many(struct gpu_queue *queue, const struct gpu_product *product);
+
+/* Fills the choices from logits [tokens][parts][experts], whose parts are summed, and adds them to counts [experts]. */
+void gpu_choose(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
+                const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
+void gpu_group(struct gpu_queue *queue, const struct gpu_choices *choices, const struct gpu_groups *groups);
+/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. */
+void gpu_combine(struct gpu_queue *queue, const struct gpu_choices *choices, const int32_t *row_of,
+                 const float *outputs, int width, float scale, float *out, bool add);
+
+/* One layer's heads and cache. For MLA, `latent_dim` is not 0, and there is one KV head. */
+struct gpu_heads {
+    int heads, kv_heads, key_dim, value_dim, latent_dim, rope_dims;
+    uint16_t *cache;
+    struct gpu_step step; /* from the first token of the job on, but for `pages` */
+    float *query;         /* [tokens][heads][key_dim] */
+};
+
+/* Normalises and rotates queries in place, and keys on their way to the cache. */
+struct gpu_storing {
+    struct gpu_heads heads;
+    float *key_value;
+    const float *query_norm, *key_norm; /* optional */
+    float epsilon;
+    bool interleaved;
+    int tokens;
+};
+
+void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);
+
+/* `runs` sequences, with `run_tokens` consecutive tokens each. */
+struct gpu_attention {
+    struct gpu_heads heads;
+    int runs, run_tokens;
+    float scale;
+    float *out; /* [tokens][heads][value_dim]; for MLA [latent_dim], which holds the absorbed queries at first */
+    int64_t span_rows;
+    float *span_outputs, *span_log_sums;
+};
+
+void gpu_attend(struct gpu_queue *queue, const struct gpu_attention *job);
+
+/* Rows token[0] to token[tokens - 1] of the target's matrix, times `scale`. */
+void gpu_embed(struct gpu_queue *queue, const struct gpu_target *target, int cols, const int32_t *token, int tokens,
+               float scale);
+/* Moves the rows named, which rise, to the start. */
+void gpu_keep_rows(struct gpu_queue *queue, float *values, int width, const int32_t *rows, int count);
+
+/* Each of these moves any number of floats between the card and pinned memory. */
+void gpu_export(struct gpu_queue *queue, const float *from, float *pinned, int64_t count);
+void gpu_import(struct gpu_queue *queue, const float *pinned, float *to, int64_t count, bool add);
+/* The message's ticket is *ticket + number. The mailbox is pinned. */
+void gpu_send(struct gpu_queue *queue, struct mailbox *mailbox, const uint64_t *ticket, int number, const float *from,
+              int64_t count);
+void gpu_receive(struct gpu_queue *queue, struct mailbox *mailbox, const uint64_t *ticket, int number, float *to,
+                 int64_t count, bool add);
+
+#ifdef __cplusplus
+}
+#endif

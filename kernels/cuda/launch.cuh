@@ -1,0 +1,126 @@
+/* What every kernel uses: its launch, its wait for the kernel ahead, and sums over warps and blocks. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/arithmetic.h"
+#include "kernels/cuda/kernels.h"
+
+#ifndef CUDA_ARCH_AT_LEAST
+#ifdef __CUDA_ARCH__
+#define CUDA_ARCH_AT_LEAST(architecture) (__CUDA_ARCH__ >= (architecture))
+#else
+#define CUDA_ARCH_AT_LEAST(architecture) false
+#endif
+#endif
+
+#define DEVICE_FUNCTION __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = ~0U;
+
+/* Raise the limits on shared memory of the kernels that need it. */
+void open_multiply_many(gpu_queue *queue);
+void open_attend(gpu_queue *queue);
+
+template <typename... Parameters, typename... Arguments>
+void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t threads, int64_t shared_bytes,
+            Arguments... arguments) {
+    if (queue->error != cudaSuccess) return;
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid;
+    config.blockDim = dim3(threads);
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = queue->stream;
+    config.attrs = &overlap;
+    config.numAttrs = queue->overlaps ? 1 : 0;
+    gpu_note(queue, cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+/* Every thread calls this before it touches anything but resident weights, and before it returns. The next kernel may
+ * then start, and run up to its own call. */
+DEVICE_FUNCTION void await_earlier_kernels() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+    if (!CUDA_ARCH_AT_LEAST(900)) return;
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+DEVICE_FUNCTION int thread_index() {
+    return static_cast<int>(threadIdx.x);
+}
+
+DEVICE_FUNCTION int block_threads() {
+    return static_cast<int>(blockDim.x);
+}
+
+struct Sum {
+    template <typename T>
+    DEVICE_FUNCTION T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Maximum {
+    template <typename T>
+    DEVICE_FUNCTION T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+/* Over each `lanes` consecutive lanes, a power of two. The whole warp calls it. */
+template <typename T, typename Operation>
+DEVICE_FUNCTION T over_lanes(T value, int lanes, Operation operation) {
+    for (int distance = lanes / 2; distance; distance /= 2)
+        value = operation(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+/* `of_warps` is shared memory that no other call uses. */
+template <typename T, typename Operation>
+DEVICE_FUNCTION T over_block(T value, T (&of_warps)[WARP], T neutral, Operation operation) {
+    int lane = thread_index() % WARP;
+    value = over_lanes(value, WARP, operation);
+    if (lane == 0) of_warps[thread_index() / WARP] = value;
+    __syncthreads();
+    return over_lanes(lane < block_threads() / WARP ? of_warps[lane] : neutral, WARP, operation);
+}
+
+template <typename Vector, typename T>
+DEVICE_FUNCTION Vector &as(T *address) {
+    return *reinterpret_cast<Vector *>(address);
+}
+
+DEVICE_FUNCTION float4 operator*(float4 a, float b) {
+    return make_float4(a.x * b, a.y * b, a.z * b, a.w * b);
+}
+
+DEVICE_FUNCTION float4 operator+(float4 a, float4 b) {
+    return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
+}
+
+/* NaN stays NaN. */
+DEVICE_FUNCTION float within_half(float value) {
+    constexpr float LARGEST = 65504.0F;
+    return value > LARGEST ? LARGEST : value < -LARGEST ? -LARGEST : value;
+}
+
+DEVICE_FUNCTION uint32_t two_halves(float low, float high) {
+    __half2 pair = __floats2half2_rn(low, high);
+    return __half_as_ushort(pair.x) | static_cast<uint32_t>(__half_as_ushort(pair.y)) << 16;
+}
+
+DEVICE_FUNCTION float half_value(uint32_t bits) {
+    return __half2float(__ushort_as_half(static_cast<unsigned short>(bits)));
+}
+
+/* The pair's expert, or -1 if it is not in the round. */
+DEVICE_FUNCTION int expert_of(const gpu_choices &choices, int token, int place) {
+    int expert = choices.chosen[token * choices.stride + place];
+    return choices.experts[expert].round == choices.round ? expert : -1;
+}

@@ -1,0 +1,150 @@
+/* Matrix products for a few tokens, which are bound by reading the weights once.
+ *
+ * Four lanes cover a panel's line, so a warp reads eight units at a time. Up to eight warps share a panel's columns. */
+#include "kernels/cuda/weights.cuh"
+
+namespace {
+constexpr int WARPS = 8, ROWS = 4, LINE_LANES = PANEL_HEIGHT / ROWS, WARP_UNITS = WARP / LINE_LANES;
+
+/* One thread's share of one panel. */
+template <int TOKENS>
+struct PanelSums {
+    const gpu_product &product;
+    const uint8_t *panel; /* null past the matrix's end */
+    int first_unit, unit_stride;
+    int first_token, tokens, head; /* of the inputs */
+    float sums[TOKENS][ROWS];
+
+    template <typename Unit>
+    DEVICE_FUNCTION void add_floats(const Unit &unit, int index, int t) {
+        const float *input = product.inputs.floats + (first_token + t) * product.float_stride +
+                             (head * product.cols + index * PIECE);
+        float4 low = as<const float4>(input), high = as<const float4>(input + 4);
+        float values[PIECE] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+        for (int k = 0; k < PIECE; k++)
+#pragma unroll
+            for (int r = 0; r < ROWS; r++) sums[t][r] += unit.value(k, r) * values[k];
+    }
+
+    template <typename Unit>
+    DEVICE_FUNCTION void add_group(const Unit &unit, int index, int g, int t) {
+        constexpr int PART_STEPS = GROUP_STEPS / Unit::PARTS;
+        int64_t group = ((first_token + t) * product.heads + head) * (product.cols / GROUP_VALUES) + Unit::group(index, g);
+        const int4 *input = reinterpret_cast<const int4 *>(product.inputs.levels + group * GROUP_VALUES);
+        int4 low = input[0], high = input[1];
+        int levels[GROUP_STEPS] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        float4 scale = as<const float4>(product.inputs.scales + group);
+#pragma unroll
+        for (int part = 0; part < Unit::PARTS; part++) {
+            float input_sum = Unit::PARTS == 1 ? scale.y + scale.z : part ? scale.z : scale.y;
+#pragma unroll
+            for (int r = 0; r < ROWS; r++) {
+                int dot = 0;
+#pragma unroll
+                for (int step = part * PART_STEPS; step < (part + 1) * PART_STEPS; step++)
+                    dot = __dp4a(static_cast<int>(unit.levels(g, step, r)), levels[step], dot);
+                sums[t][r] += unit.scale(g, part, r) * (scale.x * static_cast<float>(dot));
+                if (!Unit::SIGNED) sums[t][r] -= unit.offset(g, part, r) * input_sum;
+            }
+        }
+    }
+
+    template <typename Unit>
+    DEVICE_FUNCTION void add_unit(const Unit &unit, int index) {
+#pragma unroll
+        for (int g = 0; g < (Unit::GROUPS ? Unit::GROUPS : 1); g++) {
+#pragma unroll
+            for (int t = 0; t < TOKENS; t++) {
+                if (t && t >= tokens) break;
+                if constexpr (Unit::GROUPS == 0) add_floats(unit, index, t);
+                else add_group(unit, index, g, t);
+            }
+        }
+    }
+
+    /* The first unit is on its way while the kernel ahead still makes the inputs. */
+    template <typename Unit>
+    DEVICE_FUNCTION void run() {
+        int units = panel ? product.cols / Unit::VALUES : 0, row = thread_index() % LINE_LANES * ROWS;
+        Unit unit;
+        if (first_unit < units) unit.load(panel, first_unit, row);
+        await_earlier_kernels();
+        for (int index = first_unit; index < units; index += unit_stride) {
+            add_unit(unit, index);
+            if (index + unit_stride < units) unit.load(panel, index + unit_stride, row);
+        }
+    }
+};
+
+/* Leaves in each lane the warp's sum for row lane % 4 * 4 + lane / 8. Each exchange halves the values that a lane has. */
+DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
+    bool upper = lane & 16, odd = lane & 8;
+    float first = (upper ? sums[2] : sums[0]) + __shfl_xor_sync(ALL_LANES, upper ? sums[0] : sums[2], 16);
+    float second = (upper ? sums[3] : sums[1]) + __shfl_xor_sync(ALL_LANES, upper ? sums[1] : sums[3], 16);
+    float sum = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 8);
+    return sum + __shfl_xor_sync(ALL_LANES, sum, 4);
+}
+
+/* The grid is rows by (heads or pairs) by tokens. */
+template <int TOKENS>
+__global__ void __launch_bounds__(WARPS *WARP, 2) multiply_few(const __grid_constant__ gpu_product product, int sharing_log) {
+    __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
+    int lane = thread_index() % WARP, warp = thread_index() / WARP, sharing = 1 << sharing_log;
+    int height = (block_threads() / WARP >> sharing_log) * PANEL_HEIGHT, batch = static_cast<int>(blockIdx.y);
+    TargetRows rows = find_target(product, static_cast<int>(blockIdx.x), height);
+    const gpu_target &target = product.target[rows.target];
+
+    int first_token = static_cast<int>(blockIdx.z) * TOKENS;
+    PanelSums<TOKENS> work = {product, nullptr, (warp & (sharing - 1)) * WARP_UNITS + lane / LINE_LANES, sharing * WARP_UNITS,
+                              first_token, min(TOKENS, product.tokens - first_token), batch, {}};
+    const uint8_t *panels = nullptr;
+    float *out = target.out;
+    if (product.choices.experts) {
+        await_earlier_kernels();
+        int token = batch / product.choices.top_k, expert = expert_of(product.choices, token, batch % product.choices.top_k);
+        if (expert < 0) return;
+        panels = static_cast<const uint8_t *>(product.choices.experts[expert].matrices[product.first_matrix + rows.target]);
+        work.first_token = product.first_matrix ? batch : token;
+        work.head = 0;
+        out += batch * target.stride;
+    } else {
+        panels = static_cast<const uint8_t *>(target.panels) + batch * product.head_bytes;
+        out += first_token * target.stride + batch * product.head_stride;
+    }
+    int panel = rows.first / PANEL_HEIGHT + (warp >> sharing_log);
+    if (panel * PANEL_HEIGHT < target.rows) work.panel = panels + panel * target.panel_bytes;
+    with_unit<ROWS>(target.type, work);
+
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        float sum = sum_over_warp(work.sums[t], lane);
+        if (!(lane & 4)) of_warps[t][warp][lane % LINE_LANES * ROWS + lane / 8] = sum;
+    }
+    __syncthreads();
+    int within = thread_index(), row = rows.first + within;
+    if (within >= height || row >= target.rows) return;
+    for (int t = 0; t < work.tokens; t++, out += target.stride) {
+        float sum = target.bias ? target.bias[row] : 0;
+        for (int w = 0; w < sharing; w++) sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
+        out[row] = (product.add ? out[row] : 0) + product.scale * sum;
+    }
+}
+} // namespace
+
+void gpu_multiply_few(gpu_queue *queue, const gpu_product *product) {
+    constexpr int MOST_TOKENS = 4, BUSY_WARPS = 32;
+    weight_type type = product->target[0].type;
+    int units = product->cols / (layout_is_float(type) ? PIECE : layout_is_wide(type) ? 64 : GROUP_VALUES);
+    int batches = product->choices.experts ? product->choices.tokens * product->choices.top_k : product->heads;
+    int64_t token_blocks = ceil_div(product->tokens, MOST_TOKENS);
+    int64_t panels = target_blocks(*product, PANEL_HEIGHT) * batches * token_blocks;
+    int sharing_log = 0;
+    while (1 << sharing_log < WARPS && WARP_UNITS << sharing_log < units &&
+           panels << sharing_log < int64_t{BUSY_WARPS} * queue->multiprocessors)
+        sharing_log++;
+    int64_t warps = max64(1 << sharing_log, 4);
+    dim3 grid(target_blocks(*product, static_cast<int>(warps >> sharing_log) * PANEL_HEIGHT), batches, token_blocks);
+    launch(queue, product->tokens == 1 ? multiply_few<1> : multiply_few<MOST_TOKENS>, grid, warps * WARP, 0, *product,
+           sharing_log);
+}

@@ -1,0 +1,268 @@
+/* Reading panels on a card. A thread takes one unit of columns for ROWS rows, 1 or 4, into registers.
+ *
+ * A quantised unit is GROUPS groups of 32 weights, in PARTS parts each. A weight is its part's scale times its level,
+ * less its part's offset. layout.h gives the lines. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/formats/layout.h"
+
+constexpr int PANEL_HEIGHT = 16, PIECE = 8;
+constexpr uint32_t NIBBLES = 0x0F0F0F0F, LOWEST_BITS = 0x01010101;
+
+template <int ROWS>
+struct Line {
+    uint32_t word[ROWS];
+
+    DEVICE_FUNCTION void load(const uint8_t *lines, int64_t line, int64_t row) {
+        const uint8_t *at = lines + line * LINE_BYTES + 4 * row;
+        if constexpr (ROWS == 1) {
+            word[0] = __ldg(reinterpret_cast<const uint32_t *>(at));
+        } else {
+            uint4 words = __ldg(reinterpret_cast<const uint4 *>(at));
+            word[0] = words.x, word[1] = words.y, word[2] = words.z, word[3] = words.w;
+        }
+    }
+};
+
+template <int ROWS, int COUNT>
+DEVICE_FUNCTION void load_lines(Line<ROWS> (&to)[COUNT], const uint8_t *lines, int first, int row) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) to[i].load(lines, first + i, row);
+}
+
+template <int ROWS>
+struct HalfLine {
+    uint32_t pair[(ROWS + 1) / 2];
+
+    DEVICE_FUNCTION void load(const uint8_t *lines, int64_t half_line, int64_t row) {
+        const uint8_t *at = lines + half_line * (LINE_BYTES / 2) + 2 * row;
+        if constexpr (ROWS == 1) {
+            pair[0] = __ldg(reinterpret_cast<const uint16_t *>(at));
+        } else {
+            uint2 pairs = __ldg(reinterpret_cast<const uint2 *>(at));
+            pair[0] = pairs.x, pair[1] = pairs.y;
+        }
+    }
+
+    DEVICE_FUNCTION float value(int r) const {
+        return half_value(pair[r / 2] >> r % 2 * 16);
+    }
+};
+
+/* An integer conversion would run at an eighth of this rate. */
+DEVICE_FUNCTION float byte_value(uint32_t word, int byte) {
+    return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - 0x1p23F;
+}
+
+template <weight_type TYPE, int ROWS>
+struct FloatUnit {
+    static constexpr int VALUES = PIECE, GROUPS = 0;
+    Line<ROWS> lines[TYPE == TYPE_F32 ? PIECE : PIECE / 2];
+
+    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+        load_lines(lines, panel + unit * layout_panel_bytes(TYPE, PIECE), 0, row);
+    }
+
+    DEVICE_FUNCTION float value(int k, int r) const {
+        if constexpr (TYPE == TYPE_F32) return __uint_as_float(lines[k].word[r]);
+        return __uint_as_float(k % 2 ? lines[k / 2].word[r] & 0xFFFF0000 : lines[k / 2].word[r] << 16);
+    }
+};
+
+template <int ROWS>
+struct HalfUnit {
+    static constexpr int VALUES = PIECE, GROUPS = 0;
+    HalfLine<ROWS> lines[PIECE];
+
+    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+#pragma unroll
+        for (int k = 0; k < PIECE; k++) lines[k].load(panel, unit * PIECE + k, row);
+    }
+
+    DEVICE_FUNCTION float value(int k, int r) const {
+        return lines[k].value(r);
+    }
+};
+
+/* Q4_0, Q5_0 and Q8_0: one block. */
+template <weight_type TYPE, int ROWS>
+struct NarrowUnit {
+    static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 1, WORDS = layout_words(TYPE);
+    static constexpr bool SIGNED = TYPE == TYPE_Q8_0;
+    Line<ROWS> lines[WORDS];
+    HalfLine<ROWS> scales;
+
+    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+        const uint8_t *block = panel + unit * layout_block_bytes(TYPE);
+        load_lines(lines, block, 0, row);
+        scales.load(block, int64_t{2} * WORDS, row);
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int /*g*/) {
+        return unit;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int /*g*/, int step, int r) const {
+        if constexpr (SIGNED) {
+            return lines[step].word[r];
+        } else {
+            uint32_t low = lines[WORDS - 4 + step % 4].word[r] >> step / 4 * 4 & NIBBLES;
+            return TYPE == TYPE_Q5_0 ? low | (lines[0].word[r] >> step & LOWEST_BITS) << 4 : low;
+        }
+    }
+
+    DEVICE_FUNCTION float scale(int /*g*/, int /*part*/, int r) const {
+        return scales.value(r);
+    }
+
+    DEVICE_FUNCTION float offset(int /*g*/, int /*part*/, int r) const {
+        return SIGNED ? 0 : scales.value(r) * layout_centre(TYPE);
+    }
+};
+
+/* Q4_K and Q5_K: the two groups that share their nibbles' bytes. */
+template <weight_type TYPE, int ROWS>
+struct MinimumUnit {
+    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 1;
+    static constexpr bool SIGNED = false, FIFTHS = TYPE == TYPE_Q5_K;
+    Line<ROWS> head[4], nibbles[GROUP_STEPS], fifths[FIFTHS ? GROUP_STEPS : 1];
+    int pair;
+
+    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+        const uint8_t *block = panel + unit / 4 * layout_block_bytes(TYPE);
+        pair = unit % 4;
+        load_lines(head, block, 0, row);
+        load_lines(nibbles, block, (FIFTHS ? 12 : 4) + GROUP_STEPS * pair, row);
+        if constexpr (FIFTHS) load_lines(fifths, block, 4, row);
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int g) {
+        return 2 * unit + g;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int g, int step, int r) const {
+        uint32_t low = nibbles[step].word[r] >> 4 * g & NIBBLES;
+        if constexpr (FIFTHS) low |= (fifths[step].word[r] >> (2 * pair + g) & LOWEST_BITS) << 4;
+        return low;
+    }
+
+    /* `which` is 0 for the scale and 1 for the minimum. */
+    DEVICE_FUNCTION float six_bits(int which, int g, int r) const {
+        uint32_t early = head[1 + which].word[r];
+        uint32_t four = pair < 2 ? early & 0x3F3F3F3F : (head[3].word[r] >> 4 * which & NIBBLES) | (early >> 2 & 0x30303030);
+        return half_value(head[0].word[r] >> 16 * which) * byte_value(four, pair % 2 * 2 + g);
+    }
+
+    DEVICE_FUNCTION float scale(int g, int /*part*/, int r) const {
+        return six_bits(0, g, r);
+    }
+
+    DEVICE_FUNCTION float offset(int g, int /*part*/, int r) const {
+        return six_bits(1, g, r);
+    }
+};
+
+/* Q6_K: the two groups that share their nibbles' bytes, which lie two apart. */
+template <int ROWS>
+struct SixBitUnit {
+    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 2;
+    static constexpr bool SIGNED = false;
+    Line<ROWS> nibbles[GROUP_STEPS], tops[GROUP_STEPS], scales[2];
+    HalfLine<ROWS> factors;
+    int odd;
+
+    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+        const uint8_t *block = panel + unit / 4 * layout_block_bytes(TYPE_Q6_K);
+        odd = unit % 2;
+        load_lines(nibbles, block, unit % 4 * GROUP_STEPS, row);
+        load_lines(tops, block, 32 + unit % 4 / 2 * GROUP_STEPS, row);
+        load_lines(scales, block, 48 + unit % 4 / 2 * 2, row);
+        factors.load(block, int64_t{2} * layout_words(TYPE_Q6_K), row);
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int g) {
+        return unit / 2 * 4 + unit % 2 + 2 * g;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int g, int step, int r) const {
+        uint32_t top = g ? tops[step].word[r] >> 2 * odd : tops[step].word[r] << (4 - 2 * odd);
+        return (nibbles[step].word[r] >> 4 * g & NIBBLES) | (top & 0x30303030);
+    }
+
+    DEVICE_FUNCTION float scale(int g, int part, int r) const {
+        return factors.value(r) * (byte_value(scales[g].word[r] ^ 0x80808080, 2 * odd + part) - 128);
+    }
+
+    DEVICE_FUNCTION float offset(int g, int part, int r) const {
+        return scale(g, part, r) * layout_centre(TYPE_Q6_K);
+    }
+};
+
+/* The first column of piece `piece` of a unit. */
+template <typename Unit>
+DEVICE_FUNCTION int piece_column(int unit, int piece) {
+    if constexpr (Unit::GROUPS == 0) return unit * PIECE;
+    else return Unit::group(unit, piece / 4) * GROUP_VALUES + piece % 4 * PIECE;
+}
+
+/* Eight consecutive weights of a unit of one row. */
+template <typename Unit>
+DEVICE_FUNCTION void decode_piece(const Unit &unit, int piece, float (&values)[PIECE]) {
+#pragma unroll
+    for (int k = 0; k < PIECE; k++) {
+        if constexpr (Unit::GROUPS == 0) {
+            values[k] = unit.value(k, 0);
+        } else {
+            int g = piece / 4, part = piece % 4 * Unit::PARTS / 4;
+            uint32_t levels = unit.levels(g, piece % 4 * 2 + k / 4, 0);
+            float level = Unit::SIGNED ? byte_value(levels ^ 0x80808080, k % 4) - 128 : byte_value(levels, k % 4);
+            values[k] = unit.scale(g, part, 0) * level - unit.offset(g, part, 0);
+        }
+    }
+}
+
+/* Calls work.run<Unit>() for the type's unit. */
+template <int ROWS, typename Work>
+DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
+    switch (type) {
+    case TYPE_F32:
+        return work.template run<FloatUnit<TYPE_F32, ROWS>>();
+    case TYPE_BF16:
+        return work.template run<FloatUnit<TYPE_BF16, ROWS>>();
+    case TYPE_F16:
+        return work.template run<HalfUnit<ROWS>>();
+    case TYPE_Q4_0:
+        return work.template run<NarrowUnit<TYPE_Q4_0, ROWS>>();
+    case TYPE_Q5_0:
+        return work.template run<NarrowUnit<TYPE_Q5_0, ROWS>>();
+    case TYPE_Q8_0:
+        return work.template run<NarrowUnit<TYPE_Q8_0, ROWS>>();
+    case TYPE_Q4_K:
+        return work.template run<MinimumUnit<TYPE_Q4_K, ROWS>>();
+    case TYPE_Q5_K:
+        return work.template run<MinimumUnit<TYPE_Q5_K, ROWS>>();
+    case TYPE_Q6_K:
+        return work.template run<SixBitUnit<ROWS>>();
+    case TYPE_ID_LIMIT:
+        return;
+    }
+}
+
+/* The targets of a product lie one after another along a grid's x, in blocks of `height` rows. */
+inline int64_t target_blocks(const gpu_product &product, int height) {
+    int64_t blocks = 0;
+    for (int i = 0; i < product.targets; i++) blocks += ceil_div(product.target[i].rows, height);
+    return blocks;
+}
+
+struct TargetRows {
+    int target, first;
+};
+
+DEVICE_FUNCTION TargetRows find_target(const gpu_product &product, int block, int height) {
+    TargetRows found = {0, block * height};
+    while (found.first >= product.target[found.target].rows)
+        found.first -= (product.target[found.target++].rows + height - 1) & -height;
+    return found;
+}

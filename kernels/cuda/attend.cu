@@ -82,8 +82,10 @@ struct Block {
 #pragma unroll 4
         for (int col = thread_index() % row_lanes() * 4; col < tiling.key_pitch - 8; col += row_lanes() * 4) {
             float4 v = make_float4(0, 0, 0, 0);
-            if (row < rows && col < h.latent_dim) v = as<const float4>(job.out + own * h.latent_dim + col);
-            else if (row < rows && col < shape.key) v = as<const float4>(h.query + (own + 1) * h.key_dim - (shape.key - col));
+            if (row < rows && col < h.latent_dim)
+                v = as<const float4>(job.out + own * h.latent_dim + col);
+            else if (row < rows && col < shape.key)
+                v = as<const float4>(h.query + (own + 1) * h.key_dim - (shape.key - col));
             v = v * job.scale;
             as<uint2>(shared<__half>(0, row, tiling.key_pitch, col)) = make_uint2(
                 two_halves(within_half(v.x), within_half(v.y)), two_halves(within_half(v.z), within_half(v.w)));
@@ -114,11 +116,12 @@ struct Block {
                 Left queries;
                 wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::col_major> keys;
                 wmma::load_matrix_sync(queries, shared<__half>(0, warp_row(), tiling.key_pitch, k), tiling.key_pitch);
-                wmma::load_matrix_sync(keys, shared<__half>(tiling.keys_at, warp_col(i), tiling.key_pitch, k), tiling.key_pitch);
+                wmma::load_matrix_sync(keys, shared<__half>(tiling.keys_at, warp_col(i), tiling.key_pitch, k),
+                                       tiling.key_pitch);
                 wmma::mma_sync(scores, queries, keys, scores);
             }
-            wmma::store_matrix_sync(shared<float>(tiling.scores_at, warp_row(), tiling.score_pitch, warp_col(i)), scores,
-                                    tiling.score_pitch, wmma::mem_row_major);
+            wmma::store_matrix_sync(shared<float>(tiling.scores_at, warp_row(), tiling.score_pitch, warp_col(i)),
+                                    scores, tiling.score_pitch, wmma::mem_row_major);
         }
     }
 
@@ -130,7 +133,8 @@ struct Block {
 
     DEVICE_FUNCTION void apply_factors() {
         Sums factors;
-        wmma::load_matrix_sync(factors, shared<float>(tiling.factors_at, warp_row(), SIDE, 0), SIDE, wmma::mem_row_major);
+        wmma::load_matrix_sync(factors, shared<float>(tiling.factors_at, warp_row(), SIDE, 0), SIDE,
+                               wmma::mem_row_major);
 #pragma unroll
         for (auto &sum : sums)
 #pragma unroll
@@ -159,12 +163,14 @@ struct Block {
         apply_factors();
         for (int k = 0; k < tiling.keys; k += SIDE) {
             Left weights;
-            wmma::load_matrix_sync(weights, shared<__half>(tiling.weights_at, warp_row(), tiling.weight_pitch, k), tiling.weight_pitch);
+            wmma::load_matrix_sync(weights, shared<__half>(tiling.weights_at, warp_row(), tiling.weight_pitch, k),
+                                   tiling.weight_pitch);
 #pragma unroll
             for (int i = 0; i < MOST_SUMS; i++) {
                 if (warp_col(i) >= shape.value) break;
                 wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::row_major> values;
-                wmma::load_matrix_sync(values, shared<__half>(tiling.values_at, k, tiling.value_pitch, warp_col(i)), tiling.value_pitch);
+                wmma::load_matrix_sync(values, shared<__half>(tiling.values_at, k, tiling.value_pitch, warp_col(i)),
+                                       tiling.value_pitch);
                 wmma::mma_sync(sums[i], weights, values, sums[i]);
             }
         }
@@ -178,8 +184,10 @@ struct Block {
         __syncthreads();
         apply_factors();
         int lane = thread_index() % WARP, row = warp_row() + lane / 2, col = lane % 2 * 8;
-        float *square = shared<float>(0, thread_index() / WARP, SIDE * SIDE, 0), *own = square + (lane / 2 * SIDE + col);
-        float *out = (tiling.spans > 1 ? job.span_outputs : job.out) + (head_row(row) * tiling.spans + span) * shape.value + col;
+        float *square = shared<float>(0, thread_index() / WARP, SIDE * SIDE, 0),
+              *own = square + (lane / 2 * SIDE + col);
+        float *out =
+            (tiling.spans > 1 ? job.span_outputs : job.out) + (head_row(row) * tiling.spans + span) * shape.value + col;
 #pragma unroll
         for (int i = 0; i < MOST_SUMS; i++) {
             if (warp_col(i) >= shape.value) break;
@@ -200,7 +208,8 @@ DEVICE_FUNCTION int span_keys(const Tiling &tiling, int end) {
 }
 
 /* The grid is rows by (KV heads by spans) by runs. The last rows see the most keys, and go first. */
-__global__ void __launch_bounds__(THREADS, 2) attend(const __grid_constant__ gpu_attention job, const __grid_constant__ Tiling tiling) {
+__global__ void __launch_bounds__(THREADS, 2)
+    attend(const __grid_constant__ gpu_attention job, const __grid_constant__ Tiling tiling) {
     await_earlier_kernels();
     const gpu_heads &h = job.heads;
     int group = h.heads / h.kv_heads, first_row = static_cast<int>(gridDim.x - 1 - blockIdx.x) * tiling.rows;
@@ -210,7 +219,9 @@ __global__ void __launch_bounds__(THREADS, 2) attend(const __grid_constant__ gpu
     if (first_key >= position + job.run_tokens) return;
     int end_key = min(first_key + length, position + (first_row + rows - 1) / group + 1);
 
-    Block block = {job, tiling, HeadShape(h), group, static_cast<int>(blockIdx.y) / tiling.spans, first_token, first_row, rows, -INFINITY, 0, {}};
+    Block block = {job,         tiling,    HeadShape(h), group,     static_cast<int>(blockIdx.y) / tiling.spans,
+                   first_token, first_row, rows,         -INFINITY, 0,
+                   {}};
     int own_end = min(end_key, position + (first_row + thread_index() / block.row_lanes()) / group + 1);
 #pragma unroll
     for (auto &sum : block.sums) wmma::fill_fragment(sum, 0);
@@ -218,7 +229,8 @@ __global__ void __launch_bounds__(THREADS, 2) attend(const __grid_constant__ gpu
     for (int key = first_key; key < end_key; key += tiling.keys) {
         CacheSlot slot = cache_slot(h, first_token, block.kv_head, key);
         block.load_rows(slot.key, block.shape.key, end_key - key, tiling.keys_at, tiling.key_pitch);
-        if (!h.latent_dim) block.load_rows(slot.value, block.shape.value, end_key - key, tiling.values_at, tiling.value_pitch);
+        if (!h.latent_dim)
+            block.load_rows(slot.value, block.shape.value, end_key - key, tiling.values_at, tiling.value_pitch);
         __syncthreads();
         block.score();
         __syncthreads();
@@ -244,7 +256,8 @@ __global__ void merge_spans(const __grid_constant__ gpu_attention job, const __g
     if (col >= width) return;
     float sum = 0;
 #pragma unroll 16
-    for (int span = 0; span < spans; span++) sum += job.span_outputs[(row * tiling.spans + span) * width + col] * weights[span];
+    for (int span = 0; span < spans; span++)
+        sum += job.span_outputs[(row * tiling.spans + span) * width + col] * weights[span];
     job.out[row * width + col] = sum / total;
 }
 

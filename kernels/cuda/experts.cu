@@ -40,7 +40,8 @@ __global__ void group(gpu_choices choices, gpu_groups groups) {
 __global__ void combine(gpu_choices choices, const int32_t *row_of, const float *outputs, int width, float scale,
                         float *out, bool add) {
     await_earlier_kernels();
-    int token = static_cast<int>(blockIdx.x), col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
+    int token = static_cast<int>(blockIdx.x),
+        col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
     int *rows = &as<int>(dynamic_shared);
     for (int place = thread_index(); place < choices.top_k; place += block_threads()) {
         int pair = token * choices.top_k + place;
@@ -57,8 +58,10 @@ __global__ void combine(gpu_choices choices, const int32_t *row_of, const float 
         float4 output = row >= 0 ? as<const float4>(outputs + row * width + col) : make_float4(0, 0, 0, 0);
         sum = sum + output * choices.mix[token * choices.stride + place];
     }
-    if (!add) to = sum * scale;
-    else if (any) to = to + sum * scale;
+    if (!add)
+        to = sum * scale;
+    else if (any)
+        to = to + sum * scale;
 }
 } // namespace
 

@@ -17,8 +17,8 @@ struct PanelSums {
 
     template <typename Unit>
     DEVICE_FUNCTION void add_floats(const Unit &unit, int index, int t) {
-        const float *input = product.inputs.floats + (first_token + t) * product.float_stride +
-                             (head * product.cols + index * PIECE);
+        const float *input =
+            product.inputs.floats + (first_token + t) * product.float_stride + (head * product.cols + index * PIECE);
         float4 low = as<const float4>(input), high = as<const float4>(input + 4);
         float values[PIECE] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
@@ -30,7 +30,8 @@ struct PanelSums {
     template <typename Unit>
     DEVICE_FUNCTION void add_group(const Unit &unit, int index, int g, int t) {
         constexpr int PART_STEPS = GROUP_STEPS / Unit::PARTS;
-        int64_t group = ((first_token + t) * product.heads + head) * (product.cols / GROUP_VALUES) + Unit::group(index, g);
+        int64_t group =
+            ((first_token + t) * product.heads + head) * (product.cols / GROUP_VALUES) + Unit::group(index, g);
         const int4 *input = reinterpret_cast<const int4 *>(product.inputs.levels + group * GROUP_VALUES);
         int4 low = input[0], high = input[1];
         int levels[GROUP_STEPS] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -57,8 +58,10 @@ struct PanelSums {
 #pragma unroll
             for (int t = 0; t < TOKENS; t++) {
                 if (t && t >= tokens) break;
-                if constexpr (Unit::GROUPS == 0) add_floats(unit, index, t);
-                else add_group(unit, index, g, t);
+                if constexpr (Unit::GROUPS == 0)
+                    add_floats(unit, index, t);
+                else
+                    add_group(unit, index, g, t);
             }
         }
     }
@@ -77,7 +80,8 @@ struct PanelSums {
     }
 };
 
-/* Leaves in each lane the warp's sum for row lane % 4 * 4 + lane / 8. Each exchange halves the values that a lane has. */
+/* Leaves in each lane the warp's sum for row lane % 4 * 4 + lane / 8. Each exchange halves the values that a lane has.
+ */
 DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
     bool upper = lane & 16, odd = lane & 8;
     float first = (upper ? sums[2] : sums[0]) + __shfl_xor_sync(ALL_LANES, upper ? sums[0] : sums[2], 16);
@@ -88,7 +92,8 @@ DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
 
 /* The grid is rows by (heads or pairs) by tokens. */
 template <int TOKENS>
-__global__ void __launch_bounds__(WARPS *WARP, 2) multiply_few(const __grid_constant__ gpu_product product, int sharing_log) {
+__global__ void __launch_bounds__(WARPS *WARP, 2)
+    multiply_few(const __grid_constant__ gpu_product product, int sharing_log) {
     __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
     int lane = thread_index() % WARP, warp = thread_index() / WARP, sharing = 1 << sharing_log;
     int height = (block_threads() / WARP >> sharing_log) * PANEL_HEIGHT, batch = static_cast<int>(blockIdx.y);
@@ -96,15 +101,23 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) multiply_few(const __grid_cons
     const gpu_target &target = product.target[rows.target];
 
     int first_token = static_cast<int>(blockIdx.z) * TOKENS;
-    PanelSums<TOKENS> work = {product, nullptr, (warp & (sharing - 1)) * WARP_UNITS + lane / LINE_LANES, sharing * WARP_UNITS,
-                              first_token, min(TOKENS, product.tokens - first_token), batch, {}};
+    PanelSums<TOKENS> work = {product,
+                              nullptr,
+                              (warp & (sharing - 1)) * WARP_UNITS + lane / LINE_LANES,
+                              sharing * WARP_UNITS,
+                              first_token,
+                              min(TOKENS, product.tokens - first_token),
+                              batch,
+                              {}};
     const uint8_t *panels = nullptr;
     float *out = target.out;
     if (product.choices.experts) {
         await_earlier_kernels();
-        int token = batch / product.choices.top_k, expert = expert_of(product.choices, token, batch % product.choices.top_k);
+        int token = batch / product.choices.top_k,
+            expert = expert_of(product.choices, token, batch % product.choices.top_k);
         if (expert < 0) return;
-        panels = static_cast<const uint8_t *>(product.choices.experts[expert].matrices[product.first_matrix + rows.target]);
+        panels =
+            static_cast<const uint8_t *>(product.choices.experts[expert].matrices[product.first_matrix + rows.target]);
         work.first_token = product.first_matrix ? batch : token;
         work.head = 0;
         out += batch * target.stride;
@@ -126,7 +139,8 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) multiply_few(const __grid_cons
     if (within >= height || row >= target.rows) return;
     for (int t = 0; t < work.tokens; t++, out += target.stride) {
         float sum = target.bias ? target.bias[row] : 0;
-        for (int w = 0; w < sharing; w++) sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
+        for (int w = 0; w < sharing; w++)
+            sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
         out[row] = (product.add ? out[row] : 0) + product.scale * sum;
     }
 }

@@ -55,7 +55,8 @@ struct Tile {
     DEVICE_FUNCTION void load_weights(Unit (&units)[COUNT], int col) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            if (has_unit<Unit>(col, i)) units[i].load(panel, col / Unit::VALUES + own_unit(i), thread_index() % PANEL_HEIGHT);
+            if (has_unit<Unit>(col, i))
+                units[i].load(panel, col / Unit::VALUES + own_unit(i), thread_index() % PANEL_HEIGHT);
     }
 
     template <typename Unit, int COUNT>
@@ -83,7 +84,8 @@ struct Tile {
         for (int i = 0; i < INPUT_PIECES; i++) {
             pieces[i] = make_uint4(0, 0, 0, 0);
             if (input_token(i) < tokens && col < product.cols)
-                pieces[i] = as<const uint4>(product.inputs.halves + int64_t{shared.input_row[input_token(i)]} * product.cols + col);
+                pieces[i] = as<const uint4>(product.inputs.halves +
+                                            int64_t{shared.input_row[input_token(i)]} * product.cols + col);
         }
     }
 
@@ -170,7 +172,8 @@ __global__ void __launch_bounds__(THREADS, 2) multiply_many(const __grid_constan
     __syncthreads();
     int row = rows.first + thread_index() % HEIGHT;
     if (row < target.rows)
-        tile.panel = static_cast<const uint8_t *>(panels) + head * product.head_bytes + row / PANEL_HEIGHT * target.panel_bytes;
+        tile.panel =
+            static_cast<const uint8_t *>(panels) + head * product.head_bytes + row / PANEL_HEIGHT * target.panel_bytes;
 #pragma unroll
     for (int i = 0; i < 4; i++) wmma::fill_fragment(tile.sums[i / 2][i % 2], 0);
     with_unit<1>(target.type, tile);

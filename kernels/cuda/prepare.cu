@@ -1,4 +1,5 @@
-/* Rows of activations on their way into a product: the norm or SwiGLU, and then int8 or scaled FP16. A block is a row. */
+/* Rows of activations on their way into a product: the norm or SwiGLU, and then int8 or scaled FP16. A block is a row.
+ */
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -39,11 +40,13 @@ DEVICE_FUNCTION void store_levels(const gpu_inputs &to, int64_t at, float4 v, bo
     float peak = __uint_as_float(over_lanes(peak_bits(v), GROUP_LANES, Maximum())), scale = peak / 127;
     v = v * (peak > NEGLIGIBLE ? 127 / peak : 0);
     int x = __float2int_rn(v.x), y = __float2int_rn(v.y), z = __float2int_rn(v.z), w = __float2int_rn(v.w);
-    int own = over_lanes(x + y + z + w, GROUP_LANES / 2, Sum()), other = __shfl_xor_sync(ALL_LANES, own, GROUP_LANES / 2);
+    int own = over_lanes(x + y + z + w, GROUP_LANES / 2, Sum()),
+        other = __shfl_xor_sync(ALL_LANES, own, GROUP_LANES / 2);
     if (!inside) return;
     as<uint32_t>(to.levels + at) = __byte_perm(__byte_perm(x, y, 0x40), __byte_perm(z, w, 0x40), 0x5410);
     if (at % GROUP == 0)
-        as<float4>(to.scales + at / GROUP) = make_float4(scale, scale * static_cast<float>(own), scale * static_cast<float>(other), 0);
+        as<float4>(to.scales + at / GROUP) =
+            make_float4(scale, scale * static_cast<float>(own), scale * static_cast<float>(other), 0);
 }
 
 __global__ void __launch_bounds__(1024) prepare(const __grid_constant__ gpu_preparation job) {
@@ -76,8 +79,11 @@ __global__ void __launch_bounds__(1024) prepare(const __grid_constant__ gpu_prep
         if (job.few && job.cols % GROUP == 0) store_levels(job.to, at, v, inside);
         if (!inside) continue;
         if (job.copy) as<float4>(job.copy + index * job.copy_stride + col) = v;
-        if (job.few) as<float4>(job.to.floats + at) = v;
-        else as<uint2>(job.to.halves + at) = make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
+        if (job.few)
+            as<float4>(job.to.floats + at) = v;
+        else
+            as<uint2>(job.to.halves + at) =
+                make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
     }
 }
 } // namespace

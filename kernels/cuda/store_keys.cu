@@ -16,23 +16,31 @@ struct Part {
     }
 
     DEVICE_FUNCTION void put(int i, float value) const {
-        if (cached) cached[i] = __half_as_ushort(__float2half_rn(within_half(value)));
-        else values[i] = value;
+        if (cached)
+            cached[i] = __half_as_ushort(__float2half_rn(within_half(value)));
+        else
+            values[i] = value;
     }
 };
 
 DEVICE_FUNCTION Part find_part(const gpu_storing &job, int token, int index) {
     const gpu_heads &h = job.heads;
     if (index < h.heads)
-        return {h.query + (int64_t{token} * h.heads + index) * h.key_dim, h.key_dim, job.query_norm,
-                h.latent_dim ? h.key_dim - h.rope_dims : 0, h.rope_dims, nullptr};
+        return {h.query + (int64_t{token} * h.heads + index) * h.key_dim,
+                h.key_dim,
+                job.query_norm,
+                h.latent_dim ? h.key_dim - h.rope_dims : 0,
+                h.rope_dims,
+                nullptr};
     int64_t kv_head = (index - h.heads) / 2;
     bool second = (index - h.heads) % 2;
     float *row = job.key_value + int64_t{token} * h.kv_heads * HeadShape(h).stored;
     CacheSlot slot = cache_slot(h, token, static_cast<int>(kv_head), h.step.position[token]);
-    if (h.latent_dim && second) return {row + h.latent_dim, h.rope_dims, nullptr, 0, h.rope_dims, slot.key + h.latent_dim};
+    if (h.latent_dim && second)
+        return {row + h.latent_dim, h.rope_dims, nullptr, 0, h.rope_dims, slot.key + h.latent_dim};
     if (h.latent_dim) return {row, h.latent_dim, job.key_norm, 0, 0, slot.key};
-    if (second) return {row + int64_t{h.kv_heads} * h.key_dim + kv_head * h.value_dim, h.value_dim, nullptr, 0, 0, slot.value};
+    if (second)
+        return {row + int64_t{h.kv_heads} * h.key_dim + kv_head * h.value_dim, h.value_dim, nullptr, 0, 0, slot.value};
     return {row + kv_head * h.key_dim, h.key_dim, job.key_norm, 0, h.rope_dims, slot.key};
 }
 
@@ -55,7 +63,8 @@ __global__ void store_keys(const __grid_constant__ gpu_storing job) {
     const float *turns = job.heads.step.turns + int64_t{token} * job.heads.rope_dims;
     for (int pair = lane; pair < pairs; pair += WARP) {
         int first = part.turned + (job.interleaved ? 2 * pair : pair), second = first + (job.interleaved ? 1 : pairs);
-        float x = part.normed(first, factor), y = part.normed(second, factor), cosine = turns[pair], sine = turns[pairs + pair];
+        float x = part.normed(first, factor), y = part.normed(second, factor), cosine = turns[pair],
+              sine = turns[pairs + pair];
         part.put(first, x * cosine - y * sine);
         part.put(second, x * sine + y * cosine);
     }

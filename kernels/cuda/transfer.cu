@@ -27,7 +27,8 @@ struct Move {
                 out = add ? out + values[i] : values[i];
             }
         }
-        for (int64_t at = whole; first == 0 && at < count; at++) to[at] = add ? to[at] + __ldcv(from + at) : __ldcv(from + at);
+        for (int64_t at = whole; first == 0 && at < count; at++)
+            to[at] = add ? to[at] + __ldcv(from + at) : __ldcv(from + at);
     }
 };
 
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(THREADS) move(Move job) {
     job.run();
 }
 
-__global__ void __launch_bounds__(THREADS) send(Move job, volatile uint64_t *posted, const uint64_t *ticket, int number) {
+__global__ void __launch_bounds__(THREADS)
+    send(Move job, volatile uint64_t *posted, const uint64_t *ticket, int number) {
     await_earlier_kernels();
     uint64_t due = *ticket + number;
     job.run();
@@ -46,7 +48,8 @@ __global__ void __launch_bounds__(THREADS) send(Move job, volatile uint64_t *pos
     *posted = due;
 }
 
-__global__ void __launch_bounds__(THREADS) receive(Move job, const volatile uint64_t *posted, const uint64_t *ticket, int number) {
+__global__ void __launch_bounds__(THREADS)
+    receive(Move job, const volatile uint64_t *posted, const uint64_t *ticket, int number) {
     await_earlier_kernels();
     if (thread_index() == 0) {
         for (uint64_t due = *ticket + number; *posted < due;) __nanosleep(20);
@@ -61,7 +64,8 @@ int64_t threads_for(int64_t count) {
 }
 
 void launch_move(gpu_queue *queue, const Move &job) {
-    launch(queue, move, dim3(min64(ceil_div(job.count, SMALL / AT_ONCE), queue->multiprocessors)), threads_for(job.count), 0, job);
+    launch(queue, move, dim3(min64(ceil_div(job.count, SMALL / AT_ONCE), queue->multiprocessors)),
+           threads_for(job.count), 0, job);
 }
 } // namespace
 
@@ -73,7 +77,8 @@ void gpu_import(gpu_queue *queue, const float *pinned, float *to, int64_t count,
     launch_move(queue, {pinned, to, count, add});
 }
 
-void gpu_send(gpu_queue *queue, mailbox *mailbox, const uint64_t *ticket, int number, const float *from, int64_t count) {
+void gpu_send(gpu_queue *queue, mailbox *mailbox, const uint64_t *ticket, int number, const float *from,
+              int64_t count) {
     Move job = {from, mailbox_floats(mailbox), count, false};
     if (count > SMALL) {
         launch_move(queue, job);

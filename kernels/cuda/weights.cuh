@@ -150,7 +150,8 @@ struct MinimumUnit {
     /* `which` is 0 for the scale and 1 for the minimum. */
     DEVICE_FUNCTION float six_bits(int which, int g, int r) const {
         uint32_t early = head[1 + which].word[r];
-        uint32_t four = pair < 2 ? early & 0x3F3F3F3F : (head[3].word[r] >> 4 * which & NIBBLES) | (early >> 2 & 0x30303030);
+        uint32_t four =
+            pair < 2 ? early & 0x3F3F3F3F : (head[3].word[r] >> 4 * which & NIBBLES) | (early >> 2 & 0x30303030);
         return half_value(head[0].word[r] >> 16 * which) * byte_value(four, pair % 2 * 2 + g);
     }
 
@@ -202,8 +203,10 @@ struct SixBitUnit {
 /* The first column of piece `piece` of a unit. */
 template <typename Unit>
 DEVICE_FUNCTION int piece_column(int unit, int piece) {
-    if constexpr (Unit::GROUPS == 0) return unit * PIECE;
-    else return Unit::group(unit, piece / 4) * GROUP_VALUES + piece % 4 * PIECE;
+    if constexpr (Unit::GROUPS == 0)
+        return unit * PIECE;
+    else
+        return Unit::group(unit, piece / 4) * GROUP_VALUES + piece % 4 * PIECE;
 }
 
 /* Eight consecutive weights of a unit of one row. */

@@ -1,0 +1,105 @@
+/* One card's backend, as the CUDA module's files share it. */
+#pragma once
+
+#include "daemon/backend/gpu.h"
+#include "daemon/placement/gpu_scratch.h"
+#include "kernels/cuda/kernels.h"
+#include "kernels/formats/panel.h"
+
+/* One half of the room for streamed experts. The copy stream fills one while the kernels read the other. */
+struct staging {
+    char *memory;
+    cudaEvent_t filled, emptied;
+};
+
+struct card {
+    struct backend backend;
+    const struct description *d;
+    const struct plan *plan;
+    const char *host_weights;
+    int device, ordinal; /* in the plan, and as CUDA numbers it */
+    struct extents extents;
+    struct gpu_queue queue;
+    cudaStream_t copies;
+
+    char *weights; /* the start of the one allocation */
+    struct gpu_scratch scratch;
+    struct card_layer {
+        uint16_t *cache;
+        int experts; /* that live here */
+    } * layer;       /* [layers] */
+    struct staging staging[2];
+    int64_t staging_bytes;  /* of each half */
+    bool inputs_are_routed; /* scratch.inputs hold activations.routed */
+
+    void *pinned_step;
+    struct gpu_expert *pinned_experts; /* [experts] */
+    uint64_t *pinned_counts;           /* [experts] */
+
+    const struct step *step;
+    struct gpu_step on_card;
+    bool recording;
+    cudaGraphExec_t graph[GPU_FEW_TOKENS + 1]; /* by the step's tokens */
+};
+
+/* Also makes it the thread's current card. */
+static inline struct card *card_of(struct backend *backend) {
+    struct card *card = (struct card *)backend;
+    gpu_note(&card->queue, cudaSetDevice(card->ordinal));
+    return card;
+}
+
+static inline void *card_matrix(const struct card *card, const struct weight *weight, int matrix) {
+    return weight ? card->weights + plan_pieces(card->plan, weight, matrix)->offset : NULL;
+}
+
+static inline struct gpu_target card_target(const struct card *card, const struct weight *weight, float *out,
+                                            int64_t stride) {
+    return (struct gpu_target){.panels = card_matrix(card, weight, 0),
+                               .panel_bytes = panel_bytes(weight->type, weight->cols),
+                               .type = weight->type,
+                               .rows = (int)weight->rows,
+                               .out = out,
+                               .stride = stride};
+}
+
+static inline void card_multiply(struct card *card, bool few, const struct gpu_product *product) {
+    (few ? gpu_multiply_few : gpu_multiply_many)(&card->queue, product);
+}
+
+/* discover.c */
+int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+int cuda_ordinal(int device);
+
+/* card.c */
+struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
+                            const void *host_weights, struct error *error);
+void cuda_destroy(struct backend *backend);
+bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+bool cuda_check(struct backend *backend, struct error *error);
+bool cuda_finish(struct backend *backend, struct error *error);
+
+/* step.c */
+void cuda_begin(struct backend *backend, const struct step *step);
+void cuda_start_recording(struct backend *backend);
+void cuda_end_recording(struct backend *backend);
+void cuda_replay(struct backend *backend, const struct step *step);
+
+/* operations.c */
+extern const struct backend_operations cuda_operations;
+
+/* feed_forward.c */
+void cuda_route(struct backend *backend, int layer, int tokens);
+void cuda_feed_forward(struct backend *backend, const struct feed_forward *job);
+void cuda_take_counts(struct backend *backend, uint64_t *counts);
+/* The experts of `table` whose round this is, for routed rows from `first` on. They have at most `pairs` pairs. */
+struct expert_round {
+    const struct feed_forward *job;
+    const struct gpu_expert *table;
+    int round, experts, first, tokens;
+    int64_t pairs;
+};
+void cuda_run_round(struct card *card, const struct expert_round *round);
+
+/* streaming.c */
+void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job);

@@ -1,0 +1,66 @@
+/* Finding the cards that can be used, and saying why if there are none. */
+#include <stdio.h>
+
+#include "daemon/backend/cuda/card.h"
+#include "proto/support/log.h"
+
+static int ordinals[MAX_GPUS];
+
+int cuda_ordinal(int device) {
+    return ordinals[device - 1];
+}
+
+static bool count_cards(int *count, struct error *reason) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    cudaError_t result = cudaGetDeviceCount(count);
+    if (result == cudaSuccess && *count) return true;
+    if (!driver || result == cudaErrorStubLibrary) return fail(reason, "no NVIDIA driver is installed");
+    if (result == cudaErrorInsufficientDriver)
+        return fail(reason,
+                    "the NVIDIA driver serves CUDA %d.%d, and the module was built with %d.%d; update the driver, or "
+                    "build kmoe with an older toolkit",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    if (result == cudaSuccess || result == cudaErrorNoDevice)
+        return fail(reason, "the NVIDIA driver shows no card; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+    return fail(reason, "the NVIDIA driver does not start: %s; see nvidia-smi", cudaGetErrorString(result));
+}
+
+static bool examine(int ordinal, struct gpu_info *info, struct error *reason) {
+    struct cudaDeviceProp card = {0};
+    struct gpu_queue queue = {0};
+    size_t free_bytes = 0, total_bytes = 0;
+    if (gpu_note(&queue, cudaGetDeviceProperties(&card, ordinal)) && gpu_note(&queue, cudaSetDevice(ordinal)) &&
+        gpu_open_kernels(&queue, ordinal) && gpu_note(&queue, cudaMemGetInfo(&free_bytes, &total_bytes))) {
+        *info = (struct gpu_info){.compute_capability = 10 * card.major + card.minor,
+                                  .total_bytes = (int64_t)total_bytes,
+                                  .free_bytes = (int64_t)free_bytes};
+        snprintf(info->name, sizeof info->name, "%s", card.name);
+        return true;
+    }
+    cudaGetLastError();
+    if (queue.error != cudaErrorNoKernelImageForDevice && queue.error != cudaErrorInvalidDeviceFunction &&
+        queue.error != cudaErrorUnsupportedPtxVersion)
+        return fail(reason, "card %d (%s) cannot be opened: %s", ordinal, card.name, cudaGetErrorString(queue.error));
+    if (card.major < 7)
+        return fail(reason, "card %d (%s) has compute capability %d.%d, and kmoe needs 7.0", ordinal, card.name,
+                    card.major, card.minor);
+    return fail(reason,
+                "the CUDA module has no code for card %d (%s); build it with \"make cuda CUDA_ARCHS=%d.%d\" and %s",
+                ordinal, card.name, card.major, card.minor,
+                10 * card.major + card.minor < 75 ? "CUDA 12, the last for this card" : "a toolkit that knows it");
+}
+
+int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason) {
+    int count = 0, found = 0;
+    if (!count_cards(&count, reason)) return 0;
+    bool passed_over = false;
+    for (int ordinal = 0; ordinal < count && found < most; ordinal++) {
+        if (examine(ordinal, &gpus[found], reason))
+            ordinals[found++] = ordinal;
+        else
+            passed_over = true;
+    }
+    if (found && passed_over) log_warning("not every card is used: %s", reason->message);
+    return found;
+}

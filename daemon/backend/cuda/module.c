@@ -1,0 +1,63 @@
+/* What the module exports, and its operations on pinned host memory. */
+#include <string.h>
+
+#include "daemon/backend/cuda/card.h"
+
+static void *pin(int64_t bytes, struct error *error) {
+    void *memory = NULL;
+    cudaError_t result = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+    if (result == cudaSuccess) return memset(memory, 0, bytes);
+    error_set(error, "cannot pin %lld MiB of host memory for the GPUs: %s; lower --chunk",
+              (long long)ceil_div(bytes, 1 << 20), cudaGetErrorString(result));
+    return NULL;
+}
+
+static void unpin(void *memory) {
+    cudaFreeHost(memory);
+}
+
+static bool register_store(void *weights, int64_t bytes, struct error *error) {
+    cudaError_t result = cudaHostRegister(weights, bytes, cudaHostRegisterPortable);
+    cudaGetLastError();
+    return result == cudaSuccess || fail(error, "cannot pin the weights for the GPUs: %s", cudaGetErrorString(result));
+}
+
+static void unregister_store(void *weights) {
+    cudaHostUnregister(weights);
+}
+
+static void send_message(struct backend *backend, struct message message, const float *from) {
+    struct card *card = card_of(backend);
+    gpu_send(&card->queue, message.mailbox, card->on_card.ticket, message.number, from, message.floats);
+}
+
+static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
+    struct card *card = card_of(backend);
+    if (to == backend->activations.routed) card->inputs_are_routed = false;
+    gpu_receive(&card->queue, message.mailbox, card->on_card.ticket, message.number, to, message.floats, add);
+}
+
+static void export_logits(struct backend *backend, int rows, float *to) {
+    struct card *card = card_of(backend);
+    gpu_export(&card->queue, backend->activations.logits, to, rows * card->d->vocabulary);
+}
+
+const struct gpu_module kmoe_cuda_module = {
+    .version = GPU_MODULE_VERSION,
+    .discover = cuda_discover,
+    .pin = pin,
+    .unpin = unpin,
+    .register_store = register_store,
+    .unregister_store = unregister_store,
+    .create = cuda_create,
+    .upload = cuda_upload,
+    .send = send_message,
+    .receive = receive_message,
+    .stream_experts = cuda_stream_experts,
+    .export_logits = export_logits,
+    .start_recording = cuda_start_recording,
+    .end_recording = cuda_end_recording,
+    .replay = cuda_replay,
+    .check = cuda_check,
+    .finish = cuda_finish,
+};

@@ -1,0 +1,72 @@
+/* Host experts on a card for one pass of a long prompt. They come in rounds, each as large as half of the staging room,
+ * and one round is on the bus while the last is computed. The host's slices join into whole matrices on the way. */
+#include "daemon/backend/cuda/card.h"
+
+static const struct weight *const *expert_weights(const struct card *card, int layer) {
+    return &card->d->layer[layer].of[W_EXPERT_GATE];
+}
+
+static int64_t staged_bytes(const struct weight *weight) {
+    return round_up(matrix_bytes(weight->type, weight->rows, weight->cols), PANEL_ALIGNMENT);
+}
+
+/* The pass reaches another layer only after this one's experts are done, so the pinned table is free by then. */
+static void assign_rounds(struct card *card, const struct streamed_experts *job) {
+    const struct weight *const *weights = expert_weights(card, job->layer);
+    int64_t bytes = staged_bytes(weights[0]) + staged_bytes(weights[1]) + staged_bytes(weights[2]), used = 0, pairs = 0;
+    for (int e = 0; e < card->d->routing.experts; e++) card->pinned_experts[e] = (struct gpu_expert){.round = -1};
+    for (int i = 0, round = 0; i < job->count; i++) {
+        int expert = job->experts[i];
+        if (used + bytes > card->staging_bytes || pairs + job->token_counts[expert] > card->scratch.round_rows) {
+            round++;
+            used = pairs = 0;
+        }
+        pairs += job->token_counts[expert];
+        card->pinned_experts[expert].round = round;
+        for (int m = 0; m < 3; used += staged_bytes(weights[m++]))
+            card->pinned_experts[expert].matrices[m] = card->staging[round % 2].memory + used;
+    }
+}
+
+static void copy_matrix(struct card *card, const struct weight *weight, int expert, char *to) {
+    const struct piece *piece = plan_pieces(card->plan, weight, expert);
+    int64_t pitch = panel_bytes(weight->type, weight->cols);
+    for (const struct piece *end = piece + card->plan->shards; piece < end; piece++) {
+        if (!piece->rows || !piece->cols) continue;
+        const char *from = card->host_weights + piece->offset;
+        char *place = to + piece->first_row / PANEL_ROWS * pitch + panel_bytes(weight->type, piece->first_col);
+        int64_t width = panel_bytes(weight->type, piece->cols), panels = ceil_div(piece->rows, PANEL_ROWS);
+        gpu_note(&card->queue, width == pitch
+                                   ? cudaMemcpyAsync(place, from, width * panels, cudaMemcpyHostToDevice, card->copies)
+                                   : cudaMemcpy2DAsync(place, pitch, from, width, width, panels, cudaMemcpyHostToDevice,
+                                                       card->copies));
+    }
+}
+
+void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job) {
+    struct card *card = card_of(backend);
+    struct gpu_queue *queue = &card->queue;
+    int64_t experts = card->d->routing.experts;
+    struct gpu_expert *table = card->scratch.experts + card->d->layers * experts;
+    assign_rounds(card, job);
+    gpu_note(queue, cudaMemcpyAsync(table, card->pinned_experts, experts * sizeof *table, cudaMemcpyHostToDevice,
+                                    queue->stream));
+
+    struct feed_forward share = {.layer = job->layer, .tokens = job->tokens, .out = job->out, .add = true};
+    for (int i = 0, number = 0; i < job->count; number++) {
+        const struct staging *half = &card->staging[number % 2];
+        struct expert_round round = {.job = &share, .table = table, .round = number, .tokens = job->tokens};
+        gpu_note(queue, cudaStreamWaitEvent(card->copies, half->emptied, 0));
+        for (; i < job->count && card->pinned_experts[job->experts[i]].round == number; i++, round.experts++) {
+            int expert = job->experts[i];
+            round.pairs += job->token_counts[expert];
+            for (int m = 0; m < 3; m++)
+                copy_matrix(card, expert_weights(card, job->layer)[m], expert,
+                            (char *)card->pinned_experts[expert].matrices[m]);
+        }
+        gpu_note(queue, cudaEventRecord(half->filled, card->copies));
+        gpu_note(queue, cudaStreamWaitEvent(queue->stream, half->filled, 0));
+        cuda_run_round(card, &round);
+        gpu_note(queue, cudaEventRecord(half->emptied, queue->stream));
+    }
+}

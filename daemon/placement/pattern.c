@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* The texts are module names, of some 50 characters. */
-enum { MOST_RETRIES = 1000000 };
+enum { MOST_RETRIES = 100000 };
 
 struct pattern {
     OnigRegex regex;

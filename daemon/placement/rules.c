@@ -75,7 +75,7 @@ static bool find_rule(struct matcher *m, const struct module *module, const stru
 static void choose(struct matcher *m, struct choice *held, struct choice choice) {
     if (choice.device == DEVICE_ANY) return;
     *held = choice;
-    if (choice.device <= m->pins->gpus) return;
+    if (choice.device < m->pins->gpus || (choice.device == m->pins->gpus && choice.line > m->pins->gpus_line)) return;
     m->pins->gpus = choice.device;
     m->pins->gpus_line = choice.line;
 }

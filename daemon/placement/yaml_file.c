@@ -23,12 +23,30 @@ static bool read_text(const char *path, struct text *text, struct error *error) 
     return ok && (text->size <= YAML_MOST_BYTES || fail(error, "it is over %s", size_format(YAML_MOST_BYTES).text));
 }
 
-static const char *remedy(const char *problem) {
+/* Text that is copied from a web page often has no-break spaces. */
+static void plain_spaces(struct text *text) {
+    size_t kept = 0;
+    for (size_t i = 0; i < text->size; i++) {
+        bool no_break = i + 1 < text->size && text->bytes[i] == 0xC2 && text->bytes[i + 1] == 0xA0;
+        text->bytes[kept++] = no_break ? ' ' : text->bytes[i];
+        i += no_break;
+    }
+    text->size = kept;
+}
+
+/* The first character of a line, from 0, that is not a space. */
+static int first_sign(struct text text, size_t line) {
+    size_t i = 0;
+    for (; i < text.size && (line || text.bytes[i] == ' '); i++) line -= text.bytes[i] == '\n';
+    return i < text.size ? text.bytes[i] : EOF;
+}
+
+static const char *remedy(const char *problem, int first) {
+    if (first == '\t') return "indent with spaces, not tabs";
+    if (first == '`') return "remove the ``` lines around the text";
     if (strstr(problem, "escape")) return "between double quotes, write each backslash twice";
-    if (strstr(problem, "tab ") || strstr(problem, "cannot start any token"))
-        return "indent with spaces and not tabs, and put a value that starts with a sign in quotes";
-    if (strstr(problem, "alias") || strstr(problem, "alphabetic"))
-        return "put a value that starts with * or & in quotes";
+    if (strstr(problem, "alias") || strstr(problem, "alphabetic") || strstr(problem, "cannot start any token"))
+        return "put a value that starts with a sign in quotes";
     if (strstr(problem, "end of stream")) return "close the quotes";
     return "check that it is indented as far as the like lines above it, and that quotes are closed";
 }
@@ -45,7 +63,7 @@ static bool complain(const yaml_parser_t *parser, struct text text, struct error
     if (parser->error == YAML_SCANNER_ERROR && parser->context &&
         (strstr(parser->problem, "end of stream") || strstr(parser->context, "simple key")))
         line = parser->context_mark.line;
-    return fail(error, "line %zu: %s; %s", line + 1, parser->problem, remedy(parser->problem));
+    return fail(error, "line %zu: %s; %s", line + 1, parser->problem, remedy(parser->problem, first_sign(text, line)));
 }
 
 /* libyaml takes time that grows with the square of the depth, and loads only the first document. */
@@ -82,7 +100,9 @@ static bool parse(struct text text, yaml_document_t *document, struct error *err
 bool yaml_file_load(const char *path, yaml_document_t *document, struct error *error) {
     struct text text = {.bytes = malloc(YAML_MOST_BYTES + 1)};
     if (!text.bytes) return fail_memory(error);
-    bool ok = read_text(path, &text, error) && parse(text, NULL, error) && parse(text, document, error);
+    bool ok = read_text(path, &text, error);
+    if (ok) plain_spaces(&text);
+    ok = ok && parse(text, NULL, error) && parse(text, document, error);
     free(text.bytes);
     return ok;
 }

@@ -1,0 +1,37 @@
+"""Asks kmoed for plans."""
+
+import json
+
+from harness import run
+
+PARTS = ("weights", "cache", "workspace", "staging", "overhead")
+
+
+def run_plan(model, *flags, **keywords):
+    return run("kmoed", "--model", model, "--plan", *flags, **keywords)
+
+
+def make_plan(model, *flags, **keywords):
+    """The JSON of a plan that fits, with what kmoed logged as "log"."""
+    result = run_plan(model, "--json", *flags, **keywords)
+    assert result.returncode == 0, result.stderr
+    plan = json.loads(result.stdout)
+    assert plan["fits"]
+    for device in plan["devices"]:
+        assert sum(device[part] for part in PARTS) == device["total"] <= device["supply"]
+    return plan | {"log": result.stderr}
+
+
+def vram_for_some_experts(model, *flags, share=0.5):
+    """A --vram that holds all attention and about that share of the routed experts. `flags` give --gpus and --ctx."""
+
+    def enough(size):
+        plan = make_plan(model, *flags, "--vram", size)
+        experts = [device["experts"] for device in plan["devices"]]
+        return all(layer["attention"] != "cpu" for layer in plan["layers"]) and sum(experts[1:]) >= share * sum(experts)
+
+    low, high = 1 << 16, 1 << 32
+    while high > low * 1.01:
+        middle = int((low * high) ** 0.5)
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high

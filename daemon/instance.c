@@ -42,7 +42,9 @@ static bool find_cards(struct instance *instance, struct placement_request *requ
         .options = options->placement,
         .expert_counts = instance->counts.counts,
     };
-    if (wanted == 0) return true;
+    /* A plan for cards that the options describe in full opens no real one. */
+    bool described = options->plan && options->placement.vram_count > (wanted == GPUS_ALL ? 1 : 0);
+    if (wanted == 0 || described) return true;
     struct error reason;
     request->card_count = gpu_discover(instance->gpus, wanted == GPUS_ALL ? MAX_GPUS : wanted, &reason);
     for (int i = 0; i < request->card_count; i++)

@@ -7,8 +7,10 @@ from harness import run
 PARTS = ("weights", "cache", "workspace", "staging", "overhead")
 
 
-def run_plan(model, *flags, **keywords):
-    return run("kmoed", "--model", model, "--plan", *flags, **keywords)
+def run_plan(model, *flags, env=None, **keywords):
+    """The machine's own cards are hidden, unless `env` shows them."""
+    env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    return run("kmoed", "--model", model, "--plan", *flags, env=env, **keywords)
 
 
 def make_plan(model, *flags, **keywords):

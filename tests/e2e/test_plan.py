@@ -140,7 +140,7 @@ def test_the_daemon_refuses_a_model_too_large_for_the_machine_before_loading(tmp
     ],
 )
 def test_options_that_contradict_each_other_are_refused(flags, message):
-    result = run_plan(TINY, *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = run_plan(TINY, *flags)
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
 

@@ -10,6 +10,7 @@ WRONG = "wrong result"
 MISTAKES = {
     "barrier_before_reading": WRONG,
     "barrier_before_writing_again": WRONG,
+    "barrier_before_flag": WRONG,
     "warp_barrier": WRONG,
     "divergent_barrier": "different __syncthreads",
     "divergent_shuffle": "deadlock",

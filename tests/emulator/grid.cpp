@@ -143,6 +143,12 @@ void Grid::end_thread() {
     for (unsigned left = warps[w].meeting; left; left = left & (left - 1) & warps[w].meeting)
         settle_meeting(w, __builtin_ctz(left));
     if (threads_at_barrier) settle_barrier();
+    /* It has probably raised a flag. The others pause, so that a reader sees what they have not yet written. */
+    if (running == signalling) {
+        signalling = MOST_THREADS;
+        for (Warp &warp : warps) warp.sleeping |= std::exchange(warp.ready, 0);
+        ready_warps = 0;
+    }
     yield(threads[running].context);
 }
 
@@ -195,6 +201,11 @@ void Grid::sleep() {
     yield(threads[running].context);
 }
 
+void Grid::fence_system() {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    signalling = running;
+}
+
 void Grid::await_predecessor() {
     awaited_predecessor = true;
     while (is_early) sleep();
@@ -214,6 +225,10 @@ void meet_warp(unsigned mask, WarpOperation operation, void *record) {
 
 void sleep_thread() {
     running_grid->sleep();
+}
+
+void fence_system() {
+    running_grid->fence_system();
 }
 
 void fail_in_kernel(const char *format, ...) { // NOLINT(cert-dcl50-cpp): the compiler checks printf's formats

@@ -32,6 +32,7 @@ class Grid {
     void meet_block(int line);
     void meet_warp(unsigned mask, WarpOperation operation, void *record);
     void sleep();
+    void fence_system();
     void await_predecessor();
 
     const std::shared_ptr<const Launch> launch;
@@ -70,6 +71,7 @@ class Grid {
     unsigned running = 0;     /* thread */
     unsigned ready_warps = 0; /* a set */
     unsigned live_threads = 0, threads_at_barrier = 0;
+    unsigned signalling = MOST_THREADS; /* the last thread to pass a system fence, if any */
     int barrier_line = 0;
     uint64_t blocks_begun = 0, block = 0, block_stride = 1;
     bool is_early = false, awaited_predecessor = false;

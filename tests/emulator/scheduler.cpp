@@ -84,9 +84,17 @@ class Scheduler {
                 while (runnable(*stream) && !lagging()) advance(lock, *stream);
             } else {
                 work_arrived.wait_for(lock, SPIN_PAUSE);
-                for (auto &waiting : busy) waiting->spinning = false;
+                wake_spinner();
             }
         }
+    }
+
+    /* The one that has slept longest wakes, so a reader gets its turn before the writer that paused for it. */
+    void wake_spinner() {
+        Stream *oldest = nullptr;
+        for (auto &stream : busy)
+            if (stream->spinning && (!oldest || stream->spinning < oldest->spinning)) oldest = stream.get();
+        if (oldest) oldest->spinning = 0;
     }
 
     void rest(Lock &lock) {
@@ -120,7 +128,7 @@ class Scheduler {
         if (step.kind == Step::TRANSFER && !card.fault) step.action();
         if (step.kind == Step::KERNEL && !card.fault) {
             if (!run_kernel(lock, stream)) {
-                stream.spinning = true;
+                stream.spinning = ++sleeps;
                 return;
             }
             card.launches[step.launch->kernel->name]++;
@@ -161,7 +169,7 @@ class Scheduler {
     std::condition_variable work_arrived, marker_reached;
     Clock::time_point resume_at;
     int waiting_threads = 0;
-    uint64_t submitted = 0;
+    uint64_t submitted = 0, sleeps = 0;
     bool newest_first = true;
     bool contested = false; /* since all streams were last empty */
     Random random{machine().seed};

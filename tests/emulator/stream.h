@@ -40,7 +40,7 @@ using Progress = std::map<size_t, size_t>;
 struct Stream : std::enable_shared_from_this<Stream> {
     int device = 0;
     std::deque<Step> steps;
-    bool spinning = false; /* its first step is a kernel that sleeps */
+    uint64_t spinning = 0; /* if its first step is a kernel that sleeps, the number of that sleep */
     uint32_t rank = 0;     /* for the scheduler */
     std::shared_ptr<Capture> capture;
     size_t branch = 0; /* in the capture */

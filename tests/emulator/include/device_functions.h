@@ -21,6 +21,7 @@ void meet_warp(unsigned mask);
 uint32_t shuffle(unsigned mask, uint32_t value, int source_lane);
 unsigned ballot(unsigned mask, bool vote);
 void sleep_thread();
+void fence_system();
 
 template <typename To, typename From>
 inline To bit_cast(From from) {
@@ -61,7 +62,7 @@ inline void __threadfence() {
 }
 
 inline void __threadfence_system() {
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    emulator::fence_system();
 }
 
 inline unsigned __ballot_sync(unsigned mask, int predicate) {

@@ -171,6 +171,30 @@ void hand_over(bool /*mistaken*/) {
     expect_all(other, COUNT, 2);
 }
 
+__global__ void post(int *message, volatile int *flag, bool mistaken) {
+    message[threadIdx.x] = 7;
+    if (!mistaken) __syncthreads();
+    if (threadIdx.x != 0) return;
+    __threadfence_system();
+    *flag = 1;
+}
+
+__global__ void collect(int *to, const volatile int *message, const volatile int *flag) {
+    while (!*flag) __nanosleep(100);
+    __threadfence_system();
+    to[threadIdx.x] = message[threadIdx.x];
+}
+
+void barrier_before_flag(bool mistaken) {
+    cudaStream_t writer = new_stream(), reader = new_stream();
+    for (int round = 0; round < ROUNDS; round++) {
+        int *message = pinned_zeros(), *flag = pinned_zeros(), *collected = device_zeros(COUNT);
+        launch({1, COUNT, writer}, post, message, flag, mistaken);
+        launch({1, COUNT, reader}, collect, collected, message, flag);
+        expect_all(collected, COUNT, 7);
+    }
+}
+
 /* Holds 3 MiB on card 0 at most, then 1 MiB on card 1. */
 void allocate(bool /*mistaken*/) {
     constexpr size_t MEBIBYTE_OF_INTS = (size_t{1} << 20) / sizeof(int);
@@ -197,6 +221,7 @@ Scenarios runtime_scenarios() {
         {"capture_synchronization", forked_graph<SYNCHRONIZES>},
         {"capture_pageable", forked_graph<COPIES_PAGEABLE>},
         {"capture_join", forked_graph<LEAVES_FORK>},
+        {"barrier_before_flag", barrier_before_flag},
         {"hand_over", hand_over},
         {"allocate", allocate},
     };

@@ -150,8 +150,9 @@ bool store_protect(struct store *store, struct error *error) {
     if (mlock(store->base, store->size) == 0) return true;
     int cause = errno;
     struct sysinfo system;
-    bool swap = sysinfo(&system) != 0 || system.totalswap > 0;
-    log_write(swap ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG,
+    /* The usual small limit is harmless where there is no swap. */
+    bool matters = cause != ENOMEM || sysinfo(&system) != 0 || system.totalswap > 0;
+    log_write(matters ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG,
               "cannot lock the weights in memory (mlock: %s), so they may be swapped out; raise the limit with "
               "\"ulimit -l unlimited\" or LimitMEMLOCK=infinity",
               strerror(cause));

@@ -1,5 +1,6 @@
 """Loading on hosts that forbid what the loader would use, and what a load costs in memory."""
 
+import os
 import platform
 import re
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import BIN, load_case
+from harness import load_case
 from model_files import write_folder
 from model_shapes import QWEN3_30B, folder_tensors, write_model
 
@@ -22,10 +23,7 @@ WARNINGS = {
     "MADV_COLLAPSE": "MADV_COLLAPSE",
 }
 MEDIUM = QWEN3_30B | {"vocab_size": 1000, "hidden_size": 256, "num_hidden_layers": 2, "num_experts": 16}
-
-
-def sanitized():
-    return re.search(rb"__[at]san_init", (BIN / "kmoed").read_bytes()) is not None
+SANITIZED = bool(os.environ.get("SANITIZE"))
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +38,11 @@ def sharded(tmp_path_factory, start_module_daemon):
 def test_what_the_host_forbids_costs_one_warning(start_daemon, sharded, forbidden):
     model, expected = sharded
     prefix = [sys.executable, FORBID, forbidden]
-    daemon = start_daemon(model, "--gpus", 0, "--ctx", 64, "--shards", 2, "--verbose", prefix=prefix)
+    daemon = start_daemon(model, "--gpus", 0, "--ctx", 64, "--shards", 2, prefix=prefix)
     assert np.array_equal(daemon.client.logits(range(32)), expected)
     for name in forbidden.split(","):
-        if name != "mlock" or not sanitized():  # a sanitizer answers mlock itself
-            assert daemon.log.count(WARNINGS[name]) == 1, daemon.log
+        if name != "mlock" or not SANITIZED:  # a sanitizer answers mlock itself
+            assert len(re.findall(f"warning: .*{WARNINGS[name]}", daemon.log)) == 1, daemon.log
 
 
 def test_a_model_may_have_more_files_than_a_process_may_open(start_daemon, tmp_path):
@@ -61,9 +59,8 @@ def test_the_end_of_a_load_is_logged_with_its_rate(start_daemon):
     assert re.search(r"loaded [\d.]+ MiB in [\d.]+ s, at [\d.]+ \w+/s", daemon.log), daemon.log
 
 
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer has memory of its own")
 def test_a_load_holds_no_second_copy_of_the_weights(start_daemon, tmp_path):
-    if sanitized():
-        pytest.skip("a sanitizer has memory of its own")
     model = write_model(tmp_path / "m.gguf", QWEN3_30B | {"vocab_size": 1000, "num_hidden_layers": 2}, seed=None)
     daemon = start_daemon(model, "--gpus", 0, "--ctx", 64, "--cache-tokens", 64)
     daemon.client.logits(range(64))

@@ -122,6 +122,8 @@ def test_a_pipe_is_not_waited_for(tmp_path):
         ("llama", {"rope_scaling": {"factor": 4}}, ['"rope_type" is missing']),
         ("llama", {"rope_scaling": {"type": "yarn"}}, ['"factor" is missing']),
         ("llama", {"rope_scaling": "yarn"}, ['"rope_scaling" is "yarn"']),
+        ("llama", {"rope_theta": None}, ['"rope_theta" is null']),
+        ("granite-moe", {"logits_scaling": None}, ['"logits_scaling" is null']),
         ("llama", {"partial_rotary_factor": 0.5}, ['"partial_rotary_factor" is 0.5']),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, ['quantisation "awq"', "GGUF"]),
         ("llama", {"hidden_act": "gelu"}, ['"hidden_act" is "gelu"']),

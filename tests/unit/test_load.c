@@ -11,6 +11,7 @@
 
 #include "daemon/model/families/families.h"
 #include "daemon/placement/placement.h"
+#include "daemon/server/service.h"
 #include "daemon/store/load.h"
 #include "daemon/store/reader.h"
 #include "kernels/formats/panel.h"
@@ -166,6 +167,30 @@ static void the_store_cannot_change_size(void **state) {
     release(&s);
 }
 
+static char log_text[2048];
+static FILE *real_stderr;
+
+static void capture_log(void) {
+    real_stderr = stderr;
+    stderr = fmemopen(log_text, sizeof log_text - 1, "w");
+    log_set_level(LOG_LEVEL_INFO);
+}
+
+static void release_log(void) {
+    log_set_level(LOG_LEVEL_ERROR);
+    fclose(stderr);
+    stderr = real_stderr;
+}
+
+static void progress_is_shown_with_its_rate_and_the_time_left(void **state) {
+    (void)state;
+    struct load_reporter reporter = {0};
+    capture_log();
+    service_loading(&reporter, &(struct load_progress){10 * GIB, 135 * GIB, 5, 2 * GIB, 62.4});
+    release_log();
+    assert_non_null(strstr(log_text, "loading: 10.0 GiB of 135.0 GiB, 2.0 GiB/s, 1:02 left"));
+}
+
 static bool read_extent(struct reader *reader, const struct extent *extent, uint8_t *buffer) {
     struct request request = {.extent = extent, .buffer = buffer}, *ended = NULL;
     bool done, ok = reader_start(reader, &request, &done, &error);
@@ -188,10 +213,7 @@ static void where_a_direct_read_fails_the_bytes_are_the_same_with_one_warning(vo
     if (!direct_read_fails(path, buffer + 1)) skip();
     struct checkpoint *checkpoint = checkpoint_open(path, CHECKPOINT_WEIGHTS, &error);
     struct reader *reader = reader_create(checkpoint, 4);
-    char log[2048] = "";
-    FILE *original = stderr;
-    stderr = fmemopen(log, sizeof log - 1, "w");
-    log_set_level(LOG_LEVEL_WARNING);
+    capture_log();
     bool same = true;
     for (int64_t i = 0; i < 3; i++) {
         struct extent extent = {.offset = i * READ_ALIGNMENT, .bytes = sizeof wanted};
@@ -199,12 +221,10 @@ static void where_a_direct_read_fails_the_bytes_are_the_same_with_one_warning(vo
                 checkpoint_read(checkpoint, 0, extent.offset, wanted, sizeof wanted, &error) &&
                 memcmp(buffer + 1, wanted, sizeof wanted) == 0;
     }
-    log_set_level(LOG_LEVEL_ERROR);
-    fclose(stderr);
-    stderr = original;
+    release_log();
     assert_true(same);
-    assert_non_null(strstr(log, "warning: O_DIRECT does not work for"));
-    assert_ptr_equal(strchr(log, '\n'), log + strlen(log) - 1);
+    assert_non_null(strstr(log_text, "warning: O_DIRECT does not work for"));
+    assert_ptr_equal(strchr(log_text, '\n'), log_text + strlen(log_text) - 1);
     reader_destroy(reader);
     checkpoint_close(checkpoint);
 }
@@ -234,9 +254,11 @@ int main(void) {
         ON_MODEL(every_value_reaches_its_piece, "qwen3-moe-wide-experts"),
         cmocka_unit_test(a_failed_upload_or_a_cancel_ends_the_load),
         cmocka_unit_test(the_store_cannot_change_size),
+        cmocka_unit_test(progress_is_shown_with_its_rate_and_the_time_left),
         cmocka_unit_test(where_a_direct_read_fails_the_bytes_are_the_same_with_one_warning),
         cmocka_unit_test(a_file_that_ends_early_is_named),
     };
+    unsetenv("NOTIFY_SOCKET");
     log_set_level(LOG_LEVEL_ERROR);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

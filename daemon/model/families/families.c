@@ -90,7 +90,7 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
         (int64_t)fmin(ceil(setting_positive(s, "max_position_embeddings", "context_length", REQUIRED)), INT32_MAX);
     d->heads = setting_count(s, "num_attention_heads", "attention.head_count", REQUIRED, 1);
     d->norm_epsilon =
-        (float)setting_number(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
+        (float)setting_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
     b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length", REQUIRED, 0);

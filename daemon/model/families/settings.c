@@ -51,6 +51,7 @@ static struct excerpt show_value(const struct settings *s, const char *key, cons
         const char *text = json_object_to_json_string_ext(json, JSON_C_TO_STRING_NOSLASHESCAPE);
         return excerpt_of(text, (int64_t)strlen(text));
     }
+    if (setting_is_null(s, key)) return (struct excerpt){"null"};
     struct excerpt shown = {"missing"};
     struct metadata_text text;
     double number;
@@ -92,7 +93,8 @@ double setting_number(const struct settings *s, const char *key, const char *ggu
 
 double setting_positive(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
     double number = find_number(s, key, gguf_key, fallback);
-    if (number >= FLT_MIN && number <= FLT_MAX) return number;
+    /* Among the model's own settings, transformers gives no meaning to a null scale. Among the rope's, it does. */
+    if (number >= FLT_MIN && number <= FLT_MAX && !(s->defaults && setting_is_null(s, key))) return number;
     setting_refuse(s, key, gguf_key, "it must be a finite number above 0");
     return 1;
 }

@@ -124,12 +124,6 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
     return submit_copy(call, {to, to_pitch, from, from_pitch, width, height}, kind, stream, false);
 }
 
-cudaError_t cudaMemset(void *to, int value, size_t bytes) {
-    Call call;
-    forbid_during_capture(call);
-    return submit_fill(call, to, value, bytes, nullptr);
-}
-
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
     Call call;
     return submit_fill(call, to, value, bytes, stream);

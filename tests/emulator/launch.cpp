@@ -79,10 +79,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
     return cudaSuccess;
 }
 
-cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value) {
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute /*attribute*/, int value) {
     Call call;
     if (refused_or_without_code(call, cudaErrorInvalidValue)) return call.error;
-    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
     if (value < 0 || static_cast<size_t>(value) > machine().cards[call.device].shared_limit())
         return call.end(cudaErrorInvalidValue);
     find_kernel(kernel).dynamic_shared_limits[call.device] = value;

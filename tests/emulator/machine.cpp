@@ -212,11 +212,6 @@ cudaError_t cudaDriverGetVersion(int *version) {
     return cudaSuccess;
 }
 
-cudaError_t cudaRuntimeGetVersion(int *version) {
-    *version = CUDART_VERSION;
-    return cudaSuccess;
-}
-
 cudaError_t cudaGetDeviceCount(int *count) {
     Call call;
     *count = call.refused() ? 0 : static_cast<int>(machine().cards.size());
@@ -243,8 +238,6 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
         {cudaDevAttrMemoryClockRate, 1000000},
         {cudaDevAttrGlobalMemoryBusWidth, 64},
         {cudaDevAttrL2CacheSize, MIB},
-        {cudaDevAttrComputeCapabilityMajor, card.capability / 10},
-        {cudaDevAttrComputeCapabilityMinor, card.capability % 10},
         {cudaDevAttrMaxSharedMemoryPerBlockOptin, card.shared_limit()},
     };
     *value = values.at(attribute);
@@ -258,9 +251,4 @@ cudaError_t cudaSetDevice(int device) {
     current_device = call.device; /* also to a card that has faulted, so that its resources can be released */
     if (refused) return call.error;
     return call.end(exists(device) ? cudaSuccess : cudaErrorInvalidDevice);
-}
-
-cudaError_t cudaGetDevice(int *device) {
-    *device = current_device;
-    return cudaSuccess;
 }

@@ -184,12 +184,3 @@ cudaError_t cudaHostUnregister(void *pointer) {
     regions().erase(reinterpret_cast<uintptr_t>(pointer));
     return cudaSuccess;
 }
-
-cudaError_t cudaHostGetDevicePointer(void **device_pointer, void *host_pointer, unsigned /*flags*/) {
-    Call call;
-    if (call.refused()) return call.error;
-    const Region *region = find_region(reinterpret_cast<uintptr_t>(host_pointer));
-    if (!region || region->owner != HOST) return call.end(cudaErrorInvalidValue);
-    *device_pointer = host_pointer;
-    return cudaSuccess;
-}

@@ -20,10 +20,12 @@ $(call objects,$(CUDA_HOST_SOURCES) $(GPU_TEST_SOURCES)): OBJECT_FLAGS = $(EMULA
 
 $(BUILD)/obj/%.cpp.o: %.cpp
 	@mkdir -p $(@D)
+	@echo 'CXX $@'
 	$(EMULATOR_COMPILE) -c $< -o $@
 
 $(BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D)
+	@echo 'CXX $@'
 	$(EMULATOR_COMPILE) $(EMULATOR_CHECKS) -x c++ -c $< -o $@
 
 $(EMULATED)/$(CUDA_MODULE_PATH): $(EMULATED_OBJECTS) $(CUDA_SUPPORT)

@@ -146,13 +146,6 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) {
-    Call call;
-    if (call.refused(cudaErrorLaunchFailure)) return call.error;
-    std::shared_ptr<Marker> marker = uncaptured(call, event);
-    return status(call, event->device, !marker || marker->reached);
-}
-
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     Call call;
     if (call.refused(cudaErrorLaunchFailure)) return call.error;

@@ -45,10 +45,12 @@ cuda-toolkit:
 
 $(BUILD)/obj/cuda/%.cu.o: %.cu $(CUDA_COMMAND)
 	@mkdir -p $(@D)
+	@echo 'NVCC $@'
 	$(CUDA_COMPILE) -MMD -MP -c $< -o $@
 
 $(BUILD)/obj/cuda/%.c.o: %.c $(CUDA_COMMAND) | $(GENERATED)
 	@mkdir -p $(@D)
+	@echo 'CC $@'
 	$(COMPILE) $(patsubst -I%,-isystem %,$(call nvcc_setting,INCLUDES)) -c $< -o $@
 
 $(CUDA_MODULE): $(CUDA_OBJECTS) $(CUDA_SUPPORT)

@@ -37,22 +37,6 @@ inline __half __float2half(float value) {
     return __float2half_rn(value);
 }
 
-inline __half2 __halves2half2(__half low, __half high) {
-    return {low, high};
-}
-
 inline __half2 __floats2half2_rn(float low, float high) {
     return {__float2half_rn(low), __float2half_rn(high)};
-}
-
-inline float2 __half22float2(__half2 pair) {
-    return {__half2float(pair.x), __half2float(pair.y)};
-}
-
-inline float __low2float(__half2 pair) {
-    return __half2float(pair.x);
-}
-
-inline float __high2float(__half2 pair) {
-    return __half2float(pair.y);
 }

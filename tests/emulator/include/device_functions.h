@@ -181,16 +181,8 @@ inline int __float2int_rn(float x) {
     return x > 0 ? INT_MAX : x < 0 ? INT_MIN : 0;
 }
 
-inline int __float_as_int(float x) {
-    return emulator::bit_cast<int>(x);
-}
-
 inline unsigned __float_as_uint(float x) {
     return emulator::bit_cast<unsigned>(x);
-}
-
-inline float __int_as_float(int x) {
-    return emulator::bit_cast<float>(x);
 }
 
 inline float __uint_as_float(unsigned x) {

@@ -1,0 +1,177 @@
+/* A card's rope, cache and attention against the scalar kernels. */
+#include "tests/gpu/rig.h"
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+
+enum { PAGE = ATTENTION_PAGE };
+
+struct scene {
+    struct gpu_heads shape;
+    int runs, run_tokens, position; /* each further run starts a third as far on */
+    int most_spans;
+};
+
+/* A scene's data on the host, which the scalar kernels then change. */
+struct stage {
+    struct gpu_heads h;
+    int64_t tokens, key, value, stored, table, cache_values;
+    int32_t *position, *first_page;
+    float *key_value, *out, *norm;
+};
+
+static uint16_t *head_page(const struct stage *s, int64_t page, int64_t kv_head) {
+    return s->h.cache + (page * s->h.kv_heads + kv_head) * PAGE * s->stored;
+}
+
+/* What lies past a sequence's end in its last page is NaN. */
+static struct stage set_stage(const struct scene *scene) {
+    struct stage s = {.h = scene->shape, .tokens = (int64_t)scene->runs * scene->run_tokens};
+    s.key = s.h.latent_dim ? s.h.latent_dim + s.h.rope_dims : s.h.key_dim;
+    s.value = s.h.latent_dim ? s.h.latent_dim : s.h.value_dim;
+    s.stored = s.h.latent_dim ? s.key : s.key + s.value;
+    s.table = ceil_div(scene->position + scene->run_tokens, PAGE);
+    s.cache_values = scene->runs * s.table * s.h.kv_heads * PAGE * s.stored;
+    s.h.cache = keep(noise_halves(s.cache_values));
+    s.h.query = keep(noise_floats(s.tokens * s.h.heads * s.h.key_dim, 4));
+    s.key_value = keep(noise_floats(s.tokens * s.h.kv_heads * s.stored, 1));
+    s.out = keep(noise_floats(s.tokens * s.h.heads * s.value, 4));
+    s.norm = keep(noise_floats(s.key, 2));
+    s.h.step.position = s.position = keep(aligned_bytes(4 * s.tokens));
+    s.h.step.first_page = s.first_page = keep(aligned_bytes(4 * s.tokens));
+    s.h.step.pages = keep(noise_order(scene->runs * (int)s.table));
+    s.h.step.turns = keep(noise_floats(s.tokens * s.h.rope_dims, 1));
+    for (int run = 0, start = scene->position; run < scene->runs; run++, start /= 3) {
+        for (int t = 0; t < scene->run_tokens; t++) {
+            s.position[run * scene->run_tokens + t] = start + t;
+            s.first_page[run * scene->run_tokens + t] = run * (int)s.table;
+        }
+        int64_t last = start + scene->run_tokens - 1, used = last % PAGE + 1;
+        for (int head = 0; head < s.h.kv_heads; head++) {
+            uint16_t *page = head_page(&s, s.h.step.pages[run * s.table + last / PAGE], head);
+            memset(page + used * s.key, 0xFF, 2 * (PAGE - used) * s.key);
+            if (!s.h.latent_dim) memset(page + PAGE * s.key + used * s.value, 0xFF, 2 * (PAGE - used) * s.value);
+        }
+    }
+    return s;
+}
+
+static void store_on_host(const struct stage *s, int64_t t, bool interleaved) {
+    const struct cpu_kernels *k = cpu_kernels_at(0);
+    const struct gpu_heads *h = &s->h;
+    const float *turns = h->step.turns + t * h->rope_dims;
+    for (int64_t head = 0; head < h->heads; head++) {
+        float *query = h->query + (t * h->heads + head) * h->key_dim;
+        if (!h->latent_dim) k->rms_norm(query, s->norm, 0.1F, query, h->key_dim);
+        k->rotate(query + (h->latent_dim ? h->key_dim - h->rope_dims : 0), turns, h->rope_dims / 2, interleaved);
+    }
+    float *row = s->key_value + t * h->kv_heads * s->stored;
+    for (int64_t head = 0, slot = s->position[t] % PAGE; head < h->kv_heads; head++) {
+        uint16_t *page = head_page(s, h->step.pages[s->first_page[t] + s->position[t] / PAGE], head);
+        float *key = row + head * s->key;
+        k->rms_norm(key, s->norm, 0.1F, key, h->latent_dim ? h->latent_dim : h->key_dim);
+        k->rotate(key + h->latent_dim, turns, h->rope_dims / 2, interleaved);
+        k->to_half(key, page + slot * s->key, s->key);
+        if (!h->latent_dim)
+            k->to_half(row + h->kv_heads * s->key + head * s->value, page + PAGE * s->key + slot * s->value, s->value);
+    }
+}
+
+static void attend_on_host(const struct stage *s, int64_t t, int64_t head, float scale) {
+    const struct gpu_heads *h = &s->h;
+    float *query = h->query + (t * h->heads + head) * h->key_dim, *out = s->out + (t * h->heads + head) * s->value;
+    const uint16_t *keys = head_page(s, 0, head / (h->heads / h->kv_heads));
+    float scratch[1024];
+    cpu_kernels_at(0)->attend(&(struct attention){.tokens = 1,
+                                                  .heads = 1,
+                                                  .key_dim = (int)s->key,
+                                                  .value_dim = (int)s->value,
+                                                  .scale = scale,
+                                                  .queries.values = h->latent_dim ? out : query,
+                                                  .tails.values = query + h->key_dim - h->rope_dims,
+                                                  .tail_dim = h->latent_dim ? h->rope_dims : 0,
+                                                  .keys = keys,
+                                                  .values = h->latent_dim ? keys : keys + PAGE * s->key,
+                                                  .pages = h->step.pages + s->first_page[t],
+                                                  .page_stride = s->stored * PAGE * h->kv_heads,
+                                                  .key_stride = s->key,
+                                                  .value_stride = h->latent_dim ? s->key : s->value,
+                                                  .end_key = s->position[t] + 1,
+                                                  .position = s->position[t],
+                                                  .outputs.values = out,
+                                                  .scratch = scratch});
+}
+
+static void check(const struct scene *scene) {
+    struct stage s = set_stage(scene);
+    NAME_CASE("%d/%d heads of %d, %d runs of %d at %d, %d spans", s.h.heads, s.h.kv_heads, (int)s.key, scene->runs,
+              scene->run_tokens, scene->position, scene->most_spans);
+    int64_t rows = s.tokens * s.h.heads, spans = rows * scene->most_spans;
+    struct gpu_heads h = s.h;
+    h.cache = on_card(s.h.cache, 2 * s.cache_values);
+    h.query = on_card(s.h.query, 4 * rows * h.key_dim);
+    h.step = (struct gpu_step){.position = on_card(s.position, 4 * s.tokens),
+                               .first_page = on_card(s.first_page, 4 * s.tokens),
+                               .pages = on_card(s.h.step.pages, 4 * s.table * scene->runs),
+                               .turns = on_card(s.h.step.turns, 4 * s.tokens * h.rope_dims)};
+    const float *norm = on_card(s.norm, 4 * s.key);
+    struct gpu_storing storing = {h,
+                                  on_card(s.key_value, 4 * s.tokens * h.kv_heads * s.stored),
+                                  h.latent_dim ? NULL : norm,
+                                  norm,
+                                  0.1F,
+                                  scene->position % 2,
+                                  (int)s.tokens};
+    struct gpu_attention job = {h,
+                                scene->runs,
+                                scene->run_tokens,
+                                2 / sqrtf((float)s.key),
+                                on_card(s.out, 4 * rows * s.value),
+                                spans,
+                                on_card(NULL, 4 * spans * s.value),
+                                on_card(NULL, 4 * spans)};
+    gpu_store_keys(queue, &storing);
+    gpu_attend(queue, &job);
+
+    for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved);
+    for (int64_t row = 0; row < rows; row++) attend_on_host(&s, row / h.heads, row % h.heads, job.scale);
+    assert_close(from_card(h.query, 4 * rows * h.key_dim), s.h.query, rows * h.key_dim, 1e-5);
+    assert_close(from_card(job.out, 4 * rows * s.value), s.out, rows * s.value, 4e-3);
+    rig_clear(NULL);
+}
+
+/* As on a card with room for many blocks, and with the least shared memory of any card. */
+static void check_both_ways(struct scene scene) {
+    struct gpu_queue real = *queue;
+    queue->multiprocessors = 128;
+    check(&scene);
+    queue->shared_bytes = 64 * 1024;
+    scene.most_spans = 1;
+    check(&scene);
+    *queue = real;
+}
+
+static void sweep(struct gpu_heads shape) {
+    static const int steps[][4] = {{1, 1, 0, 4},   {1, 1, 63, 2}, {1, 1, 64, 128},
+                                   {3, 1, 401, 3}, {1, 19, 0, 1}, {2, 7, 125, 5}};
+    for (int i = 0; i < COUNT_OF(steps); i++)
+        check_both_ways((struct scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3]});
+}
+
+static void grouped_heads(void **state) {
+    (void)state;
+    sweep((struct gpu_heads){.heads = 8, .kv_heads = 1, .key_dim = 128, .value_dim = 128, .rope_dims = 128});
+    sweep((struct gpu_heads){.heads = 6, .kv_heads = 2, .key_dim = 72, .value_dim = 40, .rope_dims = 16});
+    sweep((struct gpu_heads){.heads = 2, .kv_heads = 2, .key_dim = 8, .value_dim = 8, .rope_dims = 8});
+    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 256, .value_dim = 256, .rope_dims = 64});
+}
+
+static void latent_heads(void **state) {
+    (void)state;
+    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64});
+    sweep((struct gpu_heads){.heads = 70, .kv_heads = 1, .key_dim = 24, .latent_dim = 24, .rope_dims = 8});
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(grouped_heads), cmocka_unit_test(latent_heads)};
+    return cmocka_run_group_tests(tests, rig_open, rig_clear);
+}

@@ -1,0 +1,262 @@
+/* A card's matrix products, with the kernels that feed them, against the scalar kernels. */
+#include "tests/gpu/rig.h"
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+
+/* With few tokens both sides round the inputs alike, but for ties. With many, the card rounds both factors to FP16. */
+#define FEW_SHARE 5e-4
+#define MANY_SHARE 2e-3
+
+static const struct cpu_kernels *scalar(void) {
+    return cpu_kernels_at(0);
+}
+
+/* out += scale * matrix . input */
+static void multiply_on_host(struct matrix matrix, bool few, const float *input, float scale, float *out) {
+    enum input_form form = few && !layout_is_float(matrix.type) ? INPUT_NARROW : INPUT_F32;
+    void *encoded = aligned_bytes(input_bytes(form, matrix.cols));
+    scalar()->encode[form](input, encoded, matrix.cols);
+    struct product product = {.matrix = matrix,
+                              .rows = matrix.rows,
+                              .tokens = 1,
+                              .form = form,
+                              .input = encoded,
+                              .scale = scale,
+                              .add = true};
+    product.output = out;
+    scalar()->multiply[form](&product);
+    free(encoded);
+}
+
+static struct gpu_target target_of(struct matrix matrix, int64_t stride) {
+    return (struct gpu_target){.panels = on_card(matrix.panels, matrix_bytes(matrix.type, matrix.rows, matrix.cols)),
+                               .panel_bytes = panel_bytes(matrix.type, matrix.cols),
+                               .type = matrix.type,
+                               .rows = (int)matrix.rows,
+                               .stride = stride};
+}
+
+static struct matrix kept_matrix(enum weight_type type, int64_t rows, int64_t cols) {
+    struct matrix matrix = noise_matrix(type, rows, cols, 0);
+    keep(matrix.panels);
+    return matrix;
+}
+
+static void multiply(bool few, const struct gpu_product *product) {
+    (few ? gpu_multiply_few : gpu_multiply_many)(queue, product);
+}
+
+static struct gpu_preparation preparation_of(const float *values, int rows, int cols, bool few) {
+    return (struct gpu_preparation){.from = {on_card(values, 4L * rows * cols), cols, 0},
+                                    .rows = rows,
+                                    .heads = 1,
+                                    .cols = cols,
+                                    .few = few,
+                                    .to = rig_inputs(rows, cols)};
+}
+
+/* Three targets, the second of another type, with a norm, a bias and a sum into the output. */
+static void check_projection(enum weight_type type, int rows, int cols, int tokens) {
+    NAME_CASE("%s, %d x %d, %d tokens", format_of(type)->name, rows, cols, tokens);
+    bool few = tokens <= GPU_FEW_TOKENS;
+    float *inputs = keep(noise_floats((int64_t)tokens * cols, 3)), *norm = keep(noise_floats(cols, 2));
+    struct gpu_preparation preparation = preparation_of(inputs, tokens, cols, few);
+    preparation.norm = on_card(norm, 4L * cols);
+    preparation.epsilon = 0.5F;
+    for (int64_t t = 0; t < tokens; t++) scalar()->rms_norm(inputs + t * cols, norm, 0.5F, inputs + t * cols, cols);
+    struct gpu_product product = {.targets = 3,
+                                  .cols = cols,
+                                  .tokens = tokens,
+                                  .inputs = preparation.to,
+                                  .float_stride = cols,
+                                  .scale = 0.75F,
+                                  .add = true,
+                                  .heads = 1};
+    float *expected[3];
+    for (int i = 0; i < 3; i++) {
+        struct matrix matrix = kept_matrix(i == 1 ? TYPE_BF16 : type, i ? 5L * i : rows, cols);
+        int64_t stride = matrix.rows + 3;
+        float *bias = keep(noise_floats(matrix.rows, 1));
+        expected[i] = keep(noise_floats(tokens * stride, 1));
+        product.target[i] = target_of(matrix, stride);
+        product.target[i].out = on_card(expected[i], 4 * stride * tokens);
+        product.target[i].bias = on_card(bias, 4 * matrix.rows);
+        for (int64_t t = 0; t < tokens; t++) {
+            multiply_on_host(matrix, few, inputs + t * cols, 0.75F, expected[i] + t * stride);
+            scalar()->accumulate(bias, 0.75F, expected[i] + t * stride, matrix.rows);
+        }
+    }
+    gpu_prepare(queue, &preparation);
+    multiply(few, &product);
+    for (int i = 0; i < 3; i++) {
+        int64_t count = tokens * product.target[i].stride;
+        assert_close(from_card(product.target[i].out, 4 * count), expected[i], count, MANY_SHARE);
+    }
+    rig_clear(NULL);
+}
+
+static void projections_of_every_type_and_edge(void **state) {
+    (void)state;
+    static const int shapes[][3] = {{1, 1, 1},  {16, 3, 1}, {67, 19, 1},  {17, 2, 2},  {33, 5, 5},
+                                    {48, 1, 8}, {15, 1, 9}, {129, 3, 33}, {24, 5, 64}, {19, 2, 65}};
+    for (FOR_EACH_TYPE(type))
+        for (int s = 0; s < COUNT_OF(shapes); s++) {
+            int unit = layout_is_float(type) ? 40 : layout_is_wide(type) ? 256 : 96;
+            check_projection(type, shapes[s][0], shapes[s][1] * unit, shapes[s][2]);
+        }
+}
+
+static void stacks_of_heads(void **state) {
+    (void)state;
+    enum { HEADS = 3, ROWS = 48, COLS = 64, GAP = 8 };
+    for (int tokens = 3; tokens < 100; tokens += 64) {
+        NAME_CASE("%d tokens", tokens);
+        bool few = tokens <= GPU_FEW_TOKENS;
+        int64_t rows = (int64_t)tokens * HEADS, head_bytes = matrix_bytes(TYPE_Q8_0, ROWS, COLS);
+        struct matrix stack = kept_matrix(TYPE_Q8_0, (int64_t)HEADS * ROWS, COLS);
+        float *inputs = keep(noise_floats(rows * (COLS + GAP), 1)), *expected = keep(noise_floats(rows * ROWS, 0));
+        for (int64_t r = 0; r < rows; r++)
+            multiply_on_host(
+                (struct matrix){(const char *)stack.panels + r % HEADS * head_bytes, TYPE_Q8_0, ROWS, COLS}, few,
+                inputs + r * (COLS + GAP), 1, expected + r * ROWS);
+        struct gpu_preparation preparation = preparation_of(inputs, (int)rows, COLS + GAP, few);
+        preparation.from = (struct head_rows){preparation.from.values, (int64_t)HEADS * (COLS + GAP), COLS + GAP};
+        preparation.heads = HEADS;
+        preparation.cols = COLS;
+        struct gpu_product product = {.target = {target_of(stack, (int64_t)HEADS * ROWS)},
+                                      .targets = 1,
+                                      .cols = COLS,
+                                      .tokens = tokens,
+                                      .inputs = preparation.to,
+                                      .scale = 1,
+                                      .heads = HEADS,
+                                      .head_bytes = head_bytes,
+                                      .head_stride = ROWS};
+        product.target[0].rows = ROWS;
+        product.target[0].out = on_card(NULL, 4 * rows * ROWS);
+        gpu_prepare(queue, &preparation);
+        multiply(few, &product);
+        assert_close(from_card(product.target[0].out, 4 * rows * ROWS), expected, rows * ROWS,
+                     few ? FEW_SHARE : MANY_SHARE);
+    }
+}
+
+/* SwiGLU of 3000 and 3000 is far above FP16's range. The second row is zeros, and the third has a NaN. */
+static void check_extremes(enum weight_type type, bool few) {
+    enum { ROWS = 16, COLS = 256, TOKENS = 3 };
+    NAME_CASE("%s, %s", format_of(type)->name, few ? "few" : "many");
+    struct matrix matrix = kept_matrix(type, ROWS, COLS);
+    float *gates = keep(noise_floats((int64_t)TOKENS * COLS, 1)), ups[TOKENS * COLS], expected[2 * ROWS] = {0};
+    for (int i = 0; i < TOKENS * COLS; i++)
+        ups[i] = i / COLS == 1 ? 0 : i / 32 == 2 ? (gates[i] = 3000) : noise_float();
+    ups[2 * COLS + 77] = NAN;
+    struct gpu_preparation preparation = preparation_of(gates, TOKENS, COLS, few);
+    preparation.ups = on_card(ups, sizeof ups);
+    scalar()->swiglu(gates, ups, COLS);
+    multiply_on_host(matrix, few, gates, 1, expected);
+    struct gpu_product product = {.target = {target_of(matrix, ROWS)},
+                                  .targets = 1,
+                                  .cols = COLS,
+                                  .tokens = TOKENS,
+                                  .inputs = preparation.to,
+                                  .float_stride = COLS,
+                                  .scale = 1,
+                                  .heads = 1};
+    product.target[0].out = on_card(NULL, 4L * TOKENS * ROWS);
+    gpu_prepare(queue, &preparation);
+    multiply(few, &product);
+    const float *got = from_card(product.target[0].out, 4L * TOKENS * ROWS);
+    assert_close(got, expected, 2L * ROWS, MANY_SHARE);
+    for (int r = 0; r < ROWS; r++) assert_true(got[ROWS + r] == 0 && isnan(got[2 * ROWS + r]));
+}
+
+static void huge_zero_and_nan_rows(void **state) {
+    (void)state;
+    for (FOR_EACH_TYPE(type)) {
+        check_extremes(type, true);
+        check_extremes(type, false);
+    }
+}
+
+/* One matrix an expert, as a gate, and then the mixture. Every third expert is in another round. */
+static void check_experts(int tokens) {
+    enum { EXPERTS = 6, TOP_K = 3, WIDTH = 40, COLS = 256, ROUND = 4 };
+    NAME_CASE("%d tokens", tokens);
+    bool few = tokens <= GPU_FEW_TOKENS;
+    int64_t pairs = (int64_t)tokens * TOP_K, outputs = (int64_t)tokens * WIDTH;
+    struct matrix matrices[EXPERTS];
+    struct gpu_expert experts[EXPERTS];
+    for (int e = 0; e < EXPERTS; e++) {
+        matrices[e] = kept_matrix(TYPE_Q4_K, WIDTH, COLS);
+        experts[e] = (struct gpu_expert){{e % 3 ? target_of(matrices[e], 0).panels : NULL}, e % 3 ? ROUND : e - 1};
+    }
+    float *inputs = keep(noise_floats((int64_t)tokens * COLS, 1)), *mix = keep(noise_floats(pairs, 1));
+    float *expected = keep(noise_floats(outputs, 1)), *out = on_card(expected, 4 * outputs);
+    int32_t *chosen = keep(aligned_bytes(4 * pairs));
+    for (int64_t t = 0; t < tokens; t++) {
+        memcpy(chosen + t * TOP_K, keep(noise_order(EXPERTS)), TOP_K * sizeof *chosen);
+        for (int64_t pair = t * TOP_K; pair < (t + 1) * TOP_K; pair++)
+            if (chosen[pair] % 3)
+                multiply_on_host(matrices[chosen[pair]], few, inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
+    }
+    struct gpu_preparation preparation = preparation_of(inputs, tokens, COLS, few);
+    struct gpu_product product = {.target = {target_of(matrices[0], WIDTH)},
+                                  .targets = 1,
+                                  .cols = COLS,
+                                  .tokens = 1,
+                                  .inputs = preparation.to,
+                                  .scale = 1,
+                                  .heads = 1,
+                                  .most_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
+                                  .choices = {on_card(chosen, 4 * pairs), on_card(mix, 4 * pairs), TOP_K, tokens, TOP_K,
+                                              on_card(experts, sizeof experts), EXPERTS, ROUND}};
+    product.target[0].out = on_card(NULL, 4 * pairs * WIDTH);
+    if (!few) {
+        product.groups =
+            (struct gpu_groups){on_card(NULL, 4 * pairs), on_card(NULL, 4 * pairs),
+                                on_card(NULL, product.most_tiles * (int64_t)sizeof(struct gpu_tile)), on_card(NULL, 8)};
+        gpu_group(queue, &product.choices, &product.groups);
+    }
+    gpu_prepare(queue, &preparation);
+    multiply(few, &product);
+    gpu_combine(queue, &product.choices, product.groups.row_of, product.target[0].out, WIDTH, 2, out, true);
+    assert_close(from_card(out, 4 * outputs), expected, outputs, few ? FEW_SHARE : MANY_SHARE);
+    rig_clear(NULL);
+}
+
+static void experts_of_one_round(void **state) {
+    (void)state;
+    static const int tokens[] = {1, 8, 9, 129, 400};
+    for (int i = 0; i < COUNT_OF(tokens); i++) check_experts(tokens[i]);
+}
+
+static void embedding_and_kept_rows(void **state) {
+    (void)state;
+    enum { ROWS = 37, COLS = 1280, KEPT = 3 };
+    static const int32_t tokens[] = {36, 0, 17, 15, 16}, kept[KEPT] = {1, 2, 4};
+    for (FOR_EACH_TYPE(type)) {
+        NAME_CASE("%s", format_of(type)->name);
+        struct matrix matrix = kept_matrix(type, ROWS, COLS);
+        float expected[KEPT][COLS];
+        for (int i = 0; i < KEPT; i++) {
+            matrix_decode_row(&matrix, tokens[kept[i]], expected[i]);
+            for (int col = 0; col < COLS; col++) expected[i][col] *= 12;
+        }
+        struct gpu_target target = target_of(matrix, COLS);
+        target.out = on_card(NULL, 4L * COUNT_OF(tokens) * COLS);
+        gpu_embed(queue, &target, COLS, on_card(tokens, sizeof tokens), COUNT_OF(tokens), 12);
+        gpu_keep_rows(queue, target.out, COLS, on_card(kept, sizeof kept), KEPT);
+        assert_close(from_card(target.out, sizeof expected), (float *)expected, (int64_t)KEPT * COLS, 1e-6);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(projections_of_every_type_and_edge),
+        cmocka_unit_test(stacks_of_heads),
+        cmocka_unit_test(huge_zero_and_nan_rows),
+        cmocka_unit_test(experts_of_one_round),
+        cmocka_unit_test(embedding_and_kept_rows),
+    };
+    return cmocka_run_group_tests(tests, rig_open, rig_clear);
+}

@@ -36,7 +36,7 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	    tests/e2e/test_$*.py
 
 check: $(UNIT_CHECKS) $(GPU_CHECKS) $(E2E_CHECKS)
-check-threads: $(filter unit-pool unit-engine,$(UNIT_CHECKS))
+check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:

@@ -108,7 +108,7 @@ static void check_piece(const struct setup *s, const struct weight *weight, cons
 static void check_weight(const struct setup *s, const struct weight *weight) {
     int64_t count = weight->rows * weight->cols;
     float *values = calloc(count, sizeof *values);
-    uint8_t *bytes = calloc(count, sizeof *values);
+    void *bytes = calloc(count, sizeof *values);
     for (int64_t m = 0; m < weight->count; m++) {
         const struct source *source = &weight->sources[m];
         int64_t size = format_row_bytes(source->type, count), placed = 0;

@@ -14,7 +14,13 @@
 enum { MOST_FAULTS_LISTED = 20 };
 
 static const struct family *const families[] = {
-    &family_deepseek_v3, &family_deepseek_v2, &family_granite_moe, &family_llama, &family_qwen3, &family_qwen3_moe,
+    &family_deepseek_v3,
+    &family_deepseek_v2,
+    &family_granite_moe,
+    &family_llama,
+    &family_qwen3,
+    &family_qwen3_moe,
+    NULL,
 };
 
 /* GGUF's general.* keys. */
@@ -28,7 +34,7 @@ static const struct family *choose_family(struct settings *s) {
     struct excerpt name = s->metadata ? general_text(s, "architecture", "") : setting_text(s, "model_type", NULL, "");
     char known[512] = "";
     const char *last = "";
-    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+    for (size_t i = 0; families[i]; i++) {
         const struct family *family = families[i];
         const char *own = s->metadata ? family->architecture : family->model_type;
         s->architecture = family->architecture;

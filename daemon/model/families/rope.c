@@ -19,7 +19,8 @@ struct scaling {
 
 /* Radians a position, inverted. */
 static float period(double base, int pair, int dims) {
-    return (float)pow((float)base, (float)(2 * pair) / (float)dims);
+    double rounded_base = (float)base, exponent = (float)(2 * pair) / (float)dims;
+    return (float)pow(rounded_base, exponent);
 }
 
 static double original_context(const struct scaling *scaling) {

@@ -126,7 +126,7 @@ static bool add_merged(yaml_document_t *document, const yaml_node_t *node, struc
     if (count > MOST_MERGES - sources->count)
         return fail(error, "line %d: \"<<\" merges over %d mappings, or one into itself", yaml_file_line(node),
                     MOST_MERGES - 1);
-    memmove(sources->at + place + count, sources->at + place, (sources->count - place) * sizeof *sources->at);
+    for (int i = sources->count - 1; i >= place; i--) sources->at[i + count] = sources->at[i];
     sources->count += count;
     for (int i = 0; i < count; i++)
         sources->at[place + i] = list ? yaml_document_get_node(document, node->data.sequence.items.start[i]) : node;

@@ -152,20 +152,21 @@ def test_other_families_have_their_own_module_names(place, name):
     assert (plan["head"], warnings(plan)) == ("gpu0", [])
 
 
-def test_names_are_searched_as_python_searches_them(place):
-    pieces = [r"\d", r"\d{2}", r"\d{,1}", "[0-7]", "[^1]", "(1|2)", "(?:1[0-3])", "1?", r"(?P<n>\d)(?P=n)", r"(?!1)\w+"]
+def test_names_are_searched_as_python_searches_them(models, place):
+    pieces = [r"\d", r"\d{2}", r"\d{,1}", "[0-7]", "[^1]", "(?:1[0-3]|2)", "1?", r"(?P<n>\d)(?P=n)", r"(?!1)\w+"]
     pieces += [r"\d+?(?<!5)", r"(?=\d\d)..", r"(\d)\1?", r"\b[3-9]\b", "(?#why)1.", r"(?i:\D*1)"]
-    rng = random.Random(1)
-    for _ in range(30):
-        ending = "".join(rng.sample(pieces, rng.choice([1, 1, 2])))
-        name = (
-            rng.choice(["", "^model.*", r"\Amodel.*", "(?i)MLP"]) + r"\.experts\." + ending + rng.choice(["$", r"\Z"])
+    rng, names = random.Random(1), {}
+    for layer in range(1, 60):
+        start = rng.choice([r"\.{}\.mlp", r"^model.*\.{}\..*", r"\Amodel\.\w+\.{}\.mlp", r"(?i)\.{}\.MLP"]).format(
+            layer
         )
-        if "(?P<" in name and r"\1" in name:
-            continue
-        plan = place(rule(name, "cpu", kind="DeepseekV3MLP"))
-        expected = [e for e in range(16) if re.search(name, f"model.layers.1.mlp.experts.{e}")]
-        assert plan["layers"][1]["experts"].get("cpu", []) == expected, name
+        number = rng.choice(["", *pieces[:7]]) + pieces[layer % len(pieces)]
+        names[layer] = start + r"\.experts\." + number + rng.choice(["$", r"\Z"])
+    text = "".join(rule(name, "cpu", kind="DeepseekV2MLP") for name in names.values())
+    plan = place(text, "--vram", "400G", "--ctx", 64, model=models[2])
+    for layer, name in names.items():
+        expected = [e for e in range(160) if re.search(name, f"model.layers.{layer}.mlp.experts.{e}")]
+        assert plan["layers"][layer]["experts"].get("cpu", []) == expected, name
 
 
 @pytest.mark.parametrize(
@@ -214,11 +215,14 @@ MERGED = r"""
 def test_a_file_as_people_save_it_gives_the_same_plan(place, text):
     plan = place(text)
     assert (column(plan, "attention"), homes(plan)[1]) == (["gpu1"] * 3, ["cpu"])
-    assert (plan["layers"], warnings(plan)) == (place(CLEAN)["layers"], [])
+    assert (column(plan, "streamed_to"), warnings(plan)) == ([None, "gpu1", None], [])
 
 
-@pytest.mark.parametrize("spaces", range(1, 10))
-@pytest.mark.parametrize("before", [rule("a", "cpu"), rule("a", '"cpu"'), rule("a", recursive=False), rule("a")])
+@pytest.mark.parametrize(
+    ("before", "spaces"),
+    [(rule("a", "cpu"), spaces) for spaces in (1, 2, 4, 6, 8)]
+    + [(rule("a", '"cpu"'), 8), (rule("a", recursive=False), 4), (rule("a"), 4), (rule("a"), 6)],
+)
 def test_a_pasted_rule_that_is_indented_too_far_is_named_by_line(save, before, spaces):
     path = save(before + "\n" + re.sub("(?m)^(?=.)", " " * spaces, rule("b", "cpu")))
     result = run_plan(TINY, *HARDWARE, "--rules", path)

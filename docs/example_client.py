@@ -36,7 +36,7 @@ def call(socket: zmq.Socket, **body: object) -> Iterator[Any]:
 
 
 def main(endpoint: str, prompt: list[int]) -> None:
-    socket = zmq.Context.instance().socket(zmq.DEALER)
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
     socket.linger = 0
     socket.connect(endpoint)
 

@@ -1,6 +1,7 @@
 """Clients that leave, stall, cancel or crowd each other."""
 
 import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -125,11 +126,13 @@ def test_a_paused_client_that_goes_frees_its_pages(daemon):
     assert wait_finished(daemon, 1).cache.used_tokens == 0
 
 
-def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon):
-    daemon = start_daemon(load_case("llama").model, "--vocab-only")
+def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon, tmp_path):
+    shutil.copytree(load_case("llama").model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("A long template makes large replies. " * 10_000)
+    daemon = start_daemon(tmp_path, "--vocab-only")
     flooder = daemon.connect(rcvhwm=1, sndhwm=0)
     size = daemon.client.call(describe={})[0].ByteSize()
-    for _ in range((150 << 20) // size):
+    for _ in range((180 << 20) // size):
         flooder.send(describe={})
     wait_until(lambda: "reads no replies" in daemon.log)
     assert daemon.client.status().vocab_only

@@ -24,3 +24,6 @@ $(BUILD)/lib/pkgconfig/kmoe.pc: client/lib/kmoe.pc.in $(LIBKMOE_HEADERS) Makefil
 	$(call libkmoe_pc,$${pcfiledir}/..,$${pcfiledir}/../../include) > $@
 
 all: $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc
+
+# For make lint: the example includes the header as an installed program does.
+$(call objects,docs/example_client.c): OBJECT_FLAGS += -Iclient/lib

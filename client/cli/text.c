@@ -6,10 +6,10 @@
 
 #include "client/cli/output.h"
 
-static void drop_carriage_returns(struct input *input) {
+static void unify_line_ends(struct input *input) {
     size_t kept = 0;
-    for (size_t at = 0; at < input->length; at++)
-        if (input->bytes[at] != '\r' || input->bytes[at + 1] != '\n') input->bytes[kept++] = input->bytes[at];
+    for (const char *at = input->bytes; at < input->bytes + input->length; at++)
+        if (at[0] != '\r' || at[1] != '\n') input->bytes[kept++] = *at == '\r' ? '\n' : *at;
     input->length = kept;
 }
 
@@ -34,7 +34,7 @@ int text_tokenize(const struct invocation *call, struct kmoe_tokenizer *tokenize
     const char *path = source.path ? source.path : "-";
     struct input input;
     bool ok = input_read(path, &input, call->error);
-    if (ok && source.unix_lines) drop_carriage_returns(&input);
+    if (ok && source.unix_lines) unify_line_ends(&input);
     if (ok && !tokenize_into(tokenizer, input.bytes, input.length, flags, list, call->error)) {
         error_prefix(call->error, "%s", input_name(path));
         ok = false;

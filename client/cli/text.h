@@ -10,7 +10,7 @@
 struct text_source {
     const char *text; /* or NULL, to read */
     const char *path; /* NULL is standard input */
-    bool unix_lines;  /* a file's CR LF becomes LF */
+    bool unix_lines;  /* a file's CR LF and CR become LF */
 };
 
 /* Replaces `list` with the text's tokens; `flags` are kmoe_tokenize's. Returns an exit status. */

@@ -73,7 +73,7 @@ void *pinned(int64_t bytes) {
 }
 
 void *from_card(const void *memory, int64_t bytes) {
-    void *host = keep(malloc(bytes));
+    void *host = keep(calloc(bytes, 1));
     must(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, queue->stream));
     rig_finish();
     return host;

@@ -1,0 +1,138 @@
+"""What only emulated cards can show: where kernels ran, how much memory they took, old cards, and failures."""
+
+import json
+import shutil
+
+import pytest
+from cards import PROGRAMS, final_report, placed, start_emulated
+from harness import Refused, load_case, logits_error, run
+from plans import make_plan
+
+QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
+
+
+@pytest.fixture
+def start(start_daemon, tmp_path):
+    return lambda model, *flags, **settings: start_emulated(start_daemon, tmp_path, model, *flags, **settings)
+
+
+def launches(card, kernel):
+    return sum(count for name, count in card["launches"].items() if name.split("<")[0] == kernel)
+
+
+def decode_products(plan, device, config):
+    """The matrix products that one decode step makes on a device."""
+    attention = 2 + 2 * ("kv_lora_rank" in config) + bool(config.get("q_lora_rank"))
+    count = plan["head"] == device
+    for layer in plan["layers"]:
+        has_network = not layer["experts"] or bool(config.get("n_shared_experts"))
+        count += attention * (layer["attention"] == device) + 2 * (device in layer["experts"])
+        count += (bool(layer["experts"]) + 2 * has_network) * (layer["feed_forward"] == device)
+    return count
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(1, 1), (2, 1), (1, 0.4), (2, 0.4)])
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe"])
+def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
+    case, steps = load_case(name), 3
+    flags = placed(case.model, gpus, share, "--chunk", 47)
+    plan = make_plan(case.model, *flags)
+    config = json.loads((case.model / "config.json").read_text())
+    daemon = start(case.model, *flags)
+    daemon.client.generate_ids(case.tokens[:1], steps)
+    report = final_report(daemon)
+    assert plan["head"] != "cpu"
+    for device, card in zip(plan["devices"][1:], report, strict=False):
+        here, layers = device["name"], plan["layers"]
+        assert card["graph_launches"] == steps
+        assert launches(card, "attend") == steps * sum(layer["attention"] == here for layer in layers)
+        routers = sum(layer["feed_forward"] == here for layer in layers if layer["experts"])
+        assert launches(card, "choose") == steps * routers
+        assert launches(card, "combine") == steps * sum(here in layer["experts"] for layer in layers)
+        assert launches(card, "multiply_few") == steps * decode_products(plan, here, config) > 0
+        assert device["weights"] < card["peak_bytes"] <= device["total"] - device["overhead"]
+    assert not any(card["launches"] or card["peak_bytes"] for card in report[gpus:])
+
+
+@pytest.mark.parametrize("capability", ["7.0", "7.5", "12.0,7.0"])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, name, capability):
+    case = load_case(name)
+    flags = placed(case.model, len(capability.split(",")), 0.4, "--chunk", 94)
+    daemon = start(case.model, *flags, capability=capability)
+    got = daemon.client.logits(case.tokens)
+    assert logits_error(got, case.logits) <= case.tolerance
+    assert logits_error(got[-2:], case.logits[-2:]) <= 2 * case.tolerance
+    devices = make_plan(case.model, *flags)["devices"][1:]
+    for device, card in zip(devices, final_report(daemon), strict=False):
+        assert launches(card, "multiply_many") and launches(card, "multiply_few")
+        assert card["peak_bytes"] <= device["total"] - device["overhead"]
+        if device["staging"]:
+            assert card["host_to_device_bytes"] > device["weights"] + device["staging"] / 4, "nothing was streamed"
+    assert any(device["staging"] for device in devices)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_streaming_through_room_for_two_experts(start, seed):
+    """Each half of the room is filled many times, so the copies and the kernels must both wait."""
+    case = load_case("qwen3-moe-q4_k_m")
+    flags = placed(case.model, 1, 0.1, "--chunk", 96)
+    card_plan = make_plan(case.model, *flags)["devices"][1]
+    daemon = start(case.model, *flags, seed=seed)
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    assert final_report(daemon)[0]["host_to_device_bytes"] > card_plan["weights"] + 1.5 * card_plan["staging"]
+
+
+def test_the_most_used_experts_are_on_the_card_after_a_restart(start, tmp_path):
+    case = load_case("qwen3-moe")
+    path = tmp_path / "counts.json"
+    flags = (*placed(case.model, 1, 0.4, "--chunk", 47), "--hot-experts", "learn", "--expert-counts", path)
+    daemon = start(case.model, *flags)
+    daemon.client.logits(case.tokens)
+    assert daemon.stop() == 0
+    counts = json.loads(path.read_text())["counts"]
+    for layer, row in zip(make_plan(case.model, *flags)["layers"], counts, strict=True):
+        assert sum(row) and sum(row) % len(case.tokens) == 0
+        assert min(row[e] for e in layer["experts"]["gpu0"]) >= max(row[e] for e in layer["experts"]["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"devices": 0}, "shows no card"),
+        ({"driver": 0}, "no NVIDIA driver is installed"),
+        ({"driver": 11.8}, "serves CUDA 11.8"),
+        ({"devices": 1, "capability": 6.1}, "6.1"),
+    ],
+)
+def test_without_a_usable_card_the_cpu_runs_unless_cards_were_asked_for(start, settings, cause):
+    case = load_case("llama")
+    daemon = start(case.model, "--ctx", 128, **settings)
+    assert daemon.log.count(cause) == 1 and daemon.client.status().kernels.gpus == 0
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    refused = start(case.model, "--gpus", 1, wait=False, **settings)
+    assert refused.wait() == 1 and cause in refused.log
+
+
+def test_kmoed_needs_no_cuda(start_daemon, tmp_path):
+    (tmp_path / "bin").mkdir()
+    shutil.copy(PROGRAMS / "kmoed", tmp_path / "bin")
+    case = load_case("llama")
+    assert len(start_daemon(case.model, bin_dir=tmp_path / "bin").client.generate_ids([1], 2)) == 2
+    refused = run("kmoed", "--model", case.model, "--gpus", 1, bin_dir=tmp_path / "bin")
+    assert refused.returncode == 1 and "kmoe-cuda.so" in refused.stderr
+
+
+def test_memory_taken_by_another_program_is_explained(start):
+    daemon = start(load_case("llama").model, "--gpus", 1, wait=False, fail="cudaMalloc")
+    assert daemon.wait() == 1 and "lower --vram" in daemon.log
+
+
+@pytest.mark.parametrize("graphs", [(), ("--no-graphs",)])
+@pytest.mark.parametrize("kernel", [3, 14, 60])
+def test_a_fault_on_a_card_ends_every_wait(start, kernel, graphs):
+    case = load_case("qwen3-moe")
+    daemon = start(case.model, *placed(case.model, 2, 0.4, "--chunk", 47), *graphs, fail=f"kernel:{kernel}")
+    with pytest.raises(Refused, match="GPU [01] failed"):
+        daemon.client.generate_ids([1], 8)
+    assert daemon.wait() == 1 and "--gpus 0" in daemon.log

@@ -1,0 +1,124 @@
+"""What GPUs compute, alone and beside the CPU. These run on emulated cards and on real ones; see cards.py."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from cards import PROGRAMS, REAL, has_experts, placed
+from harness import CASES, load_case, logits_error
+from model_shapes import CONFIGS, write_model
+from plans import make_plan
+
+QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
+needs_real_card = pytest.mark.skipif(not REAL, reason="it needs a real card")
+
+
+@pytest.fixture
+def start(start_daemon):
+    return lambda model, *flags, **keywords: start_daemon(model, *flags, bin_dir=PROGRAMS, **keywords)
+
+
+def reply(client, tokens, count=6):
+    return client.generate(tokens, max_tokens=count, ignore_eos=True, top_logprobs=3, sampling={"temperature": 0})
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(1, 1), (2, 1), (1, 0.4), (2, 0.4)])
+@pytest.mark.parametrize("name", CASES)
+def test_logits(start, name, gpus, share):
+    case = load_case(name)
+    if share < 1 and not has_experts(case.model):
+        share = 1
+    # 96 tokens in chunks of 47 end with a pass of 2, so both the prefill and the decode kernels run.
+    client = start(case.model, *placed(case.model, gpus, share, "--chunk", 47)).client
+    host, *cards = client.status().devices
+    assert not host.attention_layers and len(cards) == gpus
+    assert bool(host.experts) == (share < 1)
+    assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize(("gpus", "share", "shards"), [(1, 0.1, 1), (1, 0.4, 3), (2, 0.4, 2)])
+@pytest.mark.parametrize("name", [*QUANTISED, "qwen3-moe-wide-experts"])
+def test_streamed_prefill(start, name, gpus, share, shards):
+    case = load_case(name)
+    flags = placed(case.model, gpus, share, "--chunk", 96, "--shards", shards)
+    assert any(layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"])
+    assert logits_error(start(case.model, *flags).client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(1, 1), (1, 0.4), (2, 0.4)])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_graph_changes_no_bit(start, name, gpus, share):
+    case = load_case(name)
+    flags = placed(case.model, gpus, share, "--chunk", 47)
+    graph, plain = start(case.model, *flags).client, start(case.model, *flags, "--no-graphs").client
+    assert graph.status().kernels.graphs and not plain.status().kernels.graphs
+    # The reply crosses from one page of the cache to the next.
+    assert reply(graph, case.tokens[:61]).tokens == reply(plain, case.tokens[:61]).tokens
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_decode_steps_give_the_fixtures_logits(start, name):
+    case = load_case(name)
+    client = start(case.model, *placed(case.model, 1, 0.4, "--chunk", 1)).client
+    assert logits_error(client.logits(case.tokens[:24]), case.logits[:24]) <= case.tolerance
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe"])
+def test_sequences_that_share_passes_do_not_mix(start, name):
+    case = load_case(name)
+    client = start(case.model, *placed(case.model, 1, 0.4, "--chunk", 47)).client
+    lengths = [20, 5, 33]
+    requests = [
+        client.send(generate={"tokens": case.tokens[:n], "max_tokens": 8, "ignore_eos": True, "logprobs": True})
+        for n in lengths
+    ]
+    for length, request in zip(lengths, requests, strict=True):
+        tokens = client.collect_generated(request).tokens
+        ids = [token.id for token in tokens]
+        rows = client.logits(case.tokens[:length] + ids[:-1])[length - 1 :].astype(np.float64)
+        alone = rows[np.arange(len(ids)), ids] - np.log(np.exp(rows).sum(1))
+        assert np.median(np.abs(alone - [token.logprob for token in tokens])) < 0.05
+
+
+def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_path):
+    case = load_case("qwen3-moe")
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("- match: {name: 'mlp\\.experts$'}\n  replace: {kwargs: {generate_device: cpu}}\n")
+
+    def logits(*flags):
+        return start(case.model, "--ctx", 128, "--chunk", 1, *flags).client.logits(case.tokens[:24])
+
+    deferred = logits("--gpus", 1, "--rules", rules, "--deferred-experts", 1)
+    assert logits_error(deferred, logits("--gpus", 0, "--deferred-experts", 1)) <= case.tolerance
+    assert case.tolerance < logits_error(deferred, case.logits[:24]) < 0.5
+
+
+@needs_real_card
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [("qwen3-30b", {}), ("deepseek-v3", {"n_routed_experts": 32, "first_k_dense_replace": 1})],
+)
+def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
+    model = write_model(tmp_path / "model.gguf", CONFIGS[shape] | changes | {"num_hidden_layers": 2, "vocab_size": 4096})
+    tokens = np.random.default_rng(0).integers(4096, size=1029).tolist()
+    flags = ("--ctx", 2048, "--chunk", 512, "--hot-experts", "off")
+    expected = start(model, *flags, "--gpus", 0).client.logits(tokens)
+    for share in (1, 0.3):
+        vram = () if share == 1 else placed(model, 1, share, *flags)
+        got = start(model, *flags, "--gpus", 1, *vram).client.logits(tokens)
+        assert max(logits_error(got, expected), logits_error(got[-5:], expected[-5:])) < 0.05
+
+
+@needs_real_card
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_compute_sanitizer(start, name, tool):
+    case = load_case(name)
+    # It ends each launch before the next, and a graph would then wait for the host forever.
+    flags = (*placed(case.model, 1, 0.4, "--chunk", 96), "--no-graphs")
+    daemon = start(case.model, *flags, prefix=["compute-sanitizer", "--tool", tool, "--error-exitcode", 9])
+    assert len(reply(daemon.client, case.tokens, 3).tokens) == 3
+    os.kill(daemon.client.status().pid, signal.SIGTERM)
+    assert daemon.wait() == 0, daemon.log
+    assert "SUMMARY: 0 " in daemon.log

@@ -35,7 +35,7 @@ PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 include proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk
 include daemon/backend/cuda/rules.mk tests/emulator/rules.mk
-include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk $(wildcard tests/bench/rules.mk)
+include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk
 
 dependencies:
 	systemd/dependencies build

@@ -7,7 +7,3 @@ $(BUILD)/bin/kmoed: $(call objects,daemon/main.c) $(DAEMON_ARCHIVE) $(KERNEL_ARC
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 
 all: $(BUILD)/bin/kmoed
-
-$(BUILD)/bench/sampler: $(call objects,tests/bench/sampler.c) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE)
-	@mkdir -p $(@D)
-	$(LINK) $^ -lm -o $@

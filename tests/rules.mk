@@ -4,6 +4,13 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(UNIT_SOURCES))
 UNIT_HELPERS := $(BUILD)/obj/unit_helpers.a
 $(UNIT_HELPERS): $(call objects,$(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c)))
 
+# The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME.
+$(UNIT_HELPERS): $(if $(IS_X86),$(patsubst %.c,$(BUILD)/obj/simde/%.o,$(filter-out %/avx2.c,$(X86_SOURCES))))
+$(BUILD)/obj/simde/%.o: %.c
+	@mkdir -p $(@D)
+	@echo 'CC $@'
+	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
+
 $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) $(CLIENT_ARCHIVE) $(DAEMON_ARCHIVE) \
         $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)

@@ -27,6 +27,7 @@ TYPES = {
     "F8_E4M3": (None, 1, 1),
 }
 ALIGNMENT = 32
+RANDOM_PERIOD = 200_003  # blocks; repeating them is quick, and with a prime no two rows are alike
 # GGUF's ids for the types of values.
 NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 STRING, ARRAY = 8, 9
@@ -87,12 +88,14 @@ def random_bytes(rng, shape, kind, spread):
     if kind not in RANDOM_SCALES:
         return encode(rng.standard_normal(shape, "f4") * np.float32(spread), kind).data
     _, block_values, block_bytes = TYPES[kind]
-    count = math.prod(shape) // block_values
+    wanted = math.prod(shape) // block_values
+    count = min(wanted, RANDOM_PERIOD)
     blocks = np.frombuffer(bytearray(rng.bytes(count * block_bytes)), "u1").reshape(count, block_bytes)
     at, ratios, natural = RANDOM_SCALES[kind]
     signs = rng.choice(np.array([-1, 1], "f4"), (count, 1))
     blocks[:, at : at + 2 * len(ratios)] = (signs * np.array(ratios, "f4") * (spread / natural)).astype("f2").view("u1")
-    return blocks.tobytes()
+    period = blocks.tobytes()
+    return b"".join([period] * (wanted // count) + [period[: wanted % count * block_bytes]])
 
 
 def lay_out(tensors, alignment):

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, REAL, has_experts, placed
+from cards import PROGRAMS, REAL, has_experts, host_experts, placed
 from harness import CASES, load_case, logits_error
 from model_shapes import CONFIGS, write_model
 from plans import make_plan
@@ -37,11 +37,12 @@ def test_logits(start, name, gpus, share):
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
 
 
-@pytest.mark.parametrize(("gpus", "share", "shards"), [(1, 0.1, 1), (1, 0.4, 3), (2, 0.4, 2)])
+@pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (1, 3), (2, 2)])
 @pytest.mark.parametrize("name", [*QUANTISED, "qwen3-moe-wide-experts"])
-def test_streamed_prefill(start, name, gpus, share, shards):
+def test_streamed_prefill(start, tmp_path, name, gpus, shards):
     case = load_case(name)
-    flags = placed(case.model, gpus, share, "--chunk", 96, "--shards", shards)
+    rules = host_experts(tmp_path, prefill_device=f"cuda:{gpus - 1}")
+    flags = (*placed(case.model, gpus, 1, "--chunk", 96, "--shards", shards), "--rules", rules)
     assert any(layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"])
     assert logits_error(start(case.model, *flags).client.logits(case.tokens), case.logits) <= case.tolerance
 
@@ -83,8 +84,7 @@ def test_sequences_that_share_passes_do_not_mix(start, name):
 
 def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_path):
     case = load_case("qwen3-moe")
-    rules = tmp_path / "rules.yaml"
-    rules.write_text("- match: {name: 'mlp\\.experts$'}\n  replace: {kwargs: {generate_device: cpu}}\n")
+    rules = host_experts(tmp_path, prefill_device="cpu")
 
     def logits(*flags):
         return start(case.model, "--ctx", 128, "--chunk", 1, *flags).client.logits(case.tokens[:24])

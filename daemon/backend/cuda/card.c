@@ -33,22 +33,25 @@ bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int
 
 static int64_t lay_out(struct card *card) {
     const struct plan *plan = card->plan;
-    struct arena arena = {.base = card->weights, .used = 0};
-    arena_take(&arena, plan->device[card->device].weights);
+    const struct device_plan *share = &plan->device[card->device];
+    struct arena arena = {.base = card->memory, .used = 0};
     workspace_take_activations(&arena, card->d, &plan->capacity, &card->backend.activations);
     workspace_take_gpu_scratch(&arena, card->d, &plan->capacity, &card->scratch);
     for (int layer = 0; layer < card->d->layers; layer++)
         if (plan->layer[layer].attention == card->device)
             card->layer[layer].cache = arena_take(&arena, workspace_cache_bytes(card->d, &plan->capacity));
-    card->staging_bytes = plan->device[card->device].staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
-    card->staging[0].memory = arena_take(&arena, 2 * card->staging_bytes);
-    if (card->weights) card->staging[1].memory = card->staging[0].memory + card->staging_bytes;
-    return arena.used;
+    card->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
+    if (card->memory) {
+        card->weights = card->memory + arena.used;
+        card->staging[0].memory = card->weights + share->weights;
+        card->staging[1].memory = card->staging[0].memory + card->staging_bytes;
+    }
+    return arena.used + share->weights + 2 * card->staging_bytes;
 }
 
 static bool take_memory(struct card *card, struct error *error) {
     int64_t bytes = lay_out(card), experts = card->d->routing.experts;
-    cudaError_t result = cudaMalloc((void **)&card->weights, bytes);
+    cudaError_t result = cudaMalloc((void **)&card->memory, bytes);
     if (result != cudaSuccess)
         return fail(error, "cannot take %lld MiB on GPU %d: %s; stop other programs that use it, or lower --vram",
                     (long long)ceil_div(bytes, 1 << 20), card->device - 1, cudaGetErrorString(result));
@@ -131,6 +134,6 @@ void cuda_destroy(struct backend *backend) {
     if (card->copies) cudaStreamDestroy(card->copies);
     if (card->queue.stream) cudaStreamDestroy(card->queue.stream);
     if (card->pinned_step) cudaFreeHost(card->pinned_step);
-    cudaFree(card->weights);
+    cudaFree(card->memory);
     free(card);
 }

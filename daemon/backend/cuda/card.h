@@ -22,7 +22,8 @@ struct card {
     struct gpu_queue queue;
     cudaStream_t copies;
 
-    char *weights; /* the start of the one allocation */
+    char *memory; /* the one allocation */
+    char *weights;
     struct gpu_scratch scratch;
     struct card_layer {
         uint16_t *cache;

@@ -1,0 +1,83 @@
+/* Times one core's matrix products for each weight type and instruction set, in turns.
+ *
+ * Decode is one token through weights that no cache holds, beside a plain read of the same bytes. Prefill is as many
+ * tokens as an expert gets from a prompt of 512 in Qwen3-30B-A3B, and as a dense matrix gets. */
+#include <stdio.h>
+#include <sys/mman.h>
+
+#include "kernels/cpu/dispatch.h"
+#include "proto/support/clock.h"
+#include "tests/unit/noise.h"
+
+enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MOST_TOKENS = 512, TRIES = 5 };
+
+static char *pool;
+static volatile uint64_t sink;
+
+static double seconds_to_read(void) {
+    double start = clock_seconds();
+    uint64_t sum = 0;
+    for (const char *line = pool; line < pool + POOL_BYTES; line += LINE_BYTES) {
+        __builtin_prefetch(line + 4096, 0, 2);
+        sum += *line;
+    }
+    sink = sum;
+    return clock_seconds() - start;
+}
+
+/* For one matrix. Each try goes on through the pool. */
+static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
+    static int64_t next;
+    static float inputs[MOST_TOKENS * COLS], encoded[MOST_TOKENS * COLS], outputs[MOST_TOKENS * ROWS];
+    int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes, count = tokens > 1 ? 2048 / tokens : stored;
+    enum input_form form = cpu_input_form(kernels, type, tokens);
+    struct product product = {.matrix = {NULL, type, ROWS, COLS},
+                              .rows = ROWS,
+                              .tokens = tokens,
+                              .form = form,
+                              .input = encoded,
+                              .input_stride = input_bytes(form, COLS),
+                              .output = outputs,
+                              .output_stride = ROWS,
+                              .scale = 1};
+    for (int i = 0; i < tokens * COLS; i++) inputs[i] = noise_float();
+    kernels->encode[form](inputs, encoded, (int64_t)tokens * COLS);
+    double start = clock_seconds();
+    for (int64_t i = 0; i < count; i++) {
+        product.matrix.panels = pool + next++ % stored * bytes;
+        product.next = pool + next % stored * bytes;
+        kernels->multiply[form](&product);
+    }
+    return (clock_seconds() - start) / (double)count;
+}
+
+static void time_type(enum weight_type type) {
+    static const int tokens[] = {1, 32, MOST_TOKENS};
+    struct matrix matrix = noise_matrix(type, ROWS, COLS, 0);
+    int64_t bytes = matrix_bytes(type, ROWS, COLS);
+    for (int64_t at = 0; at + bytes <= POOL_BYTES; at += bytes) memcpy(pool + at, matrix.panels, bytes);
+    free((void *)matrix.panels);
+    for (int k = 1; cpu_kernels_at(k); k++) {
+        double read = INFINITY, best[] = {INFINITY, INFINITY, INFINITY};
+        for (int try = 0; try < TRIES; try++) {
+            read = fmin(read, seconds_to_read());
+            for (int i = 0; i < COUNT_OF(tokens); i++)
+                best[i] = fmin(best[i], seconds_to_multiply(cpu_kernels_at(k), type, tokens[i]));
+        }
+        double rate = (double)bytes / best[0], operations = 2e-9 * ROWS * COLS;
+        printf("%-5s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
+               rate * read / POOL_BYTES, operations * tokens[1] / best[1], operations * tokens[2] / best[2]);
+    }
+}
+
+int main(void) {
+    pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pool == MAP_FAILED) {
+        perror("mmap");
+        return 1;
+    }
+    madvise(pool, POOL_BYTES, MADV_HUGEPAGE);
+    printf("%-23s %11s %10s %16s %17s\n", "", "decode GB/s", "of a read", "32 tokens GOP/s", "512 tokens GOP/s");
+    for (FOR_EACH_TYPE(type)) time_type(type);
+    return 0;
+}

@@ -1,0 +1,15 @@
+# make bench runs the benchmarks of the CPU. tests/gpu-check runs those of a card.
+$(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.o $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(DAEMON_LIBS) -o $@
+
+$(BUILD)/bench/card: $(call cuda_objects,tests/bench/card.c $(GPU_TEST_HELPERS)) $(CUDA_OBJECTS) $(CUDA_SUPPORT)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(CUDA_LIBS) -o $@
+
+# For clang-tidy, which has no toolkit.
+$(call objects,tests/bench/card.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+
+.PHONY: bench
+bench: $(BUILD)/bench/sampler $(BUILD)/bench/products
+	for program in $^; do $$program || exit; done

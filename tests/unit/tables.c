@@ -1,0 +1,46 @@
+#include "tests/unit/tables.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static struct cpu_kernels tables[8];
+static int table_count;
+
+const struct cpu_kernels *vector_table(int index) {
+    return index < table_count ? &tables[index] : NULL;
+}
+
+#ifdef __x86_64__
+/* tests/rules.mk builds these from the kernels' own sources. */
+void simde_avxvnni(struct cpu_kernels *table);
+void simde_avx512(struct cpu_kernels *table);
+void simde_avx512_vnni(struct cpu_kernels *table);
+void simde_avx512_bf16(struct cpu_kernels *table);
+
+static void add_if_missing(struct cpu_kernels *table, const char *name, void (*install)(struct cpu_kernels *)) {
+    install(table);
+    table->name = name;
+    for (int i = 0; i < table_count; i++)
+        if (strcmp(tables[i].name, name + strlen("SIMDe ")) == 0) return;
+    tables[table_count++] = *table;
+}
+
+static void add_simde_tables(void) {
+    if (!cpu_kernels_choose("avx2")) return;
+    struct cpu_kernels table = *cpu_kernels_choose("avx2");
+    add_if_missing(&table, "SIMDe avxvnni", simde_avxvnni);
+    add_if_missing(&table, "SIMDe avx512", simde_avx512);
+    add_if_missing(&table, "SIMDe avx512+vnni", simde_avx512_vnni);
+    add_if_missing(&table, "SIMDe avx512+vnni+bf16", simde_avx512_bf16);
+}
+#endif
+
+int list_tables(void **state) {
+    (void)state;
+    for (; cpu_kernels_at(table_count + 1); table_count++) tables[table_count] = *cpu_kernels_at(table_count + 1);
+#ifdef __x86_64__
+    add_simde_tables();
+#endif
+    for (int i = 0; i < table_count; i++) printf("kernels: %s\n", tables[i].name);
+    return 0;
+}

@@ -1,0 +1,100 @@
+/* Every vector kernel's attention against the scalar one. */
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+#include "tests/unit/tables.h"
+
+/* With `tail_dim`, it is MLA: a value is the start of its key. */
+struct scene {
+    int tokens, heads, key_dim, value_dim, tail_dim, position;
+};
+
+/* Pages lie in a random order, and the slots past the last key hold NaN. */
+static struct attention set_stage(const struct scene *s) {
+    int64_t end = s->position + s->tokens, pages = ceil_div(end, ATTENTION_PAGE);
+    int64_t width = s->key_dim + (s->tail_dim ? 0 : s->value_dim), query_width = (int64_t)s->heads * s->key_dim;
+    uint16_t *cache = noise_halves(pages * ATTENTION_PAGE * width);
+    float *queries = noise_floats(s->tokens * query_width, 4);
+    struct attention a = {.tokens = s->tokens,
+                          .heads = s->heads,
+                          .key_dim = s->key_dim,
+                          .value_dim = s->value_dim,
+                          .scale = 1 / sqrtf((float)s->key_dim),
+                          .queries = {queries, query_width, s->key_dim},
+                          .tails = {queries + 1, query_width, s->key_dim},
+                          .tail_dim = s->tail_dim,
+                          .keys = cache,
+                          .values = s->tail_dim ? cache : cache + (int64_t)ATTENTION_PAGE * s->key_dim,
+                          .pages = noise_order((int)pages),
+                          .page_stride = ATTENTION_PAGE * width,
+                          .key_stride = s->key_dim,
+                          .value_stride = s->tail_dim ? s->key_dim : s->value_dim,
+                          .end_key = (int)end,
+                          .position = s->position,
+                          .scratch = aligned_bytes(4 * attention_scratch_floats(s->key_dim, s->value_dim))};
+    for (int64_t key = end; key % ATTENTION_PAGE; key++) {
+        int64_t offset = attention_page_offset(&a, (int)key), slot = key % ATTENTION_PAGE;
+        memset(cache + offset + slot * a.key_stride, 0xFF, 2L * s->key_dim);
+        memset((uint16_t *)a.values + offset + slot * a.value_stride, 0xFF, 2L * s->value_dim);
+    }
+    return a;
+}
+
+/* Returns the outputs, and then the logs of the sums. With `cut`, the keys before and after it take a call each. */
+static float *attend(const struct cpu_kernels *kernels, struct attention a, int cut) {
+    int64_t rows = (int64_t)a.tokens * a.heads, end = a.end_key;
+    float *out = noise_floats(rows * (a.value_dim + 1), NAN);
+    a.outputs = (struct head_rows){out, (int64_t)a.heads * a.value_dim, a.value_dim};
+    a.log_sums = (struct head_rows){out + rows * a.value_dim, a.heads, 1};
+    if (cut) {
+        a.end_key = cut;
+        kernels->attend(&a);
+        a.first_key = cut, a.end_key = (int)end, a.resume = true;
+    }
+    kernels->attend(&a);
+    return out;
+}
+
+static void check(struct scene s) {
+    struct attention a = set_stage(&s);
+    int64_t rows = (int64_t)s.tokens * s.heads, values = rows * s.value_dim;
+    float *expected = attend(SCALAR, a, 0);
+    EACH_TABLE(table) {
+        for (int cut = 0; cut < min64(a.end_key, ATTENTION_PAGE + 1); cut += ATTENTION_PAGE) {
+            NAME_CASE("%s, %d tokens from %d, %d heads of %d and %d, cut at %d", table->name, s.tokens, s.position,
+                      s.heads, s.key_dim, s.value_dim, cut);
+            float *got = attend(table, a, cut);
+            assert_close(got, expected, values, 2e-5);
+            assert_close(got + values, expected + values, rows, 2e-5);
+            free(got);
+        }
+    }
+    free(expected), free(a.queries.values), free((void *)a.keys), free((void *)a.pages), free(a.scratch);
+}
+
+static void published_heads(void **state) {
+    (void)state;
+    static const struct scene scenes[] = {
+        {1, 1, 64, 64, 0, 0},      {1, 3, 64, 64, 0, 63},    {1, 4, 128, 128, 0, 64},  {1, 8, 128, 128, 0, 130},
+        {1, 9, 128, 128, 0, 66},   {1, 8, 576, 512, 64, 70}, {1, 17, 576, 512, 64, 5}, {16, 8, 128, 128, 0, 55},
+        {128, 1, 192, 128, 0, 0},
+    };
+    for (int i = 0; i < COUNT_OF(scenes); i++) check(scenes[i]);
+}
+
+static void seeded_shapes(void **state) {
+    (void)state;
+    for (int i = 0; i < 40; i++) {
+        int heads = 1 + noise_below(12), value_dim = 8 * (1 + noise_below(6)), tail_dim = 8 * noise_below(3);
+        check((struct scene){.tokens = i % 3 ? 1 + noise_below(ATTENTION_ROWS / heads) : 1,
+                             .heads = heads,
+                             .key_dim = tail_dim ? value_dim + tail_dim : 8 * (1 + noise_below(6)),
+                             .value_dim = value_dim,
+                             .tail_dim = tail_dim,
+                             .position = noise_below(140)});
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(published_heads), cmocka_unit_test(seeded_shapes)};
+    return cmocka_run_group_tests(tests, list_tables, NULL);
+}

@@ -1,0 +1,68 @@
+/* The worker pool: each unit runs once, on its own shard, and its writes are seen when the job returns. */
+#include <unistd.h>
+
+#include "daemon/backend/cpu/pool.h"
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+
+enum { MOST_WORKERS = 5, MOST_SHARDS = 4, MOST_UNITS = 200 };
+
+/* Nothing here is atomic, so that ThreadSanitizer checks the pool's own ordering. */
+struct tally {
+    int64_t most;
+    int runs[MOST_SHARDS][MOST_UNITS], worker[MOST_SHARDS][MOST_UNITS];
+    bool misshapen[MOST_WORKERS];
+};
+
+static void count_units(void *context, struct task task) {
+    struct tally *tally = context;
+    tally->misshapen[task.worker] |= task.end <= task.first || task.end - task.first > tally->most;
+    for (int64_t unit = task.first; unit < task.end; unit++) {
+        tally->runs[task.shard][unit]++;
+        tally->worker[task.shard][unit] = task.worker;
+    }
+}
+
+static void run_job(struct pool *pool, int count, int shards, bool by_shard) {
+    struct tally tally = {.most = 1 + noise_below(40)};
+    int64_t units[MOST_SHARDS] = {0};
+    for (int s = 0; s < (by_shard ? shards : 1); s++) units[s] = noise_below(4) ? noise_below(MOST_UNITS) : 0;
+    if (by_shard)
+        pool_run_shards(pool, units, tally.most, count_units, &tally);
+    else
+        pool_run(pool, units[0], tally.most, count_units, &tally);
+    for (int w = 0; w < count; w++) assert_false(tally.misshapen[w]);
+    for (int s = 0; s < MOST_SHARDS; s++)
+        for (int unit = 0; unit < MOST_UNITS; unit++) {
+            assert_int_equal(tally.runs[s][unit], unit < units[s]);
+            if (by_shard && unit < units[s]) assert_int_equal(tally.worker[s][unit] % shards, s % count);
+        }
+}
+
+/* Workers fall asleep during the pause. */
+static void run_jobs(int count, int shards, bool crowded) {
+    struct worker_place places[MOST_WORKERS];
+    for (int w = 0; w < count; w++) places[w] = (struct worker_place){.cpu = -1, .shard = w % shards};
+    struct error error;
+    struct pool *pool = pool_create(&(struct workers){count, places, crowded}, shards, &error);
+    assert_non_null(pool);
+    for (int job = 0; job < (crowded || count <= 2 ? 200 : 20); job++) {
+        if (job == 10) usleep(8000);
+        run_job(pool, count, shards, job % 3);
+    }
+    pool_destroy(pool);
+}
+
+static void any_numbers_of_workers_and_shards(void **state) {
+    (void)state;
+    static const int cases[][2] = {{1, 1}, {1, 3}, {2, 1}, {2, 2}, {2, 3}, {3, 4}, {5, 1}, {5, 2}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        run_jobs(cases[i][0], cases[i][1], false);
+        run_jobs(cases[i][0], cases[i][1], true);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(any_numbers_of_workers_and_shards)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

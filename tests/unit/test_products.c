@@ -1,0 +1,141 @@
+/* Every vector kernel's matrix products against the scalar ones. */
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+#include "tests/unit/tables.h"
+
+struct trial {
+    enum weight_type type;
+    enum input_form form;
+    int rows, cols, tokens, first_row;
+    bool indexed; /* and mixed, and added to the output */
+    int fill;     /* if not 0: every byte of the weights' levels, and every input is the largest */
+};
+
+static void *encoded_inputs(const struct trial *t) {
+    int64_t stride = input_bytes(t->form, t->cols);
+    char *encoded = aligned_bytes(t->tokens * stride);
+    for (int token = 0; token < t->tokens; token++) {
+        float *values = noise_floats(t->cols, 3);
+        for (int col = 0; t->fill && col < t->cols; col++) values[col] = token % 2 ? -3.0F : 3.0F;
+        SCALAR->encode[t->form](values, encoded + token * stride, t->cols);
+        free(values);
+    }
+    return encoded;
+}
+
+static void check(const struct trial *t) {
+    int64_t rows = t->rows - t->first_row, stride = rows + 3, count = t->tokens * stride;
+    float *before = noise_floats(count, 1), *expected = aligned_bytes(4 * count), *got = aligned_bytes(4 * count);
+    int32_t *inputs = noise_order(t->tokens), *outputs = noise_order(t->tokens);
+    float *mix = noise_floats(t->tokens, 1);
+    struct product product = {.matrix = noise_matrix(t->type, t->rows, t->cols, t->fill),
+                              .first_row = t->first_row,
+                              .rows = rows,
+                              .tokens = t->tokens,
+                              .form = t->form,
+                              .input = encoded_inputs(t),
+                              .input_stride = input_bytes(t->form, t->cols),
+                              .input_index = t->indexed ? inputs : NULL,
+                              .output = memcpy(expected, before, 4 * count),
+                              .output_stride = stride,
+                              .output_index = t->indexed ? outputs : NULL,
+                              .mix = t->indexed ? mix : NULL,
+                              .scale = 0.75F,
+                              .add = t->indexed};
+    SCALAR->multiply[t->form](&product);
+    EACH_TABLE(table) {
+        if (table->multiply[t->form] == SCALAR->multiply[t->form]) continue;
+        NAME_CASE("%s, %s, form %d, rows %d to %d, %d columns, %d tokens, fill %d", table->name,
+                  format_of(t->type)->name, t->form, t->first_row, t->rows, t->cols, t->tokens, t->fill);
+        product.output = memcpy(got, before, 4 * count);
+        table->multiply[t->form](&product);
+        assert_close(got, expected, count, 5e-5);
+    }
+    void *buffers[] = {before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
+    for (int i = 0; i < COUNT_OF(buffers); i++) free(buffers[i]);
+}
+
+static void check_each_form(struct trial trial) {
+    trial.form = cpu_input_form(SCALAR, trial.type, trial.tokens);
+    check(&trial);
+    trial.form = INPUT_BF16;
+    if (trial.type == TYPE_BF16) check(&trial);
+}
+
+/* Each number of tokens up to a tile's has code of its own. */
+static void edges_of_tiles_and_batches(void **state) {
+    (void)state;
+    static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 96, 97, 241}, rows[] = {1, 15, 16, 17, 32, 33, 47};
+    for (FOR_EACH_TYPE(type))
+        for (int i = 0; i < COUNT_OF(tokens); i++) {
+            int blocks = layout_is_float(type) ? 1 + 29 * (i % 4) : layout_is_wide(type) ? 1 + i % 2 : 1 + i % 9;
+            check_each_form((struct trial){.type = type,
+                                           .rows = rows[i % COUNT_OF(rows)],
+                                           .cols = blocks * format_of(type)->block_values,
+                                           .tokens = tokens[i]});
+        }
+}
+
+static void seeded_shapes(void **state) {
+    (void)state;
+    for (FOR_EACH_TYPE(type))
+        for (int i = 0; i < 12; i++) {
+            int block = format_of(type)->block_values, first_row = noise_below(3) * PRODUCT_ROWS;
+            check_each_form((struct trial){.type = type,
+                                           .rows = first_row + 1 + noise_below(70),
+                                           .cols = block * (1 + noise_below(800 / block)),
+                                           .tokens = 1 + noise_below(i % 2 ? 2 : 14),
+                                           .first_row = first_row,
+                                           .indexed = noise_below(2)});
+        }
+}
+
+/* Without VNNI, sums have 16 bits for a while. */
+static void the_largest_levels_do_not_saturate(void **state) {
+    (void)state;
+    static const int fills[] = {0xFF, 0x7F, 0x80};
+    for (FOR_EACH_TYPE(type))
+        for (int i = 0; !layout_is_float(type) && i < 2 * COUNT_OF(fills); i++)
+            check_each_form(
+                (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 2, .fill = fills[i / 2]});
+}
+
+/* So a reply does not depend on how workers shared the rows. */
+static void a_range_of_rows_changes_no_bit(void **state) {
+    (void)state;
+    enum { ROWS = 75, COLS = 256, TOKENS = 5 };
+    for (FOR_EACH_TYPE(type)) {
+        struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
+        struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
+                            .form = trial.form,
+                            .input = encoded_inputs(&trial),
+                            .input_stride = input_bytes(trial.form, COLS),
+                            .output_stride = ROWS,
+                            .scale = 1};
+        EACH_TABLE(table) {
+            for (p.tokens = 1; p.tokens <= TOKENS; p.tokens += TOKENS - 1) {
+                float whole[TOKENS * ROWS] = {0}, parts[TOKENS * ROWS] = {0};
+                for (p.first_row = 0; p.first_row < ROWS; p.first_row += PRODUCT_ROWS) {
+                    p.rows = min64(PRODUCT_ROWS, ROWS - p.first_row);
+                    p.output = parts + p.first_row;
+                    table->multiply[p.form](&p);
+                }
+                p.first_row = 0, p.rows = ROWS, p.output = whole;
+                table->multiply[p.form](&p);
+                assert_memory_equal(parts, whole, sizeof whole);
+            }
+        }
+        free((void *)p.matrix.panels);
+        free((void *)p.input);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(edges_of_tiles_and_batches),
+        cmocka_unit_test(seeded_shapes),
+        cmocka_unit_test(the_largest_levels_do_not_saturate),
+        cmocka_unit_test(a_range_of_rows_changes_no_bit),
+    };
+    return cmocka_run_group_tests(tests, list_tables, NULL);
+}

@@ -1,0 +1,135 @@
+/* Every vector kernel on a row of activations against the scalar one. */
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+#include "tests/unit/tables.h"
+
+static const int COUNTS[] = {1, 2, 7, 8, 9, 15, 16, 17, 31, 64, 577};
+
+/* Changes `row` in place, and returns a number to compare too. */
+typedef float (*operation)(const struct cpu_kernels *k, float *row, const float *other, int64_t count);
+
+static float soften(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    (void)other;
+    if (count > 1) row[count / 2] = -INFINITY;
+    return k->exp_sum(row, k->maximum(row, count), 0.7F, row, count);
+}
+
+static float normalise(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->rms_norm(row, other, 0.5F, row, count);
+    return 0;
+}
+
+static float gate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->swiglu(row, other, count);
+    return 0;
+}
+
+static float accumulate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->accumulate(other, -3, row, count);
+    return 0;
+}
+
+static float rotate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->rotate(row, other, count / 2, true);
+    k->rotate(row, other, count / 2, false);
+    return 0;
+}
+
+static void check(operation run, int index, int64_t count, float size) {
+    float *row = noise_floats(count, size), *other = noise_floats(count, 1);
+    float *expected = memcpy(aligned_bytes(4 * count), row, 4 * count), *got = aligned_bytes(4 * count);
+    float expected_result = run(SCALAR, expected, other, count);
+    EACH_TABLE(table) {
+        NAME_CASE("%s, operation %d, %lld values of size %g", table->name, index, (long long)count, size);
+        float result = run(table, memcpy(got, row, 4 * count), other, count);
+        assert_close(&result, &expected_result, 1, 2e-6);
+        /* A row that SwiGLU takes to nothing need only be nothing. */
+        if (count > 1 || fabsf(got[0]) + fabsf(expected[0]) > 1e-30F) assert_close(got, expected, count, 2e-6);
+    }
+    free(row), free(other), free(expected), free(got);
+}
+
+static void operations_in_place(void **state) {
+    (void)state;
+    static const operation operations[] = {soften, normalise, gate, accumulate, rotate};
+    for (int o = 0; o < COUNT_OF(operations); o++)
+        for (int c = 0; c < COUNT_OF(COUNTS); c++) {
+            check(operations[o], o, COUNTS[c], 4);
+            if (COUNTS[c] > 8) check(operations[o], o, COUNTS[c], 300);
+        }
+}
+
+static void the_maximum_shows_nan_in_any_place(void **state) {
+    (void)state;
+    enum { COUNT = 37 };
+    EACH_TABLE(table) {
+        for (int place = 0; place < COUNT; place++) {
+            float values[COUNT];
+            for (int i = 0; i < COUNT; i++) values[i] = i == place ? -1.0F : -2.0F;
+            assert_true(table->maximum(values, COUNT) == -1);
+            values[place] = NAN;
+            assert_true(isnan(table->maximum(values, COUNT)));
+        }
+    }
+}
+
+static void halves_round_to_even_and_saturate(void **state) {
+    (void)state;
+    enum { COUNT = 45 };
+    static const float special[] = {0, -0.0F, 1e6F, -1e6F, 65519, 1e-7F, 1 + 0x1p-11F, 1 + 0x3p-11F};
+    static const uint16_t bits[] = {0, 0x8000, 0x7BFF, 0xFBFF, 0x7BFF, 2, 0x3C00, 0x3C02};
+    float values[COUNT], back[COUNT];
+    for (int i = 0; i < COUNT; i++) values[i] = special[i % COUNT_OF(special)];
+    EACH_TABLE(table) {
+        uint16_t halves[COUNT];
+        table->to_half(values, halves, COUNT);
+        table->from_half(halves, back, COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            assert_int_equal(halves[i], bits[i % COUNT_OF(bits)]);
+            assert_int_equal(float_bits(back[i]), float_bits(half_to_float(halves[i])));
+        }
+    }
+}
+
+/* Values are whole multiples of their blocks' scales, so that no rounding is a tie. The second block is zeros. */
+static void inputs_are_encoded_bit_for_bit(void **state) {
+    (void)state;
+    enum { COUNT = 3 * INPUT_BLOCK };
+    static const int counts[] = {[INPUT_F32] = 77, [INPUT_BF16] = 77, [INPUT_NARROW] = 608, [INPUT_WIDE] = COUNT};
+    float values[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        values[i] = i / INPUT_BLOCK == 1 ? 0 : 0.37F * (float)(i % 32 == 5 ? -127 : noise_below(255) - 127);
+    for (int form = 0; form < INPUT_FORM_COUNT; form++) {
+        int64_t bytes = input_bytes(form, counts[form]);
+        void *expected = aligned_bytes(bytes), *got = aligned_bytes(bytes);
+        SCALAR->encode[form](values, expected, counts[form]);
+        EACH_TABLE(table) {
+            table->encode[form](values, memset(got, 0, bytes), counts[form]);
+            assert_memory_equal(got, expected, bytes);
+        }
+        free(expected), free(got);
+    }
+}
+
+static void encoding_does_not_hide_nan(void **state) {
+    (void)state;
+    float values[INPUT_BLOCK] = {[0] = 1, [40] = NAN};
+    EACH_TABLE(table) {
+        struct narrow_input narrow;
+        struct wide_input wide;
+        table->encode[INPUT_NARROW](values, &narrow, INPUT_BLOCK);
+        table->encode[INPUT_WIDE](values, &wide, INPUT_BLOCK);
+        assert_true(isfinite(narrow.scales[0]) && isnan(narrow.scales[1]) && isnan(wide.scale));
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(operations_in_place),
+        cmocka_unit_test(the_maximum_shows_nan_in_any_place),
+        cmocka_unit_test(halves_round_to_even_and_saturate),
+        cmocka_unit_test(inputs_are_encoded_bit_for_bit),
+        cmocka_unit_test(encoding_does_not_hide_nan),
+    };
+    return cmocka_run_group_tests(tests, list_tables, NULL);
+}

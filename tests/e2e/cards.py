@@ -28,11 +28,11 @@ def placed(model, gpus, share, *flags):
     return (*flags, "--vram", "1G" if share == 1 else vram_for_some_experts(model, *flags, share=share))
 
 
-def host_experts(folder, prefill_device):
-    """A rules file that keeps all routed experts in RAM."""
+def host_experts(folder, prefill_device, layers=r"\d+"):
+    """A rules file that keeps those layers' routed experts in RAM."""
     kwargs = {"generate_device": "cpu", "prefill_device": prefill_device}
     path = folder / "rules.yaml"
-    path.write_text(json.dumps([{"match": {"name": r"mlp\.experts$"}, "replace": {"kwargs": kwargs}}]))
+    path.write_text(json.dumps([{"match": {"name": rf"\.{layers}\.mlp\.experts$"}, "replace": {"kwargs": kwargs}}]))
     return path
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from cards import PROGRAMS, final_report, placed, start_emulated
+from cards import PROGRAMS, final_report, host_experts, placed, start_emulated
 from harness import Refused, load_case, logits_error, run
 from plans import make_plan
 
@@ -56,9 +56,11 @@ def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
 
 @pytest.mark.parametrize("capability", ["7.0", "7.5", "12.0,7.0"])
 @pytest.mark.parametrize("name", QUANTISED)
-def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, name, capability):
+def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, capability):
     case = load_case(name)
-    flags = placed(case.model, len(capability.split(",")), 0.4, "--chunk", 94)
+    gpus = len(capability.split(","))
+    rules = host_experts(tmp_path, prefill_device=f"cuda:{gpus - 1}", layers=1)
+    flags = (*placed(case.model, gpus, 0.4, "--chunk", 94), "--rules", rules)
     daemon = start(case.model, *flags, capability=capability)
     got = daemon.client.logits(case.tokens)
     assert logits_error(got, case.logits) <= case.tolerance

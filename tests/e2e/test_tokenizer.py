@@ -285,6 +285,18 @@ DOUBLE = {"type": "Replace", "pattern": {"String": "a"}, "content": "aa"}
         ({"normalizer": {"type": "Lowercase"}}, 'normalizer "Lowercase"'),
         ({"pre_tokenizer": {"type": "BertPreTokenizer"}}, '"BertPreTokenizer"'),
         ({"merges": ["a z"]}, 'the merge of "a" and "z"'),
+    ],
+)
+def test_a_tokenizer_with_an_unknown_part_is_refused_at_start(start_daemon, tmp_path, fields, complaint):
+    write_json_vocabulary(tmp_path, ["a", "b"], **fields)
+    daemon = start_daemon(tmp_path, "--vocab-only", wait=False)
+    assert daemon.wait() == 1
+    assert complaint in daemon.log
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
         ({"pre_tokenizer": split("Isolated", "(a")}, 'cannot compile the pattern "(a"'),
         ({"pre_tokenizer": split("Isolated", "(a|aa)+$")}, "backtracks too much"),
         ({"normalizer": {"type": "Sequence", "normalizers": [DOUBLE] * 60}}, "too long"),

@@ -21,7 +21,7 @@ install: all
 	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
 	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
 	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
-	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/*
+	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/* docs/demo/WORDNET-LICENSE
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe' README.md LICENSE
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe/docs' $(wildcard docs/*.*)
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'

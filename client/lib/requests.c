@@ -103,7 +103,7 @@ enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_
     if (options) memcpy(&full, options, options->size);
 
     Kmoe__LogitBias *biases = calloc(full.bias_count + 1, sizeof *biases);
-    Kmoe__LogitBias **pointers = calloc(full.bias_count + 1, sizeof *pointers);
+    Kmoe__LogitBias **pointers = calloc(full.bias_count + 1, sizeof(Kmoe__LogitBias *));
     enum kmoe_result result = biases && pointers ? KMOE_OK : connection_fail(client, KMOE_FAILED, "out of memory");
     for (size_t i = 0; !result && i < full.bias_count; i++) {
         pointers[i] = &biases[i];

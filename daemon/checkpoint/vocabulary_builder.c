@@ -236,7 +236,7 @@ static bool write_tokens(struct builder *builder) {
     message->pieces.data = builder_allocate(builder, bytes, 1);
     message->piece_lengths = builder_allocate(builder, count, sizeof *message->piece_lengths);
     message->kinds.data = builder_allocate(builder, count, 1);
-    message->added_tokens = builder_allocate(builder, count, sizeof *message->added_tokens);
+    message->added_tokens = builder_allocate(builder, count, sizeof(Kmoe__AddedToken *));
     if (!message->pieces.data || !message->piece_lengths || !message->kinds.data || !message->added_tokens)
         return false;
     message->n_piece_lengths = message->kinds.len = count;

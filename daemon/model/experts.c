@@ -141,6 +141,6 @@ void feed_forward_block(struct model *model, int layer) {
     if (others & 1U << DEVICE_HOST)
         answers[DEVICE_HOST] = transfer_send(model, DEVICE_HOST, share_of(model, DEVICE_HOST), floats);
 
-    for (int device = devices - 1; device >= 0; device--)
+    for (int device = MAX_DEVICES - 1; device >= 0; device--)
         if (others >> device & 1) transfer_receive(model, own, answers[device], share_of(model, own), true);
 }

@@ -109,7 +109,7 @@ static void copy_sampling(const Kmoe__Sampling *from, struct sampling *to) {
     to->repetition_penalty = from->repetition_penalty;
     to->presence_penalty = from->presence_penalty;
     to->frequency_penalty = from->frequency_penalty;
-    for (int i = 0; i < to->bias_count; i++)
+    for (size_t i = 0; i < from->n_logit_bias; i++)
         to->biases[i] = (struct logit_bias){from->logit_bias[i]->id, from->logit_bias[i]->bias};
     to->seed = from->seed;
     if (from->randomness_case != KMOE__SAMPLING__RANDOMNESS_SEED) arc4random_buf(&to->seed, sizeof to->seed);

@@ -69,11 +69,11 @@ struct PanelSums {
     /* The first unit is on its way while the kernel ahead still makes the inputs. */
     template <typename Unit>
     DEVICE_FUNCTION void run() {
-        int units = panel ? product.cols / Unit::VALUES : 0, row = thread_index() % LINE_LANES * ROWS;
+        int units = product.cols / Unit::VALUES, row = thread_index() % LINE_LANES * ROWS;
         Unit unit;
-        if (first_unit < units) unit.load(panel, first_unit, row);
+        if (panel && first_unit < units) unit.load(panel, first_unit, row);
         await_earlier_kernels();
-        for (int index = first_unit; index < units; index += unit_stride) {
+        for (int index = first_unit; panel && index < units; index += unit_stride) {
             add_unit(unit, index);
             if (index + unit_stride < units) unit.load(panel, index + unit_stride, row);
         }
@@ -92,7 +92,7 @@ DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
 
 /* The grid is rows by (heads or pairs) by tokens. */
 template <int TOKENS>
-__global__ void __launch_bounds__(WARPS *WARP, 2)
+__global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     multiply_few(const __grid_constant__ gpu_product product, int sharing_log) {
     __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
     int lane = thread_index() % WARP, warp = thread_index() / WARP, sharing = 1 << sharing_log;

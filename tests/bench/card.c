@@ -106,8 +106,14 @@ static double time_product(const struct shape *s, int tokens) {
     struct gpu_expert experts[LAUNCHES * TOP_K];
     for (int i = 0; s->routed && i < COUNT_OF(experts); i++) experts[i] = (struct gpu_expert){{unread_bytes(bytes)}, 0};
     if (s->routed)
-        product.choices = (struct gpu_choices){on_card(keep(noise_order(TOP_K)), 4L * TOP_K), NULL, TOP_K, 1, TOP_K,
-                                               on_card(experts, sizeof experts),              TOP_K, 0};
+        product.choices = (struct gpu_choices){on_card(keep(noise_order(TOP_K)), 4L * TOP_K),
+                                               NULL,
+                                               TOP_K,
+                                               1,
+                                               TOP_K,
+                                               on_card(experts, sizeof experts),
+                                               TOP_K,
+                                               0};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
         product.target[0].panels = s->routed ? NULL : unread_bytes(heads * bytes);
@@ -147,17 +153,25 @@ static void time_attention(const char *name, struct gpu_heads h, int tokens, int
     int64_t bytes = 2L * context * h.kv_heads * (h.latent_dim ? key : key + value), span_rows = 128L * h.heads;
     int32_t *zeros = keep(aligned_bytes(4L * tokens)), position = context - tokens;
     h.query = bench.inputs.floats;
-    h.step = (struct gpu_step){.position = on_card(&position, 4),
-                               .first_page = on_card(zeros, 4L * tokens),
-                               .pages = on_card(keep(noise_order(context / ATTENTION_PAGE)), 4L * context / ATTENTION_PAGE)};
-    struct gpu_attention job = {h,         1, tokens, 0.1F, bench.floats, span_rows, on_card(NULL, 4 * span_rows * value),
+    h.step =
+        (struct gpu_step){.position = on_card(&position, 4),
+                          .first_page = on_card(zeros, 4L * tokens),
+                          .pages = on_card(keep(noise_order(context / ATTENTION_PAGE)), 4L * context / ATTENTION_PAGE)};
+    struct gpu_attention job = {h,
+                                1,
+                                tokens,
+                                0.1F,
+                                bench.floats,
+                                span_rows,
+                                on_card(NULL, 4 * span_rows * value),
                                 on_card(NULL, 4 * span_rows)};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
         job.heads.cache = (uint16_t *)unread_bytes(bytes);
         gpu_attend(queue, &job);
     }
-    double seconds = seconds_each(), operations = 2.0 * tokens * (context - tokens / 2.0) * h.heads * (double)(key + value);
+    double seconds = seconds_each(),
+           operations = 2.0 * tokens * (context - tokens / 2.0) * h.heads * (double)(key + value);
     printf("%-14s %4d tokens of %6d %10.1f %8.0f%% %8.0f\n", name, tokens, context, seconds * 1e6,
            100 * (double)bytes / seconds / bench.bandwidth, operations / seconds / 1e12);
 }
@@ -169,9 +183,10 @@ static void time_attentions(void) {
         time_attention("Qwen3-30B", (struct gpu_heads){.heads = 32, .kv_heads = 4, .key_dim = 128, .value_dim = 128},
                        cases[i][0], cases[i][1]);
     for (int i = 0; i < COUNT_OF(cases); i++)
-        time_attention("DeepSeek-V3",
-                       (struct gpu_heads){.heads = 128, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64},
-                       cases[i][0], cases[i][1]);
+        time_attention(
+            "DeepSeek-V3",
+            (struct gpu_heads){.heads = 128, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64},
+            cases[i][0], cases[i][1]);
 }
 
 /* The card sends a row, and the host answers with one at once. */

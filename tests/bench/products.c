@@ -29,7 +29,8 @@ static double seconds_to_read(void) {
 static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
     static int64_t next;
     static float inputs[MOST_TOKENS * COLS], encoded[MOST_TOKENS * COLS], outputs[MOST_TOKENS * ROWS];
-    int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes, count = tokens > 1 ? 2048 / tokens : stored;
+    int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes,
+            count = tokens > 1 ? 2048 / tokens : stored;
     enum input_form form = cpu_input_form(kernels, type, tokens);
     struct product product = {.matrix = {NULL, type, ROWS, COLS},
                               .rows = ROWS,

@@ -59,7 +59,9 @@ def test_text_ids_and_json_tell_the_same_reply(daemon):
 )
 def test_each_sampler_flag_reaches_the_sampler(daemon, flags, sampling):
     plain = {"temperature": 1, "seed": 3}
-    got = json_of(daemon, "generate", "--tokens", "5,6", "-n", 40, "--ignore-eos", "--seed", 3, *flags.split())["tokens"]
+    got = json_of(daemon, "generate", "--tokens", "5,6", "-n", 40, "--ignore-eos", "--seed", 3, *flags.split())[
+        "tokens"
+    ]
     assert got == daemon.client.generate_ids([5, 6], 40, **plain | sampling)
     assert got != daemon.client.generate_ids([5, 6], 40, **plain)
 
@@ -133,7 +135,9 @@ def test_a_daemon_that_dies_in_mid_reply_is_reported(endless):
     assert process.returncode == 1
 
 
-@pytest.mark.parametrize("command", ["status", "generate a", "tokenize", "detokenize", "perplexity", "wait --timeout 0"])
+@pytest.mark.parametrize(
+    "command", ["status", "generate a", "tokenize", "detokenize", "perplexity", "wait --timeout 0"]
+)
 def test_with_no_daemon_the_error_says_how_to_start_one(private_home, command):
     result = run("kmoe", "--connect", f"ipc://{private_home}/absent.sock", *command.split(), input="")
     assert (result.returncode, result.stdout) == (1, "")

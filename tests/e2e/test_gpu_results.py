@@ -100,7 +100,9 @@ def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_p
     [("qwen3-30b", {}), ("deepseek-v3", {"n_routed_experts": 32, "first_k_dense_replace": 1})],
 )
 def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
-    model = write_model(tmp_path / "model.gguf", CONFIGS[shape] | changes | {"num_hidden_layers": 2, "vocab_size": 4096})
+    model = write_model(
+        tmp_path / "model.gguf", CONFIGS[shape] | changes | {"num_hidden_layers": 2, "vocab_size": 4096}
+    )
     tokens = np.random.default_rng(0).integers(4096, size=1029).tolist()
     flags = ("--ctx", 2048, "--chunk", 512, "--hot-experts", "off")
     expected = start(model, *flags, "--gpus", 0).client.logits(tokens)

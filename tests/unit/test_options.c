@@ -133,8 +133,7 @@ static void a_file_means_the_same_however_it_is_saved(void **state) {
         "model = /m/a b#1\rcache-tokens = 4096\rvram = 24 GiB , 8gb\rno-graphs = ON\r",
         "# notes\n; more\n\tmodel\t=\t\"/m/a b#1\" # it\n  cache_tokens = 4096 # x\n--vram = '24G,8G'\nno-graphs=on \n",
         "Model = /m/a b#1\nCACHE_TOKENS = 4096\nVRAM = 24G,8G\nNo-Graphs = TRUE\n",
-        "model\xc2\xa0= /m/a b#1\xc2\xa0\ncache-tokens =\xc2\xa0"
-        "4096\nvram = 24G,8G\nno-graphs = true\n",
+        "model\302\240= /m/a b#1\302\240\ncache-tokens =\302\2404096\nvram = 24G,8G\nno-graphs = true\n",
     };
     for (size_t i = 0; i < sizeof texts / sizeof *texts; i++) {
         if (!parse_config(texts[i], strlen(texts[i]), "")) fail_msg("file %zu: %s", i, error.message);

@@ -51,7 +51,8 @@ static void check(const struct trial *t) {
         table->multiply[t->form](&product);
         assert_close(got, expected, count, 5e-5);
     }
-    void *buffers[] = {before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
+    void *buffers[] = {
+        before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
     for (int i = 0; i < COUNT_OF(buffers); i++) free(buffers[i]);
 }
 

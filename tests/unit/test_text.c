@@ -161,8 +161,8 @@ static void decoding_keeps_characters_whole(void **state) {
 
 #define BAD "\xef\xbf\xbd"
     static const char *const cases[][2] = {
-        {"x\xf0\x9f\x99", "x" BAD},  {"\xf0\x9f\x99x", BAD "x"},        {"\xe4\xc3\xa9", BAD "\xc3\xa9"},
-        {"\xc0\xaf", BAD BAD},       {"\xed\xa0\x80", BAD BAD BAD},     {"\xe0\x9f\xbf", BAD BAD BAD},
+        {"x\xf0\x9f\x99", "x" BAD},    {"\xf0\x9f\x99x", BAD "x"},    {"\xe4\xc3\xa9", BAD "\xc3\xa9"},
+        {"\xc0\xaf", BAD BAD},         {"\xed\xa0\x80", BAD BAD BAD}, {"\xe0\x9f\xbf", BAD BAD BAD},
         {"\xf4\x90\x80", BAD BAD BAD}, {"\xf0\x8f\xbf", BAD BAD BAD},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

@@ -113,6 +113,11 @@ INLINE void add_wide_block(struct shape shape, const struct block *block, const 
     }
 }
 
+/* With VNNI a group is one run. */
+INLINE vint add_run(vint dot, vint sums, int plane) {
+    return VNNI ? sums : dot_shorts(dot, (vshort)sums, (vshort){0} + (int16_t)(plane ? 16 : 1));
+}
+
 INLINE void add_narrow_block(struct shape shape, const struct block *block, const struct lanes *lanes,
                              const uint8_t *const *inputs, int groups, uintptr_t ahead, int64_t lines,
                              vfloat (*out)[TILE_VECTORS]) {
@@ -128,8 +133,7 @@ INLINE void add_narrow_block(struct shape shape, const struct block *block, cons
             UNROLLED
             for (int step = 0; step < GROUP_STEPS; step += run_steps(shape.type)) {
                 sum_run(shape, block, lanes, inputs, g, step, plane, sums);
-                vshort weight = (vshort){0} + (int16_t)(plane ? 16 : 1);
-                EACH_SUM(shape) dots[t][v] = VNNI ? sums[t][v] : dot_shorts(dots[t][v], (vshort)sums[t][v], weight);
+                EACH_SUM(shape) dots[t][v] = add_run(dots[t][v], sums[t][v], plane);
             }
         }
         EACH_SUM(shape) {

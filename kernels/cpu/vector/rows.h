@@ -54,8 +54,8 @@ static void KERNEL(accumulate)(const float *values, float factor, float *out, in
         store_some(out + i, load_some(out + i, count - i, 0) + load_some(values + i, count - i, 0) * factor, count - i);
 }
 
-INLINE void rotate_pairs(float *x, float *y, int64_t stride, const float *restrict turns, int64_t pairs) {
-#pragma GCC ivdep
+INLINE void rotate_pairs(float *restrict x, float *restrict y, int64_t stride, const float *restrict turns,
+                         int64_t pairs) {
     for (int64_t i = 0; i < pairs; i++) {
         float a = x[i * stride], b = y[i * stride];
         x[i * stride] = a * turns[i] - b * turns[pairs + i];

@@ -75,11 +75,12 @@ def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, c
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-def test_streaming_through_room_for_two_experts(start, seed):
+def test_streaming_through_room_for_two_experts(start, tmp_path, seed):
     """Each half of the room is filled many times, so the copies and the kernels must both wait."""
     case = load_case("qwen3-moe-q4_k_m")
-    flags = placed(case.model, 1, 0.1, "--chunk", 96)
+    flags = (*placed(case.model, 1, 0.2, "--chunk", 96), "--rules", host_experts(tmp_path, prefill_device="cuda"))
     card_plan = make_plan(case.model, *flags)["devices"][1]
+    assert card_plan["staging"]
     daemon = start(case.model, *flags, seed=seed)
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
     assert final_report(daemon)[0]["host_to_device_bytes"] > card_plan["weights"] + 1.5 * card_plan["staging"]

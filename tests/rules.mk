@@ -21,8 +21,7 @@ PYTHON ?= /usr/bin/python3
 UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
 E2E_CHECKS := $(patsubst tests/e2e/test_%.py,e2e-%,$(wildcard tests/e2e/test_*.py))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
-E2E_PROGRAMS := $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc \
-    emulated emulated-tests
+E2E_PROGRAMS := $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc emulated
 
 # GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
@@ -37,12 +36,15 @@ $(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
 
+e2e-emulator: $(EMULATED)/tests/selftest
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
 	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(RUN_TEST) $(PYTHON) -B -m pytest -q -rfEs -p no:cacheprovider \
 	    tests/e2e/test_$*.py
 
-check: $(UNIT_CHECKS) $(GPU_CHECKS) $(E2E_CHECKS)
+# These spend their time in emulated kernels, which no sanitizer sees. e2e-gpu_emulated covers the host's side.
+EMULATOR_BOUND := e2e-gpu_results e2e-emulator $(GPU_CHECKS)
+check: $(if $(SANITIZE),,$(EMULATOR_BOUND)) $(UNIT_CHECKS) $(filter-out $(EMULATOR_BOUND),$(E2E_CHECKS))
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target

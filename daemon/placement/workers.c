@@ -66,11 +66,12 @@ static int neediest_shard(int shards, const int *shard_nodes, const int *served,
     return local >= 0 ? local : any;
 }
 
-/* Under a quota that is a part of the machine, other containers would pin to the very same first cores. With one node
- * there is no locality to keep, so the kernel chooses. */
+/* Under a quota that is a part of the machine, or with room for a second daemon, others would pin to the very same
+ * first cores. With one node there is no locality to keep, so the kernel chooses. */
 static bool should_pin(const struct topology *topology, int threads) {
     if (threads > topology->processor_count) return false;
-    return topology_default_threads(topology) == topology->cores || topology_default_shards(topology) > 1;
+    if (topology_default_shards(topology) > 1) return true;
+    return topology_default_threads(topology) == topology->cores && 2 * threads > topology->cores;
 }
 
 bool topology_place_workers(const struct topology *topology, int threads, int shards, const int *shard_nodes,

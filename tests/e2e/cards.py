@@ -11,7 +11,7 @@ from plans import make_plan, vram_for_some_experts
 
 REAL = os.environ.get("KMOE_CARDS") == "real"
 PROGRAMS = BIN if REAL else BIN.parent / "emulated/bin"
-CONTEXT = ("--ctx", 128, "--cache-tokens", 512, "--hot-experts", "off")
+CONTEXT = ("--ctx", 128, "--cache-tokens", 512, "--hot-experts", "off", *(() if REAL else ("--threads", 1)))
 
 
 @functools.cache

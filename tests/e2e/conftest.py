@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Daemon  # noqa: E402
+from harness import ONE_CORE, Daemon  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,7 +60,7 @@ def cpu_logits(start_daemon):
     """cpu_logits(model, tokens, *flags) starts a daemon with no GPU for one prompt."""
 
     def compute(model, tokens, *flags):
-        daemon = start_daemon(model, "--gpus", 0, "--ctx", len(tokens), *flags)
+        daemon = start_daemon(model, *ONE_CORE, "--ctx", len(tokens), *flags)
         logits = daemon.client.logits(tokens)
         assert daemon.stop() == 0, daemon.log
         return logits

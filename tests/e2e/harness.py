@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("KMOE_BIN", ROOT / "build/bin")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
+# For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
+ONE_CORE = ("--gpus", 0, "--threads", 1)
 PATIENCE = 120  # seconds; it only keeps a broken build from hanging the tests
 
 

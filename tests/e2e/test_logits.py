@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from harness import CASES, load_case, logits_error
+from harness import CASES, ONE_CORE, load_case, logits_error
 
 
 def logits_with(start_daemon, case, *flags):
-    daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 128, *flags)
+    daemon = start_daemon(case.model, *ONE_CORE, "--ctx", 128, *flags)
     logits = daemon.client.logits(case.tokens)
     assert daemon.stop() == 0, daemon.log
     return logits
@@ -15,7 +15,7 @@ def logits_with(start_daemon, case, *flags):
 def runnable(isa):
     with open("/proc/cpuinfo") as info:
         flags = set(info.read().split())
-    return {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avx512": {"avx512bw", "avx512_vnni"}}[isa] <= flags
+    return {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avx512": {"avx512bw", "avx512vl"}}[isa] <= flags
 
 
 @pytest.mark.parametrize(("chunk", "shards"), [(128, 1), (5, 3), (1, 2), (64, 8)])
@@ -33,7 +33,7 @@ def test_instruction_sets(start_daemon, name, isa):
         pytest.skip(f"this CPU lacks {isa}")
     case = load_case(name)
     # 96 tokens in chunks of 47 end with a pass of 2, so both the prefill and the decode kernels run.
-    daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 128, "--chunk", 47, "--isa", isa)
+    daemon = start_daemon(case.model, *ONE_CORE, "--ctx", 128, "--chunk", 47, "--isa", isa)
     assert daemon.client.status().kernels.cpu.startswith(isa)
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
 
@@ -63,7 +63,7 @@ def test_the_thread_count_changes_no_bit_of_a_reply_to_a_long_prompt(start_daemo
 @pytest.mark.parametrize("name", CASES)
 def test_sequences_that_share_passes_do_not_mix(start_daemon, name):
     case = load_case(name)
-    client = start_daemon(case.model, "--gpus", 0, "--ctx", 128, "--cache-tokens", 2048, "--chunk", 40).client
+    client = start_daemon(case.model, *ONE_CORE, "--ctx", 128, "--cache-tokens", 2048, "--chunk", 40).client
     lengths = [96, 63, 64, 65, 33, 96]
     requests = []
     for length in lengths:

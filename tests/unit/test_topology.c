@@ -121,6 +121,16 @@ static void workers_past_the_quota_are_crowded(void **state) {
     assert_true(workers.crowded);
 }
 
+static void two_daemons_are_not_pinned_to_one_half_of_a_node(void **state) {
+    (void)state;
+    int node;
+    read_machine(ONE_SOCKET, "0-", "0-");
+    place(4, 1, &node);
+    assert_int_equal(workers.place[0].cpu, -1);
+    place(5, 1, &node);
+    assert_int_equal(workers.place[0].cpu, 0);
+}
+
 static void workers_take_whole_cores_first_on_their_shards_node(void **state) {
     (void)state;
     read_machine(TWO_SOCKETS, "0-", "0-");
@@ -201,6 +211,7 @@ int main(void) {
         TEST(defaults_are_the_allowed_cores_and_their_nodes),
         TEST(default_threads_follow_the_quota),
         TEST(workers_past_the_quota_are_crowded),
+        TEST(two_daemons_are_not_pinned_to_one_half_of_a_node),
         TEST(workers_take_whole_cores_first_on_their_shards_node),
         TEST(a_nodes_page_cache_counts_as_available_and_draws_spare_shards),
         TEST(the_tightest_group_limits_memory),

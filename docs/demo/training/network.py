@@ -1,4 +1,4 @@
-"""DeepSeek-V3's network and its MTP layer, small enough to train in a minute, under the published tensor names."""
+"""DeepSeek-V3's network and its MTP layer, small enough to train on a CPU, under the published tensor names."""
 
 import math
 from dataclasses import dataclass
@@ -32,9 +32,6 @@ class Config:
     n_group: int = 4
     topk_group: int = 3
     routed_scaling_factor: float = 2.5
-
-
-DROPOUT = 0.1
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -157,13 +154,13 @@ class Mixture(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, dense: bool) -> None:
+    def __init__(self, config: Config, dense: bool, dropout: float) -> None:
         super().__init__()
         self.input_layernorm = Norm(config.hidden_size, config)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = Norm(config.hidden_size, config)
         self.mlp = FeedForward(config.hidden_size, config.intermediate_size) if dense else Mixture(config)
-        self.dropout = nn.Dropout(DROPOUT)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         x = x + self.dropout(self.self_attn(self.input_layernorm(x), turns))
@@ -173,8 +170,8 @@ class Block(nn.Module):
 class DraftBlock(Block):
     """The MTP layer. It shares the main model's embedding and head."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config, dense=False)
+    def __init__(self, config: Config, dropout: float) -> None:
+        super().__init__(config, False, dropout)
         self.enorm = Norm(config.hidden_size, config)
         self.hnorm = Norm(config.hidden_size, config)
         self.eh_proj = linear(2 * config.hidden_size, config.hidden_size)
@@ -189,13 +186,13 @@ class DraftBlock(Block):
 class Network(nn.Module):
     turns: Tensor
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, dropout: float = 0.0) -> None:
         super().__init__()
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         nn.init.normal_(self.embed_tokens.weight, std=0.05)
-        blocks = [Block(config, dense=i < config.first_k_dense_replace) for i in range(config.num_hidden_layers)]
-        self.layers = nn.ModuleList([*blocks, DraftBlock(config)])
+        blocks = [Block(config, i < config.first_k_dense_replace, dropout) for i in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList([*blocks, DraftBlock(config, dropout)])
         self.norm = Norm(config.hidden_size, config)
         self.lm_head = linear(config.hidden_size, config.vocab_size)
         frequencies = config.rope_theta ** -(torch.arange(0, config.qk_rope_head_dim, 2) / config.qk_rope_head_dim)

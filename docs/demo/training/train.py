@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 LEARNING_RATE = 3e-3
 WARM_UP_STEPS = 100
 DRAFT_LOSS_WEIGHT = 0.3
+SHORT_WINDOWS_UNTIL = 0.9  # of the run; they are cheaper, and the rest teaches the far positions
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
@@ -80,7 +81,8 @@ def train(network: Network, text: Text, held_out: Text, options: argparse.Namesp
         step += 1
         for group in optimizer.param_groups:
             group["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, 1, (1 - progress) / 0.7)
-        loss, draft_loss = losses(network, text.windows(options.batch, length))
+        cuts = 1 if progress > SHORT_WINDOWS_UNTIL else 4
+        loss, draft_loss = losses(network, text.windows(cuts * options.batch, length // cuts))
         (loss + DRAFT_LOSS_WEIGHT * draft_loss).backward()
         torch.nn.utils.clip_grad_norm_(matrices + vectors, 1.0)
         optimizer.step()
@@ -140,9 +142,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="the file that corpus.py wrote")
     parser.add_argument("folder", type=Path, help="where the model goes")
-    parser.add_argument("--steps", type=int, default=4000, help="most steps to take")
-    parser.add_argument("--seconds", type=float, default=100, help="most time to spend on them")
-    parser.add_argument("--batch", type=int, default=24, help="windows in a step")
+    parser.add_argument("--steps", type=int, default=100_000, help="most steps to take")
+    parser.add_argument("--seconds", type=float, default=2700, help="most time to spend on them")
+    parser.add_argument("--batch", type=int, default=1, help="windows of the full context in a step")
+    parser.add_argument("--dropout", type=float, default=0.0, help="for a run of many passes over the text")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
 
@@ -155,7 +158,7 @@ def main() -> None:
     config = Config()
     tokenizer = train_tokenizer(documents[kept_back:], config.vocab_size)
     text = Text(documents[kept_back:], tokenizer, device)
-    network = Network(config).to(device)
+    network = Network(config, options.dropout).to(device)
     weights = sum(weight.numel() for weight in network.parameters())
     print(f"{weights:,} weights, {len(text.tokens):,} tokens, on {device}", flush=True)
     train(network, text, Text(documents[:kept_back], tokenizer, device), options)

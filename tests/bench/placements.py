@@ -1,6 +1,6 @@
 """Times whole models with all, some and none of their weights on a card, and the CPU with more and more threads.
 
-The models have published shapes and random weights. DeepSeek-V3 is cut to a few layers.
+The models have published shapes and random weights, and are cut to about 5 GB unless --only names a whole one.
 """
 
 import argparse
@@ -14,7 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHAPES = Path(__file__).resolve().parents[1] / "e2e/model_shapes.py"
-MODELS = {"qwen3-30b": [], "deepseek-v3": ["--layers", "3", "--dense-layers", "1"]}
+MODELS = {
+    "qwen3-30b-12-layers": ["qwen3-30b", "--layers", "12"],
+    "deepseek-v3-3-layers": ["deepseek-v3", "--layers", "3", "--dense-layers", "1", "--experts", "64"],
+    "qwen3-30b": ["qwen3-30b"],
+}
 HOST_EXPERTS = "- match: {name: 'mlp\\.experts$'}\n  replace: {kwargs: {generate_device: cpu, prefill_device: %s}}\n"
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, TRIES = 512, 4096, 128, 2
 
@@ -50,7 +54,7 @@ class Bench:
                 sys.exit(f"{name} failed:\n{log.read()}")
             finally:
                 daemon.terminate()
-        print(f"{name:<34}" + "".join(f"{figure:>14.1f}" for figure in figures), flush=True)
+        print(f"{name:<38}" + "".join(f"{figure:>14.1f}" for figure in figures), flush=True)
 
     def host_experts(self, prefill_device: str) -> list[str]:
         rules = self.folder / "rules.yaml"
@@ -74,19 +78,19 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="where kmoed and kmoe are")
-    parser.add_argument("--models", type=Path, default=Path("build/models"), help="where the models are kept (35 GB)")
+    parser.add_argument("--models", type=Path, default=Path("build/models"), help="where the models are kept")
     parser.add_argument("--only", choices=MODELS, help="time one model")
     parser.add_argument("--threads", action="store_true", help="time numbers of threads, not placements")
     options = parser.parse_args()
     options.models.mkdir(parents=True, exist_ok=True)
-    for shape in [options.only] if options.only else MODELS:
+    for shape in [options.only] if options.only else [name for name in MODELS if name.endswith("-layers")]:
         model = options.models / f"{shape}.gguf"
         if not model.exists():
             partial = model.with_suffix(".partial")
-            subprocess.run([sys.executable, "-B", str(SHAPES), shape, str(partial), *MODELS[shape]], check=True)
+            subprocess.run([sys.executable, "-B", str(SHAPES), *MODELS[shape], str(partial)], check=True)
             partial.rename(model)
         headings = [f"{phase} {prompt}" for prompt in (SHORT_PROMPT, LONG_PROMPT) for phase in ("prefill", "decode")]
-        print(f"\n{shape + ', tokens a second':<34}" + "".join(f"{heading:>14}" for heading in headings))
+        print(f"\n{shape + ', tokens a second':<38}" + "".join(f"{heading:>14}" for heading in headings))
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(options.bin, Path(folder), model)
             (bench.threads if options.threads else bench.placements)()

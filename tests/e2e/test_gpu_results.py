@@ -104,12 +104,14 @@ def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
         tmp_path / "model.gguf", CONFIGS[shape] | changes | {"num_hidden_layers": 2, "vocab_size": 4096}
     )
     tokens = np.random.default_rng(0).integers(4096, size=1029).tolist()
-    flags = ("--ctx", 2048, "--chunk", 512, "--hot-experts", "off")
+    flags = ("--ctx", 2048, "--cache-tokens", 2048, "--hot-experts", "off")
     expected = start(model, *flags, "--gpus", 0).client.logits(tokens)
-    for share in (1, 0.3):
-        vram = () if share == 1 else placed(model, 1, share, *flags)
-        got = start(model, *flags, "--gpus", 1, *vram).client.logits(tokens)
-        assert max(logits_error(got, expected), logits_error(got[-5:], expected[-5:])) < 0.05
+    # Chunks of 5 take the decode kernels.
+    for share, chunk in (1, 512), (0.3, 512), (1, 5), (0.3, 5):
+        vram = () if share == 1 else placed(model, 1, share, *flags, "--chunk", chunk)
+        daemon = start(model, *flags, "--chunk", chunk, "--gpus", 1, *vram)
+        assert logits_error(daemon.client.logits(tokens), expected) < 0.05
+        assert daemon.stop() == 0
 
 
 @needs_real_card

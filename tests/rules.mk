@@ -42,9 +42,10 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(RUN_TEST) $(PYTHON) -B -m pytest -q -rfEs -p no:cacheprovider \
 	    tests/e2e/test_$*.py
 
-# These spend their time in emulated kernels, which no sanitizer sees. e2e-gpu_emulated covers the host's side.
-EMULATOR_BOUND := e2e-gpu_results e2e-emulator $(GPU_CHECKS)
-check: $(if $(SANITIZE),,$(EMULATOR_BOUND)) $(UNIT_CHECKS) $(filter-out $(EMULATOR_BOUND),$(E2E_CHECKS))
+# No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 4,000 tokens would
+# take minutes under one, and e2e-logits has some of 1,000. The slowest checks start first.
+PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator $(GPU_CHECKS)
+check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target

@@ -9,13 +9,14 @@ DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c ya
 CLIENT_PACKAGES := libzmq libprotobuf-c json-c oniguruma libutf8proc libxxhash
 package_flags = $(shell pkg-config $1 $2 2>/dev/null)
 
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wno-format-truncation
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+    $(if $(findstring clang,$(CC)),,-Wno-format-truncation)
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 INCLUDES := -I. -I$(BUILD)/gen -D_GNU_SOURCE -DKMOE_VERSION='"$(VERSION)"' \
     $(patsubst -I%,-isystem %,$(call package_flags,--cflags-only-I,$(DAEMON_PACKAGES) $(CLIENT_PACKAGES)))
 COMPILE = $(CC) -std=gnu11 -pthread -fPIC $(WARNINGS) $(INCLUDES) $(CPPFLAGS) $(CFLAGS) $(SANITIZER_FLAGS) -MMD -MP
 LINK = $(CC) -pthread $(CFLAGS) $(SANITIZER_FLAGS) $(LDFLAGS) -Wl,--as-needed
-DAEMON_LIBS = $(call package_flags,--libs,$(DAEMON_PACKAGES)) -lm -ldl
+DAEMON_LIBS = $(call package_flags,--libs,$(DAEMON_PACKAGES)) -lm -ldl -lresolv
 CLIENT_LIBS = $(call package_flags,--libs,$(CLIENT_PACKAGES)) -lm
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
@@ -35,7 +36,7 @@ PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 include proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk
 include daemon/backend/cuda/rules.mk tests/emulator/rules.mk
-include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk
+include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk tests/fuzz/rules.mk
 
 dependencies:
 	systemd/dependencies build
@@ -66,6 +67,7 @@ help:
 	@echo 'make test          set up, and run all tests, also under sanitizers'
 	@echo 'make check         run the tests on one build; make unit-NAME or e2e-NAME runs one file'
 	@echo 'make lint          set up, and run the formatters and linters'
+	@echo 'make fuzz          set up, and run each fuzz target briefly; FUZZ_SECONDS=N runs them longer'
 	@echo 'make emulated      the programs in $(BUILD)/emulated/, with two GPUs emulated on the CPU'
 	@echo 'make bench         run the benchmarks'
 	@echo 'make clean         remove $(BUILD)/'

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/model/families/families.h"
+#include "daemon/preflight.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
@@ -26,12 +26,11 @@ static bool choose_kernels(struct instance *instance, struct error *error) {
                 instance->options->isa, names);
 }
 
-static bool describe(struct instance *instance, struct error *error) {
+static bool describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
-    instance->checkpoint = checkpoint_open(options->model, CHECKPOINT_WEIGHTS, error);
-    return instance->checkpoint && family_describe(instance->checkpoint, &instance->description, error) &&
-           expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,
-                              error);
+    instance->checkpoint = preflight(options->model, options->rope_scaling, &instance->description, vocabulary, error);
+    return instance->checkpoint && expert_counts_open(&instance->counts, &instance->description, options->hot_experts,
+                                                      options->expert_counts, error);
 }
 
 static bool find_cards(struct instance *instance, struct placement_request *request, struct error *error) {
@@ -62,7 +61,7 @@ static bool find_cards(struct instance *instance, struct placement_request *requ
 
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
-    return describe(instance, error) && find_cards(instance, &request, error) &&
+    return describe(instance, NULL, error) && find_cards(instance, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
 
@@ -74,15 +73,11 @@ bool instance_listen(struct instance *instance, struct error *error) {
     return instance->server;
 }
 
-static bool read_vocabulary(struct instance *instance, struct error *error) {
-    struct vocabulary vocabulary;
-    if (!vocabulary_load(instance->checkpoint, &vocabulary, error)) return false;
-    instance->vocabulary = vocabulary;
+static void publish_model(struct instance *instance) {
     instance->facts.path = instance->checkpoint->path;
     instance->facts.vocabulary = &instance->vocabulary;
     if (!instance->options->vocab_only) instance->facts.description = &instance->description;
     server_publish(instance->server, &instance->facts);
-    return true;
 }
 
 static bool check_deferral(const struct instance *instance, struct error *error) {
@@ -93,6 +88,7 @@ static bool check_deferral(const struct instance *instance, struct error *error)
 }
 
 static bool make_plan(struct instance *instance, struct error *error) {
+    publish_model(instance);
     struct placement_request request;
     instance->planned =
         find_cards(instance, &request, error) && placement_decide(&request, &instance->plan, &instance->workers, error);
@@ -199,7 +195,8 @@ static bool serve(struct instance *instance, struct error *error) {
 static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
-    if (!instance->checkpoint || !read_vocabulary(instance, error)) return false;
+    if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, &instance->vocabulary, error)) return false;
+    publish_model(instance);
     if (!instance->vocabulary.tokenizer) return fail(error, "%s holds no tokenizer for --vocab-only to serve", path);
     announce_ready(instance, "the tokenizer alone");
     return true;
@@ -211,7 +208,7 @@ bool instance_run(struct instance *instance, struct error *error) {
     if (instance->options->vocab_only)
         ok = serve_vocabulary(instance, error);
     else
-        ok = describe(instance, error) && check_deferral(instance, error) && read_vocabulary(instance, error) &&
+        ok = describe(instance, &instance->vocabulary, error) && check_deferral(instance, error) &&
              make_plan(instance, error) && make_model(instance, error) && load(instance, error) &&
              serve(instance, error);
     /* A step that was told to stop has not failed. */

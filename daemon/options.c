@@ -1,10 +1,12 @@
 /* kmoed's options: the one table of them, and the checks that a table cannot express. */
 #include "daemon/options.h"
 
+#include <json-c/json.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
+#include "daemon/checkpoint/files.h"
 #include "proto/support/option.h"
 #include "proto/support/size.h"
 
@@ -28,6 +30,16 @@ static const struct option_spec table[] = {
     {"cache-tokens", OPTION_INT, AT(cache_tokens), "N",
      .help = "Tokens in the cache that all sequences share (default: at least --ctx, and more where memory allows)",
      .least = 1, .most = 1 << 30},
+    {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
+     .help = "f16, or q8_0 for a cache of 8 bits a value, which takes about half the memory", .fallback = "f16"},
+    {"rope-scaling", OPTION_TEXT, AT(rope_scaling_text), "KIND",
+     .help = "Extend the context as the model's card says: yarn or linear, with --rope-scale; none; or the card's JSON "
+             "(default: as the model's files say)"},
+    {"rope-scale", OPTION_REAL, AT(rope_scale), "N", .help = "The factor of --rope-scaling", .least = 1,
+     .most = 1 << 16},
+    {"yarn-orig-ctx", OPTION_INT, AT(yarn_original), "N",
+     .help = "The context that the model was trained on, for --rope-scaling yarn (default: the model's)", .least = 1,
+     .most = 1 << 24},
     {"chunk", OPTION_INT, AT(placement.chunk), "N",
      .help = "Most tokens in one forward pass (default: chosen for the model and the devices)", .least = 1,
      .most = 1 << 16},
@@ -95,6 +107,50 @@ static bool read_hot_experts(struct daemon_options *options, struct error *error
     return fail(error, "--hot-experts is \"%s\"; write learn, frozen or off", options->hot_experts_text);
 }
 
+static bool read_cache_type(struct daemon_options *options, struct error *error) {
+    const char *text = options->cache_type_text;
+    bool bytes = !strcasecmp(text, "q8_0") || !strcasecmp(text, "q8") || !strcasecmp(text, "int8");
+    options->placement.cache_type = bytes ? CACHE_Q8 : CACHE_F16;
+    return bytes || !strcasecmp(text, "f16") || !strcasecmp(text, "fp16") ||
+           fail(error, "--cache-type is \"%s\"; write f16 or q8_0", text);
+}
+
+/* Cards give the object with or without its key around it, and its type under either name. */
+static struct json_object *parse_rope_object(const char *text, struct error *error) {
+    struct json_object *whole = json_parse_object(text, (int64_t)strlen(text), "--rope-scaling", error);
+    if (!whole) return NULL;
+    struct json_object *inner = json_object_object_get(whole, "rope_scaling");
+    if (!inner) inner = json_object_object_get(whole, "rope_parameters");
+    struct json_object *rope = json_object_get(json_object_is_type(inner, json_type_object) ? inner : whole);
+    json_object_put(whole);
+    if (!json_object_object_get(rope, "rope_type"))
+        json_object_object_add(rope, "rope_type", json_object_get(json_object_object_get(rope, "type")));
+    return rope;
+}
+
+static bool read_rope_scaling(struct daemon_options *options, struct error *error) {
+    const char *text = options->rope_scaling_text;
+    if (!text)
+        return (options->rope_scale == 0 && !options->yarn_original) ||
+               fail(error, "--rope-scale and --yarn-orig-ctx go with --rope-scaling");
+    const char *object = !strcasecmp(text, "yarn")     ? "{\"rope_type\": \"yarn\"}"
+                         : !strcasecmp(text, "linear") ? "{\"rope_type\": \"linear\"}"
+                         : !strcasecmp(text, "none")   ? "{\"rope_type\": \"default\"}"
+                                                       : text;
+    if (!strchr(object, '{'))
+        return fail(error, "--rope-scaling is \"%s\"; write yarn, linear, none, or a JSON object in single quotes",
+                    text);
+    struct json_object *rope = options->rope_scaling = parse_rope_object(object, error);
+    if (!rope) return false;
+    if (options->rope_scale != 0) json_object_object_add(rope, "factor", json_object_new_double(options->rope_scale));
+    if (options->yarn_original)
+        json_object_object_add(rope, "original_max_position_embeddings", json_object_new_int(options->yarn_original));
+    const char *type = json_object_get_string(json_object_object_get(rope, "rope_type"));
+    if (!type) return fail(error, "--rope-scaling has no \"rope_type\", such as \"yarn\"");
+    return strcmp(type, "default") == 0 || json_object_object_get(rope, "factor") ||
+           fail(error, "--rope-scaling needs a factor; add the one from the model's card, as in --rope-scale 4");
+}
+
 static bool interpret(struct daemon_options *options, struct error *error) {
     struct placement_options *placement = &options->placement;
     placement->rules = options->rules;
@@ -103,7 +159,9 @@ static bool interpret(struct daemon_options *options, struct error *error) {
         placement->ram = 0;
     else if (!check_budget("--ram", placement->ram, error))
         return false;
-    if (!read_vram(options->vram_text, placement, error) || !read_hot_experts(options, error)) return false;
+    if (!read_vram(options->vram_text, placement, error) || !read_hot_experts(options, error) ||
+        !read_cache_type(options, error) || !read_rope_scaling(options, error))
+        return false;
     if (options->json && !options->plan) return fail(error, "--json goes with --plan");
     if (options->plan && options->vocab_only) return fail(error, "--vocab-only loads no weights, so it has no --plan");
     if (options->model) return true;
@@ -124,6 +182,7 @@ bool daemon_options_read(struct daemon_options *options, int count, char **argum
 }
 
 void daemon_options_free(struct daemon_options *options) {
+    json_object_put(options->rope_scaling);
     options_free(table, options);
 }
 

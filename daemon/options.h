@@ -8,12 +8,14 @@ struct daemon_options {
     char *model, *config, *listen, *isa, *expert_counts;
     struct placement_options placement;
     enum hot_experts hot_experts;
+    struct json_object *rope_scaling; /* as in config.json; NULL leaves the model's */
     int deferred_experts;
     bool group_access, no_graphs, vocab_only, plan, json, verbose, help, version;
 
     /* As they were typed; the members above hold their meaning. */
-    char *vram_text, *hot_experts_text, *rules;
-    int cache_tokens;
+    char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text;
+    int cache_tokens, yarn_original;
+    double rope_scale;
 };
 
 /* `arguments` holds no program name. Every failure is one of usage. Either way, call daemon_options_free. */

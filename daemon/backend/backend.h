@@ -18,6 +18,7 @@ struct step {
     const int32_t *output_row; /* [outputs], rising */
     const float *turns;        /* [tokens][rope.dims]: each pair's cosine, then each pair's sine */
     const int32_t *pages;
+    const int32_t *window_pages; /* likewise for the layers with a window, if there are any */
     int page_count;
     uint64_t ticket; /* above that of every earlier message between devices */
 };
@@ -27,6 +28,10 @@ static inline int step_run(const struct step *step, int first, int end) {
     int count = 1;
     while (first + count < end && step->first_page[first + count] == step->first_page[first]) count++;
     return count;
+}
+
+static inline const int32_t *step_pages(const struct step *step, const struct description *d, int layer) {
+    return d->layer[layer].windowed ? step->window_pages : step->pages;
 }
 
 /* Consecutive tokens of the step, and the row of the slice's buffers that the first has. */
@@ -97,6 +102,11 @@ static inline int32_t *routed_choices(const struct description *d, float *row) {
 
 static inline float *routed_mix(const struct description *d, float *row) {
     return row + d->hidden + d->routing.top_k;
+}
+
+/* Whether W_Q_NORM or W_K_NORM takes all heads as one row. */
+static inline bool norm_spans_heads(const struct description *d, const struct weight *norm) {
+    return norm && norm->cols > d->key_dim;
 }
 
 static inline const struct weight *head_weight(const struct description *d) {

@@ -30,7 +30,7 @@ struct streamed_experts {
     float *out;                  /* to add to */
 };
 
-enum { GPU_MODULE_VERSION = 1 };
+enum { GPU_MODULE_VERSION = 2 };
 
 /* What a GPU's backend has beyond the common operations. Those that return nothing keep their first error for `check`
  * and `finish`. */

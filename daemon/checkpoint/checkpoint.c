@@ -2,6 +2,7 @@
 #include "daemon/checkpoint/checkpoint.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <json-c/json.h>
 #include <stdlib.h>
@@ -16,22 +17,33 @@
 
 /* Links are not resolved: in the Hugging Face cache, only the link has the name that tells of the other parts. */
 static bool open_path(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope,
-                      struct error *error) {
+                      struct faults *faults, struct error *error) {
     struct stat status;
     if (lstat(path, &status) != 0)
         return fail(error, "cannot open the model %s: %s; give the path of a GGUF file or a Hugging Face folder", path,
                     strerror(errno));
-    if (stat(path, &status) == 0 && S_ISDIR(status.st_mode)) return folder_open(checkpoint, path, scope, error);
+    if (stat(path, &status) == 0 && S_ISDIR(status.st_mode)) return folder_open(checkpoint, path, scope, faults, error);
     if (fnmatch("*.safetensors", path, 0) == 0 || fnmatch("*.json", path, 0) == 0)
         return fail(error, "%s is one file of a Hugging Face checkpoint; give the folder that holds it", path);
-    return gguf_open(checkpoint, path, scope, error);
+    return gguf_open(checkpoint, path, scope, faults, error);
+}
+
+struct checkpoint *checkpoint_survey(const char *path, enum checkpoint_scope scope, struct faults *faults) {
+    struct error error;
+    struct checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
+    if ((checkpoint || fail_memory(&error)) && open_path(checkpoint, path, scope, faults, &error)) {
+        index_finish(checkpoint, faults);
+        return checkpoint;
+    }
+    faults_add(faults, "%s", error.message);
+    checkpoint_close(checkpoint);
+    return NULL;
 }
 
 struct checkpoint *checkpoint_open(const char *path, enum checkpoint_scope scope, struct error *error) {
-    struct checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
-    if ((checkpoint || fail_memory(error)) && open_path(checkpoint, path, scope, error) &&
-        index_finish(checkpoint, error))
-        return checkpoint;
+    struct faults faults = {0};
+    struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
+    if (faults_none(&faults, error)) return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;
 }
@@ -65,6 +77,7 @@ bool checkpoint_read(const struct checkpoint *checkpoint, int file, int64_t offs
     int descriptor = checkpoint_reopen(checkpoint, file, error);
     if (descriptor < 0) return false;
     bool ok = file_read_at(descriptor, checkpoint->files[file].path, offset, bytes, size, error);
+    posix_fadvise(descriptor, offset, size, POSIX_FADV_DONTNEED);
     close(descriptor);
     return ok;
 }

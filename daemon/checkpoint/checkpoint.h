@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 
+#include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/metadata.h"
 #include "proto/support/error.h"
 
@@ -56,17 +57,20 @@ struct checkpoint {
     struct checkpoint_file *files;
     int64_t tensor_count;
     struct tensor *tensors; /* sorted by name */
+    bool incomplete;        /* a file could not be read, so tensors may be missing */
 };
 
 /* `path` is a Hugging Face folder, a GGUF file, any part of a split GGUF, or a folder that holds one GGUF model. NULL
  * on failure. */
 struct checkpoint *checkpoint_open(const char *path, enum checkpoint_scope scope, struct error *error);
+/* Likewise, but it goes on past faulty files, and returns what it could read. NULL if the path holds no model. */
+struct checkpoint *checkpoint_survey(const char *path, enum checkpoint_scope scope, struct faults *faults);
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* NULL if absent. */
 const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name);
 
-/* Reads a few bytes of one file, through the page cache. */
+/* Reads a few bytes of one file, through the page cache, which then lets them go. */
 bool checkpoint_read(const struct checkpoint *checkpoint, int file, int64_t offset, void *bytes, int64_t size,
                      struct error *error);
 

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "kernels/formats/format.h"
+#include "kernels/gating.h"
 #include "kernels/routing.h"
 
 /* Shapes are [count][rows, cols]: outputs by inputs. A vector is one row. */
@@ -22,8 +23,9 @@ enum role {
     W_K_BIAS,
     W_V_BIAS,
     W_O_BIAS,
-    W_Q_NORM,    /* GQA, optional: vector [key_dim], for each head */
+    W_Q_NORM,    /* GQA, optional: vector [key_dim] for each head, or one over all of them */
     W_K_NORM,    /* likewise */
+    W_SINKS,     /* GQA, optional: vector [heads], one more score for each softmax */
     W_Q_A,       /* MLA, if q_rank: [q_rank, hidden] */
     W_Q_A_NORM,  /* vector [q_rank] */
     W_KV_A,      /* MLA: [kv_rank + rope.dims, hidden] */
@@ -32,25 +34,65 @@ enum role {
     W_K_EXPAND,  /* MLA: [heads][key_dim - rope.dims, kv_rank], its transpose, for long prefill on the CPU */
     W_V_EXPAND,  /* MLA: [heads][value_dim, kv_rank] */
 
-    W_FFN_NORM,    /* vector [hidden] */
-    W_GATE,        /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
-    W_UP,          /* [width, hidden] */
-    W_DOWN,        /* [hidden, width] */
-    W_ROUTER,      /* [experts, hidden], always F32 in memory; present in expert layers only */
-    W_ROUTER_BIAS, /* optional vector [experts] */
-    W_EXPERT_GATE, /* [experts][width, hidden] */
-    W_EXPERT_UP,   /* [experts][width, hidden] */
-    W_EXPERT_DOWN, /* [experts][hidden, width] */
+    W_FFN_NORM,         /* vector [hidden] */
+    W_GATE,             /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
+    W_UP,               /* [width, hidden] */
+    W_DOWN,             /* [hidden, width] */
+    W_SHARED_GATE,      /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
+    W_ROUTER,           /* [experts, hidden], always F32 in memory; present in expert layers only */
+    W_ROUTER_BIAS,      /* optional vector [experts], added to the scores for the choice alone */
+    W_LOGIT_BIAS,       /* optional vector [experts], added to the router's logits */
+    W_EXPERT_GATE,      /* [experts][width, hidden] */
+    W_EXPERT_UP,        /* [experts][width, hidden] */
+    W_EXPERT_DOWN,      /* [experts][hidden, width] */
+    W_EXPERT_GATE_BIAS, /* optional: a vector for each expert */
+    W_EXPERT_UP_BIAS,
+    W_EXPERT_DOWN_BIAS,
     ROLE_COUNT
 };
 
-/* Where one matrix lies in the checkpoint: consecutive rows of blocks. */
+enum { EXPERT_MATRICES = 3, EXPERT_WEIGHTS = ROLE_COUNT - W_EXPERT_GATE };
+
+/* A grid of scales in a tensor of its own. Weight (r, c) of the tensor has scale (r / block_rows, c / block_cols). */
+struct scale_grid {
+    int file;
+    enum scale_type { SCALE_NONE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 } type;
+    int64_t offset;
+    int64_t block_rows, block_cols;
+    int64_t first_row; /* of the matrix, in its tensor */
+};
+
+static inline int64_t scale_bytes(enum scale_type type) {
+    return type == SCALE_F32 ? 4 : type == SCALE_E8M0 ? 1 : 2;
+}
+
+/* Where one matrix lies in the checkpoint: rows of blocks, or with `scales`, rows of bare levels. */
 struct source {
     int file; /* index among the checkpoint's files */
     int64_t offset;
     enum weight_type type;
-    bool transposed; /* the file holds [cols, rows] */
+    bool transposed;  /* the file holds [cols, rows] */
+    bool alternating; /* its rows alternate with another matrix's */
+    bool second;      /* of those two */
+    struct scale_grid scales;
 };
+
+static inline int64_t source_step(const struct source *source) {
+    return source->alternating ? 2 : 1;
+}
+
+static inline int64_t source_row_bytes(const struct source *source, int64_t cols) {
+    if (source->scales.type == SCALE_NONE) return format_row_bytes(source->type, cols);
+    return source->type == TYPE_FP8 ? cols : cols / 2;
+}
+
+/* Blocks cannot be transposed, so such a matrix is decoded whole. */
+static inline bool source_is_decoded_whole(const struct source *source) {
+    return source->transposed && format_of(source->type)->block_values > 1;
+}
+
+/* What the loader's buffers hold: a row, a matrix that is decoded whole, and the bytes of any transposed one. */
+enum { LIMIT_ROW_VALUES = 128 << 10, LIMIT_DECODED_VALUES = 2 << 20, LIMIT_TRANSPOSED_BYTES = 96 << 20 };
 
 struct weight {
     int index; /* in description.weights */
@@ -66,6 +108,7 @@ struct weight {
 /* A set of weights by role; NULL where absent. */
 struct weight_set {
     const struct weight *of[ROLE_COUNT];
+    bool windowed; /* the layer sees only the last description.window keys */
 };
 
 enum attention_kind { ATTENTION_GQA, ATTENTION_MLA };
@@ -92,9 +135,11 @@ struct description {
     int key_dim, value_dim; /* of a head; for MLA, before absorption */
     int q_rank, kv_rank;    /* MLA; q_rank may be 0 */
     float attention_scale;  /* multiplies the scores, YaRN's part included */
+    int window;             /* 0 if no layer has one */
     struct rope rope;
 
     struct routing routing;
+    struct gating gating;
     float embedding_scale, residual_scale, logit_scale; /* multipliers, 1 in most families */
 
     int weight_count;
@@ -103,7 +148,7 @@ struct description {
     struct weight_set *layer; /* [layers] */
 };
 
-/* The 16-bit values that one token adds to one layer's cache. */
+/* The values that one token adds to one layer's cache. */
 static inline int64_t description_cache_width(const struct description *d) {
     if (d->attention == ATTENTION_MLA) return (int64_t)d->kv_rank + d->rope.dims;
     return (int64_t)d->kv_heads * (d->key_dim + d->value_dim);

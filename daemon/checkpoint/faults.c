@@ -9,6 +9,8 @@
 #include "kernels/arithmetic.h"
 #include "proto/support/log.h"
 
+enum { MOST_LISTED = 1000 };
+
 void faults_add(struct faults *faults, const char *format, ...) {
     struct error fault;
     va_list arguments;
@@ -19,7 +21,7 @@ void faults_add(struct faults *faults, const char *format, ...) {
     faults->count++;
     if (faults->count == 1) faults->first = fault;
     if (faults->count == 2) log_error("%s", faults->first.message);
-    if (faults->count >= 2 && faults->count <= faults->most_listed) log_error("%s", fault.message);
+    if (faults->count >= 2 && faults->count <= MOST_LISTED) log_error("%s", fault.message);
 }
 
 bool faults_none(const struct faults *faults, struct error *error) {

@@ -7,11 +7,11 @@
 
 struct faults {
     int64_t count;
-    int64_t most_listed; /* later ones are only counted */
+    bool sizes_unknown; /* a setting that the shapes of tensors follow from is among them */
     struct error first;
 };
 
-/* A lone fault becomes the error. Several are logged, a line each. */
+/* A lone fault becomes the error. Several are logged, a line each, up to a thousand. */
 void faults_add(struct faults *faults, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* True if there were none. Otherwise the error is the first, with the number of the others. */

@@ -131,19 +131,24 @@ static bool add_shards(struct checkpoint *checkpoint, const struct listing *list
     return ok;
 }
 
-static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
-    struct faults faults = {.most_listed = LIMIT_FILES};
+static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct faults *faults,
+                              struct error *error) {
     if (!file_read_json(listing->folder, "config.json", &checkpoint->config, error))
-        faults_add(&faults, "%s", error->message);
+        faults_add(faults, "%s", error->message);
     else if (!checkpoint->config)
-        faults_add(&faults, "%s has no config.json; download it into that folder", listing->folder);
+        faults_add(faults, "%s has no config.json; download it into that folder", listing->folder);
     if (!add_shards(checkpoint, listing, error)) return false;
-    for (int i = 0; i < checkpoint->file_count; i++)
-        if (!safetensors_read_header(checkpoint, i, error)) faults_add(&faults, "%s", error->message);
+    for (int i = 0; i < checkpoint->file_count; i++) {
+        int64_t first = checkpoint->tensor_count;
+        if (safetensors_read_header(checkpoint, i, error))
+            index_check_overlaps(checkpoint, first, faults);
+        else
+            index_refuse_file(checkpoint, error, faults);
+    }
     for (int64_t i = 0; i < checkpoint->tensor_count; i++)
         if (strncmp(checkpoint->tensors[i].name, "blk.", 4) == 0 && strstr(checkpoint->tensors[i].name, ".numa."))
             return refuse_kt_kernel(listing->folder, error);
-    return faults_none(&faults, error);
+    return true;
 }
 
 static bool refuse_empty(const struct listing *listing, struct error *error) {
@@ -160,7 +165,7 @@ static bool refuse_empty(const struct listing *listing, struct error *error) {
 }
 
 static bool open_listed(struct checkpoint *checkpoint, const struct listing *listing, enum checkpoint_scope scope,
-                        struct error *error) {
+                        struct faults *faults, struct error *error) {
     if (scope == CHECKPOINT_WEIGHTS && listed(listing, "_layer_[0-9]*"))
         return refuse_kt_kernel(listing->folder, error);
     if (!listed(listing, "*.safetensors")) {
@@ -169,7 +174,7 @@ static bool open_listed(struct checkpoint *checkpoint, const struct listing *lis
         if (!name) name = listed(listing, GGUF_PIECE_PATTERN);
         if (name) {
             char *path = path_join(listing->folder, name);
-            bool ok = (path || fail_memory(error)) && gguf_open(checkpoint, path, scope, error);
+            bool ok = (path || fail_memory(error)) && gguf_open(checkpoint, path, scope, faults, error);
             free(path);
             return ok;
         }
@@ -179,14 +184,15 @@ static bool open_listed(struct checkpoint *checkpoint, const struct listing *lis
     checkpoint->path = strdup(listing->folder);
     checkpoint->folder = strdup(listing->folder);
     if (!checkpoint->path || !checkpoint->folder) return fail_memory(error);
-    return scope == CHECKPOINT_VOCABULARY || open_hugging_face(checkpoint, listing, error);
+    return scope == CHECKPOINT_VOCABULARY || open_hugging_face(checkpoint, listing, faults, error);
 }
 
-bool folder_open(struct checkpoint *checkpoint, const char *folder, enum checkpoint_scope scope, struct error *error) {
+bool folder_open(struct checkpoint *checkpoint, const char *folder, enum checkpoint_scope scope, struct faults *faults,
+                 struct error *error) {
     struct listing listing = {.folder = folder};
     listing.count = scandir(folder, &listing.entries, NULL, alphasort);
     if (listing.count < 0) return fail(error, "cannot list %s: %s", folder, strerror(errno));
-    bool ok = open_listed(checkpoint, &listing, scope, error);
+    bool ok = open_listed(checkpoint, &listing, scope, faults, error);
     for (int i = 0; i < listing.count; i++) free(listing.entries[i]);
     free(listing.entries);
     return ok;

@@ -31,11 +31,14 @@ static bool read_part(struct checkpoint *checkpoint, int file, int parts, enum c
     bool ok = gguf_read_header(checkpoint, file, scope, metadata, error) &&
               ((scope == CHECKPOINT_VOCABULARY && split_key(metadata, "split.no", 0) == 0) ||
                check_place(checkpoint->files[file].path, metadata, file, parts, error));
+    /* Only the first part has the settings. */
+    metadata->whole = metadata->whole && split_key(metadata, "split.no", 0) == 0;
     metadata_free(&later);
     return ok;
 }
 
-bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct error *error) {
+bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct faults *faults,
+               struct error *error) {
     if (fnmatch(GGUF_PIECE_PATTERN, basename(path), 0) == 0)
         return fail(error, "%s is one piece of a GGUF file that was cut for upload; join the pieces with cat", path);
     struct part_name part = {.count = 1};
@@ -47,16 +50,22 @@ bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_
     checkpoint->path = strdup(checkpoint->files[0].path);
     if (!checkpoint->path) return fail_memory(error);
 
-    struct faults faults = {.most_listed = LIMIT_FILES};
-    for (int i = 0; i < checkpoint->file_count; i++)
-        if (!read_part(checkpoint, i, parts, scope, error)) faults_add(&faults, "%s", error->message);
-    if (!faults_none(&faults, error)) return false;
+    for (int i = 0; i < checkpoint->file_count; i++) {
+        int64_t first = checkpoint->tensor_count;
+        if (read_part(checkpoint, i, parts, scope, error))
+            index_check_overlaps(checkpoint, first, faults);
+        else
+            index_refuse_file(checkpoint, error, faults);
+    }
+    if (checkpoint->incomplete) return true;
 
     int64_t declared = split_key(&checkpoint->metadata, "split.tensors.count", checkpoint->tensor_count);
-    if (scope == CHECKPOINT_WEIGHTS && parts > 1 && declared != checkpoint->tensor_count)
-        return fail(error,
-                    "the parts of %s hold %" PRId64 " tensors, not the %" PRId64
-                    " that it declares; download them all from one revision",
-                    checkpoint->path, checkpoint->tensor_count, declared);
+    if (scope == CHECKPOINT_WEIGHTS && parts > 1 && declared != checkpoint->tensor_count) {
+        error_set(error,
+                  "the parts of %s hold %" PRId64 " tensors, not the %" PRId64
+                  " that it declares; download them all from one revision",
+                  checkpoint->path, checkpoint->tensor_count, declared);
+        index_refuse_file(checkpoint, error, faults);
+    }
     return true;
 }

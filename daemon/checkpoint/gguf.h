@@ -6,8 +6,9 @@
 /* Unlike the parts of a split model, such pieces have no headers of their own. */
 #define GGUF_PIECE_PATTERN "*.gguf.part[0-9]*of[0-9]*"
 
-/* Indexes the model that the file at `path` is all or part of. */
-bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct error *error);
+/* Indexes the model that the file at `path` is all or part of. A faulty part is a fault, and no failure. */
+bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope, struct faults *faults,
+               struct error *error);
 
 /* Reads the header of checkpoint->files[file]: its keys into `metadata`, for metadata_free even after a failure, and
  * its tensors into the checkpoint if the scope has them. */

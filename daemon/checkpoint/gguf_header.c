@@ -126,6 +126,7 @@ static bool take_metadata(struct cursor *c, int64_t count, struct metadata *meta
             return fail(c->error, "%s is damaged: it has the key \"%s\" twice", c->file->path,
                         excerpt_of(a.bytes, a.length).text);
     }
+    metadata->whole = true;
     return true;
 }
 

@@ -73,15 +73,43 @@ static int compare_tensors(const void *a, const void *b) {
     return strcmp(((const struct tensor *)a)->name, ((const struct tensor *)b)->name);
 }
 
-bool index_finish(struct checkpoint *checkpoint, struct error *error) {
+static int compare_places(const void *left, const void *right) {
+    const struct tensor *a = left, *b = right;
+    return a->file != b->file ? a->file - b->file : (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+void index_check_overlaps(struct checkpoint *checkpoint, int64_t first, struct faults *faults) {
+    if (checkpoint->tensor_count == first) return;
+    qsort(checkpoint->tensors + first, checkpoint->tensor_count - first, sizeof *checkpoint->tensors, compare_places);
+    const struct tensor *before = NULL;
+    for (const struct tensor *tensor = checkpoint->tensors + first;
+         tensor < checkpoint->tensors + checkpoint->tensor_count; tensor++) {
+        if (!tensor->bytes) continue;
+        if (before && tensor->offset < before->offset + before->bytes) {
+            faults_add(faults, "%s is damaged: the tensors %s and %s overlap; download or convert it again",
+                       checkpoint->files[tensor->file].path, before->name, tensor->name);
+            return;
+        }
+        before = tensor;
+    }
+}
+
+void index_refuse_file(struct checkpoint *checkpoint, const struct error *error, struct faults *faults) {
+    checkpoint->incomplete = true;
+    faults_add(faults, "%s", error->message);
+}
+
+void index_finish(struct checkpoint *checkpoint, struct faults *faults) {
     struct tensor *tensors = checkpoint->tensors;
     if (checkpoint->tensor_count) qsort(tensors, checkpoint->tensor_count, sizeof *tensors, compare_tensors);
-    for (int64_t i = 1; i < checkpoint->tensor_count; i++)
-        if (compare_tensors(&tensors[i - 1], &tensors[i]) == 0)
-            return fail(error, "the tensor %s is in %s and again in %s; keep the files of one download only",
-                        tensors[i].name, checkpoint->files[tensors[i - 1].file].path,
-                        checkpoint->files[tensors[i].file].path);
-    return true;
+    for (int64_t i = 1; i < checkpoint->tensor_count; i++) {
+        if (compare_tensors(&tensors[i - 1], &tensors[i]) != 0) continue;
+        checkpoint->incomplete = true;
+        faults_add(faults, "the tensor %s is in %s and again in %s; keep the files of one download only",
+                   tensors[i].name, checkpoint->files[tensors[i - 1].file].path,
+                   checkpoint->files[tensors[i].file].path);
+        return;
+    }
 }
 
 const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name) {

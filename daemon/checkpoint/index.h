@@ -17,7 +17,13 @@ bool index_measure(struct tensor *tensor, int64_t block_values, int64_t block_by
 bool index_check_length(const struct checkpoint_file *file, int64_t needed, struct error *error);
 
 /* Sorts the tensors, and refuses two of one name. */
-bool index_finish(struct checkpoint *checkpoint, struct error *error);
+void index_finish(struct checkpoint *checkpoint, struct faults *faults);
+
+/* Among the tensors from `first` on, which are those of the last file. */
+void index_check_overlaps(struct checkpoint *checkpoint, int64_t first, struct faults *faults);
+
+/* Records why a file could not be read whole. */
+void index_refuse_file(struct checkpoint *checkpoint, const struct error *error, struct faults *faults);
 
 /* A name of the form STEM-00002-of-00003.EXTENSION. */
 struct part_name {

@@ -42,6 +42,7 @@ struct metadata {
     int64_t count;
     struct metadata_value *values; /* sorted by key */
     uint8_t *header;               /* the start of the file, which the values point into */
+    bool whole;                    /* all of it could be read */
 };
 
 /* NULL if absent. */

@@ -2,6 +2,7 @@
 #include "daemon/checkpoint/vocabulary_builder.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -123,6 +124,19 @@ bool builder_add_merge(struct builder *builder, struct metadata_text left, struc
     return true;
 }
 
+bool builder_set_scores(struct builder *builder, const struct metadata_value *scores) {
+    builder->message.scores = builder_allocate(builder, (size_t)builder->token_count, sizeof(float));
+    if (!builder->message.scores) return false;
+    builder->message.n_scores = (size_t)builder->token_count;
+    for (int id = 0; id < builder->token_count; id++) {
+        double score = -id;
+        if (scores && (!metadata_number(scores, id, &score) || isnan(score)))
+            return fail(builder->error, "tokenizer.ggml.scores has no score for token %d", id);
+        builder->message.scores[id] = (float)score;
+    }
+    return true;
+}
+
 Kmoe__TextStep *builder_add_step(struct builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
                                  const char *pattern, const char *text) {
     size_t *count = stage == STAGE_NORMALIZER ? &builder->message.n_normalizers : &builder->message.n_pre_tokenizers;
@@ -194,6 +208,18 @@ static int byte_of_letter(unsigned letter) {
     if (letter < 0x100 || letter > 0x143) return -1;
     int place = (int)letter - 0x100;
     return place <= ' ' ? place : place == 0x43 ? 0xad : place - 0x21 + 0x7f;
+}
+
+struct metadata_text builder_spell_bytes(struct builder *builder, const uint8_t *bytes, int64_t length) {
+    char *spelling = builder_allocate(builder, 2, (size_t)length), *out = spelling;
+    for (int64_t i = 0; spelling && i < length; i++) {
+        unsigned letter = bytes[i];
+        if (byte_of_letter(letter) < 0)
+            letter = letter <= ' ' ? 0x100 + letter : letter == 0xad ? 0x143 : letter - 0x7f + 0x121;
+        if (letter >= 0x80) *out++ = (char)(0xc0 | letter >> 6);
+        *out++ = (char)(letter >= 0x80 ? 0x80 | (letter & 0x3f) : letter);
+    }
+    return (struct metadata_text){spelling, out - spelling};
 }
 
 /* Returns the piece's length, or -1 if the spelling has a letter that stands for no byte. */

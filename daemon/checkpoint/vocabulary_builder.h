@@ -51,6 +51,8 @@ bool builder_set_token(struct builder *builder, int id, struct metadata_text spe
 Kmoe__AddedToken *builder_mark_added(struct builder *builder, int id);
 /* -1 if no token is spelled so. */
 int builder_find(const struct builder *builder, struct metadata_text spelling);
+/* The byte-level spelling of these bytes; its `bytes` are NULL on failure. */
+struct metadata_text builder_spell_bytes(struct builder *builder, const uint8_t *bytes, int64_t length);
 /* The byte that "<0x0A>" stands for, or -1. */
 int spelled_byte(struct metadata_text spelling);
 
@@ -58,6 +60,9 @@ int spelled_byte(struct metadata_text spelling);
 bool merge_split(struct metadata_text merge, struct metadata_text *left, struct metadata_text *right);
 /* A merge of tokens that do not exist is an error if `strict`, and otherwise skipped. */
 bool builder_add_merge(struct builder *builder, struct metadata_text left, struct metadata_text right, bool strict);
+
+/* In place of merges. With NULL, an earlier token joins first. */
+bool builder_set_scores(struct builder *builder, const struct metadata_value *scores);
 
 enum text_stage { STAGE_NORMALIZER, STAGE_PRE_TOKENIZER };
 /* `pattern` and `text` may be NULL. NULL on failure. */
@@ -84,6 +89,10 @@ struct pre_tokenizer {
 };
 extern const char gpt2_pattern[];
 const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct error *error);
+bool builder_use_pre_tokenizer(struct builder *builder, const struct pre_tokenizer *pre);
+
+/* vocabulary_tiktoken.c. It cuts up `text`, which has a NUL after it. */
+bool vocabulary_from_tiktoken(struct builder *builder, char *text, int64_t length, const struct json_object *config);
 
 /* vocabulary_folder.c */
 bool vocabulary_from_folder(struct builder *builder, const char *path);
@@ -91,6 +100,8 @@ bool vocabulary_from_folder(struct builder *builder, const char *path);
 /* vocabulary_json.c: tokenizer.json, and the tokens that tokenizer_config.json adds to it. */
 struct json_object *tokenizer_json_parse(char *text, int64_t length, const char *path, struct error *error);
 bool vocabulary_from_json(struct builder *builder, struct json_object *tokenizer, struct json_object *config);
+/* Some models do not call the markers of their turns special. llama.cpp's converter knows them by their shape too. */
+bool looks_like_marker(const char *text);
 /* A member, or NULL if it is absent or of another type. */
 struct json_object *json_typed(const struct json_object *object, const char *key, enum json_type type);
 /* A boolean member. */

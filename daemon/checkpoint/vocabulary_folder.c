@@ -13,9 +13,11 @@
 struct folder {
     const char *path;
     struct json_object *tokenizer, *tokenizer_config, *special_tokens, *generation_config, *config;
+    char *tiktoken; /* read only if there is no tokenizer.json */
+    int64_t tiktoken_length;
 };
 
-static bool read_tokenizer_json(struct folder *folder, struct error *error) {
+static bool read_tokenizer_file(struct folder *folder, struct error *error) {
     char *text, *path = path_join(folder->path, "tokenizer.json");
     int64_t length;
     if (!path) return fail_memory(error);
@@ -26,12 +28,13 @@ static bool read_tokenizer_json(struct folder *folder, struct error *error) {
         free(text);
     }
     free(path);
-    return ok;
+    return ok && (folder->tokenizer ||
+                  file_read_text(folder->path, "tiktoken.model", &folder->tiktoken, &folder->tiktoken_length, error));
 }
 
 /* A folder with no tokenizer at all serves token ids. One whose tokenizer has another form should say so. */
 static bool check_no_tokenizer(const char *folder, struct error *error) {
-    static const char *const names[] = {"tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json"};
+    static const char *const names[] = {"tokenizer.model", "tekken.json", "vocab.json"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         char *path = path_join(folder, names[i]);
         bool present = path && !access(path, F_OK);
@@ -169,10 +172,17 @@ static bool read_tokenizer(struct builder *builder, struct folder *folder) {
     if (!file_read_json(folder->path, "tokenizer_config.json", &folder->tokenizer_config, error) ||
         !file_read_json(folder->path, "special_tokens_map.json", &folder->special_tokens, error))
         return false;
-    bool has_ends;
-    if (!vocabulary_from_json(builder, folder->tokenizer, folder->tokenizer_config) ||
-        !steps_from_json(builder, folder->tokenizer, &has_ends)) {
-        error_prefix(error, "%s/tokenizer.json", folder->path);
+    if (folder->tiktoken && !folder->tokenizer_config)
+        return fail(
+            error,
+            "%s has no tokenizer_config.json, which names the special tokens of its tiktoken.model; download that too",
+            folder->path);
+    bool has_ends = true;
+    if (folder->tiktoken
+            ? !vocabulary_from_tiktoken(builder, folder->tiktoken, folder->tiktoken_length, folder->tokenizer_config)
+            : !vocabulary_from_json(builder, folder->tokenizer, folder->tokenizer_config) ||
+                  !steps_from_json(builder, folder->tokenizer, &has_ends)) {
+        error_prefix(error, "%s/%s", folder->path, folder->tiktoken ? "tiktoken.model" : "tokenizer.json");
         return false;
     }
     if (!read_special_tokens(builder, folder, has_ends) ||
@@ -187,8 +197,10 @@ bool vocabulary_from_folder(struct builder *builder, const char *path) {
     struct folder folder = {.path = path};
     bool ok = file_read_json(path, "generation_config.json", &folder.generation_config, builder->error) &&
               file_read_json(path, "config.json", &folder.config, builder->error) && read_eos_ids(builder, &folder) &&
-              read_tokenizer_json(&folder, builder->error) &&
-              (folder.tokenizer ? read_tokenizer(builder, &folder) : check_no_tokenizer(path, builder->error));
+              read_tokenizer_file(&folder, builder->error) &&
+              (folder.tokenizer || folder.tiktoken ? read_tokenizer(builder, &folder)
+                                                   : check_no_tokenizer(path, builder->error));
+    free(folder.tiktoken);
     json_object_put(folder.tokenizer);
     json_object_put(folder.tokenizer_config);
     json_object_put(folder.special_tokens);

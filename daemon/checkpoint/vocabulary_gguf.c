@@ -1,5 +1,4 @@
 /* The tokenizer in a GGUF file's metadata. What a key leaves unsaid is as llama.cpp takes it. */
-#include <math.h>
 #include <string.h>
 
 #include "daemon/checkpoint/vocabulary_builder.h"
@@ -59,25 +58,11 @@ static bool read_tokens(struct builder *builder, const struct metadata *metadata
     return true;
 }
 
-/* With no list, an earlier token joins first. */
-static bool read_scores(struct builder *builder, const struct metadata_value *scores) {
-    builder->message.scores = builder_allocate(builder, (size_t)builder->token_count, sizeof(float));
-    if (!builder->message.scores) return false;
-    builder->message.n_scores = (size_t)builder->token_count;
-    for (int id = 0; id < builder->token_count; id++) {
-        double score = -id;
-        if (scores && (!metadata_number(scores, id, &score) || isnan(score)))
-            return fail(builder->error, "tokenizer.ggml.scores has no score for token %d", id);
-        builder->message.scores[id] = (float)score;
-    }
-    return true;
-}
-
 static bool read_sentencepiece(struct builder *builder, const struct metadata *metadata) {
     if (integer_or(KEY("remove_extra_whitespaces"), false) || KEY("precompiled_charsmap"))
         log_warning(
             "the tokenizer asks for SentencePiece's own normalizer; like llama.cpp, kmoe leaves the text as it is");
-    if (!read_tokens(builder, metadata) || !read_scores(builder, KEY("scores"))) return false;
+    if (!read_tokens(builder, metadata) || !builder_set_scores(builder, KEY("scores"))) return false;
     Kmoe__Tokenizer *message = &builder->message;
     message->unknown_id = id_or(builder, KEY("unknown_token_id"), 0);
     message->fuse_unknown = true;
@@ -91,7 +76,7 @@ static bool read_sentencepiece(struct builder *builder, const struct metadata *m
 
 static bool read_merges(struct builder *builder, const struct metadata_value *merges) {
     /* A vocabulary from tiktoken has ranks and no merges. */
-    if (!merges) return read_scores(builder, NULL);
+    if (!merges) return builder_set_scores(builder, NULL);
     for (int64_t i = 0; i < merges->count; i++) {
         struct metadata_text left, right;
         if (merge_split(merges->texts[i], &left, &right) && !builder_add_merge(builder, left, right, false))
@@ -107,15 +92,11 @@ static bool read_byte_level(struct builder *builder, const struct metadata *meta
     const struct pre_tokenizer *pre = pre_tokenizer_find(name, builder->error);
     builder->message.byte_level = true;
     if (!pre || !read_tokens(builder, metadata) || !read_merges(builder, KEY("merges"))) return false;
-    builder->message.whole_words = pre->whole_words;
     *adds_bos = pre->adds_bos;
     if (integer_or(KEY("normalizer.nfc"), pre->nfc) &&
         !builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_NFC, NULL, NULL))
         return false;
-    for (const char *const *pattern = pre->patterns; *pattern; pattern++)
-        if (!builder_add_step(builder, STAGE_PRE_TOKENIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_SPLIT, *pattern, NULL))
-            return false;
-    return true;
+    return builder_use_pre_tokenizer(builder, pre);
 }
 
 static bool read_ends(struct builder *builder, const struct metadata *metadata, bool adds_bos) {

@@ -76,8 +76,7 @@ static struct json_object *gather_added(struct json_object *tokenizer, struct js
     return all;
 }
 
-/* Some models do not call the markers of their turns special. llama.cpp's converter knows them by their shape too. */
-static bool looks_like_marker(const char *text) {
+bool looks_like_marker(const char *text) {
     size_t length = strlen(text);
     return (length > 4 && !strncmp(text, "<|", 2) && !strcmp(text + length - 2, "|>")) ||
            (length > 8 && !strncmp(text, "<｜", 4) && !strcmp(text + length - 4, "｜>"));

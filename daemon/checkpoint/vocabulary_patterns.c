@@ -90,3 +90,11 @@ const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct
     error_set(error, "kmoe does not know the pre-tokenizer \"%.*s\"; it knows %s", TEXT_SHOWN(name), known);
     return NULL;
 }
+
+bool builder_use_pre_tokenizer(struct builder *builder, const struct pre_tokenizer *pre) {
+    builder->message.whole_words = pre->whole_words;
+    for (const char *const *pattern = pre->patterns; *pattern; pattern++)
+        if (!builder_add_step(builder, STAGE_PRE_TOKENIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_SPLIT, *pattern, NULL))
+            return false;
+    return true;
+}

@@ -20,9 +20,10 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->stop_count = stop_count;
     job->tokens = reallocarray(NULL, limit, sizeof *job->tokens);
     job->pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->pages);
+    job->window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->pages);
     job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
     job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);
-    if (!job->tokens || !job->pages || !job->sampling.biases || !job->stop_ids) {
+    if (!job->tokens || !job->pages || !job->window_pages || !job->sampling.biases || !job->stop_ids) {
         job_destroy(job);
         return NULL;
     }
@@ -34,6 +35,7 @@ void job_destroy(struct job *job) {
     if (!job) return;
     free(job->tokens);
     free(job->pages);
+    free(job->window_pages);
     free(job->sampling.biases);
     free(job->stop_ids);
     free(job);

@@ -62,6 +62,8 @@ struct job {
     int count;      /* of `tokens`, so far */
     int32_t *pages; /* room for `limit` tokens */
     int page_count;
+    int32_t *window_pages; /* likewise; it holds those from window_first up to window_end */
+    int window_first, window_end;
     bool waited;                                           /* it has been passed over in the queue */
     double submitted, admitted, first_token, paused_since; /* clock_seconds, or 0 for not yet */
 };

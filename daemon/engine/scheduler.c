@@ -15,17 +15,22 @@ bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity
         .capacity = *capacity,
         .most_logit_rows = most_logit_rows,
         .free_pages = calloc(capacity->pages, sizeof(int32_t)),
+        .free_window_pages = calloc(capacity_window_pages(capacity) + 1, sizeof(int32_t)),
         .batch = calloc(capacity->sequences, sizeof(struct batch_sequence)),
         .batch_jobs = calloc(capacity->sequences, sizeof(struct job *)),
     };
     TAILQ_INIT(&scheduler->jobs);
-    if (!scheduler->free_pages || !scheduler->batch || !scheduler->batch_jobs) return false;
+    if (!scheduler->free_pages || !scheduler->free_window_pages || !scheduler->batch || !scheduler->batch_jobs)
+        return false;
     for (int page = capacity->pages; page--;) scheduler->free_pages[scheduler->free_count++] = page;
+    for (int page = capacity_window_pages(capacity); page--;)
+        scheduler->free_window_pages[scheduler->free_window_count++] = page;
     return true;
 }
 
 void scheduler_free(struct scheduler *scheduler) {
     free(scheduler->free_pages);
+    free(scheduler->free_window_pages);
     free(scheduler->batch);
     free(scheduler->batch_jobs);
 }
@@ -39,7 +44,14 @@ static void take_pages(struct scheduler *scheduler, struct job *job) {
         job->pages[job->page_count++] = scheduler->free_pages[--scheduler->free_count];
 }
 
+static void free_window_pages(struct scheduler *scheduler, struct job *job, int64_t end) {
+    while (job->window_first < end)
+        scheduler->free_window_pages[scheduler->free_window_count++] = job->window_pages[job->window_first++];
+}
+
 static void release(struct scheduler *scheduler, struct job *job) {
+    free_window_pages(scheduler, job, job->window_end);
+    job->window_first = job->window_end = 0;
     while (job->page_count) scheduler->free_pages[scheduler->free_count++] = job->pages[--job->page_count];
     scheduler->running -= job->running;
     job->running = false;
@@ -117,6 +129,8 @@ static void add_to_batch(struct scheduler *scheduler, struct job *job, struct ro
     int end = (int)min64(job_goal(job), (int64_t)position + room->tokens);
     if (job->kind == JOB_LOGITS) end = (int)min64(end, (int64_t)job->next_output + room->logit_rows);
     if (end <= position) return;
+    while (scheduler->capacity.window && job->window_end < ceil_div(end, PAGE_TOKENS))
+        job->window_pages[job->window_end++] = scheduler->free_window_pages[--scheduler->free_window_count];
     int outputs = (int)max64(end - job->next_output, 0);
     scheduler->batch_jobs[scheduler->batch_count] = job;
     scheduler->batch[scheduler->batch_count++] = (struct batch_sequence){
@@ -124,6 +138,7 @@ static void add_to_batch(struct scheduler *scheduler, struct job *job, struct ro
         .count = end - position,
         .position = position,
         .pages = job->pages,
+        .window_pages = job->window_pages,
         .outputs = outputs,
     };
     room->tokens -= end - position;
@@ -133,9 +148,13 @@ static void add_to_batch(struct scheduler *scheduler, struct job *job, struct ro
 void scheduler_fill_batch(struct scheduler *scheduler) {
     struct room room = {scheduler->capacity.chunk, scheduler->most_logit_rows};
     scheduler->batch_count = 0;
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (scheduler->capacity.window)
+            free_window_pages(scheduler, job, (job->computed + 1 - scheduler->capacity.window) / PAGE_TOKENS);
+    }
     /* Replies that are under way go first, so that a long prompt delays them by one chunk at a time. */
     for (int prompts = 0; prompts <= 1; prompts++) {
-        struct job *job;
         TAILQ_FOREACH(job, &scheduler->jobs, link) {
             if (!job->running || job->paused_since > 0 || job->cancelled) continue;
             if ((job_goal(job) - job->computed > 1) == prompts) add_to_batch(scheduler, job, &room);

@@ -16,6 +16,8 @@ struct scheduler {
 
     int free_count;
     int32_t *free_pages; /* a stack, so that a light load keeps to the same memory */
+    int free_window_count;
+    int32_t *free_window_pages; /* likewise */
 
     /* The next pass. */
     int batch_count;

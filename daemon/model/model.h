@@ -32,11 +32,12 @@ bool model_prepare(struct model *model, struct error *error);
 
 /* Consecutive new tokens of one sequence. */
 struct batch_sequence {
-    const int32_t *tokens; /* [count], each within the vocabulary */
-    int count;             /* at least 1 */
-    int position;          /* of the first; the cache holds all before it */
-    const int32_t *pages;  /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
-    int outputs;           /* logits are wanted for this many of the last tokens: 0 to count */
+    const int32_t *tokens;       /* [count], each within the vocabulary */
+    int count;                   /* at least 1 */
+    int position;                /* of the first; the cache holds all before it */
+    const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
+    const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
+    int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
 };
 
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no

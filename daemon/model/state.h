@@ -24,7 +24,7 @@ struct model {
 
     struct step step;
     void *step_memory;
-    int32_t *token, *position, *first_page, *output_row, *pages; /* the step's arrays, to write */
+    int32_t *token, *position, *first_page, *output_row, *pages, *window_pages; /* the step's arrays, to write */
     float *turns;
     int32_t *token_counts, *streamed; /* [experts] */
 

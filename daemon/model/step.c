@@ -15,6 +15,8 @@ static int64_t lay_out(struct model *model) {
     step->output_row = model->output_row = arena_take(&arena, row_bytes);
     step->turns = model->turns = arena_take(&arena, row_bytes * model->d->rope.dims);
     step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
+    step->window_pages = model->window_pages =
+        arena_take(&arena, model->d->window ? model->extents.page_tables * 4 : 0);
     model->token_counts = arena_take(&arena, expert_bytes);
     model->streamed = arena_take(&arena, expert_bytes);
     return arena.used;
@@ -51,6 +53,7 @@ void step_fill(struct model *model, const struct batch_sequence *sequences, int 
         }
         int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
         memcpy(model->pages + step->page_count, s->pages, pages * sizeof *s->pages);
+        if (model->d->window) memcpy(model->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
         step->page_count += pages;
     }
 }

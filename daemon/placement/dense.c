@@ -13,7 +13,8 @@ static int64_t head_bytes(const struct description *description) {
 }
 
 static int64_t attention_bytes(const struct draft *draft, int layer) {
-    return draft->bytes[layer].attention + workspace_cache_bytes(draft->problem->description, &draft->plan.capacity);
+    return draft->bytes[layer].attention +
+           workspace_cache_bytes(draft->problem->description, &draft->plan.capacity, layer);
 }
 
 /* What is left of a layer for the planner to place. */
@@ -110,10 +111,10 @@ void draft_place_dense(struct draft *draft) {
     struct split split = balance(draft, fullest_split(draft));
 
     draft->dense_on_host = 0;
-    int64_t cache = workspace_cache_bytes(description, &plan->capacity);
     for (int device = 0; device <= problem->gpus; device++)
         for (int layer = split.first[device]; layer < split.first[device + 1]; layer++) {
             const struct layer_bytes *bytes = &draft->bytes[layer];
+            int64_t cache = workspace_cache_bytes(description, &plan->capacity, layer);
             plan->layer[layer].attention =
                 settle(draft, problem->pins->layer[layer].attention, device, bytes->attention, cache);
             plan->layer[layer].feed_forward =

@@ -96,7 +96,7 @@ void draft_fill(struct draft *draft, struct capacity capacity, enum packing pack
 
     layout_weights(description, draft->homes, plan);
     for (int layer = 0; layer < description->layers; layer++)
-        plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity);
+        plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity, layer);
     count_gpus(draft, workspace);
     count_host(draft);
 }

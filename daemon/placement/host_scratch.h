@@ -25,7 +25,7 @@ struct host_scratch {
 
     float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
     float *span_log_sums; /* [HOST_SPANS or slice][heads] */
-    float *expanding;     /* [HOST_EXPAND_KEYS][kv_rank] */
+    float *expanding;     /* [HOST_EXPAND_KEYS][head_key] */
 
     int64_t worker_floats;
     float *of_workers; /* [threads][worker_floats] */

@@ -139,7 +139,7 @@ static void append_all(const struct description *description, const uint8_t *hom
         append_part(description, layer, PART_ATTENTION, plan->layer[layer].attention, plan);
         append_part(description, layer, PART_FEED_FORWARD, plan->layer[layer].feed_forward, plan);
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
-            for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT; role++)
+            for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT && description->layer[layer].of[role]; role++)
                 append(description, description->layer[layer].of[role], expert,
                        homes[expert_slot(description, layer, expert)], plan);
     }

@@ -68,12 +68,17 @@ static void walk_network(struct walk *walk, struct module network, const struct 
 
 static void walk_moe(struct walk *walk, const struct module *layer, const struct weight *const *of) {
     const struct description *description = walk->description;
-    bool granite = strcmp(description->family, "granitemoe") == 0;
-    struct module moe = show(walk, child_of(layer, granite ? "block_sparse_moe" : "mlp", MODULE_MOE));
+    const char *family = description->family;
+    bool granite = strcmp(family, "granitemoe") == 0;
+    bool block_sparse = granite || strcmp(family, "mixtral") == 0 || strcmp(family, "minimax_m2") == 0;
+    struct module moe = show(walk, child_of(layer, block_sparse ? "block_sparse_moe" : "mlp", MODULE_MOE));
     /* DeepSeek's router has a class of its own; the others' is a Linear in KTransformers. */
     unsigned linear = description->attention == ATTENTION_MLA ? 0 : MODULE_LINEAR;
-    show_weight(walk, &moe, granite ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
-    if (of[W_GATE]) walk_network(walk, child_of(&moe, "shared_experts", MODULE_NETWORK), of + W_GATE);
+    show_weight(walk, &moe, granite || of[W_LOGIT_BIAS] ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
+    if (of[W_GATE])
+        walk_network(walk, child_of(&moe, of[W_SHARED_GATE] ? "shared_expert" : "shared_experts", MODULE_NETWORK),
+                     of + W_GATE);
+    show_weight(walk, &moe, "shared_expert_gate", MODULE_LINEAR, of[W_SHARED_GATE]);
     struct module experts = show(walk, child_of(&moe, "experts", MODULE_EXPERTS | MODULE_LIST));
     for (int e = 0; walk->going && e < description->routing.experts; e++) {
         struct module expert = item_of(&experts, e, MODULE_NETWORK);

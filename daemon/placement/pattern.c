@@ -13,7 +13,7 @@ struct pattern {
     OnigMatchParam *limits;
 };
 
-struct pattern *pattern_compile(const char *source, struct error *error) {
+struct pattern *name_pattern_compile(const char *source, struct error *error) {
     struct pattern *pattern = calloc(1, sizeof *pattern);
     if (pattern) pattern->limits = onig_new_match_param();
     OnigEncoding encoding = ONIG_ENCODING_UTF8;
@@ -29,18 +29,18 @@ struct pattern *pattern_compile(const char *source, struct error *error) {
     OnigUChar reason[ONIG_MAX_ERROR_MESSAGE_LEN];
     onig_error_code_to_str(reason, status, &place);
     error_set(error, "not a regular expression: %s", reason);
-    pattern_free(pattern);
+    name_pattern_free(pattern);
     return NULL;
 }
 
-void pattern_free(struct pattern *pattern) {
+void name_pattern_free(struct pattern *pattern) {
     if (!pattern) return;
     onig_free(pattern->regex);
     if (pattern->limits) onig_free_match_param(pattern->limits);
     free(pattern);
 }
 
-bool pattern_search(const struct pattern *pattern, const char *text, bool *found, struct error *error) {
+bool name_pattern_search(const struct pattern *pattern, const char *text, bool *found, struct error *error) {
     const OnigUChar *start = (const OnigUChar *)text, *end = start + strlen(text);
     int at = onig_search_with_param(pattern->regex, start, end, start, end, NULL, ONIG_OPTION_NONE, pattern->limits);
     *found = at >= 0;

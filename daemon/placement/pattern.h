@@ -6,8 +6,8 @@
 struct pattern;
 
 /* NULL on failure. */
-struct pattern *pattern_compile(const char *source, struct error *error);
-void pattern_free(struct pattern *pattern);
+struct pattern *name_pattern_compile(const char *source, struct error *error);
+void name_pattern_free(struct pattern *pattern);
 
 /* Fails if the search backtracks without end. */
-bool pattern_search(const struct pattern *pattern, const char *text, bool *found, struct error *error);
+bool name_pattern_search(const struct pattern *pattern, const char *text, bool *found, struct error *error);

@@ -68,7 +68,8 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
 static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {
     const struct description *description = problem->description;
     if (plan->capacity.context > description->context)
-        log_warning("--ctx %d is past the model's own limit of %" PRId64 " tokens; text beyond that may be poor",
+        log_warning("--ctx %d is past the model's own limit of %" PRId64
+                    " tokens; text beyond that may be poor, unless --rope-scaling extends it as the model's card says",
                     plan->capacity.context, description->context);
     int usual = planner_default_context(description);
     if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)

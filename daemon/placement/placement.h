@@ -14,6 +14,7 @@ struct placement_options {
     int threads, shards;
     int context, chunk, sequences;
     int64_t cache_tokens;
+    enum cache_type cache_type;
     int gpus;       /* GPUS_ALL where --gpus was not given */
     int vram_count; /* one size is for every card */
     int64_t vram[MAX_GPUS];

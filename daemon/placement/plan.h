@@ -2,6 +2,8 @@
 #pragma once
 
 #include "daemon/checkpoint/description.h"
+#include "kernels/arithmetic.h"
+#include "kernels/cache_row.h"
 
 /* Device 0 is this host; GPU g is device 1 + g. */
 enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
@@ -15,7 +17,17 @@ struct capacity {
     int pages;     /* in the pool that all sequences share */
     int chunk;     /* most tokens in one pass */
     int sequences; /* most sequences in one pass */
+    int window;    /* the model's */
+    enum cache_type cache_type;
 };
+
+/* Layers with a window have a pool of their own, whose pages are free again once the window has passed them. It is
+ * large enough never to run dry before the other does. */
+static inline int capacity_window_pages(const struct capacity *capacity) {
+    int64_t each = ceil_div(capacity->window, PAGE_TOKENS) + 2;
+    return capacity->window ? (int)min64(capacity->pages, capacity->sequences * each + capacity->chunk / PAGE_TOKENS)
+                            : 0;
+}
 
 /* A rectangle of one matrix, held as a matrix of its own (or a vector, as F32). Empty if `rows` or `cols` is 0. */
 struct piece {

@@ -30,12 +30,15 @@ static int pages_for(int64_t tokens) {
     return (int)howmany(tokens, PAGE_TOKENS);
 }
 
-static struct capacity capacity_for(const struct placement_options *options, int context, int chunk) {
+static struct capacity capacity_for(const struct problem *problem, int context, int chunk) {
+    const struct placement_options *options = problem->options;
     return (struct capacity){
         .context = context,
         .pages = pages_for(options->cache_tokens ? options->cache_tokens : context),
         .chunk = chunk,
         .sequences = MIN(options->sequences ? options->sequences : DEFAULT_SEQUENCES, chunk),
+        .window = problem->description->window,
+        .cache_type = options->cache_type,
     };
 }
 
@@ -58,7 +61,7 @@ static int base_chunk(const struct problem *problem, int context) {
     for (int g = 0; g < problem->gpus; g++) room = MAX(room, problem->gpu[g].supply - problem->gpu[g].overhead);
     int chunk = CPU_CHUNK;
     for (; problem->gpus && chunk > LEAST_CHUNK; chunk /= 2) {
-        struct capacity capacity = capacity_for(problem->options, context, chunk);
+        struct capacity capacity = capacity_for(problem, context, chunk);
         if (workspace_gpu_bytes(problem->description, &capacity) <= room / 3) break;
     }
     return chunk;
@@ -67,7 +70,7 @@ static int base_chunk(const struct problem *problem, int context) {
 static bool fit_context(struct draft *draft, int context) {
     const struct placement_options *options = draft->problem->options;
     int chunk = base_chunk(draft->problem, context);
-    while (!draft_fit(draft, capacity_for(options, context, chunk))) {
+    while (!draft_fit(draft, capacity_for(draft->problem, context, chunk))) {
         if (options->chunk || chunk <= 2 * LEAST_CHUNK) return false;
         chunk /= 2;
     }
@@ -129,7 +132,7 @@ static void grow_chunk(struct draft *draft) {
     int most = base.streams ? STREAMING_CHUNK : draft->experts_on_host || draft->dense_on_host ? 0 : GPU_CHUNK;
     for (int chunk = most; chunk > base.capacity.chunk; chunk /= 2) {
         if (chunk / 2 >= base.capacity.context) continue;
-        struct capacity capacity = capacity_for(draft->problem->options, base.capacity.context, chunk);
+        struct capacity capacity = capacity_for(draft->problem, base.capacity.context, chunk);
         if (affordable(draft, &base, capacity, chunk > GPU_CHUNK ? 8 : 4)) return;
     }
     draft_fit(draft, base.capacity);

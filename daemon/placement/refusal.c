@@ -106,7 +106,10 @@ void draft_explain(struct draft *draft, struct error *error) {
     state_shortfall(draft, lack, &shortfall);
     state_remedy(lack, &remedy);
     state_smaller_capacity(draft, capacity, &smaller);
+    struct capacity bytes = capacity;
+    bytes.cache_type = CACHE_Q8;
+    bool halved = capacity.cache_type != CACHE_Q8 && draft_fit(draft, bytes);
     draft_fit(draft, capacity);
-    error_set(error, "the model does not fit: %s. It would fit with %s%s", shortfall.message, smaller.message,
-              remedy.message);
+    error_set(error, "the model does not fit: %s. It would fit with %s%s%s", shortfall.message, smaller.message,
+              halved ? "--cache-type q8_0, or " : "", remedy.message);
 }

@@ -24,9 +24,10 @@ struct line {
 
 static struct line summary(const struct problem *problem, const struct plan *plan) {
     struct line line;
-    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 ", chunk %d; %d thread%s, %d shard%s",
-             plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS, plan->capacity.chunk,
-             problem->threads, plural(problem->threads), plan->shards, plural(plan->shards));
+    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 "%s, chunk %d; %d thread%s, %d shard%s",
+             plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS,
+             plan->capacity.cache_type == CACHE_Q8 ? " in q8_0" : "", plan->capacity.chunk, problem->threads,
+             plural(problem->threads), plan->shards, plural(plan->shards));
     return line;
 }
 

@@ -60,7 +60,7 @@ static bool find_rule(struct matcher *m, const struct module *module, const stru
         struct usage *usage = &m->usage[i];
         if (!(rule->kinds & module->kinds) || (stronger && (usage->won || usage->lost_to))) continue;
         bool found = true;
-        if (rule->name && !pattern_search(rule->name, module->name, &found, m->error)) {
+        if (rule->name && !name_pattern_search(rule->name, module->name, &found, m->error)) {
             error_prefix(m->error, "line %d", rule->line);
             return false;
         }

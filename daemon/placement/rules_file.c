@@ -115,7 +115,7 @@ static bool read_match(struct reader *reader, const struct yaml_entry *entry) {
         reader->rule->kinds = modules_of_class(text);
         return true;
     }
-    reader->rule->name = pattern_compile(text, reader->error);
+    reader->rule->name = name_pattern_compile(text, reader->error);
     if (!reader->rule->name) error_prefix(reader->error, "line %d", entry->line);
     return reader->rule->name;
 }
@@ -182,7 +182,7 @@ bool rules_read(struct rules *rules, const char *path, struct error *error) {
 
 void rules_free(struct rules *rules) {
     for (int i = 0; i < rules->count; i++) {
-        pattern_free(rules->at[i].name);
+        name_pattern_free(rules->at[i].name);
         free(rules->at[i].transfers);
     }
     free(rules->at);

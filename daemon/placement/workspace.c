@@ -54,6 +54,7 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->latent = take_words(arena, x.slice * d->heads * d->kv_rank);
     a->attended = take_words(arena, x.slice * d->heads * d->value_dim);
     a->gate_logits = take_words(arena, chunk * d->routing.experts);
+    a->shared_gates = take_words(arena, chunk);
     a->logits = take_words(arena, x.logit_rows * d->vocabulary);
 }
 
@@ -89,7 +90,7 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
 
     s->span_outputs = take_words(arena, x.head_output * HOST_SPANS * d->heads);
     s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * d->heads);
-    s->expanding = take_words(arena, (int64_t)HOST_EXPAND_KEYS * d->kv_rank);
+    s->expanding = take_words(arena, d->kv_rank ? HOST_EXPAND_KEYS * x.head_key : 0);
     s->worker_floats = host_worker_floats(d, capacity, x);
     s->of_workers = take_words(arena, threads * s->worker_floats);
 }
@@ -122,7 +123,7 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
     int64_t few = min64(chunk, GPU_FEW_TOKENS);
-    s->step_bytes = 16 + 4 * (chunk * (4 + d->rope.dims) + x.page_tables);
+    s->step_bytes = 16 + 4 * (chunk * (4 + d->rope.dims) + (d->window ? 2 : 1) * x.page_tables);
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(d->q_rank, d->heads * max64(d->key_dim, max64(d->value_dim, x.head_output)));

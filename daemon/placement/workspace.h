@@ -4,10 +4,22 @@
 #include "daemon/placement/plan.h"
 #include "kernels/arithmetic.h"
 
-/* One layer's cache, at 2 bytes a value. A page is [64][kv_rank + rope.dims] for MLA, and for GQA each head's keys
- * [64][key_dim] and then its values [64][value_dim]. */
-static inline int64_t workspace_cache_bytes(const struct description *description, const struct capacity *capacity) {
-    return (int64_t)capacity->pages * PAGE_TOKENS * description_cache_width(description) * 2;
+/* The bytes in a page of one layer's cache: for each KV head, 64 rows of keys and then 64 of values. MLA has only keys,
+ * of kv_rank + rope.dims values. */
+struct page_shape {
+    int64_t key, value, head, page;
+};
+
+static inline struct page_shape workspace_page_shape(const struct description *d, enum cache_type type) {
+    bool latent = d->attention == ATTENTION_MLA;
+    int64_t key = cache_row_bytes(type, latent ? d->kv_rank + d->rope.dims : d->key_dim);
+    int64_t value = latent ? 0 : cache_row_bytes(type, d->value_dim), head = PAGE_TOKENS * (key + value);
+    return (struct page_shape){key, value, head, head * d->kv_heads};
+}
+
+static inline int64_t workspace_cache_bytes(const struct description *d, const struct capacity *capacity, int layer) {
+    int64_t pages = d->layer[layer].windowed ? capacity_window_pages(capacity) : capacity->pages;
+    return pages * workspace_page_shape(d, capacity->cache_type).page;
 }
 
 int64_t workspace_host_bytes(const struct description *description, const struct capacity *capacity, int shards,
@@ -46,6 +58,7 @@ struct activations {
     float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
     float *attended;     /* [slice][heads][value_dim] */
     float *gate_logits;  /* [chunk][experts] */
+    float *shared_gates; /* [chunk], before the sigmoid on a card and after it on the host */
     float *logits;       /* [logit_rows][vocabulary] */
 };
 

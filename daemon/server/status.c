@@ -105,6 +105,7 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
 
     kmoe__cache__init(status->cache = &messages->cache);
     status->cache->context = plan->capacity.context;
+    status->cache->type = (char *)cache_type_name(plan->capacity.cache_type);
     status->cache->total_tokens = (uint64_t)plan->capacity.pages * PAGE_TOKENS;
     status->cache->chunk = plan->capacity.chunk;
 }

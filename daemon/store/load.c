@@ -66,10 +66,11 @@ static bool repack_extent(const struct hand *hand, const struct request *request
     bool uploads = (extent - p->schedule.extents) % p->crew_count == hand->crew;
     for (const struct band *band = extent->bands; band < extent->bands + extent->band_count; band++) {
         const struct piece *pieces = plan_pieces(plan, band->weight, band->matrix);
-        const uint8_t *bytes = request->buffer + (band->offset - extent->offset);
+        struct band_data data = {band, request->buffer + (band->offset - extent->offset), hand->repacker.scales};
+        if (!assemble_prepare(p->load->checkpoint, &data, error)) return false;
         for (int s = 0; s < plan->shards; s++) {
             bool ours = pieces[s].device == DEVICE_HOST ? plan->shard[s].node == p->crews[hand->crew].node : uploads;
-            if (ours && !repack_band(&hand->repacker, band, bytes, &pieces[s], error)) return false;
+            if (ours && !repack_band(&hand->repacker, &data, &pieces[s], error)) return false;
         }
     }
     return true;

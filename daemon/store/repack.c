@@ -9,56 +9,68 @@
 
 enum { LEAST_STAGED_BYTES = 1 << 20 };
 
+/* With room for the last, partly used blocks of a panel of FP8. */
 static int64_t float_bytes(const struct schedule *schedule) {
-    return (schedule->scratch_values + 1) * (int64_t)sizeof(float);
+    return schedule->scratch_values * (int64_t)sizeof(float) + PANEL_ROWS * (int64_t)sizeof(struct fp8_block);
 }
 
 int64_t repacker_bytes(const struct schedule *schedule) {
-    return 2 * float_bytes(schedule) + max64(float_bytes(schedule), LEAST_STAGED_BYTES);
+    return 2 * float_bytes(schedule) + max64(float_bytes(schedule), LEAST_STAGED_BYTES) +
+           (schedule->has_scales ? BAND_SCALE_BYTES : 0);
 }
 
 bool repacker_init(struct repacker *repacker, const struct load *load, const struct schedule *schedule) {
     int64_t bytes = float_bytes(schedule), staged = max64(bytes, LEAST_STAGED_BYTES);
-    *repacker = (struct repacker){load, malloc(bytes), malloc(bytes), malloc(staged), staged};
-    return repacker->values && repacker->encoded && repacker->staged;
+    *repacker = (struct repacker){load, malloc(bytes), malloc(bytes), malloc(staged), staged, malloc(BAND_SCALE_BYTES)};
+    return repacker->values && repacker->encoded && repacker->staged && repacker->scales;
 }
 
 void repacker_free(struct repacker *repacker) {
     free(repacker->values);
     free(repacker->encoded);
     free(repacker->staged);
+    free(repacker->scales);
 }
 
 /* Leaves the whole matrix in `values`, as [rows, cols]. */
-static void decode_transposed(const struct repacker *repacker, const struct weight *weight, enum weight_type type,
-                              const uint8_t *bytes) {
+static void decode_transposed(const struct repacker *repacker, const struct band_data *data, enum weight_type type) {
+    const struct weight *weight = data->band->weight;
     float *column = (float *)repacker->encoded;
     for (int64_t col = 0; col < weight->cols; col++) {
-        format_of(type)->decode(bytes + col * format_row_bytes(type, weight->rows), column, weight->rows);
+        format_of(type)->decode(assemble_file_row(data, col, repacker->staged), column, weight->rows);
         for (int64_t row = 0; row < weight->rows; row++) repacker->values[row * weight->cols + col] = column[row];
     }
 }
 
-/* Writes the piece's columns of `rows` rows, from row `first` of the band, as panels. */
-static void make_panels(const struct repacker *repacker, const struct band *band, const uint8_t *bytes,
-                        const struct piece *piece, int64_t first, int64_t rows, uint8_t *panels) {
-    const struct weight *weight = band->weight;
-    const struct source *source = &weight->sources[band->matrix];
-    enum weight_type type = weight->type;
-    int64_t cols = weight->cols, stride = format_row_bytes(type, cols);
-    int64_t skipped = format_row_bytes(type, piece->first_col);
-    if (source->type == type && !source->transposed) {
-        panel_repack(type, bytes + first * stride + skipped, stride, rows, piece->cols, panels);
-        return;
+/* Up to a panel's rows in the weight's type, by way of floats. */
+static struct block_rows convert_rows(const struct repacker *repacker, const struct band_data *data, struct window w) {
+    const struct weight *weight = data->band->weight;
+    const struct source *source = &weight->sources[data->band->matrix];
+    float *values = repacker->values;
+    if (source_is_decoded_whole(source)) {
+        values += w.first_row * weight->cols;
+    } else {
+        struct block_rows rows =
+            assemble_rows(data, (struct window){w.first_row, w.rows, 0, weight->cols}, repacker->encoded);
+        for (int64_t r = 0; r < w.rows; r++)
+            format_of(source->type)->decode(rows.bytes + r * rows.stride, values + r * weight->cols, weight->cols);
     }
-    for (int64_t done = 0; done < rows; done += PANEL_ROWS) {
-        int64_t row = first + done, count = min64(PANEL_ROWS, rows - done);
-        float *values = repacker->values + (source->transposed ? row * cols : 0);
-        if (!source->transposed)
-            format_of(source->type)->decode(bytes + row * format_row_bytes(source->type, cols), values, count * cols);
-        format_of(type)->encode(values, repacker->encoded, count * cols);
-        panel_repack(type, repacker->encoded + skipped, stride, count, piece->cols,
-                     panels + matrix_bytes(type, done, piece->cols));
+    format_of(weight->type)->encode(values, repacker->encoded, w.rows * weight->cols);
+    return (struct block_rows){repacker->encoded + format_row_bytes(weight->type, w.first_col),
+                               format_row_bytes(weight->type, weight->cols)};
+}
+
+/* Writes the piece's columns of `count` rows, from row `first` of the band, as panels. */
+static void make_panels(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                        int64_t first, int64_t count, uint8_t *panels) {
+    const struct weight *weight = data->band->weight;
+    const struct source *source = &weight->sources[data->band->matrix];
+    bool converts = source_is_decoded_whole(source) || (source->type != weight->type && weight->type != TYPE_FP8_ROWS);
+    for (int64_t done = 0; done < count; done += PANEL_ROWS) {
+        struct window w = {first + done, min64(PANEL_ROWS, count - done), piece->first_col, piece->cols};
+        struct block_rows rows = converts ? convert_rows(repacker, data, w) : assemble_rows(data, w, repacker->encoded);
+        panel_repack(weight->type, rows.bytes, rows.stride, w.rows, w.cols,
+                     panels + matrix_bytes(weight->type, done, w.cols));
     }
 }
 
@@ -77,8 +89,9 @@ static bool end_write(const struct repacker *repacker, const struct piece *piece
            load->upload(load->context, piece->device, piece->offset + offset, repacker->staged, size, error);
 }
 
-bool repack_band(const struct repacker *repacker, const struct band *band, const uint8_t *bytes,
-                 const struct piece *piece, struct error *error) {
+bool repack_band(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                 struct error *error) {
+    const struct band *band = data->band;
     const struct weight *weight = band->weight;
     const struct source *source = &weight->sources[band->matrix];
     int64_t first = max64(band->first_row, piece->first_row);
@@ -86,16 +99,16 @@ bool repack_band(const struct repacker *repacker, const struct band *band, const
     if (first >= end || piece->cols == 0) return true;
     if (weight->vector) {
         int64_t size = weight->cols * (int64_t)sizeof(float);
-        format_of(source->type)->decode(bytes, (float *)begin_write(repacker, piece, 0, size), weight->cols);
+        struct block_rows row = assemble_rows(data, (struct window){0, 1, 0, weight->cols}, repacker->encoded);
+        format_of(source->type)->decode(row.bytes, (float *)begin_write(repacker, piece, 0, size), weight->cols);
         return end_write(repacker, piece, 0, size, error);
     }
-    if (source->transposed) decode_transposed(repacker, weight, source->type, bytes);
+    if (source_is_decoded_whole(source)) decode_transposed(repacker, data, source->type);
     int64_t step = repacker->staged_bytes / panel_bytes(weight->type, piece->cols) * PANEL_ROWS;
     for (int64_t row = first; row < end; row += step) {
         int64_t rows = min64(step, end - row), size = matrix_bytes(weight->type, rows, piece->cols);
         int64_t offset = matrix_bytes(weight->type, row - piece->first_row, piece->cols);
-        make_panels(repacker, band, bytes, piece, row - band->first_row, rows,
-                    begin_write(repacker, piece, offset, size));
+        make_panels(repacker, data, piece, row - band->first_row, rows, begin_write(repacker, piece, offset, size));
         if (!end_write(repacker, piece, offset, size, error)) return false;
     }
     return true;

@@ -1,16 +1,18 @@
 /* From a band's bytes in the file to its place in one piece, on the host or a GPU. */
 #pragma once
 
+#include "daemon/store/assemble.h"
 #include "daemon/store/load.h"
-#include "daemon/store/schedule.h"
 
 /* One thread's buffers. They take memory only once they are used. */
 struct repacker {
     const struct load *load;
-    float *values;    /* [scratch_values], decoded */
-    uint8_t *encoded; /* [4 * scratch_values]: a panel's rows in the weight's type, or a file row that is transposed */
-    uint8_t *staged;  /* panels on their way to a GPU */
+    float *values; /* [scratch_values], decoded */
+    uint8_t
+        *encoded; /* [4 * scratch_values]: a panel's rows in the source's or the weight's type, or a transposed row */
+    uint8_t *staged; /* panels on their way to a GPU */
     int64_t staged_bytes;
+    uint8_t *scales; /* [BAND_SCALE_BYTES] */
 };
 
 /* The most memory that one takes. */
@@ -21,5 +23,5 @@ bool repacker_init(struct repacker *repacker, const struct load *load, const str
 void repacker_free(struct repacker *repacker);
 
 /* Writes the rows that the band and the piece have in common, if any. */
-bool repack_band(const struct repacker *repacker, const struct band *band, const uint8_t *bytes,
-                 const struct piece *piece, struct error *error);
+bool repack_band(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                 struct error *error);

@@ -1,7 +1,6 @@
 /* The order of a load. */
 #include "daemon/store/schedule.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "kernels/arithmetic.h"
@@ -9,9 +8,9 @@
 
 enum {
     EXTENT_BYTES = 4 << 20,
-    BAND_BYTES = 1 << 20,           /* a fraction of an extent, so that extents come out nearly full */
-    LARGEST_GAP_BYTES = 256 << 10,  /* reading past so much costs less than another request */
-    LIMIT_SCRATCH_VALUES = 2 << 20, /* rows of 131,072 values */
+    BAND_BYTES = 1 << 20,          /* a fraction of an extent, so that extents come out nearly full */
+    LARGEST_GAP_BYTES = 256 << 10, /* reading past so much costs less than another request */
+    BAND_ROWS = 4096,
 };
 
 static bool is_placed(const struct plan *plan, const struct weight *weight, int64_t matrix) {
@@ -26,15 +25,16 @@ static int64_t cut_matrix(const struct weight *weight, int64_t matrix, struct ba
     const struct source *source = &weight->sources[matrix];
     struct band band = {weight, matrix, 0, weight->rows, source->file, source->offset, 0};
     if (source->transposed) {
-        band.bytes = weight->cols * format_row_bytes(source->type, weight->rows);
+        band.bytes = weight->cols * source_row_bytes(source, weight->rows * source_step(source));
         if (bands) *bands = band;
         return 1;
     }
-    int64_t row_bytes = format_row_bytes(source->type, weight->cols);
-    int64_t step = max64(BAND_BYTES / row_bytes / PANEL_ROWS, 1) * PANEL_ROWS;
-    for (; bands && band.first_row < weight->rows; band.first_row += step, band.offset += band.bytes) {
+    int64_t row_bytes = source_row_bytes(source, weight->cols), stride = row_bytes * source_step(source);
+    int64_t step = max64(min64(BAND_BYTES / stride, BAND_ROWS) / PANEL_ROWS, 1) * PANEL_ROWS;
+    band.offset += source->second ? row_bytes : 0;
+    for (; bands && band.first_row < weight->rows; band.first_row += step, band.offset += step * stride) {
         band.rows = min64(step, weight->rows - band.first_row);
-        band.bytes = band.rows * row_bytes;
+        band.bytes = (band.rows - 1) * stride + row_bytes;
         *bands++ = band;
     }
     return ceil_div(weight->rows, step);
@@ -55,7 +55,7 @@ static int compare_bands(const void *left, const void *right) {
 
 static bool can_join(const struct extent *extent, const struct band *band) {
     return band->file == extent->file && band->offset <= extent->offset + extent->bytes + LARGEST_GAP_BYTES &&
-           band->offset + band->bytes <= extent->offset + EXTENT_BYTES;
+           band->offset + band->bytes <= extent->offset + max64(EXTENT_BYTES, extent->bytes);
 }
 
 static void gather_extents(struct schedule *schedule, int64_t band_count) {
@@ -77,12 +77,10 @@ bool schedule_make(const struct description *d, const struct plan *plan, struct 
                    struct error *error) {
     *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        int64_t rows = weight->vector                  ? 1
-                       : weight->sources[0].transposed ? round_up(weight->rows, PANEL_ROWS)
-                                                       : PANEL_ROWS;
-        if (rows * weight->cols > LIMIT_SCRATCH_VALUES)
-            return fail(error, "the tensor %s has rows of %" PRId64 " values, over the limit of %" PRId64, weight->name,
-                        weight->cols, LIMIT_SCRATCH_VALUES / rows);
+        int64_t rows = PANEL_ROWS;
+        for (int64_t matrix = 0; matrix < weight->count; matrix++)
+            if (source_is_decoded_whole(&weight->sources[matrix])) rows = round_up(weight->rows, PANEL_ROWS);
+        schedule->has_scales |= weight->sources[0].scales.type != SCALE_NONE;
         schedule->scratch_values = max64(schedule->scratch_values, rows * weight->cols);
     }
     int64_t count = cut_weights(d, plan, NULL);

@@ -7,6 +7,9 @@
 /* O_DIRECT's unit, for offsets, lengths and addresses. */
 enum { READ_ALIGNMENT = 4096 };
 
+/* More than the scales of any band take. */
+enum { BAND_SCALE_BYTES = 1 << 20 };
+
 /* Consecutive rows of one matrix, from a multiple of PANEL_ROWS. A vector or a transposed matrix is one band. */
 struct band {
     const struct weight *weight;
@@ -29,7 +32,9 @@ struct schedule {
     int64_t extent_count;
     int64_t bytes;          /* of all extents */
     int64_t buffer_bytes;   /* enough for any extent; a multiple of READ_ALIGNMENT */
-    int64_t scratch_values; /* the most that a conversion holds at once: a panel's rows, or a transposed matrix */
+    bool has_scales;        /* some source has them apart */
+    int64_t scratch_values; /* the most that a conversion holds at once: a panel's rows, or a matrix that is decoded
+                               whole */
 };
 
 /* Leaves out the matrices that the plan does. Call schedule_free even after a failure. */

@@ -1,9 +1,11 @@
 /* The arguments of attention on the CPU: query rows that share one head of keys and values, over a span of them. */
 #pragma once
 
+#include <float.h>
 #include <stdbool.h>
 
 #include "kernels/arithmetic.h"
+#include "kernels/cache_row.h"
 #include "kernels/head_rows.h"
 
 enum { ATTENTION_PAGE = 64, ATTENTION_ROWS = 128 };
@@ -18,14 +20,18 @@ struct attention {
     struct head_rows queries, tails;
     int tail_dim;
 
-    /* F16. Key k is at keys + pages[k / 64] * page_stride + k % 64 * key_stride, and its value likewise. */
-    const uint16_t *keys, *values;
+    /* Key k is at keys + pages[k / 64] * page_stride + k % 64 * key_stride, and its value likewise. Where `values` is
+     * `keys`, a value is the start of its key. */
+    enum cache_type type;
+    const uint8_t *keys, *values;
     const int32_t *pages;
     int64_t page_stride, key_stride, value_stride;
-    int first_key, end_key; /* first_key is a multiple of ATTENTION_PAGE */
-    int position;           /* token t sees keys up to position + t, and at least one unless `resume` */
+    int first_key, end_key;
+    int position;       /* token t sees keys up to position + t */
+    int window;         /* if not 0, only the last so many of those */
+    const float *sinks; /* optional [heads]: one more score, whose value is zero */
 
-    struct head_rows outputs;  /* the softmax-weighted mean of the values */
+    struct head_rows outputs;  /* the softmax-weighted mean of the values; anything, for a row that sees no key */
     struct head_rows log_sums; /* optional: the log of the softmax's denominator */
     bool resume;               /* both hold the results over other keys, which these join */
 
@@ -50,11 +56,31 @@ static inline void attention_gather_query(const struct attention *a, int row, fl
     for (int64_t d = 0; d < a->tail_dim; d++) out[(front + d) * stride] = tail[d] * a->scale;
 }
 
+/* The first key that a row sees. */
+static inline int attention_row_start(const struct attention *a, int row) {
+    return (int)max64(a->first_key, a->window ? a->position + row / a->heads + 1 - a->window : 0);
+}
+
 /* The end of the keys that a row sees. */
 static inline int attention_row_end(const struct attention *a, int row) {
     return (int)min64(a->end_key, a->position + row / a->heads + 1);
 }
 
-static inline int64_t attention_page_offset(const struct attention *a, int key) {
-    return a->pages[key / ATTENTION_PAGE] * a->page_stride;
+static inline const uint8_t *attention_key(const struct attention *a, int key) {
+    return a->keys + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->key_stride;
+}
+
+static inline const uint8_t *attention_value(const struct attention *a, int key) {
+    return a->values + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->value_stride;
+}
+
+/* The values in the row of the cache that a value is read from. */
+static inline int attention_value_row(const struct attention *a) {
+    return a->values == a->keys ? a->key_dim : a->value_dim;
+}
+
+/* Where a row's softmax starts: its largest score, and the sum of the weights relative to that. */
+static inline float attention_opening(const struct attention *a, int row, float *sum) {
+    *sum = a->resume || a->sinks;
+    return a->resume ? *head_row(&a->log_sums, a->heads, row) : a->sinks ? a->sinks[row % a->heads] : -FLT_MAX;
 }

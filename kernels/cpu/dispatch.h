@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/product.h"
+#include "kernels/gating.h"
 
 struct cpu_kernels {
     const char *isa;  /* as --isa takes it */
@@ -18,15 +19,15 @@ struct cpu_kernels {
     float (*exp_sum)(const float *values, float shift, float scale, float *out, int64_t count);
     /* out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`. */
     void (*rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count);
-    /* gate = silu(gate) * up */
-    void (*swiglu)(float *gate, const float *up, int64_t count);
+    /* Leaves its result in `gate`. */
+    void (*swiglu)(struct gating gating, float *gate, const float *up, int64_t count);
     /* out += values * factor */
     void (*accumulate)(const float *values, float factor, float *out, int64_t count);
     /* Turns pair i by the angle whose cosine is turns[i] and whose sine is turns[pairs + i]. */
     void (*rotate)(float *values, const float *turns, int64_t pairs, bool interleaved);
-    /* Saturates. */
-    void (*to_half)(const float *values, uint16_t *out, int64_t count);
-    void (*from_half)(const uint16_t *values, float *out, int64_t count);
+    /* To and from a row of `count` values. F16 saturates. */
+    void (*to_cache)(enum cache_type type, const float *values, uint8_t *row, int64_t count);
+    void (*from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count);
 
     /* Each writes input_bytes(form, count); the quantised forms take whole blocks of 32 or 256. */
     void (*encode[INPUT_FORM_COUNT])(const float *values, void *out, int64_t count);

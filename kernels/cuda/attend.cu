@@ -92,15 +92,30 @@ struct Block {
         }
     }
 
+    static DEVICE_FUNCTION uint4 widen_piece(const uint8_t *row, int width, int col) {
+        uint2 levels = as<const uint2>(row + col);
+        float scale =
+            __uint_as_float(static_cast<uint32_t>((&as<const uint16_t>(row + width))[col / CACHE_GROUP]) << 16);
+        auto value = [&](uint32_t word, int byte) {
+            return within_half(scale * (byte_value(word ^ 0x80808080, byte) - 128));
+        };
+        auto pair = [&](uint32_t word, int byte) { return two_halves(value(word, byte), value(word, byte + 1)); };
+        return make_uint4(pair(levels.x, 0), pair(levels.x, 2), pair(levels.y, 0), pair(levels.y, 2));
+    }
+
     /* What lies past `count` rows may be anything, and becomes zeros. */
-    DEVICE_FUNCTION void load_rows(const uint16_t *from, int width, int count, int at, int pitch) const {
+    template <cache_type TYPE>
+    DEVICE_FUNCTION void load_rows(const uint8_t *from, int width, int count, int at, int pitch) const {
         constexpr int AT_ONCE = 4;
         int lanes = THREADS / tiling.keys, row = thread_index() / lanes;
+        from += int64_t{row} * cache_row_bytes(TYPE, width);
         for (int first = thread_index() % lanes * 8; first < pitch - 8; first += AT_ONCE * lanes * 8) {
             uint4 pieces[AT_ONCE] = {};
 #pragma unroll
             for (int i = 0, col = first; i < AT_ONCE; i++, col += lanes * 8)
-                if (row < count && col < width) pieces[i] = as<const uint4>(from + (row * width + col));
+                if (row < count && col < width)
+                    pieces[i] =
+                        TYPE == CACHE_F16 ? as<const uint4>(from + int64_t{2} * col) : widen_piece(from, width, col);
 #pragma unroll
             for (int i = 0, col = first; i < AT_ONCE; i++, col += lanes * 8)
                 if (col < pitch - 8) as<uint4>(shared<__half>(at, row, pitch, col)) = pieces[i];
@@ -141,18 +156,18 @@ struct Block {
             for (int e = 0; e < Sums::num_elements; e++) sum.x[e] *= factors.x[e];
     }
 
-    /* This thread's row sees the first `seen` keys of the tile. */
-    DEVICE_FUNCTION void soften(int seen) {
+    /* This thread's row sees the tile's keys from `hidden` up to `seen`. */
+    DEVICE_FUNCTION void soften(int hidden, int seen) {
         int lanes = row_lanes(), row = thread_index() / lanes, first = thread_index() % lanes;
         const float *scores = shared<float>(tiling.scores_at, row, tiling.score_pitch, 0);
         float peak = largest;
-        for (int k = first; k < min(seen, tiling.keys); k += lanes) peak = max(peak, scores[k]);
+        for (int k = first; k < min(seen, tiling.keys); k += lanes) peak = k < hidden ? peak : max(peak, scores[k]);
         peak = over_lanes(peak, lanes, Maximum());
         float factor = peak == largest ? 1 : __expf(largest - peak);
         largest = peak;
         total *= factor;
         for (int k = first; k < tiling.keys; k += lanes) {
-            __half weight = __float2half_rn(k < seen ? __expf(scores[k] - peak) : 0);
+            __half weight = __float2half_rn(k >= hidden && k < seen ? __expf(scores[k] - peak) : 0);
             *shared<__half>(tiling.weights_at, row, tiling.weight_pitch, k) = weight;
             total += __half2float(weight);
         }
@@ -202,12 +217,22 @@ struct Block {
     }
 };
 
-/* Each span but the last has this many of the keys up to `end`. */
-DEVICE_FUNCTION int span_keys(const Tiling &tiling, int end) {
-    return ((end + tiling.spans - 1) / tiling.spans + tiling.keys - 1) & -tiling.keys;
+DEVICE_FUNCTION int first_seen(const gpu_attention &job, int position) {
+    return job.window ? max(0, position + 1 - job.window) : 0;
 }
 
+/* The keys that a run sees, from the start of a tile. Each span but the last has `length` of them. */
+struct Spans {
+    int first, end, length;
+
+    DEVICE_FUNCTION Spans(const gpu_attention &job, const Tiling &tiling, int position)
+        : first(first_seen(job, position) & -tiling.keys), end(position + job.run_tokens),
+          length(((end - first + tiling.spans - 1) / tiling.spans + tiling.keys - 1) & -tiling.keys) {
+    }
+};
+
 /* The grid is rows by (KV heads by spans) by runs. The last rows see the most keys, and go first. */
+template <cache_type TYPE>
 __global__ void __launch_bounds__(THREADS, 2)
     attend(const __grid_constant__ gpu_attention job, const __grid_constant__ Tiling tiling) {
     await_earlier_kernels();
@@ -215,26 +240,33 @@ __global__ void __launch_bounds__(THREADS, 2)
     int group = h.heads / h.kv_heads, first_row = static_cast<int>(gridDim.x - 1 - blockIdx.x) * tiling.rows;
     int first_token = static_cast<int>(blockIdx.z) * job.run_tokens, span = static_cast<int>(blockIdx.y) % tiling.spans;
     int rows = min(tiling.rows, job.run_tokens * group - first_row), position = h.step.position[first_token];
-    int length = span_keys(tiling, position + job.run_tokens), first_key = span * length;
-    if (first_key >= position + job.run_tokens) return;
-    int end_key = min(first_key + length, position + (first_row + rows - 1) / group + 1);
+    Spans spans(job, tiling, position);
+    int first_key = spans.first + span * spans.length;
+    if (first_key >= spans.end) return;
+    int end_key = min(first_key + spans.length, position + (first_row + rows - 1) / group + 1);
+    first_key = max(first_key, first_seen(job, position + first_row / group) & -tiling.keys);
 
     Block block = {job,         tiling,    HeadShape(h), group,     static_cast<int>(blockIdx.y) / tiling.spans,
                    first_token, first_row, rows,         -INFINITY, 0,
                    {}};
-    int own_end = min(end_key, position + (first_row + thread_index() / block.row_lanes()) / group + 1);
+    int own_row = thread_index() / block.row_lanes(), own_position = position + (first_row + own_row) / group;
+    int own_first = first_seen(job, own_position), own_end = min(end_key, own_position + 1);
+    if (job.sinks && span == 0) {
+        block.largest = job.sinks[block.head_row(own_row) % h.heads];
+        block.total = thread_index() % block.row_lanes() == 0 ? 1 : 0;
+    }
 #pragma unroll
     for (auto &sum : block.sums) wmma::fill_fragment(sum, 0);
     if (first_key < end_key) block.load_queries();
     for (int key = first_key; key < end_key; key += tiling.keys) {
         CacheSlot slot = cache_slot(h, first_token, block.kv_head, key);
-        block.load_rows(slot.key, block.shape.key, end_key - key, tiling.keys_at, tiling.key_pitch);
+        block.load_rows<TYPE>(slot.key, block.shape.key, end_key - key, tiling.keys_at, tiling.key_pitch);
         if (!h.latent_dim)
-            block.load_rows(slot.value, block.shape.value, end_key - key, tiling.values_at, tiling.value_pitch);
+            block.load_rows<TYPE>(slot.value, block.shape.value, end_key - key, tiling.values_at, tiling.value_pitch);
         __syncthreads();
         block.score();
         __syncthreads();
-        block.soften(own_end - key);
+        block.soften(own_first - key, own_end - key);
         __syncthreads();
         block.add_values();
         __syncthreads();
@@ -247,8 +279,8 @@ __global__ void merge_spans(const __grid_constant__ gpu_attention job, const __g
     __shared__ float weights[MOST_SPANS], warp_peaks[WARP], warp_sums[WARP];
     await_earlier_kernels();
     int64_t row = blockIdx.x, width = HeadShape(job.heads).value;
-    int end = job.heads.step.position[row / job.heads.heads / job.run_tokens * job.run_tokens] + job.run_tokens;
-    int spans = (end - 1) / span_keys(tiling, end) + 1;
+    Spans keys(job, tiling, job.heads.step.position[row / job.heads.heads / job.run_tokens * job.run_tokens]);
+    int spans = (keys.end - keys.first - 1) / keys.length + 1;
     float log_sum = thread_index() < spans ? job.span_log_sums[row * tiling.spans + thread_index()] : -INFINITY;
     float weight = weights[thread_index()] = __expf(log_sum - over_block(log_sum, warp_peaks, -INFINITY, Maximum()));
     float total = over_block(weight, warp_sums, 0.0F, Sum());
@@ -274,7 +306,9 @@ Tiling choose_tiling(const gpu_queue &queue, const gpu_attention &job) {
 } // namespace
 
 void open_attend(gpu_queue *queue) {
-    gpu_note(queue, cudaFuncSetAttribute(attend, cudaFuncAttributeMaxDynamicSharedMemorySize, queue->shared_bytes));
+    for (int bytes = 0; bytes < 2; bytes++)
+        gpu_note(queue, cudaFuncSetAttribute(bytes ? attend<CACHE_Q8> : attend<CACHE_F16>,
+                                             cudaFuncAttributeMaxDynamicSharedMemorySize, queue->shared_bytes));
 }
 
 void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
@@ -284,8 +318,10 @@ void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
     int64_t rows = int64_t{job->runs} * job->run_tokens * h.heads;
     int64_t resident = int64_t{queue->multiprocessors} * (2 * tiling.bytes < queue->shared_bytes ? 2 : 1);
     int64_t filling = resident / (row_blocks * h.kv_heads * job->runs);
+    if (job->window) filling = min64(filling, ceil_div(job->window, tiling.keys) + 1);
     tiling.spans = static_cast<int>(max64(1, min64(min64(filling, MOST_SPANS), job->span_rows / rows)));
-    launch(queue, attend, dim3(row_blocks, h.kv_heads * tiling.spans, job->runs), THREADS, tiling.bytes, *job, tiling);
+    launch(queue, h.cache_type == CACHE_Q8 ? attend<CACHE_Q8> : attend<CACHE_F16>,
+           dim3(row_blocks, h.kv_heads * tiling.spans, job->runs), THREADS, tiling.bytes, *job, tiling);
     if (tiling.spans > 1)
         launch(queue, merge_spans, dim3(rows, ceil_div(HeadShape(h).value, MOST_SPANS)), MOST_SPANS, 0, *job, tiling);
 }

@@ -7,8 +7,9 @@
 #include <cuda_runtime_api.h>
 #include <stdbool.h>
 
+#include "kernels/cache_row.h"
 #include "kernels/cuda/types.h"
-#include "kernels/formats/format.h"
+#include "kernels/gating.h"
 #include "kernels/head_rows.h"
 #include "kernels/routing.h"
 
@@ -35,21 +36,24 @@ bool gpu_open_kernels(struct gpu_queue *queue, int card);
 /* A pass's tokens on the card; see struct step. */
 struct gpu_step {
     const uint64_t *ticket;
-    const int32_t *token, *position, *first_page, *output_row, *pages;
+    const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
     const float *turns;
 };
 
-/* Makes rows ready for a product: norm(values), or silu(values) * ups. Row r is head r % heads of token r / heads. */
+/* Makes rows ready for a product: norm(values), or values and ups through the gating. Row r is head r % heads of token
+ * r / heads. */
 struct gpu_preparation {
     struct head_rows from;
-    const float *ups;  /* optional, laid out as `from` */
-    const float *norm; /* optional */
+    const float *ups; /* optional, laid out as `from` */
+    struct gating gating;
+    const float *row_gates; /* optional, with `ups`: each row is multiplied by the sigmoid of its own */
+    const float *norm;      /* optional */
     float epsilon;
     int rows, heads, cols;
     const int32_t *row_limit; /* optional: rows from this one on are passed over */
     bool few;
-    struct gpu_inputs to;
-    float *copy; /* optional: the rows as floats */
+    struct gpu_inputs to; /* with `few`, it may be all NULL */
+    float *copy;          /* optional: the rows as floats */
     int64_t copy_stride;
 };
 
@@ -70,7 +74,7 @@ struct gpu_target {
     int64_t panel_bytes;
     enum weight_type type;
     int rows;
-    const float *bias; /* optional */
+    const float *bias; /* optional; of several heads, only the first has it */
     float *out;
     int64_t stride;
 };
@@ -88,8 +92,9 @@ struct gpu_product {
     int heads;
     int64_t head_bytes, head_stride;
 
-    /* With choices.experts, target i's panels are an expert's matrices[first_matrix + i]. An output row is a pair for
-     * few tokens, and a row of `groups` for many. Gate and up read their token's input, and down its own row's. */
+    /* With choices.experts, target i's panels are an expert's weights[first_matrix + i], with their bias. An output row
+     * is a pair for few tokens, and a row of `groups` for many. Gate and up read their token's input, and down its own
+     * row's. */
     struct gpu_choices choices;
     int first_matrix;
     struct gpu_groups groups;
@@ -112,7 +117,8 @@ void gpu_combine(struct gpu_queue *queue, const struct gpu_choices *choices, con
 /* One layer's heads and cache. For MLA, `latent_dim` is not 0, and there is one KV head. */
 struct gpu_heads {
     int heads, kv_heads, key_dim, value_dim, latent_dim, rope_dims;
-    uint16_t *cache;
+    enum cache_type cache_type;
+    uint8_t *cache;
     struct gpu_step step; /* from the first token of the job on, but for `pages` */
     float *query;         /* [tokens][heads][key_dim] */
 };
@@ -137,6 +143,8 @@ struct gpu_attention {
     float *out; /* [tokens][heads][value_dim]; for MLA [latent_dim], which holds the absorbed queries at first */
     int64_t span_rows;
     float *span_outputs, *span_log_sums;
+    int window;         /* if not 0, a token sees only so many keys */
+    const float *sinks; /* optional: each head has one more score, whose value is zero */
 };
 
 void gpu_attend(struct gpu_queue *queue, const struct gpu_attention *job);

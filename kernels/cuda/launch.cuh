@@ -119,6 +119,11 @@ DEVICE_FUNCTION float half_value(uint32_t bits) {
     return __half2float(__ushort_as_half(static_cast<unsigned short>(bits)));
 }
 
+/* An integer conversion would run at an eighth of this rate. */
+DEVICE_FUNCTION float byte_value(uint32_t word, int byte) {
+    return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - 0x1p23F;
+}
+
 /* The pair's expert, or -1 if it is not in the round. */
 DEVICE_FUNCTION int expert_of(const gpu_choices &choices, int token, int place) {
     int expert = choices.chosen[token * choices.stride + place];

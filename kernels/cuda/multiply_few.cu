@@ -10,6 +10,7 @@ constexpr int WARPS = 8, ROWS = 4, LINE_LANES = PANEL_HEIGHT / ROWS, WARP_UNITS 
 template <int TOKENS>
 struct PanelSums {
     const gpu_product &product;
+    weight_type type;
     const uint8_t *panel; /* null past the matrix's end */
     int first_unit, unit_stride;
     int first_token, tokens, head; /* of the inputs */
@@ -46,7 +47,7 @@ struct PanelSums {
                 for (int step = part * PART_STEPS; step < (part + 1) * PART_STEPS; step++)
                     dot = __dp4a(static_cast<int>(unit.levels(g, step, r)), levels[step], dot);
                 sums[t][r] += unit.scale(g, part, r) * (scale.x * static_cast<float>(dot));
-                if (!Unit::SIGNED) sums[t][r] -= unit.offset(g, part, r) * input_sum;
+                if (Unit::OFFSETS) sums[t][r] -= unit.offset(g, part, r) * input_sum;
             }
         }
     }
@@ -71,11 +72,12 @@ struct PanelSums {
     DEVICE_FUNCTION void run() {
         int units = product.cols / Unit::VALUES, row = thread_index() % LINE_LANES * ROWS;
         Unit unit;
-        if (panel && first_unit < units) unit.load(panel, first_unit, row);
+        if (!Unit::UNPACKS && panel && first_unit < units) unit.load(type, panel, first_unit, row);
         await_earlier_kernels();
         for (int index = first_unit; panel && index < units; index += unit_stride) {
+            if (Unit::UNPACKS) unit.load(type, panel, index, row);
             add_unit(unit, index);
-            if (index + unit_stride < units) unit.load(panel, index + unit_stride, row);
+            if (!Unit::UNPACKS && index + unit_stride < units) unit.load(type, panel, index + unit_stride, row);
         }
     }
 };
@@ -91,7 +93,7 @@ DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
 }
 
 /* The grid is rows by (heads or pairs) by tokens. */
-template <int TOKENS>
+template <int TOKENS, bool OWN>
 __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     multiply_few(const __grid_constant__ gpu_product product, int sharing_log) {
     __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
@@ -102,6 +104,7 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
 
     int first_token = static_cast<int>(blockIdx.z) * TOKENS;
     PanelSums<TOKENS> work = {product,
+                              target.type,
                               nullptr,
                               (warp & (sharing - 1)) * WARP_UNITS + lane / LINE_LANES,
                               sharing * WARP_UNITS,
@@ -110,15 +113,17 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
                               batch,
                               {}};
     const uint8_t *panels = nullptr;
+    const float *bias = batch ? nullptr : target.bias;
     float *out = target.out;
     if (product.choices.experts) {
         await_earlier_kernels();
         int token = batch / product.choices.top_k,
             expert = expert_of(product.choices, token, batch % product.choices.top_k);
         if (expert < 0) return;
-        panels =
-            static_cast<const uint8_t *>(product.choices.experts[expert].matrices[product.first_matrix + rows.target]);
-        work.first_token = product.first_matrix ? batch : token;
+        const void *const *weights = product.choices.experts[expert].weights + product.first_matrix + rows.target;
+        panels = static_cast<const uint8_t *>(weights[0]);
+        bias = static_cast<const float *>(weights[GPU_MATRICES]);
+        work.first_token = product.first_matrix == GPU_DOWN ? batch : token;
         work.head = 0;
         out += batch * target.stride;
     } else {
@@ -127,7 +132,7 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     }
     int panel = rows.first / PANEL_HEIGHT + (warp >> sharing_log);
     if (panel * PANEL_HEIGHT < target.rows) work.panel = panels + panel * target.panel_bytes;
-    with_unit<ROWS>(target.type, work);
+    with_unit<ROWS, OWN>(target.type, work);
 
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) {
@@ -138,18 +143,18 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     int within = thread_index(), row = rows.first + within;
     if (within >= height || row >= target.rows) return;
     for (int t = 0; t < work.tokens; t++, out += target.stride) {
-        float sum = target.bias ? target.bias[row] : 0;
+        float sum = bias ? bias[row] : 0;
         for (int w = 0; w < sharing; w++)
             sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
         out[row] = (product.add ? out[row] : 0) + product.scale * sum;
     }
 }
-} // namespace
 
-void gpu_multiply_few(gpu_queue *queue, const gpu_product *product) {
+template <bool OWN>
+void launch_few(gpu_queue *queue, const gpu_product *product) {
     constexpr int MOST_TOKENS = 4, BUSY_WARPS = 32;
     weight_type type = product->target[0].type;
-    int units = product->cols / (layout_is_float(type) ? PIECE : layout_is_wide(type) ? 64 : GROUP_VALUES);
+    int units = product->cols / (layout_is_float(type) ? PIECE : OWN && layout_is_wide(type) ? 64 : GROUP_VALUES);
     int batches = product->choices.experts ? product->choices.tokens * product->choices.top_k : product->heads;
     int64_t token_blocks = ceil_div(product->tokens, MOST_TOKENS);
     int64_t panels = target_blocks(*product, PANEL_HEIGHT) * batches * token_blocks;
@@ -159,6 +164,13 @@ void gpu_multiply_few(gpu_queue *queue, const gpu_product *product) {
         sharing_log++;
     int64_t warps = max64(1 << sharing_log, 4);
     dim3 grid(target_blocks(*product, static_cast<int>(warps >> sharing_log) * PANEL_HEIGHT), batches, token_blocks);
-    launch(queue, product->tokens == 1 ? multiply_few<1> : multiply_few<MOST_TOKENS>, grid, warps * WARP, 0, *product,
-           sharing_log);
+    launch(queue, product->tokens == 1 ? multiply_few<1, OWN> : multiply_few<MOST_TOKENS, OWN>, grid, warps * WARP, 0,
+           *product, sharing_log);
+}
+} // namespace
+
+void gpu_multiply_few(gpu_queue *queue, const gpu_product *product) {
+    for_each_variant(*product, [&](const gpu_product &part, bool own) {
+        (own ? launch_few<true> : launch_few<false>)(queue, &part);
+    });
 }

@@ -29,6 +29,7 @@ struct Shared {
 struct Tile {
     const gpu_product &product;
     Shared &shared;
+    weight_type type;
     const uint8_t *panel; /* of this thread's row; null past the matrix's end */
     int tokens;
     wmma::fragment<wmma::accumulator, SIDE, SIDE, SIDE, float> sums[2][2];
@@ -56,7 +57,7 @@ struct Tile {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             if (has_unit<Unit>(col, i))
-                units[i].load(panel, col / Unit::VALUES + own_unit(i), thread_index() % PANEL_HEIGHT);
+                units[i].load(type, panel, col / Unit::VALUES + own_unit(i), thread_index() % PANEL_HEIGHT);
     }
 
     template <typename Unit, int COUNT>
@@ -116,7 +117,8 @@ struct Tile {
     template <typename Unit>
     DEVICE_FUNCTION void run() {
         Unit units[DEPTH / Unit::VALUES / 2];
-        constexpr bool AHEAD = sizeof units <= 128; /* larger ones would not stay in registers beside the sums */
+        /* Larger ones would not stay in registers beside the sums. */
+        constexpr bool AHEAD = sizeof units <= 128 && !Unit::UNPACKS;
         uint4 pieces[INPUT_PIECES];
         if (AHEAD) load_weights(units, 0);
         load_inputs(pieces, 0);
@@ -132,14 +134,14 @@ struct Tile {
         }
     }
 
-    DEVICE_FUNCTION void store(const gpu_target &target, int row, float *out) {
+    DEVICE_FUNCTION void store(const gpu_target &target, const float *biases, int row, float *out) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             wmma::store_matrix_sync(&shared.sums[first_token() + i / 2 * SIDE][first_row() + i % 2 * SIDE],
                                     sums[i / 2][i % 2], SUM_PITCH, wmma::mem_row_major);
         __syncthreads();
         if (row >= target.rows) return;
-        float bias = target.bias ? target.bias[row] : 0;
+        float bias = biases ? biases[row] : 0;
 #pragma unroll 4
         for (int t = thread_index() / HEIGHT; t < tokens; t += THREADS / HEIGHT) {
             float sum = shared.sums[t][thread_index() % HEIGHT] * product.inputs.factors[shared.input_row[t]] + bias;
@@ -150,6 +152,7 @@ struct Tile {
 };
 
 /* The grid is rows by tiles of tokens by heads. */
+template <bool OWN>
 __global__ void __launch_bounds__(THREADS, 2) multiply_many(const __grid_constant__ gpu_product product) {
     await_earlier_kernels();
     TargetRows rows = find_target(product, static_cast<int>(blockIdx.x), HEIGHT);
@@ -157,16 +160,20 @@ __global__ void __launch_bounds__(THREADS, 2) multiply_many(const __grid_constan
     int index = static_cast<int>(blockIdx.y), head = static_cast<int>(blockIdx.z);
     gpu_tile tokens = {0, index * TOKENS, min(TOKENS, product.tokens - index * TOKENS)};
     const void *panels = target.panels;
+    const float *bias = head ? nullptr : target.bias;
     if (product.choices.experts) {
         if (index >= product.groups.totals[1]) return;
         tokens = product.groups.tiles[index];
-        panels = product.choices.experts[tokens.expert].matrices[product.first_matrix + rows.target];
+        const void *const *weights =
+            product.choices.experts[tokens.expert].weights + product.first_matrix + rows.target;
+        panels = weights[0];
+        bias = static_cast<const float *>(weights[GPU_MATRICES]);
     }
 
-    Tile tile = {product, as<Shared>(dynamic_shared), nullptr, tokens.rows, {}};
+    Tile tile = {product, as<Shared>(dynamic_shared), target.type, nullptr, tokens.rows, {}};
     if (thread_index() < tokens.rows) {
         int own = tokens.first_row + thread_index();
-        bool gathers = product.choices.experts && !product.first_matrix;
+        bool gathers = product.choices.experts && product.first_matrix != GPU_DOWN;
         tile.shared.input_row[thread_index()] = gathers ? product.groups.token_of[own] : own * product.heads + head;
     }
     __syncthreads();
@@ -176,17 +183,21 @@ __global__ void __launch_bounds__(THREADS, 2) multiply_many(const __grid_constan
             static_cast<const uint8_t *>(panels) + head * product.head_bytes + row / PANEL_HEIGHT * target.panel_bytes;
 #pragma unroll
     for (int i = 0; i < 4; i++) wmma::fill_fragment(tile.sums[i / 2][i % 2], 0);
-    with_unit<1>(target.type, tile);
-    tile.store(target, row, target.out + tokens.first_row * target.stride + head * product.head_stride);
+    with_unit<1, OWN>(target.type, tile);
+    tile.store(target, bias, row, target.out + tokens.first_row * target.stride + head * product.head_stride);
 }
 } // namespace
 
 void open_multiply_many(gpu_queue *queue) {
-    gpu_note(queue, cudaFuncSetAttribute(multiply_many, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+    for (int own = 0; own < 2; own++)
+        gpu_note(queue, cudaFuncSetAttribute(own ? multiply_many<true> : multiply_many<false>,
+                                             cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
 }
 
 void gpu_multiply_many(gpu_queue *queue, const gpu_product *product) {
     int64_t tiles = product->choices.experts ? product->most_tiles : ceil_div(product->tokens, TOKENS);
-    launch(queue, multiply_many, dim3(target_blocks(*product, HEIGHT), tiles, product->heads), THREADS, sizeof(Shared),
-           *product);
+    for_each_variant(*product, [&](const gpu_product &part, bool own) {
+        launch(queue, own ? multiply_many<true> : multiply_many<false>,
+               dim3(target_blocks(part, HEIGHT), tiles, part.heads), THREADS, sizeof(Shared), part);
+    });
 }

@@ -1,5 +1,4 @@
-/* Rows of activations on their way into a product: the norm or SwiGLU, and then int8 or scaled FP16. A block is a row.
- */
+/* Activations on their way into a product: the norm or the gating, then int8 or scaled FP16. A block is a row. */
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -10,16 +9,21 @@ constexpr float HALF_PEAK = 16384.0F, NEGLIGIBLE = 1e-30F;
 struct Row {
     const gpu_preparation &job;
     int64_t start;
+    float share;
 
-    static DEVICE_FUNCTION float silu(float x) {
-        return x / (1 + __expf(-x));
+    /* NaN passes the limits. */
+    DEVICE_FUNCTION float gated(float gate, float up) const {
+        float limit = job.gating.limit;
+        gate = gate > limit ? limit : gate;
+        up = up > limit ? limit : up < -limit ? -limit : up;
+        return gate / (1 + __expf(-job.gating.sharpness * gate)) * (up + job.gating.shift);
     }
 
     DEVICE_FUNCTION float4 source(int col) const {
         float4 v = as<const float4>(job.from.values + start + col);
         if (!job.ups) return v;
         float4 up = as<const float4>(job.ups + start + col);
-        return make_float4(silu(v.x) * up.x, silu(v.y) * up.y, silu(v.z) * up.z, silu(v.w) * up.w);
+        return make_float4(gated(v.x, up.x), gated(v.y, up.y), gated(v.z, up.z), gated(v.w, up.w)) * share;
     }
 
     DEVICE_FUNCTION float4 weighted(float4 v, int col) const {
@@ -55,7 +59,8 @@ __global__ void __launch_bounds__(1024) prepare(const __grid_constant__ gpu_prep
     await_earlier_kernels();
     int index = static_cast<int>(blockIdx.x), first = 4 * thread_index(), stride = 4 * block_threads();
     if (job.row_limit && index >= *job.row_limit) return;
-    Row row = {job, index / job.heads * job.from.token_stride + index % job.heads * job.from.head_stride};
+    Row row = {job, index / job.heads * job.from.token_stride + index % job.heads * job.from.head_stride,
+               job.row_gates ? 1 / (1 + __expf(-job.row_gates[index])) : 1};
 
     float squares = 0, factor = 1, inverse = 0;
     unsigned peak = 0;
@@ -76,12 +81,11 @@ __global__ void __launch_bounds__(1024) prepare(const __grid_constant__ gpu_prep
         bool inside = col < job.cols;
         float4 v = inside ? row.weighted(row.source(col) * factor, col) : make_float4(0, 0, 0, 0);
         int64_t at = int64_t{index} * job.cols + col;
-        if (job.few && job.cols % GROUP == 0) store_levels(job.to, at, v, inside);
+        if (job.few && job.to.levels && job.cols % GROUP == 0) store_levels(job.to, at, v, inside);
         if (!inside) continue;
         if (job.copy) as<float4>(job.copy + index * job.copy_stride + col) = v;
-        if (job.few)
-            as<float4>(job.to.floats + at) = v;
-        else
+        if (job.few && job.to.floats) as<float4>(job.to.floats + at) = v;
+        if (!job.few)
             as<uint2>(job.to.halves + at) =
                 make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
     }

@@ -5,6 +5,7 @@ namespace {
 constexpr int THREADS = 128;
 
 struct Embedding {
+    weight_type type;
     const uint8_t *panel;
     int row, cols;
     float scale, *out;
@@ -13,7 +14,7 @@ struct Embedding {
     DEVICE_FUNCTION void run() const {
         for (int index = thread_index(); index < cols / Unit::VALUES; index += THREADS) {
             Unit unit;
-            unit.load(panel, index, row);
+            unit.load(type, panel, index, row);
 #pragma unroll
             for (int piece = 0; piece < Unit::VALUES / PIECE; piece++) {
                 float v[PIECE], *to = out + piece_column<Unit>(index, piece);
@@ -25,12 +26,17 @@ struct Embedding {
     }
 };
 
+template <bool OWN>
 __global__ void embed(gpu_target target, int cols, const int32_t *tokens, float scale) {
     await_earlier_kernels();
     int token = tokens[blockIdx.x];
-    Embedding work = {static_cast<const uint8_t *>(target.panels) + token / PANEL_HEIGHT * target.panel_bytes,
-                      token % PANEL_HEIGHT, cols, scale, target.out + blockIdx.x * target.stride};
-    with_unit<1>(target.type, work);
+    Embedding work = {target.type,
+                      static_cast<const uint8_t *>(target.panels) + token / PANEL_HEIGHT * target.panel_bytes,
+                      token % PANEL_HEIGHT,
+                      cols,
+                      scale,
+                      target.out + blockIdx.x * target.stride};
+    with_unit<1, OWN>(target.type, work);
 }
 
 /* A thread takes one column through all rows in turn, since a row may replace one that has just been moved. */
@@ -42,7 +48,8 @@ __global__ void keep_rows(float *values, int64_t width, const int32_t *rows, int
 } // namespace
 
 void gpu_embed(gpu_queue *queue, const gpu_target *target, int cols, const int32_t *token, int tokens, float scale) {
-    launch(queue, embed, dim3(tokens), THREADS, 0, *target, cols, token, scale);
+    launch(queue, has_own_unit(target->type) ? embed<true> : embed<false>, dim3(tokens), THREADS, 0, *target, cols,
+           token, scale);
 }
 
 void gpu_keep_rows(gpu_queue *queue, float *values, int width, const int32_t *rows, int count) {

@@ -25,9 +25,11 @@ struct gpu_inputs {
     float *factors;
 };
 
-/* An expert's matrices. It is computed in the round of this number; in none if that is negative. */
+enum { GPU_GATE, GPU_UP, GPU_DOWN, GPU_MATRICES };
+
+/* An expert's weights. It is computed in the round of this number; in none if that is negative. */
 struct gpu_expert {
-    const void *matrices[3]; /* gate, up, down */
+    const void *weights[2 * GPU_MATRICES]; /* the matrices, and then their biases or NULL */
     int32_t round;
 };
 

@@ -1,66 +1,18 @@
 /* Reading panels on a card. A thread takes one unit of columns for ROWS rows, 1 or 4, into registers.
  *
  * A quantised unit is GROUPS groups of 32 weights, in PARTS parts each. A weight is its part's scale times its level,
- * less its part's offset. layout.h gives the lines. */
+ * less its part's offset. A unit that UNPACKS waits for its loads at once, so nothing is gained by loading it early. */
 #pragma once
 
-#include "kernels/cuda/launch.cuh"
-#include "kernels/formats/layout.h"
-
-constexpr int PANEL_HEIGHT = 16, PIECE = 8;
-constexpr uint32_t NIBBLES = 0x0F0F0F0F, LOWEST_BITS = 0x01010101;
-
-template <int ROWS>
-struct Line {
-    uint32_t word[ROWS];
-
-    DEVICE_FUNCTION void load(const uint8_t *lines, int64_t line, int64_t row) {
-        const uint8_t *at = lines + line * LINE_BYTES + 4 * row;
-        if constexpr (ROWS == 1) {
-            word[0] = __ldg(reinterpret_cast<const uint32_t *>(at));
-        } else {
-            uint4 words = __ldg(reinterpret_cast<const uint4 *>(at));
-            word[0] = words.x, word[1] = words.y, word[2] = words.z, word[3] = words.w;
-        }
-    }
-};
-
-template <int ROWS, int COUNT>
-DEVICE_FUNCTION void load_lines(Line<ROWS> (&to)[COUNT], const uint8_t *lines, int first, int row) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) to[i].load(lines, first + i, row);
-}
-
-template <int ROWS>
-struct HalfLine {
-    uint32_t pair[(ROWS + 1) / 2];
-
-    DEVICE_FUNCTION void load(const uint8_t *lines, int64_t half_line, int64_t row) {
-        const uint8_t *at = lines + half_line * (LINE_BYTES / 2) + 2 * row;
-        if constexpr (ROWS == 1) {
-            pair[0] = __ldg(reinterpret_cast<const uint16_t *>(at));
-        } else {
-            uint2 pairs = __ldg(reinterpret_cast<const uint2 *>(at));
-            pair[0] = pairs.x, pair[1] = pairs.y;
-        }
-    }
-
-    DEVICE_FUNCTION float value(int r) const {
-        return half_value(pair[r / 2] >> r % 2 * 16);
-    }
-};
-
-/* An integer conversion would run at an eighth of this rate. */
-DEVICE_FUNCTION float byte_value(uint32_t word, int byte) {
-    return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - 0x1p23F;
-}
+#include "kernels/cuda/general_units.cuh"
 
 template <weight_type TYPE, int ROWS>
 struct FloatUnit {
     static constexpr int VALUES = PIECE, GROUPS = 0;
+    static constexpr bool UNPACKS = false;
     Line<ROWS> lines[TYPE == TYPE_F32 ? PIECE : PIECE / 2];
 
-    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
         load_lines(lines, panel + unit * layout_panel_bytes(TYPE, PIECE), 0, row);
     }
 
@@ -73,9 +25,10 @@ struct FloatUnit {
 template <int ROWS>
 struct HalfUnit {
     static constexpr int VALUES = PIECE, GROUPS = 0;
+    static constexpr bool UNPACKS = false;
     HalfLine<ROWS> lines[PIECE];
 
-    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
 #pragma unroll
         for (int k = 0; k < PIECE; k++) lines[k].load(panel, unit * PIECE + k, row);
     }
@@ -89,11 +42,11 @@ struct HalfUnit {
 template <weight_type TYPE, int ROWS>
 struct NarrowUnit {
     static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 1, WORDS = layout_words(TYPE);
-    static constexpr bool SIGNED = TYPE == TYPE_Q8_0;
+    static constexpr bool SIGNED = TYPE == TYPE_Q8_0, OFFSETS = !SIGNED, UNPACKS = false;
     Line<ROWS> lines[WORDS];
     HalfLine<ROWS> scales;
 
-    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
         const uint8_t *block = panel + unit * layout_block_bytes(TYPE);
         load_lines(lines, block, 0, row);
         scales.load(block, int64_t{2} * WORDS, row);
@@ -125,11 +78,11 @@ struct NarrowUnit {
 template <weight_type TYPE, int ROWS>
 struct MinimumUnit {
     static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 1;
-    static constexpr bool SIGNED = false, FIFTHS = TYPE == TYPE_Q5_K;
+    static constexpr bool SIGNED = false, OFFSETS = true, UNPACKS = false, FIFTHS = TYPE == TYPE_Q5_K;
     Line<ROWS> head[4], nibbles[GROUP_STEPS], fifths[FIFTHS ? GROUP_STEPS : 1];
     int pair;
 
-    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
         const uint8_t *block = panel + unit / 4 * layout_block_bytes(TYPE);
         pair = unit % 4;
         load_lines(head, block, 0, row);
@@ -168,12 +121,12 @@ struct MinimumUnit {
 template <int ROWS>
 struct SixBitUnit {
     static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 2;
-    static constexpr bool SIGNED = false;
+    static constexpr bool SIGNED = false, OFFSETS = true, UNPACKS = false;
     Line<ROWS> nibbles[GROUP_STEPS], tops[GROUP_STEPS], scales[2];
     HalfLine<ROWS> factors;
     int odd;
 
-    DEVICE_FUNCTION void load(const uint8_t *panel, int unit, int row) {
+    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
         const uint8_t *block = panel + unit / 4 * layout_block_bytes(TYPE_Q6_K);
         odd = unit % 2;
         load_lines(nibbles, block, unit % 4 * GROUP_STEPS, row);
@@ -225,9 +178,8 @@ DEVICE_FUNCTION void decode_piece(const Unit &unit, int piece, float (&values)[P
     }
 }
 
-/* Calls work.run<Unit>() for the type's unit. */
 template <int ROWS, typename Work>
-DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
+DEVICE_FUNCTION void with_own_unit(weight_type type, Work &work) {
     switch (type) {
     case TYPE_F32:
         return work.template run<FloatUnit<TYPE_F32, ROWS>>();
@@ -247,8 +199,32 @@ DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
         return work.template run<MinimumUnit<TYPE_Q5_K, ROWS>>();
     case TYPE_Q6_K:
         return work.template run<SixBitUnit<ROWS>>();
-    case TYPE_ID_LIMIT:
+    default:
         return;
+    }
+}
+
+/* Calls work.run<Unit>() for the type's unit. OWN is has_own_unit(type). */
+template <int ROWS, bool OWN, typename Work>
+DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
+    if constexpr (OWN)
+        with_own_unit<ROWS>(type, work);
+    else if (layout_is_fp8(type))
+        work.template run<Fp8Unit<ROWS>>();
+    else
+        work.template run<UnpackedUnit<ROWS>>();
+}
+
+/* Calls function(part, own) for each run of targets that one variant of a kernel serves. */
+template <typename Function>
+void for_each_variant(const gpu_product &product, Function function) {
+    for (int first = 0; first < product.targets;) {
+        gpu_product part = product;
+        bool own = has_own_unit(product.target[first].type);
+        part.first_matrix += first;
+        for (part.targets = 0; first < product.targets && has_own_unit(product.target[first].type) == own; first++)
+            part.target[part.targets++] = product.target[first];
+        function(part, own);
     }
 }
 

@@ -3,23 +3,51 @@
 
 #include <stdint.h>
 
-/* The values are GGUF's type ids. */
+/* Below TYPE_FIRST_OWN, the values are GGUF's type ids. */
 enum weight_type {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
     TYPE_Q4_0 = 2,
+    TYPE_Q4_1 = 3,
     TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
     TYPE_Q8_0 = 8,
+    TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ2_XXS = 16,
+    TYPE_IQ2_XS = 17,
+    TYPE_IQ3_XXS = 18,
+    TYPE_IQ1_S = 19,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ2_S = 22,
+    TYPE_IQ4_XS = 23,
+    TYPE_IQ1_M = 29,
     TYPE_BF16 = 30,
+    TYPE_MXFP4 = 39,
+
+    /* Safetensors keeps these types' scales in a tensor apart. The loader joins the two into blocks. */
+    TYPE_FIRST_OWN = 80,
+    TYPE_INT4 = TYPE_FIRST_OWN, /* Q4_0, but with a BF16 scale */
+    TYPE_FP8,                   /* struct fp8_block, whose scales are the same in all 16 rows of a panel */
+    TYPE_FP8_ROWS,              /* struct fp8_block, whose four scales are the same */
     TYPE_ID_LIMIT
+};
+
+enum { FP8_BLOCK = 128, FP8_GROUP = 32 };
+
+/* A row's last block may be partly used. */
+struct fp8_block {
+    uint8_t values[FP8_BLOCK]; /* E4M3 */
+    float scales[FP8_BLOCK / FP8_GROUP];
 };
 
 struct format {
     const char *name;
-    int block_values; /* 1 for the float types */
+    int block_values; /* 1 for the plain floats */
     int block_bytes;
     void (*decode)(const void *blocks, float *values, int64_t count);
     void (*encode)(const float *values, void *blocks, int64_t count); /* NULL where there is no encoder */
@@ -28,8 +56,7 @@ struct format {
 /* NULL for an id that has no kernels. */
 const struct format *format_of(uint32_t type);
 
-/* `cols` is a whole number of blocks. */
 static inline int64_t format_row_bytes(enum weight_type type, int64_t cols) {
     const struct format *format = format_of(type);
-    return cols / format->block_values * format->block_bytes;
+    return (cols + format->block_values - 1) / format->block_values * format->block_bytes;
 }

@@ -1,4 +1,4 @@
-/* The two 16-bit floats, in portable C. Narrowing rounds to nearest, ties to even. */
+/* The floats of 16 and 8 bits, in portable C. Narrowing rounds to nearest, ties to even. */
 #pragma once
 
 #include <math.h>
@@ -44,4 +44,16 @@ static inline uint16_t float_to_bfloat(float value) {
     uint32_t bits = float_bits(value);
     if (isnan(value)) return (uint16_t)(bits >> 16 | 0x40);
     return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+/* An E4M3's bits, moved to a half's places, give this fraction of its value. Its NaN is not kept. */
+#define E4M3_AS_HALF 0x1p-8F
+
+static inline float e4m3_to_float(uint8_t bits) {
+    return half_to_float((uint16_t)((bits & 0x80) << 8 | (bits & 0x7F) << 7)) / E4M3_AS_HALF;
+}
+
+/* A power of two. The least, 2^-127, becomes 0, and NaN infinity. */
+static inline float e8m0_to_float(uint8_t bits) {
+    return float_from_bits((uint32_t)bits << 23);
 }

@@ -1,21 +1,16 @@
 /* The lines of one block of a panel, for each type. C and CUDA kernels share this.
  *
- * A block is `words` lines of 16 x 32 bits, then, if `half`, 16 x 16 bits. Four consecutive inputs are a step, and
- * eight steps a group. A word of weights holds one step in its four bytes, or one in each field of them.
+ * A block is `words` lines of 16 x 32 bits, and then a tail of 16 x `tail` bytes. Four consecutive inputs are a step,
+ * and eight steps a group. A word of weights holds one step in its four bytes, or one in each field of them.
  *
- *   type  lines                                                                                  half
- *   F32   0: one value
- *   F16                                                                                          one value
- *   BF16  0: two values
- *   Q4_0  0-3: steps 0-3 in the low nibbles, 4-7 in the high                                     scale
- *   Q5_0  0: bit s of each byte is step s's fifth bit; 1-4: as Q4_0                              scale
- *   Q8_0  0-7: a step each, signed                                                               scale
- *   Q4_K  0: the halves for scales and minimums; 1-3: the 6-bit scales and minimums;
- *         4-35: eight lines hold an even group in the low nibbles and the next in the high
- *   Q5_K  0-3: as Q4_K; 4-11: bit g of each byte is group g's fifth bit; 12-43: as Q4_K's 4-35
- *   Q6_K  0-31: 16 lines hold two groups in the low nibbles and the next two in the high;        scale
- *         32-47: eight lines hold four groups' top bit pairs; 48-51: 16 signed scales
- */
+ * The lines of a quantised type are the words of its block in the file, in order; the tail is the scale that is left
+ * over. fields.h reads them. There are two changes, which the kernels would otherwise make at each read:
+ * - In a word with a bit for each weight of a group (fifth bits, signs), bit s of each byte is step s's.
+ * - Where a file has 7 signs for 8 weights, the eighth's place holds a bit of the group's scale, or in IQ2_XS the
+ *   ninth bit of the index. A group of IQ2_XS is then a word of indices and a word of signs, as in IQ2_XXS.
+ *
+ * A word of F32 is one column, and of BF16 two. F16's tail is one. In FP8, half a line is two columns; the tail has the
+ * scales of the four groups, and in FP8_ROWS those of the 16 rows. */
 #pragma once
 
 #include <stdbool.h>
@@ -30,68 +25,103 @@
 #define LAYOUT_FUNCTION static inline __attribute__((always_inline))
 #endif
 
-enum { LINE_BYTES = 64, GROUP_VALUES = 32, GROUP_STEPS = 8 };
+enum { LINE_BYTES = 64, GROUP_VALUES = 32, GROUP_STEPS = 8, WIDE_VALUES = 256 };
 
+/* A quantised weight is its part's scale times (level - centre), with an offset of its own where the centre is 0.
+ * Levels lie from 0 to `top`. A narrow block is one part; the parts of a wide one have integer scales. */
+#define LAYOUTS(X)                                                                                                     \
+    /* type, values, words, tail, parts, centre, top */                                                                \
+    X(F32, 1, 1, 0, 0, 0, 0)                                                                                           \
+    X(F16, 1, 0, 2, 0, 0, 0)                                                                                           \
+    X(BF16, 2, 1, 0, 0, 0, 0)                                                                                          \
+    X(FP8, 128, 32, 1, 0, 0, 0)                                                                                        \
+    X(FP8_ROWS, 128, 32, 4, 0, 0, 0)                                                                                   \
+    NARROW_LAYOUTS(X)                                                                                                  \
+    WIDE_LAYOUTS(X)                                                                                                    \
+    CODEBOOK_LAYOUTS(X)
+
+#define NARROW_LAYOUTS(X)                                                                                              \
+    X(Q4_0, 32, 4, 2, 1, 8, 15)                                                                                        \
+    X(INT4, 32, 4, 2, 1, 8, 15)                                                                                        \
+    X(Q4_1, 32, 5, 0, 1, 0, 15)                                                                                        \
+    X(Q5_0, 32, 5, 2, 1, 16, 31)                                                                                       \
+    X(Q5_1, 32, 6, 0, 1, 0, 31)                                                                                        \
+    X(MXFP4, 32, 4, 1, 1, 12, 24)                                                                                      \
+    X(IQ4_NL, 32, 4, 2, 1, 128, 255)                                                                                   \
+    X(Q8_0, 32, 8, 2, 1, 128, 255)
+
+#define WIDE_LAYOUTS(X)                                                                                                \
+    X(Q2_K, 256, 21, 0, 16, 0, 3)                                                                                      \
+    X(Q3_K, 256, 27, 2, 16, 4, 7)                                                                                      \
+    X(Q4_K, 256, 36, 0, 8, 0, 15)                                                                                      \
+    X(Q5_K, 256, 44, 0, 8, 0, 31)                                                                                      \
+    X(Q6_K, 256, 52, 2, 16, 32, 63)                                                                                    \
+    X(IQ4_XS, 256, 34, 0, 8, 128, 255)
+
+#define CODEBOOK_LAYOUTS(X)                                                                                            \
+    X(IQ1_S, 256, 12, 2, 16, 9, 18)                                                                                    \
+    X(IQ1_M, 256, 14, 0, 16, 9, 18)                                                                                    \
+    X(IQ2_XXS, 256, 16, 2, 16, 43, 86)                                                                                 \
+    X(IQ2_XS, 256, 18, 2, 16, 43, 86)                                                                                  \
+    X(IQ2_S, 256, 20, 2, 16, 43, 86)                                                                                   \
+    X(IQ3_XXS, 256, 24, 2, 16, 31, 62)                                                                                 \
+    X(IQ3_S, 256, 27, 2, 16, 15, 30)
+
+struct layout {
+    int values, words, tail, parts, centre, top;
+};
+
+#ifdef __cplusplus
+LAYOUT_FUNCTION layout layout_of(weight_type type) {
+#define LAYOUT_CASE(name, ...)                                                                                         \
+    case TYPE_##name:                                                                                                  \
+        return {__VA_ARGS__};
+    switch (type) {
+        LAYOUTS(LAYOUT_CASE)
+    default:
+        return {};
+    }
+}
+#else
+#define LAYOUT_ROW(name, ...) [TYPE_##name] = {__VA_ARGS__},
+static const struct layout layouts[TYPE_ID_LIMIT] = {LAYOUTS(LAYOUT_ROW)};
+#define layout_of(type) layouts[type]
+#endif
+
+/* Whether it is multiplied in floating point. */
 LAYOUT_FUNCTION bool layout_is_float(enum weight_type type) {
-    return type == TYPE_F32 || type == TYPE_F16 || type == TYPE_BF16;
+    return layout_of(type).parts == 0;
 }
 
-/* Whether a block is 256 inputs with integer scales for its groups. */
+LAYOUT_FUNCTION bool layout_is_fp8(enum weight_type type) {
+    return type == TYPE_FP8 || type == TYPE_FP8_ROWS;
+}
+
 LAYOUT_FUNCTION bool layout_is_wide(enum weight_type type) {
-    return type == TYPE_Q4_K || type == TYPE_Q5_K || type == TYPE_Q6_K;
+    return layout_of(type).values == WIDE_VALUES;
+}
+
+LAYOUT_FUNCTION bool layout_has_codebook(enum weight_type type) {
+#define LAYOUT_IS(name, ...) type == TYPE_##name ||
+    return CODEBOOK_LAYOUTS(LAYOUT_IS) false;
 }
 
 LAYOUT_FUNCTION int layout_values(enum weight_type type) {
-    if (layout_is_float(type)) return type == TYPE_BF16 ? 2 : 1;
-    return layout_is_wide(type) ? 256 : GROUP_VALUES;
+    return layout_of(type).values;
 }
 
 LAYOUT_FUNCTION int layout_words(enum weight_type type) {
-    switch (type) {
-    case TYPE_F32:
-    case TYPE_BF16:
-        return 1;
-    case TYPE_Q4_0:
-        return 4;
-    case TYPE_Q5_0:
-        return 5;
-    case TYPE_Q8_0:
-        return 8;
-    case TYPE_Q4_K:
-        return 36;
-    case TYPE_Q5_K:
-        return 44;
-    case TYPE_Q6_K:
-        return 52;
-    default:
-        return 0;
-    }
+    return layout_of(type).words;
 }
 
-LAYOUT_FUNCTION bool layout_has_half(enum weight_type type) {
-    return type != TYPE_F32 && type != TYPE_BF16 && type != TYPE_Q4_K && type != TYPE_Q5_K;
+LAYOUT_FUNCTION int layout_centre(enum weight_type type) {
+    return layout_of(type).centre;
 }
 
 LAYOUT_FUNCTION int64_t layout_block_bytes(enum weight_type type) {
-    return (int64_t)layout_words(type) * LINE_BYTES + (layout_has_half(type) ? LINE_BYTES / 2 : 0);
+    return (int64_t)(4 * layout_words(type) + layout_of(type).tail) * (LINE_BYTES / 4);
 }
 
 LAYOUT_FUNCTION int64_t layout_panel_bytes(enum weight_type type, int64_t cols) {
     return (cols + layout_values(type) - 1) / layout_values(type) * layout_block_bytes(type);
-}
-
-/* A weight is scale * (level - centre), less a minimum in Q4_K and Q5_K. Q8_0's level is its byte plus 128. */
-LAYOUT_FUNCTION int layout_centre(enum weight_type type) {
-    switch (type) {
-    case TYPE_Q4_0:
-        return 8;
-    case TYPE_Q5_0:
-        return 16;
-    case TYPE_Q6_K:
-        return 32;
-    case TYPE_Q8_0:
-        return 128;
-    default:
-        return 0;
-    }
 }

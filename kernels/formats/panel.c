@@ -4,9 +4,10 @@
 #include <string.h>
 
 #include "kernels/arithmetic.h"
+#include "kernels/formats/bit_order.h"
 #include "kernels/formats/layout.h"
 
-enum { LARGEST_BLOCK_BYTES = 256 };
+enum { LARGEST_BLOCK_BYTES = 256, HALF_LINE = LINE_BYTES / 2 };
 
 int64_t panel_bytes(enum weight_type type, int64_t cols) {
     return layout_panel_bytes(type, cols);
@@ -18,42 +19,13 @@ int64_t matrix_bytes(enum weight_type type, int64_t rows, int64_t cols) {
 
 /* Where the parts of a block lie in the file. */
 struct file_block {
-    int64_t words, bytes, words_at, half_at;
-    bool half, spread_fifths;
+    int64_t words, tail, bytes, words_at, tail_at;
 };
 
 static struct file_block file_block(enum weight_type type) {
-    int64_t words = layout_words(type);
-    bool half = layout_has_half(type), half_last = type == TYPE_Q6_K;
-    return (struct file_block){.words = words,
-                               .bytes = 4 * words + (half ? 2 : 0),
-                               .words_at = half && !half_last ? 2 : 0,
-                               .half_at = half_last ? 4 * words : 0,
-                               .half = half,
-                               .spread_fifths = type == TYPE_Q5_0};
-}
-
-/* Exchanges the bits under `mask` with those `distance` above them. */
-static uint32_t swap_bits(uint32_t bits, uint32_t mask, int distance) {
-    uint32_t differing = (bits ^ bits >> distance) & mask;
-    return bits ^ differing ^ differing << distance;
-}
-
-/* Moving bit 4s + b to bit 8b + s rotates the five bits of its index, which four exchanges of two of them do. */
-static const struct {
-    uint32_t mask;
-    int distance;
-} fifth_swaps[4] = {{0x0A0A0A0A, 3}, {0x00CC00CC, 6}, {0x0000F0F0, 12}, {0x0000FF00, 8}};
-
-static void permute_fifths(uint8_t *word, bool inverse) {
-    uint32_t bits;
-    memcpy(&bits, word, sizeof bits);
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-        int swap = inverse ? 3 - i : i;
-        bits = swap_bits(bits, fifth_swaps[swap].mask, fifth_swaps[swap].distance);
-    }
-    memcpy(word, &bits, sizeof bits);
+    int64_t words = layout_words(type), tail = layout_of(type).tail;
+    bool tail_last = type == TYPE_Q3_K || type == TYPE_Q6_K;
+    return (struct file_block){words, tail, 4 * words + tail, tail_last ? 0 : tail, tail_last ? 4 * words : 0};
 }
 
 typedef uint32_t quad __attribute__((vector_size(16), aligned(1), may_alias));
@@ -80,45 +52,91 @@ static void interleave_words(const uint8_t *from, int64_t stride, int64_t rows, 
         for (int64_t r = 0; r < rows; r++) memcpy(lines + w * LINE_BYTES + 4 * r, from + r * stride + 4 * w, 4);
 }
 
-static void repack_panel(enum weight_type type, const uint8_t *source, int64_t stride, int64_t rows, int64_t cols,
-                         uint8_t *panel) {
-    struct file_block file = file_block(type);
-    int64_t blocks = cols / layout_values(type), block_bytes = layout_block_bytes(type);
-    bool odd = cols % layout_values(type) != 0;
-    if (rows < PANEL_ROWS || odd) memset(panel, 0, panel_bytes(type, cols));
-    if (!file.half) {
-        interleave_words(source, stride, rows, blocks * file.words, panel);
-        for (int64_t r = 0; odd && r < rows; r++)
-            memcpy(panel + blocks * LINE_BYTES + 4 * r, source + r * stride + 4 * blocks, 2);
-        return;
+typedef uint16_t halves __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* From a line of words to half a line of their low halves, and then half a line of their high ones. */
+static void split_line(uint8_t *line) {
+    halves *at = (halves *)line, a = at[0], b = at[1], c = at[2], d = at[3];
+    at[0] = __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14);
+    at[1] = __builtin_shufflevector(c, d, 0, 2, 4, 6, 8, 10, 12, 14);
+    at[2] = __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15);
+    at[3] = __builtin_shufflevector(c, d, 1, 3, 5, 7, 9, 11, 13, 15);
+}
+
+static void repack_fp8(enum weight_type type, const uint8_t *source, int64_t stride, int64_t rows, int64_t cols,
+                       uint8_t *panel) {
+    for (; cols > 0; cols -= FP8_BLOCK, source += sizeof(struct fp8_block), panel += layout_block_bytes(type)) {
+        interleave_words(source, stride, rows, FP8_BLOCK / 4, panel);
+        for (int64_t line = 0; line < FP8_BLOCK / 4; line++) split_line(panel + line * LINE_BYTES);
+        uint8_t *tail = panel + (int64_t)FP8_BLOCK * PANEL_ROWS;
+        if (type == TYPE_FP8)
+            memcpy(tail, source + FP8_BLOCK, sizeof(struct fp8_block) - FP8_BLOCK);
+        else
+            interleave_words(source + FP8_BLOCK, stride, rows, 1, tail);
     }
-    for (int64_t b = 0; b < blocks; b++, source += file.bytes, panel += block_bytes) {
+}
+
+/* An odd column of BF16 is half a word. */
+static void repack_floats(enum weight_type type, const uint8_t *source, int64_t stride, int64_t rows, int64_t cols,
+                          uint8_t *panel) {
+    int64_t words = type == TYPE_F32 ? cols : cols / 2;
+    interleave_words(source, stride, rows, words, panel);
+    for (int64_t line = 0; type == TYPE_F16 && line < words; line++) split_line(panel + line * LINE_BYTES);
+    for (int64_t r = 0; type != TYPE_F32 && cols % 2 && r < rows; r++)
+        memcpy(panel + words * LINE_BYTES + (type == TYPE_F16 ? 2 : 4) * r, source + r * stride + 4 * words, 2);
+}
+
+static void repack_blocks(enum weight_type type, const uint8_t *source, int64_t stride, int64_t rows, int64_t cols,
+                          uint8_t *panel) {
+    struct file_block file = file_block(type);
+    for (; cols > 0; cols -= layout_values(type), source += file.bytes, panel += layout_block_bytes(type)) {
         interleave_words(source + file.words_at, stride, rows, file.words, panel);
-        uint8_t *halves = panel + file.words * LINE_BYTES;
-        for (int64_t r = 0; r < rows; r++) memcpy(halves + 2 * r, source + r * stride + file.half_at, 2);
-        for (int64_t r = 0; file.spread_fifths && r < rows; r++) permute_fifths(panel + 4 * r, false);
+        uint8_t *tail = panel + file.words * LINE_BYTES;
+        for (int64_t r = 0; file.tail == 2 && r < rows; r++)
+            memcpy(tail + 2 * r, source + r * stride + file.tail_at, 2);
+        for (int64_t r = 0; file.tail == 1 && r < rows; r++) tail[r] = source[r * stride + file.tail_at];
+        reorder_bits(type, panel, false);
     }
 }
 
 void panel_repack(enum weight_type type, const void *source, int64_t row_stride, int64_t rows, int64_t cols,
                   void *panels) {
-    for (int64_t row = 0; row < rows; row += PANEL_ROWS)
-        repack_panel(type, (const uint8_t *)source + row * row_stride, row_stride, min64(PANEL_ROWS, rows - row), cols,
-                     (uint8_t *)panels + matrix_bytes(type, row, cols));
+    for (int64_t row = 0; row < rows; row += PANEL_ROWS) {
+        const uint8_t *from = (const uint8_t *)source + row * row_stride;
+        uint8_t *panel = (uint8_t *)panels + matrix_bytes(type, row, cols);
+        int64_t count = min64(PANEL_ROWS, rows - row);
+        if (count < PANEL_ROWS || cols % 2) memset(panel, 0, panel_bytes(type, cols));
+        (layout_is_fp8(type)     ? repack_fp8
+         : layout_is_float(type) ? repack_floats
+                                 : repack_blocks)(type, from, row_stride, count, cols, panel);
+    }
+}
+
+static void gather_fp8(enum weight_type type, const uint8_t *lines, int64_t r, uint8_t *block) {
+    for (int64_t pair = 0; pair < FP8_BLOCK / 2; pair++) memcpy(block + 2 * pair, lines + pair * HALF_LINE + 2 * r, 2);
+    for (int64_t g = 0; g < FP8_BLOCK / FP8_GROUP; g++)
+        memcpy(block + FP8_BLOCK + 4 * g, lines + (int64_t)FP8_BLOCK * PANEL_ROWS + 4 * (type == TYPE_FP8 ? g : r), 4);
+}
+
+static void gather_block(enum weight_type type, const uint8_t *lines, int64_t r, uint8_t *block) {
+    struct file_block file = file_block(type);
+    uint8_t restored[LARGEST_BLOCK_BYTES * PANEL_ROWS];
+    memcpy(block + file.tail_at, lines + file.words * LINE_BYTES + file.tail * r, file.tail);
+    if (bits_are_reordered(type)) {
+        lines = memcpy(restored, lines, file.words * LINE_BYTES);
+        reorder_bits(type, restored, true);
+    }
+    for (int64_t w = 0; w < file.words; w++) memcpy(block + file.words_at + 4 * w, lines + w * LINE_BYTES + 4 * r, 4);
 }
 
 void matrix_decode_row(const struct matrix *matrix, int64_t row, float *values) {
     enum weight_type type = matrix->type;
-    struct file_block file = file_block(type);
     const struct format *format = format_of(type);
     int64_t r = row % PANEL_ROWS, block_values = layout_values(type), block_bytes = layout_block_bytes(type);
     const uint8_t *lines = (const uint8_t *)matrix->panels + matrix_bytes(type, row - r, matrix->cols);
     for (int64_t col = 0; col < matrix->cols; col += block_values, lines += block_bytes) {
         uint8_t block[LARGEST_BLOCK_BYTES];
-        for (int64_t w = 0; w < file.words; w++)
-            memcpy(block + file.words_at + 4 * w, lines + w * LINE_BYTES + 4 * r, 4);
-        if (file.half) memcpy(block + file.half_at, lines + file.words * LINE_BYTES + 2 * r, 2);
-        if (file.spread_fifths) permute_fifths(block + file.words_at, true);
+        (layout_is_fp8(type) ? gather_fp8 : gather_block)(type, lines, r, block);
         format->decode(block, values + col, min64(block_values, matrix->cols - col));
     }
 }

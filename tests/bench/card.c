@@ -167,7 +167,7 @@ static void time_attention(const char *name, struct gpu_heads h, int tokens, int
                                 on_card(NULL, 4 * span_rows)};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
-        job.heads.cache = (uint16_t *)unread_bytes(bytes);
+        job.heads.cache = (uint8_t *)unread_bytes(bytes);
         gpu_attend(queue, &job);
     }
     double seconds = seconds_each(),

@@ -66,19 +66,24 @@ static void time_type(enum weight_type type) {
                 best[i] = fmin(best[i], seconds_to_multiply(cpu_kernels_at(k), type, tokens[i]));
         }
         double rate = (double)bytes / best[0], operations = 2e-9 * ROWS * COLS;
-        printf("%-5s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
+        printf("%-8s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
                rate * read / POOL_BYTES, operations * tokens[1] / best[1], operations * tokens[2] / best[2]);
     }
 }
 
-int main(void) {
+/* With arguments, only the types that they name. */
+int main(int count, char **arguments) {
     pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pool == MAP_FAILED) {
         perror("mmap");
         return 1;
     }
     madvise(pool, POOL_BYTES, MADV_HUGEPAGE);
-    printf("%-23s %11s %10s %16s %17s\n", "", "decode GB/s", "of a read", "32 tokens GOP/s", "512 tokens GOP/s");
-    for (FOR_EACH_TYPE(type)) time_type(type);
+    printf("%-26s %11s %10s %16s %17s\n", "", "decode GB/s", "of a read", "32 tokens GOP/s", "512 tokens GOP/s");
+    for (FOR_EACH_TYPE(type)) {
+        bool wanted = count == 1;
+        for (int i = 1; i < count; i++) wanted |= strcmp(arguments[i], format_of(type)->name) == 0;
+        if (wanted) time_type(type);
+    }
     return 0;
 }

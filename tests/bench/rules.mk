@@ -11,5 +11,6 @@ $(BUILD)/bench/card: $(call cuda_objects,tests/bench/card.c $(GPU_TEST_HELPERS))
 $(call objects,tests/bench/card.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 
 .PHONY: bench
-bench: $(BUILD)/bench/sampler $(BUILD)/bench/products
+bench: $(BUILD)/bench/sampler $(BUILD)/bench/products | $(BUILD)/bin/kmoed
 	for program in $^; do $$program || exit; done
+	KMOE_BIN=$(BUILD)/bin $(PYTHON) -B tests/bench/indexing.py

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("KMOE_BIN", ROOT / "build/bin")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
+FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))
 # For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
 ONE_CORE = ("--gpus", 0, "--threads", 1)
 PATIENCE = 120  # seconds; it only keeps a broken build from hanging the tests
@@ -78,6 +79,10 @@ def load_case(name):
     case = json.loads((folder / "case.json").read_text())
     logits = np.load(folder / "logits.npy").astype(np.float32)
     return Case(folder / case["model"], case["tokens"], logits, case["tolerance"])
+
+
+def load_family(name):
+    return load_case(f"../families/{name}")
 
 
 class Refused(Exception):

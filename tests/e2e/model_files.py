@@ -1,5 +1,6 @@
 """Writes and reads GGUF and safetensors files, with numpy alone."""
 
+import functools
 import json
 import math
 import struct
@@ -20,11 +21,30 @@ TYPES = {
     "Q4_K": (12, 256, 144),
     "Q5_K": (13, 256, 176),
     "Q6_K": (14, 256, 210),
-    # For tests of refusals: a type of llama.cpp, one of ik_llama.cpp, an id that nobody uses, and one of safetensors.
+    "Q4_1": (3, 32, 20),
+    "Q5_1": (7, 32, 24),
+    "Q2_K": (10, 256, 84),
+    "Q3_K": (11, 256, 110),
+    "IQ1_S": (19, 256, 50),
+    "IQ1_M": (29, 256, 56),
+    "IQ2_XXS": (16, 256, 66),
+    "IQ2_XS": (17, 256, 74),
+    "IQ2_S": (22, 256, 82),
+    "IQ3_XXS": (18, 256, 98),
+    "IQ3_S": (21, 256, 110),
+    "IQ4_NL": (20, 32, 18),
+    "IQ4_XS": (23, 256, 136),
+    "MXFP4": (39, 32, 17),
+    # For tests of refusals: a type of llama.cpp, one of ik_llama.cpp, and an id that nobody uses.
     "TQ1_0": (34, 256, 54),
     "IQ4_KS": (144, 256, 136),
     "UNASSIGNED": (77, 1, 2),
+    # Safetensors alone has these.
     "F8_E4M3": (None, 1, 1),
+    "F8_E5M2": (None, 1, 1),
+    "F8_E8M0": (None, 1, 1),
+    "U8": (None, 1, 1),
+    "I32": (None, 1, 4),
 }
 ALIGNMENT = 32
 RANDOM_PERIOD = 200_003  # blocks; repeating them is quick, and with a prime no two rows are alike
@@ -83,8 +103,19 @@ RANDOM_SCALES = {
 }
 
 
+@functools.cache
+def recorded_blocks(kind):
+    """Some blocks of a quantised type, each with its values, whose standard deviation is about 1/16."""
+    tensors = read_gguf(Path(__file__).parents[1] / "fixtures/types/blocks.gguf")[1]
+    blocks = np.frombuffer(tensors[kind].data, "u1").reshape(-1, TYPES[kind][2])
+    return dict(zip(map(bytes, blocks), tensors[f"{kind}.values"].values(), strict=True))
+
+
 def random_bytes(rng, shape, kind, spread):
-    """The bytes of a tensor of any type whose values have a mean near 0 and about that standard deviation."""
+    """The bytes of a tensor whose values have a mean near 0 and, for floats and RANDOM_SCALES, about that spread."""
+    if TYPES[kind][1] > 1 and kind not in RANDOM_SCALES:
+        blocks = list(recorded_blocks(kind))
+        return b"".join(blocks[i] for i in rng.integers(len(blocks), size=math.prod(shape) // TYPES[kind][1]))
     if kind not in RANDOM_SCALES:
         return encode(rng.standard_normal(shape, "f4") * np.float32(spread), kind).data
     _, block_values, block_bytes = TYPES[kind]

@@ -47,6 +47,10 @@ QWEN3_30B = {
     "max_position_embeddings": 40960, "rms_norm_eps": 1e-6, "rope_theta": 1e6, "moe_intermediate_size": 768,
     "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
 }  # fmt: skip
+MANY_TENSORS = QWEN3_30B | {
+    "vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 66, "num_attention_heads": 4, "head_dim": 8,
+    "moe_intermediate_size": 16, "num_experts": 1024,
+}  # fmt: skip
 CONFIGS = {
     "deepseek-v2-lite": DEEPSEEK_V2_LITE,
     "deepseek-v2": DEEPSEEK_V2,

@@ -5,8 +5,8 @@ import signal
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, REAL, has_experts, host_experts, placed
-from harness import CASES, load_case, logits_error
+from cards import PROGRAMS, REAL, card_count, has_experts, host_experts, placed
+from harness import CASES, load_case, load_family, logits_error
 from model_shapes import CONFIGS, write_model
 from plans import make_plan
 
@@ -35,6 +35,37 @@ def test_logits(start, name, gpus, share):
     assert not host.attention_layers and len(cards) == gpus
     assert bool(host.experts) == (share < 1)
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("deepseek-v3-fp8", ["--cache-type", "q8_0"]),
+        ("kimi-k2-int4", []),
+        ("qwen2-moe", []),
+        ("glm4-moe", []),
+        ("minimax-m2", ["--cache-type", "q8_0"]),
+        ("gpt-oss-mxfp4", ["--sequences", 1]),
+    ],
+)
+def test_families(start, name, flags):
+    """A pass of 66 tokens streams experts, and one of 6 takes the decode kernels. A reply then runs as a graph."""
+    case = load_family(name)
+    client = start(
+        case.model, *placed(case.model, min(card_count(), 2), 0.4, "--chunk", 66, "--shards", 2, *flags)
+    ).client
+    got = client.logits(case.tokens)
+    assert max(logits_error(got, case.logits), logits_error(got[66:], case.logits[66:])) <= case.tolerance
+    tokens = reply(client, case.tokens[:62], 4).tokens
+    rows = client.logits(case.tokens[:62] + [token.id for token in tokens[:-1]])[61:].astype(np.float64)
+    assert np.median(abs(rows.max(1) - np.log(np.exp(rows).sum(1)) - [token.logprob for token in tokens])) < 0.05
+
+
+def test_streamed_experts_bring_their_biases(start, tmp_path):
+    case = load_family("gpt-oss")
+    flags = (*placed(case.model, 1, 1, "--chunk", 72, "--shards", 2), "--rules", host_experts(tmp_path, "cuda:0"))
+    assert all(layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"])
+    assert logits_error(start(case.model, *flags).client.logits(case.tokens), case.logits) <= case.tolerance
 
 
 @pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (1, 3), (2, 2)])

@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from harness import MODELS, ROOT, logits_error
+from harness import MODELS, ONE_CORE, ROOT, load_case, logits_error
 from model_files import encode, read_folder, write_folder, write_gguf
 from model_shapes import convert_tensors, gguf_metadata
+from plans import make_plan
 
 RECORDS = ROOT / "tests/fixtures/rope"
 ROPES = json.loads((RECORDS / "cases.json").read_text())
@@ -29,7 +30,10 @@ def test_each_rope(cpu_logits, tmp_path, name):
     check(cpu_logits, name, write_folder(tmp_path, *model_of(name)))
 
 
-@pytest.mark.parametrize(("name", "chunk"), [("plain", 1), ("plain", 65), ("latent-yarn", 1), ("latent-yarn", 63)])
+@pytest.mark.parametrize(
+    ("name", "chunk"),
+    [("plain", 1), ("plain", 65), ("latent-yarn", 1), ("latent-yarn", 63), ("window-sinks", 1), ("window-mixtral", 65)],
+)
 def test_chunks_that_straddle_pages(cpu_logits, tmp_path, name, chunk):
     check(cpu_logits, name, write_folder(tmp_path, *model_of(name)), "--chunk", chunk)
 
@@ -54,3 +58,48 @@ def test_llama3_scaling_as_a_gguf_tensor(cpu_logits, tmp_path):
 def test_the_records_tell_the_ropes_apart(a, b):
     first, second = (np.load(RECORDS / f"{name}.npz")["logits"].astype("f4") for name in (a, b))
     assert logits_error(first, second) > 10 * TOLERANCE
+
+
+YARN_CARD = json.dumps(ROPES["yarn"]["config"]["rope_scaling"])
+
+
+@pytest.mark.parametrize(
+    ("name", "gguf", "flags"),
+    [
+        ("yarn", False, [YARN_CARD]),
+        ("yarn", True, ["yarn", "--rope-scale", 4, "--yarn-orig-ctx", 32768]),
+        ("linear", True, ["linear", "--rope-scale", 4]),
+    ],
+)
+def test_scaling_from_the_command_line(cpu_logits, tmp_path, name, gguf, flags):
+    config, tensors = model_of(name)
+    config |= {"rope_scaling": None, "max_position_embeddings": 2048}
+    model = (
+        write_gguf(tmp_path / "m.gguf", gguf_metadata(config), convert_tensors(config, tensors))
+        if gguf
+        else write_folder(tmp_path, config, tensors)
+    )
+    check(cpu_logits, name, model, "--rope-scaling", *flags)
+    assert make_plan(model, "--gpus", 0)["context"] == 2048
+    assert make_plan(model, "--gpus", 0, "--rope-scaling", *flags)["context"] == (8192 if name == "linear" else 32768)
+
+
+def test_scaling_turned_off(cpu_logits, tmp_path):
+    check(cpu_logits, "plain", write_folder(tmp_path, *model_of("yarn")), "--rope-scaling", "none")
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3-q4_k_m", "../families/gpt-oss", "../families/deepseek-v3-fp8"])
+def test_prompts_around_each_size_at_which_the_path_changes(start_daemon, name):
+    """Tiles and batches of tokens, rows of logits, pages, spans and blocks of keys, slices and the chunk."""
+    case = load_case(name)
+    client = start_daemon(case.model, *ONE_CORE, "--ctx", 1200, "--chunk", 1100).client
+    tokens = (case.tokens * 16)[:1101]
+    whole = client.logits(tokens)
+    edges = 2, 4, 6, 8, 32, 64, 96, 128, 192, 240, 256, 512, 1024, 1100
+    lengths = sorted({edge + step for edge in edges for step in (-1, 0, 1)})
+    requests = [client.send(logits={"tokens": tokens[:length], "last_only": True}) for length in lengths]
+    last = np.vstack([client.collect_logits(request) for request in requests])
+    errors = np.linalg.norm(last - whole[np.array(lengths) - 1], axis=1) / np.linalg.norm(last, axis=1)
+    # Rounding may flip a tie between experts at one position, but not at two neighbours.
+    assert np.minimum(errors[1:], errors[:-1]).max() <= case.tolerance
+    assert (errors > case.tolerance).sum() <= 2

@@ -5,13 +5,17 @@ import zlib
 
 import numpy as np
 import pytest
-from harness import load_case, logits_error
+from harness import ONE_CORE, load_case, logits_error
 from model_files import Tensor, encode, random_bytes, read_folder, write_folder, write_gguf
-from model_shapes import QWEN3_30B, convert_tensors, gguf_metadata, listing, mixed_type
+from model_shapes import QWEN3_30B, convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
+from packed import as_fp8, as_int4, pack_all
 from reference import Reference, decode
 from test_logits import runnable
 
-KINDS = ["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+KINDS = [
+    "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M",
+    "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4",
+]  # fmt: skip
 TOLERANCE = 0.03
 TOKENS = list(range(3, 43))
 SMALL = QWEN3_30B | {
@@ -45,7 +49,6 @@ def check(cpu_logits, tmp_path):
         expected = reference.logits(TOKENS)
         for flags in runs:
             assert logits_error(cpu_logits(model, TOKENS, *flags), expected) <= TOLERANCE, flags
-        return reference
 
     return compare
 
@@ -56,7 +59,7 @@ def test_the_reference_agrees_with_transformers():
     assert logits_error(Reference(config, convert_tensors(config, tensors)).logits(case.tokens), case.logits) < 0.001
 
 
-@pytest.mark.parametrize("first", [0, 3, 6])
+@pytest.mark.parametrize("first", [0, 8, 16])
 def test_a_different_type_for_each_tensor(check, first):
     config = SMALL | {"num_hidden_layers": 2, "mlp_only_layers": [0]}
     check(config, made_up(config, KINDS[first:] + KINDS[:first]), [], ["--chunk", 1, "--shards", 2])
@@ -82,23 +85,50 @@ def test_widths_that_shards_do_not_divide(check, width, kind):
     check(config, made_up(config, [kind]), *SHARDS)
 
 
-@pytest.mark.parametrize("isa", ["scalar", "avx2", "avx512"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_values_past_the_range_of_16_bits(check, kind, isa):
+def past_16_bits(tensors, embedding, norm, router):
     """A block of 32 activations of 3000 sums to more than a half holds, and the intermediates are larger still."""
-    if not runnable(isa):
-        pytest.skip(f"this CPU lacks {isa}")
-    tensors = made_up(SMALL, [kind])
-    embedding = decode(tensors["token_embd.weight"])
-    embedding[:, :32] = 3
-    tensors["token_embd.weight"] = encode(embedding * 1000)
-    tensors["blk.0.ffn_norm.weight"] = encode(np.full(256, 1500))
-    tensors["blk.0.ffn_gate_inp.weight"] = encode(tensors["blk.0.ffn_gate_inp.weight"].values() / 1500)
-    largest_input, largest_intermediate = check(
-        SMALL, tensors, ["--isa", isa, "--chunk", 25], ["--isa", isa, "--chunk", 1]
-    ).peaks
-    assert largest_input > 3000
-    assert largest_intermediate > 65504
+    values = decode(tensors[embedding])
+    values *= 1000 / values.std()
+    values[:, :32] = 3000
+    return tensors | {
+        embedding: encode(values),
+        norm: encode(np.full(256, 1500)),
+        router: encode(tensors[router].values() / 1500),
+    }
+
+
+@pytest.fixture
+def check_extremes(start_daemon):
+    """Prompts of one and two tokens take the decode kernels."""
+
+    def compare(model, reference):
+        short = [TOKENS[i : i + 1 + i % 2] for i in range(16)]
+        expected, expected_short = reference.logits(TOKENS), np.vstack([reference.logits(prompt) for prompt in short])
+        assert reference.peaks[0] > 3000
+        assert reference.peaks[1] > 65504
+        for isa in filter(runnable, ("scalar", "avx2", "avx512")):
+            client = start_daemon(model, *ONE_CORE, "--ctx", 64, "--isa", isa).client
+            assert logits_error(client.logits(TOKENS), expected) <= TOLERANCE, isa
+            assert logits_error(np.vstack([client.logits(prompt) for prompt in short]), expected_short) <= TOLERANCE, (
+                isa
+            )
+
+    return compare
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_past_the_range_of_16_bits(check_extremes, tmp_path, kind):
+    tensors = past_16_bits(
+        made_up(SMALL, [kind]), "token_embd.weight", "blk.0.ffn_norm.weight", "blk.0.ffn_gate_inp.weight"
+    )
+    check_extremes(write_gguf(tmp_path / "m.gguf", gguf_metadata(SMALL), tensors), Reference(SMALL, tensors))
+
+
+@pytest.mark.parametrize("pack", [as_fp8, as_int4])
+def test_packed_values_past_the_range_of_16_bits(check_extremes, tmp_path, pack):
+    names = "embed_tokens", "layers.0.post_attention_layernorm", "layers.0.mlp.gate"
+    packed, plain = pack_all(past_16_bits(folder_tensors(SMALL), *(f"model.{name}.weight" for name in names)), pack)
+    check_extremes(write_folder(tmp_path, SMALL, packed), Reference(SMALL, convert_tensors(SMALL, plain)))
 
 
 @pytest.fixture

@@ -136,7 +136,6 @@ def test_a_pipe_is_not_waited_for(tmp_path):
         ("qwen3-moe", {"model_type": "qwen3"}, ["lacks the tensor model.layers.0.mlp.gate_proj.weight"]),
         ("qwen3-moe", {"num_experts": 15}, ["mlp.gate.weight has the shape [16, 64]"]),
         ("qwen3-moe", {"num_experts_per_tok": 17}, ['"num_experts_per_tok" is 17', "16 experts"]),
-        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 32}, ["sliding-window"]),
         ("qwen3-moe", {"mlp_only_layers": ["first"]}, ['"mlp_only_layers"', "list of layers"]),
         ("deepseek-v3", {"scoring_func": "softmax"}, ['"scoring_func" is "softmax"']),
         ("deepseek-v3", {"n_group": 3}, ['"n_group" is 3', "16 experts"]),
@@ -196,8 +195,8 @@ def test_a_type_without_kernels(tmp_path, kind, shown):
 def test_a_safetensors_type_without_kernels(tmp_path):
     config, tensors = folder_parts()
     name = "model.layers.2.mlp.experts.9.up_proj.weight"
-    tensors[name] = Tensor(tensors[name].shape, "F8_E4M3")
-    refusal(write_folder(tmp_path, config, tensors), f"{name} has the type F8_E4M3", "BF16")
+    tensors[name] = Tensor(tensors[name].shape, "F8_E5M2")
+    refusal(write_folder(tmp_path, config, tensors), f"{name} has the type F8_E5M2", "BF16")
 
 
 @pytest.mark.parametrize(

@@ -8,30 +8,42 @@ enum { PAGE = ATTENTION_PAGE };
 struct scene {
     struct gpu_heads shape;
     int runs, run_tokens, position; /* each further run starts a third as far on */
-    int most_spans;
+    int most_spans, window;
+    bool sinks;
 };
 
 /* A scene's data on the host, which the scalar kernels then change. */
 struct stage {
     struct gpu_heads h;
-    int64_t tokens, key, value, stored, table, cache_values;
+    int64_t tokens, key, value, stored, table;
+    int64_t key_bytes, value_bytes, head_bytes, cache_bytes;
     int32_t *position, *first_page;
-    float *key_value, *out, *norm;
+    float *key_value, *out, *norm, *sinks;
+    int window;
 };
 
-static uint16_t *head_page(const struct stage *s, int64_t page, int64_t kv_head) {
-    return s->h.cache + (page * s->h.kv_heads + kv_head) * PAGE * s->stored;
+static uint8_t *head_page(const struct stage *s, int64_t page, int64_t kv_head) {
+    return s->h.cache + (page * s->h.kv_heads + kv_head) * s->head_bytes;
 }
 
-/* What lies past a sequence's end in its last page is NaN. */
+/* What lies past a sequence's end in its last page is NaN, and so are the pages behind its window. */
 static struct stage set_stage(const struct scene *scene) {
     struct stage s = {.h = scene->shape, .tokens = (int64_t)scene->runs * scene->run_tokens};
     s.key = s.h.latent_dim ? s.h.latent_dim + s.h.rope_dims : s.h.key_dim;
     s.value = s.h.latent_dim ? s.h.latent_dim : s.h.value_dim;
     s.stored = s.h.latent_dim ? s.key : s.key + s.value;
     s.table = ceil_div(scene->position + scene->run_tokens, PAGE);
-    s.cache_values = scene->runs * s.table * s.h.kv_heads * PAGE * s.stored;
-    s.h.cache = keep(noise_halves(s.cache_values));
+    s.key_bytes = cache_row_bytes(s.h.cache_type, (int)s.key);
+    s.value_bytes = cache_row_bytes(s.h.cache_type, (int)(s.stored - s.key));
+    s.head_bytes = PAGE * (s.key_bytes + s.value_bytes);
+    s.cache_bytes = scene->runs * s.table * s.h.kv_heads * s.head_bytes;
+    s.h.cache = keep(aligned_bytes(s.cache_bytes));
+    for (uint8_t *head = s.h.cache; head < s.h.cache + s.cache_bytes; head += s.head_bytes) {
+        noise_cache_rows(s.h.cache_type, head, PAGE, (int)s.key);
+        noise_cache_rows(s.h.cache_type, head + PAGE * s.key_bytes, PAGE, (int)(s.stored - s.key));
+    }
+    s.window = scene->window;
+    s.sinks = scene->sinks ? keep(noise_floats(s.h.heads, 5)) : NULL;
     s.h.query = keep(noise_floats(s.tokens * s.h.heads * s.h.key_dim, 4));
     s.key_value = keep(noise_floats(s.tokens * s.h.kv_heads * s.stored, 1));
     s.out = keep(noise_floats(s.tokens * s.h.heads * s.value, 4));
@@ -47,9 +59,11 @@ static struct stage set_stage(const struct scene *scene) {
         }
         int64_t last = start + scene->run_tokens - 1, used = last % PAGE + 1;
         for (int head = 0; head < s.h.kv_heads; head++) {
-            uint16_t *page = head_page(&s, s.h.step.pages[run * s.table + last / PAGE], head);
-            memset(page + used * s.key, 0xFF, 2 * (PAGE - used) * s.key);
-            if (!s.h.latent_dim) memset(page + PAGE * s.key + used * s.value, 0xFF, 2 * (PAGE - used) * s.value);
+            uint8_t *page = head_page(&s, s.h.step.pages[run * s.table + last / PAGE], head);
+            memset(page + used * s.key_bytes, 0xFF, (PAGE - used) * s.key_bytes);
+            memset(page + PAGE * s.key_bytes + used * s.value_bytes, 0xFF, (PAGE - used) * s.value_bytes);
+            for (int behind = 0; s.window && behind < (start + 1 - s.window) / PAGE; behind++)
+                memset(head_page(&s, s.h.step.pages[run * s.table + behind], head), 0xFF, s.head_bytes);
         }
     }
     return s;
@@ -66,20 +80,21 @@ static void store_on_host(const struct stage *s, int64_t t, bool interleaved) {
     }
     float *row = s->key_value + t * h->kv_heads * s->stored;
     for (int64_t head = 0, slot = s->position[t] % PAGE; head < h->kv_heads; head++) {
-        uint16_t *page = head_page(s, h->step.pages[s->first_page[t] + s->position[t] / PAGE], head);
+        uint8_t *page = head_page(s, h->step.pages[s->first_page[t] + s->position[t] / PAGE], head);
         float *key = row + head * s->key;
         k->rms_norm(key, s->norm, 0.1F, key, h->latent_dim ? h->latent_dim : h->key_dim);
         k->rotate(key + h->latent_dim, turns, h->rope_dims / 2, interleaved);
-        k->to_half(key, page + slot * s->key, s->key);
+        k->to_cache(h->cache_type, key, page + slot * s->key_bytes, s->key);
         if (!h->latent_dim)
-            k->to_half(row + h->kv_heads * s->key + head * s->value, page + PAGE * s->key + slot * s->value, s->value);
+            k->to_cache(h->cache_type, row + h->kv_heads * s->key + head * s->value,
+                        page + PAGE * s->key_bytes + slot * s->value_bytes, s->value);
     }
 }
 
 static void attend_on_host(const struct stage *s, int64_t t, int64_t head, float scale) {
     const struct gpu_heads *h = &s->h;
     float *query = h->query + (t * h->heads + head) * h->key_dim, *out = s->out + (t * h->heads + head) * s->value;
-    const uint16_t *keys = head_page(s, 0, head / (h->heads / h->kv_heads));
+    const uint8_t *keys = head_page(s, 0, head / (h->heads / h->kv_heads));
     float scratch[1024];
     cpu_kernels_at(0)->attend(&(struct attention){.tokens = 1,
                                                   .heads = 1,
@@ -89,14 +104,17 @@ static void attend_on_host(const struct stage *s, int64_t t, int64_t head, float
                                                   .queries.values = h->latent_dim ? out : query,
                                                   .tails.values = query + h->key_dim - h->rope_dims,
                                                   .tail_dim = h->latent_dim ? h->rope_dims : 0,
+                                                  .type = h->cache_type,
                                                   .keys = keys,
-                                                  .values = h->latent_dim ? keys : keys + PAGE * s->key,
+                                                  .values = h->latent_dim ? keys : keys + PAGE * s->key_bytes,
                                                   .pages = h->step.pages + s->first_page[t],
-                                                  .page_stride = s->stored * PAGE * h->kv_heads,
-                                                  .key_stride = s->key,
-                                                  .value_stride = h->latent_dim ? s->key : s->value,
+                                                  .page_stride = s->head_bytes * h->kv_heads,
+                                                  .key_stride = s->key_bytes,
+                                                  .value_stride = h->latent_dim ? s->key_bytes : s->value_bytes,
                                                   .end_key = s->position[t] + 1,
                                                   .position = s->position[t],
+                                                  .window = s->window,
+                                                  .sinks = s->sinks ? s->sinks + head : NULL,
                                                   .outputs.values = out,
                                                   .scratch = scratch});
 }
@@ -107,7 +125,7 @@ static void check(const struct scene *scene) {
               scene->run_tokens, scene->position, scene->most_spans);
     int64_t rows = s.tokens * s.h.heads, spans = rows * scene->most_spans;
     struct gpu_heads h = s.h;
-    h.cache = on_card(s.h.cache, 2 * s.cache_values);
+    h.cache = on_card(s.h.cache, s.cache_bytes);
     h.query = on_card(s.h.query, 4 * rows * h.key_dim);
     h.step = (struct gpu_step){.position = on_card(s.position, 4 * s.tokens),
                                .first_page = on_card(s.first_page, 4 * s.tokens),
@@ -128,7 +146,9 @@ static void check(const struct scene *scene) {
                                 on_card(s.out, 4 * rows * s.value),
                                 spans,
                                 on_card(NULL, 4 * spans * s.value),
-                                on_card(NULL, 4 * spans)};
+                                on_card(NULL, 4 * spans),
+                                s.window,
+                                s.sinks ? on_card(s.sinks, 4L * h.heads) : NULL};
     gpu_store_keys(queue, &storing);
     gpu_attend(queue, &job);
 
@@ -150,25 +170,32 @@ static void check_both_ways(struct scene scene) {
     *queue = real;
 }
 
-static void sweep(struct gpu_heads shape) {
+static void sweep(struct gpu_heads shape, int window, bool sinks) {
     static const int steps[][4] = {{1, 1, 0, 4},   {1, 1, 63, 2}, {1, 1, 64, 128},
                                    {3, 1, 401, 3}, {1, 19, 0, 1}, {2, 7, 125, 5}};
     for (int i = 0; i < COUNT_OF(steps); i++)
-        check_both_ways((struct scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3]});
+        check_both_ways((struct scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3], window, sinks});
 }
 
 static void grouped_heads(void **state) {
     (void)state;
-    sweep((struct gpu_heads){.heads = 8, .kv_heads = 1, .key_dim = 128, .value_dim = 128, .rope_dims = 128});
-    sweep((struct gpu_heads){.heads = 6, .kv_heads = 2, .key_dim = 72, .value_dim = 40, .rope_dims = 16});
-    sweep((struct gpu_heads){.heads = 2, .kv_heads = 2, .key_dim = 8, .value_dim = 8, .rope_dims = 8});
-    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 256, .value_dim = 256, .rope_dims = 64});
+    sweep((struct gpu_heads){.heads = 8, .kv_heads = 1, .key_dim = 128, .value_dim = 128, .rope_dims = 128}, 0, false);
+    sweep(
+        (struct gpu_heads){
+            .heads = 6, .kv_heads = 2, .key_dim = 72, .value_dim = 40, .rope_dims = 16, .cache_type = CACHE_Q8},
+        0, true);
+    sweep((struct gpu_heads){.heads = 2, .kv_heads = 2, .key_dim = 8, .value_dim = 8, .rope_dims = 8}, 5, false);
+    sweep((struct gpu_heads){.heads = 8, .kv_heads = 1, .key_dim = 64, .value_dim = 64, .rope_dims = 64}, 128, true);
+    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 256, .value_dim = 256, .rope_dims = 64}, 0, false);
 }
 
 static void latent_heads(void **state) {
     (void)state;
-    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64});
-    sweep((struct gpu_heads){.heads = 70, .kv_heads = 1, .key_dim = 24, .latent_dim = 24, .rope_dims = 8});
+    sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64}, 0, false);
+    sweep(
+        (struct gpu_heads){
+            .heads = 70, .kv_heads = 1, .key_dim = 24, .latent_dim = 24, .rope_dims = 8, .cache_type = CACHE_Q8},
+        0, false);
 }
 
 int main(void) {

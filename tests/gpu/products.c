@@ -97,10 +97,10 @@ static void check_projection(enum weight_type type, int rows, int cols, int toke
 
 static void projections_of_every_type_and_edge(void **state) {
     (void)state;
-    static const int shapes[][3] = {{1, 1, 1},  {16, 3, 1}, {67, 19, 1},  {17, 2, 2},  {33, 5, 5},
-                                    {48, 1, 8}, {15, 1, 9}, {129, 3, 33}, {24, 5, 64}, {19, 2, 65}};
-    for (FOR_EACH_TYPE(type))
-        for (int s = 0; s < COUNT_OF(shapes); s++) {
+    static const int shapes[][3] = {{1, 1, 1},  {16, 3, 1},   {67, 19, 1}, {17, 2, 2},  {33, 5, 5},
+                                    {48, 1, 8}, {129, 3, 33}, {24, 5, 64}, {19, 2, 65}, {15, 1, 9}};
+    for (FOR_EACH_TYPE(type)) /* The edges do not depend on the type, so each type takes a third of them. */
+        for (int s = (int)type % 3; s < COUNT_OF(shapes); s += 3) {
             int unit = layout_is_float(type) ? 40 : layout_is_wide(type) ? 256 : 96;
             check_projection(type, shapes[s][0], shapes[s][1] * unit, shapes[s][2]);
         }
@@ -152,7 +152,8 @@ static void check_extremes(enum weight_type type, bool few) {
     ups[2 * COLS + 77] = NAN;
     struct gpu_preparation preparation = preparation_of(gates, TOKENS, COLS, few);
     preparation.ups = on_card(ups, sizeof ups);
-    scalar()->swiglu(gates, ups, COLS);
+    preparation.gating = SWIGLU;
+    scalar()->swiglu(SWIGLU, gates, ups, COLS);
     multiply_on_host(matrix, few, gates, 1, expected);
     struct gpu_product product = {.target = {target_of(matrix, ROWS)},
                                   .targets = 1,

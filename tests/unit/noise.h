@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "kernels/arithmetic.h"
+#include "kernels/cache_row.h"
 #include "kernels/formats/half.h"
 #include "kernels/formats/layout.h"
 #include "kernels/formats/panel.h"
@@ -40,10 +41,19 @@ static inline float *noise_floats(int64_t count, float size) {
     return values;
 }
 
-static inline uint16_t *noise_halves(int64_t count) {
-    uint16_t *values = aligned_bytes(2 * count);
-    for (int64_t i = 0; i < count; i++) values[i] = float_to_half(noise_float());
-    return values;
+/* Rows of the cache, with values from -1 to 1. */
+static inline void noise_cache_rows(enum cache_type type, uint8_t *rows, int64_t count, int width) {
+    for (uint8_t *row = rows; count--; row += cache_row_bytes(type, width)) {
+        for (int64_t i = 0; i < width; i++) {
+            uint16_t half = float_to_half(noise_float()), scale = float_to_bfloat((noise_float() + 3) / 512);
+            if (type == CACHE_F16) {
+                memcpy(row + 2 * i, &half, 2);
+                continue;
+            }
+            row[i] = (uint8_t)noise_bits();
+            memcpy(row + width + i / CACHE_GROUP * 2, &scale, 2);
+        }
+    }
 }
 
 static inline int32_t *noise_order(int count) {
@@ -56,21 +66,51 @@ static inline int32_t *noise_order(int count) {
     return order;
 }
 
+/* Gives a quantised block a small scale, and an offset if it has one. */
+static inline void noise_scales(enum weight_type type, uint8_t *block) {
+    uint16_t halves[2] = {float_to_half(noise_float() / 256), float_to_half(noise_float() / 256)};
+    int64_t bytes = layout_centre(type) ? 2 : 4;
+    bool last = type == TYPE_Q2_K || type == TYPE_Q3_K || type == TYPE_Q6_K;
+    if (type == TYPE_INT4) halves[0] = float_to_bfloat(noise_float() / 256);
+    if (type == TYPE_MXFP4)
+        block[0] = (uint8_t)(116 + noise_below(5));
+    else if (type == TYPE_IQ1_M)
+        for (int i = 0; i < 4; i++) block[49 + 2 * i] = (uint8_t)((block[49 + 2 * i] & 15) | halves[0] >> 4 * i << 4);
+    else
+        memcpy(last ? block + format_of(type)->block_bytes - bytes : block, halves, bytes);
+}
+
+/* `above` is the block in the row before, unless this row starts a panel. */
+static inline void noise_fp8_scales(enum weight_type type, struct fp8_block *block, const struct fp8_block *above) {
+    for (int g = 0; g < COUNT_OF(block->scales); g++)
+        block->scales[g] = type == TYPE_FP8 && above    ? above->scales[g]
+                           : type == TYPE_FP8_ROWS && g ? block->scales[0]
+                                                        : noise_float() / 256;
+}
+
 /* Rows as a file has them. With `fill`, every byte of a quantised block but its scales has that value. */
 static inline uint8_t *noise_rows(enum weight_type type, int64_t rows, int64_t cols, int fill) {
     const struct format *format = format_of(type);
-    int64_t bytes = rows * format_row_bytes(type, cols);
-    uint8_t *file = aligned_bytes(bytes);
-    for (uint8_t *block = file; block < file + bytes; block += format->block_bytes) {
-        if (layout_is_float(type)) {
+    int64_t stride = format_row_bytes(type, cols);
+    uint8_t *file = aligned_bytes(rows * stride);
+    for (uint8_t *block = file; block < file + rows * stride; block += format->block_bytes) {
+        if (format->block_values == 1) {
             format->encode(&(float){noise_float()}, block, 1);
             continue;
         }
         for (int i = 0; i < format->block_bytes; i++) block[i] = (uint8_t)(fill ? (uint32_t)fill : noise_bits());
-        uint16_t scales[2] = {float_to_half(noise_float() / 256), float_to_half(noise_float() / 256)};
-        memcpy(type == TYPE_Q6_K ? block + format->block_bytes - 2 : block, scales, layout_has_half(type) ? 2 : 4);
+        if (layout_is_fp8(type))
+            noise_fp8_scales(type, (void *)block,
+                             (block - file) / stride % PANEL_ROWS ? (void *)(block - stride) : NULL);
+        else
+            noise_scales(type, block);
     }
     return file;
+}
+
+/* What a matrix's width is a multiple of. */
+static inline int width_unit(enum weight_type type) {
+    return layout_is_float(type) ? 1 : format_of(type)->block_values;
 }
 
 /* Free its panels. */

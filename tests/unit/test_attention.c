@@ -6,13 +6,22 @@
 /* With `tail_dim`, it is MLA: a value is the start of its key. */
 struct scene {
     int tokens, heads, key_dim, value_dim, tail_dim, position;
+    enum cache_type type;
+    int window;
+    bool sinks;
 };
 
-/* Pages lie in a random order, and the slots past the last key hold NaN. */
+/* Pages lie in a random order, and the slots that no token sees hold NaN. */
 static struct attention set_stage(const struct scene *s) {
     int64_t end = s->position + s->tokens, pages = ceil_div(end, ATTENTION_PAGE);
-    int64_t width = s->key_dim + (s->tail_dim ? 0 : s->value_dim), query_width = (int64_t)s->heads * s->key_dim;
-    uint16_t *cache = noise_halves(pages * ATTENTION_PAGE * width);
+    int64_t key_bytes = cache_row_bytes(s->type, s->key_dim),
+            value_bytes = s->tail_dim ? 0 : cache_row_bytes(s->type, s->value_dim);
+    int64_t page_bytes = ATTENTION_PAGE * (key_bytes + value_bytes), query_width = (int64_t)s->heads * s->key_dim;
+    uint8_t *cache = aligned_bytes(pages * page_bytes);
+    for (uint8_t *page = cache; page < cache + pages * page_bytes; page += page_bytes) {
+        noise_cache_rows(s->type, page, ATTENTION_PAGE, s->key_dim);
+        noise_cache_rows(s->type, page + ATTENTION_PAGE * key_bytes, s->tail_dim ? 0 : ATTENTION_PAGE, s->value_dim);
+    }
     float *queries = noise_floats(s->tokens * query_width, 4);
     struct attention a = {.tokens = s->tokens,
                           .heads = s->heads,
@@ -22,19 +31,22 @@ static struct attention set_stage(const struct scene *s) {
                           .queries = {queries, query_width, s->key_dim},
                           .tails = {queries + 1, query_width, s->key_dim},
                           .tail_dim = s->tail_dim,
+                          .type = s->type,
                           .keys = cache,
-                          .values = s->tail_dim ? cache : cache + (int64_t)ATTENTION_PAGE * s->key_dim,
+                          .values = s->tail_dim ? cache : cache + ATTENTION_PAGE * key_bytes,
                           .pages = noise_order((int)pages),
-                          .page_stride = ATTENTION_PAGE * width,
-                          .key_stride = s->key_dim,
-                          .value_stride = s->tail_dim ? s->key_dim : s->value_dim,
+                          .page_stride = page_bytes,
+                          .key_stride = key_bytes,
+                          .value_stride = s->tail_dim ? key_bytes : value_bytes,
                           .end_key = (int)end,
                           .position = s->position,
+                          .window = s->window,
+                          .sinks = s->sinks ? noise_floats(s->heads, 3) : NULL,
                           .scratch = aligned_bytes(4 * attention_scratch_floats(s->key_dim, s->value_dim))};
-    for (int64_t key = end; key % ATTENTION_PAGE; key++) {
-        int64_t offset = attention_page_offset(&a, (int)key), slot = key % ATTENTION_PAGE;
-        memset(cache + offset + slot * a.key_stride, 0xFF, 2L * s->key_dim);
-        memset((uint16_t *)a.values + offset + slot * a.value_stride, 0xFF, 2L * s->value_dim);
+    for (int key = 0; key < pages * ATTENTION_PAGE; key++) {
+        if (key >= attention_row_start(&a, 0) && key < end) continue;
+        memset((uint8_t *)attention_key(&a, key), 0xFF, key_bytes);
+        memset((uint8_t *)attention_value(&a, key), 0xFF, value_bytes);
     }
     return a;
 }
@@ -59,9 +71,9 @@ static void check(struct scene s) {
     int64_t rows = (int64_t)s.tokens * s.heads, values = rows * s.value_dim;
     float *expected = attend(SCALAR, a, 0);
     EACH_TABLE(table) {
-        for (int cut = 0; cut < min64(a.end_key, ATTENTION_PAGE + 1); cut += ATTENTION_PAGE) {
-            NAME_CASE("%s, %d tokens from %d, %d heads of %d and %d, cut at %d", table->name, s.tokens, s.position,
-                      s.heads, s.key_dim, s.value_dim, cut);
+        for (int cut = 0; cut < min64(a.end_key, s.window ? 1 : ATTENTION_PAGE + 1); cut += ATTENTION_PAGE) {
+            NAME_CASE("%s, %d tokens from %d, %d heads of %d and %d, cut at %d, type %d, window %d", table->name,
+                      s.tokens, s.position, s.heads, s.key_dim, s.value_dim, cut, s.type, s.window);
             float *got = attend(table, a, cut);
             assert_close(got, expected, values, 2e-5);
             assert_close(got + values, expected + values, rows, 2e-5);
@@ -69,28 +81,36 @@ static void check(struct scene s) {
         }
     }
     free(expected), free(a.queries.values), free((void *)a.keys), free((void *)a.pages), free(a.scratch);
+    free((void *)a.sinks);
 }
 
 static void published_heads(void **state) {
     (void)state;
-    static const struct scene scenes[] = {
+    static const int scenes[][6] = {
         {1, 1, 64, 64, 0, 0},     {1, 3, 64, 64, 0, 63},    {1, 4, 128, 128, 0, 64},
         {1, 8, 128, 128, 0, 130}, {1, 9, 128, 128, 0, 66},  {1, 8, 576, 512, 64, 70},
         {1, 17, 576, 512, 64, 5}, {16, 8, 128, 128, 0, 55}, {128, 1, 192, 128, 0, 0},
     };
-    for (int i = 0; i < COUNT_OF(scenes); i++) check(scenes[i]);
+    for (int i = 0; i < COUNT_OF(scenes); i++) {
+        const int *n = scenes[i];
+        check((struct scene){n[0], n[1], n[2], n[3], n[4], n[5], CACHE_F16, 0, false});
+        check((struct scene){n[0], n[1], n[2], n[3], n[4], n[5], CACHE_Q8, n[4] ? 0 : 60, !n[4]});
+    }
 }
 
 static void seeded_shapes(void **state) {
     (void)state;
-    for (int i = 0; i < 40; i++) {
+    for (int i = 0; i < 60; i++) {
         int heads = 1 + noise_below(12), value_dim = 8 * (1 + noise_below(6)), tail_dim = 8 * noise_below(3);
         check((struct scene){.tokens = i % 3 ? 1 + noise_below(ATTENTION_ROWS / heads) : 1,
                              .heads = heads,
                              .key_dim = tail_dim ? value_dim + tail_dim : 8 * (1 + noise_below(6)),
                              .value_dim = value_dim,
                              .tail_dim = tail_dim,
-                             .position = noise_below(140)});
+                             .position = noise_below(140),
+                             .type = noise_below(2),
+                             .window = noise_below(2) * (1 + noise_below(100)),
+                             .sinks = noise_below(2)});
     }
 }
 

@@ -11,8 +11,9 @@
 #include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
-#include "daemon/model/families/families.h"
+#include "daemon/preflight.h"
 #include "kernels/arithmetic.h"
+#include "tests/unit/sound.h"
 
 #undef fail
 #include <cmocka.h>
@@ -57,30 +58,16 @@ static int64_t below(int64_t limit) {
     return nrand48(seed) % limit;
 }
 
-/* The loader and the forward pass rely on all this, and check none of it. */
-static void assert_sound(const struct checkpoint *checkpoint, const struct description *d) {
-    assert_true(d->layers > 0 && d->heads % d->kv_heads == 0 && d->rope.dims <= d->key_dim);
-    assert_true(d->routing.top_k <= d->routing.experts / d->routing.groups * d->routing.top_groups);
-    for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        assert_true(weight->rows > 0 && weight->cols > 0 && weight->cols % format_of(weight->type)->block_values == 0);
-        for (const struct source *source = weight->sources; source < weight->sources + weight->count; source++) {
-            int64_t bytes = format_row_bytes(source->type, weight->rows * weight->cols);
-            assert_in_range(source->file, 0, checkpoint->file_count - 1);
-            assert_in_range(source->offset, 0, checkpoint->files[source->file].size - bytes);
-        }
-    }
-}
-
 static bool accepted(void) {
     error.message[0] = '\0';
     struct description description;
     FILE *original = stderr;
     stderr = discarded;
-    struct checkpoint *checkpoint = checkpoint_open(folder, CHECKPOINT_WEIGHTS, &error);
-    bool ok = checkpoint && family_describe(checkpoint, &description, &error);
+    struct checkpoint *checkpoint = preflight(folder, NULL, &description, NULL, &error);
+    bool ok = checkpoint;
     stderr = original;
     if (ok) {
-        assert_sound(checkpoint, &description);
+        assert_true(description_is_sound(checkpoint, &description));
         description_free(&description);
     } else if (!strstr(error.message, folder) || strpbrk(error.message, "\n\r\033")) {
         fail_msg("\"%s\" is not one line that names the file", error.message);

@@ -18,6 +18,7 @@ enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MOST_PAGES = 16,
 struct model {
     struct capacity capacity;
     int32_t cache[MOST_PAGES][PAGE_TOKENS];
+    int32_t window_cache[MOST_PAGES][PAGE_TOKENS];
     int outputs, last_asked, widest_batch;
     int32_t next[MOST_CHUNK];
     float logits[VOCABULARY];
@@ -34,6 +35,21 @@ static int32_t next_token(const int32_t *tokens, int count) {
     return (int32_t)((hash >> 8) % POISON);
 }
 
+/* A page that was given away too early holds another's tokens. */
+static void check_window(struct model *model, const struct batch_sequence *sequence, const int32_t *seen,
+                         bool writing) {
+    int first = writing ? sequence->position : (int)max64(0, sequence->position + 1 - model->capacity.window);
+    for (int position = first; model->capacity.window && position < sequence->position + sequence->count; position++) {
+        int page = sequence->window_pages[position / PAGE_TOKENS];
+        assert_in_range(page, 0, capacity_window_pages(&model->capacity) - 1);
+        int32_t *slot = &model->window_cache[page][position % PAGE_TOKENS];
+        if (writing)
+            *slot = sequence->tokens[position - sequence->position];
+        else
+            assert_int_equal(*slot, seen[position]);
+    }
+}
+
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     if (model->interrupted) return (error_set(error, "interrupted"), false);
     assert_in_range(count, 1, model->capacity.sequences);
@@ -41,6 +57,7 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
     model->outputs = 0;
     model->last_asked = -1;
     int total = 0;
+    for (int i = 0; i < count; i++) check_window(model, &sequences[i], NULL, true);
     for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
         int end = sequence->position + sequence->count;
         total += sequence->count;
@@ -56,6 +73,7 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
             seen[position] = *slot;
             if (position >= end - sequence->outputs) model->next[model->outputs++] = next_token(seen, position + 1);
         }
+        check_window(model, sequence, seen, false);
     }
     return true;
 }
@@ -108,7 +126,8 @@ static struct engine *engine;
 
 static void start(int pages, int chunk, int sequences) {
     struct error error;
-    fake = (struct model){.capacity = {CONTEXT, pages, chunk, sequences}};
+    fake = (struct model){
+        .capacity = {CONTEXT, pages, chunk, sequences, (int)(lrand48() % 3 ? 1 + lrand48() % 100 : 0), CACHE_F16}};
     engine = engine_create(&fake, &fake.capacity, VOCABULARY, cpu_kernels_at(0), &error);
     assert_non_null(engine);
 }
@@ -244,7 +263,7 @@ static void a_stalled_reader_gives_way_and_loses_nothing(void **state) {
 static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
-    assert_true(scheduler_init(&scheduler, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4}, 30));
+    assert_true(scheduler_init(&scheduler, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16}, 30));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

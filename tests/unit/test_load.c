@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/model/families/families.h"
 #include "daemon/placement/placement.h"
+#include "daemon/preflight.h"
 #include "daemon/server/service.h"
 #include "daemon/store/load.h"
 #include "daemon/store/reader.h"
@@ -54,16 +54,15 @@ static void note_progress(void *context, const struct load_progress *progress) {
 }
 
 static void prepare(struct setup *s, const char *model, int shards, int gpus) {
-    *s = (struct setup){.checkpoint = checkpoint_open(model, CHECKPOINT_WEIGHTS, &error)};
+    *s = (struct setup){0};
+    s->checkpoint = preflight(model, NULL, &s->description, NULL, &error);
     struct placement_request request = {
         .description = &s->description,
         .options = {.threads = 3, .shards = shards, .context = 64, .gpus = gpus},
         .card_count = gpus,
         .cards = {{"first", 8 * GIB}, {"second", 8 * GIB}},
     };
-    if (!s->checkpoint || !family_describe(s->checkpoint, &s->description, &error) ||
-        !placement_decide(&request, &s->plan, &s->workers, &error))
-        fail_msg("%s", error.message);
+    if (!s->checkpoint || !placement_decide(&request, &s->plan, &s->workers, &error)) fail_msg("%s", error.message);
     /* As on a machine with two nodes. The store binds neither. */
     for (int i = 0; i < s->plan.shards; i++) s->plan.shard[i].node = -1 - i % 2;
     struct store *store = store_create(&s->plan, &error);

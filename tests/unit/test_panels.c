@@ -23,14 +23,18 @@ static void rows_come_back_whole(void **state) {
     (void)state;
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < 20; i++) {
-            int64_t block = format_of(type)->block_values;
-            check(type, 1 + noise_below(50), block * noise_below(3), block * (1 + noise_below(5)));
+            int64_t skipped = (int64_t)format_of(type)->block_values * noise_below(3), unit = width_unit(type);
+            check(type, 1 + noise_below(50), skipped, unit * (1 + noise_below(unit == 1 ? 300 : 5)));
         }
 }
 
+/* A file of FP8 has a byte a weight, and next to nothing for its scales. */
 static void whole_panels_take_no_more_than_the_file(void **state) {
     (void)state;
-    for (FOR_EACH_TYPE(type)) assert_int_equal(matrix_bytes(type, 48, 512), 48 * format_row_bytes(type, 512));
+    for (FOR_EACH_TYPE(type))
+        if (!layout_is_fp8(type)) assert_int_equal(matrix_bytes(type, 48, 512), 48 * format_row_bytes(type, 512));
+    assert_in_range(matrix_bytes(TYPE_FP8, 1600, 512), 1600 * 512, 1600 * 512 * 1.008);
+    assert_in_range(matrix_bytes(TYPE_FP8_ROWS, 1600, 512), 1600 * 512, 1600 * 512 * 1.032);
 }
 
 int main(void) {

@@ -69,10 +69,10 @@ static void edges_of_tiles_and_batches(void **state) {
     static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 96, 97, 241}, rows[] = {1, 15, 16, 17, 32, 33, 47};
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < COUNT_OF(tokens); i++) {
-            int blocks = layout_is_float(type) ? 1 + 29 * (i % 4) : layout_is_wide(type) ? 1 + i % 2 : 1 + i % 9;
+            int blocks = layout_is_float(type) ? 1 + 53 * (i % 4) : layout_is_wide(type) ? 1 + i % 2 : 1 + i % 9;
             check_each_form((struct trial){.type = type,
                                            .rows = rows[i % COUNT_OF(rows)],
-                                           .cols = blocks * format_of(type)->block_values,
+                                           .cols = blocks * width_unit(type),
                                            .tokens = tokens[i]});
         }
 }
@@ -81,7 +81,7 @@ static void seeded_shapes(void **state) {
     (void)state;
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < 12; i++) {
-            int block = format_of(type)->block_values, first_row = noise_below(3) * PRODUCT_ROWS;
+            int block = width_unit(type), first_row = noise_below(3) * PRODUCT_ROWS;
             check_each_form((struct trial){.type = type,
                                            .rows = first_row + 1 + noise_below(70),
                                            .cols = block * (1 + noise_below(800 / block)),

@@ -20,7 +20,12 @@ static float normalise(const struct cpu_kernels *k, float *row, const float *oth
 }
 
 static float gate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
-    k->swiglu(row, other, count);
+    k->swiglu(SWIGLU, row, other, count);
+    return 0;
+}
+
+static float gate_within_limits(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->swiglu((struct gating){1.702F, 0.7F, 1}, row, other, count);
     return 0;
 }
 
@@ -51,7 +56,7 @@ static void check(operation run, int index, int64_t count, float size) {
 
 static void operations_in_place(void **state) {
     (void)state;
-    static const operation operations[] = {soften, normalise, gate, accumulate, rotate};
+    static const operation operations[] = {soften, normalise, gate, gate_within_limits, accumulate, rotate};
     for (int o = 0; o < COUNT_OF(operations); o++)
         for (int c = 0; c < COUNT_OF(COUNTS); c++) {
             check(operations[o], o, COUNTS[c], 4);
@@ -82,13 +87,38 @@ static void halves_round_to_even_and_saturate(void **state) {
     for (int i = 0; i < COUNT; i++) values[i] = special[i % COUNT_OF(special)];
     EACH_TABLE(table) {
         uint16_t halves[COUNT];
-        table->to_half(values, halves, COUNT);
-        table->from_half(halves, back, COUNT);
+        table->to_cache(CACHE_F16, values, (uint8_t *)halves, COUNT);
+        table->from_cache(CACHE_F16, (uint8_t *)halves, back, COUNT);
         for (int i = 0; i < COUNT; i++) {
             assert_int_equal(halves[i], bits[i % COUNT_OF(bits)]);
             assert_int_equal(float_bits(back[i]), float_bits(half_to_float(halves[i])));
         }
     }
+}
+
+/* Each group has a size of its own, from zero to far past FP16's range. */
+static void check_cache_of_bytes(const struct cpu_kernels *table, int count) {
+    static const float sizes[] = {1, 3e6F, 0, 1e-9F};
+    float *values = noise_floats(count, 1), *back = noise_floats(count, NAN);
+    uint8_t *row = aligned_bytes(cache_row_bytes(CACHE_Q8, count));
+    for (int i = 0; i < count; i++) values[i] *= sizes[i / CACHE_GROUP % COUNT_OF(sizes)];
+    NAME_CASE("%s, %d values", table->name, count);
+    for (int turn = 0; turn < 2; turn++) {
+        (turn ? table : SCALAR)->to_cache(CACHE_Q8, values, row, count);
+        (turn ? SCALAR : table)->from_cache(CACHE_Q8, row, back, count);
+        for (int i = 0; i < count; i += CACHE_GROUP)
+            assert_close(back + i, values + i, min64(CACHE_GROUP, count - i), 0.505 / 127);
+    }
+    values[count - 1] = NAN;
+    table->to_cache(CACHE_Q8, values, row, count);
+    table->from_cache(CACHE_Q8, row, back, count);
+    assert_true(isnan(back[count - 1]));
+    free(values), free(back), free(row);
+}
+
+static void a_cache_of_bytes_is_within_half_a_step(void **state) {
+    (void)state;
+    EACH_TABLE(table) for (int c = 0; c < COUNT_OF(COUNTS); c++) check_cache_of_bytes(table, COUNTS[c]);
 }
 
 /* Values are whole multiples of their blocks' scales, so that no rounding is a tie. The second block is zeros. */
@@ -128,6 +158,7 @@ int main(void) {
         cmocka_unit_test(operations_in_place),
         cmocka_unit_test(the_maximum_shows_nan_in_any_place),
         cmocka_unit_test(halves_round_to_even_and_saturate),
+        cmocka_unit_test(a_cache_of_bytes_is_within_half_a_step),
         cmocka_unit_test(inputs_are_encoded_bit_for_bit),
         cmocka_unit_test(encoding_does_not_hide_nan),
     };

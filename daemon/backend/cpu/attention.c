@@ -15,16 +15,20 @@ struct attending {
     int block_count, block_heads, head_blocks, spans;
 };
 
-static uint16_t *token_page(const struct cpu *cpu, int layer, int token) {
+static uint8_t *token_page(const struct cpu *cpu, int layer, int token) {
     const struct step *step = cpu->step;
-    int64_t page = step->pages[step->first_page[token] + step->position[token] / PAGE_TOKENS];
-    return cpu->cache[layer] + page * PAGE_TOKENS * description_cache_width(cpu->d);
+    int64_t page = step_pages(step, cpu->d, layer)[step->first_page[token] + step->position[token] / PAGE_TOKENS];
+    return cpu->cache[layer] + page * cpu->page.page;
 }
 
 /* Normalises heads if there is a norm, and rotates them from value `rotated` on. */
 static void turn_heads(const struct cpu *cpu, float *heads, int count, const struct weight *norm, int64_t rotated,
                        const float *turns) {
     const struct description *d = cpu->d;
+    if (norm_spans_heads(d, norm)) {
+        cpu->kernels->rms_norm(heads, cpu_vector(cpu, norm), d->norm_epsilon, heads, norm->cols);
+        norm = NULL;
+    }
     for (float *head = heads; head < heads + (int64_t)count * d->key_dim; head += d->key_dim) {
         if (norm) cpu->kernels->rms_norm(head, cpu_vector(cpu, norm), d->norm_epsilon, head, d->key_dim);
         cpu->kernels->rotate(head + rotated, turns, d->rope.dims / 2, d->rope.interleaved);
@@ -42,22 +46,22 @@ static void store_task(void *context, struct task task) {
         const float *turns = cpu->step->turns + token * d->rope.dims;
         float *query = cpu->backend.activations.query + row * d->heads * d->key_dim;
         float *keys = cpu->backend.activations.key_value + row * width;
-        uint16_t *page = token_page(cpu, job->layer, (int)token);
+        uint8_t *page = token_page(cpu, job->layer, (int)token);
         if (d->attention == ATTENTION_MLA) {
             turn_heads(cpu, query, d->heads, NULL, d->key_dim - d->rope.dims, turns);
             cpu->kernels->rms_norm(keys, cpu_vector(cpu, weights[W_KV_A_NORM]), d->latent_norm_epsilon, keys,
                                    d->kv_rank);
             cpu->kernels->rotate(keys + d->kv_rank, turns, d->rope.dims / 2, d->rope.interleaved);
-            cpu->kernels->to_half(keys, page + slot * width, width);
+            cpu->kernels->to_cache(cpu->cache_type, keys, page + slot * cpu->page.key, width);
             continue;
         }
         turn_heads(cpu, query, d->heads, weights[W_Q_NORM], 0, turns);
         turn_heads(cpu, keys, d->kv_heads, weights[W_K_NORM], 0, turns);
         const float *values = keys + (int64_t)d->kv_heads * d->key_dim;
-        for (int64_t h = 0; h < d->kv_heads; h++, page += (int64_t)PAGE_TOKENS * (d->key_dim + d->value_dim)) {
-            cpu->kernels->to_half(keys + h * d->key_dim, page + slot * d->key_dim, d->key_dim);
-            cpu->kernels->to_half(values + h * d->value_dim,
-                                  page + (int64_t)PAGE_TOKENS * d->key_dim + slot * d->value_dim, d->value_dim);
+        for (int64_t h = 0; h < d->kv_heads; h++, page += cpu->page.head) {
+            cpu->kernels->to_cache(cpu->cache_type, keys + h * d->key_dim, page + slot * cpu->page.key, d->key_dim);
+            cpu->kernels->to_cache(cpu->cache_type, values + h * d->value_dim,
+                                   page + PAGE_TOKENS * cpu->page.key + slot * cpu->page.value, d->value_dim);
         }
     }
 }
@@ -82,19 +86,24 @@ static void point_at_head(const struct attending *job, struct attention *a, int6
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
     a->queries = rows_from(cpu, cpu->backend.activations.query, d->key_dim, row, head);
-    a->keys = cpu->cache[job->layer] + kv_head * PAGE_TOKENS * (d->key_dim + d->value_dim);
+    a->keys = cpu->cache[job->layer] + kv_head * cpu->page.head;
+    a->key_stride = cpu->page.key;
     if (d->attention == ATTENTION_MLA) {
         a->tails = a->queries;
         a->tails.values += d->key_dim - d->rope.dims;
         a->tail_dim = d->rope.dims;
         a->queries = rows_from(cpu, cpu->backend.activations.latent, d->kv_rank, row, head);
         a->values = a->keys;
-        a->key_stride = a->value_stride = a->key_dim;
+        a->value_stride = a->key_stride;
     } else {
-        a->values = a->keys + (int64_t)PAGE_TOKENS * d->key_dim;
-        a->key_stride = d->key_dim;
-        a->value_stride = d->value_dim;
+        a->values = a->keys + PAGE_TOKENS * cpu->page.key;
+        a->value_stride = cpu->page.value;
     }
+}
+
+static int64_t first_seen(const struct attending *job, int position) {
+    const struct description *d = job->cpu->d;
+    return d->layer[job->layer].windowed ? max64(0, position + 1 - d->window) : 0;
 }
 
 /* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. */
@@ -108,18 +117,24 @@ static void attend_unit(const struct attending *job, int64_t unit, float *scratc
 
     /* Every span starts at a key that the block's first token sees. */
     int position = cpu->step->position[block.first];
-    int64_t span_keys = round_up(ceil_div(position + 1, job->spans), PAGE_TOKENS);
+    int64_t start = first_seen(job, position),
+            span_keys = round_up(ceil_div(position + 1 - start, job->spans), PAGE_TOKENS);
+    int64_t first_key = start + span * span_keys;
+    const float *sinks = cpu_vector(cpu, d->layer[job->layer].of[W_SINKS]);
     struct attention a = {
         .tokens = block.count,
         .heads = (int)min64(job->block_heads, group - head_block * job->block_heads),
         .key_dim = (int)cpu->extents.head_key,
         .value_dim = (int)cpu->extents.head_output,
         .scale = d->attention_scale,
-        .pages = cpu->step->pages + cpu->step->first_page[block.first],
-        .page_stride = PAGE_TOKENS * description_cache_width(d),
-        .first_key = (int)(span * span_keys),
-        .end_key = (span + 1) * span_keys > position ? position + block.count : (int)((span + 1) * span_keys),
+        .type = cpu->cache_type,
+        .pages = step_pages(cpu->step, d, job->layer) + cpu->step->first_page[block.first],
+        .page_stride = cpu->page.page,
+        .first_key = (int)first_key,
+        .end_key = first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
         .position = position,
+        .window = d->layer[job->layer].windowed ? d->window : 0,
+        .sinks = sinks && span == 0 ? sinks + head : NULL,
         .outputs = rows_from(cpu, results(cpu), cpu->extents.head_output, job->range.row + index, head),
         .scratch = scratch};
     point_at_head(job, &a, job->range.row + index, kv_head, head);
@@ -164,7 +179,7 @@ void cpu_attend(struct backend *backend, int layer, struct token_range range) {
     for (int t = range.first, count; t < end; t += count) {
         count = step_run(cpu->step, t, (int)min64(end, t + ATTENTION_ROWS / job.block_heads));
         cpu->blocks[job.block_count++] = (struct query_block){t, count};
-        longest = (int)max64(longest, cpu->step->position[t] + 1);
+        longest = (int)max64(longest, cpu->step->position[t] + 1 - first_seen(&job, cpu->step->position[t]));
     }
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, longest / LEAST_SPAN_KEYS));
     pool_run(cpu->pool, (int64_t)job.block_count * d->kv_heads * job.head_blocks * job.spans, 1, attend_task, &job);

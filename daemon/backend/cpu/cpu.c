@@ -1,5 +1,6 @@
 /* The CPU backend's memory, and its operations on whole rows. */
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -93,6 +94,8 @@ static void choose_task(void *context, struct task task) {
         cpu_route(cpu->kernels, &d->routing, cpu->backend.activations.gate_logits + t * d->routing.experts,
                   cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]), worker_scratch(cpu, task), routed_choices(d, row),
                   routed_mix(d, row));
+        float *shared = cpu->backend.activations.shared_gates + t;
+        if (job->weights->of[W_SHARED_GATE]) *shared = 1 / (1 + expf(-*shared));
     }
 }
 
@@ -103,12 +106,14 @@ static void route(struct backend *backend, int layer, int tokens) {
     struct routing_job job = {cpu, &d->layer[layer]};
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     cpu_for_rows(cpu, tokens, d->hidden, normalise_task, &job);
-    if (!job.weights->of[W_ROUTER]) return;
+    const struct weight *const *of = job.weights->of;
+    if (!of[W_ROUTER]) return;
     cpu_project(backend, &(struct projection){.input = a->routed,
                                               .input_stride = stride,
                                               .tokens = tokens,
-                                              .count = 1,
-                                              .target = {{job.weights->of[W_ROUTER], NULL, a->gate_logits, experts}},
+                                              .count = of[W_SHARED_GATE] ? 2 : 1,
+                                              .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts},
+                                                         {of[W_SHARED_GATE], NULL, a->shared_gates, 1}},
                                               .scale = 1});
     cpu_for_rows(cpu, tokens, 16 * experts, choose_task, &job);
     for (int64_t t = 0; t < tokens; t++)
@@ -162,7 +167,7 @@ static int64_t lay_out(struct cpu *cpu) {
     workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
     for (int layer = 0; layer < d->layers; layer++)
         if (plan->layer[layer].attention == DEVICE_HOST)
-            cpu->cache[layer] = arena_take(&arena, workspace_cache_bytes(d, &plan->capacity));
+            cpu->cache[layer] = arena_take(&arena, workspace_cache_bytes(d, &plan->capacity, layer));
     return arena.used;
 }
 
@@ -193,6 +198,8 @@ struct backend *cpu_create(const struct cpu_setup *setup, struct error *error) {
                         .d = setup->description,
                         .kernels = setup->kernels,
                         .shards = setup->plan->shards,
+                        .cache_type = setup->plan->capacity.cache_type,
+                        .page = workspace_page_shape(setup->description, setup->plan->capacity.cache_type),
                         .extents = workspace_extents(setup->description, &setup->plan->capacity)};
     if (take_memory(cpu, error)) cpu->pool = pool_create(setup->workers, cpu->shards, error);
     if (cpu->pool) return &cpu->backend;

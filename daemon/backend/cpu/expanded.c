@@ -1,7 +1,5 @@
 /* MLA for a long run of tokens: each head's keys and values are expanded from the latent cache, a block at a time. A
  * score and its value then cost about a third of what they do in the latent space. */
-#include <string.h>
-
 #include "daemon/backend/cpu/state.h"
 
 struct expanding {
@@ -12,17 +10,19 @@ struct expanding {
     struct inputs latents; /* one row for each key of the block */
 };
 
-static const uint16_t *cached_key(const struct expanding *job, int64_t key) {
+static const uint8_t *cached_key(const struct expanding *job, int64_t key) {
     const struct cpu *cpu = job->cpu;
     int64_t page = cpu->step->pages[cpu->step->first_page[job->range.first] + key / PAGE_TOKENS];
-    return cpu->cache[job->layer] + (page * PAGE_TOKENS + key % PAGE_TOKENS) * cpu->extents.head_key;
+    return cpu->cache[job->layer] + page * cpu->page.page + key % PAGE_TOKENS * cpu->page.key;
 }
 
 static void widen_task(void *context, struct task task) {
     const struct expanding *job = context;
-    int64_t rank = job->cpu->d->kv_rank;
+    const struct cpu *cpu = job->cpu;
+    int64_t width = cpu->extents.head_key;
     for (int64_t k = task.first; k < task.end; k++)
-        job->cpu->kernels->from_half(cached_key(job, job->first_key + k), job->cpu->scratch.expanding + k * rank, rank);
+        cpu->kernels->from_cache(cpu->cache_type, cached_key(job, job->first_key + k),
+                                 cpu->scratch.expanding + k * width, width);
 }
 
 static void expand(const struct expanding *job, enum role role, int head, float *floats, uint16_t *halves,
@@ -34,7 +34,7 @@ static void expand(const struct expanding *job, enum role role, int head, float 
     product.output_stride = matrix.rows;
     cpu->kernels->multiply[product.form](&product);
     for (int64_t k = 0; k < product.tokens; k++)
-        cpu->kernels->to_half(floats + k * matrix.rows, halves + k * stride, matrix.rows);
+        cpu->kernels->to_cache(CACHE_F16, floats + k * matrix.rows, (uint8_t *)(halves + k * stride), matrix.rows);
 }
 
 static void attend_head(const struct expanding *job, int head, float *scratch) {
@@ -48,8 +48,8 @@ static void attend_head(const struct expanding *job, int head, float *scratch) {
     expand(job, W_K_EXPAND, head, floats, halves, width);
     expand(job, W_V_EXPAND, head, floats, halves + d->key_dim, width);
     for (int64_t k = 0; k < job->latents.tokens; k++)
-        memcpy(halves + k * width + d->key_dim - d->rope.dims, cached_key(job, job->first_key + k) + d->kv_rank,
-               d->rope.dims * sizeof *halves);
+        cpu->kernels->to_cache(CACHE_F16, job->latents.rows + k * job->latents.stride + d->kv_rank,
+                               (uint8_t *)(halves + k * width + d->key_dim - d->rope.dims), d->rope.dims);
 
     int position = cpu->step->position[job->range.first] - job->first_key;
     for (int t = (int)max64(0, -position); t < job->range.count; t += ATTENTION_ROWS) {
@@ -61,12 +61,13 @@ static void attend_head(const struct expanding *job, int head, float *scratch) {
             .value_dim = d->value_dim,
             .scale = d->attention_scale,
             .queries = {cpu->backend.activations.query + row * d->key_dim, heads * d->key_dim, 0},
-            .keys = halves,
-            .values = halves + d->key_dim,
+            .type = CACHE_F16,
+            .keys = (uint8_t *)halves,
+            .values = (uint8_t *)(halves + d->key_dim),
             .pages = pages,
-            .page_stride = PAGE_TOKENS * width,
-            .key_stride = width,
-            .value_stride = width,
+            .page_stride = 2 * width * PAGE_TOKENS,
+            .key_stride = 2 * width,
+            .value_stride = 2 * width,
             .end_key = job->latents.tokens,
             .position = position + t,
             .outputs = {cpu->backend.activations.attended + row * d->value_dim, heads * d->value_dim, 0},
@@ -89,7 +90,7 @@ void cpu_attend_expanded(struct backend *backend, int layer, struct token_range 
     for (int first = 0; first < end && !cpu_abandoned(cpu); first += HOST_EXPAND_KEYS) {
         struct expanding job = {cpu, layer, range, first,
                                 (struct inputs){.rows = cpu->scratch.expanding,
-                                                .stride = cpu->d->kv_rank,
+                                                .stride = cpu->extents.head_key,
                                                 .cols = cpu->d->kv_rank,
                                                 .tokens = (int)min64(HOST_EXPAND_KEYS, end - first)}};
         cpu_for_rows(cpu, job.latents.tokens, cpu->d->kv_rank, widen_task, &job);

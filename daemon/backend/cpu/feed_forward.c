@@ -22,7 +22,17 @@ static struct network_slice *shard_slices(const struct cpu *cpu, int64_t shard) 
     return cpu->slices + shard * (cpu->d->routing.experts + 1);
 }
 
-/* `weights` are a gate, an up and a down. */
+static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, int64_t first_row,
+                        struct network_slice *slice) {
+    const float *of[EXPERT_MATRICES];
+    for (int m = 0; m < EXPERT_MATRICES; m++)
+        of[m] = cpu_matrix(cpu, biases[m], plan_pieces(cpu->setup.plan, biases[m], expert)).panels;
+    slice->gate_bias = of[0] + first_row;
+    slice->up_bias = of[1] + first_row;
+    slice->down_bias = first_row ? NULL : of[2];
+}
+
+/* `weights` are a gate, an up and a down, and for an expert their biases. */
 static void add_slices(struct feeding *f, const struct weight *const *weights, int matrix, int tokens,
                        const int32_t *token_index, const float *mix) {
     struct cpu *cpu = f->cpu;
@@ -45,6 +55,8 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
                                    .form = cpu_input_form(cpu->kernels, weights[2]->type, f->inputs.tokens),
                                    .encoded = (uint8_t *)f->floats,
                                    .unfinished = f->unfinished};
+        if (token_index && weights[EXPERT_MATRICES])
+            find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate->first_row, slice);
         f->floats += tokens * gate->rows;
         if (slice->form != INPUT_F32) {
             slice->encoded = f->encoded;
@@ -121,7 +133,13 @@ static void rise(const struct feeding *f, const struct network_slice *slice, int
         up.next = next;
         kernels->multiply[gate.form](&gate);
         kernels->multiply[up.form](&up);
-        for (int t = 0; t < gate.tokens; t++) kernels->swiglu(product_output(&gate, t), product_output(&up, t), rows);
+        for (int t = 0; t < gate.tokens; t++) {
+            if (slice->gate_bias) {
+                kernels->accumulate(slice->gate_bias + row, 1, product_output(&gate, t), rows);
+                kernels->accumulate(slice->up_bias + row, 1, product_output(&up, t), rows);
+            }
+            kernels->swiglu(f->cpu->d->gating, product_output(&gate, t), product_output(&up, t), rows);
+        }
     }
     int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, PRODUCT_ROWS);
     if (slice->form == INPUT_F32 ||
@@ -184,6 +202,9 @@ static void descend_task(void *context, struct task task) {
                               .scale = cpu->d->residual_scale,
                               .add = true,
                               .next = i + 1 < count ? panels_at(&slice[1].down, row) : NULL});
+        for (int t = 0; slice->down_bias && t < slice->tokens; t++)
+            cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * cpu->d->residual_scale,
+                                     sums + slice->token_index[t] * rows, rows);
     }
     for (int64_t t = 0; t < f->job->tokens; t++) {
         float *out = shard_sum(f, task.shard) + t * hidden + row;
@@ -208,7 +229,9 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
                         .encoded = cpu->scratch.encoded_intermediates,
                         .unfinished = cpu->scratch.unfinished};
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = cpu->slice_counts[shard] = 0;
-    if (job->network && weights[W_GATE]) add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL, NULL);
+    if (job->network && weights[W_GATE])
+        add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL,
+                   weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
     if (weights[W_ROUTER]) add_experts(&f);
     if (f.floats == cpu->scratch.intermediates) {
         if (!job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);

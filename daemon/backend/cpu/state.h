@@ -8,6 +8,8 @@
 /* One shard's slice of a network or an expert, with the tokens that go through it. */
 struct network_slice {
     struct matrix gate, up, down;
+    const float *gate_bias, *up_bias; /* optional, from the slice's first row */
+    const float *down_bias;           /* in one of the slices */
     int tokens;
     const int32_t *token_index; /* NULL for all of the pass's */
     const float *mix;
@@ -31,12 +33,14 @@ struct cpu {
     int shards;
     struct pool *pool;
     struct extents extents;
+    enum cache_type cache_type;
+    struct page_shape page;
     struct host_scratch scratch;
     const struct step *step;
 
     void *memory; /* the workspace and the cache */
     int64_t memory_bytes;
-    uint16_t **cache;             /* [layers] */
+    uint8_t **cache;              /* [layers] */
     uint64_t *counts;             /* [layers][experts] */
     int64_t *units;               /* [shards] */
     int *heads;                   /* [shards][heads] */

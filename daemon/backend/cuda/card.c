@@ -39,7 +39,7 @@ static int64_t lay_out(struct card *card) {
     workspace_take_gpu_scratch(&arena, card->d, &plan->capacity, &card->scratch);
     for (int layer = 0; layer < card->d->layers; layer++)
         if (plan->layer[layer].attention == card->device)
-            card->layer[layer].cache = arena_take(&arena, workspace_cache_bytes(card->d, &plan->capacity));
+            card->layer[layer].cache = arena_take(&arena, workspace_cache_bytes(card->d, &plan->capacity, layer));
     card->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
     if (card->memory) {
         card->weights = card->memory + arena.used;
@@ -88,8 +88,8 @@ static bool list_experts(struct card *card, struct error *error) {
             bool here = expert_home(card->plan, d, layer, e) == card->device;
             card->layer[layer].experts += here;
             card->pinned_experts[e] = (struct gpu_expert){.round = here ? 0 : -1};
-            for (int m = 0; here && m < 3; m++)
-                card->pinned_experts[e].matrices[m] = card_matrix(card, d->layer[layer].of[W_EXPERT_GATE + m], e);
+            for (int m = 0; here && m < EXPERT_WEIGHTS; m++)
+                card->pinned_experts[e].weights[m] = card_matrix(card, d->layer[layer].of[W_EXPERT_GATE + m], e);
         }
         cudaStream_t stream = card->queue.stream;
         gpu_note(&card->queue, cudaMemcpyAsync(card->scratch.experts + layer * experts, card->pinned_experts,

@@ -26,7 +26,7 @@ struct card {
     char *weights;
     struct gpu_scratch scratch;
     struct card_layer {
-        uint16_t *cache;
+        uint8_t *cache;
         int experts; /* that live here */
     } * layer;       /* [layers] */
     struct staging staging[2];
@@ -49,6 +49,8 @@ static inline struct card *card_of(struct backend *backend) {
     gpu_note(&card->queue, cudaSetDevice(card->ordinal));
     return card;
 }
+
+_Static_assert((int)EXPERT_MATRICES == (int)GPU_MATRICES, "gpu_expert lists the roles of an expert");
 
 static inline void *card_matrix(const struct card *card, const struct weight *weight, int matrix) {
     return weight ? card->weights + plan_pieces(card->plan, weight, matrix)->offset : NULL;

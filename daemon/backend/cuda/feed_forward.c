@@ -23,24 +23,30 @@ static struct gpu_preparation routed_preparation(const struct card *card, int to
                                     .to = card->scratch.inputs};
 }
 
-/* The router is FP32 for any number of tokens. Its parts pose as heads. */
+/* It is FP32 for any number of tokens. The parts of its columns pose as heads, and `out` is [tokens][parts][rows]. */
+static struct gpu_product routing_product(const struct card *card, const struct weight *weight, int tokens, int parts,
+                                          float *out) {
+    return (struct gpu_product){.target = {card_target(card, weight, out, parts * weight->rows)},
+                                .targets = 1,
+                                .cols = (int)(weight->cols / parts),
+                                .tokens = tokens,
+                                .inputs.floats = card->backend.activations.routed,
+                                .float_stride = card->extents.routed_stride,
+                                .scale = 1,
+                                .heads = parts,
+                                .head_bytes = panel_bytes(TYPE_F32, weight->cols / parts),
+                                .head_stride = weight->rows};
+}
+
 static void choose_experts(struct card *card, int layer, int tokens) {
     const struct description *d = card->d;
     int parts = tokens <= GPU_FEW_TOKENS ? GPU_ROUTER_PARTS : 1;
     while (parts > 1 && (d->hidden % (8L * parts) || d->hidden / parts < LEAST_ROUTER_PART)) parts /= 2;
     int64_t experts = d->routing.experts;
     float *logits = parts > 1 ? card->scratch.router_parts : card->backend.activations.gate_logits;
-    gpu_multiply_few(&card->queue, &(struct gpu_product){.target = {card_target(card, d->layer[layer].of[W_ROUTER],
-                                                                                logits, parts * experts)},
-                                                         .targets = 1,
-                                                         .cols = (int)(d->hidden / parts),
-                                                         .tokens = tokens,
-                                                         .inputs.floats = card->backend.activations.routed,
-                                                         .float_stride = card->extents.routed_stride,
-                                                         .scale = 1,
-                                                         .heads = parts,
-                                                         .head_bytes = panel_bytes(TYPE_F32, d->hidden / parts),
-                                                         .head_stride = experts});
+    struct gpu_product product = routing_product(card, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
+    product.target[0].bias = card_matrix(card, d->layer[layer].of[W_LOGIT_BIAS], 0);
+    gpu_multiply_few(&card->queue, &product);
     struct gpu_choices choices = choices_from(card, 0, tokens);
     gpu_choose(&card->queue, &d->routing, logits, parts, card_matrix(card, d->layer[layer].of[W_ROUTER_BIAS], 0),
                &choices, card->scratch.counts + layer * experts);
@@ -76,7 +82,7 @@ static struct gpu_product rising_product(struct card *card, const struct feed_fo
 }
 
 /* Takes `product` through gate, up and SwiGLU, which give `rows` rows, and leaves it as the product of down. */
-static void rise(struct card *card, const struct weight *const *weights, bool few, int rows,
+static void rise(struct card *card, const struct weight *const *weights, bool few, int rows, const float *row_gates,
                  struct gpu_product *product) {
     const struct gpu_scratch *s = &card->scratch;
     int64_t width = weights[0]->rows;
@@ -86,6 +92,8 @@ static void rise(struct card *card, const struct weight *const *weights, bool fe
     card_multiply(card, few, product);
     gpu_prepare(&card->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
                                                         .ups = s->ups,
+                                                        .gating = card->d->gating,
+                                                        .row_gates = row_gates,
                                                         .rows = rows,
                                                         .heads = 1,
                                                         .cols = (int)width,
@@ -97,15 +105,22 @@ static void rise(struct card *card, const struct weight *const *weights, bool fe
     product->cols = (int)width;
     product->float_stride = width;
     product->inputs = s->intermediates;
-    product->first_matrix = 2;
+    product->first_matrix = GPU_DOWN;
 }
 
 static void run_network(struct card *card, const struct feed_forward *job) {
     bool few = job->tokens <= GPU_FEW_TOKENS;
+    const struct weight *shared_gate = card->d->layer[job->layer].of[W_SHARED_GATE];
+    float *gates = card->backend.activations.shared_gates;
+    if (shared_gate) {
+        struct gpu_product product = routing_product(card, shared_gate, job->tokens, 1, gates);
+        gpu_multiply_few(&card->queue, &product);
+    }
     for (int64_t first = 0; first < job->tokens; first += card->extents.slice) {
         struct gpu_product product = rising_product(card, job, first);
         product.tokens = (int)min64(card->extents.slice, job->tokens - first);
-        rise(card, &card->d->layer[job->layer].of[W_GATE], few, product.tokens, &product);
+        rise(card, &card->d->layer[job->layer].of[W_GATE], few, product.tokens, shared_gate ? gates + first : NULL,
+             &product);
         product.target[0].out = job->out + first * card->d->hidden;
         product.scale = card->d->residual_scale;
         product.add = job->add;
@@ -127,7 +142,7 @@ void cuda_run_round(struct card *card, const struct expert_round *round) {
         product.most_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
         gpu_group(&card->queue, &product.choices, &product.groups);
     }
-    rise(card, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, &product);
+    rise(card, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, NULL, &product);
     card_multiply(card, few, &product);
     gpu_combine(&card->queue, &product.choices, product.groups.row_of, card->scratch.expert_outputs, (int)d->hidden,
                 d->residual_scale, job->out + round->first * d->hidden, job->add);

@@ -60,6 +60,7 @@ static struct gpu_heads heads_from(const struct card *card, int layer, int64_t t
     struct gpu_step step = card->on_card;
     step.position += token;
     step.first_page += token;
+    if (d->layer[layer].windowed) step.pages = step.window_pages;
     step.turns += token * d->rope.dims;
     return (struct gpu_heads){.heads = d->heads,
                               .kv_heads = d->kv_heads,
@@ -67,9 +68,25 @@ static struct gpu_heads heads_from(const struct card *card, int layer, int64_t t
                               .value_dim = d->value_dim,
                               .latent_dim = d->attention == ATTENTION_MLA ? d->kv_rank : 0,
                               .rope_dims = d->rope.dims,
+                              .cache_type = card->plan->capacity.cache_type,
                               .cache = card->layer[layer].cache,
                               .step = step,
                               .query = card->backend.activations.query + row * d->heads * d->key_dim};
+}
+
+/* A norm over all heads is applied here, in place. Returns any other, for each head to take. */
+static const float *head_norm(struct card *card, const struct weight *norm, struct head_rows rows, int tokens) {
+    if (!norm_spans_heads(card->d, norm)) return card_matrix(card, norm, 0);
+    gpu_prepare(&card->queue, &(struct gpu_preparation){.from = rows,
+                                                        .norm = card_matrix(card, norm, 0),
+                                                        .epsilon = card->d->norm_epsilon,
+                                                        .rows = tokens,
+                                                        .heads = 1,
+                                                        .cols = (int)norm->cols,
+                                                        .few = true,
+                                                        .copy = rows.values,
+                                                        .copy_stride = rows.token_stride});
+    return NULL;
 }
 
 static void store_keys(struct backend *backend, int layer, struct token_range range) {
@@ -77,15 +94,18 @@ static void store_keys(struct backend *backend, int layer, struct token_range ra
     const struct description *d = card->d;
     const struct weight *const *weights = d->layer[layer].of;
     bool latent = d->attention == ATTENTION_MLA;
-    gpu_store_keys(
-        &card->queue,
-        &(struct gpu_storing){.heads = heads_from(card, layer, range.first, range.row),
-                              .key_value = backend->activations.key_value + range.row * description_cache_width(d),
-                              .query_norm = card_matrix(card, weights[W_Q_NORM], 0),
-                              .key_norm = card_matrix(card, weights[latent ? W_KV_A_NORM : W_K_NORM], 0),
+    int64_t width = description_cache_width(d);
+    struct gpu_storing job = {.heads = heads_from(card, layer, range.first, range.row),
+                              .key_value = backend->activations.key_value + range.row * width,
                               .epsilon = latent ? d->latent_norm_epsilon : d->norm_epsilon,
                               .interleaved = d->rope.interleaved,
-                              .tokens = range.count});
+                              .tokens = range.count};
+    job.query_norm = head_norm(card, weights[W_Q_NORM],
+                               (struct head_rows){job.heads.query, (int64_t)d->heads * d->key_dim, 0}, range.count);
+    job.key_norm = latent
+                       ? card_matrix(card, weights[W_KV_A_NORM], 0)
+                       : head_norm(card, weights[W_K_NORM], (struct head_rows){job.key_value, width, 0}, range.count);
+    gpu_store_keys(&card->queue, &job);
 }
 
 /* Neighbouring sequences with equally many tokens share a launch. */
@@ -104,7 +124,9 @@ static void attend(struct backend *backend, int layer, struct token_range range)
                                                          .out = results + row * d->heads * card->extents.head_output,
                                                          .span_rows = card->scratch.span_rows,
                                                          .span_outputs = card->scratch.span_outputs,
-                                                         .span_log_sums = card->scratch.span_log_sums});
+                                                         .span_log_sums = card->scratch.span_log_sums,
+                                                         .window = d->layer[layer].windowed ? d->window : 0,
+                                                         .sinks = card_matrix(card, d->layer[layer].of[W_SINKS], 0)});
     }
 }
 

@@ -20,10 +20,10 @@ static const void *pack(struct packing *packing, const void *words, int64_t coun
 }
 
 /* Returns its bytes. */
-static int64_t pack_step(struct card *card, const struct step *step) {
+static int64_t pack_step(struct card *card, const struct step *step, bool for_graph) {
     struct packing p = {card->pinned_step, card->scratch.step, 0};
     int64_t tokens = step->tokens, turns = tokens * card->d->rope.dims;
-    int64_t pages = card->recording ? tokens * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
+    int64_t pages = for_graph ? tokens * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
     card->step = step;
     card->on_card.ticket = pack(&p, &step->ticket, 2, 2);
     card->on_card.token = pack(&p, step->token, tokens, tokens);
@@ -32,12 +32,13 @@ static int64_t pack_step(struct card *card, const struct step *step) {
     card->on_card.output_row = pack(&p, step->output_row, step->outputs, tokens);
     card->on_card.turns = pack(&p, step->turns, turns, turns);
     card->on_card.pages = pack(&p, step->pages, step->page_count, pages);
+    if (card->d->window) card->on_card.window_pages = pack(&p, step->window_pages, step->page_count, pages);
     return p.used;
 }
 
 void cuda_begin(struct backend *backend, const struct step *step) {
     struct card *card = card_of(backend);
-    gpu_import(&card->queue, card->pinned_step, card->scratch.step, pack_step(card, step) / 4, false);
+    gpu_import(&card->queue, card->pinned_step, card->scratch.step, pack_step(card, step, card->recording) / 4, false);
 }
 
 void cuda_start_recording(struct backend *backend) {
@@ -59,7 +60,7 @@ void cuda_end_recording(struct backend *backend) {
 
 void cuda_replay(struct backend *backend, const struct step *step) {
     struct card *card = card_of(backend);
-    pack_step(card, step);
+    pack_step(card, step, true);
     if (card->queue.error == cudaSuccess)
         gpu_note(&card->queue, cudaGraphLaunch(card->graph[step->tokens], card->queue.stream));
 }

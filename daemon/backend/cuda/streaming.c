@@ -7,13 +7,15 @@ static const struct weight *const *expert_weights(const struct card *card, int l
 }
 
 static int64_t staged_bytes(const struct weight *weight) {
-    return round_up(matrix_bytes(weight->type, weight->rows, weight->cols), PANEL_ALIGNMENT);
+    return round_up(weight->vector ? 4 * weight->cols : matrix_bytes(weight->type, weight->rows, weight->cols),
+                    PANEL_ALIGNMENT);
 }
 
 /* The pass reaches another layer only after this one's experts are done, so the pinned table is free by then. */
 static void assign_rounds(struct card *card, const struct streamed_experts *job) {
     const struct weight *const *weights = expert_weights(card, job->layer);
-    int64_t bytes = staged_bytes(weights[0]) + staged_bytes(weights[1]) + staged_bytes(weights[2]), used = 0, pairs = 0;
+    int64_t bytes = 0, used = 0, pairs = 0;
+    for (int m = 0; m < EXPERT_WEIGHTS && weights[m]; m++) bytes += staged_bytes(weights[m]);
     for (int e = 0; e < card->d->routing.experts; e++) card->pinned_experts[e] = (struct gpu_expert){.round = -1};
     for (int i = 0, round = 0; i < job->count; i++) {
         int expert = job->experts[i];
@@ -23,13 +25,18 @@ static void assign_rounds(struct card *card, const struct streamed_experts *job)
         }
         pairs += job->token_counts[expert];
         card->pinned_experts[expert].round = round;
-        for (int m = 0; m < 3; used += staged_bytes(weights[m++]))
-            card->pinned_experts[expert].matrices[m] = card->staging[round % 2].memory + used;
+        for (int m = 0; m < EXPERT_WEIGHTS && weights[m]; used += staged_bytes(weights[m++]))
+            card->pinned_experts[expert].weights[m] = card->staging[round % 2].memory + used;
     }
 }
 
 static void copy_matrix(struct card *card, const struct weight *weight, int expert, char *to) {
     const struct piece *piece = plan_pieces(card->plan, weight, expert);
+    if (weight->vector) {
+        gpu_note(&card->queue, cudaMemcpyAsync(to, card->host_weights + piece->offset, 4 * weight->cols,
+                                               cudaMemcpyHostToDevice, card->copies));
+        return;
+    }
     int64_t pitch = panel_bytes(weight->type, weight->cols);
     for (const struct piece *end = piece + card->plan->shards; piece < end; piece++) {
         if (!piece->rows || !piece->cols) continue;
@@ -60,9 +67,9 @@ void cuda_stream_experts(struct backend *backend, const struct streamed_experts 
         for (; i < job->count && card->pinned_experts[job->experts[i]].round == number; i++, round.experts++) {
             int expert = job->experts[i];
             round.pairs += job->token_counts[expert];
-            for (int m = 0; m < 3; m++)
+            for (int m = 0; m < EXPERT_WEIGHTS && expert_weights(card, job->layer)[m]; m++)
                 copy_matrix(card, expert_weights(card, job->layer)[m], expert,
-                            (char *)card->pinned_experts[expert].matrices[m]);
+                            (char *)card->pinned_experts[expert].weights[m]);
         }
         gpu_note(queue, cudaEventRecord(half->filled, card->copies));
         gpu_note(queue, cudaStreamWaitEvent(queue->stream, half->filled, 0));

@@ -1,4 +1,5 @@
-/* DeepSeek-V2 and V2-Lite: latent attention, and softmax routing. V2-Lite has no query latent and no groups. */
+/* DeepSeek-V2, Coder-V2 and V2-Lite: latent attention, and softmax routing. V2-Lite has no query latent and no groups.
+ */
 #include "daemon/model/families/family.h"
 #include "proto/support/log.h"
 

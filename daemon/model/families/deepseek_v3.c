@@ -1,4 +1,4 @@
-/* DeepSeek-V3 and R1: latent attention, and sigmoid routing with a bias, in groups scored by their best two. */
+/* DeepSeek-V3, R1, V3.1 and Moonlight: latent attention, and sigmoid routing with a bias, in groups. */
 #include "daemon/model/families/family.h"
 
 enum { GGUF_GATING_SIGMOID = 2 };
@@ -37,12 +37,8 @@ static void configure(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     configure_latent_attention(s, b, setting_flag(s, "rope_interleave", NULL, s->metadata != NULL));
     configure_shared_experts(s, b);
-    setting_choice(s, "scoring_func", NULL, (const char *const[]){"sigmoid", NULL});
     setting_choice(s, "topk_method", NULL, (const char *const[]){"noaux_tc", NULL});
-    d->routing.scoring = SCORING_SIGMOID;
-    d->routing.group_scoring = GROUP_BY_BEST_TWO;
-    d->routing.normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", false);
-    b->router_bias = true;
+    configure_biased_routing(s, b, setting_flag(s, "norm_topk_prob", "expert_weights_norm", false));
 
     /* Older GGUF files do not record the groups. DeepSeek-V3's shape tells that it has them. */
     bool published = s->metadata && d->hidden == 7168 && d->routing.experts == 256;

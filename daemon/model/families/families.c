@@ -11,16 +11,14 @@
 #include "daemon/checkpoint/index.h"
 #include "daemon/model/families/family.h"
 
-enum { MOST_FAULTS_LISTED = 20 };
-
 static const struct family *const families[] = {
-    &family_deepseek_v3,
-    &family_deepseek_v2,
-    &family_granite_moe,
-    &family_llama,
-    &family_qwen3,
-    &family_qwen3_moe,
-    NULL,
+    &family_deepseek_v3, &family_deepseek_v2,
+    &family_glm4_moe,    &family_glm4_moe_lite,
+    &family_gpt_oss,     &family_granite_moe,
+    &family_kimi_k2,     &family_minimax_m2,
+    &family_mixtral,     &family_llama,
+    &family_qwen2_moe,   &family_qwen3,
+    &family_qwen3_moe,   NULL,
 };
 
 /* GGUF's general.* keys. */
@@ -37,6 +35,7 @@ static const struct family *choose_family(struct settings *s) {
     for (size_t i = 0; families[i]; i++) {
         const struct family *family = families[i];
         const char *own = s->metadata ? family->architecture : family->model_type;
+        if (!own) continue;
         s->architecture = family->architecture;
         s->defaults = family->defaults;
         if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s))) return family;
@@ -50,15 +49,6 @@ static const struct family *choose_family(struct settings *s) {
         faults_add(s->faults, "%s has no \"%s\", which names the architecture; kmoe runs %s", s->origin,
                    s->metadata ? "general.architecture" : "model_type", known);
     return NULL;
-}
-
-static void refuse_quantization(const struct settings *s, struct json_object *config) {
-    struct settings quantization = *s;
-    quantization.config = json_object_object_get(config, "quantization_config");
-    if (!quantization.config) return;
-    faults_add(s->faults,
-               "%s: kmoe cannot run the quantisation \"%s\"; use the model's BF16 checkpoint, or a GGUF file of it",
-               s->origin, setting_text(&quantization, "quant_method", NULL, "unnamed").text);
 }
 
 /* GGUF's own name, or else the file's or folder's. A Hugging Face cache has it in "models--OWNER--NAME". */
@@ -81,8 +71,9 @@ static char *model_name(const struct checkpoint *checkpoint, const struct settin
 
 /* GGUF need not give the vocabulary's size: the embedding has it. */
 static int64_t vocabulary_size(const struct checkpoint *checkpoint, const struct settings *s) {
-    const struct tensor *embedding = s->metadata ? checkpoint_find(checkpoint, "token_embd.weight") : NULL;
-    return setting_count(s, "vocab_size", "vocab_size", embedding ? (double)embedding->shape[0] : REQUIRED, 1);
+    const struct tensor *rows = checkpoint_find(checkpoint, "token_embd.weight");
+    if (!rows) rows = checkpoint_find(checkpoint, "output.weight");
+    return setting_count(s, "vocab_size", "vocab_size", !s->metadata ? REQUIRED : rows ? (double)rows->shape[0] : 1, 1);
 }
 
 static void configure_common(const struct settings *s, struct blueprint *b) {
@@ -98,6 +89,7 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     d->norm_epsilon =
         (float)setting_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
+    d->gating = SWIGLU;
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
     b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length", REQUIRED, 0);
     setting_choice(s, "hidden_act", NULL, (const char *const[]){"silu", "swish", NULL});
@@ -106,8 +98,10 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     if (!setting_flag(s, NULL, "attention.causal", true))
         setting_refuse(s, NULL, "attention.causal", "kmoe runs only models that generate text");
     if (d->layers > b->checkpoint->tensor_count) {
-        setting_refuse(s, "num_hidden_layers", "block_count", "the model has only %" PRId64 " tensors",
-                       b->checkpoint->tensor_count);
+        if (!b->checkpoint->incomplete)
+            setting_refuse(s, "num_hidden_layers", "block_count", "the model has only %" PRId64 " tensors",
+                           b->checkpoint->tensor_count);
+        s->faults->sizes_unknown = true;
         d->layers = 1;
     }
 }
@@ -120,40 +114,39 @@ static void describe(struct settings *s, struct blueprint *b) {
     if (json_object_object_get(text, "model_type")) s->config = text;
     const struct family *family = choose_family(s);
     if (!family) return;
-    if (checkpoint->tensor_count == 0) {
+    if (checkpoint->tensor_count == 0 && !checkpoint->incomplete) {
         faults_add(s->faults, "%s has no weights; to serve its tokenizer alone, add --vocab-only", checkpoint->path);
         return;
     }
     if (json_object_is_type(text, json_type_object)) s->config = text;
-    refuse_quantization(s, json_object_object_get(text, "quantization_config") ? text : checkpoint->config);
+    configure_quantisation(s, json_object_object_get(text, "quantization_config") ? text : checkpoint->config, b);
     b->tied = tied_outside || (s->config == text && setting_flag(s, "tie_word_embeddings", NULL, false));
 
     configure_common(s, b);
     d->family = family->model_type;
     d->name = model_name(checkpoint, s);
     b->sparse = calloc(d->layers, sizeof *b->sparse);
-    if (!d->name || !b->sparse) {
+    b->windowed = calloc(d->layers, sizeof *b->windowed);
+    if (!d->name || !b->windowed || !b->sparse) {
         faults_add(s->faults, "out of memory");
         return;
     }
     family->configure(s, b);
-    if (s->faults->count == 0) describe_weights(family, b, s->faults);
+    if (!s->faults->sizes_unknown) describe_weights(family, b, s->faults);
 }
 
-bool family_describe(const struct checkpoint *checkpoint, struct description *description, struct error *error) {
+void family_describe(const struct checkpoint *checkpoint, struct json_object *rope_scaling,
+                     struct description *description, struct faults *faults) {
     bool gguf = checkpoint->kind == CHECKPOINT_GGUF;
     char origin[PATH_MAX];
     snprintf(origin, sizeof origin, "%s%s", checkpoint->path, gguf ? "" : "/config.json");
-    struct faults faults = {.most_listed = MOST_FAULTS_LISTED};
     struct settings settings = {.origin = origin,
                                 .config = checkpoint->config,
                                 .metadata = gguf ? &checkpoint->metadata : NULL,
-                                .faults = &faults};
-    struct blueprint blueprint = {.description = description, .checkpoint = checkpoint};
+                                .faults = faults};
+    struct blueprint blueprint = {.description = description, .checkpoint = checkpoint, .rope_scaling = rope_scaling};
     *description = (struct description){0};
     describe(&settings, &blueprint);
     free(blueprint.sparse);
-    if (faults_none(&faults, error)) return true;
-    description_free(description);
-    return false;
+    free(blueprint.windowed);
 }

@@ -4,6 +4,8 @@
 #include "daemon/checkpoint/checkpoint.h"
 #include "daemon/checkpoint/description.h"
 
-/* Fills `description`, for description_free, or says by name what kmoe cannot run. Reads no weights. The description
- * does not point into the checkpoint, but its sources number the checkpoint's files. After a failure it is empty. */
-bool family_describe(const struct checkpoint *checkpoint, struct description *description, struct error *error);
+/* Fills `description`, for description_free, or records by name what kmoe cannot run; it is of use only if there are no
+ * faults. Reads no weights. The description does not point into the checkpoint, but its sources number the checkpoint's
+ * files. `rope_scaling` may be NULL. */
+void family_describe(const struct checkpoint *checkpoint, struct json_object *rope_scaling,
+                     struct description *description, struct faults *faults);

@@ -8,13 +8,25 @@
 struct blueprint {
     struct description *description;
     const struct checkpoint *checkpoint;
-    bool head_norms;     /* W_Q_NORM and W_K_NORM */
+    struct json_object *rope_scaling; /* the user's, or NULL */
+    const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
+    bool partial_rope;                /* the family may rotate only the start of each head */
+    bool untruncated_in_gguf;         /* YaRN's "truncate" is false where GGUF does not say */
+    enum {
+        NORMS_NONE,
+        NORMS_FOR_EACH_HEAD,
+        NORMS_IF_PRESENT,
+        NORMS_OVER_ALL_HEADS
+    } head_norms;        /* of queries and keys */
     bool attention_bias; /* they must be there; in GGUF, they count if they are */
-    bool router_bias;
-    bool tied;        /* the head may be left out */
-    int draft_layers; /* multi-token prediction layers after the last, which are not loaded */
-    bool *sparse;     /* [layers]: whether it has routed experts */
+    bool sinks, router_bias, shared_gate;
+    bool expert_biases; /* the router's logits have one too */
+    bool tied;          /* the head may be left out */
+    int draft_layers;   /* multi-token prediction layers after the last, which are not loaded */
+    bool *sparse;       /* [layers]: whether it has routed experts */
+    bool *windowed;     /* [layers] */
     int64_t dense_width, expert_width, shared_width;
+    int fp8_block[2]; /* the rows and columns that a scale covers; 0 where the shape of the scales tells */
 };
 
 /* Which rows of a tensor a role has. */
@@ -23,6 +35,8 @@ enum tensor_part {
     PART_SHARED,     /* all, in a layer with routed experts */
     PART_FIRST_HALF, /* of each expert's */
     PART_SECOND_HALF,
+    PART_EVEN, /* of each expert's; for a vector, its even values */
+    PART_ODD,
     PART_HEAD_KEYS,  /* each head's first, in [heads][key_dim - rope.dims + value_dim, kv_rank] */
     PART_HEAD_VALUES /* each head's last */
 };
@@ -37,10 +51,12 @@ struct tensor_form {
 };
 
 extern const struct tensor_form hugging_face_forms[], gguf_forms[];
+/* Mixtral's names for its experts, which others have taken up. */
+extern const struct tensor_form block_sparse_forms[];
 
 struct family {
     const char *model_type;   /* in config.json */
-    const char *architecture; /* in GGUF */
+    const char *architecture; /* in GGUF; NULL if its files are another family's */
     /* Optional: whether a GGUF file of that architecture is of this family. The first family to say so is taken. */
     bool (*claims)(const struct settings *s);
     const struct setting_default *defaults;
@@ -49,12 +65,21 @@ struct family {
     void (*configure)(const struct settings *s, struct blueprint *b);
 };
 
-extern const struct family family_deepseek_v2, family_deepseek_v3, family_granite_moe, family_llama, family_qwen3,
-    family_qwen3_moe;
+extern const struct family family_deepseek_v2, family_deepseek_v3, family_glm4_moe, family_glm4_moe_lite,
+    family_gpt_oss, family_granite_moe, family_kimi_k2, family_llama, family_minimax_m2, family_mixtral,
+    family_qwen2_moe, family_qwen3, family_qwen3_moe;
 
 /* Each kind of attention sets the sizes of heads, the scale of scores and the rope. */
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved);
+
+/* Every `step`th layer from `first` up to `end`. */
+struct window_layers {
+    int first, end, step;
+};
+
+/* Gives those layers the settings' window, if there is one. A list of layer_types wins. */
+void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
 
 /* Makes every layer sparse, with softmax routing in one group. The keys are config.json's. */
 void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key);
@@ -62,12 +87,24 @@ void configure_experts(const struct settings *s, struct blueprint *b, const char
 /* DeepSeek's feed-forward layers: dense ones first, then scaled routed experts beside shared ones. */
 void configure_shared_experts(const struct settings *s, struct blueprint *b);
 
+/* Qwen's dense layers among the sparse ones. */
+void configure_dense_layers(const struct settings *s, struct blueprint *b);
+
+/* Sigmoid scores, with a bias for the choice. */
+void configure_biased_routing(const struct settings *s, struct blueprint *b, bool normalize);
+
 /* Limits the choice to the best groups. The fallbacks are for a file that does not say. */
 void configure_expert_groups(const struct settings *s, struct blueprint *b, int groups, int top_groups);
 
 /* Fills rope.frequencies and rope.amplitude for rope.dims, and extends the context as YaRN allows. Returns what latent
  * attention multiplies its scores by. */
 double configure_rope(const struct settings *s, struct blueprint *b);
+
+/* The values of a head that config.json says to rotate. */
+int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim);
+
+/* `config` is the object that may have a quantization_config. */
+void configure_quantisation(const struct settings *s, struct json_object *config, struct blueprint *b);
 
 /* Finds and checks the tensors, and fills the description's weights. */
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults);

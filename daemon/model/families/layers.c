@@ -1,44 +1,49 @@
 /* The settings of each kind of attention and feed-forward layer. */
+#include <json-c/json.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "daemon/model/families/family.h"
 
 /* The norms of the latents ignore rms_norm_eps. */
 #define LATENT_NORM_EPSILON 1e-6F
 
-static void refuse_windows(const struct settings *s, const struct description *d) {
-    if (setting_flag(s, "use_sliding_window", NULL, false) && !setting_is_null(s, "sliding_window") &&
-        setting_count(s, "max_window_layers", NULL, 0, 0) < d->layers)
-        setting_refuse(s, "use_sliding_window", NULL, "kmoe does not implement sliding-window attention");
-    double window = setting_number(s, NULL, "attention.sliding_window", 0);
-    if (window > 0 && window < (double)d->context)
-        setting_refuse(s, NULL, "attention.sliding_window", "kmoe does not implement sliding-window attention");
-}
-
 static void check_heads(const struct settings *s, const struct description *d) {
     if ((int64_t)d->heads * (d->key_dim + d->value_dim) > LIMIT_SETTING_COUNT)
-        setting_refuse(s, "num_attention_heads", "attention.head_count",
-                       "so many heads of %d values are over the limit", d->key_dim);
+        setting_refuse_size(s, "num_attention_heads", "attention.head_count",
+                            "so many heads of %d values are over the limit", d->key_dim);
 }
 
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
     d->attention = ATTENTION_GQA;
     d->kv_heads = setting_count(s, "num_key_value_heads", "attention.head_count_kv", d->heads, 1);
-    if (d->heads % d->kv_heads && s->faults->count == 0)
-        setting_refuse(s, "num_key_value_heads", "attention.head_count_kv", "it must divide the %d heads", d->heads);
+    if (d->heads % d->kv_heads && !s->faults->sizes_unknown)
+        setting_refuse_size(s, "num_key_value_heads", "attention.head_count_kv", "it must divide the %d heads",
+                            d->heads);
     int64_t even_share = d->hidden / d->heads;
     d->key_dim = setting_count(s, "head_dim", "attention.key_length", (double)even_share, 2);
     d->value_dim = setting_count(s, NULL, "attention.value_length", d->key_dim, 1);
     d->attention_scale = (float)(1 / sqrt(d->key_dim));
     b->attention_bias = setting_flag(s, "attention_bias", NULL, false);
     check_heads(s, d);
-    refuse_windows(s, d);
 
-    d->rope.dims = setting_count(s, NULL, "rope.dimension_count", d->key_dim, 2);
+    d->rope.dims = setting_count(s, NULL, "rope.dimension_count", rope_dims_of(s, b, d->key_dim), 2);
     d->rope.interleaved = interleaved;
     if (d->rope.dims % 2 || d->rope.dims > d->key_dim)
         setting_refuse(s, "head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
                        d->key_dim);
     configure_rope(s, b);
+}
+
+void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
+    struct description *d = b->description;
+    int window = setting_count(s, "sliding_window", "attention.sliding_window", 0, 0);
+    if (!setting_layer_kinds(s, "layer_types", "full_attention", "sliding_attention", d->layers, b->windowed))
+        for (int layer = usual.first; layer < usual.end && layer < d->layers; layer += usual.step)
+            b->windowed[layer] = true;
+    for (int layer = 0; layer < d->layers; layer++)
+        if (b->windowed[layer]) d->window = window;
 }
 
 /* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla. */
@@ -69,9 +74,12 @@ void configure_latent_attention(const struct settings *s, struct blueprint *b, b
 
 void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key) {
     struct routing *routing = &b->description->routing;
+    /* transformers takes either of these names for the other. */
+    const char *alias = strcmp(count_key, "num_local_experts") == 0 ? "num_experts" : "num_local_experts";
+    if (!setting_given(s, count_key, NULL) && setting_given(s, alias, NULL)) count_key = alias;
     routing->experts = setting_count(s, count_key, "expert_count", REQUIRED, 1);
     routing->top_k = setting_count(s, "num_experts_per_tok", "expert_used_count", REQUIRED, 1);
-    if (routing->top_k > routing->experts && s->faults->count == 0)
+    if (routing->top_k > routing->experts && !s->faults->sizes_unknown)
         setting_refuse(s, "num_experts_per_tok", "expert_used_count", "there are only %d experts", routing->experts);
     b->expert_width = setting_count(s, width_key, "expert_feed_forward_length", (double)b->dense_width, 1);
     for (int layer = 0; layer < b->description->layers; layer++) b->sparse[layer] = true;
@@ -85,7 +93,34 @@ void configure_shared_experts(const struct settings *s, struct blueprint *b) {
     int dense = setting_count(s, "first_k_dense_replace", "leading_dense_block_count", 0, 0);
     for (int layer = 0; layer < d->layers; layer++) b->sparse[layer] = layer >= dense;
     if (setting_count(s, "moe_layer_freq", NULL, 1, 1) != 1)
-        setting_refuse(s, "moe_layer_freq", NULL, "every layer after the dense ones must have experts");
+        setting_refuse_size(s, "moe_layer_freq", NULL, "every layer after the dense ones must have experts");
+}
+
+void configure_dense_layers(const struct settings *s, struct blueprint *b) {
+    int layers = b->description->layers, step = setting_count(s, "decoder_sparse_step", NULL, 1, 1);
+    for (int layer = 0; layer < layers; layer++) {
+        char dense[64]; /* GGUF has no key for this */
+        snprintf(dense, sizeof dense, "blk.%d.ffn_up.weight", layer);
+        b->sparse[layer] = (layer + 1) % step == 0 && !checkpoint_find(b->checkpoint, dense);
+    }
+    struct json_object *list = json_object_object_get(s->config, "mlp_only_layers");
+    bool valid = !list || json_object_is_type(list, json_type_array);
+    for (size_t i = 0; list && valid && i < json_object_array_length(list); i++) {
+        struct json_object *item = json_object_array_get_idx(list, i);
+        valid = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        int layer = json_object_get_int(item);
+        if (layer >= 0 && layer < layers) b->sparse[layer] = false;
+    }
+    if (!valid) setting_refuse_size(s, "mlp_only_layers", NULL, "it must be a list of layers");
+}
+
+void configure_biased_routing(const struct settings *s, struct blueprint *b, bool normalize) {
+    struct routing *routing = &b->description->routing;
+    setting_choice(s, "scoring_func", NULL, (const char *const[]){"sigmoid", NULL});
+    routing->scoring = SCORING_SIGMOID;
+    routing->group_scoring = GROUP_BY_BEST_TWO;
+    routing->normalize = normalize;
+    b->router_bias = true;
 }
 
 void configure_expert_groups(const struct settings *s, struct blueprint *b, int groups, int top_groups) {
@@ -93,7 +128,7 @@ void configure_expert_groups(const struct settings *s, struct blueprint *b, int 
     groups = setting_count(s, "n_group", "expert_group_count", groups, 0);
     if (groups <= 1) return;
     top_groups = setting_count(s, "topk_group", "expert_group_used_count", top_groups, 1);
-    if (s->faults->count) return;
+    if (s->faults->sizes_unknown) return;
     int least = r->group_scoring == GROUP_BY_BEST_TWO ? 2 : 1, size = r->experts / groups;
     if (r->experts % groups || size < least)
         setting_refuse(s, "n_group", "expert_group_count", "it must divide the %d experts into groups of %d or more",

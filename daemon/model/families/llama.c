@@ -14,8 +14,6 @@ static const struct setting_default defaults[] = {
 static void configure(const struct settings *s, struct blueprint *b) {
     /* Conversion to GGUF reorders the rows of queries and keys so that rope's pairs are neighbours. */
     configure_grouped_attention(s, b, s->metadata != NULL);
-    if (setting_count(s, NULL, "expert_count", 0, 0) > 0)
-        setting_refuse(s, NULL, "expert_count", "kmoe does not run Mixtral, which is Llama with experts");
 }
 
 const struct family family_llama = {

@@ -10,13 +10,17 @@ static const struct setting_default defaults[] = {
     {"num_key_value_heads", 32},
     {"head_dim", 128},
     {"max_position_embeddings", 32768},
+    {"sliding_window", 4096},
     {"max_window_layers", 28},
     {NULL, 0},
 };
 
 static void configure(const struct settings *s, struct blueprint *b) {
     configure_grouped_attention(s, b, false);
-    b->head_norms = true;
+    b->head_norms = NORMS_FOR_EACH_HEAD;
+    int first = setting_count(s, "max_window_layers", NULL, 0, 0);
+    if (setting_flag(s, "use_sliding_window", NULL, false))
+        configure_windows(s, b, (struct window_layers){first, b->description->layers, 1});
 }
 
 const struct family family_qwen3 = {

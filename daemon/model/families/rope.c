@@ -15,6 +15,7 @@ struct scaling {
     struct settings own;          /* rope_scaling or rope_parameters; in GGUF, the same as `model` */
     double base;
     double context;
+    bool truncates; /* unless it says */
 };
 
 /* Radians a position, inverted. */
@@ -25,8 +26,9 @@ static float period(double base, int pair, int dims) {
 
 static double original_context(const struct scaling *scaling) {
     const char *key = "original_max_position_embeddings";
-    return setting_positive(setting_given(scaling->model, key, NULL) ? scaling->model : &scaling->own, key,
-                            "rope.scaling.original_context_length", scaling->context);
+    bool outer = setting_given(scaling->model, key, NULL) && !json_object_object_get(scaling->own.overrides, key);
+    return setting_positive(outer ? scaling->model : &scaling->own, key, "rope.scaling.original_context_length",
+                            scaling->context);
 }
 
 static double yarn_magnitude(double factor, double weight) {
@@ -54,7 +56,8 @@ static void scale_yarn(const struct scaling *scaling, double factor, double orig
     double slow = setting_number(s, "beta_slow", "rope.scaling.yarn_beta_slow", 0);
     double low = pair_of_turns(scaling, rope->dims, original, fast != 0 ? fast : 32);
     double high = pair_of_turns(scaling, rope->dims, original, slow != 0 ? slow : 1);
-    if (setting_flag(s, "truncate", "rope.scaling.yarn_truncate", !setting_is_null(s, "truncate"))) {
+    if (setting_flag(s, "truncate", "rope.scaling.yarn_truncate",
+                     scaling->truncates && !setting_is_null(s, "truncate"))) {
         low = floor(low);
         high = ceil(high);
     }
@@ -101,7 +104,7 @@ static void divide_by_tensor(const struct checkpoint *checkpoint, struct rope *r
 }
 
 /* rope_scaling is the older name, and wins unless it is empty. */
-static struct settings own_settings(const struct settings *s) {
+static struct settings own_settings(const struct settings *s, bool checks) {
     struct settings own = *s;
     if (s->metadata) return own;
     own.defaults = NULL;
@@ -109,16 +112,33 @@ static struct settings own_settings(const struct settings *s) {
     static const char *const keys[] = {"rope_parameters", "rope_scaling"};
     for (int i = 0; i < 2; i++) {
         struct json_object *value = json_object_object_get(s->config, keys[i]);
-        if (value && !json_object_is_type(value, json_type_object))
-            setting_refuse(s, keys[i], NULL, "it must be an object or null");
-        else if (value && json_object_object_length(value) > 0)
-            own.config = value;
+        bool object = json_object_is_type(value, json_type_object);
+        if (checks && value && !object) setting_refuse(s, keys[i], NULL, "it must be an object or null");
+        if (object && json_object_object_length(value) > 0) own.config = value;
     }
     if (setting_given(&own, "full_attention", NULL)) own.config = json_object_object_get(own.config, "full_attention");
     return own;
 }
 
+static const struct settings *partial_settings(const struct settings *s, const struct settings *own) {
+    return setting_given(own, "partial_rotary_factor", NULL) ? own : s;
+}
+
+int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim) {
+    struct settings own = own_settings(s, false);
+    const struct settings *partial = partial_settings(s, &own);
+    if (!b->partial_rope) return head_dim;
+    if (!setting_given(partial, "partial_rotary_factor", NULL) && setting_given(s, "rotary_dim", NULL))
+        return setting_count(s, "rotary_dim", NULL, REQUIRED, 2);
+    double dims = floor(head_dim * setting_positive(partial, "partial_rotary_factor", NULL, 1));
+    if (dims >= 2 && dims <= head_dim) return (int)dims;
+    setting_refuse(partial, "partial_rotary_factor", NULL, "it must leave 2 to %d of a head's values to rotate",
+                   head_dim);
+    return head_dim;
+}
+
 static enum rope_type read_type(const struct settings *s) {
+    if (s->overrides) return (enum rope_type)setting_choice(s, "rope_type", NULL, config_types);
     if (s->metadata && !setting_given(s, NULL, "rope.scaling.type")) return ROPE_LINEAR; /* by 1, unless it says */
     const char *key = setting_given(s, "rope_type", NULL) ? "rope_type" : "type";
     if (!s->metadata && !setting_given(s, key, NULL) && setting_given(s, "factor", NULL))
@@ -129,23 +149,24 @@ static enum rope_type read_type(const struct settings *s) {
 static double read_factor(const struct scaling *scaling, enum rope_type type) {
     const struct settings *s = &scaling->own;
     if (type == ROPE_DEFAULT) return 1;
-    if (s->metadata) {
+    if (s->metadata && !s->overrides) {
         double factor = setting_number(s, NULL, "rope.scaling.factor", setting_number(s, NULL, "rope.scale_linear", 0));
         return factor != 0 ? factor : 1;
     }
     bool implied = type == ROPE_YARN && setting_is_null(s, "factor");
-    return setting_positive(s, "factor", NULL, implied ? scaling->context / original_context(scaling) : REQUIRED);
+    return setting_positive(s, "factor", "rope.scaling.factor",
+                            implied ? scaling->context / original_context(scaling) : REQUIRED);
 }
 
-double configure_rope(const struct settings *s, struct blueprint *b) {
+static double scale_rope(const struct settings *s, const struct settings *own, struct blueprint *b) {
     struct description *d = b->description;
     struct rope *rope = &d->rope;
-    struct scaling scaling = {.model = s, .own = own_settings(s), .context = (double)d->context};
-    const struct settings *own = &scaling.own;
+    struct scaling scaling = {
+        .model = s, .own = *own, .context = (double)d->context, .truncates = !s->metadata || !b->untruncated_in_gguf};
     scaling.base =
         setting_positive(setting_given(own, "rope_theta", NULL) ? own : s, "rope_theta", "rope.freq_base", 10000);
-    const struct settings *partial = setting_given(own, "partial_rotary_factor", NULL) ? own : s;
-    if (setting_number(partial, "partial_rotary_factor", NULL, 1) != 1)
+    const struct settings *partial = partial_settings(s, own);
+    if (!b->partial_rope && setting_number(partial, "partial_rotary_factor", NULL, 1) != 1)
         setting_refuse(partial, "partial_rotary_factor", NULL, "this family rotates whole heads");
 
     rope->amplitude = 1;
@@ -160,6 +181,7 @@ double configure_rope(const struct settings *s, struct blueprint *b) {
     double factor = read_factor(&scaling, type);
     if (type == ROPE_LINEAR)
         for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] /= (float)factor;
+    if (type == ROPE_LINEAR && own->overrides) d->context = (int64_t)fmin(fmax(factor, 1) * scaling.context, INT32_MAX);
     if (type == ROPE_LLAMA3) scale_llama3(&scaling, (float)factor, rope);
     if (type == ROPE_YARN) {
         double original = original_context(&scaling);
@@ -167,9 +189,19 @@ double configure_rope(const struct settings *s, struct blueprint *b) {
         d->context = (int64_t)fmin(fmax(scaling.context, factor * original), INT32_MAX);
     }
     rope->amplitude *= (float)setting_positive(own, NULL, "rope.scaling.attn_factor", 1);
-    if (s->metadata) divide_by_tensor(b->checkpoint, rope, s->faults);
+    if (s->metadata && !own->overrides) divide_by_tensor(b->checkpoint, rope, s->faults);
     for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
         if (!isfinite(rope->frequencies[i]))
             faults_add(s->faults, "%s: the rope's settings give a frequency that is not finite", s->origin);
     return pow(yarn_magnitude(factor, mscale_all_dim(own)), 2);
+}
+
+double configure_rope(const struct settings *s, struct blueprint *b) {
+    struct settings own = own_settings(s, true);
+    struct json_object *usual = !s->metadata && !own.config && b->usual_rope ? json_tokener_parse(b->usual_rope) : NULL;
+    if (usual) own.config = usual;
+    own.overrides = b->rope_scaling;
+    double factor = scale_rope(s, &own, b);
+    json_object_put(usual);
+    return factor;
 }

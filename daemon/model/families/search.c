@@ -6,7 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/checkpoint/gguf.h"
+#include "daemon/model/families/stored.h"
+#include "kernels/arithmetic.h"
+#include "kernels/formats/panel.h"
 
 struct tensor_name {
     char text[160];
@@ -38,7 +40,7 @@ static const struct tensor_form *find_form(const struct search *search, const st
     for (int list = 0; list < 2; list++) {
         for (const struct tensor_form *form = search->forms[list]; form && form->name; form++) {
             if (!applies(search, weight, form)) continue;
-            *present = checkpoint_find(search->blueprint->checkpoint, name_of(search, weight, form, 0).text) != NULL;
+            *present = stored_find(search->blueprint->checkpoint, name_of(search, weight, form, 0).text) != NULL;
             if (*present) return form;
             if (!first) first = form;
         }
@@ -55,6 +57,8 @@ static struct stack stack_of(const struct description *d, const struct weight *w
     struct stack stack = {.count = strchr(form->name, '*') ? 1 : weight->count,
                           .rows = form->transposed ? weight->cols : weight->rows,
                           .cols = form->transposed ? weight->rows : weight->cols};
+    if (form->part == PART_EVEN || form->part == PART_ODD) *(form->transposed ? &stack.cols : &stack.rows) *= 2;
+    if (weight->vector) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0};
     int64_t own = stack.rows;
     if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
     if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
@@ -63,106 +67,116 @@ static struct stack stack_of(const struct description *d, const struct weight *w
     return stack;
 }
 
-static struct tensor_name show_shape(const int64_t *shape, int dimensions) {
-    struct tensor_name shown = {""};
-    for (int i = 0; i < dimensions; i++) {
-        size_t used = strlen(shown.text);
-        snprintf(shown.text + used, sizeof shown.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
-    }
-    return shown;
-}
-
 /* A stack may be flattened to two dimensions, and any shape may begin with ones. */
-static bool check_shape(const struct search *search, const struct tensor *tensor, const struct stack *stack) {
+static bool check_shape(struct search *search, const struct stored *stored, const struct stack *stack) {
     int64_t shape[3] = {1, 1, 1}; /* all the outer dimensions as one, then the last two */
-    for (int i = 0; i < tensor->dimensions; i++) {
-        int from_end = tensor->dimensions - i;
-        shape[from_end > 2 ? 0 : 3 - from_end] *= tensor->shape[i];
+    for (int i = 0; i < stored->dimensions; i++) {
+        int from_end = stored->dimensions - i;
+        shape[from_end > 2 ? 0 : 3 - from_end] *= stored->shape[i];
     }
     int64_t wanted[3] = {stack->count, stack->rows, stack->cols};
     if (shape[2] == stack->cols &&
         (shape[0] == 1 ? shape[1] == stack->count * stack->rows : shape[0] == stack->count && shape[1] == stack->rows))
         return true;
     int skipped = stack->count > 1 ? 0 : stack->rows > 1 ? 1 : 2;
-    const struct checkpoint *checkpoint = search->blueprint->checkpoint;
-    faults_add(search->faults, "%s: the tensor %s has the shape [%s], where the model's settings call for [%s]; %s",
-               checkpoint->files[tensor->file].path, tensor->name, show_shape(tensor->shape, tensor->dimensions).text,
-               show_shape(wanted + skipped, 3 - skipped).text,
-               checkpoint->folder ? "use the config.json that came with these weights"
-                                  : "convert or download it again");
-    return false;
+    return stored_refuse(search, stored->tensor, "has the shape [%s], where the model's settings call for [%s]; %s",
+                         show_shape(stored->shape, stored->dimensions).text,
+                         show_shape(wanted + skipped, 3 - skipped).text,
+                         search->blueprint->checkpoint->folder ? "use the config.json that came with these weights"
+                                                               : "convert or download it again");
 }
 
-static bool check_type(const struct search *search, const struct tensor *tensor) {
-    if (format_of(tensor->type)) return true;
-    const struct checkpoint *checkpoint = search->blueprint->checkpoint;
-    char type[64], known[256] = "";
-    if (checkpoint->folder || gguf_type_of(tensor->type))
-        snprintf(type, sizeof type, "%s", tensor->type_name);
-    else
-        snprintf(type, sizeof type, "number %" PRIu32, tensor->type);
-    for (uint32_t id = 0; id < TYPE_ID_LIMIT; id++) {
-        size_t used = strlen(known);
-        if (format_of(id) && (!checkpoint->folder || format_of(id)->block_values == 1))
-            snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", format_of(id)->name);
+static bool check_limits(struct search *search, const struct tensor *tensor, const struct weight *weight,
+                         const struct source *source) {
+    if (weight->cols > LIMIT_ROW_VALUES)
+        return stored_refuse(search, tensor, "has rows of %" PRId64 " values, over the limit of %d", weight->cols,
+                             LIMIT_ROW_VALUES);
+    if (source_is_decoded_whole(source) && source->alternating)
+        return stored_refuse(search, tensor,
+                             "is quantised along its outputs; use the model as it was published, or a GGUF file of it");
+    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, most = LIMIT_DECODED_VALUES;
+    if (!source_is_decoded_whole(source))
+        most = LIMIT_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
+    return !source->transposed || values <= most ||
+           stored_refuse(search, tensor, "has matrices of %" PRId64 " values to transpose, over the limit of %" PRId64,
+                         values, most);
+}
+
+/* Matrix `i` of a tensor. */
+static struct source source_within(const struct stored *stored, const struct stack *stack, struct source source,
+                                   int64_t i) {
+    source.offset += (i * stack->rows + stack->first_row) * source_row_bytes(&source, stack->cols);
+    bool apart = stored->dimensions == 3 && stored->shape[0] > 1;
+    source.scales.offset += apart ? i * stored->grid_bytes : 0;
+    source.scales.first_row = (apart ? 0 : i * stack->rows) + stack->first_row;
+    return source;
+}
+
+/* The sources from `first` on that one tensor has. Where there are faults already, it is only checked. */
+static bool find_sources(struct search *search, struct weight *weight, struct tensor_form form, int64_t first) {
+    struct stored stored;
+    if (!stored_take(search, name_of(search, weight, &form, first).text, &stored)) return false;
+    if (stored.type == TYPE_MXFP4 && stored.scales.type != SCALE_NONE && weight->role >= W_EXPERT_GATE)
+        form.transposed = false;
+    struct stack stack = stack_of(search->blueprint->description, weight, &form);
+    struct source source = {.file = stored.tensor->file,
+                            .offset = stored.tensor->offset,
+                            .type = stored.type,
+                            .transposed = form.transposed,
+                            .alternating = form.part == PART_EVEN || form.part == PART_ODD,
+                            .second = form.part == PART_ODD,
+                            .scales = stored.scales};
+    if (!check_shape(search, &stored, &stack) || !check_limits(search, stored.tensor, weight, &source)) return false;
+    if (search->faults->count) return false;
+    if (!weight->sources) weight->sources = calloc(weight->count, sizeof *weight->sources);
+    if (!weight->name) weight->name = strdup(name_of(search, weight, &form, -1).text);
+    if (!weight->sources || !weight->name) {
+        faults_add(search->faults, "out of memory");
+        return false;
     }
-    faults_add(search->faults, "%s: the tensor %s has the type %s, which %s; use a version of the model with only %s",
-               checkpoint->files[tensor->file].path, tensor->name, type,
-               gguf_type_is_ik(tensor->type) ? "is ik_llama.cpp's own" : "kmoe cannot run", known);
-    return false;
-}
-
-static const struct tensor *take_tensor(const struct search *search, const char *name) {
-    const struct checkpoint *checkpoint = search->blueprint->checkpoint;
-    const struct tensor *tensor = checkpoint_find(checkpoint, name);
-    if (tensor)
-        search->used[tensor - checkpoint->tensors] = true;
-    else
-        faults_add(search->faults, "%s lacks the tensor %s; download all of the model's files from one revision",
-                   checkpoint->path, name);
-    return tensor;
-}
-
-static bool find_sources(const struct search *search, struct weight *weight, const struct tensor_form *form) {
-    struct stack stack = stack_of(search->blueprint->description, weight, form);
-    for (int64_t first = 0; first < weight->count; first += stack.count) {
-        const struct tensor *tensor = take_tensor(search, name_of(search, weight, form, first).text);
-        if (!tensor || !check_type(search, tensor) || !check_shape(search, tensor, &stack)) return false;
-        if (!weight->sources) weight->sources = calloc(weight->count, sizeof *weight->sources);
-        if (!weight->name) weight->name = strdup(name_of(search, weight, form, -1).text);
-        if (!weight->sources || !weight->name) {
-            faults_add(search->faults, "out of memory");
-            return false;
-        }
-        int64_t row_bytes = format_row_bytes(tensor->type, stack.cols);
-        for (int64_t i = 0; i < stack.count; i++)
-            weight->sources[first + i] =
-                (struct source){.file = tensor->file,
-                                .offset = tensor->offset + (i * stack.rows + stack.first_row) * row_bytes,
-                                .type = tensor->type,
-                                .transposed = form->transposed};
-    }
+    for (int64_t i = 0; i < stack.count; i++) weight->sources[first + i] = source_within(&stored, &stack, source, i);
     return true;
+}
+
+/* A tensor for each expert is checked up to the first that is missing. */
+static bool find_all_sources(struct search *search, struct weight *weight, const struct tensor_form *form) {
+    int64_t tensors = strchr(form->name, '*') ? weight->count : 1, missing = search->missing;
+    bool ok = true;
+    for (int64_t i = 0; i < tensors && search->missing == missing; i++) ok &= find_sources(search, weight, *form, i);
+    return ok;
+}
+
+/* A panel has scales for groups of columns, or for its rows. Other grids have to be multiplied out. */
+static enum weight_type fp8_type(const struct weight *weight) {
+    bool shared = true, own = true;
+    for (const struct source *source = weight->sources; source < weight->sources + weight->count; source++) {
+        const struct scale_grid *grid = &source->scales;
+        if (source->transposed) return TYPE_BF16;
+        shared &= grid->block_rows % (PANEL_ROWS * source_step(source)) == 0 && grid->first_row % PANEL_ROWS == 0;
+        own &= grid->block_cols % FP8_BLOCK == 0 || grid->block_cols >= weight->cols;
+    }
+    return shared ? TYPE_FP8 : own ? TYPE_FP8_ROWS : TYPE_BF16;
 }
 
 /* The file's type where that can be. Blocks cannot be transposed, nor a stack mix types, so those are encoded anew. */
 static enum weight_type memory_type(const struct weight *weight) {
-    if (weight->vector || weight->role == W_ROUTER) return TYPE_F32;
+    if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return TYPE_F32;
     bool mixed = false, quantized = false;
     for (int64_t i = 0; i < weight->count; i++) {
         mixed |= weight->sources[i].type != weight->sources[0].type;
         quantized |= format_of(weight->sources[i].type)->block_values > 1;
     }
     if (!quantized) return mixed ? TYPE_F32 : weight->sources[0].type;
+    if (!mixed && weight->sources[0].type == TYPE_FP8) return fp8_type(weight);
     if (!mixed && !weight->sources[0].transposed) return weight->sources[0].type;
     return weight->cols % format_of(TYPE_Q8_0)->block_values == 0 ? TYPE_Q8_0 : TYPE_BF16;
 }
 
-bool search_weight(const struct search *search, struct weight *weight, bool required) {
+bool search_weight(struct search *search, struct weight *weight, bool required) {
     bool present = false;
     const struct tensor_form *form = find_form(search, weight, &present);
     if (!form || (!present && !required)) return false;
-    if (find_sources(search, weight, form) && weight->sources) {
+    if (find_all_sources(search, weight, form) && weight->sources) {
         weight->type = memory_type(weight);
         return true;
     }

@@ -3,16 +3,20 @@
 
 #include "daemon/model/families/family.h"
 
+enum tensor_use { TENSOR_UNUSED, TENSOR_USED, TENSOR_REFUSED };
+
 struct search {
     const struct blueprint *blueprint;
     const struct tensor_form *forms[2]; /* the family's, which may be NULL, then the format's */
     const char *model_prefix;           /* of the names of the embedding and the output norm */
     const char *layer_prefix;           /* after that, and before a layer's number */
     const char *head_prefix;
-    bool *used; /* [tensor_count] */
+    enum tensor_use *uses; /* [tensor_count] */
+    int64_t missing;       /* tensors, so far */
+    struct excerpt last_missing;
     struct faults *faults;
 };
 
 /* Given a weight's role, layer and shape, fills in its name, sources and type. False if it is absent or faulty, and
  * then there is nothing to free. That is recorded as a fault, unless it is absent and not `required`. */
-bool search_weight(const struct search *search, struct weight *weight, bool required);
+bool search_weight(struct search *search, struct weight *weight, bool required);

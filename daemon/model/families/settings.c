@@ -7,15 +7,19 @@
 #include <stdio.h>
 #include <string.h>
 
+static struct json_object * override(const struct settings *s, const char *key) {
+    return key ? json_object_object_get(s->overrides, key) : NULL;
+}
+
 static struct excerpt full_key(const struct settings *s, const char *key, const char *gguf_key) {
     struct excerpt name = {{0}};
     if (s->metadata && gguf_key) snprintf(name.text, sizeof name.text, "%s.%s", s->architecture, gguf_key);
-    if (!s->metadata && key) snprintf(name.text, sizeof name.text, "%s", key);
+    if (key && (!s->metadata || !gguf_key || override(s, key))) snprintf(name.text, sizeof name.text, "%s", key);
     return name;
 }
 
 static struct json_object *config_value(const struct settings *s, const char *key) {
-    return s->metadata || !key ? NULL : json_object_object_get(s->config, key);
+    return s->metadata || !key || override(s, key) ? override(s, key) : json_object_object_get(s->config, key);
 }
 
 static const struct metadata_value *gguf_value(const struct settings *s, const char *gguf_key) {
@@ -70,8 +74,8 @@ void setting_refuse(const struct settings *s, const char *key, const char *gguf_
     va_start(arguments, reason);
     vsnprintf(text, sizeof text, reason, arguments);
     va_end(arguments);
-    faults_add(s->faults, "%s: \"%s\" is %s, but %s", s->origin, full_key(s, key, gguf_key).text,
-               show_value(s, key, gguf_key).text, text);
+    faults_add(s->faults, "%s: \"%s\" is %s, but %s", override(s, key) ? "--rope-scaling" : s->origin,
+               full_key(s, key, gguf_key).text, show_value(s, key, gguf_key).text, text);
 }
 
 /* NaN if the key is required and absent, or is not a number. */
@@ -103,8 +107,8 @@ int setting_count(const struct settings *s, const char *key, const char *gguf_ke
     double number = find_number(s, key, gguf_key, fallback);
     if (number >= least && number <= LIMIT_SETTING_COUNT && number == floor(number)) return (int)number;
     /* A fallback that is out of range comes from another setting, which has been refused. */
-    if (s->faults->count == 0 || isnan(fallback) || setting_given(s, key, gguf_key))
-        setting_refuse(s, key, gguf_key, "it must be a whole number from %d to %d", least, LIMIT_SETTING_COUNT);
+    if (!s->faults->sizes_unknown || isnan(fallback) || setting_given(s, key, gguf_key))
+        setting_refuse_size(s, key, gguf_key, "it must be a whole number from %d to %d", least, LIMIT_SETTING_COUNT);
     return least > 1 ? least : 1;
 }
 
@@ -138,4 +142,20 @@ int setting_choice(const struct settings *s, const char *key, const char *gguf_k
     }
     setting_refuse(s, key, gguf_key, "kmoe implements only %s", known);
     return 0;
+}
+
+bool setting_layer_kinds(const struct settings *s, const char *key, const char *first_name, const char *second_name,
+                         int layers, bool *second) {
+    struct json_object *list = config_value(s, key);
+    if (!list) return false;
+    bool valid = json_object_is_type(list, json_type_array) && json_object_array_length(list) >= (size_t)layers;
+    for (int layer = 0; valid && layer < layers; layer++) {
+        const char *name = json_object_get_string(json_object_array_get_idx(list, layer));
+        second[layer] = name && strcmp(name, second_name) == 0;
+        valid = second[layer] || (name && strcmp(name, first_name) == 0);
+    }
+    if (!valid)
+        setting_refuse_size(s, key, NULL, "it must have \"%s\" or \"%s\" for each of the %d layers", first_name,
+                            second_name, layers);
+    return true;
 }

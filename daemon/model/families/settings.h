@@ -29,6 +29,7 @@ struct settings {
     const struct setting_default *defaults; /* or NULL */
     const struct metadata *metadata;        /* NULL unless the file is GGUF */
     const char *architecture;
+    struct json_object *overrides; /* optional: keys of config.json that the user gave with --rope-scaling */
     struct faults *faults;
 };
 
@@ -51,6 +52,13 @@ struct excerpt setting_text(const struct settings *s, const char *key, const cha
 /* The index of the value among `choices`, which end with NULL. The first is the default. */
 int setting_choice(const struct settings *s, const char *key, const char *gguf_key, const char *const *choices);
 
+/* A list with one of two names for each layer: sets `second` [layers] by it. False if there is no such key. */
+bool setting_layer_kinds(const struct settings *s, const char *key, const char *first_name, const char *second_name,
+                         int layers, bool *second);
+
 /* Records that the key's value cannot be used: 'FILE: "KEY" is VALUE, but REASON'. */
 void setting_refuse(const struct settings *s, const char *key, const char *gguf_key, const char *reason, ...)
     __attribute__((format(printf, 4, 5)));
+
+/* Likewise for a key that the shapes of tensors follow from, so that they are not checked against it. */
+#define setting_refuse_size(s, ...) ((s)->faults->sizes_unknown = true, setting_refuse(s, __VA_ARGS__))

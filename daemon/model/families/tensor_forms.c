@@ -42,6 +42,16 @@ const struct tensor_form hugging_face_forms[] = {
     {0},
 };
 
+const struct tensor_form block_sparse_forms[] = {
+    {W_ROUTER, "block_sparse_moe.gate.weight", PART_WHOLE, false},
+    {W_ROUTER_BIAS, "block_sparse_moe.e_score_correction_bias", PART_WHOLE, false},
+    {W_ROUTER_BIAS, "mlp.e_score_correction_bias", PART_WHOLE, false},
+    {W_EXPERT_GATE, "block_sparse_moe.experts.*.w1.weight", PART_WHOLE, false},
+    {W_EXPERT_UP, "block_sparse_moe.experts.*.w3.weight", PART_WHOLE, false},
+    {W_EXPERT_DOWN, "block_sparse_moe.experts.*.w2.weight", PART_WHOLE, false},
+    {0},
+};
+
 const struct tensor_form gguf_forms[] = {
     {W_EMBEDDING, "token_embd.weight", PART_WHOLE, false},
     {W_OUTPUT_NORM, "output_norm.weight", PART_WHOLE, false},
@@ -58,6 +68,7 @@ const struct tensor_form gguf_forms[] = {
     {W_O_BIAS, "attn_output.bias", PART_WHOLE, false},
     {W_Q_NORM, "attn_q_norm.weight", PART_WHOLE, false},
     {W_K_NORM, "attn_k_norm.weight", PART_WHOLE, false},
+    {W_SINKS, "attn_sinks.weight", PART_WHOLE, false},
     {W_Q_A, "attn_q_a.weight", PART_WHOLE, false},
     {W_Q_A_NORM, "attn_q_a_norm.weight", PART_WHOLE, false},
     {W_KV_A, "attn_kv_a_mqa.weight", PART_WHOLE, false},
@@ -69,13 +80,16 @@ const struct tensor_form gguf_forms[] = {
     {W_V_EXPAND, "attn_v_b.weight", PART_WHOLE, false},
     {W_V_EXPAND, "attn_kv_b.weight", PART_HEAD_VALUES, false},
     {W_FFN_NORM, "ffn_norm.weight", PART_WHOLE, false},
+    {W_FFN_NORM, "post_attention_norm.weight", PART_WHOLE, false},
     {W_GATE, "ffn_gate.weight", PART_WHOLE, false},
     {W_UP, "ffn_up.weight", PART_WHOLE, false},
     {W_DOWN, "ffn_down.weight", PART_WHOLE, false},
     {W_GATE, "ffn_gate_shexp.weight", PART_SHARED, false},
     {W_UP, "ffn_up_shexp.weight", PART_SHARED, false},
     {W_DOWN, "ffn_down_shexp.weight", PART_SHARED, false},
+    {W_SHARED_GATE, "ffn_gate_inp_shexp.weight", PART_WHOLE, false},
     {W_ROUTER, "ffn_gate_inp.weight", PART_WHOLE, false},
+    {W_LOGIT_BIAS, "ffn_gate_inp.bias", PART_WHOLE, false},
     {W_ROUTER_BIAS, "exp_probs_b.bias", PART_WHOLE, false},
     {W_EXPERT_GATE, "ffn_gate_exps.weight", PART_WHOLE, false},
     {W_EXPERT_UP, "ffn_up_exps.weight", PART_WHOLE, false},
@@ -85,5 +99,8 @@ const struct tensor_form gguf_forms[] = {
     {W_EXPERT_GATE, "ffn_gate.*.weight", PART_WHOLE, false},
     {W_EXPERT_UP, "ffn_up.*.weight", PART_WHOLE, false},
     {W_EXPERT_DOWN, "ffn_down.*.weight", PART_WHOLE, false},
+    {W_EXPERT_GATE_BIAS, "ffn_gate_exps.bias", PART_WHOLE, false},
+    {W_EXPERT_UP_BIAS, "ffn_up_exps.bias", PART_WHOLE, false},
+    {W_EXPERT_DOWN_BIAS, "ffn_down_exps.bias", PART_WHOLE, false},
     {0},
 };

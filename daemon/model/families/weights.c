@@ -1,4 +1,5 @@
 /* The weights that a model needs, with their shapes; and a check that the checkpoint has no others. */
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,7 @@
 
 enum { GLOBAL_WEIGHTS = 3, NO_LAYER = -1 };
 
-static void add_weight(const struct search *search, struct weight weight, bool required) {
+static void add_weight(struct search *search, struct weight weight, bool required) {
     struct description *d = search->blueprint->description;
     if (!search_weight(search, &weight, required)) return;
     weight.index = d->weight_count++;
@@ -18,21 +19,20 @@ static void add_weight(const struct search *search, struct weight weight, bool r
     set->of[weight.role] = &d->weights[weight.index];
 }
 
-static void add_stack(const struct search *search, int layer, enum role role, int64_t count, int64_t rows,
-                      int64_t cols) {
+static void add_stack(struct search *search, int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
     add_weight(search, (struct weight){.role = role, .layer = layer, .count = count, .rows = rows, .cols = cols}, true);
 }
 
-static void add_matrix(const struct search *search, int layer, enum role role, int64_t rows, int64_t cols) {
+static void add_matrix(struct search *search, int layer, enum role role, int64_t rows, int64_t cols) {
     add_stack(search, layer, role, 1, rows, cols);
 }
 
-static void add_vector(const struct search *search, int layer, enum role role, int64_t length, bool required) {
+static void add_vector(struct search *search, int layer, enum role role, int64_t length, bool required) {
     struct weight weight = {.role = role, .layer = layer, .vector = true, .count = 1, .rows = 1, .cols = length};
     add_weight(search, weight, required);
 }
 
-static void add_grouped_attention(const struct search *search, int layer) {
+static void add_grouped_attention(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
     int64_t queries = (int64_t)d->heads * d->key_dim, keys = (int64_t)d->kv_heads * d->key_dim;
@@ -46,13 +46,15 @@ static void add_grouped_attention(const struct search *search, int layer) {
         add_vector(search, layer, W_V_BIAS, values, b->attention_bias);
         add_vector(search, layer, W_O_BIAS, d->hidden, false);
     }
-    if (b->head_norms) {
-        add_vector(search, layer, W_Q_NORM, d->key_dim, true);
-        add_vector(search, layer, W_K_NORM, d->key_dim, true);
+    if (b->head_norms != NORMS_NONE) {
+        bool all = b->head_norms == NORMS_OVER_ALL_HEADS, required = b->head_norms != NORMS_IF_PRESENT;
+        add_vector(search, layer, W_Q_NORM, all ? queries : d->key_dim, required);
+        add_vector(search, layer, W_K_NORM, all ? keys : d->key_dim, required);
     }
+    if (b->sinks) add_vector(search, layer, W_SINKS, d->heads, true);
 }
 
-static void add_latent_attention(const struct search *search, int layer) {
+static void add_latent_attention(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
     int64_t plain = d->key_dim - d->rope.dims;
     if (d->q_rank) {
@@ -62,16 +64,15 @@ static void add_latent_attention(const struct search *search, int layer) {
     add_matrix(search, layer, W_Q, (int64_t)d->heads * d->key_dim, d->q_rank ? d->q_rank : d->hidden);
     add_matrix(search, layer, W_KV_A, d->kv_rank + d->rope.dims, d->hidden);
     add_vector(search, layer, W_KV_A_NORM, d->kv_rank, true);
-    int64_t faults = search->faults->count;
     add_stack(search, layer, W_K_ABSORB, d->heads, d->kv_rank, plain);
-    if (search->faults->count > faults) return; /* the next two would name the same tensor again */
     add_stack(search, layer, W_K_EXPAND, d->heads, plain, d->kv_rank);
     add_stack(search, layer, W_V_EXPAND, d->heads, d->value_dim, d->kv_rank);
 }
 
-static void add_layer(const struct search *search, int layer) {
+static void add_layer(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
+    d->layer[layer].windowed = d->window && b->windowed[layer];
     add_vector(search, layer, W_ATTENTION_NORM, d->hidden, true);
     (d->attention == ATTENTION_MLA ? add_latent_attention : add_grouped_attention)(search, layer);
     add_matrix(search, layer, W_O, d->hidden, (int64_t)d->heads * d->value_dim);
@@ -90,6 +91,18 @@ static void add_layer(const struct search *search, int layer) {
     add_stack(search, layer, W_EXPERT_GATE, experts, b->expert_width, d->hidden);
     add_stack(search, layer, W_EXPERT_UP, experts, b->expert_width, d->hidden);
     add_stack(search, layer, W_EXPERT_DOWN, experts, d->hidden, b->expert_width);
+    if (b->shared_gate && width) add_matrix(search, layer, W_SHARED_GATE, 1, d->hidden);
+    if (!b->expert_biases) return;
+    add_vector(search, layer, W_LOGIT_BIAS, experts, true);
+    for (enum role role = W_EXPERT_GATE_BIAS; role <= W_EXPERT_DOWN_BIAS; role++)
+        add_weight(search,
+                   (struct weight){.role = role,
+                                   .layer = layer,
+                                   .vector = true,
+                                   .count = experts,
+                                   .rows = 1,
+                                   .cols = role == W_EXPERT_DOWN_BIAS ? d->hidden : b->expert_width},
+                   true);
 }
 
 /* A language model within a larger one has its names under one of two further prefixes. */
@@ -114,6 +127,15 @@ static const char *after(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
+/* The rope's tables follow from the settings, and kmoe finds the scales of activations and of the cache as it runs. */
+static bool is_needless(const char *name) {
+    static const char *const patterns[] = {"*rotary_emb.*", "rope_freqs.weight", "*.input_scale", "*activation_scale",
+                                           "*.[kv]_scale"};
+    for (size_t i = 0; i < sizeof patterns / sizeof *patterns; i++)
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
+    return false;
+}
+
 /* A tensor that the forward pass would leave out means that the model computes something else than its family does. */
 static void check_leftovers(const struct family *family, const struct search *search) {
     const struct blueprint *b = search->blueprint;
@@ -124,13 +146,14 @@ static void check_leftovers(const struct family *family, const struct search *se
         const char *name = after(tensor->name, search->model_prefix);
         if (!name)
             name = after(tensor->name, search->head_prefix) && strstr(tensor->name, "lm_head.") ? tensor->name : NULL;
-        if (search->used[i] || !name || strstr(name, "rotary_emb.") || strcmp(name, "rope_freqs.weight") == 0) continue;
+        if (search->uses[i] != TENSOR_UNUSED || !name || is_needless(name)) continue;
         const char *number = after(name, search->layer_prefix);
         int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
         last = max64(last, layer);
         if (layer < layers)
             faults_add(search->faults,
-                       "%s: the tensor %s has no place in a %s model with these settings, so kmoe cannot run it",
+                       "%s: the tensor %s has no place in a %s model with these settings, so kmoe cannot run it; use "
+                       "the settings and weights of one revision",
                        checkpoint->files[tensor->file].path, tensor->name, family->model_type);
     }
     if (last >= layers + b->draft_layers)
@@ -142,19 +165,19 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
     struct description *d = b->description;
     struct search search = {.blueprint = b, .faults = faults};
     choose_prefixes(family, &search);
-    search.used = calloc(b->checkpoint->tensor_count, sizeof *search.used);
+    search.uses = calloc(b->checkpoint->tensor_count, sizeof *search.uses);
     d->weights = calloc(GLOBAL_WEIGHTS + (size_t)d->layers * ROLE_COUNT, sizeof *d->weights);
     d->layer = calloc(d->layers, sizeof *d->layer);
-    if (search.used && d->weights && d->layer) {
+    if (search.uses && d->weights && d->layer) {
         add_matrix(&search, NO_LAYER, W_EMBEDDING, d->vocabulary, d->hidden);
         for (int layer = 0; layer < d->layers; layer++) add_layer(&search, layer);
         add_vector(&search, NO_LAYER, W_OUTPUT_NORM, d->hidden, true);
         /* As in transformers, a head in the file counts even where the settings tie it to the embedding. */
         struct weight head = {.role = W_HEAD, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
         add_weight(&search, head, !b->tied);
-        if (faults->count == 0) check_leftovers(family, &search);
+        if (!search.missing && !b->checkpoint->incomplete) check_leftovers(family, &search);
     } else {
         faults_add(faults, "out of memory");
     }
-    free(search.used);
+    free(search.uses);
 }

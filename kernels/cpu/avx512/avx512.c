@@ -4,7 +4,7 @@
 #define VNNI 0
 
 #include "kernels/cpu/vector/attend.h"
-#include "kernels/cpu/vector/multiply_float.h"
+#include "kernels/cpu/vector/multiply_fp8.h"
 #include "kernels/cpu/vector/multiply_quantised.h"
 
 void install_avx512(struct cpu_kernels *table) {

@@ -1,6 +1,6 @@
 /* The reference kernels: plain loops that say what every faster kernel must compute. */
 #include "kernels/cpu/install.h"
-#include "kernels/formats/half.h"
+#include "kernels/formats/blocks.h"
 #include "kernels/formats/layout.h"
 
 static float maximum_scalar(const float *values, int64_t count) {
@@ -25,8 +25,13 @@ static void rms_norm_scalar(const float *values, const float *weights, float eps
     for (int64_t i = 0; i < count; i++) out[i] = values[i] * factor * weights[i];
 }
 
-static void swiglu_scalar(float *gate, const float *up, int64_t count) {
-    for (int64_t i = 0; i < count; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+/* NaN passes the limits. */
+static void swiglu_scalar(struct gating gating, float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        float g = gate[i] > gating.limit ? gating.limit : gate[i];
+        float u = fabsf(up[i]) > gating.limit ? copysignf(gating.limit, up[i]) : up[i];
+        gate[i] = g / (1 + expf(-gating.sharpness * g)) * (u + gating.shift);
+    }
 }
 
 static void accumulate_scalar(const float *values, float factor, float *out, int64_t count) {
@@ -42,12 +47,32 @@ static void rotate_scalar(float *values, const float *turns, int64_t pairs, bool
     }
 }
 
-static void to_half_scalar(const float *values, uint16_t *out, int64_t count) {
-    format_of(TYPE_F16)->encode(values, out, count);
+/* NaN is the largest. */
+static float largest_magnitude(const float *values, int64_t count) {
+    uint32_t bits = 0;
+    for (int64_t i = 0; i < count; i++) bits = (uint32_t)max64(bits, float_bits(fabsf(values[i])));
+    return float_from_bits(bits);
 }
 
-static void from_half_scalar(const uint16_t *values, float *out, int64_t count) {
-    format_of(TYPE_F16)->decode(values, out, count);
+static void to_cache_scalar(enum cache_type type, const float *values, uint8_t *row, int64_t count) {
+    if (type == CACHE_F16) format_of(TYPE_F16)->encode(values, row, count);
+    for (int64_t first = 0; type == CACHE_Q8 && first < count; first += CACHE_GROUP) {
+        int64_t end = min64(first + CACHE_GROUP, count);
+        uint16_t bits = cache_scale(float_bits(largest_magnitude(values + first, end - first) / 127));
+        float scale = bfloat_to_float(bits);
+        store_u16(row + count + first / CACHE_GROUP * 2, bits);
+        for (int64_t i = first; i < end; i++)
+            row[i] = (uint8_t)(scale > 1e-30F && isfinite(scale) ? lrintf(values[i] * (1 / scale)) : 0);
+    }
+}
+
+static float cached(enum cache_type type, const uint8_t *row, int64_t count, int64_t i) {
+    if (type == CACHE_F16) return load_half(row + 2 * i);
+    return (float)(int8_t)row[i] * bfloat_to_float(load_u16(row + count + i / CACHE_GROUP * 2));
+}
+
+static void from_cache_scalar(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
+    for (int64_t i = 0; i < count; i++) out[i] = cached(type, row, count, i);
 }
 
 static void encode_f32_scalar(const float *values, void *out, int64_t count) {
@@ -61,9 +86,7 @@ static void encode_bf16_scalar(const float *values, void *out, int64_t count) {
 
 /* Returns the scale. */
 static float quantise(const float *values, int8_t *levels, int count) {
-    uint32_t bits = 0;
-    for (int i = 0; i < count; i++) bits = (uint32_t)max64(bits, float_bits(fabsf(values[i])));
-    float largest = float_from_bits(bits);
+    float largest = largest_magnitude(values, count);
     bool usable = largest > 1e-30F && isfinite(largest);
     for (int i = 0; i < count; i++) levels[i] = (int8_t)(usable ? lrintf(values[i] * (127 / largest)) : 0);
     return largest / 127;
@@ -132,20 +155,19 @@ static void attend_scalar(const struct attention *a) {
     for (int row = 0; row < a->tokens * a->heads; row++) {
         float *query = a->scratch, *out = head_row(&a->outputs, a->heads, row);
         float *log_sum = a->log_sums.values ? head_row(&a->log_sums, a->heads, row) : NULL;
-        bool resume = a->resume && log_sum;
+        float opening;
         attention_gather_query(a, row, query, 1);
-        double largest = resume ? *log_sum : -INFINITY, sum = resume;
-        if (!resume) memset(out, 0, a->value_dim * sizeof *out);
-        for (int k = a->first_key; k < attention_row_end(a, row); k++) {
-            const uint16_t *key = a->keys + attention_page_offset(a, k) + k % ATTENTION_PAGE * a->key_stride;
-            const uint16_t *value = a->values + attention_page_offset(a, k) + k % ATTENTION_PAGE * a->value_stride;
+        double largest = attention_opening(a, row, &opening), sum = opening;
+        if (!a->resume) memset(out, 0, a->value_dim * sizeof *out);
+        for (int k = attention_row_start(a, row); k < attention_row_end(a, row); k++) {
+            const uint8_t *key = attention_key(a, k), *value = attention_value(a, k);
             double score = 0;
-            for (int d = 0; d < a->key_dim; d++) score += (double)query[d] * half_to_float(key[d]);
+            for (int d = 0; d < a->key_dim; d++) score += (double)query[d] * cached(a->type, key, a->key_dim, d);
             double higher = fmax(largest, score), before = sum * exp(largest - higher), weight = exp(score - higher);
             largest = higher;
             sum = before + weight;
             for (int d = 0; d < a->value_dim; d++)
-                out[d] = (float)((out[d] * before + weight * half_to_float(value[d])) / sum);
+                out[d] = (float)((out[d] * before + weight * cached(a->type, value, attention_value_row(a), d)) / sum);
         }
         if (log_sum) *log_sum = (float)(largest + log(sum));
     }
@@ -158,8 +180,8 @@ void install_scalar(struct cpu_kernels *table) {
     table->swiglu = swiglu_scalar;
     table->accumulate = accumulate_scalar;
     table->rotate = rotate_scalar;
-    table->to_half = to_half_scalar;
-    table->from_half = from_half_scalar;
+    table->to_cache = to_cache_scalar;
+    table->from_cache = from_cache_scalar;
     table->encode[INPUT_F32] = encode_f32_scalar;
     table->encode[INPUT_BF16] = encode_bf16_scalar;
     table->encode[INPUT_NARROW] = encode_narrow_scalar;

@@ -44,9 +44,9 @@ INLINE void strip_multiply(struct strip_product p, int64_t rows, int vectors) {
 /* The running softmax of up to STRIP_ROWS rows. */
 struct strip {
     vfloat largest[2], sum[2];
-    vint end[2];
+    vint start[2], end[2];
     vfloat *queries, *outputs; /* [dim][vectors] */
-    int least_end, most_end;
+    int most_start, least_end, most_end;
 };
 
 /* A page of keys and values as floats, with room for its scores. */
@@ -66,6 +66,9 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
     for (int v = 0; v < vectors; v++) {
         for (int k = (int)max64(0, strip->least_end - page->first); k < count; k++)
             scores[k * vectors + v] = blend(page->first + k < strip->end[v], scores[k * vectors + v], splat(-INFINITY));
+        for (int k = 0; k < min64(count, strip->most_start - page->first); k++)
+            scores[k * vectors + v] =
+                blend(page->first + k < strip->start[v], splat(-INFINITY), scores[k * vectors + v]);
         vfloat largest = strip->largest[v];
         for (int k = 0; k < count; k++) largest = larger(largest, scores[k * vectors + v]);
         keep[v] = exponential(strip->largest[v] - largest);
@@ -81,6 +84,7 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
 /* Lanes past the last row repeat it. */
 static void strip_start(const struct attention *a, struct strip *strip, int first, int width) {
     int last = a->tokens * a->heads - 1;
+    strip->most_start = attention_row_start(a, (int)min64(first + width - 1, last));
     strip->least_end = attention_row_end(a, first);
     strip->most_end = attention_row_end(a, (int)min64(first + width - 1, last));
     memset(strip->outputs, 0, sizeof(float) * a->value_dim * width);
@@ -88,8 +92,8 @@ static void strip_start(const struct attention *a, struct strip *strip, int firs
         int row = (int)min64(first + i, last);
         attention_gather_query(a, row, (float *)strip->queries + i, width);
         strip->end[i / LANES][i % LANES] = attention_row_end(a, row);
-        strip->largest[i / LANES][i % LANES] = a->resume ? *head_row(&a->log_sums, a->heads, row) : -INFINITY;
-        strip->sum[i / LANES][i % LANES] = a->resume;
+        strip->start[i / LANES][i % LANES] = attention_row_start(a, row);
+        strip->largest[i / LANES][i % LANES] = attention_opening(a, row, (float *)strip->sum + i);
         const float *before = head_row(&a->outputs, a->heads, row);
         for (int64_t d = 0; a->resume && d < a->value_dim; d++) ((float *)strip->outputs)[d * width + i] = before[d];
     }
@@ -105,11 +109,15 @@ INLINE void finish_row(const struct attention *a, int row, const float *totals, 
 /* Prefetches the key and value that lie one page after `key`. */
 INLINE void prefetch_key(const struct attention *a, int key, int end) {
     if (key + ATTENTION_PAGE >= end) return;
-    int64_t offset = attention_page_offset(a, key + ATTENTION_PAGE), slot = key % ATTENTION_PAGE;
-    prefetch_lines((uintptr_t)(a->keys + offset + slot * a->key_stride), ceil_div(a->key_dim, LINE_BYTES / 2));
+    prefetch_lines((uintptr_t)attention_key(a, key + ATTENTION_PAGE),
+                   ceil_div(cache_row_bytes(a->type, a->key_dim), LINE_BYTES));
     if (a->values != a->keys)
-        prefetch_lines((uintptr_t)(a->values + offset + slot * a->value_stride),
-                       ceil_div(a->value_dim, LINE_BYTES / 2));
+        prefetch_lines((uintptr_t)attention_value(a, key + ATTENTION_PAGE),
+                       ceil_div(cache_row_bytes(a->type, a->value_dim), LINE_BYTES));
+}
+
+INLINE int keys_in_page(int first, int end) {
+    return (int)min64(ATTENTION_PAGE - first % ATTENTION_PAGE, end - first);
 }
 
 static void KERNEL(attend_many)(const struct attention *a) {
@@ -127,15 +135,15 @@ static void KERNEL(attend_many)(const struct attention *a) {
     struct page page = {.scores = (vfloat *)free_space, .keys = free_space + (int64_t)ATTENTION_PAGE * width};
     page.values = latent ? page.keys : page.keys + (int64_t)ATTENTION_PAGE * a->key_dim;
     page.value_stride = latent ? a->key_dim : a->value_dim + LANES; /* a power of two would crowd few cache sets */
-    for (page.first = a->first_key; page.first < end; page.first += ATTENTION_PAGE) {
-        page.count = (int)min64(ATTENTION_PAGE, end - page.first);
-        int64_t offset = attention_page_offset(a, page.first);
+    for (page.first = attention_row_start(a, 0); page.first < end; page.first += page.count) {
+        page.count = keys_in_page(page.first, end);
+        const uint8_t *keys = attention_key(a, page.first), *values = attention_value(a, page.first);
         for (int64_t k = 0; k < page.count; k++) {
             prefetch_key(a, page.first + (int)k, end);
-            KERNEL(from_half)(a->keys + offset + k * a->key_stride, page.keys + k * a->key_dim, a->key_dim);
+            KERNEL(from_cache)(a->type, keys + k * a->key_stride, page.keys + k * a->key_dim, a->key_dim);
             if (latent) continue;
-            KERNEL(from_half)
-            (a->values + offset + k * a->value_stride, page.values + k * page.value_stride, a->value_dim);
+            KERNEL(from_cache)
+            (a->type, values + k * a->value_stride, page.values + k * page.value_stride, a->value_dim);
         }
         for (int s = 0; s < count; s++) {
             if (width == LANES)
@@ -153,13 +161,13 @@ static void KERNEL(attend_many)(const struct attention *a) {
 }
 
 /* Four rows' scores for two keys. */
-INLINE void score_two_keys(const float *queries, int64_t dim, const uint16_t *const keys[2],
+INLINE void score_two_keys(enum cache_type type, const float *queries, int64_t dim, const uint8_t *const keys[2],
                            float (*scores)[ATTENTION_PAGE], int key) {
     vfloat sums[2][ROW_BLOCK] = {0};
     for (int64_t d = 0; d < dim; d += LANES) {
         UNROLLED
         for (int i = 0; i < 2 * ROW_BLOCK; i++)
-            sums[i % 2][i / 2] += widen_halves(load_halves(keys[i % 2] + d)) * load(queries + i / 2 * dim + d);
+            sums[i % 2][i / 2] += load_cached(type, keys[i % 2], dim, d) * load(queries + i / 2 * dim + d);
     }
     UNROLLED
     for (int k = 0; k < 2; k++) {
@@ -169,8 +177,9 @@ INLINE void score_two_keys(const float *queries, int64_t dim, const uint16_t *co
 }
 
 /* Four rows' totals = totals * keep + weights . values */
-INLINE void weigh_values(const struct attention *a, const uint16_t *values, int count, float (*weights)[ATTENTION_PAGE],
-                         const float *keep, float *totals) {
+INLINE void weigh_values(enum cache_type type, const struct attention *a, const uint8_t *values, int count,
+                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals) {
+    const int64_t stored = attention_value_row(a);
     for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
         vfloat sums[ROW_BLOCK][2];
         UNROLLED
@@ -180,7 +189,7 @@ INLINE void weigh_values(const struct attention *a, const uint16_t *values, int 
             UNROLLED
             for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
                 sums[i / 2][i % 2] +=
-                    widen_halves(load_halves(values + k * a->value_stride + d + i % 2 * LANES)) * weights[i / 2][k];
+                    load_cached(type, values + k * a->value_stride, stored, d + i % 2 * LANES) * weights[i / 2][k];
         }
         UNROLLED
         for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
@@ -189,25 +198,25 @@ INLINE void weigh_values(const struct attention *a, const uint16_t *values, int 
 }
 
 /* One token. Rows past the last repeat it. */
-static void KERNEL(attend_few)(const struct attention *a) {
+INLINE void attend_few(enum cache_type type, const struct attention *a) {
     const int rows = (int)round_up(a->heads, ROW_BLOCK), end = attention_row_end(a, 0);
     float *queries = a->scratch, *totals = queries + (int64_t)rows * a->key_dim;
     float scores[FEW_ROWS][ATTENTION_PAGE], largest[FEW_ROWS], sum[FEW_ROWS] = {0}, keep[FEW_ROWS] = {0};
     memset(totals, 0, sizeof(float) * rows * a->value_dim);
     for (int64_t r = 0; r < rows; r++) {
         attention_gather_query(a, (int)min64(r, a->heads - 1), queries + r * a->key_dim, 1);
-        largest[r] = -INFINITY;
+        largest[r] = attention_opening(a, (int)r, &sum[r]);
     }
-    for (int first = a->first_key; first < end; first += ATTENTION_PAGE) {
-        int count = (int)min64(ATTENTION_PAGE, end - first);
-        int64_t offset = attention_page_offset(a, first);
+    for (int first = attention_row_start(a, 0), count; first < end; first += count) {
+        count = keys_in_page(first, end);
+        const uint8_t *keys = attention_key(a, first);
         for (int k = 0; k < count; k += 2) {
-            const uint16_t *key = a->keys + offset + k * a->key_stride;
-            const uint16_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
+            const uint8_t *key = keys + k * a->key_stride;
+            const uint8_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
             prefetch_key(a, first + k, end);
             prefetch_key(a, first + k + 1, end);
             for (int64_t r = 0; r < rows; r += ROW_BLOCK)
-                score_two_keys(queries + r * a->key_dim, a->key_dim, two, scores + r, k);
+                score_two_keys(type, queries + r * a->key_dim, a->key_dim, two, scores + r, k);
         }
         for (int r = 0; r < a->heads; r++) {
             float higher = fmaxf(largest[r], KERNEL(maximum)(scores[r], count));
@@ -216,15 +225,16 @@ static void KERNEL(attend_few)(const struct attention *a) {
             largest[r] = higher;
         }
         for (int64_t r = 0; r < rows; r += ROW_BLOCK)
-            weigh_values(a, a->values + offset, count, scores + r, keep + r, totals + r * a->value_dim);
+            weigh_values(type, a, attention_value(a, first), count, scores + r, keep + r, totals + r * a->value_dim);
     }
     for (int r = 0; r < a->heads; r++) finish_row(a, r, totals + (int64_t)r * a->value_dim, 1, largest[r], sum[r]);
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    if (a->tokens == 1 && a->heads <= FEW_ROWS && !a->resume && a->key_dim % LANES == 0 &&
-        a->value_dim % (2 * LANES) == 0)
-        KERNEL(attend_few)(a);
-    else
+    if (a->tokens > 1 || a->heads > FEW_ROWS || a->resume || a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
+    else if (a->type == CACHE_F16)
+        attend_few(CACHE_F16, a);
+    else
+        attend_few(CACHE_Q8, a);
 }

@@ -14,7 +14,7 @@ typedef vfloat float_sums[FLOAT_TOKENS][TILE_VECTORS];
 
 INLINE vfloat float_column(enum weight_type type, struct lanes lanes, int64_t col) {
     if (type == TYPE_F32) return (vfloat)lanes_line(lanes, col);
-    if (type == TYPE_F16) return lanes_halves(lanes_after(lanes, col * layout_block_bytes(type)), type);
+    if (type == TYPE_F16) return widen_halves(load_halves(lanes_tail_at(lanes, type) + col * layout_block_bytes(type)));
     vuint pairs = lanes_line(lanes, col >> 1);
     return (vfloat)(col & 1 ? pairs & 0xFFFF0000 : pairs << 16);
 }
@@ -99,11 +99,5 @@ static void KERNEL(multiply_f16)(const struct product *p) {
 
 static void KERNEL(multiply_f32)(const struct product *p) {
     multiply_floats(p, TYPE_F32);
-}
-
-static void KERNEL(multiply_float)(const struct product *p) {
-    static void (*const kernels[TYPE_ID_LIMIT])(const struct product *) = {
-        [TYPE_F32] = KERNEL(multiply_f32), [TYPE_F16] = KERNEL(multiply_f16), [TYPE_BF16] = KERNEL(multiply_bf16)};
-    kernels[p->matrix.type](p);
 }
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
+#include "kernels/formats/blocks.h"
 
 static float KERNEL(maximum)(const float *values, int64_t count) {
     vfloat largest = splat(-INFINITY);
@@ -41,11 +42,12 @@ static void KERNEL(rms_norm)(const float *values, const float *weights, float ep
                    count - i);
 }
 
-static void KERNEL(swiglu)(float *gate, const float *up, int64_t count) {
+static void KERNEL(swiglu)(struct gating gating, float *gate, const float *up, int64_t count) {
+    const vfloat limit = splat(gating.limit);
     for (int64_t i = 0; i < count; i += LANES) {
-        vfloat g = load_some(gate + i, count - i, 0);
-        store_some(gate + i, g / (1 + exponential(smaller(splat(80), -g))) * load_some(up + i, count - i, 0),
-                   count - i);
+        vfloat g = smaller(limit, load_some(gate + i, count - i, 0));
+        vfloat u = larger(-limit, smaller(limit, load_some(up + i, count - i, 0))) + gating.shift;
+        store_some(gate + i, g / (1 + exponential(smaller(splat(80), g * -gating.sharpness))) * u, count - i);
     }
 }
 
@@ -70,23 +72,8 @@ static void KERNEL(rotate)(float *values, const float *turns, int64_t pairs, boo
         rotate_pairs(values, values + pairs, 1, turns, pairs);
 }
 
-static void KERNEL(to_half)(const float *values, uint16_t *out, int64_t count) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) {
-        vhalf halves = narrow_to_halves(smaller(splat(HALF_MAX), larger(splat(-HALF_MAX), load(values + i))));
-        memcpy(out + i, &halves, sizeof halves);
-    }
-    for (; i < count; i++) out[i] = float_to_half(values[i]);
-}
-
-static inline void KERNEL(from_half)(const uint16_t *values, float *out, int64_t count) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(out + i, widen_halves(load_halves(values + i)));
-    for (; i < count; i++) out[i] = _cvtsh_ss(values[i]);
-}
-
-/* Returns the scale. Magnitudes are compared as integers, so that NaN is the largest. */
-INLINE float quantise(const float *values, int8_t *levels, int count) {
+/* Magnitudes are compared as integers, so that NaN is the largest. */
+INLINE float largest_magnitude(const float *values, int count) {
     vint magnitudes = {0};
     for (int i = 0; i < count; i += LANES)
         magnitudes = larger_ints(magnitudes, (vint)load_words(values + i) & 0x7FFFFFFF);
@@ -94,12 +81,72 @@ INLINE float quantise(const float *values, int8_t *levels, int count) {
     memcpy(lanes, &magnitudes, sizeof lanes);
 #pragma GCC unroll 1
     for (int i = 0; i < LANES; i++) bits = lanes[i] > bits ? lanes[i] : bits;
-    float largest = float_from_bits(bits), inverse = largest > 1e-30F ? 127 / largest : 0;
+    return float_from_bits(bits);
+}
+
+INLINE void round_to_levels(const float *values, float inverse, int8_t *levels, int count) {
     for (int i = 0; i < count; i += LANES) {
         vbyte bytes = __builtin_convertvector((vint)(load(values + i) * inverse + ROUNDING_BIAS), vbyte);
         memcpy(levels + i, &bytes, sizeof bytes);
     }
+}
+
+/* Returns the scale. */
+INLINE float quantise(const float *values, int8_t *levels, int count) {
+    float largest = largest_magnitude(values, count);
+    round_to_levels(values, largest > 1e-30F ? 127 / largest : 0, levels, count);
     return largest / 127;
+}
+
+INLINE void to_halves(const float *values, uint8_t *row, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vhalf halves = narrow_to_halves(smaller(splat(HALF_MAX), larger(splat(-HALF_MAX), load(values + i))));
+        memcpy(row + 2 * i, &halves, sizeof halves);
+    }
+    for (; i < count; i++) store_u16(row + 2 * i, float_to_half(values[i]));
+}
+
+static void KERNEL(to_cache)(enum cache_type type, const float *values, uint8_t *row, int64_t count) {
+    if (type == CACHE_F16) to_halves(values, row, count);
+    for (int64_t first = 0; type == CACHE_Q8 && first < count; first += CACHE_GROUP) {
+        int64_t used = min64(CACHE_GROUP, count - first);
+        float group[CACHE_GROUP] = {0};
+        int8_t levels[CACHE_GROUP];
+        memcpy(group, values + first, used * sizeof *values);
+        uint16_t bits = cache_scale(float_bits(largest_magnitude(group, CACHE_GROUP) / 127));
+        float scale = bfloat_to_float(bits);
+        round_to_levels(group, scale > 1e-30F ? 1 / scale : 0, levels, CACHE_GROUP);
+        memcpy(row + first, levels, used);
+        store_u16(row + count + first / CACHE_GROUP * 2, bits);
+    }
+}
+
+INLINE float cached_scale(const uint8_t *row, int64_t count, int64_t i) {
+    uint16_t bits;
+    memcpy(&bits, row + count + (uint64_t)i / CACHE_GROUP * 2, sizeof bits);
+    return bfloat_to_float(bits);
+}
+
+/* From value `i` on, of a row of `count`. */
+INLINE vfloat load_cached(enum cache_type type, const uint8_t *row, int64_t count, int64_t i) {
+    if (type == CACHE_F16) return widen_halves(load_halves(row + 2 * i));
+    return to_floats(widen_signed_bytes(row + i)) * cached_scale(row, count, i);
+}
+
+INLINE void widen_row(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, load_cached(type, row, count, i));
+    for (; i < count; i++)
+        out[i] =
+            type == CACHE_F16 ? _cvtsh_ss(load_u16(row + 2 * i)) : (float)(int8_t)row[i] * cached_scale(row, count, i);
+}
+
+static inline void KERNEL(from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
+    if (type == CACHE_F16)
+        widen_row(CACHE_F16, row, out, count);
+    else
+        widen_row(CACHE_Q8, row, out, count);
 }
 
 /* psadbw sums unsigned bytes, eight at a time. */
@@ -139,8 +186,8 @@ static void install_rows(struct cpu_kernels *table) {
     table->swiglu = KERNEL(swiglu);
     table->accumulate = KERNEL(accumulate);
     table->rotate = KERNEL(rotate);
-    table->to_half = KERNEL(to_half);
-    table->from_half = KERNEL(from_half);
+    table->to_cache = KERNEL(to_cache);
+    table->from_cache = KERNEL(from_cache);
     table->encode[INPUT_NARROW] = KERNEL(encode_narrow);
     table->encode[INPUT_WIDE] = KERNEL(encode_wide);
 }

@@ -16,8 +16,8 @@ INLINE vuint lanes_line(struct lanes lanes, int64_t line) {
     return load_words(lanes.block + line * LINE_BYTES + 4 * lanes.first);
 }
 
-INLINE vfloat lanes_halves(struct lanes lanes, enum weight_type type) {
-    return widen_halves(load_halves(lanes.block + (int64_t)layout_words(type) * LINE_BYTES + 2 * lanes.first));
+INLINE const uint8_t *lanes_tail_at(struct lanes lanes, enum weight_type type) {
+    return lanes.block + (int64_t)layout_words(type) * LINE_BYTES + layout_of(type).tail * lanes.first;
 }
 
 INLINE struct lanes lanes_after(struct lanes lanes, int64_t bytes) {

@@ -2,86 +2,127 @@
 #pragma once
 
 #include "kernels/cpu/vector/tile.h"
+#include "kernels/formats/codebook.h"
 
-#define BYTES(value) ((uint32_t)(value)*0x01010101U)
-
-/* The levels of one step of one group, as layout.h places them. */
-INLINE vuint unpack_step(enum weight_type type, struct lanes lanes, int64_t group, int step) {
-    if (!layout_is_wide(type)) lanes = lanes_after(lanes, group * layout_block_bytes(type));
-    switch (type) {
-    case TYPE_Q4_0:
-        return lanes_line(lanes, step % 4) >> (step / 4 * 4) & BYTES(15);
-    case TYPE_Q5_0: {
-        vuint fifths = step < 4 ? lanes_line(lanes, 0) << (4 - step) : lanes_line(lanes, 0) >> (step - 4);
-        return (lanes_line(lanes, 1 + step % 4) >> (step / 4 * 4) & BYTES(15)) | (fifths & BYTES(16));
-    }
-    case TYPE_Q4_K:
-        return lanes_line(lanes, 4 + group / 2 * 8 + step) >> (group % 2 * 4) & BYTES(15);
-    case TYPE_Q5_K: {
-        vuint bits = lanes_line(lanes, 4 + step), fifths = group < 4 ? bits << (4 - group) : bits >> (group - 4);
-        return (lanes_line(lanes, 12 + group / 2 * 8 + step) >> (group % 2 * 4) & BYTES(15)) | (fifths & BYTES(16));
-    }
-    case TYPE_Q6_K: {
-        int64_t shift = group % 4 * 2;
-        vuint bits = lanes_line(lanes, 32 + group / 4 * 8 + step);
-        vuint tops = shift < 4 ? bits << (4 - shift) : bits >> (shift - 4);
-        vuint lows = lanes_line(lanes, group / 4 * 16 + group % 2 * 8 + step) >> (group / 2 % 2 * 4);
-        return (lows & BYTES(15)) | (tops & BYTES(48));
-    }
-    default:
-        return lanes_line(lanes, step) ^ BYTES(128);
-    }
+INLINE vuint lanes_tail(struct lanes lanes, enum weight_type type) {
+    const uint8_t *tail = lanes_tail_at(lanes, type);
+    return layout_of(type).tail == 1 ? widen_bytes(tail) : widen_shorts(load_halves(tail));
 }
 
-/* The inputs that share a scale. */
-INLINE int scale_steps(enum weight_type type) {
-    return type == TYPE_Q6_K ? 4 : GROUP_STEPS;
+INLINE vuint lanes_tail_as_half(struct lanes lanes, enum weight_type type) {
+    return (vuint)widen_halves(load_halves(lanes_tail_at(lanes, type)));
+}
+
+INLINE vuint half_bits(vuint word) {
+    return (vuint)widen_halves(__builtin_convertvector(word, vhalf));
+}
+
+INLINE vuint map_nibbles(enum weight_type type, vuint nibbles) {
+    return shuffle_bytes(nibble_levels(type, false), nibble_levels(type, true), nibbles);
+}
+
+#include "kernels/formats/fields.h"
+
+/* How a type's levels are summed. Types that agree in this share their tiled kernels. */
+struct method {
+    int parts;     /* of a block: 1, or 8 or 16 in a wide one */
+    int run_steps; /* that are summed before they are scaled. Without VNNI the sums have 16 bits */
+    int planes;    /* 2 where 8-bit levels would saturate those, so that each nibble is multiplied on its own */
+    bool offsets;  /* a narrow block has one of its own, and no centre */
+};
+
+INLINE int part_steps(int parts) {
+    return parts == 16 ? GROUP_STEPS / 2 : GROUP_STEPS;
+}
+
+INLINE struct method method_of(enum weight_type type) {
+    const struct layout l = layout_of(type);
+    bool offsets = l.parts == 1 && !l.centre;
+    if (VNNI || l.top > 127) return (struct method){l.parts, part_steps(l.parts), VNNI ? 1 : 2, offsets};
+    int fitting = offsets ? 4 : l.top <= 15 ? 8 : l.top <= 31 ? 4 : l.top <= 63 ? 2 : 1;
+    return (struct method){l.parts, (int)min64(fitting, part_steps(l.parts)), 1, offsets};
 }
 
 struct scales {
     /* Floats; but for the wide types without VNNI, the integer scale in both halves of each word. */
     vint of_part[16];
-    vshort offsets[8];   /* wide types: what multiplies the inputs' sums, in their order */
+    /* Wide types: what multiplies the inputs' sums, in their order. Narrow ones: each block's offset, as floats. */
+    vshort offsets[8];
     vfloat block;        /* wide types without VNNI: multiplies the integer scales */
     vfloat offset_scale; /* wide types: multiplies the offsets */
+    float centre;
 };
 
 INLINE vint part_scale(vint integer, vfloat block) {
     return VNNI ? (vint)(to_floats(integer) * block) : (vint)(((vuint)integer & 0xFFFF) | (vuint)integer << 16);
 }
 
-INLINE void unpack_scales_with_minimums(struct lanes lanes, struct scales *out) {
-    vuint halves = lanes_line(lanes, 0), a = lanes_line(lanes, 1), b = lanes_line(lanes, 2), c = lanes_line(lanes, 3);
-    vuint scales[2] = {a & BYTES(63), (c & BYTES(15)) | (a >> 2 & BYTES(48))};
-    vuint minimums[2] = {b & BYTES(63), (c >> 4 & BYTES(15)) | (b >> 2 & BYTES(48))};
-    out->block = widen_halves(__builtin_convertvector(halves, vhalf));
-    out->offset_scale = -widen_halves(__builtin_convertvector(halves >> 16, vhalf));
+INLINE void unpack_wide_scales(enum weight_type type, struct lanes lanes, struct scales *out) {
+    vfloat block = out->block = (vfloat)block_scale(type, lanes) * level_unit(type);
+    out->offset_scale = layout_centre(type) ? block * (float)-layout_centre(type) : -(vfloat)block_offset(type, lanes);
     UNROLLED
-    for (int g = 0; g < 8; g++) out->of_part[g] = part_scale((vint)(scales[g / 4] >> (g % 4 * 8) & 255), out->block);
-    UNROLLED
-    for (int i = 0; i < 4; i++) out->offsets[i] = (vshort)(minimums[i / 2] >> (i % 2 * 8) & 0x00FF00FF);
-}
-
-INLINE void unpack_scales_q6_k(struct lanes lanes, struct scales *out) {
-    out->block = lanes_halves(lanes, TYPE_Q6_K);
-    out->offset_scale = out->block * (float)-layout_centre(TYPE_Q6_K);
-    UNROLLED
-    for (int64_t w = 0; w < 4; w++) {
-        vuint word = lanes_line(lanes, 48 + w);
+    for (int64_t w = 0; w < layout_of(type).parts / 4; w++) {
+        vuint scales = part_scales(type, lanes, (int)w);
+        vuint offsets = layout_centre(type) ? scales : part_minimums(type, lanes, (int)w);
         UNROLLED
-        for (int i = 0; i < 4; i++)
-            out->of_part[4 * w + i] = part_scale((vint)(word << (24 - 8 * i)) >> 24, out->block);
-        out->offsets[2 * w] = (vshort)(word << 8) >> 8;
-        out->offsets[2 * w + 1] = (vshort)word >> 8;
+        for (int i = 0; i < 4; i++) out->of_part[4 * w + i] = part_scale((vint)(scales << (24 - 8 * i)) >> 24, block);
+        out->offsets[2 * w] = (vshort)(offsets << 8) >> 8;
+        out->offsets[2 * w + 1] = (vshort)offsets >> 8;
     }
 }
 
 INLINE void unpack_scales(enum weight_type type, struct lanes lanes, int groups, struct scales *out) {
-    if (type == TYPE_Q6_K)
-        unpack_scales_q6_k(lanes, out);
-    else if (layout_is_wide(type))
-        unpack_scales_with_minimums(lanes, out);
-    else
-        for (int g = 0; g < groups; g++)
-            out->of_part[g] = (vint)lanes_halves(lanes_after(lanes, g * layout_block_bytes(type)), type);
+    if (layout_is_wide(type)) {
+        unpack_wide_scales(type, lanes, out);
+        return;
+    }
+    out->centre = (float)layout_centre(type);
+#pragma GCC unroll 1
+    for (int g = 0; g < groups; g++, lanes = lanes_after(lanes, layout_block_bytes(type))) {
+        out->of_part[g] = (vint)((vfloat)block_scale(type, lanes) * level_unit(type));
+        if (!layout_centre(type)) out->offsets[g] = (vshort)block_offset(type, lanes);
+    }
+}
+
+/* Plain loads take about a cycle each. A gather takes as long on AMD's processors, and three times as long on Intel's
+ * from Skylake to Ice Lake, with their microcode against Downfall. */
+static void KERNEL(look_up)(const uint32_t *codebook, uint32_t *words, int64_t count) {
+    for (uint32_t *end = words + count; words < end; words += 16) {
+        UNROLLED
+        for (int i = 0; i < 16; i++) {
+            uint32_t entry = codebook[words[i]];
+            __asm__("" : "+r"(entry));
+            words[i] = entry;
+        }
+    }
+}
+
+INLINE void unpack_codebook(enum weight_type type, struct lanes lanes, vuint (*levels)[GROUP_STEPS]) {
+    const int64_t count = group_entries(type);
+    vuint entries[8 * GROUP_STEPS];
+#pragma GCC unroll 1
+    for (int g = 0; g < 8; g++) {
+        UNROLLED
+        for (int e = 0; e < count; e++) entries[g * count + e] = entry_index(type, lanes, g, e);
+    }
+    KERNEL(look_up)(codebook_entries + codebook_start(type), (uint32_t *)entries, 8 * count * LANES);
+#pragma GCC unroll 1
+    for (int g = 0; g < 8; g++) unpack_entries(type, lanes, g, entries + g * count, levels[g]);
+}
+
+INLINE void unpack_group(enum weight_type type, struct lanes lanes, int group, vuint *restrict levels) {
+    UNROLLED
+    for (int step = 0; step < GROUP_STEPS; step++) levels[step] = unpack_step(type, lanes, group, step);
+}
+
+INLINE void unpack_levels(enum weight_type type, struct lanes lanes, int groups, vuint (*levels)[GROUP_STEPS]) {
+    if (layout_has_codebook(type)) {
+        unpack_codebook(type, lanes, levels);
+    } else if (layout_is_wide(type)) {
+        UNROLLED
+        for (int g = 0; g < 8; g++) unpack_group(type, lanes, g, levels[g]);
+    } else {
+#pragma GCC unroll 1
+        for (int g = 0; g < groups; g++) unpack_group(type, lanes, g, levels[g]);
+    }
 }

@@ -39,6 +39,7 @@
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/shuffle.h>
 #define X86(name) PASTE(simde, X86_NAME(name))
 typedef PASTE(simde, X86_TYPE) x86_floats;
 typedef PASTE(PASTE(simde, X86_TYPE), i) x86_ints;
@@ -120,7 +121,21 @@ INLINE vint larger_ints(vint a, vint b) {
 }
 
 #if LANES == 16 && defined(KMOE_SIMDE)
-/* SIMDe lacks these two. */
+/* SIMDe lacks these. */
+INLINE vuint widen_shorts(vhalf shorts) {
+    return __builtin_convertvector(shorts, vuint);
+}
+
+INLINE vuint widen_bytes(const uint8_t *bytes) {
+    vuint words;
+    for (int i = 0; i < LANES; i++) words[i] = bytes[i];
+    return words;
+}
+
+INLINE vint widen_signed_bytes(const uint8_t *bytes) {
+    return (vint)(widen_bytes(bytes) << 24) >> 24;
+}
+
 INLINE vfloat widen_halves(vhalf halves) {
     vfloat values;
     for (int i = 0; i < LANES; i++) values[i] = _cvtsh_ss(halves[i]);
@@ -133,14 +148,43 @@ INLINE vhalf narrow_to_halves(vfloat values) {
     return halves;
 }
 #else
+typedef __typeof__(X86_NAME(cvtps_ph)((X86_TYPE){0}, 0)) x86_halves;
+
+INLINE vuint widen_shorts(vhalf shorts) {
+    return (vuint)X86_NAME(cvtepu16_epi32)((x86_halves)shorts);
+}
+
+INLINE __m128i load_bytes(const void *bytes) {
+    return LANES == 16 ? _mm_loadu_si128(bytes) : _mm_loadl_epi64(bytes);
+}
+
+INLINE vuint widen_bytes(const uint8_t *bytes) {
+    return (vuint)X86_NAME(cvtepu8_epi32)(load_bytes(bytes));
+}
+
+INLINE vint widen_signed_bytes(const uint8_t *bytes) {
+    return (vint)X86_NAME(cvtepi8_epi32)(load_bytes(bytes));
+}
+
 INLINE vfloat widen_halves(vhalf halves) {
-    return (vfloat)X86_NAME(cvtph_ps)((__typeof__(X86_NAME(cvtps_ph)((X86_TYPE){0}, 0)))halves);
+    return (vfloat)X86_NAME(cvtph_ps)((x86_halves)halves);
 }
 
 INLINE vhalf narrow_to_halves(vfloat values) {
     return (vhalf)X86_NAME(cvtps_ph)((X86_TYPE)values, _MM_FROUND_TO_NEAREST_INT);
 }
 #endif
+
+/* Each byte of `indices`, below 16, picks a byte of the two tables. */
+INLINE vuint shuffle_bytes(uint64_t low, uint64_t high, vuint indices) {
+    typedef uint64_t vlong __attribute__((vector_size(4 * LANES)));
+#if LANES == 16
+    vlong table = {low, high, low, high, low, high, low, high};
+#else
+    vlong table = {low, high, low, high};
+#endif
+    return (vuint)X86(shuffle_epi8)((x86_ints)table, (x86_ints)indices);
+}
 
 /* Each lane's four unsigned bytes times its four signed ones, as two 16-bit sums. */
 INLINE vshort multiply_bytes(vuint levels, vuint inputs) {

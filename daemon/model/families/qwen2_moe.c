@@ -1,0 +1,53 @@
+/* Qwen2-MoE and Qwen1.5-MoE: GQA with biases, and softmax routing beside one wide shared expert that has a gate. */
+#include "daemon/model/families/family.h"
+
+static const struct setting_default defaults[] = {
+    {"vocab_size", 151936},
+    {"hidden_size", 2048},
+    {"intermediate_size", 5632},
+    {"num_hidden_layers", 24},
+    {"num_attention_heads", 16},
+    {"num_key_value_heads", 16},
+    {"max_position_embeddings", 32768},
+    {"qkv_bias", 1},
+    {"sliding_window", 4096},
+    {"max_window_layers", 28},
+    {"moe_intermediate_size", 1408},
+    {"shared_expert_intermediate_size", 5632},
+    {"num_experts", 60},
+    {"num_experts_per_tok", 4},
+    {NULL, 0},
+};
+
+static const struct tensor_form forms[] = {
+    {W_GATE, "mlp.shared_expert.gate_proj.weight", PART_SHARED, false},
+    {W_UP, "mlp.shared_expert.up_proj.weight", PART_SHARED, false},
+    {W_DOWN, "mlp.shared_expert.down_proj.weight", PART_SHARED, false},
+    {W_SHARED_GATE, "mlp.shared_expert_gate.weight", PART_WHOLE, false},
+    {0},
+};
+
+static void configure(const struct settings *s, struct blueprint *b) {
+    struct routing *routing = &b->description->routing;
+    configure_grouped_attention(s, b, false);
+    b->attention_bias = setting_flag(s, "qkv_bias", NULL, false);
+    if (setting_flag(s, "use_sliding_window", NULL, false))
+        configure_windows(s, b, (struct window_layers){0, setting_count(s, "max_window_layers", NULL, 0, 0), 2});
+
+    configure_experts(s, b, "num_experts", "moe_intermediate_size");
+    /* The oldest GGUF files give neither width. In the one model of their day, these hold. */
+    if (s->metadata && !setting_given(s, NULL, "expert_feed_forward_length")) b->expert_width /= routing->top_k;
+    b->shared_width = setting_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length",
+                                    (double)b->dense_width, 0);
+    b->shared_gate = true;
+    routing->normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", false);
+    configure_dense_layers(s, b);
+}
+
+const struct family family_qwen2_moe = {
+    .model_type = "qwen2_moe",
+    .architecture = "qwen2moe",
+    .defaults = defaults,
+    .forms = forms,
+    .configure = configure,
+};

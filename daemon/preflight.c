@@ -1,0 +1,21 @@
+/* Everything that can be known to be wrong with a model before a weight is read. */
+#include "daemon/preflight.h"
+
+#include "daemon/model/families/families.h"
+
+struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
+                             struct vocabulary *vocabulary, struct error *error) {
+    struct faults faults = {0};
+    *description = (struct description){0};
+    if (vocabulary) *vocabulary = (struct vocabulary){0};
+    struct checkpoint *checkpoint = checkpoint_survey(path, CHECKPOINT_WEIGHTS, &faults);
+    if (checkpoint && (checkpoint->config || checkpoint->metadata.whole)) {
+        family_describe(checkpoint, rope_scaling, description, &faults);
+        if (vocabulary && !vocabulary_load(checkpoint, vocabulary, error)) faults_add(&faults, "%s", error->message);
+    }
+    if (faults_none(&faults, error)) return checkpoint;
+    if (vocabulary) vocabulary_free(vocabulary);
+    description_free(description);
+    checkpoint_close(checkpoint);
+    return NULL;
+}

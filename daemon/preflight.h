@@ -1,0 +1,12 @@
+/* Everything that can be known to be wrong with a model before a weight is read. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "daemon/checkpoint/description.h"
+#include "daemon/checkpoint/vocabulary.h"
+
+/* Checks the files, the settings, the tensors and, unless `vocabulary` is NULL, the tokenizer. Each check goes as far
+ * as the faults before it allow, so that one start names them all. `rope_scaling` may be NULL; its keys replace those
+ * of the model's rope. After a failure, there is nothing to free. */
+struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
+                             struct vocabulary *vocabulary, struct error *error);

@@ -1,0 +1,124 @@
+/* Products of FP8 weights. Few tokens widen them in registers; more widen a tile's block into L1 as F32, once. */
+#pragma once
+
+#include "kernels/cpu/vector/multiply_float.h"
+
+enum { FP8_DIRECT_TOKENS = 2, FP8_PREFETCH_BYTES = 4096, HALF_LINE_BYTES = LINE_BYTES / 2 };
+
+typedef int16_t vsigned_half __attribute__((vector_size(2 * LANES)));
+
+/* Column `col` of a block, times E4M3_AS_HALF. Through FP32's own bits, the small values would be slow subnormals. */
+INLINE vfloat fp8_column(struct lanes lanes, int64_t col) {
+    vhalf pair = load_halves(lanes.block + (col >> 1) * HALF_LINE_BYTES + 2 * lanes.first);
+    return widen_halves((vhalf)((vsigned_half)(col & 1 ? pair : pair << 8) >> 1) & 0xBF80);
+}
+
+INLINE vfloat fp8_scale(enum weight_type type, struct lanes lanes, int64_t group) {
+    const uint8_t *tail = lanes.block + (int64_t)FP8_BLOCK * PANEL_ROWS;
+    return (type == TYPE_FP8 ? (vfloat)splat_word(tail + 4 * group) : load(tail + 4 * lanes.first)) / E4M3_AS_HALF;
+}
+
+INLINE void add_fp8_group(const struct lanes *lanes, const float *const *inputs, int tokens, int64_t first, int64_t end,
+                          vfloat (*dots)[PANEL_VECTORS][2]) {
+    for (int64_t col = first; col < end; col += 2) {
+        UNROLLED
+        for (int i = 0; i < 2 * PANEL_VECTORS; i++) {
+            if (col + i % 2 == end) continue;
+            vfloat weights = fp8_column(lanes[i / 2], (col & ~1) + i % 2);
+            UNROLLED
+            for (int t = 0; t < tokens; t++) dots[t][i / 2][i % 2] += weights * inputs[t][col + i % 2];
+        }
+    }
+}
+
+INLINE void multiply_fp8_direct(const struct product *p, int tokens) {
+    const enum weight_type type = p->matrix.type;
+    const int64_t bytes = layout_block_bytes(type), group_lines = FP8_GROUP * PANEL_ROWS / LINE_BYTES;
+    struct cursor cursor = cursor_start(p, type, FP8_PREFETCH_BYTES);
+    for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
+        vfloat out[FP8_DIRECT_TOKENS][TILE_VECTORS] = {0};
+        const uint8_t *block = panel_at(p, type, row);
+        const float *inputs[] = {(const float *)product_input(p, 0), (const float *)product_input(p, tokens - 1)};
+        for (int64_t left = p->matrix.cols; left > 0; left -= FP8_BLOCK, block += bytes) {
+            const struct lanes lanes[] = {{block, 0}, {block, LANES}};
+            uintptr_t ahead = cursor_take(&cursor, bytes);
+            prefetch(ahead + bytes - 1);
+            for (int64_t g = 0, first = 0; first < min64(left, FP8_BLOCK); g++, first += FP8_GROUP) {
+                vfloat dots[FP8_DIRECT_TOKENS][PANEL_VECTORS][2] = {0};
+                prefetch_lines(ahead + g * group_lines * LINE_BYTES, group_lines);
+                if (first + FP8_GROUP <= left)
+                    add_fp8_group(lanes, inputs, tokens, g * FP8_GROUP, (g + 1) * FP8_GROUP, dots);
+                else
+                    add_fp8_group(lanes, inputs, tokens, first, left, dots);
+                UNROLLED
+                for (int i = 0; i < tokens * PANEL_VECTORS; i++) {
+                    int t = i / PANEL_VECTORS, v = i % PANEL_VECTORS;
+                    out[t][v] += (dots[t][v][0] + dots[t][v][1]) * fp8_scale(type, lanes[v], g);
+                }
+            }
+            inputs[0] += FP8_BLOCK, inputs[1] += FP8_BLOCK;
+        }
+        for (int t = 0; t < tokens; t++) tile_store(p, t, row, out[t], PANEL_VECTORS);
+    }
+}
+
+/* To the F32 panel of `cols` columns at `out`. */
+INLINE void widen_fp8_block(enum weight_type type, struct lanes lanes, int64_t cols, float *out) {
+    for (int64_t col = 0; col < cols; col += 2) {
+        vfloat scale = fp8_scale(type, lanes, col / FP8_GROUP);
+        store(out + col * PANEL_ROWS, fp8_column(lanes, col & ~1) * scale);
+        if (col + 1 < cols) store(out + (col + 1) * PANEL_ROWS, fp8_column(lanes, (col & ~1) + 1) * scale);
+    }
+}
+
+/* The tokens from `first` on. Their sums grow in L1 too. */
+static void KERNEL(multiply_fp8_tiles)(const struct product *p, int first, int tokens) {
+    const enum weight_type type = p->matrix.type;
+    const int64_t bytes = layout_block_bytes(type), tile_bytes = bytes * (TILE_ROWS / PANEL_ROWS);
+    _Alignas(PANEL_ALIGNMENT) float widened[TILE_ROWS * FP8_BLOCK];
+    vfloat out[FLOAT_BATCH_TOKENS][TILE_VECTORS];
+    struct product part = {.matrix = {widened, TYPE_F32, TILE_ROWS, 0},
+                           .rows = TILE_ROWS,
+                           .tokens = tokens,
+                           .form = INPUT_F32,
+                           .input_stride = p->input_stride,
+                           .input_index = p->input_index ? p->input_index + first : NULL,
+                           .output = (float *)out,
+                           .output_stride = TILE_ROWS,
+                           .scale = 1};
+    const uint8_t *inputs = p->input_index ? p->input : product_input(p, first);
+    struct cursor cursor = cursor_start(p, type, tile_bytes * ceil_div(p->matrix.cols, FP8_BLOCK));
+    for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
+        for (int64_t col = 0; col < p->matrix.cols; col += FP8_BLOCK) {
+            int64_t cols = part.matrix.cols = min64(FP8_BLOCK, p->matrix.cols - col);
+            prefetch_lines(cursor_take(&cursor, tile_bytes), ceil_div(tile_bytes, LINE_BYTES));
+            for (int64_t v = 0; v < TILE_VECTORS; v++)
+                widen_fp8_block(type, lanes_after(tile_lanes(p, type, row, v), col / FP8_BLOCK * bytes), cols,
+                                widened + v * (PANEL_VECTORS > 1 ? LANES : cols * PANEL_ROWS));
+            part.input = inputs + col * sizeof(float);
+            part.add = col > 0;
+            KERNEL(multiply_f32)(&part);
+        }
+        for (int t = 0; t < tokens; t++) tile_store(p, first + t, row, out[t], TILE_VECTORS);
+    }
+}
+
+static void KERNEL(multiply_fp8)(const struct product *p) {
+    if (p->tokens == 1) {
+        multiply_fp8_direct(p, 1);
+    } else if (p->tokens == 2) {
+        multiply_fp8_direct(p, 2);
+    } else {
+        int batch = batch_tokens(p, FLOAT_TOKENS, FLOAT_BATCH_TOKENS);
+        for (int t = 0; t < p->tokens; t += batch) KERNEL(multiply_fp8_tiles)(p, t, (int)min64(batch, p->tokens - t));
+    }
+}
+
+static void KERNEL(multiply_float)(const struct product *p) {
+    static void (*const kernels[TYPE_ID_LIMIT])(const struct product *) = {[TYPE_F32] = KERNEL(multiply_f32),
+                                                                           [TYPE_F16] = KERNEL(multiply_f16),
+                                                                           [TYPE_BF16] = KERNEL(multiply_bf16),
+                                                                           [TYPE_FP8] = KERNEL(multiply_fp8),
+                                                                           [TYPE_FP8_ROWS] = KERNEL(multiply_fp8)};
+    kernels[p->matrix.type](p);
+}

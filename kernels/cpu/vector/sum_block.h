@@ -1,0 +1,155 @@
+/* The products of 256 quantised inputs with a tile's levels, for a few tokens. */
+#pragma once
+
+#include "kernels/cpu/vector/unpack.h"
+
+enum { TILE_TOKENS = LANES == 16 ? 6 : 4 };
+
+/* 256 inputs of a tile. */
+struct block {
+    struct scales scales[TILE_VECTORS];
+    vuint levels[TILE_VECTORS][8][GROUP_STEPS]; /* unless direct */
+};
+
+/* All of these are constants where a kernel is compiled. */
+struct shape {
+    struct method method;
+    int tokens, vectors;
+    bool direct; /* levels come straight from a panel of `type` */
+    enum weight_type type;
+};
+
+/* What a kernel reads beside the block, and the `lines` from `ahead` on that it prefetches with each group. */
+struct operands {
+    const uint8_t *inputs[TILE_TOKENS];
+    struct lanes lanes[TILE_VECTORS]; /* if direct */
+    int groups;
+    uintptr_t ahead;
+    int64_t lines;
+};
+
+INLINE vint dot_step(vint sum, vuint levels, vuint inputs) {
+#if VNNI
+    sum = (vint)X86(dpbusd_epi32)((x86_ints)sum, (x86_ints)levels, (x86_ints)inputs);
+#else
+    sum = (vint)((vshort)sum + multiply_bytes(levels, inputs));
+#endif
+    PIN(sum);
+    return sum;
+}
+
+typedef vint tile_sums[TILE_TOKENS][TILE_VECTORS];
+
+#define EACH_SUM(shape)                                                                                                \
+    UNROLLED for (int t = 0; t < (shape).tokens; t++) UNROLLED for (int v = 0; v < (shape).vectors; v++)
+
+INLINE void sum_run(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
+                    int first_step, int plane, tile_sums sums) {
+    /* Kept in registers from one plane to the next, the inputs would spill. */
+    if (plane && !shape.direct) __asm__ volatile("" ::: "memory");
+    EACH_SUM(shape) sums[t][v] = (vint){0};
+    UNROLLED
+    for (int i = 0; i < shape.method.run_steps; i++) {
+        int step = first_step + i;
+        vuint levels[TILE_VECTORS];
+        UNROLLED
+        for (int v = 0; v < shape.vectors; v++) {
+            levels[v] = shape.direct ? unpack_step(shape.type, from->lanes[v], (int)group, step)
+                                     : block->levels[v][group][step];
+            if (shape.method.planes > 1) levels[v] = levels[v] >> (4 * plane) & BYTES(15);
+        }
+        EACH_SUM(shape)
+        sums[t][v] =
+            dot_step(sums[t][v], levels[v], splat_word(from->inputs[t] + group * GROUP_VALUES + (int64_t)4 * step));
+    }
+}
+
+INLINE int group_runs(struct method method) {
+    return GROUP_STEPS / method.run_steps * method.planes;
+}
+
+/* `totals` are floats with VNNI, and integers without. */
+INLINE void add_wide_group(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
+                           tile_sums totals) {
+    const struct method method = shape.method;
+    prefetch_lines(from->ahead + group * from->lines * LINE_BYTES, from->lines);
+    UNROLLED
+    for (int run = 0; run < group_runs(method); run++) {
+        int plane = run % method.planes, step = run / method.planes * method.run_steps;
+        tile_sums sums;
+        sum_run(shape, block, from, group, step, plane, sums);
+        int64_t part = group * (method.parts / 8) + step / part_steps(method.parts);
+        EACH_SUM(shape) {
+            vint scale = block->scales[v].of_part[part];
+            totals[t][v] =
+                VNNI ? (vint)((vfloat)totals[t][v] + to_floats(sums[t][v]) * (vfloat)scale)
+                     : dot_shorts(totals[t][v], (vshort)sums[t][v], (vshort)scale * (int16_t)(plane ? 16 : 1));
+            PIN(totals[t][v]);
+        }
+    }
+}
+
+INLINE void add_wide_block(struct shape shape, const struct block *block, const struct operands *from,
+                           vfloat (*out)[TILE_VECTORS]) {
+    tile_sums totals;
+    EACH_SUM(shape) totals[t][v] = (vint){0};
+    if (shape.direct) {
+        UNROLLED
+        for (int64_t g = 0; g < 8; g++) add_wide_group(shape, block, from, g, totals);
+    } else {
+#pragma GCC unroll 1
+        for (int64_t g = 0; g < 8; g++) add_wide_group(shape, block, from, g, totals);
+    }
+    EACH_SUM(shape) {
+        const struct wide_input *input = (const struct wide_input *)from->inputs[t];
+        const struct scales *scales = &block->scales[v];
+        const int16_t *sums = shape.method.parts == 16 ? input->sums_of_16 : input->sums_of_32;
+        vint offset = {0};
+        UNROLLED
+        for (int64_t i = 0; i < shape.method.parts / 2; i++)
+            offset = dot_shorts(offset, scales->offsets[i], (vshort)splat_word(sums + 2 * i));
+        vfloat total = VNNI ? (vfloat)totals[t][v] : to_floats(totals[t][v]) * scales->block;
+        out[t][v] += (total + to_floats(offset) * scales->offset_scale) * input->scale;
+    }
+}
+
+/* With VNNI a group is one run. */
+INLINE vint add_run(vint dot, vint sums, int plane) {
+    return VNNI ? sums : dot_shorts(dot, (vshort)sums, (vshort){0} + (int16_t)(plane ? 16 : 1));
+}
+
+INLINE void add_narrow_block(struct shape shape, const struct block *block, const struct operands *from,
+                             vfloat (*out)[TILE_VECTORS]) {
+    const struct method method = shape.method;
+    vfloat totals[TILE_TOKENS][TILE_VECTORS];
+    EACH_SUM(shape) totals[t][v] = out[t][v];
+#pragma GCC unroll 1
+    for (int64_t g = 0; g < from->groups; g++) {
+        prefetch_lines(from->ahead + g * from->lines * LINE_BYTES, from->lines);
+        tile_sums dots, sums;
+        EACH_SUM(shape) dots[t][v] = (vint){0};
+        UNROLLED
+        for (int run = 0; run < group_runs(method); run++) {
+            sum_run(shape, block, from, g, run / method.planes * method.run_steps, run % method.planes, sums);
+            EACH_SUM(shape) dots[t][v] = add_run(dots[t][v], sums[t][v], run % method.planes);
+        }
+        EACH_SUM(shape) {
+            const struct narrow_input *input = (const struct narrow_input *)from->inputs[t];
+            vfloat dot = to_floats(dots[t][v]) * input->scales[g];
+            if (method.offsets)
+                totals[t][v] += (vfloat)block->scales[v].offsets[g] * input->sums[g];
+            else
+                dot -= input->sums[g] * block->scales[0].centre;
+            totals[t][v] += dot * (vfloat)block->scales[v].of_part[g];
+        }
+    }
+    EACH_SUM(shape) out[t][v] = totals[t][v];
+}
+
+INLINE void add_block(struct shape shape, const struct block *block, const struct operands *from,
+                      vfloat (*out)[TILE_VECTORS]) {
+    if (shape.method.parts > 1)
+        add_wide_block(shape, block, from, out);
+    else
+        add_narrow_block(shape, block, from, out);
+}

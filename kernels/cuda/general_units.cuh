@@ -1,0 +1,213 @@
+/* Units for the types that have none of their own. Each kernel has them in a variant apart, so that they take no
+ * registers from the others. */
+#pragma once
+
+#include "kernels/cuda/lines.cuh"
+#include "kernels/formats/codebook.h"
+#include "kernels/formats/half.h"
+
+static __device__ const uint32_t card_codebooks[CODEBOOK_ENTRIES] = {
+#include "kernels/formats/codebook_entries.h"
+};
+
+template <int ROWS, typename Function>
+DEVICE_FUNCTION Line<ROWS> each_row(Function function) {
+    Line<ROWS> result;
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) result.word[r] = function(r);
+    return result;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define LINE_OPERATOR(sign)                                                                                            \
+    template <int ROWS>                                                                                                \
+    DEVICE_FUNCTION Line<ROWS> operator sign(const Line<ROWS> &a, const Line<ROWS> &b) {                               \
+        return each_row<ROWS>([&](int r) { return a.word[r] sign b.word[r]; });                                        \
+    }                                                                                                                  \
+    template <int ROWS>                                                                                                \
+    DEVICE_FUNCTION Line<ROWS> operator sign(const Line<ROWS> &a, uint32_t b) {                                        \
+        return each_row<ROWS>([&](int r) { return a.word[r] sign b; });                                                \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+LINE_OPERATOR(&)
+LINE_OPERATOR(|)
+LINE_OPERATOR(^)
+LINE_OPERATOR(+)
+LINE_OPERATOR(*)
+LINE_OPERATOR(<<)
+LINE_OPERATOR(>>)
+
+/* The functions of fields.h, on a thread's rows. */
+template <int ROWS>
+struct Fields {
+    using vuint = Line<ROWS>;
+
+    struct lanes {
+        const uint8_t *block;
+        int row;
+    };
+
+#define INLINE static DEVICE_FUNCTION
+#define UNROLLED _Pragma("unroll")
+
+    INLINE struct lanes lanes_after(struct lanes lanes, int64_t bytes) {
+        return {lanes.block + bytes, lanes.row};
+    }
+
+    INLINE vuint lanes_line(struct lanes lanes, int line) {
+        vuint words;
+        words.load(lanes.block, line, lanes.row);
+        return words;
+    }
+
+    INLINE vuint lanes_tail(struct lanes lanes, weight_type type) {
+        const uint8_t *tail = lanes.block + int64_t{layout_words(type)} * LINE_BYTES;
+        if (layout_of(type).tail == 1) {
+            uint32_t four = __ldg(&as<const uint32_t>(tail + (lanes.row & ~3)));
+            return each_row<ROWS>([&](int r) { return four >> (ROWS == 1 ? lanes.row % 4 : r) * 8 & 255; });
+        }
+        HalfLine<ROWS> halves;
+        halves.load(tail, 0, lanes.row);
+        return each_row<ROWS>([&](int r) { return halves.pair[r / 2] >> r % 2 * 16 & 0xFFFF; });
+    }
+
+    INLINE vuint half_bits(const vuint &words) {
+        return each_row<ROWS>([&](int r) { return __float_as_uint(half_value(words.word[r])); });
+    }
+
+    INLINE vuint lanes_tail_as_half(struct lanes lanes, weight_type type) {
+        return half_bits(lanes_tail(lanes, type));
+    }
+
+    /* A permutation picks among eight bytes, by the nibbles of its selector. */
+    INLINE vuint map_nibbles(weight_type type, const vuint &nibbles) {
+        auto pick = [](uint64_t levels, uint32_t selector) {
+            return __byte_perm(static_cast<uint32_t>(levels), static_cast<uint32_t>(levels >> 32), selector & 0x7777);
+        };
+        return each_row<ROWS>([&](int r) {
+            uint32_t selector = __byte_perm(nibbles.word[r] | nibbles.word[r] >> 4, 0, 0x4420);
+            return __byte_perm(pick(nibble_levels(type, false), selector), pick(nibble_levels(type, true), selector),
+                               0x3210 | (selector >> 1 & 0x4444));
+        });
+    }
+
+#include "kernels/formats/fields.h"
+#undef UNROLLED
+#undef INLINE
+};
+
+/* One group of a quantised type, unpacked as it is loaded. */
+template <int ROWS>
+struct UnpackedUnit {
+    static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 2;
+    static constexpr bool SIGNED = true, OFFSETS = true, UNPACKS = true;
+    using F = Fields<ROWS>;
+    Line<ROWS> steps[GROUP_STEPS];
+    float scales[PARTS][ROWS], offsets[PARTS][ROWS];
+
+    template <weight_type TYPE>
+    DEVICE_FUNCTION void unpack_levels(struct F::lanes lanes, int g) {
+        if constexpr (layout_has_codebook(TYPE)) {
+            Line<ROWS> entries[GROUP_STEPS];
+#pragma unroll
+            for (int e = 0; e < F::group_entries(TYPE); e++) {
+                Line<ROWS> index = F::entry_index(TYPE, lanes, g, e);
+                entries[e] =
+                    each_row<ROWS>([&](int r) { return __ldg(card_codebooks + codebook_start(TYPE) + index.word[r]); });
+            }
+            F::unpack_entries(TYPE, lanes, g, entries, steps);
+        } else {
+#pragma unroll
+            for (int step = 0; step < GROUP_STEPS; step++) steps[step] = F::unpack_step(TYPE, lanes, g, step);
+        }
+#pragma unroll
+        for (auto &step : steps)
+            if (layout_centre(TYPE)) step = (step + BYTES(128 - layout_centre(TYPE))) ^ BYTES(128);
+    }
+
+    static DEVICE_FUNCTION float signed_byte(uint32_t word, int part) {
+        return byte_value(word ^ BYTES(128), part % 4) - 128;
+    }
+
+    template <weight_type TYPE>
+    DEVICE_FUNCTION void unpack_scales(struct F::lanes lanes, int g) {
+        constexpr bool WIDE = layout_is_wide(TYPE), CENTRED = layout_centre(TYPE) != 0;
+        constexpr int GROUP_PARTS = WIDE ? layout_of(TYPE).parts / 8 : 1;
+        Line<ROWS> scale = F::block_scale(TYPE, lanes), offset = {}, integers = {}, minimums = {};
+        if constexpr (!CENTRED) offset = F::block_offset(TYPE, lanes);
+        if constexpr (WIDE) integers = F::part_scales(TYPE, lanes, g * GROUP_PARTS / 4);
+        if constexpr (WIDE && !CENTRED) minimums = F::part_minimums(TYPE, lanes, g * GROUP_PARTS / 4);
+#pragma unroll
+        for (int i = 0; i < PARTS * ROWS; i++) {
+            int half = i / ROWS, r = i % ROWS, part = g * GROUP_PARTS + half % GROUP_PARTS;
+            scales[half][r] =
+                __uint_as_float(scale.word[r]) * level_unit(TYPE) * (WIDE ? signed_byte(integers.word[r], part) : 1);
+            offsets[half][r] =
+                CENTRED ? 0 : __uint_as_float(offset.word[r]) * (WIDE ? signed_byte(minimums.word[r], part) : -1);
+        }
+    }
+
+    template <weight_type TYPE>
+    DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row) {
+        constexpr unsigned BLOCK_GROUPS = layout_values(TYPE) / GROUP_VALUES;
+        struct F::lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
+        unpack_levels<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
+        unpack_scales<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
+    }
+
+    DEVICE_FUNCTION void load(weight_type type, const uint8_t *panel, int unit, int row) {
+#define UNPACK_CASE(name, ...)                                                                                         \
+    case TYPE_##name:                                                                                                  \
+        if constexpr (!has_own_unit(TYPE_##name)) unpack<TYPE_##name>(panel, unit, row);                               \
+        return;
+        switch (type) {
+            NARROW_LAYOUTS(UNPACK_CASE) WIDE_LAYOUTS(UNPACK_CASE) CODEBOOK_LAYOUTS(UNPACK_CASE) default : return;
+        }
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int /*g*/) {
+        return unit;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int /*g*/, int step, int r) const {
+        return steps[step].word[r];
+    }
+
+    DEVICE_FUNCTION float scale(int /*g*/, int part, int r) const {
+        return scales[part][r];
+    }
+
+    DEVICE_FUNCTION float offset(int /*g*/, int part, int r) const {
+        return offsets[part][r];
+    }
+};
+
+template <int ROWS>
+struct Fp8Unit {
+    static constexpr int VALUES = PIECE, GROUPS = 0;
+    static constexpr bool UNPACKS = false;
+    HalfLine<ROWS> pairs[PIECE / 2];
+    Line<ROWS> scales;
+
+    DEVICE_FUNCTION void load(weight_type type, const uint8_t *panel, int unit, int row) {
+        constexpr int UNITS = FP8_BLOCK / PIECE;
+        constexpr int64_t SHARED_BYTES = layout_block_bytes(TYPE_FP8), OWN_BYTES = layout_block_bytes(TYPE_FP8_ROWS);
+        const uint8_t *block = panel + unit / UNITS * (type == TYPE_FP8 ? SHARED_BYTES : OWN_BYTES);
+        const uint8_t *tail = block + int64_t{FP8_BLOCK} * PANEL_HEIGHT;
+#pragma unroll
+        for (int k = 0; k < PIECE / 2; k++) pairs[k].load(block, unit % UNITS * (PIECE / 2) + k, row);
+        if (type == TYPE_FP8) {
+            uint32_t shared = __ldg(&as<const uint32_t>(tail) + unit % UNITS * PIECE / FP8_GROUP);
+            scales = each_row<ROWS>([&](int /*r*/) { return shared; });
+        } else {
+            scales.load(tail, 0, row);
+        }
+    }
+
+    /* Two rows' bytes move to their halves' places at once. */
+    DEVICE_FUNCTION float value(int k, int r) const {
+        uint32_t bytes = pairs[k / 2].pair[r / 2] << (k % 2 ? 0 : 8);
+        uint32_t halves = (bytes & 0x80008000) | (bytes >> 1 & 0x3F803F80);
+        return half_value(halves >> r % 2 * 16) * (__uint_as_float(scales.word[r]) * (1 / E4M3_AS_HALF));
+    }
+};

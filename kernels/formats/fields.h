@@ -1,0 +1,202 @@
+/* From the lines of a quantised panel to levels and scales, for several rows at once and one block of 256 inputs.
+ *
+ * The CPU's vector kernels and the CUDA kernels both include this, after they define:
+ *   vuint                        32 bits for each row, with C's operators
+ *   lanes                        where those rows are, with lanes_after, lanes_line, lanes_tail and lanes_tail_as_half
+ *   half_bits(word)              the bits of the float that equals its low half
+ *   map_nibbles(type, nibbles)   each byte's nibble_levels
+ * The decoders in this folder describe the files' blocks, and layout.h how panels differ from them. */
+
+#define BYTES(value) ((uint32_t)(value)*0x01010101U)
+
+INLINE vuint move_bits(vuint word, int from, int to) {
+    return from < to ? word << (to - from) : word >> (from - to);
+}
+
+/* Steps 0 to 3 are the low nibbles of four lines, and steps 4 to 7 the high ones. */
+INLINE vuint group_nibbles(struct lanes lanes, int first_line, int step) {
+    return lanes_line(lanes, first_line + step % 4) >> (step / 4 * 4) & BYTES(15);
+}
+
+/* The levels of one step of one group, for a type without a codebook. */
+INLINE vuint unpack_step(enum weight_type type, struct lanes lanes, int group, int step) {
+    if (!layout_is_wide(type)) {
+        lanes = lanes_after(lanes, group * layout_block_bytes(type));
+        if (type == TYPE_Q8_0) return lanes_line(lanes, step) ^ BYTES(128);
+        vuint nibbles = group_nibbles(lanes, layout_words(type) - 4, step);
+        if (type == TYPE_Q5_0 || type == TYPE_Q5_1)
+            return nibbles | (move_bits(lanes_line(lanes, layout_words(type) - 5), step, 4) & BYTES(16));
+        return type == TYPE_IQ4_NL || type == TYPE_MXFP4 ? map_nibbles(type, nibbles) : nibbles;
+    }
+    switch (type) {
+    case TYPE_Q2_K:
+        return lanes_line(lanes, 4 + group / 4 * 8 + step) >> (group % 4 * 2) & BYTES(3);
+    case TYPE_Q3_K:
+        return (lanes_line(lanes, 8 + group / 4 * 8 + step) >> (group % 4 * 2) & BYTES(3)) |
+               (move_bits(lanes_line(lanes, step), group, 2) & BYTES(4));
+    case TYPE_Q4_K:
+        return lanes_line(lanes, 4 + group / 2 * 8 + step) >> (group % 2 * 4) & BYTES(15);
+    case TYPE_Q5_K:
+        return (lanes_line(lanes, 12 + group / 2 * 8 + step) >> (group % 2 * 4) & BYTES(15)) |
+               (move_bits(lanes_line(lanes, 4 + step), group, 4) & BYTES(16));
+    case TYPE_Q6_K:
+        return (lanes_line(lanes, group / 4 * 16 + group % 2 * 8 + step) >> (group / 2 % 2 * 4) & BYTES(15)) |
+               (move_bits(lanes_line(lanes, 32 + group / 4 * 8 + step), group % 4 * 2, 4) & BYTES(48));
+    default:
+        return map_nibbles(TYPE_IQ4_XS, group_nibbles(lanes, 2 + 4 * group, step));
+    }
+}
+
+/* Where a file has 7 signs for 8 weights: the places of the eighths. */
+#define SPARE_SIGNS 0xAA000000U
+
+INLINE vuint stored_signs(enum weight_type type, struct lanes lanes, int group) {
+    return lanes_line(lanes, type == TYPE_IQ2_S     ? 8 + group
+                             : type == TYPE_IQ3_XXS ? 16 + group
+                             : type == TYPE_IQ3_S   ? 18 + group
+                                                    : 2 * group + 1);
+}
+
+/* The 16 bits that a group of IQ1 has beside its indices' low bytes, with other bits above them. */
+INLINE vuint iq1_rest(struct lanes lanes, int group) {
+    return lanes_line(lanes, 8 + group / 2) >> (group % 2 * 16);
+}
+
+/* Bit s of each byte is the top bit of step s's nibble. */
+INLINE vuint group_signs(enum weight_type type, struct lanes lanes, int group) {
+    if (type == TYPE_IQ1_S) return ((iq1_rest(lanes, group) >> 15 & 1U) ^ 1U) + ~0U;
+    if (type == TYPE_IQ1_M) {
+        vuint bits = iq1_rest(lanes, group) >> 3 & 0x1111U;
+        bits = (bits | bits >> 2) & 0x0505U;
+        return ((bits | bits >> 4) & 0x55U) * BYTES(3);
+    }
+    vuint signs = stored_signs(type, lanes, group);
+    if (type == TYPE_IQ2_S || type == TYPE_IQ3_S) return signs;
+    /* The sum includes the spare bit, so adding it takes that bit out again. */
+    vuint parity = signs ^ signs << 16;
+    parity = parity ^ parity << 8;
+    return signs ^ ((parity ^ parity << 1) & SPARE_SIGNS);
+}
+
+INLINE vuint entry_index(enum weight_type type, struct lanes lanes, int group, int entry) {
+    bool paired = type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS || codebook_entry_weights(type) == 4;
+    vuint low = lanes_line(lanes, (paired ? 2 * group : group) + entry / 4) >> (entry % 4 * 8) & 255U;
+    switch (type) {
+    case TYPE_IQ1_S:
+        return low | (move_bits(iq1_rest(lanes, group), 3 * entry, 8) & 0x700U);
+    case TYPE_IQ1_M:
+        return low | (move_bits(iq1_rest(lanes, group), 4 * entry, 8) & 0x700U);
+    case TYPE_IQ2_XS:
+        return low | (move_bits(stored_signs(type, lanes, group), 25 + 2 * entry, 8) & 0x100U);
+    case TYPE_IQ2_S:
+        return low | (move_bits(lanes_line(lanes, 16 + group / 4) >> (group % 4 * 8), 2 * entry, 8) & 0x300U);
+    case TYPE_IQ3_S:
+        return low | (move_bits(lanes_line(lanes, 16 + group / 4) >> (group % 4 * 8), entry, 8) & 0x100U);
+    default:
+        return low;
+    }
+}
+
+INLINE int group_entries(enum weight_type type) {
+    return GROUP_VALUES / codebook_entry_weights(type);
+}
+
+/* The levels of a group, from the codebook's entries at its indices. */
+INLINE void unpack_entries(enum weight_type type, struct lanes lanes, int group, const vuint *entries,
+                           vuint levels[GROUP_STEPS]) {
+    vuint signs = group_signs(type, lanes, group);
+    UNROLLED
+    for (int step = 0; step < GROUP_STEPS; step++) {
+        vuint magnitudes =
+            group_entries(type) == GROUP_STEPS ? entries[step] : entries[step / 2] >> (step % 2 * 4) & BYTES(7);
+        levels[step] = map_nibbles(type, magnitudes | (move_bits(signs, step, 3) & BYTES(8)));
+    }
+}
+
+/* From the four lowest fields of `bits` bits, to a byte each. */
+INLINE vuint spread_fields(vuint word, int bits) {
+    uint32_t two = (1U << 2 * bits) - 1;
+    word = (word & two) | (word << (16 - 2 * bits) & two << 16);
+    return (word | word << (8 - bits)) & BYTES((1 << bits) - 1);
+}
+
+/* A group's scale, from the spare bits of its signs. */
+INLINE vuint spare_scale(enum weight_type type, struct lanes lanes, int group) {
+    vuint bits = stored_signs(type, lanes, group) >> 25 & 0x55U;
+    bits = (bits | bits >> 1) & 0x33U;
+    return (bits | bits >> 2) & 15U;
+}
+
+/* Where a group has one scale, both of its parts get it. */
+INLINE vuint codebook_scales(enum weight_type type, struct lanes lanes, int word) {
+    if (type == TYPE_IQ1_M) return spread_fields(lanes_line(lanes, 12 + word / 2) >> (word % 2 * 16), 3);
+    if (type == TYPE_IQ2_XS || type == TYPE_IQ2_S)
+        return spread_fields(lanes_line(lanes, layout_words(type) - 2 + word / 2) >> (word % 2 * 16), 4);
+    vuint two;
+    if (type == TYPE_IQ1_S) {
+        two = lanes_line(lanes, 8 + word) >> 12 & 0x00070007U;
+    } else if (type == TYPE_IQ3_S) {
+        two = lanes_line(lanes, 26) >> (8 * word) & 255U;
+        two = (two | two << 12) & 0x000F000FU;
+    } else {
+        two = spare_scale(type, lanes, 2 * word) | spare_scale(type, lanes, 2 * word + 1) << 16;
+    }
+    return two | two << 8;
+}
+
+/* Q4_K's and Q5_K's scales, or their minimums. */
+INLINE vuint six_bit_fields(struct lanes lanes, int minimums, int word) {
+    vuint early = lanes_line(lanes, 1 + minimums);
+    return word ? (lanes_line(lanes, 3) >> (4 * minimums) & BYTES(15)) | (early >> 2 & BYTES(48)) : early & BYTES(63);
+}
+
+/* Bytes of 6 bits less 32, from their nibbles and top bit pairs. */
+INLINE vuint centred_six_bits(vuint nibbles, vuint pairs) {
+    return ((nibbles | pairs << 4) + BYTES(96)) ^ BYTES(128);
+}
+
+/* The integer scales of a wide block's parts, from 4 * word on, as signed bytes. */
+INLINE vuint part_scales(enum weight_type type, struct lanes lanes, int word) {
+    switch (type) {
+    case TYPE_Q2_K:
+        return lanes_line(lanes, word) & BYTES(15);
+    case TYPE_Q3_K:
+        return centred_six_bits(lanes_line(lanes, 24 + word % 2) >> (word / 2 * 4) & BYTES(15),
+                                lanes_line(lanes, 26) >> (2 * word) & BYTES(3));
+    case TYPE_Q4_K:
+    case TYPE_Q5_K:
+        return six_bit_fields(lanes, 0, word);
+    case TYPE_Q6_K:
+        return lanes_line(lanes, 48 + word);
+    case TYPE_IQ4_XS:
+        return centred_six_bits(spread_fields(lanes_line(lanes, 1) >> (16 * word), 4),
+                                spread_fields(lanes_line(lanes, 0) >> (16 + 8 * word), 2));
+    default:
+        return codebook_scales(type, lanes, word) << 1 | BYTES(1);
+    }
+}
+
+/* Likewise their minimums, where the centre is 0. */
+INLINE vuint part_minimums(enum weight_type type, struct lanes lanes, int word) {
+    return type == TYPE_Q2_K ? lanes_line(lanes, word) >> 4 & BYTES(15) : six_bit_fields(lanes, 1, word);
+}
+
+INLINE vuint block_halves(enum weight_type type, struct lanes lanes) {
+    return lanes_line(lanes, type == TYPE_Q2_K ? 20 : 0);
+}
+
+/* The bits of a block's own scale, which level_unit still multiplies. `lanes` are at that block, even a narrow one. */
+INLINE vuint block_scale(enum weight_type type, struct lanes lanes) {
+    if (type == TYPE_MXFP4) return lanes_tail(lanes, type) << 23;
+    if (type == TYPE_INT4) return lanes_tail(lanes, type) << 16;
+    if (layout_of(type).tail) return lanes_tail_as_half(lanes, type);
+    if (type != TYPE_IQ1_M) return half_bits(block_halves(type, lanes));
+    vuint two = (lanes_line(lanes, 12) >> 12 & 0x000F000FU) | (lanes_line(lanes, 13) >> 4 & 0x0F000F00U);
+    return half_bits(two | two >> 12);
+}
+
+/* Where the centre is 0: what a narrow block adds to its weights, or what multiplies the minimums that a wide one takes
+ * from them. */
+INLINE vuint block_offset(enum weight_type type, struct lanes lanes) {
+    return half_bits(block_halves(type, lanes) >> 16);
+}

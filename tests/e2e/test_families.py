@@ -1,0 +1,99 @@
+"""Each family, from a Hugging Face folder and from what llama.cpp's converter makes of it, against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+from harness import FAMILIES, load_family, logits_error
+from model_files import Tensor, encode, read_folder, read_gguf, write_folder, write_gguf
+
+
+@pytest.fixture
+def check(cpu_logits):
+    def compare(case, model, *flags):
+        assert logits_error(cpu_logits(model, case.tokens, *flags), case.logits) <= case.tolerance
+
+    return compare
+
+
+# 72 tokens in chunks of 35 end with a pass of 2, so both the prefill and the decode kernels run.
+@pytest.mark.parametrize(("file", "chunk", "shards"), [(".", 35, 3), ("converted.gguf", 1, 1)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_file_form(check, name, file, chunk, shards):
+    case = load_family(name)
+    check(case, case.model / file, "--chunk", chunk, "--shards", shards)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2", "gpt-oss", "glm4-moe"])
+def test_a_cache_of_bytes_gives_nearly_the_same(cpu_logits, name):
+    case = load_family(name)
+    for chunk in 70, 1:
+        exact, got = (cpu_logits(case.model, case.tokens, "--chunk", chunk, "--cache-type", t) for t in ("f16", "q8_0"))
+        assert 1e-4 < logits_error(got, exact) < case.tolerance
+
+
+def test_mixtral_in_gguf_with_a_tensor_for_each_expert(check, tmp_path):
+    case = load_family("mixtral")
+    metadata, tensors = read_gguf(case.model / "converted.gguf")
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{i}"): encode(v, "BF16") for i, v in enumerate(tensors.pop(name).values())}
+    check(case, write_gguf(tmp_path / "m.gguf", metadata, tensors))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "minimax-m2"])
+def test_block_sparse_experts_as_transformers_holds_them(check, tmp_path, name):
+    case = load_family(name)
+    config, tensors = read_folder(case.model)
+    for module in [name.removesuffix("0.w1.weight") for name in tensors if name.endswith(".0.w1.weight")]:
+        count = config["num_local_experts"]
+        gate, down, up = (
+            np.stack([tensors.pop(f"{module}{e}.w{i}.weight").values() for e in range(count)]) for i in "123"
+        )
+        tensors |= {
+            f"{module}gate_up_proj": encode(np.hstack([gate, up]), "BF16"),
+            f"{module}down_proj": encode(down, "BF16"),
+        }
+    renamed = {name.replace("block_sparse_moe", "mlp"): tensor for name, tensor in tensors.items()}
+    check(case, write_folder(tmp_path, config, renamed))
+
+
+def test_qwen2_moe_in_gguf_does_not_normalise_unless_it_says_to(cpu_logits, tmp_path):
+    case = load_family("qwen2-moe")
+    metadata, tensors = read_gguf(case.model / "converted.gguf")
+    metadata.pop("qwen2moe.expert_weights_norm", None)
+    silent = write_gguf(tmp_path / "a.gguf", metadata, tensors)
+    normalised = write_gguf(tmp_path / "b.gguf", metadata | {"qwen2moe.expert_weights_norm": True}, tensors)
+    errors = [logits_error(cpu_logits(model, case.tokens), case.logits) for model in (silent, normalised)]
+    assert errors[0] < case.tolerance < errors[1]
+
+
+def test_glm_with_its_prediction_layer(check, tmp_path):
+    case = load_family("glm4-moe")
+    metadata, tensors = read_gguf(case.model / "converted.gguf")
+    metadata |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    check(case, write_gguf(tmp_path / "m.gguf", metadata, tensors | {"blk.2.nextn.enorm.weight": Tensor((32,), "F32")}))
+
+
+def test_a_window_layer_keeps_only_its_window(start_daemon):
+    def cache(name, *flags):
+        daemon = start_daemon(load_family(name).model, "--gpus", 0, "--cache-tokens", 131072, "--sequences", 4, *flags)
+        status = daemon.client.status()
+        return status.devices[0].cache_bytes / 131072, status.cache.type
+
+    config = json.loads((load_family("gpt-oss").model / "config.json").read_text())
+    layer = 2 * config["num_key_value_heads"] * config["head_dim"]
+    assert cache("glm4-moe") == (2 * 2 * layer, "f16")
+    assert cache("gpt-oss") == (pytest.approx(2 * layer, rel=0.02), "f16")
+    assert cache("glm4-moe", "--cache-type", "q8_0") == (2 * 1.5 * layer, "q8_0")  # a head of 16 takes 24 bytes
+
+
+def test_sequences_that_share_the_pages_of_a_window_do_not_mix(start_daemon):
+    case = load_family("gpt-oss")
+    client = start_daemon(
+        case.model, "--gpus", 0, "--threads", 1, "--ctx", 2048, "--sequences", 3, "--chunk", 50
+    ).client
+    prompts = [(case.tokens[i:] * 30)[: 700 + 150 * i] for i in range(5)]
+    requests = [client.send(logits={"tokens": prompt}) for prompt in prompts]
+    together = [client.collect_logits(request) for request in requests]
+    for prompt, logits in zip(prompts, together, strict=True):
+        assert logits_error(logits, client.logits(prompt)) < case.tolerance

@@ -1,0 +1,31 @@
+"""One binary on hosts that are less than this one: an older CPU, or fewer cores than threads."""
+
+import os
+import platform
+import shutil
+import time
+
+import pytest
+from harness import load_case, logits_error
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-user")
+@pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("Nehalem", "scalar")])
+def test_a_cpu_without_avx512(start_daemon, cpu, kernels):
+    case, prefix = load_case("qwen3-moe-q4_k_m"), ["qemu-x86_64", "-cpu", cpu]
+    daemon = start_daemon(case.model, "--gpus", 0, "--threads", 1, "--ctx", 64, "--chunk", 7, prefix=prefix)
+    assert f"CPU kernels: {kernels}\n" in daemon.log
+    assert logits_error(daemon.client.logits(case.tokens[:8]), case.logits[:8]) <= case.tolerance
+    forced = start_daemon(case.model, "--isa", "avx512", prefix=prefix, wait=False)
+    assert forced.wait() == 1
+    assert 'no "avx512" kernels' in forced.log
+
+
+def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
+    """Workers that spin on one core take a time slice for each barrier: seconds a token, where these take none."""
+    case, prefix = load_case("qwen3-moe-q4_k_m"), ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    assert start_daemon(case.model, "--gpus", 0, "--ctx", 64, prefix=prefix).client.status().kernels.threads == 1
+    client = start_daemon(case.model, "--gpus", 0, "--ctx", 512, "--threads", 16, prefix=prefix).client
+    start = time.monotonic()
+    assert len(client.generate([1], max_tokens=400, ignore_eos=True).tokens) == 400
+    assert time.monotonic() - start < 20

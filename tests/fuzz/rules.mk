@@ -1,0 +1,28 @@
+# make fuzz: a short, seeded run of each libFuzzer target, under ASan and UBSan. It needs clang.
+#   make fuzz FUZZ_SECONDS=600 FUZZERS=gguf    runs one for that long, and keeps what it learns in $(BUILD)/fuzz/corpus
+FUZZERS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
+FUZZ_RUNS := $(FUZZERS:%=fuzz-%)
+FUZZ_FLAGS = -timeout=10 -max_len=32768 -close_fd_mask=2 -dict=$(BUILD)/seeds/words -artifact_prefix=$(BUILD)/$*- \
+    $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS) -print_final_stats=1 $(BUILD)/corpus/$*,-seed=1 -runs=1500)
+
+.PHONY: fuzz $(FUZZ_RUNS)
+fuzz:
+	systemd/dependencies build test fuzz
+	$(MAKE) $(TEST_FLAGS) BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
+
+$(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
+    tests/fuzz/trials.c $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/text kernels/formats))
+
+$(BUILD)/fuzzers/%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(BUILD)/obj/readers.a $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) -fsanitize=fuzzer $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -o $@
+
+$(BUILD)/seeds/words: tests/fuzz/seeds.py
+	PYTHONPATH=tests/e2e $(PYTHON) -B $< $(@D)
+
+# libFuzzer writes its finds into the first folder, so a seeded run starts from an empty one.
+$(FUZZ_RUNS): fuzz-%: $(BUILD)/fuzzers/% $(BUILD)/seeds/words
+	$(announce)
+	$(RM) -r $(BUILD)/finds/$* && mkdir -p $(BUILD)/corpus/$* $(BUILD)/finds/$*
+	$(RUN_TEST) $< $(FUZZ_FLAGS) $(BUILD)/finds/$* $(BUILD)/seeds/$* > $(BUILD)/$*.log 2>&1 || { tail -n 80 $(BUILD)/$*.log; exit 1; }
+	grep -E 'DONE|^Done' $(BUILD)/$*.log

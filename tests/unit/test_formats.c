@@ -1,0 +1,49 @@
+/* The reference decoders against the values that llama.cpp's gguf-py gives, and the 8-bit floats. */
+#include "daemon/checkpoint/checkpoint.h"
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+
+static float *decoded(const struct checkpoint *file, const char *name, int64_t *count) {
+    struct error error;
+    const struct tensor *tensor = checkpoint_find(file, name);
+    assert_non_null(tensor);
+    *count = tensor->shape[0] * tensor->shape[1];
+    void *bytes = aligned_bytes(tensor->bytes);
+    float *values = noise_floats(*count, 0);
+    assert_true(checkpoint_read(file, 0, tensor->offset, bytes, tensor->bytes, &error));
+    format_of(tensor->type)->decode(bytes, values, *count);
+    free(bytes);
+    return values;
+}
+
+static void each_type_of_gguf_decodes_to_the_recorded_values(void **state) {
+    (void)state;
+    struct error error;
+    struct checkpoint *file = checkpoint_open("tests/fixtures/types/blocks.gguf", CHECKPOINT_WEIGHTS, &error);
+    assert_non_null(file);
+    for (FOR_EACH_TYPE(type)) {
+        if (layout_is_float(type) || type >= TYPE_FIRST_OWN) continue;
+        int64_t count;
+        NAME_CASE("%s.values", format_of(type)->name);
+        float *got = decoded(file, format_of(type)->name, &count), *expected = decoded(file, current_case, &count);
+        for (int64_t i = 0; i < count; i++) got[i] = half_to_float(float_to_half(got[i]));
+        assert_close(got, expected, count, 0);
+        free(got), free(expected);
+    }
+    checkpoint_close(file);
+}
+
+static void each_e4m3_has_its_value(void **state) {
+    (void)state;
+    for (int bits = 0; bits < 127; bits++) {
+        float value = bits < 8 ? (float)bits / 512 : ldexpf((float)(8 + bits % 8), bits / 8 - 10);
+        assert_true(e4m3_to_float((uint8_t)bits) == value && e4m3_to_float((uint8_t)(bits | 128)) == -value);
+    }
+    assert_true(e4m3_to_float(126) == 448);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(each_type_of_gguf_decodes_to_the_recorded_values),
+                                       cmocka_unit_test(each_e4m3_has_its_value)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

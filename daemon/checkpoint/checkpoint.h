@@ -13,6 +13,8 @@ struct json_object;
 enum {
     LIMIT_HEADER_BYTES = 256 << 20, /* one file's header, or one JSON file */
     LIMIT_JSON_DEPTH = 64,
+    LIMIT_JSON_OBJECTS = 500000, /* in a file that is read as a tree: any but the lists of tensors */
+    LIMIT_JSON_VALUES = 10000000,
     LIMIT_FILES = 10000,
     LIMIT_TENSORS = 2000000,
     LIMIT_METADATA_KEYS = 65536,

@@ -128,7 +128,20 @@ static int64_t line_at(const char *text, int64_t offset) {
     return line;
 }
 
+/* Three bytes of JSON can take 800 as a tree. Marks within strings count too, which only errs on the safe side. */
+static bool within_json_limits(const char *text, int64_t length, const char *what, struct error *error) {
+    int64_t objects = 0, values = 0;
+    for (int64_t i = 0; i < length; i++) {
+        objects += text[i] == '{';
+        values += text[i] == ',' || text[i] == '[';
+    }
+    return (objects <= LIMIT_JSON_OBJECTS && values <= LIMIT_JSON_VALUES) ||
+           fail(error, "%s is over the limit of %d JSON objects or %d values", what, LIMIT_JSON_OBJECTS,
+                LIMIT_JSON_VALUES);
+}
+
 struct json_object *json_parse_object(const char *text, int64_t length, const char *what, struct error *error) {
+    if (!within_json_limits(text, length, what, error)) return NULL;
     struct json_tokener *tokener = json_tokener_new_ex(LIMIT_JSON_DEPTH);
     if (!tokener) {
         (void)fail_memory(error);

@@ -13,6 +13,7 @@
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/gguf.h"
 #include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/json_walk.h"
 #include "daemon/checkpoint/safetensors.h"
 
 #define SHARD_INDEX "model.safetensors.index.json"
@@ -79,23 +80,39 @@ static int compare_files(const void *a, const void *b) {
     return strcmp(((const struct checkpoint_file *)a)->path, ((const struct checkpoint_file *)b)->path);
 }
 
-static bool add_mapped_shards(struct checkpoint *checkpoint, struct json_object *map, struct json_object *seen,
+static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, struct json_object *seen,
                               struct error *error) {
-    if (!json_object_is_type(map, json_type_object))
-        return fail(error, "%s/" SHARD_INDEX " has no weight_map; download it again", checkpoint->folder);
-    json_object_object_foreach(map, tensor, value) {
-        const char *name = json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
-        if (json_object_object_get_ex(seen, name, NULL) || is_draft(tensor, checkpoint->config)) continue;
-        struct excerpt shown = excerpt_of(name, (int64_t)strlen(name));
+    struct metadata_text tensor, file;
+    while (walk_member(walk, &tensor)) {
+        const char *name = walk_string(walk, &file) ? file.bytes : "";
+        if (walk->failed || json_object_object_get_ex(seen, name, NULL) || is_draft(tensor.bytes, checkpoint->config))
+            continue;
         if (!*name || *name == '/' || strstr(name, "../") || strpbrk(name, "\n\r\033"))
             return fail(error, "%s/" SHARD_INDEX " names \"%s\", which is not a file within the folder",
-                        checkpoint->folder, shown.text);
+                        checkpoint->folder, excerpt_of(name, (int64_t)strlen(name)).text);
         if (json_object_object_add(seen, name, NULL) != 0) return fail_memory(error);
         if (!index_add_file(checkpoint, path_join(checkpoint->folder, name), error)) return false;
     }
-    if (checkpoint->file_count)
-        qsort(checkpoint->files, checkpoint->file_count, sizeof *checkpoint->files, compare_files);
     return true;
+}
+
+static bool add_indexed_shards(struct checkpoint *checkpoint, struct walk *walk, struct error *error) {
+    struct json_object *seen = json_object_new_object();
+    char *path = path_join(checkpoint->folder, SHARD_INDEX);
+    struct metadata_text key;
+    bool ok = (seen && path) || fail_memory(error);
+    for (walk->failed = !walk_enter(walk, '{'); ok && walk_member(walk, &key);) {
+        if (strcmp(key.bytes, "weight_map") == 0 && walk_enter(walk, '{'))
+            ok = add_mapped_shards(checkpoint, walk, seen, error);
+        else
+            walk_skip(walk);
+    }
+    ok = ok && walk_end(walk, path, error) &&
+         (checkpoint->file_count || fail(error, "%s has no weight_map; download it again", path));
+    if (ok) qsort(checkpoint->files, checkpoint->file_count, sizeof *checkpoint->files, compare_files);
+    json_object_put(seen);
+    free(path);
+    return ok;
 }
 
 /* In transformers' order of preference. Without an index, the shards' names say how many there are. */
@@ -103,14 +120,11 @@ static bool add_shards(struct checkpoint *checkpoint, const struct listing *list
     const char *folder = listing->folder, *name = listed(listing, "model.safetensors");
     if (name) return index_add_file(checkpoint, path_join(folder, name), error);
 
-    struct json_object *index;
-    if (!file_read_json(folder, SHARD_INDEX, &index, error)) return false;
-    if (index) {
-        struct json_object *seen = json_object_new_object();
-        bool ok = (seen || fail_memory(error)) &&
-                  add_mapped_shards(checkpoint, json_object_object_get(index, "weight_map"), seen, error);
-        json_object_put(seen);
-        json_object_put(index);
+    struct walk index = {0};
+    if (!file_read_text(folder, SHARD_INDEX, &index.text, &index.length, error)) return false;
+    if (index.text) {
+        bool ok = add_indexed_shards(checkpoint, &index, error);
+        free(index.text);
         return ok;
     }
 

@@ -1,7 +1,6 @@
 /* The header of one safetensors file: its length, then JSON that gives each tensor's type, shape and range. */
 #include "daemon/checkpoint/safetensors.h"
 
-#include <json-c/json.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,6 +8,7 @@
 #include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/json_walk.h"
 #include "kernels/arithmetic.h"
 #include "kernels/formats/format.h"
 #include "proto/support/size.h"
@@ -45,55 +45,72 @@ static const struct dtype *find_dtype(const char *name) {
 }
 
 /* The length of a list of at most `most` sizes; -1 if it is anything else. */
-static int read_sizes(struct json_object *entry, const char *key, int64_t *sizes, size_t most) {
-    struct json_object *list = json_object_object_get(entry, key);
-    if (!json_object_is_type(list, json_type_array) || json_object_array_length(list) > most) return -1;
-    int count = (int)json_object_array_length(list);
-    for (int i = 0; i < count; i++) {
-        struct json_object *size = json_object_array_get_idx(list, i);
-        sizes[i] = json_object_get_int64(size);
-        if (!json_object_is_type(size, json_type_int) || sizes[i] < 0 || sizes[i] >= LIMIT_FILE_BYTES) return -1;
-    }
+static int read_sizes(struct walk *walk, int64_t *sizes, int most) {
+    if (!walk_enter(walk, '[')) return -1;
+    int count = 0;
+    for (; walk_item(walk); count++)
+        if (count == most || !walk_size(walk, &sizes[count]) || sizes[count] >= LIMIT_FILE_BYTES) return -1;
     return count;
 }
 
+/* False as soon as a part is not as it should be. */
+static bool read_parts(struct walk *walk, struct metadata_text *type, int64_t *range, struct tensor *tensor) {
+    struct metadata_text key;
+    bool sound = walk_enter(walk, '{');
+    while (sound && walk_member(walk, &key)) {
+        if (strcmp(key.bytes, "dtype") == 0)
+            sound = walk_string(walk, type);
+        else if (strcmp(key.bytes, "shape") == 0)
+            sound = (tensor->dimensions = read_sizes(walk, tensor->shape, LIMIT_DIMENSIONS)) >= 0;
+        else if (strcmp(key.bytes, "data_offsets") == 0)
+            sound = read_sizes(walk, range, 2) == 2;
+        else
+            walk_skip(walk);
+    }
+    return sound && !walk->failed && type->bytes && tensor->dimensions >= 0 && range[0] >= 0;
+}
+
 /* Leaves its offset counted from the start of the data. */
-static bool read_entry(const char *path, const char *name, struct json_object *entry, struct tensor *tensor,
+static bool read_entry(const char *path, struct metadata_text name, struct walk *walk, struct tensor *tensor,
                        struct error *error) {
-    struct excerpt shown = excerpt_of(name, (int64_t)strlen(name));
-    const char *type_name = json_object_get_string(json_object_object_get(entry, "dtype"));
-    int64_t range[2];
-    tensor->dimensions = read_sizes(entry, "shape", tensor->shape, LIMIT_DIMENSIONS);
-    if (!type_name || tensor->dimensions < 0 || read_sizes(entry, "data_offsets", range, 2) != 2)
+    struct metadata_text type = {0};
+    int64_t range[2] = {-1, -1};
+    if (!read_parts(walk, &type, range, tensor))
         return fail(error,
-                    "%s is damaged: the tensor \"%s\" needs a dtype, data_offsets and a shape of at most %d sizes",
-                    path, shown.text, LIMIT_DIMENSIONS);
-    const struct dtype *dtype = find_dtype(type_name);
+                    "%s is damaged: the tensor \"%s\" needs a dtype, data_offsets and a shape of at most %d sizes; "
+                    "download it again",
+                    path, excerpt_of(name.bytes, name.length).text, LIMIT_DIMENSIONS);
+    const struct dtype *dtype = find_dtype(type.bytes);
     if (!dtype)
         return fail(error, "%s: the tensor \"%s\" has the unknown type \"%s\"; use a BF16 or GGUF version of the model",
-                    path, shown.text, excerpt_of(type_name, (int64_t)strlen(type_name)).text);
+                    path, excerpt_of(name.bytes, name.length).text, excerpt_of(type.bytes, type.length).text);
     tensor->type = dtype->type;
     tensor->type_name = dtype->name;
     tensor->offset = range[0];
     if (!index_measure(tensor, 1, dtype->bytes) || tensor->bytes != range[1] - range[0])
-        return fail(error, "%s is damaged: the shape of the tensor \"%s\" does not match its data_offsets", path,
-                    shown.text);
+        return fail(error,
+                    "%s is damaged: the shape of the tensor \"%s\" does not match its data_offsets; download it again",
+                    path, excerpt_of(name.bytes, name.length).text);
     return true;
 }
 
-static bool add_entries(struct checkpoint *checkpoint, int file, struct json_object *header, int64_t data_start,
-                        struct error *error) {
+static bool add_entries(struct checkpoint *checkpoint, int file, struct walk *walk, struct error *error) {
     int64_t end = 0;
-    json_object_object_foreach(header, name, entry) {
-        if (strcmp(name, "__metadata__") == 0) continue;
-        struct tensor tensor = {.file = file};
-        if (!read_entry(checkpoint->files[file].path, name, entry, &tensor, error)) return false;
-        tensor.offset += data_start;
+    struct metadata_text name;
+    for (walk_enter(walk, '{'); walk_member(walk, &name);) {
+        if (strcmp(name.bytes, "__metadata__") == 0) {
+            walk_skip(walk);
+            continue;
+        }
+        struct tensor tensor = {.file = file, .dimensions = -1};
+        if (!read_entry(checkpoint->files[file].path, name, walk, &tensor, error)) return false;
+        tensor.offset += LENGTH_BYTES + walk->length;
         end = max64(end, tensor.offset + tensor.bytes);
-        if (!index_add_tensor(checkpoint, &tensor, (struct metadata_text){name, (int64_t)strlen(name)}, error))
-            return false;
+        if (!index_add_tensor(checkpoint, &tensor, name, error)) return false;
     }
-    return index_check_length(&checkpoint->files[file], end, error);
+    if (walk_end(walk, "its header", error)) return index_check_length(&checkpoint->files[file], end, error);
+    error_prefix(error, "%s is damaged", checkpoint->files[file].path);
+    return false;
 }
 
 static bool read_length(int descriptor, const struct checkpoint_file *file, int64_t *length, struct error *error) {
@@ -115,19 +132,12 @@ bool safetensors_read_header(struct checkpoint *checkpoint, int file, struct err
     struct checkpoint_file *opened = &checkpoint->files[file];
     int descriptor = file_open_weights(opened, error);
     if (descriptor < 0) return false;
-    int64_t length = 0;
-    char *text = NULL;
-    struct json_object *header = NULL;
-    if (read_length(descriptor, opened, &length, error)) {
-        text = malloc(length);
-        if ((text || fail_memory(error)) && file_read_at(descriptor, opened->path, LENGTH_BYTES, text, length, error)) {
-            header = json_parse_object(text, length, "its header", error);
-            if (!header) error_prefix(error, "%s is damaged", opened->path);
-        }
-    }
-    bool ok = header && add_entries(checkpoint, file, header, LENGTH_BYTES + length, error);
-    json_object_put(header);
-    free(text);
+    struct walk walk = {0};
+    bool ok = read_length(descriptor, opened, &walk.length, error) &&
+              ((walk.text = calloc(walk.length + 1, 1)) || fail_memory(error)) &&
+              file_read_at(descriptor, opened->path, LENGTH_BYTES, walk.text, walk.length, error) &&
+              add_entries(checkpoint, file, &walk, error);
+    free(walk.text);
     close(descriptor);
     return ok;
 }

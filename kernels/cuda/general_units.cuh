@@ -38,8 +38,16 @@ LINE_OPERATOR(<<)
 LINE_OPERATOR(>>)
 
 /* The functions of fields.h, on a thread's rows. */
-template <int ROWS>
+template <int ROWS, weight_type TYPE>
 struct Fields {
+    /* As a plain argument, the type would be folded only after every type's code had been inlined, which takes minutes.
+     */
+    struct known_type {
+        DEVICE_FUNCTION constexpr operator weight_type() const {
+            return TYPE;
+        }
+    };
+
     using vuint = Line<ROWS>;
 
     struct lanes {
@@ -60,7 +68,7 @@ struct Fields {
         return words;
     }
 
-    INLINE vuint lanes_tail(struct lanes lanes, weight_type type) {
+    INLINE vuint lanes_tail(struct lanes lanes, known_type type) {
         const uint8_t *tail = lanes.block + int64_t{layout_words(type)} * LINE_BYTES;
         if (layout_of(type).tail == 1) {
             uint32_t four = __ldg(&as<const uint32_t>(tail + (lanes.row & ~3)));
@@ -75,12 +83,12 @@ struct Fields {
         return each_row<ROWS>([&](int r) { return __float_as_uint(half_value(words.word[r])); });
     }
 
-    INLINE vuint lanes_tail_as_half(struct lanes lanes, weight_type type) {
+    INLINE vuint lanes_tail_as_half(struct lanes lanes, known_type type) {
         return half_bits(lanes_tail(lanes, type));
     }
 
     /* A permutation picks among eight bytes, by the nibbles of its selector. */
-    INLINE vuint map_nibbles(weight_type type, const vuint &nibbles) {
+    INLINE vuint map_nibbles(known_type type, const vuint &nibbles) {
         auto pick = [](uint64_t levels, uint32_t selector) {
             return __byte_perm(static_cast<uint32_t>(levels), static_cast<uint32_t>(levels >> 32), selector & 0x7777);
         };
@@ -101,24 +109,24 @@ template <int ROWS>
 struct UnpackedUnit {
     static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 2;
     static constexpr bool SIGNED = true, OFFSETS = true, UNPACKS = true;
-    using F = Fields<ROWS>;
     Line<ROWS> steps[GROUP_STEPS];
     float scales[PARTS][ROWS], offsets[PARTS][ROWS];
 
     template <weight_type TYPE>
-    DEVICE_FUNCTION void unpack_levels(struct F::lanes lanes, int g) {
+    DEVICE_FUNCTION void unpack_levels(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+        using F = Fields<ROWS, TYPE>;
         if constexpr (layout_has_codebook(TYPE)) {
             Line<ROWS> entries[GROUP_STEPS];
 #pragma unroll
-            for (int e = 0; e < F::group_entries(TYPE); e++) {
-                Line<ROWS> index = F::entry_index(TYPE, lanes, g, e);
+            for (int e = 0; e < F::group_entries({}); e++) {
+                Line<ROWS> index = F::entry_index({}, lanes, g, e);
                 entries[e] =
                     each_row<ROWS>([&](int r) { return __ldg(card_codebooks + codebook_start(TYPE) + index.word[r]); });
             }
-            F::unpack_entries(TYPE, lanes, g, entries, steps);
+            F::unpack_entries({}, lanes, g, entries, steps);
         } else {
 #pragma unroll
-            for (int step = 0; step < GROUP_STEPS; step++) steps[step] = F::unpack_step(TYPE, lanes, g, step);
+            for (int step = 0; step < GROUP_STEPS; step++) steps[step] = F::unpack_step({}, lanes, g, step);
         }
 #pragma unroll
         for (auto &step : steps)
@@ -130,13 +138,14 @@ struct UnpackedUnit {
     }
 
     template <weight_type TYPE>
-    DEVICE_FUNCTION void unpack_scales(struct F::lanes lanes, int g) {
+    DEVICE_FUNCTION void unpack_scales(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+        using F = Fields<ROWS, TYPE>;
         constexpr bool WIDE = layout_is_wide(TYPE), CENTRED = layout_centre(TYPE) != 0;
         constexpr int GROUP_PARTS = WIDE ? layout_of(TYPE).parts / 8 : 1;
-        Line<ROWS> scale = F::block_scale(TYPE, lanes), offset = {}, integers = {}, minimums = {};
-        if constexpr (!CENTRED) offset = F::block_offset(TYPE, lanes);
-        if constexpr (WIDE) integers = F::part_scales(TYPE, lanes, g * GROUP_PARTS / 4);
-        if constexpr (WIDE && !CENTRED) minimums = F::part_minimums(TYPE, lanes, g * GROUP_PARTS / 4);
+        Line<ROWS> scale = F::block_scale({}, lanes), offset = {}, integers = {}, minimums = {};
+        if constexpr (!CENTRED) offset = F::block_offset({}, lanes);
+        if constexpr (WIDE) integers = F::part_scales({}, lanes, g * GROUP_PARTS / 4);
+        if constexpr (WIDE && !CENTRED) minimums = F::part_minimums({}, lanes, g * GROUP_PARTS / 4);
 #pragma unroll
         for (int i = 0; i < PARTS * ROWS; i++) {
             int half = i / ROWS, r = i % ROWS, part = g * GROUP_PARTS + half % GROUP_PARTS;
@@ -150,7 +159,7 @@ struct UnpackedUnit {
     template <weight_type TYPE>
     DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row) {
         constexpr unsigned BLOCK_GROUPS = layout_values(TYPE) / GROUP_VALUES;
-        struct F::lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
+        typename Fields<ROWS, TYPE>::lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
         unpack_levels<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
         unpack_scales<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
     }

@@ -196,3 +196,18 @@ def test_shards_in_the_hub_cache(start_daemon, tmp_path, indexed):
     client = start_daemon(as_hub_cache(files, tmp_path), "--gpus", 0, "--ctx", 128).client
     assert client.status().model.name == "Tiny-Model"
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + json.dumps(json.loads(text), indent="\t").replace("\n", "\r\n") + "\r\n",
+        lambda text: text.replace("model", "\\u006dodel").replace(": ", ":"),
+        lambda text: text.replace("{", '{"metadata": {"total_size": 1e3, "notes": [null, "a\\"}"]}, "none": null, ', 1),
+    ],
+    ids=["Windows", "escapes", "other keys"],
+)
+def test_spellings_of_the_index_of_shards(check, tmp_path, save):
+    index = write_folder(tmp_path, *parts_of("llama"), shards=2) / "model.safetensors.index.json"
+    index.write_bytes(save(index.read_text()).encode())
+    check("llama", tmp_path)

@@ -155,8 +155,9 @@ def test_a_setting_that_cannot_be_honoured(tmp_path, name, change, words):
         ('{"model_type": "llama"}'.encode("utf-16"), "UTF-16"),
         (LFS_POINTER.encode(), "config.json is a Git LFS pointer"),
         (b'{"a":' + b"[" * 100000, "nested deeper than the limit"),
+        (b'{"a": [' + b"{}," * 600000 + b"{}]}", "over the limit of 500000 JSON objects"),
     ],
-    ids=["comma", "pasted after", "UTF-16", "pointer", "nested"],
+    ids=["comma", "pasted after", "UTF-16", "pointer", "nested", "many"],
 )
 def test_a_mistake_in_the_configuration_file(tmp_path, text, words):
     (write_folder(tmp_path, *folder_parts()) / "config.json").write_bytes(text)
@@ -167,6 +168,10 @@ def test_an_index_that_names_a_file_outside_its_folder(tmp_path):
     folder = write_folder(tmp_path / "model", *folder_parts(), shards=2)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "../other.safetensors"}}')
     refusal(folder, "not a file within the folder")
+    (folder / "model.safetensors.index.json").write_text(
+        '{"weight_map": {\n"a": "model-00001-of-00002.safetensors"\n"b"'
+    )
+    refusal(folder, "index.json is not valid JSON: there is a mistake in line 3")
 
 
 @pytest.mark.parametrize(

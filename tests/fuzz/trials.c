@@ -12,7 +12,7 @@
 #include "client/text/tokenizer.h"
 #include "tests/unit/sound.h"
 
-static char scratch[] = "/tmp/kmoe-fuzz-XXXXXX";
+static char scratch[] = "/dev/shm/kmoe-fuzz-XXXXXX";
 
 void require(bool condition) {
     if (!condition) abort();

@@ -4,6 +4,8 @@
 #include "kernels/cpu/vector/tile.h"
 #include "kernels/formats/codebook.h"
 
+typedef enum weight_type known_type;
+
 INLINE vuint lanes_tail(struct lanes lanes, enum weight_type type) {
     const uint8_t *tail = lanes_tail_at(lanes, type);
     return layout_of(type).tail == 1 ? widen_bytes(tail) : widen_shorts(load_halves(tail));

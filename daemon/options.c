@@ -117,7 +117,10 @@ static bool read_cache_type(struct daemon_options *options, struct error *error)
 
 /* Cards give the object with or without its key around it, and its type under either name. */
 static struct json_object *parse_rope_object(const char *text, struct error *error) {
-    struct json_object *whole = json_parse_object(text, (int64_t)strlen(text), "--rope-scaling", error);
+    char *copy = strdup(text);
+    struct json_object *whole =
+        copy || fail_memory(error) ? json_parse_object(copy, (int64_t)strlen(copy), "--rope-scaling", error) : NULL;
+    free(copy);
     if (!whole) return NULL;
     struct json_object *inner = json_object_object_get(whole, "rope_scaling");
     if (!inner) inner = json_object_object_get(whole, "rope_parameters");

@@ -128,20 +128,25 @@ static int64_t line_at(const char *text, int64_t offset) {
     return line;
 }
 
-/* Three bytes of JSON can take 800 as a tree. Marks within strings count too, which only errs on the safe side. */
-static bool within_json_limits(const char *text, int64_t length, const char *what, struct error *error) {
+/* Turns the no-break spaces that come with text from a web page into plain ones, outside strings. Checks the limits
+ * too, since three bytes of JSON can take 800 as a tree. */
+static bool prepare_json(char *text, int64_t length, const char *what, struct error *error) {
     int64_t objects = 0, values = 0;
+    bool quoted = false;
     for (int64_t i = 0; i < length; i++) {
         objects += text[i] == '{';
         values += text[i] == ',' || text[i] == '[';
+        quoted ^= text[i] == '"';
+        if (!quoted && i + 1 < length && text[i] == '\xC2' && text[i + 1] == '\xA0') text[i] = text[i + 1] = ' ';
+        i += quoted && text[i] == '\\';
     }
     return (objects <= LIMIT_JSON_OBJECTS && values <= LIMIT_JSON_VALUES) ||
            fail(error, "%s is over the limit of %d JSON objects or %d values", what, LIMIT_JSON_OBJECTS,
                 LIMIT_JSON_VALUES);
 }
 
-struct json_object *json_parse_object(const char *text, int64_t length, const char *what, struct error *error) {
-    if (!within_json_limits(text, length, what, error)) return NULL;
+struct json_object *json_parse_object(char *text, int64_t length, const char *what, struct error *error) {
+    if (!prepare_json(text, length, what, error)) return NULL;
     struct json_tokener *tokener = json_tokener_new_ex(LIMIT_JSON_DEPTH);
     if (!tokener) {
         (void)fail_memory(error);

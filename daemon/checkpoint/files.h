@@ -11,8 +11,8 @@ bool file_read_text(const char *folder, const char *name, char **text, int64_t *
  * *object is NULL. A mistake is named by file and line. */
 bool file_read_json(const char *folder, const char *name, struct json_object **object, struct error *error);
 
-/* The JSON object that is all of `text`. `what` names it in an error. NULL on failure. */
-struct json_object *json_parse_object(const char *text, int64_t length, const char *what, struct error *error);
+/* The JSON object that is all of `text`, which it may change. `what` names it in an error. NULL on failure. */
+struct json_object *json_parse_object(char *text, int64_t length, const char *what, struct error *error);
 
 /* Opens file->path and fills in the rest of `file`. Anything but a regular file is an error, and so is what a failed
  * download leaves: nothing, a Git LFS pointer or a web page. Returns a descriptor, or -1. */

@@ -9,7 +9,7 @@
 #include "proto/support/clock.h"
 #include "tests/unit/noise.h"
 
-enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MOST_TOKENS = 512, TRIES = 5 };
+enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MOST_TOKENS = 512, TRIES = 7 };
 
 static char *pool;
 static volatile uint64_t sink;
@@ -30,7 +30,7 @@ static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight
     static int64_t next;
     static float inputs[MOST_TOKENS * COLS], encoded[MOST_TOKENS * COLS], outputs[MOST_TOKENS * ROWS];
     int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes,
-            count = tokens > 1 ? 2048 / tokens : stored;
+            count = tokens > 1 ? 2048 / tokens : stored / 4;
     enum input_form form = cpu_input_form(kernels, type, tokens);
     struct product product = {.matrix = {NULL, type, ROWS, COLS},
                               .rows = ROWS,

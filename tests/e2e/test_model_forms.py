@@ -146,6 +146,8 @@ SPELLINGS = {
     "dtype": lambda config: as_text(without(config, "torch_dtype") | {"dtype": "bfloat16"}),
     "text_config": lambda config: as_text({"model_type": "with_vision", "text_config": config}),
     "Python's numbers": lambda config: as_text(config | {"limit": [0.0, float("inf")], "large": 10**30}),
+    "pasted from a page": lambda config: as_text(config | {"note": '"'}).replace(b" ", "\u00a0".encode()),
+    "tabs": lambda config: json.dumps(config, indent="\t", separators=(" ,", " :\t")).encode(),
     "Notepad": lambda config: b"\xef\xbb\xbf" + as_text(config).replace(b"\n", b"\r\n") + b"\r\n",
 }
 

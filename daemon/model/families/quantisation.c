@@ -60,7 +60,6 @@ void configure_quantisation(const struct settings *outer, struct json_object *co
     if (!s.config) return;
     struct excerpt method = setting_text(&s, "quant_method", NULL, "unnamed");
     if (strcmp(method.text, "fp8") == 0) {
-        setting_choice(&s, "fmt", NULL, (const char *const[]){"e4m3", NULL});
         if (json_object_object_get_ex(s.config, "weight_block_size", NULL)) read_block(&s, "weight_block_size", b);
     } else if (strcmp(method.text, "compressed-tensors") == 0) {
         read_compressed_tensors(&s, b);

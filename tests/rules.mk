@@ -45,6 +45,11 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 4,000 tokens would
 # take minutes under one, and e2e-logits has some of 1,000. The slowest checks start first.
 PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts $(GPU_CHECKS)
+# These sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of them.
+ifdef SANITIZE
+e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
+e2e-packed_weights: export KMOE_EVERY ?= 3
+endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 

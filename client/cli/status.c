@@ -62,8 +62,9 @@ static void print_status(const Kmoe__Status *status) {
         printf("queue    %u running, %u waiting, %" PRIu64 " finished\n", status->queue->running,
                status->queue->waiting, status->queue->finished);
     if (status->cache)
-        printf("cache    %" PRIu64 " of %" PRIu64 " tokens in use; at most %u in a sequence, %u in a pass\n",
-               status->cache->used_tokens, status->cache->total_tokens, status->cache->context, status->cache->chunk);
+        printf("cache    %" PRIu64 " of %" PRIu64 " tokens in use, in %s; at most %u in a sequence, %u in a pass\n",
+               status->cache->used_tokens, status->cache->total_tokens, status->cache->type, status->cache->context,
+               status->cache->chunk);
     if (status->rates) {
         print_rate("prefill", status->rates->prefill_tokens, status->rates->prefill_seconds);
         print_rate("decode", status->rates->decode_tokens, status->rates->decode_seconds);

@@ -141,14 +141,14 @@ struct UnpackedUnit {
     DEVICE_FUNCTION void unpack_scales(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
         using F = Fields<ROWS, TYPE>;
         constexpr bool WIDE = layout_is_wide(TYPE), CENTRED = layout_centre(TYPE) != 0;
-        constexpr int GROUP_PARTS = WIDE ? layout_of(TYPE).parts / 8 : 1;
+        constexpr int GROUP_PARTS = layout_of(TYPE).parts == 16 ? 2 : 1;
         Line<ROWS> scale = F::block_scale({}, lanes), offset = {}, integers = {}, minimums = {};
         if constexpr (!CENTRED) offset = F::block_offset({}, lanes);
         if constexpr (WIDE) integers = F::part_scales({}, lanes, g * GROUP_PARTS / 4);
         if constexpr (WIDE && !CENTRED) minimums = F::part_minimums({}, lanes, g * GROUP_PARTS / 4);
 #pragma unroll
         for (int i = 0; i < PARTS * ROWS; i++) {
-            int half = i / ROWS, r = i % ROWS, part = g * GROUP_PARTS + half % GROUP_PARTS;
+            int half = i / ROWS, r = i % ROWS, part = g * GROUP_PARTS + (half & (GROUP_PARTS - 1));
             scales[half][r] =
                 __uint_as_float(scale.word[r]) * level_unit(TYPE) * (WIDE ? signed_byte(integers.word[r], part) : 1);
             offsets[half][r] =

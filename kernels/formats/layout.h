@@ -77,7 +77,7 @@ LAYOUT_FUNCTION layout layout_of(weight_type type) {
     case TYPE_##name:                                                                                                  \
         return {__VA_ARGS__};
     switch (type) {
-        LAYOUTS(LAYOUT_CASE)
+        LAYOUTS(LAYOUT_CASE) // NOLINT(bugprone-branch-clone)
     default:
         return {};
     }
@@ -102,8 +102,13 @@ LAYOUT_FUNCTION bool layout_is_wide(enum weight_type type) {
 }
 
 LAYOUT_FUNCTION bool layout_has_codebook(enum weight_type type) {
-#define LAYOUT_IS(name, ...) type == TYPE_##name ||
-    return CODEBOOK_LAYOUTS(LAYOUT_IS) false;
+#define LAYOUT_LABEL(name, ...) case TYPE_##name:
+    switch (type) {
+        CODEBOOK_LAYOUTS(LAYOUT_LABEL)
+        return true;
+    default:
+        return false;
+    }
 }
 
 LAYOUT_FUNCTION int layout_values(enum weight_type type) {

@@ -157,14 +157,14 @@ static void time_attention(const char *name, struct gpu_heads h, int tokens, int
         (struct gpu_step){.position = on_card(&position, 4),
                           .first_page = on_card(zeros, 4L * tokens),
                           .pages = on_card(keep(noise_order(context / ATTENTION_PAGE)), 4L * context / ATTENTION_PAGE)};
-    struct gpu_attention job = {h,
-                                1,
-                                tokens,
-                                0.1F,
-                                bench.floats,
-                                span_rows,
-                                on_card(NULL, 4 * span_rows * value),
-                                on_card(NULL, 4 * span_rows)};
+    struct gpu_attention job = {.heads = h,
+                                .runs = 1,
+                                .run_tokens = tokens,
+                                .scale = 0.1F,
+                                .out = bench.floats,
+                                .span_rows = span_rows,
+                                .span_outputs = on_card(NULL, 4 * span_rows * value),
+                                .span_log_sums = on_card(NULL, 4 * span_rows)};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
         job.heads.cache = (uint8_t *)unread_bytes(bytes);

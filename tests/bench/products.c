@@ -52,26 +52,39 @@ static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight
     return (clock_seconds() - start) / (double)count;
 }
 
+enum { MOST_TABLES = 6 };
+static const int TOKENS[] = {1, 32, MOST_TOKENS};
+
+/* The shortest times so far. */
+static struct timing { double read, multiply[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MOST_TABLES];
+
+static void keep_least(double *least, double seconds) {
+    if (*least == 0 || seconds < *least) *least = seconds;
+}
+
 static void time_type(enum weight_type type) {
-    static const int tokens[] = {1, 32, MOST_TOKENS};
     struct matrix matrix = noise_matrix(type, ROWS, COLS, 0);
     int64_t bytes = matrix_bytes(type, ROWS, COLS);
     for (int64_t at = 0; at + bytes <= POOL_BYTES; at += bytes) memcpy(pool + at, matrix.panels, bytes);
     free((void *)matrix.panels);
     for (int k = 1; cpu_kernels_at(k); k++) {
-        double read = INFINITY, best[] = {INFINITY, INFINITY, INFINITY};
-        for (int try = 0; try < TRIES; try++) {
-            read = fmin(read, seconds_to_read());
-            for (int i = 0; i < COUNT_OF(tokens); i++)
-                best[i] = fmin(best[i], seconds_to_multiply(cpu_kernels_at(k), type, tokens[i]));
-        }
-        double rate = (double)bytes / best[0], operations = 2e-9 * ROWS * COLS;
-        printf("%-8s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
-               rate * read / POOL_BYTES, operations * tokens[1] / best[1], operations * tokens[2] / best[2]);
+        keep_least(&timings[type][k].read, seconds_to_read());
+        for (int i = 0; i < COUNT_OF(TOKENS); i++)
+            keep_least(&timings[type][k].multiply[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
     }
 }
 
-/* With arguments, only the types that they name. */
+static void print_type(enum weight_type type) {
+    for (int k = 1; cpu_kernels_at(k) && timings[type][k].read > 0; k++) {
+        const struct timing *t = &timings[type][k];
+        double rate = (double)matrix_bytes(type, ROWS, COLS) / t->multiply[0], operations = 2e-9 * ROWS * COLS;
+        printf("%-8s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
+               rate * t->read / POOL_BYTES, operations * TOKENS[1] / t->multiply[1],
+               operations * TOKENS[2] / t->multiply[2]);
+    }
+}
+
+/* With arguments, only the types that they name. A type's tries lie far apart, so that a busy spell spoils few. */
 int main(int count, char **arguments) {
     pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pool == MAP_FAILED) {
@@ -79,11 +92,13 @@ int main(int count, char **arguments) {
         return 1;
     }
     madvise(pool, POOL_BYTES, MADV_HUGEPAGE);
+    for (int try = 0; try < TRIES; try++)
+        for (FOR_EACH_TYPE(type)) {
+            bool wanted = count == 1;
+            for (int i = 1; i < count; i++) wanted |= strcmp(arguments[i], format_of(type)->name) == 0;
+            if (wanted) time_type(type);
+        }
     printf("%-26s %11s %10s %16s %17s\n", "", "decode GB/s", "of a read", "32 tokens GOP/s", "512 tokens GOP/s");
-    for (FOR_EACH_TYPE(type)) {
-        bool wanted = count == 1;
-        for (int i = 1; i < count; i++) wanted |= strcmp(arguments[i], format_of(type)->name) == 0;
-        if (wanted) time_type(type);
-    }
+    for (FOR_EACH_TYPE(type)) print_type(type);
     return 0;
 }

@@ -1,5 +1,6 @@
 """Fixtures for tests of the real programs, which are in $KMOE_BIN (default: build/bin)."""
 
+import collections
 import itertools
 import os
 import tempfile
@@ -66,3 +67,11 @@ def cpu_logits(start_daemon):
         return logits
 
     return compute
+
+
+def pytest_collection_modifyitems(config, items):
+    """With KMOE_EVERY=N, each test runs on every Nth of its cases, from the first."""
+    every, numbers = int(os.environ.get("KMOE_EVERY", "1")), collections.defaultdict(itertools.count)
+    dropped = [item for item in items if next(numbers[item.originalname]) % every]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]

@@ -23,8 +23,14 @@ def reply(client, tokens, count=6):
     return client.generate(tokens, max_tokens=count, ignore_eos=True, top_logprobs=3, sampling={"temperature": 0})
 
 
-@pytest.mark.parametrize(("gpus", "share"), [(1, 1), (2, 1), (1, 0.4), (2, 0.4)])
-@pytest.mark.parametrize("name", CASES)
+# The emulator is slow, so there each model takes two of the placements.
+PLACEMENTS = [(1, 1), (2, 1), (2, 0.4), (1, 0.4)]
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "share"),
+    [(name, *place) for i, name in enumerate(CASES) for place in (PLACEMENTS if REAL else PLACEMENTS[i % 2 :: 2])],
+)
 def test_logits(start, name, gpus, share):
     case = load_case(name)
     if share < 1 and not has_experts(case.model):

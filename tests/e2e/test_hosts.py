@@ -22,7 +22,7 @@ def test_a_cpu_without_avx512(start_daemon, cpu, kernels):
 
 
 def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
-    """Workers that spin on one core take a time slice for each barrier: seconds a token, where these take none."""
+    """The reply takes well under a second. With a time slice lost at each barrier, it would take minutes."""
     case, prefix = load_case("qwen3-moe-q4_k_m"), ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     assert start_daemon(case.model, "--gpus", 0, "--ctx", 64, prefix=prefix).client.status().kernels.threads == 1
     client = start_daemon(case.model, "--gpus", 0, "--ctx", 512, "--threads", 16, prefix=prefix).client

@@ -104,7 +104,7 @@ double configure_rope(const struct settings *s, struct blueprint *b);
 int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim);
 
 /* `config` is the object that may have a quantization_config. */
-void configure_quantisation(const struct settings *s, struct json_object *config, struct blueprint *b);
+void configure_quantisation(const struct settings *model, struct json_object *config, struct blueprint *b);
 
 /* Finds and checks the tensors, and fills the description's weights. */
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults);

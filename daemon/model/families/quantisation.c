@@ -54,9 +54,9 @@ static void read_compressed_tensors(const struct settings *s, struct blueprint *
     }
 }
 
-void configure_quantisation(const struct settings *outer, struct json_object *config, struct blueprint *b) {
+void configure_quantisation(const struct settings *model, struct json_object *config, struct blueprint *b) {
     b->fp8_block[0] = b->fp8_block[1] = FP8_BLOCK;
-    struct settings s = within(outer, json_object_object_get(config, "quantization_config"));
+    struct settings s = within(model, json_object_object_get(config, "quantization_config"));
     if (!s.config) return;
     struct excerpt method = setting_text(&s, "quant_method", NULL, "unnamed");
     if (strcmp(method.text, "fp8") == 0) {

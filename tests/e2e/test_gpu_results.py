@@ -67,11 +67,14 @@ def test_families(start, name, flags):
     assert np.median(abs(rows.max(1) - np.log(np.exp(rows).sum(1)) - [token.logprob for token in tokens])) < 0.05
 
 
-def test_streamed_experts_bring_their_biases(start, tmp_path):
+def test_prompts_around_each_size_at_which_the_path_changes(start, tmp_path):
+    """Blocks of tokens, the tensor cores, and streaming, in which this model's experts bring their biases."""
     case = load_family("gpt-oss")
     flags = (*placed(case.model, 1, 1, "--chunk", 72, "--shards", 2), "--rules", host_experts(tmp_path, "cuda:0"))
     assert all(layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"])
-    assert logits_error(start(case.model, *flags).client.logits(case.tokens), case.logits) <= case.tolerance
+    client = start(case.model, *flags).client
+    for length in 1, 2, 3, 4, 5, 7, 8, 9, 31, 32, 33, 63, 64, 65:
+        assert logits_error(client.logits(case.tokens[:length]), case.logits[:length]) <= case.tolerance
 
 
 @pytest.mark.parametrize(("gpus", "shards"), [(1, 1), (1, 3), (2, 2)])

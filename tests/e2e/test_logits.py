@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from harness import CASES, ONE_CORE, load_case, logits_error
 
+ISAS = {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avxvnni": {"avx_vnni"}, "avx512": {"avx512bw", "avx512vl"}}
+
 
 def logits_with(start_daemon, case, *flags):
     daemon = start_daemon(case.model, *ONE_CORE, "--ctx", 128, *flags)
@@ -15,7 +17,7 @@ def logits_with(start_daemon, case, *flags):
 def runnable(isa):
     with open("/proc/cpuinfo") as info:
         flags = set(info.read().split())
-    return {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avx512": {"avx512bw", "avx512vl"}}[isa] <= flags
+    return ISAS[isa] <= flags
 
 
 @pytest.mark.parametrize(("chunk", "shards"), [(128, 1), (5, 3), (1, 2), (64, 8)])

@@ -10,7 +10,7 @@ from model_files import Tensor, encode, random_bytes, read_folder, write_folder,
 from model_shapes import QWEN3_30B, convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
 from packed import as_fp8, as_int4, pack_all
 from reference import Reference, decode
-from test_logits import runnable
+from test_logits import ISAS, runnable
 
 KINDS = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S",
@@ -106,7 +106,7 @@ def check_extremes(start_daemon):
         expected, expected_short = reference.logits(TOKENS), np.vstack([reference.logits(prompt) for prompt in short])
         assert reference.peaks[0] > 3000
         assert reference.peaks[1] > 65504
-        for isa in filter(runnable, ("scalar", "avx2", "avx512")):
+        for isa in filter(runnable, ISAS):
             client = start_daemon(model, *ONE_CORE, "--ctx", 64, "--isa", isa).client
             assert logits_error(client.logits(TOKENS), expected) <= TOLERANCE, isa
             assert logits_error(np.vstack([client.logits(prompt) for prompt in short]), expected_short) <= TOLERANCE, (

@@ -73,4 +73,4 @@ help:
 	@echo 'make clean         remove $(BUILD)/'
 	@echo 'With V=1, each command is shown.'
 
--include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+-include $(shell find $(sort $(BUILD)/obj $(EMULATOR_BUILD)/obj) -name '*.d' 2>/dev/null)

@@ -158,7 +158,7 @@ struct UnpackedUnit {
 
     template <weight_type TYPE>
     DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row) {
-        constexpr unsigned BLOCK_GROUPS = layout_values(TYPE) / GROUP_VALUES;
+        enum : unsigned { BLOCK_GROUPS = layout_values(TYPE) / GROUP_VALUES };
         typename Fields<ROWS, TYPE>::lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
         unpack_levels<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
         unpack_scales<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));

@@ -11,19 +11,21 @@ EMULATOR_CHECKS := -fsanitize=kernel-address,alignment,bounds --param asan-instr
     --param asan-stack=0 --param asan-globals=0
 EMULATOR_LIBS := -lstdc++ -ldl -lm
 
-emulated_objects = $(patsubst %,$(BUILD)/obj/%.o,$1)
+# No sanitizer changes these objects, so its build may share the plain one's.
+EMULATOR_BUILD ?= $(BUILD)
+emulated_objects = $(patsubst %,$(EMULATOR_BUILD)/obj/%.o,$1)
 EMULATOR_OBJECTS := $(call emulated_objects,$(wildcard tests/emulator/*.cpp))
 EMULATED_OBJECTS := $(call emulated_objects,$(CUDA_KERNEL_SOURCES)) $(call objects,$(CUDA_HOST_SOURCES)) \
     $(EMULATOR_OBJECTS)
 
 $(call objects,$(CUDA_HOST_SOURCES) $(GPU_TEST_SOURCES)): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 
-$(BUILD)/obj/%.cpp.o: %.cpp
+$(EMULATOR_BUILD)/obj/%.cpp.o: %.cpp
 	@mkdir -p $(@D)
 	@echo 'CXX $@'
 	$(EMULATOR_COMPILE) -c $< -o $@
 
-$(BUILD)/obj/%.cu.o: %.cu
+$(EMULATOR_BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D)
 	@echo 'CXX $@'
 	$(EMULATOR_COMPILE) $(EMULATOR_CHECKS) -x c++ -c $< -o $@

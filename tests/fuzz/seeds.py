@@ -68,7 +68,7 @@ def tokenizer() -> Iterator[bytes]:
     for choice, name in enumerate([*names, "tiktoken/tokenizer_config.json"]):
         yield bytes([choice]) + (FIXTURES / name).read_bytes()
     yield b"\0" + json.dumps(SENTENCEPIECE).encode()
-    pieces = {"pieces": b"aaa<s>", "piece_lengths": [1, 2, 3], "kinds": b"\0\0\1", "prefix_ids": [2]}
+    pieces: dict[str, object] = {"pieces": b"aaa<s>", "piece_lengths": [1, 2, 3], "kinds": b"\0\0\1", "prefix_ids": [2]}
     pieces |= {"added_tokens": [{"id": 2, "content": b"<s>"}], "pre_tokenizers": [{"kind": 9, "pattern": r"\s+"}]}
     yield b"\4" + pb.Tokenizer(**pieces, merges=[0, 0, 1]).SerializeToString()
     yield b"\4" + pb.Tokenizer(**pieces, scores=[0, 1, 2], byte_level=True).SerializeToString()

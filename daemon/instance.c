@@ -29,8 +29,9 @@ static bool choose_kernels(struct instance *instance, struct error *error) {
 static bool describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
     instance->checkpoint = preflight(options->model, options->rope_scaling, &instance->description, vocabulary, error);
-    return instance->checkpoint && expert_counts_open(&instance->counts, &instance->description, options->hot_experts,
-                                                      options->expert_counts, error);
+    return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
+           expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,
+                              error);
 }
 
 static bool find_cards(struct instance *instance, struct placement_request *request, struct error *error) {

@@ -32,6 +32,8 @@ static const struct option_spec table[] = {
      .least = 1, .most = 1 << 30},
     {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
      .help = "f16, or q8_0 for a cache of 8 bits a value, which takes about half the memory", .fallback = "f16"},
+    {"quant", OPTION_TEXT, AT(quant_text), "KIND",
+     .help = "Quantise a BF16, F16 or FP8 model while loading it: int4, int8 or none", .fallback = "none"},
     {"rope-scaling", OPTION_TEXT, AT(rope_scaling_text), "KIND",
      .help = "Extend the context as the model's card says: yarn or linear, with --rope-scale; none; or the card's JSON "
              "(default: as the model's files say)"},
@@ -115,6 +117,15 @@ static bool read_cache_type(struct daemon_options *options, struct error *error)
            fail(error, "--cache-type is \"%s\"; write f16 or q8_0", text);
 }
 
+static bool read_quant(struct daemon_options *options, struct error *error) {
+    const char *text = options->quant_text;
+    options->quant = !strcasecmp(text, "int4") || !strcasecmp(text, "q4_k_m") ? QUANT_INT4
+                     : !strcasecmp(text, "int8") || !strcasecmp(text, "q8_0") ? QUANT_INT8
+                                                                              : QUANT_NONE;
+    return options->quant != QUANT_NONE || !strcasecmp(text, "none") ||
+           fail(error, "--quant is \"%s\"; write int4, int8 or none", text);
+}
+
 /* Cards give the object with or without its key around it, and its type under either name. */
 static struct json_object *parse_rope_object(const char *text, struct error *error) {
     char *copy = strdup(text);
@@ -163,7 +174,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
     else if (!check_budget("--ram", placement->ram, error))
         return false;
     if (!read_vram(options->vram_text, placement, error) || !read_hot_experts(options, error) ||
-        !read_cache_type(options, error) || !read_rope_scaling(options, error))
+        !read_cache_type(options, error) || !read_quant(options, error) || !read_rope_scaling(options, error))
         return false;
     if (options->json && !options->plan) return fail(error, "--json goes with --plan");
     if (options->plan && options->vocab_only) return fail(error, "--vocab-only loads no weights, so it has no --plan");

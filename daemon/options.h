@@ -1,6 +1,7 @@
 /* kmoed's options, from the command line and a configuration file. */
 #pragma once
 
+#include "daemon/model/families/quant_mix.h"
 #include "daemon/placement/expert_counts.h"
 #include "daemon/placement/placement.h"
 
@@ -9,11 +10,12 @@ struct daemon_options {
     struct placement_options placement;
     enum hot_experts hot_experts;
     struct json_object *rope_scaling; /* as in config.json; NULL leaves the model's */
+    enum quant_mix quant;
     int deferred_experts;
     bool group_access, no_graphs, vocab_only, plan, json, verbose, help, version;
 
     /* As they were typed; the members above hold their meaning. */
-    char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text;
+    char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text;
     int cache_tokens, yarn_original;
     double rope_scale;
 };

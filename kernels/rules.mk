@@ -14,3 +14,6 @@ $(call objects,kernels/cpu/avx2/avxvnni.c): OBJECT_FLAGS = $(VECTOR_FLAGS) -mavx
 $(call objects,kernels/cpu/avx512/avx512.c): OBJECT_FLAGS = $(AVX512_FLAGS)
 $(call objects,kernels/cpu/avx512/avx512_vnni.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni
 $(call objects,kernels/cpu/avx512/avx512_bf16.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni -mavx512bf16
+
+# A fused multiply-add would make the encoders' bytes depend on the CPU.
+$(call objects,kernels/formats/fit.c kernels/formats/encoders.c): OBJECT_FLAGS = -ffp-contract=off -fno-trapping-math -funroll-loops

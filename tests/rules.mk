@@ -48,7 +48,7 @@ PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts $(GPU_CHEC
 # These sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of them.
 ifdef SANITIZE
 e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
-e2e-packed_weights e2e-rules e2e-tokenizer e2e-model_forms: export KMOE_EVERY ?= 3
+e2e-packed_weights e2e-rules e2e-tokenizer e2e-model_forms e2e-quant: export KMOE_EVERY ?= 3
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))

@@ -1,4 +1,4 @@
-/* The reference decoders and encoders of quantised blocks, which format.c lists. Blocks may have any alignment. */
+/* The reference decoders of quantised blocks, which format.c lists. Blocks may have any alignment. */
 #pragma once
 
 #include "kernels/formats/format.h"
@@ -8,7 +8,6 @@ typedef void block_decoder(const void *blocks, float *values, int64_t count);
 
 /* narrow_blocks.c */
 block_decoder decode_q4_0, decode_q4_1, decode_q5_0, decode_q5_1, decode_q8_0, decode_iq4_nl, decode_mxfp4, decode_int4;
-void encode_q8_0(const float *values, void *blocks, int64_t count);
 
 /* wide_blocks.c */
 block_decoder decode_q2_k, decode_q3_k, decode_q4_k, decode_q5_k, decode_q6_k, decode_iq4_xs;

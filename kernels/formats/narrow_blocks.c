@@ -62,13 +62,3 @@ void decode_q8_0(const void *blocks, float *values, int64_t count) {
         for (int i = 0; i < 32; i++) values[i] = scale * (float)(int8_t)block[2 + i];
     }
 }
-
-void encode_q8_0(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 34, values += 32, count -= 32) {
-        float largest = 0;
-        for (int i = 0; i < 32; i++) largest = fmaxf(largest, fabsf(values[i]));
-        float inverse = largest > 1e-30F ? 127 / largest : 0;
-        store_u16(block, float_to_half(largest / 127));
-        for (int i = 0; i < 32; i++) block[2 + i] = (uint8_t)lrintf(values[i] * inverse);
-    }
-}

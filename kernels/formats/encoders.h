@@ -1,0 +1,8 @@
+/* From floats to quantised blocks. A block with a value that is not finite gets NaN for its scale. */
+#pragma once
+
+#include <stdint.h>
+
+typedef void block_encoder(const float *values, void *blocks, int64_t count);
+
+block_encoder encode_q5_0, encode_q8_0, encode_q4_k, encode_q6_k;

@@ -5,7 +5,7 @@ BUILD ?= build
 SANITIZE ?=
 CFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2 -g)
 
-DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c yaml-0.1 oniguruma libxxhash
+DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c yaml-0.1 oniguruma libxxhash zlib
 CLIENT_PACKAGES := libzmq libprotobuf-c json-c oniguruma libutf8proc libxxhash
 package_flags = $(shell pkg-config $1 $2 2>/dev/null)
 
@@ -60,7 +60,7 @@ clean:
 	$(RM) -r $(BUILD)
 
 help:
-	@echo 'make               kmoed, kmoe and libkmoe in $(BUILD)/, and the CUDA module where nvcc is found'
+	@echo 'make               kmoed, kmoe, kmoe-convert and libkmoe in $(BUILD)/, and the CUDA module where nvcc is found'
 	@echo 'make dependencies  install the packages that the build needs'
 	@echo 'make demo          set up, build, and generate text; takes MODEL=PATH and PROMPT=TEXT'
 	@echo 'make install       copy to PREFIX ($(PREFIX)), under DESTDIR; make uninstall undoes it'

@@ -33,7 +33,8 @@ static const struct option_spec table[] = {
     {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
      .help = "f16, or q8_0 for a cache of 8 bits a value, which takes about half the memory", .fallback = "f16"},
     {"quant", OPTION_TEXT, AT(quant_text), "KIND",
-     .help = "Quantise a BF16, F16 or FP8 model while loading it: int4, int8 or none", .fallback = "none"},
+     .help = "Quantise a BF16, F16 or FP8 model while loading it: int4, int8, a mix such as Q5_K_M, or none",
+     .fallback = "none"},
     {"rope-scaling", OPTION_TEXT, AT(rope_scaling_text), "KIND",
      .help = "Extend the context as the model's card says: yarn or linear, with --rope-scale; none; or the card's JSON "
              "(default: as the model's files say)"},
@@ -119,11 +120,9 @@ static bool read_cache_type(struct daemon_options *options, struct error *error)
 
 static bool read_quant(struct daemon_options *options, struct error *error) {
     const char *text = options->quant_text;
-    options->quant = !strcasecmp(text, "int4") || !strcasecmp(text, "q4_k_m") ? QUANT_INT4
-                     : !strcasecmp(text, "int8") || !strcasecmp(text, "q8_0") ? QUANT_INT8
-                                                                              : QUANT_NONE;
-    return options->quant != QUANT_NONE || !strcasecmp(text, "none") ||
-           fail(error, "--quant is \"%s\"; write int4, int8 or none", text);
+    if (!strcasecmp(text, "none") || (options->quant = quant_mix_find(text, error))) return true;
+    error_prefix(error, "--quant");
+    return false;
 }
 
 /* Cards give the object with or without its key around it, and its type under either name. */

@@ -10,7 +10,7 @@ struct daemon_options {
     struct placement_options placement;
     enum hot_experts hot_experts;
     struct json_object *rope_scaling; /* as in config.json; NULL leaves the model's */
-    enum quant_mix quant;
+    const struct quant_mix *quant;    /* or NULL */
     int deferred_experts;
     bool group_access, no_graphs, vocab_only, plan, json, verbose, help, version;
 

@@ -3,12 +3,12 @@
 
 #include "daemon/model/families/families.h"
 
-struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
-                             struct vocabulary *vocabulary, struct error *error) {
+static struct checkpoint *check(const char *path, enum checkpoint_scope scope, struct json_object *rope_scaling,
+                                struct description *description, struct vocabulary *vocabulary, struct error *error) {
     struct faults faults = {0};
     *description = (struct description){0};
     if (vocabulary) *vocabulary = (struct vocabulary){0};
-    struct checkpoint *checkpoint = checkpoint_survey(path, CHECKPOINT_WEIGHTS, &faults);
+    struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
     if (checkpoint && (checkpoint->config || checkpoint->metadata.whole)) {
         family_describe(checkpoint, rope_scaling, description, &faults);
         if (vocabulary && !vocabulary_load(checkpoint, vocabulary, error)) faults_add(&faults, "%s", error->message);
@@ -18,4 +18,13 @@ struct checkpoint *preflight(const char *path, struct json_object *rope_scaling,
     description_free(description);
     checkpoint_close(checkpoint);
     return NULL;
+}
+
+struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
+                             struct vocabulary *vocabulary, struct error *error) {
+    return check(path, CHECKPOINT_WEIGHTS, rope_scaling, description, vocabulary, error);
+}
+
+struct checkpoint *preflight_whole(const char *path, struct description *description, struct error *error) {
+    return check(path, CHECKPOINT_WHOLE, NULL, description, NULL, error);
 }

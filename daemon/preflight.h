@@ -10,3 +10,6 @@
  * of the model's rope. After a failure, there is nothing to free. */
 struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
                              struct vocabulary *vocabulary, struct error *error);
+
+/* Likewise for a conversion, with the scope CHECKPOINT_WHOLE and no tokenizer. */
+struct checkpoint *preflight_whole(const char *path, struct description *description, struct error *error);

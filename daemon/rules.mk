@@ -1,9 +1,12 @@
-# kmoed. All but main is an archive, which the unit tests link too.
+# kmoed and kmoe-convert. All but their mains is an archive, which the unit tests link too.
 DAEMON_ARCHIVE := $(BUILD)/obj/daemon.a
-$(DAEMON_ARCHIVE): $(call objects,$(filter-out daemon/main.c daemon/backend/cuda/%,$(call sources,daemon)))
+$(DAEMON_ARCHIVE): $(call objects,$(filter-out %/main.c daemon/backend/cuda/%,$(call sources,daemon)))
 
-$(BUILD)/bin/kmoed: $(call objects,daemon/main.c) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+$(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert: $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
-	$(LINK) $^ $(DAEMON_LIBS) -o $@
+	$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(DAEMON_LIBS) -o $@
 
-all: $(BUILD)/bin/kmoed
+$(BUILD)/bin/kmoed: $(call objects,daemon/main.c)
+$(BUILD)/bin/kmoe-convert: $(call objects,daemon/convert/main.c)
+
+all: $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert

@@ -16,4 +16,6 @@ $(call objects,kernels/cpu/avx512/avx512_vnni.c): OBJECT_FLAGS = $(AVX512_FLAGS)
 $(call objects,kernels/cpu/avx512/avx512_bf16.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni -mavx512bf16
 
 # A fused multiply-add would make the encoders' bytes depend on the CPU.
-$(call objects,kernels/formats/fit.c kernels/formats/encoders.c): OBJECT_FLAGS = -ffp-contract=off -fno-trapping-math -funroll-loops
+ENCODER_FLAGS := -ffp-contract=off -fno-trapping-math
+$(call objects,kernels/formats/fit.c kernels/formats/encoders.c): OBJECT_FLAGS = $(ENCODER_FLAGS) -funroll-loops
+$(call objects,kernels/formats/floats.c kernels/formats/nf4.c): OBJECT_FLAGS = $(ENCODER_FLAGS) $(if $(SANITIZE),,-O3)

@@ -14,7 +14,7 @@ refresh_libraries = [ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || $(LDCONFIG)
 .PHONY: install uninstall
 install: all
 	$(check_prefix)
-	install -D -t '$(ROOT)/bin' $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe
+	install -D -t '$(ROOT)/bin' $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/bin/kmoe-convert
 	[ ! -f '$(CUDA_MODULE)' ] || install -D -m 644 $(CUDA_MODULE) '$(ROOT)/$(CUDA_MODULE_PATH)'
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(BUILD)/lib/$(LIBKMOE_SONAME)
 	ln -sf $(LIBKMOE_SONAME) '$(DESTDIR)$(LIBDIR)/libkmoe.so'
@@ -33,7 +33,8 @@ install: all
 # A configuration file that was edited stays.
 uninstall:
 	$(check_prefix)
-	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
+	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' '$(ROOT)/bin/kmoe-convert'
+	$(RM) $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
 	$(RM) '$(ROOT)/lib/systemd/system/kmoed.service' '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
 	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'

@@ -21,7 +21,7 @@ PYTHON ?= /usr/bin/python3
 UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
 E2E_CHECKS := $(patsubst tests/e2e/test_%.py,e2e-%,$(wildcard tests/e2e/test_*.py))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
-E2E_PROGRAMS := $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc emulated
+E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) emulated
 
 # GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))

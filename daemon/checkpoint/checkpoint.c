@@ -19,6 +19,7 @@
 static bool open_path(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope,
                       struct faults *faults, struct error *error) {
     struct stat status;
+    checkpoint->scope = scope;
     if (lstat(path, &status) != 0)
         return fail(error, "cannot open the model %s: %s; give the path of a GGUF file or a Hugging Face folder", path,
                     strerror(errno));

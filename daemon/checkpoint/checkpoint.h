@@ -26,7 +26,8 @@ enum {
 enum checkpoint_kind { CHECKPOINT_HUGGING_FACE, CHECKPOINT_GGUF };
 
 enum checkpoint_scope {
-    CHECKPOINT_WEIGHTS,   /* everything */
+    CHECKPOINT_WEIGHTS, /* all that the model needs to run */
+    CHECKPOINT_WHOLE, /* for a conversion: the layers for multi-token prediction too, and no tensor may be left over */
     CHECKPOINT_VOCABULARY /* only `folder` or `metadata`: no weights, configuration or later parts need exist */
 };
 
@@ -51,6 +52,7 @@ struct tensor {
 
 struct checkpoint {
     enum checkpoint_kind kind;
+    enum checkpoint_scope scope;
     char *path;                 /* the folder, or the GGUF's first part */
     char *folder;               /* Hugging Face: where config.json and the tokenizer's files are. GGUF: NULL */
     struct json_object *config; /* Hugging Face: config.json */
@@ -60,6 +62,7 @@ struct checkpoint {
     int64_t tensor_count;
     struct tensor *tensors; /* sorted by name */
     bool incomplete;        /* a file could not be read, so tensors may be missing */
+    bool lacks_drafts;      /* a shard with only layers for multi-token prediction was left out of the download */
 };
 
 /* `path` is a Hugging Face folder, a GGUF file, any part of a split GGUF, or a folder that holds one GGUF model. NULL

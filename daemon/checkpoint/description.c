@@ -1,7 +1,40 @@
-/* Releasing a description. */
+/* Comparing descriptions, and releasing one. */
 #include "daemon/checkpoint/description.h"
 
 #include <stdlib.h>
+
+/* GGUF rounds its settings to F32. */
+static bool is_close(float a, float b) {
+    return a == b || fabsf(a - b) <= 1e-5F * fminf(fabsf(a), fabsf(b));
+}
+
+/* The order within a head's pairs is left out: a file that has another has its rows in another too. */
+static bool ropes_agree(const struct rope *a, const struct rope *b) {
+    bool same = a->dims == b->dims && is_close(a->amplitude, b->amplitude);
+    for (int i = 0; same && i < a->dims / 2; i++) same = is_close(a->frequencies[i], b->frequencies[i]);
+    return same;
+}
+
+static bool routings_agree(const struct routing *a, const struct routing *b) {
+    return a->experts == b->experts && a->top_k == b->top_k && a->groups == b->groups &&
+           a->top_groups == b->top_groups && a->scoring == b->scoring && a->group_scoring == b->group_scoring &&
+           a->normalize == b->normalize && is_close(a->scale, b->scale);
+}
+
+const char *description_difference(const struct description *a, const struct description *b) {
+    if (a->layers != b->layers) return "number of layers";
+    for (int layer = 0; layer < a->layers; layer++)
+        if (a->window != b->window || a->layer[layer].windowed != b->layer[layer].windowed) return "sliding window";
+    if (!ropes_agree(&a->rope, &b->rope)) return "rope";
+    if (a->heads != b->heads || !is_close(a->attention_scale, b->attention_scale)) return "attention";
+    if (!routings_agree(&a->routing, &b->routing)) return "routing";
+    if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit))
+        return "activation";
+    if (!is_close(a->norm_epsilon, b->norm_epsilon)) return "epsilon of the norms";
+    bool same = is_close(a->embedding_scale, b->embedding_scale) && is_close(a->residual_scale, b->residual_scale) &&
+                is_close(a->logit_scale, b->logit_scale);
+    return same ? NULL : "multipliers";
+}
 
 void description_free(struct description *description) {
     for (int i = 0; i < description->weight_count; i++) {

@@ -14,6 +14,14 @@ enum role {
     W_OUTPUT_NORM, /* vector [hidden] */
     W_HEAD,        /* [vocabulary, hidden]; absent when tied to the embedding */
 
+    /* A layer for multi-token prediction has these beside those of an expert layer. */
+    W_DRAFT_EMBEDDING,      /* optional: its own copy of W_EMBEDDING */
+    W_DRAFT_EMBEDDING_NORM, /* vector [hidden] */
+    W_DRAFT_HIDDEN_NORM,    /* vector [hidden] */
+    W_DRAFT_PROJECTION,     /* [hidden, 2 * hidden], of those two norms' results */
+    W_DRAFT_OUTPUT_NORM,    /* optional vector [hidden] */
+    W_DRAFT_HEAD,           /* optional: its own copy of W_HEAD */
+
     W_ATTENTION_NORM, /* vector [hidden] */
     W_Q,              /* [heads * key_dim, hidden], or [heads * key_dim, q_rank] after W_Q_A */
     W_K,              /* GQA: [kv_heads * key_dim, hidden] */
@@ -113,18 +121,33 @@ struct weight_set {
 
 enum attention_kind { ATTENTION_GQA, ATTENTION_MLA };
 
+/* Dynamic scaling begins only past the model's context. */
+enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };
+
+/* The settings that a rope was made from, for writing them to another file. */
+struct rope_recipe {
+    enum rope_type type;
+    double base, factor, mscale_all_dim;
+    int64_t context;                               /* before scaling extends it */
+    double original_context, beta_fast, beta_slow; /* YaRN */
+    bool truncates;
+};
+
 /* Pair i of a head turns by position * frequencies[i], and is multiplied by `amplitude`. */
 struct rope {
     int dims;           /* rotated values: the first of a GQA head, the last of an MLA head */
     bool interleaved;   /* pair i is (2i, 2i + 1), not (i, i + dims / 2) */
     float *frequencies; /* [dims / 2], with any scaling applied */
     float amplitude;
+    struct rope_recipe recipe;
 };
 
 struct description {
-    char *name;         /* for people */
-    const char *family; /* as in config.json's model_type */
-    int layers;         /* without any MTP layer */
+    char *name;               /* for people */
+    const char *family;       /* as in config.json's model_type */
+    const char *architecture; /* as in GGUF */
+    int layers;               /* without any MTP layer */
+    int draft_layers;         /* MTP layers after those, in a checkpoint of the scope CHECKPOINT_WHOLE */
     int64_t hidden, vocabulary;
     int64_t context; /* the model's own limit */
     float norm_epsilon;
@@ -145,7 +168,7 @@ struct description {
     int weight_count;
     struct weight *weights;
     struct weight_set global;
-    struct weight_set *layer; /* [layers] */
+    struct weight_set *layer; /* [layers + draft_layers] */
 };
 
 /* The values that one token adds to one layer's cache. */
@@ -153,5 +176,8 @@ static inline int64_t description_cache_width(const struct description *d) {
     if (d->attention == ATTENTION_MLA) return (int64_t)d->kv_rank + d->rope.dims;
     return (int64_t)d->kv_heads * (d->key_dim + d->value_dim);
 }
+
+/* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */
+const char *description_difference(const struct description *a, const struct description *b);
 
 void description_free(struct description *description);

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/files.h"
@@ -80,16 +81,28 @@ static int compare_files(const void *a, const void *b) {
     return strcmp(((const struct checkpoint_file *)a)->path, ((const struct checkpoint_file *)b)->path);
 }
 
+static bool exists(const char *folder, const char *name) {
+    char *path = path_join(folder, name);
+    bool found = !path || access(path, F_OK) == 0;
+    free(path);
+    return found;
+}
+
 static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, struct json_object *seen,
                               struct error *error) {
     struct metadata_text tensor, file;
     while (walk_member(walk, &tensor)) {
         const char *name = walk_string(walk, &file) ? file.bytes : "";
-        if (walk->failed || json_object_object_get_ex(seen, name, NULL) || is_draft(tensor.bytes, checkpoint->config))
-            continue;
+        if (walk->failed || json_object_object_get_ex(seen, name, NULL)) continue;
+        bool draft = is_draft(tensor.bytes, checkpoint->config);
+        if (draft && checkpoint->scope != CHECKPOINT_WHOLE) continue;
         if (!*name || *name == '/' || strstr(name, "../") || strpbrk(name, "\n\r\033"))
             return fail(error, "%s/" SHARD_INDEX " names \"%s\", which is not a file within the folder",
                         checkpoint->folder, excerpt_of(name, (int64_t)strlen(name)).text);
+        if (draft && !exists(checkpoint->folder, name)) {
+            checkpoint->lacks_drafts = true;
+            continue;
+        }
         if (json_object_object_add(seen, name, NULL) != 0) return fail_memory(error);
         if (!index_add_file(checkpoint, path_join(checkpoint->folder, name), error)) return false;
     }
@@ -145,13 +158,21 @@ static bool add_shards(struct checkpoint *checkpoint, const struct listing *list
     return ok;
 }
 
+/* Some repositories add their layer for multi-token prediction in a file that nothing lists. */
+static bool add_draft_shard(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
+    const char *name = checkpoint->scope == CHECKPOINT_WHOLE ? listed(listing, "*mtp*.safetensors") : NULL;
+    for (int i = 0; name && i < checkpoint->file_count; i++)
+        if (strcmp(basename(checkpoint->files[i].path), name) == 0) return true;
+    return !name || index_add_file(checkpoint, path_join(listing->folder, name), error);
+}
+
 static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct faults *faults,
                               struct error *error) {
     if (!file_read_json(listing->folder, "config.json", &checkpoint->config, error))
         faults_add(faults, "%s", error->message);
     else if (!checkpoint->config)
         faults_add(faults, "%s has no config.json; download it into that folder", listing->folder);
-    if (!add_shards(checkpoint, listing, error)) return false;
+    if (!add_shards(checkpoint, listing, error) || !add_draft_shard(checkpoint, listing, error)) return false;
     for (int i = 0; i < checkpoint->file_count; i++) {
         int64_t first = checkpoint->tensor_count;
         if (safetensors_read_header(checkpoint, i, error))
@@ -180,7 +201,7 @@ static bool refuse_empty(const struct listing *listing, struct error *error) {
 
 static bool open_listed(struct checkpoint *checkpoint, const struct listing *listing, enum checkpoint_scope scope,
                         struct faults *faults, struct error *error) {
-    if (scope == CHECKPOINT_WEIGHTS && listed(listing, "_layer_[0-9]*"))
+    if (scope != CHECKPOINT_VOCABULARY && listed(listing, "_layer_[0-9]*"))
         return refuse_kt_kernel(listing->folder, error);
     if (!listed(listing, "*.safetensors")) {
         const char *name;
@@ -192,7 +213,8 @@ static bool open_listed(struct checkpoint *checkpoint, const struct listing *lis
             free(path);
             return ok;
         }
-        if (!listed(listing, scope == CHECKPOINT_WEIGHTS ? SHARD_INDEX : "*.json")) return refuse_empty(listing, error);
+        if (!listed(listing, scope == CHECKPOINT_VOCABULARY ? "*.json" : SHARD_INDEX))
+            return refuse_empty(listing, error);
     }
     checkpoint->kind = CHECKPOINT_HUGGING_FACE;
     checkpoint->path = strdup(listing->folder);

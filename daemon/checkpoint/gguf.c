@@ -60,7 +60,7 @@ bool gguf_open(struct checkpoint *checkpoint, const char *path, enum checkpoint_
     if (checkpoint->incomplete) return true;
 
     int64_t declared = split_key(&checkpoint->metadata, "split.tensors.count", checkpoint->tensor_count);
-    if (scope == CHECKPOINT_WEIGHTS && parts > 1 && declared != checkpoint->tensor_count) {
+    if (scope != CHECKPOINT_VOCABULARY && parts > 1 && declared != checkpoint->tensor_count) {
         error_set(error,
                   "the parts of %s hold %" PRId64 " tensors, not the %" PRId64
                   " that it declares; download them all from one revision",

@@ -79,6 +79,14 @@ bool builder_add_template(struct builder *builder, struct metadata_text name, st
 uint8_t *builder_pack(struct builder *builder, size_t *size);
 
 /* vocabulary_gguf.c */
+enum gguf_token_type {
+    GGUF_TOKEN_NORMAL = 1,
+    GGUF_TOKEN_UNKNOWN,
+    GGUF_TOKEN_CONTROL,
+    GGUF_TOKEN_USER_DEFINED,
+    GGUF_TOKEN_UNUSED,
+    GGUF_TOKEN_BYTE
+};
 bool vocabulary_from_gguf(struct builder *builder, const struct metadata *metadata);
 
 /* vocabulary_patterns.c: what GGUF's name of a pre-tokenizer stands for. */
@@ -89,6 +97,8 @@ struct pre_tokenizer {
 };
 extern const char gpt2_pattern[];
 const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct error *error);
+/* NULL past the last. */
+const struct pre_tokenizer *pre_tokenizer_at(size_t index);
 bool builder_use_pre_tokenizer(struct builder *builder, const struct pre_tokenizer *pre);
 
 /* vocabulary_tiktoken.c. It cuts up `text`, which has a NUL after it. */

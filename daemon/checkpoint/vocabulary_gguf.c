@@ -6,8 +6,6 @@
 
 #define KEY(name) metadata_find(metadata, "tokenizer.ggml." name)
 
-enum { TYPE_NORMAL = 1, TYPE_UNKNOWN, TYPE_CONTROL, TYPE_USER_DEFINED, TYPE_UNUSED, TYPE_BYTE };
-
 static bool text_is(struct metadata_text text, const char *string) {
     return (size_t)text.length == strlen(string) && !memcmp(text.bytes, string, (size_t)text.length);
 }
@@ -25,14 +23,14 @@ static int id_or(const struct builder *builder, const struct metadata_value *val
 
 static Kmoe__TokenKind kind_of(int64_t type, struct metadata_text spelling) {
     switch (type) {
-    case TYPE_UNKNOWN:
-    case TYPE_CONTROL:
+    case GGUF_TOKEN_UNKNOWN:
+    case GGUF_TOKEN_CONTROL:
         return KMOE__TOKEN_KIND__TOKEN_KIND_CONTROL;
-    case TYPE_USER_DEFINED:
+    case GGUF_TOKEN_USER_DEFINED:
         return KMOE__TOKEN_KIND__TOKEN_KIND_LITERAL;
-    case TYPE_UNUSED:
+    case GGUF_TOKEN_UNUSED:
         return KMOE__TOKEN_KIND__TOKEN_KIND_UNUSED;
-    case TYPE_BYTE:
+    case GGUF_TOKEN_BYTE:
         return spelled_byte(spelling) >= 0 ? KMOE__TOKEN_KIND__TOKEN_KIND_BYTE : KMOE__TOKEN_KIND__TOKEN_KIND_NORMAL;
     default:
         return KMOE__TOKEN_KIND__TOKEN_KIND_NORMAL;
@@ -47,7 +45,7 @@ static bool read_tokens(struct builder *builder, const struct metadata *metadata
         return fail(builder->error, "tokenizer.ggml.merges is not a list of strings");
     if (!builder_reserve(builder, tokens->count, merges ? merges->count : 0)) return false;
     for (int id = 0; id < builder->token_count; id++) {
-        int64_t type = builder->message.byte_level ? TYPE_NORMAL : TYPE_BYTE;
+        int64_t type = builder->message.byte_level ? GGUF_TOKEN_NORMAL : GGUF_TOKEN_BYTE;
         if (types && !metadata_integer(types, id, &type))
             return fail(builder->error, "tokenizer.ggml.token_type has no type for token %d", id);
         Kmoe__TokenKind kind = kind_of(type, tokens->texts[id]);

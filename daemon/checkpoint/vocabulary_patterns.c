@@ -77,6 +77,10 @@ static const struct pre_tokenizer table[] = {
     {"default", PATTERNS("[\\p{P}$+<=>^~|]+", gpt2_pattern, "\\p{N}+", "[0-9][0-9][0-9]")},
 };
 
+const struct pre_tokenizer *pre_tokenizer_at(size_t index) {
+    return index < sizeof table / sizeof *table ? &table[index] : NULL;
+}
+
 const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct error *error) {
     char known[1024] = "";
     for (size_t i = 0; i < sizeof table / sizeof *table; i++) {

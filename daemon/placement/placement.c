@@ -113,3 +113,17 @@ bool placement_print(const struct placement_request *request, bool json, FILE *o
     survey_free(&survey);
     return ok;
 }
+
+bool placement_need(const struct description *description, struct memory_need *need, struct error *error) {
+    int context = planner_default_context(description);
+    struct placement_request request = {description,
+                                        .options = {.context = context, .cache_tokens = context, .ram = INT64_MAX / 4}};
+    struct survey survey;
+    struct plan plan = {0};
+    bool ok = survey_make(&survey, &request, true, error) && planner_solve(&survey.problem, &plan, error);
+    const struct device_plan *host = &plan.device[DEVICE_HOST];
+    *need = (struct memory_need){context, host->weights, host->cache, device_total(host)};
+    plan_free(&plan);
+    survey_free(&survey);
+    return ok;
+}

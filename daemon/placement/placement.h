@@ -46,5 +46,13 @@ bool placement_decide(const struct placement_request *request, struct plan *plan
  * Fails if the model does not fit, after printing the nearest plan. */
 bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error);
 
+struct memory_need {
+    int context;
+    int64_t weights, cache, total;
+};
+
+/* What the model takes with no GPU and a cache for the default context, however little memory this machine has. */
+bool placement_need(const struct description *description, struct memory_need *need, struct error *error);
+
 /* How many routed experts, over all layers, have their home on a device. */
 int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device);

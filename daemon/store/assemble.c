@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "kernels/formats/blocks.h"
+#include "daemon/checkpoint/scales.h"
 
 static const struct source *source_of(const struct band_data *data) {
     return &data->band->weight->sources[data->band->matrix];
@@ -39,13 +39,6 @@ bool assemble_prepare(const struct checkpoint *checkpoint, const struct band_dat
                            data->scales, (last + 1 - first) * grid_row_bytes(data), error);
 }
 
-static float scale_value(enum scale_type type, const uint8_t *bytes) {
-    return type == SCALE_F32    ? float_from_bits(load_u32(bytes))
-           : type == SCALE_F16  ? load_half(bytes)
-           : type == SCALE_BF16 ? bfloat_to_float(load_u16(bytes))
-                                : e8m0_to_float(*bytes);
-}
-
 static void join_fp8(const struct scale_grid *grid, const uint8_t *levels, const uint8_t *scales, int64_t col,
                      int64_t end, uint8_t *out) {
     for (; col < end; col += FP8_BLOCK, out += sizeof(struct fp8_block)) {
@@ -59,21 +52,10 @@ static void join_fp8(const struct scale_grid *grid, const uint8_t *levels, const
     }
 }
 
-/* The file has neighbours in each byte. A block has weights i and i + 16 there. */
 static void join_nibbles(const struct scale_grid *grid, const uint8_t *levels, const uint8_t *scales, int64_t col,
                          int64_t end, uint8_t *out) {
-    typedef uint8_t bytes __attribute__((vector_size(16)));
-    for (int64_t size = scale_bytes(grid->type); col < end; col += 32, out += size + sizeof(bytes)) {
-        const uint8_t *scale = scales + (uint32_t)col / (uint32_t)grid->block_cols * size;
-        out[0] = scale[0];
-        out[size - 1] = scale[size - 1];
-        bytes pairs;
-        memcpy(&pairs, levels + col / 2, sizeof pairs);
-        bytes even = pairs & 15, odd = pairs >> 4;
-        pairs = __builtin_shufflevector(even, odd, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23) |
-                __builtin_shufflevector(even, odd, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31) << 4;
-        memcpy(out + size, &pairs, sizeof pairs);
-    }
+    for (int64_t size = scale_bytes(grid->type); col < end; col += NIBBLE_BLOCK, out += size + NIBBLE_BLOCK / 2)
+        join_nibble_block(scales + (uint32_t)col / (uint32_t)grid->block_cols * size, size, levels + col / 2, out);
 }
 
 static struct block_rows file_rows(const struct band_data *data, struct window w, uint8_t *buffer) {

@@ -3,6 +3,7 @@
 
 #include "kernels/arithmetic.h"
 #include "kernels/formats/blocks.h"
+#include "kernels/formats/cloned.h"
 #include "kernels/formats/fit.h"
 
 typedef uint8_t level_grid[FIT_LONGEST][FIT_LANES];
@@ -30,7 +31,7 @@ static void make_levels(const struct runs *runs, struct lines multiples, float s
 }
 
 /* With so many levels, a search gains nothing. The sizes of floats have the order of their bits, with NaN last. */
-void encode_q8_0(const float *values, void *blocks, int64_t count) {
+CLONED void encode_q8_0(const float *values, void *blocks, int64_t count) {
     for (uint8_t *block = blocks; count > 0; block += 34, values += 32, count -= 32) {
         int32_t sizes[32], most = 0;
         memcpy(sizes, values, sizeof sizes);
@@ -43,71 +44,148 @@ void encode_q8_0(const float *values, void *blocks, int64_t count) {
     }
 }
 
-void encode_q5_0(const float *values, void *blocks, int64_t count) {
-    uint8_t *block = blocks;
+/* Blocks of 32: a scale, a minimum unless the levels are centred, any fifth bits, and the nibbles. */
+static void encode_narrow(const float *values, uint8_t *block, int64_t count, int low, int high) {
+    int64_t scale_bytes = low < 0 ? 2 : 4, fifth_bytes = high - low > 15 ? 4 : 0, size = scale_bytes + fifth_bytes + 16;
     for (int64_t first = 0; first < count / 32; first += FIT_LANES) {
         int lanes = (int)min64(FIT_LANES, count / 32 - first);
         struct runs runs;
         level_grid levels;
-        fit_load(&runs, values + first * 32, lanes, 32, -16, 15);
+        fit_load(&runs, values + first * 32, lanes, 32, low, high);
         struct lines lines = fit_lines(&runs);
-        for (int64_t l = 0; l < lanes; l++)
-            lines.scale[l] = store_scale(block + 22 * l, lines.scale[l], runs.finite[l]);
+        for (int64_t l = 0; l < lanes; l++) {
+            lines.scale[l] = store_scale(block + size * l, lines.scale[l], runs.finite[l]);
+            if (low == 0) lines.offset[l] = -store_scale(block + size * l + 2, -lines.offset[l], runs.finite[l]);
+        }
         fit_levels(&runs, &lines, levels);
-        for (int l = 0; l < lanes; l++, block += 22) {
-            memset(block + 2, 0, 4);
-            for (int i = 0; i < 32; i++) block[2 + i / 8] |= levels[i][l] >> 4 << i % 8;
-            for (int i = 0; i < 16; i++) block[6 + i] = (levels[i][l] & 15) | (levels[i + 16][l] & 15) << 4;
+        for (int l = 0; l < lanes; l++, block += size) {
+            uint32_t fifths = 0;
+            for (int i = 0; i < 32; i++) fifths |= (uint32_t)(levels[i][l] >> 4) << i;
+            memcpy(block + scale_bytes, &fifths, fifth_bytes);
+            for (int i = 0; i < 16; i++) block[size - 16 + i] = (levels[i][l] & 15) | (levels[i + 16][l] & 15) << 4;
         }
     }
 }
 
-void encode_q4_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 144, values += 256, count -= 256) {
-        struct runs runs;
+void encode_q4_0(const float *values, void *blocks, int64_t count) {
+    encode_narrow(values, blocks, count, -8, 7);
+}
+
+void encode_q5_0(const float *values, void *blocks, int64_t count) {
+    encode_narrow(values, blocks, count, -16, 15);
+}
+
+void encode_q5_1(const float *values, void *blocks, int64_t count) {
+    encode_narrow(values, blocks, count, 0, 31);
+}
+
+/* Q4_K, or with `fifths`, Q5_K. */
+static void encode_with_minimums(const float *values, uint8_t *block, uint8_t *fifths, uint8_t *nibbles) {
+    struct runs runs;
+    level_grid levels;
+    fit_load(&runs, values, FIT_LANES, 32, 0, fifths ? 31 : 15);
+    struct lines lines = fit_lines(&runs);
+    float scale_unit = store_scale(block, fabsf(extreme(0, lines.scale)) / 63, all_finite(&runs));
+    float offset_unit = store_scale(block + 2, extreme(0, lines.offset) / 63, all_finite(&runs));
+    struct lines multiples = fit_multiples(&runs, &lines, scale_unit, offset_unit, 0, 63);
+    make_levels(&runs, multiples, scale_unit, offset_unit, levels);
+    for (int64_t g = 0; g < 4; g++) {
+        int scale = (int)multiples.scale[g + 4], minimum = (int)multiples.offset[g + 4];
+        block[4 + g] = (int)multiples.scale[g] | scale >> 4 << 6;
+        block[8 + g] = (int)multiples.offset[g] | minimum >> 4 << 6;
+        block[12 + g] = (scale & 15) | (minimum & 15) << 4;
+        for (int i = 0; i < 32; i++) nibbles[32 * g + i] = (levels[i][2 * g] & 15) | (levels[i][2 * g + 1] & 15) << 4;
+    }
+    for (int i = 0; fifths && i < 32; i++) {
+        fifths[i] = 0;
+        for (int g = 0; g < 8; g++) fifths[i] |= levels[i][g] >> 4 << g;
+    }
+}
+
+CLONED void encode_q4_k(const float *values, void *blocks, int64_t count) {
+    for (uint8_t *block = blocks; count > 0; block += 144, values += 256, count -= 256)
+        encode_with_minimums(values, block, NULL, block + 16);
+}
+
+CLONED void encode_q5_k(const float *values, void *blocks, int64_t count) {
+    for (uint8_t *block = blocks; count > 0; block += 176, values += 256, count -= 256)
+        encode_with_minimums(values, block, block + 16, block + 48);
+}
+
+/* A block of 16 runs of 16. Its levels are in the order of the weights. */
+struct sixteens {
+    int scales[16], offsets[16];
+    uint8_t levels[256];
+};
+
+/* Levels go from `low` to `high`, and the runs' scales from `least` to `most`. Their unit goes to `units`, and that of
+ * any offsets after it. */
+static void fit_sixteens(const float *values, int low, int high, int least, int most, uint8_t *units,
+                         struct sixteens *out) {
+    struct runs runs[2];
+    struct lines lines[2];
+    for (int64_t half = 0; half < 2; half++) {
+        fit_load(&runs[half], values + 128 * half, FIT_LANES, 16, low, high);
+        lines[half] = fit_lines(&runs[half]);
+    }
+    bool finite = all_finite(&runs[0]) && all_finite(&runs[1]);
+    float scale = extreme(extreme(0, lines[0].scale), lines[1].scale);
+    float offset = extreme(extreme(0, lines[0].offset), lines[1].offset);
+    float scale_unit = store_scale(units, least < 0 ? scale / (float)least : fabsf(scale) / (float)most, finite);
+    float offset_unit = low < 0 ? 0 : store_scale(units + 2, offset / (float)most, finite);
+    for (int half = 0; half < 2; half++) {
         level_grid levels;
-        fit_load(&runs, values, FIT_LANES, 32, 0, 15);
-        struct lines lines = fit_lines(&runs);
-        float scale_unit = store_scale(block, fabsf(extreme(0, lines.scale)) / 63, all_finite(&runs));
-        float offset_unit = store_scale(block + 2, extreme(0, lines.offset) / 63, all_finite(&runs));
-        struct lines multiples = fit_multiples(&runs, &lines, scale_unit, offset_unit, 0, 63);
-        make_levels(&runs, multiples, scale_unit, offset_unit, levels);
-        for (int64_t g = 0; g < 4; g++) {
-            int scale = (int)multiples.scale[g + 4], minimum = (int)multiples.offset[g + 4];
-            block[4 + g] = (int)multiples.scale[g] | scale >> 4 << 6;
-            block[8 + g] = (int)multiples.offset[g] | minimum >> 4 << 6;
-            block[12 + g] = (scale & 15) | (minimum & 15) << 4;
-            for (int i = 0; i < 32; i++) block[16 + 32 * g + i] = levels[i][2 * g] | levels[i][2 * g + 1] << 4;
+        struct lines multiples = fit_multiples(&runs[half], &lines[half], scale_unit, offset_unit, least, most);
+        make_levels(&runs[half], multiples, scale_unit, offset_unit, levels);
+        for (int l = 0, run = FIT_LANES * half; l < FIT_LANES; l++, run++) {
+            out->scales[run] = (int)multiples.scale[l], out->offsets[run] = (int)multiples.offset[l];
+            for (int i = 0; i < 16; i++) out->levels[16 * run + i] = levels[i][l];
         }
     }
 }
 
-/* One half of a Q6_K block: 8 runs of 16. */
-static void pack_sixes(level_grid levels, uint8_t *nibbles, uint8_t *pairs) {
-    for (int i = 0; i < 32; i++) {
-        const uint8_t *level = &levels[i % 16][i / 16];
-        nibbles[i] = (level[0] & 15) | (level[4] & 15) << 4;
-        nibbles[i + 32] = (level[2] & 15) | (level[6] & 15) << 4;
-        pairs[i] = level[0] >> 4 | level[2] >> 4 << 2 | level[4] >> 4 << 4 | level[6] >> 4 << 6;
+/* Bits `shift` and `shift` + 1 of each level. */
+static void pack_bit_pairs(const uint8_t *levels, int shift, uint8_t *packed) {
+    for (int half = 0; half < 2; half++, levels += 128, packed += 32)
+        for (int i = 0; i < 32; i++)
+            packed[i] = (levels[i] >> shift & 3) | (levels[i + 32] >> shift & 3) << 2 |
+                        (levels[i + 64] >> shift & 3) << 4 | (levels[i + 96] >> shift & 3) << 6;
+}
+
+CLONED void encode_q2_k(const float *values, void *blocks, int64_t count) {
+    for (uint8_t *block = blocks; count > 0; block += 84, values += 256, count -= 256) {
+        struct sixteens fitted;
+        fit_sixteens(values, 0, 3, 0, 15, block + 80, &fitted);
+        for (int run = 0; run < 16; run++) block[run] = fitted.scales[run] | fitted.offsets[run] << 4;
+        pack_bit_pairs(fitted.levels, 0, block + 16);
     }
 }
 
-void encode_q6_k(const float *values, void *blocks, int64_t count) {
+CLONED void encode_q3_k(const float *values, void *blocks, int64_t count) {
+    for (uint8_t *block = blocks; count > 0; block += 110, values += 256, count -= 256) {
+        struct sixteens fitted;
+        memset(block, 0, 110);
+        fit_sixteens(values, -4, 3, -32, 31, block + 108, &fitted);
+        for (int bit = 0; bit < 8; bit++)
+            for (int i = 0; i < 32; i++) block[i] |= fitted.levels[32 * bit + i] >> 2 << bit;
+        pack_bit_pairs(fitted.levels, 0, block + 32);
+        for (int run = 0; run < 16; run++) {
+            int scale = fitted.scales[run] + 32;
+            block[96 + run % 8] |= (scale & 15) << run / 8 * 4;
+            block[104 + run % 4] |= scale >> 4 << run / 4 * 2;
+        }
+    }
+}
+
+CLONED void encode_q6_k(const float *values, void *blocks, int64_t count) {
     for (uint8_t *block = blocks; count > 0; block += 210, values += 256, count -= 256) {
-        struct runs runs[2];
-        struct lines lines[2];
-        for (int64_t half = 0; half < 2; half++) {
-            fit_load(&runs[half], values + 128 * half, FIT_LANES, 16, -32, 31);
-            lines[half] = fit_lines(&runs[half]);
-        }
-        float unit = store_scale(block + 208, extreme(extreme(0, lines[0].scale), lines[1].scale) / -128,
-                                 all_finite(&runs[0]) && all_finite(&runs[1]));
-        for (int64_t half = 0; half < 2; half++) {
-            level_grid levels;
-            struct lines multiples = fit_multiples(&runs[half], &lines[half], unit, 0, -128, 127);
-            make_levels(&runs[half], multiples, unit, 0, levels);
-            pack_sixes(levels, block + 64 * half, block + 128 + 32 * half);
-            for (int l = 0; l < FIT_LANES; l++) block[192 + FIT_LANES * half + l] = (uint8_t)(int)multiples.scale[l];
-        }
+        struct sixteens fitted;
+        fit_sixteens(values, -32, 31, -128, 127, block + 208, &fitted);
+        for (int half = 0; half < 2; half++)
+            for (int i = 0; i < 64; i++)
+                block[64 * half + i] = (fitted.levels[128 * half + i] & 15) | (fitted.levels[128 * half + i + 64] & 15)
+                                                                                  << 4;
+        pack_bit_pairs(fitted.levels, 4, block + 128);
+        for (int run = 0; run < 16; run++) block[192 + run] = (uint8_t)fitted.scales[run];
     }
 }

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "kernels/formats/cloned.h"
+
 #define EACH_LANE(lane)                                                                                                \
     int lane = 0;                                                                                                      \
     (lane) < FIT_LANES;                                                                                                \
@@ -24,7 +26,7 @@ static inline float inverse_of(float value) {
     return fabsf(value) > 1e-30F ? 1 / value : 0;
 }
 
-void fit_load(struct runs *runs, const float *values, int count, int length, int low, int high) {
+CLONED void fit_load(struct runs *runs, const float *values, int count, int length, int low, int high) {
     runs->length = length, runs->low = (float)low, runs->high = (float)high;
     for (EACH_LANE(l))
         for (int i = 0, first = (l < count ? l : count - 1) * length; i < length; i++)
@@ -123,7 +125,7 @@ static struct lines least_squares(const struct runs *runs, const struct sums *su
     return lines;
 }
 
-struct lines fit_lines(const struct runs *runs) {
+CLONED struct lines fit_lines(const struct runs *runs) {
     static const float MORE[] = {0, -1, -0.75F, -0.5F, -0.25F, 0.25F, 0.5F, 0.75F, 1};
     struct best best = best_of_none(spanning(runs, 0));
     for (unsigned try = 0; try <= sizeof MORE / sizeof *MORE; try++) {
@@ -137,8 +139,8 @@ struct lines fit_lines(const struct runs *runs) {
 }
 
 /* Tries the multiples on either side. */
-struct lines fit_multiples(const struct runs *runs, const struct lines *wanted, float scale_unit, float offset_unit,
-                           int low, int high) {
+CLONED struct lines fit_multiples(const struct runs *runs, const struct lines *wanted, float scale_unit,
+                                  float offset_unit, int low, int high) {
     struct best best = best_of_none((struct lines){0});
     float per_scale = inverse_of(scale_unit), per_offset = inverse_of(offset_unit);
     for (int try = 0; try < (offset_unit > 0 ? 4 : 2); try++) {
@@ -156,7 +158,8 @@ struct lines fit_multiples(const struct runs *runs, const struct lines *wanted, 
     return best.lines;
 }
 
-void fit_levels(const struct runs *runs, const struct lines *lines, unsigned char levels[FIT_LONGEST][FIT_LANES]) {
+CLONED void fit_levels(const struct runs *runs, const struct lines *lines,
+                       unsigned char levels[FIT_LONGEST][FIT_LANES]) {
     float inverse[FIT_LANES], offset[FIT_LANES], low = runs->low, high = runs->high;
     for (EACH_LANE(l)) inverse[l] = inverse_of(lines->scale[l]), offset[l] = lines->offset[l];
     for (int i = 0, length = runs->length; i < length; i++) {

@@ -1,33 +1,9 @@
-/* The table of formats, and the floats among them. */
+/* The table of formats. */
 #include "kernels/formats/blocks.h"
 
 #include <stddef.h>
 
-#include "kernels/formats/encoders.h"
-
-static void decode_f32(const void *blocks, float *values, int64_t count) {
-    memcpy(values, blocks, count * sizeof *values);
-}
-
-static void encode_f32(const float *values, void *blocks, int64_t count) {
-    memcpy(blocks, values, count * sizeof *values);
-}
-
-static void decode_f16(const void *blocks, float *values, int64_t count) {
-    for (int64_t i = 0; i < count; i++) values[i] = load_half((const uint8_t *)blocks + 2 * i);
-}
-
-static void encode_f16(const float *values, void *blocks, int64_t count) {
-    for (int64_t i = 0; i < count; i++) store_u16((uint8_t *)blocks + 2 * i, float_to_half(values[i]));
-}
-
-static void decode_bf16(const void *blocks, float *values, int64_t count) {
-    for (int64_t i = 0; i < count; i++) values[i] = bfloat_to_float(load_u16((const uint8_t *)blocks + 2 * i));
-}
-
-static void encode_bf16(const float *values, void *blocks, int64_t count) {
-    for (int64_t i = 0; i < count; i++) store_u16((uint8_t *)blocks + 2 * i, float_to_bfloat(values[i]));
-}
+#include "kernels/formats/floats.h"
 
 static void decode_fp8(const void *blocks, float *values, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
@@ -42,18 +18,18 @@ const struct format *format_of(uint32_t type) {
         [TYPE_F32] = {"F32", 1, 4, decode_f32, encode_f32},
         [TYPE_F16] = {"F16", 1, 2, decode_f16, encode_f16},
         [TYPE_BF16] = {"BF16", 1, 2, decode_bf16, encode_bf16},
-        [TYPE_Q4_0] = {"Q4_0", 32, 18, decode_q4_0, NULL},
+        [TYPE_Q4_0] = {"Q4_0", 32, 18, decode_q4_0, encode_q4_0},
         [TYPE_Q4_1] = {"Q4_1", 32, 20, decode_q4_1, NULL},
         [TYPE_Q5_0] = {"Q5_0", 32, 22, decode_q5_0, encode_q5_0},
-        [TYPE_Q5_1] = {"Q5_1", 32, 24, decode_q5_1, NULL},
+        [TYPE_Q5_1] = {"Q5_1", 32, 24, decode_q5_1, encode_q5_1},
         [TYPE_Q8_0] = {"Q8_0", 32, 34, decode_q8_0, encode_q8_0},
         [TYPE_IQ4_NL] = {"IQ4_NL", 32, 18, decode_iq4_nl, NULL},
         [TYPE_MXFP4] = {"MXFP4", 32, 17, decode_mxfp4, NULL},
         [TYPE_INT4] = {"INT4", 32, 18, decode_int4, NULL},
-        [TYPE_Q2_K] = {"Q2_K", 256, 84, decode_q2_k, NULL},
-        [TYPE_Q3_K] = {"Q3_K", 256, 110, decode_q3_k, NULL},
+        [TYPE_Q2_K] = {"Q2_K", 256, 84, decode_q2_k, encode_q2_k},
+        [TYPE_Q3_K] = {"Q3_K", 256, 110, decode_q3_k, encode_q3_k},
         [TYPE_Q4_K] = {"Q4_K", 256, 144, decode_q4_k, encode_q4_k},
-        [TYPE_Q5_K] = {"Q5_K", 256, 176, decode_q5_k, NULL},
+        [TYPE_Q5_K] = {"Q5_K", 256, 176, decode_q5_k, encode_q5_k},
         [TYPE_Q6_K] = {"Q6_K", 256, 210, decode_q6_k, encode_q6_k},
         [TYPE_IQ4_XS] = {"IQ4_XS", 256, 136, decode_iq4_xs, NULL},
         [TYPE_IQ1_S] = {"IQ1_S", 256, 50, decode_iq1_s, NULL},

@@ -29,11 +29,10 @@ static inline float half_to_float(uint16_t half) {
 /* Saturates: only NaN gives a result that is not finite. */
 static inline uint16_t float_to_half(float value) {
     uint32_t sign = float_bits(value) >> 16 & 0x8000;
-    if (isnan(value)) return (uint16_t)(sign | 0x7E00);
-    float magnitude = fminf(fabsf(value), HALF_MAX);
-    if (magnitude < 0x1p-14F) return (uint16_t)(sign | (uint32_t)lrintf(magnitude * 0x1p24F));
-    uint32_t bits = float_bits(magnitude) - (112U << 23);
-    return (uint16_t)(sign | (bits + 0x0FFF + (bits >> 13 & 1)) >> 13);
+    float size = fabsf(value) < HALF_MAX ? fabsf(value) : HALF_MAX;
+    uint32_t bits = float_bits(size) - (112U << 23), normal = (bits + 0x0FFF + (bits >> 13 & 1)) >> 13;
+    uint32_t subnormal = float_bits(size + 0.5F) - float_bits(0.5F); /* that sum is rounded to a multiple of 2^-24 */
+    return (uint16_t)(sign | (isnan(value) ? 0x7E00 : size < 0x1p-14F ? subnormal : normal));
 }
 
 static inline float bfloat_to_float(uint16_t bfloat) {

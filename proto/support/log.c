@@ -3,12 +3,43 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
+#include <stdatomic.h>
+#include <time.h>
 
 static enum log_level threshold = LOG_LEVEL_INFO;
+static FILE *copy;
+static atomic_bool passing;
+
+#define CLEAR_LINE "\r\033[K"
 
 void log_set_level(enum log_level level) {
     threshold = level;
+}
+
+bool log_shows(enum log_level level) {
+    return level <= threshold;
+}
+
+void log_set_file(FILE *file) {
+    copy = file;
+}
+
+static void write_copy(const char *label, const char *text) {
+    if (!copy) return;
+    char when[32];
+    time_t now = time(NULL);
+    strftime(when, sizeof when, "%F %T", localtime_r(&now, &(struct tm){0}));
+    fprintf(copy, "%s %s%s\n", when, label, text);
+    fflush(copy);
+}
+
+void log_to_file_only(const char *text) {
+    write_copy("", text);
+}
+
+void log_show_passing(const char *text) {
+    passing = true;
+    fprintf(stderr, CLEAR_LINE "%s", text);
 }
 
 void log_write(enum log_level level, const char *format, ...) {
@@ -19,5 +50,7 @@ void log_write(enum log_level level, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level], text);
+    fprintf(stderr, "%s%s: %s%s\n", atomic_exchange(&passing, false) ? CLEAR_LINE : "", program_invocation_short_name,
+            labels[level], text);
+    write_copy(labels[level], text);
 }

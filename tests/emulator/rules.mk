@@ -53,5 +53,5 @@ $(BUILD)/tests/selftest: $(call cuda_objects,$(SELFTEST_SOURCES))
 	$(LINK) $^ $(CUDA_LIBS) -o $@
 
 .PHONY: emulated emulated-tests
-emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/$(CUDA_MODULE_PATH)
+emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/bin/kmoe-convert $(EMULATED)/$(CUDA_MODULE_PATH)
 emulated-tests: $(EMULATED)/tests/selftest $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)

@@ -11,7 +11,12 @@ static const struct {
     enum weight_type type;
     float error;
     uint32_t digest;
-} CASES[] = {{TYPE_Q4_K, 0.072F, 0xAAA167A2},
+} CASES[] = {{TYPE_Q2_K, 0.3F, 0},
+             {TYPE_Q3_K, 0.16F, 1},
+             {TYPE_Q4_0, 0.085F, 2},
+             {TYPE_Q5_1, 0.04F, 3},
+             {TYPE_Q5_K, 0.037F, 4},
+             {TYPE_Q4_K, 0.072F, 0xAAA167A2},
              {TYPE_Q5_0, 0.041F, 0xCC9B6E92},
              {TYPE_Q6_K, 0.018F, 0x1F593BC2},
              {TYPE_Q8_0, 0.0056F, 0x9CF5E375}};

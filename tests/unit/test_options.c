@@ -115,7 +115,7 @@ static void wrong_usage_names_the_flag_and_the_value(void **state) {
         {"-m x --vram 1G,1G,1G,1G,1G,1G,1G,1G,1G", "more than 8"},
         {"-m x --hot-experts on", "learn, frozen or off"},
         {"-m x --cache-type q4_0", "f16 or q8_0"},
-        {"-m x --quant int3", "int4, int8 or none"},
+        {"-m x --quant int3", "int4, int8, Q2_K"},
         {"-m x --rope-scaling yarn", "--rope-scale 4"},
         {"-m x --rope-scaling 4", "write yarn, linear, none"},
         {"-m x --rope-scale 4", "go with --rope-scaling"},

@@ -28,20 +28,24 @@ static struct excerpt general_text(const struct settings *s, const char *key, co
     return setting_text(&general, NULL, key, fallback);
 }
 
+/* Families may share an architecture in GGUF. */
+static bool is_first_with(const struct settings *s, size_t family) {
+    for (size_t i = 0; s->metadata && i < family; i++)
+        if (strcmp(families[i]->architecture, families[family]->architecture) == 0) return false;
+    return true;
+}
+
 static const struct family *choose_family(struct settings *s) {
     struct excerpt name = s->metadata ? general_text(s, "architecture", "") : setting_text(s, "model_type", NULL, "");
     char known[512] = "";
-    const char *last = "";
     for (size_t i = 0; families[i]; i++) {
         const struct family *family = families[i];
         const char *own = s->metadata ? family->architecture : family->model_type;
-        if (!own) continue;
         s->architecture = family->architecture;
         s->defaults = family->defaults;
         if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s))) return family;
         size_t used = strlen(known);
-        if (strcmp(own, last) != 0) snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", own);
-        last = own;
+        if (is_first_with(s, i)) snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", own);
     }
     if (*name.text)
         faults_add(s->faults, "%s: kmoe cannot run the architecture \"%s\"; it runs %s", s->origin, name.text, known);
@@ -124,9 +128,10 @@ static void describe(struct settings *s, struct blueprint *b) {
 
     configure_common(s, b);
     d->family = family->model_type;
+    d->architecture = family->architecture;
     d->name = model_name(checkpoint, s);
-    b->sparse = calloc(d->layers, sizeof *b->sparse);
-    b->windowed = calloc(d->layers, sizeof *b->windowed);
+    b->sparse = calloc(d->layers + b->draft_layers, sizeof *b->sparse);
+    b->windowed = calloc(d->layers + b->draft_layers, sizeof *b->windowed);
     if (!d->name || !b->windowed || !b->sparse) {
         faults_add(s->faults, "out of memory");
         return;

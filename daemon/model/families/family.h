@@ -22,9 +22,9 @@ struct blueprint {
     bool sinks, router_bias, shared_gate;
     bool expert_biases; /* the router's logits have one too */
     bool tied;          /* the head may be left out */
-    int draft_layers;   /* multi-token prediction layers after the last, which are not loaded */
-    bool *sparse;       /* [layers]: whether it has routed experts */
-    bool *windowed;     /* [layers] */
+    int draft_layers;   /* multi-token prediction layers after the last, as the settings announce them */
+    bool *sparse;       /* [layers + draft_layers]: whether it has routed experts */
+    bool *windowed;     /* likewise */
     int64_t dense_width, expert_width, shared_width;
     int fp8_block[2]; /* the rows and columns that a scale covers; 0 where the shape of the scales tells */
 };
@@ -56,8 +56,8 @@ extern const struct tensor_form block_sparse_forms[];
 
 struct family {
     const char *model_type;   /* in config.json */
-    const char *architecture; /* in GGUF; NULL if its files are another family's */
-    /* Optional: whether a GGUF file of that architecture is of this family. The first family to say so is taken. */
+    const char *architecture; /* in GGUF */
+    /* Optional: whether a GGUF file of that architecture is of this family. The first family that may be is taken. */
     bool (*claims)(const struct settings *s);
     const struct setting_default *defaults;
     const struct tensor_form *forms; /* optional: tried before hugging_face_forms */

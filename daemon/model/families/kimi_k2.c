@@ -10,6 +10,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
 
 const struct family family_kimi_k2 = {
     .model_type = "kimi_k2",
+    .architecture = "deepseek2",
     .defaults = defaults,
     .configure = configure,
 };

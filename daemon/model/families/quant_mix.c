@@ -1,56 +1,115 @@
-/* The mixes of types that --quant names. int4 spends its bits where llama.cpp's Q4_K_M does. */
+/* The named mixes of types. Each spends its bits about where llama.cpp's of that name does. */
 #include "daemon/model/families/quant_mix.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "daemon/checkpoint/faults.h"
+
+static const struct quant_mix mixes[] = {
+    {"Q2_K", NULL, 10, TYPE_Q2_K, TYPE_Q6_K, TYPE_Q4_K, TYPE_Q3_K, TYPE_Q3_K, FINER_IN_ALL},
+    {"Q3_K_S", NULL, 11, TYPE_Q3_K, TYPE_Q6_K, TYPE_Q3_K, TYPE_Q3_K, TYPE_Q3_K, FINER_IN_ALL},
+    {"Q3_K_M", "Q3_K", 12, TYPE_Q3_K, TYPE_Q6_K, TYPE_Q4_K, TYPE_Q4_K, TYPE_Q4_K, FINER_IN_ALL},
+    {"Q3_K_L", NULL, 13, TYPE_Q3_K, TYPE_Q6_K, TYPE_Q5_K, TYPE_Q5_K, TYPE_Q5_K, FINER_IN_ALL},
+    {"Q4_K_S", NULL, 14, TYPE_Q4_K, TYPE_Q6_K, TYPE_Q5_K, TYPE_Q4_K, TYPE_Q5_K, FINER_IN_FIRST},
+    {"Q4_K_M", "int4", 15, TYPE_Q4_K, TYPE_Q6_K, TYPE_Q6_K, TYPE_Q4_K, TYPE_Q6_K, FINER_IN_SOME},
+    {"Q5_K_S", NULL, 16, TYPE_Q5_K, TYPE_Q6_K, TYPE_Q5_K, TYPE_Q5_K, TYPE_Q5_K, FINER_IN_ALL},
+    {"Q5_K_M", "Q5_K", 17, TYPE_Q5_K, TYPE_Q6_K, TYPE_Q6_K, TYPE_Q5_K, TYPE_Q6_K, FINER_IN_SOME},
+    {"Q6_K", NULL, 18, TYPE_Q6_K, TYPE_Q6_K, TYPE_Q6_K, TYPE_Q6_K, TYPE_Q6_K, FINER_IN_ALL},
+    {"Q8_0", "int8", 7, TYPE_Q8_0, TYPE_Q8_0, TYPE_Q8_0, TYPE_Q8_0, TYPE_Q8_0, FINER_IN_ALL},
+    {"BF16", NULL, 32, TYPE_BF16, TYPE_BF16, TYPE_BF16, TYPE_BF16, TYPE_BF16, FINER_IN_ALL},
+};
+
+static void list_name(char *list, size_t size, const char *name) {
+    size_t used = strlen(list);
+    snprintf(list + used, size - used, "%s%s", used ? ", " : "", name);
+}
+
+const struct quant_mix *quant_mix_find(const char *name, struct error *error) {
+    char known[256] = "int4, int8";
+    for (const struct quant_mix *mix = mixes; mix < mixes + sizeof mixes / sizeof *mixes; mix++) {
+        if (!strcasecmp(name, mix->name) || (mix->alias && !strcasecmp(name, mix->alias))) return mix;
+        list_name(known, sizeof known, mix->name);
+    }
+    error_set(error, "\"%s\" is no mix of types; write one of %s", excerpt_of(name, (int64_t)strlen(name)).text, known);
+    return NULL;
+}
+
+bool quant_type_find(const char *name, enum weight_type *type, struct error *error) {
+    char known[256] = "";
+    for (*type = 0; *type < TYPE_FIRST_OWN; ++*type) {
+        const struct format *format = format_of(*type);
+        if (!format || !format->encode || *type == TYPE_F16) continue; /* which would clip large weights */
+        if (!strcasecmp(name, format->name)) return true;
+        list_name(known, sizeof known, format->name);
+    }
+    return fail(error, "\"%s\" is no type that kmoe writes; write one of %s",
+                excerpt_of(name, (int64_t)strlen(name)).text, known);
+}
 
 static bool is_float(enum weight_type type) {
     return format_of(type)->block_values == 1 || type == TYPE_FP8;
 }
 
-/* The routers stay F32, and what has been quantised once is not rounded again. */
-static bool may_quantise(const struct weight *weight) {
+bool quant_is_open(const struct weight *weight) {
     if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return false;
     for (int64_t i = 0; i < weight->count; i++)
         if (!is_float(weight->sources[i].type)) return false;
-    return weight->cols % format_of(TYPE_Q8_0)->block_values == 0;
+    return true;
 }
 
-/* The first and the last eighth, and each third layer between. */
-static bool is_sensitive_layer(int layer, int layers) {
-    return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+enum weight_type quant_fitting(enum weight_type type, const struct weight *weight) {
+    if (weight->cols % format_of(type)->block_values == 0) return type;
+    if (weight->cols % format_of(TYPE_Q8_0)->block_values)
+        return format_of(weight->type)->block_values == 1 ? weight->type : TYPE_BF16;
+    return type == TYPE_Q6_K ? TYPE_Q8_0 : type == TYPE_Q5_K ? TYPE_Q5_1 : type == TYPE_Q4_K ? TYPE_Q5_0 : TYPE_Q4_0;
 }
 
-static enum weight_type int4_type(const struct description *d, const struct weight *weight) {
+/* "Some" are the first and the last eighth, and each third layer between. */
+static bool is_finer(const struct quant_mix *mix, int layer, int layers) {
+    if (mix->finer_layers == FINER_IN_ALL || layer < layers / 8) return true;
+    return mix->finer_layers == FINER_IN_SOME && (layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2);
+}
+
+static enum weight_type wanted_type(const struct quant_mix *mix, const struct description *d,
+                                    const struct weight *weight) {
     switch (weight->role) {
     case W_HEAD:
-        return TYPE_Q6_K;
+    case W_DRAFT_HEAD:
+        return mix->head;
     case W_EMBEDDING:
-        return d->global.of[W_HEAD] ? TYPE_Q4_K : TYPE_Q6_K;
+        return d->global.of[W_HEAD] ? mix->usual : mix->head;
+    case W_K:
+        return d->routing.experts ? mix->values : mix->usual;
     case W_V:
+        return mix->values;
+    case W_O:
+        return mix->output;
     case W_DOWN:
     case W_EXPERT_DOWN:
-        return is_sensitive_layer(weight->layer, d->layers) ? TYPE_Q6_K : TYPE_Q4_K;
+        return is_finer(mix, weight->layer, d->layers) ? mix->finer : mix->usual;
     /* These are small, and prefill and decode must agree on the keys, though each reads another orientation. */
     case W_KV_A:
     case W_K_ABSORB:
     case W_K_EXPAND:
     case W_V_EXPAND:
-        return TYPE_Q8_0;
+        return is_float(mix->usual) ? mix->usual : TYPE_Q8_0;
     default:
-        return TYPE_Q4_K;
+        return mix->usual;
     }
 }
 
-static enum weight_type type_in_mix(enum quant_mix mix, const struct description *d, const struct weight *weight) {
-    enum weight_type type = mix == QUANT_INT4 ? int4_type(d, weight) : TYPE_Q8_0;
-    if (weight->cols % format_of(type)->block_values == 0) return type;
-    return type == TYPE_Q4_K ? TYPE_Q5_0 : TYPE_Q8_0;
+enum weight_type quant_mix_type(const struct quant_mix *mix, const struct description *d, const struct weight *weight) {
+    return quant_fitting(wanted_type(mix, d, weight), weight);
 }
 
-bool quant_mix_apply(enum quant_mix mix, struct description *d, struct error *error) {
-    if (mix == QUANT_NONE) return true;
+bool quant_mix_apply(const struct quant_mix *mix, struct description *d, struct error *error) {
+    if (!mix) return true;
     bool any = false;
     for (struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        if (!may_quantise(weight)) continue;
-        weight->type = type_in_mix(mix, d, weight);
+        if (!quant_is_open(weight) || weight->cols % format_of(TYPE_Q8_0)->block_values) continue;
+        weight->type = quant_mix_type(mix, d, weight);
         any = true;
     }
     return any || fail(error,

@@ -5,8 +5,6 @@
 
 #include "daemon/model/families/family.h"
 
-/* Dynamic scaling begins only past the model's context. */
-enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };
 static const char *const config_types[] = {"default", "linear", "yarn", "llama3", "dynamic", NULL};
 static const char *const gguf_types[] = {"none", "linear", "yarn", NULL};
 
@@ -54,10 +52,15 @@ static void scale_yarn(const struct scaling *scaling, double factor, double orig
 
     double fast = setting_number(s, "beta_fast", "rope.scaling.yarn_beta_fast", 0);
     double slow = setting_number(s, "beta_slow", "rope.scaling.yarn_beta_slow", 0);
-    double low = pair_of_turns(scaling, rope->dims, original, fast != 0 ? fast : 32);
-    double high = pair_of_turns(scaling, rope->dims, original, slow != 0 ? slow : 1);
-    if (setting_flag(s, "truncate", "rope.scaling.yarn_truncate",
-                     scaling->truncates && !setting_is_null(s, "truncate"))) {
+    struct rope_recipe *recipe = &rope->recipe;
+    recipe->original_context = original;
+    recipe->beta_fast = fast != 0 ? fast : 32;
+    recipe->beta_slow = slow != 0 ? slow : 1;
+    recipe->truncates = setting_flag(s, "truncate", "rope.scaling.yarn_truncate",
+                                     scaling->truncates && !setting_is_null(s, "truncate"));
+    double low = pair_of_turns(scaling, rope->dims, original, recipe->beta_fast);
+    double high = pair_of_turns(scaling, rope->dims, original, recipe->beta_slow);
+    if (recipe->truncates) {
         low = floor(low);
         high = ceil(high);
     }
@@ -179,6 +182,7 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
 
     enum rope_type type = read_type(own);
     double factor = read_factor(&scaling, type);
+    rope->recipe = (struct rope_recipe){.type = type, .base = scaling.base, .factor = factor, .context = d->context};
     if (type == ROPE_LINEAR)
         for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] /= (float)factor;
     if (type == ROPE_LINEAR && own->overrides) d->context = (int64_t)fmin(fmax(factor, 1) * scaling.context, INT32_MAX);
@@ -193,7 +197,8 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
     for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
         if (!isfinite(rope->frequencies[i]))
             faults_add(s->faults, "%s: the rope's settings give a frequency that is not finite", s->origin);
-    return pow(yarn_magnitude(factor, mscale_all_dim(own)), 2);
+    rope->recipe.mscale_all_dim = mscale_all_dim(own);
+    return pow(yarn_magnitude(factor, rope->recipe.mscale_all_dim), 2);
 }
 
 double configure_rope(const struct settings *s, struct blueprint *b) {

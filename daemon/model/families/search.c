@@ -184,3 +184,8 @@ bool search_weight(struct search *search, struct weight *weight, bool required) 
     free(weight->name);
     return false;
 }
+
+bool search_has(const struct search *search, const struct weight *weight) {
+    bool present = false;
+    return find_form(search, weight, &present) && present;
+}

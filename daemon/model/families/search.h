@@ -20,3 +20,6 @@ struct search {
 /* Given a weight's role, layer and shape, fills in its name, sources and type. False if it is absent or faulty, and
  * then there is nothing to free. That is recorded as a fault, unless it is absent and not `required`. */
 bool search_weight(struct search *search, struct weight *weight, bool required);
+
+/* Whether the checkpoint has a tensor for this role and layer. */
+bool search_has(const struct search *search, const struct weight *weight);

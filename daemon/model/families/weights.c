@@ -1,5 +1,6 @@
 /* The weights that a model needs, with their shapes; and a check that the checkpoint has no others. */
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,6 +106,32 @@ static void add_layer(struct search *search, int layer) {
                    true);
 }
 
+static void add_draft_layer(struct search *search, int layer) {
+    const struct description *d = search->blueprint->description;
+    struct weight copy = {.layer = layer, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
+    search->blueprint->sparse[layer] = d->routing.experts > 0;
+    add_layer(search, layer);
+    add_vector(search, layer, W_DRAFT_EMBEDDING_NORM, d->hidden, true);
+    add_vector(search, layer, W_DRAFT_HIDDEN_NORM, d->hidden, true);
+    add_matrix(search, layer, W_DRAFT_PROJECTION, d->hidden, 2 * d->hidden);
+    add_vector(search, layer, W_DRAFT_OUTPUT_NORM, d->hidden, false);
+    copy.role = W_DRAFT_EMBEDDING;
+    add_weight(search, copy, false);
+    copy.role = W_DRAFT_HEAD;
+    add_weight(search, copy, false);
+}
+
+/* Of those that the settings announce, the ones that the files have. Many repositories leave them out. */
+static int count_drafts(const struct search *search) {
+    const struct blueprint *b = search->blueprint;
+    int count = 0;
+    if (b->checkpoint->scope != CHECKPOINT_WHOLE || b->checkpoint->lacks_drafts) return 0;
+    while (count < b->draft_layers &&
+           search_has(search, &(struct weight){.role = W_DRAFT_PROJECTION, .layer = b->description->layers + count}))
+        count++;
+    return count;
+}
+
 /* A language model within a larger one has its names under one of two further prefixes. */
 static void choose_prefixes(const struct family *family, struct search *search) {
     const struct checkpoint *checkpoint = search->blueprint->checkpoint;
@@ -161,13 +188,50 @@ static void check_leftovers(const struct family *family, const struct search *se
                     checkpoint->path, b->description->layers);
 }
 
+static bool is_for_images(const char *name) {
+    static const char *const prefixes[] = {"vision_", "visual.", "mm_projector.", "multi_modal_projector."};
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
+        if (after(after(name, "model.") ? after(name, "model.") : name, prefixes[i])) return true;
+    return false;
+}
+
+/* A conversion loses what it leaves out, so it leaves out only what it knows. */
+static void check_nothing_lost(const struct family *family, const struct search *search) {
+    const struct blueprint *b = search->blueprint;
+    const struct description *d = b->description;
+    int64_t for_images = 0, for_drafts = 0;
+    for (int64_t i = 0; i < b->checkpoint->tensor_count; i++) {
+        const struct tensor *tensor = &b->checkpoint->tensors[i];
+        if (search->uses[i] != TENSOR_UNUSED || is_needless(tensor->name)) continue;
+        const char *name = after(tensor->name, search->model_prefix);
+        const char *number = name ? after(name, search->layer_prefix) : NULL;
+        int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
+        if (is_for_images(tensor->name))
+            for_images++;
+        else if (b->checkpoint->lacks_drafts && layer >= d->layers && layer < d->layers + b->draft_layers)
+            for_drafts++;
+        else
+            faults_add(search->faults,
+                       "%s: the tensor %s has no place in a %s model with these settings, so it would be lost; use the "
+                       "settings and weights of one revision",
+                       b->checkpoint->files[tensor->file].path, tensor->name, family->model_type);
+    }
+    if (for_images) log_warning("%" PRId64 " tensors for images are left out: only the text model is kept", for_images);
+    if (for_drafts)
+        log_warning("%" PRId64
+                    " tensors for multi-token prediction are left out, as a shard with the others is missing",
+                    for_drafts);
+}
+
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults) {
     struct description *d = b->description;
     struct search search = {.blueprint = b, .faults = faults};
     choose_prefixes(family, &search);
     search.uses = calloc(b->checkpoint->tensor_count, sizeof *search.uses);
-    d->weights = calloc(GLOBAL_WEIGHTS + (size_t)d->layers * ROLE_COUNT, sizeof *d->weights);
-    d->layer = calloc(d->layers, sizeof *d->layer);
+    d->draft_layers = count_drafts(&search);
+    int all_layers = d->layers + d->draft_layers;
+    d->weights = calloc(GLOBAL_WEIGHTS + (size_t)all_layers * ROLE_COUNT, sizeof *d->weights);
+    d->layer = calloc(all_layers, sizeof *d->layer);
     if (search.uses && d->weights && d->layer) {
         add_matrix(&search, NO_LAYER, W_EMBEDDING, d->vocabulary, d->hidden);
         for (int layer = 0; layer < d->layers; layer++) add_layer(&search, layer);
@@ -175,7 +239,9 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
         /* As in transformers, a head in the file counts even where the settings tie it to the embedding. */
         struct weight head = {.role = W_HEAD, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
         add_weight(&search, head, !b->tied);
-        if (!search.missing && !b->checkpoint->incomplete) check_leftovers(family, &search);
+        for (int layer = d->layers; layer < all_layers; layer++) add_draft_layer(&search, layer);
+        if (!search.missing && !b->checkpoint->incomplete)
+            (b->checkpoint->scope == CHECKPOINT_WHOLE ? check_nothing_lost : check_leftovers)(family, &search);
     } else {
         faults_add(faults, "out of memory");
     }

@@ -1,0 +1,40 @@
+/* A model as GGUF will hold it. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "daemon/convert/gguf/header.h"
+#include "daemon/convert/stream/output.h"
+#include "daemon/model/families/quant_mix.h"
+
+struct gguf_tensor {
+    char name[64];
+    const struct weight *weight; /* NULL for the rope's divisors */
+    enum weight_type type;
+    int dimensions;
+    int64_t shape[3]; /* outermost first */
+    int64_t bytes;
+    int part; /* the file that has it */
+};
+
+struct gguf_model {
+    const struct description *description;
+    int draft_layers;
+    struct gguf_keys keys;
+    int tensor_count;
+    struct gguf_tensor *tensors;
+    bool pairs_rope;      /* GGUF has the two values of each of the rope's pairs side by side, and the source has not */
+    float *rope_divisors; /* [rope.dims / 2], for a scaling that GGUF has no keys for; or NULL */
+};
+
+/* tensors.c. `expert_type` may be NULL. */
+bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, const enum weight_type *expert_type,
+                       struct error *error);
+void gguf_list_rope_divisors(struct gguf_model *model);
+void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output);
+
+/* settings.c. After the tensors are listed. It refuses a model that kmoe would read back as another. */
+bool gguf_put_settings(struct gguf_model *model, struct error *error);
+
+/* tokenizer.c. `pre_tokenizer` is the user's name for it, or NULL. */
+bool gguf_put_tokenizer(struct gguf_keys *keys, const char *folder, int64_t vocabulary, const char *pre_tokenizer,
+                        struct error *error);

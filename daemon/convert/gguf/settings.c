@@ -1,0 +1,181 @@
+/* A description as GGUF's keys. They are then read back as kmoed would read them, which shows what GGUF cannot say. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/checkpoint/index.h"
+#include "daemon/convert/gguf/model.h"
+#include "daemon/model/families/families.h"
+#include "kernels/formats/half.h"
+
+enum { MOST_SETTINGS = 64, GATING_SOFTMAX = 1, GATING_SIGMOID };
+
+struct settings_list {
+    const char *prefix;
+    int count;
+    struct metadata_value values[MOST_SETTINGS];
+    struct {
+        char key[80];
+        uint32_t bits;
+        struct metadata_text text;
+    } storage[MOST_SETTINGS];
+};
+
+static void put(struct settings_list *list, const char *key, enum metadata_type type, uint32_t bits) {
+    __auto_type own = &list->storage[list->count];
+    snprintf(own->key, sizeof own->key, "%s.%s", list->prefix, key);
+    own->bits = bits;
+    list->values[list->count++] =
+        (struct metadata_value){text_of(own->key), type, false, 1, (const uint8_t *)&own->bits, &own->text};
+}
+
+static void put_count(struct settings_list *list, const char *key, int64_t value) {
+    put(list, key, METADATA_U32, (uint32_t)value);
+}
+
+static void put_float(struct settings_list *list, const char *key, double value) {
+    put(list, key, METADATA_F32, float_bits((float)value));
+}
+
+static void put_text(struct settings_list *list, const char *key, const char *text) {
+    list->storage[list->count].text = text_of(text);
+    put(list, key, METADATA_STRING, 0);
+}
+
+static void put_rope(struct settings_list *list, const struct description *d) {
+    const struct rope_recipe *recipe = &d->rope.recipe;
+    put_count(list, "context_length", recipe->context);
+    put_count(list, "rope.dimension_count", d->rope.dims);
+    put_float(list, "rope.freq_base", recipe->base);
+    if (recipe->type != ROPE_LINEAR && recipe->type != ROPE_YARN) return;
+    put_text(list, "rope.scaling.type", recipe->type == ROPE_YARN ? "yarn" : "linear");
+    put_float(list, "rope.scaling.factor", recipe->factor);
+    if (d->attention == ATTENTION_MLA && recipe->mscale_all_dim != 0)
+        put_float(list, "rope.scaling.yarn_log_multiplier", 0.1 * recipe->mscale_all_dim);
+    if (recipe->type != ROPE_YARN) return;
+    put_count(list, "rope.scaling.original_context_length", (int64_t)fmin(recipe->original_context, UINT32_MAX));
+    put_float(list, "rope.scaling.yarn_beta_fast", recipe->beta_fast);
+    put_float(list, "rope.scaling.yarn_beta_slow", recipe->beta_slow);
+    put(list, "rope.scaling.yarn_truncate", METADATA_BOOL, recipe->truncates);
+}
+
+static void put_attention(struct settings_list *list, const struct description *d) {
+    bool latent = d->attention == ATTENTION_MLA;
+    put_count(list, "attention.head_count", d->heads);
+    put_count(list, "attention.head_count_kv", d->kv_heads);
+    put_count(list, "attention.key_length", latent ? d->kv_rank + d->rope.dims : d->key_dim);
+    put_count(list, "attention.value_length", latent ? d->kv_rank : d->value_dim);
+    put_float(list, "attention.layer_norm_rms_epsilon", d->norm_epsilon);
+    if (d->window) put_count(list, "attention.sliding_window", d->window);
+    if (!latent) return;
+    put_count(list, "attention.q_lora_rank", d->q_rank);
+    put_count(list, "attention.kv_lora_rank", d->kv_rank);
+    put_count(list, "attention.key_length_mla", d->key_dim);
+    put_count(list, "attention.value_length_mla", d->value_dim);
+}
+
+static void put_feed_forward(struct settings_list *list, const struct description *d, int layers) {
+    const struct routing *routing = &d->routing;
+    const struct weight_set *dense = NULL, *sparse = NULL;
+    int leading = 0;
+    for (int layer = 0; layer < layers; layer++) {
+        *(d->layer[layer].of[W_ROUTER] ? &sparse : &dense) = &d->layer[layer];
+        leading += !sparse;
+    }
+    int64_t dense_width = dense ? dense->of[W_UP]->rows : 0,
+            width = sparse ? sparse->of[W_EXPERT_UP]->rows : dense_width;
+    int64_t shared_width = sparse && sparse->of[W_UP] ? sparse->of[W_UP]->rows : 0;
+    put_count(list, "feed_forward_length", dense ? dense_width : width);
+    if (!routing->experts || !width) return;
+    put_count(list, "leading_dense_block_count", leading);
+    put_count(list, "expert_count", routing->experts);
+    put_count(list, "expert_used_count", routing->top_k);
+    put_count(list, "expert_feed_forward_length", width);
+    if (!strcmp(d->architecture, "qwen2moe"))
+        put_count(list, "expert_shared_feed_forward_length", shared_width);
+    else
+        put_count(list, "expert_shared_count", shared_width / width);
+    put_count(list, "expert_group_count", routing->groups);
+    put_count(list, "expert_group_used_count", routing->top_groups);
+    put_count(list, "expert_gating_func", routing->scoring == SCORING_SIGMOID ? GATING_SIGMOID : GATING_SOFTMAX);
+    put(list, "expert_weights_norm", METADATA_BOOL, routing->normalize);
+    put_float(list, "expert_weights_scale", routing->scale);
+}
+
+static void put_all(struct settings_list *list, const struct gguf_model *model) {
+    const struct description *d = model->description;
+    list->prefix = "general";
+    put_text(list, "architecture", d->architecture);
+    list->prefix = d->architecture;
+    put_count(list, "block_count", d->layers + model->draft_layers);
+    if (model->draft_layers) put_count(list, "nextn_predict_layers", model->draft_layers);
+    put_count(list, "vocab_size", d->vocabulary);
+    put_count(list, "embedding_length", d->hidden);
+    put_attention(list, d);
+    put_rope(list, d);
+    put_feed_forward(list, d, d->layers + model->draft_layers);
+    if (strcmp(d->architecture, "granitemoe") != 0) return;
+    put_float(list, "attention.scale", d->attention_scale);
+    put_float(list, "embedding_scale", d->embedding_scale);
+    put_float(list, "residual_scale", d->residual_scale);
+    put_float(list, "logit_scale", 1.0 / d->logit_scale);
+}
+
+/* The caller calls description_free either way. */
+static bool read_back(const struct settings_list *list, const struct gguf_model *model, struct description *back,
+                      struct error *error) {
+    struct metadata_value values[MOST_SETTINGS];
+    struct faults faults = {0};
+    struct checkpoint *file = calloc(1, sizeof *file);
+    bool ok = (file || fail_memory(error)) && index_add_file(file, strdup("the output"), error);
+    for (int i = 0; ok && i < model->tensor_count; i++) {
+        const struct gguf_tensor *listed = &model->tensors[i];
+        struct tensor tensor = {.type = listed->type, .bytes = listed->bytes, .dimensions = listed->dimensions};
+        memcpy(tensor.shape, listed->shape, sizeof listed->shape);
+        ok = index_add_tensor(file, &tensor, text_of(listed->name), error);
+    }
+    if (ok) {
+        file->kind = CHECKPOINT_GGUF;
+        file->path = file->files[0].path;
+        file->metadata = (struct metadata){list->count, memcpy(values, list->values, sizeof values), NULL, true};
+        metadata_sort(&file->metadata);
+        index_finish(file, &faults);
+        family_describe(file, NULL, back, &faults);
+        file->path = NULL;
+        file->metadata = (struct metadata){0};
+    }
+    checkpoint_close(file);
+    return ok && faults_none(&faults, error);
+}
+
+/* GGUF has a factor for the rope's amplitude, and a divisor for each of its frequencies. */
+static bool correct_rope(struct settings_list *list, struct gguf_model *model, struct rope *back, struct error *error) {
+    const struct rope *rope = &model->description->rope;
+    model->pairs_rope = back->interleaved != rope->interleaved;
+    if (fabsf(rope->amplitude / back->amplitude - 1) > 1e-6F) {
+        put_float(list, "rope.scaling.attn_factor", rope->amplitude / back->amplitude);
+        back->amplitude = rope->amplitude;
+    }
+    if (rope->recipe.type != ROPE_LLAMA3) return true;
+    model->rope_divisors = calloc(rope->dims / 2, sizeof *model->rope_divisors);
+    if (!model->rope_divisors) return fail_memory(error);
+    for (int i = 0; i < rope->dims / 2; i++) {
+        model->rope_divisors[i] = back->frequencies[i] / rope->frequencies[i];
+        back->frequencies[i] /= model->rope_divisors[i];
+    }
+    gguf_list_rope_divisors(model);
+    return true;
+}
+
+bool gguf_put_settings(struct gguf_model *model, struct error *error) {
+    struct settings_list list = {0};
+    struct description back = {0};
+    put_all(&list, model);
+    bool ok = read_back(&list, model, &back, error) && correct_rope(&list, model, &back.rope, error);
+    const char *difference = ok ? description_difference(model->description, &back) : NULL;
+    if (difference) ok = fail(error, "it has no keys for its %s", difference);
+    if (!ok) error_prefix(error, "GGUF cannot hold this model, so run its folder with \"kmoed --quant\" instead");
+    for (int i = 0; i < list.count; i++) gguf_put(&model->keys, &list.values[i]);
+    description_free(&back);
+    return ok;
+}

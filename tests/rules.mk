@@ -36,6 +36,11 @@ $(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
 
+$(BUILD)/tests/faulty_disk.so: tests/e2e/faulty_disk.c
+	@mkdir -p $(@D)
+	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
+
+e2e-convert_resume e2e-convert_memory: $(BUILD)/tests/faulty_disk.so
 e2e-emulator: $(EMULATED)/tests/selftest
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
@@ -44,11 +49,12 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 4,000 tokens would
 # take minutes under one, and e2e-logits has some of 1,000. The slowest checks start first.
-PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts $(GPU_CHECKS)
+PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-convert_memory $(GPU_CHECKS)
 # These sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of them.
 ifdef SANITIZE
 e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
 e2e-packed_weights e2e-rules e2e-tokenizer e2e-model_forms e2e-quant: export KMOE_EVERY ?= 3
+$(filter-out e2e-convert_resume,$(filter e2e-convert_%,$(E2E_CHECKS))): export KMOE_EVERY ?= 4
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))

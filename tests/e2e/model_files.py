@@ -268,9 +268,8 @@ def write_folder(folder, config, tensors, shards=1):
     return folder
 
 
-def read_folder(folder):
-    """The configuration and the tensors of a small folder with one weight file."""
-    data = (Path(folder) / "model.safetensors").read_bytes()
+def read_safetensors(path):
+    data = Path(path).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     entries = json.loads(data[8:start])
     entries.pop("__metadata__", None)
@@ -278,4 +277,9 @@ def read_folder(folder):
     for name, entry in entries.items():
         begin, end = entry["data_offsets"]
         tensors[name] = Tensor(tuple(entry["shape"]), entry["dtype"], data[start + begin : start + end])
-    return json.loads((Path(folder) / "config.json").read_text()), tensors
+    return tensors
+
+
+def read_folder(folder):
+    """The configuration and the tensors of a small folder with one weight file."""
+    return json.loads((Path(folder) / "config.json").read_text()), read_safetensors(Path(folder) / "model.safetensors")

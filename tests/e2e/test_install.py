@@ -73,7 +73,9 @@ def test_a_program_builds_against_the_installed_library(prefix, tmp_path):
 def test_destdir_stages_a_package_and_uninstall_empties_it(tmp_path):
     make("install", "PREFIX=/usr", f"DESTDIR={tmp_path}")
     assert service_of(tmp_path / "usr")["ExecStart"] == '"/usr/bin/kmoed" --config "/etc/kmoe/kmoed.conf"'
-    assert {"etc/kmoe/kmoed.conf", "usr/lib/sysusers.d/kmoe.conf", "usr/bin/kmoe"} <= set(files_under(tmp_path))
+    assert {"etc/kmoe/kmoed.conf", "usr/lib/sysusers.d/kmoe.conf", "usr/bin/kmoe", "usr/bin/kmoe-convert"} <= set(
+        files_under(tmp_path)
+    )
     for name in ("etc/kmoe/kmoed.conf", "usr/lib/pkgconfig/kmoe.pc"):
         assert str(tmp_path) not in (tmp_path / name).read_text()
     make("uninstall", "PREFIX=/usr", f"DESTDIR={tmp_path}")

@@ -11,15 +11,9 @@ static const struct {
     enum weight_type type;
     float error;
     uint32_t digest;
-} CASES[] = {{TYPE_Q2_K, 0.3F, 0},
-             {TYPE_Q3_K, 0.16F, 1},
-             {TYPE_Q4_0, 0.085F, 2},
-             {TYPE_Q5_1, 0.04F, 3},
-             {TYPE_Q5_K, 0.037F, 4},
-             {TYPE_Q4_K, 0.072F, 0xAAA167A2},
-             {TYPE_Q5_0, 0.041F, 0xCC9B6E92},
-             {TYPE_Q6_K, 0.018F, 0x1F593BC2},
-             {TYPE_Q8_0, 0.0056F, 0x9CF5E375}};
+} CASES[] = {{TYPE_Q2_K, 0.3F, 0x17B9CCFC},   {TYPE_Q3_K, 0.16F, 0x96C5B6F6},  {TYPE_Q4_0, 0.085F, 0x3A9A7195},
+             {TYPE_Q5_1, 0.04F, 0x966BB24C},  {TYPE_Q5_K, 0.037F, 0xD47FD081}, {TYPE_Q4_K, 0.072F, 0xAAA167A2},
+             {TYPE_Q5_0, 0.041F, 0xCC9B6E92}, {TYPE_Q6_K, 0.018F, 0x1F593BC2}, {TYPE_Q8_0, 0.0056F, 0x9CF5E375}};
 
 static float values[COUNT], back[COUNT];
 

@@ -76,7 +76,7 @@ def show_memory(source: Path, output: Path) -> None:
 
 
 def show_cast(source: Path, output: Path, copy: Path) -> None:
-    """The copy is of cast's own output. Each starts with its input in no cache, and ends with its output on the disk."""
+    """The copy is of cast's output. Each starts with its input in no cache, and ends with its output on the disk."""
     ratios = []
     for _ in range(3):
         for path in source.iterdir():

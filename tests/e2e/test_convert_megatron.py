@@ -93,7 +93,7 @@ class Rank:
         return found
 
     def chunk(self, slots):
-        """`slots` has a source layer's number or "-" for each slot, with "<" before the first and ">" after the last."""
+        """`slots` has a source layer or "-" for each slot, with "<" before the first and ">" after the last."""
         found = self.end() if ">" in slots else {}
         if "<" in slots:
             found["embedding.word_embeddings.weight"] = self.cut(self.weight("model.embed_tokens"))

@@ -186,7 +186,8 @@ def write_byte_level(path, steps, **parts):
 
 def words(digits):
     """Spelled otherwise than in kmoe's own table."""
-    return rf"'(?i:[stmd]|re|ve|ll)|[^\n\r\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\n\r]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    letters = r"'(?i:[stmd]|re|ve|ll)|[^\n\r\p{L}\p{N}]?\p{L}+|"
+    return letters + digits + r"| ?[^\s\p{L}\p{N}]+[\n\r]*|\s*[\r\n]|\s+(?!\S)|\s+"
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_after_faults_at_any_point_the_bytes_are_the_same(source, unbroken, tmp_
     settings = {"fault": fault} | ({"fault_rebooted": 1} if fault == "cut" else {})
     for number in range(ROUNDS):
         output = tmp_path / str(number)
-        # The first and the last calls, which make the journal and give the names, are few and get more than their share.
+        # The first and last calls, which make the journal and give the names, get more than their share.
         at = [chance.randint(1, report.calls), chance.randint(1, 16), report.calls - chance.randint(0, 12)][number % 3]
         for _ in range(2):
             if not stop(name, source, output, at, "--threads", chance.randint(1, 4), **settings):

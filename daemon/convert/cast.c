@@ -252,7 +252,8 @@ static void lay_out(const void *context, int index, struct output *output) {
 
 bool convert_to_bf16(const struct convert_options *options, conversion_user *use, struct error *error) {
     struct faults faults = {0};
-    struct cast cast = {checkpoint_survey(options->input, CHECKPOINT_WHOLE, &faults), .folder_length = strlen(options->input)};
+    struct cast cast = {checkpoint_survey(options->input, CHECKPOINT_WHOLE, &faults),
+                        .folder_length = strlen(options->input)};
     cast.folder_length += options->input[cast.folder_length - 1] != '/';
     if (cast.source && !source_is_folder(cast.source, error)) faults_add(&faults, "%s", error->message);
     if (cast.source && cast.source->config) list_tensors(&cast, &faults);

@@ -214,8 +214,9 @@ bool convert_to_gguf(const struct convert_options *options, conversion_user *use
                                                                    {(char *)q.strays[0].data, (char *)q.strays[1].data},
                                                                    (char *)q.options.data},
                                               &description, options, error);
-    struct bytes *owned[] = {&q.folder, &q.stem, &q.file, &q.strays[0], &q.strays[1], &q.options, &q.model.keys.bytes};
-    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) bytes_free(owned[i]);
+    struct bytes *owned[] = {&q.folder,           &q.stem, &q.file, &q.strays[0], &q.strays[1], &q.options,
+                             &q.model.keys.bytes, NULL};
+    for (struct bytes **each = owned; *each; each++) bytes_free(*each);
     free(q.model.tensors);
     free(q.model.rope_divisors);
     description_free(&description);

@@ -39,13 +39,15 @@ void job_plan(struct job *job) {
     struct grain grain = segment_grain(segment);
     batch_clear(&job->gather.batch);
     job->sum = 0;
+    job->values = 0;
+    if (!grain.values) return;
     job->first_value = (job->offset - segment->offset) / grain.bytes * grain.values;
     job->values = min64(ceil_div(job->size, grain.bytes) * grain.values,
                         segment->stack.rows * segment->stack.cols - job->first_value);
     if (segment->kind == SEGMENT_COPY) {
         const struct view *view = output_views(job->output, segment);
         batch_add(&job->gather.batch, view->file, view->offset + job->first_value, job->size);
-    } else if (job->values) {
+    } else {
         gather_plan(&job->gather, job->output, segment, job->first_value, job->values);
     }
 }
@@ -98,7 +100,7 @@ uint8_t *job_encode(struct job *job, struct workbench *bench, struct error *erro
     if (segment->kind == SEGMENT_LITERAL) return job->output->literals.data + segment->literal;
     if (segment->kind == SEGMENT_COPY) return job->gather.batch.buffer.data;
     uint8_t *out = bytes_scratch(&bench->encoded, job->size);
-    if (!out && !fail_memory(error)) return NULL;
+    if (!out) return error_set(error, "out of memory"), NULL;
     if (segment->kind == SEGMENT_JOINED) return gather_join(&job->gather, bench->checkpoint, out, error) ? out : NULL;
     if (segment->kind == SEGMENT_NF4_STATE) {
         write_nf4_state(job, (char *)out);

@@ -52,7 +52,7 @@ int64_t segment_size(const struct segment *segment) {
     if (segment->kind == SEGMENT_NF4_CODES) return ceil_div(values, 2);
     if (segment->kind == SEGMENT_NF4_SCALES) return ceil_div(values, NF4_BLOCK);
     struct grain grain = segment_grain(segment);
-    return ceil_div(values, grain.values) * grain.bytes;
+    return grain.values ? ceil_div(values, grain.values) * grain.bytes : segment->size;
 }
 
 void output_add(struct output *output, struct segment segment) {

@@ -43,15 +43,16 @@ def test_fp8_in_blocks_of_the_size_that_the_configuration_gives(check, block, ki
     check(ODD, fp8_config(block), *pack_all(folder_tensors(ODD), as_fp8, block=block, kind=kind), 0.01)
 
 
+# In these two, the other weights are F32, since some CPUs round the inputs of a BF16 head.
 @pytest.mark.parametrize("block", [(1, 9999), (9999, 9999)], ids=["each row", "whole"])
 def test_fp8_from_compressed_tensors(check, block):
-    packed, plain = pack_all(folder_tensors(EVEN), as_fp8, block=block, ending="_scale")
+    packed, plain = pack_all(folder_tensors(EVEN, "F32"), as_fp8, block=block, ending="_scale")
     packed["model.layers.0.self_attn.q_proj.input_scale"] = encode(np.ones(1))
     check(EVEN, compressed_config("float-quantized"), packed, plain, 0.001)
 
 
 def test_fp8_experts_as_stacks(check):
-    tensors = folder_tensors(EVEN)
+    tensors = folder_tensors(EVEN, "F32")
     gate, up, down = (folder_values(tensors, name, shape) for name, _, shape in listing(EVEN) if "*" in name)
     tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     stacks = {"gate_up_proj": np.hstack([gate, up]), "down_proj": down}

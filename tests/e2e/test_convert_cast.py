@@ -69,3 +69,26 @@ def test_kmoed_runs_the_output(cpu_logits, tmp_path):
 
 def test_a_model_without_fp8_is_refused(tmp_path):
     assert "nothing to cast" in refusal("cast", load_family("kimi-k2-int4").model, tmp_path)
+
+
+def test_torch_gets_the_same_bits_and_transformers_loads_the_folder(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    case = load_family("deepseek-v3-fp8")
+    for source in write_small(tmp_path / "m"), case.model:
+        output = convert("cast", source, tmp_path / f"{source.name}-bf16")
+        before, after = (
+            {k: v for p in f.glob("*.safetensors") for k, v in load_file(p).items()} for f in (source, output)
+        )
+        rows, cols = json.loads((source / "config.json").read_text())["quantization_config"]["weight_block_size"]
+        for name in [name.removesuffix("_scale_inv") for name in before if name.endswith("_scale_inv")]:
+            scales = before.pop(f"{name}_scale_inv").repeat_interleave(rows, 0).repeat_interleave(cols, 1)
+            before[name] = (before[name].float() * scales[tuple(map(slice, before[name].shape))]).bfloat16()
+        assert before.keys() == after.keys()
+        assert all(torch.equal(after[name].view(torch.uint8), before[name].view(torch.uint8)) for name in before)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        output, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    logits = model(torch.tensor([case.tokens])).logits[0].detach().numpy()
+    assert logits_error(logits, case.logits) < case.tolerance

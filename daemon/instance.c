@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/placement/roles.h"
 #include "daemon/preflight.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
-#include "proto/support/size.h"
 
 #define SAVE_COUNTS_SECONDS 300.0
 
@@ -28,41 +28,18 @@ static bool choose_kernels(struct instance *instance, struct error *error) {
 
 static bool describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
-    instance->checkpoint = preflight(options->model, options->rope_scaling, &instance->description, vocabulary, error);
+    bool drafts = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_MTP;
+    instance->checkpoint = (drafts ? preflight_with_drafts : preflight)(options->model, options->rope_scaling, &instance->description, vocabulary, error);
+    if (instance->checkpoint && options->speculation == SPECULATION_MTP && !instance->description.draft_layers)
+        return fail(error, "--speculation mtp needs a layer for multi-token prediction, and %s has none; use auto", options->model);
     return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
            expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,
                               error);
 }
 
-static bool find_cards(struct instance *instance, struct placement_request *request, struct error *error) {
-    const struct daemon_options *options = instance->options;
-    int wanted = options->placement.gpus;
-    *request = (struct placement_request){
-        .description = &instance->description,
-        .options = options->placement,
-        .expert_counts = instance->counts.counts,
-    };
-    /* A plan for cards that the options describe in full opens no real one. */
-    bool described = options->plan && options->placement.vram_count > (wanted == GPUS_ALL ? 1 : 0);
-    if (wanted == 0 || described) return true;
-    struct error reason;
-    request->card_count = gpu_discover(instance->gpus, wanted == GPUS_ALL ? MAX_GPUS : wanted, &reason);
-    for (int i = 0; i < request->card_count; i++)
-        request->cards[i] = (struct card){instance->gpus[i].name, instance->gpus[i].free_bytes};
-    if (request->card_count) return true;
-    if (options->plan)
-        log_info("no GPU is usable here: %s", reason.message);
-    else if (wanted == GPUS_ALL)
-        log_info("the CPU runs the model, as no GPU is usable: %s", reason.message);
-    else
-        return fail(error, "--gpus %d asks for cards, but none is usable: %s; with --gpus 0 the CPU runs the model",
-                    wanted, reason.message);
-    return true;
-}
-
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
-    return describe(instance, NULL, error) && find_cards(instance, &request, error) &&
+    return describe(instance, NULL, error) && instance_find_cards(instance, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
 
@@ -70,7 +47,7 @@ bool instance_listen(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     if (!choose_kernels(instance, error)) return false;
     instance->facts.vocab_only = options->vocab_only;
-    instance->server = server_start(options->listen, options->group_access, &instance->facts, error);
+    instance->server = server_start(&options->access, &instance->facts, error);
     return instance->server;
 }
 
@@ -88,113 +65,65 @@ static bool check_deferral(const struct instance *instance, struct error *error)
                 deferred, chosen);
 }
 
-static bool make_plan(struct instance *instance, struct error *error) {
-    publish_model(instance);
-    struct placement_request request;
-    instance->planned =
-        find_cards(instance, &request, error) && placement_decide(&request, &instance->plan, &instance->workers, error);
-    if (!instance->planned) return false;
-    struct facts *facts = &instance->facts;
-    facts->plan = &instance->plan;
-    facts->kernels = instance->kernels->name;
-    facts->threads = instance->workers.count;
-    facts->deferred_experts = instance->options->deferred_experts;
-    facts->graphs = instance->plan.devices > 1 && !instance->options->no_graphs;
-    for (int device = 0; device < instance->plan.devices; device++) {
-        facts->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
-        if (device != DEVICE_HOST) facts->gpu_names[device - 1] = instance->gpus[device - 1].name;
-    }
-    server_publish(instance->server, facts);
-    log_info("CPU kernels: %s", facts->kernels);
-    return true;
-}
-
-static bool make_model(struct instance *instance, struct error *error) {
-    instance->store = store_create(&instance->plan, error);
-    if (!instance->store) return false;
-    struct model_setup setup = {
-        .description = &instance->description,
-        .plan = &instance->plan,
-        .workers = &instance->workers,
-        .kernels = instance->kernels,
-        .host_weights = instance->store->base,
-        .deferred_experts = instance->options->deferred_experts,
-        .graphs = !instance->options->no_graphs,
-    };
-    instance->model = model_create(&setup, error);
-    return instance->model;
-}
-
-static bool upload(void *context, int device, int64_t offset, const void *bytes, int64_t size, struct error *error) {
-    const struct instance *instance = context;
-    return model_upload(instance->model, device, offset, bytes, size, error);
-}
-
-static void show_progress(void *context, const struct load_progress *progress) {
-    struct instance *instance = context;
-    instance->facts.load = *progress;
-    server_publish(instance->server, &instance->facts);
-    service_loading(&instance->reporter, progress);
-}
-
-static bool load(struct instance *instance, struct error *error) {
-    struct load request = {
-        .checkpoint = instance->checkpoint,
-        .description = &instance->description,
-        .plan = &instance->plan,
-        .workers = &instance->workers,
-        .store = instance->store,
-        .context = instance,
-        .upload = upload,
-        .progress = show_progress,
-        .cancel = &instance->stopping,
-    };
-    bool ok = load_weights(&request, error);
-    service_loading_over(&instance->reporter);
-    if (!ok) return false;
-    const struct load_progress *done = &instance->facts.load;
-    log_info("loaded %s in %.1f s, at %s/s", size_format(done->bytes_total).text, done->seconds,
-             size_format((int64_t)done->bytes_per_second).text);
-    service_starting("preparing the devices");
-    return model_prepare(instance->model, error) && store_protect(instance->store, error);
-}
-
 static void announce_ready(struct instance *instance, const char *name) {
     instance->facts.ready = true;
     server_publish(instance->server, &instance->facts);
-    if (!instance->stopping) service_ready(name, server_endpoint(instance->server));
+    if (!instance->stopping) service_ready(name, server_endpoints(instance->server));
 }
 
-static void save_counts(struct instance *instance) {
+/* The file's counts are those that it had at the start, and the engine's. */
+static void save_counts(struct instance *instance, const uint64_t *at_start) {
     struct error error;
-    if (!instance->counts.counts || !instance->counts.path) return;
-    if (model_take_expert_counts(instance->model, instance->counts.counts, &error))
-        expert_counts_save(&instance->counts);
-    else
-        log_debug("the latest expert counts are lost: %s", error.message);
+    if (!at_start) return;
+    if (!engine_refresh_counts(instance->facts.engine, &error)) log_debug("the latest expert counts are lost: %s", error.message);
+    memcpy(instance->counts.counts, at_start, expert_slots(&instance->description) * sizeof *at_start);
+    engine_expert_counts(instance->facts.engine, instance->counts.counts);
+    expert_counts_save(&instance->counts);
+}
+
+static bool make_engine(struct instance *instance, struct error *error) {
+    const struct daemon_options *options = instance->options;
+    struct facts *facts = &instance->facts;
+    facts->lookup = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_LOOKUP;
+    facts->draft_layer = instance->description.draft_layers > 0;
+    struct engine_setup setup = {
+        .model = instance->model,
+        .capacity = &instance->plan.capacity,
+        .vocabulary = (int)instance->description.vocabulary,
+        .expert_slots = expert_slots(&instance->description),
+        .kernels = instance->kernels,
+        .reuses_prefixes = !options->no_prefix_cache,
+        .lookup = facts->lookup,
+        .draft_layer = facts->draft_layer,
+        .draft_tokens = options->draft_tokens,
+    };
+    facts->engine = engine_create(&setup, error);
+    return facts->engine;
 }
 
 static bool serve(struct instance *instance, struct error *error) {
-    struct engine *engine = instance->facts.engine = engine_create(
-        instance->model, &instance->plan.capacity, (int)instance->description.vocabulary, instance->kernels, error);
-    if (!engine) return false;
+    struct engine *engine = instance->facts.engine;
+    size_t count_bytes = expert_slots(&instance->description) * sizeof(uint64_t);
+    uint64_t *at_start = instance->counts.path && count_bytes ? malloc(count_bytes) : NULL;
+    if (at_start) memcpy(at_start, instance->counts.counts, count_bytes);
     announce_ready(instance, instance->description.name);
-    double saved = clock_seconds();
-    while (engine_wait(engine)) {
+    bool ok = true;
+    for (double saved = clock_seconds(); ok && engine_wait(engine);) {
         instance->stepping = true;
-        bool ok = engine_step(engine, error);
+        ok = engine_step(engine, error);
         instance->stepping = false;
-        if (!ok) return false;
-        if (clock_seconds() - saved < SAVE_COUNTS_SECONDS) continue;
-        save_counts(instance);
+        if (!ok || clock_seconds() - saved < SAVE_COUNTS_SECONDS) continue;
+        save_counts(instance, at_start);
         saved = clock_seconds();
     }
-    save_counts(instance);
-    return true;
+    if (ok) save_counts(instance, at_start);
+    free(at_start);
+    return ok;
 }
 
 static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
+    keeper_release(&instance->inheritance, "--vocab-only needs none");
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
     if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, &instance->vocabulary, error)) return false;
     publish_model(instance);
@@ -203,15 +132,17 @@ static bool serve_vocabulary(struct instance *instance, struct error *error) {
     return true;
 }
 
+static bool serve_model(struct instance *instance, struct error *error) {
+    if (!describe(instance, &instance->vocabulary, error) || !check_deferral(instance, error)) return false;
+    publish_model(instance);
+    return instance_load(instance, error) && make_engine(instance, error) && serve(instance, error);
+}
+
 bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
-    bool ok;
-    if (instance->options->vocab_only)
-        ok = serve_vocabulary(instance, error);
-    else
-        ok = describe(instance, &instance->vocabulary, error) && check_deferral(instance, error) &&
-             make_plan(instance, error) && make_model(instance, error) && load(instance, error) &&
-             serve(instance, error);
+    keeper_inherit(&instance->inheritance);
+    bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
+    keeper_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
     if (ok || instance->stopping) return true;
     server_shut_down(instance->server, error->message);
@@ -221,7 +152,6 @@ bool instance_run(struct instance *instance, struct error *error) {
 
 void instance_stop(struct instance *instance) {
     instance->stopping = true;
-    service_stopping();
     server_shut_down(instance->server, NULL);
 }
 

@@ -5,6 +5,7 @@
 #include "daemon/options.h"
 #include "daemon/server/server.h"
 #include "daemon/server/service.h"
+#include "daemon/store/keeper.h"
 
 struct instance {
     const struct daemon_options *options;
@@ -15,6 +16,7 @@ struct instance {
 
     /* In the order of their making. */
     const struct cpu_kernels *kernels;
+    struct inheritance inheritance;
     struct checkpoint *checkpoint;
     struct description description;
     struct vocabulary vocabulary;
@@ -37,6 +39,10 @@ bool instance_listen(struct instance *instance, struct error *error);
 /* After instance_listen: loads the model, and serves it on this thread until instance_stop or a failure. With
  * --vocab-only, it returns once the daemon is ready. */
 bool instance_run(struct instance *instance, struct error *error);
+
+/* residence.c, once the model is described. The second plans, and fills the memory. */
+bool instance_find_cards(struct instance *instance, struct placement_request *request, struct error *error);
+bool instance_load(struct instance *instance, struct error *error);
 
 /* Any thread may call it, between instance_listen and instance_close. */
 void instance_stop(struct instance *instance);

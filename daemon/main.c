@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/instance.h"
+#include "proto/support/clock.h"
 #include "proto/support/log.h"
 
 enum { EXIT_USAGE = 2 };
@@ -42,10 +43,19 @@ static void leave_now(int number) {
     _exit(EXIT_SUCCESS);
 }
 
+/* A second signal cuts it short. */
+static void drain(struct watcher *watcher) {
+    double seconds = watcher->instance->options->drain_seconds, deadline = clock_seconds() + seconds;
+    service_stopping(seconds);
+    while (server_drain(watcher->instance->server) && clock_seconds() < deadline)
+        if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
+}
+
 static void *watch(void *argument) {
     struct watcher *watcher = argument;
     ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
+    drain(watcher);
     signal(SIGALRM, leave_now);
     alarm(GRACE_SECONDS);
     instance_stop(watcher->instance);
@@ -93,6 +103,7 @@ int main(int argc, char **argv) {
     struct error error;
     struct daemon_options options;
     int status = EXIT_USAGE;
+    log_detect_journal();
     if (daemon_options_read(&options, argc - 1, argv + 1, &error)) {
         bool ok = run(&options, &error);
         if (fflush(stdout) && ok) ok = fail(&error, "cannot write the output: %s", strerror(errno));

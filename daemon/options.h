@@ -4,18 +4,25 @@
 #include "daemon/model/families/quant_mix.h"
 #include "daemon/placement/expert_counts.h"
 #include "daemon/placement/placement.h"
+#include "daemon/server/access.h"
+
+enum speculation_choice { SPECULATION_AUTO, SPECULATION_OFF, SPECULATION_LOOKUP, SPECULATION_MTP };
 
 struct daemon_options {
-    char *model, *config, *listen, *isa, *expert_counts;
+    char *model, *config, *isa, *expert_counts;
+    struct access access;
     struct placement_options placement;
     enum hot_experts hot_experts;
     struct json_object *rope_scaling; /* as in config.json; NULL leaves the model's */
     const struct quant_mix *quant;    /* or NULL */
     int deferred_experts;
-    bool group_access, no_graphs, vocab_only, plan, json, verbose, help, version;
+    enum speculation_choice speculation;
+    int draft_tokens;
+    double drain_seconds;
+    bool no_prefix_cache, no_graphs, vocab_only, plan, json, verbose, help, version;
 
     /* As they were typed; the members above hold their meaning. */
-    char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text;
+    char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text, *speculation_text;
     int cache_tokens, yarn_original;
     double rope_scale;
 };

@@ -2,10 +2,11 @@
 #include "daemon/preflight.h"
 
 #include "daemon/model/families/families.h"
+#include "proto/support/log.h"
 
 static struct checkpoint *check(const char *path, enum checkpoint_scope scope, struct json_object *rope_scaling,
                                 struct description *description, struct vocabulary *vocabulary, struct error *error) {
-    struct faults faults = {0};
+    struct faults faults = {.quiet = scope == CHECKPOINT_DRAFTS};
     *description = (struct description){0};
     if (vocabulary) *vocabulary = (struct vocabulary){0};
     struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
@@ -23,6 +24,16 @@ static struct checkpoint *check(const char *path, enum checkpoint_scope scope, s
 struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
                              struct vocabulary *vocabulary, struct error *error) {
     return check(path, CHECKPOINT_WEIGHTS, rope_scaling, description, vocabulary, error);
+}
+
+struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling, struct description *description,
+                                         struct vocabulary *vocabulary, struct error *error) {
+    struct error reason;
+    struct checkpoint *checkpoint = check(path, CHECKPOINT_DRAFTS, rope_scaling, description, vocabulary, &reason);
+    if (checkpoint) return checkpoint;
+    checkpoint = preflight(path, rope_scaling, description, vocabulary, error);
+    if (checkpoint) log_warning("the MTP layer is left out: %s", reason.message);
+    return checkpoint;
 }
 
 struct checkpoint *preflight_whole(const char *path, struct description *description, struct error *error) {

@@ -6,7 +6,9 @@ LDCONFIG ?= /sbin/ldconfig
 
 ROOT = $(DESTDIR)$(PREFIX)
 CONFIGURATION = $(DESTDIR)$(SYSCONFDIR)/kmoe/kmoed.conf
-fill_in = sed -e 's|@PREFIX@|$(PREFIX)|g' -e 's|@SYSCONFDIR@|$(SYSCONFDIR)|g' $1
+# With a second argument, the system's unit becomes a template.
+fill_in = sed -e 's|@PREFIX@|$(PREFIX)|g' -e 's|@SYSCONFDIR@|$(SYSCONFDIR)|g' -e 's|@NAME@|$(or $2,kmoed)|' \
+    -e 's|@INSTANCE@|$(if $2,@$2)|' -e 's|@INSTANCE_NOTE@|$(if $2, for $2)|' $1
 install_text = install -D -m 644 /dev/stdin
 check_prefix = $(if $(filter /%,$(firstword $(PREFIX))),,$(error PREFIX is "$(PREFIX)"; give an absolute path))
 refresh_libraries = [ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || $(LDCONFIG)
@@ -25,6 +27,8 @@ install: all
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe' README.md LICENSE
 	install -D -m 644 -t '$(ROOT)/share/doc/kmoe/docs' $(wildcard docs/*.*)
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
+	$(call fill_in,systemd/kmoed.service.in,%i) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed@.service'
+	$(call fill_in,systemd/kmoed-user.service.in) | $(install_text) '$(ROOT)/lib/systemd/user/kmoed.service'
 	install -D -m 644 systemd/sysusers.conf '$(ROOT)/lib/sysusers.d/kmoe.conf'
 	[ -e '$(CONFIGURATION)' ] || $(call fill_in,systemd/kmoed.conf.in) | $(install_text) '$(CONFIGURATION)'
 	$(refresh_libraries)
@@ -36,7 +40,8 @@ uninstall:
 	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' '$(ROOT)/bin/kmoe-convert'
 	$(RM) $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
-	$(RM) '$(ROOT)/lib/systemd/system/kmoed.service' '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
+	$(RM) $(foreach unit,system/kmoed system/kmoed@ user/kmoed,'$(ROOT)/lib/systemd/$(unit).service')
+	$(RM) '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
 	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'
 	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'
 	for folder in '$(ROOT)/share/kmoe' '$(DESTDIR)$(SYSCONFDIR)/kmoe'; do \

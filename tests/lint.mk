@@ -1,5 +1,5 @@
 # make lint: clang-format and clang-tidy on C, C++ and CUDA; ruff on all Python, and mypy on all but its tests;
-# shellcheck on scripts; systemd-analyze on the unit.
+# shellcheck on scripts; systemd-analyze on the units.
 LINT_FOLDERS := .ci proto kernels daemon client systemd tests docs
 lint_files = $(sort $(foreach pattern,$1,$(shell find $(LINT_FOLDERS) -type f -name '$(pattern)')))
 lint_scripts = $(shell find $(LINT_FOLDERS) -type f -executable -exec awk '/^#!.*$1/ {print FILENAME} {nextfile}' {} +)
@@ -33,7 +33,11 @@ lint-unit: override PREFIX = $(abspath $(BUILD))/lint/unit
 lint-unit:
 	install -D /bin/true $(PREFIX)/bin/kmoed
 	$(call fill_in,systemd/kmoed.service.in) > $(PREFIX)/kmoed.service
-	findings=$$(systemd-analyze verify --recursive-errors=no $(PREFIX)/kmoed.service 2>&1) && [ -z "$$findings" ] || \
+	$(call fill_in,systemd/kmoed.service.in,%i) > $(PREFIX)/kmoed@.service
+	$(call fill_in,systemd/kmoed-user.service.in) > $(PREFIX)/kmoed-user.service
+	findings=$$(systemd-analyze verify --recursive-errors=no $(PREFIX)/*.service 2>&1) && [ -z "$$findings" ] || \
+	    { echo "$$findings" >&2; exit 1; }
+	findings=$$(systemd-analyze security --offline=yes --threshold=30 $(PREFIX)/kmoed.service 2>&1) || \
 	    { echo "$$findings" >&2; exit 1; }
 
 # clang-tidy takes the compiler's place in a build of its own, whose objects are empty. So it sees each file's own

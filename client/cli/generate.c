@@ -175,6 +175,8 @@ static void print_json(const struct generation *generation, const struct kmoe_ou
                            json_object_new_string(outcome->finish == KMOE_FINISH_LENGTH ? "length" : "stop"));
     json_object_object_add(object, "prompt_tokens", json_object_new_uint64(outcome->prompt_tokens));
     json_object_object_add(object, "cached_tokens", json_object_new_uint64(outcome->cached_tokens));
+    json_object_object_add(object, "drafted_tokens", json_object_new_uint64(outcome->drafted_tokens));
+    json_object_object_add(object, "accepted_tokens", json_object_new_uint64(outcome->accepted_tokens));
     json_object_object_add(object, "prefill_seconds", real_json(outcome->prefill_seconds));
     json_object_object_add(object, "decode_seconds", real_json(outcome->decode_seconds));
     if (generation->logprobs) json_object_object_add(object, "logprobs", json_object_get(generation->logprobs));
@@ -190,6 +192,7 @@ static void print_stats(const struct kmoe_outcome *outcome) {
     fprintf(stderr, "prompt: %u tokens (%u cached), %.1f tokens/s; reply: %u tokens", outcome->prompt_tokens,
             outcome->cached_tokens, prefilled / fmax(outcome->prefill_seconds, 1e-9), outcome->generated_tokens);
     if (decoded > 0) fprintf(stderr, ", %.1f tokens/s", decoded / fmax(outcome->decode_seconds, 1e-9));
+    if (outcome->drafted_tokens) fprintf(stderr, "; %u of %u drafts accepted", outcome->accepted_tokens, outcome->drafted_tokens);
     fputc('\n', stderr);
 }
 

@@ -9,12 +9,12 @@
 
 static const struct command *const commands[] = {
     &generate_command,   &status_command,     &wait_command,   &tokenize_command,
-    &detokenize_command, &perplexity_command, &logits_command, NULL,
+    &detokenize_command, &perplexity_command, &logits_command, &top_command, &bench_command, &keygen_command, NULL,
 };
 
 struct global_options {
-    char *connect;
-    double silence_limit;
+    char *connect, *key, *daemon_key, *salt;
+    double silence_limit, deadline;
     bool help, version;
 };
 
@@ -22,6 +22,10 @@ struct global_options {
 static const struct option_spec global_table[] = {
     {"connect", OPTION_TEXT, GLOBAL(connect), "ENDPOINT",
      .help = "The daemon's --listen (default: $KMOE_CONNECT, or else your own daemon, or else the system's)"},
+    {"key", OPTION_PATH, GLOBAL(key), "FILE", .help = "Your secret key, for a daemon on TCP with keys (default: $KMOE_KEY)"},
+    {"daemon-key", OPTION_PATH, GLOBAL(daemon_key), "FILE", .help = "That daemon's public key (default: $KMOE_DAEMON_KEY)"},
+    {"salt", OPTION_TEXT, GLOBAL(salt), "TEXT", .help = "Share cached prefixes only with requests that have this salt (default: $KMOE_SALT)"},
+    {"deadline", OPTION_REAL, GLOBAL(deadline), "SECONDS", .help = "Have the daemon end a request that takes longer", .least = 0.001, .most = 1e9},
     {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",
      .help = "Give up on a daemon that is silent this long", .fallback = "60", .least = 0.1, .most = 1e9},
     {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h'},
@@ -99,20 +103,34 @@ static struct option_spec *join_tables(const struct command *command) {
     return table;
 }
 
+static const char *given_or_inherited(const char *given, const char *variable) {
+    const char *inherited = getenv(variable);
+    return given ? given : inherited && *inherited ? inherited : NULL;
+}
+
+static int configure(const struct global_options *global, const struct invocation *call) {
+    const char *key = given_or_inherited(global->key, "KMOE_KEY"), *salt = given_or_inherited(global->salt, "KMOE_SALT");
+    const char *daemon_key = given_or_inherited(global->daemon_key, "KMOE_DAEMON_KEY");
+    if (!key != !daemon_key) return usage_error(call, "--key and --daemon-key go together; give both");
+    kmoe_set_silence_limit(call->client, global->silence_limit);
+    kmoe_set_timeout(call->client, global->deadline);
+    if (salt && kmoe_set_salt(call->client, salt, strlen(salt))) return usage_error(call, "%s", kmoe_message(call->client));
+    return key ? exit_status(call, kmoe_set_keys(call->client, key, daemon_key)) : EXIT_SUCCESS;
+}
+
 static int connect_and_run(const struct command *command, const struct global_options *global,
                            struct invocation *call) {
     if (call->operand_count > command->most_operands)
         return usage_error(
             call, "unexpected argument \"%s\"%s; usage: kmoe %s %s", call->operands[command->most_operands],
             command->most_operands ? " (put quotes around a text with spaces)" : "", command->name, command->synopsis);
-    const char *inherited = getenv("KMOE_CONNECT");
-    call->client = kmoe_open(global->connect ? global->connect : inherited && *inherited ? inherited : NULL);
+    call->client = kmoe_open(given_or_inherited(global->connect, "KMOE_CONNECT"));
     if (!call->client) {
         error_set(call->error, "cannot start ZeroMQ: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    kmoe_set_silence_limit(call->client, global->silence_limit);
-    int status = command->run(call);
+    int status = command == &keygen_command ? EXIT_SUCCESS : configure(global, call); /* its keys may be yet to make */
+    if (!status) status = command->run(call);
     if (signalled_client) {
         signal(SIGINT, SIG_DFL);
         signal(SIGTERM, SIG_DFL);

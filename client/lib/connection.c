@@ -63,6 +63,36 @@ void kmoe_set_silence_limit(struct kmoe *client, double seconds) {
     client->silence_limit = seconds;
 }
 
+enum kmoe_result kmoe_set_keys(struct kmoe *client, const char *secret_key_file, const char *daemon_key_file) {
+    struct request_settings keyed = client->settings;
+    if (!key_read_secret(secret_key_file, &keyed.secret_key, &client->error) ||
+        !key_read_public(daemon_key_file, &keyed.daemon_key, &client->error))
+        return KMOE_INVALID_ARGUMENT;
+    if (zmq_curve_public(keyed.public_key.text, keyed.secret_key.text))
+        return connection_fail(client, KMOE_FAILED, "cannot use the key in %s: %s", secret_key_file, zmq_strerror(errno));
+    client->settings = keyed;
+    disconnect(client);
+    return KMOE_OK;
+}
+
+void kmoe_set_timeout(struct kmoe *client, double seconds) {
+    client->settings.timeout = seconds;
+}
+
+enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t size) {
+    if (size > sizeof client->settings.salt)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT, "the salt has %zu bytes, and the most is %zu", size, sizeof client->settings.salt);
+    if (size) memcpy(client->settings.salt, salt, size);
+    client->settings.salt_size = size;
+    return KMOE_OK;
+}
+
+struct kmoe *connection_clone(const struct kmoe *client) {
+    struct kmoe *clone = kmoe_open(client->find_endpoint ? NULL : client->endpoint.text);
+    if (clone) clone->settings = client->settings, clone->silence_limit = client->silence_limit;
+    return clone;
+}
+
 void kmoe_interrupt(struct kmoe *client) {
     int saved = errno;
     eventfd_write(client->interrupts, 1);
@@ -96,6 +126,17 @@ static enum kmoe_result explain_absence(struct kmoe *client) {
                            endpoint);
 }
 
+static bool uses_keys(const struct kmoe *client) {
+    return *client->settings.secret_key.text && !endpoint_path(client->endpoint.text);
+}
+
+static bool set_keys(const struct kmoe *client) {
+    const struct request_settings *s = &client->settings;
+    return !zmq_setsockopt(client->socket, ZMQ_CURVE_SERVERKEY, s->daemon_key.text, sizeof s->daemon_key) &&
+           !zmq_setsockopt(client->socket, ZMQ_CURVE_PUBLICKEY, s->public_key.text, sizeof s->public_key) &&
+           !zmq_setsockopt(client->socket, ZMQ_CURVE_SECRETKEY, s->secret_key.text, sizeof s->secret_key);
+}
+
 /* ZeroMQ hides refused and broken connections from the socket's user, so a monitor watches for them. */
 static bool open_sockets(struct kmoe *client) {
     char address[48];
@@ -106,7 +147,8 @@ static bool open_sockets(struct kmoe *client) {
     return client->socket && client->monitor && !zmq_setsockopt(client->socket, ZMQ_LINGER, &linger, sizeof linger) &&
            !zmq_setsockopt(client->socket, ZMQ_RCVHWM, &queued, sizeof queued) &&
            !zmq_setsockopt(client->socket, ZMQ_IPV6, &ipv6, sizeof ipv6) &&
-           !zmq_socket_monitor(client->socket, address, ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED) &&
+           (!uses_keys(client) || set_keys(client)) &&
+ !zmq_socket_monitor(client->socket, address, ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) &&
            !zmq_connect(client->monitor, address) && !zmq_connect(client->socket, client->endpoint.text);
 }
 
@@ -129,6 +171,8 @@ static enum kmoe_result ensure_connection(struct kmoe *client) {
 static enum kmoe_result send_request(struct kmoe *client, Kmoe__Request *request) {
     request->version = KMOE__VERSION__VERSION_CURRENT;
     request->id = ++client->last_id;
+    request->timeout_seconds = client->settings.timeout;
+    request->cache_salt = (ProtobufCBinaryData){client->settings.salt_size, client->settings.salt};
     size_t size = kmoe__request__get_packed_size(request);
     if (size > REQUEST_LIMIT)
         return connection_fail(client, KMOE_INVALID_ARGUMENT,
@@ -150,6 +194,12 @@ static enum kmoe_result explain_event(struct kmoe *client) {
     uint16_t event = 0;
     zmq_recv(client->monitor, &event, sizeof event, ZMQ_DONTWAIT);
     if (event == ZMQ_EVENT_CONNECT_RETRIED) return explain_absence(client);
+    if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
+        return connection_fail(client, KMOE_FAILED, "the daemon at %s does not allow this key; add the line \"public %s\" to its --allowed-keys",
+                               client->endpoint.text, client->settings.public_key.text);
+    if (!client->answered && !endpoint_path(client->endpoint.text))
+        return connection_fail(client, KMOE_LOST, "%s closed the connection without a reply: %s, kmoed has stopped, or that is another program; see the daemon's log",
+                               client->endpoint.text, uses_keys(client) ? "the daemon's key is another or it uses none" : "it needs --key and --daemon-key");
     if (!client->answered)
         return connection_fail(client, KMOE_LOST,
                                "%s closed the connection without a reply: kmoed has stopped, or that is another "
@@ -236,6 +286,8 @@ static enum kmoe_result daemon_error(struct kmoe *client, const Kmoe__Error *err
         return KMOE_BUSY;
     case KMOE__ERROR__CODE__CANCELLED:
         return KMOE_CANCELLED;
+    case KMOE__ERROR__CODE__DEADLINE_EXCEEDED:
+        return KMOE_DEADLINE_EXCEEDED;
     case KMOE__ERROR__CODE__STOPPING:
         return KMOE_LOST;
     default:

@@ -4,7 +4,7 @@
 #include "client/lib/kmoe.h"
 #include "proto/kmoe.pb-c.h"
 #include "proto/support/endpoint.h"
-#include "proto/support/error.h"
+#include "proto/support/keys.h"
 
 struct json_object;
 
@@ -16,6 +16,12 @@ struct kmoe {
     bool answered;          /* this connection has brought a reply */
     int interrupts;         /* an eventfd */
     double silence_limit;   /* seconds */
+    struct request_settings {
+        struct key secret_key, public_key, daemon_key; /* all empty without keys */
+        double timeout;
+        size_t salt_size;
+        uint8_t salt[64];
+    } settings;
     uint64_t last_id;
     struct error error;
 
@@ -28,6 +34,9 @@ struct kmoe {
 
 /* Sets the client's message, and is `result`. */
 #define connection_fail(client, result, ...) (error_set(&(client)->error, __VA_ARGS__), (result))
+
+/* Another client, with the same endpoint and settings. NULL as from kmoe_open. */
+struct kmoe *connection_clone(const struct kmoe *client);
 
 /* Anything but KMOE_OK cancels the request, and is its result. */
 typedef enum kmoe_result reply_handler(struct kmoe *client, const Kmoe__Reply *reply, void *context);

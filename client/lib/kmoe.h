@@ -26,6 +26,7 @@ enum kmoe_result {
     KMOE_CONTEXT_EXCEEDED, /* more tokens than one sequence may have */
     KMOE_UNSUPPORTED,      /* this daemon or this model cannot do that */
     KMOE_CANCELLED,        /* by kmoe_interrupt, or by a callback */
+    KMOE_DEADLINE_EXCEEDED, /* see kmoe_set_timeout */
 };
 
 struct kmoe;
@@ -40,6 +41,16 @@ const char *kmoe_message(const struct kmoe *client);
 
 /* A daemon at work sends something every second. One that is silent this long counts as lost. The default is 60. */
 void kmoe_set_silence_limit(struct kmoe *client, double seconds);
+
+/* For a daemon that listens with keys: the files that "kmoe keygen" wrote, of this client's secret key and of the daemon's
+ * public one. They are used on TCP alone. */
+enum kmoe_result kmoe_set_keys(struct kmoe *client, const char *secret_key_file, const char *daemon_key_file);
+
+/* The daemon ends each later request that takes longer, its time in the queue included. 0 is no limit. */
+void kmoe_set_timeout(struct kmoe *client, double seconds);
+
+/* Later requests share cached prefixes only with others that have this salt, of at most 64 bytes. */
+enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t size);
 
 /* Cancels the call in progress, or else the next one. Any thread or signal handler may call this. */
 void kmoe_interrupt(struct kmoe *client);
@@ -105,6 +116,7 @@ struct kmoe_outcome {
     int32_t stop_id; /* the token that stopped the reply, which the callback does not get; otherwise -1 */
     uint32_t prompt_tokens, cached_tokens, generated_tokens;
     double queue_seconds, prefill_seconds, decode_seconds;
+    uint32_t drafted_tokens, accepted_tokens;
 };
 
 /* `options` may be NULL for all zero, and `outcome` may be NULL. */

@@ -50,6 +50,8 @@ static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply 
         .queue_seconds = usage->queue_seconds,
         .prefill_seconds = usage->prefill_seconds,
         .decode_seconds = usage->decode_seconds,
+        .drafted_tokens = usage->drafted_tokens,
+        .accepted_tokens = usage->accepted_tokens,
     };
     return deliver_tokens(client, stream, generated->tokens, generated->n_tokens);
 }

@@ -11,7 +11,7 @@
 
 /* One pass's tokens, in host memory. */
 struct step {
-    int tokens, outputs;
+    int sequences, tokens, outputs;
     const int32_t *token;      /* [tokens] */
     const int32_t *position;   /* [tokens] */
     const int32_t *first_page; /* [tokens]: where its sequence's table starts in `pages` */
@@ -65,6 +65,16 @@ struct feed_forward {
     bool add;
 };
 
+/* out = rms_norm(input) * norm, for rows of the model's width. */
+struct normalisation {
+    const float *input;
+    int rows;
+    const struct weight *norm;
+    float epsilon;
+    float *out;
+    int64_t out_stride;
+};
+
 struct backend {
     const struct backend_operations *operations;
     struct activations activations;
@@ -78,6 +88,7 @@ struct backend_operations {
     /* Fills `hidden`. */
     void (*embed)(struct backend *backend);
     void (*project)(struct backend *backend, const struct projection *projection);
+    void (*normalise)(struct backend *backend, const struct normalisation *job);
     /* Each head's input through that head's matrix. */
     void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens);

@@ -30,7 +30,16 @@ struct streamed_experts {
     float *out;                  /* to add to */
 };
 
-enum { GPU_MODULE_VERSION = 2 };
+/* A few tokens that all have outputs can run as a graph, if each is of another sequence or all are of one. */
+enum { GPU_GRAPHS = 2 * GPU_FEW_TOKENS + 1 };
+
+/* 0 for any other step. */
+static inline int step_graph(const struct step *step) {
+    if (step->tokens > GPU_FEW_TOKENS || step->outputs < step->tokens) return 0;
+    return step->sequences == step->tokens ? step->tokens : step->sequences == 1 ? GPU_FEW_TOKENS + step->tokens : 0;
+}
+
+enum { GPU_MODULE_VERSION = 3 };
 
 /* What a GPU's backend has beyond the common operations. Those that return nothing keep their first error for `check`
  * and `finish`. */
@@ -56,7 +65,7 @@ struct gpu_module {
     /* Copies rows of activations.logits to pinned memory. */
     void (*export_logits)(struct backend *backend, int rows, float *to);
 
-    /* Between these two, operations are recorded as the graph for steps of the size that began, and not run. */
+    /* Between these two, operations are recorded as the graph for steps like the one that began, and not run. */
     void (*start_recording)(struct backend *backend);
     void (*end_recording)(struct backend *backend);
     /* Runs the recorded operations, `begin` included, on this step. */

@@ -36,6 +36,15 @@ const char *description_difference(const struct description *a, const struct des
     return same ? NULL : "multipliers";
 }
 
+/* Their weights come last. */
+void description_drop_drafts(struct description *d) {
+    for (; d->weights[d->weight_count - 1].layer >= d->layers; d->weight_count--) {
+        free(d->weights[d->weight_count - 1].sources);
+        free(d->weights[d->weight_count - 1].name);
+    }
+    d->draft_layers = 0;
+}
+
 void description_free(struct description *description) {
     for (int i = 0; i < description->weight_count; i++) {
         free(description->weights[i].sources);

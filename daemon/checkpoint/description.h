@@ -147,7 +147,7 @@ struct description {
     const char *family;       /* as in config.json's model_type */
     const char *architecture; /* as in GGUF */
     int layers;               /* without any MTP layer */
-    int draft_layers;         /* MTP layers after those, in a checkpoint of the scope CHECKPOINT_WHOLE */
+    int draft_layers;         /* MTP layers after those, where the checkpoint's scope has them */
     int64_t hidden, vocabulary;
     int64_t context; /* the model's own limit */
     float norm_epsilon;
@@ -171,6 +171,10 @@ struct description {
     struct weight_set *layer; /* [layers + draft_layers] */
 };
 
+static inline int description_all_layers(const struct description *d) {
+    return d->layers + d->draft_layers;
+}
+
 /* The values that one token adds to one layer's cache. */
 static inline int64_t description_cache_width(const struct description *d) {
     if (d->attention == ATTENTION_MLA) return (int64_t)d->kv_rank + d->rope.dims;
@@ -180,4 +184,5 @@ static inline int64_t description_cache_width(const struct description *d) {
 /* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */
 const char *description_difference(const struct description *a, const struct description *b);
 
+void description_drop_drafts(struct description *description);
 void description_free(struct description *description);

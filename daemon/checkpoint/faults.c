@@ -20,6 +20,7 @@ void faults_add(struct faults *faults, const char *format, ...) {
 
     faults->count++;
     if (faults->count == 1) faults->first = fault;
+    if (faults->quiet) return;
     if (faults->count == 2) log_error("%s", faults->first.message);
     if (faults->count >= 2 && faults->count <= MOST_LISTED) log_error("%s", fault.message);
 }

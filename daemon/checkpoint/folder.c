@@ -95,7 +95,7 @@ static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, 
         const char *name = walk_string(walk, &file) ? file.bytes : "";
         if (walk->failed || json_object_object_get_ex(seen, name, NULL)) continue;
         bool draft = is_draft(tensor.bytes, checkpoint->config);
-        if (draft && checkpoint->scope != CHECKPOINT_WHOLE) continue;
+        if (draft && !scope_has_drafts(checkpoint->scope)) continue;
         if (!*name || *name == '/' || strstr(name, "../") || strpbrk(name, "\n\r\033"))
             return fail(error, "%s/" SHARD_INDEX " names \"%s\", which is not a file within the folder",
                         checkpoint->folder, excerpt_of(name, (int64_t)strlen(name)).text);
@@ -160,7 +160,7 @@ static bool add_shards(struct checkpoint *checkpoint, const struct listing *list
 
 /* Some repositories add their layer for multi-token prediction in a file that nothing lists. */
 static bool add_draft_shard(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
-    const char *name = checkpoint->scope == CHECKPOINT_WHOLE ? listed(listing, "*mtp*.safetensors") : NULL;
+    const char *name = scope_has_drafts(checkpoint->scope) ? listed(listing, "*mtp*.safetensors") : NULL;
     for (int i = 0; name && i < checkpoint->file_count; i++)
         if (strcmp(basename(checkpoint->files[i].path), name) == 0) return true;
     return !name || index_add_file(checkpoint, path_join(listing->folder, name), error);

@@ -1,58 +1,34 @@
-/* The loop of forward passes: takes jobs in, runs the scheduler's batch, and turns logits into reports. */
-#include "daemon/engine/engine.h"
-
-#include <math.h>
-#include <pthread.h>
+/* The loop of forward passes: takes jobs in, runs the scheduler's batch, and keeps count. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/engine/scheduler.h"
-#include "kernels/arithmetic.h"
+#include "daemon/engine/state.h"
 #include "proto/support/clock.h"
 
 enum {
     REPORT_LOGIT_BYTES = 1 << 20, /* in one report, unless one row is more */
     PASS_LOGIT_BYTES = 64 << 20,  /* likewise, in all the reports of one pass */
-    REPORT_SCORES = 256,
 };
 
-struct engine {
-    struct model *model;
-    const struct cpu_kernels *kernels;
-    int vocabulary;
-    struct scheduler scheduler;
-    struct sampler *sampler;
-    int report_rows;
-    float *rows;          /* [report_rows][vocabulary] */
-    struct token *scores; /* [REPORT_SCORES] */
-    bool busy;            /* the last step got somewhere, so the next one may too */
+#define COUNTS_SECONDS 1.0
 
-    /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    bool woken, stopped;
-    struct job_list inbox;
-    uint64_t submitted;
-    struct engine_statistics statistics;
-};
-
-struct engine *engine_create(struct model *model, const struct capacity *capacity, int vocabulary,
-                             const struct cpu_kernels *kernels, struct error *error) {
+struct engine *engine_create(const struct engine_setup *setup, struct error *error) {
     struct engine *engine = calloc(1, sizeof *engine);
     if (!engine) return error_set(error, "out of memory"), NULL;
-    int64_t row_bytes = (int64_t)vocabulary * (int64_t)sizeof(float);
-    engine->model = model;
-    engine->kernels = kernels;
-    engine->vocabulary = vocabulary;
-    engine->sampler = sampler_create(vocabulary, kernels);
+    int64_t row_bytes = (int64_t)setup->vocabulary * (int64_t)sizeof(float);
+    engine->setup = *setup;
+    engine->sampler = sampler_create(setup->vocabulary, setup->kernels);
     engine->report_rows = (int)max64(REPORT_LOGIT_BYTES / row_bytes, 1);
     engine->rows = calloc(engine->report_rows, row_bytes);
     engine->scores = calloc(REPORT_SCORES, sizeof *engine->scores);
+    engine->counts = calloc(setup->expert_slots + 1, sizeof *engine->counts);
+    engine->new_counts = calloc(setup->expert_slots + 1, sizeof *engine->counts);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
     TAILQ_INIT(&engine->inbox);
-    bool ok = scheduler_init(&engine->scheduler, capacity, (int)max64(PASS_LOGIT_BYTES / row_bytes, 1));
-    if (ok && engine->sampler && engine->rows && engine->scores) return engine;
+    bool ok = scheduler_init(&engine->scheduler, setup->capacity, (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->reuses_prefixes);
+    if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts && engine->new_counts)
+        return engine;
     engine_destroy(engine);
     error_set(error, "out of memory");
     return NULL;
@@ -83,7 +59,7 @@ void engine_stop(struct engine *engine) {
     engine->stopped = true;
     wake_locked(engine);
     pthread_mutex_unlock(&engine->lock);
-    model_interrupt(engine->model);
+    model_interrupt(engine->setup.model);
 }
 
 struct engine_statistics engine_statistics(struct engine *engine) {
@@ -92,6 +68,23 @@ struct engine_statistics engine_statistics(struct engine *engine) {
     statistics.waiting = (int)(engine->submitted - statistics.finished) - statistics.running;
     pthread_mutex_unlock(&engine->lock);
     return statistics;
+}
+
+void engine_expert_counts(struct engine *engine, uint64_t *counts) {
+    pthread_mutex_lock(&engine->lock);
+    for (int64_t i = 0; i < engine->setup.expert_slots; i++) counts[i] += engine->counts[i];
+    pthread_mutex_unlock(&engine->lock);
+}
+
+bool engine_refresh_counts(struct engine *engine, struct error *error) {
+    if (!engine->counts_stale || !engine->setup.expert_slots) return true;
+    engine->counts_stale = false;
+    engine->counts_taken = clock_seconds();
+    if (!model_take_expert_counts(engine->setup.model, engine->new_counts, error)) return false;
+    pthread_mutex_lock(&engine->lock);
+    memcpy(engine->counts, engine->new_counts, engine->setup.expert_slots * sizeof *engine->counts);
+    pthread_mutex_unlock(&engine->lock);
+    return true;
 }
 
 bool engine_wait(struct engine *engine) {
@@ -113,31 +106,42 @@ bool engine_wait(struct engine *engine) {
     return !stopped;
 }
 
-static void publish_occupancy(struct engine *engine, int newly_finished) {
+/* `ended` is NULL, or the usage of a job that has just ended. */
+static void publish_occupancy(struct engine *engine, const struct usage *ended) {
+    const struct page_pool *pool = &engine->scheduler.cache.pool;
+    struct engine_statistics *statistics = &engine->statistics;
     pthread_mutex_lock(&engine->lock);
-    engine->statistics.finished += newly_finished;
-    engine->statistics.running = engine->scheduler.running;
-    engine->statistics.used_pages = engine->scheduler.capacity.pages - engine->scheduler.free_count;
+    statistics->finished += ended != NULL;
+    statistics->cached_tokens += ended ? ended->cached_tokens : 0;
+    statistics->running = engine->scheduler.running;
+    statistics->preemptions = engine->scheduler.preemptions;
+    statistics->used_pages = pool->count - page_pool_available(pool);
+    statistics->kept_pages = pool->idle_count;
     pthread_mutex_unlock(&engine->lock);
 }
 
 /* An ending frees the pages first, so that a status asked for after the last reply shows that. */
-static void deliver(struct engine *engine, struct job *job, struct report *report) {
+void engine_deliver(struct engine *engine, struct job *job, struct report *report) {
     if (report->ending != ENDING_NONE) {
         report->usage = job_usage(job);
         scheduler_remove(&engine->scheduler, job);
-        publish_occupancy(engine, 1);
+        publish_occupancy(engine, &report->usage);
     }
     job->report(job, report);
 }
 
-static void deliver_fault(struct engine *engine, struct job *job, enum sample_result result, int position) {
-    enum ending ending = result == SAMPLE_ALL_BANNED ? ENDING_ALL_BANNED : ENDING_NOT_FINITE;
-    deliver(engine, job, &(struct report){.ending = ending, .position = position});
+void engine_count_drafts(struct engine *engine, int drafted, int accepted) {
+    pthread_mutex_lock(&engine->lock);
+    engine->statistics.drafted_tokens += drafted;
+    engine->statistics.accepted_tokens += accepted;
+    engine->statistics.decode_tokens += accepted;
+    pthread_mutex_unlock(&engine->lock);
 }
 
 static void take_inbox(struct engine *engine) {
+    struct job *job;
     pthread_mutex_lock(&engine->lock);
+    TAILQ_FOREACH(job, &engine->inbox, link) speculation_greet(engine, job);
     TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);
     pthread_mutex_unlock(&engine->lock);
 }
@@ -145,7 +149,7 @@ static void take_inbox(struct engine *engine) {
 static void end_cancelled(struct engine *engine, bool all) {
     for (struct job *job = TAILQ_FIRST(&engine->scheduler.jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        if (all || job->cancelled) deliver(engine, job, &(struct report){.ending = ENDING_CANCELLED});
+        if (all || job->cancelled) engine_deliver(engine, job, &(struct report){.ending = ENDING_CANCELLED});
     }
 }
 
@@ -154,98 +158,29 @@ void engine_destroy(struct engine *engine) {
     take_inbox(engine);
     end_cancelled(engine, true);
     scheduler_free(&engine->scheduler);
+    speculation_free(engine);
     sampler_destroy(engine->sampler);
     free(engine->rows);
     free(engine->scores);
+    free(engine->counts);
+    free(engine->new_counts);
     pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
 
-static bool is_stop(const struct job *job, int32_t id) {
-    for (int i = 0; i < job->stop_count; i++)
-        if (job->stop_ids[i] == id) return true;
-    return false;
-}
-
-static bool report_token(struct engine *engine, struct job *job, int output, struct error *error) {
-    float *logits = model_logits(engine->model, output, error);
-    if (!logits) return false;
-    struct token token;
-    struct history history = {job->tokens, job->prompt_count, job->count};
-    enum sample_result result = sampler_choose(engine->sampler, &job->sampling, &history, logits, &token);
-    if (job->first_token == 0) job->first_token = clock_seconds();
-    if (result != SAMPLE_OK) {
-        deliver_fault(engine, job, result, job->next_output);
-    } else if (is_stop(job, token.id)) {
-        deliver(engine, job, &(struct report){.ending = ENDING_STOP, .stop_token = &token});
-    } else {
-        struct report report = {.position = job->count, .token_count = 1, .tokens = &token};
-        job->next_output = job->count;
-        job->tokens[job->count++] = token.id;
-        if (job->count == job->limit) report.ending = ENDING_LENGTH;
-        deliver(engine, job, &report);
-    }
-    return true;
-}
-
-/* Puts the logits of the job's next output into a report of rows or of scores. */
-static enum sample_result add_output(struct engine *engine, const struct job *job, const float *logits,
-                                     struct report *report) {
-    if (job->kind == JOB_SCORE)
-        return sampler_score(engine->sampler, logits, job->tokens[job->next_output + 1], job->sampling.alternatives,
-                             &engine->scores[report->token_count++]);
-    memcpy(engine->rows + (int64_t)report->rows++ * engine->vocabulary, logits, engine->vocabulary * sizeof *logits);
-    return isfinite(engine->kernels->maximum(logits, engine->vocabulary)) ? SAMPLE_OK : SAMPLE_NOT_FINITE;
-}
-
-static bool report_outputs(struct engine *engine, struct job *job, int output, int count, struct error *error) {
-    const struct report empty = {.tokens = engine->scores, .logits = engine->rows, .vocabulary = engine->vocabulary};
-    struct report report = empty;
-    for (int i = 0; i < count && !job->cancelled; i++) {
-        const float *logits = model_logits(engine->model, output + i, error);
-        if (!logits) return false;
-        if (!report.rows && !report.token_count) report.position = job->next_output + (job->kind == JOB_SCORE);
-        enum sample_result result = add_output(engine, job, logits, &report);
-        if (result != SAMPLE_OK) {
-            deliver_fault(engine, job, result, job->next_output);
-            break;
-        }
-        if (++job->next_output == job_goal(job)) report.ending = ENDING_LENGTH;
-        if (i + 1 < count && report.rows < engine->report_rows && report.token_count < REPORT_SCORES) continue;
-        deliver(engine, job, &report);
-        report = empty;
-    }
-    return true;
-}
-
-static bool report_batch(struct engine *engine, struct error *error) {
-    const struct scheduler *scheduler = &engine->scheduler;
-    for (int i = 0, output = 0; i < scheduler->batch_count; output += scheduler->batch[i++].outputs) {
-        struct job *job = scheduler->batch_jobs[i];
-        int outputs = scheduler->batch[i].outputs;
-        job->computed += scheduler->batch[i].count;
-        if (job->cancelled) continue;
-        if (!outputs)
-            deliver(engine, job, &(struct report){0});
-        else if (job->kind == JOB_GENERATE ? !report_token(engine, job, output, error)
-                                           : !report_outputs(engine, job, output, outputs, error))
-            return false;
-    }
-    return true;
-}
-
 struct pass {
-    int prefill_tokens, decode_tokens;
-    double counted_until;
+    int prefill_tokens, replies, drafts;
+    double began, counted_until;
 };
 
 static struct pass begin_pass(const struct scheduler *scheduler) {
-    struct pass pass = {.counted_until = clock_seconds()};
+    double now = clock_seconds();
+    struct pass pass = {.began = now, .counted_until = now};
     for (int i = 0; i < scheduler->batch_count; i++) {
         const struct batch_sequence *sequence = &scheduler->batch[i];
-        if (sequence->count == 1 && sequence->position >= scheduler->batch_jobs[i]->prompt_count)
-            pass.decode_tokens++;
+        if (sequence->outputs == sequence->count && sequence->position >= scheduler->batch_jobs[i]->prompt_count)
+            pass.replies++, pass.drafts += sequence->count - 1;
         else
             pass.prefill_tokens += sequence->count;
     }
@@ -255,16 +190,16 @@ static struct pass begin_pass(const struct scheduler *scheduler) {
 /* Adds the time since the last call to the statistics. */
 static void count_pass(struct engine *engine, struct pass *pass, bool with_tokens) {
     double now = clock_seconds();
-    double seconds_per_token = (now - pass->counted_until) / (pass->prefill_tokens + pass->decode_tokens);
+    double seconds_per_token = (now - pass->counted_until) / (pass->prefill_tokens + pass->replies + pass->drafts);
     pass->counted_until = now;
     pthread_mutex_lock(&engine->lock);
     struct engine_statistics *statistics = &engine->statistics;
     statistics->prefill_seconds += seconds_per_token * pass->prefill_tokens;
-    statistics->decode_seconds += seconds_per_token * pass->decode_tokens;
+    statistics->decode_seconds += seconds_per_token * (pass->replies + pass->drafts);
     if (with_tokens) {
         statistics->passes++;
         statistics->prefill_tokens += pass->prefill_tokens;
-        statistics->decode_tokens += pass->decode_tokens;
+        statistics->decode_tokens += pass->replies;
     }
     pthread_mutex_unlock(&engine->lock);
 }
@@ -286,22 +221,31 @@ static bool was_stopped(struct engine *engine) {
     return stopped;
 }
 
+static bool run_batch(struct engine *engine, struct error *error) {
+    const struct scheduler *scheduler = &engine->scheduler;
+    struct pass pass = begin_pass(scheduler);
+    engine->counts_stale = true;
+    speculation_prepare(engine);
+    bool ok = model_forward(engine->setup.model, scheduler->batch, scheduler->batch_count, error);
+    /* Counted before the reports, for whoever asks for the status after one, and again for the head and the sampler. */
+    count_pass(engine, &pass, true);
+    ok = ok && outputs_report(engine, error);
+    pace_note_pass(&engine->pace, pass.prefill_tokens ? 0 : pass.replies, pass.drafts, clock_seconds() - pass.began);
+    ok = ok && speculation_propose(engine, error);
+    count_pass(engine, &pass, false);
+    return ok;
+}
+
 bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
     end_cancelled(engine, false);
     scheduler_assign_pages(scheduler, clock_seconds());
-    publish_occupancy(engine, 0);
+    publish_occupancy(engine, NULL);
     greet_admitted(engine);
     scheduler_fill_batch(scheduler);
     engine->busy = scheduler->batch_count > 0;
-    if (!engine->busy) return true;
-
-    struct pass pass = begin_pass(scheduler);
-    bool ok = model_forward(engine->model, scheduler->batch, scheduler->batch_count, error);
-    /* Counted before the reports, for whoever asks for the status after one, and again for the head and the sampler. */
-    count_pass(engine, &pass, true);
-    ok = ok && report_batch(engine, error);
-    count_pass(engine, &pass, false);
+    bool ok = !engine->busy || run_batch(engine, error);
+    if (ok && (!engine->busy || clock_seconds() >= engine->counts_taken + COUNTS_SECONDS)) ok = engine_refresh_counts(engine, error);
     return ok || was_stopped(engine);
 }

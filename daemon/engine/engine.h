@@ -9,14 +9,25 @@ struct engine;
 
 struct engine_statistics {
     int running, waiting;
-    uint64_t finished;
-    int used_pages;
-    uint64_t passes, prefill_tokens, decode_tokens;
+    uint64_t finished, preemptions;
+    int used_pages, kept_pages; /* by running jobs, and for their prefixes alone */
+    uint64_t passes, prefill_tokens, decode_tokens, cached_tokens, drafted_tokens, accepted_tokens;
     double prefill_seconds, decode_seconds;
 };
 
-struct engine *engine_create(struct model *model, const struct capacity *capacity, int vocabulary,
-                             const struct cpu_kernels *kernels, struct error *error);
+/* All that these point to outlives the engine. */
+struct engine_setup {
+    struct model *model;
+    const struct capacity *capacity;
+    int vocabulary;
+    int64_t expert_slots; /* layers times experts */
+    const struct cpu_kernels *kernels;
+    bool reuses_prefixes;
+    bool lookup, draft_layer; /* the sources of drafts */
+    int draft_tokens;         /* for each reply in each pass; 0 lets the measured gain decide */
+};
+
+struct engine *engine_create(const struct engine_setup *setup, struct error *error);
 
 /* Ends each job that is left as cancelled. No other thread may still use the engine. */
 void engine_destroy(struct engine *engine);
@@ -31,6 +42,11 @@ void engine_wake(struct engine *engine);
 void engine_stop(struct engine *engine);
 
 struct engine_statistics engine_statistics(struct engine *engine);
+
+/* Adds how often each expert has been chosen since the start to counts [expert_slots]. They lag by up to a second, but
+ * not after engine_refresh_counts, which is for the model's thread. */
+void engine_expert_counts(struct engine *engine, uint64_t *counts);
+bool engine_refresh_counts(struct engine *engine, struct error *error);
 
 /* Sleeps until there may be something to do. False once the engine has been stopped. */
 bool engine_wait(struct engine *engine);

@@ -48,6 +48,9 @@ struct usage job_usage(const struct job *job) {
     return (struct usage){
         .prompt_tokens = job->prompt_count,
         .generated_tokens = job->count - job->prompt_count,
+        .cached_tokens = job->cached_tokens,
+        .drafted_tokens = job->drafted_tokens,
+        .accepted_tokens = job->accepted_tokens,
         .queue_seconds = admitted - job->submitted,
         .prefill_seconds = first_token - admitted,
         .decode_seconds = now - first_token,

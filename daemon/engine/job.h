@@ -4,12 +4,33 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "daemon/engine/lookup.h"
 #include "daemon/engine/sampler.h"
 
-enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE };
+enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_DRAFT_LOGITS };
+
+/* With its own token, a reply then has too few rows for any kernel to take another path, which would round otherwise. */
+enum { MOST_DRAFTS = 6 };
+
+enum { MOST_SALT_BYTES = 64 };
+
+/* Jobs share prefixes only if these are equal. */
+struct salt {
+    uint64_t size;
+    uint8_t bytes[MOST_SALT_BYTES]; /* zeros after those */
+};
+
+struct speculation {
+    int32_t drafts[MOST_DRAFTS];
+    int count;      /* that go into the next pass */
+    int from_layer; /* that are the draft layer's. One that goes into no pass still shows whether it would have paid */
+    int unprobed;   /* passes since such a one */
+    float layer_chances[2]; /* that the draft layer's first is accepted, and each later one */
+    struct lookup lookup;
+};
 
 struct usage {
-    int prompt_tokens, cached_tokens, generated_tokens;
+    int prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens;
     double queue_seconds, prefill_seconds, decode_seconds;
 };
 
@@ -42,6 +63,8 @@ struct job {
     int limit;       /* the most tokens, the prompt's included */
     int32_t *tokens; /* [limit] */
     int next_output; /* the first position whose logits are wanted; the engine moves it on */
+    uint64_t client; /* the same for the jobs that count as one client's */
+    struct salt salt;
     struct sampling sampling;
     int stop_count;
     int32_t *stop_ids;
@@ -61,9 +84,13 @@ struct job {
     TAILQ_ENTRY(job) link;
     int count;      /* of `tokens`, so far */
     int32_t *pages; /* room for `limit` tokens */
-    int page_count;
+    int page_count, listed; /* the first `listed` are full, and may be shared */
     int32_t *window_pages; /* likewise; it holds those from window_first up to window_end */
     int window_first, window_end;
+    int once_computed; /* the most, before it gave up its pages */
+    int cached_tokens, drafted_tokens, accepted_tokens;
+    struct speculation speculation;
+    int peers, share; /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
     bool waited;                                           /* it has been passed over in the queue */
     double submitted, admitted, first_token, paused_since; /* clock_seconds, or 0 for not yet */
 };
@@ -75,9 +102,9 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
                        int stop_count);
 void job_destroy(struct job *job);
 
-/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token. */
+/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token, and no token follows it for a draft. */
 static inline int job_goal(const struct job *job) {
-    return job->count - (job->kind == JOB_SCORE);
+    return job->count - (job->kind == JOB_SCORE || job->kind == JOB_DRAFT_LOGITS);
 }
 
 struct usage job_usage(const struct job *job);

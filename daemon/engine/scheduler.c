@@ -1,70 +1,50 @@
-/* Which jobs hold pages of the cache, and which of their tokens go into the next pass.
+/* Which jobs run, and so hold pages of the cache.
  *
  * A job takes its prompt's pages when it leaves the queue, and more as its reply grows, so a request with no limit on
- * its length reserves nothing. When the pool runs dry, the youngest job gives up its pages and later computes its
- * tokens again. The pool holds a whole context, so the oldest job can always go on. */
+ * its length reserves nothing. When the pool runs dry, the youngest job gives up its pages, and later goes on from those
+ * that are still there. The pool holds a whole context, so the oldest job can always go on. */
 #include "daemon/engine/scheduler.h"
 
 #include <stdlib.h>
 
-#include "kernels/arithmetic.h"
 #include "proto/support/log.h"
 
-bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows) {
+bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows, bool reuses) {
     *scheduler = (struct scheduler){
         .capacity = *capacity,
         .most_logit_rows = most_logit_rows,
-        .free_pages = calloc(capacity->pages, sizeof(int32_t)),
-        .free_window_pages = calloc(capacity_window_pages(capacity) + 1, sizeof(int32_t)),
         .batch = calloc(capacity->sequences, sizeof(struct batch_sequence)),
         .batch_jobs = calloc(capacity->sequences, sizeof(struct job *)),
+        .chosen = calloc(capacity->sequences, sizeof(struct job *)),
     };
     TAILQ_INIT(&scheduler->jobs);
-    if (!scheduler->free_pages || !scheduler->free_window_pages || !scheduler->batch || !scheduler->batch_jobs)
-        return false;
-    for (int page = capacity->pages; page--;) scheduler->free_pages[scheduler->free_count++] = page;
-    for (int page = capacity_window_pages(capacity); page--;)
-        scheduler->free_window_pages[scheduler->free_window_count++] = page;
-    return true;
+    return cache_init(&scheduler->cache, capacity, reuses) && scheduler->batch && scheduler->batch_jobs && scheduler->chosen;
 }
 
 void scheduler_free(struct scheduler *scheduler) {
-    free(scheduler->free_pages);
-    free(scheduler->free_window_pages);
+    cache_free(&scheduler->cache);
     free(scheduler->batch);
     free(scheduler->batch_jobs);
-}
-
-static int missing_pages(const struct job *job) {
-    return (int)ceil_div(job_goal(job), PAGE_TOKENS) - job->page_count;
-}
-
-static void take_pages(struct scheduler *scheduler, struct job *job) {
-    for (int missing = missing_pages(job); missing > 0; missing--)
-        job->pages[job->page_count++] = scheduler->free_pages[--scheduler->free_count];
-}
-
-static void free_window_pages(struct scheduler *scheduler, struct job *job, int64_t end) {
-    while (job->window_first < end)
-        scheduler->free_window_pages[scheduler->free_window_count++] = job->window_pages[job->window_first++];
+    free(scheduler->chosen);
 }
 
 static void release(struct scheduler *scheduler, struct job *job) {
-    free_window_pages(scheduler, job, job->window_end);
-    job->window_first = job->window_end = 0;
-    while (job->page_count) scheduler->free_pages[scheduler->free_count++] = job->pages[--job->page_count];
+    cache_release(&scheduler->cache, job);
     scheduler->running -= job->running;
     job->running = false;
-    job->computed = 0;
+    job->speculation.count = 0;
 }
 
 void scheduler_remove(struct scheduler *scheduler, struct job *job) {
     release(scheduler, job);
     TAILQ_REMOVE(&scheduler->jobs, job, link);
+    for (int i = 0; i < scheduler->batch_count; i++)
+        if (scheduler->batch_jobs[i] == job) scheduler->batch_jobs[i] = NULL;
 }
 
-static void evict(struct scheduler *scheduler, struct job *job) {
-    log_debug("the cache is full: a request gives up %d tokens, and will compute them again", job->computed);
+static void preempt(struct scheduler *scheduler, struct job *job) {
+    log_debug("a request with %d tokens gives way to others, and will go on later", job->computed);
+    scheduler->preemptions++;
     release(scheduler, job);
 }
 
@@ -78,21 +58,60 @@ static struct job *youngest(struct scheduler *scheduler, bool stalled_only, doub
     return NULL;
 }
 
+static bool has_pages_for(const struct scheduler *scheduler, const struct job *job) {
+    return cache_pages_needed(&scheduler->cache, job, job_goal(job)) <= page_pool_available(&scheduler->cache.pool);
+}
+
 static void grow(struct scheduler *scheduler, struct job *job, double now) {
-    while (job->running && missing_pages(job) > scheduler->free_count) {
+    while (job->running && !has_pages_for(scheduler, job)) {
         struct job *stalled = youngest(scheduler, true, now);
-        evict(scheduler, stalled ? stalled : youngest(scheduler, false, now));
+        preempt(scheduler, stalled ? stalled : youngest(scheduler, false, now));
     }
-    if (job->running) take_pages(scheduler, job);
+    if (job->running) cache_extend(&scheduler->cache, job, job_goal(job));
+}
+
+/* Sets each job's `peers`. */
+static void count_peers(struct scheduler *scheduler) {
+    struct job *job;
+    int count = 0;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (job->running) scheduler->chosen[count++] = job;
+    }
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        job->peers = 0;
+        for (int i = 0; i < count; i++) job->peers += scheduler->chosen[i]->client == job->client;
+    }
+}
+
+/* The oldest waiting job of a client with the fewest running ones. */
+static struct job *next_in_line(struct scheduler *scheduler) {
+    struct job *job, *best = NULL;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (job->running || job->paused_since > 0) continue;
+        if (!best) count_peers(scheduler);
+        if (!best || job->peers < best->peers) best = job;
+    }
+    return best;
+}
+
+/* The youngest job of the client with the most, if that client would still have as many as `waiting`'s. */
+static struct job *over_share(struct scheduler *scheduler, const struct job *waiting) {
+    struct job *job, *most = NULL;
+    count_peers(scheduler);
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (job->running && job->peers >= (most ? most->peers : waiting->peers + 2)) most = job;
+    }
+    return most;
 }
 
 static bool admit(struct scheduler *scheduler, struct job *job, double now) {
-    while (scheduler->running == scheduler->capacity.sequences || missing_pages(job) > scheduler->free_count) {
-        struct job *stalled = youngest(scheduler, true, now);
-        if (!stalled) return false;
-        evict(scheduler, stalled);
+    while (scheduler->running == scheduler->capacity.sequences || !has_pages_for(scheduler, job)) {
+        struct job *other = youngest(scheduler, true, now);
+        if (!other && !(other = over_share(scheduler, job))) return false;
+        preempt(scheduler, other);
     }
-    take_pages(scheduler, job);
+    cache_follow(&scheduler->cache, job);
+    cache_extend(&scheduler->cache, job, job_goal(job));
     scheduler->running++;
     job->running = true;
     if (job->admitted == 0) job->admitted = now;
@@ -102,62 +121,16 @@ static bool admit(struct scheduler *scheduler, struct job *job, double now) {
 void scheduler_assign_pages(struct scheduler *scheduler, double now) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!job->paused)
-            job->paused_since = 0;
-        else if (job->paused_since == 0)
-            job->paused_since = now;
+        job->paused_since = !job->paused ? 0 : job->paused_since > 0 ? job->paused_since : now;
+        if (job->running) cache_settle(&scheduler->cache, job);
     }
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (job->running && job->paused_since == 0) grow(scheduler, job, now);
+        if (!job->running || job->paused_since > 0) continue;
+        cache_follow(&scheduler->cache, job);
+        grow(scheduler, job, now);
     }
     /* None overtakes a job that does not fit, or short prompts could keep a long one waiting for ever. */
-    scheduler->blocked = false;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (job->running) continue;
-        if (job->paused_since == 0 && !scheduler->blocked) scheduler->blocked = !admit(scheduler, job, now);
-        job->waited |= !job->running;
-    }
-}
-
-/* What is left of a pass. */
-struct room {
-    int tokens, logit_rows;
-};
-
-static void add_to_batch(struct scheduler *scheduler, struct job *job, struct room *room) {
-    int position = job->computed;
-    int end = (int)min64(job_goal(job), (int64_t)position + room->tokens);
-    if (job->kind == JOB_LOGITS) end = (int)min64(end, (int64_t)job->next_output + room->logit_rows);
-    if (end <= position) return;
-    while (scheduler->capacity.window && job->window_end < ceil_div(end, PAGE_TOKENS))
-        job->window_pages[job->window_end++] = scheduler->free_window_pages[--scheduler->free_window_count];
-    int outputs = (int)max64(end - job->next_output, 0);
-    scheduler->batch_jobs[scheduler->batch_count] = job;
-    scheduler->batch[scheduler->batch_count++] = (struct batch_sequence){
-        .tokens = job->tokens + position,
-        .count = end - position,
-        .position = position,
-        .pages = job->pages,
-        .window_pages = job->window_pages,
-        .outputs = outputs,
-    };
-    room->tokens -= end - position;
-    if (job->kind == JOB_LOGITS) room->logit_rows -= outputs;
-}
-
-void scheduler_fill_batch(struct scheduler *scheduler) {
-    struct room room = {scheduler->capacity.chunk, scheduler->most_logit_rows};
-    scheduler->batch_count = 0;
-    struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (scheduler->capacity.window)
-            free_window_pages(scheduler, job, (job->computed + 1 - scheduler->capacity.window) / PAGE_TOKENS);
-    }
-    /* Replies that are under way go first, so that a long prompt delays them by one chunk at a time. */
-    for (int prompts = 0; prompts <= 1; prompts++) {
-        TAILQ_FOREACH(job, &scheduler->jobs, link) {
-            if (!job->running || job->paused_since > 0 || job->cancelled) continue;
-            if ((job_goal(job) - job->computed > 1) == prompts) add_to_batch(scheduler, job, &room);
-        }
-    }
+    while ((job = next_in_line(scheduler)) && admit(scheduler, job, now)) continue;
+    scheduler->blocked = job != NULL;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) job->waited |= !job->running;
 }

@@ -1,7 +1,7 @@
 /* Which jobs hold pages of the cache, and which of their tokens go into the next pass. */
 #pragma once
 
-#include "daemon/engine/job.h"
+#include "daemon/engine/cache.h"
 #include "daemon/model/model.h"
 
 /* A job that has been paused for this long gives its pages to one that needs them. */
@@ -13,27 +13,25 @@ struct scheduler {
     struct job_list jobs; /* in order of arrival */
     int running;
     bool blocked; /* a job waits for pages or a place */
-
-    int free_count;
-    int32_t *free_pages; /* a stack, so that a light load keeps to the same memory */
-    int free_window_count;
-    int32_t *free_window_pages; /* likewise */
+    uint64_t preemptions;
+    struct cache cache;
 
     /* The next pass. */
     int batch_count;
     struct batch_sequence *batch; /* [capacity.sequences] */
-    struct job **batch_jobs;      /* likewise */
+    struct job **batch_jobs;      /* likewise; NULL for one that has ended since */
+    struct job **chosen;          /* likewise, as scratch */
 };
 
 /* False for lack of memory. Either way, call scheduler_free. */
-bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows);
+bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows, bool reuses);
 void scheduler_free(struct scheduler *scheduler);
 
-/* Takes a job off the list, and frees its pages. */
+/* Takes a job off the list and out of the batch, and lets go of its pages. */
 void scheduler_remove(struct scheduler *scheduler, struct job *job);
 
 /* Gives running jobs the pages that they have grown into, and lets waiting ones in. */
 void scheduler_assign_pages(struct scheduler *scheduler, double now);
 
-/* Fills the batch, which is empty if every running job is paused. */
+/* batch.c. Fills the batch, which is empty if every running job is paused. */
 void scheduler_fill_batch(struct scheduler *scheduler);

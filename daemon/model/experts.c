@@ -58,7 +58,7 @@ static void stream_busiest(struct model *model, int layer, int gpu, float *out) 
 /* Deferral is for decode, where the host would else be idle during attention. Its results need a next layer to join. */
 static bool defers(const struct model *model, int layer) {
     const struct step *step = &model->step;
-    if (!model->setup.deferred_experts || layer + 1 == model->d->layers || step->outputs != step->tokens) return false;
+    if (!model->setup.deferred_experts || layer + 1 >= model->d->layers || step->outputs != step->tokens) return false;
     for (int t = 0; t < step->tokens; t++)
         if (step_run(step, t, step->tokens) > 1) return false;
     return model->expert_homes[layer] & model->expert_homes[layer + 1] & 1U << DEVICE_HOST;

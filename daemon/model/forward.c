@@ -1,4 +1,4 @@
-/* The forward pass. */
+/* The forward pass, and that of the draft layer. */
 #include "daemon/model/state.h"
 
 /* The logits of the outputs from `first` on, as many as fit. */
@@ -10,7 +10,7 @@ static void run_head(struct model *model, int first) {
     struct projection head = {.input = a->hidden + first * d->hidden,
                               .input_stride = d->hidden,
                               .tokens = model->logit_count,
-                              .norm = d->global.of[W_OUTPUT_NORM],
+                              .norm = model->output_norm,
                               .epsilon = d->norm_epsilon,
                               .count = 1,
                               .target = {{head_weight(d), NULL, a->logits, d->vocabulary}},
@@ -20,47 +20,94 @@ static void run_head(struct model *model, int first) {
         model->gpu->export_logits(model->backend[model->device], model->logit_count, model->exported_logits);
 }
 
-static void run_pass(struct model *model, unsigned devices) {
-    const struct step *step = &model->step;
+static void normalise(struct model *model, const float *input, int rows, const struct weight *norm, float *out, int64_t stride) {
+    RUN(model, model->device, normalise, &(struct normalisation){input, rows, norm, model->d->norm_epsilon, out, stride});
+}
+
+/* Leaves the rows for the draft layer's next pass, on the head's device. */
+static void keep_final(struct model *model) {
+    const struct activations *a = activations_on(model, model->device);
+    normalise(model, a->hidden, model->rows, model->output_norm, a->final, model->d->hidden);
+}
+
+static void keep_outputs(struct model *model) {
+    if (model->step.outputs < model->rows) RUN(model, model->device, keep_outputs);
+    model->rows = model->step.outputs;
+}
+
+static void begin_pass(struct model *model, unsigned devices, const struct weight *output_norm) {
     model->running = devices;
     model->device = model->plan->embedding;
-    model->rows = step->tokens;
+    model->rows = model->step.tokens;
+    model->output_norm = output_norm;
     model->messages = model->logit_count = 0;
-    for (int device = 0; device < model->plan->devices; device++) RUN(model, device, begin, step);
-
+    for (int device = 0; device < model->plan->devices; device++) RUN(model, device, begin, &model->step);
     RUN(model, model->device, embed);
-    for (int layer = 0; layer < model->d->layers && !atomic_load(&model->failed); layer++) {
-        model->layers_begun++;
-        bool last = layer + 1 == model->d->layers;
-        transfer_hidden(model, model->plan->layer[layer].attention);
-        attention_block(model, layer, !last ? 0 : step->outputs ? step->output_row[0] : step->tokens);
-        if (last && !step->outputs) return;
-        if (last && step->outputs < step->tokens) {
-            RUN(model, model->device, keep_outputs);
-            model->rows = step->outputs;
-        }
-        transfer_hidden(model, model->plan->layer[layer].feed_forward);
-        feed_forward_block(model, layer);
-    }
-    if (atomic_load(&model->failed)) return;
+}
+
+/* With `for_outputs`, the other rows only go to the cache. False if no row is left, or the pass has failed. */
+static bool run_layer(struct model *model, int layer, bool for_outputs) {
+    const struct step *step = &model->step;
+    model->layers_begun++;
+    transfer_hidden(model, model->plan->layer[layer].attention);
+    attention_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
+    if (for_outputs && !step->outputs) return false;
+    if (for_outputs) keep_outputs(model);
+    transfer_hidden(model, model->plan->layer[layer].feed_forward);
+    feed_forward_block(model, layer);
+    return !atomic_load(&model->failed);
+}
+
+static void run_pass(struct model *model, unsigned devices) {
+    const struct description *d = model->d;
+    begin_pass(model, devices, d->global.of[W_OUTPUT_NORM]);
+    for (int layer = 0; layer < d->layers; layer++)
+        if (!run_layer(model, layer, layer + 1 == d->layers && !d->draft_layers)) return;
     transfer_hidden(model, model->plan->head);
+    if (d->draft_layers) keep_final(model);
+    if (!model->step.outputs) return;
+    keep_outputs(model);
     run_head(model, 0);
 }
 
-/* One new token and one output for each of a few sequences: then only the device's copy of the step differs. */
-static bool fits_a_graph(const struct model *model, int sequences) {
-    const struct step *step = &model->step;
-    return model->gpu && model->setup.graphs && sequences <= GPU_FEW_TOKENS && step->tokens == sequences &&
-           step->outputs == sequences;
+/* As in vLLM, position 0 has zeros for its embedding, which is what a norm with an endless epsilon gives. */
+static void join_draft_inputs(struct model *model, const struct weight *const *of) {
+    const struct activations *a = activations_on(model, model->device);
+    int64_t width = model->d->hidden;
+    normalise(model, a->hidden, model->rows, of[W_DRAFT_EMBEDDING_NORM], a->joined, 2 * width);
+    normalise(model, a->final, model->rows, of[W_DRAFT_HIDDEN_NORM], a->joined + width, 2 * width);
+    for (int64_t row = 0; row < model->rows; row++)
+        if (model->step.position[row] == 0)
+            RUN(model, model->device, normalise,
+                &(struct normalisation){a->hidden + row * width, 1, of[W_DRAFT_EMBEDDING_NORM], INFINITY, a->joined + row * 2 * width, 0});
+    struct projection projection = {.input = a->joined,
+                                    .input_stride = 2 * width,
+                                    .tokens = model->rows,
+                                    .count = 1,
+                                    .target = {{of[W_DRAFT_PROJECTION], NULL, a->hidden, width}},
+                                    .scale = 1};
+    RUN(model, model->device, project, &projection);
+}
+
+static void run_draft_pass(struct model *model) {
+    const struct description *d = model->d;
+    const struct weight *const *of = d->layer[d->layers].of;
+    begin_pass(model, ~0U, of[W_DRAFT_OUTPUT_NORM] ? of[W_DRAFT_OUTPUT_NORM] : d->global.of[W_OUTPUT_NORM]);
+    transfer_hidden(model, model->plan->head);
+    join_draft_inputs(model, of);
+    if (!run_layer(model, d->layers, true)) return;
+    transfer_hidden(model, model->plan->head);
+    keep_final(model);
+    run_head(model, 0);
 }
 
 /* The GPUs replay their part of the pass, and the host runs its own beside them. */
 static void run_as_graphs(struct model *model) {
-    if (!model->recorded[model->step.tokens]) {
+    if (!model->recorded[step_graph(&model->step)]) {
         for (struct backend **card = model->cards; *card; card++) model->gpu->start_recording(*card);
         run_pass(model, ~(1U << DEVICE_HOST));
         for (struct backend **card = model->cards; *card; card++) model->gpu->end_recording(*card);
-        model->recorded[model->step.tokens] = true;
+        model->recorded[step_graph(&model->step)] = true;
     }
     if (atomic_load(&model->failed)) return;
     for (struct backend **card = model->cards; *card; card++) model->gpu->replay(*card, &model->step);
@@ -81,10 +128,17 @@ static bool finish(struct model *model, struct error *error) {
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     if (atomic_load(&model->failed)) return finish(model, error);
     step_fill(model, sequences, count);
-    if (fits_a_graph(model, count))
+    if (model->gpu && model->setup.graphs && step_graph(&model->step))
         run_as_graphs(model);
     else
         run_pass(model, ~0U);
+    return finish(model, error);
+}
+
+bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    if (atomic_load(&model->failed)) return finish(model, error);
+    step_fill(model, sequences, count);
+    run_draft_pass(model);
     return finish(model, error);
 }
 

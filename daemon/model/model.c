@@ -6,9 +6,9 @@
 
 static bool find_expert_homes(struct model *model, struct error *error) {
     const struct description *d = model->d;
-    model->expert_homes = calloc(d->layers, sizeof *model->expert_homes);
+    model->expert_homes = calloc(description_all_layers(d), sizeof *model->expert_homes);
     if (!model->expert_homes) return fail_memory(error);
-    for (int layer = 0; layer < d->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(d); layer++)
         for (int e = 0; d->layer[layer].of[W_ROUTER] && e < d->routing.experts; e++)
             model->expert_homes[layer] |= 1U << expert_home(model->plan, d, layer, e);
     return true;
@@ -81,7 +81,7 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
 bool model_prepare(struct model *model, struct error *error) {
     const struct plan *plan = model->plan;
     bool streams = false;
-    for (int layer = 0; layer < model->d->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(model->d); layer++)
         streams |= plan->layer[layer].prefill != DEVICE_HOST && model->expert_homes[layer] & 1U << DEVICE_HOST;
     if (streams) {
         const struct shard_plan *last = &plan->shard[plan->shards - 1];

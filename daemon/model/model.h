@@ -38,11 +38,16 @@ struct batch_sequence {
     const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
+    int trailing; /* for model_draft: so many tokens come after those outputs */
 };
 
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no
  * more use. */
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+
+/* One pass of the model's draft layer. Its rows are those of the last model_forward, or the outputs of the last
+ * model_draft, and each takes the token that follows its position. Its logits are of the token after that. */
+bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 
 /* The logits [vocabulary] of the last pass's outputs, which are numbered across its sequences. Ask in rising order. The
  * caller may change them, and they last until the next call. NULL on failure. */

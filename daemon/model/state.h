@@ -20,7 +20,7 @@ struct model {
     struct mailbox *outbox[MAX_DEVICES]; /* pinned */
     float *exported_logits;              /* pinned, if the head is on a GPU */
     bool registered;                     /* the store is pinned */
-    bool recorded[GPU_FEW_TOKENS + 1];   /* by the step's tokens */
+    bool recorded[GPU_GRAPHS]; /* by step_graph */
 
     struct step step;
     void *step_memory;
@@ -34,6 +34,7 @@ struct model {
     int rows;         /* in it */
     int messages;
     bool deferring; /* the host has experts of the last layer to finish */
+    const struct weight *output_norm;
     int first_logit, logit_count;
 
     _Atomic uint64_t layers_begun;

@@ -9,6 +9,7 @@ static int head_pin(const struct problem *problem) {
 
 static int64_t head_bytes(const struct description *description) {
     return layout_part_bytes(description, -1, PART_HEAD) +
+ (description->draft_layers ? layout_part_bytes(description, draft_layer(description), PART_HEAD) : 0) +
            (head_is_tied(description) ? layout_part_bytes(description, -1, PART_EMBEDDING) : 0);
 }
 
@@ -34,7 +35,7 @@ static void take_pinned(struct draft *draft) {
     if (!head_is_tied(description))
         take(draft, problem->pins->embedding, layout_part_bytes(description, -1, PART_EMBEDDING));
     take(draft, head_pin(problem), head_bytes(description));
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         take(draft, problem->pins->layer[layer].attention, attention_bytes(draft, layer));
         take(draft, problem->pins->layer[layer].feed_forward, draft->bytes[layer].feed_forward);
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
@@ -54,7 +55,7 @@ struct split {
 static struct split split_layers(const struct draft *draft, int head, double fraction, bool spread) {
     const struct problem *problem = draft->problem;
     struct split split = {.head = head};
-    int layer = problem->description->layers;
+    int layer = description_all_layers(problem->description);
     split.first[problem->gpus + 1] = layer;
     for (int device = problem->gpus; device > DEVICE_HOST; device--) {
         int64_t used = device == head ? head_bytes(problem->description) : 0;

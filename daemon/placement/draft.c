@@ -18,12 +18,12 @@ bool draft_create(struct draft *draft, const struct problem *problem, struct err
     const struct description *description = problem->description;
     *draft = (struct draft){
         .problem = problem,
-        .bytes = calloc(description->layers, sizeof *draft->bytes),
+        .bytes = calloc(description_all_layers(description), sizeof *draft->bytes),
         .ranking = calloc(expert_slots(description) + 1, sizeof *draft->ranking),
         .homes = calloc(expert_slots(description) + 1, 1),
         .plan.shards = problem->shards,
         .plan.shard = calloc(problem->shards, sizeof *draft->plan.shard),
-        .plan.layer = calloc(description->layers, sizeof *draft->plan.layer),
+        .plan.layer = calloc(description_all_layers(description), sizeof *draft->plan.layer),
     };
     if (!draft->bytes || !draft->ranking || !draft->homes || !draft->plan.shard || !draft->plan.layer) {
         draft_free(draft);
@@ -31,7 +31,7 @@ bool draft_create(struct draft *draft, const struct problem *problem, struct err
     }
     for (int s = 0; s < problem->shards; s++)
         draft->plan.shard[s].node = problem->topology->nodes[problem->shard_nodes[s]].id;
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         struct layer_bytes *bytes = &draft->bytes[layer];
         bytes->attention = layout_part_bytes(description, layer, PART_ATTENTION);
         bytes->feed_forward = layout_part_bytes(description, layer, PART_FEED_FORWARD);
@@ -95,7 +95,7 @@ void draft_fill(struct draft *draft, struct capacity capacity, enum packing pack
     draft_place_experts(draft, packing);
 
     layout_weights(description, draft->homes, plan);
-    for (int layer = 0; layer < description->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(description); layer++)
         plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity, layer);
     count_gpus(draft, workspace);
     count_host(draft);

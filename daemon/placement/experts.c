@@ -18,7 +18,7 @@ static int compare_experts(const void *left, const void *right) {
 void draft_rank_experts(struct draft *draft) {
     const struct description *description = draft->problem->description;
     const uint64_t *counts = draft->problem->expert_counts;
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         int experts = layer_experts(description, layer);
         int64_t first = expert_slot(description, layer, 0);
         double total = 0;
@@ -86,7 +86,7 @@ static int64_t staging_bytes(const struct draft *draft, int device, int64_t room
     const struct description *description = draft->problem->description;
     int64_t largest = 0;
     bool wanted = false, asked = false;
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         largest = MAX(largest, draft->bytes[layer].staged_expert);
         if (wanted_prefill(draft, layer) != device) continue;
         wanted = true;
@@ -114,7 +114,7 @@ void draft_place_experts(struct draft *draft, enum packing packing) {
     }
 
     bool streamed_to[MAX_DEVICES] = {false};
-    for (int layer = 0; layer < draft->problem->description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++) {
         int device = wanted_prefill(draft, layer);
         plan->layer[layer].prefill = plan->device[device].staging ? device : DEVICE_HOST;
         streamed_to[device] = true;

@@ -135,7 +135,7 @@ static void append_all(const struct description *description, const uint8_t *hom
     for (int s = 0; s < plan->shards; s++) plan->shard[s].size = 0;
     for (int device = 0; device < plan->devices; device++) plan->device[device].weights = 0;
     append_part(description, -1, PART_EMBEDDING, plan->embedding, plan);
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         append_part(description, layer, PART_ATTENTION, plan->layer[layer].attention, plan);
         append_part(description, layer, PART_FEED_FORWARD, plan->layer[layer].feed_forward, plan);
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
@@ -144,6 +144,7 @@ static void append_all(const struct description *description, const uint8_t *hom
                        homes[expert_slot(description, layer, expert)], plan);
     }
     append_part(description, -1, PART_HEAD, plan->head, plan);
+    if (description->draft_layers) append_part(description, draft_layer(description), PART_HEAD, plan->head, plan);
 }
 
 static void size_shards(struct plan *plan) {
@@ -182,7 +183,7 @@ bool layout_allocate(const struct description *description, struct plan *plan, s
 
 int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device) {
     int64_t count = 0;
-    for (int layer = 0; layer < description->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(description); layer++)
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
             count += plan_expert_home(plan, description, layer, expert) == device;
     return count;

@@ -8,7 +8,7 @@
 
 bool pins_create(struct pins *pins, const struct description *description, struct error *error) {
     *pins = (struct pins){
-        .layer = calloc(description->layers, sizeof *pins->layer),
+        .layer = calloc(description_all_layers(description), sizeof *pins->layer),
         .expert = malloc(expert_slots(description) + 1),
     };
     if (!pins->layer || !pins->expert) {
@@ -22,7 +22,7 @@ bool pins_create(struct pins *pins, const struct description *description, struc
 void pins_clear(struct pins *pins, const struct description *description) {
     pins->embedding = pins->head = DEVICE_ANY;
     pins->gpus = pins->gpus_line = 0;
-    for (int layer = 0; layer < description->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(description); layer++)
         pins->layer[layer] = (struct layer_plan){DEVICE_ANY, DEVICE_ANY, DEVICE_ANY};
     memset(pins->expert, DEVICE_ANY, expert_slots(description));
 }

@@ -51,6 +51,9 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
     survey->shard_nodes = calloc(shards, sizeof *survey->shard_nodes);
     if (!survey->shard_nodes) return fail_memory(error);
     topology_place_shards(&survey->topology, shards, survey->shard_nodes);
+    survey->topology.available += request->held_bytes;
+    survey->topology.cgroup.memory_available += min64(request->held_bytes, INT64_MAX - survey->topology.cgroup.memory_available);
+    for (int s = 0; s < shards; s++) survey->topology.nodes[survey->shard_nodes[s]].available += request->held_bytes / shards;
     survey->problem = (struct problem){
         .description = request->description,
         .options = options,
@@ -63,6 +66,16 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
         .shard_nodes = survey->shard_nodes,
     };
     return cards_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
+}
+
+static bool solve(const struct placement_request *request, const struct problem *problem, struct plan *plan, struct error *error) {
+    if (planner_solve(problem, plan, error)) return true;
+    if (!request->dispensable_drafts || !request->description->draft_layers) return false;
+    plan_free(plan);
+    description_drop_drafts(request->dispensable_drafts);
+    if (!planner_solve(problem, plan, error)) return false;
+    log_warning("the MTP layer is left out, as the model fits only without it");
+    return true;
 }
 
 static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {
@@ -87,7 +100,7 @@ bool placement_decide(const struct placement_request *request, struct plan *plan
     const struct problem *problem = &survey.problem;
     *plan = (struct plan){0};
     bool ok =
-        survey_make(&survey, request, false, error) && planner_solve(problem, plan, error) &&
+        survey_make(&survey, request, false, error) && solve(request, problem, plan, error) &&
         topology_place_workers(&survey.topology, problem->threads, problem->shards, survey.shard_nodes, workers, error);
     if (ok) {
         report_log(problem, plan);
@@ -105,7 +118,7 @@ bool placement_decide(const struct placement_request *request, struct plan *plan
 bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error) {
     struct survey survey;
     struct plan plan = {0};
-    bool ok = survey_make(&survey, request, true, error) && planner_solve(&survey.problem, &plan, error);
+    bool ok = survey_make(&survey, request, true, error) && solve(request, &survey.problem, &plan, error);
     if (ok) warn_of_surprises(&survey.problem, &plan);
     if (plan.placed && json) ok = report_json(&survey.problem, &plan, ok ? NULL : error->message, out, error) && ok;
     if (plan.placed && !json) report_table(&survey.problem, &plan, out);

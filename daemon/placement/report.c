@@ -84,10 +84,11 @@ static struct line layer_row(const struct description *description, const struct
 static void print_layers(const struct description *description, const struct plan *plan, FILE *out) {
     fprintf(out, "\n%-8s %-10s %-13s %-12s %s\n", "layers", "attention", "feed-forward", "streamed to",
             "routed experts");
-    for (int first = 0, last = 0; first < description->layers; first = ++last) {
+    for (int first = 0, last = 0; first < description_all_layers(description); first = ++last) {
         struct line row = layer_row(description, plan, first), range;
         while (last + 1 < description->layers && !strcmp(layer_row(description, plan, last + 1).text, row.text)) last++;
         snprintf(range.text, sizeof range.text, last > first ? "%d-%d" : "%d", first, last);
+        if (first >= description->layers) range = (struct line){"MTP"};
         fprintf(out, "%-8s %s\n", range.text, row.text);
     }
     fprintf(out, "\nembedding on %s, head on %s\n", report_device_name(plan->embedding),

@@ -51,7 +51,7 @@ static void add_shards(json_object *shards, const struct plan *plan) {
 }
 
 static void add_layers(json_object *layers, const struct description *description, const struct plan *plan) {
-    for (int layer = 0; layer < description->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
         const struct layer_plan *place = &plan->layer[layer];
         json_object *object = append_object(layers), *homes[MAX_DEVICES] = {NULL};
         add_text(object, "attention", report_device_name(place->attention));

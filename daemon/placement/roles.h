@@ -16,6 +16,11 @@ static inline bool head_is_tied(const struct description *description) {
     return !description->global.of[W_HEAD];
 }
 
+/* The draft layer's own norms and projection are with the head. */
+static inline int draft_layer(const struct description *description) {
+    return description->layers;
+}
+
 /* The routed experts of a layer: 0 in a dense one. */
 static inline int layer_experts(const struct description *description, int layer) {
     return description->layer[layer].of[W_EXPERT_DOWN] ? description->routing.experts : 0;
@@ -27,5 +32,5 @@ static inline int64_t expert_slot(const struct description *description, int lay
 }
 
 static inline int64_t expert_slots(const struct description *description) {
-    return expert_slot(description, description->layers, 0);
+    return expert_slot(description, description_all_layers(description), 0);
 }

@@ -22,7 +22,7 @@ static void *take_words(struct arena *arena, int64_t count) {
 
 static int64_t widest(const struct description *d, enum role role) {
     int64_t width = 0;
-    for (int layer = 0; layer < d->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(d); layer++)
         if (d->layer[layer].of[role]) width = max64(width, d->layer[layer].of[role]->rows);
     return width;
 }
@@ -33,6 +33,7 @@ struct extents workspace_extents(const struct description *d, const struct capac
         .slice = min64(capacity->chunk, latent ? 512 : 1024),
         .logit_rows = min64(capacity->chunk, 32),
         .routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16),
+        .widest_input = d->draft_layers ? 2 * d->hidden : d->hidden,
         .network_width = widest(d, W_GATE),
         .expert_width = widest(d, W_EXPERT_GATE),
         .head_output = latent ? d->kv_rank : d->value_dim,
@@ -48,6 +49,8 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->hidden = take_words(arena, chunk * d->hidden);
     a->partial = take_words(arena, chunk * d->hidden);
     a->routed = take_words(arena, chunk * x.routed_stride);
+    a->final = take_words(arena, d->draft_layers ? chunk * d->hidden : 0);
+    a->joined = take_words(arena, d->draft_layers ? chunk * 2 * d->hidden : 0);
     a->query_latent = take_words(arena, x.slice * d->q_rank);
     a->query = take_words(arena, x.slice * d->heads * d->key_dim);
     a->key_value = take_words(arena, x.slice * description_cache_width(d));
@@ -74,7 +77,7 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     int64_t chunk = capacity->chunk, pairs = chunk * d->routing.top_k;
     for (int form = 0; form < INPUT_FORM_COUNT; form++) {
         int64_t widest_in_slice = max64(d->q_rank, form == INPUT_F32 ? 0 : (int64_t)d->heads * d->value_dim);
-        int64_t bytes = max64(chunk * input_bytes(form, d->hidden), x.slice * input_bytes(form, widest_in_slice));
+        int64_t bytes = max64(chunk * input_bytes(form, x.widest_input), x.slice * input_bytes(form, widest_in_slice));
         s->inputs[form] = arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, d->kv_rank)));
     }
     s->shard_sums = take_words(arena, (shards - 1) * chunk * d->hidden);
@@ -127,7 +130,7 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(d->q_rank, d->heads * max64(d->key_dim, max64(d->value_dim, x.head_output)));
-    s->inputs = take_gpu_inputs(arena, few * max64(d->hidden, in_slice), max64(chunk * d->hidden, x.slice * in_slice),
+    s->inputs = take_gpu_inputs(arena, few * max64(x.widest_input, in_slice), max64(chunk * x.widest_input, x.slice * in_slice),
                                 max64(chunk, x.slice * d->heads));
     s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
@@ -141,8 +144,8 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     s->groups.token_of = take_words(arena, s->round_rows);
     s->groups.tiles = arena_take(arena, (experts + s->round_rows / GPU_TILE_TOKENS) * (int64_t)sizeof(struct gpu_tile));
     s->groups.totals = take_words(arena, 2);
-    s->experts = arena_take(arena, (d->layers + 1) * experts * (int64_t)sizeof(struct gpu_expert));
-    s->counts = arena_take(arena, d->layers * experts * (int64_t)sizeof *s->counts);
+    s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
+    s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
 
     s->span_rows = d->heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
     s->span_outputs = take_words(arena, s->span_rows * x.head_output);

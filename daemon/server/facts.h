@@ -15,10 +15,11 @@ struct facts {
     const struct plan *plan; /* these are known together */
     const char *kernels;
     int threads, deferred_experts;
-    bool graphs;
+    bool graphs, adopted;
     const char *gpu_names[MAX_GPUS];
     int64_t experts[MAX_DEVICES]; /* routed ones, on each device */
     struct load_progress load;
 
-    struct engine *engine;
+    struct engine *engine; /* these are known together */
+    bool lookup, draft_layer;
 };

@@ -50,31 +50,34 @@ static bool is_port(const char *text) {
 }
 
 /* Rewrites the endpoint with its address in digits, so that ZeroMQ binds just what was checked. */
-static bool check_tcp(struct endpoint *endpoint, void *socket, struct error *error) {
+static bool check_tcp(struct endpoint *endpoint, void *socket, bool keyed, struct error *error) {
     struct endpoint copy = *endpoint;
     const char *host = copy.text + strlen("tcp://");
     char *colon = strrchr(host, ':');
     if (!colon || !is_port(colon + 1)) return fail(error, "it needs a port up to 65535, as in tcp://127.0.0.1:5555");
     *colon = 0;
     if (!strcmp(host, "localhost")) host = "127.0.0.1";
+    if (!strcmp(host, "*")) host = "0.0.0.0";
     struct in_addr address;
-    int ipv6 = !strcmp(host, "[::1]");
-    if (!ipv6 && (inet_pton(AF_INET, host, &address) != 1 || ntohl(address.s_addr) >> 24 != IN_LOOPBACKNET))
-        return fail(error, "the protocol has no keys, so only loopback addresses are allowed; use "
-                           "tcp://127.0.0.1:PORT, and an SSH tunnel from other machines");
+    int ipv6 = *host == '[';
+    if (!ipv6 && inet_pton(AF_INET, host, &address) != 1)
+        return fail(error, "write the address in digits, as in tcp://127.0.0.1:PORT, or * for all; beyond loopback it needs keys");
+    if (!keyed && (ipv6 ? strcmp(host, "[::1]") != 0 : ntohl(address.s_addr) >> 24 != IN_LOOPBACKNET))
+        return fail(error, "beyond loopback, clients need keys; make them with \"kmoe keygen\" and give --secret-key and "
+                           "--allowed-keys, or use tcp://127.0.0.1:PORT");
     zmq_setsockopt(socket, ZMQ_IPV6, &ipv6, sizeof ipv6);
     snprintf(endpoint->text, sizeof endpoint->text, "tcp://%s:%s", host, colon + 1);
     return true;
 }
 
-static bool bind_checked(struct listener *listener, void *socket, bool for_group, struct error *error) {
+static bool bind_checked(struct listener *listener, void *socket, const struct access *access, struct error *error) {
     struct endpoint *endpoint = &listener->endpoint;
     const char *path = endpoint_path(endpoint->text);
     if (!path && strncmp(endpoint->text, "tcp://", strlen("tcp://")) != 0)
         return fail(error, "write ipc://PATH or tcp://127.0.0.1:PORT");
-    if (path ? !claim_ipc(listener, path, error) : !check_tcp(endpoint, socket, error)) return false;
+    if (path ? !claim_ipc(listener, path, error) : !check_tcp(endpoint, socket, access->secret_key, error)) return false;
 
-    mode_t mask = umask(for_group ? 0117 : 0177);
+    mode_t mask = umask(access->for_group ? 0117 : 0177);
     int cause = zmq_bind(socket, endpoint->text) ? errno : 0;
     umask(mask);
     if (cause) return fail(error, "%s; choose another endpoint with --listen", zmq_strerror(cause));
@@ -83,13 +86,13 @@ static bool bind_checked(struct listener *listener, void *socket, bool for_group
     return true;
 }
 
-bool listener_open(struct listener *listener, void *socket, const char *endpoint, bool for_group, struct error *error) {
+bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access, struct error *error) {
     *listener = (struct listener){.lock = -1};
     if (endpoint)
         snprintf(listener->endpoint.text, sizeof listener->endpoint.text, "%s", endpoint);
     else if (!endpoint_make_default(&listener->endpoint, error))
         return false;
-    if (bind_checked(listener, socket, for_group, error)) return true;
+    if (bind_checked(listener, socket, access, error)) return true;
     error_prefix(error, "cannot listen on %s", listener->endpoint.text);
     listener_close(listener);
     return false;

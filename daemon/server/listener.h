@@ -1,6 +1,7 @@
 /* Binding a socket to an endpoint that only the right people can reach, and that no other daemon has. */
 #pragma once
 
+#include "daemon/server/access.h"
 #include "proto/support/endpoint.h"
 
 struct listener {
@@ -8,9 +9,8 @@ struct listener {
     int lock;                 /* held on PATH.lock beside an ipc socket; otherwise -1 */
 };
 
-/* Binds a ZeroMQ socket to `endpoint`, or with NULL to the default. An ipc socket is its owner's alone, or with
- * `for_group` its group's too. Changes the umask for a moment, so no other thread may be making files. */
-bool listener_open(struct listener *listener, void *socket, const char *endpoint, bool for_group, struct error *error);
+/* Binds a ZeroMQ socket to `endpoint`, or with NULL to the default. TCP beyond loopback needs keys. Changes the umask for a moment, so no other thread may be making files. */
+bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access, struct error *error);
 
 /* Removes an ipc socket's file. It may be called twice. */
 void listener_close(struct listener *listener);

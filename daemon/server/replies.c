@@ -147,11 +147,12 @@ bool reply_report(uint64_t id, const struct job *job, const struct report *repor
     usage.prompt_tokens = report->usage.prompt_tokens;
     usage.cached_tokens = report->usage.cached_tokens;
     usage.generated_tokens = report->usage.generated_tokens;
+    usage.drafted_tokens = report->usage.drafted_tokens;
+    usage.accepted_tokens = report->usage.accepted_tokens;
     usage.queue_seconds = report->usage.queue_seconds;
     usage.prefill_seconds = report->usage.prefill_seconds;
     usage.decode_seconds = report->usage.decode_seconds;
     Kmoe__Usage *final = report->ending == ENDING_NONE ? NULL : &usage;
     if (job->kind == JOB_GENERATE) return reply_generated(id, report, final, message);
-    if (job->kind == JOB_LOGITS) return reply_logits(id, report, final, message);
-    return reply_scores(id, report, final, message);
+    return (job->kind == JOB_SCORE ? reply_scores : reply_logits)(id, report, final, message);
 }

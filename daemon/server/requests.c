@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/arithmetic.h"
 
@@ -150,9 +151,12 @@ static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *
                         struct refusal *refusal) {
     if (!check_prompt(request->tokens, request->n_tokens, facts, refusal)) return false;
     int count = (int)request->n_tokens;
-    *job = job_create(JOB_LOGITS, request->tokens, count, count, 0, 0);
+    if (request->draft && !facts->draft_layer)
+        return refuse(refusal, UNSUPPORTED, "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
+    if (request->draft && count < 2) return refuse(refusal, INVALID_ARGUMENT, "draft logits need at least two tokens");
+    *job = job_create(request->draft ? JOB_DRAFT_LOGITS : JOB_LOGITS, request->tokens, count, count, 0, 0);
     if (!made(*job, refusal)) return false;
-    (*job)->next_output = request->last_only ? count - 1 : 0;
+    (*job)->next_output = request->last_only ? job_goal(*job) - 1 : 0;
     return true;
 }
 
@@ -177,8 +181,13 @@ bool request_make_job(const Kmoe__Request *request, const struct facts *facts, s
     if (facts->vocab_only)
         return refuse(refusal, UNSUPPORTED, "kmoed runs with --vocab-only and has no weights; start it without that");
     if (!facts->ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
-    if (request->body_case == KMOE__REQUEST__BODY_GENERATE)
-        return make_generate(request->generate, facts, job, refusal);
-    if (request->body_case == KMOE__REQUEST__BODY_LOGITS) return make_logits(request->logits, facts, job, refusal);
-    return make_score(request->score, facts, job, refusal);
+    size_t salt_bytes = request->cache_salt.len;
+    if (!check_range("timeout_seconds", request->timeout_seconds, 0, 1e9, refusal) ||
+        !check_range("the length of cache_salt", (double)salt_bytes, 0, MOST_SALT_BYTES, refusal))
+        return false;
+    bool ok = request->body_case == KMOE__REQUEST__BODY_GENERATE ? make_generate(request->generate, facts, job, refusal)
+              : request->body_case == KMOE__REQUEST__BODY_LOGITS ? make_logits(request->logits, facts, job, refusal)
+                                                                 : make_score(request->score, facts, job, refusal);
+    if (ok && salt_bytes) memcpy((*job)->salt.bytes, request->cache_salt.data, (*job)->salt.size = salt_bytes);
+    return ok;
 }

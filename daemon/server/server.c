@@ -19,7 +19,7 @@
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
 
-enum { MOST_PEER_CALLS = 256, MOST_CALLS = 1024 };
+enum { MOST_PEER_CALLS = 256, MOST_PEER_TOKENS = 1 << 24 };
 
 /* Pausing bounds what jobs add to a backlog. Past this size, a client's new requests add nothing to it either. */
 enum { MOST_BACKLOG_BYTES = 128 << 20 };
@@ -35,7 +35,7 @@ struct call {
     struct peer peer;
     uint64_t id;
     struct job *job;
-    double last_reply;
+    double last_reply, deadline;
     bool ended; /* for the client, which hears no more of it, though the engine has yet to let go */
 };
 
@@ -43,6 +43,8 @@ struct server {
     pthread_t thread;
     int doorbell; /* an eventfd that wakes the thread */
     double started;
+    int most_calls;
+    char endpoints[1024];
 
     pthread_mutex_t lock; /* guards what follows */
     struct transport transport;
@@ -50,7 +52,8 @@ struct server {
     LIST_HEAD(, call) calls;
     int call_count;
     struct peer flooding; /* the last peer that was told of its full backlog, until it is served again */
-    bool shut_down, leaving;
+    uint64_t clients; /* that have had a call */
+    bool draining, shut_down, leaving;
 };
 
 static void end_call(struct call *call) {
@@ -140,14 +143,24 @@ static struct call *find_call(struct server *server, const struct peer *peer, ui
     return call;
 }
 
-static bool check_room(struct server *server, const struct peer *peer, struct refusal *refusal) {
-    if (server->shut_down) return refuse(refusal, STOPPING, "the daemon is shutting down");
+/* Also gives the job the client of its connection's others. */
+static bool check_room(struct server *server, const struct peer *peer, struct job *job, struct refusal *refusal) {
+    if (server->shut_down || server->draining) return refuse(refusal, STOPPING, "the daemon is shutting down");
     int count = 0;
+    int64_t tokens = 0;
     struct call *call;
-    LIST_FOREACH(call, &server->calls, link) count += !call->ended && peer_equal(&call->peer, peer);
+    job->client = ++server->clients;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (call->ended || !peer_equal(&call->peer, peer)) continue;
+        count++;
+        tokens += call->job->prompt_count;
+        job->client = call->job->client;
+    }
+    if (tokens + job->prompt_count > MOST_PEER_TOKENS)
+        return refuse(refusal, BUSY, "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
     if (count >= MOST_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
-    if (server->call_count >= MOST_CALLS)
+    if (server->call_count >= server->most_calls)
         return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->call_count);
     return true;
 }
@@ -158,10 +171,11 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
     if (!request_make_job(request, facts, &job, refusal)) return false;
     struct call *call = malloc(sizeof *call);
     pthread_mutex_lock(&server->lock);
-    bool ok = call ? check_room(server, peer, refusal) : refuse(refusal, INTERNAL, "the daemon is out of memory");
+    bool ok = call ? check_room(server, peer, job, refusal) : refuse(refusal, INTERNAL, "the daemon is out of memory");
     if (ok) {
         *call = (struct call){
             .server = server, .peer = *peer, .id = request->id, .job = job, .last_reply = clock_seconds()};
+        call->deadline = request->timeout_seconds > 0 ? call->last_reply + request->timeout_seconds : INFINITY;
         LIST_INSERT_HEAD(&server->calls, call, link);
         server->call_count++;
         job->report = take_report;
@@ -202,7 +216,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
     bool packed;
     switch (request->body_case) {
     case KMOE__REQUEST__BODY_STATUS:
-        packed = reply_status(request->id, &facts, clock_seconds() - server->started, &message);
+        packed = reply_status(request->id, &facts, clock_seconds() - server->started, request->status->expert_counts, &message);
         break;
     case KMOE__REQUEST__BODY_DESCRIBE:
         if (!facts.vocabulary)
@@ -268,11 +282,14 @@ static bool serve_one(struct server *server) {
     return received;
 }
 
-/* Sends Progress for each call that has been silent, and returns the seconds until the next is due. */
+/* Ends calls whose time is up, and sends Progress for the silent. Returns the seconds until either is next due. */
 static double keep_alive(struct server *server) {
     double now = clock_seconds(), wait = INFINITY;
     struct call *call;
     LIST_FOREACH(call, &server->calls, link) {
+        if (!call->ended && now >= call->deadline)
+            fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
+                      call->job->running ? "the request's time ran out before it was done" : "the request's time ran out in the queue");
         if (call->ended) continue;
         /* A little early, so that calls share their wake-ups. */
         if (now - call->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
@@ -282,7 +299,7 @@ static double keep_alive(struct server *server) {
                 reply_progress(call->id, call->job, &message))
                 transport_send(&server->transport, &call->peer, &message);
         }
-        wait = fmin(wait, call->last_reply + KEEP_ALIVE_SECONDS - now);
+        wait = fmin(wait, fmin(call->last_reply + KEEP_ALIVE_SECONDS, call->deadline) - now);
     }
     return wait;
 }
@@ -310,17 +327,22 @@ static void *serve(void *argument) {
     }
 }
 
-struct server *server_start(const char *endpoint, bool for_group, const struct facts *facts, struct error *error) {
+struct server *server_start(const struct access *access, const struct facts *facts, struct error *error) {
     struct server *server = malloc(sizeof *server);
     if (!server) return error_set(error, "out of memory"), NULL;
     *server = (struct server){
         .started = clock_seconds(),
+        .most_calls = access->most_requests,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .transport = {.changed = peer_changed, .owner = server},
         .facts = *facts,
         .doorbell = -1,
     };
-    if (transport_open(&server->transport, endpoint, for_group, error)) {
+    if (transport_open(&server->transport, access, error)) {
+        for (int i = 0; i < server->transport.listener_count; i++) {
+            size_t used = strlen(server->endpoints);
+            snprintf(server->endpoints + used, sizeof server->endpoints - used, "%s%s", i ? " and " : "", server->transport.listeners[i].endpoint.text);
+        }
         server->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
         int cause = server->doorbell < 0 ? errno : pthread_create(&server->thread, NULL, serve, server);
         if (!cause) {
@@ -333,8 +355,8 @@ struct server *server_start(const char *endpoint, bool for_group, const struct f
     return NULL;
 }
 
-const char *server_endpoint(const struct server *server) {
-    return server->transport.listener.endpoint.text;
+const char *server_endpoints(const struct server *server) {
+    return server->endpoints;
 }
 
 void server_publish(struct server *server, const struct facts *facts) {
@@ -342,6 +364,21 @@ void server_publish(struct server *server, const struct facts *facts) {
     server->facts = *facts;
     if (server->shut_down && facts->engine) engine_stop(facts->engine);
     pthread_mutex_unlock(&server->lock);
+}
+
+int server_drain(struct server *server) {
+    int running = 0;
+    struct call *call;
+    pthread_mutex_lock(&server->lock);
+    LIST_FOREACH(call, &server->calls, link) {
+        if (!call->ended && !call->job->running && !server->draining)
+            fail_call(call, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
+        running += !call->ended;
+    }
+    server->draining = true;
+    running += transport_has_backlog(&server->transport); /* replies that have yet to be read */
+    unlock_after_sending(server);
+    return running;
 }
 
 void server_shut_down(struct server *server, const char *failure) {

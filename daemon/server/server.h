@@ -1,18 +1,23 @@
 /* The daemon's side of the protocol: a thread that answers requests and hands jobs to the engine. */
 #pragma once
 
+#include "daemon/server/access.h"
 #include "daemon/server/facts.h"
 
 struct server;
 
-/* Listens as listener_open does, and answers from then on. Call it before this thread is pinned to a processor, since
+/* Listens as `access` says, and answers from then on. Call it before this thread is pinned to a processor, since
  * the new threads inherit that. NULL on failure. */
-struct server *server_start(const char *endpoint, bool for_group, const struct facts *facts, struct error *error);
+struct server *server_start(const struct access *access, const struct facts *facts, struct error *error);
 
-const char *server_endpoint(const struct server *server);
+/* All of them, for people. */
+const char *server_endpoints(const struct server *server);
 
 /* Replaces what the server tells clients. Any thread may call it. */
 void server_publish(struct server *server, const struct facts *facts);
+
+/* Refuses new requests, and ends those that wait. Returns how many are still running. Any thread may call it, often. */
+int server_drain(struct server *server);
 
 /* Ends every request with an error, refuses new ones, and stops the engine if there is one, now or later. `failure` is
  * the cause, or NULL for an orderly stop. Any thread may call it; the first call counts. */

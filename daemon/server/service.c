@@ -72,9 +72,11 @@ void service_ping(void) {
     sd_notify(0, "WATCHDOG=1");
 }
 
-void service_stopping(void) {
+void service_stopping(double drain_seconds) {
+    char assignments[64];
+    snprintf(assignments, sizeof assignments, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%.0f\n", (drain_seconds + 30) * 1e6);
     log_info("stopping");
-    notify("STOPPING=1\n", "stopping");
+    notify(assignments, "stopping");
 }
 
 void service_failed(const char *cause) {

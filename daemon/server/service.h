@@ -23,5 +23,6 @@ void service_ready(const char *model, const char *endpoint);
 double service_ping_interval(void);
 void service_ping(void);
 
-void service_stopping(void);
+/* Asks systemd for the time that running requests may take. */
+void service_stopping(double drain_seconds);
 void service_failed(const char *cause);

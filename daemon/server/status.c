@@ -6,6 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/placement/kernel_files.h"
+#include "daemon/placement/roles.h"
+
 struct model_message {
     Kmoe__Model model;
     char hash[2 * sizeof((struct vocabulary *)NULL)->hash + 1];
@@ -56,6 +59,8 @@ static Kmoe__Model *fill_model(struct model_message *message, const struct facts
     return model;
 }
 
+enum { MOST_NODES = 256 };
+
 struct plan_messages {
     Kmoe__Load load;
     Kmoe__Kernels kernels;
@@ -63,6 +68,8 @@ struct plan_messages {
     Kmoe__Device devices[MAX_DEVICES];
     Kmoe__Device *pointers[MAX_DEVICES];
     char names[MAX_DEVICES][160];
+    Kmoe__Node nodes[MOST_NODES];
+    Kmoe__Node *node_pointers[MOST_NODES];
 };
 
 static void fill_device(struct plan_messages *messages, const struct facts *facts, int index) {
@@ -84,16 +91,30 @@ static void fill_device(struct plan_messages *messages, const struct facts *fact
         device->attention_layers += facts->plan->layer[layer].attention == index;
 }
 
+static void fill_nodes(Kmoe__Status *status, struct plan_messages *messages, const struct plan *plan) {
+    status->nodes = messages->node_pointers;
+    for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++) {
+        size_t n = 0;
+        while (n < status->n_nodes && messages->nodes[n].id != (uint32_t)shard->node) n++;
+        if (n == MOST_NODES) continue;
+        if (n == status->n_nodes) kmoe__node__init(status->nodes[status->n_nodes++] = &messages->nodes[n]);
+        messages->nodes[n].id = shard->node;
+        messages->nodes[n].weight_bytes += shard->size;
+    }
+}
+
 static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct facts *facts) {
     const struct plan *plan = facts->plan;
     for (int device = 0; device < plan->devices; device++) fill_device(messages, facts, device);
     status->n_devices = plan->devices;
     status->devices = messages->pointers;
+    fill_nodes(status, messages, plan);
 
     kmoe__load__init(status->load = &messages->load);
     status->load->done_bytes = facts->load.bytes_done;
     status->load->total_bytes = facts->load.bytes_total;
     status->load->seconds = facts->load.seconds;
+    status->load->adopted = facts->adopted;
 
     kmoe__kernels__init(status->kernels = &messages->kernels);
     status->kernels->cpu = (char *)facts->kernels;
@@ -102,6 +123,7 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->kernels->gpus = plan->devices - 1;
     status->kernels->graphs = facts->graphs;
     status->kernels->deferred_experts = facts->deferred_experts;
+    if (facts->engine) status->kernels->speculation = facts->draft_layer ? facts->lookup ? "mtp+lookup" : "mtp" : facts->lookup ? "lookup" : "off";
 
     kmoe__cache__init(status->cache = &messages->cache);
     status->cache->context = plan->capacity.context;
@@ -121,9 +143,14 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
     status->rates->decode_tokens = statistics.decode_tokens;
     status->rates->decode_seconds = statistics.decode_seconds;
     status->rates->passes = statistics.passes;
+    status->rates->cached_tokens = statistics.cached_tokens;
+    status->rates->drafted_tokens = statistics.drafted_tokens;
+    status->rates->accepted_tokens = statistics.accepted_tokens;
+    status->queue->preemptions = statistics.preemptions;
+    status->cache->kept_tokens = (uint64_t)statistics.kept_pages * PAGE_TOKENS;
 }
 
-bool reply_status(uint64_t id, const struct facts *facts, double uptime, zmq_msg_t *message) {
+bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool with_counts, zmq_msg_t *message) {
     struct model_message model;
     struct plan_messages plan;
     Kmoe__Queue queue = KMOE__QUEUE__INIT;
@@ -132,6 +159,7 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, zmq_msg
     status.daemon_version = KMOE_VERSION;
     status.pid = getpid();
     status.uptime_seconds = uptime;
+    status.resident_bytes = 1024 * kernel_file_number("/proc/self", "status", "VmRSS:", 0);
     status.vocab_only = facts->vocab_only;
     status.model = fill_model(&model, facts);
     if (facts->plan) {
@@ -142,12 +170,17 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, zmq_msg
         status.queue = &queue;
         status.rates = &rates;
         fill_statistics(&status, facts->engine);
+        if (with_counts && !(status.expert_counts = calloc(expert_slots(facts->description) + 1, sizeof(uint64_t)))) return false;
+        if (with_counts) engine_expert_counts(facts->engine, status.expert_counts);
+        status.n_expert_counts = with_counts ? expert_slot(facts->description, facts->description->layers, 0) : 0;
     }
     if (facts->ready) status.state = KMOE__STATUS__STATE__READY;
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_STATUS;
     reply.status = &status;
-    return reply_pack(&reply, id, true, message);
+    bool ok = reply_pack(&reply, id, true, message);
+    free(status.expert_counts);
+    return ok;
 }
 
 /* The tokenizer is already serialized, and protobuf-c writes an unknown field's bytes as they are: its length, then

@@ -1,7 +1,7 @@
 /* A ROUTER socket that drops nothing.
  *
- * There are no heartbeats. On one machine the kernel reports a dead client at once, and a client that has only stopped
- * reading would miss its pings and lose its replies. */
+ * There are no heartbeats. A client that has only stopped reading would miss its pings and lose its replies, and the
+ * kernel reports a dead one: at once on this machine, and through TCP's keep-alives on another. */
 #include "daemon/server/transport.h"
 
 #include <stdlib.h>
@@ -11,7 +11,7 @@
 /* Messages that ZeroMQ itself queues for a connection, each way. A message of logits is 1 MiB. */
 enum { SEND_QUEUE = 32, RECEIVE_QUEUE = 16 };
 
-enum { LINGER_MILLISECONDS = 200 };
+enum { LINGER_MILLISECONDS = 200, KEEPALIVE_SECONDS = 30 };
 
 struct held {
     STAILQ_ENTRY(held) link;
@@ -29,18 +29,36 @@ static bool set_option(void *socket, int option, int value) {
     return !zmq_setsockopt(socket, option, &value, sizeof value);
 }
 
-bool transport_open(struct transport *transport, const char *endpoint, bool for_group, struct error *error) {
-    transport->listener.lock = -1;
+static bool listen_on(struct transport *transport, const char *endpoint, const struct access *access, struct error *error) {
+    return listener_open(&transport->listeners[transport->listener_count++], transport->socket, endpoint, access, error);
+}
+
+/* An endpoint keeps the options that the socket had when it was bound. So those of ipc get no keys. */
+static bool listen_on_all(struct transport *transport, const struct access *access, struct error *error) {
+    const struct option_list *endpoints = &access->endpoints;
+    bool ok = endpoints->count || listen_on(transport, NULL, access, error);
+    for (int i = 0; ok && i < endpoints->count; i++)
+        if (endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
+    if (ok && access->secret_key)
+        ok = gate_open(&transport->gate, transport->context, transport->socket, access->secret_key, access->allowed_keys, error);
+    for (int i = 0; ok && i < endpoints->count; i++)
+        if (!endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
+    return ok;
+}
+
+bool transport_open(struct transport *transport, const struct access *access, struct error *error) {
     transport->context = zmq_ctx_new();
     void *socket = transport->socket = transport->context ? zmq_socket(transport->context, ZMQ_ROUTER) : NULL;
     int64_t most = MOST_REQUEST_BYTES;
     size_t size = sizeof transport->descriptor;
     if (!socket || !set_option(socket, ZMQ_ROUTER_MANDATORY, 1) || !set_option(socket, ZMQ_SNDHWM, SEND_QUEUE) ||
         !set_option(socket, ZMQ_RCVHWM, RECEIVE_QUEUE) || !set_option(socket, ZMQ_LINGER, LINGER_MILLISECONDS) ||
+        !set_option(socket, ZMQ_TCP_KEEPALIVE, 1) || !set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS) ||
+ !set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_SECONDS / 3) ||
         zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &most, sizeof most) ||
         zmq_getsockopt(socket, ZMQ_FD, &transport->descriptor, &size))
         return fail(error, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));
-    return listener_open(&transport->listener, socket, endpoint, for_group, error);
+    return listen_on_all(transport, access, error);
 }
 
 static int64_t held_bytes(const struct held *held) {
@@ -67,7 +85,8 @@ void transport_close(struct transport *transport) {
     }
     if (transport->socket) zmq_close(transport->socket);
     if (transport->context) zmq_ctx_term(transport->context);
-    listener_close(&transport->listener);
+    gate_close(&transport->gate);
+    for (int i = 0; i < transport->listener_count; i++) listener_close(&transport->listeners[i]);
 }
 
 bool transport_receive(struct transport *transport, struct peer *peer, zmq_msg_t *message, int *frames) {

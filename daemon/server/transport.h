@@ -7,6 +7,7 @@
 #include <sys/queue.h>
 #include <zmq.h>
 
+#include "daemon/server/gate.h"
 #include "daemon/server/listener.h"
 
 enum {
@@ -29,7 +30,9 @@ enum peer_state { PEER_FLOWING, PEER_CONGESTED, PEER_GONE };
 struct transport {
     void *context, *socket;
     int descriptor; /* readable when transport_receive or transport_flush may have work, but see transport_has_input */
-    struct listener listener;
+    int listener_count;
+    struct listener listeners[MOST_ENDPOINTS]; /* the ipc ones first */
+    struct gate gate;
     LIST_HEAD(, backlog) backlogs;
 
     /* Told of each change, from within transport_send and transport_flush. */
@@ -38,7 +41,7 @@ struct transport {
 };
 
 /* The caller has zeroed the transport and set `changed` and `owner`. Either way, call transport_close. */
-bool transport_open(struct transport *transport, const char *endpoint, bool for_group, struct error *error);
+bool transport_open(struct transport *transport, const struct access *access, struct error *error);
 
 /* Gives messages that are on their way a moment to leave. */
 void transport_close(struct transport *transport);

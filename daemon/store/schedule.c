@@ -40,11 +40,11 @@ static int64_t cut_matrix(const struct weight *weight, int64_t matrix, struct ba
     return ceil_div(weight->rows, step);
 }
 
-static int64_t cut_weights(const struct description *d, const struct plan *plan, struct band *bands) {
+static int64_t cut_weights(const struct description *d, const struct plan *plan, bool cards_only, struct band *bands) {
     int64_t count = 0;
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++)
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
-            if (is_placed(plan, weight, matrix)) count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
+            if (is_placed(plan, weight, matrix) && !(cards_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST)) count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
     return count;
 }
 
@@ -73,7 +73,7 @@ static void gather_extents(struct schedule *schedule, int64_t band_count) {
     }
 }
 
-bool schedule_make(const struct description *d, const struct plan *plan, struct schedule *schedule,
+bool schedule_make(const struct description *d, const struct plan *plan, bool cards_only, struct schedule *schedule,
                    struct error *error) {
     *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
@@ -83,11 +83,11 @@ bool schedule_make(const struct description *d, const struct plan *plan, struct 
         schedule->has_scales |= weight->sources[0].scales.type != SCALE_NONE;
         schedule->scratch_values = max64(schedule->scratch_values, rows * weight->cols);
     }
-    int64_t count = cut_weights(d, plan, NULL);
+    int64_t count = cut_weights(d, plan, cards_only, NULL);
     schedule->bands = calloc(count + 1, sizeof *schedule->bands);
     schedule->extents = calloc(count + 1, sizeof *schedule->extents);
     if (!schedule->bands || !schedule->extents) return fail_memory(error);
-    cut_weights(d, plan, schedule->bands);
+    cut_weights(d, plan, cards_only, schedule->bands);
     qsort(schedule->bands, count, sizeof *schedule->bands, compare_bands);
     gather_extents(schedule, count);
     return true;

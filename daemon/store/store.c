@@ -26,6 +26,7 @@ struct store_pages {
     pthread_mutex_t lock;
     pthread_cond_t ready;
     int failures_in_a_row;
+    int64_t small; /* ranges that have no huge page */
     bool warned;
     uint8_t state[]; /* [size / HUGE_PAGE_BYTES] */
 };
@@ -58,45 +59,59 @@ static void bind_shards(const struct store *store, const struct plan *plan) {
     }
 }
 
-static bool map_store(struct store *store) {
-    store->descriptor = memfd_create("kmoe-store", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (store->descriptor < 0 || ftruncate(store->descriptor, store->size) != 0) return false;
+static int create_file(int64_t size) {
+    int descriptor = memfd_create("kmoe-store", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     /* Not F_SEAL_WRITE, which fails once CUDA has pinned the pages. */
-    if (fcntl(store->descriptor, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) != 0) return false;
-    store->base = map_aligned(store->descriptor, store->size);
-    return store->base != NULL;
+    if (descriptor < 0 || (ftruncate(descriptor, size) == 0 && fcntl(descriptor, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) == 0))
+        return descriptor;
+    close(descriptor);
+    return -1;
 }
 
-struct store *store_create(const struct plan *plan, struct error *error) {
+/* Takes the descriptor, which is -1 after a failure. */
+static struct store *map_store(int descriptor, int64_t size, struct error *error) {
+    void *base = descriptor < 0 ? NULL : map_aligned(descriptor, size);
+    struct store *store = base ? malloc(sizeof *store) : NULL;
+    struct store_pages *pages = store ? calloc(1, sizeof *pages + size / HUGE_PAGE_BYTES) : NULL;
+    if (!pages) {
+        error_set(error, "cannot map %s for the weights: %s", size_format(size).text, strerror(errno));
+        free(store);
+        if (base) munmap(base, size);
+        if (descriptor >= 0) close(descriptor);
+        return NULL;
+    }
+    *store = (struct store){base, size, descriptor, pages};
+    pthread_mutex_init(&pages->lock, NULL);
+    pthread_cond_init(&pages->ready, NULL);
+    madvise(base, size, MADV_HUGEPAGE);
+    madvise(base, size, MADV_DONTDUMP);
+    return store;
+}
+
+struct store *store_create(const struct plan *plan, int64_t extra_bytes, struct error *error) {
     int64_t size = HUGE_PAGE_BYTES;
     for (int s = 0; s < plan->shards; s++) size = max64(size, plan->shard[s].offset + plan->shard[s].size);
     size = round_up(size, HUGE_PAGE_BYTES);
-    struct store *store = malloc(sizeof *store);
-    struct store_pages *pages = calloc(1, sizeof *pages + size / HUGE_PAGE_BYTES);
-    if (!store || !pages) {
-        free(store);
-        free(pages);
-        (void)fail_memory(error);
-        return NULL;
-    }
-    *store = (struct store){.size = size, .pages = pages};
-    pthread_mutex_init(&pages->lock, NULL);
-    pthread_cond_init(&pages->ready, NULL);
-    if (!map_store(store)) {
-        error_set(error, "cannot map %s for the weights: %s", size_format(size).text, strerror(errno));
-        store_destroy(store);
-        return NULL;
-    }
-    madvise(store->base, size, MADV_HUGEPAGE);
-    madvise(store->base, size, MADV_DONTDUMP);
-    bind_shards(store, plan);
+    struct store *store = map_store(create_file(size + extra_bytes), size, error);
+    if (store) bind_shards(store, plan);
     return store;
+}
+
+/* For a page that is huge already, collapsing only maps it as one. The binding to nodes has stayed with the file. */
+struct store *store_adopt(int descriptor, int64_t size, bool huge, struct error *error) {
+    struct store *store = map_store(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), size, error);
+    if (store && huge) madvise(store->base, size, MADV_COLLAPSE);
+    return store;
+}
+
+bool store_is_huge(const struct store *store) {
+    return store->pages->small <= store->size / HUGE_PAGE_BYTES / 100;
 }
 
 void store_destroy(struct store *store) {
     if (!store) return;
-    if (store->base) munmap(store->base, store->size);
-    if (store->descriptor >= 0) close(store->descriptor);
+    munmap(store->base, store->size);
+    close(store->descriptor);
     pthread_cond_destroy(&store->pages->ready);
     pthread_mutex_destroy(&store->pages->lock);
     free(store->pages);
@@ -122,6 +137,7 @@ static void populate_page(struct store *store, int64_t index) {
     int cause = hopeful ? collapse(page) : 0;
     if (cause || !hopeful) madvise(page, HUGE_PAGE_BYTES, MADV_POPULATE_WRITE); /* one call, for 512 faults */
     pthread_mutex_lock(&pages->lock);
+    pages->small += cause || !hopeful;
     if (hopeful) pages->failures_in_a_row = cause ? pages->failures_in_a_row + 1 : 0;
     if (cause && cause != EAGAIN && !pages->warned) {
         log_warning("cannot put all weights in huge pages (MADV_COLLAPSE: %s), so decoding may be slower; that needs "

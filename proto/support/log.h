@@ -11,6 +11,9 @@ void log_set_level(enum log_level level);
 
 bool log_shows(enum log_level level);
 
+/* If standard error is systemd's journal, each line then carries its priority. */
+void log_detect_journal(void);
+
 /* Each line also goes to `file`, with the time. Call this before any thread starts. */
 void log_set_file(FILE *file);
 void log_to_file_only(const char *text);

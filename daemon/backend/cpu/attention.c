@@ -6,7 +6,7 @@
 
 _Static_assert((int)PAGE_TOKENS == (int)ATTENTION_PAGE, "the kernels read the cache's pages");
 
-enum { LEAST_SPAN_KEYS = 128, DECODE_HEADS = 32 };
+enum { LEAST_SPAN_KEYS = 128, DECODE_HEADS = 32, MOST_LIKE_DECODE = 7 };
 
 struct attending {
     const struct cpu *cpu;
@@ -170,8 +170,7 @@ static void merge_task(void *context, struct task task) {
     }
 }
 
-void cpu_attend(struct backend *backend, int layer, struct token_range range) {
-    struct cpu *cpu = cpu_of(backend);
+static void attend_together(struct cpu *cpu, int layer, struct token_range range) {
     const struct description *d = cpu->d;
     int group = d->heads / d->kv_heads, end = range.first + range.count, longest = 1;
     struct attending job = {.cpu = cpu, .layer = layer, .range = range, .block_heads = (int)min64(group, DECODE_HEADS)};
@@ -185,4 +184,14 @@ void cpu_attend(struct backend *backend, int layer, struct token_range range) {
     pool_run(cpu->pool, (int64_t)job.block_count * d->kv_heads * job.head_blocks * job.spans, 1, attend_task, &job);
     if (job.spans > 1)
         cpu_for_rows(cpu, (int64_t)range.count * d->heads, job.spans * cpu->extents.head_output, merge_task, &job);
+}
+
+/* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */
+void cpu_attend(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    if (range.count > MOST_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
+        attend_together(cpu, layer, range);
+        return;
+    }
+    for (int i = 0; i < range.count; i++) attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i});
 }

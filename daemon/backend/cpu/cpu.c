@@ -71,19 +71,28 @@ static void keep_outputs(struct backend *backend) {
         memmove(hidden + i * width, hidden + cpu->step->output_row[i] * width, width * sizeof *hidden);
 }
 
+struct normalising {
+    const struct cpu *cpu;
+    const struct normalisation *job;
+};
+
+static void normalise_task(void *context, struct task task) {
+    const struct cpu *cpu = ((const struct normalising *)context)->cpu;
+    const struct normalisation *job = ((const struct normalising *)context)->job;
+    for (int64_t t = task.first; t < task.end; t++)
+        cpu->kernels->rms_norm(job->input + t * cpu->d->hidden, cpu_vector(cpu, job->norm), job->epsilon,
+                               job->out + t * job->out_stride, cpu->d->hidden);
+}
+
+static void normalise(struct backend *backend, const struct normalisation *job) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_rows(cpu, job->rows, cpu->d->hidden, normalise_task, &(struct normalising){cpu, job});
+}
+
 struct routing_job {
     const struct cpu *cpu;
     const struct weight_set *weights;
 };
-
-static void normalise_task(void *context, struct task task) {
-    const struct routing_job *job = context;
-    const struct cpu *cpu = job->cpu;
-    const struct activations *a = &cpu->backend.activations;
-    for (int64_t t = task.first; t < task.end; t++)
-        cpu->kernels->rms_norm(a->hidden + t * cpu->d->hidden, cpu_vector(cpu, job->weights->of[W_FFN_NORM]),
-                               cpu->d->norm_epsilon, a->routed + t * cpu->extents.routed_stride, cpu->d->hidden);
-}
 
 static void choose_task(void *context, struct task task) {
     const struct routing_job *job = context;
@@ -105,8 +114,8 @@ static void route(struct backend *backend, int layer, int tokens) {
     const struct activations *a = &backend->activations;
     struct routing_job job = {cpu, &d->layer[layer]};
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
-    cpu_for_rows(cpu, tokens, d->hidden, normalise_task, &job);
     const struct weight *const *of = job.weights->of;
+    normalise(backend, &(struct normalisation){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride});
     if (!of[W_ROUTER]) return;
     cpu_project(backend, &(struct projection){.input = a->routed,
                                               .input_stride = stride,
@@ -123,7 +132,7 @@ static void route(struct backend *backend, int layer, int tokens) {
 
 static void take_counts(struct backend *backend, uint64_t *counts) {
     struct cpu *cpu = cpu_of(backend);
-    for (int64_t i = 0; i < (int64_t)cpu->d->layers * cpu->d->routing.experts; i++) {
+    for (int64_t i = 0; i < (int64_t)description_all_layers(cpu->d) * cpu->d->routing.experts; i++) {
         counts[i] += cpu->counts[i];
         cpu->counts[i] = 0;
     }
@@ -142,6 +151,7 @@ static const struct backend_operations operations = {
     .begin = begin,
     .embed = embed,
     .project = cpu_project,
+    .normalise = normalise,
     .project_heads = cpu_project_heads,
     .store_keys = cpu_store_keys,
     .attend = cpu_attend,
@@ -157,7 +167,7 @@ static int64_t lay_out(struct cpu *cpu) {
     const struct plan *plan = cpu->setup.plan;
     int64_t shards = cpu->shards, experts = d->routing.experts;
     struct arena arena = {.base = cpu->memory};
-    cpu->counts = arena_take(&arena, d->layers * experts * (int64_t)sizeof *cpu->counts);
+    cpu->counts = arena_take(&arena, description_all_layers(d) * experts * (int64_t)sizeof *cpu->counts);
     cpu->units = arena_take(&arena, shards * (int64_t)sizeof *cpu->units);
     cpu->heads = arena_take(&arena, shards * d->heads * (int64_t)sizeof *cpu->heads);
     cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);
@@ -165,7 +175,7 @@ static int64_t lay_out(struct cpu *cpu) {
     cpu->slice_counts = arena_take(&arena, shards * (int64_t)sizeof *cpu->slice_counts);
     workspace_take_activations(&arena, d, &plan->capacity, &cpu->backend.activations);
     workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
-    for (int layer = 0; layer < d->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(d); layer++)
         if (plan->layer[layer].attention == DEVICE_HOST)
             cpu->cache[layer] = arena_take(&arena, workspace_cache_bytes(d, &plan->capacity, layer));
     return arena.used;
@@ -173,7 +183,7 @@ static int64_t lay_out(struct cpu *cpu) {
 
 /* Pages are taken as they are first used, on the node of the worker that uses them. */
 static bool take_memory(struct cpu *cpu, struct error *error) {
-    cpu->cache = calloc(cpu->d->layers, sizeof *cpu->cache);
+    cpu->cache = calloc(description_all_layers(cpu->d), sizeof *cpu->cache);
     if (!cpu->cache) return fail_memory(error);
     cpu->memory_bytes = lay_out(cpu);
     void *memory =

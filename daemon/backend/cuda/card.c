@@ -37,7 +37,7 @@ static int64_t lay_out(struct card *card) {
     struct arena arena = {.base = card->memory, .used = 0};
     workspace_take_activations(&arena, card->d, &plan->capacity, &card->backend.activations);
     workspace_take_gpu_scratch(&arena, card->d, &plan->capacity, &card->scratch);
-    for (int layer = 0; layer < card->d->layers; layer++)
+    for (int layer = 0; layer < description_all_layers(card->d); layer++)
         if (plan->layer[layer].attention == card->device)
             card->layer[layer].cache = arena_take(&arena, workspace_cache_bytes(card->d, &plan->capacity, layer));
     card->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
@@ -82,7 +82,7 @@ static bool open_streams(struct card *card, struct error *error) {
 static bool list_experts(struct card *card, struct error *error) {
     const struct description *d = card->d;
     int64_t experts = d->routing.experts;
-    for (int layer = 0; layer < d->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
         if (!d->layer[layer].of[W_ROUTER]) continue;
         for (int e = 0; e < experts; e++) {
             bool here = expert_home(card->plan, d, layer, e) == card->device;
@@ -103,7 +103,7 @@ static bool list_experts(struct card *card, struct error *error) {
 
 struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
                             const void *host_weights, struct error *error) {
-    struct card *card = malloc(sizeof *card + description->layers * sizeof *card->layer);
+    struct card *card = malloc(sizeof *card + description_all_layers(description) * sizeof *card->layer);
     if (!card) {
         error_set(error, "out of memory");
         return NULL;
@@ -116,7 +116,7 @@ struct backend *cuda_create(const struct description *description, const struct 
                           .ordinal = cuda_ordinal(device),
                           .extents = workspace_extents(description, &plan->capacity),
                           .layer = (struct card_layer *)(card + 1)};
-    for (int layer = 0; layer < description->layers; layer++) card->layer[layer] = (struct card_layer){0};
+    for (int layer = 0; layer < description_all_layers(description); layer++) card->layer[layer] = (struct card_layer){0};
     if (open_streams(card, error) && take_memory(card, error) && list_experts(card, error)) return &card->backend;
     cuda_destroy(&card->backend);
     return NULL;
@@ -125,8 +125,8 @@ struct backend *cuda_create(const struct description *description, const struct 
 void cuda_destroy(struct backend *backend) {
     struct card *card = card_of(backend);
     cudaDeviceSynchronize();
-    for (int tokens = 0; tokens <= GPU_FEW_TOKENS; tokens++)
-        if (card->graph[tokens]) cudaGraphExecDestroy(card->graph[tokens]);
+    for (int i = 0; i < GPU_GRAPHS; i++)
+        if (card->graph[i]) cudaGraphExecDestroy(card->graph[i]);
     for (int half = 0; half < 2; half++) {
         if (card->staging[half].filled) cudaEventDestroy(card->staging[half].filled);
         if (card->staging[half].emptied) cudaEventDestroy(card->staging[half].emptied);

@@ -40,7 +40,7 @@ struct card {
     const struct step *step;
     struct gpu_step on_card;
     bool recording;
-    cudaGraphExec_t graph[GPU_FEW_TOKENS + 1]; /* by the step's tokens */
+    cudaGraphExec_t graph[GPU_GRAPHS]; /* by step_graph */
 };
 
 /* Also makes it the thread's current card. */

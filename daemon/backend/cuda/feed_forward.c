@@ -176,7 +176,7 @@ void cuda_take_counts(struct backend *backend, uint64_t *counts) {
     struct card *card = card_of(backend);
     struct gpu_queue *queue = &card->queue;
     int64_t experts = card->d->routing.experts, bytes = experts * (int64_t)sizeof *counts;
-    for (int layer = 0; layer < card->d->layers; layer++) {
+    for (int layer = 0; layer < description_all_layers(card->d); layer++) {
         if (!card->d->layer[layer].of[W_ROUTER] || card->plan->layer[layer].feed_forward != card->device) continue;
         unsigned long long *on_card = card->scratch.counts + layer * experts;
         gpu_note(queue, cudaMemcpyAsync(card->pinned_counts, on_card, bytes, cudaMemcpyDeviceToHost, queue->stream));

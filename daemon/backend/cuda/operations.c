@@ -38,6 +38,19 @@ static void project(struct backend *backend, const struct projection *p) {
     prepare_and_multiply(card, &inputs, &product);
 }
 
+static void normalise(struct backend *backend, const struct normalisation *job) {
+    struct card *card = card_of(backend);
+    gpu_prepare(&card->queue, &(struct gpu_preparation){.from = {(float *)job->input, card->d->hidden, 0},
+                                                        .norm = card_matrix(card, job->norm, 0),
+                                                        .epsilon = job->epsilon,
+                                                        .rows = job->rows,
+                                                        .heads = 1,
+                                                        .cols = (int)card->d->hidden,
+                                                        .few = true,
+                                                        .copy = job->out,
+                                                        .copy_stride = job->out_stride});
+}
+
 /* The planner lays a stack's matrices out at equal distances. */
 static void project_heads(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens) {
@@ -141,6 +154,7 @@ const struct backend_operations cuda_operations = {
     .begin = cuda_begin,
     .embed = embed,
     .project = project,
+    .normalise = normalise,
     .project_heads = project_heads,
     .store_keys = store_keys,
     .attend = attend,

@@ -1,6 +1,6 @@
 /* A step's way to the card, and the graphs of decode steps.
  *
- * The step is packed in pinned memory, at places that depend on its number of tokens alone, and a pass's first kernel
+ * The step is packed in pinned memory, at places that depend on its numbers of tokens and sequences alone, and a pass's first kernel
  * fetches it. So a graph serves every step of its size. */
 #include <string.h>
 
@@ -23,7 +23,7 @@ static const void *pack(struct packing *packing, const void *words, int64_t coun
 static int64_t pack_step(struct card *card, const struct step *step, bool for_graph) {
     struct packing p = {card->pinned_step, card->scratch.step, 0};
     int64_t tokens = step->tokens, turns = tokens * card->d->rope.dims;
-    int64_t pages = for_graph ? tokens * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
+    int64_t pages = for_graph ? step->sequences * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
     card->step = step;
     card->on_card.ticket = pack(&p, &step->ticket, 2, 2);
     card->on_card.token = pack(&p, step->token, tokens, tokens);
@@ -54,7 +54,7 @@ void cuda_end_recording(struct backend *backend) {
     card->recording = false;
     cudaGraph_t graph = NULL;
     if (gpu_note(&card->queue, cudaStreamEndCapture(card->queue.stream, &graph)))
-        gpu_note(&card->queue, cudaGraphInstantiate(&card->graph[card->step->tokens], graph, 0));
+        gpu_note(&card->queue, cudaGraphInstantiate(&card->graph[step_graph(card->step)], graph, 0));
     if (graph) cudaGraphDestroy(graph);
 }
 
@@ -62,5 +62,5 @@ void cuda_replay(struct backend *backend, const struct step *step) {
     struct card *card = card_of(backend);
     pack_step(card, step, true);
     if (card->queue.error == cudaSuccess)
-        gpu_note(&card->queue, cudaGraphLaunch(card->graph[step->tokens], card->queue.stream));
+        gpu_note(&card->queue, cudaGraphLaunch(card->graph[step_graph(step)], card->queue.stream));
 }

@@ -54,7 +54,7 @@ void cuda_stream_experts(struct backend *backend, const struct streamed_experts 
     struct card *card = card_of(backend);
     struct gpu_queue *queue = &card->queue;
     int64_t experts = card->d->routing.experts;
-    struct gpu_expert *table = card->scratch.experts + card->d->layers * experts;
+    struct gpu_expert *table = card->scratch.experts + description_all_layers(card->d) * experts;
     assign_rounds(card, job);
     gpu_note(queue, cudaMemcpyAsync(table, card->pinned_experts, experts * sizeof *table, cudaMemcpyHostToDevice,
                                     queue->stream));

@@ -115,6 +115,7 @@ static void add_draft_layer(struct search *search, int layer) {
     add_vector(search, layer, W_DRAFT_HIDDEN_NORM, d->hidden, true);
     add_matrix(search, layer, W_DRAFT_PROJECTION, d->hidden, 2 * d->hidden);
     add_vector(search, layer, W_DRAFT_OUTPUT_NORM, d->hidden, false);
+    if (search->blueprint->checkpoint->scope != CHECKPOINT_WHOLE) return;
     copy.role = W_DRAFT_EMBEDDING;
     add_weight(search, copy, false);
     copy.role = W_DRAFT_HEAD;
@@ -125,11 +126,11 @@ static void add_draft_layer(struct search *search, int layer) {
 static int count_drafts(const struct search *search) {
     const struct blueprint *b = search->blueprint;
     int count = 0;
-    if (b->checkpoint->scope != CHECKPOINT_WHOLE || b->checkpoint->lacks_drafts) return 0;
+    if (!scope_has_drafts(b->checkpoint->scope) || b->checkpoint->lacks_drafts) return 0;
     while (count < b->draft_layers &&
            search_has(search, &(struct weight){.role = W_DRAFT_PROJECTION, .layer = b->description->layers + count}))
         count++;
-    return count;
+    return b->checkpoint->scope == CHECKPOINT_WHOLE ? count : count > 0;
 }
 
 /* A language model within a larger one has its names under one of two further prefixes. */
@@ -229,7 +230,7 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
     choose_prefixes(family, &search);
     search.uses = calloc(b->checkpoint->tensor_count, sizeof *search.uses);
     d->draft_layers = count_drafts(&search);
-    int all_layers = d->layers + d->draft_layers;
+    int all_layers = description_all_layers(d);
     d->weights = calloc(GLOBAL_WEIGHTS + (size_t)all_layers * ROLE_COUNT, sizeof *d->weights);
     d->layer = calloc(all_layers, sizeof *d->layer);
     if (search.uses && d->weights && d->layer) {

@@ -1,0 +1,84 @@
+/* The daemon's status, for people. */
+#include "client/cli/status_text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "proto/support/size.h"
+
+#define SIZE_TEXT(bytes) size_format((int64_t)(bytes)).text
+
+static void print_state(const Kmoe__Status *status) {
+    const Kmoe__Load *load = status->load;
+    printf("daemon   kmoed %s, pid %u, up %.0f s\n", status->daemon_version, status->pid, status->uptime_seconds);
+    if (status->state == KMOE__STATUS__STATE__READY) {
+        printf("state    ready%s", status->vocab_only ? " (vocabulary only)" : "");
+        if (load && load->adopted) printf(", with the weights of an earlier daemon");
+        if (load && load->total_bytes) printf(", loaded %s in %.1f s", SIZE_TEXT(load->total_bytes), load->seconds);
+    } else if (load && load->done_bytes && load->seconds > 0) {
+        double rate = (double)load->done_bytes / load->seconds;
+        printf("state    loading, %s of %s at %s/s, %.0f s left", SIZE_TEXT(load->done_bytes),
+               SIZE_TEXT(load->total_bytes), SIZE_TEXT(rate), (double)(load->total_bytes - load->done_bytes) / rate);
+    } else {
+        printf("state    %s", status->state == KMOE__STATUS__STATE__LOADING ? "loading" : "starting");
+    }
+    putchar('\n');
+}
+
+static void print_model(const Kmoe__Model *model) {
+    printf("model    %s", model->name);
+    if (model->layers) printf(": %s, %u layers", model->family, model->layers);
+    if (model->experts) printf(", %u of %u experts a token", model->experts_per_token, model->experts);
+    printf("%s\n         %s\n", *model->tokenizer_hash ? "" : ", no tokenizer", model->path);
+}
+
+static void print_kernels(const Kmoe__Kernels *kernels) {
+    printf("kernels  %s, threads: %u, shards: %u, GPUs: %u%s", kernels->cpu, kernels->threads, kernels->shards,
+           kernels->gpus, kernels->graphs ? ", CUDA graphs" : "");
+    if (kernels->deferred_experts) printf(", deferred experts: %u", kernels->deferred_experts);
+    putchar('\n');
+}
+
+static void print_rate(const char *phase, uint64_t tokens, double seconds) {
+    if (tokens && seconds > 0)
+        printf("%-8s %.1f tokens/s over %" PRIu64 " tokens\n", phase, (double)tokens / seconds, tokens);
+}
+
+void status_print_memory(const Kmoe__Status *status) {
+    if (!status->n_devices) return;
+    printf("memory   %s resident; weights:", SIZE_TEXT(status->resident_bytes));
+    for (size_t i = 0; i < status->n_nodes; i++)
+        printf("%s %s on node %u", i ? "," : "", SIZE_TEXT(status->nodes[i]->weight_bytes), status->nodes[i]->id);
+    putchar('\n');
+    printf("\n%9s %9s %10s %10s %10s %10s %12s  %s\n", "attention", "experts", "weights", "cache", "other", "supply",
+           "read a token", "device");
+    for (size_t i = 0; i < status->n_devices; i++) {
+        const Kmoe__Device *device = status->devices[i];
+        printf("%9u %9" PRIu64 " %10s %10s %10s %10s %12s  %s\n", device->attention_layers, device->experts,
+               SIZE_TEXT(device->weight_bytes), SIZE_TEXT(device->cache_bytes), SIZE_TEXT(device->other_bytes),
+               SIZE_TEXT(device->supply_bytes), SIZE_TEXT(device->read_bytes_per_token), device->name);
+    }
+}
+
+void status_print_summary(const Kmoe__Status *status) {
+    const Kmoe__Cache *cache = status->cache;
+    print_state(status);
+    if (status->model) print_model(status->model);
+    if (status->kernels) print_kernels(status->kernels);
+    if (status->queue)
+        printf("queue    %u running, %u waiting, %" PRIu64 " finished, %" PRIu64 " preempted\n", status->queue->running,
+               status->queue->waiting, status->queue->finished, status->queue->preemptions);
+    if (cache)
+        printf("cache    %" PRIu64 " of %" PRIu64 " tokens in use, in %s; at most %u in a sequence, %u in a pass\n",
+               cache->used_tokens, cache->total_tokens, cache->type, cache->context, cache->chunk);
+    if (cache && status->rates)
+        printf("prefixes %" PRIu64 " tokens kept, %" PRIu64 " reused\n", cache->kept_tokens, status->rates->cached_tokens);
+}
+
+void status_print_totals(const Kmoe__Status *status) {
+    const Kmoe__Rates *rates = status->rates;
+    if (!rates || !status->kernels) return;
+    print_rate("prefill", rates->prefill_tokens, rates->prefill_seconds);
+    print_rate("decode", rates->decode_tokens, rates->decode_seconds);
+    printf("drafts   %s: %" PRIu64 " tried, %" PRIu64 " accepted\n", status->kernels->speculation, rates->drafted_tokens, rates->accepted_tokens);
+}

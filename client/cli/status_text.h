@@ -1,0 +1,11 @@
+/* The daemon's status, for people. */
+#pragma once
+
+#include "proto/kmoe.pb-c.h"
+
+/* The daemon, its model, the queue and the cache. */
+void status_print_summary(const Kmoe__Status *status);
+/* Rates and drafts since the start. */
+void status_print_totals(const Kmoe__Status *status);
+/* By NUMA node and by device. */
+void status_print_memory(const Kmoe__Status *status);

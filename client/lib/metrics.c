@@ -1,0 +1,71 @@
+/* The daemon's status in Prometheus' text format, version 0.0.4. */
+#include "client/lib/metrics.h"
+
+#include <string.h>
+
+/* A name that ends in "_total" is a counter's. */
+static void declare(FILE *out, const char *name, const char *help) {
+    fprintf(out, "# HELP kmoe_%s %s\n# TYPE kmoe_%s %s\n", name, help, name, strstr(name, "_total") ? "counter" : "gauge");
+}
+
+static void print_one(FILE *out, const char *name, const char *help, double value) {
+    declare(out, name, help);
+    fprintf(out, "kmoe_%s %.15g\n", name, value);
+}
+
+static void print_label(FILE *out, const char *before, const char *text) {
+    fprintf(out, "%s=\"", before);
+    for (; *text; text++) fprintf(out, strchr("\\\"\n", *text) ? "\\%c" : "%c", *text == '\n' ? 'n' : *text);
+    fputc('"', out);
+}
+
+static void print_memory(const Kmoe__Status *status, FILE *out) {
+    declare(out, "device_bytes", "Memory that the plan takes on a device, by use.");
+    for (size_t i = 0; i < status->n_devices; i++) {
+        const Kmoe__Device *device = status->devices[i];
+        const uint64_t bytes[] = {device->weight_bytes, device->cache_bytes, device->other_bytes};
+        for (int use = 0; use < 3; use++) {
+            print_label(out, "kmoe_device_bytes{device", device->name);
+            fprintf(out, ",use=\"%s\"} %.15g\n", (const char *[]){"weights", "cache", "other"}[use], (double)bytes[use]);
+        }
+    }
+    declare(out, "node_weight_bytes", "Weights on a NUMA node.");
+    for (size_t i = 0; i < status->n_nodes; i++)
+        fprintf(out, "kmoe_node_weight_bytes{node=\"%u\"} %.15g\n", status->nodes[i]->id, (double)status->nodes[i]->weight_bytes);
+}
+
+static void print_work(const Kmoe__Queue *queue, const Kmoe__Rates *rates, FILE *out) {
+    print_one(out, "requests_running", "Requests that hold pages of the cache.", queue->running);
+    print_one(out, "requests_waiting", "Requests in the queue.", queue->waiting);
+    print_one(out, "requests_finished_total", "Requests that have ended in any way.", (double)queue->finished);
+    print_one(out, "preemptions_total", "Times that a request gave way to others.", (double)queue->preemptions);
+    print_one(out, "passes_total", "Forward passes.", (double)rates->passes);
+    print_one(out, "prefill_tokens_total", "Prompt tokens that were computed.", (double)rates->prefill_tokens);
+    print_one(out, "prefill_seconds_total", "Time spent on them.", rates->prefill_seconds);
+    print_one(out, "cached_tokens_total", "Prompt tokens that were found in the cache.", (double)rates->cached_tokens);
+    print_one(out, "decode_tokens_total", "Reply tokens after each reply's first.", (double)rates->decode_tokens);
+    print_one(out, "decode_seconds_total", "Time spent on them.", rates->decode_seconds);
+    print_one(out, "drafted_tokens_total", "Draft tokens that were tried.", (double)rates->drafted_tokens);
+    print_one(out, "accepted_tokens_total", "Draft tokens that were right.", (double)rates->accepted_tokens);
+}
+
+void metrics_print(const Kmoe__Status *status, FILE *out) {
+    declare(out, "info", "The daemon's version and model.");
+    print_label(out, "kmoe_info{version", status->daemon_version);
+    print_label(out, ",model", status->model ? status->model->name : "");
+    fputs("} 1\n", out);
+    print_one(out, "ready", "1 once the model is loaded.", status->state == KMOE__STATUS__STATE__READY);
+    print_one(out, "uptime_seconds", "Time since the daemon started.", status->uptime_seconds);
+    print_one(out, "resident_bytes", "The daemon's resident memory.", (double)status->resident_bytes);
+    if (status->load) {
+        print_one(out, "loaded_bytes", "Bytes that have been read from the model's files.", (double)status->load->done_bytes);
+        print_one(out, "load_bytes", "Bytes that are to be read in all.", (double)status->load->total_bytes);
+    }
+    if (status->cache) {
+        print_one(out, "cache_tokens", "Tokens that the cache holds.", (double)status->cache->total_tokens);
+        print_one(out, "cache_used_tokens", "Those in use by running requests.", (double)status->cache->used_tokens);
+        print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.", (double)status->cache->kept_tokens);
+    }
+    if (status->n_devices) print_memory(status, out);
+    if (status->queue && status->rates) print_work(status->queue, status->rates, out);
+}

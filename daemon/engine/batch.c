@@ -1,0 +1,104 @@
+/* Which tokens go into the next pass: one for each reply, its drafts, and then equal shares of each client's prompts. */
+#include <string.h>
+
+#include "daemon/engine/scheduler.h"
+
+/* While replies are under way, prompts get this part of a pass, which those replies wait for. */
+enum { PROMPT_PARTS = 4, LEAST_PROMPT_TOKENS = 64 };
+
+static bool can_run(const struct job *job) {
+    return job->running && job->paused_since == 0 && !job->cancelled;
+}
+
+static bool is_replying(const struct job *job) {
+    return job->kind == JOB_GENERATE && job->count > job->prompt_count && job->computed + 1 == job->count;
+}
+
+static void add(struct scheduler *scheduler, struct job *job, int count) {
+    int end = job->computed + count;
+    cache_extend_window(&scheduler->cache, job, end);
+    scheduler->batch_jobs[scheduler->batch_count] = job;
+    scheduler->batch[scheduler->batch_count++] = (struct batch_sequence){
+        .tokens = job->tokens + job->computed,
+        .count = count,
+        .position = job->computed,
+        .pages = job->pages,
+        .window_pages = job->window_pages,
+        .outputs = job->kind == JOB_DRAFT_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
+    };
+}
+
+/* Returns the tokens that are left. Drafts stand after the job's tokens, where its next ones will. */
+static int add_replies(struct scheduler *scheduler) {
+    int room = scheduler->capacity.chunk, spare = room - scheduler->running;
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (!room || !can_run(job) || !is_replying(job)) continue;
+        int drafts = (int)max64(min64(job->speculation.count, spare), 0);
+        memcpy(job->tokens + job->count, job->speculation.drafts, drafts * sizeof *job->tokens);
+        add(scheduler, job, 1 + drafts);
+        room -= 1 + drafts;
+        spare -= drafts;
+    }
+    return room;
+}
+
+/* Whether `leader` is about to compute the job's next page, which the job can then share. */
+static bool leads(const struct job *leader, const struct job *job) {
+    int end = (job->computed / PAGE_TOKENS + 1) * PAGE_TOKENS;
+    return end <= job->next_output && end <= job_goal(leader) && leader->computed < end && leader->computed >= end - PAGE_TOKENS &&
+           memcmp(&leader->salt, &job->salt, sizeof job->salt) == 0 &&
+           memcmp(leader->tokens, job->tokens, end * sizeof *job->tokens) == 0;
+}
+
+/* Fills scheduler->chosen, and returns their number. Each client's oldest gets a `share` of 1, and the others of 0. */
+static int choose_prompts(struct scheduler *scheduler, int *clients) {
+    int count = 0;
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (!can_run(job) || is_replying(job)) continue;
+        bool led = false, first = true;
+        for (int i = 0; i < count && !led; i++) {
+            led = scheduler->cache.reuses && leads(scheduler->chosen[i], job);
+            first &= scheduler->chosen[i]->client != job->client;
+        }
+        if (led) continue;
+        job->share = first;
+        *clients += first;
+        scheduler->chosen[count++] = job;
+    }
+    return count;
+}
+
+static bool wants_rows(const struct job *job) {
+    return job->kind == JOB_LOGITS || job->kind == JOB_DRAFT_LOGITS;
+}
+
+static int tokens_wanted(const struct job *job, int logit_rows) {
+    int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
+    return (int)max64(end - job->computed, 0);
+}
+
+static void add_prompts(struct scheduler *scheduler, int room) {
+    int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->most_logit_rows;
+    int each = (int)ceil_div(room, max64(clients, 1));
+    for (int i = 0; i < count; i++) {
+        struct job *job = scheduler->chosen[i];
+        job->share = (int)min64(min64((int64_t)job->share * each, room), tokens_wanted(job, logit_rows));
+        room -= job->share;
+    }
+    for (int i = 0; i < count; i++) {
+        struct job *job = scheduler->chosen[i];
+        int tokens = (int)min64(job->share + room, tokens_wanted(job, logit_rows));
+        room -= tokens - job->share;
+        if (wants_rows(job)) logit_rows -= (int)max64(job->computed + tokens - job->next_output, 0);
+        if (tokens) add(scheduler, job, tokens);
+    }
+}
+
+void scheduler_fill_batch(struct scheduler *scheduler) {
+    scheduler->batch_count = 0;
+    int room = add_replies(scheduler);
+    if (scheduler->batch_count) room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));
+    add_prompts(scheduler, room);
+}

@@ -1,0 +1,65 @@
+/* What the parts of the engine share. */
+#pragma once
+
+#include <pthread.h>
+
+#include "daemon/engine/engine.h"
+#include "daemon/engine/pace.h"
+#include "daemon/engine/scheduler.h"
+
+enum { REPORT_SCORES = 256 };
+
+/* A pass of the draft layer, over the rows of the main pass. It has copies, as a job may end between the two. */
+struct draft_batch {
+    struct batch_sequence *sequences; /* [capacity.sequences] */
+    int32_t *tokens;                  /* [chunk]: the one that follows each row */
+    int32_t *pages;
+    struct job **jobs; /* [capacity.sequences]: those that take drafts from it */
+};
+
+struct engine {
+    struct engine_setup setup;
+    struct scheduler scheduler;
+    struct sampler *sampler;
+    int report_rows;
+    float *rows;          /* [report_rows][vocabulary] */
+    struct token *scores; /* [REPORT_SCORES] */
+    bool busy;            /* the last step got somewhere, so the next one may too */
+    double counts_taken;  /* when */
+    bool counts_stale;
+    uint64_t *new_counts; /* the same as `counts`, on their way there */
+
+    struct pace pace;
+    struct lookup_record lookup_record;
+    float layer_chances[2]; /* of all jobs, as in job.speculation */
+    struct draft_batch draft;
+
+    /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    bool woken, stopped;
+    struct job_list inbox;
+    uint64_t submitted;
+    struct engine_statistics statistics;
+    uint64_t *counts; /* [expert_slots], since the start */
+};
+
+/* engine.c. After a report with an ending, the job is gone, from the batch too. */
+void engine_deliver(struct engine *engine, struct job *job, struct report *report);
+void engine_count_drafts(struct engine *engine, int drafted, int accepted);
+
+/* outputs.c. Turns the main pass's logits into reports. */
+bool outputs_report(struct engine *engine, struct error *error);
+/* The `count` outputs from `output` on, of the last pass of either kind, for a job that wants rows or scores. */
+bool outputs_report_rows(struct engine *engine, struct job *job, int output, int count, struct error *error);
+
+/* speculation.c */
+bool speculation_init(struct engine *engine);
+void speculation_free(struct engine *engine);
+void speculation_greet(const struct engine *engine, struct job *job);
+/* Between filling the batch and its pass. */
+void speculation_prepare(struct engine *engine);
+/* Sequence `index` of the batch has had a new token from row `row` of its own, after `accepted` drafts. */
+void speculation_observe(struct engine *engine, int index, int row, int accepted, int32_t token);
+/* After the reports: brings the draft layer's cache up to date, and chooses the drafts for the next pass. */
+bool speculation_propose(struct engine *engine, struct error *error);

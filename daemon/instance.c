@@ -29,9 +29,11 @@ static bool choose_kernels(struct instance *instance, struct error *error) {
 static bool describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
     bool drafts = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_MTP;
-    instance->checkpoint = (drafts ? preflight_with_drafts : preflight)(options->model, options->rope_scaling, &instance->description, vocabulary, error);
+    instance->checkpoint = (drafts ? preflight_with_drafts : preflight)(options->model, options->rope_scaling,
+                                                                        &instance->description, vocabulary, error);
     if (instance->checkpoint && options->speculation == SPECULATION_MTP && !instance->description.draft_layers)
-        return fail(error, "--speculation mtp needs a layer for multi-token prediction, and %s has none; use auto", options->model);
+        return fail(error, "--speculation mtp needs a layer for multi-token prediction, and %s has none; use auto",
+                    options->model);
     return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
            expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,
                               error);
@@ -75,7 +77,8 @@ static void announce_ready(struct instance *instance, const char *name) {
 static void save_counts(struct instance *instance, const uint64_t *at_start) {
     struct error error;
     if (!at_start) return;
-    if (!engine_refresh_counts(instance->facts.engine, &error)) log_debug("the latest expert counts are lost: %s", error.message);
+    if (!engine_refresh_counts(instance->facts.engine, &error))
+        log_debug("the latest expert counts are lost: %s", error.message);
     memcpy(instance->counts.counts, at_start, expert_slots(&instance->description) * sizeof *at_start);
     engine_expert_counts(instance->facts.engine, instance->counts.counts);
     expert_counts_save(&instance->counts);

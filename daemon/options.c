@@ -21,11 +21,16 @@ static const struct option_spec table[] = {
      .help = "Read options from a file of NAME = VALUE lines; the command line wins", .command_line_only = true},
     {"listen", OPTION_LIST, AT(access.endpoints), "ENDPOINT",
      .help = "ipc://PATH or tcp://ADDRESS:PORT; may be repeated (default: a socket that kmoe finds by itself)"},
-    {"group-access", OPTION_FLAG, AT(access.for_group), .help = "Let the daemon's group use its ipc socket too", .fallback = "true"},
-    {"secret-key", OPTION_PATH, AT(access.secret_key), "FILE", .help = "The daemon's key from \"kmoe keygen\", which TCP needs beyond loopback"},
-    {"allowed-keys", OPTION_PATH, AT(access.allowed_keys), "FILE", .help = "The public keys of the clients that may connect over TCP"},
-    {"max-requests", OPTION_INT, AT(access.most_requests), "N", .help = "Most requests that run or wait; more are refused as busy", .fallback = "1024", .least = 1, .most = 16384},
-    {"drain", OPTION_REAL, AT(drain_seconds), "SECONDS", .help = "On SIGTERM, how long running requests have to finish", .fallback = "1", .most = 3600},
+    {"group-access", OPTION_FLAG, AT(access.for_group), .help = "Let the daemon's group use its ipc socket too",
+     .fallback = "true"},
+    {"secret-key", OPTION_PATH, AT(access.secret_key), "FILE",
+     .help = "The daemon's key from \"kmoe keygen\", which TCP needs beyond loopback"},
+    {"allowed-keys", OPTION_PATH, AT(access.allowed_keys), "FILE",
+     .help = "The public keys of the clients that may connect over TCP"},
+    {"max-requests", OPTION_INT, AT(access.most_requests), "N",
+     .help = "Most requests that run or wait; more are refused as busy", .fallback = "1024", .least = 1, .most = 16384},
+    {"drain", OPTION_REAL, AT(drain_seconds), "SECONDS", .help = "On SIGTERM, how long running requests have to finish",
+     .fallback = "1", .most = 3600},
     {"threads", OPTION_INT, AT(placement.threads), "N",
      .help = "CPU workers (default: the physical cores that affinity and the CPU quota allow)", .least = 1,
      .most = 4096, .letter = 't'},
@@ -55,8 +60,10 @@ static const struct option_spec table[] = {
      .help = "Most requests that run at once; others wait (default: 64)", .least = 1, .most = 1024},
     {"no-prefix-cache", OPTION_FLAG, AT(no_prefix_cache), .help = "Compute each prompt whole, whatever came before it"},
     {"speculation", OPTION_TEXT, AT(speculation_text), "KIND",
-     .help = "Where drafts come from: lookup in the text so far, mtp for the model's own layer, auto for both, or off", .fallback = "auto"},
-    {"draft-tokens", OPTION_INT, AT(draft_tokens), "N", .help = "Always try so many drafts (default: as many as pay, down to none)", .least = 1, .most = MOST_DRAFTS},
+     .help = "Where drafts come from: lookup in the text so far, mtp for the model's own layer, auto for both, or off",
+     .fallback = "auto"},
+    {"draft-tokens", OPTION_INT, AT(draft_tokens), "N",
+     .help = "Always try so many drafts (default: as many as pay, down to none)", .least = 1, .most = MOST_DRAFTS},
     {"isa", OPTION_TEXT, AT(isa), "NAME",
      .help = "Force the CPU kernels of one instruction set, as in scalar, avx2 or avx512 (default: the best)"},
     {"shards", OPTION_INT, AT(placement.shards), "N", .help = "Slices of the weights (default: one for each NUMA node)",
@@ -176,17 +183,21 @@ static bool read_rope_scaling(struct daemon_options *options, struct error *erro
 /* Deferral changes the results of passes without drafts alone, so with drafts they would follow the timing. */
 static bool read_speculation(struct daemon_options *options, struct error *error) {
     static const char *const names[] = {"auto", "off", "lookup", "mtp"};
-    for (options->speculation = 0; strcasecmp(options->speculation_text, names[options->speculation]) != 0; options->speculation++)
+    for (options->speculation = 0; strcasecmp(options->speculation_text, names[options->speculation]) != 0;
+         options->speculation++)
         if (options->speculation == SPECULATION_MTP)
             return fail(error, "--speculation is \"%s\"; write auto, lookup, mtp or off", options->speculation_text);
     if (options->deferred_experts && options->speculation == SPECULATION_AUTO) options->speculation = SPECULATION_OFF;
     return !options->deferred_experts || options->speculation == SPECULATION_OFF ||
-           fail(error, "--deferred-experts cannot go with --speculation %s; leave out one of them", options->speculation_text);
+           fail(error, "--deferred-experts cannot go with --speculation %s; leave out one of them",
+                options->speculation_text);
 }
 
 static bool check_access(const struct access *access, struct error *error) {
-    if (access->endpoints.count > MOST_ENDPOINTS) return fail(error, "--listen is given more than %d times", MOST_ENDPOINTS);
-    return !access->secret_key == !access->allowed_keys || fail(error, "--secret-key and --allowed-keys go together; give both");
+    if (access->endpoints.count > MOST_ENDPOINTS)
+        return fail(error, "--listen is given more than %d times", MOST_ENDPOINTS);
+    return !access->secret_key == !access->allowed_keys ||
+           fail(error, "--secret-key and --allowed-keys go together; give both");
 }
 
 static bool interpret(struct daemon_options *options, struct error *error) {

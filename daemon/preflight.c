@@ -26,8 +26,9 @@ struct checkpoint *preflight(const char *path, struct json_object *rope_scaling,
     return check(path, CHECKPOINT_WEIGHTS, rope_scaling, description, vocabulary, error);
 }
 
-struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling, struct description *description,
-                                         struct vocabulary *vocabulary, struct error *error) {
+struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling,
+                                         struct description *description, struct vocabulary *vocabulary,
+                                         struct error *error) {
     struct error reason;
     struct checkpoint *checkpoint = check(path, CHECKPOINT_DRAFTS, rope_scaling, description, vocabulary, &reason);
     if (checkpoint) return checkpoint;

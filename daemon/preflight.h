@@ -12,8 +12,9 @@ struct checkpoint *preflight(const char *path, struct json_object *rope_scaling,
                              struct vocabulary *vocabulary, struct error *error);
 
 /* Likewise, with the MTP layer if the model has a sound one. */
-struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling, struct description *description,
-                                         struct vocabulary *vocabulary, struct error *error);
+struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling,
+                                         struct description *description, struct vocabulary *vocabulary,
+                                         struct error *error);
 
 /* Likewise for a conversion, with the scope CHECKPOINT_WHOLE and no tokenizer. */
 struct checkpoint *preflight_whole(const char *path, struct description *description, struct error *error);

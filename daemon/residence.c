@@ -69,10 +69,12 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
     struct inheritance *kept = &instance->inheritance;
     struct placement_request request;
     if (!instance_find_cards(instance, &request, error)) return false;
-    *record = (struct store_record){.files = keeper_digest_files(instance->checkpoint), .expert_slots = expert_slots(&instance->description)};
+    *record = (struct store_record){.files = keeper_digest_files(instance->checkpoint),
+                                    .expert_slots = expert_slots(&instance->description)};
     for (int i = 0; i < request.card_count; i++) record->card_bytes[i] = request.cards[i].free_bytes;
     if (kept->record.files != record->files) keeper_release(kept, "the model's files have changed");
-    if (kept->descriptor >= 0 && !plan_as_before(instance, request)) keeper_release(kept, "their placement has changed");
+    if (kept->descriptor >= 0 && !plan_as_before(instance, request))
+        keeper_release(kept, "their placement has changed");
     instance->planned = kept->descriptor >= 0 || placement_decide(&request, &instance->plan, &instance->workers, error);
     if (!instance->planned) return false;
     record->placement = keeper_digest_placement(&instance->description, &instance->plan);
@@ -82,8 +84,9 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
 
 static bool make_model(struct instance *instance, const struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
-    instance->store = instance->facts.adopted ? store_adopt(kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
-                                              : store_create(&instance->plan, keeper_record_bytes(record->expert_slots), error);
+    instance->store = instance->facts.adopted
+                          ? store_adopt(kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
+                          : store_create(&instance->plan, keeper_record_bytes(record->expert_slots), error);
     keeper_close(kept);
     if (!instance->store) return false;
     struct model_setup setup = {
@@ -124,7 +127,8 @@ static bool load(struct instance *instance, struct error *error) {
         .progress = show_progress,
         .cancel = &instance->stopping,
     };
-    if (request.cards_only) log_info("adopted the %s of weights that systemd kept", size_format(instance->store->size).text);
+    if (request.cards_only)
+        log_info("adopted the %s of weights that systemd kept", size_format(instance->store->size).text);
     if (request.cards_only && instance->plan.devices == 1) return true;
     bool ok = load_weights(&request, error);
     service_loading_over(&instance->reporter);
@@ -137,7 +141,8 @@ static bool load(struct instance *instance, struct error *error) {
 
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
-    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) || !load(instance, error)) return false;
+    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) || !load(instance, error))
+        return false;
     if (!instance->facts.adopted) keeper_hand_over(instance->store, record, instance->counts.counts);
     service_starting("preparing the devices");
     return model_prepare(instance->model, error) && store_protect(instance->store, error);

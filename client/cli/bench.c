@@ -39,12 +39,15 @@ static bool note_token(void *context, const struct kmoe_token *token) {
 /* A random prompt is in no cache, and a reply at temperature 1 seldom repeats itself. */
 static void *run_client(void *argument) {
     struct runner *runner = argument;
-    struct kmoe_generate_options options = {sizeof options, (uint32_t)runner->max_tokens, .temperature = 1, .ignore_eos = true};
+    struct kmoe_generate_options options = {sizeof options, (uint32_t)runner->max_tokens, .temperature = 1,
+                                            .ignore_eos = true};
     int32_t *prompt = calloc(runner->prompt_count, sizeof *prompt);
-    for (int i = 0; prompt && i < runner->prompt_count; i++) prompt[i] = (int32_t)arc4random_uniform(runner->vocabulary);
+    for (int i = 0; prompt && i < runner->prompt_count; i++)
+        prompt[i] = (int32_t)arc4random_uniform(runner->vocabulary);
     runner->sent = clock_seconds();
-    runner->result = prompt ? kmoe_generate(runner->client, prompt, runner->prompt_count, &options, note_token, runner, NULL)
-                            : connection_fail(runner->client, KMOE_FAILED, "out of memory");
+    runner->result =
+        prompt ? kmoe_generate(runner->client, prompt, runner->prompt_count, &options, note_token, runner, NULL)
+               : connection_fail(runner->client, KMOE_FAILED, "out of memory");
     free(prompt);
     return NULL;
 }
@@ -59,8 +62,9 @@ static double quantile(double *values, size_t count, double share) {
 }
 
 enum { FIGURES = 6 };
-static const char *const figure_names[FIGURES] = {"first_token_seconds", "slowest_first_token_seconds", "between_tokens_seconds",
-                                                  "between_tokens_p99_seconds", "prefill_rate", "decode_rate"};
+static const char *const figure_names[FIGURES] = {"first_token_seconds",    "slowest_first_token_seconds",
+                                                  "between_tokens_seconds", "between_tokens_p99_seconds",
+                                                  "prefill_rate",           "decode_rate"};
 
 /* Decode's rate is that of all clients together, from when the last has its first token. `gaps` is scratch. */
 static void summarise(const struct runner *runners, int count, double *gaps, double figures[FIGURES]) {
@@ -68,15 +72,20 @@ static void summarise(const struct runner *runners, int count, double *gaps, dou
     size_t gap_count = 0;
     for (const struct runner *r = runners; r < runners + count; r++) {
         firsts[r - runners] = r->times[0] - r->sent;
-        start = fmin(start, r->sent), all_replying = fmax(all_replying, r->times[0]), end = fmax(end, r->times[r->count - 1]);
+        start = fmin(start, r->sent), all_replying = fmax(all_replying, r->times[0]),
+        end = fmax(end, r->times[r->count - 1]);
     }
     for (const struct runner *r = runners; r < runners + count; r++)
         for (int i = 1; i < r->count; i++) {
             gaps[gap_count++] = r->times[i] - r->times[i - 1];
-            later_tokens += r->times[i - 1] >= all_replying || (r->times[i] > all_replying && 2 * all_replying < r->times[i - 1] + r->times[i]);
+            later_tokens += r->times[i - 1] >= all_replying ||
+                            (r->times[i] > all_replying && 2 * all_replying < r->times[i - 1] + r->times[i]);
         }
-    const double found[FIGURES] = {quantile(firsts, count, 0.5), quantile(firsts, count, 1), quantile(gaps, gap_count, 0.5),
-                                   quantile(gaps, gap_count, 0.99), runners->prompt_count * (double)count / (all_replying - start),
+    const double found[FIGURES] = {quantile(firsts, count, 0.5),
+                                   quantile(firsts, count, 1),
+                                   quantile(gaps, gap_count, 0.5),
+                                   quantile(gaps, gap_count, 0.99),
+                                   runners->prompt_count * (double)count / (all_replying - start),
                                    later_tokens / (end - all_replying)};
     memcpy(figures, found, sizeof found);
 }
@@ -90,8 +99,11 @@ static bool measure(const struct invocation *call, struct runner like, int count
         struct runner *runner = &runners[started];
         *runner = like;
         runner->times = times + (size_t)started * like.max_tokens;
-        ok = (runner->client = connection_clone(call->client)) && pthread_create(&runner->thread, NULL, run_client, runner) == 0;
-        if (!ok) kmoe_close(runner->client), error_set(call->error, "cannot start client %d; raise \"ulimit -n\"", started + 1);
+        ok = (runner->client = connection_clone(call->client)) &&
+             pthread_create(&runner->thread, NULL, run_client, runner) == 0;
+        if (!ok)
+            kmoe_close(runner->client),
+                error_set(call->error, "cannot start client %d; raise \"ulimit -n\"", started + 1);
     }
     for (int i = 0; i < started; i++) {
         pthread_join(runners[i].thread, NULL);
@@ -105,8 +117,8 @@ static bool measure(const struct invocation *call, struct runner like, int count
 
 static void print_row(int prompt, int clients, const double figures[FIGURES], bool json) {
     if (!json) {
-        printf("%7d %7d %10.1f %10.1f %10.2f %10.2f %10.1f %10.1f\n", prompt, clients, 1e3 * figures[0], 1e3 * figures[1],
-               1e3 * figures[2], 1e3 * figures[3], figures[4], figures[5]);
+        printf("%7d %7d %10.1f %10.1f %10.2f %10.2f %10.1f %10.1f\n", prompt, clients, 1e3 * figures[0],
+               1e3 * figures[1], 1e3 * figures[2], 1e3 * figures[3], figures[4], figures[5]);
         return;
     }
     struct json_object *row = json_object_new_object();
@@ -117,10 +129,12 @@ static void print_row(int prompt, int clients, const double figures[FIGURES], bo
     json_object_put(row);
 }
 
-static int read_counts(const struct invocation *call, const char *flag, const char *text, int64_t most, struct id_list *list) {
+static int read_counts(const struct invocation *call, const char *flag, const char *text, int64_t most,
+                       struct id_list *list) {
     int status = ids_read(text, list, call->error);
     for (size_t i = 0; !status && i < list->count; i++)
-        if (list->ids[i] < 1 || list->ids[i] > most) status = usage_error(call, "%d is not from 1 to %lld", list->ids[i], (long long)most);
+        if (list->ids[i] < 1 || list->ids[i] > most)
+            status = usage_error(call, "%d is not from 1 to %lld", list->ids[i], (long long)most);
     if (status) error_prefix(call->error, "%s", flag);
     return status;
 }
@@ -130,15 +144,19 @@ static int run_bench(const struct invocation *call) {
     const struct kmoe_status *daemon;
     int status = exit_status(call, kmoe_status(call->client, &daemon));
     if (status) return status;
-    if (daemon->state != KMOE_READY || !daemon->context) return !fail(call->error, "the daemon has no model ready; \"kmoe wait\" waits for one");
+    if (daemon->state != KMOE_READY || !daemon->context)
+        return !fail(call->error, "the daemon has no model ready; \"kmoe wait\" waits for one");
     struct id_list prompts = {0}, clients = {0};
-    status = read_counts(call, "--prompt, beside --max-tokens in this context", options->prompts, (int64_t)daemon->context - options->max_tokens, &prompts);
+    status = read_counts(call, "--prompt, beside --max-tokens in this context", options->prompts,
+                         (int64_t)daemon->context - options->max_tokens, &prompts);
     if (!status) status = read_counts(call, "--clients", options->clients, MOST_CLIENTS, &clients);
     if (!status && !options->json)
         puts("                    first token, ms    between tokens, ms              tokens/s\n"
              " prompt clients     median    slowest     median   99th pct    prefill     decode");
     for (size_t i = 0; !status && i < prompts.count * clients.count; i++) {
-        struct runner like = {.prompt_count = prompts.ids[i / clients.count], .max_tokens = options->max_tokens, .vocabulary = daemon->vocabulary};
+        struct runner like = {.prompt_count = prompts.ids[i / clients.count],
+                              .max_tokens = options->max_tokens,
+                              .vocabulary = daemon->vocabulary};
         double figures[FIGURES];
         bool ok = measure(call, like, clients.ids[i % clients.count], figures);
         if (ok) print_row(like.prompt_count, clients.ids[i % clients.count], figures, options->json);
@@ -153,7 +171,8 @@ static int run_bench(const struct invocation *call) {
 static const struct option_spec table[] = {
     {"prompt", OPTION_TEXT, OPTION(prompts), "N,N...", .help = "Tokens in each prompt", .fallback = "64,512"},
     {"clients", OPTION_TEXT, OPTION(clients), "N,N...", .help = "Clients that send one at once", .fallback = "1,8"},
-    {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Tokens in each reply", .fallback = "64", .least = 2, .most = 1 << 20, .letter = 'n'},
+    {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Tokens in each reply", .fallback = "64", .least = 2,
+     .most = 1 << 20, .letter = 'n'},
     {"json", OPTION_FLAG, OPTION(json), .help = "Print a JSON object on a line for each row"},
     {0},
 };

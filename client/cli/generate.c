@@ -192,7 +192,8 @@ static void print_stats(const struct kmoe_outcome *outcome) {
     fprintf(stderr, "prompt: %u tokens (%u cached), %.1f tokens/s; reply: %u tokens", outcome->prompt_tokens,
             outcome->cached_tokens, prefilled / fmax(outcome->prefill_seconds, 1e-9), outcome->generated_tokens);
     if (decoded > 0) fprintf(stderr, ", %.1f tokens/s", decoded / fmax(outcome->decode_seconds, 1e-9));
-    if (outcome->drafted_tokens) fprintf(stderr, "; %u of %u drafts accepted", outcome->accepted_tokens, outcome->drafted_tokens);
+    if (outcome->drafted_tokens)
+        fprintf(stderr, "; %u of %u drafts accepted", outcome->accepted_tokens, outcome->drafted_tokens);
     fputc('\n', stderr);
 }
 

@@ -12,7 +12,8 @@
 static bool write_key(const char *path, const char *kind, const struct key *key, mode_t mode, struct error *error) {
     int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (descriptor < 0)
-        return fail(error, "cannot create %s: %s%s", path, strerror(errno), errno == EEXIST ? "; no key is ever replaced, so choose another name" : "");
+        return fail(error, "cannot create %s: %s%s", path, strerror(errno),
+                    errno == EEXIST ? "; no key is ever replaced, so choose another name" : "");
     bool written = dprintf(descriptor, "%s %s\n", kind, key->text) > 0;
     if (close(descriptor) == 0 && written) return true;
     error_set(error, "cannot write %s: %s", path, strerror(errno));
@@ -25,7 +26,8 @@ static int run_keygen(const struct invocation *call) {
     const char *path = call->operands[0];
     struct key public, secret;
     char *public_path;
-    if (zmq_curve_keypair(public.text, secret.text)) return !fail(call->error, "cannot make keys: %s", zmq_strerror(errno));
+    if (zmq_curve_keypair(public.text, secret.text))
+        return !fail(call->error, "cannot make keys: %s", zmq_strerror(errno));
     if (asprintf(&public_path, "%s.pub", path) < 0) return !fail_memory(call->error);
     bool ok = write_key(path, "secret", &secret, 0600, call->error);
     if (ok && !(ok = write_key(public_path, "public", &public, 0644, call->error))) unlink(path);

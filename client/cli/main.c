@@ -8,8 +8,17 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &generate_command,   &status_command,     &wait_command,   &tokenize_command,
-    &detokenize_command, &perplexity_command, &logits_command, &top_command, &bench_command, &keygen_command, NULL,
+    &generate_command,
+    &status_command,
+    &wait_command,
+    &tokenize_command,
+    &detokenize_command,
+    &perplexity_command,
+    &logits_command,
+    &top_command,
+    &bench_command,
+    &keygen_command,
+    NULL,
 };
 
 struct global_options {
@@ -22,10 +31,14 @@ struct global_options {
 static const struct option_spec global_table[] = {
     {"connect", OPTION_TEXT, GLOBAL(connect), "ENDPOINT",
      .help = "The daemon's --listen (default: $KMOE_CONNECT, or else your own daemon, or else the system's)"},
-    {"key", OPTION_PATH, GLOBAL(key), "FILE", .help = "Your secret key, for a daemon on TCP with keys (default: $KMOE_KEY)"},
-    {"daemon-key", OPTION_PATH, GLOBAL(daemon_key), "FILE", .help = "That daemon's public key (default: $KMOE_DAEMON_KEY)"},
-    {"salt", OPTION_TEXT, GLOBAL(salt), "TEXT", .help = "Share cached prefixes only with requests that have this salt (default: $KMOE_SALT)"},
-    {"deadline", OPTION_REAL, GLOBAL(deadline), "SECONDS", .help = "Have the daemon end a request that takes longer", .least = 0.001, .most = 1e9},
+    {"key", OPTION_PATH, GLOBAL(key), "FILE",
+     .help = "Your secret key, for a daemon on TCP with keys (default: $KMOE_KEY)"},
+    {"daemon-key", OPTION_PATH, GLOBAL(daemon_key), "FILE",
+     .help = "That daemon's public key (default: $KMOE_DAEMON_KEY)"},
+    {"salt", OPTION_TEXT, GLOBAL(salt), "TEXT",
+     .help = "Share cached prefixes only with requests that have this salt (default: $KMOE_SALT)"},
+    {"deadline", OPTION_REAL, GLOBAL(deadline), "SECONDS", .help = "Have the daemon end a request that takes longer",
+     .least = 0.001, .most = 1e9},
     {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",
      .help = "Give up on a daemon that is silent this long", .fallback = "60", .least = 0.1, .most = 1e9},
     {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h'},
@@ -109,12 +122,14 @@ static const char *given_or_inherited(const char *given, const char *variable) {
 }
 
 static int configure(const struct global_options *global, const struct invocation *call) {
-    const char *key = given_or_inherited(global->key, "KMOE_KEY"), *salt = given_or_inherited(global->salt, "KMOE_SALT");
+    const char *key = given_or_inherited(global->key, "KMOE_KEY"),
+               *salt = given_or_inherited(global->salt, "KMOE_SALT");
     const char *daemon_key = given_or_inherited(global->daemon_key, "KMOE_DAEMON_KEY");
     if (!key != !daemon_key) return usage_error(call, "--key and --daemon-key go together; give both");
     kmoe_set_silence_limit(call->client, global->silence_limit);
     kmoe_set_timeout(call->client, global->deadline);
-    if (salt && kmoe_set_salt(call->client, salt, strlen(salt))) return usage_error(call, "%s", kmoe_message(call->client));
+    if (salt && kmoe_set_salt(call->client, salt, strlen(salt)))
+        return usage_error(call, "%s", kmoe_message(call->client));
     return key ? exit_status(call, kmoe_set_keys(call->client, key, daemon_key)) : EXIT_SUCCESS;
 }
 

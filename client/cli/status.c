@@ -15,7 +15,8 @@ static int run_status(const struct invocation *call) {
     if (options->json && options->prometheus) return usage_error(call, "choose one of --json and --prometheus");
     const struct kmoe_status *summary;
     const Kmoe__Status *status;
-    enum kmoe_result result = options->json ? kmoe_status(call->client, &summary) : connection_status(call->client, &status);
+    enum kmoe_result result =
+        options->json ? kmoe_status(call->client, &summary) : connection_status(call->client, &status);
     if (result) return exit_status(call, result);
     if (options->json) {
         puts(summary->json);
@@ -33,10 +34,11 @@ const struct command status_command = {
     .name = "status",
     .synopsis = "[--json | --prometheus]",
     .summary = "Show the model, its placement, the queue, the cache and the rates",
-    .options = (const struct option_spec[]){
-        {"json", OPTION_FLAG, offsetof(struct status_options, json), .help = "Print one JSON object"},
-        {"prometheus", OPTION_FLAG, offsetof(struct status_options, prometheus), .help = "Print metrics in Prometheus' text format"},
-        {0}},
+    .options = (const struct option_spec[]){{"json", OPTION_FLAG, offsetof(struct status_options, json),
+                                             .help = "Print one JSON object"},
+                                            {"prometheus", OPTION_FLAG, offsetof(struct status_options, prometheus),
+                                             .help = "Print metrics in Prometheus' text format"},
+                                            {0}},
     .options_size = sizeof(struct status_options),
     .run = run_status,
 };

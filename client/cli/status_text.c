@@ -72,7 +72,8 @@ void status_print_summary(const Kmoe__Status *status) {
         printf("cache    %" PRIu64 " of %" PRIu64 " tokens in use, in %s; at most %u in a sequence, %u in a pass\n",
                cache->used_tokens, cache->total_tokens, cache->type, cache->context, cache->chunk);
     if (cache && status->rates)
-        printf("prefixes %" PRIu64 " tokens kept, %" PRIu64 " reused\n", cache->kept_tokens, status->rates->cached_tokens);
+        printf("prefixes %" PRIu64 " tokens kept, %" PRIu64 " reused\n", cache->kept_tokens,
+               status->rates->cached_tokens);
 }
 
 void status_print_totals(const Kmoe__Status *status) {
@@ -80,5 +81,6 @@ void status_print_totals(const Kmoe__Status *status) {
     if (!rates || !status->kernels) return;
     print_rate("prefill", rates->prefill_tokens, rates->prefill_seconds);
     print_rate("decode", rates->decode_tokens, rates->decode_seconds);
-    printf("drafts   %s: %" PRIu64 " tried, %" PRIu64 " accepted\n", status->kernels->speculation, rates->drafted_tokens, rates->accepted_tokens);
+    printf("drafts   %s: %" PRIu64 " tried, %" PRIu64 " accepted\n", status->kernels->speculation,
+           rates->drafted_tokens, rates->accepted_tokens);
 }

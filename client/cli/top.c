@@ -35,16 +35,19 @@ static double ratio(double part, double whole) {
 static void print_rates(const Kmoe__Status *now, const Kmoe__Status *before) {
     const Kmoe__Rates *a = before ? before->rates : &(Kmoe__Rates)KMOE__RATES__INIT, *b = now->rates;
     double seconds = now->uptime_seconds - (before ? before->uptime_seconds : 0);
-    double computed = (double)(b->prefill_tokens - a->prefill_tokens), drafted = (double)(b->drafted_tokens - a->drafted_tokens);
-    printf("rates    prefill %.1f and decode %.1f tokens/s over the last %.1f s; busy %.0f%%\n", ratio(computed, seconds),
-           ratio((double)(b->decode_tokens - a->decode_tokens), seconds), seconds,
-           fmin(100 * ratio(b->prefill_seconds + b->decode_seconds - a->prefill_seconds - a->decode_seconds, seconds), 100));
+    double computed = (double)(b->prefill_tokens - a->prefill_tokens),
+           drafted = (double)(b->drafted_tokens - a->drafted_tokens);
+    printf("rates    prefill %.1f and decode %.1f tokens/s over the last %.1f s; busy %.0f%%\n",
+           ratio(computed, seconds), ratio((double)(b->decode_tokens - a->decode_tokens), seconds), seconds,
+           fmin(100 * ratio(b->prefill_seconds + b->decode_seconds - a->prefill_seconds - a->decode_seconds, seconds),
+                100));
     printf("drafts   %s: %.0f tried, %.0f%% accepted\n", now->kernels->speculation, drafted,
            100 * ratio((double)(b->accepted_tokens - a->accepted_tokens), drafted));
 }
 
 /* A cell may stand for several layers and experts. It shows the busiest of them, beside an even share. */
-static double busiest(const Kmoe__Status *status, const double *totals, uint32_t layer, uint32_t layers, uint32_t expert, uint32_t experts) {
+static double busiest(const Kmoe__Status *status, const double *totals, uint32_t layer, uint32_t layers,
+                      uint32_t expert, uint32_t experts) {
     const Kmoe__Model *model = status->model;
     double most = 0;
     for (uint32_t l = layer; l < layer + layers && l < model->layers; l++)
@@ -65,7 +68,8 @@ static void print_heat_map(const Kmoe__Status *status, struct screen screen) {
     const Kmoe__Model *model = status->model;
     if (!model->experts || status->n_expert_counts < (size_t)model->layers * model->experts) return;
     double *totals = calloc(model->layers, sizeof *totals);
-    for (size_t i = 0; totals && i < (size_t)model->layers * model->experts; i++) totals[i / model->experts] += (double)status->expert_counts[i];
+    for (size_t i = 0; totals && i < (size_t)model->layers * model->experts; i++)
+        totals[i / model->experts] += (double)status->expert_counts[i];
     uint32_t across = (uint32_t)ceil(model->experts / fmax(screen.columns - LABEL_COLUMNS, 8));
     uint32_t down = (uint32_t)ceil(model->layers / fmax(screen.rows - LINES_ABOVE_MAP - (int)status->n_devices, 4));
     bool coloured = screen.terminal && !getenv("NO_COLOR");
@@ -81,7 +85,8 @@ static void print_heat_map(const Kmoe__Status *status, struct screen screen) {
 
 static void print_frame(const Kmoe__Status *now, const Kmoe__Status *before, struct screen screen) {
     status_print_summary(now);
-    if (now->rates && now->kernels) print_rates(now, before && before->rates && before->pid == now->pid ? before : NULL);
+    if (now->rates && now->kernels)
+        print_rates(now, before && before->rates && before->pid == now->pid ? before : NULL);
     status_print_memory(now);
     if (now->model) print_heat_map(now, screen);
 }
@@ -122,8 +127,10 @@ static int run_top(const struct invocation *call) {
 
 #define OPTION(member) offsetof(struct top_options, member)
 static const struct option_spec table[] = {
-    {"interval", OPTION_REAL, OPTION(interval), "SECONDS", .help = "Between two looks", .fallback = "1", .least = 0.05, .most = 3600},
-    {"count", OPTION_INT, OPTION(count), "N", .help = "Looks to take (default: no end on a terminal, and otherwise 1)", .least = 1, .most = INT32_MAX, .letter = 'n'},
+    {"interval", OPTION_REAL, OPTION(interval), "SECONDS", .help = "Between two looks", .fallback = "1", .least = 0.05,
+     .most = 3600},
+    {"count", OPTION_INT, OPTION(count), "N", .help = "Looks to take (default: no end on a terminal, and otherwise 1)",
+     .least = 1, .most = INT32_MAX, .letter = 'n'},
     {0},
 };
 

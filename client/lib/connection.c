@@ -69,7 +69,8 @@ enum kmoe_result kmoe_set_keys(struct kmoe *client, const char *secret_key_file,
         !key_read_public(daemon_key_file, &keyed.daemon_key, &client->error))
         return KMOE_INVALID_ARGUMENT;
     if (zmq_curve_public(keyed.public_key.text, keyed.secret_key.text))
-        return connection_fail(client, KMOE_FAILED, "cannot use the key in %s: %s", secret_key_file, zmq_strerror(errno));
+        return connection_fail(client, KMOE_FAILED, "cannot use the key in %s: %s", secret_key_file,
+                               zmq_strerror(errno));
     client->settings = keyed;
     disconnect(client);
     return KMOE_OK;
@@ -81,7 +82,8 @@ void kmoe_set_timeout(struct kmoe *client, double seconds) {
 
 enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t size) {
     if (size > sizeof client->settings.salt)
-        return connection_fail(client, KMOE_INVALID_ARGUMENT, "the salt has %zu bytes, and the most is %zu", size, sizeof client->settings.salt);
+        return connection_fail(client, KMOE_INVALID_ARGUMENT, "the salt has %zu bytes, and the most is %zu", size,
+                               sizeof client->settings.salt);
     if (size) memcpy(client->settings.salt, salt, size);
     client->settings.salt_size = size;
     return KMOE_OK;
@@ -146,9 +148,9 @@ static bool open_sockets(struct kmoe *client) {
     client->monitor = zmq_socket(client->zmq, ZMQ_PAIR);
     return client->socket && client->monitor && !zmq_setsockopt(client->socket, ZMQ_LINGER, &linger, sizeof linger) &&
            !zmq_setsockopt(client->socket, ZMQ_RCVHWM, &queued, sizeof queued) &&
-           !zmq_setsockopt(client->socket, ZMQ_IPV6, &ipv6, sizeof ipv6) &&
-           (!uses_keys(client) || set_keys(client)) &&
- !zmq_socket_monitor(client->socket, address, ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) &&
+           !zmq_setsockopt(client->socket, ZMQ_IPV6, &ipv6, sizeof ipv6) && (!uses_keys(client) || set_keys(client)) &&
+           !zmq_socket_monitor(client->socket, address,
+                               ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) &&
            !zmq_connect(client->monitor, address) && !zmq_connect(client->socket, client->endpoint.text);
 }
 
@@ -195,11 +197,17 @@ static enum kmoe_result explain_event(struct kmoe *client) {
     zmq_recv(client->monitor, &event, sizeof event, ZMQ_DONTWAIT);
     if (event == ZMQ_EVENT_CONNECT_RETRIED) return explain_absence(client);
     if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
-        return connection_fail(client, KMOE_FAILED, "the daemon at %s does not allow this key; add the line \"public %s\" to its --allowed-keys",
-                               client->endpoint.text, client->settings.public_key.text);
+        return connection_fail(
+            client, KMOE_FAILED,
+            "the daemon at %s does not allow this key; add the line \"public %s\" to its --allowed-keys",
+            client->endpoint.text, client->settings.public_key.text);
     if (!client->answered && !endpoint_path(client->endpoint.text))
-        return connection_fail(client, KMOE_LOST, "%s closed the connection without a reply: %s, kmoed has stopped, or that is another program; see the daemon's log",
-                               client->endpoint.text, uses_keys(client) ? "the daemon's key is another or it uses none" : "it needs --key and --daemon-key");
+        return connection_fail(client, KMOE_LOST,
+                               "%s closed the connection without a reply: %s, kmoed has stopped, or that is another "
+                               "program; see the daemon's log",
+                               client->endpoint.text,
+                               uses_keys(client) ? "the daemon's key is another or it uses none"
+                                                 : "it needs --key and --daemon-key");
     if (!client->answered)
         return connection_fail(client, KMOE_LOST,
                                "%s closed the connection without a reply: kmoed has stopped, or that is another "

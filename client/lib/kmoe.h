@@ -23,9 +23,9 @@ enum kmoe_result {
     KMOE_NOT_READY, /* the model is still loading */
     KMOE_BUSY,      /* the daemon has too many requests: try again later */
     KMOE_INVALID_ARGUMENT,
-    KMOE_CONTEXT_EXCEEDED, /* more tokens than one sequence may have */
-    KMOE_UNSUPPORTED,      /* this daemon or this model cannot do that */
-    KMOE_CANCELLED,        /* by kmoe_interrupt, or by a callback */
+    KMOE_CONTEXT_EXCEEDED,  /* more tokens than one sequence may have */
+    KMOE_UNSUPPORTED,       /* this daemon or this model cannot do that */
+    KMOE_CANCELLED,         /* by kmoe_interrupt, or by a callback */
     KMOE_DEADLINE_EXCEEDED, /* see kmoe_set_timeout */
 };
 
@@ -42,8 +42,8 @@ const char *kmoe_message(const struct kmoe *client);
 /* A daemon at work sends something every second. One that is silent this long counts as lost. The default is 60. */
 void kmoe_set_silence_limit(struct kmoe *client, double seconds);
 
-/* For a daemon that listens with keys: the files that "kmoe keygen" wrote, of this client's secret key and of the daemon's
- * public one. They are used on TCP alone. */
+/* For a daemon that listens with keys: the files that "kmoe keygen" wrote, of this client's secret key and of the
+ * daemon's public one. They are used on TCP alone. */
 enum kmoe_result kmoe_set_keys(struct kmoe *client, const char *secret_key_file, const char *daemon_key_file);
 
 /* The daemon ends each later request that takes longer, its time in the queue included. 0 is no limit. */

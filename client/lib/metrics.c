@@ -5,7 +5,8 @@
 
 /* A name that ends in "_total" is a counter's. */
 static void declare(FILE *out, const char *name, const char *help) {
-    fprintf(out, "# HELP kmoe_%s %s\n# TYPE kmoe_%s %s\n", name, help, name, strstr(name, "_total") ? "counter" : "gauge");
+    fprintf(out, "# HELP kmoe_%s %s\n# TYPE kmoe_%s %s\n", name, help, name,
+            strstr(name, "_total") ? "counter" : "gauge");
 }
 
 static void print_one(FILE *out, const char *name, const char *help, double value) {
@@ -26,12 +27,14 @@ static void print_memory(const Kmoe__Status *status, FILE *out) {
         const uint64_t bytes[] = {device->weight_bytes, device->cache_bytes, device->other_bytes};
         for (int use = 0; use < 3; use++) {
             print_label(out, "kmoe_device_bytes{device", device->name);
-            fprintf(out, ",use=\"%s\"} %.15g\n", (const char *[]){"weights", "cache", "other"}[use], (double)bytes[use]);
+            fprintf(out, ",use=\"%s\"} %.15g\n", (const char *[]){"weights", "cache", "other"}[use],
+                    (double)bytes[use]);
         }
     }
     declare(out, "node_weight_bytes", "Weights on a NUMA node.");
     for (size_t i = 0; i < status->n_nodes; i++)
-        fprintf(out, "kmoe_node_weight_bytes{node=\"%u\"} %.15g\n", status->nodes[i]->id, (double)status->nodes[i]->weight_bytes);
+        fprintf(out, "kmoe_node_weight_bytes{node=\"%u\"} %.15g\n", status->nodes[i]->id,
+                (double)status->nodes[i]->weight_bytes);
 }
 
 static void print_work(const Kmoe__Queue *queue, const Kmoe__Rates *rates, FILE *out) {
@@ -58,13 +61,15 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
     print_one(out, "uptime_seconds", "Time since the daemon started.", status->uptime_seconds);
     print_one(out, "resident_bytes", "The daemon's resident memory.", (double)status->resident_bytes);
     if (status->load) {
-        print_one(out, "loaded_bytes", "Bytes that have been read from the model's files.", (double)status->load->done_bytes);
+        print_one(out, "loaded_bytes", "Bytes that have been read from the model's files.",
+                  (double)status->load->done_bytes);
         print_one(out, "load_bytes", "Bytes that are to be read in all.", (double)status->load->total_bytes);
     }
     if (status->cache) {
         print_one(out, "cache_tokens", "Tokens that the cache holds.", (double)status->cache->total_tokens);
         print_one(out, "cache_used_tokens", "Those in use by running requests.", (double)status->cache->used_tokens);
-        print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.", (double)status->cache->kept_tokens);
+        print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.",
+                  (double)status->cache->kept_tokens);
     }
     if (status->n_devices) print_memory(status, out);
     if (status->queue && status->rates) print_work(status->queue, status->rates, out);

@@ -27,7 +27,7 @@ enum checkpoint_kind { CHECKPOINT_HUGGING_FACE, CHECKPOINT_GGUF };
 
 enum checkpoint_scope {
     CHECKPOINT_WEIGHTS, /* all that the model needs to run */
-    CHECKPOINT_DRAFTS, /* and its first layer for multi-token prediction, with no embedding or head of its own */
+    CHECKPOINT_DRAFTS,  /* and its first layer for multi-token prediction, with no embedding or head of its own */
     CHECKPOINT_WHOLE, /* for a conversion: the layers for multi-token prediction too, and no tensor may be left over */
     CHECKPOINT_VOCABULARY /* only `folder` or `metadata`: no weights, configuration or later parts need exist */
 };

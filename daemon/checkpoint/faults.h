@@ -8,7 +8,7 @@
 struct faults {
     int64_t count;
     bool sizes_unknown; /* a setting that the shapes of tensors follow from is among them */
-    bool quiet; /* none is logged */
+    bool quiet;         /* none is logged */
     struct error first;
 };
 

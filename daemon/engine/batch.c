@@ -1,4 +1,5 @@
-/* Which tokens go into the next pass: one for each reply, its drafts, and then equal shares of each client's prompts. */
+/* Which tokens go into the next pass: one for each reply, its drafts, and then equal shares of each client's prompts.
+ */
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
@@ -46,8 +47,8 @@ static int add_replies(struct scheduler *scheduler) {
 /* Whether `leader` is about to compute the job's next page, which the job can then share. */
 static bool leads(const struct job *leader, const struct job *job) {
     int end = (job->computed / PAGE_TOKENS + 1) * PAGE_TOKENS;
-    return end <= job->next_output && end <= job_goal(leader) && leader->computed < end && leader->computed >= end - PAGE_TOKENS &&
-           memcmp(&leader->salt, &job->salt, sizeof job->salt) == 0 &&
+    return end <= job->next_output && end <= job_goal(leader) && leader->computed < end &&
+           leader->computed >= end - PAGE_TOKENS && memcmp(&leader->salt, &job->salt, sizeof job->salt) == 0 &&
            memcmp(leader->tokens, job->tokens, end * sizeof *job->tokens) == 0;
 }
 
@@ -99,6 +100,7 @@ static void add_prompts(struct scheduler *scheduler, int room) {
 void scheduler_fill_batch(struct scheduler *scheduler) {
     scheduler->batch_count = 0;
     int room = add_replies(scheduler);
-    if (scheduler->batch_count) room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));
+    if (scheduler->batch_count)
+        room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));
     add_prompts(scheduler, room);
 }

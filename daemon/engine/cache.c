@@ -57,7 +57,8 @@ static int32_t *bucket_of(const struct cache *cache, const struct prefix_key *ke
 
 static int32_t find(const struct cache *cache, const struct prefix_key *key) {
     int32_t page = *bucket_of(cache, key) - 1;
-    while (page != NO_PAGE && memcmp(&cache->listings[page].key, key, sizeof *key) != 0) page = cache->listings[page].next - 1;
+    while (page != NO_PAGE && memcmp(&cache->listings[page].key, key, sizeof *key) != 0)
+        page = cache->listings[page].next - 1;
     return page;
 }
 
@@ -110,7 +111,8 @@ static struct match find_match(const struct cache *cache, const struct job *job)
         if ((page = find_page(cache, job, index, page)) == NO_PAGE) break;
         held += cache->pool.pages[page].holders > 0;
         if (cache->window && cache->listings[page].window == NO_PAGE) unbroken_from = index + 1;
-        if (!cache->window || unbroken_from <= window_start(cache, (index + 1) * PAGE_TOKENS)) best = (struct match){index + 1, held};
+        if (!cache->window || unbroken_from <= window_start(cache, (index + 1) * PAGE_TOKENS))
+            best = (struct match){index + 1, held};
     }
     return best;
 }
@@ -132,7 +134,8 @@ void cache_follow(struct cache *cache, struct job *job) {
     int end = find_match(cache, job).end, position = end * PAGE_TOKENS;
     if (end == job->listed) return;
     if (cache->window) {
-        while (job->window_end > job->listed) release_window_page(cache, job->window_pages[--job->window_end], PAGE_WORTHLESS);
+        while (job->window_end > job->listed)
+            release_window_page(cache, job->window_pages[--job->window_end], PAGE_WORTHLESS);
         trim_window(cache, job, window_start(cache, position));
         job->window_first = window_start(cache, position);
         job->window_end = end;
@@ -188,14 +191,17 @@ static void list_next(struct cache *cache, struct job *job) {
     page_pool_hold(&cache->window_pool, *own_window = listing->window);
 }
 
+/* A job for the draft layer's logits keeps its own pages, as another's last row may be of another next token. */
 void cache_settle(struct cache *cache, struct job *job) {
-    while (cache->reuses && job->listed < job->computed / PAGE_TOKENS) list_next(cache, job);
+    while (cache->reuses && job->kind != JOB_DRAFT_LOGITS && job->listed < job->computed / PAGE_TOKENS)
+        list_next(cache, job);
     if (cache->window) trim_window(cache, job, window_start(cache, job->computed / PAGE_TOKENS * PAGE_TOKENS));
 }
 
 void cache_release(struct cache *cache, struct job *job) {
     cache_settle(cache, job);
-    while (job->window_end > job->window_first) release_window_page(cache, job->window_pages[--job->window_end], PAGE_VALUED);
+    while (job->window_end > job->window_first)
+        release_window_page(cache, job->window_pages[--job->window_end], PAGE_VALUED);
     while (job->page_count) release_page(cache, job->pages[--job->page_count]);
     job->once_computed = (int)max64(job->once_computed, job->computed);
     job->window_first = job->window_end = job->listed = job->computed = 0;

@@ -26,8 +26,10 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
     TAILQ_INIT(&engine->inbox);
-    bool ok = scheduler_init(&engine->scheduler, setup->capacity, (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->reuses_prefixes);
-    if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts && engine->new_counts)
+    bool ok = scheduler_init(&engine->scheduler, setup->capacity, (int)max64(PASS_LOGIT_BYTES / row_bytes, 1),
+                             setup->reuses_prefixes);
+    if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
+        engine->new_counts)
         return engine;
     engine_destroy(engine);
     error_set(error, "out of memory");
@@ -246,6 +248,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     scheduler_fill_batch(scheduler);
     engine->busy = scheduler->batch_count > 0;
     bool ok = !engine->busy || run_batch(engine, error);
-    if (ok && (!engine->busy || clock_seconds() >= engine->counts_taken + COUNTS_SECONDS)) ok = engine_refresh_counts(engine, error);
+    if (ok && (!engine->busy || clock_seconds() >= engine->counts_taken + COUNTS_SECONDS))
+        ok = engine_refresh_counts(engine, error);
     return ok || was_stopped(engine);
 }

@@ -9,7 +9,8 @@
 
 enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_DRAFT_LOGITS };
 
-/* With its own token, a reply then has too few rows for any kernel to take another path, which would round otherwise. */
+/* With its own token, a reply then has too few rows for any kernel to take another path, which would round otherwise.
+ */
 enum { MOST_DRAFTS = 6 };
 
 enum { MOST_SALT_BYTES = 64 };
@@ -82,16 +83,16 @@ struct job {
 
     /* The engine's own. */
     TAILQ_ENTRY(job) link;
-    int count;      /* of `tokens`, so far */
-    int32_t *pages; /* room for `limit` tokens */
+    int count;              /* of `tokens`, so far */
+    int32_t *pages;         /* room for `limit` tokens */
     int page_count, listed; /* the first `listed` are full, and may be shared */
-    int32_t *window_pages; /* likewise; it holds those from window_first up to window_end */
+    int32_t *window_pages;  /* likewise; it holds those from window_first up to window_end */
     int window_first, window_end;
     int once_computed; /* the most, before it gave up its pages */
     int cached_tokens, drafted_tokens, accepted_tokens;
     struct speculation speculation;
     int peers, share; /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
-    bool waited;                                           /* it has been passed over in the queue */
+    bool waited;      /* it has been passed over in the queue */
     double submitted, admitted, first_token, paused_since; /* clock_seconds, or 0 for not yet */
 };
 
@@ -102,7 +103,8 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
                        int stop_count);
 void job_destroy(struct job *job);
 
-/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token, and no token follows it for a draft. */
+/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token, and no
+ * token follows it for a draft. */
 static inline int job_goal(const struct job *job) {
     return job->count - (job->kind == JOB_SCORE || job->kind == JOB_DRAFT_LOGITS);
 }

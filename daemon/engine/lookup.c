@@ -25,7 +25,8 @@ void lookup_observe(struct lookup *lookup, struct lookup_record *shared, const i
 static void search(struct lookup *lookup, const int32_t *tokens, int count) {
     for (int source = count - 1; source >= SHORTEST_MATCH && lookup->length < LONG_MATCH; source--) {
         int length = 0;
-        while (length < source && length < LONG_MATCH && tokens[source - 1 - length] == tokens[count - 1 - length]) length++;
+        while (length < source && length < LONG_MATCH && tokens[source - 1 - length] == tokens[count - 1 - length])
+            length++;
         if (length >= SHORTEST_MATCH && length > lookup->length) lookup->source = source, lookup->length = length;
     }
 }

@@ -18,9 +18,10 @@ struct lookup {
     struct lookup_record record;
 };
 
-/* Call it with each new token, at tokens[count - 1]. Guesses are scored whether or not a pass has tried them, so those that
- * fail cost nothing. `shared` is the record of all sequences. */
+/* Call it with each new token, at tokens[count - 1]. Guesses are scored whether or not a pass has tried them, so those
+ * that fail cost nothing. `shared` is the record of all sequences. */
 void lookup_observe(struct lookup *lookup, struct lookup_record *shared, const int32_t *tokens, int count);
 
-/* Writes `most` guesses, each with its chance if those before it came true. Returns `most`, or 0 if there is no match. */
+/* Writes `most` guesses, each with its chance if those before it came true. Returns `most`, or 0 if there is no match.
+ */
 int lookup_guess(struct lookup *lookup, const int32_t *tokens, int count, int most, int32_t *guesses, float *chances);

@@ -61,7 +61,8 @@ static enum sample_result add_output(struct engine *engine, const struct job *jo
 }
 
 bool outputs_report_rows(struct engine *engine, struct job *job, int output, int count, struct error *error) {
-    const struct report empty = {.tokens = engine->scores, .logits = engine->rows, .vocabulary = engine->setup.vocabulary};
+    const struct report empty = {
+        .tokens = engine->scores, .logits = engine->rows, .vocabulary = engine->setup.vocabulary};
     struct report report = empty;
     for (int i = 0; i < count && !job->cancelled; i++) {
         const float *logits = model_logits(engine->setup.model, output + i, error);

@@ -40,11 +40,13 @@ void pace_note_pass(struct pace *pace, int sequences, int drafts, double seconds
 }
 
 void pace_note_draft_passes(struct pace *pace, int passes, double seconds) {
-    if (pace->last_sequences) pace->draft_pass += (fmin(seconds / passes / pace->plain_seconds, 1) - pace->draft_pass) / 8;
+    if (pace->last_sequences)
+        pace->draft_pass += (fmin(seconds / passes / pace->plain_seconds, 1) - pace->draft_pass) / 8;
 }
 
 bool pace_wants_plain_pass(const struct pace *pace, int sequences) {
-    return pace->drafted_passes >= (pace->token[kind_of(sequences)].samples < FIRST_SAMPLES ? FIRST_INTERVAL : INTERVAL);
+    return pace->drafted_passes >=
+           (pace->token[kind_of(sequences)].samples < FIRST_SAMPLES ? FIRST_INTERVAL : INTERVAL);
 }
 
 struct depth pace_best_depth(const struct pace *pace, int sequences, const float *chances, int most, bool from_layer) {

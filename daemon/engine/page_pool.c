@@ -4,7 +4,8 @@
 #include <stdlib.h>
 
 bool page_pool_init(struct page_pool *pool, int count) {
-    *pool = (struct page_pool){count, calloc(count + 1, sizeof *pool->pages), .free = calloc(count + 1, sizeof *pool->free)};
+    *pool = (struct page_pool){count, calloc(count + 1, sizeof *pool->pages),
+                               .free = calloc(count + 1, sizeof *pool->free)};
     TAILQ_INIT(&pool->idle);
     if (!pool->pages || !pool->free) return false;
     while (count) pool->free[pool->free_count++] = --count;

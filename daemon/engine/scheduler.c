@@ -1,8 +1,8 @@
 /* Which jobs run, and so hold pages of the cache.
  *
  * A job takes its prompt's pages when it leaves the queue, and more as its reply grows, so a request with no limit on
- * its length reserves nothing. When the pool runs dry, the youngest job gives up its pages, and later goes on from those
- * that are still there. The pool holds a whole context, so the oldest job can always go on. */
+ * its length reserves nothing. When the pool runs dry, the youngest job gives up its pages, and later goes on from
+ * those that are still there. The pool holds a whole context, so the oldest job can always go on. */
 #include "daemon/engine/scheduler.h"
 
 #include <stdlib.h>
@@ -18,7 +18,8 @@ bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity
         .chosen = calloc(capacity->sequences, sizeof(struct job *)),
     };
     TAILQ_INIT(&scheduler->jobs);
-    return cache_init(&scheduler->cache, capacity, reuses) && scheduler->batch && scheduler->batch_jobs && scheduler->chosen;
+    return cache_init(&scheduler->cache, capacity, reuses) && scheduler->batch && scheduler->batch_jobs &&
+           scheduler->chosen;
 }
 
 void scheduler_free(struct scheduler *scheduler) {

@@ -1,8 +1,8 @@
 /* Drafts for each reply's next pass, from the model's draft layer or by lookup: whichever promises the most, or none.
  *
  * The draft layer has a cache of its own in the same pages. Its row at a position is made from the main pass's result
- * there and the token that follows, so it runs after each main pass, whether or not drafts are wanted. A shared page's last
- * row may thus be of another next token, which can cost a draft and nothing else. */
+ * there and the token that follows, so it runs after each main pass, whether or not drafts are wanted. A shared page's
+ * last row may thus be of another next token, which can cost a draft and nothing else. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -82,14 +82,16 @@ static int plan_drafts(struct engine *engine, struct job *job, bool plain) {
     struct speculation *own = &job->speculation;
     float chances[MOST_DRAFTS];
     int most = (int)min64(min64(MOST_DRAFTS, engine->setup.capacity->chunk - 1), job->limit - job->count - 1);
-    int guessed = engine->setup.lookup ? lookup_guess(&own->lookup, job->tokens, job->count, most, own->drafts, chances) : 0;
+    int guessed =
+        engine->setup.lookup ? lookup_guess(&own->lookup, job->tokens, job->count, most, own->drafts, chances) : 0;
     struct depth by_lookup = choose_depth(engine, chances, guessed, false), by_layer = {0};
     for (int i = 0; i < most; i++) chances[i] = own->layer_chances[i > 0];
     if (engine->setup.draft_layer) by_layer = choose_depth(engine, chances, most, true);
 
     bool from_layer = by_layer.tokens && by_layer.gain > by_lookup.gain;
     int depth = plain ? 0 : from_layer ? by_layer.tokens : by_lookup.tokens;
-    own->count = depth ? (int)max64(cache_extend(&engine->scheduler.cache, job, job->count + depth) - job->count, 0) : 0;
+    own->count =
+        depth ? (int)max64(cache_extend(&engine->scheduler.cache, job, job->count + depth) - job->count, 0) : 0;
     own->from_layer = 0;
     if (own->count) return from_layer ? own->count : 0;
     if (!engine->setup.draft_layer || !most || ++own->unprobed * PROBING_SHARE < engine->pace.draft_pass) return 0;
@@ -104,7 +106,8 @@ static bool take_draft(struct engine *engine, struct job *job, int output, struc
     float *logits = model_logits(engine->setup.model, output, error);
     if (!logits) return false;
     struct sampling sampling = job->sampling;
-    sampling.logprobs = sampling.alternatives = 0;
+    sampling.logprobs = false;
+    sampling.alternatives = 0;
     struct token token;
     struct history history = {job->tokens, job->prompt_count, job->count + own->from_layer};
     bool sound = sampler_choose(engine->sampler, &sampling, &history, logits, &token) == SAMPLE_OK;
@@ -119,13 +122,15 @@ static bool draft_deeper(struct engine *engine, int count, int depth, struct err
         for (int i = 0; i < count; i++) {
             const struct job *job = draft->jobs[i];
             int position = job->count + done - 2;
-            draft->sequences[i] = (struct batch_sequence){job->tokens + position + 1, 1, position, job->pages, job->pages, 1, 0};
+            draft->sequences[i] =
+                (struct batch_sequence){job->tokens + position + 1, 1, position, job->pages, job->pages, 1, 0};
         }
         if (!model_draft(engine->setup.model, draft->sequences, count, error)) return false;
         for (int i = 0; i < count; i++)
             if (!take_draft(engine, draft->jobs[i], i, error)) return false;
     }
-    for (int i = 0; i < count; i++) draft->jobs[i]->speculation.count = (int)min64(draft->jobs[i]->speculation.count, depth);
+    for (int i = 0; i < count; i++)
+        draft->jobs[i]->speculation.count = (int)min64(draft->jobs[i]->speculation.count, depth);
     return true;
 }
 

@@ -20,8 +20,10 @@ static void run_head(struct model *model, int first) {
         model->gpu->export_logits(model->backend[model->device], model->logit_count, model->exported_logits);
 }
 
-static void normalise(struct model *model, const float *input, int rows, const struct weight *norm, float *out, int64_t stride) {
-    RUN(model, model->device, normalise, &(struct normalisation){input, rows, norm, model->d->norm_epsilon, out, stride});
+static void normalise(struct model *model, const float *input, int rows, const struct weight *norm, float *out,
+                      int64_t stride) {
+    RUN(model, model->device, normalise,
+        &(struct normalisation){input, rows, norm, model->d->norm_epsilon, out, stride});
 }
 
 /* Leaves the rows for the draft layer's next pass, on the head's device. */
@@ -79,7 +81,8 @@ static void join_draft_inputs(struct model *model, const struct weight *const *o
     for (int64_t row = 0; row < model->rows; row++)
         if (model->step.position[row] == 0)
             RUN(model, model->device, normalise,
-                &(struct normalisation){a->hidden + row * width, 1, of[W_DRAFT_EMBEDDING_NORM], INFINITY, a->joined + row * 2 * width, 0});
+                &(struct normalisation){a->hidden + row * width, 1, of[W_DRAFT_EMBEDDING_NORM], INFINITY,
+                                        a->joined + row * 2 * width, 0});
     struct projection projection = {.input = a->joined,
                                     .input_stride = 2 * width,
                                     .tokens = model->rows,

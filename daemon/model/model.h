@@ -38,7 +38,7 @@ struct batch_sequence {
     const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
-    int trailing; /* for model_draft: so many tokens come after those outputs */
+    int trailing;                /* for model_draft: so many tokens come after those outputs */
 };
 
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no

@@ -20,7 +20,7 @@ struct model {
     struct mailbox *outbox[MAX_DEVICES]; /* pinned */
     float *exported_logits;              /* pinned, if the head is on a GPU */
     bool registered;                     /* the store is pinned */
-    bool recorded[GPU_GRAPHS]; /* by step_graph */
+    bool recorded[GPU_GRAPHS];           /* by step_graph */
 
     struct step step;
     void *step_memory;

@@ -50,7 +50,8 @@ void step_fill(struct model *model, const struct batch_sequence *sequences, int 
             model->position[row] = s->position + i;
             model->first_page[row] = step->page_count;
             fill_turns(&model->d->rope, s->position + i, model->turns + (int64_t)row * model->d->rope.dims);
-            if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing) model->output_row[step->outputs++] = row;
+            if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing)
+                model->output_row[step->outputs++] = row;
         }
         int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
         memcpy(model->pages + step->page_count, s->pages, pages * sizeof *s->pages);

@@ -9,7 +9,7 @@ static int head_pin(const struct problem *problem) {
 
 static int64_t head_bytes(const struct description *description) {
     return layout_part_bytes(description, -1, PART_HEAD) +
- (description->draft_layers ? layout_part_bytes(description, draft_layer(description), PART_HEAD) : 0) +
+           (description->draft_layers ? layout_part_bytes(description, draft_layer(description), PART_HEAD) : 0) +
            (head_is_tied(description) ? layout_part_bytes(description, -1, PART_EMBEDDING) : 0);
 }
 

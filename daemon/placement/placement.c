@@ -52,8 +52,10 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
     if (!survey->shard_nodes) return fail_memory(error);
     topology_place_shards(&survey->topology, shards, survey->shard_nodes);
     survey->topology.available += request->held_bytes;
-    survey->topology.cgroup.memory_available += min64(request->held_bytes, INT64_MAX - survey->topology.cgroup.memory_available);
-    for (int s = 0; s < shards; s++) survey->topology.nodes[survey->shard_nodes[s]].available += request->held_bytes / shards;
+    survey->topology.cgroup.memory_available +=
+        min64(request->held_bytes, INT64_MAX - survey->topology.cgroup.memory_available);
+    for (int s = 0; s < shards; s++)
+        survey->topology.nodes[survey->shard_nodes[s]].available += request->held_bytes / shards;
     survey->problem = (struct problem){
         .description = request->description,
         .options = options,
@@ -68,7 +70,8 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
     return cards_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
 }
 
-static bool solve(const struct placement_request *request, const struct problem *problem, struct plan *plan, struct error *error) {
+static bool solve(const struct placement_request *request, const struct problem *problem, struct plan *plan,
+                  struct error *error) {
     if (planner_solve(problem, plan, error)) return true;
     if (!request->dispensable_drafts || !request->description->draft_layers) return false;
     plan_free(plan);

@@ -34,7 +34,7 @@ struct placement_request {
     int card_count; /* may be more than options.gpus */
     struct card cards[MAX_GPUS];
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
-    int64_t held_bytes; /* of the host's memory, by weights that the plan may adopt */
+    int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
     /* Optional: the same as `description`. Its draft layer is dropped if the model fits only without. */
     struct description *dispensable_drafts;
 };

@@ -164,15 +164,18 @@ static void count_reads(struct draft *draft) {
     double bytes[MAX_DEVICES] = {0};
     for (int w = 0; w < description->weight_count; w++) {
         const struct weight *weight = &description->weights[w];
-        if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS || weight->layer >= description->layers) continue;
+        if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS ||
+            weight->layer >= description->layers)
+            continue;
         double part = weight->role == W_EMBEDDING && !head_is_tied(description) ? 1 / (double)weight->rows : 1;
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             bytes[plan_pieces(plan, weight, matrix)->device] +=
                 part * (double)layout_placed_bytes(plan, weight, matrix);
     }
     for (const struct ranked_expert *e = draft->ranking; e < draft->ranking + draft->expert_count; e++)
-        if (e->layer < description->layers) bytes[plan_expert_home(plan, description, e->layer, e->expert)] +=
-            fmin(e->share * description->routing.top_k, 1) * (double)draft->bytes[e->layer].expert;
+        if (e->layer < description->layers)
+            bytes[plan_expert_home(plan, description, e->layer, e->expert)] +=
+                fmin(e->share * description->routing.top_k, 1) * (double)draft->bytes[e->layer].expert;
     for (int device = 0; device < plan->devices; device++) plan->device[device].read_per_token = llround(bytes[device]);
 }
 

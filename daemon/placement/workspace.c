@@ -130,8 +130,8 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(d->q_rank, d->heads * max64(d->key_dim, max64(d->value_dim, x.head_output)));
-    s->inputs = take_gpu_inputs(arena, few * max64(x.widest_input, in_slice), max64(chunk * x.widest_input, x.slice * in_slice),
-                                max64(chunk, x.slice * d->heads));
+    s->inputs = take_gpu_inputs(arena, few * max64(x.widest_input, in_slice),
+                                max64(chunk * x.widest_input, x.slice * in_slice), max64(chunk, x.slice * d->heads));
     s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
     int64_t values = max64(x.slice * x.network_width, s->round_rows * x.expert_width);

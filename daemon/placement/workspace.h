@@ -39,7 +39,7 @@ struct extents {
     int64_t slice;         /* tokens that go through attention together */
     int64_t logit_rows;    /* outputs that go through the head together */
     int64_t routed_stride; /* floats in a row of activations.routed */
-    int64_t widest_input; /* of a projection that takes a whole chunk */
+    int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t network_width, expert_width;
     int64_t head_output; /* values that attention gives for one head, before any expansion */
     int64_t head_key;    /* values in one cached key */
@@ -53,8 +53,8 @@ struct activations {
     float *hidden;       /* [chunk][hidden]: the residual stream */
     float *partial;      /* [chunk][hidden]: this device's share of another's experts */
     float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
-    float *final;  /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
-    float *joined; /* likewise: [chunk][2 * hidden], the input of W_DRAFT_PROJECTION */
+    float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
+    float *joined;       /* likewise: [chunk][2 * hidden], the input of W_DRAFT_PROJECTION */
     float *query_latent; /* [slice][q_rank] */
     float *query;        /* [slice][heads][key_dim] */
     float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */

@@ -51,8 +51,11 @@ static void *answer(void *argument) {
     struct frame frames[FRAME_COUNT + 1];
     while (receive(gate->socket, frames)) {
         struct error reason;
-        bool admitted = is_listed(gate, frames, &reason), warns = clock_seconds() >= gate->last_warning + WARNING_SECONDS;
-        if (!admitted) log_write(warns ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG, "refused a client at %s: %s", frames[FRAME_ADDRESS].bytes, reason.message);
+        bool admitted = is_listed(gate, frames, &reason),
+             warns = clock_seconds() >= gate->last_warning + WARNING_SECONDS;
+        if (!admitted)
+            log_write(warns ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG, "refused a client at %s: %s",
+                      frames[FRAME_ADDRESS].bytes, reason.message);
         if (!admitted && warns) gate->last_warning = clock_seconds();
         const char *const reply[] = {"1.0", frames[FRAME_ID].bytes, admitted ? "200" : "400", "", "", ""};
         for (int i = 0; i < 6; i++) zmq_send(gate->socket, reply[i], strlen(reply[i]), i < 5 ? ZMQ_SNDMORE : 0);
@@ -83,7 +86,8 @@ bool gate_open(struct gate *gate, void *context, void *router, const char *secre
     if (!cause) return true;
     if (gate->socket) zmq_close(gate->socket);
     gate->socket = NULL;
-    return fail(error, "cannot use the key in %s: %s; libzmq must be built with CURVE", secret_key, zmq_strerror(cause));
+    return fail(error, "cannot use the key in %s: %s; libzmq must be built with CURVE", secret_key,
+                zmq_strerror(cause));
 }
 
 void gate_close(struct gate *gate) {

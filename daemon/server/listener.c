@@ -61,10 +61,13 @@ static bool check_tcp(struct endpoint *endpoint, void *socket, bool keyed, struc
     struct in_addr address;
     int ipv6 = *host == '[';
     if (!ipv6 && inet_pton(AF_INET, host, &address) != 1)
-        return fail(error, "write the address in digits, as in tcp://127.0.0.1:PORT, or * for all; beyond loopback it needs keys");
+        return fail(
+            error,
+            "write the address in digits, as in tcp://127.0.0.1:PORT, or * for all; beyond loopback it needs keys");
     if (!keyed && (ipv6 ? strcmp(host, "[::1]") != 0 : ntohl(address.s_addr) >> 24 != IN_LOOPBACKNET))
-        return fail(error, "beyond loopback, clients need keys; make them with \"kmoe keygen\" and give --secret-key and "
-                           "--allowed-keys, or use tcp://127.0.0.1:PORT");
+        return fail(error,
+                    "beyond loopback, clients need keys; make them with \"kmoe keygen\" and give --secret-key and "
+                    "--allowed-keys, or use tcp://127.0.0.1:PORT");
     zmq_setsockopt(socket, ZMQ_IPV6, &ipv6, sizeof ipv6);
     snprintf(endpoint->text, sizeof endpoint->text, "tcp://%s:%s", host, colon + 1);
     return true;
@@ -75,7 +78,8 @@ static bool bind_checked(struct listener *listener, void *socket, const struct a
     const char *path = endpoint_path(endpoint->text);
     if (!path && strncmp(endpoint->text, "tcp://", strlen("tcp://")) != 0)
         return fail(error, "write ipc://PATH or tcp://127.0.0.1:PORT");
-    if (path ? !claim_ipc(listener, path, error) : !check_tcp(endpoint, socket, access->secret_key, error)) return false;
+    if (path ? !claim_ipc(listener, path, error) : !check_tcp(endpoint, socket, access->secret_key, error))
+        return false;
 
     mode_t mask = umask(access->for_group ? 0117 : 0177);
     int cause = zmq_bind(socket, endpoint->text) ? errno : 0;
@@ -86,7 +90,8 @@ static bool bind_checked(struct listener *listener, void *socket, const struct a
     return true;
 }
 
-bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access, struct error *error) {
+bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access,
+                   struct error *error) {
     *listener = (struct listener){.lock = -1};
     if (endpoint)
         snprintf(listener->endpoint.text, sizeof listener->endpoint.text, "%s", endpoint);

@@ -9,8 +9,10 @@ struct listener {
     int lock;                 /* held on PATH.lock beside an ipc socket; otherwise -1 */
 };
 
-/* Binds a ZeroMQ socket to `endpoint`, or with NULL to the default. TCP beyond loopback needs keys. Changes the umask for a moment, so no other thread may be making files. */
-bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access, struct error *error);
+/* Binds a ZeroMQ socket to `endpoint`, or with NULL to the default. TCP beyond loopback needs keys. Changes the umask
+ * for a moment, so no other thread may be making files. */
+bool listener_open(struct listener *listener, void *socket, const char *endpoint, const struct access *access,
+                   struct error *error);
 
 /* Removes an ipc socket's file. It may be called twice. */
 void listener_close(struct listener *listener);

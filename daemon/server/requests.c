@@ -152,7 +152,8 @@ static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *
     if (!check_prompt(request->tokens, request->n_tokens, facts, refusal)) return false;
     int count = (int)request->n_tokens;
     if (request->draft && !facts->draft_layer)
-        return refuse(refusal, UNSUPPORTED, "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
+        return refuse(refusal, UNSUPPORTED,
+                      "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
     if (request->draft && count < 2) return refuse(refusal, INVALID_ARGUMENT, "draft logits need at least two tokens");
     *job = job_create(request->draft ? JOB_DRAFT_LOGITS : JOB_LOGITS, request->tokens, count, count, 0, 0);
     if (!made(*job, refusal)) return false;

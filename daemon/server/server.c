@@ -52,7 +52,7 @@ struct server {
     LIST_HEAD(, call) calls;
     int call_count;
     struct peer flooding; /* the last peer that was told of its full backlog, until it is served again */
-    uint64_t clients; /* that have had a call */
+    uint64_t clients;     /* that have had a call */
     bool draining, shut_down, leaving;
 };
 
@@ -157,7 +157,8 @@ static bool check_room(struct server *server, const struct peer *peer, struct jo
         job->client = call->job->client;
     }
     if (tokens + job->prompt_count > MOST_PEER_TOKENS)
-        return refuse(refusal, BUSY, "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
+        return refuse(refusal, BUSY,
+                      "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
     if (count >= MOST_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
     if (server->call_count >= server->most_calls)
@@ -216,7 +217,8 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
     bool packed;
     switch (request->body_case) {
     case KMOE__REQUEST__BODY_STATUS:
-        packed = reply_status(request->id, &facts, clock_seconds() - server->started, request->status->expert_counts, &message);
+        packed = reply_status(request->id, &facts, clock_seconds() - server->started, request->status->expert_counts,
+                              &message);
         break;
     case KMOE__REQUEST__BODY_DESCRIBE:
         if (!facts.vocabulary)
@@ -289,7 +291,8 @@ static double keep_alive(struct server *server) {
     LIST_FOREACH(call, &server->calls, link) {
         if (!call->ended && now >= call->deadline)
             fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
-                      call->job->running ? "the request's time ran out before it was done" : "the request's time ran out in the queue");
+                      call->job->running ? "the request's time ran out before it was done"
+                                         : "the request's time ran out in the queue");
         if (call->ended) continue;
         /* A little early, so that calls share their wake-ups. */
         if (now - call->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
@@ -341,7 +344,8 @@ struct server *server_start(const struct access *access, const struct facts *fac
     if (transport_open(&server->transport, access, error)) {
         for (int i = 0; i < server->transport.listener_count; i++) {
             size_t used = strlen(server->endpoints);
-            snprintf(server->endpoints + used, sizeof server->endpoints - used, "%s%s", i ? " and " : "", server->transport.listeners[i].endpoint.text);
+            snprintf(server->endpoints + used, sizeof server->endpoints - used, "%s%s", i ? " and " : "",
+                     server->transport.listeners[i].endpoint.text);
         }
         server->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
         int cause = server->doorbell < 0 ? errno : pthread_create(&server->thread, NULL, serve, server);

@@ -123,7 +123,10 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->kernels->gpus = plan->devices - 1;
     status->kernels->graphs = facts->graphs;
     status->kernels->deferred_experts = facts->deferred_experts;
-    if (facts->engine) status->kernels->speculation = facts->draft_layer ? facts->lookup ? "mtp+lookup" : "mtp" : facts->lookup ? "lookup" : "off";
+    if (facts->engine)
+        status->kernels->speculation = facts->draft_layer ? facts->lookup ? "mtp+lookup" : "mtp"
+                                       : facts->lookup    ? "lookup"
+                                                          : "off";
 
     kmoe__cache__init(status->cache = &messages->cache);
     status->cache->context = plan->capacity.context;
@@ -170,7 +173,8 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
         status.queue = &queue;
         status.rates = &rates;
         fill_statistics(&status, facts->engine);
-        if (with_counts && !(status.expert_counts = calloc(expert_slots(facts->description) + 1, sizeof(uint64_t)))) return false;
+        if (with_counts && !(status.expert_counts = calloc(expert_slots(facts->description) + 1, sizeof(uint64_t))))
+            return false;
         if (with_counts) engine_expert_counts(facts->engine, status.expert_counts);
         status.n_expert_counts = with_counts ? expert_slot(facts->description, facts->description->layers, 0) : 0;
     }

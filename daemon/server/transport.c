@@ -29,8 +29,10 @@ static bool set_option(void *socket, int option, int value) {
     return !zmq_setsockopt(socket, option, &value, sizeof value);
 }
 
-static bool listen_on(struct transport *transport, const char *endpoint, const struct access *access, struct error *error) {
-    return listener_open(&transport->listeners[transport->listener_count++], transport->socket, endpoint, access, error);
+static bool listen_on(struct transport *transport, const char *endpoint, const struct access *access,
+                      struct error *error) {
+    return listener_open(&transport->listeners[transport->listener_count++], transport->socket, endpoint, access,
+                         error);
 }
 
 /* An endpoint keeps the options that the socket had when it was bound. So those of ipc get no keys. */
@@ -40,7 +42,8 @@ static bool listen_on_all(struct transport *transport, const struct access *acce
     for (int i = 0; ok && i < endpoints->count; i++)
         if (endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
     if (ok && access->secret_key)
-        ok = gate_open(&transport->gate, transport->context, transport->socket, access->secret_key, access->allowed_keys, error);
+        ok = gate_open(&transport->gate, transport->context, transport->socket, access->secret_key,
+                       access->allowed_keys, error);
     for (int i = 0; ok && i < endpoints->count; i++)
         if (!endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
     return ok;
@@ -54,7 +57,7 @@ bool transport_open(struct transport *transport, const struct access *access, st
     if (!socket || !set_option(socket, ZMQ_ROUTER_MANDATORY, 1) || !set_option(socket, ZMQ_SNDHWM, SEND_QUEUE) ||
         !set_option(socket, ZMQ_RCVHWM, RECEIVE_QUEUE) || !set_option(socket, ZMQ_LINGER, LINGER_MILLISECONDS) ||
         !set_option(socket, ZMQ_TCP_KEEPALIVE, 1) || !set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS) ||
- !set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_SECONDS / 3) ||
+        !set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_SECONDS / 3) ||
         zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &most, sizeof most) ||
         zmq_getsockopt(socket, ZMQ_FD, &transport->descriptor, &size))
         return fail(error, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));

@@ -12,8 +12,8 @@
 #include "kernels/formats/panel.h"
 #include "proto/support/log.h"
 
-/* Raise the number when the record changes, or the loader does something else to any weight. A change to a type's panels
- * shows by itself. */
+/* Raise the number when the record changes, or the loader does something else to any weight. A change to a type's
+ * panels shows by itself. */
 #define MAGIC "kmoe store 1"
 #define DESCRIPTOR_NAME "weights"
 
@@ -27,13 +27,16 @@ static bool read_record(struct inheritance *inheritance) {
     struct store_record *record = &inheritance->record;
     struct stat status;
     if (fstat(inheritance->descriptor, &status) != 0 ||
-        pread(inheritance->descriptor, record, sizeof *record, status.st_size - (off_t)sizeof *record) != sizeof *record ||
-        memcmp(record->magic, MAGIC, sizeof MAGIC) != 0 || record->expert_slots < 0 || record->expert_slots > status.st_size / 8 ||
+        pread(inheritance->descriptor, record, sizeof *record, status.st_size - (off_t)sizeof *record) !=
+            sizeof *record ||
+        memcmp(record->magic, MAGIC, sizeof MAGIC) != 0 || record->expert_slots < 0 ||
+        record->expert_slots > status.st_size / 8 ||
         record->weight_bytes != status.st_size - keeper_record_bytes(record->expert_slots))
         return false;
     int64_t bytes = record->expert_slots * (int64_t)sizeof(uint64_t);
     inheritance->expert_counts = malloc(bytes + 1);
-    return inheritance->expert_counts && pread(inheritance->descriptor, inheritance->expert_counts, bytes, record->weight_bytes) == bytes;
+    return inheritance->expert_counts &&
+           pread(inheritance->descriptor, inheritance->expert_counts, bytes, record->weight_bytes) == bytes;
 }
 
 void keeper_inherit(struct inheritance *inheritance) {
@@ -47,7 +50,8 @@ void keeper_inherit(struct inheritance *inheritance) {
         free(names[i]);
     }
     free(names);
-    if (inheritance->descriptor >= 0 && !read_record(inheritance)) keeper_release(inheritance, "another version of kmoe laid them out");
+    if (inheritance->descriptor >= 0 && !read_record(inheritance))
+        keeper_release(inheritance, "another version of kmoe laid them out");
 }
 
 void keeper_close(struct inheritance *inheritance) {
@@ -70,10 +74,12 @@ void keeper_release(struct inheritance *inheritance, const char *reason) {
 /* The time of a file's last change of status also shows a write that has put its other time back. */
 uint64_t keeper_digest_files(const struct checkpoint *checkpoint) {
     uint64_t digest = 0;
-    for (const struct checkpoint_file *file = checkpoint->files; file < checkpoint->files + checkpoint->file_count; file++) {
+    for (const struct checkpoint_file *file = checkpoint->files; file < checkpoint->files + checkpoint->file_count;
+         file++) {
         struct stat status = {0};
         stat(file->path, &status);
-        digest = DIGEST(digest, file->size, file->modified, (int64_t)status.st_ino, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+        digest = DIGEST(digest, file->size, file->modified, (int64_t)status.st_ino, status.st_ctim.tv_sec,
+                        status.st_ctim.tv_nsec);
     }
     return digest;
 }
@@ -92,8 +98,9 @@ static uint64_t digest_matrix(const struct plan *plan, const struct weight *weig
     const struct source *source = &weight->sources[matrix];
     const struct piece *pieces = plan_pieces(plan, weight, matrix);
     if (pieces->device != DEVICE_HOST) return digest;
-    digest = DIGEST(digest, weight->type, source->file, source->offset, source->type, source->transposed, source->alternating,
-                    source->second, source->scales.offset, source->scales.block_rows, source->scales.block_cols);
+    digest = DIGEST(digest, weight->type, source->file, source->offset, source->type, source->transposed,
+                    source->alternating, source->second, source->scales.offset, source->scales.block_rows,
+                    source->scales.block_cols);
     for (const struct piece *piece = pieces; piece < pieces + plan->shards; piece++)
         digest = DIGEST(digest, piece->first_row, piece->rows, piece->first_col, piece->cols, piece->offset);
     return digest;
@@ -102,7 +109,8 @@ static uint64_t digest_matrix(const struct plan *plan, const struct weight *weig
 uint64_t keeper_digest_placement(const struct description *d, const struct plan *plan) {
     uint64_t digest = 0;
     bool seen[TYPE_ID_LIMIT] = {false};
-    for (int s = 0; s < plan->shards; s++) digest = DIGEST(digest, plan->shard[s].node, plan->shard[s].offset, plan->shard[s].size);
+    for (int s = 0; s < plan->shards; s++)
+        digest = DIGEST(digest, plan->shard[s].node, plan->shard[s].offset, plan->shard[s].size);
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
         if (!seen[weight->type]) digest = digest_panels(weight->type, digest);
         seen[weight->type] = true;
@@ -119,6 +127,9 @@ void keeper_hand_over(const struct store *store, struct store_record record, con
     record.huge = store_is_huge(store);
     bool written = (!bytes || pwrite(store->descriptor, expert_counts, bytes, store->size) == bytes) &&
                    pwrite(store->descriptor, &record, sizeof record, store->size + bytes) == sizeof record;
-    int result = written ? sd_pid_notify_with_fds(0, 0, "FDSTORE=1\nFDPOLL=0\nFDNAME=" DESCRIPTOR_NAME, &store->descriptor, 1) : -errno;
-    if (result < 0) log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(-result));
+    int result =
+        written ? sd_pid_notify_with_fds(0, 0, "FDSTORE=1\nFDPOLL=0\nFDNAME=" DESCRIPTOR_NAME, &store->descriptor, 1)
+                : -errno;
+    if (result < 0)
+        log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(-result));
 }

@@ -1,5 +1,5 @@
-/* The store outlives the daemon in systemd's descriptor store. A record after the weights tells the next daemon what they
- * are. */
+/* The store outlives the daemon in systemd's descriptor store. A record after the weights tells the next daemon what
+ * they are. */
 #pragma once
 
 #include "daemon/checkpoint/checkpoint.h"
@@ -9,8 +9,8 @@ struct store_record {
     char magic[16];
     uint64_t files, placement; /* digests */
     int64_t weight_bytes;
-    int64_t huge;          /* whether they are in huge pages */
-    int64_t expert_slots;  /* so many counts stand between the weights and this */
+    int64_t huge;                 /* whether they are in huge pages */
+    int64_t expert_slots;         /* so many counts stand between the weights and this */
     int64_t card_bytes[MAX_GPUS]; /* that each card had free */
 };
 

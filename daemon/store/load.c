@@ -266,8 +266,8 @@ bool load_weights(const struct load *load, struct error *error) {
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&p.freed, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    bool ok = schedule_make(load->description, load->plan, load->cards_only, &p.schedule, error) && make_ring(&p, error) &&
-              start_crews(&p, error) && run(&p, error);
+    bool ok = schedule_make(load->description, load->plan, load->cards_only, &p.schedule, error) &&
+              make_ring(&p, error) && start_crews(&p, error) && run(&p, error);
     stop(&p);
     return ok;
 }

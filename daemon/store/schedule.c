@@ -44,7 +44,9 @@ static int64_t cut_weights(const struct description *d, const struct plan *plan,
     int64_t count = 0;
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++)
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
-            if (is_placed(plan, weight, matrix) && !(cards_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST)) count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
+            if (is_placed(plan, weight, matrix) &&
+                !(cards_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST))
+                count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
     return count;
 }
 

@@ -62,7 +62,8 @@ static void bind_shards(const struct store *store, const struct plan *plan) {
 static int create_file(int64_t size) {
     int descriptor = memfd_create("kmoe-store", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     /* Not F_SEAL_WRITE, which fails once CUDA has pinned the pages. */
-    if (descriptor < 0 || (ftruncate(descriptor, size) == 0 && fcntl(descriptor, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) == 0))
+    if (descriptor < 0 || (ftruncate(descriptor, size) == 0 &&
+                           fcntl(descriptor, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) == 0))
         return descriptor;
     close(descriptor);
     return -1;

@@ -13,8 +13,8 @@ struct store {
     struct store_pages *pages;
 };
 
-/* Maps room for the plan's shards, in a file with `extra_bytes` after them. It takes no memory until it is filled. NULL on
- * failure. */
+/* Maps room for the plan's shards, in a file with `extra_bytes` after them. It takes no memory until it is filled. NULL
+ * on failure. */
 struct store *store_create(const struct plan *plan, int64_t extra_bytes, struct error *error);
 /* Maps one that is full already, through a descriptor of its own. */
 struct store *store_adopt(int descriptor, int64_t size, bool huge, struct error *error);

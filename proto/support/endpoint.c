@@ -48,7 +48,8 @@ bool endpoint_make_default(struct endpoint *endpoint, struct error *error) {
     user_folders(folders);
     /* systemd sets this from RuntimeDirectory=. One of another name belongs to some parent process. */
     const char *service = getenv("RUNTIME_DIRECTORY");
-    if (service && (!strcmp(basename(service), "kmoe") || !strncmp(basename(service), "kmoe@", 5))) snprintf(folders->path, sizeof folders->path, "%s", service);
+    if (service && (!strcmp(basename(service), "kmoe") || !strncmp(basename(service), "kmoe@", 5)))
+        snprintf(folders->path, sizeof folders->path, "%s", service);
     if (mkdir(folders->path, 0700) && errno != EEXIST)
         return fail(error, "cannot make %s for the socket: %s; choose another place with --listen", folders->path,
                     strerror(errno));

@@ -19,10 +19,13 @@ static bool read_line(char *line, const char *kind, struct key_list *list, struc
     const char *word = strtok_r(line, BLANKS, &rest), *key = word ? strtok_r(NULL, BLANKS, &rest) : NULL;
     if (!word || *word == '#') return true;
     if (strcasecmp(word, *kind == 's' ? "public" : "secret") == 0)
-        return fail(error, "this is a %s key, where a %s one belongs; \"kmoe keygen NAME\" writes the secret one to NAME, "
-                    "and the public one to NAME.pub", *kind == 's' ? "public" : "secret", kind);
+        return fail(error,
+                    "this is a %s key, where a %s one belongs; \"kmoe keygen NAME\" writes the secret one to NAME, "
+                    "and the public one to NAME.pub",
+                    *kind == 's' ? "public" : "secret", kind);
     if (strcasecmp(word, kind) != 0 || !key || strlen(key) != KEY_LETTERS || strspn(key, Z85) != KEY_LETTERS)
-        return fail(error, "this is not \"%s\" and a key of %d characters, as \"kmoe keygen\" writes it", kind, KEY_LETTERS);
+        return fail(error, "this is not \"%s\" and a key of %d characters, as \"kmoe keygen\" writes it", kind,
+                    KEY_LETTERS);
     struct key *keys = reallocarray(list->keys, list->count + 1, sizeof *keys);
     if (!keys) return fail_memory(error);
     list->keys = keys;

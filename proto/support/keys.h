@@ -1,4 +1,5 @@
-/* Files of CURVE keys. Each line is "public KEY" or "secret KEY", perhaps with a note after it, or a comment from "#". */
+/* Files of CURVE keys. Each line is "public KEY" or "secret KEY", perhaps with a note after it, or a comment from "#".
+ */
 #pragma once
 
 #include "proto/support/error.h"

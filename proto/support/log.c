@@ -65,8 +65,10 @@ void log_write(enum log_level level, const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     for (char *at = text; to_journal && (at = strchr(at, '\n'));) *at = ' ';
-    if (to_journal) fprintf(stderr, "<%c>%s\n", "3467"[level], text);
-    else fprintf(stderr, "%s%s: %s%s\n", atomic_exchange(&passing, false) ? CLEAR_LINE : "", program_invocation_short_name,
-            labels[level], text);
+    if (to_journal)
+        fprintf(stderr, "<%c>%s\n", "3467"[level], text);
+    else
+        fprintf(stderr, "%s%s: %s%s\n", atomic_exchange(&passing, false) ? CLEAR_LINE : "",
+                program_invocation_short_name, labels[level], text);
     write_copy(labels[level], text);
 }

@@ -87,11 +87,11 @@ def loading_daemon(start_daemon, manager):
     return daemon
 
 
-def test_the_default_socket_is_its_owners_alone_and_kmoe_finds_it(start_daemon):
+def test_the_default_socket_is_for_owner_and_group_and_kmoe_finds_it(start_daemon):
     daemon = start_daemon(MODEL, "--vocab-only", listen=False)
-    assert (mode(socket_path(daemon)), mode(socket_path(daemon).parent)) == (0o600, 0o700)
+    assert (mode(socket_path(daemon)), mode(socket_path(daemon).parent)) == (0o660, 0o700)
     assert run("kmoe", "wait", "--timeout", 30, env=daemon.env).returncode == 0
-    assert mode(socket_path(start_daemon(MODEL, "--vocab-only", "--group-access"))) == 0o660
+    assert mode(socket_path(start_daemon(MODEL, "--vocab-only", "--group-access=no"))) == 0o600
 
 
 def test_a_socket_folder_that_others_can_write_to_is_refused(tmp_path):
@@ -126,9 +126,10 @@ def test_what_is_already_at_the_path_is_left_alone(private_home):
 @pytest.mark.parametrize(
     ("endpoint", "words"),
     [
-        ("tcp://*:0", "only loopback"),
-        ("tcp://0.0.0.0:0", "only loopback"),
-        ("tcp://[::]:0", "only loopback"),
+        ("tcp://*:0", "need keys"),
+        ("tcp://0.0.0.0:0", "need keys"),
+        ("tcp://[::]:0", "need keys"),
+        ("tcp://example.invalid:0", "in digits"),
         ("tcp://127.0.0.1", "needs a port"),
         ("tcp://127.0.0.1:70000", "needs a port"),
         ("/run/kmoed.sock", "write ipc://PATH"),

@@ -65,12 +65,12 @@ static void prepare(struct setup *s, const char *model, int shards, int gpus) {
     if (!s->checkpoint || !placement_decide(&request, &s->plan, &s->workers, &error)) fail_msg("%s", error.message);
     /* As on a machine with two nodes. The store binds neither. */
     for (int i = 0; i < s->plan.shards; i++) s->plan.shard[i].node = -1 - i % 2;
-    struct store *store = store_create(&s->plan, &error);
+    struct store *store = store_create(&s->plan, 0, &error);
     assert_non_null(store);
     s->memory[DEVICE_HOST] = store->base;
     for (int device = 1; device < s->plan.devices; device++) s->memory[device] = malloc(s->plan.device[device].weights);
-    s->load =
-        (struct load){s->checkpoint, &s->description, &s->plan, &s->workers, store, s, upload, note_progress, NULL};
+    s->load = (struct load){s->checkpoint, &s->description, &s->plan,      &s->workers, store,
+                            .context = s,  upload,          note_progress, NULL};
 }
 
 static void release(struct setup *s) {

@@ -193,5 +193,6 @@ void cpu_attend(struct backend *backend, int layer, struct token_range range) {
         attend_together(cpu, layer, range);
         return;
     }
-    for (int i = 0; i < range.count; i++) attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i});
+    for (int i = 0; i < range.count; i++)
+        attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i});
 }

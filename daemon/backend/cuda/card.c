@@ -116,7 +116,8 @@ struct backend *cuda_create(const struct description *description, const struct 
                           .ordinal = cuda_ordinal(device),
                           .extents = workspace_extents(description, &plan->capacity),
                           .layer = (struct card_layer *)(card + 1)};
-    for (int layer = 0; layer < description_all_layers(description); layer++) card->layer[layer] = (struct card_layer){0};
+    for (int layer = 0; layer < description_all_layers(description); layer++)
+        card->layer[layer] = (struct card_layer){0};
     if (open_streams(card, error) && take_memory(card, error) && list_experts(card, error)) return &card->backend;
     cuda_destroy(&card->backend);
     return NULL;

@@ -1,7 +1,7 @@
 /* A step's way to the card, and the graphs of decode steps.
  *
- * The step is packed in pinned memory, at places that depend on its numbers of tokens and sequences alone, and a pass's first kernel
- * fetches it. So a graph serves every step of its size. */
+ * The step is packed in pinned memory, at places that depend on its numbers of tokens and sequences alone, and a pass's
+ * first kernel fetches it. So a graph serves every step of its size. */
 #include <string.h>
 
 #include "daemon/backend/cuda/card.h"
@@ -23,7 +23,8 @@ static const void *pack(struct packing *packing, const void *words, int64_t coun
 static int64_t pack_step(struct card *card, const struct step *step, bool for_graph) {
     struct packing p = {card->pinned_step, card->scratch.step, 0};
     int64_t tokens = step->tokens, turns = tokens * card->d->rope.dims;
-    int64_t pages = for_graph ? step->sequences * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
+    int64_t pages =
+        for_graph ? step->sequences * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
     card->step = step;
     card->on_card.ticket = pack(&p, &step->ticket, 2, 2);
     card->on_card.token = pack(&p, step->token, tokens, tokens);

@@ -1,0 +1,185 @@
+/* This file's model_* functions take the place of the real ones. */
+#include "tests/unit/fake_engine.h"
+
+#include <math.h>
+
+struct model fake;
+struct engine *engine;
+
+/* POISON, which gives NaN, if the tokens hold it. */
+static int32_t next_token(const int32_t *tokens, int count) {
+    uint32_t hash = 0;
+    for (int i = 0; i < count; i++) {
+        if (tokens[i] == POISON) return POISON;
+        hash = (hash + (uint32_t)tokens[i] + 1) * 2654435761U;
+    }
+    if (fake.period && count >= fake.period && (hash >> 20) % 16) return tokens[count - fake.period];
+    return (int32_t)((hash >> 8) % POISON);
+}
+
+/* A page that was given away too early holds another's tokens. */
+static void check_window(struct model *model, const struct batch_sequence *sequence, const int32_t *seen,
+                         bool writing) {
+    int first = writing ? sequence->position : (int)max64(0, sequence->position + 1 - model->capacity.window);
+    for (int position = first; model->capacity.window && position < sequence->position + sequence->count; position++) {
+        int page = sequence->window_pages[position / PAGE_TOKENS];
+        assert_in_range(page, 0, capacity_window_pages(&model->capacity) - 1);
+        int32_t *slot = &model->window_cache[page][position % PAGE_TOKENS];
+        if (writing)
+            *slot = sequence->tokens[position - sequence->position];
+        else
+            assert_int_equal(*slot, seen[position]);
+    }
+}
+
+bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    if (model->interrupted) return (error_set(error, "interrupted"), false);
+    assert_in_range(count, 1, model->capacity.sequences);
+    if (count > model->widest_batch) model->widest_batch = count;
+    model->outputs = model->rows = 0;
+    model->last_asked = -1;
+    int total = 0;
+    for (int i = 0; i < count; i++) check_window(model, &sequences[i], NULL, true);
+    for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
+        int end = sequence->position + sequence->count;
+        total += sequence->count;
+        assert_in_range(total, 1, model->capacity.chunk);
+        assert_in_range(end, sequence->position + 1, model->capacity.context);
+        assert_in_range(sequence->outputs, 0, sequence->count);
+        int32_t seen[CONTEXT];
+        for (int position = 0; position < end; position++) {
+            int page = sequence->pages[position / PAGE_TOKENS];
+            assert_in_range(page, 0, model->capacity.pages - 1);
+            int32_t *slot = &model->cache[page][position % PAGE_TOKENS];
+            if (position >= sequence->position) *slot = sequence->tokens[position - sequence->position];
+            seen[position] = *slot;
+            if (position >= sequence->position) model->row_positions[model->rows++] = position;
+            if (position >= end - sequence->outputs) model->next[model->outputs++] = next_token(seen, position + 1);
+        }
+        check_window(model, sequence, seen, false);
+    }
+    return true;
+}
+
+/* Given the right tokens, three drafts in four are right. */
+bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    (void)error;
+    int row = 0;
+    model->outputs = 0;
+    model->last_asked = -1;
+    for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
+        int end = sequence->position + sequence->count - sequence->trailing;
+        int32_t seen[CONTEXT + 1] = {model->cache[sequence->pages[0]][0]};
+        for (int position = 0; position < sequence->position + sequence->count; position++) {
+            int32_t *slot = &model->draft_cache[sequence->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
+            if (position >= sequence->position) {
+                assert_int_equal(model->row_positions[row++], position);
+                *slot = sequence->tokens[position - sequence->position];
+            }
+            seen[position + 1] = *slot;
+            if (position < end - sequence->outputs || position >= end) continue;
+            model->row_positions[model->outputs] = position + 1;
+            model->next[model->outputs++] = lrand48() % 4 ? next_token(seen, position + 2) : 0;
+        }
+    }
+    assert_int_equal(row, model->rows);
+    model->rows = model->outputs;
+    return true;
+}
+
+bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
+    (void)model, (void)error;
+    counts[0]++;
+    return true;
+}
+
+float *model_logits(struct model *model, int output, struct error *error) {
+    (void)error;
+    assert_in_range(output, model->last_asked + 1, model->outputs - 1);
+    model->last_asked = output;
+    memset(model->logits, 0, sizeof model->logits);
+    model->logits[model->next[output]] = model->next[output] == POISON ? NAN : 1;
+    return model->logits;
+}
+
+void model_interrupt(struct model *model) {
+    model->interrupted = true;
+}
+
+static void check_report(struct job *job, const struct report *report) {
+    struct client *client = job->owner;
+    if (report->token_count || report->rows) assert_int_equal(report->position, client->position);
+    for (int i = 0; i < report->token_count; i++, client->position++) {
+        int32_t best = next_token(client->tokens, client->position);
+        if (job->kind == JOB_GENERATE) client->tokens[client->position] = best;
+        assert_int_equal(report->tokens[i].id, client->tokens[client->position]);
+        if (job->kind == JOB_SCORE) assert_int_equal(report->tokens[i].alternatives[0].id, best);
+    }
+    for (int64_t row = 0; row < report->rows; row++)
+        assert_true(report->logits[row * VOCABULARY + next_token(client->tokens, ++client->position)] == 1);
+    client->progress_reports += !report->token_count && !report->rows && report->ending == ENDING_NONE;
+    if (client->leaves) job->cancelled = true;
+    if (report->ending == ENDING_NONE) return;
+    if (report->ending == ENDING_LENGTH) assert_int_equal(client->position, job->limit);
+    client->ending = report->ending;
+    client->usage = report->usage;
+    client->job = NULL;
+    job_destroy(job);
+}
+
+void start_with(struct capacity capacity, struct engine_setup features) {
+    struct error error;
+    fake = (struct model){.capacity = capacity};
+    features.model = &fake;
+    features.capacity = &fake.capacity;
+    features.vocabulary = VOCABULARY;
+    features.expert_slots = 1;
+    features.kernels = cpu_kernels_at(0);
+    engine = engine_create(&features, &error);
+    assert_non_null(engine);
+}
+
+void start(int pages, int chunk, int sequences) {
+    int window = (int)(lrand48() % 3 ? 1 + lrand48() % 100 : 0);
+    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16}, (struct engine_setup){0});
+}
+
+int finish(void **state) {
+    (void)state;
+    engine_destroy(engine);
+    engine = NULL;
+    return 0;
+}
+
+struct job *submit_after(struct client *client, enum job_kind kind, int prompt, int limit, const struct client *earlier,
+                         int shared) {
+    *client = (struct client){.position = kind == JOB_GENERATE ? prompt : kind == JOB_SCORE};
+    for (int i = 0; i < prompt; i++)
+        client->tokens[i] = i < shared ? earlier->tokens[i] : (int32_t)(lrand48() % POISON);
+    struct job *job = client->job = job_create(kind, client->tokens, prompt, limit, 0, 0);
+    if (kind != JOB_GENERATE) job->next_output = 0;
+    job->sampling.alternatives = 1;
+    job->report = check_report;
+    job->owner = client;
+    engine_submit(engine, job);
+    return job;
+}
+
+struct job *submit(struct client *client, enum job_kind kind, int prompt, int limit) {
+    return submit_after(client, kind, prompt, limit, NULL, 0);
+}
+
+void step(int count) {
+    struct error error;
+    while (count--) assert_true(engine_step(engine, &error));
+}
+
+void run_out(struct client *client, enum ending ending) {
+    for (int steps = 0; client->job && steps < 100000; steps++) step(1);
+    assert_int_equal(client->ending, ending);
+}
+
+void stall(struct job *job) {
+    job->paused = true;
+    job->paused_since = 1e-9;
+}

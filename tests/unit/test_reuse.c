@@ -1,0 +1,76 @@
+/* Which tokens the engine does not compute a second time. */
+#include "tests/unit/fake_engine.h"
+
+static void start_reusing(int pages, int window) {
+    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16},
+               (struct engine_setup){.reuses_prefixes = true});
+}
+
+/* The cached tokens of a prompt that is `earlier`'s, up to `shared`. */
+static int cached(const struct client *earlier, int shared, int prompt, char salt) {
+    struct client client;
+    submit_after(&client, JOB_GENERATE, prompt, prompt + 1, earlier, shared)->salt = (struct salt){!!salt, {salt}};
+    uint64_t before = engine_statistics(engine).prefill_tokens;
+    run_out(&client, ENDING_LENGTH);
+    assert_int_equal(engine_statistics(engine).prefill_tokens - before, prompt - client.usage.cached_tokens);
+    return client.usage.cached_tokens;
+}
+
+static void converse(struct client *client, int prompt, int limit) {
+    submit(client, JOB_GENERATE, prompt, limit);
+    run_out(client, ENDING_LENGTH);
+}
+
+static void a_later_turn_computes_only_what_is_new(void **state) {
+    for (int window = 0; window <= 100; window += 50, finish(state)) {
+        start_reusing(8, window);
+        struct client talk, other;
+        converse(&talk, 140, 200);
+        converse(&other, 10, 20);
+        assert_int_equal(cached(&talk, 200, 230, 0), 192);
+        assert_int_equal(cached(&talk, 140, 230, 0), 128);
+        assert_int_equal(cached(&talk, 128, 128, 0), 64);
+    }
+}
+
+static void a_salt_keeps_prefixes_apart(void **state) {
+    (void)state;
+    start_reusing(16, 0);
+    struct client first;
+    converse(&first, 129, 130);
+    assert_int_equal(cached(&first, 129, 129, 'a'), 0);
+    assert_int_equal(cached(&first, 129, 129, 'b'), 0);
+    assert_int_equal(cached(&first, 129, 129, 'a'), 128);
+    assert_int_equal(cached(&first, 129, 129, 0), 128);
+}
+
+static void the_least_recently_used_prefix_goes_first(void **state) {
+    (void)state;
+    start_reusing(4, 0);
+    struct client talks[3];
+    converse(&talks[0], 100, 101);
+    converse(&talks[1], 100, 101);
+    assert_int_equal(cached(&talks[0], 100, 100, 0), 64);
+    converse(&talks[2], 140, 141);
+    assert_int_equal(cached(&talks[0], 100, 100, 0), 64);
+    assert_int_equal(cached(&talks[1], 100, 100, 0), 0);
+}
+
+static void prompts_that_come_together_are_computed_once(void **state) {
+    (void)state;
+    start_reusing(16, 0);
+    struct client clients[4];
+    for (int i = 0; i < 4; i++) submit_after(&clients[i], JOB_GENERATE, 200, 210, clients, i ? 192 : 0)->client = i;
+    for (int i = 0; i < 4; i++) run_out(&clients[i], ENDING_LENGTH);
+    assert_int_equal(engine_statistics(engine).prefill_tokens, 192 + 4 * 8);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_later_turn_computes_only_what_is_new),
+        cmocka_unit_test_teardown(a_salt_keeps_prefixes_apart, finish),
+        cmocka_unit_test_teardown(the_least_recently_used_prefix_goes_first, finish),
+        cmocka_unit_test_teardown(prompts_that_come_together_are_computed_once, finish),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

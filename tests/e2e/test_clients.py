@@ -106,6 +106,33 @@ def test_requests_past_the_limit_are_refused_as_busy(daemon):
     assert wait_finished(daemon, 256).queue.waiting == 0
 
 
+def test_the_queue_has_a_limit_for_all_clients(start_daemon, model):
+    daemon = start_daemon(model, "--gpus", 0, "--ctx", 1 << 18, "--max-requests", 2)
+    for client in daemon.connect(), daemon.connect():
+        client.receive(client.send(generate=ENDLESS_REPLY))
+    with pytest.raises(Refused, match="BUSY: the daemon has 2"):
+        daemon.client.generate([1])
+
+
+def test_a_connection_has_a_limit_on_its_prompts_tokens(daemon):
+    client, body = daemon.connect(), pb.GenerateRequest(**ENDLESS_PROMPT)
+    requests = [client.send(generate=body) for _ in range(17)]
+    with pytest.raises(Refused, match="BUSY: this connection has 16777200 prompt tokens"):
+        client.collect(requests[-1])
+
+
+def test_a_deadline_ends_a_request_at_any_stage(daemon):
+    for body in ENDLESS_PROMPT, ENDLESS_REPLY:
+        with pytest.raises(Refused, match="DEADLINE_EXCEEDED"):
+            daemon.client.call(generate=body, timeout_seconds=0.1)
+    assert wait_finished(daemon, 2).cache.used_tokens == 0
+    holder = daemon.connect(rcvhwm=0)
+    holder.receive(holder.send(generate=ENDLESS_REPLY))
+    assert "ran out in the queue" in daemon.kmoe("--deadline", 0.05, "generate", "--tokens", 1).stderr
+    with pytest.raises(Refused, match="INVALID_ARGUMENT.*timeout_seconds"):
+        daemon.client.call(generate=ENDLESS_REPLY, timeout_seconds=float("nan"))
+
+
 def test_a_slow_reader_is_paused_delays_no_one_and_loses_nothing(start_daemon, tmp_path):
     model = write_noise_model(tmp_path, vocabulary=20_000)
     daemon = start_daemon(model, "--gpus", 0, "--ctx", 512, "--cache-tokens", 512, "--chunk", 4)

@@ -25,7 +25,7 @@ def files_under(folder):
 
 
 def service_of(root):
-    unit = configparser.ConfigParser(interpolation=None)
+    unit = configparser.ConfigParser(interpolation=None, strict=False)
     unit.read(root / "lib/systemd/system/kmoed.service")
     return unit["Service"]
 

@@ -1,0 +1,165 @@
+"""Weights that outlive the daemon, with a stand-in for systemd's descriptor store."""
+
+import os
+import shutil
+import socket
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+from cards import PROGRAMS, placed
+from harness import ONE_CORE, PATIENCE, Refused, load_case, pb, wait_until
+from noise_model import write_noise_model
+
+CASE = load_case("deepseek-v3")
+
+
+class Keeper:
+    """Takes notices, keeps the descriptor that one hands over, and passes it to the next daemon."""
+
+    def __init__(self, path, start_daemon):
+        self.path, self.start_daemon = path, start_daemon
+        self.kept, self.events = None, []
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind(str(path))
+        self.thread = threading.Thread(target=self.listen, daemon=True)
+        self.thread.start()
+
+    def listen(self):
+        while (notice := socket.recv_fds(self.socket, 8192, 1))[0]:
+            lines, descriptors = notice[0].decode().splitlines(), notice[1]
+            if "FDSTORE=1" in lines and self.kept is None:
+                self.kept = descriptors.pop()
+            if "FDSTOREREMOVE=1" in lines:
+                descriptors, self.kept = [self.kept], None
+            for descriptor in descriptors:
+                os.close(descriptor)
+            self.events += [line[:-2] for line in lines if line in ("FDSTORE=1", "FDSTOREREMOVE=1", "READY=1")]
+
+    def start(self, model, *flags, **keywords):
+        """Afterwards, `events` has what this daemon told."""
+        self.events = []
+        passing = f'LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=weights exec "$@" 3<>/proc/{os.getpid()}/fd/{self.kept}'
+        prefix = () if self.kept is None else ("sh", "-c", passing, "sh")
+        daemon = self.start_daemon(model, *flags, env={"NOTIFY_SOCKET": str(self.path)}, prefix=prefix, **keywords)
+        wait_until(lambda: "READY" in self.events or not keywords.get("wait", True))
+        return daemon
+
+
+@pytest.fixture
+def keeper(private_home, start_daemon):
+    keeper = Keeper(private_home / "keeper", start_daemon)
+    yield keeper
+    keeper.socket.shutdown(socket.SHUT_RD)
+    keeper.thread.join()
+    keeper.socket.close()
+    keeper.path.unlink()
+
+
+def answer_and_kill(daemon):
+    logits = daemon.client.logits(CASE.tokens[:12])
+    daemon.process.kill()
+    daemon.wait()
+    return logits
+
+
+@pytest.mark.parametrize("flags", [(), ("--quant", "int8", "--shards", 2)], ids=["plain", "quantised"])
+def test_after_a_kill_nothing_is_loaded_and_the_answers_are_the_same(keeper, flags):
+    before = answer_and_kill(keeper.start(CASE.model, *ONE_CORE, *flags))
+    assert keeper.events == ["FDSTORE", "READY"]
+    for other_flags in (), ("--ctx", 64, "--sequences", 3):
+        daemon = keeper.start(CASE.model, *ONE_CORE, *flags, *other_flags)
+        load = daemon.client.status().load
+        assert (load.adopted, load.done_bytes, keeper.events) == (True, 0, ["READY"])
+        assert np.array_equal(answer_and_kill(daemon), before)
+
+
+def test_only_the_cards_are_loaded_again(keeper):
+    flags = placed(CASE.model, 1, 0.5)
+    before = answer_and_kill(keeper.start(CASE.model, *flags, bin_dir=PROGRAMS))
+    second = keeper.start(CASE.model, *flags, bin_dir=PROGRAMS)
+    load = second.client.status().load
+    assert (load.adopted, load.done_bytes > 0, keeper.events) == (True, True, ["READY"])
+    assert np.array_equal(answer_and_kill(second), before)
+
+
+def change_a_weight(model, keeper):
+    """With the same size and time."""
+    path = next(model.glob("*.safetensors"))
+    times = path.stat()
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    return ()
+
+
+def change_the_version(model, keeper):
+    size = os.fstat(keeper.kept).st_size
+    os.pwrite(keeper.kept, b"0", size - 4096 + os.pread(keeper.kept, 4096, size - 4096).rindex(b"kmoe store ") + 11)
+    return ()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (change_a_weight, "files have changed"),
+        (change_the_version, "another version"),
+        (lambda *_: ("--shards", 2), "placement has changed"),
+        (lambda *_: ("--quant", "int8"), "placement has changed"),
+    ],
+    ids=["file", "version", "shards", "quant"],
+)
+def test_weights_that_do_not_match_are_released_before_the_load(keeper, start_daemon, tmp_path, change, reason):
+    model = shutil.copytree(CASE.model, tmp_path / "model", copy_function=shutil.copyfile)
+    answer_and_kill(keeper.start(model, *ONE_CORE))
+    flags = (*ONE_CORE, *change(model, keeper))
+    daemon = keeper.start(model, *flags)
+    assert keeper.events == ["FDSTOREREMOVE", "FDSTORE", "READY"]
+    assert reason in daemon.log
+    assert np.array_equal(answer_and_kill(daemon), answer_and_kill(start_daemon(model, *flags)))
+
+
+def test_a_load_that_does_not_finish_leaves_nothing(keeper, tmp_path):
+    """With int4 and one thread, the load takes long enough to be caught."""
+    model = write_noise_model(tmp_path, vocabulary=400_000)
+    daemon = keeper.start(model, *ONE_CORE, "--ctx", 64, "--quant", "int4", wait=False)
+    while not (status := daemon.client.status()).load.total_bytes:
+        pass
+    daemon.process.kill()
+    daemon.wait()
+    assert status.state == pb.Status.LOADING
+    assert keeper.kept is None
+    assert not keeper.start(model, *ONE_CORE, "--ctx", 64).client.status().load.adopted
+
+
+def test_a_request_in_flight_fails_clearly_and_a_client_goes_on_with_the_next_daemon(keeper, tmp_path):
+    model, flags = write_noise_model(tmp_path), (*ONE_CORE, "--ctx", 1 << 18)
+    daemon = keeper.start(model, *flags)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    endless = daemon.command("generate", "--tokens", 1, "--max-tokens", 1 << 18, "--ignore-eos", "--ids")
+    with (
+        subprocess.Popen(endless, **pipes) as victim,
+        subprocess.Popen(daemon.command("top", "--interval", 0.05, "-n", 2000), **pipes) as watcher,
+    ):
+        assert victim.stdout.readline()
+        assert watcher.stdout.readline()
+        daemon.process.kill()
+        daemon.wait()
+        assert "went away before it finished" in victim.communicate(timeout=PATIENCE)[1]
+        assert victim.returncode != 0
+        keeper.start(model, *flags, listen=daemon.endpoint)
+        assert any("with the weights of an earlier daemon" in line for line in watcher.stdout)
+        watcher.kill()
+
+
+def test_a_stop_lets_running_requests_finish_and_takes_no_more(start_daemon, tmp_path):
+    daemon = start_daemon(write_noise_model(tmp_path, 20_000), *ONE_CORE, "--ctx", 512, "--chunk", 4, "--drain", 100)
+    slow = daemon.connect(rcvhwm=1)
+    request = slow.send(logits={"tokens": list(range(512))})
+    wait_until(lambda: daemon.client.status().queue.running)
+    daemon.process.terminate()
+    wait_until(lambda: "stopping" in daemon.log)
+    with pytest.raises(Refused, match="STOPPING"):
+        wait_until(lambda: not daemon.client.generate_ids([1], 1))
+    assert len(slow.collect_logits(request)) == 512
+    assert daemon.wait() == 0

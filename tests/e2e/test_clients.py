@@ -6,9 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import crowd
 import numpy as np
 import pytest
-from harness import Refused, ids_of, load_case, logits_error, pb, wait_until
+from harness import ONE_CORE, Refused, ids_of, load_case, logits_error, pb, wait_until
 from noise_model import write_noise_model
 
 # So long that neither of these requests would end within any test.
@@ -181,6 +182,13 @@ def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_
         alone = client.call(score={"tokens": prompt + ids_of(reply), "first": 40})
         expected = np.array([[token.logprob] for part in alone for token in part.tokens])
         assert logits_error(np.array([[token.logprob] for token in reply.tokens]), expected) <= case.tolerance
+
+
+def test_clients_that_misbehave_spoil_no_other_reply_and_leave_nothing_behind(start_daemon):
+    daemon = start_daemon(load_case("qwen3-moe").model, *ONE_CORE, "--ctx", crowd.CONTEXT, "--cache-tokens", 1024)
+    assert len(crowd.Crowd(daemon, prompts=4).run(10, 1)) == 5
+    wait_until(lambda: not (queue := daemon.client.status().queue).running + queue.waiting)
+    assert daemon.client.status().cache.used_tokens == 0
 
 
 def thread_counts(daemon, field):

@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
@@ -33,7 +32,7 @@ def show_batching(start: Start, model: Path, _: Path) -> None:
     print(f"eight over one: {statistics.median(ratios):.2f}")
 
 
-def compare_drafts(name: str, plain: Daemon, drafting: Daemon, text: str, **sampling: Any) -> None:
+def compare_drafts(name: str, plain: Daemon, drafting: Daemon, text: str, **sampling: float) -> None:
     prompt = json.loads(plain.kmoe("tokenize", input=text, check=True).stdout)
     ratios, rates, drafted, accepted = [], [], 0, 0
     for seed in range(ROUNDS):
@@ -84,7 +83,7 @@ def main() -> None:
     shows = {"batching": show_batching, "drafts": show_drafts, "restart": show_restart}
     with tempfile.TemporaryDirectory() as top, contextlib.ExitStack() as stack:
 
-        def start(model: Path, *flags: str, **keywords: Any) -> Daemon:
+        def start(model: Path, *flags: str, **keywords: object) -> Daemon:
             flags += ("--ctx", "1024", "--cache-tokens", "2048", "--hot-experts", "off", *sys.argv[3:])
             daemon = Daemon(Path(tempfile.mkdtemp(dir=top)), model, *flags, **keywords)
             stack.callback(daemon.stop)

@@ -68,9 +68,10 @@ static const char *const figure_names[FIGURES] = {"first_token_seconds",    "slo
 
 /* Decode's rate is that of all clients together, from when the last has its first token. `gaps` is scratch. */
 static void summarise(const struct runner *runners, int count, double *gaps, double figures[FIGURES]) {
-    double firsts[MOST_CLIENTS], start = INFINITY, all_replying = 0, end = 0, later_tokens = 0;
+    double firsts[MOST_CLIENTS], start = INFINITY, all_replying = 0, end = 0, prompt_tokens = 0, later_tokens = 0;
     size_t gap_count = 0;
     for (const struct runner *r = runners; r < runners + count; r++) {
+        prompt_tokens += r->prompt_count;
         firsts[r - runners] = r->times[0] - r->sent;
         start = fmin(start, r->sent), all_replying = fmax(all_replying, r->times[0]),
         end = fmax(end, r->times[r->count - 1]);
@@ -81,12 +82,9 @@ static void summarise(const struct runner *runners, int count, double *gaps, dou
             later_tokens += r->times[i - 1] >= all_replying ||
                             (r->times[i] > all_replying && 2 * all_replying < r->times[i - 1] + r->times[i]);
         }
-    const double found[FIGURES] = {quantile(firsts, count, 0.5),
-                                   quantile(firsts, count, 1),
-                                   quantile(gaps, gap_count, 0.5),
-                                   quantile(gaps, gap_count, 0.99),
-                                   runners->prompt_count * (double)count / (all_replying - start),
-                                   later_tokens / (end - all_replying)};
+    const double found[FIGURES] = {quantile(firsts, count, 0.5),           quantile(firsts, count, 1),
+                                   quantile(gaps, gap_count, 0.5),         quantile(gaps, gap_count, 0.99),
+                                   prompt_tokens / (all_replying - start), later_tokens / (end - all_replying)};
     memcpy(figures, found, sizeof found);
 }
 

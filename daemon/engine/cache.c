@@ -204,5 +204,6 @@ void cache_release(struct cache *cache, struct job *job) {
         release_window_page(cache, job->window_pages[--job->window_end], PAGE_VALUED);
     while (job->page_count) release_page(cache, job->pages[--job->page_count]);
     job->once_computed = (int)max64(job->once_computed, job->computed);
-    job->window_first = job->window_end = job->listed = job->computed = 0;
+    job->window_first = job->window_end = job->listed = 0;
+    job->computed = 0;
 }

@@ -79,11 +79,12 @@ void encode_q5_1(const float *values, void *blocks, int64_t count) {
     encode_narrow(values, blocks, count, 0, 31);
 }
 
-/* Q4_K, or with `fifths`, Q5_K. */
-static void encode_with_minimums(const float *values, uint8_t *block, uint8_t *fifths, uint8_t *nibbles) {
+/* Q4_K, or Q5_K. */
+static void encode_with_minimums(const float *values, uint8_t *block, bool has_fifths) {
+    uint8_t *fifths = block + 16, *nibbles = has_fifths ? fifths + 32 : fifths;
     struct runs runs;
     level_grid levels;
-    fit_load(&runs, values, FIT_LANES, 32, 0, fifths ? 31 : 15);
+    fit_load(&runs, values, FIT_LANES, 32, 0, has_fifths ? 31 : 15);
     struct lines lines = fit_lines(&runs);
     float scale_unit = store_scale(block, fabsf(extreme(0, lines.scale)) / 63, all_finite(&runs));
     float offset_unit = store_scale(block + 2, extreme(0, lines.offset) / 63, all_finite(&runs));
@@ -96,7 +97,7 @@ static void encode_with_minimums(const float *values, uint8_t *block, uint8_t *f
         block[12 + g] = (scale & 15) | (minimum & 15) << 4;
         for (int i = 0; i < 32; i++) nibbles[32 * g + i] = (levels[i][2 * g] & 15) | (levels[i][2 * g + 1] & 15) << 4;
     }
-    for (int i = 0; fifths && i < 32; i++) {
+    for (int i = 0; has_fifths && i < 32; i++) {
         fifths[i] = 0;
         for (int g = 0; g < 8; g++) fifths[i] |= levels[i][g] >> 4 << g;
     }
@@ -104,12 +105,12 @@ static void encode_with_minimums(const float *values, uint8_t *block, uint8_t *f
 
 CLONED void encode_q4_k(const float *values, void *blocks, int64_t count) {
     for (uint8_t *block = blocks; count > 0; block += 144, values += 256, count -= 256)
-        encode_with_minimums(values, block, NULL, block + 16);
+        encode_with_minimums(values, block, false);
 }
 
 CLONED void encode_q5_k(const float *values, void *blocks, int64_t count) {
     for (uint8_t *block = blocks; count > 0; block += 176, values += 256, count -= 256)
-        encode_with_minimums(values, block, block + 16, block + 48);
+        encode_with_minimums(values, block, true);
 }
 
 /* A block of 16 runs of 16. Its levels are in the order of the weights. */

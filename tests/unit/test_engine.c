@@ -38,7 +38,7 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
     struct engine_statistics all = {0};
     for (int seed = 0; seed < (seeds ? strtol(seeds, NULL, 10) : 80); seed++) {
         start_at_random(seed);
-        struct client clients[CLIENTS];
+        struct client clients[CLIENTS] = {0};
         for (int i = 0; i < CLIENTS; i++) {
             submit_at_random(clients, i);
             for (int turn = (int)(lrand48() % 30); turn; turn--, step(1)) disturb(&clients[lrand48() % (i + 1)]);

@@ -43,9 +43,15 @@ static void leave_now(int number) {
     _exit(EXIT_SUCCESS);
 }
 
-/* A second signal cuts it short. */
+static void leave_within(double seconds) {
+    signal(SIGALRM, leave_now);
+    alarm((unsigned)ceil(seconds) + GRACE_SECONDS);
+}
+
+/* A second signal cuts it short. The notice to systemd is a write that can be stuck like any other. */
 static void drain(struct watcher *watcher) {
     double seconds = watcher->instance->options->drain_seconds, deadline = clock_seconds() + seconds;
+    leave_within(server_drain(watcher->instance->server) ? seconds : 0);
     service_stopping(seconds);
     while (server_drain(watcher->instance->server) && clock_seconds() < deadline)
         if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
@@ -56,8 +62,7 @@ static void *watch(void *argument) {
     ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
     drain(watcher);
-    signal(SIGALRM, leave_now);
-    alarm(GRACE_SECONDS);
+    leave_within(0);
     instance_stop(watcher->instance);
     return NULL;
 }

@@ -1,4 +1,4 @@
-"""A dense model of one small layer, whose vocabulary and context are as large as a test needs."""
+"""A dense model of small layers, whose vocabulary and context are as large as a test needs."""
 
 import json
 
@@ -7,14 +7,19 @@ import numpy as np
 HIDDEN = 32
 
 
-def write_noise_model(folder, vocabulary=64, context=1 << 20, nan_token=None, eos=None):
-    """The weights are seeded noise, and there is no tokenizer. `nan_token` gets an embedding of NaN."""
+def write_noise_model(folder, vocabulary=64, context=1 << 20, nan_token=None, eos=None, layers=1):
+    """The weights are seeded noise, and there is no tokenizer. `nan_token` gets an embedding of NaN.
+
+    A prompt's tokens skip the last layer's attention, so it takes two layers to make a long one slow.
+    """
     random = np.random.default_rng(0)
-    layer = "model.layers.0"
     matrices = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
-    tensors = {f"{layer}.{name}.weight": random.normal(0, 0.2, (HIDDEN, HIDDEN)) for name in matrices}
-    for name in (f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm", "model.norm"):
-        tensors[f"{name}.weight"] = np.ones(HIDDEN)
+    tensors = {"model.norm.weight": np.ones(HIDDEN)}
+    for layer in range(layers):
+        for name in matrices:
+            tensors[f"model.layers.{layer}.{name}.weight"] = random.normal(0, 0.2, (HIDDEN, HIDDEN))
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            tensors[f"model.layers.{layer}.{name}.weight"] = np.ones(HIDDEN)
     for name in ("model.embed_tokens", "lm_head"):
         tensors[f"{name}.weight"] = random.normal(0, 0.3, (vocabulary, HIDDEN))
     if nan_token is not None:
@@ -33,7 +38,7 @@ def write_noise_model(folder, vocabulary=64, context=1 << 20, nan_token=None, eo
         "vocab_size": vocabulary,
         "hidden_size": HIDDEN,
         "intermediate_size": HIDDEN,
-        "num_hidden_layers": 1,
+        "num_hidden_layers": layers,
         "num_attention_heads": 1,
         "num_key_value_heads": 1,
         "max_position_embeddings": context,

@@ -20,12 +20,13 @@ ENDLESS_PROMPT = {"tokens": [1] * (CONTEXT - 1)}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_noise_model(tmp_path_factory.mktemp("model"))
+    return write_noise_model(tmp_path_factory.mktemp("model"), layers=2)
 
 
 @pytest.fixture
 def daemon(start_daemon, model):
-    return start_daemon(model, "--gpus", 0, "--ctx", CONTEXT, "--chunk", 16, "--sequences", 1, "--threads", 2)
+    flags = ["--gpus", 0, "--ctx", CONTEXT, "--chunk", 16, "--sequences", 1, "--threads", 2, "--drain", 0]
+    return start_daemon(model, *flags)
 
 
 def wait_finished(daemon, count):

@@ -240,7 +240,7 @@ def test_watchdog_pings_stop_while_a_worker_is_stalled(start_daemon, manager, tm
     env = {**manager.env, "WATCHDOG_USEC": "400000"}
     # With a shard for each worker, neither can do the work of the other.
     flags = ("--gpus", 0, "--threads", 2, "--shards", 2, "--ctx", 1 << 19)
-    daemon = start_daemon(write_noise_model(tmp_path), *flags, wait=False, env=env)
+    daemon = start_daemon(write_noise_model(tmp_path, layers=2), *flags, wait=False, env=env)
     manager.read_until("READY=1")
     manager.read_until("WATCHDOG=1")
     daemon.client.receive(daemon.client.send(generate={"tokens": [1] * 500_000}))
@@ -280,7 +280,7 @@ def test_sigterm_while_the_load_is_stuck(loading_daemon):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_in_prefill_ends_each_request_with_an_error(start_daemon, tmp_path, number):
-    daemon = start_daemon(write_noise_model(tmp_path), "--gpus", 0, "--ctx", 1 << 19, "--sequences", 1)
+    daemon = start_daemon(write_noise_model(tmp_path, layers=2), "--gpus", 0, "--ctx", 1 << 19, "--sequences", 1)
     requests = [daemon.client.send(generate={"tokens": [1] * 500_000}) for _ in range(2)]
     wait_until(lambda: (status := daemon.client.status()).queue.waiting == 1 and status.rates.passes)
     stops_in_time(daemon, number)

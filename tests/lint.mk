@@ -48,14 +48,14 @@ lint-tidy:
 ifeq ($(MAKECMDGOALS),tidy)
 FILES := $(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(call lint_files,*.c *.cpp *.cu))
 TIDY_C := $(call objects,$(filter %.c,$(FILES)))
-TIDY_CXX := $(patsubst %,$(BUILD)/obj/%.o,$(filter-out %.c,$(FILES)))
-tidy: $(TIDY_C) $(TIDY_CXX)
+TIDY_CUDA := $(patsubst %,$(BUILD)/obj/%.o,$(filter %.cu,$(FILES)))
+tidy: $(TIDY_C) $(TIDY_CUDA) $(if $(filter %.cpp,$(FILES)),$(BUILD)/obj/UnifiedSource.o)
 
 define run_tidy
 	@mkdir -p $(@D)
 	@echo 'TIDY $<'
 	$(CC) $1 -MM -MP -MT $@ -MF $(@:.o=.d) $<
-	clang-tidy --quiet $< -- $1 -fno-caret-diagnostics
+	clang-tidy --quiet --config-file=.clang-tidy $< -- $1 -fno-caret-diagnostics
 	touch $@
 endef
 
@@ -63,6 +63,15 @@ $(TIDY_C): $(BUILD)/obj/%.o: %.c .clang-tidy | $(GENERATED)
 	$(call run_tidy,-std=gnu11 $(WARNINGS) $(INCLUDES) $(filter-out -f%,$(OBJECT_FLAGS)))
 
 # CUDA is read as the emulator reads it, so no toolkit is needed.
-$(TIDY_CXX): $(BUILD)/obj/%.o: % .clang-tidy
+$(TIDY_CUDA): $(BUILD)/obj/%.o: % .clang-tidy
 	$(call run_tidy,-x c++ -I. $(EMULATOR_FLAGS))
+
+# Most of a C++ file's time goes on the standard headers, so all are read as one. Under this name, the analyzer looks
+# into included sources too.
+$(BUILD)/obj/UnifiedSource.o: $(BUILD)/UnifiedSource.cpp .clang-tidy
+	$(call run_tidy,-I. $(EMULATOR_FLAGS))
+
+$(BUILD)/UnifiedSource.cpp: $(call lint_files,*.cpp)
+	@mkdir -p $(@D)
+	printf '#include "%s"\n' $^ > $@
 endif

@@ -5,7 +5,9 @@ UNIT_HELPERS := $(BUILD)/obj/unit_helpers.a
 $(UNIT_HELPERS): $(call objects,$(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c)))
 
 # The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME.
+ifneq ($(SANITIZE),thread)
 $(UNIT_HELPERS): $(if $(IS_X86),$(patsubst %.c,$(BUILD)/obj/simde/%.o,$(filter-out %/avx2.c,$(X86_SOURCES))))
+endif
 $(BUILD)/obj/simde/%.o: %.c
 	@mkdir -p $(@D)
 	@echo 'CC $@'
@@ -54,7 +56,8 @@ PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-conver
 ifdef SANITIZE
 e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
 e2e-packed_weights e2e-rules e2e-tokenizer e2e-model_forms e2e-quant: export KMOE_EVERY ?= 3
-$(filter-out e2e-convert_resume,$(filter e2e-convert_%,$(E2E_CHECKS))): export KMOE_EVERY ?= 4
+e2e-speculation e2e-gpu_emulated e2e-families e2e-plan: export KMOE_EVERY ?= 3
+$(filter e2e-convert_%,$(E2E_CHECKS)): export KMOE_EVERY ?= 4
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))

@@ -6,7 +6,8 @@ $(KERNEL_ARCHIVE): $(call objects,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$
 
 # Tracking variables through the unrolled kernels would take most of the build's time.
 # Aliasing is loose because one buffer is read as floats and as vectors.
-VECTOR_FLAGS := -g1 -fno-strict-aliasing -fno-math-errno -mavx2 -mfma -mf16c \
+# The alignment keeps a loop's speed from depending on what is linked before it.
+VECTOR_FLAGS := -g1 -fno-strict-aliasing -fno-math-errno -falign-functions=64 -falign-loops=32 -mavx2 -mfma -mf16c \
     $(if $(SANITIZE),-DKMOE_SMALL_KERNELS,-fvect-cost-model=dynamic)
 AVX512_FLAGS := $(VECTOR_FLAGS) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 $(call objects,kernels/cpu/avx2/avx2.c): OBJECT_FLAGS = $(VECTOR_FLAGS)

@@ -29,7 +29,7 @@ E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
 announce = @echo '== $@$(if $(SANITIZE), under $(SANITIZE))'
 
-.PHONY: test check check-threads $(UNIT_CHECKS) $(E2E_CHECKS) $(GPU_CHECKS)
+.PHONY: test test-asan test-tsan check check-threads $(UNIT_CHECKS) $(E2E_CHECKS) $(GPU_CHECKS)
 $(UNIT_CHECKS): unit-%: $(BUILD)/tests/test_%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
@@ -66,6 +66,11 @@ TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:
 	systemd/dependencies build test
 	$(MAKE) $(TEST_FLAGS) check
-	$(MAKE) $(TEST_FLAGS) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SANITIZE=address,undefined
-	$(MAKE) $(TEST_FLAGS) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread
+	$(MAKE) $(TEST_FLAGS) test-tsan test-asan
 	@echo 'All tests passed.'
+
+# These two share the cores, so that neither's last test leaves any idle.
+test-asan:
+	$(MAKE) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SANITIZE=address,undefined
+test-tsan:
+	$(MAKE) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread

@@ -1,9 +1,9 @@
 # kmoe and libkmoe. All but main is an archive, which the unit tests link too; kmoe links it statically.
 LIBKMOE_SONAME := libkmoe.so.0
-LIBKMOE_OBJECTS := $(call objects,$(call sources,client/lib client/text))
+LIBKMOE_OBJECTS := $(call objects,$(wildcard client/lib/*.c client/text/*.c))
 LIBKMOE_HEADERS := $(wildcard client/*/kmoe*.h)
 CLIENT_ARCHIVE := $(BUILD)/obj/client.a
-$(CLIENT_ARCHIVE): $(LIBKMOE_OBJECTS) $(call objects,$(filter-out client/cli/main.c,$(call sources,client/cli)))
+$(CLIENT_ARCHIVE): $(call objects,$(filter-out client/cli/main.c,$(call sources,client)))
 
 $(BUILD)/bin/kmoe: $(call objects,client/cli/main.c) $(CLIENT_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)

@@ -1,0 +1,111 @@
+/* From a request in OpenAI's form to a reply's reasoning, content and tool calls: all that the chat command and the
+ * gateway's APIs share. */
+#pragma once
+
+#include "client/lib/kmoe.h"
+#include "client/text/span.h"
+
+struct json_object;
+
+/* KMOE_INVALID_ARGUMENT, KMOE_CONTEXT_EXCEEDED and KMOE_UNSUPPORTED are the request's fault. */
+struct chat_failure {
+    enum kmoe_result result;
+    char parameter[96]; /* the member at fault, as in "messages[2].content", or "" */
+    struct error error;
+};
+
+/* Reads a request's bytes: strict JSON in UTF-8, after a byte order mark if there is one, that is one object and nests
+ * at most 128 deep. NULL sets the failure. */
+struct json_object *chat_parse(struct span text, struct chat_failure *failure);
+
+/* Keeps the daemon's tokenizer and template between requests, and replaces them when the daemon has another model.
+ * Any number of threads may share it, each with a client of its own. */
+struct chat;
+
+/* `template_path` is NULL, or a file that takes the place of the model's template. NULL sets the error. */
+struct chat *chat_open(const char *template_path, struct error *error);
+void chat_close(struct chat *chat);
+
+/* A request that has been checked, with its prompt as tokens. */
+struct chat_turn;
+
+enum chat_input {
+    /* messages, tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort, add_generation_prompt
+     * and continue_final_message. A message may have reasoning_content. */
+    CHAT_MESSAGES,
+    /* prompt: one text, whose control tokens count, or one list of ids. The whole reply is content. */
+    CHAT_PROMPT,
+};
+
+/* Both inputs also take max_tokens or max_completion_tokens, temperature, top_p, top_k, min_p, repetition_penalty,
+ * presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs (true or false), top_logprobs and
+ * response_format. Sampling that is absent or null comes from the model's files. Other members are the caller's.
+ *
+ * A prompt that is too long is no failure yet, so that it can be counted. NULL sets the failure. */
+struct chat_turn *chat_prepare(struct chat *chat, struct kmoe *client, struct json_object *request,
+                               enum chat_input input, struct chat_failure *failure);
+void chat_turn_free(struct chat_turn *turn);
+
+const char *chat_model_name(const struct chat_turn *turn);
+size_t chat_prompt_tokens(const struct chat_turn *turn);
+/* The prompt as text, which is valid UTF-8. */
+struct span chat_prompt_text(const struct chat_turn *turn);
+
+struct chat_token {
+    struct span bytes; /* which may be part of a character */
+    const char *text;  /* the same, with U+FFFD for what is not UTF-8 */
+    float logprob;
+};
+
+enum chat_event_kind {
+    CHAT_WAITING,   /* nothing new, but the daemon has the request. Some event comes about every second */
+    CHAT_REASONING, /* more `text` */
+    CHAT_CONTENT,   /* likewise */
+    CHAT_CALL,      /* a tool call begins, with `call_id` and `call_name`. The one before it is complete */
+    CHAT_ARGUMENTS, /* more `text` of that call's arguments */
+    CHAT_LOGPROB,   /* `token` and its `top`, if the request wants them; it comes before the text that it adds */
+};
+
+/* Its pointers last for the call. The kinds may follow one another in any order. */
+struct chat_event {
+    enum chat_event_kind kind;
+    struct span text; /* whole characters, at least one */
+    size_t call;      /* counts from 0 */
+    const char *call_id, *call_name;
+    struct chat_token token;
+    const struct chat_token *top;
+    size_t top_count;
+};
+
+/* Returns false to cancel the request. */
+typedef bool chat_listener(void *context, const struct chat_event *event);
+
+enum chat_finish {
+    CHAT_FINISH_STOP,
+    CHAT_FINISH_STOP_STRING,
+    CHAT_FINISH_LENGTH, /* the last call's arguments may then be cut short */
+    CHAT_FINISH_TOOL_CALLS,
+};
+
+struct chat_call {
+    const char *id, *name;
+    struct span arguments; /* JSON, if the model wrote it well */
+};
+
+/* The events' texts, joined. A NUL follows each span. */
+struct chat_reply {
+    struct span reasoning, content;
+    const struct chat_call *calls;
+    size_t call_count;
+    enum chat_finish finish;
+    struct span stop_string; /* with CHAT_FINISH_STOP_STRING */
+    uint32_t prompt_tokens, cached_tokens, completion_tokens;
+    uint32_t reasoning_tokens; /* among the completion's */
+    double prefill_seconds, decode_seconds;
+};
+
+/* Generates one reply. `choice` counts the replies to one request from 0, so that each gets a seed of its own.
+ * `listener` may be NULL. A request that the daemon refuses fails before any event. `*reply` lasts until the turn is
+ * run again or freed, and after a failure it holds what had come. */
+bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
+              const struct chat_reply **reply, struct chat_failure *failure);

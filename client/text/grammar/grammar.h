@@ -1,0 +1,73 @@
+/* Constrained output: a grammar over a reply's bytes and control tokens, and the tokens that may come next. */
+#pragma once
+
+#include "client/text/span.h"
+
+struct json_object;
+struct kmoe_tokenizer;
+
+/* Building. A call that fails gives a rule that every other call takes, and grammar_finish reports the first failure.
+ * A rule may be used any number of times. Texts and schemas are not needed after the call. */
+
+struct grammar;
+typedef int32_t grammar_rule;
+
+/* NULL if memory is short. */
+struct grammar *grammar_create(void);
+void grammar_free(struct grammar *grammar);
+
+/* These bytes, however tokens that are not control tokens spell them. It may be "". */
+grammar_rule grammar_literal(struct grammar *grammar, const char *text);
+/* This control token. No other rule allows one. */
+grammar_rule grammar_token(struct grammar *grammar, int32_t id);
+/* Any valid UTF-8, also none, in which `stop` does not occur. `stop` may be NULL. */
+grammar_rule grammar_text(struct grammar *grammar, const char *stop);
+/* A little white space, or none. */
+grammar_rule grammar_space(struct grammar *grammar);
+
+grammar_rule grammar_sequence(struct grammar *grammar, const grammar_rule *rules, size_t count);
+grammar_rule grammar_choice(struct grammar *grammar, const grammar_rule *rules, size_t count);
+/* A negative `most` is no limit. */
+grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int least, int most);
+
+/* One JSON value that is valid under a JSON Schema, with bounded white space inside it and none around it. A keyword
+ * that is not enforced is a failure that names it and its place. With `object_only`, the value is also an object. */
+grammar_rule grammar_json(struct grammar *grammar, struct json_object *schema, bool object_only);
+
+/* How some models write a tool's arguments: for each member `before_name`, its bare name, `after_name`, its value and
+ * `after_value`. A string is written bare, and does not hold `stop`. Any other value is JSON. */
+struct grammar_tags {
+    grammar_rule before_name, after_name, after_value;
+    const char *stop;
+};
+
+/* The members of an object that is valid under the schema. */
+grammar_rule grammar_tagged_members(struct grammar *grammar, struct json_object *schema,
+                                    const struct grammar_tags *tags);
+
+bool grammar_finish(struct grammar *grammar, grammar_rule root, struct error *error);
+
+/* Matching. */
+
+/* A tokenizer's pieces, indexed for masks. Any number of threads may share it. The tokenizer must outlast it. */
+struct grammar_vocabulary;
+
+struct grammar_vocabulary *grammar_vocabulary_create(const struct kmoe_tokenizer *tokenizer, struct error *error);
+void grammar_vocabulary_free(struct grammar_vocabulary *vocabulary);
+
+/* One reply's way through a finished grammar. One thread at a time may use a grammar and its matchers. */
+struct grammar_matcher;
+
+struct grammar_matcher *grammar_matcher_create(struct grammar *grammar, const struct grammar_vocabulary *vocabulary,
+                                               struct error *error);
+void grammar_matcher_free(struct grammar_matcher *matcher);
+
+/* Sets bit id % 8 of mask[id / 8] for each token after which the reply can still be completed, and clears the rest of
+ * the `size` bytes. A token with no text is never allowed. The EOS ids are the caller's to add. */
+bool grammar_mask(struct grammar_matcher *matcher, uint8_t *mask, size_t size, struct error *error);
+
+/* Whether the reply so far is complete. */
+bool grammar_may_end(const struct grammar_matcher *matcher);
+
+/* Fails for a token that the mask did not allow. */
+bool grammar_accept(struct grammar_matcher *matcher, int32_t id, struct error *error);

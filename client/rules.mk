@@ -25,5 +25,9 @@ $(BUILD)/lib/pkgconfig/kmoe.pc: client/lib/kmoe.pc.in $(LIBKMOE_HEADERS) Makefil
 
 all: $(BUILD)/bin/kmoe $(BUILD)/lib/$(LIBKMOE_SONAME) $(BUILD)/lib/pkgconfig/kmoe.pc
 
+# The compiler's own list of dependencies leaves out what .incbin reads. Link-time optimisation would lose its symbols.
+$(call objects,client/gateway/page/page.c): $(wildcard $(addprefix client/gateway/page/*.,html css js svg))
+$(call objects,client/gateway/page/page.c): OBJECT_FLAGS += -fno-lto
+
 # For make lint: the example includes the header as an installed program does.
 $(call objects,docs/example_client.c): OBJECT_FLAGS += -Iclient/lib

@@ -6,6 +6,7 @@ LDCONFIG ?= /sbin/ldconfig
 
 ROOT = $(DESTDIR)$(PREFIX)
 CONFIGURATION = $(DESTDIR)$(SYSCONFDIR)/kmoe/kmoed.conf
+GATEWAY_CONFIGURATION = $(DESTDIR)$(SYSCONFDIR)/kmoe/gateway.conf
 # With a second argument, the system's unit becomes a template.
 fill_in = sed -e 's|@PREFIX@|$(PREFIX)|g' -e 's|@SYSCONFDIR@|$(SYSCONFDIR)|g' -e 's|@NAME@|$(or $2,kmoed)|' \
     -e 's|@INSTANCE@|$(if $2,@$2)|' -e 's|@INSTANCE_NOTE@|$(if $2, for $2)|' $1
@@ -29,6 +30,8 @@ install: all
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
 	$(call fill_in,systemd/kmoed.service.in,%i) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed@.service'
 	$(call fill_in,systemd/kmoed-user.service.in) | $(install_text) '$(ROOT)/lib/systemd/user/kmoed.service'
+	$(call fill_in,systemd/kmoe-gateway.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoe-gateway.service'
+	[ -e '$(GATEWAY_CONFIGURATION)' ] || install -D -m 644 systemd/gateway.conf '$(GATEWAY_CONFIGURATION)'
 	install -D -m 644 systemd/sysusers.conf '$(ROOT)/lib/sysusers.d/kmoe.conf'
 	[ -e '$(CONFIGURATION)' ] || $(call fill_in,systemd/kmoed.conf.in) | $(install_text) '$(CONFIGURATION)'
 	$(refresh_libraries)
@@ -40,10 +43,11 @@ uninstall:
 	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' '$(ROOT)/bin/kmoe-convert'
 	$(RM) $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
-	$(RM) $(foreach unit,system/kmoed system/kmoed@ user/kmoed,'$(ROOT)/lib/systemd/$(unit).service')
+	$(RM) $(foreach unit,system/kmoed system/kmoed@ system/kmoe-gateway user/kmoed,'$(ROOT)/lib/systemd/$(unit).service')
 	$(RM) '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
 	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'
 	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'
+	! cmp -s systemd/gateway.conf '$(GATEWAY_CONFIGURATION)' || $(RM) '$(GATEWAY_CONFIGURATION)'
 	for folder in '$(ROOT)/share/kmoe' '$(DESTDIR)$(SYSCONFDIR)/kmoe'; do \
 	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder"; \
 	done

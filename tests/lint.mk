@@ -32,12 +32,16 @@ lint-shell:
 lint-unit: override PREFIX = $(abspath $(BUILD))/lint/unit
 lint-unit:
 	install -D /bin/true $(PREFIX)/bin/kmoed
+	install -D /bin/true $(PREFIX)/bin/kmoe
+	$(call fill_in,systemd/kmoe-gateway.service.in) > $(PREFIX)/kmoe-gateway.service
 	$(call fill_in,systemd/kmoed.service.in) > $(PREFIX)/kmoed.service
 	$(call fill_in,systemd/kmoed.service.in,%i) > $(PREFIX)/kmoed@.service
 	$(call fill_in,systemd/kmoed-user.service.in) > $(PREFIX)/kmoed-user.service
 	findings=$$(systemd-analyze verify --recursive-errors=no $(PREFIX)/*.service 2>&1) && [ -z "$$findings" ] || \
 	    { echo "$$findings" >&2; exit 1; }
 	findings=$$(systemd-analyze security --offline=yes --threshold=30 $(PREFIX)/kmoed.service 2>&1) || \
+	    { echo "$$findings" >&2; exit 1; }
+	findings=$$(systemd-analyze security --offline=yes --threshold=20 $(PREFIX)/kmoe-gateway.service 2>&1) || \
 	    { echo "$$findings" >&2; exit 1; }
 
 # clang-tidy takes the compiler's place in a build of its own, whose objects are empty. So it sees each file's own

@@ -170,7 +170,7 @@ static enum kmoe_result ensure_connection(struct kmoe *client) {
     return connection_fail(client, KMOE_FAILED, "cannot connect to %s: %s", client->endpoint.text, zmq_strerror(cause));
 }
 
-static enum kmoe_result send_request(struct kmoe *client, Kmoe__Request *request) {
+enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
     request->version = KMOE__VERSION__VERSION_CURRENT;
     request->id = ++client->last_id;
     request->timeout_seconds = client->settings.timeout;
@@ -273,7 +273,8 @@ static void cancel(struct kmoe *client, uint64_t id) {
     request.body_case = KMOE__REQUEST__BODY_CANCEL;
     request.cancel = &body;
     Kmoe__Reply *reply = NULL;
-    if (send_request(client, &request) || receive_reply(client, request.id, CANCEL_SECONDS, &reply)) disconnect(client);
+    if (connection_send(client, &request) || receive_reply(client, request.id, CANCEL_SECONDS, &reply))
+        disconnect(client);
     kmoe__reply__free_unpacked(reply, NULL);
     client->error = reason;
 }
@@ -307,7 +308,7 @@ static enum kmoe_result daemon_error(struct kmoe *client, const Kmoe__Error *err
 static enum kmoe_result converse(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
                                  reply_handler *handle, void *context, Kmoe__Reply **kept) {
     enum kmoe_result result = ensure_connection(client);
-    if (!result) result = send_request(client, request);
+    if (!result) result = connection_send(client, request);
     if (result) return result;
     bool last = false;
     while (!result && !last) {
@@ -321,7 +322,8 @@ static enum kmoe_result converse(struct kmoe *client, Kmoe__Request *request, Km
             kmoe__reply__free_unpacked(*kept, NULL);
             *kept = reply;
             continue;
-        } else if (reply->body_case == body) {
+        } else if (handle && (reply->body_case == body || (reply->body_case == KMOE__REPLY__BODY_PROGRESS &&
+                                                           body == KMOE__REPLY__BODY_GENERATED))) {
             result = handle(client, reply, context);
         }
         kmoe__reply__free_unpacked(reply, NULL);

@@ -41,9 +41,13 @@ struct kmoe *connection_clone(const struct kmoe *client);
 /* Anything but KMOE_OK cancels the request, and is its result. */
 typedef enum kmoe_result reply_handler(struct kmoe *client, const Kmoe__Reply *reply, void *context);
 
-/* Sends `request`, filling in its version and id, and hands each reply whose body is `body` to `handle`. */
+/* Sends `request`, filling in its version and id, and hands each reply whose body is `body` to `handle`. With
+ * Generated, it gets Progress too. */
 enum kmoe_result connection_stream(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
                                    reply_handler *handle, void *context);
+
+/* Likewise sends a request from within a handler. Its reply is passed over. */
+enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request);
 
 /* For a request with one reply, which the caller frees with kmoe__reply__free_unpacked. */
 enum kmoe_result connection_ask(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,

@@ -89,7 +89,14 @@ struct kmoe_token {
 
 typedef bool kmoe_token_callback(void *context, const struct kmoe_token *token);
 
-/* Zero means off. Applied in this order: bias, penalties, temperature, top-k, top-p, min-p. */
+/* While no token comes, about every second: whether the request is still queued, and how much of its prompt is done. */
+typedef bool kmoe_progress_callback(void *context, bool queued, size_t computed_tokens);
+
+/* Before each token: sets bit id % 8 of mask[id / 8] for each token that may come next, the EOS ids among them. The
+ * mask starts out as the last call left it, and at first as zeros. */
+typedef bool kmoe_mask_callback(void *context, uint8_t *mask, size_t size);
+
+/* Zero means off. Applied in this order: mask, bias, penalties, temperature, top-k, top-p, min-p. */
 struct kmoe_generate_options {
     size_t size;         /* sizeof(struct kmoe_generate_options) */
     uint32_t max_tokens; /* 0: until the context is full */
@@ -107,6 +114,8 @@ struct kmoe_generate_options {
     const float *biases; /* added to the logits; -INFINITY bans a token */
     size_t stop_count;
     const int32_t *stop_ids; /* end the reply, as the model's EOS ids do */
+    kmoe_progress_callback *on_progress;
+    kmoe_mask_callback *guide; /* makes the request guided, for a grammar */
 };
 
 enum kmoe_finish { KMOE_FINISH_STOP = 1, KMOE_FINISH_LENGTH };

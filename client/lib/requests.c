@@ -14,6 +14,8 @@ struct stream {
     kmoe_row_callback *on_row;
     void *context;
     size_t position; /* the next that is due */
+    const struct kmoe_generate_options *options;
+    ProtobufCBinaryData mask; /* owned */
 };
 
 static enum kmoe_result cancelled(struct kmoe *client) {
@@ -38,14 +40,43 @@ static enum kmoe_result deliver_tokens(struct kmoe *client, struct stream *strea
     return KMOE_OK;
 }
 
-static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply *reply, void *stream) {
+static enum kmoe_result first_mask(struct kmoe *client, struct stream *stream) {
+    const Kmoe__Status *status;
+    enum kmoe_result result = connection_status(client, &status);
+    /* A daemon that does not know its vocabulary says why when it gets the request. */
+    size_t size = result || !status->model || !status->model->vocabulary ? 1 : (status->model->vocabulary + 7) / 8;
+    if (result) return result;
+    stream->mask = (ProtobufCBinaryData){size, calloc(size, 1)};
+    if (!stream->mask.data) return connection_fail(client, KMOE_FAILED, "out of memory");
+    return stream->options->guide(stream->context, stream->mask.data, size) ? KMOE_OK : cancelled(client);
+}
+
+static enum kmoe_result send_mask(struct kmoe *client, struct stream *stream, uint64_t id) {
+    if (!stream->options->guide(stream->context, stream->mask.data, stream->mask.len)) return cancelled(client);
+    Kmoe__GuideRequest body = KMOE__GUIDE_REQUEST__INIT;
+    body.id = id;
+    body.mask = stream->mask;
+    Kmoe__Request request = KMOE__REQUEST__INIT;
+    request.body_case = KMOE__REQUEST__BODY_GUIDE;
+    request.guide = &body;
+    return connection_send(client, &request);
+}
+
+static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply *reply, void *context) {
+    struct stream *stream = context;
+    if (reply->body_case == KMOE__REPLY__BODY_PROGRESS) {
+        kmoe_progress_callback *on_progress = stream->options->on_progress;
+        bool wanted =
+            !on_progress || on_progress(stream->context, reply->progress->queued, reply->progress->computed_tokens);
+        return wanted ? KMOE_OK : cancelled(client);
+    }
     const Kmoe__Generated *generated = reply->generated;
     const Kmoe__Usage *usage = generated->usage ? generated->usage : &(Kmoe__Usage)KMOE__USAGE__INIT;
     client->outcome = (struct kmoe_outcome){
         .finish = (enum kmoe_finish)generated->finish_reason,
         .stop_id = generated->stop_token ? generated->stop_token->id : -1,
         .prompt_tokens = usage->prompt_tokens,
-        .cached_tokens = usage->cached_tokens,
+        .cached_tokens = generated->usage ? usage->cached_tokens : generated->cached_tokens,
         .generated_tokens = usage->generated_tokens,
         .queue_seconds = usage->queue_seconds,
         .prefill_seconds = usage->prefill_seconds,
@@ -53,7 +84,8 @@ static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply 
         .drafted_tokens = usage->drafted_tokens,
         .accepted_tokens = usage->accepted_tokens,
     };
-    return deliver_tokens(client, stream, generated->tokens, generated->n_tokens);
+    enum kmoe_result result = deliver_tokens(client, stream, generated->tokens, generated->n_tokens);
+    return !result && stream->mask.len && !reply->last ? send_mask(client, stream, reply->id) : result;
 }
 
 /* `biases` has a message for each of the options' biases. */
@@ -83,6 +115,7 @@ static enum kmoe_result stream_generate(struct kmoe *client, const int32_t *toke
     body.ignore_eos = options->ignore_eos;
     body.logprobs = options->logprobs;
     body.top_logprobs = options->top_logprobs;
+    body.mask = stream->mask;
 
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_GENERATE;
@@ -113,9 +146,11 @@ enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_
         biases[i].id = full.bias_ids[i];
         biases[i].bias = full.biases[i];
     }
-    struct stream stream = {.on_token = on_token, .context = context};
+    struct stream stream = {.on_token = on_token, .context = context, .options = &full};
+    if (!result && full.guide) result = first_mask(client, &stream);
     if (!result) result = stream_generate(client, tokens, count, &full, pointers, &stream);
     if (!result && outcome) *outcome = &client->outcome;
+    free(stream.mask.data);
     free(pointers);
     free(biases);
     return result;

@@ -8,6 +8,24 @@
 
 struct checkpoint;
 
+/* The sampling that a model's files recommend. As in the protocol, 0 is off. */
+struct advice {
+    bool given;
+    float temperature, top_k, top_p, min_p, repetition_penalty;
+};
+
+/* Each member of `advice`, under its names in generation_config.json and in GGUF. */
+struct advice_key {
+    const char *json, *gguf;
+    size_t offset;
+    double most;
+};
+enum { ADVICE_KEYS = 5 };
+extern const struct advice_key advice_keys[ADVICE_KEYS];
+
+/* A value out of its range, such as a top_k of -1, means off. */
+void advice_set(struct advice *advice, const struct advice_key *key, double value);
+
 struct vocabulary {
     uint8_t *tokenizer; /* a serialized Tokenizer; NULL if the checkpoint has none, and serves token ids only */
     size_t tokenizer_size;
@@ -15,6 +33,7 @@ struct vocabulary {
 
     int eos_count; /* a checkpoint with no tokenizer may still have these */
     int32_t *eos_ids;
+    struct advice advice;
 };
 
 /* Reads no weights. A tokenizer with a part that kmoe does not implement is an error that names the part.

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "daemon/checkpoint/checkpoint.h"
+#include "daemon/checkpoint/vocabulary.h"
 #include "proto/kmoe.pb-c.h"
 
 /* Past these, a tokenizer is refused. */
@@ -33,6 +34,7 @@ struct builder {
     Kmoe__ChatTemplate *templates[LIMIT_CHAT_TEMPLATES];
     int eos_count;
     int32_t eos_ids[LIMIT_EOS_IDS];
+    struct advice advice;
     struct builder_block *blocks;
     struct error *error;
 };

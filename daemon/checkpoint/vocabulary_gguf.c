@@ -136,6 +136,9 @@ static bool read_templates(struct builder *builder, const struct metadata *metad
 }
 
 bool vocabulary_from_gguf(struct builder *builder, const struct metadata *metadata) {
+    double value;
+    for (const struct advice_key *key = advice_keys; key < advice_keys + ADVICE_KEYS; key++)
+        if (metadata_number(metadata_find(metadata, key->gguf), 0, &value)) advice_set(&builder->advice, key, value);
     if (!builder_add_eos(builder, integer_or(KEY("eos_token_id"), -1)) ||
         !builder_add_eos(builder, integer_or(KEY("eot_token_id"), -1)) ||
         !builder_add_eos(builder, integer_or(KEY("eom_token_id"), -1)))

@@ -97,8 +97,19 @@ static void add_prompts(struct scheduler *scheduler, int room) {
     }
 }
 
+/* A job that awaits its mask starts no pass, but goes along in one that runs anyway: the mask is needed only at the
+ * end. Otherwise guided replies would get every other pass. */
+static bool has_work(struct scheduler *scheduler) {
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (can_run(job) && !job->awaits_mask) return true;
+    }
+    return false;
+}
+
 void scheduler_fill_batch(struct scheduler *scheduler) {
     scheduler->batch_count = 0;
+    if (!has_work(scheduler)) return;
     int room = add_replies(scheduler);
     if (scheduler->batch_count)
         room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));

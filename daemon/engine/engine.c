@@ -132,11 +132,11 @@ void engine_deliver(struct engine *engine, struct job *job, struct report *repor
     job->report(job, report);
 }
 
-void engine_count_drafts(struct engine *engine, int drafted, int accepted) {
+void engine_count_tokens(struct engine *engine, int drafted, int accepted, int decoded) {
     pthread_mutex_lock(&engine->lock);
     engine->statistics.drafted_tokens += drafted;
     engine->statistics.accepted_tokens += accepted;
-    engine->statistics.decode_tokens += accepted;
+    engine->statistics.decode_tokens += decoded;
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -173,6 +173,7 @@ void engine_destroy(struct engine *engine) {
 
 struct pass {
     int prefill_tokens, replies, drafts;
+    int guided; /* among the replies */
     double began, counted_until;
 };
 
@@ -181,8 +182,9 @@ static struct pass begin_pass(const struct scheduler *scheduler) {
     struct pass pass = {.began = now, .counted_until = now};
     for (int i = 0; i < scheduler->batch_count; i++) {
         const struct batch_sequence *sequence = &scheduler->batch[i];
-        if (sequence->outputs == sequence->count && sequence->position >= scheduler->batch_jobs[i]->prompt_count)
-            pass.replies++, pass.drafts += sequence->count - 1;
+        const struct job *job = scheduler->batch_jobs[i];
+        if (sequence->outputs == sequence->count && sequence->position >= job->prompt_count)
+            pass.replies++, pass.drafts += sequence->count - 1, pass.guided += job->sampling.mask != NULL;
         else
             pass.prefill_tokens += sequence->count;
     }
@@ -201,7 +203,7 @@ static void count_pass(struct engine *engine, struct pass *pass, bool with_token
     if (with_tokens) {
         statistics->passes++;
         statistics->prefill_tokens += pass->prefill_tokens;
-        statistics->decode_tokens += pass->replies;
+        statistics->decode_tokens += pass->replies - pass->guided;
     }
     pthread_mutex_unlock(&engine->lock);
 }

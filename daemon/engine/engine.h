@@ -35,7 +35,7 @@ void engine_destroy(struct engine *engine);
 /* The job's tokens are within the vocabulary, and those that it will compute fit the context. */
 void engine_submit(struct engine *engine, struct job *job);
 
-/* Call it after changing a job's `cancelled` or `paused`. */
+/* Call it after changing a job's `cancelled`, `paused` or `awaits_mask`. */
 void engine_wake(struct engine *engine);
 
 /* Cuts short the pass in progress, and makes engine_wait return false. */

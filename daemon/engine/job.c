@@ -37,6 +37,7 @@ void job_destroy(struct job *job) {
     free(job->pages);
     free(job->window_pages);
     free(job->sampling.biases);
+    free(job->sampling.mask);
     free(job->stop_ids);
     free(job);
 }

@@ -77,6 +77,10 @@ struct job {
     atomic_bool cancelled;
     atomic_bool paused; /* its reports are piling up */
 
+    /* A job with a sampling.mask is guided. The engine sets this before it reports a token. The mask is then the
+     * owner's to write, until the owner clears this and calls engine_wake. */
+    atomic_bool awaits_mask;
+
     /* Written by the engine, for anyone to read. */
     atomic_bool running; /* it holds pages */
     atomic_int computed; /* tokens that are in the cache */
@@ -93,7 +97,8 @@ struct job {
     struct speculation speculation;
     int peers, share; /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
     bool waited;      /* it has been passed over in the queue */
-    double submitted, admitted, first_token, paused_since; /* clock_seconds, or 0 for not yet */
+    bool missed;      /* a pass has ended without the mask that it awaits */
+    double submitted, admitted, first_token, paused_since, mask_asked; /* clock_seconds, or 0 for not yet */
 };
 
 TAILQ_HEAD(job_list, job);

@@ -16,14 +16,23 @@ static bool is_stop(const struct job *job, int32_t id) {
     return false;
 }
 
+/* False if the mask has not come: the last row is then computed again when it has. */
+static bool take_mask(struct engine *engine, struct job *job) {
+    job->missed = job->awaits_mask;
+    if (job->missed) job->computed = job->count - 1;
+    if (!job->missed && job->count > job->prompt_count) engine_count_tokens(engine, 0, 0, 1);
+    return !job->missed;
+}
+
 /* Each token is sampled just as it would be without drafts. A draft that turns out to be that token has only saved the
  * pass for the row after it, so the reply does not depend on the drafts. */
 static bool report_tokens(struct engine *engine, int index, int output, struct error *error) {
     struct job *job = engine->scheduler.batch_jobs[index];
     const struct batch_sequence *sequence = &engine->scheduler.batch[index];
     int drafts = sequence->outputs - 1;
+    if (job->sampling.mask && !take_mask(engine, job)) return true;
     job->drafted_tokens += drafts;
-    if (drafts) engine_count_drafts(engine, drafts, 0);
+    if (drafts) engine_count_tokens(engine, drafts, 0, 0);
     for (int i = 0;; i++) {
         float *logits = model_logits(engine->setup.model, output + i, error);
         if (!logits) return false;
@@ -41,9 +50,10 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
         speculation_observe(engine, index, sequence->count - sequence->outputs + i, i, token.id);
         job->count -= stops;
         job->accepted_tokens += accepted;
-        if (accepted) engine_count_drafts(engine, 0, 1);
+        if (accepted) engine_count_tokens(engine, 0, 1, 1);
         if (job->count == job->limit) report.ending = ENDING_LENGTH;
         if (stops) report = (struct report){.ending = ENDING_STOP, .stop_token = &token};
+        if (job->sampling.mask && !report.ending) job->mask_asked = clock_seconds(), job->awaits_mask = true;
         engine_deliver(engine, job, &report);
         if (!accepted) return true; /* no draft is of the last token, so an accepted one ends no job */
     }

@@ -255,6 +255,14 @@ static void penalise(struct sampler *sampler, const struct sampling *sampling, c
     }
 }
 
+static void apply_mask(const uint8_t *mask, int vocabulary, float *logits) {
+    for (int id = 0; id < vocabulary; id += 8) {
+        unsigned bits = mask[id / 8];
+        int count = (int)min64(8, vocabulary - id);
+        for (int i = 0; bits != 0xff && i < count; i++) logits[id + i] = bits >> i & 1 ? logits[id + i] : -INFINITY;
+    }
+}
+
 enum sample_result sampler_score(struct sampler *sampler, const float *logits, int32_t id, int alternatives,
                                  struct token *token) {
     struct row row;
@@ -274,14 +282,16 @@ enum sample_result sampler_score(struct sampler *sampler, const float *logits, i
 enum sample_result sampler_choose(struct sampler *sampler, const struct sampling *sampling,
                                   const struct history *history, float *logits, struct token *token) {
     float *adjusted = logits;
-    if (sampling->logprobs && (sampling->bias_count || penalises(sampling)))
+    bool bans = sampling->bias_count || sampling->mask;
+    if (sampling->logprobs && (bans || penalises(sampling)))
         adjusted = memcpy(sampler->adjusted, logits, sampler->vocabulary * sizeof *logits);
+    if (sampling->mask) apply_mask(sampling->mask, sampler->vocabulary, adjusted);
     for (int i = 0; i < sampling->bias_count; i++) adjusted[sampling->biases[i].id] += sampling->biases[i].bias;
     if (penalises(sampling)) penalise(sampler, sampling, history, adjusted);
 
     struct row row;
     enum sample_result result = survey(sampler, adjusted, &row);
-    if (result != SAMPLE_OK) return sampling->bias_count ? result : SAMPLE_NOT_FINITE;
+    if (result != SAMPLE_OK) return bans ? result : SAMPLE_NOT_FINITE;
     int32_t id = likeliest(&row);
     if (sampling->temperature >= LEAST_TEMPERATURE) {
         row.scale = 1 / sampling->temperature;

@@ -19,6 +19,7 @@ struct sampling {
     int bias_count;
     struct logit_bias *biases;
     uint64_t seed;
+    uint8_t *mask; /* NULL, or a bit for each token, set if it may be chosen */
 
     bool logprobs;
     int alternatives; /* at most MOST_ALTERNATIVES; needs `logprobs` */
@@ -45,7 +46,7 @@ struct token {
 enum sample_result {
     SAMPLE_OK,
     SAMPLE_NOT_FINITE, /* a logit is NaN or plus infinity */
-    SAMPLE_ALL_BANNED, /* every logit is minus infinity, after the bias */
+    SAMPLE_ALL_BANNED, /* every logit is minus infinity, after the mask and the bias */
 };
 
 /* Scratch memory for one thread. It keeps nothing from call to call. */

@@ -119,10 +119,14 @@ static bool admit(struct scheduler *scheduler, struct job *job, double now) {
     return true;
 }
 
+static bool is_held(const struct job *job, double now) {
+    return job->paused || (job->awaits_mask && (job->missed || now - job->mask_asked >= STALL_SECONDS));
+}
+
 void scheduler_assign_pages(struct scheduler *scheduler, double now) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        job->paused_since = !job->paused ? 0 : job->paused_since > 0 ? job->paused_since : now;
+        job->paused_since = !is_held(job, now) ? 0 : job->paused_since > 0 ? job->paused_since : now;
         if (job->running) cache_settle(&scheduler->cache, job);
     }
     TAILQ_FOREACH(job, &scheduler->jobs, link) {

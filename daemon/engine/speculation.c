@@ -165,7 +165,7 @@ bool speculation_propose(struct engine *engine, struct error *error) {
         if (job && job->kind == JOB_DRAFT_LOGITS) {
             outputs = (int)max64(main->position + main->count - job->next_output, 0);
             depth = 1;
-        } else if (job && job->kind == JOB_GENERATE && main->outputs && !job->cancelled) {
+        } else if (job && job->kind == JOB_GENERATE && main->outputs && !job->cancelled && !job->sampling.mask) {
             int wanted = plan_drafts(engine, job, plain);
             outputs = wanted > 0;
             if (wanted) depth = (int)min64(depth, wanted);

@@ -46,7 +46,8 @@ struct engine {
 
 /* engine.c. After a report with an ending, the job is gone, from the batch too. */
 void engine_deliver(struct engine *engine, struct job *job, struct report *report);
-void engine_count_drafts(struct engine *engine, int drafted, int accepted);
+/* `decoded` are the tokens that a pass cannot be sure of beforehand: accepted drafts, and guided replies'. */
+void engine_count_tokens(struct engine *engine, int drafted, int accepted, int decoded);
 
 /* outputs.c. Turns the main pass's logits into reports. */
 bool outputs_report(struct engine *engine, struct error *error);

@@ -34,6 +34,15 @@ bool reply_cancelled(uint64_t id, bool found, zmq_msg_t *message) {
     return reply_pack(&reply, id, true, message);
 }
 
+bool reply_guided(uint64_t id, bool found, zmq_msg_t *message) {
+    Kmoe__Guided guided = KMOE__GUIDED__INIT;
+    guided.found = found;
+    Kmoe__Reply reply = KMOE__REPLY__INIT;
+    reply.body_case = KMOE__REPLY__BODY_GUIDED;
+    reply.guided = &guided;
+    return reply_pack(&reply, id, true, message);
+}
+
 bool reply_progress(uint64_t id, const struct job *job, zmq_msg_t *message) {
     Kmoe__Progress progress = KMOE__PROGRESS__INIT;
     progress.queued = !job->running;
@@ -67,11 +76,13 @@ static Kmoe__Token *fill_token(struct token_message *message, const struct token
 }
 
 /* `usage` is NULL in all but the last reply. */
-static bool reply_generated(uint64_t id, const struct report *report, Kmoe__Usage *usage, zmq_msg_t *message) {
+static bool reply_generated(uint64_t id, const struct job *job, const struct report *report, Kmoe__Usage *usage,
+                            zmq_msg_t *message) {
     bool stopped = report->ending == ENDING_STOP;
     struct token_message storage;
     Kmoe__Token *token = fill_token(&storage, stopped ? report->stop_token : report->tokens);
     Kmoe__Generated generated = KMOE__GENERATED__INIT;
+    generated.cached_tokens = job->cached_tokens;
     generated.usage = usage;
     if (stopped) {
         generated.finish_reason = KMOE__GENERATED__FINISH_REASON__STOP;
@@ -135,7 +146,9 @@ bool reply_report(uint64_t id, const struct job *job, const struct report *repor
     case ENDING_NOT_FINITE:
         return reply_not_finite(id, report->position, message);
     case ENDING_ALL_BANNED:
-        return reply_error(id, KMOE__ERROR__CODE__INVALID_ARGUMENT, "logit_bias bans every token", message);
+        return reply_error(
+            id, KMOE__ERROR__CODE__INVALID_ARGUMENT,
+            job->sampling.mask ? "the mask, with logit_bias, allows no token" : "logit_bias bans every token", message);
     case ENDING_NONE:
         if (!report->token_count && !report->rows) return reply_progress(id, job, message);
         break;
@@ -153,6 +166,6 @@ bool reply_report(uint64_t id, const struct job *job, const struct report *repor
     usage.prefill_seconds = report->usage.prefill_seconds;
     usage.decode_seconds = report->usage.decode_seconds;
     Kmoe__Usage *final = report->ending == ENDING_NONE ? NULL : &usage;
-    if (job->kind == JOB_GENERATE) return reply_generated(id, report, final, message);
+    if (job->kind == JOB_GENERATE) return reply_generated(id, job, report, final, message);
     return (job->kind == JOB_SCORE ? reply_scores : reply_logits)(id, report, final, message);
 }

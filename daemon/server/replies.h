@@ -11,5 +11,6 @@ bool reply_pack(Kmoe__Reply *reply, uint64_t id, bool last, zmq_msg_t *message);
 
 bool reply_error(uint64_t id, Kmoe__Error__Code code, const char *text, zmq_msg_t *message);
 bool reply_cancelled(uint64_t id, bool found, zmq_msg_t *message);
+bool reply_guided(uint64_t id, bool found, zmq_msg_t *message);
 bool reply_progress(uint64_t id, const struct job *job, zmq_msg_t *message);
 bool reply_report(uint64_t id, const struct job *job, const struct report *report, zmq_msg_t *message);

@@ -120,6 +120,23 @@ static bool made(const struct job *job, struct refusal *refusal) {
     return job || refuse(refusal, INTERNAL, "the daemon is out of memory");
 }
 
+bool request_check_mask(ProtobufCBinaryData mask, const struct facts *facts, struct refusal *refusal) {
+    int vocabulary = (int)facts->description->vocabulary, size = (int)ceil_div(vocabulary, 8);
+    return mask.len == (size_t)size ||
+           refuse(refusal, INVALID_ARGUMENT, "the mask has %zu bytes, and this model's %d ids need %d", mask.len,
+                  vocabulary, size);
+}
+
+static bool copy_mask(ProtobufCBinaryData mask, struct job **job, struct refusal *refusal) {
+    if (((*job)->sampling.mask = malloc(mask.len))) {
+        memcpy((*job)->sampling.mask, mask.data, mask.len);
+    } else {
+        job_destroy(*job);
+        *job = NULL;
+    }
+    return made(*job, refusal);
+}
+
 static bool make_generate(const Kmoe__GenerateRequest *request, const struct facts *facts, struct job **result,
                           struct refusal *refusal) {
     static const Kmoe__Sampling greedy = KMOE__SAMPLING__INIT;
@@ -128,6 +145,8 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct fac
         !check_sampling(sampling, facts, refusal) ||
         !check_range("top_logprobs", request->top_logprobs, 0, MOST_ALTERNATIVES, refusal) ||
         !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MOST_STOP_IDS, refusal) ||
+        !check_range("mask_timeout_seconds", request->mask_timeout_seconds, 0, 600, refusal) ||
+        (request->mask.len && !request_check_mask(request->mask, facts, refusal)) ||
         !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, facts, refusal))
         return false;
 
@@ -144,7 +163,7 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct fac
     copy_sampling(sampling, &job->sampling);
     job->sampling.logprobs = request->logprobs || request->top_logprobs;
     job->sampling.alternatives = (int)request->top_logprobs;
-    return true;
+    return !request->mask.len || copy_mask(request->mask, result, refusal);
 }
 
 static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *facts, struct job **job,

@@ -10,6 +10,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -25,6 +26,7 @@ enum { MOST_PEER_CALLS = 256, MOST_PEER_TOKENS = 1 << 24 };
 enum { MOST_BACKLOG_BYTES = 128 << 20 };
 
 #define KEEP_ALIVE_SECONDS 1.0
+#define MASK_SECONDS 30.0
 /* A flush can use up the signal that another client is ready, so backlogs are also tried by the clock. */
 #define BACKLOG_RETRY_SECONDS 0.1
 
@@ -36,6 +38,7 @@ struct call {
     uint64_t id;
     struct job *job;
     double last_reply, deadline;
+    double mask_seconds, mask_deadline; /* the latter is infinite unless a mask is due */
     bool ended; /* for the client, which hears no more of it, though the engine has yet to let go */
 };
 
@@ -123,6 +126,7 @@ static void take_report(struct job *job, const struct report *report) {
     else if (!call->ended)
         fail_call(call, KMOE__ERROR__CODE__INTERNAL, "the daemon is out of memory");
     call->last_reply = clock_seconds();
+    if (report->token_count && job->awaits_mask) call->mask_deadline = call->last_reply + call->mask_seconds;
     if (last) {
         LIST_REMOVE(call, link);
         server->call_count--;
@@ -177,6 +181,9 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
         *call = (struct call){
             .server = server, .peer = *peer, .id = request->id, .job = job, .last_reply = clock_seconds()};
         call->deadline = request->timeout_seconds > 0 ? call->last_reply + request->timeout_seconds : INFINITY;
+        double given = job->sampling.mask ? request->generate->mask_timeout_seconds : 0;
+        call->mask_seconds = given > 0 ? given : MASK_SECONDS;
+        call->mask_deadline = INFINITY;
         LIST_INSERT_HEAD(&server->calls, call, link);
         server->call_count++;
         job->report = take_report;
@@ -196,6 +203,25 @@ static bool cancel_call(struct server *server, const struct peer *peer, uint64_t
     pthread_mutex_lock(&server->lock);
     struct call *call = find_call(server, peer, id);
     if (call) fail_call(call, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled");
+    pthread_mutex_unlock(&server->lock);
+    return call;
+}
+
+static bool guide_call(struct server *server, const struct peer *peer, const Kmoe__GuideRequest *request) {
+    struct refusal refusal;
+    pthread_mutex_lock(&server->lock);
+    struct call *call = find_call(server, peer, request->id);
+    if (call && isinf(call->mask_deadline)) {
+        fail_call(call, KMOE__ERROR__CODE__INVALID_ARGUMENT,
+                  "a mask came that was not due; send one after each token of a request that had a mask");
+    } else if (call && !request_check_mask(request->mask, &server->facts, &refusal)) {
+        fail_call(call, refusal.code, refusal.error.message);
+    } else if (call) {
+        memcpy(call->job->sampling.mask, request->mask.data, request->mask.len);
+        call->mask_deadline = INFINITY;
+        call->job->awaits_mask = false;
+        engine_wake(server->facts.engine);
+    }
     pthread_mutex_unlock(&server->lock);
     return call;
 }
@@ -227,6 +253,9 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
         break;
     case KMOE__REQUEST__BODY_CANCEL:
         packed = reply_cancelled(request->id, cancel_call(server, peer, request->cancel->id), &message);
+        break;
+    case KMOE__REQUEST__BODY_GUIDE:
+        packed = reply_guided(request->id, guide_call(server, peer, request->guide), &message);
         break;
     default:
         return start_call(server, peer, request, &facts, refusal);
@@ -293,6 +322,9 @@ static double keep_alive(struct server *server) {
             fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
                       call->job->running ? "the request's time ran out before it was done"
                                          : "the request's time ran out in the queue");
+        if (!call->ended && now >= call->mask_deadline)
+            fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
+                      "the guided request's next mask did not come in time");
         if (call->ended) continue;
         /* A little early, so that calls share their wake-ups. */
         if (now - call->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
@@ -302,7 +334,7 @@ static double keep_alive(struct server *server) {
                 reply_progress(call->id, call->job, &message))
                 transport_send(&server->transport, &call->peer, &message);
         }
-        wait = fmin(wait, fmin(call->last_reply + KEEP_ALIVE_SECONDS, call->deadline) - now);
+        wait = fmin(wait, fmin(call->last_reply + KEEP_ALIVE_SECONDS, fmin(call->deadline, call->mask_deadline)) - now);
     }
     return wait;
 }

@@ -11,6 +11,7 @@
 
 struct model_message {
     Kmoe__Model model;
+    Kmoe__Sampling sampling;
     char hash[2 * sizeof((struct vocabulary *)NULL)->hash + 1];
     char name[256], path[4096];
 };
@@ -33,6 +34,16 @@ static char *copy_as_utf8(char *out, size_t size, const char *text) {
     return out;
 }
 
+static Kmoe__Sampling *fill_sampling(Kmoe__Sampling *sampling, const struct advice *advice) {
+    kmoe__sampling__init(sampling);
+    sampling->temperature = advice->temperature;
+    sampling->top_k = (uint32_t)advice->top_k;
+    sampling->top_p = advice->top_p;
+    sampling->min_p = advice->min_p;
+    sampling->repetition_penalty = advice->repetition_penalty;
+    return sampling;
+}
+
 static Kmoe__Model *fill_model(struct model_message *message, const struct facts *facts) {
     const struct vocabulary *vocabulary = facts->vocabulary;
     const struct description *description = facts->description;
@@ -44,6 +55,7 @@ static Kmoe__Model *fill_model(struct model_message *message, const struct facts
     model->path = copy_as_utf8(message->path, sizeof message->path, facts->path);
     model->n_eos_ids = vocabulary->eos_count;
     model->eos_ids = vocabulary->eos_ids;
+    if (vocabulary->advice.given) model->sampling = fill_sampling(&message->sampling, &vocabulary->advice);
     if (vocabulary->tokenizer) {
         for (size_t i = 0; i < sizeof vocabulary->hash; i++)
             snprintf(message->hash + 2 * i, 3, "%02x", vocabulary->hash[i]);

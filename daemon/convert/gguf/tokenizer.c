@@ -208,24 +208,14 @@ static void put_templates(const struct export *export) {
     bytes_take(&export->keys->bytes, &names);
 }
 
-static bool put_sampling(struct gguf_keys *keys, const char *folder, struct error *error) {
-    static const char *const names[][2] = {{"top_k", "general.sampling.top_k"},
-                                           {"top_p", "general.sampling.top_p"},
-                                           {"min_p", "general.sampling.min_p"},
-                                           {"temperature", "general.sampling.temp"},
-                                           {"repetition_penalty", "general.sampling.penalty_repeat"}};
-    struct json_object *config;
-    if (!file_read_json(folder, "generation_config.json", &config, error)) return false;
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-        struct json_object *value = json_object_object_get(config, names[i][0]);
-        if (!json_object_is_type(value, json_type_int) && !json_object_is_type(value, json_type_double)) continue;
-        if (i == 0)
-            gguf_put_integer(keys, names[i][1], METADATA_I32, json_object_get_int(value));
-        else
-            gguf_put_float(keys, names[i][1], json_object_get_double(value));
+static void put_sampling(struct gguf_keys *keys, const struct advice *advice) {
+    for (const struct advice_key *key = advice_keys; advice->given && key < advice_keys + ADVICE_KEYS; key++) {
+        const float *value = (const float *)((const char *)advice + key->offset);
+        if (value == &advice->top_k && *value > 0)
+            gguf_put_integer(keys, key->gguf, METADATA_I32, (int64_t)*value);
+        else if (*value > 0 || value == &advice->temperature)
+            gguf_put_float(keys, key->gguf, *value);
     }
-    json_object_put(config);
-    return true;
 }
 
 bool gguf_put_tokenizer(struct gguf_keys *keys, const char *folder, int64_t vocabulary, const char *pre_tokenizer,
@@ -233,7 +223,8 @@ bool gguf_put_tokenizer(struct gguf_keys *keys, const char *folder, int64_t voca
     struct builder builder;
     struct export export = {keys, &builder, vocabulary};
     builder_init(&builder, error);
-    bool ok = vocabulary_from_folder(&builder, folder) && put_sampling(keys, folder, error);
+    bool ok = vocabulary_from_folder(&builder, folder);
+    put_sampling(keys, &builder.advice);
     if (ok && !builder.token_count) {
         log_warning("%s has no tokenizer, so the output will serve token ids only", folder);
         gguf_put_text(keys, KEY("model"), "no_vocab");

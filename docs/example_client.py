@@ -3,6 +3,8 @@
 
 protoc -Iproto --python_out=. kmoe.proto
 PYTHONPATH=. python3 docs/example_client.py ipc://$XDG_RUNTIME_DIR/kmoe/kmoed.sock 5 6 7
+
+It is a model for clients in other languages. Python programs have the package that python.md describes.
 """
 
 import itertools

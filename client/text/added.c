@@ -21,6 +21,12 @@ bool added_insert(struct added_set *set, const Kmoe__AddedToken *token, struct s
     return true;
 }
 
+void added_make_control(struct added_set *set, const Kmoe__AddedToken *token) {
+    struct entry *entries = set->entries.items;
+    for (size_t i = 0; i < set->entries.count; i++)
+        entries[i].control = entries[i].control || entries[i].token == token;
+}
+
 static int compare_entries(const void *first, const void *second) {
     const struct entry *a = first, *b = second;
     int order = memcmp(a->content, b->content, a->length < b->length ? a->length : b->length);
@@ -51,9 +57,10 @@ static const struct entry *lower_bound(const struct entry *low, const struct ent
     return low;
 }
 
-static const struct entry *longest_prefix(const struct added_set *set, struct span text, bool with_control) {
+static const struct entry *longest_prefix(const struct added_set *set, struct span text, bool with_control,
+                                          const uint8_t *trusted) {
     const struct entry *low = set->entries.items, *high = low + set->entries.count, *longest = NULL;
-    for (size_t depth = 0; low < high && depth < text.length; depth++) {
+    for (size_t depth = 0; low < high && depth < text.length && (!trusted || trusted[depth]); depth++) {
         uint8_t byte = (uint8_t)text.bytes[depth];
         low = lower_bound(low, high, depth, byte);
         high = lower_bound(low, high, depth, byte + 1);
@@ -90,10 +97,12 @@ static bool is_word(int32_t character) {
            character == 0x200c || character == 0x200d;
 }
 
-struct added_match added_find(const struct added_set *set, struct span text, size_t from, bool with_control) {
+struct added_match added_find(const struct added_set *set, struct span text, size_t from, bool with_control,
+                              const uint8_t *trusted) {
     for (size_t start = from; start < text.length; start++) {
         if (!set->starts[(uint8_t)text.bytes[start]]) continue;
-        const struct entry *entry = longest_prefix(set, span_slice(text, start, text.length), with_control);
+        const struct entry *entry =
+            longest_prefix(set, span_slice(text, start, text.length), with_control, trusted ? trusted + start : NULL);
         if (!entry) continue;
         const Kmoe__AddedToken *token = entry->token;
         size_t end = start + entry->length;

@@ -5,7 +5,8 @@
 enum { LONGEST_CHARACTER = 4, REPLACEMENT_BYTES = 3 };
 
 struct kmoe_decoder {
-    const struct pieces *pieces;
+    const struct kmoe_tokenizer *tokenizer;
+    char *piece; /* room for the longest, after `text` */
     unsigned flags;
     bool started;
     uint8_t held[LONGEST_CHARACTER]; /* the start of a character */
@@ -15,9 +16,11 @@ struct kmoe_decoder {
 };
 
 struct kmoe_decoder *kmoe_decoder_open(const struct kmoe_tokenizer *tokenizer, unsigned flags) {
-    struct kmoe_decoder *decoder = calloc(1, sizeof *decoder + REPLACEMENT_BYTES * (tokenizer->pieces.longest + 1) + 1);
+    size_t text_size = REPLACEMENT_BYTES * (tokenizer->pieces.longest + 1) + 1;
+    struct kmoe_decoder *decoder = calloc(1, sizeof *decoder + text_size + tokenizer->pieces.longest);
     if (!decoder) return NULL;
-    decoder->pieces = &tokenizer->pieces;
+    decoder->tokenizer = tokenizer;
+    decoder->piece = decoder->text + text_size;
     decoder->flags = flags;
     return decoder;
 }
@@ -47,7 +50,7 @@ static bool continues(const struct kmoe_decoder *decoder, uint8_t byte) {
 static void put_byte(struct kmoe_decoder *decoder, uint8_t byte) {
     bool first = !decoder->started;
     decoder->started = true;
-    if (first && byte == ' ' && decoder->flags & KMOE_TEXT_PREFIX && decoder->pieces->message->strip_leading_space)
+    if (first && byte == ' ' && decoder->flags & KMOE_TEXT_PREFIX && decoder->tokenizer->message->strip_leading_space)
         return;
     if (decoder->held_count && !continues(decoder, byte)) release(decoder, REPLACEMENT, REPLACEMENT_BYTES);
     decoder->held[decoder->held_count++] = byte;
@@ -65,18 +68,26 @@ static const char *take_text(struct kmoe_decoder *decoder, size_t *length) {
     return decoder->text;
 }
 
-const char *kmoe_decode(struct kmoe_decoder *decoder, int32_t id, size_t *length) {
-    const Kmoe__Tokenizer *message = decoder->pieces->message;
-    if (id < 0 || (size_t)id >= decoder->pieces->count) return take_text(decoder, length);
-    bool control = message->kinds.data[id] == TOKEN_KIND(CONTROL);
-    if (control && !(decoder->flags & KMOE_TEXT_CONTROL)) return take_text(decoder, length);
-    struct span piece = pieces_text(decoder->pieces, id), marker = span_of(control ? "" : message->space_marker);
+size_t decoder_piece(const struct kmoe_tokenizer *tokenizer, int32_t id, char *bytes) {
+    if (id < 0 || (size_t)id >= tokenizer->pieces.count) return 0;
+    bool control = tokenizer->message->kinds.data[id] == TOKEN_KIND(CONTROL);
+    struct span piece = pieces_text(&tokenizer->pieces, id),
+                marker = span_of(control ? "" : tokenizer->message->space_marker);
+    size_t length = 0;
     for (size_t at = 0; at < piece.length;) {
         bool space = marker.length && piece.length - at >= marker.length &&
                      !memcmp(piece.bytes + at, marker.bytes, marker.length);
-        put_byte(decoder, space ? ' ' : (uint8_t)piece.bytes[at]);
+        bytes[length++] = space ? ' ' : piece.bytes[at];
         at += space ? marker.length : 1;
     }
+    return length;
+}
+
+const char *kmoe_decode(struct kmoe_decoder *decoder, int32_t id, size_t *length) {
+    size_t count = decoder_piece(decoder->tokenizer, id, decoder->piece);
+    bool control = count && decoder->tokenizer->message->kinds.data[id] == TOKEN_KIND(CONTROL);
+    if (control && !(decoder->flags & KMOE_TEXT_CONTROL)) count = 0;
+    for (size_t i = 0; i < count; i++) put_byte(decoder, (uint8_t)decoder->piece[i]);
     return take_text(decoder, length);
 }
 

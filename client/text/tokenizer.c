@@ -7,8 +7,7 @@
 
 #define TEXT_LIMIT (256 * MIB)
 
-/* How many of the first bytes are whole characters. */
-static size_t valid_length(struct span text) {
+size_t utf8_valid_length(struct span text) {
     size_t at = 0;
     while (at < text.length) {
         int32_t character;
@@ -21,7 +20,7 @@ static size_t valid_length(struct span text) {
 }
 
 static bool is_utf8(struct span text) {
-    return valid_length(text) == text.length;
+    return utf8_valid_length(text) == text.length;
 }
 
 /* Everything after the check of a caller's text counts on whole characters. */
@@ -101,6 +100,10 @@ void kmoe_tokenizer_close(struct kmoe_tokenizer *tokenizer) {
     free(tokenizer);
 }
 
+void tokenizer_make_control(struct kmoe_tokenizer *tokenizer, const Kmoe__AddedToken *token) {
+    added_make_control(token->normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens, token);
+}
+
 const char *kmoe_tokenizer_message(const struct kmoe_tokenizer *tokenizer) {
     return tokenizer->error.message;
 }
@@ -113,7 +116,7 @@ static bool append_ids(struct kmoe_tokenizer *tokenizer, const void *ids, size_t
 static bool cut_added_tokens(struct kmoe_tokenizer *tokenizer, const struct added_set *set, struct span text,
                              bool first, const struct steps *steps, part_handler *handle) {
     for (size_t done = 0; done < text.length;) {
-        struct added_match match = added_find(set, text, done, tokenizer->with_control);
+        struct added_match match = added_find(set, text, done, tokenizer->with_control, NULL);
         if (!steps_run(steps, span_slice(text, done, match.start), first && !done, handle, &tokenizer->work) ||
             !append_ids(tokenizer, &match.id, match.id >= 0))
             return false;
@@ -137,7 +140,7 @@ static bool encode_normalized(void *context, struct span text, bool first) {
 static bool check_text(struct span text, struct error *error) {
     if (text.length > TEXT_LIMIT)
         return fail(error, "the text is more than %s; split it", size_format(TEXT_LIMIT).text);
-    size_t valid = valid_length(text), line = 1;
+    size_t valid = utf8_valid_length(text), line = 1;
     if (valid == text.length) return true;
     for (size_t at = 0; at < valid; at++) line += text.bytes[at] == '\n';
     return fail(error, "the text is not UTF-8: line %zu has the byte 0x%02x; save it as UTF-8", line,
@@ -154,7 +157,8 @@ enum kmoe_result kmoe_tokenize(struct kmoe_tokenizer *tokenizer, const char *tex
     tokenizer->work = steps_work_for(length, tokenizer, &tokenizer->error);
     size_t prefix = flags & KMOE_TEXT_PREFIX ? message->n_prefix_ids : 0;
     if (!append_ids(tokenizer, message->prefix_ids, prefix) ||
-        !cut_added_tokens(tokenizer, &tokenizer->raw_tokens, whole, true, &tokenizer->normalizers, encode_normalized))
+        !cut_added_tokens(tokenizer, &tokenizer->raw_tokens, whole, !(flags & TEXT_LATER_PART), &tokenizer->normalizers,
+                          encode_normalized))
         return KMOE_FAILED;
     /* A chat template may have written the BOS already. */
     bool doubled = tokenizer->ids.count >= 2 * prefix &&

@@ -22,3 +22,16 @@ struct kmoe_tokenizer {
 
 /* Takes over `message`, which protobuf-c unpacked, even on failure. NULL sets the error. */
 struct kmoe_tokenizer *tokenizer_create(Kmoe__Tokenizer *message, struct error *error);
+
+/* A flag for kmoe_tokenize: the text follows a control token, and is not the start of the whole. */
+enum { TEXT_LATER_PART = 1 << 16 };
+
+/* From now on, this added token is found only with KMOE_TEXT_CONTROL. It decodes as before. */
+void tokenizer_make_control(struct kmoe_tokenizer *tokenizer, const Kmoe__AddedToken *token);
+
+/* How many of the first bytes are whole characters. */
+size_t utf8_valid_length(struct span text);
+
+/* decoder.c. Writes the bytes that a token stands for, at most pieces.longest, and returns their number. A control
+ * token's are its name. */
+size_t decoder_piece(const struct kmoe_tokenizer *tokenizer, int32_t id, char *bytes);

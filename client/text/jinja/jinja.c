@@ -1,0 +1,101 @@
+/* Compiles and renders a template, within limits. */
+#include "client/text/jinja/runtime.h"
+#include "client/text/json/read.h"
+
+/* A rendering's limits grow with its variables, since templates go through the messages once for each message. */
+enum { MOST_SOURCE = 1 << 20, MOST_SOURCE_DEPTH = 100, MOST_DEPTH = 1500 };
+enum { LEAST_STEPS = 2000000, STEPS_PER_VALUE = 10000, MOST_STEPS = 250000000, STEPS_PER_BYTE = 8 };
+enum { LEAST_TEXT = 16 << 20, TEXT_PER_BYTE = 8, LEAST_MEMORY = 256 << 20, MEMORY_PER_BYTE = 64 };
+
+struct jinja_template {
+    struct work_block *blocks;
+    const struct node *body;
+};
+
+/* `work` is the caller's, so that it keeps its contents through a jump. */
+static struct jinja_template *compile(struct work *work, struct span source) {
+    if (setjmp(work->escape)) return NULL;
+    if (source.length > MOST_SOURCE) work_fail(work, "the template is larger than 1 MiB");
+    const struct node *body = parse_template(work, lex(work, source));
+    return NEW(work, struct jinja_template, .body = body);
+}
+
+struct jinja_template *jinja_compile(struct span source, struct error *error) {
+    struct work work = {.most_memory = LEAST_MEMORY,
+                        .most_steps = MOST_STEPS,
+                        .most_text = LEAST_TEXT,
+                        .most_depth = MOST_SOURCE_DEPTH,
+                        .error = error};
+    struct jinja_template *template = compile(&work, source);
+    if (template)
+        template->blocks = work.blocks;
+    else
+        work_free(work.blocks);
+    return template;
+}
+
+void jinja_free(struct jinja_template *template) {
+    if (template) work_free(template->blocks);
+}
+
+struct extent {
+    size_t values, bytes;
+};
+
+static void measure(struct value value, struct extent *extent) {
+    extent->values++;
+    extent->bytes += value.kind == VALUE_STRING ? value.text->length + 4 : 8;
+    if (value.kind != VALUE_LIST && value.kind != VALUE_DICT) return;
+    for (size_t i = 0; i < value.list->count; i++) measure(value.list->items[i], extent);
+}
+
+static void set_limits(struct work *work, struct value variables) {
+    struct extent extent = {0};
+    measure(variables, &extent);
+    size_t steps = LEAST_STEPS + STEPS_PER_VALUE * extent.values;
+    work->steps = 0;
+    work->most_steps = (steps < MOST_STEPS ? steps : MOST_STEPS) + STEPS_PER_BYTE * extent.bytes;
+    work->most_text = LEAST_TEXT + TEXT_PER_BYTE * extent.bytes;
+    work->most_memory = work->memory + LEAST_MEMORY + MEMORY_PER_BYTE * extent.bytes;
+}
+
+static void render(struct work *work, const struct jinja_template *template, struct json_object *json,
+                   struct jinja_output *output) {
+    struct value variables = value_from_json(work, json);
+    if (variables.kind != VALUE_DICT) work_fail(work, "a template's variables must be an object");
+    set_limits(work, variables);
+    struct builder *out = builder_create(work);
+    execute(work, NEW(work, struct scope, .names = *variables.list), template->body, out);
+    *output = (struct jinja_output){calloc(out->length + 1, 1), calloc(out->length + 1, 1), out->length};
+    if (!output->text || !output->trusted) jinja_output_free(output), work_fail(work, "out of memory");
+    if (!out->length) return;
+    memcpy(output->text, out->bytes, out->length);
+    memcpy(output->trusted, out->trust, out->length);
+}
+
+static enum jinja_result try_render(struct work *work, const struct jinja_template *template,
+                                    struct json_object *variables, struct jinja_output *output) {
+    switch (setjmp(work->escape)) {
+    case JINJA_OK:
+        render(work, template, variables, output);
+        return JINJA_OK;
+    case JINJA_RAISED:
+        return JINJA_RAISED;
+    default:
+        return JINJA_FAILED;
+    }
+}
+
+enum jinja_result jinja_render(const struct jinja_template *template, struct json_object *variables,
+                               struct jinja_output *output, struct error *error) {
+    struct work work = {.most_memory = SIZE_MAX / 4, .most_steps = SIZE_MAX, .most_depth = MOST_DEPTH, .error = error};
+    enum jinja_result result = try_render(&work, template, variables, output);
+    work_free(work.blocks);
+    return result;
+}
+
+void jinja_output_free(struct jinja_output *output) {
+    free(output->text);
+    free(output->trusted);
+    *output = (struct jinja_output){0};
+}

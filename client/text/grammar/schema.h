@@ -1,0 +1,96 @@
+/* Inside the reader of JSON Schemas. */
+#pragma once
+
+#include <json.h>
+
+#include "client/text/grammar/interner.h"
+#include "client/text/grammar/rules.h"
+#include "client/text/json/read.h"
+
+enum {
+    TYPE_NULL = 1,
+    TYPE_BOOLEAN = 2,
+    TYPE_INTEGER = 4,
+    TYPE_FRACTION = 8,
+    TYPE_STRING = 16,
+    TYPE_ARRAY = 32,
+    TYPE_OBJECT = 64,
+    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
+    TYPE_ANY = 127,
+};
+
+/* How a value is written: as JSON, with a string bare, or as an object's members in tags. */
+enum form { FORM_JSON, FORM_BARE, FORM_TAGGED };
+
+enum { MOST_PARTS = 64 };
+
+/* All the schemas that one value must meet, with each "$ref" and "allOf" followed. */
+struct demands {
+    unsigned types;
+    int count;
+    struct json_object *parts[MOST_PARTS];
+    uint8_t chosen[MOST_PARTS]; /* a bit for the part's "anyOf" and its "oneOf", once a branch is among the parts */
+};
+
+#define NO_DEMANDS ((struct demands){.types = TYPE_ANY})
+
+struct schema_reader {
+    struct grammar *grammar;
+    struct json_object *root;
+    const struct grammar_tags *tags;
+    struct interner seen; /* demands, which number `rules` */
+    struct array rules;
+    int depth;
+    long steps;
+    bool has_reference;
+    struct json_object *inner_id; /* a schema with a base address of its own */
+    grammar_rule comma, colon;
+};
+
+static inline struct json_object *keyword(struct json_object *schema, const char *name) {
+    return json_object_object_get(schema, name);
+}
+
+static inline bool has_keyword(struct json_object *schema, const char *name) {
+    return json_object_object_get_ex(schema, name, NULL);
+}
+
+/* schema.c */
+grammar_rule schema_rule(struct schema_reader *reader, const struct demands *demands, enum form form);
+
+/* schema_keywords.c */
+
+/* Fails with the keyword, its place and the reason, and is NEVER. */
+grammar_rule schema_refuse(struct schema_reader *reader, struct json_object *schema, const char *name,
+                           const char *reason);
+/* Counts work against the limit. False once the grammar has failed. */
+bool schema_step(struct schema_reader *reader, size_t steps);
+/* Checks a schema's keywords and adds it. NULL adds nothing. */
+void demands_add(struct schema_reader *reader, struct demands *demands, struct json_object *schema);
+/* The first part with the keyword, or NULL. */
+struct json_object *demands_find(const struct demands *demands, const char *name);
+/* The tightest bounds of a pair such as "minItems" and "maxItems". `most` is -1 for none. */
+void demands_counts(const struct demands *demands, const char *min, const char *max, int *least, int *most);
+/* The types to write: where the schema names none, those that its keywords are about. */
+unsigned demands_written_types(const struct demands *demands);
+unsigned schema_type_of(struct json_object *value);
+
+/* schema_scalars.c */
+grammar_rule schema_string(struct schema_reader *reader, const struct demands *demands, const char *stop);
+grammar_rule schema_number(struct schema_reader *reader, const struct demands *demands);
+/* Calls `visit` for each value of the "const" or "enum" that meets the other keywords. False if there is neither. */
+bool schema_listed(struct schema_reader *reader, const struct demands *demands,
+                   void visit(void *context, struct json_object *value), void *context);
+/* Whether each "type", "const" and "enum" allows the value. */
+bool schema_lists(struct schema_reader *reader, const struct demands *demands, struct json_object *value);
+
+/* schema_containers.c */
+grammar_rule schema_array(struct schema_reader *reader, const struct demands *demands);
+grammar_rule schema_object(struct schema_reader *reader, const struct demands *demands, bool tagged);
+/* What a member of this name must meet. NULL is any name that is not listed. */
+struct demands demands_of_member(struct schema_reader *reader, const struct demands *demands, const char *name);
+/* Whether the object that is written may have members that no "properties" or "required" names. */
+bool demands_allow_others(const struct demands *demands);
+
+/* A value as JSON, or bare if there is a `stop` and it is a string. */
+grammar_rule schema_value(struct schema_reader *reader, struct json_object *value, const char *stop);

@@ -1,0 +1,211 @@
+/* A schema's arrays and objects. */
+#include "client/text/grammar/schema.h"
+
+static grammar_rule enclosed(struct schema_reader *reader, const char *open, grammar_rule inside, bool may_be_empty,
+                             const char *close) {
+    struct grammar *grammar = reader->grammar;
+    grammar_rule space = grammar_space(grammar), filled = SEQUENCE(grammar, space, inside, space);
+    return SEQUENCE(grammar, grammar_literal(grammar, open), may_be_empty ? OPTIONAL(grammar, filled) : filled,
+                    grammar_literal(grammar, close));
+}
+
+static grammar_rule scalar_value(struct schema_reader *reader, struct json_object *value) {
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text ? grammar_literal(reader->grammar, text) : grammar_fail(reader->grammar, "out of memory");
+}
+
+static grammar_rule quoted_name(struct schema_reader *reader, const char *name) {
+    struct json_object *string = json_object_new_string(name);
+    grammar_rule rule = string ? scalar_value(reader, string) : grammar_fail(reader->grammar, "out of memory");
+    json_object_put(string);
+    return rule;
+}
+
+grammar_rule schema_value(struct schema_reader *reader, struct json_object *value, const char *stop) {
+    struct grammar *grammar = reader->grammar;
+    unsigned type = schema_type_of(value);
+    if (type == TYPE_STRING && stop)
+        return strstr(json_text(value).bytes, stop) ? NEVER : grammar_bytes(grammar, json_text(value));
+    if (!(type & (TYPE_ARRAY | TYPE_OBJECT))) return scalar_value(reader, value);
+    struct array rules = {0};
+    for (size_t i = 0; i < json_count(value); i++) {
+        grammar_collect(grammar, &rules, i ? reader->comma : NOTHING);
+        grammar_collect(grammar, &rules, schema_value(reader, json_object_array_get_idx(value, i), NULL));
+    }
+    if (type == TYPE_OBJECT) {
+        json_object_object_foreach(value, name, member) {
+            grammar_collect(grammar, &rules, rules.count ? reader->comma : NOTHING);
+            grammar_collect(
+                grammar, &rules,
+                SEQUENCE(grammar, quoted_name(reader, name), reader->colon, schema_value(reader, member, NULL)));
+        }
+    }
+    bool empty = !rules.count;
+    grammar_rule inside = empty ? NEVER : grammar_collected(grammar, &rules, RULE_SEQUENCE);
+    return enclosed(reader, type == TYPE_ARRAY ? "[" : "{", inside, empty, type == TYPE_ARRAY ? "]" : "}");
+}
+
+/* Before draft 2020-12, a list in "items" did the work of "prefixItems". */
+static struct json_object *prefix_of(struct json_object *schema) {
+    struct json_object *items = keyword(schema, "items");
+    return json_object_is_type(items, json_type_array) ? items : keyword(schema, "prefixItems");
+}
+
+static grammar_rule item_rule(struct schema_reader *reader, const struct demands *demands, size_t index) {
+    struct demands item = NO_DEMANDS;
+    for (int i = 0; i < demands->count; i++) {
+        struct json_object *part = demands->parts[i], *prefix = prefix_of(part), *rest = keyword(part, "items");
+        if (rest && rest == prefix) rest = keyword(part, "additionalItems");
+        demands_add(reader, &item, index < json_count(prefix) ? json_object_array_get_idx(prefix, index) : rest);
+    }
+    return schema_rule(reader, &item, FORM_JSON);
+}
+
+grammar_rule schema_array(struct schema_reader *reader, const struct demands *demands) {
+    struct grammar *grammar = reader->grammar;
+    int least, most, fixed = 1;
+    demands_counts(demands, "minItems", "maxItems", &least, &most);
+    for (int i = 0; i < demands->count; i++) {
+        struct json_object *part = demands->parts[i];
+        if (json_object_get_boolean(keyword(part, "uniqueItems")) && (most < 0 || most > 1))
+            schema_refuse(reader, part, "uniqueItems", "kmoe does not support it; remove it");
+        if (json_count(prefix_of(part)) > (size_t)fixed) fixed = (int)json_count(prefix_of(part));
+    }
+    if (most >= 0 && most < least) return NEVER;
+    if (most >= 0 && most < fixed) fixed = most;
+    grammar_rule rest = most ? NOTHING : NEVER;
+    if (most != fixed)
+        rest = grammar_repeat(grammar, SEQUENCE(grammar, reader->comma, item_rule(reader, demands, (size_t)fixed)),
+                              least > fixed ? least - fixed : 0, most < 0 ? -1 : most - fixed);
+    for (int i = fixed - 1; i >= 0 && !grammar->failed; i--) {
+        rest = SEQUENCE(grammar, i ? reader->comma : NOTHING, item_rule(reader, demands, (size_t)i), rest);
+        if (i && i >= least) rest = OPTIONAL(grammar, rest);
+    }
+    return enclosed(reader, "[", rest, !least, "]");
+}
+
+struct demands demands_of_member(struct schema_reader *reader, const struct demands *demands, const char *name) {
+    struct demands member = NO_DEMANDS;
+    for (int i = 0; i < demands->count; i++) {
+        struct json_object *listed = name ? keyword(keyword(demands->parts[i], "properties"), name) : NULL;
+        demands_add(reader, &member, listed ? listed : keyword(demands->parts[i], "additionalProperties"));
+    }
+    return member;
+}
+
+/* Whoever lists members wants those, unless they say that there may be more. */
+bool demands_allow_others(const struct demands *demands) {
+    return !demands_find(demands, "properties") || demands_find(demands, "additionalProperties");
+}
+
+struct object_plan {
+    struct schema_reader *reader;
+    const struct demands *demands;
+    bool tagged;
+    struct array names;           /* in the schema's order */
+    struct json_object *required; /* for each name, whether it is */
+    size_t required_count;
+    grammar_rule comma;
+};
+
+static void add_name(struct object_plan *plan, const char *name, bool required) {
+    struct grammar *grammar = plan->reader->grammar;
+    if (!has_keyword(plan->required, name)) grammar_append(grammar, &plan->names, &name, 1, sizeof name);
+    plan->required_count += required && !keyword(plan->required, name);
+    if (json_object_object_add(plan->required, name, required ? json_object_new_boolean(true) : NULL) ||
+        (required && !keyword(plan->required, name)))
+        (void)grammar_fail(grammar, "out of memory");
+}
+
+static void gather_names(struct object_plan *plan) {
+    const struct demands *demands = plan->demands;
+    for (int i = 0; i < demands->count; i++) {
+        struct json_object *properties = keyword(demands->parts[i], "properties");
+        if (!properties) continue;
+        for (struct lh_entry *entry = json_object_get_object(properties)->head; entry; entry = entry->next)
+            add_name(plan, lh_entry_k(entry), false);
+    }
+    for (int i = 0; i < demands->count; i++) {
+        struct json_object *names = keyword(demands->parts[i], "required");
+        for (size_t at = 0; at < json_count(names); at++)
+            add_name(plan, json_text(json_object_array_get_idx(names, at)).bytes, true);
+    }
+}
+
+static grammar_rule member_rule(const struct object_plan *plan, grammar_rule key, const char *name) {
+    struct schema_reader *reader = plan->reader;
+    struct demands member = demands_of_member(reader, plan->demands, name);
+    grammar_rule value = schema_rule(reader, &member, plan->tagged ? FORM_BARE : FORM_JSON);
+    if (!plan->tagged) return SEQUENCE(reader->grammar, key, reader->colon, value);
+    const struct grammar_tags *tags = reader->tags;
+    return SEQUENCE(reader->grammar, tags->before_name, key, tags->after_name, value, tags->after_value);
+}
+
+/* A member whose name the schema does not list. */
+static grammar_rule other_member(const struct object_plan *plan) {
+    struct schema_reader *reader = plan->reader;
+    struct grammar *grammar = reader->grammar;
+    struct demands name = NO_DEMANDS;
+    for (int i = 0; i < plan->demands->count; i++)
+        demands_add(reader, &name, keyword(plan->demands->parts[i], "propertyNames"));
+    bool any_name = name.types & TYPE_STRING &&
+                    (!name.count || (name.count == 1 &&
+                                     json_object_object_length(name.parts[0]) == has_keyword(name.parts[0], "type")));
+    if (!any_name && (plan->names.count || plan->tagged))
+        return schema_refuse(reader, demands_find(plan->demands, "propertyNames"), "propertyNames",
+                             "it cannot be checked beside named members, or in a tool's own arguments; remove it");
+    if (!demands_allow_others(plan->demands) || !demands_of_member(reader, plan->demands, NULL).types) return NEVER;
+    name.types &= TYPE_STRING;
+    if (!any_name) return member_rule(plan, schema_rule(reader, &name, FORM_JSON), NULL);
+    struct array sorted = {0};
+    grammar_append(grammar, &sorted, plan->names.items, plan->names.count, sizeof(char *));
+    grammar_rule quote = plan->tagged ? NOTHING : grammar_literal(grammar, "\"");
+    grammar_rule other = grammar_other_name(grammar, sorted.items, sorted.count, plan->tagged);
+    free(sorted.items);
+    return member_rule(plan, SEQUENCE(grammar, quote, other, quote), NULL);
+}
+
+/* Members are counted only where the count follows from their names: two that are not listed might be the same. */
+static grammar_rule planned_object(struct object_plan *plan) {
+    struct schema_reader *reader = plan->reader;
+    struct grammar *grammar = reader->grammar;
+    int least, most;
+    demands_counts(plan->demands, "minProperties", "maxProperties", &least, &most);
+    if (least > 1 && (size_t)least > plan->required_count)
+        return schema_refuse(reader, demands_find(plan->demands, "minProperties"), "minProperties",
+                             "above 1, it must follow from \"required\"");
+    if (most >= 0 && (size_t)most < plan->names.count)
+        return schema_refuse(reader, demands_find(plan->demands, "maxProperties"), "maxProperties",
+                             "it must leave room for every member that is listed");
+    int others = most < 0 ? -1 : most - (int)plan->names.count;
+
+    /* From the last member back: `first` starts the object there, and `rest` follows an earlier member. */
+    grammar_rule other = other_member(plan), more = SEQUENCE(grammar, plan->comma, other);
+    grammar_rule rest = grammar_repeat(grammar, more, 0, others);
+    grammar_rule first = others ? SEQUENCE(grammar, other, grammar_repeat(grammar, more, 0, others - 1)) : NEVER;
+    for (size_t i = plan->names.count; i-- && !grammar->failed;) {
+        const char *name = ((const char **)plan->names.items)[i];
+        bool required = keyword(plan->required, name);
+        grammar_rule key = plan->tagged ? grammar_literal(grammar, name) : quoted_name(reader, name);
+        grammar_rule from_here = SEQUENCE(grammar, member_rule(plan, key, name), rest);
+        first = CHOICE(grammar, from_here, required ? NEVER : first);
+        rest = CHOICE(grammar, SEQUENCE(grammar, plan->comma, from_here), required ? NEVER : rest);
+    }
+    bool may_be_empty = !least && !plan->required_count;
+    if (plan->tagged) return may_be_empty ? OPTIONAL(grammar, first) : first;
+    return enclosed(reader, "{", first, may_be_empty, "}");
+}
+
+grammar_rule schema_object(struct schema_reader *reader, const struct demands *demands, bool tagged) {
+    struct object_plan plan = {.reader = reader,
+                               .demands = demands,
+                               .tagged = tagged,
+                               .required = json_object_new_object(),
+                               .comma = tagged ? NOTHING : reader->comma};
+    if (!plan.required) return grammar_fail(reader->grammar, "out of memory");
+    gather_names(&plan);
+    grammar_rule rule = schema_step(reader, plan.names.count) ? planned_object(&plan) : NEVER;
+    free(plan.names.items);
+    json_object_put(plan.required);
+    return rule;
+}

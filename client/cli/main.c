@@ -8,17 +8,8 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &generate_command,
-    &status_command,
-    &wait_command,
-    &tokenize_command,
-    &detokenize_command,
-    &perplexity_command,
-    &logits_command,
-    &top_command,
-    &bench_command,
-    &keygen_command,
-    NULL,
+    &generate_command,   &status_command, &wait_command, &tokenize_command, &detokenize_command, &template_command,
+    &perplexity_command, &logits_command, &top_command,  &bench_command,    &keygen_command,     NULL,
 };
 
 struct global_options {

@@ -53,9 +53,9 @@ def write_json_vocabulary(folder, tokens, merges=None, added_tokens=(), model=No
     return names
 
 
-def write_gguf_vocabulary(path, **keys):
+def write_gguf_vocabulary(path, others=None, **keys):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return write_gguf(path, {"general.architecture": "llama", **metadata}, {})
+    return write_gguf(path, {"general.architecture": "llama", **metadata, **(others or {})}, {})
 
 
 def output_of(daemon, *arguments, stdin=b"", **keywords):

@@ -11,7 +11,7 @@ fuzz:
 	$(MAKE) $(TEST_FLAGS) BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
 
 $(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
-    tests/fuzz/trials.c $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/text kernels/formats))
+    tests/fuzz/trials.c tests/unit/replies.c $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/text kernels/formats))
 
 $(BUILD)/fuzzers/%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(BUILD)/obj/readers.a $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)

@@ -81,9 +81,33 @@ def request() -> Iterator[bytes]:
         "logits": {"tokens": [1, 2, 3], "last_only": True},
         "score": {"tokens": [1, 2, 3], "first": 2},
         "status": {},
+        "guide": {"id": 1, "mask": b"\1" * 13},
     }
+    yield pb.Request(version=pb.VERSION_CURRENT, generate={"tokens": [1], "mask": b"\1" * 13}).SerializeToString()
     for name, body in bodies.items():
         yield pb.Request(version=pb.VERSION_CURRENT, id=1, **{name: body}).SerializeToString()
+
+
+def reply() -> Iterator[bytes]:
+    """A reply for each dialect, in the order of their table."""
+    call, block = '{"name": "f", "arguments": {"s": "a\\"", "n": [1]}}', "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
+    texts = [
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|channel|>commentary<|message|>{}",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
+        block + "function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        block + "f<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
+        '<minimax:tool_call><invoke name="f"><parameter name="s">a</parameter></invoke></minimax:tool_call>',
+        "<tool_call><function=f><parameter=r>\nTrue\n</parameter></function></tool_call>",
+        f"<response>a</response><|tool_call|>[{call}, {call}]",
+        "[THINK]a[/THINK][TOOL_CALLS]f[ARGS]{}",
+        f"[TOOL_CALLS][{call}]",
+        f"<|python_tag|>{call}",
+        f"<tool_call>{call}</tool_call>",
+    ]
+    for dialect, text in enumerate(texts):
+        yield bytes([dialect, 0]) + f"<think>a</think> b {text} c".encode()
+        yield bytes([dialect, 16]) + text.encode()
 
 
 def words() -> set[str]:
@@ -93,7 +117,7 @@ def words() -> set[str]:
 
 if __name__ == "__main__":
     top = Path(sys.argv[1])
-    for inputs in gguf, safetensors, configuration, rules, tokenizer, request:
+    for inputs in gguf, safetensors, configuration, rules, tokenizer, request, reply:
         (top / inputs.__name__).mkdir(parents=True, exist_ok=True)
         for number, data in enumerate(inputs()):
             (top / inputs.__name__ / str(number)).write_bytes(data)

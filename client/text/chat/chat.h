@@ -35,13 +35,16 @@ enum chat_input {
     CHAT_MESSAGES,
     /* prompt: one text, whose control tokens count, or one list of ids. The whole reply is content. */
     CHAT_PROMPT,
+    /* Messages, for a turn that is not run: its text is just what the template makes of them, and it has no tokens. */
+    CHAT_TEMPLATE,
 };
 
 /* Both inputs also take max_tokens or max_completion_tokens, temperature, top_p, top_k, min_p, repetition_penalty,
  * presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs (true or false), top_logprobs and
  * response_format. Sampling that is absent or null comes from the model's files. Other members are the caller's.
  *
- * A prompt that is too long is no failure yet, so that it can be counted. NULL sets the failure. */
+ * A prompt that is too long is no failure yet, so that it can be counted, unless it is megabytes too long. NULL sets
+ * the failure. */
 struct chat_turn *chat_prepare(struct chat *chat, struct kmoe *client, struct json_object *request,
                                enum chat_input input, struct chat_failure *failure);
 void chat_turn_free(struct chat_turn *turn);

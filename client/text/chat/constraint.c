@@ -1,0 +1,187 @@
+/* The grammar of a whole reply, in the model's dialect: its reasoning, and then JSON or tool calls. */
+#include "client/text/chat/turn.h"
+#include "client/text/grammar/grammar.h"
+
+struct plan {
+    const struct chat_turn *turn;
+    const struct dialect *dialect;
+    const struct controls *controls;
+    struct grammar *grammar;
+};
+
+#define RULES(...) (const grammar_rule[]){__VA_ARGS__}, sizeof((grammar_rule[]){__VA_ARGS__}) / sizeof(grammar_rule)
+#define SEQUENCE(plan, ...) grammar_sequence((plan)->grammar, RULES(__VA_ARGS__))
+#define CHOICE(plan, ...) grammar_choice((plan)->grammar, RULES(__VA_ARGS__))
+
+static grammar_rule literal(const struct plan *plan, const char *text) {
+    return grammar_literal(plan->grammar, text);
+}
+
+static grammar_rule optional(const struct plan *plan, grammar_rule rule) {
+    return grammar_repeat(plan->grammar, rule, 0, 1);
+}
+
+static grammar_rule spaced(const struct plan *plan, grammar_rule rule) {
+    return SEQUENCE(plan, grammar_space(plan->grammar), rule);
+}
+
+/* Nothing, for a mark that the dialect lacks. */
+static grammar_rule mark(const struct plan *plan, enum mark which) {
+    struct coded_mark coded = controls_code(plan->controls, plan->dialect->marks[which]);
+    grammar_rule rule = literal(plan, "");
+    for (char *run = coded.text, *end = run; *run; run = ++end) {
+        while (*end && !is_control_byte(*end)) end++;
+        uint8_t byte = (uint8_t)*end;
+        *end = '\0';
+        rule = SEQUENCE(plan, rule, literal(plan, run));
+        if (!byte) break;
+        rule = SEQUENCE(plan, rule, grammar_token(plan->grammar, plan->controls->ids[byte - FIRST_CONTROL_BYTE]));
+    }
+    return rule;
+}
+
+static grammar_rule spaced_mark(const struct plan *plan, enum mark which) {
+    return plan->dialect->marks[which] ? spaced(plan, mark(plan, which)) : literal(plan, "");
+}
+
+/* Free text cannot hold a control token, so only a mark that is spelled needs keeping out. */
+static grammar_rule text_before(const struct plan *plan, enum mark which) {
+    const char *text = plan->dialect->marks[which];
+    return grammar_text(plan->grammar, text && !strcmp(controls_code(plan->controls, text).text, text) ? text : NULL);
+}
+
+static grammar_rule json_content(const struct plan *plan) {
+    return grammar_json(plan->grammar, plan->turn->schema, !plan->turn->schema);
+}
+
+static grammar_rule tagged_arguments(const struct plan *plan, struct json_object *schema) {
+    bool padded = plan->dialect->marks[MARK_PADDED_CLOSE];
+    struct grammar_tags tags = {
+        .before_name = spaced_mark(plan, MARK_KEY_OPEN),
+        .after_name = SEQUENCE(plan, mark(plan, MARK_KEY_CLOSE), spaced_mark(plan, MARK_VALUE_OPEN),
+                               literal(plan, padded ? "\n" : "")),
+        .after_value = mark(plan, padded ? MARK_PADDED_CLOSE : MARK_VALUE_CLOSE),
+        .stop = plan->dialect->marks[MARK_VALUE_CLOSE],
+    };
+    return schema ? grammar_tagged_members(plan->grammar, schema, &tags) : literal(plan, "");
+}
+
+static grammar_rule call_number(const struct plan *plan) {
+    grammar_rule digits[10];
+    for (int i = 0; i < 10; i++) digits[i] = literal(plan, (char[]){(char)('0' + i), '\0'});
+    return SEQUENCE(plan, literal(plan, ":"),
+                    grammar_repeat(plan->grammar, grammar_choice(plan->grammar, digits, 10), 1, 4));
+}
+
+/* What stands between a call's name and its arguments. */
+static grammar_rule after_name(const struct plan *plan) {
+    const struct dialect *dialect = plan->dialect;
+    if (dialect->form <= CALL_BARE_OBJECT)
+        return SEQUENCE(
+            plan, literal(plan, "\","),
+            spaced(plan, literal(plan, dialect->form == CALL_BARE_OBJECT ? "\"parameters\":" : "\"arguments\":")));
+    if (dialect->form == CALL_CHANNEL) {
+        grammar_rule type = SEQUENCE(plan, optional(plan, mark(plan, MARK_CONSTRAIN)), literal(plan, "json"));
+        return SEQUENCE(plan, optional(plan, SEQUENCE(plan, literal(plan, " "), type)), mark(plan, MARK_MESSAGE));
+    }
+    return SEQUENCE(plan, dialect->ids == IDS_NUMBERED ? call_number(plan) : literal(plan, ""),
+                    literal(plan, dialect->marks[MARK_ARGUMENTS_CLOSE] ? "\n" : ""), mark(plan, MARK_NAME_CLOSE));
+}
+
+/* Any one tool's name and arguments. A tool with no schema takes none. */
+static grammar_rule named_arguments(const struct plan *plan, grammar_rule *choices) {
+    grammar_rule between = after_name(plan);
+    size_t count = 0;
+    json_object_object_foreach(plan->turn->tools, name, schema) {
+        grammar_rule arguments =
+            plan->dialect->form == CALL_TAGGED
+                ? tagged_arguments(plan, schema)
+                : spaced(plan, schema ? grammar_json(plan->grammar, schema, true) : literal(plan, "{}"));
+        choices[count++] = SEQUENCE(plan, literal(plan, name), between, arguments);
+    }
+    return grammar_choice(plan->grammar, choices, count);
+}
+
+static grammar_rule several(const struct plan *plan, grammar_rule call, grammar_rule separator) {
+    if (plan->turn->one_call) return call;
+    return SEQUENCE(plan, call, grammar_repeat(plan->grammar, SEQUENCE(plan, separator, call), 0, -1));
+}
+
+static grammar_rule calls(const struct plan *plan, grammar_rule named) {
+    enum call_form form = plan->dialect->form;
+    grammar_rule space = grammar_space(plan->grammar), open = mark(plan, MARK_WRAP_OPEN),
+                 close = spaced_mark(plan, MARK_WRAP_CLOSE);
+    grammar_rule call = form <= CALL_BARE_OBJECT
+                            ? SEQUENCE(plan, literal(plan, "{"), space, literal(plan, "\"name\":"), space,
+                                       literal(plan, "\""), named, space, literal(plan, "}"))
+                            : SEQUENCE(plan, mark(plan, MARK_CALL_OPEN), mark(plan, MARK_NAME_PREFIX), named,
+                                       spaced_mark(plan, MARK_ARGUMENTS_CLOSE), spaced_mark(plan, MARK_CALL_CLOSE));
+    if (form == CALL_BARE_OBJECT) return SEQUENCE(plan, optional(plan, open), call);
+    if (form == CALL_OBJECT_LIST)
+        return SEQUENCE(plan, open, space, literal(plan, "["), space,
+                        several(plan, call, SEQUENCE(plan, literal(plan, ","), space)), space, literal(plan, "]"));
+    if (plan->dialect->wraps_each) return several(plan, SEQUENCE(plan, open, space, call, close), space);
+    call = several(plan, call, space);
+    return plan->dialect->marks[MARK_WRAP_OPEN] ? SEQUENCE(plan, open, space, call, close) : call;
+}
+
+static grammar_rule reasoning(const struct plan *plan) {
+    const struct chat_turn *turn = plan->turn;
+    const char *open = plan->dialect->marks[MARK_THINK_OPEN];
+    bool possible = turn->opening == OPENING_FRESH && open && strstr(turn->template->source, open);
+    if (!possible && turn->opening != OPENING_REASONING) return literal(plan, "");
+    grammar_rule rest = SEQUENCE(plan, text_before(plan, MARK_THINK_CLOSE), mark(plan, MARK_THINK_CLOSE));
+    return possible ? optional(plan, SEQUENCE(plan, spaced_mark(plan, MARK_THINK_OPEN), rest)) : rest;
+}
+
+/* `named` is NULL if no tool may be called. */
+static grammar_rule marked_reply(const struct plan *plan, const grammar_rule *named) {
+    const struct chat_turn *turn = plan->turn;
+    if (!named) return SEQUENCE(plan, reasoning(plan), spaced(plan, json_content(plan)));
+    grammar_rule answer = calls(plan, *named);
+    if (turn->tool_choice == TOOLS_REQUIRED) return SEQUENCE(plan, reasoning(plan), spaced(plan, answer));
+    if (turn->json_content)
+        return SEQUENCE(plan, reasoning(plan), spaced(plan, CHOICE(plan, answer, json_content(plan))));
+    grammar_rule text = plan->dialect->form == CALL_BARE_OBJECT
+                            ? grammar_text(plan->grammar, "{\"name\":")
+                            : text_before(plan, plan->dialect->marks[MARK_WRAP_OPEN] ? MARK_WRAP_OPEN : MARK_CALL_OPEN);
+    return SEQUENCE(plan, reasoning(plan), text, optional(plan, answer));
+}
+
+static grammar_rule channelled_reply(const struct plan *plan, const grammar_rule *named) {
+    const struct chat_turn *turn = plan->turn;
+    grammar_rule channel = mark(plan, MARK_CHANNEL), message = mark(plan, MARK_MESSAGE),
+                 text = text_before(plan, MARK_END);
+    grammar_rule content = turn->json_content ? spaced(plan, json_content(plan)) : text;
+    if (turn->opening == OPENING_CONTINUED && turn->tool_choice != TOOLS_REQUIRED) return content;
+    grammar_rule next = SEQUENCE(plan, mark(plan, MARK_END), mark(plan, MARK_START), literal(plan, "assistant"));
+    grammar_rule analysis = SEQUENCE(plan, channel, literal(plan, "analysis"), message, text, next);
+    grammar_rule answer = SEQUENCE(plan, channel, literal(plan, "final"), after_name(plan), content);
+    if (named) {
+        grammar_rule call = SEQUENCE(plan, channel, literal(plan, "commentary to=functions."), *named);
+        answer = turn->tool_choice == TOOLS_REQUIRED ? call : CHOICE(plan, call, answer);
+    }
+    return SEQUENCE(plan, turn->opening == OPENING_CONTINUED ? next : optional(plan, analysis), answer);
+}
+
+bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
+    bool required = turn->tools && turn->tool_choice == TOOLS_REQUIRED;
+    if (!turn->json_content && !required && !(turn->tools && turn->strict_tools)) return true;
+    struct plan plan = {turn, turn->template->dialect, &turn->template->controls, turn->grammar = grammar_create()};
+    grammar_rule *choices = calloc(turn->tools ? (size_t)json_object_object_length(turn->tools) : 1, sizeof *choices);
+    bool ok = (plan.grammar && choices) || lack_memory(failure);
+    if (ok) {
+        grammar_rule named = turn->tools ? named_arguments(&plan, choices) : 0;
+        grammar_rule root =
+            (plan.dialect->form == CALL_CHANNEL ? channelled_reply : marked_reply)(&plan, turn->tools ? &named : NULL);
+        if (!(ok = grammar_finish(plan.grammar, root, &failure->error))) {
+            error_prefix(&failure->error, "%s",
+                         !turn->tools                      ? "response_format"
+                         : turn->json_content && !required ? "response_format or tools"
+                                                           : "tools");
+            failure_set(failure, KMOE_INVALID_ARGUMENT, turn->tools ? "tools" : "response_format");
+        }
+    }
+    free(choices);
+    return ok;
+}

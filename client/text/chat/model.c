@@ -1,0 +1,229 @@
+/* The daemon's tokenizer and templates, made ready once and shared by the requests. */
+#include "client/text/chat/model.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+#include "client/lib/connection.h"
+#include "client/text/chat/fields.h"
+#include "client/text/chat/text.h"
+#include "client/text/grammar/grammar.h"
+
+enum { LARGEST_TEMPLATE = 1 << 20 };
+
+struct chat {
+    char *template; /* NULL for the model's own */
+    pthread_mutex_t lock;
+    struct chat_model *model; /* the latest */
+};
+
+static bool read_template(const char *path, char *text, struct error *error) {
+    FILE *file = fopen(path, "rbe");
+    size_t length = file ? fread(text, 1, LARGEST_TEMPLATE + 1, file) : 0;
+    int cause = !file || ferror(file) ? errno : 0;
+    if (file) fclose(file);
+    if (cause) return fail(error, "cannot read it: %s", strerror(cause));
+    if (length > LARGEST_TEMPLATE) return fail(error, "it is larger than 1 MiB, which no template is");
+    if (strlen(text) < length || utf8_valid_length(span_of(text)) < length)
+        return fail(error, "it is not UTF-8 text; save it as UTF-8");
+    if (!strncmp(text, "\xef\xbb\xbf", 3)) memmove(text, text + 3, length - 2);
+    if (!strstr(text, "{{") && !strstr(text, "{%")) return fail(error, "it has no Jinja tags");
+    struct json_object *settings;
+    bool is_json = json_read(span_of(text), &settings, NULL);
+    json_object_put(settings);
+    if (is_json) return fail(error, "it is JSON; save its chat_template as a file of its own");
+    struct jinja_template *trial = jinja_compile(span_of(text), error);
+    if (!trial) return false;
+    jinja_free(trial);
+    return true;
+}
+
+struct chat *chat_open(const char *template_path, struct error *error) {
+    struct chat *chat = calloc(1, sizeof *chat);
+    if (!chat) return error_set(error, "out of memory"), NULL;
+    pthread_mutex_init(&chat->lock, NULL);
+    if (!template_path) return chat;
+    chat->template = calloc(LARGEST_TEMPLATE + 2, 1);
+    if (chat->template ? read_template(template_path, chat->template, error) : fail_memory(error)) return chat;
+    error_prefix(error, "the chat template %s", template_path);
+    chat_close(chat);
+    return NULL;
+}
+
+void chat_close(struct chat *chat) {
+    if (!chat) return;
+    chat_model_release(chat->model);
+    pthread_mutex_destroy(&chat->lock);
+    free(chat->template);
+    free(chat);
+}
+
+struct json_object *chat_model_variables(const struct chat_model *model) {
+    struct json_object *variables = json_object_new_object();
+    if (!variables) return NULL;
+    json_object_object_add(variables, "bos_token", jinja_trusted_string(model->tokenizer->message->bos_token));
+    json_object_object_add(variables, "eos_token", jinja_trusted_string(model->tokenizer->message->eos_token));
+    json_object_object_add(variables, "tools", NULL);
+    json_object_object_add(variables, "documents", NULL);
+    json_object_object_add(variables, "add_generation_prompt", json_object_new_boolean(true));
+    return variables;
+}
+
+/* A template that fails on this at least does something with tools. */
+static bool shows_tools(const struct chat_model *model, const struct jinja_template *template) {
+    struct json_object *variables = chat_model_variables(model);
+    if (!variables) return true;
+    json_object_object_add(variables, "messages", json_tokener_parse("[{'role': 'user', 'content': 'x'}]"));
+    json_object_object_add(
+        variables, "tools",
+        json_tokener_parse("[{'type': 'function', 'function': {'name': 'kmoe_probe', 'description': 'x', "
+                           "'parameters': {'type': 'object', 'properties': {}}}}]"));
+    struct jinja_output output;
+    bool rendered = !jinja_render(template, variables, &output, &(struct error){""});
+    bool shows = !rendered || strstr(output.text, "kmoe_probe");
+    if (rendered) jinja_output_free(&output);
+    json_object_put(variables);
+    return shows;
+}
+
+static const char *named_template(const Kmoe__Tokenizer *message, const char *name, const char *fallback) {
+    for (size_t i = 0; i < message->n_chat_templates; i++)
+        if (!strcmp(message->chat_templates[i]->name, name)) return message->chat_templates[i]->source;
+    return fallback;
+}
+
+static void prepare_template(const struct chat_model *model, struct chat_template *template, const char *source) {
+    template->source = source;
+    template->dialect = dialect_of(source);
+    if (!*source) {
+        error_set(&template->error, "the model has no chat template, so it may be a base model; use one that is tuned "
+                                    "for chat, give a template with --chat-template FILE, or send a plain prompt");
+        return;
+    }
+    if (!(template->compiled = jinja_compile(span_of(source), &template->error))) {
+        error_prefix(&template->error, "the model's chat template cannot be used (--chat-template FILE gives another)");
+        return;
+    }
+    template->shows_tools = shows_tools(model, template->compiled);
+    template->shows_calls = template->shows_tools || strstr(source, "tool_calls");
+    if (!template->shows_tools && !template->dialect->example) template->dialect = dialect_of("");
+}
+
+static bool mentions(const struct chat_model *model, struct span word) {
+    return memmem(model->usual.source, strlen(model->usual.source), word.bytes, word.length) ||
+           memmem(model->for_tools.source, strlen(model->for_tools.source), word.bytes, word.length);
+}
+
+static bool ends_turn(const struct chat_model *model, struct span name) {
+    static const char *const names[] = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>",     "<|call|>",
+                                        "<|return|>", "<|user|>",   "<|observation|>"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (span_is(name, names[i])) return mentions(model, name);
+    return span_is(name, model->tokenizer->message->eos_token);
+}
+
+static bool find_markers(struct chat_model *model, struct error *error) {
+    const Kmoe__Tokenizer *message = model->tokenizer->message;
+    for (size_t i = 0; i < message->n_added_tokens; i++) {
+        const Kmoe__AddedToken *token = message->added_tokens[i];
+        struct span name = {(const char *)token->content.data, token->content.len};
+        if (name.length < 1 || utf8_valid_length(name) < name.length || memchr(name.bytes, 0, name.length)) continue;
+        bool control = message->kinds.data[token->id] == TOKEN_KIND(CONTROL);
+        if (!control && (name.length < 3 || !strchr("<[]", *name.bytes) || !mentions(model, name))) continue;
+        if (!added_insert(&model->markers, token, name, true, error)) return false;
+        if (!control) tokenizer_make_control(model->tokenizer, token);
+        if (control) controls_offer(&model->usual.controls, model->usual.dialect, name, (int32_t)token->id);
+        if (control) controls_offer(&model->for_tools.controls, model->for_tools.dialect, name, (int32_t)token->id);
+        if (model->turn_end_count < MOST_TURN_ENDS && ends_turn(model, name))
+            model->turn_ends[model->turn_end_count++] = (int32_t)token->id;
+    }
+    added_sort(&model->markers);
+    return true;
+}
+
+static struct chat_model *load_model(const struct chat *chat, struct kmoe *client, struct chat_failure *failure) {
+    struct chat_model *model = calloc(1, sizeof *model);
+    if (!model) return (void)lack_memory(failure), NULL;
+    model->users = 1;
+    pthread_mutex_init(&model->lock, NULL);
+    enum kmoe_result result = kmoe_tokenizer_open(client, &model->tokenizer);
+    if (!result) {
+        const Kmoe__Model *told = client->status_reply->status->model;
+        snprintf(model->hash, sizeof model->hash, "%s", told ? told->tokenizer_hash : "");
+        const Kmoe__Tokenizer *message = model->tokenizer->message;
+        const char *usual = chat->template ? chat->template : named_template(message, "default", "");
+        prepare_template(model, &model->usual, usual);
+        prepare_template(model, &model->for_tools, chat->template ? usual : named_template(message, "tool_use", usual));
+        if (find_markers(model, &client->error)) return model;
+    }
+    (void)fail_with(failure, result ? result : KMOE_FAILED, "", "%s", kmoe_message(client));
+    chat_model_release(model);
+    return NULL;
+}
+
+struct chat_model *chat_model_get(struct chat *chat, struct kmoe *client, const Kmoe__Status **status,
+                                  struct chat_failure *failure) {
+    enum kmoe_result result = connection_status(client, status);
+    if (result) return (void)fail_with(failure, result, "", "%s", kmoe_message(client)), NULL;
+    if (!(*status)->model) return (void)fail_with(failure, KMOE_NOT_READY, "", "the daemon is still starting"), NULL;
+    pthread_mutex_lock(&chat->lock);
+    if (!chat->model || strcmp(chat->model->hash, (*status)->model->tokenizer_hash) != 0) {
+        chat_model_release(chat->model);
+        chat->model = load_model(chat, client, failure);
+        if (chat->model) *status = client->status_reply->status;
+    }
+    struct chat_model *model = chat->model;
+    if (model) model->users++;
+    pthread_mutex_unlock(&chat->lock);
+    if (!model || (*status)->model) return model;
+    chat_model_release(model);
+    return (void)fail_with(failure, KMOE_NOT_READY, "", "the daemon is still starting"), NULL;
+}
+
+void chat_model_release(struct chat_model *model) {
+    if (!model || --model->users) return;
+    if (model->vocabulary) grammar_vocabulary_free(model->vocabulary);
+    if (model->usual.compiled) jinja_free(model->usual.compiled);
+    if (model->for_tools.compiled) jinja_free(model->for_tools.compiled);
+    added_free(&model->markers);
+    kmoe_tokenizer_close(model->tokenizer);
+    pthread_mutex_destroy(&model->lock);
+    free(model);
+}
+
+static bool append_tokens(struct chat_model *model, struct span text, unsigned flags, struct array *ids,
+                          struct error *error) {
+    const int32_t *found;
+    size_t count;
+    pthread_mutex_lock(&model->lock);
+    bool ok = kmoe_tokenize(model->tokenizer, text.bytes, text.length, flags, &found, &count)
+                  ? fail(error, "%s", kmoe_tokenizer_message(model->tokenizer))
+                  : array_append(ids, found, count, sizeof *found, error);
+    pthread_mutex_unlock(&model->lock);
+    return ok;
+}
+
+bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *text, struct array *ids,
+                         struct error *error) {
+    struct span whole = {text->text, text->length};
+    for (size_t done = 0; done < whole.length;) {
+        struct added_match match = added_find(&model->markers, whole, done, true, text->trusted);
+        if (!append_tokens(model, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids, error) ||
+            !array_append(ids, &match.id, match.id >= 0, sizeof match.id, error))
+            return false;
+        done = match.end;
+    }
+    return true;
+}
+
+bool chat_model_tokenize_plain(struct chat_model *model, struct span text, struct array *ids, struct error *error) {
+    return append_tokens(model, text, KMOE_TEXT_PREFIX | KMOE_TEXT_CONTROL, ids, error);
+}
+
+const struct grammar_vocabulary *chat_model_vocabulary(struct chat_model *model, struct error *error) {
+    pthread_mutex_lock(&model->lock);
+    if (!model->vocabulary) model->vocabulary = grammar_vocabulary_create(model->tokenizer, error);
+    const struct grammar_vocabulary *vocabulary = model->vocabulary;
+    pthread_mutex_unlock(&model->lock);
+    return vocabulary;
+}

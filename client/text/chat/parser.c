@@ -1,0 +1,248 @@
+/* The reply parser's loop, and its states outside tool calls: reasoning, content, and channels' headers. */
+#include "client/text/chat/parser_state.h"
+
+enum { LONGEST_HEADER = LONGEST_NAME + 128 };
+
+struct span parser_rest(const struct parser *parser) {
+    return span_slice(text_span(&parser->pending), parser->at, parser->pending.count);
+}
+
+void parser_append(struct parser *parser, struct array *text, struct span more) {
+    parser->stopped = parser->stopped || !text_append(text, more, parser->setup.error);
+}
+
+struct span parser_take(struct parser *parser, size_t length) {
+    struct span taken = span_slice(parser_rest(parser), 0, length);
+    parser->at += length;
+    if (parser->unsure) parser_append(parser, &parser->kept, taken);
+    return taken;
+}
+
+int parser_read_to(struct parser *parser, const enum mark *marks, struct span *before) {
+    struct span words[MARK_COUNT];
+    int count = 0;
+    for (; marks[count] != MARK_COUNT; count++) words[count] = span_of(parser->marks[marks[count]].text);
+    struct word_match match = find_word(parser_rest(parser), words, count);
+    *before = parser_take(parser, match.start);
+    if (match.index < 0) return FOUND_NOTHING_YET;
+    parser_take(parser, words[match.index].length);
+    return (int)marks[match.index];
+}
+
+int parser_peek(struct parser *parser, const enum mark *marks) {
+    struct span rest = span_trim_start(parser_rest(parser));
+    parser_take(parser, parser_rest(parser).length - rest.length);
+    int found = rest.length ? FOUND_OTHER : FOUND_NOTHING_YET;
+    for (; *marks != MARK_COUNT; marks++) {
+        struct span mark = span_of(parser->marks[*marks].text);
+        bool whole = rest.length >= mark.length;
+        if (!mark.length || memcmp(rest.bytes, mark.bytes, whole ? mark.length : rest.length) != 0) continue;
+        if (whole) return (int)*marks;
+        found = FOUND_NOTHING_YET;
+    }
+    return found;
+}
+
+int parser_expect(struct parser *parser, const enum mark *marks) {
+    int found = parser_peek(parser, marks);
+    if (found >= 0) parser_take(parser, strlen(parser->marks[found].text));
+    return found;
+}
+
+/* Takes from `text` what comes before its first control byte, and that byte. */
+static struct span next_run(struct span *text) {
+    struct span run = {text->bytes, 0};
+    while (run.length < text->length && !is_control_byte(run.bytes[run.length])) run.length++;
+    *text = span_slice(*text, run.length + (run.length < text->length), text->length);
+    return run;
+}
+
+void parser_emit(struct parser *parser, enum chat_event_kind kind, struct span text) {
+    while (text.length && !parser->stopped) {
+        struct chat_event event = {.kind = kind, .text = next_run(&text)};
+        parser->stopped = event.text.length && !parser->setup.listener(parser->setup.context, &event);
+    }
+}
+
+/* White space before a mark belongs to the mark, so it waits wherever one may follow. */
+static void put_text(struct parser *parser, enum chat_event_kind kind, struct span text) {
+    bool holds = kind == CHAT_REASONING || parser->setup.tools;
+    while (text.length) {
+        struct span run = next_run(&text);
+        if (parser->trims) run = span_trim_start(run);
+        struct span solid = holds ? span_trim_end(run) : run;
+        if (solid.length) {
+            parser_emit(parser, kind, text_span(&parser->blanks));
+            parser_emit(parser, kind, solid);
+            parser->blanks.count = 0;
+            parser->trims = parser->after_call = false;
+            parser->has_content = parser->has_content || kind == CHAT_CONTENT;
+        }
+        parser_append(parser, &parser->blanks, span_slice(run, solid.length, run.length));
+    }
+}
+
+bool parser_enter(struct parser *parser, parser_state *state) {
+    parser->state = state;
+    return true;
+}
+
+static void settle(struct parser *parser) {
+    parser->unsure = false;
+    parser->kept.count = 0;
+}
+
+bool parser_give_up(struct parser *parser) {
+    put_text(parser, CHAT_CONTENT, text_span(&parser->kept));
+    settle(parser);
+    parser->wrapped = false;
+    return parser_enter(parser, read_content);
+}
+
+static bool begin_calls(struct parser *parser) {
+    parser->unsure = true;
+    return parser_enter(parser, read_between_calls);
+}
+
+static bool begin_header(struct parser *parser) {
+    parser->unsure = parser->trims = true;
+    parser->blanks.count = 0;
+    return parser_enter(parser, read_header);
+}
+
+bool read_content(struct parser *parser) {
+    enum mark marks[6] = {MARK_END}, *end = marks + 1;
+    if (parser->reasoned && !parser->setup.json_content) *end++ = MARK_ANSWER_OPEN, *end++ = MARK_ANSWER_CLOSE;
+    if (parser->setup.tools && (!parser->setup.json_content || parser->called))
+        *end++ = MARK_WRAP_OPEN, *end++ = MARK_CALL_OPEN;
+    *end = MARK_COUNT;
+    struct span text;
+    int found = parser_read_to(parser, marks, &text);
+    put_text(parser, CHAT_CONTENT, text);
+    if (found == MARK_END) return begin_header(parser);
+    if (found != MARK_WRAP_OPEN && found != MARK_CALL_OPEN) return found != FOUND_NOTHING_YET;
+    parser->at -= strlen(parser->marks[found].text);
+    return begin_calls(parser);
+}
+
+/* The only place for a call that has no mark, or that takes the place of JSON content. */
+static bool read_answer_start(struct parser *parser) {
+    if (!parser->setup.tools) return parser_give_up(parser);
+    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_CALL_OPEN));
+    if (found == FOUND_NOTHING_YET) return false;
+    parser->wrapped = parser->setup.dialect->form == CALL_BARE_OBJECT && *parser_rest(parser).bytes == '{';
+    return found >= 0 || parser->wrapped ? begin_calls(parser) : parser_give_up(parser);
+}
+
+static bool read_reasoning(struct parser *parser) {
+    struct span text;
+    int found = parser_read_to(parser, MARKS(MARK_THINK_CLOSE, MARK_END), &text);
+    put_text(parser, CHAT_REASONING, text);
+    if (found == FOUND_NOTHING_YET) return false;
+    if (found == MARK_END) return begin_header(parser);
+    parser->blanks.count = 0;
+    parser->unsure = parser->trims = true;
+    return parser_enter(parser, read_answer_start);
+}
+
+static bool begin_reasoning(struct parser *parser) {
+    settle(parser);
+    if (parser->reasoned) parser_append(parser, &parser->blanks, span_of("\n\n"));
+    parser->reasoned = parser->trims = true;
+    return parser_enter(parser, read_reasoning);
+}
+
+static bool read_start(struct parser *parser) {
+    int found = parser_expect(parser, MARKS(MARK_THINK_OPEN));
+    if (found == FOUND_NOTHING_YET) return false;
+    return found == FOUND_OTHER ? parser_enter(parser, read_answer_start) : begin_reasoning(parser);
+}
+
+/* The word that follows `key` in a header. */
+static struct span header_word(struct span header, const char *key) {
+    const char *found = memmem(header.bytes, header.length, key, strlen(key)), *end = header.bytes + header.length;
+    struct span word = {found ? found + strlen(key) : end, 0};
+    while (word.bytes + word.length < end && is_name_byte(word.bytes[word.length])) word.length++;
+    return word;
+}
+
+/* As in "<|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>". */
+bool read_header(struct parser *parser) {
+    int found = parser_expect(parser, MARKS(MARK_MESSAGE));
+    if (found == FOUND_NOTHING_YET) return false;
+    if (found == FOUND_OTHER) {
+        if (parser->kept.count > LONGEST_HEADER) return parser_give_up(parser);
+        char lead = *parser_rest(parser).bytes;
+        parser_take(parser, is_control_byte(lead) ? 1 : character_length(lead));
+        return true;
+    }
+    struct span header = text_span(&parser->kept), name = header_word(header, "to=functions.");
+    if (parser->setup.tools && parser_announce(parser, name)) return parser_enter(parser, read_arguments);
+    /* A message to a tool that the request does not have is the model's own business. */
+    if (header_word(header, "to=").length || span_is(header_word(header, parser->marks[MARK_CHANNEL].text), "analysis"))
+        return begin_reasoning(parser);
+    settle(parser);
+    if (parser->has_content) parser_append(parser, &parser->blanks, span_of("\n\n"));
+    return parser_enter(parser, read_content);
+}
+
+struct parser *parser_create(const struct parser_setup *setup) {
+    struct parser *parser = calloc(1, sizeof *parser);
+    if (!parser) return error_set(setup->error, "out of memory"), NULL;
+    parser->setup = *setup;
+    for (int i = 0; i < MARK_COUNT; i++) parser->marks[i] = controls_code(setup->controls, setup->dialect->marks[i]);
+    parser->unsure = setup->opening != OPENING_CONTINUED;
+    parser->trims = setup->opening == OPENING_ANSWER;
+    if (setup->opening == OPENING_CONTINUED)
+        parser->state = read_content;
+    else if (setup->dialect->form == CALL_CHANNEL)
+        begin_header(parser);
+    else if (setup->opening == OPENING_REASONING)
+        begin_reasoning(parser);
+    else
+        parser->state = read_start;
+    return parser;
+}
+
+void parser_free(struct parser *parser) {
+    if (!parser) return;
+    free(parser->pending.items);
+    free(parser->kept.items);
+    free(parser->blanks.items);
+    free(parser->piece.items);
+    free(parser->early.items);
+    free(parser);
+}
+
+bool parser_feed(struct parser *parser, struct span text) {
+    parser_append(parser, &parser->pending, text);
+    while (!parser->stopped && parser->state(parser)) continue;
+    text_drop(&parser->pending, parser->at);
+    parser->at = 0;
+    return !parser->stopped;
+}
+
+bool parser_finish(struct parser *parser, bool cut) {
+    struct span rest = parser_take(parser, parser_rest(parser).length), kept = text_span(&parser->kept);
+    if (parser->state == read_header) {
+        bool real = header_word(kept, "to=").length || strstr(kept.bytes, parser->marks[MARK_CHANNEL].text) ||
+                    strstr(kept.bytes, parser->marks[MARK_START].text);
+        if (!real) parser_give_up(parser);
+    } else if (parser->unsure) {
+        parser_give_up(parser);
+    } else if (parser->state == read_reasoning || parser->state == read_content) {
+        put_text(parser, parser->state == read_content ? CHAT_CONTENT : CHAT_REASONING, rest);
+    } else if (!cut && parser->state == read_tags) {
+        parser_end_tags(parser);
+    } else if (!cut && !parser->has_arguments &&
+               (parser->state == read_object_key || parser->state == read_arguments)) {
+        parser_emit(parser, CHAT_ARGUMENTS, span_of("{}"));
+    }
+    if (parser->state == read_content && !parser->after_call && !parser->trims)
+        parser_emit(parser, CHAT_CONTENT, text_span(&parser->blanks));
+    return !parser->stopped;
+}
+
+bool parser_is_reasoning(const struct parser *parser) {
+    return parser->state == read_reasoning;
+}

@@ -1,0 +1,257 @@
+/* Generates a reply: tokens to text, text through the parser and the stop strings, and masks back to the daemon. */
+#include <stdio.h>
+
+#include "client/lib/connection.h"
+#include "client/text/chat/turn.h"
+#include "client/text/grammar/grammar.h"
+#include "proto/support/clock.h"
+
+#define SILENT_SECONDS 0.5
+
+/* What a `struct chat_call` points to. */
+struct call_texts {
+    char id[sizeof CALL_ID_PREFIX + CALL_ID_LETTERS], name[LONGEST_NAME + 1];
+    struct array arguments;
+};
+
+struct run {
+    struct chat_turn *turn;
+    chat_listener *listener;
+    void *context;
+    struct kmoe_decoder *decoder, *token_decoder;
+    struct parser *parser;
+    struct grammar_matcher *matcher; /* NULL if the reply is free */
+    struct array held;               /* content that may be the start of a stop string */
+    struct array token_texts;
+    double began, first_token, last_event;
+    bool complete;  /* the reply has ended before the daemon's did */
+    bool cancelled; /* by the listener */
+    struct error *error;
+};
+
+static bool tell(struct run *run, const struct chat_event *event) {
+    run->last_event = clock_seconds();
+    run->cancelled = run->cancelled || (run->listener && !run->listener(run->context, event));
+    return !run->cancelled;
+}
+
+static bool add_text(struct run *run, enum chat_event_kind kind, struct array *whole, struct span text) {
+    size_t calls = run->turn->call_texts.count;
+    return !text.length || (text_append(whole, text, run->error) &&
+                            tell(run, &(struct chat_event){.kind = kind, .text = text, .call = calls ? calls - 1 : 0}));
+}
+
+static bool release_content(struct run *run, size_t length) {
+    bool ok = add_text(run, CHAT_CONTENT, &run->turn->content, span_slice(text_span(&run->held), 0, length));
+    text_drop(&run->held, length);
+    return ok;
+}
+
+static bool add_content(struct run *run, struct span text) {
+    struct chat_turn *turn = run->turn;
+    if (!text_append(&run->held, text, run->error)) return false;
+    struct word_match match = find_word(text_span(&run->held), turn->stops, turn->stop_count);
+    if (!release_content(run, match.start)) return false;
+    if (match.index < 0) return true;
+    run->held.count = 0;
+    run->complete = true;
+    turn->reply.finish = CHAT_FINISH_STOP_STRING;
+    turn->reply.stop_string = turn->stops[match.index];
+    return false;
+}
+
+static bool add_call(struct run *run, const char *name) {
+    static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+    struct chat_turn *turn = run->turn;
+    size_t index = turn->call_texts.count;
+    if ((run->complete = index && turn->one_call)) return false;
+    struct call_texts call = {.id = CALL_ID_PREFIX};
+    for (size_t i = strlen(call.id); i + 1 < sizeof call.id; i++)
+        call.id[i] = letters[arc4random_uniform(sizeof letters - 1)];
+    snprintf(call.name, sizeof call.name, "%s", name);
+    return array_reserve(&turn->calls, index + 1, sizeof(struct chat_call), run->error) &&
+           array_append(&turn->call_texts, &call, 1, sizeof call, run->error) &&
+           tell(run,
+                &(struct chat_event){.kind = CHAT_CALL, .call = index, .call_id = call.id, .call_name = call.name});
+}
+
+/* Stop strings bear on the content alone: one in the reasoning would leave no answer. */
+static bool on_parsed(void *context, const struct chat_event *event) {
+    struct run *run = context;
+    struct chat_turn *turn = run->turn;
+    if (event->kind == CHAT_CONTENT) return add_content(run, event->text);
+    if (!release_content(run, run->held.count)) return false;
+    if (event->kind == CHAT_CALL) return add_call(run, event->call_name);
+    if (event->kind == CHAT_REASONING) return add_text(run, CHAT_REASONING, &turn->reasoning, event->text);
+    struct call_texts *calls = turn->call_texts.items;
+    return add_text(run, CHAT_ARGUMENTS, &calls[turn->call_texts.count - 1].arguments, event->text);
+}
+
+/* Appends the token's bytes, and then its text, to token_texts, which has room for them. */
+static struct chat_token describe_token(struct run *run, int32_t id, float logprob) {
+    struct array *texts = &run->token_texts;
+    char *bytes = (char *)texts->items + texts->count;
+    size_t length = decoder_piece(run->turn->model->tokenizer, id, bytes);
+    texts->count += length;
+    text_append(texts, span_of(kmoe_decode(run->token_decoder, id, NULL)), run->error);
+    text_append(texts, span_of(kmoe_decode_end(run->token_decoder, NULL)), run->error);
+    texts->count++;
+    return (struct chat_token){{bytes, length}, bytes + length, logprob};
+}
+
+static bool tell_logprobs(struct run *run, const struct kmoe_token *token) {
+    struct chat_token top[MOST_TOP_LOGPROBS];
+    size_t each = 4 * run->turn->model->tokenizer->pieces.longest + 8;
+    run->token_texts.count = 0;
+    if (!array_reserve(&run->token_texts, (token->top_count + 1) * each, 1, run->error)) return false;
+    struct chat_event event = {
+        .kind = CHAT_LOGPROB, .token = describe_token(run, token->id, token->logprob), .top = top};
+    for (; event.top_count < token->top_count && event.top_count < MOST_TOP_LOGPROBS; event.top_count++)
+        top[event.top_count] =
+            describe_token(run, token->top_ids[event.top_count], token->top_logprobs[event.top_count]);
+    return tell(run, &event);
+}
+
+static bool feed_token(struct run *run, int32_t id) {
+    const struct controls *controls = &run->turn->template->controls;
+    struct span text;
+    for (int i = 0; i < controls->count; i++) {
+        if (controls->ids[i] != id) continue;
+        text.bytes = kmoe_decode_end(run->decoder, &text.length);
+        return parser_feed(run->parser, text) &&
+               parser_feed(run->parser, (struct span){&(char){(char)(FIRST_CONTROL_BYTE + i)}, 1});
+    }
+    text.bytes = kmoe_decode(run->decoder, id, &text.length);
+    return parser_feed(run->parser, text);
+}
+
+static bool on_token(void *context, const struct kmoe_token *token) {
+    struct run *run = context;
+    struct chat_reply *reply = &run->turn->reply;
+    if (!reply->completion_tokens++) run->first_token = clock_seconds();
+    bool reasoning = parser_is_reasoning(run->parser);
+    bool ok = (!run->matcher || grammar_accept(run->matcher, token->id, run->error)) &&
+              (!run->turn->options.logprobs || tell_logprobs(run, token)) && feed_token(run, token->id);
+    reply->reasoning_tokens += reasoning || parser_is_reasoning(run->parser);
+    return ok && (clock_seconds() < run->last_event + SILENT_SECONDS ||
+                  tell(run, &(struct chat_event){.kind = CHAT_WAITING}));
+}
+
+static bool on_progress(void *context, bool queued, size_t computed_tokens) {
+    (void)queued, (void)computed_tokens;
+    return tell(context, &(struct chat_event){.kind = CHAT_WAITING});
+}
+
+static bool fill_mask(void *context, uint8_t *mask, size_t size) {
+    struct run *run = context;
+    if (!grammar_mask(run->matcher, mask, size, run->error)) return false;
+    bool may_end = grammar_may_end(run->matcher);
+    const int32_t *ends = run->turn->end_ids.items;
+    for (const int32_t *end = ends; ends && end < ends + run->turn->end_ids.count; end++)
+        if ((size_t)*end / 8 < size) mask[*end / 8] = (mask[*end / 8] & ~(1 << *end % 8)) | may_end << *end % 8;
+    /* A model with no EOS has nothing left to choose. */
+    run->complete = may_end && !*mask && !memcmp(mask, mask + 1, size - 1);
+    return !run->complete;
+}
+
+static bool open_run(struct run *run) {
+    struct chat_turn *turn = run->turn;
+    struct parser_setup setup = {.dialect = turn->template->dialect,
+                                 .controls = &turn->template->controls,
+                                 .opening = turn->opening,
+                                 .tools = turn->tools,
+                                 .json_content = turn->json_content,
+                                 .listener = on_parsed,
+                                 .context = run,
+                                 .error = run->error};
+    run->decoder = kmoe_decoder_open(turn->model->tokenizer, turn->opening == OPENING_CONTINUED ? 0 : KMOE_TEXT_PREFIX);
+    run->token_decoder = kmoe_decoder_open(turn->model->tokenizer, KMOE_TEXT_CONTROL);
+    if (!run->decoder || !run->token_decoder) return fail_memory(run->error);
+    if (!(run->parser = parser_create(&setup))) return false;
+    if (!turn->grammar) return true;
+    const struct grammar_vocabulary *vocabulary = chat_model_vocabulary(turn->model, run->error);
+    return vocabulary && (run->matcher = grammar_matcher_create(turn->grammar, vocabulary, run->error));
+}
+
+static void close_run(struct run *run) {
+    kmoe_decoder_close(run->decoder);
+    kmoe_decoder_close(run->token_decoder);
+    parser_free(run->parser);
+    if (run->matcher) grammar_matcher_free(run->matcher);
+    free(run->held.items);
+    free(run->token_texts.items);
+}
+
+/* Gives out what was held back. A character that the limit has cut is left out. */
+static bool end_text(struct run *run, bool cut) {
+    struct span text;
+    text.bytes = kmoe_decode_end(run->decoder, &text.length);
+    bool ok = (cut || parser_feed(run->parser, text)) && parser_finish(run->parser, cut);
+    return (ok || run->complete) && release_content(run, run->held.count);
+}
+
+static enum kmoe_result generate(struct run *run, struct kmoe *client, int choice) {
+    struct chat_turn *turn = run->turn;
+    struct chat_reply *reply = &turn->reply;
+    struct kmoe_generate_options options = turn->options;
+    options.seed += (uint64_t)choice * 0x9e3779b97f4a7c15U;
+    options.ignore_eos = options.ignore_eos && !run->matcher;
+    options.stop_count = options.ignore_eos ? 0 : turn->end_ids.count;
+    options.stop_ids = turn->end_ids.items;
+    options.on_progress = on_progress;
+    options.guide = run->matcher ? fill_mask : NULL;
+    client->outcome = (struct kmoe_outcome){0};
+    enum kmoe_result result = kmoe_generate(client, turn->ids.items, turn->ids.count, &options, on_token, run, NULL);
+
+    /* The daemon's own times come only with its last reply. */
+    const struct kmoe_outcome *outcome = &client->outcome;
+    double now = clock_seconds(), first = reply->completion_tokens ? run->first_token : now;
+    reply->cached_tokens = outcome->cached_tokens;
+    reply->prefill_seconds = outcome->finish ? outcome->prefill_seconds : first - run->began;
+    reply->decode_seconds = outcome->finish ? outcome->decode_seconds : now - first;
+    if (result && !run->complete) return result;
+    bool cut = !run->complete && outcome->finish == KMOE_FINISH_LENGTH;
+    if (!end_text(run, cut)) return KMOE_CANCELLED;
+    if (!reply->finish)
+        reply->finish = cut ? CHAT_FINISH_LENGTH : turn->call_texts.count ? CHAT_FINISH_TOOL_CALLS : CHAT_FINISH_STOP;
+    return KMOE_OK;
+}
+
+static void gather_reply(struct chat_turn *turn) {
+    const struct call_texts *texts = turn->call_texts.items;
+    struct chat_call *calls = turn->calls.items;
+    for (size_t i = 0; i < turn->call_texts.count; i++)
+        calls[i] = (struct chat_call){texts[i].id, texts[i].name, text_span(&texts[i].arguments)};
+    turn->reply.calls = calls;
+    turn->reply.call_count = turn->call_texts.count;
+    turn->reply.reasoning = text_span(&turn->reasoning);
+    turn->reply.content = text_span(&turn->content);
+}
+
+void reply_clear(struct chat_turn *turn) {
+    struct call_texts *calls = turn->call_texts.items;
+    for (size_t i = 0; i < turn->call_texts.count; i++) free(calls[i].arguments.items);
+    free(calls);
+    free(turn->calls.items);
+    free(turn->reasoning.items);
+    free(turn->content.items);
+    turn->reasoning = turn->content = turn->calls = turn->call_texts = (struct array){0};
+    turn->reply = (struct chat_reply){.stop_string = span_of(""), .prompt_tokens = (uint32_t)turn->ids.count};
+}
+
+bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
+              const struct chat_reply **reply, struct chat_failure *failure) {
+    struct error error = {""};
+    struct run run = {
+        .turn = turn, .listener = listener, .context = context, .began = clock_seconds(), .error = &error};
+    reply_clear(turn);
+    enum kmoe_result result = open_run(&run) ? generate(&run, client, choice) : KMOE_FAILED;
+    close_run(&run);
+    gather_reply(turn);
+    *reply = &turn->reply;
+    if (!result) return true;
+    if (*error.message) return fail_with(failure, KMOE_FAILED, "", "%s", error.message);
+    if (run.cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
+    const char *parameter = result != KMOE_CONTEXT_EXCEEDED ? "" : turn->input == CHAT_PROMPT ? "prompt" : "messages";
+    return fail_with(failure, result, parameter, "%s", kmoe_message(client));
+}

@@ -1,0 +1,62 @@
+/* A checked request, which each part of chat fills in or reads. */
+#pragma once
+
+#include "client/text/chat/fields.h"
+#include "client/text/chat/model.h"
+#include "client/text/chat/parser.h"
+#include "client/text/chat/text.h"
+
+enum { MOST_STOP_STRINGS = 64, MOST_TOP_LOGPROBS = 64, CALL_ID_LETTERS = 24 };
+
+#define CALL_ID_PREFIX "call_"
+
+enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
+
+struct chat_turn {
+    struct chat_model *model;
+    const struct chat_template *template; /* one of the model's, or one with no marks for a plain prompt */
+    struct json_object *request;          /* which the borrowed members below point into */
+    enum chat_input input;
+    char *model_name;
+    uint32_t vocabulary, context; /* 0 until the daemon knows them */
+
+    /* settings.c */
+    struct kmoe_generate_options options;
+    struct array bias_ids, biases;
+    struct array end_ids; /* all that end the reply, the model's EOS ids among them */
+    struct span stops[MOST_STOP_STRINGS];
+    int stop_count;
+    bool json_content;
+    struct json_object *schema; /* of that JSON, or NULL for any object */
+
+    /* tools.c */
+    struct json_object *tool_list; /* as the template gets it, or NULL */
+    struct json_object *tools;     /* the parameters of each that may be called, by name; NULL if none may. Owned */
+    enum tool_choice tool_choice;
+    bool one_call, strict_tools;
+
+    /* prompt.c */
+    struct jinja_output prompt;
+    struct array ids;
+    enum opening opening;
+
+    /* constraint.c */
+    struct grammar *grammar; /* NULL if the reply is free */
+
+    /* run.c */
+    struct array reasoning, content, calls, call_texts;
+    struct chat_reply reply;
+};
+
+bool settings_read(struct chat_turn *turn, const Kmoe__Model *model, struct chat_failure *failure);
+bool tools_read(struct chat_turn *turn, struct chat_failure *failure);
+bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure);
+bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
+bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
+void reply_clear(struct chat_turn *turn);
+
+/* messages.c. The request's messages as the template takes them, for the caller to release. With `parses`, a call's
+ * arguments become an object. NULL sets the failure. */
+struct json_object *messages_for_template(const struct chat_turn *turn, bool parses, struct chat_failure *failure);
+/* Adds to a message's content, after `separator` if there is some already. */
+bool message_extend(struct json_object *message, const char *separator, struct span more, struct chat_failure *failure);

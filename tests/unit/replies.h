@@ -1,0 +1,20 @@
+/* Runs the reply parser over a text, and writes down what it finds. */
+#pragma once
+
+#include "client/text/chat/parser.h"
+
+struct reply_trial {
+    const struct dialect *dialect;
+    enum opening opening;
+    const char *tools; /* JSON, or NULL */
+    bool json_content;
+    bool controls; /* marks such as <|end|> are control tokens, and the text has them by name */
+    bool cut;
+    size_t step; /* characters in each piece that is fed; 0 feeds it whole */
+};
+
+/* As in "[reasoning]Hm.[content]Hi.[call f]{}", with neighbours of a kind joined. The caller frees it. It aborts on an
+ * event that breaks chat.h's promises. `text` is UTF-8. */
+char *reply_trace(const struct reply_trial *trial, struct span text);
+
+const struct dialect *dialect_named(const char *name);

@@ -43,6 +43,14 @@ $(BUILD)/tests/faulty_disk.so: tests/e2e/faulty_disk.c
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
 e2e-convert_resume e2e-convert_memory: $(BUILD)/tests/faulty_disk.so
+# The real openai and anthropic packages, which Debian lacks. Without PyPI, their tests are skipped.
+SDK_VENV ?= $(BUILD)/tests/sdks
+$(SDK_VENV)/installed: tests/e2e/sdks.txt
+	/usr/bin/python3 -m venv --system-site-packages $(@D)
+	-$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --retries 1 -r $< && touch $@
+
+e2e-openai e2e-anthropic: $(SDK_VENV)/installed
+e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
 e2e-emulator: $(EMULATED)/tests/selftest
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
@@ -71,6 +79,6 @@ test:
 
 # These two share the cores, so that neither's last test leaves any idle.
 test-asan:
-	$(MAKE) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SANITIZE=address,undefined
+	$(MAKE) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SDK_VENV=$(SDK_VENV) SANITIZE=address,undefined
 test-tsan:
 	$(MAKE) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread

@@ -8,8 +8,19 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &generate_command,   &status_command, &wait_command, &tokenize_command, &detokenize_command, &template_command,
-    &perplexity_command, &logits_command, &top_command,  &bench_command,    &keygen_command,     NULL,
+    &serve_command,
+    &generate_command,
+    &status_command,
+    &wait_command,
+    &tokenize_command,
+    &detokenize_command,
+    &template_command,
+    &perplexity_command,
+    &logits_command,
+    &top_command,
+    &bench_command,
+    &keygen_command,
+    NULL,
 };
 
 struct global_options {
@@ -32,10 +43,13 @@ static const struct option_spec global_table[] = {
      .least = 0.001, .most = 1e9},
     {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",
      .help = "Give up on a daemon that is silent this long", .fallback = "60", .least = 0.1, .most = 1e9},
-    {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h'},
-    {"version", OPTION_FLAG, GLOBAL(version), .help = "Show the version"},
+    {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h',
+     .command_line_only = true},
+    {"version", OPTION_FLAG, GLOBAL(version), .help = "Show the version", .command_line_only = true},
     {0},
 };
+
+enum { GLOBAL_ROWS = sizeof global_table / sizeof *global_table };
 
 /* A command's options follow the global ones in one allocation, so that one table reads both after its name. */
 struct all_options {
@@ -93,10 +107,15 @@ static void print_help(const struct command *command, FILE *stream) {
     options_print_help(global_table, stream);
 }
 
+static size_t count_options(const struct command *command) {
+    size_t count = 0;
+    while (command->options[count].name) count++;
+    return count;
+}
+
 /* NULL if memory is short. */
 static struct option_spec *join_tables(const struct command *command) {
-    size_t own = 0;
-    while (command->options[own].name) own++;
+    size_t own = count_options(command);
     struct option_spec *table = malloc(own * sizeof *table + sizeof global_table);
     if (!table) return NULL;
     for (size_t i = 0; i < own; i++) {
@@ -145,17 +164,31 @@ static int connect_and_run(const struct command *command, const struct global_op
     return status;
 }
 
-/* Takes over what `global` owns. */
-static int run_command(const struct command *command, struct global_options *global, struct invocation *call) {
+/* `given` has a member for each of the table's rows. A command that has --config takes the global options from there
+ * too. */
+static bool read_options(const struct option_spec *table, struct all_options *options, bool *given,
+                         struct invocation *call) {
+    if (!options_parse(table, options, given, &call->operand_count, call->operands, false, call->error)) return false;
+    const struct option_spec *config = option_find(table, "config", strlen("config"));
+    const char *path = config ? *(char **)((char *)options + config->offset) : NULL;
+    return !path || options->global.help || options_read_file(table, options, given, path, call->error);
+}
+
+/* Takes over what `global` owns. `global_given` says which of those were on the command line. */
+static int run_command(const struct command *command, struct global_options *global, const bool *global_given,
+                       struct invocation *call) {
+    size_t own = count_options(command);
+    bool *given = calloc(own + GLOBAL_ROWS, sizeof *given);
     struct option_spec *table = join_tables(command);
     struct all_options *options = calloc(1, sizeof *options + command->options_size);
     int status = EXIT_USAGE;
-    if (table && options) {
+    if (table && options && given) {
+        memcpy(given + own, global_given, GLOBAL_ROWS * sizeof *given);
         options->global = *global;
         *global = (struct global_options){0};
         call->options = options->command;
         if (options_set_defaults(command->options, options->command, call->error) &&
-            options_parse(table, options, NULL, &call->operand_count, call->operands, false, call->error))
+            read_options(table, options, given, call))
             status = EXIT_SUCCESS;
         if (!status && options->global.help)
             print_help(command, stdout);
@@ -170,12 +203,14 @@ static int run_command(const struct command *command, struct global_options *glo
     }
     free(options);
     free(table);
+    free(given);
     return status;
 }
 
 static int run(struct global_options *global, struct invocation *call) {
+    bool given[GLOBAL_ROWS] = {0};
     if (!options_set_defaults(global_table, global, call->error) ||
-        !options_parse(global_table, global, NULL, &call->operand_count, call->operands, true, call->error))
+        !options_parse(global_table, global, given, &call->operand_count, call->operands, true, call->error))
         return EXIT_USAGE;
     if (call->operand_count && !strcmp(call->operands[0], "help")) {
         global->help = true;
@@ -186,7 +221,7 @@ static int run(struct global_options *global, struct invocation *call) {
         const char *name = *call->operands++;
         call->operand_count--;
         for (const struct command *const *each = commands; *each; each++)
-            if (!strcmp((*each)->name, name)) return run_command(*each, global, call);
+            if (!strcmp((*each)->name, name)) return run_command(*each, global, given, call);
         return usage_error(call, "unknown command \"%s\"; kmoe --help lists them", name);
     }
     if (global->version) {

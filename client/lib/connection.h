@@ -58,3 +58,7 @@ enum kmoe_result connection_pause(struct kmoe *client, int milliseconds);
 
 /* The daemon's status, which lasts until the next call of this. */
 enum kmoe_result connection_status(struct kmoe *client, const Kmoe__Status **status);
+
+/* kmoe_score, with each token's likeliest alternatives. */
+enum kmoe_result connection_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
+                                  uint32_t top_logprobs, kmoe_token_callback *on_token, void *context);

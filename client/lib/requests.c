@@ -189,6 +189,11 @@ static enum kmoe_result handle_scores(struct kmoe *client, const Kmoe__Reply *re
 
 enum kmoe_result kmoe_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
                             kmoe_token_callback *on_token, void *context) {
+    return connection_score(client, tokens, count, first, 0, on_token, context);
+}
+
+enum kmoe_result connection_score(struct kmoe *client, const int32_t *tokens, size_t count, size_t first,
+                                  uint32_t top_logprobs, kmoe_token_callback *on_token, void *context) {
     if (first < 1 || first >= count)
         return connection_fail(client, KMOE_INVALID_ARGUMENT,
                                "cannot score %zu tokens from position %zu: one must come before it, and one at it",
@@ -197,6 +202,7 @@ enum kmoe_result kmoe_score(struct kmoe *client, const int32_t *tokens, size_t c
     body.n_tokens = count;
     body.tokens = (int32_t *)tokens;
     body.first = (uint32_t)first;
+    body.top_logprobs = top_logprobs;
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_SCORE;
     request.score = &body;

@@ -1,12 +1,10 @@
 """Chat requests through the gateway, whole or streamed, as one form of result."""
 
-import http.client
 import json
-from urllib.parse import urlsplit
-
-from harness import PATIENCE
 
 HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 
 
 class Rejected(Exception):
@@ -24,15 +22,10 @@ def tool(name, parameters=None, **more):
 
 def post(gateway, request):
     """The body of the answer, which must be UTF-8."""
-    connection = http.client.HTTPConnection(urlsplit(gateway.url).netloc, timeout=PATIENCE)
-    body = json.dumps({"model": "any", "messages": HELLO, **request})
-    connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
-    with connection.getresponse() as response:
-        text = response.read().decode()
-    connection.close()
-    if response.status != 200:
-        raise Rejected(response.status, json.loads(text)["error"])
-    return text
+    answer = gateway.ask("/v1/chat/completions", {"model": "any", "messages": HELLO, **request})
+    if answer.status != 200:
+        raise Rejected(answer.status, answer.json["error"])
+    return answer.text
 
 
 def whole(gateway, **request):

@@ -10,7 +10,9 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from gateway import Gateway  # noqa: E402
 from harness import ONE_CORE, Daemon  # noqa: E402
+from scripted import ScriptedDaemon  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,6 +69,27 @@ def cpu_logits(start_daemon):
         return logits
 
     return compute
+
+
+@pytest.fixture(scope="module")
+def scripted_daemon():
+    with ScriptedDaemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def scripted(scripted_daemon):
+    """A daemon whose replies the test dictates, as it was at first."""
+    scripted_daemon.scripts.clear()
+    scripted_daemon.sampling = None
+    scripted_daemon.load()
+    return scripted_daemon
+
+
+@pytest.fixture(scope="module")
+def gateway(scripted_daemon):
+    with Gateway(scripted_daemon.endpoint) as started:
+        yield started
 
 
 def pytest_collection_modifyitems(config, items):

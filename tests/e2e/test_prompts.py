@@ -6,7 +6,7 @@ import shutil
 import pytest
 from chats import HELLO, tool
 from harness import MODELS
-from scripted import CONTROL, LITERAL, ScriptedDaemon
+from scripted import CONTROL, LITERAL
 from vocabularies import BYTE_TOKENS, write_gguf_vocabulary
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
@@ -18,16 +18,9 @@ ROUND_TRIP = [
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 
 
-@pytest.fixture(scope="module")
-def shared_daemon():
-    with ScriptedDaemon() as daemon:
-        yield daemon
-
-
 @pytest.fixture
-def daemon(shared_daemon):
-    shared_daemon.load()
-    return shared_daemon
+def daemon(scripted):
+    return scripted
 
 
 def render(daemon, messages=HELLO, *flags, **request):

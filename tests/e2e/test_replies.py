@@ -11,7 +11,7 @@ from chats import HELLO, Rejected, post, streamed, tool, whole
 from gateway import Gateway
 from harness import ONE_CORE, ROOT
 from schemas import random_schema
-from scripted import TEMPLATE, ScriptedDaemon
+from scripted import TEMPLATE
 
 BUNDLED = ROOT / "docs/demo/tiny-austen"
 ROUNDS = int(os.environ.get("KMOE_ROUNDS", "12"))
@@ -98,23 +98,9 @@ DIALECTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def pair():
-    with ScriptedDaemon() as daemon, Gateway(daemon.endpoint) as gateway:
-        yield daemon, gateway
-
-
 @pytest.fixture
-def daemon(pair):
-    pair[0].scripts.clear()
-    pair[0].sampling = None
-    pair[0].load()
-    return pair[0]
-
-
-@pytest.fixture
-def gateway(pair):
-    return pair[1]
+def daemon(scripted):
+    return scripted
 
 
 @pytest.fixture

@@ -112,3 +112,7 @@ struct chat_reply {
  * run again or freed, and after a failure it holds what had come. */
 bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
               const struct chat_reply **reply, struct chat_failure *failure);
+
+/* Gives a CHAT_LOGPROB for each of the prompt's tokens. That of the first is NaN, since nothing predicts it. */
+bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listener *listener, void *context,
+                       struct chat_failure *failure);

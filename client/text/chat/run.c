@@ -1,4 +1,5 @@
 /* Generates a reply: tokens to text, text through the parser and the stop strings, and masks back to the daemon. */
+#include <math.h>
 #include <stdio.h>
 
 #include "client/lib/connection.h"
@@ -239,6 +240,17 @@ void reply_clear(struct chat_turn *turn) {
     turn->reply = (struct chat_reply){.stop_string = span_of(""), .prompt_tokens = (uint32_t)turn->ids.count};
 }
 
+static bool conclude(const struct run *run, struct kmoe *client, enum kmoe_result result,
+                     struct chat_failure *failure) {
+    if (!result) return true;
+    if (*run->error->message) return fail_with(failure, KMOE_FAILED, "", "%s", run->error->message);
+    if (run->cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
+    const char *parameter = result != KMOE_CONTEXT_EXCEEDED   ? ""
+                            : run->turn->input == CHAT_PROMPT ? "prompt"
+                                                              : "messages";
+    return fail_with(failure, result, parameter, "%s", kmoe_message(client));
+}
+
 bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
               const struct chat_reply **reply, struct chat_failure *failure) {
     struct error error = {""};
@@ -249,9 +261,24 @@ bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_list
     close_run(&run);
     gather_reply(turn);
     *reply = &turn->reply;
-    if (!result) return true;
-    if (*error.message) return fail_with(failure, KMOE_FAILED, "", "%s", error.message);
-    if (run.cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
-    const char *parameter = result != KMOE_CONTEXT_EXCEEDED ? "" : turn->input == CHAT_PROMPT ? "prompt" : "messages";
-    return fail_with(failure, result, parameter, "%s", kmoe_message(client));
+    return conclude(&run, client, result, failure);
+}
+
+static bool on_scored(void *context, const struct kmoe_token *token) {
+    struct run *run = context;
+    struct kmoe_token first = {.id = *(const int32_t *)run->turn->ids.items, .logprob = NAN};
+    return (run->last_event || tell_logprobs(run, &first)) && (!token || tell_logprobs(run, token));
+}
+
+bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listener *listener, void *context,
+                       struct chat_failure *failure) {
+    struct error error = {""};
+    struct run run = {.turn = turn, .listener = listener, .context = context, .error = &error};
+    enum kmoe_result result = open_run(&run) ? KMOE_OK : KMOE_FAILED;
+    if (!result && turn->ids.count == 1 && !on_scored(&run, NULL)) result = KMOE_CANCELLED;
+    if (!result && turn->ids.count > 1)
+        result =
+            connection_score(client, turn->ids.items, turn->ids.count, 1, turn->options.top_logprobs, on_scored, &run);
+    close_run(&run);
+    return conclude(&run, client, result, failure);
 }

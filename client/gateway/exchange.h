@@ -1,0 +1,58 @@
+/* One request and its answer. A thread of its own talks to the daemon and writes the answer, while the connection's
+ * thread watches for a client that leaves. */
+#pragma once
+
+#include <pthread.h>
+
+#include "client/gateway/route.h"
+
+/* What all requests share. */
+struct gateway {
+    struct guard guard;
+    struct chat *chat;
+    const struct kmoe *client; /* never used, only cloned */
+    struct counters *counters;
+};
+
+struct tally {
+    uint64_t prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens;
+    double prefill_seconds, decode_seconds;
+};
+
+/* From exchange_start until exchange_join, the members below `stream` belong to the exchange's thread. */
+struct exchange {
+    const struct gateway *gateway;
+    struct admission admission;
+    bool expert_counts;
+    struct kmoe *client;
+    pthread_t thread;
+    bool running;
+    /* A pipe. Bytes on it are an event stream, and its capacity bounds what a slow client costs. If it closes with
+     * none, the answer is whole, or a fault. */
+    int stream[2];
+
+    struct array body; /* bytes */
+    struct fault fault;
+    int status;       /* of a whole answer */
+    const char *type; /* likewise */
+    char *answer;     /* likewise; owned */
+    size_t answer_size;
+    bool streamed;
+    double last_sent; /* when the stream last got something */
+    bool reader_left;
+    struct tally tally;
+    double first_token; /* when it came, or 0 */
+};
+
+/* Sets the fault if it cannot. */
+bool exchange_start(struct exchange *exchange);
+/* Cancels what the daemon is doing for it. The answer then says that the gateway is stopping. */
+void exchange_interrupt(struct exchange *exchange);
+/* Ends the stream, if it has not ended, and waits for the thread. */
+void exchange_join(struct exchange *exchange);
+
+/* These are for the exchange's thread, and take over `value`. */
+void exchange_answer(struct exchange *exchange, int status, struct json_object *value);
+/* `name` may be NULL. */
+void exchange_send_event(struct exchange *exchange, const char *name, struct json_object *value);
+void exchange_send(struct exchange *exchange, struct span bytes);

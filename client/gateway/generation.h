@@ -1,0 +1,77 @@
+/* Runs an order's prompts and choices, and hands what comes to the writer of its API. */
+#pragma once
+
+#include <time.h>
+
+#include "client/gateway/exchange.h"
+
+enum block_kind { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL };
+
+/* A stretch of a reply that is of one kind, as Anthropic's content blocks and the Responses API's items are. */
+struct block {
+    enum block_kind kind;
+    struct array text;                             /* bytes; a call's arguments */
+    struct json_object *call_id, *name, *logprobs; /* owned, or NULL */
+};
+
+struct generation {
+    struct exchange *exchange;
+    const struct writer *writer;
+    struct order order;
+    struct chat_turn *turn;
+    char id[25]; /* random hexadecimal digits */
+    time_t created;
+    int index;   /* of the reply under way, over all prompts and choices */
+    bool opened; /* the writer has opened that reply */
+
+    /* The writer's. The JSON is owned. */
+    struct json_object *model;
+    struct json_object *choices;  /* those that are done */
+    struct json_object *logprobs; /* those that have not been written */
+    struct array blocks;
+    size_t characters; /* of the prompt and the reply so far */
+    int sequence;      /* events so far */
+    double last_event;
+};
+
+/* The order of calls is (open, take..., close) for each reply, and then finish. */
+struct writer {
+    void (*open)(struct generation *generation);
+    void (*take)(struct generation *generation, const struct chat_event *event);
+    void (*close)(struct generation *generation, const struct chat_reply *reply);
+    void (*finish)(struct generation *generation); /* may be NULL */
+    /* These two are for a stream that has begun. */
+    void (*keep_alive)(struct generation *generation);
+    void (*break_off)(struct generation *generation);
+};
+
+extern const struct writer chat_writer, completions_writer, responses_writer, messages_writer;
+
+/* For ACTION_GENERATE and ACTION_COUNT. */
+void generation_answer(struct exchange *exchange);
+
+/* The generation's id after `prefix`, and before `number` unless that is negative. */
+struct json_object *generation_id(const struct generation *generation, const char *prefix, int number);
+
+/* A line that readers of event streams pass over. */
+void generation_send_comment(struct generation *generation);
+
+/* A token and its alternatives, as the chat and Responses APIs list them; frozen. */
+struct json_object *token_logprobs_json(const struct chat_event *event);
+struct json_object *logprob_json(float logprob);
+
+/* Calls that a writer of blocks gets from blocks_take. */
+struct block_hooks {
+    void (*start)(struct generation *generation, size_t index);
+    void (*grow)(struct generation *generation, size_t index, struct span text);
+    void (*stop)(struct generation *generation, size_t index);
+};
+
+void blocks_take(struct generation *generation, const struct chat_event *event, const struct block_hooks *hooks);
+/* Stops the last block. A reply with none gets an empty text, since clients read the first without looking. */
+void blocks_end(struct generation *generation, const struct block_hooks *hooks);
+void blocks_free(struct generation *generation);
+
+static inline struct block *block_at(const struct generation *generation, size_t index) {
+    return (struct block *)generation->blocks.items + index;
+}

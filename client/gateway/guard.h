@@ -1,0 +1,32 @@
+/* Who may use the gateway: API keys, and the names in Host and Origin. */
+#pragma once
+
+#include "client/gateway/fault.h"
+#include "proto/support/option.h"
+
+/* A request's line and the headers that matter. Those that are absent are NULL. */
+struct head {
+    const char *method, *path;
+    const char *host, *origin, *authorization, *api_key;
+    const char *content_length, *content_encoding, *anthropic_version;
+};
+
+struct guard {
+    struct array keys;                 /* their SHA-256 digests. With none, no key is asked for */
+    struct option_list hosts, origins; /* borrowed */
+    const char *own_names[2];          /* likewise: more hosts, or NULL */
+    int64_t most_body_bytes;
+};
+
+/* No message shows a key. */
+bool guard_add_key(struct guard *guard, struct span key, struct error *error);
+/* A key on each line. Empty lines, and those that start with #, are passed over. */
+bool guard_add_keys(struct guard *guard, struct span text, struct error *error);
+bool guard_check_lists(const struct guard *guard, struct error *error);
+void guard_free(struct guard *guard);
+
+bool guard_host(const struct guard *guard, const struct head *head, struct fault *fault);
+/* `*foreign` says whether the request comes from another site that is allowed, and so needs CORS headers. */
+bool guard_origin(const struct guard *guard, const struct head *head, bool *foreign, struct fault *fault);
+bool guard_key(const struct guard *guard, const struct head *head, struct fault *fault);
+bool guard_body(const struct guard *guard, uint64_t bytes, struct fault *fault);

@@ -1,0 +1,6 @@
+/* The routes that report the daemon's status: /health, /status, /metrics and /v1/models. */
+#pragma once
+
+#include "client/gateway/exchange.h"
+
+void monitor_answer(struct exchange *exchange);

@@ -1,0 +1,44 @@
+/* A request's body in any of the APIs, read into the one form that chat_prepare takes. */
+#pragma once
+
+#include "client/gateway/fault.h"
+#include "client/text/chat/chat.h"
+
+enum api { API_CHAT, API_COMPLETIONS, API_RESPONSES, API_MESSAGES };
+
+/* It owns its JSON. */
+struct order {
+    struct json_object *body;       /* as the caller sent it */
+    struct json_object *request;    /* for chat_prepare */
+    struct json_object *prompts;    /* API_COMPLETIONS: an array, each of which is the request's prompt in its turn */
+    struct json_object *names;      /* for members of `request`, as in "messages[2]", what the caller calls them */
+    struct json_object *namespaced; /* API_RESPONSES: for a tool's name in `request`, its own name and namespace */
+    int choices;                    /* replies to each prompt */
+    bool counting;                  /* only the prompt's length is wanted */
+    bool stream, stream_usage;
+    bool logprobs;
+    int top_logprobs;
+    bool echo, echo_only;
+};
+
+/* Free the order after a failure too. */
+bool order_read(struct order *order, enum api api, bool counting, struct span body, struct fault *fault);
+void order_free(struct order *order);
+
+/* Says in the caller's terms why the request failed. */
+void order_explain(const struct order *order, const struct chat_failure *failure, struct fault *fault);
+
+/* Notes what the caller calls a member of the request. */
+void order_name(struct order *order, const char *ours, const char *theirs);
+
+/* Gives the request the body's member `theirs`, if that is there, under the name `ours`. */
+void order_carry(struct order *order, const char *ours, const char *theirs);
+
+/* Carries the sampling members that every API takes under the same names. */
+void order_carry_sampling(struct order *order);
+
+/* Each API's reader fills in the rest from `body`. */
+bool read_chat(struct order *order, struct fault *fault);
+bool read_completions(struct order *order, struct fault *fault);
+bool read_responses(struct order *order, struct fault *fault);
+bool read_messages(struct order *order, struct fault *fault);

@@ -1,0 +1,126 @@
+/* Reads the bodies of /v1/chat/completions and /v1/completions, which are close to what chat_prepare takes. */
+#include "client/gateway/order.h"
+#include "client/gateway/place.h"
+
+enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64, DEFAULT_COMPLETION_TOKENS = 16 };
+
+#define USE_FORMAT "use response_format with a JSON schema"
+#define USE_SAMPLERS "use temperature, top_k, top_p, min_p and the penalties"
+
+/* OpenAI's, then llama.cpp's and vLLM's. */
+static const struct unsupported unsupported[] = {
+    {"functions", "use tools", 0},
+    {"function_call", "use tool_choice", 0},
+    {"audio", "the model reads and writes only text", 0},
+    {"suffix", "write the model's own fill-in-the-middle tokens in the prompt", 0},
+    {"grammar", USE_FORMAT, 0},
+    {"json_schema", USE_FORMAT, 0},
+    {"mirostat", USE_SAMPLERS, 0},
+    {"typical_p", USE_SAMPLERS, 1},
+    {"dry_multiplier", USE_SAMPLERS, 0},
+    {"xtc_probability", USE_SAMPLERS, 0},
+    {"dynatemp_range", USE_SAMPLERS, 0},
+    {"guided_json", USE_FORMAT, 0},
+    {"guided_regex", USE_FORMAT, 0},
+    {"guided_choice", USE_FORMAT, 0},
+    {"guided_grammar", USE_FORMAT, 0},
+    {"structured_outputs", USE_FORMAT, 0},
+    {"use_beam_search", "use n", 0},
+    {"min_tokens", "use ignore_eos with max_tokens", 0},
+    {"stop_token_ids", "use stop", 0},
+    {"chat_template", "start the gateway with --chat-template", 0},
+    {0},
+};
+
+static bool read_shared(struct order *order, const struct place *body, struct fault *fault) {
+    struct place options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
+    int best = 1;
+    if (!place_refuse_members(body, unsupported, fault) ||
+        !place_whole(body, "n", 1, MOST_CHOICES, &order->choices, fault) ||
+        !place_whole(body, "best_of", 1, MOST_CHOICES, &best, fault) ||
+        !place_allow(&options, json_type_object, fault) ||
+        !place_flag(&options, "include_usage", &order->stream_usage, fault))
+        return false;
+    if (best > order->choices)
+        return refuse_unsupported(&best_of, fault, "is not supported; use n with logprobs, and choose in the client");
+    order_carry_sampling(order);
+    order_carry(order, "max_tokens", "n_predict"); /* llama.cpp's name */
+    order_carry(order, "max_tokens", "max_tokens");
+    order_carry(order, "max_completion_tokens", "max_completion_tokens");
+    order_carry(order, "response_format", "response_format");
+    return true;
+}
+
+static bool check_text_only(const struct place *body, struct fault *fault) {
+    struct place modalities = place_member(body, "modalities"), search = place_member(body, "web_search_options");
+    if (search.value) return refuse_unsupported(&search, fault, "is not supported; give the model a function tool");
+    for (size_t i = 0; i < json_count(modalities.value); i++) {
+        struct place each = place_item(&modalities, i);
+        if (!json_says(each.value, "text"))
+            return refuse_unsupported(&each, fault, "is %.40s, and the model writes only text; remove it",
+                                      json_written(each.value).bytes);
+    }
+    return true;
+}
+
+bool read_chat(struct order *order, struct fault *fault) {
+    static const char *const members[] = {
+        "messages",         "tools",    "tool_choice",  "parallel_tool_calls",   "chat_template_kwargs",
+        "reasoning_effort", "logprobs", "top_logprobs", "add_generation_prompt", "continue_final_message"};
+    const struct place body = {.value = order->body};
+    for (size_t i = 0; i < sizeof members / sizeof *members; i++) order_carry(order, members[i], members[i]);
+    if (!read_shared(order, &body, fault) || !check_text_only(&body, fault) ||
+        !place_flag(&body, "logprobs", &order->logprobs, fault) ||
+        !place_whole(&body, "top_logprobs", 0, MOST_TOP_LOGPROBS, &order->top_logprobs, fault))
+        return false;
+    order->logprobs = order->logprobs || order->top_logprobs;
+    return true;
+}
+
+static bool is_prompt(struct json_object *value) {
+    return json_object_is_type(value, json_type_string) || json_object_is_type(value, json_type_array);
+}
+
+static bool read_prompts(struct order *order, const struct place *prompt, struct fault *fault) {
+    if (!is_prompt(prompt->value))
+        return refuse_invalid(prompt, fault, "must be a text, an array of token ids, or an array of either");
+    bool several = json_count(prompt->value) && is_prompt(json_object_array_get_idx(prompt->value, 0));
+    order->prompts = several ? SHARED(prompt->value) : LIST_OF(SHARED(prompt->value));
+    size_t count = json_count(order->prompts);
+    if (!count) return refuse_memory(fault);
+    if (count * (size_t)order->choices > MOST_REPLIES)
+        return refuse_invalid(prompt, fault,
+                              "has %zu prompts with %d replies each, and the most in all is %d; send fewer", count,
+                              order->choices, MOST_REPLIES);
+    for (size_t i = 0; several && i < count; i++) {
+        struct place each = place_item(prompt, i);
+        if (!is_prompt(each.value)) return refuse_invalid(&each, fault, "must be a text or an array of token ids");
+    }
+    return true;
+}
+
+bool read_completions(struct order *order, struct fault *fault) {
+    const struct place body = {.value = order->body}, prompt = place_member(&body, "prompt");
+    /* A null asks for no limit. */
+    if (!json_object_object_get_ex(order->body, "max_tokens", NULL) &&
+        !json_member(order->body, "max_completion_tokens"))
+        EXTEND(order->request, "max_tokens", WHOLE(DEFAULT_COMPLETION_TOKENS));
+    if (!read_shared(order, &body, fault) || !read_prompts(order, &prompt, fault) ||
+        !place_flag(&body, "echo", &order->echo, fault))
+        return false;
+
+    struct json_object *logprobs = json_member(order->body, "logprobs");
+    if (json_object_is_type(logprobs, json_type_boolean))
+        order->logprobs = json_object_get_boolean(logprobs);
+    else if (place_whole(&body, "logprobs", 0, MOST_TOP_LOGPROBS, &order->top_logprobs, fault))
+        order->logprobs = logprobs != NULL;
+    else
+        return false;
+    if (order->logprobs) EXTEND(order->request, "logprobs", TRUTH(true), "top_logprobs", WHOLE(order->top_logprobs));
+    order_name(order, "top_logprobs", "logprobs");
+
+    struct json_object *limit = json_member(order->request, "max_tokens");
+    order->echo_only = order->echo && json_object_is_type(limit, json_type_int) && !json_object_get_int64(limit);
+    if (order->echo_only) json_object_object_del(order->request, "max_tokens");
+    return true;
+}

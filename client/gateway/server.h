@@ -1,0 +1,19 @@
+/* HTTP, through libmicrohttpd, with a thread for each connection. */
+#pragma once
+
+#include "client/gateway/exchange.h"
+
+struct server_settings {
+    int most_connections;
+    int idle_seconds;
+    bool quiet; /* log only the requests that fail */
+};
+
+struct server;
+
+/* Takes over `listener`. The caller has blocked the signals that it wants for itself. NULL sets the error. */
+struct server *server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
+                            struct error *error);
+
+/* Cancels the requests in flight, gives their clients a moment to hear of it, and frees the server. */
+void server_stop(struct server *server);

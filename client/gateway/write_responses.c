@@ -1,0 +1,202 @@
+/* Writes the replies of OpenAI's /v1/responses, whole or as events. */
+#include "client/gateway/generation.h"
+#include "proto/support/clock.h"
+
+/* Codex gives up on a stream that brings no event for five minutes, and a comment is none. */
+enum { LONGEST_PAUSE_SECONDS = 15 };
+
+static const struct {
+    const char *id_prefix, *delta_event, *done_event;
+} kinds[] = {
+    [BLOCK_REASONING] = {"rs_", "response.reasoning_text.delta", "response.reasoning_text.done"},
+    [BLOCK_TEXT] = {"msg_", "response.output_text.delta", "response.output_text.done"},
+    [BLOCK_CALL] = {"fc_", "response.function_call_arguments.delta", "response.function_call_arguments.done"},
+};
+
+/* `members` becomes the event. */
+static void send_event(struct generation *generation, const char *type, struct json_object *members) {
+    EXTEND(members, "type", json_string(type), "sequence_number", WHOLE(generation->sequence++));
+    generation->last_event = clock_seconds();
+    if (generation->order.stream)
+        exchange_send_event(generation->exchange, type, members);
+    else
+        json_object_put(members);
+}
+
+static struct json_object *item_id(const struct generation *generation, size_t index) {
+    return generation_id(generation, kinds[block_at(generation, index)->kind].id_prefix, (int)index);
+}
+
+static struct json_object *list_or_empty(struct json_object *list) {
+    return list ? SHARED(list) : EMPTY_LIST;
+}
+
+static struct json_object *part_json(const struct block *block) {
+    struct json_object *text = json_span(span_of_array(&block->text));
+    if (block->kind == BLOCK_REASONING) return OBJECT("type", json_string("reasoning_text"), "text", text);
+    return OBJECT("type", json_string("output_text"), "text", text, "annotations", EMPTY_LIST, "logprobs",
+                  list_or_empty(block->logprobs));
+}
+
+static struct json_object *with_name(const struct generation *generation, const struct block *call,
+                                     struct json_object *object) {
+    struct json_object *own = json_member(generation->order.namespaced, json_text(call->name).bytes);
+    if (!own) return EXTEND(object, "name", SHARED(call->name));
+    return EXTEND(object, "name", SHARED(json_member(own, "name")), "namespace", SHARED(json_member(own, "namespace")));
+}
+
+static struct json_object *item_json(const struct generation *generation, size_t index, const char *status) {
+    const struct block *block = block_at(generation, index);
+    struct json_object *item = OBJECT("id", item_id(generation, index), "status", json_string(status));
+    if (block->kind == BLOCK_CALL)
+        return EXTEND(with_name(generation, block, item), "type", json_string("function_call"), "call_id",
+                      SHARED(block->call_id), "arguments", json_span(span_of_array(&block->text)));
+    EXTEND(item, "content", strcmp(status, "in_progress") != 0 ? LIST_OF(part_json(block)) : EMPTY_LIST);
+    if (block->kind == BLOCK_REASONING) return EXTEND(item, "type", json_string("reasoning"), "summary", EMPTY_LIST);
+    return EXTEND(item, "type", json_string("message"), "role", json_string("assistant"));
+}
+
+/* The members of an event within an item. */
+static struct json_object *within(const struct generation *generation, size_t index) {
+    struct json_object *members = OBJECT("item_id", item_id(generation, index), "output_index", WHOLE(index));
+    return block_at(generation, index)->kind == BLOCK_CALL ? members : EXTEND(members, "content_index", WHOLE(0));
+}
+
+static void start_item(struct generation *generation, size_t index) {
+    const struct block *block = block_at(generation, index);
+    send_event(generation, "response.output_item.added",
+               OBJECT("output_index", WHOLE(index), "item", item_json(generation, index, "in_progress")));
+    if (block->kind != BLOCK_CALL)
+        send_event(generation, "response.content_part.added",
+                   EXTEND(within(generation, index), "part", part_json(block)));
+}
+
+/* Only text has log-probabilities here, so those of reasoning and of calls are dropped. */
+static void grow_item(struct generation *generation, size_t index, struct span text) {
+    struct block *block = block_at(generation, index);
+    struct json_object *members = EXTEND(within(generation, index), "delta", json_span(text));
+    if (block->kind == BLOCK_TEXT) {
+        EXTEND(members, "logprobs", list_or_empty(generation->logprobs));
+        if (!block->logprobs) block->logprobs = EMPTY_LIST;
+        for (size_t i = 0; i < json_count(generation->logprobs); i++)
+            json_push(block->logprobs, SHARED(json_object_array_get_idx(generation->logprobs, i)));
+    }
+    json_object_put(generation->logprobs);
+    generation->logprobs = NULL;
+    send_event(generation, kinds[block->kind].delta_event, members);
+}
+
+static void end_item(struct generation *generation, size_t index, const char *status) {
+    const struct block *block = block_at(generation, index);
+    struct json_object *members = EXTEND(within(generation, index), block->kind == BLOCK_CALL ? "arguments" : "text",
+                                         json_span(span_of_array(&block->text)));
+    if (block->kind == BLOCK_CALL) with_name(generation, block, members);
+    if (block->kind == BLOCK_TEXT) EXTEND(members, "logprobs", list_or_empty(block->logprobs));
+    send_event(generation, kinds[block->kind].done_event, members);
+    if (block->kind != BLOCK_CALL)
+        send_event(generation, "response.content_part.done",
+                   EXTEND(within(generation, index), "part", part_json(block)));
+    send_event(generation, "response.output_item.done",
+               OBJECT("output_index", WHOLE(index), "item", item_json(generation, index, status)));
+}
+
+static void complete_item(struct generation *generation, size_t index) {
+    end_item(generation, index, "completed");
+}
+
+static void cut_item(struct generation *generation, size_t index) {
+    end_item(generation, index, "incomplete");
+}
+
+static const struct block_hooks hooks = {start_item, grow_item, complete_item},
+                                hooks_when_cut = {start_item, grow_item, cut_item};
+
+static struct json_object *usage_json(const struct tally *tally) {
+    return OBJECT("input_tokens", WHOLE(tally->prompt_tokens), "input_tokens_details",
+                  OBJECT("cached_tokens", WHOLE(tally->cached_tokens), "cache_write_tokens", WHOLE(0)), "output_tokens",
+                  WHOLE(tally->completion_tokens), "output_tokens_details",
+                  OBJECT("reasoning_tokens", WHOLE(tally->reasoning_tokens)), "total_tokens",
+                  WHOLE(tally->prompt_tokens + tally->completion_tokens));
+}
+
+/* A response repeats its request's settings. */
+static struct json_object *settings_json(const struct order *order) {
+    static const char *const members[] = {"instructions", "max_output_tokens",   "metadata", "reasoning",
+                                          "temperature",  "parallel_tool_calls", "text",     "tool_choice",
+                                          "tools",        "top_logprobs",        "top_p"};
+    struct json_object *settings =
+        OBJECT("parallel_tool_calls", TRUTH(true), "tool_choice", json_string("auto"), "tools", EMPTY_LIST, "text",
+               OBJECT("format", OBJECT("type", json_string("text"))), "store", TRUTH(false), "truncation",
+               json_string("disabled"), "previous_response_id", NOTHING);
+    for (size_t i = 0; i < sizeof members / sizeof *members; i++)
+        if (json_member(order->body, members[i]) || !json_member(settings, members[i]))
+            EXTEND(settings, members[i], SHARED(json_member(order->body, members[i])));
+    return settings;
+}
+
+static struct json_object *response_json(const struct generation *generation, const char *status) {
+    struct json_object *output = EMPTY_LIST;
+    for (size_t i = 0; i < generation->blocks.count; i++) {
+        bool done = i + 1 < generation->blocks.count || !strcmp(status, "completed");
+        json_push(output, item_json(generation, i, done ? "completed" : "incomplete"));
+    }
+    return EXTEND(settings_json(&generation->order), "id", generation_id(generation, "resp_", -1), "object",
+                  json_string("response"), "created_at", WHOLE(generation->created), "status", json_string(status),
+                  "model", SHARED(generation->model), "output", output, "error", NOTHING, "incomplete_details", NOTHING,
+                  "usage", NOTHING);
+}
+
+static void send_progress(struct generation *generation, const char *type) {
+    send_event(generation, type, OBJECT("response", response_json(generation, "in_progress")));
+}
+
+static void open_response(struct generation *generation) {
+    send_progress(generation, "response.created");
+    send_progress(generation, "response.in_progress");
+}
+
+static void take(struct generation *generation, const struct chat_event *event) {
+    if (event->kind == CHAT_LOGPROB) {
+        if (!generation->logprobs) generation->logprobs = EMPTY_LIST;
+        json_push(generation->logprobs, token_logprobs_json(event));
+    }
+    blocks_take(generation, event, &hooks);
+}
+
+static void close_response(struct generation *generation, const struct chat_reply *reply) {
+    bool cut = reply->finish == CHAT_FINISH_LENGTH;
+    blocks_end(generation, cut ? &hooks_when_cut : &hooks);
+    struct json_object *response = EXTEND(response_json(generation, cut ? "incomplete" : "completed"), "usage",
+                                          usage_json(&generation->exchange->tally));
+    if (cut)
+        EXTEND(response, "incomplete_details", OBJECT("reason", json_string("max_output_tokens")));
+    else
+        EXTEND(response, "completed_at", WHOLE(time(NULL)));
+    if (generation->order.stream)
+        send_event(generation, cut ? "response.incomplete" : "response.completed", OBJECT("response", response));
+    else
+        exchange_answer(generation->exchange, 200, response);
+}
+
+static void keep_alive(struct generation *generation) {
+    if (clock_seconds() - generation->last_event < LONGEST_PAUSE_SECONDS)
+        generation_send_comment(generation);
+    else if (generation->blocks.count)
+        grow_item(generation, generation->blocks.count - 1, span_of(""));
+    else
+        send_progress(generation, "response.in_progress");
+}
+
+/* The openai package raises on the first event's member "error", and Codex reads the second event. */
+static void fail_stream(struct generation *generation) {
+    const struct fault *fault = &generation->exchange->fault;
+    send_event(generation, "error",
+               EXTEND(fault_json(fault, FORM_OPENAI), "code", json_string(fault->code), "message",
+                      json_string(fault->error.message), "param", NOTHING));
+    struct json_object *error =
+        OBJECT("code", json_string("server_error"), "message", json_string(fault->error.message));
+    send_event(generation, "response.failed",
+               OBJECT("response", EXTEND(response_json(generation, "failed"), "error", error)));
+}
+
+const struct writer responses_writer = {open_response, take, close_response, NULL, keep_alive, fail_stream};

@@ -23,6 +23,7 @@ struct command {
     int (*run)(const struct invocation *call);
 };
 
+extern const struct command pull_command, stop_command;
 extern const struct command wait_command, status_command, generate_command, logits_command;
 extern const struct command tokenize_command, detokenize_command, perplexity_command, template_command;
 extern const struct command top_command, bench_command, keygen_command;
@@ -35,6 +36,8 @@ int exit_status(const struct invocation *call, enum kmoe_result result);
 
 /* From now on Ctrl-C and SIGTERM cancel the request, and end the program once the command has returned. */
 void cancel_on_signals(struct kmoe *client);
+/* Whether one of those has come. Any thread may ask. */
+bool was_signalled(void);
 
 /* Flushes standard output. */
 bool flush_output(struct error *error);

@@ -1,6 +1,7 @@
 /* kmoe: reads the command line, runs one subcommand and prints its error. */
 #include <errno.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,7 +59,7 @@ struct all_options {
 };
 
 static struct kmoe *signalled_client;
-static volatile sig_atomic_t caught_signal;
+static atomic_int caught_signal;
 
 static void on_signal(int number) {
     caught_signal = number;
@@ -75,6 +76,10 @@ void cancel_on_signals(struct kmoe *client) {
         if (before.sa_handler != SIG_IGN)
             sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESETHAND}, NULL);
     }
+}
+
+bool was_signalled(void) {
+    return caught_signal != 0;
 }
 
 int exit_status(const struct invocation *call, enum kmoe_result result) {

@@ -1,0 +1,85 @@
+/* Which files of a Hugging Face checkpoint kmoed reads. */
+#include <fnmatch.h>
+#include <json.h>
+
+#include "client/cli/hub/session.h"
+#include "client/cli/input.h"
+#include "client/cli/terminal.h"
+#include "proto/support/log.h"
+
+static const char *const companions[] = {
+    "config.json",           "generation_config.json",  "tokenizer.json",      "tiktoken.model",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+    "*mtp*.safetensors", /* a layer for drafts, which the index may not name */
+};
+
+static bool matches(const char *pattern, const char *path) {
+    return !fnmatch(pattern, path, FNM_PATHNAME | FNM_PERIOD);
+}
+
+/* Mistral's repositories hold the same weights again, under other names. */
+static bool is_weights(const char *path) {
+    return matches("*.safetensors", path) && !matches("consolidated*", path) && !matches("adapter*", path);
+}
+
+bool folder_is_offered(const struct hub *hub) {
+    bool weights = false;
+    for (size_t i = 0; i < hub->files.count; i++) weights = weights || is_weights(hub_file_at(hub, i)->path);
+    return listing_find(hub, "config.json") && (weights || listing_find(hub, SHARD_INDEX));
+}
+
+struct hub_file *folder_index(const struct hub *hub) {
+    return listing_find(hub, "model.safetensors") ? NULL : listing_find(hub, SHARD_INDEX);
+}
+
+/* Repositories often leave out the shard of a layer for drafts, and kmoed can tell whether that is all. */
+static bool choose_shard(struct hub *hub, const char *path, bool *found, struct error *error) {
+    if (!path || !hub_path_is_safe(path) || !has_suffix(path, ".safetensors"))
+        return fail(error, SHARD_INDEX " of %s names \"%s\", which is not a safetensors file within the repository",
+                    hub->name->repository, excerpt(path).text);
+    struct hub_file *file = listing_find(hub, path);
+    if (file) return *found = file->wanted = true;
+    if (cache_knows_absent(hub, path)) return true;
+    if (!hub->reached) return fail(error, "%s is missing", path);
+    log_warning(SHARD_INDEX " names %s, which %s lacks", path, hub->name->repository);
+    cache_note_absent(hub, path);
+    return true;
+}
+
+static bool choose_mapped(struct hub *hub, struct json_object *map, struct error *error) {
+    bool found = false;
+    if (json_object_is_type(map, json_type_object)) {
+        json_object_object_foreach(map, tensor, shard) {
+            (void)tensor;
+            if (!choose_shard(hub, json_object_get_string(shard), &found, error)) return false;
+        }
+    }
+    return found || fail(error, SHARD_INDEX " of %s names none of its files; choose another upload of the model",
+                         hub->name->repository);
+}
+
+static bool choose_indexed(struct hub *hub, struct error *error) {
+    struct input input;
+    bool ok = input_read(cache_snapshot(hub, SHARD_INDEX).text, &input, error);
+    struct json_object *index = ok ? json_tokener_parse(input.bytes) : NULL;
+    ok = ok && choose_mapped(hub, json_object_object_get(index, "weight_map"), error);
+    json_object_put(index);
+    free(input.bytes);
+    return ok;
+}
+
+/* In kmoed's order of preference. */
+bool choose_folder(struct hub *hub, struct error *error) {
+    struct hub_file *whole = listing_find(hub, "model.safetensors"), *index = folder_index(hub);
+    for (size_t i = 0; i < hub->files.count; i++) {
+        struct hub_file *file = hub_file_at(hub, i);
+        for (size_t c = 0; c < sizeof companions / sizeof *companions; c++)
+            file->wanted = file->wanted || matches(companions[c], file->path);
+        if (!whole && !index && !file->wanted && is_weights(file->path) && !choose_parts(hub, file->path, error))
+            return false;
+    }
+    if (whole) whole->wanted = true;
+    if (!hub->reached && !listing_find(hub, "tokenizer.json") && !listing_find(hub, "tiktoken.model"))
+        return fail(error, "its tokenizer is missing");
+    return !index || choose_indexed(hub, error);
+}

@@ -1,0 +1,191 @@
+/* Which files of a GGUF repository are the quantisation that was asked for. */
+#include <fnmatch.h>
+#include <regex.h>
+#include <stdio.h>
+#include <strings.h>
+
+#include "client/cli/hub/session.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+#define QUANT_PATTERN "(^|[-._/])((UD-)?([IT]?Q[1-8](_[A-Z0-9]+)*|BF16|FP?16|FP?32|(MX|NV)FP4(_[A-Z0-9]+)*))($|[-./])"
+#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+
+/* About 4 bits a weight, the best first. */
+static const char *const defaults[] = {"Q4_K_M", "UD-Q4_K_XL", "UD-Q4_K_M", "MXFP4", "MXFP4_MOE",
+                                       "Q4_K",   "Q4_K_S",     "IQ4_XS",    "Q4_0"};
+
+/* One model: a file, or the parts of a split one. */
+struct offer {
+    const char *path; /* of its first listed file */
+    struct part part;
+    char label[48]; /* the quantisation in its name, or "" */
+    int64_t size;
+};
+
+enum match { MATCH_NONE, MATCH_WORD, MATCH_LABEL, MATCH_FILE };
+
+struct part part_of(const char *path) {
+    const char *dot = strrchr(path, '.');
+    struct part whole = {(int)(dot ? (size_t)(dot - path) : strlen(path)), 1, 1, false};
+    int stem_length = whole.stem_length - (int)strlen("-00001-of-00002");
+    if (stem_length < 0 || fnmatch("-" DIGITS "-of-" DIGITS ".*", path + stem_length, 0)) return whole;
+    return (struct part){stem_length, (int)strtol(path + stem_length + 1, NULL, 10),
+                         (int)strtol(path + stem_length + 10, NULL, 10), true};
+}
+
+struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *error) {
+    struct part part = part_of(path);
+    struct hub_file *file = listing_find(hub, path);
+    file->wanted = true;
+    for (int number = part.split ? part.count : 0; number >= 1; number--) {
+        struct path name = path_of("%.*s-%05d-of-%05d%s", part.stem_length, path, number, part.count, strrchr(path, '.'));
+        if (!(file = listing_find(hub, name.text))) {
+            error_set(error, "%s is missing%s", name.text,
+                      hub->reached ? " from the repository; its upload may be under way, so try later" : "");
+            return NULL;
+        }
+        file->wanted = true;
+    }
+    return file;
+}
+
+/* The last in the path, since a file's name says more than its folder's. */
+static struct offer offer_of(const char *path, const regex_t *pattern) {
+    struct offer offer = {path, part_of(path), "", 0};
+    struct path stem = path_of("%.*s", offer.part.stem_length, path);
+    regmatch_t found[3];
+    for (const char *at = stem.text; !regexec(pattern, at, 3, found, 0); at += found[2].rm_eo)
+        snprintf(offer.label, sizeof offer.label, "%.*s", found[2].rm_eo - found[2].rm_so, at + found[2].rm_so);
+    return offer;
+}
+
+static bool same_stem(const struct offer *a, const struct offer *b) {
+    return a->part.stem_length == b->part.stem_length && !strncmp(a->path, b->path, a->part.stem_length);
+}
+
+static bool is_model(const char *path) {
+    return has_suffix(path, ".gguf") && !strcasestr(path, "mmproj") && strncasecmp(basename(path), "imatrix", 7) != 0 &&
+           !has_suffix(path, "imatrix.gguf") && *basename(path) != '.';
+}
+
+/* The listing is sorted, so a model's parts follow one another. */
+static bool list_offers(const struct hub *hub, struct array *offers, struct error *error) {
+    regex_t pattern;
+    if (regcomp(&pattern, QUANT_PATTERN, REG_EXTENDED | REG_ICASE)) return fail_memory(error);
+    bool ok = true;
+    for (size_t i = 0; ok && i < hub->files.count; i++) {
+        const struct hub_file *file = hub_file_at(hub, i);
+        if (!is_model(file->path)) continue;
+        struct offer offer = offer_of(file->path, &pattern);
+        struct offer *last = offers->count ? (struct offer *)offers->items + offers->count - 1 : NULL;
+        offer.size = file->size;
+        if (last && same_stem(last, &offer) && offer.part.split && last->part.count == offer.part.count)
+            last->size += file->size;
+        else
+            ok = array_append(offers, &offer, 1, sizeof offer, error);
+    }
+    regfree(&pattern);
+    return ok;
+}
+
+/* An underscore after it goes on with the same name: Q4_K is not Q4_K_M. */
+bool gguf_path_matches(const char *path, const char *quant) {
+    for (const char *at = path; (at = strcasestr(at, quant)); at++)
+        if ((at == path || strchr("-._/", at[-1])) && strchr("-./", at[strlen(quant)])) return true;
+    return false;
+}
+
+static enum match match_of(const struct offer *offer, const char *quant) {
+    struct part named = has_suffix(quant, ".gguf") ? part_of(quant) : (struct part){.stem_length = (int)strlen(quant)};
+    struct path stem = path_of("%.*s", offer->part.stem_length, offer->path);
+    struct path wanted = path_of("%.*s", named.stem_length, quant);
+    if ((!strcasecmp(stem.text, wanted.text) || !strcasecmp(basename(stem.text), wanted.text)) &&
+        (!named.count || named.count == offer->part.count))
+        return MATCH_FILE;
+    if (!strcasecmp(offer->label, quant)) return MATCH_LABEL;
+    return gguf_path_matches(stem.text, quant) ? MATCH_WORD : MATCH_NONE;
+}
+
+/* NULL unless one model matches best. Some are uploaded both whole and split, and then the whole file wins. */
+static const struct offer *find_offer(const struct array *offers, const char *quant, enum match least, bool *several) {
+    const struct offer *best = NULL;
+    *several = false;
+    for (size_t i = 0; i < offers->count; i++) {
+        const struct offer *offer = (const struct offer *)offers->items + i;
+        enum match match = *quant ? match_of(offer, quant) : least;
+        if (match < least) continue;
+        if (best && match == least && !same_stem(best, offer)) *several = true;
+        if (match > least) *several = false;
+        least = match;
+        best = offer;
+    }
+    return *several ? NULL : best;
+}
+
+static const struct offer *find_default(const struct array *offers) {
+    bool several;
+    const struct offer *offer = find_offer(offers, "", MATCH_LABEL, &several);
+    several = false;
+    for (size_t i = 0; !offer && !several && i < sizeof defaults / sizeof *defaults; i++)
+        offer = find_offer(offers, defaults[i], MATCH_LABEL, &several);
+    return offer;
+}
+
+static int compare_sizes(const void *a, const void *b) {
+    int64_t x = ((const struct offer *)a)->size, y = ((const struct offer *)b)->size;
+    return (x > y) - (x < y);
+}
+
+/* Each choice by a name that selects it. */
+static void append_choices(struct array *offers, struct error *error) {
+    qsort(offers->items, offers->count, sizeof(struct offer), compare_sizes);
+    for (size_t i = 0; i < offers->count; i++) {
+        const struct offer *offer = (const struct offer *)offers->items + i;
+        bool several;
+        bool by_label = *offer->label && find_offer(offers, offer->label, MATCH_LABEL, &several) == offer;
+        size_t used = strlen(error->message), room = sizeof error->message - used;
+        if (room < 2 * (size_t)HUB_PATH_ROOM) {
+            snprintf(error->message + used, room, "\n  and %zu larger", offers->count - i);
+            return;
+        }
+        snprintf(error->message + used, room, "\n  %10s  %s", size_format(offer->size).text,
+                 by_label ? offer->label : offer->path);
+    }
+}
+
+static bool explain_none(const struct hub *hub, struct error *error) {
+    const char *repository = hub->name->repository;
+    if (!hub->reached) return fail(error, "its weights are missing");
+    if (folder_is_offered(hub))
+        return fail(error,
+                    "%s has safetensors and no GGUF files; leave out \":%s\" (kmoed's --quant quantises while it "
+                    "loads), or name a GGUF repository",
+                    repository, hub->name->quant);
+    return fail(error,
+                "%s has no weights that kmoed reads; choose a repository with .gguf files, or with config.json and "
+                ".safetensors files",
+                repository);
+}
+
+static const struct offer *pick(const struct hub *hub, struct array *offers, struct error *error) {
+    const char *quant = hub->name->quant, *repository = hub->name->repository;
+    if (!offers->count) return explain_none(hub, error), NULL;
+    bool several = true;
+    const struct offer *offer = *quant ? find_offer(offers, quant, MATCH_WORD, &several) : find_default(offers);
+    if (offer && !*quant && offers->count > 1)
+        log_info("taking %s; %s:QUANT chooses another", *offer->label ? offer->label : offer->path, repository);
+    if (offer) return offer;
+    error_set(error, "%s has %s%s%s; choose one of these, as in %s:QUANT", hub->reached ? repository : "the cache",
+              several ? "several models" : "no ", several && *quant ? " that match " : "", quant, repository);
+    append_choices(offers, error);
+    return NULL;
+}
+
+bool choose_gguf(struct hub *hub, const struct hub_file **first, struct error *error) {
+    struct array offers = {0};
+    const struct offer *offer = list_offers(hub, &offers, error) ? pick(hub, &offers, error) : NULL;
+    *first = offer ? choose_parts(hub, offer->path, error) : NULL;
+    free(offers.items);
+    return *first != NULL;
+}

@@ -1,0 +1,124 @@
+/* The files that the cache lacks: a check that they fit, and a thread for each of several at once. */
+#include <errno.h>
+#include <pthread.h>
+#include <sys/statvfs.h>
+#include <time.h>
+
+#include "client/cli/hub/session.h"
+#include "client/cli/terminal.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+struct task {
+    const struct hub_file *file;
+    int64_t resumed;
+};
+
+struct queue {
+    struct hub *hub;
+    struct array tasks;
+    int64_t total, resumed; /* bytes */
+    atomic_size_t next;
+    struct transfer_counts counts;
+    struct error *error; /* set by the first thread that fails */
+};
+
+static bool list_tasks(struct queue *queue) {
+    for (size_t i = 0; i < queue->hub->files.count; i++) {
+        const struct hub_file *file = hub_file_at(queue->hub, i);
+        if (!file->wanted || cache_has(queue->hub, file)) continue;
+        struct task task = {file, blob_resumable(queue->hub, file)};
+        if (!array_append(&queue->tasks, &task, 1, sizeof task, queue->error)) return false;
+        queue->total += file->size;
+        queue->resumed += task.resumed;
+    }
+    queue->counts.done = queue->resumed;
+    return true;
+}
+
+/* Some network file systems report no size at all. */
+static bool check_room(const struct queue *queue) {
+    const struct hub *hub = queue->hub;
+    struct statvfs disk;
+    if (statvfs(cache_blob(hub, &(struct hub_file){0}, "").text, &disk) || !disk.f_blocks) return true;
+    int64_t room = (int64_t)(disk.f_bavail * disk.f_frsize), need = queue->total - queue->resumed;
+    return need <= room ||
+           fail(queue->error,
+                "%s needs %s more on the disk of %s, which has %s free; make room, or set HF_HUB_CACHE to a folder on "
+                "another disk",
+                hub->name->repository, size_format(need).text, hub->cache.text, size_format(room).text);
+}
+
+static void *work(void *context) {
+    struct queue *queue = context;
+    for (size_t i; (i = queue->next++) < queue->tasks.count && !queue->hub->failed;) {
+        const struct task *task = (const struct task *)queue->tasks.items + i;
+        struct error error;
+        if (!blob_download(queue->hub, task->file, task->resumed, &queue->counts, &error) &&
+            !atomic_exchange(&queue->hub->failed, true))
+            *queue->error = error;
+    }
+    return NULL;
+}
+
+static void show_until_over(struct queue *queue, pthread_t thread, struct meter *meter) {
+    for (;;) {
+        const struct transfer_counts *counts = &queue->counts;
+        meter_show(meter,
+                   counts->checking       ? "checking the earlier part"
+                   : counts->kept_waiting ? "waiting for another download"
+                                          : "pulling",
+                   counts->done, queue->total);
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_nsec += 100000000;
+        until = (struct timespec){until.tv_sec + until.tv_nsec / 1000000000, until.tv_nsec % 1000000000};
+        if (pthread_timedjoin_np(thread, NULL, &until) != ETIMEDOUT) return;
+    }
+}
+
+static bool run_tasks(struct queue *queue) {
+    pthread_t threads[MOST_JOBS];
+    int started = 0, cause = 0;
+    while (started < queue->hub->options->jobs && (size_t)started < queue->tasks.count &&
+           !(cause = pthread_create(&threads[started], NULL, work, queue)))
+        started++;
+    if (!started) return fail(queue->error, "cannot start a thread: %s", strerror(cause));
+    struct meter meter = {0};
+    for (int i = 0; i < started; i++) show_until_over(queue, threads[i], &meter);
+    meter_clear(&meter);
+    if (queue->hub->failed && queue->counts.done >= MIB)
+        log_info("%s of %s is kept; the same command goes on from there", size_format(queue->counts.done).text,
+                 size_format(queue->total).text);
+    return !queue->hub->failed;
+}
+
+static void announce(const struct queue *queue) {
+    log_info("pulling %s: %zu file%s, %s%s", queue->hub->name->repository, queue->tasks.count,
+             queue->tasks.count == 1 ? "" : "s", size_format(queue->total).text,
+             queue->resumed ? path_of(", of which %s is here", size_format(queue->resumed).text).text : "");
+}
+
+/* The weights are linked last, so that a snapshot that has them has all the rest. */
+static bool link_wanted(const struct hub *hub, bool weights, struct error *error) {
+    for (size_t i = 0; i < hub->files.count; i++) {
+        const struct hub_file *file = hub_file_at(hub, i);
+        if (file->wanted && has_suffix(file->path, ".safetensors") == weights && !cache_link(hub, file, error))
+            return false;
+    }
+    return true;
+}
+
+bool download_wanted(struct hub *hub, bool quiet, struct error *error) {
+    struct queue queue = {.hub = hub, .error = error};
+    bool ok = list_tasks(&queue);
+    if (ok && queue.tasks.count) {
+        ok = cache_prepare(hub, error) && check_room(&queue);
+        if (ok && !quiet) announce(&queue);
+        ok = ok && run_tasks(&queue);
+    } else if (ok && !quiet) {
+        log_info("%s is up to date", hub->name->repository);
+    }
+    free(queue.tasks.items);
+    return ok && link_wanted(hub, false, error) && link_wanted(hub, true, error);
+}

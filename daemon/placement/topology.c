@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/placement/kernel_files.h"
+#include "proto/support/kernel_files.h"
 
 /* libnuma's numa_node_size64 gives free pages only, and after one download nearly all of a node is page cache. */
 static int64_t node_available(const char *root, const struct hwloc_obj *node) {

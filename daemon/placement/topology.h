@@ -3,8 +3,8 @@
 
 #include <hwloc.h>
 
-#include "daemon/placement/cgroup.h"
 #include "daemon/placement/workers.h"
+#include "proto/support/cgroup.h"
 #include "proto/support/error.h"
 
 struct node {

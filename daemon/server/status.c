@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/placement/kernel_files.h"
 #include "daemon/placement/roles.h"
+#include "proto/support/kernel_files.h"
 
 struct model_message {
     Kmoe__Model model;

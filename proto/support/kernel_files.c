@@ -1,5 +1,5 @@
 /* Numbers from the text files under /proc and /sys. */
-#include "daemon/placement/kernel_files.h"
+#include "proto/support/kernel_files.h"
 
 #include <limits.h>
 #include <stdbool.h>

@@ -1,5 +1,5 @@
 /* Finds this process's control groups, and takes the tightest limits among them and their ancestors. */
-#include "daemon/placement/cgroup.h"
+#include "proto/support/cgroup.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/placement/kernel_files.h"
+#include "proto/support/kernel_files.h"
 
 /* Version 1 writes "no limit" as a number near 2^63. */
 static const int64_t UNLIMITED = INT64_C(1) << 62;

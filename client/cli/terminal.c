@@ -85,7 +85,8 @@ static void draw(const struct meter *meter, const char *label, int64_t total) {
         snprintf(bar, sizeof bar, "[%*s] ", width, "");
         memset(bar + 1, '#', (size_t)(width * fmin(1, (double)meter->done / (double)total)));
     }
-    snprintf(line, MIN(sizeof line, (size_t)columns + 1), "%s %s%s", label, bar, total ? figures(meter, total).text : "");
+    snprintf(line, MIN(sizeof line, (size_t)columns + 1), "%s %s%s", label, bar,
+             total ? figures(meter, total).text : "");
     log_show_passing(line);
 }
 

@@ -78,7 +78,8 @@ static bool hash_earlier_part(struct blob *blob, int64_t size, struct error *err
         ssize_t got = pread(blob->descriptor, buffer, MIN(MIB, size - at), at);
         if (got > 0) blob->algorithm->update(&blob->hash, (size_t)got, buffer);
         at += got;
-        ok = got > 0 || fail(error, "cannot read %s: %s; remove it", blob->partial.text, got ? strerror(errno) : "it shrank");
+        ok = got > 0 ||
+             fail(error, "cannot read %s: %s; remove it", blob->partial.text, got ? strerror(errno) : "it shrank");
         ok = ok && (!hub_gives_up(blob->hub) || fail(error, "interrupted"));
     }
     blob->counts->checking--;
@@ -106,7 +107,8 @@ static bool fill_from(struct blob *blob, int64_t start, struct error *error) {
     count(blob, start);
     if (!start && ftruncate(blob->descriptor, 0)) return fail_to_write(blob, error);
     if (start && !hash_earlier_part(blob, start, error)) return false;
-    struct path url = http_url(hub, path_of("%s/resolve/%s", hub->name->repository, hub->commit).text, file->path, true);
+    struct path url =
+        http_url(hub, path_of("%s/resolve/%s", hub->name->repository, hub->commit).text, file->path, true);
     struct download download = {url.text, file->path, file->size, start, take_bytes, .context = blob};
     return start == file->size || http_get(hub, &download, error);
 }
@@ -122,7 +124,8 @@ static bool fill(struct blob *blob, struct error *error) {
         log_warning("%s has the wrong checksum after resuming; downloading it from the start", blob->file->path);
     }
     unlink(blob->partial.text);
-    return fail(error, "%s arrived with the wrong checksum, and was discarded; try again, and check any proxy or mirror",
+    return fail(error,
+                "%s arrived with the wrong checksum, and was discarded; try again, and check any proxy or mirror",
                 blob->file->path);
 }
 

@@ -68,7 +68,8 @@ bool cache_prepare(const struct hub *hub, struct error *error) {
         return fail(error, "%s" ELSEWHERE, cause.message);
     struct path tag = path_of("%s/CACHEDIR.TAG", hub->cache.text);
     if (access(tag.text, F_OK))
-        write_file(tag.text, "Signature: 8a477f597d28d172789f06886806bc55\n# Backups may leave out this cache.\n", &cause);
+        write_file(tag.text, "Signature: 8a477f597d28d172789f06886806bc55\n# Backups may leave out this cache.\n",
+                   &cause);
     return true;
 }
 

@@ -39,7 +39,8 @@ struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *e
     struct hub_file *file = listing_find(hub, path);
     file->wanted = true;
     for (int number = part.split ? part.count : 0; number >= 1; number--) {
-        struct path name = path_of("%.*s-%05d-of-%05d%s", part.stem_length, path, number, part.count, strrchr(path, '.'));
+        struct path name =
+            path_of("%.*s-%05d-of-%05d%s", part.stem_length, path, number, part.count, strrchr(path, '.'));
         if (!(file = listing_find(hub, name.text))) {
             error_set(error, "%s is missing%s", name.text,
                       hub->reached ? " from the repository; its upload may be under way, so try later" : "");

@@ -60,8 +60,9 @@ static bool same_part(CURLU *a, CURLU *b, CURLUPart part) {
 
 static bool is_the_hub(const struct hub *hub, const char *url) {
     CURLU *a = curl_url(), *b = curl_url();
-    bool same = a && b && !curl_url_set(a, CURLUPART_URL, hub->endpoint, 0) && !curl_url_set(b, CURLUPART_URL, url, 0) &&
-                same_part(a, b, CURLUPART_SCHEME) && same_part(a, b, CURLUPART_HOST) && same_part(a, b, CURLUPART_PORT);
+    bool same = a && b && !curl_url_set(a, CURLUPART_URL, hub->endpoint, 0) &&
+                !curl_url_set(b, CURLUPART_URL, url, 0) && same_part(a, b, CURLUPART_SCHEME) &&
+                same_part(a, b, CURLUPART_HOST) && same_part(a, b, CURLUPART_PORT);
     curl_url_cleanup(a);
     curl_url_cleanup(b);
     return same;
@@ -82,7 +83,9 @@ static long status_of(CURL *curl) {
 /* A server that ignores Range starts at 0. */
 static bool find_start(struct attempt *attempt) {
     const char *range = header(attempt->curl, "Content-Range");
-    attempt->position = status_of(attempt->curl) != 206 ? 0 : strncasecmp(range, "bytes ", 6) ? -1 : strtoll(range + 6, NULL, 10);
+    attempt->position = status_of(attempt->curl) != 206   ? 0
+                        : strncasecmp(range, "bytes ", 6) ? -1
+                                                          : strtoll(range + 6, NULL, 10);
     return (attempt->position >= 0 && attempt->position <= attempt->download->received) ||
            fail(attempt->error, "asked for %s from byte %" PRId64 ", the server sent \"%s\"; check any proxy or mirror",
                 attempt->download->what, attempt->download->received, excerpt(range).text);
@@ -204,8 +207,8 @@ static enum outcome explain_failure(struct attempt *attempt, CURLcode code) {
               trust          ? "; name your proxy's or mirror's certificates in SSL_CERT_FILE"
               : hub->reached ? ""
                              : "; check the network, or set https_proxy, or HF_ENDPOINT for a mirror");
-    bool lasting = trust || code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_URL_MALFORMAT ||
-                   code == CURLE_TOO_MANY_REDIRECTS;
+    bool lasting =
+        trust || code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_URL_MALFORMAT || code == CURLE_TOO_MANY_REDIRECTS;
     return lasting || !hub->reached ? GIVE_UP : TRY_AGAIN;
 }
 

@@ -83,7 +83,8 @@ static bool fetch_commit(struct hub *hub, struct error *error) {
         get_json(hub, http_url(hub, middle.text, hub->name->revision, false).text, json_type_object, NULL, error);
     if (!about) return false;
     const char *commit = text_in(about, "sha");
-    bool ok = hub_is_hash(commit, 40) && (!hub_is_hash(hub->name->revision, 40) || !strcmp(commit, hub->name->revision));
+    bool ok =
+        hub_is_hash(commit, 40) && (!hub_is_hash(hub->name->revision, 40) || !strcmp(commit, hub->name->revision));
     if (ok)
         snprintf(hub->commit, sizeof hub->commit, "%s", commit);
     else
@@ -112,9 +113,9 @@ static bool add_entry(struct hub *hub, struct json_object *entry, struct error *
 
 bool listing_fetch(struct hub *hub, struct error *error) {
     if (!fetch_commit(hub, error)) return false;
-    char *url = strdup(
-        path_of("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub->endpoint, hub->name->repository, hub->commit)
-            .text);
+    char *url = strdup(path_of("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub->endpoint,
+                               hub->name->repository, hub->commit)
+                           .text);
     bool ok = url || fail_memory(error);
     for (int pages = 1; ok && url; pages++) {
         char *next = NULL;

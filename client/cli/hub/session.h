@@ -87,9 +87,9 @@ struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *e
 /* blob.c and downloads.c */
 
 struct transfer_counts {
-    _Atomic int64_t done;     /* bytes of the wanted files that are on the disk */
-    atomic_int checking;      /* files whose earlier part is being hashed */
-    atomic_int kept_waiting;  /* files that another program has locked */
+    _Atomic int64_t done;    /* bytes of the wanted files that are on the disk */
+    atomic_int checking;     /* files whose earlier part is being hashed */
+    atomic_int kept_waiting; /* files that another program has locked */
 };
 
 /* The bytes that an earlier try left, and that `done` starts with. */

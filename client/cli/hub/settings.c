@@ -35,8 +35,8 @@ struct path hub_cache_folder(void) {
 }
 
 static bool is_true(const char *value) {
-    return value && (!strcmp(value, "1") || !strcasecmp(value, "on") || !strcasecmp(value, "yes") ||
-                     !strcasecmp(value, "true"));
+    return value &&
+           (!strcmp(value, "1") || !strcasecmp(value, "on") || !strcasecmp(value, "yes") || !strcasecmp(value, "true"));
 }
 
 bool settings_offline(void) {
@@ -72,7 +72,8 @@ static bool read_endpoint(struct hub *hub, struct error *error) {
     size_t length = strlen(given);
     while (length && strchr("/" SPACE, given[length - 1])) length--;
     snprintf(hub->endpoint, sizeof hub->endpoint, "%.*s", (int)length, given);
-    if (length < sizeof hub->endpoint && (!strncmp(hub->endpoint, "https://", 8) || !strncmp(hub->endpoint, "http://", 7)))
+    if (length < sizeof hub->endpoint &&
+        (!strncmp(hub->endpoint, "https://", 8) || !strncmp(hub->endpoint, "http://", 7)))
         return true;
     return fail(error, "HF_ENDPOINT is \"%s\"; write it as https://HOST", excerpt(given).text);
 }

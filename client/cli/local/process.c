@@ -24,7 +24,8 @@ pid_t listener_pid(const char *endpoint) {
     if (fd < 0) return -1;
     struct ucred peer = {.pid = -1};
     socklen_t size = sizeof peer;
-    if (!connect(fd, (struct sockaddr *)&address, sizeof address)) getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address))
+        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
     int cause = errno;
     close(fd);
     errno = cause;
@@ -47,8 +48,8 @@ struct service service_of(const char *root, pid_t pid) {
 
 struct advice how_to_stop_service(const struct service *service) {
     struct advice advice;
-    snprintf(advice.text, sizeof advice.text, "\"%s stop %s\"", service->of_user ? "systemctl --user" : "sudo systemctl",
-             service->unit);
+    snprintf(advice.text, sizeof advice.text, "\"%s stop %s\"",
+             service->of_user ? "systemctl --user" : "sudo systemctl", service->unit);
     return advice;
 }
 

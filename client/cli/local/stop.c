@@ -64,7 +64,8 @@ static int run_stop(const struct invocation *call) {
         return EXIT_SUCCESS;
     case ENDPOINT_DENIED:
         error_set(call->error, "the daemon at %s is another user's; %s", endpoint.text,
-                  strcmp(endpoint.text, SYSTEM_ENDPOINT) ? "run this as its owner" : "run \"sudo systemctl stop kmoed\"");
+                  strcmp(endpoint.text, SYSTEM_ENDPOINT) ? "run this as its owner"
+                                                         : "run \"sudo systemctl stop kmoed\"");
         return EXIT_FAILURE;
     default:
         error_set(call->error,

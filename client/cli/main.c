@@ -9,19 +9,9 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &serve_command,
-    &generate_command,
-    &status_command,
-    &wait_command,
-    &tokenize_command,
-    &detokenize_command,
-    &template_command,
-    &perplexity_command,
-    &logits_command,
-    &top_command,
-    &bench_command,
-    &keygen_command,
-    NULL,
+    &run_command,        &chat_command,   &serve_command, &pull_command,     &stop_command,       &doctor_command,
+    &generate_command,   &status_command, &wait_command,  &tokenize_command, &detokenize_command, &template_command,
+    &perplexity_command, &logits_command, &top_command,   &bench_command,    &keygen_command,     NULL,
 };
 
 struct global_options {
@@ -180,8 +170,8 @@ static bool read_options(const struct option_spec *table, struct all_options *op
 }
 
 /* Takes over what `global` owns. `global_given` says which of those were on the command line. */
-static int run_command(const struct command *command, struct global_options *global, const bool *global_given,
-                       struct invocation *call) {
+static int invoke(const struct command *command, struct global_options *global, const bool *global_given,
+                  struct invocation *call) {
     size_t own = count_options(command);
     bool *given = calloc(own + GLOBAL_ROWS, sizeof *given);
     struct option_spec *table = join_tables(command);
@@ -226,7 +216,7 @@ static int run(struct global_options *global, struct invocation *call) {
         const char *name = *call->operands++;
         call->operand_count--;
         for (const struct command *const *each = commands; *each; each++)
-            if (!strcmp((*each)->name, name)) return run_command(*each, global, given, call);
+            if (!strcmp((*each)->name, name)) return invoke(*each, global, given, call);
         return usage_error(call, "unknown command \"%s\"; kmoe --help lists them", name);
     }
     if (global->version) {

@@ -1,8 +1,8 @@
 /* Why a request fails, and how each API says so. */
 #pragma once
 
-#include "client/gateway/values.h"
 #include "client/lib/kmoe.h"
+#include "client/text/json/build.h"
 
 enum error_form { FORM_OPENAI, FORM_ANTHROPIC };
 

@@ -119,10 +119,11 @@ static enum kmoe_result explain_absence(struct kmoe *client) {
                                "you may not use the daemon's socket, %s; run as its owner, or join its group",
                                endpoint_path(endpoint));
     if (client->find_endpoint)
-        return connection_fail(client, KMOE_NO_DAEMON,
-                               "no daemon is running (looked at %s and %s); start one with \"kmoed --model PATH\", "
-                               "or with \"systemctl start kmoed\" if the service is installed",
-                               endpoint, SYSTEM_ENDPOINT);
+        return connection_fail(
+            client, KMOE_NO_DAEMON,
+            "no daemon is running (looked at %s and %s); start one with \"kmoed --model PATH\" or \"kmoe run MODEL\", "
+            "or with \"systemctl start kmoed\" if the service is installed",
+            endpoint, SYSTEM_ENDPOINT);
     return connection_fail(client, KMOE_NO_DAEMON,
                            "no daemon is listening at %s; start one with \"kmoed --model PATH --listen %s\"", endpoint,
                            endpoint);

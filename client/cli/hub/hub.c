@@ -45,7 +45,7 @@ bool hub_pull(const struct hub_name *name, const struct pull_options *options, b
         return false;
     }
     struct hub hub = {name, options, interrupted, .cache = hub_cache_folder()};
-    if (!settings_read(&hub, error)) return false;
+    if (!hub_settings_read(&hub, error)) return false;
     CURLcode code = curl_global_init(CURL_GLOBAL_DEFAULT);
     if (code) return fail(error, "cannot start libcurl: %s", curl_easy_strerror(code));
     bool ok = listing_fetch(&hub, error) ? pull_listed(&hub, model, error) : fall_back_on_cache(&hub, model, error);

@@ -39,7 +39,7 @@ static inline bool hub_gives_up(const struct hub *hub) {
 
 bool settings_offline(void);
 /* The endpoint, the token and the patience, from the environment. */
-bool settings_read(struct hub *hub, struct error *error);
+bool hub_settings_read(struct hub *hub, struct error *error);
 
 /* listing.c: each fills `commit` and `files`. */
 

@@ -78,7 +78,7 @@ static bool read_endpoint(struct hub *hub, struct error *error) {
     return fail(error, "HF_ENDPOINT is \"%s\"; write it as https://HOST", excerpt(given).text);
 }
 
-bool settings_read(struct hub *hub, struct error *error) {
+bool hub_settings_read(struct hub *hub, struct error *error) {
     const char *patience = variable("HF_HUB_DOWNLOAD_TIMEOUT");
     char *end = NULL;
     hub->stall_seconds = patience ? strtod(patience, &end) : STALL_SECONDS;

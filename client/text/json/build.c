@@ -1,5 +1,5 @@
 /* Short ways to build JSON. */
-#include "client/gateway/values.h"
+#include "client/text/json/build.h"
 
 #include <stdarg.h>
 #include <utf8proc.h>

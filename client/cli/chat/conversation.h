@@ -1,0 +1,62 @@
+/* A conversation in the terminal, for kmoe chat and kmoe run. */
+#pragma once
+
+#include "client/cli/command.h"
+#include "client/text/chat/chat.h"
+#include "client/text/json/build.h"
+
+struct chat_options {
+    char *system, *think, *template;
+    char *temperature, *top_p, *top_k, *min_p, *repetition_penalty, *seed, *max_tokens;
+    bool no_history;
+};
+
+#define CHAT_OPTION(name, kind, member, value, text)                                                                   \
+    { name, kind, offsetof(struct chat_options, member), value, .help = (text) }
+
+/* The rows for a `struct chat_options` at the start of a command's options. */
+#define CHAT_OPTIONS                                                                                                   \
+    CHAT_OPTION("system", OPTION_TEXT, system, "TEXT", "A system message"),                                            \
+        CHAT_OPTION("think", OPTION_TEXT, think, "LEVEL",                                                              \
+                    "Reasoning: off, on, low, medium or high (default: the model's)"),                                 \
+        CHAT_OPTION("temperature", OPTION_TEXT, temperature, "T",                                                      \
+                    "0 is greedy (default, as for the next four: the model's)"),                                       \
+        CHAT_OPTION("top-p", OPTION_TEXT, top_p, "P", "Keep the fewest tokens whose probabilities reach P"),           \
+        CHAT_OPTION("top-k", OPTION_TEXT, top_k, "N", "Keep the N likeliest tokens; 0 keeps all"),                     \
+        CHAT_OPTION("min-p", OPTION_TEXT, min_p, "P", "Keep the tokens at least P times as likely as the likeliest"),  \
+        CHAT_OPTION("repetition-penalty", OPTION_TEXT, repetition_penalty, "R",                                        \
+                    "Above 1, earlier tokens become less likely"),                                                     \
+        CHAT_OPTION("seed", OPTION_TEXT, seed, "S", "The same seed gives the same reply (default: a fresh one)"),      \
+        CHAT_OPTION("max-tokens", OPTION_TEXT, max_tokens, "N",                                                        \
+                    "Most tokens in a reply (default: until the context is full)"),                                    \
+        CHAT_OPTION("chat-template", OPTION_PATH, template, "FILE", "A Jinja template in place of the model's"),       \
+        CHAT_OPTION("no-history", OPTION_FLAG, no_history, NULL, "Keep nothing that is typed on the disk")
+
+struct conversation {
+    struct kmoe *client;
+    struct chat *chat;
+    struct json_object *settings; /* a request, but for its messages */
+    struct json_object *messages;
+    bool interactive;
+};
+
+/* Checks the options, and needs no daemon. The caller closes it, even on failure. */
+bool conversation_open(struct conversation *conversation, struct kmoe *client, const struct chat_options *options,
+                       struct error *error);
+void conversation_close(struct conversation *conversation);
+
+/* `name` is that of an option. "default" unsets it. */
+bool conversation_set(struct conversation *conversation, const char *name, const char *value, struct error *error);
+/* An empty text removes it. */
+void conversation_set_system(struct conversation *conversation, struct span text);
+/* Drops the last message of the user's, and all after it. Gives that message's content, or NULL if there is none. */
+struct json_object *conversation_undo(struct conversation *conversation);
+
+/* reply.c. Adds the message, which it takes over, and prints and adds the reply. On failure it adds neither. */
+bool conversation_say(struct conversation *conversation, struct json_object *content, struct error *error);
+
+/* slash.c. Whether the line is one of the chat's own commands. `*leave` is set by the one that ends it. */
+bool conversation_obey(struct conversation *conversation, struct span line, bool *leave);
+
+/* chat.c. Answers `text`, or else what standard input brings. Returns an exit status. */
+int conversation_hold(struct conversation *conversation, const struct invocation *call, const char *text);

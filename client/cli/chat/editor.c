@@ -1,0 +1,156 @@
+/* Reads messages from a terminal, with line editing and a history. */
+#include "client/cli/chat/editor.h"
+
+#include <errno.h>
+#include <histedit.h>
+#include <locale.h>
+#include <wchar.h>
+
+#include "client/cli/places.h"
+#include "client/cli/terminal.h"
+#include "client/text/chat/text.h"
+#include "proto/support/log.h"
+
+#define FENCE "\"\"\""
+#define PASTE_END L"\033[201~"
+enum { HISTORY_ENTRIES = 1000 };
+
+struct editor {
+    EditLine *line;
+    History *history;
+    struct path file; /* "" if the history is not kept */
+    struct array message;
+    bool continued;
+};
+
+static const char *prompt(EditLine *line) {
+    struct editor *editor;
+    el_get(line, EL_CLIENTDATA, &editor);
+    return editor->continued ? "... " : ">>> ";
+}
+
+static unsigned char insert_line_feed(EditLine *line, int key) {
+    (void)key;
+    return el_insertstr(line, "\n") ? CC_ERROR : CC_REFRESH;
+}
+
+/* A terminal brackets what is pasted, so that its line ends send nothing. */
+static unsigned char insert_paste(EditLine *line, int key) {
+    (void)key;
+    struct array pasted = {0};
+    struct error error;
+    size_t end_length = wcslen(PASTE_END);
+    for (wchar_t next, last = 0; el_wgetc(line, &next) == 1; last = next) {
+        if (last == '\r' && next == '\n') continue;
+        if (!array_append(&pasted, (wchar_t[]){next == '\r' ? '\n' : next, 0}, 2, sizeof next, &error)) break;
+        wchar_t *end = (wchar_t *)pasted.items + --pasted.count;
+        if (pasted.count < end_length || wcscmp(end - end_length, PASTE_END) != 0) continue;
+        *(end - end_length) = 0;
+        break;
+    }
+    if (pasted.items) el_winsertstr(line, pasted.items);
+    free(pasted.items);
+    return CC_REFRESH;
+}
+
+static void bind_keys(EditLine *line) {
+    static const char *const keys[][2] = {
+        {"\\e[200~", "insert-paste"},      {"\\e\\r", "insert-line-feed"},
+        {"\\e\\n", "insert-line-feed"},    {"^I", "ed-insert"},
+        {"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
+        {"\\e[3~", "ed-delete-next-char"}, {"\\e[1;5C", "em-next-word"},
+        {"\\e[1;5D", "ed-prev-word"},
+    };
+    el_set(line, EL_ADDFN, "insert-paste", "Insert a bracketed paste", insert_paste);
+    el_set(line, EL_ADDFN, "insert-line-feed", "Start a new line", insert_line_feed);
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) el_set(line, EL_BIND, keys[i][0], keys[i][1], NULL);
+}
+
+struct editor *editor_open(bool remember) {
+    setlocale(LC_CTYPE, "C.UTF-8"); /* as the model's text is, whatever the locale says */
+    struct editor *editor = calloc(1, sizeof *editor);
+    if (!editor) return NULL;
+    editor->line = el_init("kmoe", stdin, stdout, stderr);
+    editor->history = history_init();
+    if (!editor->line || !editor->history) return editor_close(editor), NULL;
+    HistEvent event;
+    struct error error;
+    history(editor->history, &event, H_SETSIZE, HISTORY_ENTRIES);
+    history(editor->history, &event, H_SETUNIQUE, 1);
+    if (remember && !state_file("history", &editor->file, &error)) {
+        log_warning("%s", error.message);
+        *editor->file.text = '\0';
+    }
+    if (*editor->file.text) history(editor->history, &event, H_LOAD, editor->file.text);
+    el_set(editor->line, EL_CLIENTDATA, editor);
+    el_set(editor->line, EL_EDITOR, "emacs");
+    el_set(editor->line, EL_PROMPT, prompt);
+    el_set(editor->line, EL_SIGNAL, 1);
+    el_set(editor->line, EL_HIST, history, editor->history);
+    bind_keys(editor->line);
+    el_source(editor->line, NULL);
+    return editor;
+}
+
+void editor_close(struct editor *editor) {
+    if (!editor) return;
+    if (editor->line) el_end(editor->line);
+    if (editor->history) history_end(editor->history);
+    free(editor->message.items);
+    free(editor);
+}
+
+/* The file is read again first, since another chat may have added to it. */
+static void remember(struct editor *editor, const char *text) {
+    HistEvent event;
+    const char *file = editor->file.text;
+    if (*file) history(editor->history, &event, H_CLEAR);
+    if (*file) history(editor->history, &event, H_LOAD, file);
+    history(editor->history, &event, H_ENTER, text);
+    if (!*file || history(editor->history, &event, H_SAVE, file) >= 0) return;
+    log_warning("cannot keep the history in %s: %s", file, strerror(errno));
+    *editor->file.text = '\0';
+}
+
+static bool cut_suffix(struct span *text, const char *suffix) {
+    size_t length = strlen(suffix);
+    bool found = text->length >= length && !memcmp(text->bytes + text->length - length, suffix, length);
+    if (found) text->length -= length;
+    return found;
+}
+
+static const char *read_line(struct editor *editor, bool *interrupted) {
+    int count;
+    if (terminal_is(stdout)) fputs("\033[?2004h", stdout);
+    const char *line = el_gets(editor->line, &count);
+    *interrupted = !line && count < 0 && errno == EINTR;
+    if (terminal_is(stdout)) fputs("\033[?2004l", stdout);
+    if (!line) putchar('\n');
+    fflush(stdout);
+    return line;
+}
+
+bool editor_read(struct editor *editor, struct span *message) {
+    struct error error;
+    bool fenced = false, interrupted;
+    editor->message.count = 0;
+    editor->continued = false;
+    *message = span_of("");
+    do {
+        const char *line = read_line(editor, &interrupted);
+        if (!line) return interrupted;
+        struct span text = span_of(line);
+        cut_suffix(&text, "\n");
+        if (!editor->continued &&
+            (fenced = !strncmp(line, FENCE, strlen(FENCE)) && !strstr(line + strlen(FENCE), FENCE)))
+            text = span_slice(text, strlen(FENCE), text.length);
+        editor->continued = fenced ? !cut_suffix(&text, FENCE) : cut_suffix(&text, "\\");
+        if (!text_append(&editor->message, text, &error) ||
+            !text_append(&editor->message, span_of(editor->continued && editor->message.count ? "\n" : ""), &error))
+            return false;
+    } while (editor->continued);
+    *message = span_trim_end(text_span(&editor->message));
+    ((char *)editor->message.items)[message->length] = '\0';
+    if (message->length) remember(editor, message->bytes);
+    return true;
+}

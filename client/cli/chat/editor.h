@@ -1,0 +1,13 @@
+/* Reads messages from a terminal, with line editing and a history. */
+#pragma once
+
+#include "client/text/span.h"
+
+struct editor;
+
+/* NULL if memory is short. With `remember`, the history is kept in the state folder. */
+struct editor *editor_open(bool remember);
+void editor_close(struct editor *editor);
+
+/* The next message, which lasts until the next call. It is empty after Ctrl-C. False at the end of the input. */
+bool editor_read(struct editor *editor, struct span *message);

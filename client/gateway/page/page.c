@@ -3,26 +3,51 @@
 
 #include <string.h>
 
-#define HTML "text/html; charset=utf-8"
-#define CSS "text/css; charset=utf-8"
-#define SCRIPT "text/javascript; charset=utf-8"
-#define SVG "image/svg+xml"
+#define TYPE_html "text/html; charset=utf-8"
+#define TYPE_css "text/css; charset=utf-8"
+#define TYPE_js "text/javascript; charset=utf-8"
+#define TYPE_svg "image/svg+xml"
 
-/* FILE(symbol, name in this folder, type) */
-#define FILES(FILE) FILE(index, "index.html", HTML)
+/* Each file of this folder, by its name and its extension. */
+#define FILES(EACH)                                                                                                    \
+    EACH(index, html)                                                                                                  \
+    EACH(icon, svg)                                                                                                    \
+    EACH(chat, css)                                                                                                    \
+    EACH(live, css)                                                                                                    \
+    EACH(page, css)                                                                                                    \
+    EACH(api, js)                                                                                                      \
+    EACH(app, js)                                                                                                      \
+    EACH(blocks, js)                                                                                                   \
+    EACH(chart, js)                                                                                                    \
+    EACH(chat, js)                                                                                                     \
+    EACH(conversations, js)                                                                                            \
+    EACH(dom, js)                                                                                                      \
+    EACH(format, js)                                                                                                   \
+    EACH(formula, js)                                                                                                  \
+    EACH(heatmap, js)                                                                                                  \
+    EACH(highlight, js)                                                                                                \
+    EACH(live, js)                                                                                                     \
+    EACH(markdown, js)                                                                                                 \
+    EACH(message, js)                                                                                                  \
+    EACH(reply, js)                                                                                                    \
+    EACH(scroll, js)                                                                                                   \
+    EACH(settings, js)                                                                                                 \
+    EACH(sidebar, js)                                                                                                  \
+    EACH(spans, js)                                                                                                    \
+    EACH(status, js)                                                                                                   \
+    EACH(storage, js)
 
 /* The assembler finds the file from the top of the tree, where make runs. */
-#define INCLUDE(symbol, name, type)                                                                                    \
+#define INCLUDE(name, kind)                                                                                            \
     __asm__(".pushsection .rodata\n"                                                                                   \
-            "page_" #symbol ": .incbin \"client/gateway/page/" name "\"\n"                                             \
-            "page_" #symbol "_end:\n"                                                                                  \
+            "page_" #name "_" #kind ": .incbin \"client/gateway/page/" #name "." #kind "\"\n"                          \
+            "page_" #name "_" #kind "_end:\n"                                                                          \
             ".popsection");                                                                                            \
-    extern const char page_##symbol[] __attribute__((visibility("hidden"))),                                           \
-        page_##symbol##_end[] __attribute__((visibility("hidden")));
+    __attribute__((visibility("hidden"))) extern const char page_##name##_##kind[], page_##name##_##kind##_end[];
 FILES(INCLUDE)
 
-#define ENTRY(symbol, name, type) {"/" name, type, page_##symbol, page_##symbol##_end},
-static const struct page_file files[] = {{"/", HTML, page_index, page_index_end}, FILES(ENTRY)};
+#define ENTRY(name, kind) {"/" #name "." #kind, TYPE_##kind, page_##name##_##kind, page_##name##_##kind##_end},
+static const struct page_file files[] = {{"/", TYPE_html, page_index_html, page_index_html_end}, FILES(ENTRY)};
 
 const struct page_file *page_find(const char *path) {
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)

@@ -61,10 +61,11 @@ clean:
 	$(RM) -r $(BUILD)
 
 help:
-	@echo 'make               kmoed, kmoe, kmoe-convert and libkmoe in $(BUILD)/, and the CUDA module where nvcc is found'
+	@echo 'make               kmoed, kmoe, kmoe-convert, libkmoe and manuals in $(BUILD)/, and the CUDA module where nvcc is found'
 	@echo 'make dependencies  install the packages that the build needs'
 	@echo 'make demo          set up, build, and generate text; takes MODEL=PATH and PROMPT=TEXT'
 	@echo 'make install       copy to PREFIX ($(PREFIX)), under DESTDIR; make uninstall undoes it'
+	@echo 'make deb           set up, and build Debian packages in $(BUILD)/; kmoe-cuda too where CUDA 12 is found, or with NVCC=PATH'
 	@echo 'make test          set up, and run all tests, also under sanitizers'
 	@echo 'make check         run the tests on one build; make unit-NAME or e2e-NAME runs one file'
 	@echo 'make lint          set up, and run the formatters and linters'

@@ -1,8 +1,11 @@
-# make install and make uninstall. kmoed finds its CUDA module from its own path, so both always follow PREFIX.
+# make install, uninstall and deb, and the manuals. kmoed finds its CUDA module from its own path, so both follow PREFIX.
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 SYSCONFDIR ?= $(if $(filter /usr /usr/,$(PREFIX)),/etc,$(PREFIX)/etc)
+ZSH_COMPLETIONS ?= $(PREFIX)/share/zsh/site-functions
 LDCONFIG ?= /sbin/ldconfig
+DEB_VERSION ?= $(VERSION)
+MAINTAINER ?= kmoe project
 
 ROOT = $(DESTDIR)$(PREFIX)
 CONFIGURATION = $(DESTDIR)$(SYSCONFDIR)/kmoe/kmoed.conf
@@ -14,10 +17,31 @@ install_text = install -D -m 644 /dev/stdin
 check_prefix = $(if $(filter /%,$(firstword $(PREFIX))),,$(error PREFIX is "$(PREFIX)"; give an absolute path))
 refresh_libraries = [ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || $(LDCONFIG)
 
-.PHONY: install uninstall
-install: all
+PROGRAMS := kmoed kmoe kmoe-convert
+MAN_PAGES := $(PROGRAMS:%=man/man1/%.1) man/man5/kmoed.conf.5 man/man5/kmoe-gateway.conf.5
+COMPLETIONS := $(PROGRAMS:%=bash-completion/completions/%) $(PROGRAMS:%=fish/vendor_completions.d/%.fish)
+DOCUMENTS = README.md LICENSE docs/demo/README.md docs/demo/WORDNET-LICENSE \
+    $(shell find docs -type f -not -path 'docs/demo/*' -not -name '*.pyc')
+
+.PHONY: install uninstall manuals deb
+# The programs themselves are asked for their commands and options.
+MANUALS := $(BUILD)/share/written
+$(MANUALS): $(PROGRAMS:%=$(BUILD)/bin/%) $(wildcard systemd/manual/*.py systemd/manual/*.in)
+	@echo 'WRITE $(@D)'
+	$(RUN_TEST) python3 -B systemd/manual/write.py $(BUILD)/bin $(@D)
+	touch $@
+manuals: $(MANUALS)
+all: manuals
+
+# CUDA, NVCC and CUDA_ARCHS reach the script only if the user has set them. Otherwise it looks for a CUDA 12.
+deb: export MAINTAINER := $(MAINTAINER)
+deb:
+	systemd/dependencies build deb
+	systemd/deb/build '$(BUILD)' '$(DEB_VERSION)' $(or $(PARALLEL),$(filter -j%,$(MAKEFLAGS)))
+
+install: all manuals
 	$(check_prefix)
-	install -D -t '$(ROOT)/bin' $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe $(BUILD)/bin/kmoe-convert
+	install -D -t '$(ROOT)/bin' $(PROGRAMS:%=$(BUILD)/bin/%)
 	[ ! -f '$(CUDA_MODULE)' ] || install -D -m 644 $(CUDA_MODULE) '$(ROOT)/$(CUDA_MODULE_PATH)'
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(BUILD)/lib/$(LIBKMOE_SONAME)
 	ln -sf $(LIBKMOE_SONAME) '$(DESTDIR)$(LIBDIR)/libkmoe.so'
@@ -25,8 +49,10 @@ install: all
 	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
 	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
 	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/* docs/demo/WORDNET-LICENSE
-	install -D -m 644 -t '$(ROOT)/share/doc/kmoe' README.md LICENSE
-	install -D -m 644 -t '$(ROOT)/share/doc/kmoe/docs' $(wildcard docs/*.*)
+	for file in $(DOCUMENTS); do install -D -m 644 $$file '$(ROOT)/share/doc/kmoe/'$$file || exit; done
+	for file in $(MAN_PAGES); do $(call fill_in,$(BUILD)/share/$$file) | $(install_text) '$(ROOT)/share/'$$file || exit; done
+	for file in $(COMPLETIONS); do install -D -m 644 $(BUILD)/share/$$file '$(ROOT)/share/'$$file || exit; done
+	install -D -m 644 -t '$(DESTDIR)$(ZSH_COMPLETIONS)' $(PROGRAMS:%=$(BUILD)/share/zsh/site-functions/_%)
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
 	$(call fill_in,systemd/kmoed.service.in,%i) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed@.service'
 	$(call fill_in,systemd/kmoed-user.service.in) | $(install_text) '$(ROOT)/lib/systemd/user/kmoed.service'
@@ -40,7 +66,8 @@ install: all
 # A configuration file that was edited stays.
 uninstall:
 	$(check_prefix)
-	$(RM) '$(ROOT)/bin/kmoed' '$(ROOT)/bin/kmoe' '$(ROOT)/bin/kmoe-convert'
+	$(RM) $(foreach program,$(PROGRAMS),'$(ROOT)/bin/$(program)' '$(DESTDIR)$(ZSH_COMPLETIONS)/_$(program)')
+	$(RM) $(foreach file,$(MAN_PAGES) $(COMPLETIONS),'$(ROOT)/share/$(file)')
 	$(RM) $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
 	$(RM) $(foreach unit,system/kmoed system/kmoed@ system/kmoe-gateway user/kmoed,'$(ROOT)/lib/systemd/$(unit).service')

@@ -52,6 +52,7 @@ $(SDK_VENV)/installed: tests/e2e/sdks.txt
 e2e-openai e2e-anthropic: $(SDK_VENV)/installed
 e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
 e2e-emulator: $(EMULATED)/tests/selftest
+e2e-install e2e-manuals: manuals
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
 	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(RUN_TEST) $(PYTHON) -B -m pytest -q -rfEs -p no:cacheprovider \

@@ -21,7 +21,10 @@ static bool load(struct error *reason) {
     if (!realpath("/proc/self/exe", program)) return fail(reason, "cannot find this program: %s", strerror(errno));
     snprintf(path, sizeof path, "%s/lib/kmoe/kmoe-cuda.so", dirname(dirname(program)));
     if (access(path, F_OK) != 0)
-        return fail(reason, "this build has no CUDA module (%s); install the CUDA toolkit and run make again", path);
+        return fail(reason,
+                    "this build has no CUDA module (%s); install the package kmoe-cuda, or the CUDA toolkit and run "
+                    "make again",
+                    path);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     const struct gpu_module *module = library ? dlsym(library, "kmoe_cuda_module") : NULL;
     if (!module) return fail(reason, "cannot load the CUDA module: %s", dlerror());

@@ -83,8 +83,8 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
     sigaddset(&endings, SIGTERM);
     pthread_sigmask(SIG_BLOCK, &endings, NULL);
     signal(SIGPIPE, SIG_IGN);
-    int listener = listener_open(address, error);
-    struct server *server = listener < 0 ? NULL : server_start(gateway, &options->server, listener, error);
+    int listener = address_listen(address, error);
+    struct server *server = listener < 0 ? NULL : http_server_start(gateway, &options->server, listener, error);
     if (!server) return false;
     struct address_text url = address_url(address);
     log_info("listening on %s (the web page; OpenAI's clients add /v1)%s", url.text,
@@ -93,7 +93,7 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
 
     sigwait(&endings, &(int){0});
     sd_notify(0, "STOPPING=1");
-    server_stop(server);
+    http_server_stop(server);
     log_info("stopped");
     return true;
 }

@@ -47,7 +47,7 @@ static bool set_option(int listener, int level, int name, int value) {
     return !setsockopt(listener, level, name, &value, sizeof value);
 }
 
-int listener_open(struct address *address, struct error *error) {
+int address_listen(struct address *address, struct error *error) {
     struct sockaddr *name = (struct sockaddr *)&address->socket;
     int listener = socket(name->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (listener >= 0 && set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1) &&

@@ -21,4 +21,4 @@ bool address_is_loopback(const struct address *address);
 struct address_text address_url(const struct address *address);
 
 /* A listening socket, or -1. With port 0, `address` gets the port that was chosen. */
-int listener_open(struct address *address, struct error *error);
+int address_listen(struct address *address, struct error *error);

@@ -178,8 +178,8 @@ static bool start_daemon(struct server *server, int listener, struct error *erro
     return false;
 }
 
-struct server *server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
-                            struct error *error) {
+struct server *http_server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
+                                 struct error *error) {
     struct server *server = calloc(1, sizeof *server);
     if (server) server->gateway = gateway, server->settings = *settings;
     if ((server || fail_memory(error)) && claim_descriptors(&server->settings.most_connections, error) &&
@@ -190,7 +190,7 @@ struct server *server_start(const struct gateway *gateway, const struct server_s
     return NULL;
 }
 
-void server_stop(struct server *server) {
+void http_server_stop(struct server *server) {
     eventfd_write(server->stopping, 1);
     for (double end = clock_seconds() + PARTING_SECONDS; server->gateway->counters->in_flight && clock_seconds() < end;)
         usleep(2000);

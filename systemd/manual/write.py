@@ -12,7 +12,7 @@ import shells
 from programs import read_help, read_keys
 
 PROGRAMS = ["kmoe", "kmoed", "kmoe-convert"]
-CONFIGURATIONS = {"kmoed.conf": ["kmoed"], "kmoe-gateway.conf": ["kmoed"]}
+CONFIGURATIONS = {"kmoed.conf": ["kmoed"], "kmoe-gateway.conf": ["kmoe", "serve"]}
 
 
 def write(path: Path, text: str) -> None:

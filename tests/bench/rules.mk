@@ -3,6 +3,10 @@ $(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.o $(DAEMON_ARCHIVE) $(KERNEL_ARCHIV
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 
+$(BUILD)/bench/masks: $(BUILD)/obj/tests/bench/masks.o $(CLIENT_ARCHIVE) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(CLIENT_LIBS) -o $@
+
 $(BUILD)/bench/card: $(call cuda_objects,tests/bench/card.c $(GPU_TEST_HELPERS)) $(CUDA_OBJECTS) $(CUDA_SUPPORT)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(CUDA_LIBS) -o $@

@@ -11,7 +11,12 @@ fuzz:
 	$(MAKE) $(TEST_FLAGS) BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
 
 $(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
-    tests/fuzz/trials.c tests/unit/replies.c $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/text kernels/formats))
+    tests/fuzz/trials.c tests/fuzz/bytes.c tests/unit/replies.c \
+    $(addprefix client/gateway/,blocks.c fault.c guard.c order.c place.c route.c transcript.c page/page.c) \
+    $(wildcard client/gateway/read_*.c) \
+    $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/lib client/text kernels/formats))
+
+$(BUILD)/fuzzers/http: LDFLAGS += -Wl,--wrap=connection_status,--wrap=kmoe_tokenizer_open
 
 $(BUILD)/fuzzers/%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(BUILD)/obj/readers.a $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)

@@ -1,6 +1,7 @@
 """Writes the first inputs of each fuzz target, and a dictionary of the words that the readers know, into a folder."""
 
 import json
+import random
 import re
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,9 @@ from pathlib import Path
 
 from harness import ROOT, pb
 from model_files import read_gguf
+from schemas import random_schema
+from scripted import TEMPLATE
+from templates import EXPRESSIONS, STATEMENTS
 
 FIXTURES = ROOT / "tests/fixtures"
 FAMILIES = sorted(FIXTURES.glob("families/[a-z]*/config.json"), key=str)
@@ -110,14 +114,60 @@ def reply() -> Iterator[bytes]:
         yield bytes([dialect, 16]) + text.encode()
 
 
+def template() -> Iterator[bytes]:
+    for source in TEMPLATE, *STATEMENTS, *(f"{{{{ {expression} }}}}" for expression in EXPRESSIONS):
+        yield source.encode()
+
+
+def schema() -> Iterator[bytes]:
+    for seed in range(40):
+        yield json.dumps(random_schema(random.Random(seed)), ensure_ascii=False).encode()
+
+
+def http() -> Iterator[bytes]:
+    """The method, the path and the headers of struct head, one on a line, and then the body."""
+    shape, hello = {"type": "object", "properties": {"a": {"type": "string"}}}, {"role": "user", "content": "a"}
+    call, function = {"name": "f", "arguments": "{}"}, {"name": "f", "parameters": shape, "strict": True}
+    chat = [
+        {"role": "system", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "c", "content": "<think>"},
+    ]
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
+        {"type": "function_call", "call_id": "c", **call},
+        {"type": "function_call_output", "call_id": "c", "output": "b"},
+    ]
+    blocks = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "c", "name": "f", "input": {}}]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "b"}]}
+    form = {"type": "json_schema", "json_schema": {"schema": shape}}
+    bodies: list[tuple[str, dict[str, object]]] = [
+        ("chat/completions", {"messages": chat, "tools": [{"type": "function", "function": function}]}),
+        ("chat/completions", {"messages": [hello], "response_format": form, "logit_bias": {"1": 2}, "stop": ["a"]}),
+        ("completions", {"prompt": ["a", [1, 2]], "echo": True, "logprobs": 2, "n": 2}),
+        ("responses", {"input": items, "tools": [{"type": "function", **function}], "tool_choice": "required"}),
+        ("messages", {"messages": [hello, {"role": "assistant", "content": blocks}, result], "max_tokens": 9}),
+        (
+            "messages/count_tokens",
+            {"system": "a", "messages": [hello], "tools": [{"name": "f", "input_schema": shape}]},
+        ),
+    ]
+    for path, body in bodies:
+        text = json.dumps({"model": "m", "stream": True, "temperature": 1, **body})
+        yield f"POST\n/v1/{path}\nlocalhost:80\n\nBearer key\n\n9\n\n\n{text}".encode()
+    yield b"GET\n/app.js\n[::1]:80\nhttp://[::1]:80\n\nkey\n\nidentity\n2023-06-01\n"
+
+
 def words() -> set[str]:
     sources = [*ROOT.glob("daemon/*.c"), *ROOT.glob("daemon/[cp]*/*.c"), *ROOT.glob("daemon/model/families/*.c")]
-    return {word for path in sources for word in re.findall(r'"[\w.-]{3,60}"', path.read_text(), re.ASCII)}
+    sources += [*ROOT.glob("client/text/[cgj]*/*.c"), *ROOT.glob("client/gateway/*.c")]
+    return {word for path in sources for word in re.findall(r'"[\w$.-]{3,60}"', path.read_text(), re.ASCII)}
 
 
 if __name__ == "__main__":
     top = Path(sys.argv[1])
-    for inputs in gguf, safetensors, configuration, rules, tokenizer, request, reply:
+    for inputs in gguf, safetensors, configuration, rules, tokenizer, request, reply, template, schema, http:
         (top / inputs.__name__).mkdir(parents=True, exist_ok=True)
         for number, data in enumerate(inputs()):
             (top / inputs.__name__ / str(number)).write_bytes(data)

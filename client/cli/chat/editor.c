@@ -41,7 +41,11 @@ static unsigned char insert_paste(EditLine *line, int key) {
     struct error error;
     size_t end_length = wcslen(PASTE_END);
     for (wchar_t next, last = 0; el_wgetc(line, &next) == 1; last = next) {
-        if (last == '\r' && next == '\n') continue;
+        /* The terminal's driver may have swapped CR and LF. */
+        if ((last == '\r' && next == '\n') || (last == '\n' && next == '\r')) {
+            next = 0;
+            continue;
+        }
         if (!array_append(&pasted, (wchar_t[]){next == '\r' ? '\n' : next, 0}, 2, sizeof next, &error)) break;
         wchar_t *end = (wchar_t *)pasted.items + --pasted.count;
         if (pasted.count < end_length || wcscmp(end - end_length, PASTE_END) != 0) continue;

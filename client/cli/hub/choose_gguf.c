@@ -1,6 +1,5 @@
 /* Which files of a GGUF repository are the quantisation that was asked for. */
 #include <fnmatch.h>
-#include <regex.h>
 #include <stdio.h>
 #include <strings.h>
 
@@ -8,7 +7,7 @@
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
-#define QUANT_PATTERN "(^|[-._/])((UD-)?([IT]?Q[1-8](_[A-Z0-9]+)*|BF16|FP?16|FP?32|(MX|NV)FP4(_[A-Z0-9]+)*))($|[-./])"
+#define QUANT_PATTERN "?(UD-)@(?([IT])Q[1-8]|BF16|F?(P)16|F?(P)32|MXFP4|NVFP4)*(_+([A-Z0-9]))"
 #define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
 
 /* About 4 bits a weight, the best first. */
@@ -52,12 +51,16 @@ struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *e
 }
 
 /* The last in the path, since a file's name says more than its folder's. */
-static struct offer offer_of(const char *path, const regex_t *pattern) {
+static struct offer offer_of(const char *path) {
     struct offer offer = {path, part_of(path), "", 0};
     struct path stem = path_of("%.*s", offer.part.stem_length, path);
-    regmatch_t found[3];
-    for (const char *at = stem.text; !regexec(pattern, at, 3, found, 0); at += found[2].rm_eo)
-        snprintf(offer.label, sizeof offer.label, "%.*s", found[2].rm_eo - found[2].rm_so, at + found[2].rm_so);
+    for (const char *at = stem.text; *at; at += *at != '\0') {
+        size_t prefix = strncasecmp(at, "UD-", 3) ? 0 : 3, length = prefix + strcspn(at + prefix, "-./");
+        struct path word = path_of("%.*s", (int)length, at);
+        bool is_label = length < sizeof offer.label && !fnmatch(QUANT_PATTERN, word.text, FNM_EXTMATCH | FNM_CASEFOLD);
+        if (is_label) memcpy(offer.label, word.text, length + 1);
+        at += is_label ? length : strcspn(at, "-._/");
+    }
     return offer;
 }
 
@@ -72,13 +75,11 @@ static bool is_model(const char *path) {
 
 /* The listing is sorted, so a model's parts follow one another. */
 static bool list_offers(const struct hub *hub, struct array *offers, struct error *error) {
-    regex_t pattern;
-    if (regcomp(&pattern, QUANT_PATTERN, REG_EXTENDED | REG_ICASE)) return fail_memory(error);
     bool ok = true;
     for (size_t i = 0; ok && i < hub->files.count; i++) {
         const struct hub_file *file = hub_file_at(hub, i);
         if (!is_model(file->path)) continue;
-        struct offer offer = offer_of(file->path, &pattern);
+        struct offer offer = offer_of(file->path);
         struct offer *last = offers->count ? (struct offer *)offers->items + offers->count - 1 : NULL;
         offer.size = file->size;
         if (last && same_stem(last, &offer) && offer.part.split && last->part.count == offer.part.count)
@@ -86,7 +87,6 @@ static bool list_offers(const struct hub *hub, struct array *offers, struct erro
         else
             ok = array_append(offers, &offer, 1, sizeof offer, error);
     }
-    regfree(&pattern);
     return ok;
 }
 

@@ -111,11 +111,10 @@ static bool add_entry(struct hub *hub, struct json_object *entry, struct error *
     return add_file(hub, path, hash, bytes, error);
 }
 
-bool listing_fetch(struct hub *hub, struct error *error) {
-    if (!fetch_commit(hub, error)) return false;
-    char *url = strdup(path_of("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub->endpoint,
-                               hub->name->repository, hub->commit)
-                           .text);
+static bool fetch_files(struct hub *hub, struct error *error) {
+    struct path middle = path_of("api/models/%s/tree", hub->name->repository);
+    char *url = strdup(
+        path_of("%s?recursive=true&expand=false", http_url(hub, middle.text, hub->name->revision, false).text).text);
     bool ok = url || fail_memory(error);
     for (int pages = 1; ok && url; pages++) {
         char *next = NULL;
@@ -132,6 +131,15 @@ bool listing_fetch(struct hub *hub, struct error *error) {
     free(url);
     sort_files(hub);
     return ok;
+}
+
+/* Some mirrors list only branches, and a branch may move meanwhile. */
+bool listing_fetch(struct hub *hub, struct error *error) {
+    if (!fetch_commit(hub, error)) return false;
+    struct path first = path_of("%s", hub->commit);
+    return fetch_files(hub, error) && fetch_commit(hub, error) &&
+           (!strcmp(first.text, hub->commit) ||
+            fail(error, "%s changed while its files were listed; try again", hub->name->repository));
 }
 
 bool listing_from_cache(struct hub *hub, struct error *error) {

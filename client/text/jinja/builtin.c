@@ -37,10 +37,14 @@ struct value builtin_run(struct work *work, const struct builtin *builtin, struc
     return result;
 }
 
-struct value filter_run(struct work *work, const struct text *name, struct value self, struct arguments given) {
+const struct builtin *filter_find(const struct text *name) {
     const struct builtin *filter = builtin_find(value_filters, name);
     if (!filter) filter = builtin_find(text_filters, name);
-    if (!filter) filter = builtin_find(list_filters, name);
+    return filter ? filter : builtin_find(list_filters, name);
+}
+
+struct value filter_run(struct work *work, const struct text *name, struct value self, struct arguments given) {
+    const struct builtin *filter = filter_find(name);
     if (!filter) work_fail(work, "there is no filter \"%.*s\"", QUOTED(name));
     return builtin_run(work, filter, self, given);
 }

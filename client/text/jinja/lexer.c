@@ -2,6 +2,7 @@
 #include "client/text/jinja/lexer.h"
 
 #include <ctype.h>
+#include <utf8proc.h>
 
 #include "client/text/tokenizer.h"
 
@@ -124,8 +125,12 @@ static void read_number(struct lexer *lexer) {
         work_fail(lexer->work, "cannot read the number %.*s", QUOTED(token->spelling));
 }
 
-static bool is_name_byte(char byte) {
-    return isalnum((uint8_t)byte) || byte == '_';
+static void skip_name(struct lexer *lexer) {
+    for (size_t next = lexer->at; next < lexer->source->length; lexer->at = next) {
+        int32_t character = text_next(lexer->source, &next);
+        utf8proc_category_t category = utf8proc_category(character);
+        if (character != '_' && (category < UTF8PROC_CATEGORY_LU || category > UTF8PROC_CATEGORY_NL)) break;
+    }
 }
 
 /* Returns how it changes the depth of brackets. */
@@ -134,7 +139,7 @@ static int read_token(struct lexer *lexer) {
     char byte = lexer->source->bytes[start];
     if (byte == '"' || byte == '\'') return read_string(lexer), 0;
     if (isdigit((uint8_t)byte)) return read_number(lexer), 0;
-    while (is_name_byte(lexer->source->bytes[lexer->at])) lexer->at++;
+    skip_name(lexer);
     if (lexer->at > start) return add_token(lexer, TOKEN_NAME, start, lexer->at), 0;
     bool pair = take(lexer, "//") || take(lexer, "**") || take(lexer, "==") || take(lexer, "!=") || take(lexer, "<=") ||
                 take(lexer, ">=");

@@ -2,7 +2,7 @@
 #include "client/text/jinja/runtime.h"
 
 /* Follows a path such as "function.name" or "0". */
-static struct value follow(struct work *work, struct value item, struct value path) {
+static struct value follow_or(struct work *work, struct value item, struct value path, struct value fallback) {
     if (!is_given(path)) return item;
     if (path.kind != VALUE_STRING ||
         (!memchr(path.text->bytes, '.', path.text->length) && path.text->length && *path.text->bytes > '9'))
@@ -13,8 +13,13 @@ static struct value follow(struct work *work, struct value item, struct value pa
         if (value_true(string_method(work, "isdigit", part, ABSENT, ABSENT)))
             part = filter_run(work, literal_value(work, "int").text, part, (struct arguments){0});
         item = get_item(work, item, part);
+        if (item.kind == VALUE_UNDEFINED && is_given(fallback)) item = fallback;
     }
     return item;
+}
+
+static struct value follow(struct work *work, struct value item, struct value path) {
+    return follow_or(work, item, path, ABSENT);
 }
 
 static struct value key_of(struct work *work, struct value item, struct value path, struct value case_sensitive) {
@@ -192,7 +197,7 @@ static struct value map(const struct builtin_call *call) {
         struct value item = positional->count
                                 ? filter_run(work, need_text(work, positional->items[0], "a filter's name"),
                                              items.items[i], later_arguments(call, 1))
-                                : follow(work, items.items[i], *path);
+                                : follow_or(work, items.items[i], *path, fallback ? *fallback : ABSENT);
         bool lacking = !positional->count && item.kind == VALUE_UNDEFINED && fallback && is_given(*fallback);
         list_add(work, result.list, lacking ? *fallback : item);
     }

@@ -58,6 +58,7 @@ extern const struct builtin list_changes[], dict_changes[];
 
 /* builtin.c */
 const struct builtin *builtin_find(const struct builtin *table, const struct text *name);
+const struct builtin *filter_find(const struct text *name);
 struct value builtin_run(struct work *work, const struct builtin *builtin, struct value self, struct arguments given);
 struct value filter_run(struct work *work, const struct text *name, struct value self, struct arguments given);
 bool test_run(struct work *work, const struct text *name, struct value self, struct arguments given);

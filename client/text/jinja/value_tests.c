@@ -41,6 +41,12 @@ static struct value is_escaped(const struct builtin_call *call) {
     return boolean_value(call->self.markup);
 }
 
+static struct value names_builtin(const struct builtin_call *call) {
+    if (call->self.kind != VALUE_STRING) return boolean_value(false);
+    return boolean_value(call->builtin->variant ? filter_find(call->self.text)
+                                                : builtin_find(value_tests, call->self.text));
+}
+
 const struct builtin value_tests[] = {
     {"defined", has_kind, NULL, ~KIND(UNDEFINED)},
     {"undefined", has_kind, NULL, KIND(UNDEFINED)},
@@ -63,6 +69,8 @@ const struct builtin value_tests[] = {
     {"upper", has_case, NULL, true},
     {"sameas", is_same, "other", 0},
     {"escaped", is_escaped, NULL, 0},
+    {"filter", names_builtin, NULL, true},
+    {"test", names_builtin, NULL, false},
     {"in", compares, "seq", OPERATOR_IN},
     {"==", compares, "other", OPERATOR_EQUAL},
     {"eq", compares, "other", OPERATOR_EQUAL},

@@ -1,0 +1,131 @@
+"""kmoe chat, in a terminal and in a pipe."""
+
+import json
+import re
+
+import pytest
+from harness import wait_until
+from terminal import Terminal, plain
+
+
+def turns(prompt):
+    return re.findall(r"(?s)<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", prompt)
+
+
+@pytest.fixture
+def open_chat(scripted, tmp_path):
+    return lambda *flags: Terminal("--connect", scripted.endpoint, "chat", *flags, env={"XDG_STATE_HOME": tmp_path})
+
+
+@pytest.fixture
+def chat(open_chat):
+    with open_chat() as terminal:
+        assert "scripted, with a context of 32768 tokens" in terminal.prompt()
+        yield terminal
+        assert terminal.leave() == 0, terminal.unread
+
+
+def test_a_conversation_with_dimmed_reasoning_and_rates(scripted, chat):
+    scripted.say("<think>Hm</think>Grüezi 🙂")
+    shown = chat.ask("Hello")
+    assert shown.startswith("\x1b[2mHm\x1b[0m\n\nGrüezi 🙂\n")
+    assert re.search(r"\[16 tokens, 60.0/s; prompt \d+ tokens, 0 cached, \d+/s]", shown)
+    chat.ask("你好")
+    assert turns(scripted.prompts[-1]) == [
+        ("user", "Hello"), ("assistant", "<think>Hm</think>Grüezi 🙂"), ("user", "你好"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ("ac\x1b[Db\x05d", "abcd"),
+        ("one two\x17é🙂\x7f\x01>", ">one é"),
+        ("a\x1b\rb", "a\nb"),
+        ("\x1b[200~a\r\n\tb\r/bye\x1b[201~", "a\n\tb\n/bye"),
+        ("/usr/bin is what?", "/usr/bin is what?"),
+    ],
+)
+def test_editing(scripted, chat, keys, message):
+    chat.ask(keys)
+    assert turns(scripted.prompts[-1]) == [("user", message)]
+
+
+@pytest.mark.parametrize("lines, message", [(["a\\", "b"], "a\nb"), (['"""', "a", "", " b\\", '"""'], "a\n\n b\\")])
+def test_several_lines(scripted, chat, lines, message):
+    for line in lines[:-1]:
+        chat.type(line + "\r")
+        chat.prompt("... ")
+    chat.ask(lines[-1])
+    assert turns(scripted.prompts[-1]) == [("user", message)]
+
+
+def test_the_history_outlasts_the_chat(scripted, open_chat, tmp_path):
+    for flags, keys in [([], "kept é"), (["--no-history"], "secret"), ([], "\x1b[A")]:
+        with open_chat(*flags) as terminal:
+            terminal.prompt()
+            terminal.ask(keys)
+            assert terminal.leave("/bye\r" if flags else "\x04") == 0
+    assert turns(scripted.prompts[-1]) == [("user", "kept é")]
+    assert (tmp_path / "kmoe/history").stat().st_mode & 0o077 == 0
+
+
+def test_control_c_stops_only_the_reply(scripted, chat):
+    cancelled = scripted.cancelled
+    scripted.say("Once upon", hold=True)
+    chat.type("Story\r")
+    chat.until("Once upon")
+    chat.type("\x03")
+    assert "stopped after 9 tokens" in chat.prompt()
+    wait_until(lambda: scripted.cancelled > cancelled)
+    chat.type("never sent")
+    chat.until("never sent")
+    chat.type("\x03")
+    chat.prompt()
+    assert chat.ask("More").startswith("OK")
+    assert turns(scripted.prompts[-1]) == [("user", "Story"), ("assistant", "Once upon"), ("user", "More")]
+
+
+def test_commands(scripted, chat, tmp_path):
+    for line in "/system Be brief", "/set temperature 0.5", "/set think off", "one", "two", "/undo":
+        chat.ask(line)
+    assert scripted.requests[-1].sampling.temperature == 0.5 and scripted.prompts[-1].endswith("<think></think>")
+    scripted.say("Again")
+    chat.ask("/retry")
+    file = tmp_path / "a chat.json"
+    assert "saved" in chat.ask(f"/save {file}") and "File exists" in chat.ask(f"/save {file}")
+    assert [message["content"] for message in json.loads(file.read_text())["messages"]] == ["Be brief", "one", "Again"]
+    chat.ask("/clear")
+    chat.ask("new")
+    assert turns(scripted.prompts[-1]) == [("system", "Be brief"), ("user", "new")]
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    chat.ask(f"/load {file}")
+    assert "top-p" in chat.ask("/help") and "warm" in chat.ask("/set temperature warm")
+    assert "No such file" in chat.ask(f"/load {tmp_path}/absent")
+    chat.ask("on")
+    assert [text for _, text in turns(scripted.prompts[-1])] == ["Be brief", "one", "Again", "on"]
+
+
+def test_a_failure_keeps_the_conversation(scripted, chat):
+    chat.ask("one")
+    scripted.stop()
+    try:
+        assert "kmoe: " in plain(chat.ask("lost"))
+    finally:
+        scripted.start()
+    chat.ask("two")
+    assert [text for _, text in turns(scripted.prompts[-1])] == ["one", "OK", "two"]
+
+
+def test_a_reply_cannot_command_the_terminal(scripted, chat):
+    scripted.say("a\x1b]0;title\x07\x9b2J\rb")
+    assert not set(chat.ask("Hello").partition("\n")[0]) & set("\x1b\x07\x9b\r")
+
+
+def test_a_pipe_gets_the_content_alone(scripted):
+    scripted.say("<think>Hm</think>Yes")
+    result = scripted.kmoe("chat", "--system", "Be brief", "--seed", 7, input="\ufeffIs it?\r\n", check=True)
+    assert (result.stdout, result.stderr.strip()) == ("Yes\n", "Thinking: Hm")
+    assert turns(scripted.prompts[-1]) == [("system", "Be brief"), ("user", "Is it?")]
+    assert "empty" in scripted.kmoe("chat", input="\n").stderr
+    assert scripted.kmoe("chat", "Hi", "--top-p", 2).returncode == 2

@@ -3,7 +3,8 @@ VERSION := 0.1.0
 BUILD ?= build
 # SANITIZE=address,undefined or SANITIZE=thread, with a BUILD of its own.
 SANITIZE ?=
-CFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2 -g)
+DEBUG_FLAGS ?= -g
+CFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2 $(DEBUG_FLAGS))
 
 DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c yaml-0.1 oniguruma libxxhash zlib
 CLIENT_PACKAGES := libzmq libprotobuf-c json-c oniguruma libutf8proc libxxhash libmicrohttpd libcurl libedit nettle \

@@ -13,8 +13,8 @@ $(BUILD)/obj/simde/%.o: %.c
 	@echo 'CC $@'
 	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
 
-$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) $(CLIENT_ARCHIVE) $(DAEMON_ARCHIVE) \
-        $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) \
+        $(if $(filter thread,$(SANITIZE)),,$(CLIENT_ARCHIVE)) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -lcmocka -o $@
 
@@ -59,8 +59,9 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	    tests/e2e/test_$*.py
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 4,000 tokens would
-# take minutes under one, and e2e-logits has some of 1,000. The slowest checks start first.
-PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-convert_memory $(GPU_CHECKS)
+# take minutes under one, and e2e-logits has some of 1,000. The last three test no C. The slowest checks start first.
+PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-convert_memory $(GPU_CHECKS) \
+    e2e-page e2e-python e2e-manuals
 # These sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of them.
 ifdef SANITIZE
 e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
@@ -73,7 +74,7 @@ check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:
-	systemd/dependencies build test
+	systemd/dependencies build test browser
 	$(MAKE) $(TEST_FLAGS) check
 	$(MAKE) $(TEST_FLAGS) test-tsan test-asan
 	@echo 'All tests passed.'

@@ -20,8 +20,8 @@ bool address_resolve(const char *host, int port, struct address *address, struct
                     gai_strerror(result));
     /* Of a name's addresses, clients are likeliest to try IPv4's. */
     const struct addrinfo *chosen = found;
-    while (chosen && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
-    if (!chosen) chosen = found;
+    while (chosen->ai_next && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
+    if (chosen->ai_family != AF_INET) chosen = found;
     memcpy(&address->socket, chosen->ai_addr, chosen->ai_addrlen);
     address->size = chosen->ai_addrlen;
     freeaddrinfo(found);

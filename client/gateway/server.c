@@ -89,7 +89,7 @@ static bool take_body(struct call *call, const char *bytes, size_t size) {
         return refuse(&exchange->fault, 400, "invalid_value", "%s takes no body; send none", call->line);
     if (!array_append(&exchange->body, bytes, size, 1, &exchange->fault.error)) return refuse_memory(&exchange->fault);
     int64_t most = BODIES_AT_ONCE * (guard->most_body_bytes > 32 * MIB ? guard->most_body_bytes : 32 * MIB);
-    return (call->server->body_bytes += (int64_t)size) <= most ||
+    return atomic_fetch_add(&call->server->body_bytes, (int64_t)size) + (int64_t)size <= most ||
            refuse(&exchange->fault, 429, "rate_limit_exceeded", "the requests in flight hold over %s; try again later",
                   size_format(most).text);
 }

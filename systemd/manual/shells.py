@@ -136,7 +136,7 @@ def fish_lines(start: str, command: Command) -> list[str]:
         values = {
             "": "",
             "file": " -rF",
-            "folder": " -xa '(__fish_complete_directories (commandline -ct | string replace -r -- \"^--[^=]*=\" \"\"))'",
+            "folder": ' -xa \'(__fish_complete_directories (commandline -ct | string replace -r -- "^--[^=]*=" ""))\'',
             "choice": f" -xa '{' '.join(option.choices)}'",
             "text": " -x",
         }

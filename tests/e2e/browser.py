@@ -127,7 +127,8 @@ class Browser:
         aim = """(() => {
             const node = $$(selector).at(-1);
             node?.scrollIntoView({block: "nearest"});
-            const box = node?.getBoundingClientRect(), [x, y] = box ? [box.x + box.width / 2, box.y + box.height / 2] : [];
+            const box = node?.getBoundingClientRect();
+            const [x, y] = box ? [box.x + box.width / 2, box.y + box.height / 2] : [];
             return box && node.contains(document.elementFromPoint(x, y)) && {x, y};
         })()"""
         point = self.wait(aim, selector=selector)

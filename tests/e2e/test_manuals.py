@@ -99,7 +99,8 @@ def typed_into(command, setup, lines, folder):
     terminal, inner = pty.openpty()
     env = {"PATH": os.environ["PATH"], "TERM": "xterm", "HOME": str(folder), "HISTFILE": ""}
     keywords = {"stdin": inner, "stdout": inner, "stderr": inner, "start_new_session": True}
-    with subprocess.Popen(["timeout", "--foreground", "-sKILL", str(PATIENCE), *command], cwd=folder, env=env, **keywords):
+    command = ["timeout", "--foreground", "-sKILL", str(PATIENCE), *command]
+    with subprocess.Popen(command, cwd=folder, env=env, **keywords):
         os.close(inner)
         assert len(script) < 4096, "a terminal keeps no more"
         os.write(terminal, script.encode())

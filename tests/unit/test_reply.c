@@ -55,6 +55,8 @@ static const struct sample {
      "\n<think>Hm</think>\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>a "
      "\"}\n🙂</arg_value>\n<arg_key>n</arg_key><arg_value>2</arg_value>\n</tool_call>\n<tool_call>g</tool_call>",
      "[reasoning]Hm" TWO_CALLS, OPENING_FRESH},
+    {"glm", "<tool_call>f<arg_key>s</arg_key><arg_value>  <arg_value>a</arg_value></tool_call>",
+     "[call f]{\"s\": \"  <arg_value>a\"}", OPENING_FRESH},
     {"glm", "A <tool_call> tag is", "[content]A <tool_call> tag is", OPENING_FRESH},
     {"minimax",
      "Hm\n</think>\n\n<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"s\">a "

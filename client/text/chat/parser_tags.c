@@ -119,14 +119,18 @@ static bool read_value(struct parser *parser) {
     return over && parser_enter(parser, read_tags);
 }
 
-static bool read_value_open(struct parser *parser) {
-    const char *const *marks = parser->setup.dialect->marks;
-    if (marks[MARK_VALUE_OPEN] && parser_expect(parser, MARKS(MARK_VALUE_OPEN)) == FOUND_NOTHING_YET) return false;
+static bool read_value_start(struct parser *parser) {
     if (!parser_rest(parser).length) return false;
-    parser_take(parser, marks[MARK_PADDED_CLOSE] && *parser_rest(parser).bytes == '\n');
+    parser_take(parser, parser->setup.dialect->marks[MARK_PADDED_CLOSE] && *parser_rest(parser).bytes == '\n');
     if (parser->types == TYPE(string)) put(parser, "\"");
     parser->piece.count = 0;
     return parser_enter(parser, read_value);
+}
+
+static bool read_value_open(struct parser *parser) {
+    bool marked = parser->setup.dialect->marks[MARK_VALUE_OPEN];
+    if (marked && parser_expect(parser, MARKS(MARK_VALUE_OPEN)) == FOUND_NOTHING_YET) return false;
+    return parser_enter(parser, read_value_start);
 }
 
 static bool read_key(struct parser *parser) {

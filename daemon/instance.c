@@ -6,6 +6,7 @@
 
 #include "daemon/placement/roles.h"
 #include "daemon/preflight.h"
+#include "daemon/profile.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
 
@@ -13,6 +14,8 @@
 
 static bool choose_kernels(struct instance *instance, struct error *error) {
     instance->kernels = cpu_kernels_choose(instance->options->isa);
+    if (cpu_kernels_withheld() && (!instance->options->isa || !instance->kernels))
+        log_warning("%s", cpu_kernels_withheld());
     if (instance->kernels) return true;
     char names[256] = "";
     const char *previous = "";
@@ -65,6 +68,15 @@ static bool check_deferral(const struct instance *instance, struct error *error)
     if (deferred <= chosen) return true;
     return fail(error, "--deferred-experts is %d, and this model sends a token to %d routed experts; lower it",
                 deferred, chosen);
+}
+
+bool instance_profile(struct instance *instance, struct error *error) {
+    instance->inheritance.descriptor = -1;
+    return choose_kernels(instance, error) && describe(instance, NULL, error) && check_deferral(instance, error) &&
+           instance_load(instance, error) &&
+           profile_print(&(struct profile){instance->model, &instance->description, &instance->plan, instance->kernels,
+                                           instance->workers.count, instance->options->profile_tokens},
+                         stdout, error);
 }
 
 static void announce_ready(struct instance *instance, const char *name) {

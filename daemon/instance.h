@@ -34,6 +34,7 @@ struct instance {
 
 /* Each of these starts from an instance that is zero but for `options`, and is followed by instance_close. */
 bool instance_print_plan(struct instance *instance, struct error *error);
+bool instance_profile(struct instance *instance, struct error *error);
 bool instance_listen(struct instance *instance, struct error *error);
 
 /* After instance_listen: loads the model, and serves it on this thread until instance_stop or a failure. With

@@ -98,7 +98,9 @@ static bool run(const struct daemon_options *options, struct error *error) {
     }
     if (options->verbose) log_set_level(LOG_LEVEL_DEBUG);
     struct instance instance = {.options = options};
-    bool ok = options->plan ? instance_print_plan(&instance, error) : run_daemon(&instance, error);
+    bool ok = (options->plan      ? instance_print_plan
+               : options->profile ? instance_profile
+                                  : run_daemon)(&instance, error);
     instance_close(&instance);
     alarm(0);
     return ok;

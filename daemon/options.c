@@ -88,6 +88,11 @@ static const struct option_spec table[] = {
     {"vocab-only", OPTION_FLAG, AT(vocab_only), .help = "Serve the tokenizer and chat template, and load no weights"},
     {"plan", OPTION_FLAG, AT(plan), .help = "Print what would go where, and exit; the status is 1 if it does not fit",
      .command_line_only = true},
+    {"profile", OPTION_FLAG, AT(profile),
+     .help = "Load the model, print each operation's time and its share of this machine's limit, and exit",
+     .command_line_only = true},
+    {"profile-tokens", OPTION_INT, AT(profile_tokens), "N", .help = "The length of the prompt for --profile",
+     .fallback = "512", .least = 1, .most = 1 << 24, .command_line_only = true},
     {"json", OPTION_FLAG, AT(json), .help = "Print the plan as JSON", .command_line_only = true},
     {"verbose", OPTION_FLAG, AT(verbose), .help = "Log each request, and more of the start", .letter = 'v'},
     {"help", OPTION_FLAG, AT(help), .help = "Print this, and exit", .letter = 'h', .command_line_only = true},
@@ -214,6 +219,8 @@ static bool interpret(struct daemon_options *options, struct error *error) {
     if (!read_speculation(options, error) || !check_access(&options->access, error)) return false;
     if (options->json && !options->plan) return fail(error, "--json goes with --plan");
     if (options->plan && options->vocab_only) return fail(error, "--vocab-only loads no weights, so it has no --plan");
+    if (options->profile && (options->plan || options->vocab_only))
+        return fail(error, "--profile runs the model, so it does not go with --plan or --vocab-only");
     if (options->model) return true;
     if (options->config) return fail(error, "%s names no model; add a line \"model = PATH\" to it", options->config);
     return fail(error, "no model is named; give one with --model PATH, or see --help");

@@ -19,7 +19,8 @@ struct daemon_options {
     enum speculation_choice speculation;
     int draft_tokens;
     double drain_seconds;
-    bool no_prefix_cache, no_graphs, vocab_only, plan, json, verbose, help, version;
+    int profile_tokens;
+    bool no_prefix_cache, no_graphs, vocab_only, plan, profile, json, verbose, help, version;
 
     /* As they were typed; the members above hold their meaning. */
     char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text, *speculation_text;

@@ -61,7 +61,7 @@ static void publish_plan(struct instance *instance) {
         facts->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
         if (device != DEVICE_HOST) facts->gpu_names[device - 1] = instance->gpus[device - 1].name;
     }
-    server_publish(instance->server, facts);
+    if (instance->server) server_publish(instance->server, facts);
     log_info("CPU kernels: %s", facts->kernels);
 }
 
@@ -110,7 +110,7 @@ static bool upload(void *context, int device, int64_t offset, const void *bytes,
 static void show_progress(void *context, const struct load_progress *progress) {
     struct instance *instance = context;
     instance->facts.load = *progress;
-    server_publish(instance->server, &instance->facts);
+    if (instance->server) server_publish(instance->server, &instance->facts);
     service_loading(&instance->reporter, progress);
 }
 

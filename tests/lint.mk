@@ -63,6 +63,7 @@ define run_tidy
 	touch $@
 endef
 
+$(call objects,$(ARM_SOURCES)): OBJECT_FLAGS += --target=aarch64-linux-gnu -isystem /usr/aarch64-linux-gnu/include
 $(TIDY_C): $(BUILD)/obj/%.o: %.c .clang-tidy | $(GENERATED)
 	$(call run_tidy,-std=gnu11 $(WARNINGS) $(INCLUDES) $(filter-out -f%,$(OBJECT_FLAGS)))
 

@@ -94,6 +94,10 @@ bool model_prepare(struct model *model, struct error *error) {
     return true;
 }
 
+struct backend *model_host(struct model *model) {
+    return model->backend[DEVICE_HOST];
+}
+
 void model_interrupt(struct model *model) {
     atomic_store(&model->failed, true);
 }

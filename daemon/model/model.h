@@ -7,6 +7,7 @@
 #include "proto/support/error.h"
 
 struct model;
+struct backend;
 
 /* All that these point to outlives the model. */
 struct model_setup {
@@ -52,6 +53,9 @@ bool model_draft(struct model *model, const struct batch_sequence *sequences, in
 /* The logits [vocabulary] of the last pass's outputs, which are numbered across its sequences. Ask in rising order. The
  * caller may change them, and they last until the next call. NULL on failure. */
 float *model_logits(struct model *model, int output, struct error *error);
+
+/* For cpu_meter_start. */
+struct backend *model_host(struct model *model);
 
 /* Makes a pass in progress, and every later one, fail within a layer's time. Any thread may call it. */
 void model_interrupt(struct model *model);

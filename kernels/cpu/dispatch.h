@@ -34,15 +34,24 @@ struct cpu_kernels {
     void (*multiply[INPUT_FORM_COUNT])(const struct product *product);
     void (*attend)(const struct attention *attention);
 
-    bool prefers_bf16; /* its BF16 dot product is faster than its FMA */
+    /* Each keeps the instructions for its form as busy as they can be, on nothing, and returns its multiply-adds. */
+    int64_t (*burst[INPUT_FORM_COUNT])(void);
+
+    /* From so many tokens on, inputs are BF16: for BF16 weights, and for FP8 and narrow ones. 0 is never. */
+    int bf16_tokens, widening_tokens;
+    /* From so many rows on, attention rounds its operands to BF16. 0 is never. */
+    int bf16_attention_rows;
 };
 
-/* The form in which a pass of `tokens` gives its activations to weights of this type. */
+/* The form in which so many tokens give their activations to a matrix of this type. */
 enum input_form cpu_input_form(const struct cpu_kernels *kernels, enum weight_type type, int tokens);
 
 /* The best kernels of the instruction set `isa`, or of any if it is NULL. NULL if this CPU lacks it, or it has no
  * kernels. */
 const struct cpu_kernels *cpu_kernels_choose(const char *isa);
+
+/* NULL, or why there are no kernels for an instruction set that this CPU has. */
+const char *cpu_kernels_withheld(void);
 
 /* Every table that this CPU can run, from the scalar one up; NULL past the last. */
 const struct cpu_kernels *cpu_kernels_at(int index);

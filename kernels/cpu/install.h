@@ -9,3 +9,6 @@ void install_avxvnni(struct cpu_kernels *table);
 void install_avx512(struct cpu_kernels *table);
 void install_avx512_vnni(struct cpu_kernels *table);
 void install_avx512_bf16(struct cpu_kernels *table);
+void install_amx(struct cpu_kernels *table);
+void install_neon(struct cpu_kernels *table);
+void install_neon_i8mm(struct cpu_kernels *table);

@@ -52,7 +52,7 @@ static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight
     return (clock_seconds() - start) / (double)count;
 }
 
-enum { MOST_TABLES = 6 };
+enum { MOST_TABLES = 7 };
 static const int TOKENS[] = {1, 32, MOST_TOKENS};
 
 /* The shortest times so far. */

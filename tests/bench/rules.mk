@@ -15,6 +15,11 @@ $(BUILD)/bench/card: $(call cuda_objects,tests/bench/card.c $(GPU_TEST_HELPERS))
 $(call objects,tests/bench/card.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 
 .PHONY: bench
-bench: $(BUILD)/bench/sampler $(BUILD)/bench/products | $(BUILD)/bin/kmoed
+$(BUILD)/bench/qwen3-30b.gguf: tests/e2e/model_shapes.py
+	@mkdir -p $(@D)
+	$(PYTHON) -B $< qwen3-30b $@ --layers 12
+
+bench: $(BUILD)/bench/sampler $(BUILD)/bench/products | $(BUILD)/bin/kmoed $(BUILD)/bench/qwen3-30b.gguf
+	$(BUILD)/bin/kmoed --model $(BUILD)/bench/qwen3-30b.gguf --gpus 0 --profile
 	for program in $^; do $$program || exit; done
 	KMOE_BIN=$(BUILD)/bin $(PYTHON) -B tests/bench/indexing.py

@@ -12,7 +12,11 @@ import sys
 # x86-64's numbers.
 CALLS = {"io_uring_setup": 425, "io_uring_enter": 426, "mbind": 237, "mlock": 149}
 # The call, the index of an argument, the value that is refused, and the error.
-USES = {"O_DIRECT": (72, 2, os.O_DIRECT, errno.EINVAL), "MADV_COLLAPSE": (28, 2, 25, errno.EINVAL)}
+USES = {
+    "O_DIRECT": (72, 2, os.O_DIRECT, errno.EINVAL),
+    "MADV_COLLAPSE": (28, 2, 25, errno.EINVAL),
+    "AMX": (158, 0, 0x1023, errno.EINVAL),
+}
 LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 ALLOW, FAIL = 0x7FFF0000, 0x50000
 SET_NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2

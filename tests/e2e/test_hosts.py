@@ -3,10 +3,12 @@
 import os
 import platform
 import shutil
+import sys
 import time
+from pathlib import Path
 
 import pytest
-from harness import load_case, logits_error
+from harness import ONE_CORE, ROOT, load_case, logits_error
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-user")
@@ -29,3 +31,14 @@ def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
     start = time.monotonic()
     assert len(client.generate([1], max_tokens=400, ignore_eos=True).tokens) == 400
     assert time.monotonic() - start < 20
+
+
+@pytest.mark.skipif("amx_int8" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AMX")
+def test_amx_that_linux_does_not_grant(start_daemon):
+    case, prefix = load_case("qwen3-moe-q4_k_m"), [sys.executable, ROOT / "tests/e2e/forbid.py", "AMX"]
+    assert "CPU kernels: amx\n" in start_daemon(case.model, *ONE_CORE).log
+    daemon = start_daemon(case.model, *ONE_CORE, prefix=prefix)
+    assert "CPU kernels: avx512+vnni+bf16\n" in daemon.log and daemon.log.count("AMX") == 1
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    forced = start_daemon(case.model, "--isa", "amx", prefix=prefix, wait=False)
+    assert forced.wait() == 1 and "Linux does not grant it" in forced.log

@@ -1,9 +1,10 @@
 #include "tests/unit/tables.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-static struct cpu_kernels tables[8];
+static struct cpu_kernels tables[12];
 static int table_count;
 
 const struct cpu_kernels *vector_table(int index) {
@@ -16,11 +17,12 @@ void simde_avxvnni(struct cpu_kernels *table);
 void simde_avx512(struct cpu_kernels *table);
 void simde_avx512_vnni(struct cpu_kernels *table);
 void simde_avx512_bf16(struct cpu_kernels *table);
+void simde_amx(struct cpu_kernels *table);
 
 static void add_if_missing(struct cpu_kernels *table, const char *name, void (*install)(struct cpu_kernels *)) {
     install(table);
     table->name = name;
-    for (int i = 0; i < table_count; i++)
+    for (int i = 0; i < table_count && !getenv("KMOE_EMULATE"); i++)
         if (strcmp(tables[i].name, name + strlen("SIMDe ")) == 0) return;
     tables[table_count++] = *table;
 }
@@ -32,6 +34,7 @@ static void add_simde_tables(void) {
     add_if_missing(&table, "SIMDe avx512", simde_avx512);
     add_if_missing(&table, "SIMDe avx512+vnni", simde_avx512_vnni);
     add_if_missing(&table, "SIMDe avx512+vnni+bf16", simde_avx512_bf16);
+    add_if_missing(&table, "SIMDe amx", simde_amx);
 }
 #endif
 

@@ -1,4 +1,5 @@
-/* Every table of vector kernels: those that this CPU runs, and those that it lacks through SIMDe. */
+/* Every table of vector kernels: those that this CPU runs, and those that it lacks through SIMDe. With $KMOE_EMULATE,
+ * those that it has run through SIMDe too. */
 #pragma once
 
 #include "kernels/cpu/dispatch.h"

@@ -75,8 +75,9 @@ static void check(struct scene s) {
             NAME_CASE("%s, %d tokens from %d, %d heads of %d and %d, cut at %d, type %d, window %d", table->name,
                       s.tokens, s.position, s.heads, s.key_dim, s.value_dim, cut, s.type, s.window);
             float *got = attend(table, a, cut);
-            assert_close(got, expected, values, 2e-5);
-            assert_close(got + values, expected + values, rows, 2e-5);
+            bool rounded = table->bf16_attention_rows && rows >= table->bf16_attention_rows;
+            assert_close(got, expected, values, rounded ? 1.5e-2 : 2e-5);
+            assert_close(got + values, expected + values, rows, rounded ? 5e-3 : 2e-5);
             free(got);
         }
     }
@@ -101,13 +102,14 @@ static void published_heads(void **state) {
 static void seeded_shapes(void **state) {
     (void)state;
     for (int i = 0; i < 60; i++) {
-        int heads = 1 + noise_below(12), value_dim = 8 * (1 + noise_below(6)), tail_dim = 8 * noise_below(3);
+        int heads = 1 + noise_below(12), unit = i % 2 ? 8 : 32, value_dim = unit * (1 + noise_below(i % 2 ? 6 : 2));
+        int tail_dim = unit * noise_below(3);
         check((struct scene){.tokens = i % 3 ? 1 + noise_below(ATTENTION_ROWS / heads) : 1,
                              .heads = heads,
-                             .key_dim = tail_dim ? value_dim + tail_dim : 8 * (1 + noise_below(6)),
+                             .key_dim = tail_dim ? value_dim + tail_dim : unit * (1 + noise_below(i % 2 ? 6 : 2)),
                              .value_dim = value_dim,
                              .tail_dim = tail_dim,
-                             .position = noise_below(140),
+                             .position = noise_below(i % 4 ? 140 : 300),
                              .type = noise_below(2),
                              .window = noise_below(2) * (1 + noise_below(100)),
                              .sinks = noise_below(2)});

@@ -5,7 +5,7 @@
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
-enum { MOST_WORKERS = 5, MOST_SHARDS = 4, MOST_UNITS = 200 };
+enum { MOST_WORKERS = 35, MOST_SHARDS = 4, MOST_UNITS = 200 };
 
 /* Nothing here is atomic, so that ThreadSanitizer checks the pool's own ordering. */
 struct tally {
@@ -55,14 +55,39 @@ static void run_jobs(int count, int shards, bool crowded) {
 
 static void any_numbers_of_workers_and_shards(void **state) {
     (void)state;
-    static const int cases[][2] = {{1, 1}, {1, 3}, {2, 1}, {2, 2}, {2, 3}, {3, 4}, {5, 1}, {5, 2}};
+    static const int cases[][2] = {{1, 1}, {1, 3}, {2, 1}, {2, 2}, {2, 3}, {3, 4}, {5, 1}, {5, 2}, {9, 1}, {35, 2}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
-        run_jobs(cases[i][0], cases[i][1], false);
+        if (cases[i][0] < 10) run_jobs(cases[i][0], cases[i][1], false);
         run_jobs(cases[i][0], cases[i][1], true);
     }
 }
 
+enum { FAST_WORKERS = 8, UNEQUAL_WORKERS = 24, UNEQUAL_UNITS = 960, SLOWNESS = 3 };
+
+/* Work is a sleep, so that any number of cores will do. */
+static void work_unequally(void *context, struct task task) {
+    usleep((task.end - task.first) * (task.worker < FAST_WORKERS ? 2000 : 2000 * SLOWNESS));
+    ((int64_t *)context)[task.worker] += task.end - task.first;
+}
+
+/* By their speed, the fast third would do 60% of the work. */
+static void fast_cores_take_more(void **state) {
+    (void)state;
+    struct worker_place places[UNEQUAL_WORKERS];
+    for (int w = 0; w < UNEQUAL_WORKERS; w++) places[w] = (struct worker_place){.cpu = -1};
+    struct error error;
+    struct pool *pool = pool_create(&(struct workers){UNEQUAL_WORKERS, places, true}, 1, &error);
+    assert_non_null(pool);
+    int64_t done[UNEQUAL_WORKERS] = {0}, by_fast = 0;
+    pool_run_shards(pool, (int64_t[]){UNEQUAL_UNITS}, UNEQUAL_UNITS, work_unequally, done);
+    pool_destroy(pool);
+    for (int w = 0; w < FAST_WORKERS; w++) by_fast += done[w];
+    print_message("the fast third did %.0f%% of the work\n", 100.0 * (double)by_fast / UNEQUAL_UNITS);
+    assert_in_range(by_fast, UNEQUAL_UNITS * 2 / 5, UNEQUAL_UNITS);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(any_numbers_of_workers_and_shards)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(any_numbers_of_workers_and_shards),
+                                       cmocka_unit_test(fast_cores_take_more)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,6 +3,9 @@
 #include "tests/unit/noise.h"
 #include "tests/unit/tables.h"
 
+/* Each weight is off by up to 0.5%, and most by much less. */
+#define BF16_WEIGHTS_ERROR 5e-3
+
 struct trial {
     enum weight_type type;
     enum input_form form;
@@ -44,12 +47,13 @@ static void check(const struct trial *t) {
                               .add = t->indexed};
     SCALAR->multiply[t->form](&product);
     EACH_TABLE(table) {
-        if (table->multiply[t->form] == SCALAR->multiply[t->form]) continue;
+        bool widened = t->form == INPUT_BF16 && t->type != TYPE_BF16;
+        if (table->multiply[t->form] == SCALAR->multiply[t->form] || (widened && !table->widening_tokens)) continue;
         NAME_CASE("%s, %s, form %d, rows %d to %d, %d columns, %d tokens, fill %d", table->name,
                   format_of(t->type)->name, t->form, t->first_row, t->rows, t->cols, t->tokens, t->fill);
         product.output = memcpy(got, before, 4 * count);
         table->multiply[t->form](&product);
-        assert_close(got, expected, count, 5e-5);
+        assert_close(got, expected, count, widened ? BF16_WEIGHTS_ERROR : 5e-5);
     }
     void *buffers[] = {
         before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
@@ -60,13 +64,14 @@ static void check_each_form(struct trial trial) {
     trial.form = cpu_input_form(SCALAR, trial.type, trial.tokens);
     check(&trial);
     trial.form = INPUT_BF16;
-    if (trial.type == TYPE_BF16) check(&trial);
+    if (trial.type == TYPE_BF16 || layout_is_fp8(trial.type) || layout_of(trial.type).parts == 1) check(&trial);
 }
 
 /* Each number of tokens up to a tile's has code of its own. */
 static void edges_of_tiles_and_batches(void **state) {
     (void)state;
-    static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 96, 97, 241}, rows[] = {1, 15, 16, 17, 32, 33, 47};
+    static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 33, 96, 97, 257},
+                     rows[] = {1, 15, 16, 17, 32, 33, 47};
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < COUNT_OF(tokens); i++) {
             int blocks = layout_is_float(type) ? 1 + 53 * (i % 4) : layout_is_wide(type) ? 1 + i % 2 : 1 + i % 9;
@@ -85,10 +90,22 @@ static void seeded_shapes(void **state) {
             check_each_form((struct trial){.type = type,
                                            .rows = first_row + 1 + noise_below(70),
                                            .cols = block * (1 + noise_below(800 / block)),
-                                           .tokens = 1 + noise_below(i % 2 ? 2 : 14),
+                                           .tokens = 1 + noise_below(i % 2 ? 2 : 40),
                                            .first_row = first_row,
                                            .indexed = noise_below(2)});
         }
+}
+
+/* AMX takes a long row a part at a time. */
+static void many_tokens_through_long_rows(void **state) {
+    (void)state;
+    static const enum weight_type types[] = {TYPE_Q4_K, TYPE_Q8_0, TYPE_BF16};
+    for (int i = 0; i < 2 * COUNT_OF(types); i++)
+        check_each_form((struct trial){.type = types[i / 2],
+                                       .rows = 33,
+                                       .cols = i < 2 ? 4352 : 2848,
+                                       .tokens = i < 2 ? 230 : 100,
+                                       .indexed = i % 2});
 }
 
 /* Without VNNI, sums have 16 bits for a while. */
@@ -96,15 +113,15 @@ static void the_largest_levels_do_not_saturate(void **state) {
     (void)state;
     static const int fills[] = {0xFF, 0x7F, 0x80};
     for (FOR_EACH_TYPE(type))
-        for (int i = 0; !layout_is_float(type) && i < 2 * COUNT_OF(fills); i++)
+        for (int i = 0; !layout_is_float(type) && i < 3 * COUNT_OF(fills); i++)
             check_each_form(
-                (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 2, .fill = fills[i / 2]});
+                (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 3 * 3, .fill = fills[i / 3]});
 }
 
 /* So a reply does not depend on how workers shared the rows. */
 static void a_range_of_rows_changes_no_bit(void **state) {
     (void)state;
-    enum { ROWS = 75, COLS = 256, TOKENS = 5 };
+    enum { ROWS = 75, COLS = 256, TOKENS = 9 };
     for (FOR_EACH_TYPE(type)) {
         struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
         struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
@@ -133,9 +150,8 @@ static void a_range_of_rows_changes_no_bit(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(edges_of_tiles_and_batches),
-        cmocka_unit_test(seeded_shapes),
-        cmocka_unit_test(the_largest_levels_do_not_saturate),
+        cmocka_unit_test(edges_of_tiles_and_batches),     cmocka_unit_test(seeded_shapes),
+        cmocka_unit_test(many_tokens_through_long_rows),  cmocka_unit_test(the_largest_levels_do_not_saturate),
         cmocka_unit_test(a_range_of_rows_changes_no_bit),
     };
     return cmocka_run_group_tests(tests, list_tables, NULL);

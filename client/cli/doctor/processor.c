@@ -11,16 +11,19 @@ enum { MOST_CPUS = 8192 };
 
 /* The names and conditions of kernels/cpu/dispatch.c. */
 static const char *kernels_for(const char *flags) {
+    if (has_word(flags, "asimddp")) return has_word(flags, "i8mm") ? "neon+dotprod+i8mm" : "neon+dotprod";
     if (!has_word(flags, "avx2") || !has_word(flags, "fma")) return "scalar";
     if (!has_word(flags, "avx512bw") || !has_word(flags, "avx512vl") || !has_word(flags, "avx512dq"))
         return has_word(flags, "avx_vnni") ? "avxvnni" : "avx2";
     if (!has_word(flags, "avx512_vnni")) return "avx512";
-    return has_word(flags, "avx512_bf16") ? "avx512+vnni+bf16" : "avx512+vnni";
+    if (!has_word(flags, "avx512_bf16")) return "avx512+vnni";
+    return has_word(flags, "amx_int8") && has_word(flags, "amx_bf16") ? "amx" : "avx512+vnni+bf16";
 }
 
 static void check_features(struct doctor *doctor) {
     struct line name = read_line(doctor, "proc/cpuinfo", "model name"),
                 flags = read_line(doctor, "proc/cpuinfo", "flags");
+    if (!*flags.text) flags = read_line(doctor, "proc/cpuinfo", "Features"); /* Arm's */
     const char *kernels = kernels_for(flags.text), *cpu = *name.text ? name.text : "this CPU";
     if (strcmp(kernels, "scalar") != 0) {
         finding(doctor, VERDICT_OK, "CPU", "%s: the %s kernels", cpu, kernels);
@@ -32,7 +35,8 @@ static void check_features(struct doctor *doctor) {
         remedy("qemu-system-x86_64 -cpu host ...");
     } else {
         finding(doctor, VERDICT_NOTE, "CPU",
-                "%s: the scalar kernels, which are many times slower; the others need AVX2 and FMA", cpu);
+                "%s: the scalar kernels, which are many times slower; the others need AVX2 and FMA, or on Arm dotprod",
+                cpu);
     }
 }
 

@@ -29,7 +29,7 @@ static void expand(const struct expanding *job, enum role role, int head, float 
                    int64_t stride) {
     const struct cpu *cpu = job->cpu;
     struct matrix matrix = cpu_head_matrix(cpu, cpu->d->layer[job->layer].of[role], head);
-    struct product product = cpu_product(cpu, &job->latents, matrix);
+    struct product product = cpu_product(cpu, &job->latents, matrix, job->latents.tokens);
     product.output = floats;
     product.output_stride = matrix.rows;
     cpu->kernels->multiply[product.form](&product);
@@ -94,8 +94,8 @@ void cpu_attend_expanded(struct backend *backend, int layer, struct token_range 
                                                 .cols = cpu->d->kv_rank,
                                                 .tokens = (int)min64(HOST_EXPAND_KEYS, end - first)}};
         cpu_for_rows(cpu, job.latents.tokens, cpu->d->kv_rank, widen_task, &job);
-        cpu_want_input(cpu, &job.latents, weights[W_K_EXPAND]);
-        cpu_want_input(cpu, &job.latents, weights[W_V_EXPAND]);
+        cpu_want_input(cpu, &job.latents, weights[W_K_EXPAND], job.latents.tokens);
+        cpu_want_input(cpu, &job.latents, weights[W_V_EXPAND], job.latents.tokens);
         cpu_encode_inputs(cpu, &job.latents);
         cpu_for_heads(cpu, weights[W_K_EXPAND], 1, heads_task, &job);
     }

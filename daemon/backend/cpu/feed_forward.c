@@ -18,10 +18,6 @@ struct feeding {
     atomic_int *unfinished;
 };
 
-static struct network_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
-    return cpu->slices + shard * (cpu->d->routing.experts + 1);
-}
-
 static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, int64_t first_row,
                         struct network_slice *slice) {
     const float *of[EXPERT_MATRICES];
@@ -37,8 +33,8 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
                        const int32_t *token_index, const float *mix) {
     struct cpu *cpu = f->cpu;
     const struct plan *plan = cpu->setup.plan;
-    cpu_want_input(cpu, &f->inputs, weights[0]);
-    cpu_want_input(cpu, &f->inputs, weights[1]);
+    cpu_want_input(cpu, &f->inputs, weights[0], tokens);
+    cpu_want_input(cpu, &f->inputs, weights[1], tokens);
     for (int shard = 0; shard < cpu->shards; shard++) {
         const struct piece *gate = plan_pieces(plan, weights[0], matrix) + shard;
         if (!gate->rows || !gate->cols) continue;
@@ -52,7 +48,7 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
                                    .mix = mix,
                                    .first_unit = cpu->units[shard],
                                    .floats = f->floats,
-                                   .form = cpu_input_form(cpu->kernels, weights[2]->type, f->inputs.tokens),
+                                   .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
                                    .encoded = (uint8_t *)f->floats,
                                    .unfinished = f->unfinished};
         if (token_index && weights[EXPERT_MATRICES])
@@ -106,7 +102,7 @@ static const void *panels_at(const struct matrix *matrix, int64_t row) {
 
 static struct product rising_product(const struct feeding *f, const struct network_slice *slice, struct matrix matrix,
                                      int64_t row, int64_t rows, int first_token) {
-    struct product product = cpu_product(f->cpu, &f->inputs, matrix);
+    struct product product = cpu_product(f->cpu, &f->inputs, matrix, slice->tokens);
     product.first_row = row;
     product.rows = rows;
     product.tokens = (int)min64(HOST_BATCH, slice->tokens - first_token);

@@ -1,7 +1,11 @@
 /* The worker pool.
  *
  * A job ends when its tasks are done, not when every worker has seen it, so a worker that is asleep or descheduled
- * delays nobody. A worker reads the job only after it has drawn a ticket, which keeps the job alive. */
+ * delays nobody. A worker reads the job only after it has drawn a ticket, which keeps the job alive.
+ *
+ * A line that every worker wrote would take longer to pass among 100 cores than a decode step's job does. So workers
+ * form teams, each with its share of a job in a queue of its own. Whoever runs out helps the other teams, which also
+ * shares the work by speed among unequal cores. */
 #include "daemon/backend/cpu/pool.h"
 
 #include <limits.h>
@@ -21,16 +25,28 @@
 /* Long enough to span a GPU's attention, or the sampler between two tokens. */
 #define SPIN_SECONDS 0.003
 
+enum { TEAM_WORKERS = 8 };
+
 /* Tasks come in rounds of one for each worker. A round takes half of what is left, or `most` units a task. */
 struct queue {
     _Alignas(128) atomic_llong tickets; /* left to draw; negative once late workers have tried */
-    int64_t ticket_count, units, most, workers;
+    int64_t ticket_count, first, units, most, workers;
+    bool alone;                            /* one worker has all of the job, or of its shard's part */
+    _Alignas(128) atomic_llong unfinished; /* tasks */
+};
+
+enum job_kind { FOR_SHARDS, FOR_ANYONE };
+
+struct team {
+    struct queue queues[2]; /* by kind, since a late worker cannot know which kind of job has begun */
+    int shard;
+    int before[2], among[2]; /* workers: in the teams before it, and in all that share a job with it */
 };
 
 struct worker {
     struct pool *pool;
     pthread_t thread;
-    int index, shard;
+    int index, shard, team;
 };
 
 struct pool {
@@ -38,27 +54,27 @@ struct pool {
     task_function function;
     void *context;
     atomic_bool stopping;
-    _Alignas(128) atomic_llong unfinished; /* tasks */
     _Alignas(128) atomic_int sleepers;
-    int count, started, shards;
+    int count, started, shards, team_count;
     bool crowded;
-    struct queue *queues; /* [shards + 1]; the last is for any worker */
+    struct team *teams;
     struct worker *workers;
+    struct pool_times *times;
 };
 
 /* Returns the number of tasks. Where `ticket` is one of them, returns early with its units in `task`. */
 static int64_t schedule(const struct queue *queue, int64_t ticket, struct task *task) {
     int64_t workers = queue->workers, done = 0, tasks = 0;
     while (done < queue->units) {
-        int64_t left = queue->units - done, size = workers == 1 ? left : ceil_div(left, 2 * workers), rounds = 1;
+        int64_t left = queue->units - done, size = queue->alone ? left : ceil_div(left, 2 * workers), rounds = 1;
         if (size > queue->most) {
             size = queue->most;
             rounds = max64(1, left / (size * workers) - 1);
         }
         int64_t count = min64(rounds * workers, ceil_div(left, size));
         if (ticket < tasks + count) {
-            task->first = done + (ticket - tasks) * size;
-            task->end = min64(task->first + size, queue->units);
+            task->first = queue->first + done + (ticket - tasks) * size;
+            task->end = min64(task->first + size, queue->first + queue->units);
             break;
         }
         done += count * size;
@@ -67,24 +83,29 @@ static int64_t schedule(const struct queue *queue, int64_t ticket, struct task *
     return tasks;
 }
 
-static int64_t drain(struct pool *pool, int shard, int worker) {
-    struct queue *queue = &pool->queues[shard];
-    for (int64_t done = 0;; done++) {
-        if (atomic_load_explicit(&queue->tickets, memory_order_relaxed) <= 0) return done;
+static void drain(struct pool *pool, struct queue *queue, struct task task) {
+    int64_t done = 0;
+    for (; atomic_load_explicit(&queue->tickets, memory_order_relaxed) > 0; done++) {
         int64_t left = atomic_fetch_sub_explicit(&queue->tickets, 1, memory_order_acquire);
-        if (left <= 0) return done;
-        struct task task = {.worker = worker, .shard = shard < pool->shards ? shard : 0};
+        if (left <= 0) break;
         schedule(queue, queue->ticket_count - left, &task);
         pool->function(pool->context, task);
     }
+    if (done) atomic_fetch_sub_explicit(&queue->unfinished, done, memory_order_release);
+}
+
+static bool serves(const struct worker *worker, int shard) {
+    return shard == worker->shard || (shard > worker->shard && (shard - worker->shard) % worker->pool->count == 0);
 }
 
 static void work(const struct worker *worker) {
     struct pool *pool = worker->pool;
-    int64_t done = drain(pool, pool->shards, worker->index);
-    for (int shard = worker->shard; shard < pool->shards; shard += pool->count)
-        done += drain(pool, shard, worker->index);
-    if (done) atomic_fetch_sub_explicit(&pool->unfinished, done, memory_order_release);
+    for (int i = 0, at = worker->team; i < pool->team_count; i++, at = at + 1 < pool->team_count ? at + 1 : 0) {
+        struct team *team = &pool->teams[at];
+        drain(pool, &team->queues[FOR_ANYONE], (struct task){.worker = worker->index});
+        if (serves(worker, team->shard))
+            drain(pool, &team->queues[FOR_SHARDS], (struct task){.worker = worker->index, .shard = team->shard});
+    }
 }
 
 static bool spin_for_job(struct pool *pool, unsigned seen) {
@@ -118,22 +139,18 @@ static void announce(struct pool *pool) {
     if (atomic_load(&pool->sleepers)) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-static void run(struct pool *pool, struct queue *queues, const int64_t *units, int count, int64_t most,
-                task_function function, void *context) {
-    pool->function = function;
-    pool->context = context;
-    int64_t tasks = 0;
-    for (int q = 0; q < count; q++) {
-        queues[q].units = units[q];
-        queues[q].most = max64(most, 1);
-        tasks += queues[q].ticket_count = schedule(&queues[q], INT64_MAX, &(struct task){0});
-    }
-    atomic_store_explicit(&pool->unfinished, tasks, memory_order_relaxed);
-    for (int q = 0; q < count; q++)
-        atomic_store_explicit(&queues[q].tickets, queues[q].ticket_count, memory_order_release);
-    announce(pool);
-    work(&pool->workers[0]);
-    for (unsigned turn = 0; atomic_load_explicit(&pool->unfinished, memory_order_acquire); turn++) {
+static void publish(struct team *team, enum job_kind kind, int64_t units, int64_t most) {
+    struct queue *queue = &team->queues[kind];
+    queue->first = units * team->before[kind] / team->among[kind];
+    queue->units = units * (team->before[kind] + queue->workers) / team->among[kind] - queue->first;
+    queue->most = max64(most, 1);
+    queue->ticket_count = schedule(queue, INT64_MAX, &(struct task){0});
+    atomic_store_explicit(&queue->unfinished, queue->ticket_count, memory_order_relaxed);
+    atomic_store_explicit(&queue->tickets, queue->ticket_count, memory_order_release);
+}
+
+static void await(const struct pool *pool, struct queue *queue) {
+    for (unsigned turn = 0; atomic_load_explicit(&queue->unfinished, memory_order_acquire); turn++) {
         if (pool->crowded || turn > 4096)
             sched_yield();
         else
@@ -141,12 +158,33 @@ static void run(struct pool *pool, struct queue *queues, const int64_t *units, i
     }
 }
 
+static void run(struct pool *pool, enum job_kind kind, const int64_t *units, int64_t most, task_function function,
+                void *context) {
+    pool->function = function;
+    pool->context = context;
+    for (struct team *team = pool->teams; team < pool->teams + pool->team_count; team++)
+        publish(team, kind, units[kind == FOR_SHARDS ? team->shard : 0], most);
+    announce(pool);
+    double began = pool->times ? clock_seconds() : 0;
+    work(&pool->workers[0]);
+    double worked = pool->times ? clock_seconds() : 0;
+    for (int t = 0; t < pool->team_count; t++) await(pool, &pool->teams[t].queues[kind]);
+    if (!pool->times) return;
+    pool->times->jobs++;
+    pool->times->working += worked - began;
+    pool->times->waiting += clock_seconds() - worked;
+}
+
 void pool_run_shards(struct pool *pool, const int64_t *units, int64_t most, task_function function, void *context) {
-    run(pool, pool->queues, units, pool->shards, most, function, context);
+    run(pool, FOR_SHARDS, units, most, function, context);
 }
 
 void pool_run(struct pool *pool, int64_t units, int64_t most, task_function function, void *context) {
-    run(pool, &pool->queues[pool->shards], &units, 1, most, function, context);
+    run(pool, FOR_ANYONE, &units, most, function, context);
+}
+
+void pool_time(struct pool *pool, struct pool_times *times) {
+    pool->times = times;
 }
 
 /* A thread that cannot be pinned still works. */
@@ -159,13 +197,32 @@ static void pin(pthread_t thread, int cpu) {
     CPU_FREE(set);
 }
 
-static bool start_workers(struct pool *pool, const struct workers *workers, struct error *error) {
-    for (int w = 0; w < pool->count; w++) {
-        pool->workers[w] = (struct worker){.pool = pool, .index = w, .shard = workers->place[w].shard};
-        for (int shard = workers->place[w].shard; shard < pool->shards; shard += pool->count)
-            pool->queues[shard].workers++;
+/* A shard's workers come in the order of their processors, so a team's are alike and near one another. */
+static void form_teams(struct pool *pool) {
+    int places = (int)max64(pool->count, pool->shards), placed = 0;
+    for (int shard = 0; shard < pool->shards; shard++) {
+        int among = 0, before = 0;
+        for (int w = 0; w < pool->count; w++) among += serves(&pool->workers[w], shard);
+        for (struct worker *worker = pool->workers; before < among; worker++) {
+            if (!serves(worker, shard)) continue;
+            int workers = (int)min64(TEAM_WORKERS, among - before);
+            if (before % TEAM_WORKERS == 0)
+                pool->teams[pool->team_count++] =
+                    (struct team){.queues = {{.workers = workers, .alone = among == 1},
+                                             {.workers = workers, .alone = pool->count == 1}},
+                                  .shard = shard,
+                                  .before = {before, placed},
+                                  .among = {among, places}};
+            worker->team = pool->team_count - 1;
+            before++, placed++;
+        }
     }
-    pool->queues[pool->shards].workers = pool->count;
+}
+
+static bool start_workers(struct pool *pool, const struct workers *workers, struct error *error) {
+    for (int w = 0; w < pool->count; w++)
+        pool->workers[w] = (struct worker){.pool = pool, .index = w, .shard = workers->place[w].shard};
+    form_teams(pool);
     for (; pool->started < pool->count; pool->started++) {
         struct worker *worker = &pool->workers[pool->started];
         int status = pthread_create(&worker->thread, NULL, serve, worker);
@@ -191,10 +248,10 @@ struct pool *pool_create(const struct workers *workers, int shards, struct error
         pool->started = 1;
         pool->shards = shards;
         pool->crowded = workers->crowded;
-        pool->queues = take_lines((shards + 1) * sizeof *pool->queues);
+        pool->teams = take_lines((shards + workers->count / TEAM_WORKERS) * sizeof *pool->teams);
         pool->workers = calloc(workers->count, sizeof *pool->workers);
     }
-    if (pool && pool->queues && pool->workers ? start_workers(pool, workers, error) : fail_memory(error)) return pool;
+    if (pool && pool->teams && pool->workers ? start_workers(pool, workers, error) : fail_memory(error)) return pool;
     pool_destroy(pool);
     return NULL;
 }
@@ -204,7 +261,7 @@ void pool_destroy(struct pool *pool) {
     atomic_store(&pool->stopping, true);
     announce(pool);
     for (int w = 1; w < pool->started; w++) pthread_join(pool->workers[w].thread, NULL);
-    free(pool->queues);
+    free(pool->teams);
     free(pool->workers);
     free(pool);
 }

@@ -27,9 +27,20 @@ void pool_run_shards(struct pool *pool, const int64_t *units, int64_t most, task
 /* Likewise for work that any worker may do. */
 void pool_run(struct pool *pool, int64_t units, int64_t most, task_function function, void *context);
 
+/* Worker 0's seconds in jobs: at its own tasks, and then until the others have done theirs. */
+struct pool_times {
+    int64_t jobs;
+    double working, waiting;
+};
+
+/* From now on, each job is added to `times`, unless that is NULL. */
+void pool_time(struct pool *pool, struct pool_times *times);
+
 /* Tells the processor that this thread is waiting in a loop. */
 static inline void spin_pause(void) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); /* yield takes no time on most cores */
 #endif
 }

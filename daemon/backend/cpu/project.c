@@ -4,8 +4,8 @@
 /* The most rows times tokens in one task, so that the last tasks of a long prefill end together. */
 enum { TASK_OUTPUTS = 1 << 17 };
 
-void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight) {
-    inputs->wanted[cpu_input_form(cpu->kernels, weight->type, inputs->tokens)] = true;
+void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight, int tokens) {
+    inputs->wanted[cpu_input_form(cpu->kernels, weight->type, tokens)] = true;
 }
 
 struct encoding {
@@ -36,12 +36,12 @@ void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs) {
         cpu_for_rows(cpu, inputs->tokens, inputs->cols, encode_task, &(struct encoding){cpu, inputs});
 }
 
-struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix) {
-    enum input_form form = cpu_input_form(cpu->kernels, matrix.type, inputs->tokens);
+struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix, int tokens) {
+    enum input_form form = cpu_input_form(cpu->kernels, matrix.type, tokens);
     bool in_place = form == INPUT_F32 && !inputs->norm;
     return (struct product){.matrix = matrix,
                             .rows = matrix.rows,
-                            .tokens = inputs->tokens,
+                            .tokens = tokens,
                             .form = form,
                             .input = in_place ? inputs->rows : cpu->scratch.inputs[form],
                             .input_stride = input_bytes(form, in_place ? inputs->stride : inputs->cols),
@@ -66,7 +66,8 @@ static void project_task(void *context, struct task task) {
     for (int i = 0; i < job->projection->count && !cpu_abandoned(cpu); i++) {
         const struct projection_target *target = &job->projection->target[i];
         const struct piece *piece = target_piece(cpu, target, task.shard);
-        struct product product = cpu_product(cpu, &job->inputs, cpu_matrix(cpu, target->weight, piece));
+        struct product product =
+            cpu_product(cpu, &job->inputs, cpu_matrix(cpu, target->weight, piece), job->inputs.tokens);
         product.first_row = max64(task.first - start, 0) * PRODUCT_ROWS;
         product.rows = min64((task.end - start) * PRODUCT_ROWS, piece->rows) - product.first_row;
         start += ceil_div(piece->rows, PRODUCT_ROWS);
@@ -92,7 +93,7 @@ void cpu_project(struct backend *backend, const struct projection *p) {
                                              .tokens = p->tokens,
                                              .norm = cpu_vector(cpu, p->norm),
                                              .epsilon = p->epsilon}};
-    for (int i = 0; i < p->count; i++) cpu_want_input(cpu, &job.inputs, p->target[i].weight);
+    for (int i = 0; i < p->count; i++) cpu_want_input(cpu, &job.inputs, p->target[i].weight, p->tokens);
     cpu_encode_inputs(cpu, &job.inputs);
     for (int shard = 0; shard < cpu->shards; shard++) {
         cpu->units[shard] = 0;

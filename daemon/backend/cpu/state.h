@@ -37,6 +37,8 @@ struct cpu {
     struct page_shape page;
     struct host_scratch scratch;
     const struct step *step;
+    struct cpu_meter *meter;                    /* optional */
+    const struct backend_operations *unmetered; /* with a meter */
 
     void *memory; /* the workspace and the cache */
     int64_t memory_bytes;
@@ -55,6 +57,10 @@ static inline struct cpu *cpu_of(struct backend *backend) {
 
 static inline float *worker_scratch(const struct cpu *cpu, struct task task) {
     return cpu->scratch.of_workers + task.worker * cpu->scratch.worker_floats;
+}
+
+static inline struct network_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
+    return cpu->slices + shard * (cpu->d->routing.experts + 1);
 }
 
 static inline bool cpu_abandoned(const struct cpu *cpu) {
@@ -82,11 +88,12 @@ struct inputs {
     bool wanted[INPUT_FORM_COUNT];
 };
 
-void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight);
+/* For `tokens` of the inputs, which the form may depend on. */
+void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight, int tokens);
 /* Writes the wanted forms to scratch.inputs. */
 void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs);
-/* A product of all of the matrix and all of the inputs, which lacks only its output. */
-struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix);
+/* A product of all of the matrix and the first `tokens` inputs, which lacks only its output. */
+struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix, int tokens);
 
 /* One head's matrix, from whichever shard has it. */
 struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head);

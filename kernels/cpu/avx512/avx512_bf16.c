@@ -22,7 +22,20 @@ static void KERNEL(encode_bf16)(const float *values, void *out, int64_t count) {
     if (count % 2) bfloats[count] = 0;
 }
 
+static int64_t KERNEL(burst_bf16)(void) {
+    vfloat sums[BURST_CHAINS] = {0};
+    for (int round = 0; round < BURST_ROUNDS; round++) {
+        UNROLLED
+        for (int i = 0; i < BURST_CHAINS; i++) {
+            sums[i] = dot_bfloats(sums[i], (vuint){0}, (vuint){0});
+            KEEP(sums[i]);
+        }
+    }
+    return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES * 2;
+}
+
 void install_avx512_bf16(struct cpu_kernels *table) {
+    table->burst[INPUT_BF16] = KERNEL(burst_bf16);
     table->encode[INPUT_BF16] = KERNEL(encode_bf16);
     table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
 }

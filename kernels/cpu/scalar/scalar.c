@@ -173,6 +173,17 @@ static void attend_scalar(const struct attention *a) {
     }
 }
 
+static int64_t burst_scalar(void) {
+    enum { ROUNDS = 1 << 18 };
+    static const float ones[INPUT_BLOCK] = {1};
+    volatile double sum = 0;
+    for (int i = 0; i < ROUNDS; i += INPUT_BLOCK) {
+        const float *volatile weights = ones;
+        sum += dot_block(weights, INPUT_F32, ones, INPUT_BLOCK);
+    }
+    return ROUNDS;
+}
+
 void install_scalar(struct cpu_kernels *table) {
     table->maximum = maximum_scalar;
     table->exp_sum = exp_sum_scalar;
@@ -186,6 +197,9 @@ void install_scalar(struct cpu_kernels *table) {
     table->encode[INPUT_BF16] = encode_bf16_scalar;
     table->encode[INPUT_NARROW] = encode_narrow_scalar;
     table->encode[INPUT_WIDE] = encode_wide_scalar;
-    for (int form = 0; form < INPUT_FORM_COUNT; form++) table->multiply[form] = multiply_scalar;
+    for (int form = 0; form < INPUT_FORM_COUNT; form++) {
+        table->multiply[form] = multiply_scalar;
+        table->burst[form] = burst_scalar;
+    }
     table->attend = attend_scalar;
 }

@@ -5,9 +5,8 @@
 #pragma once
 
 #include "kernels/cpu/vector/rows.h"
-#include "kernels/cpu/vector/tile.h"
 
-enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES / 2, ROW_BLOCK = 4 };
+enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES == 16 ? 8 : 4, ROW_BLOCK = 4 };
 
 /* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
  * Without `keep`, c starts at zero. */
@@ -106,16 +105,6 @@ INLINE void finish_row(const struct attention *a, int row, const float *totals, 
     if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
 }
 
-/* Prefetches the key and value that lie one page after `key`. */
-INLINE void prefetch_key(const struct attention *a, int key, int end) {
-    if (key + ATTENTION_PAGE >= end) return;
-    prefetch_lines((uintptr_t)attention_key(a, key + ATTENTION_PAGE),
-                   ceil_div(cache_row_bytes(a->type, a->key_dim), LINE_BYTES));
-    if (a->values != a->keys)
-        prefetch_lines((uintptr_t)attention_value(a, key + ATTENTION_PAGE),
-                       ceil_div(cache_row_bytes(a->type, a->value_dim), LINE_BYTES));
-}
-
 INLINE int keys_in_page(int first, int end) {
     return (int)min64(ATTENTION_PAGE - first % ATTENTION_PAGE, end - first);
 }
@@ -139,7 +128,7 @@ static void KERNEL(attend_many)(const struct attention *a) {
         page.count = keys_in_page(page.first, end);
         const uint8_t *keys = attention_key(a, page.first), *values = attention_value(a, page.first);
         for (int64_t k = 0; k < page.count; k++) {
-            prefetch_key(a, page.first + (int)k, end);
+            prefetch_key(a, page.first + (int)k + ATTENTION_PAGE, end);
             KERNEL(from_cache)(a->type, keys + k * a->key_stride, page.keys + k * a->key_dim, a->key_dim);
             if (latent) continue;
             KERNEL(from_cache)
@@ -213,8 +202,8 @@ INLINE void attend_few(enum cache_type type, const struct attention *a) {
         for (int k = 0; k < count; k += 2) {
             const uint8_t *key = keys + k * a->key_stride;
             const uint8_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
-            prefetch_key(a, first + k, end);
-            prefetch_key(a, first + k + 1, end);
+            prefetch_key(a, first + k + ATTENTION_PAGE, end);
+            prefetch_key(a, first + k + 1 + ATTENTION_PAGE, end);
             for (int64_t r = 0; r < rows; r += ROW_BLOCK)
                 score_two_keys(type, queries + r * a->key_dim, a->key_dim, two, scores + r, k);
         }

@@ -12,6 +12,9 @@ INLINE vfloat dot_bfloats(vfloat sum, vuint a, vuint b);
 
 typedef vfloat float_sums[FLOAT_TOKENS][TILE_VECTORS];
 
+#define EACH_FLOAT_SUM(tokens)                                                                                         \
+    UNROLLED for (int t = 0; t < (tokens); t++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+
 INLINE vfloat float_column(enum weight_type type, struct lanes lanes, int64_t col) {
     if (type == TYPE_F32) return (vfloat)lanes_line(lanes, col);
     if (type == TYPE_F16) return widen_halves(load_halves(lanes_tail_at(lanes, type) + col * layout_block_bytes(type)));
@@ -32,13 +35,10 @@ INLINE void add_column(enum weight_type type, const struct lanes *lanes, const u
     }
     (void)type;
 #else
-    vfloat first = float_column(type, lanes[0], col), second = float_column(type, lanes[1], col);
+    vfloat weights[TILE_VECTORS];
     UNROLLED
-    for (int t = 0; t < tokens; t++) {
-        float input = ((const float *)inputs[t])[col];
-        sums[t][0] += first * input;
-        sums[t][1] += second * input;
-    }
+    for (int v = 0; v < TILE_VECTORS; v++) weights[v] = float_column(type, lanes[v], col);
+    EACH_FLOAT_SUM(tokens) sums[t][v] += weights[v] * ((const float *)inputs[t])[col];
 #endif
 }
 
@@ -47,14 +47,13 @@ INLINE void multiply_float_tile(const struct product *p, enum weight_type type, 
                                 uintptr_t ahead) {
     const int64_t pair_lines = layout_panel_bytes(type, 2) * (TILE_ROWS / PANEL_ROWS) / LINE_BYTES;
     const int64_t pairs = p->matrix.cols / 2;
-    const struct lanes lanes[TILE_VECTORS] = {tile_lanes(p, type, row, 0), tile_lanes(p, type, row, 1)};
+    struct lanes lanes[TILE_VECTORS];
+    tile_all_lanes(p, type, row, lanes);
     const uint8_t *inputs[FLOAT_TOKENS];
     float_sums sums;
     UNROLLED
-    for (int t = 0; t < tokens; t++) {
-        inputs[t] = product_input(p, first + t);
-        sums[t][0] = sums[t][1] = (vfloat){0};
-    }
+    for (int t = 0; t < tokens; t++) inputs[t] = product_input(p, first + t);
+    EACH_FLOAT_SUM(tokens) sums[t][v] = (vfloat){0};
     for (int64_t pair = 0; pair < pairs; pair++, ahead += pair_lines * LINE_BYTES) {
         prefetch_lines(ahead, pair_lines);
         add_column(type, lanes, inputs, tokens, 2 * pair, sums);
@@ -62,8 +61,7 @@ INLINE void multiply_float_tile(const struct product *p, enum weight_type type, 
     }
     if (p->matrix.cols % 2) add_column(type, lanes, inputs, tokens, 2 * pairs, sums);
     float_sums results;
-    UNROLLED
-    for (int t = 0; t < tokens; t++) results[t][0] = sums[t][0], results[t][1] = sums[t][1];
+    EACH_FLOAT_SUM(tokens) results[t][v] = sums[t][v];
 #pragma GCC unroll 1
     for (int t = 0; t < tokens; t++) tile_store(p, first + t, row, results[t], TILE_VECTORS);
 }

@@ -2,21 +2,9 @@
 #pragma once
 
 #include "kernels/cpu/vector/multiply_float.h"
+#include "kernels/cpu/vector/unpack_fp8.h"
 
-enum { FP8_DIRECT_TOKENS = 2, FP8_PREFETCH_BYTES = 4096, HALF_LINE_BYTES = LINE_BYTES / 2 };
-
-typedef int16_t vsigned_half __attribute__((vector_size(2 * LANES)));
-
-/* Column `col` of a block, times E4M3_AS_HALF. Through FP32's own bits, the small values would be slow subnormals. */
-INLINE vfloat fp8_column(struct lanes lanes, int64_t col) {
-    vhalf pair = load_halves(lanes.block + (col >> 1) * HALF_LINE_BYTES + 2 * lanes.first);
-    return widen_halves((vhalf)((vsigned_half)(col & 1 ? pair : pair << 8) >> 1) & 0xBF80);
-}
-
-INLINE vfloat fp8_scale(enum weight_type type, struct lanes lanes, int64_t group) {
-    const uint8_t *tail = lanes.block + (int64_t)FP8_BLOCK * PANEL_ROWS;
-    return (type == TYPE_FP8 ? (vfloat)splat_word(tail + 4 * group) : load(tail + 4 * lanes.first)) / E4M3_AS_HALF;
-}
+enum { FP8_DIRECT_TOKENS = 2, FP8_PREFETCH_BYTES = 4096 };
 
 INLINE void add_fp8_group(const struct lanes *lanes, const float *const *inputs, int tokens, int64_t first, int64_t end,
                           vfloat (*dots)[PANEL_VECTORS][2]) {
@@ -40,7 +28,9 @@ INLINE void multiply_fp8_direct(const struct product *p, int tokens) {
         const uint8_t *block = panel_at(p, type, row);
         const float *inputs[] = {(const float *)product_input(p, 0), (const float *)product_input(p, tokens - 1)};
         for (int64_t left = p->matrix.cols; left > 0; left -= FP8_BLOCK, block += bytes) {
-            const struct lanes lanes[] = {{block, 0}, {block, LANES}};
+            struct lanes lanes[PANEL_VECTORS];
+            UNROLLED
+            for (int64_t v = 0; v < PANEL_VECTORS; v++) lanes[v] = (struct lanes){block, v * LANES};
             uintptr_t ahead = cursor_take(&cursor, bytes);
             prefetch(ahead + bytes - 1);
             for (int64_t g = 0, first = 0; first < min64(left, FP8_BLOCK); g++, first += FP8_GROUP) {

@@ -24,13 +24,15 @@ INLINE void multiply_direct(const struct product *p, enum weight_type type, int 
             struct block block;
             int groups = block_groups(type, p->matrix.cols, b);
             int64_t input = b * (int64_t)sizeof(struct wide_input);
-            const struct operands from = {{rows[0] + input, rows[1] + input},
-                                          {{panel, 0}, {panel, LANES}},
-                                          groups,
-                                          cursor_take(&cursor, bytes / 8 * groups),
-                                          lines};
+            struct operands from = {.inputs = {rows[0] + input, rows[1] + input},
+                                    .groups = groups,
+                                    .ahead = cursor_take(&cursor, bytes / 8 * groups),
+                                    .lines = lines};
             UNROLLED
-            for (int v = 0; v < PANEL_VECTORS; v++) unpack_scales(type, from.lanes[v], groups, &block.scales[v]);
+            for (int64_t v = 0; v < PANEL_VECTORS; v++) {
+                from.lanes[v] = (struct lanes){panel, v * LANES};
+                unpack_scales(type, from.lanes[v], groups, &block.scales[v]);
+            }
             add_block(shape, &block, &from, out);
         }
         for (int t = 0; t < tokens; t++) tile_store(p, t, row, out[t], PANEL_VECTORS);
@@ -119,7 +121,8 @@ static void KERNEL(multiply_tiles)(const struct product *p, int first, int token
     vfloat out[BATCH_TOKENS][TILE_VECTORS];
     for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
         memset(out, 0, tokens * sizeof out[0]);
-        const struct lanes lanes[TILE_VECTORS] = {tile_lanes(p, type, row, 0), tile_lanes(p, type, row, 1)};
+        struct lanes lanes[TILE_VECTORS];
+        tile_all_lanes(p, type, row, lanes);
         for (int64_t b = 0; b * INPUT_BLOCK < p->matrix.cols; b++) {
             from.groups = block_groups(type, p->matrix.cols, b);
             for (int v = 0; v < TILE_VECTORS; v++)
@@ -144,6 +147,22 @@ static void KERNEL(multiply_quantised)(const struct product *p) {
     for (int t = 0; t < p->tokens; t += batch) KERNEL(multiply_tiles)(p, t, (int)min64(batch, p->tokens - t));
 }
 
+static int64_t KERNEL(burst_bytes)(void) {
+    static const uint8_t inputs[16] = {1, 2, 3, 4};
+    vint sums[BURST_CHAINS] = {0};
+    vuint levels = {0};
+    for (int round = 0; round < BURST_ROUNDS; round++) {
+        UNROLLED
+        for (int i = 0; i < BURST_CHAINS; i++) {
+            KEEP(levels);
+            sums[i] = dot_bytes(sums[i], levels, inputs, 0);
+            KEEP(sums[i]);
+        }
+    }
+    return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES * 4;
+}
+
 static void install_quantised(struct cpu_kernels *table) {
+    table->burst[INPUT_NARROW] = table->burst[INPUT_WIDE] = KERNEL(burst_bytes);
     table->multiply[INPUT_NARROW] = table->multiply[INPUT_WIDE] = KERNEL(multiply_quantised);
 }

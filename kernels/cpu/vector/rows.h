@@ -1,7 +1,7 @@
 /* Kernels on one row of activations. */
 #pragma once
 
-#include "kernels/cpu/vector/vector.h"
+#include "kernels/cpu/vector/cached.h"
 #include "kernels/formats/blocks.h"
 
 static float KERNEL(maximum)(const float *values, int64_t count) {
@@ -122,24 +122,11 @@ static void KERNEL(to_cache)(enum cache_type type, const float *values, uint8_t 
     }
 }
 
-INLINE float cached_scale(const uint8_t *row, int64_t count, int64_t i) {
-    uint16_t bits;
-    memcpy(&bits, row + count + (uint64_t)i / CACHE_GROUP * 2, sizeof bits);
-    return bfloat_to_float(bits);
-}
-
-/* From value `i` on, of a row of `count`. */
-INLINE vfloat load_cached(enum cache_type type, const uint8_t *row, int64_t count, int64_t i) {
-    if (type == CACHE_F16) return widen_halves(load_halves(row + 2 * i));
-    return to_floats(widen_signed_bytes(row + i)) * cached_scale(row, count, i);
-}
-
 INLINE void widen_row(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) store(out + i, load_cached(type, row, count, i));
     for (; i < count; i++)
-        out[i] =
-            type == CACHE_F16 ? _cvtsh_ss(load_u16(row + 2 * i)) : (float)(int8_t)row[i] * cached_scale(row, count, i);
+        out[i] = type == CACHE_F16 ? load_half(row + 2 * i) : (float)(int8_t)row[i] * cached_scale(row, count, i);
 }
 
 static inline void KERNEL(from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
@@ -147,13 +134,6 @@ static inline void KERNEL(from_cache)(enum cache_type type, const uint8_t *row, 
         widen_row(CACHE_F16, row, out, count);
     else
         widen_row(CACHE_Q8, row, out, count);
-}
-
-/* psadbw sums unsigned bytes, eight at a time. */
-INLINE int sum_16_levels(const int8_t *levels) {
-    __m128i raised = _mm_xor_si128(_mm_loadu_si128((const void *)levels), _mm_set1_epi8(-128));
-    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
-    return (int)(sums[0] + sums[1]) - 16 * 128;
 }
 
 static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count) {
@@ -179,6 +159,19 @@ static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
     }
 }
 
+static int64_t KERNEL(burst_floats)(void) {
+    vfloat sums[BURST_CHAINS] = {0}, one = splat(1);
+    PIN(one);
+    for (int round = 0; round < BURST_ROUNDS; round++) {
+        UNROLLED
+        for (int i = 0; i < BURST_CHAINS; i++) {
+            sums[i] += one * sums[i];
+            KEEP(sums[i]);
+        }
+    }
+    return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES;
+}
+
 static void install_rows(struct cpu_kernels *table) {
     table->maximum = KERNEL(maximum);
     table->exp_sum = KERNEL(exp_sum);
@@ -188,6 +181,7 @@ static void install_rows(struct cpu_kernels *table) {
     table->rotate = KERNEL(rotate);
     table->to_cache = KERNEL(to_cache);
     table->from_cache = KERNEL(from_cache);
+    table->burst[INPUT_F32] = KERNEL(burst_floats);
     table->encode[INPUT_NARROW] = KERNEL(encode_narrow);
     table->encode[INPUT_WIDE] = KERNEL(encode_wide);
 }

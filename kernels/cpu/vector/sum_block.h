@@ -28,23 +28,44 @@ struct operands {
     int64_t lines;
 };
 
-INLINE vint dot_step(vint sum, vuint levels, vuint inputs) {
-#if VNNI
-    sum = (vint)X86(dpbusd_epi32)((x86_ints)sum, (x86_ints)levels, (x86_ints)inputs);
-#else
-    sum = (vint)((vshort)sum + multiply_bytes(levels, inputs));
-#endif
-    PIN(sum);
-    return sum;
-}
-
 typedef vint tile_sums[TILE_TOKENS][TILE_VECTORS];
 
 #define EACH_SUM(shape)                                                                                                \
     UNROLLED for (int t = 0; t < (shape).tokens; t++) UNROLLED for (int v = 0; v < (shape).vectors; v++)
 
+#ifdef I8MM
+/* Two tokens, two rows and two steps at a time, from the levels that pair_steps has left. */
+INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
+                             int first_step, tile_sums sums) {
+    UNROLLED
+    for (int t = 0; t < shape.tokens; t += 2) {
+        const uint8_t *one = from->inputs[t], *other = from->inputs[t + 1 < shape.tokens ? t + 1 : t];
+        vint squares[TILE_VECTORS][2] = {0};
+        UNROLLED
+        for (int i = 0; i < shape.method.run_steps; i++) {
+            int64_t at = group * GROUP_VALUES + (int64_t)4 * (first_step + i / 2 * 2);
+            UNROLLED
+            for (int v = 0; v < shape.vectors; v++)
+                squares[v][i % 2] =
+                    dot_square(squares[v][i % 2], block->levels[v][group][first_step + i], one + at, other + at);
+        }
+        UNROLLED
+        for (int v = 0; v < shape.vectors; v++) {
+            sums[t][v] = __builtin_shufflevector(squares[v][0], squares[v][1], 0, 1, 4, 5);
+            sums[t + 1][v] = __builtin_shufflevector(squares[v][0], squares[v][1], 2, 3, 6, 7);
+        }
+    }
+}
+#endif
+
 INLINE void sum_run(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
                     int first_step, int plane, tile_sums sums) {
+#ifdef I8MM
+    if (!shape.direct) {
+        sum_run_in_pairs(shape, block, from, group, first_step, sums);
+        return;
+    }
+#endif
     /* Kept in registers from one plane to the next, the inputs would spill. */
     if (plane && !shape.direct) __asm__ volatile("" ::: "memory");
     EACH_SUM(shape) sums[t][v] = (vint){0};
@@ -54,13 +75,14 @@ INLINE void sum_run(struct shape shape, const struct block *block, const struct 
         vuint levels[TILE_VECTORS];
         UNROLLED
         for (int v = 0; v < shape.vectors; v++) {
-            levels[v] = shape.direct ? unpack_step(shape.type, from->lanes[v], (int)group, step)
+            levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
                                      : block->levels[v][group][step];
             if (shape.method.planes > 1) levels[v] = levels[v] >> (4 * plane) & BYTES(15);
         }
-        EACH_SUM(shape)
-        sums[t][v] =
-            dot_step(sums[t][v], levels[v], splat_word(from->inputs[t] + group * GROUP_VALUES + (int64_t)4 * step));
+        EACH_SUM(shape) {
+            sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);
+            PIN(sums[t][v]);
+        }
     }
 }
 

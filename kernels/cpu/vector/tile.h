@@ -1,10 +1,10 @@
-/* What all products share: a tile of two vectors of rows, the prefetch ahead of it, and writing its results. */
+/* What all products share: a tile of a few vectors of rows, the prefetch ahead of it, and writing its results. */
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
 #include "kernels/formats/layout.h"
 
-enum { TILE_VECTORS = 2, TILE_ROWS = TILE_VECTORS * LANES, PANEL_VECTORS = PANEL_ROWS / LANES };
+enum { TILE_VECTORS = LANES == 4 ? 4 : 2, TILE_ROWS = TILE_VECTORS * LANES, PANEL_VECTORS = PANEL_ROWS / LANES };
 
 /* One vector's rows in one block of a panel: where its words and its halves begin within their lines. */
 struct lanes {
@@ -33,6 +33,11 @@ INLINE const uint8_t *panel_at(const struct product *p, enum weight_type type, i
 INLINE struct lanes tile_lanes(const struct product *p, enum weight_type type, int64_t row, int64_t v) {
     if (PANEL_VECTORS > 1) return (struct lanes){panel_at(p, type, row), v * LANES};
     return (struct lanes){panel_at(p, type, row + v * LANES < p->rows ? row + v * LANES : row), 0};
+}
+
+INLINE void tile_all_lanes(const struct product *p, enum weight_type type, int64_t row, struct lanes *lanes) {
+    UNROLLED
+    for (int v = 0; v < TILE_VECTORS; v++) lanes[v] = tile_lanes(p, type, row, v);
 }
 
 INLINE void tile_store(const struct product *p, int token, int64_t row, const vfloat *sums, int vectors) {

@@ -25,6 +25,15 @@ INLINE vuint map_nibbles(enum weight_type type, vuint nibbles) {
 
 #include "kernels/formats/fields.h"
 
+/* Where the instructions take signed levels, those of 8 bits are moved down by this. */
+INLINE int level_shift(enum weight_type type) {
+    return SIGNED_LEVELS && layout_of(type).top > 127 ? 128 : 0;
+}
+
+INLINE vuint step_levels(enum weight_type type, struct lanes lanes, int group, int step) {
+    return unpack_step(type, lanes, group, step) ^ BYTES(level_shift(type));
+}
+
 /* How a type's levels are summed. Types that agree in this share their tiled kernels. */
 struct method {
     int parts;     /* of a block: 1, or 8 or 16 in a wide one */
@@ -61,7 +70,8 @@ INLINE vint part_scale(vint integer, vfloat block) {
 
 INLINE void unpack_wide_scales(enum weight_type type, struct lanes lanes, struct scales *out) {
     vfloat block = out->block = (vfloat)block_scale(type, lanes) * level_unit(type);
-    out->offset_scale = layout_centre(type) ? block * (float)-layout_centre(type) : -(vfloat)block_offset(type, lanes);
+    out->offset_scale = layout_centre(type) ? block * (float)(level_shift(type) - layout_centre(type))
+                                            : -(vfloat)block_offset(type, lanes);
     UNROLLED
     for (int64_t w = 0; w < layout_of(type).parts / 4; w++) {
         vuint scales = part_scales(type, lanes, (int)w);
@@ -78,7 +88,7 @@ INLINE void unpack_scales(enum weight_type type, struct lanes lanes, int groups,
         unpack_wide_scales(type, lanes, out);
         return;
     }
-    out->centre = (float)layout_centre(type);
+    out->centre = (float)(layout_centre(type) - level_shift(type));
 #pragma GCC unroll 1
     for (int g = 0; g < groups; g++, lanes = lanes_after(lanes, layout_block_bytes(type))) {
         out->of_part[g] = (vint)((vfloat)block_scale(type, lanes) * level_unit(type));
@@ -88,7 +98,7 @@ INLINE void unpack_scales(enum weight_type type, struct lanes lanes, int groups,
 
 /* Plain loads take about a cycle each. A gather takes as long on AMD's processors, and three times as long on Intel's
  * from Skylake to Ice Lake, with their microcode against Downfall. */
-static void KERNEL(look_up)(const uint32_t *codebook, uint32_t *words, int64_t count) {
+static inline void KERNEL(look_up)(const uint32_t *codebook, uint32_t *words, int64_t count) {
     for (uint32_t *end = words + count; words < end; words += 16) {
         UNROLLED
         for (int i = 0; i < 16; i++) {
@@ -114,7 +124,7 @@ INLINE void unpack_codebook(enum weight_type type, struct lanes lanes, vuint (*l
 
 INLINE void unpack_group(enum weight_type type, struct lanes lanes, int group, vuint *restrict levels) {
     UNROLLED
-    for (int step = 0; step < GROUP_STEPS; step++) levels[step] = unpack_step(type, lanes, group, step);
+    for (int step = 0; step < GROUP_STEPS; step++) levels[step] = step_levels(type, lanes, group, step);
 }
 
 INLINE void unpack_levels(enum weight_type type, struct lanes lanes, int groups, vuint (*levels)[GROUP_STEPS]) {
@@ -127,4 +137,7 @@ INLINE void unpack_levels(enum weight_type type, struct lanes lanes, int groups,
 #pragma GCC unroll 1
         for (int g = 0; g < groups; g++) unpack_group(type, lanes, g, levels[g]);
     }
+#ifdef I8MM
+    for (int g = 0; g < groups; g++) pair_steps(levels[g], GROUP_STEPS);
+#endif
 }

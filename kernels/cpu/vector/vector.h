@@ -1,11 +1,8 @@
 /* Vectors of LANES 32-bit values, and the few operations that C's operators lack.
  *
- * The headers in this folder are the kernels' bodies. A source file for an instruction set defines LANES (8 or 16), ISA
- * (the suffix of its kernels' names) and VNNI (0 or 1), and includes them. With KMOE_SIMDE, SIMDe stands in for
- * whatever goes beyond AVX2, so that tests can run every kernel on any CPU. */
+ * The headers in this folder are the kernels' bodies. A source file for an instruction set defines LANES (4, 8 or 16),
+ * ISA (the suffix of its kernels' names) and VNNI (1 if products of bytes are summed in 32 bits), and includes them. */
 #pragma once
-
-#include <immintrin.h>
 
 #include "kernels/cpu/install.h"
 #include "kernels/formats/half.h"
@@ -23,34 +20,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-#if LANES == 16
-#define X86_NAME(name) _mm512_##name
-#define X86_TYPE __m512
-#else
-#define X86_NAME(name) _mm256_##name
-#define X86_TYPE __m256
-#endif
-
-#ifdef KMOE_SIMDE
-#include <simde/x86/avx512/dpbf16.h>
-#include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/dpwssd.h>
-#include <simde/x86/avx512/madd.h>
-#include <simde/x86/avx512/maddubs.h>
-#include <simde/x86/avx512/max.h>
-#include <simde/x86/avx512/min.h>
-#include <simde/x86/avx512/shuffle.h>
-#define X86(name) PASTE(simde, X86_NAME(name))
-typedef PASTE(simde, X86_TYPE) x86_floats;
-typedef PASTE(PASTE(simde, X86_TYPE), i) x86_ints;
-#define PIN(vector) (void)0
-#else
-#define X86(name) X86_NAME(name)
-typedef X86_TYPE x86_floats;
-typedef PASTE(X86_TYPE, i) x86_ints;
-/* Keeps the compiler from reordering a chain of sums, which would spill it. */
-#define PIN(vector) __asm__("" : "+v"(vector))
-#endif
+enum { BURST_ROUNDS = 1 << 16, BURST_CHAINS = 12 };
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
@@ -59,7 +29,6 @@ typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef int8_t vbyte __attribute__((vector_size(LANES)));
 typedef float quad __attribute__((vector_size(16)));
-typedef float octet __attribute__((vector_size(32)));
 
 #define LOADER(name, type)                                                                                             \
     INLINE type name(const void *at) {                                                                                 \
@@ -107,120 +76,11 @@ INLINE vfloat blend(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 }
 
-/* Both give `b` where either is NaN. */
-INLINE vfloat larger(vfloat a, vfloat b) {
-    return (vfloat)X86(max_ps)((x86_floats)a, (x86_floats)b);
-}
-
-INLINE vfloat smaller(vfloat a, vfloat b) {
-    return (vfloat)X86(min_ps)((x86_floats)a, (x86_floats)b);
-}
-
-INLINE vint larger_ints(vint a, vint b) {
-    return (vint)X86(max_epi32)((x86_ints)a, (x86_ints)b);
-}
-
-#if LANES == 16 && defined(KMOE_SIMDE)
-/* SIMDe lacks these. */
-INLINE vuint widen_shorts(vhalf shorts) {
-    return __builtin_convertvector(shorts, vuint);
-}
-
-INLINE vuint widen_bytes(const uint8_t *bytes) {
-    vuint words;
-    for (int i = 0; i < LANES; i++) words[i] = bytes[i];
-    return words;
-}
-
-INLINE vint widen_signed_bytes(const uint8_t *bytes) {
-    return (vint)(widen_bytes(bytes) << 24) >> 24;
-}
-
-INLINE vfloat widen_halves(vhalf halves) {
-    vfloat values;
-    for (int i = 0; i < LANES; i++) values[i] = _cvtsh_ss(halves[i]);
-    return values;
-}
-
-INLINE vhalf narrow_to_halves(vfloat values) {
-    vhalf halves;
-    for (int i = 0; i < LANES; i++) halves[i] = _mm_cvtps_ph(_mm_set_ss(values[i]), _MM_FROUND_TO_NEAREST_INT)[0];
-    return halves;
-}
+#ifdef __aarch64__
+#include "kernels/cpu/vector/neon.h"
 #else
-typedef __typeof__(X86_NAME(cvtps_ph)((X86_TYPE){0}, 0)) x86_halves;
-
-INLINE vuint widen_shorts(vhalf shorts) {
-    return (vuint)X86_NAME(cvtepu16_epi32)((x86_halves)shorts);
-}
-
-INLINE __m128i load_bytes(const void *bytes) {
-    return LANES == 16 ? _mm_loadu_si128(bytes) : _mm_loadl_epi64(bytes);
-}
-
-INLINE vuint widen_bytes(const uint8_t *bytes) {
-    return (vuint)X86_NAME(cvtepu8_epi32)(load_bytes(bytes));
-}
-
-INLINE vint widen_signed_bytes(const uint8_t *bytes) {
-    return (vint)X86_NAME(cvtepi8_epi32)(load_bytes(bytes));
-}
-
-INLINE vfloat widen_halves(vhalf halves) {
-    return (vfloat)X86_NAME(cvtph_ps)((x86_halves)halves);
-}
-
-INLINE vhalf narrow_to_halves(vfloat values) {
-    return (vhalf)X86_NAME(cvtps_ph)((X86_TYPE)values, _MM_FROUND_TO_NEAREST_INT);
-}
+#include "kernels/cpu/vector/x86.h"
 #endif
-
-/* Each byte of `indices`, below 16, picks a byte of the two tables. */
-INLINE vuint shuffle_bytes(uint64_t low, uint64_t high, vuint indices) {
-    typedef uint64_t vlong __attribute__((vector_size(4 * LANES)));
-#if LANES == 16
-    vlong table = {low, high, low, high, low, high, low, high};
-#else
-    vlong table = {low, high, low, high};
-#endif
-    return (vuint)X86(shuffle_epi8)((x86_ints)table, (x86_ints)indices);
-}
-
-/* Each lane's four unsigned bytes times its four signed ones, as two 16-bit sums. */
-INLINE vshort multiply_bytes(vuint levels, vuint inputs) {
-    return (vshort)X86(maddubs_epi16)((x86_ints)levels, (x86_ints)inputs);
-}
-
-/* sum + each lane's two signed 16-bit products */
-INLINE vint dot_shorts(vint sum, vshort a, vshort b) {
-#if VNNI
-    return (vint)X86(dpwssd_epi32)((x86_ints)sum, (x86_ints)a, (x86_ints)b);
-#else
-    return sum + (vint)X86(madd_epi16)((x86_ints)a, (x86_ints)b);
-#endif
-}
-
-INLINE octet fold_to_octet(vfloat v) {
-#if LANES == 16
-    return __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
-           __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
-#else
-    return v;
-#endif
-}
-
-/* The sums of four vectors' lanes. */
-INLINE quad sum_lanes_of_four(vfloat a, vfloat b, vfloat c, vfloat d) {
-    octet all = _mm256_hadd_ps(_mm256_hadd_ps(fold_to_octet(a), fold_to_octet(b)),
-                               _mm256_hadd_ps(fold_to_octet(c), fold_to_octet(d)));
-    return __builtin_shufflevector(all, all, 0, 1, 2, 3) + __builtin_shufflevector(all, all, 4, 5, 6, 7);
-}
-
-INLINE float sum_lanes(vfloat v) {
-    octet o = fold_to_octet(v);
-    quad q = __builtin_shufflevector(o, o, 0, 1, 2, 3) + __builtin_shufflevector(o, o, 4, 5, 6, 7);
-    return (q[0] + q[2]) + (q[1] + q[3]);
-}
 
 /* Adding this leaves a small value's nearest integer in the low bits. */
 #define ROUNDING_BIAS 0x1.8p23F

@@ -1,0 +1,55 @@
+/* The kernels for AMX. Work with few tokens waits for memory, and stays with AVX-512. */
+#define LANES 16
+#define ISA amx
+#define VNNI 1
+
+#include "kernels/cpu/amx/attend.h"
+#include "kernels/cpu/amx/multiply_bf16.h"
+#include "kernels/cpu/amx/multiply_wide.h"
+
+/* None is below 8: a reply's token and its drafts get the bits that they would get alone. */
+enum { WIDE_TOKENS = 8, BF16_TOKENS = 8, WIDENING_TOKENS = 16, TILED_ATTENTION_ROWS = 16 };
+
+static struct cpu_kernels without_tiles;
+
+static void KERNEL(multiply_wide)(const struct product *p) {
+    if (p->tokens < WIDE_TOKENS)
+        without_tiles.multiply[INPUT_WIDE](p);
+    else
+        for_each_batch(p, MOST_BATCH_TOKENS, KERNEL(multiply_wide_batch));
+}
+
+static void KERNEL(multiply_bf16)(const struct product *p) {
+    for_each_batch(p, BF16_BATCH_TOKENS, KERNEL(multiply_bf16_batch));
+}
+
+static void KERNEL(attend)(const struct attention *a) {
+    if (a->tokens * a->heads < TILED_ATTENTION_ROWS || a->key_dim % AMX_PAIR || a->value_dim % AMX_PAIR)
+        without_tiles.attend(a);
+    else
+        KERNEL(attend_tiles)(a);
+}
+
+static int64_t KERNEL(burst_bf16)(void) {
+    amx_begin();
+    for (int round = 0; round < BURST_ROUNDS / 4; round++) {
+        AMX_DOT(bf16ps, 0, 4, 6);
+        AMX_DOT(bf16ps, 1, 4, 7);
+        AMX_DOT(bf16ps, 2, 5, 6);
+        AMX_DOT(bf16ps, 3, 5, 7);
+    }
+    amx_end();
+    return (int64_t)BURST_ROUNDS * AMX_LINES * LANES * AMX_PAIR;
+}
+
+void install_amx(struct cpu_kernels *table) {
+    without_tiles = *table;
+    table->multiply[INPUT_WIDE] = KERNEL(multiply_wide);
+    table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
+    table->attend = KERNEL(attend);
+    /* Two planes of bytes take as long as BF16. */
+    table->burst[INPUT_WIDE] = table->burst[INPUT_BF16] = KERNEL(burst_bf16);
+    table->bf16_tokens = BF16_TOKENS;
+    table->widening_tokens = WIDENING_TOKENS;
+    table->bf16_attention_rows = TILED_ATTENTION_ROWS;
+}

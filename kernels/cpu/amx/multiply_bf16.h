@@ -14,8 +14,9 @@ typedef void widener(const uint8_t *panel, int64_t col, int64_t cols, amx_tile o
 INLINE void widen_narrow(enum weight_type type, const uint8_t *restrict panel, int64_t col, vuint *restrict out) {
     const struct lanes lanes = {panel + (uint64_t)col / GROUP_VALUES * layout_block_bytes(type), 0};
     const vfloat scale = (vfloat)block_scale(type, lanes) * (level_unit(type) * CUT_LOSS);
-    const vfloat offset =
+    vfloat offset =
         layout_centre(type) ? scale * (float)-layout_centre(type) : (vfloat)block_offset(type, lanes) * CUT_LOSS;
+    PIN(offset); /* or its own multiplication is the one that is fused */
     const vfloat second = scale * 0x1p-8F, third = scale * 0x1p-16F;
     UNROLLED
     for (int64_t step = 0; step < GROUP_STEPS; step++) {

@@ -84,7 +84,9 @@ INLINE void amx_add_bfloats(amx_tile *a, int64_t a_stride, amx_tile *b, int64_t 
 
 /* Two floats in a word, cut to BF16. */
 INLINE vuint cut_pair(vfloat low, vfloat high) {
-    return (vuint)low >> 16 | ((vuint)high & 0xFFFF0000);
+    enum { FIRST_OR_SECOND_AND_THIRD = 0xF8 };
+    return (vuint)X86(ternarylogic_epi32)((x86_ints)((vuint)low >> 16), (x86_ints)high,
+                                          (x86_ints)((vuint){0} + 0xFFFF0000), FIRST_OR_SECOND_AND_THIRD);
 }
 
 INLINE vuint round_pair(vfloat low, vfloat high) {

@@ -21,6 +21,7 @@
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/ternarylogic.h>
 #define X86(name) PASTE(simde, X86_NAME(name))
 typedef PASTE(simde, X86_TYPE) x86_floats;
 typedef PASTE(PASTE(simde, X86_TYPE), i) x86_ints;

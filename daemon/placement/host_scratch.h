@@ -9,6 +9,7 @@
 enum {
     HOST_SPANS = 64,        /* spans of keys, over all the tokens of one attention */
     HOST_EXPAND_KEYS = 512, /* MLA keys that are expanded together */
+    HOST_SUM_ROWS = 128,    /* outputs of all of a chunk's tokens, that a worker can sum by itself */
     HOST_BATCH = 192,       /* tokens in one product that a worker keeps to itself */
 };
 

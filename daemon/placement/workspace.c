@@ -68,7 +68,8 @@ static int64_t host_worker_floats(const struct description *d, const struct capa
                                                      : 0;
     int64_t batch = HOST_BATCH * round_up(max64(x.head_key, d->key_dim), INPUT_BLOCK);
     int64_t row = max64(max64(d->hidden, d->q_rank), (int64_t)2 * d->routing.experts);
-    return round_up(max64(max64(attention, expanded), max64(max64(batch, row), (int64_t)capacity->chunk * 128)), 1024);
+    return round_up(
+        max64(max64(attention, expanded), max64(max64(batch, row), (int64_t)capacity->chunk * HOST_SUM_ROWS)), 1024);
 }
 
 void workspace_take_host_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity,

@@ -39,6 +39,8 @@ struct cpu_kernels {
 
     /* From so many tokens on, inputs are BF16: for BF16 weights, and for FP8 and narrow ones. 0 is never. */
     int bf16_tokens, widening_tokens;
+    /* From so many tokens on, wide weights are rounded to bytes with one scale for each block. 0 is never. */
+    int rounding_tokens;
     /* From so many rows on, attention rounds its operands to BF16. 0 is never. */
     int bf16_attention_rows;
 };

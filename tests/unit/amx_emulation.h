@@ -14,6 +14,7 @@ static inline vuint *emulated_tile(int number) {
 }
 
 #define AMX_LOAD(tile, at) memcpy(emulated_tile(tile), at, sizeof(amx_tile))
+#define AMX_STREAM AMX_LOAD
 #define AMX_STORE(tile, at) memcpy(at, emulated_tile(tile), sizeof(amx_tile))
 #define AMX_ZERO(tile) memset(emulated_tile(tile), 0, sizeof(amx_tile))
 #define AMX_DOT(kind, sums, a, b) emulate_##kind(emulated_tile(sums), emulated_tile(a), emulated_tile(b))
@@ -27,19 +28,11 @@ static inline void amx_end(void) {
     emulated.configured = false;
 }
 
-static void emulate_bytes(vuint *sums, const vuint *a, const vuint *b, bool b_is_signed) {
+static void emulate_bssd(vuint *sums, const vuint *a, const vuint *b) {
     for (int k = 0; k < 4 * LANES; k++) {
-        vuint top = b[k / 4] << (24 - 8 * (k % 4)), bytes = b_is_signed ? (vuint)((vint)top >> 24) : top >> 24;
+        vuint bytes = (vuint)((vint)(b[k / 4] << (24 - 8 * (k % 4))) >> 24);
         for (int line = 0; line < AMX_LINES; line++) sums[line] += bytes * (uint32_t)((const int8_t *)(a + line))[k];
     }
-}
-
-static inline void emulate_bsud(vuint *sums, const vuint *a, const vuint *b) {
-    emulate_bytes(sums, a, b, false);
-}
-
-static inline void emulate_bssd(vuint *sums, const vuint *a, const vuint *b) {
-    emulate_bytes(sums, a, b, true);
 }
 
 static void emulate_bf16ps(vuint *sums, const vuint *a, const vuint *b) {

@@ -14,13 +14,17 @@
 static char current_case[256];
 #define NAME_CASE(...) snprintf(current_case, sizeof current_case, __VA_ARGS__)
 
+static inline void assert_within(const float *got, const float *expected, int64_t count, double most) {
+    assert_true(isfinite(most));
+    for (int64_t i = 0; i < count; i++)
+        if (!(fabsf(got[i] - expected[i]) <= most))
+            fail_msg("%s: value %lld is %g, not %g to within %g", current_case, (long long)i, got[i], expected[i],
+                     most);
+}
+
 /* To within `share` of the largest expected value. */
 static inline void assert_close(const float *got, const float *expected, int64_t count, double share) {
     double largest = 0;
     for (int64_t i = 0; i < count; i++) largest = fmax(largest, fabsf(expected[i]));
-    assert_true(isfinite(largest));
-    for (int64_t i = 0; i < count; i++)
-        if (!(fabsf(got[i] - expected[i]) <= share * largest))
-            fail_msg("%s: value %lld is %g, not %g (the largest is %g)", current_case, (long long)i, got[i],
-                     expected[i], largest);
+    assert_within(got, expected, count, share * largest);
 }

@@ -5,6 +5,8 @@
 
 /* Each weight is off by up to 0.5%, and most by much less. */
 #define BF16_WEIGHTS_ERROR 5e-3
+/* Each weight is off by up to 0.5% of its block's largest. */
+#define BYTE_WEIGHTS_ERROR 1.5e-2
 
 struct trial {
     enum weight_type type;
@@ -26,6 +28,17 @@ static void *encoded_inputs(const struct trial *t) {
     return encoded;
 }
 
+static double largest_weight(const struct matrix *matrix) {
+    float *values = aligned_bytes(4 * matrix->cols), largest = 0;
+    for (int64_t row = 0; row < matrix->rows; row++) {
+        matrix_decode_row(matrix, row, values);
+        for (int64_t col = 0; col < matrix->cols; col++) largest = fmaxf(largest, fabsf(values[col]));
+    }
+    free(values);
+    return largest;
+}
+
+/* With a fill, the errors of rounded weights all have one sign. */
 static void check(const struct trial *t) {
     int64_t rows = t->rows - t->first_row, stride = rows + 3, count = t->tokens * stride;
     float *before = noise_floats(count, 1), *expected = aligned_bytes(4 * count), *got = aligned_bytes(4 * count);
@@ -53,7 +66,11 @@ static void check(const struct trial *t) {
                   format_of(t->type)->name, t->form, t->first_row, t->rows, t->cols, t->tokens, t->fill);
         product.output = memcpy(got, before, 4 * count);
         table->multiply[t->form](&product);
-        assert_close(got, expected, count, widened ? BF16_WEIGHTS_ERROR : 5e-5);
+        bool rounded = t->form == INPUT_WIDE && table->rounding_tokens && t->tokens >= table->rounding_tokens;
+        if (rounded && t->fill)
+            assert_within(got, expected, count, largest_weight(&product.matrix) * 3 * t->cols * product.scale / 200);
+        else
+            assert_close(got, expected, count, widened ? BF16_WEIGHTS_ERROR : rounded ? BYTE_WEIGHTS_ERROR : 5e-5);
     }
     void *buffers[] = {
         before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
@@ -70,7 +87,7 @@ static void check_each_form(struct trial trial) {
 /* Each number of tokens up to a tile's has code of its own. */
 static void edges_of_tiles_and_batches(void **state) {
     (void)state;
-    static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 33, 96, 97, 257},
+    static const int tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 16, 17, 33, 96, 97, 257},
                      rows[] = {1, 15, 16, 17, 32, 33, 47};
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < COUNT_OF(tokens); i++) {
@@ -115,13 +132,13 @@ static void the_largest_levels_do_not_saturate(void **state) {
     for (FOR_EACH_TYPE(type))
         for (int i = 0; !layout_is_float(type) && i < 3 * COUNT_OF(fills); i++)
             check_each_form(
-                (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 3 * 3, .fill = fills[i / 3]});
+                (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 3 * 5, .fill = fills[i / 3]});
 }
 
 /* So a reply does not depend on how workers shared the rows. */
 static void a_range_of_rows_changes_no_bit(void **state) {
     (void)state;
-    enum { ROWS = 75, COLS = 256, TOKENS = 9 };
+    enum { ROWS = 75, COLS = 256, TOKENS = 13 };
     for (FOR_EACH_TYPE(type)) {
         struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
         struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),

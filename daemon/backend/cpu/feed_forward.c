@@ -238,7 +238,7 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
 
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, PRODUCT_ROWS);
     int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / job->tokens / PRODUCT_ROWS;
-    pool_run_shards(cpu->pool, cpu->units, max64(fitting, 2), descend_task, &f);
+    pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / PRODUCT_ROWS), descend_task, &f);
     for (int shard = 1; shard < cpu->shards; shard++)
         cpu_copy(backend, shard_sum(&f, shard), job->out, job->tokens * hidden, true);
 }

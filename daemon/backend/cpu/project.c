@@ -1,8 +1,8 @@
 /* Matrix products on the CPU: encoding their inputs once, and sharing out their rows. */
 #include "daemon/backend/cpu/state.h"
 
-/* The most rows times tokens in one task, so that the last tasks of a long prefill end together. */
-enum { TASK_OUTPUTS = 1 << 17 };
+/* The most rows times tokens in one task, so that a pass can be cut short. Each task reads all the inputs. */
+enum { TASK_OUTPUTS = 1 << 19 };
 
 void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight, int tokens) {
     inputs->wanted[cpu_input_form(cpu->kernels, weight->type, tokens)] = true;

@@ -8,7 +8,7 @@
 #include "kernels/cpu/amx/multiply_wide.h"
 
 /* None is below 8: a reply's token and its drafts get the bits that they would get alone. */
-enum { WIDE_TOKENS = 8, BF16_TOKENS = 8, WIDENING_TOKENS = 16, TILED_ATTENTION_ROWS = 16 };
+enum { WIDE_TOKENS = 12, BF16_TOKENS = 8, WIDENING_TOKENS = 16, TILED_ATTENTION_ROWS = 16 };
 
 static struct cpu_kernels without_tiles;
 
@@ -42,13 +42,19 @@ static int64_t KERNEL(burst_bf16)(void) {
     return (int64_t)BURST_ROUNDS * AMX_LINES * LANES * AMX_PAIR;
 }
 
+/* Bytes take as long, and there are twice as many. */
+static int64_t KERNEL(burst_wide)(void) {
+    return 2 * KERNEL(burst_bf16)();
+}
+
 void install_amx(struct cpu_kernels *table) {
     without_tiles = *table;
     table->multiply[INPUT_WIDE] = KERNEL(multiply_wide);
     table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
     table->attend = KERNEL(attend);
-    /* Two planes of bytes take as long as BF16. */
-    table->burst[INPUT_WIDE] = table->burst[INPUT_BF16] = KERNEL(burst_bf16);
+    table->burst[INPUT_WIDE] = KERNEL(burst_wide);
+    table->burst[INPUT_BF16] = KERNEL(burst_bf16);
+    table->rounding_tokens = WIDE_TOKENS;
     table->bf16_tokens = BF16_TOKENS;
     table->widening_tokens = WIDENING_TOKENS;
     table->bf16_attention_rows = TILED_ATTENTION_ROWS;

@@ -16,6 +16,8 @@ typedef vuint amx_tile[AMX_LINES];
 #else
 /* GCC's own intrinsics do not say that they read memory. */
 #define AMX_LOAD(tile, at) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(at), "r"(64L) : "memory")
+/* For what is read once, and so should leave the rest in L1. */
+#define AMX_STREAM(tile, at) __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile ::"r"(at), "r"(64L) : "memory")
 #define AMX_STORE(tile, at) __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(at), "r"(64L) : "memory")
 #define AMX_ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile ::)
 #define AMX_DOT(kind, sums, a, b) __asm__ volatile("tdp" #kind " %%tmm" #b ", %%tmm" #a ", %%tmm" #sums ::)
@@ -68,18 +70,21 @@ INLINE void amx_store_sums(amx_tile *sums, int64_t first, int64_t second) {
     if (first && second) AMX_STORE(3, sums + first + second);
 }
 
+#define AMX_ADD(kind, a, a_stride, b, b_stride)                                                                        \
+    do {                                                                                                               \
+        AMX_STREAM(4, a);                                                                                              \
+        AMX_LOAD(6, b);                                                                                                \
+        AMX_DOT(kind, 0, 4, 6);                                                                                        \
+        if (b_stride) AMX_LOAD(7, (b) + (b_stride));                                                                   \
+        if (b_stride) AMX_DOT(kind, 1, 4, 7);                                                                          \
+        if (!(a_stride)) break;                                                                                        \
+        AMX_STREAM(5, (a) + (a_stride));                                                                               \
+        AMX_DOT(kind, 2, 5, 6);                                                                                        \
+        if (b_stride) AMX_DOT(kind, 3, 5, 7);                                                                          \
+    } while (0)
+
 INLINE void amx_add_bfloats(amx_tile *a, int64_t a_stride, amx_tile *b, int64_t b_stride) {
-    AMX_LOAD(4, a);
-    AMX_LOAD(6, b);
-    AMX_DOT(bf16ps, 0, 4, 6);
-    if (b_stride) {
-        AMX_LOAD(7, b + b_stride);
-        AMX_DOT(bf16ps, 1, 4, 7);
-    }
-    if (!a_stride) return;
-    AMX_LOAD(5, a + a_stride);
-    AMX_DOT(bf16ps, 2, 5, 6);
-    if (b_stride) AMX_DOT(bf16ps, 3, 5, 7);
+    AMX_ADD(bf16ps, a, a_stride, b, b_stride);
 }
 
 /* Two floats in a word, cut to BF16. */

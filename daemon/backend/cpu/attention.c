@@ -6,7 +6,9 @@
 
 _Static_assert((int)PAGE_TOKENS == (int)ATTENTION_PAGE, "the kernels read the cache's pages");
 
-enum { LEAST_SPAN_KEYS = 128, DECODE_HEADS = 32, MOST_LIKE_DECODE = 7 };
+/* Each span costs a start and a merge, so those past the first few are longer. */
+enum { SHORT_SPANS = 8, SHORT_SPAN_KEYS = 128, LONG_SPAN_KEYS = 512 };
+enum { DECODE_HEADS = 32, MOST_LIKE_DECODE = 7 };
 
 struct attending {
     const struct cpu *cpu;
@@ -180,7 +182,8 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
         cpu->blocks[job.block_count++] = (struct query_block){t, count};
         longest = (int)max64(longest, cpu->step->position[t] + 1 - first_seen(&job, cpu->step->position[t]));
     }
-    job.spans = (int)max64(1, min64(HOST_SPANS / range.count, longest / LEAST_SPAN_KEYS));
+    int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
+    job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
     pool_run(cpu->pool, (int64_t)job.block_count * d->kv_heads * job.head_blocks * job.spans, 1, attend_task, &job);
     if (job.spans > 1)
         cpu_for_rows(cpu, (int64_t)range.count * d->heads, job.spans * cpu->extents.head_output, merge_task, &job);

@@ -103,7 +103,7 @@ INLINE void fill_block(enum cache_type type, const struct attention *a, const st
             const uint8_t *row = attention_key(a, key);
             amx_tile *tiles = block->keys + k / AMX_LINES * groups;
             values[i] = attention_value(a, key);
-            prefetch_key(a, key + AMX_LINES, end);
+            prefetch_key(a, key + ATTENTION_PAGE, end);
             for (int64_t g = 0; g < groups; g++)
                 tiles[g][k % AMX_LINES + i] = round_pair(load_cached(type, row, key_dim, g * AMX_PAIR),
                                                          load_cached(type, row, key_dim, g * AMX_PAIR + LANES));
@@ -155,8 +155,8 @@ INLINE void strips_add_block(struct strip *strips, bool two, const struct key_bl
     for (int64_t g = 0; g < groups; g++) {
         amx_zero_sums();
         for (int64_t d = 0; d < block->key_groups; d++)
-            amx_add_bfloats(block->keys + 2 * g * block->key_groups + d, block->key_groups, strips->queries + d,
-                            two ? block->key_groups : 0);
+            AMX_ADD(bf16ps, AMX_STREAM, block->keys + 2 * g * block->key_groups + d, block->key_groups, AMX_LOAD,
+                    strips->queries + d, two ? block->key_groups : 0);
         amx_store_sums(block->scores + 2 * g, 1, two ? KEY_TILES : 0);
     }
     for (int64_t s = 0; s <= two; s++)
@@ -165,7 +165,8 @@ INLINE void strips_add_block(struct strip *strips, bool two, const struct key_bl
     for (int64_t v = 0; v < block->value_vectors; v += 2) {
         amx_load_sums(strips->outputs + v, two ? block->value_vectors : 0, 1);
         for (int64_t g = 0; g < groups; g++)
-            amx_add_bfloats(block->weights + g, two ? KEY_GROUPS : 0, block->values + g * block->value_vectors + v, 1);
+            AMX_ADD(bf16ps, AMX_LOAD, block->weights + g, two ? KEY_GROUPS : 0, AMX_STREAM,
+                    block->values + g * block->value_vectors + v, 1);
         amx_store_sums(strips->outputs + v, two ? block->value_vectors : 0, 1);
     }
 }

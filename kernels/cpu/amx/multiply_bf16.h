@@ -107,7 +107,8 @@ static void KERNEL(multiply_bf16_batch)(const struct product *p, struct batch *b
             else if (pairs > 1)
                 amx_load_sums(sums[2 * pair], two ? 2 : 0, 1);
             for (int64_t g = 0; g < groups; g++) {
-                amx_add_bfloats(inputs + g, two ? batch->stride : 0, weights[turn % 2] + 2 * g, 1);
+                AMX_ADD(bf16ps, AMX_STREAM, inputs + g, two ? batch->stride : 0, AMX_LOAD, weights[turn % 2] + 2 * g,
+                        1);
                 widening_advance(&next, pairs == 1 ? 2 : pairs < 4 || g % 2);
             }
             if (pairs > 1 || last) amx_store_sums(sums[2 * pair], two ? 2 : 0, 1);

@@ -126,7 +126,8 @@ static void KERNEL(multiply_wide_batch)(const struct product *p, struct batch *b
             amx_zero_sums();
             UNROLLED
             for (int i = 0; i < BLOCK_TILES; i++) {
-                AMX_ADD(bssd, inputs + i, tokens > AMX_LINES ? batch->stride : 0, weights[turn % 2] + i, BLOCK_TILES);
+                AMX_ADD(bssd, AMX_STREAM, inputs + i, tokens > AMX_LINES ? batch->stride : 0, AMX_LOAD,
+                        weights[turn % 2] + i, BLOCK_TILES);
                 finish_sums(p, batch, pending, sums, i * AMX_LINES / 2, totals);
             }
             amx_store_sums(sums, tokens > AMX_LINES ? 2 : 0, 1);

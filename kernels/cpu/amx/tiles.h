@@ -70,22 +70,19 @@ INLINE void amx_store_sums(amx_tile *sums, int64_t first, int64_t second) {
     if (first && second) AMX_STORE(3, sums + first + second);
 }
 
-#define AMX_ADD(kind, a, a_stride, b, b_stride)                                                                        \
+/* LOAD_A and LOAD_B are AMX_LOAD or AMX_STREAM. */
+#define AMX_ADD(kind, LOAD_A, a, a_stride, LOAD_B, b, b_stride)                                                        \
     do {                                                                                                               \
-        AMX_STREAM(4, a);                                                                                              \
-        AMX_LOAD(6, b);                                                                                                \
+        LOAD_A(4, a);                                                                                                  \
+        LOAD_B(6, b);                                                                                                  \
         AMX_DOT(kind, 0, 4, 6);                                                                                        \
-        if (b_stride) AMX_LOAD(7, (b) + (b_stride));                                                                   \
+        if (b_stride) LOAD_B(7, (b) + (b_stride));                                                                     \
         if (b_stride) AMX_DOT(kind, 1, 4, 7);                                                                          \
         if (!(a_stride)) break;                                                                                        \
-        AMX_STREAM(5, (a) + (a_stride));                                                                               \
+        LOAD_A(5, (a) + (a_stride));                                                                                   \
         AMX_DOT(kind, 2, 5, 6);                                                                                        \
         if (b_stride) AMX_DOT(kind, 3, 5, 7);                                                                          \
     } while (0)
-
-INLINE void amx_add_bfloats(amx_tile *a, int64_t a_stride, amx_tile *b, int64_t b_stride) {
-    AMX_ADD(bf16ps, a, a_stride, b, b_stride);
-}
 
 /* Two floats in a word, cut to BF16. */
 INLINE vuint cut_pair(vfloat low, vfloat high) {

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/vector/rows.h"
 
-enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES == 16 ? 8 : 4, ROW_BLOCK = 4 };
+enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES == 16 ? 8 : 4 };
 
 /* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
  * Without `keep`, c starts at zero. */
@@ -149,81 +149,103 @@ static void KERNEL(attend_many)(const struct attention *a) {
     }
 }
 
-/* Four rows' scores for two keys. */
-INLINE void score_two_keys(enum cache_type type, const float *queries, int64_t dim, const uint8_t *const keys[2],
-                           float (*scores)[ATTENTION_PAGE], int key) {
-    vfloat sums[2][ROW_BLOCK] = {0};
+/* The scores of `rows` rows for two keys. */
+INLINE void score_two_keys(enum cache_type type, int rows, const float *queries, int64_t dim,
+                           const uint8_t *const keys[2], float (*scores)[ATTENTION_PAGE], int key) {
+    vfloat sums[2][FEW_ROWS] = {0};
     for (int64_t d = 0; d < dim; d += LANES) {
+        const vfloat two[2] = {load_cached(type, keys[0], dim, d), load_cached(type, keys[1], dim, d)};
         UNROLLED
-        for (int i = 0; i < 2 * ROW_BLOCK; i++)
-            sums[i % 2][i / 2] += load_cached(type, keys[i % 2], dim, d) * load(queries + i / 2 * dim + d);
+        for (int64_t r = 0; r < rows; r++) {
+            vfloat query = load(queries + d * rows + r * LANES);
+            PIN(query);
+            sums[0][r] += two[0] * query, sums[1][r] += two[1] * query;
+        }
     }
     UNROLLED
-    for (int k = 0; k < 2; k++) {
-        quad four = sum_lanes_of_four(sums[k][0], sums[k][1], sums[k][2], sums[k][3]);
-        for (int r = 0; r < ROW_BLOCK; r++) scores[r][key + k] = four[r];
+    for (int r = 0; r < rows; r += 2) {
+        quad four = sum_lanes_of_four(sums[0][r], sums[1][r], sums[0][r + 1], sums[1][r + 1]);
+        memcpy(&scores[r][key], &four, 2 * sizeof(float));
+        memcpy(&scores[r + 1][key], (const float *)&four + 2, 2 * sizeof(float));
     }
 }
 
-/* Four rows' totals = totals * keep + weights . values */
-INLINE void weigh_values(enum cache_type type, const struct attention *a, const uint8_t *values, int count,
-                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals) {
-    const int64_t stored = attention_value_row(a);
+/* totals = totals * keep + weights . values. Prefetches as many bytes as it reads, from `ahead` on. */
+INLINE void weigh_values(enum cache_type type, int rows, const struct attention *a, const uint8_t *values, int count,
+                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals, uintptr_t ahead) {
+    const int64_t stored = attention_value_row(a), step = a->value_stride * 2 * LANES / a->value_dim;
     for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
-        vfloat sums[ROW_BLOCK][2];
+        vfloat sums[FEW_ROWS][2];
         UNROLLED
-        for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
+        for (int64_t i = 0; i < 2L * rows; i++)
             sums[i / 2][i % 2] = load(totals + i / 2 * a->value_dim + d + i % 2 * LANES) * keep[i / 2];
-        for (int64_t k = 0; k < count; k++) {
+        for (int64_t k = 0; k < count; k++, ahead += step) {
+            const uint8_t *value = values + k * a->value_stride;
+            const vfloat two[2] = {load_cached(type, value, stored, d), load_cached(type, value, stored, d + LANES)};
+            prefetch(ahead);
             UNROLLED
-            for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
-                sums[i / 2][i % 2] +=
-                    load_cached(type, values + k * a->value_stride, stored, d + i % 2 * LANES) * weights[i / 2][k];
+            for (int64_t i = 0; i < 2L * rows; i++) sums[i / 2][i % 2] += two[i % 2] * weights[i / 2][k];
         }
         UNROLLED
-        for (int64_t i = 0; i < (int64_t)2 * ROW_BLOCK; i++)
+        for (int64_t i = 0; i < 2L * rows; i++)
             store(totals + i / 2 * a->value_dim + d + i % 2 * LANES, sums[i / 2][i % 2]);
     }
 }
 
-/* One token. Rows past the last repeat it. */
-INLINE void attend_few(enum cache_type type, const struct attention *a) {
-    const int rows = (int)round_up(a->heads, ROW_BLOCK), end = attention_row_end(a, 0);
-    float *queries = a->scratch, *totals = queries + (int64_t)rows * a->key_dim;
-    float scores[FEW_ROWS][ATTENTION_PAGE], largest[FEW_ROWS], sum[FEW_ROWS] = {0}, keep[FEW_ROWS] = {0};
-    memset(totals, 0, sizeof(float) * rows * a->value_dim);
-    for (int64_t r = 0; r < rows; r++) {
-        attention_gather_query(a, (int)min64(r, a->heads - 1), queries + r * a->key_dim, 1);
-        largest[r] = attention_opening(a, (int)r, &sum[r]);
+/* From a row's scores to its weights. Returns what multiplies the sums so far. */
+INLINE float weigh_scores(float *scores, int count, float *largest, vfloat *sum) {
+    vfloat highest = splat(*largest);
+    for (int k = count; k % LANES; k++) scores[k] = -INFINITY;
+    for (int k = 0; k < count; k += LANES) highest = larger(highest, load(scores + k));
+    const float higher = largest_lane(highest), keep = higher == *largest ? 1 : expf(*largest - higher);
+    *largest = higher;
+    *sum *= keep;
+    for (int k = 0; k < count; k += LANES) {
+        vfloat weights = exponential(load(scores + k) - higher);
+        store(scores + k, weights);
+        *sum += weights;
     }
+    return keep;
+}
+
+/* One token. Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
+ * read the next page's keys, so that memory is never idle. */
+INLINE void attend_few(enum cache_type type, int rows, const struct attention *a) {
+    const int end = attention_row_end(a, 0);
+    float *queries = a->scratch, *totals = queries + (int64_t)rows * a->key_dim; /* [key_dim / LANES][rows][LANES] */
+    float scores[FEW_ROWS][ATTENTION_PAGE], largest[FEW_ROWS], keep[FEW_ROWS];
+    vfloat sum[FEW_ROWS] = {0};
+    for (int64_t r = 0; r < rows; r++) {
+        int row = (int)min64(r, a->heads - 1);
+        attention_gather_query(a, row, totals, 1);
+        for (int64_t d = 0; d < a->key_dim; d += LANES) store(queries + d * rows + r * LANES, load(totals + d));
+        largest[r] = attention_opening(a, row, (float *)&sum[r]);
+    }
+    memset(totals, 0, sizeof(float) * rows * a->value_dim);
     for (int first = attention_row_start(a, 0), count; first < end; first += count) {
         count = keys_in_page(first, end);
-        const uint8_t *keys = attention_key(a, first);
+        const uint8_t *keys = attention_key(a, first), *values = attention_value(a, first);
         for (int k = 0; k < count; k += 2) {
             const uint8_t *key = keys + k * a->key_stride;
             const uint8_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
-            prefetch_key(a, first + k + ATTENTION_PAGE, end);
-            prefetch_key(a, first + k + 1 + ATTENTION_PAGE, end);
-            for (int64_t r = 0; r < rows; r += ROW_BLOCK)
-                score_two_keys(type, queries + r * a->key_dim, a->key_dim, two, scores + r, k);
+            prefetch_lines((uintptr_t)values + k * a->value_stride, ceil_div(2 * a->value_stride, LINE_BYTES));
+            score_two_keys(type, rows, queries, a->key_dim, two, scores, k);
         }
-        for (int r = 0; r < a->heads; r++) {
-            float higher = fmaxf(largest[r], KERNEL(maximum)(scores[r], count));
-            keep[r] = expf(largest[r] - higher);
-            sum[r] = sum[r] * keep[r] + KERNEL(exp_sum)(scores[r], higher, 1, scores[r], count);
-            largest[r] = higher;
-        }
-        for (int64_t r = 0; r < rows; r += ROW_BLOCK)
-            weigh_values(type, a, attention_value(a, first), count, scores + r, keep + r, totals + r * a->value_dim);
+        for (int r = 0; r < rows; r++) keep[r] = weigh_scores(scores[r], count, &largest[r], &sum[r]);
+        weigh_values(type, rows, a, values, count, scores, keep, totals,
+                     (uintptr_t)(first + count < end ? attention_key(a, first + count) : keys));
     }
-    for (int r = 0; r < a->heads; r++) finish_row(a, r, totals + (int64_t)r * a->value_dim, 1, largest[r], sum[r]);
+    for (int r = 0; r < a->heads; r++)
+        finish_row(a, r, totals + (int64_t)r * a->value_dim, 1, largest[r], sum_lanes(sum[r]));
 }
 
 static void KERNEL(attend)(const struct attention *a) {
     if (a->tokens > 1 || a->heads > FEW_ROWS || a->resume || a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
-    else if (a->type == CACHE_F16)
-        attend_few(CACHE_F16, a);
+    else if (a->type != CACHE_F16)
+        attend_few(CACHE_Q8, FEW_ROWS, a);
+    else if (a->heads > FEW_ROWS / 2)
+        attend_few(CACHE_F16, FEW_ROWS, a);
     else
-        attend_few(CACHE_Q8, a);
+        attend_few(CACHE_F16, FEW_ROWS / 2, a);
 }

@@ -68,6 +68,10 @@ INLINE quad sum_lanes_of_four(vfloat a, vfloat b, vfloat c, vfloat d) {
     return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
 }
 
+INLINE float largest_lane(vfloat v) {
+    return vmaxvq_f32(v);
+}
+
 INLINE float sum_lanes(vfloat v) {
     return vaddvq_f32(v);
 }

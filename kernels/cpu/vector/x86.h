@@ -156,6 +156,18 @@ INLINE quad sum_lanes_of_four(vfloat a, vfloat b, vfloat c, vfloat d) {
     return __builtin_shufflevector(all, all, 0, 1, 2, 3) + __builtin_shufflevector(all, all, 4, 5, 6, 7);
 }
 
+INLINE float largest_lane(vfloat v) {
+#if LANES == 16
+    octet o = _mm256_max_ps(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                            __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15));
+#else
+    octet o = v;
+#endif
+    quad q = _mm_max_ps(__builtin_shufflevector(o, o, 0, 1, 2, 3), __builtin_shufflevector(o, o, 4, 5, 6, 7));
+    q = _mm_max_ps(q, __builtin_shufflevector(q, q, 2, 3, 0, 1));
+    return q[0] > q[1] ? q[0] : q[1];
+}
+
 INLINE float sum_lanes(vfloat v) {
     octet o = fold_to_octet(v);
     quad q = __builtin_shufflevector(o, o, 0, 1, 2, 3) + __builtin_shufflevector(o, o, 4, 5, 6, 7);

@@ -58,12 +58,12 @@ tidy: $(TIDY_C) $(TIDY_CUDA) $(if $(filter %.cpp,$(FILES)),$(BUILD)/obj/UnifiedS
 define run_tidy
 	@mkdir -p $(@D)
 	@echo 'TIDY $<'
-	$(CC) $1 -MM -MP -MT $@ -MF $(@:.o=.d) $<
-	clang-tidy --quiet --config-file=.clang-tidy $< -- $1 -fno-caret-diagnostics
+	$(CC) $(filter-out -march=%,$1) -MM -MP -MT $@ -MF $(@:.o=.d) $<
+	clang-tidy --quiet --config-file=.clang-tidy $< -- $1 $(TIDY_FLAGS) -fno-caret-diagnostics
 	touch $@
 endef
 
-$(call objects,$(ARM_SOURCES)): OBJECT_FLAGS += --target=aarch64-linux-gnu -isystem /usr/aarch64-linux-gnu/include
+$(call objects,$(ARM_SOURCES)): TIDY_FLAGS := --target=aarch64-linux-gnu -isystem /usr/aarch64-linux-gnu/include
 $(TIDY_C): $(BUILD)/obj/%.o: %.c .clang-tidy | $(GENERATED)
 	$(call run_tidy,-std=gnu11 $(WARNINGS) $(INCLUDES) $(filter-out -f%,$(OBJECT_FLAGS)))
 

@@ -41,7 +41,7 @@ struct cpu_kernels {
     int bf16_tokens, widening_tokens;
     /* From so many tokens on, wide weights are rounded to bytes with one scale for each block. 0 is never. */
     int rounding_tokens;
-    /* From so many rows on, attention rounds its operands to BF16. 0 is never. */
+    /* From so many rows on, attention over many keys rounds its operands to BF16. 0 is never. */
     int bf16_attention_rows;
 };
 

@@ -160,7 +160,7 @@ def test_with_no_daemon_the_error_says_how_to_start_one(private_home, command):
         (["generate", "~" * (CONTEXT + 1)], 1, str(CONTEXT + 1)),
         (["detokenize", "1.5"], 2, '"1.5"'),
         (["perplexity", "--tokens", 5], 1, "at least 2 tokens"),
-        (["chat"], 2, 'unknown command "chat"'),
+        (["talk"], 2, 'unknown command "talk"'),
     ],
 )
 def test_mistakes_are_explained(daemon, arguments, status, complaint):

@@ -85,7 +85,10 @@ def test_a_page_has_each_command_and_option_word_for_word(helps, program):
 
 @pytest.mark.parametrize(
     ("page", "call", "flags_alone"),
-    [("kmoed.conf", "kmoed", {"plan", "json", "profile", "profile-tokens"}), ("kmoe-gateway.conf", "kmoe serve", set())],
+    [
+        ("kmoed.conf", "kmoed", {"plan", "json", "profile", "profile-tokens"}),
+        ("kmoe-gateway.conf", "kmoe serve", set()),
+    ],
 )
 def test_a_configurations_page_has_its_keys_and_no_others(helps, page, call, flags_alone):
     keys = re.findall(r"(?m)^ {7}([\w-]+) = ", re.search(r"(?ms)^KEYS$(.*?)^\w", man(page))[1])

@@ -75,7 +75,7 @@ static void check(struct scene s) {
             NAME_CASE("%s, %d tokens from %d, %d heads of %d and %d, cut at %d, type %d, window %d", table->name,
                       s.tokens, s.position, s.heads, s.key_dim, s.value_dim, cut, s.type, s.window);
             float *got = attend(table, a, cut);
-            bool rounded = table->bf16_attention_rows && rows >= table->bf16_attention_rows;
+            bool rounded = table->bf16_attention_rows && rows >= table->bf16_attention_rows && a.end_key >= 128;
             assert_close(got, expected, values, rounded ? 1.5e-2 : 2e-5);
             assert_close(got + values, expected + values, rows, rounded ? 5e-3 : 2e-5);
             free(got);
@@ -88,14 +88,14 @@ static void check(struct scene s) {
 static void published_heads(void **state) {
     (void)state;
     static const int scenes[][6] = {
-        {1, 1, 64, 64, 0, 0},     {1, 3, 64, 64, 0, 63},    {1, 4, 128, 128, 0, 64},
-        {1, 8, 128, 128, 0, 130}, {1, 9, 128, 128, 0, 66},  {1, 8, 576, 512, 64, 70},
-        {1, 17, 576, 512, 64, 5}, {16, 8, 128, 128, 0, 55}, {128, 1, 192, 128, 0, 0},
+        {1, 1, 64, 64, 0, 0},     {1, 3, 64, 64, 0, 63},      {1, 4, 128, 128, 0, 64},  {1, 8, 128, 128, 0, 130},
+        {1, 9, 128, 128, 0, 66},  {1, 8, 576, 512, 64, 70},   {1, 17, 576, 512, 64, 5}, {16, 8, 128, 128, 0, 55},
+        {128, 1, 192, 128, 0, 0}, {1, 17, 576, 512, 64, 200}, {13, 8, 64, 64, 0, 290},  {100, 1, 192, 128, 0, 130},
     };
     for (int i = 0; i < COUNT_OF(scenes); i++) {
         const int *n = scenes[i];
         check((struct scene){n[0], n[1], n[2], n[3], n[4], n[5], CACHE_F16, 0, false});
-        check((struct scene){n[0], n[1], n[2], n[3], n[4], n[5], CACHE_Q8, n[4] ? 0 : 60, !n[4]});
+        check((struct scene){n[0], n[1], n[2], n[3], n[4], n[5], CACHE_Q8, n[4] ? 0 : n[5] > 130 ? 128 : 60, !n[4]});
     }
 }
 
@@ -109,9 +109,9 @@ static void seeded_shapes(void **state) {
                              .key_dim = tail_dim ? value_dim + tail_dim : unit * (1 + noise_below(i % 2 ? 6 : 2)),
                              .value_dim = value_dim,
                              .tail_dim = tail_dim,
-                             .position = noise_below(i % 4 ? 140 : 300),
+                             .position = i % 4 ? noise_below(140) : 128 + noise_below(200),
                              .type = noise_below(2),
-                             .window = noise_below(2) * (1 + noise_below(100)),
+                             .window = noise_below(2) * (1 + noise_below(i % 4 ? 100 : 300)),
                              .sinks = noise_below(2)});
     }
 }

@@ -107,7 +107,7 @@ static struct node *parse_primary(struct syntax *syntax) {
 
 /* After the bracket. */
 static struct node *parse_arguments(struct syntax *syntax, struct node *call) {
-    for (const struct node **end = &call->items; has_item(syntax, ")", !call->items);) {
+    for (const struct node **end = &call->items; has_item(syntax, ")", end == &call->items);) {
         struct node *argument = NULL;
         if (token_is(syntax->token, "*") || token_is(syntax->token, "**")) {
             argument = node_create(syntax, NODE_SPREAD);

@@ -79,7 +79,7 @@ struct syntax {
 /* parse_expression.c. A word is a name or an operator. */
 struct node *node_create(struct syntax *syntax, enum node_kind kind);
 /* Puts the node at the end of a chain, and returns the new end. */
-const struct node **node_link(const struct node **end, struct node *node) __attribute__((returns_nonnull));
+const struct node **node_link(const struct node **end, struct node *node);
 bool token_is(const struct token *token, const char *word);
 bool syntax_take(struct syntax *syntax, const char *word);
 void syntax_expect(struct syntax *syntax, const char *word);

@@ -24,7 +24,8 @@ static void KERNEL(multiply_bf16)(const struct product *p) {
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    if (a->tokens * a->heads < TILED_ATTENTION_ROWS || a->key_dim % AMX_PAIR || a->value_dim % AMX_PAIR)
+    int rows = a->tokens * a->heads, keys = attention_row_end(a, rows - 1) - attention_row_start(a, 0);
+    if (rows < TILED_ATTENTION_ROWS || keys < BLOCK_KEYS || a->key_dim % AMX_PAIR || a->value_dim % AMX_PAIR)
         without_tiles.attend(a);
     else
         KERNEL(attend_tiles)(a);

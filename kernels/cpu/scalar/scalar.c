@@ -176,12 +176,12 @@ static void attend_scalar(const struct attention *a) {
 static int64_t burst_scalar(void) {
     enum { ROUNDS = 1 << 18 };
     static const float ones[INPUT_BLOCK] = {1};
-    volatile double sum = 0;
+    double sum = 0;
     for (int i = 0; i < ROUNDS; i += INPUT_BLOCK) {
         const float *volatile weights = ones;
         sum += dot_block(weights, INPUT_F32, ones, INPUT_BLOCK);
     }
-    return ROUNDS;
+    return (int64_t)sum * INPUT_BLOCK; /* each product is 1 */
 }
 
 void install_scalar(struct cpu_kernels *table) {

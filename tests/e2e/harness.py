@@ -21,6 +21,9 @@ CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
 FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))
 # For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
 ONE_CORE = ("--gpus", 0, "--threads", 1)
+HAS_AMX = "amx_int8" in Path("/proc/cpuinfo").read_text()
+# AMX rounds differently from so many tokens on. With these flags, the others in a batch change next to nothing.
+SAME_IN_ANY_BATCH = ("--isa", "avx512") if HAS_AMX else ()
 PATIENCE = 120  # seconds; it only keeps a broken build from hanging the tests
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import crowd
 import numpy as np
 import pytest
-from harness import ONE_CORE, Refused, ids_of, load_case, logits_error, pb, wait_until
+from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, ids_of, load_case, logits_error, pb, wait_until
 from noise_model import write_noise_model
 
 # So long that neither of these requests would end within any test.
@@ -186,7 +186,8 @@ def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_
 
 
 def test_clients_that_misbehave_spoil_no_other_reply_and_leave_nothing_behind(start_daemon):
-    daemon = start_daemon(load_case("qwen3-moe").model, *ONE_CORE, "--ctx", crowd.CONTEXT, "--cache-tokens", 1024)
+    flags = *ONE_CORE, *SAME_IN_ANY_BATCH, "--ctx", crowd.CONTEXT, "--cache-tokens", 1024
+    daemon = start_daemon(load_case("qwen3-moe").model, *flags)
     assert len(crowd.Crowd(daemon, prompts=4).run(10, 1)) == 5
     wait_until(lambda: not (queue := daemon.client.status().queue).running + queue.waiting)
     assert daemon.client.status().cache.used_tokens == 0

@@ -5,10 +5,9 @@ import platform
 import shutil
 import sys
 import time
-from pathlib import Path
 
 import pytest
-from harness import ONE_CORE, ROOT, load_case, logits_error
+from harness import HAS_AMX, ONE_CORE, ROOT, load_case, logits_error
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-user")
@@ -33,7 +32,7 @@ def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
     assert time.monotonic() - start < 20
 
 
-@pytest.mark.skipif("amx_int8" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AMX")
+@pytest.mark.skipif(not HAS_AMX, reason="this CPU has no AMX")
 def test_amx_that_linux_does_not_grant(start_daemon):
     case, prefix = load_case("qwen3-moe-q4_k_m"), [sys.executable, ROOT / "tests/e2e/forbid.py", "AMX"]
     assert "CPU kernels: amx\n" in start_daemon(case.model, *ONE_CORE).log

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from harness import CASES, ONE_CORE, load_case, logits_error
 
-ISAS = {"scalar": set(), "avx2": {"avx2", "fma", "f16c"}, "avxvnni": {"avx_vnni"}, "avx512": {"avx512bw", "avx512vl"}}
+ISAS = {
+    "scalar": set(),
+    "avx2": {"avx2", "fma", "f16c"},
+    "avxvnni": {"avx_vnni"},
+    "avx512": {"avx512bw", "avx512vl"},
+    "amx": {"amx_int8"},
+    "neon": {"asimddp"},
+}
 
 
 def logits_with(start_daemon, case, *flags):
@@ -28,7 +35,7 @@ def test_chunks_and_shards(start_daemon, name, chunk, shards):
     assert logits_error(got, case.logits) <= case.tolerance
 
 
-@pytest.mark.parametrize("isa", ["scalar", "avx2", "avx512"])
+@pytest.mark.parametrize("isa", ["scalar", "avx2", "avx512", "amx"])
 @pytest.mark.parametrize("name", CASES)
 def test_instruction_sets(start_daemon, name, isa):
     if not runnable(isa):

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from harness import ONE_CORE, load_case, logits_error
+from harness import HAS_AMX, ONE_CORE, SAME_IN_ANY_BATCH, load_case, logits_error
 from model_files import Tensor, encode, random_bytes, read_folder, write_folder, write_gguf
 from model_shapes import QWEN3_30B, convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
 from packed import as_fp8, as_int4, pack_all
@@ -17,6 +17,7 @@ KINDS = [
     "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4",
 ]  # fmt: skip
 TOLERANCE = 0.03
+ROUNDED_TOLERANCE = TOLERANCE * 2**0.5  # where AMX rounds weights to 8 bits, as well as inputs
 TOKENS = list(range(3, 43))
 SMALL = QWEN3_30B | {
     "vocab_size": 99, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4,
@@ -48,7 +49,9 @@ def check(cpu_logits, tmp_path):
         model, reference = write_gguf(tmp_path / "m.gguf", gguf_metadata(config), tensors), Reference(config, tensors)
         expected = reference.logits(TOKENS)
         for flags in runs:
-            assert logits_error(cpu_logits(model, TOKENS, *flags), expected) <= TOLERANCE, flags
+            assert logits_error(cpu_logits(model, TOKENS, *SAME_IN_ANY_BATCH, *flags), expected) <= TOLERANCE, flags
+            if HAS_AMX:
+                assert logits_error(cpu_logits(model, TOKENS, *flags), expected) <= ROUNDED_TOLERANCE, flags
 
     return compare
 

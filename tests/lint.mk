@@ -59,7 +59,7 @@ define run_tidy
 	@mkdir -p $(@D)
 	@echo 'TIDY $<'
 	$(CC) $(filter-out -march=%,$1) -MM -MP -MT $@ -MF $(@:.o=.d) $<
-	clang-tidy --quiet --config-file=.clang-tidy $< -- $1 $(TIDY_FLAGS) -fno-caret-diagnostics
+	clang-tidy --quiet --config-file=.clang-tidy $< -- $(TIDY_FLAGS) $1 -fno-caret-diagnostics
 	touch $@
 endef
 

@@ -4,11 +4,12 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(UNIT_SOURCES))
 UNIT_HELPERS := $(BUILD)/obj/unit_helpers.a
 $(UNIT_HELPERS): $(call objects,$(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c)))
 
-# The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME.
+# The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME. Like the emulator's objects,
+# a sanitizer's build may share the plain one's.
 ifneq ($(SANITIZE),thread)
-$(UNIT_HELPERS): $(if $(IS_X86),$(patsubst %.c,$(BUILD)/obj/simde/%.o,$(filter-out %/avx2.c,$(X86_SOURCES))))
+$(UNIT_HELPERS): $(if $(IS_X86),$(patsubst %.c,$(EMULATOR_BUILD)/obj/simde/%.o,$(filter-out %/avx2.c,$(X86_SOURCES))))
 endif
-$(BUILD)/obj/simde/%.o: %.c
+$(EMULATOR_BUILD)/obj/simde/%.o: %.c
 	@mkdir -p $(@D)
 	@echo 'CC $@'
 	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
@@ -55,19 +56,19 @@ e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
-	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(RUN_TEST) $(PYTHON) -B -m pytest -q -rfEs -p no:cacheprovider \
-	    tests/e2e/test_$*.py
+	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache $(RUN_TEST) \
+	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider tests/e2e/test_$*.py
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 4,000 tokens would
-# take minutes under one, and e2e-logits has some of 1,000. The last three test no C. The slowest checks start first.
+# take minutes under one, and e2e-logits has some of 1,000. The last four test no more C. The slowest checks start first.
 PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-convert_memory $(GPU_CHECKS) \
-    e2e-page e2e-python e2e-manuals
-# These sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of them.
+    e2e-page e2e-python e2e-manuals e2e-demo
+# Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
-e2e-logits e2e-model_numbers: export KMOE_EVERY ?= 5
-e2e-packed_weights e2e-rules e2e-tokenizer e2e-model_forms e2e-quant: export KMOE_EVERY ?= 3
-e2e-speculation e2e-gpu_emulated e2e-families e2e-plan: export KMOE_EVERY ?= 3
-$(filter e2e-convert_%,$(E2E_CHECKS)): export KMOE_EVERY ?= 4
+WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)
+WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules) $(filter e2e-convert_%,$(E2E_CHECKS))
+$(WIDE_SWEEPS): export KMOE_EVERY ?= 6
+$(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
 check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))

@@ -6,9 +6,11 @@ FUZZ_FLAGS = -timeout=10 -max_len=32768 -close_fd_mask=2 -dict=$(BUILD)/seeds/wo
     $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS) -print_final_stats=1 $(BUILD)/corpus/$*,-seed=1 -runs=1500)
 
 .PHONY: fuzz $(FUZZ_RUNS)
+# Optimising would take longer than a short run does.
 fuzz:
 	systemd/dependencies build test fuzz
-	$(MAKE) $(TEST_FLAGS) BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
+	$(MAKE) $(TEST_FLAGS) $(if $(FUZZ_SECONDS),BUILD=$(BUILD)/fuzz,BUILD=$(BUILD)/fuzz/brief CFLAGS='-O0 -g1') \
+	    CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
 
 $(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
     tests/fuzz/trials.c tests/fuzz/bytes.c tests/unit/replies.c \

@@ -65,8 +65,8 @@ static void bind_keys(EditLine *line) {
         {"\\e[3~", "ed-delete-next-char"}, {"\\e[1;5C", "em-next-word"},
         {"\\e[1;5D", "ed-prev-word"},
     };
-    el_set(line, EL_ADDFN, "insert-paste", "Insert a bracketed paste", insert_paste);
-    el_set(line, EL_ADDFN, "insert-line-feed", "Start a new line", insert_line_feed);
+    el_wset(line, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", insert_paste);
+    el_wset(line, EL_ADDFN, L"insert-line-feed", L"Start a new line", insert_line_feed);
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) el_set(line, EL_BIND, keys[i][0], keys[i][1], NULL);
 }
 

@@ -78,7 +78,7 @@ INLINE void amx_store_sums(amx_tile *sums, int64_t first, int64_t second) {
         AMX_DOT(kind, 0, 4, 6);                                                                                        \
         if (b_stride) LOAD_B(7, (b) + (b_stride));                                                                     \
         if (b_stride) AMX_DOT(kind, 1, 4, 7);                                                                          \
-        if (!(a_stride)) break;                                                                                        \
+        if ((a_stride) == 0) break;                                                                                    \
         LOAD_A(5, (a) + (a_stride));                                                                                   \
         AMX_DOT(kind, 2, 5, 6);                                                                                        \
         if (b_stride) AMX_DOT(kind, 3, 5, 7);                                                                          \

@@ -45,7 +45,8 @@ static void restart(struct run *run) {
 }
 
 static void print_row(const char *name, const struct reading *r, double whole, int passes, FILE *out) {
-    fprintf(out, "  %-22s %9.3f %5.1f%%", name, r->seconds / passes * 1e3, 100 * r->seconds / whole);
+    fprintf(out, "  %-22s %9.3f %5.1f%% %8.0f", name, r->seconds / passes * 1e3, 100 * r->seconds / whole,
+            (r->seconds - r->pool.working - r->pool.waiting) / passes * 1e6);
     if (r->bytes > 0)
         fprintf(out, " %7.1f %7.0f %8.0f%%", r->bytes / r->seconds / 1e9, 2 * r->multiplies / r->seconds / 1e9,
                 100 * r->least_seconds / r->seconds);
@@ -57,7 +58,7 @@ static void print_table(const struct run *run, int passes, FILE *out) {
 #define METER_PART_NAME(id, name) name,
     static const char *const names[] = {METER_PARTS(METER_PART_NAME)};
     struct reading all = {0};
-    fprintf(out, "  %-22s %9s %6s %7s %7s %9s\n", "", "ms", "share", "GB/s", "GOP/s", "of limit");
+    fprintf(out, "  %-22s %9s %6s %8s %7s %7s %9s\n", "", "ms", "share", "alone us", "GB/s", "GOP/s", "of limit");
     for (int part = 0; part < PART_COUNT; part++) {
         const struct reading *r = &run->meter.parts[part];
         if (r->seconds > 0) print_row(names[part], r, run->seconds, passes, out);
@@ -75,9 +76,8 @@ static void print_table(const struct run *run, int passes, FILE *out) {
     print_row(cards ? "GPUs, and the rest" : "the rest", &(struct reading){.seconds = rest}, run->seconds, passes, out);
     all.seconds = run->seconds;
     print_row("all", &all, run->seconds, passes, out);
-    fprintf(out, "  %lld barriers, at which a worker waits %.1f%% of the time. %.1f%% is serial: %.0f us.\n",
-            (long long)all.pool.jobs / passes, 100 * all.pool.waiting / run->seconds, 100 * serial / run->seconds,
-            serial / passes * 1e6);
+    fprintf(out, "  %lld barriers, at which a worker waits %.1f%% of the time. %.1f%% is serial.\n",
+            (long long)all.pool.jobs / passes, 100 * all.pool.waiting / run->seconds, 100 * serial / run->seconds);
 }
 
 /* A first chunk takes the page faults. The reply's tokens are random too, so that every run does the same work. */

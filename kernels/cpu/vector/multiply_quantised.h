@@ -51,6 +51,7 @@ struct type_kernels {
     static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct block *block) {                    \
         unpack_scales(TYPE_##name, lanes, groups, &block->scales[v]);                                                  \
         unpack_levels(TYPE_##name, lanes, groups, block->levels[v]);                                                   \
+        if (method_of(TYPE_##name).planes > 1) split_planes(block, v, groups);                                         \
     }
 #define DIRECT_KERNEL(name, tokens)                                                                                    \
     static void KERNEL(multiply_##name##_##tokens)(const struct product *p) {                                          \

@@ -8,8 +8,19 @@ enum { TILE_TOKENS = LANES == 16 ? 6 : 4 };
 /* 256 inputs of a tile. */
 struct block {
     struct scales scales[TILE_VECTORS];
-    vuint levels[TILE_VECTORS][8][GROUP_STEPS]; /* unless direct */
+    vuint levels[TILE_VECTORS][8][GROUP_STEPS]; /* unless direct; with two planes, the low nibbles */
+    vuint high_nibbles[VNNI ? 1 : TILE_VECTORS][8][GROUP_STEPS];
 };
+
+INLINE void split_planes(struct block *block, int v, int groups) {
+    for (int g = 0; g < groups; g++) {
+        UNROLLED
+        for (int step = 0; step < GROUP_STEPS; step++) {
+            block->high_nibbles[v][g][step] = block->levels[v][g][step] >> 4 & BYTES(15);
+            block->levels[v][g][step] &= BYTES(15);
+        }
+    }
+}
 
 /* All of these are constants where a kernel is compiled. */
 struct shape {
@@ -76,8 +87,9 @@ INLINE void sum_run(struct shape shape, const struct block *block, const struct 
         UNROLLED
         for (int v = 0; v < shape.vectors; v++) {
             levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
+                        : plane      ? block->high_nibbles[v][group][step]
                                      : block->levels[v][group][step];
-            if (shape.method.planes > 1) levels[v] = levels[v] >> (4 * plane) & BYTES(15);
+            if (shape.direct && shape.method.planes > 1) levels[v] = levels[v] >> (4 * plane) & BYTES(15);
         }
         EACH_SUM(shape) {
             sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);

@@ -3,13 +3,8 @@
 #define ISA neon
 #define VNNI 1
 
-#include "kernels/cpu/vector/attend.h"
-#include "kernels/cpu/vector/multiply_fp8.h"
-#include "kernels/cpu/vector/multiply_quantised.h"
+#include "kernels/cpu/vector/base.h"
 
 void install_neon(struct cpu_kernels *table) {
-    install_rows(table);
-    install_quantised(table);
-    table->multiply[INPUT_F32] = KERNEL(multiply_float);
-    table->attend = KERNEL(attend);
+    install_base(table);
 }

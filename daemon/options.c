@@ -58,6 +58,10 @@ static const struct option_spec table[] = {
      .most = 1 << 16},
     {"sequences", OPTION_INT, AT(placement.sequences), "N",
      .help = "Most requests that run at once; others wait (default: 64)", .least = 1, .most = 1024},
+    {"states", OPTION_INT, AT(placement.states), "N",
+     .help = "Recurrent states to keep, in a model that has them; a running request takes two (default: 8, and more "
+             "where memory allows)",
+     .least = 2, .most = 1 << 16},
     {"no-prefix-cache", OPTION_FLAG, AT(no_prefix_cache), .help = "Compute each prompt whole, whatever came before it"},
     {"speculation", OPTION_TEXT, AT(speculation_text), "KIND",
      .help = "Where drafts come from: lookup in the text so far, mtp for the model's own layer, auto for both, or off",

@@ -23,8 +23,14 @@ static bool compute(struct run *run, int first, int end, struct error *error) {
     double start = clock_seconds();
     for (int count; first < end; first += count) {
         count = (int)min64(p->plan->capacity.chunk, end - first);
-        struct batch_sequence sequence = {
-            run->tokens + first, count, first, run->pages, run->window_pages, .outputs = first + count == end};
+        struct batch_sequence sequence = {run->tokens + first,
+                                          count,
+                                          first,
+                                          run->pages,
+                                          run->window_pages,
+                                          .outputs = first + count == end,
+                                          .save_count = 1,
+                                          .saves = &(struct state_save){first + count, 0}};
         if (!model_forward(p->model, &sequence, 1, error)) return false;
     }
     float *logits = model_logits(p->model, 0, error);

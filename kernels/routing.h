@@ -1,9 +1,9 @@
 /* How a token's experts are chosen and weighted. */
 #pragma once
 
-#include <stdbool.h>
+#include "kernels/portable.h"
 
-enum router_scoring { SCORING_SOFTMAX, SCORING_SIGMOID };
+enum router_scoring { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_ROOT_OF_SOFTPLUS };
 enum group_scoring { GROUP_BY_BEST, GROUP_BY_BEST_TWO };
 
 /* Scores come from the router's logits. The choice uses score plus bias, within the `top_groups` best of `groups`
@@ -18,3 +18,8 @@ struct routing {
     bool normalize;
     float scale;
 };
+
+/* For every scoring but the softmax. */
+PORTABLE float routing_own_score(const struct routing *routing, float logit) {
+    return routing->scoring == SCORING_SIGMOID ? logistic(logit) : sqrtf(softplus(logit));
+}

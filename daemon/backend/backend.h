@@ -7,6 +7,8 @@
 
 #include "daemon/placement/workspace.h"
 #include "kernels/head_rows.h"
+#include "kernels/key_list.h"
+#include "kernels/pooling.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -16,11 +18,14 @@ struct step {
     const int32_t *position;   /* [tokens] */
     const int32_t *first_page; /* [tokens]: where its sequence's table starts in `pages` */
     const int32_t *output_row; /* [outputs], rising */
-    const float *turns;        /* [tokens][rope.dims]: each pair's cosine, then each pair's sine */
+    const float *turns;        /* [tokens][turn sets][rope.dims]: each pair's cosine, then each pair's sine */
     const int32_t *pages;
     const int32_t *window_pages; /* likewise for the layers with a window, if there are any */
     int page_count;
     uint64_t ticket; /* above that of every earlier message between devices */
+    /* [tokens]: the slot with the state before the token, and the one to get the state after it; -1 for none. The last
+     * token of a sequence or a slice has the second, and so the next has the first, unless it is at position 0. */
+    const int32_t *state_from, *state_to;
 };
 
 /* How many of the tokens from `first` to `end` belong to the first one's sequence. */
@@ -39,6 +44,8 @@ struct token_range {
     int first, count, row;
 };
 
+enum { MOST_TARGETS = 7 };
+
 /* For each target: out (+)= scale * (weight . norm(input) + bias) */
 struct projection {
     const float *input;
@@ -51,7 +58,7 @@ struct projection {
         const struct weight *weight, *bias; /* the bias is optional */
         float *out;
         int64_t stride;
-    } target[3];
+    } target[MOST_TARGETS];
     float scale;
     bool add;
 };
@@ -85,7 +92,7 @@ struct backend_operations {
     /* The step lasts until the next. */
     void (*begin)(struct backend *backend, const struct step *step);
 
-    /* Fills `hidden`. */
+    /* Fills `hidden`, or each of the streams. */
     void (*embed)(struct backend *backend);
     void (*project)(struct backend *backend, const struct projection *projection);
     void (*normalise)(struct backend *backend, const struct normalisation *job);
@@ -94,11 +101,25 @@ struct backend_operations {
                           struct head_rows out, int tokens);
     /* Normalises and rotates `query` and `key_value`, and adds the second to the cache. */
     void (*store_keys)(struct backend *backend, int layer, struct token_range range);
-    /* GQA: from `query` to `attended`. MLA: from `latent` and the rotated part of `query`, to `latent`. */
+    /* From `query` to `attended`; with MLA, from `latent` and the rotated part of `query`, to `latent`. */
     void (*attend)(struct backend *backend, int layer, struct token_range range);
     /* MLA, optional: one sequence's tokens from `query` to `attended`, by expanding the cache. */
     void (*attend_expanded)(struct backend *backend, int layer, struct token_range range);
-    /* Moves the outputs' rows to the start of `hidden`. */
+    /* As `attend`, over each token's list of keys. */
+    void (*attend_listed)(struct backend *backend, int layer, struct token_range range);
+    /* From `entry_inputs` to the cache's entries and index, and to the states that the step saves. */
+    void (*store_entries)(struct backend *backend, int layer, struct token_range slice);
+    /* From `index_query` and `index_weights` to `selected`. */
+    void (*select)(struct backend *backend, int layer, struct token_range range);
+    /* In `attended`: applies the heads' gates, or turns back what rope has turned of compressed attention's values. */
+    void (*finish_heads)(struct backend *backend, int layer, struct token_range range);
+    /* The delta rule: from `delta_rows` to `attended`, and to the states that the step saves. */
+    void (*recur)(struct backend *backend, int layer, struct token_range slice);
+    /* From `streams` to `hidden` and `stream_mix`. `mix` has the matrix, its bias and its scales. */
+    void (*read_streams)(struct backend *backend, const struct weight *const *mix, int rows);
+    /* From those two to `streams`. */
+    void (*write_streams)(struct backend *backend, int rows);
+    /* Moves the outputs' rows to the start of the residual stream. */
     void (*keep_outputs)(struct backend *backend);
     /* From `hidden` to `routed`; a dense layer only normalises. */
     void (*route)(struct backend *backend, int layer, int tokens);
@@ -126,4 +147,54 @@ static inline const struct weight *head_weight(const struct description *d) {
 
 static inline int expert_home(const struct plan *plan, const struct description *d, int layer, int expert) {
     return plan_pieces(plan, d->layer[layer].of[W_EXPERT_GATE], expert)->device;
+}
+
+/* The rows that go from layer to layer, and the floats in one. */
+static inline float *residual_rows(const struct description *d, const struct activations *a) {
+    return d->streams.count ? a->streams : a->hidden;
+}
+
+static inline int64_t residual_width(const struct description *d) {
+    return max64(d->streams.count, 1) * d->hidden;
+}
+
+/* Where rope begins in a head of queries, and in one of the index. */
+static inline int first_turned(const struct description *d) {
+    return d->attention == ATTENTION_GQA ? 0 : d->key_dim - d->rope.dims;
+}
+
+static inline int index_first_turned(const struct description *d) {
+    return d->attention == ATTENTION_MLA ? 0 : d->index.dim - d->rope.dims;
+}
+
+/* Whether a token has too many entries to see them all. */
+static inline bool layer_selects_at(const struct description *d, int layer, int position) {
+    return d->layer[layer].selects && entry_count(d->layer[layer].ratio, position) > d->index.top_k;
+}
+
+/* With MLA, the entries are the tokens' own keys. */
+static inline struct key_lists layer_key_lists(const struct description *d, int layer, const struct layer_cache *cache,
+                                               enum cache_type type) {
+    return (struct key_lists){.recent = cache->keys,
+                              .entries = d->attention == ATTENTION_MLA ? cache->keys : cache->entries,
+                              .row_bytes = workspace_page_shape(d, type).key,
+                              .window = d->layer[layer].windowed ? d->window : 0,
+                              .ratio = d->layer[layer].ratio,
+                              .top_k = d->layer[layer].selects ? d->index.top_k : 0};
+}
+
+/* For a slice's entries, or for those of the index. It lacks its bias and the step's arrays. */
+static inline struct pooling layer_pooling(const struct description *d, int layer, bool index,
+                                           const struct layer_cache *cache, const struct extents *extents,
+                                           const float *entry_inputs) {
+    int width = index ? d->index.dim : d->key_dim;
+    const float *values = entry_inputs + (index ? extents->index_column : 0);
+    return (struct pooling){.ratio = d->layer[layer].ratio,
+                            .width = width,
+                            .overlaps = d->layer[layer].selects,
+                            .values = values,
+                            .gates = values + (int64_t)2 * width,
+                            .stride = extents->entry_stride,
+                            .states = cache->states + (index ? pooling_state_floats(d->key_dim) : 0),
+                            .state_stride = cache->state_floats};
 }

@@ -80,6 +80,9 @@ void checkpoint_close(struct checkpoint *checkpoint);
 /* NULL if absent. */
 const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name);
 
+/* The tensor whose name has `last` after the last dot of `name`; NULL if absent. */
+const struct tensor *checkpoint_find_sibling(const struct checkpoint *checkpoint, const char *name, const char *last);
+
 /* Reads a few bytes of one file, through the page cache, which then lets them go. */
 bool checkpoint_read(const struct checkpoint *checkpoint, int file, int64_t offset, void *bytes, int64_t size,
                      struct error *error);

@@ -25,7 +25,10 @@ const char *description_difference(const struct description *a, const struct des
     if (a->layers != b->layers) return "number of layers";
     for (int layer = 0; layer < a->layers; layer++)
         if (a->window != b->window || a->layer[layer].windowed != b->layer[layer].windowed) return "sliding window";
-    if (!ropes_agree(&a->rope, &b->rope)) return "rope";
+    for (int layer = 0; layer < a->layers; layer++)
+        if (a->layer[layer].ratio != b->layer[layer].ratio || a->layer[layer].selects != b->layer[layer].selects)
+            return "sparse attention";
+    if (!ropes_agree(&a->rope, &b->rope) || !ropes_agree(&a->plain_rope, &b->plain_rope)) return "rope";
     if (a->heads != b->heads || !is_close(a->attention_scale, b->attention_scale)) return "attention";
     if (!routings_agree(&a->routing, &b->routing)) return "routing";
     if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit))
@@ -53,6 +56,7 @@ void description_free(struct description *description) {
     free(description->weights);
     free(description->layer);
     free(description->rope.frequencies);
+    free(description->plain_rope.frequencies);
     free(description->name);
     *description = (struct description){0};
 }

@@ -1,65 +1,16 @@
 /* One description of a model, whatever its family and file type: its sizes, its choices, and where its weights are. */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "daemon/checkpoint/roles.h"
+#include "kernels/delta.h"
 #include "kernels/formats/format.h"
 #include "kernels/gating.h"
 #include "kernels/routing.h"
-
-/* Shapes are [count][rows, cols]: outputs by inputs. A vector is one row. */
-enum role {
-    W_EMBEDDING,   /* [vocabulary, hidden] */
-    W_OUTPUT_NORM, /* vector [hidden] */
-    W_HEAD,        /* [vocabulary, hidden]; absent when tied to the embedding */
-
-    /* A layer for multi-token prediction has these beside those of an expert layer. */
-    W_DRAFT_EMBEDDING,      /* optional: its own copy of W_EMBEDDING */
-    W_DRAFT_EMBEDDING_NORM, /* vector [hidden] */
-    W_DRAFT_HIDDEN_NORM,    /* vector [hidden] */
-    W_DRAFT_PROJECTION,     /* [hidden, 2 * hidden], of those two norms' results */
-    W_DRAFT_OUTPUT_NORM,    /* optional vector [hidden] */
-    W_DRAFT_HEAD,           /* optional: its own copy of W_HEAD */
-
-    W_ATTENTION_NORM, /* vector [hidden] */
-    W_Q,              /* [heads * key_dim, hidden], or [heads * key_dim, q_rank] after W_Q_A */
-    W_K,              /* GQA: [kv_heads * key_dim, hidden] */
-    W_V,              /* GQA: [kv_heads * value_dim, hidden] */
-    W_O,              /* [hidden, heads * value_dim] */
-    W_Q_BIAS,         /* optional vectors, one value for each row of their matrix */
-    W_K_BIAS,
-    W_V_BIAS,
-    W_O_BIAS,
-    W_Q_NORM,    /* GQA, optional: vector [key_dim] for each head, or one over all of them */
-    W_K_NORM,    /* likewise */
-    W_SINKS,     /* GQA, optional: vector [heads], one more score for each softmax */
-    W_Q_A,       /* MLA, if q_rank: [q_rank, hidden] */
-    W_Q_A_NORM,  /* vector [q_rank] */
-    W_KV_A,      /* MLA: [kv_rank + rope.dims, hidden] */
-    W_KV_A_NORM, /* vector [kv_rank] */
-    W_K_ABSORB,  /* MLA: [heads][kv_rank, key_dim - rope.dims], which takes a query to the latent space */
-    W_K_EXPAND,  /* MLA: [heads][key_dim - rope.dims, kv_rank], its transpose, for long prefill on the CPU */
-    W_V_EXPAND,  /* MLA: [heads][value_dim, kv_rank] */
-
-    W_FFN_NORM,         /* vector [hidden] */
-    W_GATE,             /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
-    W_UP,               /* [width, hidden] */
-    W_DOWN,             /* [hidden, width] */
-    W_SHARED_GATE,      /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
-    W_ROUTER,           /* [experts, hidden], always F32 in memory; present in expert layers only */
-    W_ROUTER_BIAS,      /* optional vector [experts], added to the scores for the choice alone */
-    W_LOGIT_BIAS,       /* optional vector [experts], added to the router's logits */
-    W_EXPERT_GATE,      /* [experts][width, hidden] */
-    W_EXPERT_UP,        /* [experts][width, hidden] */
-    W_EXPERT_DOWN,      /* [experts][hidden, width] */
-    W_EXPERT_GATE_BIAS, /* optional: a vector for each expert */
-    W_EXPERT_UP_BIAS,
-    W_EXPERT_DOWN_BIAS,
-    ROLE_COUNT
-};
-
-enum { EXPERT_MATRICES = 3, EXPERT_WEIGHTS = ROLE_COUNT - W_EXPERT_GATE };
+#include "kernels/streams.h"
 
 /* A grid of scales in a tensor of its own. Weight (r, c) of the tensor has scale (r / block_rows, c / block_cols). */
 struct scale_grid {
@@ -102,11 +53,20 @@ static inline bool source_is_decoded_whole(const struct source *source) {
 /* What the loader's buffers hold: a row, a matrix that is decoded whole, and the bytes of any transposed one. */
 enum { LIMIT_ROW_VALUES = 128 << 10, LIMIT_DECODED_VALUES = 2 << 20, LIMIT_TRANSPOSED_BYTES = 96 << 20 };
 
+/* What becomes of a vector's values on their way from the file. */
+enum value_change { CHANGE_NOTHING, CHANGE_ADD_ONE, CHANGE_TO_MINUS_EXP };
+
+static inline void change_values(enum value_change change, float *values, int64_t count) {
+    for (int64_t i = 0; change && i < count; i++)
+        values[i] = change == CHANGE_ADD_ONE ? values[i] + 1 : -expf(values[i]);
+}
+
 struct weight {
     int index; /* in description.weights */
     enum role role;
-    int layer;             /* -1 for the embedding, the output norm and the head */
-    bool vector;           /* held as plain F32 values, not as panels */
+    int layer;   /* -1 for the embedding, the output norm and the head */
+    bool vector; /* or a table: held as plain F32 values, not as panels */
+    enum value_change change;
     enum weight_type type; /* in memory. Where a source has another type, or is transposed, it is converted at load */
     int64_t count, rows, cols;
     struct source *sources; /* [count] */
@@ -117,9 +77,25 @@ struct weight {
 struct weight_set {
     const struct weight *of[ROLE_COUNT];
     bool windowed; /* the layer sees only the last description.window keys */
+    int ratio;     /* tokens for each entry, in a layer that attends to a list; otherwise 0 */
+    bool selects;  /* among its entries: by its own index, or else as the last layer with one did */
 };
 
-enum attention_kind { ATTENTION_GQA, ATTENTION_MLA };
+static inline bool layer_is_recurrent(const struct weight_set *layer) {
+    return layer->of[W_DELTA_TAPS];
+}
+
+/* Compressed attention has one head of keys, which are also its values: those of a window, and pooled entries. */
+enum attention_kind { ATTENTION_GQA, ATTENTION_MLA, ATTENTION_COMPRESSED };
+
+#define INDEX_NORM_EPSILON 1e-6F /* with MLA */
+
+/* An entry's score is the sum over heads of weight * max(query . key, 0). */
+struct index_shape {
+    int top_k; /* 0 if no layer selects */
+    int heads, dim;
+    bool interleaved; /* its rope, which turns the first values with MLA, and otherwise the last */
+};
 
 /* Dynamic scaling begins only past the model's context. */
 enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };
@@ -135,7 +111,7 @@ struct rope_recipe {
 
 /* Pair i of a head turns by position * frequencies[i], and is multiplied by `amplitude`. */
 struct rope {
-    int dims;           /* rotated values: the first of a GQA head, the last of an MLA head */
+    int dims;           /* rotated values: the first of a GQA head, the last of any other */
     bool interleaved;   /* pair i is (2i, 2i + 1), not (i, i + dims / 2) */
     float *frequencies; /* [dims / 2], with any scaling applied */
     float amplitude;
@@ -160,6 +136,14 @@ struct description {
     float attention_scale;  /* multiplies the scores, YaRN's part included */
     int window;             /* 0 if no layer has one */
     struct rope rope;
+    bool gated_heads; /* each query is followed by a gate, whose sigmoid multiplies that head's result */
+
+    struct rope plain_rope;         /* compressed: for the layers without entries */
+    int sparse_ratio, dense_ratio;  /* compressed: of the layers with an index, and of the others with entries */
+    int output_groups, output_rank; /* compressed */
+    struct index_shape index;
+    struct delta_shape delta; /* all 0 if no layer is recurrent */
+    struct streams streams;
 
     struct routing routing;
     struct gating gating;
@@ -178,7 +162,35 @@ static inline int description_all_layers(const struct description *d) {
 /* The values that one token adds to one layer's cache. */
 static inline int64_t description_cache_width(const struct description *d) {
     if (d->attention == ATTENTION_MLA) return (int64_t)d->kv_rank + d->rope.dims;
+    if (d->attention == ATTENTION_COMPRESSED) return d->key_dim;
     return (int64_t)d->kv_heads * (d->key_dim + d->value_dim);
+}
+
+/* The values that W_Q gives for one head. */
+static inline int description_query_width(const struct description *d) {
+    return d->gated_heads ? d->key_dim + d->value_dim : d->key_dim;
+}
+
+/* Whether a sequence has a state beside its pages, which cannot be rolled back. */
+static inline bool description_has_state(const struct description *d) {
+    return d->delta.taps || d->sparse_ratio || d->dense_ratio;
+}
+
+/* The sets of angles that a token has. Only compressed attention has more than the first. */
+enum turn_set { TURNS_OWN, TURNS_PLAIN, TURNS_OF_SPARSE_ENTRY, TURNS_OF_DENSE_ENTRY, TURN_SETS };
+
+static inline int64_t description_turn_floats(const struct description *d) {
+    return (int64_t)d->rope.dims * (d->attention == ATTENTION_COMPRESSED ? TURN_SETS : 1);
+}
+
+/* Where a layer's own angles begin among a token's, and those of an entry that the token ends. */
+static inline int64_t layer_turns(const struct description *d, int layer) {
+    return d->attention == ATTENTION_COMPRESSED && !d->layer[layer].ratio ? TURNS_PLAIN * d->rope.dims : 0;
+}
+
+static inline int64_t layer_entry_turns(const struct description *d, int layer) {
+    if (d->attention != ATTENTION_COMPRESSED) return 0;
+    return (int64_t)(d->layer[layer].selects ? TURNS_OF_SPARSE_ENTRY : TURNS_OF_DENSE_ENTRY) * d->rope.dims;
 }
 
 /* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */

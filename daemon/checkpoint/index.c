@@ -144,3 +144,10 @@ char *part_name_path(const char *path, const struct part_name *part, int number)
     int length = asprintf(&other, "%.*s%0*d%s", part->stem_length, path, part->number_digits, number, part->tail);
     return length < 0 ? NULL : other;
 }
+
+const struct tensor *checkpoint_find_sibling(const struct checkpoint *checkpoint, const char *name, const char *last) {
+    const char *dot = strrchr(name, '.');
+    char sibling[2 * LIMIT_NAME_BYTES];
+    snprintf(sibling, sizeof sibling, "%.*s%s", dot ? (int)(dot + 1 - name) : 0, name, last);
+    return checkpoint_find(checkpoint, sibling);
+}

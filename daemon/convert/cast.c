@@ -54,7 +54,7 @@ static void list_fp8(struct cast *cast, struct search *search) {
     const struct checkpoint *source = cast->source;
     for (const struct tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count; tensor++) {
         struct stored stored;
-        if (strcmp(tensor->type_name, "F8_E4M3") != 0 || !stored_take(search, tensor->name, &stored)) continue;
+        if (strcmp(tensor->type_name, "F8_E4M3") != 0 || !stored_take(search, tensor->name, false, &stored)) continue;
         if (tensor->shape[tensor->dimensions - 1] > LIMIT_ROW_VALUES)
             stored_refuse(search, tensor, "has rows of more values than the limit of %d", LIMIT_ROW_VALUES);
         cast->items[cast->item_count++] = (struct item){tensor, stored.scales, stored.grid_bytes, 2 * tensor->bytes, 2};

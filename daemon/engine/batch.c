@@ -19,7 +19,8 @@ static void add(struct scheduler *scheduler, struct job *job, int count) {
     int end = job->computed + count;
     cache_extend_window(&scheduler->cache, job, end);
     scheduler->batch_jobs[scheduler->batch_count] = job;
-    scheduler->batch[scheduler->batch_count++] = (struct batch_sequence){
+    struct batch_sequence *sequence = &scheduler->batch[scheduler->batch_count++];
+    *sequence = (struct batch_sequence){
         .tokens = job->tokens + job->computed,
         .count = count,
         .position = job->computed,
@@ -27,6 +28,7 @@ static void add(struct scheduler *scheduler, struct job *job, int count) {
         .window_pages = job->window_pages,
         .outputs = job->kind == JOB_DRAFT_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
     };
+    states_plan(&scheduler->cache.states, job, sequence, cache_lists(&scheduler->cache, job));
 }
 
 /* Returns the tokens that are left. Drafts stand after the job's tokens, where its next ones will. */
@@ -35,7 +37,8 @@ static int add_replies(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (!room || !can_run(job) || !is_replying(job)) continue;
-        int drafts = (int)max64(min64(job->speculation.count, spare), 0);
+        int most = (int)min64(job->speculation.count, states_most_drafts(&scheduler->cache.states));
+        int drafts = (int)max64(min64(most, spare), 0);
         memcpy(job->tokens + job->count, job->speculation.drafts, drafts * sizeof *job->tokens);
         add(scheduler, job, 1 + drafts);
         room -= 1 + drafts;
@@ -75,8 +78,11 @@ static bool wants_rows(const struct job *job) {
     return job->kind == JOB_LOGITS || job->kind == JOB_DRAFT_LOGITS;
 }
 
-static int tokens_wanted(const struct job *job, int logit_rows) {
+/* The token that awaits a mask may have to be done again, and so goes by itself where that needs the state before it.
+ */
+static int tokens_wanted(const struct scheduler *scheduler, const struct job *job, int logit_rows) {
     int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
+    if (scheduler->capacity.states && job->awaits_mask && end > job->computed + 1) end--;
     return (int)max64(end - job->computed, 0);
 }
 
@@ -85,12 +91,12 @@ static void add_prompts(struct scheduler *scheduler, int room) {
     int each = (int)ceil_div(room, max64(clients, 1));
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
-        job->share = (int)min64(min64((int64_t)job->share * each, room), tokens_wanted(job, logit_rows));
+        job->share = (int)min64(min64((int64_t)job->share * each, room), tokens_wanted(scheduler, job, logit_rows));
         room -= job->share;
     }
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
-        int tokens = (int)min64(job->share + room, tokens_wanted(job, logit_rows));
+        int tokens = (int)min64(job->share + room, tokens_wanted(scheduler, job, logit_rows));
         room -= tokens - job->share;
         if (wants_rows(job)) logit_rows -= (int)max64(job->computed + tokens - job->next_output, 0);
         if (tokens) add(scheduler, job, tokens);
@@ -110,6 +116,7 @@ static bool has_work(struct scheduler *scheduler) {
 void scheduler_fill_batch(struct scheduler *scheduler) {
     scheduler->batch_count = 0;
     if (!has_work(scheduler)) return;
+    states_reserve(&scheduler->cache.states, &scheduler->jobs);
     int room = add_replies(scheduler);
     if (scheduler->batch_count)
         room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));

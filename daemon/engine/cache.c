@@ -3,7 +3,7 @@
  * never evicted before those that follow it.
  *
  * A listed page may also keep its page of the layers with a window. A prefix is of use only up to a place where the
- * window's last pages are all still there. */
+ * window's last pages are all still there, and the state too if the model has one. */
 #include "daemon/engine/cache.h"
 
 #include <stdlib.h>
@@ -34,12 +34,13 @@ bool cache_init(struct cache *cache, const struct capacity *capacity, bool reuse
                             .buckets = calloc(capacity->pages, sizeof *cache->buckets)};
     arc4random_buf(&cache->seed, sizeof cache->seed); /* so that no client can aim at one bucket */
     return page_pool_init(&cache->pool, capacity->pages) && page_pool_init(&cache->window_pool, window_pages) &&
-           cache->listings && cache->window_owners && cache->buckets;
+           states_init(&cache->states, capacity) && cache->listings && cache->window_owners && cache->buckets;
 }
 
 void cache_free(struct cache *cache) {
     page_pool_free(&cache->pool);
     page_pool_free(&cache->window_pool);
+    states_free(&cache->states);
     free(cache->listings);
     free(cache->window_owners);
     free(cache->buckets);
@@ -75,6 +76,7 @@ static void unlist(struct cache *cache, int32_t page) {
     while (*link != page + 1) link = &cache->listings[*link - 1].next;
     *link = listing->next;
     listing->serial = 0;
+    states_forget(&cache->states, page);
     if (listing->window == NO_PAGE) return;
     cache->window_owners[listing->window] = 0;
     page_pool_hold(&cache->window_pool, listing->window);
@@ -101,18 +103,21 @@ static int32_t last_listed(const struct job *job) {
 struct match {
     int end;  /* of the job's pages that are listed, or could be */
     int held; /* of the further ones, those that other jobs hold */
+    int same; /* the end of the listed pages that have its tokens, whether or not it can go on from there */
 };
 
 static struct match find_match(const struct cache *cache, const struct job *job) {
-    struct match best = {job->listed, 0};
+    struct match best = {job->listed, 0, job->listed};
     int32_t page = last_listed(job);
     int held = 0, unbroken_from = 0;
     for (int index = job->listed; cache->reuses && index < job->next_output / PAGE_TOKENS; index++) {
         if ((page = find_page(cache, job, index, page)) == NO_PAGE) break;
         held += cache->pool.pages[page].holders > 0;
         if (cache->window && cache->listings[page].window == NO_PAGE) unbroken_from = index + 1;
-        if (!cache->window || unbroken_from <= window_start(cache, (index + 1) * PAGE_TOKENS))
-            best = (struct match){index + 1, held};
+        best.same = index + 1;
+        if ((!cache->window || unbroken_from <= window_start(cache, (index + 1) * PAGE_TOKENS)) &&
+            states_allow_resuming(&cache->states, page))
+            best.end = index + 1, best.held = held;
     }
     return best;
 }
@@ -131,7 +136,9 @@ static void trim_window(struct cache *cache, struct job *job, int end) {
 }
 
 void cache_follow(struct cache *cache, struct job *job) {
-    int end = find_match(cache, job).end, position = end * PAGE_TOKENS;
+    struct match match = find_match(cache, job);
+    int end = match.end, position = end * PAGE_TOKENS;
+    if (match.same > end) job->parting = match.same * PAGE_TOKENS;
     if (end == job->listed) return;
     if (cache->window) {
         while (job->window_end > job->listed)
@@ -151,6 +158,7 @@ void cache_follow(struct cache *cache, struct job *job) {
     job->page_count = (int)max64(job->page_count, end);
     job->cached_tokens += (int)max64(min64(position, job->prompt_count) - max64(job->computed, job->once_computed), 0);
     job->computed = position;
+    states_resume(&cache->states, job, job->pages[end - 1]);
 }
 
 int cache_extend(struct cache *cache, struct job *job, int tokens) {
@@ -191,15 +199,15 @@ static void list_next(struct cache *cache, struct job *job) {
     page_pool_hold(&cache->window_pool, *own_window = listing->window);
 }
 
-/* A job for the draft layer's logits keeps its own pages, as another's last row may be of another next token. */
 void cache_settle(struct cache *cache, struct job *job) {
-    while (cache->reuses && job->kind != JOB_DRAFT_LOGITS && job->listed < job->computed / PAGE_TOKENS)
-        list_next(cache, job);
+    while (cache_lists(cache, job) && job->listed < job->computed / PAGE_TOKENS) list_next(cache, job);
+    states_settle(&cache->states, job);
     if (cache->window) trim_window(cache, job, window_start(cache, job->computed / PAGE_TOKENS * PAGE_TOKENS));
 }
 
 void cache_release(struct cache *cache, struct job *job) {
     cache_settle(cache, job);
+    states_release(&cache->states, job);
     while (job->window_end > job->window_first)
         release_window_page(cache, job->window_pages[--job->window_end], PAGE_VALUED);
     while (job->page_count) release_page(cache, job->pages[--job->page_count]);

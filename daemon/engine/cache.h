@@ -1,9 +1,7 @@
 /* Which pages each job holds, and which prefixes the full ones contain, for any later job to share. */
 #pragma once
 
-#include "daemon/engine/job.h"
-#include "daemon/engine/page_pool.h"
-#include "daemon/placement/plan.h"
+#include "daemon/engine/states.h"
 
 struct cache {
     int window;
@@ -13,6 +11,7 @@ struct cache {
     int32_t *window_owners;   /* [window_pool.count]: one more than the listed page that has it; 0 for none */
     int32_t *buckets;         /* [pool.count]: likewise, the first listed page with that hash */
     uint64_t seed, serials;
+    struct states states;
 };
 
 /* False for lack of memory. Either way, call cache_free. */
@@ -29,6 +28,12 @@ void cache_follow(struct cache *cache, struct job *job);
 int cache_extend(struct cache *cache, struct job *job, int tokens);
 /* Likewise in the layers with a window, for the pass that is about to run. There is always room. */
 void cache_extend_window(struct cache *cache, struct job *job, int tokens);
+
+/* Whether the job's pages are listed as they fill. Those for the draft layer's logits are not, as another's last row
+ * may be of another next token. */
+static inline bool cache_lists(const struct cache *cache, const struct job *job) {
+    return cache->reuses && job->kind != JOB_DRAFT_LOGITS;
+}
 
 /* Lists the pages that the job has filled, and lets go of those behind its window. */
 void cache_settle(struct cache *cache, struct job *job);

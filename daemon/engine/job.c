@@ -15,6 +15,7 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->kind = kind;
     job->prompt_count = job->count = prompt_count;
     job->limit = limit;
+    job->state = NO_STATE;
     job->next_output = prompt_count - 1;
     job->sampling.bias_count = bias_count;
     job->stop_count = stop_count;

@@ -6,6 +6,7 @@
 
 #include "daemon/engine/lookup.h"
 #include "daemon/engine/sampler.h"
+#include "daemon/model/model.h"
 
 enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_DRAFT_LOGITS };
 
@@ -92,6 +93,11 @@ struct job {
     int page_count, listed; /* the first `listed` are full, and may be shared */
     int32_t *window_pages;  /* likewise; it holds those from window_first up to window_end */
     int window_first, window_end;
+    int32_t state;                            /* its slot, or NO_STATE */
+    struct state_save saves[MOST_DRAFTS + 1]; /* of its last pass, until that is settled. A prompt has at most five */
+    int save_count;
+    int parting;       /* where its tokens leave the listed pages, if it could not go on from there */
+    int passing;       /* the end of its last snapshot, unless that is to stay */
     int once_computed; /* the most, before it gave up its pages */
     int cached_tokens, drafted_tokens, accepted_tokens;
     struct speculation speculation;

@@ -50,7 +50,8 @@ void speculation_prepare(struct engine *engine) {
         memcpy(tokens, main->tokens + 1, (main->count - 1) * sizeof *tokens);
         tokens[main->count - 1] = main->tokens[main->count - !followed];
         memcpy(pages, main->pages, page_count * sizeof *pages);
-        engine->draft.sequences[i] = (struct batch_sequence){tokens, main->count, main->position, pages, pages, 0, 0};
+        engine->draft.sequences[i] =
+            (struct batch_sequence){tokens, main->count, main->position, pages, pages, .outputs = 0};
         tokens += main->count;
         pages += page_count;
     }
@@ -123,7 +124,7 @@ static bool draft_deeper(struct engine *engine, int count, int depth, struct err
             const struct job *job = draft->jobs[i];
             int position = job->count + done - 2;
             draft->sequences[i] =
-                (struct batch_sequence){job->tokens + position + 1, 1, position, job->pages, job->pages, 1, 0};
+                (struct batch_sequence){job->tokens + position + 1, 1, position, job->pages, job->pages, .outputs = 1};
         }
         if (!model_draft(engine->setup.model, draft->sequences, count, error)) return false;
         for (int i = 0; i < count; i++)

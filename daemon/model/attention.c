@@ -1,103 +1,132 @@
-/* A layer's attention: GQA or MLA, a slice of the step's tokens at a time. */
+/* A layer's first half, a slice of the step's tokens at a time: attention of any kind, or the delta rule. */
 #include "daemon/model/state.h"
 
-/* With fewer new tokens, expanding a sequence's cache costs more than it saves. */
-enum { LEAST_EXPANDED_TOKENS = 64 };
-
-static struct projection_target target(const struct weight_set *weights, enum role role, enum role bias, float *out,
-                                       int64_t stride) {
-    return (struct projection_target){weights->of[role], bias == ROLE_COUNT ? NULL : weights->of[bias], out, stride};
+/* Does nothing if the layer has no such weight. */
+static void add_target(struct projection *p, const struct weight *weight, const struct weight *bias, float *out,
+                       int64_t stride) {
+    if (weight) p->target[p->count++] = (struct projection_target){weight, bias, out, stride};
 }
 
-static void project_queries_and_keys(struct model *model, const struct weight_set *w, struct token_range slice) {
+static struct projection from_hidden(const struct model *model, int layer, struct token_range slice) {
     const struct description *d = model->d;
-    const struct activations *a = activations_on(model, model->device);
-    int64_t width = description_cache_width(d);
-    struct projection_target queries = target(w, W_Q, W_Q_BIAS, a->query, (int64_t)d->heads * d->key_dim);
-    struct projection first = {.input = a->hidden + slice.first * d->hidden,
+    return (struct projection){.input = activations_on(model, model->device)->hidden + slice.first * d->hidden,
                                .input_stride = d->hidden,
                                .tokens = slice.count,
-                               .norm = w->of[W_ATTENTION_NORM],
+                               .norm = d->layer[layer].of[W_ATTENTION_NORM],
                                .epsilon = d->norm_epsilon,
                                .scale = 1};
-    first.target[first.count++] = d->q_rank ? target(w, W_Q_A, ROLE_COUNT, a->query_latent, d->q_rank) : queries;
-    if (d->attention == ATTENTION_MLA) {
-        first.target[first.count++] = target(w, W_KV_A, ROLE_COUNT, a->key_value, width);
-    } else {
-        first.target[first.count++] = target(w, W_K, W_K_BIAS, a->key_value, width);
-        first.target[first.count++] = target(w, W_V, W_V_BIAS, a->key_value + (int64_t)d->kv_heads * d->key_dim, width);
-    }
-    RUN(model, model->device, project, &first);
-    if (!d->q_rank) return;
+}
+
+static void project_delta_rows(struct model *model, int layer, struct token_range slice) {
+    const struct weight *const *of = model->d->layer[layer].of;
+    const struct delta_shape *shape = &model->d->delta;
+    float *rows = activations_on(model, model->device)->delta_rows, *rates = rows + delta_first_rate(shape);
+    int64_t stride = delta_row_floats(shape);
+    struct projection p = from_hidden(model, layer, slice);
+    add_target(&p, of[W_DELTA_BY_HEAD], NULL, rows, stride);
+    add_target(&p, of[W_DELTA_QKV], NULL, rows, stride);
+    add_target(&p, of[W_DELTA_GATES], NULL, rows + delta_channels(shape), stride);
+    add_target(&p, of[W_DELTA_RATES_BY_HEAD], NULL, rates, stride);
+    add_target(&p, of[W_DELTA_RATES], NULL, rates, stride);
+    add_target(&p, of[W_DELTA_DECAYS], NULL, rates + shape->value_heads, stride);
+    RUN(model, model->device, project, &p);
+}
+
+static void add_entry_targets(const struct model *model, const struct weight *const *of, struct projection *p) {
+    float *own = activations_on(model, model->device)->entry_inputs, *index = own + model->extents.index_column;
+    int64_t stride = model->extents.entry_stride;
+    add_target(p, of[W_POOL_VALUES], NULL, own, stride);
+    add_target(p, of[W_POOL_GATES], NULL, own + (int64_t)2 * model->d->key_dim, stride);
+    add_target(p, of[W_INDEX_K], NULL, index, stride);
+    add_target(p, of[W_INDEX_GATES], NULL, index + (int64_t)2 * model->d->index.dim, stride);
+}
+
+static void project_queries_and_keys(struct model *model, int layer, struct token_range slice, bool selecting) {
+    const struct description *d = model->d;
+    const struct weight *const *of = d->layer[layer].of;
+    const struct activations *a = activations_on(model, model->device);
+    int64_t width = description_cache_width(d);
+    struct projection first = from_hidden(model, layer, slice);
     struct projection second = {.input = a->query_latent,
                                 .input_stride = d->q_rank,
                                 .tokens = slice.count,
-                                .norm = w->of[W_Q_A_NORM],
+                                .norm = of[W_Q_A_NORM],
                                 .epsilon = d->latent_norm_epsilon,
-                                .count = 1,
-                                .target = {queries},
                                 .scale = 1};
-    RUN(model, model->device, project, &second);
+    add_target(&first, of[W_Q_A], NULL, a->query_latent, d->q_rank);
+    add_target(d->q_rank ? &second : &first, of[W_Q], of[W_Q_BIAS], a->query, of[W_Q]->rows);
+    add_target(&first, of[W_KV_A], NULL, a->key_value, width);
+    add_target(&first, of[W_K], of[W_K_BIAS], a->key_value, width);
+    add_target(&first, of[W_V], of[W_V_BIAS], a->key_value + (int64_t)d->kv_heads * d->key_dim, width);
+    add_entry_targets(model, of, &first);
+    if (selecting) {
+        add_target(&first, of[W_INDEX_WEIGHTS], NULL, a->index_weights, model->extents.index_heads);
+        add_target(&second, of[W_INDEX_Q], NULL, a->index_query, of[W_INDEX_Q]->rows);
+    }
+    RUN(model, model->device, project, &first);
+    if (d->q_rank) RUN(model, model->device, project, &second);
 }
 
-static struct head_rows heads_from(const struct model *model, float *values, int64_t width, int64_t row) {
-    return (struct head_rows){values + row * model->d->heads * width, model->d->heads * width, width};
+static bool needs_selection(const struct model *model, int layer, int first, int end) {
+    for (int t = first; model->d->layer[layer].selects && t < end; t++)
+        if (step_may_be_graph(model) || layer_selects_at(model->d, layer, model->step.position[t])) return true;
+    return false;
 }
 
-/* Queries go to the latent space, and results come back from it. */
-static void attend_absorbed(struct model *model, int layer, struct token_range range) {
-    if (!range.count) return;
+/* All of the slice goes to the cache, and its `wanted` part to `attended`. */
+static void attend_slice(struct model *model, int layer, struct token_range slice, struct token_range wanted) {
+    const struct description *d = model->d;
+    const struct weight *const *of = d->layer[layer].of;
+    bool selecting = of[W_INDEX_Q] && needs_selection(model, layer, wanted.first, wanted.first + wanted.count);
+    project_queries_and_keys(model, layer, slice, selecting);
+    RUN(model, model->device, store_keys, layer, slice);
+    if (of[W_POOL_VALUES] || of[W_INDEX_K]) RUN(model, model->device, store_entries, layer, slice);
+    if (!wanted.count) return;
+    if (selecting) RUN(model, model->device, select, layer, wanted);
+    if (d->attention == ATTENTION_MLA)
+        attend_latent(model, layer, wanted);
+    else if (d->attention == ATTENTION_COMPRESSED)
+        RUN(model, model->device, attend_listed, layer, wanted);
+    else
+        RUN(model, model->device, attend, layer, wanted);
+    if (d->gated_heads || d->attention == ATTENTION_COMPRESSED) RUN(model, model->device, finish_heads, layer, wanted);
+}
+
+static void project_output(struct model *model, int layer, struct token_range wanted) {
     const struct description *d = model->d;
     const struct activations *a = activations_on(model, model->device);
-    struct head_rows latent = heads_from(model, a->latent, d->kv_rank, range.row);
-    RUN(model, model->device, project_heads, d->layer[layer].of[W_K_ABSORB],
-        heads_from(model, a->query, d->key_dim, range.row), latent, range.count);
-    RUN(model, model->device, attend, layer, range);
-    RUN(model, model->device, project_heads, d->layer[layer].of[W_V_EXPAND], latent,
-        heads_from(model, a->attended, d->value_dim, range.row), range.count);
-}
-
-static struct token_range part_of(struct token_range range, int first, int end) {
-    return (struct token_range){first, end - first, range.row + first - range.first};
-}
-
-static void attend_latent(struct model *model, int layer, struct token_range range) {
-    int end = range.first + range.count, done = range.first;
-    bool can_expand = model->backend[model->device]->operations->attend_expanded;
-    for (int t = range.first, count; can_expand && t < end; t += count) {
-        count = step_run(&model->step, t, end);
-        if (count < LEAST_EXPANDED_TOKENS) continue;
-        attend_absorbed(model, layer, part_of(range, done, t));
-        RUN(model, model->device, attend_expanded, layer, part_of(range, t, t + count));
-        done = t + count;
+    const struct weight *const *of = d->layer[layer].of, *groups = of[W_O_GROUPS];
+    int64_t width = of[W_O]->cols;
+    float *input = (groups ? a->grouped : a->attended) + wanted.row * width;
+    if (groups) {
+        int64_t attended = groups->count * groups->cols;
+        struct head_rows in = {a->attended + wanted.row * attended, attended, groups->cols};
+        RUN(model, model->device, project_heads, groups, in, (struct head_rows){input, width, groups->rows},
+            wanted.count);
     }
-    attend_absorbed(model, layer, part_of(range, done, end));
+    struct projection output = {.input = input,
+                                .input_stride = width,
+                                .tokens = wanted.count,
+                                .scale = d->residual_scale,
+                                .add = !d->streams.count};
+    add_target(&output, of[W_O], of[W_O_BIAS], a->hidden + wanted.first * d->hidden, d->hidden);
+    RUN(model, model->device, project, &output);
 }
 
 void attention_block(struct model *model, int layer, int first_wanted) {
-    const struct description *d = model->d;
-    const struct activations *a = activations_on(model, model->device);
-    int64_t attended = (int64_t)d->heads * d->value_dim;
+    const struct weight_set *weights = &model->d->layer[layer];
+    if (weights->of[W_INDEX_Q]) model->selection = model->device;
+    if (needs_selection(model, layer, first_wanted, model->rows)) transfer_selection(model);
     for (int first = 0, end; first < model->rows; first = end) {
         end = (int)min64(first + model->extents.slice, model->rows);
         struct token_range slice = {first, end - first, 0};
-        project_queries_and_keys(model, &d->layer[layer], slice);
-        RUN(model, model->device, store_keys, layer, slice);
-        if (end <= first_wanted) continue;
-
-        struct token_range wanted = part_of(slice, (int)max64(first, first_wanted), end);
-        if (d->attention == ATTENTION_MLA)
-            attend_latent(model, layer, wanted);
-        else
-            RUN(model, model->device, attend, layer, wanted);
-        struct projection output = {
-            .input = a->attended + wanted.row * attended,
-            .input_stride = attended,
-            .tokens = wanted.count,
-            .count = 1,
-            .target = {target(&d->layer[layer], W_O, W_O_BIAS, a->hidden + wanted.first * d->hidden, d->hidden)},
-            .scale = d->residual_scale,
-            .add = true};
-        RUN(model, model->device, project, &output);
+        struct token_range wanted = part_of(slice, (int)min64(max64(first, first_wanted), end), end);
+        if (layer_is_recurrent(weights)) {
+            project_delta_rows(model, layer, slice);
+            RUN(model, model->device, recur, layer, slice);
+        } else {
+            attend_slice(model, layer, slice, wanted);
+        }
+        if (wanted.count) project_output(model, layer, wanted);
     }
 }

@@ -59,6 +59,7 @@ static void stream_busiest(struct model *model, int layer, int gpu, float *out) 
 static bool defers(const struct model *model, int layer) {
     const struct step *step = &model->step;
     if (!model->setup.deferred_experts || layer + 1 >= model->d->layers || step->outputs != step->tokens) return false;
+    if (model->d->streams.count) return false; /* each layer writes to them in its own way */
     for (int t = 0; t < step->tokens; t++)
         if (step_run(step, t, step->tokens) > 1) return false;
     return model->expert_homes[layer] & model->expert_homes[layer + 1] & 1U << DEVICE_HOST;
@@ -89,7 +90,7 @@ static void finish_deferred(struct model *model, int layer) {
         &(struct feed_forward){layer, model->rows, false, activations_on(model, DEVICE_HOST)->partial, false});
 }
 
-/* The layer's own device adds to the residual stream, and any other fills its `partial`. */
+/* The layer's own device adds to `hidden`, or with streams replaces it. Any other fills its `partial`. */
 static float *share_of(const struct model *model, int device) {
     return device == model->device ? activations_on(model, device)->hidden : activations_on(model, device)->partial;
 }
@@ -97,7 +98,8 @@ static float *share_of(const struct model *model, int device) {
 static void compute_share(struct model *model, int layer, int device, bool add) {
     bool own = device == model->device;
     RUN(model, device, feed_forward,
-        &(struct feed_forward){layer, model->rows, own, share_of(model, device), own || add});
+        &(struct feed_forward){layer, model->rows, own, share_of(model, device),
+                               (own && !model->d->streams.count) || add});
 }
 
 void feed_forward_block(struct model *model, int layer) {

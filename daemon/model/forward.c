@@ -47,16 +47,28 @@ static void begin_pass(struct model *model, unsigned devices, const struct weigh
     RUN(model, model->device, embed);
 }
 
+static void read_streams(struct model *model, const struct weight_set *weights, enum role mix) {
+    if (model->d->streams.count) RUN(model, model->device, read_streams, weights->of + mix, model->rows);
+}
+
+static void write_streams(struct model *model) {
+    if (model->d->streams.count) RUN(model, model->device, write_streams, model->rows);
+}
+
 /* With `for_outputs`, the other rows only go to the cache. False if no row is left, or the pass has failed. */
 static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
     model->layers_begun++;
     transfer_hidden(model, model->plan->layer[layer].attention);
+    read_streams(model, &model->d->layer[layer], W_ATTENTION_MIX);
     attention_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
+    write_streams(model);
     if (for_outputs) keep_outputs(model);
     transfer_hidden(model, model->plan->layer[layer].feed_forward);
+    read_streams(model, &model->d->layer[layer], W_FFN_MIX);
     feed_forward_block(model, layer);
+    write_streams(model);
     return !atomic_load(&model->failed);
 }
 
@@ -69,6 +81,7 @@ static void run_pass(struct model *model, unsigned devices) {
     if (d->draft_layers) keep_final(model);
     if (!model->step.outputs) return;
     keep_outputs(model);
+    read_streams(model, &d->global, W_OUTPUT_MIX);
     run_head(model, 0);
 }
 

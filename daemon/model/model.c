@@ -24,10 +24,13 @@ static bool create_gpus(struct model *model, struct error *error) {
             model->gpu->create(model->d, plan, gpu, model->setup.host_weights, error);
         if (!model->backend[gpu]) return false;
     }
-    int64_t message_bytes = plan->capacity.chunk * model->extents.routed_stride * 4;
+    int64_t column_bytes = (int64_t)plan->capacity.chunk * 4, header = sizeof(struct mailbox);
     for (int device = 0; device < plan->devices; device++) {
-        model->outbox[device] = model->gpu->pin((int64_t)sizeof(struct mailbox) + message_bytes, error);
+        model->outbox[device] = model->gpu->pin(header + column_bytes * model->extents.message, error);
         if (!model->outbox[device]) return false;
+        if (!model->extents.selection) continue;
+        model->selection_box[device] = model->gpu->pin(header + column_bytes * model->extents.selection, error);
+        if (!model->selection_box[device]) return false;
     }
     if (plan->head == DEVICE_HOST) return true;
     model->exported_logits = model->gpu->pin(model->extents.logit_rows * model->d->vocabulary * 4, error);
@@ -64,8 +67,10 @@ void model_destroy(struct model *model) {
     transfer_release(model);
     for (int device = 0; device < model->plan->devices; device++)
         if (model->backend[device]) model->backend[device]->operations->destroy(model->backend[device]);
-    for (int device = 0; device < model->plan->devices; device++)
+    for (int device = 0; device < model->plan->devices; device++) {
         if (model->outbox[device]) model->gpu->unpin(model->outbox[device]);
+        if (model->selection_box[device]) model->gpu->unpin(model->selection_box[device]);
+    }
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
     if (model->registered) model->gpu->unregister_store(model->setup.host_weights);
     free(model->expert_homes);

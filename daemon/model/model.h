@@ -31,6 +31,14 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
 /* Once, when all weights are in place and before the store is made read-only. */
 bool model_prepare(struct model *model, struct error *error);
 
+enum { NO_STATE = -1 };
+
+/* The state after a sequence's first `end` tokens goes to a slot, which is below capacity.states. */
+struct state_save {
+    int end;
+    int32_t slot;
+};
+
 /* Consecutive new tokens of one sequence. */
 struct batch_sequence {
     const int32_t *tokens;       /* [count], each within the vocabulary */
@@ -40,6 +48,12 @@ struct batch_sequence {
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
     int trailing;                /* for model_draft: so many tokens come after those outputs */
+
+    /* For model_forward, if the model has states. The saves rise, and the last is after the last token. Only that one
+     * may replace `state`. */
+    int32_t state; /* the slot with the state at `position`, unless that is 0 */
+    int save_count;
+    const struct state_save *saves;
 };
 
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no

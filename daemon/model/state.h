@@ -16,15 +16,17 @@ struct model {
     struct backend *cards[MAX_GPUS + 1];  /* the GPUs' backends, and then NULL */
     unsigned *expert_homes;               /* [layers]: a bit for each device that has routed experts */
 
-    const struct gpu_module *gpu;        /* NULL without GPUs */
-    struct mailbox *outbox[MAX_DEVICES]; /* pinned */
-    float *exported_logits;              /* pinned, if the head is on a GPU */
-    bool registered;                     /* the store is pinned */
-    bool recorded[GPU_GRAPHS];           /* by step_graph */
+    const struct gpu_module *gpu;               /* NULL without GPUs */
+    struct mailbox *outbox[MAX_DEVICES];        /* pinned */
+    struct mailbox *selection_box[MAX_DEVICES]; /* likewise, where layers share selections */
+    float *exported_logits;                     /* pinned, if the head is on a GPU */
+    bool registered;                            /* the store is pinned */
+    bool recorded[GPU_GRAPHS];                  /* by step_graph */
 
     struct step step;
     void *step_memory;
     int32_t *token, *position, *first_page, *output_row, *pages, *window_pages; /* the step's arrays, to write */
+    int32_t *state_from, *state_to;
     float *turns;
     int32_t *token_counts, *streamed; /* [experts] */
 
@@ -32,6 +34,7 @@ struct model {
     unsigned running; /* a bit for each device whose operations run; the others' are being, or have been, recorded */
     int device;       /* where the residual stream is */
     int rows;         /* in it */
+    int selection;    /* the device that has the last selection */
     int messages;
     bool deferring; /* the host has experts of the last layer to finish */
     const struct weight *output_norm;
@@ -64,11 +67,25 @@ struct message transfer_send(struct model *model, int device, const float *from,
 void transfer_receive(struct model *model, int device, struct message message, float *to, bool add);
 /* Takes the residual stream to a device. */
 void transfer_hidden(struct model *model, int device);
+/* Brings the last selection to the residual stream's device. */
+void transfer_selection(struct model *model);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);
 
 /* attention.c. Only the rows from `first_wanted` on get their result; all go to the cache. */
 void attention_block(struct model *model, int layer, int first_wanted);
+
+/* latent.c. From `query` to `attended`, with MLA. */
+void attend_latent(struct model *model, int layer, struct token_range range);
+
+static inline struct token_range part_of(struct token_range range, int first, int end) {
+    return (struct token_range){first, end - first, range.row + first - range.first};
+}
+
+/* A graph serves steps at every position, so it always selects, and attends to lists. */
+static inline bool step_may_be_graph(const struct model *model) {
+    return model->gpu && step_graph(&model->step);
+}
 
 /* experts.c */
 void feed_forward_block(struct model *model, int layer);

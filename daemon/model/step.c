@@ -13,7 +13,9 @@ static int64_t lay_out(struct model *model) {
     step->position = model->position = arena_take(&arena, row_bytes);
     step->first_page = model->first_page = arena_take(&arena, row_bytes);
     step->output_row = model->output_row = arena_take(&arena, row_bytes);
-    step->turns = model->turns = arena_take(&arena, row_bytes * model->d->rope.dims);
+    step->turns = model->turns = arena_take(&arena, row_bytes * description_turn_floats(model->d));
+    step->state_from = model->state_from = arena_take(&arena, row_bytes);
+    step->state_to = model->state_to = arena_take(&arena, row_bytes);
     step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
     step->window_pages = model->window_pages =
         arena_take(&arena, model->d->window ? model->extents.page_tables * 4 : 0);
@@ -38,18 +40,42 @@ static void fill_turns(const struct rope *rope, int position, float *turns) {
     }
 }
 
+/* An entry has the position of its first token. */
+static void fill_turn_sets(const struct description *d, int position, float *turns) {
+    int64_t dims = d->rope.dims;
+    fill_turns(&d->rope, position, turns);
+    if (d->attention != ATTENTION_COMPRESSED) return;
+    fill_turns(&d->plain_rope, position, turns + TURNS_PLAIN * dims);
+    if (d->sparse_ratio && (position + 1) % d->sparse_ratio == 0)
+        fill_turns(&d->rope, position + 1 - d->sparse_ratio, turns + TURNS_OF_SPARSE_ENTRY * dims);
+    if (d->dense_ratio && (position + 1) % d->dense_ratio == 0)
+        fill_turns(&d->rope, position + 1 - d->dense_ratio, turns + TURNS_OF_DENSE_ENTRY * dims);
+}
+
+/* Between two slices, the state waits in the slot where it will end. */
+static void fill_states(struct model *model, const struct batch_sequence *s, int first_row) {
+    int32_t *from = model->state_from + first_row, *to = model->state_to + first_row;
+    for (int i = 0; i < s->count; i++)
+        to[i] = s->save_count && (first_row + i + 1) % model->extents.slice == 0 ? s->saves[s->save_count - 1].slot
+                                                                                 : NO_STATE;
+    for (int i = 0; i < s->save_count; i++) to[s->saves[i].end - 1 - s->position] = s->saves[i].slot;
+    from[0] = s->position ? s->state : NO_STATE;
+    memcpy(from + 1, to, (s->count - 1) * sizeof *to);
+}
+
 void step_fill(struct model *model, const struct batch_sequence *sequences, int count) {
     struct step *step = &model->step;
     step->tokens = step->outputs = step->page_count = 0;
     step->sequences = count;
     step->ticket += model->messages;
     for (const struct batch_sequence *s = sequences; s < sequences + count; s++) {
+        fill_states(model, s, step->tokens);
         for (int i = 0; i < s->count; i++) {
             int row = step->tokens++;
             model->token[row] = s->tokens[i];
             model->position[row] = s->position + i;
             model->first_page[row] = step->page_count;
-            fill_turns(&model->d->rope, s->position + i, model->turns + (int64_t)row * model->d->rope.dims);
+            fill_turn_sets(model->d, s->position + i, model->turns + row * description_turn_floats(model->d));
             if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing)
                 model->output_row[step->outputs++] = row;
         }

@@ -12,8 +12,9 @@ static void post(struct mailbox *mailbox, uint64_t ticket) {
     __atomic_store_n(&mailbox->ticket, ticket, __ATOMIC_RELEASE);
 }
 
-struct message transfer_send(struct model *model, int device, const float *from, int64_t floats) {
-    struct message message = {model->outbox[device], ++model->messages, floats};
+static struct message send_through(struct model *model, int device, struct mailbox *mailbox, const float *from,
+                                   int64_t floats) {
+    struct message message = {mailbox, ++model->messages, floats};
     if (!device_runs(model, device)) return message;
     if (device != DEVICE_HOST) {
         model->gpu->send(model->backend[device], message, from);
@@ -22,6 +23,10 @@ struct message transfer_send(struct model *model, int device, const float *from,
     cpu_copy(model->backend[device], from, mailbox_floats(message.mailbox), floats, false);
     post(message.mailbox, model->step.ticket + message.number);
     return message;
+}
+
+struct message transfer_send(struct model *model, int device, const float *from, int64_t floats) {
+    return send_through(model, device, model->outbox[device], from, floats);
 }
 
 static bool await(struct model *model, struct message message) {
@@ -50,13 +55,27 @@ void transfer_receive(struct model *model, int device, struct message message, f
 
 void transfer_hidden(struct model *model, int device) {
     if (device == model->device) return;
-    struct message message = transfer_send(model, model->device, activations_on(model, model->device)->hidden,
-                                           model->rows * model->d->hidden);
-    transfer_receive(model, device, message, activations_on(model, device)->hidden, false);
+    const struct description *d = model->d;
+    struct message message = transfer_send(model, model->device, residual_rows(d, activations_on(model, model->device)),
+                                           model->rows * residual_width(d));
+    transfer_receive(model, device, message, residual_rows(d, activations_on(model, device)), false);
     model->device = device;
 }
 
+/* It has a box of its own, as the residual stream may still be in the sender's other. */
+void transfer_selection(struct model *model) {
+    int from = model->selection, to = model->device;
+    if (from == to) return;
+    struct message message =
+        send_through(model, from, model->selection_box[from], (const float *)activations_on(model, from)->selected,
+                     model->rows * model->extents.selection);
+    transfer_receive(model, to, message, (float *)activations_on(model, to)->selected, false);
+    model->selection = to;
+}
+
 void transfer_release(struct model *model) {
-    for (int device = 0; device < model->plan->devices; device++)
+    for (int device = 0; device < model->plan->devices; device++) {
         if (model->outbox[device]) post(model->outbox[device], UINT64_MAX);
+        if (model->selection_box[device]) post(model->selection_box[device], UINT64_MAX);
+    }
 }

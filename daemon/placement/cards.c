@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <sys/param.h>
 
+#include "kernels/cuda/types.h"
 #include "proto/support/log.h"
 
 enum {
@@ -36,13 +37,28 @@ static bool check_most(const char *name, int width, int most, struct error *erro
     return width <= most || fail(error, "its %s is %d, and the GPU kernels take at most %d", name, width, most);
 }
 
+static bool check_optional_parts(const struct description *d, struct error *error) {
+    return check_width("linear_key_head_dim", d->delta.key_dim, error) &&
+           check_width("linear_value_head_dim", d->delta.value_dim, error) &&
+           check_most("linear head size", MAX(d->delta.key_dim, d->delta.value_dim), GPU_DELTA_VALUES, error) &&
+           check_most("linear_conv_kernel_dim", d->delta.taps, GPU_DELTA_TAPS, error) &&
+           check_width("index_head_dim", d->index.dim, error) &&
+           check_most("index_head_dim", d->index.dim, GPU_INDEX_VALUES, error) &&
+           check_most("index_n_heads", d->index.heads, GPU_INDEX_HEADS, error) &&
+           check_width("o_lora_rank", d->output_rank, error) &&
+           check_most("hc_mult", d->streams.count, GPU_STREAMS, error);
+}
+
 static bool check_shapes(const struct description *d, struct error *error) {
     bool ok = check_width("hidden size", d->hidden, error) && check_width("key head size", d->key_dim, error) &&
-              check_width("value head size", d->value_dim, error);
+              check_width("value head size", d->value_dim, error) && check_optional_parts(d, error);
     if (d->attention == ATTENTION_MLA)
         ok = ok && check_width("q_lora_rank", d->q_rank, error) && check_width("kv_lora_rank", d->kv_rank, error) &&
              check_width("qk_rope_head_dim", d->rope.dims, error) &&
              check_most("kv_lora_rank", d->kv_rank, MOST_LATENT_VALUES, error);
+    else if (d->attention == ATTENTION_COMPRESSED)
+        ok = ok && check_width("q_lora_rank", d->q_rank, error) &&
+             check_most("head size", d->key_dim, GPU_ENTRY_VALUES, error);
     else
         ok = ok && check_most("head size", MAX(d->key_dim, d->value_dim), MOST_HEAD_VALUES, error);
     for (int w = 0; ok && w < d->weight_count; w++) {

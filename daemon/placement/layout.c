@@ -43,11 +43,12 @@ static struct span network_slice(const struct weight *down, int64_t matrix, int 
 
 static struct piece host_piece(const struct description *description, const struct weight *weight, int64_t matrix,
                                int shards, int shard) {
-    if (weight->vector) return shard == 0 ? whole(weight) : (struct piece){0};
+    if (weight->vector || role_mixes_streams(weight->role)) return shard == 0 ? whole(weight) : (struct piece){0};
     switch (weight->role) {
     case W_K_ABSORB:
     case W_K_EXPAND:
     case W_V_EXPAND:
+    case W_O_GROUPS:
         return matrix * shards / weight->count == shard ? whole(weight) : (struct piece){0};
     case W_GATE:
     case W_UP:

@@ -39,22 +39,71 @@ static void show_weight(struct walk *walk, const struct module *parent, const ch
     show(walk, module);
 }
 
+struct child {
+    const char *name;
+    enum role role;
+};
+
+/* The list ends with one that has no name. */
+static void show_children(struct walk *walk, const struct module *parent, const struct child *children,
+                          const struct weight *const *of) {
+    for (const struct child *child = children; child->name; child++) {
+        const struct weight *weight = of[child->role];
+        show_weight(walk, parent, child->name, weight && weight->vector ? MODULE_NORM : MODULE_LINEAR, weight);
+    }
+}
+
+static void walk_delta_rule(struct walk *walk, const struct module *layer, const struct weight *const *of) {
+    static const struct child children[] = {
+        {"in_proj_qkv", W_DELTA_QKV},
+        {"in_proj_z", W_DELTA_GATES},
+        {"in_proj_qkvz", W_DELTA_BY_HEAD},
+        {"in_proj_b", W_DELTA_RATES},
+        {"in_proj_a", W_DELTA_DECAYS},
+        {"in_proj_ba", W_DELTA_RATES_BY_HEAD},
+        {"norm", W_DELTA_NORM},
+        {"out_proj", W_O},
+        {0},
+    };
+    struct module attention = show(walk, child_of(layer, "linear_attn", MODULE_ATTENTION));
+    show_children(walk, &attention, children, of);
+}
+
 static void walk_attention(struct walk *walk, const struct module *layer, const struct weight *const *of) {
-    static const struct {
-        const char *name;
-        enum role role;
-    } children[] = {
-        {"q_a_proj", W_Q_A},  {"q_a_layernorm", W_Q_A_NORM},  {"k_proj", W_K},
-        {"v_proj", W_V},      {"kv_a_proj_with_mqa", W_KV_A}, {"kv_a_layernorm", W_KV_A_NORM},
-        {"q_norm", W_Q_NORM}, {"kv_b_proj", W_V_EXPAND},      {"k_norm", W_K_NORM},
+    static const struct child compressed[] = {
+        {"q_a_proj", W_Q_A},
+        {"q_a_norm", W_Q_A_NORM},
+        {"kv_proj", W_KV_A},
+        {"kv_norm", W_KV_A_NORM},
+        {"o_a_proj", W_O_GROUPS},
+        {"o_b_proj", W_O},
+        {"compressor.kv_proj", W_POOL_VALUES},
+        {"compressor.gate_proj", W_POOL_GATES},
+        {"compressor.indexer.kv_proj", W_INDEX_K},
+        {"compressor.indexer.gate_proj", W_INDEX_GATES},
+        {"compressor.indexer.q_b_proj", W_INDEX_Q},
+        {"compressor.indexer.scorer.weights_proj", W_INDEX_WEIGHTS},
+        {0},
+    };
+    static const struct child others[] = {
+        {"q_a_proj", W_Q_A},
+        {"q_a_layernorm", W_Q_A_NORM},
+        {"k_proj", W_K},
+        {"v_proj", W_V},
+        {"kv_a_proj_with_mqa", W_KV_A},
+        {"kv_a_layernorm", W_KV_A_NORM},
+        {"q_norm", W_Q_NORM},
+        {"kv_b_proj", W_V_EXPAND},
+        {"k_norm", W_K_NORM},
         {"o_proj", W_O},
+        {"indexer.wk", W_INDEX_K},
+        {"indexer.wq_b", W_INDEX_Q},
+        {"indexer.weights_proj", W_INDEX_WEIGHTS},
+        {0},
     };
     struct module attention = show(walk, child_of(layer, "self_attn", MODULE_ATTENTION));
     show_weight(walk, &attention, of[W_Q_A] ? "q_b_proj" : "q_proj", MODULE_LINEAR, of[W_Q]);
-    for (size_t c = 0; c < sizeof children / sizeof *children; c++) {
-        const struct weight *weight = of[children[c].role];
-        show_weight(walk, &attention, children[c].name, weight && weight->vector ? MODULE_NORM : MODULE_LINEAR, weight);
-    }
+    show_children(walk, &attention, walk->description->attention == ATTENTION_COMPRESSED ? compressed : others, of);
     show(walk, child_of(&attention, "rotary_emb", MODULE_ROTARY));
 }
 
@@ -93,7 +142,7 @@ static void walk_layer(struct walk *walk, const struct module *layers, int index
     layer.layer = index;
     show(walk, layer);
     show_weight(walk, &layer, "input_layernorm", MODULE_NORM, of[W_ATTENTION_NORM]);
-    walk_attention(walk, &layer, of);
+    (of[W_DELTA_TAPS] ? walk_delta_rule : walk_attention)(walk, &layer, of);
     show_weight(walk, &layer, "post_attention_layernorm", MODULE_NORM, of[W_FFN_NORM]);
     if (layer_experts(walk->description, index))
         walk_moe(walk, &layer, of);
@@ -127,6 +176,7 @@ unsigned modules_of_class(const char *name) {
         {"Norm", MODULE_NORM},
         {"Attention", MODULE_ATTENTION},
         {"Attention2", MODULE_ATTENTION},
+        {"DeltaNet", MODULE_ATTENTION},
         {"MLP", MODULE_NETWORK},
         {"MlpBlock", MODULE_NETWORK},
         {"NaiveMoe", MODULE_EXPERTS},

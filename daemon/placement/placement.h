@@ -20,6 +20,7 @@ struct placement_options {
     int64_t vram[MAX_GPUS];
     int64_t ram;
     const char *rules; /* a file's path */
+    int states;
 };
 
 /* A GPU that is in this machine. */

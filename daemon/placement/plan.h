@@ -19,6 +19,7 @@ struct capacity {
     int sequences; /* most sequences in one pass */
     int window;    /* the model's */
     enum cache_type cache_type;
+    int states; /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
 };
 
 /* Layers with a window have a pool of their own, whose pages are free again once the window has passed them. It is
@@ -41,7 +42,7 @@ struct piece {
  *
  * On a GPU, piece 0 is the whole. On the host, piece s lies in shard s's range of the store:
  * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
- * - a stack of heads gives whole heads to each shard, and a vector is whole in shard 0;
+ * - a stack of heads gives whole heads to each shard; a vector, or a matrix that mixes streams, is whole in shard 0;
  * - any other matrix is cut by rows, at multiples of 32.
  * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. */
 struct placed {

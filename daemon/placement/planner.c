@@ -1,4 +1,4 @@
-/* Chooses the context, the chunk and the size of the cache where the options leave them open, and finishes the plan. */
+/* Chooses the context, chunk, cache and states where the options leave them open, and finishes the plan. */
 #include "daemon/placement/planner.h"
 
 #include <inttypes.h>
@@ -13,6 +13,7 @@ enum {
     CONTEXT_FOR_SPEED = 8192, /* the least that a default falls to so that every dense weight is on a GPU */
     LEAST_CONTEXT = 1024,     /* the least that it falls to so that the model fits at all */
     DEFAULT_SEQUENCES = 64,
+    LEAST_STATES = 8, /* by default; where memory allows, there are so many beyond what the sequences take */
     LEAST_CHUNK = 64,
     CPU_CHUNK = 512,
     GPU_CHUNK = 2048,
@@ -30,16 +31,29 @@ static int pages_for(int64_t tokens) {
     return (int)howmany(tokens, PAGE_TOKENS);
 }
 
+static int most_sequences(const struct problem *problem, int chunk) {
+    return MIN(problem->options->sequences ? problem->options->sequences : DEFAULT_SEQUENCES, chunk);
+}
+
+static struct capacity with_states(const struct problem *problem, struct capacity capacity, int states) {
+    capacity.states = states;
+    capacity.sequences = MIN(most_sequences(problem, capacity.chunk), states / 2);
+    return capacity;
+}
+
 static struct capacity capacity_for(const struct problem *problem, int context, int chunk) {
     const struct placement_options *options = problem->options;
-    return (struct capacity){
+    struct capacity capacity = {
         .context = context,
         .pages = pages_for(options->cache_tokens ? options->cache_tokens : context),
         .chunk = chunk,
-        .sequences = MIN(options->sequences ? options->sequences : DEFAULT_SEQUENCES, chunk),
+        .sequences = most_sequences(problem, chunk),
         .window = problem->description->window,
         .cache_type = options->cache_type,
     };
+    if (!description_has_state(problem->description)) return capacity;
+    int least = MAX(LEAST_STATES, options->sequences ? 2 * capacity.sequences : 0);
+    return with_states(problem, capacity, options->states ? options->states : least);
 }
 
 static int64_t gpu_weights(const struct plan *plan) {
@@ -157,6 +171,14 @@ static void grow_cache(struct draft *draft) {
     draft_fit(draft, capacity);
 }
 
+static void grow_states(struct draft *draft) {
+    struct baseline base = baseline_of(draft);
+    int states = 2 * most_sequences(draft->problem, base.capacity.chunk) + LEAST_STATES;
+    for (; states > base.capacity.states; states = states * 3 / 4)
+        if (affordable(draft, &base, with_states(draft->problem, base.capacity, states), 16)) return;
+    draft_fit(draft, base.capacity);
+}
+
 /* The weights that decoding one token reads, without drafts. Experts count by how often they are chosen. */
 static void count_reads(struct draft *draft) {
     const struct description *description = draft->problem->description;
@@ -167,7 +189,8 @@ static void count_reads(struct draft *draft) {
         if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS ||
             weight->layer >= description->layers)
             continue;
-        double part = weight->role == W_EMBEDDING && !head_is_tied(description) ? 1 / (double)weight->rows : 1;
+        bool looked_up = weight->role == W_ROUTER_TABLE || (weight->role == W_EMBEDDING && !head_is_tied(description));
+        double part = looked_up ? 1 / (double)weight->rows : 1;
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             bytes[plan_pieces(plan, weight, matrix)->device] +=
                 part * (double)layout_placed_bytes(plan, weight, matrix);
@@ -196,6 +219,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     bool fits = choose_context(&draft);
     if (fits && problem->gpus && !problem->options->chunk) grow_chunk(&draft);
     if (fits && !problem->options->cache_tokens) grow_cache(&draft);
+    if (fits && draft.plan.capacity.states && !problem->options->states) grow_states(&draft);
     if (!fits) draft_explain(&draft, error);
 
     bool laid_out = layout_allocate(problem->description, &draft.plan, error);

@@ -109,7 +109,10 @@ void draft_explain(struct draft *draft, struct error *error) {
     struct capacity bytes = capacity;
     bytes.cache_type = CACHE_Q8;
     bool halved = capacity.cache_type != CACHE_Q8 && draft_fit(draft, bytes);
+    struct capacity alone = capacity;
+    alone.states = 2, alone.sequences = 1;
+    bool single = capacity.states > alone.states && draft_fit(draft, alone);
     draft_fit(draft, capacity);
-    error_set(error, "the model does not fit: %s. It would fit with %s%s%s", shortfall.message, smaller.message,
-              halved ? "--cache-type q8_0, or " : "", remedy.message);
+    error_set(error, "the model does not fit: %s. It would fit with %s%s%s%s", shortfall.message, smaller.message,
+              halved ? "--cache-type q8_0, or " : "", single ? "--states 2, or " : "", remedy.message);
 }

@@ -24,9 +24,13 @@ struct line {
 
 static struct line summary(const struct problem *problem, const struct plan *plan) {
     struct line line;
-    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 "%s, chunk %d; %d thread%s, %d shard%s",
+    char states[64] = "";
+    if (plan->capacity.states)
+        snprintf(states, sizeof states, ", %d states for %d sequence%s", plan->capacity.states,
+                 plan->capacity.sequences, plural(plan->capacity.sequences));
+    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 "%s%s, chunk %d; %d thread%s, %d shard%s",
              plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS,
-             plan->capacity.cache_type == CACHE_Q8 ? " in q8_0" : "", plan->capacity.chunk, problem->threads,
+             plan->capacity.cache_type == CACHE_Q8 ? " in q8_0" : "", states, plan->capacity.chunk, problem->threads,
              plural(problem->threads), plan->shards, plural(plan->shards));
     return line;
 }

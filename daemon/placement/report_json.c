@@ -80,6 +80,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_text(root, "cache_type", cache_type_name(plan->capacity.cache_type));
     add_number(root, "chunk", plan->capacity.chunk);
     add_number(root, "sequences", plan->capacity.sequences);
+    add_number(root, "states", plan->capacity.states);
     add_number(root, "threads", problem->threads);
     add_devices(add_child(root, "devices", json_object_new_array()), problem, plan);
     add_shards(add_child(root, "shards", json_object_new_array()), plan);

@@ -4,24 +4,6 @@
 #include "daemon/placement/plan.h"
 #include "kernels/arithmetic.h"
 
-/* The bytes in a page of one layer's cache: for each KV head, 64 rows of keys and then 64 of values. MLA has only keys,
- * of kv_rank + rope.dims values. */
-struct page_shape {
-    int64_t key, value, head, page;
-};
-
-static inline struct page_shape workspace_page_shape(const struct description *d, enum cache_type type) {
-    bool latent = d->attention == ATTENTION_MLA;
-    int64_t key = cache_row_bytes(type, latent ? d->kv_rank + d->rope.dims : d->key_dim);
-    int64_t value = latent ? 0 : cache_row_bytes(type, d->value_dim), head = PAGE_TOKENS * (key + value);
-    return (struct page_shape){key, value, head, head * d->kv_heads};
-}
-
-static inline int64_t workspace_cache_bytes(const struct description *d, const struct capacity *capacity, int layer) {
-    int64_t pages = d->layer[layer].windowed ? capacity_window_pages(capacity) : capacity->pages;
-    return pages * workspace_page_shape(d, capacity->cache_type).page;
-}
-
 int64_t workspace_host_bytes(const struct description *description, const struct capacity *capacity, int shards,
                              int threads, int gpus);
 int64_t workspace_gpu_bytes(const struct description *description, const struct capacity *capacity);
@@ -34,6 +16,32 @@ struct arena {
 
 void *arena_take(struct arena *arena, int64_t bytes);
 
+/* The bytes in a page of one layer's cache: for each KV head, 64 rows of keys and then 64 of values. Only GQA has
+ * values. */
+struct page_shape {
+    int64_t key, value, head, page;
+};
+
+static inline struct page_shape workspace_page_shape(const struct description *d, enum cache_type type) {
+    bool grouped = d->attention == ATTENTION_GQA;
+    int64_t key = cache_row_bytes(type, grouped ? d->key_dim : (int)description_cache_width(d));
+    int64_t value = grouped ? cache_row_bytes(type, d->value_dim) : 0, head = PAGE_TOKENS * (key + value);
+    return (struct page_shape){key, value, head, head * d->kv_heads};
+}
+
+/* What one layer remembers of its sequences. A part that it lacks has no bytes. */
+struct layer_cache {
+    uint8_t *keys;    /* pages, as above */
+    uint8_t *entries; /* compressed attention: pages of entries_in_page keys */
+    uint8_t *index;   /* likewise the index's keys, which are always F16 */
+    float *states;    /* [capacity.states][state_floats] */
+    int64_t state_floats;
+};
+
+struct layer_cache workspace_take_cache(struct arena *arena, const struct description *description,
+                                        const struct capacity *capacity, int layer);
+int64_t workspace_cache_bytes(const struct description *description, const struct capacity *capacity, int layer);
+
 /* The sizes that buffers are made for. */
 struct extents {
     int64_t slice;         /* tokens that go through attention together */
@@ -41,9 +49,14 @@ struct extents {
     int64_t routed_stride; /* floats in a row of activations.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t network_width, expert_width;
-    int64_t head_output; /* values that attention gives for one head, before any expansion */
-    int64_t head_key;    /* values in one cached key */
-    int64_t page_tables; /* entries in the page tables of one pass */
+    int64_t head_output;                /* values that attention gives for one head, before any expansion */
+    int64_t head_key;                   /* values in one cached key */
+    int64_t page_tables;                /* entries in the page tables of one pass */
+    int64_t attended;                   /* values that attention or the delta rule gives for one token */
+    int64_t entry_stride, index_column; /* of activations.entry_inputs: a row's floats, and where the index's begin */
+    int64_t index_heads;                /* floats in a row of activations.index_weights */
+    int64_t score_rows, score_stride;   /* of activations.scores */
+    int64_t message, selection;         /* floats that a token adds to a message between devices, of either kind */
 };
 
 struct extents workspace_extents(const struct description *description, const struct capacity *capacity);
@@ -56,13 +69,24 @@ struct activations {
     float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
     float *joined;       /* likewise: [chunk][2 * hidden], the input of W_DRAFT_PROJECTION */
     float *query_latent; /* [slice][q_rank] */
-    float *query;        /* [slice][heads][key_dim] */
+    float *query;        /* [slice][heads][query width] */
     float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
     float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
-    float *attended;     /* [slice][heads][value_dim] */
+    float *attended;     /* [slice][heads][value_dim], or the delta rule's results */
     float *gate_logits;  /* [chunk][experts] */
     float *shared_gates; /* [chunk], before the sigmoid on a card and after it on the host */
     float *logits;       /* [logit_rows][vocabulary] */
+
+    float *delta_rows;    /* [slice][delta_row_floats] */
+    float *entry_inputs;  /* [slice][entry_stride]: values and gates to pool, and then the index's; or its keys alone */
+    float *index_query;   /* [slice][index.heads][index.dim] */
+    float *index_weights; /* [slice][index_heads] */
+    float *scores;        /* [score_rows][score_stride] */
+    int32_t *selected;    /* [chunk][index.top_k], rising; only for the tokens that have more entries than that */
+    float *grouped;       /* [slice][output_groups][output_rank] */
+    float *streams;       /* [chunk][streams][hidden]. With these, `hidden` is a block's input and then its output */
+    float *stream_parts;  /* [chunk][STREAM_PARTS][1 + stream_logits] */
+    float *stream_mix;    /* [chunk][stream_logits] */
 };
 
 void workspace_take_activations(struct arena *arena, const struct description *description,

@@ -89,6 +89,44 @@ static bool end_write(const struct repacker *repacker, const struct piece *piece
            load->upload(load->context, piece->device, piece->offset + offset, repacker->staged, size, error);
 }
 
+/* Kernels index by these, and give each expert a token at most once. */
+static bool check_experts(const struct load *load, const struct band *band, const float *row, int64_t token,
+                          struct error *error) {
+    int experts = load->description->routing.experts;
+    for (int64_t i = 0; i < band->weight->cols; i++) {
+        bool sound = row[i] >= 0 && row[i] < (float)experts;
+        for (int64_t j = 0; j < i; j++) sound &= row[j] != row[i];
+        if (!sound)
+            return fail(error,
+                        "%s: the tensor %s gives token %lld the expert %.0f, twice or not among the %d; download the "
+                        "file again",
+                        load->checkpoint->files[band->file].path, band->weight->name, (long long)token, row[i],
+                        experts);
+    }
+    return true;
+}
+
+/* A vector, or some rows of a table. */
+static bool repack_floats(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                          struct error *error) {
+    const struct band *band = data->band;
+    const struct weight *weight = band->weight;
+    int64_t row_bytes = weight->cols * (int64_t)sizeof(float), step = repacker->staged_bytes / row_bytes;
+    for (int64_t first = 0; first < band->rows; first += step) {
+        int64_t rows = min64(step, band->rows - first), offset = (band->first_row + first) * row_bytes;
+        float *out = (float *)begin_write(repacker, piece, offset, rows * row_bytes);
+        for (int64_t r = first; r < first + rows; r++, out += weight->cols) {
+            struct block_rows row = assemble_rows(data, (struct window){r, 1, 0, weight->cols}, repacker->encoded);
+            format_of(weight->sources[band->matrix].type)->decode(row.bytes, out, weight->cols);
+            change_values(weight->change, out, weight->cols);
+            if (weight->role == W_ROUTER_TABLE && !check_experts(repacker->load, band, out, band->first_row + r, error))
+                return false;
+        }
+        if (!end_write(repacker, piece, offset, rows * row_bytes, error)) return false;
+    }
+    return true;
+}
+
 bool repack_band(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
                  struct error *error) {
     const struct band *band = data->band;
@@ -97,12 +135,7 @@ bool repack_band(const struct repacker *repacker, const struct band_data *data, 
     int64_t first = max64(band->first_row, piece->first_row);
     int64_t end = min64(band->first_row + band->rows, piece->first_row + piece->rows);
     if (first >= end || piece->cols == 0) return true;
-    if (weight->vector) {
-        int64_t size = weight->cols * (int64_t)sizeof(float);
-        struct block_rows row = assemble_rows(data, (struct window){0, 1, 0, weight->cols}, repacker->encoded);
-        format_of(source->type)->decode(row.bytes, (float *)begin_write(repacker, piece, 0, size), weight->cols);
-        return end_write(repacker, piece, 0, size, error);
-    }
+    if (weight->vector) return repack_floats(repacker, data, piece, error);
     if (source_is_decoded_whole(source)) decode_transposed(repacker, data, source->type);
     int64_t step = repacker->staged_bytes / panel_bytes(weight->type, piece->cols) * PANEL_ROWS;
     for (int64_t row = first; row < end; row += step) {

@@ -10,7 +10,7 @@ enum { READ_ALIGNMENT = 4096 };
 /* More than the scales of any band take. */
 enum { BAND_SCALE_BYTES = 1 << 20 };
 
-/* Consecutive rows of one matrix, from a multiple of PANEL_ROWS. A vector or a transposed matrix is one band. */
+/* Consecutive rows of one matrix, from a multiple of PANEL_ROWS. A transposed matrix is one band. */
 struct band {
     const struct weight *weight;
     int64_t matrix, first_row, rows;

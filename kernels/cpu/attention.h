@@ -7,6 +7,7 @@
 #include "kernels/arithmetic.h"
 #include "kernels/cache_row.h"
 #include "kernels/head_rows.h"
+#include "kernels/key_list.h"
 
 enum { ATTENTION_PAGE = 64, ATTENTION_ROWS = 128 };
 
@@ -36,6 +37,10 @@ struct attention {
     bool resume;               /* both hold the results over other keys, which these join */
 
     float *scratch; /* attention_scratch_floats, aligned to 64 bytes */
+
+    /* Optional, for one token: key k is then that of its list, and is also the value. `keys` and `values` are NULL. */
+    const struct key_lists *lists;
+    struct listing_token listing;
 };
 
 static inline int64_t attention_scratch_floats(int64_t key_dim, int64_t value_dim) {
@@ -67,10 +72,12 @@ static inline int attention_row_end(const struct attention *a, int row) {
 }
 
 static inline const uint8_t *attention_key(const struct attention *a, int key) {
+    if (a->lists) return listed_key(a->lists, &a->listing, key);
     return a->keys + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->key_stride;
 }
 
 static inline const uint8_t *attention_value(const struct attention *a, int key) {
+    if (a->lists) return attention_key(a, key);
     return a->values + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->value_stride;
 }
 

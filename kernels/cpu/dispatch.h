@@ -6,6 +6,8 @@
 
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/product.h"
+#include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/scan.h"
 #include "kernels/gating.h"
 
 struct cpu_kernels {
@@ -17,8 +19,11 @@ struct cpu_kernels {
     /* out[i] = exp((values[i] - shift) * scale), where no exponent is above 0 and -inf gives 0; returns their sum.
      * `out` may be `values`. */
     float (*exp_sum)(const float *values, float shift, float scale, float *out, int64_t count);
-    /* out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`. */
+    /* out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`, and `weights` NULL. */
     void (*rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count);
+    float (*sum_squares)(const float *values, int64_t count);
+    /* values *= sigmoid(gates) */
+    void (*gate)(float *values, const float *gates, int64_t count);
     /* Leaves its result in `gate`. */
     void (*swiglu)(struct gating gating, float *gate, const float *up, int64_t count);
     /* out += values * factor */
@@ -33,6 +38,8 @@ struct cpu_kernels {
     void (*encode[INPUT_FORM_COUNT])(const float *values, void *out, int64_t count);
     void (*multiply[INPUT_FORM_COUNT])(const struct product *product);
     void (*attend)(const struct attention *attention);
+    void (*recur)(const struct recurrence *recurrence);
+    void (*scan)(const struct scan *scan);
 
     /* Each keeps the instructions for its form as busy as they can be, on nothing, and returns its multiply-adds. */
     int64_t (*burst[INPUT_FORM_COUNT])(void);

@@ -5,8 +5,8 @@
 #include <math.h>
 
 static void score(const struct cpu_kernels *kernels, const struct routing *routing, float *logits) {
-    if (routing->scoring == SCORING_SIGMOID) {
-        for (int e = 0; e < routing->experts; e++) logits[e] = 1 / (1 + expf(-logits[e]));
+    if (routing->scoring != SCORING_SOFTMAX) {
+        for (int e = 0; e < routing->experts; e++) logits[e] = routing_own_score(routing, logits[e]);
         return;
     }
     float sum = kernels->exp_sum(logits, kernels->maximum(logits, routing->experts), 1, logits, routing->experts);
@@ -34,6 +34,20 @@ static void strike_out_losing_groups(const struct routing *routing, float *merit
     }
 }
 
+static void weigh(const struct routing *routing, const float *scores, const int32_t *chosen, float *mix) {
+    float sum = 1e-20F;
+    for (int i = 0; i < routing->top_k; i++) sum += scores[chosen[i]];
+    for (int i = 0; i < routing->top_k; i++)
+        mix[i] = scores[chosen[i]] / (routing->normalize ? sum : 1) * routing->scale;
+}
+
+void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing *routing, float *logits,
+                        const float *listed, int32_t *chosen, float *mix) {
+    score(kernels, routing, logits);
+    for (int i = 0; i < routing->top_k; i++) chosen[i] = (int32_t)listed[i];
+    weigh(routing, logits, chosen, mix);
+}
+
 void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
                float *scratch, int32_t *chosen, float *mix) {
     score(kernels, routing, logits);
@@ -50,8 +64,5 @@ void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing,
             if (place < routing->top_k) chosen[place] = chosen[place - 1];
         if (place < routing->top_k) chosen[place] = e;
     }
-    float sum = 1e-20F;
-    for (int i = 0; i < routing->top_k; i++) sum += logits[chosen[i]];
-    for (int i = 0; i < routing->top_k; i++)
-        mix[i] = logits[chosen[i]] / (routing->normalize ? sum : 1) * routing->scale;
+    weigh(routing, logits, chosen, mix);
 }

@@ -8,3 +8,7 @@
  * `bias` may be NULL. `scratch` holds experts + groups floats. NaN logits give valid experts and NaN weights. */
 void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
                float *scratch, int32_t *chosen, float *mix);
+
+/* Likewise, but the experts are those `listed` [top_k]. */
+void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing *routing, float *logits,
+                        const float *listed, int32_t *chosen, float *mix);

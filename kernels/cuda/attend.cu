@@ -1,4 +1,4 @@
-/* Attention over the paged cache, on the tensor cores, for GQA and for MLA's latent alike.
+/* Attention over the paged cache, on the tensor cores, for GQA, MLA's latent and lists of keys alike.
  *
  * The heads that share a KV head, over a run's tokens, are the rows of one product. A block takes 16 to 64 rows through
  * one span of the keys with an online softmax. Spans give a card enough blocks in decode, and are merged after. */
@@ -29,11 +29,11 @@ Tiling make_tiling(const gpu_heads &heads, int rows, int keys) {
     t.rows = rows;
     t.keys = keys;
     t.key_pitch = static_cast<int>(round_up(shape.key, SIDE)) + 8;
-    t.value_pitch = heads.latent_dim ? t.key_pitch : static_cast<int>(round_up(shape.value, SIDE)) + 8;
+    t.value_pitch = shape.has_values() ? static_cast<int>(round_up(shape.value, SIDE)) + 8 : t.key_pitch;
     t.score_pitch = keys + 4;
     t.weight_pitch = keys + 8;
     t.keys_at = 2 * rows * t.key_pitch;
-    t.values_at = t.keys_at + (heads.latent_dim ? 0 : 2 * keys * t.key_pitch);
+    t.values_at = t.keys_at + (shape.has_values() ? 2 * keys * t.key_pitch : 0);
     t.scores_at = t.values_at + 2 * keys * t.value_pitch;
     t.weights_at = t.scores_at + 4 * rows * t.score_pitch;
     /* At the end each warp passes its sums through a square at the start. */
@@ -85,7 +85,7 @@ struct Block {
             if (row < rows && col < h.latent_dim)
                 v = as<const float4>(job.out + own * h.latent_dim + col);
             else if (row < rows && col < shape.key)
-                v = as<const float4>(h.query + (own + 1) * h.key_dim - (shape.key - col));
+                v = as<const float4>(head_query(h, own) + (h.key_dim - shape.key + col));
             v = v * job.scale;
             as<uint2>(shared<__half>(0, row, tiling.key_pitch, col)) = make_uint2(
                 two_halves(within_half(v.x), within_half(v.y)), two_halves(within_half(v.z), within_half(v.w)));
@@ -103,12 +103,24 @@ struct Block {
         return make_uint4(pair(levels.x, 0), pair(levels.x, 2), pair(levels.y, 0), pair(levels.y, 2));
     }
 
-    /* What lies past `count` rows may be anything, and becomes zeros. */
+    /* The row of a tile of keys that this thread helps to load. */
+    DEVICE_FUNCTION int key_row() const {
+        return thread_index() / (THREADS / tiling.keys);
+    }
+
+    DEVICE_FUNCTION const uint8_t *listed(int key) const {
+        const gpu_step &step = job.heads.step;
+        listing_token token = {step.position[first_token], step.pages + step.first_page[first_token],
+                               step.window_pages + step.first_page[first_token],
+                               job.selected + int64_t{first_token} * job.lists.top_k};
+        return listed_key(&job.lists, &token, key);
+    }
+
+    /* `from` is this thread's row. Those past `count` become zeros. */
     template <cache_type TYPE>
     DEVICE_FUNCTION void load_rows(const uint8_t *from, int width, int count, int at, int pitch) const {
         constexpr int AT_ONCE = 4;
-        int lanes = THREADS / tiling.keys, row = thread_index() / lanes;
-        from += int64_t{row} * cache_row_bytes(TYPE, width);
+        int lanes = THREADS / tiling.keys, row = key_row();
         for (int first = thread_index() % lanes * 8; first < pitch - 8; first += AT_ONCE * lanes * 8) {
             uint4 pieces[AT_ONCE] = {};
 #pragma unroll
@@ -217,6 +229,12 @@ struct Block {
     }
 };
 
+/* A token stands at the end of its list. */
+DEVICE_FUNCTION int position_of(const gpu_attention &job, int64_t token) {
+    int position = job.heads.step.position[token];
+    return job.lists.row_bytes ? list_length(&job.lists, position) - 1 : position;
+}
+
 DEVICE_FUNCTION int first_seen(const gpu_attention &job, int position) {
     return job.window ? max(0, position + 1 - job.window) : 0;
 }
@@ -239,7 +257,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const gpu_heads &h = job.heads;
     int group = h.heads / h.kv_heads, first_row = static_cast<int>(gridDim.x - 1 - blockIdx.x) * tiling.rows;
     int first_token = static_cast<int>(blockIdx.z) * job.run_tokens, span = static_cast<int>(blockIdx.y) % tiling.spans;
-    int rows = min(tiling.rows, job.run_tokens * group - first_row), position = h.step.position[first_token];
+    int rows = min(tiling.rows, job.run_tokens * group - first_row), position = position_of(job, first_token);
     Spans spans(job, tiling, position);
     int first_key = spans.first + span * spans.length;
     if (first_key >= spans.end) return;
@@ -259,9 +277,11 @@ __global__ void __launch_bounds__(THREADS, 2)
     for (auto &sum : block.sums) wmma::fill_fragment(sum, 0);
     if (first_key < end_key) block.load_queries();
     for (int key = first_key; key < end_key; key += tiling.keys) {
-        CacheSlot slot = cache_slot(h, first_token, block.kv_head, key);
-        block.load_rows<TYPE>(slot.key, block.shape.key, end_key - key, tiling.keys_at, tiling.key_pitch);
-        if (!h.latent_dim)
+        int own_key = min(key + block.key_row(), end_key - 1);
+        CacheSlot slot = job.lists.row_bytes ? CacheSlot{} : cache_slot(h, first_token, block.kv_head, own_key);
+        block.load_rows<TYPE>(job.lists.row_bytes ? block.listed(own_key) : slot.key, block.shape.key, end_key - key,
+                              tiling.keys_at, tiling.key_pitch);
+        if (block.shape.has_values())
             block.load_rows<TYPE>(slot.value, block.shape.value, end_key - key, tiling.values_at, tiling.value_pitch);
         __syncthreads();
         block.score();
@@ -279,7 +299,7 @@ __global__ void merge_spans(const __grid_constant__ gpu_attention job, const __g
     __shared__ float weights[MOST_SPANS], warp_peaks[WARP], warp_sums[WARP];
     await_earlier_kernels();
     int64_t row = blockIdx.x, width = HeadShape(job.heads).value;
-    Spans keys(job, tiling, job.heads.step.position[row / job.heads.heads / job.run_tokens * job.run_tokens]);
+    Spans keys(job, tiling, position_of(job, row / job.heads.heads / job.run_tokens * job.run_tokens));
     int spans = (keys.end - keys.first - 1) / keys.length + 1;
     float log_sum = thread_index() < spans ? job.span_log_sums[row * tiling.spans + thread_index()] : -INFINITY;
     float weight = weights[thread_index()] = __expf(log_sum - over_block(log_sum, warp_peaks, -INFINITY, Maximum()));

@@ -5,13 +5,18 @@
 
 constexpr int CACHE_PAGE = 64;
 
-/* The widths of one cached head. An MLA value is the start of its key. */
+/* The widths of one cached head. But for GQA, a value is the start of its key. */
 struct HeadShape {
     int key, value, stored;
 
     __host__ __device__ explicit HeadShape(const gpu_heads &heads)
         : key(heads.latent_dim ? heads.latent_dim + heads.rope_dims : heads.key_dim),
-          value(heads.latent_dim ? heads.latent_dim : heads.value_dim), stored(heads.latent_dim ? key : key + value) {
+          value(heads.latent_dim ? heads.latent_dim : heads.value_dim),
+          stored(heads.latent_dim || heads.compressed ? key : key + value) {
+    }
+
+    __host__ __device__ bool has_values() const {
+        return stored > key;
     }
 };
 
@@ -26,4 +31,13 @@ DEVICE_FUNCTION CacheSlot cache_slot(const gpu_heads &heads, int token, int kv_h
     int64_t page = heads.step.pages[heads.step.first_page[token] + position / CACHE_PAGE], slot = position % CACHE_PAGE;
     uint8_t *keys = heads.cache + (page * heads.kv_heads + kv_head) * CACHE_PAGE * (key_bytes + value_bytes);
     return {keys + slot * key_bytes, keys + CACHE_PAGE * key_bytes + slot * value_bytes};
+}
+
+/* `head` counts among all tokens' heads. */
+DEVICE_FUNCTION float *head_query(const gpu_heads &heads, int64_t head) {
+    return heads.query + head * (heads.key_dim + heads.gate_dim);
+}
+
+DEVICE_FUNCTION const float *token_turns(const gpu_heads &heads, int64_t token) {
+    return heads.step.turns + token * (heads.rope_dims + heads.other_turns);
 }

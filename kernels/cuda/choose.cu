@@ -32,10 +32,10 @@ DEVICE_FUNCTION void score(const Choosing &job, float *scores) {
         float logit = 0;
 #pragma unroll 8
         for (int part = 0; part < job.parts; part++) logit += logits[part * experts + e];
-        scores[e] = job.routing.scoring == SCORING_SIGMOID ? 1 / (1 + expf(-logit)) : logit;
+        scores[e] = job.routing.scoring == SCORING_SOFTMAX ? logit : routing_own_score(&job.routing, logit);
         peak = max(peak, logit);
     }
-    if (job.routing.scoring == SCORING_SIGMOID) return;
+    if (job.routing.scoring != SCORING_SOFTMAX) return;
     peak = over_block(peak, warp_peaks, -INFINITY, Maximum());
     for (int e = thread_index(); e < experts; e += block_threads()) sum += scores[e] = expf(scores[e] - peak);
     sum = over_block(sum, warp_sums, 0.0F, Sum());
@@ -58,6 +58,14 @@ DEVICE_FUNCTION void strike_out_losing_groups(const routing &routing, float *mer
     __syncthreads();
 }
 
+/* The expert's place in the token's row of the table, or top_k. */
+DEVICE_FUNCTION int listed_place(const gpu_choices &choices, int expert) {
+    int64_t token = choices.token[choices.kept_row ? choices.kept_row[blockIdx.x] : blockIdx.x];
+    int place = 0;
+    while (place < choices.top_k && static_cast<int>(choices.table[token * choices.top_k + place]) != expert) place++;
+    return place;
+}
+
 __global__ void choose(const __grid_constant__ Choosing job) {
     await_earlier_kernels();
     const routing &routing = job.routing;
@@ -71,7 +79,7 @@ __global__ void choose(const __grid_constant__ Choosing job) {
 
     int64_t start = blockIdx.x * job.choices.stride;
     for (int e = thread_index(); e < routing.experts; e += block_threads()) {
-        int place = place_of(merits, routing.experts, e);
+        int place = job.choices.table ? listed_place(job.choices, e) : place_of(merits, routing.experts, e);
         if (place >= routing.top_k) continue;
         job.choices.chosen[start + place] = e;
         winners[place] = scores[e];

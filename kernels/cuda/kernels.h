@@ -9,9 +9,13 @@
 
 #include "kernels/cache_row.h"
 #include "kernels/cuda/types.h"
+#include "kernels/delta.h"
 #include "kernels/gating.h"
 #include "kernels/head_rows.h"
+#include "kernels/key_list.h"
+#include "kernels/pooling.h"
 #include "kernels/routing.h"
+#include "kernels/streams.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -38,6 +42,7 @@ struct gpu_step {
     const uint64_t *ticket;
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
     const float *turns;
+    const int32_t *state_from, *state_to;
 };
 
 /* Makes rows ready for a product: norm(values), or values and ups through the gating. Row r is head r % heads of token
@@ -67,6 +72,9 @@ struct gpu_choices {
     int tokens, top_k;
     const struct gpu_expert *experts;
     int expert_count, round;
+    /* Optional, for gpu_choose: [vocabulary][top_k], the experts of token[t], or of token[kept_row[t]]. */
+    const float *table;
+    const int32_t *token, *kept_row;
 };
 
 struct gpu_target {
@@ -79,9 +87,11 @@ struct gpu_target {
     int64_t stride;
 };
 
+enum { GPU_TARGETS = 3 };
+
 /* For each target: out (+)= scale * (matrix . input + bias) */
 struct gpu_product {
-    struct gpu_target target[3];
+    struct gpu_target target[GPU_TARGETS];
     int targets, cols, tokens;
     struct gpu_inputs inputs;
     int64_t float_stride; /* between tokens in inputs.floats */
@@ -120,7 +130,10 @@ struct gpu_heads {
     enum cache_type cache_type;
     uint8_t *cache;
     struct gpu_step step; /* from the first token of the job on, but for `pages` */
-    float *query;         /* [tokens][heads][key_dim] */
+    float *query;         /* [tokens][heads][key_dim + gate_dim] */
+    int gate_dim;
+    bool compressed; /* the one key is also the value, and queries have a norm without weights */
+    int other_turns; /* floats between a token's angles and the next's */
 };
 
 /* Normalises and rotates queries in place, and keys on their way to the cache. */
@@ -135,6 +148,73 @@ struct gpu_storing {
 
 void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);
 
+/* Multiplies results [tokens][heads][value_dim] by their gates' sigmoids or, without gates, turns their ends back. */
+void gpu_finish_heads(struct gpu_queue *queue, const struct gpu_heads *heads, float *results, int tokens);
+
+/* Normalises, rotates and stores the entries that some tokens end, and then saves the states. Without a pooling.bias,
+ * each token's values are an entry, less their mean. */
+struct gpu_entries {
+    struct pooling pooling;
+    const float *norm, *norm_bias; /* the second is optional */
+    float epsilon;
+    int first_turned, rope_dims;
+    bool interleaved;
+    const float *turns;
+    int64_t turn_stride;
+    const int32_t *pages;
+    enum cache_type type;
+    uint8_t *cache;
+};
+
+void gpu_store_entries(struct gpu_queue *queue, const struct gpu_entries *job);
+
+/* The best entries of each token that has more than top_k, as in kernels/cpu/scan.h and select.h. */
+struct gpu_selection {
+    struct gpu_step step; /* as in gpu_heads */
+    int tokens, heads, dim, ratio, top_k;
+    const float *queries, *weights; /* [tokens][heads][dim], before rope, and [tokens][weight_stride] */
+    int64_t weight_stride, turn_stride;
+    int first_turned, rope_dims;
+    bool interleaved;
+    const uint8_t *keys;
+    float *scores; /* [tokens][score_stride] */
+    int64_t score_stride;
+    int32_t *selected; /* [tokens][top_k] */
+};
+
+void gpu_select(struct gpu_queue *queue, const struct gpu_selection *job);
+
+/* The delta rule for `runs` sequences, with `run_tokens` consecutive tokens each. */
+struct gpu_recurrence {
+    struct delta_shape shape;
+    struct gpu_step step; /* as in gpu_heads */
+    int runs, run_tokens;
+    const float *rows, *taps, *decay_bias, *decay_scale, *norm;
+    float epsilon;
+    float *states; /* [slots][value_heads][delta_head_floats] */
+    float *out;    /* [tokens][value_heads][value_dim] */
+};
+
+void gpu_recur(struct gpu_queue *queue, const struct gpu_recurrence *job);
+
+struct gpu_streams {
+    struct streams streams;
+    int rows, width;
+    float *values; /* [rows][streams.count][width] */
+    float *hidden; /* [rows][width] */
+    float *mix;    /* [rows][stream_logits] */
+};
+
+/* The matrix's products with the plain streams, [rows][parts][count], whose parts are summed. */
+struct gpu_stream_logits {
+    const float *products, *bias, *scales;
+    int parts, count;
+    float epsilon;
+};
+
+void gpu_read_streams(struct gpu_queue *queue, const struct gpu_streams *job, const struct gpu_stream_logits *logits);
+void gpu_write_streams(struct gpu_queue *queue, const struct gpu_streams *job);
+
 /* `runs` sequences, with `run_tokens` consecutive tokens each. */
 struct gpu_attention {
     struct gpu_heads heads;
@@ -145,6 +225,9 @@ struct gpu_attention {
     float *span_outputs, *span_log_sums;
     int window;         /* if not 0, a token sees only so many keys */
     const float *sinks; /* optional: each head has one more score, whose value is zero */
+    /* With lists.row_bytes, runs have one token, which sees its list, and there is no `window`. */
+    struct key_lists lists;
+    const int32_t *selected; /* [tokens][lists.top_k] */
 };
 
 void gpu_attend(struct gpu_queue *queue, const struct gpu_attention *job);

@@ -9,6 +9,10 @@ enum { GPU_FEW_TOKENS = 8, GPU_TILE_TOKENS = 64 };
 /* A router has too few rows to occupy a card. For few tokens its columns are cut in up to this many parts. */
 enum { GPU_ROUTER_PARTS = 16 };
 
+/* The most that the kernels take. Values are those of one head. */
+enum { GPU_DELTA_VALUES = 128, GPU_DELTA_TAPS = 4, GPU_INDEX_VALUES = 128, GPU_INDEX_HEADS = 64 };
+enum { GPU_ENTRY_VALUES = 512, GPU_STREAMS = 5 };
+
 /* 32 inputs as levels: their scale, and the scaled sums of each 16. */
 struct gpu_group_scale {
     float scale, sums[2], padding;

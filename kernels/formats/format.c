@@ -13,11 +13,32 @@ static void decode_fp8(const void *blocks, float *values, int64_t count) {
     }
 }
 
+static void decode_i32(const void *blocks, float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) values[i] = (float)(int32_t)load_u32((const uint8_t *)blocks + 4 * i);
+}
+
+static void decode_i64(const void *blocks, float *values, int64_t count) {
+    for (int64_t i = 0, value; i < count; i++) {
+        memcpy(&value, (const uint8_t *)blocks + 8 * i, sizeof value);
+        values[i] = (float)value;
+    }
+}
+
+/* Any value out of range becomes -1. */
+static void encode_i32(const float *values, void *blocks, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int32_t value = values[i] > -0x1p31F && values[i] < 0x1p31F ? (int32_t)values[i] : -1;
+        memcpy((uint8_t *)blocks + 4 * i, &value, sizeof value);
+    }
+}
+
 const struct format *format_of(uint32_t type) {
     static const struct format formats[TYPE_ID_LIMIT] = {
         [TYPE_F32] = {"F32", 1, 4, decode_f32, encode_f32},
         [TYPE_F16] = {"F16", 1, 2, decode_f16, encode_f16},
         [TYPE_BF16] = {"BF16", 1, 2, decode_bf16, encode_bf16},
+        [TYPE_I32] = {"I32", 1, 4, decode_i32, encode_i32},
+        [TYPE_I64] = {"I64", 1, 8, decode_i64, NULL},
         [TYPE_Q4_0] = {"Q4_0", 32, 18, decode_q4_0, encode_q4_0},
         [TYPE_Q4_1] = {"Q4_1", 32, 20, decode_q4_1, NULL},
         [TYPE_Q5_0] = {"Q5_0", 32, 22, decode_q5_0, encode_q5_0},

@@ -1,6 +1,7 @@
 /* Weight types as files store them: rows of blocks. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Below TYPE_FIRST_OWN, the values are GGUF's type ids. */
@@ -25,6 +26,8 @@ enum weight_type {
     TYPE_IQ3_S = 21,
     TYPE_IQ2_S = 22,
     TYPE_IQ4_XS = 23,
+    TYPE_I32 = 26, /* only for tables; no matrix has these two */
+    TYPE_I64 = 27,
     TYPE_IQ1_M = 29,
     TYPE_BF16 = 30,
     TYPE_MXFP4 = 39,
@@ -55,6 +58,10 @@ struct format {
 
 /* NULL for an id that has no kernels. */
 const struct format *format_of(uint32_t type);
+
+static inline bool format_is_integer(uint32_t type) {
+    return type == TYPE_I32 || type == TYPE_I64;
+}
 
 static inline int64_t format_row_bytes(enum weight_type type, int64_t cols) {
     const struct format *format = format_of(type);

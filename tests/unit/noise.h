@@ -124,7 +124,7 @@ static inline struct matrix noise_matrix(enum weight_type type, int64_t rows, in
 
 /* for (FOR_EACH_TYPE(type)) goes through every type that has kernels. */
 static inline enum weight_type type_from(uint32_t id) {
-    while (id < TYPE_ID_LIMIT && !format_of(id)) id++;
+    while (id < TYPE_ID_LIMIT && (!format_of(id) || format_is_integer(id))) id++;
     return (enum weight_type)id;
 }
 

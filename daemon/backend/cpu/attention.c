@@ -15,64 +15,8 @@ struct attending {
     int layer;
     struct token_range range;
     int block_count, block_heads, head_blocks, spans;
+    const struct key_lists *lists; /* optional; each block is then one token */
 };
-
-static uint8_t *token_page(const struct cpu *cpu, int layer, int token) {
-    const struct step *step = cpu->step;
-    int64_t page = step_pages(step, cpu->d, layer)[step->first_page[token] + step->position[token] / PAGE_TOKENS];
-    return cpu->cache[layer] + page * cpu->page.page;
-}
-
-/* Normalises heads if there is a norm, and rotates them from value `rotated` on. */
-static void turn_heads(const struct cpu *cpu, float *heads, int count, const struct weight *norm, int64_t rotated,
-                       const float *turns) {
-    const struct description *d = cpu->d;
-    if (norm_spans_heads(d, norm)) {
-        cpu->kernels->rms_norm(heads, cpu_vector(cpu, norm), d->norm_epsilon, heads, norm->cols);
-        norm = NULL;
-    }
-    for (float *head = heads; head < heads + (int64_t)count * d->key_dim; head += d->key_dim) {
-        if (norm) cpu->kernels->rms_norm(head, cpu_vector(cpu, norm), d->norm_epsilon, head, d->key_dim);
-        cpu->kernels->rotate(head + rotated, turns, d->rope.dims / 2, d->rope.interleaved);
-    }
-}
-
-static void store_task(void *context, struct task task) {
-    const struct attending *job = context;
-    const struct cpu *cpu = job->cpu;
-    const struct description *d = cpu->d;
-    const struct weight *const *weights = d->layer[job->layer].of;
-    int64_t width = description_cache_width(d);
-    for (int64_t i = task.first; i < task.end; i++) {
-        int64_t token = job->range.first + i, row = job->range.row + i, slot = cpu->step->position[token] % PAGE_TOKENS;
-        const float *turns = cpu->step->turns + token * d->rope.dims;
-        float *query = cpu->backend.activations.query + row * d->heads * d->key_dim;
-        float *keys = cpu->backend.activations.key_value + row * width;
-        uint8_t *page = token_page(cpu, job->layer, (int)token);
-        if (d->attention == ATTENTION_MLA) {
-            turn_heads(cpu, query, d->heads, NULL, d->key_dim - d->rope.dims, turns);
-            cpu->kernels->rms_norm(keys, cpu_vector(cpu, weights[W_KV_A_NORM]), d->latent_norm_epsilon, keys,
-                                   d->kv_rank);
-            cpu->kernels->rotate(keys + d->kv_rank, turns, d->rope.dims / 2, d->rope.interleaved);
-            cpu->kernels->to_cache(cpu->cache_type, keys, page + slot * cpu->page.key, width);
-            continue;
-        }
-        turn_heads(cpu, query, d->heads, weights[W_Q_NORM], 0, turns);
-        turn_heads(cpu, keys, d->kv_heads, weights[W_K_NORM], 0, turns);
-        const float *values = keys + (int64_t)d->kv_heads * d->key_dim;
-        for (int64_t h = 0; h < d->kv_heads; h++, page += cpu->page.head) {
-            cpu->kernels->to_cache(cpu->cache_type, keys + h * d->key_dim, page + slot * cpu->page.key, d->key_dim);
-            cpu->kernels->to_cache(cpu->cache_type, values + h * d->value_dim,
-                                   page + PAGE_TOKENS * cpu->page.key + slot * cpu->page.value, d->value_dim);
-        }
-    }
-}
-
-void cpu_store_keys(struct backend *backend, int layer, struct token_range range) {
-    struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, range.count, (int64_t)cpu->d->heads * cpu->d->key_dim, store_task,
-                 &(struct attending){.cpu = cpu, .layer = layer, .range = range});
-}
 
 /* Rows of [tokens][heads][width], from one token and head on. */
 static struct head_rows rows_from(const struct cpu *cpu, float *values, int64_t width, int64_t token, int64_t head) {
@@ -87,25 +31,41 @@ static void point_at_head(const struct attending *job, struct attention *a, int6
                           int64_t head) {
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
-    a->queries = rows_from(cpu, cpu->backend.activations.query, d->key_dim, row, head);
-    a->keys = cpu->cache[job->layer] + kv_head * cpu->page.head;
-    a->key_stride = cpu->page.key;
+    a->queries = rows_from(cpu, cpu->backend.activations.query, description_query_width(d), row, head);
     if (d->attention == ATTENTION_MLA) {
         a->tails = a->queries;
         a->tails.values += d->key_dim - d->rope.dims;
         a->tail_dim = d->rope.dims;
         a->queries = rows_from(cpu, cpu->backend.activations.latent, d->kv_rank, row, head);
-        a->values = a->keys;
-        a->value_stride = a->key_stride;
-    } else {
-        a->values = a->keys + PAGE_TOKENS * cpu->page.key;
+    }
+    if (job->lists) return;
+    a->values = a->keys = cpu->cache[job->layer].keys + kv_head * cpu->page.head;
+    a->value_stride = a->key_stride = cpu->page.key;
+    if (d->attention == ATTENTION_GQA) {
+        a->values += PAGE_TOKENS * cpu->page.key;
         a->value_stride = cpu->page.value;
     }
 }
 
+static struct listing_token listing_of(const struct cpu *cpu, int64_t token) {
+    const struct step *step = cpu->step;
+    return (struct listing_token){step->position[token], step->pages + step->first_page[token],
+                                  step->window_pages + step->first_page[token],
+                                  cpu->backend.activations.selected + token * cpu->d->index.top_k};
+}
+
+/* A list has no window, and its token stands at its end. */
+static int window_of(const struct attending *job) {
+    return job->cpu->d->layer[job->layer].windowed && !job->lists ? job->cpu->d->window : 0;
+}
+
+static int position_of(const struct attending *job, int token) {
+    int position = job->cpu->step->position[token];
+    return job->lists ? list_length(job->lists, position) - 1 : position;
+}
+
 static int64_t first_seen(const struct attending *job, int position) {
-    const struct description *d = job->cpu->d;
-    return d->layer[job->layer].windowed ? max64(0, position + 1 - d->window) : 0;
+    return window_of(job) ? max64(0, position + 1 - window_of(job)) : 0;
 }
 
 /* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. */
@@ -118,7 +78,7 @@ static void attend_unit(const struct attending *job, int64_t unit, float *scratc
     int64_t head = kv_head * group + head_block * job->block_heads, index = block.first - job->range.first;
 
     /* Every span starts at a key that the block's first token sees. */
-    int position = cpu->step->position[block.first];
+    int position = position_of(job, block.first);
     int64_t start = first_seen(job, position),
             span_keys = round_up(ceil_div(position + 1 - start, job->spans), PAGE_TOKENS);
     int64_t first_key = start + span * span_keys;
@@ -135,10 +95,12 @@ static void attend_unit(const struct attending *job, int64_t unit, float *scratc
         .first_key = (int)first_key,
         .end_key = first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
         .position = position,
-        .window = d->layer[job->layer].windowed ? d->window : 0,
+        .window = window_of(job),
         .sinks = sinks && span == 0 ? sinks + head : NULL,
         .outputs = rows_from(cpu, results(cpu), cpu->extents.head_output, job->range.row + index, head),
-        .scratch = scratch};
+        .scratch = scratch,
+        .lists = job->lists,
+        .listing = listing_of(cpu, block.first)};
     point_at_head(job, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {
         a.outputs = rows_from(cpu, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
@@ -172,15 +134,17 @@ static void merge_task(void *context, struct task task) {
     }
 }
 
-static void attend_together(struct cpu *cpu, int layer, struct token_range range) {
+/* Tokens with lists share no keys, so where there are many, each takes as many heads together as it can. */
+static void attend_together(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
     const struct description *d = cpu->d;
     int group = d->heads / d->kv_heads, end = range.first + range.count, longest = 1;
-    struct attending job = {.cpu = cpu, .layer = layer, .range = range, .block_heads = (int)min64(group, DECODE_HEADS)};
+    struct attending job = {.cpu = cpu, .layer = layer, .range = range, .lists = lists};
+    job.block_heads = (int)min64(group, lists && range.count > HOST_SPANS ? ATTENTION_ROWS : DECODE_HEADS);
     job.head_blocks = (int)ceil_div(group, job.block_heads);
     for (int t = range.first, count; t < end; t += count) {
-        count = step_run(cpu->step, t, (int)min64(end, t + ATTENTION_ROWS / job.block_heads));
+        count = lists ? 1 : step_run(cpu->step, t, (int)min64(end, t + ATTENTION_ROWS / job.block_heads));
         cpu->blocks[job.block_count++] = (struct query_block){t, count};
-        longest = (int)max64(longest, cpu->step->position[t] + 1 - first_seen(&job, cpu->step->position[t]));
+        longest = (int)max64(longest, position_of(&job, t) + 1 - first_seen(&job, position_of(&job, t)));
     }
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
@@ -190,12 +154,21 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
 }
 
 /* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */
-void cpu_attend(struct backend *backend, int layer, struct token_range range) {
-    struct cpu *cpu = cpu_of(backend);
+static void attend_range(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
     if (range.count > MOST_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
-        attend_together(cpu, layer, range);
+        attend_together(cpu, layer, range, lists);
         return;
     }
     for (int i = 0; i < range.count; i++)
-        attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i});
+        attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i}, lists);
+}
+
+void cpu_attend(struct backend *backend, int layer, struct token_range range) {
+    attend_range(cpu_of(backend), layer, range, NULL);
+}
+
+void cpu_attend_listed(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    struct key_lists lists = layer_key_lists(cpu->d, layer, &cpu->cache[layer], cpu->cache_type);
+    attend_range(cpu, layer, range, &lists);
 }

@@ -52,9 +52,11 @@ static void embed_task(void *context, struct task task) {
         const struct piece *piece = plan_pieces(cpu->setup.plan, weight, 0);
         while (token < piece->first_row || token >= piece->first_row + piece->rows) piece++;
         struct matrix matrix = cpu_matrix(cpu, weight, piece);
-        float *row = cpu->backend.activations.hidden + t * cpu->d->hidden;
+        float *row = residual_rows(cpu->d, &cpu->backend.activations) + t * residual_width(cpu->d);
         matrix_decode_row(&matrix, token - piece->first_row, row);
         for (int64_t i = 0; cpu->d->embedding_scale != 1 && i < cpu->d->hidden; i++) row[i] *= cpu->d->embedding_scale;
+        for (int64_t s = 1; s < cpu->d->streams.count; s++)
+            memcpy(row + s * cpu->d->hidden, row, cpu->d->hidden * sizeof *row);
     }
 }
 
@@ -65,8 +67,8 @@ static void embed(struct backend *backend) {
 
 static void keep_outputs(struct backend *backend) {
     const struct cpu *cpu = cpu_of(backend);
-    float *hidden = backend->activations.hidden;
-    int64_t width = cpu->d->hidden;
+    float *hidden = residual_rows(cpu->d, &backend->activations);
+    int64_t width = residual_width(cpu->d);
     for (int64_t i = 0; i < cpu->step->outputs; i++)
         memmove(hidden + i * width, hidden + cpu->step->output_row[i] * width, width * sizeof *hidden);
 }
@@ -92,6 +94,7 @@ static void normalise(struct backend *backend, const struct normalisation *job) 
 struct routing_job {
     const struct cpu *cpu;
     const struct weight_set *weights;
+    bool kept; /* the rows are the outputs' alone */
 };
 
 static void choose_task(void *context, struct task task) {
@@ -100,11 +103,17 @@ static void choose_task(void *context, struct task task) {
     const struct description *d = cpu->d;
     for (int64_t t = task.first; t < task.end; t++) {
         float *row = cpu->backend.activations.routed + t * cpu->extents.routed_stride;
-        cpu_route(cpu->kernels, &d->routing, cpu->backend.activations.gate_logits + t * d->routing.experts,
-                  cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]), worker_scratch(cpu, task), routed_choices(d, row),
-                  routed_mix(d, row));
+        float *logits = cpu->backend.activations.gate_logits + t * d->routing.experts;
+        const float *table = cpu_vector(cpu, job->weights->of[W_ROUTER_TABLE]);
+        int64_t token = cpu->step->token[job->kept ? cpu->step->output_row[t] : t];
+        if (table)
+            cpu_route_by_table(cpu->kernels, &d->routing, logits, table + token * d->routing.top_k,
+                               routed_choices(d, row), routed_mix(d, row));
+        else
+            cpu_route(cpu->kernels, &d->routing, logits, cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]),
+                      worker_scratch(cpu, task), routed_choices(d, row), routed_mix(d, row));
         float *shared = cpu->backend.activations.shared_gates + t;
-        if (job->weights->of[W_SHARED_GATE]) *shared = 1 / (1 + expf(-*shared));
+        if (job->weights->of[W_SHARED_GATE]) *shared = logistic(*shared);
     }
 }
 
@@ -112,7 +121,7 @@ static void route(struct backend *backend, int layer, int tokens) {
     struct cpu *cpu = cpu_of(backend);
     const struct description *d = cpu->d;
     const struct activations *a = &backend->activations;
-    struct routing_job job = {cpu, &d->layer[layer]};
+    struct routing_job job = {cpu, &d->layer[layer], tokens < cpu->step->tokens};
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     const struct weight *const *of = job.weights->of;
     normalise(backend, &(struct normalisation){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride});
@@ -156,6 +165,13 @@ static const struct backend_operations operations = {
     .store_keys = cpu_store_keys,
     .attend = cpu_attend,
     .attend_expanded = cpu_attend_expanded,
+    .attend_listed = cpu_attend_listed,
+    .store_entries = cpu_store_entries,
+    .select = cpu_select,
+    .finish_heads = cpu_finish_heads,
+    .recur = cpu_recur,
+    .read_streams = cpu_read_streams,
+    .write_streams = cpu_write_streams,
     .keep_outputs = keep_outputs,
     .route = route,
     .feed_forward = cpu_feed_forward,
@@ -177,7 +193,7 @@ static int64_t lay_out(struct cpu *cpu) {
     workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
     for (int layer = 0; layer < description_all_layers(d); layer++)
         if (plan->layer[layer].attention == DEVICE_HOST)
-            cpu->cache[layer] = arena_take(&arena, workspace_cache_bytes(d, &plan->capacity, layer));
+            cpu->cache[layer] = workspace_take_cache(&arena, d, &plan->capacity, layer);
     return arena.used;
 }
 

@@ -13,7 +13,7 @@ struct expanding {
 static const uint8_t *cached_key(const struct expanding *job, int64_t key) {
     const struct cpu *cpu = job->cpu;
     int64_t page = cpu->step->pages[cpu->step->first_page[job->range.first] + key / PAGE_TOKENS];
-    return cpu->cache[job->layer] + page * cpu->page.page + key % PAGE_TOKENS * cpu->page.key;
+    return cpu->cache[job->layer].keys + page * cpu->page.page + key % PAGE_TOKENS * cpu->page.key;
 }
 
 static void widen_task(void *context, struct task task) {
@@ -97,6 +97,6 @@ void cpu_attend_expanded(struct backend *backend, int layer, struct token_range 
         cpu_want_input(cpu, &job.latents, weights[W_K_EXPAND], job.latents.tokens);
         cpu_want_input(cpu, &job.latents, weights[W_V_EXPAND], job.latents.tokens);
         cpu_encode_inputs(cpu, &job.latents);
-        cpu_for_heads(cpu, weights[W_K_EXPAND], 1, heads_task, &job);
+        cpu_for_heads(cpu, weights[W_K_EXPAND], 1, 1, heads_task, &job);
     }
 }

@@ -45,20 +45,58 @@ static void project(struct backend *backend, const struct projection *p) {
 
 static void project_heads(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens) {
-    METERED(cpu_of(backend), PART_HEADS, project_heads, weight, in, out, tokens);
-    count_weight(cpu_of(backend), PART_HEADS, weight, tokens);
+    enum meter_part part = weight->role == W_O_GROUPS ? PART_OUTPUT : PART_HEADS;
+    METERED(cpu_of(backend), part, project_heads, weight, in, out, tokens);
+    count_weight(cpu_of(backend), part, weight, tokens);
 }
 
 static void store_keys(struct backend *backend, int layer, struct token_range range) {
     METERED(cpu_of(backend), PART_STORE, store_keys, layer, range);
 }
 
+static void store_entries(struct backend *backend, int layer, struct token_range slice) {
+    METERED(cpu_of(backend), PART_STORE, store_entries, layer, slice);
+}
+
+static void finish_heads(struct backend *backend, int layer, struct token_range range) {
+    METERED(cpu_of(backend), PART_OUTPUT, finish_heads, layer, range);
+}
+
+/* A token reads the state with its query and its key, and adds to it. */
+static void recur(struct backend *backend, int layer, struct token_range slice) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct delta_shape *s = &cpu->d->delta;
+    int64_t cells = (int64_t)s->value_heads * s->key_dim * s->value_dim;
+    METERED(cpu, PART_DELTA, recur, layer, slice);
+    count(cpu, PART_DELTA, 4 * cells, 3 * cells * slice.count, INPUT_F32);
+}
+
+static void select_entries(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct description *d = cpu->d;
+    int64_t scores = 0, keys = 0;
+    METERED(cpu, PART_SCAN, select, layer, range);
+    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
+        if (layer_selects_at(d, layer, *p)) scores += keys = entry_count(d->layer[layer].ratio, *p);
+    count(cpu, PART_SCAN, 2 * keys * d->index.dim, scores * d->index.heads * d->index.dim, INPUT_F32);
+}
+
+static void read_streams(struct backend *backend, const struct weight *const *mix, int rows) {
+    METERED(cpu_of(backend), PART_STREAMS, read_streams, mix, rows);
+    count_weight(cpu_of(backend), PART_STREAMS, mix[0], rows);
+}
+
+static void write_streams(struct backend *backend, int rows) {
+    METERED(cpu_of(backend), PART_STREAMS, write_streams, rows);
+}
+
 /* The range is of one sequence. A score and its value take `width` multiply-adds. Returns the keys that are read. */
 static int64_t count_attention(const struct cpu *cpu, int layer, struct token_range range, int64_t width) {
     const struct description *d = cpu->d;
     int64_t scores = 0, keys = 0, window = d->layer[layer].windowed ? d->window : INT32_MAX;
-    for (int t = range.first; t < range.first + range.count; t++)
-        scores += keys = min64(cpu->step->position[t] + 1, window);
+    struct key_lists lists = layer_key_lists(d, layer, &cpu->cache[layer], cpu->cache_type);
+    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
+        scores += keys = lists.ratio ? list_length(&lists, *p) : min64(*p + 1, window);
     int least = cpu->kernels->bf16_attention_rows;
     count(cpu, PART_ATTENTION, keys * cpu->page.page / PAGE_TOKENS, scores * d->heads * width,
           least && range.count * d->heads / d->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
@@ -68,6 +106,12 @@ static int64_t count_attention(const struct cpu *cpu, int layer, struct token_ra
 static void attend(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
     METERED(cpu, PART_ATTENTION, attend, layer, range);
+    count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
+}
+
+static void attend_listed(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    METERED(cpu, PART_ATTENTION, attend_listed, layer, range);
     count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
 }
 
@@ -110,6 +154,13 @@ void cpu_meter_start(struct backend *backend, struct cpu_meter *meter) {
     metered.store_keys = store_keys;
     metered.attend = attend;
     metered.attend_expanded = attend_expanded;
+    metered.attend_listed = attend_listed;
+    metered.store_entries = store_entries;
+    metered.select = select_entries;
+    metered.finish_heads = finish_heads;
+    metered.recur = recur;
+    metered.read_streams = read_streams;
+    metered.write_streams = write_streams;
     metered.route = route;
     metered.feed_forward = feed_forward;
     backend->operations = &metered;

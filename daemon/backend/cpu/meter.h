@@ -7,9 +7,12 @@
 #define METER_PARTS(X)                                                                                                 \
     X(PROJECTIONS, "queries, keys, values")                                                                            \
     X(STORE, "rope and cache")                                                                                         \
+    X(DELTA, "delta rule")                                                                                             \
+    X(SCAN, "index's scan")                                                                                            \
     X(HEADS, "MLA's heads")                                                                                            \
     X(ATTENTION, "attention")                                                                                          \
     X(OUTPUT, "attention's output")                                                                                    \
+    X(STREAMS, "residual mixing")                                                                                      \
     X(ROUTER, "router")                                                                                                \
     X(DENSE, "dense layers")                                                                                           \
     X(EXPERTS, "experts")                                                                                              \

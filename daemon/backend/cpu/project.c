@@ -3,6 +3,8 @@
 
 /* The most rows times tokens in one task, so that a pass can be cut short. Each task reads all the inputs. */
 enum { TASK_OUTPUTS = 1 << 19 };
+/* A head with more weights than this is shared out by rows. */
+enum { HEAD_PART_WEIGHTS = 1 << 19 };
 
 void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight, int tokens) {
     inputs->wanted[cpu_input_form(cpu->kernels, weight->type, tokens)] = true;
@@ -114,12 +116,14 @@ struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight
     return cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, head) + head_shard(cpu, weight, head));
 }
 
-void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t most, task_function function, void *context) {
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t most, task_function function,
+                   void *context) {
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = 0;
-    for (int head = 0; head < cpu->d->heads; head++) {
+    for (int head = 0; head < weight->count; head++) {
         int64_t shard = head_shard(cpu, weight, head);
         cpu->heads[shard * cpu->d->heads + cpu->units[shard]++] = head;
     }
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] *= parts;
     pool_run_shards(cpu->pool, cpu->units, most, function, context);
 }
 
@@ -128,6 +132,7 @@ struct head_projecting {
     const struct weight *weight;
     struct head_rows in, out;
     int tokens;
+    int64_t parts, part_rows;
 };
 
 static void project_heads_task(void *context, struct task task) {
@@ -136,23 +141,27 @@ static void project_heads_task(void *context, struct task task) {
     enum input_form form = cpu_input_form(cpu->kernels, job->weight->type, job->tokens);
     int64_t cols = job->weight->cols, stride = input_bytes(form, cols);
     char *encoded = (char *)worker_scratch(cpu, task);
-    for (int64_t unit = task.first; unit < task.end; unit++) {
-        int head = cpu_task_head(cpu, task, unit);
+    for (int64_t unit = task.first, end; unit < task.end; unit = end) {
+        int64_t index = unit / job->parts, first_row = unit % job->parts * job->part_rows;
+        end = min64((index + 1) * job->parts, task.end);
+        int64_t count = min64((end - unit) * job->part_rows, job->weight->rows - first_row);
+        int head = cpu_task_head(cpu, task, index);
         const void *next =
-            unit + 1 < task.end ? cpu_head_matrix(cpu, job->weight, cpu_task_head(cpu, task, unit + 1)).panels : NULL;
+            end < task.end ? cpu_head_matrix(cpu, job->weight, cpu_task_head(cpu, task, index + 1)).panels : NULL;
         for (int64_t first = 0; first < job->tokens; first += HOST_BATCH) {
             int tokens = (int)min64(HOST_BATCH, job->tokens - first);
             const float *rows = job->in.values + first * job->in.token_stride + head * job->in.head_stride;
             for (int64_t t = 0; t < tokens; t++)
                 cpu->kernels->encode[form](rows + t * job->in.token_stride, encoded + t * stride, cols);
             cpu->kernels->multiply[form](&(struct product){.matrix = cpu_head_matrix(cpu, job->weight, head),
-                                                           .rows = job->weight->rows,
+                                                           .first_row = first_row,
+                                                           .rows = count,
                                                            .tokens = tokens,
                                                            .form = form,
                                                            .input = encoded,
                                                            .input_stride = stride,
                                                            .output = job->out.values + first * job->out.token_stride +
-                                                                     head * job->out.head_stride,
+                                                                     head * job->out.head_stride + first_row,
                                                            .output_stride = job->out.token_stride,
                                                            .scale = 1,
                                                            .next = next});
@@ -163,6 +172,8 @@ static void project_heads_task(void *context, struct task task) {
 void cpu_project_heads(struct backend *backend, const struct weight *weight, struct head_rows in, struct head_rows out,
                        int tokens) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_heads(cpu, weight, cpu->d->heads, project_heads_task,
-                  &(struct head_projecting){cpu, weight, in, out, tokens});
+    int64_t part_rows = round_up(ceil_div(HEAD_PART_WEIGHTS, weight->cols), PRODUCT_ROWS);
+    int64_t parts = ceil_div(weight->rows, part_rows);
+    cpu_for_heads(cpu, weight, parts, weight->count * parts, project_heads_task,
+                  &(struct head_projecting){cpu, weight, in, out, tokens, parts, part_rows});
 }

@@ -42,7 +42,7 @@ struct cpu {
 
     void *memory; /* the workspace and the cache */
     int64_t memory_bytes;
-    uint8_t **cache;              /* [layers] */
+    struct layer_cache *cache;    /* [layers] */
     uint64_t *counts;             /* [layers][experts] */
     int64_t *units;               /* [shards] */
     int *heads;                   /* [shards][heads] */
@@ -75,6 +75,17 @@ static inline const float *cpu_vector(const struct cpu *cpu, const struct weight
     return weight ? cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, 0)).panels : NULL;
 }
 
+static inline const float *token_turns(const struct cpu *cpu, int64_t token) {
+    return cpu->step->turns + token * description_turn_floats(cpu->d);
+}
+
+/* What the tasks of most of a layer's operations need. */
+struct layer_job {
+    const struct cpu *cpu;
+    int layer;
+    struct token_range range;
+};
+
 /* Shares out rows of about `width` values, unless they are too few to be worth a barrier. */
 void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context);
 
@@ -97,8 +108,9 @@ struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, s
 
 /* One head's matrix, from whichever shard has it. */
 struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head);
-/* Runs each head on the shard that has its matrix. cpu_task_head tells which head a unit is. */
-void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t most, task_function function, void *context);
+/* Runs `parts` units of each head, on the shard that has its matrix. cpu_task_head tells the head of unit / parts. */
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t most, task_function function,
+                   void *context);
 
 static inline int cpu_task_head(const struct cpu *cpu, struct task task, int64_t unit) {
     return cpu->heads[(int64_t)task.shard * cpu->d->heads + unit];
@@ -110,4 +122,11 @@ void cpu_project_heads(struct backend *backend, const struct weight *weight, str
 void cpu_store_keys(struct backend *backend, int layer, struct token_range range);
 void cpu_attend(struct backend *backend, int layer, struct token_range range);
 void cpu_attend_expanded(struct backend *backend, int layer, struct token_range range);
+void cpu_attend_listed(struct backend *backend, int layer, struct token_range range);
+void cpu_finish_heads(struct backend *backend, int layer, struct token_range range);
+void cpu_store_entries(struct backend *backend, int layer, struct token_range slice);
+void cpu_select(struct backend *backend, int layer, struct token_range range);
+void cpu_recur(struct backend *backend, int layer, struct token_range slice);
+void cpu_read_streams(struct backend *backend, const struct weight *const *mix, int rows);
+void cpu_write_streams(struct backend *backend, int rows);
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);

@@ -39,7 +39,7 @@ static int64_t lay_out(struct card *card) {
     workspace_take_gpu_scratch(&arena, card->d, &plan->capacity, &card->scratch);
     for (int layer = 0; layer < description_all_layers(card->d); layer++)
         if (plan->layer[layer].attention == card->device)
-            card->layer[layer].cache = arena_take(&arena, workspace_cache_bytes(card->d, &plan->capacity, layer));
+            card->layer[layer].cache = workspace_take_cache(&arena, card->d, &plan->capacity, layer);
     card->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
     if (card->memory) {
         card->weights = card->memory + arena.used;

@@ -26,7 +26,7 @@ struct card {
     char *weights;
     struct gpu_scratch scratch;
     struct card_layer {
-        uint8_t *cache;
+        struct layer_cache cache;
         int experts; /* that live here */
     } * layer;       /* [layers] */
     struct staging staging[2];
@@ -70,6 +70,37 @@ static inline void card_multiply(struct card *card, bool few, const struct gpu_p
     (few ? gpu_multiply_few : gpu_multiply_many)(&card->queue, product);
 }
 
+/* An FP32 product for any number of tokens, which lacks its input. The parts of its columns pose as heads, and `out` is
+ * [tokens][parts][rows]. */
+static inline struct gpu_product card_exact_product(const struct card *card, const struct weight *weight, int tokens,
+                                                    int parts, float *out) {
+    return (struct gpu_product){.target = {card_target(card, weight, out, parts * weight->rows)},
+                                .targets = 1,
+                                .cols = (int)(weight->cols / parts),
+                                .tokens = tokens,
+                                .scale = 1,
+                                .heads = parts,
+                                .head_bytes = panel_bytes(TYPE_F32, weight->cols / parts),
+                                .head_stride = weight->rows};
+}
+
+/* The step from one of its tokens on, but for the page tables. */
+static inline struct gpu_step card_step_from(const struct card *card, int64_t token) {
+    struct gpu_step step = card->on_card;
+    step.position += token;
+    step.first_page += token;
+    step.turns += token * description_turn_floats(card->d);
+    if (description_has_state(card->d)) step.state_from += token, step.state_to += token;
+    return step;
+}
+
+/* Neighbouring sequences with equally many tokens share a launch. Returns how many there are from `first` on. */
+static inline int card_equal_runs(const struct card *card, int first, int end) {
+    int tokens = step_run(card->step, first, end), next = first + tokens;
+    while (next < end && step_run(card->step, next, end) == tokens) next += tokens;
+    return (next - first) / tokens;
+}
+
 /* discover.c */
 int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
 int cuda_ordinal(int device);
@@ -90,6 +121,17 @@ void cuda_replay(struct backend *backend, const struct step *step);
 
 /* operations.c */
 extern const struct backend_operations cuda_operations;
+
+/* attention.c */
+void cuda_store_keys(struct backend *backend, int layer, struct token_range range);
+void cuda_attend(struct backend *backend, int layer, struct token_range range);
+void cuda_attend_listed(struct backend *backend, int layer, struct token_range range);
+void cuda_finish_heads(struct backend *backend, int layer, struct token_range range);
+void cuda_recur(struct backend *backend, int layer, struct token_range slice);
+
+/* entries.c */
+void cuda_store_entries(struct backend *backend, int layer, struct token_range slice);
+void cuda_select(struct backend *backend, int layer, struct token_range range);
 
 /* feed_forward.c */
 void cuda_route(struct backend *backend, int layer, int tokens);

@@ -23,19 +23,12 @@ static struct gpu_preparation routed_preparation(const struct card *card, int to
                                     .to = card->scratch.inputs};
 }
 
-/* It is FP32 for any number of tokens. The parts of its columns pose as heads, and `out` is [tokens][parts][rows]. */
 static struct gpu_product routing_product(const struct card *card, const struct weight *weight, int tokens, int parts,
                                           float *out) {
-    return (struct gpu_product){.target = {card_target(card, weight, out, parts * weight->rows)},
-                                .targets = 1,
-                                .cols = (int)(weight->cols / parts),
-                                .tokens = tokens,
-                                .inputs.floats = card->backend.activations.routed,
-                                .float_stride = card->extents.routed_stride,
-                                .scale = 1,
-                                .heads = parts,
-                                .head_bytes = panel_bytes(TYPE_F32, weight->cols / parts),
-                                .head_stride = weight->rows};
+    struct gpu_product product = card_exact_product(card, weight, tokens, parts, out);
+    product.inputs.floats = card->backend.activations.routed;
+    product.float_stride = card->extents.routed_stride;
+    return product;
 }
 
 static void choose_experts(struct card *card, int layer, int tokens) {
@@ -48,6 +41,9 @@ static void choose_experts(struct card *card, int layer, int tokens) {
     product.target[0].bias = card_matrix(card, d->layer[layer].of[W_LOGIT_BIAS], 0);
     gpu_multiply_few(&card->queue, &product);
     struct gpu_choices choices = choices_from(card, 0, tokens);
+    choices.table = card_matrix(card, d->layer[layer].of[W_ROUTER_TABLE], 0);
+    choices.token = card->on_card.token;
+    choices.kept_row = tokens < card->step->tokens ? card->on_card.output_row : NULL;
     gpu_choose(&card->queue, &d->routing, logits, parts, card_matrix(card, d->layer[layer].of[W_ROUTER_BIAS], 0),
                &choices, card->scratch.counts + layer * experts);
 }

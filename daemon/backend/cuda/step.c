@@ -22,7 +22,7 @@ static const void *pack(struct packing *packing, const void *words, int64_t coun
 /* Returns its bytes. */
 static int64_t pack_step(struct card *card, const struct step *step, bool for_graph) {
     struct packing p = {card->pinned_step, card->scratch.step, 0};
-    int64_t tokens = step->tokens, turns = tokens * card->d->rope.dims;
+    int64_t tokens = step->tokens, turns = tokens * description_turn_floats(card->d);
     int64_t pages =
         for_graph ? step->sequences * ceil_div(card->plan->capacity.context, PAGE_TOKENS) : step->page_count;
     card->step = step;
@@ -32,6 +32,10 @@ static int64_t pack_step(struct card *card, const struct step *step, bool for_gr
     card->on_card.first_page = pack(&p, step->first_page, tokens, tokens);
     card->on_card.output_row = pack(&p, step->output_row, step->outputs, tokens);
     card->on_card.turns = pack(&p, step->turns, turns, turns);
+    if (description_has_state(card->d)) {
+        card->on_card.state_from = pack(&p, step->state_from, tokens, tokens);
+        card->on_card.state_to = pack(&p, step->state_to, tokens, tokens);
+    }
     card->on_card.pages = pack(&p, step->pages, step->page_count, pages);
     if (card->d->window) card->on_card.window_pages = pack(&p, step->window_pages, step->page_count, pages);
     return p.used;

@@ -12,13 +12,10 @@
 #include "daemon/model/families/family.h"
 
 static const struct family *const families[] = {
-    &family_deepseek_v3, &family_deepseek_v2,
-    &family_glm4_moe,    &family_glm4_moe_lite,
-    &family_gpt_oss,     &family_granite_moe,
-    &family_kimi_k2,     &family_minimax_m2,
-    &family_mixtral,     &family_llama,
-    &family_qwen2_moe,   &family_qwen3,
-    &family_qwen3_moe,   NULL,
+    &family_deepseek_v3, &family_deepseek_v2,  &family_glm4_moe,    &family_glm4_moe_lite, &family_gpt_oss,
+    &family_granite_moe, &family_kimi_k2,      &family_minimax_m2,  &family_mixtral,       &family_llama,
+    &family_qwen2_moe,   &family_qwen3,        &family_qwen3_moe,   &family_qwen3_next,    &family_qwen3_5,
+    &family_qwen3_5_moe, &family_deepseek_v32, &family_deepseek_v4, &family_glm_moe_dsa,   NULL,
 };
 
 /* GGUF's general.* keys. */
@@ -95,7 +92,8 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
     d->gating = SWIGLU;
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
-    b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length", REQUIRED, 0);
+    b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length",
+                                   setting_given(s, NULL, "expert_feed_forward_length") ? 0 : REQUIRED, 0);
     setting_choice(s, "hidden_act", NULL, (const char *const[]){"silu", "swish", NULL});
     if (setting_flag(s, "mlp_bias", NULL, false))
         setting_refuse(s, "mlp_bias", NULL, "kmoe's feed-forward networks have no biases");
@@ -132,7 +130,10 @@ static void describe(struct settings *s, struct blueprint *b) {
     d->name = model_name(checkpoint, s);
     b->sparse = calloc(d->layers + b->draft_layers, sizeof *b->sparse);
     b->windowed = calloc(d->layers + b->draft_layers, sizeof *b->windowed);
-    if (!d->name || !b->windowed || !b->sparse) {
+    int64_t layers = d->layers + b->draft_layers;
+    int *kinds = calloc(4 * layers, sizeof *kinds);
+    if (kinds) b->kinds = (struct layer_kinds){kinds, kinds + layers, kinds + 2 * layers, kinds + 3 * layers};
+    if (!d->name || !b->windowed || !b->sparse || !kinds) {
         faults_add(s->faults, "out of memory");
         return;
     }
@@ -154,4 +155,5 @@ void family_describe(const struct checkpoint *checkpoint, struct json_object *ro
     describe(&settings, &blueprint);
     free(blueprint.sparse);
     free(blueprint.windowed);
+    free(blueprint.kinds.recurrent);
 }

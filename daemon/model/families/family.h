@@ -25,6 +25,11 @@ struct blueprint {
     int draft_layers;   /* multi-token prediction layers after the last, as the settings announce them */
     bool *sparse;       /* [layers + draft_layers]: whether it has routed experts */
     bool *windowed;     /* likewise */
+    struct layer_kinds {
+        int *recurrent, *indexed, *ratio, *tabled;
+    } kinds;            /* likewise. An indexed layer has an index of its own, and a tabled one a W_ROUTER_TABLE */
+    bool centred_norms; /* outside GGUF, the file has each norm's weights less 1 */
+    bool packs_fp4;     /* a tensor of I8 is MXFP4, with two weights in each */
     int64_t dense_width, expert_width, shared_width;
     int fp8_block[2]; /* the rows and columns that a scale covers; 0 where the shape of the scales tells */
 };
@@ -33,8 +38,11 @@ struct blueprint {
 enum tensor_part {
     PART_WHOLE,
     PART_SHARED,     /* all, in a layer with routed experts */
+    PART_RECURRENT,  /* all, in a layer with the delta rule */
     PART_FIRST_HALF, /* of each expert's */
     PART_SECOND_HALF,
+    PART_BEFORE_GATES, /* of the delta rule's first two matrices, one above the other */
+    PART_GATES,
     PART_EVEN, /* of each expert's; for a vector, its even values */
     PART_ODD,
     PART_HEAD_KEYS,  /* each head's first, in [heads][key_dim - rope.dims + value_dim, kv_rank] */
@@ -44,7 +52,8 @@ enum tensor_part {
 /* One way for a file to hold a role. The forms of a list are tried in order, up to one with a NULL name. */
 struct tensor_form {
     enum role role;
-    /* After the prefix of the layer or model. With a "*", each expert has a tensor, with its number in that place. */
+    /* After the prefix of the layer or model, unless it begins with "/". With a "*", each expert has a tensor, with its
+     * number in that place. */
     const char *name;
     enum tensor_part part;
     bool transposed;
@@ -53,6 +62,8 @@ struct tensor_form {
 extern const struct tensor_form hugging_face_forms[], gguf_forms[];
 /* Mixtral's names for its experts, which others have taken up. */
 extern const struct tensor_form block_sparse_forms[];
+/* Those of the Qwen families that have a shared expert. */
+extern const struct tensor_form qwen_forms[];
 
 struct family {
     const char *model_type;   /* in config.json */
@@ -61,17 +72,25 @@ struct family {
     bool (*claims)(const struct settings *s);
     const struct setting_default *defaults;
     const struct tensor_form *forms; /* optional: tried before hugging_face_forms */
+    const char *draft_prefix;        /* optional: of its draft layers, which are then numbered from 0 */
     /* Runs after the settings that every family has are read: layers, hidden, vocabulary, context and heads. */
     void (*configure)(const struct settings *s, struct blueprint *b);
 };
 
-extern const struct family family_deepseek_v2, family_deepseek_v3, family_glm4_moe, family_glm4_moe_lite,
+extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
+    family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe, family_glm4_moe_lite,
     family_gpt_oss, family_granite_moe, family_kimi_k2, family_llama, family_minimax_m2, family_mixtral,
     family_qwen2_moe, family_qwen3, family_qwen3_moe;
 
 /* Each kind of attention sets the sizes of heads, the scale of scores and the rope. */
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved);
+
+/* Qwen3-Next's: gated GQA in some layers, and the delta rule in the others. */
+void configure_hybrid_attention(const struct settings *s, struct blueprint *b, bool tiled);
+
+/* The index's sizes. It has no layers yet. */
+void configure_index(const struct settings *s, struct blueprint *b, bool interleaved);
 
 /* Every `step`th layer from `first` up to `end`. */
 struct window_layers {
@@ -87,6 +106,9 @@ void configure_experts(const struct settings *s, struct blueprint *b, const char
 /* DeepSeek's feed-forward layers: dense ones first, then scaled routed experts beside shared ones. */
 void configure_shared_experts(const struct settings *s, struct blueprint *b);
 
+/* Qwen's one shared expert, which has a gate. */
+void configure_gated_shared_expert(const struct settings *s, struct blueprint *b);
+
 /* Qwen's dense layers among the sparse ones. */
 void configure_dense_layers(const struct settings *s, struct blueprint *b);
 
@@ -99,6 +121,9 @@ void configure_expert_groups(const struct settings *s, struct blueprint *b, int 
 /* Fills rope.frequencies and rope.amplitude for rope.dims, and extends the context as YaRN allows. Returns what latent
  * attention multiplies its scores by. */
 double configure_rope(const struct settings *s, struct blueprint *b);
+
+/* For compressed attention, after configure_rope. */
+void configure_plain_rope(const struct settings *s, struct blueprint *b);
 
 /* The values of a head that config.json says to rotate. */
 int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim);

@@ -72,6 +72,19 @@ void configure_latent_attention(const struct settings *s, struct blueprint *b, b
     d->attention_scale = (float)(configure_rope(s, b) / sqrt(d->key_dim));
 }
 
+void configure_index(const struct settings *s, struct blueprint *b, bool interleaved) {
+    struct description *d = b->description;
+    d->index.top_k = setting_count(s, "index_topk", "attention.indexer.top_k", REQUIRED, 1);
+    d->index.heads = setting_count(s, "index_n_heads", "attention.indexer.head_count", REQUIRED, 1);
+    d->index.dim = setting_count(s, "index_head_dim", "attention.indexer.key_length", REQUIRED, d->rope.dims);
+    d->index.interleaved = interleaved;
+    if ((int64_t)d->index.heads * d->index.dim > LIMIT_SETTING_COUNT)
+        setting_refuse_size(s, "index_n_heads", "attention.indexer.head_count",
+                            "so many heads of %d values are over the limit", d->index.dim);
+    if (!d->q_rank)
+        setting_refuse_size(s, "q_lora_rank", "attention.q_lora_rank", "the indexer's queries come from it");
+}
+
 void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key) {
     struct routing *routing = &b->description->routing;
     /* transformers takes either of these names for the other. */
@@ -94,6 +107,12 @@ void configure_shared_experts(const struct settings *s, struct blueprint *b) {
     for (int layer = 0; layer < d->layers; layer++) b->sparse[layer] = layer >= dense;
     if (setting_count(s, "moe_layer_freq", NULL, 1, 1) != 1)
         setting_refuse_size(s, "moe_layer_freq", NULL, "every layer after the dense ones must have experts");
+}
+
+void configure_gated_shared_expert(const struct settings *s, struct blueprint *b) {
+    b->shared_width = setting_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length",
+                                    (double)b->dense_width, 0);
+    b->shared_gate = true;
 }
 
 void configure_dense_layers(const struct settings *s, struct blueprint *b) {

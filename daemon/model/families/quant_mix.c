@@ -40,7 +40,8 @@ bool quant_type_find(const char *name, enum weight_type *type, struct error *err
     char known[256] = "";
     for (*type = 0; *type < TYPE_FIRST_OWN; ++*type) {
         const struct format *format = format_of(*type);
-        if (!format || !format->encode || *type == TYPE_F16) continue; /* which would clip large weights */
+        if (!format || !format->encode || format_is_integer(*type)) continue;
+        if (*type == TYPE_F16) continue; /* which would clip large weights */
         if (!strcasecmp(name, format->name)) return true;
         list_name(known, sizeof known, format->name);
     }
@@ -53,7 +54,7 @@ static bool is_float(enum weight_type type) {
 }
 
 bool quant_is_open(const struct weight *weight) {
-    if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return false;
+    if (weight->vector || role_stays_f32(weight->role)) return false;
     for (int64_t i = 0; i < weight->count; i++)
         if (!is_float(weight->sources[i].type)) return false;
     return true;
@@ -94,6 +95,16 @@ static enum weight_type wanted_type(const struct quant_mix *mix, const struct de
     case W_K_ABSORB:
     case W_K_EXPAND:
     case W_V_EXPAND:
+    /* These decide what is remembered, and what is attended to. */
+    case W_POOL_VALUES:
+    case W_POOL_GATES:
+    case W_INDEX_K:
+    case W_INDEX_GATES:
+    case W_INDEX_Q:
+    case W_INDEX_WEIGHTS:
+    case W_DELTA_RATES:
+    case W_DELTA_DECAYS:
+    case W_DELTA_RATES_BY_HEAD:
         return is_float(mix->usual) ? mix->usual : TYPE_Q8_0;
     default:
         return mix->usual;

@@ -19,14 +19,6 @@ static const struct setting_default defaults[] = {
     {NULL, 0},
 };
 
-static const struct tensor_form forms[] = {
-    {W_GATE, "mlp.shared_expert.gate_proj.weight", PART_SHARED, false},
-    {W_UP, "mlp.shared_expert.up_proj.weight", PART_SHARED, false},
-    {W_DOWN, "mlp.shared_expert.down_proj.weight", PART_SHARED, false},
-    {W_SHARED_GATE, "mlp.shared_expert_gate.weight", PART_WHOLE, false},
-    {0},
-};
-
 static void configure(const struct settings *s, struct blueprint *b) {
     struct routing *routing = &b->description->routing;
     configure_grouped_attention(s, b, false);
@@ -37,9 +29,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     configure_experts(s, b, "num_experts", "moe_intermediate_size");
     /* The oldest GGUF files give neither width. In the one model of their day, these hold. */
     if (s->metadata && !setting_given(s, NULL, "expert_feed_forward_length")) b->expert_width /= routing->top_k;
-    b->shared_width = setting_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length",
-                                    (double)b->dense_width, 0);
-    b->shared_gate = true;
+    configure_gated_shared_expert(s, b);
     routing->normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", false);
     configure_dense_layers(s, b);
 }
@@ -48,6 +38,6 @@ const struct family family_qwen2_moe = {
     .model_type = "qwen2_moe",
     .architecture = "qwen2moe",
     .defaults = defaults,
-    .forms = forms,
+    .forms = qwen_forms,
     .configure = configure,
 };

@@ -13,7 +13,7 @@ struct scaling {
     struct settings own;          /* rope_scaling or rope_parameters; in GGUF, the same as `model` */
     double base;
     double context;
-    bool truncates; /* unless it says */
+    bool truncates, unamplified; /* unless it says */
 };
 
 /* Radians a position, inverted. */
@@ -48,6 +48,7 @@ static void scale_yarn(const struct scaling *scaling, double factor, double orig
     double all_dim = mscale_all_dim(s), mscale = setting_number(s, "mscale", NULL, s->metadata ? all_dim : 0);
     double amplitude = mscale != 0 && all_dim != 0 ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
                                                    : yarn_magnitude(factor, 1);
+    if (scaling->unamplified) amplitude = 1;
     rope->amplitude = (float)setting_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor", amplitude);
 
     double fast = setting_number(s, "beta_fast", "rope.scaling.yarn_beta_fast", 0);
@@ -120,7 +121,33 @@ static struct settings own_settings(const struct settings *s, bool checks) {
         if (object && json_object_object_length(value) > 0) own.config = value;
     }
     if (setting_given(&own, "full_attention", NULL)) own.config = json_object_object_get(own.config, "full_attention");
+    if (setting_given(&own, "compress", NULL)) own.config = json_object_object_get(own.config, "compress");
     return own;
+}
+
+/* Compressed attention has two ropes. Newer configurations give each its own object, as "main" and "compress". */
+static struct json_object *main_rope(const struct settings *s) {
+    return json_object_object_get(json_object_object_get(s->config, "rope_parameters"), "main");
+}
+
+static bool fill_frequencies(const struct settings *s, double base, struct rope *rope) {
+    rope->amplitude = 1;
+    rope->frequencies = calloc(rope->dims / 2, sizeof *rope->frequencies);
+    if (!rope->frequencies) faults_add(s->faults, "out of memory");
+    for (int i = 0; rope->frequencies && i < rope->dims / 2; i++)
+        rope->frequencies[i] = 1 / period(base, i, rope->dims);
+    return rope->frequencies;
+}
+
+void configure_plain_rope(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    struct settings own = *s;
+    if (main_rope(s)) own.config = main_rope(s);
+    if (main_rope(s)) setting_choice(&own, "rope_type", NULL, (const char *const[]){"default", NULL});
+    d->plain_rope = (struct rope){.dims = d->rope.dims,
+                                  .interleaved = d->rope.interleaved,
+                                  .recipe.base = setting_positive(&own, "rope_theta", "rope.freq_base", 10000)};
+    fill_frequencies(s, d->plain_rope.recipe.base, &d->plain_rope);
 }
 
 static const struct settings *partial_settings(const struct settings *s, const struct settings *own) {
@@ -168,17 +195,14 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
         .model = s, .own = *own, .context = (double)d->context, .truncates = !s->metadata || !b->untruncated_in_gguf};
     scaling.base =
         setting_positive(setting_given(own, "rope_theta", NULL) ? own : s, "rope_theta", "rope.freq_base", 10000);
+    scaling.unamplified = d->attention == ATTENTION_COMPRESSED && !main_rope(s);
+    if (scaling.unamplified)
+        scaling.base = setting_positive(s, "compress_rope_theta", "attention.compress_rope_freq_base", REQUIRED);
     const struct settings *partial = partial_settings(s, own);
     if (!b->partial_rope && setting_number(partial, "partial_rotary_factor", NULL, 1) != 1)
         setting_refuse(partial, "partial_rotary_factor", NULL, "this family rotates whole heads");
 
-    rope->amplitude = 1;
-    rope->frequencies = calloc(rope->dims / 2, sizeof *rope->frequencies);
-    if (!rope->frequencies) {
-        faults_add(s->faults, "out of memory");
-        return 1;
-    }
-    for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] = 1 / period(scaling.base, i, rope->dims);
+    if (!fill_frequencies(s, scaling.base, rope)) return 1;
 
     enum rope_type type = read_type(own);
     double factor = read_factor(&scaling, type);

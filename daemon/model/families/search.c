@@ -18,8 +18,17 @@ static struct tensor_name name_of(const struct search *search, const struct weig
                                   const struct tensor_form *form, int64_t expert) {
     struct tensor_name name;
     char *at = name.text, *end = name.text + sizeof name.text;
-    at += snprintf(at, end - at, "%s", weight->role == W_HEAD ? search->head_prefix : search->model_prefix);
-    if (weight->layer >= 0) at += snprintf(at, end - at, "%s%d.", search->layer_prefix, weight->layer);
+    int draft = weight->layer - search->blueprint->description->layers;
+    if (form->name[0] == '/') {
+        snprintf(at, end - at, "%s", form->name + 1);
+        return name;
+    }
+    if (draft >= 0 && search->draft_prefix) {
+        at += snprintf(at, end - at, "%s%d.", search->draft_prefix, draft);
+    } else {
+        at += snprintf(at, end - at, "%s", weight->role == W_HEAD ? search->head_prefix : search->model_prefix);
+        if (weight->layer >= 0) at += snprintf(at, end - at, "%s%d.", search->layer_prefix, weight->layer);
+    }
     const char *star = expert < 0 ? NULL : strchr(form->name, '*');
     if (star)
         snprintf(at, end - at, "%.*s%" PRId64 "%s", (int)(star - form->name), form->name, expert, star + 1);
@@ -30,6 +39,8 @@ static struct tensor_name name_of(const struct search *search, const struct weig
 
 static bool applies(const struct search *search, const struct weight *weight, const struct tensor_form *form) {
     if (form->role != weight->role) return false;
+    if (weight->role == W_O)
+        return (form->part == PART_RECURRENT) == (search->blueprint->kinds.recurrent[weight->layer] != 0);
     if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
     return (form->part == PART_SHARED) == search->blueprint->sparse[weight->layer];
 }
@@ -58,22 +69,26 @@ static struct stack stack_of(const struct description *d, const struct weight *w
                           .rows = form->transposed ? weight->cols : weight->rows,
                           .cols = form->transposed ? weight->rows : weight->cols};
     if (form->part == PART_EVEN || form->part == PART_ODD) *(form->transposed ? &stack.cols : &stack.rows) *= 2;
-    if (weight->vector) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0};
+    if (weight->vector && weight->rows == 1) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0};
     int64_t own = stack.rows;
     if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
     if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
         stack.rows = d->key_dim - d->rope.dims + d->value_dim;
-    if (form->part == PART_SECOND_HALF || form->part == PART_HEAD_VALUES) stack.first_row = stack.rows - own;
+    if (form->part == PART_BEFORE_GATES || form->part == PART_GATES) stack.rows = delta_first_rate(&d->delta);
+    if (form->part == PART_SECOND_HALF || form->part == PART_HEAD_VALUES || form->part == PART_GATES)
+        stack.first_row = stack.rows - own;
     return stack;
 }
 
-/* A stack may be flattened to two dimensions, and any shape may begin with ones. */
+/* A stack may be flattened to two dimensions, and any shape may begin with ones. A convolution has a 1 between its
+ * two. */
 static bool check_shape(struct search *search, const struct stored *stored, const struct stack *stack) {
     int64_t shape[3] = {1, 1, 1}; /* all the outer dimensions as one, then the last two */
     for (int i = 0; i < stored->dimensions; i++) {
         int from_end = stored->dimensions - i;
         shape[from_end > 2 ? 0 : 3 - from_end] *= stored->shape[i];
     }
+    if (stack->count == 1 && shape[1] == 1) shape[1] = shape[0], shape[0] = 1;
     int64_t wanted[3] = {stack->count, stack->rows, stack->cols};
     if (shape[2] == stack->cols &&
         (shape[0] == 1 ? shape[1] == stack->count * stack->rows : shape[0] == stack->count && shape[1] == stack->rows))
@@ -115,7 +130,8 @@ static struct source source_within(const struct stored *stored, const struct sta
 /* The sources from `first` on that one tensor has. Where there are faults already, it is only checked. */
 static bool find_sources(struct search *search, struct weight *weight, struct tensor_form form, int64_t first) {
     struct stored stored;
-    if (!stored_take(search, name_of(search, weight, &form, first).text, &stored)) return false;
+    if (!stored_take(search, name_of(search, weight, &form, first).text, weight->role == W_ROUTER_TABLE, &stored))
+        return false;
     if (stored.type == TYPE_MXFP4 && stored.scales.type != SCALE_NONE && weight->role >= W_EXPERT_GATE)
         form.transposed = false;
     struct stack stack = stack_of(search->blueprint->description, weight, &form);
@@ -160,7 +176,7 @@ static enum weight_type fp8_type(const struct weight *weight) {
 
 /* The file's type where that can be. Blocks cannot be transposed, nor a stack mix types, so those are encoded anew. */
 static enum weight_type memory_type(const struct weight *weight) {
-    if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return TYPE_F32;
+    if (weight->vector || role_stays_f32(weight->role)) return TYPE_F32;
     bool mixed = false, quantized = false;
     for (int64_t i = 0; i < weight->count; i++) {
         mixed |= weight->sources[i].type != weight->sources[0].type;

@@ -3,6 +3,8 @@
 
 #include "daemon/model/families/family.h"
 
+enum { NO_LAYER = -1 };
+
 enum tensor_use { TENSOR_UNUSED, TENSOR_USED, TENSOR_REFUSED };
 
 struct search {
@@ -11,8 +13,9 @@ struct search {
     const char *model_prefix;           /* of the names of the embedding and the output norm */
     const char *layer_prefix;           /* after that, and before a layer's number */
     const char *head_prefix;
-    enum tensor_use *uses; /* [tensor_count] */
-    int64_t missing;       /* tensors, so far */
+    const char *draft_prefix; /* optional: in place of both, for draft layers */
+    enum tensor_use *uses;    /* [tensor_count] */
+    int64_t missing;          /* tensors, so far */
     struct excerpt last_missing;
     struct faults *faults;
 };
@@ -23,3 +26,6 @@ bool search_weight(struct search *search, struct weight *weight, bool required);
 
 /* Whether the checkpoint has a tensor for this role and layer. */
 bool search_has(const struct search *search, const struct weight *weight);
+
+/* shapes.c. Searches for every weight of the model, and adds those that it finds to the description. */
+void shapes_add_all(struct search *search);

@@ -128,34 +128,76 @@ struct excerpt setting_text(const struct settings *s, const char *key, const cha
     return excerpt_of(text.bytes, text.length);
 }
 
-int setting_choice(const struct settings *s, const char *key, const char *gguf_key, const char *const *choices) {
-    struct excerpt text = setting_text(s, key, gguf_key, choices[0]);
-    char known[256] = "";
-    for (int i = 0; choices[i]; i++) {
-        if (strcmp(text.text, choices[i]) == 0) return i;
-        size_t used = strlen(known);
-        snprintf(known + used, sizeof known - used, "%s\"%s\"",
-                 i == 0           ? ""
-                 : choices[i + 1] ? ", "
-                                  : " and ",
-                 choices[i]);
+/* -1 if it is none of them. */
+static int find_name(const char *text, const char *const *names) {
+    for (int i = 0; text && names[i]; i++)
+        if (strcmp(text, names[i]) == 0) return i;
+    return -1;
+}
+
+struct name_list {
+    char text[256];
+};
+
+static struct name_list show_names(const char *const *names, const char *last_joint) {
+    struct name_list list = {""};
+    for (int i = 0; names[i]; i++) {
+        size_t used = strlen(list.text);
+        const char *joint = names[i + 1] ? ", " : last_joint;
+        snprintf(list.text + used, sizeof list.text - used, "%s\"%s\"", i ? joint : "", names[i]);
     }
-    setting_refuse(s, key, gguf_key, "kmoe implements only %s", known);
+    return list;
+}
+
+int setting_choice(const struct settings *s, const char *key, const char *gguf_key, const char *const *choices) {
+    int choice = find_name(setting_text(s, key, gguf_key, choices[0]).text, choices);
+    if (choice >= 0) return choice;
+    setting_refuse(s, key, gguf_key, "kmoe implements only %s", show_names(choices, " and ").text);
     return 0;
+}
+
+static struct json_object *item_of(struct json_object *list, int index) {
+    return json_object_is_type(list, json_type_array) ? json_object_array_get_idx(list, index) : NULL;
+}
+
+/* -1, and a fault, if the layer has none of the names. */
+static int layer_choice(const struct settings *s, const char *key, const char *const *names, int layers, int layer) {
+    int choice = find_name(json_object_get_string(item_of(config_value(s, key), layer)), names);
+    if (choice < 0)
+        setting_refuse_size(s, key, NULL, "it must have %s for each of the %d layers", show_names(names, " or ").text,
+                            layers);
+    return choice;
 }
 
 bool setting_layer_kinds(const struct settings *s, const char *key, const char *first_name, const char *second_name,
                          int layers, bool *second) {
-    struct json_object *list = config_value(s, key);
-    if (!list) return false;
-    bool valid = json_object_is_type(list, json_type_array) && json_object_array_length(list) >= (size_t)layers;
-    for (int layer = 0; valid && layer < layers; layer++) {
-        const char *name = json_object_get_string(json_object_array_get_idx(list, layer));
-        second[layer] = name && strcmp(name, second_name) == 0;
-        valid = second[layer] || (name && strcmp(name, first_name) == 0);
+    const char *const names[] = {first_name, second_name, NULL};
+    if (!config_value(s, key)) return false;
+    for (int layer = 0, choice; layer < layers && (choice = layer_choice(s, key, names, layers, layer)) >= 0; layer++)
+        second[layer] = choice;
+    return true;
+}
+
+bool setting_layer_choices(const struct settings *s, const char *key, const char *const *names, int layers,
+                           int *choices) {
+    if (!config_value(s, key)) return false;
+    for (int layer = 0, choice; layer < layers && (choice = layer_choice(s, key, names, layers, layer)) >= 0; layer++)
+        choices[layer] = choice;
+    return true;
+}
+
+bool setting_layer_counts(const struct settings *s, const char *key, const char *gguf_key, int layers, int *counts) {
+    if (!setting_given(s, key, gguf_key)) return false;
+    for (int layer = 0; layer < layers; layer++) {
+        struct json_object *item = item_of(config_value(s, key), layer);
+        bool numeric = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        double number = numeric ? json_object_get_double(item) : -1;
+        metadata_number(gguf_value(s, gguf_key), layer, &number);
+        if (!(number >= 0 && number <= LIMIT_SETTING_COUNT && number == floor(number))) {
+            setting_refuse_size(s, key, gguf_key, "it must have a whole number for each of the %d layers", layers);
+            break;
+        }
+        counts[layer] = (int)number;
     }
-    if (!valid)
-        setting_refuse_size(s, key, NULL, "it must have \"%s\" or \"%s\" for each of the %d layers", first_name,
-                            second_name, layers);
     return true;
 }

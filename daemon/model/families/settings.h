@@ -56,6 +56,14 @@ int setting_choice(const struct settings *s, const char *key, const char *gguf_k
 bool setting_layer_kinds(const struct settings *s, const char *key, const char *first_name, const char *second_name,
                          int layers, bool *second);
 
+/* A list with one of `names`, which end with NULL, for each layer: sets `choices` [layers] to their indices. False if
+ * there is no such key. */
+bool setting_layer_choices(const struct settings *s, const char *key, const char *const *names, int layers,
+                           int *choices);
+
+/* Likewise for a list of whole numbers, or of flags. */
+bool setting_layer_counts(const struct settings *s, const char *key, const char *gguf_key, int layers, int *counts);
+
 /* Records that the key's value cannot be used: 'FILE: "KEY" is VALUE, but REASON'. */
 void setting_refuse(const struct settings *s, const char *key, const char *gguf_key, const char *reason, ...)
     __attribute__((format(printf, 4, 5)));

@@ -19,6 +19,8 @@ static const struct packing {
     {"_blocks", "U8", {"_scales", "_scales"}, TYPE_MXFP4},
 };
 
+static const struct packing packed_fp4 = {"", "I8", {"_scale_inv", "_scale"}, TYPE_MXFP4};
+
 static const struct tensor *find_with(const struct checkpoint *checkpoint, const char *name, const char *ending) {
     char joined[LIMIT_NAME_BYTES];
     snprintf(joined, sizeof joined, "%s%s", name, ending);
@@ -83,7 +85,8 @@ static bool refuse_type(struct search *search, const struct tensor *tensor) {
     if (others) snprintf(also, sizeof also, " (%" PRId64 " more have it)", others);
     for (uint32_t id = 0; id < TYPE_FIRST_OWN; id++) {
         size_t used = strlen(known);
-        if (format_of(id)) snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", format_of(id)->name);
+        if (format_of(id) && !format_is_integer(id))
+            snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", format_of(id)->name);
     }
     return stored_refuse(search, tensor, "has the type %s, which %s%s; use a version of the model with only %s", type,
                          gguf_type_is_ik(tensor->type) ? "is ik_llama.cpp's own" : "kmoe cannot run", also,
@@ -101,17 +104,17 @@ static bool refuse_missing(struct search *search, const char *name, const char *
     return false;
 }
 
-/* INT4 has eight weights in each I32, and MXFP4 a last dimension of 16 bytes for each block. */
+/* INT4 has eight weights in each I32. MXFP4 has two in each I8, or a last dimension of 16 bytes for each block. */
 static bool unpack_shape(struct search *search, struct stored *stored) {
     const struct tensor *tensor = stored->tensor;
     int64_t *shape = stored->shape;
-    if (stored->type == TYPE_MXFP4 && stored->dimensions > 1 && shape[stored->dimensions - 1] == 16)
+    bool flat = stored->type == TYPE_INT4 || strcmp(tensor->type_name, packed_fp4.dtype) == 0;
+    if (!flat && stored->type == TYPE_MXFP4 && stored->dimensions > 1 && shape[stored->dimensions - 1] == 16)
         shape[--stored->dimensions - 1] *= 32;
-    else if (stored->type == TYPE_INT4 && stored->dimensions > 0)
-        shape[stored->dimensions - 1] *= 8;
-    bool whole = stored->type == TYPE_MXFP4
-                     ? stored->dimensions < tensor->dimensions
-                     : stored->type != TYPE_INT4 || !stored->dimensions || shape[stored->dimensions - 1] % 32 == 0;
+    else if (flat && stored->dimensions > 0)
+        shape[stored->dimensions - 1] *= stored->type == TYPE_INT4 ? 8 : 2;
+    bool whole = flat ? !stored->dimensions || shape[stored->dimensions - 1] % 32 == 0
+                      : stored->type != TYPE_MXFP4 || stored->dimensions < tensor->dimensions;
     if (whole && tensor->bytes && (stored->dimensions == 2 || stored->dimensions == 3)) return true;
     return stored_refuse(search, tensor,
                          "has the shape [%s], which is no matrix of whole blocks of %s; download it again",
@@ -119,7 +122,8 @@ static bool unpack_shape(struct search *search, struct stored *stored) {
 }
 
 static enum scale_type scale_type_of(const struct stored *stored, const struct tensor *scales) {
-    if (strcmp(scales->type_name, stored->type == TYPE_MXFP4 ? "U8" : "F8_E8M0") == 0)
+    if (strcmp(scales->type_name, "F8_E8M0") == 0 ||
+        (stored->type == TYPE_MXFP4 && strcmp(scales->type_name, "U8") == 0))
         return stored->type == TYPE_INT4 ? SCALE_NONE : SCALE_E8M0;
     if (stored->type == TYPE_MXFP4) return SCALE_NONE;
     if (scales->type == TYPE_F32) return stored->type == TYPE_FP8 ? SCALE_F32 : SCALE_NONE;
@@ -152,7 +156,8 @@ static bool fit_grid(struct search *search, const struct tensor *scales, struct 
 static bool take_packed(struct search *search, const char *name, const struct packing *packing, struct stored *stored) {
     const struct checkpoint *checkpoint = search->blueprint->checkpoint;
     const struct tensor *scales = find_with(checkpoint, name, packing->scales[0]);
-    scales = mark_used(search, scales ? scales : find_with(checkpoint, name, packing->scales[1]));
+    if (!scales) scales = find_with(checkpoint, name, packing->scales[1]);
+    scales = mark_used(search, scales ? scales : checkpoint_find_sibling(checkpoint, name, "scale"));
     mark_used(search, find_with(checkpoint, name, "_shape"));
     stored->type = packing->type;
     if (!scales) return refuse_missing(search, name, packing->scales[0]);
@@ -168,13 +173,22 @@ static bool take_packed(struct search *search, const char *name, const struct pa
     return true;
 }
 
-bool stored_take(struct search *search, const char *name, struct stored *stored) {
+bool stored_take(struct search *search, const char *name, bool integers, struct stored *stored) {
     const struct tensor *tensor = mark_used(search, stored_find(search->blueprint->checkpoint, name));
     if (!tensor) return refuse_missing(search, name, "");
     *stored = (struct stored){.tensor = tensor, .dimensions = tensor->dimensions};
     memcpy(stored->shape, tensor->shape, sizeof stored->shape);
     const char *ending = tensor->name + strlen(name);
-    if (!*ending && tensor->type < TYPE_FIRST_OWN && format_of(tensor->type)) {
+    if (integers) {
+        stored->type = strcmp(tensor->type_name, "I64") == 0 ? TYPE_I64 : TYPE_I32;
+        return strcmp(tensor->type_name, format_of(stored->type)->name) == 0 ||
+               stored_refuse(search, tensor, "has the type %s, where I32 or I64 is needed; download it again",
+                             tensor->type_name);
+    }
+    if (search->blueprint->packs_fp4 && search->blueprint->checkpoint->folder &&
+        !strcmp(tensor->type_name, packed_fp4.dtype))
+        return take_packed(search, name, &packed_fp4, stored);
+    if (!*ending && tensor->type < TYPE_FIRST_OWN && format_of(tensor->type) && !format_is_integer(tensor->type)) {
         stored->type = tensor->type;
         return true;
     }

@@ -15,8 +15,9 @@ struct stored {
 /* The tensor of this name, or its packed form; NULL if there is neither. */
 const struct tensor *stored_find(const struct checkpoint *checkpoint, const char *name);
 
-/* Takes that tensor and its scales. If it is absent or faulty, this records the fault once, and is false. */
-bool stored_take(struct search *search, const char *name, struct stored *stored);
+/* Takes that tensor and its scales. If it is absent or faulty, this records the fault once, and is false. It
+ * must be of `integers`, or else of weights. */
+bool stored_take(struct search *search, const char *name, bool integers, struct stored *stored);
 
 /* A fault of one tensor, unless it has had one: "FILE: the tensor NAME ...". Always false. */
 bool stored_refuse(struct search *search, const struct tensor *tensor, const char *format, ...)

@@ -18,11 +18,19 @@ static float exp_sum_scalar(const float *values, float shift, float scale, float
     return (float)sum;
 }
 
-static void rms_norm_scalar(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+static float sum_squares_scalar(const float *values, int64_t count) {
     double squares = 0;
     for (int64_t i = 0; i < count; i++) squares += (double)values[i] * values[i];
-    float factor = 1 / sqrtf((float)(squares / (double)count) + epsilon);
-    for (int64_t i = 0; i < count; i++) out[i] = values[i] * factor * weights[i];
+    return (float)squares;
+}
+
+static void rms_norm_scalar(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+    float factor = 1 / sqrtf(sum_squares_scalar(values, count) / (float)count + epsilon);
+    for (int64_t i = 0; i < count; i++) out[i] = values[i] * factor * (weights ? weights[i] : 1);
+}
+
+static void gate_scalar(float *values, const float *gates, int64_t count) {
+    for (int64_t i = 0; i < count; i++) values[i] *= logistic(gates[i]);
 }
 
 /* NaN passes the limits. */
@@ -173,6 +181,57 @@ static void attend_scalar(const struct attention *a) {
     }
 }
 
+/* One channel through the convolution and SiLU. `history` has its last inputs, the oldest first. */
+static float convolve(const struct recurrence *r, int channel, float input, float *history) {
+    int64_t kept = r->shape.taps - 1, channels = delta_channels(&r->shape);
+    float sum = r->taps[kept * channels + channel] * input;
+    for (int64_t tap = 0; tap < kept; tap++) {
+        sum += r->taps[tap * channels + channel] * history[tap];
+        history[tap] = tap + 1 < kept ? history[tap + 1] : input;
+    }
+    return sum * logistic(sum);
+}
+
+static void recur_scalar(const struct recurrence *r) {
+    const int64_t keys = r->shape.key_dim, values = r->shape.value_dim;
+    const struct delta_head head = delta_head_of(&r->shape, r->head);
+    float *query = r->scratch, *key = query + keys, *value = key + keys;
+    for (int64_t t = 0; t < r->tokens; t++) {
+        const float *row = r->rows + t * delta_row_floats(&r->shape);
+        float *history = r->state + keys * values, *out = r->out + t * r->out_stride;
+        for (int part = 0; part < DELTA_PARTS; part++)
+            for (int i = 0; i < (part == DELTA_VALUE ? values : keys); i++, history += r->shape.taps - 1)
+                query[part * keys + i] = convolve(r, head.channel[part] + i, row[head.column[part] + i], history);
+        double query_length = sqrtf(sum_squares_scalar(query, keys) + DELTA_LENGTH_EPSILON) * sqrt((double)keys);
+        double key_length = sqrtf(sum_squares_scalar(key, keys) + DELTA_LENGTH_EPSILON);
+        float decay = delta_decay(row[head.decay], r->decay_bias, r->decay_scale);
+        for (int64_t j = 0; j < values; j++) {
+            float *column = r->state + j * keys;
+            double known = 0, result = 0;
+            for (int64_t i = 0; i < keys; i++) known += (column[i] *= decay) * key[i] / key_length;
+            double update = logistic(row[head.rate]) * (value[j] - known);
+            for (int64_t i = 0; i < keys; i++)
+                result += (column[i] += (float)(update * key[i] / key_length)) * query[i];
+            out[j] = (float)(result / query_length);
+        }
+        rms_norm_scalar(out, r->norm, r->epsilon, out, values);
+        for (int64_t j = 0; j < values; j++) out[j] *= row[head.gate + j] * logistic(row[head.gate + j]);
+    }
+}
+
+static void scan_scalar(const struct scan *scan) {
+    for (int k = 0; k < scan->count; k++) {
+        double score = 0;
+        for (int64_t head = 0; head < scan->heads; head++) {
+            double product = 0;
+            for (int64_t i = 0; i < scan->dim; i++)
+                product += (double)scan->queries[head * scan->dim + i] * load_half(scan_key(scan, k) + 2 * i);
+            score += scan->weights[head] * fmax(product, 0);
+        }
+        scan->scores[k] = (float)score;
+    }
+}
+
 static int64_t burst_scalar(void) {
     enum { ROUNDS = 1 << 18 };
     static const float ones[INPUT_BLOCK] = {1};
@@ -188,6 +247,8 @@ void install_scalar(struct cpu_kernels *table) {
     table->maximum = maximum_scalar;
     table->exp_sum = exp_sum_scalar;
     table->rms_norm = rms_norm_scalar;
+    table->sum_squares = sum_squares_scalar;
+    table->gate = gate_scalar;
     table->swiglu = swiglu_scalar;
     table->accumulate = accumulate_scalar;
     table->rotate = rotate_scalar;
@@ -202,4 +263,6 @@ void install_scalar(struct cpu_kernels *table) {
         table->burst[form] = burst_scalar;
     }
     table->attend = attend_scalar;
+    table->recur = recur_scalar;
+    table->scan = scan_scalar;
 }

@@ -5,40 +5,9 @@
 #pragma once
 
 #include "kernels/cpu/vector/rows.h"
+#include "kernels/cpu/vector/strip.h"
 
-enum { STRIP_ROWS = 2 * LANES, FEW_ROWS = LANES == 16 ? 8 : 4 };
-
-/* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
- * Without `keep`, c starts at zero. */
-struct strip_product {
-    const float *a;
-    int64_t a_row, a_step, steps;
-    const vfloat *b, *keep;
-    vfloat *c;
-};
-
-INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, int vectors) {
-    vfloat sums[8][2], *c = p->c + first * vectors;
-    UNROLLED
-    for (int i = 0; i < rows * vectors; i++)
-        sums[i / vectors][i % vectors] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
-    const float *a = p->a + first * p->a_row;
-    for (int64_t k = 0; k < p->steps; k++, a += p->a_step) {
-        UNROLLED
-        for (int i = 0; i < rows * vectors; i++)
-            sums[i / vectors][i % vectors] += a[i / vectors * p->a_row] * p->b[k * vectors + i % vectors];
-    }
-    UNROLLED
-    for (int i = 0; i < rows * vectors; i++) c[i] = sums[i / vectors][i % vectors];
-}
-
-INLINE void strip_multiply(struct strip_product p, int64_t rows, int vectors) {
-    const int tile = LANES == 8 && vectors == 2 ? 6 : 8;
-    int64_t i = 0;
-    for (; i + tile <= rows; i += tile) strip_tile(&p, i, tile, vectors);
-    for (; i + 2 <= rows; i += 2) strip_tile(&p, i, 2, vectors);
-    if (i < rows) strip_tile(&p, i, 1, vectors);
-}
+enum { FEW_ROWS = LANES == 16 ? 8 : 4 };
 
 /* The running softmax of up to STRIP_ROWS rows. */
 struct strip {
@@ -126,13 +95,12 @@ static void KERNEL(attend_many)(const struct attention *a) {
     page.value_stride = latent ? a->key_dim : a->value_dim + LANES; /* a power of two would crowd few cache sets */
     for (page.first = attention_row_start(a, 0); page.first < end; page.first += page.count) {
         page.count = keys_in_page(page.first, end);
-        const uint8_t *keys = attention_key(a, page.first), *values = attention_value(a, page.first);
         for (int64_t k = 0; k < page.count; k++) {
-            prefetch_key(a, page.first + (int)k + ATTENTION_PAGE, end);
-            KERNEL(from_cache)(a->type, keys + k * a->key_stride, page.keys + k * a->key_dim, a->key_dim);
+            int key = page.first + (int)k;
+            prefetch_key(a, key + ATTENTION_PAGE, end);
+            KERNEL(from_cache)(a->type, attention_key(a, key), page.keys + k * a->key_dim, a->key_dim);
             if (latent) continue;
-            KERNEL(from_cache)
-            (a->type, values + k * a->value_stride, page.values + k * page.value_stride, a->value_dim);
+            KERNEL(from_cache)(a->type, attention_value(a, key), page.values + k * page.value_stride, a->value_dim);
         }
         for (int s = 0; s < count; s++) {
             if (width == LANES)
@@ -240,7 +208,8 @@ INLINE void attend_few(enum cache_type type, int rows, const struct attention *a
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    if (a->tokens > 1 || a->heads > FEW_ROWS || a->resume || a->key_dim % LANES || a->value_dim % (2 * LANES))
+    if (a->tokens > 1 || a->heads > FEW_ROWS || a->resume || a->lists || a->key_dim % LANES ||
+        a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
     else if (a->type != CACHE_F16)
         attend_few(CACHE_Q8, FEW_ROWS, a);

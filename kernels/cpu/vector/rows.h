@@ -30,15 +30,30 @@ static float KERNEL(exp_sum)(const float *values, float shift, float scale, floa
     return sum_lanes(sum);
 }
 
-static void KERNEL(rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+static float KERNEL(sum_squares)(const float *values, int64_t count) {
     vfloat squares = {0};
     for (int64_t i = 0; i < count; i += LANES) {
         vfloat v = load_some(values + i, count - i, 0);
         squares += v * v;
     }
-    float factor = 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
+    return sum_lanes(squares);
+}
+
+static void KERNEL(rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count) {
+    float factor = 1 / sqrtf(KERNEL(sum_squares)(values, count) / (float)count + epsilon);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat v = load_some(values + i, count - i, 0) * factor;
+        store_some(out + i, weights ? v * load_some(weights + i, count - i, 0) : v, count - i);
+    }
+}
+
+INLINE vfloat times_sigmoid(vfloat value, vfloat gate) {
+    return value / (1 + exponential(smaller(splat(80), -gate)));
+}
+
+static void KERNEL(gate)(float *values, const float *gates, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES)
-        store_some(out + i, load_some(values + i, count - i, 0) * factor * load_some(weights + i, count - i, 0),
+        store_some(values + i, times_sigmoid(load_some(values + i, count - i, 0), load_some(gates + i, count - i, 0)),
                    count - i);
 }
 
@@ -47,7 +62,7 @@ static void KERNEL(swiglu)(struct gating gating, float *gate, const float *up, i
     for (int64_t i = 0; i < count; i += LANES) {
         vfloat g = smaller(limit, load_some(gate + i, count - i, 0));
         vfloat u = larger(-limit, smaller(limit, load_some(up + i, count - i, 0))) + gating.shift;
-        store_some(gate + i, g / (1 + exponential(smaller(splat(80), g * -gating.sharpness))) * u, count - i);
+        store_some(gate + i, times_sigmoid(g, g * gating.sharpness) * u, count - i);
     }
 }
 
@@ -176,6 +191,8 @@ static void install_rows(struct cpu_kernels *table) {
     table->maximum = KERNEL(maximum);
     table->exp_sum = KERNEL(exp_sum);
     table->rms_norm = KERNEL(rms_norm);
+    table->sum_squares = KERNEL(sum_squares);
+    table->gate = KERNEL(gate);
     table->swiglu = KERNEL(swiglu);
     table->accumulate = KERNEL(accumulate);
     table->rotate = KERNEL(rotate);

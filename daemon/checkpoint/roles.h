@@ -1,0 +1,104 @@
+/* What each weight of a model is for. */
+#pragma once
+
+#include <stdbool.h>
+
+/* Shapes are [count][rows, cols]: outputs by inputs. A vector is one row of plain floats, and a table several. */
+enum role {
+    W_EMBEDDING,        /* [vocabulary, hidden] */
+    W_OUTPUT_NORM,      /* vector [hidden] */
+    W_HEAD,             /* [vocabulary, hidden]; absent when tied to the embedding */
+    W_OUTPUT_MIX,       /* with streams: [streams, streams * hidden], always F32 in memory */
+    W_OUTPUT_MIX_BIAS,  /* vector, one value for each of its rows */
+    W_OUTPUT_MIX_SCALE, /* vector, one for each kind of row */
+
+    /* A layer for multi-token prediction has these beside those of an expert layer. */
+    W_DRAFT_EMBEDDING,      /* optional: its own copy of W_EMBEDDING */
+    W_DRAFT_EMBEDDING_NORM, /* vector [hidden] */
+    W_DRAFT_HIDDEN_NORM,    /* vector [hidden] */
+    W_DRAFT_PROJECTION,     /* [hidden, 2 * hidden], of those two norms' results */
+    W_DRAFT_OUTPUT_NORM,    /* optional vector [hidden] */
+    W_DRAFT_HEAD,           /* optional: its own copy of W_HEAD */
+
+    W_ATTENTION_NORM, /* vector [hidden] */
+    W_ATTENTION_MIX,  /* with streams: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
+    W_ATTENTION_MIX_BIAS,
+    W_ATTENTION_MIX_SCALE,
+    W_Q,      /* [heads * description_query_width, hidden], or from q_rank after W_Q_A */
+    W_K,      /* GQA: [kv_heads * key_dim, hidden] */
+    W_V,      /* GQA: [kv_heads * value_dim, hidden] */
+    W_O,      /* [hidden, heads * value_dim], or from all that W_O_GROUPS or the delta rule gives */
+    W_Q_BIAS, /* optional vectors, one value for each row of their matrix */
+    W_K_BIAS,
+    W_V_BIAS,
+    W_O_BIAS,
+    W_Q_NORM,    /* GQA, optional: vector [key_dim] for each head, or one over all of them */
+    W_K_NORM,    /* likewise */
+    W_SINKS,     /* optional: vector [heads], one more score for each softmax */
+    W_Q_A,       /* if q_rank: [q_rank, hidden] */
+    W_Q_A_NORM,  /* vector [q_rank] */
+    W_KV_A,      /* MLA and compressed: [description_cache_width, hidden] */
+    W_KV_A_NORM, /* vector [kv_rank], or [key_dim] */
+    W_K_ABSORB,  /* MLA: [heads][kv_rank, key_dim - rope.dims], which takes a query to the latent space */
+    W_K_EXPAND,  /* MLA: [heads][key_dim - rope.dims, kv_rank], its transpose, for long prefill on the CPU */
+    W_V_EXPAND,  /* MLA: [heads][value_dim, kv_rank] */
+    W_O_GROUPS,  /* compressed: [output_groups][output_rank, heads * value_dim / output_groups] */
+
+    /* A layer's entries, if it pools them. With an index they overlap, and so have twice the channels. */
+    W_POOL_VALUES, /* [channels, hidden] */
+    W_POOL_GATES,  /* likewise */
+    W_POOL_BIAS,   /* table [ratio, channels] */
+    W_POOL_NORM,   /* vector [key_dim] */
+
+    /* The index, which selects entries. Its keys are pooled as those are, by the first four. */
+    W_INDEX_K, /* [index.dim or twice that, hidden] */
+    W_INDEX_GATES,
+    W_INDEX_BIAS,
+    W_INDEX_NORM,      /* vector [index.dim] */
+    W_INDEX_NORM_BIAS, /* MLA: likewise; the norm then subtracts the mean */
+    W_INDEX_Q,         /* [index.heads * index.dim, q_rank] */
+    W_INDEX_WEIGHTS,   /* [index.heads, hidden] */
+
+    /* The delta rule, in place of attention. The first six give the parts of a row; see kernels/delta.h. */
+    W_DELTA_QKV,           /* [delta_channels, hidden] */
+    W_DELTA_GATES,         /* [value_heads * value_dim, hidden] */
+    W_DELTA_BY_HEAD,       /* those two as one, in their place */
+    W_DELTA_RATES,         /* [value_heads, hidden] */
+    W_DELTA_DECAYS,        /* likewise */
+    W_DELTA_RATES_BY_HEAD, /* those two as one, in their place */
+    W_DELTA_TAPS,          /* table [taps, delta_channels], the oldest input's first */
+    W_DELTA_DECAY_BIAS,    /* vector [value_heads] */
+    W_DELTA_DECAY_SCALE,   /* likewise */
+    W_DELTA_NORM,          /* vector [value_dim] */
+
+    W_FFN_NORM, /* vector [hidden] */
+    W_FFN_MIX,  /* as W_ATTENTION_MIX */
+    W_FFN_MIX_BIAS,
+    W_FFN_MIX_SCALE,
+    W_GATE,             /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
+    W_UP,               /* [width, hidden] */
+    W_DOWN,             /* [hidden, width] */
+    W_SHARED_GATE,      /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
+    W_ROUTER,           /* [experts, hidden], always F32 in memory; present in expert layers only */
+    W_ROUTER_BIAS,      /* optional vector [experts], added to the scores for the choice alone */
+    W_ROUTER_TABLE,     /* optional table [vocabulary, top_k]: each token's experts, in place of a choice */
+    W_LOGIT_BIAS,       /* optional vector [experts], added to the router's logits */
+    W_EXPERT_GATE,      /* [experts][width, hidden] */
+    W_EXPERT_UP,        /* [experts][width, hidden] */
+    W_EXPERT_DOWN,      /* [experts][hidden, width] */
+    W_EXPERT_GATE_BIAS, /* optional: a vector for each expert */
+    W_EXPERT_UP_BIAS,
+    W_EXPERT_DOWN_BIAS,
+    ROLE_COUNT
+};
+
+enum { EXPERT_MATRICES = 3, EXPERT_WEIGHTS = ROLE_COUNT - W_EXPERT_GATE };
+
+static inline bool role_mixes_streams(enum role role) {
+    return role == W_OUTPUT_MIX || role == W_ATTENTION_MIX || role == W_FFN_MIX;
+}
+
+/* These matrices make choices, where a rounded weight would cost the most. */
+static inline bool role_stays_f32(enum role role) {
+    return role == W_ROUTER || role == W_SHARED_GATE || role_mixes_streams(role);
+}

@@ -1,0 +1,38 @@
+/* Products of small FP32 matrices, one of which is a strip: one or two vectors wide. */
+#pragma once
+
+#include "kernels/cpu/vector/vector.h"
+
+enum { STRIP_ROWS = 2 * LANES };
+
+/* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
+ * Without `keep`, c starts at zero. */
+struct strip_product {
+    const float *a;
+    int64_t a_row, a_step, steps;
+    const vfloat *b, *keep;
+    vfloat *c;
+};
+
+INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, int vectors) {
+    vfloat sums[8][2], *c = p->c + first * vectors;
+    UNROLLED
+    for (int i = 0; i < rows * vectors; i++)
+        sums[i / vectors][i % vectors] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
+    const float *a = p->a + first * p->a_row;
+    for (int64_t k = 0; k < p->steps; k++, a += p->a_step) {
+        UNROLLED
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i / vectors][i % vectors] += a[i / vectors * p->a_row] * p->b[k * vectors + i % vectors];
+    }
+    UNROLLED
+    for (int i = 0; i < rows * vectors; i++) c[i] = sums[i / vectors][i % vectors];
+}
+
+INLINE void strip_multiply(struct strip_product p, int64_t rows, int vectors) {
+    const int tile = LANES == 8 && vectors == 2 ? 6 : 8;
+    int64_t i = 0;
+    for (; i + tile <= rows; i += tile) strip_tile(&p, i, tile, vectors);
+    for (; i + 2 <= rows; i += 2) strip_tile(&p, i, 2, vectors);
+    if (i < rows) strip_tile(&p, i, 1, vectors);
+}

@@ -1,0 +1,78 @@
+/* The gated delta rule: a layer whose memory is one matrix S [key_dim, value_dim] for each value head.
+ *
+ * Queries, keys and values pass through a causal convolution and SiLU, and the first two are scaled to unit length.
+ * Each token then does:  S *= decay;  S += key x rate * (value - key . S);  out = query . S / sqrt(key_dim).
+ * The result is normalised, and multiplied by the SiLU of a gate. */
+#pragma once
+
+#include "kernels/portable.h"
+
+#define DELTA_LENGTH_EPSILON 1e-6F
+
+enum { DELTA_QUERY, DELTA_KEY, DELTA_VALUE, DELTA_PARTS };
+enum { DELTA_PADDING = 32 };
+
+/* A token's row has all queries, keys, values and gates, and then all rates and decays. */
+struct delta_shape {
+    int key_heads, value_heads, key_dim, value_dim, taps;
+    bool tiled;          /* value head j has key head j % key_heads, and not j / (value_heads / key_heads) */
+    bool inputs_by_head; /* the first four are together for each key head instead */
+    bool rates_by_head;  /* likewise the last two */
+};
+
+/* Of the convolution: all queries, keys and values. The gates follow them in a row. */
+PORTABLE int delta_channels(const struct delta_shape *s) {
+    return 2 * s->key_heads * s->key_dim + s->value_heads * s->value_dim;
+}
+
+PORTABLE int delta_first_rate(const struct delta_shape *s) {
+    return delta_channels(s) + s->value_heads * s->value_dim;
+}
+
+PORTABLE int delta_padded(int values) {
+    return (values + DELTA_PADDING - 1) / DELTA_PADDING * DELTA_PADDING;
+}
+
+PORTABLE int64_t delta_row_floats(const struct delta_shape *s) {
+    return delta_padded(delta_first_rate(s) + 2 * s->value_heads);
+}
+
+/* A value head's state is S and the convolution's last inputs, in a form of the kernel's own. Heads that share a key
+ * each keep its inputs, so that no two write the same state. */
+PORTABLE int64_t delta_head_floats(const struct delta_shape *s) {
+    int64_t key = delta_padded(s->key_dim), value = delta_padded(s->value_dim);
+    return key * value + (s->taps - 1) * (2 * key + value);
+}
+
+/* Where a value head's inputs begin in a row, and in the convolution's weights. */
+struct delta_head {
+    int column[DELTA_PARTS], channel[DELTA_PARTS];
+    int gate, rate, decay;
+};
+
+PORTABLE struct delta_head delta_head_of(const struct delta_shape *s, int head) {
+    int each = s->value_heads / s->key_heads, key_head = s->tiled ? head % s->key_heads : head / each;
+    int keys = s->key_heads * s->key_dim, rates = delta_first_rate(s), within = head % each;
+    int query = key_head * s->key_dim, value = 2 * keys + head * s->value_dim;
+    struct delta_head h = {{query, keys + query, value},
+                           {query, keys + query, value},
+                           delta_channels(s) + head * s->value_dim,
+                           rates + head,
+                           rates + s->value_heads + head};
+    if (s->inputs_by_head) {
+        h.column[DELTA_QUERY] = key_head * 2 * (s->key_dim + each * s->value_dim);
+        h.column[DELTA_KEY] = h.column[DELTA_QUERY] + s->key_dim;
+        h.column[DELTA_VALUE] = h.column[DELTA_KEY] + s->key_dim + within * s->value_dim;
+        h.gate = h.column[DELTA_VALUE] + each * s->value_dim;
+    }
+    if (s->rates_by_head) {
+        h.rate = rates + key_head * 2 * each + within;
+        h.decay = h.rate + each;
+    }
+    return h;
+}
+
+/* `scale` is negative. */
+PORTABLE float delta_decay(float input, float bias, float scale) {
+    return expf(scale * softplus(input + bias));
+}

@@ -1,0 +1,93 @@
+/* Compression: each channel of an entry is the mean of its tokens' values, weighted by the softmax of their gates.
+ *
+ * With `overlaps`, a row has two sets of channels. An entry then pools the second set of its own tokens with the first
+ * of the entry's before it. The softmax is online, so a sequence's state is just the running sums of two entries, and
+ * no result depends on where passes end. */
+#pragma once
+
+#include <float.h>
+
+#include "kernels/portable.h"
+
+struct pool_sum {
+    float largest, total, weighted;
+};
+
+/* The floats of a state: pool_sum [2][width], by the parity of the entry. */
+PORTABLE int64_t pooling_state_floats(int width) {
+    return (int64_t)6 * width;
+}
+
+/* Some consecutive tokens of a step. */
+struct pooling {
+    int ratio, width;
+    bool overlaps;
+    const float *bias;           /* [ratio][channels], added to the gates */
+    const float *values, *gates; /* [tokens][channels] */
+    int64_t stride;
+    float *states; /* of slot 0 */
+    int64_t state_stride;
+    int tokens;
+    const int32_t *position, *first_page, *state_from, *state_to; /* as in struct step */
+};
+
+/* The first token of this one's run, or the earliest that matters to it. */
+PORTABLE int pooling_run_start(const struct pooling *p, int token) {
+    int first = token;
+    while (first && token - first < 2 * p->ratio && p->first_page[first - 1] == p->first_page[token]) first--;
+    return first;
+}
+
+PORTABLE struct pool_sum *pooling_state(const struct pooling *p, int slot, int entry, int channel) {
+    return (struct pool_sum *)(p->states + slot * p->state_stride) + (entry % 2 * p->width + channel);
+}
+
+PORTABLE int pooling_entry_start(const struct pooling *p, int entry) {
+    return (p->overlaps && entry ? entry - 1 : entry) * p->ratio;
+}
+
+/* What an entry has pooled before the token `first`. */
+PORTABLE struct pool_sum pooling_carried(const struct pooling *p, int first, int entry, int channel) {
+    struct pool_sum nothing = {-FLT_MAX, 0, 0};
+    if (pooling_entry_start(p, entry) >= p->position[first]) return nothing;
+    return *pooling_state(p, p->state_from[first], entry, channel);
+}
+
+/* Adds the entry's tokens among `first` to `last`. */
+PORTABLE struct pool_sum pooling_add(const struct pooling *p, struct pool_sum sum, int first, int last, int entry,
+                                     int channel) {
+    int origin = p->position[first] - first, start = pooling_entry_start(p, entry) - origin;
+    int channels = p->overlaps ? 2 * p->width : p->width;
+    for (int t = start > first ? start : first; t <= last; t++) {
+        int column = p->overlaps && origin + t >= entry * p->ratio ? p->width + channel : channel;
+        float gate = p->gates[t * p->stride + column] + p->bias[(origin + t) % p->ratio * channels + column];
+        float value = p->values[t * p->stride + column], factor = expf(-fabsf(gate - sum.largest));
+        bool higher = gate > sum.largest;
+        sum.total = higher ? sum.total * factor + 1 : sum.total + factor;
+        sum.weighted = higher ? sum.weighted * factor + value : sum.weighted + factor * value;
+        sum.largest = higher ? gate : sum.largest;
+    }
+    return sum;
+}
+
+/* A channel of the entry that `token` ends. `first` is its pooling_run_start. */
+PORTABLE float pooling_result(const struct pooling *p, int first, int token, int channel) {
+    int entry = p->position[token] / p->ratio;
+    struct pool_sum sum = pooling_add(p, pooling_carried(p, first, entry, channel), first, token, entry, channel);
+    return sum.weighted / sum.total;
+}
+
+/* Writes a channel of each state that the run from `first` on saves. One may replace the state that the run began
+ * with, so this comes after every pooling_result. */
+PORTABLE void pooling_save(const struct pooling *p, int first, int channel) {
+    int open = p->position[first] / p->ratio;
+    struct pool_sum carried[2] = {pooling_carried(p, first, open, channel),
+                                  pooling_carried(p, first, open + 1, channel)};
+    struct pool_sum nothing = {-FLT_MAX, 0, 0};
+    for (int t = first; t < p->tokens && p->first_page[t] == p->first_page[first]; t++) {
+        if (p->state_to[t] < 0) continue;
+        for (int next = (p->position[t] + 1) / p->ratio, entry = next; entry < next + 2; entry++)
+            *pooling_state(p, p->state_to[t], entry, channel) =
+                pooling_add(p, entry - open < 2 ? carried[entry - open] : nothing, first, t, entry, channel);
+    }
+}

@@ -1,4 +1,5 @@
 /* Every vector kernel's matrix products against the scalar ones. */
+#include "daemon/engine/job.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 #include "tests/unit/tables.h"
@@ -165,11 +166,41 @@ static void a_range_of_rows_changes_no_bit(void **state) {
     }
 }
 
+/* So a reply does not depend on its drafts. */
+static void a_few_more_tokens_change_no_bit(void **state) {
+    (void)state;
+    enum { ROWS = 43, COLS = 512, TOKENS = 1 + MOST_DRAFTS };
+    for (FOR_EACH_TYPE(type)) {
+        struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
+        uint8_t *inputs = encoded_inputs(&trial);
+        struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
+                            .rows = ROWS,
+                            .form = trial.form,
+                            .input_stride = input_bytes(trial.form, COLS),
+                            .output_stride = ROWS,
+                            .scale = 1};
+        EACH_TABLE(table) {
+            float alone[TOKENS][ROWS], together[TOKENS][ROWS];
+            assert_int_equal(cpu_input_form(table, type, TOKENS), trial.form);
+            for (int t = 0; t < TOKENS; t++) {
+                NAME_CASE("%s, %s, %d tokens", table->name, format_of(type)->name, t + 1);
+                p.tokens = 1, p.input = inputs + t * p.input_stride, p.output = alone[t];
+                table->multiply[p.form](&p);
+                p.tokens = t + 1, p.input = inputs, p.output = *together;
+                table->multiply[p.form](&p);
+                assert_within(*together, *alone, (int64_t)p.tokens * ROWS, 0);
+            }
+        }
+        free((void *)p.matrix.panels);
+        free(inputs);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(edges_of_tiles_and_batches),     cmocka_unit_test(seeded_shapes),
         cmocka_unit_test(many_tokens_through_long_rows),  cmocka_unit_test(the_largest_levels_do_not_saturate),
-        cmocka_unit_test(a_range_of_rows_changes_no_bit),
+        cmocka_unit_test(a_range_of_rows_changes_no_bit), cmocka_unit_test(a_few_more_tokens_change_no_bit),
     };
     return cmocka_run_group_tests(tests, list_tables, NULL);
 }

@@ -4,7 +4,9 @@
 #include "kernels/cpu/vector/multiply_float.h"
 #include "kernels/cpu/vector/unpack_fp8.h"
 
-enum { FP8_DIRECT_TOKENS = 2, FP8_PREFETCH_BYTES = 4096 };
+/* The two ways round differently, and a token with its drafts must get the very bits that it would get alone. */
+enum { FP8_FEW_TOKENS = 7 };
+enum { FP8_DIRECT_TOKENS = LANES == 16 ? 4 : 2, FP8_PREFETCH_BYTES = 4096 };
 
 INLINE void add_fp8_group(const struct lanes *lanes, const float *const *inputs, int tokens, int64_t first, int64_t end,
                           vfloat (*dots)[PANEL_VECTORS][2]) {
@@ -19,37 +21,53 @@ INLINE void add_fp8_group(const struct lanes *lanes, const float *const *inputs,
     }
 }
 
-INLINE void multiply_fp8_direct(const struct product *p, int tokens) {
+/* One panel, for `tokens` from `from` on. Those past the last repeat it. */
+INLINE struct cursor multiply_fp8_panel(const struct product *p, int64_t row, int from, int tokens,
+                                        struct cursor cursor) {
     const enum weight_type type = p->matrix.type;
     const int64_t bytes = layout_block_bytes(type), group_lines = FP8_GROUP * PANEL_ROWS / LINE_BYTES;
-    struct cursor cursor = cursor_start(p, type, FP8_PREFETCH_BYTES);
-    for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
-        vfloat out[FP8_DIRECT_TOKENS][TILE_VECTORS] = {0};
-        const uint8_t *block = panel_at(p, type, row);
-        const float *inputs[] = {(const float *)product_input(p, 0), (const float *)product_input(p, tokens - 1)};
-        for (int64_t left = p->matrix.cols; left > 0; left -= FP8_BLOCK, block += bytes) {
-            struct lanes lanes[PANEL_VECTORS];
+    vfloat out[FP8_DIRECT_TOKENS][TILE_VECTORS] = {0};
+    const uint8_t *block = panel_at(p, type, row);
+    const float *inputs[FP8_DIRECT_TOKENS];
+    UNROLLED
+    for (int t = 0; t < tokens; t++) inputs[t] = (const float *)product_input(p, (int)min64(from + t, p->tokens - 1));
+    for (int64_t left = p->matrix.cols; left > 0; left -= FP8_BLOCK, block += bytes) {
+        struct lanes lanes[PANEL_VECTORS];
+        UNROLLED
+        for (int64_t v = 0; v < PANEL_VECTORS; v++) lanes[v] = (struct lanes){block, v * LANES};
+        uintptr_t ahead = cursor_take(&cursor, bytes);
+        prefetch(ahead + bytes - 1);
+        for (int64_t g = 0, first = 0; first < min64(left, FP8_BLOCK); g++, first += FP8_GROUP) {
+            vfloat dots[FP8_DIRECT_TOKENS][PANEL_VECTORS][2] = {0};
+            prefetch_lines(ahead + g * group_lines * LINE_BYTES, group_lines);
+            if (first + FP8_GROUP <= left)
+                add_fp8_group(lanes, inputs, tokens, g * FP8_GROUP, (g + 1) * FP8_GROUP, dots);
+            else
+                add_fp8_group(lanes, inputs, tokens, first, left, dots);
             UNROLLED
-            for (int64_t v = 0; v < PANEL_VECTORS; v++) lanes[v] = (struct lanes){block, v * LANES};
-            uintptr_t ahead = cursor_take(&cursor, bytes);
-            prefetch(ahead + bytes - 1);
-            for (int64_t g = 0, first = 0; first < min64(left, FP8_BLOCK); g++, first += FP8_GROUP) {
-                vfloat dots[FP8_DIRECT_TOKENS][PANEL_VECTORS][2] = {0};
-                prefetch_lines(ahead + g * group_lines * LINE_BYTES, group_lines);
-                if (first + FP8_GROUP <= left)
-                    add_fp8_group(lanes, inputs, tokens, g * FP8_GROUP, (g + 1) * FP8_GROUP, dots);
-                else
-                    add_fp8_group(lanes, inputs, tokens, first, left, dots);
-                UNROLLED
-                for (int i = 0; i < tokens * PANEL_VECTORS; i++) {
-                    int t = i / PANEL_VECTORS, v = i % PANEL_VECTORS;
-                    out[t][v] += (dots[t][v][0] + dots[t][v][1]) * fp8_scale(type, lanes[v], g);
-                }
+            for (int i = 0; i < tokens * PANEL_VECTORS; i++) {
+                int t = i / PANEL_VECTORS, v = i % PANEL_VECTORS;
+                out[t][v] += (dots[t][v][0] + dots[t][v][1]) * fp8_scale(type, lanes[v], g);
             }
-            inputs[0] += FP8_BLOCK, inputs[1] += FP8_BLOCK;
         }
-        for (int t = 0; t < tokens; t++) tile_store(p, t, row, out[t], PANEL_VECTORS);
+        UNROLLED
+        for (int t = 0; t < tokens; t++) inputs[t] += FP8_BLOCK;
     }
+    for (int t = 0; t < tokens && from + t < p->tokens; t++) tile_store(p, from + t, row, out[t], PANEL_VECTORS);
+    return cursor;
+}
+
+static void KERNEL(multiply_fp8_direct)(const struct product *p) {
+    struct cursor cursor = cursor_start(p, p->matrix.type, FP8_PREFETCH_BYTES), after = cursor;
+    for (int64_t row = 0; row < p->rows; row += PANEL_ROWS, cursor = after)
+        for (int t = 0; t < p->tokens; t += FP8_DIRECT_TOKENS) {
+            if (t + 1 == p->tokens)
+                after = multiply_fp8_panel(p, row, t, 1, cursor);
+            else if (t + 2 == p->tokens || FP8_DIRECT_TOKENS == 2)
+                after = multiply_fp8_panel(p, row, t, 2, cursor);
+            else
+                after = multiply_fp8_panel(p, row, t, FP8_DIRECT_TOKENS, cursor);
+        }
 }
 
 /* To the F32 panel of `cols` columns at `out`. */
@@ -94,10 +112,8 @@ static void KERNEL(multiply_fp8_tiles)(const struct product *p, int first, int t
 }
 
 static void KERNEL(multiply_fp8)(const struct product *p) {
-    if (p->tokens == 1) {
-        multiply_fp8_direct(p, 1);
-    } else if (p->tokens == 2) {
-        multiply_fp8_direct(p, 2);
+    if (p->tokens <= FP8_FEW_TOKENS) {
+        KERNEL(multiply_fp8_direct)(p);
     } else {
         int batch = batch_tokens(p, FLOAT_TOKENS, FLOAT_BATCH_TOKENS);
         for (int t = 0; t < p->tokens; t += batch) KERNEL(multiply_fp8_tiles)(p, t, (int)min64(batch, p->tokens - t));

@@ -140,7 +140,8 @@ static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
     keeper_release(&instance->inheritance, "--vocab-only needs none");
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
-    if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, &instance->vocabulary, error)) return false;
+    if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, NULL, &instance->vocabulary, error))
+        return false;
     publish_model(instance);
     if (!instance->vocabulary.tokenizer) return fail(error, "%s holds no tokenizer for --vocab-only to serve", path);
     announce_ready(instance, "the tokenizer alone");

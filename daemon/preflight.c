@@ -12,7 +12,8 @@ static struct checkpoint *check(const char *path, enum checkpoint_scope scope, s
     struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
     if (checkpoint && (checkpoint->config || checkpoint->metadata.whole)) {
         family_describe(checkpoint, rope_scaling, description, &faults);
-        if (vocabulary && !vocabulary_load(checkpoint, vocabulary, error)) faults_add(&faults, "%s", error->message);
+        if (vocabulary && !vocabulary_load(checkpoint, description->chat_template, vocabulary, error))
+            faults_add(&faults, "%s", error->message);
     }
     if (faults_none(&faults, error)) return checkpoint;
     if (vocabulary) vocabulary_free(vocabulary);

@@ -66,7 +66,7 @@ PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-conver
 # Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
 WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)
-WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules) $(filter e2e-convert_%,$(E2E_CHECKS))
+WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules sparing_layers) $(filter e2e-convert_%,$(E2E_CHECKS))
 $(WIDE_SWEEPS): export KMOE_EVERY ?= 6
 $(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif

@@ -28,6 +28,9 @@ const char *description_difference(const struct description *a, const struct des
     for (int layer = 0; layer < a->layers; layer++)
         if (a->layer[layer].ratio != b->layer[layer].ratio || a->layer[layer].selects != b->layer[layer].selects)
             return "sparse attention";
+    if (a->index.top_k != b->index.top_k) return "indexer";
+    if (a->streams.rounds != b->streams.rounds || !is_close(a->streams.epsilon, b->streams.epsilon))
+        return "residual mixing";
     if (!ropes_agree(&a->rope, &b->rope) || !ropes_agree(&a->plain_rope, &b->plain_rope)) return "rope";
     if (a->heads != b->heads || !is_close(a->attention_scale, b->attention_scale)) return "attention";
     if (!routings_agree(&a->routing, &b->routing)) return "routing";

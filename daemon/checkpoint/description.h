@@ -119,11 +119,12 @@ struct rope {
 };
 
 struct description {
-    char *name;               /* for people */
-    const char *family;       /* as in config.json's model_type */
-    const char *architecture; /* as in GGUF */
-    int layers;               /* without any MTP layer */
-    int draft_layers;         /* MTP layers after those, where the checkpoint's scope has them */
+    char *name;                /* for people */
+    const char *family;        /* as in config.json's model_type */
+    const char *architecture;  /* as in GGUF */
+    const char *chat_template; /* optional: the family's, for files that have none */
+    int layers;                /* without any MTP layer */
+    int draft_layers;          /* MTP layers after those, where the checkpoint's scope has them */
     int64_t hidden, vocabulary;
     int64_t context; /* the model's own limit */
     float norm_epsilon;

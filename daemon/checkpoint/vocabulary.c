@@ -36,7 +36,8 @@ static bool take_result(struct builder *builder, struct vocabulary *vocabulary) 
     return true;
 }
 
-bool vocabulary_load(const struct checkpoint *checkpoint, struct vocabulary *vocabulary, struct error *error) {
+bool vocabulary_load(const struct checkpoint *checkpoint, const char *usual_template, struct vocabulary *vocabulary,
+                     struct error *error) {
     *vocabulary = (struct vocabulary){0};
     struct builder builder;
     builder_init(&builder, error);
@@ -44,6 +45,9 @@ bool vocabulary_load(const struct checkpoint *checkpoint, struct vocabulary *voc
     bool ok = gguf ? vocabulary_from_gguf(&builder, &checkpoint->metadata)
                    : vocabulary_from_folder(&builder, checkpoint->folder);
     if (!ok && gguf) error_prefix(error, "%s", checkpoint->path);
+    if (ok && usual_template && !builder.message.n_chat_templates)
+        ok = builder_add_template(&builder, TEXT_OF("default"),
+                                  (struct metadata_text){usual_template, (int64_t)strlen(usual_template)});
     ok = ok && take_result(&builder, vocabulary);
     builder_free(&builder);
     if (!ok) vocabulary_free(vocabulary);

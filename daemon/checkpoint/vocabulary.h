@@ -37,7 +37,8 @@ struct vocabulary {
 };
 
 /* Reads no weights. A tokenizer with a part that kmoe does not implement is an error that names the part.
- * After a failure there is nothing to free. */
-bool vocabulary_load(const struct checkpoint *checkpoint, struct vocabulary *vocabulary, struct error *error);
+ * `usual_template` is for files that have none, and may be NULL. After a failure there is nothing to free. */
+bool vocabulary_load(const struct checkpoint *checkpoint, const char *usual_template, struct vocabulary *vocabulary,
+                     struct error *error);
 
 void vocabulary_free(struct vocabulary *vocabulary);

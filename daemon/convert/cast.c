@@ -1,4 +1,4 @@
-/* kmoe-convert cast: a Hugging Face folder with its FP8 weights in BF16. It needs to know no architecture. */
+/* kmoe-convert cast: a Hugging Face folder with its FP8 and FP4 weights in BF16. It needs to know no architecture. */
 #include <fnmatch.h>
 #include <glob.h>
 #include <inttypes.h>
@@ -20,9 +20,10 @@
 /* A tensor of the output. */
 struct item {
     const struct tensor *tensor;
-    struct scale_grid scales; /* of no type, unless it is FP8 */
+    struct scale_grid scales; /* of no type, unless it is FP8 or FP4 */
     int64_t grid_bytes;
     int64_t bytes, element_bytes;
+    bool packed; /* two weights are in each byte */
 };
 
 /* The output has the source's shards, then the files beside them, the index, and config.json. */
@@ -50,14 +51,17 @@ static int compare_items(const void *left, const void *right) {
     return strcmp(a->tensor->name, b->tensor->name);
 }
 
-static void list_fp8(struct cast *cast, struct search *search) {
+static void list_scaled(struct cast *cast, struct search *search) {
     const struct checkpoint *source = cast->source;
     for (const struct tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count; tensor++) {
         struct stored stored;
-        if (strcmp(tensor->type_name, "F8_E4M3") != 0 || !stored_take(search, tensor->name, false, &stored)) continue;
-        if (tensor->shape[tensor->dimensions - 1] > LIMIT_ROW_VALUES)
+        bool packed = !strcmp(tensor->type_name, "I8") && checkpoint_find_sibling(source, tensor->name, "scale");
+        if (!packed && strcmp(tensor->type_name, "F8_E4M3") != 0) continue;
+        if (!stored_take(search, tensor->name, false, &stored)) continue;
+        if (stored.shape[stored.dimensions - 1] > LIMIT_ROW_VALUES)
             stored_refuse(search, tensor, "has rows of more values than the limit of %d", LIMIT_ROW_VALUES);
-        cast->items[cast->item_count++] = (struct item){tensor, stored.scales, stored.grid_bytes, 2 * tensor->bytes, 2};
+        cast->items[cast->item_count++] =
+            (struct item){tensor, stored.scales, stored.grid_bytes, (packed ? 4 : 2) * tensor->bytes, 2, packed};
     }
 }
 
@@ -87,7 +91,7 @@ static void list_others(struct cast *cast, struct search *search) {
 static void list_tensors(struct cast *cast, struct faults *faults) {
     const struct checkpoint *source = cast->source;
     struct json_object *text = json_object_object_get(source->config, "text_config");
-    struct blueprint blueprint = {.checkpoint = source};
+    struct blueprint blueprint = {.checkpoint = source, .packs_fp4 = true};
     char *origin = path_join(source->folder, "config.json");
     struct search search = {&blueprint, .uses = calloc(source->tensor_count + 1, sizeof *search.uses),
                             .faults = faults};
@@ -95,7 +99,7 @@ static void list_tensors(struct cast *cast, struct faults *faults) {
     if (origin && search.uses && cast->items) {
         configure_quantisation(&(struct settings){origin, .faults = faults},
                                json_object_object_get(text, "quantization_config") ? text : source->config, &blueprint);
-        if (!faults->sizes_unknown) list_fp8(cast, &search);
+        if (!faults->sizes_unknown) list_scaled(cast, &search);
         if (!cast->item_count && !faults->count)
             faults_add(faults, "%s has no weights in FP8 (E4M3), so there is nothing to cast", source->path);
         if (cast->item_count) list_others(cast, &search);
@@ -159,6 +163,10 @@ static void add_quoted(struct bytes *bytes, const char *text) {
     json_object_put(string);
 }
 
+static int64_t item_size(const struct item *item, int dimension) {
+    return item->tensor->shape[dimension] * (item->packed && dimension + 1 == item->tensor->dimensions ? 2 : 1);
+}
+
 static void add_header(const struct item *items, const struct item *end, struct output *output) {
     struct bytes header = {0}, text = {0};
     int64_t offset = 0;
@@ -169,7 +177,7 @@ static void add_header(const struct item *items, const struct item *end, struct 
         add_quoted(&text, tensor->name);
         bytes_print(&text, ":{\"dtype\":\"%s\",\"shape\":[",
                     item->scales.type == SCALE_NONE ? tensor->type_name : "BF16");
-        for (int d = 0; d < tensor->dimensions; d++) bytes_print(&text, "%s%" PRId64, d ? "," : "", tensor->shape[d]);
+        for (int d = 0; d < tensor->dimensions; d++) bytes_print(&text, "%s%" PRId64, d ? "," : "", item_size(item, d));
         bytes_print(&text, "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]}", offset, offset + item->bytes);
     }
     bytes_print(&text, "}%*s", (int)(7 - text.size % 8), "");
@@ -181,17 +189,19 @@ static void add_header(const struct item *items, const struct item *end, struct 
 /* Floats that stay as they are pass through F32 too, where NaN is looked for. */
 static void add_data(const struct item *item, struct output *output) {
     const struct tensor *tensor = item->tensor;
-    bool fp8 = item->scales.type != SCALE_NONE, opaque = !fp8 && tensor->type == TENSOR_TYPE_OTHER;
-    struct segment segment = {opaque ? SEGMENT_COPY : SEGMENT_VALUES, fp8 || opaque ? TYPE_BF16 : tensor->type,
+    bool scaled = item->scales.type != SCALE_NONE, opaque = !scaled && tensor->type == TENSOR_TYPE_OTHER;
+    struct segment segment = {opaque ? SEGMENT_COPY : SEGMENT_VALUES, scaled || opaque ? TYPE_BF16 : tensor->type,
                               .size = item->bytes, .name = output_keep_text(output, tensor->name)};
     if (!item->bytes) return;
-    if (!fp8) {
+    if (!scaled) {
         int64_t count = opaque ? item->bytes : item->bytes / item->element_bytes;
         output_stack(output, &segment.stack, view_of_run(tensor->file, tensor->offset, segment.type, count));
     }
-    for (int64_t i = 0; fp8 && i < (tensor->dimensions == 3 ? tensor->shape[0] : 1); i++) {
-        int64_t rows = tensor->shape[tensor->dimensions - 2], cols = tensor->shape[tensor->dimensions - 1];
-        struct source source = {tensor->file, tensor->offset + i * rows * cols, TYPE_FP8, .scales = item->scales};
+    for (int64_t i = 0; scaled && i < (tensor->dimensions == 3 ? tensor->shape[0] : 1); i++) {
+        int64_t rows = tensor->shape[tensor->dimensions - 2], cols = item_size(item, tensor->dimensions - 1);
+        struct source source = {tensor->file, tensor->offset, item->packed ? TYPE_MXFP4 : TYPE_FP8,
+                                .scales = item->scales};
+        source.offset += i * rows * source_row_bytes(&source, cols);
         source.scales.offset += i * item->grid_bytes;
         output_stack(output, &segment.stack,
                      view_of(&(struct weight){.rows = rows, .cols = cols, .sources = &source}, 0));
@@ -223,6 +233,7 @@ static void write_index(const struct cast *cast, struct bytes *text) {
 static void edit_config(struct json_object *config) {
     if (!json_object_is_type(config, json_type_object)) return;
     json_object_object_del(config, "quantization_config");
+    json_object_object_del(config, "expert_dtype");
     bool newer = json_object_object_get_ex(config, "dtype", NULL);
     if (newer) json_object_object_add(config, "dtype", json_object_new_string("bfloat16"));
     if (!newer || json_object_object_get_ex(config, "torch_dtype", NULL))

@@ -50,7 +50,7 @@ struct located {
 };
 
 static enum kind kind_of(const struct description *d, const struct weight *weight) {
-    if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return KIND_SMALL;
+    if (weight->vector || role_stays_f32(weight->role)) return KIND_SMALL;
     enum part part = role_part(weight->role);
     if (part == PART_FEED_FORWARD) return layer_experts(d, weight->layer) ? KIND_SHARED : KIND_DENSE;
     return part == PART_EXPERTS ? KIND_ROUTED : part == PART_ATTENTION ? KIND_ATTENTION : KIND_EMBEDDING;
@@ -132,6 +132,12 @@ static void print_share(const char *name, const struct share *share) {
                size_format(share->bytes).text, share->types);
 }
 
+static const char *attention_name(const struct description *d) {
+    if (d->attention == ATTENTION_COMPRESSED) return "compressed attention";
+    if (d->attention == ATTENTION_MLA) return d->index.top_k ? "sparse MLA" : "MLA";
+    return d->delta.taps ? "GQA beside the delta rule" : "GQA";
+}
+
 static void print_text(const struct survey *s) {
     const struct description *d = s->description;
     const struct checkpoint *c = s->checkpoint;
@@ -139,7 +145,7 @@ static void print_text(const struct survey *s) {
            c->folder ? "a Hugging Face folder" : "GGUF", c->tensor_count, c->file_count, c->file_count == 1 ? "" : "s");
     printf("%d layers of width %" PRId64 ", %d heads of %s, %" PRId64 " tokens in the vocabulary, a context of %" PRId64
            "\n",
-           d->layers, d->hidden, d->heads, d->attention == ATTENTION_MLA ? "MLA" : "GQA", d->vocabulary, d->context);
+           d->layers, d->hidden, d->heads, attention_name(d), d->vocabulary, d->context);
     if (d->routing.experts)
         printf("A token goes to %d of %d experts, and meets %s parameters\n", d->routing.top_k, d->routing.experts,
                show_count(s->active).text);

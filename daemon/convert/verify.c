@@ -51,11 +51,33 @@ static bool has_shape_of(const struct tensor *tensor, const struct segment *segm
            tensor->bytes == segment->stack.rows * format_row_bytes(tensor->type, cols);
 }
 
+/* llama.cpp's converter joins two pairs of the delta rule's matrices, row after row. */
+static const struct tensor *find_in_joined(const struct checkpoint *output, const char *name, const struct stack *stack,
+                                           struct tensor *part) {
+    static const char *const joins[][3] = {{"attn_qkv.weight", "attn_gate.weight", "attn_qkv_gate.weight"},
+                                           {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"}};
+    for (int i = 0; i < 4; i++) {
+        const char *own = strstr(name, joins[i / 2][i % 2]);
+        char joined[LIMIT_NAME_BYTES];
+        if (!own) continue;
+        snprintf(joined, sizeof joined, "%.*s%s", (int)(own - name), name, joins[i / 2][2]);
+        const struct tensor *whole = checkpoint_find(output, joined);
+        if (!whole || whole->dimensions != 2 || whole->shape[0] <= stack->rows) return NULL;
+        *part = *whole;
+        part->bytes = whole->bytes / whole->shape[0] * stack->rows;
+        part->offset += i % 2 ? whole->bytes - part->bytes : 0;
+        return part;
+    }
+    return NULL;
+}
+
 static struct finding locate(struct verifier *v, int file, const struct segment *segment) {
     const char *name = (const char *)v->layout->literals.data + segment->name;
     if (!segment->name) return (struct finding){.file = -1};
     if (!v->by_name) return (struct finding){file, segment->offset, .type = segment->type};
     const struct tensor *tensor = checkpoint_find(v->output, name);
+    struct tensor part;
+    if (!tensor) tensor = find_in_joined(v->output, name, &segment->stack, &part);
     if (tensor && tensor->dimensions + (segment->stack.cols == 1) > 0 && has_shape_of(tensor, segment))
         return (struct finding){tensor->file, tensor->offset, .type = tensor->type};
     faults_add(&v->faults, "%s %s the tensor %s", v->output->path,

@@ -16,8 +16,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
 from harness import BIN
+from model_configs import DEEPSEEK_V3
 from model_files import Tensor, encode, write_folder
-from model_shapes import DEEPSEEK_V3, folder_tensors
+from model_shapes import folder_tensors
 from packed import fp8_config
 
 PERIOD = 30_000_019  # values

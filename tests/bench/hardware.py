@@ -9,8 +9,9 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
+from model_configs import DEEPSEEK_V2_LITE, DEEPSEEK_V3, QWEN3_30B
 from model_files import Tensor, write_gguf
-from model_shapes import DEEPSEEK_V2_LITE, DEEPSEEK_V3, QWEN3_30B, gguf_metadata, gguf_tensors
+from model_shapes import gguf_metadata, gguf_tensors
 from plans import make_plan
 
 Config = dict[str, Any]

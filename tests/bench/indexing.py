@@ -10,8 +10,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
 from harness import BIN
+from model_configs import MANY_TENSORS
 from model_files import write_folder
-from model_shapes import MANY_TENSORS, folder_tensors
+from model_shapes import folder_tensors
 
 
 def read_headers(folder: Path) -> None:

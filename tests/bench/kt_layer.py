@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
 from harness import run
-from model_shapes import QWEN3_30B, write_model
+from model_configs import QWEN3_30B
+from model_shapes import write_model
 
 EXPERTS, CHOSEN, HIDDEN, WIDTH = 64, 8, 7168, 2048
 TOKENS, ROUNDS, THREADS = (1, 16, 512), 3, len(os.sched_getaffinity(0))

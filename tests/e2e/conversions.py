@@ -11,8 +11,9 @@ import zlib
 
 import numpy as np
 from harness import BIN, MODELS, run
+from model_configs import DEEPSEEK_V3
 from model_files import Tensor, encode, read_safetensors, write_folder
-from model_shapes import DEEPSEEK_V3, folder_tensors
+from model_shapes import folder_tensors
 from packed import as_fp8, fp8_config, pack_all
 
 # The sizes differ, so that a swapped axis shows. The embedding and the dense layer take several jobs each.

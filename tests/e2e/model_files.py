@@ -35,6 +35,7 @@ TYPES = {
     "IQ4_NL": (20, 32, 18),
     "IQ4_XS": (23, 256, 136),
     "MXFP4": (39, 32, 17),
+    "I32": (26, 1, 4),
     # For tests of refusals: a type of llama.cpp, one of ik_llama.cpp, and an id that nobody uses.
     "TQ1_0": (34, 256, 54),
     "IQ4_KS": (144, 256, 136),
@@ -44,7 +45,8 @@ TYPES = {
     "F8_E5M2": (None, 1, 1),
     "F8_E8M0": (None, 1, 1),
     "U8": (None, 1, 1),
-    "I32": (None, 1, 4),
+    "I8": (None, 1, 1),
+    "I64": (None, 1, 8),
 }
 ALIGNMENT = 32
 RANDOM_PERIOD = 200_003  # blocks; repeating them is quick, and with a prime no two rows are alike

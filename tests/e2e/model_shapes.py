@@ -9,55 +9,16 @@ import argparse
 import zlib
 
 import numpy as np
+from model_configs import CONFIGS
 from model_files import TYPES, Tensor, encode, random_bytes, write_gguf
 
-
-def deepseek_yarn(mscale):
-    return {
-        "type": "yarn",
-        "factor": 40,
-        "original_max_position_embeddings": 4096,
-        "mscale": mscale,
-        "mscale_all_dim": mscale,
-    }
-
-
-DEEPSEEK_V2_LITE = {
-    "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944,
-    "num_hidden_layers": 27, "num_attention_heads": 16, "max_position_embeddings": 163840, "rms_norm_eps": 1e-6,
-    "rope_theta": 10000, "rope_scaling": deepseek_yarn(0.707), "q_lora_rank": None, "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 1,
-    "moe_intermediate_size": 1408, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6,
-    "n_group": 1, "topk_group": 1, "topk_method": "greedy", "norm_topk_prob": False, "routed_scaling_factor": 1.0,
-}  # fmt: skip
-DEEPSEEK_V2 = DEEPSEEK_V2_LITE | {
-    "hidden_size": 5120, "intermediate_size": 12288, "num_hidden_layers": 60, "num_attention_heads": 128,
-    "q_lora_rank": 1536, "moe_intermediate_size": 1536, "n_routed_experts": 160, "n_group": 8, "topk_group": 3,
-    "topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0,
-}  # fmt: skip
-DEEPSEEK_V3 = DEEPSEEK_V2 | {
-    "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
-    "num_hidden_layers": 61, "rope_scaling": deepseek_yarn(1.0), "first_k_dense_replace": 3,
-    "moe_intermediate_size": 2048, "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8,
-    "topk_group": 4, "topk_method": "noaux_tc", "norm_topk_prob": True, "routed_scaling_factor": 2.5,
-}  # fmt: skip
-QWEN3_30B = {
-    "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
-    "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-    "max_position_embeddings": 40960, "rms_norm_eps": 1e-6, "rope_theta": 1e6, "moe_intermediate_size": 768,
-    "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
-}  # fmt: skip
-MANY_TENSORS = QWEN3_30B | {
-    "vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 66, "num_attention_heads": 4, "head_dim": 8,
-    "moe_intermediate_size": 16, "num_experts": 1024,
-}  # fmt: skip
-CONFIGS = {
-    "deepseek-v2-lite": DEEPSEEK_V2_LITE,
-    "deepseek-v2": DEEPSEEK_V2,
-    "deepseek-v3": DEEPSEEK_V3,
-    "qwen3-30b": QWEN3_30B,
+ARCHITECTURES = {
+    "deepseek_v2": "deepseek2",
+    "deepseek_v3": "deepseek2",
+    "deepseek_v32": "deepseek32",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_moe_text": "qwen35moe",
 }
-ARCHITECTURES = {"deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2", "qwen3_moe": "qwen3moe"}
 # config.json's keys, and GGUF's.
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -83,6 +44,15 @@ KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "index_topk": "attention.indexer.top_k",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_n_heads": "attention.indexer.head_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "full_attention_interval": "full_attention_interval",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 YARN_KEYS = {
     "factor": "factor",
@@ -102,6 +72,10 @@ def is_latent(config):
     return "kv_lora_rank" in config
 
 
+def is_hybrid(config):
+    return "linear_conv_kernel_dim" in config
+
+
 def gguf_metadata(config, mla_keys=True):
     """Without `mla_keys`, DeepSeek's sizes are written as they were before GGUF had attn_k_b."""
     keys = {gguf: config[key] for key, gguf in KEYS.items() if config.get(key) is not None}
@@ -119,8 +93,13 @@ def gguf_metadata(config, mla_keys=True):
         keys["attention.head_count_kv"] = 1 if mla_keys else config["num_attention_heads"]
         keys[f"attention.key_length{suffix}"] = config["qk_nope_head_dim"] + rope
         keys[f"attention.value_length{suffix}"] = config["v_head_dim"]
-        keys["expert_gating_func"] = 2 if config["model_type"] == "deepseek_v3" else 1
+        keys["expert_gating_func"] = 2 if config["model_type"].startswith("deepseek_v3") else 1
         keys["expert_weights_norm"] = config["norm_topk_prob"]
+    if is_hybrid(config):
+        keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        keys["attention.value_length"] = config["head_dim"]
+        keys["rope.dimension_count"] = int(config["head_dim"] * config["partial_rotary_factor"])
+        keys["rope.dimension_sections"] = np.array([11, 11, 10, 0], "i4")
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     general = {"general.architecture": architecture, "tokenizer.ggml.model": "no_vocab"}
     return general | {f"{architecture}.{key}": value for key, value in keys.items()}
@@ -130,7 +109,7 @@ def attention_listing(config):
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     if not is_latent(config):
         width, kv_heads = config.get("head_dim") or hidden // heads, config["num_key_value_heads"]
-        yield "q_proj", "attn_q", (heads * width, hidden)
+        yield "q_proj", "attn_q", (heads * width * (2 if is_hybrid(config) else 1), hidden)
         yield "k_proj", "attn_k", (kv_heads * width, hidden)
         yield "v_proj", "attn_v", (kv_heads * width, hidden)
         yield "o_proj", "attn_output", (hidden, heads * width)
@@ -149,6 +128,37 @@ def attention_listing(config):
     yield "kv_a_layernorm", "attn_kv_a_norm", (config["kv_lora_rank"],)
     yield "kv_b_proj", "attn_kv_b", (heads * (plain + value), config["kv_lora_rank"])
     yield "o_proj", "attn_output", (hidden, heads * value)
+    if "index_topk" in config:
+        yield "indexer.wk", "indexer.attn_k", (config["index_head_dim"], hidden)
+        yield "indexer.k_norm", "indexer.k_norm", (config["index_head_dim"],)
+        yield "indexer.wq_b", "indexer.attn_q_b", (config["index_n_heads"] * config["index_head_dim"], q_rank)
+        yield "indexer.weights_proj", "indexer.proj", (config["index_n_heads"], hidden)
+
+
+def delta_rule_listing(config):
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    yield "in_proj_qkv.weight", "attn_qkv.weight", (channels, hidden)
+    yield "in_proj_z.weight", "attn_gate.weight", (values, hidden)
+    yield "in_proj_b.weight", "ssm_beta.weight", (heads, hidden)
+    yield "in_proj_a.weight", "ssm_alpha.weight", (heads, hidden)
+    yield "conv1d.weight", "ssm_conv1d.weight", (channels, config["linear_conv_kernel_dim"])
+    yield "dt_bias", "ssm_dt.bias", (heads,)
+    yield "A_log", "ssm_a", (heads,)
+    yield "norm.weight", "ssm_norm.weight", (config["linear_value_head_dim"],)
+    yield "out_proj.weight", "ssm_out.weight", (hidden, values)
+
+
+def first_half_listing(config, layer):
+    if is_hybrid(config) and (layer + 1) % config["full_attention_interval"]:
+        yield from ((f"linear_attn.{name}", gguf, shape) for name, gguf, shape in delta_rule_listing(config))
+        return
+    yield from (
+        (f"self_attn.{name}.weight", f"{gguf}.weight", shape) for name, gguf, shape in attention_listing(config)
+    )
+    if "index_topk" in config:
+        yield "self_attn.indexer.k_norm.bias", "indexer.k_norm.bias", (config["index_head_dim"],)
 
 
 def feed_forward_listing(config, layer):
@@ -163,11 +173,14 @@ def feed_forward_listing(config, layer):
         return
     width = config.get("moe_intermediate_size", config["intermediate_size"])
     yield "gate.weight", "ffn_gate_inp.weight", (experts, hidden)
-    if config["model_type"] == "deepseek_v3":
+    if config["model_type"].startswith("deepseek_v3"):
         yield "gate.e_score_correction_bias", "exp_probs_b.bias", (experts,)
     yield from network("experts.*.", "_exps", width, experts)
     if config.get("n_shared_experts"):
         yield from network("shared_experts.", "_shexp", width * config["n_shared_experts"])
+    if is_hybrid(config):
+        yield from network("shared_expert.", "_shexp", config["shared_expert_intermediate_size"])
+        yield "shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", (hidden,)
 
 
 def listing(config):
@@ -177,9 +190,10 @@ def listing(config):
     for layer in range(config["num_hidden_layers"]):
         module, block = f"model.layers.{layer}.", f"blk.{layer}."
         yield f"{module}input_layernorm.weight", f"{block}attn_norm.weight", (hidden,)
-        for name, gguf, shape in attention_listing(config):
-            yield f"{module}self_attn.{name}.weight", f"{block}{gguf}.weight", shape
-        yield f"{module}post_attention_layernorm.weight", f"{block}ffn_norm.weight", (hidden,)
+        for name, gguf, shape in first_half_listing(config, layer):
+            yield module + name, block + gguf, shape
+        norm = "post_attention_norm" if is_hybrid(config) else "ffn_norm"
+        yield f"{module}post_attention_layernorm.weight", f"{block}{norm}.weight", (hidden,)
         for name, gguf, shape in feed_forward_listing(config, layer):
             yield f"{module}mlp.{name}", block + gguf, shape
     yield "model.norm.weight", "output_norm.weight", (hidden,)
@@ -193,6 +207,8 @@ def random_tensor(name, shape, kind, seed):
     def make():
         if "norm" in name:
             return encode(np.ones(shape), kind).data
+        if name.endswith("ssm_a"):
+            return encode(np.full(shape, -0.05), kind).data
         spread = 4 if "emb" in name else 0.01 if len(shape) == 1 else shape[-1] ** -0.5
         return random_bytes(np.random.default_rng([seed, zlib.crc32(name.encode())]), shape, kind, spread)
 
@@ -210,13 +226,17 @@ def folder_tensors(config, kind="BF16", seed=0):
 
 def mixed_type(mix, name, shape, layers):
     """`mix` is one type, or Q4_K_M: Q4_K, with Q6_K for the head, and for some layers' values and down projections."""
-    if len(shape) == 1 or "ffn_gate_inp" in name:
+    if len(shape) == 1 or "ffn_gate_inp" in name or "conv1d" in name:
         return "F32"
     kind = mix
     if mix == "Q4_K_M":
         layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
         finer = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-        kind = "Q6_K" if name == "output.weight" or (finer and ("ffn_down" in name or "attn_v." in name)) else "Q4_K"
+        kind = (
+            "Q6_K"
+            if name == "output.weight" or (finer and ("ffn_down" in name or "attn_v." in name or "attn_qkv" in name))
+            else "Q4_K"
+        )
     if shape[-1] % TYPES[kind][1] == 0:
         return kind
     return "F16" if shape[-1] % 32 else "Q5_0" if kind == "Q4_K" else "Q8_0"

@@ -6,8 +6,9 @@ import re
 import pytest
 from conversions import COMMANDS, convert, small_model, write_small
 from harness import FAMILIES, load_case, load_family, run
+from model_configs import DEEPSEEK_V2_LITE
 from model_files import encode, read_gguf, write_folder, write_gguf
-from model_shapes import DEEPSEEK_V2_LITE, folder_tensors
+from model_shapes import folder_tensors
 from plans import make_plan
 
 EXPERT = "model.layers.2.mlp.experts.1.up_proj.weight"

@@ -1,6 +1,7 @@
 """kmoe-convert quantize, against what llama.cpp's converter and transformers make of the same folders."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -14,6 +15,8 @@ from vocabularies import BYTE_TOKENS, LETTERS, added, substrings, tokenize, writ
 
 TOKENS = list(range(3, 43))
 EXACT = ("--quant-method", "bf16")
+# Newer versions of llama.cpp join these, and read them either way.
+JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +29,25 @@ def test_each_family_is_written_as_llama_cpp_writes_it(cpu_logits, tmp_path, nam
     case = load_family(name)
     output = convert("quantize", case.model, tmp_path / "m.gguf", *EXACT)
     (keys, tensors), (their_keys, theirs) = read_gguf(output), read_gguf(case.model / "converted.gguf")
+    for joined in [key for key in theirs if key.split(".")[-2] in JOINED]:
+        parts = [joined.replace(joined.split(".")[-2], part) for part in JOINED[joined.split(".")[-2]]]
+        assert b"".join(tensors.pop(part).contents() for part in parts) == theirs.pop(joined).contents()
     assert {name: tensor.shape for name, tensor in tensors.items()} == {name: t.shape for name, t in theirs.items()}
     for key, tensor in tensors.items():
-        if tensor.type == "Q4_0":  # INT4 keeps its levels, where llama.cpp's converter rounds their products
+        if theirs[key].type == "Q8_0":  # what it makes of DeepSeek-V4's FP8, whatever it is asked for
+            assert abs(decode(theirs[key]) - tensor.values()).max() <= abs(tensor.values()).max() / 200
+        elif {tensor.type, theirs[key].type} == {"F32", "BF16"} and re.search("hc_|indexer.proj|gate_inp", key):
+            assert np.array_equal(tensor.values(), theirs[key].values())
+        elif tensor.type == "Q4_0":  # INT4 keeps its levels, where llama.cpp's converter rounds their products
             assert np.allclose(decode(tensor), theirs[key].values(), rtol=2**-8, atol=0)
         else:
             assert tensor == theirs[key], key
     # Its converter announces a layer for multi-token prediction even where the folder has none.
     drafts = their_keys.pop("glm4moe.nextn_predict_layers", 0)
     for key, value in their_keys.items():
-        if key.startswith(keys["general.architecture"]):
+        # It copies a dense model's number of experts for a token, and writes that there are no draft layers.
+        idle = key == "qwen35.expert_used_count" or (key.endswith(".nextn_predict_layers") and not value)
+        if key.startswith(keys["general.architecture"]) and not idle:
             assert keys[key] == pytest.approx(value - drafts if key.endswith(".block_count") else value), key
     assert logits_error(cpu_logits(output, case.tokens), case.logits) <= case.tolerance
 

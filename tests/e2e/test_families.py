@@ -1,10 +1,12 @@
 """Each family, from a Hugging Face folder and from what llama.cpp's converter makes of it, against transformers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from harness import FAMILIES, load_family, logits_error
+from conversions import convert
+from harness import FAMILIES, load_family, logits_error, run
 from model_files import Tensor, encode, read_folder, read_gguf, write_folder, write_gguf
 
 
@@ -24,7 +26,7 @@ def test_each_file_form(check, name, file, chunk, shards):
     check(case, case.model / file, "--chunk", chunk, "--shards", shards)
 
 
-@pytest.mark.parametrize("name", ["deepseek-v2", "gpt-oss", "glm4-moe"])
+@pytest.mark.parametrize("name", ["deepseek-v2", "gpt-oss", "glm4-moe", "deepseek-v4"])
 def test_a_cache_of_bytes_gives_nearly_the_same(cpu_logits, name):
     case = load_family(name)
     for chunk in 70, 1:
@@ -72,6 +74,33 @@ def test_glm_with_its_prediction_layer(check, tmp_path):
     metadata, tensors = read_gguf(case.model / "converted.gguf")
     metadata |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
     check(case, write_gguf(tmp_path / "m.gguf", metadata, tensors | {"blk.2.nextn.enorm.weight": Tensor((32,), "F32")}))
+
+
+def test_the_text_model_of_a_multimodal_checkpoint(check, tmp_path):
+    case = load_family("qwen3.5-moe")
+    config, tensors = read_folder(case.model)
+    tensors = {re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): t for name, t in tensors.items()}
+    tensors["model.visual.blocks.0.attn.qkv.weight"] = Tensor((96, 32), "BF16")
+    check(
+        case, write_folder(tmp_path, {"model_type": "qwen3_5_moe", "text_config": config, "vision_config": {}}, tensors)
+    )
+
+
+def test_deepseek_v4_in_bf16(check, tmp_path):
+    case = load_family("deepseek-v4")
+    check(case, case.model / "resaved")
+    cast = convert("cast", case.model, tmp_path / "cast")
+    assert {"expert_dtype", "quantization_config"}.isdisjoint(json.loads((cast / "config.json").read_text()))
+    check(case, cast)
+
+
+@pytest.mark.parametrize("row", [[0, 4], [-1, 0], [2, 2]])
+def test_a_table_of_experts_is_checked(tmp_path, row):
+    config, tensors = read_folder(load_family("deepseek-v4").model)
+    table = tensors["layers.0.ffn.gate.tid2eid"]
+    table.data = table.contents()[:-16] + np.array(row, "i8").tobytes()
+    result = run("kmoed", "--model", write_folder(tmp_path, config, tensors), "--gpus", 0)
+    assert result.returncode == 1 and "tid2eid gives token 319 the expert" in result.stderr
 
 
 def test_a_window_layer_keeps_only_its_window(start_daemon):

@@ -1,13 +1,15 @@
 """What GPUs compute, alone and beside the CPU. These run on emulated cards and on real ones; see cards.py."""
 
+import json
 import os
 import signal
 
 import numpy as np
 import pytest
 from cards import PROGRAMS, REAL, card_count, has_experts, host_experts, placed
-from harness import CASES, load_case, load_family, logits_error
-from model_shapes import CONFIGS, write_model
+from harness import CASES, ids_of, load_case, load_family, logits_error
+from model_configs import CONFIGS
+from model_shapes import write_model
 from plans import make_plan
 
 QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
@@ -52,6 +54,11 @@ def test_logits(start, name, gpus, share):
         ("glm4-moe", []),
         ("minimax-m2", ["--cache-type", "q8_0"]),
         ("gpt-oss-mxfp4", ["--sequences", 1]),
+        ("qwen3-next", []),
+        ("qwen3.5-moe", ["--states", 2]),
+        ("glm-5", []),
+        ("deepseek-v3.2", []),
+        ("deepseek-v4", []),
     ],
 )
 def test_families(start, name, flags):
@@ -120,6 +127,29 @@ def test_sequences_that_share_passes_do_not_mix(start, name):
         rows = client.logits(case.tokens[:length] + ids[:-1])[length - 1 :].astype(np.float64)
         alone = rows[np.arange(len(ids)), ids] - np.log(np.exp(rows).sum(1))
         assert np.median(np.abs(alone - [token.logprob for token in tokens])) < 0.05
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-5", "deepseek-v4"])
+def test_states_and_selections_through_drafts_batches_and_a_second_turn(start, tmp_path, name):
+    """One layer's attention is on the host, so a selection and the streams go there and back."""
+    case, rules = load_family(name), tmp_path / "rules.yaml"
+    rules.write_text(
+        json.dumps([{"match": {"name": r"\.1\.\w+_attn$"}, "replace": {"kwargs": {"generate_device": "cpu"}}}])
+    )
+    flags = (*placed(case.model, 1, 1, "--ctx", 256, "--chunk", 70), "--rules", rules, "--draft-tokens", 2)
+    client, cpu = start(case.model, *flags).client, start(case.model, "--gpus", 0, "--threads", 1).client
+    sampling = {"temperature": 1, "seed": 1, "logit_bias": [{"id": token, "bias": 30} for token in (5, 6)]}
+    prompt, usages = case.tokens + case.tokens[:46] + [5, 6] * 3, []
+    for prompts in [prompt], [prompt[:64] + [7], [5, 6, 5]]:
+        fields = {"max_tokens": 10, "ignore_eos": True, "logprobs": True, "sampling": sampling}
+        for tokens, request in [(tokens, client.send(generate={"tokens": tokens, **fields})) for tokens in prompts]:
+            got = client.collect_generated(request)
+            [scores] = cpu.call(score={"tokens": tokens + ids_of(got), "first": len(tokens)})
+            assert (
+                np.median([abs(a.logprob - b.logprob) for a, b in zip(got.tokens, scores.tokens, strict=True)]) < 0.05
+            )
+            usages.append(got.usage)
+    assert usages[0].drafted_tokens > usages[0].accepted_tokens and usages[1].cached_tokens == 64
 
 
 def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_path):

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import load_case
+from model_configs import QWEN3_30B
 from model_files import write_folder
-from model_shapes import QWEN3_30B, folder_tensors, write_model
+from model_shapes import folder_tensors, write_model
 
 FORBID = Path(__file__).with_name("forbid.py")
 # What is forbidden, and what its warning calls it.

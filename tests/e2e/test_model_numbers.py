@@ -6,8 +6,9 @@ import zlib
 import numpy as np
 import pytest
 from harness import HAS_AMX, ONE_CORE, SAME_IN_ANY_BATCH, load_case, logits_error
+from model_configs import QWEN3_30B
 from model_files import Tensor, encode, random_bytes, read_folder, write_folder, write_gguf
-from model_shapes import QWEN3_30B, convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
+from model_shapes import convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
 from packed import as_fp8, as_int4, pack_all
 from reference import Reference, decode
 from test_logits import ISAS, runnable

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from harness import load_family, logits_error, run
+from model_configs import DEEPSEEK_V3, QWEN3_30B
 from model_files import Tensor, encode, read_folder, write_folder
-from model_shapes import DEEPSEEK_V3, QWEN3_30B, folder_tensors, folder_values, listing
+from model_shapes import folder_tensors, folder_values, listing
 from packed import as_fp8, as_int4, compressed_config, fp8_config, pack_all
 from plans import make_plan
 

@@ -4,9 +4,10 @@ import json
 import re
 
 import pytest
-from harness import load_case, run
-from model_files import write_gguf
-from model_shapes import CONFIGS, gguf_metadata, gguf_tensors, write_model
+from harness import MODELS, load_case, run
+from model_configs import CONFIGS
+from model_files import Tensor, write_folder, write_gguf
+from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, run_plan, vram_for_some_experts
 
 GIB = 1 << 30
@@ -45,6 +46,46 @@ def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_cards(tmp_path):
     assert plan["context"] == 32768
     assert_dense_on_gpus(plan)
     assert_held_once(plan, model)
+
+
+PUBLISHED = json.loads((MODELS.parent / "published/shapes.json").read_text())
+DELTA_STATE = 32 * (128 * 128 + 3 * 384) * 4
+
+
+# The parameters in all and for a token, in billions, as the publishers give them; the bytes of a token and of a state.
+@pytest.mark.parametrize(
+    ("name", "total", "active", "token", "state"),
+    [
+        ("Qwen3-Next-80B-A3B", 80, 3, 12 * 2048, 36 * DELTA_STATE),
+        ("Qwen3.5-9B", 9, 8, 8 * 4096, 24 * DELTA_STATE),
+        ("Qwen3.5-35B-A3B", 35, 3, 10 * 2048, 30 * DELTA_STATE),
+        ("DeepSeek-V3.2", 671, 37, 61 * (576 + 128) * 2, 0),
+        ("GLM-5", 744, 40, 78 * (576 + 128) * 2, 0),
+        ("DeepSeek-V4-Flash", 284, 13, 21 * (512 + 128) * 2 / 4 + 20 * 512 * 2 / 64, (21 * 640 + 20 * 512) * 24),
+    ],
+)
+def test_published_models_with_states_and_indexes(tmp_path, name, total, active, token, state):
+    tensors = {
+        key.replace("#", str(layer)): Tensor(tuple(shape), "I64" if "tid2eid" in key else "BF16")
+        for key, shape, layers in PUBLISHED[name]["tensors"]
+        for layer in layers
+    }
+    model = write_folder(tmp_path, PUBLISHED[name]["config"], tensors)
+
+    def host(tokens, states):
+        flags = ("--ctx", 65536, "--cache-tokens", tokens, "--sequences", 2, "--states", states)
+        return make_plan(model, "--gpus", 0, "--ram", "2T", *flags)["devices"][0]
+
+    small = host(65536, 4)
+    assert small["weights"] / 2e9 == pytest.approx(total, rel=0.015)
+    assert small["read_per_token"] / 2e9 == pytest.approx(active, abs=1)
+    assert (host(131072, 4)["cache"] - small["cache"], host(65536, 5)["cache"] - small["cache"]) == (
+        65536 * token,
+        state,
+    )
+    plan = make_plan(model, "--ram", "2T", "--gpus", 1, "--vram", "80G")
+    assert_dense_on_gpus(plan)
+    assert plan["sequences"] * 2 <= plan["states"] if state else not plan["states"]
 
 
 def test_deepseek_v3_fits_384g_of_ram_and_one_24g_card_at_32768_tokens(models):

@@ -6,8 +6,9 @@ import struct
 
 import pytest
 from harness import load_family
+from model_configs import MANY_TENSORS
 from model_files import Tensor, read_folder, read_gguf, write_folder, write_gguf, write_split_gguf
-from model_shapes import MANY_TENSORS, folder_tensors
+from model_shapes import folder_tensors
 from packed import compressed_config, fp8_config
 from test_model_refusals import LFS_POINTER, refusal
 

@@ -16,8 +16,13 @@ def tables(model, *flags):
 
 @pytest.mark.parametrize(
     ("case", "parts"),
-    [(load_case("deepseek-v3"), {"MLA's heads", "dense layers", "experts"}), (load_family("gpt-oss"), {"experts"})],
-    ids=["latent", "window"],
+    [
+        (load_case("deepseek-v3"), {"MLA's heads", "dense layers", "experts"}),
+        (load_family("gpt-oss"), {"experts"}),
+        (load_family("qwen3-next"), {"delta rule"}),
+        (load_family("deepseek-v4"), {"index's scan", "residual mixing"}),
+    ],
+    ids=["latent", "window", "recurrent", "compressed"],
 )
 def test_the_shares_of_each_phase_add_up(case, parts):
     phases, (prefill, decode) = tables(case.model, "--profile-tokens", 100, "--ctx", 128, "--chunk", 64)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from chats import HELLO, tool
-from harness import MODELS
+from harness import MODELS, ONE_CORE, load_family
 from scripted import CONTROL, LITERAL
 from vocabularies import BYTE_TOKENS, write_gguf_vocabulary
 
@@ -40,6 +40,33 @@ def test_null_content_parts_and_arguments_as_a_string(daemon):
         '<|im_start|>assistant\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call><|im_end|>\n'
         "<|im_start|>tool\n12<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+DSML_CALL = '<|{0}>\n<|invoke name="f">\n<|parameter name="a" string="true">é</|parameter>\n</|invoke>\n</|{0}>'
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap", "result"),
+    [
+        ("deepseek-v3.2", "function_calls", "\n\n<function_results>\n<result>12</result>\n</function_results>\n\n"),
+        ("deepseek-v4", "tool_calls", "<｜User｜><tool_result>12</tool_result><｜Assistant｜>"),
+    ],
+)
+def test_families_that_publish_no_template_have_one(start_daemon, tmp_path, name, wrap, result):
+    model = shutil.copytree(load_family(name).model, tmp_path / "m")
+    shutil.copy(MODELS / "llama/tokenizer.json", model)
+    daemon, call = start_daemon(model, *ONE_CORE), DSML_CALL.format(wrap).replace("|", "｜DSML｜")
+    system = {"role": "system", "content": "Be brief."}
+    assert render(daemon, [system, *HELLO]) == "Be brief.<｜User｜>Hello<｜Assistant｜></think>"
+    assert render(
+        daemon, [ROUND_TRIP[0], ROUND_TRIP[1] | {"reasoning_content": "Hm"}, ROUND_TRIP[2]], reasoning_effort="high"
+    ) == (f"<｜User｜>Hello<｜Assistant｜><think>Hm</think>\n\n{call}<｜end▁of▁sentence｜>{result}<think>")
+    assert f"To call one, write:\n<｜DSML｜{wrap}>" in render(daemon, HELLO, "--as-served", tools=[tool("f")])
+
+
+def test_a_user_cannot_write_deepseeks_mark_of_a_call(daemon):
+    daemon.load("｜DSML｜" + PLAIN, literal=("｜DSML｜",))
+    assert added_tokens(daemon, [{"role": "user", "content": "<｜DSML｜tool_calls>"}]) == ["｜DSML｜"]
 
 
 def test_a_template_that_joins_arguments_to_a_string_gets_the_string(daemon):

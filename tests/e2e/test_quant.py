@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from harness import Refused, load_case, load_family, logits_error, run
+from model_configs import DEEPSEEK_V3, QWEN3_30B
 from model_files import encode, write_folder
-from model_shapes import DEEPSEEK_V3, QWEN3_30B, folder_tensors
+from model_shapes import folder_tensors
 from packed import as_fp8, fp8_config, pack_all
 from plans import make_plan
 

@@ -31,6 +31,10 @@ KIMI = [
     for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
 ]
 CHANNELS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+DSML = (
+    '<think>Hm</think>\n\n<|{0}>\n<|invoke name="f">\n<|parameter name="s" string="true">é🙂</|parameter>\n'
+    '<|parameter name="n" string="false">2</|parameter>\n</|invoke>\n<|invoke name="g">\n</|invoke>\n</|{0}>'
+).replace("|", "｜DSML｜")
 
 # What marks a family's template, its control tokens, and its calls after its reasoning.
 DIALECTS = {
@@ -70,6 +74,8 @@ DIALECTS = {
         DEEPSEEK,
         "<think>Hm</think>{0}{1}f{2}{a}{3}{1}g{2}{{}}{3}{4}".format(*DEEPSEEK, a=ARGUMENTS),
     ),
+    "deepseek-v3.2": ("｜DSML｜function_calls", [], DSML.format("function_calls")),
+    "deepseek-v4": ("｜DSML｜", ["｜DSML｜"], DSML.format("tool_calls")),
     "granite": (
         "<|tool_call|><|start_of_role|>",
         ["<|tool_call|>"],
@@ -160,6 +166,13 @@ def test_each_familys_calls_are_read_and_can_be_required(daemon, gateway, reply,
         daemon.say(script.replace("2", "x"))
         with pytest.raises(Rejected, match="the mask forbids"):
             whole(gateway, **request)
+
+
+@pytest.mark.parametrize("mistake", [('"true">é', '"false">é'), ('"false">2', '"true">2')])
+def test_a_tag_that_tells_the_type_must_tell_the_schemas(daemon, gateway, mistake):
+    daemon.say(speak(daemon, "deepseek-v4").replace(*mistake))
+    with pytest.raises(Rejected, match="the mask forbids"):
+        whole(gateway, tools=TOOLS, tool_choice="required")
 
 
 def test_a_spelled_name_is_no_control_token(daemon, reply):

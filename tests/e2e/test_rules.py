@@ -5,7 +5,8 @@ import re
 
 import pytest
 from harness import load_case, logits_error
-from model_shapes import CONFIGS, write_model
+from model_configs import CONFIGS
+from model_shapes import write_model
 from plans import make_plan, run_plan
 
 HARDWARE = ("--vram", "24G", "--ram", "400G")
@@ -173,7 +174,7 @@ def test_names_are_searched_as_python_searches_them(models, place):
     ("text", "warning"),
     [
         (rule("^model.blocks", "cpu"), "line 1: this rule matches nothing in this model"),
-        (rule(None, "cpu", kind="a.DeltaNet"), "line 1: this rule matches nothing, as no module is of its class"),
+        (rule(None, "cpu", kind="a.VisionTower"), "line 1: this rule matches nothing, as no module is of its class"),
         (rule("lm_head", generate_devise="cpu"), 'line 6: "generate_devise" is not a key that kmoe knows'),
         (rule("self_attn", "cpu", "cuda"), "line 7: prefill_device moves only routed experts"),
         (rule("q_a_proj", "cpu") + rule("self_attn", "cuda"), "lines 13 and 6 divide one attention of layer 0"),

@@ -74,6 +74,28 @@ def test_draft_logits_are_those_of_the_layer_on_its_published_input(start_daemon
     assert logits_error(got[:1], expected[:1]) < 0.005
 
 
+def test_qwens_draft_layer(start_daemon, cpu_logits, tmp_path):
+    """It has names of its own, and its norms multiply by one more than their weights."""
+    config, tensors = read_folder(load_family("qwen3.5-moe").model)
+    tensors = {name.replace(".language_model", ""): encode(tensor.values()) for name, tensor in tensors.items()}
+    width, rng = config["hidden_size"], np.random.default_rng(0)
+    layer = {name.removeprefix("model.layers.2."): t for name, t in tensors.items() if ".layers.2." in name}
+    embedding, hidden, last = rng.normal(0, 0.2, (3, width))
+    joining = encode(rng.normal(0, width**-0.5, (width, 2 * width)))
+    own = {"pre_fc_norm_embedding": encode(embedding), "pre_fc_norm_hidden": encode(hidden), "norm": encode(last)}
+    published = {f"mtp.{name}.weight": tensor for name, tensor in (own | {"fc": joining}).items()}
+    published |= {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}
+    model = write_folder(tmp_path / "model", config | {"mtp_num_hidden_layers": 1}, tensors | published)
+    own = {"enorm": encode(embedding + 1), "hnorm": encode(hidden + 1), "shared_head.norm": encode(last)}
+    layer |= {f"{name}.weight": tensor for name, tensor in (own | {"eh_proj": joining}).items()}
+    tensors |= {f"model.layers.3.{name}": tensor for name, tensor in layer.items()}
+    client = start_daemon(model, *ONE_CORE, "--ctx", 128, "--chunk", 40).client
+    alone = as_a_model_of_its_own(
+        tmp_path / "layer", config | {"layer_types": ["full_attention"]}, tensors, client.logits(TOKENS)
+    )
+    assert logits_error(draft_logits(client, TOKENS), cpu_logits(alone, list(range(99)))) < 0.005
+
+
 def test_draft_logits_match_torch(start_daemon):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config, tensors = read_folder(DEMO)

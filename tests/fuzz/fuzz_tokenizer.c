@@ -22,7 +22,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     put_file(files[choice].name, data, size, 0);
     struct vocabulary vocabulary;
     struct error error = {""};
-    if (vocabulary_load(&checkpoint, &vocabulary, &error))
+    if (vocabulary_load(&checkpoint, NULL, &vocabulary, &error))
         try_tokenizer(vocabulary.tokenizer, vocabulary.tokenizer_size);
     require(vocabulary.tokenizer || error.message[0]);
     vocabulary_free(&vocabulary);

@@ -148,7 +148,7 @@ static void check(const struct scene *scene) {
                                 on_card(NULL, 4 * spans * s.value),
                                 on_card(NULL, 4 * spans),
                                 s.window,
-                                s.sinks ? on_card(s.sinks, 4L * h.heads) : NULL};
+                                .sinks = s.sinks ? on_card(s.sinks, 4L * h.heads) : NULL};
     gpu_store_keys(queue, &storing);
     gpu_attend(queue, &job);
 

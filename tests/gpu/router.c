@@ -42,6 +42,7 @@ static void every_kind_of_router(void **state) {
     check((struct routing){128, 8, 1, 1, SCORING_SOFTMAX, GROUP_BY_BEST, true, 1}, false);
     check((struct routing){160, 6, 8, 3, SCORING_SOFTMAX, GROUP_BY_BEST, false, 16}, false);
     check((struct routing){256, 8, 8, 4, SCORING_SIGMOID, GROUP_BY_BEST_TWO, true, 2.5F}, true);
+    check((struct routing){256, 6, 1, 1, SCORING_ROOT_OF_SOFTPLUS, GROUP_BY_BEST, true, 1.5F}, true);
     check((struct routing){896, 16, 1, 1, SCORING_SIGMOID, GROUP_BY_BEST_TWO, true, 1}, true);
 }
 

@@ -6,13 +6,17 @@
 struct model fake;
 struct engine *engine;
 
+static uint32_t hash_of(const int32_t *tokens, int count) {
+    uint32_t hash = 0;
+    for (int i = 0; i < count; i++) hash = (hash + (uint32_t)tokens[i] + 1) * 2654435761U;
+    return hash;
+}
+
 /* POISON, which gives NaN, if the tokens hold it. */
 static int32_t next_token(const int32_t *tokens, int count) {
-    uint32_t hash = 0;
-    for (int i = 0; i < count; i++) {
+    uint32_t hash = hash_of(tokens, count);
+    for (int i = 0; i < count; i++)
         if (tokens[i] == POISON) return POISON;
-        hash = (hash + (uint32_t)tokens[i] + 1) * 2654435761U;
-    }
     if (fake.period && count >= fake.period && (hash >> 20) % 16) return tokens[count - fake.period];
     return (int32_t)((hash >> 8) % POISON);
 }
@@ -29,6 +33,25 @@ static void check_window(struct model *model, const struct batch_sequence *seque
             *slot = sequence->tokens[position - sequence->position];
         else
             assert_int_equal(*slot, seen[position]);
+    }
+}
+
+/* Backends take sequences in any order, so no slot may be written by one and used by another. */
+static void check_states(struct model *model, const struct batch_sequence *own, const int32_t *seen,
+                         const struct batch_sequence *sequences, int count) {
+    if (!model->capacity.states) return;
+    if (own->position) assert_int_equal(model->states[own->state], hash_of(seen, own->position));
+    assert_int_equal(own->saves[own->save_count - 1].end, own->position + own->count);
+    for (const struct state_save *save = own->saves; save < own->saves + own->save_count; save++) {
+        assert_in_range(save->slot, 0, model->capacity.states - 1);
+        assert_true(save->end > (save == own->saves ? own->position : save[-1].end));
+        model->states[save->slot] = hash_of(seen, save->end);
+        for (const struct batch_sequence *other = sequences; other < sequences + count; other++) {
+            bool in_place = other == own && save->end == own->position + own->count;
+            if (other->position && !in_place) assert_int_not_equal(other->state, save->slot);
+            for (int i = 0; i < other->save_count; i++)
+                assert_true(other->saves + i == save || other->saves[i].slot != save->slot);
+        }
     }
 }
 
@@ -57,6 +80,7 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
             if (position >= end - sequence->outputs) model->next[model->outputs++] = next_token(seen, position + 1);
         }
         check_window(model, sequence, seen, false);
+        check_states(model, sequence, seen, sequences, count);
     }
     return true;
 }
@@ -141,7 +165,7 @@ void start_with(struct capacity capacity, struct engine_setup features) {
 
 void start(int pages, int chunk, int sequences) {
     int window = (int)(lrand48() % 3 ? 1 + lrand48() % 100 : 0);
-    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16}, (struct engine_setup){0});
+    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16, 0}, (struct engine_setup){0});
 }
 
 int finish(void **state) {

@@ -1,5 +1,5 @@
 /* The engine on a model whose next token is a hash of what the sequence's pages hold, and clients that check each
- * report. So a page that is shared wrongly, lost or stale fails a test. */
+ * report. So a page or a state that is shared wrongly, lost or stale fails a test. */
 #pragma once
 
 #include <setjmp.h>
@@ -13,12 +13,14 @@
 #undef fail
 #include <cmocka.h>
 
+enum { MOST_STATES = 32 };
 enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MOST_PAGES = 16, MOST_CHUNK = 300 };
 
 struct model {
     struct capacity capacity;
     int period; /* if not 0, most tokens repeat the one so far back */
     int32_t cache[MOST_PAGES][PAGE_TOKENS], window_cache[MOST_PAGES][PAGE_TOKENS], draft_cache[MOST_PAGES][PAGE_TOKENS];
+    uint32_t states[MOST_STATES]; /* hashes of the tokens so far */
     int outputs, last_asked, widest_batch;
     int32_t next[MOST_CHUNK];
     int rows; /* that a pass of the draft layer takes */

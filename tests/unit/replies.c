@@ -42,6 +42,7 @@ static struct controls usual_controls(const struct dialect *dialect) {
                                         "<｜tool▁call▁begin｜>",
                                         "<｜tool▁call▁end｜>",
                                         "<｜tool▁sep｜>",
+                                        "｜DSML｜",
                                         "<|tool_call|>",
                                         "[TOOL_CALLS]",
                                         "[ARGS]",

@@ -1,5 +1,5 @@
 /* The engine and its scheduler: who runs when, and that no mix of jobs changes a reply. */
-#include "daemon/engine/scheduler.h"
+#include "daemon/engine/state.h"
 #include "tests/unit/fake_engine.h"
 
 static void disturb(struct client *client) {
@@ -19,6 +19,7 @@ static void start_at_random(int seed) {
     capacity.pages = CONTEXT / PAGE_TOKENS + (int)(lrand48() % 8);
     capacity.sequences = 1 + (int)(lrand48() % 8);
     capacity.window = (int)(features.draft_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
+    capacity.states = lrand48() % 2 ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
     start_with(capacity, features);
     fake.period = seed % 3 * 4;
 }
@@ -30,28 +31,39 @@ static void submit_at_random(struct client *clients, int index) {
     int shared = index && lrand48() % 4 ? (int)(lrand48() % CONTEXT) : 0;
     submit_after(&clients[index], kind, prompt, limit, &clients[lrand48() % max64(index, 1)], shared)->client =
         lrand48() % 3;
+    if (kind == JOB_GENERATE && lrand48() % 4 == 0)
+        clients[index].job->sampling.mask = memset(calloc(VOCABULARY, 1), 0xFF, VOCABULARY);
+}
+
+/* Masks come late at times. */
+static void step_and_guide(struct client *clients, int count) {
+    step(1);
+    for (int i = 0; i < count; i++)
+        if (clients[i].job && lrand48() % 2) clients[i].job->awaits_mask = false;
 }
 
 static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
     enum { CLIENTS = 10 };
     const char *seeds = getenv("KMOE_SEEDS");
     struct engine_statistics all = {0};
-    for (int seed = 0; seed < (seeds ? strtol(seeds, NULL, 10) : 80); seed++) {
+    for (int seed = 0; seed < (seeds ? strtol(seeds, NULL, 10) : 160); seed++) {
         start_at_random(seed);
         struct client clients[CLIENTS] = {0};
         for (int i = 0; i < CLIENTS; i++) {
             submit_at_random(clients, i);
-            for (int turn = (int)(lrand48() % 30); turn; turn--, step(1)) disturb(&clients[lrand48() % (i + 1)]);
+            for (int turn = (int)(lrand48() % 30); turn; turn--, step_and_guide(clients, i + 1))
+                disturb(&clients[lrand48() % (i + 1)]);
         }
         for (int i = 0; i < CLIENTS; i++)
             if (clients[i].job) clients[i].job->paused = false;
         for (int i = 0; i < CLIENTS; i++) {
-            for (int steps = 0; clients[i].job && steps < 100000; steps++) step(1);
+            for (int steps = 0; clients[i].job && steps < 100000; steps++) step_and_guide(clients, CLIENTS);
             assert_true(clients[i].ending == ENDING_LENGTH || clients[i].leaves);
         }
         struct engine_statistics statistics = engine_statistics(engine);
         assert_int_equal(statistics.finished, CLIENTS);
         assert_int_equal(statistics.running + statistics.waiting + statistics.used_pages, 0);
+        assert_int_equal(page_pool_available(&engine->scheduler.cache.states.pool), fake.capacity.states);
         all.running += fake.widest_batch > 2;
         all.cached_tokens += statistics.cached_tokens;
         all.accepted_tokens += statistics.accepted_tokens;
@@ -143,7 +155,7 @@ static void a_stalled_reader_gives_way_and_loses_nothing(void **state) {
 static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
-    assert_true(scheduler_init(&scheduler, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16}, 30, false));
+    assert_true(scheduler_init(&scheduler, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

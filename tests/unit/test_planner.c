@@ -38,7 +38,7 @@ static void add_stack(int layer, enum role role, int64_t count, int64_t rows, in
     static const enum weight_type types[] = {TYPE_F32, TYPE_BF16, TYPE_Q4_0, TYPE_Q8_0, TYPE_Q4_K, TYPE_Q6_K};
     enum weight_type type = rows == 1 || role == W_ROUTER ? TYPE_F32 : types[between(0, cols % 256 ? 3 : 5)];
     struct weight *weight = &t.weights[t.d.weight_count];
-    *weight = (struct weight){t.d.weight_count++, role, layer, rows == 1, type, count, rows, cols, NULL, NULL};
+    *weight = (struct weight){t.d.weight_count++, role, layer, rows == 1, .type = type, count, rows, cols};
     (layer < 0 ? &t.d.global : &t.layers[layer])->of[role] = weight;
 }
 

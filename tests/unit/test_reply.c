@@ -77,6 +77,18 @@ static const struct sample {
      "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>" ARGUMENTS
      "<｜tool▁call▁end｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
      TWO_CALLS, OPENING_ANSWER},
+    {"deepseek-v4",
+     "So.\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"s\" string=\"true\">a "
+     "\"}\n🙂</｜DSML｜parameter>\n<｜DSML｜parameter name=\"n\" "
+     "string=\"false\">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n"
+     "<｜DSML｜invoke name=\"g\">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+     "[content]So." TWO_CALLS, OPENING_ANSWER},
+    {"deepseek-v3.2",
+     "<｜DSML｜function_calls><｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"z\" "
+     "string=\"true\">12</｜DSML｜parameter>"
+     "<｜DSML｜parameter name=\"o\" string=\"false\">[1]</｜DSML｜parameter><｜DSML｜parameter "
+     "name=\"n\">3</｜DSML｜parameter>",
+     "[call f]{\"z\": \"12\", \"o\": [1], \"n\": 3}", OPENING_ANSWER},
     {"granite", "<|tool_call|>[{\"name\": \"f\", \"arguments\": " ARGUMENTS "}, {\"name\": \"g\", \"arguments\": {}}]",
      TWO_CALLS, OPENING_FRESH},
     {"granite", "<think>Hm</think><response>Hi</response>", "[reasoning]Hm[content]Hi", OPENING_FRESH},

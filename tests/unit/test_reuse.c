@@ -2,8 +2,14 @@
 #include "tests/unit/fake_engine.h"
 
 static void start_reusing(int pages, int window) {
-    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16},
+    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16, 0},
                (struct engine_setup){.reuses_prefixes = true});
+}
+
+static void start_with_states(int window, int draft_tokens) {
+    start_with((struct capacity){CONTEXT, 16, MOST_CHUNK, 4, window, CACHE_F16, 8},
+               (struct engine_setup){.reuses_prefixes = true, .lookup = draft_tokens, .draft_tokens = draft_tokens});
+    fake.period = 5;
 }
 
 /* The cached tokens of a prompt that is `earlier`'s, up to `shared`. */
@@ -31,6 +37,27 @@ static void a_later_turn_computes_only_what_is_new(void **state) {
         assert_int_equal(cached(&talk, 140, 230, 0), 128);
         assert_int_equal(cached(&talk, 128, 128, 0), 64);
     }
+}
+
+/* A template may rewrite the prompt's last few tokens, and so part from it a page earlier. */
+static void states_are_kept_at_the_ends_of_prompts_and_replies(void **state) {
+    for (int variant = 0; variant < 4; variant++, finish(state)) {
+        start_with_states(variant % 2 * 50, variant / 2 * MOST_DRAFTS);
+        struct client talk;
+        converse(&talk, 130, 250);
+        assert_int_equal(cached(&talk, 250, 252, 0), 192);
+        assert_int_equal(cached(&talk, 130, 140, 0), 128);
+        assert_int_equal(cached(&talk, 126, 126, 0), 64);
+    }
+}
+
+static void a_state_is_kept_where_two_prompts_have_parted(void **state) {
+    (void)state;
+    start_with_states(0, 0);
+    struct client first;
+    converse(&first, 240, 241);
+    assert_int_equal(cached(&first, 70, 240, 0), 0);
+    assert_int_equal(cached(&first, 70, 240, 0), 64);
 }
 
 static void a_salt_keeps_prefixes_apart(void **state) {
@@ -68,6 +95,8 @@ static void prompts_that_come_together_are_computed_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_later_turn_computes_only_what_is_new),
+        cmocka_unit_test(states_are_kept_at_the_ends_of_prompts_and_replies),
+        cmocka_unit_test_teardown(a_state_is_kept_where_two_prompts_have_parted, finish),
         cmocka_unit_test_teardown(a_salt_keeps_prefixes_apart, finish),
         cmocka_unit_test_teardown(the_least_recently_used_prefix_goes_first, finish),
         cmocka_unit_test_teardown(prompts_that_come_together_are_computed_once, finish),

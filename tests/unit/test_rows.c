@@ -19,6 +19,16 @@ static float normalise(const struct cpu_kernels *k, float *row, const float *oth
     return 0;
 }
 
+static float normalise_plainly(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->rms_norm(row, NULL, 0.5F, row, count);
+    return k->sum_squares(other, count);
+}
+
+static float take_share(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->gate(row, other, count);
+    return 0;
+}
+
 static float gate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->swiglu(SWIGLU, row, other, count);
     return 0;
@@ -56,7 +66,8 @@ static void check(operation run, int index, int64_t count, float size) {
 
 static void operations_in_place(void **state) {
     (void)state;
-    static const operation operations[] = {soften, normalise, gate, gate_within_limits, accumulate, rotate};
+    static const operation operations[] = {soften, normalise,          normalise_plainly, take_share,
+                                           gate,   gate_within_limits, accumulate,        rotate};
     for (int o = 0; o < COUNT_OF(operations); o++)
         for (int c = 0; c < COUNT_OF(COUNTS); c++) {
             check(operations[o], o, COUNTS[c], 4);

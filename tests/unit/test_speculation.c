@@ -3,9 +3,9 @@
 #include "tests/unit/fake_engine.h"
 
 /* The passes that a reply of 200 tokens takes. */
-static int passes_with(struct engine_setup features, int period) {
+static int passes_with(struct engine_setup features, int period, int states) {
     srand48(1);
-    start_with((struct capacity){CONTEXT, 4, 64, 1, 0, CACHE_F16}, features);
+    start_with((struct capacity){CONTEXT, 4, 64, 1, 0, CACHE_F16, states}, features);
     fake.period = period;
     struct client client;
     submit(&client, JOB_GENERATE, 20, 220);
@@ -20,10 +20,12 @@ static int passes_with(struct engine_setup features, int period) {
 
 static void drafts_save_passes(void **state) {
     (void)state;
-    assert_int_equal(passes_with((struct engine_setup){0}, 7), 200);
-    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7), 40, 100);
-    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 1}, 0), 100, 130);
-    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 3}, 0), 50, 90);
+    assert_int_equal(passes_with((struct engine_setup){0}, 7, 0), 200);
+    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 0), 40, 100);
+    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 8), 40, 100);
+    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 2), 100, 150);
+    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 1}, 0, 0), 100, 130);
+    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 3}, 0, 0), 50, 90);
 }
 
 static void lookup_takes_the_longest_match_and_learns_from_misses(void **state) {

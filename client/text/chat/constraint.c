@@ -62,6 +62,8 @@ static grammar_rule tagged_arguments(const struct plan *plan, struct json_object
                                literal(plan, padded ? "\n" : "")),
         .after_value = mark(plan, padded ? MARK_PADDED_CLOSE : MARK_VALUE_CLOSE),
         .stop = plan->dialect->marks[MARK_VALUE_CLOSE],
+        .typed = plan->dialect->marks[MARK_JSON_OPEN],
+        .after_json_name = SEQUENCE(plan, mark(plan, MARK_KEY_CLOSE), spaced_mark(plan, MARK_JSON_OPEN)),
     };
     return schema ? grammar_tagged_members(plan->grammar, schema, &tags) : literal(plan, "");
 }

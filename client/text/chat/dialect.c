@@ -6,6 +6,22 @@
 #define DEEPSEEK_CALLS                                                                                                 \
     [MARK_WRAP_OPEN] = "<｜tool▁calls▁begin｜>", [MARK_CALL_OPEN] = "<｜tool▁call▁begin｜>",                           \
     [MARK_CALL_CLOSE] = "<｜tool▁call▁end｜>", [MARK_WRAP_CLOSE] = "<｜tool▁calls▁end｜>"
+#define DSML_CALLS(wrap)                                                                                               \
+    .marks = {THINK,                                                                                                   \
+              [MARK_WRAP_OPEN] = "<｜DSML｜" wrap ">",                                                                 \
+              [MARK_CALL_OPEN] = "<｜DSML｜invoke name=\"",                                                            \
+              [MARK_NAME_CLOSE] = "\">",                                                                               \
+              [MARK_KEY_OPEN] = "<｜DSML｜parameter name=\"",                                                          \
+              [MARK_KEY_CLOSE] = "\"",                                                                                 \
+              [MARK_VALUE_OPEN] = "string=\"true\">",                                                                  \
+              [MARK_JSON_OPEN] = "string=\"false\">",                                                                  \
+              [MARK_VALUE_CLOSE] = "</｜DSML｜parameter>",                                                             \
+              [MARK_CALL_CLOSE] = "</｜DSML｜invoke>",                                                                 \
+              [MARK_WRAP_CLOSE] = "</｜DSML｜" wrap ">"},                                                              \
+    .example = "<｜DSML｜" wrap ">\n<｜DSML｜invoke name=\"NAME\">\n"                                                \
+               "<｜DSML｜parameter name=\"KEY\" string=\"true\">TEXT</｜DSML｜parameter>\n"                        \
+               "<｜DSML｜parameter name=\"OTHER_KEY\" string=\"false\">JSON</｜DSML｜parameter>\n"                 \
+               "</｜DSML｜invoke>\n</｜DSML｜" wrap ">"
 
 /* The first whose signs a template holds is its dialect. */
 static const struct dialect dialects[] = {
@@ -24,6 +40,8 @@ static const struct dialect dialects[] = {
      .marks = {THINK, [MARK_WRAP_OPEN] = "<|tool_calls_section_begin|>", [MARK_CALL_OPEN] = "<|tool_call_begin|>",
                [MARK_NAME_PREFIX] = "functions.", [MARK_NAME_CLOSE] = "<|tool_call_argument_begin|>",
                [MARK_CALL_CLOSE] = "<|tool_call_end|>", [MARK_WRAP_CLOSE] = "<|tool_calls_section_end|>"}},
+    {"deepseek-v3.2", {"｜DSML｜", "function_calls"}, CALL_TAGGED, DSML_CALLS("function_calls")},
+    {"deepseek-v4", {"｜DSML｜", ""}, CALL_TAGGED, DSML_CALLS("tool_calls")},
     {"deepseek-v3",
      {"<｜tool▁sep｜>", "```json"},
      CALL_NAMED,

@@ -17,6 +17,7 @@ enum mark {
     MARK_KEY_OPEN,
     MARK_KEY_CLOSE,
     MARK_VALUE_OPEN,
+    MARK_JSON_OPEN, /* in its place, for a value that is no string */
     MARK_VALUE_CLOSE,
     MARK_PADDED_CLOSE, /* the same after a newline, where a value stands on lines of its own */
     MARK_ARGUMENTS_CLOSE,

@@ -129,7 +129,8 @@ static bool find_markers(struct chat_model *model, struct error *error) {
         struct span name = {(const char *)token->content.data, token->content.len};
         if (name.length < 1 || utf8_valid_length(name) < name.length || memchr(name.bytes, 0, name.length)) continue;
         bool control = message->kinds.data[token->id] == TOKEN_KIND(CONTROL);
-        if (!control && (name.length < 3 || !strchr("<[]", *name.bytes) || !mentions(model, name))) continue;
+        bool marks = name.length >= 3 && (strchr("<[]", *name.bytes) || !memcmp(name.bytes, "｜", 3));
+        if (!control && !(marks && mentions(model, name))) continue;
         if (!added_insert(&model->markers, token, name, true, error)) return false;
         if (!control) tokenizer_make_control(model->tokenizer, token);
         if (control) controls_offer(&model->usual.controls, model->usual.dialect, name, (int32_t)token->id);

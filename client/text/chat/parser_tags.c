@@ -1,5 +1,5 @@
 /* The reply parser's states for arguments that are written as tags. A value is bare text, so the tool's schema says
- * whether 12 is a number or a string. */
+ * whether 12 is a number or a string, unless the tag does. */
 #include <json.h>
 
 #include "client/text/chat/fields.h"
@@ -128,8 +128,11 @@ static bool read_value_start(struct parser *parser) {
 }
 
 static bool read_value_open(struct parser *parser) {
-    bool marked = parser->setup.dialect->marks[MARK_VALUE_OPEN];
-    if (marked && parser_expect(parser, MARKS(MARK_VALUE_OPEN)) == FOUND_NOTHING_YET) return false;
+    const char *const *marks = parser->setup.dialect->marks;
+    int found = marks[MARK_VALUE_OPEN] ? parser_expect(parser, MARKS(MARK_VALUE_OPEN, MARK_JSON_OPEN)) : FOUND_OTHER;
+    if (found == FOUND_NOTHING_YET) return false;
+    if (marks[MARK_JSON_OPEN] && found == FOUND_OTHER) parser_take(parser, *parser_rest(parser).bytes == '>');
+    if (marks[MARK_JSON_OPEN] && found >= 0) parser->types = found == MARK_JSON_OPEN ? ~TYPE(string) : TYPE(string);
     return parser_enter(parser, read_value_start);
 }
 

@@ -39,6 +39,8 @@ grammar_rule grammar_json(struct grammar *grammar, struct json_object *schema, b
 struct grammar_tags {
     grammar_rule before_name, after_name, after_value;
     const char *stop;
+    bool typed; /* a value that is no string has this in place of `after_name`: */
+    grammar_rule after_json_name;
 };
 
 /* The members of an object that is valid under the schema. */

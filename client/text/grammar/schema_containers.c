@@ -135,10 +135,15 @@ static void gather_names(struct object_plan *plan) {
 static grammar_rule member_rule(const struct object_plan *plan, grammar_rule key, const char *name) {
     struct schema_reader *reader = plan->reader;
     struct demands member = demands_of_member(reader, plan->demands, name);
-    grammar_rule value = schema_rule(reader, &member, plan->tagged ? FORM_BARE : FORM_JSON);
-    if (!plan->tagged) return SEQUENCE(reader->grammar, key, reader->colon, value);
+    if (!plan->tagged) return SEQUENCE(reader->grammar, key, reader->colon, schema_rule(reader, &member, FORM_JSON));
     const struct grammar_tags *tags = reader->tags;
-    return SEQUENCE(reader->grammar, tags->before_name, key, tags->after_name, value, tags->after_value);
+    struct demands others = member;
+    if (tags->typed) member.types &= TYPE_STRING, others.types &= ~TYPE_STRING;
+    grammar_rule value = SEQUENCE(reader->grammar, tags->after_name, schema_rule(reader, &member, FORM_BARE));
+    if (tags->typed)
+        value = CHOICE(reader->grammar, value,
+                       SEQUENCE(reader->grammar, tags->after_json_name, schema_rule(reader, &others, FORM_JSON)));
+    return SEQUENCE(reader->grammar, tags->before_name, key, value, tags->after_value);
 }
 
 /* A member whose name the schema does not list. */

@@ -13,11 +13,15 @@ static void put_key(struct gguf_keys *keys, struct metadata_text key, enum metad
 }
 
 void gguf_put(struct gguf_keys *keys, const struct metadata_value *value) {
-    put_key(keys, value->key, value->type);
+    put_key(keys, value->key, value->array ? METADATA_ARRAY : value->type);
+    if (value->array) {
+        bytes_add_number(&keys->bytes, value->type, 4);
+        bytes_add_number(&keys->bytes, value->count, 8);
+    }
     if (value->type == METADATA_STRING)
         gguf_add_string(&keys->bytes, *value->texts);
     else
-        bytes_add(&keys->bytes, value->data, metadata_type_bytes(value->type));
+        bytes_add(&keys->bytes, value->data, value->count * metadata_type_bytes(value->type));
 }
 
 void gguf_put_integer(struct gguf_keys *keys, const char *key, enum metadata_type type, int64_t value) {

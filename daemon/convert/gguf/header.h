@@ -14,6 +14,7 @@ struct gguf_keys {
 
 void gguf_add_string(struct bytes *bytes, struct metadata_text text);
 
+/* An array must be of numbers. */
 void gguf_put(struct gguf_keys *keys, const struct metadata_value *value);
 void gguf_put_integer(struct gguf_keys *keys, const char *key, enum metadata_type type, int64_t value);
 void gguf_put_float(struct gguf_keys *keys, const char *key, double value);

@@ -9,6 +9,7 @@
 struct gguf_tensor {
     char name[64];
     const struct weight *weight; /* NULL for the rope's divisors */
+    enum role role;              /* the weight's, unless GGUF has that in two parts */
     enum weight_type type;
     int dimensions;
     int64_t shape[3]; /* outermost first */
@@ -23,6 +24,7 @@ struct gguf_model {
     int tensor_count;
     struct gguf_tensor *tensors;
     bool pairs_rope;      /* GGUF has the two values of each of the rope's pairs side by side, and the source has not */
+    bool tiles_heads;     /* GGUF has the delta rule's value heads tiled; see kernels/delta.h */
     float *rope_divisors; /* [rope.dims / 2], for a scaling that GGUF has no keys for; or NULL */
 };
 
@@ -31,6 +33,10 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
                        struct error *error);
 void gguf_list_rope_divisors(struct gguf_model *model);
 void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output);
+
+/* delta.c. Adds the views of a tensor of the delta rule whose heads change places. False for any other tensor. */
+bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
+                      struct stack *stack);
 
 /* settings.c. After the tensors are listed. It refuses a model that kmoe would read back as another. */
 bool gguf_put_settings(struct gguf_model *model, struct error *error);

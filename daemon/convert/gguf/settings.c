@@ -8,7 +8,7 @@
 #include "daemon/model/families/families.h"
 #include "kernels/formats/half.h"
 
-enum { MOST_SETTINGS = 64, GATING_SOFTMAX = 1, GATING_SIGMOID };
+enum { MOST_SETTINGS = 64 };
 
 struct settings_list {
     const char *prefix;
@@ -18,6 +18,7 @@ struct settings_list {
         char key[80];
         uint32_t bits;
         struct metadata_text text;
+        struct bytes items;
     } storage[MOST_SETTINGS];
 };
 
@@ -42,11 +43,23 @@ static void put_text(struct settings_list *list, const char *key, const char *te
     put(list, key, METADATA_STRING, 0);
 }
 
+/* The last key becomes a list, and gets one more item. */
+static void append(struct settings_list *list, uint32_t bits) {
+    struct metadata_value *value = &list->values[list->count - 1];
+    struct bytes *items = &list->storage[list->count - 1].items;
+    bytes_add_number(items, bits, metadata_type_bytes(value->type));
+    value->array = true;
+    value->count = items->failed ? 0 : items->size / metadata_type_bytes(value->type);
+    value->data = items->data;
+}
+
 static void put_rope(struct settings_list *list, const struct description *d) {
     const struct rope_recipe *recipe = &d->rope.recipe;
     put_count(list, "context_length", recipe->context);
     put_count(list, "rope.dimension_count", d->rope.dims);
-    put_float(list, "rope.freq_base", recipe->base);
+    bool compressed = d->attention == ATTENTION_COMPRESSED;
+    put_float(list, "rope.freq_base", compressed ? d->plain_rope.recipe.base : recipe->base);
+    if (compressed) put_float(list, "attention.compress_rope_freq_base", recipe->base);
     if (recipe->type != ROPE_LINEAR && recipe->type != ROPE_YARN) return;
     put_text(list, "rope.scaling.type", recipe->type == ROPE_YARN ? "yarn" : "linear");
     put_float(list, "rope.scaling.factor", recipe->factor);
@@ -67,14 +80,60 @@ static void put_attention(struct settings_list *list, const struct description *
     put_count(list, "attention.value_length", latent ? d->kv_rank : d->value_dim);
     put_float(list, "attention.layer_norm_rms_epsilon", d->norm_epsilon);
     if (d->window) put_count(list, "attention.sliding_window", d->window);
+    if (d->attention != ATTENTION_GQA) put_count(list, "attention.q_lora_rank", d->q_rank);
     if (!latent) return;
-    put_count(list, "attention.q_lora_rank", d->q_rank);
     put_count(list, "attention.kv_lora_rank", d->kv_rank);
     put_count(list, "attention.key_length_mla", d->key_dim);
     put_count(list, "attention.value_length_mla", d->value_dim);
 }
 
+static void put_delta_rule(struct settings_list *list, const struct description *d, int layers) {
+    const struct delta_shape *s = &d->delta;
+    put_count(list, "ssm.conv_kernel", s->taps);
+    put_count(list, "ssm.state_size", s->key_dim);
+    put_count(list, "ssm.group_count", s->key_heads);
+    put_count(list, "ssm.time_step_rank", s->value_heads);
+    put_count(list, "ssm.inner_size", (int64_t)s->value_heads * s->value_dim);
+    int interval = 1;
+    while (interval <= d->layers && layer_is_recurrent(&d->layer[interval - 1])) interval++;
+    put_count(list, "full_attention_interval", interval);
+    put(list, "attention.recurrent_layers", METADATA_BOOL, 0);
+    for (int layer = 0; layer < layers; layer++) append(list, layer_is_recurrent(&d->layer[layer]));
+    if (!strcmp(d->architecture, "qwen3next")) return;
+    /* The pairs that time, height and width each turn. Text has the same position in all three. */
+    put(list, "rope.dimension_sections", METADATA_I32, 0);
+    for (int axis = 0; axis < 4; axis++) append(list, axis < 3 ? (d->rope.dims / 2 + 2 - axis) / 3 : 0);
+}
+
+static void put_index(struct settings_list *list, const struct description *d) {
+    put_count(list, "attention.indexer.head_count", d->index.heads);
+    put_count(list, "attention.indexer.key_length", d->index.dim);
+    put_count(list, "attention.indexer.top_k", d->index.top_k);
+    if (strcmp(d->architecture, "glm-dsa") != 0) return;
+    put(list, "attention.indexer.types", METADATA_BOOL, 0);
+    for (int layer = 0; layer < d->layers; layer++) append(list, d->layer[layer].of[W_INDEX_Q] != NULL);
+}
+
+static void put_deepseek_v4(struct settings_list *list, const struct description *d) {
+    int tabled = 0;
+    while (tabled < d->layers && d->layer[tabled].of[W_ROUTER_TABLE]) tabled++;
+    put_count(list, "hash_layer_count", tabled);
+    put_count(list, "attention.output_group_count", d->output_groups);
+    put_count(list, "attention.output_lora_rank", d->output_rank);
+    put_count(list, "hyper_connection.count", d->streams.count);
+    put_count(list, "hyper_connection.sinkhorn_iterations", d->streams.rounds);
+    put_float(list, "hyper_connection.epsilon", d->streams.epsilon);
+    put_count(list, "embedding_length_out", d->streams.count * d->hidden);
+    put(list, "attention.compress_ratios", METADATA_I32, 0);
+    for (int layer = 0; layer < d->layers; layer++) append(list, d->layer[layer].ratio);
+    for (int shared = 0; shared < 2; shared++) {
+        put_float(list, shared ? "swiglu_clamp_shexp" : "swiglu_clamp_exp", 0);
+        for (int layer = 0; layer < d->layers; layer++) append(list, float_bits(d->gating.limit));
+    }
+}
+
 static void put_feed_forward(struct settings_list *list, const struct description *d, int layers) {
+    static const int gating[] = {[SCORING_SOFTMAX] = 1, [SCORING_SIGMOID] = 2, [SCORING_ROOT_OF_SOFTPLUS] = 4};
     const struct routing *routing = &d->routing;
     const struct weight_set *dense = NULL, *sparse = NULL;
     int leading = 0;
@@ -91,13 +150,13 @@ static void put_feed_forward(struct settings_list *list, const struct descriptio
     put_count(list, "expert_count", routing->experts);
     put_count(list, "expert_used_count", routing->top_k);
     put_count(list, "expert_feed_forward_length", width);
-    if (!strcmp(d->architecture, "qwen2moe"))
+    if (d->delta.taps || !strcmp(d->architecture, "qwen2moe"))
         put_count(list, "expert_shared_feed_forward_length", shared_width);
     else
         put_count(list, "expert_shared_count", shared_width / width);
     put_count(list, "expert_group_count", routing->groups);
     put_count(list, "expert_group_used_count", routing->top_groups);
-    put_count(list, "expert_gating_func", routing->scoring == SCORING_SIGMOID ? GATING_SIGMOID : GATING_SOFTMAX);
+    put_count(list, "expert_gating_func", gating[routing->scoring]);
     put(list, "expert_weights_norm", METADATA_BOOL, routing->normalize);
     put_float(list, "expert_weights_scale", routing->scale);
 }
@@ -114,6 +173,9 @@ static void put_all(struct settings_list *list, const struct gguf_model *model) 
     put_attention(list, d);
     put_rope(list, d);
     put_feed_forward(list, d, d->layers + model->draft_layers);
+    if (d->delta.taps) put_delta_rule(list, d, d->layers + model->draft_layers);
+    if (d->index.top_k) put_index(list, d);
+    if (d->attention == ATTENTION_COMPRESSED) put_deepseek_v4(list, d);
     if (strcmp(d->architecture, "granitemoe") != 0) return;
     put_float(list, "attention.scale", d->attention_scale);
     put_float(list, "embedding_scale", d->embedding_scale);
@@ -131,6 +193,7 @@ static bool read_back(const struct settings_list *list, const struct gguf_model 
     for (int i = 0; ok && i < model->tensor_count; i++) {
         const struct gguf_tensor *listed = &model->tensors[i];
         struct tensor tensor = {.type = listed->type, .bytes = listed->bytes, .dimensions = listed->dimensions};
+        tensor.type_name = format_of(listed->type)->name;
         memcpy(tensor.shape, listed->shape, sizeof listed->shape);
         ok = index_add_tensor(file, &tensor, text_of(listed->name), error);
     }
@@ -172,10 +235,15 @@ bool gguf_put_settings(struct gguf_model *model, struct error *error) {
     struct description back = {0};
     put_all(&list, model);
     bool ok = read_back(&list, model, &back, error) && correct_rope(&list, model, &back.rope, error);
+    model->tiles_heads = back.delta.tiled;
     const char *difference = ok ? description_difference(model->description, &back) : NULL;
     if (difference) ok = fail(error, "it has no keys for its %s", difference);
     if (!ok) error_prefix(error, "GGUF cannot hold this model, so run its folder with \"kmoed --quant\" instead");
-    for (int i = 0; i < list.count; i++) gguf_put(&model->keys, &list.values[i]);
+    for (int i = 0; i < list.count; i++) {
+        gguf_put(&model->keys, &list.values[i]);
+        model->keys.bytes.failed |= list.storage[i].items.failed;
+        bytes_free(&list.storage[i].items);
+    }
     description_free(&back);
     return ok;
 }

@@ -9,22 +9,30 @@
 /* The first of a role's forms is the one that llama.cpp writes, but for these. */
 static const char *name_of(const struct description *d, enum role role) {
     if (role == W_Q && d->q_rank) return "attn_q_b.weight";
-    if (role == W_FFN_NORM && (!strcmp(d->architecture, "glm4moe") || !strcmp(d->architecture, "gpt-oss")))
+    if (role == W_FFN_NORM &&
+        (d->delta.taps || !strcmp(d->architecture, "glm4moe") || !strcmp(d->architecture, "gpt-oss")))
         return "post_attention_norm.weight";
-    return NULL;
+    static const char *const compressed[ROLE_COUNT] = {[W_KV_A] = "attn_kv.weight",
+                                                       [W_O] = "attn_output_b.weight",
+                                                       [W_INDEX_K] = "indexer_compressor_kv.weight",
+                                                       [W_INDEX_NORM] = "indexer_compressor_norm.weight"};
+    return d->attention == ATTENTION_COMPRESSED ? compressed[role] : NULL;
 }
 
 static void name_tensor(const struct description *d, const struct weight *weight, struct gguf_tensor *tensor) {
     bool shared = weight->role >= W_GATE && weight->role <= W_DOWN && d->layer[weight->layer].of[W_ROUTER];
-    const char *name = name_of(d, weight->role);
+    bool recurrent = weight->role == W_O && layer_is_recurrent(&d->layer[weight->layer]);
+    enum tensor_part part = shared ? PART_SHARED : recurrent ? PART_RECURRENT : PART_WHOLE;
+    const char *name = name_of(d, tensor->role);
     for (const struct tensor_form *form = gguf_forms; !name; form++)
-        if (form->role == weight->role && (form->part == PART_SHARED) == shared) name = form->name;
+        if (form->role == tensor->role && form->part == part) name = form->name;
     int used = weight->layer < 0 ? 0 : snprintf(tensor->name, sizeof tensor->name, "blk.%d.", weight->layer);
     snprintf(tensor->name + used, sizeof tensor->name - used, "%s", name);
 }
 
 /* Levels of 4 bits that have their scales apart. Blocks can hold them as they are. */
-static bool is_joinable(const struct weight *weight) {
+static bool is_joinable(const struct description *d, const struct weight *weight) {
+    if (weight->role == W_O && layer_is_recurrent(&d->layer[weight->layer])) return false; /* its columns may move */
     for (const struct source *source = weight->sources; source < weight->sources + weight->count; source++)
         if (source->scales.type == SCALE_NONE || source->type == TYPE_FP8 || source->type != weight->type) return false;
     return weight->role != W_Q && weight->role != W_K && weight->role != W_KV_A; /* whose rows may change places */
@@ -32,35 +40,50 @@ static bool is_joinable(const struct weight *weight) {
 
 static enum weight_type choose_type(const struct description *d, const struct weight *weight,
                                     const struct quant_mix *mix, const enum weight_type *expert_type) {
-    if (weight->vector || weight->role == W_ROUTER || weight->role == W_SHARED_GATE) return TYPE_F32;
+    if (weight->role == W_ROUTER_TABLE) return TYPE_I32;
+    if (weight->vector || role_stays_f32(weight->role)) return TYPE_F32;
     if (expert_type && weight->role >= W_EXPERT_GATE) return quant_fitting(*expert_type, weight);
-    if (is_joinable(weight)) return weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type;
+    if (is_joinable(d, weight)) return weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type;
     return quant_is_open(weight) ? quant_mix_type(mix, d, weight) : quant_fitting(TYPE_Q8_0, weight);
+}
+
+/* It has `rows` of each of the weight's matrices. */
+static void list_tensor(struct gguf_model *model, const struct weight *weight, enum role role, int64_t rows,
+                        enum weight_type type) {
+    struct gguf_tensor *tensor = &model->tensors[model->tensor_count++];
+    *tensor = (struct gguf_tensor){.weight = weight, .role = role, .type = type};
+    name_tensor(model->description, weight, tensor);
+    if (role >= W_EXPERT_GATE || role == W_K_ABSORB || role == W_V_EXPAND)
+        tensor->shape[tensor->dimensions++] = weight->count;
+    if (role == W_DELTA_TAPS) tensor->shape[tensor->dimensions++] = weight->cols;
+    if (!weight->vector || rows > 1 || role == W_DELTA_TAPS)
+        tensor->shape[tensor->dimensions++] = role == W_O_GROUPS ? weight->count * rows : rows;
+    if (role != W_DELTA_TAPS) tensor->shape[tensor->dimensions++] = weight->cols;
+    tensor->bytes = weight->count * rows * format_row_bytes(type, weight->cols);
 }
 
 bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, const enum weight_type *expert_type,
                        struct error *error) {
     const struct description *d = model->description;
-    model->tensors = calloc(d->weight_count + 1, sizeof *model->tensors);
+    model->tensors = calloc(d->weight_count + d->layers + 1, sizeof *model->tensors);
     if (!model->tensors) return fail_memory(error);
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
         if (weight->role == W_K_EXPAND || weight->layer >= d->layers + model->draft_layers) continue;
-        struct gguf_tensor *tensor = &model->tensors[model->tensor_count++];
-        *tensor = (struct gguf_tensor){.weight = weight, .type = choose_type(d, weight, mix, expert_type)};
-        name_tensor(d, weight, tensor);
-        if (weight->role >= W_EXPERT_GATE || weight->role == W_K_ABSORB || weight->role == W_V_EXPAND)
-            tensor->shape[tensor->dimensions++] = weight->count;
-        if (!weight->vector) tensor->shape[tensor->dimensions++] = weight->rows;
-        tensor->shape[tensor->dimensions++] = weight->cols;
-        tensor->bytes = weight->count * weight->rows * format_row_bytes(tensor->type, weight->cols);
+        enum weight_type type = choose_type(d, weight, mix, expert_type);
+        if (weight->role == W_DELTA_BY_HEAD) {
+            list_tensor(model, weight, W_DELTA_QKV, delta_channels(&d->delta), type);
+            list_tensor(model, weight, W_DELTA_GATES, weight->rows - delta_channels(&d->delta), type);
+        } else {
+            list_tensor(model, weight, weight->role, weight->rows, type);
+        }
     }
     return true;
 }
 
 void gguf_list_rope_divisors(struct gguf_model *model) {
     int64_t pairs = model->description->rope.dims / 2;
-    model->tensors[model->tensor_count++] =
-        (struct gguf_tensor){"rope_freqs.weight", NULL, TYPE_F32, 1, {pairs}, pairs * (int64_t)sizeof(float), 0};
+    model->tensors[model->tensor_count++] = (struct gguf_tensor){
+        "rope_freqs.weight", NULL, ROLE_COUNT, TYPE_F32, 1, {pairs}, pairs * (int64_t)sizeof(float), 0};
 }
 
 /* The rows of one head; 0 if the rope does not turn this role's. */
@@ -85,12 +108,15 @@ void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tens
     const struct weight *weight = tensor->weight;
     struct segment segment = {.kind = SEGMENT_LITERAL, .type = tensor->type, .size = tensor->bytes};
     if (weight) {
-        bool kept = is_joinable(weight) && tensor->type == (weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type);
+        bool kept = is_joinable(model->description, weight) &&
+                    tensor->type == (weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type);
         int64_t each = model->pairs_rope ? head_rows(model->description, weight->role) : 0;
         segment.kind = kept ? SEGMENT_JOINED : SEGMENT_VALUES;
         segment.name = output_keep_text(output, tensor->name);
-        if (each) stack_heads(model->description, view_of(weight, 0), each, output, &segment.stack);
-        for (int64_t i = 0; !each && i < weight->count; i++) output_stack(output, &segment.stack, view_of(weight, i));
+        if (each)
+            stack_heads(model->description, view_of(weight, 0), each, output, &segment.stack);
+        else if (!gguf_stack_delta(model, tensor, output, &segment.stack))
+            for (int64_t i = 0; i < weight->count; i++) output_stack(output, &segment.stack, view_of(weight, i));
     } else {
         segment.literal = output_keep(output, model->rope_divisors, tensor->bytes);
     }

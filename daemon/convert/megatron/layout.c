@@ -184,6 +184,10 @@ bool megatron_layout_make(struct megatron_layout *layout, const struct descripti
             error,
             "%s (%s) has no latent attention with a q_lora_rank; megatron converts only models of DeepSeek-V3's kind",
             d->name, d->family);
+    if (d->index.top_k)
+        return fail(error,
+                    "%s (%s) has an indexer, which would be lost; megatron converts only models of DeepSeek-V3's kind",
+                    d->name, d->family);
     if (layout->slot_count > LIMIT_RANKS) return fail(error, "--num-layers is over the limit of %d", LIMIT_RANKS);
     layout->slots = calloc(layout->slot_count, sizeof *layout->slots);
     return (layout->slots || fail_memory(error)) &&

@@ -180,6 +180,7 @@ bool gather_decode(const struct gather *gather, const struct checkpoint *checkpo
         if (!tile) return fail_memory(error);
         (transposed ? decode_transposed : decode_upright)(patch, gather->batch.buffer.data, tile, values + patch->at,
                                                           gather->cols);
+        change_values(patch->view->change, values + patch->at, patch->rows);
     }
     if (all_are_finite(values, gather->rows * gather->cols)) return true;
     for (const struct patch *patch = patches; patch < end; patch++)

@@ -18,7 +18,8 @@ enum segment_kind {
 
 enum { NF4_STATE_BYTES = 256 };
 
-/* Views one below the other, or with `across` 2, pairs of them side by side. All have the same number of columns. */
+/* Views one below the other, or with `across`, so many side by side in each band. All have the same number of columns.
+ */
 struct stack {
     int64_t first_view, view_count;
     int64_t rows, cols;

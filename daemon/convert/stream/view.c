@@ -18,7 +18,10 @@ struct view view_of(const struct weight *weight, int64_t matrix) {
                         .transposed = source->transposed};
     if (!weight->vector) return view;
     bool plain = !source->transposed && source->scales.type == SCALE_NONE;
-    return plain ? view_of_run(source->file, source->offset, source->type, weight->cols) : view_transposed(view);
+    view = plain ? view_of_run(source->file, source->offset, source->type, weight->rows * weight->cols)
+                 : view_transposed(view);
+    view.change = (uint8_t)weight->change;
+    return view;
 }
 
 struct view view_of_run(int file, int64_t offset, enum weight_type type, int64_t count) {

@@ -14,10 +14,11 @@ struct view {
     int64_t at_row;             /* in the output's tensor */
     uint8_t row_step, col_step; /* in the file's matrix */
     bool transposed;
-    bool paired; /* the rows of its two halves take turns */
+    bool paired;    /* the rows of its two halves take turns */
+    uint8_t change; /* an enum value_change, for a column */
 };
 
-/* One of a weight's matrices. A vector is a column. */
+/* One of a weight's matrices. A vector is a column, and so is a table, unless the file has it transposed. */
 struct view view_of(const struct weight *weight, int64_t matrix);
 
 /* `count` plain floats, as a column. */

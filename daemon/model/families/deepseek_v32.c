@@ -1,4 +1,5 @@
 /* DeepSeek-V3.2: DeepSeek-V3, where an index in each layer selects the keys that a token attends to. */
+#include "daemon/model/families/deepseek_chat.h"
 #include "daemon/model/families/family.h"
 
 static const struct setting_default defaults[] = {
@@ -41,5 +42,6 @@ const struct family family_deepseek_v32 = {
     .model_type = "deepseek_v32",
     .architecture = "deepseek32",
     .defaults = defaults,
+    .chat_template = DEEPSEEK_V32_CHAT,
     .configure = configure,
 };

@@ -1,6 +1,7 @@
 /* DeepSeek-V4: compressed attention, several residual streams, and routing by a table in the first layers. */
 #include <json-c/json.h>
 
+#include "daemon/model/families/deepseek_chat.h"
 #include "daemon/model/families/family.h"
 
 enum { GGUF_GATING_ROOT_OF_SOFTPLUS = 4, USUAL_SPARSE_RATIO = 4, USUAL_DENSE_RATIO = 128, MOST_RATIO = 4096 };
@@ -207,5 +208,6 @@ const struct family family_deepseek_v4 = {
     .architecture = "deepseek4",
     .defaults = defaults,
     .forms = forms,
+    .chat_template = DEEPSEEK_V4_CHAT,
     .configure = configure,
 };

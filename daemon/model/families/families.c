@@ -127,6 +127,7 @@ static void describe(struct settings *s, struct blueprint *b) {
     configure_common(s, b);
     d->family = family->model_type;
     d->architecture = family->architecture;
+    d->chat_template = family->chat_template;
     d->name = model_name(checkpoint, s);
     b->sparse = calloc(d->layers + b->draft_layers, sizeof *b->sparse);
     b->windowed = calloc(d->layers + b->draft_layers, sizeof *b->windowed);

@@ -73,6 +73,7 @@ struct family {
     const struct setting_default *defaults;
     const struct tensor_form *forms; /* optional: tried before hugging_face_forms */
     const char *draft_prefix;        /* optional: of its draft layers, which are then numbered from 0 */
+    const char *chat_template;       /* optional: for files that have none */
     /* Runs after the settings that every family has are read: layers, hidden, vocabulary, context and heads. */
     void (*configure)(const struct settings *s, struct blueprint *b);
 };

@@ -1,0 +1,111 @@
+"""The delta rule, sparse attention and compression: over long prompts, and with all that the engine does to a cache."""
+
+import functools
+
+import numpy as np
+import pytest
+from conversions import convert
+from harness import ONE_CORE, SPARING, ids_of, load_family, logits_error
+from model_files import encode, read_folder, write_folder
+
+TOLERANCE = 0.03
+each_family = pytest.mark.parametrize("name", SPARING)
+
+
+def long_record(name):
+    record = np.load(load_family(name).model / "long.npz")
+    return record["tokens"].tolist(), record["positions"], record["logits"].astype("f4")
+
+
+@pytest.fixture(scope="module")
+def widened(tmp_path_factory):
+    """A family's model with F32 weights, so that no batch rounds its activations."""
+
+    @functools.cache
+    def make(name):
+        config, tensors = read_folder(load_family(name).model)
+        if "quantization_config" in config:
+            config, tensors = read_folder(convert("cast", load_family(name).model, tmp_path_factory.mktemp(name) / "m"))
+        tensors |= {key: encode(tensor.values()) for key, tensor in tensors.items() if tensor.type == "BF16"}
+        return write_folder(tmp_path_factory.mktemp(name), config, tensors)
+
+    return make
+
+
+def say(client, prompt, count=8, **sampling):
+    return client.generate(prompt, max_tokens=count, ignore_eos=True, logprobs=True, sampling=sampling)
+
+
+def assert_as_alone(client, prompt, reply):
+    """Rows for all positions are computed, whatever the cache holds."""
+    rows = client.logits(prompt + ids_of(reply))[len(prompt) - 1 : -1].astype("f8")
+    expected = rows[np.arange(len(rows)), ids_of(reply)] - np.log(np.exp(rows).sum(1))
+    assert np.median(abs(expected - [token.logprob for token in reply.tokens])) < 0.01
+
+
+@each_family
+@pytest.mark.parametrize("chunk", [1, 61, 1500])
+def test_thousands_of_positions(cpu_logits, widened, name, chunk):
+    """The last chunk has several slices, and none ends with a page or a block of compression."""
+    tokens, positions, expected = long_record(name)
+    got = cpu_logits(widened(name), tokens, "--chunk", chunk)[positions]
+    assert logits_error(got, expected) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("deepseek-v3.2", {"index_topk": 4096}),
+        ("glm-5", {"index_topk": 32}),
+        ("deepseek-v4", {"index_topk": 12}),
+        ("deepseek-v4", {"sliding_window": 21}),
+        ("deepseek-v4", {"compress_rope_theta": 10000}),
+        ("deepseek-v4", {"hc_sinkhorn_iters": 1}),
+    ],
+)
+def test_the_records_tell_the_settings_apart(cpu_logits, widened, tmp_path, name, change):
+    (config, tensors), (tokens, positions, expected) = read_folder(widened(name)), long_record(name)
+    got = cpu_logits(write_folder(tmp_path, config | change, tensors), tokens)[positions]
+    assert logits_error(got, expected) > TOLERANCE
+
+
+@each_family
+def test_a_second_turn_computes_only_its_new_tokens(start_daemon, widened, name):
+    client, tokens = start_daemon(widened(name), *ONE_CORE, "--ctx", 1024).client, long_record(name)[0]
+    history = tokens[:300] + ids_of(say(client, tokens[:300], 30))
+    say(client, tokens[1000:1100])
+    # The whole reply comes back, or it is rewritten from the prompt's last tokens on.
+    for prompt, cached in (history + tokens[400:440], 320), (tokens[:296] + tokens[500:560], 256):
+        before = client.status().rates.prefill_tokens
+        reply = say(client, prompt)
+        assert (reply.usage.cached_tokens, client.status().rates.prefill_tokens - before) == (
+            cached,
+            len(prompt) - cached,
+        )
+        assert_as_alone(client, prompt, reply)
+
+
+@each_family
+def test_a_rejected_draft_leaves_no_trace(start_daemon, name):
+    """With three tokens to choose from, lookup always has drafts, and most are wrong."""
+    model, prompt = load_family(name).model, [5, 6, 7, 6, 5, 5, 7] * 3
+    sampling = {"temperature": 1, "seed": 1, "logit_bias": [{"id": token, "bias": 30} for token in (5, 6, 7)]}
+    plain, drafted = (
+        say(start_daemon(model, *ONE_CORE, "--ctx", 256, *flags).client, prompt, 140, **sampling)
+        for flags in (("--speculation", "off"), ("--draft-tokens", 5))
+    )
+    assert 0 < drafted.usage.accepted_tokens < drafted.usage.drafted_tokens / 2
+    assert drafted.tokens == plain.tokens
+
+
+@each_family
+def test_sequences_in_a_batch_match_their_runs_alone_while_they_preempt(start_daemon, widened, name):
+    flags = ("--ctx", 320, "--cache-tokens", 448, "--chunk", 50, "--states", 8)
+    client, tokens = start_daemon(widened(name), *ONE_CORE, *flags).client, long_record(name)[0]
+    prompts = [tokens[start : start + length] for start, length in ((0, 100), (0, 120), (200, 3), (300, 60), (400, 41))]
+    fields = {"max_tokens": 150, "ignore_eos": True, "logprobs": True}
+    requests = [client.send(generate={"tokens": prompt, **fields}) for prompt in prompts]
+    replies = [client.collect_generated(request) for request in requests]
+    assert client.status().queue.preemptions
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_as_alone(client, prompt, reply)

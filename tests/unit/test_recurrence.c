@@ -1,0 +1,66 @@
+/* Every vector kernel's delta rule, which goes by chunks, against the scalar recurrence. */
+#include "tests/unit/close.h"
+#include "tests/unit/noise.h"
+#include "tests/unit/tables.h"
+
+/* The results of all tokens, which go through the kernel `step` at a time. */
+static float *recur(const struct cpu_kernels *kernels, struct recurrence r, int step) {
+    int tokens = r.tokens;
+    float *out = r.out = noise_floats(tokens * r.out_stride, NAN);
+    r.state = aligned_bytes(4 * delta_head_floats(&r.shape));
+    r.scratch = noise_floats(delta_scratch_floats(&r.shape), NAN);
+    for (int first = 0; first < tokens; first += step) {
+        r.tokens = (int)min64(step, tokens - first);
+        kernels->recur(&r);
+        r.rows += step * delta_row_floats(&r.shape);
+        r.out += step * r.out_stride;
+    }
+    free(r.state), free(r.scratch);
+    return out;
+}
+
+static void check(struct delta_shape shape, int tokens, float decay_scale) {
+    struct recurrence r = {.shape = shape,
+                           .head = noise_below(shape.value_heads),
+                           .tokens = tokens,
+                           .rows = noise_floats(tokens * delta_row_floats(&shape), 3),
+                           .taps = noise_floats((int64_t)shape.taps * delta_channels(&shape), 1),
+                           .decay_bias = noise_float(),
+                           .decay_scale = decay_scale,
+                           .norm = noise_floats(shape.value_dim, 2),
+                           .epsilon = 1e-3F,
+                           .out_stride = shape.value_dim};
+    float *expected = recur(SCALAR, r, tokens);
+    EACH_TABLE(table) {
+        for (int step = 1; step < 100; step = 6 * step + 11) {
+            NAME_CASE("%s, %d tokens by %d, heads of %d and %d, %d taps, decay %g", table->name, tokens, step,
+                      shape.key_dim, shape.value_dim, shape.taps, decay_scale);
+            float *got = recur(table, r, step);
+            assert_close(got, expected, tokens * r.out_stride, 5e-5);
+            free(got);
+        }
+    }
+    free(expected), free((void *)r.rows), free((void *)r.taps), free((void *)r.norm);
+}
+
+static void the_published_head_with_slow_and_sudden_decay(void **state) {
+    (void)state;
+    check((struct delta_shape){2, 4, 128, 128, 4, true, false, false}, 35, -0.01F);
+    check((struct delta_shape){2, 4, 128, 128, 4, false, true, true}, 18, -60);
+}
+
+static void seeded_shapes(void **state) {
+    (void)state;
+    for (int i = 0; i < 24; i++) {
+        int key_heads = 1 + noise_below(3);
+        check((struct delta_shape){key_heads, key_heads * (1 + noise_below(3)), 1 + noise_below(50),
+                                   1 + noise_below(50), 1 + noise_below(6), i % 3 == 0, i % 3 == 1, i % 3 == 1},
+              1 + noise_below(50), -expf(4 * noise_float() - 2));
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(the_published_head_with_slow_and_sudden_decay),
+                                       cmocka_unit_test(seeded_shapes)};
+    return cmocka_run_group_tests(tests, list_tables, NULL);
+}

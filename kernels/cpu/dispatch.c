@@ -57,10 +57,13 @@ static void add_vector_tables(void) {
         return;
     extend("avx512", "avx512", install_avx512);
     if (!__builtin_cpu_supports("avx512vnni")) return;
-    extend("avx512", "avx512+vnni", install_avx512_vnni);
+    const struct cpu_kernels *floats = extend("avx512", "avx512+vnni", install_avx512_vnni);
     if (!__builtin_cpu_supports("avx512bf16")) return;
-    extend("avx512", "avx512+vnni+bf16", install_avx512_bf16)->bf16_tokens =
-        __builtin_cpu_is("amd") ? BF16_LEAST_TOKENS : 0;
+    struct cpu_kernels *bfloats = extend("avx512", "avx512+vnni+bf16", install_avx512_bf16);
+    if (__builtin_cpu_is("amd"))
+        bfloats->bf16_tokens = BF16_LEAST_TOKENS;
+    else
+        bfloats->attend = floats->attend, bfloats->bf16_attention_rows = 0;
     add_amx();
 }
 #elif defined(__aarch64__)

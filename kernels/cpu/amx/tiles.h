@@ -5,6 +5,7 @@
  * 7 the second. With KMOE_SIMDE, the tests' own code stands in for the instructions. */
 #pragma once
 
+#include "kernels/cpu/vector/bfloats.h"
 #include "kernels/cpu/vector/tile.h"
 
 enum { AMX_LINES = 16, AMX_PAIR = 2 * AMX_LINES };
@@ -83,17 +84,6 @@ INLINE void amx_store_sums(amx_tile *sums, int64_t first, int64_t second) {
         AMX_DOT(kind, 2, 5, 6);                                                                                        \
         if (b_stride) AMX_DOT(kind, 3, 5, 7);                                                                          \
     } while (0)
-
-/* Two floats in a word, cut to BF16. */
-INLINE vuint cut_pair(vfloat low, vfloat high) {
-    enum { FIRST_OR_SECOND_AND_THIRD = 0xF8 };
-    return (vuint)X86(ternarylogic_epi32)((x86_ints)((vuint)low >> 16), (x86_ints)high,
-                                          (x86_ints)((vuint){0} + 0xFFFF0000), FIRST_OR_SECOND_AND_THIRD);
-}
-
-INLINE vuint round_pair(vfloat low, vfloat high) {
-    return cut_pair((vfloat)((vuint)low + 0x8000), (vfloat)((vuint)high + 0x8000));
-}
 
 /* Cutting loses this on average, and it is under the least step of a BF16. So a factor that has it makes cut_pair
  * nearly as good as round_pair, at no cost, and values that BF16 holds stay exact. */

@@ -1,10 +1,15 @@
-/* The product of BF16 weights and BF16 inputs, with AVX-512 BF16. */
+/* The product of BF16 weights and BF16 inputs, and attention, with AVX-512 BF16. */
 #define LANES 16
 #define ISA avx512_bf16
 #define VNNI 1
 #define BF16_DOT
 
+#include "kernels/cpu/vector/attend_many.h"
 #include "kernels/cpu/vector/multiply_float.h"
+
+enum { ROUNDED_ROWS = 16, ROUNDED_KEYS = 128 };
+
+static void (*attend_in_floats)(const struct attention *a);
 
 #ifdef KMOE_SIMDE
 typedef simde__m512bh x86_bfloats;
@@ -34,7 +39,18 @@ static int64_t KERNEL(burst_bf16)(void) {
     return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES * 2;
 }
 
+static void KERNEL(attend)(const struct attention *a) {
+    int rows = a->tokens * a->heads, keys = attention_row_end(a, rows - 1) - attention_row_start(a, 0);
+    if (rows < ROUNDED_ROWS || keys < ROUNDED_KEYS || a->key_dim % STRIP_ROWS || a->value_dim % STRIP_ROWS)
+        attend_in_floats(a);
+    else
+        KERNEL(attend_many)(a);
+}
+
 void install_avx512_bf16(struct cpu_kernels *table) {
+    attend_in_floats = table->attend;
+    table->attend = KERNEL(attend);
+    table->bf16_attention_rows = ROUNDED_ROWS;
     table->burst[INPUT_BF16] = KERNEL(burst_bf16);
     table->encode[INPUT_BF16] = KERNEL(encode_bf16);
     table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);

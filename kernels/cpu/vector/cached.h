@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/tile.h"
+#include "kernels/formats/blocks.h"
 
 INLINE float cached_scale(const uint8_t *row, int64_t count, int64_t i) {
     uint16_t bits;
@@ -22,4 +23,18 @@ INLINE void prefetch_key(const struct attention *a, int key, int end) {
     if (a->values != a->keys)
         prefetch_lines((uintptr_t)attention_value(a, key),
                        ceil_div(cache_row_bytes(a->type, a->value_dim), LINE_BYTES));
+}
+
+INLINE void widen_row(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, load_cached(type, row, count, i));
+    for (; i < count; i++)
+        out[i] = type == CACHE_F16 ? load_half(row + 2 * i) : (float)(int8_t)row[i] * cached_scale(row, count, i);
+}
+
+static inline void KERNEL(from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
+    if (type == CACHE_F16)
+        widen_row(CACHE_F16, row, out, count);
+    else
+        widen_row(CACHE_Q8, row, out, count);
 }

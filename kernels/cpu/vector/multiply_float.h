@@ -1,14 +1,10 @@
 /* Products of F32, F16 and BF16 weights. They are widened in registers, with no unpacking. */
 #pragma once
 
+#include "kernels/cpu/vector/bfloats.h"
 #include "kernels/cpu/vector/tile.h"
 
 enum { FLOAT_TOKENS = LANES == 16 ? 8 : 6, FLOAT_BATCH_TOKENS = 240 };
-
-#ifdef BF16_DOT
-/* Defined by the file that includes this one: sum + each lane's two BF16 products. */
-INLINE vfloat dot_bfloats(vfloat sum, vuint a, vuint b);
-#endif
 
 typedef vfloat float_sums[FLOAT_TOKENS][TILE_VECTORS];
 

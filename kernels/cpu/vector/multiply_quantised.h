@@ -16,7 +16,9 @@ INLINE void multiply_direct(const struct product *p, enum weight_type type, int 
     const struct shape shape = {method_of(type), tokens, PANEL_VECTORS, true, type};
     const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), lines = ceil_div(bytes, (int64_t)8 * LINE_BYTES);
     const uint8_t *rows[DIRECT_TOKENS] = {product_input(p, 0), product_input(p, tokens - 1)};
-    struct cursor cursor = cursor_start(p, type, DIRECT_PREFETCH_BYTES);
+    /* A block's scales are at its end, and are needed first. */
+    struct cursor cursor =
+        cursor_start(p, type, layout_is_wide(type) ? bytes + DIRECT_PREFETCH_BYTES : DIRECT_PREFETCH_BYTES);
     for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
         vfloat out[DIRECT_TOKENS][TILE_VECTORS] = {0};
         const uint8_t *panel = panel_at(p, type, row);

@@ -94,9 +94,9 @@ static void chunk_find_overlaps(struct chunk *c, const float *rows) {
         for (int64_t i = 0; i < job->shape.key_dim; i++)
             for (int64_t s = 0; s < DELTA_CHUNK; s++)
                 c->columns[i * DELTA_CHUNK + s] = s < count ? keys[s * key + i] : 0;
-        strip_multiply(
-            (struct strip_product){c->queries, key, 1, job->shape.key_dim, (vfloat *)c->columns, NULL, c->overlaps[0]},
-            2 * count, CHUNK_VECTORS);
+        strip_multiply((struct strip_product){c->queries, key, 1, job->shape.key_dim, (vfloat *)c->columns, NULL,
+                                              c->overlaps[0], NULL},
+                       2 * count, CHUNK_VECTORS);
     }
     for (int64_t t = 0; t < count; t++, rows += delta_row_floats(&job->shape)) {
         float decay = delta_decay(rows[c->head.decay], job->decay_bias, job->decay_scale);
@@ -115,7 +115,7 @@ static void chunk_update_strip(const struct chunk *c, int64_t column) {
     const int64_t key = c->start[1], value = c->width - 2 * key, count = c->count, key_dim = c->job->shape.key_dim;
     const float(*overlaps)[DELTA_CHUNK] = (const float(*)[DELTA_CHUNK])c->overlaps;
     vfloat *state = (vfloat *)(c->job->state + column * key), seen[2 * DELTA_CHUNK][2], updates[DELTA_CHUNK][2];
-    strip_multiply((struct strip_product){c->queries, key, 1, key_dim, state, NULL, seen[0]}, 2 * count, 2);
+    strip_multiply((struct strip_product){c->queries, key, 1, key_dim, state, NULL, seen[0], NULL}, 2 * count, 2);
     for (int64_t t = 0; t < count; t++) {
         vfloat *values = (vfloat *)(c->values + t * value + column), known[2], result[2];
         for (int v = 0; v < 2; v++)
@@ -132,8 +132,8 @@ static void chunk_update_strip(const struct chunk *c, int64_t column) {
     }
     for (int64_t i = 0; i < 2 * count; i++) updates[i / 2][i % 2] *= c->until_end[i / 2];
     const vfloat keep[2] = {splat(c->since_start[count - 1]), splat(c->since_start[count - 1])};
-    strip_multiply((struct strip_product){c->queries + count * key, 1, key, count, updates[0], keep, state}, key_dim,
-                   2);
+    strip_multiply((struct strip_product){c->queries + count * key, 1, key, count, updates[0], keep, state, NULL},
+                   key_dim, 2);
 }
 
 static void KERNEL(recur)(const struct recurrence *job) {

@@ -137,20 +137,6 @@ static void KERNEL(to_cache)(enum cache_type type, const float *values, uint8_t 
     }
 }
 
-INLINE void widen_row(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(out + i, load_cached(type, row, count, i));
-    for (; i < count; i++)
-        out[i] = type == CACHE_F16 ? load_half(row + 2 * i) : (float)(int8_t)row[i] * cached_scale(row, count, i);
-}
-
-static inline void KERNEL(from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count) {
-    if (type == CACHE_F16)
-        widen_row(CACHE_F16, row, out, count);
-    else
-        widen_row(CACHE_Q8, row, out, count);
-}
-
 static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count) {
     for (int64_t group = 0; group < count / 32; group++) {
         struct narrow_input *block = (struct narrow_input *)out + group / 8;

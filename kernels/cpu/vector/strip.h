@@ -1,9 +1,24 @@
 /* Products of small FP32 matrices, one of which is a strip: one or two vectors wide. */
 #pragma once
 
-#include "kernels/cpu/vector/vector.h"
+#include "kernels/cpu/vector/bfloats.h"
+#include "kernels/cpu/vector/tile.h"
 
 enum { STRIP_ROWS = 2 * LANES };
+
+/* With BF16 products, each float of a and b is a word with two steps' values. */
+#ifdef BF16_DOT
+enum { WORD_VALUES = 2 };
+#define STRIP_ADD(sum, a, b) ((sum) = dot_bfloats(sum, splat_word(a), (vuint)(b)))
+#else
+enum { WORD_VALUES = 1 };
+#define STRIP_ADD(sum, a, b) ((sum) += *(a) * (b))
+#endif
+
+/* What to prefetch with each step of a tile. */
+struct strip_ahead {
+    uintptr_t at, step;
+};
 
 /* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
  * Without `keep`, c starts at zero. */
@@ -12,6 +27,7 @@ struct strip_product {
     int64_t a_row, a_step, steps;
     const vfloat *b, *keep;
     vfloat *c;
+    struct strip_ahead *ahead; /* optional */
 };
 
 INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, int vectors) {
@@ -21,9 +37,10 @@ INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, i
         sums[i / vectors][i % vectors] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
     const float *a = p->a + first * p->a_row;
     for (int64_t k = 0; k < p->steps; k++, a += p->a_step) {
+        if (p->ahead) prefetch(p->ahead->at += p->ahead->step);
         UNROLLED
         for (int i = 0; i < rows * vectors; i++)
-            sums[i / vectors][i % vectors] += a[i / vectors * p->a_row] * p->b[k * vectors + i % vectors];
+            STRIP_ADD(sums[i / vectors][i % vectors], a + i / vectors * p->a_row, p->b[k * vectors + i % vectors]);
     }
     UNROLLED
     for (int i = 0; i < rows * vectors; i++) c[i] = sums[i / vectors][i % vectors];

@@ -37,7 +37,7 @@ endif
 PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 include proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk
-include daemon/backend/cuda/rules.mk tests/emulator/rules.mk
+include daemon/backend/cuda/rules.mk daemon/backend/mpi/rules.mk tests/emulator/rules.mk
 include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk tests/fuzz/rules.mk
 
 dependencies:
@@ -62,7 +62,7 @@ clean:
 	$(RM) -r $(BUILD)
 
 help:
-	@echo 'make               kmoed, kmoe, kmoe-convert, libkmoe and manuals in $(BUILD)/, and the CUDA module where nvcc is found'
+	@echo 'make               kmoed, kmoe, kmoe-convert, libkmoe and manuals in $(BUILD)/, and the modules for CUDA and MPI where those are found'
 	@echo 'make dependencies  install the packages that the build needs'
 	@echo 'make demo          set up, build, and generate text; takes MODEL=PATH and PROMPT=TEXT'
 	@echo 'make install       copy to PREFIX ($(PREFIX)), under DESTDIR; make uninstall undoes it'

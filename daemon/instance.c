@@ -12,7 +12,7 @@
 
 #define SAVE_COUNTS_SECONDS 300.0
 
-static bool choose_kernels(struct instance *instance, struct error *error) {
+bool instance_choose_kernels(struct instance *instance, struct error *error) {
     instance->kernels = cpu_kernels_choose(instance->options->isa);
     if (cpu_kernels_withheld() && (!instance->options->isa || !instance->kernels))
         log_warning("%s", cpu_kernels_withheld());
@@ -29,7 +29,7 @@ static bool choose_kernels(struct instance *instance, struct error *error) {
                 instance->options->isa, names);
 }
 
-static bool describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
+bool instance_describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
     bool drafts = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_MTP;
     instance->checkpoint = (drafts ? preflight_with_drafts : preflight)(options->model, options->rope_scaling,
@@ -44,13 +44,14 @@ static bool describe(struct instance *instance, struct vocabulary *vocabulary, s
 
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
-    return describe(instance, NULL, error) && instance_find_cards(instance, &request, error) &&
+    return instance_describe(instance, NULL, error) && instance_find_cards(instance, &request, error) &&
+           instance_take_offers(instance, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
 
 bool instance_listen(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
-    if (!choose_kernels(instance, error)) return false;
+    if (!instance_choose_kernels(instance, error)) return false;
     instance->facts.vocab_only = options->vocab_only;
     instance->server = server_start(&options->access, &instance->facts, error);
     return instance->server;
@@ -72,8 +73,8 @@ static bool check_deferral(const struct instance *instance, struct error *error)
 
 bool instance_profile(struct instance *instance, struct error *error) {
     instance->inheritance.descriptor = -1;
-    return choose_kernels(instance, error) && describe(instance, NULL, error) && check_deferral(instance, error) &&
-           instance_load(instance, error) &&
+    return instance_choose_kernels(instance, error) && instance_describe(instance, NULL, error) &&
+           check_deferral(instance, error) && instance_load(instance, error) &&
            profile_print(&(struct profile){instance->model, &instance->description, &instance->plan, instance->kernels,
                                            instance->workers.count, instance->options->profile_tokens},
                          stdout, error);
@@ -149,14 +150,15 @@ static bool serve_vocabulary(struct instance *instance, struct error *error) {
 }
 
 static bool serve_model(struct instance *instance, struct error *error) {
-    if (!describe(instance, &instance->vocabulary, error) || !check_deferral(instance, error)) return false;
+    if (!instance_describe(instance, &instance->vocabulary, error) || !check_deferral(instance, error)) return false;
     publish_model(instance);
     return instance_load(instance, error) && make_engine(instance, error) && serve(instance, error);
 }
 
 bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
-    keeper_inherit(&instance->inheritance);
+    instance->inheritance.descriptor = -1;
+    if (!instance->link) keeper_inherit(&instance->inheritance);
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     keeper_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
@@ -183,6 +185,9 @@ void instance_close(struct instance *instance) {
     engine_destroy(instance->facts.engine);
     server_destroy(instance->server);
     if (instance->model) model_destroy(instance->model);
+    disk_destroy(instance->disk);
+    exchange_destroy(instance->exchange);
+    free(instance->greeting);
     if (instance->store) store_destroy(instance->store);
     if (instance->planned) {
         plan_free(&instance->plan);

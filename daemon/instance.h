@@ -9,6 +9,8 @@
 
 struct instance {
     const struct daemon_options *options;
+    struct launch launch;
+    struct link *link; /* with other ranks */
     struct server *server;
     atomic_bool stopping;
     atomic_bool stepping; /* the engine is at work */
@@ -25,14 +27,19 @@ struct instance {
     struct plan plan;
     struct workers workers;
     bool planned;
+    struct peer_name host_names[MOST_HOSTS];
     struct store *store;
+    struct disk *disk;
+    struct exchange *exchange;
+    void *greeting; /* a message that the link may still have */
     struct model *model;
 
     struct facts facts;
     struct load_reporter reporter;
 };
 
-/* Each of these starts from an instance that is zero but for `options`, and is followed by instance_close. */
+/* Each of these starts from an instance that is zero but for `options` and `launch`, and is followed by
+ * instance_part and instance_close. */
 bool instance_print_plan(struct instance *instance, struct error *error);
 bool instance_profile(struct instance *instance, struct error *error);
 bool instance_listen(struct instance *instance, struct error *error);
@@ -41,9 +48,28 @@ bool instance_listen(struct instance *instance, struct error *error);
  * --vocab-only, it returns once the daemon is ready. */
 bool instance_run(struct instance *instance, struct error *error);
 
+/* The first steps of all that loads a model. `vocabulary` may be NULL. */
+bool instance_choose_kernels(struct instance *instance, struct error *error);
+bool instance_describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error);
+
+/* ranks.c. Without other ranks, these do nothing. First, before any thread is pinned: */
+bool instance_meet(struct instance *instance, struct error *error);
+/* On rank 0: compares versions and models and takes the others' offers; gives them their shares; and waits for them to
+ * load those. */
+bool instance_take_offers(struct instance *instance, struct placement_request *request, struct error *error);
+bool instance_give_shares(struct instance *instance, struct error *error);
+bool instance_await_followers(struct instance *instance, struct error *error);
+/* Last, with the outcome so far, which another rank's failure replaces. */
+bool instance_part(struct instance *instance, bool ok, struct error *error);
+
+/* follower.c: the whole life of any other rank, until rank 0 stops or `stopping` is set. */
+bool instance_follow(struct instance *instance, struct error *error);
+
 /* residence.c, once the model is described. The second plans, and fills the memory. */
 bool instance_find_cards(struct instance *instance, struct placement_request *request, struct error *error);
 bool instance_load(struct instance *instance, struct error *error);
+/* One step of that. */
+bool instance_fill_store(struct instance *instance, struct error *error);
 
 /* Any thread may call it, between instance_listen and instance_close. */
 void instance_stop(struct instance *instance);

@@ -61,10 +61,21 @@ static void *watch(void *argument) {
     struct watcher *watcher = argument;
     ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
+    if (watcher->instance->link) link_suspect(watcher->instance->link);
+    if (watcher->instance->stopping) return NULL; /* a host is lost */
     drain(watcher);
     leave_within(0);
     instance_stop(watcher->instance);
     return NULL;
+}
+
+/* Ends the service as a signal would, but at once, and with the cause for each request. */
+static void lose_host(void *context, const char *failure) {
+    struct instance *instance = context;
+    instance->stopping = true;
+    server_shut_down(instance->server, failure);
+    service_broken(failure);
+    kill(getpid(), SIGINT);
 }
 
 static bool run_daemon(struct instance *instance, struct error *error) {
@@ -75,7 +86,8 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     pthread_sigmask(SIG_BLOCK, &watcher.signals, NULL);
     /* A log's reader that goes away must not take the model with it. */
     signal(SIGPIPE, SIG_IGN);
-    if (!instance_listen(instance, error)) return false;
+    if (!instance_meet(instance, error) || !instance_listen(instance, error)) return false;
+    if (instance->link) link_watch(instance->link, lose_host, instance);
 
     pthread_t thread;
     int cause = pthread_create(&thread, NULL, watch, &watcher);
@@ -85,6 +97,28 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     if (!ok) pthread_kill(thread, SIGINT);
     pthread_join(thread, NULL);
     return ok;
+}
+
+static atomic_bool *follower_stopping;
+
+static void stop_follower(int number) {
+    (void)number;
+    *follower_stopping = true;
+}
+
+/* Only rank 0 speaks to systemd. */
+static bool run_follower(struct instance *instance, struct error *error) {
+    unsetenv("NOTIFY_SOCKET");
+    follower_stopping = &instance->stopping;
+    signal(SIGTERM, stop_follower);
+    signal(SIGINT, stop_follower);
+    signal(SIGPIPE, SIG_IGN);
+    return instance_follow(instance, error);
+}
+
+static bool run_command(struct instance *instance, struct error *error) {
+    return instance_meet(instance, error) &&
+           (instance->options->plan ? instance_print_plan : instance_profile)(instance, error);
 }
 
 static bool run(const struct daemon_options *options, struct error *error) {
@@ -97,10 +131,14 @@ static bool run(const struct daemon_options *options, struct error *error) {
         return true;
     }
     if (options->verbose) log_set_level(LOG_LEVEL_DEBUG);
-    struct instance instance = {.options = options};
-    bool ok = (options->plan      ? instance_print_plan
-               : options->profile ? instance_profile
-                                  : run_daemon)(&instance, error);
+    struct instance instance = {.options = options, .launch = launch_discover()};
+    bool ok = (instance.launch.rank                ? run_follower
+               : options->plan || options->profile ? run_command
+                                                   : run_daemon)(&instance, error);
+    ok = instance_part(&instance, ok, error);
+    /* Giving the weights back can take longer than mpirun waits once a rank has gone. */
+    if (!ok && instance.launch.rank) error_prefix(error, "rank %d", instance.launch.rank);
+    if (!ok) log_error("%s", error->message);
     instance_close(&instance);
     alarm(0);
     return ok;
@@ -111,12 +149,14 @@ int main(int argc, char **argv) {
     struct daemon_options options;
     int status = EXIT_USAGE;
     log_detect_journal();
-    if (daemon_options_read(&options, argc - 1, argv + 1, &error)) {
-        bool ok = run(&options, &error);
-        if (fflush(stdout) && ok) ok = fail(&error, "cannot write the output: %s", strerror(errno));
-        status = ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    if (!daemon_options_read(&options, argc - 1, argv + 1, &error)) {
+        log_error("%s", error.message);
+    } else if (!run(&options, &error)) {
+        status = EXIT_FAILURE;
+    } else {
+        status = fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
+        if (status) log_error("cannot write the output: %s", strerror(errno));
     }
-    if (status != EXIT_SUCCESS) log_error("%s", error.message);
     daemon_options_free(&options);
     return status;
 }

@@ -78,9 +78,15 @@ static const struct option_spec table[] = {
      .help = "Most memory to take on each GPU, as in 22G or 22G,10G (default: what is free)"},
     {"ram", OPTION_SIZE, AT(placement.ram), "SIZE",
      .help = "Most host memory to take for weights (default: what is free)"},
+    {"offload-disk", OPTION_FLAG, AT(placement.offload_disk),
+     .help = "Leave the experts that do not fit in their files, and read them as they are needed"},
+    {"link-timeout", OPTION_REAL, AT(link_seconds), "SECONDS",
+     .help = "Under mpirun, how long another host may be silent before the service ends", .fallback = "15", .least = 1,
+     .most = 3600},
     {"rules", OPTION_PATH, AT(rules), "FILE", .help = "A KTransformers optimize-rules file, read for its placement"},
     {"hot-experts", OPTION_TEXT, AT(hot_experts_text), "MODE",
-     .help = "learn: put the most used experts in VRAM, and go on counting; frozen: use the counts, but keep them as "
+     .help = "learn: put the most used experts in the fastest memory, and go on counting; frozen: use the counts, but "
+             "keep them as "
              "they are; off",
      .fallback = "learn"},
     {"expert-counts", OPTION_PATH, AT(expert_counts), "FILE",

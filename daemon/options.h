@@ -18,7 +18,7 @@ struct daemon_options {
     int deferred_experts;
     enum speculation_choice speculation;
     int draft_tokens;
-    double drain_seconds;
+    double drain_seconds, link_seconds;
     int profile_tokens;
     bool no_prefix_cache, no_graphs, vocab_only, plan, profile, json, verbose, help, version;
 

@@ -13,6 +13,7 @@ bool instance_find_cards(struct instance *instance, struct placement_request *re
         .options = options->placement,
         .expert_counts = instance->counts.counts,
         .dispensable_drafts = options->speculation == SPECULATION_MTP ? NULL : &instance->description,
+        .neighbours = instance->launch.neighbours,
     };
     /* A plan for cards that the options describe in full opens no real one. */
     bool described = options->plan && options->placement.vram_count > (wanted == GPUS_ALL ? 1 : 0);
@@ -68,7 +69,8 @@ static void publish_plan(struct instance *instance) {
 static bool make_plan(struct instance *instance, struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
     struct placement_request request;
-    if (!instance_find_cards(instance, &request, error)) return false;
+    if (!instance_find_cards(instance, &request, error) || !instance_take_offers(instance, &request, error))
+        return false;
     *record = (struct store_record){.files = keeper_digest_files(instance->checkpoint),
                                     .expert_slots = expert_slots(&instance->description)};
     for (int i = 0; i < request.card_count; i++) record->card_bytes[i] = request.cards[i].free_bytes;
@@ -82,13 +84,27 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
     return true;
 }
 
+static bool reach_other_experts(struct instance *instance, struct error *error) {
+    const struct plan *plan = &instance->plan;
+    if (plan->holder[HOLDER_DISK].experts) {
+        instance->facts.disk = instance->disk =
+            disk_create(instance->checkpoint, &instance->description, plan, instance->workers.count, error);
+        if (!instance->disk) return false;
+    }
+    if (!instance->link) return true;
+    instance->facts.host_names = instance->host_names;
+    instance->facts.exchange = instance->exchange =
+        exchange_create(instance->link, &instance->description, plan, error);
+    return instance->exchange && instance_give_shares(instance, error);
+}
+
 static bool make_model(struct instance *instance, const struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
     instance->store = instance->facts.adopted
                           ? store_adopt(kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
                           : store_create(&instance->plan, keeper_record_bytes(record->expert_slots), error);
     keeper_close(kept);
-    if (!instance->store) return false;
+    if (!instance->store || !reach_other_experts(instance, error)) return false;
     struct model_setup setup = {
         .description = &instance->description,
         .plan = &instance->plan,
@@ -97,6 +113,8 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .host_weights = instance->store->base,
         .deferred_experts = instance->options->deferred_experts,
         .graphs = !instance->options->no_graphs,
+        .disk = instance->disk,
+        .exchange = instance->exchange,
     };
     instance->model = model_create(&setup, error);
     return instance->model;
@@ -114,7 +132,7 @@ static void show_progress(void *context, const struct load_progress *progress) {
     service_loading(&instance->reporter, progress);
 }
 
-static bool load(struct instance *instance, struct error *error) {
+bool instance_fill_store(struct instance *instance, struct error *error) {
     struct load request = {
         .checkpoint = instance->checkpoint,
         .description = &instance->description,
@@ -141,9 +159,11 @@ static bool load(struct instance *instance, struct error *error) {
 
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
-    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) || !load(instance, error))
+    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) ||
+        !instance_fill_store(instance, error))
         return false;
-    if (!instance->facts.adopted) keeper_hand_over(instance->store, record, instance->counts.counts);
+    if (!instance->facts.adopted && !instance->link) keeper_hand_over(instance->store, record, instance->counts.counts);
     service_starting("preparing the devices");
-    return model_prepare(instance->model, error) && store_protect(instance->store, error);
+    return model_prepare(instance->model, error) && store_protect(instance->store, error) &&
+           instance_await_followers(instance, error);
 }

@@ -25,6 +25,7 @@ static int run_status(const struct invocation *call) {
     } else {
         status_print_summary(status);
         status_print_totals(status);
+        status_print_elsewhere(status, NULL);
         status_print_memory(status);
     }
     return EXIT_SUCCESS;

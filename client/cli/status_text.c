@@ -76,6 +76,33 @@ void status_print_summary(const Kmoe__Status *status) {
                status->rates->cached_tokens);
 }
 
+static double percent(uint64_t part, uint64_t whole) {
+    return whole ? 100.0 * (double)part / (double)whole : 0;
+}
+
+static void print_disk(const Kmoe__Disk *now, const Kmoe__Disk *before) {
+    uint64_t hits = now->hits - before->hits, misses = now->misses - before->misses;
+    printf("disk     %" PRIu64 " experts, %s, through a cache of %s", now->experts, SIZE_TEXT(now->weight_bytes),
+           SIZE_TEXT(now->cache_bytes));
+    if (now->failures) printf("; %" PRIu64 " passes failed", now->failures);
+    printf("\n         %" PRIu64 " hits (%.0f%%), %" PRIu64 " reads (%.0f%% ahead) of %s, waited %.1f s\n", hits,
+           percent(hits, hits + misses), misses, percent(now->good_guesses - before->good_guesses, misses),
+           SIZE_TEXT(now->read_bytes - before->read_bytes), now->wait_seconds - before->wait_seconds);
+}
+
+static void print_host(const Kmoe__Host *now, const Kmoe__Host *before) {
+    printf("host %-3u %s: %" PRIu64 " experts, %s; %" PRIu64 " exchanges, %s out and %s in, waited %.1f s\n", now->rank,
+           now->name, now->experts, SIZE_TEXT(now->weight_bytes), now->exchanges - before->exchanges,
+           SIZE_TEXT(now->sent_bytes - before->sent_bytes), SIZE_TEXT(now->received_bytes - before->received_bytes),
+           now->wait_seconds - before->wait_seconds);
+}
+
+void status_print_elsewhere(const Kmoe__Status *now, const Kmoe__Status *before) {
+    if (now->disk) print_disk(now->disk, before && before->disk ? before->disk : &(Kmoe__Disk)KMOE__DISK__INIT);
+    for (size_t i = 0; i < now->n_hosts; i++)
+        print_host(now->hosts[i], before && i < before->n_hosts ? before->hosts[i] : &(Kmoe__Host)KMOE__HOST__INIT);
+}
+
 void status_print_totals(const Kmoe__Status *status) {
     const Kmoe__Rates *rates = status->rates;
     if (!rates || !status->kernels) return;

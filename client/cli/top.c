@@ -71,7 +71,8 @@ static void print_heat_map(const Kmoe__Status *status, struct screen screen) {
     for (size_t i = 0; totals && i < (size_t)model->layers * model->experts; i++)
         totals[i / model->experts] += (double)status->expert_counts[i];
     uint32_t across = (uint32_t)ceil(model->experts / fmax(screen.columns - LABEL_COLUMNS, 8));
-    uint32_t down = (uint32_t)ceil(model->layers / fmax(screen.rows - LINES_ABOVE_MAP - (int)status->n_devices, 4));
+    int above = LINES_ABOVE_MAP + (int)(status->n_devices + status->n_hosts) + (status->disk ? 2 : 0);
+    uint32_t down = (uint32_t)ceil(model->layers / fmax(screen.rows - above, 4));
     bool coloured = screen.terminal && !getenv("NO_COLOR");
     printf("\nexpert use by layer, beside an even share: . a quarter  : half  + even  * twice  # four times  @ more\n");
     for (uint32_t layer = 0; totals && layer < model->layers; layer += down) {
@@ -85,8 +86,9 @@ static void print_heat_map(const Kmoe__Status *status, struct screen screen) {
 
 static void print_frame(const Kmoe__Status *now, const Kmoe__Status *before, struct screen screen) {
     status_print_summary(now);
-    if (now->rates && now->kernels)
-        print_rates(now, before && before->rates && before->pid == now->pid ? before : NULL);
+    if (before && (!before->rates || before->pid != now->pid)) before = NULL;
+    if (now->rates && now->kernels) print_rates(now, before);
+    status_print_elsewhere(now, before);
     status_print_memory(now);
     if (now->model) print_heat_map(now, screen);
 }

@@ -52,6 +52,29 @@ static void print_work(const Kmoe__Queue *queue, const Kmoe__Rates *rates, FILE 
     print_one(out, "accepted_tokens_total", "Draft tokens that were right.", (double)rates->accepted_tokens);
 }
 
+static void print_disk(const Kmoe__Disk *disk, FILE *out) {
+    print_one(out, "disk_hits_total", "Experts on disk that a pass found in memory.", (double)disk->hits);
+    print_one(out, "disk_misses_total", "Those that were read for it.", (double)disk->misses);
+    print_one(out, "disk_read_bytes_total", "Bytes read for experts.", (double)disk->read_bytes);
+    print_one(out, "disk_wait_seconds_total", "Time with nothing to compute until a read ended.", disk->wait_seconds);
+    print_one(out, "disk_failures_total", "Passes that failed on a read.", (double)disk->failures);
+}
+
+static void print_hosts(const Kmoe__Status *status, FILE *out) {
+    static const char *const names[][2] = {{"host_exchanges_total", "Requests to another host, each for one layer."},
+                                           {"host_bytes_total", "Their bytes, and those of its answers."},
+                                           {"host_wait_seconds_total", "Time spent waiting for those."}};
+    for (int m = 0; m < 3; m++) {
+        declare(out, names[m][0], names[m][1]);
+        for (size_t i = 0; i < status->n_hosts; i++) {
+            const Kmoe__Host *host = status->hosts[i];
+            double values[] = {(double)host->exchanges, (double)(host->sent_bytes + host->received_bytes),
+                               host->wait_seconds};
+            fprintf(out, "kmoe_%s{rank=\"%u\"} %.15g\n", names[m][0], host->rank, values[m]);
+        }
+    }
+}
+
 void metrics_print(const Kmoe__Status *status, FILE *out) {
     declare(out, "info", "The daemon's version and model.");
     print_label(out, "kmoe_info{version", status->daemon_version);
@@ -72,5 +95,7 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
                   (double)status->cache->kept_tokens);
     }
     if (status->n_devices) print_memory(status, out);
+    if (status->disk) print_disk(status->disk, out);
+    if (status->n_hosts) print_hosts(status, out);
     if (status->queue && status->rates) print_work(status->queue, status->rates, out);
 }

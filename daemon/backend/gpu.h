@@ -39,7 +39,7 @@ static inline int step_graph(const struct step *step) {
     return step->sequences == step->tokens ? step->tokens : step->sequences == 1 ? GPU_FEW_TOKENS + step->tokens : 0;
 }
 
-enum { GPU_MODULE_VERSION = 4 };
+enum { GPU_MODULE_VERSION = 5 };
 
 /* What a GPU's backend has beyond the common operations. Those that return nothing keep their first error for `check`
  * and `finish`. */

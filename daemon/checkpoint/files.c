@@ -58,6 +58,16 @@ static void explain_open(const char *path, struct error *error) {
         error_set(error, "%s is missing; download it into the same folder", path);
 }
 
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + time.tv_nsec);
+}
+
+bool file_is_as_indexed(const struct checkpoint_file *file, int descriptor) {
+    struct stat status;
+    return fstat(descriptor, &status) == 0 && status.st_size == file->size &&
+           nanoseconds(status.st_ctim) == file->changed;
+}
+
 static int open_regular(struct checkpoint_file *file, const char *wanted, struct error *error) {
     int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO would block */
     if (descriptor < 0) {
@@ -67,7 +77,8 @@ static int open_regular(struct checkpoint_file *file, const char *wanted, struct
     struct stat status;
     if (fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) {
         file->size = status.st_size;
-        file->modified = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec);
+        file->modified = nanoseconds(status.st_mtim);
+        file->changed = nanoseconds(status.st_ctim);
         if (is_download(descriptor, file, wanted, error)) return descriptor;
     } else {
         error_set(error, "%s is not a regular file", file->path);

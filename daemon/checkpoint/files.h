@@ -23,3 +23,6 @@ bool file_read_at(int descriptor, const char *path, int64_t offset, void *bytes,
 
 /* FOLDER/NAME, for the caller to free; NULL if memory is short. */
 char *path_join(const char *folder, const char *name);
+
+/* A write changes a file's times before its bytes, so if this holds after a read, the read saw none. */
+bool file_is_as_indexed(const struct checkpoint_file *file, int descriptor);

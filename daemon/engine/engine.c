@@ -4,6 +4,7 @@
 
 #include "daemon/engine/state.h"
 #include "proto/support/clock.h"
+#include "proto/support/log.h"
 
 enum {
     REPORT_LOGIT_BYTES = 1 << 20, /* in one report, unless one row is more */
@@ -225,6 +226,18 @@ static bool was_stopped(struct engine *engine) {
     return stopped;
 }
 
+/* No job has been moved on, so none of the pages or states that the pass wrote is kept. */
+static bool fail_batch(struct engine *engine, const struct error *cause) {
+    const struct scheduler *scheduler = &engine->scheduler;
+    if (!model_recovers(engine->setup.model)) return false;
+    log_error("%s", cause->message);
+    for (int i = 0; i < scheduler->batch_count; i++)
+        if (scheduler->batch_jobs[i])
+            engine_deliver(engine, scheduler->batch_jobs[i],
+                           &(struct report){.ending = ENDING_PASS_FAILED, .cause = cause->message});
+    return true;
+}
+
 static bool run_batch(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
     struct pass pass = begin_pass(scheduler);
@@ -237,7 +250,7 @@ static bool run_batch(struct engine *engine, struct error *error) {
     pace_note_pass(&engine->pace, pass.prefill_tokens ? 0 : pass.replies, pass.drafts, clock_seconds() - pass.began);
     ok = ok && speculation_propose(engine, error);
     count_pass(engine, &pass, false);
-    return ok;
+    return ok || fail_batch(engine, error);
 }
 
 bool engine_step(struct engine *engine, struct error *error) {

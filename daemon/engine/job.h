@@ -43,6 +43,7 @@ enum ending {
     ENDING_CANCELLED,
     ENDING_NOT_FINITE,
     ENDING_ALL_BANNED,
+    ENDING_PASS_FAILED, /* and the model goes on */
 };
 
 /* One with no tokens, rows or ending tells of progress. Its pointers last for the call. */
@@ -55,6 +56,7 @@ struct report {
 
     enum ending ending;
     const struct token *stop_token; /* with ENDING_STOP */
+    const char *cause;              /* with ENDING_PASS_FAILED */
     struct usage usage;             /* with any ending */
 };
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/backend/hosts/exchange.h"
 #include "daemon/model/state.h"
 
 /* Costs in the time that the host takes for one token through one expert. They are fixed, so that a restart gives the
@@ -15,8 +16,9 @@ static float *host_row(const struct model *model, int64_t token) {
     return activations_on(model, DEVICE_HOST)->routed + token * model->extents.routed_stride;
 }
 
-static bool on_host(const struct model *model, int layer, int32_t choice) {
-    return choice >= 0 && expert_home(model->plan, model->d, layer, choice) == DEVICE_HOST;
+static bool in_store(const struct model *model, int layer, int32_t choice) {
+    return choice >= 0 && expert_home(model->plan, model->d, layer, choice) == DEVICE_HOST &&
+           expert_holder(model->plan, model->d, layer, choice) == HOLDER_STORE;
 }
 
 static int by_falling_count(const void *a, const void *b, void *counts) {
@@ -32,7 +34,7 @@ static void stream_busiest(struct model *model, int layer, int gpu, float *out) 
     memset(counts, 0, routing->experts * sizeof *counts);
     for (int t = 0; t < model->rows; t++) {
         const int32_t *choices = routed_choices(model->d, host_row(model, t));
-        for (int i = 0; i < routing->top_k; i++) counts[choices[i]] += on_host(model, layer, choices[i]);
+        for (int i = 0; i < routing->top_k; i++) counts[choices[i]] += in_store(model, layer, choices[i]);
     }
     int64_t host_cost = 0;
     for (int e = 0; e < routing->experts; e++) {
@@ -51,7 +53,7 @@ static void stream_busiest(struct model *model, int layer, int gpu, float *out) 
     for (int t = 0; t < model->rows; t++) {
         int32_t *choices = routed_choices(model->d, host_row(model, t));
         for (int i = 0; i < routing->top_k; i++)
-            if (!counts[choices[i]]) choices[i] = ~choices[i];
+            if (in_store(model, layer, choices[i]) && !counts[choices[i]]) choices[i] = ~choices[i];
     }
 }
 
@@ -73,7 +75,7 @@ static void set_aside_lightest(struct model *model, int layer) {
         for (int n = 0; n < model->setup.deferred_experts; n++) {
             int lightest = -1;
             for (int i = 0; i < model->d->routing.top_k; i++)
-                if (on_host(model, layer, choices[i]) && (lightest < 0 || mix[i] <= mix[lightest])) lightest = i;
+                if (in_store(model, layer, choices[i]) && (lightest < 0 || mix[i] <= mix[lightest])) lightest = i;
             if (lightest < 0) break;
             choices[lightest] = ~choices[lightest];
         }
@@ -95,11 +97,16 @@ static float *share_of(const struct model *model, int device) {
     return device == model->device ? activations_on(model, device)->hidden : activations_on(model, device)->partial;
 }
 
+/* The host's includes what it has on disk, and what the other hosts have. */
 static void compute_share(struct model *model, int layer, int device, bool add) {
     bool own = device == model->device;
-    RUN(model, device, feed_forward,
-        &(struct feed_forward){layer, model->rows, own, share_of(model, device),
-                               (own && !model->d->streams.count) || add});
+    struct feed_forward job = {layer, model->rows, own, share_of(model, device),
+                               (own && !model->d->streams.count) || add};
+    struct exchange *exchange = device == DEVICE_HOST && device_runs(model, device) ? model->setup.exchange : NULL;
+    if (exchange) exchange_begin(exchange, model->backend[device], &job);
+    RUN(model, device, feed_forward, &job);
+    if (exchange && !exchange_end(exchange, model->backend[device], &job, &model->failed, &model->error))
+        atomic_store(&model->failed, true);
 }
 
 void feed_forward_block(struct model *model, int layer) {

@@ -40,7 +40,8 @@ static bool create_gpus(struct model *model, struct error *error) {
 static bool create_host(struct model *model, struct error *error) {
     const struct model_setup *s = &model->setup;
     model->backend[DEVICE_HOST] = cpu_create(
-        &(struct cpu_setup){s->description, s->plan, s->workers, s->kernels, s->host_weights, &model->failed}, error);
+        &(struct cpu_setup){s->description, s->plan, s->workers, s->kernels, s->host_weights, &model->failed, s->disk},
+        error);
     return model->backend[DEVICE_HOST];
 }
 
@@ -101,6 +102,10 @@ bool model_prepare(struct model *model, struct error *error) {
 
 struct backend *model_host(struct model *model) {
     return model->backend[DEVICE_HOST];
+}
+
+bool model_recovers(const struct model *model) {
+    return !atomic_load(&model->failed);
 }
 
 void model_interrupt(struct model *model) {

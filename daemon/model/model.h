@@ -8,6 +8,8 @@
 
 struct model;
 struct backend;
+struct disk;
+struct exchange;
 
 /* All that these point to outlives the model. */
 struct model_setup {
@@ -15,9 +17,11 @@ struct model_setup {
     const struct plan *plan;
     const struct workers *workers; /* the calling thread becomes worker 0, and is pinned */
     const struct cpu_kernels *kernels;
-    void *host_weights;   /* the store, still writable; it may be empty yet */
-    int deferred_experts; /* of a token's host experts, this many of the least weighted join a layer late */
-    bool graphs;          /* run decode steps as CUDA graphs */
+    void *host_weights;        /* the store, still writable; it may be empty yet */
+    int deferred_experts;      /* of a token's host experts, this many of the least weighted join a layer late */
+    bool graphs;               /* run decode steps as CUDA graphs */
+    struct disk *disk;         /* if the plan has experts there */
+    struct exchange *exchange; /* likewise, on other hosts */
 };
 
 /* Takes the cache and the workspace on every device, and each GPU's room for weights. */
@@ -56,13 +60,15 @@ struct batch_sequence {
     const struct state_save *saves;
 };
 
-/* One pass over at most capacity.sequences sequences and capacity.chunk tokens. After a failure, the model is of no
- * more use. */
+/* One pass over at most capacity.sequences sequences and capacity.chunk tokens. */
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 
 /* One pass of the model's draft layer. Its rows are those of the last model_forward, or the outputs of the last
  * model_draft, and each takes the token that follows its position. Its logits are of the token after that. */
 bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+
+/* After a failure: whether that pass alone is lost. Otherwise the model is of no more use. */
+bool model_recovers(const struct model *model);
 
 /* The logits [vocabulary] of the last pass's outputs, which are numbered across its sequences. Ask in rising order. The
  * caller may change them, and they last until the next call. NULL on failure. */

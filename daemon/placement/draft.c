@@ -7,12 +7,7 @@
 
 #include "daemon/placement/workspace.h"
 
-/* Host memory beside the weights, the cache and the workspace. */
-enum {
-    PROCESS_BYTES = 64 << 20,
-    LOADER_BYTES = 256 << 20, /* at most; a small model touches only its own size of the buffers */
-    CUDA_HOST_BYTES = 192 << 20,
-};
+enum { CUDA_HOST_BYTES = 192 << 20 };
 
 bool draft_create(struct draft *draft, const struct problem *problem, struct error *error) {
     const struct description *description = problem->description;
@@ -21,11 +16,15 @@ bool draft_create(struct draft *draft, const struct problem *problem, struct err
         .bytes = calloc(description_all_layers(description), sizeof *draft->bytes),
         .ranking = calloc(expert_slots(description) + 1, sizeof *draft->ranking),
         .homes = calloc(expert_slots(description) + 1, 1),
+        .offloading = problem->offloading,
+        .plan.followers = problem->followers,
+        .plan.holders = calloc(expert_slots(description) + 1, 1),
         .plan.shards = problem->shards,
         .plan.shard = calloc(problem->shards, sizeof *draft->plan.shard),
         .plan.layer = calloc(description_all_layers(description), sizeof *draft->plan.layer),
     };
-    if (!draft->bytes || !draft->ranking || !draft->homes || !draft->plan.shard || !draft->plan.layer) {
+    if (!draft->bytes || !draft->ranking || !draft->homes || !draft->plan.shard || !draft->plan.layer ||
+        !draft->plan.holders) {
         draft_free(draft);
         return fail_memory(error);
     }
@@ -63,21 +62,38 @@ static void count_gpus(struct draft *draft, int64_t workspace) {
     }
 }
 
+/* Where experts have somewhere else to go, they fill --ram to its last byte, and the shards are rounded up beyond it.
+ * With a disk, the other weights may use that rounding. */
+static bool passes_ram(const struct draft *draft) {
+    const struct plan *plan = &draft->plan;
+    int64_t ram = draft->problem->options->ram, exact = plan->holder[HOLDER_STORE].weights;
+    if (draft->offloading) return ram && exact > round_up(ram, SHARD_UNIT);
+    return ram && (plan->followers || plan->follows ? exact : plan->device[DEVICE_HOST].weights) > ram;
+}
+
 static void count_host(struct draft *draft) {
     const struct problem *problem = draft->problem;
     struct plan *plan = &draft->plan;
     struct device_plan *host = &plan->device[DEVICE_HOST];
     int gpus = plan->devices - 1;
-    int64_t loaded = 0;
+    int64_t loaded = plan->holder[HOLDER_DISK].weights; /* the disk's buffers take the place of the loader's */
     for (int device = 0; device < plan->devices; device++) loaded += plan->device[device].weights;
-    host->workspace = workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus);
+    host->workspace =
+        workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus) +
+        (plan->follows ? 1 : plan->followers) * workspace_exchange_bytes(problem->description, &plan->capacity);
     host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + (gpus ? CUDA_HOST_BYTES : 0);
     host->supply = problem->imagined_host
                        ? INT64_MAX
                        : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
     /* --ram bounds the weights alone. */
-    int64_t rest = device_total(host) - host->weights;
-    if (problem->options->ram) host->supply = MIN(host->supply - rest, problem->options->ram) + rest;
+    int64_t rest = device_total(host) - host->weights - host->staging;
+    int64_t ram = MAX(problem->options->ram, passes_ram(draft) ? 0 : host->weights + host->staging);
+    if (problem->options->ram) host->supply = MIN(host->supply - rest, ram) + rest;
+}
+
+void draft_count_host(struct draft *draft) {
+    layout_weights(draft->problem->description, draft->homes, &draft->plan);
+    count_host(draft);
 }
 
 void draft_fill(struct draft *draft, struct capacity capacity, enum packing packing) {
@@ -87,6 +103,7 @@ void draft_fill(struct draft *draft, struct capacity capacity, enum packing pack
     plan->capacity = capacity;
     plan->devices = 1 + problem->gpus;
     memset(plan->device, 0, sizeof plan->device);
+    memset(plan->holders, HOLDER_STORE, expert_slots(description));
     int64_t workspace = problem->gpus ? workspace_gpu_bytes(description, &capacity) : 0;
     for (int g = 0; g < problem->gpus; g++)
         draft->room[1 + g] = problem->gpu[g].supply - problem->gpu[g].overhead - workspace;
@@ -99,6 +116,7 @@ void draft_fill(struct draft *draft, struct capacity capacity, enum packing pack
         plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity, layer);
     count_gpus(draft, workspace);
     count_host(draft);
+    if (problem->followers || draft->offloading) draft_choose_holders(draft);
 }
 
 /* Only the weights are bound to nodes. */
@@ -122,8 +140,7 @@ struct shortfall draft_shortfall(const struct draft *draft) {
             return (struct shortfall){SHORT_OF_VRAM, g, device_total(device), device->supply};
     }
     const struct device_plan *host = &draft->plan.device[DEVICE_HOST];
-    if (problem->options->ram && host->weights > problem->options->ram)
-        return (struct shortfall){SHORT_OF_RAM_OPTION, 0, host->weights, problem->options->ram};
+    if (passes_ram(draft)) return (struct shortfall){SHORT_OF_RAM_OPTION, 0, host->weights, problem->options->ram};
     if (problem->imagined_host) return (struct shortfall){.kind = SHORT_OF_NOTHING};
 
     int64_t need = device_total(host), machine = problem->topology->available;

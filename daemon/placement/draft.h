@@ -26,6 +26,7 @@ struct draft {
     int64_t room[MAX_DEVICES]; /* what each GPU still has; negative if the pins overfill it */
     int64_t dense_on_host;     /* bytes of attention, feed-forward and head weights that found no room on a GPU */
     int64_t experts_on_host;   /* how many */
+    bool offloading;           /* as the problem says, but for a look at what it would change */
 };
 
 /* A tight draft gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
@@ -42,6 +43,23 @@ void draft_place_dense(struct draft *draft);
 void draft_place_experts(struct draft *draft, enum packing packing);
 void draft_rank_experts(struct draft *draft);
 
+/* Lays the weights out, and counts the host's bytes. */
+void draft_count_host(struct draft *draft);
+
+/* The last step: shares the host's experts with the other hosts and the disk. */
+void draft_choose_holders(struct draft *draft);
+
+/* Host memory beside the weights, the cache and the workspace. */
+enum {
+    PROCESS_BYTES = 64 << 20,
+    LOADER_BYTES = 256 << 20, /* at most; a small model touches only its own size of the buffers */
+};
+
+/* What a follower must be able to hold. */
+static inline struct capacity follower_capacity(int chunk) {
+    return (struct capacity){.context = 1, .chunk = chunk, .sequences = 1};
+}
+
 /* The first limit that a draft breaks. */
 struct shortfall {
     enum { SHORT_OF_NOTHING, SHORT_OF_VRAM, SHORT_OF_RAM_OPTION, SHORT_OF_CGROUP, SHORT_OF_MEMORY, SHORT_OF_NODE } kind;
@@ -54,5 +72,8 @@ struct shortfall draft_shortfall(const struct draft *draft);
 /* Fills the draft for speed, or tightly if only that fits. False if neither does. */
 bool draft_fit(struct draft *draft, struct capacity capacity);
 
-/* For a draft that does not fit: the need, the supply and what would fit. The draft is left as it was. */
+/* For a draft that does not fit: the need and the supply. */
+void draft_state_shortfall(const struct draft *draft, struct error *out);
+
+/* Those, and what would fit. The draft is left as it was. */
 void draft_explain(struct draft *draft, struct error *error);

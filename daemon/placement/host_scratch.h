@@ -15,7 +15,7 @@ enum {
 
 struct host_scratch {
     void *inputs[INPUT_FORM_COUNT]; /* a product's rows in each form */
-    float *shard_sums;              /* [shards - 1][chunk][hidden] */
+    float *shard_sums;              /* [shards][chunk][hidden] */
 
     float *intermediates; /* what every network and expert of a layer gives its down projection */
     void *encoded_intermediates;
@@ -23,6 +23,7 @@ struct host_scratch {
     int32_t *expert_ends;   /* [experts] */
     int32_t *expert_tokens; /* [chunk * top_k], sorted by expert */
     float *expert_mix;      /* likewise */
+    float *guessed_mix;     /* [top_k] */
 
     float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
     float *span_log_sums; /* [HOST_SPANS or slice][heads] */

@@ -7,7 +7,7 @@
 #include "daemon/placement/placement.h"
 #include "kernels/formats/panel.h"
 
-enum { CUT_ROWS = 32, HUGE_PAGE = 2 << 20 };
+enum { CUT_ROWS = 32 };
 
 struct span {
     int64_t first, length;
@@ -108,26 +108,38 @@ int64_t layout_placed_bytes(const struct plan *plan, const struct weight *weight
     return bytes;
 }
 
-/* Appends a matrix to its device. A shard's `size` and a GPU's `weights` are the bytes so far. */
+/* Appends a matrix to its device, or else to the `apart` bytes of its expert. A shard's `size` and a GPU's `weights`
+ * are the bytes so far. */
 static void append(const struct description *description, const struct weight *weight, int64_t matrix, int device,
-                   struct plan *plan) {
+                   int64_t *apart, struct plan *plan) {
+    int holder = plan_holder(plan, weight, matrix);
     for (int s = 0; s < plan->shards; s++) {
         bool host = device == DEVICE_HOST;
         struct piece piece = host ? host_piece(description, weight, matrix, plan->shards, s) : gpu_piece(weight, s);
-        int64_t *used = host ? &plan->shard[s].size : &plan->device[device].weights;
+        int64_t *used = holder ? apart : host ? &plan->shard[s].size : &plan->device[device].weights;
+        int64_t bytes = piece_bytes(weight, piece);
         piece.device = device;
-        piece.offset = (host ? plan->shard[s].offset : 0) + *used;
-        *used += piece_bytes(weight, piece);
+        piece.offset = (host && !holder ? plan->shard[s].offset : 0) + *used;
+        *used += bytes;
+        plan->holder[holder].weights += host ? bytes : 0;
         if (plan->placed) plan->placed[weight->index].pieces[matrix * plan->shards + s] = piece;
     }
 }
 
+static void append_expert(const struct description *description, int layer, int expert, int device, struct plan *plan) {
+    int64_t apart = 0;
+    for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT && description->layer[layer].of[role]; role++)
+        append(description, description->layer[layer].of[role], expert, device, &apart, plan);
+    plan->holder[expert_holder(plan, description, layer, expert)].experts += device == DEVICE_HOST;
+}
+
 static void append_part(const struct description *description, int layer, enum part part, int device,
                         struct plan *plan) {
-    for (enum role role = 0; role < ROLE_COUNT; role++) {
+    for (enum role role = 0; role < ROLE_COUNT && !plan->follows; role++) {
         const struct weight *weight = set_of(description, layer)->of[role];
         if (!weight || role_part(role) != part) continue;
-        for (int64_t matrix = 0; matrix < weight->count; matrix++) append(description, weight, matrix, device, plan);
+        for (int64_t matrix = 0; matrix < weight->count; matrix++)
+            append(description, weight, matrix, device, &(int64_t){0}, plan);
     }
 }
 
@@ -135,14 +147,13 @@ static void append_part(const struct description *description, int layer, enum p
 static void append_all(const struct description *description, const uint8_t *homes, struct plan *plan) {
     for (int s = 0; s < plan->shards; s++) plan->shard[s].size = 0;
     for (int device = 0; device < plan->devices; device++) plan->device[device].weights = 0;
+    for (int holder = 0; holder < HOLDERS; holder++) plan->holder[holder].weights = plan->holder[holder].experts = 0;
     append_part(description, -1, PART_EMBEDDING, plan->embedding, plan);
     for (int layer = 0; layer < description_all_layers(description); layer++) {
         append_part(description, layer, PART_ATTENTION, plan->layer[layer].attention, plan);
         append_part(description, layer, PART_FEED_FORWARD, plan->layer[layer].feed_forward, plan);
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
-            for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT && description->layer[layer].of[role]; role++)
-                append(description, description->layer[layer].of[role], expert,
-                       homes[expert_slot(description, layer, expert)], plan);
+            append_expert(description, layer, expert, homes[expert_slot(description, layer, expert)], plan);
     }
     append_part(description, -1, PART_HEAD, plan->head, plan);
     if (description->draft_layers) append_part(description, draft_layer(description), PART_HEAD, plan->head, plan);
@@ -153,7 +164,7 @@ static void size_shards(struct plan *plan) {
     for (int s = 0; s < plan->shards; s++) {
         int64_t least = s == 0; /* the store is never empty */
         plan->shard[s].offset = offset;
-        plan->shard[s].size = MAX(howmany(plan->shard[s].size, HUGE_PAGE), least) * HUGE_PAGE;
+        plan->shard[s].size = MAX(howmany(plan->shard[s].size, SHARD_UNIT), least) * SHARD_UNIT;
         offset += plan->shard[s].size;
     }
     plan->device[DEVICE_HOST].weights = offset;
@@ -186,7 +197,8 @@ int64_t plan_expert_count(const struct plan *plan, const struct description *des
     int64_t count = 0;
     for (int layer = 0; layer < description_all_layers(description); layer++)
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
-            count += plan_expert_home(plan, description, layer, expert) == device;
+            count += plan_expert_home(plan, description, layer, expert) == device &&
+                     expert_holder(plan, description, layer, expert) == HOLDER_STORE;
     return count;
 }
 
@@ -194,5 +206,6 @@ void plan_free(struct plan *plan) {
     free(plan->shard);
     free(plan->layer);
     free(plan->placed);
+    free(plan->holders);
     *plan = (struct plan){0};
 }

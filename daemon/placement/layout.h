@@ -5,13 +5,15 @@
 #include "daemon/placement/roles.h"
 #include "proto/support/error.h"
 
+enum { SHARD_UNIT = 2 << 20 };
+
 /* The bytes that a part takes on a GPU; for PART_EXPERTS, one expert. `layer` is -1 for the embedding and the head. */
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part);
 
 /* The bytes of one of a layer's experts when it is sliced for the host. */
 int64_t layout_sliced_expert_bytes(const struct description *description, int layer, int shards);
 
-/* Given the devices in `plan` and each expert's home [layers][experts], sets the shards' ranges and each device's
+/* Given the devices and holders in `plan` and each expert's home [layers][experts], sets the shards' ranges, all
  * `weights`, and the pieces too if plan.placed is there. */
 void layout_weights(const struct description *description, const uint8_t *homes, struct plan *plan);
 

@@ -51,6 +51,7 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
     survey->shard_nodes = calloc(shards, sizeof *survey->shard_nodes);
     if (!survey->shard_nodes) return fail_memory(error);
     topology_place_shards(&survey->topology, shards, survey->shard_nodes);
+    survey->topology.available /= 1 + request->neighbours;
     survey->topology.available += request->held_bytes;
     survey->topology.cgroup.memory_available +=
         min64(request->held_bytes, INT64_MAX - survey->topology.cgroup.memory_available);
@@ -66,19 +67,29 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
         .threads = options->threads ? options->threads : topology_default_threads(&survey->topology),
         .shards = shards,
         .shard_nodes = survey->shard_nodes,
+        .followers = request->followers,
+        .offers = request->offers,
     };
     return cards_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
 }
 
-static bool solve(const struct placement_request *request, const struct problem *problem, struct plan *plan,
+/* Gives up the MTP layer before it takes to the disk: drafts would read more experts than they save. */
+static bool solve(const struct placement_request *request, struct problem *problem, struct plan *plan,
                   struct error *error) {
-    if (planner_solve(problem, plan, error)) return true;
-    if (!request->dispensable_drafts || !request->description->draft_layers) return false;
-    plan_free(plan);
-    description_drop_drafts(request->dispensable_drafts);
-    if (!planner_solve(problem, plan, error)) return false;
-    log_warning("the MTP layer is left out, as the model fits only without it");
-    return true;
+    bool fits = planner_solve(problem, plan, error);
+    bool drops = !fits && request->dispensable_drafts && request->description->draft_layers;
+    if (drops) {
+        plan_free(plan);
+        description_drop_drafts(request->dispensable_drafts);
+        fits = planner_solve(problem, plan, error);
+    }
+    if (!fits && request->options.offload_disk) {
+        plan_free(plan);
+        problem->offloading = true;
+        fits = planner_solve(problem, plan, error);
+    }
+    if (fits && drops) log_warning("the MTP layer is left out, as the model fits only without it");
+    return fits;
 }
 
 static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {
@@ -100,7 +111,7 @@ static void warn_of_surprises(const struct problem *problem, const struct plan *
 bool placement_decide(const struct placement_request *request, struct plan *plan, struct workers *workers,
                       struct error *error) {
     struct survey survey;
-    const struct problem *problem = &survey.problem;
+    struct problem *problem = &survey.problem;
     *plan = (struct plan){0};
     bool ok =
         survey_make(&survey, request, false, error) && solve(request, problem, plan, error) &&
@@ -126,6 +137,30 @@ bool placement_print(const struct placement_request *request, bool json, FILE *o
     if (plan.placed && json) ok = report_json(&survey.problem, &plan, ok ? NULL : error->message, out, error) && ok;
     if (plan.placed && !json) report_table(&survey.problem, &plan, out);
     plan_free(&plan);
+    survey_free(&survey);
+    return ok;
+}
+
+bool placement_offer(const struct placement_request *request, struct host_offer *offer, struct error *error) {
+    struct survey survey;
+    const struct problem *problem = &survey.problem;
+    bool ok = survey_make(&survey, request, false, error);
+    if (ok)
+        *offer =
+            (struct host_offer){planner_host_memory(problem), request->options.ram, problem->threads, problem->shards};
+    survey_free(&survey);
+    return ok;
+}
+
+bool placement_follow(const struct placement_request *request, const uint8_t *holders, int rank, int chunk,
+                      struct plan *plan, struct workers *workers, struct error *error) {
+    struct survey survey;
+    const struct problem *problem = &survey.problem;
+    *plan = (struct plan){0};
+    bool ok =
+        survey_make(&survey, request, false, error) && planner_follow(problem, holders, rank, chunk, plan, error) &&
+        topology_place_workers(&survey.topology, problem->threads, problem->shards, survey.shard_nodes, workers, error);
+    if (!ok) plan_free(plan);
     survey_free(&survey);
     return ok;
 }

@@ -21,6 +21,14 @@ struct placement_options {
     int64_t ram;
     const char *rules; /* a file's path */
     int states;
+    bool offload_disk;
+};
+
+/* What another host has to give. It is sent as it is, between daemons of one version. */
+struct host_offer {
+    int64_t memory; /* that it may take in all */
+    int64_t ram;    /* its --ram, or 0 */
+    int32_t threads, shards;
 };
 
 /* A GPU that is in this machine. */
@@ -38,6 +46,9 @@ struct placement_request {
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
     /* Optional: the same as `description`. Its draft layer is dropped if the model fits only without. */
     struct description *dispensable_drafts;
+    int neighbours; /* other daemons that start on this machine with this one, and share its free memory */
+    int followers;
+    struct host_offer offers[MOST_HOSTS]; /* by rank, from 1 */
 };
 
 /* Plans for this machine, and logs the outcome. Fails if the model does not fit, or the options ask for cards that are
@@ -50,6 +61,12 @@ bool placement_decide(const struct placement_request *request, struct plan *plan
  * Fails if the model does not fit, after printing the nearest plan. */
 bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error);
 
+/* For a host that follows another: what it has to give, and then the plan for the experts of its rank, in passes of
+ * `chunk` tokens. `holders` are the leader's. */
+bool placement_offer(const struct placement_request *request, struct host_offer *offer, struct error *error);
+bool placement_follow(const struct placement_request *request, const uint8_t *holders, int rank, int chunk,
+                      struct plan *plan, struct workers *workers, struct error *error);
+
 struct memory_need {
     int context;
     int64_t weights, cache, total;
@@ -58,5 +75,5 @@ struct memory_need {
 /* What the model takes with no GPU and a cache for the default context, however little memory this machine has. */
 bool placement_need(const struct description *description, struct memory_need *need, struct error *error);
 
-/* How many routed experts, over all layers, have their home on a device. */
+/* How many routed experts, over all layers, are in a device's memory. */
 int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device);

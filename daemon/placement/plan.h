@@ -8,6 +8,10 @@
 /* Device 0 is this host; GPU g is device 1 + g. */
 enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
 
+/* What holds the matrices of a routed expert whose device is the host: the store, another host by its rank, or the
+ * model's files. */
+enum { HOLDER_STORE = 0, MOST_HOSTS = 64, HOLDER_DISK = MOST_HOSTS, HOLDERS };
+
 /* Tokens in one page of the cache. */
 enum { PAGE_TOKENS = 64 };
 
@@ -44,7 +48,8 @@ struct piece {
  * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
  * - a stack of heads gives whole heads to each shard; a vector, or a matrix that mixes streams, is whole in shard 0;
  * - any other matrix is cut by rows, at multiples of 32.
- * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. */
+ * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. An expert that the store does not hold
+ * is cut likewise, and its offsets count from its own first byte. */
 struct placed {
     struct piece *pieces; /* [count][shards] */
 };
@@ -63,10 +68,16 @@ struct shard_plan {
 /* Bytes on one device. */
 struct device_plan {
     int64_t weights, cache, workspace;
-    int64_t staging;  /* GPU: room for streamed experts, at least two of the largest; 0 if none are streamed to it */
+    int64_t staging;  /* GPU: room for streamed experts, at least two of the largest, or 0. Host: for those from disk */
     int64_t overhead; /* GPU: the CUDA context and graphs. Host: the loader's buffers and the process itself */
     int64_t supply;
     int64_t read_per_token;
+};
+
+struct holder_plan {
+    int64_t weights; /* the store's are all that it has, before its shards are rounded up */
+    int64_t experts, read_per_token;
+    int64_t supply; /* for experts, on another host */
 };
 
 struct plan {
@@ -78,7 +89,21 @@ struct plan {
     int embedding, head;      /* devices; the same if the two are tied. The output norm is with the head */
     struct layer_plan *layer; /* [layers] */
     struct placed *placed;    /* [weight_count] */
+    int followers;            /* other hosts, whose ranks count from 1 */
+    bool follows;             /* this is the plan of one: it has experts alone */
+    uint8_t *holders;         /* [layers][experts]; NULL if the store holds all */
+    struct holder_plan holder[HOLDERS];
 };
+
+/* Only an expert's three matrices leave the store. Their biases stay. */
+static inline int plan_holder(const struct plan *plan, const struct weight *weight, int64_t matrix) {
+    bool leaves = plan->holders && weight->role >= W_EXPERT_GATE && weight->role <= W_EXPERT_DOWN;
+    return leaves ? plan->holders[weight->layer * weight->count + matrix] : HOLDER_STORE;
+}
+
+static inline int expert_holder(const struct plan *plan, const struct description *d, int layer, int expert) {
+    return plan_holder(plan, d->layer[layer].of[W_EXPERT_DOWN], expert);
+}
 
 /* The `shards` pieces of one matrix of a weight. */
 static inline const struct piece *plan_pieces(const struct plan *plan, const struct weight *weight, int64_t matrix) {

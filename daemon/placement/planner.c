@@ -10,13 +10,15 @@
 
 enum {
     DEFAULT_CONTEXT = 32768,
-    CONTEXT_FOR_SPEED = 8192, /* the least that a default falls to so that every dense weight is on a GPU */
-    LEAST_CONTEXT = 1024,     /* the least that it falls to so that the model fits at all */
+    CONTEXT_FOR_SPEED =
+        8192, /* the least that a default falls to so that every dense weight is on a GPU, or none on disk */
+    LEAST_CONTEXT = 1024, /* the least that it falls to so that the model fits at all */
     DEFAULT_SEQUENCES = 64,
     LEAST_STATES = 8, /* by default; where memory allows, there are so many beyond what the sequences take */
     LEAST_CHUNK = 64,
     CPU_CHUNK = 512,
     GPU_CHUNK = 2048,
+    DISK_CHUNK = 2048,      /* an expert is read once for each chunk */
     STREAMING_CHUNK = 4096, /* a streamed expert crosses the bus once for each chunk */
     CACHE_CONTEXTS = 4,     /* a default cache grows to this many contexts, */
     CACHE_TOKENS = 65536,   /* or to this many tokens if that is more, but to no more than all sequences can fill */
@@ -97,9 +99,10 @@ static bool choose_context(struct draft *draft) {
     if (options->context) return fit_context(draft, options->context);
     int context = planner_default_context(draft->problem->description);
     if (options->cache_tokens) return fit_context(draft, (int)MIN(context, options->cache_tokens));
+    int least = options->offload_disk && !draft->offloading ? CONTEXT_FOR_SPEED : LEAST_CONTEXT;
     while (!fit_context(draft, context)) {
-        if (context <= LEAST_CONTEXT) return false;
-        context = MAX(context / 2, LEAST_CONTEXT);
+        if (context <= least) return false;
+        context = MAX(context / 2, least);
     }
     if (!draft->problem->gpus || !draft->dense_on_host) return true;
     for (int less = context / 2; less >= CONTEXT_FOR_SPEED; less /= 2)
@@ -113,8 +116,13 @@ struct baseline {
     int devices;
     bool streams;
     int64_t dense_on_host, experts_on_host, gpu_weights;
-    int64_t host_need, host_spare;
+    int64_t host_need, host_spare, off_memory;
 };
+
+/* The bytes of experts that neither the store nor the disk's cache has room for. */
+static int64_t off_memory(const struct plan *plan) {
+    return MAX(plan->holder[HOLDER_DISK].weights - plan->device[DEVICE_HOST].staging, 0);
+}
 
 static struct baseline baseline_of(const struct draft *draft) {
     const struct plan *plan = &draft->plan;
@@ -128,22 +136,27 @@ static struct baseline baseline_of(const struct draft *draft) {
         .gpu_weights = gpu_weights(plan),
         .host_need = device_total(host),
         .host_spare = host->supply - device_total(host),
+        .off_memory = off_memory(plan),
     };
 }
 
 /* Whether a larger capacity fits in half of the host's spare memory, and pushes off the GPUs only routed experts, at
- * most one part in `parts` of their weights, and none if the whole model was there. */
+ * most one part in `parts` of their weights, and none if the whole model was there. With a disk, no memory is
+ * spare, and it may push off as small a part of what is off already. */
 static bool affordable(struct draft *draft, const struct baseline *base, struct capacity capacity, int parts) {
     const struct plan *plan = &draft->plan;
     return draft_fit(draft, capacity) && plan->devices == base->devices && streams(plan) == base->streams &&
            draft->dense_on_host <= base->dense_on_host && (base->experts_on_host || !draft->experts_on_host) &&
            base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
-           device_total(&plan->device[DEVICE_HOST]) - base->host_need <= base->host_spare / 2;
+           (base->off_memory ? off_memory(plan) - base->off_memory <= base->off_memory / parts
+                             : !off_memory(plan) &&
+                                   device_total(&plan->device[DEVICE_HOST]) - base->host_need <= base->host_spare / 2);
 }
 
 static void grow_chunk(struct draft *draft) {
     struct baseline base = baseline_of(draft);
-    int most = base.streams ? STREAMING_CHUNK : draft->experts_on_host || draft->dense_on_host ? 0 : GPU_CHUNK;
+    bool all_on_gpus = draft->problem->gpus && !draft->experts_on_host && !draft->dense_on_host;
+    int most = base.streams ? STREAMING_CHUNK : base.off_memory ? DISK_CHUNK : all_on_gpus ? GPU_CHUNK : 0;
     for (int chunk = most; chunk > base.capacity.chunk; chunk /= 2) {
         if (chunk / 2 >= base.capacity.context) continue;
         struct capacity capacity = capacity_for(draft->problem, base.capacity.context, chunk);
@@ -183,7 +196,7 @@ static void grow_states(struct draft *draft) {
 static void count_reads(struct draft *draft) {
     const struct description *description = draft->problem->description;
     struct plan *plan = &draft->plan;
-    double bytes[MAX_DEVICES] = {0};
+    double bytes[MAX_DEVICES] = {0}, elsewhere[HOLDERS] = {0};
     for (int w = 0; w < description->weight_count; w++) {
         const struct weight *weight = &description->weights[w];
         if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS ||
@@ -195,10 +208,16 @@ static void count_reads(struct draft *draft) {
             bytes[plan_pieces(plan, weight, matrix)->device] +=
                 part * (double)layout_placed_bytes(plan, weight, matrix);
     }
-    for (const struct ranked_expert *e = draft->ranking; e < draft->ranking + draft->expert_count; e++)
+    for (const struct ranked_expert *e = draft->ranking; e < draft->ranking + draft->expert_count; e++) {
+        int holder = expert_holder(plan, description, e->layer, e->expert);
         if (e->layer < description->layers)
-            bytes[plan_expert_home(plan, description, e->layer, e->expert)] +=
+            *(holder ? &elsewhere[holder] : &bytes[plan_expert_home(plan, description, e->layer, e->expert)]) +=
                 fmin(e->share * description->routing.top_k, 1) * (double)draft->bytes[e->layer].expert;
+    }
+    /* The host reads an expert from the disk's cache. That is taken to miss in proportion to its size. */
+    bytes[DEVICE_HOST] += elsewhere[HOLDER_DISK];
+    elsewhere[HOLDER_DISK] *= (double)off_memory(plan) / (double)MAX(plan->holder[HOLDER_DISK].weights, 1);
+    for (int holder = 1; holder < HOLDERS; holder++) plan->holder[holder].read_per_token = llround(elsewhere[holder]);
     for (int device = 0; device < plan->devices; device++) plan->device[device].read_per_token = llround(bytes[device]);
 }
 
@@ -217,8 +236,8 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     struct draft draft;
     if (!check_capacity(problem->options, error) || !draft_create(&draft, problem, error)) return false;
     bool fits = choose_context(&draft);
-    if (fits && problem->gpus && !problem->options->chunk) grow_chunk(&draft);
-    if (fits && !problem->options->cache_tokens) grow_cache(&draft);
+    if (fits && (problem->gpus || problem->offloading) && !problem->options->chunk) grow_chunk(&draft);
+    if (fits && !problem->options->cache_tokens && !off_memory(&draft.plan)) grow_cache(&draft);
     if (fits && draft.plan.capacity.states && !problem->options->states) grow_states(&draft);
     if (!fits) draft_explain(&draft, error);
 

@@ -20,11 +20,21 @@ struct problem {
     const int *shard_nodes; /* [shards], indices in topology.nodes */
     int gpus;
     struct gpu_budget gpu[MAX_GPUS];
+    int followers;
+    const struct host_offer *offers; /* by rank, from 1 */
+    bool offloading;                 /* experts may stay on disk */
 };
 
 /* Fails if the model does not fit, and `plan` is then the nearest one; after any other failure, plan.placed is NULL.
  * The caller calls plan_free either way. */
 bool planner_solve(const struct problem *problem, struct plan *plan, struct error *error);
+
+/* As placement_follow. The caller calls plan_free either way. */
+bool planner_follow(const struct problem *problem, const uint8_t *holders, int rank, int chunk, struct plan *plan,
+                    struct error *error);
+
+/* The memory that this host may take in all, if its weights are to be spread evenly over its shards. */
+int64_t planner_host_memory(const struct problem *problem);
 
 /* Where memory allows. */
 int planner_default_context(const struct description *description);

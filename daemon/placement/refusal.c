@@ -6,7 +6,8 @@
 #include "daemon/placement/draft.h"
 #include "proto/support/size.h"
 
-static void state_shortfall(const struct draft *draft, struct shortfall lack, struct error *out) {
+void draft_state_shortfall(const struct draft *draft, struct error *out) {
+    struct shortfall lack = draft_shortfall(draft);
     struct size_text need = size_format(lack.need), supply = size_format(lack.supply);
     const struct device_plan *device = &draft->plan.device[lack.kind == SHORT_OF_VRAM ? 1 + lack.where : DEVICE_HOST];
     struct error parts;
@@ -103,7 +104,7 @@ void draft_explain(struct draft *draft, struct error *error) {
     struct capacity capacity = draft->plan.capacity;
     struct shortfall lack = draft_shortfall(draft);
     struct error shortfall, smaller, remedy;
-    state_shortfall(draft, lack, &shortfall);
+    draft_state_shortfall(draft, &shortfall);
     state_remedy(lack, &remedy);
     state_smaller_capacity(draft, capacity, &smaller);
     struct capacity bytes = capacity;
@@ -112,7 +113,16 @@ void draft_explain(struct draft *draft, struct error *error) {
     struct capacity alone = capacity;
     alone.states = 2, alone.sequences = 1;
     bool single = capacity.states > alone.states && draft_fit(draft, alone);
+    draft->offloading = true;
+    bool spilt = !draft->problem->offloading && draft_fit(draft, capacity) && draft->plan.holder[HOLDER_DISK].experts;
+    draft->offloading = draft->problem->offloading;
     draft_fit(draft, capacity);
-    error_set(error, "the model does not fit: %s. It would fit with %s%s%s%s", shortfall.message, smaller.message,
-              halved ? "--cache-type q8_0, or " : "", single ? "--states 2, or " : "", remedy.message);
+    const char *despite = draft->offloading && draft->plan.holder[HOLDER_DISK].experts
+                              ? ", even with its experts on disk"
+                          : draft->plan.followers ? ", with the other hosts full"
+                                                  : "";
+    error_set(error, "the model does not fit%s: %s. It would fit with %s%s%s%s%s", despite, shortfall.message,
+              smaller.message, halved ? "--cache-type q8_0, or " : "", single ? "--states 2, or " : "", remedy.message,
+              spilt ? ". With --offload-disk it runs as it is, more slowly, reading some experts from their files"
+                    : "");
 }

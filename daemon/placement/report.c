@@ -14,12 +14,32 @@ const char *report_device_name(int device) {
     return names[device];
 }
 
+struct place_name report_holder_name(int holder) {
+    struct place_name name = {"disk"};
+    if (holder != HOLDER_DISK) snprintf(name.text, sizeof name.text, "host%d", holder);
+    return name;
+}
+
+struct place_name report_expert_place(const struct plan *plan, const struct description *description, int layer,
+                                      int expert) {
+    int holder = expert_holder(plan, description, layer, expert);
+    struct place_name name = report_holder_name(holder);
+    if (holder == HOLDER_STORE)
+        snprintf(name.text, sizeof name.text, "%s",
+                 report_device_name(plan_expert_home(plan, description, layer, expert)));
+    return name;
+}
+
+static bool is_listed(const struct plan *plan, int holder) {
+    return holder <= plan->followers || plan->holder[holder].experts;
+}
+
 static const char *plural(int count) {
     return count == 1 ? "" : "s";
 }
 
 struct line {
-    char text[256];
+    char text[2048];
 };
 
 static struct line summary(const struct problem *problem, const struct plan *plan) {
@@ -45,20 +65,35 @@ void report_log(const struct problem *problem, const struct plan *plan) {
                  size_format(device->weights).text, plan_expert_count(plan, problem->description, d),
                  size_format(device->cache).text, size_format(device->read_per_token).text);
     }
+    for (int h = 1; h < HOLDERS; h++)
+        if (is_listed(plan, h))
+            log_info("%s: %s with %" PRId64 " routed experts, %s %s; a token reads %s", report_holder_name(h).text,
+                     size_format(plan->holder[h].weights).text, plan->holder[h].experts,
+                     h == HOLDER_DISK ? "through a cache of" : "of",
+                     size_format(h == HOLDER_DISK ? plan->device[DEVICE_HOST].staging : plan->holder[h].supply).text,
+                     size_format(plan->holder[h].read_per_token).text);
+}
+
+static void print_row(const char *name, const struct device_plan *device, int64_t experts, FILE *out) {
+    int64_t columns[] = {device->weights,  device->cache,        device->workspace, device->staging,
+                         device->overhead, device_total(device), device->supply};
+    fprintf(out, "%-6s", name);
+    for (size_t c = 0; c < sizeof columns / sizeof *columns; c++)
+        fprintf(out, " %10s", columns[c] ? size_format(columns[c]).text : "-");
+    fprintf(out, " %8" PRId64 " %11s\n", experts,
+            device->read_per_token ? size_format(device->read_per_token).text : "-");
 }
 
 static void print_devices(const struct problem *problem, const struct plan *plan, FILE *out) {
     fprintf(out, "%-6s %10s %10s %10s %10s %10s %10s %10s %8s %11s\n", "device", "weights", "cache", "workspace",
             "staging", "overhead", "total", "supply", "experts", "read/token");
-    for (int d = 0; d <= problem->gpus; d++) {
-        const struct device_plan *device = &plan->device[d];
-        int64_t columns[] = {device->weights,  device->cache,        device->workspace, device->staging,
-                             device->overhead, device_total(device), device->supply};
-        fprintf(out, "%-6s", report_device_name(d));
-        for (size_t c = 0; c < sizeof columns / sizeof *columns; c++)
-            fprintf(out, " %10s", columns[c] ? size_format(columns[c]).text : "-");
-        fprintf(out, " %8" PRId64 " %11s\n", plan_expert_count(plan, problem->description, d),
-                device->read_per_token ? size_format(device->read_per_token).text : "-");
+    for (int d = 0; d <= problem->gpus; d++)
+        print_row(report_device_name(d), &plan->device[d], plan_expert_count(plan, problem->description, d), out);
+    for (int h = 1; h < HOLDERS; h++) {
+        const struct holder_plan *held = &plan->holder[h];
+        struct device_plan row = {
+            .weights = held->weights, .supply = held->supply, .read_per_token = held->read_per_token};
+        if (is_listed(plan, h)) print_row(report_holder_name(h).text, &row, held->experts, out);
     }
     for (int s = 0; plan->shards > 1 && s < plan->shards; s++)
         fprintf(out, "%sshard %d: %s on NUMA node %d\n", s ? "" : "\n", s, size_format(plan->shard[s].size).text,
@@ -68,17 +103,20 @@ static void print_devices(const struct problem *problem, const struct plan *plan
 /* A layer's row, without its number. */
 static struct line layer_row(const struct description *description, const struct plan *plan, int layer) {
     const struct layer_plan *place = &plan->layer[layer];
-    int homes[MAX_DEVICES] = {0}, experts = layer_experts(description, layer);
-    for (int expert = 0; expert < experts; expert++) homes[plan_expert_home(plan, description, layer, expert)]++;
+    int counts[MAX_DEVICES + HOLDERS] = {0}, experts = layer_experts(description, layer);
+    for (int expert = 0; expert < experts; expert++) {
+        int holder = expert_holder(plan, description, layer, expert);
+        counts[holder ? MAX_DEVICES + holder : plan_expert_home(plan, description, layer, expert)]++;
+    }
     struct line line;
     int used = snprintf(line.text, sizeof line.text, "%-10s %-13s %-12s %s", report_device_name(place->attention),
                         report_device_name(place->feed_forward),
                         place->prefill == DEVICE_HOST ? "-" : report_device_name(place->prefill), experts ? "" : "-");
     const char *separator = "";
-    for (int d = 0; d < plan->devices; d++) {
-        if (!homes[d]) continue;
-        used += snprintf(line.text + used, sizeof line.text - used, "%s%d on %s", separator, homes[d],
-                         report_device_name(d));
+    for (int i = 0; i < MAX_DEVICES + HOLDERS; i++) {
+        if (!counts[i]) continue;
+        used += snprintf(line.text + used, sizeof line.text - used, "%s%d on %s", separator, counts[i],
+                         i < MAX_DEVICES ? report_device_name(i) : report_holder_name(i - MAX_DEVICES).text);
         separator = ", ";
     }
     return line;

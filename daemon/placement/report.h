@@ -14,3 +14,13 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
 
 /* "cpu", "gpu0", "gpu1" and so on. */
 const char *report_device_name(int device);
+
+struct place_name {
+    char text[16];
+};
+
+/* "disk", or as in "host1". */
+struct place_name report_holder_name(int holder);
+/* An expert's device, or its holder if that is not the store. */
+struct place_name report_expert_place(const struct plan *plan, const struct description *description, int layer,
+                                      int expert);

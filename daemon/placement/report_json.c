@@ -42,6 +42,18 @@ static void add_devices(json_object *devices, const struct problem *problem, con
     }
 }
 
+static void add_holders(json_object *holders, const struct plan *plan) {
+    for (int h = 1; h < HOLDERS; h++) {
+        if (h > plan->followers && !plan->holder[h].experts) continue;
+        json_object *object = append_object(holders);
+        add_text(object, "name", report_holder_name(h).text);
+        add_number(object, "weights", plan->holder[h].weights);
+        add_number(object, "supply", plan->holder[h].supply);
+        add_number(object, "experts", plan->holder[h].experts);
+        add_number(object, "read_per_token", plan->holder[h].read_per_token);
+    }
+}
+
 static void add_shards(json_object *shards, const struct plan *plan) {
     for (int s = 0; s < plan->shards; s++) {
         json_object *object = append_object(shards);
@@ -53,15 +65,16 @@ static void add_shards(json_object *shards, const struct plan *plan) {
 static void add_layers(json_object *layers, const struct description *description, const struct plan *plan) {
     for (int layer = 0; layer < description_all_layers(description); layer++) {
         const struct layer_plan *place = &plan->layer[layer];
-        json_object *object = append_object(layers), *homes[MAX_DEVICES] = {NULL};
+        json_object *object = append_object(layers);
         add_text(object, "attention", report_device_name(place->attention));
         add_text(object, "feed_forward", report_device_name(place->feed_forward));
         add_text(object, "streamed_to", place->prefill == DEVICE_HOST ? NULL : report_device_name(place->prefill));
         json_object *experts = add_child(object, "experts", json_object_new_object());
         for (int expert = 0; expert < layer_experts(description, layer); expert++) {
-            int home = plan_expert_home(plan, description, layer, expert);
-            if (!homes[home]) homes[home] = add_child(experts, report_device_name(home), json_object_new_array());
-            json_object_array_add(homes[home], json_object_new_int(expert));
+            struct place_name name = report_expert_place(plan, description, layer, expert);
+            json_object *list = json_object_object_get(experts, name.text);
+            json_object_array_add(list ? list : add_child(experts, name.text, json_object_new_array()),
+                                  json_object_new_int(expert));
         }
     }
 }
@@ -83,6 +96,8 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_number(root, "states", plan->capacity.states);
     add_number(root, "threads", problem->threads);
     add_devices(add_child(root, "devices", json_object_new_array()), problem, plan);
+    add_number(root, "store_bytes", plan->holder[HOLDER_STORE].weights);
+    add_holders(add_child(root, "elsewhere", json_object_new_array()), plan);
     add_shards(add_child(root, "shards", json_object_new_array()), plan);
     add_text(root, "embedding", report_device_name(plan->embedding));
     add_text(root, "head", report_device_name(plan->head));

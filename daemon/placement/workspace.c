@@ -146,7 +146,7 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
         int64_t bytes = max64(chunk * input_bytes(form, x.widest_input), x.slice * input_bytes(form, widest_in_slice));
         s->inputs[form] = arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, d->kv_rank)));
     }
-    s->shard_sums = take_words(arena, (shards - 1) * chunk * d->hidden);
+    s->shard_sums = take_words(arena, shards * chunk * d->hidden);
 
     int64_t values = chunk * x.network_width + pairs * x.expert_width;
     s->intermediates = take_words(arena, values);
@@ -156,6 +156,7 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     s->expert_ends = take_words(arena, d->routing.experts);
     s->expert_tokens = take_words(arena, pairs);
     s->expert_mix = take_words(arena, pairs);
+    s->guessed_mix = take_words(arena, d->routing.top_k);
 
     s->span_outputs = take_words(arena, x.head_output * HOST_SPANS * d->heads);
     s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * d->heads);
@@ -175,6 +176,10 @@ int64_t workspace_host_bytes(const struct description *d, const struct capacity 
     struct extents x = workspace_extents(d, capacity);
     int64_t mailboxes = capacity->chunk * (x.message + x.selection) * 4 + 2 * (int64_t)sizeof(struct mailbox);
     return arena.used + (1 + gpus) * mailboxes + x.logit_rows * d->vocabulary * 4;
+}
+
+int64_t workspace_exchange_bytes(const struct description *d, const struct capacity *capacity) {
+    return (1 + capacity->chunk) * (workspace_extents(d, capacity).routed_stride + d->hidden + 1) * 4;
 }
 
 static struct gpu_inputs take_gpu_inputs(struct arena *arena, int64_t few_values, int64_t values, int64_t rows) {

@@ -7,6 +7,8 @@
 int64_t workspace_host_bytes(const struct description *description, const struct capacity *capacity, int shards,
                              int threads, int gpus);
 int64_t workspace_gpu_bytes(const struct description *description, const struct capacity *capacity);
+/* A request to another host, and its answer. */
+int64_t workspace_exchange_bytes(const struct description *description, const struct capacity *capacity);
 
 /* Hands out consecutive buffers. One without a base only counts. */
 struct arena {

@@ -1,6 +1,7 @@
 /* What the daemon knows about itself so far. Start-up fills it in, and the server tells it to clients. */
 #pragma once
 
+#include "daemon/backend/hosts/exchange.h"
 #include "daemon/checkpoint/vocabulary.h"
 #include "daemon/engine/engine.h"
 #include "daemon/store/load.h"
@@ -19,6 +20,9 @@ struct facts {
     const char *gpu_names[MAX_GPUS];
     int64_t experts[MAX_DEVICES]; /* routed ones, on each device */
     struct load_progress load;
+    const struct disk *disk; /* where the plan has them; known from the first of the load */
+    const struct exchange *exchange;
+    const struct peer_name *host_names; /* by rank */
 
     struct engine *engine; /* these are known together */
     bool lookup, draft_layer;

@@ -149,6 +149,8 @@ bool reply_report(uint64_t id, const struct job *job, const struct report *repor
         return reply_error(
             id, KMOE__ERROR__CODE__INVALID_ARGUMENT,
             job->sampling.mask ? "the mask, with logit_bias, allows no token" : "logit_bias bans every token", message);
+    case ENDING_PASS_FAILED:
+        return reply_error(id, KMOE__ERROR__CODE__INTERNAL, report->cause, message);
     case ENDING_NONE:
         if (!report->token_count && !report->rows) return reply_progress(id, job, message);
         break;

@@ -82,3 +82,7 @@ void service_stopping(double drain_seconds) {
 void service_failed(const char *cause) {
     notify("", cause);
 }
+
+void service_broken(const char *cause) {
+    notify("WATCHDOG=trigger\n", cause);
+}

@@ -26,3 +26,6 @@ void service_ping(void);
 /* Asks systemd for the time that running requests may take. */
 void service_stopping(double drain_seconds);
 void service_failed(const char *cause);
+
+/* Likewise, and has systemd end the whole service: mpirun may wait for a lost host for many minutes. */
+void service_broken(const char *cause);

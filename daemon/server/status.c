@@ -82,6 +82,10 @@ struct plan_messages {
     char names[MAX_DEVICES][160];
     Kmoe__Node nodes[MOST_NODES];
     Kmoe__Node *node_pointers[MOST_NODES];
+    Kmoe__Disk disk;
+    Kmoe__Host hosts[MOST_HOSTS];
+    Kmoe__Host *host_pointers[MOST_HOSTS];
+    char host_names[MOST_HOSTS][LINK_NAME_BYTES];
 };
 
 static void fill_device(struct plan_messages *messages, const struct facts *facts, int index) {
@@ -115,12 +119,49 @@ static void fill_nodes(Kmoe__Status *status, struct plan_messages *messages, con
     }
 }
 
+static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct facts *facts) {
+    struct disk_statistics statistics = disk_statistics(facts->disk);
+    kmoe__disk__init(disk);
+    disk->experts = facts->plan->holder[HOLDER_DISK].experts;
+    disk->weight_bytes = facts->plan->holder[HOLDER_DISK].weights;
+    disk->cache_bytes = facts->plan->device[DEVICE_HOST].staging;
+    disk->hits = statistics.hits;
+    disk->misses = statistics.misses;
+    disk->guesses = statistics.guesses;
+    disk->good_guesses = statistics.good_guesses;
+    disk->read_bytes = statistics.read_bytes;
+    disk->wait_seconds = statistics.wait_seconds;
+    disk->failures = statistics.failures;
+    return disk;
+}
+
+static Kmoe__Host *fill_host(struct plan_messages *messages, const struct facts *facts, int rank) {
+    struct exchange_statistics statistics = exchange_statistics(facts->exchange, rank);
+    const struct holder_plan *planned = &facts->plan->holder[rank];
+    Kmoe__Host *host = &messages->hosts[rank];
+    kmoe__host__init(host);
+    host->rank = rank;
+    host->name = copy_as_utf8(messages->host_names[rank], LINK_NAME_BYTES, facts->host_names[rank].text);
+    host->experts = planned->experts;
+    host->weight_bytes = planned->weights;
+    host->supply_bytes = planned->supply;
+    host->exchanges = statistics.exchanges;
+    host->sent_bytes = statistics.sent_bytes;
+    host->received_bytes = statistics.received_bytes;
+    host->wait_seconds = statistics.wait_seconds;
+    return host;
+}
+
 static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct facts *facts) {
     const struct plan *plan = facts->plan;
     for (int device = 0; device < plan->devices; device++) fill_device(messages, facts, device);
     status->n_devices = plan->devices;
     status->devices = messages->pointers;
     fill_nodes(status, messages, plan);
+    if (facts->disk) status->disk = fill_disk(&messages->disk, facts);
+    status->hosts = messages->host_pointers;
+    for (int rank = 1; facts->exchange && rank <= plan->followers; rank++)
+        status->hosts[status->n_hosts++] = fill_host(messages, facts, rank);
 
     kmoe__load__init(status->load = &messages->load);
     status->load->done_bytes = facts->load.bytes_done;

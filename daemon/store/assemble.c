@@ -26,17 +26,31 @@ static int64_t grid_row_bytes(const struct band_data *data) {
     return ceil_div(file_cols(data), grid->block_cols) * scale_bytes(grid->type);
 }
 
-bool assemble_prepare(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error) {
+struct file_range assemble_scale_range(const struct band *band) {
+    const struct band_data data = {.band = band};
+    const struct source *source = source_of(&data);
+    if (source->scales.type == SCALE_NONE) return (struct file_range){0};
+    int64_t first = grid_row(&data, 0),
+            last = grid_row(&data, (source->transposed ? band->weight->cols : band->rows) - 1);
+    return (struct file_range){source->scales.file, source->scales.offset + first * grid_row_bytes(&data),
+                               (last + 1 - first) * grid_row_bytes(&data)};
+}
+
+bool assemble_check(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error) {
     const struct band *band = data->band;
     const struct source *source = source_of(data);
-    if (source->scales.type == SCALE_NONE) return true;
-    if (source->type == TYPE_FP8 && (memchr(data->bytes, 0x7F, band->bytes) || memchr(data->bytes, 0xFF, band->bytes)))
+    if (source->scales.type != SCALE_NONE && source->type == TYPE_FP8 &&
+        (memchr(data->bytes, 0x7F, band->bytes) || memchr(data->bytes, 0xFF, band->bytes)))
         return fail(error, "%s: the tensor %s holds NaN; download the file again", checkpoint->files[band->file].path,
                     band->weight->name);
-    int64_t first = grid_row(data, 0),
-            last = grid_row(data, (source->transposed ? band->weight->cols : band->rows) - 1);
-    return checkpoint_read(checkpoint, source->scales.file, source->scales.offset + first * grid_row_bytes(data),
-                           data->scales, (last + 1 - first) * grid_row_bytes(data), error);
+    return true;
+}
+
+bool assemble_prepare(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error) {
+    struct file_range scales = assemble_scale_range(data->band);
+    return assemble_check(checkpoint, data, error) &&
+           (!scales.bytes ||
+            checkpoint_read(checkpoint, scales.file, scales.offset, data->scales, scales.bytes, error));
 }
 
 static void join_fp8(const struct scale_grid *grid, const uint8_t *levels, const uint8_t *scales, int64_t col,

@@ -10,7 +10,18 @@ struct band_data {
     uint8_t *scales; /* [BAND_SCALE_BYTES]: the rows of its source's grid that it needs */
 };
 
-/* Reads the scales of a source that has them apart. They may lie in another file. Refuses FP8 that holds NaN. */
+struct file_range {
+    int file;
+    int64_t offset, bytes;
+};
+
+/* Of a band's scales, which may lie in another file. It is empty unless the source has them apart. */
+struct file_range assemble_scale_range(const struct band *band);
+
+/* Refuses FP8 that holds NaN. */
+bool assemble_check(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error);
+
+/* That, and reads the scales. */
 bool assemble_prepare(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error);
 
 /* Rows are counted from the band's first; columns begin at a block. */

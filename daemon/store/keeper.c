@@ -97,7 +97,7 @@ static uint64_t digest_panels(enum weight_type type, uint64_t digest) {
 static uint64_t digest_matrix(const struct plan *plan, const struct weight *weight, int64_t matrix, uint64_t digest) {
     const struct source *source = &weight->sources[matrix];
     const struct piece *pieces = plan_pieces(plan, weight, matrix);
-    if (pieces->device != DEVICE_HOST) return digest;
+    if (pieces->device != DEVICE_HOST || plan_holder(plan, weight, matrix) != HOLDER_STORE) return digest;
     digest = DIGEST(digest, weight->type, source->file, source->offset, source->type, source->transposed,
                     source->alternating, source->second, source->scales.offset, source->scales.block_rows,
                     source->scales.block_cols);

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/checkpoint/files.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/log.h"
 
@@ -15,7 +16,7 @@
 struct open_file {
     int descriptor;
     int users; /* its requests in flight, and one more while it is the current file */
-    bool direct;
+    bool direct, refused_direct;
 };
 
 struct reader {
@@ -58,17 +59,21 @@ static void release_file(struct reader *reader, int file) {
     if (file >= 0 && --reader->files[file].users == 0) close(reader->files[file].descriptor);
 }
 
+static void give_up_direct(struct open_file *file) {
+    file->direct = false;
+    file->refused_direct = true;
+    fcntl(file->descriptor, F_SETFL, 0); /* with O_NONBLOCK, the ring would not wait for the disk */
+}
+
 static bool enter_file(struct reader *reader, int index, struct error *error) {
-    if (index == reader->current) return true;
-    int descriptor = checkpoint_reopen(reader->checkpoint, index, error);
-    if (descriptor < 0) return false;
     struct open_file *file = &reader->files[index];
-    *file =
-        (struct open_file){.descriptor = descriptor, .users = 1, .direct = fcntl(descriptor, F_SETFL, O_DIRECT) == 0};
-    if (!file->direct) {
-        warn_direct(reader, index, errno);
-        fcntl(descriptor, F_SETFL, 0); /* with O_NONBLOCK, the ring would not wait for the disk */
+    if (!file->users) {
+        if ((file->descriptor = checkpoint_reopen(reader->checkpoint, index, error)) < 0) return false;
+        file->direct = !file->refused_direct && fcntl(file->descriptor, F_SETFL, O_DIRECT) == 0;
+        if (!file->direct && !file->refused_direct) warn_direct(reader, index, errno);
+        if (!file->direct) give_up_direct(file);
     }
+    file->users++;
     release_file(reader, reader->current);
     reader->current = index;
     return true;
@@ -91,14 +96,14 @@ static bool finish(struct reader *reader, const struct request *request, int64_t
         } else if (errno != EINTR) {
             if (!file->direct) return fail(error, "cannot read %s: %s", path, strerror(errno));
             direct_failure = errno;
-            file->direct = false;
-            fcntl(file->descriptor, F_SETFL, 0);
+            give_up_direct(file);
         }
     }
     if (direct_failure) warn_direct(reader, extent->file, direct_failure);
     /* The page cache would hold a second copy of the model. */
     if (!file->direct) posix_fadvise(file->descriptor, extent->offset, extent->bytes, POSIX_FADV_DONTNEED);
-    return true;
+    return file_is_as_indexed(&reader->checkpoint->files[extent->file], file->descriptor) ||
+           fail(error, "%s has changed since the daemon started; start it again once the file is whole", path);
 }
 
 static bool submit(struct reader *reader, struct request *request) {

@@ -18,10 +18,10 @@ struct reader *reader_create(const struct checkpoint *checkpoint, int depth);
 /* Waits for the requests in flight, since the kernel writes to their buffers. */
 void reader_destroy(struct reader *reader);
 
-/* Requests come in the order of their files. Without io_uring this does the read, and sets *done. */
+/* Without io_uring this does the read, and sets *done. After a failure, the request is not in flight. */
 bool reader_start(struct reader *reader, struct request *request, bool *done, struct error *error);
 
 int reader_in_flight(const struct reader *reader);
 
-/* Sets *request to one that has ended, or to NULL if none does within the time. */
+/* Sets *request to one that has ended, well or badly, or to NULL if none does within the time. */
 bool reader_wait(struct reader *reader, double seconds, struct request **request, struct error *error);

@@ -127,6 +127,18 @@ static bool repack_floats(const struct repacker *repacker, const struct band_dat
     return true;
 }
 
+void repack_band_apart(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                       uint8_t *expert) {
+    const struct band *band = data->band;
+    const struct source *source = &band->weight->sources[band->matrix];
+    int64_t first = max64(band->first_row, piece->first_row);
+    int64_t end = min64(band->first_row + band->rows, piece->first_row + piece->rows);
+    if (first >= end || piece->cols == 0) return;
+    if (source_is_decoded_whole(source)) decode_transposed(repacker, data, source->type);
+    make_panels(repacker, data, piece, first - band->first_row, end - first,
+                expert + piece->offset + matrix_bytes(band->weight->type, first - piece->first_row, piece->cols));
+}
+
 bool repack_band(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
                  struct error *error) {
     const struct band *band = data->band;

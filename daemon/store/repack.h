@@ -25,3 +25,7 @@ void repacker_free(struct repacker *repacker);
 /* Writes the rows that the band and the piece have in common, if any. */
 bool repack_band(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
                  struct error *error);
+
+/* Likewise for an expert that is not in the store, whose first byte is given. This needs no `load`. */
+void repack_band_apart(const struct repacker *repacker, const struct band_data *data, const struct piece *piece,
+                       uint8_t *expert);

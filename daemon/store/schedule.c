@@ -15,13 +15,12 @@ enum {
 
 static bool is_placed(const struct plan *plan, const struct weight *weight, int64_t matrix) {
     const struct piece *pieces = plan_pieces(plan, weight, matrix);
-    for (int s = 0; s < plan->shards; s++)
+    for (int s = 0; s < plan->shards && plan_holder(plan, weight, matrix) == HOLDER_STORE; s++)
         if (pieces[s].rows && pieces[s].cols) return true;
     return false;
 }
 
-/* Writes the bands of one matrix, unless `bands` is NULL, and returns their number. */
-static int64_t cut_matrix(const struct weight *weight, int64_t matrix, struct band *bands) {
+int64_t schedule_cut_matrix(const struct weight *weight, int64_t matrix, struct band *bands) {
     const struct source *source = &weight->sources[matrix];
     struct band band = {weight, matrix, 0, weight->rows, source->file, source->offset, 0};
     if (source->transposed) {
@@ -46,7 +45,7 @@ static int64_t cut_weights(const struct description *d, const struct plan *plan,
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             if (is_placed(plan, weight, matrix) &&
                 !(cards_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST))
-                count += cut_matrix(weight, matrix, bands ? bands + count : NULL);
+                count += schedule_cut_matrix(weight, matrix, bands ? bands + count : NULL);
     return count;
 }
 
@@ -75,9 +74,7 @@ static void gather_extents(struct schedule *schedule, int64_t band_count) {
     }
 }
 
-bool schedule_make(const struct description *d, const struct plan *plan, bool cards_only, struct schedule *schedule,
-                   struct error *error) {
-    *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
+void schedule_size_scratch(const struct description *d, struct schedule *schedule) {
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
         int64_t rows = PANEL_ROWS;
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
@@ -85,6 +82,12 @@ bool schedule_make(const struct description *d, const struct plan *plan, bool ca
         schedule->has_scales |= weight->sources[0].scales.type != SCALE_NONE;
         schedule->scratch_values = max64(schedule->scratch_values, rows * weight->cols);
     }
+}
+
+bool schedule_make(const struct description *d, const struct plan *plan, bool cards_only, struct schedule *schedule,
+                   struct error *error) {
+    *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
+    schedule_size_scratch(d, schedule);
     int64_t count = cut_weights(d, plan, cards_only, NULL);
     schedule->bands = calloc(count + 1, sizeof *schedule->bands);
     schedule->extents = calloc(count + 1, sizeof *schedule->extents);

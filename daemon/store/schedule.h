@@ -42,3 +42,7 @@ struct schedule {
 bool schedule_make(const struct description *description, const struct plan *plan, bool cards_only,
                    struct schedule *schedule, struct error *error);
 void schedule_free(struct schedule *schedule);
+
+/* Two of its steps. The first writes one matrix's bands, unless `bands` is NULL, and returns their number. */
+int64_t schedule_cut_matrix(const struct weight *weight, int64_t matrix, struct band *bands);
+void schedule_size_scratch(const struct description *description, struct schedule *schedule);

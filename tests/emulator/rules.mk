@@ -38,6 +38,9 @@ $(EMULATED)/$(CUDA_MODULE_PATH): $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
 $(EMULATED)/bin/%: $(BUILD)/bin/%
 	install -D $< $@
 
+$(EMULATED)/$(MPI_MODULE_PATH): $(MPI_MODULE)
+	install -D $< $@
+
 $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@

@@ -126,6 +126,11 @@ float *model_logits(struct model *model, int output, struct error *error) {
     return model->logits;
 }
 
+bool model_recovers(const struct model *model) {
+    (void)model;
+    return false;
+}
+
 void model_interrupt(struct model *model) {
     model->interrupted = true;
 }

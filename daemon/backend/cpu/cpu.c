@@ -8,36 +8,13 @@
 #include "daemon/backend/cpu/state.h"
 #include "kernels/cpu/route.h"
 
-enum { VALUES_WORTH_SHARING = 1 << 15, COPY_UNIT = 4096 };
+enum { VALUES_WORTH_SHARING = 1 << 15 };
 
 void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context) {
     if (rows > 1 && rows * width >= VALUES_WORTH_SHARING)
         pool_run(cpu->pool, rows, rows, function, context);
     else
         function(context, (struct task){.end = rows});
-}
-
-struct copy {
-    const struct cpu_kernels *kernels;
-    const float *from;
-    float *to;
-    int64_t count;
-    bool add;
-};
-
-static void copy_task(void *context, struct task task) {
-    const struct copy *copy = context;
-    int64_t first = task.first * COPY_UNIT, count = min64(task.end * COPY_UNIT, copy->count) - first;
-    if (copy->add)
-        copy->kernels->accumulate(copy->from + first, 1, copy->to + first, count);
-    else
-        memcpy(copy->to + first, copy->from + first, count * sizeof(float));
-}
-
-void cpu_copy(struct backend *backend, const float *from, float *to, int64_t count, bool add) {
-    struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, ceil_div(count, COPY_UNIT), COPY_UNIT, copy_task,
-                 &(struct copy){cpu->kernels, from, to, count, add});
 }
 
 static void begin(struct backend *backend, const struct step *step) {
@@ -189,6 +166,8 @@ static int64_t lay_out(struct cpu *cpu) {
     cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);
     cpu->slices = arena_take(&arena, shards * (experts + 1) * (int64_t)sizeof *cpu->slices);
     cpu->slice_counts = arena_take(&arena, shards * (int64_t)sizeof *cpu->slice_counts);
+    cpu->token_counts = arena_take(&arena, experts * (int64_t)sizeof *cpu->token_counts);
+    cpu->marks = arena_take(&arena, experts);
     workspace_take_activations(&arena, d, &plan->capacity, &cpu->backend.activations);
     workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
     for (int layer = 0; layer < description_all_layers(d); layer++)

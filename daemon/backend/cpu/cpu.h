@@ -5,6 +5,7 @@
 
 #include "daemon/backend/backend.h"
 #include "daemon/placement/workers.h"
+#include "daemon/store/disk.h"
 #include "kernels/cpu/dispatch.h"
 
 /* All that these point to outlives the backend. */
@@ -15,9 +16,15 @@ struct cpu_setup {
     const struct cpu_kernels *kernels;
     const void *weights;
     const atomic_bool *abandon; /* once it is set, operations skip their work */
+    struct disk *disk;          /* if the plan has experts there */
 };
 
 struct backend *cpu_create(const struct cpu_setup *setup, struct error *error);
 
 /* to (+)= from */
 void cpu_copy(struct backend *backend, const float *from, float *to, int64_t count, bool add);
+
+/* For rows of `width`: to[i] = from[index[i]], and to[index[i]] += from[i]. No index comes twice. */
+void cpu_gather(struct backend *backend, const float *from, const int32_t *index, int rows, int64_t width, float *to);
+void cpu_scatter_add(struct backend *backend, const float *from, const int32_t *index, int rows, int64_t width,
+                     float *to);

@@ -4,19 +4,9 @@
  * through every slice's down projection in a fixed order, so that no sum depends on the workers. */
 #include <string.h>
 
-#include "daemon/backend/cpu/state.h"
+#include "daemon/backend/cpu/feeding.h"
 
 enum { BLOCK_UNITS = INPUT_BLOCK / PRODUCT_ROWS, TASK_OUTPUTS = 1 << 16 };
-
-struct feeding {
-    struct cpu *cpu;
-    const struct feed_forward *job;
-    struct inputs inputs;
-    /* The scratch that no slice has yet. */
-    float *floats;
-    uint8_t *encoded;
-    atomic_int *unfinished;
-};
 
 static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, int64_t first_row,
                         struct network_slice *slice) {
@@ -46,7 +36,7 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
                                    .tokens = tokens,
                                    .token_index = token_index,
                                    .mix = mix,
-                                   .first_unit = cpu->units[shard],
+                                   .expert = token_index ? matrix : -1,
                                    .floats = f->floats,
                                    .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
                                    .encoded = (uint8_t *)f->floats,
@@ -58,10 +48,15 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
             slice->encoded = f->encoded;
             f->encoded += tokens * input_bytes(slice->form, gate->rows);
         }
-        int64_t units = ceil_div(gate->rows, PRODUCT_ROWS);
-        cpu->units[shard] += units;
-        for (; units > 0; units -= BLOCK_UNITS) atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
+        for (int64_t units = ceil_div(gate->rows, PRODUCT_ROWS); units > 0; units -= BLOCK_UNITS)
+            atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
     }
+}
+
+static bool is_computed_here(const struct cpu *cpu, int layer, int expert) {
+    int holder = expert_holder(cpu->setup.plan, cpu->d, layer, expert);
+    return expert_home(cpu->setup.plan, cpu->d, layer, expert) == DEVICE_HOST &&
+           (holder == HOLDER_STORE || holder == HOLDER_DISK);
 }
 
 /* Sorts the tokens by their experts. */
@@ -78,8 +73,8 @@ static void add_experts(struct feeding *f) {
             if (choices[i] >= 0) s->expert_ends[choices[i]]++;
     }
     for (int e = 0, first = 0; e < d->routing.experts; e++) {
-        int count = s->expert_ends[e];
-        if (count && expert_home(cpu->setup.plan, d, f->job->layer, e) == DEVICE_HOST)
+        int count = cpu->token_counts[e] = s->expert_ends[e];
+        if (count && is_computed_here(cpu, f->job->layer, e))
             add_slices(f, &d->layer[f->job->layer].of[W_EXPERT_GATE], e, count, s->expert_tokens + first,
                        s->expert_mix + first);
         s->expert_ends[e] = first;
@@ -149,7 +144,7 @@ static void rise(const struct feeding *f, const struct network_slice *slice, int
 }
 
 static const struct network_slice *slice_of_unit(const struct network_slice *slice, int64_t unit) {
-    while ((unit - slice->first_unit) * PRODUCT_ROWS >= slice->gate.rows) slice++;
+    while (unit >= slice->first_unit + slice->units) slice++;
     return slice;
 }
 
@@ -168,8 +163,24 @@ static void rise_task(void *context, struct task task) {
     }
 }
 
+void feeding_rise(struct feeding *f, bool (*is_ready)(struct feeding *f, struct network_slice *slice, int shard)) {
+    struct cpu *cpu = f->cpu;
+    for (int shard = 0; shard < cpu->shards; shard++) {
+        cpu->units[shard] = 0;
+        for (struct network_slice *slice = shard_slices(cpu, shard), *end = slice + cpu->slice_counts[shard];
+             slice < end; slice++) {
+            bool rises = !slice->risen && (!is_ready || is_ready(f, slice, shard));
+            slice->risen |= rises;
+            slice->first_unit = cpu->units[shard];
+            slice->units = rises ? ceil_div(slice->gate.rows, PRODUCT_ROWS) : 0;
+            cpu->units[shard] += slice->units;
+        }
+    }
+    pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / f->job->tokens / 4), rise_task, f);
+}
+
 static float *shard_sum(const struct feeding *f, int64_t shard) {
-    return shard ? f->cpu->scratch.shard_sums + (shard - 1) * f->job->tokens * f->cpu->d->hidden : f->job->out;
+    return f->cpu->scratch.shard_sums + shard * f->job->tokens * f->cpu->d->hidden;
 }
 
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
@@ -180,35 +191,60 @@ static void descend_task(void *context, struct task task) {
     int64_t hidden = cpu->d->hidden, row = task.first * PRODUCT_ROWS,
             rows = min64(task.end * PRODUCT_ROWS, hidden) - row;
     float *sums = worker_scratch(cpu, task);
-    memset(sums, 0, f->job->tokens * rows * sizeof *sums);
+    if (f->first < 0) memset(sums, 0, f->job->tokens * rows * sizeof *sums);
+    for (int64_t t = 0; f->first >= 0 && t < f->job->tokens; t++)
+        memcpy(sums + t * rows, shard_sum(f, task.shard) + t * hidden + row, rows * sizeof *sums);
     for (int i = 0, count = cpu->slice_counts[task.shard]; i < count && !cpu_abandoned(cpu); i++) {
         const struct network_slice *slice = &slices[i];
-        cpu->kernels->multiply[slice->form](
-            &(struct product){.matrix = slice->down,
-                              .first_row = row,
-                              .rows = rows,
-                              .tokens = slice->tokens,
-                              .form = slice->form,
-                              .input = slice->encoded,
-                              .input_stride = input_bytes(slice->form, slice->down.cols),
-                              .output = sums,
-                              .output_stride = rows,
-                              .output_index = slice->token_index,
-                              .mix = slice->mix,
-                              .scale = cpu->d->residual_scale,
-                              .add = true,
-                              .next = i + 1 < count ? panels_at(&slice[1].down, row) : NULL});
+        if (slice->expert < f->first || slice->expert >= f->end) continue;
+        cpu->kernels->multiply[slice->form](&(struct product){
+            .matrix = slice->down,
+            .first_row = row,
+            .rows = rows,
+            .tokens = slice->tokens,
+            .form = slice->form,
+            .input = slice->encoded,
+            .input_stride = input_bytes(slice->form, slice->down.cols),
+            .output = sums,
+            .output_stride = rows,
+            .output_index = slice->token_index,
+            .mix = slice->mix,
+            .scale = cpu->d->residual_scale,
+            .add = true,
+            .next = i + 1 < count && slice[1].expert < f->end ? panels_at(&slice[1].down, row) : NULL});
         for (int t = 0; slice->down_bias && t < slice->tokens; t++)
             cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * cpu->d->residual_scale,
                                      sums + slice->token_index[t] * rows, rows);
     }
+    bool delivers = task.shard == 0 && f->end == cpu->d->routing.experts;
     for (int64_t t = 0; t < f->job->tokens; t++) {
-        float *out = shard_sum(f, task.shard) + t * hidden + row;
-        if (f->job->add && task.shard == 0)
+        float *out = (delivers ? f->job->out : shard_sum(f, task.shard)) + t * hidden + row;
+        if (f->job->add && delivers)
             cpu->kernels->accumulate(sums + t * rows, 1, out, rows);
         else
             memcpy(out, sums + t * rows, rows * sizeof *out);
     }
+}
+
+void feeding_descend(struct feeding *f, int end) {
+    struct cpu *cpu = f->cpu;
+    int64_t hidden = cpu->d->hidden, tokens = f->job->tokens;
+    f->first = f->end;
+    f->end = end;
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, PRODUCT_ROWS);
+    int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / PRODUCT_ROWS;
+    pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / PRODUCT_ROWS), descend_task, f);
+    for (int shard = 1; shard < cpu->shards && end == cpu->d->routing.experts; shard++)
+        cpu_copy(&cpu->backend, shard_sum(f, shard), f->job->out, tokens * hidden, true);
+}
+
+static bool run(struct feeding *f) {
+    if (f->floats == f->cpu->scratch.intermediates) return false;
+    if (disk_serves(f->cpu->setup.disk, f->job->layer)) return feeding_run_in_waves(f);
+    cpu_encode_inputs(f->cpu, &f->inputs);
+    feeding_rise(f, NULL);
+    feeding_descend(f, f->cpu->d->routing.experts);
+    return true;
 }
 
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
@@ -223,22 +259,12 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
                                    .tokens = job->tokens},
                         .floats = cpu->scratch.intermediates,
                         .encoded = cpu->scratch.encoded_intermediates,
-                        .unfinished = cpu->scratch.unfinished};
-    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = cpu->slice_counts[shard] = 0;
+                        .unfinished = cpu->scratch.unfinished,
+                        .end = -1};
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
     if (job->network && weights[W_GATE])
         add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL,
                    weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
     if (weights[W_ROUTER]) add_experts(&f);
-    if (f.floats == cpu->scratch.intermediates) {
-        if (!job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
-        return;
-    }
-    cpu_encode_inputs(cpu, &f.inputs);
-    pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / job->tokens / 4), rise_task, &f);
-
-    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, PRODUCT_ROWS);
-    int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / job->tokens / PRODUCT_ROWS;
-    pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / PRODUCT_ROWS), descend_task, &f);
-    for (int shard = 1; shard < cpu->shards; shard++)
-        cpu_copy(backend, shard_sum(&f, shard), job->out, job->tokens * hidden, true);
+    if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
 }

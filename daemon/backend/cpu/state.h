@@ -13,8 +13,10 @@ struct network_slice {
     int tokens;
     const int32_t *token_index; /* NULL for all of the pass's */
     const float *mix;
-    int64_t first_unit; /* among the shard's */
-    float *floats;      /* [tokens][gate.rows] */
+    int expert;                /* -1 for the network */
+    bool risen;                /* or about to */
+    int64_t first_unit, units; /* among the shard's that rise together; none unless it is one of them */
+    float *floats;             /* [tokens][gate.rows] */
     enum input_form form;
     uint8_t *encoded; /* the same in down's form */
     atomic_int *unfinished;
@@ -49,6 +51,8 @@ struct cpu {
     struct query_block *blocks;   /* [slice] */
     struct network_slice *slices; /* [shards][experts + 1] */
     int *slice_counts;            /* [shards] */
+    int32_t *token_counts;        /* [experts], in the running layer */
+    uint8_t *marks;               /* [experts] */
 };
 
 static inline struct cpu *cpu_of(struct backend *backend) {

@@ -1,0 +1,26 @@
+/* Reads what Open MPI puts in the environment. */
+#include "daemon/backend/hosts/launch.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int number(const char *name, int fallback) {
+    const char *text = getenv(name);
+    return text ? (int)strtol(text, NULL, 10) : fallback;
+}
+
+/* Unless it is told otherwise, mpirun binds each of two ranks to one core, and each of more to one socket. */
+static void unbind(void) {
+    if (!getenv("OMPI_MCA_orte_bound_at_launch") || getenv("OMPI_MCA_hwloc_base_binding_policy")) return;
+    cpu_set_t all;
+    memset(&all, 0xFF, sizeof all);
+    sched_setaffinity(0, sizeof all, &all);
+}
+
+struct launch launch_discover(void) {
+    struct launch launch = {number("OMPI_COMM_WORLD_RANK", 0), number("OMPI_COMM_WORLD_SIZE", 1),
+                            number("OMPI_COMM_WORLD_LOCAL_SIZE", 1) - 1};
+    if (!launch.neighbours) unbind();
+    return launch;
+}

@@ -1,0 +1,15 @@
+/* The modules that kmoed loads at run time, from lib/kmoe beside the program's folder. */
+#pragma once
+
+#include "proto/support/error.h"
+
+struct module {
+    const char *title; /* for people */
+    const char *file, *symbol;
+    int version;        /* the first member of the struct that the symbol is */
+    bool global;        /* its libraries load others that need their symbols */
+    const char *remedy; /* where the file is absent */
+};
+
+/* The symbol, or NULL. */
+const void *module_load(const struct module *module, struct error *error);

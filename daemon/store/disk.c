@@ -1,0 +1,225 @@
+/* What is read when: the running layer's missing experts in order, and then guesses at the next layer's. */
+#include "daemon/store/disk.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/placement/roles.h"
+#include "daemon/store/fetcher.h"
+#include "daemon/store/shelves.h"
+#include "proto/support/clock.h"
+
+/* Each expert that is read for the running layer, or ahead, takes the place of one that was kept. */
+enum { MOST_PASSING = 24, MOST_GUESSES = 16 };
+
+#define WAIT_SECONDS 0.05
+/* A wrong guess takes the disk's time from the reads that count. */
+#define LEAST_ACCURACY 0.7F
+#define ACCURACY_WEIGHT (1.0F / 128)
+
+enum need { NEED_NONE, NEED_KEPT, NEED_READ };
+
+struct disk {
+    const struct description *d;
+    const struct plan *plan;
+    struct shelves shelves;
+    struct fetcher *fetcher;
+
+    int layer;
+    uint8_t *needs;    /* [experts] */
+    int next, passing; /* the first expert whose read may not have begun; those read and not released */
+    uint8_t *likely;   /* [experts], of the layer after; only those that were not in the cache */
+    int next_guess, guesses_left;
+    float accuracy;
+
+    bool failed;
+    struct error failure;
+    _Atomic uint64_t hits, misses, guesses, good_guesses, failures, wait_nanoseconds;
+};
+
+struct disk *disk_create(const struct checkpoint *checkpoint, const struct description *d, const struct plan *plan,
+                         int workers, struct error *error) {
+    struct disk *disk = calloc(1, sizeof *disk + (size_t)2 * d->routing.experts);
+    if (!disk) return error_set(error, "out of memory"), NULL;
+    disk->d = d;
+    disk->plan = plan;
+    disk->needs = (uint8_t *)(disk + 1);
+    disk->likely = disk->needs + d->routing.experts;
+    disk->accuracy = LEAST_ACCURACY;
+    if (shelves_init(&disk->shelves, d, plan, error))
+        disk->fetcher = fetcher_create(checkpoint, d, plan, workers, error);
+    if (disk->fetcher) return disk;
+    disk_destroy(disk);
+    return NULL;
+}
+
+void disk_destroy(struct disk *disk) {
+    if (!disk) return;
+    fetcher_destroy(disk->fetcher);
+    shelves_free(&disk->shelves);
+    free(disk);
+}
+
+bool disk_serves(const struct disk *disk, int layer) {
+    return disk && layer < description_all_layers(disk->d) && disk->shelves.of_layer[layer];
+}
+
+static struct place *place_of(const struct disk *disk, int layer, int expert) {
+    return disk->shelves.of_expert[expert_slot(disk->d, layer, expert)];
+}
+
+static bool is_on_disk(const struct disk *disk, int layer, int expert) {
+    return expert_holder(disk->plan, disk->d, layer, expert) == HOLDER_DISK;
+}
+
+static struct place *fetch(struct disk *disk, int layer, int expert) {
+    struct place *place = fetcher_has_room(disk->fetcher) ? shelves_take(&disk->shelves, layer, expert) : NULL;
+    if (!place) return NULL;
+    place->filling = true;
+    fetcher_add(disk->fetcher, layer, expert, place->bytes, place);
+    return place;
+}
+
+static void start_fetches(struct disk *disk) {
+    int experts = disk->d->routing.experts;
+    for (; disk->next < experts; disk->next++) {
+        if (disk->needs[disk->next] != NEED_READ) continue;
+        struct place *place = disk->passing < MOST_PASSING ? fetch(disk, disk->layer, disk->next) : NULL;
+        if (!place) return;
+        place->wanted = true;
+        disk->passing++;
+    }
+    for (; disk->guesses_left && disk->next_guess < experts; disk->next_guess++) {
+        if (!disk->likely[disk->next_guess]) continue;
+        struct place *place = fetch(disk, disk->layer + 1, disk->next_guess);
+        if (!place) return;
+        place->guessed = true;
+        disk->guesses_left--;
+        disk->guesses++;
+    }
+}
+
+static void judge_guesses(struct disk *disk, int layer, const int32_t *counts) {
+    for (int e = 0; e < disk->d->routing.experts; e++) {
+        if (!disk->likely[e]) continue;
+        struct place *place = place_of(disk, disk->layer + 1, e);
+        bool right = layer == disk->layer + 1 && counts[e];
+        disk->accuracy += ACCURACY_WEIGHT * ((float)right - disk->accuracy);
+        if (place && !right) place->guessed = false;
+        disk->likely[e] = false;
+    }
+    disk->guesses_left = 0;
+}
+
+void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens) {
+    int experts = disk->d->routing.experts, kept = 0;
+    bool lacks = false;
+    judge_guesses(disk, layer, counts);
+    shelves_note_use(&disk->shelves, layer, counts, tokens);
+    disk->layer = layer;
+    disk->next = 0;
+    for (int e = 0; e < experts; e++) {
+        struct place *place = place_of(disk, layer, e);
+        disk->needs[e] = !counts[e] || !is_on_disk(disk, layer, e) ? NEED_NONE : place ? NEED_KEPT : NEED_READ;
+        lacks |= disk->needs[e] == NEED_READ;
+        kept += disk->needs[e] == NEED_KEPT;
+    }
+    /* The first missing expert needs a place, however many later ones are here. */
+    for (int e = experts - 1; e >= 0 && lacks && kept == disk->shelves.of_layer[layer]->count; e--) {
+        if (disk->needs[e] != NEED_KEPT || place_of(disk, layer, e)->filling) continue;
+        shelves_vacate(&disk->shelves, place_of(disk, layer, e));
+        disk->needs[e] = NEED_READ;
+        kept--;
+    }
+    for (int e = 0; e < experts; e++) {
+        struct place *place = place_of(disk, layer, e);
+        disk->misses += disk->needs[e] == NEED_READ;
+        if (disk->needs[e] != NEED_KEPT) continue;
+        (*(place->guessed ? &disk->misses : &disk->hits))++;
+        disk->good_guesses += place->guessed;
+        place->wanted = true;
+        place->guessed = false;
+    }
+    start_fetches(disk);
+}
+
+const uint8_t *disk_expert(const struct disk *disk, int expert) {
+    const struct place *place = place_of(disk, disk->layer, expert);
+    return place && !place->filling ? place->bytes : NULL;
+}
+
+void disk_release(struct disk *disk, int expert) {
+    struct place *place = place_of(disk, disk->layer, expert);
+    disk->passing -= disk->needs[expert] == NEED_READ && expert < disk->next;
+    disk->needs[expert] = NEED_NONE;
+    if (place) place->wanted = false;
+}
+
+/* A small shelf needs all its places for the running layer. */
+void disk_guess(struct disk *disk, const uint8_t *likely) {
+    int layer = disk->layer + 1;
+    for (int e = 0; e < disk->d->routing.experts; e++)
+        disk->likely[e] = likely[e] && is_on_disk(disk, layer, e) && !place_of(disk, layer, e);
+    bool pays = disk->accuracy >= LEAST_ACCURACY && disk->shelves.of_layer[layer]->count > MOST_FETCHES;
+    disk->next_guess = 0;
+    disk->guesses_left = pays ? MOST_GUESSES : 0;
+    start_fetches(disk);
+}
+
+int disk_collect(struct disk *disk, bool wait) {
+    start_fetches(disk);
+    double began = wait ? clock_seconds() : 0;
+    int parts = fetcher_collect(disk->fetcher, wait ? WAIT_SECONDS : 0);
+    if (wait) disk->wait_nanoseconds += (uint64_t)((clock_seconds() - began) * 1e9);
+    return parts;
+}
+
+void disk_unpack(struct disk *disk, int part, int worker) {
+    fetcher_repack(disk->fetcher, part, worker);
+}
+
+static void give_up(struct disk *disk, int expert, const struct error *cause) {
+    disk->failed = true;
+    disk->failures++;
+    error_set(&disk->failure, "expert %d of layer %d could not be read: %s", expert, disk->layer, cause->message);
+    for (int e = 0; e < disk->d->routing.experts; e++) disk_release(disk, e);
+    disk->guesses_left = 0;
+}
+
+void disk_settle(struct disk *disk) {
+    fetcher_settle(disk->fetcher);
+    for (struct fetched ended; fetcher_take_ended(disk->fetcher, &ended);) {
+        struct place *place = ended.tag;
+        place->filling = false;
+        if (!ended.failure) continue;
+        if (place->wanted) give_up(disk, place->expert % disk->d->routing.experts, ended.failure);
+        shelves_vacate(&disk->shelves, place);
+    }
+    start_fetches(disk);
+}
+
+bool disk_is_reading(const struct disk *disk) {
+    return fetcher_is_busy(disk->fetcher);
+}
+
+bool disk_has_failed(const struct disk *disk) {
+    return disk->failed;
+}
+
+bool disk_check(struct disk *disk, struct error *error) {
+    if (!disk->failed) return true;
+    disk->failed = false;
+    *error = disk->failure;
+    return false;
+}
+
+struct disk_statistics disk_statistics(const struct disk *disk) {
+    return (struct disk_statistics){disk->hits,
+                                    disk->misses,
+                                    disk->guesses,
+                                    disk->good_guesses,
+                                    fetcher_read_bytes(disk->fetcher),
+                                    disk->failures,
+                                    (double)disk->wait_nanoseconds / 1e9};
+}

@@ -1,0 +1,50 @@
+/* The disk tier: experts that stay in the model's files, and come into a cache as passes want them. The model's thread
+ * calls all of this, but where it says otherwise. */
+#pragma once
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "daemon/placement/plan.h"
+
+struct disk;
+
+/* Since the start. An expert counts once in each pass that wants it. */
+struct disk_statistics {
+    uint64_t hits, misses;          /* one that was read ahead is a miss */
+    uint64_t guesses, good_guesses; /* those that were read ahead, and of them those that were then wanted */
+    uint64_t read_bytes, failures;
+    double wait_seconds; /* with nothing to compute */
+};
+
+/* What these point to outlives it. */
+struct disk *disk_create(const struct checkpoint *checkpoint, const struct description *description,
+                         const struct plan *plan, int workers, struct error *error);
+void disk_destroy(struct disk *disk);
+
+/* Whether a layer has experts on disk. `disk` may be NULL. */
+bool disk_serves(const struct disk *disk, int layer);
+
+/* Begins a layer, whose `tokens` have chosen each expert counts [experts] times. Experts arrive in the order of their
+ * numbers, and stay until they are released in that order; later ones may have to wait for that. */
+void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens);
+/* The first byte of a wanted expert, or NULL if it has not arrived. */
+const uint8_t *disk_expert(const struct disk *disk, int expert);
+void disk_release(struct disk *disk, int expert);
+
+/* The next layer will probably want the experts that `likely` [experts] marks. They are read once this layer's have
+ * been, if guesses have lately been good. */
+void disk_guess(struct disk *disk, const uint8_t *likely);
+
+/* Returns how many parts of experts have come in; with `wait`, it gives a first one a moment. Each needs disk_unpack,
+ * on any worker, and then all need disk_settle. */
+int disk_collect(struct disk *disk, bool wait);
+void disk_unpack(struct disk *disk, int part, int worker);
+void disk_settle(struct disk *disk);
+bool disk_is_reading(const struct disk *disk);
+
+/* Once a wanted expert cannot be read, nothing is wanted any more, until disk_check has told why. Collect the
+ * reads that are under way before the next layer. */
+bool disk_has_failed(const struct disk *disk);
+bool disk_check(struct disk *disk, struct error *error);
+
+/* Any thread may call it. */
+struct disk_statistics disk_statistics(const struct disk *disk);

@@ -1,4 +1,4 @@
-# make install, uninstall and deb, and the manuals. kmoed finds its CUDA module from its own path, so both follow PREFIX.
+# make install, uninstall and deb, and the manuals. kmoed finds its modules from its own path, so all follow PREFIX.
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 SYSCONFDIR ?= $(if $(filter /usr /usr/,$(PREFIX)),/etc,$(PREFIX)/etc)
@@ -43,6 +43,7 @@ install: all manuals
 	$(check_prefix)
 	install -D -t '$(ROOT)/bin' $(PROGRAMS:%=$(BUILD)/bin/%)
 	[ ! -f '$(CUDA_MODULE)' ] || install -D -m 644 $(CUDA_MODULE) '$(ROOT)/$(CUDA_MODULE_PATH)'
+	[ ! -f '$(MPI_MODULE)' ] || install -D -m 644 $(MPI_MODULE) '$(ROOT)/$(MPI_MODULE_PATH)'
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(BUILD)/lib/$(LIBKMOE_SONAME)
 	ln -sf $(LIBKMOE_SONAME) '$(DESTDIR)$(LIBDIR)/libkmoe.so'
 	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
@@ -55,6 +56,7 @@ install: all manuals
 	install -D -m 644 -t '$(DESTDIR)$(ZSH_COMPLETIONS)' $(PROGRAMS:%=$(BUILD)/share/zsh/site-functions/_%)
 	$(call fill_in,systemd/kmoed.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed.service'
 	$(call fill_in,systemd/kmoed.service.in,%i) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed@.service'
+	$(call fill_in,systemd/kmoed-hosts.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoed-hosts.service'
 	$(call fill_in,systemd/kmoed-user.service.in) | $(install_text) '$(ROOT)/lib/systemd/user/kmoed.service'
 	$(call fill_in,systemd/kmoe-gateway.service.in) | $(install_text) '$(ROOT)/lib/systemd/system/kmoe-gateway.service'
 	[ -e '$(GATEWAY_CONFIGURATION)' ] || install -D -m 644 systemd/gateway.conf '$(GATEWAY_CONFIGURATION)'
@@ -70,7 +72,8 @@ uninstall:
 	$(RM) $(foreach file,$(MAN_PAGES) $(COMPLETIONS),'$(ROOT)/share/$(file)')
 	$(RM) $(foreach file,$(notdir $(LIBKMOE_HEADERS)),'$(ROOT)/include/$(file)')
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
-	$(RM) $(foreach unit,system/kmoed system/kmoed@ system/kmoe-gateway user/kmoed,'$(ROOT)/lib/systemd/$(unit).service')
+	$(RM) $(foreach unit,system/kmoed system/kmoed@ system/kmoed-hosts system/kmoe-gateway user/kmoed,\
+	    '$(ROOT)/lib/systemd/$(unit).service')
 	$(RM) '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
 	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'
 	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'

@@ -8,7 +8,7 @@ LINT_VENV := $(BUILD)/lint/venv
 
 .PHONY: lint lint-format lint-python lint-shell lint-unit lint-tidy tidy
 lint:
-	systemd/dependencies build test lint
+	systemd/dependencies build mpi test lint
 	$(MAKE) $(PARALLEL) --keep-going --output-sync=target lint-format lint-python lint-shell lint-unit lint-tidy
 	@echo 'Lint found nothing.'
 
@@ -36,6 +36,7 @@ lint-unit:
 	$(call fill_in,systemd/kmoe-gateway.service.in) > $(PREFIX)/kmoe-gateway.service
 	$(call fill_in,systemd/kmoed.service.in) > $(PREFIX)/kmoed.service
 	$(call fill_in,systemd/kmoed.service.in,%i) > $(PREFIX)/kmoed@.service
+	$(call fill_in,systemd/kmoed-hosts.service.in) > $(PREFIX)/kmoed-hosts.service
 	$(call fill_in,systemd/kmoed-user.service.in) > $(PREFIX)/kmoed-user.service
 	findings=$$(systemd-analyze verify --recursive-errors=no $(PREFIX)/*.service 2>&1) && [ -z "$$findings" ] || \
 	    { echo "$$findings" >&2; exit 1; }

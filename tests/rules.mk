@@ -39,11 +39,12 @@ $(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
 
-$(BUILD)/tests/faulty_disk.so: tests/e2e/faulty_disk.c
+$(BUILD)/tests/%.so: tests/e2e/%.c
 	@mkdir -p $(@D)
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
 e2e-convert_resume e2e-convert_memory: $(BUILD)/tests/faulty_disk.so
+e2e-disk: $(BUILD)/tests/failing_reads.so
 # The real openai and anthropic packages, which Debian lacks. Without PyPI, their tests are skipped.
 SDK_VENV ?= $(BUILD)/tests/sdks
 $(SDK_VENV)/installed: tests/e2e/sdks.txt
@@ -52,6 +53,7 @@ $(SDK_VENV)/installed: tests/e2e/sdks.txt
 
 e2e-openai e2e-anthropic: $(SDK_VENV)/installed
 e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
+e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
 e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
@@ -66,7 +68,7 @@ PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-emulator e2e-hosts e2e-conver
 # Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
 WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)
-WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules sparing_layers) $(filter e2e-convert_%,$(E2E_CHECKS))
+WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules sparing_layers disk) $(filter e2e-convert_%,$(E2E_CHECKS))
 $(WIDE_SWEEPS): export KMOE_EVERY ?= 6
 $(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif
@@ -75,7 +77,7 @@ check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:
-	systemd/dependencies build test browser
+	systemd/dependencies build mpi test browser
 	$(MAKE) $(TEST_FLAGS) check
 	$(MAKE) $(TEST_FLAGS) test-tsan test-asan
 	@echo 'All tests passed.'

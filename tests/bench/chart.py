@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first table of docs/performance.md."""
+"""Draws docs/speed.svg and docs/disk.svg, from the first tables of docs/performance.md and docs/scaling.md."""
 
 import html
 import itertools
@@ -9,8 +9,8 @@ ENGINES = {"kmoe": "#0d8a7d", "ik_llama.cpp": "#e09a26", "llama.cpp": "#8f9ab8"}
 LABELS, BARS, GAP, ROW, TOP = 260, 230, 70, 44, 56
 
 
-def read_rows() -> list[list[str]]:
-    lines = (DOCS / "performance.md").read_text().splitlines()
+def read_rows(page: str) -> list[list[str]]:
+    lines = (DOCS / page).read_text().splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), lines))
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in list(table)[2:]]
 
@@ -30,8 +30,33 @@ def bars(x: int, y: int, cell: str) -> list[str]:
     return shapes
 
 
-def main() -> None:
-    rows, columns = read_rows(), {"Prefill": LABELS, "Decode": LABELS + BARS + GAP}
+def write(name: str, width: int, height: int, shapes: list[str]) -> None:
+    size = f'width="{width}" height="{height}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    (DOCS / name).write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))
+
+
+def draw_disk() -> None:
+    rows, shapes, colour = read_rows("scaling.md"), [], ENGINES["kmoe"]
+    for column, name in (1, "Prefill"), (2, "Decode"):
+        left, rates = 40 + 360 * (column - 1), {float(row[0][:-1]): float(row[column]) for row in rows}
+        points = [(left + 3 * percent, 210 - 160 * rate / max(rates.values())) for percent, rate in rates.items()]
+        line = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
+        shapes += [text(left, 22, f"{name}, tokens a second", 'font-weight="bold"')]
+        shapes += [f'<path d="M{left} 40V210h300" fill="none" stroke="#999"/>', text(left - 12, 214, "0")]
+        shapes += [f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>']
+        for (x, y), rate in zip(points, rates.values(), strict=True):
+            shapes += [f'<circle cx="{x:.0f}" cy="{y:.0f}" r="3" fill="{colour}"/>']
+            shapes += [text(x - 4, y - 5, f"{rate:g}", 'font-size="10" text-anchor="end"')]
+        shapes += [
+            text(left + 3 * percent, 226, f"{percent}%", 'text-anchor="middle"') for percent in range(0, 101, 20)
+        ]
+        shapes += [text(left + 150, 246, "of the weights in RAM", 'text-anchor="middle" fill="#666"')]
+    write("disk.svg", 740, 260, shapes)
+
+
+def draw_speed() -> None:
+    rows, columns = read_rows("performance.md"), {"Prefill": LABELS, "Decode": LABELS + BARS + GAP}
     shapes = [text(x, TOP - 10, f"{name}, tokens a second", 'font-weight="bold"') for name, x in columns.items()]
     for place, (name, colour) in enumerate(ENGINES.items()):
         x = LABELS + 120 * place
@@ -40,10 +65,9 @@ def main() -> None:
         y = TOP + ROW * place
         shapes += [text(12, y + 13, case), text(12, y + 27, kernels, 'fill="#666" font-size="10"')]
         shapes += bars(columns["Prefill"], y, prefill) + bars(columns["Decode"], y, decode)
-    size = f'width="{LABELS + 2 * (BARS + GAP)}" height="{TOP + ROW * len(rows)}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    (DOCS / "speed.svg").write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))
+    write("speed.svg", LABELS + 2 * (BARS + GAP), TOP + ROW * len(rows), shapes)
 
 
 if __name__ == "__main__":
-    main()
+    draw_speed()
+    draw_disk()

@@ -48,6 +48,7 @@ KEYS = {
     "index_head_dim": "attention.indexer.key_length",
     "index_n_heads": "attention.indexer.head_count",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "vocab_size": "vocab_size",
     "full_attention_interval": "full_attention_interval",
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",

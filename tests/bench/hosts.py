@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
 from harness import ONE_CORE, Daemon
-from network import Network
+from namespaces import Network
 
 PROMPT, TOKENS = 256, 64
 

@@ -30,7 +30,7 @@ from harness import (
 from model_configs import CONFIGS
 from model_files import encode, read_folder, write_folder
 from model_shapes import write_model
-from network import Network, lacking
+from namespaces import Network, lacking
 
 CASE = load_case("qwen3-moe")
 SMALL = (*ONE_CORE, "--ctx", 512)

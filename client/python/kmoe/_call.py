@@ -59,6 +59,9 @@ class Call(Generic[Body]):
                     f'"{endpoint}" is not an endpoint; write ipc:///PATH or tcp://127.0.0.1:PORT'
                 ) from None
             raise Error(f"cannot connect to {endpoint}: {error}") from None
+        except BaseException:  # a Ctrl-C, once the request has left
+            self.close()
+            raise
 
     def _connect(self) -> "zmq.Socket[bytes]":
         for kind in (zmq.DEALER, zmq.PAIR):

@@ -60,6 +60,7 @@ PORTABLE struct pool_sum pooling_add(const struct pooling *p, struct pool_sum su
     int channels = p->overlaps ? 2 * p->width : p->width;
     for (int t = start > first ? start : first; t <= last; t++) {
         int column = p->overlaps && origin + t >= entry * p->ratio ? p->width + channel : channel;
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): whatever pools has a bias */
         float gate = p->gates[t * p->stride + column] + p->bias[(origin + t) % p->ratio * channels + column];
         float value = p->values[t * p->stride + column], factor = expf(-fabsf(gate - sum.largest));
         bool higher = gate > sum.largest;

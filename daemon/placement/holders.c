@@ -53,9 +53,16 @@ static int64_t bytes_of(const struct draft *draft, const struct ranked_expert *e
     return draft->bytes[expert->layer].staged_expert;
 }
 
-#define EACH_UNHELD(draft, e)                                                                                          \
-    for (const struct ranked_expert *e = (draft)->ranking; (e) < (draft)->ranking + (draft)->expert_count; (e)++)      \
-        if (*holder_of(draft, e) == HOLDER_DISK)
+static const struct ranked_expert *unheld_from(const struct draft *draft, const struct ranked_expert *e) {
+    while (e < draft->ranking + draft->expert_count && *holder_of(draft, e) != HOLDER_DISK) e++;
+    return e < draft->ranking + draft->expert_count ? e : NULL;
+}
+
+/* As `e`, the most used first. */
+#define FOR_EACH_UNHELD(draft)                                                                                         \
+    const struct ranked_expert *e = unheld_from(draft, (draft)->ranking);                                              \
+    e;                                                                                                                 \
+    e = unheld_from(draft, e + 1)
 
 /* Each expert goes to the host that is then the least full. So each layer is shared as the memory is, and its most used
  * experts are on different hosts. This host's stay unheld, and their bytes are returned. */
@@ -67,7 +74,8 @@ static int64_t share_out(struct draft *draft, int64_t room, int64_t total) {
         total -= min64(rooms[rank], total);
     }
     rooms[0] = max64(max64(room, total), 1);
-    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++) EACH_UNHELD(draft, e) {
+    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++)
+        for (FOR_EACH_UNHELD(draft)) {
             if (e->layer != layer) continue;
             int64_t bytes = bytes_of(draft, e);
             int best = 0;
@@ -103,14 +111,14 @@ void draft_choose_holders(struct draft *draft) {
                 plan->holders[expert_slot(d, layer, e)] = HOLDER_DISK;
     draft_count_host(draft);
     int64_t room = own_room(draft), own = 0, cache = 0, largest = 0;
-    EACH_UNHELD(draft, e) own += bytes_of(draft, e);
+    for (FOR_EACH_UNHELD(draft)) own += bytes_of(draft, e);
     if (plan->followers) own = share_out(draft, room, own);
     if (draft->offloading && own > room) {
         int64_t least = least_cache(draft, &largest);
         cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), LEAST_CACHE_EXPERTS * largest), room), least);
     }
     room -= cache;
-    EACH_UNHELD(draft, e) {
+    for (FOR_EACH_UNHELD(draft)) {
         if (cache && bytes_of(draft, e) > room) break;
         room -= bytes_of(draft, e);
         *holder_of(draft, e) = HOLDER_STORE;

@@ -5,8 +5,7 @@
 #include "kernels/cuda/launch.cuh"
 
 namespace {
-constexpr int TILE = 16, SHARING = 4, PIECES = GPU_DELTA_VALUES / SHARING / 4,
-              MOST_THREADS = SHARING * GPU_DELTA_VALUES;
+constexpr int TILE = 16, SHARING = 4, PIECES = GPU_DELTA_VALUES / SHARING / 4;
 
 struct Shared {
     float4 rows[TILE][DELTA_PARTS][GPU_DELTA_VALUES / 4]; /* the value gives way to the result */
@@ -137,7 +136,7 @@ struct Head {
 };
 
 /* The grid is heads by runs. */
-__global__ void __launch_bounds__(MOST_THREADS) recur(const __grid_constant__ gpu_recurrence job) {
+__global__ void __launch_bounds__(SHARING *GPU_DELTA_VALUES) recur(const __grid_constant__ gpu_recurrence job) {
     __shared__ Shared shared;
     await_earlier_kernels();
     int index = static_cast<int>(blockIdx.x), start = static_cast<int>(blockIdx.y) * job.run_tokens;

@@ -113,7 +113,7 @@ static double time_product(const struct shape *s, int tokens) {
                                                TOP_K,
                                                on_card(experts, sizeof experts),
                                                TOP_K,
-                                               0};
+                                               .round = 0};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
         product.target[0].panels = s->routed ? NULL : unread_bytes(heads * bytes);

@@ -210,7 +210,7 @@ static void check_experts(int tokens) {
                                   .heads = 1,
                                   .most_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
                                   .choices = {on_card(chosen, 4 * pairs), on_card(mix, 4 * pairs), TOP_K, tokens, TOP_K,
-                                              on_card(experts, sizeof experts), EXPERTS, ROUND}};
+                                              on_card(experts, sizeof experts), EXPERTS, .round = ROUND}};
     product.target[0].out = on_card(NULL, 4 * pairs * WIDTH);
     if (!few) {
         product.groups =

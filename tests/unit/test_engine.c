@@ -29,10 +29,10 @@ static void submit_at_random(struct client *clients, int index) {
     int prompt = 2 + (int)(lrand48() % 200);
     int limit = kind == JOB_GENERATE ? prompt + 1 + (int)(lrand48() % (CONTEXT - prompt)) : prompt;
     int shared = index && lrand48() % 4 ? (int)(lrand48() % CONTEXT) : 0;
-    submit_after(&clients[index], kind, prompt, limit, &clients[lrand48() % max64(index, 1)], shared)->client =
-        lrand48() % 3;
+    struct job *job = submit_after(&clients[index], kind, prompt, limit, &clients[lrand48() % max64(index, 1)], shared);
+    job->client = lrand48() % 3;
     if (kind == JOB_GENERATE && lrand48() % 4 == 0)
-        clients[index].job->sampling.mask = memset(calloc(VOCABULARY, 1), 0xFF, VOCABULARY);
+        job->sampling.mask = memset(calloc(VOCABULARY, 1), 0xFF, VOCABULARY);
 }
 
 /* Masks come late at times. */

@@ -40,8 +40,10 @@ static const struct dialect dialects[] = {
      .marks = {THINK, [MARK_WRAP_OPEN] = "<|tool_calls_section_begin|>", [MARK_CALL_OPEN] = "<|tool_call_begin|>",
                [MARK_NAME_PREFIX] = "functions.", [MARK_NAME_CLOSE] = "<|tool_call_argument_begin|>",
                [MARK_CALL_CLOSE] = "<|tool_call_end|>", [MARK_WRAP_CLOSE] = "<|tool_calls_section_end|>"}},
+    /* NOLINTBEGIN(bugprone-suspicious-missing-comma): the macro joins strings */
     {"deepseek-v3.2", {"｜DSML｜", "function_calls"}, CALL_TAGGED, DSML_CALLS("function_calls")},
     {"deepseek-v4", {"｜DSML｜", ""}, CALL_TAGGED, DSML_CALLS("tool_calls")},
+    /* NOLINTEND(bugprone-suspicious-missing-comma) */
     {"deepseek-v3",
      {"<｜tool▁sep｜>", "```json"},
      CALL_NAMED,

@@ -16,16 +16,16 @@ struct exchange_statistics {
 /* On either side. What these point to outlives it, and it outlives the link, which may still have its buffers. */
 struct exchange *exchange_create(struct link *link, const struct description *description, const struct plan *plan,
                                  struct error *error);
-void exchange_destroy(struct exchange *exchange);
+void exchange_destroy(struct exchange *x);
 
 /* On rank 0, before and after the host's own share of a job. The second adds the followers' to job->out, in the order
  * of their ranks. It is false if the link has ended or `abandon` is set, and there are then no more exchanges. */
-void exchange_begin(struct exchange *exchange, struct backend *host, const struct feed_forward *job);
-bool exchange_end(struct exchange *exchange, struct backend *host, const struct feed_forward *job,
-                  const atomic_bool *abandon, struct error *error);
+void exchange_begin(struct exchange *x, struct backend *host, const struct feed_forward *job);
+bool exchange_end(struct exchange *x, struct backend *host, const struct feed_forward *job, const atomic_bool *abandon,
+                  struct error *error);
 
 /* On a follower: answers until the link ends or `abandon` is set. False for a request that makes no sense. */
-bool exchange_serve(struct exchange *exchange, struct backend *host, const atomic_bool *abandon, struct error *error);
+bool exchange_serve(struct exchange *x, struct backend *host, const atomic_bool *abandon, struct error *error);
 
 /* Any thread may call it. */
-struct exchange_statistics exchange_statistics(const struct exchange *exchange, int rank);
+struct exchange_statistics exchange_statistics(const struct exchange *x, int rank);

@@ -295,12 +295,12 @@ static void post_data(struct link *link, int rank, enum channel channel, void *b
     pthread_mutex_unlock(&link->lock);
 }
 
-void link_send(struct link *link, int peer, const void *bytes, int64_t size) {
-    post_data(link, peer, DATA_OUT, (void *)bytes, size);
+void link_send(struct link *link, int rank, const void *bytes, int64_t size) {
+    post_data(link, rank, DATA_OUT, (void *)bytes, size);
 }
 
-void link_receive(struct link *link, int peer, void *bytes, int64_t most) {
-    post_data(link, peer, DATA_IN, bytes, most);
+void link_receive(struct link *link, int rank, void *bytes, int64_t most) {
+    post_data(link, rank, DATA_IN, bytes, most);
 }
 
 int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, double seconds) {
@@ -323,19 +323,19 @@ int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, doubl
     }
 }
 
-struct peer_name link_host(struct link *link, int peer) {
+struct peer_name link_host(struct link *link, int rank) {
     struct peer_name name;
     pthread_mutex_lock(&link->lock);
-    tend(link, peer);
-    snprintf(name.text, sizeof name.text, "%s", link->peers[peer].host);
+    tend(link, rank);
+    snprintf(name.text, sizeof name.text, "%s", link->peers[rank].host);
     pthread_mutex_unlock(&link->lock);
     return name;
 }
 
-struct peer_name link_title(struct link *link, int peer) {
+struct peer_name link_title(struct link *link, int rank) {
     pthread_mutex_lock(&link->lock);
-    tend(link, peer); /* its first note may be waiting */
-    struct peer_name name = title_of(link, peer);
+    tend(link, rank); /* its first note may be waiting */
+    struct peer_name name = title_of(link, rank);
     pthread_mutex_unlock(&link->lock);
     return name;
 }

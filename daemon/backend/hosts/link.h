@@ -30,17 +30,17 @@ bool link_check(struct link *link, struct error *error);
  * then. False if a peer had failed or did not answer, and `failure` is NULL. */
 bool link_close(struct link *link, const char *failure, struct error *error);
 
-void link_send(struct link *link, int peer, const void *bytes, int64_t size);
-void link_receive(struct link *link, int peer, void *bytes, int64_t most);
+void link_send(struct link *link, int rank, const void *bytes, int64_t size);
+void link_receive(struct link *link, int rank, void *bytes, int64_t most);
 
 /* Waits for both, and returns the size of the last message that was received. It is -1 if the link ends first,
  * `abandon` is set, or `seconds` pass. A long wait sleeps. */
-int64_t link_wait(struct link *link, int peer, const atomic_bool *abandon, double seconds);
+int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, double seconds);
 
 struct peer_name {
     char text[LINK_NAME_BYTES + 32];
 };
 
 /* Its host's name; and as in "rank 1 (gamma)". Any thread may call them. */
-struct peer_name link_host(struct link *link, int peer);
-struct peer_name link_title(struct link *link, int peer);
+struct peer_name link_host(struct link *link, int rank);
+struct peer_name link_title(struct link *link, int rank);

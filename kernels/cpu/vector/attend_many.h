@@ -72,7 +72,7 @@ static void strip_start(const struct attention *a, struct strip *strip, int firs
         for (int64_t d = 0; a->resume && d < a->value_dim; d++) ((float *)strip->outputs)[d * width + i] = before[d];
     }
     const int64_t group = width; /* vectors, for LANES values of each row */
-    for (int64_t i = 0; WORD_VALUES == 2 && i < a->key_dim / 2 * (width / LANES); i++) {
+    for (int64_t i = 0; WORD_VALUES == 2 && i < (int64_t)a->key_dim / 2 * (width / LANES); i++) {
         const vfloat *low = strip->queries + i + i / group * group;
         strip->queries[i] = (vfloat)round_pair(low[0], low[group]);
     }
@@ -164,6 +164,7 @@ static void KERNEL(attend_many)(const struct attention *a) {
     for (int row = 0; row < rows; row++) {
         const struct strip *strip = &strips[row / width];
         int i = row % width;
+        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): every row is in a strip */
         finish_row(a, row, (const float *)strip->outputs + i, width, strip->largest[i / LANES][i % LANES],
                    strip->sum[i / LANES][i % LANES]);
     }

@@ -51,7 +51,9 @@ static void leave_within(double seconds) {
 /* A second signal cuts it short. The notice to systemd is a write that can be stuck like any other. */
 static void drain(struct watcher *watcher) {
     double seconds = watcher->instance->options->drain_seconds, deadline = clock_seconds() + seconds;
-    leave_within(server_drain(watcher->instance->server) ? seconds : 0);
+    bool running = server_drain(watcher->instance->server);
+    if (!running) watcher->instance->stopping = true; /* a load must not go on to say that it is ready */
+    leave_within(running ? seconds : 0);
     service_stopping(seconds);
     while (server_drain(watcher->instance->server) && clock_seconds() < deadline)
         if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;

@@ -275,7 +275,7 @@ bool link_close(struct link *link, const char *failure, struct error *error) {
     bool ok = failure || !link->failed;
     if (!ok) *error = link->failure;
     /* Otherwise some rank would not join in, and it would never return. */
-    if (!failure && !link->failed && !(first && link->rank)) link->mpi->finish();
+    if (!failure && !link->failed) link->mpi->finish();
     pthread_cond_destroy(&link->wake);
     pthread_mutex_destroy(&link->lock);
     free(link);

@@ -16,6 +16,8 @@ enum { EXIT_USAGE = 2 };
 
 /* After a signal, the time left to a step that cannot be cut short, such as a stuck read or write. */
 enum { GRACE_SECONDS = 1 };
+/* And before that, for other ranks to answer and for MPI to end. */
+enum { PARTING_SECONDS = 5 };
 
 /* The thread that takes the signals, which all the others block. */
 struct watcher {
@@ -66,7 +68,7 @@ static void *watch(void *argument) {
     if (watcher->instance->link) link_suspect(watcher->instance->link);
     if (watcher->instance->stopping) return NULL; /* a host is lost */
     drain(watcher);
-    leave_within(0);
+    leave_within(watcher->instance->link ? PARTING_SECONDS : 0);
     instance_stop(watcher->instance);
     return NULL;
 }

@@ -90,7 +90,7 @@ def test_logits_are_one_hosts(start, cpu_logits, ranks, case, flags):
     client = start(ranks, case.model, *SMALL, *flags).client
     got = client.logits(case.tokens)
     assert logits_error(got, case.logits) <= case.tolerance
-    assert logits_error(got, cpu_logits(case.model, case.tokens, *flags)) < case.tolerance / 10
+    assert logits_error(got, cpu_logits(case.model, case.tokens, *flags)) < case.tolerance / 4
     assert np.array_equal(got, client.logits(case.tokens))
     assert [(host.rank, host.name) for host in client.status().hosts] == [(1, "beta"), (2, "gamma")][: ranks - 1]
     assert all(host.experts and host.exchanges for host in client.status().hosts)

@@ -53,7 +53,7 @@ struct type_kernels {
     static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct block *block) {                    \
         unpack_scales(TYPE_##name, lanes, groups, &block->scales[v]);                                                  \
         unpack_levels(TYPE_##name, lanes, groups, block->levels[v]);                                                   \
-        if (method_of(TYPE_##name).planes > 1) split_planes(block, v, groups);                                         \
+        if (method_of(TYPE_##name).signs) split_signs(TYPE_##name, block, v, groups);                                  \
     }
 #define DIRECT_KERNEL(name, tokens)                                                                                    \
     static void KERNEL(multiply_##name##_##tokens)(const struct product *p) {                                          \
@@ -104,7 +104,7 @@ static tile_kernel *const *tile_kernels(enum weight_type type) {
     struct method wanted = method_of(type);
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
         struct method method = method_of(rows[i].like);
-        if (method.parts == wanted.parts && method.run_steps == wanted.run_steps && method.planes == wanted.planes &&
+        if (method.parts == wanted.parts && method.run_steps == wanted.run_steps && method.signs == wanted.signs &&
             method.offsets == wanted.offsets)
             return rows[i].kernels;
     }

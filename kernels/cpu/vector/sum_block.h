@@ -1,48 +1,7 @@
 /* The products of 256 quantised inputs with a tile's levels, for a few tokens. */
 #pragma once
 
-#include "kernels/cpu/vector/unpack.h"
-
-enum { TILE_TOKENS = LANES == 16 ? 6 : 4 };
-
-/* 256 inputs of a tile. */
-struct block {
-    struct scales scales[TILE_VECTORS];
-    vuint levels[TILE_VECTORS][8][GROUP_STEPS]; /* unless direct; with two planes, the low nibbles */
-    vuint high_nibbles[VNNI ? 1 : TILE_VECTORS][8][GROUP_STEPS];
-};
-
-INLINE void split_planes(struct block *block, int v, int groups) {
-    for (int g = 0; g < groups; g++) {
-        UNROLLED
-        for (int step = 0; step < GROUP_STEPS; step++) {
-            block->high_nibbles[v][g][step] = block->levels[v][g][step] >> 4 & BYTES(15);
-            block->levels[v][g][step] &= BYTES(15);
-        }
-    }
-}
-
-/* All of these are constants where a kernel is compiled. */
-struct shape {
-    struct method method;
-    int tokens, vectors;
-    bool direct; /* levels come straight from a panel of `type` */
-    enum weight_type type;
-};
-
-/* What a kernel reads beside the block, and the `lines` from `ahead` on that it prefetches with each group. */
-struct operands {
-    const uint8_t *inputs[TILE_TOKENS];
-    struct lanes lanes[TILE_VECTORS]; /* if direct */
-    int groups;
-    uintptr_t ahead;
-    int64_t lines;
-};
-
-typedef vint tile_sums[TILE_TOKENS][TILE_VECTORS];
-
-#define EACH_SUM(shape)                                                                                                \
-    UNROLLED for (int t = 0; t < (shape).tokens; t++) UNROLLED for (int v = 0; v < (shape).vectors; v++)
+#include "kernels/cpu/vector/sum_signed.h"
 
 #ifdef I8MM
 /* Two tokens, two rows and two steps at a time, from the levels that pair_steps has left. */
@@ -70,27 +29,22 @@ INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, cons
 #endif
 
 INLINE void sum_run(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                    int first_step, int plane, tile_sums sums) {
+                    int first_step, tile_sums sums) {
 #ifdef I8MM
     if (!shape.direct) {
         sum_run_in_pairs(shape, block, from, group, first_step, sums);
         return;
     }
 #endif
-    /* Kept in registers from one plane to the next, the inputs would spill. */
-    if (plane && !shape.direct) __asm__ volatile("" ::: "memory");
     EACH_SUM(shape) sums[t][v] = (vint){0};
     UNROLLED
     for (int i = 0; i < shape.method.run_steps; i++) {
         int step = first_step + i;
         vuint levels[TILE_VECTORS];
         UNROLLED
-        for (int v = 0; v < shape.vectors; v++) {
+        for (int v = 0; v < shape.vectors; v++)
             levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
-                        : plane      ? block->high_nibbles[v][group][step]
                                      : block->levels[v][group][step];
-            if (shape.direct && shape.method.planes > 1) levels[v] = levels[v] >> (4 * plane) & BYTES(15);
-        }
         EACH_SUM(shape) {
             sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);
             PIN(sums[t][v]);
@@ -98,8 +52,9 @@ INLINE void sum_run(struct shape shape, const struct block *block, const struct 
     }
 }
 
-INLINE int group_runs(struct method method) {
-    return GROUP_STEPS / method.run_steps * method.planes;
+/* The steps of a group that sum_run takes. */
+INLINE int unsigned_steps(struct method method) {
+    return method.signs ? 0 : GROUP_STEPS;
 }
 
 /* `totals` are floats with VNNI, and integers without. */
@@ -107,17 +62,16 @@ INLINE void add_wide_group(struct shape shape, const struct block *block, const 
                            tile_sums totals) {
     const struct method method = shape.method;
     prefetch_lines(from->ahead + group * from->lines * LINE_BYTES, from->lines);
+    if (method.signs) add_signed_group(shape, block, from, group, totals);
     UNROLLED
-    for (int run = 0; run < group_runs(method); run++) {
-        int plane = run % method.planes, step = run / method.planes * method.run_steps;
+    for (int step = 0; step < unsigned_steps(method); step += method.run_steps) {
         tile_sums sums;
-        sum_run(shape, block, from, group, step, plane, sums);
+        sum_run(shape, block, from, group, step, sums);
         int64_t part = group * (method.parts / 8) + step / part_steps(method.parts);
         EACH_SUM(shape) {
             vint scale = block->scales[v].of_part[part];
-            totals[t][v] =
-                VNNI ? (vint)((vfloat)totals[t][v] + to_floats(sums[t][v]) * (vfloat)scale)
-                     : dot_shorts(totals[t][v], (vshort)sums[t][v], (vshort)scale * (int16_t)(plane ? 16 : 1));
+            totals[t][v] = VNNI ? (vint)((vfloat)totals[t][v] + to_floats(sums[t][v]) * (vfloat)scale)
+                                : dot_shorts(totals[t][v], (vshort)sums[t][v], (vshort)scale);
             PIN(totals[t][v]);
         }
     }
@@ -148,8 +102,8 @@ INLINE void add_wide_block(struct shape shape, const struct block *block, const 
 }
 
 /* With VNNI a group is one run. */
-INLINE vint add_run(vint dot, vint sums, int plane) {
-    return VNNI ? sums : dot_shorts(dot, (vshort)sums, (vshort){0} + (int16_t)(plane ? 16 : 1));
+INLINE vint add_run(vint dot, vint sums) {
+    return VNNI ? sums : dot_shorts(dot, (vshort)sums, (vshort){0} + 1);
 }
 
 INLINE void add_narrow_block(struct shape shape, const struct block *block, const struct operands *from,
@@ -162,17 +116,18 @@ INLINE void add_narrow_block(struct shape shape, const struct block *block, cons
         prefetch_lines(from->ahead + g * from->lines * LINE_BYTES, from->lines);
         tile_sums dots, sums;
         EACH_SUM(shape) dots[t][v] = (vint){0};
+        if (method.signs) add_signed_group(shape, block, from, g, dots);
         UNROLLED
-        for (int run = 0; run < group_runs(method); run++) {
-            sum_run(shape, block, from, g, run / method.planes * method.run_steps, run % method.planes, sums);
-            EACH_SUM(shape) dots[t][v] = add_run(dots[t][v], sums[t][v], run % method.planes);
+        for (int step = 0; step < unsigned_steps(method); step += method.run_steps) {
+            sum_run(shape, block, from, g, step, sums);
+            EACH_SUM(shape) dots[t][v] = add_run(dots[t][v], sums[t][v]);
         }
         EACH_SUM(shape) {
             const struct narrow_input *input = (const struct narrow_input *)from->inputs[t];
             vfloat dot = to_floats(dots[t][v]) * input->scales[g];
             if (method.offsets)
                 totals[t][v] += (vfloat)block->scales[v].offsets[g] * input->sums[g];
-            else
+            else if (!method.signs)
                 dot -= input->sums[g] * block->scales[0].centre;
             totals[t][v] += dot * (vfloat)block->scales[v].of_part[g];
         }

@@ -25,9 +25,9 @@ INLINE vuint map_nibbles(enum weight_type type, vuint nibbles) {
 
 #include "kernels/formats/fields.h"
 
-/* Where the instructions take signed levels, those of 8 bits are moved down by this. */
+/* Where levels of 8 bits are multiplied as signed ones, they are moved down by this. */
 INLINE int level_shift(enum weight_type type) {
-    return SIGNED_LEVELS && layout_of(type).top > 127 ? 128 : 0;
+    return (SIGNED_LEVELS || !VNNI) && layout_of(type).top > 127 ? 128 : 0;
 }
 
 INLINE vuint step_levels(enum weight_type type, struct lanes lanes, int group, int step) {
@@ -38,7 +38,7 @@ INLINE vuint step_levels(enum weight_type type, struct lanes lanes, int group, i
 struct method {
     int parts;     /* of a block: 1, or 8 or 16 in a wide one */
     int run_steps; /* that are summed before they are scaled. Without VNNI the sums have 16 bits */
-    int planes;    /* 2 where 8-bit levels would saturate those, so that each nibble is multiplied on its own */
+    bool signs;    /* unsigned 8-bit levels would saturate those, so a level's sign moves to its input */
     bool offsets;  /* a narrow block has one of its own, and no centre */
 };
 
@@ -49,9 +49,9 @@ INLINE int part_steps(int parts) {
 INLINE struct method method_of(enum weight_type type) {
     const struct layout l = layout_of(type);
     bool offsets = l.parts == 1 && !l.centre;
-    if (VNNI || l.top > 127) return (struct method){l.parts, part_steps(l.parts), VNNI ? 1 : 2, offsets};
+    if (VNNI || l.top > 127) return (struct method){l.parts, part_steps(l.parts), !VNNI, offsets};
     int fitting = offsets ? 4 : l.top <= 15 ? 8 : l.top <= 31 ? 4 : l.top <= 63 ? 2 : 1;
-    return (struct method){l.parts, (int)min64(fitting, part_steps(l.parts)), 1, offsets};
+    return (struct method){l.parts, (int)min64(fitting, part_steps(l.parts)), false, offsets};
 }
 
 struct scales {

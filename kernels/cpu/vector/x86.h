@@ -13,6 +13,7 @@
 #endif
 
 #ifdef KMOE_SIMDE
+#include <simde/x86/avx512/abs.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>
@@ -139,6 +140,29 @@ INLINE vint dot_shorts(vint sum, vshort a, vshort b) {
     return sum + (vint)X86(madd_epi16)((x86_ints)a, (x86_ints)b);
 #endif
 }
+
+#if !VNNI
+typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
+
+/* Each byte is negated where that of `signs` is negative, and is anything where that is zero. */
+INLINE vuint negate_bytes(vuint bytes, vuint signs) {
+#if LANES == 16
+    signed_bytes negative = (signed_bytes)signs < 0;
+    return (vuint)(((signed_bytes)bytes ^ negative) - negative);
+#else
+    return (vuint)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
+#endif
+}
+
+INLINE vuint byte_magnitudes(vuint bytes) {
+    return (vuint)X86(abs_epi8)((x86_ints)bytes);
+}
+
+/* A lane is two sums, each of two products of an unsigned and a signed byte. */
+INLINE vshort dot_byte_pairs(vuint unsigned_bytes, vuint signed_bytes) {
+    return (vshort)X86(maddubs_epi16)((x86_ints)unsigned_bytes, (x86_ints)signed_bytes);
+}
+#endif
 
 INLINE octet fold_to_octet(vfloat v) {
 #if LANES == 16

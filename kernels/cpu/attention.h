@@ -41,6 +41,8 @@ struct attention {
     /* Optional, for one token: key k is then that of its list, and is also the value. `keys` and `values` are NULL. */
     const struct key_lists *lists;
     struct listing_token listing;
+
+    bool goes_on; /* this thread's next keys are those from end_key on, so they are worth prefetching */
 };
 
 static inline int64_t attention_scratch_floats(int64_t key_dim, int64_t value_dim) {
@@ -51,14 +53,14 @@ static inline float *head_row(const struct head_rows *rows, int heads, int row) 
     return rows->values + row / heads * rows->token_stride + row % heads * rows->head_stride;
 }
 
-/* Writes a row's query, times the scale, to out[0], out[stride] and so on. */
-static inline void attention_gather_query(const struct attention *a, int row, float *out, int64_t stride) {
+/* Writes a row's query, times the scale. */
+static inline void attention_gather_query(const struct attention *a, int row, float *restrict out) {
     int64_t front = a->key_dim - a->tail_dim;
     const float *query = head_row(&a->queries, a->heads, row);
-    for (int64_t d = 0; d < front; d++) out[d * stride] = query[d] * a->scale;
+    for (int64_t d = 0; d < front; d++) out[d] = query[d] * a->scale;
     if (!a->tail_dim) return;
     const float *tail = head_row(&a->tails, a->heads, row);
-    for (int64_t d = 0; d < a->tail_dim; d++) out[(front + d) * stride] = tail[d] * a->scale;
+    for (int64_t d = 0; d < a->tail_dim; d++) out[front + d] = tail[d] * a->scale;
 }
 
 /* The first key that a row sees. */
@@ -69,6 +71,11 @@ static inline int attention_row_start(const struct attention *a, int row) {
 /* The end of the keys that a row sees. */
 static inline int attention_row_end(const struct attention *a, int row) {
     return (int)min64(a->end_key, a->position + row / a->heads + 1);
+}
+
+/* The end of the keys that are worth prefetching. */
+static inline int attention_reach(const struct attention *a) {
+    return a->goes_on ? a->position + a->tokens : attention_row_end(a, a->tokens * a->heads - 1);
 }
 
 static inline const uint8_t *attention_key(const struct attention *a, int key) {

@@ -58,7 +58,7 @@ static float *attend(const struct cpu_kernels *kernels, struct attention a, int 
     a.outputs = (struct head_rows){out, (int64_t)a.heads * a.value_dim, a.value_dim};
     a.log_sums = (struct head_rows){out + rows * a.value_dim, a.heads, 1};
     if (cut) {
-        a.end_key = cut;
+        a.end_key = cut, a.goes_on = true;
         kernels->attend(&a);
         a.first_key = cut, a.end_key = (int)end, a.resume = true;
     }

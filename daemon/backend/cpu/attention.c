@@ -68,11 +68,12 @@ static int64_t first_seen(const struct attending *job, int position) {
     return window_of(job) ? max64(0, position + 1 - window_of(job)) : 0;
 }
 
-/* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. */
-static void attend_unit(const struct attending *job, int64_t unit, float *scratch) {
+/* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. A span's
+ * units are neighbours, so that a worker finds its keys in its cache. */
+static void attend_unit(const struct attending *job, int64_t unit, struct task task) {
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
-    int64_t span = unit % job->spans, head_block = unit / job->spans % job->head_blocks;
+    int64_t head_block = unit % job->head_blocks, span = unit / job->head_blocks % job->spans;
     int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % d->kv_heads, group = d->heads / d->kv_heads;
     struct query_block block = cpu->blocks[job->block_count - 1 - rest / d->kv_heads];
     int64_t head = kv_head * group + head_block * job->block_heads, index = block.first - job->range.first;
@@ -98,9 +99,10 @@ static void attend_unit(const struct attending *job, int64_t unit, float *scratc
         .window = window_of(job),
         .sinks = sinks && span == 0 ? sinks + head : NULL,
         .outputs = rows_from(cpu, results(cpu), cpu->extents.head_output, job->range.row + index, head),
-        .scratch = scratch,
+        .scratch = worker_scratch(cpu, task),
         .lists = job->lists,
-        .listing = listing_of(cpu, block.first)};
+        .listing = listing_of(cpu, block.first),
+        .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
     point_at_head(job, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {
         a.outputs = rows_from(cpu, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
@@ -114,8 +116,7 @@ static void attend_unit(const struct attending *job, int64_t unit, float *scratc
 
 static void attend_task(void *context, struct task task) {
     const struct attending *job = context;
-    for (int64_t unit = task.first; unit < task.end && !cpu_abandoned(job->cpu); unit++)
-        attend_unit(job, unit, worker_scratch(job->cpu, task));
+    for (int64_t unit = task.first; unit < task.end && !cpu_abandoned(job->cpu); unit++) attend_unit(job, unit, task);
 }
 
 static void merge_task(void *context, struct task task) {
@@ -148,7 +149,8 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
     }
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
-    pool_run(cpu->pool, (int64_t)job.block_count * d->kv_heads * job.head_blocks * job.spans, 1, attend_task, &job);
+    int64_t units_of_kv_head = (int64_t)job.head_blocks * job.spans;
+    pool_run(cpu->pool, units_of_kv_head * job.block_count * d->kv_heads, units_of_kv_head, attend_task, &job);
     if (job.spans > 1)
         cpu_for_rows(cpu, (int64_t)range.count * d->heads, job.spans * cpu->extents.head_output, merge_task, &job);
 }

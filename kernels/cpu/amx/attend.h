@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/amx/tiles.h"
 #include "kernels/cpu/vector/cached.h"
+#include "kernels/cpu/vector/transpose.h"
 
 enum { BLOCK_KEYS = 128, KEY_GROUPS = BLOCK_KEYS / AMX_PAIR, KEY_TILES = BLOCK_KEYS / AMX_LINES };
 
@@ -30,22 +31,6 @@ struct key_block {
     amx_tile *weights; /* [2 strips][KEY_GROUPS] */
 };
 
-INLINE void transpose(amx_tile lines) {
-    UNROLLED
-    for (int round = 0; round < 4; round++) {
-        amx_tile zipped;
-        UNROLLED
-        for (int64_t i = 0; i < 8; i++) {
-            vuint a = lines[i], b = lines[i + 8];
-            zipped[2 * i] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            zipped[2 * i + 1] =
-                __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
-        }
-        UNROLLED
-        for (int i = 0; i < AMX_LINES; i++) lines[i] = zipped[i];
-    }
-}
-
 /* factor * 2^x, to within 1.3e-4, and exact for a whole x. */
 INLINE vfloat power_of_two(vfloat x, float factor) {
     vfloat r = fraction(x);
@@ -58,7 +43,7 @@ static void strip_start(const struct attention *a, struct strip *strip, int firs
     for (int i = 0; i < LANES; i++) {
         int row = (int)min64(first + i, last);
         float sum;
-        attention_gather_query(a, row, spare + (int64_t)i * a->key_dim, 1);
+        attention_gather_query(a, row, spare + (int64_t)i * a->key_dim);
         strip->start[i] = attention_row_start(a, row);
         strip->end[i] = attention_row_end(a, row);
         strip->largest[i] = fmaxf(attention_opening(a, row, &sum) * LOG2_E, -FLT_MAX);

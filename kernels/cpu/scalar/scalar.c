@@ -164,7 +164,7 @@ static void attend_scalar(const struct attention *a) {
         float *query = a->scratch, *out = head_row(&a->outputs, a->heads, row);
         float *log_sum = a->log_sums.values ? head_row(&a->log_sums, a->heads, row) : NULL;
         float opening;
-        attention_gather_query(a, row, query, 1);
+        attention_gather_query(a, row, query);
         double largest = attention_opening(a, row, &opening), sum = opening;
         if (!a->resume) memset(out, 0, a->value_dim * sizeof *out);
         for (int k = attention_row_start(a, row); k < attention_row_end(a, row); k++) {

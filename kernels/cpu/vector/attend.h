@@ -65,6 +65,12 @@ INLINE float weigh_scores(float *scores, int count, float *largest, vfloat *sum)
     return keep;
 }
 
+INLINE void finish_row(const struct attention *a, int row, const float *totals, float largest, float sum) {
+    float *out = head_row(&a->outputs, a->heads, row), inverse = 1 / sum;
+    for (int64_t d = 0; d < a->value_dim; d++) out[d] = totals[d] * inverse;
+    if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
+}
+
 /* One token. Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
  * read the next page's keys, so that memory is never idle. */
 INLINE void attend_few(enum cache_type type, int rows, const struct attention *a) {
@@ -74,7 +80,7 @@ INLINE void attend_few(enum cache_type type, int rows, const struct attention *a
     vfloat sum[FEW_ROWS] = {0};
     for (int64_t r = 0; r < rows; r++) {
         int row = (int)min64(r, a->heads - 1);
-        attention_gather_query(a, row, totals, 1);
+        attention_gather_query(a, row, totals);
         for (int64_t d = 0; d < a->key_dim; d += LANES) store(queries + d * rows + r * LANES, load(totals + d));
         largest[r] = attention_opening(a, row, (float *)&sum[r]);
     }
@@ -90,10 +96,10 @@ INLINE void attend_few(enum cache_type type, int rows, const struct attention *a
         }
         for (int r = 0; r < rows; r++) keep[r] = weigh_scores(scores[r], count, &largest[r], &sum[r]);
         weigh_values(type, rows, a, values, count, scores, keep, totals,
-                     (uintptr_t)(first + count < end ? attention_key(a, first + count) : keys));
+                     (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : keys));
     }
     for (int r = 0; r < a->heads; r++)
-        finish_row(a, r, totals + (int64_t)r * a->value_dim, 1, largest[r], sum_lanes(sum[r]));
+        finish_row(a, r, totals + (int64_t)r * a->value_dim, largest[r], sum_lanes(sum[r]));
 }
 
 static void KERNEL(attend)(const struct attention *a) {

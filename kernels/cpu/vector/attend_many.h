@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/vector/cached.h"
 #include "kernels/cpu/vector/strip.h"
+#include "kernels/cpu/vector/transpose.h"
 
 /* The running softmax of up to STRIP_ROWS rows. */
 struct strip {
@@ -55,21 +56,25 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
         a->value_dim, vectors);
 }
 
-/* Lanes past the last row repeat it. */
-static void strip_start(const struct attention *a, struct strip *strip, int first, int width) {
-    int last = a->tokens * a->heads - 1;
+/* Lanes past the last row repeat it. `spare` has room for LANES queries. */
+static void strip_start(const struct attention *a, struct strip *strip, int first, int width, float *spare) {
+    const int last = a->tokens * a->heads - 1, vectors = width / LANES;
     strip->most_start = attention_row_start(a, (int)min64(first + width - 1, last));
     strip->least_end = attention_row_end(a, first);
     strip->most_end = attention_row_end(a, (int)min64(first + width - 1, last));
-    memset(strip->outputs, 0, sizeof(float) * a->value_dim * width);
-    for (int i = 0; i < width; i++) {
-        int row = (int)min64(first + i, last);
-        attention_gather_query(a, row, (float *)strip->queries + i, width);
-        strip->end[i / LANES][i % LANES] = attention_row_end(a, row);
-        strip->start[i / LANES][i % LANES] = attention_row_start(a, row);
-        strip->largest[i / LANES][i % LANES] = attention_opening(a, row, (float *)strip->sum + i);
-        const float *before = head_row(&a->outputs, a->heads, row);
-        for (int64_t d = 0; a->resume && d < a->value_dim; d++) ((float *)strip->outputs)[d * width + i] = before[d];
+    if (!a->resume) memset(strip->outputs, 0, sizeof(float) * a->value_dim * width);
+    for (int v = 0; v < vectors; v++) {
+        float *queries[LANES], *before[LANES];
+        for (int i = 0; i < LANES; i++) {
+            int row = (int)min64(first + v * LANES + i, last);
+            attention_gather_query(a, row, queries[i] = spare + (int64_t)i * a->key_dim);
+            before[i] = head_row(&a->outputs, a->heads, row);
+            strip->end[v][i] = attention_row_end(a, row);
+            strip->start[v][i] = attention_row_start(a, row);
+            strip->largest[v][i] = attention_opening(a, row, (float *)&strip->sum[v] + i);
+        }
+        rows_to_columns(queries, a->key_dim, strip->queries + v, vectors);
+        if (a->resume) rows_to_columns(before, a->value_dim, strip->outputs + v, vectors);
     }
     const int64_t group = width; /* vectors, for LANES values of each row */
     for (int64_t i = 0; WORD_VALUES == 2 && i < (int64_t)a->key_dim / 2 * (width / LANES); i++) {
@@ -125,11 +130,17 @@ INLINE void fill_page(const struct attention *a, struct page *page, int width, i
     }
 }
 
-INLINE void finish_row(const struct attention *a, int row, const float *totals, int64_t stride, float largest,
-                       float sum) {
-    float *out = head_row(&a->outputs, a->heads, row), inverse = 1 / sum;
-    for (int64_t d = 0; d < a->value_dim; d++) out[d] = totals[d * stride] * inverse;
-    if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
+/* Lanes past the last row go to `spare`. */
+static void strip_finish(const struct attention *a, const struct strip *strip, int first, int width, float *spare) {
+    const int rows = a->tokens * a->heads, vectors = width / LANES;
+    for (int v = 0; v < vectors && first < rows; v++, first += LANES) {
+        float *outputs[LANES];
+        for (int i = 0; i < LANES; i++)
+            outputs[i] = first + i < rows ? head_row(&a->outputs, a->heads, first + i) : spare;
+        columns_to_rows(strip->outputs + v, vectors, 1 / strip->sum[v], a->value_dim, outputs);
+        for (int i = 0; a->log_sums.values && i < LANES && first + i < rows; i++)
+            *head_row(&a->log_sums, a->heads, first + i) = strip->largest[v][i] + logf(strip->sum[v][i]);
+    }
 }
 
 INLINE int keys_in_page(int first, int end) {
@@ -145,15 +156,15 @@ static void KERNEL(attend_many)(const struct attention *a) {
         strips[s].queries = (vfloat *)free_space;
         strips[s].outputs = (vfloat *)(free_space + (int64_t)a->key_dim * width);
         free_space += (int64_t)(a->key_dim + a->value_dim) * width;
-        strip_start(a, &strips[s], s * width, width);
     }
+    for (int s = 0; s < count; s++) strip_start(a, &strips[s], s * width, width, free_space);
     bool latent = WORD_VALUES == 1 && a->values == a->keys; /* a value is the start of its key */
     struct page page = {.scores = (vfloat *)free_space, .keys = free_space + (int64_t)ATTENTION_PAGE * width};
     page.values = latent ? page.keys : page.keys + (int64_t)ATTENTION_PAGE * a->key_dim / WORD_VALUES;
     page.value_stride = latent ? a->key_dim : a->value_dim + LANES; /* a power of two would crowd few cache sets */
     for (page.first = attention_row_start(a, 0); page.first < end; page.first += page.count) {
         page.count = keys_in_page(page.first, end);
-        fill_page(a, &page, width, end);
+        fill_page(a, &page, width, attention_reach(a));
         for (int s = 0; s < count; s++) {
             if (width == LANES)
                 strip_add_page(a, &strips[s], &page, 1);
@@ -161,11 +172,5 @@ static void KERNEL(attend_many)(const struct attention *a) {
                 strip_add_page(a, &strips[s], &page, 2);
         }
     }
-    for (int row = 0; row < rows; row++) {
-        const struct strip *strip = &strips[row / width];
-        int i = row % width;
-        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): every row is in a strip */
-        finish_row(a, row, (const float *)strip->outputs + i, width, strip->largest[i / LANES][i % LANES],
-                   strip->sum[i / LANES][i % LANES]);
-    }
+    for (int s = 0; s < count; s++) strip_finish(a, &strips[s], s * width, width, free_space);
 }

@@ -33,6 +33,7 @@ struct operands {
 };
 
 typedef vint tile_sums[TILE_TOKENS][TILE_VECTORS];
+typedef vsum run_sums[TILE_TOKENS][TILE_VECTORS];
 
 #define EACH_SUM(shape)                                                                                                \
     UNROLLED for (int t = 0; t < (shape).tokens; t++) UNROLLED for (int v = 0; v < (shape).vectors; v++)

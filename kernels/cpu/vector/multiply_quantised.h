@@ -127,6 +127,7 @@ static void KERNEL(multiply_tiles)(const struct product *p, int first, int token
         struct lanes lanes[TILE_VECTORS];
         tile_all_lanes(p, type, row, lanes);
         for (int64_t b = 0; b * INPUT_BLOCK < p->matrix.cols; b++) {
+            const bool last = (b + 1) * INPUT_BLOCK >= p->matrix.cols;
             from.groups = block_groups(type, p->matrix.cols, b);
             for (int v = 0; v < TILE_VECTORS; v++)
                 type_kernels[type].unpack(lanes_after(lanes[v], b * bytes), from.groups, v, &block);
@@ -134,6 +135,7 @@ static void KERNEL(multiply_tiles)(const struct product *p, int first, int token
             for (int t = 0; t < tokens; t += TILE_TOKENS, from.ahead += 8 * from.lines * LINE_BYTES) {
                 int count = (int)min64(TILE_TOKENS, tokens - t);
                 for (int i = 0; i < count; i++) from.inputs[i] = rows[t + i] + b * sizeof(struct wide_input);
+                for (int i = 0; last && i < count; i++) tile_prefetch_output(p, first + t + i, row);
                 kernels[count - 1](&block, &from, out + t);
             }
         }
@@ -152,7 +154,7 @@ static void KERNEL(multiply_quantised)(const struct product *p) {
 
 static int64_t KERNEL(burst_bytes)(void) {
     static const uint8_t inputs[16] = {1, 2, 3, 4};
-    vint sums[BURST_CHAINS] = {0};
+    vsum sums[BURST_CHAINS] = {0};
     vuint levels = {0};
     for (int round = 0; round < BURST_ROUNDS; round++) {
         UNROLLED

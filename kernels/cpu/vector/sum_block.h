@@ -6,7 +6,7 @@
 #ifdef I8MM
 /* Two tokens, two rows and two steps at a time, from the levels that pair_steps has left. */
 INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                             int first_step, tile_sums sums) {
+                             int first_step, run_sums sums) {
     UNROLLED
     for (int t = 0; t < shape.tokens; t += 2) {
         const uint8_t *one = from->inputs[t], *other = from->inputs[t + 1 < shape.tokens ? t + 1 : t];
@@ -29,14 +29,14 @@ INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, cons
 #endif
 
 INLINE void sum_run(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                    int first_step, tile_sums sums) {
+                    int first_step, run_sums sums) {
 #ifdef I8MM
     if (!shape.direct) {
         sum_run_in_pairs(shape, block, from, group, first_step, sums);
         return;
     }
 #endif
-    EACH_SUM(shape) sums[t][v] = (vint){0};
+    EACH_SUM(shape) sums[t][v] = (vsum){0};
     UNROLLED
     for (int i = 0; i < shape.method.run_steps; i++) {
         int step = first_step + i;
@@ -62,17 +62,19 @@ INLINE void add_wide_group(struct shape shape, const struct block *block, const 
                            tile_sums totals) {
     const struct method method = shape.method;
     prefetch_lines(from->ahead + group * from->lines * LINE_BYTES, from->lines);
+    /* Groups share lines, which are quicker to read again than to spill. */
+    if (shape.direct) __asm__ volatile("" ::: "memory");
     if (method.signs) add_signed_group(shape, block, from, group, totals);
     UNROLLED
     for (int step = 0; step < unsigned_steps(method); step += method.run_steps) {
-        tile_sums sums;
+        run_sums sums;
         sum_run(shape, block, from, group, step, sums);
         int64_t part = group * (method.parts / 8) + step / part_steps(method.parts);
         EACH_SUM(shape) {
             vint scale = block->scales[v].of_part[part];
-            totals[t][v] = VNNI ? (vint)((vfloat)totals[t][v] + to_floats(sums[t][v]) * (vfloat)scale)
+            totals[t][v] = VNNI ? (vint)((vfloat)totals[t][v] + to_floats((vint)sums[t][v]) * (vfloat)scale)
                                 : dot_shorts(totals[t][v], (vshort)sums[t][v], (vshort)scale);
-            PIN(totals[t][v]);
+            if (VNNI) PIN(totals[t][v]);
         }
     }
 }
@@ -102,8 +104,8 @@ INLINE void add_wide_block(struct shape shape, const struct block *block, const 
 }
 
 /* With VNNI a group is one run. */
-INLINE vint add_run(vint dot, vint sums) {
-    return VNNI ? sums : dot_shorts(dot, (vshort)sums, (vshort){0} + 1);
+INLINE vint add_run(vint dot, vsum sums) {
+    return VNNI ? (vint)sums : dot_shorts(dot, (vshort)sums, (vshort){0} + 1);
 }
 
 INLINE void add_narrow_block(struct shape shape, const struct block *block, const struct operands *from,
@@ -114,7 +116,8 @@ INLINE void add_narrow_block(struct shape shape, const struct block *block, cons
 #pragma GCC unroll 1
     for (int64_t g = 0; g < from->groups; g++) {
         prefetch_lines(from->ahead + g * from->lines * LINE_BYTES, from->lines);
-        tile_sums dots, sums;
+        tile_sums dots;
+        run_sums sums;
         EACH_SUM(shape) dots[t][v] = (vint){0};
         if (method.signs) add_signed_group(shape, block, from, g, dots);
         UNROLLED

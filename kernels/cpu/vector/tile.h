@@ -48,6 +48,11 @@ INLINE void tile_store(const struct product *p, int token, int64_t row, const vf
     }
 }
 
+INLINE void tile_prefetch_output(const struct product *p, int token, int64_t row) {
+    for (int64_t r = row; r < min64(row + TILE_ROWS, p->rows); r += LINE_BYTES / sizeof(float))
+        __builtin_prefetch(product_output(p, token) + r, 1);
+}
+
 /* Runs through the product's panels at a distance ahead of the reads, then on into `next`. The hardware's prefetchers
  * stop at each 4 KiB page, and cannot know where the next expert lies. */
 struct cursor {

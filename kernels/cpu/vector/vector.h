@@ -30,6 +30,13 @@ typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef int8_t vbyte __attribute__((vector_size(LANES)));
 typedef float quad __attribute__((vector_size(16)));
 
+/* Sums of products of bytes. Casts inside a chain of them would make GCC copy each from register to register. */
+#if VNNI
+typedef vint vsum;
+#else
+typedef vshort vsum;
+#endif
+
 #define LOADER(name, type)                                                                                             \
     INLINE type name(const void *at) {                                                                                 \
         type value;                                                                                                    \

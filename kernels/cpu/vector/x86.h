@@ -123,12 +123,12 @@ INLINE vuint shuffle_bytes(uint64_t low, uint64_t high, vuint indices) {
 }
 
 /* sum + each lane's four levels times the four inputs of one step. Without VNNI, a lane is two 16-bit sums. */
-INLINE vint dot_bytes(vint sum, vuint levels, const uint8_t *inputs, int step) {
+INLINE vsum dot_bytes(vsum sum, vuint levels, const uint8_t *inputs, int step) {
     x86_ints four = (x86_ints)splat_word(inputs + (int64_t)4 * step);
 #if VNNI
     return (vint)X86(dpbusd_epi32)((x86_ints)sum, (x86_ints)levels, four);
 #else
-    return (vint)((vshort)sum + (vshort)X86(maddubs_epi16)((x86_ints)levels, four));
+    return sum + (vshort)X86(maddubs_epi16)((x86_ints)levels, four);
 #endif
 }
 
@@ -159,8 +159,8 @@ INLINE vuint byte_magnitudes(vuint bytes) {
 }
 
 /* A lane is two sums, each of two products of an unsigned and a signed byte. */
-INLINE vshort dot_byte_pairs(vuint unsigned_bytes, vuint signed_bytes) {
-    return (vshort)X86(maddubs_epi16)((x86_ints)unsigned_bytes, (x86_ints)signed_bytes);
+INLINE vshort dot_byte_pairs(vuint unsigned_ones, vuint signed_ones) {
+    return (vshort)X86(maddubs_epi16)((x86_ints)unsigned_ones, (x86_ints)signed_ones);
 }
 #endif
 

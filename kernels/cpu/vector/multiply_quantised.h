@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/vector/sum_block.h"
 
-enum { DIRECT_TOKENS = 2, BATCH_TOKENS = 96, DIRECT_PREFETCH_BYTES = 4096 };
+enum { DIRECT_TOKENS = 2, BATCH_TOKENS = 96, WIDE_PREFETCH_BYTES = 4096, NARROW_PREFETCH_BYTES = 6144 };
 
 INLINE int block_groups(enum weight_type type, int64_t cols, int64_t index) {
     return layout_is_wide(type) ? 8 : (int)min64(8, cols / GROUP_VALUES - 8 * index);
@@ -16,9 +16,10 @@ INLINE void multiply_direct(const struct product *p, enum weight_type type, int 
     const struct shape shape = {method_of(type), tokens, PANEL_VECTORS, true, type};
     const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), lines = ceil_div(bytes, (int64_t)8 * LINE_BYTES);
     const uint8_t *rows[DIRECT_TOKENS] = {product_input(p, 0), product_input(p, tokens - 1)};
-    /* A block's scales are at its end, and are needed first. */
+    /* The scales of 256 inputs are needed first, and may lie anywhere among their levels. */
     struct cursor cursor =
-        cursor_start(p, type, layout_is_wide(type) ? bytes + DIRECT_PREFETCH_BYTES : DIRECT_PREFETCH_BYTES);
+        cursor_start(p, type, bytes + (layout_is_wide(type) ? WIDE_PREFETCH_BYTES : NARROW_PREFETCH_BYTES));
+    cursor_catch_up(p, type, cursor);
     for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
         vfloat out[DIRECT_TOKENS][TILE_VECTORS] = {0};
         const uint8_t *panel = panel_at(p, type, row);

@@ -82,6 +82,12 @@ INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
     for (int64_t i = 0; i < lines; i++) prefetch(address + i * LINE_BYTES);
 }
 
+/* For a product that none before it has prefetched. Lines that are there already cost a cycle each. */
+INLINE void cursor_catch_up(const struct product *p, enum weight_type type, struct cursor cursor) {
+    uintptr_t start = (uintptr_t)panel_at(p, type, 0);
+    prefetch_lines(start, (int64_t)((cursor.at < cursor.end ? cursor.at : cursor.end) - start) / LINE_BYTES);
+}
+
 /* How many tokens to take through the weights at a time, so that their inputs stay in L2. Batches are of even size. */
 INLINE int batch_tokens(const struct product *p, int tile_tokens, int most) {
     int64_t fitting = min64(most, max64((384 << 10) / input_bytes(p->form, p->matrix.cols), (int64_t)4 * tile_tokens));

@@ -4,7 +4,9 @@
 #include "kernels/cpu/vector/attend_many.h"
 #include "kernels/cpu/vector/rows.h"
 
-enum { FEW_ROWS = LANES == 16 ? 8 : 4 };
+/* The sums of FEW_ROWS rows fit in the registers. With AVX2, more rows take turns at each page, since widening it to
+ * floats would overflow L1. */
+enum { FEW_ROWS = LANES == 16 ? 8 : 4, MOST_FEW = LANES == 8 ? 16 : FEW_ROWS };
 
 /* The scores of `rows` rows for two keys. */
 INLINE void score_two_keys(enum cache_type type, int rows, const float *queries, int64_t dim,
@@ -27,10 +29,11 @@ INLINE void score_two_keys(enum cache_type type, int rows, const float *queries,
     }
 }
 
-/* totals = totals * keep + weights . values. Prefetches as many bytes as it reads, from `ahead` on. */
+/* totals = totals * keep + weights . values. Prefetches from `ahead` on, `step` bytes for each two vectors it reads. */
 INLINE void weigh_values(enum cache_type type, int rows, const struct attention *a, const uint8_t *values, int count,
-                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals, uintptr_t ahead) {
-    const int64_t stored = attention_value_row(a), step = a->value_stride * 2 * LANES / a->value_dim;
+                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals, uintptr_t ahead,
+                         int64_t step) {
+    const int64_t stored = attention_value_row(a);
     for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
         vfloat sums[FEW_ROWS][2];
         UNROLLED
@@ -73,43 +76,49 @@ INLINE void finish_row(const struct attention *a, int row, const float *totals, 
 
 /* One token. Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
  * read the next page's keys, so that memory is never idle. */
-INLINE void attend_few(enum cache_type type, int rows, const struct attention *a) {
+INLINE void attend_few(enum cache_type type, int rows, int turns, const struct attention *a) {
     const int end = attention_row_end(a, 0);
-    float *queries = a->scratch, *totals = queries + (int64_t)rows * a->key_dim; /* [key_dim / LANES][rows][LANES] */
-    float scores[FEW_ROWS][ATTENTION_PAGE], largest[FEW_ROWS], keep[FEW_ROWS];
-    vfloat sum[FEW_ROWS] = {0};
-    for (int64_t r = 0; r < rows; r++) {
+    const int64_t all = (int64_t)turns * rows, share = a->value_stride / turns; /* of a key's prefetch, for a turn */
+    float *queries = a->scratch, *totals = queries + all * a->key_dim; /* [turns][key_dim / LANES][rows][LANES] */
+    float scores[MOST_FEW][ATTENTION_PAGE], largest[MOST_FEW], keep[MOST_FEW];
+    vfloat sum[MOST_FEW] = {0};
+    for (int64_t r = 0; r < all; r++) {
         int row = (int)min64(r, a->heads - 1);
+        float *query = queries + r / rows * rows * a->key_dim + r % rows * LANES;
         attention_gather_query(a, row, totals);
-        for (int64_t d = 0; d < a->key_dim; d += LANES) store(queries + d * rows + r * LANES, load(totals + d));
+        for (int64_t d = 0; d < a->key_dim; d += LANES) store(query + d * rows, load(totals + d));
         largest[r] = attention_opening(a, row, (float *)&sum[r]);
     }
-    memset(totals, 0, sizeof(float) * rows * a->value_dim);
+    memset(totals, 0, sizeof(float) * all * a->value_dim);
     for (int first = attention_row_start(a, 0), count; first < end; first += count) {
         count = keys_in_page(first, end);
         const uint8_t *keys = attention_key(a, first), *values = attention_value(a, first);
-        for (int k = 0; k < count; k += 2) {
-            const uint8_t *key = keys + k * a->key_stride;
-            const uint8_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
-            prefetch_lines((uintptr_t)values + k * a->value_stride, ceil_div(2 * a->value_stride, LINE_BYTES));
-            score_two_keys(type, rows, queries, a->key_dim, two, scores, k);
-        }
-        for (int r = 0; r < rows; r++) keep[r] = weigh_scores(scores[r], count, &largest[r], &sum[r]);
-        weigh_values(type, rows, a, values, count, scores, keep, totals,
-                     (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : keys));
+        uintptr_t ahead = (uintptr_t)values;
+        for (int64_t r = 0; r < all; r += rows)
+            for (int k = 0; k < count; k += 2, ahead += 2 * share) {
+                const uint8_t *key = keys + k * a->key_stride;
+                const uint8_t *const two[2] = {key, k + 1 < count ? key + a->key_stride : key};
+                prefetch_lines(ahead, ceil_div(2 * share, LINE_BYTES));
+                score_two_keys(type, rows, queries + r * a->key_dim, a->key_dim, two, scores + r, k);
+            }
+        for (int r = 0; r < all; r++) keep[r] = weigh_scores(scores[r], count, &largest[r], &sum[r]);
+        ahead = (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : keys);
+        for (int64_t r = 0; r < all; r += rows, ahead += count * share)
+            weigh_values(type, rows, a, values, count, scores + r, keep + r, totals + r * a->value_dim, ahead,
+                         share * 2 * LANES / a->value_dim);
     }
     for (int r = 0; r < a->heads; r++)
         finish_row(a, r, totals + (int64_t)r * a->value_dim, largest[r], sum_lanes(sum[r]));
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    if (a->tokens > 1 || a->heads > FEW_ROWS || a->resume || a->lists || a->key_dim % LANES ||
-        a->value_dim % (2 * LANES))
+    if (a->tokens > 1 || a->heads > (a->type == CACHE_F16 ? MOST_FEW : FEW_ROWS) || a->resume || a->lists ||
+        a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
     else if (a->type != CACHE_F16)
-        attend_few(CACHE_Q8, FEW_ROWS, a);
+        attend_few(CACHE_Q8, FEW_ROWS, 1, a);
     else if (a->heads > FEW_ROWS / 2)
-        attend_few(CACHE_F16, FEW_ROWS, a);
+        attend_few(CACHE_F16, FEW_ROWS, (int)ceil_div(min64(a->heads, MOST_FEW), FEW_ROWS), a);
     else
-        attend_few(CACHE_F16, FEW_ROWS / 2, a);
+        attend_few(CACHE_F16, FEW_ROWS / 2, 1, a);
 }

@@ -7,10 +7,7 @@
 #include "daemon/placement/roles.h"
 #include "daemon/preflight.h"
 #include "daemon/profile.h"
-#include "proto/support/clock.h"
 #include "proto/support/log.h"
-
-#define SAVE_COUNTS_SECONDS 300.0
 
 bool instance_choose_kernels(struct instance *instance, struct error *error) {
     instance->kernels = cpu_kernels_choose(instance->options->isa);
@@ -86,17 +83,6 @@ static void announce_ready(struct instance *instance, const char *name) {
     if (!instance->stopping) service_ready(name, server_endpoints(instance->server));
 }
 
-/* The file's counts are those that it had at the start, and the engine's. */
-static void save_counts(struct instance *instance, const uint64_t *at_start) {
-    struct error error;
-    if (!at_start) return;
-    if (!engine_refresh_counts(instance->facts.engine, &error))
-        log_debug("the latest expert counts are lost: %s", error.message);
-    memcpy(instance->counts.counts, at_start, expert_slots(&instance->description) * sizeof *at_start);
-    engine_expert_counts(instance->facts.engine, instance->counts.counts);
-    expert_counts_save(&instance->counts);
-}
-
 static bool make_engine(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     struct facts *facts = &instance->facts;
@@ -119,22 +105,17 @@ static bool make_engine(struct instance *instance, struct error *error) {
 
 static bool serve(struct instance *instance, struct error *error) {
     struct engine *engine = instance->facts.engine;
-    size_t count_bytes = expert_slots(&instance->description) * sizeof(uint64_t);
-    uint64_t *at_start = instance->counts.path && count_bytes ? malloc(count_bytes) : NULL;
-    if (at_start) memcpy(at_start, instance->counts.counts, count_bytes);
+    if (!counts_saver_start(&instance->saver, &instance->counts, engine, error)) return false;
     announce_ready(instance, instance->description.name);
-    bool ok = true;
-    for (double saved = clock_seconds(); ok && engine_wait(engine);) {
+    while (engine_wait(engine)) {
         instance->stepping = true;
-        ok = engine_step(engine, error);
+        bool ok = engine_step(engine, error);
         instance->stepping = false;
-        if (!ok || clock_seconds() - saved < SAVE_COUNTS_SECONDS) continue;
-        save_counts(instance, at_start);
-        saved = clock_seconds();
+        if (!ok) return false;
     }
-    if (ok) save_counts(instance, at_start);
-    free(at_start);
-    return ok;
+    if (instance->saver.running && !engine_refresh_counts(engine, error))
+        log_debug("the latest expert counts are lost: %s", error->message);
+    return true;
 }
 
 static bool serve_vocabulary(struct instance *instance, struct error *error) {
@@ -162,10 +143,13 @@ bool instance_run(struct instance *instance, struct error *error) {
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     keeper_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
-    if (ok || instance->stopping) return true;
-    server_shut_down(instance->server, error->message);
-    service_failed(error->message);
-    return false;
+    ok = ok || instance->stopping;
+    if (!ok) {
+        server_shut_down(instance->server, error->message);
+        service_failed(error->message);
+    }
+    counts_saver_stop(&instance->saver);
+    return ok;
 }
 
 void instance_stop(struct instance *instance) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/backend/gpu.h"
+#include "daemon/counts_saver.h"
 #include "daemon/options.h"
 #include "daemon/server/server.h"
 #include "daemon/server/service.h"
@@ -33,6 +34,7 @@ struct instance {
     struct exchange *exchange;
     void *greeting; /* a message that the link may still have */
     struct model *model;
+    struct counts_saver saver;
 
     struct facts facts;
     struct load_reporter reporter;

@@ -39,9 +39,12 @@ static void ping_until_signal(struct watcher *watcher) {
     }
 }
 
+static struct counts_saver *counts_saver;
+
 /* The weights are a copy, the expert counts' file is replaced in one step, and a dead socket's file does no harm. */
 static void leave_now(int number) {
     (void)number;
+    counts_saver_abandon(counts_saver);
     _exit(EXIT_SUCCESS);
 }
 
@@ -84,6 +87,7 @@ static void lose_host(void *context, const char *failure) {
 
 static bool run_daemon(struct instance *instance, struct error *error) {
     struct watcher watcher = {.instance = instance};
+    counts_saver = &instance->saver;
     sigemptyset(&watcher.signals);
     sigaddset(&watcher.signals, SIGTERM);
     sigaddset(&watcher.signals, SIGINT);

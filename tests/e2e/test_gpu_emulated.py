@@ -166,6 +166,15 @@ def test_a_fault_ends_the_wait_of_a_card_when_the_host_waits_for_none(start, tmp
     assert_ends_with_the_fault(daemon)
 
 
+def test_a_fault_keeps_the_expert_counts_of_earlier_requests(start, tmp_path):
+    case, path = load_case("qwen3-moe"), tmp_path / "counts.json"
+    flags = (*placed(case.model, 1, 1), "--hot-experts", "learn", "--expert-counts", path)
+    daemon = start(case.model, *flags, fail="kernel:100")
+    daemon.client.logits([1])
+    assert_ends_with_the_fault(daemon)
+    assert all(sum(row) for row in json.loads(path.read_text())["counts"])
+
+
 def test_a_fault_ends_a_pass_that_is_longer_than_a_cards_queue(start, tmp_path):
     model = write_model(tmp_path / "model.gguf", DEEP, "Q8_0")
     assert_ends_with_the_fault(start(model, *placed(model, 2, 1), "--no-graphs", fail="kernel:3"))

@@ -1,7 +1,6 @@
 """The daemon's start and end: its socket, its usage errors, systemd's notices and the signals."""
 
 import contextlib
-import ctypes
 import os
 import re
 import select
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 from harness import PATIENCE, ROOT, Client, Refused, load_case, pb, run, wait_until
 from noise_model import write_noise_model
+from stalls import TWO_SHARDS, frozen_worker
 
 MODEL = load_case("qwen3-moe").model
 
@@ -221,35 +221,16 @@ def test_the_load_is_visible_to_clients_and_to_systemd(loading_daemon, manager):
     assert manager.read_until("STOPPING=1")[-1] == "STATUS=stopping"
 
 
-@contextlib.contextmanager
-def frozen(thread):
-    """Stops one thread of a child process."""
-    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
-    ptrace = ctypes.CDLL(None).ptrace
-    if ptrace(seize, thread, None, None):
-        pytest.skip("ptrace is forbidden here")
-    ptrace(interrupt, thread, None, None)
-    os.waitpid(thread, any_thread)
-    try:
-        yield
-    finally:
-        ptrace(detach, thread, None, None)
-
-
 def test_watchdog_pings_stop_while_a_worker_is_stalled(start_daemon, manager, tmp_path):
     env = {**manager.env, "WATCHDOG_USEC": "400000"}
-    # With a shard for each worker, neither can do the work of the other.
-    flags = ("--gpus", 0, "--threads", 2, "--shards", 2, "--ctx", 1 << 19)
-    daemon = start_daemon(write_noise_model(tmp_path, layers=2), *flags, wait=False, env=env)
+    daemon = start_daemon(write_noise_model(tmp_path, layers=2), *TWO_SHARDS, "--ctx", 1 << 19, wait=False, env=env)
     manager.read_until("READY=1")
     manager.read_until("WATCHDOG=1")
     daemon.client.receive(daemon.client.send(generate={"tokens": [1] * 500_000}))
     manager.drain()
     manager.read_until("WATCHDOG=1")
 
-    tasks = Path(f"/proc/{daemon.process.pid}/task")
-    [worker] = (int(path.parent.name) for path in tasks.glob("*/comm") if "worker" in path.read_text())
-    with frozen(worker):
+    with frozen_worker(daemon):
         time.sleep(0.3)
         manager.drain()
         warnings = daemon.log.count("watchdog")

@@ -1,6 +1,7 @@
 /* The thread that saves the expert counts. */
 #include "daemon/counts_saver.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,5 +68,5 @@ void counts_saver_stop(struct counts_saver *saver) {
 void counts_saver_abandon(struct counts_saver *saver) {
     if (saver->running) sem_post(&saver->ending);
     for (int waited = 0; saver->running && waited < PATIENCE_MILLISECONDS; waited += POLL_MILLISECONDS)
-        nanosleep(&(struct timespec){.tv_nsec = POLL_MILLISECONDS * 1000000L}, NULL);
+        poll(NULL, 0, POLL_MILLISECONDS); /* unlike nanosleep, it is safe in a handler */
 }

@@ -44,6 +44,7 @@ static struct counts_saver *counts_saver;
 /* The weights are a copy, the expert counts' file is replaced in one step, and a dead socket's file does no harm. */
 static void leave_now(int number) {
     (void)number;
+    /* NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): it uses only an atomic, sem_post and poll */
     counts_saver_abandon(counts_saver);
     _exit(EXIT_SUCCESS);
 }

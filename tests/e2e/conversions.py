@@ -10,7 +10,7 @@ import zipfile
 import zlib
 
 import numpy as np
-from harness import BIN, MODELS, run
+from harness import MODELS, preloading, run
 from model_configs import DEEPSEEK_V3
 from model_files import Tensor, encode, read_safetensors, write_folder
 from model_shapes import folder_tensors
@@ -100,8 +100,7 @@ def refusal(*arguments, status=1, **keywords):
 
 def faulty_disk(**settings):
     """The environment for faulty_disk.c."""
-    preload = {"LD_PRELOAD": str(BIN.parent / "tests/faulty_disk.so"), "ASAN_OPTIONS": "verify_asan_link_order=0"}
-    return preload | {name.upper(): str(value) for name, value in settings.items()}
+    return preloading("faulty_disk") | {name.upper(): str(value) for name, value in settings.items()}
 
 
 Report = collections.namedtuple("Report", "calls written peak")

@@ -52,6 +52,11 @@ def run(program, *arguments, env=None, bin_dir=BIN, **keywords):
     return subprocess.run([bin_dir / program, *map(str, arguments)], env={**os.environ, **(env or {})}, **keywords)
 
 
+def preloading(name):
+    """The environment that preloads tests/e2e/NAME.c, under a sanitizer too."""
+    return {"LD_PRELOAD": str(BIN.parent / f"tests/{name}.so"), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+
+
 def wait_until(condition):
     """Returns the first true value of condition()."""
     deadline = time.monotonic() + PATIENCE

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cards import PROGRAMS, has_experts, placed
-from harness import CASES, FAMILIES, ONE_CORE, ROOT, Refused, load_case, load_family, logits_error
+from harness import CASES, FAMILIES, ONE_CORE, ROOT, Refused, load_case, load_family, logits_error, preloading
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan, run_plan
@@ -151,11 +151,7 @@ def test_a_file_that_changes_fails_the_requests_by_name(start_daemon, tmp_path, 
 def test_after_a_failed_read_nothing_wrong_is_kept(start_daemon, tmp_path, name):
     case, switch = load_family(name), tmp_path / "failing"
     prefix = [sys.executable, ROOT / "tests/e2e/forbid.py", "io_uring_setup"]
-    env = {
-        "LD_PRELOAD": str(PROGRAMS.parents[1] / "tests/failing_reads.so"),
-        "FAIL_READS_IF": str(switch),
-        "ASAN_OPTIONS": "verify_asan_link_order=0",
-    }
+    env = preloading("failing_reads") | {"FAIL_READS_IF": str(switch)}
     flags, prompt = (*ONE_CORE, "--chunk", 72, "--speculation", "off"), case.tokens * 3
     client = start_daemon(case.model, *flags, *NO_ROOM, prefix=prefix, env=env).client
     client.generate(prompt[:72], max_tokens=1)

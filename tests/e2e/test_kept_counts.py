@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import BIN, load_case, wait_until
+from harness import load_case, preloading, wait_until
 from stalls import TWO_SHARDS, frozen_worker
 
 CASE = load_case("qwen3-moe")
@@ -62,11 +62,7 @@ class BusyDisk:
         self.switch, self.path = folder / "busy", folder / "state/counts.json"
         self.switch.touch()
         self.flags = ("--gpus", 0, "--expert-counts", self.path)
-        self.env = {
-            "LD_PRELOAD": str(BIN.parent / "tests/slow_syncs.so"),
-            "HOLD_SYNCS_IF": str(self.switch),
-            "ASAN_OPTIONS": "verify_asan_link_order=0",
-        }
+        self.env = preloading("slow_syncs") | {"HOLD_SYNCS_IF": str(self.switch)}
 
     def files(self):
         return list(self.path.parent.glob("*"))

@@ -65,8 +65,9 @@ void counts_saver_stop(struct counts_saver *saver) {
     saver->at_start = NULL;
 }
 
-void counts_saver_abandon(struct counts_saver *saver) {
+bool counts_saver_abandon(struct counts_saver *saver) {
     if (saver->running) sem_post(&saver->ending);
     for (int waited = 0; saver->running && waited < PATIENCE_MILLISECONDS; waited += POLL_MILLISECONDS)
         poll(NULL, 0, POLL_MILLISECONDS); /* unlike nanosleep, it is safe in a handler */
+    return !saver->running;
 }

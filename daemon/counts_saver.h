@@ -26,5 +26,6 @@ bool counts_saver_start(struct counts_saver *saver, struct expert_counts *counts
 /* Saves once more, and ends the thread. */
 void counts_saver_stop(struct counts_saver *saver);
 
-/* For the handler of a signal that ends the process: likewise, but it waits ten seconds at most, and frees nothing. */
-void counts_saver_abandon(struct counts_saver *saver);
+/* Likewise, but it frees nothing, and may be called in a signal's handler. False if the thread still runs after ten
+ * seconds: then the process can only exit. */
+bool counts_saver_abandon(struct counts_saver *saver);

@@ -148,7 +148,6 @@ bool instance_run(struct instance *instance, struct error *error) {
         server_shut_down(instance->server, error->message);
         service_failed(error->message);
     }
-    counts_saver_stop(&instance->saver);
     return ok;
 }
 

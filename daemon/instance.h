@@ -47,7 +47,7 @@ bool instance_profile(struct instance *instance, struct error *error);
 bool instance_listen(struct instance *instance, struct error *error);
 
 /* After instance_listen: loads the model, and serves it on this thread until instance_stop or a failure. With
- * --vocab-only, it returns once the daemon is ready. */
+ * --vocab-only, it returns once the daemon is ready. The caller then stops `saver`. */
 bool instance_run(struct instance *instance, struct error *error);
 
 /* The first steps of all that loads a model. `vocabulary` may be NULL. */

@@ -86,6 +86,15 @@ static void lose_host(void *context, const char *failure) {
     kill(getpid(), SIGINT);
 }
 
+/* A daemon that has failed gets no signal to limit this wait, and is not restarted until it ends. */
+static void finish_counts(bool ok, const struct error *error) {
+    if (!ok && !counts_saver_abandon(counts_saver)) {
+        log_error("%s", error->message);
+        _exit(EXIT_FAILURE);
+    }
+    counts_saver_stop(counts_saver);
+}
+
 static bool run_daemon(struct instance *instance, struct error *error) {
     struct watcher watcher = {.instance = instance};
     counts_saver = &instance->saver;
@@ -102,6 +111,7 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     int cause = pthread_create(&thread, NULL, watch, &watcher);
     if (cause) return fail(error, "cannot start a thread: %s", strerror(cause));
     bool ok = instance_run(instance, error);
+    finish_counts(ok, error);
     watcher.dismissed = !ok;
     if (!ok) pthread_kill(thread, SIGINT);
     pthread_join(thread, NULL);

@@ -50,9 +50,9 @@ def has_experts(model):
     return any(layer["experts"] for layer in make_plan(model, "--gpus", 0)["layers"])
 
 
-def start_emulated(start_daemon, folder, model, *flags, wait=True, **settings):
+def start_emulated(start_daemon, folder, model, *flags, wait=True, env=(), **settings):
     """`settings` are the emulator's, as in capability=7.0."""
-    env = {f"KMOE_EMULATE_{name.upper()}": str(value) for name, value in settings.items()}
+    env = dict(env) | {f"KMOE_EMULATE_{name.upper()}": str(value) for name, value in settings.items()}
     env["KMOE_EMULATE_REPORT"] = str(folder / "report.json")
     return start_daemon(model, *flags, bin_dir=PROGRAMS, env=env, wait=wait)
 

@@ -1,4 +1,4 @@
-"""Stalls one of a daemon's workers."""
+"""Stalls one of a daemon's workers, or its disk."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
+from harness import preloading
 
 # With a shard for each worker, neither can do the work of the other.
 TWO_SHARDS = ("--gpus", 0, "--threads", 2, "--shards", 2)
@@ -26,3 +27,16 @@ def frozen_worker(daemon):
         yield lambda: os.waitpid(thread, ANY_THREAD | os.WNOHANG)[0]
     finally:
         ptrace(DETACH, thread, None, None)
+
+
+class BusyDisk:
+    """The syncs of the expert counts wait while `switch` exists."""
+
+    def __init__(self, folder):
+        self.switch, self.path = folder / "busy", folder / "state/counts.json"
+        self.switch.touch()
+        self.flags = ("--expert-counts", self.path)
+        self.env = preloading("slow_syncs") | {"HOLD_SYNCS_IF": str(self.switch)}
+
+    def files(self):
+        return list(self.path.parent.glob("*"))

@@ -8,6 +8,7 @@ from cards import DEEP, PROGRAMS, device_rule, final_report, host_experts, place
 from harness import Refused, load_case, logits_error, run
 from model_shapes import write_model
 from plans import make_plan
+from stalls import BusyDisk
 
 QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
 
@@ -173,6 +174,15 @@ def test_a_fault_keeps_the_expert_counts_of_earlier_requests(start, tmp_path):
     daemon.client.logits([1])
     assert_ends_with_the_fault(daemon)
     assert all(sum(row) for row in json.loads(path.read_text())["counts"])
+
+
+def test_a_fault_ends_the_daemon_though_the_disk_never_takes_the_counts(start, tmp_path):
+    case, disk = load_case("qwen3-moe"), BusyDisk(tmp_path)
+    flags = (*placed(case.model, 1, 1), "--hot-experts", "learn", *disk.flags)
+    daemon = start(case.model, *flags, env=disk.env, fail="kernel:100")
+    daemon.client.logits([1])
+    assert_ends_with_the_fault(daemon)
+    assert disk.files() and not disk.path.exists()
 
 
 def test_a_fault_ends_a_pass_that_is_longer_than_a_cards_queue(start, tmp_path):

@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 import pytest
-from harness import load_case, preloading, wait_until
-from stalls import TWO_SHARDS, frozen_worker
+from harness import load_case, wait_until
+from stalls import TWO_SHARDS, BusyDisk, frozen_worker
 
 CASE = load_case("qwen3-moe")
 CONFIG = json.loads((CASE.model / "config.json").read_text())
@@ -55,26 +55,13 @@ def test_a_file_that_holds_something_else_is_left_alone(serve_once, tmp_path):
     assert path.read_text() == "notes"
 
 
-class BusyDisk:
-    """Syncs wait while `switch` exists."""
-
-    def __init__(self, folder):
-        self.switch, self.path = folder / "busy", folder / "state/counts.json"
-        self.switch.touch()
-        self.flags = ("--gpus", 0, "--expert-counts", self.path)
-        self.env = preloading("slow_syncs") | {"HOLD_SYNCS_IF": str(self.switch)}
-
-    def files(self):
-        return list(self.path.parent.glob("*"))
-
-
 @pytest.fixture
 def disk(tmp_path):
     return BusyDisk(tmp_path)
 
 
 def test_a_stop_waits_for_a_busy_disk(start_daemon, disk):
-    daemon = start_daemon(CASE.model, *disk.flags, env=disk.env)
+    daemon = start_daemon(CASE.model, "--gpus", 0, *disk.flags, env=disk.env)
     daemon.client.logits(CASE.tokens)
     daemon.process.terminate()
     wait_until(disk.files)
@@ -87,14 +74,14 @@ def test_a_stop_waits_for_a_busy_disk(start_daemon, disk):
 
 def test_a_disk_that_never_answers_keeps_the_old_counts_and_not_the_daemon(serve_once, start_daemon, disk):
     serve_once("--expert-counts", disk.path)
-    daemon = start_daemon(CASE.model, *disk.flags, env=disk.env)
+    daemon = start_daemon(CASE.model, "--gpus", 0, *disk.flags, env=disk.env)
     daemon.client.logits(CASE.tokens)
     assert daemon.stop() == 0
     assert read_counts(disk.path).sum(axis=1).tolist() == ONE_PROMPT
 
 
 def test_an_idle_daemon_saves_and_a_busy_disk_holds_up_no_request(start_daemon, disk):
-    daemon = start_daemon(CASE.model, *disk.flags, env=disk.env | {"SHORT_WAITS": "1"})
+    daemon = start_daemon(CASE.model, "--gpus", 0, *disk.flags, env=disk.env | {"SHORT_WAITS": "1"})
     daemon.client.logits(CASE.tokens)
     wait_until(disk.files)
     daemon.client.logits(CASE.tokens)

@@ -143,12 +143,10 @@ bool instance_run(struct instance *instance, struct error *error) {
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     keeper_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
-    ok = ok || instance->stopping;
-    if (!ok) {
-        server_shut_down(instance->server, error->message);
-        service_failed(error->message);
-    }
-    return ok;
+    if (ok || instance->stopping) return true;
+    server_shut_down(instance->server, error->message);
+    service_failed(error->message);
+    return false;
 }
 
 void instance_stop(struct instance *instance) {

@@ -3,6 +3,7 @@
  * with a row for each layer and a number for each expert. */
 #include "daemon/placement/expert_counts.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -11,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -18,7 +20,8 @@
 #include "proto/support/log.h"
 
 #define FORMAT "kmoe-expert-counts"
-enum { VERSION = 1, MOST_FILE_BYTES = 64 << 20 };
+#define RANDOM_PART "XXXXXX"
+enum { VERSION = 1, MOST_FILE_BYTES = 64 << 20, ABANDONED_SECONDS = 3600 };
 static const int64_t MOST_COUNT = INT64_C(1) << 53;
 
 struct identity {
@@ -139,6 +142,25 @@ static void make_parents(char *path) {
     }
 }
 
+/* Removes the files that earlier saves made from this template for mkostemp, and were killed before renaming. A young
+ * one may be in use by another daemon that shares the counts. */
+static void remove_abandoned(const char *template) {
+    const char *name = basename(template);
+    char *parent = name == template ? strdup(".") : strndup(template, name - template);
+    DIR *folder = parent ? opendir(parent) : NULL;
+    free(parent);
+    if (!folder) return;
+    size_t length = strlen(name);
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        if (strlen(entry->d_name) != length || strncmp(entry->d_name, name, length - strlen(RANDOM_PART)) != 0)
+            continue;
+        struct stat status;
+        if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 && time(NULL) - status.st_mtime > ABANDONED_SECONDS)
+            unlinkat(dirfd(folder), entry->d_name, 0);
+    }
+    closedir(folder);
+}
+
 /* Closes the descriptor. */
 static bool write_document(const struct expert_counts *counts, int descriptor) {
     const struct description *description = counts->description;
@@ -162,8 +184,10 @@ static bool write_document(const struct expert_counts *counts, int descriptor) {
 
 void expert_counts_save(struct expert_counts *counts) {
     char *temporary = NULL;
-    if (!counts->path || sum(counts) == counts->saved || asprintf(&temporary, "%s.XXXXXX", counts->path) < 0) return;
+    if (!counts->path || sum(counts) == counts->saved) return;
+    if (asprintf(&temporary, "%s.partial-" RANDOM_PART, counts->path) < 0) return;
     make_parents(temporary);
+    remove_abandoned(temporary);
     int descriptor = mkostemp(temporary, O_CLOEXEC);
     if (descriptor >= 0 && write_document(counts, descriptor) && rename(temporary, counts->path) == 0) {
         counts->saved = sum(counts);

@@ -1,6 +1,7 @@
 """The daemon counts routing, and keeps the counts across restarts."""
 
 import json
+import os
 import time
 
 import numpy as np
@@ -70,6 +71,23 @@ def test_a_stop_waits_for_a_busy_disk(start_daemon, disk):
     assert daemon.wait() == 0
     assert disk.files() == [disk.path]
     assert read_counts(disk.path).sum(axis=1).tolist() == ONE_PROMPT
+
+
+@pytest.mark.parametrize(("hours", "stays"), [(0, True), (2, False)])
+def test_a_save_removes_only_what_an_old_one_left(serve_once, start_daemon, disk, hours, stays):
+    daemon = start_daemon(CASE.model, "--gpus", 0, *disk.flags, env=disk.env)
+    daemon.client.logits(CASE.tokens)
+    daemon.process.terminate()
+    wait_until(disk.files)
+    daemon.process.kill()
+    daemon.wait()
+    [left] = disk.files()
+    others = [left.with_name(name) for name in ("counts.json.backup", f"{left.name}.copy", "x" + left.name[1:])]
+    for path in (left, *others):
+        path.touch()
+        os.utime(path, (time.time() - hours * 3600,) * 2)
+    serve_once(*disk.flags)
+    assert set(disk.files()) == {disk.path, *others, *[left] * stays}
 
 
 def test_a_disk_that_never_answers_keeps_the_old_counts_and_not_the_daemon(serve_once, start_daemon, disk):

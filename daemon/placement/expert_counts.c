@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <json-c/json.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -144,12 +145,12 @@ static void make_parents(char *path) {
 
 /* Removes the files that earlier saves made from this template for mkostemp, and were killed before renaming. A young
  * one may be in use by another daemon that shares the counts. */
-static void remove_abandoned(const char *template) {
-    const char *name = basename(template);
-    char *parent = name == template ? strdup(".") : strndup(template, name - template);
-    DIR *folder = parent ? opendir(parent) : NULL;
-    free(parent);
+static void remove_abandoned(char *template) {
+    char *copy = strdup(template);
+    DIR *folder = copy ? opendir(dirname(copy)) : NULL;
+    free(copy);
     if (!folder) return;
+    const char *name = basename(template);
     size_t length = strlen(name);
     for (struct dirent *entry; (entry = readdir(folder));) {
         if (strlen(entry->d_name) != length || strncmp(entry->d_name, name, length - strlen(RANDOM_PART)) != 0)

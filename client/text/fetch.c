@@ -43,18 +43,18 @@ static Kmoe__Tokenizer *cache_read(const char *hash) {
     return message;
 }
 
+/* Under its final name, so that a kill leaves no stray file: readers know one that is cut short by its hash. */
 static void write_file(char *path, const uint8_t *bytes, size_t size) {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         mkdir(path, 0700);
         *slash = '/';
     }
-    char partial[PATH_MAX + 8];
-    snprintf(partial, sizeof partial, "%s.XXXXXX", path);
-    int file = mkostemp(partial, O_CLOEXEC);
+    unlink(path);
+    int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (file < 0) return;
     bool written = write(file, bytes, size) == (ssize_t)size;
-    if (close(file) || !written || rename(partial, path)) unlink(partial);
+    if (close(file) || !written) unlink(path);
 }
 
 static void cache_write(const char *hash, const Kmoe__Tokenizer *message) {

@@ -4,8 +4,11 @@ What a tokenizer.json should give is what Hugging Face's tokenizers 0.23 gives.
 """
 
 import json
+import os
 import random
+import resource
 import shutil
+import signal
 
 import pytest
 from harness import MODELS
@@ -326,12 +329,26 @@ def test_the_cache_is_used_repaired_and_not_needed(serve, tmp_path):
     assert tokenize(daemon, "a", env=env) == [0]
     [file] = (tmp_path / "new/cache/kmoe/tokenizers").iterdir()
     assert file.name == json.loads(daemon.kmoe("status", "--json").stdout)["model"]["tokenizer_hash"]
-    whole, inode = file.read_bytes(), file.stat().st_ino
+    whole = file.read_bytes()
+    os.utime(file, (0, 0))
     assert tokenize(daemon, "a", env=env) == [0]
-    assert file.stat().st_ino == inode
+    assert file.stat().st_mtime == 0
     for damaged in (whole.replace(b"ab", b"ba"), whole[:-1], b""):
         file.write_bytes(damaged)
         assert tokenize(daemon, "a", env=env) == [0]
         assert file.read_bytes() == whole
     assert tokenize(serve(tmp_path / "other"), "a", env=env) == [1]
     assert tokenize(daemon, "a", env={"XDG_CACHE_HOME": str(file)}) == [0]
+
+
+def test_a_client_that_is_killed_while_it_fills_the_cache_leaves_no_extra_file(serve, tmp_path):
+    def die_on_writing():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    write_json_vocabulary(tmp_path / "one", ["a", "b"])
+    daemon, env = serve(tmp_path / "one"), {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert daemon.kmoe("tokenize", "a", env=env, preexec_fn=die_on_writing).returncode == -signal.SIGXFSZ
+    assert tokenize(daemon, "a", env=env) == [0]
+    [file] = (tmp_path / "cache/kmoe/tokenizers").iterdir()
+    assert file.stat().st_size > 0

@@ -155,10 +155,13 @@ static bool open_sockets(struct kmoe *client) {
            !zmq_connect(client->monitor, address) && !zmq_connect(client->socket, client->endpoint.text);
 }
 
+static bool has_event(const struct kmoe *client) {
+    return zmq_poll(&(zmq_pollitem_t){.socket = client->monitor, .events = ZMQ_POLLIN}, 1, 0) != 0;
+}
+
 static enum kmoe_result ensure_connection(struct kmoe *client) {
     /* An event between requests means that the daemon went away; another may be there by now. */
-    if (client->socket && !zmq_poll(&(zmq_pollitem_t){.socket = client->monitor, .events = ZMQ_POLLIN}, 1, 0))
-        return KMOE_OK;
+    if (client->socket && !has_event(client)) return KMOE_OK;
     disconnect(client);
     if (client->find_endpoint && endpoint_find(&client->endpoint) != ENDPOINT_LIVE) return explain_absence(client);
     if (open_sockets(client)) return KMOE_OK;
@@ -169,28 +172,6 @@ static enum kmoe_result ensure_connection(struct kmoe *client) {
                                "\"%s\" is not an endpoint; write ipc:///PATH or tcp://127.0.0.1:PORT",
                                client->endpoint.text);
     return connection_fail(client, KMOE_FAILED, "cannot connect to %s: %s", client->endpoint.text, zmq_strerror(cause));
-}
-
-enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
-    request->version = KMOE__VERSION__VERSION_CURRENT;
-    request->id = ++client->last_id;
-    request->timeout_seconds = client->settings.timeout;
-    request->cache_salt = (ProtobufCBinaryData){client->settings.salt_size, client->settings.salt};
-    size_t size = kmoe__request__get_packed_size(request);
-    if (size > REQUEST_LIMIT)
-        return connection_fail(client, KMOE_INVALID_ARGUMENT,
-                               "the request is %s, and the most is %s; send fewer tokens",
-                               size_format((int64_t)size).text, size_format(REQUEST_LIMIT).text);
-    zmq_msg_t frame;
-    if (zmq_msg_init_size(&frame, size)) return connection_fail(client, KMOE_FAILED, "out of memory");
-    kmoe__request__pack(request, zmq_msg_data(&frame));
-    int sent;
-    while ((sent = zmq_msg_send(&frame, client->socket, ZMQ_DONTWAIT)) < 0 && errno == EINTR) continue;
-    if (sent >= 0) return KMOE_OK;
-    error_set(&client->error, "cannot send to %s: %s", client->endpoint.text, zmq_strerror(errno));
-    zmq_msg_close(&frame);
-    disconnect(client);
-    return KMOE_FAILED;
 }
 
 static enum kmoe_result explain_event(struct kmoe *client) {
@@ -216,6 +197,31 @@ static enum kmoe_result explain_event(struct kmoe *client) {
                                client->endpoint.text);
     return connection_fail(client, KMOE_LOST, "the daemon at %s went away before it finished the reply; see its log",
                            client->endpoint.text);
+}
+
+enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
+    request->version = KMOE__VERSION__VERSION_CURRENT;
+    request->id = ++client->last_id;
+    request->timeout_seconds = client->settings.timeout;
+    request->cache_salt = (ProtobufCBinaryData){client->settings.salt_size, client->settings.salt};
+    size_t size = kmoe__request__get_packed_size(request);
+    if (size > REQUEST_LIMIT)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT,
+                               "the request is %s, and the most is %s; send fewer tokens",
+                               size_format((int64_t)size).text, size_format(REQUEST_LIMIT).text);
+    zmq_msg_t frame;
+    if (zmq_msg_init_size(&frame, size)) return connection_fail(client, KMOE_FAILED, "out of memory");
+    kmoe__request__pack(request, zmq_msg_data(&frame));
+    int sent;
+    while ((sent = zmq_msg_send(&frame, client->socket, ZMQ_DONTWAIT)) < 0 && errno == EINTR) continue;
+    if (sent >= 0) return KMOE_OK;
+    enum kmoe_result result =
+        connection_fail(client, KMOE_FAILED, "cannot send to %s: %s", client->endpoint.text, zmq_strerror(errno));
+    /* A socket whose handshake has already been refused takes no message. */
+    if (has_event(client)) result = explain_event(client);
+    zmq_msg_close(&frame);
+    disconnect(client);
+    return result;
 }
 
 /* What the daemon sent before it went is delivered first. */

@@ -109,7 +109,8 @@ class Client:
 
     def __init__(self, endpoint, **socket_options):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        for name, value in {"linger": 0, "reconnect_ivl": 5, "rcvtimeo": PATIENCE * 1000, **socket_options}.items():
+        limits = {"rcvtimeo": PATIENCE * 1000, "sndtimeo": PATIENCE * 1000}
+        for name, value in {"linger": 0, "reconnect_ivl": 5, **limits, **socket_options}.items():
             setattr(self.socket, name, value)
         self.socket.connect(endpoint)
         self.ids = itertools.count(1)

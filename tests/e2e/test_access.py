@@ -1,10 +1,12 @@
 """Keys for TCP, on the loopback interface, and what the log keeps to itself."""
 
+import contextlib
 import re
 import stat
 
 import pytest
-from harness import ONE_CORE, Client, load_case, run, wait_until
+import zmq
+from harness import ONE_CORE, Client, load_case, preloading, run, wait_until
 
 MODEL = load_case("llama").model
 
@@ -28,9 +30,9 @@ def daemon(start_daemon, keys):
     return daemon
 
 
-def ask(daemon, keys, name, daemon_key="daemon.pub"):
+def ask(daemon, keys, name, daemon_key="daemon.pub", env=None):
     flags = ("--key", keys / name, "--daemon-key", keys / daemon_key) if name else ()
-    return run("kmoe", "--connect", daemon.tcp, *flags, "generate", "--tokens", 1, "--max-tokens", 2, "--ids")
+    return run("kmoe", "--connect", daemon.tcp, *flags, "generate", "--tokens", 1, "--max-tokens", 2, "--ids", env=env)
 
 
 def test_only_a_listed_key_is_served(daemon, keys):
@@ -43,14 +45,20 @@ def test_only_a_listed_key_is_served(daemon, keys):
     assert len(ask(daemon, keys, "friend").stdout.split()) == 2
 
 
+def test_a_refusal_that_comes_before_the_request_is_explained(daemon, keys):
+    assert "does not allow this key" in ask(daemon, keys, "stranger", env=preloading("late_sends")).stderr
+
+
 def test_an_unlisted_client_gets_not_even_the_status(daemon, keys):
     def connect(name):
         public, secret, theirs = ((keys / n).read_bytes().split()[1] for n in (f"{name}.pub", name, "daemon.pub"))
         return Client(daemon.tcp, curve_publickey=public, curve_secretkey=secret, curve_serverkey=theirs)
 
     daemon.clients += [stranger := connect("stranger"), plain := Client(daemon.tcp), friend := connect("friend")]
-    stranger.send(status={})
-    plain.send(status={})
+    for refused in stranger, plain:
+        refused.socket.sndtimeo = 0
+        with contextlib.suppress(zmq.Again):  # the refusal came first
+            refused.send(status={})
     wait_until(lambda: "refused a client" in daemon.log)
     assert friend.status().pid == daemon.process.pid
     assert not stranger.socket.poll(200)

@@ -259,6 +259,17 @@ def test_only_a_listed_key_is_served(kmoe, daemon, keys, monkeypatch):
     assert kmoe.Client().status().pid == kmoe.Client(daemon.endpoint).status().pid == daemon.process.pid
 
 
+def test_a_refusal_that_comes_before_the_request_is_explained(kmoe, daemon, keys, monkeypatch):
+    def connect_and_dawdle(call, connect=kmoe._call.Call._connect):
+        socket = connect(call)
+        wait_until(lambda: not socket.poll(0, zmq.POLLOUT))
+        return socket
+
+    monkeypatch.setattr(kmoe._call.Call, "_connect", connect_and_dawdle)
+    with pytest.raises(kmoe.AccessDenied, match="does not allow this key"):
+        kmoe.Client(daemon.tcp, key=keys / "stranger", daemon_key=keys / "daemon.pub").status()
+
+
 def test_key_files_as_people_save_them(kmoe, daemon, keys, tmp_path):
     def connect(data, mode=0o600):
         (tmp_path / "key").write_bytes(data)

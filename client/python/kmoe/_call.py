@@ -52,6 +52,8 @@ class Call(Generic[Body]):
             raise InvalidArgument(f"the request has {len(frame):,} bytes, and the most is 16 MiB; send fewer tokens")
         try:
             self._connect().send(frame, zmq.DONTWAIT)
+        except zmq.Again:
+            pass  # the handshake has already been refused, which the monitor will tell
         except zmq.ZMQError as error:
             self.close()
             if error.errno in (errno.EINVAL, errno.EPROTONOSUPPORT):

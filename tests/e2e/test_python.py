@@ -261,8 +261,11 @@ def test_only_a_listed_key_is_served(kmoe, daemon, keys, monkeypatch):
 
 def test_a_refusal_that_comes_before_the_request_is_explained(kmoe, daemon, keys, monkeypatch):
     def connect_and_dawdle(call, connect=kmoe._call.Call._connect):
-        socket = connect(call)
-        wait_until(lambda: not socket.poll(0, zmq.POLLOUT))
+        connect(call)
+        socket, monitor = call._sockets
+        assert monitor.poll(PATIENCE * 1000)
+        socket.disconnect(daemon.tcp)  # ZeroMQ does this itself, unless the refusal came before connect() returned
+        assert not socket.poll(0, zmq.POLLOUT)
         return socket
 
     monkeypatch.setattr(kmoe._call.Call, "_connect", connect_and_dawdle)

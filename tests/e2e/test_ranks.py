@@ -34,6 +34,7 @@ from namespaces import Network, lacking
 
 CASE = load_case("qwen3-moe")
 SMALL = (*ONE_CORE, "--ctx", 512)
+PLAN = ("--model", CASE.model, "--plan", "--json", "--gpus", "0")
 
 
 @pytest.fixture(scope="module")
@@ -147,12 +148,38 @@ def test_with_a_card_and_a_disk_on_rank_0(start):
     assert status.devices[1].experts and status.disk.misses and status.hosts[0].exchanges
 
 
+def threads_for_all_cores():
+    """What one daemon would take, even where the tests themselves are kept to some of the cores."""
+    command = ["taskset", "--cpu-list", f"0-{os.cpu_count() - 1}", BIN / "kmoed", *PLAN]
+    return json.loads(subprocess.check_output(command, timeout=PATIENCE))["threads"]
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ("--map-by node", False),
+        ("--bind-to core", True),
+        ("--bind-to-core", True),
+        ("--cpu-set 0", True),
+        ("--cpu-list 0", True),
+        ("--cpus-per-proc 1", True),
+        ("--map-by node:pe=1", True),
+        ("--rankfile ranks", True),
+    ],
+)
+def test_a_binding_that_was_asked_for_is_kept(hosts, tmp_path, options, kept):
+    (tmp_path / "ranks").write_text(f"rank 0={hosts.names[0]} slot=0\n")
+    command = [*hosts.mpirun(1, options=options.split()), BIN / "kmoed", *PLAN]
+    shown = json.loads(subprocess.check_output(list(map(str, command)), cwd=tmp_path, timeout=PATIENCE))
+    assert shown["threads"] == (1 if kept else threads_for_all_cores())
+
+
 def test_ranks_take_all_their_cores_and_none_when_idle(start, hosts):
     def ticks(pid):
         return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
     daemon = start(2, CASE.model, "--gpus", 0, "--ctx", 64)
-    threads = json.loads(run("kmoed", "--model", CASE.model, "--plan", "--json", "--gpus", 0).stdout)["threads"]
+    threads = threads_for_all_cores()
     assert daemon.client.status().kernels.threads == threads and f"with {threads} threads" in daemon.log
     daemon.client.generate_ids([1], 8)
     time.sleep(0.3)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from harness import wait_until
@@ -14,7 +15,12 @@ def turns(prompt):
 
 @pytest.fixture
 def open_chat(scripted, tmp_path):
-    return lambda *flags: Terminal("--connect", scripted.endpoint, "chat", *flags, env={"XDG_STATE_HOME": tmp_path})
+    def start(*flags, editrc=""):
+        (tmp_path / "editrc").write_text(editrc + "\n")
+        env = {"XDG_STATE_HOME": tmp_path, "EDITRC": tmp_path / "editrc"}
+        return Terminal("--connect", scripted.endpoint, "chat", *flags, env=env)
+
+    return start
 
 
 @pytest.fixture
@@ -78,12 +84,66 @@ def test_control_c_stops_only_the_reply(scripted, chat):
     chat.type("\x03")
     assert "stopped after 9 tokens" in chat.prompt()
     wait_until(lambda: scripted.cancelled > cancelled)
-    chat.type("never sent")
-    chat.until("never sent")
-    chat.type("\x03")
-    chat.prompt()
     assert chat.ask("More").startswith("OK")
     assert turns(scripted.prompts[-1]) == [("user", "Story"), ("assistant", "Once upon"), ("user", "More")]
+
+
+@pytest.mark.parametrize(
+    "editrc, keys, shown",
+    [
+        ("", "never sent", "sent"),
+        ("", "never sent " * 300, "sent"),
+        ("", "never sent\\\rnor this", "nor this"),
+        ("", "never sent\x12", "bck:"),
+        ("", "never sent\x1b", "sent"),
+        ("", "never sent\x1b[200~without an end", "sent"),
+        ("", "\x13never sent", "sent"),
+        ("bind -e", "never sent", "sent"),
+        ("bind -v", "never sent", "sent"),
+        ("bind -v", "never sent\x1bhh", "sent"),
+    ],
+    ids=["idle", "busy", "continued", "search", "escape", "paste", "control_s", "emacs", "vi_insert", "vi_command"],
+)
+def test_control_c_drops_the_line(scripted, open_chat, editrc, keys, shown):
+    with open_chat(editrc=editrc) as chat:
+        chat.prompt()
+        chat.type(keys)
+        chat.until(shown)
+        chat.type("\x03")
+        chat.prompt()
+        chat.type("More\r")
+        chat.until("OK")
+        chat.prompt()
+        assert chat.leave() == 0
+    assert turns(scripted.prompts[-1]) == [("user", "More")]
+
+
+def test_control_c_drops_the_line_without_editing(scripted, open_chat):
+    with open_chat(editrc="edit off") as chat:
+        chat.until(">>> ")
+        chat.type("never sent")
+        chat.until("sent")
+        chat.type("\x03")
+        chat.until("^C")
+        status = Path(f"/proc/{chat.process.pid}/status")
+        wait_until(lambda: not re.search(r"ShdPnd:\s0*[1-9a-f]", status.read_text()))  # the signal has been taken
+        chat.type("More\r")
+        chat.until("OK")
+        assert chat.leave("/bye\r") == 0
+    assert turns(scripted.prompts[-1]) == [("user", "More")]
+
+
+def test_a_paste_is_text_after_the_keys_are_reset(scripted, open_chat):
+    with open_chat(editrc="bind -e") as chat:
+        chat.prompt()
+        chat.ask("see \x1b[200~dd\rx\x1b[201~ there")
+    assert turns(scripted.prompts[-1]) == [("user", "see dd\nx there")]
+
+
+@pytest.mark.parametrize("editrc, marked", [("", True), ("bind -v", False)])
+def test_pastes_are_marked_unless_vi_would_obey_the_marks(open_chat, editrc, marked):
+    with open_chat(editrc=editrc) as chat:
+        assert ("\x1b[?2004h" in chat.prompt()) == marked
 
 
 def test_commands(scripted, chat, tmp_path):

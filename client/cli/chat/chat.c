@@ -19,6 +19,13 @@ static void on_interrupt(int number) {
     kmoe_interrupt(interrupted_client);
 }
 
+/* False at the end of the input. A signal at the prompt neither ends the chat nor stops the next reply. */
+static bool next_line(struct editor *editor, struct kmoe *client, struct span *line) {
+    connection_pause(client, 0); /* takes one that came too late for the last reply */
+    bool more = editor_read(editor, line);
+    return connection_pause(client, 0) == KMOE_CANCELLED || more;
+}
+
 static bool converse(struct conversation *conversation, bool remember, struct error *error) {
     const struct kmoe_status *status;
     if (kmoe_status(conversation->client, &status)) return fail(error, "%s", kmoe_message(conversation->client));
@@ -31,8 +38,7 @@ static bool converse(struct conversation *conversation, bool remember, struct er
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
     signal(SIGTERM, SIG_DFL);
     struct span line;
-    for (bool leave = false; !leave && editor_read(editor, &line);) {
-        connection_pause(conversation->client, 0); /* Ctrl-C at the prompt is not meant for the next reply */
+    for (bool leave = false; !leave && next_line(editor, conversation->client, &line);) {
         struct error failure;
         if (line.length && !conversation_obey(conversation, line, &leave) &&
             !conversation_say(conversation, json_span(line), &failure))

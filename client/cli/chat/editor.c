@@ -13,7 +13,7 @@
 
 #define FENCE "\"\"\""
 #define PASTE_END L"\033[201~"
-enum { HISTORY_ENTRIES = 1000 };
+enum { HISTORY_ENTRIES = 1000, CONTROL_C = 3 };
 
 struct editor {
     EditLine *line;
@@ -21,12 +21,24 @@ struct editor {
     struct path file; /* "" if the history is not kept */
     struct array message;
     bool continued;
+    bool dropped;
+    bool marks_pastes;
 };
 
-static const char *prompt(EditLine *line) {
+static struct editor *editor_of(EditLine *line) {
     struct editor *editor;
     el_get(line, EL_CLIENTDATA, &editor);
-    return editor->continued ? "... " : ">>> ";
+    return editor;
+}
+
+static const char *prompt(EditLine *line) {
+    return editor_of(line)->continued ? "... " : ">>> ";
+}
+
+static unsigned char drop_message(EditLine *line, int key) {
+    (void)key;
+    editor_of(line)->dropped = true;
+    return CC_EOF;
 }
 
 static unsigned char insert_line_feed(EditLine *line, int key) {
@@ -36,11 +48,11 @@ static unsigned char insert_line_feed(EditLine *line, int key) {
 
 /* A terminal brackets what is pasted, so that its line ends send nothing. */
 static unsigned char insert_paste(EditLine *line, int key) {
-    (void)key;
     struct array pasted = {0};
     struct error error;
     size_t end_length = wcslen(PASTE_END);
     for (wchar_t next, last = 0; el_wgetc(line, &next) == 1; last = next) {
+        if (next == CONTROL_C) return free(pasted.items), drop_message(line, key);
         /* The terminal's driver may have swapped CR and LF. */
         if ((last == '\r' && next == '\n') || (last == '\n' && next == '\r')) {
             next = 0;
@@ -57,17 +69,34 @@ static unsigned char insert_paste(EditLine *line, int key) {
     return CC_REFRESH;
 }
 
-static void bind_keys(EditLine *line) {
+/* ~/.editrc may change these. */
+static void bind_default_keys(EditLine *line) {
     static const char *const keys[][2] = {
-        {"\\e[200~", "insert-paste"},      {"\\e\\r", "insert-line-feed"},
-        {"\\e\\n", "insert-line-feed"},    {"^I", "ed-insert"},
-        {"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
-        {"\\e[3~", "ed-delete-next-char"}, {"\\e[1;5C", "em-next-word"},
-        {"\\e[1;5D", "ed-prev-word"},
+        {"\\e\\r", "insert-line-feed"}, {"\\e\\n", "insert-line-feed"}, {"^I", "ed-insert"},
+        {"^R", "em-inc-search-prev"},   {"^W", "ed-delete-prev-word"},  {"\\e[3~", "ed-delete-next-char"},
+        {"\\e[1;5C", "em-next-word"},   {"\\e[1;5D", "ed-prev-word"},
     };
-    el_wset(line, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", insert_paste);
     el_wset(line, EL_ADDFN, L"insert-line-feed", L"Start a new line", insert_line_feed);
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) el_set(line, EL_BIND, keys[i][0], keys[i][1], NULL);
+}
+
+/* These follow ~/.editrc, where "bind -e" and "bind -v" undo every binding.
+ *
+ * Ctrl-C is a key here. libedit misses a signal that comes between two reads, and takes one in a search for the end of
+ * the input. A key would not thaw a terminal that Ctrl-S has frozen, so that is off too. */
+static void bind_fixed_keys(struct editor *editor) {
+    EditLine *line = editor->line;
+    el_wset(line, EL_ADDFN, L"drop-message", L"Drop what has been typed", drop_message);
+    el_wset(line, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", insert_paste);
+    el_set(line, EL_SETTY, "-d", "intr=", "-intr", "-ixon", NULL); /* "-intr" lasts when libedit rereads the modes */
+    el_set(line, EL_BIND, "^C", "drop-message", NULL);
+    el_set(line, EL_BIND, "-a", "^C", "drop-message", NULL);
+    const char *mode;
+    el_get(line, EL_EDITOR, &mode);
+    if (!strcmp(mode, "vi")) return; /* where Esc is a key by itself, and a paste's marks would be commands */
+    el_set(line, EL_BIND, "\\e^C", "drop-message", NULL);
+    el_set(line, EL_BIND, "\\e[200~", "insert-paste", NULL);
+    editor->marks_pastes = terminal_is(stdout);
 }
 
 struct editor *editor_open(bool remember) {
@@ -91,8 +120,9 @@ struct editor *editor_open(bool remember) {
     el_set(editor->line, EL_PROMPT, prompt);
     el_set(editor->line, EL_SIGNAL, 1);
     el_set(editor->line, EL_HIST, history, editor->history);
-    bind_keys(editor->line);
+    bind_default_keys(editor->line);
     el_source(editor->line, NULL);
+    bind_fixed_keys(editor);
     return editor;
 }
 
@@ -123,12 +153,12 @@ static bool cut_suffix(struct span *text, const char *suffix) {
     return found;
 }
 
-static const char *read_line(struct editor *editor, bool *interrupted) {
+static const char *read_line(struct editor *editor) {
     int count;
-    if (terminal_is(stdout)) fputs("\033[?2004h", stdout);
+    editor->dropped = false;
+    if (editor->marks_pastes) fputs("\033[?2004h", stdout);
     const char *line = el_gets(editor->line, &count);
-    *interrupted = !line && count < 0 && errno == EINTR;
-    if (terminal_is(stdout)) fputs("\033[?2004l", stdout);
+    if (editor->marks_pastes) fputs("\033[?2004l", stdout);
     if (!line) putchar('\n');
     fflush(stdout);
     return line;
@@ -136,13 +166,13 @@ static const char *read_line(struct editor *editor, bool *interrupted) {
 
 bool editor_read(struct editor *editor, struct span *message) {
     struct error error;
-    bool fenced = false, interrupted;
+    bool fenced = false;
     editor->message.count = 0;
     editor->continued = false;
     *message = span_of("");
     do {
-        const char *line = read_line(editor, &interrupted);
-        if (!line) return interrupted;
+        const char *line = read_line(editor);
+        if (!line) return editor->dropped;
         struct span text = span_of(line);
         cut_suffix(&text, "\n");
         if (!editor->continued &&

@@ -9,5 +9,6 @@ struct editor;
 struct editor *editor_open(bool remember);
 void editor_close(struct editor *editor);
 
-/* The next message, which lasts until the next call. It is empty after Ctrl-C. False at the end of the input. */
+/* The next message, which lasts until the next call. It is empty after Ctrl-C. False at the end of the input, and when
+ * a signal breaks the read, as Ctrl-C does where there is no editing. */
 bool editor_read(struct editor *editor, struct span *message);

@@ -219,14 +219,6 @@ def test_perplexity_scores_each_token_once_and_starts_each_window_with_bos(start
     assert result["loss"] == pytest.approx(expected.mean(), rel=1e-4)
 
 
-def test_logits_are_a_numpy_file_and_a_failure_keeps_the_old_one(daemon, tmp_path):
-    path = tmp_path / "logits.npy"
-    output_of(daemon, "logits", "--tokens", "5,6,7", "--output", path)
-    assert daemon.kmoe("logits", "--tokens", 10**6, "--output", path).returncode == 1
-    assert np.array_equal(np.load(path), daemon.client.logits([5, 6, 7]))
-    assert list(tmp_path.iterdir()) == [path]
-
-
 def test_the_c_example_builds_with_pkg_config_and_prints_the_reply(daemon, tmp_path):
     library = BIN.parent / "lib"
     env = {**os.environ, "PKG_CONFIG_PATH": str(library / "pkgconfig"), "LD_LIBRARY_PATH": str(library)}

@@ -58,9 +58,11 @@ e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
 e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
 e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
+# With a cache of its own, Python ignores the system's. If it could not fill it, each start would compile numpy and pytest.
+PYTHON_CACHE = PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache PYTHONDONTWRITEBYTECODE=
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
-	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache $(RUN_TEST) \
+	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(PYTHON_CACHE) $(RUN_TEST) \
 	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider tests/e2e/test_$*.py
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 2,600 tokens would

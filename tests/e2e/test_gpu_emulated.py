@@ -116,7 +116,7 @@ def test_the_most_used_experts_are_on_the_card_after_a_restart(start, tmp_path):
         ({"devices": 0}, "shows no card"),
         ({"driver": 0}, "no NVIDIA driver is installed"),
         ({"driver": 11.8}, "serves CUDA 11.8"),
-        ({"devices": 1, "capability": 6.1}, "6.1"),
+        ({"devices": 1, "capability": 6.1}, "has compute capability 6.1, and kmoe needs 7.0"),
     ],
 )
 def test_without_a_usable_card_the_cpu_runs_unless_cards_were_asked_for(start, settings, cause):

@@ -7,18 +7,19 @@ import select
 import struct
 import subprocess
 import termios
+from pathlib import Path
 
-from harness import BIN, PATIENCE
+from harness import BIN, PATIENCE, wait_until
 
 PROMPT = ">>> "
 
 
 class Terminal:
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, stdout=None):
         self.keyboard, side = os.openpty()
         fcntl.ioctl(side, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", BIN / "kmoe", *map(str, arguments)], stdin=side, stdout=side, stderr=side,
+            ["setsid", "--ctty", BIN / "kmoe", *map(str, arguments)], stdin=side, stdout=stdout or side, stderr=side,
             env={**os.environ, "TERM": "xterm", "NO_COLOR": "", "EDITRC": "/dev/null", **(env or {})},
         )  # fmt: skip
         os.close(side)
@@ -58,6 +59,13 @@ class Terminal:
 
     def type(self, keys):
         os.write(self.keyboard, keys.encode())
+
+    def interrupt(self):
+        """Types Ctrl-C where that is a signal, and waits until the program has taken it."""
+        self.type("\x03")
+        self.until("^C")
+        status = Path(f"/proc/{self.process.pid}/status")
+        wait_until(lambda: not re.search(r"ShdPnd:\s0*[1-9a-f]", status.read_text()))
 
     def ask(self, keys):
         """Types, presses Enter, and returns what comes before the next prompt."""

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from harness import wait_until
@@ -15,10 +14,10 @@ def turns(prompt):
 
 @pytest.fixture
 def open_chat(scripted, tmp_path):
-    def start(*flags, editrc=""):
+    def start(*flags, editrc="", stdout=None):
         (tmp_path / "editrc").write_text(editrc + "\n")
         env = {"XDG_STATE_HOME": tmp_path, "EDITRC": tmp_path / "editrc"}
-        return Terminal("--connect", scripted.endpoint, "chat", *flags, env=env)
+        return Terminal("--connect", scripted.endpoint, "chat", *flags, env=env, stdout=stdout)
 
     return start
 
@@ -123,14 +122,43 @@ def test_control_c_drops_the_line_without_editing(scripted, open_chat):
         chat.until(">>> ")
         chat.type("never sent")
         chat.until("sent")
-        chat.type("\x03")
-        chat.until("^C")
-        status = Path(f"/proc/{chat.process.pid}/status")
-        wait_until(lambda: not re.search(r"ShdPnd:\s0*[1-9a-f]", status.read_text()))  # the signal has been taken
+        chat.interrupt()
         chat.type("More\r")
         chat.until("OK")
         assert chat.leave("/bye\r") == 0
     assert turns(scripted.prompts[-1]) == [("user", "More")]
+
+
+def test_redirected_output_is_whole_before_each_line_is_read(open_chat, tmp_path):
+    log = tmp_path / "log"
+    with log.open("w") as output, open_chat(stdout=output) as chat:
+        for keys, ending in [
+            ("", "lists the commands.\n\n>>> "),
+            ("a\\\r", ">>> ... "),
+            ("b\r", "/s]\n\n>>> "),
+            ("/help\r", '""".\n>>> '),
+        ]:
+            chat.type(keys)
+            wait_until(lambda ending=ending: log.read_text().endswith(ending))
+        assert chat.leave() == 0
+    assert log.read_text().count(">>> ") == 3
+
+
+def test_control_c_with_the_output_in_a_file(scripted, open_chat, tmp_path):
+    log = tmp_path / "log"
+    with log.open("w") as output, open_chat(stdout=output) as chat:
+        wait_until(lambda: ">>> " in log.read_text())
+        chat.type("never sent")
+        chat.until("sent")
+        chat.interrupt()
+        scripted.say("Once upon", hold=True)
+        chat.type("Story\r")
+        wait_until(lambda: "Once upon" in log.read_text())
+        chat.interrupt()
+        wait_until(lambda: "stopped after 9 tokens" in log.read_text())
+        assert chat.leave("More\r/bye\r") == 0
+    assert turns(scripted.prompts[-1]) == [("user", "Story"), ("assistant", "Once upon"), ("user", "More")]
+    assert "\x1b" not in log.read_text()
 
 
 def test_a_paste_is_text_after_the_keys_are_reset(scripted, open_chat):

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <histedit.h>
 #include <locale.h>
+#include <unistd.h>
 #include <wchar.h>
 
 #include "client/cli/places.h"
@@ -157,6 +158,9 @@ static const char *read_line(struct editor *editor) {
     int count;
     editor->dropped = false;
     if (editor->marks_pastes) fputs("\033[?2004h", stdout);
+    /* libedit prompts and flushes only for a terminal, and someone may be reading through tee. */
+    if (!isatty(STDOUT_FILENO)) fputs(prompt(editor->line), stdout);
+    fflush(stdout);
     const char *line = el_gets(editor->line, &count);
     if (editor->marks_pastes) fputs("\033[?2004l", stdout);
     if (!line) putchar('\n');

@@ -36,4 +36,5 @@ def vram_for_some_experts(model, *flags, share=0.5):
     while high > low * 1.002:
         middle = int((low * high) ** 0.5)
         low, high = (low, middle) if enough(middle) else (middle, high)
-    return high
+    # Where the staging room would hold the rest, the share leaps to the whole.
+    return high if share == 1 or make_plan(model, *flags, "--vram", high)["devices"][0]["experts"] else low

@@ -65,8 +65,18 @@ static void drain(struct watcher *watcher) {
         if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
 }
 
+static atomic_int watcher_id;
+
+/* A thread that a profiler or another preloaded library started before main blocks no signal. */
+static void pass_to_watcher(int number) {
+    tgkill(getpid(), watcher_id, number); /* NOLINT(bugprone-signal-handler,cert-sig30-c): a plain system call */
+}
+
 static void *watch(void *argument) {
     struct watcher *watcher = argument;
+    watcher_id = gettid();
+    signal(SIGTERM, pass_to_watcher);
+    signal(SIGINT, pass_to_watcher);
     ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
     if (watcher->instance->link) link_suspect(watcher->instance->link);

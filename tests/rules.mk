@@ -46,6 +46,7 @@ $(BUILD)/tests/%.so: tests/e2e/%.c
 e2e-convert_resume e2e-convert_memory: $(BUILD)/tests/faulty_disk.so
 e2e-disk: $(BUILD)/tests/failing_reads.so
 e2e-access: $(BUILD)/tests/late_sends.so
+e2e-lifecycle: $(BUILD)/tests/early_thread.so
 e2e-kept_counts e2e-gpu_emulated: $(BUILD)/tests/slow_syncs.so
 # The real openai and anthropic packages, which Debian lacks. Without PyPI, their tests are skipped.
 SDK_VENV ?= $(BUILD)/tests/sdks

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, ROOT, Client, Refused, load_case, pb, run, wait_until
+from harness import PATIENCE, ROOT, Client, Refused, load_case, pb, preloading, run, wait_until
 from noise_model import write_noise_model
 from stalls import TWO_SHARDS, frozen_worker
 
@@ -257,6 +257,11 @@ def test_sigterm_while_loading(loading_daemon, manager):
 
 def test_sigterm_while_the_load_is_stuck(loading_daemon):
     stops_in_time(loading_daemon, orderly=False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_beside_a_thread_that_started_before_main(start_daemon, number):
+    stops_in_time(start_daemon(MODEL, "--gpus", 0, env=preloading("early_thread")), number)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

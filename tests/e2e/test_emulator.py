@@ -22,6 +22,7 @@ MISTAKES = {
     "shared_opt_in": "its limit on card 0 is 49152",
     "shared_sum": "1024 bytes of static shared memory, and its dynamic memory leaves 1023",
     "dependent_launch": WRONG,
+    "asynchronous_copy": WRONG,
     "wmma_address": "not a multiple of 32",
     "wmma_stride": "not a multiple of 16 bytes",
     "wmma_whole_warp": "needs all 32 lanes",

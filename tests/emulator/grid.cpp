@@ -137,6 +137,7 @@ inline void Grid::yield(Context &from) {
 
 /* Threads that have ended are not waited for, as on compute capability 7.0 and later. */
 void Grid::end_thread() {
+    if (!pipeline().copies.empty()) fail_in_kernel("the thread ends before it has waited for its asynchronous copies");
     unsigned w = running / warpSize;
     warps[w].live &= ~(1U << running % warpSize);
     live_threads--;
@@ -209,6 +210,14 @@ void Grid::fence_system() {
 void Grid::await_predecessor() {
     awaited_predecessor = true;
     while (is_early) sleep();
+}
+
+Pipeline &Grid::pipeline() {
+    return threads[running].pipeline;
+}
+
+Pipeline &running_pipeline() {
+    return running_grid->pipeline();
 }
 
 const Launch &running_launch() {

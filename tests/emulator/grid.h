@@ -17,6 +17,16 @@ inline uint64_t volume(const dim3 &size) {
 /* Does a warp's operation, once all `lanes` have come to it. Each has brought a record, which is indexed by lane. */
 using WarpOperation = void (*)(void *const records[warpSize], unsigned lanes);
 
+struct Pipeline {
+    struct Copy {
+        void *to;
+        const void *from;
+        size_t bytes;
+    };
+    std::vector<Copy> copies;
+    size_t committed = 0;
+};
+
 class Grid {
   public:
     Grid(std::shared_ptr<const Launch> to_run, uint64_t seed);
@@ -34,6 +44,7 @@ class Grid {
     void sleep();
     void fence_system();
     void await_predecessor();
+    Pipeline &pipeline();
 
     const std::shared_ptr<const Launch> launch;
     bool triggered = false; /* a thread has let the next kernel begin */
@@ -43,6 +54,7 @@ class Grid {
         Context context;
         uint3 index;
         char *stack;
+        Pipeline pipeline;
     };
 
     /* Sets of lanes. A live lane is in one of the other four, or is running. */
@@ -79,6 +91,7 @@ class Grid {
 };
 
 const Launch &running_launch();
+Pipeline &running_pipeline();
 void meet_warp(unsigned mask, WarpOperation operation, void *record);
 
 /* As `fail`, naming the kernel, block and thread. */

@@ -168,8 +168,14 @@ inline int __ffs(int bits) {
     return __builtin_ffs(bits);
 }
 
-/* glibc declares a function of this name, and does not export it. */
+/* glibc declares functions of these names, and does not export them. */
 #define __expf(x) expf(x)
+#define __logf(x) logf(x)
+
+/* A finite number over a divisor above 2^126 gives 0. */
+inline float __fdividef(float x, float y) {
+    return fabsf(y) > 0x1p126F ? x * 0 : x / y;
+}
 
 inline float rsqrtf(float x) {
     return 1.0F / sqrtf(x);

@@ -1,6 +1,8 @@
 /* Scenarios inside kernels: barriers, bounds and shared memory. */
 #include "tests/emulator/selftest/selftest.h"
 
+#include <cuda_pipeline_primitives.h>
+
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
 namespace {
@@ -108,6 +110,15 @@ void dependent_launch(bool mistaken) {
     expect_all(values, THREADS, 8);
 }
 
+__global__ void copy_and_add(int *values, bool mistaken) {
+    __shared__ int staged[THREADS];
+    __pipeline_memcpy_async(&staged[threadIdx.x], &values[threadIdx.x], sizeof(int));
+    __pipeline_commit();
+    int early = staged[threadIdx.x];
+    __pipeline_wait_prior(0);
+    values[threadIdx.x] = 7 + (mistaken ? early : staged[threadIdx.x]);
+}
+
 } // namespace
 
 Scenarios device_scenarios() {
@@ -125,5 +136,6 @@ Scenarios device_scenarios() {
         {"shared_opt_in", [](bool mistaken) { run_with_shared(mistaken ? 0 : 80 * KB, 80 * KB, 80 * KB); }},
         {"shared_sum", [](bool mistaken) { run_with_shared(0, 47 * KB + mistaken, KB); }},
         {"dependent_launch", dependent_launch},
+        {"asynchronous_copy", sevens<copy_and_add>},
     };
 }

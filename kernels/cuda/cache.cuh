@@ -24,11 +24,15 @@ struct CacheSlot {
     uint8_t *key, *value;
 };
 
-DEVICE_FUNCTION CacheSlot cache_slot(const gpu_heads &heads, int token, int kv_head, int position) {
+DEVICE_FUNCTION const int32_t *token_pages(const gpu_heads &heads, int token) {
+    return heads.step.pages + settled(heads.step.first_page + token);
+}
+
+DEVICE_FUNCTION CacheSlot cache_slot(const gpu_heads &heads, const int32_t *pages, int kv_head, int position) {
     HeadShape shape(heads);
     int64_t key_bytes = cache_row_bytes(heads.cache_type, shape.key);
     int64_t value_bytes = cache_row_bytes(heads.cache_type, shape.stored - shape.key);
-    int64_t page = heads.step.pages[heads.step.first_page[token] + position / CACHE_PAGE], slot = position % CACHE_PAGE;
+    int64_t page = settled(pages + position / CACHE_PAGE), slot = position % CACHE_PAGE;
     uint8_t *keys = heads.cache + (page * heads.kv_heads + kv_head) * CACHE_PAGE * (key_bytes + value_bytes);
     return {keys + slot * key_bytes, keys + CACHE_PAGE * key_bytes + slot * value_bytes};
 }

@@ -1,4 +1,5 @@
-/* The router's choice of experts. A block is a token, and each expert finds its own place by counting its betters. */
+/* The router's choice of experts. A block is a token. Each expert finds its own place by counting its betters: first in
+ * its heat of 32, and then among the best of all heats. */
 #include <float.h>
 
 #include "kernels/cuda/launch.cuh"
@@ -6,19 +7,33 @@
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
 namespace {
+constexpr int MOST_THREADS = 512;
+
 struct Choosing {
     struct routing routing;
     const float *logits, *bias;
     int parts;
     gpu_choices choices;
     unsigned long long *counts;
+    int entrants, kept; /* the experts, padded to whole heats; and the finalists from each heat */
 };
 
+template <typename Function>
+DEVICE_FUNCTION void share_out(int count, Function function) {
+#pragma unroll 1
+    for (int i = thread_index(); i < count; i += block_threads()) function(i);
+}
+
+/* `count` is a multiple of 4. Of two equal merits, the first is the better. */
 DEVICE_FUNCTION int place_of(const float *merits, int count, int index) {
     int ahead = 0;
     float own = merits[index];
-#pragma unroll 16
-    for (int other = 0; other < count; other++) ahead += merits[other] > own || (merits[other] == own && other < index);
+    auto better = [&](float merit, int other) { return static_cast<int>(other < index ? merit >= own : merit > own); };
+#pragma unroll 4
+    for (int i = 0; i < count; i += 4) {
+        float4 four = as<const float4>(merits + i);
+        ahead += better(four.x, i) + better(four.y, i + 1) + better(four.z, i + 2) + better(four.w, i + 3);
+    }
     return ahead;
 }
 
@@ -28,33 +43,41 @@ DEVICE_FUNCTION void score(const Choosing &job, float *scores) {
     int experts = job.routing.experts;
     const float *logits = job.logits + int64_t{blockIdx.x} * job.parts * experts;
     float peak = -INFINITY, sum = 0;
-    for (int e = thread_index(); e < experts; e += block_threads()) {
+    share_out(experts, [&](int e) {
         float logit = 0;
-#pragma unroll 8
-        for (int part = 0; part < job.parts; part++) logit += logits[part * experts + e];
+        in_batches<GPU_ROUTER_PARTS>(
+            e, job.parts * experts, experts, [&](int at) { return logits[at]; },
+            [&](int /*at*/, float part) { logit += part; });
         scores[e] = job.routing.scoring == SCORING_SOFTMAX ? logit : routing_own_score(&job.routing, logit);
         peak = max(peak, logit);
-    }
+    });
     if (job.routing.scoring != SCORING_SOFTMAX) return;
     peak = over_block(peak, warp_peaks, -INFINITY, Maximum());
-    for (int e = thread_index(); e < experts; e += block_threads()) sum += scores[e] = expf(scores[e] - peak);
+    share_out(experts, [&](int e) { sum += scores[e] = expf(scores[e] - peak); });
     sum = over_block(sum, warp_sums, 0.0F, Sum());
-    for (int e = thread_index(); e < experts; e += block_threads()) scores[e] /= sum;
+    share_out(experts, [&](int e) { scores[e] /= sum; });
+}
+
+DEVICE_FUNCTION int padded_groups(const routing &routing) {
+    return (routing.groups + 3) & -4;
 }
 
 DEVICE_FUNCTION void strike_out_losing_groups(const routing &routing, float *merits, float *of_group) {
     int size = routing.experts / routing.groups;
-    for (int g = thread_index(); g < routing.groups; g += block_threads()) {
+    share_out(padded_groups(routing), [&](int g) {
         float best = -INFINITY, second = -INFINITY;
-        for (int e = g * size; e < (g + 1) * size; e++) {
-            second = max(second, min(best, merits[e]));
-            best = max(best, merits[e]);
-        }
+        in_batches<8>(
+            g * size, min((g + 1) * size, routing.experts), 1, [&](int e) { return merits[e]; },
+            [&](int /*e*/, float merit) {
+                second = max(second, min(best, merit));
+                best = max(best, merit);
+            });
         of_group[g] = routing.group_scoring == GROUP_BY_BEST_TWO && size > 1 ? best + second : best;
-    }
+    });
     __syncthreads();
-    for (int e = thread_index(); e < routing.experts; e += block_threads())
-        if (place_of(of_group, routing.groups, e / size) >= routing.top_groups) merits[e] = -INFINITY;
+    share_out(routing.experts, [&](int e) {
+        if (place_of(of_group, padded_groups(routing), e / size) >= routing.top_groups) merits[e] = -INFINITY;
+    });
     __syncthreads();
 }
 
@@ -66,37 +89,52 @@ DEVICE_FUNCTION int listed_place(const gpu_choices &choices, int expert) {
     return place;
 }
 
-__global__ void choose(const __grid_constant__ Choosing job) {
-    await_earlier_kernels();
+__global__ void __launch_bounds__(MOST_THREADS) choose(const __grid_constant__ Choosing job) {
     const routing &routing = job.routing;
-    float *merits = &as<float>(dynamic_shared), *scores = merits + routing.experts;
-    float *winners = scores + routing.experts, *of_group = winners + routing.top_k;
+    int finalists = job.entrants / WARP * job.kept;
+    float *merits = &as<float>(dynamic_shared), *scores = merits + job.entrants, *final_merits = scores + job.entrants;
+    int *final_experts = &as<int>(final_merits + finalists);
+    float *of_group = final_merits + 2 * int64_t{finalists}, *winners = of_group + padded_groups(routing);
+    share_out(job.entrants, [&](int e) { merits[e] = e >= routing.experts ? -INFINITY : job.bias ? job.bias[e] : 0; });
+    await_earlier_kernels();
     score(job, scores);
-    for (int e = thread_index(); e < routing.experts; e += block_threads())
-        merits[e] = max(scores[e] + (job.bias ? job.bias[e] : 0), -FLT_MAX); /* which NaN becomes too */
+    share_out(routing.experts, [&](int e) { merits[e] = max(scores[e] + merits[e], -FLT_MAX); }); /* NaN too */
     __syncthreads();
     if (routing.groups > 1) strike_out_losing_groups(routing, merits, of_group);
 
     int64_t start = blockIdx.x * job.choices.stride;
-    for (int e = thread_index(); e < routing.experts; e += block_threads()) {
-        int place = job.choices.table ? listed_place(job.choices, e) : place_of(merits, routing.experts, e);
-        if (place >= routing.top_k) continue;
+    auto award = [&](int place, int e) {
+        if (place >= routing.top_k) return;
         job.choices.chosen[start + place] = e;
         winners[place] = scores[e];
         atomicAdd(job.counts + e, 1ULL);
+    };
+    if (job.choices.table) {
+        share_out(routing.experts, [&](int e) { award(listed_place(job.choices, e), e); });
+    } else {
+        share_out(job.entrants, [&](int e) {
+            int place = place_of(merits + (e & -WARP), WARP, e % WARP);
+            if (place >= job.kept) return;
+            final_merits[e / WARP * job.kept + place] = merits[e];
+            final_experts[e / WARP * job.kept + place] = e;
+        });
+        __syncthreads();
+        share_out(finalists, [&](int i) { award(place_of(final_merits, finalists, i), final_experts[i]); });
     }
     __syncthreads();
-    for (int place = thread_index(); place < routing.top_k; place += block_threads()) {
+    share_out(routing.top_k, [&](int place) {
         float sum = 1e-20F;
         for (int other = 0; other < routing.top_k; other++) sum += winners[other];
         job.choices.mix[start + place] = winners[place] / (routing.normalize ? sum : 1) * routing.scale;
-    }
+    });
 }
 } // namespace
 
 void gpu_choose(gpu_queue *queue, const routing *routing, const float *logits, int parts, const float *bias,
                 const gpu_choices *choices, unsigned long long *counts) { // NOLINT(readability-non-const-parameter)
-    int64_t floats = int64_t{2} * routing->experts + routing->top_k + routing->groups;
-    launch(queue, choose, dim3(choices->tokens), min64(round_up(routing->experts, WARP), 512), 4 * floats,
-           Choosing{*routing, logits, bias, parts, *choices, counts});
+    int64_t entrants = round_up(routing->experts, WARP), kept = min64(round_up(routing->top_k, 4), WARP);
+    int64_t floats = 2 * (entrants + entrants / WARP * kept) + round_up(routing->groups, 4) + routing->top_k;
+    launch(
+        queue, choose, dim3(choices->tokens), min64(entrants, MOST_THREADS), 4 * floats,
+        Choosing{*routing, logits, bias, parts, *choices, counts, static_cast<int>(entrants), static_cast<int>(kept)});
 }

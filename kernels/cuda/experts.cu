@@ -36,32 +36,40 @@ __global__ void group(gpu_choices choices, gpu_groups groups) {
     }
 }
 
+struct Share {
+    int row; /* -1 if the expert is not in the round */
+    float mix;
+};
+
 /* The grid is tokens by columns. */
 __global__ void combine(gpu_choices choices, const int32_t *row_of, const float *outputs, int width, float scale,
                         float *out, bool add) {
-    await_earlier_kernels();
     int token = static_cast<int>(blockIdx.x),
         col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
-    int *rows = &as<int>(dynamic_shared);
+    Share *shares = &as<Share>(dynamic_shared);
+#pragma unroll 1
     for (int place = thread_index(); place < choices.top_k; place += block_threads()) {
         int pair = token * choices.top_k + place;
-        rows[place] = row_of ? row_of[pair] : expert_of(choices, token, place) < 0 ? -1 : pair;
+        int row = row_of ? settled(row_of + pair) : expert_of(choices, token, place) < 0 ? -1 : pair;
+        shares[place] = {row, settled(choices.mix + token * choices.stride + place)};
     }
     __syncthreads();
+    await_earlier_kernels();
     if (col >= width) return;
-    float4 sum = make_float4(0, 0, 0, 0), &to = as<float4>(out + int64_t{token} * width + col);
-    bool any = false;
-#pragma unroll 8
-    for (int place = 0; place < choices.top_k; place++) {
-        int64_t row = rows[place];
-        any |= row >= 0;
-        float4 output = row >= 0 ? as<const float4>(outputs + row * width + col) : make_float4(0, 0, 0, 0);
-        sum = sum + output * choices.mix[token * choices.stride + place];
-    }
-    if (!add)
-        to = sum * scale;
-    else if (any)
-        to = to + sum * scale;
+    float4 zeros = make_float4(0, 0, 0, 0), sum = zeros, &to = as<float4>(out + int64_t{token} * width + col);
+    float4 before = add ? to : zeros;
+    bool changes = !add;
+    in_batches<8>(
+        0, choices.top_k, 1,
+        [&](int place) {
+            int64_t row = shares[place].row;
+            return row >= 0 ? as<const float4>(outputs + row * width + col) : zeros;
+        },
+        [&](int place, float4 output) {
+            changes |= shares[place].row >= 0;
+            sum = sum + output * shares[place].mix;
+        });
+    if (changes) to = before + sum * scale;
 }
 } // namespace
 
@@ -73,6 +81,6 @@ void gpu_group(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *g
 void gpu_combine(gpu_queue *queue, const gpu_choices *choices, const int32_t *row_of, const float *outputs, int width,
                  float scale, float *out, bool add) {
     int64_t threads = min64(round_up(width / 4, WARP), 128);
-    launch(queue, combine, dim3(choices->tokens, ceil_div(width / 4, threads)), threads, int64_t{4} * choices->top_k,
-           *choices, row_of, outputs, width, scale, out, add);
+    launch(queue, combine, dim3(choices->tokens, ceil_div(width / 4, threads)), threads,
+           int64_t{sizeof(Share)} * choices->top_k, *choices, row_of, outputs, width, scale, out, add);
 }

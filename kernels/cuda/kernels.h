@@ -37,7 +37,7 @@ static inline bool gpu_note(struct gpu_queue *queue, cudaError_t result) {
 /* Fills all of the queue but its stream. Fails if there is no code for the card. */
 bool gpu_open_kernels(struct gpu_queue *queue, int card);
 
-/* A pass's tokens on the card; see struct step. */
+/* A pass's tokens on the card; see struct step. Kernels read it while the one ahead of them runs. */
 struct gpu_step {
     const uint64_t *ticket;
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
@@ -52,10 +52,10 @@ struct gpu_preparation {
     const float *ups; /* optional, laid out as `from` */
     struct gating gating;
     const float *row_gates; /* optional, with `ups`: each row is multiplied by the sigmoid of its own */
-    const float *norm;      /* optional */
+    const float *norm;      /* optional, without `ups` */
     float epsilon;
     int rows, heads, cols;
-    const int32_t *row_limit; /* optional: rows from this one on are passed over */
+    const int32_t *row_limit; /* optional, without `few`: rows from this one on are passed over */
     bool few;
     struct gpu_inputs to; /* with `few`, it may be all NULL */
     float *copy;          /* optional: the rows as floats */
@@ -107,6 +107,7 @@ struct gpu_product {
      * row's. */
     struct gpu_choices choices;
     int first_matrix;
+    bool choices_settled; /* the kernel queued last did not make them, so weights can be read while it runs */
     struct gpu_groups groups;
     int most_tiles;
 };
@@ -120,7 +121,8 @@ void gpu_multiply_many(struct gpu_queue *queue, const struct gpu_product *produc
 void gpu_choose(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
                 const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
 void gpu_group(struct gpu_queue *queue, const struct gpu_choices *choices, const struct gpu_groups *groups);
-/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. */
+/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. Neither that nor
+ * the choices may come from the kernel queued last. */
 void gpu_combine(struct gpu_queue *queue, const struct gpu_choices *choices, const int32_t *row_of,
                  const float *outputs, int width, float scale, float *out, bool add);
 

@@ -41,14 +41,48 @@ void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t 
     gpu_note(queue, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-/* Every thread calls this before it touches anything but resident weights, and before it returns. The next kernel may
- * then start, and run up to its own call. */
+/* Every thread calls this once, before it writes to global memory or returns. The next kernel may then start, and run
+ * up to its own call. So up to here a kernel may read resident weights, and what is `settled`.
+ *
+ * A small kernel's time is that of its longest chain of loads and instructions, so it does all that it can before this.
+ */
 DEVICE_FUNCTION void await_earlier_kernels() {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
     if (!CUDA_ARCH_AT_LEAST(900)) return;
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+/* Reads what was written before the kernel ahead of this one began, such as the step. */
+template <typename T>
+DEVICE_FUNCTION T settled(const T *address) {
+    return __ldcg(address);
+}
+
+/* Starts a line of 128 bytes towards the L2 cache. Before compute capability 9.0 that may be too small to keep it. */
+DEVICE_FUNCTION void prefetch([[maybe_unused]] const void *address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
+/* Calls use(i, load(i)) for i from `first` to `end`, with AT_ONCE loads on their way. The compiler's own unrolling
+ * leaves a short loop to its remainder, where each load waits for the last. */
+template <int AT_ONCE, typename Load, typename Use>
+DEVICE_FUNCTION void in_batches(int first, int end, int stride, Load load, Use use) {
+#pragma unroll 1
+    for (; first < end; first += AT_ONCE * stride) {
+        decltype(load(0)) loaded[AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * stride < end) loaded[i] = load(first + i * stride);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i * stride >= end) break;
+            use(first + i * stride, loaded[i]);
+        }
+    }
 }
 
 DEVICE_FUNCTION int thread_index() {
@@ -100,6 +134,10 @@ DEVICE_FUNCTION float4 operator*(float4 a, float b) {
     return make_float4(a.x * b, a.y * b, a.z * b, a.w * b);
 }
 
+DEVICE_FUNCTION float4 operator*(float4 a, float4 b) {
+    return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
+}
+
 DEVICE_FUNCTION float4 operator+(float4 a, float4 b) {
     return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
 }
@@ -126,6 +164,6 @@ DEVICE_FUNCTION float byte_value(uint32_t word, int byte) {
 
 /* The pair's expert, or -1 if it is not in the round. */
 DEVICE_FUNCTION int expert_of(const gpu_choices &choices, int token, int place) {
-    int expert = choices.chosen[token * choices.stride + place];
-    return choices.experts[expert].round == choices.round ? expert : -1;
+    int expert = settled(choices.chosen + token * choices.stride + place);
+    return settled(&choices.experts[expert].round) == choices.round ? expert : -1;
 }

@@ -1,4 +1,5 @@
-/* A thread's words of a panel's lines, for ROWS rows: 1 or 4. */
+/* A thread's words of a panel's lines, for ROWS rows: 1 or 4. Decode takes 4, and reads them once, so they are the
+ * first to leave the cache. That keeps code, norms and tables in it. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -16,7 +17,7 @@ struct Line {
         if constexpr (ROWS == 1) {
             word[0] = __ldg(reinterpret_cast<const uint32_t *>(at));
         } else {
-            uint4 words = __ldg(reinterpret_cast<const uint4 *>(at));
+            uint4 words = __ldcs(reinterpret_cast<const uint4 *>(at));
             word[0] = words.x, word[1] = words.y, word[2] = words.z, word[3] = words.w;
         }
     }
@@ -37,7 +38,7 @@ struct HalfLine {
         if constexpr (ROWS == 1) {
             pair[0] = __ldg(reinterpret_cast<const uint16_t *>(at));
         } else {
-            uint2 pairs = __ldg(reinterpret_cast<const uint2 *>(at));
+            uint2 pairs = __ldcs(reinterpret_cast<const uint2 *>(at));
             pair[0] = pairs.x, pair[1] = pairs.y;
         }
     }

@@ -15,6 +15,7 @@ struct PanelSums {
     int first_unit, unit_stride;
     int first_token, tokens, head; /* of the inputs */
     float sums[TOKENS][ROWS];
+    bool awaited;
 
     template <typename Unit>
     DEVICE_FUNCTION void add_floats(const Unit &unit, int index, int t) {
@@ -73,7 +74,7 @@ struct PanelSums {
         int units = product.cols / Unit::VALUES, row = thread_index() % LINE_LANES * ROWS;
         Unit unit;
         if (!Unit::UNPACKS && panel && first_unit < units) unit.load(type, panel, first_unit, row);
-        await_earlier_kernels();
+        if (!awaited) await_earlier_kernels();
         for (int index = first_unit; panel && index < units; index += unit_stride) {
             if (Unit::UNPACKS) unit.load(type, panel, index, row);
             add_unit(unit, index);
@@ -111,15 +112,19 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
                               first_token,
                               min(TOKENS, product.tokens - first_token),
                               batch,
-                              {}};
+                              {},
+                              product.choices.experts && !product.choices_settled};
     const uint8_t *panels = nullptr;
     const float *bias = batch ? nullptr : target.bias;
     float *out = target.out;
     if (product.choices.experts) {
-        await_earlier_kernels();
+        if (work.awaited) await_earlier_kernels();
         int token = batch / product.choices.top_k,
             expert = expert_of(product.choices, token, batch % product.choices.top_k);
-        if (expert < 0) return;
+        if (expert < 0) {
+            if (!work.awaited) await_earlier_kernels();
+            return;
+        }
         const void *const *weights = product.choices.experts[expert].weights + product.first_matrix + rows.target;
         panels = static_cast<const uint8_t *>(weights[0]);
         bias = static_cast<const float *>(weights[GPU_MATRICES]);

@@ -1,22 +1,33 @@
-/* Activations on their way into a product: the norm or the gating, then int8 or scaled FP16. A block is a row. */
+/* Activations on their way into a product: the norm or the gating, then int8 or scaled FP16. */
 #include "kernels/cuda/launch.cuh"
 
 namespace {
-constexpr int GROUP = 32, GROUP_LANES = GROUP / 4;
+constexpr int THREADS = 256, GROUP = 32, GROUP_LANES = GROUP / 4;
 /* A row's largest value becomes this, which leaves FP16's whole range to the smaller ones. */
 constexpr float HALF_PEAK = 16384.0F, NEGLIGIBLE = 1e-30F;
 
+/* The block's. */
 struct Row {
     const gpu_preparation &job;
+    int index;
     int64_t start;
-    float share;
+    float share = 1;
+
+    DEVICE_FUNCTION explicit Row(const gpu_preparation &of)
+        : job(of), index(static_cast<int>(blockIdx.x)),
+          start(index / job.heads * job.from.token_stride + index % job.heads * job.from.head_stride) {
+    }
+
+    DEVICE_FUNCTION void read_gate() {
+        if (job.row_gates) share = 1 / (1 + __expf(-job.row_gates[index]));
+    }
 
     /* NaN passes the limits. */
     DEVICE_FUNCTION float gated(float gate, float up) const {
         float limit = job.gating.limit;
         gate = gate > limit ? limit : gate;
         up = up > limit ? limit : up < -limit ? -limit : up;
-        return gate / (1 + __expf(-job.gating.sharpness * gate)) * (up + job.gating.shift);
+        return __fdividef(gate, 1 + __expf(-job.gating.sharpness * gate)) * (up + job.gating.shift);
     }
 
     DEVICE_FUNCTION float4 source(int col) const {
@@ -26,10 +37,25 @@ struct Row {
         return make_float4(gated(v.x, up.x), gated(v.y, up.y), gated(v.z, up.z), gated(v.w, up.w)) * share;
     }
 
-    DEVICE_FUNCTION float4 weighted(float4 v, int col) const {
-        if (!job.norm) return v;
-        float4 weight = as<const float4>(job.norm + col);
-        return make_float4(v.x * weight.x, v.y * weight.y, v.z * weight.z, v.w * weight.w);
+    DEVICE_FUNCTION float4 weight(int col) const {
+        return job.norm ? as<const float4>(job.norm + col) : make_float4(1, 1, 1, 1);
+    }
+
+    /* The whole block calls this. A row that has a norm has no gating. */
+    DEVICE_FUNCTION float norm_factor() const {
+        __shared__ float warp_squares[WARP];
+        if (!job.norm) return 1;
+        float squares = 0;
+        in_batches<8>(
+            4 * thread_index(), job.cols, 4 * block_threads(),
+            [&](int col) { return as<const float4>(job.from.values + start + col); },
+            [&](int /*col*/, float4 v) { squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; });
+        return rsqrtf(__fdividef(over_block(squares, warp_squares, 0.0F, Sum()), static_cast<float>(job.cols)) +
+                      job.epsilon);
+    }
+
+    DEVICE_FUNCTION void copy(int col, float4 v) const {
+        if (job.copy) as<float4>(job.copy + index * job.copy_stride + col) = v;
     }
 };
 
@@ -39,7 +65,7 @@ DEVICE_FUNCTION unsigned peak_bits(float4 v) {
     return max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w)));
 }
 
-/* The whole warp calls this. Lanes past the row's end bring zeros. */
+/* The whole warp calls this, also lanes past the row's end. */
 DEVICE_FUNCTION void store_levels(const gpu_inputs &to, int64_t at, float4 v, bool inside) {
     float peak = __uint_as_float(over_lanes(peak_bits(v), GROUP_LANES, Maximum())), scale = peak / 127;
     v = v * (peak > NEGLIGIBLE ? 127 / peak : 0);
@@ -53,45 +79,57 @@ DEVICE_FUNCTION void store_levels(const gpu_inputs &to, int64_t at, float4 v, bo
             make_float4(scale, scale * static_cast<float>(own), scale * static_cast<float>(other), 0);
 }
 
-__global__ void __launch_bounds__(1024) prepare(const __grid_constant__ gpu_preparation job) {
-    __shared__ float warp_squares[WARP];
-    __shared__ unsigned warp_peaks[WARP];
+/* The grid is rows by parts of a row. Each block finds the whole row's norm for itself. */
+__global__ void __launch_bounds__(THREADS) prepare_few(const __grid_constant__ gpu_preparation job) {
+    Row row(job);
+    int col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
+    int stride = 4 * static_cast<int>(gridDim.y) * block_threads(), last = job.cols - 4;
+    float4 weight = row.weight(min(col, last));
     await_earlier_kernels();
-    int index = static_cast<int>(blockIdx.x), first = 4 * thread_index(), stride = 4 * block_threads();
-    if (job.row_limit && index >= *job.row_limit) return;
-    Row row = {job, index / job.heads * job.from.token_stride + index % job.heads * job.from.head_stride,
-               job.row_gates ? 1 / (1 + __expf(-job.row_gates[index])) : 1};
+    row.read_gate();
+    float4 zeros = make_float4(0, 0, 0, 0), v = col <= last ? row.source(col) : zeros;
+    for (float factor = row.norm_factor();;) {
+        int64_t at = int64_t{row.index} * job.cols + col;
+        v = v * factor * weight;
+        if (col <= last) row.copy(col, v);
+        if (col <= last && job.to.floats) as<float4>(job.to.floats + at) = v;
+        if (job.to.levels && job.cols % GROUP == 0) store_levels(job.to, at, v, col <= last);
+        col += stride;
+        if (col - col % (4 * WARP) > last) return;
+        v = col <= last ? row.source(col) : zeros;
+        weight = row.weight(min(col, last));
+    }
+}
 
-    float squares = 0, factor = 1, inverse = 0;
+/* A block is a row. */
+__global__ void __launch_bounds__(THREADS) prepare_many(const __grid_constant__ gpu_preparation job) {
+    __shared__ unsigned warp_peaks[WARP];
+    Row row(job);
+    await_earlier_kernels();
+    if (job.row_limit && row.index >= *job.row_limit) return;
+    row.read_gate();
+    float factor = row.norm_factor();
+    auto for_each_piece = [&](auto use) {
+        in_batches<2>(
+            4 * thread_index(), job.cols, 4 * block_threads(),
+            [&](int col) { return row.source(col) * factor * row.weight(col); }, use);
+    };
     unsigned peak = 0;
-    for (int col = first; (job.norm || !job.few) && col < job.cols; col += stride) {
-        float4 v = row.source(col);
-        squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-        peak = max(peak, peak_bits(row.weighted(v, col)));
-    }
-    if (job.norm)
-        factor = rsqrtf(over_block(squares, warp_squares, 0.0F, Sum()) / static_cast<float>(job.cols) + job.epsilon);
-    if (!job.few) {
-        float largest = factor * __uint_as_float(over_block(peak, warp_peaks, 0U, Maximum()));
-        inverse = largest > NEGLIGIBLE ? HALF_PEAK / largest : 0;
-        if (thread_index() == 0) job.to.factors[index] = largest / HALF_PEAK;
-    }
-
-    for (int col = first; col - first % (4 * WARP) < job.cols; col += stride) {
-        bool inside = col < job.cols;
-        float4 v = inside ? row.weighted(row.source(col) * factor, col) : make_float4(0, 0, 0, 0);
-        int64_t at = int64_t{index} * job.cols + col;
-        if (job.few && job.to.levels && job.cols % GROUP == 0) store_levels(job.to, at, v, inside);
-        if (!inside) continue;
-        if (job.copy) as<float4>(job.copy + index * job.copy_stride + col) = v;
-        if (job.few && job.to.floats) as<float4>(job.to.floats + at) = v;
-        if (!job.few)
-            as<uint2>(job.to.halves + at) =
-                make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
-    }
+    for_each_piece([&](int /*col*/, float4 v) { peak = max(peak, peak_bits(v)); });
+    float largest = __uint_as_float(over_block(peak, warp_peaks, 0U, Maximum()));
+    float inverse = largest > NEGLIGIBLE ? HALF_PEAK / largest : 0;
+    if (thread_index() == 0) job.to.factors[row.index] = largest / HALF_PEAK;
+    for_each_piece([&](int col, float4 v) {
+        row.copy(col, v);
+        as<uint2>(job.to.halves + int64_t{row.index} * job.cols + col) =
+            make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
+    });
 }
 } // namespace
 
 void gpu_prepare(gpu_queue *queue, const gpu_preparation *job) {
-    launch(queue, prepare, dim3(job->rows), min64(round_up(job->cols / 4, WARP), job->few ? 1024 : 256), 0, *job);
+    int64_t threads = min64(round_up(job->cols / 4, WARP), THREADS);
+    bool in_parts = job->few && job->copy != job->from.values && job->rows < queue->multiprocessors;
+    launch(queue, job->few ? prepare_few : prepare_many,
+           dim3(job->rows, in_parts ? ceil_div(job->cols / 4, threads) : 1), threads, 0, *job);
 }

@@ -10,36 +10,39 @@
 
 enum { POOL_BYTES = 2000 << 20, LAUNCHES = 48, TRIES = 5, TOP_K = 8, PREFILL_TOKENS = 1024, WIDEST = 16384 };
 
+/* In a pass, the router directly precedes the experts' gate and up, unless the model has shared experts. */
+enum routed { DENSE, JUST_ROUTED, ROUTED_EARLIER };
+
 /* `count` is the number of heads, or of a token's experts. */
 struct shape {
     const char *name;
     enum weight_type type;
     int rows, cols, count;
-    bool routed;
+    enum routed routed;
     int in_a_step;
 };
 
-static const struct shape QWEN3_30B[] = {{"query, key, value", TYPE_Q4_K, 5120, 2048, 1, false, 48},
-                                         {"output", TYPE_Q4_K, 2048, 4096, 1, false, 48},
-                                         {"router", TYPE_F32, 128, 128, 16, false, 48},
-                                         {"experts' gate, up", TYPE_Q4_K, 1536, 2048, TOP_K, true, 48},
-                                         {"experts' down", TYPE_Q4_K, 2048, 768, TOP_K, true, 24},
-                                         {"experts' down", TYPE_Q6_K, 2048, 768, TOP_K, true, 24},
-                                         {"head", TYPE_Q6_K, 151936, 2048, 1, false, 1},
+static const struct shape QWEN3_30B[] = {{"query, key, value", TYPE_Q4_K, 5120, 2048, 1, DENSE, 48},
+                                         {"output", TYPE_Q4_K, 2048, 4096, 1, DENSE, 48},
+                                         {"router", TYPE_F32, 128, 128, 16, DENSE, 48},
+                                         {"experts' gate, up", TYPE_Q4_K, 1536, 2048, TOP_K, JUST_ROUTED, 48},
+                                         {"experts' down", TYPE_Q4_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
+                                         {"experts' down", TYPE_Q6_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
+                                         {"head", TYPE_Q6_K, 151936, 2048, 1, DENSE, 1},
                                          {0}};
 
-static const struct shape DEEPSEEK_V3[] = {{"both latents", TYPE_Q4_K, 2112, 7168, 1, false, 61},
-                                           {"query", TYPE_Q4_K, 24576, 1536, 1, false, 61},
-                                           {"absorbing", TYPE_Q5_0, 512, 128, 128, false, 61},
-                                           {"expanding", TYPE_Q4_K, 128, 512, 128, false, 61},
-                                           {"output", TYPE_Q4_K, 7168, 16384, 1, false, 61},
-                                           {"router", TYPE_F32, 256, 448, 16, false, 58},
-                                           {"shared gate, up", TYPE_Q4_K, 4096, 7168, 1, false, 58},
-                                           {"shared down", TYPE_Q6_K, 7168, 2048, 1, false, 58},
-                                           {"experts' gate, up", TYPE_Q4_K, 4096, 7168, TOP_K, true, 58},
-                                           {"experts' down", TYPE_Q4_K, 7168, 2048, TOP_K, true, 29},
-                                           {"experts' down", TYPE_Q6_K, 7168, 2048, TOP_K, true, 29},
-                                           {"head", TYPE_Q6_K, 129280, 7168, 1, false, 1},
+static const struct shape DEEPSEEK_V3[] = {{"both latents", TYPE_Q4_K, 2112, 7168, 1, DENSE, 61},
+                                           {"query", TYPE_Q4_K, 24576, 1536, 1, DENSE, 61},
+                                           {"absorbing", TYPE_Q5_0, 512, 128, 128, DENSE, 61},
+                                           {"expanding", TYPE_Q4_K, 128, 512, 128, DENSE, 61},
+                                           {"output", TYPE_Q4_K, 7168, 16384, 1, DENSE, 61},
+                                           {"router", TYPE_F32, 256, 448, 16, DENSE, 58},
+                                           {"shared gate, up", TYPE_Q4_K, 4096, 7168, 1, DENSE, 58},
+                                           {"shared down", TYPE_Q6_K, 7168, 2048, 1, DENSE, 58},
+                                           {"experts' gate, up", TYPE_Q4_K, 4096, 7168, TOP_K, ROUTED_EARLIER, 58},
+                                           {"experts' down", TYPE_Q4_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
+                                           {"experts' down", TYPE_Q6_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
+                                           {"head", TYPE_Q6_K, 129280, 7168, 1, DENSE, 1},
                                            {0}};
 
 static struct {
@@ -102,7 +105,8 @@ static double time_product(const struct shape *s, int tokens) {
                                   .scale = 1,
                                   .heads = heads,
                                   .head_bytes = bytes,
-                                  .head_stride = s->rows};
+                                  .head_stride = s->rows,
+                                  .choices_settled = s->routed == ROUTED_EARLIER};
     struct gpu_expert experts[LAUNCHES * TOP_K];
     for (int i = 0; s->routed && i < COUNT_OF(experts); i++) experts[i] = (struct gpu_expert){{unread_bytes(bytes)}, 0};
     if (s->routed)
@@ -144,7 +148,7 @@ static void time_products(const char *title, const struct shape *shapes) {
 
 static void time_types(void) {
     struct shape shapes[TYPE_ID_LIMIT + 1] = {0}, *next = shapes;
-    for (FOR_EACH_TYPE(type)) *next++ = (struct shape){"", type, 7168, WIDEST, 1, false, 0};
+    for (FOR_EACH_TYPE(type)) *next++ = (struct shape){"", type, 7168, WIDEST, 1, DENSE, 0};
     time_products("Each type", shapes);
 }
 

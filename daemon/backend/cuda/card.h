@@ -143,6 +143,7 @@ struct expert_round {
     const struct gpu_expert *table;
     int round, experts, first, tokens;
     int64_t pairs;
+    bool after_network; /* the layer's shared experts are queued between the router and these */
 };
 void cuda_run_round(struct card *card, const struct expert_round *round);
 

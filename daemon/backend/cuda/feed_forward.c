@@ -102,6 +102,7 @@ static void rise(struct card *card, const struct weight *const *weights, bool fe
     product->float_stride = width;
     product->inputs = s->intermediates;
     product->first_matrix = GPU_DOWN;
+    product->choices_settled = true;
 }
 
 static void run_network(struct card *card, const struct feed_forward *job) {
@@ -133,6 +134,7 @@ void cuda_run_round(struct card *card, const struct expert_round *round) {
     product.choices = choices_from(card, round->first, round->tokens);
     product.choices.experts = round->table;
     product.choices.round = round->round;
+    product.choices_settled = round->after_network;
     if (!few) {
         product.groups = card->scratch.groups;
         product.most_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
@@ -148,7 +150,8 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     struct card *card = card_of(backend);
     const struct routing *routing = &card->d->routing;
     struct feed_forward rest = *job;
-    if (job->network && card->d->layer[job->layer].of[W_GATE]) {
+    bool network = job->network && card->d->layer[job->layer].of[W_GATE];
+    if (network) {
         run_network(card, job);
         rest.add = true;
     }
@@ -160,7 +163,8 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     }
     struct expert_round round = {.job = &rest,
                                  .table = card->scratch.experts + (int64_t)job->layer * routing->experts,
-                                 .experts = card->layer[job->layer].experts};
+                                 .experts = card->layer[job->layer].experts,
+                                 .after_network = network};
     for (; round.first < job->tokens; round.first += round.tokens) {
         round.tokens = (int)min64(card->scratch.round_rows / routing->top_k, job->tokens - round.first);
         round.pairs = (int64_t)round.tokens * routing->top_k;

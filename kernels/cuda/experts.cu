@@ -36,6 +36,9 @@ __global__ void group(gpu_choices choices, gpu_groups groups) {
     }
 }
 
+/* The compiler reads a batch's shares in wide loads, so there is room for whole batches. */
+constexpr int AT_ONCE = 8;
+
 struct Share {
     int row; /* -1 if the expert is not in the round */
     float mix;
@@ -59,7 +62,7 @@ __global__ void combine(gpu_choices choices, const int32_t *row_of, const float 
     float4 zeros = make_float4(0, 0, 0, 0), sum = zeros, &to = as<float4>(out + int64_t{token} * width + col);
     float4 before = add ? to : zeros;
     bool changes = !add;
-    in_batches<8>(
+    in_batches<AT_ONCE>(
         0, choices.top_k, 1,
         [&](int place) {
             int64_t row = shares[place].row;
@@ -82,5 +85,6 @@ void gpu_combine(gpu_queue *queue, const gpu_choices *choices, const int32_t *ro
                  float scale, float *out, bool add) {
     int64_t threads = min64(round_up(width / 4, WARP), 128);
     launch(queue, combine, dim3(choices->tokens, ceil_div(width / 4, threads)), threads,
-           int64_t{sizeof(Share)} * choices->top_k, *choices, row_of, outputs, width, scale, out, add);
+           int64_t{sizeof(Share)} * round_up(choices->top_k, AT_ONCE), *choices, row_of, outputs, width, scale, out,
+           add);
 }

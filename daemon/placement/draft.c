@@ -9,7 +9,7 @@
 
 enum {
     CUDA_HOST_BYTES = 192 << 20,
-    BYTES_FOR_TABLE_BYTE = 4096 / 8, /* at worst, a card has an entry of 8 bytes for each 4 KiB that is pinned */
+    BYTES_FOR_TABLE_BYTE = 4096 / 8, /* a card has an entry of 8 bytes for each 4 KiB that is pinned, huge pages too */
 };
 
 bool draft_create(struct draft *draft, const struct problem *problem, struct error *error) {

@@ -1,5 +1,4 @@
-/* A thread's words of a panel's lines, for ROWS rows: 1 or 4. Decode takes 4, and reads them once, so they are the
- * first to leave the cache. That keeps code, norms and tables in it. */
+/* A thread's words of a panel's lines, for ROWS rows: 4 in decode, and 1 in prefill. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -7,6 +6,19 @@
 
 constexpr int PANEL_HEIGHT = 16, PIECE = 8;
 constexpr uint32_t NIBBLES = 0x0F0F0F0F, LOWEST_BITS = 0x01010101;
+
+/* Decode's weights are the first to leave the caches, which then keep code, norms and tables. */
+DEVICE_FUNCTION uint4 read_once(const uint4 *address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    uint4 v;
+    asm volatile("ld.global.cs.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+    return v;
+#else
+    return __ldcs(address);
+#endif
+}
 
 template <int ROWS>
 struct Line {
@@ -17,7 +29,7 @@ struct Line {
         if constexpr (ROWS == 1) {
             word[0] = __ldg(reinterpret_cast<const uint32_t *>(at));
         } else {
-            uint4 words = __ldcs(reinterpret_cast<const uint4 *>(at));
+            uint4 words = read_once(reinterpret_cast<const uint4 *>(at));
             word[0] = words.x, word[1] = words.y, word[2] = words.z, word[3] = words.w;
         }
     }

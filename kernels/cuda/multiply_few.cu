@@ -17,10 +17,15 @@ struct PanelSums {
     float sums[TOKENS][ROWS];
     bool awaited;
 
+    /* The last token stands in for missing ones. That costs less than a branch, which keeps their loads apart. */
+    DEVICE_FUNCTION int token(int t) const {
+        return first_token + (t ? min(t, tokens - 1) : 0);
+    }
+
     template <typename Unit>
     DEVICE_FUNCTION void add_floats(const Unit &unit, int index, int t) {
         const float *input =
-            product.inputs.floats + (first_token + t) * product.float_stride + (head * product.cols + index * PIECE);
+            product.inputs.floats + token(t) * product.float_stride + (head * product.cols + index * PIECE);
         float4 low = as<const float4>(input), high = as<const float4>(input + 4);
         float values[PIECE] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
@@ -32,8 +37,7 @@ struct PanelSums {
     template <typename Unit>
     DEVICE_FUNCTION void add_group(const Unit &unit, int index, int g, int t) {
         constexpr int PART_STEPS = GROUP_STEPS / Unit::PARTS;
-        int64_t group =
-            ((first_token + t) * product.heads + head) * (product.cols / GROUP_VALUES) + Unit::group(index, g);
+        int64_t group = (token(t) * product.heads + head) * (product.cols / GROUP_VALUES) + Unit::group(index, g);
         const int4 *input = reinterpret_cast<const int4 *>(product.inputs.levels + group * GROUP_VALUES);
         int4 low = input[0], high = input[1];
         int levels[GROUP_STEPS] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -59,7 +63,6 @@ struct PanelSums {
         for (int g = 0; g < (Unit::GROUPS ? Unit::GROUPS : 1); g++) {
 #pragma unroll
             for (int t = 0; t < TOKENS; t++) {
-                if (t && t >= tokens) break;
                 if constexpr (Unit::GROUPS == 0)
                     add_floats(unit, index, t);
                 else
@@ -139,19 +142,25 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     if (panel * PANEL_HEIGHT < target.rows) work.panel = panels + panel * target.panel_bytes;
     with_unit<ROWS, OWN>(target.type, work);
 
+    /* What the sums are added to is on its way while they are gathered. */
+    int within = thread_index(), row = rows.first + within;
+    bool writes = within < height && row < target.rows;
+    float offset = writes && bias ? bias[row] : 0, before[TOKENS];
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) {
+        before[t] = writes && product.add && t < work.tokens ? out[t * target.stride + row] : 0;
         float sum = sum_over_warp(work.sums[t], lane);
         if (!(lane & 4)) of_warps[t][warp][lane % LINE_LANES * ROWS + lane / 8] = sum;
     }
     __syncthreads();
-    int within = thread_index(), row = rows.first + within;
-    if (within >= height || row >= target.rows) return;
-    for (int t = 0; t < work.tokens; t++, out += target.stride) {
-        float sum = bias ? bias[row] : 0;
-        for (int w = 0; w < sharing; w++)
-            sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
-        out[row] = (product.add ? out[row] : 0) + product.scale * sum;
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        if (!writes || t >= work.tokens) return;
+        float sum = offset;
+#pragma unroll
+        for (int w = 0; w < WARPS; w++)
+            if (w < sharing) sum += of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
+        out[t * target.stride + row] = before[t] + product.scale * sum;
     }
 }
 

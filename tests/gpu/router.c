@@ -4,7 +4,7 @@
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
-enum { TOKENS = 6, PARTS = 2, MOST_CHOSEN = 16 };
+enum { TOKENS = 6, PARTS = 2, MOST_CHOSEN = 40 };
 
 /* Logits are eighths, so that there are many ties, and no near ones. The last token's are NaN. */
 static void check(struct routing routing, bool biased) {
@@ -43,6 +43,8 @@ static void every_kind_of_router(void **state) {
     check((struct routing){160, 6, 8, 3, SCORING_SOFTMAX, GROUP_BY_BEST, false, 16}, false);
     check((struct routing){256, 8, 8, 4, SCORING_SIGMOID, GROUP_BY_BEST_TWO, true, 2.5F}, true);
     check((struct routing){256, 6, 1, 1, SCORING_ROOT_OF_SOFTPLUS, GROUP_BY_BEST, true, 1.5F}, true);
+    check((struct routing){72, 16, 3, 2, SCORING_SIGMOID, GROUP_BY_BEST_TWO, true, 1}, true);
+    check((struct routing){100, 36, 1, 1, SCORING_SOFTMAX, GROUP_BY_BEST, true, 1}, false);
     check((struct routing){896, 16, 1, 1, SCORING_SIGMOID, GROUP_BY_BEST_TWO, true, 1}, true);
 }
 

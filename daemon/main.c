@@ -69,7 +69,11 @@ static atomic_int watcher_id;
 
 /* A thread that a profiler or another preloaded library started before main blocks no signal. */
 static void pass_to_watcher(int number) {
-    tgkill(getpid(), watcher_id, number); /* NOLINT(bugprone-signal-handler,cert-sig30-c): a plain system call */
+    /* NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c): errno and a plain system call */
+    int before = errno;
+    tgkill(getpid(), watcher_id, number);
+    errno = before;
+    /* NOLINTEND(bugprone-signal-handler,cert-sig30-c) */
 }
 
 static void *watch(void *argument) {

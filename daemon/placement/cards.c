@@ -13,6 +13,7 @@ enum {
     WIDTH_UNIT = 8,
     MOST_HEAD_VALUES = 256,
     MOST_LATENT_VALUES = 512,
+    MOST_EXPERTS = 2048,
 };
 
 /* The overhead takes at most a quarter, so that a budget too small for a context still says how much to allocate. */
@@ -51,10 +52,12 @@ static bool check_optional_parts(const struct description *d, struct error *erro
 
 static bool check_shapes(const struct description *d, struct error *error) {
     bool ok = check_width("hidden size", d->hidden, error) && check_width("key head size", d->key_dim, error) &&
-              check_width("value head size", d->value_dim, error) && check_optional_parts(d, error);
+              check_width("value head size", d->value_dim, error) && check_optional_parts(d, error) &&
+              check_most("number of experts", d->routing.experts, MOST_EXPERTS, error);
     if (d->attention == ATTENTION_MLA)
         ok = ok && check_width("q_lora_rank", d->q_rank, error) && check_width("kv_lora_rank", d->kv_rank, error) &&
              check_width("qk_rope_head_dim", d->rope.dims, error) &&
+             check_most("qk_rope_head_dim", d->rope.dims, MOST_HEAD_VALUES, error) &&
              check_most("kv_lora_rank", d->kv_rank, MOST_LATENT_VALUES, error);
     else if (d->attention == ATTENTION_COMPRESSED)
         ok = ok && check_width("q_lora_rank", d->q_rank, error) &&

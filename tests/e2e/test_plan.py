@@ -207,6 +207,8 @@ def test_two_cards_both_get_layers(name):
         ("qwen3-30b", {"head_dim": 320}, "head size is 320"),
         ("qwen3-30b", {"moe_intermediate_size": 100}, "expert width is 100"),
         ("deepseek-v2-lite", {"kv_lora_rank": 768}, "kv_lora_rank is 768"),
+        ("deepseek-v2-lite", {"qk_rope_head_dim": 320}, "qk_rope_head_dim is 320"),
+        ("qwen3-30b", {"num_experts": 2050, "num_hidden_layers": 1}, "number of experts is 2050"),
         ("deepseek-v2-lite", {"hidden_size": 2052}, "hidden size is 2052"),
     ],
 )

@@ -313,7 +313,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     int head = block.head_row(block.own_row()), own_position = position + (first_row + block.own_row()) / group;
     int own_first = first_seen(job, own_position), own_end = min(end_key, own_position + 1);
     if (job.sinks && span == 0) {
-        block.largest = job.sinks[head % h.heads];
+        float sink = job.sinks[head % h.heads];
+        block.largest = sink < -FLT_MAX ? -FLT_MAX : sink; /* NaN stays NaN */
         block.total = block.own_lane() == 0 ? 1 : 0;
     }
 

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/cache.cuh"
 
-constexpr int TILE_THREADS = 256, TILE_LANES = 8, TILE_PIECE = 8;
+constexpr int TILE_THREADS = 256, TILE_LANES = 8, TILE_PIECE = 8, PIECE_STRIDE = TILE_LANES * TILE_PIECE;
 constexpr int TILE_STRIDE = TILE_THREADS / TILE_LANES, TILE_SHARE = CACHE_PAGE / TILE_STRIDE;
 
 /* From compute capability 8.0, copies to shared memory need no registers, and so a whole tile's go at once. */
@@ -28,28 +28,38 @@ DEVICE_FUNCTION uint4 widen(LevelPiece piece) {
     return make_uint4(pair(levels.x, 0), pair(levels.x, 2), pair(levels.y, 0), pair(levels.y, 2));
 }
 
-/* Starts this thread's pieces of one row, and pads them with zeros up to `padded`. A null row is all zeros. */
+DEVICE_FUNCTION int first_piece() {
+    return thread_index() % TILE_LANES * TILE_PIECE;
+}
+
 template <cache_type TYPE>
-DEVICE_FUNCTION void start_row(const uint8_t *from, int width, __half *to, int padded) {
-    constexpr int STRIDE = TILE_LANES * TILE_PIECE;
-    int first = thread_index() % TILE_LANES * TILE_PIECE, end = from ? width : 0;
+DEVICE_FUNCTION void start_pieces(const uint8_t *from, int width, __half *to) {
+    int first = first_piece();
     if (copies_by_itself(TYPE)) {
 #pragma unroll 1
-        for (int col = first; col < end; col += STRIDE) __pipeline_memcpy_async(to + col, from + int64_t{2} * col, 16);
+        for (int col = first; col < width; col += PIECE_STRIDE)
+            __pipeline_memcpy_async(to + col, from + int64_t{2} * col, 16);
     } else if (TYPE == CACHE_F16) {
         in_batches<5>(
-            first, end, STRIDE, [&](int col) { return as<const uint4>(from + int64_t{2} * col); },
+            first, width, PIECE_STRIDE, [&](int col) { return as<const uint4>(from + int64_t{2} * col); },
             [&](int col, uint4 piece) { as<uint4>(to + col) = piece; });
     } else {
         in_batches<3>(
-            first, end, STRIDE,
+            first, width, PIECE_STRIDE,
             [&](int col) {
                 return LevelPiece{as<const uint2>(from + col), (&as<const uint16_t>(from + width))[col / CACHE_GROUP]};
             },
             [&](int col, LevelPiece piece) { as<uint4>(to + col) = widen(piece); });
     }
+}
+
+/* Starts this thread's pieces of one row, and pads them with zeros up to `padded`. A null row is all zeros. */
+template <cache_type TYPE>
+DEVICE_FUNCTION void start_row(const uint8_t *from, int width, __half *to, int padded) {
+    if (from) start_pieces<TYPE>(from, width, to);
 #pragma unroll 1
-    for (int col = end + first; col < padded; col += STRIDE) as<uint4>(to + col) = make_uint4(0, 0, 0, 0);
+    for (int col = (from ? width : 0) + first_piece(); col < padded; col += PIECE_STRIDE)
+        as<uint4>(to + col) = make_uint4(0, 0, 0, 0);
 }
 
 /* A barrier must follow, before any thread reads another's pieces. */

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     Part part =
         index < job.heads.heads ? query_part(job, token, index) : cached_part(job, token, index - job.heads.heads);
     float *home = part.values;
-    part.values = &as<float>(dynamic_shared) + (warp * 3 * room);
+    part.values = &as<float>(dynamic_shared) + int64_t{3} * room * warp;
     float *norm = part.values + room, *turns = norm + room;
     if (part.norm) copy_floats(part.norm, norm, part.normed), part.norm = norm;
     in_batches<4>(

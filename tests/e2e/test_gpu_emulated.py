@@ -56,6 +56,16 @@ def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
     assert not any(card["launches"] or card["peak_bytes"] for card in report[gpus:])
 
 
+@pytest.mark.parametrize("name", QUANTISED)
+def test_kernels_that_start_early_change_no_bit(start, name):
+    """They do from compute capability 9.0."""
+    case = load_case(name)
+    flags, fields = placed(case.model, 1, 1, "--chunk", 47), {"max_tokens": 6, "ignore_eos": True, "logprobs": True}
+    early, in_turn = (start(case.model, *flags, capability=capability).client for capability in ("9.0", "8.0"))
+    fields["sampling"] = {"temperature": 0}
+    assert early.generate(case.tokens[:61], **fields).tokens == in_turn.generate(case.tokens[:61], **fields).tokens
+
+
 @pytest.mark.parametrize("capability", ["7.0", "7.5", "12.0,7.0"])
 @pytest.mark.parametrize("name", QUANTISED)
 def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, capability):

@@ -44,6 +44,7 @@ static struct stage set_stage(const struct scene *scene) {
     }
     s.window = scene->window;
     s.sinks = scene->sinks ? keep(noise_floats(s.h.heads, 5)) : NULL;
+    if (s.sinks) s.sinks[1] = -INFINITY;
     s.h.query = keep(noise_floats(s.tokens * s.h.heads * s.h.key_dim, 4));
     s.key_value = keep(noise_floats(s.tokens * s.h.kv_heads * s.stored, 1));
     s.out = keep(noise_floats(s.tokens * s.h.heads * s.value, 4));
@@ -185,6 +186,7 @@ static void grouped_heads(void **state) {
             .heads = 6, .kv_heads = 2, .key_dim = 72, .value_dim = 40, .rope_dims = 16, .cache_type = CACHE_Q8},
         0, true);
     sweep((struct gpu_heads){.heads = 2, .kv_heads = 2, .key_dim = 8, .value_dim = 8, .rope_dims = 8}, 5, false);
+    sweep((struct gpu_heads){.heads = 2, .kv_heads = 1, .key_dim = 8, .value_dim = 8, .rope_dims = 2}, 3, true);
     sweep((struct gpu_heads){.heads = 8, .kv_heads = 1, .key_dim = 64, .value_dim = 64, .rope_dims = 64}, 128, true);
     sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 256, .value_dim = 256, .rope_dims = 64}, 0, false);
 }

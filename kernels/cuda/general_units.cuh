@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/lines.cuh"
-#include "kernels/formats/codebook.h"
+#include "kernels/cuda/nibble_values.cuh"
 #include "kernels/formats/half.h"
 
 static __device__ const uint32_t card_codebooks[CODEBOOK_ENTRIES] = {
@@ -87,16 +87,9 @@ struct Fields {
         return half_bits(lanes_tail(lanes, type));
     }
 
-    /* A permutation picks among eight bytes, by the nibbles of its selector. */
-    INLINE vuint map_nibbles(known_type type, const vuint &nibbles) {
-        auto pick = [](uint64_t levels, uint32_t selector) {
-            return __byte_perm(static_cast<uint32_t>(levels), static_cast<uint32_t>(levels >> 32), selector & 0x7777);
-        };
-        return each_row<ROWS>([&](int r) {
-            uint32_t selector = __byte_perm(nibbles.word[r] | nibbles.word[r] >> 4, 0, 0x4420);
-            return __byte_perm(pick(nibble_levels(type, false), selector), pick(nibble_levels(type, true), selector),
-                               0x3210 | (selector >> 1 & 0x4444));
-        });
+    /* Here nibbles stay as they are. UnpackedUnit looks them up, two steps at once. */
+    INLINE vuint map_nibbles(known_type /*type*/, const vuint &nibbles) {
+        return nibbles;
     }
 
 #include "kernels/formats/fields.h"
@@ -113,24 +106,46 @@ struct UnpackedUnit {
     float scales[PARTS][ROWS], offsets[PARTS][ROWS];
 
     template <weight_type TYPE>
+    DEVICE_FUNCTION void look_up_steps(const Line<ROWS> &lows, const Line<ROWS> &tops, int first, int second) {
+#pragma unroll
+        for (int r = 0; r < ROWS; r++)
+            look_up<TYPE>(lows.word[r], tops.word[r], steps[first].word[r], steps[second].word[r]);
+    }
+
+    template <weight_type TYPE>
+    DEVICE_FUNCTION void unpack_entries(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+        using F = Fields<ROWS, TYPE>;
+        auto entry = [&](int e) {
+            Line<ROWS> index = F::entry_index({}, lanes, g, e);
+            return each_row<ROWS>([&](int r) { return __ldg(card_codebooks + codebook_start(TYPE) + index.word[r]); });
+        };
+        Line<ROWS> signs = F::group_signs({}, lanes, g);
+#pragma unroll
+        for (int step = 0; step < GROUP_STEPS; step += 2)
+            look_up_steps<TYPE>(
+                codebook_entry_weights(TYPE) == 8 ? entry(step / 2) : entry(step) + entry(step + 1) * 16,
+                (F::move_bits(signs, step, 2) & BYTES(4)) | (F::move_bits(signs, step + 1, 6) & BYTES(64)), step,
+                step + 1);
+    }
+
+    template <weight_type TYPE>
     DEVICE_FUNCTION void unpack_levels(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
         using F = Fields<ROWS, TYPE>;
         if constexpr (layout_has_codebook(TYPE)) {
-            Line<ROWS> entries[GROUP_STEPS];
+            unpack_entries<TYPE>(lanes, g);
+        } else if constexpr (TYPE == TYPE_IQ4_NL || TYPE == TYPE_IQ4_XS || TYPE == TYPE_MXFP4) {
 #pragma unroll
-            for (int e = 0; e < F::group_entries({}); e++) {
-                Line<ROWS> index = F::entry_index({}, lanes, g, e);
-                entries[e] =
-                    each_row<ROWS>([&](int r) { return __ldg(card_codebooks + codebook_start(TYPE) + index.word[r]); });
+            for (int step = 0; step < GROUP_STEPS / 2; step++) {
+                Line<ROWS> nibbles = F::lanes_line(lanes, (TYPE == TYPE_IQ4_XS ? 2 + 4 * g : 0) + step);
+                look_up_steps<TYPE>(nibbles & BYTES(0x77), nibbles >> 1 & BYTES(0x44), step, step + GROUP_STEPS / 2);
             }
-            F::unpack_entries({}, lanes, g, entries, steps);
         } else {
 #pragma unroll
-            for (int step = 0; step < GROUP_STEPS; step++) steps[step] = F::unpack_step({}, lanes, g, step);
+            for (int step = 0; step < GROUP_STEPS; step++) {
+                steps[step] = F::unpack_step({}, lanes, g, step);
+                if (layout_centre(TYPE)) steps[step] = (steps[step] + BYTES(128 - layout_centre(TYPE))) ^ BYTES(128);
+            }
         }
-#pragma unroll
-        for (auto &step : steps)
-            if (layout_centre(TYPE)) step = (step + BYTES(128 - layout_centre(TYPE))) ^ BYTES(128);
     }
 
     static DEVICE_FUNCTION float signed_byte(uint32_t word, int part) {

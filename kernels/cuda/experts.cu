@@ -57,6 +57,7 @@ __global__ void combine(gpu_choices choices, const int32_t *row_of, const float 
         shares[place] = {row, settled(choices.mix + token * choices.stride + place)};
     }
     __syncthreads();
+    admit_next_kernel();
     await_earlier_kernels();
     if (col >= width) return;
     float4 zeros = make_float4(0, 0, 0, 0), sum = zeros, &to = as<float4>(out + int64_t{token} * width + col);

@@ -37,7 +37,7 @@ static inline bool gpu_note(struct gpu_queue *queue, cudaError_t result) {
 /* Fills all of the queue but its stream. Fails if there is no code for the card. */
 bool gpu_open_kernels(struct gpu_queue *queue, int card);
 
-/* A pass's tokens on the card; see struct step. Kernels read it while the one ahead of them runs. */
+/* A pass's tokens on the card; see struct step. Some kernels read it early, so a product must follow its copy. */
 struct gpu_step {
     const uint64_t *ticket;
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
@@ -107,7 +107,7 @@ struct gpu_product {
      * row's. */
     struct gpu_choices choices;
     int first_matrix;
-    bool choices_settled; /* the kernel queued last did not make them, so weights can be read while it runs */
+    bool choices_settled; /* a product was queued after they were made, so weights can be read early */
     struct gpu_groups groups;
     int most_tiles;
 };
@@ -121,8 +121,8 @@ void gpu_multiply_many(struct gpu_queue *queue, const struct gpu_product *produc
 void gpu_choose(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
                 const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
 void gpu_group(struct gpu_queue *queue, const struct gpu_choices *choices, const struct gpu_groups *groups);
-/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. Neither that nor
- * the choices may come from the kernel queued last. */
+/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. A product must
+ * have been queued since that and the choices were made. */
 void gpu_combine(struct gpu_queue *queue, const struct gpu_choices *choices, const int32_t *row_of,
                  const float *outputs, int width, float scale, float *out, bool add);
 

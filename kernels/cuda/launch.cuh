@@ -41,20 +41,27 @@ void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t 
     gpu_note(queue, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-/* Every thread calls this once, before it writes to global memory or returns. The next kernel may then start, and run
- * up to its own call. So up to here a kernel may read resident weights, and what is `settled`.
- *
- * A small kernel's time is that of its longest chain of loads and instructions, so it does all that it can before this.
- */
-DEVICE_FUNCTION void await_earlier_kernels() {
+/* Lets the next kernel start, and run up to its own await_earlier_kernels. The brief kernels that feed a product call
+ * this before they wait, so that its weights arrive in time. In all kernels it would crowd the card with waiting
+ * blocks. */
+DEVICE_FUNCTION void admit_next_kernel() {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-    if (!CUDA_ARCH_AT_LEAST(900)) return;
-    cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion();
+    if (CUDA_ARCH_AT_LEAST(900)) cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-/* Reads what was written before the kernel ahead of this one began, such as the step. */
+/* Every thread calls this once, before it writes to global memory or returns. Up to here it may read resident weights,
+ * and what is `settled`. A small kernel's time is that of its longest chain of loads and instructions, so it does all
+ * that it can first. */
+DEVICE_FUNCTION void await_earlier_kernels() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+    if (CUDA_ARCH_AT_LEAST(900)) cudaGridDependencySynchronize();
+#endif
+    admit_next_kernel();
+}
+
+/* Reads what was queued before the last product ahead of this kernel, such as the step. A product admits no kernel
+ * until all that is done. */
 template <typename T>
 DEVICE_FUNCTION T settled(const T *address) {
     return __ldcg(address);

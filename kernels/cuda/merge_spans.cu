@@ -35,6 +35,7 @@ __global__ void __launch_bounds__(WARPS *WARP) merge_spans(const __grid_constant
     int spans = col < width ? (keys.end - keys.first - 1) / keys.length + 1 : 0;
     const float *log_sums = job.span_log_sums + int64_t{row} * cut.spans;
     const float *outputs = job.span_outputs + (int64_t{row} * cut.spans * width + col);
+    admit_next_kernel();
     await_earlier_kernels();
     of_warps[warp][lane] = merged(warp, spans, WARPS, [&](int span) {
         return Weighted{as<const float4>(outputs + span * width), log_sums[span]};

@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(THREADS) prepare_few(const __grid_constant__ g
     int col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
     int stride = 4 * static_cast<int>(gridDim.y) * block_threads(), last = job.cols - 4;
     float4 weight = row.weight(min(col, last));
+    admit_next_kernel();
     await_earlier_kernels();
     row.read_gate();
     float4 zeros = make_float4(0, 0, 0, 0), v = col <= last ? row.source(col) : zeros;

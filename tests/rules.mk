@@ -15,7 +15,7 @@ $(EMULATOR_BUILD)/obj/simde/%.o: %.c
 	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
 
 $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) \
-        $(if $(filter thread,$(SANITIZE)),,$(CLIENT_ARCHIVE)) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+        $(CLIENT_ARCHIVE) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -lcmocka -o $@
 
@@ -24,7 +24,8 @@ PYTHON ?= /usr/bin/python3
 UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
 E2E_CHECKS := $(patsubst tests/e2e/test_%.py,e2e-%,$(wildcard tests/e2e/test_*.py))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
-E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) emulated
+E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) \
+    $(if $(filter thread,$(SANITIZE)),,emulated)
 
 # GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
@@ -43,11 +44,7 @@ $(BUILD)/tests/%.so: tests/e2e/%.c
 	@mkdir -p $(@D)
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
-e2e-convert_resume e2e-convert_memory: $(BUILD)/tests/faulty_disk.so
-e2e-disk: $(BUILD)/tests/failing_reads.so
-e2e-access: $(BUILD)/tests/late_sends.so
-e2e-lifecycle: $(BUILD)/tests/early_thread.so
-e2e-kept_counts e2e-gpu_emulated: $(BUILD)/tests/slow_syncs.so
+$(E2E_CHECKS): $(patsubst tests/e2e/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/*.c))
 # The real openai and anthropic packages, which Debian lacks. Without PyPI, their tests are skipped.
 SDK_VENV ?= $(BUILD)/tests/sdks
 $(SDK_VENV)/installed: tests/e2e/sdks.txt
@@ -78,7 +75,8 @@ $(WIDE_SWEEPS): export KMOE_EVERY ?= 6
 $(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
-check-threads: $(filter unit-pool unit-engine unit-load,$(UNIT_CHECKS))
+THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load)
+check-threads: $(filter $(THREADED),$(UNIT_CHECKS) $(E2E_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:

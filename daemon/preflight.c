@@ -7,16 +7,18 @@
 static struct checkpoint *check(const char *path, enum checkpoint_scope scope, struct json_object *rope_scaling,
                                 struct description *description, struct vocabulary *vocabulary, struct error *error) {
     struct faults faults = {.quiet = scope == CHECKPOINT_DRAFTS};
+    struct vocabulary loaded = {0};
     *description = (struct description){0};
-    if (vocabulary) *vocabulary = (struct vocabulary){0};
     struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
     if (checkpoint && (checkpoint->config || checkpoint->metadata.whole)) {
         family_describe(checkpoint, rope_scaling, description, &faults);
-        if (vocabulary && !vocabulary_load(checkpoint, description->chat_template, vocabulary, error))
+        if (scope != CHECKPOINT_WHOLE && !vocabulary_load(checkpoint, description->chat_template, &loaded, error))
             faults_add(&faults, "%s", error->message);
     }
-    if (faults_none(&faults, error)) return checkpoint;
-    if (vocabulary) vocabulary_free(vocabulary);
+    bool ok = faults_none(&faults, error);
+    if (!ok || !vocabulary) vocabulary_free(&loaded);
+    if (vocabulary) *vocabulary = loaded;
+    if (ok) return checkpoint;
     description_free(description);
     checkpoint_close(checkpoint);
     return NULL;

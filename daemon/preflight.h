@@ -5,9 +5,9 @@
 #include "daemon/checkpoint/description.h"
 #include "daemon/checkpoint/vocabulary.h"
 
-/* Checks the files, the settings, the tensors and, unless `vocabulary` is NULL, the tokenizer. Each check goes as far
- * as the faults before it allow, so that one start names them all. `rope_scaling` may be NULL; its keys replace those
- * of the model's rope. After a failure, there is nothing to free. */
+/* Checks the files, the settings, the tensors and the tokenizer, which is kept unless `vocabulary` is NULL. Each check
+ * goes as far as the faults before it allow, so that one start names them all. `rope_scaling` may be NULL; its keys
+ * replace those of the model's rope. After a failure, there is nothing to free. */
 struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
                              struct vocabulary *vocabulary, struct error *error);
 

@@ -1,6 +1,5 @@
 /* GGUF stores only the name that llama.cpp gives a pre-tokenizer. These are the splits that each name stands for, as
  * the models' own tokenizers have them, in Oniguruma's syntax. */
-#include <stdio.h>
 #include <string.h>
 
 #include "daemon/checkpoint/vocabulary_builder.h"
@@ -19,6 +18,7 @@
 #define CASED_WORDS(except, tail)                                                                                      \
     LEAD UPPER(except) "*" LOWER(except) "+" tail "|" LEAD UPPER(except) "+" LOWER(except) "*" tail
 
+#define HAN_AND_KANA "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+"
 #define DEEPSEEK_CJK "[\\x{4e00}-\\x{9fa5}\\x{800}-\\x{4e00}\\x{ac00}-\\x{d7ff}]+"
 
 const char gpt2_pattern[] = "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+|" SYMBOLS "|\\s+(?!\\S)|\\s+";
@@ -54,26 +54,49 @@ static const char deepseek_letters[] =
     "\\x{118a0}-\\x{118df}\\x{1e900}-\\x{1e943}"
     "]+";
 
+static const char seed_coder[] = CONTRACTION "|" LEAD "\\p{L}+|" DIGIT "|" SYMBOLS "|" SPACES;
+static const char ufakzeka[] = LEAD "\\p{L}+|" DIGIT "|" SYMBOLS "[\\r\\n]*|" SPACES;
+static const char bloom[] = " ?[^(\\s|.,!?\\x{2026}\\x{3002}\\x{ff0c}\\x{3001}\\x{964}\\x{6d4}\\x{60c})]+";
+static const char youtu_scripts[] =
+    "[\\x{ac00}-\\x{d7a3}\\x{3131}-\\x{318e}]+|"
+    "[\\x{ff01}\\x{2026}\\x{201c}\\x{201d}\\x{2018}\\x{2019}\\x{2014}\\x{ff1a}\\x{ff1b}\\x{ff0c}\\x{3001}-\\x{303f}"
+    "\\x{fe30}-\\x{fe4f}]+|[\\x{3105}-\\x{312f}]+|" HAN_AND_KANA;
+static const char youtu_words[] = CASED_WORDS("", CONTRACTION "?") "|" DIGIT "|" SYMBOLS "[\\r\\n/]*|" SPACES;
+/* Digits are grouped in threes from the right. */
+static const char tekken_num3[] =
+    CASED_WORDS("", "") "|" THREE_DIGITS "(?=(?:\\p{N}{3})*(?!\\p{N}))|\\p{N}{1,2}|" SYMBOLS "[\\r\\n/]*|" SPACES;
+
 #define PATTERNS(...)                                                                                                  \
     .patterns = (const char *const[]) {                                                                                \
         __VA_ARGS__, NULL                                                                                              \
     }
 
 static const struct pre_tokenizer table[] = {
-    {"gpt-2 phi-2 gigachat mellum", PATTERNS(gpt2_pattern)},
+    {"gpt-2 phi-2 gigachat mellum a.x-4.0 exaone4 jais trillion granite-docling", PATTERNS(gpt2_pattern)},
     {"olmo mpt", PATTERNS(gpt2_pattern), .nfc = true},
-    {"smollm refact starcoder command-r codeshell exaone minerva-7b", PATTERNS(DIGIT, gpt2_pattern)},
-    {"llama-bpe llama3 llama-v3 falcon3", PATTERNS(llama3), .whole_words = true, .adds_bos = true},
+    {"smollm refact starcoder command-r codeshell exaone minerva-7b mellum2", PATTERNS(DIGIT, gpt2_pattern)},
+    {"llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2", PATTERNS(llama3), .whole_words = true,
+     .adds_bos = true},
     {"dbrx smaug-bpe chatglm-bpe", PATTERNS(llama3)},
     {"glm4 glm5", PATTERNS(llama3), .whole_words = true},
     {"qwen2 deepseek-r1-qwen", PATTERNS(qwen2), .nfc = true},
+    {"megrez kormo f2llmv2 domyn-edge stablelm2 hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe",
+     PATTERNS(qwen2)},
     {"qwen35", PATTERNS(qwen35), .nfc = true},
     {"deepseek-llm", PATTERNS("[\\r\\n]", deepseek_letters, deepseek_symbols, TRAILING_SPACE, DEEPSEEK_CJK, DIGIT)},
     {"deepseek-coder", PATTERNS("[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_CJK, DIGIT)},
-    {"deepseek-v3", PATTERNS(THREE_DIGITS, "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+", deepseek_v3)},
+    {"deepseek-v3 joyai-llm hunyuan-dense hy_v4", PATTERNS(THREE_DIGITS, HAN_AND_KANA, deepseek_v3)},
     {"kimi-k2", PATTERNS(kimi), .whole_words = true},
     {"tekken pixtral", PATTERNS(tekken), .whole_words = true, .adds_bos = true},
-    {"gpt-4o llama4 minimax-m2", PATTERNS(gpt4o)},
+    {"gpt-4o llama4 minimax-m2 kanana2 talkie", PATTERNS(gpt4o)},
+    {"tekken-num3", PATTERNS(tekken_num3), .whole_words = true, .adds_bos = true},
+    {"minicpm5", PATTERNS(THREE_DIGITS, WORDS("\\p{N}+")), .whole_words = true},
+    {"youtu", PATTERNS(youtu_scripts, youtu_words), .whole_words = true},
+    {"seed-coder", PATTERNS(seed_coder)},
+    {"ufakzeka", PATTERNS(ufakzeka)},
+    {"poro-chat bloom gpt3-finnish", PATTERNS(bloom)},
+    {"viking", PATTERNS(bloom, DIGIT)},
+    {"falcon", PATTERNS("[\\p{P}$+<=>^~|`]+", gpt2_pattern, "[0-9][0-9][0-9]")},
     {"default", PATTERNS("[\\p{P}$+<=>^~|]+", gpt2_pattern, "\\p{N}+", "[0-9][0-9][0-9]")},
 };
 
@@ -82,16 +105,17 @@ const struct pre_tokenizer *pre_tokenizer_at(size_t index) {
 }
 
 const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct error *error) {
-    char known[1024] = "";
     for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
         for (const char *word = table[i].names; *word; word += strspn(word, " ")) {
-            size_t length = strcspn(word, " "), used = strlen(known);
+            size_t length = strcspn(word, " ");
             if (length == (size_t)name.length && !memcmp(word, name.bytes, length)) return &table[i];
-            snprintf(known + used, sizeof known - used, "%s%.*s", used ? ", " : "", (int)length, word);
             word += length;
         }
     }
-    error_set(error, "kmoe does not know the pre-tokenizer \"%.*s\"; it knows %s", TEXT_SHOWN(name), known);
+    error_set(error,
+              "kmoe does not know the pre-tokenizer \"%.*s\"; use the model's Hugging Face folder, whose "
+              "tokenizer.json spells it out",
+              TEXT_SHOWN(name));
     return NULL;
 }
 

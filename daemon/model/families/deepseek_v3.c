@@ -1,4 +1,6 @@
 /* DeepSeek-V3, R1, V3.1 and Moonlight: latent attention, and sigmoid routing with a bias, in groups. */
+#include <string.h>
+
 #include "daemon/model/families/family.h"
 
 enum { GGUF_GATING_SIGMOID = 2 };
@@ -29,8 +31,12 @@ static const struct setting_default defaults[] = {
     {NULL, 0},
 };
 
-static bool claims(const struct settings *s) {
-    return setting_number(s, NULL, "expert_gating_func", 0) == GGUF_GATING_SIGMOID;
+/* GLM-4.7-Flash's files name no gating function. Only sigmoid routers have the bias. */
+static bool claims(const struct settings *s, const struct checkpoint *checkpoint) {
+    double gating = setting_number(s, NULL, "expert_gating_func", 0);
+    for (int64_t i = 0; gating == 0 && i < checkpoint->tensor_count; i++)
+        if (strstr(checkpoint->tensors[i].name, ".exp_probs_b.")) return true;
+    return gating == GGUF_GATING_SIGMOID;
 }
 
 static void configure(const struct settings *s, struct blueprint *b) {

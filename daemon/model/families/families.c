@@ -32,7 +32,7 @@ static bool is_first_with(const struct settings *s, size_t family) {
     return true;
 }
 
-static const struct family *choose_family(struct settings *s) {
+static const struct family *choose_family(struct settings *s, const struct checkpoint *checkpoint) {
     struct excerpt name = s->metadata ? general_text(s, "architecture", "") : setting_text(s, "model_type", NULL, "");
     char known[512] = "";
     for (size_t i = 0; families[i]; i++) {
@@ -40,7 +40,8 @@ static const struct family *choose_family(struct settings *s) {
         const char *own = s->metadata ? family->architecture : family->model_type;
         s->architecture = family->architecture;
         s->defaults = family->defaults;
-        if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s))) return family;
+        if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s, checkpoint)))
+            return family;
         size_t used = strlen(known);
         if (is_first_with(s, i)) snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", own);
     }
@@ -114,7 +115,7 @@ static void describe(struct settings *s, struct blueprint *b) {
     bool tied_outside = setting_flag(s, "tie_word_embeddings", NULL, s->metadata != NULL);
     struct json_object *text = json_object_object_get(checkpoint->config, "text_config");
     if (json_object_object_get(text, "model_type")) s->config = text;
-    const struct family *family = choose_family(s);
+    const struct family *family = choose_family(s, checkpoint);
     if (!family) return;
     if (checkpoint->tensor_count == 0 && !checkpoint->incomplete) {
         faults_add(s->faults, "%s has no weights; to serve its tokenizer alone, add --vocab-only", checkpoint->path);

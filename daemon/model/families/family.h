@@ -69,7 +69,7 @@ struct family {
     const char *model_type;   /* in config.json */
     const char *architecture; /* in GGUF */
     /* Optional: whether a GGUF file of that architecture is of this family. The first family that may be is taken. */
-    bool (*claims)(const struct settings *s);
+    bool (*claims)(const struct settings *s, const struct checkpoint *checkpoint);
     const struct setting_default *defaults;
     const struct tensor_form *forms; /* optional: tried before hugging_face_forms */
     const char *draft_prefix;        /* optional: of its draft layers, which are then numbered from 0 */

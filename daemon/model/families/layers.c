@@ -5,9 +5,6 @@
 
 #include "daemon/model/families/family.h"
 
-/* The norms of the latents ignore rms_norm_eps. */
-#define LATENT_NORM_EPSILON 1e-6F
-
 static void check_heads(const struct settings *s, const struct description *d) {
     if ((int64_t)d->heads * (d->key_dim + d->value_dim) > LIMIT_SETTING_COUNT)
         setting_refuse_size(s, "num_attention_heads", "attention.head_count",
@@ -51,7 +48,7 @@ void configure_latent_attention(const struct settings *s, struct blueprint *b, b
     struct description *d = b->description;
     d->attention = ATTENTION_MLA;
     d->kv_heads = 1;
-    d->latent_norm_epsilon = LATENT_NORM_EPSILON;
+    d->latent_norm_epsilon = d->norm_epsilon; /* as in vLLM, SGLang and llama.cpp; transformers fixes 1e-6 */
     d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", 0, 0);
     d->kv_rank = setting_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED, 1);
     d->rope.dims = setting_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED, 2);

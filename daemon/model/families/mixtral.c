@@ -16,7 +16,8 @@ static const struct setting_default defaults[] = {
     {NULL, 0},
 };
 
-static bool claims(const struct settings *s) {
+static bool claims(const struct settings *s, const struct checkpoint *checkpoint) {
+    (void)checkpoint;
     return setting_number(s, NULL, "expert_count", 0) > 0;
 }
 

@@ -55,7 +55,9 @@ bool instance_listen(struct instance *instance, struct error *error) {
 }
 
 static void publish_model(struct instance *instance) {
+    opened_files_record(NULL);
     instance->facts.path = instance->checkpoint->path;
+    instance->facts.files = &instance->files;
     instance->facts.vocabulary = &instance->vocabulary;
     if (!instance->options->vocab_only) instance->facts.description = &instance->description;
     server_publish(instance->server, &instance->facts);
@@ -140,6 +142,7 @@ bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
     instance->inheritance.descriptor = -1;
     if (!instance->link) keeper_inherit(&instance->inheritance);
+    opened_files_record(&instance->files); /* until publish_model */
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     keeper_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
@@ -175,6 +178,7 @@ void instance_close(struct instance *instance) {
         workers_free(&instance->workers);
     }
     expert_counts_close(&instance->counts);
+    opened_files_free(&instance->files);
     vocabulary_free(&instance->vocabulary);
     description_free(&instance->description);
     if (instance->checkpoint) checkpoint_close(instance->checkpoint);

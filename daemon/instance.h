@@ -21,6 +21,7 @@ struct instance {
     const struct cpu_kernels *kernels;
     struct inheritance inheritance;
     struct checkpoint *checkpoint;
+    struct opened_files files;
     struct description description;
     struct vocabulary vocabulary;
     struct expert_counts counts;

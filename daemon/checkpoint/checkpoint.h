@@ -41,6 +41,7 @@ struct checkpoint_file {
     int64_t size;
     int64_t modified; /* nanoseconds since 1970, when its header was read */
     int64_t changed;  /* likewise for its status, which also shows a write that has put the other time back */
+    uint64_t inode;
 };
 
 /* The type of a tensor that has no GGUF id. */

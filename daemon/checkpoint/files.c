@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/checkpoint/opened_files.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/size.h"
 
@@ -79,7 +80,9 @@ static int open_regular(struct checkpoint_file *file, const char *wanted, struct
         file->size = status.st_size;
         file->modified = nanoseconds(status.st_mtim);
         file->changed = nanoseconds(status.st_ctim);
-        if (is_download(descriptor, file, wanted, error)) return descriptor;
+        file->inode = status.st_ino;
+        if ((opened_files_add(file) || fail_memory(error)) && is_download(descriptor, file, wanted, error))
+            return descriptor;
     } else {
         error_set(error, "%s is not a regular file", file->path);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/backend/hosts/exchange.h"
+#include "daemon/checkpoint/opened_files.h"
 #include "daemon/checkpoint/vocabulary.h"
 #include "daemon/engine/engine.h"
 #include "daemon/store/load.h"
@@ -10,6 +11,7 @@
 struct facts {
     bool vocab_only, ready;
     const char *path;
+    const struct opened_files *files;
     const struct vocabulary *vocabulary;
     const struct description *description; /* known with the vocabulary, but never with `vocab_only` */
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/server/shares.h"
 #include "kernels/arithmetic.h"
 
 /* Two bytes on the wire can become a hundred in memory, so decoding has a budget of its own. */
@@ -203,6 +204,7 @@ bool request_make_job(const Kmoe__Request *request, const struct facts *facts, s
     if (!facts->ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
     size_t salt_bytes = request->cache_salt.len;
     if (!check_range("timeout_seconds", request->timeout_seconds, 0, 1e9, refusal) ||
+        !check_range("the length of tenant", (double)request->tenant.len, 0, MAX_TENANT_BYTES, refusal) ||
         !check_range("the length of cache_salt", (double)salt_bytes, 0, MOST_SALT_BYTES, refusal))
         return false;
     bool ok = request->body_case == KMOE__REQUEST__BODY_GENERATE ? make_generate(request->generate, facts, job, refusal)

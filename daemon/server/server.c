@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "daemon/server/requests.h"
+#include "daemon/server/shares.h"
 #include "daemon/server/status.h"
 #include "daemon/server/transport.h"
 #include "proto/support/clock.h"
@@ -37,6 +38,7 @@ struct call {
     struct peer peer;
     uint64_t id;
     struct job *job;
+    struct fair_share *share; /* until it has ended */
     double last_reply, deadline;
     double mask_seconds, mask_deadline; /* the latter is infinite unless a mask is due */
     bool ended; /* for the client, which hears no more of it, though the engine has yet to let go */
@@ -52,14 +54,16 @@ struct server {
     pthread_mutex_t lock; /* guards what follows */
     struct transport transport;
     struct facts facts;
-    LIST_HEAD(, call) calls;
+    LIST_HEAD(, call) calls; /* the newest first */
     int call_count;
-    struct peer flooding; /* the last peer that was told of its full backlog, until it is served again */
-    uint64_t clients;     /* that have had a call */
+    struct fair_shares shares; /* of those that have not ended */
+    struct peer flooding;      /* the last peer that was told of its full backlog, until it is served again */
     bool draining, shut_down, leaving;
 };
 
 static void end_call(struct call *call) {
+    if (call->ended) return;
+    shares_leave(&call->server->shares, call->share);
     call->ended = true;
     call->job->cancelled = true;
     engine_wake(call->server->facts.engine);
@@ -128,6 +132,7 @@ static void take_report(struct job *job, const struct report *report) {
     call->last_reply = clock_seconds();
     if (report->token_count && job->awaits_mask) call->mask_deadline = call->last_reply + call->mask_seconds;
     if (last) {
+        if (!call->ended) shares_leave(&server->shares, call->share);
         LIST_REMOVE(call, link);
         server->call_count--;
     }
@@ -147,26 +152,42 @@ static struct call *find_call(struct server *server, const struct peer *peer, ui
     return call;
 }
 
-/* Also gives the job the client of its connection's others. */
-static bool check_room(struct server *server, const struct peer *peer, struct job *job, struct refusal *refusal) {
+/* At --max-requests, the largest share gives up a request to a smaller one: its newest that is not running, or else its
+ * newest. `share` already counts the request that wants room. */
+static bool take_room(struct server *server, const struct fair_share *share) {
+    const struct fair_share *largest = shares_largest(&server->shares);
+    if (largest->requests <= share->requests) return false;
+    struct call *call, *chosen = NULL;
+    LIST_FOREACH(call, &server->calls, link) {
+        if (!call->ended && call->share == largest && (!chosen || (chosen->job->running && !call->job->running)))
+            chosen = call;
+    }
+    if (chosen)
+        fail_call(chosen, KMOE__ERROR__CODE__BUSY,
+                  "the daemon is full, and this request gave way to a client with fewer in flight; try again later");
+    return chosen;
+}
+
+static bool check_room(struct server *server, const struct peer *peer, const struct fair_share *share,
+                       const struct job *job, struct refusal *refusal) {
     if (server->shut_down || server->draining) return refuse(refusal, STOPPING, "the daemon is shutting down");
     int count = 0;
     int64_t tokens = 0;
     struct call *call;
-    job->client = ++server->clients;
     LIST_FOREACH(call, &server->calls, link) {
         if (call->ended || !peer_equal(&call->peer, peer)) continue;
         count++;
         tokens += call->job->prompt_count;
-        job->client = call->job->client;
     }
     if (tokens + job->prompt_count > MOST_PEER_TOKENS)
         return refuse(refusal, BUSY,
                       "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
     if (count >= MOST_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
-    if (server->call_count >= server->most_calls)
-        return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->call_count);
+    /* A call that has ended holds memory until the pass in progress is over, so those are bounded too. */
+    if (server->call_count > 2 * server->most_calls ||
+        (server->shares.requests > server->most_calls && !take_room(server, share)))
+        return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->most_calls);
     return true;
 }
 
@@ -176,10 +197,18 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
     if (!request_make_job(request, facts, &job, refusal)) return false;
     struct call *call = malloc(sizeof *call);
     pthread_mutex_lock(&server->lock);
-    bool ok = call ? check_room(server, peer, job, refusal) : refuse(refusal, INTERNAL, "the daemon is out of memory");
+    struct fair_share *share =
+        call ? shares_join(&server->shares, peer, request->tenant.data, request->tenant.len) : NULL;
+    bool ok = share ? check_room(server, peer, share, job, refusal)
+                    : refuse(refusal, INTERNAL, "the daemon is out of memory");
+    if (share && !ok) shares_leave(&server->shares, share);
     if (ok) {
-        *call = (struct call){
-            .server = server, .peer = *peer, .id = request->id, .job = job, .last_reply = clock_seconds()};
+        *call = (struct call){.server = server,
+                              .peer = *peer,
+                              .id = request->id,
+                              .job = job,
+                              .share = share,
+                              .last_reply = clock_seconds()};
         call->deadline = request->timeout_seconds > 0 ? call->last_reply + request->timeout_seconds : INFINITY;
         double given = job->sampling.mask ? request->generate->mask_timeout_seconds : 0;
         call->mask_seconds = given > 0 ? given : MASK_SECONDS;
@@ -188,6 +217,7 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
         server->call_count++;
         job->report = take_report;
         job->owner = call;
+        job->client = share->id;
         job->paused = transport_backlog_bytes(&server->transport, peer) > CONGESTED_BYTES;
         engine_submit(facts->engine, job);
     }

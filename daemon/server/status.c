@@ -14,6 +14,7 @@ struct model_message {
     Kmoe__Sampling sampling;
     char hash[2 * sizeof((struct vocabulary *)NULL)->hash + 1];
     char name[256], path[4096];
+    void *files; /* for the caller of fill_model to free */
 };
 
 /* Protobuf's strings must be UTF-8, and names from files need not be: each stray byte becomes a "?". */
@@ -44,12 +45,36 @@ static Kmoe__Sampling *fill_sampling(Kmoe__Sampling *sampling, const struct advi
     return sampling;
 }
 
+/* One allocation holds the pointers, the messages and the paths. */
+static bool fill_files(struct model_message *message, const struct opened_files *opened) {
+    size_t count = opened->count, size = 1 + count * (sizeof(Kmoe__ModelFile *) + sizeof(Kmoe__ModelFile));
+    for (size_t i = 0; i < count; i++) size += strlen(opened->files[i].path) + 1;
+    Kmoe__ModelFile **pointers = message->files = malloc(size);
+    if (!pointers) return false;
+    Kmoe__ModelFile *files = (Kmoe__ModelFile *)(pointers + count);
+    char *text = (char *)(files + count);
+    for (size_t i = 0; i < count; i++) {
+        const struct checkpoint_file *file = &opened->files[i];
+        kmoe__model_file__init(pointers[i] = &files[i]);
+        files[i].path = copy_as_utf8(text, strlen(file->path) + 1, file->path);
+        files[i].size = file->size;
+        files[i].inode = file->inode;
+        files[i].modified_ns = file->modified;
+        files[i].changed_ns = file->changed;
+        text += strlen(text) + 1;
+    }
+    message->model.n_files = count;
+    message->model.files = pointers;
+    return true;
+}
+
+/* The vocabulary must be known. NULL if memory is short. */
 static Kmoe__Model *fill_model(struct model_message *message, const struct facts *facts) {
     const struct vocabulary *vocabulary = facts->vocabulary;
     const struct description *description = facts->description;
-    if (!vocabulary) return NULL;
     Kmoe__Model *model = &message->model;
     kmoe__model__init(model);
+    if (!fill_files(message, facts->files)) return NULL;
     model->name =
         copy_as_utf8(message->name, sizeof message->name, description ? description->name : basename(facts->path));
     model->path = copy_as_utf8(message->path, sizeof message->path, facts->path);
@@ -207,7 +232,7 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
 }
 
 bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool with_counts, zmq_msg_t *message) {
-    struct model_message model;
+    struct model_message model = {0};
     struct plan_messages plan;
     Kmoe__Queue queue = KMOE__QUEUE__INIT;
     Kmoe__Rates rates = KMOE__RATES__INIT;
@@ -217,7 +242,6 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
     status.uptime_seconds = uptime;
     status.resident_bytes = 1024 * kernel_file_number("/proc/self", "status", "VmRSS:", 0);
     status.vocab_only = facts->vocab_only;
-    status.model = fill_model(&model, facts);
     if (facts->plan) {
         status.state = KMOE__STATUS__STATE__LOADING;
         fill_plan(&status, &plan, facts);
@@ -235,7 +259,9 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_STATUS;
     reply.status = &status;
-    bool ok = reply_pack(&reply, id, true, message);
+    bool ok =
+        (!facts->vocabulary || (status.model = fill_model(&model, facts))) && reply_pack(&reply, id, true, message);
+    free(model.files);
     free(status.expert_counts);
     return ok;
 }
@@ -260,18 +286,20 @@ bool reply_description(uint64_t id, const struct facts *facts, const char *known
     struct model_message model;
     ProtobufCMessageUnknownField tokenizer = {0};
     Kmoe__Description description = KMOE__DESCRIPTION__INIT;
-    description.model = fill_model(&model, facts);
+    bool ok = true;
+    if (!(description.model = fill_model(&model, facts))) return false;
     if (!facts->vocabulary->tokenizer) {
         description.tokenizer_error = "the model's files hold no tokenizer, so it takes token ids only";
     } else if (strcmp(known_hash, model.hash) != 0) {
-        if (!wrap_tokenizer(facts->vocabulary, &tokenizer)) return false;
+        ok = wrap_tokenizer(facts->vocabulary, &tokenizer);
         description.base.n_unknown_fields = 1;
         description.base.unknown_fields = &tokenizer;
     }
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_DESCRIPTION;
     reply.description = &description;
-    bool ok = reply_pack(&reply, id, true, message);
+    ok = ok && reply_pack(&reply, id, true, message);
+    free(model.files);
     free(tokenizer.data);
     return ok;
 }

@@ -11,6 +11,9 @@
 /* Messages that ZeroMQ itself queues for a connection, each way. A message of logits is 1 MiB. */
 enum { SEND_QUEUE = 32, RECEIVE_QUEUE = 16 };
 
+/* Connections that wait to be accepted. The kernel lowers it to net.core.somaxconn. */
+enum { LISTEN_BACKLOG = 16384 };
+
 enum { LINGER_MILLISECONDS = 200, KEEPALIVE_SECONDS = 30 };
 
 struct held {
@@ -58,6 +61,7 @@ bool transport_open(struct transport *transport, const struct access *access, st
         !set_option(socket, ZMQ_RCVHWM, RECEIVE_QUEUE) || !set_option(socket, ZMQ_LINGER, LINGER_MILLISECONDS) ||
         !set_option(socket, ZMQ_TCP_KEEPALIVE, 1) || !set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS) ||
         !set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_SECONDS / 3) ||
+        !set_option(socket, ZMQ_BACKLOG, LISTEN_BACKLOG) ||
         zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &most, sizeof most) ||
         zmq_getsockopt(socket, ZMQ_FD, &transport->descriptor, &size))
         return fail(error, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));

@@ -75,12 +75,9 @@ void keeper_release(struct inheritance *inheritance, const char *reason) {
 uint64_t keeper_digest_files(const struct checkpoint *checkpoint) {
     uint64_t digest = 0;
     for (const struct checkpoint_file *file = checkpoint->files; file < checkpoint->files + checkpoint->file_count;
-         file++) {
-        struct stat status = {0};
-        stat(file->path, &status);
-        digest = DIGEST(digest, file->size, file->modified, (int64_t)status.st_ino, status.st_ctim.tv_sec,
-                        status.st_ctim.tv_nsec);
-    }
+         file++)
+        digest = DIGEST(digest, file->size, file->modified, (int64_t)file->inode, file->changed / 1000000000,
+                        file->changed % 1000000000);
     return digest;
 }
 

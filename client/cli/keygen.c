@@ -1,24 +1,18 @@
 /* kmoe keygen: a pair of CURVE keys, for a daemon or a client. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <zmq.h>
 
 #include "client/cli/command.h"
+#include "client/cli/writing.h"
 #include "proto/support/keys.h"
 
 static bool write_key(const char *path, const char *kind, const struct key *key, mode_t mode, struct error *error) {
-    int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    if (descriptor < 0)
-        return fail(error, "cannot create %s: %s%s", path, strerror(errno),
-                    errno == EEXIST ? "; no key is ever replaced, so choose another name" : "");
-    bool written = dprintf(descriptor, "%s %s\n", kind, key->text) > 0;
-    if (close(descriptor) == 0 && written) return true;
-    error_set(error, "cannot write %s: %s", path, strerror(errno));
-    unlink(path);
-    return false;
+    return write_new_file(path, mode, path_of("%s %s", kind, key->text).text) ||
+           fail(error, "cannot create %s: %s%s", path, strerror(errno),
+                errno == EEXIST ? "; no key is ever replaced, so choose another name" : "");
 }
 
 static int run_keygen(const struct invocation *call) {

@@ -1,16 +1,11 @@
 /* kmoe logits: writes rows of logits as a NumPy file. */
 #include <errno.h>
-#include <fnmatch.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "client/cli/command.h"
 #include "client/cli/input.h"
-#include "client/cli/places.h"
+#include "client/cli/writing.h"
 
 enum { NPY_PREAMBLE_BYTES = 10, NPY_HEADER_BYTES = 128 };
 
@@ -21,8 +16,7 @@ struct logits_options {
 
 struct npy_writer {
     const char *path;
-    struct path partial; /* the file's name until it is whole; "" for what is written in place, such as a pipe */
-    struct path target;  /* its name after that, with links followed */
+    struct replacement file; /* unless the stream is standard output */
     FILE *stream;
     size_t rows;
     bool started;
@@ -33,41 +27,18 @@ static bool write_failed(const struct npy_writer *writer) {
     return fail(writer->error, "cannot write %s: %s", writer->path, strerror(errno));
 }
 
-/* These lead to a file that the caller holds open, and it would not see one that was renamed over it. */
-static bool names_descriptor(const char *path) {
-    return !fnmatch("/dev/std*", path, 0) || !fnmatch("/dev/fd/*", path, 0) || !fnmatch("/proc/*/fd/*", path, 0);
-}
-
-/* The name is random, since process ids repeat in containers, and a killed run leaves its file. */
-static bool open_partial(struct npy_writer *writer, const struct stat *old) {
-    uint32_t noise;
-    writer->target = path_of("%s", writer->path);
-    if ((old && !realpath(writer->path, writer->target.text)) || getrandom(&noise, sizeof noise, 0) < 0) return false;
-    writer->partial = path_of("%s.partial-%08" PRIx32, writer->target.text, noise);
-    writer->stream = fopen(writer->partial.text, "wbxe");
-    if (writer->stream && old) fchmod(fileno(writer->stream), old->st_mode & ACCESSPERMS); /* FAT has no modes */
-    return writer->stream != NULL;
-}
-
 static bool writer_open(struct npy_writer *writer) {
-    if (!strcmp(writer->path, "-")) {
-        writer->stream = stdout;
-        return true;
-    }
-    struct stat info;
-    if (lstat(writer->path, &info)) return open_partial(writer, NULL) || write_failed(writer);
-    if (!names_descriptor(writer->path) && !stat(writer->path, &info) && S_ISREG(info.st_mode))
-        return open_partial(writer, &info) || write_failed(writer);
-    writer->stream = fopen(writer->path, "wbe");
-    return writer->stream || write_failed(writer);
+    writer->stream = stdout;
+    if (!strcmp(writer->path, "-")) return true;
+    if (!replacement_open(&writer->file, writer->path, 0666)) return write_failed(writer);
+    replacement_sweep(&writer->file);
+    writer->stream = writer->file.stream;
+    return true;
 }
 
 static bool writer_close(struct npy_writer *writer, bool whole) {
-    if (writer->stream && writer->stream != stdout && fclose(writer->stream) && whole) whole = write_failed(writer);
-    if (!writer->stream || !*writer->partial.text) return whole;
-    if (whole && rename(writer->partial.text, writer->target.text)) whole = write_failed(writer);
-    if (!whole) unlink(writer->partial.text);
-    return whole;
+    if (!writer->file.stream) return whole;
+    return replacement_close(&writer->file, whole) || (whole && write_failed(writer));
 }
 
 static bool write_row(void *context, size_t position, const float *logits, size_t vocabulary) {

@@ -231,6 +231,7 @@ int main(int argc, char **argv) {
     struct error error = {""};
     struct global_options global = {0};
     struct invocation call = {.operand_count = argc - 1, .operands = argv + 1, .error = &error};
+    signal(SIGXFSZ, SIG_IGN); /* a write past "ulimit -f" then fails as one on a full disk does */
     int status = run(&global, &call);
     options_free(global_table, &global);
     /* Dying of the signal tells a shell to stop its script too. */

@@ -1,6 +1,8 @@
 """The file that kmoe logits writes, and what becomes of the one that it replaces."""
 
+import fcntl
 import io
+import resource
 import signal
 import stat
 import subprocess
@@ -75,3 +77,23 @@ def test_a_killed_run_does_not_block_one_with_the_same_process_id(daemon, tmp_pa
     assert not path.exists()
     subprocess.run([*container, *command(daemon, path)], timeout=PATIENCE, check=True)
     assert is_right(daemon, path)
+    assert list(tmp_path.iterdir()) == [path], "what the killed run left is gone"
+
+
+def test_a_running_writers_file_and_the_users_own_are_spared(daemon, tmp_path):
+    names = "logits.npy.partial-0123abcd", "logits.npy.partial-notes.md", "other.npy.partial-0123abcd"
+    for name in names:
+        (tmp_path / name).touch()
+    with (tmp_path / names[0]).open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert write(daemon, tmp_path / "logits.npy") == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"logits.npy", *names}
+
+
+@pytest.mark.parametrize("name", ["logits.npy", "link.npy", "x" * 255], ids=["new", "dangling", "long"])
+def test_a_full_disk_leaves_no_cut_file(daemon, tmp_path, name):
+    (link := tmp_path / "link.npy").symlink_to("logits.npy")
+    assert write(daemon, tmp_path / name, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))) == 1
+    assert list(tmp_path.iterdir()) == [link]
+    assert write(daemon, tmp_path / name) == 0
+    assert is_right(daemon, tmp_path / name) and link.is_symlink()

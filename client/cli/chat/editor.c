@@ -2,13 +2,15 @@
 #include "client/cli/chat/editor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <histedit.h>
 #include <locale.h>
+#include <sys/file.h>
 #include <unistd.h>
 #include <wchar.h>
 
-#include "client/cli/places.h"
 #include "client/cli/terminal.h"
+#include "client/cli/writing.h"
 #include "client/text/chat/text.h"
 #include "proto/support/log.h"
 
@@ -19,7 +21,8 @@ enum { HISTORY_ENTRIES = 1000, CONTROL_C = 3 };
 struct editor {
     EditLine *line;
     History *history;
-    struct path file; /* "" if the history is not kept */
+    struct path file;     /* "" if the history is not kept */
+    struct array unsaved; /* the messages that the file lacks, each with its NUL */
     struct array message;
     bool continued;
     bool dropped;
@@ -131,20 +134,41 @@ void editor_close(struct editor *editor) {
     if (!editor) return;
     if (editor->line) el_end(editor->line);
     if (editor->history) history_end(editor->history);
+    free(editor->unsaved.items);
     free(editor->message.items);
     free(editor);
 }
 
-/* The file is read again first, since another chat may have added to it. */
-static void remember(struct editor *editor, const char *text) {
+/* The file is read again first, since another chat may have added to it. libedit's own H_SAVE writes in place, and
+ * reports no failed write. */
+static bool save_history(struct editor *editor) {
     HistEvent event;
-    const char *file = editor->file.text;
-    if (*file) history(editor->history, &event, H_CLEAR);
-    if (*file) history(editor->history, &event, H_LOAD, file);
-    history(editor->history, &event, H_ENTER, text);
-    if (!*file || history(editor->history, &event, H_SAVE, file) >= 0) return;
-    log_warning("cannot keep the history in %s: %s", file, strerror(errno));
-    *editor->file.text = '\0';
+    history(editor->history, &event, H_CLEAR);
+    history(editor->history, &event, H_LOAD, editor->file.text);
+    const char *texts = editor->unsaved.items;
+    for (size_t at = 0; at < editor->unsaved.count; at += strlen(texts + at) + 1)
+        history(editor->history, &event, H_ENTER, texts + at);
+    struct replacement file;
+    if (!replacement_open(&file, editor->file.text, 0600)) return false;
+    replacement_sweep(&file);
+    return replacement_close(&file, history(editor->history, &event, H_SAVE_FP, file.stream) >= 0);
+}
+
+static void remember(struct editor *editor, const char *text) {
+    struct error error;
+    bool warned = editor->unsaved.count > 0;
+    if (!*editor->file.text || !array_append(&editor->unsaved, text, strlen(text) + 1, 1, &error)) {
+        history(editor->history, &(HistEvent){0}, H_ENTER, text);
+        return;
+    }
+    int folder = open(path_folder(editor->file.text).text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0) flock(folder, LOCK_EX); /* chats take turns */
+    if (save_history(editor))
+        editor->unsaved.count = 0;
+    else if (!warned)
+        log_warning("cannot keep the history in %s: %s; each later message tries again", editor->file.text,
+                    strerror(errno));
+    if (folder >= 0) close(folder);
 }
 
 static bool cut_suffix(struct span *text, const char *suffix) {

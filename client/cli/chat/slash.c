@@ -3,7 +3,7 @@
 
 #include "client/cli/chat/conversation.h"
 #include "client/cli/input.h"
-#include "client/cli/places.h"
+#include "client/cli/writing.h"
 #include "client/text/chat/text.h"
 #include "proto/support/log.h"
 
@@ -57,13 +57,13 @@ static bool save(struct conversation *conversation, const char *argument, struct
     char *path;
     if (!name_file(argument, &path, error)) return false;
     struct json_object *request = OBJECT("messages", SHARED(conversation->messages));
-    FILE *file = fopen(path, "wxe");
-    bool ok =
-        file &&
-        fprintf(file, "%s\n",
-                json_object_to_json_string_ext(request, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE)) > 0;
-    ok =
-        (file && !fclose(file) && ok) || fail(error, "cannot write %s: %s; choose another name", path, strerror(errno));
+    const char *text =
+        request ? json_object_to_json_string_ext(request, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE)
+                : NULL;
+    bool ok = (text || fail_memory(error)) &&
+              (write_new_file(path, 0666, text) ||
+               fail(error, "cannot write %s: %s; choose another %s", path, strerror(errno),
+                    errno == ENOSPC || errno == EDQUOT || errno == EFBIG ? "disk, or make room" : "name"));
     json_object_put(request);
     free(path);
     return ok && puts("It is saved.");

@@ -16,6 +16,7 @@
 #include "daemon/checkpoint/index.h"
 #include "daemon/checkpoint/json_walk.h"
 #include "daemon/checkpoint/safetensors.h"
+#include "proto/support/sidecar.h"
 
 #define SHARD_INDEX "model.safetensors.index.json"
 
@@ -44,8 +45,20 @@ static bool refuse_kt_kernel(const char *folder, struct error *error) {
                 folder);
 }
 
-static bool is_gguf_model(const char *name) {
-    return matches("*.gguf", name) && !matches("*mmproj*", name) && !matches("imatrix*", name);
+/* Where the name leaves it open, the header decides. One that cannot be read counts, so that its fault is reported. */
+static bool is_gguf_model(const char *folder, const char *name) {
+    enum gguf_role role = gguf_role_of(name);
+    if (role != GGUF_ROLE_UNSURE) return role == GGUF_ROLE_MODEL;
+    char *path = path_join(folder, name);
+    struct checkpoint *file = path ? calloc(1, sizeof *file) : NULL;
+    struct error ignored;
+    struct metadata_text type;
+    bool other = file && gguf_open(file, path, CHECKPOINT_VOCABULARY, &(struct faults){.quiet = true}, &ignored) &&
+                 file->metadata.whole && metadata_string(metadata_find(&file->metadata, "general.type"), 0, &type) &&
+                 !(type.length == (int64_t)strlen("model") && !memcmp(type.bytes, "model", type.length));
+    checkpoint_close(file);
+    free(path);
+    return !other;
 }
 
 static bool same_split(const char *a, const char *b) {
@@ -59,7 +72,7 @@ static bool find_gguf(const struct listing *listing, const char **name, struct e
     *name = NULL;
     for (int i = 0; i < listing->count; i++) {
         const char *other = listing->entries[i]->d_name;
-        if (!is_gguf_model(other)) continue;
+        if (!is_gguf_model(listing->folder, other)) continue;
         if (*name && !same_split(*name, other))
             return fail(error, "%s holds more than one GGUF model, such as %s and %s; give the path of one",
                         listing->folder, *name, other);

@@ -19,7 +19,7 @@ static int run_pull(const struct invocation *call) {
 
 const struct command pull_command = {
     .name = "pull",
-    .synopsis = "ORG/NAME[:QUANT] [OPTION]...",
+    .synopsis = "ORG/NAME[@REVISION][:QUANT] [OPTION]...",
     .summary = "Download a model into the Hugging Face cache, and print its path",
     .options = (const struct option_spec[]){PULL_OPTIONS(0), {0}},
     .options_size = sizeof(struct pull_options),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 
 import pytest
 from harness import wait_until
@@ -217,3 +218,27 @@ def test_a_pipe_gets_the_content_alone(scripted):
     assert turns(scripted.prompts[-1]) == [("system", "Be brief"), ("user", "Is it?")]
     assert "empty" in scripted.kmoe("chat", input="\n").stderr
     assert scripted.kmoe("chat", "Hi", "--top-p", 2).returncode == 2
+
+
+def test_a_full_disk_is_said_and_cuts_no_file(chat, tmp_path):
+    def limit(size):
+        resource.prlimit(chat.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    history, saved = tmp_path / "kmoe/history", tmp_path / "chat.json"
+    chat.ask("first")
+    before = history.read_text()
+    limit(len(before) + 2)
+    assert "cannot keep the history" in chat.ask("second")
+    assert "cannot write" in chat.ask(f"/save {saved}")
+    assert history.read_text() == before and list(history.parent.iterdir()) == [history] and not saved.exists()
+    limit(resource.RLIM_INFINITY)
+    assert "saved" in chat.ask(f"/save {saved}")
+    assert len(json.loads(saved.read_text())["messages"]) == 4
+    assert history.read_text().split()[1:3] == ["first", "second"]
+
+
+def test_a_change_of_model_is_said(scripted, chat):
+    assert "another daemon" not in chat.ask("one")
+    scripted.model.name = scripted.model.path = "newer"
+    assert "so newer answers from here on" in chat.ask("two")
+    assert "another daemon" not in chat.ask("three")

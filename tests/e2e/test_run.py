@@ -2,11 +2,14 @@
 
 import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
-from harness import ONE_CORE, ROOT, run
-from hub import REPOSITORY, Hub
+from harness import BIN, ONE_CORE, ROOT, run
+from hub import REPOSITORY, Hub, files_of
+from model_files import read_gguf, write_gguf, write_split_gguf
 from terminal import Terminal, plain
 
 BUNDLED = ROOT / "docs/demo/tiny-austen"
@@ -22,7 +25,7 @@ def connect(private_home):
 
 
 def test_from_a_name_to_a_chat_and_back(connect, tmp_path):
-    with Hub({path.name: path.read_bytes() for path in BUNDLED.iterdir()}) as hub:
+    with Hub(files_of(BUNDLED)) as hub:
         env = hub.environment(tmp_path)
         with Terminal(*connect, "run", REPOSITORY, "--max-tokens", 5, "--", *ONE_CORE, env=env) as terminal:
             assert "pulling org/model" in terminal.prompt()
@@ -52,6 +55,143 @@ def test_from_a_name_to_a_chat_and_back(connect, tmp_path):
 def test_what_cannot_start_is_explained(connect, arguments, words):
     result = run("kmoe", *connect, "run", *arguments)
     assert result.returncode and words in result.stderr
+
+
+@pytest.fixture
+def ask(connect):
+    """ask(model, *flags) runs kmoe run for one token."""
+    return lambda model, *flags, env=None: run("kmoe", *connect, "run", model, "Hi", "--max-tokens", 1, *flags, env=env)
+
+
+def answered(result):
+    assert result.returncode == 0 or ("already serves" in result.stderr and not result.stdout), result.stderr
+    return result.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+    run("kmoe-convert", "quantize", BUNDLED, path, "--quant-method", "int8", "--threads", 1, check=True)
+    return path
+
+
+def rewrite(path):
+    with path.open("r+b") as file:
+        file.write(file.read(1))
+
+
+def replace_keeping_times(path):
+    shutil.copy2(path, path.with_name("new")).rename(path)
+
+
+CHANGES = {
+    "weights rewritten": lambda folder: rewrite(folder / "model.safetensors"),
+    "weights replaced": lambda folder: replace_keeping_times(folder / "model.safetensors"),
+    "configuration": lambda folder: rewrite(folder / "config.json"),
+    "tokenizer": lambda folder: rewrite(folder / "tokenizer.json"),
+    "file removed": lambda folder: (folder / "generation_config.json").unlink(),
+    "file moved in": lambda folder: (folder / "draft").rename(folder / "chat_template.jinja"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_folder_that_has_changed_is_not_the_served_model(ask, tmp_path, change):
+    folder = shutil.copytree(BUNDLED, tmp_path / "model")
+    (folder / "draft").write_text("{{ messages }}")
+    assert answered(ask(os.path.relpath(folder), "--", *ONE_CORE))
+    (folder / "notes.json").write_text("{}")
+    assert answered(ask(folder))
+    CHANGES[change](folder)
+    assert not answered(result := ask(folder)) and "as it was before" in result.stderr
+
+
+def test_a_file_is_known_by_any_name_until_it_changes(ask, tmp_path, gguf):
+    path = Path(shutil.copy(gguf, tmp_path))
+    assert answered(ask(path, "--", *ONE_CORE)) and answered(ask(tmp_path))
+    path.chmod(0o600)
+    (tmp_path / "mtp-link.gguf").hardlink_to(path)
+    (tmp_path / "link").symlink_to(path.name)
+    assert all(answered(ask(tmp_path / name)) for name in ("", path.name, "link", "mtp-link.gguf"))
+    other = shutil.copy2(path, tmp_path / "other.gguf")
+    assert not answered(ask(other)) and not answered(ask(tmp_path))
+    rewrite(path)
+    assert not answered(ask(path))
+
+
+def test_another_revision_or_quantisation_is_not_the_served_model(ask, tmp_path, gguf):
+    weights = gguf.read_bytes()
+    with Hub({"m-UD-Q8_0.gguf": weights, "m-Q8_0.gguf": weights + b"1", "m-Q4_K_M.gguf": weights + b"2"}) as hub:
+        env, first = hub.environment(tmp_path), hub.commit
+        assert answered(ask("org/model:UD-Q8_0", "--", *ONE_CORE, env=env))
+        assert answered(ask(f"org/model@{first}:UD-Q8_0", env=env))
+        assert answered(ask("org/model:UD-Q8_0", env=hub.environment(tmp_path / "another user")))
+        hub.starts.clear()
+        assert not answered(ask("org/model:Q4_K_M", env=env))
+        assert not answered(ask("org/model:UD-Q8_0", "--revision", "v2", env=env)) and not hub.starts
+        assert not answered(ask("org/model:Q8_0", env=env))
+        for name, same in ("README.md", True), ("m-UD-Q8_0.gguf", False):
+            hub.files[name] = weights + b"3"
+            run("kmoe", "pull", "org/model:UD-Q8_0", env=env, check=True)
+            assert answered(ask("org/model:UD-Q8_0", env=env)) == same
+
+
+def test_a_part_of_a_name_is_looked_up_on_the_hub_once(ask, tmp_path, gguf):
+    with Hub({"m-UD-Q8_0.gguf": gguf.read_bytes()}) as hub:
+        env = hub.environment(tmp_path)
+        run("kmoe", "pull", "org/model:Q8_0", env=env, check=True)
+        hub.requests.clear()
+        assert answered(ask("org/model:Q8_0", "--", *ONE_CORE, env=env)) and not hub.requests
+
+
+def test_each_part_of_a_split_model_counts(ask, tmp_path, gguf):
+    write_split_gguf(tmp_path, *read_gguf(gguf), 3)
+    first, second, third = sorted(tmp_path.iterdir())
+    imatrix = write_gguf(tmp_path / "model-imatrix.gguf", {"general.type": "imatrix"}, {})
+    assert answered(ask(tmp_path, "--", *ONE_CORE)) and not answered(ask(imatrix))
+    rewrite(imatrix)
+    assert answered(ask(second)) and answered(ask(tmp_path))
+    rewrite(third)
+    assert not answered(ask(first))
+
+
+def test_a_daemon_that_starts_during_the_download_does_not_answer(ask, tmp_path, gguf):
+    with Hub(files_of(BUNDLED)) as hub:
+        others = []
+        hub.before_sending = lambda name, _: name == "config.json" and others.append(ask(gguf, "--", *ONE_CORE))
+        assert not answered(ask(REPOSITORY, env=hub.environment(tmp_path)))
+        assert answered(others[0])
+
+
+def test_a_daemon_that_wins_the_race_to_the_socket_does_not_answer(connect, tmp_path, gguf):
+    """The kmoed beside this kmoe lets another one start first."""
+    shutil.copy(BIN / "kmoe", tmp_path)
+    other = shlex.join(map(str, [BIN / "kmoe", *connect, "run", gguf, "Hi", "--max-tokens", 1, "--", *ONE_CORE]))
+    (tmp_path / "kmoed").write_text(f'#!/bin/sh\n{other}\nexec {shlex.quote(str(BIN / "kmoed"))} "$@"\n')
+    (tmp_path / "kmoed").chmod(0o755)
+    assert not answered(run("kmoe", *connect, "run", BUNDLED, "Hi", bin_dir=tmp_path))
+
+
+def test_a_chat_keeps_to_the_model_that_was_named(ask, connect, gguf):
+    with Terminal(*connect, "run", BUNDLED, "--max-tokens", 1, "--", *ONE_CORE) as terminal:
+        terminal.prompt()
+        for model in gguf, BUNDLED:
+            run("kmoe", *connect, "stop", check=True)
+            assert answered(ask(model, "--", *ONE_CORE))
+            shown = terminal.ask("Hello")
+            assert ("another daemon has started" in shown, "1 token" in shown) == (model == gguf, model == BUNDLED)
+        assert terminal.leave() == 0
+
+
+def test_each_daemon_keeps_its_log(ask, private_home, tmp_path, gguf):
+    env, second = {"XDG_STATE_HOME": str(tmp_path)}, ("--connect", f"ipc://{private_home}/second.sock")
+    assert answered(ask(BUNDLED, "--", *ONE_CORE, env=env))
+    first = (tmp_path / "kmoe/kmoed.log").read_text()
+    try:
+        result = run("kmoe", *second, "run", gguf, "Hi", "--max-tokens", 1, "--", *ONE_CORE, env=env, check=True)
+    finally:
+        run("kmoe", *second, "stop", check=True)
+    assert "second.sock" in Path(re.search(r"its log is (.*)", result.stderr)[1]).read_text()
+    assert "run.sock" in first and (tmp_path / "kmoe/kmoed.log").read_text().startswith(first)
 
 
 def test_stop_spares_what_is_not_kmoed(scripted):

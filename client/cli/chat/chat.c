@@ -6,6 +6,7 @@
 #include "client/cli/chat/editor.h"
 #include "client/cli/input.h"
 #include "client/cli/local/launch.h"
+#include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
 #include "client/text/chat/text.h"
@@ -29,6 +30,8 @@ static bool next_line(struct editor *editor, struct kmoe *client, struct span *l
 static bool converse(struct conversation *conversation, bool remember, struct error *error) {
     const struct kmoe_status *status;
     if (kmoe_status(conversation->client, &status)) return fail(error, "%s", kmoe_message(conversation->client));
+    const Kmoe__Model *model = conversation->client->status_reply->status->model;
+    if (model && !conversation->named) conversation->model = model_identity(model);
     struct editor *editor = editor_open(remember);
     if (!editor) return fail_memory(error);
     terminal_write(span_of(status->model), stdout);

@@ -38,6 +38,8 @@ struct conversation {
     struct json_object *settings; /* a request, but for its messages */
     struct json_object *messages;
     bool interactive;
+    uint64_t model; /* the identity of the model that it is with, or 0 before that is known */
+    bool named;     /* the user named that model, so no other may answer */
 };
 
 /* Checks the options, and needs no daemon. The caller closes it, even on failure. */

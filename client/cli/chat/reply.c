@@ -2,7 +2,9 @@
 #include <unistd.h>
 
 #include "client/cli/chat/conversation.h"
+#include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
+#include "client/lib/connection.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
 
@@ -88,13 +90,29 @@ static bool run_turn(struct conversation *conversation, struct chat_turn *turn, 
     return true;
 }
 
+/* The daemon may have been stopped since the last turn, and another started. chat_prepare has just got its status. */
+static bool check_same_model(struct conversation *conversation, struct error *error) {
+    const Kmoe__Model *model = conversation->client->status_reply->status->model;
+    uint64_t identity = model_identity(model);
+    if (conversation->model && conversation->model != identity) {
+        if (conversation->named)
+            return fail(error,
+                        "another daemon has started, with %s from %s; start the first model again, or /save this "
+                        "conversation and /load it in \"kmoe chat\"",
+                        excerpt(model->name).text, excerpt(model->path).text);
+        log_warning("another daemon has started, so %s answers from here on", excerpt(model->name).text);
+    }
+    conversation->model = identity;
+    return true;
+}
+
 bool conversation_say(struct conversation *conversation, struct json_object *content, struct error *error) {
     json_push(conversation->messages, OBJECT("role", json_string("user"), "content", content));
     EXTEND(conversation->settings, "messages", SHARED(conversation->messages));
     struct chat_failure failure = {0};
     struct chat_turn *turn =
         chat_prepare(conversation->chat, conversation->client, conversation->settings, CHAT_MESSAGES, &failure);
-    bool ok = turn && run_turn(conversation, turn, &failure);
+    bool ok = turn && check_same_model(conversation, &failure.error) && run_turn(conversation, turn, &failure);
     chat_turn_free(turn);
     json_object_object_del(conversation->settings, "messages");
     if (ok) return true;

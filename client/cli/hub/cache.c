@@ -1,17 +1,22 @@
 /* The layout of huggingface_hub's cache. For a repository's folder, models--ORG--NAME:
  *
  *   FOLDER/blobs/HASH               a whole file; HASH.incomplete while it arrives
- *   FOLDER/snapshots/COMMIT/PATH    a relative link to its blob
+ *   FOLDER/snapshots/COMMIT/PATH    a relative link to its blob; without links, the file itself
  *   FOLDER/refs/REVISION            the commit, with no newline
  *   FOLDER/.no_exist/COMMIT/PATH    empty: the commit has no such file
  *   .locks/FOLDER/HASH.lock         held with flock by whoever downloads that blob
  */
 #include <errno.h>
+#include <fcntl.h>
+#include <fts.h>
 #include <stdio.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "client/cli/hub/session.h"
+#include "client/cli/writing.h"
+#include "proto/support/size.h"
 
 #define ELSEWHERE "; HF_HUB_CACHE can name another place"
 
@@ -36,29 +41,26 @@ static bool has_size(const char *path, int64_t size) {
     return !stat(path, &info) && S_ISREG(info.st_mode) && info.st_size == size;
 }
 
-/* Where links cannot be made, huggingface_hub puts the file itself in the snapshot. */
+struct path cache_whole_file(const struct hub *hub, const struct hub_file *file) {
+    struct path blob = cache_blob(hub, file, "");
+    return has_size(blob.text, file->size) ? blob : cache_snapshot(hub, file->path);
+}
+
+/* In this order, since another pull may be moving the blob into the snapshot. */
 bool cache_has(const struct hub *hub, const struct hub_file *file) {
-    return has_size(cache_snapshot(hub, file->path).text, file->size) ||
-           has_size(cache_blob(hub, file, "").text, file->size);
+    return has_size(cache_blob(hub, file, "").text, file->size) ||
+           has_size(cache_snapshot(hub, file->path).text, file->size);
 }
 
-/* Others may be reading, so a file or link is made under this name and then renamed. */
-static struct path draft_of(const char *path) {
-    return path_of("%s/.%d.tmp", path_folder(path).text, getpid());
-}
-
-static bool publish(bool drafted, const char *path, struct error *error) {
-    if (drafted && !rename(draft_of(path).text, path)) return true;
-    error_set(error, "cannot write %s: %s" ELSEWHERE, path, strerror(errno));
-    unlink(draft_of(path).text);
-    return false;
+static bool fail_to_write(const char *path, struct error *error) {
+    return fail(error, "cannot write %s: %s" ELSEWHERE, path, strerror(errno));
 }
 
 static bool write_file(const char *path, const char *text, struct error *error) {
-    if (!make_parents(path, 0777, error)) return false;
-    FILE *file = fopen(draft_of(path).text, "we");
-    if (file) fputs(text, file);
-    return publish(file && !fclose(file), path, error);
+    struct replacement file;
+    return make_parents(path, 0777, error) &&
+           ((replacement_open(&file, path, 0666) && replacement_close(&file, fputs(text, file.stream) >= 0)) ||
+            fail_to_write(path, error));
 }
 
 bool cache_prepare(const struct hub *hub, struct error *error) {
@@ -73,13 +75,61 @@ bool cache_prepare(const struct hub *hub, struct error *error) {
     return true;
 }
 
-bool cache_link(const struct hub *hub, const struct hub_file *file, struct error *error) {
-    struct path link = cache_snapshot(hub, file->path), target = path_of("../../blobs/%s", file->hash);
-    if (has_size(link.text, file->size)) return true;
+/* Others may be reading, so the link is made under another name and then renamed. */
+static bool make_link(const struct hub_file *file, const char *path) {
+    struct path target = path_of("../../blobs/%s", file->hash), partial = partial_name(path);
     for (const char *at = file->path; (at = strchr(at, '/')); at++) target = path_of("../%s", target.text);
-    if (!make_parents(link.text, 0777, error)) return false;
-    unlink(draft_of(link.text).text);
-    return publish(!symlink(target.text, draft_of(link.text).text), link.text, error);
+    if (settings_without_symlinks() || symlink(target.text, partial.text)) return false;
+    if (!rename(partial.text, path)) return true;
+    unlink(partial.text);
+    return false;
+}
+
+/* Whether the blob must stay: for another file with the same content, or for another snapshot's link. */
+static bool blob_is_shared(const struct hub *hub, const struct hub_file *file) {
+    bool shared = false;
+    for (size_t i = 0; i < hub->files.count && !shared; i++) {
+        const struct hub_file *other = hub_file_at(hub, i);
+        shared = other != file && other->wanted && !strcmp(other->hash, file->hash) &&
+                 !has_size(cache_snapshot(hub, other->path).text, other->size);
+    }
+    struct stat info;
+    if (shared || (!lstat(cache_blob(hub, file, "").text, &info) && S_ISLNK(info.st_mode))) return true;
+    struct path top = in_repository(hub, "snapshots", "");
+    FTS *walk = fts_open((char *[]){top.text, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    for (const FTSENT *entry; walk && !shared && (entry = fts_read(walk));) {
+        struct path target = {""};
+        shared = entry->fts_info == FTS_SL && readlink(entry->fts_path, target.text, sizeof target.text - 1) > 0 &&
+                 has_suffix(target.text, file->hash);
+    }
+    if (walk) fts_close(walk);
+    return shared;
+}
+
+static bool copy_file(const char *from, const char *to) {
+    int source = open(from, O_RDONLY | O_CLOEXEC);
+    if (source < 0) return false;
+    struct replacement file;
+    bool ok = replacement_open(&file, to, 0666);
+    ssize_t sent = 0;
+    if (ok) replacement_sweep(&file);
+    while (ok && (sent = sendfile(fileno(file.stream), source, NULL, GIB)) > 0) continue;
+    ok = ok && replacement_close(&file, sent == 0);
+    close(source);
+    return ok;
+}
+
+/* exFAT and CIFS have no links. huggingface_hub then puts the file itself in the snapshot, and so does this. */
+bool cache_link(const struct hub *hub, const struct hub_file *file, struct error *error) {
+    struct path path = cache_snapshot(hub, file->path), blob = cache_blob(hub, file, "");
+    if (has_size(path.text, file->size)) return true;
+    if (!make_parents(path.text, 0777, error)) return false;
+    if (make_link(file, path.text)) return true;
+    struct stat old;
+    if (!lstat(path.text, &old) && S_ISLNK(old.st_mode)) unlink(path.text); /* a copy would be written through it */
+    if (blob_is_shared(hub, file) ? copy_file(blob.text, path.text) : !rename(blob.text, path.text)) return true;
+    fail_to_write(path.text, error);
+    return has_size(path.text, file->size); /* another pull may have moved it first */
 }
 
 static bool read_ref(const struct hub *hub, char commit[41]) {

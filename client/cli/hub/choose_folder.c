@@ -22,6 +22,16 @@ static bool is_weights(const char *path) {
     return matches("*.safetensors", path) && !matches("consolidated*", path) && !matches("adapter*", path);
 }
 
+static bool is_companion(const char *path) {
+    for (size_t i = 0; i < sizeof companions / sizeof *companions; i++)
+        if (matches(companions[i], path)) return true;
+    return false;
+}
+
+bool hub_is_checkpoint_file(const char *path) {
+    return is_companion(path) || is_weights(path) || !strcmp(path, SHARD_INDEX);
+}
+
 bool folder_is_offered(const struct hub *hub) {
     bool weights = false;
     for (size_t i = 0; i < hub->files.count; i++) weights = weights || is_weights(hub_file_at(hub, i)->path);
@@ -73,8 +83,7 @@ bool choose_folder(struct hub *hub, struct error *error) {
     struct hub_file *whole = listing_find(hub, "model.safetensors"), *index = folder_index(hub);
     for (size_t i = 0; i < hub->files.count; i++) {
         struct hub_file *file = hub_file_at(hub, i);
-        for (size_t c = 0; c < sizeof companions / sizeof *companions; c++)
-            file->wanted = file->wanted || matches(companions[c], file->path);
+        file->wanted = file->wanted || is_companion(file->path);
         if (!whole && !index && !file->wanted && is_weights(file->path) && !choose_parts(hub, file->path, error))
             return false;
     }

@@ -5,6 +5,7 @@
 
 #include "client/cli/hub/session.h"
 #include "proto/support/log.h"
+#include "proto/support/sidecar.h"
 #include "proto/support/size.h"
 
 #define QUANT_PATTERN "?(UD-)@(?([IT])Q[1-8]|BF16|F?(P)16|F?(P)32|MXFP4|NVFP4)*(_+([A-Z0-9]))"
@@ -20,9 +21,10 @@ struct offer {
     struct part part;
     char label[48]; /* the quantisation in its name, or "" */
     int64_t size;
+    enum gguf_role role;
 };
 
-enum match { MATCH_NONE, MATCH_WORD, MATCH_LABEL, MATCH_FILE };
+enum match { MATCH_NONE, MATCH_WORD, MATCH_LABEL, MATCH_FILE, MATCH_PATH, MATCH_VERBATIM };
 
 struct part part_of(const char *path) {
     const char *dot = strrchr(path, '.');
@@ -52,7 +54,7 @@ struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *e
 
 /* The last in the path, since a file's name says more than its folder's. */
 static struct offer offer_of(const char *path) {
-    struct offer offer = {path, part_of(path), "", 0};
+    struct offer offer = {path, part_of(path), "", 0, gguf_role_of(path)};
     struct path stem = path_of("%.*s", offer.part.stem_length, path);
     for (const char *at = stem.text; *at; at += *at != '\0') {
         size_t prefix = strncasecmp(at, "UD-", 3) ? 0 : 3, length = prefix + strcspn(at + prefix, "-./");
@@ -68,17 +70,12 @@ static bool same_stem(const struct offer *a, const struct offer *b) {
     return a->part.stem_length == b->part.stem_length && !strncmp(a->path, b->path, a->part.stem_length);
 }
 
-static bool is_model(const char *path) {
-    return has_suffix(path, ".gguf") && !strcasestr(path, "mmproj") && strncasecmp(basename(path), "imatrix", 7) != 0 &&
-           !has_suffix(path, "imatrix.gguf") && *basename(path) != '.';
-}
-
 /* The listing is sorted, so a model's parts follow one another. */
 static bool list_offers(const struct hub *hub, struct array *offers, struct error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < hub->files.count; i++) {
         const struct hub_file *file = hub_file_at(hub, i);
-        if (!is_model(file->path)) continue;
+        if (gguf_role_of(file->path) == GGUF_ROLE_NONE) continue;
         struct offer offer = offer_of(file->path);
         struct offer *last = offers->count ? (struct offer *)offers->items + offers->count - 1 : NULL;
         offer.size = file->size;
@@ -91,45 +88,62 @@ static bool list_offers(const struct hub *hub, struct array *offers, struct erro
 }
 
 /* An underscore after it goes on with the same name: Q4_K is not Q4_K_M. */
-bool gguf_path_matches(const char *path, const char *quant) {
+static bool has_word(const char *path, const char *quant) {
     for (const char *at = path; (at = strcasestr(at, quant)); at++)
         if ((at == path || strchr("-._/", at[-1])) && strchr("-./", at[strlen(quant)])) return true;
     return false;
 }
 
+/* A sidecar answers only to its whole name. */
 static enum match match_of(const struct offer *offer, const char *quant) {
+    if (!strcmp(offer->path, quant)) return MATCH_VERBATIM;
     struct part named = has_suffix(quant, ".gguf") ? part_of(quant) : (struct part){.stem_length = (int)strlen(quant)};
     struct path stem = path_of("%.*s", offer->part.stem_length, offer->path);
     struct path wanted = path_of("%.*s", named.stem_length, quant);
-    if ((!strcasecmp(stem.text, wanted.text) || !strcasecmp(basename(stem.text), wanted.text)) &&
-        (!named.count || named.count == offer->part.count))
-        return MATCH_FILE;
-    if (!strcasecmp(offer->label, quant)) return MATCH_LABEL;
-    return gguf_path_matches(stem.text, quant) ? MATCH_WORD : MATCH_NONE;
+    bool same_parts = !named.count || named.count == offer->part.count;
+    if (same_parts && !strcasecmp(stem.text, wanted.text)) return MATCH_PATH;
+    if (same_parts && !strcasecmp(basename(stem.text), wanted.text)) return MATCH_FILE;
+    if (offer->role == GGUF_ROLE_SIDECAR) return MATCH_NONE;
+    if (!*quant || !strcasecmp(offer->label, quant)) return MATCH_LABEL;
+    return has_word(stem.text, quant) ? MATCH_WORD : MATCH_NONE;
+}
+
+/* A whole name beats all else. Otherwise a certain model beats a possible sidecar, and then the closer match wins. */
+static int rank_of(const struct offer *offer, enum match match) {
+    return (match >= MATCH_FILE || offer->role == GGUF_ROLE_MODEL ? MATCH_VERBATIM : 0) + (int)match;
 }
 
 /* NULL unless one model matches best. Some are uploaded both whole and split, and then the whole file wins. */
 static const struct offer *find_offer(const struct array *offers, const char *quant, enum match least, bool *several) {
     const struct offer *best = NULL;
+    int best_rank = 0;
     *several = false;
     for (size_t i = 0; i < offers->count; i++) {
         const struct offer *offer = (const struct offer *)offers->items + i;
-        enum match match = *quant ? match_of(offer, quant) : least;
-        if (match < least) continue;
-        if (best && match == least && !same_stem(best, offer)) *several = true;
-        if (match > least) *several = false;
-        least = match;
+        enum match match = match_of(offer, quant);
+        int rank = rank_of(offer, match);
+        if (match < least || rank < best_rank) continue;
+        *several = best && rank == best_rank && (*several || !same_stem(best, offer));
+        best_rank = rank;
         best = offer;
     }
     return *several ? NULL : best;
+}
+
+static size_t count_offers(const struct array *offers, enum gguf_role least) {
+    size_t count = 0;
+    for (size_t i = 0; i < offers->count; i++) count += ((const struct offer *)offers->items)[i].role >= least;
+    return count;
 }
 
 static const struct offer *find_default(const struct array *offers) {
     bool several;
     const struct offer *offer = find_offer(offers, "", MATCH_LABEL, &several);
     several = false;
-    for (size_t i = 0; !offer && !several && i < sizeof defaults / sizeof *defaults; i++)
+    for (size_t i = 0; !offer && !several && i < sizeof defaults / sizeof *defaults; i++) {
         offer = find_offer(offers, defaults[i], MATCH_LABEL, &several);
+        if (offer && offer->role != GGUF_ROLE_MODEL && count_offers(offers, GGUF_ROLE_MODEL)) offer = NULL;
+    }
     return offer;
 }
 
@@ -143,6 +157,7 @@ static void append_choices(struct array *offers, struct error *error) {
     qsort(offers->items, offers->count, sizeof(struct offer), compare_sizes);
     for (size_t i = 0; i < offers->count; i++) {
         const struct offer *offer = (const struct offer *)offers->items + i;
+        if (offer->role == GGUF_ROLE_SIDECAR) continue;
         bool several;
         bool by_label = *offer->label && find_offer(offers, offer->label, MATCH_LABEL, &several) == offer;
         size_t used = strlen(error->message), room = sizeof error->message - used;
@@ -169,24 +184,28 @@ static bool explain_none(const struct hub *hub, struct error *error) {
                 repository);
 }
 
-static const struct offer *pick(const struct hub *hub, struct array *offers, struct error *error) {
+static const struct offer *pick(struct hub *hub, struct array *offers, struct error *error) {
     const char *quant = hub->name->quant, *repository = hub->name->repository;
-    if (!offers->count) return explain_none(hub, error), NULL;
     bool several = true;
     const struct offer *offer = *quant ? find_offer(offers, quant, MATCH_WORD, &several) : find_default(offers);
-    if (offer && !*quant && offers->count > 1)
+    size_t models = count_offers(offers, GGUF_ROLE_UNSURE);
+    if (offer && !*quant && models > 1 && hub->reached)
         log_info("taking %s; %s:QUANT chooses another", *offer->label ? offer->label : offer->path, repository);
-    if (offer) return offer;
+    if (offer) {
+        hub->inexact = *quant && rank_of(offer, match_of(offer, quant)) < MATCH_VERBATIM + MATCH_LABEL;
+        return offer;
+    }
+    if (!models) return explain_none(hub, error), NULL;
     error_set(error, "%s has %s%s%s; choose one of these, as in %s:QUANT", hub->reached ? repository : "the cache",
               several ? "several models" : "no ", several && *quant ? " that match " : "", quant, repository);
     append_choices(offers, error);
     return NULL;
 }
 
-bool choose_gguf(struct hub *hub, const struct hub_file **first, struct error *error) {
+bool choose_gguf(struct hub *hub, struct error *error) {
     struct array offers = {0};
     const struct offer *offer = list_offers(hub, &offers, error) ? pick(hub, &offers, error) : NULL;
-    *first = offer ? choose_parts(hub, offer->path, error) : NULL;
+    hub->first = offer ? choose_parts(hub, offer->path, error) : NULL;
     free(offers.items);
-    return *first != NULL;
+    return hub->first != NULL;
 }

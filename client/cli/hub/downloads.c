@@ -1,12 +1,14 @@
-/* The files that the cache lacks: a check that they fit, and a thread for each of several at once. */
+/* The files that the cache lacks: a check that they are of use and fit, and a thread for each of several at once. */
 #include <errno.h>
 #include <pthread.h>
+#include <sys/param.h>
 #include <sys/statvfs.h>
 #include <time.h>
 
 #include "client/cli/hub/session.h"
 #include "client/cli/terminal.h"
 #include "proto/support/log.h"
+#include "proto/support/sidecar.h"
 #include "proto/support/size.h"
 
 struct task {
@@ -18,12 +20,16 @@ struct queue {
     struct hub *hub;
     struct array tasks;
     int64_t total, resumed; /* bytes */
+    bool has_weights;
     atomic_size_t next;
-    struct transfer_counts counts;
+    struct transfers transfers;
     struct error *error; /* set by the first thread that fails */
 };
 
 static bool list_tasks(struct queue *queue) {
+    queue->tasks.count = 0;
+    queue->next = 0;
+    queue->total = queue->resumed = 0;
     for (size_t i = 0; i < queue->hub->files.count; i++) {
         const struct hub_file *file = hub_file_at(queue->hub, i);
         if (!file->wanted || cache_has(queue->hub, file)) continue;
@@ -31,8 +37,9 @@ static bool list_tasks(struct queue *queue) {
         if (!array_append(&queue->tasks, &task, 1, sizeof task, queue->error)) return false;
         queue->total += file->size;
         queue->resumed += task.resumed;
+        queue->has_weights |= hub_file_is_weights(file);
     }
-    queue->counts.done = queue->resumed;
+    queue->transfers.done = queue->resumed;
     return true;
 }
 
@@ -54,21 +61,23 @@ static void *work(void *context) {
     for (size_t i; (i = queue->next++) < queue->tasks.count && !queue->hub->failed;) {
         const struct task *task = (const struct task *)queue->tasks.items + i;
         struct error error;
-        if (!blob_download(queue->hub, task->file, task->resumed, &queue->counts, &error) &&
+        if (!blob_download(queue->hub, task->file, task->resumed, &queue->transfers, &error) &&
             !atomic_exchange(&queue->hub->failed, true))
             *queue->error = error;
     }
+    queue->transfers.spare_jobs++;
     return NULL;
 }
 
 static void show_until_over(struct queue *queue, pthread_t thread, struct meter *meter) {
     for (;;) {
-        const struct transfer_counts *counts = &queue->counts;
+        const struct transfers *transfers = &queue->transfers;
         meter_show(meter,
-                   counts->checking       ? "checking the earlier part"
-                   : counts->kept_waiting ? "waiting for another download"
-                                          : "pulling",
-                   counts->done, queue->total);
+                   transfers->checking       ? "checking the earlier part"
+                   : transfers->kept_waiting ? "waiting for another download"
+                   : transfers->headers_only ? "reading the headers"
+                                             : "pulling",
+                   transfers->done, transfers->headers_only ? 0 : queue->total);
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_nsec += 100000000;
@@ -79,16 +88,16 @@ static void show_until_over(struct queue *queue, pthread_t thread, struct meter 
 
 static bool run_tasks(struct queue *queue) {
     pthread_t threads[MOST_JOBS];
-    int started = 0, cause = 0;
-    while (started < queue->hub->options->jobs && (size_t)started < queue->tasks.count &&
-           !(cause = pthread_create(&threads[started], NULL, work, queue)))
-        started++;
+    if (!queue->tasks.count) return true;
+    int jobs = queue->hub->options->jobs, files = (int)MIN((size_t)jobs, queue->tasks.count), started = 0, cause = 0;
+    queue->transfers.spare_jobs = jobs - files;
+    while (started < files && !(cause = pthread_create(&threads[started], NULL, work, queue))) started++;
     if (!started) return fail(queue->error, "cannot start a thread: %s", strerror(cause));
     struct meter meter = {0};
     for (int i = 0; i < started; i++) show_until_over(queue, threads[i], &meter);
     meter_clear(&meter);
-    if (queue->hub->failed && queue->counts.done >= MIB)
-        log_info("%s of %s is kept; the same command goes on from there", size_format(queue->counts.done).text,
+    if (queue->hub->failed && queue->transfers.done >= MIB)
+        log_info("%s of %s is kept; the same command goes on from there", size_format(queue->transfers.done).text,
                  size_format(queue->total).text);
     return !queue->hub->failed;
 }
@@ -109,13 +118,24 @@ static bool link_wanted(const struct hub *hub, bool weights, struct error *error
     return true;
 }
 
+/* A sidecar cannot run by itself, and is only ever chosen by its full name. */
+static bool check_first(struct queue *queue) {
+    const struct hub *hub = queue->hub;
+    if (!queue->has_weights || hub->options->force ||
+        (hub->first && gguf_role_of(hub->first->path) == GGUF_ROLE_SIDECAR))
+        return true;
+    queue->transfers.headers_only = true;
+    bool ok = run_tasks(queue) && check_model(hub, queue->error) && list_tasks(queue);
+    queue->transfers.headers_only = false;
+    return ok;
+}
+
 bool download_wanted(struct hub *hub, bool quiet, struct error *error) {
     struct queue queue = {.hub = hub, .error = error};
     bool ok = list_tasks(&queue);
     if (ok && queue.tasks.count) {
-        ok = cache_prepare(hub, error) && check_room(&queue);
-        if (ok && !quiet) announce(&queue);
-        ok = ok && run_tasks(&queue);
+        if (!quiet) announce(&queue);
+        ok = cache_prepare(hub, error) && check_first(&queue) && check_room(&queue) && run_tasks(&queue);
     } else if (ok && !quiet) {
         log_info("%s is up to date", hub->name->repository);
     }

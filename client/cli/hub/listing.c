@@ -56,8 +56,10 @@ static struct json_object *get_json(struct hub *hub, const char *url, enum json_
                                     struct error *error) {
     struct array body = {0};
     struct path what = path_of("the list of files of %s", hub->name->repository);
-    struct download download = {url, what.text, .size = -1, .take = take_page, .context = &body};
+    struct download download = {
+        url, what.text, .size = -1, .retries = hub->listing_retries, .take = take_page, .context = &body};
     bool ok = http_get(hub, &download, error) && array_append(&body, "", 1, 1, error);
+    http_close(&download);
     struct json_object *value = ok ? json_tokener_parse(body.items) : NULL;
     free(body.items);
     if (next_page)

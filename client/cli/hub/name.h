@@ -12,7 +12,8 @@ struct hub_name {
     char revision[HUB_PATH_ROOM]; /* a branch, a tag or a commit */
 };
 
-/* Reads ORG/NAME[:QUANT], or the address of a repository's page, folder or file. `revision` may be NULL. */
+/* Reads ORG/NAME[@REVISION][:QUANT], an hf:// URI, or the address of a repository's page, folder or file. `revision`
+ * may be NULL. */
 bool hub_name_parse(const char *text, const char *revision, struct hub_name *name, struct error *error);
 
 /* Whether it is relative, stays within its folder, and can be printed. */

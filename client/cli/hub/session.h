@@ -21,10 +21,15 @@ struct hub {
     char endpoint[512]; /* without a final slash */
     char token[2048];   /* "" for none */
     double stall_seconds;
+    int listing_retries;
     char commit[41];
-    struct array files;  /* of struct hub_file, sorted by path */
-    atomic_bool reached; /* the hub has answered */
-    atomic_bool failed;  /* one download has, so the others stop */
+    bool inexact; /* the chosen GGUF only resembles the name, so a fuller listing may hold a better match */
+    bool no_such_revision;
+    const struct hub_file *first; /* of a GGUF model, the part to give kmoed */
+    struct array files;           /* of struct hub_file, sorted by path */
+    atomic_bool reached;          /* the hub has answered */
+    atomic_bool token_refused;    /* so requests go without it */
+    atomic_bool failed;           /* one download has, so the others stop */
 };
 
 static inline struct hub_file *hub_file_at(const struct hub *hub, size_t index) {
@@ -38,6 +43,7 @@ static inline bool hub_gives_up(const struct hub *hub) {
 /* settings.c */
 
 bool settings_offline(void);
+bool settings_without_symlinks(void);
 /* The endpoint, the token and the patience, from the environment. */
 bool hub_settings_read(struct hub *hub, struct error *error);
 
@@ -56,6 +62,8 @@ struct path cache_lock(const struct hub *hub, const struct hub_file *file);
 struct path cache_snapshot(const struct hub *hub, const char *path);
 bool cache_prepare(const struct hub *hub, struct error *error);
 bool cache_has(const struct hub *hub, const struct hub_file *file);
+/* Where a file that the cache has is: its blob, or on a file system without links, in the snapshot. */
+struct path cache_whole_file(const struct hub *hub, const struct hub_file *file);
 bool cache_link(const struct hub *hub, const struct hub_file *file, struct error *error);
 bool cache_read_ref(struct hub *hub);
 bool cache_write_ref(const struct hub *hub, struct error *error);
@@ -71,9 +79,7 @@ bool folder_is_offered(const struct hub *hub);
 /* The index, if the choice depends on it. It must then be in the snapshot before choose_folder. */
 struct hub_file *folder_index(const struct hub *hub);
 bool choose_folder(struct hub *hub, struct error *error);
-/* `*first` is the file to give kmoed. */
-bool choose_gguf(struct hub *hub, const struct hub_file **first, struct error *error);
-bool gguf_path_matches(const char *path, const char *quant);
+bool choose_gguf(struct hub *hub, struct error *error);
 
 /* For STEM-00002-of-00003.EXTENSION; any other name is part 1 of 1. */
 struct part {
@@ -84,17 +90,39 @@ struct part part_of(const char *path);
 /* Marks all parts of the file that `path` is one of, and gives the first. NULL if one is absent. */
 struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *error);
 
+/* header.c */
+
+static inline bool hub_file_is_weights(const struct hub_file *file) {
+    return has_suffix(file->path, ".gguf") || has_suffix(file->path, ".safetensors");
+}
+
+/* What is first fetched of a file of weights. It holds most headers but those with a vocabulary. */
+enum { FIRST_HEADER_BYTES = 512 << 10 };
+
+/* Reads the start of a file of weights into `bytes`, and gives the length of its header. If that is more than
+ * bytes->count, the file ends too soon, and the length is only a lower bound. -1 if it is no valid header. */
+int64_t header_read(int descriptor, const struct hub_file *file, struct array *bytes);
+
+/* check.c. Once the headers and the small files are in the cache: whether kmoed could run the model here. */
+bool check_model(const struct hub *hub, struct error *error);
+
 /* blob.c and downloads.c */
 
-struct transfer_counts {
-    _Atomic int64_t done;    /* bytes of the wanted files that are on the disk */
-    atomic_int checking;     /* files whose earlier part is being hashed */
-    atomic_int kept_waiting; /* files that another program has locked */
+/* What the threads of one round of downloads share. */
+struct transfers {
+    bool headers_only;         /* of large files of weights */
+    atomic_bool header_failed; /* one could not be fetched, so the rest are not tried */
+    atomic_int spare_jobs;     /* connections that no file is using */
+    _Atomic int64_t done;      /* bytes of the wanted files that are on the disk */
+    atomic_int checking;       /* files whose earlier part is being hashed */
+    atomic_int kept_waiting;   /* files that another program has locked */
 };
+
+#define PARTIAL ".incomplete"
 
 /* The bytes that an earlier try left, and that `done` starts with. */
 int64_t blob_resumable(const struct hub *hub, const struct hub_file *file);
-bool blob_download(struct hub *hub, const struct hub_file *file, int64_t counted, struct transfer_counts *counts,
+bool blob_download(struct hub *hub, const struct hub_file *file, int64_t counted, struct transfers *transfers,
                    struct error *error);
 
 /* Brings the wanted files into the snapshot. Unless it is `quiet`, it says how much that is. */

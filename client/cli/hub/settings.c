@@ -5,6 +5,7 @@
 #include "client/cli/hub/session.h"
 #include "client/cli/input.h"
 #include "client/cli/terminal.h"
+#include "proto/support/log.h"
 
 #define SPACE " \t\r\n"
 #define STALL_SECONDS 30
@@ -43,6 +44,10 @@ bool settings_offline(void) {
     return is_true(either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
+bool settings_without_symlinks(void) {
+    return is_true(variable("HF_HUB_DISABLE_SYMLINKS"));
+}
+
 /* It goes into a header, and into no message. */
 static bool set_token(struct hub *hub, const char *text, const char *source, struct error *error) {
     text += strspn(text, SPACE);
@@ -54,12 +59,42 @@ static bool set_token(struct hub *hub, const char *text, const char *source, str
     return true;
 }
 
+/* The value of hf_token in one section of an INI file that Python's configparser wrote; NULL if there is none. */
+static const char *find_stored_token(char *text, const char *section) {
+    bool inside = false;
+    for (char *line; (line = strsep(&text, "\r\n"));) {
+        line += strspn(line, SPACE);
+        if (*line == '[') inside = !strncmp(line, section, strlen(section));
+        if (!inside || strncasecmp(line, "hf_token", strlen("hf_token")) != 0) continue;
+        line += strlen("hf_token");
+        line += strspn(line, SPACE);
+        if (*line == '=' || *line == ':') return line + 1;
+    }
+    return NULL;
+}
+
+/* No other token stands in for a profile's, since it may be another account's. */
+static bool read_profile(struct hub *hub, const char *profile, const char *path, struct error *error) {
+    struct input input = {0};
+    bool ok = access(path, R_OK) || input_read(path, &input, error);
+    const char *token = ok ? find_stored_token(input.bytes, path_of("[oauth-%s]", profile).text) : NULL;
+    if (token)
+        ok = set_token(hub, token, path, error);
+    else if (ok)
+        log_warning("HF_PROFILE is \"%s\", which %s lacks, so no token is sent; \"hf auth login\" adds a profile",
+                    excerpt(profile).text, path);
+    free(input.bytes);
+    return ok;
+}
+
 static bool read_token(struct hub *hub, struct error *error) {
     if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return true;
-    const char *given = either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    if (given) return set_token(hub, given, "HF_TOKEN", error);
     struct path path = variable("HF_TOKEN_PATH") ? expanded(variable("HF_TOKEN_PATH"), "")
                                                  : path_of("%s/token", hugging_face_home().text);
+    const char *profile = variable("HF_PROFILE"), *given = either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    if (profile)
+        return read_profile(hub, profile, path_of("%s/stored_tokens", path_folder(path.text).text).text, error);
+    if (given) return set_token(hub, given, "HF_TOKEN", error);
     if (access(path.text, R_OK)) return true; /* in a shared HF_HOME, it may be another user's */
     struct input input;
     bool ok = input_read(path.text, &input, error) && set_token(hub, input.bytes, path.text, error);

@@ -80,12 +80,19 @@ def rewrite(path):
         file.write(file.read(1))
 
 
+def rewrite_keeping_times(path):
+    before, data = path.stat(), path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def replace_keeping_times(path):
     shutil.copy2(path, path.with_name("new")).rename(path)
 
 
 CHANGES = {
     "weights rewritten": lambda folder: rewrite(folder / "model.safetensors"),
+    "times put back": lambda folder: rewrite_keeping_times(folder / "model.safetensors"),
     "weights replaced": lambda folder: replace_keeping_times(folder / "model.safetensors"),
     "configuration": lambda folder: rewrite(folder / "config.json"),
     "tokenizer": lambda folder: rewrite(folder / "tokenizer.json"),
@@ -112,6 +119,9 @@ def test_a_file_is_known_by_any_name_until_it_changes(ask, tmp_path, gguf):
     (tmp_path / "mtp-link.gguf").hardlink_to(path)
     (tmp_path / "link").symlink_to(path.name)
     assert all(answered(ask(tmp_path / name)) for name in ("", path.name, "link", "mtp-link.gguf"))
+    assert "warning: " + str(path) not in ask(path).stderr
+    stranger = ask(path, env={"XDG_STATE_HOME": str(tmp_path / "state")})
+    assert answered(stranger) and "has had its mode, owner or links changed" in stranger.stderr
     other = shutil.copy2(path, tmp_path / "other.gguf")
     assert not answered(ask(other)) and not answered(ask(tmp_path))
     rewrite(path)

@@ -6,6 +6,7 @@
 #include "client/cli/hub/hub.h"
 #include "client/cli/local/launch.h"
 #include "client/cli/local/process.h"
+#include "client/cli/local/samples.h"
 #include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
@@ -66,6 +67,7 @@ static bool is_named_model(struct model *model, const struct pull_options *optio
 static void keep_to(struct conversation *conversation, const Kmoe__Model *model) {
     conversation->model = model ? model_identity(model) : 0;
     conversation->named = true;
+    if (model) samples_record(model);
 }
 
 /* Someone may be using the daemon that is there, and its load may have taken minutes, so it is never replaced. */

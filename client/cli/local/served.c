@@ -11,6 +11,7 @@
 #include <xxhash.h>
 
 #include "client/cli/hub/hub.h"
+#include "client/cli/local/samples.h"
 #include "client/cli/terminal.h"
 #include "proto/support/log.h"
 #include "proto/support/sidecar.h"
@@ -22,7 +23,7 @@ struct comparison {
     struct path folder;  /* that holds the named model */
     int64_t started;     /* the daemon, in nanoseconds since 1970 */
     struct path differs; /* the first file that does */
-    struct path touched; /* one of which only the status has changed, or "" */
+    struct path touched; /* one with a new ctime and no recorded samples, or "" */
 };
 
 static int64_t nanoseconds(struct statx_timestamp time) {
@@ -34,7 +35,8 @@ static bool examine(const char *path, struct statx *info) {
 }
 
 /* A new file often gets the inode of a deleted one, and on exFAT and CIFS a file may get a new inode at any time. */
-static bool is_same_file(struct comparison *c, const char *path, const Kmoe__ModelFile *file) {
+static bool is_same_file(struct comparison *c, const char *path, size_t index) {
+    const Kmoe__ModelFile *file = c->model->files[index];
     struct statx info;
     c->differs = path_of("%s", path);
     if (!examine(path, &info) || info.stx_size != file->size || nanoseconds(info.stx_mtime) != file->modified_ns)
@@ -46,8 +48,9 @@ static bool is_same_file(struct comparison *c, const char *path, const Kmoe__Mod
     }
     if (info.stx_ino != file->inode || (info.stx_mask & STATX_BTIME && nanoseconds(info.stx_btime) > file->changed_ns))
         return false;
-    c->touched = c->differs;
-    return true;
+    enum sample_match match = samples_compare(c->model, index, path);
+    if (match == SAMPLE_UNKNOWN) c->touched = c->differs;
+    return match != SAMPLE_DIFFERENT;
 }
 
 /* The file's path within the served model's folder. */
@@ -97,8 +100,7 @@ static bool has_same_files(struct comparison *c) {
     for (size_t i = 0; i < c->model->n_files; i++) {
         const Kmoe__ModelFile *file = c->model->files[i];
         const char *name = name_within(c, file);
-        if (is_part_of_model(c, name) && !is_same_file(c, path_of("%s/%s", c->folder.text, name).text, file))
-            return false;
+        if (is_part_of_model(c, name) && !is_same_file(c, path_of("%s/%s", c->folder.text, name).text, i)) return false;
     }
     return true;
 }
@@ -111,7 +113,7 @@ static bool is_folder(const char *path) {
 static bool compare(struct comparison *c, const char *path) {
     c->folder = is_folder(path) ? path_of("%s", path) : path_folder(path);
     if (is_folder(path)) return has_same_files(c) && has_no_foreign_file(c);
-    if (c->gguf && c->model->n_files == 1) return is_same_file(c, path, c->model->files[0]);
+    if (c->gguf && c->model->n_files == 1) return is_same_file(c, path, 0);
     return c->gguf && is_part_of_model(c, basename(path)) && was_read(c, basename(path)) && has_same_files(c);
 }
 

@@ -16,6 +16,7 @@ static struct checkpoint *check(const char *path, enum checkpoint_scope scope, s
             faults_add(&faults, "%s", error->message);
     }
     bool ok = faults_none(&faults, error);
+    if (ok) unused_log(&faults.unused, path, scope == CHECKPOINT_WHOLE);
     if (!ok || !vocabulary) vocabulary_free(&loaded);
     if (vocabulary) *vocabulary = loaded;
     if (ok) return checkpoint;

@@ -69,7 +69,7 @@ struct checkpoint {
     int64_t tensor_count;
     struct tensor *tensors; /* sorted by name */
     bool incomplete;        /* a file could not be read, so tensors may be missing */
-    bool lacks_drafts;      /* a shard with only layers for multi-token prediction was left out of the download */
+    bool lacks_drafts;      /* a shard with only layers for multi-token prediction is absent, or outside the scope */
 };
 
 /* `path` is a Hugging Face folder, a GGUF file, any part of a split GGUF, or a folder that holds one GGUF model. NULL

@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 
+#include "daemon/checkpoint/unused.h"
 #include "proto/support/error.h"
 
 struct faults {
@@ -10,6 +11,7 @@ struct faults {
     bool sizes_unknown; /* a setting that the shapes of tensors follow from is among them */
     bool quiet;         /* none is logged */
     struct error first;
+    struct unused unused; /* no faults: these are for the log of a model that has none */
 };
 
 /* A lone fault becomes the error. Several are logged, a line each, up to a thousand. */

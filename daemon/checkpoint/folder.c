@@ -16,6 +16,7 @@
 #include "daemon/checkpoint/index.h"
 #include "daemon/checkpoint/json_walk.h"
 #include "daemon/checkpoint/safetensors.h"
+#include "kernels/arithmetic.h"
 #include "proto/support/sidecar.h"
 
 #define SHARD_INDEX "model.safetensors.index.json"
@@ -81,13 +82,13 @@ static bool find_gguf(const struct listing *listing, const char **name, struct e
     return true;
 }
 
-/* Whether a tensor is of a multi-token prediction layer, which repositories often leave out. */
-static bool is_draft(const char *name, struct json_object *config) {
+/* How many layers past the model's last a tensor lies, from 0. Negative for the model's own. */
+static int64_t layers_past(const char *name, struct json_object *config) {
     struct json_object *text = json_object_object_get(config, "text_config");
     int64_t layers = json_object_get_int64(json_object_object_get(text ? text : config, "num_hidden_layers"));
     const char *layer = strstr(name, "model.layers.");
-    return strncmp(name, "mtp.", 4) == 0 ||
-           (layer && layers > 0 && strtoll(layer + strlen("model.layers."), NULL, 10) >= layers);
+    if (!layer || layers <= 0 || strstr(name, "vision")) return -1;
+    return max64(strtoll(layer + strlen("model.layers."), NULL, 10), 0) - layers;
 }
 
 static int compare_files(const void *a, const void *b) {
@@ -101,25 +102,34 @@ static bool exists(const char *folder, const char *name) {
     return found;
 }
 
+/* Repositories often leave out the shards of their layers for multi-token prediction. */
 static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, struct json_object *seen,
                               struct error *error) {
     struct metadata_text tensor, file;
+    bool has_next_layer = false, has_projection = false;
     while (walk_member(walk, &tensor)) {
         const char *name = walk_string(walk, &file) ? file.bytes : "";
-        if (walk->failed || json_object_object_get_ex(seen, name, NULL)) continue;
-        bool draft = is_draft(tensor.bytes, checkpoint->config);
-        if (draft && !scope_has_drafts(checkpoint->scope)) continue;
+        if (walk->failed) continue;
+        int64_t past = layers_past(tensor.bytes, checkpoint->config);
+        has_next_layer |= past == 0;
+        has_projection |= past == 0 && strstr(tensor.bytes, ".eh_proj.");
+        if (json_object_object_get_ex(seen, name, NULL)) continue;
+        bool draft = past >= 0 || strncmp(tensor.bytes, "mtp.", 4) == 0;
         if (!*name || *name == '/' || strstr(name, "../") || strpbrk(name, "\n\r\033"))
             return fail(error, "%s/" SHARD_INDEX " names \"%s\", which is not a file within the folder",
                         checkpoint->folder, excerpt_of(name, (int64_t)strlen(name)).text);
-        if (draft && !exists(checkpoint->folder, name)) {
+        if (draft && (!scope_has_drafts(checkpoint->scope) || !exists(checkpoint->folder, name))) {
             checkpoint->lacks_drafts = true;
             continue;
         }
         if (json_object_object_add(seen, name, NULL) != 0) return fail_memory(error);
         if (!index_add_file(checkpoint, path_join(checkpoint->folder, name), error)) return false;
     }
-    return true;
+    return !has_next_layer || has_projection ||
+           fail(error,
+                "%s/" SHARD_INDEX
+                " lists more layers than \"num_hidden_layers\" gives; use the config.json that came with these weights",
+                checkpoint->folder);
 }
 
 static bool add_indexed_shards(struct checkpoint *checkpoint, struct walk *walk, struct error *error) {
@@ -171,12 +181,26 @@ static bool add_shards(struct checkpoint *checkpoint, const struct listing *list
     return ok;
 }
 
-/* Some repositories add their layer for multi-token prediction in a file that nothing lists. */
-static bool add_draft_shard(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
-    const char *name = scope_has_drafts(checkpoint->scope) ? listed(listing, "*mtp*.safetensors") : NULL;
-    for (int i = 0; name && i < checkpoint->file_count; i++)
+static bool has_file(const struct checkpoint *checkpoint, const char *name) {
+    for (int i = 0; i < checkpoint->file_count; i++)
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): it takes an entry's d_name, an array, for NULL
         if (strcmp(basename(checkpoint->files[i].path), name) == 0) return true;
-    return !name || index_add_file(checkpoint, path_join(listing->folder, name), error);
+    return false;
+}
+
+/* Some repositories add their layer for multi-token prediction in a file that nothing lists. Other files are named. */
+static bool add_unlisted(struct checkpoint *checkpoint, const struct listing *listing, struct unused *unused,
+                         struct error *error) {
+    bool wants_drafts = scope_has_drafts(checkpoint->scope);
+    for (int i = 0; i < listing->count; i++) {
+        const char *name = listing->entries[i]->d_name;
+        bool draft = wants_drafts && matches("*mtp*.safetensors", name);
+        wants_drafts &= !draft;
+        if (!matches("*.safetensors", name) || has_file(checkpoint, name)) continue;
+        if (!draft) unused_add(unused, UNUSED_FILE, name);
+        if (draft && !index_add_file(checkpoint, path_join(listing->folder, name), error)) return false;
+    }
+    return true;
 }
 
 static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct faults *faults,
@@ -185,7 +209,8 @@ static bool open_hugging_face(struct checkpoint *checkpoint, const struct listin
         faults_add(faults, "%s", error->message);
     else if (!checkpoint->config)
         faults_add(faults, "%s has no config.json; download it into that folder", listing->folder);
-    if (!add_shards(checkpoint, listing, error) || !add_draft_shard(checkpoint, listing, error)) return false;
+    if (!add_shards(checkpoint, listing, error) || !add_unlisted(checkpoint, listing, &faults->unused, error))
+        return false;
     for (int i = 0; i < checkpoint->file_count; i++) {
         int64_t first = checkpoint->tensor_count;
         if (safetensors_read_header(checkpoint, i, error))

@@ -7,19 +7,6 @@
 
 #include "daemon/checkpoint/vocabulary_builder.h"
 
-const struct advice_key advice_keys[ADVICE_KEYS] = {
-    {"top_k", "general.sampling.top_k", offsetof(struct advice, top_k), 1e9},
-    {"top_p", "general.sampling.top_p", offsetof(struct advice, top_p), 1},
-    {"min_p", "general.sampling.min_p", offsetof(struct advice, min_p), 1},
-    {"temperature", "general.sampling.temp", offsetof(struct advice, temperature), 1e6},
-    {"repetition_penalty", "general.sampling.penalty_repeat", offsetof(struct advice, repetition_penalty), 1e6},
-};
-
-void advice_set(struct advice *advice, const struct advice_key *key, double value) {
-    if (!advice->given) *advice = (struct advice){.given = true, .temperature = 1};
-    if (value >= 0 && value <= key->most) *(float *)((char *)advice + key->offset) = (float)value;
-}
-
 static bool take_result(struct builder *builder, struct vocabulary *vocabulary) {
     vocabulary->advice = builder->advice;
     vocabulary->eos_ids = malloc(sizeof builder->eos_ids);
@@ -49,6 +36,7 @@ bool vocabulary_load(const struct checkpoint *checkpoint, const char *usual_temp
         ok = builder_add_template(&builder, TEXT_OF("default"),
                                   (struct metadata_text){usual_template, (int64_t)strlen(usual_template)});
     ok = ok && take_result(&builder, vocabulary);
+    if (ok) unused_log(&builder.unused, checkpoint->path, false);
     builder_free(&builder);
     if (!ok) vocabulary_free(vocabulary);
     return ok;

@@ -23,9 +23,6 @@ struct advice_key {
 enum { ADVICE_KEYS = 5 };
 extern const struct advice_key advice_keys[ADVICE_KEYS];
 
-/* A value out of its range, such as a top_k of -1, means off. */
-void advice_set(struct advice *advice, const struct advice_key *key, double value);
-
 struct vocabulary {
     uint8_t *tokenizer; /* a serialized Tokenizer; NULL if the checkpoint has none, and serves token ids only */
     size_t tokenizer_size;

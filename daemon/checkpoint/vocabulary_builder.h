@@ -35,6 +35,7 @@ struct builder {
     int eos_count;
     int32_t eos_ids[LIMIT_EOS_IDS];
     struct advice advice;
+    struct unused unused;
     struct builder_block *blocks;
     struct error *error;
 };
@@ -79,6 +80,10 @@ bool builder_add_template(struct builder *builder, struct metadata_text name, st
 
 /* The serialized message, for the caller to free. NULL on failure. */
 uint8_t *builder_pack(struct builder *builder, size_t *size);
+
+/* advice.c. `config` is generation_config.json, or NULL. */
+bool advice_from_json(struct builder *builder, struct json_object *config, const char *folder);
+bool advice_from_gguf(struct builder *builder, const struct metadata *metadata);
 
 /* vocabulary_gguf.c */
 enum gguf_token_type {

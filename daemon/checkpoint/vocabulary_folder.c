@@ -66,15 +66,6 @@ static bool read_eos_ids(struct builder *builder, const struct folder *folder) {
     return true;
 }
 
-static void read_advice(struct builder *builder, const struct json_object *config) {
-    for (const struct advice_key *key = advice_keys; key < advice_keys + ADVICE_KEYS; key++) {
-        struct json_object *value = json_object_object_get(config, key->json);
-        if (json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double))
-            advice_set(&builder->advice, key, json_object_get_double(value));
-    }
-    if (!json_flag(config, "do_sample", true)) builder->advice.given = true, builder->advice.temperature = 0;
-}
-
 /* A token is named by a string, or by an object with its content. "" if it is neither. */
 static const char *token_name(struct json_object *token) {
     if (!json_object_is_type(token, json_type_string)) token = json_typed(token, "content", json_type_string);
@@ -206,6 +197,7 @@ bool vocabulary_from_folder(struct builder *builder, const char *path) {
     struct folder folder = {.path = path};
     bool ok = file_read_json(path, "generation_config.json", &folder.generation_config, builder->error) &&
               file_read_json(path, "config.json", &folder.config, builder->error) && read_eos_ids(builder, &folder) &&
+              advice_from_json(builder, folder.generation_config, path) &&
               read_tokenizer_file(&folder, builder->error) &&
               (folder.tokenizer || folder.tiktoken ? read_tokenizer(builder, &folder)
                                                    : check_no_tokenizer(path, builder->error));
@@ -213,7 +205,6 @@ bool vocabulary_from_folder(struct builder *builder, const char *path) {
     json_object_put(folder.tokenizer);
     json_object_put(folder.tokenizer_config);
     json_object_put(folder.special_tokens);
-    read_advice(builder, folder.generation_config);
     json_object_put(folder.generation_config);
     json_object_put(folder.config);
     return ok;

@@ -83,13 +83,35 @@ static bool read_merges(struct builder *builder, const struct metadata_value *me
     return true;
 }
 
+/* Old files name no pre-tokenizer, and Ollama's converter writes "default" for one that it does not know. */
+static struct metadata_text implied_pre_tokenizer(const struct builder *builder, const struct metadata *metadata) {
+    enum { LLAMA3_EOT_ID = 128009 };
+    static const struct {
+        const char *architectures, *name;
+    } usual[] = {{"gptoss gpt-oss", "gpt-4o"},
+                 {"glm*", "glm4"},
+                 {"qwen35*", "qwen35"},
+                 {"qwen*", "qwen2"},
+                 {"deepseek32 deepseek4", "deepseek-v3"},
+                 {"minimax-m2", "minimax-m2"}};
+    struct metadata_text architecture = TEXT_OF("");
+    metadata_string(metadata_find(metadata, "general.architecture"), 0, &architecture);
+    for (size_t i = 0; i < sizeof usual / sizeof *usual; i++)
+        if (name_matches(excerpt_of(architecture.bytes, architecture.length).text, usual[i].architectures))
+            return TEXT_OF(usual[i].name);
+    if (builder_find(builder, TEXT_OF("<|eot_id|>")) == LLAMA3_EOT_ID) return TEXT_OF("llama-bpe");
+    log_warning("the file names no pre-tokenizer, so text may be split unlike in training; convert it again");
+    return TEXT_OF("default");
+}
+
 static bool read_byte_level(struct builder *builder, const struct metadata *metadata, bool *adds_bos) {
-    struct metadata_text name = TEXT_OF("default");
-    if (!metadata_string(KEY("pre"), 0, &name))
-        log_warning("the file names no pre-tokenizer, so text may be split unlike in training; convert it again");
-    const struct pre_tokenizer *pre = pre_tokenizer_find(name, builder->error);
     builder->message.byte_level = true;
-    if (!pre || !read_tokens(builder, metadata) || !read_merges(builder, KEY("merges"))) return false;
+    if (!read_tokens(builder, metadata) || !read_merges(builder, KEY("merges"))) return false;
+    struct metadata_text name;
+    if (!metadata_string(KEY("pre"), 0, &name) || !name.length || text_is(name, "default"))
+        name = implied_pre_tokenizer(builder, metadata);
+    const struct pre_tokenizer *pre = pre_tokenizer_find(name, builder->error);
+    if (!pre) return false;
     *adds_bos = pre->adds_bos;
     if (integer_or(KEY("normalizer.nfc"), pre->nfc) &&
         !builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_NFC, NULL, NULL))
@@ -108,15 +130,40 @@ static bool read_ends(struct builder *builder, const struct metadata *metadata, 
            (!integer_or(KEY("add_eos_token"), false) || builder_set_end(builder, true, eos));
 }
 
+/* Old converters typed some markers as plain text. A name such as "</s>" may really be that. */
+static bool add_eos_named(struct builder *builder, const char *name) {
+    int id = builder_find(builder, TEXT_OF(name));
+    if (id < 0 || (!builder->tokens[id].added && !looks_like_marker(name))) return true;
+    builder->tokens[id].kind = KMOE__TOKEN_KIND__TOKEN_KIND_CONTROL;
+    return builder_mark_added(builder, id) && builder_add_eos(builder, id);
+}
+
 /* GGUF has no place for generation_config.json's list of EOS ids, so the usual ones are known by name. */
 static bool add_named_eos(struct builder *builder) {
-    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",   "<|eom_id|>",
-                                        "<|return|>",    "<|call|>",        "[EOS]",      "<end_of_turn>"};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-        int id = builder_find(builder, TEXT_OF(names[i]));
-        if (id >= 0 && builder->tokens[id].added && !builder_add_eos(builder, id)) return false;
-    }
-    return true;
+    static const char *const names[] = {"<|endoftext|>",
+                                        "<|end_of_text|>",
+                                        "<|im_end|>",
+                                        "<|eot_id|>",
+                                        "<|eom_id|>",
+                                        "<|return|>",
+                                        "<|call|>",
+                                        "<|calls|>",
+                                        "<|flush|>",
+                                        "[EOS]",
+                                        "[EOT]",
+                                        "<EOT>",
+                                        "</s>",
+                                        "[e~[",
+                                        "<end_of_turn>",
+                                        "<end_of_utterance>",
+                                        "<｜end▁of▁sentence｜>"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (!add_eos_named(builder, names[i])) return false;
+    /* GLM ends a reply by beginning the next turn. In Harmony, "<|end|>" ends only one message of a reply. */
+    if (builder_find(builder, TEXT_OF("[gMASK]")) >= 0)
+        return add_eos_named(builder, "<|user|>") && add_eos_named(builder, "<|observation|>");
+    return builder_find(builder, TEXT_OF("<|return|>")) >= 0 || builder_find(builder, TEXT_OF("<|flush|>")) >= 0 ||
+           add_eos_named(builder, "<|end|>");
 }
 
 /* tokenizer.chat_template, and tokenizer.chat_template.NAME. */
@@ -136,9 +183,10 @@ static bool read_templates(struct builder *builder, const struct metadata *metad
 }
 
 bool vocabulary_from_gguf(struct builder *builder, const struct metadata *metadata) {
-    double value;
-    for (const struct advice_key *key = advice_keys; key < advice_keys + ADVICE_KEYS; key++)
-        if (metadata_number(metadata_find(metadata, key->gguf), 0, &value)) advice_set(&builder->advice, key, value);
+    if (!advice_from_gguf(builder, metadata)) return false;
+    int64_t listed; /* by Ollama */
+    for (int64_t i = 0; metadata_integer(KEY("eos_token_ids"), i, &listed); i++)
+        if (!builder_add_eos(builder, listed)) return false;
     if (!builder_add_eos(builder, integer_or(KEY("eos_token_id"), -1)) ||
         !builder_add_eos(builder, integer_or(KEY("eot_token_id"), -1)) ||
         !builder_add_eos(builder, integer_or(KEY("eom_token_id"), -1)))

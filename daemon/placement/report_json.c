@@ -25,6 +25,58 @@ static json_object *append_object(json_object *array) {
     return object;
 }
 
+static void add_real(json_object *object, const char *key, double value) {
+    json_object_object_add(object, key, json_object_new_double(value));
+}
+
+static void add_rope(json_object *object, const struct rope *rope) {
+    static const char *const types[] = {"default", "linear", "yarn", "llama3", "dynamic"};
+    const struct rope_recipe *recipe = &rope->recipe;
+    add_text(object, "type", types[recipe->type == ROPE_LINEAR && recipe->factor == 1 ? ROPE_DEFAULT : recipe->type]);
+    add_number(object, "dims", rope->dims);
+    add_real(object, "base", recipe->base);
+    add_real(object, "factor", recipe->factor);
+    add_real(object, "amplitude", rope->amplitude);
+    if (recipe->type != ROPE_YARN) return;
+    add_real(object, "original_context", recipe->original_context);
+    add_real(object, "beta_fast", recipe->beta_fast);
+    add_real(object, "beta_slow", recipe->beta_slow);
+    json_object_object_add(object, "truncate", json_object_new_boolean(recipe->truncates));
+}
+
+static void add_routing(json_object *object, const struct routing *routing) {
+    static const char *const scorings[] = {"softmax", "sigmoid", "sqrtsoftplus"};
+    add_text(object, "scoring", scorings[routing->scoring]);
+    add_number(object, "experts", routing->experts);
+    add_number(object, "top_k", routing->top_k);
+    add_number(object, "groups", routing->groups);
+    add_number(object, "top_groups", routing->top_groups);
+    json_object_object_add(object, "normalize", json_object_new_boolean(routing->normalize));
+    add_real(object, "scale", routing->scale);
+}
+
+/* What kmoe has understood of the model's files. */
+static void add_settings(json_object *object, const struct description *d) {
+    int linear = 0, windowed = 0, indexed = 0, sparse = 0;
+    for (const struct weight_set *layer = d->layer; layer < d->layer + d->layers; layer++) {
+        linear += layer_is_recurrent(layer);
+        windowed += layer->windowed;
+        indexed += layer->of[W_INDEX_Q] != NULL;
+        sparse += layer->of[W_ROUTER] != NULL;
+    }
+    add_number(object, "layers", d->layers);
+    add_number(object, "moe_layers", sparse);
+    add_number(object, "linear_attention_layers", linear);
+    add_number(object, "sliding_window_layers", windowed);
+    add_number(object, "indexer_layers", indexed);
+    add_number(object, "mtp_layers", d->draft_layers);
+    add_number(object, "kv_heads", d->kv_heads);
+    add_number(object, "head_dim", d->key_dim);
+    add_real(object, "attention_scale", d->attention_scale);
+    add_rope(add_child(object, "rope", json_object_new_object()), &d->rope);
+    if (d->routing.experts) add_routing(add_child(object, "routing", json_object_new_object()), &d->routing);
+}
+
 static void add_devices(json_object *devices, const struct problem *problem, const struct plan *plan) {
     for (int d = 0; d <= problem->gpus; d++) {
         const struct device_plan *device = &plan->device[d];
@@ -86,6 +138,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_number(root, "version", JSON_VERSION);
     add_text(root, "model", problem->description->name);
     add_text(root, "family", problem->description->family);
+    add_settings(add_child(root, "settings", json_object_new_object()), problem->description);
     json_object_object_add(root, "fits", json_object_new_boolean(!refusal));
     add_text(root, "refusal", refusal);
     add_number(root, "context", plan->capacity.context);

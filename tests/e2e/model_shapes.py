@@ -61,7 +61,7 @@ YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
-    "attention_factor": "yarn_attn_factor",
+    "attn_factor": "yarn_attn_factor",
 }
 
 
@@ -85,6 +85,8 @@ def gguf_metadata(config, mla_keys=True):
     if scaling := config.get("rope_scaling"):
         keys["rope.scaling.type"] = scaling.get("rope_type") or scaling["type"]
         keys |= {f"rope.scaling.{gguf}": scaling[key] for key, gguf in YARN_KEYS.items() if key in scaling}
+        if "attention_factor" in scaling:  # as kmoe-convert writes it
+            keys["rope.scaling.attn_factor"] = scaling["attention_factor"] / float(1 + 0.1 * np.log(scaling["factor"]))
         if "mscale_all_dim" in scaling:
             keys["rope.scaling.yarn_log_multiplier"] = 0.1 * scaling["mscale_all_dim"]
     if is_latent(config):

@@ -56,7 +56,7 @@ def test_faults_in_the_parts_of_a_gguf_model(tmp_path):
         refusal(tmp_path),
         (f"{last.name} is cut short", "resume"),
         ("has the type number 77, which kmoe cannot run (2 more have it)", "IQ4_XS"),
-        ('the pre-tokenizer "novel"', "qwen2"),
+        ('the pre-tokenizer "novel"', "Hugging Face folder"),
     )
 
 

@@ -3,8 +3,6 @@
 
 #include "daemon/model/families/family.h"
 
-enum { GGUF_GATING_SIGMOID = 2 };
-
 static const struct setting_default defaults[] = {
     {"vocab_size", 129280},
     {"hidden_size", 7168},
@@ -41,13 +39,16 @@ static bool claims(const struct settings *s, const struct checkpoint *checkpoint
 
 static void configure(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
+    /* Kimi K2's GGUF files of 2025 do not record its beta_fast. */
+    bool kimi = s->metadata && d->hidden == 7168 && d->vocabulary == 163840;
+    if (kimi) b->usual_beta_fast = 1;
     configure_latent_attention(s, b, setting_flag(s, "rope_interleave", NULL, s->metadata != NULL));
     configure_shared_experts(s, b);
     setting_choice(s, "topk_method", NULL, (const char *const[]){"noaux_tc", NULL});
-    configure_biased_routing(s, b, setting_flag(s, "norm_topk_prob", "expert_weights_norm", false));
+    configure_biased_routing(s, b, read_normalize(s, false));
 
     /* Older GGUF files do not record the groups. DeepSeek-V3's shape tells that it has them. */
-    bool published = s->metadata && d->hidden == 7168 && d->routing.experts == 256;
+    bool published = s->metadata && !kimi && d->hidden == 7168 && d->routing.experts == 256;
     configure_expert_groups(s, b, published ? 8 : 1, published ? 4 : 1);
 }
 

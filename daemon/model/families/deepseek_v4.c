@@ -1,10 +1,8 @@
 /* DeepSeek-V4: compressed attention, several residual streams, and routing by a table in the first layers. */
-#include <json-c/json.h>
-
 #include "daemon/model/families/deepseek_chat.h"
 #include "daemon/model/families/family.h"
 
-enum { GGUF_GATING_ROOT_OF_SOFTPLUS = 4, USUAL_SPARSE_RATIO = 4, USUAL_DENSE_RATIO = 128, MOST_RATIO = 4096 };
+enum { USUAL_SPARSE_RATIO = 4, USUAL_DENSE_RATIO = 128, MOST_RATIO = 4096 };
 enum { MOST_ROUNDS = 1000 };
 enum { KIND_WINDOW, KIND_SPARSE, KIND_DENSE };
 
@@ -112,7 +110,7 @@ static const struct tensor_form forms[] = {
 
 static int read_ratio(const struct settings *s, const char *kind, const char *older_key, int usual) {
     struct settings rates = *s;
-    rates.config = json_object_object_get(s->config, "compress_rates");
+    rates.config = setting_json(s, "compress_rates");
     int ratio = setting_count(s, older_key, NULL, setting_count(&rates, kind, NULL, usual, 1), 1);
     if (ratio > MOST_RATIO) setting_refuse_size(s, "compress_rates", NULL, "the limit is %d", MOST_RATIO);
     return ratio;
@@ -122,6 +120,7 @@ static int read_ratio(const struct settings *s, const char *kind, const char *ol
 static void read_kinds(const struct settings *s, int layers, int *kinds) {
     static const char *const names[] = {"sliding_attention", "compressed_sparse_attention",
                                         "heavily_compressed_attention", NULL};
+    setting_dismiss(s, "compress_ratios", NULL);
     if (setting_layer_choices(s, "layer_types", names, layers, kinds)) return;
     bool listed = setting_layer_counts(s, "compress_ratios", "attention.compress_ratios", layers, kinds), known = true;
     for (int layer = 0; layer < layers; layer++) {
@@ -183,8 +182,12 @@ static void configure_routing(const struct settings *s, struct blueprint *b) {
     if (setting_count(s, NULL, "expert_gating_func", GGUF_GATING_ROOT_OF_SOFTPLUS, 0) != GGUF_GATING_ROOT_OF_SOFTPLUS)
         setting_refuse(s, NULL, "expert_gating_func", "this family has only %d", GGUF_GATING_ROOT_OF_SOFTPLUS);
     d->routing.scoring = sigmoid ? SCORING_SIGMOID : SCORING_ROOT_OF_SOFTPLUS;
-    d->routing.normalize = b->router_bias = b->packs_fp4 = true;
+    setting_choice(s, "topk_method", NULL, (const char *const[]){"noaux_tc", NULL});
+    d->routing.normalize = setting_flag(s, NULL, "expert_weights_norm", true);
+    b->router_bias = b->packs_fp4 = true;
     d->gating.limit = (float)setting_positive(s, "swiglu_limit", "swiglu_clamp_exp", REQUIRED);
+    if (!setting_accept(s, NULL, "swiglu_clamp_shexp", d->gating.limit))
+        setting_refuse(s, NULL, "swiglu_clamp_shexp", "kmoe has one limit for the shared and the routed experts");
     if (setting_layer_choices(s, "mlp_layer_types", kinds, d->layers, b->kinds.tabled)) return;
     int tabled = setting_count(s, "num_hash_layers", "hash_layer_count", REQUIRED, 0);
     for (int layer = 0; layer < d->layers; layer++) b->kinds.tabled[layer] = layer < tabled;

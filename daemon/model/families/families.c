@@ -40,6 +40,10 @@ static const struct family *choose_family(struct settings *s, const struct check
         const char *own = s->metadata ? family->architecture : family->model_type;
         s->architecture = family->architecture;
         s->defaults = family->defaults;
+        if (s->metadata && family->ollama_architecture && strcmp(family->ollama_architecture, name.text) == 0) {
+            s->architecture = family->ollama_architecture;
+            return family;
+        }
         if (strcmp(own, name.text) == 0 && (!s->metadata || !family->claims || family->claims(s, checkpoint)))
             return family;
         size_t used = strlen(known);
@@ -78,11 +82,31 @@ static int64_t vocabulary_size(const struct checkpoint *checkpoint, const struct
     return setting_count(s, "vocab_size", "vocab_size", !s->metadata ? REQUIRED : rows ? (double)rows->shape[0] : 1, 1);
 }
 
-static void configure_common(const struct settings *s, struct blueprint *b) {
+static bool has_in_block(const struct checkpoint *checkpoint, int block, const char *name) {
+    char full[64];
+    snprintf(full, sizeof full, "blk.%d.%s", block, name);
+    return checkpoint_find(checkpoint, full);
+}
+
+/* GGUF counts the MTP layers among its blocks, with their tensors or without. But DeepSeek-V4's files announce one that
+ * they do not count, so a block with none of an MTP layer's own tensors is the model's. */
+static void count_layers(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     b->draft_layers = setting_count(s, "num_nextn_predict_layers", "nextn_predict_layers", 0, 0);
-    int counted = s->metadata ? b->draft_layers : 0; /* GGUF counts them among the layers */
+    int counted = s->metadata ? b->draft_layers : 0;
     d->layers = setting_count(s, "num_hidden_layers", "block_count", REQUIRED, counted + 1) - counted;
+    for (; counted > 0 && has_in_block(b->checkpoint, d->layers, "attn_norm.weight"); counted--) {
+        if (has_in_block(b->checkpoint, d->layers, "nextn.eh_proj.weight") ||
+            has_in_block(b->checkpoint, d->layers, "nextn.enorm.weight"))
+            break;
+        d->layers++;
+        b->draft_layers--;
+    }
+}
+
+static void configure_common(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    count_layers(s, b);
     d->hidden = setting_count(s, "hidden_size", "embedding_length", REQUIRED, 1);
     d->vocabulary = vocabulary_size(b->checkpoint, s);
     d->context =
@@ -113,7 +137,7 @@ static void describe(struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     const struct checkpoint *checkpoint = b->checkpoint;
     bool tied_outside = setting_flag(s, "tie_word_embeddings", NULL, s->metadata != NULL);
-    struct json_object *text = json_object_object_get(checkpoint->config, "text_config");
+    struct json_object *text = setting_json(s, "text_config");
     if (json_object_object_get(text, "model_type")) s->config = text;
     const struct family *family = choose_family(s, checkpoint);
     if (!family) return;
@@ -123,7 +147,7 @@ static void describe(struct settings *s, struct blueprint *b) {
     }
     if (json_object_is_type(text, json_type_object)) s->config = text;
     configure_quantisation(s, json_object_object_get(text, "quantization_config") ? text : checkpoint->config, b);
-    b->tied = tied_outside || (s->config == text && setting_flag(s, "tie_word_embeddings", NULL, false));
+    b->tied = (s->config == text && setting_flag(s, "tie_word_embeddings", NULL, false)) || tied_outside;
 
     configure_common(s, b);
     d->family = family->model_type;
@@ -140,6 +164,7 @@ static void describe(struct settings *s, struct blueprint *b) {
         return;
     }
     family->configure(s, b);
+    if (!s->faults->count) name_unread_settings(s, b);
     if (!s->faults->sizes_unknown) describe_weights(family, b, s->faults);
 }
 
@@ -151,10 +176,16 @@ void family_describe(const struct checkpoint *checkpoint, struct json_object *ro
     struct settings settings = {.origin = origin,
                                 .config = checkpoint->config,
                                 .metadata = gguf ? &checkpoint->metadata : NULL,
-                                .faults = faults};
+                                .faults = faults,
+                                .read = lh_kptr_table_new(128, NULL)};
     struct blueprint blueprint = {.description = description, .checkpoint = checkpoint, .rope_scaling = rope_scaling};
     *description = (struct description){0};
-    describe(&settings, &blueprint);
+    if (settings.read) {
+        describe(&settings, &blueprint);
+        lh_table_free(settings.read);
+    } else {
+        faults_add(faults, "out of memory");
+    }
     free(blueprint.sparse);
     free(blueprint.windowed);
     free(blueprint.kinds.recurrent);

@@ -4,6 +4,9 @@
 #include "daemon/checkpoint/description.h"
 #include "daemon/model/families/settings.h"
 
+/* Values of expert_gating_func. */
+enum { GGUF_GATING_SOFTMAX = 1, GGUF_GATING_SIGMOID = 2, GGUF_GATING_ROOT_OF_SOFTPLUS = 4 };
+
 /* The description, and what else it takes to know which tensors to look for. */
 struct blueprint {
     struct description *description;
@@ -11,6 +14,8 @@ struct blueprint {
     struct json_object *rope_scaling; /* the user's, or NULL */
     const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
     bool partial_rope;                /* the family may rotate only the start of each head */
+    bool yarn_in_gguf;                /* the rope's type is YaRN where GGUF does not say */
+    double usual_beta_fast;           /* optional: YaRN's, where the file does not say */
     bool untruncated_in_gguf;         /* YaRN's "truncate" is false where GGUF does not say */
     enum {
         NORMS_NONE,
@@ -43,6 +48,9 @@ enum tensor_part {
     PART_SECOND_HALF,
     PART_BEFORE_GATES, /* of the delta rule's first two matrices, one above the other */
     PART_GATES,
+    PART_QUERIES, /* of a fused QKV projection, or of its bias */
+    PART_KEYS,
+    PART_VALUES,
     PART_EVEN, /* of each expert's; for a vector, its even values */
     PART_ODD,
     PART_HEAD_KEYS,  /* each head's first, in [heads][key_dim - rope.dims + value_dim, kv_rank] */
@@ -66,8 +74,9 @@ extern const struct tensor_form block_sparse_forms[];
 extern const struct tensor_form qwen_forms[];
 
 struct family {
-    const char *model_type;   /* in config.json */
-    const char *architecture; /* in GGUF */
+    const char *model_type;          /* in config.json */
+    const char *architecture;        /* in GGUF */
+    const char *ollama_architecture; /* optional: where Ollama's files have another */
     /* Optional: whether a GGUF file of that architecture is of this family. The first family that may be is taken. */
     bool (*claims)(const struct settings *s, const struct checkpoint *checkpoint);
     const struct setting_default *defaults;
@@ -101,6 +110,12 @@ struct window_layers {
 /* Gives those layers the settings' window, if there is one. A list of layer_types wins. */
 void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
 
+/* Qwen's: the same, if use_sliding_window is set. */
+void configure_optional_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
+
+/* Whether the top k weights are normalised, under any of the key's names. */
+bool read_normalize(const struct settings *s, bool fallback);
+
 /* Makes every layer sparse, with softmax routing in one group. The keys are config.json's. */
 void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key);
 
@@ -131,6 +146,9 @@ int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_d
 
 /* `config` is the object that may have a quantization_config. */
 void configure_quantisation(const struct settings *model, struct json_object *config, struct blueprint *b);
+
+/* After the family's configure: adds the keys that nothing has read to the unused ones. */
+void name_unread_settings(const struct settings *s, const struct blueprint *b);
 
 /* Finds and checks the tensors, and fills the description's weights. */
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults);

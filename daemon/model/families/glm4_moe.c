@@ -28,7 +28,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     if (setting_flag(s, "use_qk_norm", NULL, s->metadata != NULL))
         b->head_norms = s->metadata ? NORMS_IF_PRESENT : NORMS_FOR_EACH_HEAD;
     configure_shared_experts(s, b);
-    configure_biased_routing(s, b, setting_flag(s, "norm_topk_prob", "expert_weights_norm", false));
+    configure_biased_routing(s, b, read_normalize(s, false));
     configure_expert_groups(s, b, 1, 1);
 }
 

@@ -23,6 +23,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
 const struct family family_glm4_moe_lite = {
     .model_type = "glm4_moe_lite",
     .architecture = "deepseek2",
+    .ollama_architecture = "glm4moelite",
     .defaults = defaults,
     .configure = configure,
 };

@@ -36,11 +36,13 @@ static const struct setting_default defaults[] = {
 
 static void choose_indexed(const struct settings *s, int layers, int64_t context, int *indexed) {
     static const char *const kinds[] = {"shared", "full", NULL};
+    setting_dismiss(s, "index_topk_freq", NULL); /* a list spells these out */
+    setting_dismiss(s, "index_skip_topk_offset", NULL);
     if (setting_layer_choices(s, "indexer_types", kinds, layers, indexed) ||
         setting_layer_counts(s, NULL, "attention.indexer.types", layers, indexed))
         return;
     if (setting_given(s, "index_topk_pattern", NULL)) {
-        const char *pattern = json_object_get_string(json_object_object_get(s->config, "index_topk_pattern"));
+        const char *pattern = json_object_get_string(setting_json(s, "index_topk_pattern"));
         if (strspn(pattern, "FS") < (size_t)layers) {
             setting_layer_choices(s, "index_topk_pattern", kinds, layers, indexed);
             return;

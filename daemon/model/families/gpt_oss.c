@@ -37,7 +37,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     b->usual_rope = "{\"rope_type\": \"yarn\", \"factor\": 32, \"original_max_position_embeddings\": 4096, "
                     "\"truncate\": false}";
-    b->untruncated_in_gguf = true;
+    b->yarn_in_gguf = b->untruncated_in_gguf = true;
     configure_grouped_attention(s, b, false);
     configure_windows(s, b, (struct window_layers){0, d->layers, 2});
     b->sinks = true;
@@ -51,6 +51,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
 const struct family family_gpt_oss = {
     .model_type = "gpt_oss",
     .architecture = "gpt-oss",
+    .ollama_architecture = "gptoss",
     .defaults = defaults,
     .forms = forms,
     .configure = configure,

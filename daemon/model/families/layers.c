@@ -1,6 +1,7 @@
 /* The settings of each kind of attention and feed-forward layer. */
 #include <json-c/json.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "daemon/model/families/family.h"
@@ -11,10 +12,26 @@ static void check_heads(const struct settings *s, const struct description *d) {
                             "so many heads of %d values are over the limit", d->key_dim);
 }
 
+/* Ollama lists the KV heads of each layer, with 0 for one of linear attention. */
+static int count_kv_heads(const struct settings *s, struct blueprint *b) {
+    const char *key = "attention.head_count_kv";
+    const struct description *d = b->description;
+    if (!d->gated_heads || !setting_is_list(s, key)) return setting_count(s, "num_key_value_heads", key, d->heads, 1);
+    int *counts = b->kinds.recurrent, heads = 0;
+    bool alike = setting_layer_counts(s, NULL, key, d->layers, counts);
+    for (int layer = 0; layer < d->layers; layer++) {
+        if (!heads) heads = counts[layer];
+        alike &= !counts[layer] || counts[layer] == heads;
+        counts[layer] = !counts[layer];
+    }
+    if (!alike || !heads) setting_refuse_size(s, NULL, key, "every layer with attention must have the same number");
+    return heads ? heads : 1;
+}
+
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
     d->attention = ATTENTION_GQA;
-    d->kv_heads = setting_count(s, "num_key_value_heads", "attention.head_count_kv", d->heads, 1);
+    d->kv_heads = count_kv_heads(s, b);
     if (d->heads % d->kv_heads && !s->faults->sizes_unknown)
         setting_refuse_size(s, "num_key_value_heads", "attention.head_count_kv", "it must divide the %d heads",
                             d->heads);
@@ -33,17 +50,45 @@ void configure_grouped_attention(const struct settings *s, struct blueprint *b, 
     configure_rope(s, b);
 }
 
+/* A flag for each layer, or a period whose last layer alone has no window. */
+static bool read_window_pattern(const struct settings *s, struct blueprint *b) {
+    const char *key = "attention.sliding_window_pattern";
+    if (!setting_given(s, NULL, key)) return false;
+    int layers = b->description->layers, period = setting_is_list(s, key) ? -1 : setting_count(s, NULL, key, 0, 0);
+    int *flags = calloc(layers, sizeof *flags);
+    if (!flags) faults_add(s->faults, "out of memory");
+    if (flags && period < 0) setting_layer_counts(s, NULL, key, layers, flags);
+    for (int layer = 0; flags && layer < layers; layer++)
+        b->windowed[layer] = period < 0 ? flags[layer] : !period || (layer + 1) % period;
+    free(flags);
+    return true;
+}
+
 void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
     struct description *d = b->description;
     int window = setting_count(s, "sliding_window", "attention.sliding_window", 0, 0);
-    if (!setting_layer_kinds(s, "layer_types", "full_attention", "sliding_attention", d->layers, b->windowed))
+    if (!setting_layer_kinds(s, "layer_types", "full_attention", "sliding_attention", d->layers, b->windowed) &&
+        !read_window_pattern(s, b))
         for (int layer = usual.first; layer < usual.end && layer < d->layers; layer += usual.step)
             b->windowed[layer] = true;
     for (int layer = 0; layer < d->layers; layer++)
         if (b->windowed[layer]) d->window = window;
+    if (!setting_accept(s, NULL, "rope.freq_base_swa", d->rope.recipe.base))
+        setting_refuse(s, NULL, "rope.freq_base_swa", "kmoe has one RoPE base for all layers");
 }
 
-/* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla. */
+void configure_optional_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
+    setting_dismiss(s, "max_window_layers", NULL);
+    if (setting_flag(s, "use_sliding_window", NULL, false)) {
+        configure_windows(s, b, usual);
+    } else {
+        setting_dismiss(s, "sliding_window", NULL);
+        setting_dismiss(s, "layer_types", NULL);
+    }
+}
+
+/* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla.
+ * Ollama's glm4moelite has them the other way round. */
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
     d->attention = ATTENTION_MLA;
@@ -55,7 +100,7 @@ void configure_latent_attention(const struct settings *s, struct blueprint *b, b
     d->rope.interleaved = interleaved;
     if (d->rope.dims % 2) setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "it must be even");
 
-    bool newer = setting_given(s, NULL, "attention.key_length_mla");
+    bool newer = setting_given(s, NULL, "attention.key_length_mla") && strcmp(s->architecture, "glm4moelite") != 0;
     d->key_dim = s->metadata ? setting_count(s, NULL, newer ? "attention.key_length_mla" : "attention.key_length",
                                              REQUIRED, d->rope.dims + 1)
                              : setting_count(s, "qk_nope_head_dim", NULL, REQUIRED, 1) + d->rope.dims;
@@ -82,6 +127,21 @@ void configure_index(const struct settings *s, struct blueprint *b, bool interle
         setting_refuse_size(s, "q_lora_rank", "attention.q_lora_rank", "the indexer's queries come from it");
 }
 
+bool read_normalize(const struct settings *s, bool fallback) {
+    const char *gguf_key = setting_given(s, NULL, "expert_weights_norm") ? "expert_weights_norm" : "norm_top_k_prob";
+    return setting_flag(s, "norm_topk_prob", gguf_key, fallback);
+}
+
+/* The oldest GGUF files, and Ollama's, have no key for the experts' width. */
+static int64_t width_of_stacks(const struct blueprint *b) {
+    const struct checkpoint *checkpoint = b->checkpoint;
+    for (int64_t i = 0; i < checkpoint->tensor_count; i++) {
+        const struct tensor *tensor = &checkpoint->tensors[i];
+        if (tensor->dimensions == 3 && strstr(tensor->name, ".ffn_down_exps.weight")) return tensor->shape[2];
+    }
+    return b->dense_width;
+}
+
 void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key) {
     struct routing *routing = &b->description->routing;
     /* transformers takes either of these names for the other. */
@@ -91,14 +151,15 @@ void configure_experts(const struct settings *s, struct blueprint *b, const char
     routing->top_k = setting_count(s, "num_experts_per_tok", "expert_used_count", REQUIRED, 1);
     if (routing->top_k > routing->experts && !s->faults->sizes_unknown)
         setting_refuse(s, "num_experts_per_tok", "expert_used_count", "there are only %d experts", routing->experts);
-    b->expert_width = setting_count(s, width_key, "expert_feed_forward_length", (double)b->dense_width, 1);
+    b->expert_width = setting_count(s, width_key, "expert_feed_forward_length", (double)width_of_stacks(b), 1);
     for (int layer = 0; layer < b->description->layers; layer++) b->sparse[layer] = true;
 }
 
 void configure_shared_experts(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     configure_experts(s, b, "n_routed_experts", "moe_intermediate_size");
-    d->routing.scale = (float)setting_positive(s, "routed_scaling_factor", "expert_weights_scale", 1);
+    if (!s->metadata || !setting_accept(s, NULL, "expert_weights_scale", 0)) /* GGUF's 0 is no scaling */
+        d->routing.scale = (float)setting_positive(s, "routed_scaling_factor", "expert_weights_scale", 1);
     b->shared_width = b->expert_width * setting_count(s, "n_shared_experts", "expert_shared_count", 0, 0);
     int dense = setting_count(s, "first_k_dense_replace", "leading_dense_block_count", 0, 0);
     for (int layer = 0; layer < d->layers; layer++) b->sparse[layer] = layer >= dense;
@@ -119,7 +180,7 @@ void configure_dense_layers(const struct settings *s, struct blueprint *b) {
         snprintf(dense, sizeof dense, "blk.%d.ffn_up.weight", layer);
         b->sparse[layer] = (layer + 1) % step == 0 && !checkpoint_find(b->checkpoint, dense);
     }
-    struct json_object *list = json_object_object_get(s->config, "mlp_only_layers");
+    struct json_object *list = setting_json(s, "mlp_only_layers");
     bool valid = !list || json_object_is_type(list, json_type_array);
     for (size_t i = 0; list && valid && i < json_object_array_length(list); i++) {
         struct json_object *item = json_object_array_get_idx(list, i);
@@ -133,6 +194,9 @@ void configure_dense_layers(const struct settings *s, struct blueprint *b) {
 void configure_biased_routing(const struct settings *s, struct blueprint *b, bool normalize) {
     struct routing *routing = &b->description->routing;
     setting_choice(s, "scoring_func", NULL, (const char *const[]){"sigmoid", NULL});
+    if (!setting_accept(s, NULL, "expert_gating_func", GGUF_GATING_SIGMOID) &&
+        !setting_accept(s, NULL, "expert_gating_func", 0))
+        setting_refuse(s, NULL, "expert_gating_func", "this family has only %d (sigmoid)", GGUF_GATING_SIGMOID);
     routing->scoring = SCORING_SIGMOID;
     routing->group_scoring = GROUP_BY_BEST_TWO;
     routing->normalize = normalize;

@@ -55,12 +55,11 @@ static void read_compressed_tensors(const struct settings *s, struct blueprint *
 }
 
 void configure_quantisation(const struct settings *model, struct json_object *config, struct blueprint *b) {
-    b->fp8_block[0] = b->fp8_block[1] = FP8_BLOCK;
     struct settings s = within(model, json_object_object_get(config, "quantization_config"));
     if (!s.config) return;
     struct excerpt method = setting_text(&s, "quant_method", NULL, "unnamed");
     if (strcmp(method.text, "fp8") == 0) {
-        if (json_object_object_get_ex(s.config, "weight_block_size", NULL)) read_block(&s, "weight_block_size", b);
+        read_block(&s, "weight_block_size", b);
     } else if (strcmp(method.text, "compressed-tensors") == 0) {
         read_compressed_tensors(&s, b);
     } else if (strcmp(method.text, "mxfp4") != 0) {

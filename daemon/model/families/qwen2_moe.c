@@ -20,17 +20,13 @@ static const struct setting_default defaults[] = {
 };
 
 static void configure(const struct settings *s, struct blueprint *b) {
-    struct routing *routing = &b->description->routing;
     configure_grouped_attention(s, b, false);
     b->attention_bias = setting_flag(s, "qkv_bias", NULL, false);
-    if (setting_flag(s, "use_sliding_window", NULL, false))
-        configure_windows(s, b, (struct window_layers){0, setting_count(s, "max_window_layers", NULL, 0, 0), 2});
+    configure_optional_windows(s, b, (struct window_layers){0, setting_count(s, "max_window_layers", NULL, 0, 0), 2});
 
     configure_experts(s, b, "num_experts", "moe_intermediate_size");
-    /* The oldest GGUF files give neither width. In the one model of their day, these hold. */
-    if (s->metadata && !setting_given(s, NULL, "expert_feed_forward_length")) b->expert_width /= routing->top_k;
     configure_gated_shared_expert(s, b);
-    routing->normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", false);
+    b->description->routing.normalize = read_normalize(s, false);
     configure_dense_layers(s, b);
 }
 

@@ -28,7 +28,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     family_qwen3_5.configure(s, b);
     configure_experts(s, b, "num_experts", "moe_intermediate_size");
     configure_gated_shared_expert(s, b);
-    b->description->routing.normalize = true;
+    b->description->routing.normalize = !s->metadata || read_normalize(s, true);
 }
 
 const struct family family_qwen3_5_moe = {

@@ -19,11 +19,10 @@ static const struct setting_default defaults[] = {
 static void configure(const struct settings *s, struct blueprint *b) {
     configure_grouped_attention(s, b, false);
     b->head_norms = NORMS_FOR_EACH_HEAD;
-    if (setting_flag(s, "use_sliding_window", NULL, false))
-        configure_windows(s, b, (struct window_layers){0, b->description->layers, 1});
+    configure_optional_windows(s, b, (struct window_layers){0, b->description->layers, 1});
     configure_experts(s, b, "num_experts", "moe_intermediate_size");
     /* GGUF leaves the key out, as every published model normalises. */
-    b->description->routing.normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", s->metadata != NULL);
+    b->description->routing.normalize = read_normalize(s, s->metadata != NULL);
     configure_dense_layers(s, b);
 }
 

@@ -54,11 +54,13 @@ void configure_hybrid_attention(const struct settings *s, struct blueprint *b, b
     b->head_norms = NORMS_FOR_EACH_HEAD;
     configure_grouped_attention(s, b, false);
     configure_delta(s, &d->delta);
-    d->delta.tiled = tiled;
+    d->delta.tiled = setting_flag(s, NULL, "ssm.v_head_reordered", tiled);
+    int interval = setting_count(s, "full_attention_interval", "full_attention_interval", 4, 1);
     if (setting_layer_choices(s, "layer_types", kinds, d->layers, b->kinds.recurrent) ||
         setting_layer_counts(s, NULL, "attention.recurrent_layers", d->layers, b->kinds.recurrent))
         return;
-    int interval = setting_count(s, "full_attention_interval", "full_attention_interval", 4, 1);
+    for (int layer = 0; layer < d->layers; layer++)
+        if (b->kinds.recurrent[layer]) return; /* a list of KV heads has told */
     for (int layer = 0; layer < d->layers; layer++) b->kinds.recurrent[layer] = (layer + 1) % interval != 0;
 }
 
@@ -66,7 +68,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     configure_hybrid_attention(s, b, false);
     configure_experts(s, b, "num_experts", "moe_intermediate_size");
     configure_gated_shared_expert(s, b);
-    b->description->routing.normalize = setting_flag(s, "norm_topk_prob", "expert_weights_norm", s->metadata != NULL);
+    b->description->routing.normalize = read_normalize(s, s->metadata != NULL);
     configure_dense_layers(s, b);
 }
 

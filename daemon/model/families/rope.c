@@ -13,6 +13,7 @@ struct scaling {
     struct settings own;          /* rope_scaling or rope_parameters; in GGUF, the same as `model` */
     double base;
     double context;
+    double beta_fast;            /* unless it says */
     bool truncates, unamplified; /* unless it says */
 };
 
@@ -43,19 +44,29 @@ static double pair_of_turns(const struct scaling *scaling, int dims, double orig
     return dims * log(original / (turns * 2 * M_PI)) / (2 * log(scaling->base));
 }
 
+/* transformers' attention_factor replaces the usual amplitude, and vLLM's attn_factor multiplies it. llama.cpp's
+ * converter writes either as yarn_attn_factor. Where models are published with the first, it restates the usual one. */
+static double yarn_amplitude(const struct settings *s, double usual) {
+    if (setting_given(s, "attention_factor", NULL)) return setting_positive(s, "attention_factor", NULL, REQUIRED);
+    double factor = setting_positive(s, "attn_factor", "rope.scaling.yarn_attn_factor", 1);
+    bool restates = s->metadata && !setting_given(s, "attn_factor", NULL) && fabs(factor - usual) < 1e-4;
+    return restates ? usual : usual * factor;
+}
+
 static void scale_yarn(const struct scaling *scaling, double factor, double original, struct rope *rope) {
     const struct settings *s = &scaling->own;
     double all_dim = mscale_all_dim(s), mscale = setting_number(s, "mscale", NULL, s->metadata ? all_dim : 0);
     double amplitude = mscale != 0 && all_dim != 0 ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
                                                    : yarn_magnitude(factor, 1);
     if (scaling->unamplified) amplitude = 1;
-    rope->amplitude = (float)setting_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor", amplitude);
+    rope->amplitude = (float)yarn_amplitude(s, amplitude);
 
+    setting_accept(s, "extrapolation_factor", "rope.scaling.yarn_ext_factor", 1);
     double fast = setting_number(s, "beta_fast", "rope.scaling.yarn_beta_fast", 0);
     double slow = setting_number(s, "beta_slow", "rope.scaling.yarn_beta_slow", 0);
     struct rope_recipe *recipe = &rope->recipe;
     recipe->original_context = original;
-    recipe->beta_fast = fast != 0 ? fast : 32;
+    recipe->beta_fast = fast != 0 ? fast : scaling->beta_fast;
     recipe->beta_slow = slow != 0 ? slow : 1;
     recipe->truncates = setting_flag(s, "truncate", "rope.scaling.yarn_truncate",
                                      scaling->truncates && !setting_is_null(s, "truncate"));
@@ -119,15 +130,18 @@ static struct settings own_settings(const struct settings *s, bool checks) {
         bool object = json_object_is_type(value, json_type_object);
         if (checks && value && !object) setting_refuse(s, keys[i], NULL, "it must be an object or null");
         if (object && json_object_object_length(value) > 0) own.config = value;
+        setting_dismiss(s, keys[i], NULL);
     }
-    if (setting_given(&own, "full_attention", NULL)) own.config = json_object_object_get(own.config, "full_attention");
-    if (setting_given(&own, "compress", NULL)) own.config = json_object_object_get(own.config, "compress");
+    if (setting_given(&own, "full_attention", NULL)) own.config = setting_json(&own, "full_attention");
+    if (setting_given(&own, "compress", NULL)) own.config = setting_json(&own, "compress");
     return own;
 }
 
 /* Compressed attention has two ropes. Newer configurations give each its own object, as "main" and "compress". */
 static struct json_object *main_rope(const struct settings *s) {
-    return json_object_object_get(json_object_object_get(s->config, "rope_parameters"), "main");
+    struct settings parameters = *s;
+    parameters.config = setting_json(s, "rope_parameters");
+    return setting_json(&parameters, "main");
 }
 
 static bool fill_frequencies(const struct settings *s, double base, struct rope *rope) {
@@ -144,6 +158,7 @@ void configure_plain_rope(const struct settings *s, struct blueprint *b) {
     struct settings own = *s;
     if (main_rope(s)) own.config = main_rope(s);
     if (main_rope(s)) setting_choice(&own, "rope_type", NULL, (const char *const[]){"default", NULL});
+    setting_accept(&own, "partial_rotary_factor", NULL, (double)d->rope.dims / d->key_dim);
     d->plain_rope = (struct rope){.dims = d->rope.dims,
                                   .interleaved = d->rope.interleaved,
                                   .recipe.base = setting_positive(&own, "rope_theta", "rope.freq_base", 10000)};
@@ -167,9 +182,14 @@ int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_d
     return head_dim;
 }
 
-static enum rope_type read_type(const struct settings *s) {
+static enum rope_type read_type(const struct settings *s, const struct blueprint *b) {
+    setting_dismiss(s, "type", "rope.scaling.type"); /* the older name, which files often keep beside the newer */
     if (s->overrides) return (enum rope_type)setting_choice(s, "rope_type", NULL, config_types);
-    if (s->metadata && !setting_given(s, NULL, "rope.scaling.type")) return ROPE_LINEAR; /* by 1, unless it says */
+    /* Ollama leaves gpt-oss's out, and writes an empty one for none. */
+    if (s->metadata && !*setting_text(s, NULL, "rope.scaling.type", "").text)
+        return b->yarn_in_gguf && setting_given(s, NULL, "rope.scaling.factor")
+                   ? ROPE_YARN
+                   : ROPE_LINEAR; /* by 1, unless it says */
     const char *key = setting_given(s, "rope_type", NULL) ? "rope_type" : "type";
     if (!s->metadata && !setting_given(s, key, NULL) && setting_given(s, "factor", NULL))
         setting_refuse(s, "rope_type", NULL, "a rope \"factor\" needs one, such as \"yarn\"");
@@ -191,8 +211,11 @@ static double read_factor(const struct scaling *scaling, enum rope_type type) {
 static double scale_rope(const struct settings *s, const struct settings *own, struct blueprint *b) {
     struct description *d = b->description;
     struct rope *rope = &d->rope;
-    struct scaling scaling = {
-        .model = s, .own = *own, .context = (double)d->context, .truncates = !s->metadata || !b->untruncated_in_gguf};
+    struct scaling scaling = {.model = s,
+                              .own = *own,
+                              .context = (double)d->context,
+                              .beta_fast = b->usual_beta_fast != 0 ? b->usual_beta_fast : 32,
+                              .truncates = !s->metadata || !b->untruncated_in_gguf};
     scaling.base =
         setting_positive(setting_given(own, "rope_theta", NULL) ? own : s, "rope_theta", "rope.freq_base", 10000);
     scaling.unamplified = d->attention == ATTENTION_COMPRESSED && !main_rope(s);
@@ -204,7 +227,7 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
 
     if (!fill_frequencies(s, scaling.base, rope)) return 1;
 
-    enum rope_type type = read_type(own);
+    enum rope_type type = read_type(own, b);
     double factor = read_factor(&scaling, type);
     rope->recipe = (struct rope_recipe){.type = type, .base = scaling.base, .factor = factor, .context = d->context};
     if (type == ROPE_LINEAR)

@@ -37,8 +37,13 @@ static struct tensor_name name_of(const struct search *search, const struct weig
     return name;
 }
 
+static bool is_qkv_part(const struct tensor_form *form) {
+    return form->part == PART_QUERIES || form->part == PART_KEYS || form->part == PART_VALUES;
+}
+
 static bool applies(const struct search *search, const struct weight *weight, const struct tensor_form *form) {
     if (form->role != weight->role) return false;
+    if (is_qkv_part(form)) return search->blueprint->description->attention == ATTENTION_GQA;
     if (weight->role == W_O)
         return (form->part == PART_RECURRENT) == (search->blueprint->kinds.recurrent[weight->layer] != 0);
     if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
@@ -59,17 +64,26 @@ static const struct tensor_form *find_form(const struct search *search, const st
     return first;
 }
 
-/* A tensor as `count` blocks of `rows` by `cols`; each matrix of the weight begins at `first_row` of its block. */
+/* A tensor as `count` blocks of `rows` by `cols`; each matrix of the weight begins at `first_row` of its block, and
+ * a vector at `first_col`. */
 struct stack {
-    int64_t count, rows, cols, first_row;
+    int64_t count, rows, cols, first_row, first_col;
 };
 
+static struct stack qkv_stack(const struct description *d, const struct weight *weight, enum tensor_part part) {
+    int64_t queries = (int64_t)d->heads * description_query_width(d), keys = (int64_t)d->kv_heads * d->key_dim;
+    int64_t all = queries + description_cache_width(d);
+    int64_t first = part == PART_QUERIES ? 0 : part == PART_KEYS ? queries : queries + keys;
+    return weight->vector ? (struct stack){1, 1, all, 0, first} : (struct stack){1, all, weight->cols, first, 0};
+}
+
 static struct stack stack_of(const struct description *d, const struct weight *weight, const struct tensor_form *form) {
+    if (is_qkv_part(form)) return qkv_stack(d, weight, form->part);
     struct stack stack = {.count = strchr(form->name, '*') ? 1 : weight->count,
                           .rows = form->transposed ? weight->cols : weight->rows,
                           .cols = form->transposed ? weight->rows : weight->cols};
     if (form->part == PART_EVEN || form->part == PART_ODD) *(form->transposed ? &stack.cols : &stack.rows) *= 2;
-    if (weight->vector && weight->rows == 1) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0};
+    if (weight->vector && weight->rows == 1) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0, 0};
     int64_t own = stack.rows;
     if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
     if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
@@ -106,6 +120,8 @@ static bool check_limits(struct search *search, const struct tensor *tensor, con
     if (weight->cols > LIMIT_ROW_VALUES)
         return stored_refuse(search, tensor, "has rows of %" PRId64 " values, over the limit of %d", weight->cols,
                              LIMIT_ROW_VALUES);
+    if (weight->vector && weight->cols % format_of(source->type)->block_values)
+        return stored_refuse(search, tensor, "is quantised in blocks that cross its parts; convert it again");
     if (source_is_decoded_whole(source) && source->alternating)
         return stored_refuse(search, tensor,
                              "is quantised along its outputs; use the model as it was published, or a GGUF file of it");
@@ -121,6 +137,7 @@ static bool check_limits(struct search *search, const struct tensor *tensor, con
 static struct source source_within(const struct stored *stored, const struct stack *stack, struct source source,
                                    int64_t i) {
     source.offset += (i * stack->rows + stack->first_row) * source_row_bytes(&source, stack->cols);
+    source.offset += source_row_bytes(&source, stack->first_col);
     bool apart = stored->dimensions == 3 && stored->shape[0] > 1;
     source.scales.offset += apart ? i * stored->grid_bytes : 0;
     source.scales.first_row = (apart ? 0 : i * stack->rows) + stack->first_row;

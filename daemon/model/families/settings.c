@@ -34,6 +34,27 @@ bool setting_is_null(const struct settings *s, const char *key) {
     return !s->metadata && key && json_object_object_get_ex(s->config, key, NULL) && !config_value(s, key);
 }
 
+static void mark_read(const struct settings *s, const void *value) {
+    if (value && s->read && !lh_table_lookup_entry(s->read, value) && lh_table_insert(s->read, value, NULL) != 0)
+        faults_add(s->faults, "out of memory");
+}
+
+void setting_dismiss(const struct settings *s, const char *key, const char *gguf_key) {
+    mark_read(s, override(s, key));
+    mark_read(s, key ? json_object_object_get(s->config, key) : NULL);
+    mark_read(s, gguf_value(s, gguf_key));
+}
+
+struct json_object *setting_json(const struct settings *s, const char *key) {
+    setting_dismiss(s, key, NULL);
+    return config_value(s, key);
+}
+
+bool setting_is_list(const struct settings *s, const char *gguf_key) {
+    const struct metadata_value *value = gguf_value(s, gguf_key);
+    return value && value->array;
+}
+
 /* A GGUF array with one value for each layer counts as a number if they are all the same. */
 static bool read_number(const struct settings *s, const char *key, const char *gguf_key, double *number) {
     struct json_object *json = config_value(s, key);
@@ -46,6 +67,14 @@ static bool read_number(const struct settings *s, const char *key, const char *g
     double other;
     for (int64_t i = 1; metadata_number(value, i, &other); i++)
         if (other != *number) return false;
+    return true;
+}
+
+bool setting_accept(const struct settings *s, const char *key, const char *gguf_key, double value) {
+    double number;
+    if (!setting_given(s, key, gguf_key)) return true;
+    if (!read_number(s, key, gguf_key, &number) || !(fabs(number - value) <= FLT_EPSILON * fabs(value))) return false;
+    setting_dismiss(s, key, gguf_key);
     return true;
 }
 
@@ -81,6 +110,7 @@ void setting_refuse(const struct settings *s, const char *key, const char *gguf_
 /* NaN if the key is required and absent, or is not a number. */
 static double find_number(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
     double number;
+    setting_dismiss(s, key, gguf_key);
     if (setting_given(s, key, gguf_key)) return read_number(s, key, gguf_key, &number) ? number : NAN;
     if (s->metadata || !key || setting_is_null(s, key)) return fallback;
     for (const struct setting_default *entry = s->defaults; entry && entry->key; entry++)
@@ -119,6 +149,7 @@ bool setting_flag(const struct settings *s, const char *key, const char *gguf_ke
 }
 
 struct excerpt setting_text(const struct settings *s, const char *key, const char *gguf_key, const char *fallback) {
+    setting_dismiss(s, key, gguf_key);
     struct json_object *json = config_value(s, key);
     struct metadata_text text = {fallback, (int64_t)strlen(fallback)};
     if (json_object_is_type(json, json_type_string))
@@ -172,7 +203,7 @@ static int layer_choice(const struct settings *s, const char *key, const char *c
 bool setting_layer_kinds(const struct settings *s, const char *key, const char *first_name, const char *second_name,
                          int layers, bool *second) {
     const char *const names[] = {first_name, second_name, NULL};
-    if (!config_value(s, key)) return false;
+    if (!setting_json(s, key)) return false;
     for (int layer = 0, choice; layer < layers && (choice = layer_choice(s, key, names, layers, layer)) >= 0; layer++)
         second[layer] = choice;
     return true;
@@ -180,7 +211,7 @@ bool setting_layer_kinds(const struct settings *s, const char *key, const char *
 
 bool setting_layer_choices(const struct settings *s, const char *key, const char *const *names, int layers,
                            int *choices) {
-    if (!config_value(s, key)) return false;
+    if (!setting_json(s, key)) return false;
     for (int layer = 0, choice; layer < layers && (choice = layer_choice(s, key, names, layers, layer)) >= 0; layer++)
         choices[layer] = choice;
     return true;
@@ -188,6 +219,7 @@ bool setting_layer_choices(const struct settings *s, const char *key, const char
 
 bool setting_layer_counts(const struct settings *s, const char *key, const char *gguf_key, int layers, int *counts) {
     if (!setting_given(s, key, gguf_key)) return false;
+    setting_dismiss(s, key, gguf_key);
     for (int layer = 0; layer < layers; layer++) {
         struct json_object *item = item_of(config_value(s, key), layer);
         bool numeric = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);

@@ -2,7 +2,8 @@
  *
  * Each getter takes the key in config.json and the key after "ARCHITECTURE." in GGUF; either may be NULL. It returns
  * the file's value, or else the family's default, or else `fallback`. A bad value is recorded as a fault, and a
- * harmless one is returned in its place, so that callers need to check only once, at the end. */
+ * harmless one is returned in its place, so that callers need to check only once, at the end. Getters record the values
+ * that they read, so that the others can be named. */
 #pragma once
 
 #include <math.h>
@@ -31,11 +32,24 @@ struct settings {
     const char *architecture;
     struct json_object *overrides; /* optional: keys of config.json that the user gave with --rope-scaling */
     struct faults *faults;
+    struct lh_table *read; /* optional: the addresses of the values that were read */
 };
 
-/* Whether the file has the key, with a value other than null. */
+/* Whether the file has the key, with a value other than null. Neither of these counts as reading it. */
 bool setting_given(const struct settings *s, const char *key, const char *gguf_key);
 bool setting_is_null(const struct settings *s, const char *key);
+
+/* The value in config.json as it is, or NULL. The members of an object count as read only once a getter reads them. */
+struct json_object *setting_json(const struct settings *s, const char *key);
+
+/* For a key that other settings have made idle: counts it as read. */
+void setting_dismiss(const struct settings *s, const char *key, const char *gguf_key);
+
+/* Counts a key as read if it has the value that kmoe uses anyway. False if it has another. */
+bool setting_accept(const struct settings *s, const char *key, const char *gguf_key, double value);
+
+/* Whether GGUF has a list under the key. */
+bool setting_is_list(const struct settings *s, const char *gguf_key);
 
 /* A finite number, not below zero. */
 double setting_number(const struct settings *s, const char *key, const char *gguf_key, double fallback);

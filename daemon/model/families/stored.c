@@ -130,13 +130,18 @@ static enum scale_type scale_type_of(const struct stored *stored, const struct t
     return scales->type == TYPE_BF16 ? SCALE_BF16 : scales->type == TYPE_F16 ? SCALE_F16 : SCALE_NONE;
 }
 
-/* FP8's blocks are the configuration's. Otherwise the scales' shape tells: one for all, or some for each row. */
+/* FP8's blocks are the configuration's. Otherwise the scales' shape tells: one for all, some for each row, or one
+ * for each block of DeepSeek's size. */
 static bool fit_grid(struct search *search, const struct tensor *scales, struct stored *stored) {
     const int *given = search->blueprint->fp8_block;
     int64_t rows = stored->shape[stored->dimensions - 2], cols = stored->shape[stored->dimensions - 1];
     int64_t matrices = stored->dimensions == 3 ? stored->shape[0] : 1, bytes = scale_bytes(stored->scales.type);
     int64_t each = scales->bytes / bytes / matrices, across = max64(each / rows, 1);
     int64_t block[2] = {each == 1 ? rows : 1, round_up(ceil_div(cols, across), 32)};
+    int64_t usual_across = ceil_div(cols, FP8_BLOCK);
+    if (stored->type == TYPE_FP8 && each > 1 && each == ceil_div(rows, FP8_BLOCK) * usual_across &&
+        scales->shape[scales->dimensions - 1] == usual_across)
+        block[0] = block[1] = FP8_BLOCK;
     if (stored->type == TYPE_FP8 && given[0]) block[0] = given[0], block[1] = given[1];
     if (stored->type == TYPE_MXFP4) block[0] = 1, block[1] = 32;
     int64_t wanted[2] = {ceil_div(rows, block[0]), ceil_div(cols, block[1])};

@@ -106,6 +106,12 @@ const struct tensor_form gguf_forms[] = {
     {W_K_BIAS, "attn_k.bias", PART_WHOLE, false},
     {W_V_BIAS, "attn_v.bias", PART_WHOLE, false},
     {W_O_BIAS, "attn_output.bias", PART_WHOLE, false},
+    {W_Q, "attn_qkv.weight", PART_QUERIES, false},
+    {W_K, "attn_qkv.weight", PART_KEYS, false},
+    {W_V, "attn_qkv.weight", PART_VALUES, false},
+    {W_Q_BIAS, "attn_qkv.bias", PART_QUERIES, false},
+    {W_K_BIAS, "attn_qkv.bias", PART_KEYS, false},
+    {W_V_BIAS, "attn_qkv.bias", PART_VALUES, false},
     {W_Q_NORM, "attn_q_norm.weight", PART_WHOLE, false},
     {W_K_NORM, "attn_k_norm.weight", PART_WHOLE, false},
     {W_SINKS, "attn_sinks.weight", PART_WHOLE, false},
@@ -183,5 +189,10 @@ const struct tensor_form gguf_forms[] = {
     {W_EXPERT_GATE_BIAS, "ffn_gate_exps.bias", PART_WHOLE, false},
     {W_EXPERT_UP_BIAS, "ffn_up_exps.bias", PART_WHOLE, false},
     {W_EXPERT_DOWN_BIAS, "ffn_down_exps.bias", PART_WHOLE, false},
+    /* Ollama's names. */
+    {W_O, "attn_out.weight", PART_WHOLE, false},
+    {W_O_BIAS, "attn_out.bias", PART_WHOLE, false},
+    {W_SINKS, "attn_sinks", PART_WHOLE, false},
+    {W_DELTA_DECAY_BIAS, "ssm_dt", PART_WHOLE, false},
     {0},
 };

@@ -1,13 +1,8 @@
 /* Under which prefixes a checkpoint has its weights, and a check that it has no others. */
-#include <fnmatch.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/model/families/search.h"
-#include "kernels/arithmetic.h"
-#include "proto/support/log.h"
 
 enum { GLOBAL_WEIGHTS = 6 };
 
@@ -48,21 +43,10 @@ static const char *after(const char *text, const char *prefix) {
 }
 
 /* The rope's tables follow from the settings, and kmoe finds the scales of activations and of the cache as it runs. */
-static bool is_needless(const char *name) {
-    static const char *const patterns[] = {"*rotary_emb.*", "rope_freqs.weight", "*.input_scale", "*activation_scale",
-                                           "*.[kv]_scale"};
-    for (size_t i = 0; i < sizeof patterns / sizeof *patterns; i++)
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    return false;
-}
-
-static bool is_for_images(const char *name) {
-    static const char *const prefixes[] = {"vision",   "visual.", "mm_projector.", "multi_modal_projector.",
-                                           "aligner.", "image_"};
-    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
-        if (after(after(name, "model.") ? after(name, "model.") : name, prefixes[i])) return true;
-    return strstr(name, ".bias_vl") || strstr(name, "exp_probs_b_vl");
-}
+static const char derived[] = "*rotary_emb.* rope_freqs.weight *.input_scale *.output_scale *activation_scale "
+                              "*.[qkv]_scale *.kv_scale *.prob_scale";
+static const char for_images[] =
+    "vision* visual.* mm_projector.* multi_modal_projector.* aligner.* image_* v.* mm.* *.bias_vl* *exp_probs_b_vl*";
 
 /* Files may hold an index that the layer's settings pass over. */
 static bool is_idle_index(const struct blueprint *b, const char *name, int64_t layer) {
@@ -70,63 +54,43 @@ static bool is_idle_index(const struct blueprint *b, const char *name, int64_t l
            strstr(name, ".indexer.");
 }
 
-/* A tensor that the forward pass would leave out means that the model computes something else than its family does. */
+/* Why a tensor may be left out. UNUSED_KINDS if it may not: the model would compute something else than its family
+ * does, or a conversion would lose it. `has_drafts` tells whether layers past the last are MTP layers. */
+static enum unused_kind classify(const struct search *search, const char *name, bool has_drafts) {
+    const struct blueprint *b = search->blueprint;
+    const char *own = after(name, search->model_prefix), *number = own ? after(own, search->layer_prefix) : NULL;
+    const char *plain = after(name, "model.") ? after(name, "model.") : name;
+    int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
+    bool converts = b->checkpoint->scope == CHECKPOINT_WHOLE;
+    if (name_matches(name, derived)) return UNUSED_DERIVED;
+    if (name_matches(plain, for_images)) return UNUSED_VISION;
+    if (is_idle_index(b, name, layer)) return UNUSED_INDEXER;
+    if (after(own ? own : plain, "mtp.") || (has_drafts && layer >= b->description->layers))
+        return !converts || b->description->streams.count || b->checkpoint->lacks_drafts ? UNUSED_MTP : UNUSED_KINDS;
+    return converts || own || strstr(name, "lm_head.") ? UNUSED_KINDS : UNUSED_TENSOR;
+}
+
 static void check_leftovers(const struct family *family, const struct search *search) {
     const struct blueprint *b = search->blueprint;
     const struct checkpoint *checkpoint = b->checkpoint;
-    int64_t layers = b->description->layers, last = 0;
+    struct weight projection = {.role = W_DRAFT_PROJECTION, .layer = b->description->layers};
+    bool announced = checkpoint->folder ? checkpoint->lacks_drafts : b->draft_layers > 0;
+    bool has_drafts = !search->draft_prefix && (announced || search_has(search, &projection));
     for (int64_t i = 0; i < checkpoint->tensor_count; i++) {
         const struct tensor *tensor = &checkpoint->tensors[i];
-        const char *name = after(tensor->name, search->model_prefix);
-        if (!name)
-            name = after(tensor->name, search->head_prefix) && strstr(tensor->name, "lm_head.") ? tensor->name : NULL;
-        if (search->uses[i] != TENSOR_UNUSED || !name || is_needless(name)) continue;
-        const char *number = after(name, search->layer_prefix);
-        int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
-        last = max64(last, layer);
-        if (layer < layers && !after(name, "mtp.") && !is_for_images(name) && !is_idle_index(b, name, layer))
-            faults_add(search->faults,
-                       "%s: the tensor %s has no place in a %s model with these settings, so kmoe cannot run it; use "
-                       "the settings and weights of one revision",
-                       checkpoint->files[tensor->file].path, tensor->name, family->model_type);
-    }
-    if (last >= layers + b->draft_layers)
-        log_warning("%s has weights for more than the %d layers that its settings give; they are left out",
-                    checkpoint->path, b->description->layers);
-}
-
-/* A conversion loses what it leaves out, so it leaves out only what it knows. */
-static void check_nothing_lost(const struct family *family, const struct search *search) {
-    const struct blueprint *b = search->blueprint;
-    const struct description *d = b->description;
-    int64_t for_images = 0, for_drafts = 0, for_other_drafts = 0;
-    for (int64_t i = 0; i < b->checkpoint->tensor_count; i++) {
-        const struct tensor *tensor = &b->checkpoint->tensors[i];
-        if (search->uses[i] != TENSOR_UNUSED || is_needless(tensor->name)) continue;
-        const char *name = after(tensor->name, search->model_prefix);
-        const char *number = name ? after(name, search->layer_prefix) : NULL;
-        int64_t layer = number ? strtoll(number, NULL, 10) : NO_LAYER;
-        if (is_idle_index(b, tensor->name, layer)) continue;
-        if (is_for_images(tensor->name))
-            for_images++;
-        else if (d->streams.count && after(tensor->name, "mtp."))
-            for_other_drafts++;
-        else if (b->checkpoint->lacks_drafts && layer >= d->layers && layer < d->layers + b->draft_layers)
-            for_drafts++;
+        if (search->uses[i] != TENSOR_UNUSED) continue;
+        if (!b->rope_scaling && !checkpoint->folder && strcmp(tensor->name, "rope_freqs.weight") == 0)
+            continue; /* rope.c's */
+        enum unused_kind kind = classify(search, tensor->name, has_drafts);
+        if (kind != UNUSED_KINDS)
+            unused_add(&search->faults->unused, kind, tensor->name);
         else
             faults_add(search->faults,
-                       "%s: the tensor %s has no place in a %s model with these settings, so it would be lost; use the "
-                       "settings and weights of one revision",
-                       b->checkpoint->files[tensor->file].path, tensor->name, family->model_type);
+                       "%s: the tensor %s has no place in a %s model with these settings, so %s; use the settings and "
+                       "weights of one revision",
+                       checkpoint->files[tensor->file].path, tensor->name, family->model_type,
+                       checkpoint->scope == CHECKPOINT_WHOLE ? "it would be lost" : "kmoe cannot run it");
     }
-    if (for_images) log_warning("%" PRId64 " tensors for images are left out: only the text model is kept", for_images);
-    if (for_other_drafts)
-        log_warning("%" PRId64 " tensors for multi-token prediction are left out, as kmoe does not run this family's",
-                    for_other_drafts);
-    if (for_drafts)
-        log_warning("%" PRId64
-                    " tensors for multi-token prediction are left out, as a shard with the others is missing",
-                    for_drafts);
 }
 
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults) {
@@ -140,8 +104,7 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
     d->layer = calloc(all_layers, sizeof *d->layer);
     if (search.uses && d->weights && d->layer) {
         shapes_add_all(&search);
-        if (!search.missing && !b->checkpoint->incomplete)
-            (b->checkpoint->scope == CHECKPOINT_WHOLE ? check_nothing_lost : check_leftovers)(family, &search);
+        if (!search.missing && !b->checkpoint->incomplete) check_leftovers(family, &search);
     } else {
         faults_add(faults, "out of memory");
     }

@@ -85,6 +85,7 @@ static bool bind_checked(struct listener *listener, void *socket, const struct a
     int cause = zmq_bind(socket, endpoint->text) ? errno : 0;
     umask(mask);
     if (cause) return fail(error, "%s; choose another endpoint with --listen", zmq_strerror(cause));
+    if (path) lstat(path, &listener->file);
     size_t size = sizeof endpoint->text;
     zmq_getsockopt(socket, ZMQ_LAST_ENDPOINT, endpoint->text, &size);
     return true;
@@ -105,7 +106,10 @@ bool listener_open(struct listener *listener, void *socket, const char *endpoint
 
 void listener_close(struct listener *listener) {
     if (listener->lock < 0) return;
-    unlink(endpoint_path(listener->endpoint.text));
+    const char *path = endpoint_path(listener->endpoint.text);
+    struct stat now;
+    if (lstat(path, &now) == 0 && now.st_dev == listener->file.st_dev && now.st_ino == listener->file.st_ino)
+        unlink(path);
     close(listener->lock);
     listener->lock = -1;
 }

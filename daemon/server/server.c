@@ -14,6 +14,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "daemon/server/admission.h"
 #include "daemon/server/requests.h"
 #include "daemon/server/shares.h"
 #include "daemon/server/status.h"
@@ -428,6 +429,7 @@ const char *server_endpoints(const struct server *server) {
 void server_publish(struct server *server, const struct facts *facts) {
     pthread_mutex_lock(&server->lock);
     server->facts = *facts;
+    if (facts->ready) admission_set_ready();
     if (server->shut_down && facts->engine) engine_stop(facts->engine);
     pthread_mutex_unlock(&server->lock);
 }

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+#include "daemon/server/admission.h"
 #include "proto/support/log.h"
 
 /* Messages that ZeroMQ itself queues for a connection, each way. A message of logits is 1 MiB. */
@@ -34,8 +35,10 @@ static bool set_option(void *socket, int option, int value) {
 
 static bool listen_on(struct transport *transport, const char *endpoint, const struct access *access,
                       struct error *error) {
-    return listener_open(&transport->listeners[transport->listener_count++], transport->socket, endpoint, access,
-                         error);
+    struct listener *listener = &transport->listeners[transport->listener_count++];
+    if (!listener_open(listener, transport->socket, endpoint, access, error)) return false;
+    admission_guard(listener->endpoint.text, transport->gate.socket);
+    return true;
 }
 
 /* An endpoint keeps the options that the socket had when it was bound. So those of ipc get no keys. */
@@ -53,6 +56,7 @@ static bool listen_on_all(struct transport *transport, const struct access *acce
 }
 
 bool transport_open(struct transport *transport, const struct access *access, struct error *error) {
+    admission_start();
     transport->context = zmq_ctx_new();
     void *socket = transport->socket = transport->context ? zmq_socket(transport->context, ZMQ_ROUTER) : NULL;
     int64_t most = MOST_REQUEST_BYTES;
@@ -106,6 +110,7 @@ bool transport_receive(struct transport *transport, struct peer *peer, zmq_msg_t
         ++*frames;
         if (!zmq_msg_more(message)) break;
     }
+    admission_note_request(zmq_msg_get(message, ZMQ_SRCFD));
     return true;
 }
 

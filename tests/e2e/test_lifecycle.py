@@ -273,3 +273,17 @@ def test_a_signal_in_prefill_ends_each_request_with_an_error(start_daemon, tmp_p
     for request in requests:
         with pytest.raises(Refused, match="STOPPING"):
             daemon.client.collect(request)
+
+
+def test_an_old_daemon_leaves_the_socket_of_the_one_that_took_its_path(start_daemon):
+    model = load_case("llama").model
+    old = start_daemon(model, "--vocab-only")
+    files = [old.folder / "kmoed.sock", old.folder / "kmoed.sock.lock"]
+    for path in files:
+        path.unlink()
+    new = start_daemon(model, "--vocab-only", listen=old.endpoint)
+    assert old.stop() == 0
+    assert all(path.exists() for path in files)
+    assert new.connect().status().pid == new.process.pid
+    assert new.stop() == 0
+    assert not files[0].exists()

@@ -56,11 +56,13 @@ static void check_locking(struct doctor *doctor) {
 static void check_files(struct doctor *doctor) {
     struct limit limit = read_limit(doctor, "Max open files");
     if (limit.soft >= USUAL_FILES) {
-        finding(doctor, VERDICT_OK, "open files", "%s; each client takes one",
-                limit.soft == INT64_MAX ? "no limit" : path_of("%lld", (long long)limit.soft).text);
+        finding(doctor, VERDICT_OK, "open files", "%s for kmoed, which raises its own limit; each client takes one",
+                limit.hard == INT64_MAX ? "no limit" : path_of("%lld", (long long)limit.hard).text);
         return;
     }
-    finding(doctor, VERDICT_CHANGE, "open files", "only %lld, and each client takes one", (long long)limit.soft);
+    finding(doctor, VERDICT_CHANGE, "open files",
+            "only %lld, and each connection takes one at both ends; kmoed raises its own limit%s",
+            (long long)limit.soft, limit.hard < USUAL_FILES ? ", but too little" : "");
     if (limit.hard >= AMPLE_FILES)
         remedy("ulimit -n %d", AMPLE_FILES);
     else

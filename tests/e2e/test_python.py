@@ -260,15 +260,14 @@ def test_only_a_listed_key_is_served(kmoe, daemon, keys, monkeypatch):
 
 
 def test_a_refusal_that_comes_before_the_request_is_explained(kmoe, daemon, keys, monkeypatch):
-    def connect_and_dawdle(call, connect=kmoe._call.Call._connect):
-        connect(call)
-        socket, monitor = call._sockets
+    def connect_and_dawdle(connection, connect=kmoe._connection.Connection._connect):
+        connect(connection)
+        socket, monitor = connection._sockets
         assert monitor.poll(PATIENCE * 1000)
         socket.disconnect(daemon.tcp)  # ZeroMQ does this itself, unless the refusal came before connect() returned
         assert not socket.poll(0, zmq.POLLOUT)
-        return socket
 
-    monkeypatch.setattr(kmoe._call.Call, "_connect", connect_and_dawdle)
+    monkeypatch.setattr(kmoe._connection.Connection, "_connect", connect_and_dawdle)
     with pytest.raises(kmoe.AccessDenied, match="does not allow this key"):
         kmoe.Client(daemon.tcp, key=keys / "stranger", daemon_key=keys / "daemon.pub").status()
 

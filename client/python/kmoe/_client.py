@@ -84,7 +84,7 @@ class Client:
             raise InvalidArgument(f"the salt has {len(self._salt)} bytes, and the most is 64")
 
     def _call(self, request: protocol.Request, reply_body: type[Body], patience: float = math.inf) -> Call[Body]:
-        request.version, request.id = protocol.VERSION_CURRENT, 1
+        request.version = protocol.VERSION_CURRENT
         request.timeout_seconds, request.cache_salt = self._deadline or 0, self._salt
         endpoint = self._endpoint or _endpoint.find()
         return Call(endpoint, self._keys, min(self._silence_limit, patience), request, reply_body)
@@ -114,6 +114,8 @@ class Client:
                     raise DaemonLost("the daemon stopped before it was ready; see its log") from None
                 failure = absence
             else:
+                if status.fault:
+                    raise Error(f"the daemon cannot compute: {status.fault}")
                 if status.state == protocol.Status.READY:
                     return status
                 share = status.load.done_bytes / max(1, status.load.total_bytes)

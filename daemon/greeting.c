@@ -3,8 +3,13 @@
 
 #include <xxhash.h>
 
-/* Raise the number when any message between ranks changes. */
-const char greeting_version[] = KMOE_VERSION ", protocol 1";
+#include "daemon/interfaces.h"
+
+#define QUOTED(value) #value
+#define TEXT_OF(macro) QUOTED(macro)
+
+/* The digest changes with any message between ranks. */
+const char greeting_version[] = KMOE_VERSION " (" TEXT_OF(RANKS_INTERFACE) "), protocol 1";
 
 enum { SAMPLE_BYTES = 512 };
 
@@ -28,9 +33,9 @@ bool greeting_digest(const struct checkpoint *checkpoint, const struct descripti
     for (const struct weight *w = d->weights; w < d->weights + d->weight_count; w++) {
         digest->form =
             DIGEST(digest->form, w->role, w->layer, w->type, (double)w->count, (double)w->rows, (double)w->cols);
-        if (!add_sample(checkpoint, w, 0, &digest->values, error) ||
-            (w->count > 1 && !add_sample(checkpoint, w, w->count - 1, &digest->values, error)))
-            return false;
+        /* Each expert, since a fine-tune may have changed only a few. */
+        for (int64_t matrix = 0; matrix < w->count; matrix++)
+            if (!add_sample(checkpoint, w, matrix, &digest->values, error)) return false;
     }
     return true;
 }

@@ -11,3 +11,16 @@ $(BUILD)/bin/kmoed: $(call objects,daemon/main.c)
 $(BUILD)/bin/kmoe-convert: $(call objects,$(call sources,daemon/convert))
 
 all: $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert
+
+# What two builds must agree on, as digests of the sources that define it and of every header that those include.
+INTERFACES := $(BUILD)/gen/daemon/interfaces.h
+GENERATED += $(INTERFACES)
+GPU_INTERFACE := daemon/backend/cuda/card.h daemon/placement/workspace.c $(wildcard kernels/formats/*.[ch])
+MPI_INTERFACE := daemon/backend/hosts/transport.h
+RANKS_INTERFACE := daemon/greeting.c $(addprefix daemon/backend/hosts/,link.c exchange.c)
+define_digest = files=$$($(CC) -D_GNU_SOURCE -I. -MM -MG $($1)) && printf '\043define $1 0x%.16s\n' \
+    "$$(printf '%s\n' $$files | grep -E '^(daemon|kernels|proto)/' | grep -vx daemon/interfaces.h | LC_ALL=C sort -u | \
+    xargs cat | sha256sum)"
+$(INTERFACES): daemon/rules.mk $(GPU_INTERFACE) $(RANKS_INTERFACE) $(shell find daemon kernels proto -name '*.h')
+	@mkdir -p $(@D)
+	($(foreach name,GPU MPI RANKS,$(call define_digest,$(name)_INTERFACE) &&) true) > $@

@@ -48,12 +48,10 @@ static inline int64_t pinned_range_bytes(const struct plan *plan) {
     return bytes;
 }
 
-enum { GPU_MODULE_VERSION = 6 };
-
 /* What a GPU's backend has beyond the common operations. Those that return nothing keep their first error for `check`
  * and `finish`. */
 struct gpu_module {
-    int version;
+    uint64_t interface; /* GPU_INTERFACE, which the build derives from the sources */
     int (*discover)(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
 
     /* Host memory that every card can address. It starts as zeros. */

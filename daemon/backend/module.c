@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool load(const struct module *module, const int **symbol, struct error *error) {
+static bool load(const struct module *module, const uint64_t **symbol, struct error *error) {
     char program[PATH_MAX], path[PATH_MAX + 64];
     if (!realpath("/proc/self/exe", program)) return fail(error, "cannot find this program: %s", strerror(errno));
     snprintf(path, sizeof path, "%s/lib/kmoe/%s", dirname(dirname(program)), module->file);
@@ -19,10 +19,11 @@ static bool load(const struct module *module, const int **symbol, struct error *
     void *library = dlopen(path, RTLD_NOW | (module->global ? RTLD_GLOBAL : RTLD_LOCAL));
     *symbol = library ? dlsym(library, module->symbol) : NULL;
     if (!*symbol) return fail(error, "cannot load the %s module: %s", module->title, dlerror());
-    return **symbol == module->version || fail(error, "%s is from another version of kmoe; install both again", path);
+    return **symbol == module->interface ||
+           fail(error, "%s is from another build of kmoe; install both from one build", path);
 }
 
 const void *module_load(const struct module *module, struct error *error) {
-    const int *symbol;
+    const uint64_t *symbol;
     return load(module, &symbol, error) ? symbol : NULL;
 }

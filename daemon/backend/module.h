@@ -1,12 +1,14 @@
 /* The modules that kmoed loads at run time, from lib/kmoe beside the program's folder. */
 #pragma once
 
+#include <stdint.h>
+
 #include "proto/support/error.h"
 
 struct module {
     const char *title; /* for people */
     const char *file, *symbol;
-    int version;        /* the first member of the struct that the symbol is */
+    uint64_t interface; /* the first member of the struct that the symbol is */
     bool global;        /* its libraries load others that need their symbols */
     const char *remedy; /* where the file is absent */
 };

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "daemon/backend/cuda/card.h"
+#include "daemon/interfaces.h"
 
 static void *pin(int64_t bytes, struct error *error) {
     void *memory = NULL;
@@ -43,7 +44,7 @@ static void export_logits(struct backend *backend, int rows, float *to) {
 }
 
 const struct gpu_module kmoe_cuda_module = {
-    .version = GPU_MODULE_VERSION,
+    .interface = GPU_INTERFACE,
     .discover = cuda_discover,
     .pin = pin,
     .unpin = unpin,

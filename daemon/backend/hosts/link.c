@@ -14,6 +14,7 @@
 
 #include "daemon/backend/hosts/transport.h"
 #include "daemon/backend/module.h"
+#include "daemon/interfaces.h"
 #include "daemon/placement/plan.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
@@ -176,12 +177,9 @@ static void *keep(void *argument) {
 }
 
 static bool start(struct link *link, int ranks, struct error *error) {
-    static const struct module mpi = {"MPI",
-                                      "kmoe-mpi.so",
-                                      "kmoe_mpi_module",
-                                      MPI_MODULE_VERSION,
-                                      true,
-                                      "install the package kmoe-mpi, or libopenmpi-dev and run make again"};
+    static const struct module mpi = {
+        "MPI",         "kmoe-mpi.so", "kmoe_mpi_module",
+        MPI_INTERFACE, true,          "install the package kmoe-mpi, or libopenmpi-dev and run make again"};
     if (ranks > MOST_HOSTS)
         return fail(error, "mpirun has started %d ranks, and kmoe uses at most %d; give it one for each host", ranks,
                     MOST_HOSTS);

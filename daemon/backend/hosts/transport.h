@@ -5,13 +5,11 @@
 
 #include "proto/support/error.h"
 
-enum { MPI_MODULE_VERSION = 1 };
-
 enum transfer_state { TRANSFER_DONE, TRANSFER_PENDING, TRANSFER_FAILED };
 
 /* The caller numbers its transfers, below `transfers`, and uses a number again once that transfer has ended. */
 struct mpi_module {
-    int version;
+    uint64_t interface; /* MPI_INTERFACE, which the build derives from this file */
     bool (*start)(int transfers, struct error *error);
     /* Only if every rank calls it. Pending receives are given up. */
     void (*finish)(void);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/backend/hosts/transport.h"
+#include "daemon/interfaces.h"
 
 static struct transfer {
     MPI_Request request;
@@ -59,4 +60,4 @@ static enum transfer_state test(int number, int *size, struct error *error) {
     return TRANSFER_FAILED;
 }
 
-const struct mpi_module kmoe_mpi_module = {MPI_MODULE_VERSION, start, finish, send, receive, test};
+const struct mpi_module kmoe_mpi_module = {MPI_INTERFACE, start, finish, send, receive, test};

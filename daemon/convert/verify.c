@@ -178,7 +178,7 @@ static bool compare_file(struct verifier *v, const struct conversion *conversion
         found += (v->findings[i] = locate(v, file, &output_segments(&layout)[i])).file >= 0;
     if (ok && found && !v->options->manner.dry_run)
         ok = pipeline_run(conversion->source, &layout, (struct position){0}, v->options->manner.threads,
-                          &(struct stage){v, work, NULL, tick}, error);
+                          &(struct stage){.context = v, .work = work, .tick = tick}, error);
     for (int64_t i = 0; ok && i < count; i++)
         if (v->findings[i].file >= 0) rank_tensor(v, &output_segments(&layout)[i], &v->findings[i]);
     v->bytes_before += layout.size;

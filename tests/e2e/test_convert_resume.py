@@ -1,11 +1,13 @@
 """A conversion that is stopped in any way goes on with the same command, and never replaces what it should not."""
 
+import ctypes
 import fcntl
 import os
 import random
 import resource
 import shutil
 import signal
+import struct
 import subprocess
 
 import pytest
@@ -84,28 +86,67 @@ def test_a_real_limit_on_size_is_explained_and_outlived(source, unbroken, tmp_pa
     assert contents(convert(COMMANDS[name], source, tmp_path)) == unbroken[name][0]
 
 
-def poison(path):
-    """Turns the first weights of a shard to NaN, in a way that only reading them shows."""
-    status = path.stat()
-    with open(path, "r+b") as file:
-        file.seek(8 + int.from_bytes(file.read(8), "little"))
-        file.write(b"\xff" * 64)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 @each_command
 def test_finished_work_is_not_read_or_written_again(source, unbroken, tmp_path, name, fault):
     expected, report = unbroken[name]
-    own = shutil.copytree(source, tmp_path / "small")
     settings = {"fault": fault} | ({"fault_rebooted": 1} if fault == "cut" else {})
-    assert stop(name, own, tmp_path / "out", report.calls * 3 // 4, "--threads", 1, **settings)
+    assert stop(name, source, tmp_path / "out", report.calls * 3 // 4, "--threads", 1, **settings)
     there = sum(map(len, contents(tmp_path / "out").values()))
-    poison(min(own.glob("*.safetensors")))
-    again = measure(COMMANDS[name], own, tmp_path / "out", **settings)
+    again = measure(COMMANDS[name], source, tmp_path / "out", "--log-file", tmp_path / "log", **settings)
     assert contents(tmp_path / "out") == expected
     assert fault == "cut" or again.written + there < 1.1 * report.written
-    assert "model.embed_tokens.weight holds NaN" in refusal(COMMANDS[name], own, tmp_path / "fresh")
+    assert "comparing" not in (tmp_path / "log").read_text()
+
+
+def alter(path, at=64):
+    """Changes the sign of one weight, and neither the file's size nor its time."""
+    status = path.stat()
+    with open(path, "r+b") as file:
+        at += 9 + int.from_bytes(file.read(8), "little")
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 0x80]), at)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("place", ["same", "other"])
+@each_command
+def test_other_weights_with_equal_sizes_and_times_are_noticed(source, unbroken, tmp_path, name, place):
+    first, output = shutil.copytree(source, tmp_path / "a/small"), tmp_path / "out"
+    assert stop(name, first, output, unbroken[name][1].calls * 3 // 4)
+    other = first if place == "same" else shutil.copytree(first, tmp_path / "b/small")
+    alter(shard := min(other.glob("*.safetensors")))
+    assert f"{shard} has changed" in refusal(COMMANDS[name], other, output)
+    convert(COMMANDS[name], other, output, "--overwrite")
+    assert unbroken[name][0] != contents(output) == contents(convert(COMMANDS[name], other, tmp_path / "fresh"))
+
+
+def copy_with_new_times(source, output, tmp_path):
+    return shutil.copytree(source, tmp_path / "small", copy_function=shutil.copyfile)
+
+
+def stamp_by_size_and_time(source, output, tmp_path):
+    """As the first release stamped the source's files."""
+    xxh3 = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
+    xxh3.restype = ctypes.c_uint64
+    [journal] = output.glob("*.journal")
+    stats = [path.stat() for path in sorted(source.glob("*.safetensors"))]
+    stamps = b"".join(struct.pack("<Q", xxh3(struct.pack("<qq", s.st_size, s.st_mtime_ns), 16)) for s in stats)
+    data = journal.read_bytes()
+    journal.write_bytes(data[:2048] + stamps + data[2048 + len(stamps) :])
+    return source
+
+
+@pytest.mark.parametrize("change", [copy_with_new_times, stamp_by_size_and_time])
+@each_command
+def test_the_same_weights_in_unknown_files_are_compared_and_not_written_again(source, unbroken, tmp_path, name, change):
+    expected, report = unbroken[name]
+    for number, calls in enumerate([report.calls * 5 // 8, report.calls * 6 // 8 + 1, report.calls - 2]):
+        output = tmp_path / f"{number}/out"
+        assert stop(name, source, output, calls, "--threads", 1)
+        log = output.with_name("log")
+        again = measure(COMMANDS[name], change(source, output, output.parent), output, "--log-file", log)
+        assert contents(output) == expected
+        assert "comparing" in log.read_text() and again.written < 0.7 * report.written
 
 
 @each_command

@@ -77,7 +77,7 @@ static bool write_file(struct writer *writer, struct place place, struct error *
     if (writer->descriptor < 0) return disk_fail(error, "create", writer->path);
     posix_fadvise(writer->descriptor, 0, 0, POSIX_FADV_RANDOM); /* for echoes */
     struct output output;
-    struct stage stage = {writer, write_job, note_position, save_position};
+    struct stage stage = {.context = writer, .work = write_job, .passed = note_position, .tick = save_position};
     bool ok = conversion_lay_out(conversion, (int)place.file, &output, error) &&
               (ftruncate(writer->descriptor, place.position.offset) == 0 || disk_fail(error, "write", writer->path)) &&
               pipeline_run(conversion->source, &output, place.position, writer->manner->threads, &stage, error);
@@ -123,7 +123,7 @@ static bool check_and_write(struct writer *writer, struct error *error) {
     const struct conversion *conversion = destination->conversion;
     const struct manner *manner = writer->manner;
     struct place place;
-    if (!resume_find(&writer->journal, destination, manner->overwrite, &place, error)) return false;
+    if (!resume_find(&writer->journal, destination, manner, &place, error)) return false;
     if (place.file < step_name(destination) &&
         !(destination_check(destination, manner->overwrite, error) && destination_check_room(destination, error)))
         return false;

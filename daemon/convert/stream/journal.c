@@ -12,6 +12,7 @@
 
 #include "daemon/checkpoint/files.h"
 #include "daemon/convert/stream/disk.h"
+#include "daemon/store/file_sample.h"
 
 #define MAGIC "kmoe-convert journal\n"
 /* STATX_MNT_ID_UNIQUE. Before Linux 6.8, the answer is an id that a later mount may get again. */
@@ -60,8 +61,10 @@ static bool is_sound(const struct mark *mark) {
     return mark->check == check_of(mark) && mark->file >= 0 && mark->offset >= 0;
 }
 
-static uint64_t stamp_of(const struct checkpoint_file *file) {
-    return XXH3_64bits((int64_t[]){file->size, file->modified}, 2 * sizeof(int64_t));
+static uint64_t stamp_of(const struct checkpoint *source, int index) {
+    const struct checkpoint_file *file = &source->files[index];
+    int64_t fields[] = {file->size, file->modified, file->changed, (int64_t)file->inode};
+    return file_sample_if_needed(source, index, XXH3_64bits(fields, sizeof fields));
 }
 
 /* What is written and not yet on the disk lasts as long as this boot and this mount. */
@@ -129,7 +132,7 @@ bool journal_open(struct journal *journal, char *path, struct error *error) {
 }
 
 bool journal_knows_source(const struct journal *journal, const struct checkpoint *source, int file) {
-    return file < journal->source_count && journal->stamps[file] == stamp_of(&source->files[file]);
+    return file < journal->source_count && journal->stamps[file] == stamp_of(source, file);
 }
 
 bool journal_claim(struct journal *journal, struct error *error) {
@@ -159,7 +162,7 @@ bool journal_begin(struct journal *journal, const struct checkpoint *source, uin
         !journal_save(journal, place, error))
         return false;
     struct bytes stamps = {0};
-    for (int i = 0; i < source->file_count; i++) bytes_add_number(&stamps, (int64_t)stamp_of(&source->files[i]), 8);
+    for (int i = 0; i < source->file_count; i++) bytes_add_number(&stamps, (int64_t)stamp_of(source, i), 8);
     struct head head = {MAGIC, VERSION, source->file_count, .layout = layout};
     strncpy(head.options, options, sizeof head.options - 1);
     bool ok = (!stamps.failed || fail_memory(error)) && put(journal, sizeof head, stamps.data, stamps.size, error) &&

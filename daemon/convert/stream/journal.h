@@ -30,6 +30,7 @@ struct journal {
 /* Locks and reads the file, if there is one. Takes `path`. Call journal_close either way. */
 bool journal_open(struct journal *journal, char *path, struct error *error);
 
+/* Whether this is the very file that the work was done from, untouched. A copy is not. */
 bool journal_knows_source(const struct journal *journal, const struct checkpoint *source, int file);
 
 /* Makes the file, empty, if there is none. */

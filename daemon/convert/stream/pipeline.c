@@ -52,7 +52,8 @@ static void stop(struct pipeline *p, const struct error *error) {
 }
 
 static bool all_taken(const struct pipeline *p) {
-    return p->failed || p->next_segment == output_segment_count(p->output);
+    return p->failed || p->next_segment == output_segment_count(p->output) ||
+           (p->stage->end && p->next_offset >= p->stage->end);
 }
 
 /* Echoes and NF4's scales need the results of all earlier jobs. */

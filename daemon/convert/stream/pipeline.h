@@ -19,6 +19,7 @@ struct stage {
     /* On the caller's thread, several times a second and at the end, even a failed one. The work runs only a bounded
      * number of bytes ahead of the last of these calls to return. */
     bool (*tick)(void *context, const struct position *position, struct error *error);
+    int64_t end; /* if not 0, the offset between two jobs at which the work ends */
 };
 
 /* It uses fewer threads where their buffers would take too much memory. */

@@ -37,10 +37,10 @@ int sources_open(struct sources *sources, int file, struct error *error) {
 
 bool sources_unchanged(const struct sources *sources, struct error *error) {
     for (int i = 0; i < sources->checkpoint->file_count; i++) {
-        if (sources->descriptors[i] < 0) continue;
-        int again = checkpoint_reopen(sources->checkpoint, i, error);
-        if (again < 0) return false;
-        close(again);
+        const struct checkpoint_file *file = &sources->checkpoint->files[i];
+        if (sources->descriptors[i] >= 0 && !file_is_as_indexed(file, sources->descriptors[i]))
+            return fail(error, "%s changed after its header was read; let its download or copy finish, and start again",
+                        file->path);
     }
     return true;
 }

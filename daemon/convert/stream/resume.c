@@ -2,9 +2,11 @@
 #include "daemon/convert/stream/resume.h"
 
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/convert/stream/recheck.h"
 #include "proto/support/log.h"
 
 static bool refuse_other_layout(const struct journal *journal, const struct conversion *conversion,
@@ -48,38 +50,68 @@ static struct place place_borne_out(const struct journal *journal, const struct 
     return cached ? journal->cached : saved;
 }
 
-/* The offset of the first segment that needs a changed file, or -1. */
-static int64_t first_use(const struct journal *journal, const struct checkpoint *source, const struct output *output) {
-    for (int64_t i = 0; i < output_segment_count(output); i++) {
-        const struct segment *segment = &output_segments(output)[i];
-        for (int64_t v = 0; v < segment->stack.view_count; v++) {
-            const struct view *view = &output_views(output, segment)[v];
-            if (!journal_knows_source(journal, source, view->file) ||
-                (view->scales.type != SCALE_NONE && !journal_knows_source(journal, source, view->scales.file)))
-                return segment->offset;
-        }
+/* The first source file of a segment that the journal does not know, or -1. */
+static int unknown_source(const bool *known, const struct output *output, const struct segment *segment) {
+    for (int64_t v = 0; v < segment->stack.view_count; v++) {
+        const struct view *view = &output_views(output, segment)[v];
+        if (!known[view->file]) return view->file;
+        if (view->scales.type != SCALE_NONE && !known[view->scales.file]) return view->scales.file;
     }
     return -1;
 }
 
-static bool step_back(const struct journal *journal, const struct destination *destination, struct place *place,
-                      struct error *error) {
-    const struct conversion *conversion = destination->conversion;
-    for (int i = 0; i < destination->count && i <= place->file; i++) {
-        struct output output;
-        bool ok = conversion_lay_out(conversion, i, &output, error);
-        int64_t offset = ok ? first_use(journal, conversion->source, &output) : -1;
-        output_free(&output);
-        if (!ok) return false;
-        if (offset >= 0 && (i < place->file || offset < place->position.offset))
-            *place = (struct place){i, {.offset = offset}};
-    }
-    return true;
+/* The offset of the first segment that needs such a file, or else the output's end. */
+static int64_t first_use(const bool *known, const struct output *output) {
+    for (int64_t i = 0; i < output_segment_count(output); i++)
+        if (unknown_source(known, output, &output_segments(output)[i]) >= 0) return output_segments(output)[i].offset;
+    return output->size;
 }
 
-bool resume_find(const struct journal *journal, const struct destination *destination, bool overwrite,
-                 struct place *place, struct error *error) {
+/* Compares what one output file has before `place`, from its first use of an unknown source file. If that differs,
+ * --overwrite moves `place` back to there. */
+static bool recheck_file(const struct journal *journal, const struct destination *destination, const bool *known,
+                         const struct manner *manner, int index, const struct output *output, struct place *place,
+                         struct error *error) {
     const struct checkpoint *source = destination->conversion->source;
+    const struct destination_file *file = &destination->files[index];
+    struct position position = {.offset = first_use(known, output)};
+    int64_t end = index < place->file ? file->size : place->position.offset;
+    if (position.offset >= end) return true;
+    const char *path = size_on_disk(file->partial) < 0 ? file->path : file->partial;
+    log_info("comparing %s with the source, whose files may not be those of the earlier run", path);
+    const struct segment *differing;
+    if (!recheck_output(source, output, path, manner->threads, &position, end, &differing, error)) return false;
+    /* Equal NF4 codes may have other scales, so the running sum is the new one. */
+    if (differing || index == place->file) *place = (struct place){index, position};
+    if (!differing || manner->overwrite) return true;
+    int changed = unknown_source(known, output, differing);
+    return fail(error,
+                "the source file %s has changed since the conversion in %s was begun; add --overwrite to go on from "
+                "the first tensor that may need a changed file",
+                changed < 0 ? source->path : source->files[changed].path, journal->path);
+}
+
+/* Sizes and times prove nothing of a copy, or of a file that has been touched. What was made from it does. */
+static bool recheck_files(const struct journal *journal, const struct destination *destination,
+                          const struct manner *manner, struct place *place, struct error *error) {
+    const struct conversion *conversion = destination->conversion;
+    bool *known = calloc(conversion->source->file_count, sizeof *known), all_known = true, ok = true;
+    if (!known) return fail_memory(error);
+    for (int i = 0; i < conversion->source->file_count; i++)
+        all_known &= known[i] = journal_knows_source(journal, conversion->source, i);
+    for (int i = 0; ok && !all_known && i < destination->count && i <= place->file; i++) {
+        struct output output;
+        ok = conversion_lay_out(conversion, i, &output, error) &&
+             recheck_file(journal, destination, known, manner, i, &output, place, error);
+        output_free(&output);
+    }
+    free(known);
+    return ok;
+}
+
+bool resume_find(const struct journal *journal, const struct destination *destination, const struct manner *manner,
+                 struct place *place, struct error *error) {
+    bool overwrite = manner->overwrite;
     *place = (struct place){0};
     if (journal->state == JOURNAL_EMPTY) return true;
     if (journal->state == JOURNAL_UNREADABLE)
@@ -90,15 +122,7 @@ bool resume_find(const struct journal *journal, const struct destination *destin
         return overwrite || refuse_other_layout(journal, destination->conversion, error);
 
     *place = place_borne_out(journal, destination);
-    int changed = 0;
-    while (changed < source->file_count && journal_knows_source(journal, source, changed)) changed++;
-    if (changed < source->file_count && !overwrite)
-        return fail(
-            error,
-            "the source file %s has changed since the conversion in %s was begun; add --overwrite to go on from "
-            "the first tensor that needs a changed file",
-            source->files[changed].path, journal->path);
-    if (changed < source->file_count && !step_back(journal, destination, place, error)) return false;
+    if (!recheck_files(journal, destination, manner, place, error)) return false;
     /* Files that had their names already are no longer there to be written to. */
     if (journal->saved.file == step_name(destination) && place->file != journal->saved.file) *place = (struct place){0};
     return true;

@@ -100,9 +100,10 @@ static bool reach_other_experts(struct instance *instance, struct error *error) 
 
 static bool make_model(struct instance *instance, const struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
-    instance->store = instance->facts.adopted
-                          ? store_adopt(kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
-                          : store_create(&instance->plan, keeper_record_bytes(record->expert_slots), error);
+    instance->store =
+        instance->facts.adopted
+            ? store_adopt(&instance->plan, kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
+            : store_create(&instance->plan, keeper_record_bytes(record->expert_slots), error);
     keeper_close(kept);
     if (!instance->store || !reach_other_experts(instance, error)) return false;
     struct model_setup setup = {
@@ -163,6 +164,7 @@ bool instance_load(struct instance *instance, struct error *error) {
         !instance_fill_store(instance, error))
         return false;
     if (!instance->facts.adopted && !instance->link) keeper_hand_over(instance->store, record, instance->counts.counts);
+    if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);
     service_starting("preparing the devices");
     return model_prepare(instance->model, service_starting, error) && store_protect(instance->store, error) &&
            instance_await_followers(instance, error);

@@ -50,8 +50,13 @@ struct wait_options {
 
 static int run_wait(const struct invocation *call) {
     const struct wait_options *options = call->options;
-    if (!kmoe_wait(call->client, options->timeout)) return EXIT_SUCCESS;
-    error_set(call->error, "%s", kmoe_message(call->client));
+    const Kmoe__Status *status;
+    if (kmoe_wait(call->client, options->timeout) || connection_status(call->client, &status))
+        error_set(call->error, "%s", kmoe_message(call->client));
+    else if (*status->fault)
+        error_set(call->error, "the daemon cannot compute: %s", status->fault);
+    else
+        return EXIT_SUCCESS;
     return EXIT_FAILURE;
 }
 

@@ -12,7 +12,7 @@ static void print_state(const Kmoe__Status *status) {
     const Kmoe__Load *load = status->load;
     printf("daemon   kmoed %s, pid %u, up %.0f s\n", status->daemon_version, status->pid, status->uptime_seconds);
     if (status->state == KMOE__STATUS__STATE__READY) {
-        printf("state    ready%s", status->vocab_only ? " (vocabulary only)" : "");
+        printf("state    %s%s", *status->fault ? "failing" : "ready", status->vocab_only ? " (vocabulary only)" : "");
         if (load && load->adopted) printf(", with the weights of an earlier daemon");
         if (load && load->total_bytes) printf(", loaded %s in %.1f s", SIZE_TEXT(load->total_bytes), load->seconds);
     } else if (load && load->done_bytes && load->seconds > 0) {
@@ -23,6 +23,7 @@ static void print_state(const Kmoe__Status *status) {
         printf("state    %s", status->state == KMOE__STATUS__STATE__LOADING ? "loading" : "starting");
     }
     putchar('\n');
+    if (*status->fault) printf("fault    %s\n", status->fault);
 }
 
 static void print_model(const Kmoe__Model *model) {

@@ -80,7 +80,8 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
     print_label(out, "kmoe_info{version", status->daemon_version);
     print_label(out, ",model", status->model ? status->model->name : "");
     fputs("} 1\n", out);
-    print_one(out, "ready", "1 once the model is loaded.", status->state == KMOE__STATUS__STATE__READY);
+    print_one(out, "ready", "1 once the model is loaded, unless the daemon has a fault.",
+              status->state == KMOE__STATUS__STATE__READY && !*status->fault);
     print_one(out, "uptime_seconds", "Time since the daemon started.", status->uptime_seconds);
     print_one(out, "resident_bytes", "The daemon's resident memory.", (double)status->resident_bytes);
     if (status->load) {

@@ -144,7 +144,7 @@ static void make_parents(char *path) {
 }
 
 /* Removes the files that earlier saves made from this template for mkostemp, and were killed before renaming. A young
- * one may be in use by another daemon that shares the counts. */
+ * one may be in use by another daemon that shares the counts. One from the future is older than the clock's setting. */
 static void remove_abandoned(char *template) {
     char *copy = strdup(template);
     DIR *folder = copy ? opendir(dirname(copy)) : NULL;
@@ -156,7 +156,8 @@ static void remove_abandoned(char *template) {
         if (strlen(entry->d_name) != length || strncmp(entry->d_name, name, length - strlen(RANDOM_PART)) != 0)
             continue;
         struct stat status;
-        if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 && time(NULL) - status.st_mtime > ABANDONED_SECONDS)
+        if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 &&
+            llabs(time(NULL) - status.st_mtime) > ABANDONED_SECONDS)
             unlinkat(dirfd(folder), entry->d_name, 0);
     }
     closedir(folder);

@@ -255,6 +255,10 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
         if (with_counts) engine_expert_counts(facts->engine, status.expert_counts);
         status.n_expert_counts = with_counts ? expert_slot(facts->description, facts->description->layers, 0) : 0;
     }
+    struct error fault;
+    char fault_text[sizeof fault.message];
+    if (facts->disk && !disk_is_well(facts->disk, &fault))
+        status.fault = copy_as_utf8(fault_text, sizeof fault_text, fault.message);
     if (facts->ready) status.state = KMOE__STATUS__STATE__READY;
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_STATUS;

@@ -54,6 +54,10 @@ struct disk *disk_create(const struct checkpoint *checkpoint, const struct descr
     return NULL;
 }
 
+void disk_await_checksums(const struct disk *disk, const atomic_bool *cancel) {
+    verifier_await(fetcher_verifier(disk->fetcher), cancel);
+}
+
 void disk_destroy(struct disk *disk) {
     if (!disk) return;
     fetcher_destroy(disk->fetcher);
@@ -212,6 +216,10 @@ bool disk_check(struct disk *disk, struct error *error) {
     disk->failed = false;
     *error = disk->failure;
     return false;
+}
+
+bool disk_is_well(const struct disk *disk, struct error *fault) {
+    return verifier_is_well(fetcher_verifier(disk->fetcher), fault);
 }
 
 struct disk_statistics disk_statistics(const struct disk *disk) {

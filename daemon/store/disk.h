@@ -2,6 +2,8 @@
  * calls all of this, but where it says otherwise. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "daemon/checkpoint/checkpoint.h"
 #include "daemon/placement/plan.h"
 
@@ -18,6 +20,8 @@ struct disk_statistics {
 /* What these point to outlives it. */
 struct disk *disk_create(const struct checkpoint *checkpoint, const struct description *description,
                          const struct plan *plan, int workers, struct error *error);
+/* Gives the experts' checksums some seconds to be taken, unless `cancel` is set. */
+void disk_await_checksums(const struct disk *disk, const atomic_bool *cancel);
 void disk_destroy(struct disk *disk);
 
 /* Whether a layer has experts on disk. `disk` may be NULL. */
@@ -46,5 +50,6 @@ bool disk_is_reading(const struct disk *disk);
 bool disk_has_failed(const struct disk *disk);
 bool disk_check(struct disk *disk, struct error *error);
 
-/* Any thread may call it. */
+/* Any thread may call these. The first is false while a file does not hold what it did at the start. */
+bool disk_is_well(const struct disk *disk, struct error *fault);
 struct disk_statistics disk_statistics(const struct disk *disk);

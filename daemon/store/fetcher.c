@@ -40,6 +40,7 @@ struct fetcher {
     const struct description *description;
     const struct plan *plan;
     struct reader *reader;
+    struct verifier *verifier;
     struct repacker *repackers;
     int workers;
     uint8_t *ring;
@@ -102,19 +103,52 @@ static bool make_repackers(struct fetcher *f, int workers) {
     return true;
 }
 
+static struct file_range range_of(const struct band *band) {
+    return (struct file_range){band->file, band->offset, band->bytes};
+}
+
+/* All that may be read. `ranges` may be NULL. */
+static int64_t list_ranges(struct fetcher *f, struct file_range *ranges) {
+    const struct description *d = f->description;
+    int64_t count = 0;
+    for (int layer = 0; layer < description_all_layers(d); layer++)
+        for (int e = 0; e < layer_experts(d, layer); e++) {
+            if (expert_holder(f->plan, d, layer, e) != HOLDER_DISK) continue;
+            for (int64_t b = cut_expert(d, layer, e, f->bands); b--;) {
+                struct file_range both[] = {range_of(&f->bands[b]), assemble_scale_range(&f->bands[b])};
+                for (int i = 0; i < 2 && both[i].bytes; i++, count++)
+                    if (ranges) ranges[count] = both[i];
+            }
+        }
+    return count;
+}
+
+static bool make_verifier(struct fetcher *f, struct error *error) {
+    struct file_range *ranges = calloc(list_ranges(f, NULL) + 1, sizeof *ranges);
+    if (!ranges) return fail_memory(error);
+    f->verifier = verifier_create(f->checkpoint, f->reader, ranges, list_ranges(f, ranges), error);
+    free(ranges);
+    return f->verifier;
+}
+
 struct fetcher *fetcher_create(const struct checkpoint *checkpoint, const struct description *description,
                                const struct plan *plan, int workers, struct error *error) {
     struct fetcher *f = calloc(1, sizeof *f);
     if (f) f->checkpoint = checkpoint, f->description = description, f->plan = plan;
-    if (f && make_ring(f) && make_repackers(f, workers) && (f->reader = reader_create(checkpoint, 2 * MOST_BUFFERS)))
-        return f;
+    bool allocated =
+        f && make_ring(f) && make_repackers(f, workers) && (f->reader = reader_create(checkpoint, 2 * MOST_BUFFERS));
+    if (allocated ? make_verifier(f, error) : fail_memory(error)) return f;
     fetcher_destroy(f);
-    error_set(error, "out of memory");
     return NULL;
+}
+
+struct verifier *fetcher_verifier(const struct fetcher *f) {
+    return f->verifier;
 }
 
 void fetcher_destroy(struct fetcher *f) {
     if (!f) return;
+    verifier_destroy(f->verifier);
     reader_destroy(f->reader);
     for (int w = 0; w < f->workers; w++) repacker_free(&f->repackers[w]);
     if (f->ring) munmap(f->ring, f->ring_bytes);
@@ -147,7 +181,7 @@ static void start_reads(struct fetcher *f) {
         buffer->band = *band;
         buffer->failed = false;
         buffer->in_flight = scales.bytes ? 2 : 1;
-        start_read(f, &buffer->levels, (struct file_range){band->file, band->offset, band->bytes});
+        start_read(f, &buffer->levels, range_of(band));
         if (scales.bytes) start_read(f, &buffer->scales, scales);
     }
 }
@@ -181,7 +215,12 @@ int fetcher_collect(struct fetcher *f, double seconds) {
 void fetcher_repack(struct fetcher *f, int band, int worker) {
     struct buffer *buffer = f->arrived[band];
     struct band_data data = {&buffer->band, buffer->levels.wanted, buffer->scales.wanted};
-    buffer->failed = buffer->failed || !assemble_check(f->checkpoint, &data, &buffer->failure);
+    struct file_range scales = assemble_scale_range(&buffer->band);
+    struct error *failure = &buffer->failure;
+    /* A read that has failed is checked too, since its cause may be a change. */
+    bool ok = verifier_check(f->verifier, range_of(&buffer->band), buffer->failed ? NULL : data.bytes, failure) &&
+              (!scales.bytes || verifier_check(f->verifier, scales, buffer->failed ? NULL : data.scales, failure));
+    buffer->failed = buffer->failed || !ok || !assemble_check(f->checkpoint, &data, failure);
     const struct piece *pieces = plan_pieces(f->plan, buffer->band.weight, buffer->band.matrix);
     for (int s = 0; s < f->plan->shards && !buffer->failed; s++)
         repack_band_apart(&f->repackers[worker], &data, &pieces[s], buffer->fetch->place);

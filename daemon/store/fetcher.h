@@ -2,8 +2,8 @@
  * The CPU's workers repack the bands, and one thread calls all the rest. */
 #pragma once
 
-#include "daemon/checkpoint/checkpoint.h"
 #include "daemon/placement/plan.h"
+#include "daemon/store/verifier.h"
 
 enum { MOST_FETCHES = 64 };
 
@@ -17,6 +17,8 @@ struct fetched {
 struct fetcher *fetcher_create(const struct checkpoint *checkpoint, const struct description *description,
                                const struct plan *plan, int workers, struct error *error);
 void fetcher_destroy(struct fetcher *fetcher);
+
+struct verifier *fetcher_verifier(const struct fetcher *fetcher);
 
 /* Whether all earlier reads have begun, and another could. */
 bool fetcher_has_room(const struct fetcher *fetcher);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "daemon/store/file_sample.h"
 #include "kernels/formats/panel.h"
 #include "proto/support/log.h"
 
@@ -74,10 +75,12 @@ void keeper_release(struct inheritance *inheritance, const char *reason) {
 /* The time of a file's last change of status also shows a write that has put its other time back. */
 uint64_t keeper_digest_files(const struct checkpoint *checkpoint) {
     uint64_t digest = 0;
-    for (const struct checkpoint_file *file = checkpoint->files; file < checkpoint->files + checkpoint->file_count;
-         file++)
+    for (int i = 0; i < checkpoint->file_count; i++) {
+        const struct checkpoint_file *file = &checkpoint->files[i];
         digest = DIGEST(digest, file->size, file->modified, (int64_t)file->inode, file->changed / 1000000000,
                         file->changed % 1000000000);
+        digest = file_sample_if_needed(checkpoint, i, digest);
+    }
     return digest;
 }
 

@@ -12,11 +12,12 @@
 #include "kernels/arithmetic.h"
 #include "proto/support/log.h"
 
-/* A file is open only while it is being read: a model may have more files than a process may open. */
+/* Unless it is held, a file is open only while it is being read: a model may have more files than a process may open.
+ */
 struct open_file {
     int descriptor;
-    int users; /* its requests in flight, and one more while it is the current file */
-    bool direct, refused_direct;
+    int users; /* its requests in flight, one more while it is the current file, and one if it is held */
+    bool direct, refused_direct, held;
 };
 
 struct reader {
@@ -79,6 +80,13 @@ static bool enter_file(struct reader *reader, int index, struct error *error) {
     return true;
 }
 
+int reader_hold(struct reader *reader, int file, struct error *error) {
+    if (!enter_file(reader, file, error)) return -1;
+    reader->files[file].held = true;
+    reader->files[file].users++;
+    return reader->files[file].descriptor;
+}
+
 /* Reads the rest of a request, after its first `done` bytes. Some file systems accept O_DIRECT and then fail to read.
  */
 static bool finish(struct reader *reader, const struct request *request, int64_t done, struct error *error) {
@@ -102,7 +110,7 @@ static bool finish(struct reader *reader, const struct request *request, int64_t
     if (direct_failure) warn_direct(reader, extent->file, direct_failure);
     /* The page cache would hold a second copy of the model. */
     if (!file->direct) posix_fadvise(file->descriptor, extent->offset, extent->bytes, POSIX_FADV_DONTNEED);
-    return file_is_as_indexed(&reader->checkpoint->files[extent->file], file->descriptor) ||
+    return file->held || file_is_as_indexed(&reader->checkpoint->files[extent->file], file->descriptor) ||
            fail(error, "%s has changed since the daemon started; start it again once the file is whole", path);
 }
 
@@ -170,6 +178,8 @@ void reader_destroy(struct reader *reader) {
         if (request) release_file(reader, request->extent->file);
     }
     release_file(reader, reader->current);
+    for (int file = 0; file < reader->checkpoint->file_count; file++)
+        if (reader->files[file].held) release_file(reader, file);
     if (reader->has_ring) io_uring_queue_exit(&reader->ring);
     free(reader);
 }

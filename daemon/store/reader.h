@@ -18,6 +18,10 @@ struct reader *reader_create(const struct checkpoint *checkpoint, int depth);
 /* Waits for the requests in flight, since the kernel writes to their buffers. */
 void reader_destroy(struct reader *reader);
 
+/* Keeps a file open from now on, whatever becomes of its name, and leaves it to the caller to notice a change. Returns
+ * its descriptor, or -1. */
+int reader_hold(struct reader *reader, int file, struct error *error);
+
 /* Without io_uring this does the read, and sets *done. After a failure, the request is not in flight. */
 bool reader_start(struct reader *reader, struct request *request, bool *done, struct error *error);
 

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "kernels/arithmetic.h"
+#include "proto/support/kernel_files.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -21,12 +22,21 @@ enum { MOST_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT, COLLAPSE_ATTEMPTS
 
 enum page_state { PAGE_ABSENT, PAGE_COLLAPSING, PAGE_READY };
 
+#define HUGE_SETTINGS "/sys/kernel/mm/transparent_hugepage"
+
+/* Each shard has its own, since one node's memory may be fragmented while the others' is not. */
+struct shard_pages {
+    int64_t first, count; /* of the store's huge pages */
+    int64_t small;        /* those that are not one */
+    int node, failures_in_a_row;
+};
+
 /* A write to a huge page's range while it is being collapsed makes that fail, so writers wait for it. */
 struct store_pages {
     pthread_mutex_t lock;
     pthread_cond_t ready;
-    int failures_in_a_row;
-    int64_t small; /* ranges that have no huge page */
+    int shard_count;
+    struct shard_pages *shards;
     bool warned;
     uint8_t state[]; /* [size / HUGE_PAGE_BYTES] */
 };
@@ -70,18 +80,22 @@ static int create_file(int64_t size) {
 }
 
 /* Takes the descriptor, which is -1 after a failure. */
-static struct store *map_store(int descriptor, int64_t size, struct error *error) {
+static struct store *map_store(const struct plan *plan, int descriptor, int64_t size, struct error *error) {
     void *base = descriptor < 0 ? NULL : map_aligned(descriptor, size);
     struct store *store = base ? malloc(sizeof *store) : NULL;
     struct store_pages *pages = store ? calloc(1, sizeof *pages + size / HUGE_PAGE_BYTES) : NULL;
-    if (!pages) {
+    if (!pages || !(pages->shards = calloc(plan->shards, sizeof *pages->shards))) {
         error_set(error, "cannot map %s for the weights: %s", size_format(size).text, strerror(errno));
+        free(pages);
         free(store);
         if (base) munmap(base, size);
         if (descriptor >= 0) close(descriptor);
         return NULL;
     }
     *store = (struct store){base, size, descriptor, pages};
+    for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++)
+        pages->shards[pages->shard_count++] = (struct shard_pages){
+            shard->offset / HUGE_PAGE_BYTES, ceil_div(shard->size, HUGE_PAGE_BYTES), .node = shard->node};
     pthread_mutex_init(&pages->lock, NULL);
     pthread_cond_init(&pages->ready, NULL);
     madvise(base, size, MADV_HUGEPAGE);
@@ -93,20 +107,28 @@ struct store *store_create(const struct plan *plan, int64_t extra_bytes, struct 
     int64_t size = HUGE_PAGE_BYTES;
     for (int s = 0; s < plan->shards; s++) size = max64(size, plan->shard[s].offset + plan->shard[s].size);
     size = round_up(size, HUGE_PAGE_BYTES);
-    struct store *store = map_store(create_file(size + extra_bytes), size, error);
+    struct store *store = map_store(plan, create_file(size + extra_bytes), size, error);
     if (store) bind_shards(store, plan);
     return store;
 }
 
-/* For a page that is huge already, collapsing only maps it as one. The binding to nodes has stayed with the file. */
-struct store *store_adopt(int descriptor, int64_t size, bool huge, struct error *error) {
-    struct store *store = map_store(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), size, error);
-    if (store && huge) madvise(store->base, size, MADV_COLLAPSE);
+/* For a page that is huge already, collapsing only maps it as one. It stops at a page that it cannot have, so each
+ * shard has its own call. The binding to nodes has stayed with the file. */
+struct store *store_adopt(const struct plan *plan, int descriptor, int64_t size, bool huge, struct error *error) {
+    struct store *store = map_store(plan, fcntl(descriptor, F_DUPFD_CLOEXEC, 0), size, error);
+    for (int s = 0; store && huge && s < plan->shards; s++) {
+        const struct shard_pages *shard = &store->pages->shards[s];
+        madvise((char *)store->base + shard->first * HUGE_PAGE_BYTES, shard->count * HUGE_PAGE_BYTES, MADV_COLLAPSE);
+    }
     return store;
 }
 
 bool store_is_huge(const struct store *store) {
-    return store->pages->small <= store->size / HUGE_PAGE_BYTES / 100;
+    for (int s = 0; s < store->pages->shard_count; s++) {
+        const struct shard_pages *shard = &store->pages->shards[s];
+        if (shard->count && shard->small <= shard->count / 100) return true;
+    }
+    return false;
 }
 
 void store_destroy(struct store *store) {
@@ -115,6 +137,7 @@ void store_destroy(struct store *store) {
     close(store->descriptor);
     pthread_cond_destroy(&store->pages->ready);
     pthread_mutex_destroy(&store->pages->lock);
+    free(store->pages->shards);
     free(store->pages);
     free(store);
 }
@@ -128,22 +151,44 @@ static int collapse(char *page) {
     return 0;
 }
 
+/* Whether a first write gets a huge page without MADV_COLLAPSE. */
+static bool faults_are_huge(void) {
+    char modes[128] = "";
+    FILE *file = kernel_file_open(HUGE_SETTINGS, "shmem_enabled");
+    bool known = file && fgets(modes, sizeof modes, file);
+    if (file) fclose(file);
+    return known && !strstr(modes, "[never]") && !strstr(modes, "[deny]");
+}
+
+/* A kernel before 6.1 answers EINVAL. */
+static void warn_of_small_pages(int cause, int node) {
+    if (cause == ENOMEM || cause == EBUSY)
+        log_warning("cannot put all weights of NUMA node %d in huge pages (MADV_COLLAPSE: %s), so decoding may be "
+                    "slower; its memory is fragmented, which \"sudo sysctl vm.drop_caches=1 vm.compact_memory=1\" "
+                    "before the next start cures",
+                    node < 0 ? 0 : node, strerror(cause));
+    else if (cause != EINVAL || !faults_are_huge())
+        log_warning("the weights get no huge pages (MADV_COLLAPSE: %s), so decoding may be slower; use Linux 6.1 or "
+                    "later, or run \"echo advise | sudo tee " HUGE_SETTINGS "/shmem_enabled\" and start again",
+                    strerror(cause));
+}
+
 /* Called with the lock held, which it releases meanwhile. */
 static void populate_page(struct store *store, int64_t index) {
     struct store_pages *pages = store->pages;
+    struct shard_pages *shard = pages->shards;
+    while (shard + 1 < pages->shards + pages->shard_count && index >= shard->first + shard->count) shard++;
     char *page = (char *)store->base + index * HUGE_PAGE_BYTES;
-    bool hopeful = pages->failures_in_a_row < FAILURES_TO_GIVE_UP;
+    bool hopeful = shard->failures_in_a_row < FAILURES_TO_GIVE_UP;
     pages->state[index] = PAGE_COLLAPSING;
     pthread_mutex_unlock(&pages->lock);
     int cause = hopeful ? collapse(page) : 0;
     if (cause || !hopeful) madvise(page, HUGE_PAGE_BYTES, MADV_POPULATE_WRITE); /* one call, for 512 faults */
     pthread_mutex_lock(&pages->lock);
-    pages->small += cause || !hopeful;
-    if (hopeful) pages->failures_in_a_row = cause ? pages->failures_in_a_row + 1 : 0;
+    shard->small += cause || !hopeful;
+    if (hopeful) shard->failures_in_a_row = cause ? shard->failures_in_a_row + 1 : 0;
     if (cause && cause != EAGAIN && !pages->warned) {
-        log_warning("cannot put all weights in huge pages (MADV_COLLAPSE: %s), so decoding may be slower; that needs "
-                    "Linux 6.1, transparent huge pages, and memory that is not fragmented",
-                    strerror(cause));
+        warn_of_small_pages(cause, shard->node);
         pages->warned = true;
     }
     pages->state[index] = PAGE_READY;

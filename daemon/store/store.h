@@ -17,14 +17,14 @@ struct store {
  * on failure. */
 struct store *store_create(const struct plan *plan, int64_t extra_bytes, struct error *error);
 /* Maps one that is full already, through a descriptor of its own. */
-struct store *store_adopt(int descriptor, int64_t size, bool huge, struct error *error);
+struct store *store_adopt(const struct plan *plan, int descriptor, int64_t size, bool huge, struct error *error);
 void store_destroy(struct store *store);
 
 /* Backs a range with memory, in huge pages where the kernel grants them. Call it before the first write to the range,
  * from any thread. */
 void store_populate(struct store *store, int64_t offset, int64_t size);
 
-/* Whether nearly all of it got huge pages. */
+/* Whether nearly all of some shard got huge pages. */
 bool store_is_huge(const struct store *store);
 
 /* Makes the mapping read-only, and keeps it out of swap. Call it after model_prepare. */

@@ -21,9 +21,11 @@ WARNINGS = {
     "mbind": "mbind",
     "mlock": "mlock",
     "O_DIRECT": "O_DIRECT",
-    "MADV_COLLAPSE": "MADV_COLLAPSE",
+    "MADV_COLLAPSE": r"MADV_COLLAPSE.*echo advise \| sudo tee \S+/shmem_enabled",
 }
 MEDIUM = QWEN3_30B | {"vocab_size": 1000, "hidden_size": 256, "num_hidden_layers": 2, "num_experts": 16}
+SHARED_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+FAULTS_ARE_HUGE = SHARED_PAGES.exists() and not re.search(r"\[(never|deny)", SHARED_PAGES.read_text())
 SANITIZED = bool(os.environ.get("SANITIZE"))
 
 
@@ -42,7 +44,9 @@ def test_what_the_host_forbids_costs_one_warning(start_daemon, sharded, forbidde
     daemon = start_daemon(model, "--gpus", 0, "--ctx", 64, "--shards", 2, prefix=prefix)
     assert np.array_equal(daemon.client.logits(range(32)), expected)
     for name in forbidden.split(","):
-        if name != "mlock" or not SANITIZED:  # a sanitizer answers mlock itself
+        if name == "MADV_COLLAPSE" and FAULTS_ARE_HUGE:
+            assert name not in daemon.log
+        elif name != "mlock" or not SANITIZED:  # a sanitizer answers mlock itself
             assert len(re.findall(f"warning: .*{WARNINGS[name]}", daemon.log)) == 1, daemon.log
 
 

@@ -1,11 +1,12 @@
-"""What the daemon says of the files that it serves."""
+"""Which files the daemon serves, and what it does when they change under it."""
 
 import contextlib
 import os
 import shutil
 
+import numpy as np
 import pytest
-from harness import ONE_CORE, load_case
+from harness import ONE_CORE, Refused, load_case, load_family, preloading, wait_until
 from keeper import Keeper
 
 
@@ -43,3 +44,83 @@ def test_adopted_weights_are_told_with_the_files_of_this_start(start_daemon, fol
         status = keeper.start(folder, *ONE_CORE).client.status()
     assert status.load.adopted
     assert told(status.model) == stamps(folder)
+
+
+def invert_weights(path):
+    """Changes signs all over the file, in place, and puts its time back."""
+    status, data = path.stat(), np.fromfile(path, np.uint8)
+    data[9 + int.from_bytes(data[:8], "little") :: 64] ^= 0x80
+    with open(path, "r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_kept_weights_are_not_adopted_from_an_image_with_the_same_times(start_daemon, folder, private_home):
+    def start_in_image(*arguments, env, **keywords):
+        return start_daemon(*arguments, env=env | preloading("image_times"), **keywords)
+
+    def adopts():
+        daemon = keeper.start(folder, *ONE_CORE)
+        adopted = daemon.client.status().load.adopted
+        assert daemon.stop() == 0
+        return adopted
+
+    with contextlib.closing(Keeper(private_home / "notices", start_in_image)) as keeper:
+        assert [adopts(), adopts()] == [False, True]
+        invert_weights(folder / "model.safetensors")
+        assert not adopts()
+
+
+@pytest.fixture(params=["deepseek-v3-fp8", "gpt-oss-mxfp4"])
+def offloaded(start_daemon, tmp_path, request):
+    """A daemon that has read no expert yet, its file, and a check of its logits."""
+    case = load_family(request.param)
+    model = shutil.copytree(case.model, tmp_path / "model", copy_function=shutil.copyfile)
+    expected = start_daemon(case.model, *ONE_CORE).client.logits(case.tokens)
+    daemon = start_daemon(model, *ONE_CORE, "--offload-disk", "--ram", "1K")
+
+    def check():
+        assert np.array_equal(daemon.client.logits(case.tokens), expected)
+
+    return daemon, model / "model.safetensors", check
+
+
+def test_experts_on_disk_outlast_all_that_changes_no_byte(offloaded):
+    daemon, path, check = offloaded
+    for change in (
+        lambda: os.link(path, path.with_name("backup")),
+        lambda: path.chmod(0),
+        lambda: os.utime(path),
+        lambda: path.rename(path.with_name("moved")),
+        lambda: path.write_bytes(bytes(path.with_name("moved").stat().st_size)),
+        lambda: shutil.rmtree(path.parent),
+    ):
+        change()
+        check()
+        assert not daemon.client.status().fault
+
+
+def test_changed_experts_on_disk_are_a_fault_until_they_are_put_back(offloaded):
+    daemon, path, check = offloaded
+    invert_weights(path)
+    fault = wait_until(lambda: daemon.client.status().fault)
+    assert f"{path} has changed" in fault and "start it again" in fault
+    with pytest.raises(Refused, match="INTERNAL.*has changed"):
+        check()
+    waited = daemon.kmoe("wait")
+    assert waited.returncode == 1 and fault in waited.stderr
+    assert fault in daemon.kmoe("status").stdout
+    assert "kmoe_ready 0" in daemon.kmoe("status", "--prometheus").stdout
+    invert_weights(path)
+    wait_until(lambda: not daemon.client.status().fault)
+    check()
+
+
+def test_a_change_that_no_notice_tells_of_is_found_by_the_read(offloaded):
+    """inotify misses a write through a mapping, as it does one from another host."""
+    daemon, path, check = offloaded
+    mapped = np.memmap(path, np.uint8)
+    mapped[len(mapped) // 4 :: 64] ^= 1
+    with pytest.raises(Refused, match="INTERNAL.*has changed"):
+        check()
+    assert "has changed" in daemon.client.status().fault

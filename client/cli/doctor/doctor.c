@@ -26,6 +26,10 @@ static void describe_daemon(struct doctor *doctor, const Kmoe__Status *status, c
         finding(doctor, VERDICT_CHANGE, "daemon",
                 "it is version %s, and kmoe is " KMOE_VERSION "; end it with %s, and start it again",
                 excerpt(status->daemon_version).text, how_to_stop(doctor->client).text);
+    if (*status->fault) {
+        finding(doctor, VERDICT_FAULT, "daemon", "%s", status->fault);
+        return;
+    }
     finding(doctor, VERDICT_OK, "daemon", "%s %s at %s",
             status->state == KMOE__STATUS__STATE__READY ? "serves" : "is loading",
             status->model ? excerpt(status->model->name).text : "a model", endpoint);

@@ -1,0 +1,214 @@
+/* Checksums of the experts on disk, and the thread that takes them and reads a file again after a write to it. */
+#include "daemon/store/verifier.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/inotify.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "daemon/checkpoint/files.h"
+#include "proto/support/clock.h"
+#include "proto/support/log.h"
+
+#define MAX_WAIT_SECONDS 10.0
+
+enum file_state { FILE_SAME, FILE_CHANGED, FILE_UNVERIFIABLE };
+
+struct range_checksum {
+    struct file_range range;
+    _Atomic uint64_t value; /* 0 until it is known */
+};
+
+struct verified_file {
+    int descriptor, watch; /* the reader's, or -1 if no range is in it; inotify's */
+    _Atomic enum file_state state;
+    atomic_bool suspect; /* the thread is to read it again */
+};
+
+struct verifier {
+    const struct checkpoint *checkpoint;
+    struct range_checksum *checksums; /* by file, offset and size */
+    int64_t count;
+    atomic_bool all_taken;
+    uint8_t *buffer;
+    int doorbell, writes; /* an eventfd, and inotify's descriptor or -1 */
+    pthread_t thread;
+    bool started;
+    atomic_bool leaving;
+    struct verified_file files[]; /* [file_count] */
+};
+
+static int compare_ranges(const void *left, const void *right) {
+    const struct file_range *a = left, *b = right;
+    if (a->file != b->file) return a->file - b->file;
+    return a->offset != b->offset ? (a->offset > b->offset ? 1 : -1) : (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+static uint64_t checksum_of(const uint8_t *bytes, int64_t size) {
+    return XXH3_64bits(bytes, size) | 1;
+}
+
+static bool is_untouched(const struct verifier *v, int file) {
+    return file_is_as_indexed(&v->checkpoint->files[file], v->files[file].descriptor);
+}
+
+/* Returns 0 if the range cannot be read. The descriptor may have O_DIRECT, which some file systems accept and then
+ * fail. */
+static uint64_t read_checksum(struct verifier *v, struct file_range range) {
+    int descriptor = v->files[range.file].descriptor;
+    int64_t before = range.offset % READ_ALIGNMENT, first = range.offset - before, size = before + range.bytes;
+    for (int64_t done = 0; done < size;) {
+        ssize_t got = pread(descriptor, v->buffer + done, round_up(size, READ_ALIGNMENT) - done, first + done);
+        if (got > 0)
+            done += got;
+        else if (got < 0 && errno == EINVAL && fcntl(descriptor, F_GETFL) & O_DIRECT)
+            fcntl(descriptor, F_SETFL, 0);
+        else if (got == 0 || errno != EINTR)
+            return 0;
+    }
+    posix_fadvise(descriptor, first, size, POSIX_FADV_DONTNEED);
+    return checksum_of(v->buffer + before, range.bytes);
+}
+
+static void take_checksums(struct verifier *v) {
+    for (int64_t i = 0; i < v->count && !v->leaving; i++) {
+        struct range_checksum *checksum = &v->checksums[i];
+        struct verified_file *file = &v->files[checksum->range.file];
+        if (file->state == FILE_UNVERIFIABLE) continue;
+        uint64_t value = read_checksum(v, checksum->range);
+        if (is_untouched(v, checksum->range.file))
+            checksum->value = value;
+        else
+            file->state = FILE_UNVERIFIABLE;
+    }
+}
+
+static bool describe_fault(const struct verifier *v, int file, struct error *fault) {
+    return fail(fault, "%s has changed since the daemon started%s; start it again once the file is whole",
+                v->checkpoint->files[file].path,
+                v->files[file].state == FILE_UNVERIFIABLE ? ", in its content or times, before it had checksums" : "");
+}
+
+/* So the status tells of a change that no request has met, and a file that is put back as it was is used again. */
+static void read_again(struct verifier *v, int file) {
+    if (v->files[file].state == FILE_UNVERIFIABLE || is_untouched(v, file)) return;
+    bool same = true;
+    for (const struct range_checksum *c = v->checksums; c < v->checksums + v->count && same && !v->leaving; c++)
+        if (c->range.file == file) same = c->value && read_checksum(v, c->range) == c->value;
+    enum file_state before = atomic_exchange(&v->files[file].state, same ? FILE_SAME : FILE_CHANGED);
+    struct error fault;
+    if (!same && before == FILE_SAME && !describe_fault(v, file, &fault)) log_warning("%s", fault.message);
+}
+
+static void note_writes(struct verifier *v) {
+    struct inotify_event event; /* that of a file has no name after it */
+    while (read(v->writes, &event, sizeof event) == sizeof event)
+        for (int i = 0; i < v->checkpoint->file_count; i++)
+            if (v->files[i].descriptor >= 0 && (v->files[i].watch == event.wd || event.mask & IN_Q_OVERFLOW))
+                v->files[i].suspect = true;
+}
+
+static void *keep_verifying(void *argument) {
+    struct verifier *v = argument;
+    take_checksums(v);
+    v->all_taken = true;
+    if (!v->leaving) log_info("the experts on disk have their checksums");
+    while (!v->leaving) {
+        poll((struct pollfd[]){{.fd = v->doorbell, .events = POLLIN}, {.fd = v->writes, .events = POLLIN}}, 2, -1);
+        eventfd_read(v->doorbell, &(eventfd_t){0});
+        note_writes(v);
+        for (int i = 0; i < v->checkpoint->file_count; i++)
+            if (atomic_exchange(&v->files[i].suspect, false)) read_again(v, i);
+    }
+    return NULL;
+}
+
+/* Without inotify, as for a write from another host, a change is found by the first read that it affects. */
+static bool hold_file(struct verifier *v, struct reader *reader, int index, struct error *error) {
+    struct verified_file *file = &v->files[index];
+    if (file->descriptor >= 0) return true;
+    if ((file->descriptor = reader_hold(reader, index, error)) < 0) return false;
+    file->watch = inotify_add_watch(v->writes, v->checkpoint->files[index].path, IN_MODIFY | IN_CLOSE_WRITE);
+    return true;
+}
+
+static bool set_up(struct verifier *v, struct reader *reader, const struct file_range *ranges, int64_t count,
+                   struct error *error) {
+    int64_t largest = 0;
+    if (v->doorbell < 0) return fail(error, "cannot make an eventfd: %s", strerror(errno));
+    if (!(v->checksums = calloc(count + 1, sizeof *v->checksums))) return fail_memory(error);
+    for (int64_t i = 0; i < count; i++) {
+        if (!hold_file(v, reader, ranges[i].file, error)) return false;
+        v->checksums[i].range = ranges[i];
+        largest = max64(largest, ranges[i].bytes);
+    }
+    qsort(v->checksums, count, sizeof *v->checksums, compare_ranges);
+    for (int64_t i = 0; i < count; i++)
+        if (!v->count || compare_ranges(&v->checksums[v->count - 1], &v->checksums[i]))
+            v->checksums[v->count++].range = v->checksums[i].range;
+    v->buffer = aligned_alloc(READ_ALIGNMENT, round_up(largest, READ_ALIGNMENT) + READ_ALIGNMENT);
+    if (!v->buffer) return fail_memory(error);
+    int cause = pthread_create(&v->thread, NULL, keep_verifying, v);
+    if (cause) return fail(error, "cannot start a thread: %s", strerror(cause));
+    pthread_setname_np(v->thread, "kmoe-verify");
+    v->started = true;
+    return true;
+}
+
+struct verifier *verifier_create(const struct checkpoint *checkpoint, struct reader *reader,
+                                 const struct file_range *ranges, int64_t count, struct error *error) {
+    struct verifier *v = calloc(1, sizeof *v + checkpoint->file_count * sizeof *v->files);
+    if (!v) return error_set(error, "out of memory"), NULL;
+    v->checkpoint = checkpoint;
+    v->writes = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+    v->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    for (int i = 0; i < checkpoint->file_count; i++) v->files[i].descriptor = -1;
+    if (set_up(v, reader, ranges, count, error)) return v;
+    verifier_destroy(v);
+    return NULL;
+}
+
+void verifier_await(const struct verifier *v, const atomic_bool *cancel) {
+    double deadline = clock_seconds() + MAX_WAIT_SECONDS;
+    while (!v->all_taken && !*cancel && clock_seconds() < deadline) poll(NULL, 0, 2);
+    if (!v->all_taken && !*cancel)
+        log_info("checksums of the experts on disk are still being taken; until then, leave the model's files alone");
+}
+
+void verifier_destroy(struct verifier *v) {
+    if (!v) return;
+    v->leaving = true;
+    if (v->started) {
+        eventfd_write(v->doorbell, 1);
+        pthread_join(v->thread, NULL);
+    }
+    if (v->doorbell >= 0) close(v->doorbell);
+    if (v->writes >= 0) close(v->writes);
+    free(v->checksums);
+    free(v->buffer);
+    free(v);
+}
+
+bool verifier_check(struct verifier *v, struct file_range range, const uint8_t *bytes, struct error *error) {
+    struct verified_file *file = &v->files[range.file];
+    if (is_untouched(v, range.file)) return true;
+    const struct range_checksum *known = bsearch(&range, v->checksums, v->count, sizeof *known, compare_ranges);
+    enum file_state state = file->state;
+    if (state == FILE_SAME && bytes && checksum_of(bytes, range.bytes) == known->value) return true;
+    if (state == FILE_SAME) atomic_compare_exchange_strong(&file->state, &state, FILE_CHANGED);
+    file->suspect = true;
+    eventfd_write(v->doorbell, 1);
+    return describe_fault(v, range.file, error);
+}
+
+bool verifier_is_well(const struct verifier *v, struct error *fault) {
+    for (int i = 0; i < v->checkpoint->file_count; i++)
+        if (v->files[i].state != FILE_SAME) return describe_fault(v, i, fault);
+    return true;
+}

@@ -185,14 +185,16 @@ static enum kmoe_result explain_event(struct kmoe *client) {
             client->endpoint.text, client->settings.public_key.text);
     if (!client->answered && !endpoint_path(client->endpoint.text))
         return connection_fail(client, KMOE_LOST,
-                               "%s closed the connection without a reply: %s, kmoed has stopped, or that is another "
+                               "%s closed the connection without a reply: %s, kmoed has stopped or has too many "
+                               "connections, or that is another "
                                "program; see the daemon's log",
                                client->endpoint.text,
                                uses_keys(client) ? "the daemon's key is another or it uses none"
                                                  : "it needs --key and --daemon-key");
     if (!client->answered)
         return connection_fail(client, KMOE_LOST,
-                               "%s closed the connection without a reply: kmoed has stopped, or that is another "
+                               "%s closed the connection without a reply: kmoed has stopped or has too many "
+                               "connections, or that is another "
                                "program; see the daemon's log",
                                client->endpoint.text);
     return connection_fail(client, KMOE_LOST, "the daemon at %s went away before it finished the reply; see its log",

@@ -99,12 +99,13 @@ def test_finished_work_is_not_read_or_written_again(source, unbroken, tmp_path, 
     assert "comparing" not in (tmp_path / "log").read_text()
 
 
-def alter(path, at=64):
-    """Changes the sign of one weight, and neither the file's size nor its time."""
-    status = path.stat()
-    with open(path, "r+b") as file:
-        at += 9 + int.from_bytes(file.read(8), "little")
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 0x80]), at)
+def alter(path):
+    """Changes the signs of 16 weights, and neither the file's size nor its time."""
+    status, data = path.stat(), bytearray(path.read_bytes())
+    first = 9 + int.from_bytes(data[:8], "little") + 4096
+    for at in range(first, first + 32, 2):
+        data[at] ^= 0x80
+    path.write_bytes(data)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 

@@ -7,10 +7,10 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-#include <cmocka.h>
-#undef fail
-
 #include "daemon/store/store.h"
+
+#undef fail
+#include <cmocka.h>
 
 enum { SHARD_PAGES = 40, SHARD_BYTES = SHARD_PAGES * HUGE_PAGE_BYTES };
 

@@ -214,7 +214,7 @@ HEADERS = {
         ends(102400, 2048),
         [(range(27), mla(2048, 16, 0, split=False)), ([0], mlp(2048, 10944)),
          (range(1, 27), moe(2048, 64, 1408, 2816))]),
-    "DeepSeek-V2": Header(
+    "DeepSeek-V2.5": Header(
         "deepseek2", "deepseek-llm",
         sizes(60, 163840, 5120, 12288, 128, 128, 1e4, 1e-6) + experts(160, 6, 1536) + latent(1, 102400, 1536, 2, 16)
         + heads_of(192, 128) + yarn(40, 4096, 0.1),

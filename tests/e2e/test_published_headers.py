@@ -45,7 +45,7 @@ EXPECTED = {
     "DeepSeek-V2-Lite": model(
         "deepseek_v2", 377, 27, 1, 192, yarn(64, 1e4, 40, 4096), routing("softmax", 64, 6, False), 1,
         magnitude(40, 0.707)),
-    "DeepSeek-V2": model(
+    "DeepSeek-V2.5": model(
         "deepseek_v2", 959, 60, 1, 192, yarn(64, 1e4, 40, 4096), routing("softmax", 160, 6, False, 16, 8, 3), 1,
         magnitude(40)),
     "DeepSeek-R1": model("deepseek_v3", 1025, *V3),

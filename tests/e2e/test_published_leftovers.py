@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import FAMILIES, load_family
+from harness import FAMILIES, load_family, run
 from model_files import Tensor, read_folder, read_gguf, write_folder, write_gguf, write_safetensors
 from plans import make_plan, run_plan
 from vocabularies import all_merges, spell, substrings, tokenize, write_gguf_vocabulary
@@ -163,6 +163,13 @@ def test_the_tokens_that_end_a_reply(start_daemon, tmp_path, tokens, keys, ends)
     keys = {"model": "gpt2", "pre": "qwen2", "tokens": tokens, "token_type": [3] * len(tokens)} | keys
     daemon = start_daemon(write_gguf_vocabulary(tmp_path / "v.gguf", **keys), "--vocab-only")
     assert [tokens[i] for i in sorted(daemon.client.status().model.eos_ids)] == ends
+
+
+def test_a_conversion_keeps_every_eos_id(start_daemon, tmp_path):
+    folder = with_generation_config(tmp_path / "m", eos_token_id=[3, 5, 7, 9, 11])
+    assert run("kmoe-convert", "quantize", folder, tmp_path / "m.gguf").returncode == 0
+    daemon = start_daemon(tmp_path / "m.gguf", "--gpus", 0, "--ctx", 64)
+    assert sorted(daemon.client.status().model.eos_ids) == [3, 5, 7, 9, 11]
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,11 @@ static void put_ends(const struct export *export) {
         if (used < 3)
             used += put_id(export, keys[used], builder->eos_ids[i]);
         else
-            log_warning("GGUF has room for three EOS ids, so %d is not listed as one", builder->eos_ids[i]);
+            log_warning("llama.cpp reads three EOS ids, so %d will end a reply only in kmoe", builder->eos_ids[i]);
+    }
+    if (builder->eos_count > 3) { /* Ollama's key */
+        gguf_put_array(export->keys, KEY("eos_token_ids"), METADATA_I32, builder->eos_count);
+        for (int i = 0; i < builder->eos_count; i++) bytes_add_number(&export->keys->bytes, builder->eos_ids[i], 4);
     }
     if (message->n_prefix_ids > 1 || message->n_suffix_ids > 1)
         log_warning("the tokenizer puts several tokens around a text, which GGUF cannot say; only a chat template will "

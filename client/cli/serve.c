@@ -1,6 +1,7 @@
 /* kmoe serve: the gateway's options, and its life from start to signal. */
 #include <limits.h>
 #include <signal.h>
+#include <sys/param.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
@@ -11,6 +12,10 @@
 #include "client/gateway/server.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
+
+#define MIN_MEMORY_BYTES (8 * MIB)
+#define DEFAULT_MEMORY_BYTES (512 * MIB)
+enum { DEFAULT_MEMORY_BODIES = 16 };
 
 struct serve_options {
     char *host, *key_file, *chat_template, *config;
@@ -34,11 +39,14 @@ static const struct option_spec serve_table[] = {
      .help = "A web site whose pages may call the gateway, or * for any; may be repeated"},
     {"chat-template", OPTION_PATH, MEMBER(chat_template), "FILE", .help = "A Jinja template in place of the model's"},
     {"max-body", OPTION_SIZE, MEMBER(most_body_bytes), "SIZE", .help = "The largest request", .fallback = "32M"},
-    {"max-connections", OPTION_INT, MEMBER(server.most_connections), "N", .help = "Most connections at once",
-     .fallback = "256", .least = 1, .most = 4096},
+    {"max-memory", OPTION_SIZE, MEMBER(server.max_memory_bytes), "SIZE",
+     .help = "Most memory that all requests hold together (default: 16 times --max-body, and at least 512M)"},
+    {"max-connections", OPTION_INT, MEMBER(server.most_connections), "N",
+     .help = "Most connections with a request for the model at once", .fallback = "256", .least = 1, .most = 4096},
     {"idle-timeout", OPTION_INT, MEMBER(server.idle_seconds), "SECONDS",
-     .help = "Close a connection whose client neither sends nor reads for this long", .fallback = "120", .least = 1,
-     .most = 86400},
+     .help = "Close a connection whose client neither sends nor reads for this long, and refuse a request that has "
+             "waited this long for room",
+     .fallback = "120", .least = 1, .most = 86400},
     {"quiet", OPTION_FLAG, MEMBER(server.quiet), .help = "Log only the requests that fail"},
     {"config", OPTION_PATH, MEMBER(config), "FILE", .command_line_only = true,
      .help = "Read options from a file of NAME = VALUE lines. The command line wins"},
@@ -64,6 +72,8 @@ static bool configure(const struct serve_options *options, struct gateway *gatew
                       struct error *error) {
     if (options->most_body_bytes < KIB || options->most_body_bytes > GIB)
         return fail(error, "--max-body is %s; give a size from 1K to 1G", size_format(options->most_body_bytes).text);
+    if (options->server.max_memory_bytes && options->server.max_memory_bytes < MIN_MEMORY_BYTES)
+        return fail(error, "--max-memory is %s; give at least 8M", size_format(options->server.max_memory_bytes).text);
     if (!guard_check_lists(&gateway->guard, error) || !read_keys(options, &gateway->guard, error) ||
         !address_resolve(options->host, options->port, address, error))
         return false;
@@ -83,8 +93,11 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
     sigaddset(&endings, SIGTERM);
     pthread_sigmask(SIG_BLOCK, &endings, NULL);
     signal(SIGPIPE, SIG_IGN);
+    struct server_settings settings = options->server;
+    if (!settings.max_memory_bytes)
+        settings.max_memory_bytes = MAX(DEFAULT_MEMORY_BYTES, DEFAULT_MEMORY_BODIES * options->most_body_bytes);
     int listener = address_listen(address, error);
-    struct server *server = listener < 0 ? NULL : http_server_start(gateway, &options->server, listener, error);
+    struct server *server = listener < 0 ? NULL : http_server_start(gateway, &settings, listener, error);
     if (!server) return false;
     struct address_text url = address_url(address);
     log_info("listening on %s (the web page; OpenAI's clients add /v1)%s", url.text,

@@ -2,15 +2,16 @@
 #include "client/gateway/generation.h"
 
 static void run_out_of_memory(struct generation *generation) {
-    (void)refuse_memory(&generation->exchange->fault);
+    if (!generation->exchange->fault.status) (void)refuse_memory(&generation->exchange->fault);
 }
 
 static bool start_block(struct generation *generation, enum block_kind kind, const struct chat_event *event,
                         const struct block_hooks *hooks) {
     size_t index = generation->blocks.count;
     if (index) hooks->stop(generation, index - 1);
+    if (index && kind != BLOCK_CALL) generation_keep(generation, ITEM_BYTES);
     if (!array_append(&generation->blocks, &(struct block){.kind = kind}, 1, sizeof(struct block),
-                      &generation->exchange->fault.error)) {
+                      &(struct error){""})) {
         run_out_of_memory(generation);
         return false;
     }
@@ -23,8 +24,8 @@ static bool start_block(struct generation *generation, enum block_kind kind, con
 }
 
 static void grow_block(struct generation *generation, size_t index, struct span text, const struct block_hooks *hooks) {
-    if (array_append(&block_at(generation, index)->text, text.bytes, text.length, 1,
-                     &generation->exchange->fault.error))
+    struct error error;
+    if (array_append(&block_at(generation, index)->text, text.bytes, text.length, 1, &error))
         hooks->grow(generation, index, text);
     else
         run_out_of_memory(generation);
@@ -52,10 +53,10 @@ void blocks_end(struct generation *generation, const struct block_hooks *hooks) 
 void blocks_free(struct generation *generation) {
     for (size_t i = 0; i < generation->blocks.count; i++) {
         struct block *block = block_at(generation, i);
-        free(block->text.items);
+        array_free(&block->text);
         json_object_put(block->call_id);
         json_object_put(block->name);
         json_object_put(block->logprobs);
     }
-    free(generation->blocks.items);
+    array_free(&generation->blocks);
 }

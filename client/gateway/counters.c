@@ -1,6 +1,8 @@
 /* What the gateway counts, in Prometheus' text format. */
 #include "client/gateway/counters.h"
 
+#include "client/gateway/acceptor.h"
+
 void counters_add(struct counters *counters, const struct exchange *exchange, int status, double start) {
     counters->answers[exchange->admission.route - routes][status - LEAST_STATUS]++;
     counters->prompt_tokens += exchange->tally.prompt_tokens;
@@ -22,7 +24,7 @@ static void print_one(FILE *out, const char *name, const char *help, unsigned lo
 
 void counters_print(const struct counters *counters, bool daemon_up, FILE *out) {
     print_one(out, "daemon_up", "1 if the daemon answered for these metrics.", daemon_up);
-    print_one(out, "connections", "Open HTTP connections.", counters->connections);
+    print_one(out, "connections", "Open HTTP connections.", (unsigned)acceptor_connections(counters->acceptor));
     print_one(out, "requests_in_flight", "Requests that are being read or answered, this one too.",
               counters->in_flight);
     declare(out, "requests_total", "counter", "Requests that have ended. With status 499, the client left.");

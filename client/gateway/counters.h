@@ -8,7 +8,8 @@
 enum { LEAST_STATUS = 200, MOST_STATUS = 504 };
 
 struct counters {
-    atomic_int connections, in_flight;
+    struct acceptor *acceptor; /* which counts the connections */
+    atomic_int in_flight;
     atomic_ullong answers[ROUTE_COUNT][MOST_STATUS - LEAST_STATUS + 1];
     atomic_ullong prompt_tokens, cached_tokens, completion_tokens;
     atomic_ullong first_tokens, first_token_microseconds;

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stddef.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "client/gateway/generation.h"
@@ -10,8 +12,79 @@
 #include "client/lib/connection.h"
 #include "proto/support/clock.h"
 
+enum {
+    /* Each request has so much outside the quotas, so that large ones keep no small one out. */
+    OWN_BODY_BYTES = 64 * 1024,
+    OWN_WORK_BYTES = 256 * 1024,
+    GRANT_BYTES = 64 * 1024, /* at a time */
+    /* Published templates and the tokenizer take about so much for each byte of a body. */
+    PROMPT_BYTES_A_BYTE = 24,
+};
+
+/* Enough for the deepest template or schema that is allowed. AddressSanitizer pads each frame. */
+#ifdef __SANITIZE_ADDRESS__
+enum { STACK_BYTES = 8 << 20 };
+#else
+enum { STACK_BYTES = 2 << 20 };
+#endif
+
+static int64_t beyond(size_t bytes, size_t own) {
+    return bytes > own ? (int64_t)(bytes - own) : 0;
+}
+
+bool exchange_add_body(struct exchange *exchange, struct span bytes) {
+    int64_t total = beyond(exchange->body.count + bytes.length, OWN_BODY_BYTES);
+    if (!claim_set(&exchange->claim, RESOURCE_BODY_BYTES, total, 0))
+        return claim_refuse(&exchange->claim, RESOURCE_BODY_BYTES, total, &exchange->fault);
+    return array_append(&exchange->body, bytes.bytes, bytes.length, 1, &exchange->fault.error) ||
+           refuse_memory(&exchange->fault);
+}
+
+void exchange_drop_body(struct exchange *exchange) {
+    struct memory_account *account = memory_account_swap(NULL);
+    array_free(&exchange->body);
+    memory_account_swap(account);
+    claim_set(&exchange->claim, RESOURCE_BODY_BYTES, 0, 0);
+}
+
+/* The prompt's part is a guess. It is capped, so that it refuses nobody and two large requests can run side by side. */
+bool exchange_estimate(struct exchange *exchange, int64_t *bytes) {
+    exchange->tree_bytes = json_tree_bytes(span_of_array(&exchange->body));
+    size_t trees = (1 + TREE_COPIES) * exchange->tree_bytes;
+    int64_t certain = beyond(trees, OWN_WORK_BYTES), ceiling = claim_ceiling(&exchange->claim, RESOURCE_WORK_BYTES);
+    int64_t likely = beyond(trees + PROMPT_BYTES_A_BYTE * exchange->body.count, OWN_WORK_BYTES);
+    *bytes = MIN(MAX(certain, MIN(likely, ceiling * 3 / 8)), ceiling * 3 / 4);
+    return certain <= ceiling || claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, certain, &exchange->fault);
+}
+
+static bool hold_memory(struct exchange *exchange, size_t bytes) {
+    if (!claim_set(&exchange->claim, RESOURCE_WORK_BYTES, beyond(bytes, OWN_WORK_BYTES), 0)) return false;
+    exchange->memory.granted = MAX(bytes, OWN_WORK_BYTES);
+    return true;
+}
+
+/* It never waits, since requests that hold memory could then wait for each other. */
+static bool grant(struct memory_account *account) {
+    struct exchange *exchange = (struct exchange *)((char *)account - offsetof(struct exchange, memory));
+    size_t wanted = account->used + GRANT_BYTES;
+    return hold_memory(exchange, wanted) ||
+           claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, beyond(wanted, OWN_WORK_BYTES), &exchange->fault);
+}
+
+void exchange_settle(struct exchange *exchange) {
+    hold_memory(exchange, exchange->memory.used);
+}
+
+void exchange_keep_only_answer(struct exchange *exchange) {
+    exchange_drop_body(exchange);
+    hold_memory(exchange, MIN(exchange->answer_size, exchange->memory.granted));
+}
+
 static void *answer(void *context) {
     struct exchange *exchange = context;
+    size_t reserved = (size_t)exchange->claim.held[RESOURCE_WORK_BYTES];
+    exchange->memory = (struct memory_account){.granted = OWN_WORK_BYTES + reserved, .grant = grant};
+    memory_account_swap(&exchange->memory);
     if (action_takes_body(exchange->admission.action))
         generation_answer(exchange);
     else
@@ -20,12 +93,21 @@ static void *answer(void *context) {
     return NULL;
 }
 
+static int start_thread(struct exchange *exchange) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    int cause = pthread_create(&exchange->thread, &attributes, answer, exchange);
+    pthread_attr_destroy(&attributes);
+    return cause;
+}
+
 /* Each request has a connection of its own to the daemon, so none meets what is left of another's, or of a daemon that
  * has gone. */
 bool exchange_start(struct exchange *exchange) {
     exchange->client = connection_clone(exchange->gateway->client);
     int cause = exchange->client && !pipe2(exchange->stream, O_CLOEXEC) ? 0 : errno;
-    if (!cause && (cause = pthread_create(&exchange->thread, NULL, answer, exchange))) {
+    if (!cause && (cause = start_thread(exchange))) {
         close(exchange->stream[0]);
         close(exchange->stream[1]);
     }
@@ -47,6 +129,8 @@ void exchange_join(struct exchange *exchange) {
     kmoe_interrupt(exchange->client);
     pthread_join(exchange->thread, NULL);
     kmoe_close(exchange->client);
+    claim_set(&exchange->claim, RESOURCE_GENERATIONS, 0, 0);
+    claim_set(&exchange->claim, RESOURCE_MONITORS, 0, 0);
 }
 
 void exchange_answer(struct exchange *exchange, int status, struct json_object *value) {

@@ -4,13 +4,14 @@
 
 #include <pthread.h>
 
+#include "client/gateway/quota.h"
 #include "client/gateway/route.h"
 
 /* What all requests share. */
 struct gateway {
     struct guard guard;
     struct chat *chat;
-    const struct kmoe *client; /* never used, only cloned */
+    struct kmoe *client; /* makes no request: each exchange has a clone */
     struct counters *counters;
 };
 
@@ -32,6 +33,9 @@ struct exchange {
     int stream[2];
 
     struct array body; /* bytes */
+    size_t tree_bytes; /* that its JSON takes once parsed */
+    struct claim claim;
+    struct memory_account memory; /* the thread's, which draws on the claim */
     struct fault fault;
     int status;       /* of a whole answer */
     const char *type; /* likewise */
@@ -44,12 +48,24 @@ struct exchange {
     double first_token; /* when it came, or 0 */
 };
 
-/* Sets the fault if it cannot. */
+/* The body's tree is copied into the chat form and its strings are joined, which takes up to so many trees more. */
+enum { TREE_COPIES = 3 };
+
+/* These three set the fault if they fail. */
+bool exchange_add_body(struct exchange *exchange, struct span bytes);
+/* For a whole body: the RESOURCE_WORK_BYTES to reserve before the start. */
+bool exchange_estimate(struct exchange *exchange, int64_t *bytes);
 bool exchange_start(struct exchange *exchange);
 /* Cancels what the daemon is doing for it. The answer then says that the gateway is stopping. */
 void exchange_interrupt(struct exchange *exchange);
 /* Ends the stream, if it has not ended, and waits for the thread. */
 void exchange_join(struct exchange *exchange);
+/* Once no thread runs: gives back all but the answer's memory and the connection. */
+void exchange_keep_only_answer(struct exchange *exchange);
+
+/* For the exchange's thread: frees the body, and gives back the memory that was reserved but is not in use. */
+void exchange_drop_body(struct exchange *exchange);
+void exchange_settle(struct exchange *exchange);
 
 /* These are for the exchange's thread, and take over `value`. */
 void exchange_answer(struct exchange *exchange, int status, struct json_object *value);

@@ -6,11 +6,42 @@
 #include <stdio.h>
 #include <sys/random.h>
 
+#include "client/lib/connection.h"
 #include "client/lib/message_json.h"
 #include "proto/support/clock.h"
 
 /* Under the second at which chat_run's events come, so that each of those brings a keep-alive. */
 #define KEEP_ALIVE_SECONDS 0.8
+
+enum {
+    ANSWER_COPIES = 4,  /* in the tree, in json-c's buffer, which grows by doubling, and in the answer or the event */
+    TOKEN_BYTES = 128,  /* those around a token's log-probabilities */
+    ESCAPE_BYTES = 6,   /* of a control character in JSON */
+    PACKED_ID_BYTES = 5 /* of a token in the request to the daemon */
+};
+
+void generation_keep(struct generation *generation, size_t bytes) {
+    if (memory_take(ANSWER_COPIES * bytes)) generation->unsent_bytes += ANSWER_COPIES * bytes;
+}
+
+void generation_keep_text(struct generation *generation, struct span text) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < text.length; i++)
+        bytes += (uint8_t)text.bytes[i] < ' ' ? ESCAPE_BYTES : 1 + (text.bytes[i] == '"' || text.bytes[i] == '\\');
+    generation_keep(generation, bytes);
+}
+
+struct json_object *generation_freeze(struct generation *generation, struct json_object *value) {
+    size_t bytes;
+    value = json_frozen(value, &bytes);
+    generation_keep(generation, TOKEN_BYTES + bytes);
+    return value;
+}
+
+void generation_sent(struct generation *generation) {
+    memory_give(generation->unsent_bytes);
+    generation->unsent_bytes = 0;
+}
 
 struct json_object *generation_id(const struct generation *generation, const char *prefix, int number) {
     char id[64];
@@ -33,15 +64,17 @@ static struct json_object *token_json(const struct chat_token *token) {
     return OBJECT("token", json_string(token->text), "logprob", logprob_json(token->logprob), "bytes", bytes);
 }
 
-struct json_object *token_logprobs_json(const struct chat_event *event) {
+struct json_object *token_logprobs_json(struct generation *generation, const struct chat_event *event) {
     struct json_object *top = EMPTY_LIST;
     for (size_t i = 0; i < event->top_count; i++) json_push(top, token_json(&event->top[i]));
-    return json_frozen(EXTEND(token_json(&event->token), "top_logprobs", top));
+    return generation_freeze(generation, EXTEND(token_json(&event->token), "top_logprobs", top));
 }
 
 static void open_reply(struct generation *generation) {
-    if (!generation->opened) generation->writer->open(generation);
+    if (generation->opened) return;
     generation->opened = true;
+    generation_keep(generation, ITEM_BYTES);
+    generation->writer->open(generation);
 }
 
 static bool on_event(void *context, const struct chat_event *event) {
@@ -50,6 +83,8 @@ static bool on_event(void *context, const struct chat_event *event) {
     open_reply(generation);
     if (event->kind != CHAT_WAITING) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
+        if (event->kind == CHAT_CALL) generation_keep(generation, ITEM_BYTES);
+        generation_keep_text(generation, event->text);
         generation->writer->take(generation, event);
     }
     if (generation->order.stream && clock_seconds() - exchange->last_sent > KEEP_ALIVE_SECONDS)
@@ -71,7 +106,7 @@ static void explain_length(struct generation *generation) {
 
 static bool explain(struct generation *generation, struct chat_failure *failure) {
     struct fault *fault = &generation->exchange->fault;
-    if (fault->status) return false; /* the writer's own, for which it cancelled */
+    if (fault->status) return false; /* the writer's own, or a refusal of memory */
     bool too_long = failure->result == KMOE_CONTEXT_EXCEEDED;
     if (too_long)
         snprintf(failure->parameter, sizeof failure->parameter, generation->order.prompts ? "prompt" : "messages");
@@ -109,6 +144,7 @@ static bool run_choice(struct generation *generation, int choice) {
     open_reply(generation);
     generation->writer->close(generation, reply);
     generation->index++;
+    exchange_settle(exchange);
     return !exchange->fault.status;
 }
 
@@ -119,15 +155,24 @@ static bool prepare(struct generation *generation, size_t prompt) {
     chat_turn_free(generation->turn);
     generation->turn = chat_prepare(generation->exchange->gateway->chat, generation->exchange->client, order->request,
                                     order->prompts ? CHAT_PROMPT : CHAT_MESSAGES, &failure);
-    if (!generation->turn) return explain(generation, &failure);
+    if (!generation->turn || generation->exchange->fault.status) return explain(generation, &failure);
     if (!generation->model) generation->model = json_string(chat_model_name(generation->turn));
     return true;
+}
+
+/* Of the TREE_COPIES, those that are gone once the prompt is made. The other two APIs keep their messages in the chat
+ * form, and a response repeats its request's instructions and tools. */
+static size_t spent_copies(const struct generation *generation) {
+    return generation->writer == &responses_writer ? 0 : generation->writer == &messages_writer ? 1 : TREE_COPIES;
 }
 
 static bool generate(struct generation *generation) {
     size_t prompts = generation->order.prompts ? json_count(generation->order.prompts) : 1;
     for (size_t prompt = 0; prompt < prompts; prompt++) {
         if (!prepare(generation, prompt)) return false;
+        if (!prompt) memory_give(spent_copies(generation) * generation->exchange->tree_bytes);
+        if (!memory_take(PACKED_ID_BYTES * chat_prompt_tokens(generation->turn))) return false;
+        exchange_settle(generation->exchange);
         for (int choice = 0; choice < generation->order.choices; choice++)
             if (!run_choice(generation, choice)) return false;
     }
@@ -143,6 +188,29 @@ static bool count(struct generation *generation) {
     return true;
 }
 
+/* A salt is the digest of the gateway's own, the key and the request's, so no choice of the last reaches another key's
+ * prefixes. With neither key nor salt, the request shares prefixes with the daemon's other clients. */
+static void set_tenant(struct exchange *exchange, struct span cache_salt) {
+    struct request_settings *settings = &exchange->client->settings;
+    const struct identity *identity = &exchange->admission.identity;
+    const struct span parts[] = {{(const char *)identity->digest.bytes, DIGEST_BYTES},
+                                 {(const char *)settings->salt, settings->salt_size},
+                                 cache_salt};
+    if (identity->key) memcpy(settings->tenant, digest_of(parts, 1).bytes, settings->tenant_size = DIGEST_BYTES);
+    if (identity->key || cache_salt.length) kmoe_set_salt(exchange->client, digest_of(parts, 3).bytes, DIGEST_BYTES);
+}
+
+static bool read_order(struct generation *generation, enum api api, bool counting) {
+    struct exchange *exchange = generation->exchange;
+    struct fault fault = {0};
+    bool ok = memory_take(TREE_COPIES * exchange->tree_bytes) &&
+              order_read(&generation->order, api, counting, span_of_array(&exchange->body), &fault);
+    exchange_drop_body(exchange);
+    if (!exchange->fault.status) exchange->fault = fault; /* a refusal of memory is the cause of any other */
+    if (ok) set_tenant(exchange, generation->order.cache_salt);
+    return ok;
+}
+
 void generation_answer(struct exchange *exchange) {
     static const struct writer *const writers[] = {[API_CHAT] = &chat_writer,
                                                    [API_COMPLETIONS] = &completions_writer,
@@ -155,8 +223,7 @@ void generation_answer(struct exchange *exchange) {
     (void)!getrandom(noise, sizeof noise, 0);
     snprintf(generation.id, sizeof generation.id, "%08" PRIx32 "%08" PRIx32 "%08" PRIx32, noise[0], noise[1], noise[2]);
 
-    bool ok = order_read(&generation.order, api, counting, span_of_array(&exchange->body), &exchange->fault) &&
-              (counting ? count(&generation) : generate(&generation));
+    bool ok = read_order(&generation, api, counting) && (counting ? count(&generation) : generate(&generation));
     if (!ok && exchange->streamed) generation.writer->break_off(&generation);
 
     blocks_free(&generation);

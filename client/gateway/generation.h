@@ -5,6 +5,9 @@
 
 #include "client/gateway/exchange.h"
 
+/* What generation_keep counts for the objects around a choice, a block or a call. */
+enum { ITEM_BYTES = 2048 };
+
 enum block_kind { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL };
 
 /* A stretch of a reply that is of one kind, as Anthropic's content blocks and the Responses API's items are. */
@@ -29,8 +32,9 @@ struct generation {
     struct json_object *choices;  /* those that are done */
     struct json_object *logprobs; /* those that have not been written */
     struct array blocks;
-    size_t characters; /* of the prompt and the reply so far */
-    int sequence;      /* events so far */
+    size_t characters;   /* of the prompt and the reply so far */
+    size_t unsent_bytes; /* that generation_keep has counted, since a stream last gave them back */
+    int sequence;        /* events so far */
     double last_event;
 };
 
@@ -56,8 +60,16 @@ struct json_object *generation_id(const struct generation *generation, const cha
 /* A line that readers of event streams pass over. */
 void generation_send_comment(struct generation *generation);
 
+/* Counts so many bytes of JSON that the answer will hold. If they are refused, the fault is set. */
+void generation_keep(struct generation *generation, size_t bytes);
+void generation_keep_text(struct generation *generation, struct span text);
+/* json_frozen, counted likewise. */
+struct json_object *generation_freeze(struct generation *generation, struct json_object *value);
+/* For a stream whose writer now holds none of that. */
+void generation_sent(struct generation *generation);
+
 /* A token and its alternatives, as the chat and Responses APIs list them; frozen. */
-struct json_object *token_logprobs_json(const struct chat_event *event);
+struct json_object *token_logprobs_json(struct generation *generation, const struct chat_event *event);
 struct json_object *logprob_json(float logprob);
 
 /* Calls that a writer of blocks gets from blocks_take. */

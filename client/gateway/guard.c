@@ -9,9 +9,7 @@
 
 #include "proto/support/size.h"
 
-struct digest {
-    uint8_t bytes[SHA256_DIGEST_SIZE];
-};
+_Static_assert(DIGEST_BYTES == SHA256_DIGEST_SIZE, "a digest is SHA-256's");
 
 static struct span trimmed(struct span text) {
     while (text.length && isspace((unsigned char)text.bytes[0])) text.bytes++, text.length--;
@@ -25,14 +23,25 @@ static bool is_printable(struct span text) {
     return true;
 }
 
-/* Digests all have one length, so that comparing them tells nothing of a key's. */
-static struct digest digest_of(struct span key) {
+struct digest digest_of(const struct span *parts, size_t count) {
     struct sha256_ctx state;
     struct digest digest;
     sha256_init(&state);
-    sha256_update(&state, key.length, (const uint8_t *)key.bytes);
+    for (size_t i = 0; i < count; i++) {
+        sha256_update(&state, sizeof parts[i].length, (const uint8_t *)&parts[i].length);
+        sha256_update(&state, parts[i].length, (const uint8_t *)parts[i].bytes);
+    }
     sha256_digest(&state, sizeof digest.bytes, digest.bytes);
     return digest;
+}
+
+/* Digests all have one length, so that comparing them tells nothing of a key's. */
+static struct identity identify(const struct guard *guard, struct span key) {
+    struct identity identity = {.digest = digest_of(&key, 1)};
+    const struct digest *known = guard->keys.items;
+    for (size_t i = 0; i < guard->keys.count; i++)
+        identity.key |= (i + 1) * (size_t)memeql_sec(&identity.digest, &known[i], sizeof *known);
+    return identity.key ? identity : (struct identity){0};
 }
 
 bool guard_add_key(struct guard *guard, struct span key, struct error *error) {
@@ -40,22 +49,23 @@ bool guard_add_key(struct guard *guard, struct span key, struct error *error) {
     if (!key.length || !is_printable(key))
         return fail(error, "a key must be one word of ASCII letters, digits and punctuation, with no spaces");
     if (strchr("\"'", key.bytes[0])) return fail(error, "the key starts with a quote; write it without quotes");
-    struct digest digest = digest_of(key);
-    return array_append(&guard->keys, &digest, 1, sizeof digest, error);
+    struct digest digest = digest_of(&key, 1);
+    return identify(guard, key).key || array_append(&guard->keys, &digest, 1, sizeof digest, error);
 }
 
 bool guard_add_keys(struct guard *guard, struct span text, struct error *error) {
     if (memchr(text.bytes, 0, text.length)) return fail(error, "it holds NUL bytes, as UTF-16 does; save it as UTF-8");
-    size_t before = guard->keys.count;
+    bool any = false;
     for (size_t start = 0, end, number = 1; start < text.length; start = end + 1, number++) {
         for (end = start; end < text.length && !strchr("\r\n", text.bytes[end]);) end++;
         if (end + 1 < text.length && !memcmp(text.bytes + end, "\r\n", 2)) end++;
         struct span line = trimmed(span_slice(text, start, end));
-        if (!line.length || line.bytes[0] == '#' || guard_add_key(guard, line, error)) continue;
+        if (!line.length || line.bytes[0] == '#') continue;
+        if ((any = guard_add_key(guard, line, error))) continue;
         error_prefix(error, "line %zu", number);
         return false;
     }
-    return guard->keys.count > before || fail(error, "it holds no key; write one on each line");
+    return any || fail(error, "it holds no key; write one on each line");
 }
 
 /* As people paste it from the address bar, an origin may have a final slash. */
@@ -82,8 +92,7 @@ bool guard_check_lists(const struct guard *guard, struct error *error) {
 }
 
 void guard_free(struct guard *guard) {
-    free(guard->keys.items);
-    guard->keys = (struct array){0};
+    array_free(&guard->keys);
 }
 
 static bool same_name(struct span text, const char *name) {
@@ -145,19 +154,12 @@ bool guard_origin(const struct guard *guard, const struct head *head, bool *fore
                   head->origin);
 }
 
-static bool is_known_key(const struct guard *guard, const char *key) {
-    if (!key) return false;
-    struct digest given = digest_of(trimmed(span_of(key)));
-    const struct digest *known = guard->keys.items;
-    int found = 0;
-    for (size_t i = 0; i < guard->keys.count; i++) found |= memeql_sec(&given, &known[i], sizeof given);
-    return found;
-}
-
-bool guard_key(const struct guard *guard, const struct head *head, struct fault *fault) {
+bool guard_key(const struct guard *guard, const struct head *head, struct identity *identity, struct fault *fault) {
     const char *bearer =
         head->authorization && !strncasecmp(head->authorization, "Bearer ", 7) ? head->authorization + 7 : NULL;
-    if (!guard->keys.count || is_known_key(guard, bearer) || is_known_key(guard, head->api_key)) return true;
+    *identity = identify(guard, trimmed(span_of(bearer ? bearer : "")));
+    if (!identity->key && head->api_key) *identity = identify(guard, trimmed(span_of(head->api_key)));
+    if (!guard->keys.count || identity->key) return true;
     if (bearer || head->api_key)
         return refuse(fault, 401, "invalid_api_key",
                       "the API key is not one of this gateway's; use one from its --api-key-file or $KMOE_API_KEY");

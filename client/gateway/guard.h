@@ -11,12 +11,27 @@ struct head {
     const char *content_length, *content_encoding, *anthropic_version;
 };
 
+enum { DIGEST_BYTES = 32 };
+
+struct digest {
+    uint8_t bytes[DIGEST_BYTES];
+};
+
+/* Whose request it is. All zero without a valid key. */
+struct identity {
+    size_t key; /* counts from 1 */
+    struct digest digest;
+};
+
 struct guard {
     struct array keys;                 /* their SHA-256 digests. With none, no key is asked for */
     struct option_list hosts, origins; /* borrowed */
     const char *own_names[2];          /* likewise: more hosts, or NULL */
     int64_t most_body_bytes;
 };
+
+/* The SHA-256 digest of the parts, each after its length, so that no two lists of parts are alike. */
+struct digest digest_of(const struct span *parts, size_t count);
 
 /* No message shows a key. */
 bool guard_add_key(struct guard *guard, struct span key, struct error *error);
@@ -28,5 +43,6 @@ void guard_free(struct guard *guard);
 bool guard_host(const struct guard *guard, const struct head *head, struct fault *fault);
 /* `*foreign` says whether the request comes from another site that is allowed, and so needs CORS headers. */
 bool guard_origin(const struct guard *guard, const struct head *head, bool *foreign, struct fault *fault);
-bool guard_key(const struct guard *guard, const struct head *head, struct fault *fault);
+/* Of two valid keys, the one in Authorization counts. */
+bool guard_key(const struct guard *guard, const struct head *head, struct identity *identity, struct fault *fault);
 bool guard_body(const struct guard *guard, uint64_t bytes, struct fault *fault);

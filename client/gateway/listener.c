@@ -7,6 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Connections inherit TCP's keep-alive, which finds a client that vanished while it waited for a whole answer. */
+enum { KEEP_ALIVE_SECONDS = 15 };
+
 bool address_resolve(const char *host, int port, struct address *address, struct error *error) {
     char name[NI_MAXHOST], service[16];
     size_t length = strlen(host), brackets = length > 2 && host[0] == '[' && host[length - 1] == ']';
@@ -51,7 +54,9 @@ int address_listen(struct address *address, struct error *error) {
     struct sockaddr *name = (struct sockaddr *)&address->socket;
     int listener = socket(name->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (listener >= 0 && set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1) &&
-        set_option(listener, IPPROTO_TCP, TCP_NODELAY, 1) &&
+        set_option(listener, IPPROTO_TCP, TCP_NODELAY, 1) && set_option(listener, SOL_SOCKET, SO_KEEPALIVE, 1) &&
+        set_option(listener, IPPROTO_TCP, TCP_KEEPIDLE, KEEP_ALIVE_SECONDS) &&
+        set_option(listener, IPPROTO_TCP, TCP_KEEPINTVL, KEEP_ALIVE_SECONDS) &&
         (name->sa_family != AF_INET6 || set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0)) &&
         !bind(listener, name, address->size) && !listen(listener, SOMAXCONN) &&
         !getsockname(listener, name, &address->size))

@@ -28,7 +28,7 @@ void call_log(const struct call *call, int status) {
     if (tally->prompt_tokens)
         snprintf(tokens, sizeof tokens, ", %" PRIu64 " tokens in (%" PRIu64 " cached), %" PRIu64 " out",
                  tally->prompt_tokens, tally->cached_tokens, tally->completion_tokens);
-    escape(status == STATUS_CLIENT_LEFT ? "the client left, or was idle too long"
+    escape(status == STATUS_CLIENT_LEFT ? "the client left, or was too slow"
            : exchange->fault.status     ? exchange->fault.error.message
                                         : "",
            reason, sizeof reason);

@@ -22,9 +22,17 @@ static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **repl
     return connection_ask(exchange->client, &request, KMOE__REPLY__BODY_STATUS, reply);
 }
 
-/* It needs no key, so it names no path and no model. */
+/* It needs no key, so it names no path and no model. A fault may name both, and is told only to who could read /status.
+ */
 static void answer_health(struct exchange *exchange, const Kmoe__Status *status) {
     bool ready = status && status->state == KMOE__STATUS__STATE__READY;
+    if (status && *status->fault) {
+        bool trusted = exchange->admission.identity.key || !exchange->gateway->guard.keys.count;
+        const char *reason =
+            trusted ? status->fault : "the daemon can compute no more requests; ask with an API key for the cause";
+        exchange_answer(exchange, 503, OBJECT("status", json_string("fault"), "reason", json_string(reason)));
+        return;
+    }
     const char *state = !status                                         ? "no_daemon"
                         : ready                                         ? "ok"
                         : status->state == KMOE__STATUS__STATE__LOADING ? "loading"

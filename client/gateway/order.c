@@ -19,7 +19,9 @@ bool order_read(struct order *order, enum api api, bool counting, struct span bo
         order_explain(order, &failure, fault);
         return false;
     }
-    return place_flag(&(struct place){.value = order->body}, "stream", &order->stream, fault) &&
+    const struct place whole = {.value = order->body}, salt = place_member(&whole, "cache_salt");
+    order->cache_salt = json_text(salt.value);
+    return place_flag(&whole, "stream", &order->stream, fault) && place_allow(&salt, json_type_string, fault) &&
            readers[api](order, fault);
 }
 

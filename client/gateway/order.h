@@ -13,6 +13,7 @@ struct order {
     struct json_object *prompts;    /* API_COMPLETIONS: an array, each of which is the request's prompt in its turn */
     struct json_object *names;      /* for members of `request`, as in "messages[2]", what the caller calls them */
     struct json_object *namespaced; /* API_RESPONSES: for a tool's name in `request`, its own name and namespace */
+    struct span cache_salt;         /* in `body`; empty if there is none */
     int choices;                    /* replies to each prompt */
     bool counting;                  /* only the prompt's length is wanted */
     bool stream, stream_usage;

@@ -1,4 +1,4 @@
-/* Turns what an exchange produces into an HTTP response, and notices a client that leaves meanwhile. */
+/* Turns what an exchange produces into an HTTP response. */
 #include <errno.h>
 #include <poll.h>
 #include <unistd.h>
@@ -10,38 +10,68 @@
 
 enum { STREAM_BLOCK = 16384 };
 
-enum news { NEWS_BYTES, NEWS_END, NEWS_CLIENT_LEFT };
-
-static enum news poll_exchange(struct call *call) {
-    for (;;) {
-        struct pollfd watched[] = {{.fd = call->socket, .events = POLLRDHUP},
-                                   {.fd = call->exchange.stream[0], .events = POLLIN},
-                                   {.fd = call->interrupted ? -1 : call->server->stopping, .events = POLLIN}};
-        if ((poll(watched, 3, -1) < 0 && errno != EINTR) || watched[0].revents) return NEWS_CLIENT_LEFT;
-        if (watched[2].revents) {
-            call->interrupted = true;
-            exchange_interrupt(&call->exchange);
-        }
-        if (watched[1].revents) return watched[1].revents & POLLIN ? NEWS_BYTES : NEWS_END;
-    }
-}
-
-/* Waiting for the daemon is not idling. Going from no timeout to one starts the count anew. */
-static enum news await_exchange(struct call *call) {
-    enum news news = poll_exchange(call);
-    MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
-    MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT,
-                              (unsigned)call->server->settings.idle_seconds);
-    return news;
+/* A request that holds a quota keeps its connection for as long as its client reads. */
+static bool begin_sending(const struct call *call) {
+    return call_enter(call, call->exchange.claim.held[RESOURCE_REQUESTS] ? PHASE_SENDING : PHASE_IDLE);
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_t size) {
     (void)position;
     struct call *call = context;
-    enum news news = await_exchange(call);
+    enum news news = call_await_exchange(call);
+    if (!begin_sending(call)) news = NEWS_CLIENT_LEFT;
     if (news == NEWS_END) return MHD_CONTENT_READER_END_OF_STREAM;
     ssize_t count = news == NEWS_BYTES ? read(call->exchange.stream[0], buffer, size) : -1;
     return count > 0 ? count : MHD_CONTENT_READER_END_WITH_ERROR;
+}
+
+static ssize_t read_whole(void *context, uint64_t position, char *buffer, size_t size) {
+    const struct call *call = context;
+    if (position == call->body.length) return MHD_CONTENT_READER_END_OF_STREAM;
+    if (!begin_sending(call)) return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (size > call->body.length - position) size = call->body.length - position;
+    memcpy(buffer, call->body.bytes + position, size);
+    return (ssize_t)size;
+}
+
+/* The acceptor ends the wait for a client that does not read. */
+static bool send_all(const struct call *call, const char *bytes, size_t size) {
+    while (size) {
+        ssize_t sent = send(call->socket, bytes, size, MSG_NOSIGNAL);
+        if (sent < 0 && errno != EAGAIN && errno != EINTR) return false;
+        if (sent < 0) poll(&(struct pollfd){.fd = call->socket, .events = POLLOUT}, 1, -1);
+        if (sent > 0) bytes += sent, size -= (size_t)sent;
+    }
+    return true;
+}
+
+static enum MHD_Result print_header(void *out, enum MHD_ValueKind kind, const char *name, const char *value) {
+    (void)kind;
+    fprintf(out, "%s: %s\r\n", name, value);
+    return MHD_YES;
+}
+
+/* libmicrohttpd cannot answer while a body is still coming, nor go on from a status line that has begun. A stream that
+ * is sent this way ends with its connection. */
+static bool send_directly(struct call *call, int status, struct MHD_Response *response,
+                          MHD_ContentReaderCallback reader) {
+    char *head = NULL, block[STREAM_BLOCK];
+    size_t size;
+    FILE *out = open_memstream(&head, &size);
+    if (!out) return false;
+    fprintf(out, STATUS_LINE_START "%d %s\r\n", status, MHD_get_reason_phrase_for((unsigned)status));
+    if (reader == read_whole) fprintf(out, "Content-Length: %zu\r\n", call->body.length);
+    MHD_get_response_headers(response, print_header, out);
+    fputs("\r\n", out);
+    bool ok = !fclose(out) && send_all(call, head + call->probes, size - call->probes);
+    free(head);
+    for (uint64_t position = 0; ok && !call->head_only;) {
+        ssize_t count = reader(call, position, block, sizeof block);
+        if (count == MHD_CONTENT_READER_END_OF_STREAM) break;
+        ok = count > 0 && send_all(call, block, (size_t)count);
+        position += (uint64_t)count;
+    }
+    return ok;
 }
 
 static void add_cors_headers(const struct call *call, struct MHD_Response *response) {
@@ -56,8 +86,7 @@ static void add_cors_headers(const struct call *call, struct MHD_Response *respo
     MHD_add_response_header(response, "Access-Control-Max-Age", "600");
 }
 
-/* Takes over `response`, which may be NULL. */
-static enum MHD_Result queue(struct call *call, int status, const char *type, struct MHD_Response *response) {
+static enum MHD_Result queue(struct call *call, int status, const char *type, MHD_ContentReaderCallback reader) {
     const struct admission *admission = &call->exchange.admission;
     const char *const headers[][2] = {
         {"Content-Type", type},
@@ -69,12 +98,19 @@ static enum MHD_Result queue(struct call *call, int status, const char *type, st
         {"Allow", status == 405 || status == 204 ? admission->methods : NULL},
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
         {"Retry-After", status == 429 || status == 503 ? "1" : NULL},
+        {"X-Accel-Buffering", reader == read_stream ? "no" : NULL}, /* or nginx holds the events back */
+        {"Connection", call->direct || acceptor_is_full(call->server->acceptor) ? "close" : NULL},
     };
+    uint64_t size = reader == read_whole ? call->body.length : MHD_SIZE_UNKNOWN;
+    struct MHD_Response *response =
+        begin_sending(call) ? MHD_create_response_from_callback(size, STREAM_BLOCK, reader, call, NULL) : NULL;
     if (!response) return MHD_NO;
+    call->committed = true;
     for (size_t i = 0; i < sizeof headers / sizeof *headers; i++)
         if (headers[i][1]) MHD_add_response_header(response, headers[i][0], headers[i][1]);
     if (admission->foreign) add_cors_headers(call, response);
-    enum MHD_Result result = MHD_queue_response(call->connection, (unsigned)status, response);
+    call->delivered = call->direct && send_directly(call, status, response, reader);
+    enum MHD_Result result = call->direct ? MHD_NO : MHD_queue_response(call->connection, (unsigned)status, response);
     MHD_destroy_response(response);
     return result;
 }
@@ -82,18 +118,8 @@ static enum MHD_Result queue(struct call *call, int status, const char *type, st
 /* `bytes` last as long as the call. */
 static enum MHD_Result queue_whole(struct call *call, int status, const char *type, const char *bytes, size_t size) {
     call->exchange.status = status;
-    return queue(call, status, type, MHD_create_response_from_buffer(size, (void *)bytes, MHD_RESPMEM_PERSISTENT));
-}
-
-static enum MHD_Result queue_stream(struct call *call) {
-    struct MHD_Response *response =
-        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream, call, NULL);
-    if (response) MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx holds the events back */
-    return queue(call, 200, "text/event-stream; charset=utf-8", response);
-}
-
-static void answer_with_fault(struct exchange *exchange) {
-    exchange_answer(exchange, exchange->fault.status, fault_json(&exchange->fault, exchange->admission.form));
+    call->body = (struct span){bytes, size};
+    return queue(call, status, type, read_whole);
 }
 
 enum MHD_Result call_respond(struct call *call) {
@@ -102,25 +128,15 @@ enum MHD_Result call_respond(struct call *call) {
     if (!exchange->fault.status) {
         if (exchange->admission.action == ACTION_PREFLIGHT) return queue_whole(call, 204, NULL, "", 0);
         if (file) return queue_whole(call, 200, file->type, file->bytes, (size_t)(file->end - file->bytes));
-        enum news news = exchange_start(exchange) ? await_exchange(call) : NEWS_END;
+        enum news news = call_start_exchange(call);
+        if (!news) news = call_await_exchange(call);
         if (news == NEWS_CLIENT_LEFT) return MHD_NO;
-        if (news == NEWS_BYTES) return queue_stream(call);
+        if (news == NEWS_BYTES) return queue(call, 200, "text/event-stream; charset=utf-8", read_stream);
         exchange_join(exchange);
     }
-    if (exchange->fault.status) answer_with_fault(exchange);
+    if (exchange->fault.status)
+        exchange_answer(exchange, exchange->fault.status, fault_json(&exchange->fault, exchange->admission.form));
+    exchange_keep_only_answer(exchange);
     if (!exchange->answer) return MHD_NO;
     return queue_whole(call, exchange->status, exchange->type, exchange->answer, exchange->answer_size);
-}
-
-void call_refuse_midway(struct call *call) {
-    struct exchange *exchange = &call->exchange;
-    answer_with_fault(exchange);
-    bool foreign = exchange->admission.foreign;
-    dprintf(call->socket,
-            "HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %zu\r\n%s%s%s%s"
-            "X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n%s",
-            exchange->status, MHD_get_reason_phrase_for((unsigned)exchange->status), exchange->answer_size,
-            exchange->status == 429 ? "Retry-After: 1\r\n" : "", foreign ? "Access-Control-Allow-Origin: " : "",
-            foreign ? call_header(call, "Origin") : "", foreign ? "\r\n" : "",
-            exchange->answer ? exchange->answer : "");
 }

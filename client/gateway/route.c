@@ -75,5 +75,6 @@ bool route_admit(const struct guard *guard, const struct head *head, struct admi
         return false;
     bool open =
         admission->action == ACTION_PREFLIGHT || admission->action == ACTION_PAGE || admission->action == ACTION_HEALTH;
-    return (open || guard_key(guard, head, fault)) && check_announced_body(guard, head, fault);
+    bool known = guard_key(guard, head, &admission->identity, open ? &(struct fault){0} : fault);
+    return (open || known) && check_announced_body(guard, head, fault);
 }

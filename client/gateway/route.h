@@ -33,7 +33,8 @@ struct admission {
     const struct page_file *file; /* with ACTION_PAGE */
     enum error_form form;
     const char *methods; /* those that the route takes, as Allow lists them */
-    bool foreign;        /* as guard_origin sets it */
+    struct identity identity;
+    bool foreign; /* as guard_origin sets it */
 };
 
 static inline bool action_takes_body(enum action action) {

@@ -3,23 +3,28 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <malloc.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "client/gateway/call.h"
 #include "client/gateway/counters.h"
+#include "client/lib/connection.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
-#include "proto/support/size.h"
 
 enum {
-    SPARE_CONNECTIONS = 64,       /* beyond the limit, which are taken only to be told so */
-    DESCRIPTORS_PER_REQUEST = 16, /* its socket, its pipe, and a ZeroMQ context with three sockets */
-    OWN_DESCRIPTORS = 32,
+    /* Beyond --max-connections: for clients that have yet to send a request, or are being refused. */
+    SPARE_CONNECTIONS = 128,
+    MONITORS = 8,
+    EXCHANGE_DESCRIPTORS = CLONE_DESCRIPTORS + 3, /* its pipe, and one that ZeroMQ has yet to close */
+    OWN_DESCRIPTORS = 32 + MONITORS * EXCHANGE_DESCRIPTORS,
     CONNECTION_BYTES = 128 * 1024, /* for a request's headers and the buffers */
-    BODIES_AT_ONCE = 8,            /* of the largest size */
+    CONNECTION_STACK_BYTES = 256 * 1024,
+    MMAP_THRESHOLD_BYTES = 128 * 1024,
 };
 
 #define LINGER_SECONDS 2.0
@@ -29,14 +34,12 @@ static bool is_stopping(const struct server *server) {
     return poll(&(struct pollfd){.fd = server->stopping, .events = POLLIN}, 1, 0) > 0;
 }
 
-/* A connection's context is not NULL if it came beyond the limit. */
-static void on_connection(void *context, struct MHD_Connection *connection, void **surplus,
-                          enum MHD_ConnectionNotificationCode code) {
-    (void)connection;
-    struct server *server = context;
-    atomic_int *count = &server->gateway->counters->connections;
-    if (code == MHD_CONNECTION_NOTIFY_STARTED && *count >= server->settings.most_connections) *surplus = server;
-    if (!*surplus) *count += code == MHD_CONNECTION_NOTIFY_STARTED ? 1 : -1;
+/* Called with the request's line, so a connection that was kept alive now has the deadline for headers. */
+static void *on_request_line(void *context, const char *uri, struct MHD_Connection *connection) {
+    (void)uri;
+    const struct server *server = context;
+    acceptor_enter(server->acceptor, connection, PHASE_RECEIVING);
+    return NULL;
 }
 
 static bool admit(struct call *call, const char *method, const char *path) {
@@ -56,13 +59,11 @@ static bool admit(struct call *call, const char *method, const char *path) {
     const char *experts = MHD_lookup_connection_value(call->connection, MHD_GET_ARGUMENT_KIND, "experts");
     if (!route_admit(&server->gateway->guard, &head, &exchange->admission, &exchange->fault)) return false;
     exchange->expert_counts = exchange->admission.action == ACTION_STATUS && experts && !strcmp(experts, "1");
+    exchange->claim.key = exchange->admission.identity.key;
     if (is_stopping(server))
         fault_from_result(&exchange->fault, KMOE_CANCELLED, "");
-    else if (MHD_get_connection_info(call->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context)
-        return refuse(
-            &exchange->fault, 429, "rate_limit_exceeded",
-            "the gateway has its %d connections; try again later, or start it with a larger --max-connections",
-            server->settings.most_connections);
+    else if (action_takes_body(exchange->admission.action) && !claim_set(&exchange->claim, RESOURCE_CONNECTIONS, 1, 0))
+        return claim_refuse(&exchange->claim, RESOURCE_CONNECTIONS, 1, &exchange->fault);
     return !exchange->fault.status;
 }
 
@@ -74,7 +75,9 @@ static struct call *begin_call(struct server *server, struct MHD_Connection *con
     call->connection = connection;
     call->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
     call->start = clock_seconds();
+    call->head_only = !strcmp(method, "HEAD");
     call->exchange.gateway = server->gateway;
+    call->exchange.claim.quotas = server->quotas;
     snprintf(call->line, sizeof call->line, "%.20s %s", method, path);
     server->gateway->counters->in_flight++;
     return call;
@@ -87,11 +90,8 @@ static bool take_body(struct call *call, const char *bytes, size_t size) {
     /* These need no key, so they must not hold memory that others' requests need. */
     if (!action_takes_body(exchange->admission.action))
         return refuse(&exchange->fault, 400, "invalid_value", "%s takes no body; send none", call->line);
-    if (!array_append(&exchange->body, bytes, size, 1, &exchange->fault.error)) return refuse_memory(&exchange->fault);
-    int64_t most = BODIES_AT_ONCE * (guard->most_body_bytes > 32 * MIB ? guard->most_body_bytes : 32 * MIB);
-    return atomic_fetch_add(&call->server->body_bytes, (int64_t)size) + (int64_t)size <= most ||
-           refuse(&exchange->fault, 429, "rate_limit_exceeded", "the requests in flight hold over %s; try again later",
-                  size_format(most).text);
+    acceptor_credit(call->server->acceptor, call->connection, size);
+    return exchange_add_body(exchange, (struct span){bytes, size});
 }
 
 /* Called once with the headers, once for each piece of the body, and once at its end. */
@@ -107,15 +107,14 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return call->body_unread ? call_respond(call) : MHD_YES;
     }
     if (!*size) return call_respond(call);
-    call->body_unread = !take_body(call, bytes, *size);
+    call->direct = call->body_unread = !take_body(call, bytes, *size);
     *size = 0;
-    if (call->body_unread) call_refuse_midway(call);
-    return call->body_unread ? MHD_NO : MHD_YES;
+    return call->body_unread ? call_respond(call) : MHD_YES;
 }
 
 /* Closing on a client that is still sending resets its connection, and most then never read the answer. */
 static void linger(const struct call *call) {
-    char waste[65536];
+    char waste[16384];
     shutdown(call->socket, SHUT_WR);
     for (double end = clock_seconds() + LINGER_SECONDS, left; (left = end - clock_seconds()) > 0;) {
         struct pollfd watched[] = {{.fd = call->socket, .events = POLLIN},
@@ -133,68 +132,95 @@ static void on_end(void *context, struct MHD_Connection *connection, void **own,
     *own = NULL;
     struct exchange *exchange = &call->exchange;
     exchange_join(exchange);
-    bool delivered = code == MHD_REQUEST_TERMINATED_COMPLETED_OK || call->body_unread;
+    bool delivered = code == MHD_REQUEST_TERMINATED_COMPLETED_OK || call->body_unread || call->delivered;
     int status = !delivered               ? STATUS_CLIENT_LEFT
                  : exchange->fault.status ? exchange->fault.status
                  : exchange->streamed     ? 200
                                           : exchange->status;
     counters_add(server->gateway->counters, exchange, status, call->start);
     call_log(call, status);
-    server->body_bytes -= (int64_t)exchange->body.count;
-    server->gateway->counters->in_flight--;
-    free(exchange->body.items);
+    array_free(&exchange->body);
     free(exchange->answer);
-    if (call->body_unread) linger(call);
+    claim_release(&exchange->claim);
+    server->gateway->counters->in_flight--;
+    if (call_enter(call, PHASE_IDLE) && (call->body_unread || call->delivered)) linger(call);
     free(call);
 }
 
-/* ZeroMQ aborts the program if it runs out of descriptors, so their limit also limits the connections. */
-static bool claim_descriptors(int *connections, struct error *error) {
+/* Each connection takes a descriptor, and each exchange several. If those are short, requests wait for an exchange. */
+static bool plan_limits(const struct server_settings *settings, int64_t limits[RESOURCE_COUNT], struct error *error) {
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
     if (!setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max})) limit.rlim_cur = limit.rlim_max;
-    long long descriptors = limit.rlim_cur < INT_MAX ? (long long)limit.rlim_cur : INT_MAX;
-    long long most = (descriptors - SPARE_CONNECTIONS - OWN_DESCRIPTORS) / DESCRIPTORS_PER_REQUEST;
-    if (most >= *connections) return true;
-    if (most < 1) return fail(error, "%lld descriptors are too few to serve; raise \"ulimit -n\"", descriptors);
-    log_warning("%lld descriptors allow only %lld connections; raise \"ulimit -n\" for more", descriptors, most);
-    *connections = (int)most;
+    int descriptors = (int)MIN(limit.rlim_cur, INT_MAX), usable = descriptors - OWN_DESCRIPTORS;
+    int connections = MIN(settings->most_connections + SPARE_CONNECTIONS, usable / 2);
+    int requests = MIN(settings->most_connections, MAX(connections - SPARE_CONNECTIONS, connections / 2));
+    int generations = MIN(requests, (usable - connections) / EXCHANGE_DESCRIPTORS);
+    if (generations < 1) return fail(error, "%d descriptors are too few to serve; raise \"ulimit -n\"", descriptors);
+    if (generations < settings->most_connections)
+        log_warning(
+            "%d descriptors allow %d requests at once, of which %d run while the others wait; raise \"ulimit -n\" "
+            "for more",
+            descriptors, requests, generations);
+    limits[RESOURCE_CONNECTIONS] = connections;
+    limits[RESOURCE_REQUESTS] = requests;
+    limits[RESOURCE_GENERATIONS] = generations;
+    limits[RESOURCE_MONITORS] = MONITORS;
+    limits[RESOURCE_BODY_BYTES] = settings->max_memory_bytes / 4;
+    limits[RESOURCE_WORK_BYTES] = settings->max_memory_bytes - limits[RESOURCE_BODY_BYTES];
     return true;
 }
 
-static bool start_daemon(struct server *server, int listener, struct error *error) {
+static bool start_daemon(struct server *server, struct error *error) {
+    int64_t limits[RESOURCE_COUNT];
+    if (!plan_limits(&server->settings, limits, error)) return false;
+    /* With one arena, what a request frees serves the next, whatever its thread. Large blocks go straight back. */
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES);
+    if (!connection_share(server->gateway->client, (int)limits[RESOURCE_GENERATIONS] + MONITORS))
+        return fail(error, "%s", kmoe_message(server->gateway->client));
+    int capacity = (int)limits[RESOURCE_CONNECTIONS];
     server->stopping = eventfd(0, EFD_CLOEXEC);
-    if (server->stopping >= 0)
-        server->daemon = MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0,
-                                          NULL, NULL, on_request, server, MHD_OPTION_LISTEN_SOCKET, listener,
-                                          MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
-                                          MHD_OPTION_NOTIFY_COMPLETED, on_end, server, MHD_OPTION_CONNECTION_LIMIT,
-                                          (unsigned)(server->settings.most_connections + SPARE_CONNECTIONS),
-                                          MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)server->settings.idle_seconds,
-                                          MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES, MHD_OPTION_END);
-    if (server->daemon) return true;
-    error_set(error, "cannot start the HTTP server: %s", strerror(errno));
+    server->quotas = quotas_create(limits, server->gateway->guard.keys.count);
+    server->acceptor = acceptor_create(server->listener, server->stopping, capacity, server->settings.idle_seconds);
+    server->gateway->counters->acceptor = server->acceptor;
+    /* The acceptor keeps the limit. libmicrohttpd still counts a connection for a moment after it has reported its end.
+     */
+    if (server->stopping >= 0 && server->quotas && server->acceptor)
+        server->daemon = MHD_start_daemon(
+            MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET, 0,
+            NULL, NULL, on_request, server, MHD_OPTION_NOTIFY_CONNECTION, acceptor_notify, server->acceptor,
+            MHD_OPTION_URI_LOG_CALLBACK, on_request_line, server, MHD_OPTION_NOTIFY_COMPLETED, on_end, server,
+            MHD_OPTION_CONNECTION_LIMIT, 2 * (unsigned)capacity, MHD_OPTION_THREAD_STACK_SIZE,
+            (size_t)CONNECTION_STACK_BYTES, MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
+            MHD_OPTION_END);
+    return (server->daemon && acceptor_start(server->acceptor, server->daemon)) ||
+           fail(error, "cannot start the HTTP server: %s", strerror(errno));
+}
+
+static void server_free(struct server *server) {
+    if (server->daemon) MHD_stop_daemon(server->daemon);
+    acceptor_free(server->acceptor);
+    quotas_free(server->quotas);
     if (server->stopping >= 0) close(server->stopping);
-    return false;
+    close(server->listener);
+    free(server);
 }
 
 struct server *http_server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
                                  struct error *error) {
-    struct server *server = calloc(1, sizeof *server);
-    if (server) server->gateway = gateway, server->settings = *settings;
-    if ((server || fail_memory(error)) && claim_descriptors(&server->settings.most_connections, error) &&
-        start_daemon(server, listener, error))
-        return server;
-    close(listener);
-    free(server);
+    struct server *server = malloc(sizeof *server);
+    if (!server) return close(listener), error_set(error, "out of memory"), NULL;
+    *server = (struct server){gateway, *settings, .listener = listener, .stopping = -1};
+    if (start_daemon(server, error)) return server;
+    server_free(server);
     return NULL;
 }
 
 void http_server_stop(struct server *server) {
     eventfd_write(server->stopping, 1);
+    acceptor_join(server->acceptor);
     for (double end = clock_seconds() + PARTING_SECONDS; server->gateway->counters->in_flight && clock_seconds() < end;)
         usleep(2000);
-    MHD_stop_daemon(server->daemon);
-    close(server->stopping);
-    free(server);
+    server_free(server);
 }

@@ -6,7 +6,8 @@
 struct server_settings {
     int most_connections;
     int idle_seconds;
-    bool quiet; /* log only the requests that fail */
+    int64_t max_memory_bytes; /* that all requests hold together */
+    bool quiet;               /* log only the requests that fail */
 };
 
 struct server;

@@ -27,8 +27,8 @@ static void end_message(struct transcript *transcript) {
 
 void transcript_close(struct transcript *transcript) {
     end_message(transcript);
-    free(transcript->content.items);
-    free(transcript->reasoning.items);
+    array_free(&transcript->content);
+    array_free(&transcript->reasoning);
 }
 
 static void name_in_message(struct transcript *transcript, const char *rest, const char *theirs) {

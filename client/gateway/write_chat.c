@@ -66,6 +66,7 @@ static void add_choice(struct generation *generation, const char *name, struct j
     else if (ended && generation->index == reply_count(order) - 1)
         EXTEND(chunk, "timings", timings_json(generation));
     exchange_send_event(generation->exchange, NULL, chunk);
+    generation_sent(generation);
 }
 
 static void finish(struct generation *generation) {
@@ -118,7 +119,7 @@ static struct json_object *delta_json(const struct chat_event *event) {
 
 static void take_chat(struct generation *generation, const struct chat_event *event) {
     if (event->kind == CHAT_LOGPROB)
-        json_push(chat_logprobs(generation), token_logprobs_json(event));
+        json_push(chat_logprobs(generation), token_logprobs_json(generation, event));
     else if (generation->order.stream)
         add_choice(generation, "delta", delta_json(event), NULL);
 }
@@ -165,6 +166,8 @@ static struct span prompt_text(const struct generation *generation) {
 static void open_completion(struct generation *generation) {
     const struct order *order = &generation->order;
     generation->characters = order->echo ? 0 : characters_in(prompt_text(generation));
+    if (order->echo) generation_keep_text(generation, prompt_text(generation));
+    if (generation->exchange->fault.status) return;
     if (order->stream && order->echo)
         add_choice(generation, "text", json_span(prompt_text(generation)), NULL);
     else if (!order->stream && order->logprobs)
@@ -172,13 +175,13 @@ static void open_completion(struct generation *generation) {
 }
 
 /* The alternatives by their text, and the token itself among them. Of two with one text, the likelier stays. */
-static struct json_object *alternatives_json(const struct chat_event *event) {
+static struct json_object *alternatives_json(struct generation *generation, const struct chat_event *event) {
     struct json_object *top = json_object_new_object();
     for (size_t i = 0; i <= event->top_count; i++) {
         const struct chat_token *token = i < event->top_count ? &event->top[i] : &event->token;
         if (!json_member(top, token->text)) EXTEND(top, token->text, logprob_json(token->logprob));
     }
-    return json_frozen(top);
+    return generation_freeze(generation, top);
 }
 
 static void take_completion(struct generation *generation, const struct chat_event *event) {
@@ -188,7 +191,7 @@ static void take_completion(struct generation *generation, const struct chat_eve
     bool known = !isnan(event->token.logprob); /* nothing predicts a prompt's first token */
     json_push(completion_logprobs(generation, "tokens"), json_string(event->token.text));
     json_push(completion_logprobs(generation, "token_logprobs"), known ? logprob_json(event->token.logprob) : NULL);
-    json_push(completion_logprobs(generation, "top_logprobs"), known ? alternatives_json(event) : NULL);
+    json_push(completion_logprobs(generation, "top_logprobs"), known ? alternatives_json(generation, event) : NULL);
     json_push(completion_logprobs(generation, "text_offset"), WHOLE(generation->characters));
     generation->characters += characters_in(event->token.bytes);
 }
@@ -196,14 +199,16 @@ static void take_completion(struct generation *generation, const struct chat_eve
 static void close_completion(struct generation *generation, const struct chat_reply *reply) {
     const struct order *order = &generation->order;
     struct fault *fault = &generation->exchange->fault;
+    struct error error;
     struct span start = order->echo ? prompt_text(generation) : span_of("");
     struct array text = {0};
-    if (order->stream || (array_append(&text, start.bytes, start.length, 1, &fault->error) &&
-                          array_append(&text, reply->content.bytes, reply->content.length, 1, &fault->error)))
+    if (fault->status) return;
+    if (order->stream || (array_append(&text, start.bytes, start.length, 1, &error) &&
+                          array_append(&text, reply->content.bytes, reply->content.length, 1, &error)))
         add_choice(generation, "text", json_span(span_of_array(&text)), reply);
-    else
+    else if (!fault->status)
         (void)refuse_memory(fault);
-    free(text.items);
+    array_free(&text);
 }
 
 const struct writer completions_writer = {open_completion, take_completion,         close_completion,

@@ -158,7 +158,7 @@ static void open_response(struct generation *generation) {
 static void take(struct generation *generation, const struct chat_event *event) {
     if (event->kind == CHAT_LOGPROB) {
         if (!generation->logprobs) generation->logprobs = EMPTY_LIST;
-        json_push(generation->logprobs, token_logprobs_json(event));
+        json_push(generation->logprobs, token_logprobs_json(generation, event));
     }
     blocks_take(generation, event, &hooks);
 }

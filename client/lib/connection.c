@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <json.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,19 +20,25 @@
 /* Replies may be a MiB each: a slow caller pauses the daemon before they fill memory. */
 enum { QUEUED_REPLIES = 32 };
 
-struct kmoe *kmoe_open(const char *endpoint) {
+/* With `zmq`, the client borrows that context. */
+static struct kmoe *open_client(const char *endpoint, void *zmq) {
     struct kmoe *client = calloc(1, sizeof *client);
     if (!client) return NULL;
     client->find_endpoint = !endpoint;
     if (endpoint) snprintf(client->endpoint.text, sizeof client->endpoint.text, "%s", endpoint);
     client->silence_limit = 60;
     client->interrupts = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    client->zmq = client->interrupts < 0 ? NULL : zmq_ctx_new();
+    client->borrows_zmq = zmq != NULL;
+    client->zmq = client->interrupts < 0 ? NULL : zmq ? zmq : zmq_ctx_new();
     if (client->zmq) return client;
     int cause = errno;
     kmoe_close(client);
     errno = cause;
     return NULL;
+}
+
+struct kmoe *kmoe_open(const char *endpoint) {
+    return open_client(endpoint, NULL);
 }
 
 static void disconnect(struct kmoe *client) {
@@ -42,13 +49,13 @@ static void disconnect(struct kmoe *client) {
     }
     if (client->monitor) zmq_close(client->monitor);
     client->socket = client->monitor = NULL;
-    client->answered = false;
+    client->answered = client->turned_away = false;
 }
 
 void kmoe_close(struct kmoe *client) {
     if (!client) return;
     disconnect(client);
-    while (client->zmq && zmq_ctx_term(client->zmq) && errno == EINTR) continue;
+    while (client->zmq && !client->borrows_zmq && zmq_ctx_term(client->zmq) && errno == EINTR) continue;
     if (client->interrupts >= 0) close(client->interrupts);
     kmoe__reply__free_unpacked(client->status_reply, NULL);
     json_object_put(client->status_json);
@@ -90,9 +97,18 @@ enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t siz
 }
 
 struct kmoe *connection_clone(const struct kmoe *client) {
-    struct kmoe *clone = kmoe_open(client->find_endpoint ? NULL : client->endpoint.text);
+    struct kmoe *clone =
+        open_client(client->find_endpoint ? NULL : client->endpoint.text, client->lends_zmq ? client->zmq : NULL);
     if (clone) clone->settings = client->settings, clone->silence_limit = client->silence_limit;
     return clone;
+}
+
+bool connection_share(struct kmoe *client, int clones) {
+    /* A clone has three sockets, and ZeroMQ frees those that were closed a little later. */
+    zmq_ctx_set(client->zmq, ZMQ_MAX_SOCKETS, ZMQ_MAX_SOCKETS_DFLT + 6 * clones);
+    void *first = zmq_socket(client->zmq, ZMQ_PAIR);
+    client->lends_zmq = first && !zmq_close(first);
+    return client->lends_zmq || fail(&client->error, "cannot start ZeroMQ: %s", zmq_strerror(errno));
 }
 
 void kmoe_interrupt(struct kmoe *client) {
@@ -140,16 +156,19 @@ static bool set_keys(const struct kmoe *client) {
            !zmq_setsockopt(client->socket, ZMQ_CURVE_SECRETKEY, s->secret_key.text, sizeof s->secret_key);
 }
 
-/* ZeroMQ hides refused and broken connections from the socket's user, so a monitor watches for them. */
+/* ZeroMQ hides refused and broken connections from the socket's user, so a monitor watches for them. Its queue has no
+ * limit, since a full one would block the thread that serves every socket of the context. */
 static bool open_sockets(struct kmoe *client) {
+    static atomic_ullong monitors;
     char address[48];
-    snprintf(address, sizeof address, "inproc://monitor-%llu", (unsigned long long)client->last_id);
-    int linger = 0, queued = QUEUED_REPLIES, ipv6 = strchr(client->endpoint.text, '[') != NULL;
+    snprintf(address, sizeof address, "inproc://monitor-%llu", monitors++);
+    int linger = 0, unlimited = 0, queued = QUEUED_REPLIES, ipv6 = strchr(client->endpoint.text, '[') != NULL;
     client->socket = zmq_socket(client->zmq, ZMQ_DEALER);
     client->monitor = zmq_socket(client->zmq, ZMQ_PAIR);
     return client->socket && client->monitor && !zmq_setsockopt(client->socket, ZMQ_LINGER, &linger, sizeof linger) &&
            !zmq_setsockopt(client->socket, ZMQ_RCVHWM, &queued, sizeof queued) &&
            !zmq_setsockopt(client->socket, ZMQ_IPV6, &ipv6, sizeof ipv6) && (!uses_keys(client) || set_keys(client)) &&
+           !zmq_setsockopt(client->monitor, ZMQ_RCVHWM, &unlimited, sizeof unlimited) &&
            !zmq_socket_monitor(client->socket, address,
                                ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) &&
            !zmq_connect(client->monitor, address) && !zmq_connect(client->socket, client->endpoint.text);
@@ -171,13 +190,19 @@ static enum kmoe_result ensure_connection(struct kmoe *client) {
         return connection_fail(client, KMOE_INVALID_ARGUMENT,
                                "\"%s\" is not an endpoint; write ipc:///PATH or tcp://127.0.0.1:PORT",
                                client->endpoint.text);
-    return connection_fail(client, KMOE_FAILED, "cannot connect to %s: %s", client->endpoint.text, zmq_strerror(cause));
+    return connection_fail(client, cause == EMFILE && client->borrows_zmq ? KMOE_BUSY : KMOE_FAILED,
+                           "cannot connect to %s: %s", client->endpoint.text, zmq_strerror(cause));
 }
 
+/* Takes the monitor's next event. KMOE_OK means that the daemon is there, and that ZeroMQ will try again. */
 static enum kmoe_result explain_event(struct kmoe *client) {
     uint16_t event = 0;
     zmq_recv(client->monitor, &event, sizeof event, ZMQ_DONTWAIT);
-    if (event == ZMQ_EVENT_CONNECT_RETRIED) return explain_absence(client);
+    zmq_recv(client->monitor, &(char){0}, 1, ZMQ_DONTWAIT); /* the address */
+    if (event == ZMQ_EVENT_CONNECT_RETRIED) {
+        client->turned_away = endpoint_probe(client->endpoint.text) == ENDPOINT_LIVE;
+        return client->turned_away ? KMOE_OK : explain_absence(client);
+    }
     if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
         return connection_fail(
             client, KMOE_FAILED,
@@ -206,6 +231,7 @@ enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
     request->id = ++client->last_id;
     request->timeout_seconds = client->settings.timeout;
     request->cache_salt = (ProtobufCBinaryData){client->settings.salt_size, client->settings.salt};
+    request->tenant = (ProtobufCBinaryData){client->settings.tenant_size, client->settings.tenant};
     size_t size = kmoe__request__get_packed_size(request);
     if (size > REQUEST_LIMIT)
         return connection_fail(client, KMOE_INVALID_ARGUMENT,
@@ -220,10 +246,10 @@ enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
     enum kmoe_result result =
         connection_fail(client, KMOE_FAILED, "cannot send to %s: %s", client->endpoint.text, zmq_strerror(errno));
     /* A socket whose handshake has already been refused takes no message. */
-    if (has_event(client)) result = explain_event(client);
+    enum kmoe_result refusal = has_event(client) ? explain_event(client) : KMOE_OK;
     zmq_msg_close(&frame);
     disconnect(client);
-    return result;
+    return refusal ? refusal : result;
 }
 
 /* What the daemon sent before it went is delivered first. */
@@ -239,7 +265,13 @@ static enum kmoe_result receive_frame(struct kmoe *client, double seconds, zmq_m
         if (ready < 0) return connection_fail(client, KMOE_FAILED, "cannot wait for a reply: %s", zmq_strerror(errno));
         if (items[2].revents && take_interrupt(client)) return KMOE_CANCELLED;
         if (zmq_msg_recv(frame, client->socket, ZMQ_DONTWAIT) >= 0) return KMOE_OK;
-        if (items[0].revents) return explain_event(client);
+        enum kmoe_result result = items[0].revents ? explain_event(client) : KMOE_OK;
+        if (result) return result;
+        if (left == 0 && client->turned_away && !client->answered)
+            return connection_fail(
+                client, KMOE_LOST,
+                "the daemon at %s has taken no new connection for %.3g s; try again later, or see its log",
+                client->endpoint.text, seconds);
         if (left == 0)
             return connection_fail(client, KMOE_LOST, "the daemon at %s has been silent for %.3g s; see its log",
                                    client->endpoint.text, seconds);

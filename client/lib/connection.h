@@ -12,15 +12,17 @@ struct kmoe {
     bool find_endpoint;
     struct endpoint endpoint;
     void *zmq;
-    void *socket, *monitor; /* NULL while there is no connection */
-    bool answered;          /* this connection has brought a reply */
-    int interrupts;         /* an eventfd */
-    double silence_limit;   /* seconds */
+    bool lends_zmq, borrows_zmq; /* see connection_share */
+    void *socket, *monitor;      /* NULL while there is no connection */
+    bool turned_away;            /* the daemon's listen queue was full, and ZeroMQ is trying again */
+    bool answered;               /* this connection has brought a reply */
+    int interrupts;              /* an eventfd */
+    double silence_limit;        /* seconds */
     struct request_settings {
         struct key secret_key, public_key, daemon_key; /* all empty without keys */
         double timeout;
-        size_t salt_size;
-        uint8_t salt[64];
+        size_t salt_size, tenant_size;
+        uint8_t salt[64], tenant[64];
     } settings;
     uint64_t last_id;
     struct error error;
@@ -37,6 +39,12 @@ struct kmoe {
 
 /* Another client, with the same endpoint and settings. NULL as from kmoe_open. */
 struct kmoe *connection_clone(const struct kmoe *client);
+
+/* Starts the client's ZeroMQ threads now, and has its later clones use them; it must outlast those. Up to `clones` may
+ * be open at once. Each then takes CLONE_DESCRIPTORS, and fails cleanly without them, where a new context would abort.
+ */
+bool connection_share(struct kmoe *client, int clones);
+enum { CLONE_DESCRIPTORS = 6 }; /* an eventfd, three sockets' mailboxes, the connection, and a probe or a file */
 
 /* Anything but KMOE_OK cancels the request, and is its result. */
 typedef enum kmoe_result reply_handler(struct kmoe *client, const Kmoe__Reply *reply, void *context);

@@ -72,7 +72,8 @@ struct kmoe_status {
 
 enum kmoe_result kmoe_status(struct kmoe *client, const struct kmoe_status **status);
 
-/* Returns once the model is ready; the daemon need not have started yet. A negative `seconds` waits for ever. */
+/* Returns once the model is ready; the daemon need not have started yet. A negative `seconds` waits for ever.
+ * KMOE_FAILED if the daemon has a fault that keeps it from computing. */
 enum kmoe_result kmoe_wait(struct kmoe *client, double seconds);
 
 /* Requests. Each streams to a callback, which gets `context` and returns false to cancel. No token is added to

@@ -41,6 +41,7 @@ enum kmoe_result kmoe_status(struct kmoe *client, const struct kmoe_status **sta
 static enum kmoe_result check_ready(struct kmoe *client) {
     const Kmoe__Status *status;
     enum kmoe_result result = connection_status(client, &status);
+    if (!result && *status->fault) return connection_fail(client, KMOE_FAILED, "%s", status->fault);
     if (result || status->state == KMOE__STATUS__STATE__READY) return result;
     if (!status->load || !status->load->total_bytes)
         return connection_fail(client, KMOE_NOT_READY, "the daemon is still starting");

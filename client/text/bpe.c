@@ -56,9 +56,11 @@ static void offer_pair(struct bpe *bpe, struct span word, uint32_t left) {
     }
 }
 
-static void join_symbols(struct bpe *bpe, struct span word) {
+/* The heap starts with fewer pairs than symbols, and each join takes one and adds at most two. */
+static bool join_symbols(struct bpe *bpe, struct span word, struct error *error) {
     struct symbol *symbols = bpe->symbols.items;
     uint32_t count = (uint32_t)bpe->symbols.count;
+    if (!array_reserve(&bpe->candidates, count, sizeof(struct candidate), error)) return false;
     for (uint32_t at = 0, previous = 0; at < count; previous = at, at += symbols[at].width) {
         symbols[at].previous = previous;
         offer_pair(bpe, word, at);
@@ -68,6 +70,7 @@ static void join_symbols(struct bpe *bpe, struct span word) {
         struct symbol *left = &symbols[best.left];
         uint32_t right = best.left + left->width, after = best.left + best.width;
         if (!left->width || right == count || right + symbols[right].width != after) continue;
+        if (!array_reserve(&bpe->candidates, 2, sizeof(struct candidate), error)) return false;
         symbols[right].width = 0;
         left->id = best.id;
         left->width = best.width;
@@ -75,6 +78,7 @@ static void join_symbols(struct bpe *bpe, struct span word) {
         if (best.left) offer_pair(bpe, word, left->previous);
         offer_pair(bpe, word, best.left);
     }
+    return true;
 }
 
 /* The byte or the character that starts at `at`. */
@@ -103,22 +107,25 @@ static size_t spell(const struct pieces *pieces, int32_t id, struct span unit, i
 }
 
 /* SentencePiece joins texts, so a character with no token of its own may still become part of one. */
-static size_t encode_by_scores(struct bpe *bpe, struct span word, int32_t *ids) {
+static bool encode_by_scores(struct bpe *bpe, struct span word, struct array *all, struct error *error) {
+    int32_t *ids = (int32_t *)all->items + all->count;
     struct symbol *symbols = bpe->symbols.items;
     bpe->symbols.count = word.length;
     for (size_t at = 0; at < word.length; at += symbols[at].width) {
         struct span unit = unit_at(bpe->pieces, word, at);
         symbols[at] = (struct symbol){unit_id(bpe->pieces, unit), (uint32_t)unit.length, 0};
     }
-    join_symbols(bpe, word);
+    if (!join_symbols(bpe, word, error)) return false;
     size_t count = 0;
     for (size_t at = 0; at < word.length; at += symbols[at].width)
         count = spell(bpe->pieces, symbols[at].id, span_slice(word, at, at + symbols[at].width), ids, count);
-    return count;
+    all->count += count;
+    return true;
 }
 
 /* Hugging Face joins tokens, so such a character is spelled first. */
-static size_t encode_by_merges(struct bpe *bpe, struct span word, int32_t *ids) {
+static bool encode_by_merges(struct bpe *bpe, struct span word, struct array *all, struct error *error) {
+    int32_t *ids = (int32_t *)all->items + all->count;
     struct symbol *symbols = bpe->symbols.items;
     size_t count = 0;
     for (size_t at = 0; at < word.length;) {
@@ -128,10 +135,11 @@ static size_t encode_by_merges(struct bpe *bpe, struct span word, int32_t *ids) 
     }
     bpe->symbols.count = count;
     for (size_t at = 0; at < count; at++) symbols[at] = (struct symbol){ids[at], 1, 0};
-    join_symbols(bpe, word);
+    if (!join_symbols(bpe, word, error)) return false;
     count = 0;
     for (size_t at = 0; at < bpe->symbols.count; at += symbols[at].width) ids[count++] = symbols[at].id;
-    return count;
+    all->count += count;
+    return true;
 }
 
 bool bpe_encode(struct bpe *bpe, struct span word, struct array *ids, struct error *error) {
@@ -139,17 +147,12 @@ bool bpe_encode(struct bpe *bpe, struct span word, struct array *ids, struct err
     int32_t whole = message->whole_words ? pieces_find(bpe->pieces, word) : -1;
     if (whole >= 0) return array_append(ids, &whole, 1, sizeof whole, error);
     bpe->symbols.count = 0;
-    /* The heap starts with fewer pairs than symbols, and each join takes one and adds at most two. */
-    if (!array_reserve(ids, word.length, sizeof(int32_t), error) ||
-        !array_reserve(&bpe->symbols, word.length, sizeof(struct symbol), error) ||
-        !array_reserve(&bpe->candidates, 2 * word.length, sizeof(struct candidate), error))
-        return false;
-    int32_t *end = (int32_t *)ids->items + ids->count;
-    ids->count += message->n_scores ? encode_by_scores(bpe, word, end) : encode_by_merges(bpe, word, end);
-    return true;
+    return array_reserve(ids, word.length, sizeof(int32_t), error) &&
+           array_reserve(&bpe->symbols, word.length, sizeof(struct symbol), error) &&
+           (message->n_scores ? encode_by_scores : encode_by_merges)(bpe, word, ids, error);
 }
 
 void bpe_free(struct bpe *bpe) {
-    free(bpe->symbols.items);
-    free(bpe->candidates.items);
+    array_free(&bpe->symbols);
+    array_free(&bpe->candidates);
 }

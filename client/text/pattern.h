@@ -3,6 +3,7 @@
 
 #include "client/text/span.h"
 
+/* It does not change once compiled, so any number of threads may search with it at once. */
 struct pattern;
 
 /* NULL sets the error. */
@@ -15,5 +16,10 @@ struct match {
     size_t start, end;
 };
 
+/* Scratch for one thread's searches, with any patterns. It starts out NULL. */
+struct pattern_scratch;
+void pattern_scratch_free(struct pattern_scratch *scratch);
+
 /* Goes on to the next match in `text`, which is valid UTF-8, or clears `found`. Fails on runaway backtracking. */
-bool pattern_next(struct pattern *pattern, struct span text, struct match *match, struct error *error);
+bool pattern_next(const struct pattern *pattern, struct pattern_scratch **scratch, struct span text,
+                  struct match *match, struct error *error);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/text/memory.h"
 #include "proto/support/error.h"
 
 struct span {
@@ -30,17 +31,24 @@ static inline size_t character_length(char lead) {
 struct array {
     void *items;
     size_t count, room;
+    size_t bytes; /* of `items`, as memory_take has counted them */
 };
 
 /* Makes room for `more` items of `size` bytes after the last. */
 static inline bool array_reserve(struct array *array, size_t more, size_t size, struct error *error) {
     if (array->items && array->count + more <= array->room) return true;
     size_t room = array->count + more + array->room / 2 + 16;
-    void *items = reallocarray(array->items, room, size);
+    void *items = memory_take(room * size - array->bytes) ? reallocarray(array->items, room, size) : NULL;
     if (!items) return fail_memory(error);
-    array->items = items;
-    array->room = room;
+    *array = (struct array){items, array->count, room, room * size};
     return true;
+}
+
+/* Leaves it empty. */
+static inline void array_free(struct array *array) {
+    memory_give(array->bytes);
+    free(array->items);
+    *array = (struct array){0};
 }
 
 static inline bool array_append(struct array *array, const void *items, size_t count, size_t size,

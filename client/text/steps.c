@@ -41,7 +41,11 @@ void steps_free(struct steps *steps) {
 }
 
 struct steps_work steps_work_for(size_t text_length, void *context, struct error *error) {
-    return (struct steps_work){context, LEAST_ALLOWANCE + ALLOWANCE_A_BYTE * text_length, error};
+    return (struct steps_work){context, LEAST_ALLOWANCE + ALLOWANCE_A_BYTE * text_length, error, NULL};
+}
+
+void steps_work_free(struct steps_work *work) {
+    pattern_scratch_free(work->scratch);
 }
 
 static bool write_text(struct array *out, struct span text, struct steps_work *work) {
@@ -55,19 +59,25 @@ static bool normalize(Kmoe__TextStepKind form, struct span text, struct array *o
     utf8proc_option_t options = UTF8PROC_STABLE |
                                 (form == KIND(NFC) || form == KIND(NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
                                 (form == KIND(NFKC) || form == KIND(NFKD) ? UTF8PROC_COMPAT : 0);
+    /* utf8proc_map holds the decomposed text as 32-bit characters, of which NFKD makes up to 18 of one. */
+    utf8proc_ssize_t characters =
+        utf8proc_decompose((const uint8_t *)text.bytes, (utf8proc_ssize_t)text.length, NULL, 0, options);
+    size_t held = characters > 0 ? (size_t)characters * sizeof(int32_t) : 0;
+    if (!memory_take(held)) return fail_memory(work->error);
     utf8proc_uint8_t *result = NULL;
     utf8proc_ssize_t length =
         utf8proc_map((const uint8_t *)text.bytes, (utf8proc_ssize_t)text.length, &result, options);
     bool ok = length < 0 ? fail(work->error, "cannot normalize the text: %s", utf8proc_errmsg(length))
                          : write_text(out, (struct span){(const char *)result, (size_t)length}, work);
     free(result);
+    memory_give(held);
     return ok;
 }
 
 static bool replace(struct pattern *pattern, struct span replacement, struct span text, struct array *out,
                     struct steps_work *work) {
     struct match match = {0};
-    for (size_t done = 0; pattern_next(pattern, text, &match, work->error); done = match.end) {
+    for (size_t done = 0; pattern_next(pattern, &work->scratch, text, &match, work->error); done = match.end) {
         if (!match.found) return write_text(out, span_slice(text, done, text.length), work);
         if (!write_text(out, span_slice(text, done, match.start), work) || !write_text(out, replacement, work)) break;
     }
@@ -120,7 +130,7 @@ static bool split(struct stage stage, struct span text, bool first) {
     struct splitter splitter = {.next = stage, .behavior = step->behavior, .text = text, .first = first};
     splitter.next.index++;
     struct match match = {0};
-    while (pattern_next(stage.steps->patterns[stage.index], text, &match, stage.work->error)) {
+    while (pattern_next(stage.steps->patterns[stage.index], &stage.work->scratch, text, &match, stage.work->error)) {
         size_t gap_end = match.found ? match.start : text.length;
         if (gap_end > splitter.end && !add_stretch(&splitter, gap_end, step->invert)) break;
         if (!match.found) return finish_part(&splitter);
@@ -137,7 +147,7 @@ static bool run_stage(struct stage stage, struct span text, bool first) {
     bool ok = rewrite(stage, text, first, &out);
     stage.index++;
     ok = ok && run_stage(stage, (struct span){out.items, out.count}, first);
-    free(out.items);
+    array_free(&out);
     return ok;
 }
 

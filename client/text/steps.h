@@ -23,9 +23,11 @@ struct steps_work {
     size_t
         allowance; /* bytes that steps may still write: a tokenizer is untrusted, and could double a text each step */
     struct error *error;
+    struct pattern_scratch *scratch;
 };
 
 struct steps_work steps_work_for(size_t text_length, void *context, struct error *error);
+void steps_work_free(struct steps_work *work);
 
 /* Hands each resulting part of `text` to `handle`, in order. */
 bool steps_run(const struct steps *steps, struct span text, bool first, part_handler *handle, struct steps_work *work);

@@ -52,9 +52,10 @@ static bool index_added_tokens(struct kmoe_tokenizer *tokenizer, struct error *e
         if (!is_utf8(content)) continue; /* no text holds it as whole characters */
         struct insertion insertion = {tokenizer, token, error};
         struct steps_work work = steps_work_for(content.length, &insertion, error);
-        if (!steps_run(token->normalized ? &tokenizer->normalizers : &(struct steps){0}, content, true, insert_added,
-                       &work))
-            return false;
+        bool ok = steps_run(token->normalized ? &tokenizer->normalizers : &(struct steps){0}, content, true,
+                            insert_added, &work);
+        steps_work_free(&work);
+        if (!ok) return false;
     }
     added_sort(&tokenizer->raw_tokens);
     added_sort(&tokenizer->normalized_tokens);
@@ -63,7 +64,6 @@ static bool index_added_tokens(struct kmoe_tokenizer *tokenizer, struct error *e
 
 static bool prepare(struct kmoe_tokenizer *tokenizer, struct error *error) {
     const Kmoe__Tokenizer *message = tokenizer->message;
-    tokenizer->bpe.pieces = &tokenizer->pieces;
     if (!steps_are_utf8(message->normalizers, message->n_normalizers) ||
         !steps_are_utf8(message->pre_tokenizers, message->n_pre_tokenizers))
         return fail(error, "one of its steps is not UTF-8");
@@ -89,8 +89,7 @@ struct kmoe_tokenizer *tokenizer_create(Kmoe__Tokenizer *message, struct error *
 
 void kmoe_tokenizer_close(struct kmoe_tokenizer *tokenizer) {
     if (!tokenizer) return;
-    free(tokenizer->ids.items);
-    bpe_free(&tokenizer->bpe);
+    array_free(&tokenizer->ids);
     steps_free(&tokenizer->normalizers);
     steps_free(&tokenizer->pre_tokenizers);
     added_free(&tokenizer->raw_tokens);
@@ -108,17 +107,26 @@ const char *kmoe_tokenizer_message(const struct kmoe_tokenizer *tokenizer) {
     return tokenizer->error.message;
 }
 
-static bool append_ids(struct kmoe_tokenizer *tokenizer, const void *ids, size_t count) {
-    return array_append(&tokenizer->ids, ids, count, sizeof(int32_t), &tokenizer->error);
+/* One text on its way to tokens. */
+struct tokenization {
+    const struct kmoe_tokenizer *tokenizer;
+    bool with_control;
+    struct bpe bpe;
+    struct steps_work work;
+    struct array *ids;
+};
+
+static bool append_ids(struct tokenization *state, const void *ids, size_t count) {
+    return array_append(state->ids, ids, count, sizeof(int32_t), state->work.error);
 }
 
 /* Emits the tokens of `set` that are in `text`, and runs `steps` and then `handle` on what lies between them. */
-static bool cut_added_tokens(struct kmoe_tokenizer *tokenizer, const struct added_set *set, struct span text,
-                             bool first, const struct steps *steps, part_handler *handle) {
+static bool cut_added_tokens(struct tokenization *state, const struct added_set *set, struct span text, bool first,
+                             const struct steps *steps, part_handler *handle) {
     for (size_t done = 0; done < text.length;) {
-        struct added_match match = added_find(set, text, done, tokenizer->with_control, NULL);
-        if (!steps_run(steps, span_slice(text, done, match.start), first && !done, handle, &tokenizer->work) ||
-            !append_ids(tokenizer, &match.id, match.id >= 0))
+        struct added_match match = added_find(set, text, done, state->with_control, NULL);
+        if (!steps_run(steps, span_slice(text, done, match.start), first && !done, handle, &state->work) ||
+            !append_ids(state, &match.id, match.id >= 0))
             return false;
         done = match.end;
     }
@@ -127,13 +135,13 @@ static bool cut_added_tokens(struct kmoe_tokenizer *tokenizer, const struct adde
 
 static bool encode_word(void *context, struct span word, bool first) {
     (void)first;
-    struct kmoe_tokenizer *tokenizer = context;
-    return bpe_encode(&tokenizer->bpe, word, &tokenizer->ids, &tokenizer->error);
+    struct tokenization *state = context;
+    return bpe_encode(&state->bpe, word, state->ids, state->work.error);
 }
 
 static bool encode_normalized(void *context, struct span text, bool first) {
-    struct kmoe_tokenizer *tokenizer = context;
-    return cut_added_tokens(tokenizer, &tokenizer->normalized_tokens, text, first, &tokenizer->pre_tokenizers,
+    struct tokenization *state = context;
+    return cut_added_tokens(state, &state->tokenizer->normalized_tokens, text, first, &state->tokenizer->pre_tokenizers,
                             encode_word);
 }
 
@@ -147,26 +155,40 @@ static bool check_text(struct span text, struct error *error) {
                 (uint8_t)text.bytes[valid]);
 }
 
+static bool encode(struct tokenization *state, struct span text, unsigned flags) {
+    const struct kmoe_tokenizer *tokenizer = state->tokenizer;
+    const Kmoe__Tokenizer *message = tokenizer->message;
+    size_t start = state->ids->count, prefix = flags & KMOE_TEXT_PREFIX ? message->n_prefix_ids : 0;
+    if (!append_ids(state, message->prefix_ids, prefix) ||
+        !cut_added_tokens(state, &tokenizer->raw_tokens, text, !(flags & TEXT_LATER_PART), &tokenizer->normalizers,
+                          encode_normalized))
+        return false;
+    /* A chat template may have written the BOS already. */
+    int32_t *ids = (int32_t *)state->ids->items + start;
+    size_t count = state->ids->count - start;
+    if (prefix && count >= 2 * prefix && !memcmp(ids, ids + prefix, prefix * sizeof *ids)) {
+        memmove(ids, ids + prefix, (count - prefix) * sizeof *ids);
+        state->ids->count -= prefix;
+    }
+    return !(flags & KMOE_TEXT_SUFFIX) || append_ids(state, message->suffix_ids, message->n_suffix_ids);
+}
+
+enum kmoe_result tokenizer_encode(const struct kmoe_tokenizer *tokenizer, struct span text, unsigned flags,
+                                  struct array *ids, struct error *error) {
+    if (!check_text(text, error)) return KMOE_INVALID_ARGUMENT;
+    struct tokenization state = {tokenizer, flags & KMOE_TEXT_CONTROL, {.pieces = &tokenizer->pieces}, .ids = ids};
+    state.work = steps_work_for(text.length, &state, error);
+    bool ok = encode(&state, text, flags);
+    steps_work_free(&state.work);
+    bpe_free(&state.bpe);
+    return ok ? KMOE_OK : KMOE_FAILED;
+}
+
 enum kmoe_result kmoe_tokenize(struct kmoe_tokenizer *tokenizer, const char *text, size_t length, unsigned flags,
                                const int32_t **ids, size_t *count) {
-    const Kmoe__Tokenizer *message = tokenizer->message;
-    struct span whole = {text, length};
-    if (!check_text(whole, &tokenizer->error)) return KMOE_INVALID_ARGUMENT;
     tokenizer->ids.count = 0;
-    tokenizer->with_control = flags & KMOE_TEXT_CONTROL;
-    tokenizer->work = steps_work_for(length, tokenizer, &tokenizer->error);
-    size_t prefix = flags & KMOE_TEXT_PREFIX ? message->n_prefix_ids : 0;
-    if (!append_ids(tokenizer, message->prefix_ids, prefix) ||
-        !cut_added_tokens(tokenizer, &tokenizer->raw_tokens, whole, !(flags & TEXT_LATER_PART), &tokenizer->normalizers,
-                          encode_normalized))
-        return KMOE_FAILED;
-    /* A chat template may have written the BOS already. */
-    bool doubled = tokenizer->ids.count >= 2 * prefix &&
-                   !memcmp(tokenizer->ids.items, (int32_t *)tokenizer->ids.items + prefix, prefix * sizeof(int32_t));
-    if (flags & KMOE_TEXT_SUFFIX && !append_ids(tokenizer, message->suffix_ids, message->n_suffix_ids))
-        return KMOE_FAILED;
-    size_t skipped = doubled ? prefix : 0;
-    *ids = (int32_t *)tokenizer->ids.items + skipped;
-    *count = tokenizer->ids.count - skipped;
-    return KMOE_OK;
+    enum kmoe_result result =
+        tokenizer_encode(tokenizer, (struct span){text, length}, flags, &tokenizer->ids, &tokenizer->error);
+    if (!result) *ids = tokenizer->ids.items, *count = tokenizer->ids.count;
+    return result;
 }

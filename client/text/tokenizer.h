@@ -12,10 +12,7 @@ struct kmoe_tokenizer {
     struct added_set raw_tokens, normalized_tokens;
     struct steps normalizers, pre_tokenizers;
 
-    /* The state of kmoe_tokenize. */
-    struct bpe bpe;
-    struct steps_work work;
-    bool with_control;
+    /* What kmoe_tokenize lends to its caller. */
     struct array ids;
     struct error error;
 };
@@ -25,6 +22,10 @@ struct kmoe_tokenizer *tokenizer_create(Kmoe__Tokenizer *message, struct error *
 
 /* A flag for kmoe_tokenize: the text follows a control token, and is not the start of the whole. */
 enum { TEXT_LATER_PART = 1 << 16 };
+
+/* kmoe_tokenize, but it appends to `ids`, and any number of threads may call it at once. */
+enum kmoe_result tokenizer_encode(const struct kmoe_tokenizer *tokenizer, struct span text, unsigned flags,
+                                  struct array *ids, struct error *error);
 
 /* From now on, this added token is found only with KMOE_TEXT_CONTROL. It decodes as before. */
 void tokenizer_make_control(struct kmoe_tokenizer *tokenizer, const Kmoe__AddedToken *token);

@@ -4,12 +4,23 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from chats import HELLO
 from harness import BIN, PATIENCE, wait_until
+
+CHAT = "/v1/chat/completions"
+BODIES = {
+    CHAT: {"messages": HELLO},
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 99},
+}
 
 
 @dataclass
@@ -27,12 +38,31 @@ class Answer:
         return [json.loads(line[6:]) for line in self.text.split("\n") if line.startswith("data: {")]
 
 
-class Gateway:
-    """On a free port. It must exit cleanly, so that sanitizers are heard."""
+def answer_of(response):
+    with response:
+        return Answer(response.status, response.headers, response.read().decode())
 
-    def __init__(self, endpoint, *flags, env=None):
+
+def read_answer(raw):
+    """The next answer on a socket."""
+    response = http.client.HTTPResponse(raw)
+    response.begin()
+    return answer_of(response)
+
+
+def post_bytes(path, body, key=None):
+    """A whole request. A body that is a dict goes as JSON."""
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    return (head + (f"x-api-key: {key}\r\n" if key else "") + "\r\n").encode() + data
+
+
+class Gateway:
+    """On a free port. It must exit cleanly, so that sanitizers are heard. `prefix` is a command to run it under."""
+
+    def __init__(self, endpoint, *flags, env=None, prefix=()):
         self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [BIN / "kmoe", "--connect", endpoint, "serve", "--port", 0, *flags]
+        command = [*prefix, BIN / "kmoe", "--connect", endpoint, "serve", "--port", 0, *flags]
         env = {**os.environ, "KMOE_API_KEY": "", **(env or {})}
         self.process = subprocess.Popen(map(str, command), stdout=self.output, stderr=self.output, env=env)
 
@@ -45,13 +75,24 @@ class Gateway:
             assert self.process.poll() is None, self.log
             return re.search(r"listening on http://\S+:(\d+) ", self.log)
 
-        self.url = f"http://127.0.0.1:{wait_until(listening)[1]}"
+        self.address = ("127.0.0.1", int(wait_until(listening)[1]))
+        self.url = "http://{}:{}".format(*self.address)
         return self
 
     def __exit__(self, *exception):
         self.process.terminate()
         assert self.process.wait(PATIENCE) == 0, self.log
         self.output.close()
+
+    def mib(self, name):
+        """A figure from /proc: VmRSS for resident memory, VmHWM for its peak, or VmPeak for that of all mappings."""
+        return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) >> 10
+
+    def connect(self, sent=b""):
+        """A socket, on which these bytes have been sent."""
+        raw = socket.create_connection(self.address, PATIENCE)
+        raw.sendall(sent)
+        return raw
 
     def send(self, path, body=None, headers=None, method=None, timeout=PATIENCE):
         """Returns the connection. A body that is a dict goes as JSON."""
@@ -62,7 +103,6 @@ class Gateway:
 
     def ask(self, *arguments, **keywords):
         connection = self.send(*arguments, **keywords)
-        with connection.getresponse() as response:
-            answer = Answer(response.status, response.headers, response.read().decode())
+        answer = answer_of(connection.getresponse())
         connection.close()
         return answer

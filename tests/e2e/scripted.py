@@ -56,11 +56,13 @@ class ScriptedDaemon:
         self.context, self.sampling = context, sampling
         self.scripts = collections.deque()
         self.requests, self.prompts, self.cancelled = [], [], 0
+        self.salts, self.tenants = [], []  # beside `requests`
         self.thread = None
         self.load(template, control, literal, **tokenizer)
 
     def load(self, template=TEMPLATE, control=CONTROL, literal=LITERAL, **tokenizer):
         """Becomes another model."""
+        self.fault = ""
         self.pieces = [bytes([byte]) for byte in range(256)] + [name.encode() for name in (*control, *literal)]
         self.tokenizer = pb.Tokenizer(
             pieces=b"".join(self.pieces),
@@ -143,7 +145,12 @@ class ScriptedDaemon:
         key = (peer, request.id)
         match request.WhichOneof("body"):
             case "status":
-                status = {"state": "READY", "model": self.model, "cache": {"context": self.context}}
+                status = {
+                    "state": "READY",
+                    "model": self.model,
+                    "cache": {"context": self.context},
+                    "fault": self.fault,
+                }
                 self.reply(key, True, status=status)
             case "describe":
                 self.reply(key, True, description={"model": self.model, "tokenizer": self.tokenizer})
@@ -156,6 +163,8 @@ class ScriptedDaemon:
                     call.mask, call.due = request.guide.mask, time.monotonic() + call.script.delay
                 self.reply(key, True, guided={"found": call is not None})
             case "generate":
+                self.salts.append(request.cache_salt)
+                self.tenants.append(request.tenant)
                 self.begin(key, request.generate)
 
     def begin(self, key, request):

@@ -4,21 +4,11 @@ import codecs
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from chats import HELLO
-from gateway import Gateway
+from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
 from harness import ONE_CORE, PATIENCE, ROOT, run, wait_until
-
-CHAT = "/v1/chat/completions"
-BODIES = {
-    CHAT: {"messages": HELLO},
-    "/v1/completions": {"prompt": "Hello"},
-    "/v1/responses": {"input": "Hello"},
-    "/v1/messages": {"messages": HELLO, "max_tokens": 99},
-}
 
 
 def test_health_models_and_metrics(scripted, gateway):
@@ -36,6 +26,18 @@ def test_without_a_daemon(tmp_path):
         assert (health.status, health.json) == (503, {"status": "no_daemon"})
         assert (chat.status, chat.json["error"]["code"], chat.headers["Retry-After"]) == (503, "no_daemon", "1")
         assert gateway.ask("/").status == 200
+
+
+def test_health_tells_a_fault_and_its_cause_only_to_who_may_read_the_status(scripted, gateway):
+    scripted.fault = "/models/a.gguf has changed; restart the daemon"
+    answer = gateway.ask("/health")
+    assert (answer.status, answer.json) == (503, {"status": "fault", "reason": scripted.fault})
+    with Gateway(scripted.endpoint, env={"KMOE_API_KEY": "key"}) as keyed:
+        assert keyed.ask("/health", headers={"x-api-key": "key"}).json["reason"] == scripted.fault
+        answer = keyed.ask("/health")
+        assert (answer.status, answer.json["status"]) == (503, "fault") and "a.gguf" not in answer.text
+    waited = scripted.kmoe("wait")
+    assert waited.returncode and scripted.fault in waited.stderr
 
 
 def test_beyond_loopback_it_needs_a_key():
@@ -122,6 +124,35 @@ def test_a_client_that_leaves_cancels_its_request(scripted, gateway, stream):
         wait_until(lambda: scripted.cancelled > before)  # noqa: B023
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_client_that_shuts_its_sending_side_gets_its_answer(scripted, gateway, stream, prefill):
+    scripted.say("Z", prefill=prefill)
+    with gateway.connect(post_bytes(CHAT, {**BODIES[CHAT], "stream": stream})) as raw:
+        raw.shutdown(socket.SHUT_WR)
+        answer = read_answer(raw)
+    assert answer.status == 200 and '"Z"' in answer.text
+    assert answer.text.endswith("data: [DONE]\n\n") if stream else answer.json["usage"]["completion_tokens"] == 1
+
+
+def test_such_a_client_gets_a_late_error_under_its_own_status(scripted, gateway):
+    scripted.say("Z", prefill=1)  # which the mask forbids
+    with gateway.connect(post_bytes(CHAT, {**BODIES[CHAT], "response_format": {"type": "json_object"}})) as raw:
+        raw.shutdown(socket.SHUT_WR)
+        answer = read_answer(raw)
+    assert answer.status == 500 and "the mask forbids" in answer.json["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_such_a_client_is_cancelled_once_it_has_left(scripted, gateway, stream):
+    before = scripted.cancelled
+    scripted.say("Hi", hold=True)
+    with gateway.connect(post_bytes(CHAT, {**BODIES[CHAT], "stream": stream})) as raw:
+        raw.shutdown(socket.SHUT_WR)
+        assert raw.recv(4096).startswith(b"H") and scripted.cancelled == before
+    wait_until(lambda: scripted.cancelled > before)
+
+
 def test_keep_alives_hold_streams_open_through_a_slow_prefill(scripted):
     """The prefill also outlasts the gateway's own idle limit."""
     with Gateway(scripted.endpoint, "--idle-timeout", 1) as gateway, ThreadPoolExecutor(4) as pool:
@@ -135,10 +166,15 @@ def test_keep_alives_hold_streams_open_through_a_slow_prefill(scripted):
 
 def test_connections_past_the_limit_are_told_so(scripted):
     with Gateway(scripted.endpoint, "--max-connections", 1) as gateway:
-        with socket.create_connection(("127.0.0.1", urlsplit(gateway.url).port)):
-            answer = wait_until(lambda: (answer := gateway.ask("/health")).status == 429 and answer)
+        scripted.say("Hi", hold=True)
+        connection = gateway.send(CHAT, {**BODIES[CHAT], "stream": True})
+        with connection.getresponse():
+            answer = gateway.ask(CHAT, BODIES[CHAT])
+            assert (answer.status, answer.headers["Retry-After"]) == (429, "1")
             assert "--max-connections" in answer.json["error"]["message"]
-        wait_until(lambda: gateway.ask("/health").status == 200)
+            assert gateway.ask("/health").status == 200
+        connection.close()
+        wait_until(lambda: gateway.ask(CHAT, BODIES[CHAT]).status == 200)
 
 
 def test_a_stop_ends_streams_with_an_error(scripted):

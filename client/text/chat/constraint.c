@@ -166,6 +166,10 @@ static grammar_rule channelled_reply(const struct plan *plan, const grammar_rule
     return SEQUENCE(plan, turn->opening == OPENING_CONTINUED ? next : optional(plan, analysis), answer);
 }
 
+const char *constraint_parameter(const struct chat_turn *turn) {
+    return turn->tools ? "tools" : "response_format";
+}
+
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
     bool required = turn->tools && turn->tool_choice == TOOLS_REQUIRED;
     if (!turn->json_content && !required && !(turn->tools && turn->strict_tools)) return true;
@@ -181,7 +185,7 @@ bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
                          !turn->tools                      ? "response_format"
                          : turn->json_content && !required ? "response_format or tools"
                                                            : "tools");
-            failure_set(failure, KMOE_INVALID_ARGUMENT, turn->tools ? "tools" : "response_format");
+            failure_set(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(turn));
         }
     }
     free(choices);

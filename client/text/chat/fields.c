@@ -104,8 +104,12 @@ bool field_whole(struct json_object *object, const char *key, double least, doub
 struct json_object *json_shallow_copy(struct json_object *object) {
     struct json_object *copy = json_object_new_object();
     if (!copy || !object) return copy;
+    size_t bytes = JSON_OBJECT_BYTES;
     json_object_object_foreach(object, key, value) {
+        bytes += JSON_MEMBER_BYTES + strlen(key);
         if (value) json_object_object_add(copy, key, json_object_get(value));
     }
-    return copy;
+    if (memory_take(bytes)) return copy;
+    json_object_put(copy);
+    return NULL;
 }

@@ -26,7 +26,7 @@ bool message_extend(struct json_object *message, const char *separator, struct s
               text_append(&text, span_of(old.length ? separator : ""), &failure->error) &&
               text_append(&text, more, &failure->error);
     ok = ok ? set_text(message, "content", text_span(&text), failure) : lack_memory(failure);
-    free(text.items);
+    array_free(&text);
     return ok;
 }
 
@@ -79,7 +79,7 @@ static bool convert_content(struct json_object *message, const char *parent, str
     for (size_t i = 0; ok && i < json_count(content); i++)
         ok = append_part(&text, json_object_array_get_idx(content, i), place_of_item(place.text, i).text, failure);
     ok = ok && set_text(message, "content", text_span(&text), failure);
-    free(text.items);
+    array_free(&text);
     return ok;
 }
 
@@ -179,7 +179,7 @@ static bool spell_out_calls(struct json_object *message, struct chat_failure *fa
              text_append(&text, span_of(json), error) && text_append(&text, span_of("\n</tool_call>"), error);
     }
     ok = ok ? !text.count || message_extend(message, "\n", text_span(&text), failure) : lack_memory(failure);
-    free(text.items);
+    array_free(&text);
     return ok;
 }
 

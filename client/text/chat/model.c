@@ -1,4 +1,4 @@
-/* The daemon's tokenizer and templates, made ready once and shared by the requests. */
+/* The daemon's tokenizer and templates, made ready once and shared by the requests. Their memory is no request's. */
 #include "client/text/chat/model.h"
 
 #include <errno.h>
@@ -9,12 +9,13 @@
 #include "client/text/chat/text.h"
 #include "client/text/grammar/grammar.h"
 
-enum { LARGEST_TEMPLATE = 1 << 20 };
+enum { LARGEST_TEMPLATE = 1 << 20, LOADING_PAUSE_MS = 10 };
 
 struct chat {
-    char *template; /* NULL for the model's own */
-    pthread_mutex_t lock;
+    char *template;           /* NULL for the model's own */
+    pthread_mutex_t lock;     /* guards the members below, and is never held for long */
     struct chat_model *model; /* the latest */
+    bool loading;             /* one thread at a time loads a model, since each copy takes tens of megabytes */
 };
 
 static bool read_template(const char *path, char *text, struct error *error) {
@@ -162,20 +163,41 @@ static struct chat_model *load_model(const struct chat *chat, struct kmoe *clien
     return NULL;
 }
 
+/* The latest model, if it has this hash. Otherwise `*loads` says whether the caller is to load one. */
+static struct chat_model *find_model(struct chat *chat, const char *hash, bool *loads) {
+    pthread_mutex_lock(&chat->lock);
+    struct chat_model *model = chat->model && !strcmp(chat->model->hash, hash) ? chat->model : NULL;
+    if (model) model->users++;
+    *loads = !model && !chat->loading;
+    if (*loads) chat->loading = true;
+    pthread_mutex_unlock(&chat->lock);
+    return model;
+}
+
+static struct chat_model *replace_model(struct chat *chat, struct kmoe *client, struct chat_failure *failure) {
+    struct memory_account *account = memory_account_swap(NULL);
+    struct chat_model *model = load_model(chat, client, failure);
+    memory_account_swap(account);
+    if (model) model->users++;
+    pthread_mutex_lock(&chat->lock);
+    struct chat_model *old = chat->model;
+    chat->model = model;
+    chat->loading = false;
+    pthread_mutex_unlock(&chat->lock);
+    chat_model_release(old);
+    return model;
+}
+
 struct chat_model *chat_model_get(struct chat *chat, struct kmoe *client, const Kmoe__Status **status,
                                   struct chat_failure *failure) {
     enum kmoe_result result = connection_status(client, status);
+    if (!result && !(*status)->model) result = connection_fail(client, KMOE_NOT_READY, "the daemon is still starting");
+    struct chat_model *model = NULL;
+    bool loads = false;
+    while (!result && !(model = find_model(chat, (*status)->model->tokenizer_hash, &loads)) && !loads)
+        result = connection_pause(client, LOADING_PAUSE_MS);
     if (result) return (void)fail_with(failure, result, "", "%s", kmoe_message(client)), NULL;
-    if (!(*status)->model) return (void)fail_with(failure, KMOE_NOT_READY, "", "the daemon is still starting"), NULL;
-    pthread_mutex_lock(&chat->lock);
-    if (!chat->model || strcmp(chat->model->hash, (*status)->model->tokenizer_hash) != 0) {
-        chat_model_release(chat->model);
-        chat->model = load_model(chat, client, failure);
-        if (chat->model) *status = client->status_reply->status;
-    }
-    struct chat_model *model = chat->model;
-    if (model) model->users++;
-    pthread_mutex_unlock(&chat->lock);
+    if (loads && (model = replace_model(chat, client, failure))) *status = client->status_reply->status;
     if (!model || (*status)->model) return model;
     chat_model_release(model);
     return (void)fail_with(failure, KMOE_NOT_READY, "", "the daemon is still starting"), NULL;
@@ -183,6 +205,7 @@ struct chat_model *chat_model_get(struct chat *chat, struct kmoe *client, const 
 
 void chat_model_release(struct chat_model *model) {
     if (!model || --model->users) return;
+    struct memory_account *account = memory_account_swap(NULL);
     if (model->vocabulary) grammar_vocabulary_free(model->vocabulary);
     if (model->usual.compiled) jinja_free(model->usual.compiled);
     if (model->for_tools.compiled) jinja_free(model->for_tools.compiled);
@@ -190,18 +213,7 @@ void chat_model_release(struct chat_model *model) {
     kmoe_tokenizer_close(model->tokenizer);
     pthread_mutex_destroy(&model->lock);
     free(model);
-}
-
-static bool append_tokens(struct chat_model *model, struct span text, unsigned flags, struct array *ids,
-                          struct error *error) {
-    const int32_t *found;
-    size_t count;
-    pthread_mutex_lock(&model->lock);
-    bool ok = kmoe_tokenize(model->tokenizer, text.bytes, text.length, flags, &found, &count)
-                  ? fail(error, "%s", kmoe_tokenizer_message(model->tokenizer))
-                  : array_append(ids, found, count, sizeof *found, error);
-    pthread_mutex_unlock(&model->lock);
-    return ok;
+    memory_account_swap(account);
 }
 
 bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *text, struct array *ids,
@@ -209,7 +221,8 @@ bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *te
     struct span whole = {text->text, text->length};
     for (size_t done = 0; done < whole.length;) {
         struct added_match match = added_find(&model->markers, whole, done, true, text->trusted);
-        if (!append_tokens(model, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids, error) ||
+        if (tokenizer_encode(model->tokenizer, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids,
+                             error) ||
             !array_append(ids, &match.id, match.id >= 0, sizeof match.id, error))
             return false;
         done = match.end;
@@ -218,12 +231,14 @@ bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *te
 }
 
 bool chat_model_tokenize_plain(struct chat_model *model, struct span text, struct array *ids, struct error *error) {
-    return append_tokens(model, text, KMOE_TEXT_PREFIX | KMOE_TEXT_CONTROL, ids, error);
+    return !tokenizer_encode(model->tokenizer, text, KMOE_TEXT_PREFIX | KMOE_TEXT_CONTROL, ids, error);
 }
 
 const struct grammar_vocabulary *chat_model_vocabulary(struct chat_model *model, struct error *error) {
     pthread_mutex_lock(&model->lock);
+    struct memory_account *account = memory_account_swap(NULL);
     if (!model->vocabulary) model->vocabulary = grammar_vocabulary_create(model->tokenizer, error);
+    memory_account_swap(account);
     const struct grammar_vocabulary *vocabulary = model->vocabulary;
     pthread_mutex_unlock(&model->lock);
     return vocabulary;

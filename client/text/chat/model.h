@@ -32,7 +32,7 @@ struct chat_model {
     int32_t turn_ends[MOST_TURN_ENDS];
     int turn_end_count;
 
-    pthread_mutex_t lock; /* guards tokenizing, and making `vocabulary` */
+    pthread_mutex_t lock; /* guards making `vocabulary`, for which only requests that need it wait */
     struct grammar_vocabulary *vocabulary;
 };
 

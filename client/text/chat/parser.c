@@ -206,11 +206,11 @@ struct parser *parser_create(const struct parser_setup *setup) {
 
 void parser_free(struct parser *parser) {
     if (!parser) return;
-    free(parser->pending.items);
-    free(parser->kept.items);
-    free(parser->blanks.items);
-    free(parser->piece.items);
-    free(parser->early.items);
+    array_free(&parser->pending);
+    array_free(&parser->kept);
+    array_free(&parser->blanks);
+    array_free(&parser->piece);
+    array_free(&parser->early);
     free(parser);
 }
 

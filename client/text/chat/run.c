@@ -25,8 +25,9 @@ struct run {
     struct array held;               /* content that may be the start of a stop string */
     struct array token_texts;
     double began, first_token, last_event;
-    bool complete;  /* the reply has ended before the daemon's did */
-    bool cancelled; /* by the listener */
+    bool complete;      /* the reply has ended before the daemon's did */
+    bool cancelled;     /* by the listener */
+    bool unenforceable; /* the request's schema is the cause of `error` */
     struct error *error;
 };
 
@@ -178,9 +179,10 @@ static void close_run(struct run *run) {
     kmoe_decoder_close(run->decoder);
     kmoe_decoder_close(run->token_decoder);
     parser_free(run->parser);
-    if (run->matcher) grammar_matcher_free(run->matcher);
-    free(run->held.items);
-    free(run->token_texts.items);
+    run->unenforceable = run->matcher && grammar_is_unenforceable(run->matcher);
+    grammar_matcher_free(run->matcher);
+    array_free(&run->held);
+    array_free(&run->token_texts);
 }
 
 /* Gives out what was held back. A character that the limit has cut is left out. */
@@ -231,18 +233,19 @@ static void gather_reply(struct chat_turn *turn) {
 
 void reply_clear(struct chat_turn *turn) {
     struct call_texts *calls = turn->call_texts.items;
-    for (size_t i = 0; i < turn->call_texts.count; i++) free(calls[i].arguments.items);
-    free(calls);
-    free(turn->calls.items);
-    free(turn->reasoning.items);
-    free(turn->content.items);
-    turn->reasoning = turn->content = turn->calls = turn->call_texts = (struct array){0};
+    for (size_t i = 0; i < turn->call_texts.count; i++) array_free(&calls[i].arguments);
+    array_free(&turn->call_texts);
+    array_free(&turn->calls);
+    array_free(&turn->reasoning);
+    array_free(&turn->content);
     turn->reply = (struct chat_reply){.stop_string = span_of(""), .prompt_tokens = (uint32_t)turn->ids.count};
 }
 
 static bool conclude(const struct run *run, struct kmoe *client, enum kmoe_result result,
                      struct chat_failure *failure) {
     if (!result) return true;
+    if (run->unenforceable)
+        return fail_with(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(run->turn), "%s", run->error->message);
     if (*run->error->message) return fail_with(failure, KMOE_FAILED, "", "%s", run->error->message);
     if (run->cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
     const char *parameter = result != KMOE_CONTEXT_EXCEEDED   ? ""

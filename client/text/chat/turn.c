@@ -35,10 +35,10 @@ void chat_turn_free(struct chat_turn *turn) {
     reply_clear(turn);
     if (turn->grammar) grammar_free(turn->grammar);
     jinja_output_free(&turn->prompt);
-    free(turn->ids.items);
-    free(turn->bias_ids.items);
-    free(turn->biases.items);
-    free(turn->end_ids.items);
+    array_free(&turn->ids);
+    array_free(&turn->bias_ids);
+    array_free(&turn->biases);
+    array_free(&turn->end_ids);
     free(turn->model_name);
     json_object_put(turn->tools);
     json_object_put(turn->request);

@@ -53,6 +53,8 @@ bool tools_read(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
+/* The member of the request that the grammar comes from. */
+const char *constraint_parameter(const struct chat_turn *turn);
 void reply_clear(struct chat_turn *turn);
 
 /* messages.c. The request's messages as the template takes them, for the caller to release. With `parses`, a call's

@@ -1,10 +1,10 @@
 /* A grammar as an automaton over bytes, built as far as it is used. */
 #include "client/text/grammar/automaton.h"
 
-enum { MOST_VISITS = 1 << 18, MOST_WORK = 1 << 25, MOST_BYTES = 256 << 20 };
+enum { MOST_VISITS = 1 << 18, MOST_WORK = 1 << 25, MOST_BYTES = 128 << 20 };
 enum { FINISHED }; /* the frame after the root */
 
-#define TOO_AMBIGUOUS "the schema leaves too many ways open at once; simplify it"
+const char TOO_AMBIGUOUS[] = "the schema leaves too many ways open at once; simplify it";
 
 struct frame {
     uint32_t rule, progress, parent;
@@ -289,10 +289,10 @@ int32_t automaton_open(struct automaton *automaton, const struct grammar *gramma
 void automaton_close(struct automaton *automaton) {
     interner_free(&automaton->frames);
     interner_free(&automaton->states);
-    free(automaton->steps.items);
-    free(automaton->pending.items);
-    free(automaton->found.items);
-    free(automaton->visits.items);
+    array_free(&automaton->steps);
+    array_free(&automaton->pending);
+    array_free(&automaton->found);
+    array_free(&automaton->visits);
 }
 
 size_t automaton_bytes(const struct automaton *automaton) {

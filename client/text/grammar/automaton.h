@@ -20,6 +20,9 @@ struct automaton {
 
 enum { UNKNOWN = -1, DEAD = 0 };
 
+/* The fault that is not a lack of memory. */
+extern const char TOO_AMBIGUOUS[];
+
 /* Returns the first state. */
 int32_t automaton_open(struct automaton *automaton, const struct grammar *grammar);
 void automaton_close(struct automaton *automaton);

@@ -113,7 +113,7 @@ static grammar_rule other_ending(const struct naming *naming, const char *const 
     }
     grammar_rule other = grammar_characters(grammar, taken.items, taken.count, true, naming->stop);
     grammar_collect(grammar, &choices, SEQUENCE(grammar, other, naming->rest));
-    free(taken.items);
+    array_free(&taken);
     return grammar_collected(grammar, &choices, RULE_CHOICE);
 }
 

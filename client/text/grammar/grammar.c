@@ -35,9 +35,9 @@ struct grammar *grammar_create(void) {
 
 void grammar_free(struct grammar *grammar) {
     if (!grammar) return;
-    free(grammar->rules.items);
-    free(grammar->children.items);
-    free(grammar->bytes.items);
+    array_free(&grammar->rules);
+    array_free(&grammar->children);
+    array_free(&grammar->bytes);
     free(grammar);
 }
 
@@ -115,8 +115,7 @@ void grammar_collect(struct grammar *grammar, struct array *rules, grammar_rule 
 
 grammar_rule grammar_collected(struct grammar *grammar, struct array *rules, enum rule_kind kind) {
     grammar_rule rule = grammar->failed ? NEVER : list(grammar, kind, rules->items, rules->count);
-    free(rules->items);
-    *rules = (struct array){0};
+    array_free(rules);
     return rule;
 }
 

@@ -71,5 +71,8 @@ bool grammar_mask(struct grammar_matcher *matcher, uint8_t *mask, size_t size, s
 /* Whether the reply so far is complete. */
 bool grammar_may_end(const struct grammar_matcher *matcher);
 
+/* After a failure: whether the grammar is its cause, being too ambiguous or wanting text that no token spells. */
+bool grammar_is_unenforceable(const struct grammar_matcher *matcher);
+
 /* Fails for a token that the mask did not allow. */
 bool grammar_accept(struct grammar_matcher *matcher, int32_t id, struct error *error);

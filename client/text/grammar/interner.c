@@ -14,8 +14,9 @@ static uint32_t *find_slot(const struct interner *interner, const uint32_t *word
 
 static bool grow(struct interner *interner) {
     size_t slot_count = interner->slot_count ? 2 * interner->slot_count : 64, count;
-    uint32_t *slots = calloc(slot_count, sizeof *slots);
+    uint32_t *slots = memory_take(slot_count * sizeof *slots) ? calloc(slot_count, sizeof *slots) : NULL;
     if (!slots) return false;
+    memory_give(interner->slot_count * sizeof *slots);
     free(interner->slots);
     interner->slots = slots;
     interner->slot_count = slot_count;
@@ -41,8 +42,9 @@ int32_t interner_add(struct interner *interner, const uint32_t *words, size_t co
 }
 
 void interner_free(struct interner *interner) {
-    free(interner->words.items);
-    free(interner->ends.items);
+    array_free(&interner->words);
+    array_free(&interner->ends);
+    memory_give(interner->slot_count * sizeof *interner->slots);
     free(interner->slots);
     *interner = (struct interner){0};
 }

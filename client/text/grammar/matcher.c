@@ -13,29 +13,30 @@ struct grammar_matcher {
     char *piece;                     /* [longest piece] */
     int32_t mask_states[KEPT_MASKS]; /* whose masks are kept, each in the place that its number gives */
     uint8_t *masks;
+    bool stuck; /* no token may come next, and the reply may not end */
 };
 
 struct grammar_matcher *grammar_matcher_create(struct grammar *grammar, const struct grammar_vocabulary *vocabulary,
                                                struct error *error) {
     size_t longest = vocabulary->tokenizer->pieces.longest;
-    struct grammar_matcher *matcher = calloc(1, sizeof *matcher);
-    const char *fault = "out of memory";
+    struct grammar_matcher *matcher =
+        memory_take(KEPT_MASKS * vocabulary->mask_size) ? calloc(1, sizeof *matcher) : NULL;
     if (matcher) {
         matcher->vocabulary = vocabulary;
         matcher->state = automaton_open(&matcher->automaton, grammar);
         matcher->path = calloc(longest + 1, sizeof *matcher->path);
         matcher->piece = malloc(longest + 1);
         matcher->masks = calloc(KEPT_MASKS, vocabulary->mask_size);
-        if (matcher->path && matcher->piece && matcher->masks) fault = matcher->automaton.fault;
+        if (matcher->path && matcher->piece && matcher->masks) return matcher; /* the first mask reports a fault */
     }
-    if (!fault) return matcher;
-    error_set(error, "%s", fault);
+    error_set(error, "out of memory");
     grammar_matcher_free(matcher);
     return NULL;
 }
 
 void grammar_matcher_free(struct grammar_matcher *matcher) {
     if (!matcher) return;
+    memory_give(KEPT_MASKS * matcher->vocabulary->mask_size);
     automaton_close(&matcher->automaton);
     free(matcher->path);
     free(matcher->piece);
@@ -78,8 +79,12 @@ bool grammar_mask(struct grammar_matcher *matcher, uint8_t *mask, size_t size, s
     memset(mask, 0, size);
     memcpy(mask, kept, size < known ? size : known);
     if (!is_sound(matcher, error)) return false;
-    return *kept || memcmp(kept, kept + 1, known - 1) != 0 || grammar_may_end(matcher) ||
-           fail(error, "cannot constrain the reply: the model has no token for what must come next");
+    matcher->stuck = !*kept && !memcmp(kept, kept + 1, known - 1) && !grammar_may_end(matcher);
+    return !matcher->stuck || fail(error, "cannot constrain the reply: the model has no token for what must come next");
+}
+
+bool grammar_is_unenforceable(const struct grammar_matcher *matcher) {
+    return matcher->stuck || matcher->automaton.fault == TOO_AMBIGUOUS;
 }
 
 bool grammar_may_end(const struct grammar_matcher *matcher) {

@@ -143,7 +143,7 @@ static struct piece read_characters(struct reader *reader) {
         if (character != A_CLASS) add_range(reader, &ranges, character, character);
     }
     struct piece piece = {grammar_characters(reader->grammar, ranges.items, ranges.count, negated, reader->stop), 1, 1};
-    free(ranges.items);
+    array_free(&ranges);
     return piece;
 }
 
@@ -243,7 +243,7 @@ static struct piece read_sequence(struct reader *reader, int depth) {
         grammar_collect(reader->grammar, &rules,
                         grammar_repeat(reader->grammar, term[i].piece.rule, (int)term[i].least, (int)term[i].most));
     whole.rule = grammar_collected(reader->grammar, &rules, RULE_SEQUENCE);
-    free(terms.items);
+    array_free(&terms);
     return whole;
 }
 

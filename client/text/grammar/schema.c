@@ -173,7 +173,7 @@ static grammar_rule read_schema(struct grammar *grammar, struct json_object *sch
     demands_add(&reader, &demands, schema);
     grammar_rule rule = schema_rule(&reader, &demands, tags ? FORM_TAGGED : FORM_JSON);
     interner_free(&reader.seen);
-    free(reader.rules.items);
+    array_free(&reader.rules);
     return rule;
 }
 

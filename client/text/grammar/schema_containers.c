@@ -166,7 +166,7 @@ static grammar_rule other_member(const struct object_plan *plan) {
     grammar_append(grammar, &sorted, plan->names.items, plan->names.count, sizeof(char *));
     grammar_rule quote = plan->tagged ? NOTHING : grammar_literal(grammar, "\"");
     grammar_rule other = grammar_other_name(grammar, sorted.items, sorted.count, plan->tagged);
-    free(sorted.items);
+    array_free(&sorted);
     return member_rule(plan, SEQUENCE(grammar, quote, other, quote), NULL);
 }
 
@@ -210,7 +210,7 @@ grammar_rule schema_object(struct schema_reader *reader, const struct demands *d
     if (!plan.required) return grammar_fail(reader->grammar, "out of memory");
     gather_names(&plan);
     grammar_rule rule = schema_step(reader, plan.names.count) ? planned_object(&plan) : NEVER;
-    free(plan.names.items);
+    array_free(&plan.names);
     json_object_put(plan.required);
     return rule;
 }

@@ -93,8 +93,8 @@ struct grammar_vocabulary *grammar_vocabulary_create(const struct kmoe_tokenizer
 
 void grammar_vocabulary_free(struct grammar_vocabulary *vocabulary) {
     if (!vocabulary) return;
-    free(vocabulary->plain.items);
-    free(vocabulary->others.items);
+    array_free(&vocabulary->plain);
+    array_free(&vocabulary->others);
     free(vocabulary->plain_masks);
     free(vocabulary);
 }

@@ -66,6 +66,7 @@ static void render(struct work *work, const struct jinja_template *template, str
     set_limits(work, variables);
     struct builder *out = builder_create(work);
     execute(work, NEW(work, struct scope, .names = *variables.list), template->body, out);
+    if (!memory_take(2 * out->length)) work_fail(work, "out of memory");
     *output = (struct jinja_output){calloc(out->length + 1, 1), calloc(out->length + 1, 1), out->length};
     if (!output->text || !output->trusted) jinja_output_free(output), work_fail(work, "out of memory");
     if (!out->length) return;

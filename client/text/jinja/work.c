@@ -39,7 +39,7 @@ void *work_allocate(struct work *work, size_t count, size_t size) {
     size_t start = block ? (block->used + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : 0;
     if (!block || start + size > block->size) {
         size_t room = size > BLOCK_BYTES ? size : BLOCK_BYTES;
-        if (!(block = calloc(1, sizeof *block + room))) work_fail(work, "out of memory");
+        if (!memory_take(room) || !(block = calloc(1, sizeof *block + room))) work_fail(work, "out of memory");
         struct work_block **place = size > BLOCK_BYTES && work->blocks ? &work->blocks->next : &work->blocks;
         block->size = room;
         block->next = *place;
@@ -53,6 +53,7 @@ void *work_allocate(struct work *work, size_t count, size_t size) {
 void work_free(struct work_block *blocks) {
     for (struct work_block *next; blocks; blocks = next) {
         next = blocks->next;
+        memory_give(blocks->size);
         free(blocks);
     }
 }

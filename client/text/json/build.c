@@ -44,8 +44,10 @@ struct span json_written(struct json_object *value) {
 }
 
 /* json-c writes a number as the text that it was made with, whatever that is. */
-struct json_object *json_frozen(struct json_object *value) {
-    struct json_object *frozen = json_object_new_double_s(0, json_written(value).bytes);
+struct json_object *json_frozen(struct json_object *value, size_t *length) {
+    struct span text = json_written(value);
+    *length = text.length;
+    struct json_object *frozen = json_object_new_double_s(0, text.bytes);
     json_object_put(value);
     return frozen;
 }

@@ -25,8 +25,9 @@ struct json_object *json_string(const char *text);
 /* A string of valid UTF-8. */
 struct json_object *json_span(struct span text);
 
-/* A value that is written as `value` is, and takes a twentieth of the memory. It cannot be read. */
-struct json_object *json_frozen(struct json_object *value);
+/* A value that is written as `value` is, and takes a twentieth of the memory. It cannot be read. `*length` is its
+ * text's. */
+struct json_object *json_frozen(struct json_object *value, size_t *length);
 
 /* The value on one line, which lasts as long as the value does. */
 struct span json_written(struct json_object *value);

@@ -41,11 +41,29 @@ static const char *screen(struct span text, size_t *at) {
     return NULL;
 }
 
+size_t json_tree_bytes(struct span text) {
+    enum { ARRAY_BYTES = 224, VALUE_BYTES = 128 };
+    size_t bytes = VALUE_BYTES + text.length;
+    bool quoted = false;
+    for (size_t at = 0; at < text.length; at++) {
+        char byte = text.bytes[at];
+        if (byte == '"') quoted = !quoted;
+        if (quoted) at += byte == '\\';
+        if (quoted) continue;
+        if (byte == '{') bytes += JSON_OBJECT_BYTES;
+        if (byte == ':') bytes += JSON_MEMBER_BYTES;
+        if (byte == '[') bytes += ARRAY_BYTES;
+        if (byte == ',') bytes += VALUE_BYTES;
+    }
+    return bytes;
+}
+
 bool json_read(struct span text, struct json_object **value, struct error *error) {
     *value = NULL;
     size_t at = text.length > MOST_BYTES ? MOST_BYTES : utf8_valid_length(text);
     const char *fault = at == MOST_BYTES ? "too long" : at < text.length ? "not UTF-8" : screen(text, &at);
-    struct json_tokener *tokener = fault ? NULL : json_tokener_new_ex(MOST_DEPTH + 1);
+    struct json_tokener *tokener =
+        fault || !memory_take(json_tree_bytes(text)) ? NULL : json_tokener_new_ex(MOST_DEPTH + 1);
     if (!fault && !tokener) fault = "out of memory";
     if (tokener) {
         json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);

@@ -11,3 +11,6 @@ $(BUILD)/gen/%.pb-c.c $(BUILD)/gen/%.pb-c.h: %.proto
 $(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c
 	@mkdir -p $(@D)
 	$(COMPILE) -c $< -o $@
+
+# Nothing calls what it defines, so the linker would leave it in the archive.
+$(BUILD)/bin/kmoed $(BUILD)/bin/kmoe: $(if $(filter thread,$(SANITIZE)),$(call objects,proto/support/thread_sanitizer.c))

@@ -42,13 +42,16 @@ def test_each_digest_follows_the_headers_of_its_interface(tmp_path):
         before = after
 
 
-def test_a_cuda_module_with_another_digest_is_refused(tmp_path):
-    for name in "bin/kmoed", "lib/kmoe/kmoe-cuda.so":
+@pytest.mark.parametrize(("kind", "interface", "ranks"), [("cuda", "GPU", "1"), ("mpi", "MPI", "2")])
+def test_a_module_with_another_digest_is_refused(tmp_path, kind, interface, ranks):
+    if kind == "mpi" and not (PROGRAMS.parent / "lib/kmoe/kmoe-mpi.so").exists():
+        pytest.skip("it needs Open MPI")
+    for name in "bin/kmoed", f"lib/kmoe/kmoe-{kind}.so":
         (tmp_path / name).parent.mkdir(parents=True)
         module = shutil.copy(PROGRAMS.parent / name, tmp_path / name)
-    own = digests(BIN.parent / "gen/daemon/interfaces.h")["GPU"].to_bytes(8, "little")
+    own = digests(BIN.parent / "gen/daemon/interfaces.h")[interface].to_bytes(8, "little")
     module.write_bytes(module.read_bytes().replace(own, bytes(8)))
-    done = run("kmoed", "--model", MODEL, "--gpus", 1, bin_dir=tmp_path / "bin")
+    done = run("kmoed", "--model", MODEL, "--gpus", 1, bin_dir=tmp_path / "bin", env={"OMPI_COMM_WORLD_SIZE": ranks})
     assert done.returncode == 1 and f"{module} is from another build" in done.stderr
 
 

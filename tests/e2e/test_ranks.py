@@ -253,7 +253,7 @@ def test_a_cut_link_ends_both_sides_and_has_systemd_restart(start, hosts, tmp_pa
 
 def other_weights(folder):
     config, tensors = read_folder(CASE.model)
-    changed = {name: encode(-tensor.values(), tensor.type) for name, tensor in tensors.items() if ".experts." in name}
+    changed = {name: encode(-tensor.values(), tensor.type) for name, tensor in tensors.items() if ".experts.2." in name}
     return write_folder(folder, config, tensors | changed)
 
 

@@ -98,7 +98,7 @@ def test_clients_past_the_limit_are_refused_until_there_is_room(start_daemon, mo
     wait_until(lambda: "connections are being refused" in daemon.log)
     assert "too many connections" in wait_until(lambda: daemon.kmoe("status").stderr)
     while waiting:
-        for client in wait_until(lambda: [client for client in waiting if client.socket.poll(0)]):
+        for client in wait_until(lambda: [each for each in waiting if each.socket.poll(0)]):
             assert client.receive(waiting.pop(client)).status.pid == daemon.process.pid
             client.close()
 

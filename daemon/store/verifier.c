@@ -118,7 +118,11 @@ static void *keep_verifying(void *argument) {
     struct verifier *v = argument;
     take_checksums(v);
     v->all_taken = true;
-    if (!v->leaving) log_info("the experts on disk have their checksums");
+    struct error fault;
+    if (!verifier_is_well(v, &fault))
+        log_warning("%s", fault.message);
+    else if (!v->leaving)
+        log_info("the experts on disk have their checksums");
     while (!v->leaving) {
         poll((struct pollfd[]){{.fd = v->doorbell, .events = POLLIN}, {.fd = v->writes, .events = POLLIN}}, 2, -1);
         eventfd_read(v->doorbell, &(eventfd_t){0});

@@ -230,13 +230,17 @@ def test_a_schema_that_is_too_ambiguous_is_the_clients_fault(scripted, gateway, 
 
 
 def test_nobody_waits_for_anothers_tokenizing(scripted, tmp_path, sockets):
+    def open_once_held():
+        with contextlib.suppress(OSError):
+            return os.open(tmp_path / "held", os.O_WRONLY | os.O_NONBLOCK)
+
     os.mkfifo(tmp_path / "held")
     scripted.load(pre_tokenizers=WORDS)
     with Gateway(
         scripted.endpoint, env={**preloading("held_search"), "HELD_SEARCH": str(tmp_path / "held")}
     ) as gateway:
         long = sockets(gateway.connect(post_bytes(COUNT, saying("HOLD"))))
-        with open(tmp_path / "held", "w"):
+        with open(wait_until(open_once_held), "w"):
             scripted.say("{}")
             assert gateway.ask(CHAT, saying("a b", response_format={"type": "json_object"})).status == 200
         assert read_answer(long).status == 200

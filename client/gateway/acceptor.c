@@ -171,23 +171,25 @@ static void serve_queue(struct acceptor *acceptor, double now) {
 static void *run(void *context) {
     struct acceptor *acceptor = context;
     double next_tick = 0, next_trim = 0;
-    for (bool listening = true;;) {
+    for (bool listening = true, idle = true;;) {
         struct pollfd watched[] = {{.fd = acceptor->stopping, .events = POLLIN},
                                    {.fd = acceptor->changes, .events = POLLIN},
                                    {.fd = listening ? acceptor->listener : -1, .events = POLLIN}};
-        poll(watched, 3, (int)(TICK_SECONDS * 1e3));
+        poll(watched, 3, idle && listening ? -1 : (int)(TICK_SECONDS * 1e3));
         if (watched[0].revents) return NULL;
         if (watched[1].revents) eventfd_read(acceptor->changes, &(eventfd_t){0});
         double now = clock_seconds();
         /* After each try, the queue waits for a connection to start or end, or for a tick. */
         listening = !watched[2].revents;
         if (watched[2].revents) serve_queue(acceptor, now);
+        idle = false;
         if (now < next_tick) continue;
         next_tick = now + TICK_SECONDS;
         pthread_mutex_lock(&acceptor->lock);
         close_overdue(acceptor, now);
         bool trims = acceptor->memory_was_freed && now >= next_trim;
         if (trims) acceptor->memory_was_freed = false, next_trim = now + TRIM_SECONDS;
+        idle = !acceptor->count && !acceptor->memory_was_freed;
         pthread_mutex_unlock(&acceptor->lock);
         if (trims) malloc_trim(0); /* free() alone keeps the pages of small blocks */
     }

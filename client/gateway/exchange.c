@@ -17,6 +17,8 @@ enum {
     OWN_BODY_BYTES = 64 * 1024,
     OWN_WORK_BYTES = 256 * 1024,
     GRANT_BYTES = 64 * 1024, /* at a time */
+    TEXT_COPIES = 3,         /* of a body's strings, as they are parsed, joined or repeated in a response */
+    CONVERTED_TREES = 2,     /* the chat form has up to so many objects for each of another API's */
     /* Published templates and the tokenizer take about so much for each byte of a body. */
     PROMPT_BYTES_A_BYTE = 24,
 };
@@ -49,10 +51,12 @@ void exchange_drop_body(struct exchange *exchange) {
 
 /* The prompt's part is a guess. It is capped, so that it refuses nobody and two large requests can run side by side. */
 bool exchange_estimate(struct exchange *exchange, int64_t *bytes) {
-    exchange->tree_bytes = json_tree_bytes(span_of_array(&exchange->body));
-    size_t trees = (1 + TREE_COPIES) * exchange->tree_bytes;
+    size_t text = exchange->body.count, tree = json_tree_bytes(span_of_array(&exchange->body));
+    bool converted = api_is_converted(exchange->admission.route->api);
+    exchange->copy_bytes = TEXT_COPIES * text + (converted ? CONVERTED_TREES * (tree - text) : 0);
+    size_t trees = tree + exchange->copy_bytes;
     int64_t certain = beyond(trees, OWN_WORK_BYTES), ceiling = claim_ceiling(&exchange->claim, RESOURCE_WORK_BYTES);
-    int64_t likely = beyond(trees + PROMPT_BYTES_A_BYTE * exchange->body.count, OWN_WORK_BYTES);
+    int64_t likely = beyond(trees + PROMPT_BYTES_A_BYTE * text, OWN_WORK_BYTES);
     *bytes = MIN(MAX(certain, MIN(likely, ceiling * 3 / 8)), ceiling * 3 / 4);
     return certain <= ceiling || claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, certain, &exchange->fault);
 }

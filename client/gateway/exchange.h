@@ -33,7 +33,7 @@ struct exchange {
     int stream[2];
 
     struct array body; /* bytes */
-    size_t tree_bytes; /* that its JSON takes once parsed */
+    size_t copy_bytes; /* the most that copies of its JSON take, beside the tree that json_read counts */
     struct claim claim;
     struct memory_account memory; /* the thread's, which draws on the claim */
     struct fault fault;
@@ -47,9 +47,6 @@ struct exchange {
     struct tally tally;
     double first_token; /* when it came, or 0 */
 };
-
-/* The body's tree is copied into the chat form and its strings are joined, which takes up to so many trees more. */
-enum { TREE_COPIES = 3 };
 
 /* These three set the fault if they fail. */
 bool exchange_add_body(struct exchange *exchange, struct span bytes);

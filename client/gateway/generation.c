@@ -160,19 +160,14 @@ static bool prepare(struct generation *generation, size_t prompt) {
     return true;
 }
 
-/* Of the TREE_COPIES, those that are gone once the prompt is made. The other two APIs keep their messages in the chat
- * form, and a response repeats its request's instructions and tools. */
-static size_t spent_copies(const struct generation *generation) {
-    return generation->writer == &responses_writer ? 0 : generation->writer == &messages_writer ? 1 : TREE_COPIES;
-}
-
 static bool generate(struct generation *generation) {
+    struct exchange *exchange = generation->exchange;
     size_t prompts = generation->order.prompts ? json_count(generation->order.prompts) : 1;
     for (size_t prompt = 0; prompt < prompts; prompt++) {
         if (!prepare(generation, prompt)) return false;
-        if (!prompt) memory_give(spent_copies(generation) * generation->exchange->tree_bytes);
+        if (!prompt && !api_is_converted(exchange->admission.route->api)) memory_give(exchange->copy_bytes);
         if (!memory_take(PACKED_ID_BYTES * chat_prompt_tokens(generation->turn))) return false;
-        exchange_settle(generation->exchange);
+        exchange_settle(exchange);
         for (int choice = 0; choice < generation->order.choices; choice++)
             if (!run_choice(generation, choice)) return false;
     }
@@ -203,7 +198,7 @@ static void set_tenant(struct exchange *exchange, struct span cache_salt) {
 static bool read_order(struct generation *generation, enum api api, bool counting) {
     struct exchange *exchange = generation->exchange;
     struct fault fault = {0};
-    bool ok = memory_take(TREE_COPIES * exchange->tree_bytes) &&
+    bool ok = memory_take(exchange->copy_bytes) &&
               order_read(&generation->order, api, counting, span_of_array(&exchange->body), &fault);
     exchange_drop_body(exchange);
     if (!exchange->fault.status) exchange->fault = fault; /* a refusal of memory is the cause of any other */

@@ -24,7 +24,7 @@ static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **repl
 
 /* It needs no key, so it names no path and no model. A fault may name both, and is told only to who could read /status.
  */
-static void answer_health(struct exchange *exchange, const Kmoe__Status *status) {
+static void answer_health(struct exchange *exchange, enum kmoe_result result, const Kmoe__Status *status) {
     bool ready = status && status->state == KMOE__STATUS__STATE__READY;
     if (status && *status->fault) {
         bool trusted = exchange->admission.identity.key || !exchange->gateway->guard.keys.count;
@@ -33,8 +33,8 @@ static void answer_health(struct exchange *exchange, const Kmoe__Status *status)
         exchange_answer(exchange, 503, OBJECT("status", json_string("fault"), "reason", json_string(reason)));
         return;
     }
-    const char *state = !status                                         ? "no_daemon"
-                        : ready                                         ? "ok"
+    const char *state = !status ? (result == KMOE_NO_DAEMON ? "no_daemon" : "no_answer")
+                        : ready ? "ok"
                         : status->state == KMOE__STATUS__STATE__LOADING ? "loading"
                                                                         : "starting";
     struct json_object *answer = OBJECT("status", json_string(state));
@@ -84,7 +84,7 @@ void monitor_answer(struct exchange *exchange) {
     const Kmoe__Status *status = result ? NULL : reply->status;
     enum action action = exchange->admission.action;
     if (action == ACTION_HEALTH)
-        answer_health(exchange, status);
+        answer_health(exchange, result, status);
     else if (action == ACTION_METRICS)
         answer_metrics(exchange, status);
     else if (!status)

@@ -6,6 +6,11 @@
 
 enum api { API_CHAT, API_COMPLETIONS, API_RESPONSES, API_MESSAGES };
 
+/* Whether its messages and tools are built anew in the chat form, and not shared with the body. */
+static inline bool api_is_converted(enum api api) {
+    return api == API_RESPONSES || api == API_MESSAGES;
+}
+
 /* It owns its JSON. */
 struct order {
     struct json_object *body;       /* as the caller sent it */

@@ -59,10 +59,8 @@ static bool normalize(Kmoe__TextStepKind form, struct span text, struct array *o
     utf8proc_option_t options = UTF8PROC_STABLE |
                                 (form == KIND(NFC) || form == KIND(NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
                                 (form == KIND(NFKC) || form == KIND(NFKD) ? UTF8PROC_COMPAT : 0);
-    /* utf8proc_map holds the decomposed text as 32-bit characters, of which NFKD makes up to 18 of one. */
-    utf8proc_ssize_t characters =
-        utf8proc_decompose((const uint8_t *)text.bytes, (utf8proc_ssize_t)text.length, NULL, 0, options);
-    size_t held = characters > 0 ? (size_t)characters * sizeof(int32_t) : 0;
+    /* utf8proc_map holds the decomposed text as 32-bit characters: at most 3 for 2 bytes, or in NFKD 18 for 3. */
+    size_t held = text.length * (options & UTF8PROC_COMPAT ? 24 : 6);
     if (!memory_take(held)) return fail_memory(work->error);
     utf8proc_uint8_t *result = NULL;
     utf8proc_ssize_t length =

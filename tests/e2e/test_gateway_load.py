@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from chats import HELLO
 from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
-from harness import ONE_CORE, ROOT, pb, preloading, wait_until
+from harness import ONE_CORE, PATIENCE, ROOT, pb, preloading, wait_until
 from http_crowd import CONTEXT, DESCRIPTORS, KEYS, HttpCrowd
 from scripted import ScriptedDaemon
 
@@ -81,6 +81,26 @@ def test_a_full_listen_queue_is_waited_for(sockets):
             assert {read_answer(raw).status for raw in burst} == {200}
 
 
+def test_a_daemon_that_closes_new_connections_is_not_called_absent(sockets, tmp_path_factory):
+    path = f"{tmp_path_factory.mktemp('full')}/s"
+    full = sockets(socket.socket(socket.AF_UNIX))
+    full.bind(path)
+    full.listen()
+
+    def refused(request):
+        raw = sockets(gateway.connect(request))
+        while raw not in select.select([raw, full], [], [], PATIENCE)[0]:
+            full.settimeout(PATIENCE)
+            full.accept()[0].close()
+        answer = read_answer(raw)
+        assert (answer.status, answer.headers["Retry-After"]) == (503, "1")
+        return answer.json
+
+    with Gateway(f"ipc://{path}") as gateway:
+        assert "too many connections" in refused(post_bytes(CHAT, BODIES[CHAT]))["error"]["message"]
+        assert refused(b"GET /health HTTP/1.1\r\n\r\n") == {"status": "no_answer"}
+
+
 @pytest.mark.parametrize("path", BODIES)
 def test_each_key_and_salt_has_its_own_salt_and_each_key_one_tenant(scripted, gateway, keys, path):
     def sent(server, key, salt):
@@ -120,10 +140,10 @@ def test_one_key_leaves_connections_for_the_others(scripted, keys, sockets):
 
 
 def test_one_key_leaves_memory_for_the_others(scripted, keys, sockets):
-    """Of 48 MiB, each of these needs 9 to start, and keeps a quarter of that."""
-    body = padded(2400)
+    """A key may have 36 MiB, of which 4.5 are never reserved. Each of these takes 7."""
+    body = padded(8000)
     with Gateway(scripted.endpoint, *keys, "--max-memory", "64M", "--idle-timeout", 1) as gateway:
-        for _ in range(12):
+        for _ in range(4):
             sockets(hold(scripted, gateway, body, "alice"))
         answer = gateway.ask(CHAT, body, as_key("alice"))
         assert answer.status == 429 and "--max-memory" in answer.json["error"]["message"]
@@ -200,9 +220,12 @@ def test_what_agents_send_is_served_by_default():
     turn = [{"role": "user", "content": "Some words. " * 170}, {"role": "assistant", "content": "More words. " * 170}]
     history = {"messages": turn * 1000 + HELLO}
     image = {**BODIES[CHAT], "x": "QUJD" * 7_500_000}
-    with ScriptedDaemon(context=1 << 20) as daemon, Gateway(daemon.endpoint) as gateway, ThreadPoolExecutor(5) as pool:
-        answers = pool.map(lambda case: gateway.ask(*case), [(COUNT, history)] * 4 + [(CHAT, image)])
-        assert [answer.status for answer in answers] == [200] * 5
+    scored = {"prompt": [[97] * 8000] * 128, "echo": True, "max_tokens": 0}
+    with ScriptedDaemon(context=1 << 20) as daemon, Gateway(daemon.endpoint) as gateway, ThreadPoolExecutor(6) as pool:
+        answers = pool.map(
+            lambda case: gateway.ask(*case), [(COUNT, history)] * 4 + [(CHAT, image), ("/v1/completions", scored)]
+        )
+        assert [answer.status for answer in answers] == [200] * 6
 
 
 def test_the_deepest_schema_and_template_fit_the_stack(scripted, gateway):

@@ -52,6 +52,11 @@ static void check_refusal(const struct fault *fault, enum error_form form) {
     json_object_put(body);
 }
 
+static bool grant_nothing(struct memory_account *account) {
+    (void)account;
+    return false;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static struct guard guard = {.most_body_bytes = 1 << 20};
     struct fault fault = {0};
@@ -72,8 +77,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         bool ok = route_admit(&guard, &head, &admission, &fault);
         if (ok && action_takes_body(admission.action)) {
             require(head.authorization || head.api_key);
+            /* Every other input runs out of memory somewhere. */
+            struct memory_account account = {.granted = size % 2 ? SIZE_MAX : size * (size % 512),
+                                             .grant = grant_nothing};
+            memory_account_swap(&account);
             ok = order_read(&order, admission.route->api, admission.action == ACTION_COUNT, body, &fault) &&
                  prepare(&order, &fault);
+            memory_account_swap(NULL);
         }
         if (!ok) check_refusal(&fault, admission.form);
     }

@@ -50,14 +50,15 @@ void exchange_drop_body(struct exchange *exchange) {
 }
 
 /* The prompt's part is a guess. It is capped, so that it refuses nobody and two large requests can run side by side. */
-bool exchange_estimate(struct exchange *exchange, int64_t *bytes) {
+bool exchange_estimate(struct exchange *exchange, struct memory_estimate *estimate) {
     size_t text = exchange->body.count, tree = json_tree_bytes(span_of_array(&exchange->body));
     bool converted = api_is_converted(exchange->admission.route->api);
     exchange->copy_bytes = TEXT_COPIES * text + (converted ? CONVERTED_TREES * (tree - text) : 0);
     size_t trees = tree + exchange->copy_bytes;
     int64_t certain = beyond(trees, OWN_WORK_BYTES), ceiling = claim_ceiling(&exchange->claim, RESOURCE_WORK_BYTES);
     int64_t likely = beyond(trees + PROMPT_BYTES_A_BYTE * text, OWN_WORK_BYTES);
-    *bytes = MIN(MAX(certain, MIN(likely, ceiling * 3 / 8)), ceiling * 3 / 4);
+    estimate->certain = MIN(certain, ceiling * 3 / 4);
+    estimate->likely = MAX(estimate->certain, MIN(likely, ceiling * 3 / 8));
     return certain <= ceiling || claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, certain, &exchange->fault);
 }
 

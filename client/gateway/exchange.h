@@ -48,10 +48,15 @@ struct exchange {
     double first_token; /* when it came, or 0 */
 };
 
+/* The RESOURCE_WORK_BYTES to reserve before a start. */
+struct memory_estimate {
+    int64_t certain, likely;
+};
+
 /* These three set the fault if they fail. */
 bool exchange_add_body(struct exchange *exchange, struct span bytes);
-/* For a whole body: the RESOURCE_WORK_BYTES to reserve before the start. */
-bool exchange_estimate(struct exchange *exchange, int64_t *bytes);
+/* For a whole body. */
+bool exchange_estimate(struct exchange *exchange, struct memory_estimate *estimate);
 bool exchange_start(struct exchange *exchange);
 /* Cancels what the daemon is doing for it. The answer then says that the gateway is stopping. */
 void exchange_interrupt(struct exchange *exchange);

@@ -35,6 +35,13 @@ int64_t claim_ceiling(const struct claim *claim, enum resource resource) {
     return claim->quotas->shared ? (HELD_PER_FREE * limit + 1) / (HELD_PER_FREE + 1) : limit;
 }
 
+int64_t claim_key_total(const struct claim *claim, enum resource resource) {
+    pthread_mutex_lock(&claim->quotas->lock);
+    int64_t total = claim->quotas->held[claim->key][resource];
+    pthread_mutex_unlock(&claim->quotas->lock);
+    return total;
+}
+
 bool claim_set(struct claim *claim, enum resource resource, int64_t amount, int64_t headroom) {
     struct quotas *quotas = claim->quotas;
     int64_t more = amount - claim->held[resource], *held = &quotas->held[claim->key][resource];

@@ -32,6 +32,9 @@ struct claim {
 /* The most that one request could get from an idle gateway. */
 int64_t claim_ceiling(const struct claim *claim, enum resource resource);
 
+/* What all requests with the claim's key hold. */
+int64_t claim_key_total(const struct claim *claim, enum resource resource);
+
 /* Makes the claim hold `amount`. More than it has is granted only if the key could then still take `headroom`. */
 bool claim_set(struct claim *claim, enum resource resource, int64_t amount, int64_t headroom);
 void claim_release(struct claim *claim);

@@ -1,8 +1,10 @@
 """The gateway among many clients: bursts, tenants, slow clients, and the bound on its memory."""
 
+import bisect
 import contextlib
 import json
 import os
+import random
 import select
 import socket
 import time
@@ -10,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from chats import HELLO
+from chats import HELLO, WEATHER, WEATHER_CALL, tool
 from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
 from harness import ONE_CORE, PATIENCE, ROOT, pb, preloading, wait_until
 from http_crowd import CONTEXT, DESCRIPTORS, KEYS, HttpCrowd
@@ -148,6 +150,7 @@ def test_one_key_leaves_memory_for_the_others(scripted, keys, sockets):
         answer = gateway.ask(CHAT, body, as_key("alice"))
         assert answer.status == 429 and "--max-memory" in answer.json["error"]["message"]
         assert gateway.ask(CHAT, body, as_key("bob")).status == 200
+        assert gateway.ask(CHAT, {**BODIES[CHAT], "x": "a" * 1_000_000}, as_key("carol")).status == 200
         assert gateway.ask(CHAT, BODIES[CHAT], as_key("alice")).status == 200
 
 
@@ -214,6 +217,35 @@ def test_each_way_to_take_much_memory_meets_the_bound():
             daemon.say("a" * 20)
         streamed = gateway.ask(CHAT, {**GREEDY["logprobs"][1], "stream": True})
         assert streamed.text.endswith("data: [DONE]\n\n")
+
+
+TOOL = {"name": "weather", "strict": True}
+CALLING = {
+    CHAT: {
+        "messages": [*HELLO, call_with('{"city": "Bern"}'), *HELLO],
+        "tools": [tool("weather", WEATHER, strict=True)],
+    },
+    "/v1/responses": {"input": "Hello", "tools": [{**TOOL, "type": "function", "parameters": WEATHER}]},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 99, "tools": [{**TOOL, "input_schema": WEATHER}]},
+}
+
+
+@pytest.mark.parametrize("path", CALLING)
+def test_memory_that_runs_out_at_any_step_gives_a_refusal_and_no_other_prompt_or_reply(scripted, path):
+    def served(padding):
+        scripted.scripts.clear()
+        scripted.say(WEATHER_CALL)
+        answer = gateway.ask(path, {**CALLING[path], "x": "a" * padding, "y": [{}] * 1500})
+        prompts.update(scripted.prompts[-1:] * (answer.status == 200))
+        assert "Zürich" in answer.text if answer.status == 200 else answer.status == 413, answer.text
+        return answer.status == 200
+
+    prompts = set()
+    with Gateway(scripted.endpoint, "--max-memory", "8M") as gateway:
+        first_refused = bisect.bisect(range(2 << 20), False, key=lambda padding: not served(padding))
+        for more in random.Random(0).sample(range(100_000), 40):
+            served(first_refused + more)
+    assert len(prompts) == 1
 
 
 def test_what_agents_send_is_served_by_default():

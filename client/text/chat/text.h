@@ -12,7 +12,7 @@ static inline bool text_append(struct array *text, struct span more, struct erro
 }
 
 static inline struct span text_span(const struct array *text) {
-    return (struct span){text->count ? text->items : "", text->count};
+    return text->count && text->items ? (struct span){text->items, text->count} : span_of("");
 }
 
 static inline void text_drop(struct array *text, size_t count) {

@@ -99,6 +99,7 @@ static bool make_engine(struct instance *instance, struct error *error) {
         .reuses_prefixes = !options->no_prefix_cache,
         .lookup = facts->lookup,
         .draft_layer = facts->draft_layer,
+        .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };
     facts->engine = engine_create(&setup, error);

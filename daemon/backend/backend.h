@@ -126,6 +126,11 @@ struct backend_operations {
     void (*feed_forward)(struct backend *backend, const struct feed_forward *job);
     /* Adds the choices that `route` has made since the last call to counts [layers][experts]. */
     void (*take_counts)(struct backend *backend, uint64_t *counts);
+
+    /* For a layer whose attention is on this device. */
+    const struct layer_cache *(*layer_cache)(struct backend *backend, int layer);
+    /* Within the device's memory, and in order with its other operations. */
+    void (*copy_bytes)(struct backend *backend, const void *from, void *to, int64_t bytes);
 };
 
 static inline int32_t *routed_choices(const struct description *d, float *row) {

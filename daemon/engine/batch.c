@@ -40,6 +40,10 @@ static int add_replies(struct scheduler *scheduler) {
         int most = (int)min64(job->speculation.count, states_most_drafts(&scheduler->cache.states));
         int drafts = (int)max64(min64(most, spare), 0);
         memcpy(job->tokens + job->count, job->speculation.drafts, drafts * sizeof *job->tokens);
+        /* Without drafts, the next page's rows would attend to the listed page, whose bits may differ from this one's.
+         */
+        int page_left = PAGE_TOKENS - 1 - job->computed % PAGE_TOKENS;
+        if (drafts > page_left && job_is_repeatable(job) && cache_has_twin(&scheduler->cache, job)) drafts = page_left;
         add(scheduler, job, 1 + drafts);
         room -= 1 + drafts;
         spare -= drafts;
@@ -82,6 +86,7 @@ static bool wants_rows(const struct job *job) {
  */
 static int tokens_wanted(const struct scheduler *scheduler, const struct job *job, int logit_rows) {
     int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
+    if (job->computed < job->split) end = min64(end, job->split);
     if (scheduler->capacity.states && job->awaits_mask && end > job->computed + 1) end--;
     return (int)max64(end - job->computed, 0);
 }

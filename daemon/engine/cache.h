@@ -4,18 +4,20 @@
 #include "daemon/engine/states.h"
 
 struct cache {
+    struct model *model;
     int window;
     bool reuses;
     struct page_pool pool, window_pool;
-    struct listing *listings; /* [pool.count] */
-    int32_t *window_owners;   /* [window_pool.count]: one more than the listed page that has it; 0 for none */
-    int32_t *buckets;         /* [pool.count]: likewise, the first listed page with that hash */
+    struct listing *listings; /* [cache_entry_count] */
+    int32_t *page_windows;    /* [pool.count]: one more than the window page that a listed page keeps; 0 for none */
+    int32_t *window_owners;   /* [window_pool.count]: likewise, that page */
+    int32_t *buckets;         /* [pool.count]: likewise, the first entry with that hash */
     uint64_t seed, serials;
     struct states states;
 };
 
 /* False for lack of memory. Either way, call cache_free. */
-bool cache_init(struct cache *cache, const struct capacity *capacity, bool reuses);
+bool cache_init(struct cache *cache, struct model *model, const struct capacity *capacity, bool reuses);
 void cache_free(struct cache *cache);
 
 /* How many available pages it takes for a job to have room for `tokens`, after cache_follow. */
@@ -34,6 +36,10 @@ void cache_extend_window(struct cache *cache, struct job *job, int tokens);
 static inline bool cache_lists(const struct cache *cache, const struct job *job) {
     return cache->reuses && job->kind != JOB_DRAFT_LOGITS;
 }
+
+/* Whether the job will give up the page that it is filling, for a listed one. job->tokens must reach that page's end.
+ */
+bool cache_has_twin(const struct cache *cache, const struct job *job);
 
 /* Lists the pages that the job has filled, and lets go of those behind its window. */
 void cache_settle(struct cache *cache, struct job *job);

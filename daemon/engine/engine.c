@@ -27,8 +27,8 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
     TAILQ_INIT(&engine->inbox);
-    bool ok = scheduler_init(&engine->scheduler, setup->capacity, (int)max64(PASS_LOGIT_BYTES / row_bytes, 1),
-                             setup->reuses_prefixes);
+    bool ok = scheduler_init(&engine->scheduler, setup->model, setup->capacity,
+                             (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->reuses_prefixes);
     if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
         engine->new_counts)
         return engine;
@@ -99,9 +99,9 @@ bool engine_wait(struct engine *engine) {
         }
         /* Paused jobs are in another's way, and time alone will make them give up their pages. */
         struct timespec deadline;
-        clock_gettime(CLOCK_REALTIME, &deadline);
+        clock_gettime(CLOCK_MONOTONIC, &deadline);
         deadline.tv_sec += (time_t)STALL_SECONDS;
-        if (pthread_cond_timedwait(&engine->wake, &engine->lock, &deadline)) break;
+        if (pthread_cond_clockwait(&engine->wake, &engine->lock, CLOCK_MONOTONIC, &deadline)) break;
     }
     engine->woken = false;
     bool stopped = engine->stopped;
@@ -144,7 +144,10 @@ void engine_count_tokens(struct engine *engine, int drafted, int accepted, int d
 static void take_inbox(struct engine *engine) {
     struct job *job;
     pthread_mutex_lock(&engine->lock);
-    TAILQ_FOREACH(job, &engine->inbox, link) speculation_greet(engine, job);
+    TAILQ_FOREACH(job, &engine->inbox, link) {
+        job->split = job_is_repeatable(job) ? job->next_output : 0;
+        speculation_greet(engine, job);
+    }
     TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);
     pthread_mutex_unlock(&engine->lock);
 }

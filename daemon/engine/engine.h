@@ -24,7 +24,9 @@ struct engine_setup {
     const struct cpu_kernels *kernels;
     bool reuses_prefixes;
     bool lookup, draft_layer; /* the sources of drafts */
-    int draft_tokens;         /* for each reply in each pass; 0 lets the measured gain decide */
+    /* Repeatable jobs take no drafts. A GPU rounds by the number of rows in a pass, and the clock chooses that. */
+    bool repeats_without_drafts;
+    int draft_tokens; /* for each reply in each pass; 0 lets the measured gain decide */
 };
 
 struct engine *engine_create(const struct engine_setup *setup, struct error *error);

@@ -98,6 +98,10 @@ struct job {
     int32_t state;                            /* its slot, or NO_STATE */
     struct state_save saves[MOST_DRAFTS + 1]; /* of its last pass, until that is settled. A prompt has at most five */
     int save_count;
+    /* If not 0, a pass begins at this position, which is that of a repeatable job's first output. So its outputs do not
+     * depend on how much of the prompt was cached, nor on whether the MTP layer needs the other rows. */
+    int split;
+    int resumed;       /* the position from which it went on after cached tokens */
     int parting;       /* where its tokens leave the listed pages, if it could not go on from there */
     int passing;       /* the end of its last snapshot, unless that is to stay */
     int once_computed; /* the most, before it gave up its pages */
@@ -120,6 +124,12 @@ void job_destroy(struct job *job);
  * token follows it for a draft. */
 static inline int job_goal(const struct job *job) {
     return job->count - (job->kind == JOB_SCORE || job->kind == JOB_DRAFT_LOGITS);
+}
+
+/* Whether its client can expect the same outputs from the same request. */
+static inline bool job_is_repeatable(const struct job *job) {
+    const struct sampling *sampling = &job->sampling;
+    return job->kind != JOB_GENERATE || sampling->seeded || sampling->temperature == 0 || sampling->top_k == 1;
 }
 
 struct usage job_usage(const struct job *job);

@@ -32,3 +32,9 @@ int32_t page_pool_take(struct page_pool *pool);
 /* One more holder for a page that is held or idle. */
 void page_pool_hold(struct page_pool *pool, int32_t page);
 void page_pool_release(struct page_pool *pool, int32_t page, enum page_worth worth);
+
+/* Treats an idle page as if it had just been let go. A held one stays as it is. */
+static inline void page_pool_refresh(struct page_pool *pool, int32_t page, enum page_worth worth) {
+    page_pool_hold(pool, page);
+    page_pool_release(pool, page, worth);
+}

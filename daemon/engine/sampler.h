@@ -19,6 +19,7 @@ struct sampling {
     int bias_count;
     struct logit_bias *biases;
     uint64_t seed;
+    bool seeded;   /* the client chose it */
     uint8_t *mask; /* NULL, or a bit for each token, set if it may be chosen */
 
     bool logprobs;

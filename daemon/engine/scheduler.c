@@ -9,7 +9,8 @@
 
 #include "proto/support/log.h"
 
-bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows, bool reuses) {
+bool scheduler_init(struct scheduler *scheduler, struct model *model, const struct capacity *capacity,
+                    int most_logit_rows, bool reuses) {
     *scheduler = (struct scheduler){
         .capacity = *capacity,
         .most_logit_rows = most_logit_rows,
@@ -18,7 +19,7 @@ bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity
         .chosen = calloc(capacity->sequences, sizeof(struct job *)),
     };
     TAILQ_INIT(&scheduler->jobs);
-    return cache_init(&scheduler->cache, capacity, reuses) && scheduler->batch && scheduler->batch_jobs &&
+    return cache_init(&scheduler->cache, model, capacity, reuses) && scheduler->batch && scheduler->batch_jobs &&
            scheduler->chosen;
 }
 

@@ -24,7 +24,8 @@ struct scheduler {
 };
 
 /* False for lack of memory. Either way, call scheduler_free. */
-bool scheduler_init(struct scheduler *scheduler, const struct capacity *capacity, int most_logit_rows, bool reuses);
+bool scheduler_init(struct scheduler *scheduler, struct model *model, const struct capacity *capacity,
+                    int most_logit_rows, bool reuses);
 void scheduler_free(struct scheduler *scheduler);
 
 /* Takes a job off the list and out of the batch, and lets go of its pages. */

@@ -155,6 +155,10 @@ static bool run_draft_layer(struct engine *engine, int depth, struct error *erro
     return true;
 }
 
+static bool takes_drafts(const struct engine *engine, const struct job *job) {
+    return !job->cancelled && !job->sampling.mask && !(engine->setup.repeats_without_drafts && job_is_repeatable(job));
+}
+
 bool speculation_propose(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
     bool plain = !engine->setup.draft_tokens && pace_wants_plain_pass(&engine->pace, scheduler->batch_count);
@@ -166,7 +170,7 @@ bool speculation_propose(struct engine *engine, struct error *error) {
         if (job && job->kind == JOB_DRAFT_LOGITS) {
             outputs = (int)max64(main->position + main->count - job->next_output, 0);
             depth = 1;
-        } else if (job && job->kind == JOB_GENERATE && main->outputs && !job->cancelled && !job->sampling.mask) {
+        } else if (job && job->kind == JOB_GENERATE && main->outputs && takes_drafts(engine, job)) {
             int wanted = plan_drafts(engine, job, plain);
             outputs = wanted > 0;
             if (wanted) depth = (int)min64(depth, wanted);

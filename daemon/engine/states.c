@@ -8,18 +8,18 @@
 
 enum {
     TEMPLATE_TAIL = 16,   /* a next turn may rewrite so many of a prompt's last tokens, such as an opened thought */
-    KEPT_FROM_DRAFTS = 3, /* the newest snapshots: enough for one conversation */
+    KEPT_FROM_DRAFTS = 4, /* the newest snapshots: enough for one conversation */
 };
 
 bool states_init(struct states *states, const struct capacity *capacity) {
-    *states = (struct states){.of_page = calloc(capacity->pages, sizeof *states->of_page),
+    *states = (struct states){.of_entry = calloc(cache_entry_count(capacity), sizeof *states->of_entry),
                               .owners = calloc(capacity->states + 1, sizeof *states->owners)};
-    return page_pool_init(&states->pool, capacity->states) && states->of_page && states->owners;
+    return page_pool_init(&states->pool, capacity->states) && states->of_entry && states->owners;
 }
 
 void states_free(struct states *states) {
     page_pool_free(&states->pool);
-    free(states->of_page);
+    free(states->of_entry);
     free(states->owners);
 }
 
@@ -28,7 +28,7 @@ static void let_go(struct states *states, int32_t slot) {
 }
 
 static void unlink_slot(struct states *states, int32_t slot) {
-    if (states->owners[slot]) states->of_page[states->owners[slot] - 1] = 0;
+    if (states->owners[slot]) states->of_entry[states->owners[slot] - 1] = 0;
     states->owners[slot] = 0;
 }
 
@@ -38,28 +38,32 @@ static int32_t take(struct states *states) {
     return slot;
 }
 
-static void revalue(struct states *states, int32_t slot, enum page_worth worth) {
-    page_pool_hold(&states->pool, slot);
-    page_pool_release(&states->pool, slot, worth);
-}
-
-void states_resume(struct states *states, struct job *job, int32_t page) {
+void states_resume(struct states *states, struct job *job, int32_t entry) {
     if (!states->pool.count) return;
     let_go(states, job->state);
-    page_pool_hold(&states->pool, job->state = states->of_page[page] - 1);
+    page_pool_hold(&states->pool, job->state = states->of_entry[entry] - 1);
 }
 
-/* Whoever holds a page's snapshot holds the page too, so here it is idle. */
-void states_forget(struct states *states, int32_t page) {
-    int32_t slot = states->of_page[page] - 1;
+static void link_slot(struct states *states, int32_t slot, int32_t entry) {
+    states->of_entry[entry] = slot + 1;
+    states->owners[slot] = entry + 1;
+}
+
+void states_keep_current(struct states *states, const struct job *job, int32_t entry) {
+    if (states->pool.count) link_slot(states, job->state, entry);
+}
+
+void states_forget(struct states *states, int32_t entry) {
+    int32_t slot = states->of_entry[entry] - 1;
     if (slot == NO_STATE) return;
     unlink_slot(states, slot);
-    revalue(states, slot, PAGE_WORTHLESS);
+    page_pool_refresh(&states->pool, slot, PAGE_WORTHLESS);
 }
 
-/* A job whose mask comes too late does its token again. */
+/* A job whose mask comes too late does its token again. Jobs may still share the snapshot of a tail that has gone. */
 static bool may_overwrite(const struct states *states, const struct job *job) {
-    return job->state != NO_STATE && !states->owners[job->state] && !job->awaits_mask;
+    return job->state != NO_STATE && !states->owners[job->state] && states->pool.pages[job->state].holders == 1 &&
+           !job->awaits_mask;
 }
 
 void states_reserve(struct states *states, struct job_list *jobs) {
@@ -98,11 +102,10 @@ void states_plan(struct states *states, struct job *job, struct batch_sequence *
 /* A job's snapshot that is no landmark gives way to its next. */
 static void keep_snapshot(struct states *states, struct job *job, struct state_save save) {
     int32_t page = job->pages[save.end / PAGE_TOKENS - 1];
-    if (states->of_page[page]) return;
-    states->of_page[page] = save.slot + 1;
-    states->owners[save.slot] = page + 1;
-    int32_t earlier = job->passing ? states->of_page[job->pages[job->passing / PAGE_TOKENS - 1]] - 1 : NO_STATE;
-    if (earlier != NO_STATE) revalue(states, earlier, PAGE_SPARE);
+    if (states->of_entry[page]) return;
+    link_slot(states, save.slot, page);
+    int32_t earlier = job->passing ? states->of_entry[job->pages[job->passing / PAGE_TOKENS - 1]] - 1 : NO_STATE;
+    if (earlier != NO_STATE) page_pool_refresh(&states->pool, earlier, PAGE_SPARE);
     job->passing = is_landmark(job, save.end) ? 0 : save.end;
 }
 

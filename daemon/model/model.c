@@ -106,6 +106,29 @@ bool model_prepare(struct model *model, void (*announce)(const char *step), stru
     return true;
 }
 
+static void copy_page_of(struct backend *backend, uint8_t *pages, int64_t bytes, int32_t from, int32_t to) {
+    if (from != to) backend->operations->copy_bytes(backend, pages + from * bytes, pages + to * bytes, bytes);
+}
+
+void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
+    const struct description *d = model->d;
+    struct page_shape shape = workspace_page_shape(d, model->plan->capacity.cache_type);
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        const struct weight_set *set = &d->layer[layer];
+        if (layer_is_recurrent(set)) continue;
+        struct backend *backend = model->backend[model->plan->layer[layer].attention];
+        const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
+        int64_t entries = set->ratio ? entries_in_page(set->ratio) : 0;
+        if (set->windowed)
+            copy_page_of(backend, cache->keys, shape.page, from.window_page, to.window_page);
+        else
+            copy_page_of(backend, cache->keys, shape.page, from.page, to.page);
+        if (set->of[W_POOL_VALUES]) copy_page_of(backend, cache->entries, entries * shape.key, from.page, to.page);
+        if (set->of[W_INDEX_K])
+            copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, d->index.dim), from.page, to.page);
+    }
+}
+
 struct backend *model_host(struct model *model) {
     return model->backend[DEVICE_HOST];
 }

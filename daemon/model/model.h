@@ -36,6 +36,11 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
  * `announce` is called for each part. */
 bool model_prepare(struct model *model, void (*announce)(const char *step), struct error *error);
 
+/* One page of a sequence, in the layers without a window and in those with one. */
+struct kv_page {
+    int32_t page, window_page;
+};
+
 enum { NO_STATE = -1 };
 
 /* The state after a sequence's first `end` tokens goes to a slot, which is below capacity.states. */
@@ -67,6 +72,9 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
 /* One pass of the model's draft layer. Its rows are those of the last model_forward, or the outputs of the last
  * model_draft, and each takes the token that follows its position. Its logits are of the token after that. */
 bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+
+/* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
+void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
 
 /* After a failure: whether that pass alone is lost. Otherwise the model is of no more use. */
 bool model_recovers(const struct model *model);

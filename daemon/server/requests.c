@@ -114,7 +114,8 @@ static void copy_sampling(const Kmoe__Sampling *from, struct sampling *to) {
     for (size_t i = 0; i < from->n_logit_bias; i++)
         to->biases[i] = (struct logit_bias){from->logit_bias[i]->id, from->logit_bias[i]->bias};
     to->seed = from->seed;
-    if (from->randomness_case != KMOE__SAMPLING__RANDOMNESS_SEED) arc4random_buf(&to->seed, sizeof to->seed);
+    to->seeded = from->randomness_case == KMOE__SAMPLING__RANDOMNESS_SEED;
+    if (!to->seeded) arc4random_buf(&to->seed, sizeof to->seed);
 }
 
 static bool made(const struct job *job, struct refusal *refusal) {

@@ -39,7 +39,7 @@ def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, case):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_interleaved_conversations_match_their_runs_alone_while_the_cache_evicts(start_daemon, case):
-    client = start_daemon(case.model, *ONE_CORE, "--ctx", 256, "--cache-tokens", 384).client
+    client = start_daemon(case.model, *ONE_CORE, "--ctx", 256, "--cache-tokens", 448).client
     talks, turns = [random_tokens(case, seed, 100) for seed in range(3)], []
     for turn in range(9):
         prompt = talks[turn % 3] + random_tokens(case, 10 + turn, 30)
@@ -56,7 +56,7 @@ def test_prefixes_are_shared_between_clients_but_not_between_salts(start_daemon)
     case = CASES["grouped"]
     daemon, prompt = start_daemon(case.model, *ONE_CORE), random_tokens(case, 0, 70)
     cached = [say(daemon.connect(), prompt, salt).usage.cached_tokens for salt in (b"", b"", b"a", b"a\0", b"a")]
-    assert cached == [0, 64, 0, 0, 64]
+    assert cached == [0, 69, 0, 0, 69]
     command = ("generate", "--tokens", ",".join(map(str, prompt)), "--max-tokens", 1, "--json")
     assert '"cached_tokens":64' in daemon.kmoe("--salt", "a", *command).stdout.replace(" ", "")
     assert '"cached_tokens":0' in daemon.kmoe(*command, env={"KMOE_SALT": "b"}).stdout.replace(" ", "")

@@ -50,7 +50,7 @@ def test_status_describes_the_daemon_and_counts_its_work(daemon, client):
     after = client.status()
     assert after.rates.prefill_tokens - before.rates.prefill_tokens == 20
     assert after.rates.decode_tokens - before.rates.decode_tokens == 4
-    assert after.rates.passes - before.rates.passes == 2 + 4
+    assert after.rates.passes - before.rates.passes == 3 + 4  # the last token of a greedy request has a pass of its own
     assert (after.queue.finished - before.queue.finished, after.queue.running, after.cache.used_tokens) == (1, 0, 0)
 
 

@@ -215,7 +215,7 @@ def test_salt_and_deadline(kmoe, endless, monkeypatch):
     def cached(**settings):
         return kmoe.Client(endless.endpoint, **settings).generate([2] * 70, max_tokens=1).finish().usage.cached_tokens
 
-    assert [cached(salt="a"), cached(salt=b"a"), cached(salt="b"), cached()] == [0, 64, 0, 0]
+    assert [cached(salt="a"), cached(salt=b"a"), cached(salt="b"), cached()] == [0, 69, 0, 0]
     monkeypatch.setenv("KMOE_SALT", "c")
     assert [cached(), cached(salt="c")] == [0, 64]
     with pytest.raises(kmoe.DeadlineExceeded):

@@ -111,6 +111,13 @@ bool model_draft(struct model *model, const struct batch_sequence *sequences, in
     return true;
 }
 
+void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
+    memmove(model->cache[to.page], model->cache[from.page], sizeof *model->cache);
+    memmove(model->draft_cache[to.page], model->draft_cache[from.page], sizeof *model->cache);
+    if (model->capacity.window)
+        memmove(model->window_cache[to.window_page], model->window_cache[from.window_page], sizeof *model->cache);
+}
+
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
     (void)model, (void)error;
     counts[0]++;
@@ -182,12 +189,13 @@ int finish(void **state) {
 
 struct job *submit_after(struct client *client, enum job_kind kind, int prompt, int limit, const struct client *earlier,
                          int shared) {
-    *client = (struct client){.position = kind == JOB_GENERATE ? prompt : kind == JOB_SCORE};
+    *client = (struct client){.prompt = prompt, .position = kind == JOB_GENERATE ? prompt : kind == JOB_SCORE};
     for (int i = 0; i < prompt; i++)
         client->tokens[i] = i < shared ? earlier->tokens[i] : (int32_t)(lrand48() % POISON);
     struct job *job = client->job = job_create(kind, client->tokens, prompt, limit, 0, 0);
     if (kind != JOB_GENERATE) job->next_output = 0;
     job->sampling.alternatives = 1;
+    job->sampling.temperature = 0.001F; /* greedy in effect, but repeatable only where a test gives it a seed */
     job->report = check_report;
     job->owner = client;
     engine_submit(engine, job);

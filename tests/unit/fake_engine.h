@@ -32,6 +32,7 @@ struct model {
 struct client {
     struct job *job; /* NULL once it has ended */
     int32_t tokens[CONTEXT];
+    int prompt;   /* of those tokens */
     int position; /* at which the next token or row is due */
     int progress_reports;
     bool leaves; /* is found to be gone at its next report */

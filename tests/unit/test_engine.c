@@ -26,10 +26,13 @@ static void start_at_random(int seed) {
 
 static void submit_at_random(struct client *clients, int index) {
     enum job_kind kind = lrand48() % 2 ? JOB_GENERATE : (enum job_kind)(lrand48() % 3);
-    int prompt = 2 + (int)(lrand48() % 200);
+    const struct client *earlier = &clients[lrand48() % max64(index, 1)];
+    bool repeats = index && lrand48() % 3 == 0;
+    int prompt = repeats ? earlier->prompt : 2 + (int)(lrand48() % 200);
     int limit = kind == JOB_GENERATE ? prompt + 1 + (int)(lrand48() % (CONTEXT - prompt)) : prompt;
-    int shared = index && lrand48() % 4 ? (int)(lrand48() % CONTEXT) : 0;
-    struct job *job = submit_after(&clients[index], kind, prompt, limit, &clients[lrand48() % max64(index, 1)], shared);
+    int shared = repeats ? prompt : index && lrand48() % 4 ? (int)(lrand48() % CONTEXT) : 0;
+    struct job *job = submit_after(&clients[index], kind, prompt, limit, earlier, shared);
+    job->sampling.seeded = lrand48() % 4;
     job->client = lrand48() % 3;
     if (kind == JOB_GENERATE && lrand48() % 4 == 0)
         job->sampling.mask = memset(calloc(VOCABULARY, 1), 0xFF, VOCABULARY);
@@ -155,7 +158,8 @@ static void a_stalled_reader_gives_way_and_loses_nothing(void **state) {
 static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
-    assert_true(scheduler_init(&scheduler, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
+    assert_true(
+        scheduler_init(&scheduler, &fake, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

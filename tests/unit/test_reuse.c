@@ -60,6 +60,39 @@ static void a_state_is_kept_where_two_prompts_have_parted(void **state) {
     assert_int_equal(cached(&first, 70, 240, 0), 64);
 }
 
+/* The cached tokens of a seeded request, whose prompt is `earlier`'s if there is one. */
+static int repeat(struct client *client, const struct client *earlier, int prompt, int limit) {
+    submit_after(client, JOB_GENERATE, prompt, limit, earlier, earlier ? prompt : 0)->sampling.seeded = true;
+    run_out(client, ENDING_LENGTH);
+    return client->usage.cached_tokens;
+}
+
+/* Any other would be computed in a shorter pass than before, and so be rounded otherwise. */
+static void a_repeated_request_computes_only_its_last_token(void **state) {
+    for (int variant = 0; variant < 6; variant++, finish(state)) {
+        if (variant < 4)
+            start_with_states(variant % 2 * 50, variant / 2 * MOST_DRAFTS);
+        else
+            start_reusing(CONTEXT / PAGE_TOKENS, variant % 2 * 50);
+        static const int prompts[] = {65, 66, 100, 128, 193, 230};
+        for (size_t i = 0; i < sizeof prompts / sizeof *prompts; i++) {
+            struct client first, again;
+            assert_int_equal(repeat(&first, NULL, prompts[i], CONTEXT), 0);
+            for (int run = 0; run < 3; run++)
+                assert_int_equal(repeat(&again, &first, prompts[i], CONTEXT), prompts[i] - 1);
+        }
+    }
+}
+
+static void a_tail_that_had_a_pass_of_its_own_is_not_kept(void **state) {
+    (void)state;
+    start_reusing(16, 0);
+    struct client first, again;
+    converse(&first, 100, 101);
+    for (int run = 0; run < 2; run++) assert_int_equal(repeat(&again, &first, 90, 91), 64);
+    assert_int_equal(engine_statistics(engine).kept_pages, 1);
+}
+
 static void a_salt_keeps_prefixes_apart(void **state) {
     (void)state;
     start_reusing(16, 0);
@@ -97,6 +130,8 @@ int main(void) {
         cmocka_unit_test(a_later_turn_computes_only_what_is_new),
         cmocka_unit_test(states_are_kept_at_the_ends_of_prompts_and_replies),
         cmocka_unit_test_teardown(a_state_is_kept_where_two_prompts_have_parted, finish),
+        cmocka_unit_test(a_repeated_request_computes_only_its_last_token),
+        cmocka_unit_test_teardown(a_tail_that_had_a_pass_of_its_own_is_not_kept, finish),
         cmocka_unit_test_teardown(a_salt_keeps_prefixes_apart, finish),
         cmocka_unit_test_teardown(the_least_recently_used_prefix_goes_first, finish),
         cmocka_unit_test_teardown(prompts_that_come_together_are_computed_once, finish),

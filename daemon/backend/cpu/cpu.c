@@ -124,6 +124,15 @@ static void take_counts(struct backend *backend, uint64_t *counts) {
     }
 }
 
+static const struct layer_cache *layer_cache(struct backend *backend, int layer) {
+    return &cpu_of(backend)->cache[layer];
+}
+
+static void copy_bytes(struct backend *backend, const void *from, void *to, int64_t bytes) {
+    (void)backend;
+    memcpy(to, from, bytes);
+}
+
 static void destroy(struct backend *backend) {
     struct cpu *cpu = cpu_of(backend);
     pool_destroy(cpu->pool);
@@ -153,6 +162,8 @@ static const struct backend_operations operations = {
     .route = route,
     .feed_forward = cpu_feed_forward,
     .take_counts = take_counts,
+    .layer_cache = layer_cache,
+    .copy_bytes = copy_bytes,
 };
 
 static int64_t lay_out(struct cpu *cpu) {

@@ -102,6 +102,15 @@ static void keep_outputs(struct backend *backend) {
                   card->on_card.output_row, card->step->outputs);
 }
 
+static const struct layer_cache *layer_cache(struct backend *backend, int layer) {
+    return &card_of(backend)->layer[layer].cache;
+}
+
+static void copy_bytes(struct backend *backend, const void *from, void *to, int64_t bytes) {
+    struct card *card = card_of(backend);
+    gpu_note(&card->queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, card->queue.stream));
+}
+
 const struct backend_operations cuda_operations = {
     .destroy = cuda_destroy,
     .begin = cuda_begin,
@@ -122,4 +131,6 @@ const struct backend_operations cuda_operations = {
     .route = cuda_route,
     .feed_forward = cuda_feed_forward,
     .take_counts = cuda_take_counts,
+    .layer_cache = layer_cache,
+    .copy_bytes = copy_bytes,
 };

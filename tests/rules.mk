@@ -45,11 +45,12 @@ $(BUILD)/tests/%.so: tests/e2e/%.c
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
 $(E2E_CHECKS): $(patsubst tests/e2e/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/*.c))
-# The real openai and anthropic packages, which Debian lacks. Without PyPI, their tests are skipped.
+# The real openai and anthropic packages, which Debian lacks.
 SDK_VENV ?= $(BUILD)/tests/sdks
 $(SDK_VENV)/installed: tests/e2e/sdks.txt
 	/usr/bin/python3 -m venv --system-site-packages $(@D)
-	-$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --retries 1 -r $< && touch $@
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
+	touch $@
 
 e2e-openai e2e-anthropic: $(SDK_VENV)/installed
 e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
@@ -64,9 +65,9 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider tests/e2e/test_$*.py
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 2,600 tokens would
-# take minutes under one, and e2e-logits has some of 1,000. The last four test no more C. The slowest checks start first.
+# take minutes under one, and e2e-logits has some of 1,000. The last five test no more C. The slowest checks start first.
 PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-sparing_layers e2e-emulator e2e-hosts e2e-convert_memory \
-    $(GPU_CHECKS) e2e-page e2e-python e2e-manuals e2e-demo
+    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo
 # Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
 WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)
@@ -75,7 +76,7 @@ $(WIDE_SWEEPS): export KMOE_EVERY ?= 6
 $(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
-THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load)
+THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load pull_large)
 check-threads: $(filter $(THREADED),$(UNIT_CHECKS) $(E2E_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target

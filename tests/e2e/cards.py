@@ -12,7 +12,7 @@ from plans import make_plan, vram_for_some_experts
 
 REAL = os.environ.get("KMOE_CARDS") == "real"
 PROGRAMS = BIN if REAL else BIN.parent / "emulated/bin"
-CONTEXT = ("--ctx", 128, "--cache-tokens", 512, "--hot-experts", "off", *(() if REAL else ("--threads", 1)))
+CONTEXT = ("--ctx", 192, "--cache-tokens", 512, "--hot-experts", "off", *(() if REAL else ("--threads", 1)))
 # A pass of this model has more launches than that of any published one.
 DEEP = CONFIGS["qwen3-30b"] | {
     "num_hidden_layers": 200, "vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1,

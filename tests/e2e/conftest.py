@@ -1,6 +1,7 @@
 """Fixtures for tests of the real programs, which are in $KMOE_BIN (default: build/bin)."""
 
 import collections
+import functools
 import itertools
 import os
 import tempfile
@@ -10,8 +11,10 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from conversions import widen, with_every_expert  # noqa: E402
 from gateway import Gateway  # noqa: E402
 from harness import ONE_CORE, Daemon  # noqa: E402
+from model_files import write_folder  # noqa: E402
 from scripted import ScriptedDaemon  # noqa: E402
 
 
@@ -69,6 +72,21 @@ def cpu_logits(start_daemon):
         return logits
 
     return compute
+
+
+@pytest.fixture(scope="session")
+def without_ties(tmp_path_factory):
+    """without_ties(folder) gives that model with F32 weights, and with every expert chosen for every token.
+
+    No batch then rounds its activations and no router has a tie, so two runs on any tokens agree in every row.
+    """
+
+    @functools.cache
+    def make(folder):
+        scratch = tmp_path_factory.mktemp("widened")
+        return with_every_expert(write_folder(scratch, *widen(folder, scratch)), tmp_path_factory.mktemp("model"))
+
+    return make
 
 
 @pytest.fixture(scope="module")

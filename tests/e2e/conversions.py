@@ -12,7 +12,7 @@ import zlib
 import numpy as np
 from harness import MODELS, preloading, run
 from model_configs import DEEPSEEK_V3
-from model_files import Tensor, encode, read_safetensors, write_folder
+from model_files import Tensor, encode, read_folder, read_gguf, read_safetensors, write_folder, write_gguf
 from model_shapes import folder_tensors
 from packed import as_fp8, fp8_config, pack_all
 
@@ -154,3 +154,28 @@ def read_torch(path, most_bytes=1 << 30):
     """Python's zipfile checks the CRC of each entry that is read."""
     with zipfile.ZipFile(path) as archive:
         return TorchUnpickler(archive, most_bytes).load()
+
+
+def widen(folder, scratch):
+    """A folder's configuration, and its tensors with F32 for every kind of float."""
+    config, tensors = read_folder(folder)
+    if "quantization_config" in config:
+        config, tensors = read_folder(convert("cast", folder, scratch / "cast"))
+    return config, tensors | {name: encode(t.values()) for name, t in tensors.items() if t.type == "BF16"}
+
+
+def with_every_expert(model, scratch):
+    """A copy of a folder or a GGUF file in which every token takes every expert, so that no router has a tie."""
+    if model.is_file():
+        keys, tensors = read_gguf(model)
+        prefix = keys["general.architecture"] + ".expert"
+        for kind in "", "_group":
+            keys |= {f"{prefix}{kind}_used_count": keys[key] for key in [f"{prefix}{kind}_count"] if key in keys}
+        return write_gguf(scratch / model.name, keys, tensors)
+    copy = shutil.copytree(model, scratch / model.name)
+    config = json.loads((copy / "config.json").read_text())
+    experts = next(filter(None, map(config.get, ("n_routed_experts", "num_experts", "num_local_experts"))), 0)
+    if experts and not config.get("num_hash_layers"):  # whose tables give the number
+        config |= {"num_experts_per_tok": experts} | {"topk_group": config[key] for key in ["n_group"] if key in config}
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy

@@ -66,12 +66,50 @@ def wait_until(condition):
     return value
 
 
-def logits_error(got, expected):
-    """The relative error of a typical row. A few rows may be far off, where rounding flips a tie between experts."""
+def row_errors(got, expected):
     assert got.shape == expected.shape
     assert np.isfinite(got).all()
-    errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return float(max(np.median(errors), np.median(errors[-len(errors) // 4 :]), np.quantile(errors, 0.75) / 2))
+    return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def logits_error(got, expected):
+    """The relative error of the worst row. Rounding can flip a near tie in a top-k, so the prompt must have none."""
+    return float(row_errors(got, expected).max())
+
+
+def logits_distance(first, second):
+    """The relative error of the median row. It shows that two results differ; that they agree takes logits_error too."""
+    return float(np.median(row_errors(first, second)))
+
+
+def logprobs_error(client, prompt, reply):
+    """The worst difference of a reply's log-probabilities from those of one prompt that `client` computes anew."""
+    rows = client.logits(prompt + ids_of(reply))[len(prompt) - 1 : -1].astype("f8")
+    expected = rows[np.arange(len(rows)), ids_of(reply)] - np.log(np.exp(rows).sum(1))
+    return float(abs(expected - [token.logprob for token in reply.tokens]).max())
+
+
+# For each fixture, the bound on every row: token by token, and on any path. With float weights, the first is set by
+# the F16 KV cache, and the second by prompts' activations in BF16. Quantised weights take 8-bit activations.
+FLOAT_TOLERANCES = 0.001, 0.02
+TOLERANCES = {
+    "deepseek-v2": (0.001, 0.025),
+    "deepseek-v2-lite": (0.002, 0.025),
+    "deepseek-v3.2": (0.002, 0.03),
+    "glm-5": (0.001, 0.03),
+    "deepseek-v3-fp8": (0.01, 0.03),  # its absorbed matrices are derived in BF16
+    "qwen3-next": (0.001, 0.08),  # these normalise heads of 8 values, which may all be small
+    "qwen3.5": (0.001, 0.04),
+    "qwen3.5-moe": (0.001, 0.05),
+    "gpt-oss-mxfp4": (0.025, 0.025),
+    "kimi-k2-int4": (0.02, 0.03),
+    "deepseek-v4": (0.08, 0.08),
+    "deepseek-v3-q4_k_m": (0.04, 0.05),
+    "qwen3-moe-q4_k_m": (0.025, 0.03),
+    "qwen3-moe-wide-experts": (0.025, 0.03),
+}
+# The fixtures' prompts have 134 tokens. In chunks of this size they end with a pass of 2, which takes the decode kernels.
+CHUNK = 66
 
 
 @dataclass
@@ -81,6 +119,7 @@ class Case:
     model: Path
     tokens: list[int]
     logits: np.ndarray
+    decode_tolerance: float
     tolerance: float
 
 
@@ -88,7 +127,7 @@ def load_case(name):
     folder = MODELS / name
     case = json.loads((folder / "case.json").read_text())
     logits = np.load(folder / "logits.npy").astype(np.float32)
-    return Case(folder / case["model"], case["tokens"], logits, case["tolerance"])
+    return Case(folder / case["model"], case["tokens"], logits, *TOLERANCES.get(folder.name, FLOAT_TOLERANCES))
 
 
 def load_family(name):

@@ -47,7 +47,8 @@ def softmax(x):
 
 
 class Reference:
-    """`config` is as in config.json. After a run, `peaks` has the largest input and intermediate of any network."""
+    """`config` is as in config.json. After a run, `peaks` has the largest input and intermediate of any network, and
+    `margins` each token's least gap between a chosen expert's logit and another's, in standard deviations."""
 
     def __init__(self, config, tensors):
         self.config = config
@@ -81,8 +82,12 @@ class Reference:
         names = [f"{block}ffn_{name}" for name in ("gate", "up", "down")]
         if names[0] in self.weights:
             return self.network(x, *(self.weights[name] for name in names))
-        scores = softmax(x @ self.weights[f"{block}ffn_gate_inp"].T)
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : self.config["num_experts_per_tok"]]
+        logits, count = x @ self.weights[f"{block}ffn_gate_inp"].T, self.config["num_experts_per_tok"]
+        if count < logits.shape[1]:
+            ranked = np.sort(logits)
+            self.margins = np.minimum(self.margins, (ranked[:, -count] - ranked[:, -count - 1]) / logits.std())
+        scores = softmax(logits)
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, :count]
         if self.config["norm_topk_prob"]:
             scores /= np.take_along_axis(scores, chosen, 1).sum(1, keepdims=True)
         out = np.zeros_like(x)
@@ -93,9 +98,19 @@ class Reference:
         return out
 
     def logits(self, tokens):
-        x = self.weights["token_embd"][tokens]
+        x, self.margins = self.weights["token_embd"][tokens], np.full(len(tokens), np.inf)
         for layer in range(self.config["num_hidden_layers"]):
             block = f"blk.{layer}."
             x = x + self.attention(self.norm(x, f"{block}attn_norm"), block)
             x = x + self.feed_forward(self.norm(x, f"{block}ffn_norm"), block)
         return self.norm(x, "output_norm") @ self.weights.get("output", self.weights["token_embd"]).T
+
+    def clear_prompt(self, length, rng, margin=0.1):
+        """Random tokens, of which none is within `margin` of a tie."""
+        tokens = rng.integers(len(self.weights["token_embd"]), size=length)
+        for _ in range(1000):
+            self.logits(tokens)
+            if not (tied := self.margins < margin).any():
+                return tokens.tolist()
+            tokens[tied] = rng.integers(len(self.weights["token_embd"]), size=tied.sum())
+        raise AssertionError("no prompt is clear of ties")

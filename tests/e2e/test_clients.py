@@ -9,7 +9,7 @@ from pathlib import Path
 import crowd
 import numpy as np
 import pytest
-from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, ids_of, load_case, logits_error, pb, wait_until
+from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, ids_of, load_case, logprobs_error, pb, wait_until
 from noise_model import write_noise_model
 
 # So long that neither of these requests would end within any test.
@@ -171,18 +171,16 @@ def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon, tmp_pat
     assert "ignored" in reply.error.message
 
 
-def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_daemon):
+def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_daemon, without_ties):
     case = load_case("deepseek-v3")
-    client = start_daemon(case.model, "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32).client
+    client = start_daemon(without_ties(case.model), "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32).client
     prompts = [case.tokens[start : start + 40] for start in (0, 20, 50)]
     fields = {"max_tokens": 100, "ignore_eos": True, "logprobs": True, "sampling": {"temperature": 1, "seed": 1}}
     requests = [client.send(generate={"tokens": prompt, **fields}) for prompt in prompts]
     replies = [client.collect_generated(request) for request in requests]
     assert client.status().rates.prefill_tokens > 3 * 40, "nothing was evicted"
     for prompt, reply in zip(prompts, replies, strict=True):
-        alone = client.call(score={"tokens": prompt + ids_of(reply), "first": 40})
-        expected = np.array([[token.logprob] for part in alone for token in part.tokens])
-        assert logits_error(np.array([[token.logprob] for token in reply.tokens]), expected) <= case.tolerance
+        assert logprobs_error(client, prompt, reply) < 0.01
 
 
 def test_clients_that_misbehave_spoil_no_other_reply_and_leave_nothing_behind(start_daemon):

@@ -14,7 +14,7 @@ from vocabularies import detokenize, output_of, tokenize
 
 CASE = load_case("llama")
 PROMPT = "def größe(x):\n    return '你好 🙂'\n"
-CONTEXT = 128
+CONTEXT = 192
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import shutil
 
 import numpy as np
 import pytest
-from conversions import SMALL, contents, convert, refusal, small_model, try_convert, write_small
-from harness import FAMILIES, MODELS, ROOT, load_case, load_family, logits_error
+from conversions import SMALL, contents, convert, refusal, small_model, try_convert, with_every_expert, write_small
+from harness import FAMILIES, MODELS, ROOT, load_case, load_family, logits_distance, logits_error
 from model_files import encode, read_folder, read_gguf, write_folder, write_safetensors
 from model_shapes import folder_tensors
 from reference import decode
@@ -60,7 +60,7 @@ def test_each_rope_and_window_is_kept(cpu_logits, tmp_path, name):
     config, tensors = read_folder(MODELS / ROPES[name]["model"])
     folder = write_folder(tmp_path / "m", config | ROPES[name]["config"], tensors)
     output, tokens = convert("quantize", folder, tmp_path / "m.gguf", *EXACT), TOKENS * 8
-    assert logits_error(cpu_logits(output, tokens), cpu_logits(folder, tokens)) < 0.003
+    assert logits_error(*(cpu_logits(model, tokens, "--chunk", 1) for model in (output, folder))) < 0.003
 
 
 @pytest.mark.parametrize(
@@ -163,13 +163,15 @@ def test_an_input_type_that_contradicts_the_files(tmp_path, name, given, real):
 
 
 def test_the_bundled_model_keeps_its_tokenizer_and_its_words(start_daemon, tmp_path):
-    demo, text = ROOT / "docs/demo/tiny-austen", "It's 1813 — <|user|>naïve  Mr. Darcy\n\n"
+    demo = with_every_expert(ROOT / "docs/demo/tiny-austen", tmp_path / "source")
+    text = "It's 1813 — <|user|>naïve  Mr. Darcy\n\n"
     daemons = [
         start_daemon(m, "--gpus", 0) for m in (demo, convert("quantize", demo, tmp_path, "--quant-method", "int8"))
     ]
     ids = tokenize(daemons[0], text)
     assert tokenize(daemons[1], text) == ids
-    assert logits_error(*(daemon.client.logits(ids) for daemon in daemons)) < 0.03
+    folder, converted = (daemon.client.logits(ids) for daemon in daemons)
+    assert logits_distance(converted, folder) < 0.03 and logits_error(converted, folder) < 0.05
     keys = read_gguf(tmp_path / "tiny-austen.gguf")[0]
     assert keys["tokenizer.chat_template"] == json.loads((demo / "tokenizer_config.json").read_text())["chat_template"]
 

@@ -55,7 +55,7 @@ def test_ctrl_c_leaves_no_daemon():
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon):
-    return start_module_daemon(MODEL, "--gpus", 0)
+    return start_module_daemon(MODEL, "--gpus", 0, "--chunk", 1)  # so that no activation is rounded
 
 
 def test_the_tokenizer_agrees_with_transformers(daemon):
@@ -66,8 +66,7 @@ def test_the_model_agrees_with_transformers_and_knows_english(daemon):
     tokens = REFERENCE["tokens"]
     logits = daemon.client.logits(tokens[:-1]).astype(np.float64)
     logprobs = logits[np.arange(len(logits)), tokens[1:]] - np.log(np.exp(logits).sum(1))
-    # Rounding may flip a tie between experts in a few rows.
-    assert np.quantile(np.abs(logprobs - REFERENCE["logprobs"]), 0.75) < 0.05
+    assert np.abs(logprobs - REFERENCE["logprobs"]).max() < 0.01
     assert np.exp(-logprobs.mean()) < 60, "guessing scores 2,048"
 
 

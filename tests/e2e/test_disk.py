@@ -33,7 +33,7 @@ def test_half_the_experts_on_disk_change_no_bit(start_daemon, cpu_logits, case):
         return
     flags = ("--chunk", 37, "--shards", 1 + len(case.model.name) % 3, "--speculation", "off")
     client = start_daemon(
-        case.model, "--gpus", 0, "--ctx", 128, "--threads", 2, *with_part_in_ram(case.model, 0.5, *flags)
+        case.model, "--gpus", 0, "--ctx", 192, "--threads", 2, *with_part_in_ram(case.model, 0.5, *flags)
     ).client
     expected = cpu_logits(case.model, case.tokens, *flags)
     for _ in range(2):

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from conversions import convert
-from harness import FAMILIES, load_family, logits_error, run
+from harness import CHUNK, FAMILIES, ONE_CORE, load_family, logits_distance, logits_error, run
 from model_files import Tensor, encode, read_folder, read_gguf, write_folder, write_gguf
 
 
@@ -18,20 +18,32 @@ def check(cpu_logits):
     return compare
 
 
-# 72 tokens in chunks of 35 end with a pass of 2, so both the prefill and the decode kernels run.
-@pytest.mark.parametrize(("file", "chunk", "shards"), [(".", 35, 3), ("converted.gguf", 1, 1)])
+# The converter rounds these folders' FP8 weights again, to BF16 and to Q8_0.
+ROUNDED_AGAIN = {"deepseek-v3-fp8": 0.02, "deepseek-v4": 0.11}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_file_form(check, name, file, chunk, shards):
+def test_a_prompt_in_chunks(check, name):
     case = load_family(name)
-    check(case, case.model / file, "--chunk", chunk, "--shards", shards)
+    check(case, case.model, "--chunk", CHUNK, "--shards", 3)
+
+
+@pytest.mark.parametrize("file", [".", "converted.gguf"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_file_form_token_by_token(cpu_logits, name, file):
+    case = load_family(name)
+    tolerance = case.decode_tolerance if file == "." else ROUNDED_AGAIN.get(name, case.decode_tolerance)
+    assert logits_error(cpu_logits(case.model / file, case.tokens, "--chunk", 1), case.logits) <= tolerance
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "gpt-oss", "glm4-moe", "deepseek-v4"])
-def test_a_cache_of_bytes_gives_nearly_the_same(cpu_logits, name):
+def test_a_cache_of_bytes_gives_nearly_the_same(cpu_logits, without_ties, name):
     case = load_family(name)
+    model = without_ties(case.model)
     for chunk in 70, 1:
-        exact, got = (cpu_logits(case.model, case.tokens, "--chunk", chunk, "--cache-type", t) for t in ("f16", "q8_0"))
-        assert 1e-4 < logits_error(got, exact) < case.tolerance
+        exact, got = (cpu_logits(model, case.tokens, "--chunk", chunk, "--cache-type", t) for t in ("f16", "q8_0"))
+        assert 1e-4 < logits_distance(got, exact) < 0.02
+        assert logits_error(got, exact) < 0.12  # a row whose attention is sharp
 
 
 def test_mixtral_in_gguf_with_a_tensor_for_each_expert(check, tmp_path):
@@ -65,8 +77,8 @@ def test_qwen2_moe_in_gguf_does_not_normalise_unless_it_says_to(cpu_logits, tmp_
     metadata.pop("qwen2moe.expert_weights_norm", None)
     silent = write_gguf(tmp_path / "a.gguf", metadata, tensors)
     normalised = write_gguf(tmp_path / "b.gguf", metadata | {"qwen2moe.expert_weights_norm": True}, tensors)
-    errors = [logits_error(cpu_logits(model, case.tokens), case.logits) for model in (silent, normalised)]
-    assert errors[0] < case.tolerance < errors[1]
+    assert logits_error(cpu_logits(silent, case.tokens), case.logits) < case.tolerance
+    assert logits_distance(cpu_logits(normalised, case.tokens), case.logits) > case.tolerance
 
 
 def test_glm_with_its_prediction_layer(check, tmp_path):
@@ -86,12 +98,12 @@ def test_the_text_model_of_a_multimodal_checkpoint(check, tmp_path):
     )
 
 
-def test_deepseek_v4_in_bf16(check, tmp_path):
+def test_deepseek_v4_in_bf16(check, cpu_logits, tmp_path):
     case = load_family("deepseek-v4")
     check(case, case.model / "resaved")
     cast = convert("cast", case.model, tmp_path / "cast")
     assert {"expert_dtype", "quantization_config"}.isdisjoint(json.loads((cast / "config.json").read_text()))
-    check(case, cast)
+    assert logits_error(cpu_logits(cast, case.tokens, "--chunk", 1), case.logits) < 0.003
 
 
 @pytest.mark.parametrize("row", [[0, 4], [-1, 0], [2, 2]])
@@ -116,13 +128,11 @@ def test_a_window_layer_keeps_only_its_window(start_daemon):
     assert cache("glm4-moe", "--cache-type", "q8_0") == (2 * 1.5 * layer, "q8_0")  # a head of 16 takes 24 bytes
 
 
-def test_sequences_that_share_the_pages_of_a_window_do_not_mix(start_daemon):
+def test_sequences_that_share_the_pages_of_a_window_do_not_mix(start_daemon, without_ties):
     case = load_family("gpt-oss")
-    client = start_daemon(
-        case.model, "--gpus", 0, "--threads", 1, "--ctx", 2048, "--sequences", 3, "--chunk", 50
-    ).client
+    client = start_daemon(without_ties(case.model), *ONE_CORE, "--ctx", 2048, "--sequences", 3, "--chunk", 50).client
     prompts = [(case.tokens[i:] * 30)[: 700 + 150 * i] for i in range(5)]
     requests = [client.send(logits={"tokens": prompt}) for prompt in prompts]
     together = [client.collect_logits(request) for request in requests]
     for prompt, logits in zip(prompts, together, strict=True):
-        assert logits_error(logits, client.logits(prompt)) < case.tolerance
+        assert logits_error(logits, client.logits(prompt)) < 0.001

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 from cards import DEEP, PROGRAMS, REAL, card_count, device_rule, has_experts, host_experts, placed
-from harness import CASES, ids_of, load_case, load_family, logits_error
+from harness import CASES, CHUNK, load_case, load_family, logits_distance, logits_error, logprobs_error
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan
@@ -26,6 +26,26 @@ def reply(client, tokens, count=6):
     return client.generate(tokens, max_tokens=count, ignore_eos=True, top_logprobs=3, sampling={"temperature": 0})
 
 
+def dictate(client, case, lengths, count):
+    """Masks make replies to starts of the case's prompt go on as it does. Returns the worst log-probability's error."""
+
+    def only(position):
+        return np.packbits(np.arange(case.logits.shape[1]) == case.tokens[position], bitorder="little").tobytes()
+
+    fields = {"max_tokens": count, "ignore_eos": True, "top_logprobs": 8}
+    requests = {n: client.send(generate={"tokens": case.tokens[:n], "mask": only(n), **fields}) for n in lengths}
+    expected, errors = case.logits - np.log(np.exp(case.logits).sum(1, keepdims=True)), []
+    for step in range(count):
+        for length, request in requests.items():
+            while not (reply := client.receive(request)).generated.tokens:
+                assert not reply.last, reply
+            [token] = reply.generated.tokens
+            errors += [abs(each.logprob - expected[length + step - 1, each.id]) for each in (token, *token.top)]
+        for length, request in requests.items():
+            client.send(guide={"id": request, "mask": only(length + step + 1)})
+    return max(errors)
+
+
 # The emulator is slow, so there each model takes two of the placements.
 PLACEMENTS = [(1, 1), (2, 1), (2, 0.4), (1, 0.4)]
 
@@ -38,8 +58,7 @@ def test_logits(start, name, gpus, share):
     case = load_case(name)
     if share < 1 and not has_experts(case.model):
         share = 1
-    # 96 tokens in chunks of 47 end with a pass of 2, so both the prefill and the decode kernels run.
-    client = start(case.model, *placed(case.model, gpus, share, "--chunk", 47)).client
+    client = start(case.model, *placed(case.model, gpus, share, "--chunk", CHUNK)).client
     host, *cards = client.status().devices
     assert not host.attention_layers and len(cards) == gpus
     assert bool(host.experts) == (share < 1)
@@ -63,17 +82,15 @@ def test_logits(start, name, gpus, share):
     ],
 )
 def test_families(start, name, flags):
-    """A pass of 66 tokens streams experts, and one of 6 takes the decode kernels. A reply then runs as a graph."""
+    """Passes of 65 tokens stream experts, and one of 4 takes the decode kernels. A reply then runs as a graph."""
     case = load_family(name)
     client = start(
-        case.model, *placed(case.model, min(card_count(), 2), 0.4, "--chunk", 66, "--shards", 2, *flags)
+        case.model, *placed(case.model, min(card_count(), 2), 0.4, "--chunk", 65, "--shards", 2, *flags)
     ).client
     assert client.status().devices[0].experts
     got = client.logits(case.tokens)
-    assert max(logits_error(got, case.logits), logits_error(got[66:], case.logits[66:])) <= case.tolerance
-    tokens = reply(client, case.tokens[:62], 4).tokens
-    rows = client.logits(case.tokens[:62] + [token.id for token in tokens[:-1]])[61:].astype(np.float64)
-    assert np.median(abs(rows.max(1) - np.log(np.exp(rows).sum(1)) - [token.logprob for token in tokens])) < 0.05
+    assert logits_error(got, case.logits) <= case.tolerance + 0.025 * ("q8_0" in flags)
+    assert dictate(client, case, [62], 4) < 0.1
 
 
 def test_prompts_around_each_size_at_which_the_path_changes(start, tmp_path):
@@ -111,43 +128,31 @@ def test_a_graph_changes_no_bit(start, name, gpus, share):
 def test_decode_steps_give_the_fixtures_logits(start, name):
     case = load_case(name)
     client = start(case.model, *placed(case.model, 1, 0.4, "--chunk", 1)).client
-    assert logits_error(client.logits(case.tokens[:24]), case.logits[:24]) <= case.tolerance
+    assert logits_error(client.logits(case.tokens[:24]), case.logits[:24]) <= case.decode_tolerance
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe"])
 def test_sequences_that_share_passes_do_not_mix(start, name):
     case = load_case(name)
     client = start(case.model, *placed(case.model, 1, 0.4, "--chunk", 47)).client
-    lengths = [20, 5, 33]
-    requests = [
-        client.send(generate={"tokens": case.tokens[:n], "max_tokens": 8, "ignore_eos": True, "logprobs": True})
-        for n in lengths
-    ]
-    for length, request in zip(lengths, requests, strict=True):
-        tokens = client.collect_generated(request).tokens
-        ids = [token.id for token in tokens]
-        rows = client.logits(case.tokens[:length] + ids[:-1])[length - 1 :].astype(np.float64)
-        alone = rows[np.arange(len(ids)), ids] - np.log(np.exp(rows).sum(1))
-        assert np.median(np.abs(alone - [token.logprob for token in tokens])) < 0.05
+    assert dictate(client, case, [20, 5, 33], 8) < 0.05
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "glm-5", "deepseek-v4"])
-def test_states_and_selections_through_drafts_batches_and_a_second_turn(start, tmp_path, name):
+def test_states_and_selections_through_drafts_batches_and_a_second_turn(start, tmp_path, without_ties, name):
     """One layer's attention is on the host, so a selection and the streams go there and back."""
     case, rules = load_family(name), tmp_path / "rules.yaml"
     rules.write_text(json.dumps([device_rule(r"\.1\.\w+_attn$", generate_device="cpu")]))
-    flags = (*placed(case.model, 1, 1, "--ctx", 256, "--chunk", 70), "--rules", rules, "--draft-tokens", 2)
-    client, cpu = start(case.model, *flags).client, start(case.model, "--gpus", 0, "--threads", 1).client
+    model = without_ties(case.model)
+    flags = (*placed(model, 1, 1, "--ctx", 256, "--chunk", 70), "--rules", rules, "--draft-tokens", 2)
+    client, cpu = start(model, *flags).client, start(model, "--gpus", 0, "--threads", 1).client
     sampling = {"temperature": 1, "seed": 1, "logit_bias": [{"id": token, "bias": 30} for token in (5, 6)]}
-    prompt, usages = case.tokens + case.tokens[:46] + [5, 6] * 3, []
+    prompt, usages = case.tokens[:118] + [5, 6] * 3, []
     for prompts in [prompt], [prompt[:64] + [7], [5, 6, 5]]:
         fields = {"max_tokens": 10, "ignore_eos": True, "logprobs": True, "sampling": sampling}
         for tokens, request in [(tokens, client.send(generate={"tokens": tokens, **fields})) for tokens in prompts]:
             got = client.collect_generated(request)
-            [scores] = cpu.call(score={"tokens": tokens + ids_of(got), "first": len(tokens)})
-            assert (
-                np.median([abs(a.logprob - b.logprob) for a, b in zip(got.tokens, scores.tokens, strict=True)]) < 0.05
-            )
+            assert logprobs_error(cpu, tokens, got) < 0.05
             usages.append(got.usage)
     assert usages[0].drafted_tokens > usages[0].accepted_tokens and usages[1].cached_tokens == 64
 
@@ -165,23 +170,24 @@ def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_p
     rules = host_experts(tmp_path, prefill_device="cpu")
 
     def logits(*flags):
-        return start(case.model, "--ctx", 128, "--chunk", 1, *flags).client.logits(case.tokens[:24])
+        return start(case.model, "--ctx", 192, "--chunk", 1, *flags).client.logits(case.tokens[:24])
 
     deferred = logits("--gpus", 1, "--rules", rules, "--deferred-experts", 1)
     assert logits_error(deferred, logits("--gpus", 0, "--deferred-experts", 1)) <= case.tolerance
-    assert case.tolerance < logits_error(deferred, case.logits[:24]) < 0.5
+    assert case.tolerance < logits_distance(deferred, case.logits[:24]) < 0.5
 
 
 @needs_real_card
 @pytest.mark.parametrize(
     ("shape", "changes"),
     [
-        ("qwen3-30b", {}),
-        ("qwen3.5-35b", {"num_experts": 64, "full_attention_interval": 2}),
-        ("deepseek-v3", {"n_routed_experts": 32, "first_k_dense_replace": 1}),
+        ("qwen3-30b", {"num_experts": 8}),
+        ("qwen3.5-35b", {"num_experts": 8, "full_attention_interval": 2}),
+        ("deepseek-v3", {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}),
     ],
 )
 def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
+    """Every token takes all 8 experts, so that no tie in a router can excuse a row."""
     model = write_model(
         tmp_path / "model.gguf", CONFIGS[shape] | changes | {"num_hidden_layers": 2, "vocab_size": 4096}
     )
@@ -194,8 +200,6 @@ def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
         daemon = start(model, *flags, "--chunk", chunk, "--gpus", 1, *vram)
         got = daemon.client.logits(tokens)
         assert logits_error(got, expected) < 0.05
-        # After chunks of 512, only these rows take the decode kernels. Rounding changes about one row's experts in ten.
-        assert np.median([logits_error(got[[row]], expected[[row]]) for row in range(-5, 0)]) < 0.05
         assert daemon.stop() == 0
 
 

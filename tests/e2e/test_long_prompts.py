@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from harness import MODELS, ONE_CORE, ROOT, load_case, logits_error
+from conversions import with_every_expert
+from harness import MODELS, ONE_CORE, ROOT, load_case, logits_distance, logits_error
 from model_files import encode, read_folder, write_folder, write_gguf
 from model_shapes import convert_tensors, gguf_metadata
 from plans import make_plan
@@ -22,7 +23,8 @@ def model_of(name):
 def check(cpu_logits, name, model, *flags):
     record = np.load(RECORDS / f"{name}.npz")
     got, expected = cpu_logits(model, record["tokens"].tolist(), *flags)[record["positions"]], record["logits"]
-    assert logits_error(got, expected.astype("f4")) <= TOLERANCE
+    assert logits_distance(got, expected.astype("f4")) <= TOLERANCE
+    assert logits_error(got, expected.astype("f4")) <= 2 * TOLERANCE  # some CPUs attend in BF16
 
 
 @pytest.mark.parametrize("name", ROPES)
@@ -57,7 +59,7 @@ def test_llama3_scaling_as_a_gguf_tensor(cpu_logits, tmp_path):
 @pytest.mark.parametrize(("a", "b"), [("yarn", "yarn-untruncated"), ("plain", "yarn"), ("linear", "llama3")])
 def test_the_records_tell_the_ropes_apart(a, b):
     first, second = (np.load(RECORDS / f"{name}.npz")["logits"].astype("f4") for name in (a, b))
-    assert logits_error(first, second) > 10 * TOLERANCE
+    assert logits_distance(first, second) > 10 * TOLERANCE
 
 
 YARN_CARD = json.dumps(ROPES["yarn"]["config"]["rope_scaling"])
@@ -89,17 +91,14 @@ def test_scaling_turned_off(cpu_logits, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-q4_k_m", "../families/gpt-oss", "../families/deepseek-v3-fp8"])
-def test_prompts_around_each_size_at_which_the_path_changes(start_daemon, name):
+def test_prompts_around_each_size_at_which_the_path_changes(start_daemon, tmp_path, name):
     """Tiles and batches of tokens, rows of logits, pages, spans and blocks of keys, slices and the chunk."""
     case = load_case(name)
-    client = start_daemon(case.model, *ONE_CORE, "--ctx", 1200, "--chunk", 1100).client
+    client = start_daemon(with_every_expert(case.model, tmp_path), *ONE_CORE, "--ctx", 1200, "--chunk", 1100).client
     tokens = (case.tokens * 16)[:1101]
     whole = client.logits(tokens)
     edges = 2, 4, 6, 8, 32, 64, 96, 128, 192, 240, 256, 512, 1024, 1100
     lengths = sorted({edge + step for edge in edges for step in (-1, 0, 1)})
     requests = [client.send(logits={"tokens": tokens[:length], "last_only": True}) for length in lengths]
     last = np.vstack([client.collect_logits(request) for request in requests])
-    errors = np.linalg.norm(last - whole[np.array(lengths) - 1], axis=1) / np.linalg.norm(last, axis=1)
-    # Rounding may flip a tie between experts at one position, but not at two neighbours.
-    assert np.minimum(errors[1:], errors[:-1]).max() <= case.tolerance
-    assert (errors > case.tolerance).sum() <= 2
+    assert logits_error(last, whole[np.array(lengths) - 1]) <= case.tolerance

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import load_case, logits_error, run
+from harness import load_case, logits_distance, logits_error, run
 from model_files import (
     Tensor,
     encode,
@@ -25,10 +25,10 @@ FOLDERS = ["deepseek-v2-lite", "deepseek-v3", "granite-moe", "llama", "qwen3-moe
 def check(cpu_logits):
     """check(name, model) compares a model's logits with those that transformers computed for a tiny one."""
 
-    def compare(name, model, *flags):
+    def compare(name, model, *flags, tolerance=None):
         case = load_case(name)
         got = cpu_logits(model, case.tokens, *flags)
-        assert logits_error(got, case.logits) <= case.tolerance
+        assert logits_error(got, case.logits) <= (tolerance or case.tolerance)
         return got
 
     return compare
@@ -63,8 +63,9 @@ def test_each_orientation_of_latent_attention_has_the_latent_cache(check, tmp_pa
     converted = convert_tensors(config, tensors, "F32", latent)
     converted |= {name: encode(t.values(), kind) for name, t in converted.items() if name.split(".")[-2][5:] in latent}
     model = write_gguf(tmp_path / "m.gguf", gguf_metadata(config, mla_keys), converted)
-    check("deepseek-v3", model, "--chunk", 96)
-    check("deepseek-v3", model, "--chunk", 3, "--shards", 3)
+    tolerance = {"F16": 0.002, "Q8_0": 0.03}[kind]
+    check("deepseek-v3", model, "--chunk", 96, tolerance=tolerance)
+    check("deepseek-v3", model, "--chunk", 3, "--shards", 3, tolerance=tolerance)
     assert cache_bytes(model) == 1024 * 3 * (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * 2
 
 
@@ -75,7 +76,7 @@ def test_qwen3_moe_in_gguf_normalises_unless_it_says_not_to(check, cpu_logits, t
     check("qwen3-moe", write_gguf(tmp_path / "a.gguf", metadata, converted))
     raw = write_gguf(tmp_path / "b.gguf", metadata | {"qwen3moe.expert_weights_norm": False}, converted)
     expected = cpu_logits(write_folder(tmp_path / "c", config | {"norm_topk_prob": False}, tensors), case.tokens)
-    assert logits_error(cpu_logits(raw, case.tokens), expected) < case.tolerance < logits_error(expected, case.logits)
+    assert logits_error(cpu_logits(raw, case.tokens), expected) < case.tolerance < logits_distance(expected, case.logits)
 
 
 def test_hugging_face_experts_as_stacks(check, tmp_path):
@@ -195,7 +196,7 @@ def test_shards_in_the_hub_cache(start_daemon, tmp_path, indexed):
     case, files = load_case("granite-moe"), write_folder(tmp_path / "files", *parts_of("granite-moe"), shards=5)
     if not indexed:
         (files / "model.safetensors.index.json").unlink()
-    client = start_daemon(as_hub_cache(files, tmp_path), "--gpus", 0, "--ctx", 128).client
+    client = start_daemon(as_hub_cache(files, tmp_path), "--gpus", 0, "--ctx", 192).client
     assert client.status().model.name == "Tiny-Model"
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
 

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from harness import HAS_AMX, ONE_CORE, SAME_IN_ANY_BATCH, load_case, logits_error
+from harness import HAS_AMX, ONE_CORE, SAME_IN_ANY_BATCH, load_case, logits_distance, logits_error
 from model_configs import QWEN3_30B
 from model_files import Tensor, encode, random_bytes, read_folder, write_folder, write_gguf
 from model_shapes import convert_tensors, folder_tensors, gguf_metadata, listing, mixed_type
@@ -17,9 +17,9 @@ KINDS = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S",
     "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4",
 ]  # fmt: skip
-TOLERANCE = 0.03
+TOLERANCE = 0.03  # for the median row. The worst may be twice as far off
 ROUNDED_TOLERANCE = TOLERANCE * 2**0.5  # where AMX rounds weights to 8 bits, as well as inputs
-TOKENS = list(range(3, 43))
+LENGTH = 40
 SMALL = QWEN3_30B | {
     "vocab_size": 99, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 64, "moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 2,
@@ -42,17 +42,23 @@ def made_up(config, kinds):
     return tensors
 
 
+def assert_close(got, expected, tolerance, label):
+    errors = logits_distance(got, expected), logits_error(got, expected)
+    assert errors[0] <= tolerance and errors[1] <= 2 * tolerance, (label, errors)
+
+
 @pytest.fixture
 def check(cpu_logits, tmp_path):
     """check(config, tensors, *runs) compares the logits under each list of flags with the reference's."""
 
-    def compare(config, tensors, *runs):
+    def compare(config, tensors, *runs, margin=0.1):
         model, reference = write_gguf(tmp_path / "m.gguf", gguf_metadata(config), tensors), Reference(config, tensors)
-        expected = reference.logits(TOKENS)
+        tokens = reference.clear_prompt(LENGTH, np.random.default_rng(0), margin)
+        expected = reference.logits(tokens)
         for flags in runs:
-            assert logits_error(cpu_logits(model, TOKENS, *SAME_IN_ANY_BATCH, *flags), expected) <= TOLERANCE, flags
+            assert_close(cpu_logits(model, tokens, *SAME_IN_ANY_BATCH, *flags), expected, TOLERANCE, flags)
             if HAS_AMX:
-                assert logits_error(cpu_logits(model, TOKENS, *flags), expected) <= ROUNDED_TOLERANCE, flags
+                assert_close(cpu_logits(model, tokens, *flags), expected, ROUNDED_TOLERANCE, flags)
 
     return compare
 
@@ -80,7 +86,7 @@ SHARDS = [["--shards", shards, "--chunk", 37] for shards in (1, 2, 3, 8)]
 @pytest.mark.parametrize("experts", [384, 896])
 def test_many_experts(check, experts):
     config = SMALL | {"hidden_size": 32, "moe_intermediate_size": 64, "num_experts": experts, "num_experts_per_tok": 16}
-    check(config, made_up(config, ["BF16"]), *SHARDS)
+    check(config, made_up(config, ["BF16"]), *SHARDS, margin=0.02)
 
 
 @pytest.mark.parametrize(("width", "kind"), [(768, "Q4_K"), (1408, "Q4_K"), (2880, "Q6_K"), (77, "BF16")])
@@ -106,16 +112,15 @@ def check_extremes(start_daemon):
     """Prompts of one and two tokens take the decode kernels."""
 
     def compare(model, reference):
-        short = [TOKENS[i : i + 1 + i % 2] for i in range(16)]
-        expected, expected_short = reference.logits(TOKENS), np.vstack([reference.logits(prompt) for prompt in short])
+        rng = np.random.default_rng(0)
+        tokens, short = reference.clear_prompt(LENGTH, rng), [reference.clear_prompt(1 + i % 2, rng) for i in range(16)]
+        expected, expected_short = reference.logits(tokens), np.vstack([reference.logits(prompt) for prompt in short])
         assert reference.peaks[0] > 3000
         assert reference.peaks[1] > 65504
         for isa in filter(runnable, ISAS):
             client = start_daemon(model, *ONE_CORE, "--ctx", 64, "--isa", isa).client
-            assert logits_error(client.logits(TOKENS), expected) <= TOLERANCE, isa
-            assert logits_error(np.vstack([client.logits(prompt) for prompt in short]), expected_short) <= TOLERANCE, (
-                isa
-            )
+            assert_close(client.logits(tokens), expected, TOLERANCE, isa)
+            assert_close(np.vstack([client.logits(prompt) for prompt in short]), expected_short, TOLERANCE, isa)
 
     return compare
 
@@ -170,4 +175,4 @@ def test_biases_a_thousandth_apart_choose_the_highest(routed, form):
 
     expected = routed(form, np.arange(16), last_four_alone)
     assert np.array_equal(routed(form, 7 + np.arange(16) / 1000, level), expected)
-    assert logits_error(routed(form, np.full(16, 7), level), expected) > TOLERANCE
+    assert logits_distance(routed(form, np.full(16, 7), level), expected) > TOLERANCE

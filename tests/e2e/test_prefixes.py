@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ONE_CORE, Refused, ids_of, load_case, load_family, logits_error
+from harness import ONE_CORE, Refused, ids_of, load_case, load_family, logprobs_error
 
 CASES = {"latent": load_case("deepseek-v3"), "grouped": load_case("qwen3-moe"), "window": load_family("gpt-oss")}
 
@@ -16,16 +16,9 @@ def say(client, prompt, salt=b""):
     return client.collect_generated(client.send(generate=fields, cache_salt=salt))
 
 
-def check_against_a_run_alone(case, client, prompt, reply):
-    """Rows for all positions are computed, whatever the cache holds."""
-    rows = client.logits(prompt + ids_of(reply))[len(prompt) - 1 : -1].astype("f8")
-    expected = rows[np.arange(len(rows)), ids_of(reply)] - np.log(np.exp(rows).sum(1))
-    assert logits_error(np.array([[token.logprob] for token in reply.tokens]), expected[:, None]) <= case.tolerance
-
-
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, case):
-    client = start_daemon(case.model, *ONE_CORE, "--ctx", 256, "--cache-tokens", 1024).client
+def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, without_ties, case):
+    client = start_daemon(without_ties(case.model), *ONE_CORE, "--ctx", 256, "--cache-tokens", 1024).client
     history = random_tokens(case, 0, 190)
     history += ids_of(say(client, history))
     assert say(client, random_tokens(case, 1, 10)).usage.cached_tokens == 0
@@ -34,12 +27,12 @@ def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, case):
     assert reply.usage.cached_tokens == after.rates.cached_tokens == 192
     assert after.rates.prefill_tokens - before.prefill_tokens == len(prompt) - 192
     assert (after.cache.used_tokens, after.cache.kept_tokens) == (0, 192)
-    check_against_a_run_alone(case, client, prompt, reply)
+    assert logprobs_error(client, prompt, reply) < 0.01
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_interleaved_conversations_match_their_runs_alone_while_the_cache_evicts(start_daemon, case):
-    client = start_daemon(case.model, *ONE_CORE, "--ctx", 256, "--cache-tokens", 448).client
+def test_interleaved_conversations_match_their_runs_alone_while_the_cache_evicts(start_daemon, without_ties, case):
+    client = start_daemon(without_ties(case.model), *ONE_CORE, "--ctx", 256, "--cache-tokens", 448).client
     talks, turns = [random_tokens(case, seed, 100) for seed in range(3)], []
     for turn in range(9):
         prompt = talks[turn % 3] + random_tokens(case, 10 + turn, 30)
@@ -49,7 +42,7 @@ def test_interleaved_conversations_match_their_runs_alone_while_the_cache_evicts
     assert max(lost) > 0, "nothing was evicted"
     assert client.status().rates.cached_tokens > 0
     for prompt, reply in turns[3:]:
-        check_against_a_run_alone(case, client, prompt, reply)
+        assert logprobs_error(client, prompt, reply) < 0.01
 
 
 def test_prefixes_are_shared_between_clients_but_not_between_salts(start_daemon):
@@ -58,7 +51,7 @@ def test_prefixes_are_shared_between_clients_but_not_between_salts(start_daemon)
     cached = [say(daemon.connect(), prompt, salt).usage.cached_tokens for salt in (b"", b"", b"a", b"a\0", b"a")]
     assert cached == [0, 69, 0, 0, 69]
     command = ("generate", "--tokens", ",".join(map(str, prompt)), "--max-tokens", 1, "--json")
-    assert '"cached_tokens":64' in daemon.kmoe("--salt", "a", *command).stdout.replace(" ", "")
+    assert '"cached_tokens":69' in daemon.kmoe("--salt", "a", *command).stdout.replace(" ", "")
     assert '"cached_tokens":0' in daemon.kmoe(*command, env={"KMOE_SALT": "b"}).stdout.replace(" ", "")
     with pytest.raises(Refused, match="cache_salt.*65"):
         say(daemon.client, prompt, bytes(65))

@@ -217,7 +217,7 @@ def test_salt_and_deadline(kmoe, endless, monkeypatch):
 
     assert [cached(salt="a"), cached(salt=b"a"), cached(salt="b"), cached()] == [0, 69, 0, 0]
     monkeypatch.setenv("KMOE_SALT", "c")
-    assert [cached(), cached(salt="c")] == [0, 64]
+    assert [cached(), cached(salt="c")] == [0, 69]
     with pytest.raises(kmoe.DeadlineExceeded):
         kmoe.Client(endless.endpoint, deadline=0.02).generate([1]).finish()
 

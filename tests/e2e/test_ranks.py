@@ -24,6 +24,7 @@ from harness import (
     load_case,
     load_family,
     logits_error,
+    logprobs_error,
     run,
     wait_until,
 )
@@ -113,9 +114,10 @@ def test_each_rank_holds_its_share_and_no_more(start, hosts, tmp_path):
     assert 'kmoe_host_exchanges_total{rank="2"} ' in daemon.kmoe("status", "--prometheus").stdout
 
 
-def test_batches_prefixes_and_one_exchange_a_layer(start, start_daemon):
-    client, alone = start(3, CASE.model, *SMALL, "--speculation", "off").client, start_daemon(CASE.model, *SMALL).client
-    prompts = [CASE.tokens[first:] for first in (0, 5, 50, 90)]
+def test_batches_prefixes_and_one_exchange_a_layer(start, start_daemon, without_ties):
+    model = without_ties(CASE.model)
+    client, alone = start(3, model, *SMALL, "--speculation", "off").client, start_daemon(model, *SMALL).client
+    prompts = [CASE.tokens[first:96] for first in (0, 5, 50, 90)]
     fields = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
     replies = [client.collect_generated(r) for r in [client.send(generate={"tokens": p, **fields}) for p in prompts]]
     status = client.status()
@@ -125,8 +127,7 @@ def test_batches_prefixes_and_one_exchange_a_layer(start, start_daemon):
     replies.append(client.generate(prompts[-1], **fields))
     assert replies[-1].usage.cached_tokens == 128
     for prompt, reply in zip(prompts, replies, strict=True):
-        [scores] = alone.call(score={"tokens": prompt + ids_of(reply), "first": len(prompt)})
-        assert np.median([abs(a.logprob - b.logprob) for a, b in zip(reply.tokens, scores.tokens, strict=True)]) < 0.03
+        assert logprobs_error(alone, prompt, reply) < 0.01
 
 
 def test_drafts_of_the_mtp_layer(start, start_daemon):

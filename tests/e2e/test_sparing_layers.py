@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-from conversions import convert
-from harness import ONE_CORE, SPARING, ids_of, load_family, logits_error
-from model_files import encode, read_folder, write_folder
+from conversions import widen
+from harness import ONE_CORE, SPARING, ids_of, load_family, logits_distance, logits_error, logprobs_error
+from model_files import read_folder, write_folder
 
 TOLERANCE = 0.03
 each_family = pytest.mark.parametrize("name", SPARING)
@@ -23,11 +23,7 @@ def widened(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        config, tensors = read_folder(load_family(name).model)
-        if "quantization_config" in config:
-            config, tensors = read_folder(convert("cast", load_family(name).model, tmp_path_factory.mktemp(name) / "m"))
-        tensors |= {key: encode(tensor.values()) for key, tensor in tensors.items() if tensor.type == "BF16"}
-        return write_folder(tmp_path_factory.mktemp(name), config, tensors)
+        return write_folder(tmp_path_factory.mktemp(name), *widen(load_family(name).model, tmp_path_factory.mktemp(name)))
 
     return make
 
@@ -37,10 +33,7 @@ def say(client, prompt, count=8, **sampling):
 
 
 def assert_as_alone(client, prompt, reply):
-    """Rows for all positions are computed, whatever the cache holds."""
-    rows = client.logits(prompt + ids_of(reply))[len(prompt) - 1 : -1].astype("f8")
-    expected = rows[np.arange(len(rows)), ids_of(reply)] - np.log(np.exp(rows).sum(1))
-    assert np.median(abs(expected - [token.logprob for token in reply.tokens])) < 0.01
+    assert logprobs_error(client, prompt, reply) < 0.01
 
 
 @each_family
@@ -66,7 +59,7 @@ def test_thousands_of_positions(cpu_logits, widened, name, chunk):
 def test_the_records_tell_the_settings_apart(cpu_logits, widened, tmp_path, name, change):
     (config, tensors), (tokens, positions, expected) = read_folder(widened(name)), long_record(name)
     got = cpu_logits(write_folder(tmp_path, config | change, tensors), tokens)[positions]
-    assert logits_error(got, expected) > TOLERANCE
+    assert logits_distance(got, expected) > TOLERANCE
 
 
 @each_family

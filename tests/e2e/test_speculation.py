@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 from cards import PROGRAMS, placed
-from conversions import SMALL, convert, with_drafts
+from conversions import SMALL, convert, with_drafts, with_every_expert
 from harness import ONE_CORE, ROOT, Refused, ids_of, load_case, load_family, logits_error, run
 from model_files import encode, read_folder, write_folder
 
@@ -127,8 +127,9 @@ def test_draft_logits_match_torch(start_daemon):
 
 
 def test_a_converted_file_has_the_same_drafts(start_daemon, tmp_path):
-    converted = convert("quantize", DEMO, tmp_path / "m.gguf", "--quant-method", "int8")
-    ours, theirs = (draft_logits(start_daemon(model, *ONE_CORE).client, TOKENS[:20]) for model in (converted, DEMO))
+    folder = with_every_expert(DEMO, tmp_path)
+    converted = convert("quantize", folder, tmp_path / "m.gguf", "--quant-method", "int8")
+    ours, theirs = (draft_logits(start_daemon(model, *ONE_CORE).client, TOKENS[:20]) for model in (converted, folder))
     assert logits_error(ours, theirs) < 0.05
 
 

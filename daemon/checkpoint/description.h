@@ -128,7 +128,6 @@ struct description {
     int64_t hidden, vocabulary;
     int64_t context; /* the model's own limit */
     float norm_epsilon;
-    float latent_norm_epsilon; /* MLA: for W_Q_A_NORM and W_KV_A_NORM */
 
     enum attention_kind attention;
     int heads, kv_heads;    /* kv_heads is 1 for MLA */

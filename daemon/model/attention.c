@@ -51,7 +51,7 @@ static void project_queries_and_keys(struct model *model, int layer, struct toke
                                 .input_stride = d->q_rank,
                                 .tokens = slice.count,
                                 .norm = of[W_Q_A_NORM],
-                                .epsilon = d->latent_norm_epsilon,
+                                .epsilon = d->norm_epsilon,
                                 .scale = 1};
     add_target(&first, of[W_Q_A], NULL, a->query_latent, d->q_rank);
     add_target(d->q_rank ? &second : &first, of[W_Q], of[W_Q_BIAS], a->query, of[W_Q]->rows);

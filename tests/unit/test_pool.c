@@ -1,7 +1,11 @@
 /* The worker pool: each unit runs once, on its own shard, and its writes are seen when the job returns. */
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
 #include "daemon/backend/cpu/pool.h"
+#include "proto/support/clock.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
@@ -86,8 +90,78 @@ static void fast_cores_take_more(void **state) {
     assert_in_range(by_fast, UNEQUAL_UNITS * 2 / 5, UNEQUAL_UNITS);
 }
 
+/* Two pinned workers, and a busy thread on the core of one of them. */
+struct contest {
+    struct pool *pool;
+    struct worker_place places[2];
+    cpu_set_t allowed;
+    pthread_t rival;
+    atomic_bool over, began, moved;
+    double deadline; /* it only keeps a broken pool from hanging the test */
+};
+
+static void *spin(void *argument) {
+    while (!((struct contest *)argument)->over) spin_pause();
+    return NULL;
+}
+
+static void begin_contest(struct contest *contest, int victim) {
+    *contest = (struct contest){.deadline = clock_seconds() + 60};
+    sched_getaffinity(0, sizeof contest->allowed, &contest->allowed);
+    if (CPU_COUNT(&contest->allowed) < 2) skip();
+    for (int cpu = 0, w = 0; w < 2; cpu++)
+        if (CPU_ISSET(cpu, &contest->allowed)) contest->places[w++].cpu = cpu;
+    cpu_set_t core = {0};
+    CPU_SET(contest->places[victim].cpu, &core);
+    assert_int_equal(pthread_create(&contest->rival, NULL, spin, contest), 0);
+    assert_int_equal(pthread_setaffinity_np(contest->rival, sizeof core, &core), 0);
+    struct error error;
+    assert_non_null(contest->pool = pool_create(&(struct workers){2, contest->places, false}, 1, &error));
+}
+
+static void end_contest(struct contest *contest) {
+    contest->over = true;
+    pthread_join(contest->rival, NULL);
+    pool_destroy(contest->pool);
+    sched_setaffinity(0, sizeof contest->allowed, &contest->allowed);
+    assert_true(contest->moved);
+}
+
+/* Worker 1's task lasts until it runs on the core that worker 0 has. */
+static void wait_to_be_moved(void *context, struct task task) {
+    struct contest *contest = context;
+    contest->began |= task.worker;
+    while (!(task.worker ? contest->moved : contest->began) && clock_seconds() < contest->deadline)
+        if (task.worker && sched_getcpu() != contest->places[1].cpu) contest->moved = true;
+}
+
+static void a_worker_that_is_preempted_in_a_task_gets_the_core_of_the_one_that_waits(void **state) {
+    (void)state;
+    struct contest contest;
+    begin_contest(&contest, 1);
+    pool_run(contest.pool, 2, 1, wait_to_be_moved, &contest);
+    end_contest(&contest);
+}
+
+static void do_nothing(void *context, struct task task) {
+    (void)context, (void)task;
+}
+
+static void worker_0_leaves_a_core_on_which_it_is_preempted(void **state) {
+    (void)state;
+    struct contest contest;
+    begin_contest(&contest, 0);
+    while (!contest.moved && clock_seconds() < contest.deadline) {
+        pool_run(contest.pool, 2, 1, do_nothing, NULL);
+        contest.moved = sched_getcpu() != contest.places[0].cpu;
+    }
+    end_contest(&contest);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(any_numbers_of_workers_and_shards),
-                                       cmocka_unit_test(fast_cores_take_more)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(any_numbers_of_workers_and_shards), cmocka_unit_test(fast_cores_take_more),
+        cmocka_unit_test(a_worker_that_is_preempted_in_a_task_gets_the_core_of_the_one_that_waits),
+        cmocka_unit_test(worker_0_leaves_a_core_on_which_it_is_preempted)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,7 +37,7 @@ static void store_task(void *context, struct task task) {
         turn_heads(cpu, query, d->heads, query_width, weights[W_Q_NORM], turns);
         if (d->attention != ATTENTION_GQA) {
             const struct weight *norm = weights[W_KV_A_NORM];
-            cpu->kernels->rms_norm(keys, cpu_vector(cpu, norm), d->latent_norm_epsilon, keys, norm->cols);
+            cpu->kernels->rms_norm(keys, cpu_vector(cpu, norm), d->norm_epsilon, keys, norm->cols);
             cpu->kernels->rotate(keys + width - d->rope.dims, turns, d->rope.dims / 2, d->rope.interleaved);
             cpu->kernels->to_cache(cpu->cache_type, keys, page + slot * cpu->page.key, width);
             continue;

@@ -1,24 +1,23 @@
 /* The worker pool.
  *
  * A job ends when its tasks are done, not when every worker has seen it, so a worker that is asleep or descheduled
- * delays nobody. A worker reads the job only after it has drawn a ticket, which keeps the job alive.
+ * between jobs delays nobody; affinity.c sees to one that is descheduled inside a task. A worker reads the job only
+ * after it has drawn a ticket, which keeps the job alive.
  *
  * A line that every worker wrote would take longer to pass among 100 cores than a decode step's job does. So workers
  * form teams, each with its share of a job in a queue of its own. Whoever runs out helps the other teams, which also
  * shares the work by speed among unequal cores. */
 #include "daemon/backend/cpu/pool.h"
 
-#include <limits.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
+#include "daemon/backend/cpu/affinity.h"
+#include "daemon/backend/cpu/futex.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/clock.h"
 
@@ -59,6 +58,7 @@ struct pool {
     bool crowded;
     struct team *teams;
     struct worker *workers;
+    struct affinity *affinity;
     struct pool_times *times;
 };
 
@@ -108,13 +108,20 @@ static void work(const struct worker *worker) {
     }
 }
 
-static bool spin_for_job(struct pool *pool, unsigned seen) {
+/* Worker 0 swaps cores only within its team, whose cores are alike and on its node. */
+static bool spin_for_job(const struct worker *worker, unsigned seen) {
+    struct pool *pool = worker->pool;
+    struct stall_timer timer = {0};
     double deadline = 0;
     for (unsigned turn = 1; atomic_load_explicit(&pool->generation, memory_order_acquire) == seen; turn++) {
         spin_pause();
         if (turn % 256) continue;
-        if (deadline == 0) deadline = clock_seconds() + SPIN_SECONDS;
-        if (pool->crowded || clock_seconds() > deadline) return false;
+        double now = clock_seconds();
+        if (deadline == 0) deadline = now + SPIN_SECONDS;
+        if (pool->crowded || now > deadline) return false;
+        if (seen && worker->team == pool->workers[0].team &&
+            affinity_help_leader(pool->affinity, worker->index, &timer, now))
+            return false;
     }
     return true;
 }
@@ -125,10 +132,12 @@ static void *serve(void *argument) {
     for (;;) {
         unsigned seen = atomic_load(&pool->generation);
         if (atomic_load(&pool->stopping)) return NULL;
+        affinity_begin_tasks(pool->affinity, worker->index);
         work(worker);
-        if (spin_for_job(pool, seen)) continue;
+        affinity_end_tasks(pool->affinity, worker->index);
+        if (spin_for_job(worker, seen)) continue;
         atomic_fetch_add(&pool->sleepers, 1);
-        syscall(SYS_futex, &pool->generation, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+        futex_wait(&pool->generation, seen);
         atomic_fetch_sub(&pool->sleepers, 1);
     }
 }
@@ -136,7 +145,7 @@ static void *serve(void *argument) {
 /* Both atomics are sequentially consistent: either this sees the sleeper, or its futex sees the new generation. */
 static void announce(struct pool *pool) {
     atomic_fetch_add(&pool->generation, 1);
-    if (atomic_load(&pool->sleepers)) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    if (atomic_load(&pool->sleepers)) futex_wake(&pool->generation);
 }
 
 static void publish(struct team *team, enum job_kind kind, int64_t units, int64_t most) {
@@ -150,11 +159,14 @@ static void publish(struct team *team, enum job_kind kind, int64_t units, int64_
 }
 
 static void await(const struct pool *pool, struct queue *queue) {
-    for (unsigned turn = 0; atomic_load_explicit(&queue->unfinished, memory_order_acquire); turn++) {
-        if (pool->crowded || turn > 4096)
+    struct stall_timer timer = {0};
+    for (unsigned turn = 1; atomic_load_explicit(&queue->unfinished, memory_order_acquire); turn++) {
+        if (pool->crowded)
             sched_yield();
-        else
+        else if (turn % 128)
             spin_pause();
+        else
+            affinity_help_workers(pool->affinity, &timer, clock_seconds());
     }
 }
 
@@ -185,16 +197,6 @@ void pool_run(struct pool *pool, int64_t units, int64_t most, task_function func
 
 void pool_time(struct pool *pool, struct pool_times *times) {
     pool->times = times;
-}
-
-/* A thread that cannot be pinned still works. */
-static void pin(pthread_t thread, int cpu) {
-    cpu_set_t *set = cpu < 0 ? NULL : CPU_ALLOC(cpu + 1);
-    if (!set) return;
-    CPU_ZERO_S(CPU_ALLOC_SIZE(cpu + 1), set);
-    CPU_SET_S(cpu, CPU_ALLOC_SIZE(cpu + 1), set);
-    pthread_setaffinity_np(thread, CPU_ALLOC_SIZE(cpu + 1), set);
-    CPU_FREE(set);
 }
 
 /* A shard's workers come in the order of their processors, so a team's are alike and near one another. */
@@ -230,9 +232,9 @@ static bool start_workers(struct pool *pool, const struct workers *workers, stru
             return fail(error, "cannot start worker %d of %d: %s; lower --threads", pool->started + 1, pool->count,
                         strerror(status));
         pthread_setname_np(worker->thread, "kmoe-worker");
-        pin(worker->thread, workers->place[pool->started].cpu);
+        affinity_add(pool->affinity, worker->index, worker->thread, workers->place[pool->started].cpu);
     }
-    pin(pthread_self(), workers->place[0].cpu);
+    affinity_add(pool->affinity, 0, pthread_self(), workers->place[0].cpu);
     return true;
 }
 
@@ -250,8 +252,11 @@ struct pool *pool_create(const struct workers *workers, int shards, struct error
         pool->crowded = workers->crowded;
         pool->teams = take_lines((shards + workers->count / TEAM_WORKERS) * sizeof *pool->teams);
         pool->workers = calloc(workers->count, sizeof *pool->workers);
+        pool->affinity = affinity_create(workers->count);
     }
-    if (pool && pool->teams && pool->workers ? start_workers(pool, workers, error) : fail_memory(error)) return pool;
+    if (pool && pool->teams && pool->workers && pool->affinity ? start_workers(pool, workers, error)
+                                                               : fail_memory(error))
+        return pool;
     pool_destroy(pool);
     return NULL;
 }
@@ -261,6 +266,7 @@ void pool_destroy(struct pool *pool) {
     atomic_store(&pool->stopping, true);
     announce(pool);
     for (int w = 1; w < pool->started; w++) pthread_join(pool->workers[w].thread, NULL);
+    affinity_destroy(pool->affinity);
     free(pool->teams);
     free(pool->workers);
     free(pool);

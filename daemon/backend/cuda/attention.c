@@ -44,7 +44,7 @@ void cuda_store_keys(struct backend *backend, int layer, struct token_range rang
     int64_t width = description_cache_width(d);
     struct gpu_storing job = {.heads = heads_from(card, layer, range.first, range.row),
                               .key_value = backend->activations.key_value + range.row * width,
-                              .epsilon = latent ? d->latent_norm_epsilon : d->norm_epsilon,
+                              .epsilon = d->norm_epsilon,
                               .interleaved = d->rope.interleaved,
                               .tokens = range.count};
     job.query_norm = head_norm(card, weights[W_Q_NORM],

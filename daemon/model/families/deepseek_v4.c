@@ -157,7 +157,6 @@ static void configure_attention(const struct settings *s, struct blueprint *b) {
     d->output_groups = setting_count(s, "o_groups", "attention.output_group_count", REQUIRED, 1);
     d->output_rank = setting_count(s, "o_lora_rank", "attention.output_lora_rank", REQUIRED, 1);
     d->attention_scale = (float)(1 / sqrt(d->key_dim));
-    d->latent_norm_epsilon = d->norm_epsilon;
     if (d->heads % d->output_groups && !s->faults->sizes_unknown)
         setting_refuse_size(s, "o_groups", "attention.output_group_count", "it must divide the %d heads", d->heads);
 

@@ -93,7 +93,6 @@ void configure_latent_attention(const struct settings *s, struct blueprint *b, b
     struct description *d = b->description;
     d->attention = ATTENTION_MLA;
     d->kv_heads = 1;
-    d->latent_norm_epsilon = d->norm_epsilon; /* as in vLLM, SGLang and llama.cpp; transformers fixes 1e-6 */
     d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", 0, 0);
     d->kv_rank = setting_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED, 1);
     d->rope.dims = setting_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED, 2);

@@ -65,9 +65,9 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider tests/e2e/test_$*.py
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 2,600 tokens would
-# take minutes under one, and e2e-logits has some of 1,000. The last five test no more C. The slowest checks start first.
+# take minutes under one, and e2e-logits has some of 1,000. The last six test no more C. The slowest checks start first.
 PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-sparing_layers e2e-emulator e2e-hosts e2e-convert_memory \
-    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo
+    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo e2e-skips
 # Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
 WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)

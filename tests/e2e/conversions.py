@@ -176,6 +176,6 @@ def with_every_expert(model, scratch):
     config = json.loads((copy / "config.json").read_text())
     experts = next(filter(None, map(config.get, ("n_routed_experts", "num_experts", "num_local_experts"))), 0)
     if experts and not config.get("num_hash_layers"):  # whose tables give the number
-        config |= {"num_experts_per_tok": experts} | {"topk_group": config[key] for key in ["n_group"] if key in config}
+        config |= {"num_experts_per_tok": experts} | ({"topk_group": config["n_group"]} if "n_group" in config else {})
     (copy / "config.json").write_text(json.dumps(config))
     return copy

@@ -78,7 +78,7 @@ def logits_error(got, expected):
 
 
 def logits_distance(first, second):
-    """The relative error of the median row. It shows that two results differ; that they agree takes logits_error too."""
+    """The relative error of the median row. It can show that two results differ, but never alone that they agree."""
     return float(np.median(row_errors(first, second)))
 
 
@@ -108,7 +108,7 @@ TOLERANCES = {
     "qwen3-moe-q4_k_m": (0.025, 0.03),
     "qwen3-moe-wide-experts": (0.025, 0.03),
 }
-# The fixtures' prompts have 134 tokens. In chunks of this size they end with a pass of 2, which takes the decode kernels.
+# The fixtures' prompts have 134 tokens. Chunks of this size end with a pass of 2, for the decode kernels.
 CHUNK = 66
 
 

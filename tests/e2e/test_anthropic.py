@@ -1,12 +1,11 @@
 """The gateway, through the real anthropic package."""
 
+import anthropic
+import pydantic
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL
 from gateway import Gateway
 from harness import ONE_CORE, ROOT
-
-anthropic = pytest.importorskip("anthropic")
-pydantic = pytest.importorskip("pydantic")
 
 REQUEST = {"model": "any", "messages": HELLO, "max_tokens": 200}
 TOOLS = [{"name": "weather", "description": "Of a city", "input_schema": WEATHER}]

@@ -9,7 +9,7 @@ from pathlib import Path
 import crowd
 import numpy as np
 import pytest
-from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, ids_of, load_case, logprobs_error, pb, wait_until
+from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, load_case, logprobs_error, pb, wait_until
 from noise_model import write_noise_model
 
 # So long that neither of these requests would end within any test.
@@ -173,7 +173,9 @@ def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon, tmp_pat
 
 def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_daemon, without_ties):
     case = load_case("deepseek-v3")
-    client = start_daemon(without_ties(case.model), "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32).client
+    client = start_daemon(
+        without_ties(case.model), "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32
+    ).client
     prompts = [case.tokens[start : start + 40] for start in (0, 20, 50)]
     fields = {"max_tokens": 100, "ignore_eos": True, "logprobs": True, "sampling": {"temperature": 1, "seed": 1}}
     requests = [client.send(generate={"tokens": prompt, **fields}) for prompt in prompts]

@@ -61,7 +61,9 @@ def test_instruction_sets(start_daemon, name, isa):
 @pytest.mark.parametrize("name", CASES)
 def test_the_thread_count_changes_no_bit(start_daemon, name):
     case = load_case(name)
-    one, two, five = (logits_with(start_daemon, case, "--chunk", CHUNK, "--shards", 2, "--threads", n) for n in (1, 2, 5))
+    one, two, five = (
+        logits_with(start_daemon, case, "--chunk", CHUNK, "--shards", 2, "--threads", n) for n in (1, 2, 5)
+    )
     assert np.array_equal(one, two)
     assert np.array_equal(one, five)
 

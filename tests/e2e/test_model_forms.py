@@ -76,7 +76,9 @@ def test_qwen3_moe_in_gguf_normalises_unless_it_says_not_to(check, cpu_logits, t
     check("qwen3-moe", write_gguf(tmp_path / "a.gguf", metadata, converted))
     raw = write_gguf(tmp_path / "b.gguf", metadata | {"qwen3moe.expert_weights_norm": False}, converted)
     expected = cpu_logits(write_folder(tmp_path / "c", config | {"norm_topk_prob": False}, tensors), case.tokens)
-    assert logits_error(cpu_logits(raw, case.tokens), expected) < case.tolerance < logits_distance(expected, case.logits)
+    assert (
+        logits_error(cpu_logits(raw, case.tokens), expected) < case.tolerance < logits_distance(expected, case.logits)
+    )
 
 
 def test_hugging_face_experts_as_stacks(check, tmp_path):

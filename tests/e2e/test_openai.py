@@ -1,12 +1,11 @@
 """The gateway, through the real openai package."""
 
+import openai
+import pydantic
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, tool
 from gateway import Gateway
 from harness import ONE_CORE, ROOT
-
-openai = pytest.importorskip("openai")
-pydantic = pytest.importorskip("pydantic")
 
 SCRIPT = "<think>Hm.</think>Hello, wörld 🙂"
 ROUND_TRIP = (

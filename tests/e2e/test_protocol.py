@@ -85,7 +85,9 @@ def test_scores_are_the_prompts_logprobs(client, first):
     scored = [token for part in parts for token in part.tokens]
     assert [token.id for token in scored] == tokens[start:]
     expected = log_softmax(client.logits(tokens))[np.arange(start - 1, 63), tokens[start:]]
-    assert [token.logprob for token in scored] == pytest.approx(expected, abs=0.005 if first < 2 else 0.03)  # a pass begins at `first`, and rounds otherwise
+    assert [token.logprob for token in scored] == pytest.approx(
+        expected, abs=0.005 if first < 2 else 0.03
+    )  # a pass begins at `first`, and rounds otherwise
 
 
 def test_a_seed_repeats_a_reply_and_no_seed_does_not(client):

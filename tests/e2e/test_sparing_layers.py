@@ -23,7 +23,9 @@ def widened(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        return write_folder(tmp_path_factory.mktemp(name), *widen(load_family(name).model, tmp_path_factory.mktemp(name)))
+        return write_folder(
+            tmp_path_factory.mktemp(name), *widen(load_family(name).model, tmp_path_factory.mktemp(name))
+        )
 
     return make
 

@@ -8,7 +8,6 @@ import os
 import random
 import resource
 import shutil
-import signal
 
 import pytest
 from harness import MODELS
@@ -352,14 +351,14 @@ def test_the_cache_is_used_repaired_and_not_needed(serve, tmp_path):
     assert tokenize(daemon, "a", env={"XDG_CACHE_HOME": str(file)}) == [0]
 
 
-def test_a_client_that_is_killed_while_it_fills_the_cache_leaves_no_extra_file(serve, tmp_path):
-    def die_on_writing():
+def test_a_full_disk_leaves_no_file_in_the_cache(serve, tmp_path):
+    def fail_on_writing():
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     write_json_vocabulary(tmp_path / "one", ["a", "b"])
     daemon, env = serve(tmp_path / "one"), {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    assert daemon.kmoe("tokenize", "a", env=env, preexec_fn=die_on_writing).returncode == -signal.SIGXFSZ
+    assert daemon.kmoe("tokenize", "a", env=env, preexec_fn=fail_on_writing).returncode == 0
+    assert not list((tmp_path / "cache/kmoe/tokenizers").iterdir())
     assert tokenize(daemon, "a", env=env) == [0]
     [file] = (tmp_path / "cache/kmoe/tokenizers").iterdir()
     assert file.stat().st_size > 0

@@ -26,7 +26,8 @@ struct chat_options {
         CHAT_OPTION("min-p", OPTION_TEXT, min_p, "P", "Keep the tokens at least P times as likely as the likeliest"),  \
         CHAT_OPTION("repetition-penalty", OPTION_TEXT, repetition_penalty, "R",                                        \
                     "Above 1, earlier tokens become less likely"),                                                     \
-        CHAT_OPTION("seed", OPTION_TEXT, seed, "S", "The same seed gives the same reply (default: a fresh one)"),      \
+        CHAT_OPTION("seed", OPTION_TEXT, seed, "S",                                                                    \
+                    "On an idle daemon, a seed repeats its reply (default: a fresh one)"),                             \
         CHAT_OPTION("max-tokens", OPTION_TEXT, max_tokens, "N",                                                        \
                     "Most tokens in a reply (default: until the context is full)"),                                    \
         CHAT_OPTION("chat-template", OPTION_PATH, template, "FILE", "A Jinja template in place of the model's"),       \

@@ -42,6 +42,11 @@ int64_t claim_key_total(const struct claim *claim, enum resource resource) {
     return total;
 }
 
+bool claim_key_fits(const struct claim *claim) {
+    return claim->quotas->shared &&
+           claim_key_total(claim, RESOURCE_CONNECTIONS) <= claim->quotas->limits[RESOURCE_REQUESTS];
+}
+
 bool claim_set(struct claim *claim, enum resource resource, int64_t amount, int64_t headroom) {
     struct quotas *quotas = claim->quotas;
     int64_t more = amount - claim->held[resource], *held = &quotas->held[claim->key][resource];

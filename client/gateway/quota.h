@@ -32,6 +32,9 @@ struct claim {
 /* The most that one request could get from an idle gateway. */
 int64_t claim_ceiling(const struct claim *claim, enum resource resource);
 
+/* Whether there are several keys, and this one's requests would all fit if no share were kept for the others. */
+bool claim_key_fits(const struct claim *claim);
+
 /* What all requests with the claim's key hold. */
 int64_t claim_key_total(const struct claim *claim, enum resource resource);
 

@@ -47,10 +47,12 @@ enum news call_await_exchange(struct call *call) {
     return news;
 }
 
-/* Takes both or neither, so that no request holds the one that another waits for. Returns what is lacking, or
+/* Takes a place among the requests, and then both memory and a thread or neither, so that no request holds the one
+ * that another waits for. Returns what is lacking, or
  * RESOURCE_COUNT. Part of the memory is left for requests that turn out to need more than they reserved. A key
  * that holds none waits only for what is certain, or a busier key could keep it waiting for ever. */
 static enum resource reserve(struct claim *claim, enum resource threads, struct memory_estimate bytes) {
+    if (threads == RESOURCE_GENERATIONS && !claim_set(claim, RESOURCE_REQUESTS, 1, 0)) return RESOURCE_REQUESTS;
     if (!claim_set(claim, RESOURCE_WORK_BYTES, bytes.likely, claim_ceiling(claim, RESOURCE_WORK_BYTES) / 8) &&
         (claim_key_total(claim, RESOURCE_WORK_BYTES) || !claim_set(claim, RESOURCE_WORK_BYTES, bytes.certain, 0)))
         return RESOURCE_WORK_BYTES;
@@ -65,7 +67,7 @@ enum news call_start_exchange(struct call *call) {
     /* The others need no key, or no quota, so until they run they may have to make room. */
     if (for_model && !call_enter(call, PHASE_WORKING)) return NEWS_CLIENT_LEFT;
     struct memory_estimate bytes = {0};
-    if (for_model && !claim_set(&exchange->claim, RESOURCE_REQUESTS, 1, 0))
+    if (for_model && !claim_set(&exchange->claim, RESOURCE_REQUESTS, 1, 0) && !claim_key_fits(&exchange->claim))
         return claim_refuse(&exchange->claim, RESOURCE_REQUESTS, 1, &exchange->fault), NEWS_END;
     if (for_model && !exchange_estimate(exchange, &bytes)) return NEWS_END;
     double end = clock_seconds() + (for_model ? call->server->settings.idle_seconds : MONITOR_WAIT_SECONDS);

@@ -105,6 +105,12 @@ def test_bodies_that_are_not_requests(scripted, gateway, path):
         assert answer.json.get("type") == ("error" if path == "/v1/messages" else None)
 
 
+@pytest.mark.parametrize("line", [b"SSH-2.0-OpenSSH_9.2 Debian", b"a b c"])
+def test_a_request_line_that_is_not_http_is_refused(scripted, line):
+    with Gateway(scripted.endpoint) as gateway, gateway.connect(line + b"\r\n\r\n") as raw:
+        assert read_answer(raw).status == 400
+
+
 def test_wrong_paths_and_methods_are_explained_and_stay_on_one_line_of_the_log(gateway):
     answer = gateway.ask("/chat/completions%0Aforged%1B", {})
     assert answer.status == 404 and "the base URL ends in /v1" in answer.json["error"]["message"]

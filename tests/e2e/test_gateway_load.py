@@ -133,12 +133,17 @@ def test_no_key_finds_anothers_prefix(start_daemon, keys):
 
 def test_one_key_leaves_connections_for_the_others(scripted, keys, sockets):
     with Gateway(scripted.endpoint, *keys, "--max-connections", 8) as gateway:
-        for _ in range(6):
-            sockets(hold(scripted, gateway, BODIES[CHAT], "alice"))
-        answer = gateway.ask(CHAT, BODIES[CHAT], as_key("alice"))
-        assert answer.status == 429 and "this key's share" in answer.json["error"]["message"]
+        held = [sockets(hold(scripted, gateway, BODIES[CHAT], "alice")) for _ in range(6)]
+        waiting = [sockets(gateway.connect(post_bytes(CHAT, BODIES[CHAT], "alice"))) for _ in range(2)]
+        wait_until(lambda: "requests_in_flight 9" in gateway.ask("/metrics", headers=as_key("bob")).text)
         sockets(hold(scripted, gateway, BODIES[CHAT], "bob"))
         assert gateway.ask(CHAT, BODIES[CHAT], as_key("carol")).status == 200
+        assert len(scripted.requests) == 8
+        answer = gateway.ask(CHAT, BODIES[CHAT], as_key("alice"))
+        assert answer.status == 429 and "this key's share" in answer.json["error"]["message"]
+        for raw in held:
+            raw.close()
+        assert [read_answer(raw).status for raw in waiting] == [200] * 2
 
 
 def test_one_key_leaves_memory_for_the_others(scripted, keys, sockets):

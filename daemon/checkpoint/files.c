@@ -69,6 +69,12 @@ bool file_is_as_indexed(const struct checkpoint_file *file, int descriptor) {
            nanoseconds(status.st_ctim) == file->changed;
 }
 
+bool file_has_indexed_mtime(const struct checkpoint_file *file, int descriptor) {
+    struct stat status;
+    return fstat(descriptor, &status) == 0 && status.st_size == file->size &&
+           nanoseconds(status.st_mtim) == file->modified;
+}
+
 static int open_regular(struct checkpoint_file *file, const char *wanted, struct error *error) {
     int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO would block */
     if (descriptor < 0) {

@@ -26,3 +26,5 @@ char *path_join(const char *folder, const char *name);
 
 /* A write changes a file's times before its bytes, so if this holds after a read, the read saw none. */
 bool file_is_as_indexed(const struct checkpoint_file *file, int descriptor);
+/* Likewise by its size and time of modification, which chmod or a new link leaves alone, and a writer can put back. */
+bool file_has_indexed_mtime(const struct checkpoint_file *file, int descriptor);

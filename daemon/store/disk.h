@@ -50,6 +50,6 @@ bool disk_is_reading(const struct disk *disk);
 bool disk_has_failed(const struct disk *disk);
 bool disk_check(struct disk *disk, struct error *error);
 
-/* Any thread may call these. The first is false while a file does not hold what it did at the start. */
+/* Any thread may call these. The first is false while a file has changed or cannot be read. */
 bool disk_is_well(const struct disk *disk, struct error *fault);
 struct disk_statistics disk_statistics(const struct disk *disk);

@@ -1,14 +1,16 @@
-/* Checksums of the experts on disk, and the thread that takes them and reads a file again after a write to it. */
+/* Checksums of the experts on disk, and the thread that takes them and reads again after a write or a failure. */
 #include "daemon/store/verifier.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -17,25 +19,32 @@
 #include "proto/support/log.h"
 
 #define MAX_WAIT_SECONDS 10.0
+#define RETRY_SECONDS 1
 
 enum file_state { FILE_SAME, FILE_CHANGED, FILE_UNVERIFIABLE };
 
 struct range_checksum {
     struct file_range range;
     _Atomic uint64_t value; /* 0 until it is known */
+    atomic_bool failed;     /* its last read did */
 };
 
 struct verified_file {
     int descriptor, watch; /* the reader's, or -1 if no range is in it; inotify's */
     _Atomic enum file_state state;
     atomic_bool suspect; /* the thread is to read it again */
+    /* No write has come since its header was read, and inotify would tell of one. Under `notices_lock`. */
+    bool unwritten;
+    atomic_int read_error; /* errno, while one of its ranges cannot be read */
 };
 
 struct verifier {
     const struct checkpoint *checkpoint;
     struct range_checksum *checksums; /* by file, offset and size */
     int64_t count;
-    atomic_bool all_taken;
+    atomic_bool all_taken, any_failed;
+    double next_retry;
+    pthread_mutex_t notices_lock;
     uint8_t *buffer;
     int doorbell, writes; /* an eventfd, and inotify's descriptor or -1 */
     pthread_t thread;
@@ -58,8 +67,32 @@ static bool is_untouched(const struct verifier *v, int file) {
     return file_is_as_indexed(&v->checkpoint->files[file], v->files[file].descriptor);
 }
 
-/* Returns 0 if the range cannot be read. The descriptor may have O_DIRECT, which some file systems accept and then
- * fail. */
+/* Returns whether `file` is still unwritten. */
+static bool note_writes(struct verifier *v, int file) {
+    struct inotify_event event; /* that of a file has no name after it */
+    pthread_mutex_lock(&v->notices_lock);
+    while (read(v->writes, &event, sizeof event) == sizeof event) {
+        for (struct verified_file *f = v->files; f < v->files + v->checkpoint->file_count; f++) {
+            if (f->descriptor < 0 || (f->watch != event.wd && !(event.mask & IN_Q_OVERFLOW))) continue;
+            f->suspect = true;
+            f->unwritten = false;
+        }
+        eventfd_write(v->doorbell, 1);
+    }
+    bool unwritten = v->files[file].unwritten;
+    pthread_mutex_unlock(&v->notices_lock);
+    return unwritten;
+}
+
+/* After a read: whether its bytes are the original ones, though there is no checksum to tell. A write moves the time of
+ * modification before any byte, and its notice is queued before the writer can put that time back. */
+static bool is_unwritten(struct verifier *v, int file) {
+    return is_untouched(v, file) ||
+           (file_has_indexed_mtime(&v->checkpoint->files[file], v->files[file].descriptor) && note_writes(v, file));
+}
+
+/* Returns 0, with errno set, if the range cannot be read. The descriptor may have O_DIRECT, which some file systems
+ * accept and then fail. */
 static uint64_t read_checksum(struct verifier *v, struct file_range range) {
     int descriptor = v->files[range.file].descriptor;
     int64_t before = range.offset % READ_ALIGNMENT, first = range.offset - before, size = before + range.bytes;
@@ -69,54 +102,83 @@ static uint64_t read_checksum(struct verifier *v, struct file_range range) {
             done += got;
         else if (got < 0 && errno == EINVAL && fcntl(descriptor, F_GETFL) & O_DIRECT)
             fcntl(descriptor, F_SETFL, 0);
-        else if (got == 0 || errno != EINTR)
+        else if (got == 0)
+            return errno = ENODATA, 0;
+        else if (errno != EINTR)
             return 0;
     }
     posix_fadvise(descriptor, first, size, POSIX_FADV_DONTNEED);
     return checksum_of(v->buffer + before, range.bytes);
 }
 
-static void take_checksums(struct verifier *v) {
-    for (int64_t i = 0; i < v->count && !v->leaving; i++) {
-        struct range_checksum *checksum = &v->checksums[i];
-        struct verified_file *file = &v->files[checksum->range.file];
-        if (file->state == FILE_UNVERIFIABLE) continue;
-        uint64_t value = read_checksum(v, checksum->range);
-        if (is_untouched(v, checksum->range.file))
-            checksum->value = value;
-        else
-            file->state = FILE_UNVERIFIABLE;
+static void note_failure(struct verifier *v, struct range_checksum *checksum) {
+    checksum->failed = true;
+    v->any_failed = true;
+}
+
+static void take_checksum(struct verifier *v, struct range_checksum *checksum) {
+    struct verified_file *file = &v->files[checksum->range.file];
+    if (file->state == FILE_UNVERIFIABLE) return;
+    uint64_t value = read_checksum(v, checksum->range);
+    if (!is_unwritten(v, checksum->range.file))
+        file->state = FILE_UNVERIFIABLE;
+    else if (value)
+        checksum->value = value;
+    else
+        note_failure(v, checksum);
+}
+
+/* A read that fails a second time is a fault, until it works. No request need come to find that out. */
+static void retry_reads(struct verifier *v) {
+    if (!v->any_failed || clock_seconds() < v->next_retry) return;
+    v->any_failed = false;
+    struct range_checksum *c = v->checksums, *end = c + v->count;
+    for (int file = 0; file < v->checkpoint->file_count; file++) {
+        int cause = 0;
+        for (; c < end && c->range.file == file; c++) {
+            if (cause || v->leaving || !atomic_exchange(&c->failed, false)) continue;
+            if (!read_checksum(v, c->range))
+                cause = errno, note_failure(v, c);
+            else if (!c->value)
+                take_checksum(v, c);
+            else if (v->files[file].state == FILE_CHANGED) /* perhaps only this could not be compared */
+                v->files[file].suspect = true;
+        }
+        v->files[file].read_error = cause;
     }
+    v->next_retry = clock_seconds() + RETRY_SECONDS;
 }
 
 static bool describe_fault(const struct verifier *v, int file, struct error *fault) {
     return fail(fault, "%s has changed since the daemon started%s; start it again once the file is whole",
                 v->checkpoint->files[file].path,
-                v->files[file].state == FILE_UNVERIFIABLE ? ", in its content or times, before it had checksums" : "");
+                v->files[file].state == FILE_UNVERIFIABLE
+                    ? ", in its content or its time of modification, before it had checksums"
+                    : "");
 }
 
 /* So the status tells of a change that no request has met, and a file that is put back as it was is used again. */
 static void read_again(struct verifier *v, int file) {
     if (v->files[file].state == FILE_UNVERIFIABLE || is_untouched(v, file)) return;
     bool same = true;
-    for (const struct range_checksum *c = v->checksums; c < v->checksums + v->count && same && !v->leaving; c++)
-        if (c->range.file == file) same = c->value && read_checksum(v, c->range) == c->value;
+    for (struct range_checksum *c = v->checksums; c < v->checksums + v->count && same && !v->leaving; c++)
+        if (c->range.file == file) {
+            uint64_t value = read_checksum(v, c->range);
+            if (!value) note_failure(v, c);
+            same = value && value == c->value;
+        }
     enum file_state before = atomic_exchange(&v->files[file].state, same ? FILE_SAME : FILE_CHANGED);
     struct error fault;
     if (!same && before == FILE_SAME && !describe_fault(v, file, &fault)) log_warning("%s", fault.message);
 }
 
-static void note_writes(struct verifier *v) {
-    struct inotify_event event; /* that of a file has no name after it */
-    while (read(v->writes, &event, sizeof event) == sizeof event)
-        for (int i = 0; i < v->checkpoint->file_count; i++)
-            if (v->files[i].descriptor >= 0 && (v->files[i].watch == event.wd || event.mask & IN_Q_OVERFLOW))
-                v->files[i].suspect = true;
-}
-
 static void *keep_verifying(void *argument) {
     struct verifier *v = argument;
-    take_checksums(v);
+    pthread_setname_np(pthread_self(), "kmoe-verify");
+    for (int64_t i = 0; i < v->count && !v->leaving; i++) {
+        if (!v->checksums[i].value) take_checksum(v, &v->checksums[i]);
+        retry_reads(v);
+    }
     v->all_taken = true;
     struct error fault;
     if (!verifier_is_well(v, &fault))
@@ -124,13 +186,27 @@ static void *keep_verifying(void *argument) {
     else if (!v->leaving)
         log_info("the experts on disk have their checksums");
     while (!v->leaving) {
-        poll((struct pollfd[]){{.fd = v->doorbell, .events = POLLIN}, {.fd = v->writes, .events = POLLIN}}, 2, -1);
+        struct pollfd sources[] = {{.fd = v->doorbell, .events = POLLIN}, {.fd = v->writes, .events = POLLIN}};
+        poll(sources, 2, v->any_failed ? RETRY_SECONDS * 1000 : -1);
         eventfd_read(v->doorbell, &(eventfd_t){0});
-        note_writes(v);
+        note_writes(v, 0);
+        retry_reads(v);
         for (int i = 0; i < v->checkpoint->file_count; i++)
             if (atomic_exchange(&v->files[i].suspect, false)) read_again(v, i);
     }
     return NULL;
+}
+
+/* Elsewhere, another host or the file system's own server may write. */
+static bool has_only_local_writers(int descriptor) {
+    enum { ZFS_SUPER_MAGIC = 0x2fc12fc1 };
+    static const uint32_t kinds[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,    F2FS_SUPER_MAGIC,
+                                     ZFS_SUPER_MAGIC,  TMPFS_MAGIC,     OVERLAYFS_SUPER_MAGIC};
+    struct statfs system;
+    if (fstatfs(descriptor, &system) != 0) return false;
+    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
+        if ((uint32_t)system.f_type == kinds[i]) return true;
+    return false;
 }
 
 /* Without inotify, as for a write from another host, a change is found by the first read that it affects. */
@@ -139,6 +215,7 @@ static bool hold_file(struct verifier *v, struct reader *reader, int index, stru
     if (file->descriptor >= 0) return true;
     if ((file->descriptor = reader_hold(reader, index, error)) < 0) return false;
     file->watch = inotify_add_watch(v->writes, v->checkpoint->files[index].path, IN_MODIFY | IN_CLOSE_WRITE);
+    file->unwritten = file->watch >= 0 && has_only_local_writers(file->descriptor) && is_untouched(v, index);
     return true;
 }
 
@@ -160,7 +237,6 @@ static bool set_up(struct verifier *v, struct reader *reader, const struct file_
     if (!v->buffer) return fail_memory(error);
     int cause = pthread_create(&v->thread, NULL, keep_verifying, v);
     if (cause) return fail(error, "cannot start a thread: %s", strerror(cause));
-    pthread_setname_np(v->thread, "kmoe-verify");
     v->started = true;
     return true;
 }
@@ -170,6 +246,7 @@ struct verifier *verifier_create(const struct checkpoint *checkpoint, struct rea
     struct verifier *v = calloc(1, sizeof *v + checkpoint->file_count * sizeof *v->files);
     if (!v) return error_set(error, "out of memory"), NULL;
     v->checkpoint = checkpoint;
+    pthread_mutex_init(&v->notices_lock, NULL);
     v->writes = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
     v->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     for (int i = 0; i < checkpoint->file_count; i++) v->files[i].descriptor = -1;
@@ -182,7 +259,8 @@ void verifier_await(const struct verifier *v, const atomic_bool *cancel) {
     double deadline = clock_seconds() + MAX_WAIT_SECONDS;
     while (!v->all_taken && !*cancel && clock_seconds() < deadline) poll(NULL, 0, 2);
     if (!v->all_taken && !*cancel)
-        log_info("checksums of the experts on disk are still being taken; until then, leave the model's files alone");
+        log_info("checksums of the experts on disk are still being taken; until then, do not write to the model's "
+                 "files, or touch them");
 }
 
 void verifier_destroy(struct verifier *v) {
@@ -194,6 +272,7 @@ void verifier_destroy(struct verifier *v) {
     }
     if (v->doorbell >= 0) close(v->doorbell);
     if (v->writes >= 0) close(v->writes);
+    pthread_mutex_destroy(&v->notices_lock);
     free(v->checksums);
     free(v->buffer);
     free(v);
@@ -201,10 +280,16 @@ void verifier_destroy(struct verifier *v) {
 
 bool verifier_check(struct verifier *v, struct file_range range, const uint8_t *bytes, struct error *error) {
     struct verified_file *file = &v->files[range.file];
-    if (is_untouched(v, range.file)) return true;
-    const struct range_checksum *known = bsearch(&range, v->checksums, v->count, sizeof *known, compare_ranges);
+    if (bytes && is_untouched(v, range.file)) return true;
+    struct range_checksum *known = bsearch(&range, v->checksums, v->count, sizeof *known, compare_ranges);
+    if (!bytes) {
+        note_failure(v, known);
+        eventfd_write(v->doorbell, 1);
+    }
+    uint64_t value = known->value;
     enum file_state state = file->state;
-    if (state == FILE_SAME && bytes && checksum_of(bytes, range.bytes) == known->value) return true;
+    if (bytes && value ? state == FILE_SAME && checksum_of(bytes, range.bytes) == value : is_unwritten(v, range.file))
+        return true;
     if (state == FILE_SAME) atomic_compare_exchange_strong(&file->state, &state, FILE_CHANGED);
     file->suspect = true;
     eventfd_write(v->doorbell, 1);
@@ -212,7 +297,12 @@ bool verifier_check(struct verifier *v, struct file_range range, const uint8_t *
 }
 
 bool verifier_is_well(const struct verifier *v, struct error *fault) {
-    for (int i = 0; i < v->checkpoint->file_count; i++)
-        if (v->files[i].state != FILE_SAME) return describe_fault(v, i, fault);
+    for (int i = 0; i < v->checkpoint->file_count; i++) {
+        int cause = v->files[i].read_error;
+        if (cause && cause != ENODATA) /* a file that was cut short has changed */
+            return fail(fault, "cannot read %s: %s; check its disk, or start the daemon again with another copy",
+                        v->checkpoint->files[i].path, strerror(cause));
+        if (cause || v->files[i].state != FILE_SAME) return describe_fault(v, i, fault);
+    }
     return true;
 }

@@ -1,7 +1,8 @@
 /* Keeps the disk tier from computing with bytes that differ from those that the daemon started with.
  *
  * A file's times cannot tell a write from chmod, a new link or touch. So a thread takes a checksum of each range that
- * may be read, and once a file's times have moved, each read of it is compared with those. */
+ * may be read, and once a file's times have moved, each read of it is compared with those. Until a range has its
+ * checksum, inotify tells the two apart. */
 #pragma once
 
 #include <stdatomic.h>
@@ -24,5 +25,5 @@ void verifier_await(const struct verifier *verifier, const atomic_bool *cancel);
  * call these two. */
 bool verifier_check(struct verifier *verifier, struct file_range range, const uint8_t *bytes, struct error *error);
 
-/* False, with the cause and the remedy, while some file is known not to be as it was. */
+/* False, with the cause and the remedy, while some file is known not to be as it was, or cannot be read. */
 bool verifier_is_well(const struct verifier *verifier, struct error *fault);

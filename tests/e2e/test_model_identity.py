@@ -3,10 +3,11 @@
 import contextlib
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
-from harness import ONE_CORE, Refused, load_case, load_family, preloading, wait_until
+from harness import ONE_CORE, ROOT, Refused, load_case, load_family, preloading, wait_until
 from keeper import Keeper
 
 
@@ -124,3 +125,55 @@ def test_a_change_that_no_notice_tells_of_is_found_by_the_read(offloaded):
     with pytest.raises(Refused, match="INTERNAL.*has changed"):
         check()
     assert "has changed" in daemon.client.status().fault
+
+
+def test_a_write_is_told_from_other_changes_before_there_are_checksums(start_daemon, tmp_path):
+    case, switch = load_family("deepseek-v3-fp8"), tmp_path / "hold"
+    switch.touch()
+    env = preloading("held_checksums") | {"HOLD_IF": str(switch)}
+    paths, daemons = [], []
+    for name in ("linked", "written", "mapped"):  # all at once, since each start waits for its checksums
+        model = shutil.copytree(case.model, tmp_path / name, copy_function=shutil.copyfile)
+        paths.append(model / "model.safetensors")
+        daemons.append(start_daemon(model, *ONE_CORE, "--offload-disk", "--ram", "1K", env=env, wait=False))
+    try:
+        expected = start_daemon(case.model, *ONE_CORE).client.logits(case.tokens)
+        for path, daemon in zip(paths, daemons, strict=True):
+            daemon.wait_ready()
+            os.link(path, path.with_name("backup"))
+            path.chmod(0o600)
+            assert np.array_equal(daemon.client.logits(case.tokens), expected)
+            assert "still being taken" in daemon.log and not daemon.client.status().fault
+        invert_weights(paths[1].with_name("backup"))
+        mapped = np.memmap(paths[2], np.uint8)
+        mapped[len(mapped) // 4 :: 64] ^= 1
+        for daemon in daemons[1:]:
+            with pytest.raises(Refused, match="INTERNAL.*has changed"):
+                daemon.client.logits(case.tokens)
+    finally:
+        switch.unlink()
+    for daemon in daemons[1:]:
+        wait_until(lambda: "before it had checksums" in daemon.client.status().fault)  # noqa: B023
+    wait_until(lambda: "have their checksums" in daemons[0].log)
+    os.utime(paths[0])
+    assert np.array_equal(daemons[0].client.logits(case.tokens), expected)
+
+
+@pytest.mark.parametrize("touched", [False, True])
+def test_a_read_that_keeps_failing_is_a_fault_until_it_works(start_daemon, tmp_path, touched):
+    case, switch = load_family("deepseek-v3-fp8"), tmp_path / "failing"
+    model = shutil.copytree(case.model, tmp_path / "model", copy_function=shutil.copyfile)
+    prefix = [sys.executable, ROOT / "tests/e2e/forbid.py", "io_uring_setup"]
+    env = preloading("failing_reads") | {"FAIL_READS_IF": str(switch)}
+    daemon = start_daemon(model, *ONE_CORE, "--offload-disk", "--ram", "1K", prefix=prefix, env=env)
+    wait_until(lambda: "have their checksums" in daemon.log)
+    expected = daemon.client.logits(case.tokens)
+    if touched:
+        os.utime(model / "model.safetensors")
+    switch.touch()
+    with pytest.raises(Refused, match="INTERNAL"):
+        daemon.client.logits(case.tokens)
+    wait_until(lambda: "model.safetensors: Input/output error" in daemon.client.status().fault)
+    switch.unlink()
+    wait_until(lambda: not daemon.client.status().fault)
+    assert np.array_equal(daemon.client.logits(case.tokens), expected)

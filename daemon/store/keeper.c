@@ -14,7 +14,7 @@
 #include "proto/support/log.h"
 
 /* Raise the number when the record changes, or the loader does something else to any weight. A change to a type's
- * panels shows by itself. */
+ * panels shows by itself, and test_store_layout.py fails on any other. */
 #define MAGIC "kmoe store 1"
 #define DESCRIPTOR_NAME "weights"
 

@@ -1,0 +1,32 @@
+"""Weights that systemd kept outlive an upgrade, so the loader may not change their bytes unnoticed."""
+
+import contextlib
+import hashlib
+import os
+
+import pytest
+from harness import ONE_CORE, load_case, load_family
+from keeper import Keeper
+
+# Between them: transposed, fused, derived and widened matrices, and each kind of scale.
+MODELS = {name: load_family(name).model for name in ("deepseek-v3-fp8", "deepseek-v4", "gpt-oss-mxfp4", "kimi-k2-int4")}
+MODELS |= {"qwen3.5-moe": load_family("qwen3.5-moe").model, "q4_k_m": load_case("deepseek-v3-q4_k_m").model}
+DIGESTS = {
+    "deepseek-v3-fp8": "bf45bdebe20c0d40",
+    "deepseek-v4": "937b3bf48ae481e6",
+    "gpt-oss-mxfp4": "73d55cca42b5a87d",
+    "kimi-k2-int4": "bd46a94b5c15eaf4",
+    "qwen3.5-moe": "0ddec1ae5d2c60c1",
+    "q4_k_m": "725d4ab83e9eba03",
+}
+ADVICE = "unless a fixture, the plan or a type's panels changed, raise MAGIC in daemon/store/keeper.c; then record the digest"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kept_bytes_are_those_of_this_layouts_number(start_daemon, private_home, name):
+    with contextlib.closing(Keeper(private_home / "notices", start_daemon)) as keeper:
+        assert keeper.start(MODELS[name], *ONE_CORE, "--shards", 2).stop() == 0
+        kept = os.pread(keeper.kept, os.fstat(keeper.kept).st_size, 0)
+    weights = kept[: len(kept) >> 21 << 21]  # whole huge pages, before the record
+    assert b"kmoe store 1\0" in kept[len(weights) :]
+    assert hashlib.sha256(weights).hexdigest()[:16] == DIGESTS[name], ADVICE

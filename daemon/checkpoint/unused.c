@@ -17,6 +17,9 @@ static const struct {
 } kinds[UNUSED_KINDS] = {
     [UNUSED_SETTING] = {LOG_LEVEL_WARNING, "kmoe does not use these settings in this family"},
     [UNUSED_INERT_SETTING] = {LOG_LEVEL_DEBUG, "these settings have no effect on the logits of text"},
+    [UNUSED_YARN_READING] = {LOG_LEVEL_WARNING,
+                             "yarn_attn_factor is taken for config.json's attn_factor. If the model's has "
+                             "attention_factor instead, give --rope-scaling"},
     [UNUSED_SAMPLING] = {LOG_LEVEL_WARNING, "kmoe does not apply these recommended sampling settings"},
     [UNUSED_FILE] = {LOG_LEVEL_INFO, "these files are not needed, and not read"},
     [UNUSED_TENSOR] = {LOG_LEVEL_WARNING, "tensors outside the text model are left out"},

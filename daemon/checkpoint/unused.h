@@ -7,6 +7,7 @@
 enum unused_kind {
     UNUSED_SETTING,       /* might change the result */
     UNUSED_INERT_SETTING, /* known not to */
+    UNUSED_YARN_READING,  /* the other meaning of a GGUF key that has two */
     UNUSED_SAMPLING,
     UNUSED_FILE,
     UNUSED_TENSOR, /* outside the text model */

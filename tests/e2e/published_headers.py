@@ -1,6 +1,7 @@
-"""The headers of published GGUF files, as llama.cpp's load logs show them and as the converters write them.
+"""Headers like those of published GGUF files. None was read from such a file: they are put together from llama.cpp's
+load logs, the converters' source and the models' known sizes.
 
-Keys are under the architecture's prefix, in the logs' order. Shapes are outermost first. Vectors and routers are F32,
+Keys are under the architecture's prefix. Shapes are outermost first. Vectors and routers are F32,
 and other matrices have the file's main type, where their rows allow it.
 """
 

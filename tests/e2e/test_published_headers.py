@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -28,7 +29,8 @@ def routing(scoring, experts, top_k, normalize=True, scale=1, groups=1, top_grou
 
 
 def model(family, tensors, layers, kv_heads, head_dim, rope, routing=None, dense=0, boost=1, left_out=(), **others):
-    """`tensors` is the number in the load log, or None where no log was at hand. The rest is from config.json."""
+    """`tensors` is the number in a public load log of a model with these shapes. Where no log was found, it is None, or
+    for GLM-4.7-Flash, Qwen1.5-MoE and Granite the number that follows from the converter's rules."""
     counts = dict.fromkeys(("linear_attention_layers", "sliding_window_layers", "indexer_layers", "mtp_layers"), 0)
     settings = counts | {"layers": layers, "moe_layers": layers - dense if routing else 0, "kv_heads": kv_heads}
     settings |= {"head_dim": head_dim, "attention_scale": boost**2 / head_dim**0.5} | others
@@ -112,3 +114,15 @@ def test_kimis_beta_fast_is_only_a_default(tmp_path):
     header = HEADERS["Kimi-K2-Instruct"]
     path = replace(header, keys=header.keys + " rope.scaling.yarn_beta_fast=32.0").write(tmp_path / "m.gguf")
     assert make_plan(path, "--gpus", 0, "--ram", "2T")["settings"]["rope"]["beta_fast"] == 32
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.75])
+def test_a_yarn_attn_factor_with_two_meanings_is_named_with_a_flag_for_the_other(tmp_path, factor):
+    header = HEADERS["DeepSeek-R1-0528-Qwen3-8B"]
+    path = replace(header, keys=f"{header.keys} rope.scaling.yarn_attn_factor={factor}").write(tmp_path / "m.gguf")
+    plan = make_plan(path, "--gpus", 0, "--ram", "2T")
+    assert plan["settings"]["rope"] == pytest.approx(yarn(128, 1e6, 4, 32768, factor * magnitude(4)))
+    remedy = shlex.split(re.search("warning: .* give --rope-scaling: (.*)", plan["log"])[1])
+    plan = make_plan(path, "--gpus", 0, "--ram", "2T", "--rope-scaling", *remedy)
+    assert plan["settings"]["rope"] == pytest.approx(yarn(128, 1e6, 4, 32768, factor))
+    assert plan["log"] == ""

@@ -1,6 +1,7 @@
 /* Rope's frequencies for each kind of scaling. Each step has the precision that it has in transformers, since one unit
  * in the last place of a frequency is a hundredth of a radian at position 100,000. */
 #include <json-c/json.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "daemon/model/families/family.h"
@@ -45,12 +46,22 @@ static double pair_of_turns(const struct scaling *scaling, int dims, double orig
 }
 
 /* transformers' attention_factor replaces the usual amplitude, and vLLM's attn_factor multiplies it. llama.cpp's
- * converter writes either as yarn_attn_factor. Where models are published with the first, it restates the usual one. */
-static double yarn_amplitude(const struct settings *s, double usual) {
+ * converter writes either as yarn_attn_factor. Where models are published with the first, it restates the usual one,
+ * and where with the second, it cancels it. */
+static double yarn_amplitude(const struct settings *s, double scale, double usual) {
+    setting_dismiss(s, NULL, "rope.scaling.yarn_attn_factor"); /* --rope-scaling may replace it */
     if (setting_given(s, "attention_factor", NULL)) return setting_positive(s, "attention_factor", NULL, REQUIRED);
     double factor = setting_positive(s, "attn_factor", "rope.scaling.yarn_attn_factor", 1);
-    bool restates = s->metadata && !setting_given(s, "attn_factor", NULL) && fabs(factor - usual) < 1e-4;
-    return restates ? usual : usual * factor;
+    if (setting_given(s, "attn_factor", NULL) || !setting_given(s, NULL, "rope.scaling.yarn_attn_factor"))
+        return usual * factor;
+    if (fabs(factor - usual) < 1e-4) return usual;
+    if (usual != 1 && fabs(factor * usual - 1) >= 1e-4) {
+        char remedy[96];
+        snprintf(remedy, sizeof remedy, "'{\"rope_type\":\"yarn\",\"factor\":%g,\"attention_factor\":%g}'", scale,
+                 factor);
+        unused_add(&s->faults->unused, UNUSED_YARN_READING, remedy);
+    }
+    return usual * factor;
 }
 
 static void scale_yarn(const struct scaling *scaling, double factor, double original, struct rope *rope) {
@@ -59,7 +70,7 @@ static void scale_yarn(const struct scaling *scaling, double factor, double orig
     double amplitude = mscale != 0 && all_dim != 0 ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
                                                    : yarn_magnitude(factor, 1);
     if (scaling->unamplified) amplitude = 1;
-    rope->amplitude = (float)yarn_amplitude(s, amplitude);
+    rope->amplitude = (float)yarn_amplitude(s, factor, amplitude);
 
     setting_accept(s, "extrapolation_factor", "rope.scaling.yarn_ext_factor", 1);
     double fast = setting_number(s, "beta_fast", "rope.scaling.yarn_beta_fast", 0);

@@ -26,10 +26,10 @@ def refusal(model, *flags):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_unknown_setting_is_named_in_every_family(tmp_path, name):
     config, tensors = read_folder(load_family(name).model)
-    config |= {"novel": 2, "unset": None, "initializer_range": 0.02}
+    config |= {"novel": 2, "unset": None, "initializer_range": 0.02, "transformers.js_config": {"dtype": "q4"}}
     log = make_plan(write_folder(tmp_path / "m", config, tensors))["log"]
     assert "novel" in log
-    assert not any(key in log for key in ("unset", "initializer_range", "hidden_size", "rope"))
+    assert not any(key in log for key in ("unset", "initializer_range", "js_config", "hidden_size", "rope"))
     assert "initializer_range" in make_plan(tmp_path / "m", "--verbose")["log"]
     metadata, tensors = gguf_of(name)
     key = metadata["general.architecture"] + ".attn_logit_softcapping"

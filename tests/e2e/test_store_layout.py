@@ -19,7 +19,7 @@ DIGESTS = {
     "qwen3.5-moe": "0ddec1ae5d2c60c1",
     "q4_k_m": "725d4ab83e9eba03",
 }
-ADVICE = "unless a fixture, the plan or a type's panels changed, raise MAGIC in daemon/store/keeper.c; then record the digest"
+ADVICE = "raise MAGIC in keeper.c, unless a fixture, the plan or a type's panels changed; then record the digest"
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -75,6 +75,16 @@ def test_later_ranges_go_straight_to_the_storage_without_the_token(hub, pull, we
     assert sum("/resolve/" in address for address, _ in hub.requests) == (3 if signs_ranges else 1)
 
 
+@pytest.mark.parametrize("status", [401, 403])
+def test_storage_that_refuses_is_asked_once_more_and_then_named(hub, pull, status):
+    hub.files = {NAME: b"weights"}
+    with Hub(hub.files) as hub.storage:
+        hub.storage.outages = [(status, {})] * 3
+        message = refusal(pull("--force"))
+        assert f"storage at 127.0.0.1:{hub.storage.server_port} answered with status {status}" in message
+        assert pulled(pull("--force")).read_bytes() == b"weights" and len(hub.storage.requests) == 4
+
+
 def sparse_files(folder):
     return {path.name: path.read_bytes() if path.suffix == ".json" else Sparse(path) for path in folder.iterdir()}
 

@@ -211,6 +211,18 @@ static enum outcome drop_token(struct hub *hub) {
     return GO_ON;
 }
 
+/* A signed URL may have expired on its way, so the hub is asked once for another. Only its host is no secret. */
+static enum outcome explain_storage_refusal(struct attempt *attempt, const char *url, long status) {
+    const char *host = strstr(url, "://") + 3;
+    error_set(attempt->error,
+              "cannot get %s: the hub's storage at %s answered with status %ld; check that any proxy or firewall "
+              "allows that host",
+              attempt->download->what, excerpt(path_of("%.*s", (int)strcspn(host, "/?"), host).text).text, status);
+    bool again = !attempt->download->storage_refused;
+    attempt->download->storage_refused = true;
+    return again ? GO_ON : GIVE_UP;
+}
+
 /* To those who may not see it, the hub does not say whether a repository exists. */
 static enum outcome explain_status(struct attempt *attempt, long status) {
     struct hub *hub = attempt->hub;
@@ -219,6 +231,8 @@ static enum outcome explain_status(struct attempt *attempt, long status) {
     struct excerpt words = excerpt(header(attempt->curl, "X-Error-Message"));
     bool about_repository = !strcmp(code.text, "RepoNotFound") || (!*hub->commit && (status == 401 || status == 404));
     if (status == 401 && attempt->sent_token && !storage_url_of(attempt)) return drop_token(hub);
+    if ((status == 401 || status == 403) && attempt->download->size >= 0 && !*code.text && storage_url_of(attempt))
+        return explain_storage_refusal(attempt, storage_url_of(attempt), status);
     attempt->wait = seconds_to_wait(attempt->curl, status);
     struct path later = attempt->wait > 0 ? path_of("in %.0f s", attempt->wait) : path_of("later");
     if (status == 429) {
@@ -285,6 +299,7 @@ static enum outcome perform(struct attempt *attempt) {
     if (attempt->refused) return GIVE_UP;
     if (gives_up(attempt)) return error_set(attempt->error, "interrupted"), GIVE_UP;
     bool fruitful = download->received > before;
+    if (fruitful) download->storage_refused = false;
     if (download->storage_url && !fruitful && status != 429 && status != 503) return forget_storage_url(download);
     if (status >= 400) return explain_status(attempt, status);
     if (download->size < 0) {

@@ -21,6 +21,7 @@ struct download {
     void *curl;
     char *storage_url; /* where the hub last redirected to. Asking there directly spares the hub's rate limit */
     bool storage_url_worked, storage_url_is_useless;
+    bool storage_refused; /* a URL that the hub had just given, and no byte has come since */
 };
 
 bool http_get(struct hub *hub, struct download *download, struct error *error);

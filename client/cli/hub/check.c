@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
-#include <json.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/param.h>
@@ -18,6 +17,7 @@
 #include "client/cli/terminal.h"
 #include "proto/support/cgroup.h"
 #include "proto/support/log.h"
+#include "proto/support/refusals.h"
 
 #define UNCHECKED "cannot tell before the download whether kmoed can run this model"
 
@@ -130,19 +130,11 @@ static bool fits_when_idle(const struct stand_in *stand_in) {
     return ask_kmoed(stand_in, (char *[]){ram.text, NULL}, &verdict, &ignored) && verdict.runs;
 }
 
-/* With a header missing, kmoed finds fault with any model. That it quotes the architecture shows that it knows none. */
-static bool blames_architecture(const struct stand_in *stand_in, const struct plan_verdict *verdict) {
-    struct json_object *config = json_object_from_file(path_of("%s/config.json", stand_in->model.text).text);
-    const char *type = json_object_get_string(json_object_object_get(config, "model_type"));
-    bool blamed = type && strstr(verdict->words.message, path_of("architecture \"%s\"", type).text);
-    json_object_put(config);
-    return blamed;
-}
-
+/* With a header missing, kmoed finds fault with any model, and only its verdict on the architecture counts. */
 static bool judge(const struct hub *hub, const struct stand_in *stand_in, const struct plan_verdict *verdict,
                   struct error *error) {
     if (verdict->runs) return true;
-    if (stand_in->unreadable && !blames_architecture(stand_in, verdict)) {
+    if (stand_in->unreadable && !strstr(verdict->words.message, UNKNOWN_ARCHITECTURE)) {
         log_warning(UNCHECKED ": the header of %s cannot be read", stand_in->unreadable);
         return true;
     }

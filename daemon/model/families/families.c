@@ -10,6 +10,7 @@
 
 #include "daemon/checkpoint/index.h"
 #include "daemon/model/families/family.h"
+#include "proto/support/refusals.h"
 
 static const struct family *const families[] = {
     &family_deepseek_v3, &family_deepseek_v2,  &family_glm4_moe,    &family_glm4_moe_lite, &family_gpt_oss,
@@ -50,7 +51,7 @@ static const struct family *choose_family(struct settings *s, const struct check
         if (is_first_with(s, i)) snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", own);
     }
     if (*name.text)
-        faults_add(s->faults, "%s: kmoe cannot run the architecture \"%s\"; it runs %s", s->origin, name.text, known);
+        faults_add(s->faults, "%s: " UNKNOWN_ARCHITECTURE " \"%s\"; it runs %s", s->origin, name.text, known);
     else
         faults_add(s->faults, "%s has no \"%s\", which names the architecture; kmoe runs %s", s->origin,
                    s->metadata ? "general.architecture" : "model_type", known);

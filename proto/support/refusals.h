@@ -1,0 +1,4 @@
+/* Words of kmoed's that kmoe looks for in its log. */
+#pragma once
+
+#define UNKNOWN_ARCHITECTURE "kmoe cannot run the architecture"

@@ -250,7 +250,7 @@ static const struct option_spec table[] = {
     {"temperature", OPTION_TEXT, OPTION(temperature), "T",
      .help = "0 is greedy (default: 1 with --seed, --top-k, --top-p or --min-p, and otherwise 0)"},
     {"seed", OPTION_TEXT, OPTION(seed), "S",
-     .help = "On an idle daemon, a seed repeats its reply (default: a fresh one)"},
+     .help = "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"},
     {"top-k", OPTION_INT, OPTION(top_k), "N", .help = "Keep the N likeliest tokens; 0 keeps all", .most = INT32_MAX},
     {"top-p", OPTION_REAL, OPTION(top_p), "P", .help = "Keep the fewest tokens whose probabilities reach P",
      .fallback = "1", .most = 1},

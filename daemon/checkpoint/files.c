@@ -87,7 +87,7 @@ static int open_regular(struct checkpoint_file *file, const char *wanted, struct
         file->modified = nanoseconds(status.st_mtim);
         file->changed = nanoseconds(status.st_ctim);
         file->inode = status.st_ino;
-        if ((opened_files_add(file) || fail_memory(error)) && is_download(descriptor, file, wanted, error))
+        if ((opened_files_add(file, descriptor) || fail_memory(error)) && is_download(descriptor, file, wanted, error))
             return descriptor;
     } else {
         error_set(error, "%s is not a regular file", file->path);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/checkpoint/files.h"
+#include "proto/support/content_hash.h"
 
 static _Thread_local struct opened_files *recording;
 
@@ -21,26 +22,26 @@ static char *absolute_path(const char *path) {
     return result;
 }
 
-bool opened_files_add(const struct checkpoint_file *file) {
+bool opened_files_add(const struct checkpoint_file *file, int descriptor) {
     struct opened_files *record = recording;
     if (!record) return true;
     char *path = absolute_path(file->path);
     if (!path) return false;
     bool known = false;
-    for (int i = 0; i < record->count && !known; i++) known = strcmp(record->files[i].path, path) == 0;
-    struct checkpoint_file *files = known ? NULL : reallocarray(record->files, record->count + 1, sizeof *files);
+    for (int i = 0; i < record->count && !known; i++) known = strcmp(record->files[i].file.path, path) == 0;
+    struct opened_file *files = known ? NULL : reallocarray(record->files, record->count + 1, sizeof *files);
     if (!files) {
         free(path);
         return known;
     }
     record->files = files;
-    files[record->count] = *file;
-    files[record->count++].path = path;
+    files[record->count] = (struct opened_file){*file, content_hash(descriptor, file->size)};
+    files[record->count++].file.path = path;
     return true;
 }
 
 void opened_files_free(struct opened_files *record) {
-    for (int i = 0; i < record->count; i++) free(record->files[i].path);
+    for (int i = 0; i < record->count; i++) free(record->files[i].file.path);
     free(record->files);
     *record = (struct opened_files){0};
 }

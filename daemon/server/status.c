@@ -48,19 +48,20 @@ static Kmoe__Sampling *fill_sampling(Kmoe__Sampling *sampling, const struct advi
 /* One allocation holds the pointers, the messages and the paths. */
 static bool fill_files(struct model_message *message, const struct opened_files *opened) {
     size_t count = opened->count, size = 1 + count * (sizeof(Kmoe__ModelFile *) + sizeof(Kmoe__ModelFile));
-    for (size_t i = 0; i < count; i++) size += strlen(opened->files[i].path) + 1;
+    for (size_t i = 0; i < count; i++) size += strlen(opened->files[i].file.path) + 1;
     Kmoe__ModelFile **pointers = message->files = malloc(size);
     if (!pointers) return false;
     Kmoe__ModelFile *files = (Kmoe__ModelFile *)(pointers + count);
     char *text = (char *)(files + count);
     for (size_t i = 0; i < count; i++) {
-        const struct checkpoint_file *file = &opened->files[i];
+        const struct checkpoint_file *file = &opened->files[i].file;
         kmoe__model_file__init(pointers[i] = &files[i]);
         files[i].path = copy_as_utf8(text, strlen(file->path) + 1, file->path);
         files[i].size = file->size;
         files[i].inode = file->inode;
         files[i].modified_ns = file->modified;
         files[i].changed_ns = file->changed;
+        files[i].content_hash = opened->files[i].content_hash;
         text += strlen(text) + 1;
     }
     message->model.n_files = count;

@@ -50,6 +50,8 @@ def test_from_a_name_to_a_chat_and_back(connect, tmp_path):
         ([BUNDLED, "Hi", "--", "--ram", "1K"], "ended before it was ready"),
         ([BUNDLED, "Hi", "--", "--no-such-flag"], "--no-such-flag"),
         ([BUNDLED, "two", "words"], "put quotes around"),
+        ([BUNDLED, "Hi", "--", "-t", 1, "-m", "other.gguf"], "name only one"),
+        ([BUNDLED, "Hi", "--", "--model=other.gguf"], "name only one"),
     ],
 )
 def test_what_cannot_start_is_explained(connect, arguments, words):
@@ -119,13 +121,22 @@ def test_a_file_is_known_by_any_name_until_it_changes(ask, tmp_path, gguf):
     (tmp_path / "mtp-link.gguf").hardlink_to(path)
     (tmp_path / "link").symlink_to(path.name)
     assert all(answered(ask(tmp_path / name)) for name in ("", path.name, "link", "mtp-link.gguf"))
-    assert "warning: " + str(path) not in ask(path).stderr
-    stranger = ask(path, env={"XDG_STATE_HOME": str(tmp_path / "state")})
-    assert answered(stranger) and "has had its mode, owner or links changed" in stranger.stderr
     other = shutil.copy2(path, tmp_path / "other.gguf")
     assert not answered(ask(other)) and not answered(ask(tmp_path))
     rewrite(path)
     assert not answered(ask(path))
+
+
+@pytest.mark.parametrize("padding", [0, 100 << 20], ids=["hashed whole", "sampled"])
+def test_a_rewrite_with_the_times_put_back_is_noticed_on_the_first_run(start_daemon, tmp_path, gguf, padding):
+    path = Path(shutil.copy(gguf, tmp_path))
+    os.truncate(path, path.stat().st_size + padding)
+    daemon = start_daemon(path, *ONE_CORE)
+    command = "kmoe", "--connect", daemon.endpoint, "run", path, "Hi", "--max-tokens", 1
+    rewrite_keeping_times(path)
+    assert not answered(run(*command))
+    rewrite_keeping_times(path)  # which restores the content
+    assert answered(run(*command))
 
 
 def test_another_revision_or_quantisation_is_not_the_served_model(ask, tmp_path, gguf):

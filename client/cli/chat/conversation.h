@@ -27,7 +27,7 @@ struct chat_options {
         CHAT_OPTION("repetition-penalty", OPTION_TEXT, repetition_penalty, "R",                                        \
                     "Above 1, earlier tokens become less likely"),                                                     \
         CHAT_OPTION("seed", OPTION_TEXT, seed, "S",                                                                    \
-                    "On an idle daemon, a seed repeats its reply (default: a fresh one)"),                             \
+                    "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"),            \
         CHAT_OPTION("max-tokens", OPTION_TEXT, max_tokens, "N",                                                        \
                     "Most tokens in a reply (default: until the context is full)"),                                    \
         CHAT_OPTION("chat-template", OPTION_PATH, template, "FILE", "A Jinja template in place of the model's"),       \

@@ -1,12 +1,12 @@
 /* kmoe run: gets a model and a daemon, as far as they are missing, and chats. */
 #include <errno.h>
+#include <fnmatch.h>
 #include <unistd.h>
 
 #include "client/cli/chat/conversation.h"
 #include "client/cli/hub/hub.h"
 #include "client/cli/local/launch.h"
 #include "client/cli/local/process.h"
-#include "client/cli/local/samples.h"
 #include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
@@ -67,7 +67,6 @@ static bool is_named_model(struct model *model, const struct pull_options *optio
 static void keep_to(struct conversation *conversation, const Kmoe__Model *model) {
     conversation->model = model ? model_identity(model) : 0;
     conversation->named = true;
-    if (model) samples_record(model);
 }
 
 /* Someone may be using the daemon that is there, and its load may have taken minutes, so it is never replaced. */
@@ -116,6 +115,10 @@ static int run_run(const struct invocation *call) {
     if (flag_count && *call->operands[first_flag] != '-')
         return usage_error(call, "unexpected argument \"%s\"; put quotes around a text with spaces",
                            call->operands[first_flag]);
+    for (int i = first_flag; i < call->operand_count; i++)
+        if (!fnmatch("@(-m*|--model?(=*))", call->operands[i], FNM_EXTMATCH))
+            return usage_error(call, "%s would start another model than %s; name only one", call->operands[i],
+                               call->operands[0]);
     char **flags = calloc((size_t)flag_count + 1, sizeof *flags);
     if (!flags) return !fail_memory(call->error);
     struct pull_options pull = options->pull;

@@ -1,4 +1,4 @@
-/* Whether a daemon's model is the one that is at a path now, by the inodes, sizes and times of its files. */
+/* Whether a daemon's model is the one that is at a path now, by the inodes, sizes, times and content of its files. */
 #include "client/cli/local/served.h"
 
 #include <fcntl.h>
@@ -8,12 +8,12 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "client/cli/hub/hub.h"
-#include "client/cli/local/samples.h"
 #include "client/cli/terminal.h"
-#include "proto/support/log.h"
+#include "proto/support/content_hash.h"
 #include "proto/support/sidecar.h"
 
 struct comparison {
@@ -23,7 +23,6 @@ struct comparison {
     struct path folder;  /* that holds the named model */
     int64_t started;     /* the daemon, in nanoseconds since 1970 */
     struct path differs; /* the first file that does */
-    struct path touched; /* one with a new ctime and no recorded samples, or "" */
 };
 
 static int64_t nanoseconds(struct statx_timestamp time) {
@@ -34,7 +33,16 @@ static bool examine(const char *path, struct statx *info) {
     return !statx(AT_FDCWD, path, 0, STATX_BASIC_STATS | STATX_BTIME, info);
 }
 
-/* A new file often gets the inode of a deleted one, and on exFAT and CIFS a file may get a new inode at any time. */
+static bool has_same_content(const char *path, const Kmoe__ModelFile *file) {
+    int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    uint64_t hash = content_hash(descriptor, (int64_t)file->size);
+    close(descriptor);
+    return hash && hash == file->content_hash;
+}
+
+/* A new file often gets the inode of a deleted one, and on exFAT and CIFS a file may get a new inode at any time. An
+ * image such as SquashFS has made-up times in whole seconds, and the same inodes for another model of that shape. */
 static bool is_same_file(struct comparison *c, const char *path, size_t index) {
     const Kmoe__ModelFile *file = c->model->files[index];
     struct statx info;
@@ -43,14 +51,13 @@ static bool is_same_file(struct comparison *c, const char *path, size_t index) {
         return false;
     if (nanoseconds(info.stx_ctime) == file->changed_ns) {
         struct statx at_its_path;
-        return info.stx_ino == file->inode ||
-               (examine(file->path, &at_its_path) && at_its_path.stx_ino == info.stx_ino);
+        bool same_inode =
+            info.stx_ino == file->inode || (examine(file->path, &at_its_path) && at_its_path.stx_ino == info.stx_ino);
+        return same_inode && (info.stx_ctime.tv_nsec || has_same_content(path, file));
     }
     if (info.stx_ino != file->inode || (info.stx_mask & STATX_BTIME && nanoseconds(info.stx_btime) > file->changed_ns))
         return false;
-    enum sample_match match = samples_compare(c->model, index, path);
-    if (match == SAMPLE_UNKNOWN) c->touched = c->differs;
-    return match != SAMPLE_DIFFERENT;
+    return has_same_content(path, file);
 }
 
 /* The file's path within the served model's folder. */
@@ -139,13 +146,7 @@ bool is_served(const char *path, const Kmoe__Status *status, struct error *error
         c.gguf &= !has_suffix(file, ".safetensors");
         c.root_length = MIN(c.root_length, (size_t)(basename(file) - file));
     }
-    if (compare(&c, path)) {
-        if (*c.touched.text)
-            log_warning("%s has had its mode, owner or links changed since the daemon read it. If it was also "
-                        "rewritten with its time put back, start the daemon again",
-                        c.touched.text);
-        return true;
-    }
+    if (compare(&c, path)) return true;
     if (differs_in_place(&c))
         return fail(error, "a daemon already serves %s as it was before %s changed", name.text, c.differs.text);
     return fail(error, "a daemon already serves %s, from %s", name.text, excerpt(model->path).text);
@@ -156,7 +157,7 @@ uint64_t model_identity(const Kmoe__Model *model) {
     if (!model->n_files) identity = XXH3_64bits_withSeed(model->path, strlen(model->path), identity);
     for (size_t i = 0; i < model->n_files; i++) {
         const Kmoe__ModelFile *file = model->files[i];
-        uint64_t facts[] = {file->size, file->inode, (uint64_t)file->modified_ns};
+        uint64_t facts[] = {file->size, file->inode, (uint64_t)file->modified_ns, file->content_hash};
         identity += XXH3_64bits(facts, sizeof facts);
     }
     return identity | 1;

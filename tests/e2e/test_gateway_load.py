@@ -134,11 +134,12 @@ def test_no_key_finds_anothers_prefix(start_daemon, keys):
 def test_one_key_leaves_connections_for_the_others(scripted, keys, sockets):
     with Gateway(scripted.endpoint, *keys, "--max-connections", 8) as gateway:
         held = [sockets(hold(scripted, gateway, BODIES[CHAT], "alice")) for _ in range(6)]
+        asked = len(scripted.requests)
         waiting = [sockets(gateway.connect(post_bytes(CHAT, BODIES[CHAT], "alice"))) for _ in range(2)]
         wait_until(lambda: "requests_in_flight 9" in gateway.ask("/metrics", headers=as_key("bob")).text)
         sockets(hold(scripted, gateway, BODIES[CHAT], "bob"))
         assert gateway.ask(CHAT, BODIES[CHAT], as_key("carol")).status == 200
-        assert len(scripted.requests) == 8
+        assert len(scripted.requests) == asked + 2
         answer = gateway.ask(CHAT, BODIES[CHAT], as_key("alice"))
         assert answer.status == 429 and "this key's share" in answer.json["error"]["message"]
         for raw in held:

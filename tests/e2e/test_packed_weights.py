@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import load_family, logits_error, run
+from harness import load_family, logits_distance, logits_error, run
 from model_configs import DEEPSEEK_V3, QWEN3_30B
 from model_files import Tensor, encode, read_folder, write_folder
 from model_shapes import folder_tensors, folder_values, listing
@@ -31,7 +31,8 @@ def check(cpu_logits, tmp_path):
         packed = dict(sorted(packed.items(), key=lambda item: "_scale" in item[0]))
         model = write_folder(tmp_path / "packed", config | quantisation, packed, shards=4)
         for flags in ("--chunk", 68), ("--chunk", 1, "--shards", 3):
-            assert logits_error(cpu_logits(model, TOKENS, *flags), expected) < tolerance
+            got = cpu_logits(model, TOKENS, *flags)
+            assert logits_distance(got, expected) < tolerance and logits_error(got, expected) < 1.5 * tolerance
 
     return compare
 

@@ -52,8 +52,8 @@ $(SDK_VENV)/installed: tests/e2e/sdks.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	touch $@
 
-e2e-openai e2e-anthropic: $(SDK_VENV)/installed
-e2e-openai e2e-anthropic: PYTHON = $(SDK_VENV)/bin/python
+$(filter e2e-openai% e2e-anthropic%,$(E2E_CHECKS)): $(SDK_VENV)/installed
+$(filter e2e-openai% e2e-anthropic%,$(E2E_CHECKS)): PYTHON = $(SDK_VENV)/bin/python
 e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
 e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals

@@ -7,6 +7,7 @@
 
 #include "client/cli/command.h"
 #include "client/cli/input.h"
+#include "client/cli/request_options.h"
 #include "client/gateway/counters.h"
 #include "client/gateway/listener.h"
 #include "client/gateway/server.h"
@@ -18,6 +19,7 @@
 enum { DEFAULT_MEMORY_BODIES = 16 };
 
 struct serve_options {
+    struct request_options defaults;
     char *host, *key_file, *chat_template, *config;
     int port;
     struct option_list hosts, origins;
@@ -38,6 +40,7 @@ static const struct option_spec serve_table[] = {
     {"allow-origin", OPTION_LIST, MEMBER(origins), "URL",
      .help = "A web site whose pages may call the gateway, or * for any; may be repeated"},
     {"chat-template", OPTION_PATH, MEMBER(chat_template), "FILE", .help = "A Jinja template in place of the model's"},
+    REQUEST_OPTIONS,
     {"max-body", OPTION_SIZE, MEMBER(most_body_bytes), "SIZE", .help = "The largest request", .fallback = "32M"},
     {"max-memory", OPTION_SIZE, MEMBER(server.max_memory_bytes), "SIZE",
      .help = "Most memory that all requests hold together (default: 16 times --max-body, and at least 512M)"},
@@ -124,12 +127,17 @@ static int run_serve(const struct invocation *call) {
     struct address address;
     log_detect_journal();
     int status = EXIT_USAGE;
-    if (configure(options, &gateway, &address, call->error)) {
+    struct json_object *defaults = json_object_new_object();
+    if (request_options_read(&options->defaults, defaults, call->error) &&
+        configure(options, &gateway, &address, call->error)) {
+        gateway.defaults = json_written(defaults);
+        gateway.max_tokens = (uint32_t)json_object_get_int(json_member(defaults, "max_tokens"));
         gateway.guard.own_names[0] = options->host;
         gateway.guard.own_names[1] = address_is_loopback(&address) ? NULL : machine;
         status = serve(options, &gateway, &address, call->error) ? EXIT_SUCCESS : EXIT_FAILURE;
         chat_close(gateway.chat);
     }
+    json_object_put(defaults);
     guard_free(&gateway.guard);
     return status;
 }

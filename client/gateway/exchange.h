@@ -13,6 +13,9 @@ struct gateway {
     struct chat *chat;
     struct kmoe *client; /* makes no request: each exchange has a clone */
     struct counters *counters;
+    /* Members of a chat request, as JSON text, since threads cannot share json-c's objects. */
+    struct span defaults;
+    uint32_t max_tokens; /* the one among them, or 0 */
 };
 
 struct tally {

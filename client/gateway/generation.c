@@ -199,7 +199,8 @@ static bool read_order(struct generation *generation, enum api api, bool countin
     struct exchange *exchange = generation->exchange;
     struct fault fault = {0};
     bool ok = memory_take(exchange->copy_bytes) &&
-              order_read(&generation->order, api, counting, span_of_array(&exchange->body), &fault);
+              order_read(&generation->order, api, counting, span_of_array(&exchange->body), &fault) &&
+              order_apply_defaults(&generation->order, api, exchange->gateway->defaults, &fault);
     exchange_drop_body(exchange);
     if (!exchange->fault.status) exchange->fault = fault; /* a refusal of memory is the cause of any other */
     if (ok) set_tenant(exchange, generation->order.cache_salt);

@@ -2,6 +2,7 @@
 #include "client/gateway/monitor.h"
 
 #include <math.h>
+#include <sys/param.h>
 #include <time.h>
 
 #include "client/gateway/counters.h"
@@ -11,6 +12,7 @@
 
 /* A daemon gives its status at once, however busy it is. */
 #define PATIENCE_SECONDS 5.0
+enum { ADVISED_OUTPUT_TOKENS = 32000 };
 
 static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **reply) {
     Kmoe__StatusRequest body = KMOE__STATUS_REQUEST__INIT;
@@ -52,17 +54,29 @@ static void answer_metrics(struct exchange *exchange, const Kmoe__Status *status
     exchange->type = "text/plain; version=0.0.4; charset=utf-8";
 }
 
-/* OpenAI's members, Anthropic's, and the names for the context that vLLM's and OpenRouter's clients read. */
-static struct json_object *model_json(const Kmoe__Status *status) {
+/* Agents set this much of the context aside for a reply, and compact their history when the rest is full. */
+static uint32_t advised_output_tokens(const struct gateway *gateway, uint32_t context) {
+    return MAX(1, MIN(gateway->max_tokens ? gateway->max_tokens : ADVISED_OUTPUT_TOKENS, context / 4));
+}
+
+/* OpenAI's members and Anthropic's, and the limits also as vLLM, OpenRouter, LiteLLM, Groq and llama-server name them.
+ */
+static struct json_object *model_json(const struct gateway *gateway, const Kmoe__Status *status) {
     time_t started = time(NULL) - (time_t)status->uptime_seconds;
     char date[32];
     strftime(date, sizeof date, "%FT%TZ", gmtime_r(&started, &(struct tm){0}));
     struct json_object *name = json_string(status->model->name);
     struct json_object *context = status->cache ? WHOLE(status->cache->context) : NULL;
+    struct json_object *output = status->cache ? WHOLE(advised_output_tokens(gateway, status->cache->context)) : NULL;
     return OBJECT("id", name, "object", json_string("model"), "created", WHOLE(started), "owned_by",
                   json_string("kmoe"), "type", json_string("model"), "display_name", SHARED(name), "created_at",
-                  json_string(date), "lifecycle", json_string("active"), "max_input_tokens", context, "max_tokens",
-                  SHARED(context), "max_model_len", SHARED(context), "context_length", SHARED(context));
+                  json_string(date), "lifecycle", json_string("active"), "context_length", context, "context_window",
+                  SHARED(context), "max_model_len", SHARED(context), "max_input_tokens", SHARED(context),
+                  "max_output_tokens", output, "max_tokens", SHARED(output), "max_completion_tokens", SHARED(output),
+                  "top_provider", OBJECT("context_length", SHARED(context), "max_completion_tokens", SHARED(output)),
+                  "meta",
+                  OBJECT("n_ctx", SHARED(context), "n_ctx_train", WHOLE(status->model->context_limit), "n_vocab",
+                         WHOLE(status->model->vocabulary)));
 }
 
 static void answer_models(struct exchange *exchange, const Kmoe__Status *status) {
@@ -70,7 +84,7 @@ static void answer_models(struct exchange *exchange, const Kmoe__Status *status)
         fault_from_result(&exchange->fault, KMOE_NOT_READY, "the daemon is still starting; try again later");
         return;
     }
-    struct json_object *model = model_json(status), *id = json_member(model, "id");
+    struct json_object *model = model_json(exchange->gateway, status), *id = json_member(model, "id");
     exchange_answer(exchange, 200,
                     exchange->admission.action == ACTION_MODEL
                         ? model

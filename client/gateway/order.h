@@ -31,6 +31,9 @@ struct order {
 bool order_read(struct order *order, enum api api, bool counting, struct span body, struct fault *fault);
 void order_free(struct order *order);
 
+/* defaults.c. `text` is a JSON object of the members that hold where the request has none. */
+bool order_apply_defaults(struct order *order, enum api api, struct span text, struct fault *fault);
+
 /* Says in the caller's terms why the request failed. */
 void order_explain(const struct order *order, const struct chat_failure *failure, struct fault *fault);
 

@@ -2,7 +2,7 @@
 #include "client/gateway/order.h"
 #include "client/gateway/place.h"
 
-enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64, DEFAULT_COMPLETION_TOKENS = 16 };
+enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64 };
 
 #define USE_FORMAT "use response_format with a JSON schema"
 #define USE_SAMPLERS "use temperature, top_k, top_p, min_p and the penalties"
@@ -102,9 +102,7 @@ static bool read_prompts(struct order *order, const struct place *prompt, struct
 bool read_completions(struct order *order, struct fault *fault) {
     const struct place body = {.value = order->body}, prompt = place_member(&body, "prompt");
     /* A null asks for no limit. */
-    if (!json_object_object_get_ex(order->body, "max_tokens", NULL) &&
-        !json_member(order->body, "max_completion_tokens"))
-        EXTEND(order->request, "max_tokens", WHOLE(DEFAULT_COMPLETION_TOKENS));
+    if (json_object_object_get_ex(order->body, "max_tokens", NULL)) EXTEND(order->request, "max_tokens", WHOLE(-1));
     if (!read_shared(order, &body, fault) || !read_prompts(order, &prompt, fault) ||
         !place_flag(&body, "echo", &order->echo, fault))
         return false;
@@ -121,6 +119,5 @@ bool read_completions(struct order *order, struct fault *fault) {
 
     struct json_object *limit = json_member(order->request, "max_tokens");
     order->echo_only = order->echo && json_object_is_type(limit, json_type_int) && !json_object_get_int64(limit);
-    if (order->echo_only) json_object_object_del(order->request, "max_tokens");
     return true;
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "client/cli/command.h"
+#include "client/cli/request_options.h"
 #include "client/text/chat/chat.h"
 #include "client/text/json/build.h"
 
 struct chat_options {
-    char *system, *think, *template;
-    char *temperature, *top_p, *top_k, *min_p, *repetition_penalty, *seed, *max_tokens;
+    struct request_options request;
+    char *system, *template;
     bool no_history;
 };
 
@@ -16,20 +17,9 @@ struct chat_options {
 
 /* The rows for a `struct chat_options` at the start of a command's options. */
 #define CHAT_OPTIONS                                                                                                   \
-    CHAT_OPTION("system", OPTION_TEXT, system, "TEXT", "A system message"),                                            \
-        CHAT_OPTION("think", OPTION_TEXT, think, "LEVEL",                                                              \
-                    "Reasoning: off, on, low, medium or high (default: the model's)"),                                 \
-        CHAT_OPTION("temperature", OPTION_TEXT, temperature, "T",                                                      \
-                    "0 is greedy (default, as for the next four: the model's)"),                                       \
-        CHAT_OPTION("top-p", OPTION_TEXT, top_p, "P", "Keep the fewest tokens whose probabilities reach P"),           \
-        CHAT_OPTION("top-k", OPTION_TEXT, top_k, "N", "Keep the N likeliest tokens; 0 keeps all"),                     \
-        CHAT_OPTION("min-p", OPTION_TEXT, min_p, "P", "Keep the tokens at least P times as likely as the likeliest"),  \
-        CHAT_OPTION("repetition-penalty", OPTION_TEXT, repetition_penalty, "R",                                        \
-                    "Above 1, earlier tokens become less likely"),                                                     \
-        CHAT_OPTION("seed", OPTION_TEXT, seed, "S",                                                                    \
-                    "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"),            \
-        CHAT_OPTION("max-tokens", OPTION_TEXT, max_tokens, "N",                                                        \
-                    "Most tokens in a reply (default: until the context is full)"),                                    \
+    CHAT_OPTION("system", OPTION_TEXT, system, "TEXT", "A system message"), REQUEST_OPTIONS,                           \
+        REQUEST_OPTION("seed", seed, "S",                                                                              \
+                       "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"),         \
         CHAT_OPTION("chat-template", OPTION_PATH, template, "FILE", "A Jinja template in place of the model's"),       \
         CHAT_OPTION("no-history", OPTION_FLAG, no_history, NULL, "Keep nothing that is typed on the disk")
 
@@ -48,8 +38,6 @@ bool conversation_open(struct conversation *conversation, struct kmoe *client, c
                        struct error *error);
 void conversation_close(struct conversation *conversation);
 
-/* `name` is that of an option. "default" unsets it. */
-bool conversation_set(struct conversation *conversation, const char *name, const char *value, struct error *error);
 /* An empty text removes it. */
 void conversation_set_system(struct conversation *conversation, struct span text);
 /* Drops the last message of the user's, and all after it. Gives that message's content, or NULL if there is none. */

@@ -43,7 +43,7 @@ static bool set(struct conversation *conversation, const char *argument, struct 
     size_t length = strcspn(argument, " \t=");
     const char *value = argument + length + strspn(argument + length, " \t=");
     if (!*value) return fail(error, "give a name and a value, as in /set temperature 0.6");
-    return conversation_set(conversation, path_of("%.*s", (int)length, argument).text, value, error) &&
+    return request_option_set(conversation->settings, path_of("%.*s", (int)length, argument).text, value, error) &&
            puts("It is set.");
 }
 
@@ -108,7 +108,8 @@ static const struct slash {
     {"/undo", "", "Forget your last message and its reply", undo},
     {"/system", "TEXT", "Set the system message", set_system},
     {"/set", "NAME VALUE",
-     "think, temperature, top-p, top-k, min-p,\n                  repetition-penalty, seed or max-tokens; \"default\" "
+     "think, thinking-budget, temperature, top-p, top-k,\n                  min-p, repetition-penalty, "
+     "presence-penalty, frequency-penalty,\n                  chat-template-kwargs, seed or max-tokens; \"default\" "
      "unsets one",
      set},
     {"/save", "FILE", "Write the conversation to a new file, as JSON", save},

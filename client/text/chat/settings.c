@@ -36,14 +36,14 @@ static bool read_sampling(struct json_object *request, const Kmoe__Sampling *adv
 
 static bool read_amounts(struct json_object *request, struct kmoe_generate_options *options,
                          struct chat_failure *failure) {
-    int64_t most = 0, top = 0;
-    if (!field_whole(request, "max_tokens", 1, 0x1p53, &most, failure) ||
-        !field_whole(request, "max_completion_tokens", 1, 0x1p53, &most, failure) ||
+    int64_t most = -1, top = 0;
+    if (!field_whole(request, "max_tokens", -1, 0x1p53, &most, failure) ||
+        !field_whole(request, "max_completion_tokens", -1, 0x1p53, &most, failure) ||
         !field_whole(request, "top_logprobs", 0, MOST_TOP_LOGPROBS, &top, failure) ||
         !field_flag(request, "", "logprobs", &options->logprobs, failure) ||
         !field_flag(request, "", "ignore_eos", &options->ignore_eos, failure))
         return false;
-    options->max_tokens = most > INT32_MAX ? INT32_MAX : (uint32_t)most;
+    options->max_tokens = most < 0 ? 0 : most > INT32_MAX ? INT32_MAX : most ? (uint32_t)most : 1;
     options->top_logprobs = (uint32_t)top;
     options->logprobs = options->logprobs || top;
     return true;

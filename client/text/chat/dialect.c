@@ -3,6 +3,7 @@
 
 #define THINK [MARK_THINK_OPEN] = "<think>", [MARK_THINK_CLOSE] = "</think>"
 #define BRACKETED_THINK [MARK_THINK_OPEN] = "[THINK]", [MARK_THINK_CLOSE] = "[/THINK]"
+#define OTHER_WRAP [MARK_OTHER_WRAP_OPEN] = "<tool_call>", [MARK_OTHER_WRAP_CLOSE] = "</tool_call>"
 #define DEEPSEEK_CALLS                                                                                                 \
     [MARK_WRAP_OPEN] = "<｜tool▁calls▁begin｜>", [MARK_CALL_OPEN] = "<｜tool▁call▁begin｜>",                           \
     [MARK_CALL_CLOSE] = "<｜tool▁call▁end｜>", [MARK_WRAP_CLOSE] = "<｜tool▁calls▁end｜>"
@@ -82,7 +83,7 @@ static const struct dialect dialects[] = {
      {"<|tool_call|>", "<|start_of_role|>"},
      CALL_OBJECT_LIST,
      .marks = {THINK, [MARK_ANSWER_OPEN] = "<response>", [MARK_ANSWER_CLOSE] = "</response>",
-               [MARK_WRAP_OPEN] = "<|tool_call|>"}},
+               [MARK_WRAP_OPEN] = "<|tool_call|>", OTHER_WRAP}},
     {"mistral-args",
      {"[TOOL_CALLS]", "[ARGS]"},
      CALL_NAMED,

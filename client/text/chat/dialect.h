@@ -11,6 +11,7 @@ enum mark {
     MARK_ANSWER_OPEN, /* around the content that follows reasoning */
     MARK_ANSWER_CLOSE,
     MARK_WRAP_OPEN, /* around the calls, or around each */
+    MARK_OTHER_WRAP_OPEN, /* what the model also writes for it, though its template does not */
     MARK_CALL_OPEN,
     MARK_NAME_PREFIX,
     MARK_NAME_CLOSE,
@@ -22,12 +23,14 @@ enum mark {
     MARK_PADDED_CLOSE, /* the same after a newline, where a value stands on lines of its own */
     MARK_ARGUMENTS_CLOSE,
     MARK_CALL_CLOSE,
+    MARK_OTHER_WRAP_CLOSE,
     MARK_WRAP_CLOSE,
     MARK_START, /* these are for channels */
     MARK_CHANNEL,
     MARK_CONSTRAIN,
     MARK_MESSAGE,
     MARK_END,
+    MARK_BARE_CALL, /* no dialect lists it: the start of a call as a JSON object, on a line with no mark before it */
     MARK_COUNT,
 };
 

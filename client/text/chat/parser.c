@@ -65,7 +65,7 @@ void parser_emit(struct parser *parser, enum chat_event_kind kind, struct span t
 }
 
 /* White space before a mark belongs to the mark, so it waits wherever one may follow. */
-static void put_text(struct parser *parser, enum chat_event_kind kind, struct span text) {
+void parser_put_text(struct parser *parser, enum chat_event_kind kind, struct span text) {
     bool holds = kind == CHAT_REASONING || parser->setup.tools;
     while (text.length) {
         struct span run = next_run(&text);
@@ -93,14 +93,15 @@ static void settle(struct parser *parser) {
 }
 
 bool parser_give_up(struct parser *parser) {
-    put_text(parser, CHAT_CONTENT, text_span(&parser->kept));
+    parser_put_text(parser, CHAT_CONTENT, text_span(&parser->kept));
     settle(parser);
-    parser->wrapped = false;
+    parser->wrapped = parser->unmarked = false;
     return parser_enter(parser, read_content);
 }
 
-static bool begin_calls(struct parser *parser) {
+bool parser_begin_calls(struct parser *parser, bool unmarked) {
     parser->unsure = true;
+    parser->wrapped = parser->unmarked = unmarked;
     return parser_enter(parser, read_between_calls);
 }
 
@@ -110,36 +111,59 @@ static bool begin_header(struct parser *parser) {
     return parser_enter(parser, read_header);
 }
 
+static void unread(struct parser *parser, enum mark mark) {
+    parser->at -= strlen(parser->marks[mark].text);
+}
+
+static bool opens_call(int mark) {
+    return mark == MARK_WRAP_OPEN || mark == MARK_OTHER_WRAP_OPEN || mark == MARK_CALL_OPEN;
+}
+
+/* A header may begin with no end to the message before it. */
+static bool end_message(struct parser *parser, enum mark mark) {
+    if (mark != MARK_END) unread(parser, mark);
+    return begin_header(parser);
+}
+
 bool read_content(struct parser *parser) {
-    enum mark marks[6] = {MARK_END}, *end = marks + 1;
+    enum mark marks[MARK_COUNT] = {MARK_END, MARK_START, MARK_CHANNEL}, *end = marks + 3;
     if (parser->reasoned && !parser->setup.json_content) *end++ = MARK_ANSWER_OPEN, *end++ = MARK_ANSWER_CLOSE;
     if (parser->setup.tools && (!parser->setup.json_content || parser->called))
-        *end++ = MARK_WRAP_OPEN, *end++ = MARK_CALL_OPEN;
+        *end++ = MARK_WRAP_OPEN, *end++ = MARK_OTHER_WRAP_OPEN, *end++ = MARK_CALL_OPEN, *end++ = MARK_BARE_CALL;
     *end = MARK_COUNT;
     struct span text;
     int found = parser_read_to(parser, marks, &text);
-    put_text(parser, CHAT_CONTENT, text);
-    if (found == MARK_END) return begin_header(parser);
-    if (found != MARK_WRAP_OPEN && found != MARK_CALL_OPEN) return found != FOUND_NOTHING_YET;
-    parser->at -= strlen(parser->marks[found].text);
-    return begin_calls(parser);
+    parser_put_text(parser, CHAT_CONTENT, text);
+    if (found == MARK_END || found == MARK_START || found == MARK_CHANNEL) return end_message(parser, found);
+    if (!opens_call(found) && found != MARK_BARE_CALL) return found != FOUND_NOTHING_YET;
+    unread(parser, found);
+    return found == MARK_BARE_CALL ? parser_begin_trial(parser) : parser_begin_calls(parser, false);
 }
 
-/* The only place for a call that has no mark, or that takes the place of JSON content. */
+/* The only place for a call that takes the place of JSON content. */
 static bool read_answer_start(struct parser *parser) {
     if (!parser->setup.tools) return parser_give_up(parser);
-    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_CALL_OPEN));
+    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN));
     if (found == FOUND_NOTHING_YET) return false;
-    parser->wrapped = parser->setup.dialect->form == CALL_BARE_OBJECT && *parser_rest(parser).bytes == '{';
-    return found >= 0 || parser->wrapped ? begin_calls(parser) : parser_give_up(parser);
+    if (found >= 0) return parser_begin_calls(parser, false);
+    enum call_form form = parser->setup.dialect->form;
+    char next = *parser_rest(parser).bytes;
+    if (form == CALL_BARE_OBJECT && next == '{') return parser_begin_calls(parser, true);
+    parser_give_up(parser);
+    if (form > CALL_BARE_OBJECT || parser->setup.json_content || (next != '{' && next != '[')) return true;
+    return parser_begin_trial(parser);
 }
 
-static bool read_reasoning(struct parser *parser) {
+bool read_reasoning(struct parser *parser) {
+    enum mark marks[MARK_COUNT] = {MARK_THINK_CLOSE, MARK_END, MARK_START, MARK_CHANNEL}, *end = marks + 4;
+    if (parser->setup.tools) *end++ = MARK_WRAP_OPEN, *end++ = MARK_OTHER_WRAP_OPEN, *end++ = MARK_CALL_OPEN;
+    *end = MARK_COUNT;
     struct span text;
-    int found = parser_read_to(parser, MARKS(MARK_THINK_CLOSE, MARK_END), &text);
-    put_text(parser, CHAT_REASONING, text);
+    int found = parser_read_to(parser, marks, &text);
+    parser_put_text(parser, CHAT_REASONING, text);
     if (found == FOUND_NOTHING_YET) return false;
-    if (found == MARK_END) return begin_header(parser);
+    if (opens_call(found)) return unread(parser, found), parser_begin_trial(parser);
+    if (found != MARK_THINK_CLOSE) return end_message(parser, found);
     parser->blanks.count = 0;
     parser->unsure = parser->trims = true;
     return parser_enter(parser, read_answer_start);
@@ -170,14 +194,18 @@ static struct span header_word(struct span header, const char *key) {
 bool read_header(struct parser *parser) {
     int found = parser_expect(parser, MARKS(MARK_MESSAGE));
     if (found == FOUND_NOTHING_YET) return false;
+    struct span header = text_span(&parser->kept);
+    if (found != FOUND_OTHER || *parser_rest(parser).bytes == '{') {
+        struct span name = header_word(header, "to=functions."), bare = header_word(header, "to=");
+        if (!name.length && parser_has_tool(parser, bare, NULL)) name = bare;
+        if (parser->setup.tools && parser_announce(parser, name)) return parser_enter(parser, read_arguments);
+    }
     if (found == FOUND_OTHER) {
         if (parser->kept.count > LONGEST_HEADER) return parser_give_up(parser);
         char lead = *parser_rest(parser).bytes;
         parser_take(parser, is_control_byte(lead) ? 1 : character_length(lead));
         return true;
     }
-    struct span header = text_span(&parser->kept), name = header_word(header, "to=functions.");
-    if (parser->setup.tools && parser_announce(parser, name)) return parser_enter(parser, read_arguments);
     /* A message to a tool that the request does not have is the model's own business. */
     if (header_word(header, "to=").length || span_is(header_word(header, parser->marks[MARK_CHANNEL].text), "analysis"))
         return begin_reasoning(parser);
@@ -191,6 +219,8 @@ struct parser *parser_create(const struct parser_setup *setup) {
     if (!parser) return error_set(setup->error, "out of memory"), NULL;
     parser->setup = *setup;
     for (int i = 0; i < MARK_COUNT; i++) parser->marks[i] = controls_code(setup->controls, setup->dialect->marks[i]);
+    if (setup->dialect->form <= CALL_BARE_OBJECT) parser->marks[MARK_BARE_CALL] = (struct coded_mark){"\n{\"name\""};
+    parser->repair = (struct repair){.marks = parser->marks, .error = setup->error};
     parser->unsure = setup->opening != OPENING_CONTINUED;
     parser->trims = setup->opening == OPENING_ANSWER;
     if (setup->opening == OPENING_CONTINUED)
@@ -210,7 +240,12 @@ void parser_free(struct parser *parser) {
     array_free(&parser->kept);
     array_free(&parser->blanks);
     array_free(&parser->piece);
+    array_free(&parser->key);
     array_free(&parser->early);
+    array_free(&parser->others);
+    array_free(&parser->given);
+    repair_reset(&parser->repair);
+    parser_free(parser->trial.parser);
     free(parser);
 }
 
@@ -223,6 +258,9 @@ bool parser_feed(struct parser *parser, struct span text) {
 }
 
 bool parser_finish(struct parser *parser, bool cut) {
+    parser->ended = true;
+    parser->cut = cut;
+    if (!parser_feed(parser, span_of(""))) return false;
     struct span rest = parser_take(parser, parser_rest(parser).length), kept = text_span(&parser->kept);
     if (parser->state == read_header) {
         bool real = header_word(kept, "to=").length || strstr(kept.bytes, parser->marks[MARK_CHANNEL].text) ||
@@ -231,12 +269,9 @@ bool parser_finish(struct parser *parser, bool cut) {
     } else if (parser->unsure) {
         parser_give_up(parser);
     } else if (parser->state == read_reasoning || parser->state == read_content) {
-        put_text(parser, parser->state == read_content ? CHAT_CONTENT : CHAT_REASONING, rest);
-    } else if (!cut && parser->state == read_tags) {
-        parser_end_tags(parser);
-    } else if (!cut && !parser->has_arguments &&
-               (parser->state == read_object_key || parser->state == read_arguments)) {
-        parser_emit(parser, CHAT_ARGUMENTS, span_of("{}"));
+        parser_put_text(parser, parser->state == read_content ? CHAT_CONTENT : CHAT_REASONING, rest);
+    } else if (!cut) {
+        parser_end_call(parser);
     }
     if (parser->state == read_content && !parser->after_call && !parser->trims)
         parser_emit(parser, CHAT_CONTENT, text_span(&parser->blanks));
@@ -244,5 +279,5 @@ bool parser_finish(struct parser *parser, bool cut) {
 }
 
 bool parser_is_reasoning(const struct parser *parser) {
-    return parser->state == read_reasoning;
+    return (parser->trial.parser ? parser->trial.origin : parser->state) == read_reasoning;
 }

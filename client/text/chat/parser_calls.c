@@ -4,7 +4,7 @@
 #include "client/text/chat/fields.h"
 #include "client/text/chat/parser_state.h"
 
-enum member { MEMBER_OTHER, MEMBER_NAME, MEMBER_ARGUMENTS };
+enum member { MEMBER_OTHER, MEMBER_NOTE, MEMBER_NAME, MEMBER_ARGUMENTS };
 
 bool is_name_byte(char byte) {
     return (uint8_t)byte > ' ' && !is_control_byte(byte) && !strchr("<>[]{}\"`\\", byte);
@@ -16,15 +16,33 @@ static bool is_name(struct span name) {
     return name.length && name.length <= LONGEST_NAME;
 }
 
-bool parser_announce(struct parser *parser, struct span name) {
+bool parser_has_tool(const struct parser *parser, struct span name, struct json_object **schema) {
     if (!is_name(name)) return false;
     char text[LONGEST_NAME + 1] = "";
     memcpy(text, name.bytes, name.length);
+    return json_object_object_get_ex(parser->setup.tools, text, schema);
+}
+
+/* Some models put a namespace before the name, as in "functions.NAME". */
+static struct span declared_name(const struct parser *parser, struct span name) {
+    const char *dot = memchr(name.bytes, '.', name.length);
+    if (!dot || parser_has_tool(parser, name, NULL)) return name;
+    struct span space = span_slice(name, 0, (size_t)(dot - name.bytes));
+    struct span rest = span_slice(name, space.length + 1, name.length);
+    return span_is(space, "functions") && parser_has_tool(parser, rest, NULL) ? rest : name;
+}
+
+bool parser_announce(struct parser *parser, struct span name) {
+    if (!is_name(name)) return false;
+    name = declared_name(parser, name);
     parser->schema = NULL;
     /* With no mark before it, only a known name tells a call from an answer in JSON. */
-    if (!json_object_object_get_ex(parser->setup.tools, text, &parser->schema) &&
-        parser->setup.dialect->form == CALL_BARE_OBJECT)
+    if (!parser_has_tool(parser, name, &parser->schema) &&
+        (parser->unmarked || parser->setup.dialect->form == CALL_BARE_OBJECT))
         return false;
+    char text[LONGEST_NAME + 1] = "";
+    memcpy(text, name.bytes, name.length);
+    parser->in_call = true;
     parser->unsure = parser->has_arguments = false;
     parser->kept.count = 0;
     parser->called = parser->after_call = parser->trims = true;
@@ -35,39 +53,23 @@ bool parser_announce(struct parser *parser, struct span name) {
     return true;
 }
 
-/* Reads on in a JSON value, and returns true at its end. What JSON cannot hold ends it too, so that a missing bracket
- * does not swallow the calls that follow. */
-static bool scan(struct parser *parser, struct span *text) {
-    struct scanner *scanner = &parser->scanner;
-    struct span rest = parser_rest(parser);
-    bool over = false;
-    size_t length = 0;
-    for (; !over && length < rest.length; length++) {
-        char byte = rest.bytes[length];
-        bool ends_word = !scanner->depth && (is_blank(byte) || byte == ',' || byte == '}' || byte == ']');
-        if ((over = is_control_byte(byte) || (!scanner->quoted && (ends_word || byte == '<' || byte == '`')))) break;
-        if (scanner->escaped)
-            scanner->escaped = false;
-        else if (byte == '"')
-            over = !(scanner->quoted = !scanner->quoted) && !scanner->depth;
-        else if (scanner->quoted)
-            scanner->escaped = byte == '\\';
-        else if (byte == '{' || byte == '[')
-            scanner->depth++;
-        else if (byte == '}' || byte == ']')
-            over = !--scanner->depth;
-    }
-    *text = parser_take(parser, length);
-    if (over) *scanner = (struct scanner){0};
-    return over;
+/* Adds a JSON value, repaired, to `piece`, and returns true at its end. */
+static bool collect_value(struct parser *parser) {
+    struct repair *repair = &parser->repair;
+    parser_take(parser, repair_read(repair, parser_rest(parser), parser_is_over(parser), &parser->piece));
+    parser->stopped = parser->stopped || repair->failed;
+    parser->unfinished = parser->unfinished || repair->unfinished;
+    if (repair->state != REPAIR_DONE) return false;
+    repair_reset(repair);
+    return true;
 }
 
-/* Adds to `piece`, and returns true at the value's end. */
-static bool collect_value(struct parser *parser) {
-    struct span text;
-    bool over = scan(parser, &text);
-    parser_append(parser, &parser->piece, text);
-    return over;
+bool parser_repair(struct parser *parser, struct span text, struct array *json) {
+    struct repair repair = {.error = parser->setup.error};
+    size_t length = repair_read(&repair, text, true, json);
+    parser->stopped = parser->stopped || repair.failed;
+    repair_reset(&repair);
+    return !span_trim_start(span_slice(text, length, text.length)).length;
 }
 
 static void put_arguments(struct parser *parser, struct span text) {
@@ -75,51 +77,114 @@ static void put_arguments(struct parser *parser, struct span text) {
     parser_emit(parser, CHAT_ARGUMENTS, text);
 }
 
-static bool end_call(struct parser *parser) {
+/* Arguments that are no object become the value of the tool's first parameter. */
+static void put_as_parameter(struct parser *parser, struct span text, bool is_json) {
+    struct json_object *properties = json_object_object_get(parser->schema, "properties");
+    struct lh_table *table = json_object_get_object(properties);
+    struct array json = {0};
+    struct error *error = parser->setup.error;
+    parser_append(parser, &json, span_of("{\""));
+    bool ok = json_append_escaped(&json, span_of(table && table->head ? lh_entry_k(table->head) : "input"), error);
+    parser_append(parser, &json, span_of(is_json ? "\": " : "\": \""));
+    ok = ok && (is_json ? text_append : json_append_escaped)(&json, text, error);
+    parser_append(parser, &json, span_of(is_json ? "}" : "\"}"));
+    parser->stopped = parser->stopped || !ok;
+    put_arguments(parser, text_span(&json));
+    array_free(&json);
+}
+
+/* The inside of a Markdown fence, or else the text. */
+static struct span unfenced(struct span text) {
+    struct lookahead ahead = {.text = text, .last = true};
+    if (!ahead_skip(&ahead, "```")) return text;
+    ahead_skip(&ahead, "json");
+    ahead_skip_blanks(&ahead);
+    return ahead_byte(&ahead) == '{' ? ahead.text : text;
+}
+
+/* Arguments that did not stream: an object, a string that holds one, or anything else. */
+static void put_whole_arguments(struct parser *parser, struct span text) {
+    struct span solid = unfenced(span_trim_start(span_trim_end(text)));
+    struct json_object *value = NULL;
+    struct array json = {0};
+    if (!solid.length || span_is(solid, "null") || span_is(solid, "[]")) return;
+    if (*solid.bytes == '{') {
+        parser_repair(parser, solid, &json);
+        put_arguments(parser, text_span(&json));
+    } else if (json_read(solid, &value, NULL) && json_object_is_type(value, json_type_string)) {
+        put_whole_arguments(parser, json_text(value));
+    } else {
+        bool is_list = json_object_is_type(value, json_type_array) && parser_repair(parser, solid, &json);
+        put_as_parameter(parser, is_list ? text_span(&json) : text, is_list);
+    }
+    json_object_put(value);
+    array_free(&json);
+}
+
+bool parser_end_call(struct parser *parser) {
     if (parser->unsure) return parser_give_up(parser);
-    if (!parser->has_arguments) put_arguments(parser, span_of("{}"));
+    if (parser->in_call && !parser->has_arguments) {
+        put_arguments(parser, span_of("{"));
+        put_arguments(parser, text_span(&parser->others));
+        put_arguments(parser, span_of("}"));
+    } else if (parser->in_tags) {
+        put_arguments(parser, span_of("}"));
+    }
+    parser->in_call = parser->in_tags = parser->in_object = false;
+    parser->others.count = 0;
     return parser_enter(parser, read_between_calls);
 }
 
+static parser_state read_object_key;
+
 static bool stream_arguments(struct parser *parser) {
-    struct span text;
-    bool over = scan(parser, &text), in_object = parser->setup.dialect->form <= CALL_BARE_OBJECT;
-    put_arguments(parser, text);
-    return over && parser_enter(parser, in_object ? read_object_key : read_between_calls);
+    parser->piece.count = 0;
+    bool over = collect_value(parser);
+    put_arguments(parser, text_span(&parser->piece));
+    return over && (parser->in_object ? parser_enter(parser, read_object_key) : parser_end_call(parser));
 }
 
-/* They are not JSON, and the caller gets them as they are. */
-static bool stream_raw_arguments(struct parser *parser) {
+static bool read_raw_arguments(struct parser *parser) {
     struct span text;
-    int found = parser_read_to(parser, MARKS(MARK_CALL_CLOSE, MARK_CALL_OPEN, MARK_WRAP_CLOSE, MARK_END), &text);
-    put_arguments(parser, text);
-    if (found == FOUND_NOTHING_YET) return false;
-    parser->at -= strlen(parser->marks[found].text);
-    return end_call(parser);
+    int found = parser_read_to(
+        parser, MARKS(MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_CALL_OPEN, MARK_WRAP_CLOSE, MARK_END), &text);
+    parser_append(parser, &parser->piece, text);
+    if (found == FOUND_NOTHING_YET && !parser_is_over(parser)) return false;
+    if (found == FOUND_NOTHING_YET)
+        parser_append(parser, &parser->piece, parser_take(parser, parser_rest(parser).length));
+    else
+        parser->at -= strlen(parser->marks[found].text);
+    put_whole_arguments(parser, text_span(&parser->piece));
+    return parser_end_call(parser);
 }
 
 bool read_arguments(struct parser *parser) {
     int found = parser_peek(parser, MARKS(MARK_ARGUMENTS_CLOSE));
-    if (found != FOUND_OTHER) return found != FOUND_NOTHING_YET && end_call(parser);
-    return parser_enter(parser, *parser_rest(parser).bytes == '{' ? stream_arguments : stream_raw_arguments);
+    if (found != FOUND_OTHER) return found != FOUND_NOTHING_YET && parser_end_call(parser);
+    parser->piece.count = 0;
+    return parser_enter(parser, *parser_rest(parser).bytes == '{' ? stream_arguments : read_raw_arguments);
 }
 
 /* A call as one object. */
 
 static bool take_member(struct parser *parser) {
-    struct json_object *value = NULL;
     struct span text = text_span(&parser->piece);
-    bool string = *text.bytes == '"' && json_read(text, &value, NULL), ok = true;
-    if (string) text = json_text(value);
     if (parser->member == MEMBER_NAME && parser->unsure) {
-        ok = string && parser_announce(parser, text);
-        if (ok) put_arguments(parser, text_span(&parser->early));
-    } else if (parser->member == MEMBER_ARGUMENTS && !span_is(text, "null")) {
+        struct json_object *name = NULL;
+        bool named = json_read(text, &name, NULL) && parser_announce(parser, json_text(name));
+        json_object_put(name);
+        if (!named) return parser_give_up(parser);
+        put_whole_arguments(parser, text_span(&parser->early));
+    } else if (parser->member == MEMBER_ARGUMENTS) {
         if (parser->unsure && !parser->early.count) parser_append(parser, &parser->early, text);
-        if (!parser->unsure && !parser->has_arguments) put_arguments(parser, text);
+        if (!parser->unsure && !parser->has_arguments) put_whole_arguments(parser, text);
+    } else if (parser->member != MEMBER_NOTE && !parser->unsure) {
+        parser_append(parser, &parser->others, span_of(parser->others.count ? ", " : ""));
+        parser_append(parser, &parser->others, text_span(&parser->key));
+        parser_append(parser, &parser->others, span_of(": "));
+        parser_append(parser, &parser->others, text);
     }
-    json_object_put(value);
-    return ok ? parser_enter(parser, read_object_key) : parser_give_up(parser);
+    return parser_enter(parser, read_object_key);
 }
 
 static bool read_member_value(struct parser *parser) {
@@ -130,28 +195,63 @@ static bool read_member_colon(struct parser *parser) {
     if (parser_peek(parser, MARKS(MARK_COUNT)) == FOUND_NOTHING_YET) return false;
     char next = *parser_rest(parser).bytes;
     if (next == ':') return parser_take(parser, 1).length;
-    bool streams = parser->member == MEMBER_ARGUMENTS && next == '{' && !parser->unsure && !parser->has_arguments;
+    /* As in OpenAI's form, {"function": {"name": ...}}. */
+    if (parser->member == MEMBER_NAME && parser->unsure && next == '{')
+        return parser_take(parser, 1), parser_enter(parser, read_object_key);
     parser->piece.count = 0;
-    return parser_enter(parser, streams ? stream_arguments : read_member_value);
+    if (parser->member != MEMBER_ARGUMENTS || parser->unsure || parser->has_arguments)
+        return parser_enter(parser, read_member_value);
+    struct lookahead ahead = ahead_of(parser_rest(parser), parser->ended);
+    parser->owes_quote = ahead_skip(&ahead, "\"{\"");
+    if (ahead.starved) return false;
+    parser_take(parser, parser->owes_quote);
+    return parser_enter(parser, next == '{' || parser->owes_quote ? stream_arguments : read_member_value);
+}
+
+static enum member member_named(const struct parser *parser, const char *key) {
+    static const struct {
+        const char *key;
+        enum member member;
+    } known[] = {{"name", MEMBER_NAME},      {"function", MEMBER_NAME},        {"tool", MEMBER_NAME},
+                 {"args", MEMBER_ARGUMENTS}, {"parameters", MEMBER_ARGUMENTS}, {"input", MEMBER_ARGUMENTS},
+                 {"id", MEMBER_NOTE},        {"type", MEMBER_NOTE}};
+    if (!strcmp(key, "arguments")) return MEMBER_ARGUMENTS;
+    if (!parser->unsure && strcmp(key, "parameters") != 0 && is_declared_parameter(parser->schema, key))
+        return MEMBER_OTHER;
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if (!strcmp(key, known[i].key)) return known[i].member;
+    return MEMBER_OTHER;
 }
 
 static bool read_member_key(struct parser *parser) {
     if (!collect_value(parser)) return false;
-    struct span key = text_span(&parser->piece);
-    bool arguments = span_is(key, "\"arguments\"") || span_is(key, "\"parameters\"");
-    parser->member = arguments ? MEMBER_ARGUMENTS : span_is(key, "\"name\"") ? MEMBER_NAME : MEMBER_OTHER;
-    if (parser->unsure && !parser->member && !span_is(key, "\"id\"") && !span_is(key, "\"type\""))
-        return parser_give_up(parser);
+    struct json_object *key = NULL;
+    json_read(text_span(&parser->piece), &key, NULL);
+    parser->member = member_named(parser, json_text(key).bytes);
+    json_object_put(key);
+    parser->key.count = 0;
+    parser_append(parser, &parser->key, text_span(&parser->piece));
+    if (parser->unsure && parser->member == MEMBER_OTHER) return parser_give_up(parser);
     return parser_enter(parser, read_member_colon);
 }
 
-bool read_object_key(struct parser *parser) {
+static bool read_object_key(struct parser *parser) {
     if (parser_peek(parser, MARKS(MARK_COUNT)) == FOUND_NOTHING_YET) return false;
     char next = *parser_rest(parser).bytes;
+    bool passes = next == ',' || (next == '"' && parser->owes_quote);
+    parser->owes_quote = false;
     parser->piece.count = 0;
-    if (next == '"') return parser_enter(parser, read_member_key);
-    parser_take(parser, next == ',' || next == '}');
-    return next == ',' || end_call(parser);
+    if (!passes && (next == '"' || next == '\'')) return parser_enter(parser, read_member_key);
+    parser_take(parser, passes || next == '}');
+    return passes || parser_end_call(parser);
+}
+
+static bool begin_call(struct parser *parser, parser_state *state, size_t opener_length) {
+    parser->unsure = true;
+    parser->in_object = state == read_object_key;
+    parser->piece.count = parser->early.count = parser->given.count = 0;
+    parser_take(parser, opener_length);
+    return parser_enter(parser, state);
 }
 
 /* A call whose name stands before its arguments. */
@@ -162,14 +262,20 @@ static struct span without_number(struct span name) {
     return end && end < name.length && name.bytes[end - 1] == ':' ? span_slice(name, 0, end - 1) : name;
 }
 
+/* The mark after the name may be missing if the name is a tool's, and its arguments or its end follow. */
 static bool read_name_close(struct parser *parser) {
     const struct dialect *dialect = parser->setup.dialect;
-    int found = dialect->marks[MARK_NAME_CLOSE] ? parser_expect(parser, MARKS(MARK_NAME_CLOSE))
-                                                : parser_peek(parser, MARKS(MARK_KEY_OPEN, MARK_CALL_CLOSE));
-    if (found == FOUND_NOTHING_YET) return false;
+    int found = parser_peek(parser, MARKS(MARK_NAME_CLOSE, MARK_KEY_OPEN, MARK_VALUE_CLOSE, MARK_CALL_CLOSE));
+    if (found == FOUND_NOTHING_YET && !parser_is_over(parser)) return false;
     struct span name = text_span(&parser->piece);
-    if (found == FOUND_OTHER || !parser_announce(parser, dialect->ids == IDS_NUMBERED ? without_number(name) : name))
-        return parser_give_up(parser);
+    if (dialect->ids == IDS_NUMBERED) name = without_number(name);
+    bool object = found == FOUND_OTHER && *parser_rest(parser).bytes == '{';
+    if (object && !name.length) return begin_call(parser, read_object_key, 1);
+    if (found == MARK_NAME_CLOSE) parser_take(parser, strlen(parser->marks[found].text));
+    bool marked = found == MARK_NAME_CLOSE || (found >= 0 && !dialect->marks[MARK_NAME_CLOSE]);
+    bool meant = (found != FOUND_OTHER || object) && parser_has_tool(parser, name, NULL);
+    if (!(marked || meant) || !parser_announce(parser, name)) return parser_give_up(parser);
+    parser->unfinished = found == FOUND_NOTHING_YET;
     return parser_enter(parser, dialect->form == CALL_TAGGED ? read_tags : read_arguments);
 }
 
@@ -178,31 +284,41 @@ static bool read_name(struct parser *parser) {
     size_t length = 0;
     while (length < rest.length && is_name_byte(rest.bytes[length])) length++;
     parser_append(parser, &parser->piece, parser_take(parser, length));
-    return length < rest.length && parser_enter(parser, read_name_close);
+    return (length < rest.length || parser_is_over(parser)) && parser_enter(parser, read_name_close);
 }
 
 static bool read_name_prefix(struct parser *parser) {
     return parser_expect(parser, MARKS(MARK_NAME_PREFIX)) != FOUND_NOTHING_YET && parser_enter(parser, read_name);
 }
 
-static bool begin_call(struct parser *parser, parser_state *state, size_t opener_length) {
-    parser->unsure = true;
-    parser->piece.count = parser->early.count = 0;
-    parser_take(parser, opener_length);
-    return parser_enter(parser, state);
+/* JSON's punctuation and Markdown's fences, around calls that are objects. */
+static bool read_between_objects(struct parser *parser) {
+    struct lookahead ahead = ahead_of(parser_rest(parser), parser->ended);
+    size_t length = ahead.text.length;
+    if (ahead_is_any(&ahead, "[,;]}"))
+        ahead_pass(&ahead, 1);
+    else if (!parser->unmarked && ahead_skip(&ahead, "```"))
+        ahead_skip(&ahead, "json");
+    if (ahead.starved) return false;
+    return parser_take(parser, length - ahead.text.length).length || parser_give_up(parser);
 }
 
 bool read_between_calls(struct parser *parser) {
-    int found = parser_peek(
-        parser, MARKS(MARK_WRAP_OPEN, MARK_CALL_OPEN, MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_WRAP_CLOSE));
+    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN, MARK_VALUE_CLOSE,
+                                          MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
-    size_t length = found >= 0 ? strlen(parser->marks[found].text) : 1;
+    if (found == FOUND_OTHER) {
+        if (parser->wrapped && *parser_rest(parser).bytes == '{') return begin_call(parser, read_object_key, 1);
+        return parser->wrapped ? read_between_objects(parser) : parser_give_up(parser);
+    }
+    size_t length = strlen(parser->marks[found].text);
     if (found == MARK_CALL_OPEN) return begin_call(parser, read_name_prefix, length);
-    char next = *parser_rest(parser).bytes;
-    bool objects = parser->wrapped && parser->setup.dialect->form <= CALL_BARE_OBJECT;
-    if (found == FOUND_OTHER && objects && next == '{') return begin_call(parser, read_object_key, 1);
-    if (found == FOUND_OTHER && !(objects && next && strchr("[,;]}", next))) return parser_give_up(parser);
-    if (found == MARK_WRAP_OPEN) parser->wrapped = parser->unsure = true;
+    if (found == MARK_WRAP_OPEN || found == MARK_OTHER_WRAP_OPEN) {
+        parser->wrapped = parser->unsure = true;
+        parser->unmarked = false;
+    }
     parser_take(parser, length);
-    return found != MARK_WRAP_CLOSE || parser_give_up(parser);
+    if (found != MARK_WRAP_CLOSE && found != MARK_OTHER_WRAP_CLOSE) return true;
+    parser->wrapped = false;
+    return !parser->unsure || parser_give_up(parser);
 }

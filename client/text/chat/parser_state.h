@@ -1,16 +1,27 @@
 /* What the parts of the reply parser share. */
 #pragma once
 
+#include "client/text/chat/lookahead.h"
 #include "client/text/chat/parser.h"
-#include "client/text/chat/text.h"
+#include "client/text/chat/repair.h"
 
 /* A state of the parser reads on from parser_rest, and returns false if it must wait for more. */
 typedef bool parser_state(struct parser *parser);
 
-/* The way through one JSON value. */
-struct scanner {
-    size_t depth;
-    bool quoted, escaped;
+/* The way through a value that stands between tags. */
+struct tagged_value {
+    unsigned types;  /* that it may have */
+    bool begun;      /* some of it has been read */
+    int open_tags;   /* parameters that its own text has opened */
+    bool in_example; /* its own text has opened a call */
+    size_t searched; /* how much of parser_rest is known to hold no mark that would decide where it ends */
+};
+
+/* Text that is a call only if the reply ends with it. It stays in parser_rest while a parser of its own reads it. */
+struct call_trial {
+    struct parser *parser;
+    parser_state *origin; /* read_reasoning or read_content */
+    size_t fed;
 };
 
 struct parser {
@@ -18,6 +29,9 @@ struct parser {
     struct coded_mark marks[MARK_COUNT];
     parser_state *state;
     bool stopped;
+    bool ended, cut; /* no text will follow; and that is because of the token limit */
+    bool unfinished; /* it ended in the middle of a value */
+    struct call_trial trial;
 
     struct array pending; /* text that has not been read, from `at` on */
     size_t at;
@@ -33,12 +47,17 @@ struct parser {
 
     /* The call that is being read. */
     struct array piece;         /* its name, or a key or a value */
+    struct array key;           /* of the value that is being read, as it stands in JSON */
     struct array early;         /* arguments that came before the name */
+    struct array others;        /* members that stand beside the name, and so may be the arguments */
+    struct array given;         /* the keys of its tags so far, each between two NULs */
     struct json_object *schema; /* of its parameters; borrowed */
-    bool wrapped, has_arguments;
-    struct scanner scanner;
-    int member;     /* which member of a call's object `piece` is the value of */
-    unsigned types; /* that a tagged value may have */
+    bool wrapped, unmarked;     /* a JSON object here is a call; and no mark has said so */
+    bool in_call, in_object, in_tags, has_arguments;
+    bool owes_quote; /* its arguments stand in quotes, with no escapes */
+    struct repair repair;
+    int member; /* which member of a call's object `piece` is the value of */
+    struct tagged_value value;
 };
 
 enum { FOUND_NOTHING_YET = -1, FOUND_OTHER = -2 };
@@ -63,13 +82,40 @@ void parser_emit(struct parser *parser, enum chat_event_kind kind, struct span t
 /* Both are true, for `return`. The second gives out what was kept. */
 bool parser_enter(struct parser *parser, parser_state *state);
 bool parser_give_up(struct parser *parser);
-parser_state read_content, read_header;
+/* Gives out reasoning or content. */
+void parser_put_text(struct parser *parser, enum chat_event_kind kind, struct span text);
+bool parser_begin_calls(struct parser *parser, bool unmarked);
+parser_state read_content, read_reasoning, read_header;
+
+/* Whether the model has ended the reply itself, so that what is open may be closed. */
+static inline bool parser_is_over(const struct parser *parser) {
+    return parser->ended && !parser->cut;
+}
+
+/* parser_trial.c */
+bool parser_begin_trial(struct parser *parser);
 
 /* parser_calls.c */
+/* Whether the request has this tool. `schema` may be NULL. */
+bool parser_has_tool(const struct parser *parser, struct span name, struct json_object **schema);
 /* False, with no event, if the name cannot be a tool's. */
 bool parser_announce(struct parser *parser, struct span name);
-parser_state read_between_calls, read_arguments, read_object_key;
+/* Completes the arguments of the call, if one is open, and goes on to what follows it. */
+bool parser_end_call(struct parser *parser);
+/* Appends the JSON that the text means. False if text is left over. */
+bool parser_repair(struct parser *parser, struct span text, struct array *json);
+parser_state read_between_calls, read_arguments;
 
 /* parser_tags.c */
 parser_state read_tags;
-void parser_end_tags(struct parser *parser);
+
+/* parser_values.c */
+/* Reads on in a value between tags. At its end, it returns true, and has read its closing tag if there is one. */
+bool parser_read_tagged(struct parser *parser, struct span *text);
+
+/* parameters.c */
+#define JSON_TYPE(name) (1U << json_type_##name)
+/* As bits of JSON_TYPE. An integer and a fraction count as both. */
+unsigned types_of_value(struct json_object *value);
+unsigned types_of_parameter(struct json_object *schema, const char *key);
+bool is_declared_parameter(struct json_object *schema, const char *key);

@@ -1,0 +1,48 @@
+/* Calls that count only if the reply ends with them: those inside reasoning that is still open, and those with no mark.
+ * If anything else follows, the model was drafting or quoting, and the text stays what it was. */
+#include "client/text/chat/parser_state.h"
+
+/* Stops the trial's parser at whatever is no call to a tool of the request. */
+static bool is_call_event(void *context, const struct chat_event *event) {
+    if (event->kind == CHAT_CALL) return parser_has_tool(context, span_of(event->call_name), NULL);
+    return event->kind == CHAT_ARGUMENTS;
+}
+
+static bool end_trial(struct parser *parser, bool is_call) {
+    struct call_trial trial = parser->trial;
+    bool reasoning = trial.origin == read_reasoning;
+    parser_free(trial.parser);
+    parser->trial = (struct call_trial){0};
+    if (is_call) {
+        if (reasoning) parser->blanks.count = 0;
+        return parser_begin_calls(parser, !reasoning);
+    }
+    char lead = *parser_rest(parser).bytes;
+    struct span first = parser_take(parser, is_control_byte(lead) ? 1 : character_length(lead));
+    parser_put_text(parser, reasoning ? CHAT_REASONING : CHAT_CONTENT, first);
+    return parser_enter(parser, trial.origin);
+}
+
+static bool read_trial(struct parser *parser) {
+    struct call_trial *trial = &parser->trial;
+    struct span rest = parser_rest(parser), fresh = span_slice(rest, trial->fed, rest.length);
+    struct span close = span_of(trial->origin == read_reasoning ? parser->marks[MARK_THINK_CLOSE].text : "");
+    struct word_match match = find_word(fresh, &close, 1);
+    if (match.index >= 0 || parser->cut) return end_trial(parser, false);
+    if (!parser->ended) fresh.length = match.start;
+    trial->fed += fresh.length;
+    if (!parser_feed(trial->parser, fresh)) return end_trial(parser, false);
+    return parser->ended &&
+           end_trial(parser, parser_finish(trial->parser, false) && trial->parser->called && !trial->parser->unfinished);
+}
+
+bool parser_begin_trial(struct parser *parser) {
+    struct parser_setup setup = parser->setup;
+    setup.opening = OPENING_CONTINUED;
+    setup.listener = is_call_event;
+    setup.context = parser;
+    parser->trial = (struct call_trial){.parser = parser_create(&setup), .origin = parser->state};
+    if (!parser->trial.parser) return !(parser->stopped = true);
+    parser_begin_calls(parser->trial.parser, parser->state == read_content);
+    return parser_enter(parser, read_trial);
+}

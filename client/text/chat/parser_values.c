@@ -1,0 +1,131 @@
+/* Where a value between tags ends. These forms have no escapes, so a value may hold any mark, and models also leave
+ * closing tags out. What follows a mark decides. docs/replies.md has the rules, and what stays ambiguous. */
+#include "client/text/chat/parser_state.h"
+
+enum verdict { VERDICT_TEXT, VERDICT_END, VERDICT_WAIT };
+enum key_kind { KEY_NONE, KEY_OTHER, KEY_EXPECTED /* the tool has it, and the call has not yet given it */ };
+
+static bool skip_mark(const struct parser *parser, struct lookahead *ahead, enum mark mark) {
+    return ahead_skip(ahead, parser->marks[mark].text);
+}
+
+/* Whether a parameter's whole opening tag comes next. It passes nothing. */
+static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ahead) {
+    struct span start = ahead->text;
+    char key[LONGEST_NAME + 2] = ""; /* between two NULs, as in `given` */
+    size_t length = 0;
+    bool opened = skip_mark(parser, ahead, MARK_KEY_OPEN), closed = false;
+    while (opened && !(closed = skip_mark(parser, ahead, MARK_KEY_CLOSE)) && length < LONGEST_NAME &&
+           ahead_byte(ahead) >= ' ') {
+        key[++length] = *ahead->text.bytes;
+        ahead_pass(ahead, 1);
+    }
+    ahead->text = start;
+    if (!closed) return KEY_NONE;
+    if (!is_declared_parameter(parser->schema, key + 1)) return length && !strpbrk(key + 1, "<>") ? KEY_OTHER : KEY_NONE;
+    struct span given = text_span(&parser->given);
+    return memmem(given.bytes, given.length, key, length + 2) ? KEY_OTHER : KEY_EXPECTED;
+}
+
+/* Passes a call's opening marks and its name. The name is empty if there is none. */
+static struct span skip_call_open(const struct parser *parser, struct lookahead *ahead) {
+    if (skip_mark(parser, ahead, MARK_WRAP_OPEN)) ahead_skip_blanks(ahead);
+    if (!skip_mark(parser, ahead, MARK_CALL_OPEN)) return span_of("");
+    struct span name = {ahead->text.bytes, 0};
+    for (; ahead_byte(ahead) > 0 && is_name_byte(*ahead->text.bytes); name.length++) ahead_pass(ahead, 1);
+    skip_mark(parser, ahead, MARK_NAME_CLOSE);
+    return name;
+}
+
+/* Other text follows the marks, from `from` on. They were part of the value if its real end comes later. */
+static enum verdict judge_by_rest(struct parser *parser, size_t from, bool closed, bool ends_call) {
+    struct span rest = parser_rest(parser);
+    struct span words[] = {span_of(parser->marks[MARK_VALUE_CLOSE].text),
+                           span_of(parser->marks[ends_call ? MARK_CALL_OPEN : MARK_CALL_CLOSE].text)};
+    size_t *searched = &parser->value.searched;
+    for (*searched = *searched > from ? *searched : from;; *searched += words[1].length) {
+        struct word_match match = find_word(span_slice(rest, *searched, rest.length), words, 2);
+        *searched += match.start;
+        if (match.index < 0) break;
+        if (!match.index || !ends_call) return VERDICT_TEXT;
+        struct lookahead ahead = ahead_of(span_slice(rest, *searched, rest.length), parser->ended);
+        struct span name = skip_call_open(parser, &ahead);
+        ahead_skip_blanks(&ahead);
+        bool is_call = parser_has_tool(parser, name, NULL) || (name.length && key_ahead(parser, &ahead));
+        if (ahead.starved) return VERDICT_WAIT;
+        if (is_call) return VERDICT_END;
+    }
+    if (!parser->ended) return VERDICT_WAIT;
+    return !parser->cut || (closed && ends_call) ? VERDICT_END : VERDICT_TEXT;
+}
+
+/* `ahead` is at `mark`, which is `offset` bytes into parser_rest: 1 after a newline, and else 0. */
+static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum mark mark, size_t offset) {
+    struct tagged_value *value = &parser->value;
+    size_t length = ahead->text.length;
+    if (mark == MARK_CALL_OPEN) {
+        bool named = skip_call_open(parser, ahead).length;
+        ahead_skip_blanks(ahead);
+        if (named && key_ahead(parser, ahead) && !ahead->starved) value->in_example = true;
+        return VERDICT_TEXT;
+    }
+    bool closed = skip_mark(parser, ahead, MARK_VALUE_CLOSE), inner = closed && value->open_tags;
+    ahead_skip_blanks(ahead);
+    enum key_kind key = key_ahead(parser, ahead);
+    bool expected = key == KEY_EXPECTED && !value->in_example;
+    if (mark == MARK_KEY_OPEN) {
+        /* Only dialects with a tag of their own for the value write several parameters on a line. */
+        bool apart = offset || !value->begun || parser->setup.dialect->marks[MARK_VALUE_OPEN];
+        if (expected && apart) return VERDICT_END;
+        value->open_tags += key && !ahead->starved;
+        return VERDICT_TEXT;
+    }
+    if (key) return !inner || expected ? VERDICT_END : VERDICT_TEXT;
+
+    bool ends_call = false;
+    for (; skip_mark(parser, ahead, MARK_CALL_CLOSE) || skip_mark(parser, ahead, MARK_WRAP_CLOSE); ends_call = true)
+        ahead_skip_blanks(ahead);
+    if (ahead_is_end(ahead)) return !parser->cut || (closed && !inner) ? VERDICT_END : VERDICT_TEXT;
+    if (value->in_example && (inner || !closed)) return VERDICT_TEXT;
+    size_t from = offset + length - ahead->text.length;
+    if (parser_has_tool(parser, skip_call_open(parser, ahead), NULL)) return VERDICT_END;
+    if (ahead->starved || (inner && !ends_call)) return VERDICT_TEXT;
+    return judge_by_rest(parser, from, closed && !inner, ends_call);
+}
+
+bool parser_read_tagged(struct parser *parser, struct span *text) {
+    static const enum mark marks[] = {MARK_VALUE_CLOSE, MARK_KEY_OPEN, MARK_CALL_CLOSE, MARK_WRAP_CLOSE, MARK_CALL_OPEN};
+    enum { COUNT = sizeof marks / sizeof *marks };
+    struct span words[COUNT], rest = parser_rest(parser);
+    for (int i = 0; i < COUNT; i++) words[i] = span_of(parser->marks[marks[i]].text);
+    struct tagged_value *value = &parser->value;
+    bool padded = parser->setup.dialect->marks[MARK_PADDED_CLOSE];
+    struct word_match match = find_word(rest, words, COUNT);
+    if (match.index < 0 && parser_is_over(parser)) {
+        *text = parser_take(parser, rest.length);
+        text->length -= padded && rest.length && rest.bytes[rest.length - 1] == '\n';
+        return parser->unfinished = true;
+    }
+    /* A newline waits with the mark after it, whose markup it may be. */
+    size_t newline = match.start && rest.bytes[match.start - 1] == '\n';
+    *text = parser_take(parser, match.start - newline);
+    if (text->length) value->begun = true;
+    if (text->length || match.index < 0) return false;
+
+    enum mark mark = marks[match.index];
+    struct lookahead ahead = ahead_of(span_slice(rest, newline, rest.length), parser->ended);
+    enum verdict verdict = judge(parser, &ahead, mark, newline);
+    if (ahead.starved || verdict == VERDICT_WAIT) return false;
+    value->searched = 0;
+    if (verdict == VERDICT_END) {
+        bool closed = mark == MARK_VALUE_CLOSE;
+        *text = parser_take(parser, newline + (closed ? words[match.index].length : 0));
+        text->length = closed && !padded ? newline : 0;
+        return true;
+    }
+    value->begun = true;
+    value->open_tags -= mark == MARK_VALUE_CLOSE && value->open_tags;
+    value->in_example = value->in_example && mark != MARK_CALL_CLOSE;
+    *text = parser_take(parser, newline + words[match.index].length);
+    return false;
+}

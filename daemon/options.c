@@ -35,7 +35,7 @@ static const struct option_spec table[] = {
      .help = "CPU workers (default: the physical cores that affinity and the CPU quota allow)", .least = 1,
      .most = 4096, .letter = 't'},
     {"ctx", OPTION_INT, AT(placement.context), "N",
-     .help = "Most tokens in one sequence (default: the model's limit or 32768, and less if memory is short)",
+     .help = "Most tokens in one sequence (default: the model's own, up to 262144, as far as memory allows)",
      .least = 1, .most = 1 << 24, .letter = 'c'},
     {"cache-tokens", OPTION_INT, AT(cache_tokens), "N",
      .help = "Tokens in the cache that all sequences share (default: at least --ctx, and more where memory allows)",

@@ -98,7 +98,7 @@ static void warn_of_surprises(const struct problem *problem, const struct plan *
         log_warning("--ctx %d is past the model's own limit of %" PRId64
                     " tokens; text beyond that may be poor, unless --rope-scaling extends it as the model's card says",
                     plan->capacity.context, description->context);
-    int usual = planner_default_context(description);
+    int usual = planner_base_context(description);
     if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)
         log_warning("memory is short, so the context is %d tokens and not %d; --ctx sets it", plan->capacity.context,
                     usual);
@@ -166,7 +166,7 @@ bool placement_follow(const struct placement_request *request, const uint8_t *ho
 }
 
 bool placement_need(const struct description *description, struct memory_need *need, struct error *error) {
-    int context = planner_default_context(description);
+    int context = planner_base_context(description);
     struct placement_request request = {description,
                                         .options = {.context = context, .cache_tokens = context, .ram = INT64_MAX / 4}};
     struct survey survey;

@@ -9,7 +9,9 @@
 #include "daemon/placement/workspace.h"
 
 enum {
-    DEFAULT_CONTEXT = 32768,
+    BASE_CONTEXT =
+        32768, /* a default context is planned first at this size, even where that pushes experts off a GPU */
+    MAX_DEFAULT_CONTEXT = 262144, /* and then grows, where memory is spare */
     CONTEXT_FOR_SPEED =
         8192, /* the least that a default falls to so that every dense weight is on a GPU, or none on disk */
     LEAST_CONTEXT = 1024, /* the least that it falls to so that the model fits at all */
@@ -22,11 +24,14 @@ enum {
     STREAMING_CHUNK = 4096, /* a streamed expert crosses the bus once for each chunk */
     CACHE_CONTEXTS = 4,     /* a default cache grows to this many contexts, */
     CACHE_TOKENS = 65536,   /* or to this many tokens if that is more, but to no more than all sequences can fill */
+    CONTEXT_STEP = 16384,
+    CACHE_PARTS = 16,    /* a larger cache pushes at most 1/16 of their weights off the GPUs */
+    CONTEXT_PARTS = 100, /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
     MOST_PAGES = 1 << 24,
 };
 
-int planner_default_context(const struct description *description) {
-    return (int)MIN(description->context, DEFAULT_CONTEXT);
+int planner_base_context(const struct description *description) {
+    return (int)MIN(description->context, BASE_CONTEXT);
 }
 
 static int pages_for(int64_t tokens) {
@@ -91,7 +96,7 @@ static bool fit_context(struct draft *draft, int context) {
 static bool choose_context(struct draft *draft) {
     const struct placement_options *options = draft->problem->options;
     if (options->context) return fit_context(draft, options->context);
-    int context = planner_default_context(draft->problem->description);
+    int context = planner_base_context(draft->problem->description);
     if (options->cache_tokens) return fit_context(draft, (int)MIN(context, options->cache_tokens));
     int least = options->offload_disk && !draft->offloading ? CONTEXT_FOR_SPEED : LEAST_CONTEXT;
     while (!fit_context(draft, context)) {
@@ -109,7 +114,7 @@ struct baseline {
     struct capacity capacity;
     int devices;
     bool streams;
-    int64_t dense_on_host, experts_on_host, gpu_weights;
+    int64_t dense_on_host, max_experts_on_host, gpu_weights;
     int64_t host_need, host_spare, off_memory;
 };
 
@@ -126,7 +131,7 @@ static struct baseline baseline_of(const struct draft *draft) {
         .devices = plan->devices,
         .streams = plan_streams(plan),
         .dense_on_host = draft->dense_on_host,
-        .experts_on_host = draft->experts_on_host,
+        .max_experts_on_host = draft->experts_on_host ? INT64_MAX : 0,
         .gpu_weights = gpu_weights(plan),
         .host_need = device_total(host),
         .host_spare = host->supply - device_total(host),
@@ -140,7 +145,7 @@ static struct baseline baseline_of(const struct draft *draft) {
 static bool affordable(struct draft *draft, const struct baseline *base, struct capacity capacity, int parts) {
     const struct plan *plan = &draft->plan;
     return draft_fit(draft, capacity) && plan->devices == base->devices && plan_streams(plan) == base->streams &&
-           draft->dense_on_host <= base->dense_on_host && (base->experts_on_host || !draft->experts_on_host) &&
+           draft->dense_on_host <= base->dense_on_host && draft->experts_on_host <= base->max_experts_on_host &&
            base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
            (base->off_memory ? off_memory(plan) - base->off_memory <= base->off_memory / parts
                              : !off_memory(plan) &&
@@ -159,30 +164,48 @@ static void grow_chunk(struct draft *draft) {
     draft_fit(draft, base.capacity);
 }
 
-static void grow_cache(struct draft *draft) {
-    struct baseline base = baseline_of(draft);
-    struct capacity capacity = base.capacity;
-    int64_t one = capacity.pages, most = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
+static void grow_cache(struct draft *draft, const struct baseline *base) {
+    struct capacity capacity = draft->plan.capacity;
+    int64_t least = capacity.pages, one = pages_for(capacity.context),
+            most = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
     most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MOST_PAGES);
     /* In whole contexts, so that small changes in free memory seldom change the plan. */
-    int64_t low = 1, high = most / one;
+    int64_t low = least / one, high = most / one;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
-        if (affordable(draft, &base, capacity, 16))
+        if (affordable(draft, base, capacity, CACHE_PARTS))
             low = middle;
         else
             high = middle - 1;
     }
-    capacity.pages = (int)(low * one);
+    capacity.pages = (int)MAX(low * one, least);
     draft_fit(draft, capacity);
+}
+
+/* The context may take all of the cache, which grows further only where that costs short conversations next to nothing.
+ * The steps are large, so that small changes in free memory seldom change what clients have been told. */
+static void grow_context(struct draft *draft, struct baseline base) {
+    const struct problem *problem = draft->problem;
+    struct capacity before = draft->plan.capacity, capacity = before;
+    int most = (int)MIN(problem->description->context, MAX_DEFAULT_CONTEXT);
+    if (problem->options->cache_tokens) most = (int)MIN(most, problem->options->cache_tokens);
+    base.max_experts_on_host = draft->experts_on_host + draft->experts_on_host / CONTEXT_PARTS;
+    for (capacity.context = most; capacity.context > before.context;
+         capacity.context = (capacity.context - 1) / CONTEXT_STEP * CONTEXT_STEP) {
+        capacity.pages = MAX(before.pages, pages_for(capacity.context));
+        if (!affordable(draft, &base, capacity, CACHE_PARTS)) continue;
+        if (!problem->options->cache_tokens) grow_cache(draft, &base);
+        return;
+    }
+    draft_fit(draft, before);
 }
 
 static void grow_states(struct draft *draft) {
     struct baseline base = baseline_of(draft);
     int states = 2 * most_sequences(draft->problem, base.capacity.chunk) + LEAST_STATES;
     for (; states > base.capacity.states; states = states * 3 / 4)
-        if (affordable(draft, &base, with_states(draft->problem, base.capacity, states), 16)) return;
+        if (affordable(draft, &base, with_states(draft->problem, base.capacity, states), CACHE_PARTS)) return;
     draft_fit(draft, base.capacity);
 }
 
@@ -231,7 +254,11 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     if (!check_capacity(problem->options, error) || !draft_create(&draft, problem, error)) return false;
     bool fits = choose_context(&draft);
     if (fits && (problem->gpus || problem->offloading) && !problem->options->chunk) grow_chunk(&draft);
-    if (fits && !problem->options->cache_tokens && !off_memory(&draft.plan)) grow_cache(&draft);
+    if (fits && !off_memory(&draft.plan)) {
+        struct baseline base = baseline_of(&draft);
+        if (!problem->options->cache_tokens) grow_cache(&draft, &base);
+        if (!problem->options->context && base.capacity.context == BASE_CONTEXT) grow_context(&draft, base);
+    }
     if (fits && draft.plan.capacity.states && !problem->options->states) grow_states(&draft);
     if (!fits) draft_explain(&draft, error);
 

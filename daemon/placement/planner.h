@@ -36,8 +36,8 @@ bool planner_follow(const struct problem *problem, const uint8_t *holders, int r
 /* The memory that this host may take in all, if its weights are to be spread evenly over its shards. */
 int64_t planner_host_memory(const struct problem *problem);
 
-/* Where memory allows. */
-int planner_default_context(const struct description *description);
+/* The default context, unless memory is short or to spare. */
+int planner_base_context(const struct description *description);
 
 static inline int64_t device_total(const struct device_plan *device) {
     return device->weights + device->cache + device->workspace + device->staging + device->overhead;

@@ -43,7 +43,7 @@ def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_cards(tmp_path):
     host, *cards = plan["devices"]
     assert host["total"] < 120 * GIB
     assert [23.9 * GIB < card["total"] <= 24 * GIB for card in cards] == [True, True]
-    assert plan["context"] == 32768
+    assert plan["context"] == 65536
     assert_dense_on_gpus(plan)
     assert_held_once(plan, model)
 
@@ -125,6 +125,36 @@ def test_bytes_read_for_a_token_are_the_dense_weights_and_the_chosen_experts(mod
     host, card = make_plan(models["qwen3-30b"], "--ram", "64G", "--vram", "8G")["devices"]
     assert host["read_per_token"] + card["read_per_token"] == pytest.approx(dense + experts, rel=1e-3)
     assert host["read_per_token"] == pytest.approx(experts * host["experts"] / (48 * 128), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("limit", "flags", "context"),
+    [
+        (131072, ("--ram", "64G"), 131072),
+        (40960, ("--ram", "64G"), 40960),
+        (202752, ("--ram", "64G"), 202752),
+        (1 << 20, ("--ram", "256G"), 262144),
+        (262144, ("--ram", "32G"), 98304),  # the KV cache takes 96 KiB a token, and half of what is spare
+        (262144, ("--ram", "21.5G"), 49152),
+        (262144, ("--ram", "64G", "--cache-tokens", 100000), 100000),
+        (262144, ("--ram", "64G", "--ctx", 50000), 50000),
+    ],
+)
+def test_the_default_context_is_the_models_own_as_far_as_memory_allows(tmp_path, limit, flags, context):
+    model = write_model(tmp_path / "m.gguf", CONFIGS["qwen3-30b"] | {"max_position_embeddings": limit}, seed=None)
+    plan = make_plan(model, "--gpus", 0, *flags)
+    assert plan["context"] == context <= plan["cache_tokens"]
+    assert "warning" not in plan["log"]
+
+
+@pytest.mark.parametrize("vram", ["8G", "12G", "24G", "32G", "80G"])
+@pytest.mark.parametrize("name", ["qwen3-30b", "qwen3.5-35b", "deepseek-v3"])
+def test_a_longer_default_context_does_not_slow_short_conversations(models, name, vram):
+    plan, short = (make_plan(models[name], "--ram", "512G", "--vram", vram, *ctx) for ctx in ((), ("--ctx", 32768)))
+    if plan["context"] >= 32768:
+        assert plan["devices"][0]["read_per_token"] <= 1.015 * short["devices"][0]["read_per_token"]
+        assert plan["chunk"] == short["chunk"] and plan["cache_tokens"] >= short["cache_tokens"]
+        assert plan["context"] >= min(short["cache_tokens"] - 16384, CONFIGS[name]["max_position_embeddings"])
 
 
 def test_the_table_shows_what_the_json_holds(models):

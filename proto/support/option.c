@@ -9,6 +9,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "proto/support/llama_flags.h"
 #include "proto/support/size.h"
 
 static bool parse_flag(const char *text, bool *value, struct error *error) {
@@ -138,6 +139,20 @@ static const struct option_spec *find_flag(const struct option_spec *table, cons
     return NULL;
 }
 
+/* A flag that the table lacks may be llama.cpp's name for one of its options. NULL sets the error. */
+static const struct option_spec *find_other_name(const struct option_spec *table, const char *argument,
+                                                 struct error *error) {
+    size_t length = argument[1] == '-' ? strcspn(argument, "=") : strlen(argument);
+    const struct llama_flag *flag = llama_flag_find(argument, length);
+    const struct option_spec *option =
+        flag && flag->option ? option_find(table, flag->option, strlen(flag->option)) : NULL;
+    if (!flag)
+        error_set(error, "unknown option %s; --help lists them", argument);
+    else if (!option)
+        error_set(error, "unknown option %.*s, which is llama.cpp's; %s", (int)length, argument, flag->advice);
+    return option;
+}
+
 bool options_parse(const struct option_spec *table, void *values, bool *given, int *count, char **arguments,
                    bool stop_at_operand, struct error *error) {
     int operands = 0;
@@ -155,7 +170,7 @@ bool options_parse(const struct option_spec *table, void *values, bool *given, i
         }
         const char *value;
         const struct option_spec *option = find_flag(table, argument, &value);
-        if (!option) return fail(error, "unknown option %s; --help lists them", argument);
+        if (!option && !(option = find_other_name(table, argument, error))) return false;
         if (!value && option->kind == OPTION_FLAG) value = "true";
         if (!value && i + 1 == *count) return fail(error, "--%s needs a value: %s", option->name, option->value_name);
         if (!option_set(option, values, value ? value : arguments[++i], error)) {

@@ -26,7 +26,7 @@ def cpu_seconds(programs: list[subprocess.Popen[bytes]]) -> float:
 
 
 def decode(daemon: Daemon, busy: int) -> tuple[float, float]:
-    """Tokens a second, and the cores that the busy programs had meanwhile. Each is a session, as in another terminal."""
+    """Tokens a second, and the cores that the busy programs had meanwhile. Each has a session of its own."""
     programs = [subprocess.Popen(["sh", "-c", "while :; do :; done"], start_new_session=True) for _ in range(busy)]
     try:
         time.sleep(0.1)

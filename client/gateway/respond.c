@@ -99,6 +99,8 @@ static enum MHD_Result queue(struct call *call, int status, const char *type, MH
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
         {"Retry-After", status == 429 || status == 503 ? "1" : NULL},
         {"X-Accel-Buffering", reader == read_stream ? "no" : NULL}, /* or nginx holds the events back */
+        /* Without it, Codex adds its own guess at earlier reasoning to the usage, and compacts too soon. */
+        {"X-Reasoning-Included", reader == read_stream && admission->route->api == API_RESPONSES ? "true" : NULL},
         {"Connection", call->direct || acceptor_is_full(call->server->acceptor) ? "close" : NULL},
     };
     uint64_t size = reader == read_whole ? call->body.length : MHD_SIZE_UNKNOWN;

@@ -1,5 +1,6 @@
 /* Writes the replies of Anthropic's /v1/messages, whole or as events. */
 #include "client/gateway/generation.h"
+#include "client/gateway/transcript.h"
 
 /* Clients hand a signature back, and some drop thinking that has none. Nothing checks it. */
 #define SIGNATURE "unsigned"
@@ -46,25 +47,35 @@ static struct json_object *input_json(struct span arguments) {
     return input ? input : json_object_new_object();
 }
 
-static struct json_object *block_json(const struct block *block, bool done) {
+static bool omits_thinking(const struct generation *generation) {
+    return json_says(json_member(json_member(generation->order.body, "thinking"), "display"), "omitted");
+}
+
+/* Thinking that is omitted travels in its signature, so that the next prompt has it. */
+static struct json_object *signature_json(const struct generation *generation, const struct block *block) {
+    return omits_thinking(generation) ? reasoning_wrap(span_of_array(&block->text)) : json_string(SIGNATURE);
+}
+
+static struct json_object *block_json(const struct generation *generation, size_t index, bool done) {
+    const struct block *block = block_at(generation, index);
     struct span text = span_of_array(&block->text);
     if (block->kind == BLOCK_TEXT) return OBJECT("type", json_string("text"), "text", json_span(text));
     if (block->kind == BLOCK_REASONING)
-        return OBJECT("type", json_string("thinking"), "thinking", json_span(text), "signature",
-                      json_string(done ? SIGNATURE : ""));
+        return OBJECT("type", json_string("thinking"), "thinking", json_span(omits_thinking(generation) ? span_of("") : text), "signature",
+                      done ? signature_json(generation, block) : json_string(""));
     return OBJECT("type", json_string("tool_use"), "id", SHARED(block->call_id), "name", SHARED(block->name), "input",
                   input_json(text));
 }
 
 static void start_block(struct generation *generation, size_t index) {
     send_event(generation, "content_block_start",
-               OBJECT("index", WHOLE(index), "content_block", block_json(block_at(generation, index), false)));
+               OBJECT("index", WHOLE(index), "content_block", block_json(generation, index, false)));
 }
 
 static void send_delta(struct generation *generation, size_t index, const char *type, const char *name,
-                       struct span text) {
+                       struct json_object *text) {
     send_event(generation, "content_block_delta",
-               OBJECT("index", WHOLE(index), "delta", OBJECT("type", json_string(type), name, json_span(text))));
+               OBJECT("index", WHOLE(index), "delta", OBJECT("type", json_string(type), name, text)));
 }
 
 static void grow_block(struct generation *generation, size_t index, struct span text) {
@@ -72,12 +83,13 @@ static void grow_block(struct generation *generation, size_t index, struct span 
                                             [BLOCK_TEXT] = {"text_delta", "text"},
                                             [BLOCK_CALL] = {"input_json_delta", "partial_json"}};
     enum block_kind kind = block_at(generation, index)->kind;
-    send_delta(generation, index, deltas[kind][0], deltas[kind][1], text);
+    if (kind == BLOCK_REASONING && omits_thinking(generation)) text = span_of("");
+    send_delta(generation, index, deltas[kind][0], deltas[kind][1], json_span(text));
 }
 
 static void stop_block(struct generation *generation, size_t index) {
     if (block_at(generation, index)->kind == BLOCK_REASONING)
-        send_delta(generation, index, "signature_delta", "signature", span_of(SIGNATURE));
+        send_delta(generation, index, "signature_delta", "signature", signature_json(generation, block_at(generation, index)));
     send_event(generation, "content_block_stop", OBJECT("index", WHOLE(index)));
 }
 
@@ -93,7 +105,7 @@ static struct json_object *usage_json(const struct chat_reply *reply) {
 
 static struct json_object *envelope(const struct generation *generation, const struct chat_reply *reply) {
     struct json_object *content = EMPTY_LIST;
-    for (size_t i = 0; i < generation->blocks.count; i++) json_push(content, block_json(block_at(generation, i), true));
+    for (size_t i = 0; i < generation->blocks.count; i++) json_push(content, block_json(generation, i, true));
     return OBJECT("id", generation_id(generation, "msg_", -1), "type", json_string("message"), "role",
                   json_string("assistant"), "model", SHARED(generation->model), "content", content, "stop_reason",
                   NOTHING, "stop_sequence", NOTHING, "usage", usage_json(reply));
@@ -109,22 +121,32 @@ static void take(struct generation *generation, const struct chat_event *event) 
     blocks_take(generation, event, &hooks);
 }
 
-static struct json_object *with_stop(struct json_object *object, const struct chat_reply *reply) {
+static bool fills_context(const struct generation *generation, const struct chat_reply *reply) {
+    const struct kmoe_status *status;
+    return reply->finish == CHAT_FINISH_LENGTH &&
+           reply->completion_tokens < json_object_get_int64(json_member(generation->order.body, "max_tokens")) &&
+           !kmoe_status(generation->exchange->client, &status) &&
+           reply->prompt_tokens + reply->completion_tokens >= status->context;
+}
+
+static struct json_object *with_stop(struct json_object *object, const struct chat_reply *reply, bool full) {
     static const char *const reasons[] = {[CHAT_FINISH_STOP] = "end_turn",
                                           [CHAT_FINISH_STOP_STRING] = "stop_sequence",
                                           [CHAT_FINISH_LENGTH] = "max_tokens",
                                           [CHAT_FINISH_TOOL_CALLS] = "tool_use"};
-    return EXTEND(object, "stop_reason", json_string(reasons[reply->finish]), "stop_sequence",
+    return EXTEND(object, "stop_reason", json_string(full ? "model_context_window_exceeded" : reasons[reply->finish]), "stop_sequence",
                   reply->finish == CHAT_FINISH_STOP_STRING ? json_span(reply->stop_string) : NOTHING);
 }
 
 static void close_message(struct generation *generation, const struct chat_reply *reply) {
-    blocks_end(generation, &hooks);
+    bool full = fills_context(generation, reply);
+    if (generation->blocks.count || json_object_get_int64(json_member(generation->order.body, "max_tokens")))
+        blocks_end(generation, &hooks);
     send_event(generation, "message_delta",
-               OBJECT("delta", with_stop(json_object_new_object(), reply), "usage", usage_json(reply)));
+               OBJECT("delta", with_stop(json_object_new_object(), reply, full), "usage", usage_json(reply)));
     send_event(generation, "message_stop", json_object_new_object());
     if (!generation->order.stream)
-        exchange_answer(generation->exchange, 200, with_stop(envelope(generation, reply), reply));
+        exchange_answer(generation->exchange, 200, with_stop(envelope(generation, reply), reply, full));
 }
 
 static void ping(struct generation *generation) {

@@ -1,5 +1,8 @@
 /* Writes the replies of OpenAI's /v1/responses, whole or as events. */
+#include "client/gateway/builtin_tools.h"
+#include "client/gateway/custom_tool.h"
 #include "client/gateway/generation.h"
+#include "client/gateway/read_items.h"
 #include "proto/support/clock.h"
 
 /* Codex gives up on a stream that brings no event for five minutes, and a comment is none. */
@@ -38,20 +41,55 @@ static struct json_object *part_json(const struct block *block) {
                   list_or_empty(block->logprobs));
 }
 
+/* The type of a call's item, and its tool's own name and namespace. NULL for a tool that the request lacks. */
+static struct json_object *origin_of(const struct generation *generation, const struct block *call) {
+    return json_member(generation->order.namespaced, json_text(call->name).bytes);
+}
+
+/* A custom or built-in tool's item is made from whole arguments, so it goes out when the call ends. One that was cut
+ * short never does, since a client would run it. */
+static bool is_held(const struct generation *generation, size_t index) {
+    const struct block *block = block_at(generation, index);
+    struct json_object *origin = block->kind == BLOCK_CALL ? origin_of(generation, block) : NULL;
+    return origin && !json_says(json_member(origin, "type"), "function_call");
+}
+
 static struct json_object *with_name(const struct generation *generation, const struct block *call,
                                      struct json_object *object) {
-    struct json_object *own = json_member(generation->order.namespaced, json_text(call->name).bytes);
-    if (!own) return EXTEND(object, "name", SHARED(call->name));
-    return EXTEND(object, "name", SHARED(json_member(own, "name")), "namespace", SHARED(json_member(own, "namespace")));
+    struct json_object *origin = origin_of(generation, call), *space = json_member(origin, "namespace");
+    EXTEND(object, "name", SHARED(origin ? json_member(origin, "name") : call->name));
+    return space ? EXTEND(object, "namespace", SHARED(space)) : object;
+}
+
+static struct json_object *held_item_json(const struct generation *generation, const struct block *call,
+                                          struct json_object *item) {
+    struct json_object *type = json_member(origin_of(generation, call), "type"), *arguments;
+    const struct builtin_tool *builtin = builtin_tool_of_item(type);
+    EXTEND(item, "type", SHARED(type), "call_id", SHARED(call->call_id));
+    if (!builtin)
+        return EXTEND(with_name(generation, call, item), "input", custom_tool_input(span_of_array(&call->text)));
+    arguments = chat_parse(span_of_array(&call->text), &(struct chat_failure){0});
+    if (!arguments) arguments = json_object_new_object();
+    if (json_says(type, "local_shell_call"))
+        EXTEND(arguments, "type", json_string("exec"), "env", json_object_new_object());
+    if (json_says(type, "apply_patch_call") && !json_member(arguments, "diff") &&
+        !json_says(json_member(arguments, "type"), "delete_file"))
+        EXTEND(arguments, "diff", json_string(""));
+    if (json_says(type, "tool_search_call")) EXTEND(item, "execution", json_string("client"));
+    return EXTEND(item, builtin->member, arguments);
 }
 
 static struct json_object *item_json(const struct generation *generation, size_t index, const char *status) {
     const struct block *block = block_at(generation, index);
     struct json_object *item = OBJECT("id", item_id(generation, index), "status", json_string(status));
+    if (is_held(generation, index)) return held_item_json(generation, block, item);
     if (block->kind == BLOCK_CALL)
         return EXTEND(with_name(generation, block, item), "type", json_string("function_call"), "call_id",
                       SHARED(block->call_id), "arguments", json_span(span_of_array(&block->text)));
     EXTEND(item, "content", strcmp(status, "in_progress") != 0 ? LIST_OF(part_json(block)) : EMPTY_LIST);
+    if (block->kind == BLOCK_REASONING && block->text.count &&
+        response_includes(&generation->order, "reasoning.encrypted_content"))
+        EXTEND(item, "encrypted_content", reasoning_wrap(span_of_array(&block->text)));
     if (block->kind == BLOCK_REASONING) return EXTEND(item, "type", json_string("reasoning"), "summary", EMPTY_LIST);
     return EXTEND(item, "type", json_string("message"), "role", json_string("assistant"));
 }
@@ -62,10 +100,25 @@ static struct json_object *within(const struct generation *generation, size_t in
     return block_at(generation, index)->kind == BLOCK_CALL ? members : EXTEND(members, "content_index", WHOLE(0));
 }
 
+static void send_item(struct generation *generation, const char *type, size_t index, struct json_object *item) {
+    send_event(generation, type, OBJECT("output_index", WHOLE(index), "item", item));
+}
+
+static void send_held_item(struct generation *generation, size_t index) {
+    struct json_object *first = item_json(generation, index, "in_progress"), *input = SHARED(json_member(first, "input"));
+    send_item(generation, "response.output_item.added", index, input ? EXTEND(first, "input", json_string("")) : first);
+    if (input) {
+        send_event(generation, "response.custom_tool_call_input.delta",
+                   EXTEND(within(generation, index), "delta", SHARED(input)));
+        send_event(generation, "response.custom_tool_call_input.done", EXTEND(within(generation, index), "input", input));
+    }
+    send_item(generation, "response.output_item.done", index, item_json(generation, index, "completed"));
+}
+
 static void start_item(struct generation *generation, size_t index) {
     const struct block *block = block_at(generation, index);
-    send_event(generation, "response.output_item.added",
-               OBJECT("output_index", WHOLE(index), "item", item_json(generation, index, "in_progress")));
+    if (is_held(generation, index)) return;
+    send_item(generation, "response.output_item.added", index, item_json(generation, index, "in_progress"));
     if (block->kind != BLOCK_CALL)
         send_event(generation, "response.content_part.added",
                    EXTEND(within(generation, index), "part", part_json(block)));
@@ -83,7 +136,10 @@ static void grow_item(struct generation *generation, size_t index, struct span t
     }
     json_object_put(generation->logprobs);
     generation->logprobs = NULL;
-    send_event(generation, kinds[block->kind].delta_event, members);
+    if (is_held(generation, index))
+        json_object_put(members);
+    else
+        send_event(generation, kinds[block->kind].delta_event, members);
 }
 
 static void end_item(struct generation *generation, size_t index, const char *status) {
@@ -96,16 +152,18 @@ static void end_item(struct generation *generation, size_t index, const char *st
     if (block->kind != BLOCK_CALL)
         send_event(generation, "response.content_part.done",
                    EXTEND(within(generation, index), "part", part_json(block)));
-    send_event(generation, "response.output_item.done",
-               OBJECT("output_index", WHOLE(index), "item", item_json(generation, index, status)));
+    send_item(generation, "response.output_item.done", index, item_json(generation, index, status));
 }
 
 static void complete_item(struct generation *generation, size_t index) {
-    end_item(generation, index, "completed");
+    if (is_held(generation, index))
+        send_held_item(generation, index);
+    else
+        end_item(generation, index, "completed");
 }
 
 static void cut_item(struct generation *generation, size_t index) {
-    end_item(generation, index, "incomplete");
+    if (!is_held(generation, index)) end_item(generation, index, "incomplete");
 }
 
 static const struct block_hooks hooks = {start_item, grow_item, complete_item},
@@ -123,7 +181,7 @@ static struct json_object *usage_json(const struct tally *tally) {
 static struct json_object *settings_json(const struct order *order) {
     static const char *const members[] = {"instructions", "max_output_tokens",   "metadata", "reasoning",
                                           "temperature",  "parallel_tool_calls", "text",     "tool_choice",
-                                          "tools",        "top_logprobs",        "top_p"};
+                                          "tools",        "top_logprobs",        "top_p", "truncation"};
     struct json_object *settings =
         OBJECT("parallel_tool_calls", TRUTH(true), "tool_choice", json_string("auto"), "tools", EMPTY_LIST, "text",
                OBJECT("format", OBJECT("type", json_string("text"))), "store", TRUTH(false), "truncation",
@@ -138,7 +196,7 @@ static struct json_object *response_json(const struct generation *generation, co
     struct json_object *output = EMPTY_LIST;
     for (size_t i = 0; i < generation->blocks.count; i++) {
         bool done = i + 1 < generation->blocks.count || !strcmp(status, "completed");
-        json_push(output, item_json(generation, i, done ? "completed" : "incomplete"));
+        if (done || !is_held(generation, i)) json_push(output, item_json(generation, i, done ? "completed" : "incomplete"));
     }
     return EXTEND(settings_json(&generation->order), "id", generation_id(generation, "resp_", -1), "object",
                   json_string("response"), "created_at", WHOLE(generation->created), "status", json_string(status),
@@ -181,7 +239,7 @@ static void close_response(struct generation *generation, const struct chat_repl
 static void keep_alive(struct generation *generation) {
     if (clock_seconds() - generation->last_event < LONGEST_PAUSE_SECONDS)
         generation_send_comment(generation);
-    else if (generation->blocks.count)
+    else if (generation->blocks.count && !is_held(generation, generation->blocks.count - 1))
         grow_item(generation, generation->blocks.count - 1, span_of(""));
     else
         send_progress(generation, "response.in_progress");
@@ -193,8 +251,9 @@ static void fail_stream(struct generation *generation) {
     send_event(generation, "error",
                EXTEND(fault_json(fault, FORM_OPENAI), "code", json_string(fault->code), "message",
                       json_string(fault->error.message), "param", NOTHING));
+    bool too_long = !strcmp(fault->code, "context_length_exceeded");
     struct json_object *error =
-        OBJECT("code", json_string("server_error"), "message", json_string(fault->error.message));
+        OBJECT("code", json_string(too_long ? fault->code : "server_error"), "message", json_string(fault->error.message));
     send_event(generation, "response.failed",
                OBJECT("response", EXTEND(response_json(generation, "failed"), "error", error)));
 }

@@ -83,6 +83,20 @@ static bool narrow_tools(struct chat_turn *turn, struct json_object *choice, str
     return ok;
 }
 
+/* These may be called, but are described in the messages and not with the rest. Each replaces any of its name. */
+static bool add_deferred_tools(struct chat_turn *turn, struct chat_failure *failure) {
+    struct json_object *list = json_object_object_get(turn->request, "deferred_tools");
+    for (size_t i = 0; i < json_count(list); i++) {
+        struct json_object *tool = json_object_array_get_idx(list, i), *function;
+        struct place place = place_of_item("deferred_tools", i);
+        const char *name;
+        if (!read_function(tool, place.text, &function, &name, failure)) return false;
+        json_object_object_del(turn->tools, name);
+        if (!add_tool(turn, tool, place.text, failure)) return false;
+    }
+    return true;
+}
+
 bool tools_read(struct chat_turn *turn, struct chat_failure *failure) {
     struct json_object *list, *choice = json_object_object_get(turn->request, "tool_choice");
     bool parallel = true;
@@ -95,6 +109,7 @@ bool tools_read(struct chat_turn *turn, struct chat_failure *failure) {
     if (!(turn->tools = json_object_new_object())) return lack_memory(failure);
     for (size_t i = 0; i < json_count(list); i++)
         if (!add_tool(turn, json_object_array_get_idx(list, i), place_of_item("tools", i).text, failure)) return false;
+    if (!add_deferred_tools(turn, failure)) return false;
     if (!(json_object_is_type(choice, json_type_object) ? narrow_tools : read_mode)(turn, choice, failure))
         return false;
 

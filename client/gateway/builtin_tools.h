@@ -1,0 +1,22 @@
+/* The types of tool that Anthropic and OpenAI define. Their models know them by heart, and others need a schema. */
+#pragma once
+
+#include "client/gateway/order.h"
+#include "client/gateway/place.h"
+
+struct builtin_tool {
+    enum api api;
+    const char *type; /* or the start of it, before a version */
+    /* For one that the client runs. A hosted tool has none of these. */
+    const char *name, *description, *parameters;
+    /* API_RESPONSES: the item that calls it, and that item's member for the arguments. */
+    const char *item, *member;
+};
+
+/* NULL sets the fault: the tool's type is unknown, or needs a model that can see. */
+const struct builtin_tool *builtin_tool_find(enum api api, const struct place *tool, struct fault *fault);
+/* NULL unless `type` is that of such an item. */
+const struct builtin_tool *builtin_tool_of_item(struct json_object *type);
+
+/* The chat form's function, under the tool's own name if it has one. */
+struct json_object *builtin_tool_function(const struct builtin_tool *builtin, struct json_object *tool);

@@ -6,8 +6,16 @@
 
 enum { EXIT_USAGE = 2 };
 
+/* The options of every command. The texts are NULL unless they were given. */
+struct global_options {
+    char *connect, *key, *daemon_key, *salt;
+    double silence_limit, deadline;
+    bool help, version;
+};
+
 struct invocation {
     struct kmoe *client;
+    const struct global_options *global;
     const void *options; /* the command's own struct */
     int operand_count;
     char **operands;
@@ -26,7 +34,7 @@ struct command {
 extern const struct command run_command, chat_command, serve_command, pull_command, stop_command, doctor_command;
 extern const struct command wait_command, status_command, generate_command, logits_command;
 extern const struct command tokenize_command, detokenize_command, perplexity_command, template_command;
-extern const struct command top_command, bench_command, keygen_command;
+extern const struct command top_command, bench_command, keygen_command, launch_command;
 
 #define usage_error(call, ...) (error_set((call)->error, __VA_ARGS__), EXIT_USAGE)
 

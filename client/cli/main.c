@@ -9,15 +9,9 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &run_command,        &chat_command,   &serve_command, &pull_command,     &stop_command,       &doctor_command,
+    &run_command,        &chat_command,   &serve_command, &launch_command, &pull_command,     &stop_command,       &doctor_command,
     &generate_command,   &status_command, &wait_command,  &tokenize_command, &detokenize_command, &template_command,
     &perplexity_command, &logits_command, &top_command,   &bench_command,    &keygen_command,     NULL,
-};
-
-struct global_options {
-    char *connect, *key, *daemon_key, *salt;
-    double silence_limit, deadline;
-    bool help, version;
 };
 
 #define GLOBAL(member) offsetof(struct global_options, member)
@@ -181,6 +175,7 @@ static int invoke(const struct command *command, struct global_options *global, 
         memcpy(given + own, global_given, GLOBAL_ROWS * sizeof *given);
         options->global = *global;
         *global = (struct global_options){0};
+        call->global = &options->global;
         call->options = options->command;
         if (options_set_defaults(command->options, options->command, call->error) &&
             read_options(table, options, given, call))

@@ -2,13 +2,17 @@
 #include "client/cli/places.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pwd.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+enum { MAX_NUMBERED_FILES = 1000 };
 
 struct path path_of(const char *format, ...) {
     struct path path;
@@ -54,6 +58,20 @@ bool state_file(const char *name, struct path *path, struct error *error) {
     if (make_parents(path->text, 0700, error)) return true;
     struct error cause = *error;
     return fail(error, "%s; set XDG_STATE_HOME to a folder of yours", cause.message);
+}
+
+int state_open_unused(const char *stem, const char *suffix, struct path *path, struct error *error) {
+    for (int number = 1; number <= MAX_NUMBERED_FILES; number++) {
+        struct path name = number == 1 ? path_of("%s%s", stem, suffix) : path_of("%s-%d%s", stem, number, suffix);
+        if (!state_file(name.text, path, error)) return -1;
+        int file = open(path->text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+        if (file < 0) break;
+        if ((!flock(file, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK) && (!ftruncate(file, 0) || errno == EINVAL))
+            return file;
+        close(file);
+    }
+    error_set(error, "cannot write %s: %s; set XDG_STATE_HOME to a folder of yours", path->text, strerror(errno));
+    return -1;
 }
 
 struct path program_folder(void) {

@@ -27,5 +27,9 @@ const char *home_folder(void);
 /* The file of this name in $XDG_STATE_HOME/kmoe. Makes that folder, for this user alone. */
 bool state_file(const char *name, struct path *path, struct error *error);
 
+/* Empties and opens the first of STEM.SUFFIX, STEM-2.SUFFIX and so on in that folder that no process has open in this
+ * way. Its lock lasts as long as the descriptor or a copy of it. Returns -1 on failure. */
+int state_open_unused(const char *stem, const char *suffix, struct path *path, struct error *error);
+
 /* The folder that holds this program. */
 struct path program_folder(void);

@@ -1,10 +1,7 @@
 /* Starting a daemon in the background, and watching one load. */
 #include "client/cli/local/launch.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <sys/file.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,7 +10,7 @@
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
 
-enum { POLL_MILLISECONDS = 50, MAX_LOGS = 1000 };
+enum { POLL_MILLISECONDS = 50 };
 
 struct child {
     pid_t pid; /* 0 once it has ended */
@@ -47,25 +44,10 @@ bool await_daemon(struct kmoe *client, struct error *error) {
     return !watch(client, NULL) || fail(error, "%s", kmoe_message(client));
 }
 
-/* The first of kmoed.log, kmoed-2.log and so on that no daemon is writing to. The lock goes with the descriptor, so it
- * lasts as long as the daemon. Returns -1 on failure. */
-static int open_log(struct path *path, struct error *error) {
-    for (int number = 1; number <= MAX_LOGS; number++) {
-        if (!state_file(number == 1 ? "kmoed.log" : path_of("kmoed-%d.log", number).text, path, error)) return -1;
-        int log = open(path->text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
-        if (log < 0) break;
-        if ((!flock(log, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK) && (!ftruncate(log, 0) || errno == EINVAL))
-            return log;
-        close(log);
-    }
-    error_set(error, "cannot write %s: %s; set XDG_STATE_HOME to a folder of yours", path->text, strerror(errno));
-    return -1;
-}
-
 static bool start(const struct kmoe *client, const char *model, char *const *flags, struct path *log_path, pid_t *pid,
                   struct error *error) {
     const char *own[] = {"--model", model, client->find_endpoint ? NULL : "--listen", client->endpoint.text, NULL};
-    int log = open_log(log_path, error);
+    int log = state_open_unused("kmoed", ".log", log_path, error);
     if (log < 0) return false;
     bool ok = spawn_kmoed(own, flags, log, log, true, pid, error);
     close(log);

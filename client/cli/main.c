@@ -9,9 +9,25 @@
 #include "proto/support/log.h"
 
 static const struct command *const commands[] = {
-    &run_command,        &chat_command,   &serve_command, &launch_command, &pull_command,     &stop_command,       &doctor_command,
-    &generate_command,   &status_command, &wait_command,  &tokenize_command, &detokenize_command, &template_command,
-    &perplexity_command, &logits_command, &top_command,   &bench_command,    &keygen_command,     NULL,
+    &run_command,
+    &chat_command,
+    &serve_command,
+    &launch_command,
+    &pull_command,
+    &stop_command,
+    &doctor_command,
+    &generate_command,
+    &status_command,
+    &wait_command,
+    &tokenize_command,
+    &detokenize_command,
+    &template_command,
+    &perplexity_command,
+    &logits_command,
+    &top_command,
+    &bench_command,
+    &keygen_command,
+    NULL,
 };
 
 #define GLOBAL(member) offsetof(struct global_options, member)

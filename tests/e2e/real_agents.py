@@ -84,7 +84,9 @@ class Model(ScriptedDaemon):
             *earlier, news, _ = ["", *prompt.split(ASSISTANT)]
             turn.kind = "compaction" if any(earlier) and "summary" in news and SUMMARY not in news else "step"
             text = f"<summary>{SUMMARY}</summary>" if turn.kind == "compaction" else self.steps.send(turn)
-            turn.reply = text if prompt.endswith("</think>\n\n") else f"<think>\nStep {len(self.turns)}.\n</think>\n\n{text}"
+            turn.reply = (
+                text if prompt.endswith("</think>\n\n") else f"<think>\nStep {len(self.turns)}.\n</think>\n\n{text}"
+            )
             self.say(turn.reply)
         self.turns.append(turn)
         super().begin(key, request)
@@ -123,7 +125,8 @@ class Codex:
 
     def settings(self):
         provider = f'{{name = "own", base_url = "{ELSEWHERE}", env_key = "OPENAI_API_KEY"}}'
-        own = f'model = "other"\nmodel_provider = "kmoe"\nmodel_context_window = 1000000\nmodel_providers.kmoe = {provider}\n'
+        own = 'model = "other"\nmodel_provider = "kmoe"\nmodel_context_window = 1000000\n'
+        own += f"model_providers.kmoe = {provider}\n"
         return {".codex/config.toml": own, ".codex/auth.json": json.dumps({"OPENAI_API_KEY": OWN_KEY})}
 
     def read(self, path):
@@ -166,7 +169,12 @@ def launch(agent, folder, *arguments):
     """With a scratch home, and an environment that points elsewhere."""
     (program,) = Path(os.environ["AGENTS_VENV"]).glob(f"lib/*/site-packages/{agent.program}")
     env = {"HOME": folder / "home", "PATH": f"{program.parent}:/usr/bin:/bin", "LANG": "C.UTF-8"}
-    env |= {"ANTHROPIC_API_KEY": OWN_KEY, "OPENAI_API_KEY": OWN_KEY, "OPENAI_BASE_URL": ELSEWHERE, "http_proxy": ELSEWHERE}
+    env |= {
+        "ANTHROPIC_API_KEY": OWN_KEY,
+        "OPENAI_API_KEY": OWN_KEY,
+        "OPENAI_BASE_URL": ELSEWHERE,
+        "http_proxy": ELSEWHERE,
+    }
     keywords = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": PATIENCE}
     return subprocess.run([BIN / "kmoe", "launch", agent.name, *arguments], env=env, cwd=folder / "work", **keywords)
 
@@ -205,6 +213,7 @@ def test_a_task_is_finished(agent, tmp_path):
     assert (result.returncode, result.stdout.strip()) == (0, DONE), result.stderr[-2000:]
     assert (work / "notes.txt").read_text() == "Hello, world\nGoodbye\n"
     read, picture = (turn.prompt.split(ASSISTANT)[-2] for turn in model.turns[1:3])
+    assert "Step 0." in read  # thinking is on, and comes back
     assert "Helo, world" in read
     assert "image" in picture.split("</tool_call>")[1]
     kinds = [turn.kind for turn in model.turns]

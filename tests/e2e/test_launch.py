@@ -59,9 +59,13 @@ class Session:
         env = self.env
         if self.agent == "claude":
             limits = (int(env[f"CLAUDE_CODE_MAX_{name}_TOKENS"]) for name in ("CONTEXT", "OUTPUT"))
-            return Settings(env["ANTHROPIC_BASE_URL"] + "/v1", env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_MODEL"], *limits)
+            return Settings(
+                env["ANTHROPIC_BASE_URL"] + "/v1", env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_MODEL"], *limits
+            )
         if self.agent == "codex":
-            config = tomllib.loads("\n".join(b for a, b in zip(self.arguments, self.arguments[1:], strict=False) if a == "-c"))
+            config = tomllib.loads(
+                "\n".join(b for a, b in zip(self.arguments, self.arguments[1:], strict=False) if a == "-c")
+            )
             provider, context = config["model_providers"][config["model_provider"]], config["model_context_window"]
             output = context - config["model_auto_compact_token_limit"]
             return Settings(provider["base_url"], env[provider["env_key"]], config["model"], context, output)
@@ -72,7 +76,10 @@ class Session:
             return Settings(options["baseURL"], options["apiKey"], model, limit["context"], limit["output"])
         extra = json.loads(Path(self.flag("model-settings-file")).read_text())[0]["extra_params"]
         limits = json.loads(Path(self.flag("model-metadata-file")).read_text())[self.flag("model")]
-        context, model = limits["max_input_tokens"] + limits["max_output_tokens"], self.flag("model").removeprefix("openai/")
+        context, model = (
+            limits["max_input_tokens"] + limits["max_output_tokens"],
+            self.flag("model").removeprefix("openai/"),
+        )
         return Settings(extra["api_base"], extra["api_key"], model, context, extra["max_tokens"])
 
     def chat(self, key=None):
@@ -96,7 +103,12 @@ def env(tmp_path):
     for name in AGENTS:
         (tmp_path / "bin" / name).write_text(STAND_IN)
         (tmp_path / "bin" / name).chmod(0o755)
-    return {"PATH": f"{tmp_path}/absent:{tmp_path}/bin", "HOME": f"{tmp_path}/home", "XDG_STATE_HOME": str(tmp_path), "KMOE_API_KEY": ""}
+    return {
+        "PATH": f"{tmp_path}/absent:{tmp_path}/bin",
+        "HOME": f"{tmp_path}/home",
+        "XDG_STATE_HOME": str(tmp_path),
+        "KMOE_API_KEY": "",
+    }
 
 
 @pytest.fixture
@@ -108,7 +120,9 @@ def launch(scripted, env):
             command = [BIN / "kmoe", "--connect", scripted.endpoint, "launch", "--port", 0, agent, *arguments]
             inherited = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
             pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-            process = subprocess.Popen(map(str, command), env=inherited | env | variables, text=True, start_new_session=True, **pipes)
+            process = subprocess.Popen(
+                map(str, command), env=inherited | env | variables, text=True, start_new_session=True, **pipes
+            )
             stack.enter_context(process)
             line = process.stdout.readline()
             assert line, process.stderr.read()
@@ -226,7 +240,16 @@ def test_opencode_keeps_the_users_inline_settings(launch):
 
 def test_errors(env, tmp_path):
     def refusal(*arguments):
-        result = run("kmoe", "--connect", f"ipc://{os.environ['XDG_RUNTIME_DIR']}/absent", "launch", "--port", 0, *arguments, env=env)
+        result = run(
+            "kmoe",
+            "--connect",
+            f"ipc://{os.environ['XDG_RUNTIME_DIR']}/absent",
+            "launch",
+            "--port",
+            0,
+            *arguments,
+            env=env,
+        )
         assert not result.stdout
         return f"{result.returncode} {result.stderr}"
 
@@ -234,9 +257,12 @@ def test_errors(env, tmp_path):
     assert re.match(r'2 .*unknown agent "vim"; give one of claude\|', refusal("vim"))
     assert re.match(r"1 .*no daemon", refusal("codex"))
     assert re.match(r"1 .*--gateway takes an address", refusal("codex", "--gateway", "file:///v1"))
+    assert re.match(r"2 .*cannot go with --gateway", refusal("codex", "--gateway", "file:///v1", "--salt", "mine"))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert re.match(r"1 .*cannot reach a gateway", refusal("codex", "--gateway", f"127.0.0.1:{closed.getsockname()[1]}"))
+        assert re.match(
+            r"1 .*cannot reach a gateway", refusal("codex", "--gateway", f"127.0.0.1:{closed.getsockname()[1]}")
+        )
     with Recorder(context_length=None) as other:
         assert re.match(r"1 .*gives no context_length", refusal("codex", "--gateway", other.url))
     (tmp_path / "bin/codex").unlink()

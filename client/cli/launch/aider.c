@@ -25,8 +25,8 @@ static bool configure(const struct agent_gateway *gateway, struct agent_start *s
     /* The user's .env and .aider.conf.yml win over the environment. These parameters win over both, for every model. */
     struct json_object *parameters = OBJECT("api_base", json_string(path_of("%s/v1", gateway->url).text), "api_key",
                                             json_string(gateway->key), "max_tokens", WHOLE(gateway->output_tokens));
-    if (!pass_file(start, "settings", LIST_OF(OBJECT("name", json_string("aider/extra_params"), "extra_params", parameters)),
-                   error))
+    if (!pass_file(start, "settings",
+                   LIST_OF(OBJECT("name", json_string("aider/extra_params"), "extra_params", parameters)), error))
         return false;
     struct json_object *limits =
         OBJECT("max_input_tokens", WHOLE(gateway->context_tokens - gateway->output_tokens), "max_output_tokens",

@@ -56,7 +56,8 @@ static struct json_object *get_json(const struct agent_gateway *gateway, const c
         error_set(error, "the gateway at %s needs one of its API keys; set $KMOE_API_KEY", gateway->url);
     else
         error_set(error, "%s%s answered with status %ld: %s", gateway->url, route, status,
-                  *message ? excerpt(message).text : "it is not a gateway; give the address that \"kmoe serve\" prints");
+                  *message ? excerpt(message).text
+                           : "it is not a gateway; give the address that \"kmoe serve\" prints");
     json_object_put(answer);
     return NULL;
 }
@@ -132,7 +133,8 @@ static bool load_private_key(struct agent_gateway *gateway, struct error *error)
         ok = getrandom(bits, sizeof bits, 0) == sizeof bits &&
              snprintf(key, sizeof key, "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]) &&
              pwrite(file, key, sizeof key - 1, 0) == sizeof key - 1;
-    if (!ok) error_set(error, "cannot write %s: %s; set XDG_STATE_HOME to a folder of yours", path.text, strerror(errno));
+    if (!ok)
+        error_set(error, "cannot write %s: %s; set XDG_STATE_HOME to a folder of yours", path.text, strerror(errno));
     if (file >= 0) close(file);
     return ok && take_key(key, gateway, error);
 }
@@ -143,8 +145,10 @@ static pid_t spawn_gateway(const struct global_options *global, const char *key,
     struct path program = path_of("%s/kmoe", program_folder().text);
     struct path silence = path_of("--silence-limit=%g", global->silence_limit);
     struct path deadline = path_of("--deadline=%g", global->deadline);
-    const char *variables[][2] = {{"KMOE_CONNECT", global->connect}, {"KMOE_KEY", global->key},
-                                  {"KMOE_DAEMON_KEY", global->daemon_key}, {"KMOE_SALT", global->salt},
+    const char *variables[][2] = {{"KMOE_CONNECT", global->connect},
+                                  {"KMOE_KEY", global->key},
+                                  {"KMOE_DAEMON_KEY", global->daemon_key},
+                                  {"KMOE_SALT", global->salt},
                                   {"KMOE_API_KEY", key}};
     pid_t parent = getpid(), child = fork();
     if (child) return child;
@@ -188,11 +192,14 @@ static bool start_private(const struct global_options *global, struct agent_gate
     return true;
 }
 
+bool needs_private_gateway(const struct invocation *call) {
+    return call->client->settings.salt_size || call->global->deadline;
+}
+
 bool agent_gateway_local(const struct invocation *call, int port, struct agent_gateway *gateway) {
     if (!await_daemon(call->client, call->error)) return false;
     strcpy(gateway->host, "127.0.0.1");
-    /* Another's gateway would not apply these. */
-    bool may_share = port && !call->client->settings.salt_size && !call->global->deadline;
+    bool may_share = port && !needs_private_gateway(call);
     return ((may_share && serves_daemon(call->client->status_reply->status, port, gateway)) ||
             start_private(call->global, gateway, call->error)) &&
            read_model(gateway, call->error);

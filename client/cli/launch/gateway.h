@@ -14,6 +14,9 @@ struct agent_gateway {
 /* The gateway at `url`, with $KMOE_API_KEY. */
 bool agent_gateway_named(const char *url, struct agent_gateway *gateway, struct error *error);
 
+/* Whether there is a salt or a deadline, which a gateway that already runs would not apply. */
+bool needs_private_gateway(const struct invocation *call);
+
 /* Waits for the daemon's model. Takes the gateway on `port` of this machine if it serves that daemon and needs no key.
  * Otherwise, or if `port` is 0, starts one that ends with this process. */
 bool agent_gateway_local(const struct invocation *call, int port, struct agent_gateway *gateway);

@@ -75,6 +75,8 @@ static int run_launch(const struct invocation *call) {
     const struct agent *agent = *each;
     if (!agent)
         return usage_error(call, "unknown agent \"%s\"; give one of " AGENT_NAMES, excerpt(call->operands[0]).text);
+    if (options->gateway && needs_private_gateway(call))
+        return usage_error(call, "a salt or a deadline cannot go with --gateway; give it to that \"kmoe serve\"");
     if (!is_installed(agent->program))
         return !fail(call->error, "\"%s\" is not on the PATH; install %s, as with \"%s\"", agent->program, agent->title,
                      agent->install_command);

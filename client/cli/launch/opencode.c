@@ -1,7 +1,7 @@
 /* OpenCode's settings for a gateway, in version 1's form, which version 2 also reads. */
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "client/cli/launch/agent.h"
@@ -47,9 +47,10 @@ static struct json_object *section(struct json_object *parent, const char *name)
 }
 
 static struct json_object *provider_json(const struct agent_gateway *gateway) {
-    struct json_object *options = OBJECT("baseURL", json_string(path_of("%s/v1", gateway->url).text), "apiKey",
-                                         json_string(gateway->key));
-    for (const char *const *name = (const char *const[]){"timeout", "headerTimeout", "chunkTimeout", NULL}; *name; name++)
+    struct json_object *options =
+        OBJECT("baseURL", json_string(path_of("%s/v1", gateway->url).text), "apiKey", json_string(gateway->key));
+    for (const char *const *name = (const char *const[]){"timeout", "headerTimeout", "chunkTimeout", NULL}; *name;
+         name++)
         EXTEND(options, *name, WHOLE(AGENT_TIMEOUT_MILLISECONDS));
     struct json_object *model =
         OBJECT("limit", OBJECT("context", WHOLE(gateway->context_tokens), "output", WHOLE(gateway->output_tokens)),

@@ -17,28 +17,37 @@ struct block {
     struct json_object *call_id, *name, *logprobs; /* owned, or NULL */
 };
 
+/* What is kept for each reply of a batch. */
+struct reply_state {
+    struct generation *generation;
+    struct chat_turn *turn;
+    int index;                    /* over all prompts and choices */
+    bool opened;                  /* the writer has opened it */
+    bool counted;                 /* in the tally */
+    struct json_object *logprobs; /* those that have not been written; owned */
+    size_t characters;            /* of the prompt and the reply so far */
+    size_t unsent_bytes;          /* that generation_keep has counted, since a stream last gave them back */
+};
+
 struct generation {
     struct exchange *exchange;
     const struct writer *writer;
     struct order order;
-    struct chat_turn *turn;
     char id[25]; /* random hexadecimal digits */
     time_t created;
-    int index;   /* of the reply under way, over all prompts and choices */
-    bool opened; /* the writer has opened that reply */
+    struct reply_state *reply; /* the one that the writer is being called for */
+    struct tally before_batch;
+    int unfinished; /* replies that the writer has yet to close */
 
     /* The writer's. The JSON is owned. */
     struct json_object *model;
-    struct json_object *choices;  /* those that are done */
-    struct json_object *logprobs; /* those that have not been written */
+    struct json_object *choices; /* those that are done */
     struct array blocks;
-    size_t characters;   /* of the prompt and the reply so far */
-    size_t unsent_bytes; /* that generation_keep has counted, since a stream last gave them back */
-    int sequence;        /* events so far */
+    int sequence; /* events so far */
     double last_event;
 };
 
-/* The order of calls is (open, take..., close) for each reply, and then finish. */
+/* The order of calls is (open, take..., close) for each reply, and then finish. Those of several replies interleave. */
 struct writer {
     void (*open)(struct generation *generation);
     void (*take)(struct generation *generation, const struct chat_event *event);
@@ -53,6 +62,11 @@ extern const struct writer chat_writer, completions_writer, responses_writer, me
 
 /* For ACTION_GENERATE and ACTION_COUNT. */
 void generation_answer(struct exchange *exchange);
+
+/* generation_batch.c */
+bool generation_run(struct generation *generation);
+/* The turn for one of the order's prompts, which the caller frees. NULL sets the fault. */
+struct chat_turn *generation_prepare(struct generation *generation, size_t prompt);
 
 /* The generation's id after `prefix`, and before `number` unless that is negative. */
 struct json_object *generation_id(const struct generation *generation, const char *prefix, int number);

@@ -27,6 +27,10 @@ struct order {
     bool echo, echo_only;
 };
 
+static inline int order_reply_count(const struct order *order) {
+    return order->choices * (order->prompts ? (int)json_count(order->prompts) : 1);
+}
+
 /* Free the order after a failure too. */
 bool order_read(struct order *order, enum api api, bool counting, struct span body, struct fault *fault);
 void order_free(struct order *order);

@@ -15,15 +15,11 @@ static struct json_object *rate_json(double tokens, double seconds) {
     return real_json(seconds > 0 && tokens > 0 ? tokens / seconds : 0);
 }
 
-static int reply_count(const struct order *order) {
-    return order->choices * (order->prompts ? (int)json_count(order->prompts) : 1);
-}
-
 /* llama.cpp's. The first token of a reply comes out of prefill, so the rate of decoding leaves it out. */
 static struct json_object *timings_json(const struct generation *generation) {
     const struct tally *tally = &generation->exchange->tally;
     uint64_t computed = tally->prompt_tokens - tally->cached_tokens;
-    double decoded = (double)tally->completion_tokens - reply_count(&generation->order);
+    double decoded = (double)tally->completion_tokens - order_reply_count(&generation->order);
     return OBJECT("cache_n", WHOLE(tally->cached_tokens), "prompt_n", WHOLE(computed), "prompt_ms",
                   real_json(tally->prefill_seconds * 1e3), "prompt_per_second",
                   rate_json((double)computed, tally->prefill_seconds), "predicted_n", WHOLE(tally->completion_tokens),
@@ -53,17 +49,17 @@ static void add_choice(struct generation *generation, const char *name, struct j
                        const struct chat_reply *ended) {
     const struct order *order = &generation->order;
     struct json_object *choice =
-        OBJECT("index", WHOLE(generation->index), name, value, "logprobs", generation->logprobs, "finish_reason",
-               ended ? json_string(finish_reason(ended)) : NOTHING);
-    generation->logprobs = NULL;
+        OBJECT("index", WHOLE(generation->reply->index), name, value, "logprobs", generation->reply->logprobs,
+               "finish_reason", ended ? json_string(finish_reason(ended)) : NOTHING);
+    generation->reply->logprobs = NULL;
     if (!order->stream) {
-        json_push(generation->choices, choice);
+        json_object_array_put_idx(generation->choices, (size_t)generation->reply->index, choice);
         return;
     }
     struct json_object *chunk = envelope(generation, LIST_OF(choice));
     if (order->stream_usage)
         EXTEND(chunk, "usage", NOTHING);
-    else if (ended && generation->index == reply_count(order) - 1)
+    else if (ended && !generation->unfinished)
         EXTEND(chunk, "timings", timings_json(generation));
     exchange_send_event(generation->exchange, NULL, chunk);
     generation_sent(generation);
@@ -92,8 +88,8 @@ static void fail_stream(struct generation *generation) {
 /* Chat */
 
 static struct json_object *chat_logprobs(struct generation *generation) {
-    if (!generation->logprobs) generation->logprobs = OBJECT("content", EMPTY_LIST, "refusal", NOTHING);
-    return json_member(generation->logprobs, "content");
+    if (!generation->reply->logprobs) generation->reply->logprobs = OBJECT("content", EMPTY_LIST, "refusal", NOTHING);
+    return json_member(generation->reply->logprobs, "content");
 }
 
 static struct json_object *call_json(const char *id, const char *name, struct span arguments) {
@@ -146,10 +142,10 @@ const struct writer chat_writer = {open_chat, take_chat, close_chat, finish, gen
 /* Completions */
 
 static struct json_object *completion_logprobs(struct generation *generation, const char *list) {
-    if (!generation->logprobs)
-        generation->logprobs = OBJECT("tokens", EMPTY_LIST, "token_logprobs", EMPTY_LIST, "top_logprobs", EMPTY_LIST,
-                                      "text_offset", EMPTY_LIST);
-    return json_member(generation->logprobs, list);
+    if (!generation->reply->logprobs)
+        generation->reply->logprobs = OBJECT("tokens", EMPTY_LIST, "token_logprobs", EMPTY_LIST, "top_logprobs",
+                                             EMPTY_LIST, "text_offset", EMPTY_LIST);
+    return json_member(generation->reply->logprobs, list);
 }
 
 static size_t characters_in(struct span text) {
@@ -159,13 +155,15 @@ static size_t characters_in(struct span text) {
 }
 
 static struct span prompt_text(const struct generation *generation) {
-    struct json_object *prompt = json_member(generation->order.request, "prompt");
-    return json_object_is_type(prompt, json_type_string) ? json_text(prompt) : chat_prompt_text(generation->turn);
+    struct json_object *prompt = json_object_array_get_idx(
+        generation->order.prompts, (size_t)(generation->reply->index / generation->order.choices));
+    return json_object_is_type(prompt, json_type_string) ? json_text(prompt)
+                                                         : chat_prompt_text(generation->reply->turn);
 }
 
 static void open_completion(struct generation *generation) {
     const struct order *order = &generation->order;
-    generation->characters = order->echo ? 0 : characters_in(prompt_text(generation));
+    generation->reply->characters = order->echo ? 0 : characters_in(prompt_text(generation));
     if (order->echo) generation_keep_text(generation, prompt_text(generation));
     if (generation->exchange->fault.status) return;
     if (order->stream && order->echo)
@@ -192,8 +190,8 @@ static void take_completion(struct generation *generation, const struct chat_eve
     json_push(completion_logprobs(generation, "tokens"), json_string(event->token.text));
     json_push(completion_logprobs(generation, "token_logprobs"), known ? logprob_json(event->token.logprob) : NULL);
     json_push(completion_logprobs(generation, "top_logprobs"), known ? alternatives_json(generation, event) : NULL);
-    json_push(completion_logprobs(generation, "text_offset"), WHOLE(generation->characters));
-    generation->characters += characters_in(event->token.bytes);
+    json_push(completion_logprobs(generation, "text_offset"), WHOLE(generation->reply->characters));
+    generation->reply->characters += characters_in(event->token.bytes);
 }
 
 static void close_completion(struct generation *generation, const struct chat_reply *reply) {

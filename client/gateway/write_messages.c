@@ -113,7 +113,7 @@ static struct json_object *envelope(const struct generation *generation, const s
 
 /* What was cached is known only at the end, and message_delta's usage then replaces this one. */
 static void open_message(struct generation *generation) {
-    const struct chat_reply start = {.prompt_tokens = (uint32_t)chat_prompt_tokens(generation->turn)};
+    const struct chat_reply start = {.prompt_tokens = (uint32_t)chat_prompt_tokens(generation->reply->turn)};
     send_event(generation, "message_start", OBJECT("message", envelope(generation, &start)));
 }
 

@@ -105,12 +105,14 @@ static void send_item(struct generation *generation, const char *type, size_t in
 }
 
 static void send_held_item(struct generation *generation, size_t index) {
-    struct json_object *first = item_json(generation, index, "in_progress"), *input = SHARED(json_member(first, "input"));
+    struct json_object *first = item_json(generation, index, "in_progress"),
+                       *input = SHARED(json_member(first, "input"));
     send_item(generation, "response.output_item.added", index, input ? EXTEND(first, "input", json_string("")) : first);
     if (input) {
         send_event(generation, "response.custom_tool_call_input.delta",
                    EXTEND(within(generation, index), "delta", SHARED(input)));
-        send_event(generation, "response.custom_tool_call_input.done", EXTEND(within(generation, index), "input", input));
+        send_event(generation, "response.custom_tool_call_input.done",
+                   EXTEND(within(generation, index), "input", input));
     }
     send_item(generation, "response.output_item.done", index, item_json(generation, index, "completed"));
 }
@@ -129,13 +131,13 @@ static void grow_item(struct generation *generation, size_t index, struct span t
     struct block *block = block_at(generation, index);
     struct json_object *members = EXTEND(within(generation, index), "delta", json_span(text));
     if (block->kind == BLOCK_TEXT) {
-        EXTEND(members, "logprobs", list_or_empty(generation->logprobs));
+        EXTEND(members, "logprobs", list_or_empty(generation->reply->logprobs));
         if (!block->logprobs) block->logprobs = EMPTY_LIST;
-        for (size_t i = 0; i < json_count(generation->logprobs); i++)
-            json_push(block->logprobs, SHARED(json_object_array_get_idx(generation->logprobs, i)));
+        for (size_t i = 0; i < json_count(generation->reply->logprobs); i++)
+            json_push(block->logprobs, SHARED(json_object_array_get_idx(generation->reply->logprobs, i)));
     }
-    json_object_put(generation->logprobs);
-    generation->logprobs = NULL;
+    json_object_put(generation->reply->logprobs);
+    generation->reply->logprobs = NULL;
     if (is_held(generation, index))
         json_object_put(members);
     else
@@ -181,7 +183,7 @@ static struct json_object *usage_json(const struct tally *tally) {
 static struct json_object *settings_json(const struct order *order) {
     static const char *const members[] = {"instructions", "max_output_tokens",   "metadata", "reasoning",
                                           "temperature",  "parallel_tool_calls", "text",     "tool_choice",
-                                          "tools",        "top_logprobs",        "top_p", "truncation"};
+                                          "tools",        "top_logprobs",        "top_p",    "truncation"};
     struct json_object *settings =
         OBJECT("parallel_tool_calls", TRUTH(true), "tool_choice", json_string("auto"), "tools", EMPTY_LIST, "text",
                OBJECT("format", OBJECT("type", json_string("text"))), "store", TRUTH(false), "truncation",
@@ -196,7 +198,8 @@ static struct json_object *response_json(const struct generation *generation, co
     struct json_object *output = EMPTY_LIST;
     for (size_t i = 0; i < generation->blocks.count; i++) {
         bool done = i + 1 < generation->blocks.count || !strcmp(status, "completed");
-        if (done || !is_held(generation, i)) json_push(output, item_json(generation, i, done ? "completed" : "incomplete"));
+        if (done || !is_held(generation, i))
+            json_push(output, item_json(generation, i, done ? "completed" : "incomplete"));
     }
     return EXTEND(settings_json(&generation->order), "id", generation_id(generation, "resp_", -1), "object",
                   json_string("response"), "created_at", WHOLE(generation->created), "status", json_string(status),
@@ -215,8 +218,8 @@ static void open_response(struct generation *generation) {
 
 static void take(struct generation *generation, const struct chat_event *event) {
     if (event->kind == CHAT_LOGPROB) {
-        if (!generation->logprobs) generation->logprobs = EMPTY_LIST;
-        json_push(generation->logprobs, token_logprobs_json(generation, event));
+        if (!generation->reply->logprobs) generation->reply->logprobs = EMPTY_LIST;
+        json_push(generation->reply->logprobs, token_logprobs_json(generation, event));
     }
     blocks_take(generation, event, &hooks);
 }
@@ -252,8 +255,8 @@ static void fail_stream(struct generation *generation) {
                EXTEND(fault_json(fault, FORM_OPENAI), "code", json_string(fault->code), "message",
                       json_string(fault->error.message), "param", NOTHING));
     bool too_long = !strcmp(fault->code, "context_length_exceeded");
-    struct json_object *error =
-        OBJECT("code", json_string(too_long ? fault->code : "server_error"), "message", json_string(fault->error.message));
+    struct json_object *error = OBJECT("code", json_string(too_long ? fault->code : "server_error"), "message",
+                                       json_string(fault->error.message));
     send_event(generation, "response.failed",
                OBJECT("response", EXTEND(response_json(generation, "failed"), "error", error)));
 }

@@ -50,6 +50,7 @@ static void disconnect(struct kmoe *client) {
     if (client->monitor) zmq_close(client->monitor);
     client->socket = client->monitor = NULL;
     client->answered = client->turned_away = false;
+    client->unconfirmed_id = 0;
 }
 
 void kmoe_close(struct kmoe *client) {
@@ -178,7 +179,7 @@ static bool has_event(const struct kmoe *client) {
     return zmq_poll(&(zmq_pollitem_t){.socket = client->monitor, .events = ZMQ_POLLIN}, 1, 0) != 0;
 }
 
-static enum kmoe_result ensure_connection(struct kmoe *client) {
+enum kmoe_result connection_ensure(struct kmoe *client) {
     /* An event between requests means that the daemon went away; another may be there by now. */
     if (client->socket && !has_event(client)) return KMOE_OK;
     disconnect(client);
@@ -227,6 +228,7 @@ static enum kmoe_result explain_event(struct kmoe *client) {
 }
 
 enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
+    if (!client->socket) return connection_fail(client, KMOE_LOST, "the connection to the daemon was lost");
     request->version = KMOE__VERSION__VERSION_CURRENT;
     request->id = ++client->last_id;
     request->timeout_seconds = client->settings.timeout;
@@ -278,7 +280,7 @@ static enum kmoe_result receive_frame(struct kmoe *client, double seconds, zmq_m
     }
 }
 
-/* The next reply to request `id`. Any failure but an interrupt ends the connection. */
+/* The next reply to request `id`, or to any if that is 0. Any failure but an interrupt ends the connection. */
 static enum kmoe_result receive_reply(struct kmoe *client, uint64_t id, double seconds, Kmoe__Reply **reply) {
     zmq_msg_t frame;
     zmq_msg_init(&frame);
@@ -293,7 +295,7 @@ static enum kmoe_result receive_reply(struct kmoe *client, uint64_t id, double s
                                      "the daemon speaks version %u of the protocol, and this client version %d; "
                                      "install both from one release, and restart the daemon",
                                      (*reply)->version, KMOE__VERSION__VERSION_CURRENT);
-        else if ((*reply)->id == id || (*reply)->id == 0)
+        else if (!id || (*reply)->id == id || (*reply)->id == 0)
             break;
         kmoe__reply__free_unpacked(*reply, NULL);
         if (result) break;
@@ -302,25 +304,41 @@ static enum kmoe_result receive_reply(struct kmoe *client, uint64_t id, double s
     if (result) *reply = NULL;
     if (result && result != KMOE_CANCELLED) disconnect(client);
     client->answered = client->answered || !result;
+    if (!result && (*reply)->id == client->unconfirmed_id) client->unconfirmed_id = 0;
     return result;
 }
 
-/* Keeps the message of whatever led here. If the daemon does not confirm soon, closing the socket cancels too. */
-static void cancel(struct kmoe *client, uint64_t id) {
+enum kmoe_result connection_receive(struct kmoe *client, Kmoe__Reply **reply) {
+    *reply = NULL;
+    return client->socket ? receive_reply(client, 0, client->silence_limit, reply) : KMOE_LOST;
+}
+
+void connection_cancel(struct kmoe *client, uint64_t id) {
+    if (!client->socket) return;
     struct error reason = client->error;
     Kmoe__CancelRequest body = KMOE__CANCEL_REQUEST__INIT;
     body.id = id;
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_CANCEL;
     request.cancel = &body;
+    if (connection_send(client, &request))
+        disconnect(client);
+    else
+        client->unconfirmed_id = request.id;
+    client->error = reason;
+}
+
+/* If the daemon does not confirm soon, closing the socket cancels too. */
+void connection_flush(struct kmoe *client) {
+    struct error reason = client->error;
     Kmoe__Reply *reply = NULL;
-    if (connection_send(client, &request) || receive_reply(client, request.id, CANCEL_SECONDS, &reply))
+    if (client->unconfirmed_id && receive_reply(client, client->unconfirmed_id, CANCEL_SECONDS, &reply))
         disconnect(client);
     kmoe__reply__free_unpacked(reply, NULL);
     client->error = reason;
 }
 
-static enum kmoe_result daemon_error(struct kmoe *client, const Kmoe__Error *error) {
+enum kmoe_result connection_error(struct kmoe *client, const Kmoe__Error *error) {
     error_set(&client->error, "%s", error->message);
     switch (error->code) {
     case KMOE__ERROR__CODE__WRONG_VERSION:
@@ -348,7 +366,7 @@ static enum kmoe_result daemon_error(struct kmoe *client, const Kmoe__Error *err
 /* With `kept`, the last reply that has the wanted body goes to the caller, even on failure. */
 static enum kmoe_result converse(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
                                  reply_handler *handle, void *context, Kmoe__Reply **kept) {
-    enum kmoe_result result = ensure_connection(client);
+    enum kmoe_result result = connection_ensure(client);
     if (!result) result = connection_send(client, request);
     if (result) return result;
     bool last = false;
@@ -358,18 +376,18 @@ static enum kmoe_result converse(struct kmoe *client, Kmoe__Request *request, Km
         if (result) break;
         last = reply->last;
         if (reply->body_case == KMOE__REPLY__BODY_ERROR) {
-            result = daemon_error(client, reply->error);
+            result = connection_error(client, reply->error);
         } else if (reply->body_case == body && kept) {
             kmoe__reply__free_unpacked(*kept, NULL);
             *kept = reply;
             continue;
-        } else if (handle && (reply->body_case == body || (reply->body_case == KMOE__REPLY__BODY_PROGRESS &&
-                                                           body == KMOE__REPLY__BODY_GENERATED))) {
+        } else if (handle && reply->body_case == body) {
             result = handle(client, reply, context);
         }
         kmoe__reply__free_unpacked(reply, NULL);
     }
-    if (!last && client->socket) cancel(client, request->id);
+    if (!last) connection_cancel(client, request->id);
+    connection_flush(client);
     return result;
 }
 

@@ -25,6 +25,7 @@ struct kmoe {
         uint8_t salt[64], tenant[64];
     } settings;
     uint64_t last_id;
+    uint64_t unconfirmed_id; /* of the last cancel, until the daemon has answered it */
     struct error error;
 
     /* What the API lends to its caller. */
@@ -49,13 +50,24 @@ enum { CLONE_DESCRIPTORS = 6 }; /* an eventfd, three sockets' mailboxes, the con
 /* Anything but KMOE_OK cancels the request, and is its result. */
 typedef enum kmoe_result reply_handler(struct kmoe *client, const Kmoe__Reply *reply, void *context);
 
-/* Sends `request`, filling in its version and id, and hands each reply whose body is `body` to `handle`. With
- * Generated, it gets Progress too. */
+/* Sends `request`, filling in its version and id, and hands each reply whose body is `body` to `handle`. */
 enum kmoe_result connection_stream(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,
                                    reply_handler *handle, void *context);
 
 /* Likewise sends a request from within a handler. Its reply is passed over. */
 enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request);
+
+/* For a caller that has several requests in flight. It first makes sure of a connection, and then reads the next reply
+ * to any of them, which it frees. */
+enum kmoe_result connection_ensure(struct kmoe *client);
+enum kmoe_result connection_receive(struct kmoe *client, Kmoe__Reply **reply);
+/* The result that a reply's error stands for. It sets the client's message. */
+enum kmoe_result connection_error(struct kmoe *client, const Kmoe__Error *error);
+
+/* Cancels a request without waiting. connection_flush waits until the daemon has confirmed all such, and passes over
+ * other replies. Both keep the client's message. */
+void connection_cancel(struct kmoe *client, uint64_t id);
+void connection_flush(struct kmoe *client);
 
 /* For a request with one reply, which the caller frees with kmoe__reply__free_unpacked. */
 enum kmoe_result connection_ask(struct kmoe *client, Kmoe__Request *request, Kmoe__Reply__BodyCase body,

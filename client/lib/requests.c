@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/connection.h"
+#include "client/lib/generate.h"
 
 enum { MOST_ALTERNATIVES = 64 };
 
@@ -14,8 +14,6 @@ struct stream {
     kmoe_row_callback *on_row;
     void *context;
     size_t position; /* the next that is due */
-    const struct kmoe_generate_options *options;
-    ProtobufCBinaryData mask; /* owned */
 };
 
 static enum kmoe_result cancelled(struct kmoe *client) {
@@ -40,21 +38,10 @@ static enum kmoe_result deliver_tokens(struct kmoe *client, struct stream *strea
     return KMOE_OK;
 }
 
-static enum kmoe_result first_mask(struct kmoe *client, struct stream *stream) {
-    const Kmoe__Status *status;
-    enum kmoe_result result = connection_status(client, &status);
-    /* A daemon that does not know its vocabulary says why when it gets the request. */
-    size_t size = result || !status->model || !status->model->vocabulary ? 1 : (status->model->vocabulary + 7) / 8;
-    if (result) return result;
-    stream->mask = (ProtobufCBinaryData){size, calloc(size, 1)};
-    if (!stream->mask.data) return connection_fail(client, KMOE_FAILED, "out of memory");
-    return stream->options->guide(stream->context, stream->mask.data, size) ? KMOE_OK : cancelled(client);
-}
-
-static enum kmoe_result send_mask(struct kmoe *client, struct stream *stream, uint64_t id) {
+static enum kmoe_result send_mask(struct kmoe *client, struct generate_stream *stream) {
     if (!stream->options->guide(stream->context, stream->mask.data, stream->mask.len)) return cancelled(client);
     Kmoe__GuideRequest body = KMOE__GUIDE_REQUEST__INIT;
-    body.id = id;
+    body.id = stream->id;
     body.mask = stream->mask;
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_GUIDE;
@@ -62,17 +49,19 @@ static enum kmoe_result send_mask(struct kmoe *client, struct stream *stream, ui
     return connection_send(client, &request);
 }
 
-static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply *reply, void *context) {
-    struct stream *stream = context;
+enum kmoe_result generate_take(struct kmoe *client, struct generate_stream *stream, const Kmoe__Reply *reply) {
+    if (reply->last && reply->id) stream->id = 0;
+    if (reply->body_case == KMOE__REPLY__BODY_ERROR) return connection_error(client, reply->error);
     if (reply->body_case == KMOE__REPLY__BODY_PROGRESS) {
         kmoe_progress_callback *on_progress = stream->options->on_progress;
         bool wanted =
             !on_progress || on_progress(stream->context, reply->progress->queued, reply->progress->computed_tokens);
         return wanted ? KMOE_OK : cancelled(client);
     }
+    if (reply->body_case != KMOE__REPLY__BODY_GENERATED) return reply->last ? incomplete(client) : KMOE_OK;
     const Kmoe__Generated *generated = reply->generated;
     const Kmoe__Usage *usage = generated->usage ? generated->usage : &(Kmoe__Usage)KMOE__USAGE__INIT;
-    client->outcome = (struct kmoe_outcome){
+    stream->outcome = (struct kmoe_outcome){
         .finish = (enum kmoe_finish)generated->finish_reason,
         .stop_id = generated->stop_token ? generated->stop_token->id : -1,
         .prompt_tokens = usage->prompt_tokens,
@@ -84,14 +73,17 @@ static enum kmoe_result handle_generated(struct kmoe *client, const Kmoe__Reply 
         .drafted_tokens = usage->drafted_tokens,
         .accepted_tokens = usage->accepted_tokens,
     };
-    enum kmoe_result result = deliver_tokens(client, stream, generated->tokens, generated->n_tokens);
-    return !result && stream->mask.len && !reply->last ? send_mask(client, stream, reply->id) : result;
+    struct stream tokens = {.on_token = stream->on_token, .context = stream->context};
+    enum kmoe_result result = deliver_tokens(client, &tokens, generated->tokens, generated->n_tokens);
+    if (result) return result;
+    if (reply->last) return stream->outcome.finish ? KMOE_OK : incomplete(client);
+    return stream->mask.len ? send_mask(client, stream) : KMOE_OK;
 }
 
 /* `biases` has a message for each of the options' biases. */
-static enum kmoe_result stream_generate(struct kmoe *client, const int32_t *tokens, size_t count,
-                                        const struct kmoe_generate_options *options, Kmoe__LogitBias **biases,
-                                        struct stream *stream) {
+static enum kmoe_result send_generate(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
+                                      size_t count, Kmoe__LogitBias **biases) {
+    const struct kmoe_generate_options *options = stream->options;
     Kmoe__Sampling sampling = KMOE__SAMPLING__INIT;
     sampling.temperature = options->temperature;
     sampling.top_k = options->top_k;
@@ -120,10 +112,43 @@ static enum kmoe_result stream_generate(struct kmoe *client, const int32_t *toke
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_GENERATE;
     request.generate = &body;
-    client->outcome = (struct kmoe_outcome){0};
-    enum kmoe_result result =
-        connection_stream(client, &request, KMOE__REPLY__BODY_GENERATED, handle_generated, stream);
-    return !result && !client->outcome.finish ? incomplete(client) : result;
+    enum kmoe_result result = connection_send(client, &request);
+    if (!result) stream->id = request.id;
+    return result;
+}
+
+static enum kmoe_result first_mask(struct kmoe *client, struct generate_stream *stream, uint32_t vocabulary) {
+    /* A daemon that does not know its vocabulary says why when it gets the request. */
+    size_t size = vocabulary ? (vocabulary + 7) / 8 : 1;
+    stream->mask = (ProtobufCBinaryData){size, calloc(size, 1)};
+    if (!stream->mask.data) return connection_fail(client, KMOE_FAILED, "out of memory");
+    return stream->options->guide(stream->context, stream->mask.data, size) ? KMOE_OK : cancelled(client);
+}
+
+enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
+                                size_t count, uint32_t vocabulary) {
+    const struct kmoe_generate_options *options = stream->options;
+    Kmoe__LogitBias *biases = calloc(options->bias_count + 1, sizeof *biases);
+    Kmoe__LogitBias **pointers = calloc(options->bias_count + 1, sizeof(Kmoe__LogitBias *));
+    enum kmoe_result result = biases && pointers ? KMOE_OK : connection_fail(client, KMOE_FAILED, "out of memory");
+    for (size_t i = 0; !result && i < options->bias_count; i++) {
+        pointers[i] = &biases[i];
+        kmoe__logit_bias__init(&biases[i]);
+        biases[i].id = options->bias_ids[i];
+        biases[i].bias = options->biases[i];
+    }
+    if (!result && options->guide) result = first_mask(client, stream, vocabulary);
+    if (!result) result = send_generate(client, stream, tokens, count, pointers);
+    free(pointers);
+    free(biases);
+    return result;
+}
+
+void generate_close(struct kmoe *client, struct generate_stream *stream) {
+    if (stream->id) connection_cancel(client, stream->id);
+    free(stream->mask.data);
+    stream->id = 0;
+    stream->mask = (ProtobufCBinaryData){0};
 }
 
 enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_t count,
@@ -137,22 +162,22 @@ enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_
                                options->size);
     if (options) memcpy(&full, options, options->size);
 
-    Kmoe__LogitBias *biases = calloc(full.bias_count + 1, sizeof *biases);
-    Kmoe__LogitBias **pointers = calloc(full.bias_count + 1, sizeof(Kmoe__LogitBias *));
-    enum kmoe_result result = biases && pointers ? KMOE_OK : connection_fail(client, KMOE_FAILED, "out of memory");
-    for (size_t i = 0; !result && i < full.bias_count; i++) {
-        pointers[i] = &biases[i];
-        kmoe__logit_bias__init(&biases[i]);
-        biases[i].id = full.bias_ids[i];
-        biases[i].bias = full.biases[i];
+    struct generate_stream stream = {.options = &full, .on_token = on_token, .context = context};
+    const Kmoe__Status *status = NULL;
+    enum kmoe_result result = full.guide ? connection_status(client, &status) : connection_ensure(client);
+    if (!result)
+        result =
+            generate_start(client, &stream, tokens, count, status && status->model ? status->model->vocabulary : 0);
+    while (!result && stream.id) {
+        Kmoe__Reply *reply;
+        result = connection_receive(client, &reply);
+        if (!result && (!reply->id || reply->id == stream.id)) result = generate_take(client, &stream, reply);
+        kmoe__reply__free_unpacked(reply, NULL);
     }
-    struct stream stream = {.on_token = on_token, .context = context, .options = &full};
-    if (!result && full.guide) result = first_mask(client, &stream);
-    if (!result) result = stream_generate(client, tokens, count, &full, pointers, &stream);
+    generate_close(client, &stream);
+    connection_flush(client);
+    client->outcome = stream.outcome;
     if (!result && outcome) *outcome = &client->outcome;
-    free(stream.mask.data);
-    free(pointers);
-    free(biases);
     return result;
 }
 

@@ -29,6 +29,10 @@ void kmoe_decoder_close(struct kmoe_decoder *decoder) {
     free(decoder);
 }
 
+bool decoder_is_inside_character(const struct kmoe_decoder *decoder) {
+    return decoder->held_count;
+}
+
 /* Puts these bytes in the place of those held. */
 static void release(struct kmoe_decoder *decoder, const void *bytes, size_t count) {
     memcpy(decoder->text + decoder->length, bytes, count);

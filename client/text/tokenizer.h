@@ -36,3 +36,4 @@ size_t utf8_valid_length(struct span text);
 /* decoder.c. Writes the bytes that a token stands for, at most pieces.longest, and returns their number. A control
  * token's are its name. */
 size_t decoder_piece(const struct kmoe_tokenizer *tokenizer, int32_t id, char *bytes);
+bool decoder_is_inside_character(const struct kmoe_decoder *decoder);

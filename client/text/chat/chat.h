@@ -40,8 +40,9 @@ enum chat_input {
 };
 
 /* Both inputs also take max_tokens or max_completion_tokens, temperature, top_p, top_k, min_p, repetition_penalty,
- * presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs (true or false), top_logprobs and
- * response_format. Sampling that is absent or null comes from the model's files. Other members are the caller's.
+ * presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs (true or false), top_logprobs,
+ * response_format, thinking_budget_tokens, n_indent and t_max_predict_ms. Sampling that is absent or null comes from
+ * the model's files. Other members are the caller's.
  *
  * A prompt that is too long is no failure yet, so that it can be counted, unless it is megabytes too long. NULL sets
  * the failure. */
@@ -112,6 +113,26 @@ struct chat_reply {
  * run again or freed, and after a failure it holds what had come. */
 bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
               const struct chat_reply **reply, struct chat_failure *failure);
+
+/* One reply of a batch. The caller sets the first three, and zeroes the rest. */
+struct chat_job {
+    struct chat_turn *turn; /* several jobs may have the same */
+    int choice;
+    void *context; /* for the listeners */
+    struct chat_reply reply;
+    struct array reasoning, content, calls, call_texts; /* what `reply` points into */
+};
+
+/* Returns false to cancel the rest of the batch. */
+typedef bool chat_end_listener(void *context, const struct chat_reply *reply);
+
+/* The daemon takes 256 requests on a connection. */
+enum { MAX_BATCH_JOBS = 128 };
+
+/* chat_run for up to MAX_BATCH_JOBS replies at once, whose events interleave. The first failure ends them all. */
+bool chat_run_batch(struct chat_job *jobs, size_t count, struct kmoe *client, chat_listener *listener,
+                    chat_end_listener *on_end, struct chat_failure *failure);
+void chat_job_free(struct chat_job *job);
 
 /* Gives a CHAT_LOGPROB for each of the prompt's tokens. That of the first is NaN, since nothing predicts it. */
 bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listener *listener, void *context,

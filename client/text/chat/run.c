@@ -1,9 +1,9 @@
 /* Generates a reply: tokens to text, text through the parser and the stop strings, and masks back to the daemon. */
+#include "client/text/chat/run.h"
+
 #include <math.h>
 #include <stdio.h>
 
-#include "client/lib/connection.h"
-#include "client/text/chat/turn.h"
 #include "client/text/grammar/grammar.h"
 #include "proto/support/clock.h"
 
@@ -15,22 +15,6 @@ struct call_texts {
     struct array arguments;
 };
 
-struct run {
-    struct chat_turn *turn;
-    chat_listener *listener;
-    void *context;
-    struct kmoe_decoder *decoder, *token_decoder;
-    struct parser *parser;
-    struct grammar_matcher *matcher; /* NULL if the reply is free */
-    struct array held;               /* content that may be the start of a stop string */
-    struct array token_texts;
-    double began, first_token, last_event;
-    bool complete;      /* the reply has ended before the daemon's did */
-    bool cancelled;     /* by the listener */
-    bool unenforceable; /* the request's schema is the cause of `error` */
-    struct error *error;
-};
-
 static bool tell(struct run *run, const struct chat_event *event) {
     run->last_event = clock_seconds();
     run->cancelled = run->cancelled || (run->listener && !run->listener(run->context, event));
@@ -38,41 +22,57 @@ static bool tell(struct run *run, const struct chat_event *event) {
 }
 
 static bool add_text(struct run *run, enum chat_event_kind kind, struct array *whole, struct span text) {
-    size_t calls = run->turn->call_texts.count;
+    size_t calls = run->job->call_texts.count;
     return !text.length || (text_append(whole, text, run->error) &&
                             tell(run, &(struct chat_event){.kind = kind, .text = text, .call = calls ? calls - 1 : 0}));
 }
 
 static bool release_content(struct run *run, size_t length) {
-    bool ok = add_text(run, CHAT_CONTENT, &run->turn->content, span_slice(text_span(&run->held), 0, length));
+    bool ok = add_text(run, CHAT_CONTENT, &run->job->content, span_slice(text_span(&run->held), 0, length));
     text_drop(&run->held, length);
     return ok;
 }
 
-static bool add_content(struct run *run, struct span text) {
+/* How much of the text comes before llama-server's limits on lines end the reply. */
+static size_t within_line_limits(struct run *run, struct span text) {
+    const struct chat_turn *turn = run->turn;
+    bool late = turn->max_decode_ms > 0 && (clock_seconds() - run->first_token) * 1e3 > (double)turn->max_decode_ms;
+    for (size_t i = 0; i < text.length; i++) {
+        char byte = text.bytes[i];
+        if (byte == '\n' ? late : run->in_indent && !is_blank(byte) && run->indent < turn->min_indent) return i;
+        run->in_indent = byte == '\n' || (run->in_indent && is_blank(byte));
+        run->indent = byte == '\n' ? 0 : run->indent + 1;
+    }
+    return text.length;
+}
+
+static bool add_content(struct run *run, struct span whole) {
     struct chat_turn *turn = run->turn;
+    struct span text = span_slice(whole, 0, within_line_limits(run, whole));
+    if (run->job->reply.finish) return false;
     if (!text_append(&run->held, text, run->error)) return false;
     struct word_match match = find_word(text_span(&run->held), turn->stops, turn->stop_count);
     if (!release_content(run, match.start)) return false;
-    if (match.index < 0) return true;
+    if (match.index < 0 && text.length == whole.length) return true;
+    if (match.index < 0) return run->complete = true, run->job->reply.finish = CHAT_FINISH_LENGTH, false;
     run->held.count = 0;
     run->complete = true;
-    turn->reply.finish = CHAT_FINISH_STOP_STRING;
-    turn->reply.stop_string = turn->stops[match.index];
+    run->job->reply.finish = CHAT_FINISH_STOP_STRING;
+    run->job->reply.stop_string = turn->stops[match.index];
     return false;
 }
 
 static bool add_call(struct run *run, const char *name) {
     static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
     struct chat_turn *turn = run->turn;
-    size_t index = turn->call_texts.count;
+    size_t index = run->job->call_texts.count;
     if ((run->complete = index && turn->one_call)) return false;
     struct call_texts call = {.id = CALL_ID_PREFIX};
     for (size_t i = strlen(call.id); i + 1 < sizeof call.id; i++)
         call.id[i] = letters[arc4random_uniform(sizeof letters - 1)];
     snprintf(call.name, sizeof call.name, "%s", name);
-    return array_reserve(&turn->calls, index + 1, sizeof(struct chat_call), run->error) &&
-           array_append(&turn->call_texts, &call, 1, sizeof call, run->error) &&
+    return array_reserve(&run->job->calls, index + 1, sizeof(struct chat_call), run->error) &&
+           array_append(&run->job->call_texts, &call, 1, sizeof call, run->error) &&
            tell(run,
                 &(struct chat_event){.kind = CHAT_CALL, .call = index, .call_id = call.id, .call_name = call.name});
 }
@@ -80,13 +80,12 @@ static bool add_call(struct run *run, const char *name) {
 /* Stop strings bear on the content alone: one in the reasoning would leave no answer. */
 static bool on_parsed(void *context, const struct chat_event *event) {
     struct run *run = context;
-    struct chat_turn *turn = run->turn;
     if (event->kind == CHAT_CONTENT) return add_content(run, event->text);
     if (!release_content(run, run->held.count)) return false;
     if (event->kind == CHAT_CALL) return add_call(run, event->call_name);
-    if (event->kind == CHAT_REASONING) return add_text(run, CHAT_REASONING, &turn->reasoning, event->text);
-    struct call_texts *calls = turn->call_texts.items;
-    return add_text(run, CHAT_ARGUMENTS, &calls[turn->call_texts.count - 1].arguments, event->text);
+    if (event->kind == CHAT_REASONING) return add_text(run, CHAT_REASONING, &run->job->reasoning, event->text);
+    struct call_texts *calls = run->job->call_texts.items;
+    return add_text(run, CHAT_ARGUMENTS, &calls[run->job->call_texts.count - 1].arguments, event->text);
 }
 
 /* Appends the token's bytes, and then its text, to token_texts, which has room for them. */
@@ -114,7 +113,9 @@ static bool tell_logprobs(struct run *run, const struct kmoe_token *token) {
     return tell(run, &event);
 }
 
-static bool feed_token(struct run *run, int32_t id) {
+bool run_feed(struct run *run, int32_t id) {
+    if (run->matcher && !grammar_accept(run->matcher, id, run->error)) return false;
+    if (run->turn->thinking_budget >= 0 && !array_append(&run->tokens, &id, 1, sizeof id, run->error)) return false;
     const struct controls *controls = &run->turn->template->controls;
     struct span text;
     for (int i = 0; i < controls->count; i++) {
@@ -127,24 +128,25 @@ static bool feed_token(struct run *run, int32_t id) {
     return parser_feed(run->parser, text);
 }
 
-static bool on_token(void *context, const struct kmoe_token *token) {
+bool run_on_token(void *context, const struct kmoe_token *token) {
     struct run *run = context;
-    struct chat_reply *reply = &run->turn->reply;
+    struct chat_reply *reply = &run->job->reply;
+    if (run->turn->prompt_only) return true;
     if (!reply->completion_tokens++) run->first_token = clock_seconds();
     bool reasoning = parser_is_reasoning(run->parser);
-    bool ok = (!run->matcher || grammar_accept(run->matcher, token->id, run->error)) &&
-              (!run->turn->options.logprobs || tell_logprobs(run, token)) && feed_token(run, token->id);
+    bool ok = (!run->turn->options.logprobs || tell_logprobs(run, token)) && run_feed(run, token->id);
     reply->reasoning_tokens += reasoning || parser_is_reasoning(run->parser);
-    return ok && (clock_seconds() < run->last_event + SILENT_SECONDS ||
-                  tell(run, &(struct chat_event){.kind = CHAT_WAITING}));
+    return ok && !budget_is_spent(run) &&
+           (clock_seconds() < run->last_event + SILENT_SECONDS ||
+            tell(run, &(struct chat_event){.kind = CHAT_WAITING}));
 }
 
-static bool on_progress(void *context, bool queued, size_t computed_tokens) {
+bool run_on_progress(void *context, bool queued, size_t computed_tokens) {
     (void)queued, (void)computed_tokens;
     return tell(context, &(struct chat_event){.kind = CHAT_WAITING});
 }
 
-static bool fill_mask(void *context, uint8_t *mask, size_t size) {
+bool run_fill_mask(void *context, uint8_t *mask, size_t size) {
     struct run *run = context;
     if (!grammar_mask(run->matcher, mask, size, run->error)) return false;
     bool may_end = grammar_may_end(run->matcher);
@@ -156,7 +158,7 @@ static bool fill_mask(void *context, uint8_t *mask, size_t size) {
     return !run->complete;
 }
 
-static bool open_run(struct run *run) {
+bool run_open(struct run *run) {
     struct chat_turn *turn = run->turn;
     struct parser_setup setup = {.dialect = turn->template->dialect,
                                  .controls = &turn->template->controls,
@@ -175,76 +177,54 @@ static bool open_run(struct run *run) {
     return vocabulary && (run->matcher = grammar_matcher_create(turn->grammar, vocabulary, run->error));
 }
 
-static void close_run(struct run *run) {
+void run_close(struct run *run) {
     kmoe_decoder_close(run->decoder);
     kmoe_decoder_close(run->token_decoder);
     parser_free(run->parser);
-    run->unenforceable = run->matcher && grammar_is_unenforceable(run->matcher);
     grammar_matcher_free(run->matcher);
     array_free(&run->held);
+    array_free(&run->tokens);
     array_free(&run->token_texts);
 }
 
-/* Gives out what was held back. A character that the limit has cut is left out. */
-static bool end_text(struct run *run, bool cut) {
+/* A character that the limit has cut is left out. */
+bool run_finish(struct run *run, bool cut) {
+    struct chat_reply *reply = &run->job->reply;
     struct span text;
     text.bytes = kmoe_decode_end(run->decoder, &text.length);
+    cut = cut || run->turn->prompt_only;
     bool ok = (cut || parser_feed(run->parser, text)) && parser_finish(run->parser, cut);
-    return (ok || run->complete) && release_content(run, run->held.count);
-}
-
-static enum kmoe_result generate(struct run *run, struct kmoe *client, int choice) {
-    struct chat_turn *turn = run->turn;
-    struct chat_reply *reply = &turn->reply;
-    struct kmoe_generate_options options = turn->options;
-    options.seed += (uint64_t)choice * 0x9e3779b97f4a7c15U;
-    options.ignore_eos = options.ignore_eos && !run->matcher;
-    options.stop_count = options.ignore_eos ? 0 : turn->end_ids.count;
-    options.stop_ids = turn->end_ids.items;
-    options.on_progress = on_progress;
-    options.guide = run->matcher ? fill_mask : NULL;
-    client->outcome = (struct kmoe_outcome){0};
-    enum kmoe_result result = kmoe_generate(client, turn->ids.items, turn->ids.count, &options, on_token, run, NULL);
-
-    /* The daemon's own times come only with its last reply. */
-    const struct kmoe_outcome *outcome = &client->outcome;
-    double now = clock_seconds(), first = reply->completion_tokens ? run->first_token : now;
-    reply->cached_tokens = outcome->cached_tokens;
-    reply->prefill_seconds = outcome->finish ? outcome->prefill_seconds : first - run->began;
-    reply->decode_seconds = outcome->finish ? outcome->decode_seconds : now - first;
-    if (result && !run->complete) return result;
-    bool cut = !run->complete && outcome->finish == KMOE_FINISH_LENGTH;
-    if (!end_text(run, cut)) return KMOE_CANCELLED;
+    if (!(ok || run->complete) || !release_content(run, run->held.count)) return false;
     if (!reply->finish)
-        reply->finish = cut ? CHAT_FINISH_LENGTH : turn->call_texts.count ? CHAT_FINISH_TOOL_CALLS : CHAT_FINISH_STOP;
-    return KMOE_OK;
+        reply->finish = cut                          ? CHAT_FINISH_LENGTH
+                        : run->job->call_texts.count ? CHAT_FINISH_TOOL_CALLS
+                                                     : CHAT_FINISH_STOP;
+    return true;
 }
 
-static void gather_reply(struct chat_turn *turn) {
-    const struct call_texts *texts = turn->call_texts.items;
-    struct chat_call *calls = turn->calls.items;
-    for (size_t i = 0; i < turn->call_texts.count; i++)
+void run_gather(struct run *run) {
+    struct chat_job *job = run->job;
+    const struct call_texts *texts = job->call_texts.items;
+    struct chat_call *calls = job->calls.items;
+    for (size_t i = 0; i < job->call_texts.count; i++)
         calls[i] = (struct chat_call){texts[i].id, texts[i].name, text_span(&texts[i].arguments)};
-    turn->reply.calls = calls;
-    turn->reply.call_count = turn->call_texts.count;
-    turn->reply.reasoning = text_span(&turn->reasoning);
-    turn->reply.content = text_span(&turn->content);
+    job->reply.calls = calls;
+    job->reply.call_count = job->call_texts.count;
+    job->reply.reasoning = text_span(&job->reasoning);
+    job->reply.content = text_span(&job->content);
 }
 
-void reply_clear(struct chat_turn *turn) {
-    struct call_texts *calls = turn->call_texts.items;
-    for (size_t i = 0; i < turn->call_texts.count; i++) array_free(&calls[i].arguments);
-    array_free(&turn->call_texts);
-    array_free(&turn->calls);
-    array_free(&turn->reasoning);
-    array_free(&turn->content);
-    turn->reply = (struct chat_reply){.stop_string = span_of(""), .prompt_tokens = (uint32_t)turn->ids.count};
+void chat_job_free(struct chat_job *job) {
+    struct call_texts *calls = job->call_texts.items;
+    for (size_t i = 0; i < job->call_texts.count; i++) array_free(&calls[i].arguments);
+    array_free(&job->call_texts);
+    array_free(&job->calls);
+    array_free(&job->reasoning);
+    array_free(&job->content);
 }
 
-static bool conclude(const struct run *run, struct kmoe *client, enum kmoe_result result,
-                     struct chat_failure *failure) {
-    if (!result) return true;
-    if (run->unenforceable)
+bool run_explain(const struct run *run, struct kmoe *client, enum kmoe_result result, struct chat_failure *failure) {
+    if (run->matcher && grammar_is_unenforceable(run->matcher))
         return fail_with(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(run->turn), "%s", run->error->message);
     if (*run->error->message) return fail_with(failure, KMOE_FAILED, "", "%s", run->error->message);
     if (run->cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
@@ -252,19 +232,6 @@ static bool conclude(const struct run *run, struct kmoe *client, enum kmoe_resul
                             : run->turn->input == CHAT_PROMPT ? "prompt"
                                                               : "messages";
     return fail_with(failure, result, parameter, "%s", kmoe_message(client));
-}
-
-bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
-              const struct chat_reply **reply, struct chat_failure *failure) {
-    struct error error = {""};
-    struct run run = {
-        .turn = turn, .listener = listener, .context = context, .began = clock_seconds(), .error = &error};
-    reply_clear(turn);
-    enum kmoe_result result = open_run(&run) ? generate(&run, client, choice) : KMOE_FAILED;
-    close_run(&run);
-    gather_reply(turn);
-    *reply = &turn->reply;
-    return conclude(&run, client, result, failure);
 }
 
 static bool on_scored(void *context, const struct kmoe_token *token) {
@@ -277,11 +244,12 @@ bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listene
                        struct chat_failure *failure) {
     struct error error = {""};
     struct run run = {.turn = turn, .listener = listener, .context = context, .error = &error};
-    enum kmoe_result result = open_run(&run) ? KMOE_OK : KMOE_FAILED;
+    enum kmoe_result result = run_open(&run) ? KMOE_OK : KMOE_FAILED;
     if (!result && turn->ids.count == 1 && !on_scored(&run, NULL)) result = KMOE_CANCELLED;
     if (!result && turn->ids.count > 1)
         result =
             connection_score(client, turn->ids.items, turn->ids.count, 1, turn->options.top_logprobs, on_scored, &run);
-    close_run(&run);
-    return conclude(&run, client, result, failure);
+    if (result) run_explain(&run, client, result, failure);
+    run_close(&run);
+    return !result;
 }

@@ -34,16 +34,22 @@ static bool read_sampling(struct json_object *request, const Kmoe__Sampling *adv
     return true;
 }
 
-static bool read_amounts(struct json_object *request, struct kmoe_generate_options *options,
-                         struct chat_failure *failure) {
+static bool read_amounts(struct chat_turn *turn, struct chat_failure *failure) {
+    struct json_object *request = turn->request;
+    struct kmoe_generate_options *options = &turn->options;
+    turn->thinking_budget = -1;
     int64_t most = -1, top = 0;
     if (!field_whole(request, "max_tokens", -1, 0x1p53, &most, failure) ||
         !field_whole(request, "max_completion_tokens", -1, 0x1p53, &most, failure) ||
+        !field_whole(request, "thinking_budget_tokens", -1, 0x1p53, &turn->thinking_budget, failure) ||
+        !field_whole(request, "n_indent", 0, INT32_MAX, &turn->min_indent, failure) ||
+        !field_whole(request, "t_max_predict_ms", -1, 0x1p53, &turn->max_decode_ms, failure) ||
         !field_whole(request, "top_logprobs", 0, MOST_TOP_LOGPROBS, &top, failure) ||
         !field_flag(request, "", "logprobs", &options->logprobs, failure) ||
         !field_flag(request, "", "ignore_eos", &options->ignore_eos, failure))
         return false;
     options->max_tokens = most < 0 ? 0 : most > INT32_MAX ? INT32_MAX : most ? (uint32_t)most : 1;
+    turn->prompt_only = !most;
     options->top_logprobs = (uint32_t)top;
     options->logprobs = options->logprobs || top;
     return true;
@@ -119,8 +125,7 @@ static bool gather_ends(struct chat_turn *turn, const Kmoe__Model *model, struct
 
 bool settings_read(struct chat_turn *turn, const Kmoe__Model *model, struct chat_failure *failure) {
     turn->options.size = sizeof turn->options;
-    return read_sampling(turn->request, model->sampling, &turn->options, failure) &&
-           read_amounts(turn->request, &turn->options, failure) && read_biases(turn, failure) &&
-           read_stops(turn, failure) && read_format(turn, failure) &&
+    return read_sampling(turn->request, model->sampling, &turn->options, failure) && read_amounts(turn, failure) &&
+           read_biases(turn, failure) && read_stops(turn, failure) && read_format(turn, failure) &&
            (gather_ends(turn, model, &failure->error) || lack_memory(failure));
 }

@@ -32,7 +32,7 @@ struct chat_turn *chat_prepare(struct chat *chat, struct kmoe *client, struct js
 
 void chat_turn_free(struct chat_turn *turn) {
     if (!turn) return;
-    reply_clear(turn);
+    chat_job_free(&turn->job);
     if (turn->grammar) grammar_free(turn->grammar);
     jinja_output_free(&turn->prompt);
     array_free(&turn->ids);

@@ -26,6 +26,10 @@ struct chat_turn {
     struct array end_ids; /* all that end the reply, the model's EOS ids among them */
     struct span stops[MOST_STOP_STRINGS];
     int stop_count;
+    bool prompt_only;        /* max_tokens is 0: the daemon's one token is dropped */
+    int64_t thinking_budget; /* tokens; -1 for none */
+    int64_t min_indent;      /* a line with fewer leading blanks ends the reply */
+    int64_t max_decode_ms;   /* if positive: after that time, the next newline ends the reply */
     bool json_content;
     struct json_object *schema; /* of that JSON, or NULL for any object */
 
@@ -43,9 +47,8 @@ struct chat_turn {
     /* constraint.c */
     struct grammar *grammar; /* NULL if the reply is free */
 
-    /* run.c */
-    struct array reasoning, content, calls, call_texts;
-    struct chat_reply reply;
+    /* batch.c */
+    struct chat_job job; /* chat_run's */
 };
 
 bool settings_read(struct chat_turn *turn, const Kmoe__Model *model, struct chat_failure *failure);
@@ -55,7 +58,6 @@ bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
 /* The member of the request that the grammar comes from. */
 const char *constraint_parameter(const struct chat_turn *turn);
-void reply_clear(struct chat_turn *turn);
 
 /* messages.c. The request's messages as the template takes them, for the caller to release. With `parses`, a call's
  * arguments become an object. NULL sets the failure. */

@@ -1,0 +1,25 @@
+/* Inside libkmoe: generate requests that do not block, so that several can be in flight on one connection. */
+#pragma once
+
+#include "client/lib/connection.h"
+
+/* The caller sets the first three, and zeroes the rest. */
+struct generate_stream {
+    const struct kmoe_generate_options *options;
+    kmoe_token_callback *on_token;
+    void *context;
+
+    uint64_t id; /* of the request while it is in flight, and otherwise 0 */
+    struct kmoe_outcome outcome;
+    ProtobufCBinaryData mask; /* owned */
+};
+
+/* Sends the request, on a client that has passed connection_ensure. `vocabulary` is the model's, for a guided one. */
+enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
+                                size_t count, uint32_t vocabulary);
+
+/* Hands the callbacks a reply that has the stream's id. After a failure, call generate_close. */
+enum kmoe_result generate_take(struct kmoe *client, struct generate_stream *stream, const Kmoe__Reply *reply);
+
+/* Frees the mask, and cancels the request if it is in flight. It does not wait, and keeps the client's message. */
+void generate_close(struct kmoe *client, struct generate_stream *stream);

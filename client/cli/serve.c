@@ -123,6 +123,7 @@ static int run_serve(const struct invocation *call) {
         .guard = {.hosts = options->hosts, .origins = options->origins, .most_body_bytes = options->most_body_bytes},
         .client = call->client,
         .counters = &counters,
+        .max_requests = options->server.most_connections,
     };
     struct address address;
     log_detect_journal();

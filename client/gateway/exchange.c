@@ -90,8 +90,10 @@ static void *answer(void *context) {
     size_t reserved = (size_t)exchange->claim.held[RESOURCE_WORK_BYTES];
     exchange->memory = (struct memory_account){.granted = OWN_WORK_BYTES + reserved, .grant = grant};
     memory_account_swap(&exchange->memory);
-    if (action_takes_body(exchange->admission.action))
+    if (exchange->admission.action <= ACTION_TEMPLATE)
         generation_answer(exchange);
+    else if (exchange->admission.action <= ACTION_PROPERTIES)
+        query_answer(exchange);
     else
         monitor_answer(exchange);
     close(exchange->stream[1]);

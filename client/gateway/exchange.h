@@ -15,6 +15,7 @@ struct gateway {
     struct counters *counters;
     /* Members of a chat request, as JSON text, since threads cannot share json-c's objects. */
     struct span defaults;
+    int max_requests;    /* at once */
     uint32_t max_tokens; /* the one among them, or 0 */
 };
 

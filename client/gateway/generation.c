@@ -65,10 +65,14 @@ struct json_object *token_logprobs_json(struct generation *generation, const str
     return generation_freeze(generation, EXTEND(token_json(&event->token), "top_logprobs", top));
 }
 
-static bool count(struct generation *generation) {
+static bool describe_prompt(struct generation *generation) {
     struct chat_turn *turn = generation_prepare(generation, 0);
     if (!turn) return false;
-    struct json_object *answer = OBJECT("input_tokens", WHOLE(chat_prompt_tokens(turn)));
+    bool as_text = generation->exchange->admission.action == ACTION_TEMPLATE;
+    if (as_text) generation_keep_text(generation, chat_prompt_text(turn));
+    if (generation->exchange->fault.status) return chat_turn_free(turn), false;
+    struct json_object *answer = as_text ? OBJECT("prompt", json_span(chat_prompt_text(turn)))
+                                         : OBJECT("input_tokens", WHOLE(chat_prompt_tokens(turn)));
     chat_turn_free(turn);
     if (generation->writer == &responses_writer) EXTEND(answer, "object", json_string("response.input_tokens"));
     exchange_answer(generation->exchange, 200, answer);
@@ -95,7 +99,8 @@ static bool read_order(struct generation *generation, enum api api, bool countin
               order_apply_defaults(&generation->order, api, exchange->gateway->defaults, &fault);
     exchange_drop_body(exchange);
     if (!exchange->fault.status) exchange->fault = fault; /* a refusal of memory is the cause of any other */
-    if (ok) set_tenant(exchange, generation->order.cache_salt);
+    /* No other request has the generation's id for a salt. */
+    if (ok) set_tenant(exchange, generation->order.uncached ? span_of(generation->id) : generation->order.cache_salt);
     return ok;
 }
 
@@ -103,9 +108,10 @@ void generation_answer(struct exchange *exchange) {
     static const struct writer *const writers[] = {[API_CHAT] = &chat_writer,
                                                    [API_COMPLETIONS] = &completions_writer,
                                                    [API_RESPONSES] = &responses_writer,
-                                                   [API_MESSAGES] = &messages_writer};
+                                                   [API_MESSAGES] = &messages_writer,
+                                                   [API_INFILL] = &infill_writer};
     enum api api = exchange->admission.route->api;
-    bool counting = exchange->admission.action == ACTION_COUNT;
+    bool counting = exchange->admission.action != ACTION_GENERATE;
     struct reply_state no_reply = {0};
     struct generation generation = {exchange, writers[api], .reply = &no_reply, .created = time(NULL),
                                     .choices = EMPTY_LIST};
@@ -113,7 +119,8 @@ void generation_answer(struct exchange *exchange) {
     (void)!getrandom(noise, sizeof noise, 0);
     snprintf(generation.id, sizeof generation.id, "%08" PRIx32 "%08" PRIx32 "%08" PRIx32, noise[0], noise[1], noise[2]);
 
-    bool ok = read_order(&generation, api, counting) && (counting ? count(&generation) : generation_run(&generation));
+    bool ok = read_order(&generation, api, counting) &&
+              (counting ? describe_prompt(&generation) : generation_run(&generation));
     if (!ok && exchange->streamed) generation.writer->break_off(&generation);
 
     blocks_free(&generation);

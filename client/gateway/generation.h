@@ -23,6 +23,7 @@ struct reply_state {
     struct chat_turn *turn;
     int index;                    /* over all prompts and choices */
     bool opened;                  /* the writer has opened it */
+    bool in_custom_call;          /* the last call is a custom tool's */
     bool counted;                 /* in the tally */
     struct json_object *logprobs; /* those that have not been written; owned */
     size_t characters;            /* of the prompt and the reply so far */
@@ -58,9 +59,13 @@ struct writer {
     void (*break_off)(struct generation *generation);
 };
 
-extern const struct writer chat_writer, completions_writer, responses_writer, messages_writer;
+extern const struct writer chat_writer, completions_writer, responses_writer, messages_writer, infill_writer;
 
-/* For ACTION_GENERATE and ACTION_COUNT. */
+/* write_chat.c, for /infill too. */
+struct json_object *timings_json(const struct generation *generation);
+void generation_send_error(struct generation *generation);
+
+/* For ACTION_GENERATE, ACTION_COUNT and ACTION_TEMPLATE. */
 void generation_answer(struct exchange *exchange);
 
 /* generation_batch.c */

@@ -35,7 +35,7 @@ static struct generation *open_reply(struct reply_state *reply) {
 static bool on_event(void *context, const struct chat_event *event) {
     struct generation *generation = open_reply(context);
     struct exchange *exchange = generation->exchange;
-    if (event->kind != CHAT_WAITING) {
+    if (event->kind != CHAT_WAITING && !(event->kind == CHAT_REASONING && generation->order.hides_reasoning)) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
         if (event->kind == CHAT_CALL) generation_keep(generation, ITEM_BYTES);
         generation_keep_text(generation, event->text);
@@ -91,7 +91,9 @@ static bool on_end(void *context, const struct chat_reply *reply) {
     add_up(context, reply);
     struct generation *generation = open_reply(context);
     generation->unfinished--;
-    generation->writer->close(generation, reply);
+    struct chat_reply shown = *reply;
+    if (generation->order.hides_reasoning) shown.reasoning = span_of("");
+    generation->writer->close(generation, &shown);
     exchange_settle(generation->exchange);
     return !generation->exchange->fault.status;
 }

@@ -4,3 +4,5 @@
 #include "client/gateway/exchange.h"
 
 void monitor_answer(struct exchange *exchange);
+/* query.c. For ACTION_TOKENIZE, ACTION_DETOKENIZE and ACTION_PROPERTIES. */
+void query_answer(struct exchange *exchange);

@@ -9,7 +9,8 @@ bool order_read(struct order *order, enum api api, bool counting, struct span bo
     static bool (*const readers[])(struct order *, struct fault *) = {[API_CHAT] = read_chat,
                                                                       [API_COMPLETIONS] = read_completions,
                                                                       [API_RESPONSES] = read_responses,
-                                                                      [API_MESSAGES] = read_messages};
+                                                                      [API_MESSAGES] = read_messages,
+                                                                      [API_INFILL] = read_infill};
     *order = (struct order){
         .request = json_object_new_object(), .names = json_object_new_object(), .choices = 1, .counting = counting};
     if (!order->request || !order->names) return refuse_memory(fault);
@@ -22,7 +23,7 @@ bool order_read(struct order *order, enum api api, bool counting, struct span bo
     const struct place whole = {.value = order->body}, salt = place_member(&whole, "cache_salt");
     order->cache_salt = json_text(salt.value);
     return place_flag(&whole, "stream", &order->stream, fault) && place_allow(&salt, json_type_string, fault) &&
-           readers[api](order, fault);
+           readers[api](order, fault) && read_extensions(order, api, fault);
 }
 
 void order_free(struct order *order) {
@@ -30,6 +31,7 @@ void order_free(struct order *order) {
     json_object_put(order->request);
     json_object_put(order->prompts);
     json_object_put(order->names);
+    json_object_put(order->custom_names);
     json_object_put(order->namespaced);
     *order = (struct order){0};
 }

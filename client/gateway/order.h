@@ -4,7 +4,11 @@
 #include "client/gateway/fault.h"
 #include "client/text/chat/chat.h"
 
-enum api { API_CHAT, API_COMPLETIONS, API_RESPONSES, API_MESSAGES };
+enum api { API_CHAT, API_COMPLETIONS, API_RESPONSES, API_MESSAGES, API_INFILL };
+
+static inline bool api_takes_prompts(enum api api) {
+    return api == API_COMPLETIONS || api == API_INFILL;
+}
 
 /* Whether its messages and tools are built anew in the chat form, and not shared with the body. */
 static inline bool api_is_converted(enum api api) {
@@ -13,15 +17,19 @@ static inline bool api_is_converted(enum api api) {
 
 /* It owns its JSON. */
 struct order {
-    struct json_object *body;       /* as the caller sent it */
-    struct json_object *request;    /* for chat_prepare */
-    struct json_object *prompts;    /* API_COMPLETIONS: an array, each of which is the request's prompt in its turn */
-    struct json_object *names;      /* for members of `request`, as in "messages[2]", what the caller calls them */
-    struct json_object *namespaced; /* API_RESPONSES: for a tool's name in `request`, its own name and namespace */
-    struct span cache_salt;         /* in `body`; empty if there is none */
-    int choices;                    /* replies to each prompt */
-    bool counting;                  /* only the prompt's length is wanted */
+    struct json_object *body;    /* as the caller sent it */
+    struct json_object *request; /* for chat_prepare */
+    struct json_object
+        *prompts;              /* with api_takes_prompts: an array, each of which is the request's prompt in its turn */
+    struct json_object *names; /* for members of `request`, as in "messages[2]", what the caller calls them */
+    struct json_object *namespaced;   /* API_RESPONSES: for a tool's name in `request`, its own name and namespace */
+    struct json_object *custom_names; /* API_CHAT: has a member for each custom tool; NULL if there is none */
+    struct span cache_salt;           /* in `body`; empty if there is none */
+    int choices;                      /* replies to each prompt */
+    bool counting;                    /* only the prompt's length is wanted */
     bool stream, stream_usage;
+    bool uncached;        /* it shares no prefix with other requests */
+    bool hides_reasoning; /* from the answer */
     bool logprobs;
     int top_logprobs;
     bool echo, echo_only;
@@ -55,3 +63,10 @@ bool read_chat(struct order *order, struct fault *fault);
 bool read_completions(struct order *order, struct fault *fault);
 bool read_responses(struct order *order, struct fault *fault);
 bool read_messages(struct order *order, struct fault *fault);
+bool read_infill(struct order *order, struct fault *fault);
+
+/* read_chat_tools.c. It changes the body, before that is carried. */
+bool read_chat_tools(struct order *order, struct fault *fault);
+/* extensions.c and thinking.c, for all APIs, after their readers. */
+bool read_extensions(struct order *order, enum api api, struct fault *fault);
+bool read_thinking_names(struct order *order, enum api api, struct fault *fault);

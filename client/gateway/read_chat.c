@@ -1,34 +1,23 @@
-/* Reads the bodies of /v1/chat/completions and /v1/completions, which are close to what chat_prepare takes. */
+/* Reads the bodies of /v1/chat/completions, /v1/completions and /infill, which are close to what chat_prepare takes. */
 #include "client/gateway/order.h"
 #include "client/gateway/place.h"
 
-enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64 };
+enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64, MAX_RESPONSE_FIELDS = 64 };
 
-#define USE_FORMAT "use response_format with a JSON schema"
-#define USE_SAMPLERS "use temperature, top_k, top_p, min_p and the penalties"
-
-/* OpenAI's, then llama.cpp's and vLLM's. */
+/* OpenAI's own. Those of other servers are in extensions.c. */
 static const struct unsupported unsupported[] = {
     {"functions", "use tools", 0},
     {"function_call", "use tool_choice", 0},
     {"audio", "the model reads and writes only text", 0},
-    {"suffix", "write the model's own fill-in-the-middle tokens in the prompt", 0},
-    {"grammar", USE_FORMAT, 0},
-    {"json_schema", USE_FORMAT, 0},
-    {"mirostat", USE_SAMPLERS, 0},
-    {"typical_p", USE_SAMPLERS, 1},
-    {"dry_multiplier", USE_SAMPLERS, 0},
-    {"xtc_probability", USE_SAMPLERS, 0},
-    {"dynatemp_range", USE_SAMPLERS, 0},
-    {"guided_json", USE_FORMAT, 0},
-    {"guided_regex", USE_FORMAT, 0},
-    {"guided_choice", USE_FORMAT, 0},
-    {"guided_grammar", USE_FORMAT, 0},
-    {"structured_outputs", USE_FORMAT, 0},
-    {"use_beam_search", "use n", 0},
-    {"min_tokens", "use ignore_eos with max_tokens", 0},
-    {"stop_token_ids", "use stop", 0},
-    {"chat_template", "start the gateway with --chat-template", 0},
+    {"moderation", "moderate in the client", 0},
+    {0},
+};
+
+/* For a plain prompt, and not for a chat. */
+static const struct unsupported not_in_chat[] = {
+    {"suffix", "use /v1/completions", 0},
+    {"echo", "use /v1/completions", 0},
+    {"response_fields", "choose among the members in the client", 0},
     {0},
 };
 
@@ -36,6 +25,7 @@ static bool read_shared(struct order *order, const struct place *body, struct fa
     struct place options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
     int best = 1;
     if (!place_refuse_members(body, unsupported, fault) ||
+        !place_whole(body, "n_cmpl", 1, MOST_CHOICES, &order->choices, fault) ||
         !place_whole(body, "n", 1, MOST_CHOICES, &order->choices, fault) ||
         !place_whole(body, "best_of", 1, MOST_CHOICES, &best, fault) ||
         !place_allow(&options, json_type_object, fault) ||
@@ -54,6 +44,9 @@ static bool read_shared(struct order *order, const struct place *body, struct fa
 static bool check_text_only(const struct place *body, struct fault *fault) {
     struct place modalities = place_member(body, "modalities"), search = place_member(body, "web_search_options");
     if (search.value) return refuse_unsupported(&search, fault, "is not supported; give the model a function tool");
+    struct place verbosity = place_member(body, "verbosity");
+    if (verbosity.value && !json_says(verbosity.value, "medium"))
+        return refuse_unsupported(&verbosity, fault, "is not supported; ask for that length in a system message");
     for (size_t i = 0; i < json_count(modalities.value); i++) {
         struct place each = place_item(&modalities, i);
         if (!json_says(each.value, "text"))
@@ -65,9 +58,11 @@ static bool check_text_only(const struct place *body, struct fault *fault) {
 
 bool read_chat(struct order *order, struct fault *fault) {
     static const char *const members[] = {
-        "messages",         "tools",    "tool_choice",  "parallel_tool_calls",   "chat_template_kwargs",
-        "reasoning_effort", "logprobs", "top_logprobs", "add_generation_prompt", "continue_final_message"};
+        "messages",         "tools",     "tool_choice",  "parallel_tool_calls",   "chat_template_kwargs",
+        "reasoning_effort", "logprobs",  "top_logprobs", "add_generation_prompt", "continue_final_message",
+        "documents",        "truncation"};
     const struct place body = {.value = order->body};
+    if (!place_refuse_members(&body, not_in_chat, fault) || !read_chat_tools(order, fault)) return false;
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) order_carry(order, members[i], members[i]);
     if (!read_shared(order, &body, fault) || !check_text_only(&body, fault) ||
         !place_flag(&body, "logprobs", &order->logprobs, fault) ||
@@ -107,6 +102,12 @@ bool read_completions(struct order *order, struct fault *fault) {
         !place_flag(&body, "echo", &order->echo, fault))
         return false;
 
+    /* Clients send an empty suffix when they mean none. */
+    if (!json_says(json_member(order->body, "suffix"), "") ||
+        !json_object_is_type(json_member(order->body, "suffix"), json_type_string))
+        order_carry(order, "suffix", "suffix");
+    order_carry(order, "input_extra", "input_extra");
+
     struct json_object *logprobs = json_member(order->body, "logprobs");
     if (json_object_is_type(logprobs, json_type_boolean))
         order->logprobs = json_object_get_boolean(logprobs);
@@ -120,4 +121,27 @@ bool read_completions(struct order *order, struct fault *fault) {
     struct json_object *limit = json_member(order->request, "max_tokens");
     order->echo_only = order->echo && json_object_is_type(limit, json_type_int) && !json_object_get_int64(limit);
     return true;
+}
+
+/* llama-server's `prompt` is the start of the line that is being typed, so it follows the prefix. */
+bool read_infill(struct order *order, struct fault *fault) {
+    const struct place body = {.value = order->body}, typed = place_member(&body, "prompt"),
+                       fields = place_member(&body, "response_fields");
+    struct json_object *prefix, *suffix;
+    if (!read_shared(order, &body, fault) || !place_string(&body, "input_prefix", &prefix, fault) ||
+        !place_string(&body, "input_suffix", &suffix, fault) || !place_allow(&typed, json_type_string, fault) ||
+        !place_allow(&fields, json_type_array, fault))
+        return false;
+    if (json_count(fields.value) > MAX_RESPONSE_FIELDS)
+        return refuse_invalid(&fields, fault, "has %zu names, and the most is %d", json_count(fields.value),
+                              MAX_RESPONSE_FIELDS);
+    struct array text = {0};
+    if (array_append(&text, json_text(prefix).bytes, json_text(prefix).length, 1, &fault->error) &&
+        array_append(&text, json_text(typed.value).bytes, json_text(typed.value).length, 1, &fault->error))
+        order->prompts = LIST_OF(json_span(span_of_array(&text)));
+    array_free(&text);
+    order_name(order, "prompt", "input_prefix");
+    order_carry(order, "suffix", "input_suffix");
+    order_carry(order, "input_extra", "input_extra");
+    return order->prompts || refuse_memory(fault);
 }

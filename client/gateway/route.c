@@ -10,6 +10,11 @@ const struct route routes[ROUTE_COUNT] = {
     {"/v1/responses/input_tokens", ACTION_COUNT, API_RESPONSES},
     {"/v1/messages", ACTION_GENERATE, API_MESSAGES},
     {"/v1/messages/count_tokens", ACTION_COUNT, API_MESSAGES},
+    {"/infill", ACTION_GENERATE, API_INFILL},
+    {"/apply-template", ACTION_TEMPLATE, API_CHAT},
+    {.path = "/tokenize", ACTION_TOKENIZE},
+    {.path = "/detokenize", ACTION_DETOKENIZE},
+    {.path = "/props", ACTION_PROPERTIES},
     {.path = "/v1/models", ACTION_MODELS},
     {.path = "/v1/models/*", ACTION_MODEL},
     {.path = "/health", ACTION_HEALTH},
@@ -22,20 +27,27 @@ static bool starts_with(const char *text, const char *start) {
     return !strncmp(text, start, strlen(start));
 }
 
-static const struct route *find_route(const char *path) {
+/* Clients disagree on whether a base URL ends in /v1, so a path may have it any number of times. */
+static const char *without_version(const char *path) {
+    while (starts_with(path, "/v1/") || starts_with(path, "//")) path += path[1] == '/' ? 1 : strlen("/v1");
+    return path;
+}
+
+static const struct route *find_route(const char *given) {
+    const char *path = without_version(given);
     for (const struct route *route = routes;; route++) {
-        size_t fixed = strcspn(route->path, "*");
-        if (!strncmp(path, route->path, fixed) && (route->path[fixed] || !path[fixed])) return route;
+        const char *pattern = without_version(route->path);
+        size_t fixed = strcspn(pattern, "*");
+        if (!strncmp(path, pattern, fixed) && (pattern[fixed] || !path[fixed])) return route;
     }
 }
 
 static bool refuse_path(const char *path, struct fault *fault) {
-    if (starts_with(path, "/v1/responses/"))
+    if (starts_with(without_version(path), "/responses/"))
         return refuse(fault, 404, "not_found", "this gateway stores no responses; keep them in the client");
     return refuse(fault, 404, "not_found",
                   "there is nothing at %.100s; the APIs are /v1/chat/completions, /v1/completions, /v1/responses, "
-                  "/v1/messages and /v1/models, so the base URL ends in /v1 for OpenAI's clients, and not for "
-                  "Anthropic's",
+                  "/v1/messages and /v1/models",
                   path);
 }
 
@@ -55,9 +67,9 @@ static bool check_announced_body(const struct guard *guard, const struct head *h
 
 bool route_admit(const struct guard *guard, const struct head *head, struct admission *admission, struct fault *fault) {
     const struct route *route = find_route(head->path);
-    bool anthropic =
-        route->api == API_MESSAGES ||
-        (!action_takes_body(route->action) && (head->anthropic_version || starts_with(head->path, "/v1/messages")));
+    bool anthropic = route->api == API_MESSAGES ||
+                     (!action_takes_body(route->action) &&
+                      (head->anthropic_version || starts_with(without_version(head->path), "/messages")));
     *admission = (struct admission){
         .route = route,
         .action = route->action,

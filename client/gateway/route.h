@@ -7,7 +7,11 @@
 
 enum action {
     ACTION_GENERATE,
-    ACTION_COUNT, /* the prompt's tokens */
+    ACTION_COUNT,    /* the prompt's tokens */
+    ACTION_TEMPLATE, /* the prompt's text */
+    ACTION_TOKENIZE,
+    ACTION_DETOKENIZE, /* the last that takes a body */
+    ACTION_PROPERTIES,
     ACTION_MODELS,
     ACTION_MODEL,
     ACTION_HEALTH,
@@ -20,11 +24,11 @@ enum action {
 struct route {
     const char *path; /* a final * stands for any rest */
     enum action action;
-    enum api api; /* for the two actions that take a body */
+    enum api api; /* up to ACTION_TEMPLATE */
 };
 
 /* The last one is for all other paths: the page's files, and those that do not exist. */
-enum { ROUTE_COUNT = 12 };
+enum { ROUTE_COUNT = 17 };
 extern const struct route routes[ROUTE_COUNT];
 
 struct admission {
@@ -38,7 +42,7 @@ struct admission {
 };
 
 static inline bool action_takes_body(enum action action) {
-    return action == ACTION_GENERATE || action == ACTION_COUNT;
+    return action <= ACTION_DETOKENIZE;
 }
 
 /* Fills in `admission` whether or not the request is admitted. */

@@ -1,6 +1,7 @@
 /* Writes the replies of /v1/chat/completions and /v1/completions, whole or as chunks. */
 #include <math.h>
 
+#include "client/gateway/custom_tool.h"
 #include "client/gateway/generation.h"
 #include "client/lib/message_json.h"
 
@@ -16,7 +17,7 @@ static struct json_object *rate_json(double tokens, double seconds) {
 }
 
 /* llama.cpp's. The first token of a reply comes out of prefill, so the rate of decoding leaves it out. */
-static struct json_object *timings_json(const struct generation *generation) {
+struct json_object *timings_json(const struct generation *generation) {
     const struct tally *tally = &generation->exchange->tally;
     uint64_t computed = tally->prompt_tokens - tally->cached_tokens;
     double decoded = (double)tally->completion_tokens - order_reply_count(&generation->order);
@@ -81,7 +82,7 @@ static void finish(struct generation *generation) {
 }
 
 /* No [DONE] follows, so that a reader that overlooks the error does not take the reply for complete. */
-static void fail_stream(struct generation *generation) {
+void generation_send_error(struct generation *generation) {
     exchange_send_event(generation->exchange, NULL, fault_json(&generation->exchange->fault, FORM_OPENAI));
 }
 
@@ -92,7 +93,15 @@ static struct json_object *chat_logprobs(struct generation *generation) {
     return json_member(generation->reply->logprobs, "content");
 }
 
-static struct json_object *call_json(const char *id, const char *name, struct span arguments) {
+static bool is_custom(const struct generation *generation, const char *name) {
+    return json_member(generation->order.custom_names, name);
+}
+
+static struct json_object *call_json(const struct generation *generation, const char *id, const char *name,
+                                     struct span arguments) {
+    if (is_custom(generation, name))
+        return OBJECT("id", json_string(id), "type", json_string("custom"), "custom",
+                      OBJECT("name", json_string(name), "input", custom_tool_input(arguments)));
     return OBJECT("id", json_string(id), "type", json_string("function"), "function",
                   OBJECT("name", json_string(name), "arguments", json_span(arguments)));
 }
@@ -104,40 +113,54 @@ static void open_chat(struct generation *generation) {
         chat_logprobs(generation);
 }
 
-static struct json_object *delta_json(const struct chat_event *event) {
+static struct json_object *delta_json(const struct generation *generation, const struct chat_event *event) {
     if (event->kind == CHAT_REASONING) return OBJECT("reasoning_content", json_span(event->text));
     if (event->kind == CHAT_CONTENT) return OBJECT("content", json_span(event->text));
     struct json_object *call = event->kind == CHAT_CALL
-                                   ? call_json(event->call_id, event->call_name, span_of(""))
+                                   ? call_json(generation, event->call_id, event->call_name, span_of(""))
                                    : OBJECT("function", OBJECT("arguments", json_span(event->text)));
     return OBJECT("tool_calls", LIST_OF(EXTEND(call, "index", WHOLE(event->call))));
 }
 
 static void take_chat(struct generation *generation, const struct chat_event *event) {
+    if (event->kind == CHAT_CALL) generation->reply->in_custom_call = is_custom(generation, event->call_name);
+    if (event->kind == CHAT_ARGUMENTS && generation->reply->in_custom_call) return;
     if (event->kind == CHAT_LOGPROB)
         json_push(chat_logprobs(generation), token_logprobs_json(generation, event));
     else if (generation->order.stream)
-        add_choice(generation, "delta", delta_json(event), NULL);
+        add_choice(generation, "delta", delta_json(generation, event), NULL);
 }
 
-static struct json_object *assistant_json(const struct chat_reply *reply) {
+static struct json_object *assistant_json(const struct generation *generation, const struct chat_reply *reply) {
     struct json_object *content = reply->call_count && !reply->content.length ? NULL : json_span(reply->content);
     struct json_object *message = OBJECT("role", json_string("assistant"), "content", content, "refusal", NOTHING);
     if (reply->reasoning.length) EXTEND(message, "reasoning_content", json_span(reply->reasoning));
     if (reply->call_count) EXTEND(message, "tool_calls", EMPTY_LIST);
     for (const struct chat_call *call = reply->calls; call != NULL && call < reply->calls + reply->call_count; call++)
-        json_push(json_member(message, "tool_calls"), call_json(call->id, call->name, call->arguments));
+        json_push(json_member(message, "tool_calls"), call_json(generation, call->id, call->name, call->arguments));
     return message;
 }
 
+/* A custom tool's input is known only once its arguments are whole. */
+static void send_custom_inputs(struct generation *generation, const struct chat_reply *reply) {
+    for (size_t i = 0; i < reply->call_count; i++) {
+        if (!is_custom(generation, reply->calls[i].name)) continue;
+        struct json_object *call =
+            OBJECT("index", WHOLE(i), "custom", OBJECT("input", custom_tool_input(reply->calls[i].arguments)));
+        add_choice(generation, "delta", OBJECT("tool_calls", LIST_OF(call)), NULL);
+    }
+}
+
 static void close_chat(struct generation *generation, const struct chat_reply *reply) {
+    if (generation->order.stream) send_custom_inputs(generation, reply);
     if (generation->order.stream)
         add_choice(generation, "delta", json_object_new_object(), reply);
     else
-        add_choice(generation, "message", assistant_json(reply), reply);
+        add_choice(generation, "message", assistant_json(generation, reply), reply);
 }
 
-const struct writer chat_writer = {open_chat, take_chat, close_chat, finish, generation_send_comment, fail_stream};
+const struct writer chat_writer = {
+    open_chat, take_chat, close_chat, finish, generation_send_comment, generation_send_error};
 
 /* Completions */
 
@@ -210,4 +233,4 @@ static void close_completion(struct generation *generation, const struct chat_re
 }
 
 const struct writer completions_writer = {open_completion, take_completion,         close_completion,
-                                          finish,          generation_send_comment, fail_stream};
+                                          finish,          generation_send_comment, generation_send_error};

@@ -113,7 +113,7 @@ def test_a_request_line_that_is_not_http_is_refused(scripted, line):
 
 def test_wrong_paths_and_methods_are_explained_and_stay_on_one_line_of_the_log(gateway):
     answer = gateway.ask("/chat/completions%0Aforged%1B", {})
-    assert answer.status == 404 and "the base URL ends in /v1" in answer.json["error"]["message"]
+    assert answer.status == 404 and "the APIs are /v1/chat/completions" in answer.json["error"]["message"]
     wait_until(lambda: r"completions\x0aforged\x1b 404" in gateway.log)
     answer = gateway.ask(CHAT)
     assert (answer.status, answer.headers["Allow"]) == (405, "POST, OPTIONS")

@@ -137,3 +137,13 @@ void chat_job_free(struct chat_job *job);
 /* Gives a CHAT_LOGPROB for each of the prompt's tokens. That of the first is NaN, since nothing predicts it. */
 bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listener *listener, void *context,
                        struct chat_failure *failure);
+
+enum chat_query_kind {
+    CHAT_TOKENIZE,   /* content, add_special, parse_special and with_pieces */
+    CHAT_DETOKENIZE, /* tokens */
+    CHAT_PROPERTIES, /* the sampling that is to be shown in place of the model's */
+};
+
+/* The answer of llama-server's /tokenize, /detokenize or /props, which the caller frees. NULL sets the failure. */
+struct json_object *chat_query(struct chat *chat, struct kmoe *client, enum chat_query_kind kind,
+                               struct json_object *request, struct chat_failure *failure);

@@ -121,6 +121,7 @@ void generation_answer(struct exchange *exchange) {
 
     bool ok = read_order(&generation, api, counting) &&
               (counting ? describe_prompt(&generation) : generation_run(&generation));
+    if (!ok && !exchange->streamed && api == API_RESPONSES) ok = responses_ask_to_compact(&generation);
     if (!ok && exchange->streamed) generation.writer->break_off(&generation);
 
     blocks_free(&generation);

@@ -51,6 +51,7 @@ static void explain_length(struct generation *generation, size_t tokens) {
     struct exchange *exchange = generation->exchange;
     const struct kmoe_status *status;
     if (kmoe_status(exchange->client, &status) || !status->context) return;
+    generation->overflow_tokens = tokens;
     if (exchange->admission.form == FORM_ANTHROPIC)
         error_prefix(&exchange->fault.error, "prompt is too long: %zu tokens > %u maximum", tokens, status->context);
     else
@@ -66,6 +67,7 @@ static bool explain(struct generation *generation, struct chat_failure *failure,
         snprintf(failure->parameter, sizeof failure->parameter, generation->order.prompts ? "prompt" : "messages");
     order_explain(&generation->order, failure, fault);
     if (too_long && tokens) explain_length(generation, tokens);
+    if (too_long && !tokens) error_prefix(&fault->error, "prompt is too long");
     return false;
 }
 

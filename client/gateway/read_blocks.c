@@ -187,12 +187,13 @@ static bool read_block(struct transcript *transcript, enum role role, const stru
 }
 
 /* Clients put more than results in the message that answers calls. A user's turn there would end the model's, and
- * templates would then drop its reasoning. So a file belongs to the result, and Claude Code's reminder is a note. */
+ * templates would then drop its reasoning. So a file belongs to the result, and what Claude Code adds is a note. */
 static enum role role_after_result(const struct transcript *transcript, struct json_object *block) {
     struct json_object *type = json_member(block, "type");
     if (transcript->role == ROLE_USER) return ROLE_USER;
     if (json_says(type, "image") || json_says(type, "document")) return transcript->role;
-    return starts_with(json_member(block, "text"), "<system-reminder>") ? ROLE_SYSTEM : ROLE_USER;
+    struct json_object *text = json_member(block, "text");
+    return starts_with(text, "<system-reminder>") || json_says(text, "Tool loaded.") ? ROLE_SYSTEM : ROLE_USER;
 }
 
 static bool read_content(struct transcript *transcript, enum role role, const struct place *content) {

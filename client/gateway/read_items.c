@@ -3,6 +3,7 @@
 
 #include "client/gateway/builtin_tools.h"
 #include "client/gateway/custom_tool.h"
+#include "client/text/memory.h"
 
 static bool read_part(struct transcript *transcript, enum role role, const struct place *part) {
     static const struct {
@@ -172,6 +173,15 @@ static bool refuse_trigger(struct transcript *transcript, const struct place *it
 static struct json_object *builtin_arguments(const struct builtin_tool *builtin, struct json_object *item) {
     struct json_object *given = json_member(item, builtin->member), *arguments = json_object_new_object();
     if (!json_object_is_type(given, json_type_object)) return arguments;
+    /* Clients reorder them, and the schema's order is the one that was enforced. */
+    struct json_object *schema;
+    if (json_read(span_of(builtin->parameters), &schema, NULL)) {
+        json_object_object_foreach(json_member(schema, "properties"), name, property) {
+            if (property && json_member(given, name)) EXTEND(arguments, name, NOTHING);
+        }
+        memory_give(json_tree_bytes(span_of(builtin->parameters)));
+        json_object_put(schema);
+    }
     json_object_object_foreach(given, name, value) {
         bool added = (!strcmp(name, "type") && json_says(value, "exec")) ||
                      (!strcmp(name, "env") && !strcmp(json_written(value).bytes, "{}"));

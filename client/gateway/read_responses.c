@@ -83,7 +83,6 @@ bool read_responses(struct order *order, struct fault *fault) {
     order_carry_sampling(order);
     order_carry(order, "max_tokens", "max_output_tokens");
     order_carry(order, "truncation", "truncation");
-    order_carry(order, "thinking_budget_tokens", "thinking_budget_tokens");
     struct transcript transcript;
     bool ok = transcript_open(&transcript, order, fault) && place_refuse_members(&body, unsupported, fault) &&
               place_refuse_members(&background, in_background, fault) &&

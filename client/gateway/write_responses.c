@@ -224,6 +224,38 @@ static void take(struct generation *generation, const struct chat_event *event) 
     blocks_take(generation, event, &hooks);
 }
 
+/* A conversation that has been compacted has no reply in it, and one that has just been asked to ends in one. */
+static bool codex_can_compact(const struct order *order) {
+    struct json_object *messages = json_member(order->request, "messages"), *metadata;
+    bool has_reply = false, ends_in_reply = false;
+    for (size_t i = 0; i < json_count(messages); i++) {
+        struct json_object *role = json_member(json_object_array_get_idx(messages, i), "role");
+        if (!json_says(role, "system")) ends_in_reply = json_says(role, "assistant");
+        has_reply = has_reply || ends_in_reply;
+    }
+    struct span text = json_text(json_member(json_member(order->body, "client_metadata"), "x-codex-turn-metadata"));
+    if (!order->stream || !has_reply || ends_in_reply || !json_read(text, &metadata, NULL)) return false;
+    bool turn = json_says(json_member(metadata, "request_kind"), "turn");
+    json_object_put(metadata);
+    return turn;
+}
+
+bool responses_ask_to_compact(struct generation *generation) {
+    if (!generation->overflow_tokens || !codex_can_compact(&generation->order)) return false;
+    generation->exchange->fault = (struct fault){0};
+    open_response(generation);
+    blocks_take(generation,
+                &(struct chat_event){.kind = CHAT_CONTENT,
+                                     .text = span_of("[The context is full, so the conversation must be compacted.]")},
+                &hooks);
+    blocks_end(generation, &hooks);
+    struct json_object *usage = usage_json(&(struct tally){.prompt_tokens = generation->overflow_tokens});
+    send_event(generation, "response.completed",
+               OBJECT("response",
+                      EXTEND(response_json(generation, "completed"), "usage", usage, "end_turn", TRUTH(false))));
+    return true;
+}
+
 static void close_response(struct generation *generation, const struct chat_reply *reply) {
     bool cut = reply->finish == CHAT_FINISH_LENGTH;
     blocks_end(generation, cut ? &hooks_when_cut : &hooks);

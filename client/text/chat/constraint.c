@@ -54,6 +54,21 @@ static grammar_rule json_content(const struct plan *plan) {
     return grammar_json(plan->grammar, plan->turn->schema, !plan->turn->schema);
 }
 
+/* A value's closing tag where it is only text: what follows begins no other parameter, and does not end the call. */
+static grammar_rule inner_close(const struct plan *plan) {
+    const char *const *marks = plan->dialect->marks, *wrap_close = marks[MARK_WRAP_CLOSE];
+    const char *call_close = marks[MARK_CALL_CLOSE];
+    if (marks[MARK_JSON_OPEN]) return grammar_choice(plan->grammar, NULL, 0); /* its tags hold a control token */
+    const char openers[] = {'/', '<', marks[MARK_KEY_OPEN][1], marks[MARK_CALL_OPEN][1], call_close[2], '\0'};
+    const char closers[] = {'<', call_close[2], marks[MARK_VALUE_CLOSE][2], wrap_close ? wrap_close[2] : '\0', '\0'};
+    grammar_rule other =
+        CHOICE(plan, grammar_other_character(plan->grammar, "< \n\r\t"),
+               SEQUENCE(plan, literal(plan, "<"), grammar_other_character(plan->grammar, openers)),
+               SEQUENCE(plan, literal(plan, "</"), grammar_other_character(plan->grammar, closers)));
+    return SEQUENCE(plan, literal(plan, marks[MARK_VALUE_CLOSE]), spaced(plan, other));
+}
+
+/* NULL is any object. */
 static grammar_rule tagged_arguments(const struct plan *plan, struct json_object *schema) {
     bool padded = plan->dialect->marks[MARK_PADDED_CLOSE];
     struct grammar_tags tags = {
@@ -61,11 +76,12 @@ static grammar_rule tagged_arguments(const struct plan *plan, struct json_object
         .after_name = SEQUENCE(plan, mark(plan, MARK_KEY_CLOSE), spaced_mark(plan, MARK_VALUE_OPEN),
                                literal(plan, padded ? "\n" : "")),
         .after_value = mark(plan, padded ? MARK_PADDED_CLOSE : MARK_VALUE_CLOSE),
+        .inner_stop = inner_close(plan),
         .stop = plan->dialect->marks[MARK_VALUE_CLOSE],
         .typed = plan->dialect->marks[MARK_JSON_OPEN],
         .after_json_name = SEQUENCE(plan, mark(plan, MARK_KEY_CLOSE), spaced_mark(plan, MARK_JSON_OPEN)),
     };
-    return schema ? grammar_tagged_members(plan->grammar, schema, &tags) : literal(plan, "");
+    return grammar_tagged_members(plan->grammar, schema, &tags);
 }
 
 static grammar_rule call_number(const struct plan *plan) {
@@ -90,15 +106,42 @@ static grammar_rule after_name(const struct plan *plan) {
                     literal(plan, dialect->marks[MARK_ARGUMENTS_CLOSE] ? "\n" : ""), mark(plan, MARK_NAME_CLOSE));
 }
 
-/* Any one tool's name and arguments. A tool with no schema takes none. */
+static grammar_rule arguments_under(const struct plan *plan, struct json_object *schema) {
+    if (plan->dialect->form == CALL_TAGGED) return tagged_arguments(plan, schema);
+    return spaced(plan, grammar_json(plan->grammar, schema, true));
+}
+
+static bool is_strict(const struct chat_turn *turn, const char *name) {
+    struct json_object *list = json_object_object_get(turn->request, "tools");
+    for (size_t i = 0; i < json_count(list); i++) {
+        struct json_object *function = json_object_object_get(json_object_array_get_idx(list, i), "function");
+        if (span_is(json_text(json_object_object_get(function, "name")), name))
+            return json_object_get_boolean(json_object_object_get(function, "strict"));
+    }
+    return false;
+}
+
+/* A tool with no schema takes no arguments. One that is not strict never fails the request: it is held to its schema
+ * only if a call is required and masks can do so, and else takes `any`. */
+static grammar_rule tool_arguments(const struct plan *plan, const char *name, struct json_object *schema,
+                                   grammar_rule any) {
+    if (!schema) return plan->dialect->form == CALL_TAGGED ? literal(plan, "") : spaced(plan, literal(plan, "{}"));
+    if (is_strict(plan->turn, name)) return arguments_under(plan, schema);
+    bool required = plan->turn->tool_choice == TOOLS_REQUIRED;
+    if (!required && plan->dialect->form != CALL_TAGGED) return any;
+    struct grammar_checkpoint checkpoint = grammar_save(plan->grammar);
+    grammar_rule rule = arguments_under(plan, schema);
+    if (grammar_undo_failure(plan->grammar, checkpoint)) return any;
+    /* In tags, `any` has only keys that are words. */
+    return required ? rule : CHOICE(plan, rule, any);
+}
+
+/* Any one tool's name and arguments. */
 static grammar_rule named_arguments(const struct plan *plan, grammar_rule *choices) {
-    grammar_rule between = after_name(plan);
+    grammar_rule between = after_name(plan), any = arguments_under(plan, NULL);
     size_t count = 0;
     json_object_object_foreach(plan->turn->tools, name, schema) {
-        grammar_rule arguments =
-            plan->dialect->form == CALL_TAGGED
-                ? tagged_arguments(plan, schema)
-                : spaced(plan, schema ? grammar_json(plan->grammar, schema, true) : literal(plan, "{}"));
+        grammar_rule arguments = tool_arguments(plan, name, schema, any);
         choices[count++] = SEQUENCE(plan, literal(plan, name), between, arguments);
     }
     return grammar_choice(plan->grammar, choices, count);
@@ -127,27 +170,30 @@ static grammar_rule calls(const struct plan *plan, grammar_rule named) {
     return plan->dialect->marks[MARK_WRAP_OPEN] ? SEQUENCE(plan, open, space, call, close) : call;
 }
 
-static grammar_rule reasoning(const struct plan *plan) {
+/* The reasoning and then `after`. `instead` may take the place of its end and of all that follows. */
+static grammar_rule after_reasoning(const struct plan *plan, grammar_rule after, grammar_rule instead) {
     const struct chat_turn *turn = plan->turn;
     const char *open = plan->dialect->marks[MARK_THINK_OPEN];
     bool possible = turn->opening == OPENING_FRESH && open && strstr(turn->template->source, open);
-    if (!possible && turn->opening != OPENING_REASONING) return literal(plan, "");
-    grammar_rule rest = SEQUENCE(plan, text_before(plan, MARK_THINK_CLOSE), mark(plan, MARK_THINK_CLOSE));
-    return possible ? optional(plan, SEQUENCE(plan, spaced_mark(plan, MARK_THINK_OPEN), rest)) : rest;
+    if (!possible && turn->opening != OPENING_REASONING) return after;
+    grammar_rule rest = SEQUENCE(plan, text_before(plan, MARK_THINK_CLOSE),
+                                 CHOICE(plan, SEQUENCE(plan, mark(plan, MARK_THINK_CLOSE), after), instead));
+    return possible ? CHOICE(plan, after, SEQUENCE(plan, spaced_mark(plan, MARK_THINK_OPEN), rest)) : rest;
 }
 
 /* `named` is NULL if no tool may be called. */
 static grammar_rule marked_reply(const struct plan *plan, const grammar_rule *named) {
     const struct chat_turn *turn = plan->turn;
-    if (!named) return SEQUENCE(plan, reasoning(plan), spaced(plan, json_content(plan)));
-    grammar_rule answer = calls(plan, *named);
-    if (turn->tool_choice == TOOLS_REQUIRED) return SEQUENCE(plan, reasoning(plan), spaced(plan, answer));
+    grammar_rule never = grammar_choice(plan->grammar, NULL, 0);
+    if (!named) return after_reasoning(plan, spaced(plan, json_content(plan)), never);
+    bool bare = plan->dialect->form == CALL_BARE_OBJECT;
+    grammar_rule answer = calls(plan, *named), unclosed = bare ? never : answer;
+    if (turn->tool_choice == TOOLS_REQUIRED) return after_reasoning(plan, spaced(plan, answer), unclosed);
     if (turn->json_content)
-        return SEQUENCE(plan, reasoning(plan), spaced(plan, CHOICE(plan, answer, json_content(plan))));
-    grammar_rule text = plan->dialect->form == CALL_BARE_OBJECT
-                            ? grammar_text(plan->grammar, "{\"name\":")
-                            : text_before(plan, plan->dialect->marks[MARK_WRAP_OPEN] ? MARK_WRAP_OPEN : MARK_CALL_OPEN);
-    return SEQUENCE(plan, reasoning(plan), text, optional(plan, answer));
+        return after_reasoning(plan, spaced(plan, CHOICE(plan, answer, json_content(plan))), unclosed);
+    grammar_rule text = bare ? grammar_text(plan->grammar, "{\"name\":")
+                             : text_before(plan, plan->dialect->marks[MARK_WRAP_OPEN] ? MARK_WRAP_OPEN : MARK_CALL_OPEN);
+    return after_reasoning(plan, SEQUENCE(plan, text, optional(plan, answer)), unclosed);
 }
 
 static grammar_rule channelled_reply(const struct plan *plan, const grammar_rule *named) {
@@ -190,4 +236,27 @@ bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
     }
     free(choices);
     return ok;
+}
+
+static bool check_json(struct json_object *schema, struct span text, struct error *error) {
+    struct json_object *value;
+    bool valid = json_read(text, &value, NULL) ? schema_validate(schema, value, error) : fail(error, "is no JSON");
+    json_object_put(value);
+    return valid;
+}
+
+/* A strict call is always checked, since a near miss in free text has met no mask. */
+bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct chat_failure *failure) {
+    if (!turn->grammar || reply->finish == CHAT_FINISH_LENGTH || reply->finish == CHAT_FINISH_STOP_STRING) return true;
+    struct error error;
+    for (size_t i = 0; i < reply->call_count; i++) {
+        const struct chat_call *call = &reply->calls[i];
+        if (is_strict(turn, call->name) &&
+            !check_json(json_object_object_get(turn->tools, call->name), call->arguments, &error))
+            return fail_with(failure, KMOE_FAILED, "tools", "the model's call to %s %s; ask again", call->name,
+                             error.message);
+    }
+    bool needed = !reply->call_count && turn->schema && grammar_is_partial(turn->grammar);
+    return !needed || check_json(turn->schema, reply->content, &error) ||
+           fail_with(failure, KMOE_FAILED, "response_format", "the model's reply %s; ask again", error.message);
 }

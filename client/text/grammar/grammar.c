@@ -129,6 +129,31 @@ void grammar_define(struct grammar *grammar, grammar_rule declared, grammar_rule
     ((grammar_rule *)grammar->children.items)[rules[declared].first] = rule;
 }
 
+grammar_rule grammar_other_character(struct grammar *grammar, const char *excluded) {
+    struct character_range ranges[16];
+    size_t count = strnlen(excluded, sizeof ranges / sizeof *ranges);
+    for (size_t i = 0; i < count; i++) ranges[i] = (struct character_range){excluded[i], excluded[i]};
+    return grammar_characters(grammar, ranges, count, true, excluded);
+}
+
+struct grammar_checkpoint grammar_save(const struct grammar *grammar) {
+    return (struct grammar_checkpoint){grammar->rules.count, grammar->children.count, grammar->bytes.count,
+                                       grammar->failed};
+}
+
+bool grammar_undo_failure(struct grammar *grammar, struct grammar_checkpoint checkpoint) {
+    if (!grammar->failed || checkpoint.failed) return false;
+    grammar->rules.count = checkpoint.rules;
+    grammar->children.count = checkpoint.children;
+    grammar->bytes.count = checkpoint.bytes;
+    grammar->failed = false;
+    return true;
+}
+
+bool grammar_is_partial(const struct grammar *grammar) {
+    return grammar->partial;
+}
+
 static bool is_possible(const struct grammar *grammar, const struct rule *rule) {
     const struct rule *rules = grammar->rules.items;
     if (rule->kind == RULE_REPEAT) return !rule->least || rules[rule->first].possible;

@@ -30,14 +30,14 @@ grammar_rule grammar_choice(struct grammar *grammar, const grammar_rule *rules, 
 /* A negative `most` is no limit. */
 grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int least, int most);
 
-/* One JSON value that is valid under a JSON Schema, with bounded white space inside it and none around it. A keyword
- * that is not enforced is a failure that names it and its place. With `object_only`, the value is also an object. */
+/* One JSON value under a JSON Schema, with bounded white space inside it and none around it. A keyword that can be
+ * neither enforced nor validated is a failure that names it and its place. With `object_only`, it is an object. */
 grammar_rule grammar_json(struct grammar *grammar, struct json_object *schema, bool object_only);
 
 /* How some models write a tool's arguments: for each member `before_name`, its bare name, `after_name`, its value and
- * `after_value`. A string is written bare, and does not hold `stop`. Any other value is JSON. */
+ * `after_value`. A string is written bare, and holds `stop` only as `inner_stop`. Any other value is JSON. */
 struct grammar_tags {
-    grammar_rule before_name, after_name, after_value;
+    grammar_rule before_name, after_name, after_value, inner_stop;
     const char *stop;
     bool typed; /* a value that is no string has this in place of `after_name`: */
     grammar_rule after_json_name;
@@ -46,6 +46,24 @@ struct grammar_tags {
 /* The members of an object that is valid under the schema. */
 grammar_rule grammar_tagged_members(struct grammar *grammar, struct json_object *schema,
                                     const struct grammar_tags *tags);
+
+/* One character that is none of these, which are ASCII and at most 16. */
+grammar_rule grammar_other_character(struct grammar *grammar, const char *excluded);
+
+/* For a part that may fail without failing the whole. */
+struct grammar_checkpoint {
+    size_t rules, children, bytes;
+    bool failed;
+};
+
+struct grammar_checkpoint grammar_save(const struct grammar *grammar);
+/* If something has failed since, forgets it and all rules made since, and returns true. */
+bool grammar_undo_failure(struct grammar *grammar, struct grammar_checkpoint checkpoint);
+
+/* Whether some keyword is left to schema_validate. */
+bool grammar_is_partial(const struct grammar *grammar);
+/* The error goes on from the value's name, as in "does not meet ...". */
+bool schema_validate(struct json_object *schema, struct json_object *value, struct error *error);
 
 bool grammar_finish(struct grammar *grammar, grammar_rule root, struct error *error);
 

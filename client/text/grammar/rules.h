@@ -28,6 +28,7 @@ struct grammar {
     struct array rules, children, bytes;
     grammar_rule root, space;
     bool failed;
+    bool partial; /* it allows values that their schemas do not */
     struct error error;
 };
 

@@ -79,10 +79,7 @@ static grammar_rule choice_rule(struct schema_reader *reader, const struct deman
         for (size_t at = 0; kind && at < json_count(branches) && !reader->grammar->failed; at++) {
             struct demands other = NO_DEMANDS;
             demands_add(reader, &other, json_object_array_get_idx(branches, at));
-            if (at != i && !reader->grammar->failed && !excludes(reader, &branch, &other, 0))
-                schema_refuse(reader, demands->parts[part], "oneOf",
-                              "a value might fit two of its schemas; use \"anyOf\", or tell them apart by type or by a "
-                              "required \"const\"");
+            if (at != i && !reader->grammar->failed && !excludes(reader, &branch, &other, 0)) schema_defer(reader);
         }
         grammar_collect(reader->grammar, &rules, schema_rule(reader, &branch, form));
     }
@@ -107,10 +104,8 @@ static grammar_rule build(struct schema_reader *reader, const struct demands *de
             if (!(demands->chosen[part] >> kind & 1) && has_keyword(demands->parts[part], choice_keywords[kind]))
                 return choice_rule(reader, demands, form, part, kind);
     if (form == FORM_TAGGED) {
-        const char *name = demands_find(demands, "const") ? "const" : "enum";
-        if (!demands_find(demands, name)) return schema_object(reader, demands, true);
-        return schema_refuse(reader, demands_find(demands, name), name,
-                             "this model writes arguments one by one; use \"properties\"");
+        if (demands_find(demands, "const") || demands_find(demands, "enum")) schema_defer(reader);
+        return schema_object(reader, demands, true);
     }
     struct listing listing = {.reader = reader, .stop = form == FORM_BARE ? reader->tags->stop : NULL};
     if (!schema_listed(reader, demands, add_listed, &listing)) {

@@ -22,7 +22,7 @@ enum {
 /* How a value is written: as JSON, with a string bare, or as an object's members in tags. */
 enum form { FORM_JSON, FORM_BARE, FORM_TAGGED };
 
-enum { MOST_PARTS = 64 };
+enum { MOST_PARTS = 64, LONGEST_PLACE = 400 };
 
 /* All the schemas that one value must meet, with each "$ref" and "allOf" followed. */
 struct demands {
@@ -55,11 +55,22 @@ static inline bool has_keyword(struct json_object *schema, const char *name) {
     return json_object_object_get_ex(schema, name, NULL);
 }
 
+/* Notes that the masks allow more than the schema does, so that the finished value needs schema_validate. */
+static inline void schema_defer(struct schema_reader *reader) {
+    reader->grammar->partial = true;
+}
+
 /* schema.c */
 grammar_rule schema_rule(struct schema_reader *reader, const struct demands *demands, enum form form);
 
 /* schema_keywords.c */
 
+struct schema_place {
+    char text[LONGEST_PLACE];
+};
+
+/* As in "#/properties/a". */
+struct schema_place schema_place(struct json_object *root, struct json_object *schema);
 /* Fails with the keyword, its place and the reason, and is NEVER. */
 grammar_rule schema_refuse(struct schema_reader *reader, struct json_object *schema, const char *name,
                            const char *reason);
@@ -75,7 +86,29 @@ void demands_counts(const struct demands *demands, const char *min, const char *
 unsigned demands_written_types(const struct demands *demands);
 unsigned schema_type_of(struct json_object *value);
 
+/* schema_formats.c */
+
+struct format {
+    const char *name;
+    const char *pattern;   /* NULL if any string will do */
+    long double low, high; /* of a number, unless they are equal */
+};
+
+/* With no "format", or one that no standard defines, it asks for nothing. */
+struct format schema_format(struct json_object *schema);
+/* Whether the format is "regex", which no pattern describes. */
+bool schema_wants_regex(struct json_object *schema);
+bool schema_fits_format(struct schema_reader *reader, struct json_object *schema, struct span text);
+bool schema_is_pattern(struct span source);
+/* Whether the pattern is found in the text. */
+bool schema_search(struct schema_reader *reader, struct span source, struct span text);
+
 /* schema_scalars.c */
+long double schema_number_of(struct json_object *value);
+/* Unlike json-c's own, this takes 1 and 1.0 as the same. */
+bool schema_same_value(struct json_object *left, struct json_object *right);
+/* The keyword whose bound the number is beyond, or NULL. */
+const char *schema_broken_bound(struct json_object *schema, struct json_object *value);
 grammar_rule schema_string(struct schema_reader *reader, const struct demands *demands, const char *stop);
 grammar_rule schema_number(struct schema_reader *reader, const struct demands *demands);
 /* Calls `visit` for each value of the "const" or "enum" that meets the other keywords. False if there is neither. */
@@ -85,6 +118,8 @@ bool schema_listed(struct schema_reader *reader, const struct demands *demands,
 bool schema_lists(struct schema_reader *reader, const struct demands *demands, struct json_object *value);
 
 /* schema_containers.c */
+/* What an array's schema asks of this item, or NULL. */
+struct json_object *schema_of_item(struct json_object *schema, size_t index);
 grammar_rule schema_array(struct schema_reader *reader, const struct demands *demands);
 grammar_rule schema_object(struct schema_reader *reader, const struct demands *demands, bool tagged);
 /* What a member of this name must meet. NULL is any name that is not listed. */

@@ -51,13 +51,15 @@ static struct json_object *prefix_of(struct json_object *schema) {
     return json_object_is_type(items, json_type_array) ? items : keyword(schema, "prefixItems");
 }
 
+struct json_object *schema_of_item(struct json_object *schema, size_t index) {
+    struct json_object *prefix = prefix_of(schema), *rest = keyword(schema, "items");
+    if (rest && rest == prefix) rest = keyword(schema, "additionalItems");
+    return index < json_count(prefix) ? json_object_array_get_idx(prefix, index) : rest;
+}
+
 static grammar_rule item_rule(struct schema_reader *reader, const struct demands *demands, size_t index) {
     struct demands item = NO_DEMANDS;
-    for (int i = 0; i < demands->count; i++) {
-        struct json_object *part = demands->parts[i], *prefix = prefix_of(part), *rest = keyword(part, "items");
-        if (rest && rest == prefix) rest = keyword(part, "additionalItems");
-        demands_add(reader, &item, index < json_count(prefix) ? json_object_array_get_idx(prefix, index) : rest);
-    }
+    for (int i = 0; i < demands->count; i++) demands_add(reader, &item, schema_of_item(demands->parts[i], index));
     return schema_rule(reader, &item, FORM_JSON);
 }
 
@@ -67,8 +69,7 @@ grammar_rule schema_array(struct schema_reader *reader, const struct demands *de
     demands_counts(demands, "minItems", "maxItems", &least, &most);
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
-        if (json_object_get_boolean(keyword(part, "uniqueItems")) && (most < 0 || most > 1))
-            schema_refuse(reader, part, "uniqueItems", "kmoe does not support it; remove it");
+        if (json_object_get_boolean(keyword(part, "uniqueItems")) && (most < 0 || most > 1)) schema_defer(reader);
         if (json_count(prefix_of(part)) > (size_t)fixed) fixed = (int)json_count(prefix_of(part));
     }
     if (most >= 0 && most < least) return NEVER;
@@ -88,6 +89,7 @@ struct demands demands_of_member(struct schema_reader *reader, const struct dema
     struct demands member = NO_DEMANDS;
     for (int i = 0; i < demands->count; i++) {
         struct json_object *listed = name ? keyword(keyword(demands->parts[i], "properties"), name) : NULL;
+        if (!listed && has_keyword(demands->parts[i], "patternProperties")) continue;
         demands_add(reader, &member, listed ? listed : keyword(demands->parts[i], "additionalProperties"));
     }
     return member;
@@ -95,7 +97,7 @@ struct demands demands_of_member(struct schema_reader *reader, const struct dema
 
 /* Whoever lists members wants those, unless they say that there may be more. */
 bool demands_allow_others(const struct demands *demands) {
-    return !demands_find(demands, "properties") || demands_find(demands, "additionalProperties");
+    return !demands_find(demands, "properties") || demands_find(demands, "additionalProperties") || demands_find(demands, "patternProperties");
 }
 
 struct object_plan {
@@ -156,9 +158,10 @@ static grammar_rule other_member(const struct object_plan *plan) {
     bool any_name = name.types & TYPE_STRING &&
                     (!name.count || (name.count == 1 &&
                                      json_object_object_length(name.parts[0]) == has_keyword(name.parts[0], "type")));
-    if (!any_name && (plan->names.count || plan->tagged))
-        return schema_refuse(reader, demands_find(plan->demands, "propertyNames"), "propertyNames",
-                             "it cannot be checked beside named members, or in a tool's own arguments; remove it");
+    if (!any_name && (plan->names.count || plan->tagged)) {
+        schema_defer(reader);
+        any_name = true;
+    }
     if (!demands_allow_others(plan->demands) || !demands_of_member(reader, plan->demands, NULL).types) return NEVER;
     name.types &= TYPE_STRING;
     if (!any_name) return member_rule(plan, schema_rule(reader, &name, FORM_JSON), NULL);
@@ -170,18 +173,17 @@ static grammar_rule other_member(const struct object_plan *plan) {
     return member_rule(plan, SEQUENCE(grammar, quote, other, quote), NULL);
 }
 
-/* Members are counted only where the count follows from their names: two that are not listed might be the same. */
+/* Masks count members only where the count follows from their names: two that are not listed might be the same. */
 static grammar_rule planned_object(struct object_plan *plan) {
     struct schema_reader *reader = plan->reader;
     struct grammar *grammar = reader->grammar;
     int least, most;
     demands_counts(plan->demands, "minProperties", "maxProperties", &least, &most);
-    if (least > 1 && (size_t)least > plan->required_count)
-        return schema_refuse(reader, demands_find(plan->demands, "minProperties"), "minProperties",
-                             "above 1, it must follow from \"required\"");
-    if (most >= 0 && (size_t)most < plan->names.count)
-        return schema_refuse(reader, demands_find(plan->demands, "maxProperties"), "maxProperties",
-                             "it must leave room for every member that is listed");
+    if (least > 1 && (size_t)least > plan->required_count) schema_defer(reader);
+    if (most >= 0 && (size_t)most < plan->names.count) {
+        schema_defer(reader);
+        most = -1;
+    }
     int others = most < 0 ? -1 : most - (int)plan->names.count;
 
     /* From the last member back: `first` starts the object there, and `rest` follows an earlier member. */

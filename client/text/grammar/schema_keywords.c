@@ -5,9 +5,11 @@
 
 #include "client/text/grammar/schema.h"
 
-enum { MOST_STEPS = 4 << 20, LONGEST_PLACE = 400 };
+enum { MOST_STEPS = 4 << 20 };
 
 enum shape { REFUSED, ANYTHING, SCHEMA, ITEMS, SCHEMAS, NAMED_SCHEMAS, LIST, NAMES, TEXT, NUMBER, BOUND, COUNT, FLAG };
+
+enum { DEFERRED = TYPE_ANY + 1 }; /* masks pass it over, and validate.c checks it */
 
 static const char *const shape_faults[] = {
     [REFUSED] = "kmoe does not support it; remove it",
@@ -28,7 +30,7 @@ static const char *const shape_faults[] = {
 static const struct keyword {
     const char *name;
     enum shape shape;
-    unsigned types; /* that it is about */
+    unsigned types; /* that it is about, or DEFERRED */
 } keywords[] = {
     {"type", ANYTHING, 0},
     {"const", ANYTHING, 0},
@@ -58,23 +60,21 @@ static const struct keyword {
     {"propertyNames", SCHEMA, TYPE_OBJECT},
     {"minProperties", COUNT, TYPE_OBJECT},
     {"maxProperties", COUNT, TYPE_OBJECT},
-    {"not", REFUSED, 0},
-    {"if", REFUSED, 0},
-    {"then", REFUSED, 0},
-    {"else", REFUSED, 0},
-    {"contains", REFUSED, 0},
-    {"minContains", REFUSED, 0},
-    {"maxContains", REFUSED, 0},
-    {"patternProperties", REFUSED, 0},
-    {"dependencies", REFUSED, 0},
-    {"dependentRequired", REFUSED, 0},
-    {"dependentSchemas", REFUSED, 0},
+    {"not", SCHEMA, DEFERRED},
+    {"if", SCHEMA, DEFERRED},
+    {"then", SCHEMA, DEFERRED},
+    {"else", SCHEMA, DEFERRED},
+    {"contains", SCHEMA, DEFERRED},
+    {"minContains", COUNT, DEFERRED},
+    {"maxContains", COUNT, DEFERRED},
+    {"patternProperties", NAMED_SCHEMAS, DEFERRED | TYPE_OBJECT},
+    {"dependencies", ANYTHING, DEFERRED},
+    {"dependentRequired", ANYTHING, DEFERRED},
+    {"dependentSchemas", NAMED_SCHEMAS, DEFERRED},
     {"unevaluatedItems", REFUSED, 0},
     {"unevaluatedProperties", REFUSED, 0},
     {"$dynamicRef", REFUSED, 0},
     {"$recursiveRef", REFUSED, 0},
-    {"contentEncoding", REFUSED, 0},
-    {"contentSchema", REFUSED, 0},
 };
 enum { KEYWORDS = sizeof keywords / sizeof *keywords };
 
@@ -93,11 +93,16 @@ static bool find_place(struct json_object *within, struct json_object *wanted, c
     return false;
 }
 
+struct schema_place schema_place(struct json_object *root, struct json_object *schema) {
+    struct schema_place place = {"#"};
+    find_place(root, schema, place.text, 1);
+    return place;
+}
+
 grammar_rule schema_refuse(struct schema_reader *reader, struct json_object *schema, const char *name,
                            const char *reason) {
-    char place[LONGEST_PLACE] = "#";
-    if (!reader->grammar->failed) find_place(reader->root, schema, place, 1);
-    return grammar_fail(reader->grammar, "cannot enforce \"%s\" at %s of the schema: %s", name, place, reason);
+    return grammar_fail(reader->grammar, "cannot enforce \"%s\" at %s of the schema: %s", name,
+                        schema_place(reader->root, schema).text, reason);
 }
 
 bool schema_step(struct schema_reader *reader, size_t steps) {
@@ -193,9 +198,11 @@ void demands_add(struct schema_reader *reader, struct demands *demands, struct j
     }
     demands->parts[demands->count++] = schema;
     struct json_object *value;
-    for (const struct keyword *known = keywords; known < keywords + KEYWORDS; known++)
-        if (json_object_object_get_ex(schema, known->name, &value) && !has_shape(reader, value, known->shape))
-            schema_refuse(reader, schema, known->name, shape_faults[known->shape]);
+    for (const struct keyword *known = keywords; known < keywords + KEYWORDS; known++) {
+        if (!json_object_object_get_ex(schema, known->name, &value)) continue;
+        if (!has_shape(reader, value, known->shape)) schema_refuse(reader, schema, known->name, shape_faults[known->shape]);
+        if (known->types & DEFERRED) schema_defer(reader);
+    }
     demands->types &= named_types(reader, schema);
     const char *id = json_text(keyword(schema, "$id")).bytes;
     if (schema != reader->root && *id && *id != '#') reader->inner_id = schema;
@@ -227,6 +234,6 @@ unsigned demands_written_types(const struct demands *demands) {
     if (demands->types != TYPE_ANY || demands_find(demands, "type")) return demands->types;
     unsigned types = 0;
     for (const struct keyword *known = keywords; known < keywords + KEYWORDS; known++)
-        if (known->types && demands_find(demands, known->name)) types |= known->types;
+        if (known->types && demands_find(demands, known->name)) types |= known->types & TYPE_ANY;
     return types ? types : TYPE_ANY;
 }

@@ -3,67 +3,6 @@
 
 #include "client/text/grammar/schema.h"
 
-/* The 29th of February comes only in leap years, and there is no year 0. */
-#define YEAR "([1-9]\\d{3}|0[1-9]\\d\\d|00[1-9]\\d|000[1-9])"
-#define FOURTH "(0[48]|[2468][048]|[13579][26])"
-#define DAY "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-#define DATE "(" YEAR "-" DAY "|(\\d\\d" FOURTH "|" FOURTH "00)-02-29)"
-#define CLOCK "([01]\\d|2[0-3]):[0-5]\\d"
-#define TIME CLOCK ":[0-5]\\d(\\.\\d{1,9})?(Z|[+-]" CLOCK ")"
-#define HEX "[0-9a-fA-F]"
-#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
-#define GROUP HEX "{1,4}"
-#define GROUPS(most) "(" GROUP "(:" GROUP "){0," #most "})?"
-#define LABEL "[a-zA-Z0-9]([a-zA-Z0-9-]{0,29}[a-zA-Z0-9])?"
-#define HOST LABEL "(\\." LABEL "){0,4}"
-#define ATOM "[\\w%+-]{1,20}"
-#define IN_PATH "([\\w.~!$&'()*+,;=:@-]|%" HEX HEX ")"
-#define IN_QUERY "(" IN_PATH "|[/?])*"
-#define URI                                                                                                            \
-    "[a-z][a-z0-9+.-]{0,15}:(//" HOST "(:\\d{1,4})?|" IN_PATH "+)(/" IN_PATH "*)*(\\?" IN_QUERY ")?(#" IN_QUERY ")?"
-#define HOURS "T(\\d+H(\\d+M(\\d+S)?)?|\\d+M(\\d+S)?|\\d+S)"
-
-static const struct format {
-    const char *name;
-    const char *pattern;   /* NULL if any string will do */
-    long double low, high; /* of a number, unless they are equal */
-} formats[] = {
-    {"date", "^" DATE "$", 0, 0},
-    {"time", "^" TIME "$", 0, 0},
-    {"date-time", "^" DATE "T" TIME "$", 0, 0},
-    {"duration", "^P(\\d+W|" HOURS "|(\\d+Y(\\d+M(\\d+D)?)?|\\d+M(\\d+D)?|\\d+D)(" HOURS ")?)$", 0, 0},
-    {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$", 0, 0},
-    {"email", "^" ATOM "(\\." ATOM "){0,2}@" LABEL "\\." HOST "$", 0, 0},
-    {"hostname", "^" HOST "$", 0, 0},
-    {"ipv4", "^" OCTET "(\\." OCTET "){3}$", 0, 0},
-    {"ipv6",
-     "^(" GROUP "(:" GROUP "){7}|::" GROUPS(6) "|" GROUPS(0) "::" GROUPS(5) "|" GROUPS(1) "::" GROUPS(4) "|" GROUPS(
-         2) "::" GROUPS(3) "|" GROUPS(3) "::" GROUPS(2) "|" GROUPS(4) "::" GROUPS(1) "|" GROUPS(5) "::" GROUPS(0) ")$",
-     0, 0},
-    {"uri", "^" URI "$", 0, 0},
-    {"password", NULL, 0, 0},
-    {"float", NULL, 0, 0},
-    {"double", NULL, 0, 0},
-    {"int32", NULL, INT32_MIN, INT32_MAX},
-    {"int64", NULL, INT64_MIN, INT64_MAX},
-    {"uint8", NULL, 0, UINT8_MAX},
-    {"uint16", NULL, 0, UINT16_MAX},
-    {"uint32", NULL, 0, UINT32_MAX},
-    {"uint64", NULL, 0, UINT64_MAX},
-    {"uint", NULL, 0, UINT64_MAX},
-};
-
-/* Without a "format", one that asks for nothing. */
-static struct format format_of(struct schema_reader *reader, struct json_object *schema) {
-    if (!has_keyword(schema, "format")) return (struct format){0};
-    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
-        if (!strcmp(json_text(keyword(schema, "format")).bytes, formats[i].name)) return formats[i];
-    schema_refuse(reader, schema, "format",
-                  "the formats are date, time, date-time, duration, uuid, email, hostname, ipv4, ipv6 and uri; use "
-                  "\"pattern\" for another");
-    return (struct format){0};
-}
-
 struct string_shape {
     int least, most;
     struct span pattern;
@@ -71,10 +10,21 @@ struct string_shape {
     const char *keyword;
 };
 
+#define MALFORMED "it is no regular expression"
+
+static void defer_pattern(struct schema_reader *reader, struct json_object *schema, const char *name,
+                          struct span pattern, const char *fault) {
+    if (!schema_is_pattern(pattern)) schema_refuse(reader, schema, name, fault);
+    schema_defer(reader);
+}
+
+/* Masks enforce the first. */
 static void set_pattern(struct schema_reader *reader, struct string_shape *shape, struct json_object *schema,
                         const char *name, struct span pattern) {
-    if (shape->schema && strcmp(shape->pattern.bytes, pattern.bytes) != 0)
-        schema_refuse(reader, schema, name, "a string may have only one \"pattern\" or \"format\"");
+    if (shape->schema) {
+        if (strcmp(shape->pattern.bytes, pattern.bytes) != 0) defer_pattern(reader, schema, name, pattern, MALFORMED);
+        return;
+    }
     shape->pattern = pattern;
     shape->schema = schema;
     shape->keyword = name;
@@ -85,7 +35,8 @@ static struct string_shape string_shape(struct schema_reader *reader, const stru
     demands_counts(demands, "minLength", "maxLength", &shape.least, &shape.most);
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
-        const char *pattern = format_of(reader, part).pattern;
+        const char *pattern = schema_format(part).pattern;
+        if (schema_wants_regex(part)) schema_defer(reader);
         if (pattern) set_pattern(reader, &shape, part, "format", span_of(pattern));
         if (has_keyword(part, "pattern"))
             set_pattern(reader, &shape, part, "pattern", json_text(keyword(part, "pattern")));
@@ -98,10 +49,14 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
     struct string_shape shape = string_shape(reader, demands);
     grammar_rule rule, quote = stop ? NOTHING : grammar_literal(grammar, "\"");
     if (!schema_step(reader, shape.pattern.length)) return NEVER;
-    if (shape.schema) {
-        const char *fault = grammar_pattern(grammar, shape.pattern, shape.least, shape.most, stop, &rule);
-        if (fault) return schema_refuse(reader, shape.schema, shape.keyword, fault);
-    } else if (!stop) {
+    const char *fault = shape.schema ? grammar_pattern(grammar, shape.pattern, shape.least, shape.most, stop, &rule) : NULL;
+    if (fault) {
+        /* The pattern may be enforced without the lengths, or else the lengths without the pattern. */
+        defer_pattern(reader, shape.schema, shape.keyword, shape.pattern, fault);
+        fault = grammar_pattern(grammar, shape.pattern, 0, -1, stop, &rule);
+    }
+    if (shape.schema && !fault) return SEQUENCE(grammar, quote, rule, quote);
+    if (!stop) {
         rule = grammar_string(grammar, shape.least, shape.most);
     } else if (shape.least || shape.most >= 0) {
         /* A bare string cannot be counted and searched for the stop at once, so it does without "</". */
@@ -113,11 +68,12 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
         rule = grammar_repeat(grammar, pairs ? CHOICE(grammar, one, two) : one, shape.least, shape.most);
     } else {
         rule = grammar_text(grammar, stop);
+        rule = SEQUENCE(grammar, rule, grammar_repeat(grammar, SEQUENCE(grammar, reader->tags->inner_stop, rule), 0, -1));
     }
     return SEQUENCE(grammar, quote, rule, quote);
 }
 
-static long double number_of(struct json_object *value) {
+long double schema_number_of(struct json_object *value) {
     if (!json_object_is_type(value, json_type_int)) return json_object_get_double(value);
     int64_t integer = json_object_get_int64(value);
     return integer == INT64_MAX ? (long double)json_object_get_uint64(value) : (long double)integer;
@@ -133,27 +89,43 @@ static void tighten(struct number_bound *bound, int sign, long double value, boo
 static void add_bound(struct number_bound *bound, int sign, struct json_object *inclusive,
                       struct json_object *exclusive) {
     bool flag = json_object_is_type(exclusive, json_type_boolean);
-    if (inclusive) tighten(bound, sign, number_of(inclusive), flag && json_object_get_boolean(exclusive));
-    if (exclusive && !flag) tighten(bound, sign, number_of(exclusive), true);
+    if (inclusive) tighten(bound, sign, schema_number_of(inclusive), flag && json_object_get_boolean(exclusive));
+    if (exclusive && !flag) tighten(bound, sign, schema_number_of(exclusive), true);
+}
+
+static void add_bounds(struct number_range *range, struct json_object *schema) {
+    add_bound(&range->low, 1, keyword(schema, "minimum"), keyword(schema, "exclusiveMinimum"));
+    add_bound(&range->high, -1, keyword(schema, "maximum"), keyword(schema, "exclusiveMaximum"));
+    struct format format = schema_format(schema);
+    if (format.low == format.high) return;
+    tighten(&range->low, 1, format.low, false);
+    tighten(&range->high, -1, format.high, false);
+}
+
+const char *schema_broken_bound(struct json_object *schema, struct json_object *value) {
+    struct number_range range = {{-INFINITY, false}, {INFINITY, false}, 0};
+    add_bounds(&range, schema);
+    long double number = schema_number_of(value);
+    if (range.low.exclusive ? number <= range.low.value : number < range.low.value)
+        return range.low.exclusive ? "exclusiveMinimum" : "minimum";
+    if (range.high.exclusive ? number >= range.high.value : number > range.high.value)
+        return range.high.exclusive ? "exclusiveMaximum" : "maximum";
+    return NULL;
 }
 
 static struct number_range number_range(struct schema_reader *reader, const struct demands *demands) {
     struct number_range range = {{-INFINITY, false}, {INFINITY, false}, !(demands->types & TYPE_FRACTION)};
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
-        add_bound(&range.low, 1, keyword(part, "minimum"), keyword(part, "exclusiveMinimum"));
-        add_bound(&range.high, -1, keyword(part, "maximum"), keyword(part, "exclusiveMaximum"));
-        struct format format = format_of(reader, part);
-        if (format.low != format.high) {
-            tighten(&range.low, 1, format.low, false);
-            tighten(&range.high, -1, format.high, false);
-        }
+        add_bounds(&range, part);
         if (!has_keyword(part, "multipleOf")) continue;
         double factor = json_object_get_double(keyword(part, "multipleOf"));
         int step = range.multiple ? range.multiple : 1, common = step;
         while (common <= LARGEST_MULTIPLE && fmod(common, factor) != 0) common += step;
-        if (factor < 1 || factor != floor(factor) || common > LARGEST_MULTIPLE)
-            schema_refuse(reader, part, "multipleOf", "it must be a whole number from 1 to 1000");
+        if (factor <= 0)
+            schema_refuse(reader, part, "multipleOf", "it must be above 0");
+        else if (factor != floor(factor) || common > LARGEST_MULTIPLE)
+            schema_defer(reader);
         else
             range.multiple = common;
     }
@@ -165,19 +137,18 @@ grammar_rule schema_number(struct schema_reader *reader, const struct demands *d
     return reader->grammar->failed ? NEVER : grammar_number(reader->grammar, &range);
 }
 
-/* Unlike json-c's own, this takes 1 and 1.0 as the same. */
-static bool same_value(struct json_object *left, struct json_object *right) {
+bool schema_same_value(struct json_object *left, struct json_object *right) {
     if (schema_type_of(left) != schema_type_of(right)) return false;
-    if (schema_type_of(left) & TYPE_NUMBER) return number_of(left) == number_of(right);
+    if (schema_type_of(left) & TYPE_NUMBER) return schema_number_of(left) == schema_number_of(right);
     if (schema_type_of(left) == TYPE_ARRAY) {
         bool same = json_count(left) == json_count(right);
         for (size_t i = 0; same && i < json_count(left); i++)
-            same = same_value(json_object_array_get_idx(left, i), json_object_array_get_idx(right, i));
+            same = schema_same_value(json_object_array_get_idx(left, i), json_object_array_get_idx(right, i));
         return same;
     }
     if (schema_type_of(left) != TYPE_OBJECT) return json_object_equal(left, right);
     json_object_object_foreach(left, name, member) {
-        if (!has_keyword(right, name) || !same_value(member, keyword(right, name))) return false;
+        if (!has_keyword(right, name) || !schema_same_value(member, keyword(right, name))) return false;
     }
     return json_object_object_length(left) == json_object_object_length(right);
 }
@@ -187,10 +158,10 @@ static bool is_listed(struct schema_reader *reader, const struct demands *demand
                       struct json_object *own) {
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i], *list = keyword(part, "enum");
-        if (has_keyword(part, "const") && !same_value(keyword(part, "const"), value)) return false;
+        if (has_keyword(part, "const") && !schema_same_value(keyword(part, "const"), value)) return false;
         bool found = !list || list == own;
         for (size_t at = 0; !found && at < json_count(list) && schema_step(reader, 1); at++)
-            found = same_value(json_object_array_get_idx(list, at), value);
+            found = schema_same_value(json_object_array_get_idx(list, at), value);
         if (!found) return false;
     }
     return schema_type_of(value) & demands->types;
@@ -203,27 +174,20 @@ bool schema_lists(struct schema_reader *reader, const struct demands *demands, s
 static bool meets_bounds(struct schema_reader *reader, const struct demands *demands, struct json_object *value) {
     unsigned type = schema_type_of(value);
     if (type & TYPE_NUMBER) {
-        struct number_range range = number_range(reader, demands);
-        long double number = number_of(value);
-        return (range.low.exclusive ? number > range.low.value : number >= range.low.value) &&
-               (range.high.exclusive ? number < range.high.value : number <= range.high.value) &&
-               (!range.multiple || fmodl(number, range.multiple) == 0);
+        for (int i = 0; i < demands->count; i++)
+            if (schema_broken_bound(demands->parts[i], value)) return false;
+        int multiple = number_range(reader, demands).multiple;
+        return !multiple || fmodl(schema_number_of(value), multiple) == 0;
     }
-    static const char *const reason = "it cannot be checked beside \"enum\" or \"const\"; remove it";
     if (type == TYPE_STRING) {
         struct string_shape shape = string_shape(reader, demands);
-        if (shape.schema) schema_refuse(reader, shape.schema, shape.keyword, reason);
+        if (shape.schema) defer_pattern(reader, shape.schema, shape.keyword, shape.pattern, MALFORMED);
         struct span text = json_text(value);
         int64_t length = 0;
         for (size_t at = 0; at < text.length; at += character_length(text.bytes[at])) length++;
         return length >= shape.least && (shape.most < 0 || length <= shape.most);
     }
-    static const char *const of_objects[] =
-        {"properties", "required", "additionalProperties", "propertyNames", "minProperties", "maxProperties", NULL},
-                             *const of_arrays[] = {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", NULL};
-    if (!(type & (TYPE_ARRAY | TYPE_OBJECT))) return true;
-    for (const char *const *name = type == TYPE_ARRAY ? of_arrays : of_objects; *name; name++)
-        if (demands_find(demands, *name)) schema_refuse(reader, demands_find(demands, *name), *name, reason);
+    if (type & (TYPE_ARRAY | TYPE_OBJECT)) schema_defer(reader);
     return true;
 }
 

@@ -238,7 +238,7 @@ def test_sampling_comes_from_the_model_unless_it_is_given(daemon, gateway):
     [
         ("temperature", -1),
         ("top_p", "1"),
-        ("max_tokens", 0),
+        ("max_tokens", -2),
         ("seed", 1.5),
         ("stop", [1]),
         ("stop", ["a"] * 65),
@@ -252,11 +252,45 @@ def test_a_wrong_setting_is_named(daemon, gateway, member, value):
 
 
 def test_a_keyword_that_is_not_enforced_is_refused(daemon, gateway):
-    schema = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}}
-    with pytest.raises(Rejected, match='"not"'):
+    schema = {"type": "object", "properties": {"a": {"unevaluatedItems": False}}}
+    with pytest.raises(Rejected, match='"unevaluatedItems"'):
         whole(gateway, response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}})
-    with pytest.raises(Rejected, match='"not"'):
-        whole(gateway, tools=[tool("f", schema)], tool_choice="required")
+    with pytest.raises(Rejected, match='"unevaluatedItems"'):
+        whole(gateway, tools=[tool("f", schema, strict=True)])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_loose_tool_never_fails_a_request(daemon, reply, dialect):
+    script = speak(daemon, dialect)
+    odd = tool("f", {"properties": {"n": {"$ref": "https://schemas.test/n"}, "s": {"pattern": "("}}})
+    for request in {"tools": [odd, tool("g", strict=True)]}, {"tools": [odd, tool("g")], "tool_choice": "required"}:
+        assert reply(script, **request)[2][0] == CALLS[0]
+    reordered = tool("f", {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}, "required": ["n"]})
+    assert reply(script, tools=[reordered, tool("g", strict=True)])[2][0] == CALLS[0]
+
+
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name not in ("llama-3", "gpt-oss")])
+def test_calls_end_reasoning_that_is_not_closed(daemon, reply, dialect):
+    script = speak(daemon, dialect).replace("</think>", "").replace("[/THINK]", "")
+    for choice in "auto", "required":
+        assert reply(script, tools=TOOLS, tool_choice=choice) == ("Hm", "", CALLS, "tool_calls")
+
+
+@pytest.mark.parametrize("dialect, close", [("qwen3-coder", "</parameter>"), ("glm", "</arg_value>")])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_value_may_hold_its_closing_tag(daemon, reply, dialect, close, strict):
+    text = f"<job>\n  3{close}\n  <queue>a{close}b\n{close}\n</job>"
+    script = speak(daemon, dialect).replace("é🙂", text)
+    calls = reply(script, tools=[tool("f", PARAMETERS, strict=strict), tool("g")])[2]
+    assert json.loads(calls[0][1]) == {"s": text, "n": 2}
+
+
+def test_a_near_miss_is_checked_if_its_tool_is_strict(daemon, gateway, reply):
+    strict = [tool("f", PARAMETERS, strict=True)]
+    assert reply(OBJECTS[0], tools=strict)[2] == CALLS[:1]
+    daemon.say(OBJECTS[0].replace("2", "2.5"))
+    with pytest.raises(Rejected, match='call to f does not meet "type" at #/properties/n'):
+        whole(gateway, tools=strict)
 
 
 @pytest.fixture(scope="module")

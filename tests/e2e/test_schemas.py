@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 from chats import Rejected, whole
-from schemas import random_value
+from schemas import random_schema, random_value
 
 PAIR = {"properties": {"a": {"type": "integer"}, "b": {"type": "null"}}, "required": ["b"], "type": "object"}
 TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}
@@ -25,6 +25,10 @@ CASES = [
     ({"type": "string", "pattern": "b\\d+$"}, ['"ab12"'], ['"b"', '"b1a"']),
     ({"type": "string", "format": "date"}, ['"2024-02-29"'], ['"2023-02-29"', '"2024-04-31"', '"2024-1-1"']),
     ({"enum": ["a", 1, None, {"k": [1]}], "type": ["string", "object"]}, ['"a"', '{"k": [1]}'], ["1", '"ab"', "{}"]),
+    ({"type": "string", "format": "path"}, ['"x/y z"'], ["1"]),
+    ({"type": "string", "format": "uuid4", "contentEncoding": "base64"}, ['"any"'], ["1"]),
+    ({"type": "string", "format": "json-pointer"}, ['""', '"/a~1b/0"'], ['"a"', '"/~"']),
+    ({"type": "string", "format": "uri-reference"}, ['"../a?b"', '"https://a.org/"'], ['"a b"']),
     (PAIR, ['{"b":null}', '{\n  "a": 1,\n  "b": null\n}'], ["{}", '{"a": 1}', '{"b": 1}', '{"b": null, "c": 1}']),
     (PAIR | {"additionalProperties": {"type": "string"}}, ['{"b": null, "ab": ""}'], ['{"b": null, "a": ""}']),
     ({"type": "array", "prefixItems": [{"const": 1}], "items": False, "minItems": 1}, ["[1]"], ["[]", "[1, 1]"]),
@@ -33,10 +37,28 @@ CASES = [
     ({"anyOf": [{"type": "null"}, PAIR]}, ["null", '{"b": null}'], ["0", '{"b":' + " " * 200 + "null}"]),
 ]
 UNENFORCED = {
-    "not": {}, "if": {}, "contains": {}, "patternProperties": {"a": {}}, "dependentRequired": {"a": ["b"]},
-    "unevaluatedProperties": False, "uniqueItems": True, "$dynamicRef": "#a", "multipleOf": 0.1, "pattern": "(?=a)",
-    "format": "regex", "$ref": "https://schemas.test/a", "oneOf": [{"minimum": 1}, {"maximum": 2}],
+    "unevaluatedProperties": False, "$dynamicRef": "#a", "$ref": "https://schemas.test/a", "multipleOf": 0,
 }  # fmt: skip
+# What masks cannot enforce: the keyword, its schema, a value that fits, and one that does not.
+CHECKED = [
+    ("uniqueItems", {"uniqueItems": True}, [1, "1", [1]], [{"a": 1}, 2, {"a": 1.0}]),
+    ("multipleOf", {"multipleOf": 0.01}, 19.99, 19.995),
+    ("multipleOf", {"multipleOf": 1024, "type": "integer"}, 4096, 4097),
+    ("pattern", {"pattern": "^(?!-)[a-z[-]+\\d$"}, "a-[1", "-a1"),
+    ("pattern", {"pattern": "^(?=a)a$"}, "a", "b\na"),
+    ("pattern", {"format": "email", "pattern": "^(?!x)"}, "a@b.org", "x@b.org"),
+    ("pattern", {"enum": ["ab", "cd"], "pattern": "^a"}, "ab", "cd"),
+    ("maxLength", {"format": "uri", "minLength": 1, "maxLength": 28}, "http://a.org:11434/b", "http://a.org/" + "b" * 16),
+    ("format", {"format": "regex"}, "a+", "("),
+    ("not", {"not": {"type": "string"}}, 1, "a"),
+    ("maximum", {"if": {"type": "integer"}, "then": {"maximum": 3}, "else": {"type": "null"}}, None, 4),
+    ("contains", {"contains": {"const": 1}}, [2, 1], [2]),
+    ("maxContains", {"contains": {"const": 1}, "maxContains": 1}, [2, 1], [1, 1]),
+    ("additionalProperties", {"patternProperties": {"^a": {}}, "additionalProperties": False}, {"ab": 1}, {"b": 1}),
+    ("dependentRequired", {"dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
+    ("minProperties", {"minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}),
+    ("oneOf", {"oneOf": [{"minimum": 1}, {"maximum": 2}]}, 3, 2),
+]
 
 
 def reply(gateway, schema):
@@ -79,6 +101,30 @@ def test_bounds_agree_with_jsonschema(passes):
         schema[rng.choice(["maximum", "exclusiveMaximum"])] = high / scale
         value = (rng.choice([low, high]) + rng.choice([-1, 0, 0, 1])) / scale
         assert passes(schema, repr(value)) == jsonschema.Draft202012Validator(schema).is_valid(value), (schema, value)
+
+
+@pytest.mark.parametrize("keyword, schema, good, bad", CHECKED)
+def test_what_masks_cannot_enforce_is_checked_at_the_end(scripted, gateway, passes, keyword, schema, good, bad):
+    schema = {"type": "object", "properties": {"deep": schema}}
+    assert passes(schema, json.dumps({"deep": good}))
+    scripted.say(json.dumps({"deep": bad}))
+    with pytest.raises(Rejected, match=f'does not meet "{keyword}" at #/properties/deep'):
+        reply(gateway, schema)
+
+
+def test_the_check_at_the_end_agrees_with_jsonschema(scripted, gateway):
+    rng, verdicts = random.Random(3), []
+    for _ in range(150):
+        schema, value = random_schema(rng), random_value(rng)
+        # Masks allow any value under "not", which leaves it all to the check.
+        schema = {"$defs": schema.pop("$defs"), "not": {"not": schema}}
+        scripted.say(json.dumps(value, ensure_ascii=False))
+        verdicts.append(jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(value))
+        try:
+            assert json.loads(reply(gateway, schema)) == value and verdicts[-1], (schema, value)
+        except Rejected as error:
+            assert "does not meet" in str(error) and not verdicts[-1], (schema, value)
+    assert 10 < sum(verdicts) < 140
 
 
 @pytest.mark.parametrize("keyword", UNENFORCED)

@@ -98,6 +98,11 @@ def reply() -> Iterator[bytes]:
     texts = [
         "<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|channel|>commentary<|message|>{}",
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
+        *(
+            f'<｜DSML｜{wrap}><｜DSML｜invoke name="f"><｜DSML｜parameter name="s" string="true">a</｜DSML｜parameter>'
+            f"</｜DSML｜invoke></｜DSML｜{wrap}>"
+            for wrap in ("function_calls", "tool_calls")
+        ),
         block + "function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         block + "f<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
@@ -112,6 +117,7 @@ def reply() -> Iterator[bytes]:
     for dialect, text in enumerate(texts):
         yield bytes([dialect, 0]) + f"<think>a</think> b {text} c".encode()
         yield bytes([dialect, 16]) + text.encode()
+        yield bytes([dialect, 1]) + text.replace("{}", "{'s': \"a \"b\"\n\\d\", n: (1, True,), // c\n").encode()
 
 
 def template() -> Iterator[bytes]:

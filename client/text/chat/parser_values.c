@@ -82,15 +82,18 @@ static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum m
     }
     if (key) return !inner || expected ? VERDICT_END : VERDICT_TEXT;
 
-    bool ends_call = false;
-    for (; skip_mark(parser, ahead, MARK_CALL_CLOSE) || skip_mark(parser, ahead, MARK_WRAP_CLOSE); ends_call = true)
+    int closers = 0;
+    for (; skip_mark(parser, ahead, MARK_CALL_CLOSE) || skip_mark(parser, ahead, MARK_WRAP_CLOSE); closers++)
         ahead_skip_blanks(ahead);
     if (ahead_is_end(ahead)) return !parser->cut || (closed && !inner) ? VERDICT_END : VERDICT_TEXT;
-    if (value->in_example && (inner || !closed)) return VERDICT_TEXT;
+    if (value->in_example && (inner || !closed)) {
+        value->in_example = closed || closers > 1 || ahead->starved;
+        return VERDICT_TEXT;
+    }
     size_t from = offset + length - ahead->text.length;
     if (parser_has_tool(parser, skip_call_open(parser, ahead), NULL)) return VERDICT_END;
-    if (ahead->starved || (inner && !ends_call)) return VERDICT_TEXT;
-    return judge_by_rest(parser, from, closed && !inner, ends_call);
+    if (ahead->starved || (inner && !closers)) return VERDICT_TEXT;
+    return judge_by_rest(parser, from, closed && !inner, closers);
 }
 
 bool parser_read_tagged(struct parser *parser, struct span *text) {
@@ -125,7 +128,6 @@ bool parser_read_tagged(struct parser *parser, struct span *text) {
     }
     value->begun = true;
     value->open_tags -= mark == MARK_VALUE_CLOSE && value->open_tags;
-    value->in_example = value->in_example && mark != MARK_CALL_CLOSE;
     *text = parser_take(parser, newline + words[match.index].length);
     return false;
 }

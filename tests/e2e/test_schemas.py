@@ -48,7 +48,12 @@ CHECKED = [
     ("pattern", {"pattern": "^(?=a)a$"}, "a", "b\na"),
     ("pattern", {"format": "email", "pattern": "^(?!x)"}, "a@b.org", "x@b.org"),
     ("pattern", {"enum": ["ab", "cd"], "pattern": "^a"}, "ab", "cd"),
-    ("maxLength", {"format": "uri", "minLength": 1, "maxLength": 28}, "http://a.org:11434/b", "http://a.org/" + "b" * 16),
+    (
+        "maxLength",
+        {"format": "uri", "minLength": 1, "maxLength": 28},
+        "http://a.org:11434/b",
+        "http://a.org/" + "b" * 16,
+    ),
     ("format", {"format": "regex"}, "a+", "("),
     ("not", {"not": {"type": "string"}}, 1, "a"),
     ("maximum", {"if": {"type": "integer"}, "then": {"maximum": 3}, "else": {"type": "null"}}, None, 4),
@@ -114,17 +119,19 @@ def test_what_masks_cannot_enforce_is_checked_at_the_end(scripted, gateway, pass
 
 def test_the_check_at_the_end_agrees_with_jsonschema(scripted, gateway):
     rng, verdicts = random.Random(3), []
-    for _ in range(150):
+    for _ in range(400):
         schema, value = random_schema(rng), random_value(rng)
         # Masks allow any value under "not", which leaves it all to the check.
         schema = {"$defs": schema.pop("$defs"), "not": {"not": schema}}
         scripted.say(json.dumps(value, ensure_ascii=False))
-        verdicts.append(jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(value))
+        verdicts.append(
+            jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(value)
+        )
         try:
             assert json.loads(reply(gateway, schema)) == value and verdicts[-1], (schema, value)
         except Rejected as error:
             assert "does not meet" in str(error) and not verdicts[-1], (schema, value)
-    assert 10 < sum(verdicts) < 140
+    assert 15 < sum(verdicts) < 385
 
 
 @pytest.mark.parametrize("keyword", UNENFORCED)

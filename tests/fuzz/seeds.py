@@ -117,7 +117,7 @@ def reply() -> Iterator[bytes]:
     for dialect, text in enumerate(texts):
         yield bytes([dialect, 0]) + f"<think>a</think> b {text} c".encode()
         yield bytes([dialect, 16]) + text.encode()
-        yield bytes([dialect, 1]) + text.replace("{}", "{'s': \"a \"b\"\n\\d\", n: (1, True,), // c\n").encode()
+        yield bytes([dialect, 1]) + text.replace("{}", '{\'s\': "a "b"\n\\d", n: (1, True,), // c\n').encode()
 
 
 def template() -> Iterator[bytes]:

@@ -10,7 +10,7 @@ struct reply_trial {
     bool json_content;
     bool controls; /* marks such as <|end|> are control tokens, and the text has them by name */
     bool cut;
-    size_t step; /* characters in each piece that is fed; 0 feeds it whole */
+    size_t step;   /* characters in each piece that is fed; 0 feeds it whole */
     unsigned seed; /* unless it is 0, each piece has a random number of characters, up to `step` */
 };
 

@@ -12,7 +12,7 @@
 
 #define TOOLS                                                                                                          \
     "{'f': {'properties': {'s': {'type': 'string'}, 'n': {'type': 'integer'}, 'b': {'type': 'boolean'},"               \
-    "'l': {'type': 'array'}," \
+    "'l': {'type': 'array'},"                                                                                          \
     "'o': {'anyOf': [{'$ref': '#/$defs/text'}, {'type': 'null'}]}}, '$defs': {'text': {'enum': ['12', 'x']}}}, 'g': "  \
     "null}"
 #define ARGUMENTS "{\"s\": \"a \\\"}\\n🙂\", \"n\": 2}"
@@ -114,52 +114,103 @@ static const struct sample {
     {"gpt-oss", "No header", "[content]No header", OPENING_FRESH},
 
     /* JSON that is not quite JSON. */
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {'s': 'it\\'s \"x\"', 'b': True, 'o': None, 'l': ('a', 'b',),}}</tool_call>", "[call f]{\"s\": \"it's \\\"x\\\"\", \"b\": true, \"o\": null, \"l\": [\"a\", \"b\"]}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\n\tb \\d \\u12\", n: 2 \"b\": false // why\n}}</tool_call>", "[call f]{\"s\": \"a\\n\\tb \\\\d \\\\u12\", \"n\": 2 ,\"b\": false \n}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"print(\"a\", b); d = {\"k\": \"v\"}\", \"n\": 1}}</tool_call>", "[call f]{\"s\": \"print(\\\"a\\\", b); d = {\\\"k\\\": \\\"v\\\"}\", \"n\": 1}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a 5\" disk\"}}</tool_call>", "[call f]{\"s\": \"a 5\\\" disk\"}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"ls}}</tool_call>", "[call f]{\"s\": \"ls\"}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"l\": [1, 2}}</tool_call>", "[call f]{\"l\": [1, 2]}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"{\"n\": 1}\"}</tool_call>", "[call f]{\"n\": 1}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"{'n': 1,}\"}</tool_call>", "[call f]{\"n\": 1}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"ls -l\"}</tool_call>", "[call f]{\"s\": \"ls -l\"}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\", \"n\":", "[call f]{\"s\": \"a\", \"n\":null}", OPENING_FRESH},
-    {"kimi", "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{\"l\": [\"a\"<|tool_call_end|>", "[call f]{\"l\": [\"a\"]}", OPENING_FRESH},
+    {"qwen",
+     "<tool_call>{\"name\": \"f\", \"arguments\": {'s': 'it\\'s \"x\"', 'b': True, 'o': None, 'l': ('a', "
+     "'b',),}}</tool_call>",
+     "[call f]{\"s\": \"it's \\\"x\\\"\", \"b\": true, \"o\": null, \"l\": [\"a\", \"b\"]}", OPENING_FRESH},
+    {"qwen",
+     "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\n\tb \\d \\u12\", n: 2 \"b\": false // "
+     "why\n}}</tool_call>",
+     "[call f]{\"s\": \"a\\n\\tb \\\\d \\\\u12\", \"n\": 2 ,\"b\": false \n}", OPENING_FRESH},
+    {"qwen",
+     "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"print(\"a\", b); d = {\"k\": \"v\"}\", \"n\": "
+     "1}}</tool_call>",
+     "[call f]{\"s\": \"print(\\\"a\\\", b); d = {\\\"k\\\": \\\"v\\\"}\", \"n\": 1}", OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a 5\" disk\"}}</tool_call>",
+     "[call f]{\"s\": \"a 5\\\" disk\"}", OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"ls}}</tool_call>", "[call f]{\"s\": \"ls\"}",
+     OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"l\": [1, 2}}</tool_call>", "[call f]{\"l\": [1, 2]}",
+     OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"{\"n\": 1}\"}</tool_call>", "[call f]{\"n\": 1}",
+     OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"{'n': 1,}\"}</tool_call>", "[call f]{\"n\": 1}",
+     OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": \"ls -l\"}</tool_call>", "[call f]{\"s\": \"ls -l\"}",
+     OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\", \"n\":", "[call f]{\"s\": \"a\", \"n\":null}",
+     OPENING_FRESH},
+    {"kimi", "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{\"l\": [\"a\"<|tool_call_end|>",
+     "[call f]{\"l\": [\"a\"]}", OPENING_FRESH},
     {"mistral-args", "[TOOL_CALLS]f{\"n\": 1[TOOL_CALLS]g", "[call f]{\"n\": 1}[call g]{}", OPENING_FRESH},
-    {"deepseek-v3.1", "<｜tool▁call▁begin｜>f<｜tool▁sep｜>```json\n{\"n\": 1}\n```<｜tool▁call▁end｜>", "[call f]{\"n\": 1}", OPENING_FRESH},
+    {"deepseek-v3.1", "<｜tool▁call▁begin｜>f<｜tool▁sep｜>```json\n{\"n\": 1}\n```<｜tool▁call▁end｜>",
+     "[call f]{\"n\": 1}", OPENING_FRESH},
 
     /* Other shapes of a call. */
-    {"qwen", "<tool_call>\n```json\n{'name': 'functions.f', 'parameters': {'n': 1}}\n```\n</tool_call>", "[call f]{\"n\": 1}", OPENING_FRESH},
-    {"qwen", "<tool_call>{\"type\": \"function\", \"function\": {\"name\": \"f\", \"s\": \"a\", \"n\": 1}}</tool_call>", "[call f]{\"s\": \"a\", \"n\": 1}", OPENING_FRESH},
+    {"qwen", "<tool_call>\n```json\n{'name': 'functions.f', 'parameters': {'n': 1}}\n```\n</tool_call>",
+     "[call f]{\"n\": 1}", OPENING_FRESH},
+    {"qwen", "<tool_call>{\"type\": \"function\", \"function\": {\"name\": \"f\", \"s\": \"a\", \"n\": 1}}</tool_call>",
+     "[call f]{\"s\": \"a\", \"n\": 1}", OPENING_FRESH},
     {"qwen", "So.\n{\"name\": \"g\"}\n</tool_call>", "[content]So.[call g]{}", OPENING_FRESH},
     {"qwen", "So:\n{\"name\": \"g\"}\nis a call", "[content]So:\n{\"name\": \"g\"}\nis a call", OPENING_FRESH},
     {"qwen", "{\"name\": \"Emma\"}", "[content]{\"name\": \"Emma\"}", OPENING_FRESH},
     {"granite", "<tool_call>[{\"arguments\": {\"n\": 1}, \"name\": \"f\"}]", "[call f]{\"n\": 1}", OPENING_FRESH},
     {"granite", "[{\"name\": \"g\", \"arguments\": {}}]", "[call g]{}", OPENING_FRESH},
-    {"qwen3-coder", "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call><function=f>{\"n\": 2}</function>", "[call f]{\"n\": 1}[call f]{\"n\": 2}", OPENING_FRESH},
-    {"glm", "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call><tool_call>g</arg_value>", "[call f]{\"n\": 1}[call g]{}", OPENING_FRESH},
-    {"gpt-oss", "<|channel|>analysis<|message|>Hm<|channel|>commentary to=f {\"n\": 1}", "[reasoning]Hm[call f]{\"n\": 1}", OPENING_FRESH},
-    {"gpt-oss", "<|channel|>commentary to=functions.f<|message|>*** \"Patch\"\n", "[call f]{\"s\": \"*** \\\"Patch\\\"\\n\"}", OPENING_FRESH},
+    {"qwen3-coder",
+     "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call><function=f>{\"n\": 2}</function>",
+     "[call f]{\"n\": 1}[call f]{\"n\": 2}", OPENING_FRESH},
+    {"glm", "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call><tool_call>g</arg_value>",
+     "[call f]{\"n\": 1}[call g]{}", OPENING_FRESH},
+    {"gpt-oss", "<|channel|>analysis<|message|>Hm<|channel|>commentary to=f {\"n\": 1}",
+     "[reasoning]Hm[call f]{\"n\": 1}", OPENING_FRESH},
+    {"gpt-oss", "<|channel|>commentary to=functions.f<|message|>*** \"Patch\"\n",
+     "[call f]{\"s\": \"*** \\\"Patch\\\"\\n\"}", OPENING_FRESH},
 
     /* Values between tags. */
-    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=n>\n\n</parameter>\n<parameter=s>\n\n</parameter>\n<parameter=l>\n['a', 'b']\n</parameter>\n<parameter=b>\n\"TRUE\"\n</parameter>\n</function>\n</tool_call>", "[call f]{\"s\": \"\", \"l\": [\"a\", \"b\"], \"b\": true}", OPENING_FRESH},
-    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=n>\n\n</parameter>\n</function>\n</tool_call>", "[call f]{}", OPENING_FRESH},
-    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=s>\n\t a \n\n<parameter=n>\n1\n</function>\n</tool_call>", "[call f]{\"s\": \"\\t a \\n\", \"n\": 1}", OPENING_FRESH},
-    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=\"s\">\na\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n</function>\n</tool_call> Done.", "[call f]{\"s\": \"a\"}[call f]{}[content]Done.", OPENING_FRESH},
-    {"qwen3-coder", "<function=f><parameter=s>\na\n</parameter>\nDone.", "[call f]{\"s\": \"a\"}[content]Done.", OPENING_FRESH},
+    {"qwen3-coder",
+     "<tool_call>\n<function=f>\n<parameter=n>\n\n</parameter>\n<parameter=s>\n\n</parameter>\n<parameter=l>\n['a', "
+     "'b']\n</parameter>\n<parameter=b>\n\"TRUE\"\n</parameter>\n</function>\n</tool_call>",
+     "[call f]{\"s\": \"\", \"l\": [\"a\", \"b\"], \"b\": true}", OPENING_FRESH},
+    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=n>\n\n</parameter>\n</function>\n</tool_call>", "[call f]{}",
+     OPENING_FRESH},
+    {"qwen3-coder", "<tool_call>\n<function=f>\n<parameter=s>\n\t a \n\n<parameter=n>\n1\n</function>\n</tool_call>",
+     "[call f]{\"s\": \"\\t a \\n\", \"n\": 1}", OPENING_FRESH},
+    {"qwen3-coder",
+     "<tool_call>\n<function=f>\n<parameter=\"s\">\na\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n</"
+     "function>\n</tool_call> Done.",
+     "[call f]{\"s\": \"a\"}[call f]{}[content]Done.", OPENING_FRESH},
+    {"qwen3-coder", "<function=f><parameter=s>\na\n</parameter>\nDone.", "[call f]{\"s\": \"a\"}[content]Done.",
+     OPENING_FRESH},
     {"qwen3-coder", "<function=f><parameter=s>\na\n", "[call f]{\"s\": \"a\"}", OPENING_FRESH},
-    {"glm", "<tool_call>f<arg_key>s</arg_key>a<arg_key>n</arg_key><arg_value>1</tool_call>", "[call f]{\"s\": \"a\", \"n\": 1}", OPENING_FRESH},
-    {"minimax", "<invoke name=\"f\"><parameter name=\"s\"><parameter name=\"x\">1</parameter>\n<parameter name=\"y\">2</parameter></parameter></invoke>", "[call f]{\"s\": \"<parameter name=\\\"x\\\">1</parameter>\\n<parameter name=\\\"y\\\">2</parameter>\"}", OPENING_FRESH},
-    {"deepseek-v4", "<｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"n\" string=\"true\">1\n<｜DSML｜parameter name=\"s\" string=\"false\">2\n</｜DSML｜invoke>", "[call f]{\"n\": 1, \"s\": \"2\"}", OPENING_FRESH},
+    {"glm", "<tool_call>f<arg_key>s</arg_key>a<arg_key>n</arg_key><arg_value>1</tool_call>",
+     "[call f]{\"s\": \"a\", \"n\": 1}", OPENING_FRESH},
+    {"minimax",
+     "<invoke name=\"f\"><parameter name=\"s\"><parameter name=\"x\">1</parameter>\n<parameter "
+     "name=\"y\">2</parameter></parameter></invoke>",
+     "[call f]{\"s\": \"<parameter name=\\\"x\\\">1</parameter>\\n<parameter name=\\\"y\\\">2</parameter>\"}",
+     OPENING_FRESH},
+    {"deepseek-v4",
+     "<｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"n\" string=\"true\">1\n<｜DSML｜parameter name=\"s\" "
+     "string=\"false\">2\n</｜DSML｜invoke>",
+     "[call f]{\"n\": 1, \"s\": \"2\"}", OPENING_FRESH},
 
     /* Calls in reasoning that is not closed. */
-    {"qwen", "Hm.\n\n<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>\n", "[reasoning]Hm.[call f]{}", OPENING_REASONING},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> No: <tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call>", "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> No:[call f]{\"n\": 1}", OPENING_REASONING},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> or not", "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> or not", OPENING_REASONING},
-    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call></think>Hi", "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>[content]Hi", OPENING_REASONING},
-    {"qwen", "<tool_call>{\"name\": \"h\"}</tool_call>", "[reasoning]<tool_call>{\"name\": \"h\"}</tool_call>", OPENING_REASONING},
-    {"glm", "<tool_call>f<arg_key>s</arg_key><arg_value>a, no", "[reasoning]<tool_call>f<arg_key>s</arg_key><arg_value>a, no", OPENING_REASONING},
-    {"kimi", "Hm<|tool_call_begin|>functions.g:0<|tool_call_argument_begin|>{}<|tool_call_end|>", "[reasoning]Hm[call g]{}", OPENING_REASONING},
+    {"qwen", "Hm.\n\n<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>\n", "[reasoning]Hm.[call f]{}",
+     OPENING_REASONING},
+    {"qwen",
+     "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> No: <tool_call>{\"name\": \"f\", \"arguments\": "
+     "{\"n\": 1}}</tool_call>",
+     "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> No:[call f]{\"n\": 1}", OPENING_REASONING},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> or not",
+     "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call> or not", OPENING_REASONING},
+    {"qwen", "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call></think>Hi",
+     "[reasoning]<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>[content]Hi", OPENING_REASONING},
+    {"qwen", "<tool_call>{\"name\": \"h\"}</tool_call>", "[reasoning]<tool_call>{\"name\": \"h\"}</tool_call>",
+     OPENING_REASONING},
+    {"glm", "<tool_call>f<arg_key>s</arg_key><arg_value>a, no",
+     "[reasoning]<tool_call>f<arg_key>s</arg_key><arg_value>a, no", OPENING_REASONING},
+    {"kimi", "Hm<|tool_call_begin|>functions.g:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
+     "[reasoning]Hm[call g]{}", OPENING_REASONING},
 };
 
 enum { SAMPLES = sizeof samples / sizeof *samples };
@@ -203,11 +254,14 @@ static void a_cut_call_does_not_look_complete(void **state) {
     expect_trace(&trial, span_of("<tool_call>f<arg_key>s</arg_key><arg_value>rm -r /tmp"),
                  "[call f]{\"s\": \"rm -r /tmp");
     expect_trace(&trial, span_of("<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value>"), "[call f]{\"n\": 1");
-    expect_trace(&trial, span_of("<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>"), "[call f]{\"s\": \"a</tool_call>");
-    expect_trace(&trial, span_of("<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value> b"), "[call f]{\"s\": \"a</arg_value> b");
+    expect_trace(&trial, span_of("<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>"),
+                 "[call f]{\"s\": \"a</tool_call>");
+    expect_trace(&trial, span_of("<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value> b"),
+                 "[call f]{\"s\": \"a</arg_value> b");
     expect_trace(&trial, span_of("<think><tool_call>g</tool_call>"), "[reasoning]<tool_call>g</tool_call>");
     trial.dialect = dialect_named("qwen");
-    expect_trace(&trial, span_of("<tool_call>{'name': 'f', 'arguments': {'s': 'rm -r /tmp"), "[call f]{\"s\": \"rm -r /tmp");
+    expect_trace(&trial, span_of("<tool_call>{'name': 'f', 'arguments': {'s': 'rm -r /tmp"),
+                 "[call f]{\"s\": \"rm -r /tmp");
     expect_trace(&trial, span_of("<tool_call>{'name': 'f', 'arguments': {'l': [1], "), "[call f]{\"l\": [1]");
 }
 

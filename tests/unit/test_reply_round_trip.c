@@ -69,7 +69,8 @@ static bool is_ambiguous(const struct writer *writer, const struct history *hist
 }
 
 static void write_atom(struct writer *writer, struct history *history, enum atom atom) {
-    static const char *const texts[] = {"x", " y ", "\"", "'", "\\", "}", "\"}", "\", ", "]", "🙂", "\t;", "```", "\\u"};
+    static const char *const texts[] = {"x",    " y ", "\"",   "'",   "\\",  "}",  "\"}",
+                                        "\", ", "]",   "🙂", "\t;", "```", "\\u"};
     enum mark which;
     do which = (enum mark)pick(writer, MARK_COUNT);
     while (!*mark(writer, which) || which == MARK_VALUE_CLOSE || which == MARK_PADDED_CLOSE);

@@ -93,7 +93,7 @@ enum chat_finish {
 
 struct chat_call {
     const char *id, *name;
-    struct span arguments; /* JSON, if the model wrote it well */
+    struct span arguments; /* a JSON object, unless the token limit has cut it */
 };
 
 /* The events' texts, joined. A NUL follows each span. */

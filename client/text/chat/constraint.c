@@ -61,10 +61,9 @@ static grammar_rule inner_close(const struct plan *plan) {
     if (marks[MARK_JSON_OPEN]) return grammar_choice(plan->grammar, NULL, 0); /* its tags hold a control token */
     const char openers[] = {'/', '<', marks[MARK_KEY_OPEN][1], marks[MARK_CALL_OPEN][1], call_close[2], '\0'};
     const char closers[] = {'<', call_close[2], marks[MARK_VALUE_CLOSE][2], wrap_close ? wrap_close[2] : '\0', '\0'};
-    grammar_rule other =
-        CHOICE(plan, grammar_other_character(plan->grammar, "< \n\r\t"),
-               SEQUENCE(plan, literal(plan, "<"), grammar_other_character(plan->grammar, openers)),
-               SEQUENCE(plan, literal(plan, "</"), grammar_other_character(plan->grammar, closers)));
+    grammar_rule other = CHOICE(plan, grammar_other_character(plan->grammar, "< \n\r\t"),
+                                SEQUENCE(plan, literal(plan, "<"), grammar_other_character(plan->grammar, openers)),
+                                SEQUENCE(plan, literal(plan, "</"), grammar_other_character(plan->grammar, closers)));
     return SEQUENCE(plan, literal(plan, marks[MARK_VALUE_CLOSE]), spaced(plan, other));
 }
 
@@ -191,8 +190,9 @@ static grammar_rule marked_reply(const struct plan *plan, const grammar_rule *na
     if (turn->tool_choice == TOOLS_REQUIRED) return after_reasoning(plan, spaced(plan, answer), unclosed);
     if (turn->json_content)
         return after_reasoning(plan, spaced(plan, CHOICE(plan, answer, json_content(plan))), unclosed);
-    grammar_rule text = bare ? grammar_text(plan->grammar, "{\"name\":")
-                             : text_before(plan, plan->dialect->marks[MARK_WRAP_OPEN] ? MARK_WRAP_OPEN : MARK_CALL_OPEN);
+    grammar_rule text = bare
+                            ? grammar_text(plan->grammar, "{\"name\":")
+                            : text_before(plan, plan->dialect->marks[MARK_WRAP_OPEN] ? MARK_WRAP_OPEN : MARK_CALL_OPEN);
     return after_reasoning(plan, SEQUENCE(plan, text, optional(plan, answer)), unclosed);
 }
 
@@ -246,17 +246,16 @@ static bool check_json(struct json_object *schema, struct span text, struct erro
 }
 
 /* A strict call is always checked, since a near miss in free text has met no mask. */
-bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct chat_failure *failure) {
+bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error) {
     if (!turn->grammar || reply->finish == CHAT_FINISH_LENGTH || reply->finish == CHAT_FINISH_STOP_STRING) return true;
-    struct error error;
+    struct error fault;
     for (size_t i = 0; i < reply->call_count; i++) {
         const struct chat_call *call = &reply->calls[i];
         if (is_strict(turn, call->name) &&
-            !check_json(json_object_object_get(turn->tools, call->name), call->arguments, &error))
-            return fail_with(failure, KMOE_FAILED, "tools", "the model's call to %s %s; ask again", call->name,
-                             error.message);
+            !check_json(json_object_object_get(turn->tools, call->name), call->arguments, &fault))
+            return fail(error, "the model's call to %s %s; ask again", call->name, fault.message);
     }
     bool needed = !reply->call_count && turn->schema && grammar_is_partial(turn->grammar);
-    return !needed || check_json(turn->schema, reply->content, &error) ||
-           fail_with(failure, KMOE_FAILED, "response_format", "the model's reply %s; ask again", error.message);
+    return !needed || check_json(turn->schema, reply->content, &fault) ||
+           fail(error, "the model's reply %s; ask again", fault.message);
 }

@@ -10,7 +10,7 @@ enum mark {
     MARK_THINK_CLOSE,
     MARK_ANSWER_OPEN, /* around the content that follows reasoning */
     MARK_ANSWER_CLOSE,
-    MARK_WRAP_OPEN, /* around the calls, or around each */
+    MARK_WRAP_OPEN,       /* around the calls, or around each */
     MARK_OTHER_WRAP_OPEN, /* what the model also writes for it, though its template does not */
     MARK_CALL_OPEN,
     MARK_NAME_PREFIX,

@@ -51,7 +51,8 @@ static unsigned own_types(struct json_object *schema) {
 static unsigned allowed_types(struct search *search, struct json_object *schema, const char *key) {
     if (!json_object_is_type(schema, json_type_object) || ++search->visits > MOST_SCHEMA_VISITS) return ANY_TYPE;
     struct json_object *member = json_object_object_get(schema, "additionalProperties"), *listed, *target;
-    if (key && json_object_object_get_ex(json_object_object_get(schema, "properties"), key, NULL)) search->declared = true;
+    if (key && json_object_object_get_ex(json_object_object_get(schema, "properties"), key, NULL))
+        search->declared = true;
     if (key && json_object_object_get_ex(json_object_object_get(schema, "properties"), key, &listed)) member = listed;
     unsigned types = key ? allowed_types(search, member, NULL) : own_types(schema);
     const char *reference = json_text(json_object_object_get(schema, "$ref")).bytes;

@@ -212,9 +212,14 @@ static enum member member_named(const struct parser *parser, const char *key) {
     static const struct {
         const char *key;
         enum member member;
-    } known[] = {{"name", MEMBER_NAME},      {"function", MEMBER_NAME},        {"tool", MEMBER_NAME},
-                 {"args", MEMBER_ARGUMENTS}, {"parameters", MEMBER_ARGUMENTS}, {"input", MEMBER_ARGUMENTS},
-                 {"id", MEMBER_NOTE},        {"type", MEMBER_NOTE}};
+    } known[] = {{"name", MEMBER_NAME},
+                 {"function", MEMBER_NAME},
+                 {"tool", MEMBER_NAME},
+                 {"args", MEMBER_ARGUMENTS},
+                 {"parameters", MEMBER_ARGUMENTS},
+                 {"input", MEMBER_ARGUMENTS},
+                 {"id", MEMBER_NOTE},
+                 {"type", MEMBER_NOTE}};
     if (!strcmp(key, "arguments")) return MEMBER_ARGUMENTS;
     if (!parser->unsure && strcmp(key, "parameters") != 0 && is_declared_parameter(parser->schema, key))
         return MEMBER_OTHER;
@@ -304,8 +309,9 @@ static bool read_between_objects(struct parser *parser) {
 }
 
 bool read_between_calls(struct parser *parser) {
-    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN, MARK_VALUE_CLOSE,
-                                          MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
+    int found =
+        parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN, MARK_VALUE_CLOSE,
+                                  MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
     if (found == FOUND_OTHER) {
         if (parser->wrapped && *parser_rest(parser).bytes == '{') return begin_call(parser, read_object_key, 1);

@@ -42,8 +42,7 @@ static bool put_typed_value(struct parser *parser, struct span text) {
     struct json_object *value = NULL;
     bool ok = parser_repair(parser, word, &json) && json_read(text_span(&json), &value, NULL);
     bool exact = json.count == word.length && !memcmp(json.items, word.bytes, word.length);
-    if (may_be_string)
-        ok = ok && (exact || span_is(word, "True") || span_is(word, "False") || span_is(word, "None"));
+    if (may_be_string) ok = ok && (exact || span_is(word, "True") || span_is(word, "False") || span_is(word, "None"));
     if (ok && json_object_is_type(value, json_type_string)) {
         ok = !may_be_string && json_text(value).length < word.length && put_typed_value(parser, json_text(value));
     } else if ((ok = ok && types_of_value(value) & parser->value.types)) {
@@ -101,7 +100,8 @@ static bool read_value_open(struct parser *parser) {
 static struct span bare_key(const struct parser *parser, struct span key) {
     if (is_declared_parameter(parser->schema, key.bytes)) return key;
     key = span_trim_start(span_trim_end(key));
-    bool quoted = key.length > 1 && (*key.bytes == '"' || *key.bytes == '\'') && *key.bytes == key.bytes[key.length - 1];
+    bool quoted =
+        key.length > 1 && (*key.bytes == '"' || *key.bytes == '\'') && *key.bytes == key.bytes[key.length - 1];
     return quoted ? span_slice(key, 1, key.length - 1) : key;
 }
 

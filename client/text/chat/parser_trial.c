@@ -32,8 +32,8 @@ static bool read_trial(struct parser *parser) {
     if (!parser->ended) fresh.length = match.start;
     trial->fed += fresh.length;
     if (!parser_feed(trial->parser, fresh)) return end_trial(parser, false);
-    return parser->ended &&
-           end_trial(parser, parser_finish(trial->parser, false) && trial->parser->called && !trial->parser->unfinished);
+    return parser->ended && end_trial(parser, parser_finish(trial->parser, false) && trial->parser->called &&
+                                                  !trial->parser->unfinished);
 }
 
 bool parser_begin_trial(struct parser *parser) {

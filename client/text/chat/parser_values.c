@@ -22,7 +22,8 @@ static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ah
     }
     ahead->text = start;
     if (!closed) return KEY_NONE;
-    if (!is_declared_parameter(parser->schema, key + 1)) return length && !strpbrk(key + 1, "<>") ? KEY_OTHER : KEY_NONE;
+    if (!is_declared_parameter(parser->schema, key + 1))
+        return length && !strpbrk(key + 1, "<>") ? KEY_OTHER : KEY_NONE;
     struct span given = text_span(&parser->given);
     return memmem(given.bytes, given.length, key, length + 2) ? KEY_OTHER : KEY_EXPECTED;
 }
@@ -97,7 +98,8 @@ static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum m
 }
 
 bool parser_read_tagged(struct parser *parser, struct span *text) {
-    static const enum mark marks[] = {MARK_VALUE_CLOSE, MARK_KEY_OPEN, MARK_CALL_CLOSE, MARK_WRAP_CLOSE, MARK_CALL_OPEN};
+    static const enum mark marks[] = {MARK_VALUE_CLOSE, MARK_KEY_OPEN, MARK_CALL_CLOSE, MARK_WRAP_CLOSE,
+                                      MARK_CALL_OPEN};
     enum { COUNT = sizeof marks / sizeof *marks };
     struct span words[COUNT], rest = parser_rest(parser);
     for (int i = 0; i < COUNT; i++) words[i] = span_of(parser->marks[marks[i]].text);

@@ -179,14 +179,16 @@ static void read_string(struct repair_step *step) {
 
 /* Numbers, JSON's and Python's constants, and keys and strings that lack their quotes. */
 static void read_word(struct repair_step *step) {
-    static const char *const constants[][2] = {{"true", "true"}, {"false", "false"}, {"null", "null"}, {"none", "null"}};
+    static const char *const constants[][2] = {
+        {"true", "true"}, {"false", "false"}, {"null", "null"}, {"none", "null"}};
     struct repair *repair = step->repair;
     bool in_array = repair->depth && repair->closers[repair->depth - 1] == ']';
-    bool ends = meets_markup(repair, &step->ahead) || ahead_is_any(&step->ahead, ",}]\"\n") ||
-                ahead_is_any(&step->ahead, repair->is_key ? ":"
-                                           : in_array     ? ")"
-                                                          : "");
-    if (step->ahead.starved) return;
+    struct lookahead after = step->ahead, *ahead = &after;
+    bool spaced = is_blank(text_span(&repair->held).bytes[repair->held.count - 1]);
+    bool ends = meets_markup(repair, ahead) || ahead_is_any(ahead, ",}]\"\n") ||
+                (repair->is_key && ahead_is_any(ahead, ":")) || (in_array && ahead_is_any(ahead, ")")) ||
+                (spaced && repair->depth && (ahead_skip(ahead, "//") || ahead_skip(ahead, "# ")));
+    if ((step->ahead.starved = after.starved)) return;
     if (!ends) return hold_byte(step);
     struct span held = text_span(&repair->held), word = span_trim_end(held);
     struct span blanks = span_slice(held, word.length, held.length), value = word;
@@ -281,7 +283,9 @@ size_t repair_read(struct repair *repair, struct span text, bool last, struct ar
     size_t at = 0;
     while (repair->state != REPAIR_DONE && !repair->failed) {
         struct repair_step step = {repair, ahead_of(span_slice(text, at, text.length), last), out};
-        (repair->state == REPAIR_STRING ? read_string : repair->state == REPAIR_WORD ? read_word : read_structure)(&step);
+        (repair->state == REPAIR_STRING ? read_string
+         : repair->state == REPAIR_WORD ? read_word
+                                        : read_structure)(&step);
         if (step.ahead.starved) break;
         at = (size_t)(step.ahead.text.bytes - text.bytes);
     }

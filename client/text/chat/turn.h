@@ -57,7 +57,7 @@ bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
 /* Checks a finished reply for what masks could not enforce. */
-bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct chat_failure *failure);
+bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error);
 /* The member of the request that the grammar comes from. */
 const char *constraint_parameter(const struct chat_turn *turn);
 

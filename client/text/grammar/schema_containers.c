@@ -97,7 +97,8 @@ struct demands demands_of_member(struct schema_reader *reader, const struct dema
 
 /* Whoever lists members wants those, unless they say that there may be more. */
 bool demands_allow_others(const struct demands *demands) {
-    return !demands_find(demands, "properties") || demands_find(demands, "additionalProperties") || demands_find(demands, "patternProperties");
+    return !demands_find(demands, "properties") || demands_find(demands, "additionalProperties") ||
+           demands_find(demands, "patternProperties");
 }
 
 struct object_plan {

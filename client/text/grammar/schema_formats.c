@@ -19,11 +19,13 @@
 #define IN_PATH "([\\w.~!$&'()*+,;=:@-]|%" HEX HEX ")"
 #define IN_QUERY "(" IN_PATH "|[/?])*"
 #define URI                                                                                                            \
-    "[a-z][a-z0-9+.-]{0,15}:(//" HOST "(:[1-5]?\\d{1,4})?|" IN_PATH "+)(/" IN_PATH "*)*(\\?" IN_QUERY ")?(#" IN_QUERY ")?"
+    "[a-z][a-z0-9+.-]{0,15}:(//" HOST "(:[1-5]?\\d{1,4})?|" IN_PATH "+)(/" IN_PATH "*)*(\\?" IN_QUERY ")?(#" IN_QUERY  \
+    ")?"
 #define HOURS "T(\\d+H(\\d+M(\\d+S)?)?|\\d+M(\\d+S)?|\\d+S)"
 
 #define EMAIL ATOM "(\\." ATOM "){0,2}@" LABEL "\\." HOST
-#define REFERENCE "(" URI "|([\\w.~-]+(/" IN_PATH "*)*|/(" IN_PATH "+(/" IN_PATH "*)*)?)?(\\?" IN_QUERY ")?(#" IN_QUERY ")?)"
+#define REFERENCE                                                                                                      \
+    "(" URI "|([\\w.~-]+(/" IN_PATH "*)*|/(" IN_PATH "+(/" IN_PATH "*)*)?)?(\\?" IN_QUERY ")?(#" IN_QUERY ")?)"
 #define POINTER "(/([^~/]|~[01])*)*"
 
 /* Each pattern takes the usual part of its format. */
@@ -99,7 +101,8 @@ bool schema_search(struct schema_reader *reader, struct span source, struct span
     struct pattern_scratch *scratch = NULL;
     struct match match = {0};
     if (!pattern || !pattern_next(pattern, &scratch, text, &match, &error))
-        (void)grammar_fail(reader->grammar, "the pattern \"%.100s\" is malformed, or backtracks too much", source.bytes);
+        (void)grammar_fail(reader->grammar, "the pattern \"%.100s\" is malformed, or backtracks too much",
+                           source.bytes);
     pattern_scratch_free(scratch);
     pattern_free(pattern);
     return match.found;

@@ -200,7 +200,8 @@ void demands_add(struct schema_reader *reader, struct demands *demands, struct j
     struct json_object *value;
     for (const struct keyword *known = keywords; known < keywords + KEYWORDS; known++) {
         if (!json_object_object_get_ex(schema, known->name, &value)) continue;
-        if (!has_shape(reader, value, known->shape)) schema_refuse(reader, schema, known->name, shape_faults[known->shape]);
+        if (!has_shape(reader, value, known->shape))
+            schema_refuse(reader, schema, known->name, shape_faults[known->shape]);
         if (known->types & DEFERRED) schema_defer(reader);
     }
     demands->types &= named_types(reader, schema);

@@ -49,7 +49,8 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
     struct string_shape shape = string_shape(reader, demands);
     grammar_rule rule, quote = stop ? NOTHING : grammar_literal(grammar, "\"");
     if (!schema_step(reader, shape.pattern.length)) return NEVER;
-    const char *fault = shape.schema ? grammar_pattern(grammar, shape.pattern, shape.least, shape.most, stop, &rule) : NULL;
+    const char *fault =
+        shape.schema ? grammar_pattern(grammar, shape.pattern, shape.least, shape.most, stop, &rule) : NULL;
     if (fault) {
         /* The pattern may be enforced without the lengths, or else the lengths without the pattern. */
         defer_pattern(reader, shape.schema, shape.keyword, shape.pattern, fault);
@@ -68,7 +69,8 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
         rule = grammar_repeat(grammar, pairs ? CHOICE(grammar, one, two) : one, shape.least, shape.most);
     } else {
         rule = grammar_text(grammar, stop);
-        rule = SEQUENCE(grammar, rule, grammar_repeat(grammar, SEQUENCE(grammar, reader->tags->inner_stop, rule), 0, -1));
+        rule =
+            SEQUENCE(grammar, rule, grammar_repeat(grammar, SEQUENCE(grammar, reader->tags->inner_stop, rule), 0, -1));
     }
     return SEQUENCE(grammar, quote, rule, quote);
 }

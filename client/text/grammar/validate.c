@@ -24,7 +24,8 @@ static bool is_valid(struct validation *validation, struct json_object *schema, 
 /* Under a keyword's own schema, which may be absent or `false`. */
 static bool is_valid_under(struct validation *validation, struct json_object *part, const char *name,
                            struct json_object *schema, struct json_object *value) {
-    if (json_object_is_type(schema, json_type_boolean)) return json_object_get_boolean(schema) || broken(validation, part, name);
+    if (json_object_is_type(schema, json_type_boolean))
+        return json_object_get_boolean(schema) || broken(validation, part, name);
     return is_valid(validation, schema, value);
 }
 
@@ -148,7 +149,8 @@ static bool is_valid(struct validation *validation, struct json_object *schema, 
     demands_add(reader, &demands, schema);
     if (reader->depth == MAX_VALIDATION_DEPTH)
         (void)grammar_fail(reader->grammar, "the schema nests more than %d deep", MAX_VALIDATION_DEPTH);
-    bool valid = !reader->grammar->failed && (schema_type_of(value) & demands.types || broken(validation, schema, "type"));
+    bool valid =
+        !reader->grammar->failed && (schema_type_of(value) & demands.types || broken(validation, schema, "type"));
     reader->depth++;
     for (int i = 0; valid && i < demands.count; i++) valid = check_part(validation, demands.parts[i], value);
     reader->depth--;

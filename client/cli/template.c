@@ -45,7 +45,7 @@ static int run_template(const struct invocation *call) {
 static const struct option_spec table[] = {
     {"chat-template", OPTION_PATH, OPTION(template), "FILE", .help = "Use this Jinja template in place of the model's"},
     {"as-served", OPTION_FLAG, OPTION(as_served),
-     .help = "Show what the gateway sends, which describes tools to a template that has no place for them"},
+     .help = "Show what the gateway sends, which supplies what the template has no place for"},
     {"ids", OPTION_FLAG, OPTION(ids), .help = "Print that prompt's token ids as a JSON array"},
     {0},
 };

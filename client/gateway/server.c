@@ -147,6 +147,10 @@ static void on_end(void *context, struct MHD_Connection *connection, void **own,
     free(call);
 }
 
+static int64_t token_cache_bytes(const struct server_settings *settings) {
+    return settings->max_memory_bytes / 32;
+}
+
 /* Each connection takes a descriptor, and each exchange several. If those are short, requests wait for an exchange. */
 static bool plan_limits(const struct server_settings *settings, int64_t limits[RESOURCE_COUNT], struct error *error) {
     struct rlimit limit;
@@ -167,7 +171,7 @@ static bool plan_limits(const struct server_settings *settings, int64_t limits[R
     limits[RESOURCE_GENERATIONS] = generations;
     limits[RESOURCE_MONITORS] = MONITORS;
     limits[RESOURCE_BODY_BYTES] = settings->max_memory_bytes / 4;
-    limits[RESOURCE_WORK_BYTES] = settings->max_memory_bytes - limits[RESOURCE_BODY_BYTES];
+    limits[RESOURCE_WORK_BYTES] = settings->max_memory_bytes - limits[RESOURCE_BODY_BYTES] - token_cache_bytes(settings);
     return true;
 }
 
@@ -212,6 +216,7 @@ struct server *http_server_start(const struct gateway *gateway, const struct ser
     struct server *server = malloc(sizeof *server);
     if (!server) return close(listener), error_set(error, "out of memory"), NULL;
     *server = (struct server){gateway, *settings, .listener = listener, .stopping = -1};
+    chat_cache_tokens(gateway->chat, (size_t)token_cache_bytes(settings));
     if (start_daemon(server, error)) return server;
     server_free(server);
     return NULL;

@@ -61,7 +61,17 @@ def test_families_that_publish_no_template_have_one(start_daemon, tmp_path, name
     assert render(
         daemon, [ROUND_TRIP[0], ROUND_TRIP[1] | {"reasoning_content": "Hm"}, ROUND_TRIP[2]], reasoning_effort="high"
     ) == (f"<｜User｜>Hello<｜Assistant｜><think>Hm</think>\n\n{call}<｜end▁of▁sentence｜>{result}<think>")
-    assert f"To call one, write:\n<｜DSML｜{wrap}>" in render(daemon, HELLO, "--as-served", tools=[tool("f")])
+    served = render(daemon, [system, *HELLO], "--as-served", tools=[tool("f")])
+    assert served.startswith("Be brief.\n\n## Tools\n\n")
+    assert f'\n<｜DSML｜{wrap}>\n<｜DSML｜invoke name="$' in served
+    assert '\n{"name": "f"}\n' in served
+    later = [*HELLO, {"role": "assistant", "content": "Hi"}, system, *HELLO]
+    assert "Hi<｜end▁of▁sentence｜>Be brief.<｜User｜>Hello" in render(daemon, later, "--as-served")
+    for effort in "high", "xhigh", "max":
+        begins = render(daemon, HELLO, reasoning_effort=effort).startswith("Reasoning Effort: ")
+        assert begins == (name == "deepseek-v4" and effort != "high")
+    daemon.stop()
+    assert render(start_daemon(model, "--vocab-only")) == "<｜User｜>Hello<｜Assistant｜></think>"
 
 
 def test_a_user_cannot_write_deepseeks_mark_of_a_call(daemon):
@@ -121,7 +131,8 @@ def test_tools_are_described_to_a_template_that_ignores_them(daemon):
         '[system]A\n\nB\n\nYou have these tools:\n{"name":"f"}\n\nTo call one, write:\n<tool_call>'
     )
     assert served.endswith(
-        '[assistant]<tool_call>\n{"name":"f","arguments":{"a":"é"}}\n</tool_call>[user]<tool_response>\n12\n</tool_response>'
+        '[assistant]<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+        '[user]<tool_response>\n12\n</tool_response>'
     )
     assert render(daemon, HELLO, "--as-served", tools=[tool("f")], tool_choice="none") == "[user]Hello"
 
@@ -138,12 +149,14 @@ def test_that_description_has_the_models_own_control_tokens(daemon):
         ("[TOOL_CALLS]", "c1", "call00000"),
         ("[TOOL_CALLS]", "abcdefghi", "abcdefghi"),
         ("<|tool_call_argument_begin|>", "call_" + "a" * 24, "functions.f:0"),
+        ("<|tool_call_argument_begin|>", "toolu_01", "functions.f:0"),
     ],
 )
 def test_ids_take_the_form_that_the_model_knows(daemon, sign, given, taken):
-    daemon.load("{# " + sign + " #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}")
+    daemon.load("{# " + sign + " #}{{ tools }}{{ messages | tojson }}")
     messages = json.loads(json.dumps(ROUND_TRIP).replace('"c1"', json.dumps(given)))
-    assert render(daemon, messages) == f"{taken} {taken}"
+    _, call, result = json.loads(render(daemon, messages, "--as-served").removeprefix("None"))
+    assert call["tool_calls"][0]["id"] == result["tool_call_id"] == taken
 
 
 @pytest.mark.parametrize(

@@ -324,7 +324,7 @@ def test_a_stop_string_keeps_the_count_of_cached_tokens(bundled):
 @pytest.fixture(scope="module")
 def real_gateway(start_module_daemon):
     with Gateway(
-        start_module_daemon(os.environ.get("KMOE_MODEL", BUNDLED), *ONE_CORE, "--ctx", 1024).endpoint
+        start_module_daemon(os.environ.get("KMOE_MODEL", BUNDLED), *ONE_CORE, "--ctx", 4096).endpoint
     ) as gateway:
         yield gateway
 

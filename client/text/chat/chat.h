@@ -25,6 +25,8 @@ struct chat;
 /* `template_path` is NULL, or a file that takes the place of the model's template. NULL sets the error. */
 struct chat *chat_open(const char *template_path, struct error *error);
 void chat_close(struct chat *chat);
+/* Lets it keep so many bytes of the texts that it has tokenized, apart for each salt. Call it before any request. */
+void chat_cache_tokens(struct chat *chat, size_t bytes);
 
 /* A request that has been checked, with its prompt as tokens. */
 struct chat_turn;

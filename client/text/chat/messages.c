@@ -1,218 +1,184 @@
-/* Messages as clients send them, made into messages as templates take them. */
-#include <stdio.h>
+/* Checks the messages that a client sent, and makes their contents text. */
+#include "client/text/chat/history.h"
 
-#include "client/text/chat/turn.h"
+enum { MAX_CAPTION_BYTES = 120 };
 
-struct conversion {
+struct message_reader {
     const struct chat_turn *turn;
-    const struct chat_template *template;
-    bool parses;
-    struct json_object *messages;
-    struct json_object *new_ids; /* by the ids that they replace */
-    size_t calls;
+    struct history *history;
+    struct json_object *other_roles; /* those that the template has been found to show, as keys */
+    bool refuses_media, had_media;   /* of the message in hand */
     struct chat_failure *failure;
 };
 
-static bool set_text(struct json_object *object, const char *key, struct span text, struct chat_failure *failure) {
-    struct json_object *string = json_object_new_string_len(text.bytes, (int)text.length);
-    return (string && !json_object_object_add(object, key, string)) || lack_memory(failure);
-}
-
-bool message_extend(struct json_object *message, const char *separator, struct span more,
-                    struct chat_failure *failure) {
-    struct span old = json_text(json_object_object_get(message, "content"));
-    struct array text = {0};
-    bool ok = text_append(&text, old, &failure->error) &&
-              text_append(&text, span_of(old.length ? separator : ""), &failure->error) &&
-              text_append(&text, more, &failure->error);
-    ok = ok ? set_text(message, "content", text_span(&text), failure) : lack_memory(failure);
-    array_free(&text);
-    return ok;
-}
-
-static bool names_role(const struct chat_template *template, const char *role) {
-    char single[48], twice[48];
-    snprintf(single, sizeof single, "'%s'", role);
-    snprintf(twice, sizeof twice, "\"%s\"", role);
-    return strstr(template->source, single) || strstr(template->source, twice);
+static bool knows_role(struct message_reader *reader, struct span role) {
+    const struct chat_turn *turn = reader->turn;
+    if (json_object_object_get_ex(reader->other_roles, role.bytes, NULL)) return true;
+    bool word = role.length && role.length < 32 && strspn(role.bytes, "abcdefghijklmnopqrstuvwxyz_") == role.length;
+    return word && template_names(turn->template, role.bytes) &&
+           (turn->input == CHAT_TEMPLATE || template_shows_role(turn->model, turn->template, role.bytes)) &&
+           !json_object_object_add(reader->other_roles, role.bytes, NULL);
 }
 
 /* Some templates make a control token of the role, so it is trusted, and so it must be a known one. */
-static bool convert_role(const struct conversion *conversion, struct json_object *message, const char *place) {
+static bool read_role(struct message_reader *reader, struct json_object *message, const char *place) {
     struct json_object *given;
-    if (!field_need(message, place, "role", json_type_string, &given, conversion->failure)) return false;
+    if (!field_need(message, place, "role", json_type_string, &given, reader->failure)) return false;
     struct span role = json_text(given);
-    if (span_is(role, "developer") && !names_role(conversion->template, "developer")) role = span_of("system");
+    bool served = reader->turn->input != CHAT_TEMPLATE;
+    if (span_is(role, "developer") && (served || !knows_role(reader, role))) role = span_of("system");
+    if (span_is(role, "function") && served) role = span_of("tool");
     bool usual =
         span_is(role, "system") || span_is(role, "user") || span_is(role, "assistant") || span_is(role, "tool");
-    bool word = role.length && role.length < 32 && strspn(role.bytes, "abcdefghijklmnopqrstuvwxyz_") == role.length;
-    if (!usual && !(word && names_role(conversion->template, role.bytes)))
-        return refuse(conversion->failure, place_of_member(place, "role").text,
+    if (!usual && (strlen(role.bytes) < role.length || !knows_role(reader, role)))
+        return refuse(reader->failure, place_of_member(place, "role").text,
                       "%s.role is \"%.40s\", and must be system, developer, user, assistant or tool", place,
                       role.bytes);
-    return !json_object_object_add(message, "role", jinja_trusted_string(role.bytes)) ||
-           lack_memory(conversion->failure);
-}
-
-static bool append_part(struct array *text, struct json_object *part, const char *place, struct chat_failure *failure) {
-    struct json_object *type, *string = part;
-    if (!json_object_is_type(part, json_type_string)) {
-        if (!check_type(part, place, json_type_object, failure) ||
-            !field_need(part, place, "type", json_type_string, &type, failure))
-            return false;
-        if (!span_is(json_text(type), "text") && !span_is(json_text(type), "refusal"))
-            return refuse(failure, place, "%s has the type \"%.40s\"; kmoe takes text alone", place,
-                          json_text(type).bytes);
-        if (!field_need(part, place, json_text(type).bytes, json_type_string, &string, failure)) return false;
-    }
-    return text_append(text, json_text(string), &failure->error) || lack_memory(failure);
-}
-
-static bool convert_content(struct json_object *message, const char *parent, struct chat_failure *failure) {
-    struct json_object *content = json_object_object_get(message, "content");
-    if (json_object_is_type(content, json_type_string)) return true;
-    struct place place = place_of_member(parent, "content");
-    if (content && !json_object_is_type(content, json_type_array))
-        return refuse(failure, place.text, "%s must be a string, or a list of parts", place.text);
-    struct array text = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < json_count(content); i++)
-        ok = append_part(&text, json_object_array_get_idx(content, i), place_of_item(place.text, i).text, failure);
-    ok = ok && set_text(message, "content", text_span(&text), failure);
-    array_free(&text);
-    return ok;
-}
-
-/* Clients get ids in OpenAI's form, and some models were trained on another. */
-static bool convert_id(struct conversion *conversion, struct json_object *call, const char *name) {
-    struct span id = json_text(json_object_object_get(call, "id"));
-    enum call_ids form = conversion->template->dialect->ids;
-    size_t number = conversion->calls++;
-    char text[LONGEST_NAME + 40];
-    if (form == IDS_SHORT && id.length != 9)
-        snprintf(text, sizeof text, "call%05zu", number % 100000);
-    else if (form == IDS_NUMBERED && !strncmp(id.bytes, CALL_ID_PREFIX, strlen(CALL_ID_PREFIX)) &&
-             id.length == strlen(CALL_ID_PREFIX) + CALL_ID_LETTERS && strlen(name) <= LONGEST_NAME)
-        snprintf(text, sizeof text, "functions.%s:%zu", name, number);
-    else
-        return true;
-    return set_text(conversion->new_ids, id.bytes, span_of(text), conversion->failure) &&
-           set_text(call, "id", span_of(text), conversion->failure);
-}
-
-/* Arguments that are not JSON, as those of a reply that was cut short, stay a string. */
-static void parse_arguments(struct json_object *function) {
-    struct json_object *given = json_object_object_get(function, "arguments"), *parsed;
-    if (given && !json_object_is_type(given, json_type_string)) return;
-    struct span text = span_trim_start(json_text(given));
-    if (json_read(text.length ? text : span_of("{}"), &parsed, NULL))
-        json_object_object_add(function, "arguments", parsed);
-}
-
-static bool convert_call(struct conversion *conversion, struct json_object *given, const char *place,
-                         struct json_object *calls) {
-    struct chat_failure *failure = conversion->failure;
-    struct json_object *function, *name, *id;
-    if (!check_type(given, place, json_type_object, failure) ||
-        !field_get(given, place, "id", json_type_string, &id, failure) ||
-        !field_need(given, place, "function", json_type_object, &function, failure) ||
-        !field_need(function, place_of_member(place, "function").text, "name", json_type_string, &name, failure))
-        return false;
-    struct json_object *call = json_shallow_copy(given);
-    if (!call || json_object_array_add(calls, call) || !(function = json_shallow_copy(function)))
-        return lack_memory(failure);
-    json_object_object_add(call, "function", function);
-    if (conversion->parses) parse_arguments(function);
-    return convert_id(conversion, call, json_text(name).bytes) &&
-           (json_object_object_get(call, "type") || set_text(call, "type", span_of("function"), failure));
-}
-
-static bool convert_calls(struct conversion *conversion, struct json_object *message, const char *parent) {
-    struct json_object *given, *renamed;
-    if (json_object_object_get_ex(conversion->new_ids, json_text(json_object_object_get(message, "tool_call_id")).bytes,
-                                  &renamed) &&
-        json_object_object_get(message, "tool_call_id"))
-        json_object_object_add(message, "tool_call_id", json_object_get(renamed));
-    if (!field_get(message, parent, "tool_calls", json_type_array, &given, conversion->failure)) return false;
-    if (!json_count(given)) return json_object_object_del(message, "tool_calls"), true;
-    struct json_object *calls = json_object_new_array();
-    struct place place = place_of_member(parent, "tool_calls");
-    bool ok = calls || lack_memory(conversion->failure);
-    for (size_t i = 0; ok && i < json_count(given); i++)
-        ok = convert_call(conversion, json_object_array_get_idx(given, i), place_of_item(place.text, i).text, calls);
-    json_object_object_add(message, "tool_calls", calls);
-    return ok;
-}
-
-/* gpt-oss's template has another name for it, and beside a call takes either that or content. */
-static bool convert_reasoning(const struct conversion *conversion, struct json_object *message, const char *place) {
-    struct json_object *reasoning, *other = json_object_object_get(message, "reasoning");
-    if (!field_get(message, place, "reasoning_content", json_type_string, &reasoning, conversion->failure))
-        return false;
-    if (!reasoning && json_object_is_type(other, json_type_string))
-        json_object_object_add(message, "reasoning_content", json_object_get(reasoning = other));
-    bool crowded =
-        json_object_object_get(message, "tool_calls") && json_text(json_object_object_get(message, "content")).length;
-    if (reasoning && conversion->template->dialect->form == CALL_CHANNEL && !crowded &&
-        !json_object_object_get(message, "thinking"))
-        json_object_object_add(message, "thinking", json_object_get(reasoning));
+    history_set(reader->history, message, "role", history_made(reader->history, OWN(role.bytes)));
     return true;
 }
 
-/* For a template that would leave calls and their results out: they become text, in the form that the prompt describes.
- */
-static bool spell_out_calls(struct json_object *message, struct chat_failure *failure) {
-    struct json_object *calls = json_object_object_get(message, "tool_calls");
-    bool result = span_is(json_text(json_object_object_get(message, "role")), "tool"), ok = true;
-    struct array text = {0};
-    struct error *error = &failure->error;
-    if (result)
-        ok = text_append(&text, span_of("<tool_response>\n"), error) &&
-             text_append(&text, json_text(json_object_object_get(message, "content")), error) &&
-             text_append(&text, span_of("\n</tool_response>"), error) &&
-             !json_object_object_add(message, "role", jinja_trusted_string("user")) &&
-             set_text(message, "content", span_of(""), failure);
-    for (size_t i = 0; ok && i < json_count(calls); i++) {
-        struct json_object *function = json_object_object_get(json_object_array_get_idx(calls, i), "function");
-        const char *json = json_object_to_json_string_ext(function, JSON_C_TO_STRING_NOSLASHESCAPE);
-        ok = json && text_append(&text, span_of(i ? "\n<tool_call>\n" : "<tool_call>\n"), error) &&
-             text_append(&text, span_of(json), error) && text_append(&text, span_of("\n</tool_call>"), error);
+static const char *line_for_media(const char *type) {
+    if (strstr(type, "image")) return "[An image was left out here: this model cannot see images.]\n";
+    if (strstr(type, "audio")) return "[Audio was left out here: this model cannot hear it.]\n";
+    return "[An attachment was left out here: this model reads only text.]\n";
+}
+
+static bool read_part(struct message_reader *reader, struct json_object *message, struct json_object *part,
+                      const char *place) {
+    struct chat_failure *failure = reader->failure;
+    struct json_object *type = json_member(part, "type"), *text = part;
+    bool data = has_role(message, "tool") && !json_object_is_type(type, json_type_string);
+    if (!data && !json_object_is_type(part, json_type_string)) {
+        if (!check_type(part, place, json_type_object, failure) ||
+            !field_need(part, place, "type", json_type_string, &type, failure))
+            return false;
+        if (!json_says(type, "text") && !json_says(type, "refusal")) {
+            if (reader->refuses_media)
+                return refuse(failure, place, "%s has the type \"%.40s\"; kmoe takes text alone", place,
+                              json_text(type).bytes);
+            reader->had_media = true;
+            history_extend(reader->history, message, "content", "\n",
+                           history_made(reader->history, OWN(line_for_media(json_text(type).bytes))));
+            return true;
+        }
+        if (!field_need(part, place, json_text(type).bytes, json_type_string, &text, failure)) return false;
     }
-    ok = ok ? !text.count || message_extend(message, "\n", text_span(&text), failure) : lack_memory(failure);
-    array_free(&text);
-    return ok;
+    if (text) history_extend(reader->history, message, "content", text == part && data ? "\n" : "", SHARED(text));
+    return true;
 }
 
-static bool has_role(struct json_object *message, const char *role) {
-    return span_is(json_text(json_object_object_get(message, "role")), role);
+/* A tool's result may be any JSON. */
+static bool read_content(struct message_reader *reader, struct json_object *message, struct json_object *content,
+                         const char *parent) {
+    struct history *history = reader->history;
+    history_set(history, message, "content", history_made(history, jinja_text()));
+    if (json_object_is_type(content, json_type_array)) {
+        struct place place = place_of_member(parent, "content");
+        for (size_t i = 0; i < json_count(content); i++)
+            if (!read_part(reader, message, item_at(content, i), place_of_item(place.text, i).text)) return false;
+    } else if (json_object_is_type(content, json_type_string) || (content && has_role(message, "tool"))) {
+        history_extend(history, message, "content", "", SHARED(content));
+    } else if (content) {
+        struct place place = place_of_member(parent, "content");
+        return refuse(reader->failure, place.text, "%s must be a string, or a list of parts", place.text);
+    }
+    return true;
 }
 
-/* Many templates take one system message, and lose or refuse a second. So those at the start become one. */
-static bool add_message(struct conversion *conversion, struct json_object *given, const char *place) {
-    struct chat_failure *failure = conversion->failure;
-    if (!check_type(given, place, json_type_object, failure)) return false;
-    struct json_object *message = json_shallow_copy(given), *first = json_object_array_get_idx(conversion->messages, 0);
-    if (!message || json_object_array_add(conversion->messages, message)) return lack_memory(failure);
-    if (!convert_role(conversion, message, place) || !convert_content(message, place, failure) ||
-        !convert_calls(conversion, message, place) || !convert_reasoning(conversion, message, place))
+static bool check_call(struct json_object *call, const char *place, struct chat_failure *failure) {
+    struct json_object *function, *member;
+    return check_type(call, place, json_type_object, failure) &&
+           field_get(call, place, "id", json_type_string, &member, failure) &&
+           field_need(call, place, "function", json_type_object, &function, failure) &&
+           field_need(function, place_of_member(place, "function").text, "name", json_type_string, &member, failure);
+}
+
+static bool read_calls(struct message_reader *reader, struct json_object *message, struct json_object *given,
+                       const char *parent) {
+    struct json_object *calls;
+    if (!field_get(given, parent, "tool_calls", json_type_array, &calls, reader->failure)) return false;
+    json_object_object_del(message, "tool_calls");
+    if (!json_count(calls)) return true;
+    struct place place = place_of_member(parent, "tool_calls");
+    history_set(reader->history, message, "tool_calls", history_made(reader->history, EMPTY_LIST));
+    for (size_t i = 0; i < json_count(calls); i++) {
+        if (!check_call(item_at(calls, i), place_of_item(place.text, i).text, reader->failure)) return false;
+        history_push(reader->history, calls_of(message), SHARED(item_at(calls, i)));
+    }
+    return true;
+}
+
+/* Clients have three names for it. */
+static bool read_reasoning(struct message_reader *reader, struct json_object *message, struct json_object *given,
+                           const char *place) {
+    static const char *const other_names[] = {"reasoning", "thinking"};
+    struct json_object *reasoning;
+    if (!field_get(given, place, "reasoning_content", json_type_string, &reasoning, reader->failure)) return false;
+    json_object_object_del(message, "reasoning_content");
+    for (size_t i = 0; i < sizeof other_names / sizeof *other_names; i++) {
+        struct json_object *other = json_member(given, other_names[i]);
+        if (!json_text(reasoning).length && json_object_is_type(other, json_type_string)) reasoning = other;
+        if (reader->turn->input != CHAT_TEMPLATE) json_object_object_del(message, other_names[i]);
+    }
+    if (reasoning) history_extend(reader->history, message, "reasoning_content", "", SHARED(reasoning));
+    return true;
+}
+
+/* Chat Completions has no images in results, so clients send them in a user's message, with no text or with a caption
+ * such as "Attached image(s) from tool result:". As a user's turn it would end the model's reasoning. */
+static bool is_caption(struct json_object *parts) {
+    size_t length = 0;
+    bool names_tool = false;
+    for (size_t i = 0; i < json_count(parts); i++) {
+        struct json_object *part = item_at(parts, i);
+        struct span text = json_text(json_object_is_type(part, json_type_string) ? part : json_member(part, "text"));
+        length += text.length;
+        names_tool = names_tool || strcasestr(text.bytes, "tool");
+    }
+    return !length || (names_tool && length <= MAX_CAPTION_BYTES);
+}
+
+static bool read_message(struct message_reader *reader, struct json_object *given, const char *place) {
+    struct history *history = reader->history;
+    if (!check_type(given, place, json_type_object, reader->failure)) return false;
+    struct json_object *before = last_item(history->messages), *message = json_shallow_copy(given);
+    history_push(history, history->messages, message);
+    if (history->failed) return lack_memory(reader->failure);
+    reader->had_media = false;
+    if (!read_role(reader, message, place) || !read_content(reader, message, content_of(given), place) ||
+        !read_calls(reader, message, given, place) || !read_reasoning(reader, message, given, place))
         return false;
-    if (conversion->turn->input == CHAT_TEMPLATE) return true;
-    if (json_count(conversion->messages) == 2 && has_role(first, "system") && has_role(message, "system"))
-        return message_extend(first, "\n\n", json_text(json_object_object_get(message, "content")), failure) &&
-               !json_object_array_del_idx(conversion->messages, 1, 1);
-    return conversion->template->shows_calls || spell_out_calls(message, failure);
+    if (reader->turn->input == CHAT_TEMPLATE) return true;
+    if (reader->had_media && has_role(message, "user") && has_role(before, "tool") && is_caption(content_of(given))) {
+        history_merge(history, before, message);
+        json_object_array_del_idx(history->messages, json_count(history->messages) - 1, 1);
+    }
+    return true;
 }
 
-struct json_object *messages_for_template(const struct chat_turn *turn, bool parses, struct chat_failure *failure) {
-    struct conversion conversion = {turn, turn->template, parses, json_object_new_array(), json_object_new_object(),
-                                    0,    failure};
+/* The place of the user's last message, if it has no answer yet and does not follow a tool's result. Only there can the
+ * user take an image back. Otherwise SIZE_MAX. */
+static size_t find_open_question(struct json_object *messages, bool continues) {
+    size_t end = json_count(messages) - (continues && has_role(last_item(messages), "assistant"));
+    for (size_t i = end; i-- > 0 && !has_role(item_at(messages, i), "assistant");)
+        if (has_role(item_at(messages, i), "user")) return has_role(item_at(messages, i - 1), "tool") ? SIZE_MAX : i;
+    return SIZE_MAX;
+}
+
+bool messages_read(const struct chat_turn *turn, bool continues, struct history *history,
+                   struct chat_failure *failure) {
+    *history = (struct history){.messages = json_object_new_array()};
     struct json_object *given;
-    bool ok = ((conversion.messages && conversion.new_ids) || lack_memory(failure)) &&
-              field_need(turn->request, "", "messages", json_type_array, &given, failure) &&
-              (json_count(given) || refuse(failure, "messages", "messages is empty; it needs at least one"));
-    for (size_t i = 0; ok && i < json_count(given); i++)
-        ok = add_message(&conversion, json_object_array_get_idx(given, i), place_of_item("messages", i).text);
-    json_object_put(conversion.new_ids);
-    if (!ok) json_object_put(conversion.messages);
-    return ok ? conversion.messages : NULL;
+    if (!field_need(turn->request, "", "messages", json_type_array, &given, failure)) return false;
+    if (!json_count(given)) return refuse(failure, "messages", "messages is empty; it needs at least one");
+    struct message_reader reader = {turn, history, json_object_new_object(), .failure = failure};
+    size_t question = find_open_question(given, continues);
+    bool ok = reader.other_roles || lack_memory(failure);
+    for (size_t i = 0; ok && i < json_count(given); i++) {
+        reader.refuses_media = i == question;
+        ok = read_message(&reader, item_at(given, i), place_of_item("messages", i).text);
+    }
+    json_object_put(reader.other_roles);
+    return ok && (!history->failed || lack_memory(failure));
 }

@@ -13,6 +13,7 @@ enum { LARGEST_TEMPLATE = 1 << 20, LOADING_PAUSE_MS = 10 };
 
 struct chat {
     char *template;           /* NULL for the model's own */
+    size_t cache_bytes; /* of each model's token cache */
     pthread_mutex_t lock;     /* guards the members below, and is never held for long */
     struct chat_model *model; /* the latest */
     bool loading;             /* one thread at a time loads a model, since each copy takes tens of megabytes */
@@ -51,6 +52,10 @@ struct chat *chat_open(const char *template_path, struct error *error) {
     return NULL;
 }
 
+void chat_cache_tokens(struct chat *chat, size_t bytes) {
+    chat->cache_bytes = bytes;
+}
+
 void chat_close(struct chat *chat) {
     if (!chat) return;
     chat_model_release(chat->model);
@@ -70,30 +75,13 @@ struct json_object *chat_model_variables(const struct chat_model *model) {
     return variables;
 }
 
-/* A template that fails on this at least does something with tools. */
-static bool shows_tools(const struct chat_model *model, const struct jinja_template *template) {
-    struct json_object *variables = chat_model_variables(model);
-    if (!variables) return true;
-    json_object_object_add(variables, "messages", json_tokener_parse("[{'role': 'user', 'content': 'x'}]"));
-    json_object_object_add(
-        variables, "tools",
-        json_tokener_parse("[{'type': 'function', 'function': {'name': 'kmoe_probe', 'description': 'x', "
-                           "'parameters': {'type': 'object', 'properties': {}}}}]"));
-    struct jinja_output output;
-    bool rendered = !jinja_render(template, variables, &output, &(struct error){""});
-    bool shows = !rendered || strstr(output.text, "kmoe_probe");
-    if (rendered) jinja_output_free(&output);
-    json_object_put(variables);
-    return shows;
-}
-
 static const char *named_template(const Kmoe__Tokenizer *message, const char *name, const char *fallback) {
     for (size_t i = 0; i < message->n_chat_templates; i++)
         if (!strcmp(message->chat_templates[i]->name, name)) return message->chat_templates[i]->source;
     return fallback;
 }
 
-static void prepare_template(const struct chat_model *model, struct chat_template *template, const char *source) {
+static void prepare_template(const struct chat_model *model, struct chat_template *template, const char *source, bool with_tools) {
     template->source = source;
     template->dialect = dialect_of(source);
     if (!*source) {
@@ -105,9 +93,7 @@ static void prepare_template(const struct chat_model *model, struct chat_templat
         error_prefix(&template->error, "the model's chat template cannot be used (--chat-template FILE gives another)");
         return;
     }
-    template->shows_tools = shows_tools(model, template->compiled);
-    template->shows_calls = template->shows_tools || strstr(source, "tool_calls");
-    if (!template->shows_tools && !template->dialect->example) template->dialect = dialect_of("");
+    template_probe(model, template, with_tools);
 }
 
 static bool mentions(const struct chat_model *model, struct span word) {
@@ -149,13 +135,14 @@ static struct chat_model *load_model(const struct chat *chat, struct kmoe *clien
     model->users = 1;
     pthread_mutex_init(&model->lock, NULL);
     enum kmoe_result result = kmoe_tokenizer_open(client, &model->tokenizer);
+    token_cache_init(&model->cache, model->tokenizer, chat->cache_bytes);
     if (!result) {
         const Kmoe__Model *told = client->status_reply->status->model;
         snprintf(model->hash, sizeof model->hash, "%s", told ? told->tokenizer_hash : "");
         const Kmoe__Tokenizer *message = model->tokenizer->message;
         const char *usual = chat->template ? chat->template : named_template(message, "default", "");
-        prepare_template(model, &model->usual, usual);
-        prepare_template(model, &model->for_tools, chat->template ? usual : named_template(message, "tool_use", usual));
+        prepare_template(model, &model->usual, usual, false);
+        prepare_template(model, &model->for_tools, chat->template ? usual : named_template(message, "tool_use", usual), true);
         if (find_markers(model, &client->error)) return model;
     }
     (void)fail_with(failure, result ? result : KMOE_FAILED, "", "%s", kmoe_message(client));
@@ -210,18 +197,19 @@ void chat_model_release(struct chat_model *model) {
     if (model->usual.compiled) jinja_free(model->usual.compiled);
     if (model->for_tools.compiled) jinja_free(model->for_tools.compiled);
     added_free(&model->markers);
+    token_cache_free(&model->cache);
     kmoe_tokenizer_close(model->tokenizer);
     pthread_mutex_destroy(&model->lock);
     free(model);
     memory_account_swap(account);
 }
 
-bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *text, struct array *ids,
+bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text, struct array *ids,
                          struct error *error) {
     struct span whole = {text->text, text->length};
     for (size_t done = 0; done < whole.length;) {
         struct added_match match = added_find(&model->markers, whole, done, true, text->trusted);
-        if (tokenizer_encode(model->tokenizer, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids,
+        if (!token_cache_encode(&model->cache, salt, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids,
                              error) ||
             !array_append(ids, &match.id, match.id >= 0, sizeof match.id, error))
             return false;

@@ -6,6 +6,8 @@
 
 #include "client/text/chat/chat.h"
 #include "client/text/chat/dialect.h"
+#include "client/text/chat/token_cache.h"
+#include "client/text/chat/traits.h"
 #include "client/text/jinja/jinja.h"
 #include "client/text/tokenizer.h"
 
@@ -15,7 +17,7 @@ struct chat_template {
     const char *source;              /* borrowed; "" if there is none */
     struct jinja_template *compiled; /* or NULL, and then `error` says why */
     struct error error;
-    bool shows_tools, shows_calls;
+    struct template_traits traits;
     const struct dialect *dialect;
     struct controls controls;
 };
@@ -25,6 +27,7 @@ struct chat_model {
     char hash[64];
     struct kmoe_tokenizer *tokenizer;
     struct chat_template usual, for_tools;
+    struct token_cache cache;
 
     /* The control tokens, and the other added tokens that a template writes, such as <think>. */
     struct added_set markers;
@@ -44,7 +47,7 @@ void chat_model_release(struct chat_model *model);
 
 /* Appends the text's tokens. A marker counts only where all its bytes are trusted. No BOS is added: that is up to the
  * template. */
-bool chat_model_tokenize(struct chat_model *model, const struct jinja_output *text, struct array *ids,
+bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text, struct array *ids,
                          struct error *error);
 
 /* Likewise for a plain prompt, in which every marker counts, and which gets the model's BOS. */

@@ -2,39 +2,36 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "client/text/chat/turn.h"
+#include "client/text/chat/history.h"
 
 enum { ALWAYS_TOKENIZED_BYTES = 1 << 20 };
-
-/* A word that no text holds, which marks a place in a message so that it can be found in the prompt. */
-struct beacon {
-    char text[24]; /* "" if it is not in use */
-};
 
 struct rendering {
     struct chat_turn *turn;
     struct json_object *variables;
-    struct beacon tools, end;
+    struct json_object *schema; /* of the reply, with its description, or NULL */
+    char end[24];               /* a word that no text holds, which marks the end of a message to be continued, or "" */
+    bool thinking_off;
     struct chat_failure *failure;
 };
 
-static struct beacon new_beacon(void) {
-    struct beacon beacon;
-    snprintf(beacon.text, sizeof beacon.text, "%010" PRIu32 "%010" PRIu32, arc4random(), arc4random());
-    return beacon;
+/* Templates have a switch under one of two names. */
+static void set_thinking(struct rendering *rendering, bool on) {
+    EXTEND(rendering->variables, "enable_thinking", TRUTH(on), "thinking", TRUTH(on));
+    rendering->thinking_off = !on;
 }
 
-/* Templates have a level, or a switch under one of two names. */
-static bool set_effort(struct rendering *rendering) {
-    struct json_object *effort, *variables = rendering->variables;
+/* `extra` is chat_template_kwargs, whose switch counts under either name. */
+static bool set_effort(struct rendering *rendering, struct json_object *extra) {
+    struct json_object *effort, *on = json_member(extra, "enable_thinking");
     if (!field_get(rendering->turn->request, "", "reasoning_effort", json_type_string, &effort, rendering->failure))
         return false;
-    if (!effort) return true;
-    bool off = span_is(json_text(effort), "none"), least = off || span_is(json_text(effort), "minimal");
-    json_object_object_add(variables, "reasoning_effort",
-                           least ? json_object_new_string("low") : json_object_get(effort));
-    json_object_object_add(variables, "enable_thinking", json_object_new_boolean(!off));
-    json_object_object_add(variables, "thinking", json_object_new_boolean(!off));
+    if (!on) on = json_member(extra, "thinking");
+    if (effort) set_thinking(rendering, !json_says(effort, "none"));
+    if (json_object_is_type(on, json_type_boolean)) set_thinking(rendering, json_object_get_boolean(on));
+    const char *level = effort ? json_text(effort).bytes : rendering->thinking_off ? "none" : NULL;
+    if (level)
+        EXTEND(rendering->variables, "reasoning_effort", json_string(template_effort(rendering->turn->template, level)));
     return true;
 }
 
@@ -44,17 +41,16 @@ static bool set_variables(struct rendering *rendering) {
     bool continues = false;
     if (!field_flag(request, "", "continue_final_message", &continues, failure)) return false;
     bool adds = !continues;
-    if (!field_flag(request, "", "add_generation_prompt", &adds, failure) || !set_effort(rendering) ||
+    if (!field_flag(request, "", "add_generation_prompt", &adds, failure) ||
         !field_get(request, "", "documents", json_type_array, &documents, failure) ||
-        !field_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure))
+        !field_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure) || !set_effort(rendering, extra))
         return false;
     if (adds && continues)
         return refuse(failure, "continue_final_message",
                       "choose one of continue_final_message and add_generation_prompt");
-    if (continues) rendering->end = new_beacon();
+    if (continues) snprintf(rendering->end, sizeof rendering->end, "%010" PRIu32 "%010" PRIu32, arc4random(), arc4random());
     json_object_object_add(variables, "add_generation_prompt", json_object_new_boolean(adds));
     json_object_object_add(variables, "documents", json_object_get(documents));
-    json_object_object_add(variables, "tools", json_object_get(rendering->turn->tool_list));
     if (!extra) return true;
     json_object_object_foreach(extra, key, value) {
         if (!strcmp(key, "messages") || !strcmp(key, "tools"))
@@ -65,101 +61,64 @@ static bool set_variables(struct rendering *rendering) {
     return true;
 }
 
-static bool place_tools_beacon(struct rendering *rendering, struct json_object *messages) {
-    struct json_object *first = json_object_array_get_idx(messages, 0);
-    if (!span_is(json_text(json_object_object_get(first, "role")), "system")) {
-        for (size_t i = json_count(messages); i > 0; i--)
-            json_object_array_put_idx(messages, i, json_object_get(json_object_array_get_idx(messages, i - 1)));
-        if (!(first = json_object_new_object())) return lack_memory(rendering->failure);
-        json_object_array_put_idx(messages, 0, first);
-        json_object_object_add(first, "role", jinja_trusted_string("system"));
-    }
-    rendering->tools = new_beacon();
-    return message_extend(first, "\n\n", span_of(rendering->tools.text), rendering->failure);
-}
-
-static bool set_messages(struct rendering *rendering, bool parses) {
+static bool find_schema(struct rendering *rendering) {
     const struct chat_turn *turn = rendering->turn;
-    struct json_object *messages = messages_for_template(turn, parses, rendering->failure);
-    if (!messages) return false;
-    json_object_object_add(rendering->variables, "messages", messages);
-    struct json_object *last = json_object_array_get_idx(messages, json_count(messages) - 1);
-    bool describes = turn->tools && !turn->template->shows_tools && turn->input != CHAT_TEMPLATE;
-    return (!describes || place_tools_beacon(rendering, messages)) &&
-           (!*rendering->end.text || message_extend(last, "", span_of(rendering->end.text), rendering->failure));
-}
-
-/* Some templates join a call's arguments to a string, and so need them as the client sent them. */
-static bool render(struct rendering *rendering) {
-    struct chat_turn *turn = rendering->turn;
-    const struct jinja_template *template = turn->template->compiled;
-    struct error error;
-    if (!set_messages(rendering, true)) return false;
-    struct jinja_output output;
-    enum jinja_result result = jinja_render(template, rendering->variables, &output, &error);
-    bool has_calls = false;
-    struct json_object *messages = json_object_object_get(turn->request, "messages");
-    for (size_t i = 0; i < json_count(messages); i++)
-        has_calls |= json_count(json_object_object_get(json_object_array_get_idx(messages, i), "tool_calls")) > 0;
-    if (result == JINJA_FAILED && has_calls && set_messages(rendering, false) &&
-        !jinja_render(template, rendering->variables, &output, &(struct error){""}))
-        result = JINJA_OK;
-    if (result)
-        return refuse(rendering->failure, "messages", "the chat template %s: %s",
-                      result == JINJA_RAISED ? "refuses these messages" : "failed", error.message);
-    turn->prompt = output;
-    return true;
-}
-
-/* A prompt in the making. */
-struct draft {
-    struct array text, trusted;
-    struct error *error;
-};
-
-/* With `flags`, each byte has its own trust. */
-static bool draft_add(struct draft *draft, struct span text, const uint8_t *flags, bool trusted) {
-    if (!text_append(&draft->text, text, draft->error) || !array_reserve(&draft->trusted, text.length, 1, draft->error))
-        return false;
-    uint8_t *end = (uint8_t *)draft->trusted.items + draft->trusted.count;
-    for (size_t i = 0; i < text.length; i++) end[i] = flags ? flags[i] : trusted;
-    draft->trusted.count += text.length;
-    return true;
-}
-
-/* The example has control tokens, so it cannot pass through the template inside a message. */
-static bool describe_tools(struct chat_turn *turn, size_t start, size_t end, struct error *error) {
-    const struct jinja_output old = turn->prompt;
-    struct draft draft = {.error = error};
-    bool ok = draft_add(&draft, (struct span){old.text, start}, old.trusted, false) &&
-              draft_add(&draft, span_of("You have these tools:"), NULL, true);
-    for (size_t i = 0; ok && i < json_count(turn->tool_list); i++) {
-        struct json_object *function =
-            json_object_object_get(json_object_array_get_idx(turn->tool_list, i), "function");
-        const char *json = json_object_to_json_string_ext(function, JSON_C_TO_STRING_NOSLASHESCAPE);
-        ok = json && draft_add(&draft, span_of("\n"), NULL, true) && draft_add(&draft, span_of(json), NULL, false);
+    if (!turn->schema) return true;
+    struct json_object *format = json_member(json_member(turn->request, "response_format"), "json_schema");
+    struct json_object *description = json_member(format, "description");
+    if (!(rendering->schema = json_shallow_copy(turn->schema))) return lack_memory(rendering->failure);
+    json_object_object_foreach(turn->schema, key, value) {
+        if (!value) EXTEND(rendering->schema, key, NOTHING);
     }
-    ok = ok && draft_add(&draft, span_of("\n\nTo call one, write:\n"), NULL, true) &&
-         draft_add(&draft, span_of(turn->template->dialect->example), NULL, true) &&
-         draft_add(&draft, (struct span){old.text + end, old.length - end}, old.trusted + end, false);
-    jinja_output_free(&turn->prompt);
-    turn->prompt = (struct jinja_output){draft.text.items, draft.trusted.items, draft.text.count};
-    return ok;
+    if (description)
+        EXTEND(rendering->schema, json_member(turn->schema, "description") ? "$comment" : "description",
+               SHARED(description));
+    if (turn->template->traits.schema) EXTEND(rendering->variables, "response_format", SHARED(rendering->schema));
+    return true;
 }
 
-static bool follow_beacons(const struct rendering *rendering) {
+static bool render_with(struct rendering *rendering, struct json_object *messages, struct template_traits traits,
+                        struct chat_failure *failure) {
+    struct chat_turn *turn = rendering->turn;
+    bool served = turn->input != CHAT_TEMPLATE;
+    const struct adaptation adaptation = {turn->template->dialect, traits,
+                                          turn->tools && !traits.tools ? turn->tool_list : NULL,
+                                          traits.schema ? NULL : rendering->schema, *rendering->end};
+    struct history history = {.messages = (served ? history_adapt : history_as_given)(messages, &adaptation)};
+    if (*rendering->end)
+        history_extend(&history, last_item(history.messages), "content", "", json_string(rendering->end));
+    history_set(&history, rendering->variables, "messages", history.messages);
+    EXTEND(rendering->variables, "tools", served && !traits.tools ? NULL : SHARED(turn->tool_list));
+    if (served && traits.tools && !traits.bare_tools && turn->tool_list)
+        history_set(&history, rendering->variables, "tools", tools_complete(turn->tool_list));
+    if (history.failed) return lack_memory(failure);
+    struct error error;
+    enum jinja_result result = (served ? jinja_render_leniently : jinja_render)(
+        turn->template->compiled, rendering->variables, &turn->prompt, &error);
+    return !result || refuse(failure, "messages", "the chat template %s: %s",
+                             result == JINJA_RAISED ? "refuses these messages" : "failed", error.message);
+}
+
+/* A client sends its history and tools again with every turn, so a failure would last. If the template fails on
+ * something that the probes did not find, it gets the history as plain text, and then the tools too. */
+static bool render(struct rendering *rendering, struct json_object *messages) {
+    const struct chat_turn *turn = rendering->turn;
+    const struct template_traits *traits = &turn->template->traits;
+    if (render_with(rendering, messages, *traits, rendering->failure)) return true;
+    if (turn->input == CHAT_TEMPLATE || rendering->failure->result != KMOE_INVALID_ARGUMENT) return false;
+    struct template_traits plain = {.tools = traits->tools, .schema = traits->schema, .system = traits->system};
+    struct chat_failure ignored;
+    if (render_with(rendering, messages, plain, &ignored)) return true;
+    plain.tools = false;
+    return traits->tools && turn->tools && render_with(rendering, messages, plain, &ignored);
+}
+
+static bool cut_at_end(const struct rendering *rendering) {
     struct jinja_output *prompt = &rendering->turn->prompt;
-    struct chat_failure *failure = rendering->failure;
-    size_t length = strlen(rendering->tools.text);
-    char *found = memmem(prompt->text, prompt->length, rendering->tools.text, length);
+    if (!*rendering->end) return true;
+    char *found = memmem(prompt->text, prompt->length, rendering->end, strlen(rendering->end));
     if (!found)
-        return refuse(failure, "tools",
-                      "the chat template shows neither tools nor a system message to describe them in");
-    size_t start = (size_t)(found - prompt->text);
-    if (length && !describe_tools(rendering->turn, start, start + length, &failure->error)) return lack_memory(failure);
-    if (!*rendering->end.text) return true;
-    if (!(found = memmem(prompt->text, prompt->length, rendering->end.text, strlen(rendering->end.text))))
-        return refuse(failure, "continue_final_message",
+        return refuse(rendering->failure, "continue_final_message",
                       "the chat template leaves out the message that is to be continued");
     *found = '\0';
     prompt->length = (size_t)(found - prompt->text);
@@ -176,11 +135,39 @@ static enum opening find_opening(const struct rendering *rendering) {
     const struct chat_turn *turn = rendering->turn;
     if (ends_with_mark(&turn->prompt, turn->template->dialect->marks[MARK_THINK_OPEN])) return OPENING_REASONING;
     if (ends_with_mark(&turn->prompt, turn->template->dialect->marks[MARK_THINK_CLOSE])) return OPENING_ANSWER;
-    return *rendering->end.text ? OPENING_CONTINUED : OPENING_FRESH;
+    return *rendering->end ? OPENING_CONTINUED : OPENING_FRESH;
 }
 
-/* Tokenizing a text that cannot fit would only keep other requests waiting. */
-static bool check_size(const struct chat_turn *turn, size_t bytes, const char *parameter,
+static bool append_own(struct jinja_output *prompt, const char *text) {
+    size_t more = strlen(text);
+    char *bytes = realloc(prompt->text, prompt->length + more + 1);
+    if (bytes) prompt->text = bytes;
+    uint8_t *trusted = realloc(prompt->trusted, prompt->length + more + 1);
+    if (trusted) prompt->trusted = trusted;
+    if (!bytes || !trusted) return false;
+    memcpy(bytes + prompt->length, text, more + 1);
+    memset(trusted + prompt->length, 1, more);
+    prompt->length += more;
+    return true;
+}
+
+/* A template with no switch, as MiniMax-M2's, R1's and Kimi-K2-Thinking's, gets reasoning that is empty and closed. */
+static bool close_reasoning(const struct rendering *rendering) {
+    struct chat_turn *turn = rendering->turn;
+    struct jinja_output *prompt = &turn->prompt;
+    const char *const *marks = turn->template->dialect->marks;
+    if (!rendering->thinking_off || !json_object_get_boolean(json_member(rendering->variables, "add_generation_prompt")))
+        return true;
+    enum opening opening = find_opening(rendering);
+    bool opens = opening == OPENING_FRESH && turn->template->traits.empty_thought;
+    if (!opens && opening != OPENING_REASONING) return true;
+    bool lined = !opens && prompt->text[prompt->length - 1] == '\n';
+    return (append_own(prompt, opens ? marks[MARK_THINK_OPEN] : lined ? "\n" : "") &&
+            append_own(prompt, marks[MARK_THINK_CLOSE]) && append_own(prompt, lined ? "\n\n" : "")) ||
+           lack_memory(rendering->failure);
+}
+
+bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *parameter,
                        struct chat_failure *failure) {
     size_t least = bytes / (turn->model->tokenizer->pieces.longest + 1);
     return bytes <= ALWAYS_TOKENIZED_BYTES || !turn->context || least <= turn->context ||
@@ -190,17 +177,49 @@ static bool check_size(const struct chat_turn *turn, size_t bytes, const char *p
                      bytes, least, turn->context);
 }
 
+static bool make_prompt(void *context, struct json_object *messages) {
+    struct rendering *rendering = context;
+    struct chat_turn *turn = rendering->turn;
+    struct chat_failure *failure = rendering->failure;
+    if (turn->prompt.text) memory_give(2 * turn->prompt.length);
+    jinja_output_free(&turn->prompt);
+    turn->ids.count = 0;
+    if (!render(rendering, messages) || !cut_at_end(rendering)) return false;
+    if (turn->input == CHAT_TEMPLATE) return true;
+    if (!close_reasoning(rendering) || !prompt_check_size(turn, turn->prompt.length, "messages", failure)) return false;
+    turn->opening = find_opening(rendering);
+    if (chat_model_tokenize(turn->model, &turn->salt, &turn->prompt, &turn->ids, &failure->error)) return true;
+    return failure_set(failure, KMOE_INVALID_ARGUMENT, "messages"), false;
+}
+
+static bool serve_history(struct rendering *rendering, struct history *history) {
+    struct chat_turn *turn = rendering->turn;
+    struct chat_failure *failure = rendering->failure;
+    struct json_object *truncation;
+    if (!field_get(turn->request, "", "truncation", json_type_string, &truncation, failure)) return false;
+    bool truncates = json_says(truncation, "auto");
+    if (truncation && !truncates && !json_says(truncation, "disabled"))
+        return refuse(failure, "truncation", "truncation is \"%.40s\", and must be auto or disabled",
+                      json_text(truncation).bytes);
+    history_pair(history);
+    if (history->failed) return lack_memory(failure);
+    return find_schema(rendering) && (truncates && turn->context
+                                          ? history_truncate(turn, history->messages, make_prompt, rendering, failure)
+                                          : make_prompt(rendering, history->messages));
+}
+
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure) {
     if (!turn->template->compiled) return fail_with(failure, KMOE_UNSUPPORTED, "", "%s", turn->template->error.message);
     struct rendering rendering = {.turn = turn, .variables = chat_model_variables(turn->model), .failure = failure};
-    bool ok = (rendering.variables || lack_memory(failure)) && set_variables(&rendering) && render(&rendering) &&
-              follow_beacons(&rendering);
+    struct history history = {0};
+    bool ok = (rendering.variables || lack_memory(failure)) && set_variables(&rendering) &&
+              messages_read(turn, *rendering.end, &history, failure) &&
+              (turn->input == CHAT_TEMPLATE ? make_prompt(&rendering, history.messages)
+                                            : serve_history(&rendering, &history));
+    json_object_put(history.messages);
+    json_object_put(rendering.schema);
     json_object_put(rendering.variables);
-    if (!ok || turn->input == CHAT_TEMPLATE) return ok;
-    turn->opening = find_opening(&rendering);
-    if (!check_size(turn, turn->prompt.length, "messages", failure)) return false;
-    if (chat_model_tokenize(turn->model, &turn->prompt, &turn->ids, &failure->error)) return true;
-    return failure_set(failure, KMOE_INVALID_ARGUMENT, "messages"), false;
+    return ok;
 }
 
 static bool read_ids(struct chat_turn *turn, struct json_object *list, struct array *text,
@@ -230,11 +249,16 @@ bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure) {
     struct array text = {0};
     bool ok;
     turn->opening = OPENING_CONTINUED;
+    /* Clients of OpenAI's API send an empty suffix for none. */
+    struct json_object *suffix = json_member(turn->request, "suffix");
+    if ((suffix && !json_object_is_type(suffix, json_type_string)) || json_text(suffix).length ||
+        json_member(turn->request, "input_extra"))
+        return prompt_from_infill(turn, failure);
     if (json_object_is_type(prompt, json_type_array)) {
         ok = read_ids(turn, prompt, &text, failure);
     } else if (!json_object_is_type(prompt, json_type_string)) {
         ok = refuse(failure, "prompt", "prompt must be a string, or a list of token ids");
-    } else if ((ok = check_size(turn, json_text(prompt).length, "prompt", failure))) {
+    } else if ((ok = prompt_check_size(turn, json_text(prompt).length, "prompt", failure))) {
         ok = text_append(&text, json_text(prompt), &failure->error) &&
              chat_model_tokenize_plain(turn->model, json_text(prompt), &turn->ids, &failure->error);
         if (!ok) failure_set(failure, KMOE_INVALID_ARGUMENT, "prompt");

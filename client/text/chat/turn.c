@@ -1,6 +1,7 @@
 /* Checks a request, and makes its prompt and its grammar. */
 #include "client/text/chat/turn.h"
 
+#include "client/lib/connection.h"
 #include "client/text/grammar/grammar.h"
 
 static bool prepare(struct chat_turn *turn, const Kmoe__Status *status, struct chat_failure *failure) {
@@ -25,6 +26,7 @@ struct chat_turn *chat_prepare(struct chat *chat, struct kmoe *client, struct js
     turn->model = chat_model_get(chat, client, &status, failure);
     turn->request = json_shallow_copy(request);
     turn->input = input;
+    memcpy(turn->salt.bytes, client->settings.salt, turn->salt.size = (uint8_t)client->settings.salt_size);
     if (turn->model && (turn->request ? prepare(turn, status, failure) : lack_memory(failure))) return turn;
     chat_turn_free(turn);
     return NULL;

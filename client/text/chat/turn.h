@@ -18,6 +18,7 @@ struct chat_turn {
     struct json_object *request;          /* which the borrowed members below point into */
     enum chat_input input;
     char *model_name;
+    struct cache_salt salt;
     uint32_t vocabulary, context; /* 0 until the daemon knows them */
 
     /* settings.c */
@@ -55,14 +56,13 @@ bool settings_read(struct chat_turn *turn, const Kmoe__Model *model, struct chat
 bool tools_read(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
+bool prompt_from_infill(struct chat_turn *turn, struct chat_failure *failure);
+/* Refuses a text of megabytes that cannot fit, since tokenizing it would only keep other requests waiting. */
+bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *parameter, struct chat_failure *failure);
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
 /* Checks a finished reply for what masks could not enforce. */
 bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error);
 /* The member of the request that the grammar comes from. */
 const char *constraint_parameter(const struct chat_turn *turn);
 
-/* messages.c. The request's messages as the template takes them, for the caller to release. With `parses`, a call's
- * arguments become an object. NULL sets the failure. */
-struct json_object *messages_for_template(const struct chat_turn *turn, bool parses, struct chat_failure *failure);
-/* Adds to a message's content, after `separator` if there is some already. */
-bool message_extend(struct json_object *message, const char *separator, struct span more, struct chat_failure *failure);
+void reply_clear(struct chat_turn *turn);

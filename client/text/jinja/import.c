@@ -3,12 +3,29 @@
 #include "client/text/json/read.h"
 #include "client/text/tokenizer.h"
 
-static char trust_mark;
+static char trust_mark, text_mark;
 
 struct json_object *jinja_trusted_string(const char *text) {
     struct json_object *string = json_object_new_string(text);
     if (string) json_object_set_userdata(string, &trust_mark, NULL);
     return string;
+}
+
+struct json_object *jinja_text(void) {
+    struct json_object *list = json_object_new_array_ext(1);
+    if (list) json_object_set_userdata(list, &text_mark, NULL);
+    return list;
+}
+
+bool jinja_is_text(struct json_object *value) {
+    return json_object_is_type(value, json_type_array) && json_object_get_userdata(value) == &text_mark;
+}
+
+static struct value import_pieces(struct work *work, struct json_object *json) {
+    const struct text *text = text_of(work, span_of(""), false);
+    for (size_t i = 0; i < json_count(json); i++)
+        text = text_join(work, text, value_plain_text(work, value_from_json(work, json_object_array_get_idx(json, i))));
+    return string_value(text);
 }
 
 static struct value import_text(struct work *work, struct span text, bool trusted) {
@@ -46,6 +63,6 @@ struct value value_from_json(struct work *work, struct json_object *json) {
     case json_type_string:
         return import_text(work, json_text(json), json_object_get_userdata(json) == &trust_mark);
     default:
-        return import_members(work, json);
+        return (jinja_is_text(json) ? import_pieces : import_members)(work, json);
     }
 }

@@ -87,12 +87,24 @@ static enum jinja_result try_render(struct work *work, const struct jinja_templa
     }
 }
 
-enum jinja_result jinja_render(const struct jinja_template *template, struct json_object *variables,
-                               struct jinja_output *output, struct error *error) {
+static enum jinja_result run(const struct jinja_template *template, struct json_object *variables, bool lenient,
+                             struct jinja_output *output, struct error *error) {
     struct work work = {.most_memory = SIZE_MAX / 4, .most_steps = SIZE_MAX, .most_depth = MOST_DEPTH, .error = error};
+    work.most_text = SIZE_MAX / 4;
+    work.lenient = lenient;
     enum jinja_result result = try_render(&work, template, variables, output);
     work_free(work.blocks);
     return result;
+}
+
+enum jinja_result jinja_render(const struct jinja_template *template, struct json_object *variables,
+                               struct jinja_output *output, struct error *error) {
+    return run(template, variables, false, output, error);
+}
+
+enum jinja_result jinja_render_leniently(const struct jinja_template *template, struct json_object *variables,
+                                         struct jinja_output *output, struct error *error) {
+    return run(template, variables, true, output, error);
 }
 
 void jinja_output_free(struct jinja_output *output) {

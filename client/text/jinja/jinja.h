@@ -29,7 +29,16 @@ enum jinja_result {
 /* `variables` is a JSON object. After a failure the error names the line, and there is nothing to free. */
 enum jinja_result jinja_render(const struct jinja_template *template, struct json_object *variables,
                                struct jinja_output *output, struct error *error);
+/* The same, but for two ways in which a request can make a template fail. A string plus another kind of value is the
+ * string and that value's JSON, or nothing for none and undefined. `in` does not find a <|mark|> in untrusted text. */
+enum jinja_result jinja_render_leniently(const struct jinja_template *template, struct json_object *variables,
+                                         struct jinja_output *output, struct error *error);
 void jinja_output_free(struct jinja_output *output);
 
 /* A JSON string for `variables`, such as bos_token, that counts as the template's own text. */
 struct json_object *jinja_trusted_string(const char *text);
+
+/* An empty JSON list for `variables`, which the template gets as one string: the items joined, each string with its own
+ * trust, and any other value as `tojson` writes it. */
+struct json_object *jinja_text(void);
+bool jinja_is_text(struct json_object *value);

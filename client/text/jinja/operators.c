@@ -118,6 +118,8 @@ struct value operate(struct work *work, enum operator_kind operation, struct val
     if (operation == OPERATOR_JOIN)
         return string_value(text_join(work, value_text(work, left), value_text(work, right)));
     if (operation == OPERATOR_REMAINDER && left.kind == VALUE_STRING) return format_percent(work, left.text, right);
+    if (work->lenient && operation == OPERATOR_ADD && (left.kind == VALUE_STRING) != (right.kind == VALUE_STRING))
+        return string_value(text_join(work, value_plain_text(work, left), value_plain_text(work, right)));
     need_defined(work, left);
     need_defined(work, right);
     if (is_number(left) && is_number(right)) return on_numbers(work, operation, left, right);

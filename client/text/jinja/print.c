@@ -196,3 +196,11 @@ void put_json(struct work *work, struct builder *out, struct value value, const 
     else
         work_fail(work, "%s cannot be written as JSON", value_type(value));
 }
+
+const struct text *value_plain_text(struct work *work, struct value value) {
+    if (value.kind == VALUE_STRING) return value.text;
+    struct builder *out = builder_create(work);
+    struct json_style style = {.comma = literal_value(work, ", ").text, .colon = literal_value(work, ": ").text};
+    if (value.kind > VALUE_NONE) put_json(work, out, value, &style, 0);
+    return builder_text(work, out);
+}

@@ -131,9 +131,17 @@ int value_compare(struct work *work, struct value left, struct value right) {
     return ORDER(left.list->count, right.list->count);
 }
 
+static bool text_contains(struct work *work, const struct text *text, const struct text *word) {
+    bool needs_trust = work->lenient && word->length > 2 && !memcmp(word->bytes, "<|", 2);
+    size_t at = text_find(work, text, word, 0);
+    while (needs_trust && at != SIZE_MAX && !(text->trust ? text->trust[at] : text->trusted))
+        at = text_find(work, text, word, at + 1);
+    return at != SIZE_MAX;
+}
+
 bool value_contains(struct work *work, struct value container, struct value item) {
     if (container.kind == VALUE_STRING)
-        return text_find(work, container.text, need_text(work, item, "what is looked for in a string"), 0) != SIZE_MAX;
+        return text_contains(work, container.text, need_text(work, item, "what is looked for in a string"));
     if (container.kind == VALUE_DICT) return dict_find(work, container.list, item);
     struct list items = value_items(work, container);
     for (size_t i = 0; i < items.count; i++) {

@@ -128,5 +128,8 @@ struct json_style {
 };
 void put_json(struct work *work, struct builder *out, struct value value, const struct json_style *style, int level);
 
+/* A string as it is, nothing for none or undefined, and any other value as JSON. */
+const struct text *value_plain_text(struct work *work, struct value value);
+
 /* A stable sort of `items` by `keys`, which both move. */
 void values_sort(struct work *work, struct value *items, struct value *keys, size_t count, bool reverse);

@@ -15,6 +15,7 @@ struct work {
     size_t most_text; /* bytes in one string, or in the output */
     int depth, most_depth;
     int line;
+    bool lenient; /* as jinja_render_leniently says */
     struct error *error;
     jmp_buf escape; /* setjmp gives an enum jinja_result */
 };

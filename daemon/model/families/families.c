@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
 #include "daemon/model/families/family.h"
 #include "proto/support/refusals.h"
@@ -190,4 +191,16 @@ void family_describe(const struct checkpoint *checkpoint, struct json_object *ro
     free(blueprint.sparse);
     free(blueprint.windowed);
     free(blueprint.kinds.recurrent);
+}
+
+const char *family_chat_template(const struct checkpoint *checkpoint) {
+    struct settings s = {.origin = checkpoint->path,
+                         .metadata = checkpoint->kind == CHECKPOINT_GGUF ? &checkpoint->metadata : NULL,
+                         .faults = &(struct faults){.quiet = true},
+                         .read = lh_kptr_table_new(128, NULL)};
+    bool ok = s.read && (s.metadata || file_read_json(checkpoint->folder, "config.json", &s.config, &(struct error){""}));
+    const struct family *family = ok ? choose_family(&s, checkpoint) : NULL;
+    if (s.read) lh_table_free(s.read);
+    json_object_put(s.config);
+    return family ? family->chat_template : NULL;
 }

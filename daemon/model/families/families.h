@@ -9,3 +9,6 @@
  * files. `rope_scaling` may be NULL. */
 void family_describe(const struct checkpoint *checkpoint, struct json_object *rope_scaling,
                      struct description *description, struct faults *faults);
+
+/* The family's template for files that have none, or NULL. The checkpoint may have the scope CHECKPOINT_VOCABULARY. */
+const char *family_chat_template(const struct checkpoint *checkpoint);

@@ -293,6 +293,14 @@ def test_a_near_miss_is_checked_if_its_tool_is_strict(daemon, gateway, reply):
         whole(gateway, tools=strict)
 
 
+def test_a_near_miss_cannot_call_a_tool_that_is_not_allowed(daemon, gateway):
+    speak(daemon, "granite")
+    daemon.say(f"<tool_call>[{OBJECTS[0]}]")
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("g")]}}
+    with pytest.raises(Rejected, match="called f, which the request does not allow"):
+        whole(gateway, tools=TOOLS, tool_choice=choice)
+
+
 @pytest.fixture(scope="module")
 def bundled(start_module_daemon, tmp_path_factory):
     """The bundled model, for which two more tokens end a reply."""

@@ -165,6 +165,10 @@ static const struct sample {
      "[reasoning]Hm[call f]{\"n\": 1}", OPENING_FRESH},
     {"gpt-oss", "<|channel|>commentary to=functions.f<|message|>*** \"Patch\"\n",
      "[call f]{\"s\": \"*** \\\"Patch\\\"\\n\"}", OPENING_FRESH},
+    {"qwen", "<tool_call>{\"name\": \"g\"}</tool_call>\n{\"name\": \"g\"}</tool_call>", "[call g]{}[call g]{}",
+     OPENING_FRESH},
+    {"glm", "<tool_call>fn</arg_key><arg_value>1</arg_value></tool_call><tool_call>f n</arg_key>2</arg_value>",
+     "[call f]{\"n\": 1}[call f]{\"n\": 2}", OPENING_FRESH},
 
     /* Values between tags. */
     {"qwen3-coder",

@@ -251,6 +251,8 @@ bool constraint_check(const struct chat_turn *turn, const struct chat_reply *rep
     struct error fault;
     for (size_t i = 0; i < reply->call_count; i++) {
         const struct chat_call *call = &reply->calls[i];
+        if (!json_object_object_get_ex(turn->tools, call->name, NULL))
+            return fail(error, "the model called %s, which the request does not allow; ask again", call->name);
         if (is_strict(turn, call->name) &&
             !check_json(json_object_object_get(turn->tools, call->name), call->arguments, &fault))
             return fail(error, "the model's call to %s %s; ask again", call->name, fault.message);

@@ -267,6 +267,20 @@ static struct span without_number(struct span name) {
     return end && end < name.length && name.bytes[end - 1] == ':' ? span_slice(name, 0, end - 1) : name;
 }
 
+/* GLM at times leaves out the tag before its first key, which then follows the name or even runs on from it. */
+static bool read_untagged_key(struct parser *parser) {
+    struct lookahead ahead = ahead_of(parser_rest(parser), parser->ended);
+    while (ahead_byte(&ahead) > 0 && is_name_byte(*ahead.text.bytes)) ahead_pass(&ahead, 1);
+    bool is_key = ahead_skip(&ahead, parser->marks[MARK_KEY_CLOSE].text);
+    if (ahead.starved) return false;
+    struct span name = text_span(&parser->piece);
+    if (name.length > LONGEST_NAME) name.length = LONGEST_NAME;
+    while (is_key && name.length && !parser_has_tool(parser, name, NULL)) name.length--;
+    if (!is_key || !parser_announce(parser, name)) return parser_give_up(parser);
+    text_drop(&parser->piece, name.length);
+    return parser_enter(parser, read_tag_key);
+}
+
 /* The mark after the name may be missing if the name is a tool's, and its arguments or its end follow. */
 static bool read_name_close(struct parser *parser) {
     const struct dialect *dialect = parser->setup.dialect;
@@ -276,6 +290,8 @@ static bool read_name_close(struct parser *parser) {
     if (dialect->ids == IDS_NUMBERED) name = without_number(name);
     bool object = found == FOUND_OTHER && *parser_rest(parser).bytes == '{';
     if (object && !name.length) return begin_call(parser, read_object_key, 1);
+    if (found == FOUND_OTHER && !object && !dialect->marks[MARK_NAME_CLOSE])
+        return parser_enter(parser, read_untagged_key);
     if (found == MARK_NAME_CLOSE) parser_take(parser, strlen(parser->marks[found].text));
     bool marked = found == MARK_NAME_CLOSE || (found >= 0 && !dialect->marks[MARK_NAME_CLOSE]);
     bool meant = (found != FOUND_OTHER || object) && parser_has_tool(parser, name, NULL);
@@ -314,8 +330,10 @@ bool read_between_calls(struct parser *parser) {
                                   MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
     if (found == FOUND_OTHER) {
-        if (parser->wrapped && *parser_rest(parser).bytes == '{') return begin_call(parser, read_object_key, 1);
-        return parser->wrapped ? read_between_objects(parser) : parser_give_up(parser);
+        bool object = *parser_rest(parser).bytes == '{';
+        if (parser->wrapped) return object ? begin_call(parser, read_object_key, 1) : read_between_objects(parser);
+        bool may_be_call = object && !parser->unsure && parser->setup.dialect->form <= CALL_BARE_OBJECT;
+        return parser_give_up(parser) && (!may_be_call || parser_begin_trial(parser));
     }
     size_t length = strlen(parser->marks[found].text);
     if (found == MARK_CALL_OPEN) return begin_call(parser, read_name_prefix, length);

@@ -107,7 +107,7 @@ bool parser_repair(struct parser *parser, struct span text, struct array *json);
 parser_state read_between_calls, read_arguments;
 
 /* parser_tags.c */
-parser_state read_tags;
+parser_state read_tags, read_tag_key;
 
 /* parser_values.c */
 /* Reads on in a value between tags. At its end, it returns true, and has read its closing tag if there is one. */

@@ -105,7 +105,7 @@ static struct span bare_key(const struct parser *parser, struct span key) {
     return quoted ? span_slice(key, 1, key.length - 1) : key;
 }
 
-static bool read_key(struct parser *parser) {
+bool read_tag_key(struct parser *parser) {
     struct span text;
     bool over = parser_read_to(parser, MARKS(MARK_KEY_CLOSE), &text) != FOUND_NOTHING_YET;
     parser_append(parser, &parser->piece, text);
@@ -123,7 +123,7 @@ bool read_tags(struct parser *parser) {
     int found = parser_expect(parser, MARKS(MARK_KEY_OPEN, MARK_VALUE_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
     parser->piece.count = 0;
-    if (found != FOUND_OTHER) return found == MARK_VALUE_CLOSE || parser_enter(parser, read_key);
+    if (found != FOUND_OTHER) return found == MARK_VALUE_CLOSE || parser_enter(parser, read_tag_key);
     if (!parser->has_arguments && *parser_rest(parser).bytes == '{') return parser_enter(parser, read_arguments);
     return parser_end_call(parser);
 }

@@ -184,13 +184,14 @@ static void read_word(struct repair_step *step) {
     struct repair *repair = step->repair;
     bool in_array = repair->depth && repair->closers[repair->depth - 1] == ']';
     struct lookahead after = step->ahead, *ahead = &after;
-    bool spaced = is_blank(text_span(&repair->held).bytes[repair->held.count - 1]);
+    struct span held = text_span(&repair->held);
+    bool spaced = held.length && is_blank(held.bytes[held.length - 1]);
     bool ends = meets_markup(repair, ahead) || ahead_is_any(ahead, ",}]\"\n") ||
                 (repair->is_key && ahead_is_any(ahead, ":")) || (in_array && ahead_is_any(ahead, ")")) ||
                 (spaced && repair->depth && (ahead_skip(ahead, "//") || ahead_skip(ahead, "# ")));
     if ((step->ahead.starved = after.starved)) return;
     if (!ends) return hold_byte(step);
-    struct span held = text_span(&repair->held), word = span_trim_end(held);
+    struct span word = span_trim_end(held);
     struct span blanks = span_slice(held, word.length, held.length), value = word;
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (word.length == strlen(constants[i][0]) && !strncasecmp(word.bytes, constants[i][0], word.length))
@@ -251,7 +252,10 @@ static void read_structure(struct repair_step *step) {
     if (over) return close_all(step);
     char byte = *step->ahead.text.bytes;
     bool in_object = repair->depth && repair->closers[repair->depth - 1] == '}';
-    if ((repair->in_comment = (repair->in_comment || comment) && byte != '\n')) {
+    bool lacks_value = repair->state == REPAIR_VALUE && (in_object || !repair->depth);
+    bool spare_comma = byte == ',' && (repair->state == REPAIR_KEY || (repair->state == REPAIR_VALUE && !lacks_value));
+    repair->in_comment = (repair->in_comment || comment) && byte != '\n';
+    if (repair->in_comment || spare_comma) {
         take(step, 1);
     } else if (is_blank(byte)) {
         hold_byte(step);
@@ -267,11 +271,9 @@ static void read_structure(struct repair_step *step) {
         take(step, byte == ',' || byte == ';');
         repair->owes_comma = true;
         repair->state = in_object ? REPAIR_KEY : REPAIR_VALUE;
-    } else if (byte == ',' && repair->state == REPAIR_VALUE && (in_object || !repair->depth)) {
+    } else if (byte == ',') {
         put(step, span_of("null"));
         end_item(repair);
-    } else if (byte == ',') {
-        take(step, 1);
     } else if (byte == '{' && repair->state == REPAIR_KEY) {
         close_all(step); /* the next call begins */
     } else {

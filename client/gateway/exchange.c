@@ -12,6 +12,9 @@
 #include "client/lib/connection.h"
 #include "proto/support/clock.h"
 
+/* A daemon gives its status at once, however busy it is. */
+#define STATUS_PATIENCE_SECONDS 5.0
+
 enum {
     /* Each request has so much outside the quotas, so that large ones keep no small one out. */
     OWN_BODY_BYTES = 64 * 1024,
@@ -90,6 +93,8 @@ static void *answer(void *context) {
     size_t reserved = (size_t)exchange->claim.held[RESOURCE_WORK_BYTES];
     exchange->memory = (struct memory_account){.granted = OWN_WORK_BYTES + reserved, .grant = grant};
     memory_account_swap(&exchange->memory);
+    if (!action_takes_body(exchange->admission.action))
+        kmoe_set_silence_limit(exchange->client, MIN(exchange->client->silence_limit, STATUS_PATIENCE_SECONDS));
     if (exchange->admission.action <= ACTION_TEMPLATE)
         generation_answer(exchange);
     else if (exchange->admission.action <= ACTION_PROPERTIES)

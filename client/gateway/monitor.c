@@ -1,7 +1,6 @@
 /* The routes that report the daemon's status: /health, /status, /metrics and /v1/models. */
 #include "client/gateway/monitor.h"
 
-#include <math.h>
 #include <sys/param.h>
 #include <time.h>
 
@@ -10,8 +9,6 @@
 #include "client/lib/message_json.h"
 #include "client/lib/metrics.h"
 
-/* A daemon gives its status at once, however busy it is. */
-#define PATIENCE_SECONDS 5.0
 enum { ADVISED_OUTPUT_TOKENS = 32000 };
 
 static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **reply) {
@@ -20,7 +17,6 @@ static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **repl
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_STATUS;
     request.status = &body;
-    kmoe_set_silence_limit(exchange->client, fmin(exchange->client->silence_limit, PATIENCE_SECONDS));
     return connection_ask(exchange->client, &request, KMOE__REPLY__BODY_STATUS, reply);
 }
 

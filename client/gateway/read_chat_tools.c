@@ -58,8 +58,7 @@ static bool convert_list(struct order *order, const struct place *owner, struct 
 }
 
 static bool convert_message(const struct place *message, struct fault *fault) {
-    static const struct unsupported unsupported[] = {
-        {"function_call", "use tool_calls", 0}, {"audio", "send its transcript as the content", 0}, {0}};
+    static const struct unsupported unsupported[] = {{"audio", "send its transcript as the content", 0}, {0}};
     if (!place_refuse_members(message, unsupported, fault)) return false;
     struct json_object *refusal = json_member(message->value, "refusal"),
                        *content = json_member(message->value, "content");
@@ -69,6 +68,9 @@ static bool convert_message(const struct place *message, struct fault *fault) {
         json_push(content, SHARED(refusal));
     }
     struct json_object *calls = json_member(message->value, "tool_calls");
+    struct json_object *single = json_member(message->value, "function_call"); /* the form from before tool_calls */
+    if (single && !memory_take(CUSTOM_TOOL_BYTES)) return refuse_memory(fault);
+    if (single && !calls) EXTEND(message->value, "tool_calls", LIST_OF(OBJECT("function", SHARED(single))));
     for (size_t i = 0; i < json_count(calls); i++) {
         struct json_object *call = json_object_array_get_idx(calls, i), *custom = json_member(call, "custom");
         if (!is_custom(call) || !custom) continue;

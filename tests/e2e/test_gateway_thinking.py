@@ -170,7 +170,7 @@ def test_defaults_hold_in_every_api_unless_the_request_differs(scripted, tmp_pat
         scripted.say(LONG)
         assert whole(gateway, thinking_budget_tokens=-1, max_completion_tokens=-1)[0] == LONG[7:]
         post(gateway, {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False, "b": 3}})
-        assert scripted.prompts[-1].startswith("False  13|") and scripted.requests[-1].sampling.temperature == 0
+        assert scripted.prompts[-1].startswith("False low 13|") and scripted.requests[-1].sampling.temperature == 0
         assert gateway.ask("/v1/models").json["data"][0]["max_output_tokens"] == 50
         assert gateway.ask("/props").json["default_generation_settings"]["params"]["top_k"] == 7
     for flag, value in ("--top-p", 2), ("--think", "much"), ("--chat-template-kwargs", "[]"):

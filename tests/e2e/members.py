@@ -185,5 +185,6 @@ def check(kind, walker, look, harmless):
     }
     assert not wrong, json.dumps(wrong, indent=1)
     ignored = [path for path, found in classes.items() if found == "ignored"]
-    assert not [pattern for pattern in harmless if not fnmatch.filter(ignored, pattern)]
+    stale = [pattern for pattern in harmless if not fnmatch.filter(ignored, pattern)]
+    assert not stale, stale
     return classes

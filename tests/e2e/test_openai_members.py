@@ -41,10 +41,8 @@ class ChatWalker(members.Walker):
 
 
 def script_for(request):
-    """A reply that starts as the request's grammar wants, so that the masks after the first count too."""
-    if "response_format" in request:
-        return '{"city": "one"}'
-    return ("" if "tool_choice" in request else "one two") + 2 * WEATHER_CALL
+    """A context names a reply that its grammars allow, so that the masks after the first count too."""
+    return request.get("metadata", {}).get("says", "one two" + 2 * WEATHER_CALL)
 
 
 def test_the_members_of_a_chat(scripted, gateway):
@@ -61,7 +59,8 @@ def test_the_members_of_a_chat(scripted, gateway):
         **STREAMED,
         "messages<tool>*": {"messages": [*HELLO, called]},
         "messages<function>*": {"messages": [*HELLO, called]},
-        "response_format*": {"tools": []},
+        "response_format*": {"tools": [], "metadata": {"says": '{"city": "one"}'}},
+        "tool_choice*": {"metadata": {"says": 2 * WEATHER_CALL}},
     }
     classes = members.check(
         ChatRequest,

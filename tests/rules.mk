@@ -76,7 +76,7 @@ $(WIDE_SWEEPS): export KMOE_EVERY ?= 6
 $(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
 endif
 check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
-THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load pull_large)
+THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load gateway_routes pull_large)
 check-threads: $(filter $(THREADED),$(UNIT_CHECKS) $(E2E_CHECKS))
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target

@@ -126,7 +126,8 @@ static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
     keeper_release(&instance->inheritance, "--vocab-only needs none");
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
-    if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, family_chat_template(instance->checkpoint), &instance->vocabulary, error))
+    if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, family_chat_template(instance->checkpoint),
+                                                  &instance->vocabulary, error))
         return false;
     publish_model(instance);
     if (!instance->vocabulary.tokenizer) return fail(error, "%s holds no tokenizer for --vocab-only to serve", path);

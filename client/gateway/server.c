@@ -171,7 +171,8 @@ static bool plan_limits(const struct server_settings *settings, int64_t limits[R
     limits[RESOURCE_GENERATIONS] = generations;
     limits[RESOURCE_MONITORS] = MONITORS;
     limits[RESOURCE_BODY_BYTES] = settings->max_memory_bytes / 4;
-    limits[RESOURCE_WORK_BYTES] = settings->max_memory_bytes - limits[RESOURCE_BODY_BYTES] - token_cache_bytes(settings);
+    limits[RESOURCE_WORK_BYTES] =
+        settings->max_memory_bytes - limits[RESOURCE_BODY_BYTES] - token_cache_bytes(settings);
     return true;
 }
 

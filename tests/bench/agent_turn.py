@@ -122,12 +122,15 @@ def main() -> None:
         with StandIn(tokenizer, template.read_text()) as daemon, Gateway(daemon.endpoint) as gateway:
             for path in turns[0]:
                 first, *later = (json.dumps({"model": "any", "stream": True, **t[path]}).encode() for t in turns)
-                time_turn(gateway, path, first)
+                cold = time_turn(gateway, path, first)
                 assert daemon.tokens >= TOKENS, daemon.tokens
                 before = cpu_ms(gateway)
                 wall = statistics.median(time_turn(gateway, path, body) for body in later)
                 cpu = (cpu_ms(gateway) - before) / TURNS
-                print(f"{template.stem:38} {path:21} {daemon.tokens} tokens {wall:6.1f} ms, {cpu:6.1f} ms of CPU")
+                print(
+                    f"{template.stem:38} {path:21} {daemon.tokens} tokens {wall:6.1f} ms, {cpu:6.1f} ms of CPU; "
+                    f"the first turn {cold:.0f} ms"
+                )
 
 
 if __name__ == "__main__":

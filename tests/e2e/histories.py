@@ -91,7 +91,10 @@ class Agent:
         calls = [call(self.word(), self.arguments(), key) for key in keys]
         replies = [says("assistant", None, tool_calls=calls, reasoning_content=thought)]
         if rng.random() < 0.2:
-            replies = [replies[0] | {"tool_calls": calls[:1]}, *(says("assistant", "", tool_calls=[c]) for c in calls[1:])]
+            replies = [
+                replies[0] | {"tool_calls": calls[:1]},
+                *(says("assistant", "", tool_calls=[c]) for c in calls[1:]),
+            ]
         results = [says("tool", self.output(), tool_call_id=key) for key in keys if rng.random() < 0.9]
         rng.shuffle(results)
         if rng.random() < 0.3 or not results:

@@ -14,7 +14,10 @@ PLAIN = TEMPLATES["plain"]
 
 
 def round_trip(output="12", arguments='{"a": 1}', key="c", **more):
-    return [says("assistant", None, tool_calls=[call("f", arguments, key)]), says("tool", output, tool_call_id=key, **more)]
+    return [
+        says("assistant", None, tool_calls=[call("f", arguments, key)]),
+        says("tool", output, tool_call_id=key, **more),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +52,11 @@ def test_only_an_image_that_the_user_can_take_back_is_refused(prompt):
     question = says("user", [{"type": "text", "text": "What is it?"}, PICTURE])
     with pytest.raises(Rejected, match="takes text alone"):
         prompt([question, says("system", "Note")])
-    for messages in [question, says("assistant", "A cat"), *HELLO], [question, *HELLO], [*HELLO, *round_trip(), question]:
+    for messages in (
+        [question, says("assistant", "A cat"), *HELLO],
+        [question, *HELLO],
+        [*HELLO, *round_trip(), question],
+    ):
         assert "user\nWhat is it?\n[An image was left out" in prompt(messages)
     carrier = says("user", [{"type": "text", "text": "Images from the tool:"}, PICTURE])
     assert "tool\n12\n\nImages from the tool:\n[An image" in prompt([*HELLO, *round_trip(), carrier])
@@ -106,8 +113,25 @@ def test_a_failure_that_no_probe_finds_leaves_text_that_parses_as_the_call(model
     assert (name, json.loads(arguments)) == ("f", {"a": "b c"})
 
 
+def test_an_answer_that_quotes_the_end_of_reasoning_stays_whole(model, prompt):
+    model.load(PLAIN.replace("m.content", "m.content.split('</think>')[-1] if '</think>' in m.content else m.content"))
+    for answer, shown in ("Close it with </think>.", "Close it with </think>."), ("<think>Hm</think>Yes", "Yes"):
+        assert prompt([*HELLO, says("assistant", answer), *HELLO]) == f"[user]Hello[assistant]{shown}[user]Hello"
+
+
+def test_calls_are_text_for_a_template_that_opens_them_only_once(model, prompt):
+    model.load(
+        "{% set s = namespace(first=true) %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ '<｜tool▁calls▁begin｜>' if s.first }}{% set s.first = false %}"
+        "{{ c.function.name }}<｜tool▁sep｜>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    assert prompt([*HELLO, *round_trip() * 2]).count("<｜tool▁calls▁begin｜>") == 2
+
+
 def test_tools_that_a_template_cannot_write(model, prompt):
-    model.load("{% for t in tools or [] %}{{ t.function.name + t.function.description + t.function.x }}{% endfor %}" + PLAIN)
+    model.load(
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description + t.function.x }}{% endfor %}" + PLAIN
+    )
     assert prompt(tools=[tool("f", x=[1, None])]) == "f[1, null][user]Hello"
     model.load("{% for t in tools or [] %}{{ t.function.name }}{{ t.function.parameters.type }}{% endfor %}" + PLAIN)
     assert prompt(tools=[tool("f")]) == "fobject[user]Hello"
@@ -154,7 +178,10 @@ def test_thinking_is_turned_off_in_the_templates_own_way(model, served, template
 
 
 def test_truncation_keeps_the_task_and_the_prefix_and_pairs(prompt):
-    messages, prompts = [says("system", "Rules"), says("user", "Old"), says("assistant", "Done"), says("user", "Task")], []
+    messages, prompts = (
+        [says("system", "Rules"), says("user", "Old"), says("assistant", "Done"), says("user", "Task")],
+        [],
+    )
     for step in range(100):
         messages += round_trip(f"out{step}. " + "x" * 50, f'{{"a": "in{step}."}}', f"c{step}")
         prompts.append(text := prompt(messages, truncation="auto"))
@@ -214,7 +241,9 @@ def test_other_files_come_before_the_middle_and_a_model_without_one_says_so(mode
     answer = served[1].ask("/v1/completions", body)
     assert answer.status == 400
     assert "has no fill-in-the-middle tokens" in answer.text
-    model.load(TEMPLATE, CONTROL, [f"<|{n}|>" for n in ("fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep")])
+    model.load(
+        TEMPLATE, CONTROL, [f"<|{n}|>" for n in ("fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep")]
+    )
     assert served[1].ask("/v1/completions", body).status == 200
     assert model.prompts[-1] == (
         "<|repo_name|>project\n<|file_sep|>x.c\nint x;<|file_sep|>current\n<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"

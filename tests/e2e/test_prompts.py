@@ -132,7 +132,7 @@ def test_tools_are_described_to_a_template_that_ignores_them(daemon):
     )
     assert served.endswith(
         '[assistant]<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
-        '[user]<tool_response>\n12\n</tool_response>'
+        "[user]<tool_response>\n12\n</tool_response>"
     )
     assert render(daemon, HELLO, "--as-served", tools=[tool("f")], tool_choice="none") == "[user]Hello"
 

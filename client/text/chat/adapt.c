@@ -83,8 +83,7 @@ static struct json_object *convert_call(struct adapter *adapter, struct json_obj
     struct history *history = &adapter->history;
     struct json_object *call = json_shallow_copy(given), *function = json_shallow_copy(json_member(given, "function"));
     struct json_object *arguments = json_member(json_member(given, "function"), "arguments");
-    history_set(history, function, "arguments",
-                convert_arguments(adapter, arguments, as_text));
+    history_set(history, function, "arguments", convert_arguments(adapter, arguments, as_text));
     history_set(history, call, "function", function);
     history_set(history, call, "type", history_made(history, OWN("function")));
     return call;
@@ -152,7 +151,8 @@ static void add_calls(struct adapter *adapter, struct json_object *messages, siz
     const struct template_traits *traits = &adapter->to->traits;
     struct json_object *given = item_at(messages, at), *calls = history_made(history, EMPTY_LIST), *aside = NULL;
     for (size_t i = first; i < first + count; i++) {
-        history_push(history, calls, convert_call(adapter, item_at(calls_of(given), i), traits->calls && traits->text_arguments));
+        history_push(history, calls,
+                     convert_call(adapter, item_at(calls_of(given), i), traits->calls && traits->text_arguments));
         convert_id(adapter, last_item(calls));
     }
     if (!traits->free_order && !adapter->asked) add_user(adapter, NULL);
@@ -242,7 +242,8 @@ struct json_object *history_as_given(struct json_object *messages, const struct 
         struct json_object *message = history_add_copy(history, item_at(messages, i));
         if (calls) history_set(history, message, "tool_calls", history_made(history, EMPTY_LIST));
         for (size_t j = 0; j < json_count(calls); j++)
-            history_push(history, calls_of(message), convert_call(&adapter, item_at(calls, j), adaptation->traits.text_arguments));
+            history_push(history, calls_of(message),
+                         convert_call(&adapter, item_at(calls, j), adaptation->traits.text_arguments));
         if (!calls || !json_count(content_of(message))) convert_reasoning(&adapter, message);
     }
     return finish(&adapter);
@@ -256,7 +257,8 @@ struct json_object *tools_complete(struct json_object *tools) {
         struct json_object *function = json_shallow_copy(json_member(tool, "function"));
         if (!json_member(function, "description")) history_set(&work, function, "description", json_string(""));
         if (!json_member(function, "parameters"))
-            history_set(&work, function, "parameters", history_made(&work, json_tokener_parse("{'type': 'object', 'properties': {}}")));
+            history_set(&work, function, "parameters",
+                        history_made(&work, json_tokener_parse("{'type': 'object', 'properties': {}}")));
         history_set(&work, tool, "function", function);
         history_set(&work, tool, "type", json_string("function"));
         history_push(&work, list, tool);

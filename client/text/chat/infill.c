@@ -105,14 +105,14 @@ bool prompt_from_infill(struct chat_turn *turn, struct chat_failure *failure) {
     const Kmoe__Tokenizer *tokenizer = turn->model->tokenizer->message;
     struct infill infill = {.turn = turn, .failure = failure};
     struct json_object *prefix, *suffix, *files;
-    bool ok = field_need(turn->request, "", "prompt", json_type_string, &prefix, failure) &&
-              field_get(turn->request, "", "suffix", json_type_string, &suffix, failure) &&
-              field_get(turn->request, "", "input_extra", json_type_array, &files, failure) && find_tokens(&infill) &&
-              (array_append(&turn->ids, tokenizer->prefix_ids, tokenizer->n_prefix_ids, sizeof(int32_t),
-                            &failure->error) ||
-               lack_memory(failure)) &&
-              add_files(&infill, files) && add_part(&infill, FIM_PREFIX, json_text(prefix)) &&
-              add_part(&infill, FIM_SUFFIX, json_text(suffix)) && add_part(&infill, FIM_MIDDLE, span_of(""));
+    bool ok =
+        field_need(turn->request, "", "prompt", json_type_string, &prefix, failure) &&
+        field_get(turn->request, "", "suffix", json_type_string, &suffix, failure) &&
+        field_get(turn->request, "", "input_extra", json_type_array, &files, failure) && find_tokens(&infill) &&
+        (array_append(&turn->ids, tokenizer->prefix_ids, tokenizer->n_prefix_ids, sizeof(int32_t), &failure->error) ||
+         lack_memory(failure)) &&
+        add_files(&infill, files) && add_part(&infill, FIM_PREFIX, json_text(prefix)) &&
+        add_part(&infill, FIM_SUFFIX, json_text(suffix)) && add_part(&infill, FIM_MIDDLE, span_of(""));
     turn->prompt = (struct jinja_output){infill.text.items, NULL, infill.text.count};
     return ok;
 }

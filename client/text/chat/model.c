@@ -13,7 +13,7 @@ enum { LARGEST_TEMPLATE = 1 << 20, LOADING_PAUSE_MS = 10 };
 
 struct chat {
     char *template;           /* NULL for the model's own */
-    size_t cache_bytes; /* of each model's token cache */
+    size_t cache_bytes;       /* of each model's token cache */
     pthread_mutex_t lock;     /* guards the members below, and is never held for long */
     struct chat_model *model; /* the latest */
     bool loading;             /* one thread at a time loads a model, since each copy takes tens of megabytes */
@@ -81,7 +81,8 @@ static const char *named_template(const Kmoe__Tokenizer *message, const char *na
     return fallback;
 }
 
-static void prepare_template(const struct chat_model *model, struct chat_template *template, const char *source, bool with_tools) {
+static void prepare_template(const struct chat_model *model, struct chat_template *template, const char *source,
+                             bool with_tools) {
     template->source = source;
     template->dialect = dialect_of(source);
     if (!*source) {
@@ -142,7 +143,8 @@ static struct chat_model *load_model(const struct chat *chat, struct kmoe *clien
         const Kmoe__Tokenizer *message = model->tokenizer->message;
         const char *usual = chat->template ? chat->template : named_template(message, "default", "");
         prepare_template(model, &model->usual, usual, false);
-        prepare_template(model, &model->for_tools, chat->template ? usual : named_template(message, "tool_use", usual), true);
+        prepare_template(model, &model->for_tools, chat->template ? usual : named_template(message, "tool_use", usual),
+                         true);
         if (find_markers(model, &client->error)) return model;
     }
     (void)fail_with(failure, result ? result : KMOE_FAILED, "", "%s", kmoe_message(client));
@@ -204,13 +206,13 @@ void chat_model_release(struct chat_model *model) {
     memory_account_swap(account);
 }
 
-bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text, struct array *ids,
-                         struct error *error) {
+bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text,
+                         struct array *ids, struct error *error) {
     struct span whole = {text->text, text->length};
     for (size_t done = 0; done < whole.length;) {
         struct added_match match = added_find(&model->markers, whole, done, true, text->trusted);
-        if (!token_cache_encode(&model->cache, salt, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0, ids,
-                             error) ||
+        if (!token_cache_encode(&model->cache, salt, span_slice(whole, done, match.start), done ? TEXT_LATER_PART : 0,
+                                ids, error) ||
             !array_append(ids, &match.id, match.id >= 0, sizeof match.id, error))
             return false;
         done = match.end;

@@ -47,8 +47,8 @@ void chat_model_release(struct chat_model *model);
 
 /* Appends the text's tokens. A marker counts only where all its bytes are trusted. No BOS is added: that is up to the
  * template. */
-bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text, struct array *ids,
-                         struct error *error);
+bool chat_model_tokenize(struct chat_model *model, const struct cache_salt *salt, const struct jinja_output *text,
+                         struct array *ids, struct error *error);
 
 /* Likewise for a plain prompt, in which every marker counts, and which gets the model's BOS. */
 bool chat_model_tokenize_plain(struct chat_model *model, struct span text, struct array *ids, struct error *error);

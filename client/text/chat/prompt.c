@@ -31,7 +31,8 @@ static bool set_effort(struct rendering *rendering, struct json_object *extra) {
     if (json_object_is_type(on, json_type_boolean)) set_thinking(rendering, json_object_get_boolean(on));
     const char *level = effort ? json_text(effort).bytes : rendering->thinking_off ? "none" : NULL;
     if (level)
-        EXTEND(rendering->variables, "reasoning_effort", json_string(template_effort(rendering->turn->template, level)));
+        EXTEND(rendering->variables, "reasoning_effort",
+               json_string(template_effort(rendering->turn->template, level)));
     return true;
 }
 
@@ -43,12 +44,14 @@ static bool set_variables(struct rendering *rendering) {
     bool adds = !continues;
     if (!field_flag(request, "", "add_generation_prompt", &adds, failure) ||
         !field_get(request, "", "documents", json_type_array, &documents, failure) ||
-        !field_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure) || !set_effort(rendering, extra))
+        !field_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure) ||
+        !set_effort(rendering, extra))
         return false;
     if (adds && continues)
         return refuse(failure, "continue_final_message",
                       "choose one of continue_final_message and add_generation_prompt");
-    if (continues) snprintf(rendering->end, sizeof rendering->end, "%010" PRIu32 "%010" PRIu32, arc4random(), arc4random());
+    if (continues)
+        snprintf(rendering->end, sizeof rendering->end, "%010" PRIu32 "%010" PRIu32, arc4random(), arc4random());
     json_object_object_add(variables, "add_generation_prompt", json_object_new_boolean(adds));
     json_object_object_add(variables, "documents", json_object_get(documents));
     if (!extra) return true;
@@ -156,13 +159,16 @@ static bool close_reasoning(const struct rendering *rendering) {
     struct chat_turn *turn = rendering->turn;
     struct jinja_output *prompt = &turn->prompt;
     const char *const *marks = turn->template->dialect->marks;
-    if (!rendering->thinking_off || !json_object_get_boolean(json_member(rendering->variables, "add_generation_prompt")))
+    if (!rendering->thinking_off ||
+        !json_object_get_boolean(json_member(rendering->variables, "add_generation_prompt")))
         return true;
     enum opening opening = find_opening(rendering);
     bool opens = opening == OPENING_FRESH && turn->template->traits.empty_thought;
     if (!opens && opening != OPENING_REASONING) return true;
     bool lined = !opens && prompt->text[prompt->length - 1] == '\n';
-    return (append_own(prompt, opens ? marks[MARK_THINK_OPEN] : lined ? "\n" : "") &&
+    return (append_own(prompt, opens   ? marks[MARK_THINK_OPEN]
+                               : lined ? "\n"
+                                       : "") &&
             append_own(prompt, marks[MARK_THINK_CLOSE]) && append_own(prompt, lined ? "\n\n" : "")) ||
            lack_memory(rendering->failure);
 }
@@ -203,9 +209,9 @@ static bool serve_history(struct rendering *rendering, struct history *history) 
                       json_text(truncation).bytes);
     history_pair(history);
     if (history->failed) return lack_memory(failure);
-    return find_schema(rendering) && (truncates && turn->context
-                                          ? history_truncate(turn, history->messages, make_prompt, rendering, failure)
-                                          : make_prompt(rendering, history->messages));
+    return find_schema(rendering) &&
+           (truncates && turn->context ? history_truncate(turn, history->messages, make_prompt, rendering, failure)
+                                       : make_prompt(rendering, history->messages));
 }
 
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure) {

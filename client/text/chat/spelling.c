@@ -94,8 +94,8 @@ void spell_tools(struct history *history, struct json_object *message, struct js
     write_own(&speller, dialect->example);
     if (dialect->example) return;
     struct json_object *example = history_made(
-        history,
-        json_tokener_parse("[{'id': 'functions.NAME:0', 'function': {'name': 'NAME', 'arguments': {'KEY': 'VALUE'}}}]"));
+        history, json_tokener_parse(
+                     "[{'id': 'functions.NAME:0', 'function': {'name': 'NAME', 'arguments': {'KEY': 'VALUE'}}}]"));
     spell_calls(history, message, example, dialect);
     json_object_put(example);
 }

@@ -11,7 +11,7 @@ enum { EFFORT_COUNT = 7 };
 /* With all of them false, a template is given only text, from the user and the assistant in turn. */
 struct template_traits {
     bool tools, schema;          /* the variables `tools` and `response_format` */
-    bool bare_tools; /* a tool may lack its description and parameters */
+    bool bare_tools;             /* a tool may lack its description and parameters */
     bool calls, results;         /* a call with its name and arguments; a message with the role `tool` */
     bool text_arguments;         /* it wants a call's arguments as JSON text */
     bool parallel_calls;         /* several in one message */

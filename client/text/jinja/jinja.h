@@ -30,7 +30,8 @@ enum jinja_result {
 enum jinja_result jinja_render(const struct jinja_template *template, struct json_object *variables,
                                struct jinja_output *output, struct error *error);
 /* The same, but for two ways in which a request can make a template fail. A string plus another kind of value is the
- * string and that value's JSON, or nothing for none and undefined. `in` does not find a <|mark|> in untrusted text. */
+ * string and that value's JSON, or nothing for none and undefined. In untrusted text, `in` finds no <|mark|>, and
+ * no </think> unless the text starts with <think>. */
 enum jinja_result jinja_render_leniently(const struct jinja_template *template, struct json_object *variables,
                                          struct jinja_output *output, struct error *error);
 void jinja_output_free(struct jinja_output *output);

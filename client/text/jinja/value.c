@@ -131,8 +131,16 @@ int value_compare(struct work *work, struct value left, struct value right) {
     return ORDER(left.list->count, right.list->count);
 }
 
+/* Templates refuse a message that quotes a control token, and drop all of one up to a </think>, which is right only if
+ * the message starts with its reasoning. */
+static bool is_quoted_mark(struct work *work, const struct text *text, const struct text *word) {
+    if (text_equals(word, span_of("</think>")))
+        return text_find(work, text, literal_value(work, "<think>").text, 0) > 2;
+    return word->length > 2 && !memcmp(word->bytes, "<|", 2);
+}
+
 static bool text_contains(struct work *work, const struct text *text, const struct text *word) {
-    bool needs_trust = work->lenient && word->length > 2 && !memcmp(word->bytes, "<|", 2);
+    bool needs_trust = work->lenient && is_quoted_mark(work, text, word);
     size_t at = text_find(work, text, word, 0);
     while (needs_trust && at != SIZE_MAX && !(text->trust ? text->trust[at] : text->trusted))
         at = text_find(work, text, word, at + 1);

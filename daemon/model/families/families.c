@@ -198,7 +198,8 @@ const char *family_chat_template(const struct checkpoint *checkpoint) {
                          .metadata = checkpoint->kind == CHECKPOINT_GGUF ? &checkpoint->metadata : NULL,
                          .faults = &(struct faults){.quiet = true},
                          .read = lh_kptr_table_new(128, NULL)};
-    bool ok = s.read && (s.metadata || file_read_json(checkpoint->folder, "config.json", &s.config, &(struct error){""}));
+    bool ok =
+        s.read && (s.metadata || file_read_json(checkpoint->folder, "config.json", &s.config, &(struct error){""}));
     const struct family *family = ok ? choose_family(&s, checkpoint) : NULL;
     if (s.read) lh_table_free(s.read);
     json_object_put(s.config);

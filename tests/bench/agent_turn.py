@@ -32,7 +32,7 @@ Json = dict[str, Any]
 class StandIn(ScriptedDaemon):  # type: ignore[misc]
     """Has a real tokenizer, to which the template's marks are added if it lacks them, and does not decode prompts."""
 
-    def __init__(self, tokenizer: Any, template: str) -> None:
+    def __init__(self, tokenizer: pb.Tokenizer, template: str) -> None:
         super().__init__(template, context=1 << 20)
         self.tokenizer.CopyFrom(tokenizer)
         del self.tokenizer.chat_templates[:]
@@ -45,13 +45,13 @@ class StandIn(ScriptedDaemon):  # type: ignore[misc]
             self.tokenizer.kinds += bytes([pb.TOKEN_KIND_CONTROL])
         self.model.vocabulary, self.tokens = len(self.tokenizer.piece_lengths), 0
 
-    def begin(self, key: tuple[bytes, int], request: Any) -> None:
+    def begin(self, key: tuple[bytes, int], request: pb.GenerateRequest) -> None:
         self.tokens = len(request.tokens)
         usage = {"prompt_tokens": self.tokens, "generated_tokens": 1}
         self.reply(key, True, generated={"tokens": [{"id": 65}], "finish_reason": "LENGTH", "usage": usage})
 
 
-def read_tokenizer(model: str) -> Any:
+def read_tokenizer(model: str) -> pb.Tokenizer:
     with tempfile.TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         daemon = Daemon(Path(folder), model, "--vocab-only")
         try:

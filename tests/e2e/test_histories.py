@@ -144,7 +144,8 @@ def test_tools_that_a_template_cannot_write(model, prompt):
     [
         ("{{ reasoning_effort }}", "low low low medium high high high"),
         (
-            "{% set e = reasoning_effort or 'low' %}{{ e if e in ['low', 'medium', 'xhigh'] else raise_exception('') }}",
+            "{% set e = reasoning_effort or 'low' %}"
+            "{{ e if e in ['low', 'medium', 'xhigh'] else raise_exception('') }}",
             "low low low medium xhigh xhigh xhigh",
         ),
         ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "high high high high high max max"),

@@ -255,10 +255,7 @@ bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure) {
     struct array text = {0};
     bool ok;
     turn->opening = OPENING_CONTINUED;
-    /* Clients of OpenAI's API send an empty suffix for none. */
-    struct json_object *suffix = json_member(turn->request, "suffix");
-    if ((suffix && !json_object_is_type(suffix, json_type_string)) || json_text(suffix).length ||
-        json_member(turn->request, "input_extra"))
+    if (json_member(turn->request, "suffix") || json_member(turn->request, "input_extra"))
         return prompt_from_infill(turn, failure);
     if (json_object_is_type(prompt, json_type_array)) {
         ok = read_ids(turn, prompt, &text, failure);

@@ -86,15 +86,15 @@
     "{% for tool in tools %}{{ tool.function | tojson }}\n{% endfor %}{{ '' }}" after_tools "{% endif %}" \
     "{% if response_format %}{{ '\\n\\n' }}" DEEPSEEK_SCHEMA "{{ response_format | tojson }}{% endif %}"
 
-/* `empty` stands for the arguments of a call that has none. */
-#define DEEPSEEK_CHAT_REPLY(keeps_reasoning, wrap, empty) \
+/* An earlier reply, with its calls in DSML. */
+#define DEEPSEEK_CHAT_REPLY(keeps_reasoning, wrap) \
     "{%- if thinks and " keeps_reasoning " %}<think>{{ m.reasoning_content or '' }}{% endif %}</think>{{ m.content }}" \
     "{%- if m.tool_calls %}{{ '\\n\\n' }}<｜DSML｜" wrap ">\n" \
     "{% for call in m.tool_calls %}<｜DSML｜invoke name=\"{{ call.function.name }}\">\n" \
     "{% for key, value in call.function.arguments | items %}" \
     "<｜DSML｜parameter name=\"{{ key }}\" string=\"{{ (value is string) | tojson }}\">" \
     "{{ value if value is string else value | tojson }}</｜DSML｜parameter>\n" \
-    "{% else %}{{ '" empty "' }}{% endfor %}</｜DSML｜invoke>\n" \
+    "{% else %}{{ '\\n' }}{% endfor %}</｜DSML｜invoke>\n" \
     "{% endfor %}</｜DSML｜" wrap ">{% endif %}<｜end▁of▁sentence｜>"
 
 /* A later system message has no mark of its own. */
@@ -111,7 +111,7 @@
     "{%- elif m.role == 'tool' %}{{ '' if talk.after_tool else '\\n\\n<function_results>' }}\n" \
     "<result>{{ m.content }}</result>{{ '\\n</function_results>' if loop.last or loop.nextitem.role != 'tool' }}" \
     "{%- else %}{{ '\\n\\n' if talk.after_tool else '<｜Assistant｜>' }}" \
-    DEEPSEEK_CHAT_REPLY("loop.index0 > talk.asked", "function_calls", "\\n") \
+    DEEPSEEK_CHAT_REPLY("loop.index0 > talk.asked", "function_calls") \
     "{%- endif %}{% if m.role != 'system' %}{% set talk.after_tool = m.role == 'tool' %}{% endif %}{% endfor -%}" \
     "{%- if add_generation_prompt %}{{ '\\n\\n' if talk.after_tool else '<｜Assistant｜>' }}" \
     DEEPSEEK_CHAT_OPENING "{% endif %}"
@@ -122,7 +122,7 @@
     "{%- for m in turns -%}" \
     DEEPSEEK_CHAT_NOTE \
     "{%- elif m.role == 'assistant' %}<｜Assistant｜>" \
-    DEEPSEEK_CHAT_REPLY("(tools or talk.used_tools or loop.index0 > talk.asked)", "tool_calls", "\\n") \
+    DEEPSEEK_CHAT_REPLY("(tools or talk.used_tools or loop.index0 > talk.asked)", "tool_calls") \
     "{%- else %}{{ '\\n\\n' if not loop.first and loop.previtem.role in ('user', 'tool') else '<｜User｜>' }}" \
     "{%- if m.role == 'tool' %}<tool_result>{{ m.content }}</tool_result>{% else %}{{ m.content }}{% endif -%}" \
     "{%- endif %}{% endfor -%}" \

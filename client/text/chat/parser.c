@@ -93,6 +93,7 @@ static void settle(struct parser *parser) {
 }
 
 bool parser_give_up(struct parser *parser) {
+    parser->given_up += parser->kept.count;
     parser_put_text(parser, CHAT_CONTENT, text_span(&parser->kept));
     settle(parser);
     parser->wrapped = parser->unmarked = false;
@@ -165,6 +166,7 @@ bool read_reasoning(struct parser *parser) {
     if (opens_call(found)) return unread(parser, found), parser_begin_trial(parser);
     if (found != MARK_THINK_CLOSE) return end_message(parser, found);
     parser->blanks.count = 0;
+    parser->drafts = 0;
     parser->unsure = parser->trims = true;
     return parser_enter(parser, read_answer_start);
 }

@@ -32,6 +32,7 @@ struct parser {
     bool ended, cut; /* no text will follow; and that is because of the token limit */
     bool unfinished; /* it ended in the middle of a value */
     struct call_trial trial;
+    int drafts; /* trials that failed after a call or a long text, in this reasoning or content */
 
     struct array pending; /* text that has not been read, from `at` on */
     size_t at;
@@ -39,6 +40,7 @@ struct parser {
     /* While it is unsure, what is read is kept, and becomes content if it turns out to be nothing else. */
     bool unsure;
     struct array kept;
+    size_t given_up; /* bytes that were kept and became content */
 
     struct array blanks; /* white space that is given out only if more text follows */
     bool trims;          /* white space is dropped until some text comes */

@@ -2,6 +2,9 @@
  * If anything else follows, the model was drafting or quoting, and the text stays what it was. */
 #include "client/text/chat/parser_state.h"
 
+/* The text of a failed trial is read again, so a model that repeats itself must not start them without end. */
+enum { MAX_DRAFTS = 32, MAX_FALSE_START = 64 };
+
 /* Stops the trial's parser at whatever is no call to a tool of the request. */
 static bool is_call_event(void *context, const struct chat_event *event) {
     if (event->kind == CHAT_CALL) return parser_has_tool(context, span_of(event->call_name), NULL);
@@ -11,6 +14,7 @@ static bool is_call_event(void *context, const struct chat_event *event) {
 static bool end_trial(struct parser *parser, bool is_call) {
     struct call_trial trial = parser->trial;
     bool reasoning = trial.origin == read_reasoning;
+    parser->drafts += trial.parser->called || trial.parser->given_up > MAX_FALSE_START;
     parser_free(trial.parser);
     parser->trial = (struct call_trial){0};
     if (is_call) {
@@ -28,7 +32,7 @@ static bool read_trial(struct parser *parser) {
     struct span rest = parser_rest(parser), fresh = span_slice(rest, trial->fed, rest.length);
     struct span close = span_of(trial->origin == read_reasoning ? parser->marks[MARK_THINK_CLOSE].text : "");
     struct word_match match = find_word(fresh, &close, 1);
-    if (match.index >= 0 || parser->cut) return end_trial(parser, false);
+    if (match.index >= 0 || parser->cut || parser->drafts >= MAX_DRAFTS) return end_trial(parser, false);
     if (!parser->ended) fresh.length = match.start;
     trial->fed += fresh.length;
     if (!parser_feed(trial->parser, fresh)) return end_trial(parser, false);

@@ -105,8 +105,8 @@ bool parser_read_tagged(struct parser *parser, struct span *text) {
     for (int i = 0; i < COUNT; i++) words[i] = span_of(parser->marks[marks[i]].text);
     struct tagged_value *value = &parser->value;
     bool padded = parser->setup.dialect->marks[MARK_PADDED_CLOSE];
-    struct word_match match = find_word(rest, words, COUNT);
-    if (match.index < 0 && parser_is_over(parser)) {
+    struct word_match match = find_word(ahead_of(rest, false).text, words, COUNT);
+    if (match.index < 0 && parser_is_over(parser) && rest.length <= MAX_LOOKAHEAD) {
         *text = parser_take(parser, rest.length);
         text->length -= padded && rest.length && rest.bytes[rest.length - 1] == '\n';
         return parser->unfinished = true;

@@ -99,7 +99,6 @@ def call(name, **arguments):
 class Claude:
     name, program = "claude", "claude_agent_sdk/_bundled/claude"
     arguments = ("--allowedTools", "Read,Edit", "--permission-mode", "default", "-p", "Mend the typos.")
-    resume = None  # it compacts after an overflow, and goes on by itself
 
     def settings(self):
         variables = {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_API_KEY": OWN_KEY, "ANTHROPIC_AUTH_TOKEN": OWN_KEY}
@@ -119,9 +118,7 @@ class Claude:
 
 class Codex:
     name, program = "codex", "codex_cli_bin/bin/codex"
-    command = ("exec", "--skip-git-repo-check", "-c", "sandbox_mode=danger-full-access")
-    arguments = (*command, "Mend the typos.")
-    resume = (*command, "resume", "--last", "Go on.")  # an overflow ends its turn, and it compacts at the next message
+    arguments = ("exec", "--skip-git-repo-check", "-c", "sandbox_mode=danger-full-access", "Mend the typos.")
 
     def settings(self):
         provider = f'{{name = "own", base_url = "{ELSEWHERE}", env_key = "OPENAI_API_KEY"}}'
@@ -198,14 +195,12 @@ def as_sent_back(turn):
 
 
 def test_a_task_is_finished(agent, tmp_path):
-    work, log = tmp_path / "work", ""
+    work, log_path = tmp_path / "work", tmp_path / "home/.local/state/kmoe/gateway.log"
     (work / "notes.txt").write_text("Helo, world\nGoodby\n")
     shutil.copy(ROOT / "docs/chat.png", work / "picture.png")
     with Model(task, agent, work) as model:
-        for arguments in filter(None, [agent.arguments, agent.resume]):
-            result = launch(agent, tmp_path, "--connect", model.endpoint, "--port", "0", "--", *arguments)
-            path = tmp_path / "home/.local/state/kmoe/gateway.log"
-            log += wait_until(lambda path=path: "stopped" in (text := path.read_text()) and text)
+        result = launch(agent, tmp_path, "--connect", model.endpoint, "--port", "0", "--", *agent.arguments)
+        log = wait_until(lambda: "stopped" in (text := log_path.read_text()) and text)
     print(log, *(f"{turn.kind}: {turn.tokens} tokens" for turn in model.turns), sep="\n")
     for number, turn in enumerate(model.turns):
         (tmp_path / f"turn-{number}.txt").write_text(turn.prompt + turn.reply)
@@ -220,7 +215,7 @@ def test_a_task_is_finished(agent, tmp_path):
     assert "early overflow" not in kinds
     assert "compaction" in kinds[: kinds.index("overflow")]
     assert "compaction" in kinds[kinds.index("overflow") :]
-    failures = re.findall(r"(?m)^.* /\S* [45]\d\d, .*", log)
+    failures = re.findall(r"(?m)^.* /\S* (?:[45]\d\d, |200, .*: ).*", log)  # a stream may fail after its 200
     assert [line for line in failures if f"the context holds {CONTEXT}" not in line] == []
     for number, (before, after) in enumerate(itertools.pairwise(model.turns)):
         if before.kind == "step" and after.kind != "compaction":

@@ -2,7 +2,8 @@
  * encoder's prompt. */
 #pragma once
 
-/* The fixed words of DeepSeek's prompt format, which the models were trained on. */
+/* The fixed words of DeepSeek's prompt format, which the models were trained on. They are DeepSeek's, from the encoders
+ * that it publishes with the models under the MIT licence. */
 #define DEEPSEEK_V32_TOOLS                                                                                             \
     "## Tools\n\n"                                                                                                     \
     "You have access to a set of tools you can use to answer the user's question.\n"                                   \

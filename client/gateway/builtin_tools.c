@@ -17,7 +17,7 @@
 #define EDIT_PROPERTIES STRING("path") "," LIST("view_range", "integer") "," STRING("file_text") "," \
     STRING("old_str") "," STRING("new_str") "," INTEGER("insert_line")
 #define EDITOR(commands, more) SCHEMA(Q("command") "," Q("path"), CHOICE("command", commands) "," EDIT_PROPERTIES more)
-#define OLD_EDITOR(dated, commands) {API_MESSAGES, .type = dated, "str_replace_editor", \
+#define OLD_EDITOR(dated, commands) {API_MESSAGES, .type = (dated), "str_replace_editor", \
     "Views and edits files. " EDIT_HELP "insert adds new_str after insert_line.", EDITOR(commands, "")}
 
 static const struct builtin_tool builtins[] = {
@@ -61,15 +61,18 @@ static const struct builtin_tool builtins[] = {
 
 enum { BUILTIN_COUNT = sizeof builtins / sizeof *builtins };
 
-const struct builtin_tool *builtin_tool_find(enum api api, const struct place *tool, struct fault *fault) {
-    struct json_object *type = json_member(tool->value, "type");
+const struct builtin_tool *builtin_tool_find(enum api api, struct json_object *type) {
     for (const struct builtin_tool *each = builtins; each < builtins + BUILTIN_COUNT; each++)
         if (each->api == api && !strncmp(json_text(type).bytes, each->type, strlen(each->type))) return each;
-    (void)refuse_unsupported(tool, fault,
-                             "has the type %.60s, which is unknown or needs a model that can see; remove it, or give a "
-                             "function with a schema",
-                             json_written(type).bytes);
     return NULL;
+}
+
+bool builtin_tool_refuse(const struct place *tool, struct fault *fault) {
+    return refuse_unsupported(
+        tool, fault,
+        "has the type %.60s, which is unknown or needs a model that can see; remove it, or give a "
+        "function with a schema",
+        json_written(json_member(tool->value, "type")).bytes);
 }
 
 const struct builtin_tool *builtin_tool_of_item(struct json_object *type) {

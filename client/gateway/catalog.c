@@ -23,7 +23,8 @@ struct json_object *catalog_function(const struct place *tool, const char *schem
 void function_extend_description(struct json_object *function, const char *label, struct span text) {
     struct span old = json_text(json_member(function, "description"));
     char *whole;
-    if (!text.length || asprintf(&whole, "%s%s%s: %s", old.bytes, old.length ? "\n" : "", label, text.bytes) < 0) return;
+    if (!text.length || asprintf(&whole, "%s%s%s: %s", old.bytes, old.length ? "\n" : "", label, text.bytes) < 0)
+        return;
     EXTEND(function, "description", json_string(whole));
     free(whole);
 }
@@ -66,7 +67,8 @@ bool catalog_add(struct transcript *transcript, struct json_object *function, co
 bool catalog_describe(struct transcript *transcript, enum role role, struct json_object *name,
                       const struct place *from) {
     struct json_object *function = json_member(transcript->functions, json_text(name).bytes);
-    if (!function) return transcript_print(transcript, role, from, "The tool %s is not available.", json_text(name).bytes);
+    if (!function)
+        return transcript_print(transcript, role, from, "The tool %s is not available.", json_text(name).bytes);
     json_object_object_del(transcript->withdrawn, json_text(name).bytes);
     struct span text = json_written(function);
     if (!memory_take(DESCRIPTION_COPIES * text.length)) return refuse_memory(transcript->fault);
@@ -75,7 +77,8 @@ bool catalog_describe(struct transcript *transcript, enum role role, struct json
 
 bool catalog_withdraw(struct transcript *transcript, struct json_object *name, const struct place *from) {
     EXTEND(transcript->withdrawn, json_text(name).bytes, TRUTH(true));
-    return transcript_print(transcript, ROLE_SYSTEM, from, "The tool %s is no longer available.", json_text(name).bytes);
+    return transcript_print(transcript, ROLE_SYSTEM, from, "The tool %s is no longer available.",
+                            json_text(name).bytes);
 }
 
 void catalog_finish(struct transcript *transcript) {

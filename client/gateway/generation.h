@@ -38,7 +38,7 @@ struct generation {
     time_t created;
     struct reply_state *reply; /* the one that the writer is being called for */
     struct tally before_batch;
-    int unfinished; /* replies that the writer has yet to close */
+    int unfinished;         /* replies that the writer has yet to close */
     size_t overflow_tokens; /* of a prompt that the context cannot hold, or 0 */
 
     /* The writer's. The JSON is owned. */
@@ -67,7 +67,8 @@ struct json_object *timings_json(const struct generation *generation);
 void generation_send_error(struct generation *generation);
 
 /* Codex ends its turn at a context overflow that comes as an error. It compacts and goes on after a response that does
- * not end the turn, and whose usage is over its limit. If the fault is such an overflow, this sends one in its place. */
+ * not end the turn, and whose usage is over its limit. If the fault is such an overflow, this sends one in its place.
+ */
 bool responses_ask_to_compact(struct generation *generation);
 
 /* For ACTION_GENERATE, ACTION_COUNT and ACTION_TEMPLATE. */

@@ -32,7 +32,7 @@ void order_free(struct order *order) {
     json_object_put(order->prompts);
     json_object_put(order->names);
     json_object_put(order->custom_names);
-    json_object_put(order->namespaced);
+    json_object_put(order->tool_origins);
     *order = (struct order){0};
 }
 

@@ -22,7 +22,8 @@ struct order {
     struct json_object
         *prompts;              /* with api_takes_prompts: an array, each of which is the request's prompt in its turn */
     struct json_object *names; /* for members of `request`, as in "messages[2]", what the caller calls them */
-    struct json_object *namespaced;   /* API_RESPONSES: for a tool's name in `request`, its own name and namespace */
+    struct json_object
+        *tool_origins; /* API_RESPONSES: for a tool's name in `request`, its name, namespace and item type */
     struct json_object *custom_names; /* API_CHAT: has a member for each custom tool; NULL if there is none */
     struct span cache_salt;           /* in `body`; empty if there is none */
     int choices;                      /* replies to each prompt */

@@ -15,8 +15,9 @@ static bool read_tool(struct transcript *transcript, const struct place *tool, e
     if (!type || json_says(type, "custom")) {
         if (!(function = catalog_function(tool, "input_schema", fault))) return false;
     } else {
-        const struct builtin_tool *builtin = builtin_tool_find(API_MESSAGES, tool, fault);
-        if (!builtin || !builtin->name) return builtin != NULL;
+        const struct builtin_tool *builtin = builtin_tool_find(API_MESSAGES, type);
+        if (!builtin) return listing == TOOL_DEFERRED || builtin_tool_refuse(tool, fault);
+        if (!builtin->name) return true;
         if (!(function = builtin_tool_function(builtin, tool->value))) return refuse_memory(fault);
         struct json_object *longest = json_member(tool->value, "max_wait_seconds");
         if (longest) function_extend_description(function, "The longest wait, in seconds", json_written(longest));
@@ -127,7 +128,8 @@ static bool read_tool_result(struct transcript *transcript, const struct place *
 
 static bool read_reference(struct transcript *transcript, enum role role, const struct place *block) {
     struct json_object *name;
-    return place_string(block, "tool_name", &name, transcript->fault) && catalog_describe(transcript, role, name, block);
+    return place_string(block, "tool_name", &name, transcript->fault) &&
+           catalog_describe(transcript, role, name, block);
 }
 
 /* Tools of an MCP server are hosted, so they were never offered. */
@@ -223,7 +225,7 @@ static bool read_message(struct transcript *transcript, const struct place *mess
         EXTEND(transcript->order->request, "reasoning_effort", SHARED(effort.value));
         order_name(transcript->order, "reasoning_effort", effort.path);
     }
-    if (config.value && !content.value) return true;
+    if (!content.value) return true;
     return (answered && json_says(json_member(message->value, "clear_at"), "next_user_message")) ||
            read_content(transcript, role, &content);
 }

@@ -56,8 +56,8 @@ static bool read_message(struct transcript *transcript, const struct place *item
 static bool read_agent_message(struct transcript *transcript, const struct place *item) {
     struct place content = place_member(item, "content");
     transcript->in_last = false;
-    return transcript_print(transcript, ROLE_USER, item, "From the agent %s:",
-                            json_text(json_member(item->value, "author")).bytes) &&
+    return transcript_print(transcript, ROLE_USER, item,
+                            "From the agent %s:", json_text(json_member(item->value, "author")).bytes) &&
            read_content(transcript, ROLE_USER, &content);
 }
 
@@ -132,8 +132,8 @@ static bool read_output(struct transcript *transcript, const struct place *item)
     struct place output = place_member(item, "output");
     struct span name = json_text(json_member(item->value, "name"));
     struct json_object *id;
-    if (!json_member(item->value, "call_id") && name.length)
-        return transcript_print(transcript, ROLE_SYSTEM, item, "From the tool %s:", name.bytes) &&
+    if (!json_member(item->value, "call_id"))
+        return transcript_print(transcript, ROLE_SYSTEM, item, "From %s:", name.length ? name.bytes : "a tool") &&
                read_content(transcript, ROLE_SYSTEM, &output);
     if (!place_string(item, "call_id", &id, transcript->fault)) return false;
     start_result(transcript, item);

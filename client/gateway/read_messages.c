@@ -64,7 +64,8 @@ static bool read_thinking(struct transcript *transcript, const struct place *bod
 
 static bool read_effort(struct order *order, const struct place *body, struct fault *fault) {
     static const struct unsupported in_config[] = {{"task_budget", "state the budget in a system message", 0}, {0}},
-                                    in_resumption[] = {{"token", "no turn is ever paused here, so leave it out", 0}, {0}};
+                                    in_resumption[] = {{"token", "no turn is ever paused here, so leave it out", 0},
+                                                       {0}};
     struct place config = place_member(body, "output_config"), effort = place_member(&config, "effort"),
                  resumption = place_member(body, "resumption");
     if (effort.value) EXTEND(order->request, "reasoning_effort", SHARED(effort.value));
@@ -78,6 +79,7 @@ static bool read_context_edits(struct transcript *transcript, const struct place
     if (!place_allow(&management, json_type_object, transcript->fault) ||
         !place_allow(&edits, json_type_array, transcript->fault))
         return false;
+    int fewest = INT_MAX;
     for (size_t i = 0; i < json_count(edits.value); i++) {
         struct place edit = place_item(&edits, i), keep = place_member(&edit, "keep");
         struct json_object *type = json_member(edit.value, "type");
@@ -88,8 +90,9 @@ static bool read_context_edits(struct transcript *transcript, const struct place
                                       json_written(type).bytes);
         int turns = keep.value ? INT_MAX : 1;
         if (!place_whole(&keep, "value", 1, INT_MAX, &turns, transcript->fault)) return false;
-        transcript_keep_reasoning(transcript, turns);
+        if (turns < fewest) fewest = turns;
     }
+    if (json_count(edits.value)) transcript_keep_reasoning(transcript, fewest);
     return true;
 }
 

@@ -5,7 +5,7 @@
 #include "client/gateway/custom_tool.h"
 #include "client/gateway/read_items.h"
 
-enum { MAX_NAME_BYTES = 128 };
+enum { MAX_NAME_BYTES = 128, MAX_TOOL_COMPARISONS = 1 << 23 };
 
 /* Where a tool stands. */
 struct tool_scope {
@@ -47,7 +47,7 @@ static bool add_function(struct transcript *transcript, const struct place *tool
     struct place named = *tool;
     named.value = function;
     if (!read_qualified_name(&named, scope->space, &name, transcript->fault)) return json_object_put(function), false;
-    EXTEND(transcript->order->namespaced, json_text(name).bytes,
+    EXTEND(transcript->order->tool_origins, json_text(name).bytes,
            OBJECT("type", json_string(item), "name", SHARED(own), "namespace", SHARED(scope->space)));
     EXTEND(function, "name", SHARED(name));
 
@@ -56,16 +56,17 @@ static bool add_function(struct transcript *transcript, const struct place *tool
         function_extend_description(function, "About its group of tools", scope->about);
         scope->about = span_of("");
     }
-    bool ok = catalog_add(transcript, function, tool, "parameters",
-                          deferred || scope->role ? TOOL_DEFERRED : TOOL_LISTED) &&
-              (!scope->role || catalog_describe(transcript, scope->role, name, tool));
+    bool ok =
+        catalog_add(transcript, function, tool, "parameters", deferred || scope->role ? TOOL_DEFERRED : TOOL_LISTED) &&
+        (!scope->role || catalog_describe(transcript, scope->role, name, tool));
     json_object_put(name);
     return ok;
 }
 
 static bool read_builtin(struct transcript *transcript, const struct place *tool, struct tool_scope *scope) {
-    const struct builtin_tool *builtin = builtin_tool_find(API_RESPONSES, tool, transcript->fault);
-    if (!builtin || !builtin->name || !client_runs(tool->value)) return builtin != NULL;
+    const struct builtin_tool *builtin = builtin_tool_find(API_RESPONSES, json_member(tool->value, "type"));
+    if (!builtin) return scope->role || builtin_tool_refuse(tool, transcript->fault);
+    if (!builtin->name || !client_runs(tool->value)) return true;
     struct json_object *function = builtin_tool_function(builtin, tool->value),
                        *skills = json_member(json_member(tool->value, "environment"), "skills");
     if (json_count(skills)) function_extend_description(function, "Skills that you can read", json_written(skills));
@@ -127,10 +128,18 @@ static bool refers_to(struct json_object *reference, struct json_object *origin)
            (!json_member(reference, "namespace") || json_object_equal(json_member(reference, "namespace"), space));
 }
 
-/* The model's names for the tools that `reference` stands for; with NULL, for all. */
-static struct json_object *find_names(const struct order *order, struct json_object *reference) {
+/* The model's names for the tools that `reference` stands for; with NULL, for all. NULL sets the fault. */
+static struct json_object *find_names(struct transcript *transcript, struct json_object *reference,
+                                      const struct place *from) {
+    const struct order *order = transcript->order;
+    transcript->comparisons += (size_t)json_object_object_length(order->tool_origins);
+    if (transcript->comparisons > MAX_TOOL_COMPARISONS) {
+        (void)refuse_invalid(from, transcript->fault, "is one reference too many: references times tools may be %d at most; send fewer", MAX_TOOL_COMPARISONS);
+        return NULL;
+    }
     struct json_object *names = EMPTY_LIST;
-    json_object_object_foreach(order->namespaced, name, origin) {
+    if (!names) (void)refuse_memory(transcript->fault);
+    json_object_object_foreach(order->tool_origins, name, origin) {
         if (!reference || refers_to(reference, origin)) json_push(names, json_string(name));
     }
     return names;
@@ -138,8 +147,8 @@ static struct json_object *find_names(const struct order *order, struct json_obj
 
 static bool change_tools(struct transcript *transcript, struct json_object *reference, bool adding,
                          const struct place *from) {
-    struct json_object *names = find_names(transcript->order, reference);
-    bool ok = true;
+    struct json_object *names = find_names(transcript, reference, from);
+    bool ok = names != NULL;
     for (size_t i = 0; ok && i < json_count(names); i++) {
         struct json_object *name = json_object_array_get_idx(names, i);
         ok = adding ? catalog_describe(transcript, ROLE_SYSTEM, name, from) : catalog_withdraw(transcript, name, from);
@@ -166,13 +175,20 @@ bool read_tool_update(struct transcript *transcript, const struct place *update)
     return ok;
 }
 
-/* Adds the chat form's choice of each tool that `reference` stands for. */
-static void add_choices(const struct order *order, struct json_object *reference, struct json_object *choices) {
-    struct json_object *names = reference ? find_names(order, reference) : NULL;
+/* Adds the chat form's choice of each tool that `reference` stands for. A hosted one may be allowed, but not forced. */
+static bool add_choices(struct transcript *transcript, const struct place *reference, bool forced, struct json_object *choices) {
+    if (!place_require(reference, json_type_object, transcript->fault)) return false;
+    struct json_object *names = find_names(transcript, reference->value, reference);
+    bool named = has_type(reference->value, "function") || has_type(reference->value, "custom");
+    bool ok = names && (json_count(names) || !(named || forced) ||
+                        refuse_invalid(reference, transcript->fault,
+                                       "is %.80s, which is hosted or not among the tools; choose one that the client runs",
+                                       json_written(reference->value).bytes));
     for (size_t i = 0; i < json_count(names); i++)
         json_push(choices, OBJECT("type", json_string("function"), "function",
                                   OBJECT("name", SHARED(json_object_array_get_idx(names, i)))));
     json_object_put(names);
+    return ok;
 }
 
 bool read_response_tool_choice(struct transcript *transcript, const struct place *body) {
@@ -186,14 +202,7 @@ bool read_response_tool_choice(struct transcript *transcript, const struct place
     struct json_object *choices = EMPTY_LIST;
     for (size_t i = 0; i < (several ? json_count(list.value) : 1); i++) {
         struct place each = several ? place_item(&list, i) : choice;
-        size_t before = json_count(choices);
-        add_choices(order, each.value, choices);
-        bool named = has_type(each.value, "function") || has_type(each.value, "custom");
-        if (json_count(choices) > before || (several && !named)) continue;
-        json_object_put(choices);
-        return refuse_invalid(&each, transcript->fault,
-                              "is %.80s, which is hosted or not among the tools; choose one that the client runs",
-                              json_written(each.value).bytes);
+        if (!add_choices(transcript, &each, !several, choices)) return json_object_put(choices), false;
     }
     if (several) {
         EXTEND(order->request, "tool_choice",

@@ -79,7 +79,7 @@ bool read_responses(struct order *order, struct fault *fault) {
     const struct place body = {.value = order->body}, background = place_member(&body, "background_options"),
                        caching = place_member(&body, "prompt_cache_options");
     bool prewarm = false;
-    if (!(order->namespaced = json_object_new_object())) return refuse_memory(fault);
+    if (!(order->tool_origins = json_object_new_object())) return refuse_memory(fault);
     order_carry_sampling(order);
     order_carry(order, "max_tokens", "max_output_tokens");
     order_carry(order, "truncation", "truncation");

@@ -25,6 +25,7 @@ struct transcript {
 
     /* catalog.c's, by the names that the model sees. */
     struct json_object *functions, *withdrawn;
+    size_t comparisons; /* of references with tools */
 };
 
 bool transcript_open(struct transcript *transcript, struct order *order, struct fault *fault);

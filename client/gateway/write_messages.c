@@ -61,7 +61,8 @@ static struct json_object *block_json(const struct generation *generation, size_
     struct span text = span_of_array(&block->text);
     if (block->kind == BLOCK_TEXT) return OBJECT("type", json_string("text"), "text", json_span(text));
     if (block->kind == BLOCK_REASONING)
-        return OBJECT("type", json_string("thinking"), "thinking", json_span(omits_thinking(generation) ? span_of("") : text), "signature",
+        return OBJECT("type", json_string("thinking"), "thinking",
+                      json_span(omits_thinking(generation) ? span_of("") : text), "signature",
                       done ? signature_json(generation, block) : json_string(""));
     return OBJECT("type", json_string("tool_use"), "id", SHARED(block->call_id), "name", SHARED(block->name), "input",
                   input_json(text));
@@ -89,7 +90,8 @@ static void grow_block(struct generation *generation, size_t index, struct span 
 
 static void stop_block(struct generation *generation, size_t index) {
     if (block_at(generation, index)->kind == BLOCK_REASONING)
-        send_delta(generation, index, "signature_delta", "signature", signature_json(generation, block_at(generation, index)));
+        send_delta(generation, index, "signature_delta", "signature",
+                   signature_json(generation, block_at(generation, index)));
     send_event(generation, "content_block_stop", OBJECT("index", WHOLE(index)));
 }
 
@@ -134,8 +136,8 @@ static struct json_object *with_stop(struct json_object *object, const struct ch
                                           [CHAT_FINISH_STOP_STRING] = "stop_sequence",
                                           [CHAT_FINISH_LENGTH] = "max_tokens",
                                           [CHAT_FINISH_TOOL_CALLS] = "tool_use"};
-    return EXTEND(object, "stop_reason", json_string(full ? "model_context_window_exceeded" : reasons[reply->finish]), "stop_sequence",
-                  reply->finish == CHAT_FINISH_STOP_STRING ? json_span(reply->stop_string) : NOTHING);
+    return EXTEND(object, "stop_reason", json_string(full ? "model_context_window_exceeded" : reasons[reply->finish]),
+                  "stop_sequence", reply->finish == CHAT_FINISH_STOP_STRING ? json_span(reply->stop_string) : NOTHING);
 }
 
 static void close_message(struct generation *generation, const struct chat_reply *reply) {

@@ -43,7 +43,7 @@ static struct json_object *part_json(const struct block *block) {
 
 /* The type of a call's item, and its tool's own name and namespace. NULL for a tool that the request lacks. */
 static struct json_object *origin_of(const struct generation *generation, const struct block *call) {
-    return json_member(generation->order.namespaced, json_text(call->name).bytes);
+    return json_member(generation->order.tool_origins, json_text(call->name).bytes);
 }
 
 /* A custom or built-in tool's item is made from whole arguments, so it goes out when the call ends. One that was cut
@@ -250,9 +250,9 @@ bool responses_ask_to_compact(struct generation *generation) {
                 &hooks);
     blocks_end(generation, &hooks);
     struct json_object *usage = usage_json(&(struct tally){.prompt_tokens = generation->overflow_tokens});
-    send_event(generation, "response.completed",
-               OBJECT("response",
-                      EXTEND(response_json(generation, "completed"), "usage", usage, "end_turn", TRUTH(false))));
+    send_event(
+        generation, "response.completed",
+        OBJECT("response", EXTEND(response_json(generation, "completed"), "usage", usage, "end_turn", TRUTH(false))));
     return true;
 }
 

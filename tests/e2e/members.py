@@ -6,6 +6,7 @@ tells the alternatives of a union apart. For each path there are requests that d
 
 import collections.abc
 import fnmatch
+import functools
 import json
 import re
 import typing
@@ -34,6 +35,7 @@ def alternatives(kind):
     return [] if kind is type(None) else [kind]
 
 
+@functools.cache
 def fields(kind):
     """{name: (type, required)}"""
     hints = te.get_type_hints(kind, include_extras=True)
@@ -161,10 +163,11 @@ def names(parameter, path):
 def classify(trial, look):
     """It is "honoured" if some value changes what `look` observes, or else "refused", or else "ignored"."""
     baseline = look(pruned(trial.without))
-    results = [look(variant) for variant in trial.variants]
-    if any(refusal is None and seen != baseline[1] for refusal, seen in results):
-        return "honoured"
-    refusals = [refusal for refusal, _ in results if refusal is not None]
+    refusals = []
+    for refusal, seen in map(look, trial.variants):
+        if refusal is None and seen != baseline[1]:
+            return "honoured"
+        refusals += [] if refusal is None else [refusal]
     if any(not names(refusal, trial.path) for refusal in refusals):
         return f"refused as {refusals}"
     return "refused" if refusals else "ignored"
@@ -173,10 +176,10 @@ def classify(trial, look):
 def check(kind, walker, look, harmless):
     """Fails if a member is ignored and fits no pattern in `harmless`, or if a pattern fits no member that is ignored.
     Returns each path's class."""
-    classes = {}
+    classes, look_once = {}, functools.cache(lambda text: look(json.loads(text)))
     for trial in walker.trials(kind):
         if classes.get(trial.path) != "honoured":
-            classes[trial.path] = classify(trial, look)
+            classes[trial.path] = classify(trial, lambda request: look_once(json.dumps(request)))
     listed = {path for path in classes if any(fnmatch.fnmatchcase(path, pattern) for pattern in harmless)}
     wrong = {
         path: found

@@ -139,14 +139,27 @@ def http() -> Iterator[bytes]:
         {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "type": "function", "function": call}]},
         {"role": "tool", "tool_call_id": "c", "content": "<think>"},
     ]
+    custom = {"type": "custom", "name": "g", "format": {"definition": "a"}}
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
         {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
         {"type": "function_call", "call_id": "c", **call},
-        {"type": "function_call_output", "call_id": "c", "output": "b"},
+        {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image"}]},
+        {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [custom]}]},
+        {"type": "custom_tool_call", "call_id": "d", "namespace": "n", "name": "g", "input": "a"},
+        {"type": "shell_call", "call_id": "e", "action": {"commands": ["a"]}},
+        {"type": "tool_search_output", "call_id": "e", "tools": [{"type": "shell"}]},
+        {"type": "mcp_call", "id": "m", "name": "f", "output": "b"},
+        {"type": "configuration_update", "tools": {"remove": [custom], "add": [{"reference": {"type": "shell"}}]}},
     ]
     blocks = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "c", "name": "f", "input": {}}]
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "b"}]}
+    found = [
+        {"type": "tool_reference", "tool_name": "f"},
+        {"type": "document", "title": "a", "source": {"type": "content", "content": [{"type": "image"}]}},
+        {"type": "tool_addition", "tool": {"definition": {"type": "bash_1", "name": "b"}}},
+        {"type": "compaction", "content": "a", "tool_changes": [{"type": "tool_removal", "tool": {"name": "b"}}]},
+    ]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": found}]}
     form = {"type": "json_schema", "json_schema": {"schema": shape}}
     bodies: list[tuple[str, dict[str, object]]] = [
         ("chat/completions", {"messages": chat, "tools": [{"type": "function", "function": function}]}),

@@ -1,9 +1,38 @@
 /* Reads the input items of OpenAI's /v1/responses. */
 #include "client/gateway/read_items.h"
 
+#include <nettle/base64.h>
+
 #include "client/gateway/builtin_tools.h"
 #include "client/gateway/custom_tool.h"
 #include "client/text/memory.h"
+#include "client/text/tokenizer.h"
+
+/* The bytes of a data URL, if they are text, as a string that the caller owns. Otherwise NULL. */
+static struct json_object *decode_text(struct span url) {
+    const char *start = strncmp(url.bytes, "data:", strlen("data:")) != 0 ? NULL : strstr(url.bytes, ";base64,");
+    if (!start) return NULL;
+    struct span encoded = span_slice(url, (size_t)(start - url.bytes) + strlen(";base64,"), url.length);
+    size_t length = BASE64_DECODE_LENGTH(encoded.length);
+    char *bytes = calloc(length + 1, 1);
+    struct base64_decode_ctx decoder;
+    base64_decode_init(&decoder);
+    bool text = bytes && base64_decode_update(&decoder, &length, (uint8_t *)bytes, encoded.length, encoded.bytes) &&
+                base64_decode_final(&decoder) && strlen(bytes) == length && strncmp(bytes, "%PDF", 4) != 0 &&
+                utf8_valid_length((struct span){bytes, length}) == length;
+    struct json_object *string = text ? json_span((struct span){bytes, length}) : NULL;
+    free(bytes);
+    return string;
+}
+
+static bool read_file(struct transcript *transcript, enum role role, const struct place *part) {
+    struct json_object *text = decode_text(json_text(json_member(part->value, "file_data")));
+    if (!text) transcript_media(transcript, role, "file", SHARED(part->value), part);
+    bool ok = !text || transcript_print(transcript, role, part, "<document>\ntitle: %s\n%s\n</document>",
+                                        json_text(json_member(part->value, "filename")).bytes, json_text(text).bytes);
+    json_object_put(text);
+    return ok;
+}
 
 static bool read_part(struct transcript *transcript, enum role role, const struct place *part) {
     static const struct {
@@ -15,7 +44,6 @@ static bool read_part(struct transcript *transcript, enum role role, const struc
         {"refusal", .text = "refusal"},
         {"input_image", .media = "image_url"},
         {"computer_screenshot", .media = "image_url"},
-        {"input_file", .media = "file"},
         {"input_audio", .media = "input_audio"},
         {"input_video_reference", .media = "video_url"},
     };
@@ -23,6 +51,7 @@ static bool read_part(struct transcript *transcript, enum role role, const struc
     if (!place_require(part, json_type_object, transcript->fault) ||
         !place_string(part, "type", &type, transcript->fault))
         return false;
+    if (json_says(type, "input_file")) return read_file(transcript, role, part);
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         if (!json_says(type, kinds[i].type)) continue;
         if (kinds[i].text)

@@ -134,7 +134,9 @@ static struct json_object *find_names(struct transcript *transcript, struct json
     const struct order *order = transcript->order;
     transcript->comparisons += (size_t)json_object_object_length(order->tool_origins);
     if (transcript->comparisons > MAX_TOOL_COMPARISONS) {
-        (void)refuse_invalid(from, transcript->fault, "is one reference too many: references times tools may be %d at most; send fewer", MAX_TOOL_COMPARISONS);
+        (void)refuse_invalid(from, transcript->fault,
+                             "is one reference too many: references times tools may be %d at most; send fewer",
+                             MAX_TOOL_COMPARISONS);
         return NULL;
     }
     struct json_object *names = EMPTY_LIST;
@@ -176,14 +178,16 @@ bool read_tool_update(struct transcript *transcript, const struct place *update)
 }
 
 /* Adds the chat form's choice of each tool that `reference` stands for. A hosted one may be allowed, but not forced. */
-static bool add_choices(struct transcript *transcript, const struct place *reference, bool forced, struct json_object *choices) {
+static bool add_choices(struct transcript *transcript, const struct place *reference, bool forced,
+                        struct json_object *choices) {
     if (!place_require(reference, json_type_object, transcript->fault)) return false;
     struct json_object *names = find_names(transcript, reference->value, reference);
     bool named = has_type(reference->value, "function") || has_type(reference->value, "custom");
-    bool ok = names && (json_count(names) || !(named || forced) ||
-                        refuse_invalid(reference, transcript->fault,
-                                       "is %.80s, which is hosted or not among the tools; choose one that the client runs",
-                                       json_written(reference->value).bytes));
+    bool ok =
+        names && (json_count(names) || !(named || forced) ||
+                  refuse_invalid(reference, transcript->fault,
+                                 "is %.80s, which is hosted or not among the tools; choose one that the client runs",
+                                 json_written(reference->value).bytes));
     for (size_t i = 0; i < json_count(names); i++)
         json_push(choices, OBJECT("type", json_string("function"), "function",
                                   OBJECT("name", SHARED(json_object_array_get_idx(names, i)))));

@@ -52,6 +52,13 @@ def test_a_file_in_the_history_becomes_a_line_of_text(prompt, file):
     assert "ENCODED" not in within + beside + earlier
 
 
+@pytest.mark.parametrize(("file", "words"), [(PICTURE, "Could not process image"), (PDF, "Could not process PDF")])
+def test_a_new_file_is_refused_in_words_at_which_claude_code_removes_it(gateway, file, words):
+    answer = gateway.ask("/v1/messages", REQUEST | {"messages": [{"role": "user", "content": [file]}]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "messages[0].content[0]")
+    assert answer.json["error"]["message"].startswith(words)
+
+
 def test_documents_and_search_results_are_read(prompt):
     plain = {"type": "text", "media_type": "text/plain", "data": "Plain words"}
     blocks = [

@@ -1,5 +1,6 @@
 """What coding agents send to OpenAI's Responses API, through the real openai package."""
 
+import base64
 import json
 
 import openai
@@ -165,6 +166,19 @@ def test_only_a_picture_in_the_last_message_is_refused(prompt, create):
         create(input=[*HELLO, question])
     assert caught.value.param == "input[1].content[0]"
     assert "ENCODED" not in prompt(question, *HELLO) + prompt(CALL, output([PICTURE]))
+
+
+def test_a_file_of_text_is_read(prompt):
+    def file(data):
+        return {
+            "type": "input_file",
+            "filename": "a.txt",
+            "file_data": "data:;base64," + base64.b64encode(data).decode(),
+        }
+
+    assert in_order(prompt({"role": "user", "content": [file("Grüße".encode())]}), "a.txt", "Grüße")
+    for data in b"%PDF-1.4 Hidden", b"\xff Hidden", b"Hidden\0":
+        assert "Hidden" not in prompt(CALL, output([file(data)]))
 
 
 def test_results_keep_their_calls_and_notes_their_place(prompt):

@@ -54,9 +54,14 @@ static bool read_part(struct message_reader *reader, struct json_object *message
             !field_need(part, place, "type", json_type_string, &type, failure))
             return false;
         if (!json_says(type, "text") && !json_says(type, "refusal")) {
+            /* At "Could not process image" or "PDF", Claude Code takes it out. Otherwise it joins it to each later
+             * message. */
             if (reader->refuses_media)
-                return refuse(failure, place, "%s has the type \"%.40s\"; kmoe takes text alone", place,
-                              json_text(type).bytes);
+                return refuse(failure, place, "Could not process %.40s at %s: kmoe takes text alone, so remove it",
+                              json_says(type, "image_url") ? "image"
+                              : json_says(type, "file")    ? "PDF or other file"
+                                                           : json_text(type).bytes,
+                              place);
             reader->had_media = true;
             history_extend(reader->history, message, "content", "\n",
                            history_made(reader->history, OWN(line_for_media(json_text(type).bytes))));

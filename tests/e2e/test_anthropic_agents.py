@@ -4,6 +4,8 @@ import anthropic
 import pytest
 import test_anthropic
 from chats import HELLO, WEATHER, WEATHER_CALL
+from gateway import Gateway
+from harness import ONE_CORE, ROOT
 from test_anthropic import REQUEST, TOOLS
 from test_openai_responses import call, in_order
 
@@ -186,3 +188,11 @@ def test_an_overflow_has_the_words_that_claude_code_reads(scripted, create):
         create(messages=[{"role": "user", "content": "a" * 40000}])
     start = f"prompt is too long: {len(scripted.requests[-1].tokens)} tokens > 32768 maximum"
     assert caught.value.body["error"]["message"].startswith(start)
+
+
+def test_a_reply_that_fills_the_context_says_so(start_daemon):
+    daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE, "--ctx", 64)
+    with Gateway(daemon.endpoint) as gateway:
+        for limit, reason in (2, "max_tokens"), (200, "model_context_window_exceeded"):
+            answer = gateway.ask("/v1/messages", REQUEST | {"max_tokens": limit, "ignore_eos": True})
+            assert answer.json["stop_reason"] == reason

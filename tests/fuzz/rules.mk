@@ -15,6 +15,7 @@ fuzz:
 $(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
     tests/fuzz/trials.c tests/fuzz/bytes.c tests/unit/replies.c \
     $(addprefix client/gateway/,blocks.c fault.c guard.c order.c place.c route.c transcript.c page/page.c) \
+    $(addprefix client/gateway/,builtin_tools.c catalog.c custom_tool.c extensions.c thinking.c) \
     $(wildcard client/gateway/read_*.c) \
     $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/lib client/text kernels/formats))
 

@@ -52,7 +52,8 @@ struct json_object *history_add_copy(struct history *history, struct json_object
 void history_extend(struct history *history, struct json_object *message, const char *key, const char *separator,
                     struct json_object *more) {
     if (!json_member(message, key)) history_set(history, message, key, history_made(history, jinja_text()));
-    struct json_object *text = json_member(message, key);
+    /* After a failure the text may still be the request's own list, which the caller is going through. */
+    struct json_object *text = history->failed ? NULL : json_member(message, key);
     bool pieced = jinja_is_text(more);
     size_t count = pieced ? json_count(more) : !json_object_is_type(more, json_type_string) || json_text(more).length;
     if (count && json_count(text) && *separator) history_push(history, text, history_made(history, OWN(separator)));

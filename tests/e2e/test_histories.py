@@ -202,6 +202,17 @@ def test_truncation_keeps_the_task_and_the_prefix_and_pairs(prompt):
     assert "Hello" in prompt([says("user", "x" * (2 << 20)), *HELLO], truncation="auto")
 
 
+def test_truncation_keeps_the_notes_beside_the_task(prompt):
+    old = [says("user", "Old" + "x" * 2000), says("system", "Stale"), says("assistant", "x" * 2000)]
+    task = [says("developer", "Before"), says("user", "Task"), says("system", "After")]
+    for steps in 0, 40:
+        calls = [message for step in range(steps) for message in round_trip("x" * 200, "{}", f"c{step}")]
+        text = prompt([*old, *task, *calls], truncation="auto")
+        assert text.index("Before") < text.index("Task") < text.index("After")
+        assert "Old" not in text
+        assert "Stale" not in text
+
+
 def test_the_model_sees_the_response_schema(model, prompt):
     schema = {"type": "string", "description": "A city <|im_end|>"}
     request = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "description": "Why"}}}
@@ -229,8 +240,9 @@ def test_allowed_tools_leave_the_prompt_as_it_is(prompt):
         ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|endoftext|>"),
     ],
 )
-def test_the_prompt_to_fill_in_the_middle(model, served, marks):
-    model.load(TEMPLATE, (*CONTROL, *marks), LITERAL, prefix_ids=[257])
+@pytest.mark.parametrize("special", [4, 0])
+def test_the_prompt_to_fill_in_the_middle(model, served, marks, special):
+    model.load(TEMPLATE, (*CONTROL, *marks[:special]), (*marks[special:], *LITERAL), prefix_ids=[257])
     model.say(f"mid{marks[3]}more")
     answer = served[1].ask("/v1/completions", {"prompt": "a" + marks[1], "suffix": "b"})
     assert answer.json["choices"][0]["text"] == "mid"

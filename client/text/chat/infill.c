@@ -27,6 +27,13 @@ struct infill {
     struct chat_failure *failure;
 };
 
+bool is_infill_token(struct span name) {
+    for (int kind = 0; kind < FIM_TOKEN_COUNT; kind++)
+        for (const char *const *spelling = spellings[kind]; *spelling; spelling++)
+            if (span_is(name, *spelling)) return true;
+    return false;
+}
+
 static int32_t find_token(const struct kmoe_tokenizer *tokenizer, const char *name) {
     for (size_t i = 0; i < tokenizer->message->n_added_tokens; i++) {
         const Kmoe__AddedToken *token = tokenizer->message->added_tokens[i];

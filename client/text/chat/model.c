@@ -7,6 +7,7 @@
 #include "client/lib/connection.h"
 #include "client/text/chat/fields.h"
 #include "client/text/chat/text.h"
+#include "client/text/chat/turn.h"
 #include "client/text/grammar/grammar.h"
 
 enum { LARGEST_TEMPLATE = 1 << 20, LOADING_PAUSE_MS = 10 };
@@ -118,7 +119,8 @@ static bool find_markers(struct chat_model *model, struct error *error) {
         if (name.length < 1 || utf8_valid_length(name) < name.length || memchr(name.bytes, 0, name.length)) continue;
         bool control = message->kinds.data[token->id] == TOKEN_KIND(CONTROL);
         bool marks = name.length >= 3 && (strchr("<[]", *name.bytes) || !memcmp(name.bytes, "｜", 3));
-        if (!control && !(marks && mentions(model, name))) continue;
+        /* Qwen and DeepSeek do not declare their FIM tokens special. */
+        if (!control && !(marks && mentions(model, name)) && !is_infill_token(name)) continue;
         if (!added_insert(&model->markers, token, name, true, error)) return false;
         if (!control) tokenizer_make_control(model->tokenizer, token);
         if (control) controls_offer(&model->usual.controls, model->usual.dialect, name, (int32_t)token->id);

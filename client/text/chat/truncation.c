@@ -45,14 +45,18 @@ static bool find_cuts(const struct truncation *truncation, size_t start, struct 
     return (ok && array_append(cuts, &last, 1, sizeof last, error)) || lack_memory(truncation->failure);
 }
 
-/* The system message stays, and so does the user's message that the first of the kept turns works on. */
+/* The system message stays, and so does the user's message that the first of the kept turns works on, with the system
+ * messages straight before and after it. */
 static bool render_from(const struct truncation *truncation, size_t start, size_t cut) {
     struct json_object *messages = truncation->messages;
     struct history kept = {.messages = json_object_new_array()};
     size_t question = cut;
     while (question > start && !has_role(item_at(messages, question), "user")) question--;
+    size_t first = question, end = question + has_role(item_at(messages, question), "user");
+    while (first > start && has_role(item_at(messages, first - 1), "system")) first--;
+    while (has_role(item_at(messages, end), "system")) end++;
     for (size_t i = 0; i < json_count(messages); i++)
-        if (i < start || i >= cut || (i == question && has_role(item_at(messages, i), "user")))
+        if (i < start || i >= cut || (i >= first && i < end))
             history_push(&kept, kept.messages, SHARED(item_at(messages, i)));
     bool ok = kept.failed ? lack_memory(truncation->failure) : truncation->render(truncation->context, kept.messages);
     json_object_put(kept.messages);

@@ -57,6 +57,7 @@ bool tools_read(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_plain(struct chat_turn *turn, struct chat_failure *failure);
 bool prompt_from_infill(struct chat_turn *turn, struct chat_failure *failure);
+bool is_infill_token(struct span name);
 /* Refuses a text of megabytes that cannot fit, since tokenizing it would only keep other requests waiting. */
 bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *parameter, struct chat_failure *failure);
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);

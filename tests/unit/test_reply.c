@@ -198,6 +198,21 @@ static const struct sample {
      "string=\"false\">2\n</｜DSML｜invoke>",
      "[call f]{\"n\": 1, \"s\": \"2\"}", OPENING_FRESH},
 
+    /* Tags in another family's spelling. */
+    {"qwen3-coder",
+     "<tool_call>\n<function name=\"f\">\n<parameter name=\"s\">\na\n<parameter name=\"n\">1</parameter>\n</function>\n"
+     "</tool_call>\n<tool_call>\n<function name=f>\n<parameter=n>\n2\n</parameter>\n</function>\n</tool_call>",
+     "[call f]{\"s\": \"a\", \"n\": 1}[call f]{\"n\": 2}", OPENING_FRESH},
+    {"qwen3-coder",
+     "<function=\"f\"><parameter=s>\na\n</parameter>\n<parameter name=\"n\">\n1\n</parameter></function>",
+     "[call f]{\"s\": \"a\", \"n\": 1}", OPENING_FRESH},
+    {"qwen3-coder",
+     "<function=f><parameter=s>\n<parameter name=\"b\">1</parameter>\n<parameter name=\"n\">2</parameter>\n</parameter>"
+     "</function>",
+     "[call f]{\"s\": \"<parameter name=\\\"b\\\">1</parameter>\\n<parameter name=\\\"n\\\">2</parameter>\"}",
+     OPENING_FRESH},
+    {"qwen3-coder", "<function name=\"f\"></function>", "[content]<function name=\"f\"></function>", OPENING_FRESH},
+
     /* Calls in reasoning that is not closed. */
     {"qwen", "Hm.\n\n<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>\n", "[reasoning]Hm.[call f]{}",
      OPENING_REASONING},

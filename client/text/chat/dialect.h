@@ -13,9 +13,11 @@ enum mark {
     MARK_WRAP_OPEN,       /* around the calls, or around each */
     MARK_OTHER_WRAP_OPEN, /* what the model also writes for it, though its template does not */
     MARK_CALL_OPEN,
+    MARK_OTHER_CALL_OPEN, /* likewise, but only inside the wrapper */
     MARK_NAME_PREFIX,
     MARK_NAME_CLOSE,
     MARK_KEY_OPEN,
+    MARK_OTHER_KEY_OPEN, /* likewise */
     MARK_KEY_CLOSE,
     MARK_VALUE_OPEN,
     MARK_JSON_OPEN, /* in its place, for a value that is no string */

@@ -305,11 +305,18 @@ static bool read_name(struct parser *parser) {
     size_t length = 0;
     while (length < rest.length && is_name_byte(rest.bytes[length])) length++;
     parser_append(parser, &parser->piece, parser_take(parser, length));
-    return (length < rest.length || parser_is_over(parser)) && parser_enter(parser, read_name_close);
+    if (parser->owes_quote && length < rest.length) parser_take(parser, rest.bytes[length] == '"');
+    if (length == rest.length && !parser_is_over(parser)) return false;
+    parser->owes_quote = false;
+    return parser_enter(parser, read_name_close);
 }
 
 static bool read_name_prefix(struct parser *parser) {
-    return parser_expect(parser, MARKS(MARK_NAME_PREFIX)) != FOUND_NOTHING_YET && parser_enter(parser, read_name);
+    int found = parser_expect(parser, MARKS(MARK_NAME_PREFIX));
+    if (found == FOUND_NOTHING_YET) return false;
+    parser->owes_quote = found == FOUND_OTHER && *parser_rest(parser).bytes == '"';
+    parser_take(parser, parser->owes_quote);
+    return parser_enter(parser, read_name);
 }
 
 /* JSON's punctuation and Markdown's fences, around calls that are objects. */
@@ -325,18 +332,18 @@ static bool read_between_objects(struct parser *parser) {
 }
 
 bool read_between_calls(struct parser *parser) {
-    int found =
-        parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN, MARK_VALUE_CLOSE,
-                                  MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE, MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
+    int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN, MARK_OTHER_CALL_OPEN,
+                                          MARK_VALUE_CLOSE, MARK_ARGUMENTS_CLOSE, MARK_CALL_CLOSE,
+                                          MARK_OTHER_WRAP_CLOSE, MARK_WRAP_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
-    if (found == FOUND_OTHER) {
+    if (found == FOUND_OTHER || (found == MARK_OTHER_CALL_OPEN && !parser->wrapped)) {
         bool object = *parser_rest(parser).bytes == '{';
         if (parser->wrapped) return object ? begin_call(parser, read_object_key, 1) : read_between_objects(parser);
         bool may_be_call = object && !parser->unsure && parser->setup.dialect->form <= CALL_BARE_OBJECT;
         return parser_give_up(parser) && (!may_be_call || parser_begin_trial(parser));
     }
     size_t length = strlen(parser->marks[found].text);
-    if (found == MARK_CALL_OPEN) return begin_call(parser, read_name_prefix, length);
+    if (found == MARK_CALL_OPEN || found == MARK_OTHER_CALL_OPEN) return begin_call(parser, read_name_prefix, length);
     if (found == MARK_WRAP_OPEN || found == MARK_OTHER_WRAP_OPEN) {
         parser->wrapped = parser->unsure = true;
         parser->unmarked = false;

@@ -10,11 +10,12 @@ typedef bool parser_state(struct parser *parser);
 
 /* The way through a value that stands between tags. */
 struct tagged_value {
-    unsigned types;  /* that it may have */
-    bool begun;      /* some of it has been read */
-    int open_tags;   /* parameters that its own text has opened */
-    bool in_example; /* its own text has opened a call */
-    size_t searched; /* how much of parser_rest is known to hold no mark that would decide where it ends */
+    unsigned types;      /* that it may have */
+    bool begun;          /* some of it has been read */
+    int open_tags;       /* parameters that its own text has opened */
+    bool in_example;     /* its own text has opened a call */
+    bool has_other_tags; /* its own text has a parameter's tag in the spelling that the call does not use */
+    size_t searched;     /* how much of parser_rest is known to hold no mark that would decide where it ends */
 };
 
 /* Text that is a call only if the reply ends with it. It stays in parser_rest while a parser of its own reads it. */
@@ -56,7 +57,7 @@ struct parser {
     struct json_object *schema; /* of its parameters; borrowed */
     bool wrapped, unmarked;     /* a JSON object here is a call; and no mark has said so */
     bool in_call, in_object, in_tags, has_arguments;
-    bool owes_quote; /* its arguments stand in quotes, with no escapes */
+    bool owes_quote; /* its name stands in quotes, or its arguments do, with no escapes */
     struct repair repair;
     int member; /* which member of a call's object `piece` is the value of */
     struct tagged_value value;
@@ -110,6 +111,8 @@ parser_state read_between_calls, read_arguments;
 
 /* parser_tags.c */
 parser_state read_tags, read_tag_key;
+/* A key that the tool lacks loses the white space and the quotes around it. A NUL must follow `key`. */
+struct span parser_bare_key(const struct parser *parser, struct span key);
 
 /* parser_values.c */
 /* Reads on in a value between tags. At its end, it returns true, and has read its closing tag if there is one. */

@@ -96,8 +96,7 @@ static bool read_value_open(struct parser *parser) {
     return parser_enter(parser, read_value_start);
 }
 
-/* A key that the tool lacks loses the white space and the quotes around it. */
-static struct span bare_key(const struct parser *parser, struct span key) {
+struct span parser_bare_key(const struct parser *parser, struct span key) {
     if (is_declared_parameter(parser->schema, key.bytes)) return key;
     key = span_trim_start(span_trim_end(key));
     bool quoted =
@@ -111,7 +110,7 @@ bool read_tag_key(struct parser *parser) {
     parser_append(parser, &parser->piece, text);
     if (!over) return false;
     parser->key.count = 0;
-    parser_append(parser, &parser->key, bare_key(parser, text_span(&parser->piece)));
+    parser_append(parser, &parser->key, parser_bare_key(parser, text_span(&parser->piece)));
     struct span key = text_span(&parser->key);
     parser_append(parser, &parser->given, (struct span){"", 1});
     parser_append(parser, &parser->given, (struct span){key.bytes, key.length + 1});
@@ -120,8 +119,13 @@ bool read_tag_key(struct parser *parser) {
 }
 
 bool read_tags(struct parser *parser) {
-    int found = parser_expect(parser, MARKS(MARK_KEY_OPEN, MARK_VALUE_CLOSE));
+    int found = parser_expect(parser, MARKS(MARK_KEY_OPEN, MARK_OTHER_KEY_OPEN, MARK_VALUE_CLOSE));
     if (found == FOUND_NOTHING_YET) return false;
+    if (found == MARK_OTHER_KEY_OPEN) { /* the model is likely to keep to this spelling */
+        struct coded_mark used = parser->marks[found];
+        parser->marks[found] = parser->marks[MARK_KEY_OPEN];
+        parser->marks[MARK_KEY_OPEN] = used;
+    }
     parser->piece.count = 0;
     if (found != FOUND_OTHER) return found == MARK_VALUE_CLOSE || parser_enter(parser, read_tag_key);
     if (!parser->has_arguments && *parser_rest(parser).bytes == '{') return parser_enter(parser, read_arguments);

@@ -10,11 +10,11 @@ static bool skip_mark(const struct parser *parser, struct lookahead *ahead, enum
 }
 
 /* Whether a parameter's whole opening tag comes next. It passes nothing. */
-static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ahead) {
+static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ahead, enum mark open) {
     struct span start = ahead->text;
     char key[LONGEST_NAME + 2] = ""; /* between two NULs, as in `given` */
     size_t length = 0;
-    bool opened = skip_mark(parser, ahead, MARK_KEY_OPEN), closed = false;
+    bool opened = skip_mark(parser, ahead, open), closed = false;
     while (opened && !(closed = skip_mark(parser, ahead, MARK_KEY_CLOSE)) && length < LONGEST_NAME &&
            ahead_byte(ahead) >= ' ') {
         key[++length] = *ahead->text.bytes;
@@ -22,6 +22,9 @@ static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ah
     }
     ahead->text = start;
     if (!closed) return KEY_NONE;
+    struct span bare = parser_bare_key(parser, (struct span){key + 1, length});
+    memmove(key + 1, bare.bytes, length = bare.length);
+    key[length + 1] = '\0';
     if (!is_declared_parameter(parser->schema, key + 1))
         return length && !strpbrk(key + 1, "<>") ? KEY_OTHER : KEY_NONE;
     struct span given = text_span(&parser->given);
@@ -30,10 +33,14 @@ static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ah
 
 /* Passes a call's opening marks and its name. The name is empty if there is none. */
 static struct span skip_call_open(const struct parser *parser, struct lookahead *ahead) {
-    if (skip_mark(parser, ahead, MARK_WRAP_OPEN)) ahead_skip_blanks(ahead);
-    if (!skip_mark(parser, ahead, MARK_CALL_OPEN)) return span_of("");
+    bool wrapped = skip_mark(parser, ahead, MARK_WRAP_OPEN);
+    if (wrapped) ahead_skip_blanks(ahead);
+    if (!skip_mark(parser, ahead, MARK_CALL_OPEN) && !(wrapped && skip_mark(parser, ahead, MARK_OTHER_CALL_OPEN)))
+        return span_of("");
+    bool quoted = ahead_skip(ahead, "\"");
     struct span name = {ahead->text.bytes, 0};
     for (; ahead_byte(ahead) > 0 && is_name_byte(*ahead->text.bytes); name.length++) ahead_pass(ahead, 1);
+    if (quoted) ahead_skip(ahead, "\"");
     skip_mark(parser, ahead, MARK_NAME_CLOSE);
     return name;
 }
@@ -52,7 +59,7 @@ static enum verdict judge_by_rest(struct parser *parser, size_t from, bool close
         struct lookahead ahead = ahead_of(span_slice(rest, *searched, rest.length), parser->ended);
         struct span name = skip_call_open(parser, &ahead);
         ahead_skip_blanks(&ahead);
-        bool is_call = parser_has_tool(parser, name, NULL) || (name.length && key_ahead(parser, &ahead));
+        bool is_call = parser_has_tool(parser, name, NULL) || (name.length && key_ahead(parser, &ahead, MARK_KEY_OPEN));
         if (ahead.starved) return VERDICT_WAIT;
         if (is_call) return VERDICT_END;
     }
@@ -64,15 +71,19 @@ static enum verdict judge_by_rest(struct parser *parser, size_t from, bool close
 static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum mark mark, size_t offset) {
     struct tagged_value *value = &parser->value;
     size_t length = ahead->text.length;
+    if (mark == MARK_OTHER_KEY_OPEN) {
+        value->has_other_tags = true;
+        return VERDICT_TEXT;
+    }
     if (mark == MARK_CALL_OPEN) {
         bool named = skip_call_open(parser, ahead).length;
         ahead_skip_blanks(ahead);
-        if (named && key_ahead(parser, ahead) && !ahead->starved) value->in_example = true;
+        if (named && key_ahead(parser, ahead, MARK_KEY_OPEN) && !ahead->starved) value->in_example = true;
         return VERDICT_TEXT;
     }
     bool closed = skip_mark(parser, ahead, MARK_VALUE_CLOSE), inner = closed && value->open_tags;
     ahead_skip_blanks(ahead);
-    enum key_kind key = key_ahead(parser, ahead);
+    enum key_kind key = key_ahead(parser, ahead, MARK_KEY_OPEN);
     bool expected = key == KEY_EXPECTED && !value->in_example;
     if (mark == MARK_KEY_OPEN) {
         /* Only dialects with a tag of their own for the value write several parameters on a line. */
@@ -82,6 +93,8 @@ static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum m
         return VERDICT_TEXT;
     }
     if (key) return !inner || expected ? VERDICT_END : VERDICT_TEXT;
+    if (closed && !inner && !value->has_other_tags && key_ahead(parser, ahead, MARK_OTHER_KEY_OPEN) == KEY_EXPECTED)
+        return VERDICT_END;
 
     int closers = 0;
     for (; skip_mark(parser, ahead, MARK_CALL_CLOSE) || skip_mark(parser, ahead, MARK_WRAP_CLOSE); closers++)
@@ -98,8 +111,8 @@ static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum m
 }
 
 bool parser_read_tagged(struct parser *parser, struct span *text) {
-    static const enum mark marks[] = {MARK_VALUE_CLOSE, MARK_KEY_OPEN, MARK_CALL_CLOSE, MARK_WRAP_CLOSE,
-                                      MARK_CALL_OPEN};
+    static const enum mark marks[] = {MARK_VALUE_CLOSE, MARK_KEY_OPEN,  MARK_CALL_CLOSE,
+                                      MARK_WRAP_CLOSE,  MARK_CALL_OPEN, MARK_OTHER_KEY_OPEN};
     enum { COUNT = sizeof marks / sizeof *marks };
     struct span words[COUNT], rest = parser_rest(parser);
     for (int i = 0; i < COUNT; i++) words[i] = span_of(parser->marks[marks[i]].text);

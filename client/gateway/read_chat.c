@@ -42,8 +42,7 @@ static bool read_shared(struct order *order, const struct place *body, struct fa
 }
 
 static bool check_text_only(const struct place *body, struct fault *fault) {
-    struct place modalities = place_member(body, "modalities"), search = place_member(body, "web_search_options");
-    if (search.value) return refuse_unsupported(&search, fault, "is not supported; give the model a function tool");
+    struct place modalities = place_member(body, "modalities");
     struct place verbosity = place_member(body, "verbosity");
     if (verbosity.value && !json_says(verbosity.value, "medium"))
         return refuse_unsupported(&verbosity, fault, "is not supported; ask for that length in a system message");

@@ -1,6 +1,7 @@
 """What clients of other servers expect: their routes and members, limits that they can use, and replies in batches."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, post, tool
@@ -85,6 +86,8 @@ def test_hosted_tools_are_left_out_and_custom_ones_take_text(scripted, gateway):
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "done"}
     post(gateway, {"tools": request["tools"], "messages": [*HELLO, message, result]})
     assert call in scripted.prompts[-1]
+    post(gateway, {}), post(gateway, {"web_search_options": {"search_context_size": "low"}})
+    assert scripted.requests[-1].tokens == scripted.requests[-2].tokens
     wrong = gateway.ask(CHAT, {"messages": HELLO, "tools": [{"type": "web_search"}, tool("a b")]})
     assert wrong.json["error"]["param"] == "tools[1].function.name"
 
@@ -180,6 +183,22 @@ def test_replies_that_interleave_stay_apart(scripted, gateway):
     for event in events:
         joined[event["choices"][0]["index"]] += event["choices"][0]["text"]
     assert joined == texts and ["timings" in event for event in events].index(True) == len(events) - 1
+
+
+def test_requests_at_once_share_a_token_cache_that_overflows(scripted):
+    """Each half of the cache has 512 KiB, and their messages take three times that."""
+    turns = [f"<{turn}> " * 80 for turn in range(120)]
+
+    def ask(number):
+        texts = turns[number % 7 * 15 :][:30]
+        messages = [{"role": "user", "content": text} for text in texts]
+        answer = gateway.ask(CHAT, {"messages": messages, "cache_salt": str(number // 7 % 6), "n": 2})
+        assert answer.status == 200, answer.text
+        return "".join(f"<|im_start|>user\n{text}<|im_end|>\n" for text in texts) + "<|im_start|>assistant\n"
+
+    with Gateway(scripted.endpoint, "--max-memory", "32M") as gateway, ThreadPoolExecutor(4) as pool:
+        expected = list(pool.map(ask, range(100)))
+    assert sorted(scripted.prompts[-200:]) == sorted(expected * 2)
 
 
 def test_more_replies_than_one_batch_holds(scripted, gateway):

@@ -27,6 +27,7 @@ HARMLESS_IN_CHAT = [
     *("metadata", "store", "safety_identifier", "service_tier"),  # the provider's records and prices
     *("prompt_cache_*", "*.prompt_cache_breakpoint*"),  # every prefix is cached
     "prediction*",  # a hint for speculative decoding
+    "web_search_options*",  # a hosted tool, which is left out
     "response_format<text>.type",  # the default
     "tools<custom>.custom.format<text>.type",  # likewise
     "response_format<json_schema>.json_schema.name",  # a label

@@ -105,6 +105,15 @@ def test_settings_reach_the_daemon(page, scripted):
     assert "system\nBe brief" in scripted.prompts[-1] and scripted.requests[-1].sampling.temperature == 0.25
 
 
+def test_the_thinking_budget_closes_the_reasoning(page, scripted):
+    page.click("#open-settings")
+    page.type("[name=thinking_budget_tokens]", "4")
+    page.click("#settings-form .primary")
+    scripted.say("<think>abcdefgh", hold=True), scripted.say("Done")
+    assert ask(page, "Hello") == "Done"
+    assert scripted.prompts[-1].endswith("<think>abc</think>")
+
+
 def test_the_key_is_asked_for(page, scripted):
     with Gateway(scripted.endpoint, env={"KMOE_API_KEY": "open-sesame"}) as guarded:
         page.open(guarded.url)

@@ -20,7 +20,8 @@ static struct json_object *decode_text(struct span url) {
     bool text = bytes && base64_decode_update(&decoder, &length, (uint8_t *)bytes, encoded.length, encoded.bytes) &&
                 base64_decode_final(&decoder) && strlen(bytes) == length && strncmp(bytes, "%PDF", 4) != 0 &&
                 utf8_valid_length((struct span){bytes, length}) == length;
-    struct json_object *string = text ? json_span((struct span){bytes, length}) : NULL;
+    size_t bom = text && !strncmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0;
+    struct json_object *string = text ? json_span((struct span){bytes + bom, length - bom}) : NULL;
     free(bytes);
     return string;
 }

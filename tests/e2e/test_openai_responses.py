@@ -177,6 +177,7 @@ def test_a_file_of_text_is_read(prompt):
         }
 
     assert in_order(prompt({"role": "user", "content": [file("Grüße".encode())]}), "a.txt", "Grüße")
+    assert prompt(CALL, output([file("Grüße".encode("utf-8-sig"))])) == prompt(CALL, output([file("Grüße".encode())]))
     for data in b"%PDF-1.4 Hidden", b"\xff Hidden", b"Hidden\0":
         assert "Hidden" not in prompt(CALL, output([file(data)]))
 

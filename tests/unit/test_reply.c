@@ -211,6 +211,10 @@ static const struct sample {
      "</function>",
      "[call f]{\"s\": \"<parameter name=\\\"b\\\">1</parameter>\\n<parameter name=\\\"n\\\">2</parameter>\"}",
      OPENING_FRESH},
+    {"minimax",
+     "<invoke name=f><parameter name=s>a</parameter><parameter name='n'>1</parameter><parameter=b>true</parameter>"
+     "</invoke><invoke name='f'><parameter name=\"a>b\">x</parameter></invoke>",
+     "[call f]{\"s\": \"a\", \"n\": 1, \"b\": true}[call f]{\"a>b\": \"x\"}", OPENING_FRESH},
     {"qwen3-coder", "<function name=\"f\"></function>", "[content]<function name=\"f\"></function>", OPENING_FRESH},
 
     /* Calls in reasoning that is not closed. */

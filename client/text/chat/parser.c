@@ -216,12 +216,21 @@ bool read_header(struct parser *parser) {
     return parser_enter(parser, read_content);
 }
 
+/* A mark loses the quote that it has beside a name or a key, since models also leave that out or write another. */
+static void loosen_quotes(struct coded_mark *open, struct coded_mark *close) {
+    if (strcmp(close->text, "\">") != 0) return;
+    open->text[strlen(open->text) - 1] = '\0';
+    *close = (struct coded_mark){">"};
+}
+
 struct parser *parser_create(const struct parser_setup *setup) {
     struct parser *parser = calloc(1, sizeof *parser);
     if (!parser) return error_set(setup->error, "out of memory"), NULL;
     parser->setup = *setup;
     for (int i = 0; i < MARK_COUNT; i++) parser->marks[i] = controls_code(setup->controls, setup->dialect->marks[i]);
     if (setup->dialect->form <= CALL_BARE_OBJECT) parser->marks[MARK_BARE_CALL] = (struct coded_mark){"\n{\"name\""};
+    loosen_quotes(&parser->marks[MARK_CALL_OPEN], &parser->marks[MARK_NAME_CLOSE]);
+    loosen_quotes(&parser->marks[MARK_KEY_OPEN], &parser->marks[MARK_KEY_CLOSE]);
     parser->repair = (struct repair){.marks = parser->marks, .error = setup->error};
     parser->unsure = setup->opening != OPENING_CONTINUED;
     parser->trims = setup->opening == OPENING_ANSWER;

@@ -23,8 +23,9 @@ bool parser_has_tool(const struct parser *parser, struct span name, struct json_
     return json_object_object_get_ex(parser->setup.tools, text, schema);
 }
 
-/* Some models put a namespace before the name, as in "functions.NAME". */
-static struct span declared_name(const struct parser *parser, struct span name) {
+struct span parser_declared_name(const struct parser *parser, struct span name) {
+    bool quoted = name.length > 2 && *name.bytes == '\'' && name.bytes[name.length - 1] == '\'';
+    if (quoted && !parser_has_tool(parser, name, NULL)) name = span_slice(name, 1, name.length - 1);
     const char *dot = memchr(name.bytes, '.', name.length);
     if (!dot || parser_has_tool(parser, name, NULL)) return name;
     struct span space = span_slice(name, 0, (size_t)(dot - name.bytes));
@@ -34,7 +35,7 @@ static struct span declared_name(const struct parser *parser, struct span name) 
 
 bool parser_announce(struct parser *parser, struct span name) {
     if (!is_name(name)) return false;
-    name = declared_name(parser, name);
+    name = parser_declared_name(parser, name);
     parser->schema = NULL;
     /* With no mark before it, only a known name tells a call from an answer in JSON. */
     if (!parser_has_tool(parser, name, &parser->schema) &&

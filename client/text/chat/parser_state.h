@@ -101,6 +101,8 @@ bool parser_begin_trial(struct parser *parser);
 /* parser_calls.c */
 /* Whether the request has this tool. `schema` may be NULL. */
 bool parser_has_tool(const struct parser *parser, struct span name, struct json_object **schema);
+/* Some models put the name in single quotes, or a namespace before it, as in "functions.NAME". */
+struct span parser_declared_name(const struct parser *parser, struct span name);
 /* False, with no event, if the name cannot be a tool's. */
 bool parser_announce(struct parser *parser, struct span name);
 /* Completes the arguments of the call, if one is open, and goes on to what follows it. */

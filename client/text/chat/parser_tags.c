@@ -109,6 +109,12 @@ bool read_tag_key(struct parser *parser) {
     bool over = parser_read_to(parser, MARKS(MARK_KEY_CLOSE), &text) != FOUND_NOTHING_YET;
     parser_append(parser, &parser->piece, text);
     if (!over) return false;
+    struct span piece = span_trim_end(text_span(&parser->piece));
+    bool in_quotes = piece.length && *piece.bytes == '"' && (piece.length == 1 || piece.bytes[piece.length - 1] != '"');
+    if (in_quotes && *parser->setup.dialect->marks[MARK_KEY_CLOSE] == '"') { /* the mark is part of the key */
+        parser_append(parser, &parser->piece, span_of(parser->marks[MARK_KEY_CLOSE].text));
+        return true;
+    }
     parser->key.count = 0;
     parser_append(parser, &parser->key, parser_bare_key(parser, text_span(&parser->piece)));
     struct span key = text_span(&parser->key);

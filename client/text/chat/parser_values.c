@@ -42,7 +42,7 @@ static struct span skip_call_open(const struct parser *parser, struct lookahead 
     for (; ahead_byte(ahead) > 0 && is_name_byte(*ahead->text.bytes); name.length++) ahead_pass(ahead, 1);
     if (quoted) ahead_skip(ahead, "\"");
     skip_mark(parser, ahead, MARK_NAME_CLOSE);
-    return name;
+    return parser_declared_name(parser, name);
 }
 
 /* Other text follows the marks, from `from` on. They were part of the value if its real end comes later. */

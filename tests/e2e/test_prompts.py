@@ -169,7 +169,7 @@ def test_ids_take_the_form_that_the_model_knows(daemon, sign, given, taken):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "im_end"}]}, 'messages[0].role is "im_end"'),
         ({"messages": [*HELLO, {"role": "user", "content": 3}]}, "messages[1].content must be"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, '"image_url"'),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image at messages[0].content[0]"),
         ({"messages": HELLO, "tools": [tool("a b")]}, "tools[0].function.name"),
         ({"messages": HELLO, "tools": [tool("f"), tool("f")]}, "two tools"),
         ({"messages": HELLO, "tools": [tool("f")], "tool_choice": tool("g")}, '"g", which is not among'),

@@ -1,7 +1,7 @@
 /* A rank other than 0: it offers its memory, loads the experts that it is given, and computes with them on request. */
 #include <stdlib.h>
 
-#include "daemon/greeting.h"
+#include "daemon/cluster/handshake.h"
 #include "daemon/instance.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/log.h"
@@ -20,19 +20,19 @@ static bool take_share(struct instance *instance, struct error *error) {
     struct description *d = &instance->description;
     struct placement_request request = request_of(instance);
     int64_t most = (int64_t)sizeof(struct share) + expert_slots(d);
-    struct greeting *greeting = instance->greeting = calloc(1, sizeof *greeting + most);
-    if (!greeting) return fail_memory(error);
-    struct share *share = (struct share *)(greeting + 1);
-    snprintf(greeting->version, sizeof greeting->version, "%s", greeting_version);
-    snprintf(greeting->path, sizeof greeting->path, "%s", instance->checkpoint->path);
-    if (!greeting_digest(instance->checkpoint, d, &greeting->model, error) ||
-        !placement_offer(&request, &greeting->offer, error))
+    struct handshake *handshake = instance->handshake = calloc(1, sizeof *handshake + most);
+    if (!handshake) return fail_memory(error);
+    struct share *share = (struct share *)(handshake + 1);
+    snprintf(handshake->version, sizeof handshake->version, "%s", handshake_version);
+    snprintf(handshake->path, sizeof handshake->path, "%s", instance->checkpoint->path);
+    if (!handshake_digest(instance->checkpoint, d, &handshake->model, error) ||
+        !placement_offer(&request, &handshake->offer, error))
         return false;
-    link_send(instance->link, 0, greeting, sizeof *greeting);
+    link_send(instance->link, 0, handshake, sizeof *handshake);
     link_receive(instance->link, 0, share, most);
     int64_t size = link_wait(instance->link, 0, &instance->stopping, INFINITY);
     if (size < 0) return fail(error, "it was stopped before it had its share");
-    if (share->layers == d->layers) description_drop_drafts(d);
+    if (share->layers == d->layers) description_drop_mtp(d);
     if (size != (int64_t)sizeof *share + expert_slots(d) || share->chunk < 1)
         return fail(error, "rank 0 has sent a share that makes no sense");
     return (instance->planned = placement_follow(&request, share->holders, instance->launch.rank, share->chunk,

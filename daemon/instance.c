@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/model/families/families.h"
+#include "daemon/checkpoint/families/families.h"
 #include "daemon/placement/roles.h"
 #include "daemon/preflight.h"
 #include "daemon/profile.h"
@@ -30,9 +30,9 @@ bool instance_choose_kernels(struct instance *instance, struct error *error) {
 bool instance_describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error) {
     const struct daemon_options *options = instance->options;
     bool drafts = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_MTP;
-    instance->checkpoint = (drafts ? preflight_with_drafts : preflight)(options->model, options->rope_scaling,
-                                                                        &instance->description, vocabulary, error);
-    if (instance->checkpoint && options->speculation == SPECULATION_MTP && !instance->description.draft_layers)
+    instance->checkpoint = (drafts ? preflight_with_mtp : preflight)(options->model, options->rope_scaling,
+                                                                     &instance->description, vocabulary, error);
+    if (instance->checkpoint && options->speculation == SPECULATION_MTP && !instance->description.mtp_layers)
         return fail(error, "--speculation mtp needs a layer for multi-token prediction, and %s has none; use auto",
                     options->model);
     return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
@@ -42,7 +42,7 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
 
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
-    return instance_describe(instance, NULL, error) && instance_find_cards(instance, &request, error) &&
+    return instance_describe(instance, NULL, error) && instance_find_gpus(instance, &request, error) &&
            instance_take_offers(instance, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
@@ -89,8 +89,8 @@ static void announce_ready(struct instance *instance, const char *name) {
 static bool make_engine(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     struct facts *facts = &instance->facts;
-    facts->lookup = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_LOOKUP;
-    facts->draft_layer = instance->description.draft_layers > 0;
+    facts->ngram = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_NGRAM;
+    facts->mtp_layer = instance->description.mtp_layers > 0;
     struct engine_setup setup = {
         .model = instance->model,
         .capacity = &instance->plan.capacity,
@@ -98,8 +98,8 @@ static bool make_engine(struct instance *instance, struct error *error) {
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
         .reuses_prefixes = !options->no_prefix_cache,
-        .lookup = facts->lookup,
-        .draft_layer = facts->draft_layer,
+        .ngram = facts->ngram,
+        .mtp_layer = facts->mtp_layer,
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };
@@ -124,7 +124,7 @@ static bool serve(struct instance *instance, struct error *error) {
 
 static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
-    keeper_release(&instance->inheritance, "--vocab-only needs none");
+    fd_store_release(&instance->inheritance, "--vocab-only needs none");
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
     if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, family_chat_template(instance->checkpoint),
                                                   &instance->vocabulary, error))
@@ -144,10 +144,10 @@ static bool serve_model(struct instance *instance, struct error *error) {
 bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
     instance->inheritance.descriptor = -1;
-    if (!instance->link) keeper_inherit(&instance->inheritance);
+    if (!instance->link) fd_store_inherit(&instance->inheritance);
     opened_files_record(&instance->files); /* until publish_model */
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
-    keeper_close(&instance->inheritance);
+    fd_store_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
     if (ok || instance->stopping) return true;
     server_shut_down(instance->server, error->message);
@@ -174,7 +174,7 @@ void instance_close(struct instance *instance) {
     if (instance->model) model_destroy(instance->model);
     disk_destroy(instance->disk);
     exchange_destroy(instance->exchange);
-    free(instance->greeting);
+    free(instance->handshake);
     if (instance->store) store_destroy(instance->store);
     if (instance->planned) {
         plan_free(&instance->plan);

@@ -6,7 +6,7 @@
 #include "daemon/options.h"
 #include "daemon/server/server.h"
 #include "daemon/server/service.h"
-#include "daemon/store/keeper.h"
+#include "daemon/store/fd_store.h"
 
 struct instance {
     const struct daemon_options *options;
@@ -29,11 +29,11 @@ struct instance {
     struct plan plan;
     struct workers workers;
     bool planned;
-    struct peer_name host_names[MOST_HOSTS];
+    struct peer_name host_names[MAX_HOSTS];
     struct store *store;
     struct disk *disk;
     struct exchange *exchange;
-    void *greeting; /* a message that the link may still have */
+    void *handshake; /* a message that the link may still have */
     struct model *model;
     struct counts_saver saver;
 
@@ -69,7 +69,7 @@ bool instance_part(struct instance *instance, bool ok, struct error *error);
 bool instance_follow(struct instance *instance, struct error *error);
 
 /* residence.c, once the model is described. The second plans, and fills the memory. */
-bool instance_find_cards(struct instance *instance, struct placement_request *request, struct error *error);
+bool instance_find_gpus(struct instance *instance, struct placement_request *request, struct error *error);
 bool instance_load(struct instance *instance, struct error *error);
 /* One step of that. */
 bool instance_fill_store(struct instance *instance, struct error *error);

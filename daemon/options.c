@@ -67,7 +67,7 @@ static const struct option_spec table[] = {
      .help = "Where drafts come from: lookup in the text so far, mtp for the model's own layer, auto for both, or off",
      .fallback = "auto"},
     {"draft-tokens", OPTION_INT, AT(draft_tokens), "N",
-     .help = "Always try so many drafts (default: as many as pay, down to none)", .least = 1, .most = MOST_DRAFTS},
+     .help = "Always try so many drafts (default: as many as pay, down to none)", .least = 1, .most = MAX_DRAFTS},
     {"isa", OPTION_TEXT, AT(isa), "NAME",
      .help = "Force the CPU kernels of one instruction set, as in scalar, avx2 or avx512 (default: the best)"},
     {"shards", OPTION_INT, AT(placement.shards), "N", .help = "Slices of the weights (default: one for each NUMA node)",
@@ -156,7 +156,7 @@ static bool read_quant(struct daemon_options *options, struct error *error) {
     return false;
 }
 
-/* Cards give the object with or without its key around it, and its type under either name. */
+/* GPUs give the object with or without its key around it, and its type under either name. */
 static struct json_object *parse_rope_object(const char *text, struct error *error) {
     char *copy = strdup(text);
     struct json_object *whole =
@@ -209,8 +209,8 @@ static bool read_speculation(struct daemon_options *options, struct error *error
 }
 
 static bool check_access(const struct access *access, struct error *error) {
-    if (access->endpoints.count > MOST_ENDPOINTS)
-        return fail(error, "--listen is given more than %d times", MOST_ENDPOINTS);
+    if (access->endpoints.count > MAX_ENDPOINTS)
+        return fail(error, "--listen is given more than %d times", MAX_ENDPOINTS);
     return !access->secret_key == !access->allowed_keys ||
            fail(error, "--secret-key and --allowed-keys go together; give both");
 }

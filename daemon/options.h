@@ -1,12 +1,12 @@
 /* kmoed's options, from the command line and a configuration file. */
 #pragma once
 
-#include "daemon/model/families/quant_mix.h"
+#include "daemon/checkpoint/families/quant_mix.h"
 #include "daemon/placement/expert_counts.h"
 #include "daemon/placement/placement.h"
 #include "daemon/server/access.h"
 
-enum speculation_choice { SPECULATION_AUTO, SPECULATION_OFF, SPECULATION_LOOKUP, SPECULATION_MTP };
+enum speculation_choice { SPECULATION_AUTO, SPECULATION_OFF, SPECULATION_NGRAM, SPECULATION_MTP };
 
 struct daemon_options {
     char *model, *config, *isa, *expert_counts;

@@ -1,12 +1,12 @@
 /* Everything that can be known to be wrong with a model before a weight is read. */
 #include "daemon/preflight.h"
 
-#include "daemon/model/families/families.h"
+#include "daemon/checkpoint/families/families.h"
 #include "proto/support/log.h"
 
 static struct checkpoint *check(const char *path, enum checkpoint_scope scope, struct json_object *rope_scaling,
                                 struct description *description, struct vocabulary *vocabulary, struct error *error) {
-    struct faults faults = {.quiet = scope == CHECKPOINT_DRAFTS};
+    struct faults faults = {.quiet = scope == CHECKPOINT_MTP};
     struct vocabulary loaded = {0};
     *description = (struct description){0};
     struct checkpoint *checkpoint = checkpoint_survey(path, scope, &faults);
@@ -30,11 +30,11 @@ struct checkpoint *preflight(const char *path, struct json_object *rope_scaling,
     return check(path, CHECKPOINT_WEIGHTS, rope_scaling, description, vocabulary, error);
 }
 
-struct checkpoint *preflight_with_drafts(const char *path, struct json_object *rope_scaling,
-                                         struct description *description, struct vocabulary *vocabulary,
-                                         struct error *error) {
+struct checkpoint *preflight_with_mtp(const char *path, struct json_object *rope_scaling,
+                                      struct description *description, struct vocabulary *vocabulary,
+                                      struct error *error) {
     struct error reason;
-    struct checkpoint *checkpoint = check(path, CHECKPOINT_DRAFTS, rope_scaling, description, vocabulary, &reason);
+    struct checkpoint *checkpoint = check(path, CHECKPOINT_MTP, rope_scaling, description, vocabulary, &reason);
     if (checkpoint) return checkpoint;
     checkpoint = preflight(path, rope_scaling, description, vocabulary, error);
     if (checkpoint) log_warning("the MTP layer is left out: %s", reason.message);

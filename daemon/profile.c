@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/backend/cpu/meter.h"
+#include "daemon/backend/cpu/profiler.h"
 #include "daemon/engine/sampler.h"
 #include "proto/support/clock.h"
 
@@ -13,7 +13,7 @@ struct run {
     const struct profile *profile;
     int32_t *tokens, *pages, *window_pages;
     struct sampler *sampler;
-    struct cpu_meter meter;
+    struct cpu_profiler profiler;
     double seconds, sampling;
 };
 
@@ -46,7 +46,7 @@ static bool compute(struct run *run, int first, int end, struct error *error) {
 }
 
 static void restart(struct run *run) {
-    run->meter = (struct cpu_meter){.limits = run->meter.limits};
+    run->profiler = (struct cpu_profiler){.limits = run->profiler.limits};
     run->seconds = run->sampling = 0;
 }
 
@@ -61,12 +61,12 @@ static void print_row(const char *name, const struct reading *r, double whole, i
 
 /* Times are for each of `passes`. */
 static void print_table(const struct run *run, int passes, FILE *out) {
-#define METER_PART_NAME(id, name) name,
-    static const char *const names[] = {METER_PARTS(METER_PART_NAME)};
+#define PROFILE_PART_NAME(id, name) name,
+    static const char *const names[] = {PROFILE_PARTS(PROFILE_PART_NAME)};
     struct reading all = {0};
     fprintf(out, "  %-22s %9s %6s %8s %7s %7s %9s\n", "", "ms", "share", "alone us", "GB/s", "GOP/s", "of limit");
     for (int part = 0; part < PART_COUNT; part++) {
-        const struct reading *r = &run->meter.parts[part];
+        const struct reading *r = &run->profiler.parts[part];
         if (r->seconds > 0) print_row(names[part], r, run->seconds, passes, out);
         all = (struct reading){
             all.seconds + r->seconds,
@@ -75,11 +75,12 @@ static void print_table(const struct run *run, int passes, FILE *out) {
             all.least_seconds + r->least_seconds,
             {all.pool.jobs + r->pool.jobs, all.pool.working + r->pool.working, all.pool.waiting + r->pool.waiting}};
     }
-    bool cards = run->profile->plan->devices > 1;
+    bool has_gpus = run->profile->plan->devices > 1;
     double rest = run->seconds - all.seconds - run->sampling;
-    double serial = run->seconds - all.pool.working - all.pool.waiting - (cards ? rest : 0);
+    double serial = run->seconds - all.pool.working - all.pool.waiting - (has_gpus ? rest : 0);
     print_row("sampler", &(struct reading){.seconds = run->sampling}, run->seconds, passes, out);
-    print_row(cards ? "GPUs, and the rest" : "the rest", &(struct reading){.seconds = rest}, run->seconds, passes, out);
+    print_row(has_gpus ? "GPUs, and the rest" : "the rest", &(struct reading){.seconds = rest}, run->seconds, passes,
+              out);
     all.seconds = run->seconds;
     print_row("all", &all, run->seconds, passes, out);
     fprintf(out, "  %lld barriers, at which a worker waits %.1f%% of the time. %.1f%% is serial.\n",
@@ -89,13 +90,13 @@ static void print_table(const struct run *run, int passes, FILE *out) {
 /* A first chunk takes the page faults. The reply's tokens are random too, so that every run does the same work. */
 static bool measure(struct run *run, int prompt, int reply, FILE *out, struct error *error) {
     const struct profile *p = run->profile;
-    const struct cpu_limits *limits = &run->meter.limits;
-    run->meter.limits = cpu_measure_limits(model_host(p->model));
+    const struct cpu_limits *limits = &run->profiler.limits;
+    run->profiler.limits = cpu_measure_limits(model_host(p->model));
     fprintf(out, "%s, with the %s kernels on %d thread%s\n", p->description->name, p->kernels->name, p->threads,
             p->threads == 1 ? "" : "s");
     fprintf(out, "Limits: %.1f GB/s; %.0f GOP/s with quantised weights, and %.0f with floats\n", limits->read / 1e9,
-            2 * limits->multiply[INPUT_WIDE] / 1e9, 2 * limits->multiply[INPUT_F32] / 1e9);
-    cpu_meter_start(model_host(p->model), &run->meter);
+            2 * limits->matmul[INPUT_WIDE] / 1e9, 2 * limits->matmul[INPUT_F32] / 1e9);
+    cpu_profiler_start(model_host(p->model), &run->profiler);
     if (!compute(run, 0, (int)min64(prompt, p->plan->capacity.chunk), error)) return false;
     restart(run);
     if (!compute(run, 0, prompt, error)) return false;

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/greeting.h"
+#include "daemon/cluster/handshake.h"
 #include "daemon/instance.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/log.h"
@@ -37,13 +37,13 @@ static int64_t await(struct instance *instance, int rank, const char *what, stru
     }
 }
 
-static bool compare(const struct instance *instance, int rank, struct greeting *theirs, int64_t size,
+static bool compare(const struct instance *instance, int rank, struct handshake *theirs, int64_t size,
                     const struct model_digest *own, struct error *error) {
     struct peer_name name = link_title(instance->link, rank);
     theirs->version[sizeof theirs->version - 1] = theirs->path[sizeof theirs->path - 1] = '\0';
-    if (strcmp(theirs->version, greeting_version) != 0 || size != sizeof *theirs)
+    if (strcmp(theirs->version, handshake_version) != 0 || size != sizeof *theirs)
         return fail(error, "%s runs kmoed %s, and rank 0 %s; install the same version on every host", name.text,
-                    theirs->version, greeting_version);
+                    theirs->version, handshake_version);
     const char *difference = theirs->model.form != own->form       ? "shapes, types or settings"
                              : theirs->model.values != own->values ? "weights"
                                                                    : NULL;
@@ -59,11 +59,11 @@ bool instance_take_offers(struct instance *instance, struct placement_request *r
     if (!instance->link) return true;
     if (!instance->description.routing.experts)
         return fail(error, "other hosts take only routed experts, and this model has none; run it without mpirun");
-    if (!(instance->greeting = calloc(1, MOST_GREETING_BYTES))) return fail_memory(error);
-    if (!greeting_digest(instance->checkpoint, &instance->description, &own, error)) return false;
+    if (!(instance->handshake = calloc(1, MAX_HANDSHAKE_BYTES))) return fail_memory(error);
+    if (!handshake_digest(instance->checkpoint, &instance->description, &own, error)) return false;
     for (int rank = 1; rank < instance->launch.ranks; rank++) {
-        struct greeting *theirs = instance->greeting;
-        link_receive(instance->link, rank, theirs, MOST_GREETING_BYTES);
+        struct handshake *theirs = instance->handshake;
+        link_receive(instance->link, rank, theirs, MAX_HANDSHAKE_BYTES);
         int64_t size = await(instance, rank, "read the model's headers", error);
         if (size < 0 || !compare(instance, rank, theirs, size, &own, error)) return false;
         request->offers[++request->followers] = theirs->offer;
@@ -74,8 +74,8 @@ bool instance_take_offers(struct instance *instance, struct placement_request *r
 bool instance_give_shares(struct instance *instance, struct error *error) {
     const struct description *d = &instance->description;
     int64_t size = (int64_t)sizeof(struct share) + expert_slots(d);
-    free(instance->greeting);
-    struct share *share = instance->greeting = malloc(size);
+    free(instance->handshake);
+    struct share *share = instance->handshake = malloc(size);
     if (!share) return fail_memory(error);
     *share = (struct share){description_all_layers(d), instance->plan.capacity.chunk};
     memcpy(share->holders, instance->plan.holders, expert_slots(d));

@@ -1,6 +1,6 @@
 # kmoed and kmoe-convert. All of the daemon but main is an archive, which the converter and the unit tests link too.
 DAEMON_ARCHIVE := $(BUILD)/obj/daemon.a
-$(DAEMON_ARCHIVE): $(call objects,$(filter-out daemon/main.c daemon/backend/cuda/% daemon/backend/mpi/% daemon/convert/%,\
+$(DAEMON_ARCHIVE): $(call objects,$(filter-out daemon/main.c daemon/backend/cuda/% daemon/cluster/mpi/% daemon/convert/%,\
     $(call sources,daemon)))
 
 $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert: $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
@@ -15,9 +15,9 @@ all: $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert
 # What two builds must agree on, as digests of the sources that define it and of every header that those include.
 INTERFACES := $(BUILD)/gen/daemon/interfaces.h
 GENERATED += $(INTERFACES)
-GPU_INTERFACE := daemon/backend/cuda/card.h daemon/placement/workspace.c $(wildcard kernels/formats/*.[ch])
-MPI_INTERFACE := daemon/backend/hosts/transport.h
-RANKS_INTERFACE := daemon/greeting.c $(addprefix daemon/backend/hosts/,link.c exchange.c)
+GPU_INTERFACE := daemon/backend/cuda/cuda.h daemon/placement/workspace.c $(wildcard kernels/formats/*.[ch])
+MPI_INTERFACE := daemon/cluster/transport.h
+RANKS_INTERFACE := daemon/cluster/handshake.c $(addprefix daemon/cluster/,link.c exchange.c)
 define_digest = files=$$($(CC) -D_GNU_SOURCE -I. -MM -MG $($1)) && printf '\043define $1 0x%.16s\n' \
     "$$(printf '%s\n' $$files | grep -E '^(daemon|kernels|proto)/' | grep -vx daemon/interfaces.h | LC_ALL=C sort -u | \
     xargs cat | sha256sum)"

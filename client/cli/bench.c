@@ -10,7 +10,7 @@
 #include "client/lib/message_json.h"
 #include "proto/support/clock.h"
 
-enum { MOST_CLIENTS = 256 };
+enum { MAX_CLIENTS = 256 };
 
 struct bench_options {
     char *prompts, *clients;
@@ -68,7 +68,7 @@ static const char *const figure_names[FIGURES] = {"first_token_seconds",    "slo
 
 /* Decode's rate is that of all clients together, from when the last has its first token. `gaps` is scratch. */
 static void summarise(const struct runner *runners, int count, double *gaps, double figures[FIGURES]) {
-    double firsts[MOST_CLIENTS], start = INFINITY, all_replying = 0, end = 0, prompt_tokens = 0, later_tokens = 0;
+    double firsts[MAX_CLIENTS], start = INFINITY, all_replying = 0, end = 0, prompt_tokens = 0, later_tokens = 0;
     size_t gap_count = 0;
     for (const struct runner *r = runners; r < runners + count; r++) {
         prompt_tokens += r->prompt_count;
@@ -89,7 +89,7 @@ static void summarise(const struct runner *runners, int count, double *gaps, dou
 }
 
 static bool measure(const struct invocation *call, struct runner like, int count, double figures[FIGURES]) {
-    struct runner runners[MOST_CLIENTS];
+    struct runner runners[MAX_CLIENTS];
     double *times = calloc(2 * (size_t)count, like.max_tokens * sizeof *times);
     int started = 0;
     bool ok = times || fail_memory(call->error);
@@ -147,7 +147,7 @@ static int run_bench(const struct invocation *call) {
     struct id_list prompts = {0}, clients = {0};
     status = read_counts(call, "--prompt, beside --max-tokens in this context", options->prompts,
                          (int64_t)daemon->context - options->max_tokens, &prompts);
-    if (!status) status = read_counts(call, "--clients", options->clients, MOST_CLIENTS, &clients);
+    if (!status) status = read_counts(call, "--clients", options->clients, MAX_CLIENTS, &clients);
     if (!status && !options->json)
         puts("                    first token, ms    between tokens, ms              tokens/s\n"
              " prompt clients     median    slowest     median   99th pct    prefill     decode");

@@ -4,7 +4,7 @@
 #include "client/gateway/acceptor.h"
 
 void counters_add(struct counters *counters, const struct exchange *exchange, int status, double start) {
-    counters->answers[exchange->admission.route - routes][status - LEAST_STATUS]++;
+    counters->answers[exchange->admission.route - routes][status - MIN_STATUS]++;
     counters->prompt_tokens += exchange->tally.prompt_tokens;
     counters->cached_tokens += exchange->tally.cached_tokens;
     counters->completion_tokens += exchange->tally.completion_tokens;
@@ -29,8 +29,8 @@ void counters_print(const struct counters *counters, bool daemon_up, FILE *out) 
               counters->in_flight);
     declare(out, "requests_total", "counter", "Requests that have ended. With status 499, the client left.");
     for (int route = 0; route < ROUTE_COUNT; route++)
-        for (int status = LEAST_STATUS; status <= MOST_STATUS; status++) {
-            unsigned long long count = counters->answers[route][status - LEAST_STATUS];
+        for (int status = MIN_STATUS; status <= MAX_STATUS; status++) {
+            unsigned long long count = counters->answers[route][status - MIN_STATUS];
             if (count)
                 fprintf(out, "kmoe_gateway_requests_total{route=\"%s\",status=\"%d\"} %llu\n", routes[route].path,
                         status, count);

@@ -5,12 +5,12 @@
 
 #include "client/gateway/exchange.h"
 
-enum { LEAST_STATUS = 200, MOST_STATUS = 504 };
+enum { MIN_STATUS = 200, MAX_STATUS = 504 };
 
 struct counters {
     struct acceptor *acceptor; /* which counts the connections */
     atomic_int in_flight;
-    atomic_ullong answers[ROUTE_COUNT][MOST_STATUS - LEAST_STATUS + 1];
+    atomic_ullong answers[ROUTE_COUNT][MAX_STATUS - MIN_STATUS + 1];
     atomic_ullong prompt_tokens, cached_tokens, completion_tokens;
     atomic_ullong first_tokens, first_token_microseconds;
 };

@@ -2,7 +2,7 @@
 #include "client/gateway/order.h"
 #include "client/gateway/place.h"
 
-enum { MOST_CHOICES = 128, MOST_REPLIES = 1024, MOST_TOP_LOGPROBS = 64, MAX_RESPONSE_FIELDS = 64 };
+enum { MAX_CHOICES = 128, MAX_REPLIES = 1024, MAX_TOP_LOGPROBS = 64, MAX_RESPONSE_FIELDS = 64 };
 
 /* OpenAI's own. Those of other servers are in extensions.c. */
 static const struct unsupported unsupported[] = {
@@ -25,9 +25,9 @@ static bool read_shared(struct order *order, const struct place *body, struct fa
     struct place options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
     int best = 1;
     if (!place_refuse_members(body, unsupported, fault) ||
-        !place_whole(body, "n_cmpl", 1, MOST_CHOICES, &order->choices, fault) ||
-        !place_whole(body, "n", 1, MOST_CHOICES, &order->choices, fault) ||
-        !place_whole(body, "best_of", 1, MOST_CHOICES, &best, fault) ||
+        !place_whole(body, "n_cmpl", 1, MAX_CHOICES, &order->choices, fault) ||
+        !place_whole(body, "n", 1, MAX_CHOICES, &order->choices, fault) ||
+        !place_whole(body, "best_of", 1, MAX_CHOICES, &best, fault) ||
         !place_allow(&options, json_type_object, fault) ||
         !place_flag(&options, "include_usage", &order->stream_usage, fault))
         return false;
@@ -65,7 +65,7 @@ bool read_chat(struct order *order, struct fault *fault) {
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) order_carry(order, members[i], members[i]);
     if (!read_shared(order, &body, fault) || !check_text_only(&body, fault) ||
         !place_flag(&body, "logprobs", &order->logprobs, fault) ||
-        !place_whole(&body, "top_logprobs", 0, MOST_TOP_LOGPROBS, &order->top_logprobs, fault))
+        !place_whole(&body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
         return false;
     order->logprobs = order->logprobs || order->top_logprobs;
     return true;
@@ -82,10 +82,10 @@ static bool read_prompts(struct order *order, const struct place *prompt, struct
     order->prompts = several ? SHARED(prompt->value) : LIST_OF(SHARED(prompt->value));
     size_t count = json_count(order->prompts);
     if (!count) return refuse_memory(fault);
-    if (count * (size_t)order->choices > MOST_REPLIES)
+    if (count * (size_t)order->choices > MAX_REPLIES)
         return refuse_invalid(prompt, fault,
                               "has %zu prompts with %d replies each, and the most in all is %d; send fewer", count,
-                              order->choices, MOST_REPLIES);
+                              order->choices, MAX_REPLIES);
     for (size_t i = 0; several && i < count; i++) {
         struct place each = place_item(prompt, i);
         if (!is_prompt(each.value)) return refuse_invalid(&each, fault, "must be a text or an array of token ids");
@@ -110,7 +110,7 @@ bool read_completions(struct order *order, struct fault *fault) {
     struct json_object *logprobs = json_member(order->body, "logprobs");
     if (json_object_is_type(logprobs, json_type_boolean))
         order->logprobs = json_object_get_boolean(logprobs);
-    else if (place_whole(&body, "logprobs", 0, MOST_TOP_LOGPROBS, &order->top_logprobs, fault))
+    else if (place_whole(&body, "logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
         order->logprobs = logprobs != NULL;
     else
         return false;

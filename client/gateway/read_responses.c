@@ -3,7 +3,7 @@
 
 #include "client/gateway/read_items.h"
 
-enum { MOST_TOP_LOGPROBS = 64 };
+enum { MAX_TOP_LOGPROBS = 64 };
 
 static const struct unsupported unsupported[] = {
     {"previous_response_id", SEND_ALL, 0},
@@ -68,7 +68,7 @@ bool response_includes(const struct order *order, const char *extra) {
 }
 
 static bool read_logprobs(struct order *order, const struct place *body, struct fault *fault) {
-    if (!place_whole(body, "top_logprobs", 0, MOST_TOP_LOGPROBS, &order->top_logprobs, fault)) return false;
+    if (!place_whole(body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault)) return false;
     order->logprobs = order->top_logprobs > 0 || response_includes(order, "message.output_text.logprobs");
     if (order->logprobs) EXTEND(order->request, "logprobs", TRUTH(true), "top_logprobs", WHOLE(order->top_logprobs));
     return true;

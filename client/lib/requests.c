@@ -4,10 +4,10 @@
 
 #include "client/lib/generate.h"
 
-enum { MOST_ALTERNATIVES = 64 };
+enum { MAX_ALTERNATIVES = 64 };
 
 /* The options of the first release end here. */
-#define LEAST_OPTIONS_SIZE (offsetof(struct kmoe_generate_options, stop_ids) + sizeof(const int32_t *))
+#define MIN_OPTIONS_SIZE (offsetof(struct kmoe_generate_options, stop_ids) + sizeof(const int32_t *))
 
 struct stream {
     kmoe_token_callback *on_token;
@@ -26,10 +26,10 @@ static enum kmoe_result incomplete(struct kmoe *client) {
 
 static enum kmoe_result deliver_tokens(struct kmoe *client, struct stream *stream, Kmoe__Token **tokens, size_t count) {
     for (size_t i = 0; i < count; i++, stream->position++) {
-        int32_t ids[MOST_ALTERNATIVES];
-        float logprobs[MOST_ALTERNATIVES];
+        int32_t ids[MAX_ALTERNATIVES];
+        float logprobs[MAX_ALTERNATIVES];
         struct kmoe_token token = {tokens[i]->id, tokens[i]->logprob, 0, ids, logprobs};
-        for (; token.top_count < tokens[i]->n_top && token.top_count < MOST_ALTERNATIVES; token.top_count++) {
+        for (; token.top_count < tokens[i]->n_top && token.top_count < MAX_ALTERNATIVES; token.top_count++) {
             ids[token.top_count] = tokens[i]->top[token.top_count]->id;
             logprobs[token.top_count] = tokens[i]->top[token.top_count]->logprob;
         }
@@ -155,7 +155,7 @@ enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_
                                const struct kmoe_generate_options *options, kmoe_token_callback *on_token,
                                void *context, const struct kmoe_outcome **outcome) {
     struct kmoe_generate_options full = {0};
-    if (options && (options->size < LEAST_OPTIONS_SIZE || options->size > sizeof full))
+    if (options && (options->size < MIN_OPTIONS_SIZE || options->size > sizeof full))
         return connection_fail(client, KMOE_INVALID_ARGUMENT,
                                "the options' size is %zu; set it to sizeof(struct kmoe_generate_options), and use a "
                                "libkmoe no older than its header",

@@ -5,7 +5,7 @@
 #include <pthread.h>
 
 /* Steps back in one search. Real patterns take a few for each byte. */
-enum { LEAST_RETRIES = 10000000, RETRIES_A_BYTE = 64 };
+enum { MIN_RETRIES = 10000000, RETRIES_A_BYTE = 64 };
 /* Oniguruma's stack has an entry or more for each character of a match. */
 enum { MIN_STACK_ENTRIES = 1024, STACK_ENTRY_BYTES = 32 };
 
@@ -77,7 +77,7 @@ bool pattern_next(const struct pattern *pattern, struct pattern_scratch **scratc
                   struct match *match, struct error *error) {
     if (!*scratch && !(*scratch = scratch_create())) return fail_memory(error);
     const OnigRegion *region = (*scratch)->region;
-    unsigned long retries = LEAST_RETRIES + RETRIES_A_BYTE * text.length;
+    unsigned long retries = MIN_RETRIES + RETRIES_A_BYTE * text.length;
     onig_set_retry_limit_in_match_of_match_param((*scratch)->limits, retries);
     onig_set_retry_limit_in_search_of_match_param((*scratch)->limits, retries);
     for (size_t from = match->end;; from += character_length(text.bytes[from])) {

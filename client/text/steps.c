@@ -8,7 +8,7 @@
 #define KIND(name) KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_##name
 #define BEHAVIOR(name) KMOE__SPLIT_BEHAVIOR__SPLIT_BEHAVIOR_##name
 
-enum { MOST_STEPS = 64, LEAST_ALLOWANCE = 1 << 16, ALLOWANCE_A_BYTE = 64 };
+enum { MAX_STEPS = 64, MIN_ALLOWANCE = 1 << 16, ALLOWANCE_A_BYTE = 64 };
 
 /* A place in the list of steps. */
 struct stage {
@@ -19,7 +19,7 @@ struct stage {
 };
 
 bool steps_compile(struct steps *steps, Kmoe__TextStep **list, size_t count, struct error *error) {
-    if (count > MOST_STEPS) return fail(error, "it has more than %d steps of one kind", MOST_STEPS);
+    if (count > MAX_STEPS) return fail(error, "it has more than %d steps of one kind", MAX_STEPS);
     steps->patterns = calloc(count + 1, sizeof(struct pattern *));
     if (!steps->patterns) return fail_memory(error);
     steps->list = list;
@@ -41,7 +41,7 @@ void steps_free(struct steps *steps) {
 }
 
 struct steps_work steps_work_for(size_t text_length, void *context, struct error *error) {
-    return (struct steps_work){context, LEAST_ALLOWANCE + ALLOWANCE_A_BYTE * text_length, error, NULL};
+    return (struct steps_work){context, MIN_ALLOWANCE + ALLOWANCE_A_BYTE * text_length, error, NULL};
 }
 
 void steps_work_free(struct steps_work *work) {

@@ -8,7 +8,7 @@
 #include "daemon/placement/workspace.h"
 #include "kernels/head_rows.h"
 #include "kernels/key_list.h"
-#include "kernels/pooling.h"
+#include "kernels/kv_compression.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -18,7 +18,7 @@ struct step {
     const int32_t *position;   /* [tokens] */
     const int32_t *first_page; /* [tokens]: where its sequence's table starts in `pages` */
     const int32_t *output_row; /* [outputs], rising */
-    const float *turns;        /* [tokens][turn sets][rope.dims]: each pair's cosine, then each pair's sine */
+    const float *cos_sin;      /* [tokens][turn sets][rope.dims]: each pair's cosine, then each pair's sine */
     const int32_t *pages;
     const int32_t *window_pages; /* likewise for the layers with a window, if there are any */
     int page_count;
@@ -44,7 +44,7 @@ struct token_range {
     int first, count, row;
 };
 
-enum { MOST_TARGETS = 7 };
+enum { MAX_TARGETS = 7 };
 
 /* For each target: out (+)= scale * (weight . norm(input) + bias) */
 struct projection {
@@ -58,7 +58,7 @@ struct projection {
         const struct weight *weight, *bias; /* the bias is optional */
         float *out;
         int64_t stride;
-    } target[MOST_TARGETS];
+    } target[MAX_TARGETS];
     float scale;
     bool add;
 };
@@ -67,13 +67,13 @@ struct projection {
  * activations.routed. A negative choice is passed over. */
 struct feed_forward {
     int layer, tokens;
-    bool network;
+    bool mlp;
     float *out;
     bool add;
 };
 
 /* out = rms_norm(input) * norm, for rows of the model's width. */
-struct normalisation {
+struct rms_norm_operands {
     const float *input;
     int rows;
     const struct weight *norm;
@@ -95,7 +95,7 @@ struct backend_operations {
     /* Fills `hidden`, or each of the streams. */
     void (*embed)(struct backend *backend);
     void (*project)(struct backend *backend, const struct projection *projection);
-    void (*normalise)(struct backend *backend, const struct normalisation *job);
+    void (*rms_norm)(struct backend *backend, const struct rms_norm_operands *job);
     /* Each head's input through that head's matrix. */
     void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens);
@@ -106,19 +106,19 @@ struct backend_operations {
     /* MLA, optional: one sequence's tokens from `query` to `attended`, by expanding the cache. */
     void (*attend_expanded)(struct backend *backend, int layer, struct token_range range);
     /* As `attend`, over each token's list of keys. */
-    void (*attend_listed)(struct backend *backend, int layer, struct token_range range);
+    void (*attend_sparse)(struct backend *backend, int layer, struct token_range range);
     /* From `entry_inputs` to the cache's entries and index, and to the states that the step saves. */
-    void (*store_entries)(struct backend *backend, int layer, struct token_range slice);
+    void (*store_compressed_kv)(struct backend *backend, int layer, struct token_range slice);
     /* From `index_query` and `index_weights` to `selected`. */
     void (*select)(struct backend *backend, int layer, struct token_range range);
     /* In `attended`: applies the heads' gates, or turns back what rope has turned of compressed attention's values. */
     void (*finish_heads)(struct backend *backend, int layer, struct token_range range);
-    /* The delta rule: from `delta_rows` to `attended`, and to the states that the step saves. */
-    void (*recur)(struct backend *backend, int layer, struct token_range slice);
+    /* Gated DeltaNet: from `delta_rows` to `attended`, and to the states that the step saves. */
+    void (*gated_delta_net)(struct backend *backend, int layer, struct token_range slice);
     /* From `streams` to `hidden` and `stream_mix`. `mix` has the matrix, its bias and its scales. */
-    void (*read_streams)(struct backend *backend, const struct weight *const *mix, int rows);
+    void (*hyper_connections_pre)(struct backend *backend, const struct weight *const *mix, int rows);
     /* From those two to `streams`. */
-    void (*write_streams)(struct backend *backend, int rows);
+    void (*hyper_connections_post)(struct backend *backend, int rows);
     /* Moves the outputs' rows to the start of the residual stream. */
     void (*keep_outputs)(struct backend *backend);
     /* From `hidden` to `routed`; a dense layer only normalises. */
@@ -164,11 +164,11 @@ static inline int64_t residual_width(const struct description *d) {
 }
 
 /* Where rope begins in a head of queries, and in one of the index. */
-static inline int first_turned(const struct description *d) {
+static inline int first_rotated(const struct description *d) {
     return d->attention == ATTENTION_GQA ? 0 : d->key_dim - d->rope.dims;
 }
 
-static inline int index_first_turned(const struct description *d) {
+static inline int indexer_first_rotated(const struct description *d) {
     return d->attention == ATTENTION_MLA ? 0 : d->index.dim - d->rope.dims;
 }
 

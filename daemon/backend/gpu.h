@@ -11,8 +11,8 @@ struct gpu_info {
     int64_t free_bytes; /* with this process's context already made */
 };
 
-/* Finds the first `most` usable cards, and returns their number. With none, returns 0 and says why in `reason`: no
- * module, no driver, an old driver, or a card that the module has no code for. */
+/* Finds the first `most` usable GPUs, and returns their number. With none, returns 0 and says why in `reason`: no
+ * module, no driver, an old driver, or a GPU that the module has no code for. */
 int gpu_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
 
 /* One message between devices. Its ticket is the step's plus `number`. */
@@ -42,9 +42,9 @@ static inline int step_graph(const struct step *step) {
 /* Drivers from version 580 cannot pin 512 GiB in one call, so the store is pinned in ranges of this size, a power of
  * two. No copy may cross from one to the next. */
 static inline int64_t pinned_range_bytes(const struct plan *plan) {
-    enum { LARGEST_PAGE = 64 << 10, MOST_RANGES = 64 };
+    enum { LARGEST_PAGE = 64 << 10, MAX_RANGES = 64 };
     int64_t bytes = LARGEST_PAGE;
-    while (bytes * MOST_RANGES < plan->device[DEVICE_HOST].weights) bytes *= 2;
+    while (bytes * MAX_RANGES < plan->device[DEVICE_HOST].weights) bytes *= 2;
     return bytes;
 }
 
@@ -54,7 +54,7 @@ struct gpu_module {
     uint64_t interface; /* GPU_INTERFACE, which the build derives from the sources */
     int (*discover)(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
 
-    /* Host memory that every card can address. It starts as zeros. */
+    /* Host memory that every GPU can address. It starts as zeros. */
     void *(*pin)(int64_t bytes, struct error *error);
     void (*unpin)(void *memory);
     /* Pins a range of the store, so that experts stream at the bus's speed. Without that the driver stages them. */

@@ -1,7 +1,7 @@
 /* The sampling that a model's files recommend, from generation_config.json or GGUF's general.sampling keys. */
 #include <math.h>
 
-#include "daemon/checkpoint/vocabulary_builder.h"
+#include "daemon/checkpoint/vocabulary/builder.h"
 
 #define GGUF_PREFIX "general.sampling."
 

@@ -11,9 +11,9 @@
 #include <unistd.h>
 
 #include "daemon/checkpoint/files.h"
-#include "daemon/checkpoint/folder.h"
-#include "daemon/checkpoint/gguf.h"
+#include "daemon/checkpoint/gguf/gguf.h"
 #include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/safetensors/folder.h"
 
 /* Links are not resolved: in the Hugging Face cache, only the link has the name that tells of the other parts. */
 static bool open_path(struct checkpoint *checkpoint, const char *path, enum checkpoint_scope scope,

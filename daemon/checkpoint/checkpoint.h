@@ -27,13 +27,13 @@ enum checkpoint_kind { CHECKPOINT_HUGGING_FACE, CHECKPOINT_GGUF };
 
 enum checkpoint_scope {
     CHECKPOINT_WEIGHTS, /* all that the model needs to run */
-    CHECKPOINT_DRAFTS,  /* and its first layer for multi-token prediction, with no embedding or head of its own */
+    CHECKPOINT_MTP,     /* and its first layer for multi-token prediction, with no embedding or head of its own */
     CHECKPOINT_WHOLE, /* for a conversion: the layers for multi-token prediction too, and no tensor may be left over */
     CHECKPOINT_VOCABULARY /* only `folder` or `metadata`: no weights, configuration or later parts need exist */
 };
 
-static inline bool scope_has_drafts(enum checkpoint_scope scope) {
-    return scope == CHECKPOINT_DRAFTS || scope == CHECKPOINT_WHOLE;
+static inline bool scope_has_mtp(enum checkpoint_scope scope) {
+    return scope == CHECKPOINT_MTP || scope == CHECKPOINT_WHOLE;
 }
 
 struct checkpoint_file {

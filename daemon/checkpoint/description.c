@@ -43,12 +43,12 @@ const char *description_difference(const struct description *a, const struct des
 }
 
 /* Their weights come last. */
-void description_drop_drafts(struct description *d) {
+void description_drop_mtp(struct description *d) {
     for (; d->weights[d->weight_count - 1].layer >= d->layers; d->weight_count--) {
         free(d->weights[d->weight_count - 1].sources);
         free(d->weights[d->weight_count - 1].name);
     }
-    d->draft_layers = 0;
+    d->mtp_layers = 0;
 }
 
 void description_free(struct description *description) {

@@ -6,11 +6,11 @@
 #include <stdint.h>
 
 #include "daemon/checkpoint/roles.h"
-#include "kernels/delta.h"
 #include "kernels/formats/format.h"
+#include "kernels/gated_delta_net.h"
 #include "kernels/gating.h"
+#include "kernels/hyper_connections.h"
 #include "kernels/routing.h"
-#include "kernels/streams.h"
 
 /* A grid of scales in a tensor of its own. Weight (r, c) of the tensor has scale (r / block_rows, c / block_cols). */
 struct scale_grid {
@@ -91,7 +91,7 @@ enum attention_kind { ATTENTION_GQA, ATTENTION_MLA, ATTENTION_COMPRESSED };
 #define INDEX_NORM_EPSILON 1e-6F /* with MLA */
 
 /* An entry's score is the sum over heads of weight * max(query . key, 0). */
-struct index_shape {
+struct indexer_shape {
     int top_k; /* 0 if no layer selects */
     int heads, dim;
     bool interleaved; /* its rope, which turns the first values with MLA, and otherwise the last */
@@ -124,7 +124,7 @@ struct description {
     const char *architecture;  /* as in GGUF */
     const char *chat_template; /* optional: the family's, for files that have none */
     int layers;                /* without any MTP layer */
-    int draft_layers;          /* MTP layers after those, where the checkpoint's scope has them */
+    int mtp_layers;            /* MTP layers after those, where the checkpoint's scope has them */
     int64_t hidden, vocabulary;
     int64_t context; /* the model's own limit */
     float norm_epsilon;
@@ -141,7 +141,7 @@ struct description {
     struct rope plain_rope;         /* compressed: for the layers without entries */
     int sparse_ratio, dense_ratio;  /* compressed: of the layers with an index, and of the others with entries */
     int output_groups, output_rank; /* compressed */
-    struct index_shape index;
+    struct indexer_shape index;
     struct delta_shape delta; /* all 0 if no layer is recurrent */
     struct streams streams;
 
@@ -152,11 +152,11 @@ struct description {
     int weight_count;
     struct weight *weights;
     struct weight_set global;
-    struct weight_set *layer; /* [layers + draft_layers] */
+    struct weight_set *layer; /* [layers + mtp_layers] */
 };
 
 static inline int description_all_layers(const struct description *d) {
-    return d->layers + d->draft_layers;
+    return d->layers + d->mtp_layers;
 }
 
 /* The values that one token adds to one layer's cache. */
@@ -177,24 +177,24 @@ static inline bool description_has_state(const struct description *d) {
 }
 
 /* The sets of angles that a token has. Only compressed attention has more than the first. */
-enum turn_set { TURNS_OWN, TURNS_PLAIN, TURNS_OF_SPARSE_ENTRY, TURNS_OF_DENSE_ENTRY, TURN_SETS };
+enum cos_sin_set { COS_SIN_OWN, COS_SIN_PLAIN, COS_SIN_OF_SPARSE_ENTRY, COS_SIN_OF_DENSE_ENTRY, COS_SIN_SETS };
 
-static inline int64_t description_turn_floats(const struct description *d) {
-    return (int64_t)d->rope.dims * (d->attention == ATTENTION_COMPRESSED ? TURN_SETS : 1);
+static inline int64_t description_cos_sin_floats(const struct description *d) {
+    return (int64_t)d->rope.dims * (d->attention == ATTENTION_COMPRESSED ? COS_SIN_SETS : 1);
 }
 
 /* Where a layer's own angles begin among a token's, and those of an entry that the token ends. */
-static inline int64_t layer_turns(const struct description *d, int layer) {
-    return d->attention == ATTENTION_COMPRESSED && !d->layer[layer].ratio ? TURNS_PLAIN * d->rope.dims : 0;
+static inline int64_t layer_cos_sin(const struct description *d, int layer) {
+    return d->attention == ATTENTION_COMPRESSED && !d->layer[layer].ratio ? COS_SIN_PLAIN * d->rope.dims : 0;
 }
 
-static inline int64_t layer_entry_turns(const struct description *d, int layer) {
+static inline int64_t layer_entry_cos_sin(const struct description *d, int layer) {
     if (d->attention != ATTENTION_COMPRESSED) return 0;
-    return (int64_t)(d->layer[layer].selects ? TURNS_OF_SPARSE_ENTRY : TURNS_OF_DENSE_ENTRY) * d->rope.dims;
+    return (int64_t)(d->layer[layer].selects ? COS_SIN_OF_SPARSE_ENTRY : COS_SIN_OF_DENSE_ENTRY) * d->rope.dims;
 }
 
 /* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */
 const char *description_difference(const struct description *a, const struct description *b);
 
-void description_drop_drafts(struct description *description);
+void description_drop_mtp(struct description *description);
 void description_free(struct description *description);

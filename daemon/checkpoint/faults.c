@@ -9,7 +9,7 @@
 #include "kernels/arithmetic.h"
 #include "proto/support/log.h"
 
-enum { MOST_LISTED = 1000 };
+enum { MAX_LISTED = 1000 };
 
 void faults_add(struct faults *faults, const char *format, ...) {
     struct error fault;
@@ -22,7 +22,7 @@ void faults_add(struct faults *faults, const char *format, ...) {
     if (faults->count == 1) faults->first = fault;
     if (faults->quiet) return;
     if (faults->count == 2) log_error("%s", faults->first.message);
-    if (faults->count >= 2 && faults->count <= MOST_LISTED) log_error("%s", fault.message);
+    if (faults->count >= 2 && faults->count <= MAX_LISTED) log_error("%s", fault.message);
 }
 
 bool faults_none(const struct faults *faults, struct error *error) {

@@ -13,12 +13,12 @@ enum role {
     W_OUTPUT_MIX_SCALE, /* vector, one for each kind of row */
 
     /* A layer for multi-token prediction has these beside those of an expert layer. */
-    W_DRAFT_EMBEDDING,      /* optional: its own copy of W_EMBEDDING */
-    W_DRAFT_EMBEDDING_NORM, /* vector [hidden] */
-    W_DRAFT_HIDDEN_NORM,    /* vector [hidden] */
-    W_DRAFT_PROJECTION,     /* [hidden, 2 * hidden], of those two norms' results */
-    W_DRAFT_OUTPUT_NORM,    /* optional vector [hidden] */
-    W_DRAFT_HEAD,           /* optional: its own copy of W_HEAD */
+    W_MTP_EMBEDDING,      /* optional: its own copy of W_EMBEDDING */
+    W_MTP_EMBEDDING_NORM, /* vector [hidden] */
+    W_MTP_HIDDEN_NORM,    /* vector [hidden] */
+    W_MTP_PROJECTION,     /* [hidden, 2 * hidden], of those two norms' results */
+    W_MTP_OUTPUT_NORM,    /* optional vector [hidden] */
+    W_MTP_HEAD,           /* optional: its own copy of W_HEAD */
 
     W_ATTENTION_NORM, /* vector [hidden] */
     W_ATTENTION_MIX,  /* with streams: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
@@ -27,7 +27,7 @@ enum role {
     W_Q,      /* [heads * description_query_width, hidden], or from q_rank after W_Q_A */
     W_K,      /* GQA: [kv_heads * key_dim, hidden] */
     W_V,      /* GQA: [kv_heads * value_dim, hidden] */
-    W_O,      /* [hidden, heads * value_dim], or from all that W_O_GROUPS or the delta rule gives */
+    W_O,      /* [hidden, heads * value_dim], or from all that W_O_GROUPS or Gated DeltaNet gives */
     W_Q_BIAS, /* optional vectors, one value for each row of their matrix */
     W_K_BIAS,
     W_V_BIAS,
@@ -59,7 +59,7 @@ enum role {
     W_INDEX_Q,         /* [index.heads * index.dim, q_rank] */
     W_INDEX_WEIGHTS,   /* [index.heads, hidden] */
 
-    /* The delta rule, in place of attention. The first six give the parts of a row; see kernels/delta.h. */
+    /* Gated DeltaNet, in place of attention. The first six give the parts of a row; see kernels/gated_delta_net.h. */
     W_DELTA_QKV,           /* [delta_channels, hidden] */
     W_DELTA_GATES,         /* [value_heads * value_dim, hidden] */
     W_DELTA_BY_HEAD,       /* those two as one, in their place */

@@ -8,10 +8,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/checkpoint/families/stored.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
 #include "daemon/convert/commands.h"
-#include "daemon/model/families/stored.h"
 #include "proto/support/log.h"
 
 #define INDEX "model.safetensors.index.json"

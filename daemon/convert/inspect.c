@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/checkpoint/families/quant_mix.h"
 #include "daemon/convert/commands.h"
-#include "daemon/model/families/quant_mix.h"
 #include "daemon/placement/placement.h"
 #include "daemon/placement/roles.h"
 #include "daemon/preflight.h"
@@ -135,7 +135,7 @@ static void print_share(const char *name, const struct share *share) {
 static const char *attention_name(const struct description *d) {
     if (d->attention == ATTENTION_COMPRESSED) return "compressed attention";
     if (d->attention == ATTENTION_MLA) return d->index.top_k ? "sparse MLA" : "MLA";
-    return d->delta.taps ? "GQA beside the delta rule" : "GQA";
+    return d->delta.taps ? "GQA beside Gated DeltaNet" : "GQA";
 }
 
 static void print_text(const struct survey *s) {

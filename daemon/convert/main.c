@@ -10,7 +10,7 @@
 #include "daemon/placement/topology.h"
 #include "proto/support/log.h"
 
-enum { EXIT_USAGE = 2, MOST_OPTIONS = 32 };
+enum { EXIT_USAGE = 2, MAX_OPTIONS = 32 };
 
 static const struct command {
     const char *name, *summary;
@@ -167,7 +167,7 @@ int main(int argc, char **argv) {
         log_error("unknown command \"%s\"; kmoe-convert --help lists them", argv[1]);
         return EXIT_USAGE;
     }
-    struct option_spec table[MOST_OPTIONS] = {{0}};
+    struct option_spec table[MAX_OPTIONS] = {{0}};
     for (int i = 0; command && command->tables[i]; i++) append_table(table, command->tables[i]);
     append_table(table, common_options);
 

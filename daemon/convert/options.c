@@ -2,7 +2,7 @@
  * DeepSeek and MindSpeed-LLM gave them. */
 #include "daemon/convert/options.h"
 
-#include "daemon/model/families/settings.h"
+#include "daemon/checkpoint/families/settings.h"
 
 #define AT(member) offsetof(struct convert_options, member)
 #define COUNT_FROM(first) .least = (first), .most = LIMIT_SETTING_COUNT
@@ -63,7 +63,7 @@ const struct option_spec megatron_options[] = {
      .help = "Give each pipeline rank two chunks, in a V"},
     {"first-k-dense-replace", OPTION_INT, AT(megatron.dense_layers), "N",
      .help = "Dense layers to keep (default: the source's)", COUNT_FROM(0)},
-    {"mtp-num-layers", OPTION_INT, AT(megatron.draft_layers), "N", .help = "Layers for multi-token prediction to keep",
+    {"mtp-num-layers", OPTION_INT, AT(megatron.mtp_layers), "N", .help = "Layers for multi-token prediction to keep",
      .fallback = "0", COUNT_FROM(0)},
     {"moe-grouped-gemm", OPTION_FLAG, AT(megatron.grouped_gemm), .help = "Hold a rank's experts in two tensors"},
     {"moe-tp-extend-ep", OPTION_FLAG, AT(megatron.extend_experts),

@@ -9,7 +9,7 @@ enum { OPTION_UNSET = -1 };
 struct megatron_options {
     int tensor_ranks, pipeline_ranks, expert_ranks;
     int slots, stage_slots, dense_layers; /* each may be OPTION_UNSET */
-    int draft_layers;
+    int mtp_layers;
     char *slot_list, *empty_slots, *schedule;
     bool grouped_gemm, extend_experts, split_latent, nf4;
 };

@@ -16,7 +16,7 @@ struct checkpoint *source_open(const char *path, struct description *description
     if (!checkpoint) return NULL;
     if (source_is_folder(checkpoint, error)) {
         log_info("%s: %s, with %d layers, and %d for multi-token prediction", description->name, description->family,
-                 description->layers, description->draft_layers);
+                 description->layers, description->mtp_layers);
         return checkpoint;
     }
     description_free(description);

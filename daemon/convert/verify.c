@@ -51,7 +51,7 @@ static bool has_shape_of(const struct tensor *tensor, const struct segment *segm
            tensor->bytes == segment->stack.rows * format_row_bytes(tensor->type, cols);
 }
 
-/* llama.cpp's converter joins two pairs of the delta rule's matrices, row after row. */
+/* llama.cpp's converter joins two pairs of Gated DeltaNet's matrices, row after row. */
 static const struct tensor *find_in_joined(const struct checkpoint *output, const char *name, const struct stack *stack,
                                            struct tensor *part) {
     static const char *const joins[][3] = {{"attn_qkv.weight", "attn_gate.weight", "attn_qkv_gate.weight"},

@@ -5,7 +5,7 @@
 #include "daemon/engine/scheduler.h"
 
 /* While replies are under way, prompts get this part of a pass, which those replies wait for. */
-enum { PROMPT_PARTS = 4, LEAST_PROMPT_TOKENS = 64 };
+enum { PROMPT_PARTS = 4, MIN_PROMPT_TOKENS = 64 };
 
 static bool can_run(const struct job *job) {
     return job->running && job->paused_since == 0 && !job->cancelled;
@@ -26,7 +26,7 @@ static void add(struct scheduler *scheduler, struct job *job, int count) {
         .position = job->computed,
         .pages = job->pages,
         .window_pages = job->window_pages,
-        .outputs = job->kind == JOB_DRAFT_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
+        .outputs = job->kind == JOB_MTP_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
     };
     states_plan(&scheduler->cache.states, job, sequence, cache_lists(&scheduler->cache, job));
 }
@@ -79,7 +79,7 @@ static int choose_prompts(struct scheduler *scheduler, int *clients) {
 }
 
 static bool wants_rows(const struct job *job) {
-    return job->kind == JOB_LOGITS || job->kind == JOB_DRAFT_LOGITS;
+    return job->kind == JOB_LOGITS || job->kind == JOB_MTP_LOGITS;
 }
 
 /* The token that awaits a mask may have to be done again, and so goes by itself where that needs the state before it.
@@ -124,6 +124,6 @@ void scheduler_fill_batch(struct scheduler *scheduler) {
     states_reserve(&scheduler->cache.states, &scheduler->jobs);
     int room = add_replies(scheduler);
     if (scheduler->batch_count)
-        room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, LEAST_PROMPT_TOKENS));
+        room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, MIN_PROMPT_TOKENS));
     add_prompts(scheduler, room);
 }

@@ -146,7 +146,7 @@ static void take_inbox(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     TAILQ_FOREACH(job, &engine->inbox, link) {
         job->split = job_is_repeatable(job) ? job->next_output : 0;
-        speculation_greet(engine, job);
+        speculation_start_job(engine, job);
     }
     TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);
     pthread_mutex_unlock(&engine->lock);
@@ -213,7 +213,7 @@ static void count_pass(struct engine *engine, struct pass *pass, bool with_token
 }
 
 /* A report is how an owner finds out that a client has gone, so each job that has waited gets one before any work. */
-static void greet_admitted(struct engine *engine) {
+static void report_admitted(struct engine *engine) {
     struct job *job;
     TAILQ_FOREACH(job, &engine->scheduler.jobs, link) {
         if (!job->running || !job->waited) continue;
@@ -262,7 +262,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     end_cancelled(engine, false);
     scheduler_assign_pages(scheduler, clock_seconds());
     publish_occupancy(engine, NULL);
-    greet_admitted(engine);
+    report_admitted(engine);
     scheduler_fill_batch(scheduler);
     engine->busy = scheduler->batch_count > 0;
     bool ok = !engine->busy || run_batch(engine, error);

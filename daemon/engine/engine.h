@@ -23,7 +23,7 @@ struct engine_setup {
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
     bool reuses_prefixes;
-    bool lookup, draft_layer; /* the sources of drafts */
+    bool ngram, mtp_layer; /* the sources of drafts */
     /* Repeatable jobs take no drafts. A GPU rounds by the number of rows in a pass, and the clock chooses that. */
     bool repeats_without_drafts;
     int draft_tokens; /* for each reply in each pass; 0 lets the measured gain decide */

@@ -4,31 +4,31 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
-#include "daemon/engine/lookup.h"
 #include "daemon/engine/sampler.h"
+#include "daemon/engine/speculation/ngram.h"
 #include "daemon/model/model.h"
 
-enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_DRAFT_LOGITS };
+enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_MTP_LOGITS };
 
 /* With its own token, a reply then has too few rows for any kernel to take another path, which would round otherwise.
  */
-enum { MOST_DRAFTS = 6 };
+enum { MAX_DRAFTS = 6 };
 
-enum { MOST_SALT_BYTES = 64 };
+enum { MAX_SALT_BYTES = 64 };
 
 /* Jobs share prefixes only if these are equal. */
 struct salt {
     uint64_t size;
-    uint8_t bytes[MOST_SALT_BYTES]; /* zeros after those */
+    uint8_t bytes[MAX_SALT_BYTES]; /* zeros after those */
 };
 
 struct speculation {
-    int32_t drafts[MOST_DRAFTS];
+    int32_t drafts[MAX_DRAFTS];
     int count;      /* that go into the next pass */
     int from_layer; /* that are the draft layer's. One that goes into no pass still shows whether it would have paid */
     int unprobed;   /* passes since such a one */
     float layer_chances[2]; /* that the draft layer's first is accepted, and each later one */
-    struct lookup lookup;
+    struct ngram ngram;
 };
 
 struct usage {
@@ -95,14 +95,14 @@ struct job {
     int page_count, listed; /* the first `listed` are full, and may be shared */
     int32_t *window_pages;  /* likewise; it holds those from window_first up to window_end */
     int window_first, window_end;
-    int32_t state;                            /* its slot, or NO_STATE */
-    struct state_save saves[MOST_DRAFTS + 1]; /* of its last pass, until that is settled. A prompt has at most five */
+    int32_t state;                           /* its slot, or NO_STATE */
+    struct state_save saves[MAX_DRAFTS + 1]; /* of its last pass, until that is settled. A prompt has at most five */
     int save_count;
     /* If not 0, a pass begins at this position, which is that of a repeatable job's first output. So its outputs do not
      * depend on how much of the prompt was cached, nor on whether the MTP layer needs the other rows. */
     int split;
     int resumed;       /* the position from which it went on after cached tokens */
-    int parting;       /* where its tokens leave the listed pages, if it could not go on from there */
+    int branch_point;  /* where its tokens leave the listed pages, if it could not go on from there */
     int passing;       /* the end of its last snapshot, unless that is to stay */
     int once_computed; /* the most, before it gave up its pages */
     int cached_tokens, drafted_tokens, accepted_tokens;
@@ -123,7 +123,7 @@ void job_destroy(struct job *job);
 /* The tokens that have to be in the cache before the job's next step is over. No logits score a last token, and no
  * token follows it for a draft. */
 static inline int job_goal(const struct job *job) {
-    return job->count - (job->kind == JOB_SCORE || job->kind == JOB_DRAFT_LOGITS);
+    return job->count - (job->kind == JOB_SCORE || job->kind == JOB_MTP_LOGITS);
 }
 
 /* Whether its client can expect the same outputs from the same request. */

@@ -15,7 +15,7 @@
 enum { BLOCK = 256 };
 
 /* Below this the choice is greedy, so that the reciprocal stays finite. */
-#define LEAST_TEMPERATURE 1e-20F
+#define MIN_TEMPERATURE 1e-20F
 
 struct sampler {
     const struct cpu_kernels *kernels;
@@ -293,7 +293,7 @@ enum sample_result sampler_choose(struct sampler *sampler, const struct sampling
     enum sample_result result = survey(sampler, adjusted, &row);
     if (result != SAMPLE_OK) return bans ? result : SAMPLE_NOT_FINITE;
     int32_t id = likeliest(&row);
-    if (sampling->temperature >= LEAST_TEMPERATURE) {
+    if (sampling->temperature >= MIN_TEMPERATURE) {
         row.scale = 1 / sampling->temperature;
         id = draw(sampler, &row, sampling, uniform_at(sampling->seed, history->count - history->prompt_count));
     }

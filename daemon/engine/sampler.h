@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/dispatch.h"
 
-enum { MOST_ALTERNATIVES = 64 };
+enum { MAX_ALTERNATIVES = 64 };
 
 struct logit_bias {
     int32_t id;
@@ -23,7 +23,7 @@ struct sampling {
     uint8_t *mask; /* NULL, or a bit for each token, set if it may be chosen */
 
     bool logprobs;
-    int alternatives; /* at most MOST_ALTERNATIVES; needs `logprobs` */
+    int alternatives; /* at most MAX_ALTERNATIVES; needs `logprobs` */
 };
 
 /* The tokens so far: the prompt's, then the reply's. */
@@ -41,7 +41,7 @@ struct token {
     int32_t id;
     float logprob; /* the model's own, before bias, penalties and temperature */
     int alternative_count;
-    struct scored_id alternatives[MOST_ALTERNATIVES]; /* in falling order */
+    struct scored_id alternatives[MAX_ALTERNATIVES]; /* in falling order */
 };
 
 enum sample_result {

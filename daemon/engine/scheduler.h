@@ -1,7 +1,7 @@
 /* Which jobs hold pages of the cache, and which of their tokens go into the next pass. */
 #pragma once
 
-#include "daemon/engine/cache.h"
+#include "daemon/engine/kv_cache/prefix_cache.h"
 #include "daemon/model/model.h"
 
 /* A job that has been paused for this long gives its pages to one that needs them. */

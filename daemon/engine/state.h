@@ -4,13 +4,13 @@
 #include <pthread.h>
 
 #include "daemon/engine/engine.h"
-#include "daemon/engine/pace.h"
 #include "daemon/engine/scheduler.h"
+#include "daemon/engine/speculation/pace.h"
 
 enum { REPORT_SCORES = 256 };
 
 /* A pass of the draft layer, over the rows of the main pass. It has copies, as a job may end between the two. */
-struct draft_batch {
+struct mtp_batch {
     struct batch_sequence *sequences; /* [capacity.sequences] */
     int32_t *tokens;                  /* [chunk]: the one that follows each row */
     int32_t *pages;
@@ -30,9 +30,9 @@ struct engine {
     uint64_t *new_counts; /* the same as `counts`, on their way there */
 
     struct pace pace;
-    struct lookup_record lookup_record;
+    struct ngram_record ngram_record;
     float layer_chances[2]; /* of all jobs, as in job.speculation */
-    struct draft_batch draft;
+    struct mtp_batch draft;
 
     /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
     pthread_mutex_t lock;
@@ -57,7 +57,7 @@ bool outputs_report_rows(struct engine *engine, struct job *job, int output, int
 /* speculation.c */
 bool speculation_init(struct engine *engine);
 void speculation_free(struct engine *engine);
-void speculation_greet(const struct engine *engine, struct job *job);
+void speculation_start_job(const struct engine *engine, struct job *job);
 /* Between filling the batch and its pass. */
 void speculation_prepare(struct engine *engine);
 /* Sequence `index` of the batch has had a new token from row `row` of its own, after `accepted` drafts. */

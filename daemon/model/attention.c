@@ -1,4 +1,4 @@
-/* A layer's first half, a slice of the step's tokens at a time: attention of any kind, or the delta rule. */
+/* A layer's first half, a slice of the step's tokens at a time: attention of any kind, or Gated DeltaNet. */
 #include "daemon/model/state.h"
 
 /* Does nothing if the layer has no such weight. */
@@ -80,13 +80,13 @@ static void attend_slice(struct model *model, int layer, struct token_range slic
     bool selecting = of[W_INDEX_Q] && needs_selection(model, layer, wanted.first, wanted.first + wanted.count);
     project_queries_and_keys(model, layer, slice, selecting);
     RUN(model, model->device, store_keys, layer, slice);
-    if (of[W_POOL_VALUES] || of[W_INDEX_K]) RUN(model, model->device, store_entries, layer, slice);
+    if (of[W_POOL_VALUES] || of[W_INDEX_K]) RUN(model, model->device, store_compressed_kv, layer, slice);
     if (!wanted.count) return;
     if (selecting) RUN(model, model->device, select, layer, wanted);
     if (d->attention == ATTENTION_MLA)
         attend_latent(model, layer, wanted);
     else if (d->attention == ATTENTION_COMPRESSED)
-        RUN(model, model->device, attend_listed, layer, wanted);
+        RUN(model, model->device, attend_sparse, layer, wanted);
     else
         RUN(model, model->device, attend, layer, wanted);
     if (d->gated_heads || d->attention == ATTENTION_COMPRESSED) RUN(model, model->device, finish_heads, layer, wanted);
@@ -123,7 +123,7 @@ void attention_block(struct model *model, int layer, int first_wanted) {
         struct token_range wanted = part_of(slice, (int)min64(max64(first, first_wanted), end), end);
         if (layer_is_recurrent(weights)) {
             project_delta_rows(model, layer, slice);
-            RUN(model, model->device, recur, layer, slice);
+            RUN(model, model->device, gated_delta_net, layer, slice);
         } else {
             attend_slice(model, layer, slice, wanted);
         }

@@ -20,16 +20,16 @@ static void run_head(struct model *model, int first) {
         model->gpu->export_logits(model->backend[model->device], model->logit_count, model->exported_logits);
 }
 
-static void normalise(struct model *model, const float *input, int rows, const struct weight *norm, float *out,
-                      int64_t stride) {
-    RUN(model, model->device, normalise,
-        &(struct normalisation){input, rows, norm, model->d->norm_epsilon, out, stride});
+static void rms_norm(struct model *model, const float *input, int rows, const struct weight *norm, float *out,
+                     int64_t stride) {
+    RUN(model, model->device, rms_norm,
+        &(struct rms_norm_operands){input, rows, norm, model->d->norm_epsilon, out, stride});
 }
 
 /* Leaves the rows for the draft layer's next pass, on the head's device. */
 static void keep_final(struct model *model) {
     const struct activations *a = activations_on(model, model->device);
-    normalise(model, a->hidden, model->rows, model->output_norm, a->final, model->d->hidden);
+    rms_norm(model, a->hidden, model->rows, model->output_norm, a->final, model->d->hidden);
 }
 
 static void keep_outputs(struct model *model) {
@@ -47,12 +47,12 @@ static void begin_pass(struct model *model, unsigned devices, const struct weigh
     RUN(model, model->device, embed);
 }
 
-static void read_streams(struct model *model, const struct weight_set *weights, enum role mix) {
-    if (model->d->streams.count) RUN(model, model->device, read_streams, weights->of + mix, model->rows);
+static void hyper_connections_pre(struct model *model, const struct weight_set *weights, enum role mix) {
+    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, weights->of + mix, model->rows);
 }
 
-static void write_streams(struct model *model) {
-    if (model->d->streams.count) RUN(model, model->device, write_streams, model->rows);
+static void hyper_connections_post(struct model *model) {
+    if (model->d->streams.count) RUN(model, model->device, hyper_connections_post, model->rows);
 }
 
 /* With `for_outputs`, the other rows only go to the cache. False if no row is left, or the pass has failed. */
@@ -60,15 +60,15 @@ static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
     model->layers_begun++;
     transfer_hidden(model, model->plan->layer[layer].attention);
-    read_streams(model, &model->d->layer[layer], W_ATTENTION_MIX);
+    hyper_connections_pre(model, &model->d->layer[layer], W_ATTENTION_MIX);
     attention_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
-    write_streams(model);
+    hyper_connections_post(model);
     if (for_outputs) keep_outputs(model);
     transfer_hidden(model, model->plan->layer[layer].feed_forward);
-    read_streams(model, &model->d->layer[layer], W_FFN_MIX);
+    hyper_connections_pre(model, &model->d->layer[layer], W_FFN_MIX);
     feed_forward_block(model, layer);
-    write_streams(model);
+    hyper_connections_post(model);
     return !atomic_load(&model->failed);
 }
 
@@ -76,41 +76,41 @@ static void run_pass(struct model *model, unsigned devices) {
     const struct description *d = model->d;
     begin_pass(model, devices, d->global.of[W_OUTPUT_NORM]);
     for (int layer = 0; layer < d->layers; layer++)
-        if (!run_layer(model, layer, layer + 1 == d->layers && !d->draft_layers)) return;
+        if (!run_layer(model, layer, layer + 1 == d->layers && !d->mtp_layers)) return;
     transfer_hidden(model, model->plan->head);
-    if (d->draft_layers) keep_final(model);
+    if (d->mtp_layers) keep_final(model);
     if (!model->step.outputs) return;
     keep_outputs(model);
-    read_streams(model, &d->global, W_OUTPUT_MIX);
+    hyper_connections_pre(model, &d->global, W_OUTPUT_MIX);
     run_head(model, 0);
 }
 
 /* As in vLLM, position 0 has zeros for its embedding, which is what a norm with an endless epsilon gives. */
-static void join_draft_inputs(struct model *model, const struct weight *const *of) {
+static void join_mtp_inputs(struct model *model, const struct weight *const *of) {
     const struct activations *a = activations_on(model, model->device);
     int64_t width = model->d->hidden;
-    normalise(model, a->hidden, model->rows, of[W_DRAFT_EMBEDDING_NORM], a->joined, 2 * width);
-    normalise(model, a->final, model->rows, of[W_DRAFT_HIDDEN_NORM], a->joined + width, 2 * width);
+    rms_norm(model, a->hidden, model->rows, of[W_MTP_EMBEDDING_NORM], a->joined, 2 * width);
+    rms_norm(model, a->final, model->rows, of[W_MTP_HIDDEN_NORM], a->joined + width, 2 * width);
     for (int64_t row = 0; row < model->rows; row++)
         if (model->step.position[row] == 0)
-            RUN(model, model->device, normalise,
-                &(struct normalisation){a->hidden + row * width, 1, of[W_DRAFT_EMBEDDING_NORM], INFINITY,
-                                        a->joined + row * 2 * width, 0});
+            RUN(model, model->device, rms_norm,
+                &(struct rms_norm_operands){a->hidden + row * width, 1, of[W_MTP_EMBEDDING_NORM], INFINITY,
+                                            a->joined + row * 2 * width, 0});
     struct projection projection = {.input = a->joined,
                                     .input_stride = 2 * width,
                                     .tokens = model->rows,
                                     .count = 1,
-                                    .target = {{of[W_DRAFT_PROJECTION], NULL, a->hidden, width}},
+                                    .target = {{of[W_MTP_PROJECTION], NULL, a->hidden, width}},
                                     .scale = 1};
     RUN(model, model->device, project, &projection);
 }
 
-static void run_draft_pass(struct model *model) {
+static void run_mtp_pass(struct model *model) {
     const struct description *d = model->d;
     const struct weight *const *of = d->layer[d->layers].of;
-    begin_pass(model, ~0U, of[W_DRAFT_OUTPUT_NORM] ? of[W_DRAFT_OUTPUT_NORM] : d->global.of[W_OUTPUT_NORM]);
+    begin_pass(model, ~0U, of[W_MTP_OUTPUT_NORM] ? of[W_MTP_OUTPUT_NORM] : d->global.of[W_OUTPUT_NORM]);
     transfer_hidden(model, model->plan->head);
-    join_draft_inputs(model, of);
+    join_mtp_inputs(model, of);
     if (!run_layer(model, d->layers, true)) return;
     transfer_hidden(model, model->plan->head);
     keep_final(model);
@@ -120,17 +120,20 @@ static void run_draft_pass(struct model *model) {
 /* The GPUs replay their part of the pass, and the host runs its own beside them. */
 static void run_as_graphs(struct model *model) {
     if (!model->recorded[step_graph(&model->step)]) {
-        for (struct backend **card = model->cards; *card; card++) model->gpu->start_recording(*card);
+        for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+            model->gpu->start_recording(*gpu_backend);
         run_pass(model, ~(1U << DEVICE_HOST));
-        for (struct backend **card = model->cards; *card; card++) model->gpu->end_recording(*card);
+        for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+            model->gpu->end_recording(*gpu_backend);
         model->recorded[step_graph(&model->step)] = true;
     }
     if (atomic_load(&model->failed)) return;
-    for (struct backend **card = model->cards; *card; card++) model->gpu->replay(*card, &model->step);
+    for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+        model->gpu->replay(*gpu_backend, &model->step);
     run_pass(model, 1U << DEVICE_HOST);
 }
 
-/* After a read has failed, the pass has gone on without those experts, so that no card is left waiting. */
+/* After a read has failed, the pass has gone on without those experts, so that no GPU is left waiting. */
 static bool finish(struct model *model, struct error *error) {
     transfer_finish(model);
     if (!atomic_load(&model->failed)) return !model->setup.disk || disk_check(model->setup.disk, error);
@@ -148,10 +151,10 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
     return finish(model, error);
 }
 
-bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     if (atomic_load(&model->failed)) return finish(model, error);
     step_fill(model, sequences, count);
-    run_draft_pass(model);
+    run_mtp_pass(model);
     return finish(model, error);
 }
 

@@ -20,7 +20,7 @@ static bool create_gpus(struct model *model, struct error *error) {
     model->gpu = gpu_module();
     for (int gpu = 1, used = 0; gpu < plan->devices; gpu++) {
         if (!plan_uses(plan, gpu)) continue;
-        model->cards[used++] = model->backend[gpu] =
+        model->gpu_backends[used++] = model->backend[gpu] =
             model->gpu->create(model->d, plan, gpu, model->setup.host_weights, error);
         if (!model->backend[gpu]) return false;
     }
@@ -101,8 +101,8 @@ static void pin_store(struct model *model, void (*announce)(const char *step)) {
 
 bool model_prepare(struct model *model, void (*announce)(const char *step), struct error *error) {
     if (plan_streams(model->plan)) pin_store(model, announce);
-    for (struct backend **card = model->cards; *card; card++)
-        if (!model->gpu->finish(*card, error)) return false;
+    for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+        if (!model->gpu->finish(*gpu_backend, error)) return false;
     return true;
 }
 

@@ -57,7 +57,7 @@ struct batch_sequence {
     const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
-    int trailing;                /* for model_draft: so many tokens come after those outputs */
+    int trailing;                /* for model_forward_mtp: so many tokens come after those outputs */
 
     /* For model_forward, if the model has states. The saves rise, and the last is after the last token. Only that one
      * may replace `state`. */
@@ -70,8 +70,8 @@ struct batch_sequence {
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 
 /* One pass of the model's draft layer. Its rows are those of the last model_forward, or the outputs of the last
- * model_draft, and each takes the token that follows its position. Its logits are of the token after that. */
-bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+ * model_forward_mtp, and each takes the token that follows its position. Its logits are of the token after that. */
+bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 
 /* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
@@ -83,7 +83,7 @@ bool model_recovers(const struct model *model);
  * caller may change them, and they last until the next call. NULL on failure. */
 float *model_logits(struct model *model, int output, struct error *error);
 
-/* For cpu_meter_start. */
+/* For cpu_profiler_start. */
 struct backend *model_host(struct model *model);
 
 /* Makes a pass in progress, and every later one, fail within a layer's time. Any thread may call it. */

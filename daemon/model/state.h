@@ -12,9 +12,9 @@ struct model {
     const struct description *d;
     const struct plan *plan;
     struct extents extents;
-    struct backend *backend[MAX_DEVICES]; /* NULL for a card that the plan does not use */
-    struct backend *cards[MAX_GPUS + 1];  /* the GPUs' backends, and then NULL */
-    unsigned *expert_homes;               /* [layers]: a bit for each device that has routed experts */
+    struct backend *backend[MAX_DEVICES];       /* NULL for a GPU that the plan does not use */
+    struct backend *gpu_backends[MAX_GPUS + 1]; /* the GPUs' backends, and then NULL */
+    unsigned *expert_homes;                     /* [layers]: a bit for each device that has routed experts */
 
     const struct gpu_module *gpu;               /* NULL without GPUs */
     struct mailbox *outbox[MAX_DEVICES];        /* pinned */
@@ -27,7 +27,7 @@ struct model {
     void *step_memory;
     int32_t *token, *position, *first_page, *output_row, *pages, *window_pages; /* the step's arrays, to write */
     int32_t *state_from, *state_to;
-    float *turns;
+    float *cos_sin;
     int32_t *token_counts, *streamed; /* [experts] */
 
     /* The pass in progress. */
@@ -69,7 +69,7 @@ void transfer_receive(struct model *model, int device, struct message message, f
 void transfer_hidden(struct model *model, int device);
 /* Brings the last selection to the residual stream's device. */
 void transfer_selection(struct model *model);
-/* Waits until every card is idle, or the pass has failed. */
+/* Waits until every GPU is idle, or the pass has failed. */
 void transfer_finish(struct model *model);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);

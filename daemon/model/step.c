@@ -13,7 +13,7 @@ static int64_t lay_out(struct model *model) {
     step->position = model->position = arena_take(&arena, row_bytes);
     step->first_page = model->first_page = arena_take(&arena, row_bytes);
     step->output_row = model->output_row = arena_take(&arena, row_bytes);
-    step->turns = model->turns = arena_take(&arena, row_bytes * description_turn_floats(model->d));
+    step->cos_sin = model->cos_sin = arena_take(&arena, row_bytes * description_cos_sin_floats(model->d));
     step->state_from = model->state_from = arena_take(&arena, row_bytes);
     step->state_to = model->state_to = arena_take(&arena, row_bytes);
     step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
@@ -32,24 +32,24 @@ bool step_take_memory(struct model *model, struct error *error) {
 }
 
 /* The angle is rounded to a float first, as transformers rounds it. */
-static void fill_turns(const struct rope *rope, int position, float *turns) {
+static void fill_cos_sin(const struct rope *rope, int position, float *cos_sin) {
     for (int i = 0, pairs = rope->dims / 2; i < pairs; i++) {
         float angle = (float)position * rope->frequencies[i];
-        turns[i] = cosf(angle) * rope->amplitude;
-        turns[pairs + i] = sinf(angle) * rope->amplitude;
+        cos_sin[i] = cosf(angle) * rope->amplitude;
+        cos_sin[pairs + i] = sinf(angle) * rope->amplitude;
     }
 }
 
 /* An entry has the position of its first token. */
-static void fill_turn_sets(const struct description *d, int position, float *turns) {
+static void fill_cos_sin_sets(const struct description *d, int position, float *cos_sin) {
     int64_t dims = d->rope.dims;
-    fill_turns(&d->rope, position, turns);
+    fill_cos_sin(&d->rope, position, cos_sin);
     if (d->attention != ATTENTION_COMPRESSED) return;
-    fill_turns(&d->plain_rope, position, turns + TURNS_PLAIN * dims);
+    fill_cos_sin(&d->plain_rope, position, cos_sin + COS_SIN_PLAIN * dims);
     if (d->sparse_ratio && (position + 1) % d->sparse_ratio == 0)
-        fill_turns(&d->rope, position + 1 - d->sparse_ratio, turns + TURNS_OF_SPARSE_ENTRY * dims);
+        fill_cos_sin(&d->rope, position + 1 - d->sparse_ratio, cos_sin + COS_SIN_OF_SPARSE_ENTRY * dims);
     if (d->dense_ratio && (position + 1) % d->dense_ratio == 0)
-        fill_turns(&d->rope, position + 1 - d->dense_ratio, turns + TURNS_OF_DENSE_ENTRY * dims);
+        fill_cos_sin(&d->rope, position + 1 - d->dense_ratio, cos_sin + COS_SIN_OF_DENSE_ENTRY * dims);
 }
 
 /* Between two slices, the state waits in the slot where it will end. */
@@ -75,7 +75,7 @@ void step_fill(struct model *model, const struct batch_sequence *sequences, int 
             model->token[row] = s->tokens[i];
             model->position[row] = s->position + i;
             model->first_page[row] = step->page_count;
-            fill_turn_sets(model->d, s->position + i, model->turns + row * description_turn_floats(model->d));
+            fill_cos_sin_sets(model->d, s->position + i, model->cos_sin + row * description_cos_sin_floats(model->d));
             if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing)
                 model->output_row[step->outputs++] = row;
         }

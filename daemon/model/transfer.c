@@ -1,4 +1,4 @@
-/* Messages between devices, through outboxes in pinned host memory. No card needs access to another. */
+/* Messages between devices, through outboxes in pinned host memory. No GPU needs access to another. */
 #include <time.h>
 
 #include "daemon/backend/cpu/pool.h"
@@ -29,11 +29,11 @@ struct message transfer_send(struct model *model, int device, const float *from,
     return send_through(model, device, model->outbox[device], from, floats);
 }
 
-/* Notes a card's failure, and says whether any still has work. */
-static bool check_cards(struct model *model) {
+/* Notes a GPU's failure, and says whether any still has work. */
+static bool check_gpus(struct model *model) {
     bool busy = false;
-    for (struct backend **card = model->cards; *card; card++)
-        if (!model->gpu->check(*card, &busy, &model->error)) atomic_store(&model->failed, true);
+    for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+        if (!model->gpu->check(*gpu_backend, &busy, &model->error)) atomic_store(&model->failed, true);
     return busy;
 }
 
@@ -47,14 +47,14 @@ static bool await(struct model *model, struct message message) {
     for (unsigned turn = 1; __atomic_load_n(&message.mailbox->ticket, __ATOMIC_ACQUIRE) < ticket; turn++) {
         spin_pause();
         if (turn % 64 || clock_seconds() - start < SPIN_SECONDS) continue;
-        check_cards(model);
+        check_gpus(model);
         if (atomic_load(&model->failed)) return false;
         doze();
     }
     return true;
 }
 
-/* Only in a graph does a card do its own waiting. Otherwise its queue could fill behind a message that a failed card
+/* Only in a graph does a GPU do its own waiting. Otherwise its queue could fill behind a message that a failed GPU
  * never sends, and the host would block in a launch. */
 void transfer_receive(struct model *model, int device, struct message message, float *to, bool add) {
     if (!device_runs(model, device)) return;
@@ -87,12 +87,12 @@ void transfer_selection(struct model *model) {
     model->selection = to;
 }
 
-/* Among several cards, one may be waiting for another that has failed, so the host blocks on none. */
+/* Among several GPUs, one may be waiting for another that has failed, so the host blocks on none. */
 void transfer_finish(struct model *model) {
     double start = clock_seconds();
-    while (check_cards(model) && !atomic_load(&model->failed)) {
-        if (!model->cards[1]) {
-            if (!model->gpu->finish(model->cards[0], &model->error)) atomic_store(&model->failed, true);
+    while (check_gpus(model) && !atomic_load(&model->failed)) {
+        if (!model->gpu_backends[1]) {
+            if (!model->gpu->finish(model->gpu_backends[0], &model->error)) atomic_store(&model->failed, true);
             return;
         }
         if (clock_seconds() - start > SPIN_SECONDS) doze();

@@ -1,5 +1,5 @@
 /* Splits what every token reads (attention, dense networks, shared experts, the head) over the GPUs, by layers. */
-#include "daemon/placement/draft.h"
+#include "daemon/placement/candidate.h"
 #include "daemon/placement/workspace.h"
 
 static int head_pin(const struct problem *problem) {
@@ -9,37 +9,38 @@ static int head_pin(const struct problem *problem) {
 
 static int64_t head_bytes(const struct description *description) {
     return layout_part_bytes(description, -1, PART_HEAD) +
-           (description->draft_layers ? layout_part_bytes(description, draft_layer(description), PART_HEAD) : 0) +
+           (description->mtp_layers ? layout_part_bytes(description, mtp_layer(description), PART_HEAD) : 0) +
            (head_is_tied(description) ? layout_part_bytes(description, -1, PART_EMBEDDING) : 0);
 }
 
-static int64_t attention_bytes(const struct draft *draft, int layer) {
-    return draft->bytes[layer].attention +
-           workspace_cache_bytes(draft->problem->description, &draft->plan.capacity, layer);
+static int64_t attention_bytes(const struct candidate *candidate, int layer) {
+    return candidate->bytes[layer].attention +
+           workspace_cache_bytes(candidate->problem->description, &candidate->plan.capacity, layer);
 }
 
 /* What is left of a layer for the planner to place. */
-static int64_t unpinned_bytes(const struct draft *draft, int layer) {
-    const struct problem *problem = draft->problem;
-    return (problem->pins->layer[layer].attention == DEVICE_ANY ? attention_bytes(draft, layer) : 0) +
-           (problem->pins->layer[layer].feed_forward == DEVICE_ANY ? draft->bytes[layer].feed_forward : 0);
+static int64_t unpinned_bytes(const struct candidate *candidate, int layer) {
+    const struct problem *problem = candidate->problem;
+    return (problem->pins->layer[layer].attention == DEVICE_ANY ? attention_bytes(candidate, layer) : 0) +
+           (problem->pins->layer[layer].feed_forward == DEVICE_ANY ? candidate->bytes[layer].feed_forward : 0);
 }
 
-static void take(struct draft *draft, int device, int64_t bytes) {
-    if (device != DEVICE_HOST && device != DEVICE_ANY) draft->room[device] -= bytes;
+static void take(struct candidate *candidate, int device, int64_t bytes) {
+    if (device != DEVICE_HOST && device != DEVICE_ANY) candidate->room[device] -= bytes;
 }
 
-static void take_pinned(struct draft *draft) {
-    const struct problem *problem = draft->problem;
+static void take_pinned(struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
     const struct description *description = problem->description;
     if (!head_is_tied(description))
-        take(draft, problem->pins->embedding, layout_part_bytes(description, -1, PART_EMBEDDING));
-    take(draft, head_pin(problem), head_bytes(description));
+        take(candidate, problem->pins->embedding, layout_part_bytes(description, -1, PART_EMBEDDING));
+    take(candidate, head_pin(problem), head_bytes(description));
     for (int layer = 0; layer < description_all_layers(description); layer++) {
-        take(draft, problem->pins->layer[layer].attention, attention_bytes(draft, layer));
-        take(draft, problem->pins->layer[layer].feed_forward, draft->bytes[layer].feed_forward);
+        take(candidate, problem->pins->layer[layer].attention, attention_bytes(candidate, layer));
+        take(candidate, problem->pins->layer[layer].feed_forward, candidate->bytes[layer].feed_forward);
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
-            take(draft, problem->pins->expert[expert_slot(description, layer, expert)], draft->bytes[layer].expert);
+            take(candidate, problem->pins->expert[expert_slot(description, layer, expert)],
+                 candidate->bytes[layer].expert);
     }
 }
 
@@ -50,19 +51,20 @@ struct split {
     int64_t bytes; /* on the GPUs */
 };
 
-/* Fills the cards from the last to the first, each up to a fraction of its room. With `spread`, each card takes a layer
- * if it can, and leaves one for each card before it. */
-static struct split split_layers(const struct draft *draft, int head, double fraction, bool spread) {
-    const struct problem *problem = draft->problem;
+/* Fills the GPUs from the last to the first, each up to a fraction of its room. With `spread`, each GPU takes a layer
+ * if it can, and leaves one for each GPU before it. */
+static struct split split_layers(const struct candidate *candidate, int head, double fraction, bool spread) {
+    const struct problem *problem = candidate->problem;
     struct split split = {.head = head};
     int layer = description_all_layers(problem->description);
     split.first[problem->gpus + 1] = layer;
     for (int device = problem->gpus; device > DEVICE_HOST; device--) {
         int64_t used = device == head ? head_bytes(problem->description) : 0;
         for (int taken = 0; layer > 0; taken++, layer--) {
-            int64_t after = used + unpinned_bytes(draft, layer - 1);
-            if (after > draft->room[device]) break;
-            if (spread && taken && (layer < device || (double)after > fraction * (double)draft->room[device])) break;
+            int64_t after = used + unpinned_bytes(candidate, layer - 1);
+            if (after > candidate->room[device]) break;
+            if (spread && taken && (layer < device || (double)after > fraction * (double)candidate->room[device]))
+                break;
             used = after;
         }
         split.first[device] = layer;
@@ -71,25 +73,25 @@ static struct split split_layers(const struct draft *draft, int head, double fra
     return split;
 }
 
-/* The most bytes on the GPUs, with the head on the latest card that allows as many. */
-static struct split fullest_split(const struct draft *draft) {
-    struct split best = split_layers(draft, DEVICE_HOST, 1, false);
-    if (head_pin(draft->problem) != DEVICE_ANY) return best;
-    for (int head = 1; head <= draft->problem->gpus; head++) {
-        if (head_bytes(draft->problem->description) > draft->room[head]) continue;
-        struct split split = split_layers(draft, head, 1, false);
+/* The most bytes on the GPUs, with the head on the latest GPU that allows as many. */
+static struct split fullest_split(const struct candidate *candidate) {
+    struct split best = split_layers(candidate, DEVICE_HOST, 1, false);
+    if (head_pin(candidate->problem) != DEVICE_ANY) return best;
+    for (int head = 1; head <= candidate->problem->gpus; head++) {
+        if (head_bytes(candidate->problem->description) > candidate->room[head]) continue;
+        struct split split = split_layers(candidate, head, 1, false);
         if (split.bytes >= best.bytes) best = split;
     }
     return best;
 }
 
-/* The same layers with the cards equally full, so that each has room for the experts of its own layers. */
-static struct split balance(const struct draft *draft, struct split split) {
+/* The same layers with the GPUs equally full, so that each has room for the experts of its own layers. */
+static struct split balance(const struct candidate *candidate, struct split split) {
     if (split.first[1] > 0) return split;
     double low = 0, high = 2;
     for (int step = 0; step < 16; step++) {
         double middle = (low + high) / 2;
-        struct split even = split_layers(draft, split.head, middle, true);
+        struct split even = split_layers(candidate, split.head, middle, true);
         if (even.first[1] == 0) split = even;
         *(even.first[1] == 0 ? &high : &low) = middle;
     }
@@ -97,31 +99,31 @@ static struct split balance(const struct draft *draft, struct split split) {
 }
 
 /* The pin if there is one, or else the split's choice. */
-static int settle(struct draft *draft, int pin, int choice, int64_t weights, int64_t cache) {
+static int settle(struct candidate *candidate, int pin, int choice, int64_t weights, int64_t cache) {
     if (pin != DEVICE_ANY) return pin;
-    take(draft, choice, weights + cache);
-    if (choice == DEVICE_HOST) draft->dense_on_host += weights;
+    take(candidate, choice, weights + cache);
+    if (choice == DEVICE_HOST) candidate->dense_on_host += weights;
     return choice;
 }
 
-void draft_place_dense(struct draft *draft) {
-    const struct problem *problem = draft->problem;
+void candidate_place_dense(struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
     const struct description *description = problem->description;
-    struct plan *plan = &draft->plan;
-    take_pinned(draft);
-    struct split split = balance(draft, fullest_split(draft));
+    struct plan *plan = &candidate->plan;
+    take_pinned(candidate);
+    struct split split = balance(candidate, fullest_split(candidate));
 
-    draft->dense_on_host = 0;
+    candidate->dense_on_host = 0;
     for (int device = 0; device <= problem->gpus; device++)
         for (int layer = split.first[device]; layer < split.first[device + 1]; layer++) {
-            const struct layer_bytes *bytes = &draft->bytes[layer];
+            const struct layer_bytes *bytes = &candidate->bytes[layer];
             int64_t cache = workspace_cache_bytes(description, &plan->capacity, layer);
             plan->layer[layer].attention =
-                settle(draft, problem->pins->layer[layer].attention, device, bytes->attention, cache);
+                settle(candidate, problem->pins->layer[layer].attention, device, bytes->attention, cache);
             plan->layer[layer].feed_forward =
-                settle(draft, problem->pins->layer[layer].feed_forward, device, bytes->feed_forward, 0);
+                settle(candidate, problem->pins->layer[layer].feed_forward, device, bytes->feed_forward, 0);
         }
-    plan->head = settle(draft, head_pin(problem), split.head, head_bytes(description), 0);
+    plan->head = settle(candidate, head_pin(problem), split.head, head_bytes(description), 0);
     plan->embedding = problem->pins->embedding == DEVICE_ANY ? DEVICE_HOST : problem->pins->embedding;
     if (head_is_tied(description)) plan->embedding = plan->head;
 }

@@ -22,8 +22,8 @@
 
 #define FORMAT "kmoe-expert-counts"
 #define RANDOM_PART "XXXXXX"
-enum { VERSION = 1, MOST_FILE_BYTES = 64 << 20, ABANDONED_SECONDS = 3600 };
-static const int64_t MOST_COUNT = INT64_C(1) << 53;
+enum { VERSION = 1, MAX_FILE_BYTES = 64 << 20, ABANDONED_SECONDS = 3600 };
+static const int64_t MAX_COUNT = INT64_C(1) << 53;
 
 struct identity {
     char text[128];
@@ -80,7 +80,7 @@ static bool take_rows(struct expert_counts *counts, json_object *rows) {
         for (int expert = 0; expert < description->routing.experts; expert++) {
             json_object *item = json_object_array_get_idx(row, expert);
             int64_t count = json_object_get_int64(item);
-            if (!json_object_is_type(item, json_type_int) || count < 0 || count > MOST_COUNT) return false;
+            if (!json_object_is_type(item, json_type_int) || count < 0 || count > MAX_COUNT) return false;
             counts->counts[expert_slot(description, layer, expert)] = (uint64_t)count;
         }
     }
@@ -99,7 +99,7 @@ static const char *take_document(struct expert_counts *counts, json_object *root
 static const char *read_file(struct expert_counts *counts, const char *path) {
     struct stat status;
     if (stat(path, &status) != 0) return errno == ENOENT ? NULL : strerror(errno);
-    if (!S_ISREG(status.st_mode) || status.st_size > MOST_FILE_BYTES) return "it is not a file of expert counts";
+    if (!S_ISREG(status.st_mode) || status.st_size > MAX_FILE_BYTES) return "it is not a file of expert counts";
     if (!status.st_size) return NULL;
     if (access(path, R_OK) != 0) return strerror(errno);
     json_object *root = json_object_from_file(path);

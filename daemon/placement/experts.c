@@ -3,9 +3,9 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/placement/draft.h"
+#include "daemon/placement/candidate.h"
 
-enum { MOST_STAGING = 1 << 30 };
+enum { MAX_STAGING = 1 << 30 };
 
 /* Ties go round the layers, so that each gets as many. */
 static int compare_experts(const void *left, const void *right) {
@@ -15,9 +15,9 @@ static int compare_experts(const void *left, const void *right) {
 }
 
 /* By share rather than count: the last layer runs only for rows whose logits are wanted, and so counts fewer. */
-void draft_rank_experts(struct draft *draft) {
-    const struct description *description = draft->problem->description;
-    const uint64_t *counts = draft->problem->expert_counts;
+void candidate_rank_experts(struct candidate *candidate) {
+    const struct description *description = candidate->problem->description;
+    const uint64_t *counts = candidate->problem->expert_counts;
     for (int layer = 0; layer < description_all_layers(description); layer++) {
         int experts = layer_experts(description, layer);
         int64_t first = expert_slot(description, layer, 0);
@@ -25,98 +25,98 @@ void draft_rank_experts(struct draft *draft) {
         for (int expert = 0; counts && expert < experts; expert++) total += (double)counts[first + expert];
         for (int expert = 0; expert < experts; expert++) {
             double share = counts && total > 0 ? (double)counts[first + expert] / total : 1.0 / experts;
-            draft->ranking[draft->expert_count++] = (struct ranked_expert){layer, expert, share};
+            candidate->ranking[candidate->expert_count++] = (struct ranked_expert){layer, expert, share};
         }
     }
-    qsort(draft->ranking, draft->expert_count, sizeof *draft->ranking, compare_experts);
+    qsort(candidate->ranking, candidate->expert_count, sizeof *candidate->ranking, compare_experts);
 }
 
-static uint8_t *home_of(const struct draft *draft, const struct ranked_expert *expert) {
-    return &draft->homes[expert_slot(draft->problem->description, expert->layer, expert->expert)];
+static uint8_t *home_of(const struct candidate *candidate, const struct ranked_expert *expert) {
+    return &candidate->homes[expert_slot(candidate->problem->description, expert->layer, expert->expert)];
 }
 
-static bool try_card(struct draft *draft, const struct ranked_expert *expert, int device) {
-    int64_t bytes = draft->bytes[expert->layer].expert;
-    if (device == DEVICE_HOST || bytes > draft->room[device]) return false;
-    draft->room[device] -= bytes;
-    *home_of(draft, expert) = (uint8_t)device;
+static bool try_gpu(struct candidate *candidate, const struct ranked_expert *expert, int device) {
+    int64_t bytes = candidate->bytes[expert->layer].expert;
+    if (device == DEVICE_HOST || bytes > candidate->room[device]) return false;
+    candidate->room[device] -= bytes;
+    *home_of(candidate, expert) = (uint8_t)device;
     return true;
 }
 
-static int roomiest_card(const struct draft *draft, const bool closed[MAX_DEVICES]) {
+static int roomiest_gpu(const struct candidate *candidate, const bool closed[MAX_DEVICES]) {
     int best = DEVICE_HOST;
-    for (int device = 1; device <= draft->problem->gpus; device++)
-        if (!closed[device] && (best == DEVICE_HOST || draft->room[device] > draft->room[best])) best = device;
+    for (int device = 1; device <= candidate->problem->gpus; device++)
+        if (!closed[device] && (best == DEVICE_HOST || candidate->room[device] > candidate->room[best])) best = device;
     return best;
 }
 
-/* An expert away from its layer's card costs two more hand-overs in that layer. That pays for a card with room to
+/* An expert away from its layer's GPU costs two more hand-overs in that layer. That pays for a GPU with room to
  * spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
-static void fill_cards(struct draft *draft, enum packing packing) {
-    memcpy(draft->homes, draft->problem->pins->expert, expert_slots(draft->problem->description));
-    const struct ranked_expert *end = draft->ranking + draft->expert_count;
+static void fill_gpus(struct candidate *candidate, enum packing packing) {
+    memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
+    const struct ranked_expert *end = candidate->ranking + candidate->expert_count;
     bool closed[MAX_DEVICES] = {false};
-    for (const struct ranked_expert *expert = draft->ranking; expert < end; expert++) {
-        int own = draft->plan.layer[expert->layer].feed_forward;
-        if (*home_of(draft, expert) == DEVICE_ANY && !try_card(draft, expert, own))
+    for (const struct ranked_expert *expert = candidate->ranking; expert < end; expert++) {
+        int own = candidate->plan.layer[expert->layer].feed_forward;
+        if (*home_of(candidate, expert) == DEVICE_ANY && !try_gpu(candidate, expert, own))
             closed[own] = packing == PACK_FOR_SPEED;
     }
-    draft->experts_on_host = 0;
-    for (const struct ranked_expert *expert = draft->ranking; expert < end; expert++) {
-        uint8_t *home = home_of(draft, expert);
-        bool may_move = packing == PACK_TIGHT || draft->plan.layer[expert->layer].feed_forward != DEVICE_HOST;
-        if (*home == DEVICE_ANY && !(may_move && try_card(draft, expert, roomiest_card(draft, closed))))
+    candidate->experts_on_host = 0;
+    for (const struct ranked_expert *expert = candidate->ranking; expert < end; expert++) {
+        uint8_t *home = home_of(candidate, expert);
+        bool may_move = packing == PACK_TIGHT || candidate->plan.layer[expert->layer].feed_forward != DEVICE_HOST;
+        if (*home == DEVICE_ANY && !(may_move && try_gpu(candidate, expert, roomiest_gpu(candidate, closed))))
             *home = DEVICE_HOST;
-        draft->experts_on_host += *home == DEVICE_HOST;
+        candidate->experts_on_host += *home == DEVICE_HOST;
     }
 }
 
-/* The card that a layer's host experts would be streamed to; DEVICE_HOST if it has none, or there is none. */
-static int wanted_prefill(const struct draft *draft, int layer) {
-    const struct description *description = draft->problem->description;
-    if (!memchr(draft->homes + expert_slot(description, layer, 0), DEVICE_HOST, layer_experts(description, layer)))
+/* The GPU that a layer's host experts would be streamed to; DEVICE_HOST if it has none, or there is none. */
+static int wanted_prefill(const struct candidate *candidate, int layer) {
+    const struct description *description = candidate->problem->description;
+    if (!memchr(candidate->homes + expert_slot(description, layer, 0), DEVICE_HOST, layer_experts(description, layer)))
         return DEVICE_HOST;
-    int pin = draft->problem->pins->layer[layer].prefill;
-    return pin == DEVICE_ANY ? draft->plan.layer[layer].feed_forward : pin;
+    int pin = candidate->problem->pins->layer[layer].prefill;
+    return pin == DEVICE_ANY ? candidate->plan.layer[layer].feed_forward : pin;
 }
 
 /* A quarter of the room, within two experts and one layer's; nothing if even two would take over half of it, unless the
  * rules ask. It is sized for the model's largest expert, so that any layer may use it. */
-static int64_t staging_bytes(const struct draft *draft, int device, int64_t room) {
-    const struct description *description = draft->problem->description;
+static int64_t staging_bytes(const struct candidate *candidate, int device, int64_t room) {
+    const struct description *description = candidate->problem->description;
     int64_t largest = 0;
     bool wanted = false, asked = false;
     for (int layer = 0; layer < description_all_layers(description); layer++) {
-        largest = MAX(largest, draft->bytes[layer].staged_expert);
-        if (wanted_prefill(draft, layer) != device) continue;
+        largest = MAX(largest, candidate->bytes[layer].staged_expert);
+        if (wanted_prefill(candidate, layer) != device) continue;
         wanted = true;
-        asked |= draft->problem->pins->layer[layer].prefill == device;
+        asked |= candidate->problem->pins->layer[layer].prefill == device;
     }
     if (!wanted || !largest || 2 * largest > (asked ? room : room / 2)) return 0;
-    int64_t experts = MIN(MIN(room / 4, MOST_STAGING) / largest, description->routing.experts);
+    int64_t experts = MIN(MIN(room / 4, MAX_STAGING) / largest, description->routing.experts);
     return MAX(experts, 2) * largest;
 }
 
-void draft_place_experts(struct draft *draft, enum packing packing) {
-    struct plan *plan = &draft->plan;
-    int gpus = draft->problem->gpus;
+void candidate_place_experts(struct candidate *candidate, enum packing packing) {
+    struct plan *plan = &candidate->plan;
+    int gpus = candidate->problem->gpus;
     int64_t room[MAX_DEVICES];
-    memcpy(room, draft->room, sizeof room);
+    memcpy(room, candidate->room, sizeof room);
 
     /* Only a first filling shows whether any expert stays on the host. */
-    fill_cards(draft, packing);
-    if (gpus && packing == PACK_FOR_SPEED && draft->experts_on_host) {
+    fill_gpus(candidate, packing);
+    if (gpus && packing == PACK_FOR_SPEED && candidate->experts_on_host) {
         for (int device = 1; device <= gpus; device++)
-            plan->device[device].staging = staging_bytes(draft, device, room[device] - draft->page_tables);
-        int64_t tables = plan_streams(plan) ? draft->page_tables : 0;
+            plan->device[device].staging = staging_bytes(candidate, device, room[device] - candidate->page_tables);
+        int64_t tables = plan_streams(plan) ? candidate->page_tables : 0;
         for (int device = 1; device <= gpus; device++)
-            draft->room[device] = room[device] - tables - plan->device[device].staging;
-        fill_cards(draft, packing);
+            candidate->room[device] = room[device] - tables - plan->device[device].staging;
+        fill_gpus(candidate, packing);
     }
 
     bool streamed_to[MAX_DEVICES] = {false};
-    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++) {
-        int device = wanted_prefill(draft, layer);
+    for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++) {
+        int device = wanted_prefill(candidate, layer);
         plan->layer[layer].prefill = plan->device[device].staging ? device : DEVICE_HOST;
         streamed_to[device] = true;
     }

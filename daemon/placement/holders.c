@@ -1,7 +1,7 @@
 /* Shares the host's experts with the other hosts, by their memory, and leaves on disk those that still find no room. */
 #include <string.h>
 
-#include "daemon/placement/draft.h"
+#include "daemon/placement/candidate.h"
 #include "daemon/placement/workspace.h"
 
 enum {
@@ -9,7 +9,7 @@ enum {
     /* The experts that come and go are the least used. A cache of so many times the shortfall keeps the better two
      * thirds of them, and the rest of the memory has theirs for good, on the nodes that compute with them. */
     CACHE_SHORTFALLS = 2,
-    LEAST_CACHE_EXPERTS = 64, /* where the room allows */
+    MIN_CACHE_EXPERTS = 64, /* where the room allows */
 };
 
 int64_t planner_host_memory(const struct problem *problem) {
@@ -28,126 +28,126 @@ static int64_t room_within(int64_t memory, int64_t ram, int shards) {
     return min64(memory - (int64_t)shards * SHARD_UNIT, ram ? ram : INT64_MAX);
 }
 
-static int64_t follower_room(const struct draft *draft, const struct host_offer *offer) {
-    const struct description *d = draft->problem->description;
-    struct capacity capacity = follower_capacity(draft->plan.capacity.chunk);
+static int64_t follower_room(const struct candidate *candidate, const struct host_offer *offer) {
+    const struct description *d = candidate->problem->description;
+    struct capacity capacity = follower_capacity(candidate->plan.capacity.chunk);
     int64_t rest = PROCESS_BYTES + LOADER_BYTES + workspace_host_bytes(d, &capacity, offer->shards, offer->threads, 0) +
                    workspace_exchange_bytes(d, &capacity);
     return max64(room_within(offer->memory - rest, offer->ram, offer->shards), 0);
 }
 
 /* With no expert in the store yet. */
-static int64_t own_room(const struct draft *draft) {
-    const struct problem *problem = draft->problem;
-    const struct device_plan *host = &draft->plan.device[DEVICE_HOST];
+static int64_t own_room(const struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
+    const struct device_plan *host = &candidate->plan.device[DEVICE_HOST];
     int64_t memory = planner_host_memory(problem) - (device_total(host) - host->weights);
-    return max64(room_within(memory, problem->options->ram, problem->shards) - draft->plan.holder[HOLDER_STORE].weights,
-                 0);
+    return max64(
+        room_within(memory, problem->options->ram, problem->shards) - candidate->plan.holder[HOLDER_STORE].weights, 0);
 }
 
-static uint8_t *holder_of(const struct draft *draft, const struct ranked_expert *expert) {
-    return &draft->plan.holders[expert_slot(draft->problem->description, expert->layer, expert->expert)];
+static uint8_t *holder_of(const struct candidate *candidate, const struct ranked_expert *expert) {
+    return &candidate->plan.holders[expert_slot(candidate->problem->description, expert->layer, expert->expert)];
 }
 
-static int64_t bytes_of(const struct draft *draft, const struct ranked_expert *expert) {
-    return draft->bytes[expert->layer].staged_expert;
+static int64_t bytes_of(const struct candidate *candidate, const struct ranked_expert *expert) {
+    return candidate->bytes[expert->layer].staged_expert;
 }
 
-static const struct ranked_expert *unheld_from(const struct draft *draft, const struct ranked_expert *e) {
-    while (e < draft->ranking + draft->expert_count && *holder_of(draft, e) != HOLDER_DISK) e++;
-    return e < draft->ranking + draft->expert_count ? e : NULL;
+static const struct ranked_expert *unheld_from(const struct candidate *candidate, const struct ranked_expert *e) {
+    while (e < candidate->ranking + candidate->expert_count && *holder_of(candidate, e) != HOLDER_DISK) e++;
+    return e < candidate->ranking + candidate->expert_count ? e : NULL;
 }
 
 /* As `e`, the most used first. */
-#define FOR_EACH_UNHELD(draft)                                                                                         \
-    const struct ranked_expert *e = unheld_from(draft, (draft)->ranking);                                              \
+#define FOR_EACH_UNHELD(candidate)                                                                                     \
+    const struct ranked_expert *e = unheld_from(candidate, (candidate)->ranking);                                      \
     e;                                                                                                                 \
-    e = unheld_from(draft, e + 1)
+    e = unheld_from(candidate, e + 1)
 
 /* Each expert goes to the host that is then the least full. So each layer is shared as the memory is, and its most used
  * experts are on different hosts. This host's stay unheld, and their bytes are returned. */
-static int64_t share_out(struct draft *draft, int64_t room, int64_t total) {
-    struct plan *plan = &draft->plan;
-    int64_t rooms[MOST_HOSTS], held[MOST_HOSTS] = {0};
+static int64_t share_out(struct candidate *candidate, int64_t room, int64_t total) {
+    struct plan *plan = &candidate->plan;
+    int64_t rooms[MAX_HOSTS], held[MAX_HOSTS] = {0};
     for (int rank = 1; rank <= plan->followers; rank++) {
-        rooms[rank] = plan->holder[rank].supply = follower_room(draft, &draft->problem->offers[rank]);
+        rooms[rank] = plan->holder[rank].supply = follower_room(candidate, &candidate->problem->offers[rank]);
         total -= min64(rooms[rank], total);
     }
     rooms[0] = max64(max64(room, total), 1);
-    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++)
-        for (FOR_EACH_UNHELD(draft)) {
+    for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++)
+        for (FOR_EACH_UNHELD(candidate)) {
             if (e->layer != layer) continue;
-            int64_t bytes = bytes_of(draft, e);
+            int64_t bytes = bytes_of(candidate, e);
             int best = 0;
             for (int rank = 1; rank <= plan->followers; rank++)
                 if (held[rank] + bytes <= rooms[rank] && (double)(held[rank] + bytes) / (double)rooms[rank] <
                                                              (double)(held[best] + bytes) / (double)rooms[best])
                     best = rank;
             held[best] += bytes;
-            if (best) *holder_of(draft, e) = (uint8_t)best;
+            if (best) *holder_of(candidate, e) = (uint8_t)best;
         }
     return held[0];
 }
 
 /* However little room there is, the cache has two experts of each size: one to compute with, and one on its way. */
-static int64_t least_cache(const struct draft *draft, int64_t *largest) {
+static int64_t least_cache(const struct candidate *candidate, int64_t *largest) {
     int64_t bytes = 0;
-    for (int layer = 0; layer < description_all_layers(draft->problem->description); layer++) {
-        int64_t size = draft->bytes[layer].staged_expert;
+    for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++) {
+        int64_t size = candidate->bytes[layer].staged_expert;
         int earlier = 0;
-        while (draft->bytes[earlier].staged_expert != size) earlier++;
+        while (candidate->bytes[earlier].staged_expert != size) earlier++;
         bytes += earlier == layer ? 2 * size : 0;
         *largest = max64(*largest, size);
     }
     return bytes;
 }
 
-void draft_choose_holders(struct draft *draft) {
-    const struct description *d = draft->problem->description;
-    struct plan *plan = &draft->plan;
+void candidate_choose_holders(struct candidate *candidate) {
+    const struct description *d = candidate->problem->description;
+    struct plan *plan = &candidate->plan;
     for (int layer = 0; layer < description_all_layers(d); layer++)
         for (int e = 0; e < layer_experts(d, layer); e++)
-            if (draft->homes[expert_slot(d, layer, e)] == DEVICE_HOST)
+            if (candidate->homes[expert_slot(d, layer, e)] == DEVICE_HOST)
                 plan->holders[expert_slot(d, layer, e)] = HOLDER_DISK;
-    draft_count_host(draft);
-    int64_t room = own_room(draft), own = 0, cache = 0, largest = 0;
-    for (FOR_EACH_UNHELD(draft)) own += bytes_of(draft, e);
-    if (plan->followers) own = share_out(draft, room, own);
-    if (draft->offloading && own > room) {
-        int64_t least = least_cache(draft, &largest);
-        cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), LEAST_CACHE_EXPERTS * largest), room), least);
+    candidate_count_host(candidate);
+    int64_t room = own_room(candidate), own = 0, cache = 0, largest = 0;
+    for (FOR_EACH_UNHELD(candidate)) own += bytes_of(candidate, e);
+    if (plan->followers) own = share_out(candidate, room, own);
+    if (candidate->offloading && own > room) {
+        int64_t least = least_cache(candidate, &largest);
+        cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), MIN_CACHE_EXPERTS * largest), room), least);
     }
     room -= cache;
-    for (FOR_EACH_UNHELD(draft)) {
-        if (cache && bytes_of(draft, e) > room) break;
-        room -= bytes_of(draft, e);
-        *holder_of(draft, e) = HOLDER_STORE;
+    for (FOR_EACH_UNHELD(candidate)) {
+        if (cache && bytes_of(candidate, e) > room) break;
+        room -= bytes_of(candidate, e);
+        *holder_of(candidate, e) = HOLDER_STORE;
     }
     plan->device[DEVICE_HOST].staging = cache;
-    draft_count_host(draft);
+    candidate_count_host(candidate);
 }
 
 bool planner_follow(const struct problem *problem, const uint8_t *holders, int rank, int chunk, struct plan *plan,
                     struct error *error) {
     const struct description *d = problem->description;
-    struct draft draft;
+    struct candidate candidate;
     *plan = (struct plan){0};
-    if (!draft_create(&draft, problem, error)) return false;
-    draft.plan.follows = true;
-    draft.plan.devices = 1;
-    draft.plan.capacity = follower_capacity(chunk);
+    if (!candidate_create(&candidate, problem, error)) return false;
+    candidate.plan.follows = true;
+    candidate.plan.devices = 1;
+    candidate.plan.capacity = follower_capacity(chunk);
     /* Rank 0 is the store's number, so all that are elsewhere go under this host's own. */
     for (int64_t slot = 0; slot < expert_slots(d); slot++)
-        draft.plan.holders[slot] = holders[slot] == rank ? HOLDER_STORE : (uint8_t)rank;
-    bool ok = layout_allocate(d, &draft.plan, error);
-    if (ok) draft_count_host(&draft);
-    if (ok && draft_shortfall(&draft).kind) {
-        draft_state_shortfall(&draft, error);
+        candidate.plan.holders[slot] = holders[slot] == rank ? HOLDER_STORE : (uint8_t)rank;
+    bool ok = layout_allocate(d, &candidate.plan, error);
+    if (ok) candidate_count_host(&candidate);
+    if (ok && candidate_shortfall(&candidate).kind) {
+        candidate_state_shortfall(&candidate, error);
         error_prefix(error, "its share does not fit");
         ok = false;
     }
-    *plan = draft.plan;
-    draft.plan = (struct plan){0};
-    draft_free(&draft);
+    *plan = candidate.plan;
+    candidate.plan = (struct plan){0};
+    candidate_free(&candidate);
     return ok;
 }

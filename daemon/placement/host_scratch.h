@@ -23,7 +23,7 @@ struct host_scratch {
     int32_t *expert_ends;   /* [experts] */
     int32_t *expert_tokens; /* [chunk * top_k], sorted by expert */
     float *expert_mix;      /* likewise */
-    float *guessed_mix;     /* [top_k] */
+    float *prefetched_mix;  /* [top_k] */
 
     float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
     float *span_log_sums; /* [HOST_SPANS or slice][heads] */

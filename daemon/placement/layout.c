@@ -36,7 +36,7 @@ static struct piece row_piece(const struct weight *weight, struct span rows) {
 }
 
 /* Block sizes are powers of two, so the larger of the two units is a multiple of both. */
-static struct span network_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
+static struct span mlp_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
     int64_t unit = MAX(CUT_ROWS, format_of(down->type)->block_values);
     return slice(down->cols, unit, shards, down->layer + matrix, shard);
 }
@@ -52,14 +52,13 @@ static struct piece host_piece(const struct description *description, const stru
         return matrix * shards / weight->count == shard ? whole(weight) : (struct piece){0};
     case W_GATE:
     case W_UP:
-        return row_piece(weight, network_slice(description->layer[weight->layer].of[W_DOWN], 0, shards, shard));
+        return row_piece(weight, mlp_slice(description->layer[weight->layer].of[W_DOWN], 0, shards, shard));
     case W_EXPERT_GATE:
     case W_EXPERT_UP:
-        return row_piece(weight,
-                         network_slice(description->layer[weight->layer].of[W_EXPERT_DOWN], matrix, shards, shard));
+        return row_piece(weight, mlp_slice(description->layer[weight->layer].of[W_EXPERT_DOWN], matrix, shards, shard));
     case W_DOWN:
     case W_EXPERT_DOWN: {
-        struct span cols = network_slice(weight, matrix, shards, shard);
+        struct span cols = mlp_slice(weight, matrix, shards, shard);
         return (struct piece){.rows = weight->rows, .first_col = cols.first, .cols = cols.length};
     }
     default:
@@ -156,7 +155,7 @@ static void append_all(const struct description *description, const uint8_t *hom
             append_expert(description, layer, expert, homes[expert_slot(description, layer, expert)], plan);
     }
     append_part(description, -1, PART_HEAD, plan->head, plan);
-    if (description->draft_layers) append_part(description, draft_layer(description), PART_HEAD, plan->head, plan);
+    if (description->mtp_layers) append_part(description, mtp_layer(description), PART_HEAD, plan->head, plan);
 }
 
 static void size_shards(struct plan *plan) {

@@ -11,7 +11,7 @@ struct pins {
     int embedding, head;
     struct layer_plan *layer; /* [layers] */
     uint8_t *expert;          /* [layers][experts] */
-    int gpus, gpus_line;      /* the cards that the rules need, and the first line that names the last */
+    int gpus, gpus_line;      /* the GPUs that the rules need, and the first line that names the last */
 };
 
 /* With nothing fixed. */

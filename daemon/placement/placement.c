@@ -4,9 +4,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "daemon/placement/cards.h"
+#include "daemon/placement/gpus.h"
 #include "daemon/placement/report.h"
-#include "daemon/placement/rules.h"
+#include "daemon/placement/rules/rules.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -24,14 +24,14 @@ static void survey_free(struct survey *survey) {
     free(survey->shard_nodes);
 }
 
-/* With no card at all the CPU runs the model, as it would without rules. */
+/* With no GPU at all the CPU runs the model, as it would without rules. */
 static bool reconcile_rules(struct survey *survey, struct error *error) {
     const struct problem *problem = &survey->problem;
     struct pins *pins = &survey->pins;
     if (pins->gpus <= problem->gpus) return true;
     if (problem->gpus)
         return fail(error,
-                    "--rules %s: line %d: cuda:%d needs %d GPUs, and this plan has %d; use rules for fewer cards, or "
+                    "--rules %s: line %d: cuda:%d needs %d GPUs, and this plan has %d; use rules for fewer GPUs, or "
                     "leave out --rules",
                     problem->options->rules, pins->gpus_line, pins->gpus - 1, pins->gpus, problem->gpus);
     log_warning("%s is set aside, as no GPU is in use", problem->options->rules);
@@ -70,17 +70,17 @@ static bool survey_make(struct survey *survey, const struct placement_request *r
         .followers = request->followers,
         .offers = request->offers,
     };
-    return cards_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
+    return gpus_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
 }
 
 /* Gives up the MTP layer before it takes to the disk: drafts would read more experts than they save. */
 static bool solve(const struct placement_request *request, struct problem *problem, struct plan *plan,
                   struct error *error) {
     bool fits = planner_solve(problem, plan, error);
-    bool drops = !fits && request->dispensable_drafts && request->description->draft_layers;
+    bool drops = !fits && request->dispensable_drafts && request->description->mtp_layers;
     if (drops) {
         plan_free(plan);
-        description_drop_drafts(request->dispensable_drafts);
+        description_drop_mtp(request->dispensable_drafts);
         fits = planner_solve(problem, plan, error);
     }
     if (!fits && request->options.offload_disk) {

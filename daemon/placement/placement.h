@@ -1,4 +1,4 @@
-/* What start-up calls: from a model's description, the options and the cards that were found, to a plan and workers. */
+/* What start-up calls: from a model's description, the options and the GPUs that were found, to a plan and workers. */
 #pragma once
 
 #include <stdio.h>
@@ -16,7 +16,7 @@ struct placement_options {
     int64_t cache_tokens;
     enum cache_type cache_type;
     int gpus;       /* GPUS_ALL where --gpus was not given */
-    int vram_count; /* one size is for every card */
+    int vram_count; /* one size is for every GPU */
     int64_t vram[MAX_GPUS];
     int64_t ram;
     const char *rules; /* a file's path */
@@ -32,7 +32,7 @@ struct host_offer {
 };
 
 /* A GPU that is in this machine. */
-struct card {
+struct gpu_offer {
     const char *name;
     int64_t free_bytes; /* with this process's context already made */
 };
@@ -40,19 +40,19 @@ struct card {
 struct placement_request {
     const struct description *description;
     struct placement_options options;
-    int card_count; /* may be more than options.gpus */
-    struct card cards[MAX_GPUS];
+    int gpu_count; /* may be more than options.gpus */
+    struct gpu_offer gpu_offers[MAX_GPUS];
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
     /* Optional: the same as `description`. Its draft layer is dropped if the model fits only without. */
     struct description *dispensable_drafts;
     int neighbours; /* other daemons that start on this machine with this one, and share its free memory */
     int followers;
-    struct host_offer offers[MOST_HOSTS]; /* by rank, from 1 */
+    struct host_offer offers[MAX_HOSTS]; /* by rank, from 1 */
 };
 
-/* Plans for this machine, and logs the outcome. Fails if the model does not fit, or the options ask for cards that are
- * not there. The plan may use fewer cards than it was offered: see plan.devices. Call it before any thread is pinned.
+/* Plans for this machine, and logs the outcome. Fails if the model does not fit, or the options ask for GPUs that are
+ * not there. The plan may use fewer GPUs than it was offered: see plan.devices. Call it before any thread is pinned.
  * After success, the caller calls plan_free and workers_free. */
 bool placement_decide(const struct placement_request *request, struct plan *plan, struct workers *workers,
                       struct error *error);

@@ -10,7 +10,7 @@ enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
 
 /* What holds the matrices of a routed expert whose device is the host: the store, another host by its rank, or the
  * model's files. */
-enum { HOLDER_STORE = 0, MOST_HOSTS = 64, HOLDER_DISK = MOST_HOSTS, HOLDERS };
+enum { HOLDER_STORE = 0, MAX_HOSTS = 64, HOLDER_DISK = MAX_HOSTS, HOLDERS };
 
 /* Tokens in one page of the cache. */
 enum { PAGE_TOKENS = 64 };
@@ -110,7 +110,7 @@ static inline const struct piece *plan_pieces(const struct plan *plan, const str
     return plan->placed[weight->index].pieces + matrix * plan->shards;
 }
 
-/* A card that is too small for any part, or that rules pass over, stays numbered, but takes and runs nothing. */
+/* A GPU that is too small for any part, or that rules pass over, stays numbered, but takes and runs nothing. */
 static inline bool plan_uses(const struct plan *plan, int device) {
     return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].staging;
 }

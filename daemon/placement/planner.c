@@ -5,7 +5,7 @@
 #include <math.h>
 #include <sys/param.h>
 
-#include "daemon/placement/draft.h"
+#include "daemon/placement/candidate.h"
 #include "daemon/placement/workspace.h"
 
 enum {
@@ -13,11 +13,11 @@ enum {
         32768, /* a default context is planned first at this size, even where that pushes experts off a GPU */
     MAX_DEFAULT_CONTEXT = 262144, /* and then grows, where memory is spare */
     CONTEXT_FOR_SPEED =
-        8192, /* the least that a default falls to so that every dense weight is on a GPU, or none on disk */
-    LEAST_CONTEXT = 1024, /* the least that it falls to so that the model fits at all */
+        8192,           /* the least that a default falls to so that every dense weight is on a GPU, or none on disk */
+    MIN_CONTEXT = 1024, /* the least that it falls to so that the model fits at all */
     DEFAULT_SEQUENCES = 64,
-    LEAST_STATES = 8, /* by default; where memory allows, there are so many beyond what the sequences take */
-    LEAST_CHUNK = 64,
+    MIN_STATES = 8, /* by default; where memory allows, there are so many beyond what the sequences take */
+    MIN_CHUNK = 64,
     CPU_CHUNK = 512,
     GPU_CHUNK = 2048,
     DISK_CHUNK = 2048,      /* an expert is read once for each chunk */
@@ -27,7 +27,7 @@ enum {
     CONTEXT_STEP = 16384,
     CACHE_PARTS = 16,    /* a larger cache pushes at most 1/16 of their weights off the GPUs */
     CONTEXT_PARTS = 100, /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
-    MOST_PAGES = 1 << 24,
+    MAX_PAGES = 1 << 24,
 };
 
 int planner_base_context(const struct description *description) {
@@ -59,7 +59,7 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .cache_type = options->cache_type,
     };
     if (!description_has_state(problem->description)) return capacity;
-    int least = MAX(LEAST_STATES, options->sequences ? 2 * capacity.sequences : 0);
+    int least = MAX(MIN_STATES, options->sequences ? 2 * capacity.sequences : 0);
     return with_states(problem, capacity, options->states ? options->states : least);
 }
 
@@ -69,44 +69,44 @@ static int64_t gpu_weights(const struct plan *plan) {
     return bytes;
 }
 
-/* The CPU's chunk, or less where its workspace would take over a third of the largest card. */
+/* The CPU's chunk, or less where its workspace would take over a third of the largest GPU. */
 static int base_chunk(const struct problem *problem, int context) {
     if (problem->options->chunk) return problem->options->chunk;
     int64_t room = 0;
     for (int g = 0; g < problem->gpus; g++) room = MAX(room, problem->gpu[g].supply - problem->gpu[g].overhead);
     int chunk = CPU_CHUNK;
-    for (; problem->gpus && chunk > LEAST_CHUNK; chunk /= 2) {
+    for (; problem->gpus && chunk > MIN_CHUNK; chunk /= 2) {
         struct capacity capacity = capacity_for(problem, context, chunk);
         if (workspace_gpu_bytes(problem->description, &capacity) <= room / 3) break;
     }
     return chunk;
 }
 
-static bool fit_context(struct draft *draft, int context) {
-    const struct placement_options *options = draft->problem->options;
-    int chunk = base_chunk(draft->problem, context);
-    while (!draft_fit(draft, capacity_for(draft->problem, context, chunk))) {
-        if (options->chunk || chunk <= 2 * LEAST_CHUNK) return false;
+static bool fit_context(struct candidate *candidate, int context) {
+    const struct placement_options *options = candidate->problem->options;
+    int chunk = base_chunk(candidate->problem, context);
+    while (!candidate_fit(candidate, capacity_for(candidate->problem, context, chunk))) {
+        if (options->chunk || chunk <= 2 * MIN_CHUNK) return false;
         chunk /= 2;
     }
     return true;
 }
 
 /* Leaves the draft filled for the context that it chose, or for the last one that it tried. */
-static bool choose_context(struct draft *draft) {
-    const struct placement_options *options = draft->problem->options;
-    if (options->context) return fit_context(draft, options->context);
-    int context = planner_base_context(draft->problem->description);
-    if (options->cache_tokens) return fit_context(draft, (int)MIN(context, options->cache_tokens));
-    int least = options->offload_disk && !draft->offloading ? CONTEXT_FOR_SPEED : LEAST_CONTEXT;
-    while (!fit_context(draft, context)) {
+static bool choose_context(struct candidate *candidate) {
+    const struct placement_options *options = candidate->problem->options;
+    if (options->context) return fit_context(candidate, options->context);
+    int context = planner_base_context(candidate->problem->description);
+    if (options->cache_tokens) return fit_context(candidate, (int)MIN(context, options->cache_tokens));
+    int least = options->offload_disk && !candidate->offloading ? CONTEXT_FOR_SPEED : MIN_CONTEXT;
+    while (!fit_context(candidate, context)) {
         if (context <= least) return false;
         context = MAX(context / 2, least);
     }
-    if (!draft->problem->gpus || !draft->dense_on_host) return true;
+    if (!candidate->problem->gpus || !candidate->dense_on_host) return true;
     for (int less = context / 2; less >= CONTEXT_FOR_SPEED; less /= 2)
-        if (fit_context(draft, less) && !draft->dense_on_host) return true;
-    return fit_context(draft, context);
+        if (fit_context(candidate, less) && !candidate->dense_on_host) return true;
+    return fit_context(candidate, context);
 }
 
 /* What a larger chunk or cache must not spoil. */
@@ -123,15 +123,15 @@ static int64_t off_memory(const struct plan *plan) {
     return MAX(plan->holder[HOLDER_DISK].weights - plan->device[DEVICE_HOST].staging, 0);
 }
 
-static struct baseline baseline_of(const struct draft *draft) {
-    const struct plan *plan = &draft->plan;
+static struct baseline baseline_of(const struct candidate *candidate) {
+    const struct plan *plan = &candidate->plan;
     const struct device_plan *host = &plan->device[DEVICE_HOST];
     return (struct baseline){
         .capacity = plan->capacity,
         .devices = plan->devices,
         .streams = plan_streams(plan),
-        .dense_on_host = draft->dense_on_host,
-        .max_experts_on_host = draft->experts_on_host ? INT64_MAX : 0,
+        .dense_on_host = candidate->dense_on_host,
+        .max_experts_on_host = candidate->experts_on_host ? INT64_MAX : 0,
         .gpu_weights = gpu_weights(plan),
         .host_need = device_total(host),
         .host_spare = host->supply - device_total(host),
@@ -142,77 +142,78 @@ static struct baseline baseline_of(const struct draft *draft) {
 /* Whether a larger capacity fits in half of the host's spare memory, and pushes off the GPUs only routed experts, at
  * most one part in `parts` of their weights, and none if the whole model was there. With a disk, no memory is
  * spare, and it may push off as small a part of what is off already. */
-static bool affordable(struct draft *draft, const struct baseline *base, struct capacity capacity, int parts) {
-    const struct plan *plan = &draft->plan;
-    return draft_fit(draft, capacity) && plan->devices == base->devices && plan_streams(plan) == base->streams &&
-           draft->dense_on_host <= base->dense_on_host && draft->experts_on_host <= base->max_experts_on_host &&
+static bool affordable(struct candidate *candidate, const struct baseline *base, struct capacity capacity, int parts) {
+    const struct plan *plan = &candidate->plan;
+    return candidate_fit(candidate, capacity) && plan->devices == base->devices &&
+           plan_streams(plan) == base->streams && candidate->dense_on_host <= base->dense_on_host &&
+           candidate->experts_on_host <= base->max_experts_on_host &&
            base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
            (base->off_memory ? off_memory(plan) - base->off_memory <= base->off_memory / parts
                              : !off_memory(plan) &&
                                    device_total(&plan->device[DEVICE_HOST]) - base->host_need <= base->host_spare / 2);
 }
 
-static void grow_chunk(struct draft *draft) {
-    struct baseline base = baseline_of(draft);
-    bool all_on_gpus = draft->problem->gpus && !draft->experts_on_host && !draft->dense_on_host;
+static void grow_chunk(struct candidate *candidate) {
+    struct baseline base = baseline_of(candidate);
+    bool all_on_gpus = candidate->problem->gpus && !candidate->experts_on_host && !candidate->dense_on_host;
     int most = base.streams ? STREAMING_CHUNK : base.off_memory ? DISK_CHUNK : all_on_gpus ? GPU_CHUNK : 0;
     for (int chunk = most; chunk > base.capacity.chunk; chunk /= 2) {
         if (chunk / 2 >= base.capacity.context) continue;
-        struct capacity capacity = capacity_for(draft->problem, base.capacity.context, chunk);
-        if (affordable(draft, &base, capacity, chunk > GPU_CHUNK ? 8 : 4)) return;
+        struct capacity capacity = capacity_for(candidate->problem, base.capacity.context, chunk);
+        if (affordable(candidate, &base, capacity, chunk > GPU_CHUNK ? 8 : 4)) return;
     }
-    draft_fit(draft, base.capacity);
+    candidate_fit(candidate, base.capacity);
 }
 
-static void grow_cache(struct draft *draft, const struct baseline *base) {
-    struct capacity capacity = draft->plan.capacity;
+static void grow_cache(struct candidate *candidate, const struct baseline *base) {
+    struct capacity capacity = candidate->plan.capacity;
     int64_t least = capacity.pages, one = pages_for(capacity.context),
             most = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
-    most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MOST_PAGES);
+    most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MAX_PAGES);
     /* In whole contexts, so that small changes in free memory seldom change the plan. */
     int64_t low = least / one, high = most / one;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
-        if (affordable(draft, base, capacity, CACHE_PARTS))
+        if (affordable(candidate, base, capacity, CACHE_PARTS))
             low = middle;
         else
             high = middle - 1;
     }
     capacity.pages = (int)MAX(low * one, least);
-    draft_fit(draft, capacity);
+    candidate_fit(candidate, capacity);
 }
 
 /* The context may take all of the cache, which grows further only where that costs short conversations next to nothing.
  * The steps are large, so that small changes in free memory seldom change what clients have been told. */
-static void grow_context(struct draft *draft, struct baseline base) {
-    const struct problem *problem = draft->problem;
-    struct capacity before = draft->plan.capacity, capacity = before;
+static void grow_context(struct candidate *candidate, struct baseline base) {
+    const struct problem *problem = candidate->problem;
+    struct capacity before = candidate->plan.capacity, capacity = before;
     int most = (int)MIN(problem->description->context, MAX_DEFAULT_CONTEXT);
     if (problem->options->cache_tokens) most = (int)MIN(most, problem->options->cache_tokens);
-    base.max_experts_on_host = draft->experts_on_host + draft->experts_on_host / CONTEXT_PARTS;
+    base.max_experts_on_host = candidate->experts_on_host + candidate->experts_on_host / CONTEXT_PARTS;
     for (capacity.context = most; capacity.context > before.context;
          capacity.context = (capacity.context - 1) / CONTEXT_STEP * CONTEXT_STEP) {
         capacity.pages = MAX(before.pages, pages_for(capacity.context));
-        if (!affordable(draft, &base, capacity, CACHE_PARTS)) continue;
-        if (!problem->options->cache_tokens) grow_cache(draft, &base);
+        if (!affordable(candidate, &base, capacity, CACHE_PARTS)) continue;
+        if (!problem->options->cache_tokens) grow_cache(candidate, &base);
         return;
     }
-    draft_fit(draft, before);
+    candidate_fit(candidate, before);
 }
 
-static void grow_states(struct draft *draft) {
-    struct baseline base = baseline_of(draft);
-    int states = 2 * most_sequences(draft->problem, base.capacity.chunk) + LEAST_STATES;
+static void grow_states(struct candidate *candidate) {
+    struct baseline base = baseline_of(candidate);
+    int states = 2 * most_sequences(candidate->problem, base.capacity.chunk) + MIN_STATES;
     for (; states > base.capacity.states; states = states * 3 / 4)
-        if (affordable(draft, &base, with_states(draft->problem, base.capacity, states), CACHE_PARTS)) return;
-    draft_fit(draft, base.capacity);
+        if (affordable(candidate, &base, with_states(candidate->problem, base.capacity, states), CACHE_PARTS)) return;
+    candidate_fit(candidate, base.capacity);
 }
 
 /* The weights that decoding one token reads, without drafts. Experts count by how often they are chosen. */
-static void count_reads(struct draft *draft) {
-    const struct description *description = draft->problem->description;
-    struct plan *plan = &draft->plan;
+static void count_reads(struct candidate *candidate) {
+    const struct description *description = candidate->problem->description;
+    struct plan *plan = &candidate->plan;
     double bytes[MAX_DEVICES] = {0}, elsewhere[HOLDERS] = {0};
     for (int w = 0; w < description->weight_count; w++) {
         const struct weight *weight = &description->weights[w];
@@ -225,11 +226,11 @@ static void count_reads(struct draft *draft) {
             bytes[plan_pieces(plan, weight, matrix)->device] +=
                 part * (double)layout_placed_bytes(plan, weight, matrix);
     }
-    for (const struct ranked_expert *e = draft->ranking; e < draft->ranking + draft->expert_count; e++) {
+    for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++) {
         int holder = expert_holder(plan, description, e->layer, e->expert);
         if (e->layer < description->layers)
             *(holder ? &elsewhere[holder] : &bytes[plan_expert_home(plan, description, e->layer, e->expert)]) +=
-                fmin(e->share * description->routing.top_k, 1) * (double)draft->bytes[e->layer].expert;
+                fmin(e->share * description->routing.top_k, 1) * (double)candidate->bytes[e->layer].expert;
     }
     /* The host reads an expert from the disk's cache. That is taken to miss in proportion to its size. */
     bytes[DEVICE_HOST] += elsewhere[HOLDER_DISK];
@@ -239,9 +240,9 @@ static void count_reads(struct draft *draft) {
 }
 
 static bool check_capacity(const struct placement_options *options, struct error *error) {
-    if (MAX(options->cache_tokens, options->context) > (int64_t)MOST_PAGES * PAGE_TOKENS)
+    if (MAX(options->cache_tokens, options->context) > (int64_t)MAX_PAGES * PAGE_TOKENS)
         return fail(error, "a cache holds at most %" PRId64 " tokens; lower --ctx or --cache-tokens",
-                    (int64_t)MOST_PAGES * PAGE_TOKENS);
+                    (int64_t)MAX_PAGES * PAGE_TOKENS);
     if (options->cache_tokens && options->cache_tokens < options->context)
         return fail(error, "--cache-tokens %" PRId64 " cannot hold one sequence of --ctx %d; raise it, or lower --ctx",
                     options->cache_tokens, options->context);
@@ -250,25 +251,25 @@ static bool check_capacity(const struct placement_options *options, struct error
 
 bool planner_solve(const struct problem *problem, struct plan *plan, struct error *error) {
     *plan = (struct plan){0};
-    struct draft draft;
-    if (!check_capacity(problem->options, error) || !draft_create(&draft, problem, error)) return false;
-    bool fits = choose_context(&draft);
-    if (fits && (problem->gpus || problem->offloading) && !problem->options->chunk) grow_chunk(&draft);
-    if (fits && !off_memory(&draft.plan)) {
-        struct baseline base = baseline_of(&draft);
-        if (!problem->options->cache_tokens) grow_cache(&draft, &base);
-        if (!problem->options->context && base.capacity.context == BASE_CONTEXT) grow_context(&draft, base);
+    struct candidate candidate;
+    if (!check_capacity(problem->options, error) || !candidate_create(&candidate, problem, error)) return false;
+    bool fits = choose_context(&candidate);
+    if (fits && (problem->gpus || problem->offloading) && !problem->options->chunk) grow_chunk(&candidate);
+    if (fits && !off_memory(&candidate.plan)) {
+        struct baseline base = baseline_of(&candidate);
+        if (!problem->options->cache_tokens) grow_cache(&candidate, &base);
+        if (!problem->options->context && base.capacity.context == BASE_CONTEXT) grow_context(&candidate, base);
     }
-    if (fits && draft.plan.capacity.states && !problem->options->states) grow_states(&draft);
-    if (!fits) draft_explain(&draft, error);
+    if (fits && candidate.plan.capacity.states && !problem->options->states) grow_states(&candidate);
+    if (!fits) candidate_explain(&candidate, error);
 
-    bool laid_out = layout_allocate(problem->description, &draft.plan, error);
+    bool laid_out = layout_allocate(problem->description, &candidate.plan, error);
     if (laid_out) {
-        layout_weights(problem->description, draft.homes, &draft.plan);
-        count_reads(&draft);
-        *plan = draft.plan;
-        draft.plan = (struct plan){0};
+        layout_weights(problem->description, candidate.homes, &candidate.plan);
+        count_reads(&candidate);
+        *plan = candidate.plan;
+        candidate.plan = (struct plan){0};
     }
-    draft_free(&draft);
+    candidate_free(&candidate);
     return fits && laid_out;
 }

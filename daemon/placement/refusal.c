@@ -3,17 +3,18 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-#include "daemon/placement/draft.h"
+#include "daemon/placement/candidate.h"
 #include "proto/support/size.h"
 
-void draft_state_shortfall(const struct draft *draft, struct error *out) {
-    struct shortfall lack = draft_shortfall(draft);
+void candidate_state_shortfall(const struct candidate *candidate, struct error *out) {
+    struct shortfall lack = candidate_shortfall(candidate);
     struct size_text need = size_format(lack.need), supply = size_format(lack.supply);
-    const struct device_plan *device = &draft->plan.device[lack.kind == SHORT_OF_VRAM ? 1 + lack.where : DEVICE_HOST];
+    const struct device_plan *device =
+        &candidate->plan.device[lack.kind == SHORT_OF_VRAM ? 1 + lack.where : DEVICE_HOST];
     struct error parts;
     error_set(&parts, "%s of weights, %s of cache for %" PRId64 " tokens, %s to work in",
               size_format(device->weights).text, size_format(device->cache).text,
-              (int64_t)draft->plan.capacity.pages * PAGE_TOKENS,
+              (int64_t)candidate->plan.capacity.pages * PAGE_TOKENS,
               size_format(device_total(device) - device->weights - device->cache).text);
     switch (lack.kind) {
     case SHORT_OF_VRAM:
@@ -25,7 +26,7 @@ void draft_state_shortfall(const struct draft *draft, struct error *out) {
         break;
     case SHORT_OF_CGROUP:
         error_set(out, "the host needs %s (%s), and the control group's memory limit of %s leaves %s", need.text,
-                  parts.message, size_format(draft->problem->topology->cgroup.memory_limit).text, supply.text);
+                  parts.message, size_format(candidate->problem->topology->cgroup.memory_limit).text, supply.text);
         break;
     case SHORT_OF_NODE:
         error_set(out, "NUMA node %d needs %s for its shards of the weights, and has %s available", lack.where,
@@ -48,7 +49,7 @@ static void state_remedy(struct shortfall lack, struct error *out) {
     struct size_text more = size_format(lack.need - lack.supply);
     switch (lack.kind) {
     case SHORT_OF_VRAM:
-        error_set(out, "rules that put %s less on that card, or no --rules", more.text);
+        error_set(out, "rules that put %s less on that GPU, or no --rules", more.text);
         break;
     case SHORT_OF_RAM_OPTION:
         error_set(out, "--ram %s, a quantisation that is %s smaller, or that much more on GPUs",
@@ -67,12 +68,12 @@ static void state_remedy(struct shortfall lack, struct error *out) {
 }
 
 /* The most pages with which the model fits; 0 if it fits with none. */
-static int most_pages(struct draft *draft, struct capacity capacity) {
+static int most_pages(struct candidate *candidate, struct capacity capacity) {
     int low = 0, high = capacity.pages - 1, context = capacity.context;
     while (low < high) {
         capacity.pages = (low + high + 1) / 2;
         capacity.context = MIN(context, capacity.pages * PAGE_TOKENS);
-        if (draft_fit(draft, capacity))
+        if (candidate_fit(candidate, capacity))
             low = capacity.pages;
         else
             high = capacity.pages - 1;
@@ -81,46 +82,47 @@ static int most_pages(struct draft *draft, struct capacity capacity) {
 }
 
 /* The options, followed by ", or ", under which the model fits as the machine is. */
-static void state_smaller_capacity(struct draft *draft, struct capacity capacity, struct error *out) {
-    int tokens = most_pages(draft, capacity) * PAGE_TOKENS;
+static void state_smaller_capacity(struct candidate *candidate, struct capacity capacity, struct error *out) {
+    int tokens = most_pages(candidate, capacity) * PAGE_TOKENS;
     out->message[0] = '\0';
     if (tokens >= capacity.context) {
         error_set(out, "--cache-tokens %d, or ", tokens);
     } else if (tokens) {
         error_set(out,
-                  draft->problem->options->cache_tokens ? "--ctx %1$d --cache-tokens %1$d, or " : "--ctx %1$d, or ",
+                  candidate->problem->options->cache_tokens ? "--ctx %1$d --cache-tokens %1$d, or " : "--ctx %1$d, or ",
                   tokens);
     } else {
         while ((capacity.chunk /= 2)) {
             capacity.sequences = MIN(capacity.sequences, capacity.chunk);
-            if (!draft_fit(draft, capacity)) continue;
+            if (!candidate_fit(candidate, capacity)) continue;
             error_set(out, "--chunk %d, or ", capacity.chunk);
             return;
         }
     }
 }
 
-void draft_explain(struct draft *draft, struct error *error) {
-    struct capacity capacity = draft->plan.capacity;
-    struct shortfall lack = draft_shortfall(draft);
+void candidate_explain(struct candidate *candidate, struct error *error) {
+    struct capacity capacity = candidate->plan.capacity;
+    struct shortfall lack = candidate_shortfall(candidate);
     struct error shortfall, smaller, remedy;
-    draft_state_shortfall(draft, &shortfall);
+    candidate_state_shortfall(candidate, &shortfall);
     state_remedy(lack, &remedy);
-    state_smaller_capacity(draft, capacity, &smaller);
+    state_smaller_capacity(candidate, capacity, &smaller);
     struct capacity bytes = capacity;
     bytes.cache_type = CACHE_Q8;
-    bool halved = capacity.cache_type != CACHE_Q8 && draft_fit(draft, bytes);
+    bool halved = capacity.cache_type != CACHE_Q8 && candidate_fit(candidate, bytes);
     struct capacity alone = capacity;
     alone.states = 2, alone.sequences = 1;
-    bool single = capacity.states > alone.states && draft_fit(draft, alone);
-    draft->offloading = true;
-    bool spilt = !draft->problem->offloading && draft_fit(draft, capacity) && draft->plan.holder[HOLDER_DISK].experts;
-    draft->offloading = draft->problem->offloading;
-    draft_fit(draft, capacity);
-    const char *despite = draft->offloading && draft->plan.holder[HOLDER_DISK].experts
+    bool single = capacity.states > alone.states && candidate_fit(candidate, alone);
+    candidate->offloading = true;
+    bool spilt = !candidate->problem->offloading && candidate_fit(candidate, capacity) &&
+                 candidate->plan.holder[HOLDER_DISK].experts;
+    candidate->offloading = candidate->problem->offloading;
+    candidate_fit(candidate, capacity);
+    const char *despite = candidate->offloading && candidate->plan.holder[HOLDER_DISK].experts
                               ? ", even with its experts on disk"
-                          : draft->plan.followers ? ", with the other hosts full"
-                                                  : "";
+                          : candidate->plan.followers ? ", with the other hosts full"
+                                                      : "";
     error_set(error, "the model does not fit%s: %s. It would fit with %s%s%s%s%s", despite, shortfall.message,
               smaller.message, halved ? "--cache-type q8_0, or " : "", single ? "--states 2, or " : "", remedy.message,
               spilt ? ". With --offload-disk it runs as it is, more slowly, reading some experts from their files"

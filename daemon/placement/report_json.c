@@ -69,7 +69,7 @@ static void add_settings(json_object *object, const struct description *d) {
     add_number(object, "linear_attention_layers", linear);
     add_number(object, "sliding_window_layers", windowed);
     add_number(object, "indexer_layers", indexed);
-    add_number(object, "mtp_layers", d->draft_layers);
+    add_number(object, "mtp_layers", d->mtp_layers);
     add_number(object, "kv_heads", d->kv_heads);
     add_number(object, "head_dim", d->key_dim);
     add_real(object, "attention_scale", d->attention_scale);

@@ -17,7 +17,7 @@ static inline bool head_is_tied(const struct description *description) {
 }
 
 /* The draft layer's own norms and projection are with the head. */
-static inline int draft_layer(const struct description *description) {
+static inline int mtp_layer(const struct description *description) {
     return description->layers;
 }
 

@@ -6,10 +6,10 @@
 #include "daemon/placement/gpu_scratch.h"
 #include "daemon/placement/host_scratch.h"
 #include "kernels/cpu/dispatch.h"
-#include "kernels/pooling.h"
+#include "kernels/kv_compression.h"
 
 enum { ARENA_ALIGNMENT = 256 };
-enum { SCORES = 4 << 20, LEAST_SCORE_ROWS = 8, MOST_SCORE_ROWS = 256 };
+enum { SCORES = 4 << 20, MIN_SCORE_ROWS = 8, MAX_SCORE_ROWS = 256 };
 
 _Static_assert((int)PAGE_TOKENS == (int)LIST_PAGE, "entries lie in the cache's pages");
 
@@ -67,13 +67,13 @@ struct extents workspace_extents(const struct description *d, const struct capac
     bool latent = d->attention == ATTENTION_MLA, compressed = d->attention == ATTENTION_COMPRESSED;
     int64_t routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16);
     int64_t entries = d->index.top_k ? round_up(capacity->context / max64(d->sparse_ratio, 1) + 1, PAGE_TOKENS) : 0;
-    int64_t score_rows = entries ? min64(max64(SCORES / entries, LEAST_SCORE_ROWS), MOST_SCORE_ROWS) : 0;
+    int64_t score_rows = entries ? min64(max64(SCORES / entries, MIN_SCORE_ROWS), MAX_SCORE_ROWS) : 0;
     return (struct extents){
         .slice = min64(capacity->chunk, latent || compressed ? 512 : 1024),
         .logit_rows = min64(capacity->chunk, 32),
         .routed_stride = routed_stride,
-        .widest_input = d->draft_layers ? 2 * d->hidden : d->hidden,
-        .network_width = widest(d, W_GATE),
+        .widest_input = d->mtp_layers ? 2 * d->hidden : d->hidden,
+        .mlp_width = widest(d, W_GATE),
         .expert_width = widest(d, W_EXPERT_GATE),
         .head_output = latent ? d->kv_rank : d->value_dim,
         .head_key = latent ? d->kv_rank + d->rope.dims : d->key_dim,
@@ -96,8 +96,8 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->hidden = take_words(arena, chunk * d->hidden);
     a->partial = take_words(arena, chunk * d->hidden);
     a->routed = take_words(arena, chunk * x.routed_stride);
-    a->final = take_words(arena, d->draft_layers ? chunk * d->hidden : 0);
-    a->joined = take_words(arena, d->draft_layers ? chunk * 2 * d->hidden : 0);
+    a->final = take_words(arena, d->mtp_layers ? chunk * d->hidden : 0);
+    a->joined = take_words(arena, d->mtp_layers ? chunk * 2 * d->hidden : 0);
     a->query_latent = take_words(arena, x.slice * d->q_rank);
     a->query = take_words(arena, x.slice * d->heads * description_query_width(d));
     a->key_value = take_words(arena, x.slice * description_cache_width(d));
@@ -148,15 +148,15 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     }
     s->shard_sums = take_words(arena, shards * chunk * d->hidden);
 
-    int64_t values = chunk * x.network_width + pairs * x.expert_width;
+    int64_t values = chunk * x.mlp_width + pairs * x.expert_width;
     s->intermediates = take_words(arena, values);
     s->encoded_intermediates = arena_take(arena, 2 * values + (chunk + pairs) * shards * input_bytes(INPUT_WIDE, 1));
-    s->unfinished = take_words(arena, x.network_width / INPUT_BLOCK + shards +
+    s->unfinished = take_words(arena, x.mlp_width / INPUT_BLOCK + shards +
                                           d->routing.experts * (x.expert_width / INPUT_BLOCK + shards));
     s->expert_ends = take_words(arena, d->routing.experts);
     s->expert_tokens = take_words(arena, pairs);
     s->expert_mix = take_words(arena, pairs);
-    s->guessed_mix = take_words(arena, d->routing.top_k);
+    s->prefetched_mix = take_words(arena, d->routing.top_k);
 
     s->span_outputs = take_words(arena, x.head_output * HOST_SPANS * d->heads);
     s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * d->heads);
@@ -197,7 +197,7 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
     int64_t few = min64(chunk, GPU_FEW_TOKENS);
-    s->step_bytes = 16 + 4 * (chunk * (6 + description_turn_floats(d)) + (d->window ? 2 : 1) * x.page_tables);
+    s->step_bytes = 16 + 4 * (chunk * (6 + description_cos_sin_floats(d)) + (d->window ? 2 : 1) * x.page_tables);
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(max64(d->q_rank, output_inputs(d, x)), d->heads * max64(d->key_dim, x.head_output));
@@ -205,9 +205,9 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
                                 max64(chunk * x.widest_input, x.slice * in_slice), max64(chunk, x.slice * d->heads));
     s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
-    int64_t values = max64(x.slice * x.network_width, s->round_rows * x.expert_width);
-    s->intermediates = take_gpu_inputs(arena, few * max64(x.network_width, top_k * x.expert_width), values,
-                                       max64(chunk, s->round_rows));
+    int64_t values = max64(x.slice * x.mlp_width, s->round_rows * x.expert_width);
+    s->intermediates =
+        take_gpu_inputs(arena, few * max64(x.mlp_width, top_k * x.expert_width), values, max64(chunk, s->round_rows));
     s->gates = take_words(arena, values);
     s->ups = take_words(arena, values);
     s->expert_outputs = take_words(arena, s->round_rows * d->hidden);

@@ -50,11 +50,11 @@ struct extents {
     int64_t logit_rows;    /* outputs that go through the head together */
     int64_t routed_stride; /* floats in a row of activations.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
-    int64_t network_width, expert_width;
+    int64_t mlp_width, expert_width;
     int64_t head_output;                /* values that attention gives for one head, before any expansion */
     int64_t head_key;                   /* values in one cached key */
     int64_t page_tables;                /* entries in the page tables of one pass */
-    int64_t attended;                   /* values that attention or the delta rule gives for one token */
+    int64_t attended;                   /* values that attention or Gated DeltaNet gives for one token */
     int64_t entry_stride, index_column; /* of activations.entry_inputs: a row's floats, and where the index's begin */
     int64_t index_heads;                /* floats in a row of activations.index_weights */
     int64_t score_rows, score_stride;   /* of activations.scores */
@@ -69,14 +69,14 @@ struct activations {
     float *partial;      /* [chunk][hidden]: this device's share of another's experts */
     float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
     float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
-    float *joined;       /* likewise: [chunk][2 * hidden], the input of W_DRAFT_PROJECTION */
+    float *joined;       /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */
     float *query_latent; /* [slice][q_rank] */
     float *query;        /* [slice][heads][query width] */
     float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
     float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
-    float *attended;     /* [slice][heads][value_dim], or the delta rule's results */
+    float *attended;     /* [slice][heads][value_dim], or Gated DeltaNet's results */
     float *gate_logits;  /* [chunk][experts] */
-    float *shared_gates; /* [chunk], before the sigmoid on a card and after it on the host */
+    float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */
     float *logits;       /* [logit_rows][vocabulary] */
 
     float *delta_rows;    /* [slice][delta_row_floats] */

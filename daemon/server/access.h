@@ -3,7 +3,7 @@
 
 #include "proto/support/option.h"
 
-enum { MOST_ENDPOINTS = 8 };
+enum { MAX_ENDPOINTS = 8 };
 
 struct access {
     struct option_list endpoints;    /* with none, the default one */

@@ -42,7 +42,7 @@ struct accepted_connection {
     double since;
 };
 
-static struct guarded_endpoint endpoints[MOST_ENDPOINTS];
+static struct guarded_endpoint endpoints[MAX_ENDPOINTS];
 static atomic_int endpoint_count;
 static struct accepted_connection connections[MAX_DESCRIPTORS];
 static int descriptor_limit;

@@ -56,8 +56,8 @@ bool reply_progress(uint64_t id, const struct job *job, zmq_msg_t *message) {
 /* A Token message with all that it points to. */
 struct token_message {
     Kmoe__Token token;
-    Kmoe__Alternative alternatives[MOST_ALTERNATIVES];
-    Kmoe__Alternative *pointers[MOST_ALTERNATIVES];
+    Kmoe__Alternative alternatives[MAX_ALTERNATIVES];
+    Kmoe__Alternative *pointers[MAX_ALTERNATIVES];
 };
 
 static Kmoe__Token *fill_token(struct token_message *message, const struct token *token) {

@@ -3,7 +3,7 @@
 
 #include <zmq.h>
 
-#include "daemon/server/facts.h"
+#include "daemon/server/daemon_status.h"
 #include "proto/kmoe.pb-c.h"
 
 /* Sets the version, the id and `last` of a reply that has its body. */

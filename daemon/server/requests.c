@@ -145,8 +145,8 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct fac
     const Kmoe__Sampling *sampling = request->sampling ? request->sampling : &greedy;
     if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
         !check_sampling(sampling, facts, refusal) ||
-        !check_range("top_logprobs", request->top_logprobs, 0, MOST_ALTERNATIVES, refusal) ||
-        !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MOST_STOP_IDS, refusal) ||
+        !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal) ||
+        !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MAX_STOP_IDS, refusal) ||
         !check_range("mask_timeout_seconds", request->mask_timeout_seconds, 0, 600, refusal) ||
         (request->mask.len && !request_check_mask(request->mask, facts, refusal)) ||
         !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, facts, refusal))
@@ -172,11 +172,11 @@ static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *
                         struct refusal *refusal) {
     if (!check_prompt(request->tokens, request->n_tokens, facts, refusal)) return false;
     int count = (int)request->n_tokens;
-    if (request->draft && !facts->draft_layer)
+    if (request->draft && !facts->mtp_layer)
         return refuse(refusal, UNSUPPORTED,
                       "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
     if (request->draft && count < 2) return refuse(refusal, INVALID_ARGUMENT, "draft logits need at least two tokens");
-    *job = job_create(request->draft ? JOB_DRAFT_LOGITS : JOB_LOGITS, request->tokens, count, count, 0, 0);
+    *job = job_create(request->draft ? JOB_MTP_LOGITS : JOB_LOGITS, request->tokens, count, count, 0, 0);
     if (!made(*job, refusal)) return false;
     (*job)->next_output = request->last_only ? job_goal(*job) - 1 : 0;
     return true;
@@ -189,7 +189,7 @@ static bool make_score(const Kmoe__ScoreRequest *request, const struct facts *fa
     int count = (int)request->n_tokens;
     if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
         !check_range("first", request->first, 0, count - 1, refusal) ||
-        !check_range("top_logprobs", request->top_logprobs, 0, MOST_ALTERNATIVES, refusal))
+        !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal))
         return false;
     *job = job_create(JOB_SCORE, request->tokens, count, count, 0, 0);
     if (!made(*job, refusal)) return false;
@@ -206,7 +206,7 @@ bool request_make_job(const Kmoe__Request *request, const struct facts *facts, s
     size_t salt_bytes = request->cache_salt.len;
     if (!check_range("timeout_seconds", request->timeout_seconds, 0, 1e9, refusal) ||
         !check_range("the length of tenant", (double)request->tenant.len, 0, MAX_TENANT_BYTES, refusal) ||
-        !check_range("the length of cache_salt", (double)salt_bytes, 0, MOST_SALT_BYTES, refusal))
+        !check_range("the length of cache_salt", (double)salt_bytes, 0, MAX_SALT_BYTES, refusal))
         return false;
     bool ok = request->body_case == KMOE__REQUEST__BODY_GENERATE ? make_generate(request->generate, facts, job, refusal)
               : request->body_case == KMOE__REQUEST__BODY_LOGITS ? make_logits(request->logits, facts, job, refusal)

@@ -1,10 +1,10 @@
 /* From a client's bytes to a checked request, and from that to a job. */
 #pragma once
 
-#include "daemon/server/facts.h"
+#include "daemon/server/daemon_status.h"
 #include "proto/kmoe.pb-c.h"
 
-enum { MOST_STOP_IDS = 1024 };
+enum { MAX_STOP_IDS = 1024 };
 
 struct refusal {
     Kmoe__Error__Code code;

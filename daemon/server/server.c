@@ -22,10 +22,10 @@
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
 
-enum { MOST_PEER_CALLS = 256, MOST_PEER_TOKENS = 1 << 24 };
+enum { MAX_PEER_CALLS = 256, MAX_PEER_TOKENS = 1 << 24 };
 
 /* Pausing bounds what jobs add to a backlog. Past this size, a client's new requests add nothing to it either. */
-enum { MOST_BACKLOG_BYTES = 128 << 20 };
+enum { MAX_BACKLOG_BYTES = 128 << 20 };
 
 #define KEEP_ALIVE_SECONDS 1.0
 #define MASK_SECONDS 30.0
@@ -180,10 +180,10 @@ static bool check_room(struct server *server, const struct peer *peer, const str
         count++;
         tokens += call->job->prompt_count;
     }
-    if (tokens + job->prompt_count > MOST_PEER_TOKENS)
+    if (tokens + job->prompt_count > MAX_PEER_TOKENS)
         return refuse(refusal, BUSY,
                       "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
-    if (count >= MOST_PEER_CALLS)
+    if (count >= MAX_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
     /* A call that has ended holds memory until the pass in progress is over, so those are bounded too. */
     if (server->call_count > 2 * server->most_calls ||
@@ -302,7 +302,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
 static bool is_flooding(struct server *server, const struct peer *peer) {
     bool told = peer_equal(&server->flooding, peer);
     int64_t bytes = transport_backlog_bytes(&server->transport, peer);
-    if (bytes <= MOST_BACKLOG_BYTES) {
+    if (bytes <= MAX_BACKLOG_BYTES) {
         if (told) server->flooding.size = 0;
         return false;
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/server/access.h"
-#include "daemon/server/facts.h"
+#include "daemon/server/daemon_status.h"
 
 struct server;
 

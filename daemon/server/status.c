@@ -97,7 +97,7 @@ static Kmoe__Model *fill_model(struct model_message *message, const struct facts
     return model;
 }
 
-enum { MOST_NODES = 256 };
+enum { MAX_NODES = 256 };
 
 struct plan_messages {
     Kmoe__Load load;
@@ -106,12 +106,12 @@ struct plan_messages {
     Kmoe__Device devices[MAX_DEVICES];
     Kmoe__Device *pointers[MAX_DEVICES];
     char names[MAX_DEVICES][160];
-    Kmoe__Node nodes[MOST_NODES];
-    Kmoe__Node *node_pointers[MOST_NODES];
+    Kmoe__Node nodes[MAX_NODES];
+    Kmoe__Node *node_pointers[MAX_NODES];
     Kmoe__Disk disk;
-    Kmoe__Host hosts[MOST_HOSTS];
-    Kmoe__Host *host_pointers[MOST_HOSTS];
-    char host_names[MOST_HOSTS][LINK_NAME_BYTES];
+    Kmoe__Host hosts[MAX_HOSTS];
+    Kmoe__Host *host_pointers[MAX_HOSTS];
+    char host_names[MAX_HOSTS][LINK_NAME_BYTES];
 };
 
 static void fill_device(struct plan_messages *messages, const struct facts *facts, int index) {
@@ -138,7 +138,7 @@ static void fill_nodes(Kmoe__Status *status, struct plan_messages *messages, con
     for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++) {
         size_t n = 0;
         while (n < status->n_nodes && messages->nodes[n].id != (uint32_t)shard->node) n++;
-        if (n == MOST_NODES) continue;
+        if (n == MAX_NODES) continue;
         if (n == status->n_nodes) kmoe__node__init(status->nodes[status->n_nodes++] = &messages->nodes[n]);
         messages->nodes[n].id = shard->node;
         messages->nodes[n].weight_bytes += shard->size;
@@ -203,9 +203,9 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->kernels->graphs = facts->graphs;
     status->kernels->deferred_experts = facts->deferred_experts;
     if (facts->engine)
-        status->kernels->speculation = facts->draft_layer ? facts->lookup ? "mtp+lookup" : "mtp"
-                                       : facts->lookup    ? "lookup"
-                                                          : "off";
+        status->kernels->speculation = facts->mtp_layer ? facts->ngram ? "mtp+lookup" : "mtp"
+                                       : facts->ngram   ? "lookup"
+                                                        : "off";
 
     kmoe__cache__init(status->cache = &messages->cache);
     status->cache->context = plan->capacity.context;
@@ -274,10 +274,10 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
 /* The tokenizer is already serialized, and protobuf-c writes an unknown field's bytes as they are: its length, then
  * its value. */
 static bool wrap_tokenizer(const struct vocabulary *vocabulary, ProtobufCMessageUnknownField *field) {
-    enum { MOST_VARINT_BYTES = 10 };
+    enum { MAX_VARINT_BYTES = 10 };
     field->tag = protobuf_c_message_descriptor_get_field_by_name(&kmoe__description__descriptor, "tokenizer")->id;
     field->wire_type = PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED;
-    field->data = malloc(MOST_VARINT_BYTES + vocabulary->tokenizer_size);
+    field->data = malloc(MAX_VARINT_BYTES + vocabulary->tokenizer_size);
     if (!field->data) return false;
     size_t length = vocabulary->tokenizer_size;
     for (; length >= 0x80; length >>= 7) field->data[field->len++] = (uint8_t)length | 0x80;

@@ -37,7 +37,7 @@ static bool listen_on(struct transport *transport, const char *endpoint, const s
                       struct error *error) {
     struct listener *listener = &transport->listeners[transport->listener_count++];
     if (!listener_open(listener, transport->socket, endpoint, access, error)) return false;
-    admission_guard(listener->endpoint.text, transport->gate.socket);
+    admission_guard(listener->endpoint.text, transport->authentication.socket);
     return true;
 }
 
@@ -48,8 +48,8 @@ static bool listen_on_all(struct transport *transport, const struct access *acce
     for (int i = 0; ok && i < endpoints->count; i++)
         if (endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
     if (ok && access->secret_key)
-        ok = gate_open(&transport->gate, transport->context, transport->socket, access->secret_key,
-                       access->allowed_keys, error);
+        ok = authentication_open(&transport->authentication, transport->context, transport->socket, access->secret_key,
+                                 access->allowed_keys, error);
     for (int i = 0; ok && i < endpoints->count; i++)
         if (!endpoint_path(endpoints->items[i])) ok = listen_on(transport, endpoints->items[i], access, error);
     return ok;
@@ -59,7 +59,7 @@ bool transport_open(struct transport *transport, const struct access *access, st
     admission_start();
     transport->context = zmq_ctx_new();
     void *socket = transport->socket = transport->context ? zmq_socket(transport->context, ZMQ_ROUTER) : NULL;
-    int64_t most = MOST_REQUEST_BYTES;
+    int64_t most = MAX_REQUEST_BYTES;
     size_t size = sizeof transport->descriptor;
     if (!socket || !set_option(socket, ZMQ_ROUTER_MANDATORY, 1) || !set_option(socket, ZMQ_SNDHWM, SEND_QUEUE) ||
         !set_option(socket, ZMQ_RCVHWM, RECEIVE_QUEUE) || !set_option(socket, ZMQ_LINGER, LINGER_MILLISECONDS) ||
@@ -96,7 +96,7 @@ void transport_close(struct transport *transport) {
     }
     if (transport->socket) zmq_close(transport->socket);
     if (transport->context) zmq_ctx_term(transport->context);
-    gate_close(&transport->gate);
+    authentication_close(&transport->authentication);
     for (int i = 0; i < transport->listener_count; i++) listener_close(&transport->listeners[i]);
 }
 

@@ -7,11 +7,11 @@
 #include <sys/queue.h>
 #include <zmq.h>
 
-#include "daemon/server/gate.h"
+#include "daemon/server/authentication.h"
 #include "daemon/server/listener.h"
 
 enum {
-    MOST_REQUEST_BYTES = 16 << 20,
+    MAX_REQUEST_BYTES = 16 << 20,
     CONGESTED_BYTES = 64 << 10, /* in a backlog */
 };
 
@@ -31,8 +31,8 @@ struct transport {
     void *context, *socket;
     int descriptor; /* readable when transport_receive or transport_flush may have work, but see transport_has_input */
     int listener_count;
-    struct listener listeners[MOST_ENDPOINTS]; /* the ipc ones first */
-    struct gate gate;
+    struct listener listeners[MAX_ENDPOINTS]; /* the ipc ones first */
+    struct authentication authentication;
     LIST_HEAD(, backlog) backlogs;
 
     /* Told of each change, from within transport_send and transport_flush. */

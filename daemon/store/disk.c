@@ -6,16 +6,16 @@
 #include <string.h>
 
 #include "daemon/placement/roles.h"
+#include "daemon/store/expert_cache.h"
 #include "daemon/store/fetcher.h"
-#include "daemon/store/shelves.h"
 #include "proto/support/clock.h"
 
 /* Each expert that is read for the running layer, or ahead, takes the place of one that was kept. */
-enum { MOST_PASSING = 24, MOST_GUESSES = 16 };
+enum { MAX_PASSING = 24, MAX_PREFETCHES = 16 };
 
 #define WAIT_SECONDS 0.05
 /* A wrong guess takes the disk's time from the reads that count. */
-#define LEAST_ACCURACY 0.7F
+#define MIN_ACCURACY 0.7F
 #define ACCURACY_WEIGHT (1.0F / 128)
 
 enum need { NEED_NONE, NEED_KEPT, NEED_READ };
@@ -23,14 +23,14 @@ enum need { NEED_NONE, NEED_KEPT, NEED_READ };
 struct disk {
     const struct description *d;
     const struct plan *plan;
-    struct shelves shelves;
+    struct expert_cache expert_cache;
     struct fetcher *fetcher;
 
     int layer;
     uint8_t *needs;    /* [experts] */
     int next, passing; /* the first expert whose read may not have begun; those read and not released */
     uint8_t *likely;   /* [experts], of the layer after; only those that were not in the cache */
-    int next_guess, guesses_left;
+    int next_prefetch, prefetches_left;
     float accuracy;
 
     bool failed;
@@ -46,8 +46,8 @@ struct disk *disk_create(const struct checkpoint *checkpoint, const struct descr
     disk->plan = plan;
     disk->needs = (uint8_t *)(disk + 1);
     disk->likely = disk->needs + d->routing.experts;
-    disk->accuracy = LEAST_ACCURACY;
-    if (shelves_init(&disk->shelves, d, plan, error))
+    disk->accuracy = MIN_ACCURACY;
+    if (expert_cache_init(&disk->expert_cache, d, plan, error))
         disk->fetcher = fetcher_create(checkpoint, d, plan, workers, error);
     if (disk->fetcher) return disk;
     disk_destroy(disk);
@@ -61,16 +61,16 @@ void disk_await_checksums(const struct disk *disk, const atomic_bool *cancel) {
 void disk_destroy(struct disk *disk) {
     if (!disk) return;
     fetcher_destroy(disk->fetcher);
-    shelves_free(&disk->shelves);
+    expert_cache_free(&disk->expert_cache);
     free(disk);
 }
 
 bool disk_serves(const struct disk *disk, int layer) {
-    return disk && layer < description_all_layers(disk->d) && disk->shelves.of_layer[layer];
+    return disk && layer < description_all_layers(disk->d) && disk->expert_cache.of_layer[layer];
 }
 
 static struct place *place_of(const struct disk *disk, int layer, int expert) {
-    return disk->shelves.of_expert[expert_slot(disk->d, layer, expert)];
+    return disk->expert_cache.of_expert[expert_slot(disk->d, layer, expert)];
 }
 
 static bool is_on_disk(const struct disk *disk, int layer, int expert) {
@@ -78,7 +78,8 @@ static bool is_on_disk(const struct disk *disk, int layer, int expert) {
 }
 
 static struct place *fetch(struct disk *disk, int layer, int expert) {
-    struct place *place = fetcher_has_room(disk->fetcher) ? shelves_take(&disk->shelves, layer, expert) : NULL;
+    struct place *place =
+        fetcher_has_room(disk->fetcher) ? expert_cache_take(&disk->expert_cache, layer, expert) : NULL;
     if (!place) return NULL;
     place->filling = true;
     fetcher_add(disk->fetcher, layer, expert, place->bytes, place);
@@ -89,22 +90,22 @@ static void start_fetches(struct disk *disk) {
     int experts = disk->d->routing.experts;
     for (; disk->next < experts; disk->next++) {
         if (disk->needs[disk->next] != NEED_READ) continue;
-        struct place *place = disk->passing < MOST_PASSING ? fetch(disk, disk->layer, disk->next) : NULL;
+        struct place *place = disk->passing < MAX_PASSING ? fetch(disk, disk->layer, disk->next) : NULL;
         if (!place) return;
         place->wanted = true;
         disk->passing++;
     }
-    for (; disk->guesses_left && disk->next_guess < experts; disk->next_guess++) {
-        if (!disk->likely[disk->next_guess]) continue;
-        struct place *place = fetch(disk, disk->layer + 1, disk->next_guess);
+    for (; disk->prefetches_left && disk->next_prefetch < experts; disk->next_prefetch++) {
+        if (!disk->likely[disk->next_prefetch]) continue;
+        struct place *place = fetch(disk, disk->layer + 1, disk->next_prefetch);
         if (!place) return;
         place->guessed = true;
-        disk->guesses_left--;
+        disk->prefetches_left--;
         disk->guesses++;
     }
 }
 
-static void judge_guesses(struct disk *disk, int layer, const int32_t *counts) {
+static void judge_prefetches(struct disk *disk, int layer, const int32_t *counts) {
     for (int e = 0; e < disk->d->routing.experts; e++) {
         if (!disk->likely[e]) continue;
         struct place *place = place_of(disk, disk->layer + 1, e);
@@ -113,14 +114,14 @@ static void judge_guesses(struct disk *disk, int layer, const int32_t *counts) {
         if (place && !right) place->guessed = false;
         disk->likely[e] = false;
     }
-    disk->guesses_left = 0;
+    disk->prefetches_left = 0;
 }
 
 void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens) {
     int experts = disk->d->routing.experts, kept = 0;
     bool lacks = false;
-    judge_guesses(disk, layer, counts);
-    shelves_note_use(&disk->shelves, layer, counts, tokens);
+    judge_prefetches(disk, layer, counts);
+    expert_cache_note_use(&disk->expert_cache, layer, counts, tokens);
     disk->layer = layer;
     disk->next = 0;
     for (int e = 0; e < experts; e++) {
@@ -130,9 +131,9 @@ void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens) 
         kept += disk->needs[e] == NEED_KEPT;
     }
     /* The first missing expert needs a place, however many later ones are here. */
-    for (int e = experts - 1; e >= 0 && lacks && kept == disk->shelves.of_layer[layer]->count; e--) {
+    for (int e = experts - 1; e >= 0 && lacks && kept == disk->expert_cache.of_layer[layer]->count; e--) {
         if (disk->needs[e] != NEED_KEPT || place_of(disk, layer, e)->filling) continue;
-        shelves_vacate(&disk->shelves, place_of(disk, layer, e));
+        expert_cache_vacate(&disk->expert_cache, place_of(disk, layer, e));
         disk->needs[e] = NEED_READ;
         kept--;
     }
@@ -161,13 +162,13 @@ void disk_release(struct disk *disk, int expert) {
 }
 
 /* A small shelf needs all its places for the running layer. */
-void disk_guess(struct disk *disk, const uint8_t *likely) {
+void disk_prefetch(struct disk *disk, const uint8_t *likely) {
     int layer = disk->layer + 1;
     for (int e = 0; e < disk->d->routing.experts; e++)
         disk->likely[e] = likely[e] && is_on_disk(disk, layer, e) && !place_of(disk, layer, e);
-    bool pays = disk->accuracy >= LEAST_ACCURACY && disk->shelves.of_layer[layer]->count > MOST_FETCHES;
-    disk->next_guess = 0;
-    disk->guesses_left = pays ? MOST_GUESSES : 0;
+    bool pays = disk->accuracy >= MIN_ACCURACY && disk->expert_cache.of_layer[layer]->count > MAX_FETCHES;
+    disk->next_prefetch = 0;
+    disk->prefetches_left = pays ? MAX_PREFETCHES : 0;
     start_fetches(disk);
 }
 
@@ -188,7 +189,7 @@ static void give_up(struct disk *disk, int expert, const struct error *cause) {
     disk->failures++;
     error_set(&disk->failure, "expert %d of layer %d could not be read: %s", expert, disk->layer, cause->message);
     for (int e = 0; e < disk->d->routing.experts; e++) disk_release(disk, e);
-    disk->guesses_left = 0;
+    disk->prefetches_left = 0;
 }
 
 void disk_settle(struct disk *disk) {
@@ -198,7 +199,7 @@ void disk_settle(struct disk *disk) {
         place->filling = false;
         if (!ended.failure) continue;
         if (place->wanted) give_up(disk, place->expert % disk->d->routing.experts, ended.failure);
-        shelves_vacate(&disk->shelves, place);
+        expert_cache_vacate(&disk->expert_cache, place);
     }
     start_fetches(disk);
 }

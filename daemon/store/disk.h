@@ -36,7 +36,7 @@ void disk_release(struct disk *disk, int expert);
 
 /* The next layer will probably want the experts that `likely` [experts] marks. They are read once this layer's have
  * been, if guesses have lately been good. */
-void disk_guess(struct disk *disk, const uint8_t *likely);
+void disk_prefetch(struct disk *disk, const uint8_t *likely);
 
 /* Returns how many parts of experts have come in; with `wait`, it gives a first one a moment. Each needs disk_unpack,
  * on any worker, and then all need disk_settle. */

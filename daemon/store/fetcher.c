@@ -9,7 +9,7 @@
 #include "daemon/store/repack.h"
 
 /* Enough for an NVMe disk to stay busy through a layer's attention. */
-enum { RING_BYTES = 64 << 20, LEAST_BUFFERS = 2, MOST_BUFFERS = 64 };
+enum { RING_BYTES = 64 << 20, MIN_BUFFERS = 2, MAX_BUFFERS = 64 };
 
 struct fetch {
     void *tag; /* NULL if this is free */
@@ -51,9 +51,9 @@ struct fetcher {
     int64_t band_count, next_band;
     struct fetch *newest;
     int fetch_count, buffer_count, free_count, arrived_count;
-    struct buffer *free[MOST_BUFFERS], *arrived[MOST_BUFFERS];
-    struct buffer buffers[MOST_BUFFERS];
-    struct fetch fetches[MOST_FETCHES];
+    struct buffer *free[MAX_BUFFERS], *arrived[MAX_BUFFERS];
+    struct buffer buffers[MAX_BUFFERS];
+    struct fetch fetches[MAX_FETCHES];
 };
 
 /* `bands` may be NULL. */
@@ -81,7 +81,7 @@ static bool make_ring(struct fetcher *f) {
                 levels = max64(levels, room_for(f->bands[b].bytes));
                 scales = max64(scales, room_for(assemble_scale_range(&f->bands[b]).bytes));
             }
-    f->buffer_count = (int)max64(min64(RING_BYTES / (levels + scales), MOST_BUFFERS), LEAST_BUFFERS);
+    f->buffer_count = (int)max64(min64(RING_BYTES / (levels + scales), MAX_BUFFERS), MIN_BUFFERS);
     f->ring_bytes = f->buffer_count * (levels + scales);
     uint8_t *next = mmap(NULL, f->ring_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (next == MAP_FAILED) return false;
@@ -136,7 +136,7 @@ struct fetcher *fetcher_create(const struct checkpoint *checkpoint, const struct
     struct fetcher *f = calloc(1, sizeof *f);
     if (f) f->checkpoint = checkpoint, f->description = description, f->plan = plan;
     bool allocated =
-        f && make_ring(f) && make_repackers(f, workers) && (f->reader = reader_create(checkpoint, 2 * MOST_BUFFERS));
+        f && make_ring(f) && make_repackers(f, workers) && (f->reader = reader_create(checkpoint, 2 * MAX_BUFFERS));
     if (allocated ? make_verifier(f, error) : fail_memory(error)) return f;
     fetcher_destroy(f);
     return NULL;
@@ -187,7 +187,7 @@ static void start_reads(struct fetcher *f) {
 }
 
 bool fetcher_has_room(const struct fetcher *f) {
-    return f->free_count && f->fetch_count < MOST_FETCHES;
+    return f->free_count && f->fetch_count < MAX_FETCHES;
 }
 
 void fetcher_add(struct fetcher *f, int layer, int expert, uint8_t *place, void *tag) {
@@ -236,7 +236,7 @@ void fetcher_settle(struct fetcher *f) {
 }
 
 bool fetcher_take_ended(struct fetcher *f, struct fetched *fetched) {
-    for (struct fetch *fetch = f->fetches; fetch < f->fetches + MOST_FETCHES; fetch++) {
+    for (struct fetch *fetch = f->fetches; fetch < f->fetches + MAX_FETCHES; fetch++) {
         if (!fetch->tag || fetch->unfinished) continue;
         *fetched = (struct fetched){fetch->tag, fetch->failed ? &fetch->failure : NULL};
         fetch->tag = NULL;

@@ -5,7 +5,7 @@
 #include "daemon/placement/plan.h"
 #include "daemon/store/verifier.h"
 
-enum { MOST_FETCHES = 64 };
+enum { MAX_FETCHES = 64 };
 
 struct fetcher;
 

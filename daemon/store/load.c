@@ -15,7 +15,7 @@
 #include "proto/support/clock.h"
 
 /* These two and the schedule, which takes about a ten-thousandth of the model, are within LOAD_OVERHEAD_BYTES. */
-enum { RING_BYTES = 96 << 20, SCRATCH_BYTES = 64 << 20, MOST_SLOTS = 24 };
+enum { RING_BYTES = 96 << 20, SCRATCH_BYTES = 64 << 20, MAX_SLOTS = 24 };
 
 #define PROGRESS_SECONDS 0.2
 #define POLL_SECONDS 0.05
@@ -50,8 +50,8 @@ struct pipeline {
 
     pthread_mutex_t lock; /* for all below */
     pthread_cond_t filled, freed;
-    struct slot slots[MOST_SLOTS];
-    struct slot *queue[MOST_SLOTS]; /* filled buffer n is at n % MOST_SLOTS until every crew has taken it */
+    struct slot slots[MAX_SLOTS];
+    struct slot *queue[MAX_SLOTS]; /* filled buffer n is at n % MAX_SLOTS until every crew has taken it */
     struct crew *crews;
     int64_t filled_count, done_count, bytes_done;
     bool stopping, failed;
@@ -87,7 +87,7 @@ static void *work(void *argument) {
             pthread_cond_wait(&p->filled, &p->lock);
             continue;
         }
-        struct slot *slot = p->queue[crew->taken++ % MOST_SLOTS];
+        struct slot *slot = p->queue[crew->taken++ % MAX_SLOTS];
         pthread_mutex_unlock(&p->lock);
         bool ok = repack_extent(hand, &slot->request, &error);
         pthread_mutex_lock(&p->lock);
@@ -157,14 +157,14 @@ static bool start_crews(struct pipeline *p, struct error *error) {
 
 static bool make_ring(struct pipeline *p, struct error *error) {
     int64_t bytes = p->schedule.buffer_bytes;
-    p->slot_count = (int)max64(min64(min64(RING_BYTES / bytes, MOST_SLOTS), p->schedule.extent_count), 1);
+    p->slot_count = (int)max64(min64(min64(RING_BYTES / bytes, MAX_SLOTS), p->schedule.extent_count), 1);
     p->buffers_bytes = round_up(p->slot_count * bytes, HUGE_PAGE_BYTES);
     void *buffers = mmap(NULL, p->buffers_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (buffers == MAP_FAILED) return fail_memory(error);
     madvise(buffers, p->buffers_bytes, MADV_HUGEPAGE); /* a read then pins a few pages, and is a few segments */
     p->buffers = buffers;
     for (int i = 0; i < p->slot_count; i++) p->slots[i].request.buffer = p->buffers + i * bytes;
-    p->reader = reader_create(p->load->checkpoint, MOST_SLOTS);
+    p->reader = reader_create(p->load->checkpoint, MAX_SLOTS);
     return p->reader || fail_memory(error);
 }
 
@@ -181,7 +181,7 @@ static void report(struct pipeline *p, int64_t bytes_done) {
 static void hand_over(struct pipeline *p, struct slot *slot) {
     pthread_mutex_lock(&p->lock);
     slot->crews_left = p->crew_count;
-    p->queue[p->filled_count++ % MOST_SLOTS] = slot;
+    p->queue[p->filled_count++ % MAX_SLOTS] = slot;
     pthread_mutex_unlock(&p->lock);
     pthread_cond_broadcast(&p->filled);
 }
@@ -266,7 +266,7 @@ bool load_weights(const struct load *load, struct error *error) {
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&p.freed, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    bool ok = schedule_make(load->description, load->plan, load->cards_only, &p.schedule, error) &&
+    bool ok = schedule_make(load->description, load->plan, load->gpus_only, &p.schedule, error) &&
               make_ring(&p, error) && start_crews(&p, error) && run(&p, error);
     stop(&p);
     return ok;

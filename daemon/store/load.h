@@ -23,7 +23,7 @@ struct load {
     const struct plan *plan;
     const struct workers *workers; /* the load starts threads of its own, on these workers' nodes */
     struct store *store;
-    bool cards_only; /* the store is full already */
+    bool gpus_only; /* the store is full already */
 
     void *context; /* for both callbacks */
     /* As model_upload; called from several threads at once. May be NULL if the plan has no GPU. */

@@ -7,7 +7,7 @@
 #include "kernels/arithmetic.h"
 #include "kernels/formats/panel.h"
 
-enum { LEAST_STAGED_BYTES = 1 << 20 };
+enum { MIN_STAGED_BYTES = 1 << 20 };
 
 /* With room for the last, partly used blocks of a panel of FP8. */
 static int64_t float_bytes(const struct schedule *schedule) {
@@ -15,12 +15,12 @@ static int64_t float_bytes(const struct schedule *schedule) {
 }
 
 int64_t repacker_bytes(const struct schedule *schedule) {
-    return 2 * float_bytes(schedule) + max64(float_bytes(schedule), LEAST_STAGED_BYTES) +
+    return 2 * float_bytes(schedule) + max64(float_bytes(schedule), MIN_STAGED_BYTES) +
            (schedule->has_scales ? BAND_SCALE_BYTES : 0);
 }
 
 bool repacker_init(struct repacker *repacker, const struct load *load, const struct schedule *schedule) {
-    int64_t bytes = float_bytes(schedule), staged = max64(bytes, LEAST_STAGED_BYTES);
+    int64_t bytes = float_bytes(schedule), staged = max64(bytes, MIN_STAGED_BYTES);
     *repacker = (struct repacker){load, malloc(bytes), malloc(bytes), malloc(staged), staged, malloc(BAND_SCALE_BYTES)};
     return repacker->values && repacker->encoded && repacker->staged && repacker->scales;
 }

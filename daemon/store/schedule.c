@@ -39,12 +39,12 @@ int64_t schedule_cut_matrix(const struct weight *weight, int64_t matrix, struct 
     return ceil_div(weight->rows, step);
 }
 
-static int64_t cut_weights(const struct description *d, const struct plan *plan, bool cards_only, struct band *bands) {
+static int64_t cut_weights(const struct description *d, const struct plan *plan, bool gpus_only, struct band *bands) {
     int64_t count = 0;
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++)
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             if (is_placed(plan, weight, matrix) &&
-                !(cards_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST))
+                !(gpus_only && plan_pieces(plan, weight, matrix)->device == DEVICE_HOST))
                 count += schedule_cut_matrix(weight, matrix, bands ? bands + count : NULL);
     return count;
 }
@@ -84,15 +84,15 @@ void schedule_size_scratch(const struct description *d, struct schedule *schedul
     }
 }
 
-bool schedule_make(const struct description *d, const struct plan *plan, bool cards_only, struct schedule *schedule,
+bool schedule_make(const struct description *d, const struct plan *plan, bool gpus_only, struct schedule *schedule,
                    struct error *error) {
     *schedule = (struct schedule){.buffer_bytes = READ_ALIGNMENT};
     schedule_size_scratch(d, schedule);
-    int64_t count = cut_weights(d, plan, cards_only, NULL);
+    int64_t count = cut_weights(d, plan, gpus_only, NULL);
     schedule->bands = calloc(count + 1, sizeof *schedule->bands);
     schedule->extents = calloc(count + 1, sizeof *schedule->extents);
     if (!schedule->bands || !schedule->extents) return fail_memory(error);
-    cut_weights(d, plan, cards_only, schedule->bands);
+    cut_weights(d, plan, gpus_only, schedule->bands);
     qsort(schedule->bands, count, sizeof *schedule->bands, compare_bands);
     gather_extents(schedule, count);
     return true;

@@ -37,9 +37,9 @@ struct schedule {
                                whole */
 };
 
-/* Leaves out the matrices that the plan does, and with `cards_only` the host's. Call schedule_free even after a
+/* Leaves out the matrices that the plan does, and with `gpus_only` the host's. Call schedule_free even after a
  * failure. */
-bool schedule_make(const struct description *description, const struct plan *plan, bool cards_only,
+bool schedule_make(const struct description *description, const struct plan *plan, bool gpus_only,
                    struct schedule *schedule, struct error *error);
 void schedule_free(struct schedule *schedule);
 

@@ -18,7 +18,7 @@
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
-enum { MOST_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT, COLLAPSE_ATTEMPTS = 3, FAILURES_TO_GIVE_UP = 32 };
+enum { MAX_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT, COLLAPSE_ATTEMPTS = 3, FAILURES_TO_GIVE_UP = 32 };
 
 enum page_state { PAGE_ABSENT, PAGE_COLLAPSING, PAGE_READY };
 
@@ -57,10 +57,10 @@ static void *map_aligned(int descriptor, int64_t size) {
 static void bind_shards(const struct store *store, const struct plan *plan) {
     for (int s = 0; s < plan->shards; s++) {
         const struct shard_plan *shard = &plan->shard[s];
-        if (shard->node < 0 || shard->node >= MOST_NODES || shard->size == 0) continue;
-        unsigned long nodes[MOST_NODES / LONG_BITS] = {0};
+        if (shard->node < 0 || shard->node >= MAX_NODES || shard->size == 0) continue;
+        unsigned long nodes[MAX_NODES / LONG_BITS] = {0};
         nodes[shard->node / LONG_BITS] = 1UL << shard->node % LONG_BITS;
-        if (mbind((char *)store->base + shard->offset, shard->size, MPOL_BIND, nodes, MOST_NODES + 1, 0) == 0) continue;
+        if (mbind((char *)store->base + shard->offset, shard->size, MPOL_BIND, nodes, MAX_NODES + 1, 0) == 0) continue;
         if (errno != ENOSYS) /* a kernel without NUMA has one node */
             log_warning("cannot bind the weights to NUMA node %d (mbind: %s); they go where the threads that load them "
                         "run. In a container, allow it with --cap-add SYS_NICE",

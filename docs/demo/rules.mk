@@ -3,7 +3,7 @@ DEMO_MODEL := docs/demo/tiny-austen
 MODEL := $(DEMO_MODEL)
 PROMPT := It was a fine morning, and
 
-# The CUDA module takes minutes to build for every card, so the demo builds it for this machine's, if it has any.
+# The CUDA module takes minutes to build for every GPU, so the demo builds it for this machine's, if it has any.
 CARDS_HERE = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*'))
 DEMO_ARCHS = $(if $(and $(NVCC),$(CARDS_HERE)),$(filter $(subst .,,$(CUDA_ARCHS)),$(subst .,,$(CARDS_HERE))))
 

@@ -15,7 +15,7 @@
 
 /* With fewer tokens a product waits for memory, and rounding its inputs would gain nothing. Only on AMD's processors
  * are AVX-512's BF16 products faster than its FMAs. */
-enum { BF16_LEAST_TOKENS = 8 };
+enum { BF16_MIN_TOKENS = 8 };
 
 static struct cpu_kernels tables[7];
 static int table_count;
@@ -61,7 +61,7 @@ static void add_vector_tables(void) {
     if (!__builtin_cpu_supports("avx512bf16")) return;
     struct cpu_kernels *bfloats = extend("avx512", "avx512+vnni+bf16", install_avx512_bf16);
     if (__builtin_cpu_is("amd"))
-        bfloats->bf16_tokens = BF16_LEAST_TOKENS;
+        bfloats->bf16_tokens = BF16_MIN_TOKENS;
     else
         bfloats->attend = floats->attend, bfloats->bf16_attention_rows = 0;
     add_amx();

@@ -5,8 +5,8 @@
 #include <stdint.h>
 
 #include "kernels/cpu/attention.h"
-#include "kernels/cpu/product.h"
-#include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/gated_delta_net.h"
+#include "kernels/cpu/matmul.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/gating.h"
 
@@ -36,9 +36,9 @@ struct cpu_kernels {
 
     /* Each writes input_bytes(form, count); the quantised forms take whole blocks of 32 or 256. */
     void (*encode[INPUT_FORM_COUNT])(const float *values, void *out, int64_t count);
-    void (*multiply[INPUT_FORM_COUNT])(const struct product *product);
+    void (*matmul[INPUT_FORM_COUNT])(const struct matmul *matmul);
     void (*attend)(const struct attention *attention);
-    void (*recur)(const struct recurrence *recurrence);
+    void (*gated_delta_net)(const struct gdn_operands *gdn_operands);
     void (*scan)(const struct scan *scan);
 
     /* Each keeps the instructions for its form as busy as they can be, on nothing, and returns its multiply-adds. */

@@ -13,24 +13,24 @@ static void score(const struct cpu_kernels *kernels, const struct routing *routi
     for (int e = 0; e < routing->experts; e++) logits[e] /= sum;
 }
 
-static float group_merit(const float *merits, int count, enum group_scoring scoring) {
+static float group_score(const float *ranked_scores, int count, enum group_scoring scoring) {
     float best = -INFINITY, second = -INFINITY;
     for (int e = 0; e < count; e++) {
-        if (merits[e] > second) second = merits[e] > best ? best : merits[e];
-        if (merits[e] > best) best = merits[e];
+        if (ranked_scores[e] > second) second = ranked_scores[e] > best ? best : ranked_scores[e];
+        if (ranked_scores[e] > best) best = ranked_scores[e];
     }
     return scoring == GROUP_BY_BEST_TWO && count > 1 ? best + second : best;
 }
 
-static void strike_out_losing_groups(const struct routing *routing, float *merits, float *of_group) {
+static void strike_out_losing_groups(const struct routing *routing, float *ranked_scores, float *of_group) {
     int size = routing->experts / routing->groups;
     for (int64_t g = 0; g < routing->groups; g++)
-        of_group[g] = group_merit(merits + g * size, size, routing->group_scoring);
+        of_group[g] = group_score(ranked_scores + g * size, size, routing->group_scoring);
     for (int g = 0; g < routing->groups; g++) {
         int ahead = 0;
         for (int other = 0; other < routing->groups; other++)
             ahead += of_group[other] > of_group[g] || (of_group[other] == of_group[g] && other < g);
-        for (int e = 0; ahead >= routing->top_groups && e < size; e++) merits[g * size + e] = -INFINITY;
+        for (int e = 0; ahead >= routing->top_groups && e < size; e++) ranked_scores[g * size + e] = -INFINITY;
     }
 }
 
@@ -51,16 +51,16 @@ void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing 
 void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
                float *scratch, int32_t *chosen, float *mix) {
     score(kernels, routing, logits);
-    float *merits = scratch;
+    float *ranked_scores = scratch;
     for (int e = 0; e < routing->experts; e++) {
-        float merit = bias ? logits[e] + bias[e] : logits[e];
-        merits[e] = merit > -FLT_MAX ? merit : -FLT_MAX;
+        float score = bias ? logits[e] + bias[e] : logits[e];
+        ranked_scores[e] = score > -FLT_MAX ? score : -FLT_MAX;
     }
-    if (routing->groups > 1) strike_out_losing_groups(routing, merits, scratch + routing->experts);
+    if (routing->groups > 1) strike_out_losing_groups(routing, ranked_scores, scratch + routing->experts);
 
     for (int e = 0; e < routing->experts; e++) {
         int place = (int)min64(e, routing->top_k);
-        for (; place > 0 && merits[e] > merits[chosen[place - 1]]; place--)
+        for (; place > 0 && ranked_scores[e] > ranked_scores[chosen[place - 1]]; place--)
             if (place < routing->top_k) chosen[place] = chosen[place - 1];
         if (place < routing->top_k) chosen[place] = e;
     }

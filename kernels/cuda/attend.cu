@@ -13,7 +13,7 @@ namespace wmma = nvcuda::wmma;
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
 namespace {
-constexpr int THREADS = TILE_THREADS, WARPS = THREADS / WARP, SIDE = 16, MOST_SUMS = 8, MOST_SCORES = 2;
+constexpr int THREADS = TILE_THREADS, WARPS = THREADS / WARP, SIDE = 16, MAX_SUMS = 8, MAX_SCORES = 2;
 
 using Sums = wmma::fragment<wmma::accumulator, SIDE, SIDE, SIDE, float>;
 using Left = wmma::fragment<wmma::matrix_a, SIDE, SIDE, SIDE, __half, wmma::row_major>;
@@ -62,7 +62,7 @@ struct Block {
     const int32_t *pages;
     /* The threads of one row of scores each keep the row's largest score and its own part of the sum. */
     float largest, total;
-    Sums sums[MOST_SUMS];
+    Sums sums[MAX_SUMS];
 
     template <typename T>
     static DEVICE_FUNCTION T *shared(int at, int row, int pitch, int col) {
@@ -238,7 +238,7 @@ struct Block {
     }
 
     /* Tiles past the values' end repeat the last, and are not stored. */
-    template <int COUNT = MOST_SUMS>
+    template <int COUNT = MAX_SUMS>
     DEVICE_FUNCTION void add_values() {
         if constexpr (COUNT > 1)
             if (warp_col(COUNT / 2) >= shape.value) return add_values<COUNT / 2>();
@@ -265,14 +265,14 @@ struct Block {
         if (tiling.spans > 1 && own_lane() == 0 && own_row() < rows)
             job.span_log_sums[head * tiling.spans + span] = largest + __logf(total);
         __syncthreads();
-        apply_factors<MOST_SUMS>();
+        apply_factors<MAX_SUMS>();
         int lane = thread_index() % WARP, row = warp_row() + lane / 2, col = lane % 2 * 8;
         float *square = shared<float>(0, thread_index() / WARP, SIDE * SIDE, 0),
               *own = square + (lane / 2 * SIDE + col);
         float *out = (tiling.spans > 1 ? job.span_outputs : job.out) +
                      (int64_t{head_row(row)} * tiling.spans + span) * shape.value + col;
 #pragma unroll
-        for (int i = 0; i < MOST_SUMS; i++) {
+        for (int i = 0; i < MAX_SUMS; i++) {
             if (warp_col(i) >= shape.value) break;
             wmma::store_matrix_sync(square, sums[i], SIDE, wmma::mem_row_major);
             __syncwarp();
@@ -331,7 +331,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         finish_rows(TYPE);
         __syncthreads();
         if (block.warp_col(1) < tiling.keys)
-            block.score<MOST_SCORES>();
+            block.score<MAX_SCORES>();
         else if (block.warp_col(0) < tiling.keys)
             block.score<1>();
         __syncthreads();
@@ -352,7 +352,7 @@ auto attend_kernel(cache_type type, bool listed) {
 Tiling choose_tiling(const gpu_queue &queue, const gpu_attention &job) {
     int64_t value_tiles = ceil_div(HeadShape(job.heads).value, SIDE);
     int wanted = job.run_tokens * job.heads.heads / job.heads.kv_heads, rows = SIDE;
-    while (rows < min64(wanted, 64) && 2 * value_tiles * rows / SIDE <= int64_t{WARPS} * MOST_SUMS &&
+    while (rows < min64(wanted, 64) && 2 * value_tiles * rows / SIDE <= int64_t{WARPS} * MAX_SUMS &&
            make_tiling(job.heads, 2 * rows, CACHE_PAGE / 2).bytes <= queue.shared_bytes)
         rows *= 2;
     Tiling whole_page = make_tiling(job.heads, rows, CACHE_PAGE);
@@ -374,7 +374,7 @@ void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
     int64_t resident = int64_t{queue->multiprocessors} * (2 * tiling.bytes < queue->shared_bytes ? 2 : 1);
     int64_t filling = resident / (row_blocks * h.kv_heads * job->runs);
     if (job->window) filling = min64(filling, ceil_div(job->window, tiling.keys) + 1);
-    tiling.spans = static_cast<int>(max64(1, min64(min64(filling, MOST_SPANS), job->span_rows / rows)));
+    tiling.spans = static_cast<int>(max64(1, min64(min64(filling, MAX_SPANS), job->span_rows / rows)));
     launch(queue, attend_kernel(h.cache_type, job->lists.row_bytes),
            dim3(row_blocks, h.kv_heads * tiling.spans, job->runs), THREADS, tiling.bytes, *job, tiling);
     if (tiling.spans > 1) launch_merge(queue, *job, {tiling.spans, tiling.keys});

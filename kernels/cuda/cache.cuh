@@ -42,6 +42,6 @@ DEVICE_FUNCTION float *head_query(const gpu_heads &heads, int64_t head) {
     return heads.query + head * (heads.key_dim + heads.gate_dim);
 }
 
-DEVICE_FUNCTION const float *token_turns(const gpu_heads &heads, int64_t token) {
-    return heads.step.turns + token * (heads.rope_dims + heads.other_turns);
+DEVICE_FUNCTION const float *token_cos_sin(const gpu_heads &heads, int64_t token) {
+    return heads.step.cos_sin + token * (heads.rope_dims + heads.other_turns);
 }

@@ -11,11 +11,11 @@ __global__ void finish_heads(const __grid_constant__ gpu_heads h, float *results
     if (head >= count) return;
     float *result = results + head * h.value_dim;
     for (int i = lane; i < h.gate_dim; i += WARP) result[i] *= logistic(head_query(h, head)[h.key_dim + i]);
-    const float *turns = token_turns(h, head / h.heads);
+    const float *cos_sin = token_cos_sin(h, head / h.heads);
     for (int pair = lane; !h.gate_dim && pair < pairs; pair += WARP) {
         float *both = result + (h.value_dim - h.rope_dims + 2 * pair), x = both[0], y = both[1];
-        both[0] = x * turns[pair] + y * turns[pairs + pair];
-        both[1] = y * turns[pair] - x * turns[pairs + pair];
+        both[0] = x * cos_sin[pair] + y * cos_sin[pairs + pair];
+        both[1] = y * cos_sin[pair] - x * cos_sin[pairs + pair];
     }
 }
 } // namespace

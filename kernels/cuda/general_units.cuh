@@ -6,7 +6,7 @@
 #include "kernels/cuda/nibble_values.cuh"
 #include "kernels/formats/half.h"
 
-static __device__ const uint32_t card_codebooks[CODEBOOK_ENTRIES] = {
+static __device__ const uint32_t gpu_codebooks[CODEBOOK_ENTRIES] = {
 #include "kernels/formats/codebook_entries.h"
 };
 
@@ -117,7 +117,7 @@ struct UnpackedUnit {
         using F = Fields<ROWS, TYPE>;
         auto entry = [&](int e) {
             Line<ROWS> index = F::entry_index({}, lanes, g, e);
-            return each_row<ROWS>([&](int r) { return __ldg(card_codebooks + codebook_start(TYPE) + index.word[r]); });
+            return each_row<ROWS>([&](int r) { return __ldg(gpu_codebooks + codebook_start(TYPE) + index.word[r]); });
         };
         Line<ROWS> signs = F::group_signs({}, lanes, g);
 #pragma unroll

@@ -1,7 +1,7 @@
-/* The CUDA kernels, as C functions that queue them. Pointers are the card's unless a comment says pinned.
+/* The CUDA kernels, as C functions that queue them. Pointers are the GPU's unless a comment says pinned.
  *
  * Widths and strides are multiples of 8, and buffers are aligned to 16 bytes. No kernel adds floats atomically, so a
- * card gives the same bits each time. */
+ * GPU gives the same bits each time. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,19 +9,19 @@
 
 #include "kernels/cache_row.h"
 #include "kernels/cuda/types.h"
-#include "kernels/delta.h"
+#include "kernels/gated_delta_net.h"
 #include "kernels/gating.h"
 #include "kernels/head_rows.h"
+#include "kernels/hyper_connections.h"
 #include "kernels/key_list.h"
-#include "kernels/pooling.h"
+#include "kernels/kv_compression.h"
 #include "kernels/routing.h"
-#include "kernels/streams.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* A stream of the current card, and what launches need to know of that card. */
+/* A stream of the current GPU, and what launches need to know of that GPU. */
 struct gpu_queue {
     cudaStream_t stream;
     int multiprocessors, shared_bytes;
@@ -34,14 +34,14 @@ static inline bool gpu_note(struct gpu_queue *queue, cudaError_t result) {
     return queue->error == cudaSuccess;
 }
 
-/* Fills all of the queue but its stream. Fails if there is no code for the card. */
-bool gpu_open_kernels(struct gpu_queue *queue, int card);
+/* Fills all of the queue but its stream. Fails if there is no code for the GPU. */
+bool gpu_open_kernels(struct gpu_queue *queue, int ordinal);
 
-/* A pass's tokens on the card; see struct step. Some kernels read it early, so a product must follow its copy. */
+/* A pass's tokens on the GPU; see struct step. Some kernels read it early, so a product must follow its copy. */
 struct gpu_step {
     const uint64_t *ticket;
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
-    const float *turns;
+    const float *cos_sin;
     const int32_t *state_from, *state_to;
 };
 
@@ -90,7 +90,7 @@ struct gpu_target {
 enum { GPU_TARGETS = 3 };
 
 /* For each target: out (+)= scale * (matrix . input + bias) */
-struct gpu_product {
+struct gpu_matmul {
     struct gpu_target target[GPU_TARGETS];
     int targets, cols, tokens;
     struct gpu_inputs inputs;
@@ -113,9 +113,9 @@ struct gpu_product {
 };
 
 /* With int8 inputs and dp4a for quantised matrices, and in FP32 for the others. */
-void gpu_multiply_few(struct gpu_queue *queue, const struct gpu_product *product);
+void gpu_gemv(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 /* On the tensor cores: FP16 factors, FP32 sums. */
-void gpu_multiply_many(struct gpu_queue *queue, const struct gpu_product *product);
+void gpu_gemm(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 
 /* Fills the choices from logits [tokens][parts][experts], whose parts are summed, and adds them to counts [experts]. */
 void gpu_choose(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
@@ -159,24 +159,24 @@ struct gpu_entries {
     struct pooling pooling;
     const float *norm, *norm_bias; /* the second is optional */
     float epsilon;
-    int first_turned, rope_dims;
+    int first_rotated, rope_dims;
     bool interleaved;
-    const float *turns;
-    int64_t turn_stride;
+    const float *cos_sin;
+    int64_t cos_sin_stride;
     const int32_t *pages;
     enum cache_type type;
     uint8_t *cache;
 };
 
-void gpu_store_entries(struct gpu_queue *queue, const struct gpu_entries *job);
+void gpu_store_compressed_kv(struct gpu_queue *queue, const struct gpu_entries *job);
 
 /* The best entries of each token that has more than top_k, as in kernels/cpu/scan.h and select.h. */
 struct gpu_selection {
     struct gpu_step step; /* as in gpu_heads */
     int tokens, heads, dim, ratio, top_k;
     const float *queries, *weights; /* [tokens][heads][dim], before rope, and [tokens][weight_stride] */
-    int64_t weight_stride, turn_stride;
-    int first_turned, rope_dims;
+    int64_t weight_stride, cos_sin_stride;
+    int first_rotated, rope_dims;
     bool interleaved;
     const uint8_t *keys;
     float *scores; /* [tokens][score_stride] */
@@ -186,8 +186,8 @@ struct gpu_selection {
 
 void gpu_select(struct gpu_queue *queue, const struct gpu_selection *job);
 
-/* The delta rule for `runs` sequences, with `run_tokens` consecutive tokens each. */
-struct gpu_recurrence {
+/* Gated DeltaNet for `runs` sequences, with `run_tokens` consecutive tokens each. */
+struct gpu_gdn_operands {
     struct delta_shape shape;
     struct gpu_step step; /* as in gpu_heads */
     int runs, run_tokens;
@@ -197,9 +197,9 @@ struct gpu_recurrence {
     float *out;    /* [tokens][value_heads][value_dim] */
 };
 
-void gpu_recur(struct gpu_queue *queue, const struct gpu_recurrence *job);
+void gpu_gated_delta_net(struct gpu_queue *queue, const struct gpu_gdn_operands *job);
 
-struct gpu_streams {
+struct gpu_hyper_connections {
     struct streams streams;
     int rows, width;
     float *values; /* [rows][streams.count][width] */
@@ -214,8 +214,9 @@ struct gpu_stream_logits {
     float epsilon;
 };
 
-void gpu_read_streams(struct gpu_queue *queue, const struct gpu_streams *job, const struct gpu_stream_logits *logits);
-void gpu_write_streams(struct gpu_queue *queue, const struct gpu_streams *job);
+void gpu_hyper_connections_pre(struct gpu_queue *queue, const struct gpu_hyper_connections *job,
+                               const struct gpu_stream_logits *logits);
+void gpu_hyper_connections_post(struct gpu_queue *queue, const struct gpu_hyper_connections *job);
 
 /* `runs` sequences, with `run_tokens` consecutive tokens each. */
 struct gpu_attention {
@@ -240,7 +241,7 @@ void gpu_embed(struct gpu_queue *queue, const struct gpu_target *target, int col
 /* Moves the rows named, which rise, to the start. */
 void gpu_keep_rows(struct gpu_queue *queue, float *values, int width, const int32_t *rows, int count);
 
-/* Each of these moves any number of floats between the card and pinned memory. */
+/* Each of these moves any number of floats between the GPU and pinned memory. */
 void gpu_export(struct gpu_queue *queue, const float *from, float *pinned, int64_t count);
 void gpu_import(struct gpu_queue *queue, const float *pinned, float *to, int64_t count, bool add);
 /* The message's ticket is *ticket + number. The mailbox is pinned. */

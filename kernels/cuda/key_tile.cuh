@@ -10,7 +10,7 @@ constexpr int TILE_STRIDE = TILE_THREADS / TILE_LANES, TILE_SHARE = CACHE_PAGE /
 
 /* From compute capability 8.0, copies to shared memory need no registers, and so a whole tile's go at once. */
 DEVICE_FUNCTION bool copies_by_itself(cache_type type) {
-    return type == CACHE_F16 && CUDA_ARCH_AT_LEAST(800);
+    return type == CACHE_F16 && CUDA_ARCH_AT_MIN(800);
 }
 
 struct LevelPiece {

@@ -7,11 +7,11 @@
 #include "kernels/arithmetic.h"
 #include "kernels/cuda/kernels.h"
 
-#ifndef CUDA_ARCH_AT_LEAST
+#ifndef CUDA_ARCH_AT_MIN
 #ifdef __CUDA_ARCH__
-#define CUDA_ARCH_AT_LEAST(architecture) (__CUDA_ARCH__ >= (architecture))
+#define CUDA_ARCH_AT_MIN(architecture) (__CUDA_ARCH__ >= (architecture))
 #else
-#define CUDA_ARCH_AT_LEAST(architecture) false
+#define CUDA_ARCH_AT_MIN(architecture) false
 #endif
 #endif
 
@@ -21,7 +21,7 @@ constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = ~0U;
 
 /* Raise the limits on shared memory of the kernels that need it. */
-void open_multiply_many(gpu_queue *queue);
+void open_gemm(gpu_queue *queue);
 void open_attend(gpu_queue *queue);
 
 template <typename... Parameters, typename... Arguments>
@@ -42,11 +42,11 @@ void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t 
 }
 
 /* Lets the next kernel start, and run up to its own await_earlier_kernels. The brief kernels that feed a product call
- * this before they wait, so that its weights arrive in time. In all kernels it would crowd the card with waiting
+ * this before they wait, so that its weights arrive in time. In all kernels it would crowd the GPU with waiting
  * blocks. */
 DEVICE_FUNCTION void admit_next_kernel() {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-    if (CUDA_ARCH_AT_LEAST(900)) cudaTriggerProgrammaticLaunchCompletion();
+    if (CUDA_ARCH_AT_MIN(900)) cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
@@ -55,7 +55,7 @@ DEVICE_FUNCTION void admit_next_kernel() {
  * that it can first. */
 DEVICE_FUNCTION void await_earlier_kernels() {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-    if (CUDA_ARCH_AT_LEAST(900)) cudaGridDependencySynchronize();
+    if (CUDA_ARCH_AT_MIN(900)) cudaGridDependencySynchronize();
 #endif
     admit_next_kernel();
 }

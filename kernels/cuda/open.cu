@@ -1,4 +1,4 @@
-/* Finding what a card can do, and whether the kernels were built for it. */
+/* Finding what a GPU can do, and whether the kernels were built for it. */
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -6,14 +6,14 @@ __global__ void probe() {
 }
 } // namespace
 
-bool gpu_open_kernels(gpu_queue *queue, int card) {
+bool gpu_open_kernels(gpu_queue *queue, int ordinal) {
     cudaFuncAttributes built = {};
-    gpu_note(queue, cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, card));
-    gpu_note(queue, cudaDeviceGetAttribute(&queue->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card));
+    gpu_note(queue, cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
+    gpu_note(queue, cudaDeviceGetAttribute(&queue->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
     if (!gpu_note(queue, cudaFuncGetAttributes(&built, probe))) return false;
-    /* Code for an older card does not wait for the kernel ahead, even where a newer one runs it. */
+    /* Code for an older GPU does not wait for the kernel ahead, even where a newer one runs it. */
     queue->overlaps = built.ptxVersion >= 90;
-    open_multiply_many(queue);
+    open_gemm(queue);
     open_attend(queue);
     return queue->error == cudaSuccess;
 }

@@ -1,9 +1,9 @@
-/* Attention cuts the keys of a run into spans, which give a card enough blocks in decode, and merges their results. */
+/* Attention cuts the keys of a run into spans, which give a GPU enough blocks in decode, and merges their results. */
 #pragma once
 
 #include "kernels/cuda/cache.cuh"
 
-constexpr int MOST_SPANS = 128;
+constexpr int MAX_SPANS = 128;
 
 /* Up to `spans` spans, each of whole tiles of `keys` keys: a power of two that divides a page. */
 struct Cut {

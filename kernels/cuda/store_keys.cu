@@ -49,16 +49,16 @@ __global__ void __launch_bounds__(WARPS *WARP)
         index < job.heads.heads ? query_part(job, token, index) : cached_part(job, token, index - job.heads.heads);
     float *home = part.values;
     part.values = &as<float>(dynamic_shared) + int64_t{3} * room * warp;
-    float *norm = part.values + room, *turns = norm + room;
+    float *norm = part.values + room, *cos_sin = norm + room;
     if (part.norm) copy_floats(part.norm, norm, part.normed), part.norm = norm;
     in_batches<4>(
-        lane, part.turning, WARP, [&](int i) { return settled(token_turns(job.heads, token) + i); },
-        [&](int i, float turn) { turns[i] = turn; });
+        lane, part.turning, WARP, [&](int i) { return settled(token_cos_sin(job.heads, token) + i); },
+        [&](int i, float turn) { cos_sin[i] = turn; });
     await_earlier_kernels();
 
     copy_floats(home, part.values, part.width);
     if (part.normed) part.normalise(lane, job.epsilon);
-    part.rotate(lane, turns, job.interleaved);
+    part.rotate(lane, cos_sin, job.interleaved);
     if (part.cached)
         part.store(lane, job.heads.cache_type);
     else

@@ -1,4 +1,4 @@
-/* Moving activations between a card and pinned host memory. The multiprocessors do it themselves: a copy engine takes
+/* Moving activations between a GPU and pinned host memory. The multiprocessors do it themselves: a copy engine takes
  * several microseconds to start, and cannot add. */
 #include "kernels/cuda/launch.cuh"
 

@@ -6,7 +6,7 @@
 /* Up to GPU_FEW_TOKENS take the dp4a kernels; more take the tensor cores, GPU_TILE_TOKENS at a time. */
 enum { GPU_FEW_TOKENS = 8, GPU_TILE_TOKENS = 64 };
 
-/* A router has too few rows to occupy a card. For few tokens its columns are cut in up to this many parts. */
+/* A router has too few rows to occupy a GPU. For few tokens its columns are cut in up to this many parts. */
 enum { GPU_ROUTER_PARTS = 16 };
 
 /* The most that the kernels take. Values are those of one head. */

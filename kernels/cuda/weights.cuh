@@ -1,4 +1,4 @@
-/* Reading panels on a card. A thread takes one unit of columns for ROWS rows, 1 or 4, into registers.
+/* Reading panels on a GPU. A thread takes one unit of columns for ROWS rows, 1 or 4, into registers.
  *
  * A quantised unit is GROUPS groups of 32 weights, in PARTS parts each. A weight is its part's scale times its level,
  * less its part's offset. A unit that UNPACKS waits for its loads at once, so nothing is gained by loading it early. */
@@ -217,21 +217,21 @@ DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
 
 /* Calls function(part, own) for each run of targets that one variant of a kernel serves. */
 template <typename Function>
-void for_each_variant(const gpu_product &product, Function function) {
-    for (int first = 0; first < product.targets;) {
-        gpu_product part = product;
-        bool own = has_own_unit(product.target[first].type);
+void for_each_variant(const gpu_matmul &matmul, Function function) {
+    for (int first = 0; first < matmul.targets;) {
+        gpu_matmul part = matmul;
+        bool own = has_own_unit(matmul.target[first].type);
         part.first_matrix += first;
-        for (part.targets = 0; first < product.targets && has_own_unit(product.target[first].type) == own; first++)
-            part.target[part.targets++] = product.target[first];
+        for (part.targets = 0; first < matmul.targets && has_own_unit(matmul.target[first].type) == own; first++)
+            part.target[part.targets++] = matmul.target[first];
         function(part, own);
     }
 }
 
 /* The targets of a product lie one after another along a grid's x, in blocks of `height` rows. */
-inline int64_t target_blocks(const gpu_product &product, int height) {
+inline int64_t target_blocks(const gpu_matmul &matmul, int height) {
     int64_t blocks = 0;
-    for (int i = 0; i < product.targets; i++) blocks += ceil_div(product.target[i].rows, height);
+    for (int i = 0; i < matmul.targets; i++) blocks += ceil_div(matmul.target[i].rows, height);
     return blocks;
 }
 
@@ -239,9 +239,9 @@ struct TargetRows {
     int target, first;
 };
 
-DEVICE_FUNCTION TargetRows find_target(const gpu_product &product, int block, int height) {
+DEVICE_FUNCTION TargetRows find_target(const gpu_matmul &matmul, int block, int height) {
     TargetRows found = {0, block * height};
-    while (found.first >= product.target[found.target].rows)
-        found.first -= (product.target[found.target++].rows + height - 1) & -height;
+    while (found.first >= matmul.target[found.target].rows)
+        found.first -= (matmul.target[found.target++].rows + height - 1) & -height;
     return found;
 }

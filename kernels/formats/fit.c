@@ -12,7 +12,7 @@
 
 /* Over a run, each weighted by importance: level, level * level and level * value. */
 struct sums {
-    float level[FIT_LANES], square[FIT_LANES], product[FIT_LANES];
+    float level[FIT_LANES], square[FIT_LANES], matmul[FIT_LANES];
 };
 
 /* NaN gives `low`. Adding 1.5 * 2^23 leaves no room for a fraction. */
@@ -65,7 +65,7 @@ static struct sums sum_levels(const struct runs *runs, const struct lines *lines
             float weighted = runs->importance[i][l] * level;
             sums.level[l] += weighted;
             sums.square[l] += weighted * level;
-            sums.product[l] += weighted * value;
+            sums.matmul[l] += weighted * value;
         }
     return sums;
 }
@@ -87,7 +87,7 @@ static void consider(struct best *best, const struct runs *runs, const struct su
     struct best next;
     for (EACH_LANE(l)) {
         float scale = lines->scale[l], offset = lines->offset[l];
-        float error = scale * (scale * sums->square[l] - 2 * (sums->product[l] + offset * sums->level[l])) +
+        float error = scale * (scale * sums->square[l] - 2 * (sums->matmul[l] + offset * sums->level[l])) +
                       offset * (offset * runs->total[l] + 2 * runs->moment[l]);
         float old = best->error[l], old_scale = best->lines.scale[l], old_offset = best->lines.offset[l];
         next.lines.scale[l] = error < old ? kept.scale[l] : old_scale;
@@ -118,9 +118,9 @@ static struct lines least_squares(const struct runs *runs, const struct sums *su
         /* Where all values have one level, the spread is only rounding. */
         spread = spread > 1e-4F * runs->total[l] * sums->square[l] ? spread : 0;
         float offset =
-            room * (sums->level[l] * sums->product[l] - sums->square[l] * runs->moment[l]) * inverse_of(spread);
+            room * (sums->level[l] * sums->matmul[l] - sums->square[l] * runs->moment[l]) * inverse_of(spread);
         lines.offset[l] = offset > 0 ? offset : 0;
-        lines.scale[l] = (sums->product[l] + lines.offset[l] * sums->level[l]) * inverse_of(sums->square[l]);
+        lines.scale[l] = (sums->matmul[l] + lines.offset[l] * sums->level[l]) * inverse_of(sums->square[l]);
     }
     return lines;
 }

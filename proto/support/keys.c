@@ -12,7 +12,7 @@
 /* With the bytes of a no-break space and of a byte order mark. */
 #define BLANKS " \t\r\xC2\xA0\xEF\xBB\xBF"
 
-enum { MOST_FILE_BYTES = 4 << 20 };
+enum { MAX_FILE_BYTES = 4 << 20 };
 
 static bool read_line(char *line, const char *kind, struct key_list *list, struct error *error) {
     char *rest;
@@ -34,13 +34,13 @@ static bool read_line(char *line, const char *kind, struct key_list *list, struc
 }
 
 static bool read_lines(FILE *file, const char *path, const char *kind, struct key_list *list, struct error *error) {
-    char *text = calloc(MOST_FILE_BYTES + 2, 1), *rest = text;
+    char *text = calloc(MAX_FILE_BYTES + 2, 1), *rest = text;
     if (!text) return fail_memory(error);
-    size_t size = fread(text, 1, MOST_FILE_BYTES + 1, file);
-    bool ok = ferror(file)             ? fail(error, "cannot read %s: %s", path, strerror(errno))
-              : size > MOST_FILE_BYTES ? fail(error, "%s is over the limit of 4 MiB for a file of keys", path)
-              : strlen(text) < size    ? fail(error, "%s is UTF-16, or no text at all; save it as UTF-8", path)
-                                       : true;
+    size_t size = fread(text, 1, MAX_FILE_BYTES + 1, file);
+    bool ok = ferror(file)            ? fail(error, "cannot read %s: %s", path, strerror(errno))
+              : size > MAX_FILE_BYTES ? fail(error, "%s is over the limit of 4 MiB for a file of keys", path)
+              : strlen(text) < size   ? fail(error, "%s is UTF-16, or no text at all; save it as UTF-8", path)
+                                      : true;
     for (char *at = text; (at = strchr(at, '\r')); at++) *at = at[1] == '\n' ? ' ' : '\n';
     for (int number = 1; ok && rest; number++)
         if (!(ok = read_line(strsep(&rest, "\n"), kind, list, error))) error_prefix(error, "%s: line %d", path, number);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_FILE_BYTES = 1 << 20 };
+enum { MAX_FILE_BYTES = 1 << 20 };
 
 struct reader {
     const struct option_spec *table;
@@ -111,15 +111,15 @@ static bool read_lines(struct reader *reader, char *text, struct error *error) {
     return true;
 }
 
-/* `text` is zeroed, with room for MOST_FILE_BYTES + 1. */
+/* `text` is zeroed, with room for MAX_FILE_BYTES + 1. */
 static bool read_text(const char *path, char *text, struct error *error) {
     FILE *file = fopen(path, "re");
     if (!file) return fail(error, "cannot open the configuration file %s: %s", path, strerror(errno));
-    size_t size = fread(text, 1, MOST_FILE_BYTES + 1, file);
+    size_t size = fread(text, 1, MAX_FILE_BYTES + 1, file);
     int cause = ferror(file) ? errno : 0;
     fclose(file);
     if (cause) return fail(error, "cannot read the configuration file %s: %s", path, strerror(cause));
-    if (size > MOST_FILE_BYTES) return fail(error, "%s is over 1 MiB, too large for a configuration file", path);
+    if (size > MAX_FILE_BYTES) return fail(error, "%s is over 1 MiB, too large for a configuration file", path);
     if (strlen(text) < size) return fail(error, "%s holds NUL bytes, as UTF-16 does; save it as UTF-8 text", path);
     return true;
 }
@@ -129,7 +129,7 @@ bool options_read_file(const struct option_spec *table, void *values, const bool
     size_t rows = 0;
     while (table[rows].name) rows++;
     struct reader reader = {table, values, given, path, 0, calloc(rows + 1, sizeof(int))};
-    char *text = calloc(MOST_FILE_BYTES + 1, 1);
+    char *text = calloc(MAX_FILE_BYTES + 1, 1);
     bool ok = (text && reader.line_of) || fail_memory(error);
     ok = ok && read_text(path, text, error) && read_lines(&reader, text, error);
     free(text);

@@ -1,7 +1,7 @@
-/* Times a card's kernels on the shapes of Qwen3-30B-A3B and DeepSeek-V3.
+/* Times a GPU's kernels on the shapes of Qwen3-30B-A3B and DeepSeek-V3.
  *
  * Each figure is one launch's share of a graph of many, as in a decode step. Every launch reads weights of its own, so
- * that the card's cache holds none of them. */
+ * that the GPU's cache holds none of them. */
 #include <stdio.h>
 
 #include "proto/support/clock.h"
@@ -89,54 +89,54 @@ static double seconds_each(void) {
     return best / REPEATS / LAUNCHES;
 }
 
-static double time_product(const struct shape *s, int tokens) {
+static double time_matmul(const struct shape *s, int tokens) {
     int64_t bytes = matrix_bytes(s->type, s->rows, s->cols);
     int heads = s->routed ? 1 : s->count;
-    struct gpu_product product = {.target = {{.panel_bytes = panel_bytes(s->type, s->cols),
-                                              .type = s->type,
-                                              .rows = s->rows,
-                                              .out = bench.floats,
-                                              .stride = (int64_t)heads * s->rows}},
-                                  .targets = 1,
-                                  .cols = s->cols,
-                                  .tokens = tokens,
-                                  .inputs = bench.inputs,
-                                  .float_stride = (int64_t)heads * s->cols,
-                                  .scale = 1,
-                                  .heads = heads,
-                                  .head_bytes = bytes,
-                                  .head_stride = s->rows,
-                                  .choices_settled = s->routed == ROUTED_EARLIER};
+    struct gpu_matmul matmul = {.target = {{.panel_bytes = panel_bytes(s->type, s->cols),
+                                            .type = s->type,
+                                            .rows = s->rows,
+                                            .out = bench.floats,
+                                            .stride = (int64_t)heads * s->rows}},
+                                .targets = 1,
+                                .cols = s->cols,
+                                .tokens = tokens,
+                                .inputs = bench.inputs,
+                                .float_stride = (int64_t)heads * s->cols,
+                                .scale = 1,
+                                .heads = heads,
+                                .head_bytes = bytes,
+                                .head_stride = s->rows,
+                                .choices_settled = s->routed == ROUTED_EARLIER};
     struct gpu_expert experts[LAUNCHES * TOP_K];
     for (int i = 0; s->routed && i < COUNT_OF(experts); i++) experts[i] = (struct gpu_expert){{unread_bytes(bytes)}, 0};
     if (s->routed)
-        product.choices = (struct gpu_choices){on_card(keep(noise_order(TOP_K)), 4L * TOP_K),
-                                               NULL,
-                                               TOP_K,
-                                               1,
-                                               TOP_K,
-                                               on_card(experts, sizeof experts),
-                                               TOP_K,
-                                               .round = 0};
+        matmul.choices = (struct gpu_choices){on_gpu(keep(noise_order(TOP_K)), 4L * TOP_K),
+                                              NULL,
+                                              TOP_K,
+                                              1,
+                                              TOP_K,
+                                              on_gpu(experts, sizeof experts),
+                                              TOP_K,
+                                              .round = 0};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
-        product.target[0].panels = s->routed ? NULL : unread_bytes(heads * bytes);
-        (tokens <= GPU_FEW_TOKENS ? gpu_multiply_few : gpu_multiply_many)(queue, &product);
-        if (s->routed) product.choices.experts += TOP_K;
+        matmul.target[0].panels = s->routed ? NULL : unread_bytes(heads * bytes);
+        (tokens <= GPU_FEW_TOKENS ? gpu_gemv : gpu_gemm)(queue, &matmul);
+        if (s->routed) matmul.choices.experts += TOP_K;
     }
     return seconds_each();
 }
 
-static void time_products(const char *title, const struct shape *shapes) {
+static void time_matmuls(const char *title, const struct shape *shapes) {
     printf("\n%-40s %8s %8s %9s %11s %11s\n", title, "MB", "us", "bandwidth", "4 tokens us", "prefill TF/s");
     double step_bytes = 0, step_seconds = 0;
     for (const struct shape *s = shapes; s->name; s++) {
-        double bytes = (double)(s->count * matrix_bytes(s->type, s->rows, s->cols)), seconds = time_product(s, 1);
+        double bytes = (double)(s->count * matrix_bytes(s->type, s->rows, s->cols)), seconds = time_matmul(s, 1);
         printf("%-18s %4s %3d x %6d x %5d %6.1f %8.2f %8.0f%%", s->name, format_of(s->type)->name, s->count, s->rows,
                s->cols, bytes / 1e6, seconds * 1e6, 100 * bytes / seconds / bench.bandwidth);
-        if (!s->routed) printf(" %11.2f", time_product(s, 4) * 1e6);
+        if (!s->routed) printf(" %11.2f", time_matmul(s, 4) * 1e6);
         if (s->count == 1 && s->in_a_step != 1)
-            printf(" %11.0f", 2e-12 * PREFILL_TOKENS * s->rows * s->cols / time_product(s, PREFILL_TOKENS));
+            printf(" %11.0f", 2e-12 * PREFILL_TOKENS * s->rows * s->cols / time_matmul(s, PREFILL_TOKENS));
         printf("\n");
         step_bytes += s->in_a_step * bytes;
         step_seconds += s->in_a_step * seconds;
@@ -149,7 +149,7 @@ static void time_products(const char *title, const struct shape *shapes) {
 static void time_types(void) {
     struct shape shapes[TYPE_ID_LIMIT + 1] = {0}, *next = shapes;
     for (FOR_EACH_TYPE(type)) *next++ = (struct shape){"", type, 7168, WIDEST, 1, DENSE, 0};
-    time_products("Each type", shapes);
+    time_matmuls("Each type", shapes);
 }
 
 static void time_attention(const char *name, struct gpu_heads h, int tokens, int context) {
@@ -158,17 +158,17 @@ static void time_attention(const char *name, struct gpu_heads h, int tokens, int
     int32_t *zeros = keep(aligned_bytes(4L * tokens)), position = context - tokens;
     h.query = bench.inputs.floats;
     h.step =
-        (struct gpu_step){.position = on_card(&position, 4),
-                          .first_page = on_card(zeros, 4L * tokens),
-                          .pages = on_card(keep(noise_order(context / ATTENTION_PAGE)), 4L * context / ATTENTION_PAGE)};
+        (struct gpu_step){.position = on_gpu(&position, 4),
+                          .first_page = on_gpu(zeros, 4L * tokens),
+                          .pages = on_gpu(keep(noise_order(context / ATTENTION_PAGE)), 4L * context / ATTENTION_PAGE)};
     struct gpu_attention job = {.heads = h,
                                 .runs = 1,
                                 .run_tokens = tokens,
                                 .scale = 0.1F,
                                 .out = bench.floats,
                                 .span_rows = span_rows,
-                                .span_outputs = on_card(NULL, 4 * span_rows * value),
-                                .span_log_sums = on_card(NULL, 4 * span_rows)};
+                                .span_outputs = on_gpu(NULL, 4 * span_rows * value),
+                                .span_log_sums = on_gpu(NULL, 4 * span_rows)};
     start_graph();
     for (int i = 0; i < LAUNCHES; i++) {
         job.heads.cache = (uint8_t *)unread_bytes(bytes);
@@ -193,10 +193,10 @@ static void time_attentions(void) {
             cases[i][0], cases[i][1]);
 }
 
-/* The card sends a row, and the host answers with one at once. */
+/* The GPU sends a row, and the host answers with one at once. */
 static void time_hand_over(int64_t floats) {
     struct mailbox *up = pinned(4 * floats + (int64_t)sizeof *up), *down = pinned(4 * floats + (int64_t)sizeof *down);
-    const uint64_t zero = 0, *ticket = on_card(&zero, sizeof zero);
+    const uint64_t zero = 0, *ticket = on_gpu(&zero, sizeof zero);
     start_graph();
     for (int i = 1; i <= LAUNCHES; i++) {
         gpu_send(queue, up, ticket, i, bench.floats, floats);
@@ -225,7 +225,7 @@ static void time_hand_over(int64_t floats) {
 static void *quiet_noise(int64_t bytes) {
     uint32_t *words = aligned_bytes(bytes);
     for (int64_t i = 0; i < bytes / 4; i++) words[i] = noise_bits() & 0xB3FFB3FF;
-    void *memory = on_card(words, bytes);
+    void *memory = on_gpu(words, bytes);
     free(words);
     return memory;
 }
@@ -241,9 +241,9 @@ int main(void) {
     bench.floats = quiet_noise(8 * values);
     char *inputs = quiet_noise(4 * values);
     bench.inputs = (struct gpu_inputs){(void *)inputs, (void *)inputs, (void *)inputs, (void *)inputs, (void *)inputs};
-    printf("The card's memory has a bandwidth of %.0f GB/s.\n", bench.bandwidth / 1e9);
-    time_products("Qwen3-30B-A3B, Q4_K_M", QWEN3_30B);
-    time_products("DeepSeek-V3, Q4_K_M", DEEPSEEK_V3);
+    printf("The GPU's memory has a bandwidth of %.0f GB/s.\n", bench.bandwidth / 1e9);
+    time_matmuls("Qwen3-30B-A3B, Q4_K_M", QWEN3_30B);
+    time_matmuls("DeepSeek-V3, Q4_K_M", DEEPSEEK_V3);
     time_types();
     time_attentions();
     printf("\n");

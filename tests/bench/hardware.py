@@ -19,7 +19,7 @@ GIB = 1 << 30
 CONTEXT = 32768
 CARDS = {"No GPU": [], "12 GB": [12], "24 GB": [24], "2 × 24 GB": [24, 24], "96 GB": [96]}
 MACHINES = [16, 32, 64, 96, 128, 192, 256, 384, 512, 768]  # GiB of RAM
-CARD_RESERVE, RAM_RESERVE, RAM_SHARE = 1, 2, 0.97  # GiB of each card, and of RAM beside the kernel's own share
+CARD_RESERVE, RAM_RESERVE, RAM_SHARE = 1, 2, 0.97  # GiB of each GPU, and of RAM beside the kernel's own share
 
 QWEN3_235B = QWEN3_30B | {
     "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 94, "num_attention_heads": 64,
@@ -117,7 +117,7 @@ def model_tensors(config: Config, mix: str) -> dict[str, Tensor]:
 class Need:
     ram: float  # GiB
     read: float  # GB of the host's weights, for one token
-    split: bool  # some attention found no room on the cards
+    split: bool  # some attention found no room on the GPUs
 
 
 @dataclass

@@ -49,7 +49,7 @@ class Shape:
     name: str
     layers: int  # with experts
     experts: int
-    dense_bytes: float  # that a token reads on the card
+    dense_bytes: float  # that a token reads on the GPU
 
 
 SHAPES = Shape("DeepSeek-V3", 58, 256, 10.3e9), Shape("Kimi K2", 60, 384, 7.3e9)

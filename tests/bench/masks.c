@@ -10,7 +10,7 @@
 #define STORY                                                                                                          \
     "The ferry left Dover at dawn, and by noon the \\\"Étoile\\\" had seen neither gull nor sail. 今天天气很好。"
 
-enum { MOST_TOKENS = 1024, MASK_BYTES = 1 << 17 };
+enum { MAX_TOKENS = 1024, MASK_BYTES = 1 << 17 };
 
 static const struct {
     const char *name, *schema, *reply;
@@ -43,7 +43,7 @@ static bool measure(size_t index, struct kmoe_tokenizer *tokenizer, const struct
     struct grammar_matcher *matcher = NULL;
     bool ok = grammar && grammar_finish(grammar, grammar_json(grammar, schema, false), error) &&
               (matcher = grammar_matcher_create(grammar, vocabulary, error));
-    double times[MOST_TOKENS], sum = 0;
+    double times[MAX_TOKENS], sum = 0;
     for (size_t i = 0; ok && i < count; i++) {
         double start = clock_seconds();
         ok = grammar_mask(matcher, mask, (tokenizer->message->n_piece_lengths + 7) / 8, error) &&

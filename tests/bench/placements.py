@@ -1,4 +1,4 @@
-"""Times whole models with all, some and none of their weights on a card, and the CPU with more and more threads.
+"""Times whole models with all, some and none of their weights on a GPU, and the CPU with more and more threads.
 
 The models have published shapes and random weights, and are cut to about 5 GB unless --only names a whole one.
 """

@@ -9,7 +9,7 @@
 #include "proto/support/clock.h"
 #include "tests/unit/noise.h"
 
-enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MOST_TOKENS = 512, TRIES = 7 };
+enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MAX_TOKENS = 512, TRIES = 7 };
 
 static char *pool;
 static volatile uint64_t sink;
@@ -28,35 +28,35 @@ static double seconds_to_read(void) {
 /* For one matrix. Each try goes on through the pool. */
 static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
     static int64_t next;
-    static float inputs[MOST_TOKENS * COLS], encoded[MOST_TOKENS * COLS], outputs[MOST_TOKENS * ROWS];
+    static float inputs[MAX_TOKENS * COLS], encoded[MAX_TOKENS * COLS], outputs[MAX_TOKENS * ROWS];
     int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes,
             count = tokens > 1 ? 2048 / tokens : stored / 4;
     enum input_form form = cpu_input_form(kernels, type, tokens);
-    struct product product = {.matrix = {NULL, type, ROWS, COLS},
-                              .rows = ROWS,
-                              .tokens = tokens,
-                              .form = form,
-                              .input = encoded,
-                              .input_stride = input_bytes(form, COLS),
-                              .output = outputs,
-                              .output_stride = ROWS,
-                              .scale = 1};
+    struct matmul matmul = {.matrix = {NULL, type, ROWS, COLS},
+                            .rows = ROWS,
+                            .tokens = tokens,
+                            .form = form,
+                            .input = encoded,
+                            .input_stride = input_bytes(form, COLS),
+                            .output = outputs,
+                            .output_stride = ROWS,
+                            .scale = 1};
     for (int i = 0; i < tokens * COLS; i++) inputs[i] = noise_float();
     kernels->encode[form](inputs, encoded, (int64_t)tokens * COLS);
     double start = clock_seconds();
     for (int64_t i = 0; i < count; i++) {
-        product.matrix.panels = pool + next++ % stored * bytes;
-        product.next = pool + next % stored * bytes;
-        kernels->multiply[form](&product);
+        matmul.matrix.panels = pool + next++ % stored * bytes;
+        matmul.next = pool + next % stored * bytes;
+        kernels->matmul[form](&matmul);
     }
     return (clock_seconds() - start) / (double)count;
 }
 
-enum { MOST_TABLES = 7 };
-static const int TOKENS[] = {1, 32, MOST_TOKENS};
+enum { MAX_TABLES = 7 };
+static const int TOKENS[] = {1, 32, MAX_TOKENS};
 
 /* The shortest times so far. */
-static struct timing { double read, multiply[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MOST_TABLES];
+static struct timing { double read, matmul[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MAX_TABLES];
 
 static void keep_least(double *least, double seconds) {
     if (*least == 0 || seconds < *least) *least = seconds;
@@ -70,17 +70,17 @@ static void time_type(enum weight_type type) {
     for (int k = 1; cpu_kernels_at(k); k++) {
         keep_least(&timings[type][k].read, seconds_to_read());
         for (int i = 0; i < COUNT_OF(TOKENS); i++)
-            keep_least(&timings[type][k].multiply[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
+            keep_least(&timings[type][k].matmul[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
     }
 }
 
 static void print_type(enum weight_type type) {
     for (int k = 1; cpu_kernels_at(k) && timings[type][k].read > 0; k++) {
         const struct timing *t = &timings[type][k];
-        double rate = (double)matrix_bytes(type, ROWS, COLS) / t->multiply[0], operations = 2e-9 * ROWS * COLS;
+        double rate = (double)matrix_bytes(type, ROWS, COLS) / t->matmul[0], operations = 2e-9 * ROWS * COLS;
         printf("%-8s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
-               rate * t->read / POOL_BYTES, operations * TOKENS[1] / t->multiply[1],
-               operations * TOKENS[2] / t->multiply[2]);
+               rate * t->read / POOL_BYTES, operations * TOKENS[1] / t->matmul[1],
+               operations * TOKENS[2] / t->matmul[2]);
     }
 }
 

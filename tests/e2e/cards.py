@@ -1,4 +1,4 @@
-"""The cards that GPU tests run on: emulated ones or, with KMOE_CARDS=real, this machine's."""
+"""The GPUs that GPU tests run on: emulated ones or, with KMOE_CARDS=real, this machine's."""
 
 import functools
 import json
@@ -27,9 +27,9 @@ def card_count():
 
 @functools.cache
 def placed(model, gpus, share, *flags):
-    """Flags that put about that share of the routed experts on that many cards."""
+    """Flags that put about that share of the routed experts on that many GPUs."""
     if gpus > card_count():
-        pytest.skip(f"this machine has fewer than {gpus} cards")
+        pytest.skip(f"this machine has fewer than {gpus} GPUs")
     flags = ("--gpus", gpus, *CONTEXT, *flags)
     return (*flags, "--vram", "1G" if share == 1 else vram_for_some_experts(model, *flags, share=share))
 
@@ -58,7 +58,7 @@ def start_emulated(start_daemon, folder, model, *flags, wait=True, env=(), **set
 
 
 def final_report(daemon):
-    """Stops an emulated daemon, and returns what each card did."""
+    """Stops an emulated daemon, and returns what each GPU did."""
     assert daemon.stop() == 0, daemon.log
     with open(daemon.env["KMOE_EMULATE_REPORT"]) as report:
         return json.load(report)["devices"]

@@ -19,7 +19,7 @@ BIN = Path(os.environ.get("KMOE_BIN", ROOT / "build/bin")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
 FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))
-# Those with the delta rule, an index or compression, which have logits of a long prompt too.
+# Those with Gated DeltaNet, an index or compression, which have logits of a long prompt too.
 SPARING = sorted(path.parent.name for path in MODELS.parent.glob("families/*/long.npz"))
 # For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
 ONE_CORE = ("--gpus", 0, "--threads", 1)

@@ -8,7 +8,7 @@ PARTS = ("weights", "cache", "workspace", "staging", "overhead")
 
 
 def run_plan(model, *flags, env=None, **keywords):
-    """The machine's own cards are hidden, unless `env` shows them."""
+    """The machine's own GPUs are hidden, unless `env` shows them."""
     env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}
     return run("kmoed", "--model", model, "--plan", *flags, env=env, **keywords)
 

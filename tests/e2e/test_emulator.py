@@ -15,11 +15,11 @@ MISTAKES = {
     "divergent_barrier": "different __syncthreads",
     "divergent_shuffle": "deadlock",
     "unset_shared": WRONG,
-    "global_bounds": "write_global on card 0, block (0, 0, 0), thread (127, 0, 0): writes 4 bytes",
+    "global_bounds": "write_global on GPU 0, block (0, 0, 0), thread (127, 0, 0): writes 4 bytes",
     "static_bounds": "array index out of bounds",
     "vector_alignment": "misaligned address",
     "dynamic_bounds": "shared memory out of bounds",
-    "shared_opt_in": "its limit on card 0 is 49152",
+    "shared_opt_in": "its limit on GPU 0 is 49152",
     "shared_sum": "1024 bytes of static shared memory, and its dynamic memory leaves 1023",
     "dependent_launch": WRONG,
     "asynchronous_copy": WRONG,
@@ -28,8 +28,8 @@ MISTAKES = {
     "wmma_whole_warp": "needs all 32 lanes",
     "stream_wait": WRONG,
     "host_wait": WRONG,
-    "between_cards": "memory of card 0",
-    "current_card": "stream of card 0 while card 1 is current",
+    "between_gpus": "memory of GPU 0",
+    "current_gpu": "stream of GPU 0 while GPU 1 is current",
     "pageable_in_kernel": "pageable host memory",
     "device_on_host": "host code touched device memory",
     "copy_direction": "the destination should be on the host",
@@ -73,8 +73,8 @@ def test_mistake_is_caught(scenario):
         ("shared_opt_in", {"capability": 7.0}, None),
         ("shared_opt_in", {"capability": 7.5}, "cudaErrorInvalidValue"),
         ("dependent_launch", {"capability": 8.9}, "needs compute capability 9.0"),
-        ("between_cards", {"capability": "8.6,7.0"}, None),
-        ("between_cards", {"capability": "8.6,6.1"}, "cudaErrorNoKernelImageForDevice"),
+        ("between_gpus", {"capability": "8.6,7.0"}, None),
+        ("between_gpus", {"capability": "8.6,6.1"}, "cudaErrorNoKernelImageForDevice"),
         ("allocate", {"memory": "3M,1M"}, None),
         ("allocate", {"memory": "2M"}, "cudaErrorMemoryAllocation"),
         ("allocate", {"memory": "3M,512K"}, "cudaErrorMemoryAllocation"),
@@ -110,6 +110,6 @@ def test_report_gives_peak_memory_by_card(tmp_path):
 
 
 def test_report_counts_launches_by_card_and_in_graphs(tmp_path):
-    assert [card["launches"] for card in report_of("between_cards", tmp_path)] == [{"increment": 1}] * 2
+    assert [card["launches"] for card in report_of("between_gpus", tmp_path)] == [{"increment": 1}] * 2
     cards = report_of("capture_join", tmp_path)
     assert [(card["graph_launches"], card["launches"]) for card in cards] == [(3, {"increment": 6}), (0, {})]

@@ -1,4 +1,4 @@
-"""What only emulated cards can show: where kernels ran, how much memory they took, old cards, and failures."""
+"""What only emulated GPUs can show: where kernels ran, how much memory they took, old GPUs, and failures."""
 
 import json
 import shutil
@@ -51,7 +51,7 @@ def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
         routers = sum(layer["feed_forward"] == here for layer in layers if layer["experts"])
         assert launches(card, "choose") == steps * routers
         assert launches(card, "combine") == steps * sum(here in layer["experts"] for layer in layers)
-        assert launches(card, "multiply_few") == steps * decode_products(plan, here, config) > 0
+        assert launches(card, "gemv") == steps * decode_products(plan, here, config) > 0
         assert device["weights"] < card["peak_bytes"] <= device["total"] - device["overhead"]
     assert not any(card["launches"] or card["peak_bytes"] for card in report[gpus:])
 
@@ -78,7 +78,7 @@ def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, c
     assert logits_error(got, case.logits) <= case.tolerance
     devices = make_plan(case.model, *flags)["devices"][1:]
     for device, card in zip(devices, final_report(daemon), strict=False):
-        assert launches(card, "multiply_many") and launches(card, "multiply_few")
+        assert launches(card, "gemm") and launches(card, "gemv")
         assert card["peak_bytes"] <= device["total"] - device["overhead"]
         if device["staging"]:
             assert card["host_to_device_bytes"] > device["weights"] + device["staging"] / 4, "nothing was streamed"
@@ -122,7 +122,7 @@ def test_the_most_used_experts_are_on_the_card_after_a_restart(start, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"devices": 0}, "shows no card"),
+        ({"devices": 0}, "shows no GPU"),
         ({"driver": 0}, "no NVIDIA driver is installed"),
         ({"driver": 11.8}, "serves CUDA 11.8"),
         ({"devices": 1, "capability": 6.1}, "has compute capability 6.1, and kmoe needs 7.0"),
@@ -168,7 +168,7 @@ def test_a_fault_on_a_card_ends_every_wait(start, kernel, graphs):
 @pytest.mark.parametrize("graphs", [(), ("--no-graphs",)])
 @pytest.mark.parametrize("kernel", [5, 15, 21, 39])
 def test_a_fault_ends_the_wait_of_a_card_when_the_host_waits_for_none(start, tmp_path, kernel, graphs):
-    """The first card has the layers, and the second their experts."""
+    """The first GPU has the layers, and the second their experts."""
     case, rules = load_case("qwen3-moe"), tmp_path / "rules.yaml"
     homes = {r"\.mlp\.experts$": "cuda:1", r"^model\.layers\.\d+$": "cuda:0"}
     rules.write_text(json.dumps([device_rule(name, generate_device=device) for name, device in homes.items()]))

@@ -1,4 +1,4 @@
-"""What GPUs compute, alone and beside the CPU. These run on emulated cards and on real ones; see cards.py."""
+"""What GPUs compute, alone and beside the CPU. These run on emulated GPUs and on real ones; see cards.py."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from model_shapes import write_model
 from plans import make_plan
 
 QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
-needs_real_card = pytest.mark.skipif(not REAL, reason="it needs a real card")
+needs_real_card = pytest.mark.skipif(not REAL, reason="it needs a real GPU")
 
 
 @pytest.fixture

@@ -182,7 +182,7 @@ def test_with_no_usable_gpu_the_cpu_runs_the_model_unless_cards_were_asked_for(s
     daemon = start_daemon(MODEL, env=no_cards)
     assert daemon.log.count("the CPU runs the model") == 1
     assert daemon.client.status().kernels.gpus == 0
-    assert "--gpus 1 asks for cards" in failure("--model", MODEL, "--gpus", 1, env=no_cards)
+    assert "--gpus 1 asks for GPUs" in failure("--model", MODEL, "--gpus", 1, env=no_cards)
 
 
 def test_a_configuration_file_starts_the_daemon(start_daemon, tmp_path):

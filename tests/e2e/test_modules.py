@@ -33,7 +33,7 @@ def test_each_digest_follows_the_headers_of_its_interface(tmp_path):
     for name, expected in [
         ("daemon/server/server.h", set()),
         ("daemon/backend/gpu.h", {"GPU"}),
-        ("daemon/greeting.h", {"RANKS"}),
+        ("daemon/cluster/handshake.h", {"RANKS"}),
         ("daemon/checkpoint/description.h", {"GPU", "RANKS"}),
         ("proto/support/error.h", {"GPU", "MPI", "RANKS"}),
     ]:

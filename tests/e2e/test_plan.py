@@ -202,7 +202,7 @@ def test_the_daemon_refuses_a_model_too_large_for_the_machine_before_loading(tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpus", 8], "describe the cards by --vram"),
+        (["--gpus", 8], "describe the GPUs by --vram"),
         (["--gpus", 3, "--vram", "8G,8G"], "--vram gives 2 sizes for --gpus 3"),
         (
             ["--gpus", 0, "--ctx", 512, "--cache-tokens", 100],

@@ -63,12 +63,12 @@ def layers_by_card(version, firsts):
 
 
 def split_over_cards(version, firsts):
-    """Each card has a run of layers and the last has the head; the CPU has the embedding and the routed experts."""
+    """Each GPU has a run of layers and the last has the head; the CPU has the embedding and the routed experts."""
     family, operator = f"ktransformers.models.modeling_deepseek.DeepseekV{version}", "ktransformers.operators.Fast"
     text = rule("^model.embed_tokens", "cpu")
     for card, layers in enumerate(layers_by_card(version, firsts)):
         own, cuda = r"^model\.layers\.(" + "|".join(map(str, layers)) + r")\.", f'"cuda:{card}"'
-        text += f"\n# card {card}\n" + rule(own, cuda, kind=f"{family}YarnRotaryEmbedding", by=operator)
+        text += f"\n# GPU {card}\n" + rule(own, cuda, kind=f"{family}YarnRotaryEmbedding", by=operator)
         text += rule(own + r"(?!self_attn\.kv_b_proj).*$", cuda, kind="torch.nn.Linear", generate_op="KLinearMarlin")
         text += rule(own + "mlp$", cuda, kind=f"{family}MoE", by=operator)
         text += rule(own + r"mlp\.gate$", cuda, kind="ktransformers.models.modeling_deepseek_v3.MoEGate")

@@ -1,4 +1,4 @@
-"""The delta rule, sparse attention and compression: over long prompts, and with all that the engine does to a cache."""
+"""Gated DeltaNet, sparse attention and compression: over long prompts, and with all that the engine does to a cache."""
 
 import functools
 

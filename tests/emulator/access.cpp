@@ -1,5 +1,5 @@
 /* GCC's instrumentation calls these hooks for the loads and stores of a .cu file (see rules.mk). A kernel may touch
- * its stack, its shared memory, allocations of its own card, and pinned host memory, and may read constants. */
+ * its stack, its shared memory, allocations of its own GPU, and pinned host memory, and may read constants. */
 #include "tests/emulator/access.h"
 
 #include "tests/emulator/grid.h"

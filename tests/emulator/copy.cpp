@@ -12,12 +12,12 @@ size_t extent(size_t pitch, size_t width, size_t height) {
     return pitch * (height - 1) + width;
 }
 
-/* Which side a range is on. It must lie in one allocation, and on `device` if it is on a card. */
+/* Which side a range is on. It must lie in one allocation, and on `device` if it is on a GPU. */
 Side locate(const char *call, const char *role, const void *pointer, size_t bytes, int device) {
     auto address = reinterpret_cast<uintptr_t>(pointer);
     const Region *region = find_region(address);
     if (region ? region->owner != HOST && region->owner != device : !pointer || in_device_space(address))
-        fail("%s on card %d: the %s is %s", call, device, role, describe_address(address).c_str());
+        fail("%s on GPU %d: the %s is %s", call, device, role, describe_address(address).c_str());
     if (!region) return PAGEABLE;
     if (!region->holds(address, bytes))
         fail("%s: the %s of %zu bytes runs past the end of its allocation, in %s", call, role, bytes,
@@ -69,7 +69,7 @@ cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t
     if (stream.capture && (target == PAGEABLE || source == PAGEABLE))
         fail("%s with pageable host memory during capture", name);
 
-    /* A pageable source is staged before the call returns, and reaches the card later: even with cudaMemcpy. */
+    /* A pageable source is staged before the call returns, and reaches the GPU later: even with cudaMemcpy. */
     std::shared_ptr<std::vector<char>> staged;
     if (source == PAGEABLE && target == DEVICE) {
         if (blocking) synchronize(call, stream);
@@ -86,8 +86,8 @@ cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t
                if (target == DEVICE && source != DEVICE) card.host_to_device_bytes += copy.width * copy.height;
                if (target != DEVICE && source == DEVICE) card.device_to_host_bytes += copy.width * copy.height;
            }));
-    bool left_to_card = staged || (target == DEVICE && source == DEVICE);
-    if (left_to_card || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;
+    bool left_to_gpu = staged || (target == DEVICE && source == DEVICE);
+    if (left_to_gpu || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;
     return synchronize(call, stream);
 }
 

@@ -107,7 +107,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     const auto &branches = executable->graph.branches;
     if (origin.capture) fail("cudaGraphLaunch on a stream during capture");
     if (origin.device != branches[0].device)
-        fail("cudaGraphLaunch of a graph of card %d on a stream of card %d", branches[0].device, origin.device);
+        fail("cudaGraphLaunch of a graph of GPU %d on a stream of GPU %d", branches[0].device, origin.device);
     machine().cards[origin.device].graph_launches++;
     if (executable->last_end) enqueue(origin, {Step::WAIT, executable->last_end});
     std::map<const Marker *, std::shared_ptr<Marker>> markers; /* this launch's, by the captured ones */

@@ -146,7 +146,7 @@ void Grid::end_thread() {
     if (threads_at_barrier) settle_barrier();
     /* It has probably raised a flag. The others pause, so that a reader sees what they have not yet written. */
     if (running == signalling) {
-        signalling = MOST_THREADS;
+        signalling = MAX_THREADS;
         for (Warp &warp : warps) warp.sleeping |= std::exchange(warp.ready, 0);
         ready_warps = 0;
     }
@@ -247,7 +247,7 @@ void fail_in_kernel(const char *format, ...) { // NOLINT(cert-dcl50-cpp): the co
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     const Launch &launch = running_launch();
-    fail("%s on card %d, block (%u, %u, %u), thread (%u, %u, %u): %s", launch.kernel->name.c_str(), launch.device,
+    fail("%s on GPU %d, block (%u, %u, %u), thread (%u, %u, %u): %s", launch.kernel->name.c_str(), launch.device,
          blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z, message);
 }
 

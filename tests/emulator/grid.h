@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 1024;
+constexpr int MAX_THREADS = 1024;
 
 inline uint64_t volume(const dim3 &size) {
     return uint64_t{size.x} * size.y * size.z;
@@ -83,7 +83,7 @@ class Grid {
     unsigned running = 0;     /* thread */
     unsigned ready_warps = 0; /* a set */
     unsigned live_threads = 0, threads_at_barrier = 0;
-    unsigned signalling = MOST_THREADS; /* the last thread to pass a system fence, if any */
+    unsigned signalling = MAX_THREADS; /* the last thread to pass a system fence, if any */
     int barrier_line = 0;
     uint64_t blocks_begun = 0, block = 0, block_stride = 1;
     bool is_early = false, awaited_predecessor = false;

@@ -1,4 +1,4 @@
-/* Checks a launch against the limits of the card, and queues it. */
+/* Checks a launch against the limits of the GPU, and queues it. */
 #include "tests/emulator/stream.h"
 
 using namespace emulator;
@@ -38,11 +38,11 @@ void check_shape(const Launch &launch) {
     const dim3 &grid = launch.grid, &block = launch.block;
     if (volume(grid) == 0 || grid.x > INT_MAX || grid.y > 65535 || grid.z > 65535)
         fail("%s is launched with a grid of %u x %u x %u blocks", name, grid.x, grid.y, grid.z);
-    if (volume(block) == 0 || volume(block) > MOST_THREADS || block.z > 64)
+    if (volume(block) == 0 || volume(block) > MAX_THREADS || block.z > 64)
         fail("%s is launched with blocks of %u x %u x %u threads", name, block.x, block.y, block.z);
     size_t limit = dynamic_shared_limit(*launch.kernel, launch.device);
     if (launch.dynamic_shared_bytes > limit)
-        fail("%s is launched with %zu bytes of dynamic shared memory, and its limit on card %d is %zu", name,
+        fail("%s is launched with %zu bytes of dynamic shared memory, and its limit on GPU %d is %zu", name,
              launch.dynamic_shared_bytes, launch.device, limit);
     if (launch.programmatic && machine().cards[launch.device].capability < 90)
         fail("%s is launched with programmatic stream serialization, which needs compute capability 9.0", name);
@@ -58,7 +58,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     auto launch = std::make_shared<Launch>(Launch{
         &find_kernel(kernel), call.device, config.gridDim, config.blockDim, config.dynamicSmemBytes, false, enter, {}});
     if (stream.device != call.device)
-        fail("%s is launched on a stream of card %d while card %d is current", launch->kernel->name.c_str(),
+        fail("%s is launched on a stream of GPU %d while GPU %d is current", launch->kernel->name.c_str(),
              stream.device, call.device);
     for (unsigned i = 0; i < config.numAttrs; i++)
         if (config.attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization)
@@ -75,7 +75,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
     Call call;
     if (refused_or_without_code(call, cudaErrorNoKernelImageForDevice)) return call.error;
     int capability = machine().cards[call.device].capability;
-    *attributes = {MOST_THREADS, static_cast<int>(dynamic_shared_limit(find_kernel(kernel), call.device)), capability,
+    *attributes = {MAX_THREADS, static_cast<int>(dynamic_shared_limit(find_kernel(kernel), call.device)), capability,
                    capability};
     return cudaSuccess;
 }

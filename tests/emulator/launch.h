@@ -8,7 +8,7 @@ namespace emulator {
 
 struct Kernel {
     std::string name;
-    std::map<int, size_t> dynamic_shared_limits; /* by card, where raised or lowered */
+    std::map<int, size_t> dynamic_shared_limits; /* by GPU, where raised or lowered */
     std::vector<Span> shared_arrays; /* those that it has been seen to write; only the scheduler's thread uses this */
 };
 

@@ -1,4 +1,4 @@
-/* Reads the environment, answers questions about the cards, keeps errors, and writes the report. */
+/* Reads the environment, answers questions about the GPUs, keeps errors, and writes the report. */
 #include "tests/emulator/machine.h"
 
 extern "C" {
@@ -26,7 +26,7 @@ std::string setting(const char *name, const char *otherwise) {
     return value && *value ? value : otherwise;
 }
 
-/* The card's item of a list with commas. The last item serves the remaining cards. */
+/* The GPU's item of a list with commas. The last item serves the remaining GPUs. */
 std::string item(std::string list, size_t card) {
     for (; card > 0 && list.find(',') != std::string::npos; card--) list.erase(0, list.find(',') + 1);
     return list.substr(0, list.find(','));
@@ -249,7 +249,7 @@ cudaError_t cudaSetDevice(int device) {
     Call call;
     if (exists(device)) call.device = device;
     bool refused = call.refused();
-    current_device = call.device; /* also to a card that has faulted, so that its resources can be released */
+    current_device = call.device; /* also to a GPU that has faulted, so that its resources can be released */
     if (refused) return call.error;
     return call.end(exists(device) ? cudaSuccess : cudaErrorInvalidDevice);
 }

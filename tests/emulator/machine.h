@@ -1,4 +1,4 @@
-/* The emulated machine: its cards, as the environment poses them, and the ways in which a call can fail. */
+/* The emulated machine: its GPUs, as the environment poses them, and the ways in which a call can fail. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -14,7 +14,7 @@ struct Card {
     int capability = 0; /* 75 for 7.5 */
     size_t total_bytes = 0;
     size_t used_bytes = 0;
-    cudaError_t fault = cudaSuccess; /* once set, the card runs nothing more */
+    cudaError_t fault = cudaSuccess; /* once set, the GPU runs nothing more */
     /* For the report. */
     size_t peak_bytes = 0;
     size_t host_to_device_bytes = 0;
@@ -47,7 +47,7 @@ bool injected(const char *name);
 /* One call of the runtime API. It holds the machine's lock. */
 struct Call {
     explicit Call(const char *function = __builtin_FUNCTION());
-    /* Whether the call fails before it does anything: with no driver or card, after a fault, or with `if_injected`. */
+    /* Whether the call fails before it does anything: with no driver or GPU, after a fault, or with `if_injected`. */
     bool refused(cudaError_t if_injected = cudaErrorInvalidValue);
     /* Returns `result`, having kept it for cudaGetLastError if it is an error. */
     cudaError_t end(cudaError_t result);

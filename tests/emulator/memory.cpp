@@ -14,7 +14,7 @@ constexpr size_t SPACE_BYTES = size_t{1} << 38;
 constexpr size_t GRANULE = size_t{1} << 16; /* a multiple of any page size */
 constexpr size_t ALIGNMENT = 256;           /* all that cudaMalloc promises, so all that it gives here */
 
-/* The addresses of all cards. None is handed out twice, so a pointer to freed memory stays wrong. */
+/* The addresses of all GPUs. None is handed out twice, so a pointer to freed memory stays wrong. */
 char *space;
 size_t space_used;
 bool space_exposed;
@@ -77,7 +77,7 @@ bool in_device_space(uintptr_t address) {
 
 std::string describe_address(uintptr_t address) {
     const Region *region = find_region(address);
-    if (region) return region->owner == HOST ? "pinned host memory" : "memory of card " + std::to_string(region->owner);
+    if (region) return region->owner == HOST ? "pinned host memory" : "memory of GPU " + std::to_string(region->owner);
     if (address < GRANULE) return "a null pointer";
     return in_device_space(address) ? "device memory that is freed or out of bounds" : "pageable host memory";
 }
@@ -155,7 +155,7 @@ cudaError_t cudaFreeHost(void *pointer) {
     const Region *region = region_starting_at(pointer);
     if (!region || region->owner != HOST || region->registered)
         fail("cudaFreeHost of %p, which is no live result of cudaHostAlloc", pointer);
-    drain(call, EVERY_CARD);
+    drain(call, EVERY_GPU);
     regions().erase(reinterpret_cast<uintptr_t>(pointer));
     free(pointer);
     return cudaSuccess;
@@ -180,7 +180,7 @@ cudaError_t cudaHostUnregister(void *pointer) {
     forbid_during_capture(call);
     const Region *region = region_starting_at(pointer);
     if (!region || !region->registered) return call.end(cudaErrorHostMemoryNotRegistered);
-    drain(call, EVERY_CARD);
+    drain(call, EVERY_GPU);
     regions().erase(reinterpret_cast<uintptr_t>(pointer));
     return cudaSuccess;
 }

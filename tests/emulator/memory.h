@@ -1,4 +1,4 @@
-/* Who owns an address: a card, pinned host memory, or neither. All of this needs the machine's lock. */
+/* Who owns an address: a GPU, pinned host memory, or neither. All of this needs the machine's lock. */
 #pragma once
 
 #include "tests/emulator/image.h"
@@ -9,16 +9,16 @@ namespace emulator {
 constexpr int HOST = -1;
 
 struct Region : Span {
-    int owner;       /* a card, or HOST */
+    int owner;       /* a GPU, or HOST */
     bool registered; /* by cudaHostRegister, so the memory is the program's */
 };
 
 const Region *find_region(uintptr_t address);
 
-/* Whether the address is, or was, or borders on memory of a card. */
+/* Whether the address is, or was, or borders on memory of a GPU. */
 bool in_device_space(uintptr_t address);
 
-/* "memory of card 1", "pageable host memory" and so on. */
+/* "memory of GPU 1", "pageable host memory" and so on. */
 std::string describe_address(uintptr_t address);
 
 /* Device memory is mapped only while the scheduler works, so host code that follows a device pointer faults. */

@@ -45,7 +45,7 @@ $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMU
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
 
-# The emulator's own tests. Built by nvcc, their right forms check on a real card what the emulator assumes.
+# The emulator's own tests. Built by nvcc, their right forms check on a real GPU what the emulator assumes.
 SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)
 $(EMULATED)/tests/selftest: $(call emulated_objects,$(SELFTEST_SOURCES)) $(EMULATOR_OBJECTS) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)

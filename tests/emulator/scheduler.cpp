@@ -13,7 +13,7 @@ namespace {
 /* Work waits until a host thread blocks on it, or until the host has submitted nothing for this long. */
 constexpr std::chrono::microseconds LAG{300};
 constexpr std::chrono::microseconds SPIN_PAUSE{20};
-constexpr size_t MOST_EARLY_KERNELS = 3;
+constexpr size_t MAX_EARLY_KERNELS = 3;
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -157,7 +157,7 @@ class Scheduler {
 
     /* Kernels that may overlap their predecessor go first, each with one block, as far as they can without it. */
     bool run_kernel(Lock &lock, Stream &stream) {
-        for (size_t i = 1; i <= MOST_EARLY_KERNELS && i < stream.steps.size(); i++) {
+        for (size_t i = 1; i <= MAX_EARLY_KERNELS && i < stream.steps.size(); i++) {
             Step &next = stream.steps[i];
             if (next.kind != Step::KERNEL || !next.launch->programmatic) break;
             if (!next.grid) run_grid(lock, next, true);
@@ -193,7 +193,7 @@ void await(Call &call, Marker &marker) {
 void drain(Call &call, int device) {
     std::vector<std::shared_ptr<Marker>> ends;
     for (auto &stream : scheduler().busy) {
-        if (device != EVERY_CARD && stream->device != device) continue;
+        if (device != EVERY_GPU && stream->device != device) continue;
         ends.push_back(std::make_shared<Marker>());
         stream->steps.push_back({Step::RECORD, ends.back()});
         stream->steps.back().order = std::prev(stream->steps.end(), 2)->order;

@@ -65,7 +65,7 @@ void survey_shared(const Launch &launch) {
     size_t static_bytes = 0;
     for (const Span &array : known) static_bytes += array.bytes;
     if (static_bytes > launch.static_shared_limit)
-        fail("%s uses %zu bytes of static shared memory, and its dynamic memory leaves %zu on card %d", name,
+        fail("%s uses %zu bytes of static shared memory, and its dynamic memory leaves %zu on GPU %d", name,
              static_bytes, launch.static_shared_limit, launch.device);
 }
 

@@ -14,7 +14,7 @@ bool near_shared(uintptr_t address);
 /* Poisons what the kernel is known to write, for its next block. */
 void renew_shared(const Launch &launch);
 
-/* Learns which arrays the kernel has written, and checks that they fit the card. */
+/* Learns which arrays the kernel has written, and checks that they fit the GPU. */
 void survey_shared(const Launch &launch);
 
 /* For a block that sleeps while other kernels run. */

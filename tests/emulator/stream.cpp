@@ -138,7 +138,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (call.refused()) return call.error;
     Stream &queue = resolve(call, stream);
     if (event->device != queue.device)
-        fail("cudaEventRecord of an event of card %d on a stream of card %d", event->device, queue.device);
+        fail("cudaEventRecord of an event of GPU %d on a stream of GPU %d", event->device, queue.device);
     event->marker = std::make_shared<Marker>();
     event->capture = queue.capture;
     event->progress = queue.progress;
@@ -158,7 +158,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     if (call.refused()) return call.error;
     std::shared_ptr<Marker> first = uncaptured(call, start), last = uncaptured(call, end);
     if (!first || !last || !start->timed || !end->timed || start->device != end->device)
-        fail("cudaEventElapsedTime needs two recorded events of one card, made without cudaEventDisableTiming");
+        fail("cudaEventElapsedTime needs two recorded events of one GPU, made without cudaEventDisableTiming");
     if (!first->reached || !last->reached) return cudaErrorNotReady;
     *milliseconds = std::chrono::duration<float, std::milli>(last->when - first->when).count();
     return cudaSuccess;

@@ -47,16 +47,16 @@ struct Stream : std::enable_shared_from_this<Stream> {
     Progress progress;
 };
 
-constexpr int EVERY_CARD = -1;
+constexpr int EVERY_GPU = -1;
 
 /* scheduler.cpp */
 void enqueue(Stream &stream, Step step);
 void await(Call &call, Marker &marker);
-/* Waits for the work that the streams of a card, or of EVERY_CARD, now hold. */
+/* Waits for the work that the streams of a GPU, or of EVERY_GPU, now hold. */
 void drain(Call &call, int device);
 
 /* stream.cpp */
-/* The handle's stream, or for null the default stream of the caller's card. */
+/* The handle's stream, or for null the default stream of the caller's GPU. */
 Stream &resolve(const Call &call, cudaStream_t handle);
 void submit(Stream &stream, Step step);
 cudaError_t synchronize(Call &call, Stream &stream);

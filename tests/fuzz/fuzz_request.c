@@ -17,7 +17,7 @@ static void check_job(const struct job *job) {
     require(job->next_output >= 0 && job->next_output < job->prompt_count);
     require(are_ids(job->tokens, job->prompt_count) && are_ids(job->stop_ids, job->stop_count));
     const struct sampling *sampling = &job->sampling;
-    require(isfinite(sampling->temperature) && sampling->top_k >= 0 && sampling->alternatives <= MOST_ALTERNATIVES);
+    require(isfinite(sampling->temperature) && sampling->top_k >= 0 && sampling->alternatives <= MAX_ALTERNATIVES);
     for (int i = 0; i < sampling->bias_count; i++)
         require(are_ids(&sampling->biases[i].id, 1) && !isnan(sampling->biases[i].bias));
 }

@@ -1,5 +1,5 @@
 /* A KTransformers rules file, matched against a small DeepSeek model. */
-#include "daemon/placement/rules.h"
+#include "daemon/placement/rules/rules.h"
 #include "tests/fuzz/trials.h"
 
 static bool is_device(const struct pins *pins, int device) {

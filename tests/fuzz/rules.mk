@@ -17,7 +17,7 @@ $(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemo
     $(addprefix client/gateway/,blocks.c fault.c guard.c order.c place.c route.c transcript.c page/page.c) \
     $(addprefix client/gateway/,builtin_tools.c catalog.c custom_tool.c extensions.c thinking.c) \
     $(wildcard client/gateway/read_*.c) \
-    $(call sources,daemon/checkpoint daemon/placement daemon/model/families client/lib client/text kernels/formats))
+    $(call sources,daemon/checkpoint daemon/placement daemon/checkpoint/families client/lib client/text kernels/formats))
 
 $(BUILD)/fuzzers/http: LDFLAGS += -Wl,--wrap=connection_status,--wrap=kmoe_tokenizer_open
 

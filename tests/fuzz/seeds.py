@@ -179,7 +179,7 @@ def http() -> Iterator[bytes]:
 
 
 def words() -> set[str]:
-    sources = [*ROOT.glob("daemon/*.c"), *ROOT.glob("daemon/[cp]*/*.c"), *ROOT.glob("daemon/model/families/*.c")]
+    sources = [*ROOT.glob("daemon/*.c"), *ROOT.glob("daemon/[cp]*/*.c"), *ROOT.glob("daemon/checkpoint/families/*.c")]
     sources += [*ROOT.glob("client/text/[cgj]*/*.c"), *ROOT.glob("client/gateway/*.c")]
     return {word for path in sources for word in re.findall(r'"[\w$.-]{3,60}"', path.read_text(), re.ASCII)}
 

@@ -1,4 +1,4 @@
-/* A card's rope, cache and attention against the scalar kernels. */
+/* A GPU's rope, cache and attention against the scalar kernels. */
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
@@ -52,7 +52,7 @@ static struct stage set_stage(const struct scene *scene) {
     s.h.step.position = s.position = keep(aligned_bytes(4 * s.tokens));
     s.h.step.first_page = s.first_page = keep(aligned_bytes(4 * s.tokens));
     s.h.step.pages = keep(noise_order(scene->runs * (int)s.table));
-    s.h.step.turns = keep(noise_floats(s.tokens * s.h.rope_dims, 1));
+    s.h.step.cos_sin = keep(noise_floats(s.tokens * s.h.rope_dims, 1));
     for (int run = 0, start = scene->position; run < scene->runs; run++, start /= 3) {
         for (int t = 0; t < scene->run_tokens; t++) {
             s.position[run * scene->run_tokens + t] = start + t;
@@ -73,18 +73,18 @@ static struct stage set_stage(const struct scene *scene) {
 static void store_on_host(const struct stage *s, int64_t t, bool interleaved) {
     const struct cpu_kernels *k = cpu_kernels_at(0);
     const struct gpu_heads *h = &s->h;
-    const float *turns = h->step.turns + t * h->rope_dims;
+    const float *cos_sin = h->step.cos_sin + t * h->rope_dims;
     for (int64_t head = 0; head < h->heads; head++) {
         float *query = h->query + (t * h->heads + head) * h->key_dim;
         if (!h->latent_dim) k->rms_norm(query, s->norm, 0.1F, query, h->key_dim);
-        k->rotate(query + (h->latent_dim ? h->key_dim - h->rope_dims : 0), turns, h->rope_dims / 2, interleaved);
+        k->rotate(query + (h->latent_dim ? h->key_dim - h->rope_dims : 0), cos_sin, h->rope_dims / 2, interleaved);
     }
     float *row = s->key_value + t * h->kv_heads * s->stored;
     for (int64_t head = 0, slot = s->position[t] % PAGE; head < h->kv_heads; head++) {
         uint8_t *page = head_page(s, h->step.pages[s->first_page[t] + s->position[t] / PAGE], head);
         float *key = row + head * s->key;
         k->rms_norm(key, s->norm, 0.1F, key, h->latent_dim ? h->latent_dim : h->key_dim);
-        k->rotate(key + h->latent_dim, turns, h->rope_dims / 2, interleaved);
+        k->rotate(key + h->latent_dim, cos_sin, h->rope_dims / 2, interleaved);
         k->to_cache(h->cache_type, key, page + slot * s->key_bytes, s->key);
         if (!h->latent_dim)
             k->to_cache(h->cache_type, row + h->kv_heads * s->key + head * s->value,
@@ -126,15 +126,15 @@ static void check(const struct scene *scene) {
               scene->run_tokens, scene->position, scene->most_spans);
     int64_t rows = s.tokens * s.h.heads, spans = rows * scene->most_spans;
     struct gpu_heads h = s.h;
-    h.cache = on_card(s.h.cache, s.cache_bytes);
-    h.query = on_card(s.h.query, 4 * rows * h.key_dim);
-    h.step = (struct gpu_step){.position = on_card(s.position, 4 * s.tokens),
-                               .first_page = on_card(s.first_page, 4 * s.tokens),
-                               .pages = on_card(s.h.step.pages, 4 * s.table * scene->runs),
-                               .turns = on_card(s.h.step.turns, 4 * s.tokens * h.rope_dims)};
-    const float *norm = on_card(s.norm, 4 * s.key);
+    h.cache = on_gpu(s.h.cache, s.cache_bytes);
+    h.query = on_gpu(s.h.query, 4 * rows * h.key_dim);
+    h.step = (struct gpu_step){.position = on_gpu(s.position, 4 * s.tokens),
+                               .first_page = on_gpu(s.first_page, 4 * s.tokens),
+                               .pages = on_gpu(s.h.step.pages, 4 * s.table * scene->runs),
+                               .cos_sin = on_gpu(s.h.step.cos_sin, 4 * s.tokens * h.rope_dims)};
+    const float *norm = on_gpu(s.norm, 4 * s.key);
     struct gpu_storing storing = {h,
-                                  on_card(s.key_value, 4 * s.tokens * h.kv_heads * s.stored),
+                                  on_gpu(s.key_value, 4 * s.tokens * h.kv_heads * s.stored),
                                   h.latent_dim ? NULL : norm,
                                   norm,
                                   0.1F,
@@ -144,23 +144,23 @@ static void check(const struct scene *scene) {
                                 scene->runs,
                                 scene->run_tokens,
                                 2 / sqrtf((float)s.key),
-                                on_card(s.out, 4 * rows * s.value),
+                                on_gpu(s.out, 4 * rows * s.value),
                                 spans,
-                                on_card(NULL, 4 * spans * s.value),
-                                on_card(NULL, 4 * spans),
+                                on_gpu(NULL, 4 * spans * s.value),
+                                on_gpu(NULL, 4 * spans),
                                 s.window,
-                                .sinks = s.sinks ? on_card(s.sinks, 4L * h.heads) : NULL};
+                                .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL};
     gpu_store_keys(queue, &storing);
     gpu_attend(queue, &job);
 
     for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved);
     for (int64_t row = 0; row < rows; row++) attend_on_host(&s, row / h.heads, row % h.heads, job.scale);
-    assert_close(from_card(h.query, 4 * rows * h.key_dim), s.h.query, rows * h.key_dim, 1e-5);
-    assert_close(from_card(job.out, 4 * rows * s.value), s.out, rows * s.value, 4e-3);
+    assert_close(from_gpu(h.query, 4 * rows * h.key_dim), s.h.query, rows * h.key_dim, 1e-5);
+    assert_close(from_gpu(job.out, 4 * rows * s.value), s.out, rows * s.value, 4e-3);
     rig_clear(NULL);
 }
 
-/* As on a card with room for many blocks, and with the least shared memory of any card. */
+/* As on a GPU with room for many blocks, and with the least shared memory of any GPU. */
 static void check_both_ways(struct scene scene) {
     struct gpu_queue real = *queue;
     queue->multiprocessors = 128;

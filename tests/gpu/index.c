@@ -1,4 +1,4 @@
-/* A card's scan, selection and attention to lists against the CPU's scalar kernels. */
+/* A GPU's scan, selection and attention to lists against the CPU's scalar kernels. */
 #include "kernels/cpu/select.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
@@ -9,19 +9,19 @@ enum { PAGES = 11, TOKENS = 3, SCORES = PAGES * LIST_PAGE };
 /* The first has too few entries to select. */
 static const int32_t positions[TOKENS] = {2, 383, SCORES - 5}, first_pages[TOKENS];
 
-static struct gpu_step step_on_card(const int32_t *pages) {
-    return (struct gpu_step){.position = on_card(positions, sizeof positions),
-                             .first_page = on_card(first_pages, sizeof first_pages),
-                             .pages = on_card(pages, 4L * PAGES),
-                             .window_pages = on_card(pages, 4L * PAGES)};
+static struct gpu_step step_on_gpu(const int32_t *pages) {
+    return (struct gpu_step){.position = on_gpu(positions, sizeof positions),
+                             .first_page = on_gpu(first_pages, sizeof first_pages),
+                             .pages = on_gpu(pages, 4L * PAGES),
+                             .window_pages = on_gpu(pages, 4L * PAGES)};
 }
 
-/* Writes the same rows to the host and the card. */
-static void noise_pages(enum cache_type type, int ratio, int width, const uint8_t **host, const uint8_t **card) {
+/* Writes the same rows to the host and the GPU. */
+static void noise_pages(enum cache_type type, int ratio, int width, const uint8_t **host, const uint8_t **device) {
     int64_t rows = (int64_t)PAGES * entries_in_page(ratio), bytes = rows * cache_row_bytes(type, width);
     uint8_t *own = keep(aligned_bytes(bytes));
     noise_cache_rows(type, own, rows, width);
-    *host = own, *card = on_card(own, bytes);
+    *host = own, *device = on_gpu(own, bytes);
 }
 
 /* With one head, half of the scores are zero. */
@@ -30,22 +30,22 @@ static void check_selection(struct gpu_selection job) {
     int64_t width = (int64_t)job.heads * job.dim;
     float *queries = keep(noise_floats(TOKENS * width, 1)),
           *weights = keep(noise_floats((int64_t)TOKENS * job.heads, 1));
-    float *turns = keep(noise_floats((int64_t)TOKENS * job.rope_dims, 1)), scores[SCORES];
+    float *cos_sin = keep(noise_floats((int64_t)TOKENS * job.rope_dims, 1)), scores[SCORES];
     struct scan scan = {
         .heads = job.heads, .dim = job.dim, .pages = keep(noise_order(PAGES)), .ratio = job.ratio, .scores = scores};
     noise_pages(CACHE_F16, job.ratio, job.dim, &scan.keys, &job.keys);
-    job.step = step_on_card(scan.pages);
-    job.step.turns = on_card(turns, 4L * TOKENS * job.rope_dims);
-    job.tokens = TOKENS, job.weight_stride = job.heads, job.turn_stride = job.rope_dims, job.score_stride = SCORES;
-    job.queries = on_card(queries, 4 * width * TOKENS), job.weights = on_card(weights, 4L * TOKENS * job.heads);
-    job.scores = on_card(NULL, 4L * TOKENS * SCORES), job.selected = on_card(NULL, 4L * TOKENS * job.top_k);
+    job.step = step_on_gpu(scan.pages);
+    job.step.cos_sin = on_gpu(cos_sin, 4L * TOKENS * job.rope_dims);
+    job.tokens = TOKENS, job.weight_stride = job.heads, job.cos_sin_stride = job.rope_dims, job.score_stride = SCORES;
+    job.queries = on_gpu(queries, 4 * width * TOKENS), job.weights = on_gpu(weights, 4L * TOKENS * job.heads);
+    job.scores = on_gpu(NULL, 4L * TOKENS * SCORES), job.selected = on_gpu(NULL, 4L * TOKENS * job.top_k);
     gpu_select(queue, &job);
-    const float *got = from_card(job.scores, 4L * TOKENS * SCORES);
-    const int32_t *selected = from_card(job.selected, 4L * TOKENS * job.top_k);
+    const float *got = from_gpu(job.scores, 4L * TOKENS * SCORES);
+    const int32_t *selected = from_gpu(job.selected, 4L * TOKENS * job.top_k);
     for (int64_t t = 1; t < TOKENS; t++) {
         for (int64_t head = 0; head < job.heads; head++)
-            cpu_kernels_at(0)->rotate(queries + t * width + head * job.dim + job.first_turned,
-                                      turns + t * job.rope_dims, job.rope_dims / 2, job.interleaved);
+            cpu_kernels_at(0)->rotate(queries + t * width + head * job.dim + job.first_rotated,
+                                      cos_sin + t * job.rope_dims, job.rope_dims / 2, job.interleaved);
         scan.queries = queries + t * width, scan.weights = weights + t * job.heads;
         scan.count = entry_count(job.ratio, positions[t]);
         cpu_kernels_at(0)->scan(&scan);
@@ -60,7 +60,7 @@ static void check_selection(struct gpu_selection job) {
 static void selections(void **state) {
     (void)state;
     check_selection((struct gpu_selection){
-        .heads = 64, .dim = 128, .ratio = 4, .top_k = 40, .first_turned = 64, .rope_dims = 64, .interleaved = true});
+        .heads = 64, .dim = 128, .ratio = 4, .top_k = 40, .first_rotated = 64, .rope_dims = 64, .interleaved = true});
     check_selection((struct gpu_selection){.heads = 19, .dim = 24, .ratio = 1, .top_k = 382, .rope_dims = 16});
     check_selection((struct gpu_selection){.heads = 1, .dim = 8, .ratio = 1, .top_k = 300, .rope_dims = 8});
 }
@@ -80,19 +80,19 @@ static void check_lists(int heads, int width, enum cache_type type, struct key_l
                                           .key_dim = width,
                                           .value_dim = width,
                                           .cache_type = type,
-                                          .step = step_on_card(pages),
-                                          .query = on_card(queries, 4 * rows * width),
+                                          .step = step_on_gpu(pages),
+                                          .query = on_gpu(queries, 4 * rows * width),
                                           .compressed = true},
                                 .runs = TOKENS,
                                 .run_tokens = 1,
                                 .scale = 0.1F,
-                                .out = on_card(NULL, 4 * rows * width),
+                                .out = on_gpu(NULL, 4 * rows * width),
                                 .span_rows = rows * SPANS,
-                                .span_outputs = on_card(NULL, 4 * rows * SPANS * width),
-                                .span_log_sums = on_card(NULL, 4 * rows * SPANS),
-                                .sinks = on_card(sinks, 4L * heads),
+                                .span_outputs = on_gpu(NULL, 4 * rows * SPANS * width),
+                                .span_log_sums = on_gpu(NULL, 4 * rows * SPANS),
+                                .sinks = on_gpu(sinks, 4L * heads),
                                 .lists = lists,
-                                .selected = on_card(selected, sizeof selected)};
+                                .selected = on_gpu(selected, sizeof selected)};
     noise_pages(type, 1, width, &lists.recent, &job.lists.recent);
     noise_pages(type, lists.ratio, width, &lists.entries, &job.lists.entries);
     struct gpu_queue real = *queue;
@@ -117,7 +117,7 @@ static void check_lists(int heads, int width, enum cache_type type, struct key_l
                                 .lists = &lists,
                                 .listing = {positions[t], pages, pages, selected + t * lists.top_k}});
     }
-    assert_close(from_card(job.out, 4 * rows * width), expected, rows * width, 4e-3);
+    assert_close(from_gpu(job.out, 4 * rows * width), expected, rows * width, 4e-3);
     rig_clear(NULL);
 }
 

@@ -1,4 +1,4 @@
-/* Messages between a card and the host, on both sides of the size at which they take two kernels. */
+/* Messages between a GPU and the host, on both sides of the size at which they take two kernels. */
 #include <sched.h>
 
 #include "tests/gpu/rig.h"
@@ -7,14 +7,14 @@
 
 static void exchange(int64_t count) {
     NAME_CASE("%lld floats", (long long)count);
-    const uint64_t base = 1ULL << 40, *ticket = on_card(&base, sizeof base);
+    const uint64_t base = 1ULL << 40, *ticket = on_gpu(&base, sizeof base);
     struct mailbox *up = pinned(4 * count + (int64_t)sizeof *up), *down = pinned(4 * count + (int64_t)sizeof *down);
     float *sent = keep(noise_floats(count, 1)), *answer = keep(noise_floats(count, 1)),
-          *values = on_card(sent, 4 * count);
+          *values = on_gpu(sent, 4 * count);
     float *exported = pinned(4 * count);
     down->ticket = base + 1;
     gpu_send(queue, up, ticket, 1, values, count);
-    /* A sanitizer finishes each launch before it returns, so the host answers before the card asks. */
+    /* A sanitizer finishes each launch before it returns, so the host answers before the GPU asks. */
     while (__atomic_load_n(&up->ticket, __ATOMIC_ACQUIRE) != base + 1) {
         cudaError_t state = cudaStreamQuery(queue->stream);
         assert_true(state == cudaSuccess || state == cudaErrorNotReady);

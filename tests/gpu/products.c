@@ -1,9 +1,9 @@
-/* A card's matrix products, with the kernels that feed them, against the scalar kernels. */
+/* A GPU's matrix products, with the kernels that feed them, against the scalar kernels. */
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
-/* With few tokens both sides round the inputs alike, but for ties. With many, the card rounds both factors to FP16. */
+/* With few tokens both sides round the inputs alike, but for ties. With many, the GPU rounds both factors to FP16. */
 #define FEW_SHARE 5e-4
 #define MANY_SHARE 2e-3
 
@@ -12,24 +12,24 @@ static const struct cpu_kernels *scalar(void) {
 }
 
 /* out += scale * matrix . input */
-static void multiply_on_host(struct matrix matrix, bool few, const float *input, float scale, float *out) {
+static void matmul_on_host(struct matrix matrix, bool few, const float *input, float scale, float *out) {
     enum input_form form = few && !layout_is_float(matrix.type) ? INPUT_NARROW : INPUT_F32;
     void *encoded = aligned_bytes(input_bytes(form, matrix.cols));
     scalar()->encode[form](input, encoded, matrix.cols);
-    struct product product = {.matrix = matrix,
-                              .rows = matrix.rows,
-                              .tokens = 1,
-                              .form = form,
-                              .input = encoded,
-                              .scale = scale,
-                              .add = true};
-    product.output = out;
-    scalar()->multiply[form](&product);
+    struct matmul matmul = {.matrix = matrix,
+                            .rows = matrix.rows,
+                            .tokens = 1,
+                            .form = form,
+                            .input = encoded,
+                            .scale = scale,
+                            .add = true};
+    matmul.output = out;
+    scalar()->matmul[form](&matmul);
     free(encoded);
 }
 
 static struct gpu_target target_of(struct matrix matrix, int64_t stride) {
-    return (struct gpu_target){.panels = on_card(matrix.panels, matrix_bytes(matrix.type, matrix.rows, matrix.cols)),
+    return (struct gpu_target){.panels = on_gpu(matrix.panels, matrix_bytes(matrix.type, matrix.rows, matrix.cols)),
                                .panel_bytes = panel_bytes(matrix.type, matrix.cols),
                                .type = matrix.type,
                                .rows = (int)matrix.rows,
@@ -42,12 +42,12 @@ static struct matrix kept_matrix(enum weight_type type, int64_t rows, int64_t co
     return matrix;
 }
 
-static void multiply(bool few, const struct gpu_product *product) {
-    (few ? gpu_multiply_few : gpu_multiply_many)(queue, product);
+static void run_matmul(bool few, const struct gpu_matmul *matmul) {
+    (few ? gpu_gemv : gpu_gemm)(queue, matmul);
 }
 
 static struct gpu_preparation preparation_of(const float *values, int rows, int cols, bool few) {
-    return (struct gpu_preparation){.from = {on_card(values, 4L * rows * cols), cols, 0},
+    return (struct gpu_preparation){.from = {on_gpu(values, 4L * rows * cols), cols, 0},
                                     .rows = rows,
                                     .heads = 1,
                                     .cols = cols,
@@ -61,36 +61,36 @@ static void check_projection(enum weight_type type, int rows, int cols, int toke
     bool few = tokens <= GPU_FEW_TOKENS;
     float *inputs = keep(noise_floats((int64_t)tokens * cols, 3)), *norm = keep(noise_floats(cols, 2));
     struct gpu_preparation preparation = preparation_of(inputs, tokens, cols, few);
-    preparation.norm = on_card(norm, 4L * cols);
+    preparation.norm = on_gpu(norm, 4L * cols);
     preparation.epsilon = 0.5F;
     for (int64_t t = 0; t < tokens; t++) scalar()->rms_norm(inputs + t * cols, norm, 0.5F, inputs + t * cols, cols);
-    struct gpu_product product = {.targets = 3,
-                                  .cols = cols,
-                                  .tokens = tokens,
-                                  .inputs = preparation.to,
-                                  .float_stride = cols,
-                                  .scale = 0.75F,
-                                  .add = true,
-                                  .heads = 1};
+    struct gpu_matmul matmul = {.targets = 3,
+                                .cols = cols,
+                                .tokens = tokens,
+                                .inputs = preparation.to,
+                                .float_stride = cols,
+                                .scale = 0.75F,
+                                .add = true,
+                                .heads = 1};
     float *expected[3];
     for (int i = 0; i < 3; i++) {
         struct matrix matrix = kept_matrix(i == 1 ? TYPE_BF16 : type, i ? 5L * i : rows, cols);
         int64_t stride = matrix.rows + 3;
         float *bias = keep(noise_floats(matrix.rows, 1));
         expected[i] = keep(noise_floats(tokens * stride, 1));
-        product.target[i] = target_of(matrix, stride);
-        product.target[i].out = on_card(expected[i], 4 * stride * tokens);
-        product.target[i].bias = on_card(bias, 4 * matrix.rows);
+        matmul.target[i] = target_of(matrix, stride);
+        matmul.target[i].out = on_gpu(expected[i], 4 * stride * tokens);
+        matmul.target[i].bias = on_gpu(bias, 4 * matrix.rows);
         for (int64_t t = 0; t < tokens; t++) {
-            multiply_on_host(matrix, few, inputs + t * cols, 0.75F, expected[i] + t * stride);
+            matmul_on_host(matrix, few, inputs + t * cols, 0.75F, expected[i] + t * stride);
             scalar()->accumulate(bias, 0.75F, expected[i] + t * stride, matrix.rows);
         }
     }
     gpu_prepare(queue, &preparation);
-    multiply(few, &product);
+    run_matmul(few, &matmul);
     for (int i = 0; i < 3; i++) {
-        int64_t count = tokens * product.target[i].stride;
-        assert_close(from_card(product.target[i].out, 4 * count), expected[i], count, MANY_SHARE);
+        int64_t count = tokens * matmul.target[i].stride;
+        assert_close(from_gpu(matmul.target[i].out, 4 * count), expected[i], count, MANY_SHARE);
     }
     rig_clear(NULL);
 }
@@ -116,27 +116,26 @@ static void stacks_of_heads(void **state) {
         struct matrix stack = kept_matrix(TYPE_Q8_0, (int64_t)HEADS * ROWS, COLS);
         float *inputs = keep(noise_floats(rows * (COLS + GAP), 1)), *expected = keep(noise_floats(rows * ROWS, 0));
         for (int64_t r = 0; r < rows; r++)
-            multiply_on_host(
-                (struct matrix){(const char *)stack.panels + r % HEADS * head_bytes, TYPE_Q8_0, ROWS, COLS}, few,
-                inputs + r * (COLS + GAP), 1, expected + r * ROWS);
+            matmul_on_host((struct matrix){(const char *)stack.panels + r % HEADS * head_bytes, TYPE_Q8_0, ROWS, COLS},
+                           few, inputs + r * (COLS + GAP), 1, expected + r * ROWS);
         struct gpu_preparation preparation = preparation_of(inputs, (int)rows, COLS + GAP, few);
         preparation.from = (struct head_rows){preparation.from.values, (int64_t)HEADS * (COLS + GAP), COLS + GAP};
         preparation.heads = HEADS;
         preparation.cols = COLS;
-        struct gpu_product product = {.target = {target_of(stack, (int64_t)HEADS * ROWS)},
-                                      .targets = 1,
-                                      .cols = COLS,
-                                      .tokens = tokens,
-                                      .inputs = preparation.to,
-                                      .scale = 1,
-                                      .heads = HEADS,
-                                      .head_bytes = head_bytes,
-                                      .head_stride = ROWS};
-        product.target[0].rows = ROWS;
-        product.target[0].out = on_card(NULL, 4 * rows * ROWS);
+        struct gpu_matmul matmul = {.target = {target_of(stack, (int64_t)HEADS * ROWS)},
+                                    .targets = 1,
+                                    .cols = COLS,
+                                    .tokens = tokens,
+                                    .inputs = preparation.to,
+                                    .scale = 1,
+                                    .heads = HEADS,
+                                    .head_bytes = head_bytes,
+                                    .head_stride = ROWS};
+        matmul.target[0].rows = ROWS;
+        matmul.target[0].out = on_gpu(NULL, 4 * rows * ROWS);
         gpu_prepare(queue, &preparation);
-        multiply(few, &product);
-        assert_close(from_card(product.target[0].out, 4 * rows * ROWS), expected, rows * ROWS,
+        run_matmul(few, &matmul);
+        assert_close(from_gpu(matmul.target[0].out, 4 * rows * ROWS), expected, rows * ROWS,
                      few ? FEW_SHARE : MANY_SHARE);
     }
 }
@@ -151,22 +150,22 @@ static void check_extremes(enum weight_type type, bool few) {
         ups[i] = i / COLS == 1 ? 0 : i / 32 == 2 ? (gates[i] = 3000) : noise_float();
     ups[2 * COLS + 77] = NAN;
     struct gpu_preparation preparation = preparation_of(gates, TOKENS, COLS, few);
-    preparation.ups = on_card(ups, sizeof ups);
+    preparation.ups = on_gpu(ups, sizeof ups);
     preparation.gating = SWIGLU;
     scalar()->swiglu(SWIGLU, gates, ups, COLS);
-    multiply_on_host(matrix, few, gates, 1, expected);
-    struct gpu_product product = {.target = {target_of(matrix, ROWS)},
-                                  .targets = 1,
-                                  .cols = COLS,
-                                  .tokens = TOKENS,
-                                  .inputs = preparation.to,
-                                  .float_stride = COLS,
-                                  .scale = 1,
-                                  .heads = 1};
-    product.target[0].out = on_card(NULL, 4L * TOKENS * ROWS);
+    matmul_on_host(matrix, few, gates, 1, expected);
+    struct gpu_matmul matmul = {.target = {target_of(matrix, ROWS)},
+                                .targets = 1,
+                                .cols = COLS,
+                                .tokens = TOKENS,
+                                .inputs = preparation.to,
+                                .float_stride = COLS,
+                                .scale = 1,
+                                .heads = 1};
+    matmul.target[0].out = on_gpu(NULL, 4L * TOKENS * ROWS);
     gpu_prepare(queue, &preparation);
-    multiply(few, &product);
-    const float *got = from_card(product.target[0].out, 4L * TOKENS * ROWS);
+    run_matmul(few, &matmul);
+    const float *got = from_gpu(matmul.target[0].out, 4L * TOKENS * ROWS);
     assert_close(got, expected, 2L * ROWS, MANY_SHARE);
     for (int r = 0; r < ROWS; r++) assert_true(got[ROWS + r] == 0 && isnan(got[2 * ROWS + r]));
 }
@@ -192,36 +191,36 @@ static void check_experts(int tokens) {
         experts[e] = (struct gpu_expert){{e % 3 ? target_of(matrices[e], 0).panels : NULL}, e % 3 ? ROUND : e - 1};
     }
     float *inputs = keep(noise_floats((int64_t)tokens * COLS, 1)), *mix = keep(noise_floats(pairs, 1));
-    float *expected = keep(noise_floats(outputs, 1)), *out = on_card(expected, 4 * outputs);
+    float *expected = keep(noise_floats(outputs, 1)), *out = on_gpu(expected, 4 * outputs);
     int32_t *chosen = keep(aligned_bytes(4 * pairs));
     for (int64_t t = 0; t < tokens; t++) {
         memcpy(chosen + t * TOP_K, keep(noise_order(EXPERTS)), TOP_K * sizeof *chosen);
         for (int64_t pair = t * TOP_K; pair < (t + 1) * TOP_K; pair++)
             if (chosen[pair] % 3)
-                multiply_on_host(matrices[chosen[pair]], few, inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
+                matmul_on_host(matrices[chosen[pair]], few, inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
     }
     struct gpu_preparation preparation = preparation_of(inputs, tokens, COLS, few);
-    struct gpu_product product = {.target = {target_of(matrices[0], WIDTH)},
-                                  .targets = 1,
-                                  .cols = COLS,
-                                  .tokens = 1,
-                                  .inputs = preparation.to,
-                                  .scale = 1,
-                                  .heads = 1,
-                                  .most_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
-                                  .choices = {on_card(chosen, 4 * pairs), on_card(mix, 4 * pairs), TOP_K, tokens, TOP_K,
-                                              on_card(experts, sizeof experts), EXPERTS, .round = ROUND}};
-    product.target[0].out = on_card(NULL, 4 * pairs * WIDTH);
+    struct gpu_matmul matmul = {.target = {target_of(matrices[0], WIDTH)},
+                                .targets = 1,
+                                .cols = COLS,
+                                .tokens = 1,
+                                .inputs = preparation.to,
+                                .scale = 1,
+                                .heads = 1,
+                                .most_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
+                                .choices = {on_gpu(chosen, 4 * pairs), on_gpu(mix, 4 * pairs), TOP_K, tokens, TOP_K,
+                                            on_gpu(experts, sizeof experts), EXPERTS, .round = ROUND}};
+    matmul.target[0].out = on_gpu(NULL, 4 * pairs * WIDTH);
     if (!few) {
-        product.groups =
-            (struct gpu_groups){on_card(NULL, 4 * pairs), on_card(NULL, 4 * pairs),
-                                on_card(NULL, product.most_tiles * (int64_t)sizeof(struct gpu_tile)), on_card(NULL, 8)};
-        gpu_group(queue, &product.choices, &product.groups);
+        matmul.groups =
+            (struct gpu_groups){on_gpu(NULL, 4 * pairs), on_gpu(NULL, 4 * pairs),
+                                on_gpu(NULL, matmul.most_tiles * (int64_t)sizeof(struct gpu_tile)), on_gpu(NULL, 8)};
+        gpu_group(queue, &matmul.choices, &matmul.groups);
     }
     gpu_prepare(queue, &preparation);
-    multiply(few, &product);
-    gpu_combine(queue, &product.choices, product.groups.row_of, product.target[0].out, WIDTH, 2, out, true);
-    assert_close(from_card(out, 4 * outputs), expected, outputs, few ? FEW_SHARE : MANY_SHARE);
+    run_matmul(few, &matmul);
+    gpu_combine(queue, &matmul.choices, matmul.groups.row_of, matmul.target[0].out, WIDTH, 2, out, true);
+    assert_close(from_gpu(out, 4 * outputs), expected, outputs, few ? FEW_SHARE : MANY_SHARE);
     rig_clear(NULL);
 }
 
@@ -244,10 +243,10 @@ static void embedding_and_kept_rows(void **state) {
             for (int col = 0; col < COLS; col++) expected[i][col] *= 12;
         }
         struct gpu_target target = target_of(matrix, COLS);
-        target.out = on_card(NULL, 4L * COUNT_OF(tokens) * COLS);
-        gpu_embed(queue, &target, COLS, on_card(tokens, sizeof tokens), COUNT_OF(tokens), 12);
-        gpu_keep_rows(queue, target.out, COLS, on_card(kept, sizeof kept), KEPT);
-        assert_close(from_card(target.out, sizeof expected), (float *)expected, (int64_t)KEPT * COLS, 1e-6);
+        target.out = on_gpu(NULL, 4L * COUNT_OF(tokens) * COLS);
+        gpu_embed(queue, &target, COLS, on_gpu(tokens, sizeof tokens), COUNT_OF(tokens), 12);
+        gpu_keep_rows(queue, target.out, COLS, on_gpu(kept, sizeof kept), KEPT);
+        assert_close(from_gpu(target.out, sizeof expected), (float *)expected, (int64_t)KEPT * COLS, 1e-6);
     }
 }
 

@@ -1,5 +1,5 @@
-/* A card's delta rule against the scalar kernel. */
-#include "kernels/cpu/recurrence.h"
+/* A GPU's delta rule against the scalar kernel. */
+#include "kernels/cpu/gated_delta_net.h"
 
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
@@ -8,7 +8,7 @@
 enum { RUNS = 2, TOKENS = 19, SAVED = 17, SLOTS = 2 * RUNS };
 
 /* Tokens from `first` to `end` of each run. Run r saves to slot r at its end, and to RUNS + r after SAVED tokens. */
-static float *run_on_card(struct gpu_recurrence job, const float *rows, int first, int end, int from_slot) {
+static float *run_on_gpu(struct gpu_gdn_operands job, const float *rows, int first, int end, int from_slot) {
     int64_t stride = delta_row_floats(&job.shape), count = end - first,
             width = (int64_t)job.shape.value_heads * job.shape.value_dim;
     int32_t from[RUNS * TOKENS], to[RUNS * TOKENS];
@@ -21,12 +21,12 @@ static float *run_on_card(struct gpu_recurrence job, const float *rows, int firs
         }
     }
     job.step =
-        (struct gpu_step){.state_from = on_card(from, 4 * count * RUNS), .state_to = on_card(to, 4 * count * RUNS)};
+        (struct gpu_step){.state_from = on_gpu(from, 4 * count * RUNS), .state_to = on_gpu(to, 4 * count * RUNS)};
     job.run_tokens = (int)count;
-    job.rows = on_card(own, 4 * stride * RUNS * count);
-    job.out = on_card(NULL, 4 * width * RUNS * count);
-    gpu_recur(queue, &job);
-    return from_card(job.out, 4 * width * RUNS * count);
+    job.rows = on_gpu(own, 4 * stride * RUNS * count);
+    job.out = on_gpu(NULL, 4 * width * RUNS * count);
+    gpu_gated_delta_net(queue, &job);
+    return from_gpu(job.out, 4 * width * RUNS * count);
 }
 
 static void check(struct delta_shape shape) {
@@ -35,36 +35,36 @@ static void check(struct delta_shape shape) {
     float *rows = keep(noise_floats(stride * RUNS * TOKENS, 3)),
           *expected = keep(aligned_bytes(4 * width * RUNS * TOKENS));
     float *bias = keep(noise_floats(heads, 1)), *scale = keep(noise_floats(heads, 1));
-    struct recurrence r = {.shape = shape,
-                           .tokens = TOKENS,
-                           .taps = keep(noise_floats(taps, 1)),
-                           .norm = keep(noise_floats(shape.value_dim, 2)),
-                           .epsilon = 1e-3F,
-                           .out_stride = width,
-                           .scratch = keep(aligned_bytes(4 * delta_scratch_floats(&shape)))};
+    struct gdn_operands r = {.shape = shape,
+                             .tokens = TOKENS,
+                             .taps = keep(noise_floats(taps, 1)),
+                             .norm = keep(noise_floats(shape.value_dim, 2)),
+                             .epsilon = 1e-3F,
+                             .out_stride = width,
+                             .scratch = keep(aligned_bytes(4 * delta_scratch_floats(&shape)))};
     for (r.head = 0; r.head < heads; r.head++) {
         r.decay_bias = bias[r.head], r.decay_scale = scale[r.head] = -expf(scale[r.head] - 3);
         for (int64_t run = 0; run < RUNS; run++) {
             r.rows = rows + run * TOKENS * stride;
             r.out = expected + run * TOKENS * width + (int64_t)r.head * shape.value_dim;
             r.state = keep(aligned_bytes(4 * delta_head_floats(&shape)));
-            cpu_kernels_at(0)->recur(&r);
+            cpu_kernels_at(0)->gated_delta_net(&r);
         }
     }
-    struct gpu_recurrence job = {.shape = shape,
-                                 .runs = RUNS,
-                                 .taps = on_card(r.taps, 4 * taps),
-                                 .decay_bias = on_card(bias, 4 * heads),
-                                 .decay_scale = on_card(scale, 4 * heads),
-                                 .norm = on_card(r.norm, 4L * shape.value_dim),
-                                 .epsilon = r.epsilon,
-                                 .states = on_card(NULL, 4 * heads * SLOTS * delta_head_floats(&shape))};
+    struct gpu_gdn_operands job = {.shape = shape,
+                                   .runs = RUNS,
+                                   .taps = on_gpu(r.taps, 4 * taps),
+                                   .decay_bias = on_gpu(bias, 4 * heads),
+                                   .decay_scale = on_gpu(scale, 4 * heads),
+                                   .norm = on_gpu(r.norm, 4L * shape.value_dim),
+                                   .epsilon = r.epsilon,
+                                   .states = on_gpu(NULL, 4 * heads * SLOTS * delta_head_floats(&shape))};
     /* All at once, then again from the save, and then one more token in place. */
     static const int passes[][3] = {{0, TOKENS, 0}, {SAVED, SAVED + 1, RUNS}, {SAVED + 1, TOKENS, 0}};
     for (int i = 0; i < COUNT_OF(passes); i++) {
         int first = passes[i][0], count = passes[i][1] - first;
         NAME_CASE("heads of %d and %d, %d taps, from %d", shape.key_dim, shape.value_dim, shape.taps, first);
-        const float *got = run_on_card(job, rows, first, passes[i][1], passes[i][2]);
+        const float *got = run_on_gpu(job, rows, first, passes[i][1], passes[i][2]);
         for (int64_t run = 0; run < RUNS; run++)
             assert_close(got + run * count * width, expected + (run * TOKENS + first) * width, count * width, 5e-5);
     }

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_BUFFERS = 4096 };
-enum place { ON_HOST, ON_CARD, PINNED };
+enum { MAX_BUFFERS = 4096 };
+enum place { ON_HOST, ON_GPU, PINNED };
 
 static struct gpu_queue the_queue;
 struct gpu_queue *const queue = &the_queue;
@@ -13,17 +13,17 @@ struct gpu_queue *const queue = &the_queue;
 static struct {
     void *memory;
     enum place place;
-} buffers[MOST_BUFFERS];
+} buffers[MAX_BUFFERS];
 static int buffer_count;
 
 static void must(cudaError_t result) {
     if (gpu_note(queue, result)) return;
-    fprintf(stderr, "the card failed: %s\n", cudaGetErrorString(queue->error));
+    fprintf(stderr, "the GPU failed: %s\n", cudaGetErrorString(queue->error));
     exit(1);
 }
 
 static void *remember(void *memory, enum place place) {
-    if (!memory || buffer_count == MOST_BUFFERS) abort();
+    if (!memory || buffer_count == MAX_BUFFERS) abort();
     buffers[buffer_count].place = place;
     return buffers[buffer_count++].memory = memory;
 }
@@ -57,13 +57,13 @@ void *keep(const void *host) {
     return remember((void *)host, ON_HOST);
 }
 
-void *on_card(const void *host, int64_t bytes) {
+void *on_gpu(const void *host, int64_t bytes) {
     void *memory = NULL;
     must(cudaMalloc(&memory, bytes));
     must(host ? cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, queue->stream)
               : cudaMemsetAsync(memory, 0xFF, bytes, queue->stream));
     rig_finish();
-    return remember(memory, ON_CARD);
+    return remember(memory, ON_GPU);
 }
 
 void *pinned(int64_t bytes) {
@@ -72,7 +72,7 @@ void *pinned(int64_t bytes) {
     return memset(remember(memory, PINNED), 0, bytes);
 }
 
-void *from_card(const void *memory, int64_t bytes) {
+void *from_gpu(const void *memory, int64_t bytes) {
     void *host = keep(calloc(bytes, 1));
     must(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, queue->stream));
     rig_finish();
@@ -80,10 +80,10 @@ void *from_card(const void *memory, int64_t bytes) {
 }
 
 struct gpu_inputs rig_inputs(int64_t rows, int64_t cols) {
-    return (struct gpu_inputs){.floats = on_card(NULL, 4 * rows * cols),
-                               .levels = on_card(NULL, rows * cols),
+    return (struct gpu_inputs){.floats = on_gpu(NULL, 4 * rows * cols),
+                               .levels = on_gpu(NULL, rows * cols),
                                .scales =
-                                   on_card(NULL, ceil_div(rows * cols, 32) * (int64_t)sizeof(struct gpu_group_scale)),
-                               .halves = on_card(NULL, 2 * rows * cols),
-                               .factors = on_card(NULL, 4 * rows)};
+                                   on_gpu(NULL, ceil_div(rows * cols, 32) * (int64_t)sizeof(struct gpu_group_scale)),
+                               .halves = on_gpu(NULL, 2 * rows * cols),
+                               .factors = on_gpu(NULL, 4 * rows)};
 }

@@ -86,7 +86,7 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
 }
 
 /* Given the right tokens, three drafts in four are right. */
-bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     (void)error;
     int row = 0;
     model->outputs = 0;

@@ -13,18 +13,18 @@
 #undef fail
 #include <cmocka.h>
 
-enum { MOST_STATES = 32 };
-enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MOST_PAGES = 16, MOST_CHUNK = 300 };
+enum { MAX_STATES = 32 };
+enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MAX_PAGES = 16, MAX_CHUNK = 300 };
 
 struct model {
     struct capacity capacity;
     int period; /* if not 0, most tokens repeat the one so far back */
-    int32_t cache[MOST_PAGES][PAGE_TOKENS], window_cache[MOST_PAGES][PAGE_TOKENS], draft_cache[MOST_PAGES][PAGE_TOKENS];
-    uint32_t states[MOST_STATES]; /* hashes of the tokens so far */
+    int32_t cache[MAX_PAGES][PAGE_TOKENS], window_cache[MAX_PAGES][PAGE_TOKENS], draft_cache[MAX_PAGES][PAGE_TOKENS];
+    uint32_t states[MAX_STATES]; /* hashes of the tokens so far */
     int outputs, last_asked, widest_batch;
-    int32_t next[MOST_CHUNK];
+    int32_t next[MAX_CHUNK];
     int rows; /* that a pass of the draft layer takes */
-    int32_t row_positions[MOST_CHUNK];
+    int32_t row_positions[MAX_CHUNK];
     float logits[VOCABULARY];
     bool interrupted;
 };

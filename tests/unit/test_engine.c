@@ -11,14 +11,14 @@ static void disturb(struct client *client) {
 }
 
 static void start_at_random(int seed) {
-    static const int chunks[] = {1, 5, 64, MOST_CHUNK};
+    static const int chunks[] = {1, 5, 64, MAX_CHUNK};
     srand48(seed);
-    struct engine_setup features = {.reuses_prefixes = seed % 5, .lookup = seed & 4, .draft_layer = seed & 8};
-    features.draft_tokens = (int)(lrand48() % (MOST_DRAFTS + 1));
+    struct engine_setup features = {.reuses_prefixes = seed % 5, .ngram = seed & 4, .mtp_layer = seed & 8};
+    features.draft_tokens = (int)(lrand48() % (MAX_DRAFTS + 1));
     struct capacity capacity = {.context = CONTEXT, .chunk = chunks[seed % 4]};
     capacity.pages = CONTEXT / PAGE_TOKENS + (int)(lrand48() % 8);
     capacity.sequences = 1 + (int)(lrand48() % 8);
-    capacity.window = (int)(features.draft_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
+    capacity.window = (int)(features.mtp_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
     capacity.states = lrand48() % 2 ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
     start_with(capacity, features);
     fake.period = seed % 3 * 4;
@@ -159,7 +159,7 @@ static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
     assert_true(
-        scheduler_init(&scheduler, &fake, &(struct capacity){CONTEXT, 8, MOST_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
+        scheduler_init(&scheduler, &fake, &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

@@ -1,6 +1,6 @@
 /* Entries on the CPU: pooling them, scanning and selecting them, and attention to a list. */
 #include "kernels/cpu/select.h"
-#include "kernels/pooling.h"
+#include "kernels/kv_compression.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 #include "tests/unit/tables.h"

@@ -1,4 +1,4 @@
-/* The load's pipeline: every value reaches its place in the plan, whatever the shards, nodes and cards. */
+/* The load's pipeline: every value reaches its place in the plan, whatever the shards, nodes and GPUs. */
 #include <fcntl.h>
 #include <math.h>
 #include <setjmp.h>
@@ -32,15 +32,15 @@ struct setup {
     struct workers workers;
     struct load load;
     uint8_t *memory[MAX_DEVICES];
-    bool broken_card;
+    bool broken_gpu;
     int reports;
     struct load_progress last;
 };
 
 static bool upload(void *context, int device, int64_t offset, const void *bytes, int64_t size, struct error *failure) {
     const struct setup *s = context;
-    if (s->broken_card) {
-        error_set(failure, "the card is gone");
+    if (s->broken_gpu) {
+        error_set(failure, "the GPU is gone");
         return false;
     }
     memcpy(s->memory[device] + offset, bytes, size);
@@ -59,8 +59,8 @@ static void prepare(struct setup *s, const char *model, int shards, int gpus) {
     struct placement_request request = {
         .description = &s->description,
         .options = {.threads = 3, .shards = shards, .context = 64, .gpus = gpus},
-        .card_count = gpus,
-        .cards = {{"first", 8 * GIB}, {"second", 8 * GIB}},
+        .gpu_count = gpus,
+        .gpu_offers = {{"first", 8 * GIB}, {"second", 8 * GIB}},
     };
     if (!s->checkpoint || !placement_decide(&request, &s->plan, &s->workers, &error)) fail_msg("%s", error.message);
     /* As on a machine with two nodes. The store binds neither. */
@@ -142,9 +142,9 @@ static void a_failed_upload_or_a_cancel_ends_the_load(void **state) {
     (void)state;
     struct setup s;
     prepare(&s, MODELS "qwen3-moe", 2, 1);
-    s.broken_card = true;
+    s.broken_gpu = true;
     assert_false(load_weights(&s.load, &error));
-    assert_string_equal(error.message, "the card is gone");
+    assert_string_equal(error.message, "the GPU is gone");
     release(&s);
 
     prepare(&s, MODELS "qwen3-moe", 2, 0);

@@ -13,18 +13,18 @@
 #undef fail
 #include <cmocka.h>
 
-enum { TRIALS = 300, MOST_LAYERS = 9, MOST_EXPERTS = 24, MOST_SHARDS = 5 };
+enum { TRIALS = 300, MAX_LAYERS = 9, MAX_EXPERTS = 24, MAX_SHARDS = 5 };
 
 static struct {
     struct description d;
-    struct weight weights[(MOST_LAYERS + 1) * ROLE_COUNT];
-    struct weight_set layers[MOST_LAYERS];
-    uint64_t counts[MOST_LAYERS * MOST_EXPERTS];
+    struct weight weights[(MAX_LAYERS + 1) * ROLE_COUNT];
+    struct weight_set layers[MAX_LAYERS];
+    uint64_t counts[MAX_LAYERS * MAX_EXPERTS];
     struct placement_options options;
     struct pins pins;
     struct node nodes[2];
     struct topology topology;
-    int shard_nodes[MOST_SHARDS];
+    int shard_nodes[MAX_SHARDS];
     struct problem problem;
     struct plan plan;
 } t;
@@ -42,7 +42,7 @@ static void add_stack(int layer, enum role role, int64_t count, int64_t rows, in
     (layer < 0 ? &t.d.global : &t.layers[layer])->of[role] = weight;
 }
 
-static void add_network(int layer, enum role gate, int64_t count, int64_t width) {
+static void add_mlp(int layer, enum role gate, int64_t count, int64_t width) {
     add_stack(layer, gate, count, width, t.d.hidden);
     add_stack(layer, gate + 1, count, width, t.d.hidden);
     add_stack(layer, gate + 2, count, t.d.hidden, width);
@@ -63,33 +63,32 @@ static void add_layer(int layer, bool sparse, int64_t expert_width) {
         add_stack(layer, W_V, 1, d->value_dim, d->hidden);
     }
     add_stack(layer, W_FFN_NORM, 1, 1, d->hidden);
-    if (!sparse || between(0, 1)) add_network(layer, W_GATE, 1, 32 * between(1, 64));
+    if (!sparse || between(0, 1)) add_mlp(layer, W_GATE, 1, 32 * between(1, 64));
     if (!sparse) return;
     add_stack(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
-    add_network(layer, W_EXPERT_GATE, d->routing.experts, expert_width);
+    add_mlp(layer, W_EXPERT_GATE, d->routing.experts, expert_width);
 }
 
 static void make_model(void) {
     bool latent = between(0, 1), dense = !between(0, 7);
-    t.d =
-        (struct description){.layers = (int)between(1, MOST_LAYERS),
-                             .hidden = 256 * between(1, 6),
-                             .vocabulary = between(100, 9000),
-                             .context = between(100, 50000),
-                             .attention = latent ? ATTENTION_MLA : ATTENTION_GQA,
-                             .heads = (int)between(1, 8),
-                             .kv_heads = 1,
-                             .key_dim = 96,
-                             .value_dim = 64,
-                             .kv_rank = latent ? 256 : 0,
-                             .rope.dims = 32,
-                             .routing = {.experts = dense ? 0 : (int)between(2, MOST_EXPERTS), .top_k = dense ? 0 : 2},
-                             .weights = t.weights,
-                             .layer = t.layers};
+    t.d = (struct description){.layers = (int)between(1, MAX_LAYERS),
+                               .hidden = 256 * between(1, 6),
+                               .vocabulary = between(100, 9000),
+                               .context = between(100, 50000),
+                               .attention = latent ? ATTENTION_MLA : ATTENTION_GQA,
+                               .heads = (int)between(1, 8),
+                               .kv_heads = 1,
+                               .key_dim = 96,
+                               .value_dim = 64,
+                               .kv_rank = latent ? 256 : 0,
+                               .rope.dims = 32,
+                               .routing = {.experts = dense ? 0 : (int)between(2, MAX_EXPERTS), .top_k = dense ? 0 : 2},
+                               .weights = t.weights,
+                               .layer = t.layers};
     add_stack(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
     add_stack(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
     if (between(0, 3)) add_stack(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
-    int64_t first_sparse = dense ? MOST_LAYERS : between(0, 1), width = (between(0, 1) ? 256 : 96) * between(1, 5);
+    int64_t first_sparse = dense ? MAX_LAYERS : between(0, 1), width = (between(0, 1) ? 256 : 96) * between(1, 5);
     for (int layer = 0; layer < t.d.layers; layer++) add_layer(layer, layer >= first_sparse, width);
 }
 
@@ -108,7 +107,7 @@ static int clear(void **state) {
     return 0;
 }
 
-/* A model, on a roomy host with cards that hold from none to all of it. */
+/* A model, on a roomy host with GPUs that hold from none to all of it. */
 static void make_problem(int seed) {
     clear(NULL);
     srand48(seed);
@@ -127,7 +126,7 @@ static void make_problem(int seed) {
                                  .expert_counts = between(0, 1) ? t.counts : NULL,
                                  .topology = &t.topology,
                                  .threads = 2,
-                                 .shards = (int)between(1, MOST_SHARDS),
+                                 .shards = (int)between(1, MAX_SHARDS),
                                  .shard_nodes = t.shard_nodes,
                                  .gpus = (int)between(0, between(0, 1) ? 2 : MAX_GPUS)};
     for (int s = 0; s < t.problem.shards; s++) t.shard_nodes[s] = s % 2;
@@ -178,7 +177,7 @@ static struct extent *check_matrix(const struct weight *weight, int64_t matrix, 
 }
 
 static void check_held_once(void) {
-    static struct extent extents[sizeof t.weights / sizeof *t.weights * MOST_EXPERTS * MOST_SHARDS];
+    static struct extent extents[sizeof t.weights / sizeof *t.weights * MAX_EXPERTS * MAX_SHARDS];
     struct extent *end = extents;
     for (const struct weight *w = t.weights; w < t.weights + t.d.weight_count; w++)
         for (int64_t matrix = 0; matrix < w->count; matrix++) end = check_matrix(w, matrix, end);
@@ -281,12 +280,12 @@ static void a_model_fits_ram_and_vram_that_just_add_up_to_it(void **state) {
             largest = one > largest ? one : largest;
         }
         if (experts < whole / 2) continue;
-        int64_t fixed = workspace_gpu_bytes(&t.d, &t.plan.capacity) + MIB, cards = whole / 2;
+        int64_t fixed = workspace_gpu_bytes(&t.d, &t.plan.capacity) + MIB, gpu_offers = whole / 2;
         t.problem.gpus = 2;
-        t.problem.gpu[0] = (struct gpu_budget){cards / 4 + fixed, MIB};
-        t.problem.gpu[1] = (struct gpu_budget){cards - cards / 4 + fixed, MIB};
-        /* What can be lost: the end of each card, and the rounding of each shard. */
-        t.options.ram = whole - cards + 2 * largest + (t.problem.shards * 2 + 1) * MIB;
+        t.problem.gpu[0] = (struct gpu_budget){gpu_offers / 4 + fixed, MIB};
+        t.problem.gpu[1] = (struct gpu_budget){gpu_offers - gpu_offers / 4 + fixed, MIB};
+        /* What can be lost: the end of each GPU, and the rounding of each shard. */
+        t.options.ram = whole - gpu_offers + 2 * largest + (t.problem.shards * 2 + 1) * MIB;
         assert_true(solve());
         check_within_budgets();
         tried++;
@@ -302,7 +301,7 @@ static void assert_kept(int pin, int device) {
     if (pin != DEVICE_ANY) assert_int_equal(device, pin);
 }
 
-static void pins_are_kept_or_the_card_is_named(void **state) {
+static void pins_are_kept_or_the_gpu_is_named(void **state) {
     (void)state;
     int kept = 0;
     for (int seed = 0; seed < TRIALS; seed++) {
@@ -335,21 +334,21 @@ static void pins_are_kept_or_the_card_is_named(void **state) {
     assert_in_range(kept, TRIALS / 3, TRIALS - 10);
 }
 
-static void no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_card(void **state) {
+static void no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu(void **state) {
     (void)state;
     for (int seed = 0; seed < TRIALS; seed++) {
         make_problem(seed);
         t.problem.expert_counts = t.counts;
         assert_true(solve());
         for (int layer = 0; layer < t.d.layers; layer++) {
-            uint64_t most_on_host = 0, least_on_card = UINT64_MAX;
+            uint64_t most_on_host = 0, least_on_gpu = UINT64_MAX;
             for (int e = 0; e < layer_experts(&t.d, layer); e++) {
                 uint64_t count = t.counts[expert_slot(&t.d, layer, e)];
                 bool host = plan_expert_home(&t.plan, &t.d, layer, e) == DEVICE_HOST;
                 if (host && count > most_on_host) most_on_host = count;
-                if (!host && count < least_on_card) least_on_card = count;
+                if (!host && count < least_on_gpu) least_on_gpu = count;
             }
-            assert_true(most_on_host <= least_on_card);
+            assert_true(most_on_host <= least_on_gpu);
         }
     }
 }
@@ -359,8 +358,8 @@ int main(void) {
         cmocka_unit_test(every_value_is_held_once_within_the_budgets),
         cmocka_unit_test(a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit),
         cmocka_unit_test(a_model_fits_ram_and_vram_that_just_add_up_to_it),
-        cmocka_unit_test(pins_are_kept_or_the_card_is_named),
-        cmocka_unit_test(no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_card),
+        cmocka_unit_test(pins_are_kept_or_the_gpu_is_named),
+        cmocka_unit_test(no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu),
     };
     return cmocka_run_group_tests(tests, NULL, clear);
 }

@@ -9,13 +9,13 @@
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
-enum { MOST_WORKERS = 35, MOST_SHARDS = 4, MOST_UNITS = 200 };
+enum { MAX_WORKERS = 35, MAX_SHARDS = 4, MAX_UNITS = 200 };
 
 /* Nothing here is atomic, so that ThreadSanitizer checks the pool's own ordering. */
 struct tally {
     int64_t most;
-    int runs[MOST_SHARDS][MOST_UNITS], worker[MOST_SHARDS][MOST_UNITS];
-    bool misshapen[MOST_WORKERS];
+    int runs[MAX_SHARDS][MAX_UNITS], worker[MAX_SHARDS][MAX_UNITS];
+    bool misshapen[MAX_WORKERS];
 };
 
 static void count_units(void *context, struct task task) {
@@ -29,15 +29,15 @@ static void count_units(void *context, struct task task) {
 
 static void run_job(struct pool *pool, int count, int shards, bool by_shard) {
     struct tally tally = {.most = 1 + noise_below(40)};
-    int64_t units[MOST_SHARDS] = {0};
-    for (int s = 0; s < (by_shard ? shards : 1); s++) units[s] = noise_below(4) ? noise_below(MOST_UNITS) : 0;
+    int64_t units[MAX_SHARDS] = {0};
+    for (int s = 0; s < (by_shard ? shards : 1); s++) units[s] = noise_below(4) ? noise_below(MAX_UNITS) : 0;
     if (by_shard)
         pool_run_shards(pool, units, tally.most, count_units, &tally);
     else
         pool_run(pool, units[0], tally.most, count_units, &tally);
     for (int w = 0; w < count; w++) assert_false(tally.misshapen[w]);
-    for (int s = 0; s < MOST_SHARDS; s++)
-        for (int unit = 0; unit < MOST_UNITS; unit++) {
+    for (int s = 0; s < MAX_SHARDS; s++)
+        for (int unit = 0; unit < MAX_UNITS; unit++) {
             assert_int_equal(tally.runs[s][unit], unit < units[s]);
             if (by_shard && unit < units[s]) assert_int_equal(tally.worker[s][unit] % shards, s % count);
         }
@@ -45,7 +45,7 @@ static void run_job(struct pool *pool, int count, int shards, bool by_shard) {
 
 /* Workers fall asleep during the pause. */
 static void run_jobs(int count, int shards, bool crowded) {
-    struct worker_place places[MOST_WORKERS];
+    struct worker_place places[MAX_WORKERS];
     for (int w = 0; w < count; w++) places[w] = (struct worker_place){.cpu = -1, .shard = w % shards};
     struct error error;
     struct pool *pool = pool_create(&(struct workers){count, places, crowded}, shards, &error);

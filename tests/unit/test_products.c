@@ -45,36 +45,35 @@ static void check(const struct trial *t) {
     float *before = noise_floats(count, 1), *expected = aligned_bytes(4 * count), *got = aligned_bytes(4 * count);
     int32_t *inputs = noise_order(t->tokens), *outputs = noise_order(t->tokens);
     float *mix = noise_floats(t->tokens, 1);
-    struct product product = {.matrix = noise_matrix(t->type, t->rows, t->cols, t->fill),
-                              .first_row = t->first_row,
-                              .rows = rows,
-                              .tokens = t->tokens,
-                              .form = t->form,
-                              .input = encoded_inputs(t),
-                              .input_stride = input_bytes(t->form, t->cols),
-                              .input_index = t->indexed ? inputs : NULL,
-                              .output = memcpy(expected, before, 4 * count),
-                              .output_stride = stride,
-                              .output_index = t->indexed ? outputs : NULL,
-                              .mix = t->indexed ? mix : NULL,
-                              .scale = 0.75F,
-                              .add = t->indexed};
-    SCALAR->multiply[t->form](&product);
+    struct matmul matmul = {.matrix = noise_matrix(t->type, t->rows, t->cols, t->fill),
+                            .first_row = t->first_row,
+                            .rows = rows,
+                            .tokens = t->tokens,
+                            .form = t->form,
+                            .input = encoded_inputs(t),
+                            .input_stride = input_bytes(t->form, t->cols),
+                            .input_index = t->indexed ? inputs : NULL,
+                            .output = memcpy(expected, before, 4 * count),
+                            .output_stride = stride,
+                            .output_index = t->indexed ? outputs : NULL,
+                            .mix = t->indexed ? mix : NULL,
+                            .scale = 0.75F,
+                            .add = t->indexed};
+    SCALAR->matmul[t->form](&matmul);
     EACH_TABLE(table) {
         bool widened = t->form == INPUT_BF16 && t->type != TYPE_BF16;
-        if (table->multiply[t->form] == SCALAR->multiply[t->form] || (widened && !table->widening_tokens)) continue;
+        if (table->matmul[t->form] == SCALAR->matmul[t->form] || (widened && !table->widening_tokens)) continue;
         NAME_CASE("%s, %s, form %d, rows %d to %d, %d columns, %d tokens, fill %d", table->name,
                   format_of(t->type)->name, t->form, t->first_row, t->rows, t->cols, t->tokens, t->fill);
-        product.output = memcpy(got, before, 4 * count);
-        table->multiply[t->form](&product);
+        matmul.output = memcpy(got, before, 4 * count);
+        table->matmul[t->form](&matmul);
         bool rounded = t->form == INPUT_WIDE && table->rounding_tokens && t->tokens >= table->rounding_tokens;
         if (rounded && t->fill)
-            assert_within(got, expected, count, largest_weight(&product.matrix) * 3 * t->cols * product.scale / 200);
+            assert_within(got, expected, count, largest_weight(&matmul.matrix) * 3 * t->cols * matmul.scale / 200);
         else
             assert_close(got, expected, count, widened ? BF16_WEIGHTS_ERROR : rounded ? BYTE_WEIGHTS_ERROR : 5e-5);
     }
-    void *buffers[] = {
-        before, expected, got, inputs, outputs, mix, (void *)product.matrix.panels, (void *)product.input};
+    void *buffers[] = {before, expected, got, inputs, outputs, mix, (void *)matmul.matrix.panels, (void *)matmul.input};
     for (int i = 0; i < COUNT_OF(buffers); i++) free(buffers[i]);
 }
 
@@ -104,7 +103,7 @@ static void seeded_shapes(void **state) {
     (void)state;
     for (FOR_EACH_TYPE(type))
         for (int i = 0; i < 12; i++) {
-            int block = width_unit(type), first_row = noise_below(3) * PRODUCT_ROWS;
+            int block = width_unit(type), first_row = noise_below(3) * MATMUL_ROWS;
             check_each_form((struct trial){.type = type,
                                            .rows = first_row + 1 + noise_below(70),
                                            .cols = block * (1 + noise_below(800 / block)),
@@ -142,22 +141,22 @@ static void a_range_of_rows_changes_no_bit(void **state) {
     enum { ROWS = 75, COLS = 256, TOKENS = 13 };
     for (FOR_EACH_TYPE(type)) {
         struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
-        struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
-                            .form = trial.form,
-                            .input = encoded_inputs(&trial),
-                            .input_stride = input_bytes(trial.form, COLS),
-                            .output_stride = ROWS,
-                            .scale = 1};
+        struct matmul p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
+                           .form = trial.form,
+                           .input = encoded_inputs(&trial),
+                           .input_stride = input_bytes(trial.form, COLS),
+                           .output_stride = ROWS,
+                           .scale = 1};
         EACH_TABLE(table) {
             for (p.tokens = 1; p.tokens <= TOKENS; p.tokens += TOKENS - 1) {
                 float whole[TOKENS * ROWS] = {0}, parts[TOKENS * ROWS] = {0};
-                for (p.first_row = 0; p.first_row < ROWS; p.first_row += PRODUCT_ROWS) {
-                    p.rows = min64(PRODUCT_ROWS, ROWS - p.first_row);
+                for (p.first_row = 0; p.first_row < ROWS; p.first_row += MATMUL_ROWS) {
+                    p.rows = min64(MATMUL_ROWS, ROWS - p.first_row);
                     p.output = parts + p.first_row;
-                    table->multiply[p.form](&p);
+                    table->matmul[p.form](&p);
                 }
                 p.first_row = 0, p.rows = ROWS, p.output = whole;
-                table->multiply[p.form](&p);
+                table->matmul[p.form](&p);
                 assert_memory_equal(parts, whole, sizeof whole);
             }
         }
@@ -169,25 +168,25 @@ static void a_range_of_rows_changes_no_bit(void **state) {
 /* So a reply does not depend on its drafts. */
 static void a_few_more_tokens_change_no_bit(void **state) {
     (void)state;
-    enum { ROWS = 43, COLS = 512, TOKENS = 1 + MOST_DRAFTS };
+    enum { ROWS = 43, COLS = 512, TOKENS = 1 + MAX_DRAFTS };
     for (FOR_EACH_TYPE(type)) {
         struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
         uint8_t *inputs = encoded_inputs(&trial);
-        struct product p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
-                            .rows = ROWS,
-                            .form = trial.form,
-                            .input_stride = input_bytes(trial.form, COLS),
-                            .output_stride = ROWS,
-                            .scale = 1};
+        struct matmul p = {.matrix = noise_matrix(type, ROWS, COLS, 0),
+                           .rows = ROWS,
+                           .form = trial.form,
+                           .input_stride = input_bytes(trial.form, COLS),
+                           .output_stride = ROWS,
+                           .scale = 1};
         EACH_TABLE(table) {
             float alone[TOKENS][ROWS], together[TOKENS][ROWS];
             assert_int_equal(cpu_input_form(table, type, TOKENS), trial.form);
             for (int t = 0; t < TOKENS; t++) {
                 NAME_CASE("%s, %s, %d tokens", table->name, format_of(type)->name, t + 1);
                 p.tokens = 1, p.input = inputs + t * p.input_stride, p.output = alone[t];
-                table->multiply[p.form](&p);
+                table->matmul[p.form](&p);
                 p.tokens = t + 1, p.input = inputs, p.output = *together;
-                table->multiply[p.form](&p);
+                table->matmul[p.form](&p);
                 assert_within(*together, *alone, (int64_t)p.tokens * ROWS, 0);
             }
         }

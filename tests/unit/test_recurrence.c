@@ -4,14 +4,14 @@
 #include "tests/unit/tables.h"
 
 /* The results of all tokens, which go through the kernel `step` at a time. */
-static float *recur(const struct cpu_kernels *kernels, struct recurrence r, int step) {
+static float *gated_delta_net(const struct cpu_kernels *kernels, struct gdn_operands r, int step) {
     int tokens = r.tokens;
     float *out = r.out = noise_floats(tokens * r.out_stride, NAN);
     r.state = aligned_bytes(4 * delta_head_floats(&r.shape));
     r.scratch = noise_floats(delta_scratch_floats(&r.shape), NAN);
     for (int first = 0; first < tokens; first += step) {
         r.tokens = (int)min64(step, tokens - first);
-        kernels->recur(&r);
+        kernels->gated_delta_net(&r);
         r.rows += step * delta_row_floats(&r.shape);
         r.out += step * r.out_stride;
     }
@@ -20,22 +20,22 @@ static float *recur(const struct cpu_kernels *kernels, struct recurrence r, int 
 }
 
 static void check(struct delta_shape shape, int tokens, float decay_scale) {
-    struct recurrence r = {.shape = shape,
-                           .head = noise_below(shape.value_heads),
-                           .tokens = tokens,
-                           .rows = noise_floats(tokens * delta_row_floats(&shape), 3),
-                           .taps = noise_floats((int64_t)shape.taps * delta_channels(&shape), 1),
-                           .decay_bias = noise_float(),
-                           .decay_scale = decay_scale,
-                           .norm = noise_floats(shape.value_dim, 2),
-                           .epsilon = 1e-3F,
-                           .out_stride = shape.value_dim};
-    float *expected = recur(SCALAR, r, tokens);
+    struct gdn_operands r = {.shape = shape,
+                             .head = noise_below(shape.value_heads),
+                             .tokens = tokens,
+                             .rows = noise_floats(tokens * delta_row_floats(&shape), 3),
+                             .taps = noise_floats((int64_t)shape.taps * delta_channels(&shape), 1),
+                             .decay_bias = noise_float(),
+                             .decay_scale = decay_scale,
+                             .norm = noise_floats(shape.value_dim, 2),
+                             .epsilon = 1e-3F,
+                             .out_stride = shape.value_dim};
+    float *expected = gated_delta_net(SCALAR, r, tokens);
     EACH_TABLE(table) {
         for (int step = 1; step < 100; step = 6 * step + 11) {
             NAME_CASE("%s, %d tokens by %d, heads of %d and %d, %d taps, decay %g", table->name, tokens, step,
                       shape.key_dim, shape.value_dim, shape.taps, decay_scale);
-            float *got = recur(table, r, step);
+            float *got = gated_delta_net(table, r, step);
             assert_close(got, expected, tokens * r.out_stride, 5e-5);
             free(got);
         }

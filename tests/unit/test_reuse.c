@@ -7,8 +7,8 @@ static void start_reusing(int pages, int window) {
 }
 
 static void start_with_states(int window, int draft_tokens) {
-    start_with((struct capacity){CONTEXT, 16, MOST_CHUNK, 4, window, CACHE_F16, 8},
-               (struct engine_setup){.reuses_prefixes = true, .lookup = draft_tokens, .draft_tokens = draft_tokens});
+    start_with((struct capacity){CONTEXT, 16, MAX_CHUNK, 4, window, CACHE_F16, 8},
+               (struct engine_setup){.reuses_prefixes = true, .ngram = draft_tokens, .draft_tokens = draft_tokens});
     fake.period = 5;
 }
 
@@ -42,7 +42,7 @@ static void a_later_turn_computes_only_what_is_new(void **state) {
 /* A template may rewrite the prompt's last few tokens, and so part from it a page earlier. */
 static void states_are_kept_at_the_ends_of_prompts_and_replies(void **state) {
     for (int variant = 0; variant < 4; variant++, finish(state)) {
-        start_with_states(variant % 2 * 50, variant / 2 * MOST_DRAFTS);
+        start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
         struct client talk;
         converse(&talk, 130, 250);
         assert_int_equal(cached(&talk, 250, 252, 0), 192);
@@ -71,7 +71,7 @@ static int repeat(struct client *client, const struct client *earlier, int promp
 static void a_repeated_request_computes_only_its_last_token(void **state) {
     for (int variant = 0; variant < 6; variant++, finish(state)) {
         if (variant < 4)
-            start_with_states(variant % 2 * 50, variant / 2 * MOST_DRAFTS);
+            start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
         else
             start_reusing(CONTEXT / PAGE_TOKENS, variant % 2 * 50);
         static const int prompts[] = {65, 66, 100, 128, 193, 230};

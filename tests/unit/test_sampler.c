@@ -199,9 +199,9 @@ static void scores_are_the_log_softmax(void **state) {
         for (int i = 0; i < count; i++) total += exp((double)logits[i]);
         struct sampler *sampler = sampler_create(count, *state);
         struct token token;
-        assert_int_equal(sampler_score(sampler, logits, 2, MOST_ALTERNATIVES, &token), SAMPLE_OK);
+        assert_int_equal(sampler_score(sampler, logits, 2, MAX_ALTERNATIVES, &token), SAMPLE_OK);
         assert_true(fabs(token.logprob - (logits[2] - log(total))) < 1e-4);
-        assert_int_equal(token.alternative_count, count < MOST_ALTERNATIVES ? count : MOST_ALTERNATIVES);
+        assert_int_equal(token.alternative_count, count < MAX_ALTERNATIVES ? count : MAX_ALTERNATIVES);
         for (int i = 0; i < token.alternative_count; i++) {
             assert_int_equal(token.alternatives[i].id, sorted[i].id);
             assert_true(fabs(token.alternatives[i].logprob - (sorted[i].logit - log(total))) < 1e-4);

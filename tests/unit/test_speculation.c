@@ -1,5 +1,5 @@
 /* Drafts: that they save passes, and that their number follows what they gain. */
-#include "daemon/engine/pace.h"
+#include "daemon/engine/speculation/pace.h"
 #include "tests/unit/fake_engine.h"
 
 /* The passes that a reply of 200 tokens takes. */
@@ -21,36 +21,36 @@ static int passes_with(struct engine_setup features, int period, int states) {
 static void drafts_save_passes(void **state) {
     (void)state;
     assert_int_equal(passes_with((struct engine_setup){0}, 7, 0), 200);
-    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 0), 40, 100);
-    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 8), 40, 100);
-    assert_in_range(passes_with((struct engine_setup){.lookup = true, .draft_tokens = 4}, 7, 2), 100, 150);
-    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 1}, 0, 0), 100, 130);
-    assert_in_range(passes_with((struct engine_setup){.draft_layer = true, .draft_tokens = 3}, 0, 0), 50, 90);
+    assert_in_range(passes_with((struct engine_setup){.ngram = true, .draft_tokens = 4}, 7, 0), 40, 100);
+    assert_in_range(passes_with((struct engine_setup){.ngram = true, .draft_tokens = 4}, 7, 8), 40, 100);
+    assert_in_range(passes_with((struct engine_setup){.ngram = true, .draft_tokens = 4}, 7, 2), 100, 150);
+    assert_in_range(passes_with((struct engine_setup){.mtp_layer = true, .draft_tokens = 1}, 0, 0), 100, 130);
+    assert_in_range(passes_with((struct engine_setup){.mtp_layer = true, .draft_tokens = 3}, 0, 0), 50, 90);
 }
 
 static void lookup_takes_the_longest_match_and_learns_from_misses(void **state) {
     (void)state;
     static const int32_t tokens[] = {1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3, 9};
-    struct lookup_record shared = lookup_first_record();
-    struct lookup lookup = {.record = shared};
+    struct ngram_record shared = ngram_first_record();
+    struct ngram ngram = {.record = shared};
     int32_t guesses[2];
     float before[2], after[2];
-    assert_int_equal(lookup_guess(&lookup, tokens, 6, 2, guesses, before), 0);
-    assert_int_equal(lookup_guess(&lookup, tokens, 11, 2, guesses, before), 2);
+    assert_int_equal(ngram_propose(&ngram, tokens, 6, 2, guesses, before), 0);
+    assert_int_equal(ngram_propose(&ngram, tokens, 11, 2, guesses, before), 2);
     assert_memory_equal(guesses, &tokens[3], sizeof guesses);
-    lookup_observe(&lookup, &shared, tokens, 12);
-    lookup_guess(&lookup, tokens, 11, 2, guesses, after);
+    ngram_observe(&ngram, &shared, tokens, 12);
+    ngram_propose(&ngram, tokens, 11, 2, guesses, after);
     assert_true(after[0] < before[0]);
 }
 
 /* The depth after many passes, where a draft adds `cost` to a pass and the machine grows ever slower. */
 static int settled_depth(double cost, float chance) {
     struct pace pace = pace_first();
-    float chances[MOST_DRAFTS];
-    for (int i = 0; i < MOST_DRAFTS; i++) chances[i] = chance;
+    float chances[MAX_DRAFTS];
+    for (int i = 0; i < MAX_DRAFTS; i++) chances[i] = chance;
     int depth = 0;
     for (int pass = 0; pass < 300; pass++) {
-        depth = pace_best_depth(&pace, 1, chances, MOST_DRAFTS, false).tokens;
+        depth = pace_best_depth(&pace, 1, chances, MAX_DRAFTS, false).tokens;
         int drafts = pace_wants_plain_pass(&pace, 1) ? 0 : depth;
         pace_note_pass(&pace, 1, drafts, (1 + cost * drafts) * (1 + pass / 100.0));
     }
@@ -59,7 +59,7 @@ static int settled_depth(double cost, float chance) {
 
 static void the_depth_follows_the_gain_down_to_none(void **state) {
     (void)state;
-    assert_int_equal(settled_depth(0.05, 0.95F), MOST_DRAFTS);
+    assert_int_equal(settled_depth(0.05, 0.95F), MAX_DRAFTS);
     assert_int_equal(settled_depth(0.35, 0.7F), 2);
     assert_int_equal(settled_depth(0.9, 0.7F), 0);
     assert_int_equal(settled_depth(0.3, 0.1F), 0);

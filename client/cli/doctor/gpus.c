@@ -1,4 +1,4 @@
-/* kmoe doctor on NVIDIA's cards: the driver, and the CUDA module that kmoed loads. */
+/* kmoe doctor on NVIDIA's GPUs: the driver, and the CUDA module that kmoed loads. */
 #include <dlfcn.h>
 #include <glob.h>
 #include <stdlib.h>
@@ -20,7 +20,7 @@ static glob_t find_all(const struct doctor *doctor, const char *pattern, size_t 
 }
 
 /* PCI class 3 is a display or a 3D controller. */
-static int count_cards(const struct doctor *doctor) {
+static int count_gpus(const struct doctor *doctor) {
     size_t skip;
     glob_t devices = find_all(doctor, "sys/bus/pci/devices/*", &skip);
     int count = 0;
@@ -31,12 +31,12 @@ static int count_cards(const struct doctor *doctor) {
     return count;
 }
 
-static void name_cards(struct doctor *doctor) {
+static void name_gpus(struct doctor *doctor) {
     size_t skip;
-    glob_t cards = find_all(doctor, DRIVER "/gpus/*/information", &skip);
-    for (size_t i = 0; i < cards.gl_pathc; i++)
-        finding(doctor, VERDICT_OK, "GPU", "%s", read_line(doctor, cards.gl_pathv[i] + skip, "Model").text);
-    globfree(&cards);
+    glob_t gpus = find_all(doctor, DRIVER "/gpus/*/information", &skip);
+    for (size_t i = 0; i < gpus.gl_pathc; i++)
+        finding(doctor, VERDICT_OK, "GPU", "%s", read_line(doctor, gpus.gl_pathv[i] + skip, "Model").text);
+    globfree(&gpus);
 }
 
 /* The line's first word of the form 550.54.14. */
@@ -79,10 +79,10 @@ static void check_cuda_starts(struct doctor *doctor) {
     if (library) dlclose(library);
 }
 
-static void check_module(struct doctor *doctor, bool has_cards) {
+static void check_module(struct doctor *doctor, bool has_gpus) {
     struct path path = path_of("%s/lib/kmoe/kmoe-cuda.so", path_folder(program_folder().text).text);
     if (access(path.text, F_OK)) {
-        if (!has_cards) return;
+        if (!has_gpus) return;
         finding(doctor, VERDICT_CHANGE, "CUDA module",
                 "%s is missing, so the CPU does all the work. Install the package kmoe-cuda, or with the CUDA toolkit",
                 path.text);
@@ -93,7 +93,7 @@ static void check_module(struct doctor *doctor, bool has_cards) {
     if (library && dlsym(library, "kmoe_cuda_module")) {
         finding(doctor, VERDICT_OK, "CUDA module", "%s loads", path.text);
     } else {
-        finding(doctor, has_cards ? VERDICT_FAULT : VERDICT_NOTE, "CUDA module",
+        finding(doctor, has_gpus ? VERDICT_FAULT : VERDICT_NOTE, "CUDA module",
                 "it does not load: %s. Install it again, from the same release as kmoed", dlerror());
         remedy("make cuda && sudo make install");
     }
@@ -104,21 +104,21 @@ static void check_module(struct doctor *doctor, bool has_cards) {
 void check_gpus(struct doctor *doctor) {
     struct line version = read_line(doctor, DRIVER "/version", "NVRM version");
     bool windows = exists(doctor, "usr/lib/wsl/lib/libcuda.so.1");
-    int cards = count_cards(doctor);
+    int gpus = count_gpus(doctor);
     if (*version.text) {
-        name_cards(doctor);
+        name_gpus(doctor);
         check_version(doctor, version.text);
     } else if (windows) {
         finding(doctor, VERDICT_OK, "driver", "NVIDIA's, through WSL");
-    } else if (cards) {
-        finding(doctor, VERDICT_CHANGE, "GPU", "%d NVIDIA card%s, but %s, so the CPU does all the work. On Debian",
-                cards, cards == 1 ? "" : "s",
+    } else if (gpus) {
+        finding(doctor, VERDICT_CHANGE, "GPU", "%d NVIDIA GPU%s, but %s, so the CPU does all the work. On Debian", gpus,
+                gpus == 1 ? "" : "s",
                 exists(doctor, "sys/module/nouveau") ? "the driver is nouveau, which has no CUDA"
                                                      : "no driver is loaded");
         remedy("sudo apt install nvidia-driver && sudo reboot");
     } else {
-        finding(doctor, VERDICT_OK, "GPU", "no NVIDIA card; the CPU runs the model");
+        finding(doctor, VERDICT_OK, "GPU", "no NVIDIA GPU; the CPU runs the model");
     }
     if (doctor->live && (*version.text || windows)) check_cuda_starts(doctor);
-    check_module(doctor, *version.text || windows || cards);
+    check_module(doctor, *version.text || windows || gpus);
 }

@@ -15,7 +15,7 @@
 #define NODES "sys/devices/system/node"
 #define HUGE "sys/kernel/mm/transparent_hugepage"
 #define HUGE_PAGE (2 * MIB)
-enum { MOST_NODES = 1024 };
+enum { MAX_NODES = 1024 };
 
 static int64_t meminfo(const struct doctor *doctor, const char *key) {
     return read_number(doctor, "proc/meminfo", key, 0) * KIB;
@@ -46,7 +46,7 @@ struct nodes {
 
 static struct nodes survey_nodes(const struct doctor *doctor) {
     struct nodes nodes = {.least = INT64_MAX};
-    for (int node = 0; node < MOST_NODES; node++) {
+    for (int node = 0; node < MAX_NODES; node++) {
         if (!*read_line(doctor, path_of(NODES "/node%d/cpulist", node).text, "").text) continue;
         int64_t bytes = read_number(doctor, path_of(NODES "/node%d/meminfo", node).text, "MemTotal:", 0) * KIB;
         nodes.count++;

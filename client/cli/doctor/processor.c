@@ -7,7 +7,7 @@
 #include "proto/support/cgroup.h"
 
 #define CPUS "sys/devices/system/cpu"
-enum { MOST_CPUS = 8192 };
+enum { MAX_CPUS = 8192 };
 
 /* The names and conditions of kernels/cpu/dispatch.c. */
 static const char *kernels_for(const char *flags) {
@@ -59,12 +59,12 @@ struct cores {
 static struct cores count_cores(const struct doctor *doctor) {
     struct line online = read_line(doctor, CPUS "/online", "");
     struct line allowed = read_line(doctor, "proc/self/status", "Cpus_allowed_list");
-    bool seen[MOST_CPUS] = {0}, taken[MOST_CPUS] = {0};
+    bool seen[MAX_CPUS] = {0}, taken[MAX_CPUS] = {0};
     struct cores cores = {0};
-    for (int cpu = 0; cpu < MOST_CPUS; cpu++) {
+    for (int cpu = 0; cpu < MAX_CPUS; cpu++) {
         if (!list_has(online.text, cpu)) continue;
         struct line siblings = read_line(doctor, path_of(CPUS "/cpu%d/topology/thread_siblings_list", cpu).text, "");
-        unsigned long core = *siblings.text ? strtoul(siblings.text, NULL, 10) % MOST_CPUS : (unsigned long)cpu;
+        unsigned long core = *siblings.text ? strtoul(siblings.text, NULL, 10) % MAX_CPUS : (unsigned long)cpu;
         cores.all += !seen[core];
         seen[core] = true;
         if (taken[core] || (*allowed.text && !list_has(allowed.text, cpu))) continue;

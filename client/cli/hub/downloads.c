@@ -87,7 +87,7 @@ static void show_until_over(struct queue *queue, pthread_t thread, struct meter 
 }
 
 static bool run_tasks(struct queue *queue) {
-    pthread_t threads[MOST_JOBS];
+    pthread_t threads[MAX_JOBS];
     if (!queue->tasks.count) return true;
     int jobs = queue->hub->options->jobs, files = (int)MIN((size_t)jobs, queue->tasks.count), started = 0, cause = 0;
     queue->transfers.spare_jobs = jobs - files;

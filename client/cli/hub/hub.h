@@ -24,14 +24,14 @@ struct pull_options {
          .help = "Connections to download over at once",                                                               \
          .fallback = "4",                                                                                              \
          .least = 1,                                                                                                   \
-         .most = MOST_JOBS},                                                                                           \
+         .most = MAX_JOBS},                                                                                            \
     {                                                                                                                  \
         "retries", OPTION_INT, (base) + offsetof(struct pull_options, retries), "N",                                   \
             .help = "Give up on a download after so many more tries that bring nothing", .fallback = "10",             \
             .most = 100000                                                                                             \
     }
 
-enum { MOST_JOBS = 32 };
+enum { MAX_JOBS = 32 };
 
 struct path hub_cache_folder(void);
 

@@ -10,7 +10,7 @@
 
 #define PAGE_LIMIT (64 * MIB)
 #define FILE_LIMIT (16384 * GIB)
-enum { MOST_PAGES = 1000, MOST_FILES = 200000 };
+enum { MAX_PAGES = 1000, MAX_FILES = 200000 };
 
 static int compare_files(const void *a, const void *b) {
     return strcmp(((const struct hub_file *)a)->path, ((const struct hub_file *)b)->path);
@@ -32,8 +32,8 @@ void listing_free(struct hub *hub) {
 }
 
 static bool add_file(struct hub *hub, const char *path, const char *hash, int64_t size, struct error *error) {
-    if (hub->files.count == MOST_FILES)
-        return fail(error, "%s has more than %d files, which no model needs", hub->name->repository, MOST_FILES);
+    if (hub->files.count == MAX_FILES)
+        return fail(error, "%s has more than %d files, which no model needs", hub->name->repository, MAX_FILES);
     if (!array_reserve(&hub->files, 1, sizeof(struct hub_file), error)) return false;
     struct hub_file *file = hub_file_at(hub, hub->files.count);
     *file = (struct hub_file){.path = strdup(path), .size = size};
@@ -124,7 +124,7 @@ static bool fetch_files(struct hub *hub, struct error *error) {
         ok = page != NULL;
         for (size_t i = 0; ok && i < json_object_array_length(page); i++)
             ok = add_entry(hub, json_object_array_get_idx(page, i), error);
-        if (ok && next && (pages == MOST_PAGES || !strcmp(next, url)))
+        if (ok && next && (pages == MAX_PAGES || !strcmp(next, url)))
             ok = fail(error, "the list of files of %s never ends; check HF_ENDPOINT", hub->name->repository);
         json_object_put(page);
         free(url);

@@ -22,7 +22,7 @@ struct range_fetch {
     struct error *error;  /* set by the first connection that fails */
     pthread_mutex_t lock; /* with `turn`, for those that wait for `taken` or `failed` */
     pthread_cond_t turn;
-    pthread_t helpers[MOST_JOBS]; /* only the calling thread starts them */
+    pthread_t helpers[MAX_JOBS]; /* only the calling thread starts them */
     int helper_count;
 };
 
@@ -39,7 +39,7 @@ static void *help(void *context);
 static void recruit(struct range_fetch *fetch) {
     atomic_int *spare = fetch->request->spare_jobs;
     int count = *spare;
-    if (count <= 0 || fetch->next >= fetch->request->end || fetch->helper_count == MOST_JOBS ||
+    if (count <= 0 || fetch->next >= fetch->request->end || fetch->helper_count == MAX_JOBS ||
         !atomic_compare_exchange_strong(spare, &count, count - 1))
         return;
     if (pthread_create(&fetch->helpers[fetch->helper_count], NULL, help, fetch))

@@ -1,7 +1,7 @@
 // Cuts Markdown into blocks. A line is looked at a few times for each quote or list around it, and those nest at most
-// MOST_DEPTH deep, so the time is linear. No pattern here may be able to match the same text in two ways.
+// MAX_DEPTH deep, so the time is linear. No pattern here may be able to match the same text in two ways.
 
-const MOST_DEPTH = 12;
+const MAX_DEPTH = 12;
 const FENCE = /^( *)(`{3,}(?!`)|~{3,}(?!~))(.*)$/s;
 const HEADING = /^ {0,3}(#{1,6})(?: (.*))?$/s;
 const UNDERLINE = /^ {0,3}(?:={2,}|-{3,}) *$/;
@@ -84,7 +84,7 @@ function readHeading(lines, at) {
 const readRule = (lines, at) => isRule(lines[at]) && { kind: "rule", end: at + 1 };
 
 function readQuote(lines, at, depth) {
-    if (depth >= MOST_DEPTH || !QUOTE.test(lines[at])) return null;
+    if (depth >= MAX_DEPTH || !QUOTE.test(lines[at])) return null;
     const end = endOfRun(lines, at, (line) => QUOTE.test(line));
     const inner = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
     return { kind: "quote", blocks: readBlocks(inner, depth + 1), end };
@@ -106,7 +106,7 @@ function readItem(lines, at, [whole, indent, , gap]) {
 }
 
 function readList(lines, at, depth) {
-    const first = depth < MOST_DEPTH && ITEM.exec(lines[at]);
+    const first = depth < MAX_DEPTH && ITEM.exec(lines[at]);
     if (!first) return null;
     const list = { kind: "list", start: first[2] ? Number(first[2]) : null, items: [], end: at };
     for (let next = at; next < lines.length; next = endOfRun(lines, list.end, isBlank)) {

@@ -1,7 +1,7 @@
 // The TeX that models commonly write, as MathML nodes. A formula with anything else in it is shown as its source.
 import { element, fill } from "./dom.js";
 
-const MOST_LENGTH = 4000, MOST_DEPTH = 24;
+const MAX_LENGTH = 4000, MAX_DEPTH = 24;
 const TOKEN = /\\[a-zA-Z]+|\\.|./gsu;
 
 // From entries of the form command:value.
@@ -93,7 +93,7 @@ class Parser {
     }
 
     atom() {
-        if (++this.depth > MOST_DEPTH) throw new Unknown();
+        if (++this.depth > MAX_DEPTH) throw new Unknown();
         const token = this.next();
         const node = this.symbol(token) ?? this.command(token);
         this.depth--;
@@ -162,7 +162,7 @@ class Parser {
 export function formula(source, displayed) {
     let node;
     try {
-        if (source.length > MOST_LENGTH) throw new Unknown();
+        if (source.length > MAX_LENGTH) throw new Unknown();
         node = math("math", new Parser(source).row(undefined), { display: displayed && "block" });
     } catch (error) {
         if (!(error instanceof Unknown)) throw error;

@@ -2,7 +2,7 @@
 import { byId, element } from "./dom.js";
 import { count, counted, percent } from "./format.js";
 
-const LEAST_WIDTH = 2, LEAST_HEIGHT = 6, MOST_HEIGHT = 22, WANTED_HEIGHT = 400; // CSS pixels: of cells, and of all
+const MIN_WIDTH = 2, MIN_HEIGHT = 6, MAX_HEIGHT = 22, WANTED_HEIGHT = 400; // CSS pixels: of cells, and of all
 const canvas = byId("heat"), cursor = byId("heat-cursor"), readout = byId("heat-readout");
 
 let latest = null; // {pid, experts, counts}, where counts is [layers][experts]
@@ -31,8 +31,8 @@ function shade(chosen, total) {
 
 function paint() {
     const colours = [...byId("heat-key").querySelectorAll("i")].map((key) => getComputedStyle(key).backgroundColor);
-    const cellHeight = Math.max(LEAST_HEIGHT, Math.min(MOST_HEIGHT, Math.round(WANTED_HEIGHT / rows.length)));
-    byId("heat-plot").style.minWidth = `${LEAST_WIDTH * latest.experts}px`;
+    const cellHeight = Math.max(MIN_HEIGHT, Math.min(MAX_HEIGHT, Math.round(WANTED_HEIGHT / rows.length)));
+    byId("heat-plot").style.minWidth = `${MIN_WIDTH * latest.experts}px`;
     canvas.style.height = byId("heat-layers").style.height = `${cellHeight * rows.length}px`;
     canvas.width = Math.round(canvas.clientWidth * devicePixelRatio);
     canvas.height = Math.round(canvas.clientHeight * devicePixelRatio);

@@ -1,7 +1,7 @@
 // Colours the comments, strings, numbers and keywords of code. It knows languages only by how they write those.
 import { element } from "./dom.js";
 
-const MOST_LENGTH = 100000;
+const MAX_LENGTH = 100000;
 const KEYWORDS = new Set(
     `and as assert async await bool break case catch char class const continue def default defer del do done double elif
     else enum esac except export extends extern false False fi finally float fn for from func function if impl import in
@@ -30,7 +30,7 @@ const FAMILIES = [
 // Nodes and strings that together have the code's text.
 export function highlight(code, language) {
     const pattern = FAMILIES.find(([names]) => names.split(" ").includes(language.toLowerCase()))?.[1];
-    if (!pattern || code.length > MOST_LENGTH) return [code];
+    if (!pattern || code.length > MAX_LENGTH) return [code];
     const parts = [];
     let from = 0;
     for (const { 0: text, 1: comment, 2: string, 3: number, index } of code.matchAll(pattern)) {

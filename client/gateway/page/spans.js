@@ -3,7 +3,7 @@ import { element } from "./dom.js";
 import { formula } from "./formula.js";
 
 // Marks that wait for their partners. The bound keeps each search short, and the nodes from nesting without end.
-const MOST_OPEN = 32;
+const MAX_OPEN = 32;
 const MARK = /\\[\\`*_{}[\]()#+\-.!|<>~$&\n]|`+|\*+|_+|~+|\$\$?|!?\[|[\]<&\n]|\bhttps?:\/\//g;
 const TARGET = /\( ?(?:<([^<>\n]*)>|((?:[^\s()]|\([^\s()]*\)){0,2048}))(?: (?:"[^"]*"|'[^']*'))? ?\)/y;
 const BRACKETED_URL = /((?:https?|mailto):[^\s<>]+)>/iy;
@@ -80,7 +80,7 @@ class Reader {
     }
 
     wait(mark, facts) {
-        if (this.open.push({ mark, ...facts, index: this.nodes.length }) > MOST_OPEN) this.open.shift();
+        if (this.open.push({ mark, ...facts, index: this.nodes.length }) > MAX_OPEN) this.open.shift();
         return mark;
     }
 

@@ -118,7 +118,7 @@ const struct dialect *dialect_of(const char *template_source) {
 }
 
 void controls_offer(struct controls *controls, const struct dialect *dialect, struct span name, int32_t id) {
-    if (name.length < 3 || controls->count == MOST_CONTROLS) return;
+    if (name.length < 3 || controls->count == MAX_CONTROLS) return;
     for (int i = 0; i < MARK_COUNT; i++) {
         const char *mark = dialect->marks[i];
         if (!mark || !memmem(mark, strlen(mark), name.bytes, name.length)) continue;

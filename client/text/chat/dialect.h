@@ -70,12 +70,12 @@ const struct dialect *dialect_of(const char *template_source);
 
 /* The control tokens among a dialect's marks. In a reply's text, each stands as one byte that UTF-8 never has, so that
  * a name that the model merely spells is no mark. */
-enum { FIRST_CONTROL_BYTE = 0xf5, MOST_CONTROLS = 0x100 - FIRST_CONTROL_BYTE, LONGEST_MARK = 64 };
+enum { FIRST_CONTROL_BYTE = 0xf5, MAX_CONTROLS = 0x100 - FIRST_CONTROL_BYTE, LONGEST_MARK = 64 };
 
 struct controls {
     int count;
-    struct span names[MOST_CONTROLS]; /* borrowed */
-    int32_t ids[MOST_CONTROLS];
+    struct span names[MAX_CONTROLS]; /* borrowed */
+    int32_t ids[MAX_CONTROLS];
 };
 
 static inline bool is_control_byte(char byte) {

@@ -125,7 +125,7 @@ static bool find_markers(struct chat_model *model, struct error *error) {
         if (!control) tokenizer_make_control(model->tokenizer, token);
         if (control) controls_offer(&model->usual.controls, model->usual.dialect, name, (int32_t)token->id);
         if (control) controls_offer(&model->for_tools.controls, model->for_tools.dialect, name, (int32_t)token->id);
-        if (model->turn_end_count < MOST_TURN_ENDS && ends_turn(model, name))
+        if (model->turn_end_count < MAX_TURN_ENDS && ends_turn(model, name))
             model->turn_ends[model->turn_end_count++] = (int32_t)token->id;
     }
     added_sort(&model->markers);

@@ -11,7 +11,7 @@
 #include "client/text/jinja/jinja.h"
 #include "client/text/tokenizer.h"
 
-enum { MOST_TURN_ENDS = 8 };
+enum { MAX_TURN_ENDS = 8 };
 
 struct chat_template {
     const char *source;              /* borrowed; "" if there is none */
@@ -32,7 +32,7 @@ struct chat_model {
     /* The control tokens, and the other added tokens that a template writes, such as <think>. */
     struct added_set markers;
     /* Tokens that end a turn, which a model's files do not always list among the EOS ids. */
-    int32_t turn_ends[MOST_TURN_ENDS];
+    int32_t turn_ends[MAX_TURN_ENDS];
     int turn_end_count;
 
     pthread_mutex_t lock; /* guards making `vocabulary`, for which only requests that need it wait */

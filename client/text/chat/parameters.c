@@ -3,7 +3,7 @@
 #include "client/text/chat/parser_state.h"
 
 #define ANY_TYPE (~0U)
-enum { MOST_SCHEMA_VISITS = 256 };
+enum { MAX_SCHEMA_VISITS = 256 };
 
 /* A search through one tool's schema. */
 struct search {
@@ -49,7 +49,7 @@ static unsigned own_types(struct json_object *schema) {
 
 /* The types that the schema allows, or with a `key`, that it allows for that member. */
 static unsigned allowed_types(struct search *search, struct json_object *schema, const char *key) {
-    if (!json_object_is_type(schema, json_type_object) || ++search->visits > MOST_SCHEMA_VISITS) return ANY_TYPE;
+    if (!json_object_is_type(schema, json_type_object) || ++search->visits > MAX_SCHEMA_VISITS) return ANY_TYPE;
     struct json_object *member = json_object_object_get(schema, "additionalProperties"), *listed, *target;
     if (key && json_object_object_get_ex(json_object_object_get(schema, "properties"), key, NULL))
         search->declared = true;
@@ -61,7 +61,7 @@ static unsigned allowed_types(struct search *search, struct json_object *schema,
     for (int kind = 0; kind < 3; kind++) {
         struct json_object *list = json_object_object_get(schema, (const char *[]){"allOf", "anyOf", "oneOf"}[kind]);
         unsigned some = 0;
-        for (size_t i = 0; i < json_count(list) && search->visits <= MOST_SCHEMA_VISITS; i++) {
+        for (size_t i = 0; i < json_count(list) && search->visits <= MAX_SCHEMA_VISITS; i++) {
             unsigned branch = allowed_types(search, json_object_array_get_idx(list, i), key);
             some |= branch;
             if (!kind) types &= branch;

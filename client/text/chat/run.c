@@ -101,13 +101,13 @@ static struct chat_token describe_token(struct run *run, int32_t id, float logpr
 }
 
 static bool tell_logprobs(struct run *run, const struct kmoe_token *token) {
-    struct chat_token top[MOST_TOP_LOGPROBS];
+    struct chat_token top[MAX_TOP_LOGPROBS];
     size_t each = 4 * run->turn->model->tokenizer->pieces.longest + 8;
     run->token_texts.count = 0;
     if (!array_reserve(&run->token_texts, (token->top_count + 1) * each, 1, run->error)) return false;
     struct chat_event event = {
         .kind = CHAT_LOGPROB, .token = describe_token(run, token->id, token->logprob), .top = top};
-    for (; event.top_count < token->top_count && event.top_count < MOST_TOP_LOGPROBS; event.top_count++)
+    for (; event.top_count < token->top_count && event.top_count < MAX_TOP_LOGPROBS; event.top_count++)
         top[event.top_count] =
             describe_token(run, token->top_ids[event.top_count], token->top_logprobs[event.top_count]);
     return tell(run, &event);

@@ -44,7 +44,7 @@ static bool read_amounts(struct chat_turn *turn, struct chat_failure *failure) {
         !field_whole(request, "thinking_budget_tokens", -1, 0x1p53, &turn->thinking_budget, failure) ||
         !field_whole(request, "n_indent", 0, INT32_MAX, &turn->min_indent, failure) ||
         !field_whole(request, "t_max_predict_ms", -1, 0x1p53, &turn->max_decode_ms, failure) ||
-        !field_whole(request, "top_logprobs", 0, MOST_TOP_LOGPROBS, &top, failure) ||
+        !field_whole(request, "top_logprobs", 0, MAX_TOP_LOGPROBS, &top, failure) ||
         !field_flag(request, "", "logprobs", &options->logprobs, failure) ||
         !field_flag(request, "", "ignore_eos", &options->ignore_eos, failure))
         return false;
@@ -82,8 +82,8 @@ static bool read_stops(struct chat_turn *turn, struct chat_failure *failure) {
     struct json_object *stop = json_object_object_get(turn->request, "stop");
     bool list = json_object_is_type(stop, json_type_array);
     size_t count = list ? json_count(stop) : stop != NULL;
-    if (count > MOST_STOP_STRINGS)
-        return refuse(failure, "stop", "stop has %zu strings, and the most is %d", count, MOST_STOP_STRINGS);
+    if (count > MAX_STOP_STRINGS)
+        return refuse(failure, "stop", "stop has %zu strings, and the most is %d", count, MAX_STOP_STRINGS);
     for (size_t i = 0; i < count; i++) {
         struct json_object *item = list ? json_object_array_get_idx(stop, i) : stop;
         if (!json_object_is_type(item, json_type_string))

@@ -1,7 +1,7 @@
 /* A request's tools, and which of them the reply may or must call. */
 #include "client/text/chat/turn.h"
 
-enum { MOST_TOOLS = 2048 };
+enum { MAX_TOOLS = 2048 };
 
 /* The function of a tool, or of a choice among them. */
 static bool read_function(struct json_object *tool, const char *place, struct json_object **function, const char **name,
@@ -103,8 +103,8 @@ bool tools_read(struct chat_turn *turn, struct chat_failure *failure) {
     if (!field_get(turn->request, "", "tools", json_type_array, &list, failure) ||
         !field_flag(turn->request, "", "parallel_tool_calls", &parallel, failure))
         return false;
-    if (json_count(list) > MOST_TOOLS)
-        return refuse(failure, "tools", "there are %zu tools, and the most is %d", json_count(list), MOST_TOOLS);
+    if (json_count(list) > MAX_TOOLS)
+        return refuse(failure, "tools", "there are %zu tools, and the most is %d", json_count(list), MAX_TOOLS);
     turn->one_call = !parallel;
     if (!(turn->tools = json_object_new_object())) return lack_memory(failure);
     for (size_t i = 0; i < json_count(list); i++)

@@ -6,7 +6,7 @@
 #include "client/text/chat/parser.h"
 #include "client/text/chat/text.h"
 
-enum { MOST_STOP_STRINGS = 64, MOST_TOP_LOGPROBS = 64, CALL_ID_LETTERS = 24 };
+enum { MAX_STOP_STRINGS = 64, MAX_TOP_LOGPROBS = 64, CALL_ID_LETTERS = 24 };
 
 #define CALL_ID_PREFIX "call_"
 
@@ -25,7 +25,7 @@ struct chat_turn {
     struct kmoe_generate_options options;
     struct array bias_ids, biases;
     struct array end_ids; /* all that end the reply, the model's EOS ids among them */
-    struct span stops[MOST_STOP_STRINGS];
+    struct span stops[MAX_STOP_STRINGS];
     int stop_count;
     bool prompt_only;        /* max_tokens is 0: the daemon's one token is dropped */
     int64_t thinking_budget; /* tokens; -1 for none */

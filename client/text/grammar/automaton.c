@@ -1,7 +1,7 @@
 /* A grammar as an automaton over bytes, built as far as it is used. */
 #include "client/text/grammar/automaton.h"
 
-enum { MOST_VISITS = 1 << 18, MOST_WORK = 1 << 25, MOST_BYTES = 128 << 20 };
+enum { MAX_VISITS = 1 << 18, MAX_WORK = 1 << 25, MAX_BYTES = 128 << 20 };
 enum { FINISHED }; /* the frame after the root */
 
 const char TOO_AMBIGUOUS[] = "the schema leaves too many ways open at once; simplify it";
@@ -163,7 +163,7 @@ static int compare_words(const void *left, const void *right) {
 /* The state of the frames that were found. */
 static int32_t number_state(struct automaton *automaton) {
     struct array *found = &automaton->found, *steps = &automaton->steps;
-    if (automaton->work > MOST_WORK || automaton_bytes(automaton) > MOST_BYTES) automaton->fault = TOO_AMBIGUOUS;
+    if (automaton->work > MAX_WORK || automaton_bytes(automaton) > MAX_BYTES) automaton->fault = TOO_AMBIGUOUS;
     if (found->count) qsort(found->items, found->count, sizeof(uint32_t), compare_words);
     int32_t state = automaton->fault ? DEAD : interner_add(&automaton->states, found->items, found->count);
     found->count = 0;
@@ -186,7 +186,7 @@ static int32_t settle(struct automaton *automaton) {
         if (*seen == automaton->search) continue;
         *seen = automaton->search;
         expand(automaton, frame);
-        if (++visits > MOST_VISITS) automaton->fault = TOO_AMBIGUOUS;
+        if (++visits > MAX_VISITS) automaton->fault = TOO_AMBIGUOUS;
     }
     pending->count = 0;
     return number_state(automaton);

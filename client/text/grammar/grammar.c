@@ -1,10 +1,10 @@
 /* Builds a grammar's rules. */
 #include "client/text/grammar/rules.h"
 
-enum { MOST_RULES = 1 << 20, MOST_BYTES = 64 << 20, MOST_INDENT = 40, MOST_PASSES = 100 };
+enum { MAX_RULES = 1 << 20, MAX_BYTES = 64 << 20, MAX_INDENT = 40, MAX_PASSES = 100 };
 
 bool grammar_append(struct grammar *grammar, struct array *array, const void *items, size_t count, size_t size) {
-    if (grammar->rules.count >= MOST_RULES || (array->count + count) * size > MOST_BYTES)
+    if (grammar->rules.count >= MAX_RULES || (array->count + count) * size > MAX_BYTES)
         (void)grammar_fail(grammar, "the constraint is too large to enforce; simplify it");
     grammar->failed = grammar->failed || !array_append(array, items, count, size, &grammar->error);
     return !grammar->failed;
@@ -28,7 +28,7 @@ struct grammar *grammar_create(void) {
     add(grammar, (struct rule){.kind = RULE_SEQUENCE});
     grammar_rule blank = grammar_literal(grammar, " "), tab = grammar_literal(grammar, "\t");
     grammar_rule lines = grammar_repeat(grammar, grammar_literal(grammar, "\n"), 1, 2);
-    grammar_rule indent = grammar_repeat(grammar, CHOICE(grammar, blank, tab), 0, MOST_INDENT);
+    grammar_rule indent = grammar_repeat(grammar, CHOICE(grammar, blank, tab), 0, MAX_INDENT);
     grammar->space = CHOICE(grammar, NOTHING, blank, SEQUENCE(grammar, lines, indent));
     return grammar;
 }
@@ -73,10 +73,10 @@ grammar_rule grammar_space(struct grammar *grammar) {
 }
 
 static grammar_rule counted(struct grammar *grammar, enum rule_kind kind, grammar_rule rule, int least, int most) {
-    if (least >= MOST_COUNT || (most >= 0 && most < least)) return NEVER;
+    if (least >= MAX_COUNT || (most >= 0 && most < least)) return NEVER;
     if (!most) return NOTHING;
     return add(grammar,
-               (struct rule){.kind = kind, .first = rule, .least = least, .most = most < MOST_COUNT ? most : -1});
+               (struct rule){.kind = kind, .first = rule, .least = least, .most = most < MAX_COUNT ? most : -1});
 }
 
 grammar_rule grammar_string(struct grammar *grammar, int least, int most) {
@@ -171,7 +171,7 @@ bool grammar_finish(struct grammar *grammar, grammar_rule root, struct error *er
     if (grammar->failed) return fail(error, "%s", grammar->error.message);
     struct rule *rules = grammar->rules.items;
     bool changed = true;
-    for (int pass = 0; changed && pass < MOST_PASSES; pass++) {
+    for (int pass = 0; changed && pass < MAX_PASSES; pass++) {
         changed = false;
         for (struct rule *rule = rules; rule < rules + grammar->rules.count; rule++)
             if (!rule->possible && is_possible(grammar, rule)) rule->possible = changed = true;

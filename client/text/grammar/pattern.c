@@ -4,7 +4,7 @@
 
 #include "client/text/grammar/rules.h"
 
-enum { MOST_DEPTH = 50, END = -1, A_CLASS = -2 };
+enum { MAX_DEPTH = 50, END = -1, A_CLASS = -2 };
 
 struct reader {
     struct grammar *grammar;
@@ -13,7 +13,7 @@ struct reader {
     const char *fault;
 };
 
-/* A rule with its fewest and most characters. MOST_COUNT stands for more, too. */
+/* A rule with its fewest and most characters. MAX_COUNT stands for more, too. */
 struct piece {
     grammar_rule rule;
     int64_t shortest, longest;
@@ -26,7 +26,7 @@ struct term {
 };
 
 static int64_t capped(int64_t count) {
-    return count < MOST_COUNT ? count : MOST_COUNT;
+    return count < MAX_COUNT ? count : MAX_COUNT;
 }
 
 static void refuse(struct reader *reader, const char *fault) {
@@ -159,7 +159,7 @@ static struct piece read_atom(struct reader *reader, int depth) {
         if (!named) refuse(reader, "look-ahead, look-behind and flags are not supported");
         while (!reader->fault && read_character(reader) != '>') continue;
     }
-    if (depth == MOST_DEPTH) refuse(reader, "its groups nest too deeply");
+    if (depth == MAX_DEPTH) refuse(reader, "its groups nest too deeply");
     struct piece piece = read_alternatives(reader, depth + 1);
     if (!skip(reader, ")")) refuse(reader, "a group is not closed");
     return piece;
@@ -177,11 +177,11 @@ static struct term read_term(struct reader *reader, int depth) {
         term.least = 0;
     } else if (skip(reader, "*") || skip(reader, "+")) {
         term.least = reader->at[-1] == '+';
-        term.most = MOST_COUNT;
+        term.most = MAX_COUNT;
     } else if (reader->end - reader->at > 1 && (isdigit((uint8_t)reader->at[1]) || reader->at[1] == ',') &&
                skip(reader, "{")) {
         term.least = term.most = read_count(reader);
-        if (skip(reader, ",")) term.most = peek(reader) == '}' ? MOST_COUNT : read_count(reader);
+        if (skip(reader, ",")) term.most = peek(reader) == '}' ? MAX_COUNT : read_count(reader);
         if (!skip(reader, "}") || term.most < term.least) refuse(reader, "a count in braces is malformed");
     } else {
         return term;
@@ -192,7 +192,7 @@ static struct term read_term(struct reader *reader, int depth) {
 
 /* Makes the string's length fit its bounds. That is exact if a single character's count is all that varies. */
 static void fit_length(struct reader *reader, struct term *terms, size_t count, struct piece whole) {
-    int64_t most = reader->most < 0 ? MOST_COUNT : capped(reader->most);
+    int64_t most = reader->most < 0 ? MAX_COUNT : capped(reader->most);
     if (whole.shortest >= reader->least && whole.longest <= most) return;
     if (whole.shortest > most || whole.longest < reader->least) {
         if (count) terms[0] = (struct term){{NEVER, 0, 0}, 1, 1};
@@ -208,12 +208,12 @@ static void fit_length(struct reader *reader, struct term *terms, size_t count, 
     if (!varied) return;
     int64_t fixed = whole.shortest - varied->least;
     if (varied->least < reader->least - fixed) varied->least = reader->least - fixed;
-    if (most < MOST_COUNT && varied->most > most - fixed) varied->most = most - fixed;
+    if (most < MAX_COUNT && varied->most > most - fixed) varied->most = most - fixed;
 }
 
 /* A pattern is searched for, so an end without an anchor takes any text. */
 static void add_any_text(struct reader *reader, struct array *terms) {
-    struct term term = {{grammar_characters(reader->grammar, NULL, 0, true, reader->stop), 1, 1}, 0, MOST_COUNT};
+    struct term term = {{grammar_characters(reader->grammar, NULL, 0, true, reader->stop), 1, 1}, 0, MAX_COUNT};
     grammar_append(reader->grammar, terms, &term, 1, sizeof term);
 }
 
@@ -249,7 +249,7 @@ static struct piece read_sequence(struct reader *reader, int depth) {
 
 static struct piece read_alternatives(struct reader *reader, int depth) {
     struct array rules = {0};
-    struct piece whole = {.shortest = MOST_COUNT};
+    struct piece whole = {.shortest = MAX_COUNT};
     do {
         struct piece piece = read_sequence(reader, depth);
         grammar_collect(reader->grammar, &rules, piece.rule);

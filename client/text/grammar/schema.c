@@ -1,7 +1,7 @@
 /* JSON Schemas as rules: the choices in a schema, and schemas that hold themselves. */
 #include "client/text/grammar/schema.h"
 
-enum { MOST_DEPTH = 400, MOST_TELLING_DEPTH = 4, WORDS_PER_PART = 3 };
+enum { MAX_DEPTH = 400, MAX_TELLING_DEPTH = 4, WORDS_PER_PART = 3 };
 enum { UNFINISHED = -1 }; /* in the reader's rules: being built, and not yet needed by itself */
 
 static const char *const choice_keywords[] = {"anyOf", "oneOf"};
@@ -63,7 +63,7 @@ static bool excludes(struct schema_reader *reader, const struct demands *written
     struct overlap overlap = {reader, other, false};
     if (schema_listed(reader, written, find_overlap, &overlap)) return !overlap.found;
     if (is_decided(written)) types &= demands_written_types(written);
-    if (types != TYPE_OBJECT || depth == MOST_TELLING_DEPTH) return !types;
+    if (types != TYPE_OBJECT || depth == MAX_TELLING_DEPTH) return !types;
     return member_excludes(reader, written, written, other, depth) ||
            member_excludes(reader, other, written, other, depth);
 }
@@ -123,7 +123,7 @@ static grammar_rule build(struct schema_reader *reader, const struct demands *de
 }
 
 static int32_t number_demands(struct schema_reader *reader, const struct demands *demands, enum form form) {
-    uint32_t words[1 + WORDS_PER_PART * MOST_PARTS] = {demands->types << 2 | form}, *word = words + 1;
+    uint32_t words[1 + WORDS_PER_PART * MAX_PARTS] = {demands->types << 2 | form}, *word = words + 1;
     for (int i = 0; i < demands->count; i++) {
         uint64_t address = (uintptr_t)demands->parts[i];
         *word++ = (uint32_t)address;
@@ -143,7 +143,7 @@ grammar_rule schema_rule(struct schema_reader *reader, const struct demands *dem
         grammar_rule *known = (grammar_rule *)reader->rules.items + number;
         return *known == UNFINISHED ? *known = grammar_declare(grammar) : *known;
     }
-    if (reader->depth == MOST_DEPTH) return grammar_fail(grammar, "the schema nests more than %d deep", MOST_DEPTH);
+    if (reader->depth == MAX_DEPTH) return grammar_fail(grammar, "the schema nests more than %d deep", MAX_DEPTH);
     grammar_collect(grammar, &reader->rules, UNFINISHED);
     if (grammar->failed) return NEVER;
     reader->depth++;

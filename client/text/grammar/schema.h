@@ -22,14 +22,14 @@ enum {
 /* How a value is written: as JSON, with a string bare, or as an object's members in tags. */
 enum form { FORM_JSON, FORM_BARE, FORM_TAGGED };
 
-enum { MOST_PARTS = 64, LONGEST_PLACE = 400 };
+enum { MAX_PARTS = 64, LONGEST_PLACE = 400 };
 
 /* All the schemas that one value must meet, with each "$ref" and "allOf" followed. */
 struct demands {
     unsigned types;
     int count;
-    struct json_object *parts[MOST_PARTS];
-    uint8_t chosen[MOST_PARTS]; /* a bit for the part's "anyOf" and its "oneOf", once a branch is among the parts */
+    struct json_object *parts[MAX_PARTS];
+    uint8_t chosen[MAX_PARTS]; /* a bit for the part's "anyOf" and its "oneOf", once a branch is among the parts */
 };
 
 #define NO_DEMANDS ((struct demands){.types = TYPE_ANY})

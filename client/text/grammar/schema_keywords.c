@@ -5,7 +5,7 @@
 
 #include "client/text/grammar/schema.h"
 
-enum { MOST_STEPS = 4 << 20 };
+enum { MAX_STEPS = 4 << 20 };
 
 enum shape { REFUSED, ANYTHING, SCHEMA, ITEMS, SCHEMAS, NAMED_SCHEMAS, LIST, NAMES, TEXT, NUMBER, BOUND, COUNT, FLAG };
 
@@ -106,7 +106,7 @@ grammar_rule schema_refuse(struct schema_reader *reader, struct json_object *sch
 }
 
 bool schema_step(struct schema_reader *reader, size_t steps) {
-    if ((reader->steps += (long)steps) > MOST_STEPS)
+    if ((reader->steps += (long)steps) > MAX_STEPS)
         (void)grammar_fail(reader->grammar, "the schema has too many combinations to enforce; simplify it");
     return !reader->grammar->failed;
 }
@@ -192,8 +192,8 @@ void demands_add(struct schema_reader *reader, struct demands *demands, struct j
     }
     for (int i = 0; i < demands->count; i++)
         if (demands->parts[i] == schema) return;
-    if (demands->count == MOST_PARTS) {
-        (void)grammar_fail(reader->grammar, "more than %d schemas bear on one value; simplify them", MOST_PARTS);
+    if (demands->count == MAX_PARTS) {
+        (void)grammar_fail(reader->grammar, "more than %d schemas bear on one value; simplify them", MAX_PARTS);
         return;
     }
     demands->parts[demands->count++] = schema;
@@ -221,14 +221,14 @@ struct json_object *demands_find(const struct demands *demands, const char *name
 }
 
 void demands_counts(const struct demands *demands, const char *min, const char *max, int *least, int *most) {
-    double low = 0, high = MOST_COUNT;
+    double low = 0, high = MAX_COUNT;
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
         if (has_keyword(part, min)) low = fmax(low, json_object_get_double(keyword(part, min)));
         if (has_keyword(part, max)) high = fmin(high, json_object_get_double(keyword(part, max)));
     }
-    *least = (int)fmin(low, MOST_COUNT);
-    *most = high < MOST_COUNT ? (int)high : -1;
+    *least = (int)fmin(low, MAX_COUNT);
+    *most = high < MAX_COUNT ? (int)high : -1;
 }
 
 unsigned demands_written_types(const struct demands *demands) {

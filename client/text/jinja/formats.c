@@ -5,7 +5,7 @@
 
 #include "client/text/jinja/runtime.h"
 
-enum { MOST_PRECISION = 100 };
+enum { MAX_PRECISION = 100 };
 
 struct field {
     char align; /* '<', '>', '^', '=' for zeros after the sign, or 0 */
@@ -49,7 +49,7 @@ _Noreturn static void refuse_format(const struct cursor *cursor) {
 static void put_number(struct work *work, struct builder *out, struct value value, const struct field *field) {
     need_defined(work, value);
     if (!is_number(value)) work_fail(work, "the format %c needs a number, and has %s", field->type, value_type(value));
-    if (field->precision > MOST_PRECISION) work_fail(work, "a format has more than %d decimals", MOST_PRECISION);
+    if (field->precision > MAX_PRECISION) work_fail(work, "a format has more than %d decimals", MAX_PRECISION);
     work_spend(work, 16);
     if (field->sign && !signbit(real_of(value))) put_format(work, out, "%c", field->sign);
     if (strchr("eEfFgG", field->type))

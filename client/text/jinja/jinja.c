@@ -3,9 +3,9 @@
 #include "client/text/json/read.h"
 
 /* A rendering's limits grow with its variables, since templates go through the messages once for each message. */
-enum { MOST_SOURCE = 1 << 20, MOST_SOURCE_DEPTH = 100, MOST_DEPTH = 1500 };
-enum { LEAST_STEPS = 2000000, STEPS_PER_VALUE = 10000, MOST_STEPS = 250000000, STEPS_PER_BYTE = 8 };
-enum { LEAST_TEXT = 16 << 20, TEXT_PER_BYTE = 8, LEAST_MEMORY = 256 << 20, MEMORY_PER_BYTE = 64 };
+enum { MAX_SOURCE = 1 << 20, MAX_SOURCE_DEPTH = 100, MAX_DEPTH = 1500 };
+enum { MIN_STEPS = 2000000, STEPS_PER_VALUE = 10000, MAX_STEPS = 250000000, STEPS_PER_BYTE = 8 };
+enum { MIN_TEXT = 16 << 20, TEXT_PER_BYTE = 8, MIN_MEMORY = 256 << 20, MEMORY_PER_BYTE = 64 };
 
 struct jinja_template {
     struct work_block *blocks;
@@ -15,16 +15,16 @@ struct jinja_template {
 /* `work` is the caller's, so that it keeps its contents through a jump. */
 static struct jinja_template *compile(struct work *work, struct span source) {
     if (setjmp(work->escape)) return NULL;
-    if (source.length > MOST_SOURCE) work_fail(work, "the template is larger than 1 MiB");
+    if (source.length > MAX_SOURCE) work_fail(work, "the template is larger than 1 MiB");
     const struct node *body = parse_template(work, lex(work, source));
     return NEW(work, struct jinja_template, .body = body);
 }
 
 struct jinja_template *jinja_compile(struct span source, struct error *error) {
-    struct work work = {.most_memory = LEAST_MEMORY,
-                        .most_steps = MOST_STEPS,
-                        .most_text = LEAST_TEXT,
-                        .most_depth = MOST_SOURCE_DEPTH,
+    struct work work = {.most_memory = MIN_MEMORY,
+                        .most_steps = MAX_STEPS,
+                        .most_text = MIN_TEXT,
+                        .most_depth = MAX_SOURCE_DEPTH,
                         .error = error};
     struct jinja_template *template = compile(&work, source);
     if (template)
@@ -52,11 +52,11 @@ static void measure(struct value value, struct extent *extent) {
 static void set_limits(struct work *work, struct value variables) {
     struct extent extent = {0};
     measure(variables, &extent);
-    size_t steps = LEAST_STEPS + STEPS_PER_VALUE * extent.values;
+    size_t steps = MIN_STEPS + STEPS_PER_VALUE * extent.values;
     work->steps = 0;
-    work->most_steps = (steps < MOST_STEPS ? steps : MOST_STEPS) + STEPS_PER_BYTE * extent.bytes;
-    work->most_text = LEAST_TEXT + TEXT_PER_BYTE * extent.bytes;
-    work->most_memory = work->memory + LEAST_MEMORY + MEMORY_PER_BYTE * extent.bytes;
+    work->most_steps = (steps < MAX_STEPS ? steps : MAX_STEPS) + STEPS_PER_BYTE * extent.bytes;
+    work->most_text = MIN_TEXT + TEXT_PER_BYTE * extent.bytes;
+    work->most_memory = work->memory + MIN_MEMORY + MEMORY_PER_BYTE * extent.bytes;
 }
 
 static void render(struct work *work, const struct jinja_template *template, struct json_object *json,
@@ -89,7 +89,7 @@ static enum jinja_result try_render(struct work *work, const struct jinja_templa
 
 static enum jinja_result run(const struct jinja_template *template, struct json_object *variables, bool lenient,
                              struct jinja_output *output, struct error *error) {
-    struct work work = {.most_memory = SIZE_MAX / 4, .most_steps = SIZE_MAX, .most_depth = MOST_DEPTH, .error = error};
+    struct work work = {.most_memory = SIZE_MAX / 4, .most_steps = SIZE_MAX, .most_depth = MAX_DEPTH, .error = error};
     work.most_text = SIZE_MAX / 4;
     work.lenient = lenient;
     enum jinja_result result = try_render(&work, template, variables, output);

@@ -4,7 +4,7 @@
 #include "client/text/jinja/runtime.h"
 #include "client/text/tokenizer.h"
 
-enum { MOST_RANGE = 100000 }; /* as in Jinja's sandbox */
+enum { MAX_RANGE = 100000 }; /* as in Jinja's sandbox */
 
 static struct value count_items(const struct builtin_call *call) {
     size_t count = 0;
@@ -148,7 +148,7 @@ static struct value range(const struct builtin_call *call) {
             step = call->at[2].kind ? need_count(work, call->at[2], "a range's step") : 1;
     if (!step) work_fail(work, "a range's step cannot be zero");
     int64_t count = (end - at + step + (step < 0 ? 1 : -1)) / step;
-    if (count > MOST_RANGE) work_fail(work, "a range has more than %d numbers", MOST_RANGE);
+    if (count > MAX_RANGE) work_fail(work, "a range has more than %d numbers", MAX_RANGE);
     struct value numbers = list_value(work, VALUE_LIST);
     if (count > 0) *numbers.list = (struct list){work_allocate(work, (size_t)count, sizeof numbers), 0, (size_t)count};
     for (; count > 0; count--, at += step) list_add(work, numbers.list, integer_value(at));

@@ -105,8 +105,8 @@ static bool holds(struct work *work, enum operator_kind operation, struct value 
     if (operation >= OPERATOR_IN) return value_contains(work, right, left) == (operation == OPERATOR_IN);
     int order = value_compare(work, left, right);
     if (is_nan(left) || is_nan(right)) return false;
-    if (!order) return operation == OPERATOR_AT_MOST || operation == OPERATOR_AT_LEAST;
-    return (order < 0) == (operation <= OPERATOR_AT_MOST);
+    if (!order) return operation == OPERATOR_AT_MAX || operation == OPERATOR_AT_MIN;
+    return (order < 0) == (operation <= OPERATOR_AT_MAX);
 }
 
 static bool is_sequence(struct value value) {

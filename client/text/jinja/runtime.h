@@ -27,13 +27,13 @@ struct arguments {
     struct list positional, named; /* the second as a dict */
 };
 
-enum { MOST_PARAMETERS = 4 };
+enum { MAX_PARAMETERS = 4 };
 
 struct builtin_call {
     struct work *work;
     const struct builtin *builtin;
-    struct value self;                /* what is filtered or tested, or has the method */
-    struct value at[MOST_PARAMETERS]; /* by `parameters` */
+    struct value self;               /* what is filtered or tested, or has the method */
+    struct value at[MAX_PARAMETERS]; /* by `parameters` */
     struct arguments given;
 };
 

@@ -3,7 +3,7 @@
 
 #include "client/text/tokenizer.h"
 
-enum { MOST_DEPTH = 128, MOST_BYTES = 1 << 30, MOST_VALUES = 4 << 20 };
+enum { MAX_DEPTH = 128, MAX_BYTES = 1 << 30, MAX_VALUES = 4 << 20 };
 
 static bool is_digit_at(struct span text, size_t at) {
     return at < text.length && text.bytes[at] >= '0' && text.bytes[at] <= '9';
@@ -36,7 +36,7 @@ static const char *screen(struct span text, size_t *at) {
         if (!byte || !strchr("{}[],: \n\r\t0123456789+-.eEtrufalsn", byte)) return "unexpected character";
         if (!fits_number(text, *at)) return "a malformed number";
         values += byte == '{' ? 8 : byte == '[' ? 2 : byte == ',';
-        if (values > MOST_VALUES) return "too many values";
+        if (values > MAX_VALUES) return "too many values";
     }
     return NULL;
 }
@@ -60,10 +60,10 @@ size_t json_tree_bytes(struct span text) {
 
 bool json_read(struct span text, struct json_object **value, struct error *error) {
     *value = NULL;
-    size_t at = text.length > MOST_BYTES ? MOST_BYTES : utf8_valid_length(text);
-    const char *fault = at == MOST_BYTES ? "too long" : at < text.length ? "not UTF-8" : screen(text, &at);
+    size_t at = text.length > MAX_BYTES ? MAX_BYTES : utf8_valid_length(text);
+    const char *fault = at == MAX_BYTES ? "too long" : at < text.length ? "not UTF-8" : screen(text, &at);
     struct json_tokener *tokener =
-        fault || !memory_take(json_tree_bytes(text)) ? NULL : json_tokener_new_ex(MOST_DEPTH + 1);
+        fault || !memory_take(json_tree_bytes(text)) ? NULL : json_tokener_new_ex(MAX_DEPTH + 1);
     if (!fault && !tokener) fault = "out of memory";
     if (tokener) {
         json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);

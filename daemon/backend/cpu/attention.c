@@ -8,7 +8,7 @@ _Static_assert((int)PAGE_TOKENS == (int)ATTENTION_PAGE, "the kernels read the ca
 
 /* Each span costs a start and a merge, so those past the first few are longer. */
 enum { SHORT_SPANS = 8, SHORT_SPAN_KEYS = 128, LONG_SPAN_KEYS = 512 };
-enum { DECODE_HEADS = 32, MOST_LIKE_DECODE = 7 };
+enum { DECODE_HEADS = 32, MAX_LIKE_DECODE = 7 };
 
 struct attending {
     const struct cpu *cpu;
@@ -157,7 +157,7 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
 
 /* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */
 static void attend_range(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
-    if (range.count > MOST_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
+    if (range.count > MAX_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
         attend_together(cpu, layer, range, lists);
         return;
     }
@@ -169,7 +169,7 @@ void cpu_attend(struct backend *backend, int layer, struct token_range range) {
     attend_range(cpu_of(backend), layer, range, NULL);
 }
 
-void cpu_attend_listed(struct backend *backend, int layer, struct token_range range) {
+void cpu_attend_sparse(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
     struct key_lists lists = layer_key_lists(cpu->d, layer, &cpu->cache[layer], cpu->cache_type);
     attend_range(cpu, layer, range, &lists);

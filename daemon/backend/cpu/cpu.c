@@ -50,22 +50,22 @@ static void keep_outputs(struct backend *backend) {
         memmove(hidden + i * width, hidden + cpu->step->output_row[i] * width, width * sizeof *hidden);
 }
 
-struct normalising {
+struct rms_norm_job {
     const struct cpu *cpu;
-    const struct normalisation *job;
+    const struct rms_norm_operands *job;
 };
 
-static void normalise_task(void *context, struct task task) {
-    const struct cpu *cpu = ((const struct normalising *)context)->cpu;
-    const struct normalisation *job = ((const struct normalising *)context)->job;
+static void rms_norm_task(void *context, struct task task) {
+    const struct cpu *cpu = ((const struct rms_norm_job *)context)->cpu;
+    const struct rms_norm_operands *job = ((const struct rms_norm_job *)context)->job;
     for (int64_t t = task.first; t < task.end; t++)
         cpu->kernels->rms_norm(job->input + t * cpu->d->hidden, cpu_vector(cpu, job->norm), job->epsilon,
                                job->out + t * job->out_stride, cpu->d->hidden);
 }
 
-static void normalise(struct backend *backend, const struct normalisation *job) {
+static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, job->rows, cpu->d->hidden, normalise_task, &(struct normalising){cpu, job});
+    cpu_for_rows(cpu, job->rows, cpu->d->hidden, rms_norm_task, &(struct rms_norm_job){cpu, job});
 }
 
 struct routing_job {
@@ -101,7 +101,8 @@ static void route(struct backend *backend, int layer, int tokens) {
     struct routing_job job = {cpu, &d->layer[layer], tokens < cpu->step->tokens};
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     const struct weight *const *of = job.weights->of;
-    normalise(backend, &(struct normalisation){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride});
+    rms_norm(backend,
+             &(struct rms_norm_operands){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride});
     if (!of[W_ROUTER]) return;
     cpu_project(backend, &(struct projection){.input = a->routed,
                                               .input_stride = stride,
@@ -146,18 +147,18 @@ static const struct backend_operations operations = {
     .begin = begin,
     .embed = embed,
     .project = cpu_project,
-    .normalise = normalise,
+    .rms_norm = rms_norm,
     .project_heads = cpu_project_heads,
     .store_keys = cpu_store_keys,
     .attend = cpu_attend,
     .attend_expanded = cpu_attend_expanded,
-    .attend_listed = cpu_attend_listed,
-    .store_entries = cpu_store_entries,
+    .attend_sparse = cpu_attend_sparse,
+    .store_compressed_kv = cpu_store_compressed_kv,
     .select = cpu_select,
     .finish_heads = cpu_finish_heads,
-    .recur = cpu_recur,
-    .read_streams = cpu_read_streams,
-    .write_streams = cpu_write_streams,
+    .gated_delta_net = cpu_gated_delta_net,
+    .hyper_connections_pre = cpu_hyper_connections_pre,
+    .hyper_connections_post = cpu_hyper_connections_post,
     .keep_outputs = keep_outputs,
     .route = route,
     .feed_forward = cpu_feed_forward,

@@ -4,12 +4,12 @@
  * through every slice's down projection in a fixed order, so that no sum depends on the workers. */
 #include <string.h>
 
-#include "daemon/backend/cpu/feeding.h"
+#include "daemon/backend/cpu/mlp_batch.h"
 
-enum { BLOCK_UNITS = INPUT_BLOCK / PRODUCT_ROWS, TASK_OUTPUTS = 1 << 16 };
+enum { BLOCK_UNITS = INPUT_BLOCK / MATMUL_ROWS, TASK_OUTPUTS = 1 << 16 };
 
 static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, int64_t first_row,
-                        struct network_slice *slice) {
+                        struct mlp_slice *slice) {
     const float *of[EXPERT_MATRICES];
     for (int m = 0; m < EXPERT_MATRICES; m++)
         of[m] = cpu_matrix(cpu, biases[m], plan_pieces(cpu->setup.plan, biases[m], expert)).panels;
@@ -19,7 +19,7 @@ static void find_biases(const struct cpu *cpu, const struct weight *const *biase
 }
 
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
-static void add_slices(struct feeding *f, const struct weight *const *weights, int matrix, int tokens,
+static void add_slices(struct mlp_batch *f, const struct weight *const *weights, int matrix, int tokens,
                        const int32_t *token_index, const float *mix) {
     struct cpu *cpu = f->cpu;
     const struct plan *plan = cpu->setup.plan;
@@ -28,19 +28,18 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
     for (int shard = 0; shard < cpu->shards; shard++) {
         const struct piece *gate = plan_pieces(plan, weights[0], matrix) + shard;
         if (!gate->rows || !gate->cols) continue;
-        struct network_slice *slice = shard_slices(cpu, shard) + cpu->slice_counts[shard]++;
-        *slice =
-            (struct network_slice){.gate = cpu_matrix(cpu, weights[0], gate),
-                                   .up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard),
-                                   .down = cpu_matrix(cpu, weights[2], plan_pieces(plan, weights[2], matrix) + shard),
-                                   .tokens = tokens,
-                                   .token_index = token_index,
-                                   .mix = mix,
-                                   .expert = token_index ? matrix : -1,
-                                   .floats = f->floats,
-                                   .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
-                                   .encoded = (uint8_t *)f->floats,
-                                   .unfinished = f->unfinished};
+        struct mlp_slice *slice = shard_slices(cpu, shard) + cpu->slice_counts[shard]++;
+        *slice = (struct mlp_slice){.gate = cpu_matrix(cpu, weights[0], gate),
+                                    .up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard),
+                                    .down = cpu_matrix(cpu, weights[2], plan_pieces(plan, weights[2], matrix) + shard),
+                                    .tokens = tokens,
+                                    .token_index = token_index,
+                                    .mix = mix,
+                                    .expert = token_index ? matrix : -1,
+                                    .floats = f->floats,
+                                    .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
+                                    .encoded = (uint8_t *)f->floats,
+                                    .unfinished = f->unfinished};
         if (token_index && weights[EXPERT_MATRICES])
             find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate->first_row, slice);
         f->floats += tokens * gate->rows;
@@ -48,7 +47,7 @@ static void add_slices(struct feeding *f, const struct weight *const *weights, i
             slice->encoded = f->encoded;
             f->encoded += tokens * input_bytes(slice->form, gate->rows);
         }
-        for (int64_t units = ceil_div(gate->rows, PRODUCT_ROWS); units > 0; units -= BLOCK_UNITS)
+        for (int64_t units = ceil_div(gate->rows, MATMUL_ROWS); units > 0; units -= BLOCK_UNITS)
             atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
     }
 }
@@ -60,7 +59,7 @@ static bool is_computed_here(const struct cpu *cpu, int layer, int expert) {
 }
 
 /* Sorts the tokens by their experts. */
-static void add_experts(struct feeding *f) {
+static void add_experts(struct mlp_batch *f) {
     const struct cpu *cpu = f->cpu;
     const struct description *d = cpu->d;
     const struct host_scratch *s = &cpu->scratch;
@@ -95,44 +94,44 @@ static const void *panels_at(const struct matrix *matrix, int64_t row) {
     return (const char *)matrix->panels + matrix_bytes(matrix->type, row, matrix->cols);
 }
 
-static struct product rising_product(const struct feeding *f, const struct network_slice *slice, struct matrix matrix,
-                                     int64_t row, int64_t rows, int first_token) {
-    struct product product = cpu_product(f->cpu, &f->inputs, matrix, slice->tokens);
-    product.first_row = row;
-    product.rows = rows;
-    product.tokens = (int)min64(HOST_BATCH, slice->tokens - first_token);
+static struct matmul gate_up_matmul(const struct mlp_batch *f, const struct mlp_slice *slice, struct matrix matrix,
+                                    int64_t row, int64_t rows, int first_token) {
+    struct matmul matmul = cpu_matmul(f->cpu, &f->inputs, matrix, slice->tokens);
+    matmul.first_row = row;
+    matmul.rows = rows;
+    matmul.tokens = (int)min64(HOST_BATCH, slice->tokens - first_token);
     if (slice->token_index)
-        product.input_index = slice->token_index + first_token;
+        matmul.input_index = slice->token_index + first_token;
     else
-        product.input = product_input(&product, first_token);
-    return product;
+        matmul.input = matmul_input(&matmul, first_token);
+    return matmul;
 }
 
 /* Rows within one block of 256. Whoever finishes a block encodes it, which saves a barrier. */
-static void rise(const struct feeding *f, const struct network_slice *slice, int64_t row, int64_t rows,
-                 const void *next, float *scratch) {
+static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, int64_t row, int64_t rows,
+                    const void *next, float *scratch) {
     const struct cpu_kernels *kernels = f->cpu->kernels;
     int64_t width = slice->gate.rows;
     for (int first = 0; first < slice->tokens; first += HOST_BATCH) {
-        struct product gate = rising_product(f, slice, slice->gate, row, rows, first);
-        struct product up = rising_product(f, slice, slice->up, row, rows, first);
+        struct matmul gate = gate_up_matmul(f, slice, slice->gate, row, rows, first);
+        struct matmul up = gate_up_matmul(f, slice, slice->up, row, rows, first);
         gate.output = slice->floats + first * width + row;
         gate.output_stride = width;
         gate.next = panels_at(&slice->up, row);
         up.output = scratch;
         up.output_stride = rows;
         up.next = next;
-        kernels->multiply[gate.form](&gate);
-        kernels->multiply[up.form](&up);
+        kernels->matmul[gate.form](&gate);
+        kernels->matmul[up.form](&up);
         for (int t = 0; t < gate.tokens; t++) {
             if (slice->gate_bias) {
-                kernels->accumulate(slice->gate_bias + row, 1, product_output(&gate, t), rows);
-                kernels->accumulate(slice->up_bias + row, 1, product_output(&up, t), rows);
+                kernels->accumulate(slice->gate_bias + row, 1, matmul_output(&gate, t), rows);
+                kernels->accumulate(slice->up_bias + row, 1, matmul_output(&up, t), rows);
             }
-            kernels->swiglu(f->cpu->d->gating, product_output(&gate, t), product_output(&up, t), rows);
+            kernels->swiglu(f->cpu->d->gating, matmul_output(&gate, t), matmul_output(&up, t), rows);
         }
     }
-    int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, PRODUCT_ROWS);
+    int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, MATMUL_ROWS);
     if (slice->form == INPUT_F32 ||
         atomic_fetch_sub_explicit(&slice->unfinished[block], (int)units, memory_order_acq_rel) != units)
         return;
@@ -143,61 +142,60 @@ static void rise(const struct feeding *f, const struct network_slice *slice, int
                                      min64(INPUT_BLOCK, width - start));
 }
 
-static const struct network_slice *slice_of_unit(const struct network_slice *slice, int64_t unit) {
+static const struct mlp_slice *slice_of_unit(const struct mlp_slice *slice, int64_t unit) {
     while (unit >= slice->first_unit + slice->units) slice++;
     return slice;
 }
 
-static void rise_task(void *context, struct task task) {
-    const struct feeding *f = context;
-    const struct network_slice *slice = shard_slices(f->cpu, task.shard);
+static void gate_up_task(void *context, struct task task) {
+    const struct mlp_batch *f = context;
+    const struct mlp_slice *slice = shard_slices(f->cpu, task.shard);
     for (int64_t unit = task.first; unit < task.end && !cpu_abandoned(f->cpu);) {
         slice = slice_of_unit(slice, unit);
-        int64_t row = (unit - slice->first_unit) * PRODUCT_ROWS;
+        int64_t row = (unit - slice->first_unit) * MATMUL_ROWS;
         int64_t rows =
-            min64(min64((task.end - unit) * PRODUCT_ROWS, INPUT_BLOCK - row % INPUT_BLOCK), slice->gate.rows - row);
-        unit += ceil_div(rows, PRODUCT_ROWS);
-        const struct network_slice *after = unit < task.end ? slice_of_unit(slice, unit) : NULL;
-        const void *next = after ? panels_at(&after->gate, (unit - after->first_unit) * PRODUCT_ROWS) : NULL;
-        rise(f, slice, row, rows, next, worker_scratch(f->cpu, task));
+            min64(min64((task.end - unit) * MATMUL_ROWS, INPUT_BLOCK - row % INPUT_BLOCK), slice->gate.rows - row);
+        unit += ceil_div(rows, MATMUL_ROWS);
+        const struct mlp_slice *after = unit < task.end ? slice_of_unit(slice, unit) : NULL;
+        const void *next = after ? panels_at(&after->gate, (unit - after->first_unit) * MATMUL_ROWS) : NULL;
+        gate_up(f, slice, row, rows, next, worker_scratch(f->cpu, task));
     }
 }
 
-void feeding_rise(struct feeding *f, bool (*is_ready)(struct feeding *f, struct network_slice *slice, int shard)) {
+void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f, struct mlp_slice *slice, int shard)) {
     struct cpu *cpu = f->cpu;
     for (int shard = 0; shard < cpu->shards; shard++) {
         cpu->units[shard] = 0;
-        for (struct network_slice *slice = shard_slices(cpu, shard), *end = slice + cpu->slice_counts[shard];
-             slice < end; slice++) {
-            bool rises = !slice->risen && (!is_ready || is_ready(f, slice, shard));
-            slice->risen |= rises;
+        for (struct mlp_slice *slice = shard_slices(cpu, shard), *end = slice + cpu->slice_counts[shard]; slice < end;
+             slice++) {
+            bool runs = !slice->gate_up_done && (!is_ready || is_ready(f, slice, shard));
+            slice->gate_up_done |= runs;
             slice->first_unit = cpu->units[shard];
-            slice->units = rises ? ceil_div(slice->gate.rows, PRODUCT_ROWS) : 0;
+            slice->units = runs ? ceil_div(slice->gate.rows, MATMUL_ROWS) : 0;
             cpu->units[shard] += slice->units;
         }
     }
-    pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / f->job->tokens / 4), rise_task, f);
+    pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / f->job->tokens / 4), gate_up_task, f);
 }
 
-static float *shard_sum(const struct feeding *f, int64_t shard) {
+static float *shard_sum(const struct mlp_batch *f, int64_t shard) {
     return f->cpu->scratch.shard_sums + shard * f->job->tokens * f->cpu->d->hidden;
 }
 
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
-static void descend_task(void *context, struct task task) {
-    const struct feeding *f = context;
+static void down_task(void *context, struct task task) {
+    const struct mlp_batch *f = context;
     const struct cpu *cpu = f->cpu;
-    const struct network_slice *slices = shard_slices(cpu, task.shard);
-    int64_t hidden = cpu->d->hidden, row = task.first * PRODUCT_ROWS,
-            rows = min64(task.end * PRODUCT_ROWS, hidden) - row;
+    const struct mlp_slice *slices = shard_slices(cpu, task.shard);
+    int64_t hidden = cpu->d->hidden, row = task.first * MATMUL_ROWS, rows = min64(task.end * MATMUL_ROWS, hidden) - row;
     float *sums = worker_scratch(cpu, task);
     if (f->first < 0) memset(sums, 0, f->job->tokens * rows * sizeof *sums);
     for (int64_t t = 0; f->first >= 0 && t < f->job->tokens; t++)
         memcpy(sums + t * rows, shard_sum(f, task.shard) + t * hidden + row, rows * sizeof *sums);
     for (int i = 0, count = cpu->slice_counts[task.shard]; i < count && !cpu_abandoned(cpu); i++) {
-        const struct network_slice *slice = &slices[i];
+        const struct mlp_slice *slice = &slices[i];
         if (slice->expert < f->first || slice->expert >= f->end) continue;
-        cpu->kernels->multiply[slice->form](&(struct product){
+        cpu->kernels->matmul[slice->form](&(struct matmul){
             .matrix = slice->down,
             .first_row = row,
             .rows = rows,
@@ -226,24 +224,24 @@ static void descend_task(void *context, struct task task) {
     }
 }
 
-void feeding_descend(struct feeding *f, int end) {
+void mlp_batch_down(struct mlp_batch *f, int end) {
     struct cpu *cpu = f->cpu;
     int64_t hidden = cpu->d->hidden, tokens = f->job->tokens;
     f->first = f->end;
     f->end = end;
-    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, PRODUCT_ROWS);
-    int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / PRODUCT_ROWS;
-    pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / PRODUCT_ROWS), descend_task, f);
+    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, MATMUL_ROWS);
+    int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / MATMUL_ROWS;
+    pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / MATMUL_ROWS), down_task, f);
     for (int shard = 1; shard < cpu->shards && end == cpu->d->routing.experts; shard++)
         cpu_copy(&cpu->backend, shard_sum(f, shard), f->job->out, tokens * hidden, true);
 }
 
-static bool run(struct feeding *f) {
+static bool run(struct mlp_batch *f) {
     if (f->floats == f->cpu->scratch.intermediates) return false;
-    if (disk_serves(f->cpu->setup.disk, f->job->layer)) return feeding_run_in_waves(f);
+    if (disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
     cpu_encode_inputs(f->cpu, &f->inputs);
-    feeding_rise(f, NULL);
-    feeding_descend(f, f->cpu->d->routing.experts);
+    mlp_batch_gate_up(f, NULL);
+    mlp_batch_down(f, f->cpu->d->routing.experts);
     return true;
 }
 
@@ -251,18 +249,18 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cpu *cpu = cpu_of(backend);
     const struct weight *const *weights = cpu->d->layer[job->layer].of;
     int64_t hidden = cpu->d->hidden;
-    struct feeding f = {.cpu = cpu,
-                        .job = job,
-                        .inputs = {.rows = backend->activations.routed,
-                                   .stride = cpu->extents.routed_stride,
-                                   .cols = hidden,
-                                   .tokens = job->tokens},
-                        .floats = cpu->scratch.intermediates,
-                        .encoded = cpu->scratch.encoded_intermediates,
-                        .unfinished = cpu->scratch.unfinished,
-                        .end = -1};
+    struct mlp_batch f = {.cpu = cpu,
+                          .job = job,
+                          .inputs = {.rows = backend->activations.routed,
+                                     .stride = cpu->extents.routed_stride,
+                                     .cols = hidden,
+                                     .tokens = job->tokens},
+                          .floats = cpu->scratch.intermediates,
+                          .encoded = cpu->scratch.encoded_intermediates,
+                          .unfinished = cpu->scratch.unfinished,
+                          .end = -1};
     for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
-    if (job->network && weights[W_GATE])
+    if (job->mlp && weights[W_GATE])
         add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL,
                    weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
     if (weights[W_ROUTER]) add_experts(&f);

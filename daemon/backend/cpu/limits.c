@@ -1,7 +1,7 @@
 /* How fast the workers can read memory, and multiply. */
 #include <math.h>
 
-#include "daemon/backend/cpu/meter.h"
+#include "daemon/backend/cpu/profiler.h"
 #include "daemon/backend/cpu/state.h"
 #include "proto/support/clock.h"
 
@@ -47,6 +47,6 @@ struct cpu_limits cpu_measure_limits(struct backend *backend) {
         cpu->units[s] = min64(cpu->setup.plan->shard[s].size, workers * WORKER_READ_BYTES) / READ_UNIT;
     struct cpu_limits limits = {.read = best_rate(cpu, read_task, INPUT_F32)};
     for (int s = 0; s < cpu->shards; s++) cpu->units[s] = workers * WORKER_BURSTS;
-    for (int form = 0; form < INPUT_FORM_COUNT; form++) limits.multiply[form] = best_rate(cpu, burst_task, form);
+    for (int form = 0; form < INPUT_FORM_COUNT; form++) limits.matmul[form] = best_rate(cpu, burst_task, form);
     return limits;
 }

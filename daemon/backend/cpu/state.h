@@ -6,7 +6,7 @@
 #include "daemon/placement/host_scratch.h"
 
 /* One shard's slice of a network or an expert, with the tokens that go through it. */
-struct network_slice {
+struct mlp_slice {
     struct matrix gate, up, down;
     const float *gate_bias, *up_bias; /* optional, from the slice's first row */
     const float *down_bias;           /* in one of the slices */
@@ -14,7 +14,7 @@ struct network_slice {
     const int32_t *token_index; /* NULL for all of the pass's */
     const float *mix;
     int expert;                /* -1 for the network */
-    bool risen;                /* or about to */
+    bool gate_up_done;         /* or about to */
     int64_t first_unit, units; /* among the shard's that rise together; none unless it is one of them */
     float *floats;             /* [tokens][gate.rows] */
     enum input_form form;
@@ -39,20 +39,20 @@ struct cpu {
     struct page_shape page;
     struct host_scratch scratch;
     const struct step *step;
-    struct cpu_meter *meter;                    /* optional */
-    const struct backend_operations *unmetered; /* with a meter */
+    struct cpu_profiler *profiler;               /* optional */
+    const struct backend_operations *unprofiled; /* with a meter */
 
     void *memory; /* the workspace and the cache */
     int64_t memory_bytes;
-    struct layer_cache *cache;    /* [layers] */
-    uint64_t *counts;             /* [layers][experts] */
-    int64_t *units;               /* [shards] */
-    int *heads;                   /* [shards][heads] */
-    struct query_block *blocks;   /* [slice] */
-    struct network_slice *slices; /* [shards][experts + 1] */
-    int *slice_counts;            /* [shards] */
-    int32_t *token_counts;        /* [experts], in the running layer */
-    uint8_t *marks;               /* [experts] */
+    struct layer_cache *cache;  /* [layers] */
+    uint64_t *counts;           /* [layers][experts] */
+    int64_t *units;             /* [shards] */
+    int *heads;                 /* [shards][heads] */
+    struct query_block *blocks; /* [slice] */
+    struct mlp_slice *slices;   /* [shards][experts + 1] */
+    int *slice_counts;          /* [shards] */
+    int32_t *token_counts;      /* [experts], in the running layer */
+    uint8_t *marks;             /* [experts] */
 };
 
 static inline struct cpu *cpu_of(struct backend *backend) {
@@ -63,7 +63,7 @@ static inline float *worker_scratch(const struct cpu *cpu, struct task task) {
     return cpu->scratch.of_workers + task.worker * cpu->scratch.worker_floats;
 }
 
-static inline struct network_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
+static inline struct mlp_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
     return cpu->slices + shard * (cpu->d->routing.experts + 1);
 }
 
@@ -79,8 +79,8 @@ static inline const float *cpu_vector(const struct cpu *cpu, const struct weight
     return weight ? cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, 0)).panels : NULL;
 }
 
-static inline const float *token_turns(const struct cpu *cpu, int64_t token) {
-    return cpu->step->turns + token * description_turn_floats(cpu->d);
+static inline const float *token_cos_sin(const struct cpu *cpu, int64_t token) {
+    return cpu->step->cos_sin + token * description_cos_sin_floats(cpu->d);
 }
 
 /* What the tasks of most of a layer's operations need. */
@@ -108,7 +108,7 @@ void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct w
 /* Writes the wanted forms to scratch.inputs. */
 void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs);
 /* A product of all of the matrix and the first `tokens` inputs, which lacks only its output. */
-struct product cpu_product(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix, int tokens);
+struct matmul cpu_matmul(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix, int tokens);
 
 /* One head's matrix, from whichever shard has it. */
 struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head);
@@ -126,11 +126,11 @@ void cpu_project_heads(struct backend *backend, const struct weight *weight, str
 void cpu_store_keys(struct backend *backend, int layer, struct token_range range);
 void cpu_attend(struct backend *backend, int layer, struct token_range range);
 void cpu_attend_expanded(struct backend *backend, int layer, struct token_range range);
-void cpu_attend_listed(struct backend *backend, int layer, struct token_range range);
+void cpu_attend_sparse(struct backend *backend, int layer, struct token_range range);
 void cpu_finish_heads(struct backend *backend, int layer, struct token_range range);
-void cpu_store_entries(struct backend *backend, int layer, struct token_range slice);
+void cpu_store_compressed_kv(struct backend *backend, int layer, struct token_range slice);
 void cpu_select(struct backend *backend, int layer, struct token_range range);
-void cpu_recur(struct backend *backend, int layer, struct token_range slice);
-void cpu_read_streams(struct backend *backend, const struct weight *const *mix, int rows);
-void cpu_write_streams(struct backend *backend, int rows);
+void cpu_gated_delta_net(struct backend *backend, int layer, struct token_range slice);
+void cpu_hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows);
+void cpu_hyper_connections_post(struct backend *backend, int rows);
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);

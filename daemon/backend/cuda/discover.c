@@ -1,7 +1,7 @@
-/* Finding the cards that can be used, and saying why if there are none. */
+/* Finding the GPUs that can be used, and saying why if there are none. */
 #include <stdio.h>
 
-#include "daemon/backend/cuda/card.h"
+#include "daemon/backend/cuda/cuda.h"
 #include "proto/support/log.h"
 
 static int ordinals[MAX_GPUS];
@@ -10,7 +10,7 @@ int cuda_ordinal(int device) {
     return ordinals[device - 1];
 }
 
-static bool count_cards(int *count, struct error *reason) {
+static bool count_gpus(int *count, struct error *reason) {
     int driver = 0;
     cudaDriverGetVersion(&driver);
     cudaError_t result = cudaGetDeviceCount(count);
@@ -22,38 +22,38 @@ static bool count_cards(int *count, struct error *reason) {
                     "build kmoe with an older toolkit",
                     driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
     if (result == cudaSuccess || result == cudaErrorNoDevice)
-        return fail(reason, "the NVIDIA driver shows no card; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+        return fail(reason, "the NVIDIA driver shows no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES");
     return fail(reason, "the NVIDIA driver does not start: %s; see nvidia-smi", cudaGetErrorString(result));
 }
 
 static bool examine(int ordinal, struct gpu_info *info, struct error *reason) {
-    struct cudaDeviceProp card = {0};
+    struct cudaDeviceProp cuda = {0};
     struct gpu_queue queue = {0};
     size_t free_bytes = 0, total_bytes = 0;
-    if (gpu_note(&queue, cudaGetDeviceProperties(&card, ordinal)) && gpu_note(&queue, cudaSetDevice(ordinal)) &&
+    if (gpu_note(&queue, cudaGetDeviceProperties(&cuda, ordinal)) && gpu_note(&queue, cudaSetDevice(ordinal)) &&
         gpu_open_kernels(&queue, ordinal) && gpu_note(&queue, cudaMemGetInfo(&free_bytes, &total_bytes))) {
-        *info = (struct gpu_info){.compute_capability = 10 * card.major + card.minor,
+        *info = (struct gpu_info){.compute_capability = 10 * cuda.major + cuda.minor,
                                   .total_bytes = (int64_t)total_bytes,
                                   .free_bytes = (int64_t)free_bytes};
-        snprintf(info->name, sizeof info->name, "%s", card.name);
+        snprintf(info->name, sizeof info->name, "%s", cuda.name);
         return true;
     }
     cudaGetLastError();
     if (queue.error != cudaErrorNoKernelImageForDevice && queue.error != cudaErrorInvalidDeviceFunction &&
         queue.error != cudaErrorUnsupportedPtxVersion)
-        return fail(reason, "card %d (%s) cannot be opened: %s", ordinal, card.name, cudaGetErrorString(queue.error));
-    if (card.major < 7)
-        return fail(reason, "card %d (%s) has compute capability %d.%d, and kmoe needs 7.0", ordinal, card.name,
-                    card.major, card.minor);
+        return fail(reason, "GPU %d (%s) cannot be opened: %s", ordinal, cuda.name, cudaGetErrorString(queue.error));
+    if (cuda.major < 7)
+        return fail(reason, "GPU %d (%s) has compute capability %d.%d, and kmoe needs 7.0", ordinal, cuda.name,
+                    cuda.major, cuda.minor);
     return fail(reason,
-                "the CUDA module has no code for card %d (%s); build it with \"make cuda CUDA_ARCHS=%d.%d\" and %s",
-                ordinal, card.name, card.major, card.minor,
-                10 * card.major + card.minor < 75 ? "CUDA 12, the last for this card" : "a toolkit that knows it");
+                "the CUDA module has no code for GPU %d (%s); build it with \"make cuda CUDA_ARCHS=%d.%d\" and %s",
+                ordinal, cuda.name, cuda.major, cuda.minor,
+                10 * cuda.major + cuda.minor < 75 ? "CUDA 12, the last for this GPU" : "a toolkit that knows it");
 }
 
 int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason) {
     int count = 0, found = 0;
-    if (!count_cards(&count, reason)) return 0;
+    if (!count_gpus(&count, reason)) return 0;
     bool passed_over = false;
     for (int ordinal = 0; ordinal < count && found < most; ordinal++) {
         if (examine(ordinal, &gpus[found], reason))
@@ -61,6 +61,6 @@ int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason
         else
             passed_over = true;
     }
-    if (found && passed_over) log_warning("not every card is used: %s", reason->message);
+    if (found && passed_over) log_warning("not every GPU is used: %s", reason->message);
     return found;
 }

@@ -1,187 +1,187 @@
-/* A layer's router, network and experts on a card. Routing never leaves it, so a graph can hold all of this. */
-#include "daemon/backend/cuda/card.h"
+/* A layer's router, network and experts on a GPU. Routing never leaves it, so a graph can hold all of this. */
+#include "daemon/backend/cuda/cuda.h"
 
-enum { LEAST_ROUTER_PART = 128 };
+enum { MIN_ROUTER_PART = 128 };
 
-static struct gpu_choices choices_from(const struct card *card, int64_t first, int tokens) {
-    const struct description *d = card->d;
-    float *row = card->backend.activations.routed + first * card->extents.routed_stride;
+static struct gpu_choices choices_from(const struct cuda *cuda, int64_t first, int tokens) {
+    const struct description *d = cuda->d;
+    float *row = cuda->backend.activations.routed + first * cuda->extents.routed_stride;
     return (struct gpu_choices){.chosen = routed_choices(d, row),
                                 .mix = routed_mix(d, row),
-                                .stride = card->extents.routed_stride,
+                                .stride = cuda->extents.routed_stride,
                                 .tokens = tokens,
                                 .top_k = d->routing.top_k,
                                 .expert_count = d->routing.experts};
 }
 
-static struct gpu_preparation routed_preparation(const struct card *card, int tokens) {
-    return (struct gpu_preparation){.from = {card->backend.activations.routed, card->extents.routed_stride, 0},
+static struct gpu_preparation routed_preparation(const struct cuda *cuda, int tokens) {
+    return (struct gpu_preparation){.from = {cuda->backend.activations.routed, cuda->extents.routed_stride, 0},
                                     .rows = tokens,
                                     .heads = 1,
-                                    .cols = (int)card->d->hidden,
+                                    .cols = (int)cuda->d->hidden,
                                     .few = tokens <= GPU_FEW_TOKENS,
-                                    .to = card->scratch.inputs};
+                                    .to = cuda->scratch.inputs};
 }
 
-static struct gpu_product routing_product(const struct card *card, const struct weight *weight, int tokens, int parts,
-                                          float *out) {
-    struct gpu_product product = card_exact_product(card, weight, tokens, parts, out);
-    product.inputs.floats = card->backend.activations.routed;
-    product.float_stride = card->extents.routed_stride;
-    return product;
+static struct gpu_matmul router_matmul(const struct cuda *cuda, const struct weight *weight, int tokens, int parts,
+                                       float *out) {
+    struct gpu_matmul matmul = cuda_exact_matmul(cuda, weight, tokens, parts, out);
+    matmul.inputs.floats = cuda->backend.activations.routed;
+    matmul.float_stride = cuda->extents.routed_stride;
+    return matmul;
 }
 
-static void choose_experts(struct card *card, int layer, int tokens) {
-    const struct description *d = card->d;
+static void choose_experts(struct cuda *cuda, int layer, int tokens) {
+    const struct description *d = cuda->d;
     int parts = tokens <= GPU_FEW_TOKENS ? GPU_ROUTER_PARTS : 1;
-    while (parts > 1 && (d->hidden % (8L * parts) || d->hidden / parts < LEAST_ROUTER_PART)) parts /= 2;
+    while (parts > 1 && (d->hidden % (8L * parts) || d->hidden / parts < MIN_ROUTER_PART)) parts /= 2;
     int64_t experts = d->routing.experts;
-    float *logits = parts > 1 ? card->scratch.router_parts : card->backend.activations.gate_logits;
-    struct gpu_product product = routing_product(card, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
-    product.target[0].bias = card_matrix(card, d->layer[layer].of[W_LOGIT_BIAS], 0);
-    gpu_multiply_few(&card->queue, &product);
-    struct gpu_choices choices = choices_from(card, 0, tokens);
-    choices.table = card_matrix(card, d->layer[layer].of[W_ROUTER_TABLE], 0);
-    choices.token = card->on_card.token;
-    choices.kept_row = tokens < card->step->tokens ? card->on_card.output_row : NULL;
-    gpu_choose(&card->queue, &d->routing, logits, parts, card_matrix(card, d->layer[layer].of[W_ROUTER_BIAS], 0),
-               &choices, card->scratch.counts + layer * experts);
+    float *logits = parts > 1 ? cuda->scratch.router_parts : cuda->backend.activations.gate_logits;
+    struct gpu_matmul matmul = router_matmul(cuda, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
+    matmul.target[0].bias = cuda_matrix(cuda, d->layer[layer].of[W_LOGIT_BIAS], 0);
+    gpu_gemv(&cuda->queue, &matmul);
+    struct gpu_choices choices = choices_from(cuda, 0, tokens);
+    choices.table = cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_TABLE], 0);
+    choices.token = cuda->on_gpu.token;
+    choices.kept_row = tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
+    gpu_choose(&cuda->queue, &d->routing, logits, parts, cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_BIAS], 0),
+               &choices, cuda->scratch.counts + layer * experts);
 }
 
 void cuda_route(struct backend *backend, int layer, int tokens) {
-    struct card *card = card_of(backend);
-    const struct description *d = card->d;
-    struct gpu_preparation job = routed_preparation(card, tokens);
+    struct cuda *cuda = cuda_of(backend);
+    const struct description *d = cuda->d;
+    struct gpu_preparation job = routed_preparation(cuda, tokens);
     job.copy = job.from.values;
     job.copy_stride = job.from.token_stride;
     job.from = (struct head_rows){backend->activations.hidden, d->hidden, 0};
-    job.norm = card_matrix(card, d->layer[layer].of[W_FFN_NORM], 0);
+    job.norm = cuda_matrix(cuda, d->layer[layer].of[W_FFN_NORM], 0);
     job.epsilon = d->norm_epsilon;
-    gpu_prepare(&card->queue, &job);
-    card->inputs_are_routed = true;
-    if (d->layer[layer].of[W_ROUTER]) choose_experts(card, layer, tokens);
+    gpu_prepare(&cuda->queue, &job);
+    cuda->inputs_are_routed = true;
+    if (d->layer[layer].of[W_ROUTER]) choose_experts(cuda, layer, tokens);
 }
 
 /* A product's inputs, from routed row `first` on, which is 0 for few tokens. */
-static struct gpu_product rising_product(struct card *card, const struct feed_forward *job, int64_t first) {
-    if (!card->inputs_are_routed) {
-        struct gpu_preparation preparation = routed_preparation(card, job->tokens);
-        gpu_prepare(&card->queue, &preparation);
-        card->inputs_are_routed = true;
+static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_forward *job, int64_t first) {
+    if (!cuda->inputs_are_routed) {
+        struct gpu_preparation preparation = routed_preparation(cuda, job->tokens);
+        gpu_prepare(&cuda->queue, &preparation);
+        cuda->inputs_are_routed = true;
     }
-    int64_t hidden = card->d->hidden;
-    struct gpu_product product = {
-        .cols = (int)hidden, .inputs = card->scratch.inputs, .float_stride = hidden, .scale = 1, .heads = 1};
-    product.inputs.halves += first * hidden;
-    product.inputs.factors += first;
-    return product;
+    int64_t hidden = cuda->d->hidden;
+    struct gpu_matmul matmul = {
+        .cols = (int)hidden, .inputs = cuda->scratch.inputs, .float_stride = hidden, .scale = 1, .heads = 1};
+    matmul.inputs.halves += first * hidden;
+    matmul.inputs.factors += first;
+    return matmul;
 }
 
 /* Takes `product` through gate, up and SwiGLU, which give `rows` rows, and leaves it as the product of down. */
-static void rise(struct card *card, const struct weight *const *weights, bool few, int rows, const float *row_gates,
-                 struct gpu_product *product) {
-    const struct gpu_scratch *s = &card->scratch;
+static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool few, int rows, const float *row_gates,
+                    struct gpu_matmul *matmul) {
+    const struct gpu_scratch *s = &cuda->scratch;
     int64_t width = weights[0]->rows;
-    product->targets = 2;
-    product->target[0] = card_target(card, weights[0], s->gates, width);
-    product->target[1] = card_target(card, weights[1], s->ups, width);
-    card_multiply(card, few, product);
-    gpu_prepare(&card->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
+    matmul->targets = 2;
+    matmul->target[0] = cuda_target(cuda, weights[0], s->gates, width);
+    matmul->target[1] = cuda_target(cuda, weights[1], s->ups, width);
+    cuda_matmul(cuda, few, matmul);
+    gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
                                                         .ups = s->ups,
-                                                        .gating = card->d->gating,
+                                                        .gating = cuda->d->gating,
                                                         .row_gates = row_gates,
                                                         .rows = rows,
                                                         .heads = 1,
                                                         .cols = (int)width,
-                                                        .row_limit = product->groups.totals,
+                                                        .row_limit = matmul->groups.totals,
                                                         .few = few,
                                                         .to = s->intermediates});
-    product->targets = 1;
-    product->target[0] = card_target(card, weights[2], s->expert_outputs, card->d->hidden);
-    product->cols = (int)width;
-    product->float_stride = width;
-    product->inputs = s->intermediates;
-    product->first_matrix = GPU_DOWN;
-    product->choices_settled = true;
+    matmul->targets = 1;
+    matmul->target[0] = cuda_target(cuda, weights[2], s->expert_outputs, cuda->d->hidden);
+    matmul->cols = (int)width;
+    matmul->float_stride = width;
+    matmul->inputs = s->intermediates;
+    matmul->first_matrix = GPU_DOWN;
+    matmul->choices_settled = true;
 }
 
-static void run_network(struct card *card, const struct feed_forward *job) {
+static void run_mlp(struct cuda *cuda, const struct feed_forward *job) {
     bool few = job->tokens <= GPU_FEW_TOKENS;
-    const struct weight *shared_gate = card->d->layer[job->layer].of[W_SHARED_GATE];
-    float *gates = card->backend.activations.shared_gates;
+    const struct weight *shared_gate = cuda->d->layer[job->layer].of[W_SHARED_GATE];
+    float *gates = cuda->backend.activations.shared_gates;
     if (shared_gate) {
-        struct gpu_product product = routing_product(card, shared_gate, job->tokens, 1, gates);
-        gpu_multiply_few(&card->queue, &product);
+        struct gpu_matmul matmul = router_matmul(cuda, shared_gate, job->tokens, 1, gates);
+        gpu_gemv(&cuda->queue, &matmul);
     }
-    for (int64_t first = 0; first < job->tokens; first += card->extents.slice) {
-        struct gpu_product product = rising_product(card, job, first);
-        product.tokens = (int)min64(card->extents.slice, job->tokens - first);
-        rise(card, &card->d->layer[job->layer].of[W_GATE], few, product.tokens, shared_gate ? gates + first : NULL,
-             &product);
-        product.target[0].out = job->out + first * card->d->hidden;
-        product.scale = card->d->residual_scale;
-        product.add = job->add;
-        card_multiply(card, few, &product);
+    for (int64_t first = 0; first < job->tokens; first += cuda->extents.slice) {
+        struct gpu_matmul matmul = gate_up_matmul(cuda, job, first);
+        matmul.tokens = (int)min64(cuda->extents.slice, job->tokens - first);
+        gate_up(cuda, &cuda->d->layer[job->layer].of[W_GATE], few, matmul.tokens, shared_gate ? gates + first : NULL,
+                &matmul);
+        matmul.target[0].out = job->out + first * cuda->d->hidden;
+        matmul.scale = cuda->d->residual_scale;
+        matmul.add = job->add;
+        cuda_matmul(cuda, few, &matmul);
     }
 }
 
-void cuda_run_round(struct card *card, const struct expert_round *round) {
-    const struct description *d = card->d;
+void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
+    const struct description *d = cuda->d;
     const struct feed_forward *job = round->job;
     bool few = job->tokens <= GPU_FEW_TOKENS;
-    struct gpu_product product = rising_product(card, job, round->first);
-    product.tokens = 1;
-    product.choices = choices_from(card, round->first, round->tokens);
-    product.choices.experts = round->table;
-    product.choices.round = round->round;
-    product.choices_settled = round->after_network;
+    struct gpu_matmul matmul = gate_up_matmul(cuda, job, round->first);
+    matmul.tokens = 1;
+    matmul.choices = choices_from(cuda, round->first, round->tokens);
+    matmul.choices.experts = round->table;
+    matmul.choices.round = round->round;
+    matmul.choices_settled = round->after_mlp;
     if (!few) {
-        product.groups = card->scratch.groups;
-        product.most_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
-        gpu_group(&card->queue, &product.choices, &product.groups);
+        matmul.groups = cuda->scratch.groups;
+        matmul.most_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
+        gpu_group(&cuda->queue, &matmul.choices, &matmul.groups);
     }
-    rise(card, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, NULL, &product);
-    card_multiply(card, few, &product);
-    gpu_combine(&card->queue, &product.choices, product.groups.row_of, card->scratch.expert_outputs, (int)d->hidden,
+    gate_up(cuda, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, NULL, &matmul);
+    cuda_matmul(cuda, few, &matmul);
+    gpu_combine(&cuda->queue, &matmul.choices, matmul.groups.row_of, cuda->scratch.expert_outputs, (int)d->hidden,
                 d->residual_scale, job->out + round->first * d->hidden, job->add);
 }
 
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) {
-    struct card *card = card_of(backend);
-    const struct routing *routing = &card->d->routing;
+    struct cuda *cuda = cuda_of(backend);
+    const struct routing *routing = &cuda->d->routing;
     struct feed_forward rest = *job;
-    bool network = job->network && card->d->layer[job->layer].of[W_GATE];
-    if (network) {
-        run_network(card, job);
+    bool mlp = job->mlp && cuda->d->layer[job->layer].of[W_GATE];
+    if (mlp) {
+        run_mlp(cuda, job);
         rest.add = true;
     }
-    if (!card->layer[job->layer].experts) {
+    if (!cuda->layer[job->layer].experts) {
         if (!rest.add)
-            gpu_note(&card->queue, cudaMemsetAsync(job->out, 0, job->tokens * card->d->hidden * sizeof *job->out,
-                                                   card->queue.stream));
+            gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * cuda->d->hidden * sizeof *job->out,
+                                                   cuda->queue.stream));
         return;
     }
     struct expert_round round = {.job = &rest,
-                                 .table = card->scratch.experts + (int64_t)job->layer * routing->experts,
-                                 .experts = card->layer[job->layer].experts,
-                                 .after_network = network};
+                                 .table = cuda->scratch.experts + (int64_t)job->layer * routing->experts,
+                                 .experts = cuda->layer[job->layer].experts,
+                                 .after_mlp = mlp};
     for (; round.first < job->tokens; round.first += round.tokens) {
-        round.tokens = (int)min64(card->scratch.round_rows / routing->top_k, job->tokens - round.first);
+        round.tokens = (int)min64(cuda->scratch.round_rows / routing->top_k, job->tokens - round.first);
         round.pairs = (int64_t)round.tokens * routing->top_k;
-        cuda_run_round(card, &round);
+        cuda_run_round(cuda, &round);
     }
 }
 
 void cuda_take_counts(struct backend *backend, uint64_t *counts) {
-    struct card *card = card_of(backend);
-    struct gpu_queue *queue = &card->queue;
-    int64_t experts = card->d->routing.experts, bytes = experts * (int64_t)sizeof *counts;
-    for (int layer = 0; layer < description_all_layers(card->d); layer++) {
-        if (!card->d->layer[layer].of[W_ROUTER] || card->plan->layer[layer].feed_forward != card->device) continue;
-        unsigned long long *on_card = card->scratch.counts + layer * experts;
-        gpu_note(queue, cudaMemcpyAsync(card->pinned_counts, on_card, bytes, cudaMemcpyDeviceToHost, queue->stream));
-        gpu_note(queue, cudaMemsetAsync(on_card, 0, bytes, queue->stream));
+    struct cuda *cuda = cuda_of(backend);
+    struct gpu_queue *queue = &cuda->queue;
+    int64_t experts = cuda->d->routing.experts, bytes = experts * (int64_t)sizeof *counts;
+    for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
+        if (!cuda->d->layer[layer].of[W_ROUTER] || cuda->plan->layer[layer].feed_forward != cuda->device) continue;
+        unsigned long long *on_gpu = cuda->scratch.counts + layer * experts;
+        gpu_note(queue, cudaMemcpyAsync(cuda->pinned_counts, on_gpu, bytes, cudaMemcpyDeviceToHost, queue->stream));
+        gpu_note(queue, cudaMemsetAsync(on_gpu, 0, bytes, queue->stream));
         if (!gpu_note(queue, cudaStreamSynchronize(queue->stream))) return;
-        for (int e = 0; e < experts; e++) counts[layer * experts + e] += card->pinned_counts[e];
+        for (int e = 0; e < experts; e++) counts[layer * experts + e] += cuda->pinned_counts[e];
     }
 }

@@ -1,7 +1,7 @@
 /* What the module exports, and its operations on pinned host memory. */
 #include <string.h>
 
-#include "daemon/backend/cuda/card.h"
+#include "daemon/backend/cuda/cuda.h"
 #include "daemon/interfaces.h"
 
 static void *pin(int64_t bytes, struct error *error) {
@@ -28,19 +28,19 @@ static void unregister_store(void *weights) {
 }
 
 static void send_message(struct backend *backend, struct message message, const float *from) {
-    struct card *card = card_of(backend);
-    gpu_send(&card->queue, message.mailbox, card->on_card.ticket, message.number, from, message.floats);
+    struct cuda *cuda = cuda_of(backend);
+    gpu_send(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, from, message.floats);
 }
 
 static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
-    struct card *card = card_of(backend);
-    if (to == backend->activations.routed) card->inputs_are_routed = false;
-    gpu_receive(&card->queue, message.mailbox, card->on_card.ticket, message.number, to, message.floats, add);
+    struct cuda *cuda = cuda_of(backend);
+    if (to == backend->activations.routed) cuda->inputs_are_routed = false;
+    gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, to, message.floats, add);
 }
 
 static void export_logits(struct backend *backend, int rows, float *to) {
-    struct card *card = card_of(backend);
-    gpu_export(&card->queue, backend->activations.logits, to, rows * card->d->vocabulary);
+    struct cuda *cuda = cuda_of(backend);
+    gpu_export(&cuda->queue, backend->activations.logits, to, rows * cuda->d->vocabulary);
 }
 
 const struct gpu_module kmoe_cuda_module = {

@@ -1,6 +1,6 @@
 # The CUDA module, which kmoed loads at run time. `make` includes it where nvcc is found.
 #   make CUDA=no                leaves it out
-#   make cuda CUDA_ARCHS=8.6    builds it for one kind of card, which is much quicker
+#   make cuda CUDA_ARCHS=8.6    builds it for one kind of GPU, which is much quicker
 #   make cuda NVCC=PATH         builds it with another toolkit
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),yes,no)
@@ -27,7 +27,7 @@ CUDA_OBJECTS := $(call cuda_objects,$(CUDA_KERNEL_SOURCES) $(CUDA_HOST_SOURCES))
 nvcc_setting = $(subst ",,$(shell $(NVCC) --dryrun -x cu -c /dev/null 2>&1 | sed -n 's/^.. $1=//p'))
 CUDA_LIBS = $(call nvcc_setting,LIBRARIES) -lcudart_static -lstdc++ -lrt -ldl -lm
 
-# Machine code for each architecture, and PTX of the last, which the driver compiles for newer cards.
+# Machine code for each architecture, and PTX of the last, which the driver compiles for newer GPUs.
 cuda_targets = $(foreach arch,$1,-gencode arch=compute_$(arch),code=sm_$(arch)) \
     -gencode arch=compute_$(lastword $1),code=compute_$(lastword $1)
 CUDA_COMPILE = $(NVCC) -std=c++17 -I. -Xcompiler -fPIC,-Wall,-Wextra -Wno-deprecated-gpu-targets \

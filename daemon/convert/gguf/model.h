@@ -2,9 +2,9 @@
 #pragma once
 
 #include "daemon/checkpoint/checkpoint.h"
+#include "daemon/checkpoint/families/quant_mix.h"
 #include "daemon/convert/gguf/header.h"
 #include "daemon/convert/stream/output.h"
-#include "daemon/model/families/quant_mix.h"
 
 struct gguf_tensor {
     char name[64];
@@ -19,12 +19,12 @@ struct gguf_tensor {
 
 struct gguf_model {
     const struct description *description;
-    int draft_layers;
+    int mtp_layers;
     struct gguf_keys keys;
     int tensor_count;
     struct gguf_tensor *tensors;
     bool pairs_rope;      /* GGUF has the two values of each of the rope's pairs side by side, and the source has not */
-    bool tiles_heads;     /* GGUF has the delta rule's value heads tiled; see kernels/delta.h */
+    bool tiles_heads;     /* GGUF has Gated DeltaNet's value heads tiled; see kernels/gated_delta_net.h */
     float *rope_divisors; /* [rope.dims / 2], for a scaling that GGUF has no keys for; or NULL */
 };
 
@@ -34,7 +34,7 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
 void gguf_list_rope_divisors(struct gguf_model *model);
 void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output);
 
-/* delta.c. Adds the views of a tensor of the delta rule whose heads change places. False for any other tensor. */
+/* delta.c. Adds the views of a tensor of Gated DeltaNet whose heads change places. False for any other tensor. */
 bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
                       struct stack *stack);
 

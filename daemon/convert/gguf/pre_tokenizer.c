@@ -16,7 +16,7 @@ static const char probe[] =
     "\xed\x95\x9c\xea\xb8\x80z \xd7\xa9\xd7\x9c \xf0\x9f\x98\x80\xf0\x9f\x9a\x80"
     "A 7 88  9\n    end  ";
 
-enum { PROBE_BYTES = sizeof probe - 1, MOST_RETRIES = 1000000 };
+enum { PROBE_BYTES = sizeof probe - 1, MAX_RETRIES = 1000000 };
 
 /* Whether a part begins at each byte. */
 struct cuts {
@@ -76,7 +76,7 @@ static bool cuts_alike(const struct pre_tokenizer *known, const struct cuts *wan
 bool pre_tokenizer_name(const Kmoe__Tokenizer *tokenizer, char *name, size_t size) {
     OnigEncoding encoding = ONIG_ENCODING_UTF8;
     onig_initialize(&encoding, 1);
-    onig_set_retry_limit_in_search(MOST_RETRIES);
+    onig_set_retry_limit_in_search(MAX_RETRIES);
     struct cuts wanted = uncut();
     for (size_t i = 0; i < tokenizer->n_pre_tokenizers; i++) {
         const Kmoe__TextStep *step = tokenizer->pre_tokenizers[i];

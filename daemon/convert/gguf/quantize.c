@@ -181,7 +181,7 @@ static bool plan(struct quantize *q, const struct convert_options *options, stru
     struct gguf_model *model = &q->model;
     const struct description *d = model->description;
     struct choices choices = {0};
-    model->draft_layers = options->no_drafts ? 0 : d->draft_layers;
+    model->mtp_layers = options->no_drafts ? 0 : d->mtp_layers;
     if (!read_choices(options, &choices, error) ||
         (options->input_type && !check_input_type(options, choices.input_type, d, error)))
         return false;

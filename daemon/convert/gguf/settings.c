@@ -3,23 +3,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/checkpoint/families/families.h"
 #include "daemon/checkpoint/index.h"
 #include "daemon/convert/gguf/model.h"
-#include "daemon/model/families/families.h"
 #include "kernels/formats/half.h"
 
-enum { MOST_SETTINGS = 64 };
+enum { MAX_SETTINGS = 64 };
 
 struct settings_list {
     const char *prefix;
     int count;
-    struct metadata_value values[MOST_SETTINGS];
+    struct metadata_value values[MAX_SETTINGS];
     struct {
         char key[80];
         uint32_t bits;
         struct metadata_text text;
         struct bytes items;
-    } storage[MOST_SETTINGS];
+    } storage[MAX_SETTINGS];
 };
 
 static void put(struct settings_list *list, const char *key, enum metadata_type type, uint32_t bits) {
@@ -87,7 +87,7 @@ static void put_attention(struct settings_list *list, const struct description *
     put_count(list, "attention.value_length_mla", d->value_dim);
 }
 
-static void put_delta_rule(struct settings_list *list, const struct description *d, int layers) {
+static void put_gated_delta_net(struct settings_list *list, const struct description *d, int layers) {
     const struct delta_shape *s = &d->delta;
     put_count(list, "ssm.conv_kernel", s->taps);
     put_count(list, "ssm.state_size", s->key_dim);
@@ -166,14 +166,14 @@ static void put_all(struct settings_list *list, const struct gguf_model *model) 
     list->prefix = "general";
     put_text(list, "architecture", d->architecture);
     list->prefix = d->architecture;
-    put_count(list, "block_count", d->layers + model->draft_layers);
-    if (model->draft_layers) put_count(list, "nextn_predict_layers", model->draft_layers);
+    put_count(list, "block_count", d->layers + model->mtp_layers);
+    if (model->mtp_layers) put_count(list, "nextn_predict_layers", model->mtp_layers);
     put_count(list, "vocab_size", d->vocabulary);
     put_count(list, "embedding_length", d->hidden);
     put_attention(list, d);
     put_rope(list, d);
-    put_feed_forward(list, d, d->layers + model->draft_layers);
-    if (d->delta.taps) put_delta_rule(list, d, d->layers + model->draft_layers);
+    put_feed_forward(list, d, d->layers + model->mtp_layers);
+    if (d->delta.taps) put_gated_delta_net(list, d, d->layers + model->mtp_layers);
     if (d->index.top_k) put_index(list, d);
     if (d->attention == ATTENTION_COMPRESSED) put_deepseek_v4(list, d);
     if (strcmp(d->architecture, "granitemoe") != 0) return;
@@ -186,7 +186,7 @@ static void put_all(struct settings_list *list, const struct gguf_model *model) 
 /* The caller calls description_free either way. */
 static bool read_back(const struct settings_list *list, const struct gguf_model *model, struct description *back,
                       struct error *error) {
-    struct metadata_value values[MOST_SETTINGS];
+    struct metadata_value values[MAX_SETTINGS];
     struct faults faults = {0};
     struct checkpoint *file = calloc(1, sizeof *file);
     bool ok = (file || fail_memory(error)) && index_add_file(file, strdup("the output"), error);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/checkpoint/families/family.h"
 #include "daemon/convert/gguf/model.h"
-#include "daemon/model/families/family.h"
 
 /* The first of a role's forms is the one that llama.cpp writes, but for these. */
 static const char *name_of(const struct description *d, enum role role) {
@@ -68,7 +68,7 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
     model->tensors = calloc(d->weight_count + d->layers + 1, sizeof *model->tensors);
     if (!model->tensors) return fail_memory(error);
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        if (weight->role == W_K_EXPAND || weight->layer >= d->layers + model->draft_layers) continue;
+        if (weight->role == W_K_EXPAND || weight->layer >= d->layers + model->mtp_layers) continue;
         enum weight_type type = choose_type(d, weight, mix, expert_type);
         if (weight->role == W_DELTA_BY_HEAD) {
             list_tensor(model, weight, W_DELTA_QKV, delta_channels(&d->delta), type);

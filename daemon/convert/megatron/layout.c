@@ -158,20 +158,19 @@ static bool check_layer(const struct megatron_layout *layout, int layer, struct 
 
 static bool check_splits(const struct megatron_layout *layout, struct error *error) {
     const struct description *d = layout->description;
-    int parts = layout->options->tensor_ranks, drafts = layout->options->draft_layers;
-    if (drafts > d->draft_layers)
-        return fail(error, "--mtp-num-layers is %d, and the source's files have %d such layers", drafts,
-                    d->draft_layers);
+    int parts = layout->options->tensor_ranks, drafts = layout->options->mtp_layers;
+    if (drafts > d->mtp_layers)
+        return fail(error, "--mtp-num-layers is %d, and the source's files have %d such layers", drafts, d->mtp_layers);
     bool ok = divides(TENSOR_FLAG, parts, "heads", d->heads, error) &&
               divides(TENSOR_FLAG, parts, "tokens of the vocabulary", d->vocabulary, error);
     for (int s = 0; ok && s < layout->slot_count; s++)
         ok = layout->slots[s].layer == SLOT_EMPTY || check_layer(layout, layout->slots[s].layer, error);
     for (int layer = d->layers; ok && layer < d->layers + drafts; layer++)
         ok = check_layer(layout, layer, error) && divides(TENSOR_FLAG, parts, "rows of eh_proj", d->hidden, error) &&
-             (d->layer[layer].of[W_DRAFT_OUTPUT_NORM] ||
+             (d->layer[layer].of[W_MTP_OUTPUT_NORM] ||
               fail(error, "the source lacks the tensor model.layers.%d.shared_head.norm.weight", layer));
-    if (ok && drafts < d->draft_layers)
-        log_info("multi-token prediction is left out; --mtp-num-layers %d keeps all of it", d->draft_layers);
+    if (ok && drafts < d->mtp_layers)
+        log_info("multi-token prediction is left out; --mtp-num-layers %d keeps all of it", d->mtp_layers);
     return ok;
 }
 

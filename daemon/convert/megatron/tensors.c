@@ -75,20 +75,19 @@ static void add_up_projections(struct writer *w, const struct weight *const *of)
 }
 
 /* A network's gate, up or down matrix, of which `matrices` is the first. */
-static struct view network_part(const struct writer *w, const struct weight *const *matrices, int which,
-                                int64_t expert) {
+static struct view mlp_part(const struct writer *w, const struct weight *const *matrices, int which, int64_t expert) {
     struct view view = view_of(matrices[which], expert);
     if (w->o->extend_experts && matrices[which]->role >= W_EXPERT_GATE) return view;
     return which == 2 ? own_cols(w, view) : own_rows(w, view);
 }
 
-static void add_network(struct writer *w, const char *module, const struct weight *const *matrices, int64_t expert) {
+static void add_mlp(struct writer *w, const char *module, const struct weight *const *matrices, int64_t expert) {
     char name[96];
-    push(w, network_part(w, matrices, 0, expert));
+    push(w, mlp_part(w, matrices, 0, expert));
     snprintf(name, sizeof name, "%s.linear_fc1.weight", module);
-    add_matrix(w, name, network_part(w, matrices, 1, expert));
+    add_matrix(w, name, mlp_part(w, matrices, 1, expert));
     snprintf(name, sizeof name, "%s.linear_fc2.weight", module);
-    add_matrix(w, name, network_part(w, matrices, 2, expert));
+    add_matrix(w, name, mlp_part(w, matrices, 2, expert));
 }
 
 static void add_experts(struct writer *w, const struct weight *const *matrices) {
@@ -99,16 +98,16 @@ static void add_experts(struct writer *w, const struct weight *const *matrices) 
         for (int64_t i = 0; i < count; i++) {
             char module[64];
             snprintf(module, sizeof module, "mlp.experts.local_experts.%d", (int)i);
-            add_network(w, module, matrices, first + i);
+            add_mlp(w, module, matrices, first + i);
         }
         return;
     }
     /* weight1's shape only relabels [count][hidden, 2 * width]. */
     w->stack.across = 2;
     for (int64_t i = 0; i < 2 * count; i++)
-        push(w, view_transposed(network_part(w, matrices, (int)(i % 2), first + i / 2)));
+        push(w, view_transposed(mlp_part(w, matrices, (int)(i % 2), first + i / 2)));
     finish_as(w, "mlp.experts.weight1", (struct torch_shape){2, {w->d->hidden, w->stack.cols * count}}, true);
-    for (int64_t i = 0; i < count; i++) push(w, view_transposed(network_part(w, matrices, 2, first + i)));
+    for (int64_t i = 0; i < count; i++) push(w, view_transposed(mlp_part(w, matrices, 2, first + i)));
     finish(w, "mlp.experts.weight2");
 }
 
@@ -122,7 +121,7 @@ static void add_layer(struct writer *w, int layer) {
     add_up_projections(w, of);
     add_matrix(w, "self_attention.linear_proj.weight", own_cols(w, view_of(of[W_O], 0)));
     add_vector(w, "pre_mlp_layernorm.weight", of[W_FFN_NORM]);
-    if (of[W_GATE]) add_network(w, of[W_ROUTER] ? "mlp.shared_experts" : "mlp", of + W_GATE, 0);
+    if (of[W_GATE]) add_mlp(w, of[W_ROUTER] ? "mlp.shared_experts" : "mlp", of + W_GATE, 0);
     if (!of[W_ROUTER]) return;
     add_exact(w, "mlp.router.weight", view_of(of[W_ROUTER], 0));
     add_vector(w, "mlp.router.expert_bias", of[W_ROUTER_BIAS]);
@@ -137,21 +136,21 @@ static void add_embedding(struct writer *w, const struct weight *own) {
 static void add_draft(struct writer *w, int number) {
     const struct weight *const *of = w->d->layer[w->d->layers + number].of;
     snprintf(w->prefix, sizeof w->prefix, "mtp.layers.%d.", number);
-    add_vector(w, "enorm.weight", of[W_DRAFT_EMBEDDING_NORM]);
-    add_vector(w, "hnorm.weight", of[W_DRAFT_HIDDEN_NORM]);
-    add_matrix(w, "eh_proj.weight", own_rows(w, view_of(of[W_DRAFT_PROJECTION], 0)));
+    add_vector(w, "enorm.weight", of[W_MTP_EMBEDDING_NORM]);
+    add_vector(w, "hnorm.weight", of[W_MTP_HIDDEN_NORM]);
+    add_matrix(w, "eh_proj.weight", own_rows(w, view_of(of[W_MTP_PROJECTION], 0)));
     snprintf(w->prefix, sizeof w->prefix, "mtp.layers.%d.transformer_layer.", number);
     add_layer(w, w->d->layers + number);
     snprintf(w->prefix, sizeof w->prefix, "mtp.final_layernorms.%d.", number);
-    add_vector(w, "weight", of[W_DRAFT_OUTPUT_NORM]);
-    if (w->o->pipeline_ranks > 1 && number == w->o->draft_layers - 1) add_embedding(w, of[W_DRAFT_EMBEDDING]);
+    add_vector(w, "weight", of[W_MTP_OUTPUT_NORM]);
+    if (w->o->pipeline_ranks > 1 && number == w->o->mtp_layers - 1) add_embedding(w, of[W_MTP_EMBEDDING]);
 }
 
 static void add_end(struct writer *w) {
     const struct weight *const *of = w->d->global.of;
-    for (int number = 0; number < w->o->draft_layers; number++) add_draft(w, number);
+    for (int number = 0; number < w->o->mtp_layers; number++) add_draft(w, number);
     *w->prefix = '\0';
-    add_vector(w, w->o->draft_layers ? "final_layernorm.weight" : "decoder.final_layernorm.weight", of[W_OUTPUT_NORM]);
+    add_vector(w, w->o->mtp_layers ? "final_layernorm.weight" : "decoder.final_layernorm.weight", of[W_OUTPUT_NORM]);
     add_matrix(w, "output_layer.weight", own_rows(w, view_of(of[W_HEAD] ? of[W_HEAD] : of[W_EMBEDDING], 0)));
 }
 

@@ -10,7 +10,7 @@
 
 /* Each row of a transposed tensor takes one value from each row of the source. So its jobs are larger, or their reads
  * would be tiny. */
-enum { JOB_VALUES = 128 << 10, TRANSPOSED_ROWS = 512, MOST_JOB_VALUES = 2 << 20, COPY_BYTES = 512 << 10 };
+enum { JOB_VALUES = 128 << 10, TRANSPOSED_ROWS = 512, MAX_JOB_VALUES = 2 << 20, COPY_BYTES = 512 << 10 };
 
 int64_t job_step(const struct output *output, const struct segment *segment) {
     struct grain grain = segment_grain(segment);
@@ -18,7 +18,7 @@ int64_t job_step(const struct output *output, const struct segment *segment) {
     if (segment->kind == SEGMENT_COPY) return COPY_BYTES;
     int64_t values = JOB_VALUES;
     if (output_views(output, segment)->transposed)
-        values = max64(values, min64(TRANSPOSED_ROWS * segment->stack.cols, MOST_JOB_VALUES));
+        values = max64(values, min64(TRANSPOSED_ROWS * segment->stack.cols, MAX_JOB_VALUES));
     return max64(values / grain.values, 1) * grain.bytes;
 }
 

@@ -12,7 +12,7 @@
 enum {
     BUFFER_BYTES = 224 << 20, /* of all workers */
     READS_IN_FLIGHT = 8,      /* jobs, of all workers: enough to keep a disk busy */
-    MOST_HELD = 5,
+    MAX_HELD = 5,
     TICK_BYTES = 64 << 20,
     AHEAD_BYTES = 256 << 20,
     TICK_NANOSECONDS = 250 * 1000 * 1000,
@@ -136,7 +136,7 @@ static bool work_through(struct pipeline *p, struct job *jobs, struct reads *rea
 
 static void *work(void *argument) {
     struct pipeline *p = argument;
-    struct job jobs[MOST_HELD] = {0};
+    struct job jobs[MAX_HELD] = {0};
     struct workbench bench = {.checkpoint = p->sources.checkpoint};
     struct reads reads;
     struct error error;
@@ -147,7 +147,7 @@ static void *work(void *argument) {
         pthread_mutex_unlock(&p->lock);
     }
     reads_free(&reads);
-    for (int i = 0; i < MOST_HELD; i++) gather_free(&jobs[i].gather);
+    for (int i = 0; i < MAX_HELD; i++) gather_free(&jobs[i].gather);
     workbench_free(&bench);
     return NULL;
 }
@@ -179,7 +179,7 @@ static void tick_until_finished(struct pipeline *p) {
 static int size_up(struct pipeline *p, int threads) {
     const struct segment *segments = output_segments(p->output);
     int64_t count = output_segment_count(p->output), jobs = 0, memory = 1;
-    p->held = (int)min64(1 + ceil_div(READS_IN_FLIGHT, threads), MOST_HELD);
+    p->held = (int)min64(1 + ceil_div(READS_IN_FLIGHT, threads), MAX_HELD);
     while (p->next_segment < count &&
            segments[p->next_segment].offset + segments[p->next_segment].size <= p->next_offset)
         p->next_segment++;

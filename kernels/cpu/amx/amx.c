@@ -4,23 +4,23 @@
 #define VNNI 1
 
 #include "kernels/cpu/amx/attend.h"
-#include "kernels/cpu/amx/multiply_bf16.h"
-#include "kernels/cpu/amx/multiply_wide.h"
+#include "kernels/cpu/amx/gemm_bf16.h"
+#include "kernels/cpu/amx/gemm_wide.h"
 
 /* None is below 8: a reply's token and its drafts get the bits that they would get alone. */
 enum { WIDE_TOKENS = 12, BF16_TOKENS = 8, WIDENING_TOKENS = 16, TILED_ATTENTION_ROWS = 16 };
 
 static struct cpu_kernels without_tiles;
 
-static void KERNEL(multiply_wide)(const struct product *p) {
+static void KERNEL(matmul_wide)(const struct matmul *p) {
     if (p->tokens < WIDE_TOKENS)
-        without_tiles.multiply[INPUT_WIDE](p);
+        without_tiles.matmul[INPUT_WIDE](p);
     else
-        for_each_batch(p, MOST_BATCH_TOKENS, KERNEL(multiply_wide_batch));
+        for_each_batch(p, MAX_BATCH_TOKENS, KERNEL(gemm_wide_batch));
 }
 
-static void KERNEL(multiply_bf16)(const struct product *p) {
-    for_each_batch(p, BF16_BATCH_TOKENS, KERNEL(multiply_bf16_batch));
+static void KERNEL(matmul_bf16)(const struct matmul *p) {
+    for_each_batch(p, BF16_BATCH_TOKENS, KERNEL(gemm_bf16_batch));
 }
 
 static void KERNEL(attend)(const struct attention *a) {
@@ -50,8 +50,8 @@ static int64_t KERNEL(burst_wide)(void) {
 
 void install_amx(struct cpu_kernels *table) {
     without_tiles = *table;
-    table->multiply[INPUT_WIDE] = KERNEL(multiply_wide);
-    table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
+    table->matmul[INPUT_WIDE] = KERNEL(matmul_wide);
+    table->matmul[INPUT_BF16] = KERNEL(matmul_bf16);
     table->attend = KERNEL(attend);
     table->burst[INPUT_WIDE] = KERNEL(burst_wide);
     table->burst[INPUT_BF16] = KERNEL(burst_bf16);

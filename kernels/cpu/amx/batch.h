@@ -4,7 +4,7 @@
 #include "kernels/cpu/amx/tiles.h"
 
 /* The copy is on the stack, and stays in L2. */
-enum { PACKED_TILES = 512, MOST_BATCH_TOKENS = 256 };
+enum { PACKED_TILES = 512, MAX_BATCH_TOKENS = 256 };
 
 struct batch {
     int first, tokens;
@@ -12,7 +12,7 @@ struct batch {
     int64_t stride;              /* in `packed`, from one tile of tokens to the next */
     bool add;
     const void *next; /* the weights that are read after this batch's */
-    float *outputs[MOST_BATCH_TOKENS], factors[MOST_BATCH_TOKENS];
+    float *outputs[MAX_BATCH_TOKENS], factors[MAX_BATCH_TOKENS];
     float scales[PACKED_TILES * 4 + AMX_LINES]; /* INPUT_WIDE: [blocks][tokens], and zeros */
     amx_tile packed[PACKED_TILES];              /* [tokens / 16][the lines of a token] */
 };
@@ -36,27 +36,27 @@ static void pack_bfloats(const uint8_t *input, int64_t bytes, int t, struct batc
     memcpy(&(*tiles)[t % AMX_LINES], input, bytes);
 }
 
-static void pack_inputs(const struct product *p, struct batch *batch) {
+static void pack_inputs(const struct matmul *p, struct batch *batch) {
     const int64_t start = input_bytes(p->form, batch->first_block * INPUT_BLOCK);
     const int64_t bytes = min64(batch->stride * LINE_BYTES, input_bytes(p->form, p->matrix.cols) - start);
     for (int t = 0; t < batch->tokens; t++) {
-        const uint8_t *input = product_input(p, batch->first + t) + start;
+        const uint8_t *input = matmul_input(p, batch->first + t) + start;
         if (p->form == INPUT_WIDE)
             pack_wide((const struct wide_input *)input, t, batch);
         else
             pack_bfloats(input, bytes, t, batch);
-        batch->outputs[t] = product_output(p, batch->first + t);
-        batch->factors[t] = product_factor(p, batch->first + t);
+        batch->outputs[t] = matmul_output(p, batch->first + t);
+        batch->factors[t] = matmul_factor(p, batch->first + t);
     }
     if (p->form == INPUT_WIDE) store(batch->scales + batch->blocks * batch->tokens, (vfloat){0});
 }
 
-INLINE const uint8_t *batch_weights(const struct product *p, int64_t row, int64_t block) {
+INLINE const uint8_t *batch_weights(const struct matmul *p, int64_t row, int64_t block) {
     return panel_at(p, p->matrix.type, row) + layout_panel_bytes(p->matrix.type, block * INPUT_BLOCK);
 }
 
 /* Also fetches where the next tile's results go, since the rows of many tokens seldom fit in L2. */
-INLINE void batch_store(const struct product *p, const struct batch *batch, int token, int64_t row, vfloat first,
+INLINE void batch_store(const struct matmul *p, const struct batch *batch, int token, int64_t row, vfloat first,
                         vfloat second) {
     float *out = batch->outputs[token] + row, factor = batch->factors[token];
     int64_t left = p->rows - row;
@@ -67,8 +67,8 @@ INLINE void batch_store(const struct product *p, const struct batch *batch, int 
 }
 
 /* Batches are of even size. */
-static void for_each_batch(const struct product *p, int most_tokens,
-                           void (*multiply)(const struct product *p, struct batch *batch)) {
+static void for_each_batch(const struct matmul *p, int most_tokens,
+                           void (*matmul)(const struct matmul *p, struct batch *batch)) {
     const int64_t lines = (p->form == INPUT_WIDE ? 1 : 2) * INPUT_BLOCK / LINE_BYTES;
     const int64_t all = ceil_div(p->matrix.cols, INPUT_BLOCK);
     const int tokens = (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, most_tokens)), AMX_PAIR);
@@ -85,7 +85,7 @@ static void for_each_batch(const struct product *p, int most_tokens,
             batch.tokens = (int)min64(tokens, p->tokens - batch.first);
             batch.next = batch.first + tokens < p->tokens || !after ? batch_weights(p, 0, batch.first_block) : after;
             pack_inputs(p, &batch);
-            multiply(p, &batch);
+            matmul(p, &batch);
         }
     }
     amx_end();
@@ -98,7 +98,7 @@ struct turn {
     uintptr_t ahead[2]; /* those of the next rows. Whoever reads a line of a panel prefetches that line of these */
 };
 
-INLINE struct turn turn_at(const struct product *p, const struct batch *batch, int64_t row) {
+INLINE struct turn turn_at(const struct matmul *p, const struct batch *batch, int64_t row) {
     if (row >= p->rows) return (struct turn){.row = row};
     const uint8_t *first = batch_weights(p, row, batch->first_block);
     const int64_t stride = layout_panel_bytes(p->matrix.type, p->matrix.cols);
@@ -106,7 +106,7 @@ INLINE struct turn turn_at(const struct product *p, const struct batch *batch, i
     return (struct turn){row, 0, {first, row + LANES < p->rows ? first + stride : first}, {ahead, ahead + stride}};
 }
 
-INLINE void turn_advance(const struct product *p, const struct batch *batch, struct turn *turn) {
+INLINE void turn_advance(const struct matmul *p, const struct batch *batch, struct turn *turn) {
     if (++turn->block == batch->blocks) *turn = turn_at(p, batch, turn->row + TILE_ROWS);
 }
 

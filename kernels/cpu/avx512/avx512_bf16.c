@@ -5,7 +5,7 @@
 #define BF16_DOT
 
 #include "kernels/cpu/vector/attend_many.h"
-#include "kernels/cpu/vector/multiply_float.h"
+#include "kernels/cpu/vector/matmul_float.h"
 
 enum { ROUNDED_ROWS = 16, ROUNDED_KEYS = 128 };
 
@@ -53,5 +53,5 @@ void install_avx512_bf16(struct cpu_kernels *table) {
     table->bf16_attention_rows = ROUNDED_ROWS;
     table->burst[INPUT_BF16] = KERNEL(burst_bf16);
     table->encode[INPUT_BF16] = KERNEL(encode_bf16);
-    table->multiply[INPUT_BF16] = KERNEL(multiply_bf16);
+    table->matmul[INPUT_BF16] = KERNEL(matmul_bf16);
 }

@@ -3,7 +3,7 @@
 #define ISA avx512_vnni
 #define VNNI 1
 
-#include "kernels/cpu/vector/multiply_quantised.h"
+#include "kernels/cpu/vector/matmul_quantised.h"
 
 void install_avx512_vnni(struct cpu_kernels *table) {
     install_quantised(table);

@@ -4,7 +4,7 @@
 #define VNNI 1
 #define I8MM
 
-#include "kernels/cpu/vector/multiply_quantised.h"
+#include "kernels/cpu/vector/matmul_quantised.h"
 
 static int64_t KERNEL(burst_squares)(void) {
     static const uint8_t inputs[8] = {1};

@@ -140,20 +140,20 @@ static double dot_block(const float *weights, enum input_form form, const void *
     return sum;
 }
 
-static void multiply_scalar(const struct product *p) {
+static void matmul_scalar(const struct matmul *p) {
     enum weight_type type = p->matrix.type;
     for (int64_t r = 0; r < p->rows; r++) {
         int64_t row = p->first_row + r, within = row % PANEL_ROWS;
         const uint8_t *panel = (const uint8_t *)p->matrix.panels + matrix_bytes(type, row - within, p->matrix.cols);
-        for (int t = 0; !p->add && t < p->tokens; t++) product_output(p, t)[r] = 0;
+        for (int t = 0; !p->add && t < p->tokens; t++) matmul_output(p, t)[r] = 0;
         for (int64_t col = 0; col < p->matrix.cols; col += INPUT_BLOCK) {
             struct matrix block = {panel + panel_bytes(type, col), type, PANEL_ROWS,
                                    min64(INPUT_BLOCK, p->matrix.cols - col)};
             float weights[INPUT_BLOCK];
             matrix_decode_row(&block, within, weights);
             for (int t = 0; t < p->tokens; t++) {
-                double dot = dot_block(weights, p->form, product_input(p, t) + input_bytes(p->form, col), block.cols);
-                product_output(p, t)[r] += product_factor(p, t) * (float)dot;
+                double dot = dot_block(weights, p->form, matmul_input(p, t) + input_bytes(p->form, col), block.cols);
+                matmul_output(p, t)[r] += matmul_factor(p, t) * (float)dot;
             }
         }
     }
@@ -182,7 +182,7 @@ static void attend_scalar(const struct attention *a) {
 }
 
 /* One channel through the convolution and SiLU. `history` has its last inputs, the oldest first. */
-static float convolve(const struct recurrence *r, int channel, float input, float *history) {
+static float convolve(const struct gdn_operands *r, int channel, float input, float *history) {
     int64_t kept = r->shape.taps - 1, channels = delta_channels(&r->shape);
     float sum = r->taps[kept * channels + channel] * input;
     for (int64_t tap = 0; tap < kept; tap++) {
@@ -192,7 +192,7 @@ static float convolve(const struct recurrence *r, int channel, float input, floa
     return sum * logistic(sum);
 }
 
-static void recur_scalar(const struct recurrence *r) {
+static void gdn_scalar(const struct gdn_operands *r) {
     const int64_t keys = r->shape.key_dim, values = r->shape.value_dim;
     const struct delta_head head = delta_head_of(&r->shape, r->head);
     float *query = r->scratch, *key = query + keys, *value = key + keys;
@@ -223,10 +223,10 @@ static void scan_scalar(const struct scan *scan) {
     for (int k = 0; k < scan->count; k++) {
         double score = 0;
         for (int64_t head = 0; head < scan->heads; head++) {
-            double product = 0;
+            double matmul = 0;
             for (int64_t i = 0; i < scan->dim; i++)
-                product += (double)scan->queries[head * scan->dim + i] * load_half(scan_key(scan, k) + 2 * i);
-            score += scan->weights[head] * fmax(product, 0);
+                matmul += (double)scan->queries[head * scan->dim + i] * load_half(scan_key(scan, k) + 2 * i);
+            score += scan->weights[head] * fmax(matmul, 0);
         }
         scan->scores[k] = (float)score;
     }
@@ -259,10 +259,10 @@ void install_scalar(struct cpu_kernels *table) {
     table->encode[INPUT_NARROW] = encode_narrow_scalar;
     table->encode[INPUT_WIDE] = encode_wide_scalar;
     for (int form = 0; form < INPUT_FORM_COUNT; form++) {
-        table->multiply[form] = multiply_scalar;
+        table->matmul[form] = matmul_scalar;
         table->burst[form] = burst_scalar;
     }
     table->attend = attend_scalar;
-    table->recur = recur_scalar;
+    table->gated_delta_net = gdn_scalar;
     table->scan = scan_scalar;
 }

@@ -6,7 +6,7 @@
 
 /* The sums of FEW_ROWS rows fit in the registers. With AVX2, more rows take turns at each page, since widening it to
  * floats would overflow L1. */
-enum { FEW_ROWS = LANES == 16 ? 8 : 4, MOST_FEW = LANES == 8 ? 16 : FEW_ROWS };
+enum { FEW_ROWS = LANES == 16 ? 8 : 4, MAX_FEW = LANES == 8 ? 16 : FEW_ROWS };
 
 /* The scores of `rows` rows for two keys. */
 INLINE void score_two_keys(enum cache_type type, int rows, const float *queries, int64_t dim,
@@ -80,8 +80,8 @@ INLINE void attend_few(enum cache_type type, int rows, int turns, const struct a
     const int end = attention_row_end(a, 0);
     const int64_t all = (int64_t)turns * rows, share = a->value_stride / turns; /* of a key's prefetch, for a turn */
     float *queries = a->scratch, *totals = queries + all * a->key_dim; /* [turns][key_dim / LANES][rows][LANES] */
-    float scores[MOST_FEW][ATTENTION_PAGE], largest[MOST_FEW], keep[MOST_FEW];
-    vfloat sum[MOST_FEW] = {0};
+    float scores[MAX_FEW][ATTENTION_PAGE], largest[MAX_FEW], keep[MAX_FEW];
+    vfloat sum[MAX_FEW] = {0};
     for (int64_t r = 0; r < all; r++) {
         int row = (int)min64(r, a->heads - 1);
         float *query = queries + r / rows * rows * a->key_dim + r % rows * LANES;
@@ -112,13 +112,13 @@ INLINE void attend_few(enum cache_type type, int rows, int turns, const struct a
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    if (a->tokens > 1 || a->heads > (a->type == CACHE_F16 ? MOST_FEW : FEW_ROWS) || a->resume || a->lists ||
+    if (a->tokens > 1 || a->heads > (a->type == CACHE_F16 ? MAX_FEW : FEW_ROWS) || a->resume || a->lists ||
         a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
     else if (a->type != CACHE_F16)
         attend_few(CACHE_Q8, FEW_ROWS, 1, a);
     else if (a->heads > FEW_ROWS / 2)
-        attend_few(CACHE_F16, FEW_ROWS, (int)ceil_div(min64(a->heads, MOST_FEW), FEW_ROWS), a);
+        attend_few(CACHE_F16, FEW_ROWS, (int)ceil_div(min64(a->heads, MAX_FEW), FEW_ROWS), a);
     else
         attend_few(CACHE_F16, FEW_ROWS / 2, 1, a);
 }

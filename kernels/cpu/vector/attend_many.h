@@ -32,8 +32,8 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
     vfloat *scores = page->scores, keep[2];
     const int64_t words = a->key_dim / WORD_VALUES, steps = ceil_div(count, WORD_VALUES);
     struct strip_ahead next = page->next, *ahead = vectors == 1 ? &next : NULL;
-    strip_multiply((struct strip_product){page->keys, words, 1, words, strip->queries, NULL, scores, ahead}, count,
-                   vectors);
+    strip_matmul((struct strip_operands){page->keys, words, 1, words, strip->queries, NULL, scores, ahead}, count,
+                 vectors);
     for (int v = 0; v < vectors; v++) {
         for (int k = (int)max64(0, strip->least_end - page->first); k < count; k++)
             scores[k * vectors + v] = blend(page->first + k < strip->end[v], scores[k * vectors + v], splat(-INFINITY));
@@ -51,8 +51,8 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
             scores[k / 2 * vectors + v] = (vfloat)round_pair(
                 scores[k * vectors + v], k + 1 < count ? scores[(k + 1) * vectors + v] : (vfloat){0});
     }
-    strip_multiply(
-        (struct strip_product){page->values, 1, page->value_stride, steps, scores, keep, strip->outputs, ahead},
+    strip_matmul(
+        (struct strip_operands){page->values, 1, page->value_stride, steps, scores, keep, strip->outputs, ahead},
         a->value_dim, vectors);
 }
 

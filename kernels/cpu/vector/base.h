@@ -2,16 +2,16 @@
 #pragma once
 
 #include "kernels/cpu/vector/attend.h"
-#include "kernels/cpu/vector/multiply_fp8.h"
-#include "kernels/cpu/vector/multiply_quantised.h"
-#include "kernels/cpu/vector/recur.h"
+#include "kernels/cpu/vector/gated_delta_net.h"
+#include "kernels/cpu/vector/matmul_fp8.h"
+#include "kernels/cpu/vector/matmul_quantised.h"
 #include "kernels/cpu/vector/scan.h"
 
 static void install_base(struct cpu_kernels *table) {
     install_rows(table);
     install_quantised(table);
-    table->multiply[INPUT_F32] = KERNEL(multiply_float);
+    table->matmul[INPUT_F32] = KERNEL(matmul_float);
     table->attend = KERNEL(attend);
-    table->recur = KERNEL(recur);
+    table->gated_delta_net = KERNEL(gated_delta_net);
     table->scan = KERNEL(scan);
 }

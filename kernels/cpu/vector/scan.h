@@ -25,7 +25,7 @@ static void KERNEL(scan)(const struct scan *scan) {
         for (int64_t s = 0; s < strips; s++) {
             const vfloat *strip = (vfloat *)(queries + s * dim * STRIP_ROWS),
                          *own = (vfloat *)(weights + s * STRIP_ROWS);
-            strip_multiply((struct strip_product){keys, dim, 1, dim, strip, NULL, products[0], NULL}, count, 2);
+            strip_matmul((struct strip_operands){keys, dim, 1, dim, strip, NULL, products[0], NULL}, count, 2);
             for (int k = 0; k < count; k++)
                 sums[k] += larger(splat(0), products[k][0]) * own[0] + larger(splat(0), products[k][1]) * own[1];
         }

@@ -22,7 +22,7 @@ struct strip_ahead {
 
 /* c[i] = c[i] * keep + the sum over k of a[i * a_row + k * a_step] * b[k], where rows of b and c are `vectors` wide.
  * Without `keep`, c starts at zero. */
-struct strip_product {
+struct strip_operands {
     const float *a;
     int64_t a_row, a_step, steps;
     const vfloat *b, *keep;
@@ -30,7 +30,7 @@ struct strip_product {
     struct strip_ahead *ahead; /* optional */
 };
 
-INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, int vectors) {
+INLINE void strip_tile(const struct strip_operands *p, int64_t first, int rows, int vectors) {
     vfloat sums[8][2], *c = p->c + first * vectors;
     UNROLLED
     for (int i = 0; i < rows * vectors; i++)
@@ -46,7 +46,7 @@ INLINE void strip_tile(const struct strip_product *p, int64_t first, int rows, i
     for (int i = 0; i < rows * vectors; i++) c[i] = sums[i / vectors][i % vectors];
 }
 
-INLINE void strip_multiply(struct strip_product p, int64_t rows, int vectors) {
+INLINE void strip_matmul(struct strip_operands p, int64_t rows, int vectors) {
     const int tile = LANES == 8 && vectors == 2 ? 6 : 8;
     int64_t i = 0;
     for (; i + tile <= rows; i += tile) strip_tile(&p, i, tile, vectors);

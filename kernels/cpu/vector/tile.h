@@ -24,33 +24,33 @@ INLINE struct lanes lanes_after(struct lanes lanes, int64_t bytes) {
     return (struct lanes){lanes.block + bytes, lanes.first};
 }
 
-INLINE const uint8_t *panel_at(const struct product *p, enum weight_type type, int64_t row) {
+INLINE const uint8_t *panel_at(const struct matmul *p, enum weight_type type, int64_t row) {
     return (const uint8_t *)p->matrix.panels +
            (p->first_row + row) / PANEL_ROWS * layout_panel_bytes(type, p->matrix.cols);
 }
 
 /* Vector `v` of the tile at `row`. Past the last panel it repeats the first, and its results are dropped. */
-INLINE struct lanes tile_lanes(const struct product *p, enum weight_type type, int64_t row, int64_t v) {
+INLINE struct lanes tile_lanes(const struct matmul *p, enum weight_type type, int64_t row, int64_t v) {
     if (PANEL_VECTORS > 1) return (struct lanes){panel_at(p, type, row), v * LANES};
     return (struct lanes){panel_at(p, type, row + v * LANES < p->rows ? row + v * LANES : row), 0};
 }
 
-INLINE void tile_all_lanes(const struct product *p, enum weight_type type, int64_t row, struct lanes *lanes) {
+INLINE void tile_all_lanes(const struct matmul *p, enum weight_type type, int64_t row, struct lanes *lanes) {
     UNROLLED
     for (int v = 0; v < TILE_VECTORS; v++) lanes[v] = tile_lanes(p, type, row, v);
 }
 
-INLINE void tile_store(const struct product *p, int token, int64_t row, const vfloat *sums, int vectors) {
-    float *out = product_output(p, token), factor = product_factor(p, token);
+INLINE void tile_store(const struct matmul *p, int token, int64_t row, const vfloat *sums, int vectors) {
+    float *out = matmul_output(p, token), factor = matmul_factor(p, token);
     for (int v = 0; v < vectors && row < p->rows; v++, row += LANES) {
         vfloat before = p->add ? load_some(out + row, p->rows - row, 0) : (vfloat){0};
         store_some(out + row, before + sums[v] * factor, p->rows - row);
     }
 }
 
-INLINE void tile_prefetch_output(const struct product *p, int token, int64_t row) {
+INLINE void tile_prefetch_output(const struct matmul *p, int token, int64_t row) {
     for (int64_t r = row; r < min64(row + TILE_ROWS, p->rows); r += LINE_BYTES / sizeof(float))
-        __builtin_prefetch(product_output(p, token) + r, 1);
+        __builtin_prefetch(matmul_output(p, token) + r, 1);
 }
 
 /* Runs through the product's panels at a distance ahead of the reads, then on into `next`. The hardware's prefetchers
@@ -59,7 +59,7 @@ struct cursor {
     uintptr_t at, end, next;
 };
 
-INLINE struct cursor cursor_start(const struct product *p, enum weight_type type, int64_t distance) {
+INLINE struct cursor cursor_start(const struct matmul *p, enum weight_type type, int64_t distance) {
     uintptr_t start = (uintptr_t)panel_at(p, type, 0);
     return (struct cursor){.at = start + distance,
                            .end = (uintptr_t)panel_at(p, type, p->rows + PANEL_ROWS - 1),
@@ -83,13 +83,13 @@ INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
 }
 
 /* For a product that none before it has prefetched. Lines that are there already cost a cycle each. */
-INLINE void cursor_catch_up(const struct product *p, enum weight_type type, struct cursor cursor) {
+INLINE void cursor_catch_up(const struct matmul *p, enum weight_type type, struct cursor cursor) {
     uintptr_t start = (uintptr_t)panel_at(p, type, 0);
     prefetch_lines(start, (int64_t)((cursor.at < cursor.end ? cursor.at : cursor.end) - start) / LINE_BYTES);
 }
 
 /* How many tokens to take through the weights at a time, so that their inputs stay in L2. Batches are of even size. */
-INLINE int batch_tokens(const struct product *p, int tile_tokens, int most) {
+INLINE int batch_tokens(const struct matmul *p, int tile_tokens, int most) {
     int64_t fitting = min64(most, max64((384 << 10) / input_bytes(p->form, p->matrix.cols), (int64_t)4 * tile_tokens));
     return (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, fitting)), tile_tokens);
 }

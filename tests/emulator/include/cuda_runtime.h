@@ -16,7 +16,7 @@
 /* The one storage class that is static in a function and may also follow `extern`. One thread runs all kernels. */
 #define __shared__ thread_local
 
-#define CUDA_ARCH_AT_LEAST(architecture) (emulator::running_architecture >= (architecture))
+#define CUDA_ARCH_AT_MIN(architecture) (emulator::running_architecture >= (architecture))
 
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
 

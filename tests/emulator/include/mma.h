@@ -11,7 +11,7 @@ struct Operand {
     alignas(16) float opaque[16][16];
 };
 
-/* A lane's share of the sums, in an order that matches no card's. */
+/* A lane's share of the sums, in an order that matches no GPU's. */
 struct Accumulator {
     static constexpr int num_elements = 8;
     float x[num_elements];

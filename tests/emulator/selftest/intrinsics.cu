@@ -50,7 +50,7 @@ void intrinsics(bool /*mistaken*/) {
 constexpr int TILE = 16, STRIDE = 24;
 
 /* sums = 1 + a b', where a and b are [TILE][STRIDE]. */
-__global__ void multiply_tiles(float *sums, const __half *a, const __half *b, unsigned stride) {
+__global__ void gemm_quantised(float *sums, const __half *a, const __half *b, unsigned stride) {
     wmma::fragment<wmma::matrix_a, TILE, TILE, TILE, __half, wmma::row_major> left;
     wmma::fragment<wmma::matrix_b, TILE, TILE, TILE, __half, wmma::col_major> right;
     wmma::fragment<wmma::accumulator, TILE, TILE, TILE, float> product;
@@ -61,14 +61,14 @@ __global__ void multiply_tiles(float *sums, const __half *a, const __half *b, un
     wmma::store_matrix_sync(sums, product, TILE, wmma::mem_row_major);
 }
 
-void check_product(int offset, unsigned stride, unsigned threads) {
+void check_matmul(int offset, unsigned stride, unsigned threads) {
     std::vector<__half> a, b;
     for (int i = 0; i < TILE * STRIDE; i++) {
         a.push_back(__float2half(i * 7 % 23 - 11));
         b.push_back(__float2half(i * 5 % 19 - 9));
     }
     float *sums = to_device(std::vector<float>(size_t{TILE} * TILE));
-    launch({1, threads}, multiply_tiles, sums, to_device(a) + offset, to_device(b), stride);
+    launch({1, threads}, gemm_quantised, sums, to_device(a) + offset, to_device(b), stride);
     std::vector<float> found = to_host(sums, size_t{TILE} * TILE);
     for (int i = 0; i < TILE * TILE; i++) {
         float wanted = 1;
@@ -83,8 +83,8 @@ void check_product(int offset, unsigned stride, unsigned threads) {
 Scenarios intrinsic_scenarios() {
     return {
         {"intrinsics", intrinsics},
-        {"wmma_address", [](bool mistaken) { check_product(mistaken ? 8 : 0, STRIDE, 32); }},
-        {"wmma_stride", [](bool mistaken) { check_product(0, mistaken ? 20 : STRIDE, 32); }},
-        {"wmma_whole_warp", [](bool mistaken) { check_product(0, STRIDE, mistaken ? 16 : 32); }},
+        {"wmma_address", [](bool mistaken) { check_matmul(mistaken ? 8 : 0, STRIDE, 32); }},
+        {"wmma_stride", [](bool mistaken) { check_matmul(0, mistaken ? 20 : STRIDE, 32); }},
+        {"wmma_whole_warp", [](bool mistaken) { check_matmul(0, STRIDE, mistaken ? 16 : 32); }},
     };
 }

@@ -32,7 +32,7 @@ void follow(cudaStream_t later, cudaStream_t earlier) {
     must(cudaEventDestroy(event));
 }
 
-/* A host that is held up lets the card catch up, which hides a missing wait. So these scenarios have many rounds. */
+/* A host that is held up lets the GPU catch up, which hides a missing wait. So these scenarios have many rounds. */
 constexpr int ROUNDS = 20;
 
 void stream_wait(bool mistaken) {
@@ -58,7 +58,7 @@ void host_wait(bool mistaken) {
     }
 }
 
-void between_cards(bool mistaken) {
+void between_gpus(bool mistaken) {
     int *passed = pinned_zeros(), *near = device_zeros(COUNT);
     cudaStream_t first = new_stream();
     add_one(first, near, near);
@@ -73,7 +73,7 @@ void between_cards(bool mistaken) {
     expect_all(far, COUNT, 2);
 }
 
-void current_card(bool mistaken) {
+void current_gpu(bool mistaken) {
     int *values = device_zeros(COUNT);
     cudaStream_t stream = new_stream();
     must(cudaSetDevice(mistaken));
@@ -92,7 +92,7 @@ void pageable_in_kernel(bool mistaken) {
 
 void device_on_host(bool mistaken) {
     int *values = mistaken ? device_zeros(COUNT) : pinned_zeros();
-    /* Device memory is out of the host's reach once the card has come to rest. */
+    /* Device memory is out of the host's reach once the GPU has come to rest. */
     for (int turn = 0; turn < (mistaken ? 100000 : 1); turn++) {
         expect(*static_cast<volatile int *>(values) == 0);
         usleep(100);
@@ -197,7 +197,7 @@ void barrier_before_flag(bool mistaken) {
     }
 }
 
-/* Holds 3 MiB on card 0 at most, then 1 MiB on card 1. */
+/* Holds 3 MiB on GPU 0 at most, then 1 MiB on GPU 1. */
 void allocate(bool /*mistaken*/) {
     constexpr size_t MEBIBYTE_OF_INTS = (size_t{1} << 20) / sizeof(int);
     must(cudaFree(device_zeros(2 * MEBIBYTE_OF_INTS)));
@@ -212,8 +212,8 @@ Scenarios runtime_scenarios() {
     return {
         {"stream_wait", stream_wait},
         {"host_wait", host_wait},
-        {"between_cards", between_cards},
-        {"current_card", current_card},
+        {"between_gpus", between_gpus},
+        {"current_gpu", current_gpu},
         {"pageable_in_kernel", pageable_in_kernel},
         {"device_on_host", device_on_host},
         {"copy_direction", copy_direction},

@@ -1,0 +1,127 @@
+/* A layer with experts on disk. The workers compute with those that are at hand, a wave at a time, and between two
+ * waves repack what has arrived. Where the experts came from, and when, changes no bit of the result. */
+#include <string.h>
+
+#include "daemon/backend/cpu/mlp_batch.h"
+#include "kernels/cpu/route.h"
+
+/* So few that the disk has not run out of reads before the wave is over. */
+enum { GROUP_EXPERTS = 8 };
+
+/* What cpu.marks say of each expert. */
+enum { WAITING, IN_GATE_UP, GATE_UP_DONE };
+
+static void unpack_task(void *context, struct task task) {
+    for (int64_t part = task.first; part < task.end; part++) disk_unpack(context, (int)part, task.worker);
+}
+
+static void take_arrivals(struct cpu *cpu, bool wait) {
+    int parts = disk_collect(cpu->setup.disk, wait);
+    if (!parts) return;
+    pool_run(cpu->pool, parts, 1, unpack_task, cpu->setup.disk);
+    disk_settle(cpu->setup.disk);
+}
+
+/* The next layer's router, on this layer's input. It has no more use for the gate logits. */
+static void mark_likely(struct cpu *cpu, int layer, int tokens) {
+    const struct description *d = cpu->d;
+    const struct activations *a = &cpu->backend.activations;
+    const struct weight *const *of = d->layer[layer].of;
+    int64_t experts = d->routing.experts;
+    cpu_project(&cpu->backend,
+                &(struct projection){.input = a->hidden,
+                                     .input_stride = d->hidden,
+                                     .tokens = tokens,
+                                     .norm = of[W_FFN_NORM],
+                                     .epsilon = d->norm_epsilon,
+                                     .count = 1,
+                                     .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts}},
+                                     .scale = 1});
+    int32_t *chosen = cpu->scratch.expert_ends;
+    float *mix = cpu->scratch.prefetched_mix;
+    for (int64_t t = 0; t < tokens; t++) {
+        cpu_route(cpu->kernels, &d->routing, a->gate_logits + t * experts, cpu_vector(cpu, of[W_ROUTER_BIAS]),
+                  worker_scratch(cpu, (struct task){0}), chosen, mix);
+        for (int i = 0; i < d->routing.top_k; i++) cpu->marks[chosen[i]] = true;
+    }
+}
+
+/* A long prompt wants nearly every expert. Otherwise a guess needs both layers' routers on the host. */
+static void prefetch_next_layer(struct cpu *cpu, const struct feed_forward *job) {
+    const struct description *d = cpu->d;
+    int next = job->layer + 1;
+    if (next >= d->layers || !disk_serves(cpu->setup.disk, next)) return;
+    bool all = (int64_t)job->tokens * d->routing.top_k >= (int64_t)4 * d->routing.experts;
+    bool routes =
+        job->mlp && cpu->setup.plan->layer[next].feed_forward == DEVICE_HOST && !d->layer[next].of[W_ROUTER_TABLE];
+    /* The last layer runs only for the outputs. */
+    if (all ? next + 1 == d->layers && cpu->step->outputs < job->tokens : !routes) return;
+    memset(cpu->marks, all, d->routing.experts);
+    if (!all) mark_likely(cpu, next, job->tokens);
+    disk_prefetch(cpu->setup.disk, cpu->marks);
+}
+
+static bool is_on_disk(const struct mlp_batch *f, int expert) {
+    return expert_holder(f->cpu->setup.plan, f->cpu->d, f->job->layer, expert) == HOLDER_DISK;
+}
+
+static bool joins_group(struct mlp_batch *f, struct mlp_slice *slice, int shard) {
+    const struct cpu *cpu = f->cpu;
+    if (slice->expert < 0) return true;
+    if (cpu->marks[slice->expert] != IN_GATE_UP) return false;
+    struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
+    for (int m = 0; m < EXPERT_MATRICES && is_on_disk(f, slice->expert); m++) {
+        const struct weight *weight = cpu->d->layer[f->job->layer].of[W_EXPERT_GATE + m];
+        matrices[m]->panels = disk_expert(cpu->setup.disk, slice->expert) +
+                              plan_pieces(cpu->setup.plan, weight, slice->expert)[shard].offset;
+    }
+    return true;
+}
+
+/* Returns whether there was anything to rise. The network goes with the first wave. */
+static bool gate_up_group(struct mlp_batch *f, bool first) {
+    struct cpu *cpu = f->cpu;
+    int experts = cpu->d->routing.experts, count = 0;
+    for (int e = 0; e < experts && count < GROUP_EXPERTS; e++) {
+        if (cpu->marks[e] != WAITING || (is_on_disk(f, e) && !disk_expert(cpu->setup.disk, e))) continue;
+        cpu->marks[e] = IN_GATE_UP;
+        count++;
+    }
+    if (count || first) mlp_batch_gate_up(f, joins_group);
+    for (int e = 0; e < experts; e++) cpu->marks[e] += cpu->marks[e] == IN_GATE_UP;
+    return count;
+}
+
+/* Each descent takes all the sums in and out, so it waits for a wave's worth unless the workers are `idle`. */
+static bool down_group(struct mlp_batch *f, bool idle) {
+    struct cpu *cpu = f->cpu;
+    int experts = cpu->d->routing.experts, first = (int)max64(f->end, 0), end = first, count = 0;
+    for (; end < experts && cpu->marks[end] == GATE_UP_DONE && count < GROUP_EXPERTS; end++)
+        count += cpu->token_counts[end] > 0;
+    if (end < experts && count < (idle ? 1 : GROUP_EXPERTS)) return false;
+    mlp_batch_down(f, end);
+    for (int e = first; e < end; e++) disk_release(cpu->setup.disk, e);
+    return true;
+}
+
+bool mlp_batch_run_from_disk(struct mlp_batch *f) {
+    struct cpu *cpu = f->cpu;
+    struct disk *disk = cpu->setup.disk;
+    if (disk_has_failed(disk)) return false;
+    disk_want(disk, f->job->layer, cpu->token_counts, f->job->tokens);
+    prefetch_next_layer(cpu, f->job);
+    cpu_encode_inputs(cpu, &f->inputs); /* the guess has used their room */
+    memset(cpu->marks, GATE_UP_DONE, cpu->d->routing.experts);
+    for (int shard = 0; shard < cpu->shards; shard++)
+        for (int i = 0; i < cpu->slice_counts[shard]; i++)
+            if (shard_slices(cpu, shard)[i].expert >= 0) cpu->marks[shard_slices(cpu, shard)[i].expert] = WAITING;
+    for (bool first = true, idle = false; f->end < cpu->d->routing.experts; first = false) {
+        take_arrivals(cpu, idle);
+        while (disk_has_failed(disk) && disk_is_reading(disk) && !cpu_abandoned(cpu)) take_arrivals(cpu, true);
+        if (disk_has_failed(disk) || cpu_abandoned(cpu)) return false;
+        bool rose = gate_up_group(f, first);
+        idle = !down_group(f, !rose) && !rose;
+    }
+    take_arrivals(cpu, false);
+    return true;
+}

@@ -1,0 +1,167 @@
+/* Wraps the CPU backend's operations, to time them and to count the work that they cannot avoid. */
+#include "daemon/backend/cpu/profiler.h"
+
+#include <math.h>
+
+#include "daemon/backend/cpu/state.h"
+#include "proto/support/clock.h"
+
+#define PROFILED(cpu, part, operation, ...)                                                                            \
+    do {                                                                                                               \
+        struct reading *reading = &(cpu)->profiler->parts[part];                                                       \
+        pool_time((cpu)->pool, &reading->pool);                                                                        \
+        reading->seconds -= clock_seconds();                                                                           \
+        (cpu)->unprofiled->operation(&(cpu)->backend, __VA_ARGS__);                                                    \
+        reading->seconds += clock_seconds();                                                                           \
+        pool_time((cpu)->pool, NULL);                                                                                  \
+    } while (0)
+
+static void count(const struct cpu *cpu, enum profile_part part, int64_t bytes, int64_t multiplies,
+                  enum input_form form) {
+    const struct cpu_limits *limits = &cpu->profiler->limits;
+    struct reading *reading = &cpu->profiler->parts[part];
+    reading->bytes += (double)bytes;
+    reading->multiplies += (double)multiplies;
+    reading->least_seconds +=
+        fmax(limits->read > 0 ? (double)bytes / limits->read : 0, (double)multiplies / limits->matmul[form]);
+}
+
+static void count_matrix(const struct cpu *cpu, enum profile_part part, struct matrix m, int tokens) {
+    count(cpu, part, matrix_bytes(m.type, m.rows, m.cols), m.rows * m.cols * tokens,
+          cpu_input_form(cpu->kernels, m.type, tokens));
+}
+
+static void count_weight(const struct cpu *cpu, enum profile_part part, const struct weight *w, int tokens) {
+    if (w) count_matrix(cpu, part, (struct matrix){NULL, w->type, w->count * w->rows, w->cols}, tokens);
+}
+
+static void project(struct backend *backend, const struct projection *p) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct weight *first = p->target[0].weight;
+    enum profile_part part = first->layer < 0 ? PART_HEAD : first->role == W_O ? PART_OUTPUT : PART_PROJECTIONS;
+    PROFILED(cpu, part, project, p);
+    for (int i = 0; i < p->count; i++) count_weight(cpu, part, p->target[i].weight, p->tokens);
+}
+
+static void project_heads(struct backend *backend, const struct weight *weight, struct head_rows in,
+                          struct head_rows out, int tokens) {
+    enum profile_part part = weight->role == W_O_GROUPS ? PART_OUTPUT : PART_HEADS;
+    PROFILED(cpu_of(backend), part, project_heads, weight, in, out, tokens);
+    count_weight(cpu_of(backend), part, weight, tokens);
+}
+
+static void store_keys(struct backend *backend, int layer, struct token_range range) {
+    PROFILED(cpu_of(backend), PART_STORE, store_keys, layer, range);
+}
+
+static void store_compressed_kv(struct backend *backend, int layer, struct token_range slice) {
+    PROFILED(cpu_of(backend), PART_STORE, store_compressed_kv, layer, slice);
+}
+
+static void finish_heads(struct backend *backend, int layer, struct token_range range) {
+    PROFILED(cpu_of(backend), PART_OUTPUT, finish_heads, layer, range);
+}
+
+/* A token reads the state with its query and its key, and adds to it. */
+static void gated_delta_net(struct backend *backend, int layer, struct token_range slice) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct delta_shape *s = &cpu->d->delta;
+    int64_t cells = (int64_t)s->value_heads * s->key_dim * s->value_dim;
+    PROFILED(cpu, PART_DELTA, gated_delta_net, layer, slice);
+    count(cpu, PART_DELTA, 4 * cells, 3 * cells * slice.count, INPUT_F32);
+}
+
+static void select_entries(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct description *d = cpu->d;
+    int64_t scores = 0, keys = 0;
+    PROFILED(cpu, PART_SCAN, select, layer, range);
+    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
+        if (layer_selects_at(d, layer, *p)) scores += keys = entry_count(d->layer[layer].ratio, *p);
+    count(cpu, PART_SCAN, 2 * keys * d->index.dim, scores * d->index.heads * d->index.dim, INPUT_F32);
+}
+
+static void hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows) {
+    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_pre, mix, rows);
+    count_weight(cpu_of(backend), PART_STREAMS, mix[0], rows);
+}
+
+static void hyper_connections_post(struct backend *backend, int rows) {
+    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_post, rows);
+}
+
+/* The range is of one sequence. A score and its value take `width` multiply-adds. Returns the keys that are read. */
+static int64_t count_attention(const struct cpu *cpu, int layer, struct token_range range, int64_t width) {
+    const struct description *d = cpu->d;
+    int64_t scores = 0, keys = 0, window = d->layer[layer].windowed ? d->window : INT32_MAX;
+    struct key_lists lists = layer_key_lists(d, layer, &cpu->cache[layer], cpu->cache_type);
+    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
+        scores += keys = lists.ratio ? list_length(&lists, *p) : min64(*p + 1, window);
+    int least = cpu->kernels->bf16_attention_rows;
+    count(cpu, PART_ATTENTION, keys * cpu->page.page / PAGE_TOKENS, scores * d->heads * width,
+          least && range.count * d->heads / d->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
+    return keys;
+}
+
+static void attend(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    PROFILED(cpu, PART_ATTENTION, attend, layer, range);
+    count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
+}
+
+static void attend_sparse(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    PROFILED(cpu, PART_ATTENTION, attend_sparse, layer, range);
+    count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
+}
+
+static void attend_expanded(struct backend *backend, int layer, struct token_range range) {
+    struct cpu *cpu = cpu_of(backend);
+    PROFILED(cpu, PART_ATTENTION, attend_expanded, layer, range);
+    int keys = (int)count_attention(cpu, layer, range, cpu->d->key_dim + cpu->d->value_dim);
+    count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_K_EXPAND], keys);
+    count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_V_EXPAND], keys);
+}
+
+static void route(struct backend *backend, int layer, int tokens) {
+    struct cpu *cpu = cpu_of(backend);
+    const struct weight *router = cpu->d->layer[layer].of[W_ROUTER];
+    PROFILED(cpu, router ? PART_ROUTER : PART_DENSE, route, layer, tokens);
+    count_weight(cpu, PART_ROUTER, router, tokens);
+}
+
+static void feed_forward(struct backend *backend, const struct feed_forward *job) {
+    struct cpu *cpu = cpu_of(backend);
+    enum profile_part part = cpu->d->layer[job->layer].of[W_ROUTER] ? PART_EXPERTS : PART_DENSE;
+    PROFILED(cpu, part, feed_forward, job);
+    for (int shard = 0; shard < cpu->shards; shard++)
+        for (int i = 0; i < cpu->slice_counts[shard]; i++) {
+            const struct mlp_slice *slice = shard_slices(cpu, shard) + i;
+            count_matrix(cpu, part, slice->gate, slice->tokens);
+            count_matrix(cpu, part, slice->up, slice->tokens);
+            count_matrix(cpu, part, slice->down, slice->tokens);
+        }
+}
+
+void cpu_profiler_start(struct backend *backend, struct cpu_profiler *profiler) {
+    static struct backend_operations profiled;
+    struct cpu *cpu = cpu_of(backend);
+    if (!cpu->profiler) cpu->unprofiled = backend->operations;
+    cpu->profiler = profiler;
+    profiled = *cpu->unprofiled;
+    profiled.project = project;
+    profiled.project_heads = project_heads;
+    profiled.store_keys = store_keys;
+    profiled.attend = attend;
+    profiled.attend_expanded = attend_expanded;
+    profiled.attend_sparse = attend_sparse;
+    profiled.store_compressed_kv = store_compressed_kv;
+    profiled.select = select_entries;
+    profiled.finish_heads = finish_heads;
+    profiled.gated_delta_net = gated_delta_net;
+    profiled.hyper_connections_pre = hyper_connections_pre;
+    profiled.hyper_connections_post = hyper_connections_post;
+    profiled.route = route;
+    profiled.feed_forward = feed_forward;
+    backend->operations = &profiled;
+}

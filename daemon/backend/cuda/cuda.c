@@ -1,0 +1,160 @@
+/* A GPU's memory and streams, from its start to its end, and its errors. */
+#include "daemon/backend/cuda/cuda.h"
+
+#include <stdlib.h>
+
+static bool explain(const struct cuda *cuda, cudaError_t result, struct error *error) {
+    return result == cudaSuccess ||
+           fail(error, "GPU %d failed: %s (%s); see nvidia-smi and the kernel's log, or run with --gpus 0",
+                cuda->device - 1, cudaGetErrorString(result), cudaGetErrorName(result));
+}
+
+bool cuda_check(struct backend *backend, bool *busy, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    cudaError_t state = cudaStreamQuery(cuda->queue.stream);
+    if (state == cudaErrorNotReady)
+        *busy = true;
+    else
+        gpu_note(&cuda->queue, state);
+    return explain(cuda, cuda->queue.error, error);
+}
+
+bool cuda_finish(struct backend *backend, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->queue.stream));
+    return explain(cuda, cuda->queue.error, error);
+}
+
+/* Several threads call this at once, so it leaves the queue alone. */
+bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error) {
+    const struct cuda *cuda = (const struct cuda *)backend;
+    return explain(cuda, cudaSetDevice(cuda->ordinal), error) &&
+           explain(cuda, cudaMemcpyAsync(cuda->weights + offset, bytes, size, cudaMemcpyHostToDevice, cuda->copies),
+                   error) &&
+           explain(cuda, cudaStreamSynchronize(cuda->copies), error);
+}
+
+static int64_t lay_out(struct cuda *cuda) {
+    const struct plan *plan = cuda->plan;
+    const struct device_plan *share = &plan->device[cuda->device];
+    struct arena arena = {.base = cuda->memory, .used = 0};
+    workspace_take_activations(&arena, cuda->d, &plan->capacity, &cuda->backend.activations);
+    workspace_take_gpu_scratch(&arena, cuda->d, &plan->capacity, &cuda->scratch);
+    for (int layer = 0; layer < description_all_layers(cuda->d); layer++)
+        if (plan->layer[layer].attention == cuda->device)
+            cuda->layer[layer].cache = workspace_take_cache(&arena, cuda->d, &plan->capacity, layer);
+    cuda->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
+    if (cuda->memory) {
+        cuda->weights = cuda->memory + arena.used;
+        cuda->staging[0].memory = cuda->weights + share->weights;
+        cuda->staging[1].memory = cuda->staging[0].memory + cuda->staging_bytes;
+    }
+    return arena.used + share->weights + 2 * cuda->staging_bytes;
+}
+
+static void clear_words(struct cuda *cuda, void *words, int64_t count) {
+    gpu_note(&cuda->queue, cudaMemsetAsync(words, 0, 4 * count, cuda->queue.stream));
+}
+
+/* These are read whole, with parts that nothing has written or will use: a routed row's padding, the end of a short
+ * selection, and the rows of experts that live elsewhere. compute-sanitizer would report that. */
+static void clear_partly_written(struct cuda *cuda) {
+    const struct activations *a = &cuda->backend.activations;
+    int64_t chunk = cuda->plan->capacity.chunk;
+    int64_t expert_values = min64(chunk, GPU_FEW_TOKENS) * cuda->d->routing.top_k * cuda->extents.expert_width;
+    clear_words(cuda, a->routed, chunk * cuda->extents.routed_stride);
+    clear_words(cuda, a->selected, chunk * cuda->extents.selection);
+    clear_words(cuda, cuda->scratch.gates, expert_values);
+    clear_words(cuda, cuda->scratch.ups, expert_values);
+}
+
+static bool take_memory(struct cuda *cuda, struct error *error) {
+    int64_t bytes = lay_out(cuda), experts = cuda->d->routing.experts;
+    cudaError_t result = cudaMalloc((void **)&cuda->memory, bytes);
+    if (result != cudaSuccess)
+        return fail(error, "cannot take %lld MiB on GPU %d: %s; stop other programs that use it, or lower --vram",
+                    (long long)ceil_div(bytes, 1 << 20), cuda->device - 1, cudaGetErrorString(result));
+    lay_out(cuda);
+    clear_partly_written(cuda);
+    int64_t step_bytes = round_up(cuda->scratch.step_bytes, 8);
+    int64_t pinned_bytes = step_bytes + experts * (int64_t)(sizeof *cuda->pinned_experts + sizeof *cuda->pinned_counts);
+    result = cudaHostAlloc(&cuda->pinned_step, pinned_bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+    if (!explain(cuda, result, error)) return false;
+    cuda->pinned_experts = (struct gpu_expert *)((char *)cuda->pinned_step + step_bytes);
+    cuda->pinned_counts = (uint64_t *)(cuda->pinned_experts + experts);
+    return true;
+}
+
+static bool open_streams(struct cuda *cuda, struct error *error) {
+    struct gpu_queue *queue = &cuda->queue;
+    gpu_note(queue, cudaSetDevice(cuda->ordinal));
+    gpu_open_kernels(queue, cuda->ordinal);
+    gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
+    gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
+    for (int half = 0; half < 2; half++) {
+        gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].filled, cudaEventDisableTiming));
+        gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].emptied, cudaEventDisableTiming));
+    }
+    return explain(cuda, queue->error, error);
+}
+
+/* The experts that live here are in round 0. */
+static bool list_experts(struct cuda *cuda, struct error *error) {
+    const struct description *d = cuda->d;
+    int64_t experts = d->routing.experts;
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        if (!d->layer[layer].of[W_ROUTER]) continue;
+        for (int e = 0; e < experts; e++) {
+            bool here = expert_home(cuda->plan, d, layer, e) == cuda->device;
+            cuda->layer[layer].experts += here;
+            cuda->pinned_experts[e] = (struct gpu_expert){.round = here ? 0 : -1};
+            for (int m = 0; here && m < EXPERT_WEIGHTS; m++)
+                cuda->pinned_experts[e].weights[m] = cuda_matrix(cuda, d->layer[layer].of[W_EXPERT_GATE + m], e);
+        }
+        cudaStream_t stream = cuda->queue.stream;
+        gpu_note(&cuda->queue, cudaMemcpyAsync(cuda->scratch.experts + layer * experts, cuda->pinned_experts,
+                                               experts * sizeof *cuda->pinned_experts, cudaMemcpyHostToDevice, stream));
+        gpu_note(&cuda->queue, cudaMemsetAsync(cuda->scratch.counts + layer * experts, 0,
+                                               experts * sizeof *cuda->scratch.counts, stream));
+        if (!cuda_finish(&cuda->backend, error)) return false;
+    }
+    return true;
+}
+
+struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
+                            const void *host_weights, struct error *error) {
+    struct cuda *cuda = malloc(sizeof *cuda + description_all_layers(description) * sizeof *cuda->layer);
+    if (!cuda) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    *cuda = (struct cuda){.backend.operations = &cuda_operations,
+                          .d = description,
+                          .plan = plan,
+                          .host_weights = host_weights,
+                          .device = device,
+                          .ordinal = cuda_ordinal(device),
+                          .extents = workspace_extents(description, &plan->capacity),
+                          .layer = (struct cuda_layer *)(cuda + 1)};
+    for (int layer = 0; layer < description_all_layers(description); layer++)
+        cuda->layer[layer] = (struct cuda_layer){0};
+    if (open_streams(cuda, error) && take_memory(cuda, error) && list_experts(cuda, error)) return &cuda->backend;
+    cuda_destroy(&cuda->backend);
+    return NULL;
+}
+
+void cuda_destroy(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    cudaDeviceSynchronize();
+    for (int i = 0; i < GPU_GRAPHS; i++)
+        if (cuda->graph[i]) cudaGraphExecDestroy(cuda->graph[i]);
+    for (int half = 0; half < 2; half++) {
+        if (cuda->staging[half].filled) cudaEventDestroy(cuda->staging[half].filled);
+        if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);
+    }
+    if (cuda->copies) cudaStreamDestroy(cuda->copies);
+    if (cuda->queue.stream) cudaStreamDestroy(cuda->queue.stream);
+    if (cuda->pinned_step) cudaFreeHost(cuda->pinned_step);
+    cudaFree(cuda->memory);
+    free(cuda);
+}

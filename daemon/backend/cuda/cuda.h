@@ -1,0 +1,151 @@
+/* One GPU's backend, as the CUDA module's files share it. */
+#pragma once
+
+#include "daemon/backend/gpu.h"
+#include "daemon/placement/gpu_scratch.h"
+#include "kernels/cuda/kernels.h"
+#include "kernels/formats/panel.h"
+
+/* One half of the room for streamed experts. The copy stream fills one while the kernels read the other. */
+struct staging {
+    char *memory;
+    cudaEvent_t filled, emptied;
+};
+
+struct cuda {
+    struct backend backend;
+    const struct description *d;
+    const struct plan *plan;
+    const char *host_weights;
+    int device, ordinal; /* in the plan, and as CUDA numbers it */
+    struct extents extents;
+    struct gpu_queue queue;
+    cudaStream_t copies;
+
+    char *memory; /* the one allocation */
+    char *weights;
+    struct gpu_scratch scratch;
+    struct cuda_layer {
+        struct layer_cache cache;
+        int experts; /* that live here */
+    } * layer;       /* [layers] */
+    struct staging staging[2];
+    int64_t staging_bytes;  /* of each half */
+    bool inputs_are_routed; /* scratch.inputs hold activations.routed */
+
+    void *pinned_step;
+    struct gpu_expert *pinned_experts; /* [experts] */
+    uint64_t *pinned_counts;           /* [experts] */
+
+    const struct step *step;
+    struct gpu_step on_gpu;
+    bool recording;
+    cudaGraphExec_t graph[GPU_GRAPHS]; /* by step_graph */
+};
+
+/* Also makes it the thread's current GPU. */
+static inline struct cuda *cuda_of(struct backend *backend) {
+    struct cuda *cuda = (struct cuda *)backend;
+    gpu_note(&cuda->queue, cudaSetDevice(cuda->ordinal));
+    return cuda;
+}
+
+_Static_assert((int)EXPERT_MATRICES == (int)GPU_MATRICES, "gpu_expert lists the roles of an expert");
+
+static inline void *cuda_matrix(const struct cuda *cuda, const struct weight *weight, int matrix) {
+    return weight ? cuda->weights + plan_pieces(cuda->plan, weight, matrix)->offset : NULL;
+}
+
+static inline struct gpu_target cuda_target(const struct cuda *cuda, const struct weight *weight, float *out,
+                                            int64_t stride) {
+    return (struct gpu_target){.panels = cuda_matrix(cuda, weight, 0),
+                               .panel_bytes = panel_bytes(weight->type, weight->cols),
+                               .type = weight->type,
+                               .rows = (int)weight->rows,
+                               .out = out,
+                               .stride = stride};
+}
+
+static inline void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_matmul *matmul) {
+    (few ? gpu_gemv : gpu_gemm)(&cuda->queue, matmul);
+}
+
+/* An FP32 product for any number of tokens, which lacks its input. The parts of its columns pose as heads, and `out` is
+ * [tokens][parts][rows]. */
+static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const struct weight *weight, int tokens,
+                                                  int parts, float *out) {
+    return (struct gpu_matmul){.target = {cuda_target(cuda, weight, out, parts * weight->rows)},
+                               .targets = 1,
+                               .cols = (int)(weight->cols / parts),
+                               .tokens = tokens,
+                               .scale = 1,
+                               .heads = parts,
+                               .head_bytes = panel_bytes(TYPE_F32, weight->cols / parts),
+                               .head_stride = weight->rows};
+}
+
+/* The step from one of its tokens on, but for the page tables. */
+static inline struct gpu_step cuda_step_from(const struct cuda *cuda, int64_t token) {
+    struct gpu_step step = cuda->on_gpu;
+    step.position += token;
+    step.first_page += token;
+    step.cos_sin += token * description_cos_sin_floats(cuda->d);
+    if (description_has_state(cuda->d)) step.state_from += token, step.state_to += token;
+    return step;
+}
+
+/* Neighbouring sequences with equally many tokens share a launch. Returns how many there are from `first` on. */
+static inline int cuda_equal_runs(const struct cuda *cuda, int first, int end) {
+    int tokens = step_run(cuda->step, first, end), next = first + tokens;
+    while (next < end && step_run(cuda->step, next, end) == tokens) next += tokens;
+    return (next - first) / tokens;
+}
+
+/* discover.c */
+int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+int cuda_ordinal(int device);
+
+/* cuda.c */
+struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
+                            const void *host_weights, struct error *error);
+void cuda_destroy(struct backend *backend);
+bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+bool cuda_check(struct backend *backend, bool *busy, struct error *error);
+bool cuda_finish(struct backend *backend, struct error *error);
+
+/* step.c */
+void cuda_begin(struct backend *backend, const struct step *step);
+void cuda_start_recording(struct backend *backend);
+void cuda_end_recording(struct backend *backend);
+void cuda_replay(struct backend *backend, const struct step *step);
+
+/* operations.c */
+extern const struct backend_operations cuda_operations;
+
+/* attention.c */
+void cuda_store_keys(struct backend *backend, int layer, struct token_range range);
+void cuda_attend(struct backend *backend, int layer, struct token_range range);
+void cuda_attend_sparse(struct backend *backend, int layer, struct token_range range);
+void cuda_finish_heads(struct backend *backend, int layer, struct token_range range);
+void cuda_gated_delta_net(struct backend *backend, int layer, struct token_range slice);
+
+/* entries.c */
+void cuda_store_compressed_kv(struct backend *backend, int layer, struct token_range slice);
+void cuda_select(struct backend *backend, int layer, struct token_range range);
+
+/* feed_forward.c */
+void cuda_route(struct backend *backend, int layer, int tokens);
+void cuda_feed_forward(struct backend *backend, const struct feed_forward *job);
+void cuda_take_counts(struct backend *backend, uint64_t *counts);
+/* The experts of `table` whose round this is, for routed rows from `first` on. They have at most `pairs` pairs. */
+struct expert_round {
+    const struct feed_forward *job;
+    const struct gpu_expert *table;
+    int round, experts, first, tokens;
+    int64_t pairs;
+    bool after_mlp; /* the layer's shared experts are queued between the router and these */
+};
+void cuda_run_round(struct cuda *cuda, const struct expert_round *round);
+
+/* streaming.c */
+void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job);

@@ -1,0 +1,215 @@
+/* DeepSeek-V4: compressed attention, several residual streams, and routing by a table in the first layers. */
+#include "daemon/checkpoint/families/deepseek_chat.h"
+#include "daemon/checkpoint/families/family.h"
+
+enum { USUAL_SPARSE_RATIO = 4, USUAL_DENSE_RATIO = 128, MAX_RATIO = 4096 };
+enum { MAX_ROUNDS = 1000 };
+enum { KIND_WINDOW, KIND_SPARSE, KIND_DENSE };
+
+static const struct setting_default defaults[] = {
+    {"vocab_size", 129280},
+    {"hidden_size", 4096},
+    {"intermediate_size", 0},
+    {"num_hidden_layers", 43},
+    {"num_attention_heads", 64},
+    {"head_dim", 512},
+    {"q_lora_rank", 1024},
+    {"max_position_embeddings", 1048576},
+    {"compress_rope_theta", 160000},
+    {"partial_rotary_factor", 0.125},
+    {"sliding_window", 128},
+    {"o_groups", 8},
+    {"o_lora_rank", 1024},
+    {"index_n_heads", 64},
+    {"index_head_dim", 128},
+    {"index_topk", 512},
+    {"hc_mult", 4},
+    {"hc_sinkhorn_iters", 20},
+    {"hc_eps", 1e-6},
+    {"n_routed_experts", 256},
+    {"n_shared_experts", 1},
+    {"moe_intermediate_size", 2048},
+    {"num_experts_per_tok", 6},
+    {"routed_scaling_factor", 1.5},
+    {"num_hash_layers", 3},
+    {"swiglu_limit", 10},
+    {NULL, 0},
+};
+
+/* The publisher's names, and then transformers'. */
+static const struct tensor_form forms[] = {
+    {W_EMBEDDING, "embed.weight", PART_WHOLE, false},
+    {W_HEAD, "head.weight", PART_WHOLE, false},
+    {W_OUTPUT_MIX, "hc_head_fn", PART_WHOLE, false},
+    {W_OUTPUT_MIX, "hc_head.hc_fn", PART_WHOLE, false},
+    {W_OUTPUT_MIX_BIAS, "hc_head_base", PART_WHOLE, false},
+    {W_OUTPUT_MIX_BIAS, "hc_head.hc_base", PART_WHOLE, false},
+    {W_OUTPUT_MIX_SCALE, "hc_head_scale", PART_WHOLE, false},
+    {W_OUTPUT_MIX_SCALE, "hc_head.hc_scale", PART_WHOLE, false},
+    {W_ATTENTION_NORM, "attn_norm.weight", PART_WHOLE, false},
+    {W_ATTENTION_MIX, "hc_attn_fn", PART_WHOLE, false},
+    {W_ATTENTION_MIX, "attn_hc.fn", PART_WHOLE, false},
+    {W_ATTENTION_MIX_BIAS, "hc_attn_base", PART_WHOLE, false},
+    {W_ATTENTION_MIX_BIAS, "attn_hc.base", PART_WHOLE, false},
+    {W_ATTENTION_MIX_SCALE, "hc_attn_scale", PART_WHOLE, false},
+    {W_ATTENTION_MIX_SCALE, "attn_hc.scale", PART_WHOLE, false},
+    {W_Q, "attn.wq_b.weight", PART_WHOLE, false},
+    {W_Q_A, "attn.wq_a.weight", PART_WHOLE, false},
+    {W_Q_A_NORM, "attn.q_norm.weight", PART_WHOLE, false},
+    {W_Q_A_NORM, "self_attn.q_a_norm.weight", PART_WHOLE, false},
+    {W_KV_A, "attn.wkv.weight", PART_WHOLE, false},
+    {W_KV_A, "self_attn.kv_proj.weight", PART_WHOLE, false},
+    {W_KV_A_NORM, "attn.kv_norm.weight", PART_WHOLE, false},
+    {W_KV_A_NORM, "attn.norm.weight", PART_WHOLE, false},
+    {W_KV_A_NORM, "self_attn.kv_norm.weight", PART_WHOLE, false},
+    {W_SINKS, "attn.attn_sink", PART_WHOLE, false},
+    {W_SINKS, "self_attn.sinks", PART_WHOLE, false},
+    {W_O_GROUPS, "attn.wo_a.weight", PART_WHOLE, false},
+    {W_O_GROUPS, "self_attn.o_a_proj.weight", PART_WHOLE, false},
+    {W_O, "attn.wo_b.weight", PART_WHOLE, false},
+    {W_O, "self_attn.o_b_proj.weight", PART_WHOLE, false},
+    {W_POOL_VALUES, "attn.compressor.wkv.weight", PART_WHOLE, false},
+    {W_POOL_VALUES, "self_attn.compressor.kv_proj.weight", PART_WHOLE, false},
+    {W_POOL_GATES, "attn.compressor.wgate.weight", PART_WHOLE, false},
+    {W_POOL_GATES, "self_attn.compressor.gate_proj.weight", PART_WHOLE, false},
+    {W_POOL_BIAS, "attn.compressor.ape", PART_WHOLE, false},
+    {W_POOL_BIAS, "self_attn.compressor.position_bias", PART_WHOLE, false},
+    {W_POOL_NORM, "attn.compressor.norm.weight", PART_WHOLE, false},
+    {W_POOL_NORM, "self_attn.compressor.kv_norm.weight", PART_WHOLE, false},
+    {W_INDEX_K, "attn.indexer.compressor.wkv.weight", PART_WHOLE, false},
+    {W_INDEX_K, "self_attn.compressor.indexer.kv_proj.weight", PART_WHOLE, false},
+    {W_INDEX_GATES, "attn.indexer.compressor.wgate.weight", PART_WHOLE, false},
+    {W_INDEX_GATES, "self_attn.compressor.indexer.gate_proj.weight", PART_WHOLE, false},
+    {W_INDEX_BIAS, "attn.indexer.compressor.ape", PART_WHOLE, false},
+    {W_INDEX_BIAS, "self_attn.compressor.indexer.position_bias", PART_WHOLE, false},
+    {W_INDEX_NORM, "attn.indexer.compressor.norm.weight", PART_WHOLE, false},
+    {W_INDEX_NORM, "self_attn.compressor.indexer.kv_norm.weight", PART_WHOLE, false},
+    {W_INDEX_Q, "attn.indexer.wq_b.weight", PART_WHOLE, false},
+    {W_INDEX_Q, "self_attn.compressor.indexer.q_b_proj.weight", PART_WHOLE, false},
+    {W_INDEX_WEIGHTS, "attn.indexer.weights_proj.weight", PART_WHOLE, false},
+    {W_INDEX_WEIGHTS, "self_attn.compressor.indexer.scorer.weights_proj.weight", PART_WHOLE, false},
+    {W_FFN_NORM, "ffn_norm.weight", PART_WHOLE, false},
+    {W_FFN_MIX, "hc_ffn_fn", PART_WHOLE, false},
+    {W_FFN_MIX, "ffn_hc.fn", PART_WHOLE, false},
+    {W_FFN_MIX_BIAS, "hc_ffn_base", PART_WHOLE, false},
+    {W_FFN_MIX_BIAS, "ffn_hc.base", PART_WHOLE, false},
+    {W_FFN_MIX_SCALE, "hc_ffn_scale", PART_WHOLE, false},
+    {W_FFN_MIX_SCALE, "ffn_hc.scale", PART_WHOLE, false},
+    {W_GATE, "ffn.shared_experts.w1.weight", PART_SHARED, false},
+    {W_UP, "ffn.shared_experts.w3.weight", PART_SHARED, false},
+    {W_DOWN, "ffn.shared_experts.w2.weight", PART_SHARED, false},
+    {W_ROUTER, "ffn.gate.weight", PART_WHOLE, false},
+    {W_ROUTER_BIAS, "ffn.gate.bias", PART_WHOLE, false},
+    {W_ROUTER_TABLE, "ffn.gate.tid2eid", PART_WHOLE, false},
+    {W_ROUTER_TABLE, "mlp.gate.tid2eid", PART_WHOLE, false},
+    {W_EXPERT_GATE, "ffn.experts.*.w1.weight", PART_WHOLE, false},
+    {W_EXPERT_UP, "ffn.experts.*.w3.weight", PART_WHOLE, false},
+    {W_EXPERT_DOWN, "ffn.experts.*.w2.weight", PART_WHOLE, false},
+    {0},
+};
+
+static int read_ratio(const struct settings *s, const char *kind, const char *older_key, int usual) {
+    struct settings rates = *s;
+    rates.config = setting_json(s, "compress_rates");
+    int ratio = setting_count(s, older_key, NULL, setting_count(&rates, kind, NULL, usual, 1), 1);
+    if (ratio > MAX_RATIO) setting_refuse_size(s, "compress_rates", NULL, "the limit is %d", MAX_RATIO);
+    return ratio;
+}
+
+/* Leaves each layer's kind in `kinds`. In a list of ratios, the usual ones stand for the kinds. */
+static void read_kinds(const struct settings *s, int layers, int *kinds) {
+    static const char *const names[] = {"sliding_attention", "compressed_sparse_attention",
+                                        "heavily_compressed_attention", NULL};
+    setting_dismiss(s, "compress_ratios", NULL);
+    if (setting_layer_choices(s, "layer_types", names, layers, kinds)) return;
+    bool listed = setting_layer_counts(s, "compress_ratios", "attention.compress_ratios", layers, kinds), known = true;
+    for (int layer = 0; layer < layers; layer++) {
+        int ratio = listed ? kinds[layer] : layer > 2 && layer % 2 ? USUAL_SPARSE_RATIO : USUAL_DENSE_RATIO;
+        kinds[layer] = ratio == USUAL_SPARSE_RATIO ? KIND_SPARSE : ratio ? KIND_DENSE : KIND_WINDOW;
+        known &= kinds[layer] != KIND_DENSE || ratio == USUAL_DENSE_RATIO;
+    }
+    if (!known || (s->metadata && !listed))
+        setting_refuse_size(s, "compress_ratios", "attention.compress_ratios",
+                            "it must have 0, %d or %d for each layer", USUAL_SPARSE_RATIO, USUAL_DENSE_RATIO);
+}
+
+static void configure_entries(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    int sparse = read_ratio(s, "compressed_sparse_attention", "compress_rate_csa", USUAL_SPARSE_RATIO);
+    int dense = read_ratio(s, "heavily_compressed_attention", "compress_rate_hca", USUAL_DENSE_RATIO);
+    read_kinds(s, d->layers, b->kinds.ratio);
+    for (int layer = 0; layer < d->layers; layer++) {
+        int kind = b->kinds.ratio[layer];
+        b->windowed[layer] = true;
+        b->kinds.indexed[layer] = kind == KIND_SPARSE;
+        if (kind == KIND_SPARSE) b->kinds.ratio[layer] = d->sparse_ratio = sparse;
+        if (kind == KIND_DENSE) b->kinds.ratio[layer] = d->dense_ratio = dense;
+    }
+}
+
+static void configure_attention(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    d->attention = ATTENTION_COMPRESSED;
+    d->kv_heads = 1;
+    d->key_dim = d->value_dim = setting_count(s, "head_dim", "attention.key_length", REQUIRED, 2);
+    d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", REQUIRED, 1);
+    d->window = setting_count(s, "sliding_window", "attention.sliding_window", REQUIRED, 1);
+    d->output_groups = setting_count(s, "o_groups", "attention.output_group_count", REQUIRED, 1);
+    d->output_rank = setting_count(s, "o_lora_rank", "attention.output_lora_rank", REQUIRED, 1);
+    d->attention_scale = (float)(1 / sqrt(d->key_dim));
+    if (d->heads % d->output_groups && !s->faults->sizes_unknown)
+        setting_refuse_size(s, "o_groups", "attention.output_group_count", "it must divide the %d heads", d->heads);
+
+    b->partial_rope = d->rope.interleaved = true;
+    const char *older_key = setting_given(s, "partial_rotary_factor", NULL) ? NULL : "qk_rope_head_dim";
+    d->rope.dims = setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, d->key_dim), 2);
+    if (d->rope.dims % 2 || d->rope.dims > d->key_dim)
+        setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
+                       d->key_dim);
+    configure_rope(s, b);
+    configure_plain_rope(s, b);
+    configure_indexer(s, b, true);
+    configure_entries(s, b);
+}
+
+static void configure_routing(const struct settings *s, struct blueprint *b) {
+    static const char *const kinds[] = {"moe", "hash_moe", NULL};
+    struct description *d = b->description;
+    configure_shared_experts(s, b);
+    b->shared_width = b->expert_width;
+    bool sigmoid = setting_choice(s, "scoring_func", NULL, (const char *const[]){"sqrtsoftplus", "sigmoid", NULL});
+    if (setting_count(s, NULL, "expert_gating_func", GGUF_GATING_ROOT_OF_SOFTPLUS, 0) != GGUF_GATING_ROOT_OF_SOFTPLUS)
+        setting_refuse(s, NULL, "expert_gating_func", "this family has only %d", GGUF_GATING_ROOT_OF_SOFTPLUS);
+    d->routing.scoring = sigmoid ? SCORING_SIGMOID : SCORING_ROOT_OF_SOFTPLUS;
+    setting_choice(s, "topk_method", NULL, (const char *const[]){"noaux_tc", NULL});
+    d->routing.normalize = setting_flag(s, NULL, "expert_weights_norm", true);
+    b->router_bias = b->packs_fp4 = true;
+    d->gating.limit = (float)setting_positive(s, "swiglu_limit", "swiglu_clamp_exp", REQUIRED);
+    if (!setting_accept(s, NULL, "swiglu_clamp_shexp", d->gating.limit))
+        setting_refuse(s, NULL, "swiglu_clamp_shexp", "kmoe has one limit for the shared and the routed experts");
+    if (setting_layer_choices(s, "mlp_layer_types", kinds, d->layers, b->kinds.tabled)) return;
+    int tabled = setting_count(s, "num_hash_layers", "hash_layer_count", REQUIRED, 0);
+    for (int layer = 0; layer < d->layers; layer++) b->kinds.tabled[layer] = layer < tabled;
+}
+
+static void configure(const struct settings *s, struct blueprint *b) {
+    struct streams *streams = &b->description->streams;
+    configure_attention(s, b);
+    configure_routing(s, b);
+    streams->count = setting_count(s, "hc_mult", "hyper_connection.count", REQUIRED, 1);
+    streams->rounds = setting_count(s, "hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations", REQUIRED, 1);
+    streams->epsilon = (float)setting_number(s, "hc_eps", "hyper_connection.epsilon", REQUIRED);
+    if (streams->count > MAX_STREAMS)
+        setting_refuse_size(s, "hc_mult", "hyper_connection.count", "the limit is %d", MAX_STREAMS);
+    if (streams->rounds > MAX_ROUNDS)
+        setting_refuse(s, "hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations", "the limit is %d", MAX_ROUNDS);
+}
+
+const struct family family_deepseek_v4 = {
+    .model_type = "deepseek_v4",
+    .architecture = "deepseek4",
+    .defaults = defaults,
+    .forms = forms,
+    .chat_template = DEEPSEEK_V4_CHAT,
+    .configure = configure,
+};

@@ -1,0 +1,154 @@
+/* What a family says about itself, and the parts that families are put together from. */
+#pragma once
+
+#include "daemon/checkpoint/description.h"
+#include "daemon/checkpoint/families/settings.h"
+
+/* Values of expert_gating_func. */
+enum { GGUF_GATING_SOFTMAX = 1, GGUF_GATING_SIGMOID = 2, GGUF_GATING_ROOT_OF_SOFTPLUS = 4 };
+
+/* The description, and what else it takes to know which tensors to look for. */
+struct blueprint {
+    struct description *description;
+    const struct checkpoint *checkpoint;
+    struct json_object *rope_scaling; /* the user's, or NULL */
+    const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
+    bool partial_rope;                /* the family may rotate only the start of each head */
+    bool yarn_in_gguf;                /* the rope's type is YaRN where GGUF does not say */
+    double usual_beta_fast;           /* optional: YaRN's, where the file does not say */
+    bool untruncated_in_gguf;         /* YaRN's "truncate" is false where GGUF does not say */
+    enum {
+        NORMS_NONE,
+        NORMS_FOR_EACH_HEAD,
+        NORMS_IF_PRESENT,
+        NORMS_OVER_ALL_HEADS
+    } head_norms;        /* of queries and keys */
+    bool attention_bias; /* they must be there; in GGUF, they count if they are */
+    bool sinks, router_bias, shared_gate;
+    bool expert_biases; /* the router's logits have one too */
+    bool tied;          /* the head may be left out */
+    int mtp_layers;     /* multi-token prediction layers after the last, as the settings announce them */
+    bool *sparse;       /* [layers + mtp_layers]: whether it has routed experts */
+    bool *windowed;     /* likewise */
+    struct layer_kinds {
+        int *recurrent, *indexed, *ratio, *tabled;
+    } kinds;            /* likewise. An indexed layer has an index of its own, and a tabled one a W_ROUTER_TABLE */
+    bool centred_norms; /* outside GGUF, the file has each norm's weights less 1 */
+    bool packs_fp4;     /* a tensor of I8 is MXFP4, with two weights in each */
+    int64_t dense_width, expert_width, shared_width;
+    int fp8_block[2]; /* the rows and columns that a scale covers; 0 where the shape of the scales tells */
+};
+
+/* Which rows of a tensor a role has. */
+enum tensor_part {
+    PART_WHOLE,
+    PART_SHARED,     /* all, in a layer with routed experts */
+    PART_RECURRENT,  /* all, in a layer with Gated DeltaNet */
+    PART_FIRST_HALF, /* of each expert's */
+    PART_SECOND_HALF,
+    PART_BEFORE_GATES, /* of Gated DeltaNet's first two matrices, one above the other */
+    PART_GATES,
+    PART_QUERIES, /* of a fused QKV projection, or of its bias */
+    PART_KEYS,
+    PART_VALUES,
+    PART_EVEN, /* of each expert's; for a vector, its even values */
+    PART_ODD,
+    PART_HEAD_KEYS,  /* each head's first, in [heads][key_dim - rope.dims + value_dim, kv_rank] */
+    PART_HEAD_VALUES /* each head's last */
+};
+
+/* One way for a file to hold a role. The forms of a list are tried in order, up to one with a NULL name. */
+struct tensor_form {
+    enum role role;
+    /* After the prefix of the layer or model, unless it begins with "/". With a "*", each expert has a tensor, with its
+     * number in that place. */
+    const char *name;
+    enum tensor_part part;
+    bool transposed;
+};
+
+extern const struct tensor_form hugging_face_forms[], gguf_forms[];
+/* Mixtral's names for its experts, which others have taken up. */
+extern const struct tensor_form block_sparse_forms[];
+/* Those of the Qwen families that have a shared expert. */
+extern const struct tensor_form qwen_forms[];
+
+struct family {
+    const char *model_type;          /* in config.json */
+    const char *architecture;        /* in GGUF */
+    const char *ollama_architecture; /* optional: where Ollama's files have another */
+    /* Optional: whether a GGUF file of that architecture is of this family. The first family that may be is taken. */
+    bool (*claims)(const struct settings *s, const struct checkpoint *checkpoint);
+    const struct setting_default *defaults;
+    const struct tensor_form *forms; /* optional: tried before hugging_face_forms */
+    const char *mtp_prefix;          /* optional: of its draft layers, which are then numbered from 0 */
+    const char *chat_template;       /* optional: for files that have none */
+    /* Runs after the settings that every family has are read: layers, hidden, vocabulary, context and heads. */
+    void (*configure)(const struct settings *s, struct blueprint *b);
+};
+
+extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
+    family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe, family_glm4_moe_lite,
+    family_gpt_oss, family_granite_moe, family_kimi_k2, family_llama, family_minimax_m2, family_mixtral,
+    family_qwen2_moe, family_qwen3, family_qwen3_moe;
+
+/* Each kind of attention sets the sizes of heads, the scale of scores and the rope. */
+void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);
+void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved);
+
+/* Qwen3-Next's: gated GQA in some layers, and Gated DeltaNet in the others. */
+void configure_hybrid_attention(const struct settings *s, struct blueprint *b, bool tiled);
+
+/* The index's sizes. It has no layers yet. */
+void configure_indexer(const struct settings *s, struct blueprint *b, bool interleaved);
+
+/* Every `step`th layer from `first` up to `end`. */
+struct window_layers {
+    int first, end, step;
+};
+
+/* Gives those layers the settings' window, if there is one. A list of layer_types wins. */
+void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
+
+/* Qwen's: the same, if use_sliding_window is set. */
+void configure_optional_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
+
+/* Whether the top k weights are normalised, under any of the key's names. */
+bool read_normalize(const struct settings *s, bool fallback);
+
+/* Makes every layer sparse, with softmax routing in one group. The keys are config.json's. */
+void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key);
+
+/* DeepSeek's feed-forward layers: dense ones first, then scaled routed experts beside shared ones. */
+void configure_shared_experts(const struct settings *s, struct blueprint *b);
+
+/* Qwen's one shared expert, which has a gate. */
+void configure_gated_shared_expert(const struct settings *s, struct blueprint *b);
+
+/* Qwen's dense layers among the sparse ones. */
+void configure_dense_layers(const struct settings *s, struct blueprint *b);
+
+/* Sigmoid scores, with a bias for the choice. */
+void configure_biased_routing(const struct settings *s, struct blueprint *b, bool normalize);
+
+/* Limits the choice to the best groups. The fallbacks are for a file that does not say. */
+void configure_expert_groups(const struct settings *s, struct blueprint *b, int groups, int top_groups);
+
+/* Fills rope.frequencies and rope.amplitude for rope.dims, and extends the context as YaRN allows. Returns what latent
+ * attention multiplies its scores by. */
+double configure_rope(const struct settings *s, struct blueprint *b);
+
+/* For compressed attention, after configure_rope. */
+void configure_plain_rope(const struct settings *s, struct blueprint *b);
+
+/* The values of a head that config.json says to rotate. */
+int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim);
+
+/* `config` is the object that may have a quantization_config. */
+void configure_quantisation(const struct settings *model, struct json_object *config, struct blueprint *b);
+
+/* After the family's configure: adds the keys that nothing has read to the unused ones. */
+void name_unread_settings(const struct settings *s, const struct blueprint *b);
+
+/* Finds and checks the tensors, and fills the description's weights. */
+void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults);

@@ -1,0 +1,220 @@
+/* The settings of each kind of attention and feed-forward layer. */
+#include <json-c/json.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/checkpoint/families/family.h"
+
+static void check_heads(const struct settings *s, const struct description *d) {
+    if ((int64_t)d->heads * (d->key_dim + d->value_dim) > LIMIT_SETTING_COUNT)
+        setting_refuse_size(s, "num_attention_heads", "attention.head_count",
+                            "so many heads of %d values are over the limit", d->key_dim);
+}
+
+/* Ollama lists the KV heads of each layer, with 0 for one of linear attention. */
+static int count_kv_heads(const struct settings *s, struct blueprint *b) {
+    const char *key = "attention.head_count_kv";
+    const struct description *d = b->description;
+    if (!d->gated_heads || !setting_is_list(s, key)) return setting_count(s, "num_key_value_heads", key, d->heads, 1);
+    int *counts = b->kinds.recurrent, heads = 0;
+    bool alike = setting_layer_counts(s, NULL, key, d->layers, counts);
+    for (int layer = 0; layer < d->layers; layer++) {
+        if (!heads) heads = counts[layer];
+        alike &= !counts[layer] || counts[layer] == heads;
+        counts[layer] = !counts[layer];
+    }
+    if (!alike || !heads) setting_refuse_size(s, NULL, key, "every layer with attention must have the same number");
+    return heads ? heads : 1;
+}
+
+void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
+    struct description *d = b->description;
+    d->attention = ATTENTION_GQA;
+    d->kv_heads = count_kv_heads(s, b);
+    if (d->heads % d->kv_heads && !s->faults->sizes_unknown)
+        setting_refuse_size(s, "num_key_value_heads", "attention.head_count_kv", "it must divide the %d heads",
+                            d->heads);
+    int64_t even_share = d->hidden / d->heads;
+    d->key_dim = setting_count(s, "head_dim", "attention.key_length", (double)even_share, 2);
+    d->value_dim = setting_count(s, NULL, "attention.value_length", d->key_dim, 1);
+    d->attention_scale = (float)(1 / sqrt(d->key_dim));
+    b->attention_bias = setting_flag(s, "attention_bias", NULL, false);
+    check_heads(s, d);
+
+    d->rope.dims = setting_count(s, NULL, "rope.dimension_count", rope_dims_of(s, b, d->key_dim), 2);
+    d->rope.interleaved = interleaved;
+    if (d->rope.dims % 2 || d->rope.dims > d->key_dim)
+        setting_refuse(s, "head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
+                       d->key_dim);
+    configure_rope(s, b);
+}
+
+/* A flag for each layer, or a period whose last layer alone has no window. */
+static bool read_window_pattern(const struct settings *s, struct blueprint *b) {
+    const char *key = "attention.sliding_window_pattern";
+    if (!setting_given(s, NULL, key)) return false;
+    int layers = b->description->layers, period = setting_is_list(s, key) ? -1 : setting_count(s, NULL, key, 0, 0);
+    int *flags = calloc(layers, sizeof *flags);
+    if (!flags) faults_add(s->faults, "out of memory");
+    if (flags && period < 0) setting_layer_counts(s, NULL, key, layers, flags);
+    for (int layer = 0; flags && layer < layers; layer++)
+        b->windowed[layer] = period < 0 ? flags[layer] : !period || (layer + 1) % period;
+    free(flags);
+    return true;
+}
+
+void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
+    struct description *d = b->description;
+    int window = setting_count(s, "sliding_window", "attention.sliding_window", 0, 0);
+    if (!setting_layer_kinds(s, "layer_types", "full_attention", "sliding_attention", d->layers, b->windowed) &&
+        !read_window_pattern(s, b))
+        for (int layer = usual.first; layer < usual.end && layer < d->layers; layer += usual.step)
+            b->windowed[layer] = true;
+    for (int layer = 0; layer < d->layers; layer++)
+        if (b->windowed[layer]) d->window = window;
+    if (!setting_accept(s, NULL, "rope.freq_base_swa", d->rope.recipe.base))
+        setting_refuse(s, NULL, "rope.freq_base_swa", "kmoe has one RoPE base for all layers");
+}
+
+void configure_optional_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
+    setting_dismiss(s, "max_window_layers", NULL);
+    if (setting_flag(s, "use_sliding_window", NULL, false)) {
+        configure_windows(s, b, usual);
+    } else {
+        setting_dismiss(s, "sliding_window", NULL);
+        setting_dismiss(s, "layer_types", NULL);
+    }
+}
+
+/* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla.
+ * Ollama's glm4moelite has them the other way round. */
+void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
+    struct description *d = b->description;
+    d->attention = ATTENTION_MLA;
+    d->kv_heads = 1;
+    d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", 0, 0);
+    d->kv_rank = setting_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED, 1);
+    d->rope.dims = setting_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED, 2);
+    d->rope.interleaved = interleaved;
+    if (d->rope.dims % 2) setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "it must be even");
+
+    bool newer = setting_given(s, NULL, "attention.key_length_mla") && strcmp(s->architecture, "glm4moelite") != 0;
+    d->key_dim = s->metadata ? setting_count(s, NULL, newer ? "attention.key_length_mla" : "attention.key_length",
+                                             REQUIRED, d->rope.dims + 1)
+                             : setting_count(s, "qk_nope_head_dim", NULL, REQUIRED, 1) + d->rope.dims;
+    d->value_dim =
+        setting_count(s, "v_head_dim", newer ? "attention.value_length_mla" : "attention.value_length", REQUIRED, 1);
+    check_heads(s, d);
+    if (setting_flag(s, "attention_bias", NULL, false))
+        setting_refuse(s, "attention_bias", NULL, "kmoe's latent attention has no biases");
+    if (setting_number(s, NULL, "attention.temperature_scale", 0) != 0)
+        setting_refuse(s, NULL, "attention.temperature_scale", "kmoe does not scale attention by position");
+    d->attention_scale = (float)(configure_rope(s, b) / sqrt(d->key_dim));
+}
+
+void configure_indexer(const struct settings *s, struct blueprint *b, bool interleaved) {
+    struct description *d = b->description;
+    d->index.top_k = setting_count(s, "index_topk", "attention.indexer.top_k", REQUIRED, 1);
+    d->index.heads = setting_count(s, "index_n_heads", "attention.indexer.head_count", REQUIRED, 1);
+    d->index.dim = setting_count(s, "index_head_dim", "attention.indexer.key_length", REQUIRED, d->rope.dims);
+    d->index.interleaved = interleaved;
+    if ((int64_t)d->index.heads * d->index.dim > LIMIT_SETTING_COUNT)
+        setting_refuse_size(s, "index_n_heads", "attention.indexer.head_count",
+                            "so many heads of %d values are over the limit", d->index.dim);
+    if (!d->q_rank)
+        setting_refuse_size(s, "q_lora_rank", "attention.q_lora_rank", "the indexer's queries come from it");
+}
+
+bool read_normalize(const struct settings *s, bool fallback) {
+    const char *gguf_key = setting_given(s, NULL, "expert_weights_norm") ? "expert_weights_norm" : "norm_top_k_prob";
+    return setting_flag(s, "norm_topk_prob", gguf_key, fallback);
+}
+
+/* The oldest GGUF files, and Ollama's, have no key for the experts' width. */
+static int64_t width_of_stacks(const struct blueprint *b) {
+    const struct checkpoint *checkpoint = b->checkpoint;
+    for (int64_t i = 0; i < checkpoint->tensor_count; i++) {
+        const struct tensor *tensor = &checkpoint->tensors[i];
+        if (tensor->dimensions == 3 && strstr(tensor->name, ".ffn_down_exps.weight")) return tensor->shape[2];
+    }
+    return b->dense_width;
+}
+
+void configure_experts(const struct settings *s, struct blueprint *b, const char *count_key, const char *width_key) {
+    struct routing *routing = &b->description->routing;
+    /* transformers takes either of these names for the other. */
+    const char *alias = strcmp(count_key, "num_local_experts") == 0 ? "num_experts" : "num_local_experts";
+    if (!setting_given(s, count_key, NULL) && setting_given(s, alias, NULL)) count_key = alias;
+    routing->experts = setting_count(s, count_key, "expert_count", REQUIRED, 1);
+    routing->top_k = setting_count(s, "num_experts_per_tok", "expert_used_count", REQUIRED, 1);
+    if (routing->top_k > routing->experts && !s->faults->sizes_unknown)
+        setting_refuse(s, "num_experts_per_tok", "expert_used_count", "there are only %d experts", routing->experts);
+    b->expert_width = setting_count(s, width_key, "expert_feed_forward_length", (double)width_of_stacks(b), 1);
+    for (int layer = 0; layer < b->description->layers; layer++) b->sparse[layer] = true;
+}
+
+void configure_shared_experts(const struct settings *s, struct blueprint *b) {
+    struct description *d = b->description;
+    configure_experts(s, b, "n_routed_experts", "moe_intermediate_size");
+    if (!s->metadata || !setting_accept(s, NULL, "expert_weights_scale", 0)) /* GGUF's 0 is no scaling */
+        d->routing.scale = (float)setting_positive(s, "routed_scaling_factor", "expert_weights_scale", 1);
+    b->shared_width = b->expert_width * setting_count(s, "n_shared_experts", "expert_shared_count", 0, 0);
+    int dense = setting_count(s, "first_k_dense_replace", "leading_dense_block_count", 0, 0);
+    for (int layer = 0; layer < d->layers; layer++) b->sparse[layer] = layer >= dense;
+    if (setting_count(s, "moe_layer_freq", NULL, 1, 1) != 1)
+        setting_refuse_size(s, "moe_layer_freq", NULL, "every layer after the dense ones must have experts");
+}
+
+void configure_gated_shared_expert(const struct settings *s, struct blueprint *b) {
+    b->shared_width = setting_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length",
+                                    (double)b->dense_width, 0);
+    b->shared_gate = true;
+}
+
+void configure_dense_layers(const struct settings *s, struct blueprint *b) {
+    int layers = b->description->layers, step = setting_count(s, "decoder_sparse_step", NULL, 1, 1);
+    for (int layer = 0; layer < layers; layer++) {
+        char dense[64]; /* GGUF has no key for this */
+        snprintf(dense, sizeof dense, "blk.%d.ffn_up.weight", layer);
+        b->sparse[layer] = (layer + 1) % step == 0 && !checkpoint_find(b->checkpoint, dense);
+    }
+    struct json_object *list = setting_json(s, "mlp_only_layers");
+    bool valid = !list || json_object_is_type(list, json_type_array);
+    for (size_t i = 0; list && valid && i < json_object_array_length(list); i++) {
+        struct json_object *item = json_object_array_get_idx(list, i);
+        valid = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        int layer = json_object_get_int(item);
+        if (layer >= 0 && layer < layers) b->sparse[layer] = false;
+    }
+    if (!valid) setting_refuse_size(s, "mlp_only_layers", NULL, "it must be a list of layers");
+}
+
+void configure_biased_routing(const struct settings *s, struct blueprint *b, bool normalize) {
+    struct routing *routing = &b->description->routing;
+    setting_choice(s, "scoring_func", NULL, (const char *const[]){"sigmoid", NULL});
+    if (!setting_accept(s, NULL, "expert_gating_func", GGUF_GATING_SIGMOID) &&
+        !setting_accept(s, NULL, "expert_gating_func", 0))
+        setting_refuse(s, NULL, "expert_gating_func", "this family has only %d (sigmoid)", GGUF_GATING_SIGMOID);
+    routing->scoring = SCORING_SIGMOID;
+    routing->group_scoring = GROUP_BY_BEST_TWO;
+    routing->normalize = normalize;
+    b->router_bias = true;
+}
+
+void configure_expert_groups(const struct settings *s, struct blueprint *b, int groups, int top_groups) {
+    struct routing *r = &b->description->routing;
+    groups = setting_count(s, "n_group", "expert_group_count", groups, 0);
+    if (groups <= 1) return;
+    top_groups = setting_count(s, "topk_group", "expert_group_used_count", top_groups, 1);
+    if (s->faults->sizes_unknown) return;
+    int least = r->group_scoring == GROUP_BY_BEST_TWO ? 2 : 1, size = r->experts / groups;
+    if (r->experts % groups || size < least)
+        setting_refuse(s, "n_group", "expert_group_count", "it must divide the %d experts into groups of %d or more",
+                       r->experts, least);
+    else if (top_groups > groups || top_groups * size < r->top_k)
+        setting_refuse(s, "topk_group", "expert_group_used_count",
+                       "it must be at most the %d groups, and enough for %d experts", groups, r->top_k);
+    r->groups = groups;
+    r->top_groups = top_groups;
+}

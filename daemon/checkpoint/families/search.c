@@ -1,0 +1,224 @@
+/* Finding one weight among a checkpoint's tensors. */
+#include "daemon/checkpoint/families/search.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/checkpoint/families/stored.h"
+#include "kernels/arithmetic.h"
+#include "kernels/formats/panel.h"
+
+struct tensor_name {
+    char text[160];
+};
+
+static struct tensor_name name_of(const struct search *search, const struct weight *weight,
+                                  const struct tensor_form *form, int64_t expert) {
+    struct tensor_name name;
+    char *at = name.text, *end = name.text + sizeof name.text;
+    int draft = weight->layer - search->blueprint->description->layers;
+    if (form->name[0] == '/') {
+        snprintf(at, end - at, "%s", form->name + 1);
+        return name;
+    }
+    if (draft >= 0 && search->mtp_prefix) {
+        at += snprintf(at, end - at, "%s%d.", search->mtp_prefix, draft);
+    } else {
+        at += snprintf(at, end - at, "%s", weight->role == W_HEAD ? search->head_prefix : search->model_prefix);
+        if (weight->layer >= 0) at += snprintf(at, end - at, "%s%d.", search->layer_prefix, weight->layer);
+    }
+    const char *star = expert < 0 ? NULL : strchr(form->name, '*');
+    if (star)
+        snprintf(at, end - at, "%.*s%" PRId64 "%s", (int)(star - form->name), form->name, expert, star + 1);
+    else
+        snprintf(at, end - at, "%s", form->name);
+    return name;
+}
+
+static bool is_qkv_part(const struct tensor_form *form) {
+    return form->part == PART_QUERIES || form->part == PART_KEYS || form->part == PART_VALUES;
+}
+
+static bool applies(const struct search *search, const struct weight *weight, const struct tensor_form *form) {
+    if (form->role != weight->role) return false;
+    if (is_qkv_part(form)) return search->blueprint->description->attention == ATTENTION_GQA;
+    if (weight->role == W_O)
+        return (form->part == PART_RECURRENT) == (search->blueprint->kinds.recurrent[weight->layer] != 0);
+    if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
+    return (form->part == PART_SHARED) == search->blueprint->sparse[weight->layer];
+}
+
+/* The first form that the file has, or else the first that it could have had. */
+static const struct tensor_form *find_form(const struct search *search, const struct weight *weight, bool *present) {
+    const struct tensor_form *first = NULL;
+    for (int list = 0; list < 2; list++) {
+        for (const struct tensor_form *form = search->forms[list]; form && form->name; form++) {
+            if (!applies(search, weight, form)) continue;
+            *present = stored_find(search->blueprint->checkpoint, name_of(search, weight, form, 0).text) != NULL;
+            if (*present) return form;
+            if (!first) first = form;
+        }
+    }
+    return first;
+}
+
+/* A tensor as `count` blocks of `rows` by `cols`; each matrix of the weight begins at `first_row` of its block, and
+ * a vector at `first_col`. */
+struct stack {
+    int64_t count, rows, cols, first_row, first_col;
+};
+
+static struct stack qkv_stack(const struct description *d, const struct weight *weight, enum tensor_part part) {
+    int64_t queries = (int64_t)d->heads * description_query_width(d), keys = (int64_t)d->kv_heads * d->key_dim;
+    int64_t all = queries + description_cache_width(d);
+    int64_t first = part == PART_QUERIES ? 0 : part == PART_KEYS ? queries : queries + keys;
+    return weight->vector ? (struct stack){1, 1, all, 0, first} : (struct stack){1, all, weight->cols, first, 0};
+}
+
+static struct stack stack_of(const struct description *d, const struct weight *weight, const struct tensor_form *form) {
+    if (is_qkv_part(form)) return qkv_stack(d, weight, form->part);
+    struct stack stack = {.count = strchr(form->name, '*') ? 1 : weight->count,
+                          .rows = form->transposed ? weight->cols : weight->rows,
+                          .cols = form->transposed ? weight->rows : weight->cols};
+    if (form->part == PART_EVEN || form->part == PART_ODD) *(form->transposed ? &stack.cols : &stack.rows) *= 2;
+    if (weight->vector && weight->rows == 1) stack = (struct stack){stack.count, 1, stack.rows * stack.cols, 0, 0};
+    int64_t own = stack.rows;
+    if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
+    if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
+        stack.rows = d->key_dim - d->rope.dims + d->value_dim;
+    if (form->part == PART_BEFORE_GATES || form->part == PART_GATES) stack.rows = delta_first_rate(&d->delta);
+    if (form->part == PART_SECOND_HALF || form->part == PART_HEAD_VALUES || form->part == PART_GATES)
+        stack.first_row = stack.rows - own;
+    return stack;
+}
+
+/* A stack may be flattened to two dimensions, and any shape may begin with ones. A convolution has a 1 between its
+ * two. */
+static bool check_shape(struct search *search, const struct stored *stored, const struct stack *stack) {
+    int64_t shape[3] = {1, 1, 1}; /* all the outer dimensions as one, then the last two */
+    for (int i = 0; i < stored->dimensions; i++) {
+        int from_end = stored->dimensions - i;
+        shape[from_end > 2 ? 0 : 3 - from_end] *= stored->shape[i];
+    }
+    if (stack->count == 1 && shape[1] == 1) shape[1] = shape[0], shape[0] = 1;
+    int64_t wanted[3] = {stack->count, stack->rows, stack->cols};
+    if (shape[2] == stack->cols &&
+        (shape[0] == 1 ? shape[1] == stack->count * stack->rows : shape[0] == stack->count && shape[1] == stack->rows))
+        return true;
+    int skipped = stack->count > 1 ? 0 : stack->rows > 1 ? 1 : 2;
+    return stored_refuse(search, stored->tensor, "has the shape [%s], where the model's settings call for [%s]; %s",
+                         show_shape(stored->shape, stored->dimensions).text,
+                         show_shape(wanted + skipped, 3 - skipped).text,
+                         search->blueprint->checkpoint->folder ? "use the config.json that came with these weights"
+                                                               : "convert or download it again");
+}
+
+static bool check_limits(struct search *search, const struct tensor *tensor, const struct weight *weight,
+                         const struct source *source) {
+    if (weight->cols > LIMIT_ROW_VALUES)
+        return stored_refuse(search, tensor, "has rows of %" PRId64 " values, over the limit of %d", weight->cols,
+                             LIMIT_ROW_VALUES);
+    if (weight->vector && weight->cols % format_of(source->type)->block_values)
+        return stored_refuse(search, tensor, "is quantised in blocks that cross its parts; convert it again");
+    if (source_is_decoded_whole(source) && source->alternating)
+        return stored_refuse(search, tensor,
+                             "is quantised along its outputs; use the model as it was published, or a GGUF file of it");
+    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, most = LIMIT_DECODED_VALUES;
+    if (!source_is_decoded_whole(source))
+        most = LIMIT_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
+    return !source->transposed || values <= most ||
+           stored_refuse(search, tensor, "has matrices of %" PRId64 " values to transpose, over the limit of %" PRId64,
+                         values, most);
+}
+
+/* Matrix `i` of a tensor. */
+static struct source source_within(const struct stored *stored, const struct stack *stack, struct source source,
+                                   int64_t i) {
+    source.offset += (i * stack->rows + stack->first_row) * source_row_bytes(&source, stack->cols);
+    source.offset += source_row_bytes(&source, stack->first_col);
+    bool apart = stored->dimensions == 3 && stored->shape[0] > 1;
+    source.scales.offset += apart ? i * stored->grid_bytes : 0;
+    source.scales.first_row = (apart ? 0 : i * stack->rows) + stack->first_row;
+    return source;
+}
+
+/* The sources from `first` on that one tensor has. Where there are faults already, it is only checked. */
+static bool find_sources(struct search *search, struct weight *weight, struct tensor_form form, int64_t first) {
+    struct stored stored;
+    if (!stored_take(search, name_of(search, weight, &form, first).text, weight->role == W_ROUTER_TABLE, &stored))
+        return false;
+    if (stored.type == TYPE_MXFP4 && stored.scales.type != SCALE_NONE && weight->role >= W_EXPERT_GATE)
+        form.transposed = false;
+    struct stack stack = stack_of(search->blueprint->description, weight, &form);
+    struct source source = {.file = stored.tensor->file,
+                            .offset = stored.tensor->offset,
+                            .type = stored.type,
+                            .transposed = form.transposed,
+                            .alternating = form.part == PART_EVEN || form.part == PART_ODD,
+                            .second = form.part == PART_ODD,
+                            .scales = stored.scales};
+    if (!check_shape(search, &stored, &stack) || !check_limits(search, stored.tensor, weight, &source)) return false;
+    if (search->faults->count) return false;
+    if (!weight->sources) weight->sources = calloc(weight->count, sizeof *weight->sources);
+    if (!weight->name) weight->name = strdup(name_of(search, weight, &form, -1).text);
+    if (!weight->sources || !weight->name) {
+        faults_add(search->faults, "out of memory");
+        return false;
+    }
+    for (int64_t i = 0; i < stack.count; i++) weight->sources[first + i] = source_within(&stored, &stack, source, i);
+    return true;
+}
+
+/* A tensor for each expert is checked up to the first that is missing. */
+static bool find_all_sources(struct search *search, struct weight *weight, const struct tensor_form *form) {
+    int64_t tensors = strchr(form->name, '*') ? weight->count : 1, missing = search->missing;
+    bool ok = true;
+    for (int64_t i = 0; i < tensors && search->missing == missing; i++) ok &= find_sources(search, weight, *form, i);
+    return ok;
+}
+
+/* A panel has scales for groups of columns, or for its rows. Other grids have to be multiplied out. */
+static enum weight_type fp8_type(const struct weight *weight) {
+    bool shared = true, own = true;
+    for (const struct source *source = weight->sources; source < weight->sources + weight->count; source++) {
+        const struct scale_grid *grid = &source->scales;
+        if (source->transposed) return TYPE_BF16;
+        shared &= grid->block_rows % (PANEL_ROWS * source_step(source)) == 0 && grid->first_row % PANEL_ROWS == 0;
+        own &= grid->block_cols % FP8_BLOCK == 0 || grid->block_cols >= weight->cols;
+    }
+    return shared ? TYPE_FP8 : own ? TYPE_FP8_ROWS : TYPE_BF16;
+}
+
+/* The file's type where that can be. Blocks cannot be transposed, nor a stack mix types, so those are encoded anew. */
+static enum weight_type memory_type(const struct weight *weight) {
+    if (weight->vector || role_stays_f32(weight->role)) return TYPE_F32;
+    bool mixed = false, quantized = false;
+    for (int64_t i = 0; i < weight->count; i++) {
+        mixed |= weight->sources[i].type != weight->sources[0].type;
+        quantized |= format_of(weight->sources[i].type)->block_values > 1;
+    }
+    if (!quantized) return mixed ? TYPE_F32 : weight->sources[0].type;
+    if (!mixed && weight->sources[0].type == TYPE_FP8) return fp8_type(weight);
+    if (!mixed && !weight->sources[0].transposed) return weight->sources[0].type;
+    return weight->cols % format_of(TYPE_Q8_0)->block_values == 0 ? TYPE_Q8_0 : TYPE_BF16;
+}
+
+bool search_weight(struct search *search, struct weight *weight, bool required) {
+    bool present = false;
+    const struct tensor_form *form = find_form(search, weight, &present);
+    if (!form || (!present && !required)) return false;
+    if (find_all_sources(search, weight, form) && weight->sources) {
+        weight->type = memory_type(weight);
+        return true;
+    }
+    free(weight->sources);
+    free(weight->name);
+    return false;
+}
+
+bool search_has(const struct search *search, const struct weight *weight) {
+    bool present = false;
+    return find_form(search, weight, &present) && present;
+}

@@ -1,0 +1,31 @@
+/* Finding one weight among a checkpoint's tensors, and checking its shape and type. */
+#pragma once
+
+#include "daemon/checkpoint/families/family.h"
+
+enum { NO_LAYER = -1 };
+
+enum tensor_use { TENSOR_UNUSED, TENSOR_USED, TENSOR_REFUSED };
+
+struct search {
+    const struct blueprint *blueprint;
+    const struct tensor_form *forms[2]; /* the family's, which may be NULL, then the format's */
+    const char *model_prefix;           /* of the names of the embedding and the output norm */
+    const char *layer_prefix;           /* after that, and before a layer's number */
+    const char *head_prefix;
+    const char *mtp_prefix; /* optional: in place of both, for draft layers */
+    enum tensor_use *uses;  /* [tensor_count] */
+    int64_t missing;        /* tensors, so far */
+    struct excerpt last_missing;
+    struct faults *faults;
+};
+
+/* Given a weight's role, layer and shape, fills in its name, sources and type. False if it is absent or faulty, and
+ * then there is nothing to free. That is recorded as a fault, unless it is absent and not `required`. */
+bool search_weight(struct search *search, struct weight *weight, bool required);
+
+/* Whether the checkpoint has a tensor for this role and layer. */
+bool search_has(const struct search *search, const struct weight *weight);
+
+/* shapes.c. Searches for every weight of the model, and adds those that it finds to the description. */
+void shapes_add_all(struct search *search);

@@ -1,0 +1,172 @@
+/* Bringing a model into memory: its plan, and then the weights, from an earlier daemon or from its files. */
+
+#include "daemon/instance.h"
+#include "daemon/placement/roles.h"
+#include "proto/support/log.h"
+#include "proto/support/size.h"
+
+bool instance_find_gpus(struct instance *instance, struct placement_request *request, struct error *error) {
+    const struct daemon_options *options = instance->options;
+    int wanted = options->placement.gpus;
+    *request = (struct placement_request){
+        .description = &instance->description,
+        .options = options->placement,
+        .expert_counts = instance->counts.counts,
+        .dispensable_drafts = options->speculation == SPECULATION_MTP ? NULL : &instance->description,
+        .neighbours = instance->launch.neighbours,
+    };
+    /* A plan for GPUs that the options describe in full opens no real one. */
+    bool described = options->plan && options->placement.vram_count > (wanted == GPUS_ALL ? 1 : 0);
+    if (wanted == 0 || described) return true;
+    struct error reason;
+    request->gpu_count = gpu_discover(instance->gpus, wanted == GPUS_ALL ? MAX_GPUS : wanted, &reason);
+    for (int i = 0; i < request->gpu_count; i++)
+        request->gpu_offers[i] = (struct gpu_offer){instance->gpus[i].name, instance->gpus[i].free_bytes};
+    if (request->gpu_count) return true;
+    if (options->plan)
+        log_info("no GPU is usable here: %s", reason.message);
+    else if (wanted == GPUS_ALL)
+        log_info("the CPU runs the model, as no GPU is usable: %s", reason.message);
+    else
+        return fail(error, "--gpus %d asks for GPUs, but none is usable: %s; with --gpus 0 the CPU runs the model",
+                    wanted, reason.message);
+    return true;
+}
+
+/* Plans as the daemon that left the weights did, and keeps that plan if it puts the same bytes in the same places. */
+static bool plan_as_before(struct instance *instance, struct placement_request request) {
+    const struct inheritance *kept = &instance->inheritance;
+    struct error error;
+    request.held_bytes = kept->record.weight_bytes;
+    if (kept->record.expert_slots >= expert_slots(&instance->description)) request.expert_counts = kept->expert_counts;
+    for (int i = 0; i < request.gpu_count; i++)
+        request.gpu_offers[i].free_bytes = min64(request.gpu_offers[i].free_bytes, kept->record.gpu_free_bytes[i]);
+    /* A GPU that has come since is worth a new load. */
+    if (request.gpu_count && !kept->record.gpu_free_bytes[request.gpu_count - 1]) return false;
+    if (!placement_decide(&request, &instance->plan, &instance->workers, &error)) return false;
+    if (fd_store_digest_placement(&instance->description, &instance->plan) == kept->record.placement) return true;
+    plan_free(&instance->plan);
+    workers_free(&instance->workers);
+    return false;
+}
+
+static void publish_plan(struct instance *instance) {
+    struct facts *facts = &instance->facts;
+    facts->plan = &instance->plan;
+    facts->kernels = instance->kernels->name;
+    facts->threads = instance->workers.count;
+    facts->deferred_experts = instance->options->deferred_experts;
+    facts->graphs = instance->plan.devices > 1 && !instance->options->no_graphs;
+    facts->adopted = instance->inheritance.descriptor >= 0;
+    for (int device = 0; device < instance->plan.devices; device++) {
+        facts->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
+        if (device != DEVICE_HOST) facts->gpu_names[device - 1] = instance->gpus[device - 1].name;
+    }
+    if (instance->server) server_publish(instance->server, facts);
+    log_info("CPU kernels: %s", facts->kernels);
+}
+
+static bool make_plan(struct instance *instance, struct store_record *record, struct error *error) {
+    struct inheritance *kept = &instance->inheritance;
+    struct placement_request request;
+    if (!instance_find_gpus(instance, &request, error) || !instance_take_offers(instance, &request, error))
+        return false;
+    *record = (struct store_record){.files = fd_store_digest_files(instance->checkpoint),
+                                    .expert_slots = expert_slots(&instance->description)};
+    for (int i = 0; i < request.gpu_count; i++) record->gpu_free_bytes[i] = request.gpu_offers[i].free_bytes;
+    if (kept->record.files != record->files) fd_store_release(kept, "the model's files have changed");
+    if (kept->descriptor >= 0 && !plan_as_before(instance, request))
+        fd_store_release(kept, "their placement has changed");
+    instance->planned = kept->descriptor >= 0 || placement_decide(&request, &instance->plan, &instance->workers, error);
+    if (!instance->planned) return false;
+    record->placement = fd_store_digest_placement(&instance->description, &instance->plan);
+    publish_plan(instance);
+    return true;
+}
+
+static bool reach_other_experts(struct instance *instance, struct error *error) {
+    const struct plan *plan = &instance->plan;
+    if (plan->holder[HOLDER_DISK].experts) {
+        instance->facts.disk = instance->disk =
+            disk_create(instance->checkpoint, &instance->description, plan, instance->workers.count, error);
+        if (!instance->disk) return false;
+    }
+    if (!instance->link) return true;
+    instance->facts.host_names = instance->host_names;
+    instance->facts.exchange = instance->exchange =
+        exchange_create(instance->link, &instance->description, plan, error);
+    return instance->exchange && instance_give_shares(instance, error);
+}
+
+static bool make_model(struct instance *instance, const struct store_record *record, struct error *error) {
+    struct inheritance *kept = &instance->inheritance;
+    instance->store =
+        instance->facts.adopted
+            ? store_adopt(&instance->plan, kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
+            : store_create(&instance->plan, fd_store_record_bytes(record->expert_slots), error);
+    fd_store_close(kept);
+    if (!instance->store || !reach_other_experts(instance, error)) return false;
+    struct model_setup setup = {
+        .description = &instance->description,
+        .plan = &instance->plan,
+        .workers = &instance->workers,
+        .kernels = instance->kernels,
+        .host_weights = instance->store->base,
+        .deferred_experts = instance->options->deferred_experts,
+        .graphs = !instance->options->no_graphs,
+        .disk = instance->disk,
+        .exchange = instance->exchange,
+    };
+    instance->model = model_create(&setup, error);
+    return instance->model;
+}
+
+static bool upload(void *context, int device, int64_t offset, const void *bytes, int64_t size, struct error *error) {
+    const struct instance *instance = context;
+    return model_upload(instance->model, device, offset, bytes, size, error);
+}
+
+static void show_progress(void *context, const struct load_progress *progress) {
+    struct instance *instance = context;
+    instance->facts.load = *progress;
+    if (instance->server) server_publish(instance->server, &instance->facts);
+    service_loading(&instance->reporter, progress);
+}
+
+bool instance_fill_store(struct instance *instance, struct error *error) {
+    struct load request = {
+        .checkpoint = instance->checkpoint,
+        .description = &instance->description,
+        .plan = &instance->plan,
+        .workers = &instance->workers,
+        .store = instance->store,
+        .gpus_only = instance->facts.adopted,
+        .context = instance,
+        .upload = upload,
+        .progress = show_progress,
+        .cancel = &instance->stopping,
+    };
+    if (request.gpus_only)
+        log_info("adopted the %s of weights that systemd kept", size_format(instance->store->size).text);
+    if (request.gpus_only && instance->plan.devices == 1) return true;
+    bool ok = load_weights(&request, error);
+    service_loading_over(&instance->reporter);
+    const struct load_progress *done = &instance->facts.load;
+    if (ok)
+        log_info("loaded %s in %.1f s, at %s/s", size_format(done->bytes_total).text, done->seconds,
+                 size_format((int64_t)done->bytes_per_second).text);
+    return ok;
+}
+
+bool instance_load(struct instance *instance, struct error *error) {
+    struct store_record record;
+    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) ||
+        !instance_fill_store(instance, error))
+        return false;
+    if (!instance->facts.adopted && !instance->link)
+        fd_store_hand_over(instance->store, record, instance->counts.counts);
+    if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);
+    service_starting("preparing the devices");
+    return model_prepare(instance->model, service_starting, error) && store_protect(instance->store, error) &&
+           instance_await_followers(instance, error);
+}

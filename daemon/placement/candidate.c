@@ -1,0 +1,172 @@
+/* Makes a draft, adds up each device's bytes, and checks them against every limit. */
+#include "daemon/placement/candidate.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/placement/workspace.h"
+
+enum {
+    CUDA_HOST_BYTES = 192 << 20,
+    BYTES_FOR_TABLE_BYTE = 4096 / 8, /* a GPU has an entry of 8 bytes for each 4 KiB that is pinned, huge pages too */
+};
+
+bool candidate_create(struct candidate *candidate, const struct problem *problem, struct error *error) {
+    const struct description *description = problem->description;
+    *candidate = (struct candidate){
+        .problem = problem,
+        .bytes = calloc(description_all_layers(description), sizeof *candidate->bytes),
+        .ranking = calloc(expert_slots(description) + 1, sizeof *candidate->ranking),
+        .homes = calloc(expert_slots(description) + 1, 1),
+        .offloading = problem->offloading,
+        .plan.followers = problem->followers,
+        .plan.holders = calloc(expert_slots(description) + 1, 1),
+        .plan.shards = problem->shards,
+        .plan.shard = calloc(problem->shards, sizeof *candidate->plan.shard),
+        .plan.layer = calloc(description_all_layers(description), sizeof *candidate->plan.layer),
+    };
+    if (!candidate->bytes || !candidate->ranking || !candidate->homes || !candidate->plan.shard ||
+        !candidate->plan.layer || !candidate->plan.holders) {
+        candidate_free(candidate);
+        return fail_memory(error);
+    }
+    for (int s = 0; s < problem->shards; s++)
+        candidate->plan.shard[s].node = problem->topology->nodes[problem->shard_nodes[s]].id;
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
+        struct layer_bytes *bytes = &candidate->bytes[layer];
+        bytes->attention = layout_part_bytes(description, layer, PART_ATTENTION);
+        bytes->feed_forward = layout_part_bytes(description, layer, PART_FEED_FORWARD);
+        bytes->expert = layout_part_bytes(description, layer, PART_EXPERTS);
+        bytes->staged_expert = MAX(bytes->expert, layout_sliced_expert_bytes(description, layer, problem->shards));
+    }
+    candidate_rank_experts(candidate);
+    return true;
+}
+
+void candidate_free(struct candidate *candidate) {
+    free(candidate->bytes);
+    free(candidate->ranking);
+    free(candidate->homes);
+    plan_free(&candidate->plan);
+}
+
+/* A GPU with nothing to do takes nothing, and those at the end leave the plan. */
+static void count_gpus(struct candidate *candidate, int64_t workspace) {
+    struct plan *plan = &candidate->plan;
+    int64_t tables = plan_streams(plan) ? candidate->page_tables : 0;
+    plan->devices = 1;
+    for (int g = 0; g < candidate->problem->gpus; g++) {
+        struct device_plan *device = &plan->device[1 + g];
+        device->supply = candidate->problem->gpu[g].supply;
+        if (!plan_uses(plan, 1 + g)) continue;
+        device->workspace = workspace;
+        device->overhead = candidate->problem->gpu[g].overhead + tables;
+        plan->devices = 2 + g;
+    }
+}
+
+/* Where experts have somewhere else to go, they fill --ram to its last byte, and the shards are rounded up beyond it.
+ * With a disk, the other weights may use that rounding. */
+static bool passes_ram(const struct candidate *candidate) {
+    const struct plan *plan = &candidate->plan;
+    int64_t ram = candidate->problem->options->ram, exact = plan->holder[HOLDER_STORE].weights;
+    if (candidate->offloading) return ram && exact > round_up(ram, SHARD_UNIT);
+    return ram && (plan->followers || plan->follows ? exact : plan->device[DEVICE_HOST].weights) > ram;
+}
+
+static void count_host(struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
+    struct plan *plan = &candidate->plan;
+    struct device_plan *host = &plan->device[DEVICE_HOST];
+    int gpus = plan->devices - 1;
+    int64_t loaded = plan->holder[HOLDER_DISK].weights; /* the disk's buffers take the place of the loader's */
+    for (int device = 0; device < plan->devices; device++) loaded += plan->device[device].weights;
+    host->workspace =
+        workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus) +
+        (plan->follows ? 1 : plan->followers) * workspace_exchange_bytes(problem->description, &plan->capacity);
+    host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + (gpus ? CUDA_HOST_BYTES : 0);
+    host->supply = problem->imagined_host
+                       ? INT64_MAX
+                       : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
+    /* --ram bounds the weights alone. */
+    int64_t rest = device_total(host) - host->weights - host->staging;
+    int64_t ram = MAX(problem->options->ram, passes_ram(candidate) ? 0 : host->weights + host->staging);
+    if (problem->options->ram) host->supply = MIN(host->supply - rest, ram) + rest;
+}
+
+void candidate_count_host(struct candidate *candidate) {
+    layout_weights(candidate->problem->description, candidate->homes, &candidate->plan);
+    count_host(candidate);
+}
+
+static void fill_once(struct candidate *candidate, struct capacity capacity, enum packing packing) {
+    const struct problem *problem = candidate->problem;
+    const struct description *description = problem->description;
+    struct plan *plan = &candidate->plan;
+    plan->capacity = capacity;
+    plan->devices = 1 + problem->gpus;
+    memset(plan->device, 0, sizeof plan->device);
+    memset(plan->holders, HOLDER_STORE, expert_slots(description));
+    int64_t workspace = problem->gpus ? workspace_gpu_bytes(description, &capacity) : 0;
+    for (int g = 0; g < problem->gpus; g++)
+        candidate->room[1 + g] = problem->gpu[g].supply - problem->gpu[g].overhead - workspace;
+
+    candidate_place_dense(candidate);
+    candidate_place_experts(candidate, packing);
+
+    layout_weights(description, candidate->homes, plan);
+    for (int layer = 0; layer < description_all_layers(description); layer++)
+        plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(description, &capacity, layer);
+    count_gpus(candidate, workspace);
+    count_host(candidate);
+    if (problem->followers || candidate->offloading) candidate_choose_holders(candidate);
+}
+
+/* The store's size is known only at the end, and the tables push more experts into it. */
+void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing packing) {
+    for (candidate->page_tables = 0;;) {
+        fill_once(candidate, capacity, packing);
+        int64_t need = candidate->plan.device[DEVICE_HOST].weights / BYTES_FOR_TABLE_BYTE;
+        if (!plan_streams(&candidate->plan) || need <= candidate->page_tables) return;
+        candidate->page_tables = need + need / 32;
+    }
+}
+
+/* Only the weights are bound to nodes. */
+static struct shortfall node_shortfall(const struct candidate *candidate) {
+    const struct topology *topology = candidate->problem->topology;
+    for (int n = 0; topology->node_count > 1 && n < topology->node_count; n++) {
+        int64_t need = 0;
+        for (int s = 0; s < candidate->plan.shards; s++)
+            if (candidate->problem->shard_nodes[s] == n) need += candidate->plan.shard[s].size;
+        if (need > topology->nodes[n].available)
+            return (struct shortfall){SHORT_OF_NODE, topology->nodes[n].id, need, topology->nodes[n].available};
+    }
+    return (struct shortfall){.kind = SHORT_OF_NOTHING};
+}
+
+struct shortfall candidate_shortfall(const struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
+    for (int g = 0; g < candidate->plan.devices - 1; g++) {
+        const struct device_plan *device = &candidate->plan.device[1 + g];
+        if (device_total(device) > device->supply)
+            return (struct shortfall){SHORT_OF_VRAM, g, device_total(device), device->supply};
+    }
+    const struct device_plan *host = &candidate->plan.device[DEVICE_HOST];
+    if (passes_ram(candidate)) return (struct shortfall){SHORT_OF_RAM_OPTION, 0, host->weights, problem->options->ram};
+    if (problem->imagined_host) return (struct shortfall){.kind = SHORT_OF_NOTHING};
+
+    int64_t need = device_total(host), machine = problem->topology->available;
+    int64_t group = problem->topology->cgroup.memory_available;
+    if (need > group && group <= machine) return (struct shortfall){SHORT_OF_CGROUP, 0, need, group};
+    if (need > machine) return (struct shortfall){SHORT_OF_MEMORY, 0, need, machine};
+    return node_shortfall(candidate);
+}
+
+bool candidate_fit(struct candidate *candidate, struct capacity capacity) {
+    candidate_fill(candidate, capacity, PACK_FOR_SPEED);
+    if (candidate->problem->gpus && candidate_shortfall(candidate).kind)
+        candidate_fill(candidate, capacity, PACK_TIGHT);
+    return !candidate_shortfall(candidate).kind;
+}

@@ -1,0 +1,80 @@
+/* One attempt at a plan, for one capacity. The planner makes several, and keeps the best. */
+#pragma once
+
+#include "daemon/placement/layout.h"
+#include "daemon/placement/planner.h"
+
+struct ranked_expert {
+    int layer, expert;
+    double share; /* of its layer's routing */
+};
+
+struct layer_bytes {
+    int64_t attention, feed_forward, expert; /* on a GPU */
+    int64_t staged_expert;                   /* on its way from the host */
+};
+
+struct candidate {
+    /* The same for every attempt. */
+    const struct problem *problem;
+    struct layer_bytes *bytes; /* [layers] */
+    int64_t expert_count;
+    struct ranked_expert *ranking; /* [expert_count], most used first */
+
+    struct plan plan;          /* without pieces */
+    uint8_t *homes;            /* [layers][experts] */
+    int64_t room[MAX_DEVICES]; /* what each GPU still has; negative if the pins overfill it */
+    int64_t dense_on_host;     /* bytes of attention, feed-forward and head weights that found no room on a GPU */
+    int64_t page_tables;       /* what each GPU keeps to map the store, if that is pinned for streaming */
+    int64_t experts_on_host;   /* how many */
+    bool offloading;           /* as the problem says, but for a look at what it would change */
+};
+
+/* A tight draft gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
+enum packing { PACK_FOR_SPEED, PACK_TIGHT };
+
+bool candidate_create(struct candidate *candidate, const struct problem *problem, struct error *error);
+void candidate_free(struct candidate *candidate);
+
+/* Places everything, and counts each device's bytes, whether or not they fit. */
+void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing packing);
+
+/* The steps of candidate_fill. Each takes from draft.room. */
+void candidate_place_dense(struct candidate *candidate);
+void candidate_place_experts(struct candidate *candidate, enum packing packing);
+void candidate_rank_experts(struct candidate *candidate);
+
+/* Lays the weights out, and counts the host's bytes. */
+void candidate_count_host(struct candidate *candidate);
+
+/* The last step: shares the host's experts with the other hosts and the disk. */
+void candidate_choose_holders(struct candidate *candidate);
+
+/* Host memory beside the weights, the cache and the workspace. */
+enum {
+    PROCESS_BYTES = 64 << 20,
+    LOADER_BYTES = 256 << 20, /* at most; a small model touches only its own size of the buffers */
+};
+
+/* What a follower must be able to hold. */
+static inline struct capacity follower_capacity(int chunk) {
+    return (struct capacity){.context = 1, .chunk = chunk, .sequences = 1};
+}
+
+/* The first limit that a draft breaks. */
+struct shortfall {
+    enum { SHORT_OF_NOTHING, SHORT_OF_VRAM, SHORT_OF_RAM_OPTION, SHORT_OF_CGROUP, SHORT_OF_MEMORY, SHORT_OF_NODE } kind;
+    int where; /* the GPU or the node */
+    int64_t need, supply;
+};
+
+struct shortfall candidate_shortfall(const struct candidate *candidate);
+
+/* Fills the draft for speed, or tightly if only that fits. False if neither does. */
+bool candidate_fit(struct candidate *candidate, struct capacity capacity);
+
+/* For a draft that does not fit: the need and the supply. */
+void candidate_state_shortfall(const struct candidate *candidate, struct error *out);
+
+/* Those, and what would fit. The draft is left as it was. */
+void candidate_explain(struct candidate *candidate, struct error *error);

@@ -1,7 +1,0 @@
-/* Which GPUs a plan may use, and how much of each. */
-#pragma once
-
-#include "daemon/placement/planner.h"
-
-/* Sets problem.gpus and problem.gpu. With `imagine`, --gpus and --vram may describe cards that are not there. */
-bool cards_choose(const struct placement_request *request, bool imagine, struct problem *problem, struct error *error);

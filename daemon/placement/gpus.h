@@ -1,0 +1,7 @@
+/* Which GPUs a plan may use, and how much of each. */
+#pragma once
+
+#include "daemon/placement/planner.h"
+
+/* Sets problem.gpus and problem.gpu. With `imagine`, --gpus and --vram may describe GPUs that are not there. */
+bool gpus_choose(const struct placement_request *request, bool imagine, struct problem *problem, struct error *error);

@@ -1,0 +1,31 @@
+/* What the daemon knows about itself so far. Start-up fills it in, and the server tells it to clients. */
+#pragma once
+
+#include "daemon/checkpoint/opened_files.h"
+#include "daemon/checkpoint/vocabulary/vocabulary.h"
+#include "daemon/cluster/exchange.h"
+#include "daemon/engine/engine.h"
+#include "daemon/store/load.h"
+
+/* Each pointer is NULL until its part is known. What they point to no longer changes, and outlives the server. */
+struct facts {
+    bool vocab_only, ready;
+    const char *path;
+    const struct opened_files *files;
+    const struct vocabulary *vocabulary;
+    const struct description *description; /* known with the vocabulary, but never with `vocab_only` */
+
+    const struct plan *plan; /* these are known together */
+    const char *kernels;
+    int threads, deferred_experts;
+    bool graphs, adopted;
+    const char *gpu_names[MAX_GPUS];
+    int64_t experts[MAX_DEVICES]; /* routed ones, on each device */
+    struct load_progress load;
+    const struct disk *disk; /* where the plan has them; known from the first of the load */
+    const struct exchange *exchange;
+    const struct peer_name *host_names; /* by rank */
+
+    struct engine *engine; /* these are known together */
+    bool ngram, mtp_layer;
+};

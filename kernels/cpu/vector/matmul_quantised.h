@@ -1,0 +1,173 @@
+/* Products of quantised weights and 8-bit inputs.
+ *
+ * One or two tokens read a panel straight from memory. More unpack a tile's next 256 inputs into L1 once, and run
+ * through them TILE_TOKENS at a time. So do any tokens with a codebook, whose lookups take longer than the reads. */
+#pragma once
+
+#include "kernels/cpu/vector/sum_block.h"
+
+enum { DIRECT_TOKENS = 2, BATCH_TOKENS = 96, WIDE_PREFETCH_BYTES = 4096, NARROW_PREFETCH_BYTES = 6144 };
+
+INLINE int block_groups(enum weight_type type, int64_t cols, int64_t index) {
+    return layout_is_wide(type) ? 8 : (int)min64(8, cols / GROUP_VALUES - 8 * index);
+}
+
+INLINE void gemv_quantised(const struct matmul *p, enum weight_type type, int tokens) {
+    const struct shape shape = {method_of(type), tokens, PANEL_VECTORS, true, type};
+    const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), lines = ceil_div(bytes, (int64_t)8 * LINE_BYTES);
+    const uint8_t *rows[DIRECT_TOKENS] = {matmul_input(p, 0), matmul_input(p, tokens - 1)};
+    /* The scales of 256 inputs are needed first, and may lie anywhere among their levels. */
+    struct cursor cursor =
+        cursor_start(p, type, bytes + (layout_is_wide(type) ? WIDE_PREFETCH_BYTES : NARROW_PREFETCH_BYTES));
+    cursor_catch_up(p, type, cursor);
+    for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
+        vfloat out[DIRECT_TOKENS][TILE_VECTORS] = {0};
+        const uint8_t *panel = panel_at(p, type, row);
+        for (int64_t b = 0; b * INPUT_BLOCK < p->matrix.cols; b++, panel += bytes) {
+            struct block block;
+            int groups = block_groups(type, p->matrix.cols, b);
+            int64_t input = b * (int64_t)sizeof(struct wide_input);
+            struct operands from = {.inputs = {rows[0] + input, rows[1] + input},
+                                    .groups = groups,
+                                    .ahead = cursor_take(&cursor, bytes / 8 * groups),
+                                    .lines = lines};
+            UNROLLED
+            for (int64_t v = 0; v < PANEL_VECTORS; v++) {
+                from.lanes[v] = (struct lanes){panel, v * LANES};
+                unpack_scales(type, from.lanes[v], groups, &block.scales[v]);
+            }
+            add_block(shape, &block, &from, out);
+        }
+        for (int t = 0; t < tokens; t++) tile_store(p, t, row, out[t], PANEL_VECTORS);
+    }
+}
+
+typedef void unpacker(struct lanes lanes, int groups, int v, struct block *block);
+typedef void tile_kernel(const struct block *block, const struct operands *from, vfloat (*out)[TILE_VECTORS]);
+
+struct type_kernels {
+    unpacker *unpack;
+    void (*direct[DIRECT_TOKENS])(const struct matmul *p); /* optional */
+};
+
+#define UNPACKER(name, ...)                                                                                            \
+    static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct block *block) {                    \
+        unpack_scales(TYPE_##name, lanes, groups, &block->scales[v]);                                                  \
+        unpack_levels(TYPE_##name, lanes, groups, block->levels[v]);                                                   \
+        if (method_of(TYPE_##name).signs) split_signs(TYPE_##name, block, v, groups);                                  \
+    }
+#define DIRECT_KERNEL(name, tokens)                                                                                    \
+    static void KERNEL(gemv_##name##_##tokens)(const struct matmul *p) {                                               \
+        gemv_quantised(p, TYPE_##name, tokens);                                                                        \
+    }
+#define TYPE_KERNELS(name, ...) UNPACKER(name) DIRECT_KERNEL(name, 1) DIRECT_KERNEL(name, 2)
+#define TYPE_ROW(name, ...) [TYPE_##name] = {KERNEL(unpack_##name), {KERNEL(gemv_##name##_1), KERNEL(gemv_##name##_2)}},
+#define CODEBOOK_ROW(name, ...) [TYPE_##name] = {KERNEL(unpack_##name), {NULL}},
+
+NARROW_LAYOUTS(TYPE_KERNELS)
+WIDE_LAYOUTS(TYPE_KERNELS)
+CODEBOOK_LAYOUTS(UNPACKER)
+
+static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(TYPE_ROW) WIDE_LAYOUTS(TYPE_ROW)
+                                                                    CODEBOOK_LAYOUTS(CODEBOOK_ROW)};
+
+/* One type of each method. */
+#if VNNI
+#define METHODS(X) X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K)
+#else
+#define METHODS(X) X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S)
+#endif
+
+#if LANES == 16
+#define TILE_SIZES(X, name) X(name, 1) X(name, 2) X(name, 3) X(name, 4) X(name, 5) X(name, 6)
+#else
+#define TILE_SIZES(X, name) X(name, 1) X(name, 2) X(name, 3) X(name, 4)
+#endif
+
+#define TILE_KERNEL(name, tokens)                                                                                      \
+    static void KERNEL(tile_like_##name##_##tokens)(const struct block *block, const struct operands *from,            \
+                                                    vfloat(*out)[TILE_VECTORS]) {                                      \
+        add_block((struct shape){method_of(TYPE_##name), tokens, TILE_VECTORS, false, TYPE_##name}, block, from, out); \
+    }
+#define TILE_KERNELS(name) TILE_SIZES(TILE_KERNEL, name)
+#define TILE_NAME(name, tokens) KERNEL(tile_like_##name##_##tokens),
+#define METHOD_ROW(name) {TYPE_##name, {TILE_SIZES(TILE_NAME, name)}},
+
+METHODS(TILE_KERNELS)
+
+/* By the number of tokens, less one. */
+static tile_kernel *const *tile_kernels(enum weight_type type) {
+    static const struct {
+        enum weight_type like;
+        tile_kernel *kernels[TILE_TOKENS];
+    } rows[] = {METHODS(METHOD_ROW)};
+    struct method wanted = method_of(type);
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        struct method method = method_of(rows[i].like);
+        if (method.parts == wanted.parts && method.run_steps == wanted.run_steps && method.signs == wanted.signs &&
+            method.offsets == wanted.offsets)
+            return rows[i].kernels;
+    }
+    __builtin_trap();
+}
+
+/* The tokens from `first` on, through every tile. */
+static void KERNEL(gemm_quantised)(const struct matmul *p, int first, int tokens) {
+    const enum weight_type type = p->matrix.type;
+    tile_kernel *const *kernels = tile_kernels(type);
+    const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), panels = TILE_ROWS / PANEL_ROWS;
+    const uint8_t *rows[BATCH_TOKENS];
+    for (int t = 0; t < tokens; t++) rows[t] = matmul_input(p, first + t);
+    struct cursor cursor = cursor_start(p, type, panels * layout_panel_bytes(type, p->matrix.cols));
+    struct operands from = {.lines = ceil_div(panels * bytes, ceil_div(tokens, TILE_TOKENS) * 8 * LINE_BYTES)};
+    struct block block;
+    vfloat out[BATCH_TOKENS][TILE_VECTORS];
+    for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
+        memset(out, 0, tokens * sizeof out[0]);
+        struct lanes lanes[TILE_VECTORS];
+        tile_all_lanes(p, type, row, lanes);
+        for (int64_t b = 0; b * INPUT_BLOCK < p->matrix.cols; b++) {
+            const bool last = (b + 1) * INPUT_BLOCK >= p->matrix.cols;
+            from.groups = block_groups(type, p->matrix.cols, b);
+            for (int v = 0; v < TILE_VECTORS; v++)
+                type_kernels[type].unpack(lanes_after(lanes[v], b * bytes), from.groups, v, &block);
+            from.ahead = cursor_take(&cursor, panels * bytes / 8 * from.groups);
+            for (int t = 0; t < tokens; t += TILE_TOKENS, from.ahead += 8 * from.lines * LINE_BYTES) {
+                int count = (int)min64(TILE_TOKENS, tokens - t);
+                for (int i = 0; i < count; i++) from.inputs[i] = rows[t + i] + b * sizeof(struct wide_input);
+                for (int i = 0; last && i < count; i++) tile_prefetch_output(p, first + t + i, row);
+                kernels[count - 1](&block, &from, out + t);
+            }
+        }
+        for (int t = 0; t < tokens; t++) tile_store(p, first + t, row, out[t], TILE_VECTORS);
+    }
+}
+
+static void KERNEL(matmul_quantised)(const struct matmul *p) {
+    if (p->tokens <= DIRECT_TOKENS && type_kernels[p->matrix.type].direct[0]) {
+        type_kernels[p->matrix.type].direct[p->tokens - 1](p);
+        return;
+    }
+    int batch = batch_tokens(p, TILE_TOKENS, BATCH_TOKENS);
+    for (int t = 0; t < p->tokens; t += batch) KERNEL(gemm_quantised)(p, t, (int)min64(batch, p->tokens - t));
+}
+
+static int64_t KERNEL(burst_bytes)(void) {
+    static const uint8_t inputs[16] = {1, 2, 3, 4};
+    vsum sums[BURST_CHAINS] = {0};
+    vuint levels = {0};
+    for (int round = 0; round < BURST_ROUNDS; round++) {
+        UNROLLED
+        for (int i = 0; i < BURST_CHAINS; i++) {
+            KEEP(levels);
+            sums[i] = dot_bytes(sums[i], levels, inputs, 0);
+            KEEP(sums[i]);
+        }
+    }
+    return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES * 4;
+}
+
+static void install_quantised(struct cpu_kernels *table) {
+    table->burst[INPUT_NARROW] = table->burst[INPUT_WIDE] = KERNEL(burst_bytes);
+    table->matmul[INPUT_NARROW] = table->matmul[INPUT_WIDE] = KERNEL(matmul_quantised);
+}

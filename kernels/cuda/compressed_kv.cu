@@ -1,0 +1,52 @@
+/* A layer's entries, or its index's keys, on their way to the cache. */
+#include "kernels/cuda/part.cuh"
+
+namespace {
+constexpr int MAX_THREADS = 256;
+
+/* A block is a token. All its threads pool, and its first warp does the rest. */
+__global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
+    __shared__ float entry[GPU_ENTRY_VALUES];
+    await_earlier_kernels();
+    const pooling &p = job.pooling;
+    int token = static_cast<int>(blockIdx.x), lane = thread_index();
+    if ((p.position[token] + 1) % p.ratio) return;
+    for (int i = thread_index(), first = pooling_run_start(&p, token); i < p.width; i += block_threads())
+        entry[i] = p.bias ? pooling_result(&p, first, token, i) : p.values[token * p.stride + i];
+    __syncthreads();
+    if (lane >= WARP) return;
+    if (!p.bias) {
+        float sum = 0;
+        for (int i = lane; i < p.width; i += WARP) sum += entry[i];
+        float mean = over_lanes(sum, WARP, Sum()) / static_cast<float>(p.width);
+        for (int i = lane; i < p.width; i += WARP) entry[i] -= mean;
+    }
+    int64_t row = entry_row(p.ratio, job.pages + p.first_page[token], p.position[token] / p.ratio);
+    Part part = {entry,
+                 p.width,
+                 job.norm,
+                 p.width,
+                 job.first_rotated,
+                 job.rope_dims,
+                 job.cache + row * cache_row_bytes(job.type, p.width)};
+    part.normalise(lane, job.epsilon);
+    for (int i = lane; job.norm_bias && i < p.width; i += WARP) entry[i] += job.norm_bias[i];
+    __syncwarp();
+    part.rotate(lane, job.cos_sin + token * job.cos_sin_stride, job.interleaved);
+    part.store(lane, job.type);
+}
+
+/* The block of each run's first token does that run. */
+__global__ void save_pooling(const __grid_constant__ pooling p) {
+    await_earlier_kernels();
+    int token = static_cast<int>(blockIdx.x);
+    if (token && p.first_page[token - 1] == p.first_page[token]) return;
+    for (int i = thread_index(); i < p.width; i += block_threads()) pooling_save(&p, token, i);
+}
+} // namespace
+
+void gpu_store_compressed_kv(gpu_queue *queue, const gpu_entries *job) {
+    int64_t threads = min64(round_up(job->pooling.width, WARP), MAX_THREADS);
+    launch(queue, store_compressed_kv, dim3(job->pooling.tokens), threads, 0, *job);
+    if (job->pooling.bias) launch(queue, save_pooling, dim3(job->pooling.tokens), threads, 0, job->pooling);
+}

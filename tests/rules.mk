@@ -22,7 +22,8 @@ $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) \
 # make check runs all tests on one build. make unit-NAME and make e2e-NAME run one file, test_NAME.
 PYTHON ?= /usr/bin/python3
 UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
-E2E_CHECKS := $(patsubst tests/e2e/test_%.py,e2e-%,$(wildcard tests/e2e/test_*.py))
+E2E_FILES := $(wildcard tests/e2e/*/test_*.py)
+E2E_CHECKS := $(patsubst test_%.py,e2e-%,$(notdir $(E2E_FILES)))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
 E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) \
     $(if $(filter thread,$(SANITIZE)),,emulated)
@@ -40,14 +41,14 @@ $(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
 
-$(BUILD)/tests/%.so: tests/e2e/%.c
+$(BUILD)/tests/%.so: tests/e2e/preload/%.c
 	@mkdir -p $(@D)
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
-$(E2E_CHECKS): $(patsubst tests/e2e/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/*.c))
+$(E2E_CHECKS): $(patsubst tests/e2e/preload/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/preload/*.c))
 # The real openai and anthropic packages, which Debian lacks.
 SDK_VENV ?= $(BUILD)/tests/sdks
-$(SDK_VENV)/installed: tests/e2e/sdks.txt
+$(SDK_VENV)/installed: tests/e2e/support/sdks.txt
 	/usr/bin/python3 -m venv --system-site-packages $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	touch $@
@@ -62,12 +63,12 @@ PYTHON_CACHE = PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache PYTHONDO
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
 	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(PYTHON_CACHE) $(RUN_TEST) \
-	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider tests/e2e/test_$*.py
+	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider $(filter %/test_$*.py,$(E2E_FILES))
 
 # No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 2,600 tokens would
 # take minutes under one, and e2e-logits has some of 1,000. The last six test no more C. The slowest checks start first.
 PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-sparing_layers e2e-emulator e2e-hosts e2e-convert_memory \
-    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo e2e-skips
+    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo e2e-skips e2e-layout
 # Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
 ifdef SANITIZE
 WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
 from model_configs import DEEPSEEK_V2_LITE, DEEPSEEK_V3, QWEN3_30B
 from model_files import Tensor, write_gguf

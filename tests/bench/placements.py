@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-SHAPES = Path(__file__).resolve().parents[1] / "e2e/model_shapes.py"
+SHAPES = Path(__file__).resolve().parents[1] / "e2e/support/model_shapes.py"
 MODELS = {
     "qwen3-30b-12-layers": ["qwen3-30b", "--layers", "12"],
     "deepseek-v3-3-layers": ["deepseek-v3", "--layers", "3", "--dense-layers", "1", "--experts", "64"],

@@ -15,7 +15,7 @@ $(BUILD)/bench/card: $(call cuda_objects,tests/bench/card.c $(GPU_TEST_HELPERS))
 $(call objects,tests/bench/card.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 
 .PHONY: bench
-$(BUILD)/bench/qwen3-30b.gguf: tests/e2e/model_shapes.py tests/e2e/model_configs.py
+$(BUILD)/bench/qwen3-30b.gguf: tests/e2e/support/model_shapes.py tests/e2e/support/model_configs.py
 	@mkdir -p $(@D)
 	$(PYTHON) -B $< qwen3-30b $@ --layers 12
 

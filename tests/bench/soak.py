@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
 from crowd import CONTEXT, Crowd
 from harness import ROOT, SAME_IN_ANY_BATCH, Daemon, wait_until

@@ -26,7 +26,7 @@ $(BUILD)/fuzzers/%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(BUILD)/obj/readers.a $(PR
 	$(LINK) -fsanitize=fuzzer $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -o $@
 
 $(BUILD)/seeds/words: tests/fuzz/seeds.py
-	PYTHONPATH=tests/e2e $(PYTHON) -B $< $(@D)
+	PYTHONPATH=tests/e2e/support $(PYTHON) -B $< $(@D)
 
 # libFuzzer writes its finds into the first folder, so a seeded run starts from an empty one.
 $(FUZZ_RUNS): fuzz-%: $(BUILD)/fuzzers/% $(BUILD)/seeds/words

@@ -1,4 +1,4 @@
-/* Small CUDA programs, each in a right form and with one mistake. tests/e2e/test_emulator.py runs them. */
+/* Small CUDA programs, each in a right form and with one mistake. tests/e2e/hardware/test_emulator.py runs them. */
 #pragma once
 
 #include <cuda_runtime.h>

@@ -19,10 +19,10 @@ static struct placement_request request_of(const struct instance *instance) {
 static bool take_share(struct instance *instance, struct error *error) {
     struct description *d = &instance->description;
     struct placement_request request = request_of(instance);
-    int64_t most = (int64_t)sizeof(struct share) + expert_slots(d);
+    int64_t most = (int64_t)sizeof(struct rank_share) + expert_slots(d);
     struct handshake *handshake = instance->handshake = calloc(1, sizeof *handshake + most);
     if (!handshake) return fail_memory(error);
-    struct share *share = (struct share *)(handshake + 1);
+    struct rank_share *share = (struct rank_share *)(handshake + 1);
     snprintf(handshake->version, sizeof handshake->version, "%s", handshake_version);
     snprintf(handshake->path, sizeof handshake->path, "%s", instance->checkpoint->path);
     if (!handshake_digest(instance->checkpoint, d, &handshake->model, error) ||

@@ -9,7 +9,7 @@
 
 enum { REPLY_TOKENS = 32 };
 
-struct run {
+struct profile_run_state {
     const struct profile *profile;
     int32_t *tokens, *pages, *window_pages;
     struct sampler *sampler;
@@ -18,7 +18,7 @@ struct run {
 };
 
 /* Computes the tokens up to `end`, and samples the next. */
-static bool compute(struct run *run, int first, int end, struct error *error) {
+static bool compute(struct profile_run_state *run, int first, int end, struct error *error) {
     const struct profile *p = run->profile;
     double start = clock_seconds();
     for (int count; first < end; first += count) {
@@ -36,8 +36,8 @@ static bool compute(struct run *run, int first, int end, struct error *error) {
     float *logits = model_logits(p->model, 0, error);
     if (!logits) return false;
     double computed = clock_seconds();
-    struct token token;
-    if (sampler_choose(run->sampler, &(struct sampling){.temperature = 1}, &(struct history){run->tokens, 0, end},
+    struct sampled_token token;
+    if (sampler_choose(run->sampler, &(struct sampling){.temperature = 1}, &(struct token_history){run->tokens, 0, end},
                        logits, &token))
         return fail(error, "the model's logits are not finite; check its files");
     run->sampling += clock_seconds() - computed;
@@ -45,7 +45,7 @@ static bool compute(struct run *run, int first, int end, struct error *error) {
     return true;
 }
 
-static void restart(struct run *run) {
+static void restart(struct profile_run_state *run) {
     run->profiler = (struct cpu_profiler){.limits = run->profiler.limits};
     run->seconds = run->sampling = 0;
 }
@@ -60,7 +60,7 @@ static void print_row(const char *name, const struct reading *r, double whole, i
 }
 
 /* Times are for each of `passes`. */
-static void print_table(const struct run *run, int passes, FILE *out) {
+static void print_table(const struct profile_run_state *run, int passes, FILE *out) {
 #define PROFILE_PART_NAME(id, name) name,
     static const char *const names[] = {PROFILE_PARTS(PROFILE_PART_NAME)};
     struct reading all = {0};
@@ -88,7 +88,7 @@ static void print_table(const struct run *run, int passes, FILE *out) {
 }
 
 /* A first chunk takes the page faults. The reply's tokens are random too, so that every run does the same work. */
-static bool measure(struct run *run, int prompt, int reply, FILE *out, struct error *error) {
+static bool measure(struct profile_run_state *run, int prompt, int reply, FILE *out, struct error *error) {
     const struct profile *p = run->profile;
     const struct cpu_limits *limits = &run->profiler.limits;
     run->profiler.limits = cpu_measure_limits(model_host(p->model));
@@ -117,9 +117,9 @@ bool profile_print(const struct profile *profile, FILE *out, struct error *error
         return fail(error, "--profile-tokens is %d, and the context holds %d with the reply; lower it, or raise --ctx",
                     prompt, capacity->context);
     int64_t total = prompt + reply, pages = ceil_div(total, PAGE_TOKENS);
-    struct run run = {.profile = profile,
-                      .tokens = calloc(total + 2 * pages, sizeof(int32_t)),
-                      .sampler = sampler_create((int)profile->description->vocabulary, profile->kernels)};
+    struct profile_run_state run = {.profile = profile,
+                                    .tokens = calloc(total + 2 * pages, sizeof(int32_t)),
+                                    .sampler = sampler_create((int)profile->description->vocabulary, profile->kernels)};
     bool ok = (run.tokens && run.sampler) || fail_memory(error);
     if (ok) {
         run.pages = run.tokens + total, run.window_pages = run.pages + pages;

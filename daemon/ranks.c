@@ -73,11 +73,11 @@ bool instance_take_offers(struct instance *instance, struct placement_request *r
 
 bool instance_give_shares(struct instance *instance, struct error *error) {
     const struct description *d = &instance->description;
-    int64_t size = (int64_t)sizeof(struct share) + expert_slots(d);
+    int64_t size = (int64_t)sizeof(struct rank_share) + expert_slots(d);
     free(instance->handshake);
-    struct share *share = instance->handshake = malloc(size);
+    struct rank_share *share = instance->handshake = malloc(size);
     if (!share) return fail_memory(error);
-    *share = (struct share){description_all_layers(d), instance->plan.capacity.chunk};
+    *share = (struct rank_share){description_all_layers(d), instance->plan.capacity.chunk};
     memcpy(share->holders, instance->plan.holders, expert_slots(d));
     for (int rank = 1; rank < instance->launch.ranks; rank++) {
         link_send(instance->link, rank, share, size);

@@ -16,7 +16,7 @@ struct generate_options {
 };
 
 /* All that one request owns. */
-struct generation {
+struct generate_request {
     const struct invocation *call;
     struct kmoe_generate_options request;
     struct id_list prompt, stop_ids;
@@ -42,7 +42,7 @@ static bool parse_bias(const char *text, int32_t *id, float *bias) {
     return end != equals + 1 && !*end && *bias < INFINITY;
 }
 
-static int read_lists(struct generation *generation) {
+static int read_lists(struct generate_request *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     size_t count = (size_t)options->logit_bias.count;
@@ -67,7 +67,7 @@ static bool read_given(const struct option_spec *option, const char *text, void 
     return false;
 }
 
-static int build_request(struct generation *generation) {
+static int build_request(struct generate_request *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     uint64_t seed = 0;
@@ -103,7 +103,7 @@ static int build_request(struct generation *generation) {
     return status;
 }
 
-static int read_prompt_text(struct generation *generation) {
+static int read_prompt_text(struct generate_request *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     struct text_source source = {call->operand_count ? call->operands[0] : NULL, options->file, true};
@@ -114,7 +114,7 @@ static int read_prompt_text(struct generation *generation) {
     return usage_error(call, "the prompt is empty, and this model has no BOS to start from; give it some text");
 }
 
-static int read_prompt_ids(struct generation *generation) {
+static int read_prompt_ids(struct generate_request *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     int status = ids_read(options->tokens, &generation->prompt, call->error);
@@ -126,7 +126,7 @@ static int read_prompt_ids(struct generation *generation) {
     return result == KMOE_UNSUPPORTED ? EXIT_SUCCESS : exit_status(call, result);
 }
 
-static bool open_output(struct generation *generation) {
+static bool open_output(struct generate_request *generation) {
     const struct generate_options *options = generation->call->options;
     struct error *error = generation->call->error;
     if (generation->request.logprobs) generation->logprobs = json_object_new_array();
@@ -147,7 +147,7 @@ static struct json_object *logprob_json(int32_t id, float logprob) {
     return object;
 }
 
-static void collect_token(struct generation *generation, const struct kmoe_token *token) {
+static void collect_token(struct generate_request *generation, const struct kmoe_token *token) {
     json_object_array_add(generation->tokens, json_object_new_int(token->id));
     if (!generation->logprobs) return;
     struct json_object *entry = logprob_json(token->id, token->logprob), *top = json_object_new_array();
@@ -158,7 +158,7 @@ static void collect_token(struct generation *generation, const struct kmoe_token
 }
 
 static bool on_token(void *context, const struct kmoe_token *token) {
-    struct generation *generation = context;
+    struct generate_request *generation = context;
     if (generation->tokens) collect_token(generation, token);
     if (generation->output.decoder)
         output_token(&generation->output, token->id);
@@ -167,7 +167,7 @@ static bool on_token(void *context, const struct kmoe_token *token) {
     return flush_output(generation->call->error);
 }
 
-static void print_json(const struct generation *generation, const struct kmoe_outcome *outcome) {
+static void print_json(const struct generate_request *generation, const struct kmoe_outcome *outcome) {
     struct json_object *object = json_object_new_object();
     json_object_object_add(object, "tokens", json_object_get(generation->tokens));
     json_object_object_add(object, "text", json_object_new_string_len(generation->text, (int)generation->text_length));
@@ -197,7 +197,7 @@ static void print_stats(const struct kmoe_outcome *outcome) {
     fputc('\n', stderr);
 }
 
-static int stream_reply(struct generation *generation) {
+static int stream_reply(struct generate_request *generation) {
     const struct invocation *call = generation->call;
     const struct generate_options *options = call->options;
     if (!open_output(generation)) return EXIT_FAILURE;
@@ -222,7 +222,7 @@ static int run_generate(const struct invocation *call) {
     if (options->json && options->ids) return usage_error(call, "choose one of --json and --ids");
     if ((options->logprobs || options->top_logprobs) && !options->json)
         return usage_error(call, "log-probabilities are shown only with --json");
-    struct generation generation = {.call = call};
+    struct generate_request generation = {.call = call};
     int status = build_request(&generation);
     if (!status) status = options->tokens ? read_prompt_ids(&generation) : read_prompt_text(&generation);
     if (!status) status = stream_reply(&generation);

@@ -100,7 +100,7 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
     if (!settings.max_memory_bytes)
         settings.max_memory_bytes = MAX(DEFAULT_MEMORY_BYTES, DEFAULT_MEMORY_BODIES * options->most_body_bytes);
     int listener = address_listen(address, error);
-    struct server *server = listener < 0 ? NULL : http_server_start(gateway, &settings, listener, error);
+    struct http_server *server = listener < 0 ? NULL : http_server_start(gateway, &settings, listener, error);
     if (!server) return false;
     struct address_text url = address_url(address);
     log_info("listening on %s (the web page; OpenAI's clients add /v1)%s", url.text,

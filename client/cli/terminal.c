@@ -43,8 +43,8 @@ void terminal_write(struct span text, FILE *stream) {
     fwrite(bytes + plain, 1, text.length - plain, stream);
 }
 
-struct excerpt excerpt(const char *text) {
-    struct excerpt out;
+struct terminal_excerpt excerpt(const char *text) {
+    struct terminal_excerpt out;
     snprintf(out.text, sizeof out.text, "%s", text ? text : "");
     for (char *at = out.text; *at; at++)
         if (*at < ' ' || *at > '~') *at = '?';
@@ -59,8 +59,8 @@ static void sample(struct meter *meter, double now, int64_t done) {
     meter->done = done;
 }
 
-static struct excerpt figures(const struct meter *meter, int64_t total) {
-    struct excerpt out;
+static struct terminal_excerpt figures(const struct meter *meter, int64_t total) {
+    struct terminal_excerpt out;
     double rate = meter->bytes / meter->seconds, left = (double)(total - meter->done) / rate;
     int used = snprintf(out.text, sizeof out.text, "%.0f%%, %s of %s", floor(100 * (double)meter->done / (double)total),
                         size_format(meter->done).text, size_format(total).text);

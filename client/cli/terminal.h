@@ -12,12 +12,12 @@ bool terminal_has_colour(FILE *stream);
 /* Writes UTF-8 text with a visible sign for each control character but tab and line feed. A CR is left out. */
 void terminal_write(struct span text, FILE *stream);
 
-struct excerpt {
+struct terminal_excerpt {
     char text[300];
 };
 
 /* The start of a text for a message, with "?" for all but printable ASCII. NULL counts as empty. */
-struct excerpt excerpt(const char *text);
+struct terminal_excerpt excerpt(const char *text);
 
 /* Progress on standard error: a bar on a terminal, and an occasional line elsewhere. It starts as zeros. */
 struct meter {

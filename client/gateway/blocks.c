@@ -10,7 +10,7 @@ static bool start_block(struct generation *generation, enum block_kind kind, con
     size_t index = generation->blocks.count;
     if (index) hooks->stop(generation, index - 1);
     if (index && kind != BLOCK_CALL) generation_keep(generation, ITEM_BYTES);
-    if (!array_append(&generation->blocks, &(struct block){.kind = kind}, 1, sizeof(struct block),
+    if (!array_append(&generation->blocks, &(struct reply_block){.kind = kind}, 1, sizeof(struct reply_block),
                       &(struct error){""})) {
         run_out_of_memory(generation);
         return false;
@@ -52,7 +52,7 @@ void blocks_end(struct generation *generation, const struct block_hooks *hooks) 
 
 void blocks_free(struct generation *generation) {
     for (size_t i = 0; i < generation->blocks.count; i++) {
-        struct block *block = block_at(generation, i);
+        struct reply_block *block = block_at(generation, i);
         array_free(&block->text);
         json_object_put(block->call_id);
         json_object_put(block->name);

@@ -67,7 +67,7 @@ const struct builtin_tool *builtin_tool_find(enum api api, struct json_object *t
     return NULL;
 }
 
-bool builtin_tool_refuse(const struct place *tool, struct fault *fault) {
+bool builtin_tool_refuse(const struct json_field *tool, struct fault *fault) {
     return refuse_unsupported(
         tool, fault,
         "has the type %.60s, which is unknown or needs a model that can see; remove it, or give a "

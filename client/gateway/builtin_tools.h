@@ -15,7 +15,7 @@ struct builtin_tool {
 
 /* NULL if the type is unknown, or needs a model that can see. Only a request's own list is refused for such a tool. */
 const struct builtin_tool *builtin_tool_find(enum api api, struct json_object *type);
-bool builtin_tool_refuse(const struct place *tool, struct fault *fault);
+bool builtin_tool_refuse(const struct json_field *tool, struct fault *fault);
 /* NULL unless `type` is that of such an item. */
 const struct builtin_tool *builtin_tool_of_item(struct json_object *type);
 

@@ -4,7 +4,7 @@
 #include "client/gateway/acceptor.h"
 #include "client/gateway/server.h"
 
-struct server {
+struct http_server {
     const struct gateway *gateway;
     struct server_settings settings;
     struct MHD_Daemon *daemon;
@@ -14,8 +14,8 @@ struct server {
     int stopping; /* an eventfd, readable from then on */
 };
 
-struct call {
-    struct server *server;
+struct http_call {
+    struct http_server *server;
     struct MHD_Connection *connection;
     int socket;
     double start;
@@ -35,29 +35,29 @@ struct call {
     bool direct;      /* the response bypasses libmicrohttpd, and the connection then closes */
     bool delivered;   /* such a response went out whole */
 
-    struct exchange exchange;
+    struct daemon_exchange exchange;
 };
 
 #define STATUS_LINE_START "HTTP/1.1 "
 
-static inline const char *call_header(const struct call *call, const char *name) {
+static inline const char *call_header(const struct http_call *call, const char *name) {
     return MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND, name);
 }
 
-static inline bool call_enter(const struct call *call, enum connection_phase phase) {
+static inline bool call_enter(const struct http_call *call, enum connection_phase phase) {
     return acceptor_enter(call->server->acceptor, call->connection, phase);
 }
 
 enum news { NEWS_NONE, NEWS_BYTES, NEWS_END, NEWS_CLIENT_LEFT };
 
 /* Waits for room and starts the exchange. NEWS_NONE once it runs, and NEWS_END with a fault. */
-enum news call_start_exchange(struct call *call);
+enum news call_start_exchange(struct http_call *call);
 /* Waits until the exchange has something. */
-enum news call_await_exchange(struct call *call);
+enum news call_await_exchange(struct http_call *call);
 
 /* Answers a request that has been read, or refused. It returns once the status is known, or if the response is direct,
  * at its end. */
-enum MHD_Result call_respond(struct call *call);
+enum MHD_Result call_respond(struct http_call *call);
 
 /* `status` is the one that counts: a stream's may be that of the error in its middle. */
-void call_log(const struct call *call, int status);
+void call_log(const struct http_call *call, int status);

@@ -7,8 +7,8 @@
 
 enum { DESCRIPTION_COPIES = 3 }; /* one tool can be described any number of times, so the body's size is no bound */
 
-struct json_object *catalog_function(const struct place *tool, const char *schema, struct fault *fault) {
-    struct place description = place_member(tool, "description"), parameters = place_member(tool, schema);
+struct json_object *catalog_function(const struct json_field *tool, const char *schema, struct fault *fault) {
+    struct json_field description = place_member(tool, "description"), parameters = place_member(tool, schema);
     struct json_object *name;
     if (!place_string(tool, "name", &name, fault) || !place_allow(&description, json_type_string, fault) ||
         !place_allow(&parameters, json_type_object, fault))
@@ -29,7 +29,7 @@ void function_extend_description(struct json_object *function, const char *label
     free(whole);
 }
 
-bool tool_is_direct(const struct place *tool) {
+bool tool_is_direct(const struct json_field *tool) {
     struct json_object *callers = json_member(tool->value, "allowed_callers");
     for (size_t i = 0; i < json_count(callers); i++)
         if (json_says(json_object_array_get_idx(callers, i), "direct")) return true;
@@ -40,7 +40,7 @@ static struct json_object *as_tool(struct json_object *function) {
     return OBJECT("type", json_string("function"), "function", function);
 }
 
-bool catalog_add(struct transcript *transcript, struct json_object *function, const struct place *tool,
+bool catalog_add(struct transcript *transcript, struct json_object *function, const struct json_field *tool,
                  const char *schema, enum tool_listing listing) {
     struct order *order = transcript->order;
     struct json_object *examples = json_member(tool->value, "input_examples"),
@@ -64,8 +64,8 @@ bool catalog_add(struct transcript *transcript, struct json_object *function, co
     return ok;
 }
 
-bool catalog_describe(struct transcript *transcript, enum role role, struct json_object *name,
-                      const struct place *from) {
+bool catalog_describe(struct transcript *transcript, enum message_role role, struct json_object *name,
+                      const struct json_field *from) {
     struct json_object *function = json_member(transcript->functions, json_text(name).bytes);
     if (!function)
         return transcript_print(transcript, role, from, "The tool %s is not available.", json_text(name).bytes);
@@ -75,7 +75,7 @@ bool catalog_describe(struct transcript *transcript, enum role role, struct json
     return transcript_print(transcript, role, from, "You can now call this tool like the others: %s", text.bytes);
 }
 
-bool catalog_withdraw(struct transcript *transcript, struct json_object *name, const struct place *from) {
+bool catalog_withdraw(struct transcript *transcript, struct json_object *name, const struct json_field *from) {
     EXTEND(transcript->withdrawn, json_text(name).bytes, TRUTH(true));
     return transcript_print(transcript, ROLE_SYSTEM, from, "The tool %s is no longer available.",
                             json_text(name).bytes);

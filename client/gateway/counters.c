@@ -3,7 +3,7 @@
 
 #include "client/gateway/acceptor.h"
 
-void counters_add(struct counters *counters, const struct exchange *exchange, int status, double start) {
+void counters_add(struct counters *counters, const struct daemon_exchange *exchange, int status, double start) {
     counters->answers[exchange->admission.route - routes][status - MIN_STATUS]++;
     counters->prompt_tokens += exchange->tally.prompt_tokens;
     counters->cached_tokens += exchange->tally.cached_tokens;

@@ -16,5 +16,5 @@ struct counters {
 };
 
 /* For an exchange that began at `start` and has ended. */
-void counters_add(struct counters *counters, const struct exchange *exchange, int status, double start);
+void counters_add(struct counters *counters, const struct daemon_exchange *exchange, int status, double start);
 void counters_print(const struct counters *counters, bool daemon_up, FILE *out);

@@ -37,7 +37,7 @@ static int64_t beyond(size_t bytes, size_t own) {
     return bytes > own ? (int64_t)(bytes - own) : 0;
 }
 
-bool exchange_add_body(struct exchange *exchange, struct span bytes) {
+bool exchange_add_body(struct daemon_exchange *exchange, struct span bytes) {
     int64_t total = beyond(exchange->body.count + bytes.length, OWN_BODY_BYTES);
     if (!claim_set(&exchange->claim, RESOURCE_BODY_BYTES, total, 0))
         return claim_refuse(&exchange->claim, RESOURCE_BODY_BYTES, total, &exchange->fault);
@@ -45,7 +45,7 @@ bool exchange_add_body(struct exchange *exchange, struct span bytes) {
            refuse_memory(&exchange->fault);
 }
 
-void exchange_drop_body(struct exchange *exchange) {
+void exchange_drop_body(struct daemon_exchange *exchange) {
     struct memory_account *account = memory_account_swap(NULL);
     array_free(&exchange->body);
     memory_account_swap(account);
@@ -53,7 +53,7 @@ void exchange_drop_body(struct exchange *exchange) {
 }
 
 /* The prompt's part is a guess. It is capped, so that it refuses nobody and two large requests can run side by side. */
-bool exchange_estimate(struct exchange *exchange, struct memory_estimate *estimate) {
+bool exchange_estimate(struct daemon_exchange *exchange, struct memory_estimate *estimate) {
     size_t text = exchange->body.count, tree = json_tree_bytes(span_of_array(&exchange->body));
     bool converted = api_is_converted(exchange->admission.route->api);
     exchange->copy_bytes = TEXT_COPIES * text + (converted ? CONVERTED_TREES * (tree - text) : 0);
@@ -65,7 +65,7 @@ bool exchange_estimate(struct exchange *exchange, struct memory_estimate *estima
     return certain <= ceiling || claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, certain, &exchange->fault);
 }
 
-static bool hold_memory(struct exchange *exchange, size_t bytes) {
+static bool hold_memory(struct daemon_exchange *exchange, size_t bytes) {
     if (!claim_set(&exchange->claim, RESOURCE_WORK_BYTES, beyond(bytes, OWN_WORK_BYTES), 0)) return false;
     exchange->memory.granted = MAX(bytes, OWN_WORK_BYTES);
     return true;
@@ -73,23 +73,24 @@ static bool hold_memory(struct exchange *exchange, size_t bytes) {
 
 /* It never waits, since requests that hold memory could then wait for each other. */
 static bool grant(struct memory_account *account) {
-    struct exchange *exchange = (struct exchange *)((char *)account - offsetof(struct exchange, memory));
+    struct daemon_exchange *exchange =
+        (struct daemon_exchange *)((char *)account - offsetof(struct daemon_exchange, memory));
     size_t wanted = account->used + GRANT_BYTES;
     return hold_memory(exchange, wanted) ||
            claim_refuse(&exchange->claim, RESOURCE_WORK_BYTES, beyond(wanted, OWN_WORK_BYTES), &exchange->fault);
 }
 
-void exchange_settle(struct exchange *exchange) {
+void exchange_settle(struct daemon_exchange *exchange) {
     hold_memory(exchange, exchange->memory.used);
 }
 
-void exchange_keep_only_answer(struct exchange *exchange) {
+void exchange_keep_only_answer(struct daemon_exchange *exchange) {
     exchange_drop_body(exchange);
     hold_memory(exchange, MIN(exchange->answer_size, exchange->memory.granted));
 }
 
 static void *answer(void *context) {
-    struct exchange *exchange = context;
+    struct daemon_exchange *exchange = context;
     size_t reserved = (size_t)exchange->claim.held[RESOURCE_WORK_BYTES];
     exchange->memory = (struct memory_account){.granted = OWN_WORK_BYTES + reserved, .grant = grant};
     memory_account_swap(&exchange->memory);
@@ -105,7 +106,7 @@ static void *answer(void *context) {
     return NULL;
 }
 
-static int start_thread(struct exchange *exchange) {
+static int start_thread(struct daemon_exchange *exchange) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -116,7 +117,7 @@ static int start_thread(struct exchange *exchange) {
 
 /* Each request has a connection of its own to the daemon, so none meets what is left of another's, or of a daemon that
  * has gone. */
-bool exchange_start(struct exchange *exchange) {
+bool exchange_start(struct daemon_exchange *exchange) {
     exchange->client = connection_clone(exchange->gateway->client);
     int cause = exchange->client && !pipe2(exchange->stream, O_CLOEXEC) ? 0 : errno;
     if (!cause && (cause = start_thread(exchange))) {
@@ -130,11 +131,11 @@ bool exchange_start(struct exchange *exchange) {
                   strerror(cause));
 }
 
-void exchange_interrupt(struct exchange *exchange) {
+void exchange_interrupt(struct daemon_exchange *exchange) {
     kmoe_interrupt(exchange->client);
 }
 
-void exchange_join(struct exchange *exchange) {
+void exchange_join(struct daemon_exchange *exchange) {
     if (!exchange->running) return;
     exchange->running = false;
     close(exchange->stream[0]);
@@ -145,7 +146,7 @@ void exchange_join(struct exchange *exchange) {
     claim_set(&exchange->claim, RESOURCE_MONITORS, 0, 0);
 }
 
-void exchange_answer(struct exchange *exchange, int status, struct json_object *value) {
+void exchange_answer(struct daemon_exchange *exchange, int status, struct json_object *value) {
     struct span text = json_written(value);
     free(exchange->answer);
     exchange->answer = strdup(text.bytes);
@@ -155,7 +156,7 @@ void exchange_answer(struct exchange *exchange, int status, struct json_object *
     json_object_put(value);
 }
 
-void exchange_send(struct exchange *exchange, struct span bytes) {
+void exchange_send(struct daemon_exchange *exchange, struct span bytes) {
     exchange->streamed = true;
     while (bytes.length && !exchange->reader_left) {
         ssize_t written = write(exchange->stream[1], bytes.bytes, bytes.length);
@@ -165,7 +166,7 @@ void exchange_send(struct exchange *exchange, struct span bytes) {
     exchange->last_sent = clock_seconds();
 }
 
-void exchange_send_event(struct exchange *exchange, const char *name, struct json_object *value) {
+void exchange_send_event(struct daemon_exchange *exchange, const char *name, struct json_object *value) {
     char *event;
     const char *data = json_written(value).bytes;
     int length =

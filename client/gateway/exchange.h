@@ -19,13 +19,13 @@ struct gateway {
     uint32_t max_tokens; /* the one among them, or 0 */
 };
 
-struct tally {
+struct token_usage {
     uint64_t prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens;
     double prefill_seconds, decode_seconds;
 };
 
 /* From exchange_start until exchange_join, the members below `stream` belong to the exchange's thread. */
-struct exchange {
+struct daemon_exchange {
     const struct gateway *gateway;
     struct admission admission;
     bool expert_counts;
@@ -48,7 +48,7 @@ struct exchange {
     bool streamed;
     double last_sent; /* when the stream last got something */
     bool reader_left;
-    struct tally tally;
+    struct token_usage tally;
     double first_token; /* when it came, or 0 */
 };
 
@@ -58,23 +58,23 @@ struct memory_estimate {
 };
 
 /* These three set the fault if they fail. */
-bool exchange_add_body(struct exchange *exchange, struct span bytes);
+bool exchange_add_body(struct daemon_exchange *exchange, struct span bytes);
 /* For a whole body. */
-bool exchange_estimate(struct exchange *exchange, struct memory_estimate *estimate);
-bool exchange_start(struct exchange *exchange);
+bool exchange_estimate(struct daemon_exchange *exchange, struct memory_estimate *estimate);
+bool exchange_start(struct daemon_exchange *exchange);
 /* Cancels what the daemon is doing for it. The answer then says that the gateway is stopping. */
-void exchange_interrupt(struct exchange *exchange);
+void exchange_interrupt(struct daemon_exchange *exchange);
 /* Ends the stream, if it has not ended, and waits for the thread. */
-void exchange_join(struct exchange *exchange);
+void exchange_join(struct daemon_exchange *exchange);
 /* Once no thread runs: gives back all but the answer's memory and the connection. */
-void exchange_keep_only_answer(struct exchange *exchange);
+void exchange_keep_only_answer(struct daemon_exchange *exchange);
 
 /* For the exchange's thread: frees the body, and gives back the memory that was reserved but is not in use. */
-void exchange_drop_body(struct exchange *exchange);
-void exchange_settle(struct exchange *exchange);
+void exchange_drop_body(struct daemon_exchange *exchange);
+void exchange_settle(struct daemon_exchange *exchange);
 
 /* These are for the exchange's thread, and take over `value`. */
-void exchange_answer(struct exchange *exchange, int status, struct json_object *value);
+void exchange_answer(struct daemon_exchange *exchange, int status, struct json_object *value);
 /* `name` may be NULL. */
-void exchange_send_event(struct exchange *exchange, const char *name, struct json_object *value);
-void exchange_send(struct exchange *exchange, struct span bytes);
+void exchange_send_event(struct daemon_exchange *exchange, const char *name, struct json_object *value);
+void exchange_send(struct daemon_exchange *exchange, struct span bytes);

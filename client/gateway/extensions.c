@@ -106,8 +106,8 @@ static bool is_neutral(struct json_object *value, const char *listed) {
     return found;
 }
 
-static bool check_neutral(const struct place *body, const struct extension *extension, struct fault *fault) {
-    struct place place = place_member(body, extension->name);
+static bool check_neutral(const struct json_field *body, const struct extension *extension, struct fault *fault) {
+    struct json_field place = place_member(body, extension->name);
     if (is_neutral(place.value, extension->neutral)) return true;
     place_blame(&place, fault, "unsupported_parameter", "is not supported; %s", extension->remedy);
     return false;
@@ -120,7 +120,7 @@ static bool lists(struct json_object *list, const char *word) {
 }
 
 /* llama-server's list of the samplers that apply. Their order is the daemon's. */
-static bool read_samplers(struct order *order, const struct place *body, struct fault *fault) {
+static bool read_samplers(struct order *order, const struct json_field *body, struct fault *fault) {
     static const struct {
         const char *sampler, *member;
         int off;
@@ -131,7 +131,7 @@ static bool read_samplers(struct order *order, const struct place *body, struct 
                    {"penalties", "repetition_penalty", 1},
                    {"penalties", "presence_penalty", 0},
                    {"penalties", "frequency_penalty", 0}};
-    struct place samplers = place_member(body, "samplers");
+    struct json_field samplers = place_member(body, "samplers");
     if (!place_allow(&samplers, json_type_array, fault)) return false;
     for (size_t i = 0; json_count(samplers.value) && i < sizeof members / sizeof *members; i++)
         if (!lists(samplers.value, members[i].sampler))
@@ -143,7 +143,7 @@ static bool read_samplers(struct order *order, const struct place *body, struct 
 }
 
 bool read_extensions(struct order *order, enum api api, struct fault *fault) {
-    const struct place body = {.value = order->body};
+    const struct json_field body = {.value = order->body};
     for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
         if (!check_neutral(&body, &refused[i], fault)) return false;
     /* A plain prompt always gets the model's BOS, and a chat only what its template writes. */

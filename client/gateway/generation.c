@@ -81,9 +81,9 @@ static bool describe_prompt(struct generation *generation) {
 
 /* A salt is the digest of the gateway's own, the key and the request's, so no choice of the last reaches another key's
  * prefixes. With neither key nor salt, the request shares prefixes with the daemon's other clients. */
-static void set_tenant(struct exchange *exchange, struct span cache_salt) {
+static void set_tenant(struct daemon_exchange *exchange, struct span cache_salt) {
     struct request_settings *settings = &exchange->client->settings;
-    const struct identity *identity = &exchange->admission.identity;
+    const struct client_identity *identity = &exchange->admission.identity;
     const struct span parts[] = {{(const char *)identity->digest.bytes, DIGEST_BYTES},
                                  {(const char *)settings->salt, settings->salt_size},
                                  cache_salt};
@@ -92,7 +92,7 @@ static void set_tenant(struct exchange *exchange, struct span cache_salt) {
 }
 
 static bool read_order(struct generation *generation, enum api api, bool counting) {
-    struct exchange *exchange = generation->exchange;
+    struct daemon_exchange *exchange = generation->exchange;
     struct fault fault = {0};
     bool ok = memory_take(exchange->copy_bytes) &&
               order_read(&generation->order, api, counting, span_of_array(&exchange->body), &fault) &&
@@ -104,12 +104,12 @@ static bool read_order(struct generation *generation, enum api api, bool countin
     return ok;
 }
 
-void generation_answer(struct exchange *exchange) {
-    static const struct writer *const writers[] = {[API_CHAT] = &chat_writer,
-                                                   [API_COMPLETIONS] = &completions_writer,
-                                                   [API_RESPONSES] = &responses_writer,
-                                                   [API_MESSAGES] = &messages_writer,
-                                                   [API_INFILL] = &infill_writer};
+void generation_answer(struct daemon_exchange *exchange) {
+    static const struct reply_writer *const writers[] = {[API_CHAT] = &chat_writer,
+                                                         [API_COMPLETIONS] = &completions_writer,
+                                                         [API_RESPONSES] = &responses_writer,
+                                                         [API_MESSAGES] = &messages_writer,
+                                                         [API_INFILL] = &infill_writer};
     enum api api = exchange->admission.route->api;
     bool counting = exchange->admission.action != ACTION_GENERATE;
     struct reply_state no_reply = {0};

@@ -11,7 +11,7 @@ enum { ITEM_BYTES = 2048 };
 enum block_kind { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL };
 
 /* A stretch of a reply that is of one kind, as Anthropic's content blocks and the Responses API's items are. */
-struct block {
+struct reply_block {
     enum block_kind kind;
     struct array text;                             /* bytes; a call's arguments */
     struct json_object *call_id, *name, *logprobs; /* owned, or NULL */
@@ -31,13 +31,13 @@ struct reply_state {
 };
 
 struct generation {
-    struct exchange *exchange;
-    const struct writer *writer;
+    struct daemon_exchange *exchange;
+    const struct reply_writer *writer;
     struct order order;
     char id[25]; /* random hexadecimal digits */
     time_t created;
     struct reply_state *reply; /* the one that the writer is being called for */
-    struct tally before_batch;
+    struct token_usage before_batch;
     int unfinished;         /* replies that the writer has yet to close */
     size_t overflow_tokens; /* of a prompt that the context cannot hold, or 0 */
 
@@ -50,7 +50,7 @@ struct generation {
 };
 
 /* The order of calls is (open, take..., close) for each reply, and then finish. Those of several replies interleave. */
-struct writer {
+struct reply_writer {
     void (*open)(struct generation *generation);
     void (*take)(struct generation *generation, const struct chat_event *event);
     void (*close)(struct generation *generation, const struct chat_reply *reply);
@@ -60,7 +60,7 @@ struct writer {
     void (*break_off)(struct generation *generation);
 };
 
-extern const struct writer chat_writer, completions_writer, responses_writer, messages_writer, infill_writer;
+extern const struct reply_writer chat_writer, completions_writer, responses_writer, messages_writer, infill_writer;
 
 /* write_chat.c, for /infill too. */
 struct json_object *timings_json(const struct generation *generation);
@@ -72,7 +72,7 @@ void generation_send_error(struct generation *generation);
 bool responses_ask_to_compact(struct generation *generation);
 
 /* For ACTION_GENERATE, ACTION_COUNT and ACTION_TEMPLATE. */
-void generation_answer(struct exchange *exchange);
+void generation_answer(struct daemon_exchange *exchange);
 
 /* generation_batch.c */
 bool generation_run(struct generation *generation);
@@ -109,6 +109,6 @@ void blocks_take(struct generation *generation, const struct chat_event *event, 
 void blocks_end(struct generation *generation, const struct block_hooks *hooks);
 void blocks_free(struct generation *generation);
 
-static inline struct block *block_at(const struct generation *generation, size_t index) {
-    return (struct block *)generation->blocks.items + index;
+static inline struct reply_block *block_at(const struct generation *generation, size_t index) {
+    return (struct reply_block *)generation->blocks.items + index;
 }

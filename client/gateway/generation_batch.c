@@ -34,7 +34,7 @@ static struct generation *open_reply(struct reply_state *reply) {
 
 static bool on_event(void *context, const struct chat_event *event) {
     struct generation *generation = open_reply(context);
-    struct exchange *exchange = generation->exchange;
+    struct daemon_exchange *exchange = generation->exchange;
     if (event->kind != CHAT_WAITING && !(event->kind == CHAT_REASONING && generation->order.hides_reasoning)) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
         if (event->kind == CHAT_CALL) generation_keep(generation, ITEM_BYTES);
@@ -48,7 +48,7 @@ static bool on_event(void *context, const struct chat_event *event) {
 
 /* Agents know these two wordings, and shorten their history when they meet them. */
 static void explain_length(struct generation *generation, size_t tokens) {
-    struct exchange *exchange = generation->exchange;
+    struct daemon_exchange *exchange = generation->exchange;
     const struct kmoe_status *status;
     if (kmoe_status(exchange->client, &status) || !status->context) return;
     generation->overflow_tokens = tokens;
@@ -75,7 +75,7 @@ static bool explain(struct generation *generation, struct chat_failure *failure,
  */
 static void add_up(struct reply_state *state, const struct chat_reply *reply) {
     struct generation *generation = state->generation;
-    struct tally *tally = &generation->exchange->tally;
+    struct token_usage *tally = &generation->exchange->tally;
     if (state->counted) return;
     state->counted = true;
     if (!(state->index % generation->order.choices)) {
@@ -117,7 +117,7 @@ struct chat_turn *generation_prepare(struct generation *generation, size_t promp
 
 /* Takes the replies from `first` on, as many as memory allows and at least one. Those of one prompt share a turn. */
 static bool fill_batch(struct generation *generation, struct reply_batch *batch, int first, size_t room) {
-    struct exchange *exchange = generation->exchange;
+    struct daemon_exchange *exchange = generation->exchange;
     int choices = generation->order.choices;
     size_t allowance = (size_t)claim_ceiling(&exchange->claim, RESOURCE_WORK_BYTES) / BATCH_MEMORY_SHARES;
     size_t limit = SIZE_MAX;

@@ -36,12 +36,12 @@ struct digest digest_of(const struct span *parts, size_t count) {
 }
 
 /* Digests all have one length, so that comparing them tells nothing of a key's. */
-static struct identity identify(const struct guard *guard, struct span key) {
-    struct identity identity = {.digest = digest_of(&key, 1)};
+static struct client_identity identify(const struct guard *guard, struct span key) {
+    struct client_identity identity = {.digest = digest_of(&key, 1)};
     const struct digest *known = guard->keys.items;
     for (size_t i = 0; i < guard->keys.count; i++)
         identity.key |= (i + 1) * (size_t)memeql_sec(&identity.digest, &known[i], sizeof *known);
-    return identity.key ? identity : (struct identity){0};
+    return identity.key ? identity : (struct client_identity){0};
 }
 
 bool guard_add_key(struct guard *guard, struct span key, struct error *error) {
@@ -126,7 +126,7 @@ static bool is_known_host(const struct guard *guard, const char *host) {
            same_name(name, guard->own_names[1]);
 }
 
-bool guard_host(const struct guard *guard, const struct head *head, struct fault *fault) {
+bool guard_host(const struct guard *guard, const struct request_head *head, struct fault *fault) {
     /* A browser always sends one. */
     if (!head->host || is_known_host(guard, head->host)) return true;
     return refuse(fault, 403, "host_not_allowed",
@@ -136,12 +136,12 @@ bool guard_host(const struct guard *guard, const struct head *head, struct fault
 }
 
 /* Behind a proxy, the scheme may be https. */
-static bool is_own_origin(const struct head *head) {
+static bool is_own_origin(const struct request_head *head) {
     size_t scheme = !strncmp(head->origin, "http://", 7) ? 7 : !strncmp(head->origin, "https://", 8) ? 8 : 0;
     return scheme && same_name(span_of(head->origin + scheme), head->host);
 }
 
-bool guard_origin(const struct guard *guard, const struct head *head, bool *foreign, struct fault *fault) {
+bool guard_origin(const struct guard *guard, const struct request_head *head, bool *foreign, struct fault *fault) {
     *foreign = false;
     if (!head->origin || is_own_origin(head)) return true;
     for (int i = 0; i < guard->origins.count && *head->origin && is_printable(span_of(head->origin)); i++) {
@@ -154,7 +154,8 @@ bool guard_origin(const struct guard *guard, const struct head *head, bool *fore
                   head->origin);
 }
 
-bool guard_key(const struct guard *guard, const struct head *head, struct identity *identity, struct fault *fault) {
+bool guard_key(const struct guard *guard, const struct request_head *head, struct client_identity *identity,
+               struct fault *fault) {
     const char *bearer =
         head->authorization && !strncasecmp(head->authorization, "Bearer ", 7) ? head->authorization + 7 : NULL;
     *identity = identify(guard, trimmed(span_of(bearer ? bearer : "")));

@@ -5,7 +5,7 @@
 #include "proto/support/option.h"
 
 /* A request's line and the headers that matter. Those that are absent are NULL. */
-struct head {
+struct request_head {
     const char *method, *path;
     const char *host, *origin, *authorization, *api_key;
     const char *content_length, *content_encoding, *anthropic_version;
@@ -18,7 +18,7 @@ struct digest {
 };
 
 /* Whose request it is. All zero without a valid key. */
-struct identity {
+struct client_identity {
     size_t key; /* counts from 1 */
     struct digest digest;
 };
@@ -40,9 +40,10 @@ bool guard_add_keys(struct guard *guard, struct span text, struct error *error);
 bool guard_check_lists(const struct guard *guard, struct error *error);
 void guard_free(struct guard *guard);
 
-bool guard_host(const struct guard *guard, const struct head *head, struct fault *fault);
+bool guard_host(const struct guard *guard, const struct request_head *head, struct fault *fault);
 /* `*foreign` says whether the request comes from another site that is allowed, and so needs CORS headers. */
-bool guard_origin(const struct guard *guard, const struct head *head, bool *foreign, struct fault *fault);
+bool guard_origin(const struct guard *guard, const struct request_head *head, bool *foreign, struct fault *fault);
 /* Of two valid keys, the one in Authorization counts. */
-bool guard_key(const struct guard *guard, const struct head *head, struct identity *identity, struct fault *fault);
+bool guard_key(const struct guard *guard, const struct request_head *head, struct client_identity *identity,
+               struct fault *fault);
 bool guard_body(const struct guard *guard, uint64_t bytes, struct fault *fault);

@@ -17,9 +17,9 @@ static void escape(const char *text, char *out, size_t size) {
     out[used] = 0;
 }
 
-void call_log(const struct call *call, int status) {
-    const struct exchange *exchange = &call->exchange;
-    const struct tally *tally = &exchange->tally;
+void call_log(const struct http_call *call, int status) {
+    const struct daemon_exchange *exchange = &call->exchange;
+    const struct token_usage *tally = &exchange->tally;
     if (status < 400 && call->server->settings.quiet) return;
     char peer[NI_MAXHOST] = "?", line[4 * sizeof call->line + 5], tokens[128] = "", reason[1024];
     getnameinfo(MHD_get_connection_info(call->connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr,

@@ -11,7 +11,7 @@
 
 enum { ADVISED_OUTPUT_TOKENS = 32000 };
 
-static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **reply) {
+static enum kmoe_result ask_status(struct daemon_exchange *exchange, Kmoe__Reply **reply) {
     Kmoe__StatusRequest body = KMOE__STATUS_REQUEST__INIT;
     body.expert_counts = exchange->expert_counts;
     Kmoe__Request request = KMOE__REQUEST__INIT;
@@ -22,7 +22,7 @@ static enum kmoe_result ask_status(struct exchange *exchange, Kmoe__Reply **repl
 
 /* It needs no key, so it names no path and no model. A fault may name both, and is told only to who could read /status.
  */
-static void answer_health(struct exchange *exchange, enum kmoe_result result, const Kmoe__Status *status) {
+static void answer_health(struct daemon_exchange *exchange, enum kmoe_result result, const Kmoe__Status *status) {
     bool ready = status && status->state == KMOE__STATUS__STATE__READY;
     if (status && *status->fault) {
         bool trusted = exchange->admission.identity.key || !exchange->gateway->guard.keys.count;
@@ -41,7 +41,7 @@ static void answer_health(struct exchange *exchange, enum kmoe_result result, co
     exchange_answer(exchange, ready ? 200 : 503, answer);
 }
 
-static void answer_metrics(struct exchange *exchange, const Kmoe__Status *status) {
+static void answer_metrics(struct daemon_exchange *exchange, const Kmoe__Status *status) {
     FILE *out = open_memstream(&exchange->answer, &exchange->answer_size);
     if (out && status) metrics_print(status, out);
     if (out) counters_print(exchange->gateway->counters, status, out);
@@ -75,7 +75,7 @@ static struct json_object *model_json(const struct gateway *gateway, const Kmoe_
                          WHOLE(status->model->vocabulary)));
 }
 
-static void answer_models(struct exchange *exchange, const Kmoe__Status *status) {
+static void answer_models(struct daemon_exchange *exchange, const Kmoe__Status *status) {
     if (!status->model) {
         fault_from_result(&exchange->fault, KMOE_NOT_READY, "the daemon is still starting; try again later");
         return;
@@ -88,7 +88,7 @@ static void answer_models(struct exchange *exchange, const Kmoe__Status *status)
                                  "first_id", SHARED(id), "last_id", SHARED(id)));
 }
 
-void monitor_answer(struct exchange *exchange) {
+void monitor_answer(struct daemon_exchange *exchange) {
     Kmoe__Reply *reply;
     enum kmoe_result result = ask_status(exchange, &reply);
     const Kmoe__Status *status = result ? NULL : reply->status;

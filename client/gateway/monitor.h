@@ -3,6 +3,6 @@
 
 #include "client/gateway/exchange.h"
 
-void monitor_answer(struct exchange *exchange);
+void monitor_answer(struct daemon_exchange *exchange);
 /* query.c. For ACTION_TOKENIZE, ACTION_DETOKENIZE and ACTION_PROPERTIES. */
-void query_answer(struct exchange *exchange);
+void query_answer(struct daemon_exchange *exchange);

@@ -20,7 +20,7 @@ bool order_read(struct order *order, enum api api, bool counting, struct span bo
         order_explain(order, &failure, fault);
         return false;
     }
-    const struct place whole = {.value = order->body}, salt = place_member(&whole, "cache_salt");
+    const struct json_field whole = {.value = order->body}, salt = place_member(&whole, "cache_salt");
     order->cache_salt = json_text(salt.value);
     return place_flag(&whole, "stream", &order->stream, fault) && place_allow(&salt, json_type_string, fault) &&
            readers[api](order, fault) && read_extensions(order, api, fault);

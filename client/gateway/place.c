@@ -5,19 +5,19 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-struct place place_member(const struct place *object, const char *name) {
-    struct place place = {.value = json_member(object->value, name)};
+struct json_field place_member(const struct json_field *object, const char *name) {
+    struct json_field place = {.value = json_member(object->value, name)};
     snprintf(place.path, sizeof place.path, "%s%s%s", object->path, *object->path ? "." : "", name);
     return place;
 }
 
-struct place place_item(const struct place *array, size_t index) {
-    struct place place = {.value = json_object_array_get_idx(array->value, index)};
+struct json_field place_item(const struct json_field *array, size_t index) {
+    struct json_field place = {.value = json_object_array_get_idx(array->value, index)};
     snprintf(place.path, sizeof place.path, "%s[%zu]", array->path, index);
     return place;
 }
 
-void place_blame(const struct place *place, struct fault *fault, const char *code, const char *format, ...) {
+void place_blame(const struct json_field *place, struct fault *fault, const char *code, const char *format, ...) {
     char rest[1024];
     va_list arguments;
     va_start(arguments, format);
@@ -35,7 +35,7 @@ static const char *type_name(enum json_type type) {
     return names[type];
 }
 
-bool place_require(const struct place *place, enum json_type type, struct fault *fault) {
+bool place_require(const struct json_field *place, enum json_type type, struct fault *fault) {
     if (json_object_is_type(place->value, type)) return true;
     if (place->value)
         place_blame(place, fault, "invalid_type", "must be %s, not %s", type_name(type),
@@ -45,12 +45,12 @@ bool place_require(const struct place *place, enum json_type type, struct fault 
     return false;
 }
 
-bool place_allow(const struct place *place, enum json_type type, struct fault *fault) {
+bool place_allow(const struct json_field *place, enum json_type type, struct fault *fault) {
     return !place->value || place_require(place, type, fault);
 }
 
-bool place_flag(const struct place *object, const char *name, bool *value, struct fault *fault) {
-    struct place place = place_member(object, name);
+bool place_flag(const struct json_field *object, const char *name, bool *value, struct fault *fault) {
+    struct json_field place = place_member(object, name);
     if (!place_allow(&place, json_type_boolean, fault)) return false;
     if (place.value) *value = json_object_get_boolean(place.value);
     return true;
@@ -60,8 +60,9 @@ static bool is_number(struct json_object *value) {
     return json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
 }
 
-bool place_whole(const struct place *object, const char *name, int least, int most, int *value, struct fault *fault) {
-    struct place place = place_member(object, name);
+bool place_whole(const struct json_field *object, const char *name, int least, int most, int *value,
+                 struct fault *fault) {
+    struct json_field place = place_member(object, name);
     if (!place.value) return true;
     double number = is_number(place.value) ? json_object_get_double(place.value) : NAN;
     if (!(number >= least && number <= most) || number != floor(number))
@@ -71,8 +72,8 @@ bool place_whole(const struct place *object, const char *name, int least, int mo
     return true;
 }
 
-bool place_string(const struct place *object, const char *name, struct json_object **value, struct fault *fault) {
-    struct place place = place_member(object, name);
+bool place_string(const struct json_field *object, const char *name, struct json_object **value, struct fault *fault) {
+    struct json_field place = place_member(object, name);
     *value = place.value;
     return place_require(&place, json_type_string, fault);
 }
@@ -83,9 +84,9 @@ static bool changes_nothing(struct json_object *value, double neutral) {
     return !json_count(value) && !json_object_get_boolean(value);
 }
 
-bool place_refuse_members(const struct place *object, const struct unsupported *table, struct fault *fault) {
+bool place_refuse_members(const struct json_field *object, const struct unsupported *table, struct fault *fault) {
     for (; table->name; table++) {
-        struct place place = place_member(object, table->name);
+        struct json_field place = place_member(object, table->name);
         if (changes_nothing(place.value, table->neutral)) continue;
         place_blame(&place, fault, "unsupported_parameter", "is not supported; %s", table->remedy);
         return false;

@@ -3,28 +3,29 @@
 
 #include "client/gateway/fault.h"
 
-struct place {
+struct json_field {
     struct json_object *value; /* borrowed; NULL if it is absent or null */
     char path[96];             /* as in "messages[2].content" */
 };
 
-struct place place_member(const struct place *object, const char *name);
-struct place place_item(const struct place *array, size_t index);
+struct json_field place_member(const struct json_field *object, const char *name);
+struct json_field place_item(const struct json_field *array, size_t index);
 
 /* A fault with status 400, whose message is the path, a space and the rest. All are false. */
-void place_blame(const struct place *place, struct fault *fault, const char *code, const char *format, ...)
+void place_blame(const struct json_field *place, struct fault *fault, const char *code, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 #define refuse_invalid(place, fault, ...) (place_blame(place, fault, "invalid_value", __VA_ARGS__), false)
 #define refuse_unsupported(place, fault, ...) (place_blame(place, fault, "unsupported_value", __VA_ARGS__), false)
 
-bool place_require(const struct place *place, enum json_type type, struct fault *fault);
+bool place_require(const struct json_field *place, enum json_type type, struct fault *fault);
 /* Likewise, but it may be absent. */
-bool place_allow(const struct place *place, enum json_type type, struct fault *fault);
+bool place_allow(const struct json_field *place, enum json_type type, struct fault *fault);
 
 /* These read a member of `object`. The first two leave `*value` alone if it is absent. */
-bool place_flag(const struct place *object, const char *name, bool *value, struct fault *fault);
-bool place_whole(const struct place *object, const char *name, int least, int most, int *value, struct fault *fault);
-bool place_string(const struct place *object, const char *name, struct json_object **value, struct fault *fault);
+bool place_flag(const struct json_field *object, const char *name, bool *value, struct fault *fault);
+bool place_whole(const struct json_field *object, const char *name, int least, int most, int *value,
+                 struct fault *fault);
+bool place_string(const struct json_field *object, const char *name, struct json_object **value, struct fault *fault);
 
 /* A member that would change the result, and that nothing here implements. A table ends with a NULL name. */
 struct unsupported {
@@ -32,4 +33,4 @@ struct unsupported {
     double neutral; /* the number that changes nothing; nor do false, "", [] and {} */
 };
 
-bool place_refuse_members(const struct place *object, const struct unsupported *table, struct fault *fault);
+bool place_refuse_members(const struct json_field *object, const struct unsupported *table, struct fault *fault);

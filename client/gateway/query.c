@@ -1,7 +1,7 @@
 /* The routes that ask about the model's text: /tokenize, /detokenize and /props. */
 #include "client/gateway/monitor.h"
 
-void query_answer(struct exchange *exchange) {
+void query_answer(struct daemon_exchange *exchange) {
     enum action action = exchange->admission.action;
     enum chat_query_kind kind = action == ACTION_TOKENIZE     ? CHAT_TOKENIZE
                                 : action == ACTION_DETOKENIZE ? CHAT_DETOKENIZE

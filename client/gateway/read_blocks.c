@@ -7,7 +7,7 @@ static bool starts_with(struct json_object *string, const char *start) {
     return !strncmp(json_text(string).bytes, start, strlen(start));
 }
 
-static bool read_tool(struct transcript *transcript, const struct place *tool, enum tool_listing listing) {
+static bool read_tool(struct transcript *transcript, const struct json_field *tool, enum tool_listing listing) {
     struct fault *fault = transcript->fault;
     struct json_object *type = json_member(tool->value, "type"), *function;
     if (!place_require(tool, json_type_object, fault)) return false;
@@ -30,7 +30,7 @@ static bool is_deferred(struct json_object *tool) {
 }
 
 /* Deferred tools are listed with the others where nothing but a hosted search could find them. */
-static bool read_tools(struct transcript *transcript, const struct place *tools) {
+static bool read_tools(struct transcript *transcript, const struct json_field *tools) {
     if (!place_allow(tools, json_type_array, transcript->fault)) return false;
     bool hosted_search = false, all_deferred = true;
     for (size_t i = 0; i < json_count(tools->value); i++) {
@@ -39,7 +39,7 @@ static bool read_tools(struct transcript *transcript, const struct place *tools)
         all_deferred = all_deferred && is_deferred(tool);
     }
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct place tool = place_item(tools, i);
+        struct json_field tool = place_item(tools, i);
         bool deferred = is_deferred(tool.value) && !hosted_search && !all_deferred;
         if (!read_tool(transcript, &tool, deferred ? TOOL_DEFERRED : TOOL_LISTED)) return false;
     }
@@ -54,29 +54,29 @@ static struct span without_billing_line(struct json_object *string) {
     return span_slice(text, end ? (size_t)(end + 1 - text.bytes) : text.length, text.length);
 }
 
-static bool add_text(struct transcript *transcript, enum role role, struct json_object *string,
-                     const struct place *from) {
+static bool add_text(struct transcript *transcript, enum message_role role, struct json_object *string,
+                     const struct json_field *from) {
     return transcript_text(transcript, role, role == ROLE_SYSTEM ? without_billing_line(string) : json_text(string),
                            from);
 }
 
-static bool read_content(struct transcript *transcript, enum role role, const struct place *content);
+static bool read_content(struct transcript *transcript, enum message_role role, const struct json_field *content);
 
-static bool read_text(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_text(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *text;
     return place_string(block, "text", &text, transcript->fault) && add_text(transcript, role, text, block);
 }
 
-static bool read_image(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_image(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     transcript_media(transcript, role, "image_url", OBJECT("url", json_string("")), block);
     return true;
 }
 
 /* A document or a search result, between tags that set it apart from the words around it. */
-static bool read_source(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_source(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     static const char *const labels[] = {"title", "source", "context"};
     const char *tag = json_text(json_member(block->value, "type")).bytes;
-    struct place source = place_member(block, "source"), content = place_member(block, "content");
+    struct json_field source = place_member(block, "source"), content = place_member(block, "content");
     struct json_object *type = json_member(source.value, "type");
     if (type) content = place_member(&source, json_says(type, "text") ? "data" : "content");
     bool ok = transcript_print(transcript, role, block, "<%s>", tag);
@@ -91,7 +91,7 @@ static bool read_source(struct transcript *transcript, enum role role, const str
     return ok && transcript_print(transcript, role, block, "</%s>", tag);
 }
 
-static bool read_thinking(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_thinking(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *text;
     if (role != ROLE_ASSISTANT) return transcript_unknown(transcript, role, block);
     if (!place_string(block, "thinking", &text, transcript->fault)) return false;
@@ -99,9 +99,9 @@ static bool read_thinking(struct transcript *transcript, enum role role, const s
     return transcript_reasoning(transcript, json_text(text).length ? json_text(text) : hidden, block);
 }
 
-static bool read_tool_use(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_tool_use(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *id, *name;
-    struct place input = place_member(block, "input");
+    struct json_field input = place_member(block, "input");
     if (role != ROLE_ASSISTANT) return transcript_unknown(transcript, role, block);
     if (!place_string(block, "id", &id, transcript->fault) || !place_string(block, "name", &name, transcript->fault) ||
         !place_require(&input, json_type_object, transcript->fault))
@@ -111,9 +111,9 @@ static bool read_tool_use(struct transcript *transcript, enum role role, const s
 }
 
 /* A hosted tool's result is in the assistant's message, and its content may be one object. */
-static bool read_tool_result(struct transcript *transcript, const struct place *block) {
+static bool read_tool_result(struct transcript *transcript, const struct json_field *block) {
     struct json_object *id, *status = json_member(block->value, "status");
-    struct place content = place_member(block, "content");
+    struct json_field content = place_member(block, "content");
     bool failed = false;
     if (!place_string(block, "tool_use_id", &id, transcript->fault) ||
         !place_flag(block, "is_error", &failed, transcript->fault))
@@ -126,16 +126,16 @@ static bool read_tool_result(struct transcript *transcript, const struct place *
     return !content.value || read_content(transcript, ROLE_TOOL, &content);
 }
 
-static bool read_reference(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_reference(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *name;
     return place_string(block, "tool_name", &name, transcript->fault) &&
            catalog_describe(transcript, role, name, block);
 }
 
 /* Tools of an MCP server are hosted, so they were never offered. */
-static bool read_tool_change(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_tool_change(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     (void)role;
-    struct place tool = place_member(block, "tool"), definition = place_member(&tool, "definition");
+    struct json_field tool = place_member(block, "tool"), definition = place_member(&tool, "definition");
     struct json_object *name = json_member(definition.value ? definition.value : tool.value, "name");
     if (!place_require(&tool, json_type_object, transcript->fault) ||
         (definition.value && !read_tool(transcript, &definition, TOOL_DEFERRED)))
@@ -147,20 +147,21 @@ static bool read_tool_change(struct transcript *transcript, enum role role, cons
 }
 
 /* A summary takes the place of all that came before it. */
-static bool read_compaction(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_compaction(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     (void)role;
     struct span summary = json_text(json_member(block->value, "content"));
-    struct place changes = place_member(block, "tool_changes");
+    struct json_field changes = place_member(block, "tool_changes");
     if (!summary.length) return true;
     transcript_restart(transcript);
     return (!json_count(changes.value) || read_content(transcript, ROLE_SYSTEM, &changes)) &&
            transcript_print(transcript, ROLE_USER, block, "A summary of the conversation so far:\n%s", summary.bytes);
 }
 
-static bool read_block(struct transcript *transcript, enum role role, const struct place *block) {
+static bool read_block(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     static const struct {
         const char *type;
-        bool (*read)(struct transcript *, enum role, const struct place *); /* NULL if it holds nothing to read */
+        bool (*read)(struct transcript *, enum message_role,
+                     const struct json_field *); /* NULL if it holds nothing to read */
     } readers[] = {
         {"text", read_text},
         {"image", read_image},
@@ -190,7 +191,7 @@ static bool read_block(struct transcript *transcript, enum role role, const stru
 
 /* Clients put more than results in the message that answers calls. A user's turn there would end the model's, and
  * templates would then drop its reasoning. So a file belongs to the result, and what Claude Code adds is a note. */
-static enum role role_after_result(const struct transcript *transcript, struct json_object *block) {
+static enum message_role role_after_result(const struct transcript *transcript, struct json_object *block) {
     struct json_object *type = json_member(block, "type");
     if (transcript->role == ROLE_USER) return ROLE_USER;
     if (json_says(type, "image") || json_says(type, "document")) return transcript->role;
@@ -198,14 +199,14 @@ static enum role role_after_result(const struct transcript *transcript, struct j
     return starts_with(text, "<system-reminder>") || json_says(text, "Tool loaded.") ? ROLE_SYSTEM : ROLE_USER;
 }
 
-static bool read_content(struct transcript *transcript, enum role role, const struct place *content) {
+static bool read_content(struct transcript *transcript, enum message_role role, const struct json_field *content) {
     if (json_object_is_type(content->value, json_type_string))
         return add_text(transcript, role, content->value, content);
     if (!json_object_is_type(content->value, json_type_array))
         return refuse_invalid(content, transcript->fault, "must be a string or an array of blocks");
     bool after_result = false;
     for (size_t i = 0; i < json_count(content->value); i++) {
-        struct place block = place_item(content, i);
+        struct json_field block = place_item(content, i);
         if (!read_block(transcript, after_result ? role_after_result(transcript, block.value) : role, &block))
             return false;
         after_result = role == ROLE_USER && (after_result || transcript->role == ROLE_TOOL);
@@ -214,10 +215,10 @@ static bool read_content(struct transcript *transcript, enum role role, const st
 }
 
 /* `answered` says that a message of the user's follows. */
-static bool read_message(struct transcript *transcript, const struct place *message, bool answered) {
-    struct place content = place_member(message, "content"), config = place_member(message, "output_config"),
-                 effort = place_member(&config, "effort");
-    enum role role;
+static bool read_message(struct transcript *transcript, const struct json_field *message, bool answered) {
+    struct json_field content = place_member(message, "content"), config = place_member(message, "output_config"),
+                      effort = place_member(&config, "effort");
+    enum message_role role;
     if (!place_require(message, json_type_object, transcript->fault) || !transcript_role(transcript, message, &role))
         return false;
     if (role != ROLE_SYSTEM) return read_content(transcript, role, &content);
@@ -241,9 +242,9 @@ static void read_prefill(struct transcript *transcript) {
     order_name(transcript->order, "continue_final_message", "messages");
 }
 
-bool read_blocks(struct transcript *transcript, const struct place *body) {
-    struct place tools = place_member(body, "tools"), system = place_member(body, "system"),
-                 messages = place_member(body, "messages");
+bool read_blocks(struct transcript *transcript, const struct json_field *body) {
+    struct json_field tools = place_member(body, "tools"), system = place_member(body, "system"),
+                      messages = place_member(body, "messages");
     if (!read_tools(transcript, &tools) || (system.value && !read_content(transcript, ROLE_SYSTEM, &system)) ||
         !place_require(&messages, json_type_array, transcript->fault))
         return false;
@@ -252,7 +253,7 @@ bool read_blocks(struct transcript *transcript, const struct place *body) {
     for (size_t i = 0; i < count; i++)
         if (json_says(json_member(json_object_array_get_idx(messages.value, i), "role"), "user")) last_user = i;
     for (size_t i = 0; i < count; i++) {
-        struct place message = place_item(&messages, i);
+        struct json_field message = place_item(&messages, i);
         transcript->in_last = i + 1 == count;
         if (!read_message(transcript, &message, i < last_user)) return false;
     }

@@ -21,8 +21,8 @@ static const struct unsupported not_in_chat[] = {
     {0},
 };
 
-static bool read_shared(struct order *order, const struct place *body, struct fault *fault) {
-    struct place options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
+static bool read_shared(struct order *order, const struct json_field *body, struct fault *fault) {
+    struct json_field options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
     int best = 1;
     if (!place_refuse_members(body, unsupported, fault) ||
         !place_whole(body, "n_cmpl", 1, MAX_CHOICES, &order->choices, fault) ||
@@ -41,13 +41,13 @@ static bool read_shared(struct order *order, const struct place *body, struct fa
     return true;
 }
 
-static bool check_text_only(const struct place *body, struct fault *fault) {
-    struct place modalities = place_member(body, "modalities");
-    struct place verbosity = place_member(body, "verbosity");
+static bool check_text_only(const struct json_field *body, struct fault *fault) {
+    struct json_field modalities = place_member(body, "modalities");
+    struct json_field verbosity = place_member(body, "verbosity");
     if (verbosity.value && !json_says(verbosity.value, "medium"))
         return refuse_unsupported(&verbosity, fault, "is not supported; ask for that length in a system message");
     for (size_t i = 0; i < json_count(modalities.value); i++) {
-        struct place each = place_item(&modalities, i);
+        struct json_field each = place_item(&modalities, i);
         if (!json_says(each.value, "text"))
             return refuse_unsupported(&each, fault, "is %.40s, and the model writes only text; remove it",
                                       json_written(each.value).bytes);
@@ -60,7 +60,7 @@ bool read_chat(struct order *order, struct fault *fault) {
         "messages",         "tools",     "tool_choice",  "parallel_tool_calls",   "chat_template_kwargs",
         "reasoning_effort", "logprobs",  "top_logprobs", "add_generation_prompt", "continue_final_message",
         "documents",        "truncation"};
-    const struct place body = {.value = order->body};
+    const struct json_field body = {.value = order->body};
     if (!place_refuse_members(&body, not_in_chat, fault) || !read_chat_tools(order, fault)) return false;
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) order_carry(order, members[i], members[i]);
     if (!read_shared(order, &body, fault) || !check_text_only(&body, fault) ||
@@ -75,7 +75,7 @@ static bool is_prompt(struct json_object *value) {
     return json_object_is_type(value, json_type_string) || json_object_is_type(value, json_type_array);
 }
 
-static bool read_prompts(struct order *order, const struct place *prompt, struct fault *fault) {
+static bool read_prompts(struct order *order, const struct json_field *prompt, struct fault *fault) {
     if (!is_prompt(prompt->value))
         return refuse_invalid(prompt, fault, "must be a text, an array of token ids, or an array of either");
     bool several = json_count(prompt->value) && is_prompt(json_object_array_get_idx(prompt->value, 0));
@@ -87,14 +87,14 @@ static bool read_prompts(struct order *order, const struct place *prompt, struct
                               "has %zu prompts with %d replies each, and the most in all is %d; send fewer", count,
                               order->choices, MAX_REPLIES);
     for (size_t i = 0; several && i < count; i++) {
-        struct place each = place_item(prompt, i);
+        struct json_field each = place_item(prompt, i);
         if (!is_prompt(each.value)) return refuse_invalid(&each, fault, "must be a text or an array of token ids");
     }
     return true;
 }
 
 bool read_completions(struct order *order, struct fault *fault) {
-    const struct place body = {.value = order->body}, prompt = place_member(&body, "prompt");
+    const struct json_field body = {.value = order->body}, prompt = place_member(&body, "prompt");
     /* A null asks for no limit. */
     if (json_object_object_get_ex(order->body, "max_tokens", NULL)) EXTEND(order->request, "max_tokens", WHOLE(-1));
     if (!read_shared(order, &body, fault) || !read_prompts(order, &prompt, fault) ||
@@ -124,8 +124,8 @@ bool read_completions(struct order *order, struct fault *fault) {
 
 /* llama-server's `prompt` is the start of the line that is being typed, so it follows the prefix. */
 bool read_infill(struct order *order, struct fault *fault) {
-    const struct place body = {.value = order->body}, typed = place_member(&body, "prompt"),
-                       fields = place_member(&body, "response_fields");
+    const struct json_field body = {.value = order->body}, typed = place_member(&body, "prompt"),
+                            fields = place_member(&body, "response_fields");
     struct json_object *prefix, *suffix;
     if (!read_shared(order, &body, fault) || !place_string(&body, "input_prefix", &prefix, fault) ||
         !place_string(&body, "input_suffix", &suffix, fault) || !place_allow(&typed, json_type_string, fault) ||

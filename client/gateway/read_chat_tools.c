@@ -25,10 +25,10 @@ static void make_function(struct json_object *tool, struct json_object *function
 }
 
 /* Notes the custom ones, and gives the list without the hosted ones. */
-static bool convert_tools(struct order *order, const struct place *tools, struct json_object *kept,
+static bool convert_tools(struct order *order, const struct json_field *tools, struct json_object *kept,
                           struct fault *fault) {
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct place tool = place_item(tools, i), custom = place_member(&tool, "custom");
+        struct json_field tool = place_item(tools, i), custom = place_member(&tool, "custom");
         if (is_hosted(tool.value)) continue;
         char ours[sizeof tool.path + 32];
         int length = snprintf(ours, sizeof ours, "%s[%zu]", tools->path, json_count(kept));
@@ -48,8 +48,8 @@ static bool convert_tools(struct order *order, const struct place *tools, struct
     return true;
 }
 
-static bool convert_list(struct order *order, const struct place *owner, struct fault *fault) {
-    struct place tools = place_member(owner, "tools");
+static bool convert_list(struct order *order, const struct json_field *owner, struct fault *fault) {
+    struct json_field tools = place_member(owner, "tools");
     if (!json_count(tools.value)) return true;
     struct json_object *kept = EMPTY_LIST;
     bool ok = convert_tools(order, &tools, kept, fault);
@@ -57,7 +57,7 @@ static bool convert_list(struct order *order, const struct place *owner, struct 
     return ok;
 }
 
-static bool convert_message(const struct place *message, struct fault *fault) {
+static bool convert_message(const struct json_field *message, struct fault *fault) {
     static const struct unsupported unsupported[] = {{"audio", "send its transcript as the content", 0}, {0}};
     if (!place_refuse_members(message, unsupported, fault)) return false;
     struct json_object *refusal = json_member(message->value, "refusal"),
@@ -82,11 +82,12 @@ static bool convert_message(const struct place *message, struct fault *fault) {
 }
 
 bool read_chat_tools(struct order *order, struct fault *fault) {
-    const struct place body = {.value = order->body}, messages = place_member(&body, "messages"),
-                       choice = place_member(&body, "tool_choice"), allowed = place_member(&choice, "allowed_tools");
+    const struct json_field body = {.value = order->body}, messages = place_member(&body, "messages"),
+                            choice = place_member(&body, "tool_choice"),
+                            allowed = place_member(&choice, "allowed_tools");
     if (is_custom(choice.value)) make_function(choice.value, SHARED(json_member(choice.value, "custom")));
     for (size_t i = 0; i < json_count(messages.value); i++) {
-        struct place message = place_item(&messages, i);
+        struct json_field message = place_item(&messages, i);
         if (!convert_message(&message, fault)) return false;
     }
     return convert_list(order, &body, fault) && convert_list(order, &allowed, fault);

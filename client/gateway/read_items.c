@@ -26,7 +26,7 @@ static struct json_object *decode_text(struct span url) {
     return string;
 }
 
-static bool read_file(struct transcript *transcript, enum role role, const struct place *part) {
+static bool read_file(struct transcript *transcript, enum message_role role, const struct json_field *part) {
     struct json_object *text = decode_text(json_text(json_member(part->value, "file_data")));
     if (!text) transcript_media(transcript, role, "file", SHARED(part->value), part);
     bool ok = !text || transcript_print(transcript, role, part, "<document>\ntitle: %s\n%s\n</document>",
@@ -35,7 +35,7 @@ static bool read_file(struct transcript *transcript, enum role role, const struc
     return ok;
 }
 
-static bool read_part(struct transcript *transcript, enum role role, const struct place *part) {
+static bool read_part(struct transcript *transcript, enum message_role role, const struct json_field *part) {
     static const struct {
         const char *type, *text, *media; /* the member that has its text, or else the chat form's type */
     } kinds[] = {
@@ -64,42 +64,42 @@ static bool read_part(struct transcript *transcript, enum role role, const struc
     return transcript_unknown(transcript, role, part);
 }
 
-static bool read_content(struct transcript *transcript, enum role role, const struct place *content) {
+static bool read_content(struct transcript *transcript, enum message_role role, const struct json_field *content) {
     if (json_object_is_type(content->value, json_type_string))
         return transcript_text(transcript, role, json_text(content->value), content);
     if (!json_object_is_type(content->value, json_type_array))
         return refuse_invalid(content, transcript->fault, "must be a string or an array of parts");
     for (size_t i = 0; i < json_count(content->value); i++) {
-        struct place part = place_item(content, i);
+        struct json_field part = place_item(content, i);
         if (!read_part(transcript, role, &part)) return false;
     }
     return true;
 }
 
-static bool read_message(struct transcript *transcript, const struct place *item) {
-    struct place content = place_member(item, "content");
-    enum role role;
+static bool read_message(struct transcript *transcript, const struct json_field *item) {
+    struct json_field content = place_member(item, "content");
+    enum message_role role;
     return transcript_role(transcript, item, &role) && read_content(transcript, role, &content);
 }
 
 /* Codex gives a subagent its task in one of these. */
-static bool read_agent_message(struct transcript *transcript, const struct place *item) {
-    struct place content = place_member(item, "content");
+static bool read_agent_message(struct transcript *transcript, const struct json_field *item) {
+    struct json_field content = place_member(item, "content");
     transcript->in_last = false;
     return transcript_print(transcript, ROLE_USER, item,
                             "From the agent %s:", json_text(json_member(item->value, "author")).bytes) &&
            read_content(transcript, ROLE_USER, &content);
 }
 
-static bool read_reasoning(struct transcript *transcript, const struct place *item) {
-    struct place parts = place_member(item, "content");
+static bool read_reasoning(struct transcript *transcript, const struct json_field *item) {
+    struct json_field parts = place_member(item, "content");
     if (!json_count(parts.value)) {
         struct span own = reasoning_unwrap(json_member(item->value, "encrypted_content"));
         if (own.length) return transcript_reasoning(transcript, own, item);
         parts = place_member(item, "summary");
     }
     for (size_t i = 0; i < json_count(parts.value); i++) {
-        struct place part = place_item(&parts, i);
+        struct json_field part = place_item(&parts, i);
         struct json_object *text;
         if (!place_string(&part, "text", &text, transcript->fault) ||
             !transcript_reasoning(transcript, json_text(text), item))
@@ -108,7 +108,7 @@ static bool read_reasoning(struct transcript *transcript, const struct place *it
     return true;
 }
 
-static bool read_call(struct transcript *transcript, const struct place *item) {
+static bool read_call(struct transcript *transcript, const struct json_field *item) {
     bool custom = json_says(json_member(item->value, "type"), "custom_tool_call");
     struct json_object *id, *name, *given;
     if (!place_string(item, "call_id", &id, transcript->fault) ||
@@ -123,13 +123,13 @@ static bool read_call(struct transcript *transcript, const struct place *item) {
 }
 
 /* A hosted tool's items, and the output of local_shell, may have only an id. */
-static struct json_object *call_id_of(const struct place *item) {
+static struct json_object *call_id_of(const struct json_field *item) {
     struct json_object *id = json_member(item->value, "call_id");
     if (!id) id = json_member(item->value, "id");
     return json_object_is_type(id, json_type_string) ? id : NULL;
 }
 
-static void start_result(struct transcript *transcript, const struct place *item) {
+static void start_result(struct transcript *transcript, const struct json_field *item) {
     struct json_object *status = json_member(item->value, "status");
     bool failed = json_says(status, "failed") || json_says(status, "incomplete") || json_member(item->value, "error");
     transcript_result(transcript, call_id_of(item), failed, item);
@@ -138,11 +138,11 @@ static void start_result(struct transcript *transcript, const struct place *item
 static const char *const result_members[] = {"output", "outputs", "result", "results", "error"};
 enum { RESULT_MEMBERS = sizeof result_members / sizeof *result_members };
 
-static bool read_result(struct transcript *transcript, const struct place *item) {
+static bool read_result(struct transcript *transcript, const struct json_field *item) {
     start_result(transcript, item);
     bool ok = true, picture = json_says(json_member(item->value, "type"), "image_generation_call");
     for (size_t i = 0; ok && i < RESULT_MEMBERS; i++) {
-        struct place result = place_member(item, result_members[i]);
+        struct json_field result = place_member(item, result_members[i]);
         if (!result.value) continue;
         if (picture && !strcmp(result_members[i], "result"))
             transcript_media(transcript, ROLE_TOOL, "image_url", json_object_new_object(), &result);
@@ -158,8 +158,8 @@ static bool read_result(struct transcript *transcript, const struct place *item)
 }
 
 /* An output that answers no call is news from the client. */
-static bool read_output(struct transcript *transcript, const struct place *item) {
-    struct place output = place_member(item, "output");
+static bool read_output(struct transcript *transcript, const struct json_field *item) {
+    struct json_field output = place_member(item, "output");
     struct span name = json_text(json_member(item->value, "name"));
     struct json_object *id;
     if (!json_member(item->value, "call_id"))
@@ -170,31 +170,31 @@ static bool read_output(struct transcript *transcript, const struct place *item)
     return read_content(transcript, ROLE_TOOL, &output);
 }
 
-static bool read_search_output(struct transcript *transcript, const struct place *item) {
+static bool read_search_output(struct transcript *transcript, const struct json_field *item) {
     start_result(transcript, item);
     return read_response_tools(transcript, item, ROLE_TOOL) &&
            (transcript->content.count || transcript_text(transcript, ROLE_TOOL, span_of("No tool was found."), item));
 }
 
-static bool read_additional_tools(struct transcript *transcript, const struct place *item) {
+static bool read_additional_tools(struct transcript *transcript, const struct json_field *item) {
     return read_response_tools(transcript, item, transcript_at_start(transcript) ? ROLE_NONE : ROLE_SYSTEM);
 }
 
-static bool read_update(struct transcript *transcript, const struct place *item) {
-    struct place tools = place_member(item, "tools");
+static bool read_update(struct transcript *transcript, const struct json_field *item) {
+    struct json_field tools = place_member(item, "tools");
     return read_response_settings(transcript->order, item, transcript->fault) && read_tool_update(transcript, &tools);
 }
 
-static bool read_compaction(struct transcript *transcript, const struct place *item) {
+static bool read_compaction(struct transcript *transcript, const struct json_field *item) {
     return transcript_print(transcript, ROLE_SYSTEM, item,
                             "[Part of this conversation was replaced by a summary that you cannot read.]");
 }
 
-static bool refuse_reference(struct transcript *transcript, const struct place *item) {
+static bool refuse_reference(struct transcript *transcript, const struct json_field *item) {
     return refuse_unsupported(item, transcript->fault, "refers to a stored item; " SEND_ALL);
 }
 
-static bool refuse_trigger(struct transcript *transcript, const struct place *item) {
+static bool refuse_trigger(struct transcript *transcript, const struct json_field *item) {
     return refuse_unsupported(item, transcript->fault,
                               "is a compaction_trigger, which is not supported; ask for a summary in a message");
 }
@@ -230,7 +230,7 @@ static struct json_object *hosted_arguments(struct json_object *item) {
 }
 
 /* A call of a tool that OpenAI defines. One with no call_id was hosted, and holds its own result. */
-static bool read_typed_call(struct transcript *transcript, const struct place *item, struct span tool) {
+static bool read_typed_call(struct transcript *transcript, const struct json_field *item, struct span tool) {
     const struct builtin_tool *builtin = builtin_tool_of_item(json_member(item->value, "type"));
     struct json_object *name = json_span(tool),
                        *arguments = builtin ? builtin_arguments(builtin, item->value) : hosted_arguments(item->value);
@@ -244,10 +244,10 @@ static bool ends_with(struct span text, const char *end) {
     return text.length > strlen(end) && !strcmp(text.bytes + text.length - strlen(end), end);
 }
 
-static bool read_item(struct transcript *transcript, const struct place *item) {
+static bool read_item(struct transcript *transcript, const struct json_field *item) {
     static const struct {
         const char *type;
-        bool (*read)(struct transcript *, const struct place *);
+        bool (*read)(struct transcript *, const struct json_field *);
     } readers[] = {
         {"message", read_message},
         {"agent_message", read_agent_message},
@@ -263,7 +263,7 @@ static bool read_item(struct transcript *transcript, const struct place *item) {
         {"compaction_trigger", refuse_trigger},
         {"item_reference", refuse_reference},
     };
-    struct place type = place_member(item, "type");
+    struct json_field type = place_member(item, "type");
     if (!place_require(item, json_type_object, transcript->fault) ||
         !place_allow(&type, json_type_string, transcript->fault))
         return false;
@@ -280,14 +280,14 @@ static bool read_item(struct transcript *transcript, const struct place *item) {
     return transcript_json(transcript, ROLE_SYSTEM, item);
 }
 
-bool read_items(struct transcript *transcript, const struct place *body) {
-    struct place input = place_member(body, "input");
+bool read_items(struct transcript *transcript, const struct json_field *body) {
+    struct json_field input = place_member(body, "input");
     size_t count = json_count(input.value);
     order_name(transcript->order, "messages", "input");
     if (json_object_is_type(input.value, json_type_string)) return read_content(transcript, ROLE_USER, &input);
     if (!count) return refuse_invalid(&input, transcript->fault, "must be a string, or an array of at least one item");
     for (size_t i = 0; i < count; i++) {
-        struct place item = place_item(&input, i);
+        struct json_field item = place_item(&input, i);
         transcript->in_last = i + 1 == count;
         if (!read_item(transcript, &item)) return false;
     }

@@ -11,7 +11,7 @@ static const struct unsupported unsupported[] = {
     {0},
 };
 
-static bool read_tool_choice(struct order *order, const struct place *choice, struct fault *fault) {
+static bool read_tool_choice(struct order *order, const struct json_field *choice, struct fault *fault) {
     struct json_object *type, *name;
     bool single = false;
     if (!choice->value) return true;
@@ -36,9 +36,9 @@ static bool read_tool_choice(struct order *order, const struct place *choice, st
 }
 
 /* Templates know the switch by one of two names. In this API it is off unless it is asked for. */
-static bool read_thinking(struct transcript *transcript, const struct place *body) {
+static bool read_thinking(struct transcript *transcript, const struct json_field *body) {
     struct fault *fault = transcript->fault;
-    struct place thinking = place_member(body, "thinking");
+    struct json_field thinking = place_member(body, "thinking");
     struct json_object *type = NULL;
     int budget = -1;
     if (!place_allow(&thinking, json_type_object, fault) ||
@@ -62,26 +62,26 @@ static bool read_thinking(struct transcript *transcript, const struct place *bod
     return true;
 }
 
-static bool read_effort(struct order *order, const struct place *body, struct fault *fault) {
+static bool read_effort(struct order *order, const struct json_field *body, struct fault *fault) {
     static const struct unsupported in_config[] = {{"task_budget", "state the budget in a system message", 0}, {0}},
                                     in_resumption[] = {{"token", "no turn is ever paused here, so leave it out", 0},
                                                        {0}};
-    struct place config = place_member(body, "output_config"), effort = place_member(&config, "effort"),
-                 resumption = place_member(body, "resumption");
+    struct json_field config = place_member(body, "output_config"), effort = place_member(&config, "effort"),
+                      resumption = place_member(body, "resumption");
     if (effort.value) EXTEND(order->request, "reasoning_effort", SHARED(effort.value));
     order_name(order, "reasoning_effort", effort.path);
     return place_refuse_members(&config, in_config, fault) && place_refuse_members(&resumption, in_resumption, fault);
 }
 
 /* Claude Code knows the wording of the refusal, and asks again without that edit. */
-static bool read_context_edits(struct transcript *transcript, const struct place *body) {
-    struct place management = place_member(body, "context_management"), edits = place_member(&management, "edits");
+static bool read_context_edits(struct transcript *transcript, const struct json_field *body) {
+    struct json_field management = place_member(body, "context_management"), edits = place_member(&management, "edits");
     if (!place_allow(&management, json_type_object, transcript->fault) ||
         !place_allow(&edits, json_type_array, transcript->fault))
         return false;
     int fewest = INT_MAX;
     for (size_t i = 0; i < json_count(edits.value); i++) {
-        struct place edit = place_item(&edits, i), keep = place_member(&edit, "keep");
+        struct json_field edit = place_item(&edits, i), keep = place_member(&edit, "keep");
         struct json_object *type = json_member(edit.value, "type");
         if (!json_says(type, "clear_thinking_20251015"))
             return refuse_unsupported(&edit, transcript->fault,
@@ -96,12 +96,12 @@ static bool read_context_edits(struct transcript *transcript, const struct place
     return true;
 }
 
-static bool read_format(struct order *order, const struct place *body, struct fault *fault) {
-    struct place config = place_member(body, "output_config"), format = place_member(&config, "format");
+static bool read_format(struct order *order, const struct json_field *body, struct fault *fault) {
+    struct json_field config = place_member(body, "output_config"), format = place_member(&config, "format");
     if (!place_allow(&config, json_type_object, fault)) return false;
     if (!format.value) format = place_member(body, "output_format"); /* its name while it was in beta */
     if (!format.value) return true;
-    struct place schema = place_member(&format, "schema");
+    struct json_field schema = place_member(&format, "schema");
     if (!json_says(json_member(format.value, "type"), "json_schema"))
         return refuse_invalid(&format, fault, "must be an object with the type \"json_schema\"");
     if (!place_require(&schema, json_type_object, fault)) return false;
@@ -113,8 +113,8 @@ static bool read_format(struct order *order, const struct place *body, struct fa
     return true;
 }
 
-static bool read_limit(struct order *order, const struct place *body, struct fault *fault) {
-    struct place limit = place_member(body, "max_tokens");
+static bool read_limit(struct order *order, const struct json_field *body, struct fault *fault) {
+    struct json_field limit = place_member(body, "max_tokens");
     if (order->counting) return true;
     order_carry(order, "max_tokens", "max_tokens");
     return limit.value ? place_whole(body, "max_tokens", 0, INT_MAX, &(int){0}, fault)
@@ -122,7 +122,7 @@ static bool read_limit(struct order *order, const struct place *body, struct fau
 }
 
 bool read_messages(struct order *order, struct fault *fault) {
-    const struct place body = {.value = order->body}, choice = place_member(&body, "tool_choice");
+    const struct json_field body = {.value = order->body}, choice = place_member(&body, "tool_choice");
     order_carry_sampling(order);
     order_carry(order, "stop", "stop_sequences");
     struct transcript transcript;

@@ -9,7 +9,7 @@ enum { MAX_NAME_BYTES = 128, MAX_TOOL_COMPARISONS = 1 << 23 };
 
 /* Where a tool stands. */
 struct tool_scope {
-    enum role role;            /* of the message that describes it, or ROLE_NONE */
+    enum message_role role;    /* of the message that describes it, or ROLE_NONE */
     bool searchable;           /* the client can find deferred tools */
     struct json_object *space; /* its namespace, or NULL */
     struct span about;         /* the namespace's description, until one of its tools has taken it */
@@ -20,7 +20,7 @@ static bool has_type(struct json_object *tool, const char *type) {
 }
 
 /* Templates know no namespaces. "functions" is the one of the tools that have none. */
-bool read_qualified_name(const struct place *place, struct json_object *space, struct json_object **full,
+bool read_qualified_name(const struct json_field *place, struct json_object *space, struct json_object **full,
                          struct fault *fault) {
     struct json_object *name;
     if (!place_string(place, "name", &name, fault)) return false;
@@ -41,10 +41,10 @@ static bool client_runs(struct json_object *tool) {
 }
 
 /* Takes over `function`. `item` is the type of the items that call it. */
-static bool add_function(struct transcript *transcript, const struct place *tool, struct tool_scope *scope,
+static bool add_function(struct transcript *transcript, const struct json_field *tool, struct tool_scope *scope,
                          struct json_object *function, const char *item) {
     struct json_object *own = json_member(function, "name"), *name;
-    struct place named = *tool;
+    struct json_field named = *tool;
     named.value = function;
     if (!read_qualified_name(&named, scope->space, &name, transcript->fault)) return json_object_put(function), false;
     EXTEND(transcript->order->tool_origins, json_text(name).bytes,
@@ -63,7 +63,7 @@ static bool add_function(struct transcript *transcript, const struct place *tool
     return ok;
 }
 
-static bool read_builtin(struct transcript *transcript, const struct place *tool, struct tool_scope *scope) {
+static bool read_builtin(struct transcript *transcript, const struct json_field *tool, struct tool_scope *scope) {
     const struct builtin_tool *builtin = builtin_tool_find(API_RESPONSES, json_member(tool->value, "type"));
     if (!builtin) return scope->role || builtin_tool_refuse(tool, transcript->fault);
     if (!builtin->name || !client_runs(tool->value)) return true;
@@ -75,30 +75,30 @@ static bool read_builtin(struct transcript *transcript, const struct place *tool
     return add_function(transcript, tool, scope, function, builtin->item);
 }
 
-static bool read_tool(struct transcript *transcript, const struct place *tool, struct tool_scope *scope);
+static bool read_tool(struct transcript *transcript, const struct json_field *tool, struct tool_scope *scope);
 
-static bool read_list(struct transcript *transcript, const struct place *tools, struct tool_scope *scope) {
+static bool read_list(struct transcript *transcript, const struct json_field *tools, struct tool_scope *scope) {
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct place tool = place_item(tools, i);
+        struct json_field tool = place_item(tools, i);
         if (!read_tool(transcript, &tool, scope)) return false;
     }
     return true;
 }
 
-static bool read_tool(struct transcript *transcript, const struct place *tool, struct tool_scope *scope) {
+static bool read_tool(struct transcript *transcript, const struct json_field *tool, struct tool_scope *scope) {
     struct fault *fault = transcript->fault;
     struct json_object *type, *function;
     if (!place_require(tool, json_type_object, fault) || !place_string(tool, "type", &type, fault)) return false;
     if (!tool_is_direct(tool)) return true;
     if (json_says(type, "namespace") && !scope->space) {
-        struct place tools = place_member(tool, "tools");
+        struct json_field tools = place_member(tool, "tools");
         struct tool_scope inner = {scope->role, scope->searchable, NULL,
                                    json_text(json_member(tool->value, "description"))};
         return place_string(tool, "name", &inner.space, fault) && place_require(&tools, json_type_array, fault) &&
                read_list(transcript, &tools, &inner);
     }
     if (json_says(type, "custom")) {
-        struct place description = place_member(tool, "description");
+        struct json_field description = place_member(tool, "description");
         return place_allow(&description, json_type_string, fault) &&
                add_function(transcript, tool, scope, custom_tool_function(tool->value), "custom_tool_call");
     }
@@ -107,8 +107,8 @@ static bool read_tool(struct transcript *transcript, const struct place *tool, s
            add_function(transcript, tool, scope, function, "function_call");
 }
 
-bool read_response_tools(struct transcript *transcript, const struct place *holder, enum role role) {
-    struct place tools = place_member(holder, "tools");
+bool read_response_tools(struct transcript *transcript, const struct json_field *holder, enum message_role role) {
+    struct json_field tools = place_member(holder, "tools");
     struct tool_scope scope = {.role = role};
     if (!place_allow(&tools, json_type_array, transcript->fault)) return false;
     for (size_t i = 0; !role && i < json_count(tools.value); i++) {
@@ -130,7 +130,7 @@ static bool refers_to(struct json_object *reference, struct json_object *origin)
 
 /* The model's names for the tools that `reference` stands for; with NULL, for all. NULL sets the fault. */
 static struct json_object *find_names(struct transcript *transcript, struct json_object *reference,
-                                      const struct place *from) {
+                                      const struct json_field *from) {
     const struct order *order = transcript->order;
     transcript->comparisons += (size_t)json_object_object_length(order->tool_origins);
     if (transcript->comparisons > MAX_TOOL_COMPARISONS) {
@@ -148,7 +148,7 @@ static struct json_object *find_names(struct transcript *transcript, struct json
 }
 
 static bool change_tools(struct transcript *transcript, struct json_object *reference, bool adding,
-                         const struct place *from) {
+                         const struct json_field *from) {
     struct json_object *names = find_names(transcript, reference, from);
     bool ok = names != NULL;
     for (size_t i = 0; ok && i < json_count(names); i++) {
@@ -159,18 +159,18 @@ static bool change_tools(struct transcript *transcript, struct json_object *refe
     return ok;
 }
 
-bool read_tool_update(struct transcript *transcript, const struct place *update) {
-    struct place removed = place_member(update, "remove"), added = place_member(update, "replace");
+bool read_tool_update(struct transcript *transcript, const struct json_field *update) {
+    struct json_field removed = place_member(update, "remove"), added = place_member(update, "replace");
     bool ok = !added.value || change_tools(transcript, NULL, false, &added);
     if (!added.value) added = place_member(update, "add");
     for (size_t i = 0; ok && i < json_count(removed.value); i++) {
-        struct place each = place_item(&removed, i);
+        struct json_field each = place_item(&removed, i);
         ok = place_require(&each, json_type_object, transcript->fault) &&
              change_tools(transcript, each.value, false, &each);
     }
     for (size_t i = 0; ok && i < json_count(added.value); i++) {
-        struct place each = place_item(&added, i), reference = place_member(&each, "reference"),
-                     definition = place_member(&each, "definition");
+        struct json_field each = place_item(&added, i), reference = place_member(&each, "reference"),
+                          definition = place_member(&each, "definition");
         ok = reference.value ? change_tools(transcript, reference.value, true, &each)
                              : read_tool(transcript, &definition, &(struct tool_scope){.role = ROLE_SYSTEM});
     }
@@ -178,7 +178,7 @@ bool read_tool_update(struct transcript *transcript, const struct place *update)
 }
 
 /* Adds the chat form's choice of each tool that `reference` stands for. A hosted one may be allowed, but not forced. */
-static bool add_choices(struct transcript *transcript, const struct place *reference, bool forced,
+static bool add_choices(struct transcript *transcript, const struct json_field *reference, bool forced,
                         struct json_object *choices) {
     if (!place_require(reference, json_type_object, transcript->fault)) return false;
     struct json_object *names = find_names(transcript, reference->value, reference);
@@ -195,9 +195,9 @@ static bool add_choices(struct transcript *transcript, const struct place *refer
     return ok;
 }
 
-bool read_response_tool_choice(struct transcript *transcript, const struct place *body) {
+bool read_response_tool_choice(struct transcript *transcript, const struct json_field *body) {
     struct order *order = transcript->order;
-    struct place choice = place_member(body, "tool_choice"), list = place_member(&choice, "tools");
+    struct json_field choice = place_member(body, "tool_choice"), list = place_member(&choice, "tools");
     order_carry(order, "parallel_tool_calls", "parallel_tool_calls");
     order_carry(order, "tool_choice", "tool_choice");
     if (!json_object_is_type(choice.value, json_type_object)) return true;
@@ -205,7 +205,7 @@ bool read_response_tool_choice(struct transcript *transcript, const struct place
     if (several && !place_require(&list, json_type_array, transcript->fault)) return false;
     struct json_object *choices = EMPTY_LIST;
     for (size_t i = 0; i < (several ? json_count(list.value) : 1); i++) {
-        struct place each = several ? place_item(&list, i) : choice;
+        struct json_field each = several ? place_item(&list, i) : choice;
         if (!add_choices(transcript, &each, !several, choices)) return json_object_put(choices), false;
     }
     if (several) {

@@ -15,8 +15,8 @@ static const struct unsupported unsupported[] = {
     {0},
 };
 
-static bool read_format(struct order *order, const struct place *body, struct fault *fault) {
-    struct place text = place_member(body, "text"), format = place_member(&text, "format");
+static bool read_format(struct order *order, const struct json_field *body, struct fault *fault) {
+    struct json_field text = place_member(body, "text"), format = place_member(&text, "format");
     if (!place_allow(&text, json_type_object, fault) || !place_allow(&format, json_type_object, fault)) return false;
     if (!format.value) return true;
     struct json_object *type = json_member(format.value, "type");
@@ -28,10 +28,10 @@ static bool read_format(struct order *order, const struct place *body, struct fa
     return true;
 }
 
-bool read_response_settings(struct order *order, const struct place *holder, struct fault *fault) {
+bool read_response_settings(struct order *order, const struct json_field *holder, struct fault *fault) {
     static const struct unsupported in_reasoning[] = {{"experimental", "use effort", 0}, {0}};
-    struct place reasoning = place_member(holder, "reasoning"), effort = place_member(&reasoning, "effort"),
-                 mode = place_member(&reasoning, "mode");
+    struct json_field reasoning = place_member(holder, "reasoning"), effort = place_member(&reasoning, "effort"),
+                      mode = place_member(&reasoning, "mode");
     if (mode.value && !json_says(mode.value, "standard"))
         return refuse_unsupported(&mode, fault, "is %.40s, which is not supported; use effort",
                                   json_written(mode.value).bytes);
@@ -43,9 +43,9 @@ bool read_response_settings(struct order *order, const struct place *holder, str
            read_format(order, holder, fault);
 }
 
-static bool read_instructions(struct transcript *transcript, const struct place *body) {
-    struct place instructions = place_member(body, "instructions"), text = place_member(body, "text"),
-                 verbosity = place_member(&text, "verbosity");
+static bool read_instructions(struct transcript *transcript, const struct json_field *body) {
+    struct json_field instructions = place_member(body, "instructions"), text = place_member(body, "text"),
+                      verbosity = place_member(&text, "verbosity");
     const char *advice = json_says(verbosity.value, "low")    ? "Keep your answers short."
                          : json_says(verbosity.value, "high") ? "Give thorough, detailed answers."
                                                               : "";
@@ -54,7 +54,7 @@ static bool read_instructions(struct transcript *transcript, const struct place 
            transcript_text(transcript, ROLE_SYSTEM, span_of(advice), &verbosity);
 }
 
-static void read_reasoning_context(struct transcript *transcript, const struct place *body) {
+static void read_reasoning_context(struct transcript *transcript, const struct json_field *body) {
     struct json_object *context = json_member(json_member(body->value, "reasoning"), "context");
     if (json_says(context, "all_turns")) transcript_keep_reasoning(transcript, INT_MAX);
     if (json_says(context, "current_turn")) transcript_keep_reasoning(transcript, 1);
@@ -67,7 +67,7 @@ bool response_includes(const struct order *order, const char *extra) {
     return false;
 }
 
-static bool read_logprobs(struct order *order, const struct place *body, struct fault *fault) {
+static bool read_logprobs(struct order *order, const struct json_field *body, struct fault *fault) {
     if (!place_whole(body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault)) return false;
     order->logprobs = order->top_logprobs > 0 || response_includes(order, "message.output_text.logprobs");
     if (order->logprobs) EXTEND(order->request, "logprobs", TRUTH(true), "top_logprobs", WHOLE(order->top_logprobs));
@@ -76,8 +76,8 @@ static bool read_logprobs(struct order *order, const struct place *body, struct 
 
 bool read_responses(struct order *order, struct fault *fault) {
     static const struct unsupported in_background[] = {{"continuation_id", SEND_ALL, 0}, {0}};
-    const struct place body = {.value = order->body}, background = place_member(&body, "background_options"),
-                       caching = place_member(&body, "prompt_cache_options");
+    const struct json_field body = {.value = order->body}, background = place_member(&body, "background_options"),
+                            caching = place_member(&body, "prompt_cache_options");
     bool prewarm = false;
     if (!(order->tool_origins = json_object_new_object())) return refuse_memory(fault);
     order_carry_sampling(order);

@@ -11,13 +11,13 @@
 enum { STREAM_BLOCK = 16384 };
 
 /* A request that holds a quota keeps its connection for as long as its client reads. */
-static bool begin_sending(const struct call *call) {
+static bool begin_sending(const struct http_call *call) {
     return call_enter(call, call->exchange.claim.held[RESOURCE_REQUESTS] ? PHASE_SENDING : PHASE_IDLE);
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_t size) {
     (void)position;
-    struct call *call = context;
+    struct http_call *call = context;
     enum news news = call_await_exchange(call);
     if (!begin_sending(call)) news = NEWS_CLIENT_LEFT;
     if (news == NEWS_END) return MHD_CONTENT_READER_END_OF_STREAM;
@@ -26,7 +26,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_
 }
 
 static ssize_t read_whole(void *context, uint64_t position, char *buffer, size_t size) {
-    const struct call *call = context;
+    const struct http_call *call = context;
     if (position == call->body.length) return MHD_CONTENT_READER_END_OF_STREAM;
     if (!begin_sending(call)) return MHD_CONTENT_READER_END_WITH_ERROR;
     if (size > call->body.length - position) size = call->body.length - position;
@@ -35,7 +35,7 @@ static ssize_t read_whole(void *context, uint64_t position, char *buffer, size_t
 }
 
 /* The acceptor ends the wait for a client that does not read. */
-static bool send_all(const struct call *call, const char *bytes, size_t size) {
+static bool send_all(const struct http_call *call, const char *bytes, size_t size) {
     while (size) {
         ssize_t sent = send(call->socket, bytes, size, MSG_NOSIGNAL);
         if (sent < 0 && errno != EAGAIN && errno != EINTR) return false;
@@ -53,7 +53,7 @@ static enum MHD_Result print_header(void *out, enum MHD_ValueKind kind, const ch
 
 /* libmicrohttpd cannot answer while a body is still coming, nor go on from a status line that has begun. A stream that
  * is sent this way ends with its connection. */
-static bool send_directly(struct call *call, int status, struct MHD_Response *response,
+static bool send_directly(struct http_call *call, int status, struct MHD_Response *response,
                           MHD_ContentReaderCallback reader) {
     char *head = NULL, block[STREAM_BLOCK];
     size_t size;
@@ -74,7 +74,7 @@ static bool send_directly(struct call *call, int status, struct MHD_Response *re
     return ok;
 }
 
-static void add_cors_headers(const struct call *call, struct MHD_Response *response) {
+static void add_cors_headers(const struct http_call *call, struct MHD_Response *response) {
     MHD_add_response_header(response, "Access-Control-Allow-Origin", call_header(call, "Origin"));
     MHD_add_response_header(response, "Access-Control-Expose-Headers", "Retry-After");
     if (call->exchange.admission.action != ACTION_PREFLIGHT) return;
@@ -86,7 +86,7 @@ static void add_cors_headers(const struct call *call, struct MHD_Response *respo
     MHD_add_response_header(response, "Access-Control-Max-Age", "600");
 }
 
-static enum MHD_Result queue(struct call *call, int status, const char *type, MHD_ContentReaderCallback reader) {
+static enum MHD_Result queue(struct http_call *call, int status, const char *type, MHD_ContentReaderCallback reader) {
     const struct admission *admission = &call->exchange.admission;
     const char *const headers[][2] = {
         {"Content-Type", type},
@@ -118,14 +118,15 @@ static enum MHD_Result queue(struct call *call, int status, const char *type, MH
 }
 
 /* `bytes` last as long as the call. */
-static enum MHD_Result queue_whole(struct call *call, int status, const char *type, const char *bytes, size_t size) {
+static enum MHD_Result queue_whole(struct http_call *call, int status, const char *type, const char *bytes,
+                                   size_t size) {
     call->exchange.status = status;
     call->body = (struct span){bytes, size};
     return queue(call, status, type, read_whole);
 }
 
-enum MHD_Result call_respond(struct call *call) {
-    struct exchange *exchange = &call->exchange;
+enum MHD_Result call_respond(struct http_call *call) {
+    struct daemon_exchange *exchange = &call->exchange;
     const struct page_file *file = exchange->admission.file;
     if (!exchange->fault.status) {
         if (exchange->admission.action == ACTION_PREFLIGHT) return queue_whole(call, 204, NULL, "", 0);

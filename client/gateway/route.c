@@ -51,21 +51,22 @@ static bool refuse_path(const char *path, struct fault *fault) {
                   path);
 }
 
-static bool check_method(const struct head *head, const struct admission *admission, struct fault *fault) {
+static bool check_method(const struct request_head *head, const struct admission *admission, struct fault *fault) {
     bool reads = !strcmp(head->method, "GET") || !strcmp(head->method, "HEAD");
     if (action_takes_body(admission->action) ? !strcmp(head->method, "POST") : reads) return true;
     return refuse(fault, 405, "method_not_allowed", "%.100s does not take %.20s; use %s", head->path, head->method,
                   action_takes_body(admission->action) ? "POST" : "GET");
 }
 
-static bool check_announced_body(const struct guard *guard, const struct head *head, struct fault *fault) {
+static bool check_announced_body(const struct guard *guard, const struct request_head *head, struct fault *fault) {
     if (head->content_encoding && strcasecmp(head->content_encoding, "identity") != 0)
         return refuse(fault, 415, "unsupported_encoding", "the body is compressed with %.20s; send it uncompressed",
                       head->content_encoding);
     return !head->content_length || guard_body(guard, strtoull(head->content_length, NULL, 10), fault);
 }
 
-bool route_admit(const struct guard *guard, const struct head *head, struct admission *admission, struct fault *fault) {
+bool route_admit(const struct guard *guard, const struct request_head *head, struct admission *admission,
+                 struct fault *fault) {
     const struct route *route = find_route(head->path);
     bool anthropic = route->api == API_MESSAGES ||
                      (!action_takes_body(route->action) &&

@@ -37,7 +37,7 @@ struct admission {
     const struct page_file *file; /* with ACTION_PAGE */
     enum error_form form;
     const char *methods; /* those that the route takes, as Allow lists them */
-    struct identity identity;
+    struct client_identity identity;
     bool foreign; /* as guard_origin sets it */
 };
 
@@ -46,4 +46,5 @@ static inline bool action_takes_body(enum action action) {
 }
 
 /* Fills in `admission` whether or not the request is admitted. */
-bool route_admit(const struct guard *guard, const struct head *head, struct admission *admission, struct fault *fault);
+bool route_admit(const struct guard *guard, const struct request_head *head, struct admission *admission,
+                 struct fault *fault);

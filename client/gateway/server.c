@@ -30,22 +30,22 @@ enum {
 #define LINGER_SECONDS 2.0
 #define PARTING_SECONDS 0.5
 
-static bool is_stopping(const struct server *server) {
+static bool is_stopping(const struct http_server *server) {
     return poll(&(struct pollfd){.fd = server->stopping, .events = POLLIN}, 1, 0) > 0;
 }
 
 /* Called with the request's line, so a connection that was kept alive now has the deadline for headers. */
 static void *on_request_line(void *context, const char *uri, struct MHD_Connection *connection) {
     (void)uri;
-    const struct server *server = context;
+    const struct http_server *server = context;
     acceptor_enter(server->acceptor, connection, PHASE_RECEIVING);
     return NULL;
 }
 
-static bool admit(struct call *call, const char *method, const char *path) {
-    const struct server *server = call->server;
-    struct exchange *exchange = &call->exchange;
-    const struct head head = {
+static bool admit(struct http_call *call, const char *method, const char *path) {
+    const struct http_server *server = call->server;
+    struct daemon_exchange *exchange = &call->exchange;
+    const struct request_head head = {
         .method = method,
         .path = path,
         .host = call_header(call, "Host"),
@@ -67,9 +67,9 @@ static bool admit(struct call *call, const char *method, const char *path) {
     return !exchange->fault.status;
 }
 
-static struct call *begin_call(struct server *server, struct MHD_Connection *connection, const char *method,
-                               const char *path) {
-    struct call *call = calloc(1, sizeof *call);
+static struct http_call *begin_call(struct http_server *server, struct MHD_Connection *connection, const char *method,
+                                    const char *path) {
+    struct http_call *call = calloc(1, sizeof *call);
     if (!call) return NULL;
     call->server = server;
     call->connection = connection;
@@ -83,8 +83,8 @@ static struct call *begin_call(struct server *server, struct MHD_Connection *con
     return call;
 }
 
-static bool take_body(struct call *call, const char *bytes, size_t size) {
-    struct exchange *exchange = &call->exchange;
+static bool take_body(struct http_call *call, const char *bytes, size_t size) {
+    struct daemon_exchange *exchange = &call->exchange;
     const struct guard *guard = &exchange->gateway->guard;
     if (!guard_body(guard, exchange->body.count + size, &exchange->fault)) return false;
     /* These need no key, so they must not hold memory that others' requests need. */
@@ -99,7 +99,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   const char *method, const char *version, const char *bytes, size_t *size,
                                   void **own) {
     (void)version;
-    struct call *call = *own;
+    struct http_call *call = *own;
     if (!call) {
         *own = call = begin_call(context, connection, method, path);
         if (!call) return MHD_NO;
@@ -113,7 +113,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 }
 
 /* Closing on a client that is still sending resets its connection, and most then never read the answer. */
-static void linger(const struct call *call) {
+static void linger(const struct http_call *call) {
     char waste[16384];
     shutdown(call->socket, SHUT_WR);
     for (double end = clock_seconds() + LINGER_SECONDS, left; (left = end - clock_seconds()) > 0;) {
@@ -126,11 +126,11 @@ static void linger(const struct call *call) {
 
 static void on_end(void *context, struct MHD_Connection *connection, void **own, enum MHD_RequestTerminationCode code) {
     (void)connection;
-    struct server *server = context;
-    struct call *call = *own;
+    struct http_server *server = context;
+    struct http_call *call = *own;
     if (!call) return;
     *own = NULL;
-    struct exchange *exchange = &call->exchange;
+    struct daemon_exchange *exchange = &call->exchange;
     exchange_join(exchange);
     bool delivered = code == MHD_REQUEST_TERMINATED_COMPLETED_OK || call->body_unread || call->delivered;
     int status = !delivered               ? STATUS_CLIENT_LEFT
@@ -176,7 +176,7 @@ static bool plan_limits(const struct server_settings *settings, int64_t limits[R
     return true;
 }
 
-static bool start_daemon(struct server *server, struct error *error) {
+static bool start_daemon(struct http_server *server, struct error *error) {
     int64_t limits[RESOURCE_COUNT];
     if (!plan_limits(&server->settings, limits, error)) return false;
     /* With one arena, what a request frees serves the next, whatever its thread. Large blocks go straight back. */
@@ -203,7 +203,7 @@ static bool start_daemon(struct server *server, struct error *error) {
            fail(error, "cannot start the HTTP server: %s", strerror(errno));
 }
 
-static void server_free(struct server *server) {
+static void server_free(struct http_server *server) {
     if (server->daemon) MHD_stop_daemon(server->daemon);
     acceptor_free(server->acceptor);
     quotas_free(server->quotas);
@@ -212,18 +212,18 @@ static void server_free(struct server *server) {
     free(server);
 }
 
-struct server *http_server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
-                                 struct error *error) {
-    struct server *server = malloc(sizeof *server);
+struct http_server *http_server_start(const struct gateway *gateway, const struct server_settings *settings,
+                                      int listener, struct error *error) {
+    struct http_server *server = malloc(sizeof *server);
     if (!server) return close(listener), error_set(error, "out of memory"), NULL;
-    *server = (struct server){gateway, *settings, .listener = listener, .stopping = -1};
+    *server = (struct http_server){gateway, *settings, .listener = listener, .stopping = -1};
     chat_cache_tokens(gateway->chat, (size_t)token_cache_bytes(settings));
     if (start_daemon(server, error)) return server;
     server_free(server);
     return NULL;
 }
 
-void http_server_stop(struct server *server) {
+void http_server_stop(struct http_server *server) {
     eventfd_write(server->stopping, 1);
     acceptor_join(server->acceptor);
     for (double end = clock_seconds() + PARTING_SECONDS; server->gateway->counters->in_flight && clock_seconds() < end;)

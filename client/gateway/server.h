@@ -10,11 +10,11 @@ struct server_settings {
     bool quiet;               /* log only the requests that fail */
 };
 
-struct server;
+struct http_server;
 
 /* Takes over `listener`. The caller has blocked the signals that it wants for itself. NULL sets the error. */
-struct server *http_server_start(const struct gateway *gateway, const struct server_settings *settings, int listener,
-                                 struct error *error);
+struct http_server *http_server_start(const struct gateway *gateway, const struct server_settings *settings,
+                                      int listener, struct error *error);
 
 /* Cancels the requests in flight, gives their clients a moment to hear of it, and frees the server. */
-void http_server_stop(struct server *server);
+void http_server_stop(struct http_server *server);

@@ -2,7 +2,7 @@
 #include "client/gateway/order.h"
 #include "client/gateway/place.h"
 
-static void carry(struct order *order, const char *ours, const struct place *theirs) {
+static void carry(struct order *order, const char *ours, const struct json_field *theirs) {
     if (!theirs->value) return;
     EXTEND(order->request, ours, SHARED(theirs->value));
     order_name(order, ours, theirs->path);
@@ -22,16 +22,16 @@ static void set_switch(struct order *order, bool on) {
         EXTEND(variables, "enable_thinking", TRUTH(true), "thinking", TRUTH(true));
 }
 
-static bool read_switch(struct order *order, const struct place *flag, struct fault *fault) {
+static bool read_switch(struct order *order, const struct json_field *flag, struct fault *fault) {
     if (!place_allow(flag, json_type_boolean, fault)) return false;
     if (flag->value) set_switch(order, json_object_get_boolean(flag->value));
     return true;
 }
 
 /* Anthropic's form, which DeepSeek, Kimi and GLM take in Chat Completions. */
-static bool read_thinking_object(struct order *order, const struct place *thinking, struct fault *fault) {
+static bool read_thinking_object(struct order *order, const struct json_field *thinking, struct fault *fault) {
     if (!json_object_is_type(thinking->value, json_type_object)) return read_switch(order, thinking, fault);
-    struct place type = place_member(thinking, "type"), budget = place_member(thinking, "budget_tokens");
+    struct json_field type = place_member(thinking, "type"), budget = place_member(thinking, "budget_tokens");
     bool off = json_says(type.value, "disabled");
     if (type.value && !off && !json_says(type.value, "enabled") && !json_says(type.value, "adaptive"))
         return refuse_invalid(&type, fault, "must be \"enabled\", \"adaptive\" or \"disabled\"");
@@ -41,10 +41,10 @@ static bool read_thinking_object(struct order *order, const struct place *thinki
 }
 
 /* OpenRouter's, which extends that of Responses. */
-static bool read_reasoning_object(struct order *order, const struct place *reasoning, struct fault *fault) {
+static bool read_reasoning_object(struct order *order, const struct json_field *reasoning, struct fault *fault) {
     if (!json_object_is_type(reasoning->value, json_type_object)) return read_switch(order, reasoning, fault);
-    struct place effort = place_member(reasoning, "effort"), budget = place_member(reasoning, "max_tokens"),
-                 enabled = place_member(reasoning, "enabled");
+    struct json_field effort = place_member(reasoning, "effort"), budget = place_member(reasoning, "max_tokens"),
+                      enabled = place_member(reasoning, "enabled");
     if (json_object_get_int(budget.value) > 0) set_switch(order, true);
     carry(order, "reasoning_effort", &effort);
     carry(order, "thinking_budget_tokens", &budget);
@@ -55,9 +55,9 @@ bool read_thinking_names(struct order *order, enum api api, struct fault *fault)
     /* Qwen's, vLLM's, and llama-server's two. */
     static const char *const budgets[] = {"thinking_budget", "thinking_token_budget", "reasoning_budget_tokens",
                                           "thinking_budget_tokens"};
-    const struct place body = {.value = order->body}, thinking = place_member(&body, "thinking"),
-                       reasoning = place_member(&body, "reasoning"), qwen = place_member(&body, "enable_thinking"),
-                       ollama = place_member(&body, "think");
+    const struct json_field body = {.value = order->body}, thinking = place_member(&body, "thinking"),
+                            reasoning = place_member(&body, "reasoning"), qwen = place_member(&body, "enable_thinking"),
+                            ollama = place_member(&body, "think");
     for (size_t i = 0; i < sizeof budgets / sizeof *budgets; i++)
         order_carry(order, "thinking_budget_tokens", budgets[i]);
     bool level = json_object_is_type(ollama.value, json_type_string), included = true;

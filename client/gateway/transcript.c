@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 bool transcript_open(struct transcript *transcript, struct order *order, struct fault *fault) {
-    const struct place body = {.value = order->body}, given = place_member(&body, "chat_template_kwargs");
+    const struct json_field body = {.value = order->body}, given = place_member(&body, "chat_template_kwargs");
     EXTEND(order->request, "messages", EMPTY_LIST, "chat_template_kwargs", json_object_new_object());
     *transcript = (struct transcript){order, fault, .messages = json_member(order->request, "messages"),
                                       .functions = json_object_new_object(), .withdrawn = json_object_new_object()};
@@ -64,7 +64,7 @@ static void name_in_message(struct transcript *transcript, const char *rest, con
     order_name(transcript->order, ours, theirs);
 }
 
-static void turn_to(struct transcript *transcript, enum role role, const struct place *from) {
+static void turn_to(struct transcript *transcript, enum message_role role, const struct json_field *from) {
     if (transcript->role == role) return;
     end_message(transcript);
     transcript->role = role;
@@ -72,8 +72,8 @@ static void turn_to(struct transcript *transcript, enum role role, const struct 
     name_in_message(transcript, ".content", from->path);
 }
 
-bool transcript_role(struct transcript *transcript, const struct place *message, enum role *role) {
-    struct place place = place_member(message, "role");
+bool transcript_role(struct transcript *transcript, const struct json_field *message, enum message_role *role) {
+    struct json_field place = place_member(message, "role");
     if (!place_require(&place, json_type_string, transcript->fault)) return false;
     if (json_says(place.value, "system") || json_says(place.value, "developer"))
         *role = ROLE_SYSTEM;
@@ -98,15 +98,16 @@ static bool join(struct array *bytes, struct span text, struct fault *fault) {
            refuse_memory(fault);
 }
 
-bool transcript_text(struct transcript *transcript, enum role role, struct span text, const struct place *from) {
+bool transcript_text(struct transcript *transcript, enum message_role role, struct span text,
+                     const struct json_field *from) {
     /* An empty system message would only take the place of the template's own. */
     if (role == ROLE_SYSTEM && !text.length) return true;
     turn_to(transcript, role, from);
     return join(&transcript->content, text, transcript->fault);
 }
 
-bool transcript_print(struct transcript *transcript, enum role role, const struct place *from, const char *format,
-                      ...) {
+bool transcript_print(struct transcript *transcript, enum message_role role, const struct json_field *from,
+                      const char *format, ...) {
     char *text;
     va_list arguments;
     va_start(arguments, format);
@@ -118,8 +119,8 @@ bool transcript_print(struct transcript *transcript, enum role role, const struc
     return ok;
 }
 
-void transcript_media(struct transcript *transcript, enum role role, const char *type, struct json_object *details,
-                      const struct place *from) {
+void transcript_media(struct transcript *transcript, enum message_role role, const char *type,
+                      struct json_object *details, const struct json_field *from) {
     turn_to(transcript, role, from);
     if (!transcript->parts) transcript->parts = EMPTY_LIST;
     end_text_part(transcript);
@@ -155,27 +156,27 @@ struct json_object *readable_copy(struct json_object *value) {
     return copy;
 }
 
-bool transcript_json(struct transcript *transcript, enum role role, const struct place *from) {
+bool transcript_json(struct transcript *transcript, enum message_role role, const struct json_field *from) {
     struct json_object *copy = readable_copy(from->value);
     bool ok = transcript_text(transcript, role, json_written(copy), from);
     json_object_put(copy);
     return ok;
 }
 
-bool transcript_unknown(struct transcript *transcript, enum role role, const struct place *from) {
+bool transcript_unknown(struct transcript *transcript, enum message_role role, const struct json_field *from) {
     if (role != ROLE_USER || !transcript->in_last) return transcript_json(transcript, role, from);
     return refuse_unsupported(from, transcript->fault, "has the type %.40s, which is not supported; send text",
                               json_written(json_member(from->value, "type")).bytes);
 }
 
-bool transcript_reasoning(struct transcript *transcript, struct span text, const struct place *from) {
+bool transcript_reasoning(struct transcript *transcript, struct span text, const struct json_field *from) {
     if (!text.length) return true;
     turn_to(transcript, ROLE_ASSISTANT, from);
     return join(&transcript->reasoning, text, transcript->fault);
 }
 
 void transcript_call(struct transcript *transcript, struct json_object *id, struct json_object *name,
-                     struct json_object *arguments, const struct place *from) {
+                     struct json_object *arguments, const struct json_field *from) {
     turn_to(transcript, ROLE_ASSISTANT, from);
     if (!transcript->calls) transcript->calls = EMPTY_LIST;
     char rest[64];
@@ -185,7 +186,8 @@ void transcript_call(struct transcript *transcript, struct json_object *id, stru
                                         OBJECT("name", SHARED(name), "arguments", SHARED(arguments))));
 }
 
-void transcript_result(struct transcript *transcript, struct json_object *id, bool failed, const struct place *from) {
+void transcript_result(struct transcript *transcript, struct json_object *id, bool failed,
+                       const struct json_field *from) {
     end_message(transcript);
     turn_to(transcript, ROLE_TOOL, from);
     transcript->call_id = SHARED(id);

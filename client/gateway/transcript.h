@@ -4,7 +4,7 @@
 #include "client/gateway/order.h"
 #include "client/gateway/place.h"
 
-enum role { ROLE_NONE, ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
+enum message_role { ROLE_NONE, ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 
 /* Goes before the reasoning in a signature or in encrypted_content, which some clients send back without the text. */
 #define REASONING_PREFIX "kmoe:"
@@ -17,7 +17,7 @@ struct transcript {
     bool in_last;                 /* the caller's last message or item is being read */
 
     /* The message under way. */
-    enum role role;
+    enum message_role role;
     struct array content, reasoning; /* bytes */
     struct json_object *parts;       /* those before `content`, once it has media */
     struct json_object *calls, *call_id;
@@ -33,26 +33,28 @@ bool transcript_open(struct transcript *transcript, struct order *order, struct 
 void transcript_close(struct transcript *transcript);
 
 /* Reads the member "role" of a message that is about to be added. */
-bool transcript_role(struct transcript *transcript, const struct place *message, enum role *role);
+bool transcript_role(struct transcript *transcript, const struct json_field *message, enum message_role *role);
 
 /* `from` is where the caller has it. */
-bool transcript_text(struct transcript *transcript, enum role role, struct span text, const struct place *from);
-bool transcript_print(struct transcript *transcript, enum role role, const struct place *from, const char *format, ...)
-    __attribute__((format(printf, 4, 5)));
+bool transcript_text(struct transcript *transcript, enum message_role role, struct span text,
+                     const struct json_field *from);
+bool transcript_print(struct transcript *transcript, enum message_role role, const struct json_field *from,
+                      const char *format, ...) __attribute__((format(printf, 4, 5)));
 /* Takes over `details`, the member of a part whose type is one of OpenAI's, such as "image_url". */
-void transcript_media(struct transcript *transcript, enum role role, const char *type, struct json_object *details,
-                      const struct place *from);
+void transcript_media(struct transcript *transcript, enum message_role role, const char *type,
+                      struct json_object *details, const struct json_field *from);
 /* What the chat form has no place for is shown as JSON. */
-bool transcript_json(struct transcript *transcript, enum role role, const struct place *from);
+bool transcript_json(struct transcript *transcript, enum message_role role, const struct json_field *from);
 /* Likewise for a block or a part of an unknown type, but one that the user has just written is refused. */
-bool transcript_unknown(struct transcript *transcript, enum role role, const struct place *from);
+bool transcript_unknown(struct transcript *transcript, enum message_role role, const struct json_field *from);
 
-bool transcript_reasoning(struct transcript *transcript, struct span text, const struct place *from);
+bool transcript_reasoning(struct transcript *transcript, struct span text, const struct json_field *from);
 /* Shares `id`, `name` and `arguments`. */
 void transcript_call(struct transcript *transcript, struct json_object *id, struct json_object *name,
-                     struct json_object *arguments, const struct place *from);
+                     struct json_object *arguments, const struct json_field *from);
 /* Starts a tool's result, whose content follows with ROLE_TOOL. */
-void transcript_result(struct transcript *transcript, struct json_object *id, bool failed, const struct place *from);
+void transcript_result(struct transcript *transcript, struct json_object *id, bool failed,
+                       const struct json_field *from);
 
 /* Whether nothing but system text has come. */
 bool transcript_at_start(const struct transcript *transcript);

@@ -13,19 +13,19 @@
 /* TCP shows the same end of input for a client that has left and for one that has only shut its sending side. Only the
  * first resets the connection when it gets a byte. Every response starts with the same bytes, so those go out early, at
  * doubling intervals. After them there is TCP's keep-alive, and a stream has keep-alives of its own. */
-static bool may_probe(const struct call *call) {
+static bool may_probe(const struct http_call *call) {
     return call->half_closed && !call->committed && call->probes < strlen(STATUS_LINE_START) &&
            action_takes_body(call->exchange.admission.action);
 }
 
-static void probe(struct call *call) {
+static void probe(struct http_call *call) {
     call->probes += send(call->socket, &STATUS_LINE_START[call->probes], 1, MSG_NOSIGNAL) == 1;
     call->direct = call->direct || call->probes;
     call->next_probe = clock_seconds() + ldexp(FIRST_PROBE_SECONDS, (int)call->probes);
 }
 
 /* Waits at most so long. It may return NEWS_NONE sooner. */
-static enum news watch(struct call *call, double seconds) {
+static enum news watch(struct http_call *call, double seconds) {
     if (may_probe(call) && clock_seconds() >= call->next_probe) probe(call);
     if (may_probe(call)) seconds = fmax(0, fmin(seconds, call->next_probe - clock_seconds()));
     struct pollfd watched[] = {{.fd = call->socket, .events = call->half_closed ? 0 : POLLRDHUP},
@@ -41,7 +41,7 @@ static enum news watch(struct call *call, double seconds) {
     return !watched[1].revents ? NEWS_NONE : watched[1].revents & POLLIN ? NEWS_BYTES : NEWS_END;
 }
 
-enum news call_await_exchange(struct call *call) {
+enum news call_await_exchange(struct http_call *call) {
     enum news news = call_enter(call, PHASE_WORKING) ? NEWS_NONE : NEWS_CLIENT_LEFT;
     while (!news) news = watch(call, INFINITY);
     return news;
@@ -61,8 +61,8 @@ static enum resource reserve(struct claim *claim, enum resource threads, struct 
     return threads;
 }
 
-enum news call_start_exchange(struct call *call) {
-    struct exchange *exchange = &call->exchange;
+enum news call_start_exchange(struct http_call *call) {
+    struct daemon_exchange *exchange = &call->exchange;
     bool for_model = action_takes_body(exchange->admission.action);
     /* The others need no key, or no quota, so until they run they may have to make room. */
     if (for_model && !call_enter(call, PHASE_WORKING)) return NEWS_CLIENT_LEFT;

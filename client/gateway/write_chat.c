@@ -5,7 +5,7 @@
 #include "client/gateway/generation.h"
 #include "client/lib/message_json.h"
 
-static struct json_object *usage_json(const struct tally *tally) {
+static struct json_object *usage_json(const struct token_usage *tally) {
     return OBJECT("prompt_tokens", WHOLE(tally->prompt_tokens), "completion_tokens", WHOLE(tally->completion_tokens),
                   "total_tokens", WHOLE(tally->prompt_tokens + tally->completion_tokens), "prompt_tokens_details",
                   OBJECT("cached_tokens", WHOLE(tally->cached_tokens)), "completion_tokens_details",
@@ -18,7 +18,7 @@ static struct json_object *rate_json(double tokens, double seconds) {
 
 /* llama.cpp's. The first token of a reply comes out of prefill, so the rate of decoding leaves it out. */
 struct json_object *timings_json(const struct generation *generation) {
-    const struct tally *tally = &generation->exchange->tally;
+    const struct token_usage *tally = &generation->exchange->tally;
     uint64_t computed = tally->prompt_tokens - tally->cached_tokens;
     double decoded = (double)tally->completion_tokens - order_reply_count(&generation->order);
     return OBJECT("cache_n", WHOLE(tally->cached_tokens), "prompt_n", WHOLE(computed), "prompt_ms",
@@ -67,7 +67,7 @@ static void add_choice(struct generation *generation, const char *name, struct j
 }
 
 static void finish(struct generation *generation) {
-    struct exchange *exchange = generation->exchange;
+    struct daemon_exchange *exchange = generation->exchange;
     struct json_object *last = EXTEND(envelope(generation, SHARED(generation->choices)), "usage",
                                       usage_json(&exchange->tally), "timings", timings_json(generation));
     if (!generation->order.stream) {
@@ -159,7 +159,7 @@ static void close_chat(struct generation *generation, const struct chat_reply *r
         add_choice(generation, "message", assistant_json(generation, reply), reply);
 }
 
-const struct writer chat_writer = {
+const struct reply_writer chat_writer = {
     open_chat, take_chat, close_chat, finish, generation_send_comment, generation_send_error};
 
 /* Completions */
@@ -232,5 +232,5 @@ static void close_completion(struct generation *generation, const struct chat_re
     array_free(&text);
 }
 
-const struct writer completions_writer = {open_completion, take_completion,         close_completion,
-                                          finish,          generation_send_comment, generation_send_error};
+const struct reply_writer completions_writer = {open_completion, take_completion,         close_completion,
+                                                finish,          generation_send_comment, generation_send_error};

@@ -60,5 +60,5 @@ static void finish_infill(struct generation *generation) {
                         SHARED(json_count(all) == 1 ? json_object_array_get_idx(all, 0) : all));
 }
 
-const struct writer infill_writer = {
+const struct reply_writer infill_writer = {
     open_infill, take_infill, close_infill, finish_infill, generation_send_comment, generation_send_error};

@@ -52,12 +52,12 @@ static bool omits_thinking(const struct generation *generation) {
 }
 
 /* Thinking that is omitted travels in its signature, so that the next prompt has it. */
-static struct json_object *signature_json(const struct generation *generation, const struct block *block) {
+static struct json_object *signature_json(const struct generation *generation, const struct reply_block *block) {
     return omits_thinking(generation) ? reasoning_wrap(span_of_array(&block->text)) : json_string(SIGNATURE);
 }
 
 static struct json_object *block_json(const struct generation *generation, size_t index, bool done) {
-    const struct block *block = block_at(generation, index);
+    const struct reply_block *block = block_at(generation, index);
     struct span text = span_of_array(&block->text);
     if (block->kind == BLOCK_TEXT) return OBJECT("type", json_string("text"), "text", json_span(text));
     if (block->kind == BLOCK_REASONING)
@@ -159,4 +159,4 @@ static void fail_stream(struct generation *generation) {
     send_event(generation, "error", fault_json(&generation->exchange->fault, FORM_ANTHROPIC));
 }
 
-const struct writer messages_writer = {open_message, take, close_message, NULL, ping, fail_stream};
+const struct reply_writer messages_writer = {open_message, take, close_message, NULL, ping, fail_stream};

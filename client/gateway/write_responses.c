@@ -34,7 +34,7 @@ static struct json_object *list_or_empty(struct json_object *list) {
     return list ? SHARED(list) : EMPTY_LIST;
 }
 
-static struct json_object *part_json(const struct block *block) {
+static struct json_object *part_json(const struct reply_block *block) {
     struct json_object *text = json_span(span_of_array(&block->text));
     if (block->kind == BLOCK_REASONING) return OBJECT("type", json_string("reasoning_text"), "text", text);
     return OBJECT("type", json_string("output_text"), "text", text, "annotations", EMPTY_LIST, "logprobs",
@@ -42,26 +42,26 @@ static struct json_object *part_json(const struct block *block) {
 }
 
 /* The type of a call's item, and its tool's own name and namespace. NULL for a tool that the request lacks. */
-static struct json_object *origin_of(const struct generation *generation, const struct block *call) {
+static struct json_object *origin_of(const struct generation *generation, const struct reply_block *call) {
     return json_member(generation->order.tool_origins, json_text(call->name).bytes);
 }
 
 /* A custom or built-in tool's item is made from whole arguments, so it goes out when the call ends. One that was cut
  * short never does, since a client would run it. */
 static bool is_held(const struct generation *generation, size_t index) {
-    const struct block *block = block_at(generation, index);
+    const struct reply_block *block = block_at(generation, index);
     struct json_object *origin = block->kind == BLOCK_CALL ? origin_of(generation, block) : NULL;
     return origin && !json_says(json_member(origin, "type"), "function_call");
 }
 
-static struct json_object *with_name(const struct generation *generation, const struct block *call,
+static struct json_object *with_name(const struct generation *generation, const struct reply_block *call,
                                      struct json_object *object) {
     struct json_object *origin = origin_of(generation, call), *space = json_member(origin, "namespace");
     EXTEND(object, "name", SHARED(origin ? json_member(origin, "name") : call->name));
     return space ? EXTEND(object, "namespace", SHARED(space)) : object;
 }
 
-static struct json_object *held_item_json(const struct generation *generation, const struct block *call,
+static struct json_object *held_item_json(const struct generation *generation, const struct reply_block *call,
                                           struct json_object *item) {
     struct json_object *type = json_member(origin_of(generation, call), "type"), *arguments;
     const struct builtin_tool *builtin = builtin_tool_of_item(type);
@@ -80,7 +80,7 @@ static struct json_object *held_item_json(const struct generation *generation, c
 }
 
 static struct json_object *item_json(const struct generation *generation, size_t index, const char *status) {
-    const struct block *block = block_at(generation, index);
+    const struct reply_block *block = block_at(generation, index);
     struct json_object *item = OBJECT("id", item_id(generation, index), "status", json_string(status));
     if (is_held(generation, index)) return held_item_json(generation, block, item);
     if (block->kind == BLOCK_CALL)
@@ -118,7 +118,7 @@ static void send_held_item(struct generation *generation, size_t index) {
 }
 
 static void start_item(struct generation *generation, size_t index) {
-    const struct block *block = block_at(generation, index);
+    const struct reply_block *block = block_at(generation, index);
     if (is_held(generation, index)) return;
     send_item(generation, "response.output_item.added", index, item_json(generation, index, "in_progress"));
     if (block->kind != BLOCK_CALL)
@@ -128,7 +128,7 @@ static void start_item(struct generation *generation, size_t index) {
 
 /* Only text has log-probabilities here, so those of reasoning and of calls are dropped. */
 static void grow_item(struct generation *generation, size_t index, struct span text) {
-    struct block *block = block_at(generation, index);
+    struct reply_block *block = block_at(generation, index);
     struct json_object *members = EXTEND(within(generation, index), "delta", json_span(text));
     if (block->kind == BLOCK_TEXT) {
         EXTEND(members, "logprobs", list_or_empty(generation->reply->logprobs));
@@ -145,7 +145,7 @@ static void grow_item(struct generation *generation, size_t index, struct span t
 }
 
 static void end_item(struct generation *generation, size_t index, const char *status) {
-    const struct block *block = block_at(generation, index);
+    const struct reply_block *block = block_at(generation, index);
     struct json_object *members = EXTEND(within(generation, index), block->kind == BLOCK_CALL ? "arguments" : "text",
                                          json_span(span_of_array(&block->text)));
     if (block->kind == BLOCK_CALL) with_name(generation, block, members);
@@ -171,7 +171,7 @@ static void cut_item(struct generation *generation, size_t index) {
 static const struct block_hooks hooks = {start_item, grow_item, complete_item},
                                 hooks_when_cut = {start_item, grow_item, cut_item};
 
-static struct json_object *usage_json(const struct tally *tally) {
+static struct json_object *usage_json(const struct token_usage *tally) {
     return OBJECT("input_tokens", WHOLE(tally->prompt_tokens), "input_tokens_details",
                   OBJECT("cached_tokens", WHOLE(tally->cached_tokens), "cache_write_tokens", WHOLE(0)), "output_tokens",
                   WHOLE(tally->completion_tokens), "output_tokens_details",
@@ -249,7 +249,7 @@ bool responses_ask_to_compact(struct generation *generation) {
                                      .text = span_of("[The context is full, so the conversation must be compacted.]")},
                 &hooks);
     blocks_end(generation, &hooks);
-    struct json_object *usage = usage_json(&(struct tally){.prompt_tokens = generation->overflow_tokens});
+    struct json_object *usage = usage_json(&(struct token_usage){.prompt_tokens = generation->overflow_tokens});
     send_event(
         generation, "response.completed",
         OBJECT("response", EXTEND(response_json(generation, "completed"), "usage", usage, "end_turn", TRUTH(false))));
@@ -293,4 +293,4 @@ static void fail_stream(struct generation *generation) {
                OBJECT("response", EXTEND(response_json(generation, "failed"), "error", error)));
 }
 
-const struct writer responses_writer = {open_response, take, close_response, NULL, keep_alive, fail_stream};
+const struct reply_writer responses_writer = {open_response, take, close_response, NULL, keep_alive, fail_stream};

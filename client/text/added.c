@@ -3,7 +3,7 @@
 
 #include <utf8proc.h>
 
-struct entry {
+struct added_token {
     uint8_t *content; /* owned */
     size_t length;
     const Kmoe__AddedToken *token;
@@ -12,23 +12,24 @@ struct entry {
 
 bool added_insert(struct added_set *set, const Kmoe__AddedToken *token, struct span content, bool control,
                   struct error *error) {
-    if (!array_reserve(&set->entries, 1, sizeof(struct entry), error)) return false;
+    if (!array_reserve(&set->entries, 1, sizeof(struct added_token), error)) return false;
     uint8_t *copy = malloc(content.length);
     if (!copy) return fail_memory(error);
     memcpy(copy, content.bytes, content.length);
-    ((struct entry *)set->entries.items)[set->entries.count++] = (struct entry){copy, content.length, token, control};
+    ((struct added_token *)set->entries.items)[set->entries.count++] =
+        (struct added_token){copy, content.length, token, control};
     set->starts[*copy] = true;
     return true;
 }
 
 void added_make_control(struct added_set *set, const Kmoe__AddedToken *token) {
-    struct entry *entries = set->entries.items;
+    struct added_token *entries = set->entries.items;
     for (size_t i = 0; i < set->entries.count; i++)
         entries[i].control = entries[i].control || entries[i].token == token;
 }
 
 static int compare_entries(const void *first, const void *second) {
-    const struct entry *a = first, *b = second;
+    const struct added_token *a = first, *b = second;
     int order = memcmp(a->content, b->content, a->length < b->length ? a->length : b->length);
     if (order) return order;
     if (a->length != b->length) return a->length < b->length ? -1 : 1;
@@ -36,19 +37,20 @@ static int compare_entries(const void *first, const void *second) {
 }
 
 void added_sort(struct added_set *set) {
-    if (set->entries.count) qsort(set->entries.items, set->entries.count, sizeof(struct entry), compare_entries);
+    if (set->entries.count) qsort(set->entries.items, set->entries.count, sizeof(struct added_token), compare_entries);
 }
 
 void added_free(struct added_set *set) {
-    struct entry *entries = set->entries.items;
+    struct added_token *entries = set->entries.items;
     for (size_t i = 0; i < set->entries.count; i++) free(entries[i].content);
     free(entries);
 }
 
 /* The first of [low, high) whose byte at `depth` is `byte` or more. All of them are longer than `depth`. */
-static const struct entry *lower_bound(const struct entry *low, const struct entry *high, size_t depth, int byte) {
+static const struct added_token *lower_bound(const struct added_token *low, const struct added_token *high,
+                                             size_t depth, int byte) {
     while (low < high) {
-        const struct entry *middle = low + (high - low) / 2;
+        const struct added_token *middle = low + (high - low) / 2;
         if (middle->content[depth] < byte)
             low = middle + 1;
         else
@@ -57,9 +59,9 @@ static const struct entry *lower_bound(const struct entry *low, const struct ent
     return low;
 }
 
-static const struct entry *longest_prefix(const struct added_set *set, struct span text, bool with_control,
-                                          const uint8_t *trusted) {
-    const struct entry *low = set->entries.items, *high = low + set->entries.count, *longest = NULL;
+static const struct added_token *longest_prefix(const struct added_set *set, struct span text, bool with_control,
+                                                const uint8_t *trusted) {
+    const struct added_token *low = set->entries.items, *high = low + set->entries.count, *longest = NULL;
     for (size_t depth = 0; low < high && depth < text.length && (!trusted || trusted[depth]); depth++) {
         uint8_t byte = (uint8_t)text.bytes[depth];
         low = lower_bound(low, high, depth, byte);
@@ -101,7 +103,7 @@ struct added_match added_find(const struct added_set *set, struct span text, siz
                               const uint8_t *trusted) {
     for (size_t start = from; start < text.length; start++) {
         if (!set->starts[(uint8_t)text.bytes[start]]) continue;
-        const struct entry *entry =
+        const struct added_token *entry =
             longest_prefix(set, span_slice(text, start, text.length), with_control, trusted ? trusted + start : NULL);
         if (!entry) continue;
         const Kmoe__AddedToken *token = entry->token;

@@ -8,26 +8,26 @@ struct symbol {
     uint32_t previous;
 };
 
-struct candidate {
+struct merge_candidate {
     float cost; /* the lowest joins first, and then the leftmost */
     uint32_t left;
     uint32_t width; /* of both symbols: if that has changed, the candidate is stale */
     int32_t id;
 };
 
-static bool precedes(struct candidate a, struct candidate b) {
+static bool precedes(struct merge_candidate a, struct merge_candidate b) {
     return a.cost < b.cost || (a.cost == b.cost && a.left < b.left);
 }
 
-static void heap_push(struct array *array, struct candidate candidate) {
-    struct candidate *heap = array->items;
+static void heap_push(struct array *array, struct merge_candidate candidate) {
+    struct merge_candidate *heap = array->items;
     size_t at = array->count++;
     for (; at && precedes(candidate, heap[(at - 1) / 2]); at = (at - 1) / 2) heap[at] = heap[(at - 1) / 2];
     heap[at] = candidate;
 }
 
-static struct candidate heap_pop(struct array *array) {
-    struct candidate *heap = array->items, top = heap[0], last = heap[--array->count];
+static struct merge_candidate heap_pop(struct array *array) {
+    struct merge_candidate *heap = array->items, top = heap[0], last = heap[--array->count];
     size_t at = 0;
     for (size_t child = 1; child < array->count; at = child, child = 2 * at + 1) {
         child += child + 1 < array->count && precedes(heap[child + 1], heap[child]);
@@ -47,12 +47,12 @@ static void offer_pair(struct bpe *bpe, struct span word, uint32_t left) {
     uint32_t width = symbols[left].width + symbols[right].width;
     if (message->n_scores) {
         int32_t id = pieces_find(bpe->pieces, span_slice(word, left, left + width));
-        if (id >= 0) heap_push(&bpe->candidates, (struct candidate){-message->scores[id], left, width, id});
+        if (id >= 0) heap_push(&bpe->candidates, (struct merge_candidate){-message->scores[id], left, width, id});
     } else {
         int32_t rank = pieces_find_merge(bpe->pieces, symbols[left].id, symbols[right].id);
         if (rank < 0) return;
         int32_t id = (int32_t)message->merges[3 * (size_t)rank + 2];
-        heap_push(&bpe->candidates, (struct candidate){(float)rank, left, width, id});
+        heap_push(&bpe->candidates, (struct merge_candidate){(float)rank, left, width, id});
     }
 }
 
@@ -60,17 +60,17 @@ static void offer_pair(struct bpe *bpe, struct span word, uint32_t left) {
 static bool join_symbols(struct bpe *bpe, struct span word, struct error *error) {
     struct symbol *symbols = bpe->symbols.items;
     uint32_t count = (uint32_t)bpe->symbols.count;
-    if (!array_reserve(&bpe->candidates, count, sizeof(struct candidate), error)) return false;
+    if (!array_reserve(&bpe->candidates, count, sizeof(struct merge_candidate), error)) return false;
     for (uint32_t at = 0, previous = 0; at < count; previous = at, at += symbols[at].width) {
         symbols[at].previous = previous;
         offer_pair(bpe, word, at);
     }
     while (bpe->candidates.count) {
-        struct candidate best = heap_pop(&bpe->candidates);
+        struct merge_candidate best = heap_pop(&bpe->candidates);
         struct symbol *left = &symbols[best.left];
         uint32_t right = best.left + left->width, after = best.left + best.width;
         if (!left->width || right == count || right + symbols[right].width != after) continue;
-        if (!array_reserve(&bpe->candidates, 2, sizeof(struct candidate), error)) return false;
+        if (!array_reserve(&bpe->candidates, 2, sizeof(struct merge_candidate), error)) return false;
         symbols[right].width = 0;
         left->id = best.id;
         left->width = best.width;

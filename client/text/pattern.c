@@ -74,7 +74,7 @@ static int search(const struct pattern *pattern, struct pattern_scratch *scratch
 }
 
 bool pattern_next(const struct pattern *pattern, struct pattern_scratch **scratch, struct span text,
-                  struct match *match, struct error *error) {
+                  struct regex_match *match, struct error *error) {
     if (!*scratch && !(*scratch = scratch_create())) return fail_memory(error);
     const OnigRegion *region = (*scratch)->region;
     unsigned long retries = MIN_RETRIES + RETRIES_A_BYTE * text.length;
@@ -87,7 +87,7 @@ bool pattern_next(const struct pattern *pattern, struct pattern_scratch **scratc
         if (code < 0) return fail(error, "a pattern of the model's tokenizer backtracks too much on this text");
         /* An empty match where the last one ended does not count. */
         if (!match->found || (size_t)region->end[0] > match->end) {
-            *match = (struct match){true, (size_t)region->beg[0], (size_t)region->end[0]};
+            *match = (struct regex_match){true, (size_t)region->beg[0], (size_t)region->end[0]};
             return true;
         }
         if (from == text.length) break;

@@ -11,7 +11,7 @@ struct pattern *pattern_compile(const char *source, struct error *error);
 void pattern_free(struct pattern *pattern);
 
 /* Starts out zero, and then holds the latest match, which may be empty. */
-struct match {
+struct regex_match {
     bool found;
     size_t start, end;
 };
@@ -22,4 +22,4 @@ void pattern_scratch_free(struct pattern_scratch *scratch);
 
 /* Goes on to the next match in `text`, which is valid UTF-8, or clears `found`. Fails on runaway backtracking. */
 bool pattern_next(const struct pattern *pattern, struct pattern_scratch **scratch, struct span text,
-                  struct match *match, struct error *error);
+                  struct regex_match *match, struct error *error);

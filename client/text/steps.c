@@ -11,7 +11,7 @@
 enum { MAX_STEPS = 64, MIN_ALLOWANCE = 1 << 16, ALLOWANCE_A_BYTE = 64 };
 
 /* A place in the list of steps. */
-struct stage {
+struct step_cursor {
     const struct steps *steps;
     size_t index;
     part_handler *handle;
@@ -74,7 +74,7 @@ static bool normalize(Kmoe__TextStepKind form, struct span text, struct array *o
 
 static bool replace(struct pattern *pattern, struct span replacement, struct span text, struct array *out,
                     struct steps_work *work) {
-    struct match match = {0};
+    struct regex_match match = {0};
     for (size_t done = 0; pattern_next(pattern, &work->scratch, text, &match, work->error); done = match.end) {
         if (!match.found) return write_text(out, span_slice(text, done, text.length), work);
         if (!write_text(out, span_slice(text, done, match.start), work) || !write_text(out, replacement, work)) break;
@@ -82,7 +82,7 @@ static bool replace(struct pattern *pattern, struct span replacement, struct spa
     return false;
 }
 
-static bool rewrite(struct stage stage, struct span text, bool first, struct array *out) {
+static bool rewrite(struct step_cursor stage, struct span text, bool first, struct array *out) {
     const Kmoe__TextStep *step = stage.steps->list[stage.index];
     struct span given = span_of(step->text);
     if (step->kind <= KIND(NFKD)) return normalize(step->kind, text, out, stage.work);
@@ -92,11 +92,11 @@ static bool rewrite(struct stage stage, struct span text, bool first, struct arr
     return (!wanted || write_text(out, given, stage.work)) && write_text(out, text, stage.work);
 }
 
-static bool run_stage(struct stage stage, struct span text, bool first);
+static bool run_stage(struct step_cursor stage, struct span text, bool first);
 
 /* A split sees its text as a row of stretches, matched or not, and gathers them into parts. */
 struct splitter {
-    struct stage next;
+    struct step_cursor next;
     Kmoe__SplitBehavior behavior;
     struct span text;
     bool first;
@@ -123,11 +123,11 @@ static bool add_stretch(struct splitter *splitter, size_t end, bool matched) {
     return true;
 }
 
-static bool split(struct stage stage, struct span text, bool first) {
+static bool split(struct step_cursor stage, struct span text, bool first) {
     const Kmoe__TextStep *step = stage.steps->list[stage.index];
     struct splitter splitter = {.next = stage, .behavior = step->behavior, .text = text, .first = first};
     splitter.next.index++;
-    struct match match = {0};
+    struct regex_match match = {0};
     while (pattern_next(stage.steps->patterns[stage.index], &stage.work->scratch, text, &match, stage.work->error)) {
         size_t gap_end = match.found ? match.start : text.length;
         if (gap_end > splitter.end && !add_stretch(&splitter, gap_end, step->invert)) break;
@@ -137,7 +137,7 @@ static bool split(struct stage stage, struct span text, bool first) {
     return false;
 }
 
-static bool run_stage(struct stage stage, struct span text, bool first) {
+static bool run_stage(struct step_cursor stage, struct span text, bool first) {
     if (!text.length) return true;
     if (stage.index == stage.steps->count) return stage.handle(stage.work->context, text, first);
     if (stage.steps->list[stage.index]->kind == KIND(SPLIT)) return split(stage, text, first);
@@ -150,5 +150,5 @@ static bool run_stage(struct stage stage, struct span text, bool first) {
 }
 
 bool steps_run(const struct steps *steps, struct span text, bool first, part_handler *handle, struct steps_work *work) {
-    return run_stage((struct stage){steps, 0, handle, work}, text, first);
+    return run_stage((struct step_cursor){steps, 0, handle, work}, text, first);
 }

@@ -6,16 +6,16 @@
 #define GGUF_PREFIX "general.sampling."
 
 const struct advice_key advice_keys[ADVICE_KEYS] = {
-    {"top_k", GGUF_PREFIX "top_k", offsetof(struct advice, top_k), 1e9},
-    {"top_p", GGUF_PREFIX "top_p", offsetof(struct advice, top_p), 1},
-    {"min_p", GGUF_PREFIX "min_p", offsetof(struct advice, min_p), 1},
-    {"temperature", GGUF_PREFIX "temp", offsetof(struct advice, temperature), 1e6},
-    {"repetition_penalty", GGUF_PREFIX "penalty_repeat", offsetof(struct advice, repetition_penalty), 1e6},
+    {"top_k", GGUF_PREFIX "top_k", offsetof(struct sampling_defaults, top_k), 1e9},
+    {"top_p", GGUF_PREFIX "top_p", offsetof(struct sampling_defaults, top_p), 1},
+    {"min_p", GGUF_PREFIX "min_p", offsetof(struct sampling_defaults, min_p), 1},
+    {"temperature", GGUF_PREFIX "temp", offsetof(struct sampling_defaults, temperature), 1e6},
+    {"repetition_penalty", GGUF_PREFIX "penalty_repeat", offsetof(struct sampling_defaults, repetition_penalty), 1e6},
 };
 
 /* `value` is NaN for what is no number. A negative one, such as a top_k of -1, means off. */
-static bool set(struct builder *builder, const struct advice_key *key, const char *name, double value) {
-    struct advice *advice = &builder->advice;
+static bool set(struct vocabulary_builder *builder, const struct advice_key *key, const char *name, double value) {
+    struct sampling_defaults *advice = &builder->advice;
     float *member = (float *)((char *)advice + key->offset);
     bool whole = member == &advice->top_k;
     if (!isfinite(value) || value > key->most || (value < 0 && member == &advice->temperature) ||
@@ -23,7 +23,7 @@ static bool set(struct builder *builder, const struct advice_key *key, const cha
         return fail(builder->error,
                     "\"%s\" must be a %snumber from 0 to %.0f, with no quotes; correct it, or remove it", name,
                     whole ? "whole " : "", key->most);
-    if (!advice->given) *advice = (struct advice){.given = true, .temperature = 1};
+    if (!advice->given) *advice = (struct sampling_defaults){.given = true, .temperature = 1};
     *member = (float)fmax(value, 0);
     return true;
 }
@@ -34,7 +34,7 @@ static const struct advice_key *find_key(const char *name, bool gguf) {
     return NULL;
 }
 
-static bool read_member(struct builder *builder, const char *name, struct json_object *value) {
+static bool read_member(struct vocabulary_builder *builder, const char *name, struct json_object *value) {
     const struct advice_key *key = find_key(name, false);
     bool number = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     if (key) return set(builder, key, name, number ? json_object_get_double(value) : NAN);
@@ -46,7 +46,7 @@ static bool read_member(struct builder *builder, const char *name, struct json_o
     return true;
 }
 
-bool advice_from_json(struct builder *builder, struct json_object *config, const char *folder) {
+bool advice_from_json(struct vocabulary_builder *builder, struct json_object *config, const char *folder) {
     if (!config) return true;
     json_object_object_foreach(config, name, value) {
         if (!value || read_member(builder, name, value)) continue;
@@ -59,7 +59,7 @@ bool advice_from_json(struct builder *builder, struct json_object *config, const
     return true;
 }
 
-bool advice_from_gguf(struct builder *builder, const struct metadata *metadata) {
+bool advice_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata) {
     for (int64_t i = 0; i < metadata->count; i++) {
         const struct metadata_value *value = &metadata->values[i];
         struct excerpt name = excerpt_of(value->key.bytes, value->key.length);

@@ -7,13 +7,13 @@
 #include "daemon/placement/roles.h"
 #include "proto/support/clock.h"
 
-struct request {
+struct expert_request {
     int32_t layer, tokens;
     float rows[]; /* [tokens][routed_stride] */
 };
 
 struct partner {
-    struct request *request;
+    struct expert_request *request;
     float *sums;     /* [tokens][hidden] */
     int32_t *tokens; /* each row's among the job's */
     _Atomic uint64_t exchanges, sent_bytes, received_bytes, wait_nanoseconds;
@@ -28,7 +28,7 @@ struct exchange {
 };
 
 static int64_t request_bytes(const struct exchange *x, int64_t tokens) {
-    return (int64_t)sizeof(struct request) + tokens * x->stride * (int64_t)sizeof(float);
+    return (int64_t)sizeof(struct expert_request) + tokens * x->stride * (int64_t)sizeof(float);
 }
 
 static int64_t sum_bytes(const struct exchange *x, int64_t tokens) {
@@ -70,7 +70,8 @@ void exchange_destroy(struct exchange *x) {
 }
 
 static void choose_tokens(struct exchange *x, float *routed, const struct feed_forward *job) {
-    for (int rank = 1; rank <= x->plan->followers; rank++) *x->partners[rank].request = (struct request){job->layer, 0};
+    for (int rank = 1; rank <= x->plan->followers; rank++)
+        *x->partners[rank].request = (struct expert_request){job->layer, 0};
     for (int t = 0; t < job->tokens && layer_experts(x->d, job->layer); t++) {
         const int32_t *choices = routed_choices(x->d, routed + t * x->stride);
         for (int i = 0; i < x->d->routing.top_k; i++) {
@@ -114,7 +115,7 @@ bool exchange_end(struct exchange *x, struct backend *host, const struct feed_fo
 }
 
 /* The CPU's operations index by all of this. */
-static bool is_sound(const struct exchange *x, struct request *request, int64_t size) {
+static bool is_sound(const struct exchange *x, struct expert_request *request, int64_t size) {
     const struct description *d = x->d;
     if (size < request_bytes(x, 1) || size != request_bytes(x, request->tokens) || request->layer < 0 ||
         request->layer >= description_all_layers(d) || !layer_experts(d, request->layer))

@@ -22,7 +22,7 @@ struct handshake {
     struct host_offer offer;
 };
 
-struct share {
+struct rank_share {
     int32_t layers; /* with the MTP layer, if rank 0 keeps it */
     int32_t chunk;
     uint8_t holders[]; /* [layers][experts] */

@@ -46,7 +46,7 @@ struct note {
     char text[2048];
 };
 
-struct peer {
+struct rank_peer {
     bool pending[CHANNELS];
     int received;
     bool large; /* one of the data transfers */
@@ -70,7 +70,7 @@ struct link {
     struct error failure;
     void (*on_end)(void *context, const char *failure);
     void *context;
-    struct peer peers[MAX_HOSTS];
+    struct rank_peer peers[MAX_HOSTS];
 };
 
 static struct peer_name title_of(const struct link *link, int rank) {
@@ -102,7 +102,7 @@ static void lose(struct link *link, int rank, const char *how, const char *cause
 
 /* Whether the transfer has just ended well. */
 static bool move_on(struct link *link, int rank, enum channel channel) {
-    struct peer *peer = &link->peers[rank];
+    struct rank_peer *peer = &link->peers[rank];
     struct error error;
     int size = 0;
     if (!peer->pending[channel]) return false;
@@ -126,7 +126,7 @@ static void post(struct link *link, int rank, enum channel channel, void *bytes,
 }
 
 static void take_note(struct link *link, int rank) {
-    struct peer *peer = &link->peers[rank];
+    struct rank_peer *peer = &link->peers[rank];
     memcpy(peer->host, peer->in.host, LINK_NAME_BYTES - 1);
     peer->in.text[sizeof peer->in.text - 1] = '\0';
     if (peer->in.kind == NOTE_ALIVE)
@@ -139,7 +139,7 @@ static void take_note(struct link *link, int rank) {
 
 /* Returns whether a large transfer is under way. */
 static bool tend(struct link *link, int rank) {
-    struct peer *peer = &link->peers[rank];
+    struct rank_peer *peer = &link->peers[rank];
     for (enum channel channel = DATA_OUT; channel < NOTE_IN; channel++) move_on(link, rank, channel);
     while (move_on(link, rank, NOTE_IN)) take_note(link, rank);
     double now = clock_seconds();
@@ -251,7 +251,7 @@ static void nap(double seconds) {
 static bool part(struct link *link) {
     bool over = true;
     for (int rank = link->first_peer; rank < link->end_peer; rank++) {
-        const struct peer *peer = &link->peers[rank];
+        const struct rank_peer *peer = &link->peers[rank];
         tend(link, rank);
         over &= peer->gone && peer->out.kind != NOTE_ALIVE && !peer->pending[NOTE_OUT];
     }
@@ -283,7 +283,7 @@ bool link_close(struct link *link, const char *failure, struct error *error) {
 }
 
 static void post_data(struct link *link, int rank, enum channel channel, void *bytes, int64_t size) {
-    struct peer *peer = &link->peers[rank];
+    struct rank_peer *peer = &link->peers[rank];
     pthread_mutex_lock(&link->lock);
     if (!has_ended(link)) post(link, rank, channel, bytes, size);
     peer->posted = clock_seconds();
@@ -304,7 +304,7 @@ void link_receive(struct link *link, int rank, void *bytes, int64_t most) {
 }
 
 int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, double seconds) {
-    struct peer *peer = &link->peers[rank];
+    struct rank_peer *peer = &link->peers[rank];
     for (double began = clock_seconds();;) {
         pthread_mutex_lock(&link->lock);
         move_on(link, rank, DATA_OUT);

@@ -26,7 +26,7 @@ static const char *const kind_names[KIND_COUNT] = {
     "not loaded",     "embedding and head",       "attention", "dense feed-forward", "shared experts",
     "routed experts", "routers, norms and biases"};
 
-struct share {
+struct weight_total {
     int64_t parameters, bytes;
     char types[192];
 };
@@ -34,10 +34,10 @@ struct share {
 enum { FORM_COUNT = 3 };
 static const char *const form_names[FORM_COUNT] = {"none", "int8", "int4"};
 
-struct survey {
+struct inspection {
     const struct checkpoint *checkpoint;
     struct description *description;
-    struct share shares[KIND_COUNT], all;
+    struct weight_total shares[KIND_COUNT], all;
     int64_t active; /* the parameters that one token meets */
     int form_count;
     struct memory_need needs[FORM_COUNT];
@@ -69,7 +69,7 @@ static void mark(struct located *tensors, int64_t count, int file, int64_t offse
     if (found) found->kind = kind;
 }
 
-static void add_bytes(struct share *share, const struct tensor *tensor) {
+static void add_bytes(struct weight_total *share, const struct tensor *tensor) {
     size_t used = strlen(share->types), length = strlen(tensor->type_name);
     share->bytes += tensor->bytes;
     for (const char *at = share->types; *at; at += strspn(at, ", ")) {
@@ -80,7 +80,7 @@ static void add_bytes(struct share *share, const struct tensor *tensor) {
     snprintf(share->types + used, sizeof share->types - used, "%s%s", used ? ", " : "", tensor->type_name);
 }
 
-static bool count_shares(struct survey *s, struct error *error) {
+static bool count_shares(struct inspection *s, struct error *error) {
     const struct description *d = s->description;
     int64_t count = 0;
     struct located *tensors = calloc(s->checkpoint->tensor_count, sizeof *tensors);
@@ -107,7 +107,7 @@ static bool count_shares(struct survey *s, struct error *error) {
 }
 
 /* As the files have it, and with each --quant that has something to do. */
-static bool count_memory(struct survey *s, struct error *error) {
+static bool count_memory(struct inspection *s, struct error *error) {
     for (; s->form_count < FORM_COUNT; s->form_count++) {
         if (s->form_count && !quant_mix_apply(quant_mix_find(form_names[s->form_count], error), s->description, error))
             break;
@@ -126,7 +126,7 @@ static struct size_text show_count(int64_t count) {
     return shown;
 }
 
-static void print_share(const char *name, const struct share *share) {
+static void print_share(const char *name, const struct weight_total *share) {
     if (share->bytes)
         printf("%-26s %10s %12s  %s\n", name, share->parameters ? show_count(share->parameters).text : "",
                size_format(share->bytes).text, share->types);
@@ -138,7 +138,7 @@ static const char *attention_name(const struct description *d) {
     return d->delta.taps ? "GQA beside Gated DeltaNet" : "GQA";
 }
 
-static void print_text(const struct survey *s) {
+static void print_text(const struct inspection *s) {
     const struct description *d = s->description;
     const struct checkpoint *c = s->checkpoint;
     printf("%s: %s, as %s; %" PRId64 " tensors in %d file%s\n", d->name, d->family,
@@ -175,13 +175,13 @@ static struct json_object *put_object(struct json_object *object, const char *ke
     return member;
 }
 
-static void put_share(struct json_object *object, const struct share *share) {
+static void put_share(struct json_object *object, const struct weight_total *share) {
     put_number(object, "parameters", share->parameters);
     put_number(object, "bytes", share->bytes);
     put_text(object, "types", share->types);
 }
 
-static void print_json(const struct survey *s) {
+static void print_json(const struct inspection *s) {
     const struct description *d = s->description;
     struct json_object *top = json_object_new_object();
     put_text(top, "name", d->name);
@@ -212,7 +212,7 @@ bool inspect(const struct convert_options *options, struct error *error) {
     struct description description;
     struct checkpoint *checkpoint = preflight(options->input, NULL, &description, NULL, error);
     if (!checkpoint) return false;
-    struct survey survey = {checkpoint, .description = &description};
+    struct inspection survey = {checkpoint, .description = &description};
     bool ok = count_shares(&survey, error) && count_memory(&survey, error);
     if (ok) (options->json ? print_json : print_text)(&survey);
     description_free(&description);

@@ -12,7 +12,7 @@
 
 enum { EXIT_USAGE = 2, MAX_OPTIONS = 32 };
 
-static const struct command {
+static const struct convert_command {
     const char *name, *summary;
     int paths; /* its first options, which it needs. They may also be given bare, in their order */
     const struct option_spec *tables[4];
@@ -57,7 +57,7 @@ static void append_table(struct option_spec *table, const struct option_spec *mo
     while (more->name) *table++ = *more++;
 }
 
-static void print_help(const struct command *command, const struct option_spec *table, FILE *stream) {
+static void print_help(const struct convert_command *command, const struct option_spec *table, FILE *stream) {
     if (command) {
         fprintf(stream, "Usage: kmoe-convert %s", command->name);
         for (int i = 0; i < command->paths; i++) fprintf(stream, " --%s %s", table[i].name, table[i].value_name);
@@ -73,8 +73,8 @@ static void print_help(const struct command *command, const struct option_spec *
     fputs("\n\"kmoe-convert COMMAND --help\" lists a command's options.\n", stream);
 }
 
-static bool read_paths(const struct command *command, const struct option_spec *table, struct convert_options *options,
-                       int count, char **operands, struct error *error) {
+static bool read_paths(const struct convert_command *command, const struct option_spec *table,
+                       struct convert_options *options, int count, char **operands, struct error *error) {
     int used = 0;
     for (int i = 0; i < command->paths; i++) {
         if (i ? options->output : options->input) continue;
@@ -132,7 +132,7 @@ static bool write_conversion(const struct conversion *conversion, const struct d
     return conversion_run(conversion, &options->manner, error);
 }
 
-static int run(const struct command *command, const struct option_spec *table, struct convert_options *options,
+static int run(const struct convert_command *command, const struct option_spec *table, struct convert_options *options,
                int count, char **arguments, struct error *error) {
     if (!options_set_defaults(table, options, error) ||
         !options_parse(table, options, NULL, &count, arguments, false, error))
@@ -160,8 +160,8 @@ static int run(const struct command *command, const struct option_spec *table, s
 }
 
 int main(int argc, char **argv) {
-    const struct command *command = NULL;
-    for (const struct command *each = commands; each->name && argc > 1; each++)
+    const struct convert_command *command = NULL;
+    for (const struct convert_command *each = commands; each->name && argc > 1; each++)
         if (strcmp(each->name, argv[1]) == 0) command = each;
     if (!command && argc > 1 && *argv[1] != '-') {
         log_error("unknown command \"%s\"; kmoe-convert --help lists them", argv[1]);

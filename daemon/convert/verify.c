@@ -21,25 +21,25 @@ struct finding {
     struct difference difference;
 };
 
-struct entry {
+struct tensor_error {
     char *name;
     const char *type;
     double error; /* relative */
     int64_t damaged;
 };
 
-struct verifier {
+struct conversion_check {
     const struct convert_options *options;
     struct checkpoint *output; /* for Megatron's, it has only files, whose layout is the conversion's */
     bool by_name;
     struct faults faults;
     struct progress progress;
     int64_t bytes_before, compared, damaged;
-    struct bytes worst; /* of struct entry, from the worst */
+    struct bytes worst; /* of struct tensor_error, from the worst */
 
     const struct output *layout; /* of one file, with: */
     struct finding *findings;
-    struct sources files;
+    struct source_files files;
     pthread_mutex_t lock; /* for the findings' differences */
 };
 
@@ -52,8 +52,8 @@ static bool has_shape_of(const struct tensor *tensor, const struct segment *segm
 }
 
 /* llama.cpp's converter joins two pairs of Gated DeltaNet's matrices, row after row. */
-static const struct tensor *find_in_joined(const struct checkpoint *output, const char *name, const struct stack *stack,
-                                           struct tensor *part) {
+static const struct tensor *find_in_joined(const struct checkpoint *output, const char *name,
+                                           const struct view_stack *stack, struct tensor *part) {
     static const char *const joins[][3] = {{"attn_qkv.weight", "attn_gate.weight", "attn_qkv_gate.weight"},
                                            {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"}};
     for (int i = 0; i < 4; i++) {
@@ -71,7 +71,7 @@ static const struct tensor *find_in_joined(const struct checkpoint *output, cons
     return NULL;
 }
 
-static struct finding locate(struct verifier *v, int file, const struct segment *segment) {
+static struct finding locate(struct conversion_check *v, int file, const struct segment *segment) {
     const char *name = (const char *)v->layout->literals.data + segment->name;
     if (!segment->name) return (struct finding){.file = -1};
     if (!v->by_name) return (struct finding){file, segment->offset, .type = segment->type};
@@ -89,8 +89,8 @@ static bool is_compared_as_values(const struct segment *segment) {
     return segment->kind == SEGMENT_VALUES || segment->kind == SEGMENT_JOINED;
 }
 
-static const uint8_t *read_output(struct verifier *v, int file, int64_t offset, int64_t size, struct bytes *room,
-                                  struct error *error) {
+static const uint8_t *read_output(struct conversion_check *v, int file, int64_t offset, int64_t size,
+                                  struct bytes *room, struct error *error) {
     int descriptor = sources_open(&v->files, file, error);
     uint8_t *bytes = bytes_scratch(room, size);
     return descriptor >= 0 && (bytes || fail_memory(error)) &&
@@ -99,8 +99,8 @@ static const uint8_t *read_output(struct verifier *v, int file, int64_t offset, 
                : NULL;
 }
 
-static bool compare_job(struct verifier *v, const struct finding *finding, struct job *job, struct workbench *bench,
-                        struct difference *difference, struct error *error) {
+static bool compare_job(struct conversion_check *v, const struct finding *finding, struct convert_job *job,
+                        struct workbench *bench, struct difference *difference, struct error *error) {
     if (!is_compared_as_values(job->segment)) {
         const uint8_t *wanted = job_encode(job, bench, error);
         int64_t offset = finding->offset + job->offset - job->segment->offset;
@@ -120,8 +120,8 @@ static bool compare_job(struct verifier *v, const struct finding *finding, struc
     return true;
 }
 
-static bool work(void *context, struct job *job, struct workbench *bench, struct error *error) {
-    struct verifier *v = context;
+static bool work(void *context, struct convert_job *job, struct workbench *bench, struct error *error) {
+    struct conversion_check *v = context;
     struct finding *finding = &v->findings[job->segment - output_segments(v->layout)];
     struct difference part;
     if (finding->file < 0) return true;
@@ -134,31 +134,31 @@ static bool work(void *context, struct job *job, struct workbench *bench, struct
 }
 
 static bool tick(void *context, const struct position *position, struct error *error) {
-    struct verifier *v = context;
+    struct conversion_check *v = context;
     (void)error;
     progress_show(&v->progress, v->bytes_before + position->offset);
     return true;
 }
 
-static bool is_worse(const struct entry *a, const struct entry *b) {
+static bool is_worse(const struct tensor_error *a, const struct tensor_error *b) {
     return !a->damaged != !b->damaged ? a->damaged > 0 : a->error > b->error;
 }
 
-static void rank_tensor(struct verifier *v, const struct segment *segment, const struct finding *finding) {
+static void rank_tensor(struct conversion_check *v, const struct segment *segment, const struct finding *finding) {
     const struct difference *d = &finding->difference;
-    struct entry entry = {.type = is_compared_as_values(segment) ? format_of(finding->type)->name : "bytes",
-                          .error = isnan(d->error) ? INFINITY
-                                   : d->error > 0  ? sqrt(d->error / d->size)
-                                                   : 0,
-                          .damaged = d->damaged};
+    struct tensor_error entry = {.type = is_compared_as_values(segment) ? format_of(finding->type)->name : "bytes",
+                                 .error = isnan(d->error) ? INFINITY
+                                          : d->error > 0  ? sqrt(d->error / d->size)
+                                                          : 0,
+                                 .damaged = d->damaged};
     v->compared++;
     v->damaged += d->damaged > 0;
-    int64_t count = BYTES_COUNT(v->worst, struct entry);
+    int64_t count = BYTES_COUNT(v->worst, struct tensor_error);
     bool full = count == v->options->worst;
-    if (full && !is_worse(&entry, &BYTES_ITEMS(v->worst, struct entry)[count - 1])) return;
+    if (full && !is_worse(&entry, &BYTES_ITEMS(v->worst, struct tensor_error)[count - 1])) return;
     if (!full) bytes_add(&v->worst, NULL, sizeof entry);
     if (v->worst.failed) return;
-    struct entry *entries = BYTES_ITEMS(v->worst, struct entry), *place = entries + count - full;
+    struct tensor_error *entries = BYTES_ITEMS(v->worst, struct tensor_error), *place = entries + count - full;
     free(place->name);
     for (; place > entries && is_worse(&entry, place - 1); place--) *place = place[-1];
     if (asprintf(&entry.name, "%s%s%s", v->by_name ? "" : (char *)v->layout->name.data, v->by_name ? "" : ": ",
@@ -167,7 +167,8 @@ static void rank_tensor(struct verifier *v, const struct segment *segment, const
     *place = entry;
 }
 
-static bool compare_file(struct verifier *v, const struct conversion *conversion, int file, struct error *error) {
+static bool compare_file(struct conversion_check *v, const struct conversion *conversion, int file,
+                         struct error *error) {
     struct output layout;
     bool ok = conversion_lay_out(conversion, file, &layout, error);
     int64_t count = output_segment_count(&layout), found = 0;
@@ -189,7 +190,7 @@ static bool compare_file(struct verifier *v, const struct conversion *conversion
     return ok;
 }
 
-static bool report(const struct verifier *v, struct error *error) {
+static bool report(const struct conversion_check *v, struct error *error) {
     if (v->worst.failed) return fail_memory(error);
     if (v->options->manner.dry_run) {
         printf("%" PRId64 " tensors would be compared.\n", v->compared);
@@ -198,8 +199,8 @@ static bool report(const struct verifier *v, struct error *error) {
     progress_end(&v->progress);
     printf("%" PRId64 " tensors were compared. The worst:\n%10s  %-7s %8s  %s\n", v->compared, "Error", "Type",
            "Damaged", "Tensor");
-    const struct entry *entries = BYTES_ITEMS(v->worst, struct entry);
-    for (int64_t i = 0; i < BYTES_COUNT(v->worst, struct entry); i++)
+    const struct tensor_error *entries = BYTES_ITEMS(v->worst, struct tensor_error);
+    for (int64_t i = 0; i < BYTES_COUNT(v->worst, struct tensor_error); i++)
         printf("%9.3f%%  %-7s %8" PRId64 "  %s\n", 100 * entries[i].error, entries[i].type, entries[i].damaged,
                entries[i].name);
     return faults_none(&v->faults, error) &&
@@ -209,7 +210,7 @@ static bool report(const struct verifier *v, struct error *error) {
                                 entries->name, v->damaged));
 }
 
-static bool open_ranks(struct verifier *v, const struct destination *destination, struct error *error) {
+static bool open_ranks(struct conversion_check *v, const struct destination *destination, struct error *error) {
     v->output = calloc(1, sizeof *v->output);
     if (!v->output || !(v->output->files = calloc(destination->count, sizeof *v->output->files)))
         return fail_memory(error);
@@ -227,7 +228,7 @@ static bool open_ranks(struct verifier *v, const struct destination *destination
     return true;
 }
 
-static bool open_gguf(struct verifier *v, const struct description *wanted, struct error *error) {
+static bool open_gguf(struct conversion_check *v, const struct description *wanted, struct error *error) {
     struct description got;
     struct vocabulary vocabulary;
     v->output = preflight(v->options->output, NULL, &got, &vocabulary, error);
@@ -248,7 +249,7 @@ static bool is_megatron(const char *path) {
 
 static bool compare(const struct conversion *conversion, const struct description *description,
                     const struct convert_options *options, struct error *error) {
-    struct verifier v = {options, .by_name = !is_megatron(options->output), .lock = PTHREAD_MUTEX_INITIALIZER};
+    struct conversion_check v = {options, .by_name = !is_megatron(options->output), .lock = PTHREAD_MUTEX_INITIALIZER};
     struct destination destination;
     bool ok = destination_survey(&destination, conversion, error) &&
               (!v.by_name    ? open_ranks(&v, &destination, error)
@@ -257,7 +258,8 @@ static bool compare(const struct conversion *conversion, const struct descriptio
     v.progress = progress_start(destination.size, 0);
     for (int file = 0; ok && file < conversion->file_count; file++) ok = compare_file(&v, conversion, file, error);
     ok = ok && report(&v, error);
-    for (int64_t i = 0; i < BYTES_COUNT(v.worst, struct entry); i++) free(BYTES_ITEMS(v.worst, struct entry)[i].name);
+    for (int64_t i = 0; i < BYTES_COUNT(v.worst, struct tensor_error); i++)
+        free(BYTES_ITEMS(v.worst, struct tensor_error)[i].name);
     bytes_free(&v.worst);
     checkpoint_close(v.output);
     destination_free(&destination);

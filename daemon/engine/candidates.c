@@ -4,20 +4,20 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-static bool is_better(const struct candidate *a, const struct candidate *b) {
+static bool is_better(const struct token_candidate *a, const struct token_candidate *b) {
     return (a->logit > b->logit) | ((a->logit == b->logit) & (a->id < b->id));
 }
 
-static void swap(struct candidate *a, struct candidate *b) {
-    struct candidate held = *a;
+static void swap(struct token_candidate *a, struct token_candidate *b) {
+    struct token_candidate held = *a;
     *a = *b;
     *b = held;
 }
 
 /* Puts those of [first, end) that are better than the last before it, and returns its new place. The loop has no
  * branch, since half of them would be mispredicted. */
-static int partition(struct candidate *candidates, int first, int end) {
-    const struct candidate pivot = candidates[end - 1];
+static int partition(struct token_candidate *candidates, int first, int end) {
+    const struct token_candidate pivot = candidates[end - 1];
     int place = first;
     for (int i = first; i < end - 1; i++) {
         bool better = is_better(&candidates[i], &pivot);
@@ -28,7 +28,7 @@ static int partition(struct candidate *candidates, int first, int end) {
     return place;
 }
 
-int candidates_keep(struct candidate *candidates, int count, double target) {
+int candidates_keep(struct token_candidate *candidates, int count, double target) {
     /* All before `first` are kept, and none from `end` on. */
     int first = 0, end = count;
     uint64_t state = 1;
@@ -54,6 +54,6 @@ static int compare(const void *a, const void *b) {
     return is_better(b, a) - is_better(a, b);
 }
 
-void candidates_sort(struct candidate *candidates, int count) {
+void candidates_sort(struct token_candidate *candidates, int count) {
     qsort(candidates, (size_t)count, sizeof *candidates, compare);
 }

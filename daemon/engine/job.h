@@ -50,14 +50,14 @@ enum ending {
 struct report {
     int position; /* of the first token or row, or of the logits that were at fault */
     int token_count;
-    const struct token *tokens;
+    const struct sampled_token *tokens;
     int rows, vocabulary;
     const float *logits; /* [rows][vocabulary] */
 
     enum ending ending;
-    const struct token *stop_token; /* with ENDING_STOP */
-    const char *cause;              /* with ENDING_PASS_FAILED */
-    struct usage usage;             /* with any ending */
+    const struct sampled_token *stop_token; /* with ENDING_STOP */
+    const char *cause;                      /* with ENDING_PASS_FAILED */
+    struct usage usage;                     /* with any ending */
 };
 
 struct job {

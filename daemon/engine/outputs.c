@@ -36,8 +36,8 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
     for (int i = 0;; i++) {
         float *logits = model_logits(engine->setup.model, output + i, error);
         if (!logits) return false;
-        struct token token;
-        struct history history = {job->tokens, job->prompt_count, job->count};
+        struct sampled_token token;
+        struct token_history history = {job->tokens, job->prompt_count, job->count};
         enum sample_result result = sampler_choose(engine->sampler, &job->sampling, &history, logits, &token);
         job->computed = job->count;
         if (job->first_token == 0) job->first_token = clock_seconds();

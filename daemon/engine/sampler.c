@@ -20,12 +20,12 @@ enum { BLOCK = 256 };
 struct sampler {
     const struct cpu_kernels *kernels;
     int vocabulary, blocks;
-    float *block_maxima;          /* [blocks] */
-    float *block_masses;          /* [blocks] */
-    float *adjusted;              /* [vocabulary] */
-    float *weights;               /* [vocabulary] */
-    uint32_t *occurrences;        /* [vocabulary], all zero between calls */
-    struct candidate *candidates; /* [vocabulary] */
+    float *block_maxima;                /* [blocks] */
+    float *block_masses;                /* [blocks] */
+    float *adjusted;                    /* [vocabulary] */
+    float *weights;                     /* [vocabulary] */
+    uint32_t *occurrences;              /* [vocabulary], all zero between calls */
+    struct token_candidate *candidates; /* [vocabulary] */
 };
 
 /* A row whose block maxima are in the sampler. A token's weight is exp((logit - maximum) * scale). */
@@ -48,7 +48,7 @@ struct sampler *sampler_create(int vocabulary, const struct cpu_kernels *kernels
         .adjusted = calloc(vocabulary, sizeof(float)),
         .weights = calloc(vocabulary, sizeof(float)),
         .occurrences = calloc(vocabulary, sizeof(uint32_t)),
-        .candidates = calloc(vocabulary, sizeof(struct candidate)),
+        .candidates = calloc(vocabulary, sizeof(struct token_candidate)),
     };
     if (sampler->block_maxima && sampler->block_masses && sampler->adjusted && sampler->weights &&
         sampler->occurrences && sampler->candidates)
@@ -126,19 +126,19 @@ static int gather(struct sampler *sampler, const struct row *row, float least) {
         const float *logits = block_logits(row, block);
         for (int i = 0, size = block_size(sampler, block); i < size; i++)
             if (logits[i] >= least)
-                sampler->candidates[count++] = (struct candidate){logits[i], weights[i], block * BLOCK + i};
+                sampler->candidates[count++] = (struct token_candidate){logits[i], weights[i], block * BLOCK + i};
     }
     return count;
 }
 
 /* Makes candidates of the k likeliest tokens that are not banned, and returns their number. */
 static int gather_best(struct sampler *sampler, const struct row *row, int k) {
-    struct candidate *candidates = sampler->candidates;
+    struct token_candidate *candidates = sampler->candidates;
     /* At least k tokens reach the least of the k highest block maxima. */
     float least = -FLT_MAX;
     if (k <= sampler->blocks) {
         for (int block = 0; block < sampler->blocks; block++)
-            candidates[block] = (struct candidate){sampler->block_maxima[block], 1, block};
+            candidates[block] = (struct token_candidate){sampler->block_maxima[block], 1, block};
         float lowest = row->maximum;
         for (int i = candidates_keep(candidates, sampler->blocks, k); i--;) lowest = fminf(lowest, candidates[i].logit);
         least = fmaxf(least, lowest);
@@ -150,7 +150,7 @@ static int gather_best(struct sampler *sampler, const struct row *row, int k) {
     return count;
 }
 
-static double total_weight(const struct candidate *candidates, int count) {
+static double total_weight(const struct token_candidate *candidates, int count) {
     double total = 0;
     for (int i = 0; i < count; i++) total += candidates[i].weight;
     return total;
@@ -179,7 +179,7 @@ static int32_t draw_from_all(struct sampler *sampler, const struct row *row, dou
 
 /* Draws among the candidates whose logit is at least `least`. */
 static int32_t draw_from_candidates(struct sampler *sampler, int count, float least, double uniform) {
-    const struct candidate *candidates = sampler->candidates;
+    const struct token_candidate *candidates = sampler->candidates;
     float *weights = sampler->weights;
     double total = 0;
     for (int i = 0; i < count; i++) {
@@ -233,7 +233,7 @@ static bool penalises(const struct sampling *sampling) {
     return penalises_repetition(sampling) || sampling->presence_penalty != 0 || sampling->frequency_penalty != 0;
 }
 
-static void penalise(struct sampler *sampler, const struct sampling *sampling, const struct history *history,
+static void penalise(struct sampler *sampler, const struct sampling *sampling, const struct token_history *history,
                      float *logits) {
     bool repetition = penalises_repetition(sampling);
     int first = repetition ? 0 : history->prompt_count;
@@ -264,7 +264,7 @@ static void apply_mask(const uint8_t *mask, int vocabulary, float *logits) {
 }
 
 enum sample_result sampler_score(struct sampler *sampler, const float *logits, int32_t id, int alternatives,
-                                 struct token *token) {
+                                 struct sampled_token *token) {
     struct row row;
     if (survey(sampler, logits, &row) != SAMPLE_OK) return SAMPLE_NOT_FINITE;
     double normaliser = row.maximum + log(weigh(sampler, &row));
@@ -273,14 +273,14 @@ enum sample_result sampler_score(struct sampler *sampler, const float *logits, i
     token->alternative_count = alternatives ? gather_best(sampler, &row, alternatives) : 0;
     candidates_sort(sampler->candidates, token->alternative_count);
     for (int i = 0; i < token->alternative_count; i++) {
-        const struct candidate *candidate = &sampler->candidates[i];
+        const struct token_candidate *candidate = &sampler->candidates[i];
         token->alternatives[i] = (struct scored_id){candidate->id, (float)(candidate->logit - normaliser)};
     }
     return SAMPLE_OK;
 }
 
 enum sample_result sampler_choose(struct sampler *sampler, const struct sampling *sampling,
-                                  const struct history *history, float *logits, struct token *token) {
+                                  const struct token_history *history, float *logits, struct sampled_token *token) {
     float *adjusted = logits;
     bool bans = sampling->bias_count || sampling->mask;
     if (sampling->logprobs && (bans || penalises(sampling)))

@@ -27,7 +27,7 @@ struct sampling {
 };
 
 /* The tokens so far: the prompt's, then the reply's. */
-struct history {
+struct token_history {
     const int32_t *tokens;
     int prompt_count, count;
 };
@@ -37,7 +37,7 @@ struct scored_id {
     float logprob;
 };
 
-struct token {
+struct sampled_token {
     int32_t id;
     float logprob; /* the model's own, before bias, penalties and temperature */
     int alternative_count;
@@ -60,8 +60,8 @@ void sampler_destroy(struct sampler *sampler);
 /* Chooses the next token, and may change `logits`. The random number is a function of the seed and the reply's length,
  * so no other request bears on it. */
 enum sample_result sampler_choose(struct sampler *sampler, const struct sampling *sampling,
-                                  const struct history *history, float *logits, struct token *token);
+                                  const struct token_history *history, float *logits, struct sampled_token *token);
 
 /* Says how likely `id` is, and which `alternatives` tokens are the likeliest. */
 enum sample_result sampler_score(struct sampler *sampler, const float *logits, int32_t id, int alternatives,
-                                 struct token *token);
+                                 struct sampled_token *token);

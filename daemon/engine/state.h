@@ -22,10 +22,10 @@ struct engine {
     struct scheduler scheduler;
     struct sampler *sampler;
     int report_rows;
-    float *rows;          /* [report_rows][vocabulary] */
-    struct token *scores; /* [REPORT_SCORES] */
-    bool busy;            /* the last step got somewhere, so the next one may too */
-    double counts_taken;  /* when */
+    float *rows;                  /* [report_rows][vocabulary] */
+    struct sampled_token *scores; /* [REPORT_SCORES] */
+    bool busy;                    /* the last step got somewhere, so the next one may too */
+    double counts_taken;          /* when */
     bool counts_stale;
     uint64_t *new_counts; /* the same as `counts`, on their way there */
 

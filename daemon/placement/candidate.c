@@ -100,7 +100,7 @@ void candidate_count_host(struct candidate *candidate) {
     count_host(candidate);
 }
 
-static void fill_once(struct candidate *candidate, struct capacity capacity, enum packing packing) {
+static void fill_once(struct candidate *candidate, struct capacity capacity, enum packing_goal packing) {
     const struct problem *problem = candidate->problem;
     const struct description *description = problem->description;
     struct plan *plan = &candidate->plan;
@@ -124,7 +124,7 @@ static void fill_once(struct candidate *candidate, struct capacity capacity, enu
 }
 
 /* The store's size is known only at the end, and the tables push more experts into it. */
-void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing packing) {
+void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing_goal packing) {
     for (candidate->page_tables = 0;;) {
         fill_once(candidate, capacity, packing);
         int64_t need = candidate->plan.device[DEVICE_HOST].weights / BYTES_FOR_TABLE_BYTE;

@@ -31,17 +31,17 @@ struct candidate {
 };
 
 /* A tight draft gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
-enum packing { PACK_FOR_SPEED, PACK_TIGHT };
+enum packing_goal { PACK_FOR_SPEED, PACK_TIGHT };
 
 bool candidate_create(struct candidate *candidate, const struct problem *problem, struct error *error);
 void candidate_free(struct candidate *candidate);
 
 /* Places everything, and counts each device's bytes, whether or not they fit. */
-void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing packing);
+void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing_goal packing);
 
 /* The steps of candidate_fill. Each takes from draft.room. */
 void candidate_place_dense(struct candidate *candidate);
-void candidate_place_experts(struct candidate *candidate, enum packing packing);
+void candidate_place_experts(struct candidate *candidate, enum packing_goal packing);
 void candidate_rank_experts(struct candidate *candidate);
 
 /* Lays the weights out, and counts the host's bytes. */

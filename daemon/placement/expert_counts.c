@@ -25,13 +25,13 @@
 enum { VERSION = 1, MAX_FILE_BYTES = 64 << 20, ABANDONED_SECONDS = 3600 };
 static const int64_t MAX_COUNT = INT64_C(1) << 53;
 
-struct identity {
+struct model_identity {
     char text[128];
 };
 
 /* The shape alone: a model's quantisations and fine-tunes route much alike, and may share a file. */
-static struct identity identity_of(const struct description *d) {
-    struct identity identity;
+static struct model_identity identity_of(const struct description *d) {
+    struct model_identity identity;
     snprintf(identity.text, sizeof identity.text, "%s-%dx%dx%" PRId64, d->family, d->layers, d->routing.experts,
              d->hidden);
     return identity;

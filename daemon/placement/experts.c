@@ -52,7 +52,7 @@ static int roomiest_gpu(const struct candidate *candidate, const bool closed[MAX
 
 /* An expert away from its layer's GPU costs two more hand-overs in that layer. That pays for a GPU with room to
  * spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
-static void fill_gpus(struct candidate *candidate, enum packing packing) {
+static void fill_gpus(struct candidate *candidate, enum packing_goal packing) {
     memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
     const struct ranked_expert *end = candidate->ranking + candidate->expert_count;
     bool closed[MAX_DEVICES] = {false};
@@ -97,7 +97,7 @@ static int64_t staging_bytes(const struct candidate *candidate, int device, int6
     return MAX(experts, 2) * largest;
 }
 
-void candidate_place_experts(struct candidate *candidate, enum packing packing) {
+void candidate_place_experts(struct candidate *candidate, enum packing_goal packing) {
     struct plan *plan = &candidate->plan;
     int gpus = candidate->problem->gpus;
     int64_t room[MAX_DEVICES];

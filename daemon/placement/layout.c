@@ -9,13 +9,13 @@
 
 enum { CUT_ROWS = 32 };
 
-struct span {
+struct index_range {
     int64_t first, length;
 };
 
 /* Slice `shard` of a length that is cut at multiples of `unit`. The units that do not divide evenly go one each to the
  * shards from `turn` on, so that different turns even out the shards' bytes. */
-static struct span slice(int64_t length, int64_t unit, int shards, int64_t turn, int shard) {
+static struct index_range slice(int64_t length, int64_t unit, int shards, int64_t turn, int shard) {
     int64_t units = howmany(length, unit), each = units / shards, spare = units % shards;
     int64_t start = turn % shards, wrapped = MAX(start + spare - shards, 0);
     int64_t bounds[2];
@@ -24,19 +24,19 @@ static struct span slice(int64_t length, int64_t unit, int shards, int64_t turn,
         int64_t spare_before = MIN(before, wrapped) + MIN(MAX(before - start, 0), spare - wrapped);
         bounds[i] = MIN((before * each + spare_before) * unit, length);
     }
-    return (struct span){bounds[0], bounds[1] - bounds[0]};
+    return (struct index_range){bounds[0], bounds[1] - bounds[0]};
 }
 
 static struct piece whole(const struct weight *weight) {
     return (struct piece){.rows = weight->rows, .cols = weight->cols};
 }
 
-static struct piece row_piece(const struct weight *weight, struct span rows) {
+static struct piece row_piece(const struct weight *weight, struct index_range rows) {
     return (struct piece){.first_row = rows.first, .rows = rows.length, .cols = weight->cols};
 }
 
 /* Block sizes are powers of two, so the larger of the two units is a multiple of both. */
-static struct span mlp_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
+static struct index_range mlp_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
     int64_t unit = MAX(CUT_ROWS, format_of(down->type)->block_values);
     return slice(down->cols, unit, shards, down->layer + matrix, shard);
 }
@@ -58,7 +58,7 @@ static struct piece host_piece(const struct description *description, const stru
         return row_piece(weight, mlp_slice(description->layer[weight->layer].of[W_EXPERT_DOWN], matrix, shards, shard));
     case W_DOWN:
     case W_EXPERT_DOWN: {
-        struct span cols = mlp_slice(weight, matrix, shards, shard);
+        struct index_range cols = mlp_slice(weight, matrix, shards, shard);
         return (struct piece){.rows = weight->rows, .first_col = cols.first, .cols = cols.length};
     }
     default:

@@ -11,21 +11,21 @@
 #include "proto/support/size.h"
 
 /* A problem, and what it points to. */
-struct survey {
+struct planner_input {
     struct problem problem;
     struct topology topology;
     struct pins pins;
     int *shard_nodes;
 };
 
-static void survey_free(struct survey *survey) {
+static void survey_free(struct planner_input *survey) {
     topology_free(&survey->topology);
     pins_free(&survey->pins);
     free(survey->shard_nodes);
 }
 
 /* With no GPU at all the CPU runs the model, as it would without rules. */
-static bool reconcile_rules(struct survey *survey, struct error *error) {
+static bool reconcile_rules(struct planner_input *survey, struct error *error) {
     const struct problem *problem = &survey->problem;
     struct pins *pins = &survey->pins;
     if (pins->gpus <= problem->gpus) return true;
@@ -40,10 +40,10 @@ static bool reconcile_rules(struct survey *survey, struct error *error) {
 }
 
 /* The caller calls survey_free either way. */
-static bool survey_make(struct survey *survey, const struct placement_request *request, bool imagine,
+static bool survey_make(struct planner_input *survey, const struct placement_request *request, bool imagine,
                         struct error *error) {
     const struct placement_options *options = &request->options;
-    *survey = (struct survey){0};
+    *survey = (struct planner_input){0};
     if (!topology_discover(&survey->topology, error) || !pins_create(&survey->pins, request->description, error))
         return false;
     if (options->rules && !rules_pin(options->rules, request->description, &survey->pins, error)) return false;
@@ -110,7 +110,7 @@ static void warn_of_surprises(const struct problem *problem, const struct plan *
 
 bool placement_decide(const struct placement_request *request, struct plan *plan, struct workers *workers,
                       struct error *error) {
-    struct survey survey;
+    struct planner_input survey;
     struct problem *problem = &survey.problem;
     *plan = (struct plan){0};
     bool ok =
@@ -130,7 +130,7 @@ bool placement_decide(const struct placement_request *request, struct plan *plan
 }
 
 bool placement_print(const struct placement_request *request, bool json, FILE *out, struct error *error) {
-    struct survey survey;
+    struct planner_input survey;
     struct plan plan = {0};
     bool ok = survey_make(&survey, request, true, error) && solve(request, &survey.problem, &plan, error);
     if (ok) warn_of_surprises(&survey.problem, &plan);
@@ -142,7 +142,7 @@ bool placement_print(const struct placement_request *request, bool json, FILE *o
 }
 
 bool placement_offer(const struct placement_request *request, struct host_offer *offer, struct error *error) {
-    struct survey survey;
+    struct planner_input survey;
     const struct problem *problem = &survey.problem;
     bool ok = survey_make(&survey, request, false, error);
     if (ok)
@@ -154,7 +154,7 @@ bool placement_offer(const struct placement_request *request, struct host_offer 
 
 bool placement_follow(const struct placement_request *request, const uint8_t *holders, int rank, int chunk,
                       struct plan *plan, struct workers *workers, struct error *error) {
-    struct survey survey;
+    struct planner_input survey;
     const struct problem *problem = &survey.problem;
     *plan = (struct plan){0};
     bool ok =
@@ -169,7 +169,7 @@ bool placement_need(const struct description *description, struct memory_need *n
     int context = planner_base_context(description);
     struct placement_request request = {description,
                                         .options = {.context = context, .cache_tokens = context, .ram = INT64_MAX / 4}};
-    struct survey survey;
+    struct planner_input survey;
     struct plan plan = {0};
     bool ok = survey_make(&survey, &request, true, error) && planner_solve(&survey.problem, &plan, error);
     const struct device_plan *host = &plan.device[DEVICE_HOST];

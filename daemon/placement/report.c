@@ -38,12 +38,12 @@ static const char *plural(int count) {
     return count == 1 ? "" : "s";
 }
 
-struct line {
+struct report_line {
     char text[2048];
 };
 
-static struct line summary(const struct problem *problem, const struct plan *plan) {
-    struct line line;
+static struct report_line summary(const struct problem *problem, const struct plan *plan) {
+    struct report_line line;
     char states[64] = "";
     if (plan->capacity.states)
         snprintf(states, sizeof states, ", %d states for %d sequence%s", plan->capacity.states,
@@ -101,14 +101,14 @@ static void print_devices(const struct problem *problem, const struct plan *plan
 }
 
 /* A layer's row, without its number. */
-static struct line layer_row(const struct description *description, const struct plan *plan, int layer) {
+static struct report_line layer_row(const struct description *description, const struct plan *plan, int layer) {
     const struct layer_plan *place = &plan->layer[layer];
     int counts[MAX_DEVICES + HOLDERS] = {0}, experts = layer_experts(description, layer);
     for (int expert = 0; expert < experts; expert++) {
         int holder = expert_holder(plan, description, layer, expert);
         counts[holder ? MAX_DEVICES + holder : plan_expert_home(plan, description, layer, expert)]++;
     }
-    struct line line;
+    struct report_line line;
     int used = snprintf(line.text, sizeof line.text, "%-10s %-13s %-12s %s", report_device_name(place->attention),
                         report_device_name(place->feed_forward),
                         place->prefill == DEVICE_HOST ? "-" : report_device_name(place->prefill), experts ? "" : "-");
@@ -127,10 +127,10 @@ static void print_layers(const struct description *description, const struct pla
     fprintf(out, "\n%-8s %-10s %-13s %-12s %s\n", "layers", "attention", "feed-forward", "streamed to",
             "routed experts");
     for (int first = 0, last = 0; first < description_all_layers(description); first = ++last) {
-        struct line row = layer_row(description, plan, first), range;
+        struct report_line row = layer_row(description, plan, first), range;
         while (last + 1 < description->layers && !strcmp(layer_row(description, plan, last + 1).text, row.text)) last++;
         snprintf(range.text, sizeof range.text, last > first ? "%d-%d" : "%d", first, last);
-        if (first >= description->layers) range = (struct line){"MTP"};
+        if (first >= description->layers) range = (struct report_line){"MTP"};
         fprintf(out, "%-8s %s\n", range.text, row.text);
     }
     fprintf(out, "\nembedding on %s, head on %s\n", report_device_name(plan->embedding),

@@ -30,7 +30,7 @@ static void read_nodes(struct topology *topology, hwloc_topology_t machine, hwlo
     while ((node = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_NUMANODE, node))) {
         int64_t available = node_available(root, node);
         if (!hwloc_bitmap_isset(allowed, node->os_index) || !available) continue;
-        topology->nodes[topology->node_count++] = (struct node){.id = (int)node->os_index, .available = available};
+        topology->nodes[topology->node_count++] = (struct numa_node){.id = (int)node->os_index, .available = available};
         topology->available += available;
     }
     int64_t kibibytes = kernel_file_number(root, "proc/meminfo", "MemAvailable:", -1);

@@ -7,7 +7,7 @@
 #include "proto/support/cgroup.h"
 #include "proto/support/error.h"
 
-struct node {
+struct numa_node {
     int id;            /* as the operating system numbers it */
     int cores;         /* usable ones */
     int64_t available; /* bytes that are free or hold only page cache */
@@ -23,7 +23,7 @@ struct processor {
 
 struct topology {
     int node_count;
-    struct node *nodes; /* those that have memory; at least one */
+    struct numa_node *nodes; /* those that have memory; at least one */
     int processor_count;
     struct processor *processors; /* best first: whole cores, fast ones before slow ones, the nodes taking turns */
     int cores;

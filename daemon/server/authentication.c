@@ -16,13 +16,14 @@
 enum { FRAME_VERSION, FRAME_ID, FRAME_DOMAIN, FRAME_ADDRESS, FRAME_IDENTITY, FRAME_MECHANISM, FRAME_KEY, FRAME_COUNT };
 enum { FRAME_BYTES = 256, KEY_BYTES = 32 };
 
-struct frame {
+struct zap_frame {
     int size;
     char bytes[FRAME_BYTES + 1];
 };
 
 /* The file is read for each handshake, so a change holds at once. One that cannot be read admits nobody. */
-static bool is_listed(const struct authentication *authentication, const struct frame *frames, struct error *reason) {
+static bool is_listed(const struct authentication *authentication, const struct zap_frame *frames,
+                      struct error *reason) {
     struct key key;
     if (strcmp(frames[FRAME_MECHANISM].bytes, "CURVE") != 0 || frames[FRAME_KEY].size != KEY_BYTES)
         return fail(reason, "it has no key");
@@ -34,10 +35,10 @@ static bool is_listed(const struct authentication *authentication, const struct 
     return found || (read && fail(reason, "%s has no line \"public %s\"", authentication->allowed_keys, key.text));
 }
 
-static bool receive(void *socket, struct frame *frames) {
+static bool receive(void *socket, struct zap_frame *frames) {
     memset(frames, 0, (FRAME_COUNT + 1) * sizeof *frames);
     for (int more = 1, count = 0; more;) {
-        struct frame *frame = &frames[count];
+        struct zap_frame *frame = &frames[count];
         frame->size = zmq_recv(socket, frame->bytes, FRAME_BYTES, 0);
         if (frame->size < 0 && errno == EINTR) continue;
         if (frame->size < 0 || zmq_getsockopt(socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more})) return false;
@@ -48,7 +49,7 @@ static bool receive(void *socket, struct frame *frames) {
 
 static void *answer(void *argument) {
     struct authentication *authentication = argument;
-    struct frame frames[FRAME_COUNT + 1];
+    struct zap_frame frames[FRAME_COUNT + 1];
     while (receive(authentication->socket, frames)) {
         struct error reason;
         bool admitted = is_listed(authentication, frames, &reason),

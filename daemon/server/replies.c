@@ -60,7 +60,7 @@ struct token_message {
     Kmoe__Alternative *pointers[MAX_ALTERNATIVES];
 };
 
-static Kmoe__Token *fill_token(struct token_message *message, const struct token *token) {
+static Kmoe__Token *fill_token(struct token_message *message, const struct sampled_token *token) {
     kmoe__token__init(&message->token);
     message->token.id = token->id;
     message->token.logprob = token->logprob;

@@ -33,8 +33,8 @@ enum { MAX_BACKLOG_BYTES = 128 << 20 };
 #define BACKLOG_RETRY_SECONDS 0.1
 
 /* A request that the engine has. */
-struct call {
-    LIST_ENTRY(call) link;
+struct active_request {
+    LIST_ENTRY(active_request) link;
     struct server *server;
     struct peer peer;
     uint64_t id;
@@ -55,14 +55,14 @@ struct server {
     pthread_mutex_t lock; /* guards what follows */
     struct transport transport;
     struct facts facts;
-    LIST_HEAD(, call) calls; /* the newest first */
+    LIST_HEAD(, active_request) calls; /* the newest first */
     int call_count;
     struct fair_shares shares; /* of those that have not ended */
     struct peer flooding;      /* the last peer that was told of its full backlog, until it is served again */
     bool draining, shut_down, leaving;
 };
 
-static void end_call(struct call *call) {
+static void end_call(struct active_request *call) {
     if (call->ended) return;
     shares_leave(&call->server->shares, call->share);
     call->ended = true;
@@ -72,7 +72,7 @@ static void end_call(struct call *call) {
 
 static void peer_changed(void *owner, const struct peer *peer, enum peer_state state) {
     struct server *server = owner;
-    struct call *call;
+    struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (call->ended || !peer_equal(&call->peer, peer)) continue;
         if (state == PEER_GONE) {
@@ -94,7 +94,7 @@ static void send_error(struct server *server, const struct peer *peer, uint64_t 
         log_warning("out of memory for the reply \"%s\"", text);
 }
 
-static void fail_call(struct call *call, Kmoe__Error__Code code, const char *text) {
+static void fail_call(struct active_request *call, Kmoe__Error__Code code, const char *text) {
     end_call(call);
     send_error(call->server, &call->peer, call->id, code, text);
 }
@@ -106,7 +106,7 @@ static void unlock_after_sending(struct server *server) {
     if (ring) eventfd_write(server->doorbell, 1);
 }
 
-static void log_ending(const struct call *call, const struct report *report) {
+static void log_ending(const struct active_request *call, const struct report *report) {
     const struct usage *usage = &report->usage;
     if (report->ending == ENDING_NOT_FINITE)
         log_warning("a request failed on a NaN or an infinity in the logits at position %d", report->position);
@@ -117,7 +117,7 @@ static void log_ending(const struct call *call, const struct report *report) {
 
 /* On the engine's thread. */
 static void take_report(struct job *job, const struct report *report) {
-    struct call *call = job->owner;
+    struct active_request *call = job->owner;
     struct server *server = call->server;
     bool last = report->ending != ENDING_NONE;
     zmq_msg_t message;
@@ -145,8 +145,8 @@ static void take_report(struct job *job, const struct report *report) {
     free(call);
 }
 
-static struct call *find_call(struct server *server, const struct peer *peer, uint64_t id) {
-    struct call *call;
+static struct active_request *find_call(struct server *server, const struct peer *peer, uint64_t id) {
+    struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (!call->ended && call->id == id && peer_equal(&call->peer, peer)) break;
     }
@@ -158,7 +158,7 @@ static struct call *find_call(struct server *server, const struct peer *peer, ui
 static bool take_room(struct server *server, const struct fair_share *share) {
     const struct fair_share *largest = shares_largest(&server->shares);
     if (largest->requests <= share->requests) return false;
-    struct call *call, *chosen = NULL;
+    struct active_request *call, *chosen = NULL;
     LIST_FOREACH(call, &server->calls, link) {
         if (!call->ended && call->share == largest && (!chosen || (chosen->job->running && !call->job->running)))
             chosen = call;
@@ -174,7 +174,7 @@ static bool check_room(struct server *server, const struct peer *peer, const str
     if (server->shut_down || server->draining) return refuse(refusal, STOPPING, "the daemon is shutting down");
     int count = 0;
     int64_t tokens = 0;
-    struct call *call;
+    struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (call->ended || !peer_equal(&call->peer, peer)) continue;
         count++;
@@ -196,7 +196,7 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
                        const struct facts *facts, struct refusal *refusal) {
     struct job *job;
     if (!request_make_job(request, facts, &job, refusal)) return false;
-    struct call *call = malloc(sizeof *call);
+    struct active_request *call = malloc(sizeof *call);
     pthread_mutex_lock(&server->lock);
     struct fair_share *share =
         call ? shares_join(&server->shares, peer, request->tenant.data, request->tenant.len) : NULL;
@@ -204,12 +204,12 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
                     : refuse(refusal, INTERNAL, "the daemon is out of memory");
     if (share && !ok) shares_leave(&server->shares, share);
     if (ok) {
-        *call = (struct call){.server = server,
-                              .peer = *peer,
-                              .id = request->id,
-                              .job = job,
-                              .share = share,
-                              .last_reply = clock_seconds()};
+        *call = (struct active_request){.server = server,
+                                        .peer = *peer,
+                                        .id = request->id,
+                                        .job = job,
+                                        .share = share,
+                                        .last_reply = clock_seconds()};
         call->deadline = request->timeout_seconds > 0 ? call->last_reply + request->timeout_seconds : INFINITY;
         double given = job->sampling.mask ? request->generate->mask_timeout_seconds : 0;
         call->mask_seconds = given > 0 ? given : MASK_SECONDS;
@@ -232,7 +232,7 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
 /* The client hears at once, and need not wait for the pass in progress. */
 static bool cancel_call(struct server *server, const struct peer *peer, uint64_t id) {
     pthread_mutex_lock(&server->lock);
-    struct call *call = find_call(server, peer, id);
+    struct active_request *call = find_call(server, peer, id);
     if (call) fail_call(call, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled");
     pthread_mutex_unlock(&server->lock);
     return call;
@@ -241,7 +241,7 @@ static bool cancel_call(struct server *server, const struct peer *peer, uint64_t
 static bool guide_call(struct server *server, const struct peer *peer, const Kmoe__GuideRequest *request) {
     struct refusal refusal;
     pthread_mutex_lock(&server->lock);
-    struct call *call = find_call(server, peer, request->id);
+    struct active_request *call = find_call(server, peer, request->id);
     if (call && isinf(call->mask_deadline)) {
         fail_call(call, KMOE__ERROR__CODE__INVALID_ARGUMENT,
                   "a mask came that was not due; send one after each token of a request that had a mask");
@@ -262,7 +262,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
                    struct refusal *refusal) {
     pthread_mutex_lock(&server->lock);
     struct facts facts = server->facts;
-    struct call *twin = find_call(server, peer, request->id);
+    struct active_request *twin = find_call(server, peer, request->id);
     /* The client could not tell the two requests' replies apart, so one error ends both. */
     if (twin) end_call(twin);
     pthread_mutex_unlock(&server->lock);
@@ -347,7 +347,7 @@ static bool serve_one(struct server *server) {
 /* Ends calls whose time is up, and sends Progress for the silent. Returns the seconds until either is next due. */
 static double keep_alive(struct server *server) {
     double now = clock_seconds(), wait = INFINITY;
-    struct call *call;
+    struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (!call->ended && now >= call->deadline)
             fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
@@ -436,7 +436,7 @@ void server_publish(struct server *server, const struct facts *facts) {
 
 int server_drain(struct server *server) {
     int running = 0;
-    struct call *call;
+    struct active_request *call;
     pthread_mutex_lock(&server->lock);
     LIST_FOREACH(call, &server->calls, link) {
         if (!call->ended && !call->job->running && !server->draining)
@@ -457,7 +457,7 @@ void server_shut_down(struct server *server, const char *failure) {
     }
     server->shut_down = true;
     if (server->facts.engine) engine_stop(server->facts.engine);
-    struct call *call;
+    struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (call->ended) continue;
         if (failure)

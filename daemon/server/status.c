@@ -35,7 +35,7 @@ static char *copy_as_utf8(char *out, size_t size, const char *text) {
     return out;
 }
 
-static Kmoe__Sampling *fill_sampling(Kmoe__Sampling *sampling, const struct advice *advice) {
+static Kmoe__Sampling *fill_sampling(Kmoe__Sampling *sampling, const struct sampling_defaults *advice) {
     kmoe__sampling__init(sampling);
     sampling->temperature = advice->temperature;
     sampling->top_k = (uint32_t)advice->top_k;

@@ -7,7 +7,7 @@
 namespace {
 constexpr int TILE = 16, SHARING = 4, PIECES = GPU_DELTA_VALUES / SHARING / 4;
 
-struct Shared {
+struct DeltaShared {
     float4 rows[TILE][DELTA_PARTS][GPU_DELTA_VALUES / 4]; /* the value gives way to the result */
     float factors[TILE][2], decays[TILE], rates[TILE];
 
@@ -22,7 +22,7 @@ DEVICE_FUNCTION float dot(float4 a, float4 b) {
 
 struct Head {
     const gpu_gdn_operands &job;
-    Shared &shared;
+    DeltaShared &shared;
     int head, key, value; /* the last two are padded widths */
     delta_head places;
     int part, index, column; /* of this thread's channel; `column` is -1 in the padding, and `part` past the end */
@@ -141,7 +141,7 @@ struct Head {
 /* The grid is heads by runs. */
 __global__ void __launch_bounds__(SHARING *GPU_DELTA_VALUES)
     gated_delta_net(const __grid_constant__ gpu_gdn_operands job) {
-    __shared__ Shared shared;
+    __shared__ DeltaShared shared;
     await_earlier_kernels();
     int index = static_cast<int>(blockIdx.x), start = static_cast<int>(blockIdx.y) * job.run_tokens;
     Head head = {job,

@@ -16,7 +16,7 @@ constexpr int THREADS = 256, HEIGHT = 128, DEPTH = 128, TOKENS = GPU_TILE_TOKENS
 constexpr int PITCH = DEPTH + 8, SUM_PITCH = HEIGHT + 4;
 constexpr int ROW_PIECES = DEPTH / PIECE, INPUT_PIECES = TOKENS * ROW_PIECES / THREADS;
 
-struct Shared {
+struct GemmShared {
     union {
         struct {
             __half weights[HEIGHT][PITCH], inputs[TOKENS][PITCH];
@@ -28,7 +28,7 @@ struct Shared {
 
 struct Tile {
     const gpu_matmul &matmul;
-    Shared &shared;
+    GemmShared &shared;
     weight_type type;
     const uint8_t *panel; /* of this thread's row; null past the matrix's end */
     int tokens;
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant__ gpu_m
         bias = static_cast<const float *>(weights[GPU_MATRICES]);
     }
 
-    Tile tile = {matmul, as<Shared>(dynamic_shared), target.type, nullptr, tokens.rows, {}};
+    Tile tile = {matmul, as<GemmShared>(dynamic_shared), target.type, nullptr, tokens.rows, {}};
     if (thread_index() < tokens.rows) {
         int own = tokens.first_row + thread_index();
         bool gathers = matmul.choices.experts && matmul.first_matrix != GPU_DOWN;
@@ -190,13 +190,13 @@ __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant__ gpu_m
 void open_gemm(gpu_queue *queue) {
     for (int own = 0; own < 2; own++)
         gpu_note(queue, cudaFuncSetAttribute(own ? gemm<true> : gemm<false>,
-                                             cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+                                             cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(GemmShared)));
 }
 
 void gpu_gemm(gpu_queue *queue, const gpu_matmul *matmul) {
     int64_t tiles = matmul->choices.experts ? matmul->most_tiles : ceil_div(matmul->tokens, TOKENS);
     for_each_variant(*matmul, [&](const gpu_matmul &part, bool own) {
         launch(queue, own ? gemm<true> : gemm<false>, dim3(target_blocks(part, HEIGHT), tiles, part.heads), THREADS,
-               sizeof(Shared), part);
+               sizeof(GemmShared), part);
     });
 }

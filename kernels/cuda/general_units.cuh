@@ -50,7 +50,7 @@ struct Fields {
 
     using vuint = Line<ROWS>;
 
-    struct lanes {
+    struct row_lanes {
         const uint8_t *block;
         int row;
     };
@@ -58,17 +58,17 @@ struct Fields {
 #define INLINE static DEVICE_FUNCTION
 #define UNROLLED _Pragma("unroll")
 
-    INLINE struct lanes lanes_after(struct lanes lanes, int64_t bytes) {
+    INLINE row_lanes lanes_after(row_lanes lanes, int64_t bytes) {
         return {lanes.block + bytes, lanes.row};
     }
 
-    INLINE vuint lanes_line(struct lanes lanes, int line) {
+    INLINE vuint lanes_line(row_lanes lanes, int line) {
         vuint words;
         words.load(lanes.block, line, lanes.row);
         return words;
     }
 
-    INLINE vuint lanes_tail(struct lanes lanes, known_type type) {
+    INLINE vuint lanes_tail(row_lanes lanes, known_type type) {
         const uint8_t *tail = lanes.block + int64_t{layout_words(type)} * LINE_BYTES;
         if (layout_of(type).tail == 1) {
             uint32_t four = __ldg(&as<const uint32_t>(tail + (lanes.row & ~3)));
@@ -83,7 +83,7 @@ struct Fields {
         return each_row<ROWS>([&](int r) { return __float_as_uint(half_value(words.word[r])); });
     }
 
-    INLINE vuint lanes_tail_as_half(struct lanes lanes, known_type type) {
+    INLINE vuint lanes_tail_as_half(row_lanes lanes, known_type type) {
         return half_bits(lanes_tail(lanes, type));
     }
 
@@ -113,7 +113,7 @@ struct UnpackedUnit {
     }
 
     template <weight_type TYPE>
-    DEVICE_FUNCTION void unpack_entries(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+    DEVICE_FUNCTION void unpack_entries(typename Fields<ROWS, TYPE>::row_lanes lanes, int g) {
         using F = Fields<ROWS, TYPE>;
         auto entry = [&](int e) {
             Line<ROWS> index = F::entry_index({}, lanes, g, e);
@@ -129,7 +129,7 @@ struct UnpackedUnit {
     }
 
     template <weight_type TYPE>
-    DEVICE_FUNCTION void unpack_levels(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+    DEVICE_FUNCTION void unpack_levels(typename Fields<ROWS, TYPE>::row_lanes lanes, int g) {
         using F = Fields<ROWS, TYPE>;
         if constexpr (layout_has_codebook(TYPE)) {
             unpack_entries<TYPE>(lanes, g);
@@ -153,7 +153,7 @@ struct UnpackedUnit {
     }
 
     template <weight_type TYPE>
-    DEVICE_FUNCTION void unpack_scales(typename Fields<ROWS, TYPE>::lanes lanes, int g) {
+    DEVICE_FUNCTION void unpack_scales(typename Fields<ROWS, TYPE>::row_lanes lanes, int g) {
         using F = Fields<ROWS, TYPE>;
         constexpr bool WIDE = layout_is_wide(TYPE), CENTRED = layout_centre(TYPE) != 0;
         constexpr int GROUP_PARTS = layout_of(TYPE).parts == 16 ? 2 : 1;
@@ -174,7 +174,7 @@ struct UnpackedUnit {
     template <weight_type TYPE>
     DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row) {
         enum : unsigned { BLOCK_GROUPS = layout_values(TYPE) / GROUP_VALUES };
-        typename Fields<ROWS, TYPE>::lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
+        typename Fields<ROWS, TYPE>::row_lanes lanes = {panel + unit / BLOCK_GROUPS * layout_block_bytes(TYPE), row};
         unpack_levels<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
         unpack_scales<TYPE>(lanes, static_cast<int>(unit % BLOCK_GROUPS));
     }

@@ -12,7 +12,7 @@ constexpr int SIDE = 16, WARPS = 4, THREADS = WARPS * WARP, KEYS = WARPS * SIDE,
 constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
 
 /* Zeros fill each row, and the rows, up to a multiple of SIDE. */
-struct Shared {
+struct IndexerShared {
     __half queries[GPU_INDEX_HEADS][PITCH], keys[KEYS][PITCH];
     float products[WARPS][SIDE][SIDE]; /* keys by heads */
     float weights[GPU_INDEX_HEADS];
@@ -32,7 +32,7 @@ DEVICE_FUNCTION float rotated_value(const gpu_selection &job, const float *head,
     return head[col] * cos_sin[pair] + (second ? head[col - distance] : -head[col + distance]) * cos_sin[pairs + pair];
 }
 
-DEVICE_FUNCTION void load_queries(const gpu_selection &job, int64_t token, int width, Shared &shared) {
+DEVICE_FUNCTION void load_queries(const gpu_selection &job, int64_t token, int width, IndexerShared &shared) {
     const float *cos_sin = job.step.cos_sin + token * job.cos_sin_stride;
     for (int head = thread_index() / WARP; head < ((job.heads + SIDE - 1) & -SIDE); head += WARPS) {
         const float *query = job.queries + (token * job.heads + head) * job.dim;
@@ -47,7 +47,7 @@ DEVICE_FUNCTION void load_queries(const gpu_selection &job, int64_t token, int w
 /* The grid is parts of the entries by tokens. A warp takes SIDE keys at a time, and two lanes each of those. */
 __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ gpu_selection job) {
     await_earlier_kernels();
-    Shared &shared = as<Shared>(dynamic_shared);
+    IndexerShared &shared = as<IndexerShared>(dynamic_shared);
     int64_t token = blockIdx.y;
     int count = entries_to_scan(job, token), warp = thread_index() / WARP, width = (job.dim + SIDE - 1) & -SIDE;
     int own = thread_index() / 2, half = thread_index() % 2 * 8, start = static_cast<int>(blockIdx.x) * KEYS;
@@ -151,6 +151,6 @@ __global__ void __launch_bounds__(DIGITS) select_best(const __grid_constant__ gp
 void gpu_select(gpu_queue *queue, const gpu_selection *job) {
     int64_t parts =
         min64(ceil_div(job->score_stride, KEYS), ceil_div(int64_t{4} * queue->multiprocessors, job->tokens));
-    launch(queue, scan, dim3(parts, job->tokens), THREADS, sizeof(Shared), *job);
+    launch(queue, scan, dim3(parts, job->tokens), THREADS, sizeof(IndexerShared), *job);
     launch(queue, select_best, dim3(job->tokens), DIGITS, 0, *job);
 }

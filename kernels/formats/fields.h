@@ -3,7 +3,7 @@
  * The CPU's vector kernels and the CUDA kernels both include this, after they define:
  *   known_type                   what holds a weight_type that is a constant where a kernel is compiled
  *   vuint                        32 bits for each row, with C's operators
- *   lanes                        where those rows are, with lanes_after, lanes_line, lanes_tail and lanes_tail_as_half
+ *   row_lanes                    where those rows are, with lanes_after, lanes_line, lanes_tail and lanes_tail_as_half
  *   half_bits(word)              the bits of the float that equals its low half
  *   map_nibbles(type, nibbles)   each byte's nibble_levels
  * The decoders in this folder describe the files' blocks, and layout.h how panels differ from them. */
@@ -15,12 +15,12 @@ INLINE vuint move_bits(vuint word, int from, int to) {
 }
 
 /* Steps 0 to 3 are the low nibbles of four lines, and steps 4 to 7 the high ones. */
-INLINE vuint group_nibbles(struct lanes lanes, int first_line, int step) {
+INLINE vuint group_nibbles(row_lanes lanes, int first_line, int step) {
     return lanes_line(lanes, first_line + step % 4) >> (step / 4 * 4) & BYTES(15);
 }
 
 /* The levels of one step of one group, for a type without a codebook. */
-INLINE vuint unpack_step(known_type type, struct lanes lanes, int group, int step) {
+INLINE vuint unpack_step(known_type type, row_lanes lanes, int group, int step) {
     if (!layout_is_wide(type)) {
         lanes = lanes_after(lanes, group * layout_block_bytes(type));
         if (type == TYPE_Q8_0) return lanes_line(lanes, step) ^ BYTES(128);
@@ -51,7 +51,7 @@ INLINE vuint unpack_step(known_type type, struct lanes lanes, int group, int ste
 /* Where a file has 7 signs for 8 weights: the places of the eighths. */
 #define SPARE_SIGNS 0xAA000000U
 
-INLINE vuint stored_signs(known_type type, struct lanes lanes, int group) {
+INLINE vuint stored_signs(known_type type, row_lanes lanes, int group) {
     return lanes_line(lanes, type == TYPE_IQ2_S     ? 8 + group
                              : type == TYPE_IQ3_XXS ? 16 + group
                              : type == TYPE_IQ3_S   ? 18 + group
@@ -59,12 +59,12 @@ INLINE vuint stored_signs(known_type type, struct lanes lanes, int group) {
 }
 
 /* The 16 bits that a group of IQ1 has beside its indices' low bytes, with other bits above them. */
-INLINE vuint iq1_rest(struct lanes lanes, int group) {
+INLINE vuint iq1_rest(row_lanes lanes, int group) {
     return lanes_line(lanes, 8 + group / 2) >> (group % 2 * 16);
 }
 
 /* Bit s of each byte is the top bit of step s's nibble. */
-INLINE vuint group_signs(known_type type, struct lanes lanes, int group) {
+INLINE vuint group_signs(known_type type, row_lanes lanes, int group) {
     if (type == TYPE_IQ1_S) return ((iq1_rest(lanes, group) >> 15 & 1U) ^ 1U) + ~0U;
     if (type == TYPE_IQ1_M) {
         vuint bits = iq1_rest(lanes, group) >> 3 & 0x1111U;
@@ -79,7 +79,7 @@ INLINE vuint group_signs(known_type type, struct lanes lanes, int group) {
     return signs ^ ((parity ^ parity << 1) & SPARE_SIGNS);
 }
 
-INLINE vuint entry_index(known_type type, struct lanes lanes, int group, int entry) {
+INLINE vuint entry_index(known_type type, row_lanes lanes, int group, int entry) {
     bool paired = type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS || codebook_entry_weights(type) == 4;
     vuint low = lanes_line(lanes, (paired ? 2 * group : group) + entry / 4) >> (entry % 4 * 8) & 255U;
     switch (type) {
@@ -103,7 +103,7 @@ INLINE int group_entries(known_type type) {
 }
 
 /* The levels of a group, from the codebook's entries at its indices. */
-INLINE void unpack_entries(known_type type, struct lanes lanes, int group, const vuint *entries,
+INLINE void unpack_entries(known_type type, row_lanes lanes, int group, const vuint *entries,
                            vuint levels[GROUP_STEPS]) {
     vuint signs = group_signs(type, lanes, group);
     UNROLLED
@@ -122,14 +122,14 @@ INLINE vuint spread_fields(vuint word, int bits) {
 }
 
 /* A group's scale, from the spare bits of its signs. */
-INLINE vuint spare_scale(known_type type, struct lanes lanes, int group) {
+INLINE vuint spare_scale(known_type type, row_lanes lanes, int group) {
     vuint bits = stored_signs(type, lanes, group) >> 25 & 0x55U;
     bits = (bits | bits >> 1) & 0x33U;
     return (bits | bits >> 2) & 15U;
 }
 
 /* Where a group has one scale, both of its parts get it. */
-INLINE vuint codebook_scales(known_type type, struct lanes lanes, int word) {
+INLINE vuint codebook_scales(known_type type, row_lanes lanes, int word) {
     if (type == TYPE_IQ1_M) return spread_fields(lanes_line(lanes, 12 + word / 2) >> (word % 2 * 16), 3);
     if (type == TYPE_IQ2_XS || type == TYPE_IQ2_S)
         return spread_fields(lanes_line(lanes, layout_words(type) - 2 + word / 2) >> (word % 2 * 16), 4);
@@ -146,7 +146,7 @@ INLINE vuint codebook_scales(known_type type, struct lanes lanes, int word) {
 }
 
 /* Q4_K's and Q5_K's scales, or their minimums. */
-INLINE vuint six_bit_fields(struct lanes lanes, int minimums, int word) {
+INLINE vuint six_bit_fields(row_lanes lanes, int minimums, int word) {
     vuint early = lanes_line(lanes, 1 + minimums);
     return word ? (lanes_line(lanes, 3) >> (4 * minimums) & BYTES(15)) | (early >> 2 & BYTES(48)) : early & BYTES(63);
 }
@@ -157,7 +157,7 @@ INLINE vuint centred_six_bits(vuint nibbles, vuint pairs) {
 }
 
 /* The integer scales of a wide block's parts, from 4 * word on, as signed bytes. */
-INLINE vuint part_scales(known_type type, struct lanes lanes, int word) {
+INLINE vuint part_scales(known_type type, row_lanes lanes, int word) {
     switch (type) {
     case TYPE_Q2_K:
         return lanes_line(lanes, word) & BYTES(15);
@@ -178,16 +178,16 @@ INLINE vuint part_scales(known_type type, struct lanes lanes, int word) {
 }
 
 /* Likewise their minimums, where the centre is 0. */
-INLINE vuint part_minimums(known_type type, struct lanes lanes, int word) {
+INLINE vuint part_minimums(known_type type, row_lanes lanes, int word) {
     return type == TYPE_Q2_K ? lanes_line(lanes, word) >> 4 & BYTES(15) : six_bit_fields(lanes, 1, word);
 }
 
-INLINE vuint block_halves(known_type type, struct lanes lanes) {
+INLINE vuint block_halves(known_type type, row_lanes lanes) {
     return lanes_line(lanes, type == TYPE_Q2_K ? 20 : 0);
 }
 
 /* The bits of a block's own scale, which level_unit still multiplies. `lanes` are at that block, even a narrow one. */
-INLINE vuint block_scale(known_type type, struct lanes lanes) {
+INLINE vuint block_scale(known_type type, row_lanes lanes) {
     if (type == TYPE_MXFP4) return lanes_tail(lanes, type) << 23;
     if (type == TYPE_INT4) return lanes_tail(lanes, type) << 16;
     if (layout_of(type).tail) return lanes_tail_as_half(lanes, type);
@@ -198,6 +198,6 @@ INLINE vuint block_scale(known_type type, struct lanes lanes) {
 
 /* Where the centre is 0: what a narrow block adds to its weights, or what multiplies the minimums that a wide one takes
  * from them. */
-INLINE vuint block_offset(known_type type, struct lanes lanes) {
+INLINE vuint block_offset(known_type type, row_lanes lanes) {
     return half_bits(block_halves(type, lanes) >> 16);
 }

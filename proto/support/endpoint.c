@@ -10,7 +10,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-struct folder {
+struct socket_folder {
     char path[480];
 };
 
@@ -19,7 +19,7 @@ const char *endpoint_path(const char *endpoint) {
 }
 
 /* This user's folders, the preferred one first; returns their number. */
-static int user_folders(struct folder folders[2]) {
+static int user_folders(struct socket_folder folders[2]) {
     int count = 0;
     const char *runtime = getenv("XDG_RUNTIME_DIR");
     struct stat info;
@@ -31,20 +31,20 @@ static int user_folders(struct folder folders[2]) {
 }
 
 /* Whoever can write to the folder can put a socket of their own there, and read the prompts. */
-static bool is_private(const struct folder *folder) {
+static bool is_private(const struct socket_folder *folder) {
     struct stat info;
     return !lstat(folder->path, &info) && S_ISDIR(info.st_mode) && info.st_uid == geteuid() &&
            !(info.st_mode & (S_IWGRP | S_IWOTH));
 }
 
-static struct endpoint endpoint_in(const struct folder *folder) {
+static struct endpoint endpoint_in(const struct socket_folder *folder) {
     struct endpoint endpoint;
     snprintf(endpoint.text, sizeof endpoint.text, "ipc://%s/kmoed.sock", folder->path);
     return endpoint;
 }
 
 bool endpoint_make_default(struct endpoint *endpoint, struct error *error) {
-    struct folder folders[2];
+    struct socket_folder folders[2];
     user_folders(folders);
     /* systemd sets this from RuntimeDirectory=. One of another name belongs to some parent process. */
     const char *service = getenv("RUNTIME_DIRECTORY");
@@ -73,7 +73,7 @@ enum endpoint_state endpoint_probe(const char *endpoint) {
 }
 
 enum endpoint_state endpoint_find(struct endpoint *endpoint) {
-    struct folder folders[2];
+    struct socket_folder folders[2];
     int count = user_folders(folders);
     for (int i = 0; i < count; i++) {
         *endpoint = endpoint_in(&folders[i]);

@@ -8,7 +8,7 @@
 
 enum { MAX_FILE_BYTES = 1 << 20 };
 
-struct reader {
+struct option_reader {
     const struct option_spec *table;
     void *values;
     const bool *given;
@@ -60,7 +60,7 @@ static char *unquote(char *text, struct error *error) {
     return trim(text);
 }
 
-static bool set_value(const struct reader *reader, const struct option_spec *option, const char *value,
+static bool set_value(const struct option_reader *reader, const struct option_spec *option, const char *value,
                       struct error *error) {
     const char *slash = strrchr(reader->path, '/');
     if (option->kind != OPTION_PATH || !slash || *value == '/' || !strncmp(value, "~/", 2))
@@ -71,7 +71,7 @@ static bool set_value(const struct reader *reader, const struct option_spec *opt
     return option_set(option, reader->values, path, error);
 }
 
-static bool read_line(struct reader *reader, char *line, struct error *error) {
+static bool read_line(struct option_reader *reader, char *line, struct error *error) {
     line = trim(line);
     if (!*line || *line == '#' || *line == ';') return true;
     char *equals = strchr(line, '=');
@@ -95,7 +95,7 @@ static bool read_line(struct reader *reader, char *line, struct error *error) {
     return false;
 }
 
-static bool read_lines(struct reader *reader, char *text, struct error *error) {
+static bool read_lines(struct option_reader *reader, char *text, struct error *error) {
     if (!strncmp(text, "\xef\xbb\xbf", 3)) text += 3;
     while (*text) {
         char *end = text + strcspn(text, "\r\n");
@@ -128,7 +128,7 @@ bool options_read_file(const struct option_spec *table, void *values, const bool
                        struct error *error) {
     size_t rows = 0;
     while (table[rows].name) rows++;
-    struct reader reader = {table, values, given, path, 0, calloc(rows + 1, sizeof(int))};
+    struct option_reader reader = {table, values, given, path, 0, calloc(rows + 1, sizeof(int))};
     char *text = calloc(MAX_FILE_BYTES + 1, 1);
     bool ok = (text && reader.line_of) || fail_memory(error);
     ok = ok && read_text(path, text, error) && read_lines(&reader, text, error);

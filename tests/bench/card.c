@@ -14,7 +14,7 @@ enum { POOL_BYTES = 2000 << 20, LAUNCHES = 48, TRIES = 5, TOP_K = 8, PREFILL_TOK
 enum routed { DENSE, JUST_ROUTED, ROUTED_EARLIER };
 
 /* `count` is the number of heads, or of a token's experts. */
-struct shape {
+struct bench_shape {
     const char *name;
     enum weight_type type;
     int rows, cols, count;
@@ -22,28 +22,29 @@ struct shape {
     int in_a_step;
 };
 
-static const struct shape QWEN3_30B[] = {{"query, key, value", TYPE_Q4_K, 5120, 2048, 1, DENSE, 48},
-                                         {"output", TYPE_Q4_K, 2048, 4096, 1, DENSE, 48},
-                                         {"router", TYPE_F32, 128, 128, 16, DENSE, 48},
-                                         {"experts' gate, up", TYPE_Q4_K, 1536, 2048, TOP_K, JUST_ROUTED, 48},
-                                         {"experts' down", TYPE_Q4_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
-                                         {"experts' down", TYPE_Q6_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
-                                         {"head", TYPE_Q6_K, 151936, 2048, 1, DENSE, 1},
-                                         {0}};
+static const struct bench_shape QWEN3_30B[] = {{"query, key, value", TYPE_Q4_K, 5120, 2048, 1, DENSE, 48},
+                                               {"output", TYPE_Q4_K, 2048, 4096, 1, DENSE, 48},
+                                               {"router", TYPE_F32, 128, 128, 16, DENSE, 48},
+                                               {"experts' gate, up", TYPE_Q4_K, 1536, 2048, TOP_K, JUST_ROUTED, 48},
+                                               {"experts' down", TYPE_Q4_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
+                                               {"experts' down", TYPE_Q6_K, 2048, 768, TOP_K, ROUTED_EARLIER, 24},
+                                               {"head", TYPE_Q6_K, 151936, 2048, 1, DENSE, 1},
+                                               {0}};
 
-static const struct shape DEEPSEEK_V3[] = {{"both latents", TYPE_Q4_K, 2112, 7168, 1, DENSE, 61},
-                                           {"query", TYPE_Q4_K, 24576, 1536, 1, DENSE, 61},
-                                           {"absorbing", TYPE_Q5_0, 512, 128, 128, DENSE, 61},
-                                           {"expanding", TYPE_Q4_K, 128, 512, 128, DENSE, 61},
-                                           {"output", TYPE_Q4_K, 7168, 16384, 1, DENSE, 61},
-                                           {"router", TYPE_F32, 256, 448, 16, DENSE, 58},
-                                           {"shared gate, up", TYPE_Q4_K, 4096, 7168, 1, DENSE, 58},
-                                           {"shared down", TYPE_Q6_K, 7168, 2048, 1, DENSE, 58},
-                                           {"experts' gate, up", TYPE_Q4_K, 4096, 7168, TOP_K, ROUTED_EARLIER, 58},
-                                           {"experts' down", TYPE_Q4_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
-                                           {"experts' down", TYPE_Q6_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
-                                           {"head", TYPE_Q6_K, 129280, 7168, 1, DENSE, 1},
-                                           {0}};
+static const struct bench_shape DEEPSEEK_V3[] = {
+    {"both latents", TYPE_Q4_K, 2112, 7168, 1, DENSE, 61},
+    {"query", TYPE_Q4_K, 24576, 1536, 1, DENSE, 61},
+    {"absorbing", TYPE_Q5_0, 512, 128, 128, DENSE, 61},
+    {"expanding", TYPE_Q4_K, 128, 512, 128, DENSE, 61},
+    {"output", TYPE_Q4_K, 7168, 16384, 1, DENSE, 61},
+    {"router", TYPE_F32, 256, 448, 16, DENSE, 58},
+    {"shared gate, up", TYPE_Q4_K, 4096, 7168, 1, DENSE, 58},
+    {"shared down", TYPE_Q6_K, 7168, 2048, 1, DENSE, 58},
+    {"experts' gate, up", TYPE_Q4_K, 4096, 7168, TOP_K, ROUTED_EARLIER, 58},
+    {"experts' down", TYPE_Q4_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
+    {"experts' down", TYPE_Q6_K, 7168, 2048, TOP_K, ROUTED_EARLIER, 29},
+    {"head", TYPE_Q6_K, 129280, 7168, 1, DENSE, 1},
+    {0}};
 
 static struct {
     double bandwidth; /* by the memory's clock and width */
@@ -89,7 +90,7 @@ static double seconds_each(void) {
     return best / REPEATS / LAUNCHES;
 }
 
-static double time_matmul(const struct shape *s, int tokens) {
+static double time_matmul(const struct bench_shape *s, int tokens) {
     int64_t bytes = matrix_bytes(s->type, s->rows, s->cols);
     int heads = s->routed ? 1 : s->count;
     struct gpu_matmul matmul = {.target = {{.panel_bytes = panel_bytes(s->type, s->cols),
@@ -127,10 +128,10 @@ static double time_matmul(const struct shape *s, int tokens) {
     return seconds_each();
 }
 
-static void time_matmuls(const char *title, const struct shape *shapes) {
+static void time_matmuls(const char *title, const struct bench_shape *shapes) {
     printf("\n%-40s %8s %8s %9s %11s %11s\n", title, "MB", "us", "bandwidth", "4 tokens us", "prefill TF/s");
     double step_bytes = 0, step_seconds = 0;
-    for (const struct shape *s = shapes; s->name; s++) {
+    for (const struct bench_shape *s = shapes; s->name; s++) {
         double bytes = (double)(s->count * matrix_bytes(s->type, s->rows, s->cols)), seconds = time_matmul(s, 1);
         printf("%-18s %4s %3d x %6d x %5d %6.1f %8.2f %8.0f%%", s->name, format_of(s->type)->name, s->count, s->rows,
                s->cols, bytes / 1e6, seconds * 1e6, 100 * bytes / seconds / bench.bandwidth);
@@ -147,8 +148,8 @@ static void time_matmuls(const char *title, const struct shape *shapes) {
 }
 
 static void time_types(void) {
-    struct shape shapes[TYPE_ID_LIMIT + 1] = {0}, *next = shapes;
-    for (FOR_EACH_TYPE(type)) *next++ = (struct shape){"", type, 7168, WIDEST, 1, DENSE, 0};
+    struct bench_shape shapes[TYPE_ID_LIMIT + 1] = {0}, *next = shapes;
+    for (FOR_EACH_TYPE(type)) *next++ = (struct bench_shape){"", type, 7168, WIDEST, 1, DENSE, 0};
     time_matmuls("Each type", shapes);
 }
 

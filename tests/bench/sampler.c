@@ -22,9 +22,9 @@ static double microseconds(struct sampler *sampler, struct sampling sampling) {
     double best = INFINITY;
     for (int i = 0; i < TRIES; i++, sampling.seed++) {
         memcpy(scratch, row, sizeof row);
-        struct token token;
+        struct sampled_token token;
         double start = clock_seconds();
-        sampler_choose(sampler, &sampling, &(struct history){tokens, HISTORY / 2, HISTORY}, scratch, &token);
+        sampler_choose(sampler, &sampling, &(struct token_history){tokens, HISTORY / 2, HISTORY}, scratch, &token);
         best = fmin(best, clock_seconds() - start);
     }
     return best * 1e6;

@@ -31,7 +31,7 @@ void expect_side(const char *call, const char *role, const void *pointer, Side s
              describe_address(reinterpret_cast<uintptr_t>(pointer)).c_str());
 }
 
-struct Copy {
+struct PitchedCopy {
     void *to;
     size_t to_pitch;
     const void *from;
@@ -53,7 +53,7 @@ struct Copy {
     }
 };
 
-cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t handle, bool blocking) {
+cudaError_t submit_copy(Call &call, PitchedCopy copy, cudaMemcpyKind kind, cudaStream_t handle, bool blocking) {
     if (call.refused() || copy.width == 0 || copy.height == 0) return call.error;
     Stream &stream = resolve(call, handle);
     int device = stream.device;
@@ -74,7 +74,7 @@ cudaError_t submit_copy(Call &call, Copy copy, cudaMemcpyKind kind, cudaStream_t
     if (source == PAGEABLE && target == DEVICE) {
         if (blocking) synchronize(call, stream);
         staged = std::make_shared<std::vector<char>>(copy.width * copy.height);
-        Copy{staged->data(), copy.width, copy.from, copy.from_pitch, copy.width, copy.height}.run();
+        PitchedCopy{staged->data(), copy.width, copy.from, copy.from_pitch, copy.width, copy.height}.run();
         copy.from = staged->data();
         copy.from_pitch = copy.width;
     }

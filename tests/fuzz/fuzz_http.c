@@ -1,5 +1,5 @@
-/* An HTTP request, from its head to a prompt and a grammar. The members of struct head come one on a line, where an
- * empty one is absent, and then the body. The linker puts the two __wrap_ functions in the daemon's place. */
+/* An HTTP request, from its head to a prompt and a grammar. The members of struct request_head come one on a line,
+ * where an empty one is absent, and then the body. The linker puts the two __wrap_ functions in the daemon's place. */
 #include "client/gateway/route.h"
 #include "client/lib/connection.h"
 #include "tests/fuzz/bytes.h"
@@ -62,7 +62,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct fault fault = {0};
     if (!guard.keys.count) require(guard_add_key(&guard, span_of("key"), &fault.error));
     char *copy = strndup((const char *)data, size), *rest = copy;
-    struct head head;
+    struct request_head head;
     const char **members[] = {&head.method,           &head.path,    &head.host,           &head.origin,
                               &head.authorization,    &head.api_key, &head.content_length, &head.content_encoding,
                               &head.anthropic_version};

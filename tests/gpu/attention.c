@@ -5,7 +5,7 @@
 
 enum { PAGE = ATTENTION_PAGE };
 
-struct scene {
+struct gpu_scene {
     struct gpu_heads shape;
     int runs, run_tokens, position; /* each further run starts a third as far on */
     int most_spans, window;
@@ -13,7 +13,7 @@ struct scene {
 };
 
 /* A scene's data on the host, which the scalar kernels then change. */
-struct stage {
+struct host_data {
     struct gpu_heads h;
     int64_t tokens, key, value, stored, table;
     int64_t key_bytes, value_bytes, head_bytes, cache_bytes;
@@ -22,13 +22,13 @@ struct stage {
     int window;
 };
 
-static uint8_t *head_page(const struct stage *s, int64_t page, int64_t kv_head) {
+static uint8_t *head_page(const struct host_data *s, int64_t page, int64_t kv_head) {
     return s->h.cache + (page * s->h.kv_heads + kv_head) * s->head_bytes;
 }
 
 /* What lies past a sequence's end in its last page is NaN, and so are the pages behind its window. */
-static struct stage set_stage(const struct scene *scene) {
-    struct stage s = {.h = scene->shape, .tokens = (int64_t)scene->runs * scene->run_tokens};
+static struct host_data set_stage(const struct gpu_scene *scene) {
+    struct host_data s = {.h = scene->shape, .tokens = (int64_t)scene->runs * scene->run_tokens};
     s.key = s.h.latent_dim ? s.h.latent_dim + s.h.rope_dims : s.h.key_dim;
     s.value = s.h.latent_dim ? s.h.latent_dim : s.h.value_dim;
     s.stored = s.h.latent_dim ? s.key : s.key + s.value;
@@ -70,7 +70,7 @@ static struct stage set_stage(const struct scene *scene) {
     return s;
 }
 
-static void store_on_host(const struct stage *s, int64_t t, bool interleaved) {
+static void store_on_host(const struct host_data *s, int64_t t, bool interleaved) {
     const struct cpu_kernels *k = cpu_kernels_at(0);
     const struct gpu_heads *h = &s->h;
     const float *cos_sin = h->step.cos_sin + t * h->rope_dims;
@@ -92,7 +92,7 @@ static void store_on_host(const struct stage *s, int64_t t, bool interleaved) {
     }
 }
 
-static void attend_on_host(const struct stage *s, int64_t t, int64_t head, float scale) {
+static void attend_on_host(const struct host_data *s, int64_t t, int64_t head, float scale) {
     const struct gpu_heads *h = &s->h;
     float *query = h->query + (t * h->heads + head) * h->key_dim, *out = s->out + (t * h->heads + head) * s->value;
     const uint8_t *keys = head_page(s, 0, head / (h->heads / h->kv_heads));
@@ -120,8 +120,8 @@ static void attend_on_host(const struct stage *s, int64_t t, int64_t head, float
                                                   .scratch = scratch});
 }
 
-static void check(const struct scene *scene) {
-    struct stage s = set_stage(scene);
+static void check(const struct gpu_scene *scene) {
+    struct host_data s = set_stage(scene);
     NAME_CASE("%d/%d heads of %d, %d runs of %d at %d, %d spans", s.h.heads, s.h.kv_heads, (int)s.key, scene->runs,
               scene->run_tokens, scene->position, scene->most_spans);
     int64_t rows = s.tokens * s.h.heads, spans = rows * scene->most_spans;
@@ -161,7 +161,7 @@ static void check(const struct scene *scene) {
 }
 
 /* As on a GPU with room for many blocks, and with the least shared memory of any GPU. */
-static void check_both_ways(struct scene scene) {
+static void check_both_ways(struct gpu_scene scene) {
     struct gpu_queue real = *queue;
     queue->multiprocessors = 128;
     check(&scene);
@@ -175,7 +175,7 @@ static void sweep(struct gpu_heads shape, int window, bool sinks) {
     static const int steps[][4] = {{1, 1, 0, 4},   {1, 1, 63, 2}, {1, 1, 64, 128},
                                    {3, 1, 401, 3}, {1, 19, 0, 1}, {2, 7, 125, 5}};
     for (int i = 0; i < COUNT_OF(steps); i++)
-        check_both_ways((struct scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3], window, sinks});
+        check_both_ways((struct gpu_scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3], window, sinks});
 }
 
 static void grouped_heads(void **state) {

@@ -5,14 +5,14 @@
 #include <string.h>
 
 enum { MAX_BUFFERS = 4096 };
-enum place { ON_HOST, ON_GPU, PINNED };
+enum memory_kind { ON_HOST, ON_GPU, PINNED };
 
 static struct gpu_queue the_queue;
 struct gpu_queue *const queue = &the_queue;
 
 static struct {
     void *memory;
-    enum place place;
+    enum memory_kind place;
 } buffers[MAX_BUFFERS];
 static int buffer_count;
 
@@ -22,7 +22,7 @@ static void must(cudaError_t result) {
     exit(1);
 }
 
-static void *remember(void *memory, enum place place) {
+static void *remember(void *memory, enum memory_kind place) {
     if (!memory || buffer_count == MAX_BUFFERS) abort();
     buffers[buffer_count].place = place;
     return buffers[buffer_count++].memory = memory;

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-struct model fake;
+struct fake_model fake;
 struct engine *engine;
 
 static uint32_t hash_of(const int32_t *tokens, int count) {
@@ -22,13 +22,12 @@ static int32_t next_token(const int32_t *tokens, int count) {
 }
 
 /* A page that was given away too early holds another's tokens. */
-static void check_window(struct model *model, const struct batch_sequence *sequence, const int32_t *seen,
-                         bool writing) {
-    int first = writing ? sequence->position : (int)max64(0, sequence->position + 1 - model->capacity.window);
-    for (int position = first; model->capacity.window && position < sequence->position + sequence->count; position++) {
+static void check_window(const struct batch_sequence *sequence, const int32_t *seen, bool writing) {
+    int first = writing ? sequence->position : (int)max64(0, sequence->position + 1 - fake.capacity.window);
+    for (int position = first; fake.capacity.window && position < sequence->position + sequence->count; position++) {
         int page = sequence->window_pages[position / PAGE_TOKENS];
-        assert_in_range(page, 0, capacity_window_pages(&model->capacity) - 1);
-        int32_t *slot = &model->window_cache[page][position % PAGE_TOKENS];
+        assert_in_range(page, 0, capacity_window_pages(&fake.capacity) - 1);
+        int32_t *slot = &fake.window_cache[page][position % PAGE_TOKENS];
         if (writing)
             *slot = sequence->tokens[position - sequence->position];
         else
@@ -37,15 +36,15 @@ static void check_window(struct model *model, const struct batch_sequence *seque
 }
 
 /* Backends take sequences in any order, so no slot may be written by one and used by another. */
-static void check_states(struct model *model, const struct batch_sequence *own, const int32_t *seen,
-                         const struct batch_sequence *sequences, int count) {
-    if (!model->capacity.states) return;
-    if (own->position) assert_int_equal(model->states[own->state], hash_of(seen, own->position));
+static void check_states(const struct batch_sequence *own, const int32_t *seen, const struct batch_sequence *sequences,
+                         int count) {
+    if (!fake.capacity.states) return;
+    if (own->position) assert_int_equal(fake.states[own->state], hash_of(seen, own->position));
     assert_int_equal(own->saves[own->save_count - 1].end, own->position + own->count);
     for (const struct state_save *save = own->saves; save < own->saves + own->save_count; save++) {
-        assert_in_range(save->slot, 0, model->capacity.states - 1);
+        assert_in_range(save->slot, 0, fake.capacity.states - 1);
         assert_true(save->end > (save == own->saves ? own->position : save[-1].end));
-        model->states[save->slot] = hash_of(seen, save->end);
+        fake.states[save->slot] = hash_of(seen, save->end);
         for (const struct batch_sequence *other = sequences; other < sequences + count; other++) {
             bool in_place = other == own && save->end == own->position + own->count;
             if (other->position && !in_place) assert_int_not_equal(other->state, save->slot);
@@ -56,66 +55,69 @@ static void check_states(struct model *model, const struct batch_sequence *own, 
 }
 
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
-    if (model->interrupted) return (error_set(error, "interrupted"), false);
-    assert_in_range(count, 1, model->capacity.sequences);
-    if (count > model->widest_batch) model->widest_batch = count;
-    model->outputs = model->rows = 0;
-    model->last_asked = -1;
+    (void)model;
+    if (fake.interrupted) return (error_set(error, "interrupted"), false);
+    assert_in_range(count, 1, fake.capacity.sequences);
+    if (count > fake.widest_batch) fake.widest_batch = count;
+    fake.outputs = fake.rows = 0;
+    fake.last_asked = -1;
     int total = 0;
-    for (int i = 0; i < count; i++) check_window(model, &sequences[i], NULL, true);
+    for (int i = 0; i < count; i++) check_window(&sequences[i], NULL, true);
     for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
         int end = sequence->position + sequence->count;
         total += sequence->count;
-        assert_in_range(total, 1, model->capacity.chunk);
-        assert_in_range(end, sequence->position + 1, model->capacity.context);
+        assert_in_range(total, 1, fake.capacity.chunk);
+        assert_in_range(end, sequence->position + 1, fake.capacity.context);
         assert_in_range(sequence->outputs, 0, sequence->count);
         int32_t seen[CONTEXT];
         for (int position = 0; position < end; position++) {
             int page = sequence->pages[position / PAGE_TOKENS];
-            assert_in_range(page, 0, model->capacity.pages - 1);
-            int32_t *slot = &model->cache[page][position % PAGE_TOKENS];
+            assert_in_range(page, 0, fake.capacity.pages - 1);
+            int32_t *slot = &fake.cache[page][position % PAGE_TOKENS];
             if (position >= sequence->position) *slot = sequence->tokens[position - sequence->position];
             seen[position] = *slot;
-            if (position >= sequence->position) model->row_positions[model->rows++] = position;
-            if (position >= end - sequence->outputs) model->next[model->outputs++] = next_token(seen, position + 1);
+            if (position >= sequence->position) fake.row_positions[fake.rows++] = position;
+            if (position >= end - sequence->outputs) fake.next[fake.outputs++] = next_token(seen, position + 1);
         }
-        check_window(model, sequence, seen, false);
-        check_states(model, sequence, seen, sequences, count);
+        check_window(sequence, seen, false);
+        check_states(sequence, seen, sequences, count);
     }
     return true;
 }
 
 /* Given the right tokens, three drafts in four are right. */
 bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    (void)model;
     (void)error;
     int row = 0;
-    model->outputs = 0;
-    model->last_asked = -1;
+    fake.outputs = 0;
+    fake.last_asked = -1;
     for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
         int end = sequence->position + sequence->count - sequence->trailing;
-        int32_t seen[CONTEXT + 1] = {model->cache[sequence->pages[0]][0]};
+        int32_t seen[CONTEXT + 1] = {fake.cache[sequence->pages[0]][0]};
         for (int position = 0; position < sequence->position + sequence->count; position++) {
-            int32_t *slot = &model->draft_cache[sequence->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
+            int32_t *slot = &fake.draft_cache[sequence->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
             if (position >= sequence->position) {
-                assert_int_equal(model->row_positions[row++], position);
+                assert_int_equal(fake.row_positions[row++], position);
                 *slot = sequence->tokens[position - sequence->position];
             }
             seen[position + 1] = *slot;
             if (position < end - sequence->outputs || position >= end) continue;
-            model->row_positions[model->outputs] = position + 1;
-            model->next[model->outputs++] = lrand48() % 4 ? next_token(seen, position + 2) : 0;
+            fake.row_positions[fake.outputs] = position + 1;
+            fake.next[fake.outputs++] = lrand48() % 4 ? next_token(seen, position + 2) : 0;
         }
     }
-    assert_int_equal(row, model->rows);
-    model->rows = model->outputs;
+    assert_int_equal(row, fake.rows);
+    fake.rows = fake.outputs;
     return true;
 }
 
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
-    memmove(model->cache[to.page], model->cache[from.page], sizeof *model->cache);
-    memmove(model->draft_cache[to.page], model->draft_cache[from.page], sizeof *model->cache);
-    if (model->capacity.window)
-        memmove(model->window_cache[to.window_page], model->window_cache[from.window_page], sizeof *model->cache);
+    (void)model;
+    memmove(fake.cache[to.page], fake.cache[from.page], sizeof *fake.cache);
+    memmove(fake.draft_cache[to.page], fake.draft_cache[from.page], sizeof *fake.cache);
+    if (fake.capacity.window)
+        memmove(fake.window_cache[to.window_page], fake.window_cache[from.window_page], sizeof *fake.cache);
 }
 
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
@@ -125,12 +127,13 @@ bool model_take_expert_counts(struct model *model, uint64_t *counts, struct erro
 }
 
 float *model_logits(struct model *model, int output, struct error *error) {
+    (void)model;
     (void)error;
-    assert_in_range(output, model->last_asked + 1, model->outputs - 1);
-    model->last_asked = output;
-    memset(model->logits, 0, sizeof model->logits);
-    model->logits[model->next[output]] = model->next[output] == POISON ? NAN : 1;
-    return model->logits;
+    assert_in_range(output, fake.last_asked + 1, fake.outputs - 1);
+    fake.last_asked = output;
+    memset(fake.logits, 0, sizeof fake.logits);
+    fake.logits[fake.next[output]] = fake.next[output] == POISON ? NAN : 1;
+    return fake.logits;
 }
 
 bool model_recovers(const struct model *model) {
@@ -139,7 +142,8 @@ bool model_recovers(const struct model *model) {
 }
 
 void model_interrupt(struct model *model) {
-    model->interrupted = true;
+    (void)model;
+    fake.interrupted = true;
 }
 
 static void check_report(struct job *job, const struct report *report) {
@@ -165,8 +169,8 @@ static void check_report(struct job *job, const struct report *report) {
 
 void start_with(struct capacity capacity, struct engine_setup features) {
     struct error error;
-    fake = (struct model){.capacity = capacity};
-    features.model = &fake;
+    fake = (struct fake_model){.capacity = capacity};
+    features.model = (struct model *)&fake;
     features.capacity = &fake.capacity;
     features.vocabulary = VOCABULARY;
     features.expert_slots = 1;

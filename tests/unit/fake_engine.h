@@ -16,14 +16,14 @@
 enum { MAX_STATES = 32 };
 enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MAX_PAGES = 16, MAX_CHUNK = 300 };
 
-struct model {
+struct fake_model {
     struct capacity capacity;
     int period; /* if not 0, most tokens repeat the one so far back */
     int32_t cache[MAX_PAGES][PAGE_TOKENS], window_cache[MAX_PAGES][PAGE_TOKENS], draft_cache[MAX_PAGES][PAGE_TOKENS];
     uint32_t states[MAX_STATES]; /* hashes of the tokens so far */
     int outputs, last_asked, widest_batch;
     int32_t next[MAX_CHUNK];
-    int rows; /* that a pass of the draft layer takes */
+    int rows; /* that a pass of the MTP layer takes */
     int32_t row_positions[MAX_CHUNK];
     float logits[VOCABULARY];
     bool interrupted;
@@ -40,7 +40,7 @@ struct client {
     struct usage usage;
 };
 
-extern struct model fake;
+extern struct fake_model fake;
 extern struct engine *engine;
 
 /* `features` has what the setup leaves to choice. */

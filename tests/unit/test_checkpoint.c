@@ -28,18 +28,18 @@ static unsigned short seed[3];
 static FILE *discarded; /* takes the log, where thousands of faults are listed */
 
 /* A fixture's file, and its copy in `folder`, which a test damages. */
-struct copy {
+struct fixture_copy {
     char *path, *bytes;
     int64_t size;
     int descriptor;
 };
 
-static void put(const struct copy *copy, int64_t offset, const void *bytes, int64_t size) {
+static void put(const struct fixture_copy *copy, int64_t offset, const void *bytes, int64_t size) {
     assert_int_equal(pwrite(copy->descriptor, bytes, size, offset), size);
 }
 
-static struct copy copy_in(const char *from, const char *name) {
-    struct copy copy = {.path = path_join(folder, name)};
+static struct fixture_copy copy_in(const char *from, const char *name) {
+    struct fixture_copy copy = {.path = path_join(folder, name)};
     assert_true(file_read_text(from, name, &copy.bytes, &copy.size, &error));
     assert_non_null(copy.bytes);
     copy.descriptor = open(copy.path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
@@ -47,7 +47,7 @@ static struct copy copy_in(const char *from, const char *name) {
     return copy;
 }
 
-static void copy_remove(struct copy *copy) {
+static void copy_remove(struct fixture_copy *copy) {
     close(copy->descriptor);
     unlink(copy->path);
     free(copy->path);
@@ -86,7 +86,7 @@ static int64_t header_bytes(void) {
 }
 
 /* One byte short, then cuts all through the first `header` bytes, at each of the first hundred. */
-static void refuse_each_cut(const struct copy *copy, int64_t header) {
+static void refuse_each_cut(const struct fixture_copy *copy, int64_t header) {
     assert_true(accepted());
     for (int64_t size = copy->size - 1; size >= 0; size = min64(header, size - 1 - (size > 100 ? below(60) : 0))) {
         assert_int_equal(ftruncate(copy->descriptor, size), 0);
@@ -95,14 +95,14 @@ static void refuse_each_cut(const struct copy *copy, int64_t header) {
     put(copy, 0, copy->bytes, copy->size);
 }
 
-static void damage_binary(const struct copy *copy, int64_t at) {
+static void damage_binary(const struct fixture_copy *copy, int64_t at) {
     static const uint64_t edges[] = {0, 1, 2, 9, 12, 255, 1 << 24, INT32_MAX, UINT32_MAX, INT64_MAX, UINT64_MAX};
     uint64_t value = below(2) ? edges[below(sizeof edges / sizeof *edges)] : (uint8_t)copy->bytes[at] ^ 1U << below(8);
     put(copy, at, &value, 1 << below(4));
 }
 
 /* Mostly changes a digit, so that the text stays JSON and reaches the checks behind the parser. */
-static void damage_text(const struct copy *copy, int64_t at) {
+static void damage_text(const struct fixture_copy *copy, int64_t at) {
     int64_t digit = at + (int64_t)strcspn(copy->bytes + at, "0123456789");
     if (below(4) && digit < copy->size)
         put(copy, digit, &"0123456789-.e "[below(14)], 1);
@@ -110,7 +110,8 @@ static void damage_text(const struct copy *copy, int64_t at) {
         put(copy, at, &"\"{}[]:,\\\n\033x"[below(12)], 1);
 }
 
-static void survive_mutations(const struct copy *copy, int64_t header, void (*damage)(const struct copy *, int64_t)) {
+static void survive_mutations(const struct fixture_copy *copy, int64_t header,
+                              void (*damage)(const struct fixture_copy *, int64_t)) {
     int passed = 0;
     for (int i = 0; i < MUTATIONS; i++) {
         for (int64_t n = below(2); n >= 0; n--) damage(copy, below(header));
@@ -121,7 +122,7 @@ static void survive_mutations(const struct copy *copy, int64_t header, void (*da
 }
 
 static void a_damaged_gguf_file_is_refused_or_sound(void **state) {
-    struct copy file = copy_in(*state, "model.gguf");
+    struct fixture_copy file = copy_in(*state, "model.gguf");
     int64_t header = header_bytes();
     survive_mutations(&file, header, damage_binary);
     refuse_each_cut(&file, header);
@@ -129,7 +130,7 @@ static void a_damaged_gguf_file_is_refused_or_sound(void **state) {
 }
 
 static void a_damaged_folder_is_refused_or_sound(void **state) {
-    struct copy config = copy_in(*state, "config.json"), weights = copy_in(*state, "model.safetensors");
+    struct fixture_copy config = copy_in(*state, "config.json"), weights = copy_in(*state, "model.safetensors");
     int64_t header = header_bytes();
     survive_mutations(&config, config.size, damage_text);
     survive_mutations(&weights, header, damage_text);
@@ -142,7 +143,7 @@ static void a_damaged_folder_is_refused_or_sound(void **state) {
 
 static void a_file_that_changes_after_its_header_is_read_is_refused(void **state) {
     (void)state;
-    struct copy file = copy_in(MODELS "qwen3-moe-q4_k_m", "model.gguf");
+    struct fixture_copy file = copy_in(MODELS "qwen3-moe-q4_k_m", "model.gguf");
     struct checkpoint *checkpoint = checkpoint_open(folder, CHECKPOINT_WEIGHTS, &error);
     char magic[4];
     assert_true(checkpoint_read(checkpoint, 0, 0, magic, sizeof magic, &error));

@@ -22,7 +22,7 @@ static struct {
     uint64_t counts[MAX_LAYERS * MAX_EXPERTS];
     struct placement_options options;
     struct pins pins;
-    struct node nodes[2];
+    struct numa_node nodes[2];
     struct topology topology;
     int shard_nodes[MAX_SHARDS];
     struct problem problem;
@@ -114,8 +114,8 @@ static void make_problem(int seed) {
     make_model();
     assert_true(pins_create(&t.pins, &t.d, &error));
     for (int64_t slot = 0; slot < expert_slots(&t.d); slot++) t.counts[slot] = between(0, 1000);
-    t.nodes[0] = (struct node){.id = 0, .cores = 4, .available = 64 * GIB};
-    t.nodes[1] = (struct node){.id = 3, .cores = 4, .available = 64 * GIB};
+    t.nodes[0] = (struct numa_node){.id = 0, .cores = 4, .available = 64 * GIB};
+    t.nodes[1] = (struct numa_node){.id = 3, .cores = 4, .available = 64 * GIB};
     t.topology = (struct topology){
         .node_count = 2, .nodes = t.nodes, .available = 128 * GIB, .cgroup.memory_available = INT64_MAX};
     t.options = (struct placement_options){.context = (int)(between(0, 1) * between(1, 4000)),
@@ -139,18 +139,18 @@ static bool solve(void) {
     return planner_solve(&t.problem, &t.plan, &error);
 }
 
-struct extent {
+struct device_range {
     int device;
     int64_t start, end;
 };
 
 static int compare_extents(const void *left, const void *right) {
-    const struct extent *a = left, *b = right;
+    const struct device_range *a = left, *b = right;
     return a->device != b->device ? a->device - b->device : (a->start > b->start) - (a->start < b->start);
 }
 
 /* The pieces of a matrix tile it. Returns the next free extent. */
-static struct extent *check_matrix(const struct weight *weight, int64_t matrix, struct extent *extent) {
+static struct device_range *check_matrix(const struct weight *weight, int64_t matrix, struct device_range *extent) {
     const struct piece *pieces = plan_pieces(&t.plan, weight, matrix);
     int64_t values = 0;
     for (int s = 0; s < t.plan.shards; s++) {
@@ -163,7 +163,7 @@ static struct extent *check_matrix(const struct weight *weight, int64_t matrix, 
         assert_int_equal(p->offset % PANEL_ALIGNMENT, 0);
         values += p->rows * p->cols;
         int64_t bytes = weight->vector ? p->cols * 4 : matrix_bytes(weight->type, p->rows, p->cols);
-        *extent = (struct extent){p->device, p->offset, p->offset + bytes};
+        *extent = (struct device_range){p->device, p->offset, p->offset + bytes};
         assert_in_range(p->device, 0, t.plan.devices - 1);
         assert_in_range(extent->end, 1, t.plan.device[p->device].weights);
         const struct shard_plan *shard = &t.plan.shard[s];
@@ -177,13 +177,13 @@ static struct extent *check_matrix(const struct weight *weight, int64_t matrix, 
 }
 
 static void check_held_once(void) {
-    static struct extent extents[sizeof t.weights / sizeof *t.weights * MAX_EXPERTS * MAX_SHARDS];
-    struct extent *end = extents;
+    static struct device_range extents[sizeof t.weights / sizeof *t.weights * MAX_EXPERTS * MAX_SHARDS];
+    struct device_range *end = extents;
     for (const struct weight *w = t.weights; w < t.weights + t.d.weight_count; w++)
         for (int64_t matrix = 0; matrix < w->count; matrix++) end = check_matrix(w, matrix, end);
     qsort(extents, end - extents, sizeof *extents, compare_extents);
     int64_t held[MAX_DEVICES] = {0};
-    for (const struct extent *e = extents; e < end; e++) {
+    for (const struct device_range *e = extents; e < end; e++) {
         if (e > extents && e[-1].device == e->device) assert_true(e[-1].end <= e->start);
         held[e->device] += e->end - e->start + PANEL_ALIGNMENT;
     }

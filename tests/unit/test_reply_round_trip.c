@@ -18,28 +18,28 @@
 
 enum { ROUNDS = 400, MAX_ATOMS = 7 };
 
-struct writer {
+struct reply_generator {
     const struct dialect *dialect;
     unsigned seed;
     FILE *stream;
 };
 
-static int pick(struct writer *writer, int count) {
+static int pick(struct reply_generator *writer, int count) {
     return rand_r(&writer->seed) % count;
 }
 
-static const char *mark(const struct writer *writer, enum mark which) {
+static const char *mark(const struct reply_generator *writer, enum mark which) {
     return writer->dialect->marks[which] ? writer->dialect->marks[which] : "";
 }
 
-static void write_key(const struct writer *writer, const char *key, bool string) {
+static void write_key(const struct reply_generator *writer, const char *key, bool string) {
     bool typed = *mark(writer, MARK_JSON_OPEN);
     fprintf(writer->stream, "%s%s%s%s%s%s", mark(writer, MARK_KEY_OPEN), key, mark(writer, MARK_KEY_CLOSE),
             typed ? " " : "", mark(writer, typed && !string ? MARK_JSON_OPEN : MARK_VALUE_OPEN),
             *mark(writer, MARK_PADDED_CLOSE) ? "\n" : "");
 }
 
-static void write_name(const struct writer *writer, const char *name) {
+static void write_name(const struct reply_generator *writer, const char *name) {
     fprintf(writer->stream, "%s%s%s%s%s", mark(writer, MARK_CALL_OPEN), mark(writer, MARK_NAME_PREFIX), name,
             writer->dialect->ids == IDS_NUMBERED ? ":0" : "", mark(writer, MARK_NAME_CLOSE));
 }
@@ -47,7 +47,7 @@ static void write_name(const struct writer *writer, const char *name) {
 enum atom { TEXT, NEWLINE, HALF_MARK, ANY_MARK, VALUE_CLOSE, OTHER_KEY, LATER_KEY, CALL_OPEN, WHOLE_CALL, ATOMS };
 
 /* What a value has held so far. */
-struct history {
+struct value_history {
     enum atom solid;  /* the last atom that is no white space */
     bool line_start;  /* the next atom is the first of its line */
     bool closes_own;  /* the last closing tag closed a parameter that the value had opened */
@@ -60,7 +60,7 @@ struct history {
  * 2. a closing tag that the value has not opened, and then any parameter's tag;
  * 3. a closing mark that belongs to no call in the value, and later the start of a call;
  * 4. the start of a call, with a parameter, that the value does not finish. */
-static bool is_ambiguous(const struct writer *writer, const struct history *history, enum atom atom) {
+static bool is_ambiguous(const struct reply_generator *writer, const struct value_history *history, enum atom atom) {
     if (writer->dialect->form != CALL_TAGGED) return false;
     bool key = atom == OTHER_KEY || atom == LATER_KEY, after_close = history->solid == VALUE_CLOSE;
     return (atom == LATER_KEY && (history->line_start || after_close || *mark(writer, MARK_VALUE_OPEN))) ||
@@ -68,7 +68,7 @@ static bool is_ambiguous(const struct writer *writer, const struct history *hist
            ((atom == CALL_OPEN || atom == WHOLE_CALL) && history->stray_close) || (key && history->solid == CALL_OPEN);
 }
 
-static void write_atom(struct writer *writer, struct history *history, enum atom atom) {
+static void write_atom(struct reply_generator *writer, struct value_history *history, enum atom atom) {
     static const char *const texts[] = {"x",    " y ", "\"",   "'",   "\\",  "}",  "\"}",
                                         "\", ", "]",   "🙂", "\t;", "```", "\\u"};
     enum mark which;
@@ -101,12 +101,12 @@ static void write_atom(struct writer *writer, struct history *history, enum atom
     if (atom != NEWLINE) history->solid = atom;
 }
 
-static struct json_object *random_string(struct writer *writer) {
+static struct json_object *random_string(struct reply_generator *writer) {
     FILE *outer = writer->stream;
     char *text;
     size_t size;
     writer->stream = open_memstream(&text, &size);
-    struct history history = {.line_start = true};
+    struct value_history history = {.line_start = true};
     for (int count = pick(writer, MAX_ATOMS + 1); count; count--) {
         enum atom atom = (enum atom)pick(writer, ATOMS);
         if (!is_ambiguous(writer, &history, atom)) write_atom(writer, &history, atom);
@@ -118,7 +118,7 @@ static struct json_object *random_string(struct writer *writer) {
     return string;
 }
 
-static struct json_object *random_arguments(struct writer *writer) {
+static struct json_object *random_arguments(struct reply_generator *writer) {
     struct json_object *arguments = json_object_new_object();
     if (pick(writer, 4)) json_object_object_add(arguments, "a", random_string(writer));
     if (pick(writer, 4)) json_object_object_add(arguments, "b", random_string(writer));
@@ -127,12 +127,12 @@ static struct json_object *random_arguments(struct writer *writer) {
 }
 
 /* The model spells the marks in a value, and so they are no control tokens. */
-static void write_spelled(const struct writer *writer, const char *text) {
+static void write_spelled(const struct reply_generator *writer, const char *text) {
     for (; *text; text += character_length(*text))
         fprintf(writer->stream, "%.*s%c", (int)character_length(*text), text, TOKEN_BREAK);
 }
 
-static void write_call(struct writer *writer, struct json_object *arguments) {
+static void write_call(struct reply_generator *writer, struct json_object *arguments) {
     enum call_form form = writer->dialect->form;
     const char *gap = pick(writer, 2) ? "\n" : "";
     if (form <= CALL_BARE_OBJECT)
@@ -154,7 +154,7 @@ static void write_call(struct writer *writer, struct json_object *arguments) {
 }
 
 /* Returns the list of the calls' arguments. */
-static struct json_object *write_reply(struct writer *writer) {
+static struct json_object *write_reply(struct reply_generator *writer) {
     const struct dialect *dialect = writer->dialect;
     struct json_object *calls = json_object_new_array();
     bool list = dialect->form == CALL_OBJECT_LIST;
@@ -199,7 +199,7 @@ static void calls_come_back_as_they_were_written(void **state) {
         for (unsigned round = 0; round < rounds; round++) {
             char *text;
             size_t size;
-            struct writer writer = {dialect_at(i), round, open_memstream(&text, &size)};
+            struct reply_generator writer = {dialect_at(i), round, open_memstream(&text, &size)};
             struct json_object *calls = write_reply(&writer);
             fclose(writer.stream);
             struct reply_trial trial = {.dialect = writer.dialect, .tools = TOOLS, .controls = round % 2};

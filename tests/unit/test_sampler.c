@@ -15,9 +15,9 @@ enum { LARGE = 151936 };
 
 static float logits[LARGE];
 static double expected[LARGE];
-static struct candidate sorted[LARGE];
+static struct token_candidate sorted[LARGE];
 
-static const struct history no_history;
+static const struct token_history no_history;
 
 /* A bell of this width; with `steps`, on a grid, so that there are many ties. */
 static void fill_row(int count, double width, bool steps) {
@@ -28,7 +28,7 @@ static void fill_row(int count, double width, bool steps) {
 }
 
 static void sort_row(int count) {
-    for (int i = 0; i < count; i++) sorted[i] = (struct candidate){logits[i], 0, i};
+    for (int i = 0; i < count; i++) sorted[i] = (struct token_candidate){logits[i], 0, i};
     candidates_sort(sorted, count);
 }
 
@@ -48,8 +48,8 @@ static void expect_distribution(int count, const struct sampling *sampling) {
     for (int i = 0; i < count; i++) expected[i] /= kept;
 }
 
-static int32_t choose(struct sampler *sampler, const struct sampling *sampling, const struct history *history) {
-    struct token token;
+static int32_t choose(struct sampler *sampler, const struct sampling *sampling, const struct token_history *history) {
+    struct sampled_token token;
     assert_int_equal(sampler_choose(sampler, sampling, history, logits, &token), SAMPLE_OK);
     return token.id;
 }
@@ -68,10 +68,10 @@ static void keeping_agrees_with_sorting(void **state) {
     (void)state;
     srand48(1);
     for (int round = 0; round < 2000; round++) {
-        struct candidate kept[100];
+        struct token_candidate kept[100];
         int count = 1 + (int)(lrand48() % 100);
         for (int i = 0; i < count; i++)
-            kept[i] = sorted[i] = (struct candidate){(float)(lrand48() % 20), (float)(lrand48() % 4), i};
+            kept[i] = sorted[i] = (struct token_candidate){(float)(lrand48() % 20), (float)(lrand48() % 4), i};
         double target = (double)(lrand48() % 200), sum = 0;
         candidates_sort(sorted, count);
         for (int i = 1; i < count; i++) assert_true(sorted[i - 1].logit >= sorted[i].logit);
@@ -152,9 +152,9 @@ static void a_seed_and_a_position_fix_the_draw(void **state) {
     int repeats = 0, same_for_next_seed = 0, previous = -1;
     for (int step = 0; step < STEPS; step++) {
         struct sampling sampling = {.temperature = 1, .seed = 7}, next = {.temperature = 1, .seed = 8};
-        int32_t id = choose(sampler, &sampling, &(struct history){tokens, 0, step});
-        assert_int_equal(choose(sampler, &sampling, &(struct history){tokens, 7, 7 + step}), id);
-        same_for_next_seed += choose(sampler, &next, &(struct history){tokens, 0, step}) == id;
+        int32_t id = choose(sampler, &sampling, &(struct token_history){tokens, 0, step});
+        assert_int_equal(choose(sampler, &sampling, &(struct token_history){tokens, 7, 7 + step}), id);
+        same_for_next_seed += choose(sampler, &next, &(struct token_history){tokens, 0, step}) == id;
         repeats += id == previous;
         previous = id;
     }
@@ -174,15 +174,16 @@ static void bias_comes_before_the_penalties(void **state) {
     struct sampler *sampler = sampler_create(6, *state);
     for (int again = 0; again < 2; again++) {
         memcpy(logits, before, sizeof before);
-        assert_int_equal(choose(sampler, &sampling, &(struct history){tokens, 4, 7}), 3);
+        assert_int_equal(choose(sampler, &sampling, &(struct token_history){tokens, 4, 7}), 3);
         assert_memory_equal(logits, after, sizeof after);
     }
 
     /* Log-probabilities stay the model's own. */
     memcpy(logits, before, sizeof before);
     sampling.logprobs = true;
-    struct token token;
-    assert_int_equal(sampler_choose(sampler, &sampling, &(struct history){tokens, 4, 7}, logits, &token), SAMPLE_OK);
+    struct sampled_token token;
+    assert_int_equal(sampler_choose(sampler, &sampling, &(struct token_history){tokens, 4, 7}, logits, &token),
+                     SAMPLE_OK);
     assert_int_equal(token.id, 3);
     assert_true(fabs(token.logprob - (4 - log(4 * exp(4) + exp(-4) + exp(1)))) < 1e-5);
     sampler_destroy(sampler);
@@ -198,7 +199,7 @@ static void scores_are_the_log_softmax(void **state) {
         double total = 0;
         for (int i = 0; i < count; i++) total += exp((double)logits[i]);
         struct sampler *sampler = sampler_create(count, *state);
-        struct token token;
+        struct sampled_token token;
         assert_int_equal(sampler_score(sampler, logits, 2, MAX_ALTERNATIVES, &token), SAMPLE_OK);
         assert_true(fabs(token.logprob - (logits[2] - log(total))) < 1e-4);
         assert_int_equal(token.alternative_count, count < MAX_ALTERNATIVES ? count : MAX_ALTERNATIVES);
@@ -213,7 +214,7 @@ static void scores_are_the_log_softmax(void **state) {
 static void faults_are_told_apart(void **state) {
     enum { COUNT = 515 };
     struct sampler *sampler = sampler_create(COUNT, *state);
-    struct token token;
+    struct sampled_token token;
     struct logit_bias biases[COUNT];
     for (int place = 0; place < COUNT; place++) {
         memset(logits, 0, COUNT * sizeof *logits);

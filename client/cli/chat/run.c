@@ -17,13 +17,13 @@ struct run_options {
     struct pull_options pull;
 };
 
-struct model {
+struct model_source {
     bool local;
     struct path path; /* of one from the hub, "" until it is found in the cache */
     struct hub_name name;
 };
 
-static bool read_model(const char *text, const char *revision, struct model *model, struct error *error) {
+static bool read_model(const char *text, const char *revision, struct model_source *model, struct error *error) {
     model->local = !access(text, F_OK);
     model->path = path_of("%s", model->local ? text : "");
     if (model->local) return !revision || fail(error, "--revision is for a model on the hub, and %s is a path", text);
@@ -34,7 +34,7 @@ static bool read_model(const char *text, const char *revision, struct model *mod
 }
 
 /* The cache decides what a name means, unless it has only a similar quantisation. */
-static bool fetch(struct model *model, const struct pull_options *options, struct error *error) {
+static bool fetch(struct model_source *model, const struct pull_options *options, struct error *error) {
     struct error absence;
     return model->local || hub_find(hub_cache_folder().text, &model->name, &model->path, &absence) == CACHED_WHOLE ||
            hub_pull(&model->name, options, was_signalled, &model->path, error);
@@ -51,7 +51,7 @@ static bool is_served_from_its_cache(const struct hub_name *name, const Kmoe__St
 }
 
 /* The hub is asked only if the served file may be the one that is meant. */
-static bool is_named_model(struct model *model, const struct pull_options *options, const Kmoe__Status *status,
+static bool is_named_model(struct model_source *model, const struct pull_options *options, const Kmoe__Status *status,
                            struct error *error) {
     struct error absence;
     if (!*model->path.text) {
@@ -70,8 +70,8 @@ static void keep_to(struct conversation *conversation, const Kmoe__Model *model)
 }
 
 /* Someone may be using the daemon that is there, and its load may have taken minutes, so it is never replaced. */
-static bool use_daemon(struct conversation *conversation, struct model *model, const struct pull_options *options,
-                       struct error *error) {
+static bool use_daemon(struct conversation *conversation, struct model_source *model,
+                       const struct pull_options *options, struct error *error) {
     struct kmoe *client = conversation->client;
     const Kmoe__Status *status;
     for (;;) {
@@ -93,8 +93,8 @@ static bool use_daemon(struct conversation *conversation, struct model *model, c
 }
 
 /* A download takes long enough for another daemon to start. `*log` is set if this command starts one. */
-static bool get_daemon(struct conversation *conversation, struct model *model, const struct pull_options *options,
-                       struct path *log, struct error *error) {
+static bool get_daemon(struct conversation *conversation, struct model_source *model,
+                       const struct pull_options *options, struct path *log, struct error *error) {
     struct kmoe *client = conversation->client;
     struct endpoint endpoint;
     if (locate_daemon(client, &endpoint) == ENDPOINT_ABSENT && !fetch(model, options, error)) return false;
@@ -124,7 +124,7 @@ static int run_run(const struct invocation *call) {
     struct pull_options pull = options->pull;
     pull.daemon_flags = memcpy(flags, call->operands + first_flag, (size_t)flag_count * sizeof *flags);
     struct conversation conversation;
-    struct model model;
+    struct model_source model;
     struct path log = {""};
     int status = EXIT_USAGE;
     if (conversation_open(&conversation, call->client, &options->chat, call->error) &&

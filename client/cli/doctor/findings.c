@@ -27,7 +27,7 @@ void finding(struct doctor *doctor, enum verdict verdict, const char *topic, con
         printf("\033[%sm%-8s\033[0m%-12s", colours[verdict], words[verdict], topic);
     else
         printf("%-8s%-12s", words[verdict], topic);
-    struct line line;
+    struct file_line line;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line.text, sizeof line.text, format, arguments);
@@ -44,8 +44,8 @@ void remedy(const char *format, ...) {
     putchar('\n');
 }
 
-struct line read_line(const struct doctor *doctor, const char *file, const char *key) {
-    struct line line, value = {""};
+struct file_line read_line(const struct doctor *doctor, const char *file, const char *key) {
+    struct file_line line, value = {""};
     FILE *stream = kernel_file_open(doctor->root, file);
     while (stream && fgets(line.text, sizeof line.text, stream)) {
         if (strncmp(line.text, key, strlen(key)) != 0) continue;

@@ -25,13 +25,13 @@ void finding(struct doctor *doctor, enum verdict verdict, const char *topic, con
 /* A command that mends the last finding. */
 void remedy(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-struct line {
+struct file_line {
     char text[4096];
 };
 
 /* What follows `key` and any colon and blanks, on the first line of a file that starts with it; "" if there is none.
  * With a `key` of "", the first line. */
-struct line read_line(const struct doctor *doctor, const char *file, const char *key);
+struct file_line read_line(const struct doctor *doctor, const char *file, const char *key);
 int64_t read_number(const struct doctor *doctor, const char *file, const char *key, int64_t absent);
 bool exists(const struct doctor *doctor, const char *file);
 

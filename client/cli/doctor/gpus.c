@@ -102,7 +102,7 @@ static void check_module(struct doctor *doctor, bool has_gpus) {
 
 /* Under WSL, the driver is Windows', and neither /proc nor the PCI bus shows it. */
 void check_gpus(struct doctor *doctor) {
-    struct line version = read_line(doctor, DRIVER "/version", "NVRM version");
+    struct file_line version = read_line(doctor, DRIVER "/version", "NVRM version");
     bool windows = exists(doctor, "usr/lib/wsl/lib/libcuda.so.1");
     int gpus = count_gpus(doctor);
     if (*version.text) {

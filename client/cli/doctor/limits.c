@@ -26,7 +26,7 @@ static int64_t next_limit(char **text) {
 }
 
 static struct limit read_limit(const struct doctor *doctor, const char *name) {
-    struct line line = read_line(doctor, "proc/self/limits", name);
+    struct file_line line = read_line(doctor, "proc/self/limits", name);
     char *at = line.text;
     int64_t soft = next_limit(&at);
     return (struct limit){soft, next_limit(&at)};

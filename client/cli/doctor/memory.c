@@ -111,8 +111,8 @@ static int try_collapse(void) {
 }
 
 static void check_huge_weights(struct doctor *doctor) {
-    struct line release = read_line(doctor, "proc/sys/kernel/osrelease", ""),
-                shared = read_line(doctor, HUGE "/shmem_enabled", "");
+    struct file_line release = read_line(doctor, "proc/sys/kernel/osrelease", ""),
+                     shared = read_line(doctor, HUGE "/shmem_enabled", "");
     bool denied = has_word(shared.text, "[deny]");
     bool on_advice = *shared.text && !denied && !has_word(shared.text, "[never]");
     int cause = doctor->live ? try_collapse() : denied || strverscmp(release.text, "6.1") < 0 ? EINVAL : 0;
@@ -130,7 +130,7 @@ static void check_huge_weights(struct doctor *doctor) {
 }
 
 static void check_huge_pages(struct doctor *doctor) {
-    struct line mode = read_line(doctor, HUGE "/enabled", "");
+    struct file_line mode = read_line(doctor, HUGE "/enabled", "");
     if (!*mode.text) {
         finding(
             doctor, VERDICT_NOTE, "huge pages",

@@ -21,8 +21,8 @@ static const char *kernels_for(const char *flags) {
 }
 
 static void check_features(struct doctor *doctor) {
-    struct line name = read_line(doctor, "proc/cpuinfo", "model name"),
-                flags = read_line(doctor, "proc/cpuinfo", "flags");
+    struct file_line name = read_line(doctor, "proc/cpuinfo", "model name"),
+                     flags = read_line(doctor, "proc/cpuinfo", "flags");
     if (!*flags.text) flags = read_line(doctor, "proc/cpuinfo", "Features"); /* Arm's */
     const char *kernels = kernels_for(flags.text), *cpu = *name.text ? name.text : "this CPU";
     if (strcmp(kernels, "scalar") != 0) {
@@ -57,13 +57,14 @@ struct cores {
 
 /* A core goes by its lowest processor. */
 static struct cores count_cores(const struct doctor *doctor) {
-    struct line online = read_line(doctor, CPUS "/online", "");
-    struct line allowed = read_line(doctor, "proc/self/status", "Cpus_allowed_list");
+    struct file_line online = read_line(doctor, CPUS "/online", "");
+    struct file_line allowed = read_line(doctor, "proc/self/status", "Cpus_allowed_list");
     bool seen[MAX_CPUS] = {0}, taken[MAX_CPUS] = {0};
     struct cores cores = {0};
     for (int cpu = 0; cpu < MAX_CPUS; cpu++) {
         if (!list_has(online.text, cpu)) continue;
-        struct line siblings = read_line(doctor, path_of(CPUS "/cpu%d/topology/thread_siblings_list", cpu).text, "");
+        struct file_line siblings =
+            read_line(doctor, path_of(CPUS "/cpu%d/topology/thread_siblings_list", cpu).text, "");
         unsigned long core = *siblings.text ? strtoul(siblings.text, NULL, 10) % MAX_CPUS : (unsigned long)cpu;
         cores.all += !seen[core];
         seen[core] = true;
@@ -99,10 +100,10 @@ static void check_cores(struct doctor *doctor, struct cores cores) {
 
 /* Where the hardware picks the clock, "powersave" is the usual governor, and the preference is what counts. */
 static void check_governor(struct doctor *doctor, int cpu) {
-    struct line governor = read_line(doctor, path_of(CPUS "/cpu%d/cpufreq/scaling_governor", cpu).text, "");
-    struct line preference =
+    struct file_line governor = read_line(doctor, path_of(CPUS "/cpu%d/cpufreq/scaling_governor", cpu).text, "");
+    struct file_line preference =
         read_line(doctor, path_of(CPUS "/cpu%d/cpufreq/energy_performance_preference", cpu).text, "");
-    struct line driver = read_line(doctor, path_of(CPUS "/cpu%d/cpufreq/scaling_driver", cpu).text, "");
+    struct file_line driver = read_line(doctor, path_of(CPUS "/cpu%d/cpufreq/scaling_driver", cpu).text, "");
     if (!*governor.text) return;
     bool slow = *preference.text ? strstr(preference.text, "power") != NULL
                                  : !strcmp(governor.text, "powersave") && strcmp(driver.text, "intel_pstate") != 0;

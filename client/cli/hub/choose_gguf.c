@@ -18,25 +18,25 @@ static const char *const defaults[] = {"Q4_K_M", "UD-Q4_K_XL", "UD-Q4_K_M", "MXF
 /* One model: a file, or the parts of a split one. */
 struct offer {
     const char *path; /* of its first listed file */
-    struct part part;
+    struct file_part part;
     char label[48]; /* the quantisation in its name, or "" */
     int64_t size;
     enum gguf_role role;
 };
 
-enum match { MATCH_NONE, MATCH_WORD, MATCH_LABEL, MATCH_FILE, MATCH_PATH, MATCH_VERBATIM };
+enum name_match { MATCH_NONE, MATCH_WORD, MATCH_LABEL, MATCH_FILE, MATCH_PATH, MATCH_VERBATIM };
 
-struct part part_of(const char *path) {
+struct file_part part_of(const char *path) {
     const char *dot = strrchr(path, '.');
-    struct part whole = {(int)(dot ? (size_t)(dot - path) : strlen(path)), 1, 1, false};
+    struct file_part whole = {(int)(dot ? (size_t)(dot - path) : strlen(path)), 1, 1, false};
     int stem_length = whole.stem_length - (int)strlen("-00001-of-00002");
     if (stem_length < 0 || fnmatch("-" DIGITS "-of-" DIGITS ".*", path + stem_length, 0)) return whole;
-    return (struct part){stem_length, (int)strtol(path + stem_length + 1, NULL, 10),
-                         (int)strtol(path + stem_length + 10, NULL, 10), true};
+    return (struct file_part){stem_length, (int)strtol(path + stem_length + 1, NULL, 10),
+                              (int)strtol(path + stem_length + 10, NULL, 10), true};
 }
 
 struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *error) {
-    struct part part = part_of(path);
+    struct file_part part = part_of(path);
     struct hub_file *file = listing_find(hub, path);
     file->wanted = true;
     for (int number = part.split ? part.count : 0; number >= 1; number--) {
@@ -95,9 +95,10 @@ static bool has_word(const char *path, const char *quant) {
 }
 
 /* A sidecar answers only to its whole name. */
-static enum match match_of(const struct offer *offer, const char *quant) {
+static enum name_match match_of(const struct offer *offer, const char *quant) {
     if (!strcmp(offer->path, quant)) return MATCH_VERBATIM;
-    struct part named = has_suffix(quant, ".gguf") ? part_of(quant) : (struct part){.stem_length = (int)strlen(quant)};
+    struct file_part named =
+        has_suffix(quant, ".gguf") ? part_of(quant) : (struct file_part){.stem_length = (int)strlen(quant)};
     struct path stem = path_of("%.*s", offer->part.stem_length, offer->path);
     struct path wanted = path_of("%.*s", named.stem_length, quant);
     bool same_parts = !named.count || named.count == offer->part.count;
@@ -109,18 +110,19 @@ static enum match match_of(const struct offer *offer, const char *quant) {
 }
 
 /* A whole name beats all else. Otherwise a certain model beats a possible sidecar, and then the closer match wins. */
-static int rank_of(const struct offer *offer, enum match match) {
+static int rank_of(const struct offer *offer, enum name_match match) {
     return (match >= MATCH_FILE || offer->role == GGUF_ROLE_MODEL ? MATCH_VERBATIM : 0) + (int)match;
 }
 
 /* NULL unless one model matches best. Some are uploaded both whole and split, and then the whole file wins. */
-static const struct offer *find_offer(const struct array *offers, const char *quant, enum match least, bool *several) {
+static const struct offer *find_offer(const struct array *offers, const char *quant, enum name_match least,
+                                      bool *several) {
     const struct offer *best = NULL;
     int best_rank = 0;
     *several = false;
     for (size_t i = 0; i < offers->count; i++) {
         const struct offer *offer = (const struct offer *)offers->items + i;
-        enum match match = match_of(offer, quant);
+        enum name_match match = match_of(offer, quant);
         int rank = rank_of(offer, match);
         if (match < least || rank < best_rank) continue;
         *several = best && rank == best_rank && (*several || !same_stem(best, offer));

@@ -11,12 +11,12 @@
 #include "proto/support/sidecar.h"
 #include "proto/support/size.h"
 
-struct task {
+struct download_task {
     const struct hub_file *file;
     int64_t resumed;
 };
 
-struct queue {
+struct download_queue {
     struct hub *hub;
     struct array tasks;
     int64_t total, resumed; /* bytes */
@@ -26,14 +26,14 @@ struct queue {
     struct error *error; /* set by the first thread that fails */
 };
 
-static bool list_tasks(struct queue *queue) {
+static bool list_tasks(struct download_queue *queue) {
     queue->tasks.count = 0;
     queue->next = 0;
     queue->total = queue->resumed = 0;
     for (size_t i = 0; i < queue->hub->files.count; i++) {
         const struct hub_file *file = hub_file_at(queue->hub, i);
         if (!file->wanted || cache_has(queue->hub, file)) continue;
-        struct task task = {file, blob_resumable(queue->hub, file)};
+        struct download_task task = {file, blob_resumable(queue->hub, file)};
         if (!array_append(&queue->tasks, &task, 1, sizeof task, queue->error)) return false;
         queue->total += file->size;
         queue->resumed += task.resumed;
@@ -44,7 +44,7 @@ static bool list_tasks(struct queue *queue) {
 }
 
 /* Some network file systems report no size at all. */
-static bool check_room(const struct queue *queue) {
+static bool check_room(const struct download_queue *queue) {
     const struct hub *hub = queue->hub;
     struct statvfs disk;
     if (statvfs(cache_blob(hub, &(struct hub_file){0}, "").text, &disk) || !disk.f_blocks) return true;
@@ -57,9 +57,9 @@ static bool check_room(const struct queue *queue) {
 }
 
 static void *work(void *context) {
-    struct queue *queue = context;
+    struct download_queue *queue = context;
     for (size_t i; (i = queue->next++) < queue->tasks.count && !queue->hub->failed;) {
-        const struct task *task = (const struct task *)queue->tasks.items + i;
+        const struct download_task *task = (const struct download_task *)queue->tasks.items + i;
         struct error error;
         if (!blob_download(queue->hub, task->file, task->resumed, &queue->transfers, &error) &&
             !atomic_exchange(&queue->hub->failed, true))
@@ -69,7 +69,7 @@ static void *work(void *context) {
     return NULL;
 }
 
-static void show_until_over(struct queue *queue, pthread_t thread, struct meter *meter) {
+static void show_until_over(struct download_queue *queue, pthread_t thread, struct meter *meter) {
     for (;;) {
         const struct transfers *transfers = &queue->transfers;
         meter_show(meter,
@@ -86,7 +86,7 @@ static void show_until_over(struct queue *queue, pthread_t thread, struct meter 
     }
 }
 
-static bool run_tasks(struct queue *queue) {
+static bool run_tasks(struct download_queue *queue) {
     pthread_t threads[MAX_JOBS];
     if (!queue->tasks.count) return true;
     int jobs = queue->hub->options->jobs, files = (int)MIN((size_t)jobs, queue->tasks.count), started = 0, cause = 0;
@@ -102,7 +102,7 @@ static bool run_tasks(struct queue *queue) {
     return !queue->hub->failed;
 }
 
-static void announce(const struct queue *queue) {
+static void announce(const struct download_queue *queue) {
     log_info("pulling %s: %zu file%s, %s%s", queue->hub->name->repository, queue->tasks.count,
              queue->tasks.count == 1 ? "" : "s", size_format(queue->total).text,
              queue->resumed ? path_of(", of which %s is here", size_format(queue->resumed).text).text : "");
@@ -119,7 +119,7 @@ static bool link_wanted(const struct hub *hub, bool weights, struct error *error
 }
 
 /* A sidecar cannot run by itself, and is only ever chosen by its full name. */
-static bool check_first(struct queue *queue) {
+static bool check_first(struct download_queue *queue) {
     const struct hub *hub = queue->hub;
     if (!queue->has_weights || hub->options->force ||
         (hub->first && gguf_role_of(hub->first->path) == GGUF_ROLE_SIDECAR))
@@ -131,7 +131,7 @@ static bool check_first(struct queue *queue) {
 }
 
 bool download_wanted(struct hub *hub, bool quiet, struct error *error) {
-    struct queue queue = {.hub = hub, .error = error};
+    struct download_queue queue = {.hub = hub, .error = error};
     bool ok = list_tasks(&queue);
     if (ok && queue.tasks.count) {
         if (!quiet) announce(&queue);

@@ -227,8 +227,8 @@ static enum outcome explain_storage_refusal(struct attempt *attempt, const char 
 static enum outcome explain_status(struct attempt *attempt, long status) {
     struct hub *hub = attempt->hub;
     const char *repository = hub->name->repository;
-    struct excerpt code = excerpt(header(attempt->curl, "X-Error-Code"));
-    struct excerpt words = excerpt(header(attempt->curl, "X-Error-Message"));
+    struct terminal_excerpt code = excerpt(header(attempt->curl, "X-Error-Code"));
+    struct terminal_excerpt words = excerpt(header(attempt->curl, "X-Error-Message"));
     bool about_repository = !strcmp(code.text, "RepoNotFound") || (!*hub->commit && (status == 401 || status == 404));
     if (status == 401 && attempt->sent_token && !storage_url_of(attempt)) return drop_token(hub);
     if ((status == 401 || status == 403) && attempt->download->size >= 0 && !*code.text && storage_url_of(attempt))
@@ -261,7 +261,7 @@ static enum outcome explain_status(struct attempt *attempt, long status) {
 
 static enum outcome explain_failure(struct attempt *attempt, CURLcode code) {
     const struct hub *hub = attempt->hub;
-    struct excerpt cause = excerpt(*attempt->detail ? attempt->detail : curl_easy_strerror(code));
+    struct terminal_excerpt cause = excerpt(*attempt->detail ? attempt->detail : curl_easy_strerror(code));
     if (code == CURLE_OK) cause = excerpt("it ended early");
     if (code == CURLE_ABORTED_BY_CALLBACK) cause = excerpt(path_of("nothing came for %g s", hub->stall_seconds).text);
     bool trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;

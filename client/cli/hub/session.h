@@ -82,11 +82,11 @@ bool choose_folder(struct hub *hub, struct error *error);
 bool choose_gguf(struct hub *hub, struct error *error);
 
 /* For STEM-00002-of-00003.EXTENSION; any other name is part 1 of 1. */
-struct part {
+struct file_part {
     int stem_length, number, count;
     bool split;
 };
-struct part part_of(const char *path);
+struct file_part part_of(const char *path);
 /* Marks all parts of the file that `path` is one of, and gives the first. NULL if one is absent. */
 struct hub_file *choose_parts(struct hub *hub, const char *path, struct error *error);
 

@@ -12,19 +12,19 @@
 
 enum { POLL_MILLISECONDS = 50 };
 
-struct child {
+struct child_process {
     pid_t pid; /* 0 once it has ended */
     int status;
     bool overtaken;
 };
 
-static bool has_ended(struct child *child) {
+static bool has_ended(struct child_process *child) {
     if (child->pid && waitpid(child->pid, &child->status, WNOHANG)) child->pid = 0;
     return !child->pid;
 }
 
 /* A child may have yet to listen, and one that has stopped listening is about to end. */
-static enum kmoe_result watch(struct kmoe *client, struct child *child) {
+static enum kmoe_result watch(struct kmoe *client, struct child_process *child) {
     struct meter meter = {0};
     enum kmoe_result result;
     for (const struct kmoe_status *status;;) {
@@ -61,7 +61,7 @@ static void relay_log(const char *path, bool warnings_only) {
     if (log) fclose(log);
 }
 
-static bool explain_end(struct kmoe *client, const struct child *child, struct error *error) {
+static bool explain_end(struct kmoe *client, const struct child_process *child, struct error *error) {
     if (child->pid) return kill(child->pid, SIGTERM), fail(error, "%s", kmoe_message(client));
     if (WIFSIGNALED(child->status))
         return fail(error, "kmoed was ended by signal %d (%s); \"kmoe doctor\" shows the limits on its memory",
@@ -71,7 +71,7 @@ static bool explain_end(struct kmoe *client, const struct child *child, struct e
 
 enum launch_result launch_daemon(struct kmoe *client, const char *model, char *const *flags, struct path *log,
                                  struct error *error) {
-    struct child child = {0};
+    struct child_process child = {0};
     struct endpoint endpoint;
     if (!start(client, model, flags, log, &child.pid, error)) return LAUNCH_FAILED;
     enum kmoe_result result = watch(client, &child);

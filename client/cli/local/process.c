@@ -46,19 +46,20 @@ struct service service_of(const char *root, pid_t pid) {
     return service;
 }
 
-struct advice how_to_stop_service(const struct service *service) {
-    struct advice advice;
+struct stop_command how_to_stop_service(const struct service *service) {
+    struct stop_command advice;
     snprintf(advice.text, sizeof advice.text, "\"%s stop %s\"",
              service->of_user ? "systemctl --user" : "sudo systemctl", service->unit);
     return advice;
 }
 
-struct advice how_to_stop(const struct kmoe *client) {
+struct stop_command how_to_stop(const struct kmoe *client) {
     struct endpoint endpoint;
-    if (locate_daemon(client, &endpoint) == ENDPOINT_UNKNOWN) return (struct advice){"SIGTERM on its own machine"};
+    if (locate_daemon(client, &endpoint) == ENDPOINT_UNKNOWN)
+        return (struct stop_command){"SIGTERM on its own machine"};
     struct service service = service_of("", listener_pid(endpoint.text));
     if (*service.unit) return how_to_stop_service(&service);
-    struct advice advice = {"\"kmoe stop\""};
+    struct stop_command advice = {"\"kmoe stop\""};
     if (!client->find_endpoint) snprintf(advice.text, sizeof advice.text, "\"kmoe --connect %s stop\"", endpoint.text);
     return advice;
 }

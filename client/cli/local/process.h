@@ -20,10 +20,10 @@ struct service {
 /* `root` goes before /proc: "" but in tests. */
 struct service service_of(const char *root, pid_t pid);
 
-struct advice {
+struct stop_command {
     char text[640];
 };
 
 /* The command that stops the daemon at this endpoint, in quotes, or a few words for a remote one. */
-struct advice how_to_stop(const struct kmoe *client);
-struct advice how_to_stop_service(const struct service *service);
+struct stop_command how_to_stop(const struct kmoe *client);
+struct stop_command how_to_stop_service(const struct service *service);

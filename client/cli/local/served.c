@@ -134,7 +134,7 @@ static bool differs_in_place(const struct comparison *c) {
 
 bool is_served(const char *path, const Kmoe__Status *status, struct error *error) {
     const Kmoe__Model *model = status->model;
-    struct excerpt name = excerpt(model->name);
+    struct terminal_excerpt name = excerpt(model->name);
     if (status->vocab_only) return fail(error, "a daemon already serves the tokenizer of %s alone", name.text);
     if (!model->n_files) return fail(error, "a daemon already serves %s, and does not say from which files", name.text);
     struct timespec now;

@@ -7,7 +7,7 @@
 #define LETTERS_AND_DIGITS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 
 struct adapter {
-    struct history history;
+    struct chat_history history;
     const struct adaptation *to;
     size_t calls;               /* so far */
     struct json_object *schema; /* if it is still to be shown */
@@ -32,7 +32,7 @@ static void show_schema(struct adapter *adapter, struct json_object *message) {
 
 /* The user's turn to add to: a copy of `given` if a new one is needed and that is not NULL, or else an empty one. */
 static struct json_object *add_user(struct adapter *adapter, struct json_object *given) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     struct json_object *last = last_message(adapter);
     bool alternates = !adapter->to->traits.free_order, joins = adapter->joins || alternates;
     adapter->joins = !given;
@@ -58,7 +58,7 @@ static void add_note(struct adapter *adapter, struct json_object *note) {
 
 /* What is not a JSON object, such as the arguments of a reply that was cut short, becomes the one member of one. */
 static struct json_object *convert_arguments(struct adapter *adapter, struct json_object *given, bool as_text) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     struct json_object *object = NULL;
     bool string = json_object_is_type(given, json_type_string);
     if (!given || (string && !span_trim_start(json_text(given)).length))
@@ -80,7 +80,7 @@ static struct json_object *convert_arguments(struct adapter *adapter, struct jso
 }
 
 static struct json_object *convert_call(struct adapter *adapter, struct json_object *given, bool as_text) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     struct json_object *call = json_shallow_copy(given), *function = json_shallow_copy(json_member(given, "function"));
     struct json_object *arguments = json_member(json_member(given, "function"), "arguments");
     history_set(history, function, "arguments", convert_arguments(adapter, arguments, as_text));
@@ -106,7 +106,7 @@ static void convert_id(struct adapter *adapter, struct json_object *call) {
 
 /* gpt-oss's template has another name for the reasoning, and beside a call takes either that or content. */
 static void convert_reasoning(struct adapter *adapter, struct json_object *message) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     const struct template_traits *traits = &adapter->to->traits;
     struct json_object *reasoning = json_member(message, "reasoning_content");
     if (!json_count(reasoning) || !traits->reasoning) return;
@@ -120,7 +120,7 @@ static void convert_reasoning(struct adapter *adapter, struct json_object *messa
 /* `aside` is NULL, or what the model said beside the call, if that has no other place. */
 static void add_result(struct adapter *adapter, struct json_object *given, struct json_object *call,
                        struct json_object *aside) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     struct json_object *result;
     if (adapter->to->traits.results) {
         result = history_add_copy(history, given);
@@ -147,7 +147,7 @@ static void add_answer(struct adapter *adapter, struct json_object *given, bool 
 
 /* One message with `count` of the calls of `messages[at]` from `first` on, and their results. */
 static void add_calls(struct adapter *adapter, struct json_object *messages, size_t at, size_t first, size_t count) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     const struct template_traits *traits = &adapter->to->traits;
     struct json_object *given = item_at(messages, at), *calls = history_made(history, EMPTY_LIST), *aside = NULL;
     for (size_t i = first; i < first + count; i++) {
@@ -179,7 +179,7 @@ static void add_calls(struct adapter *adapter, struct json_object *messages, siz
 
 /* A system message made for the schema alone would replace the template's own, so that waits for the user's. */
 static void add_head(struct adapter *adapter, struct json_object *system) {
-    struct history *history = &adapter->history;
+    struct chat_history *history = &adapter->history;
     if (!system && !adapter->to->tools) return;
     struct json_object *head = !adapter->to->traits.system ? add_user(adapter, NULL)
                                : system                    ? history_add_copy(history, system)
@@ -236,7 +236,7 @@ struct json_object *history_adapt(struct json_object *messages, const struct ada
 
 struct json_object *history_as_given(struct json_object *messages, const struct adaptation *adaptation) {
     struct adapter adapter = {{.messages = json_object_new_array()}, .to = adaptation};
-    struct history *history = &adapter.history;
+    struct chat_history *history = &adapter.history;
     for (size_t i = 0; i < json_count(messages); i++) {
         struct json_object *calls = calls_of(item_at(messages, i));
         struct json_object *message = history_add_copy(history, item_at(messages, i));
@@ -250,7 +250,7 @@ struct json_object *history_as_given(struct json_object *messages, const struct 
 }
 
 struct json_object *tools_complete(struct json_object *tools) {
-    struct history work = {0};
+    struct chat_history work = {0};
     struct json_object *list = history_made(&work, EMPTY_LIST);
     for (size_t i = 0; i < json_count(tools); i++) {
         struct json_object *tool = json_shallow_copy(item_at(tools, i));

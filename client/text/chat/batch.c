@@ -6,10 +6,10 @@
 
 struct chat_batch {
     struct kmoe *client;
-    struct run *runs;
+    struct chat_run_state *runs;
     size_t count;
     chat_end_listener *on_end;
-    struct run *current; /* the one that a failure is of */
+    struct chat_run_state *current; /* the one that a failure is of */
 };
 
 static size_t in_flight(const struct chat_batch *batch) {
@@ -19,7 +19,7 @@ static size_t in_flight(const struct chat_batch *batch) {
 }
 
 /* The daemon's own times come only with the last reply to a request, and hold only if there was no other request. */
-static void note_usage(struct run *run) {
+static void note_usage(struct chat_run_state *run) {
     struct chat_reply *reply = &run->job->reply;
     const struct kmoe_outcome *outcome = &run->stream.outcome;
     bool first_request = run->requests == 1, timed = first_request && outcome->finish;
@@ -29,7 +29,7 @@ static void note_usage(struct run *run) {
     reply->decode_seconds = timed ? outcome->decode_seconds : now - first;
 }
 
-static enum kmoe_result end_run(struct chat_batch *batch, struct run *run, bool cut) {
+static enum kmoe_result end_run(struct chat_batch *batch, struct chat_run_state *run, bool cut) {
     if (!run_finish(run, cut)) return KMOE_CANCELLED;
     run_gather(run);
     if (!constraint_check(run->turn, &run->job->reply, run->error)) return KMOE_FAILED;
@@ -38,7 +38,7 @@ static enum kmoe_result end_run(struct chat_batch *batch, struct run *run, bool 
 }
 
 /* Asks for the rest of the reply. After a closed reasoning, the prefix cache has all but its last page. */
-static enum kmoe_result ask(struct chat_batch *batch, struct run *run) {
+static enum kmoe_result ask(struct chat_batch *batch, struct chat_run_state *run) {
     const struct chat_turn *turn = run->turn;
     uint32_t done = run->job->reply.completion_tokens;
     if (turn->options.max_tokens && done >= turn->options.max_tokens) return end_run(batch, run, true);
@@ -68,7 +68,7 @@ static enum kmoe_result ask(struct chat_batch *batch, struct run *run) {
     return run->complete ? end_run(batch, run, false) : result;
 }
 
-static enum kmoe_result take(struct chat_batch *batch, struct run *run, const Kmoe__Reply *reply) {
+static enum kmoe_result take(struct chat_batch *batch, struct chat_run_state *run, const Kmoe__Reply *reply) {
     enum kmoe_result result = generate_take(batch->client, &run->stream, reply);
     if (!result && run->stream.id) return KMOE_OK;
     generate_close(batch->client, &run->stream);
@@ -84,7 +84,7 @@ static enum kmoe_result take(struct chat_batch *batch, struct run *run, const Km
 
 /* A run that has ended has left room for one that was deferred. */
 static enum kmoe_result ask_deferred(struct chat_batch *batch) {
-    for (struct run *run = batch->runs; run < batch->runs + batch->count; run++) {
+    for (struct chat_run_state *run = batch->runs; run < batch->runs + batch->count; run++) {
         if (!run->deferred) continue;
         run->deferred = false;
         enum kmoe_result result = ask(batch, batch->current = run);
@@ -97,7 +97,7 @@ static enum kmoe_result ask_deferred(struct chat_batch *batch) {
 static enum kmoe_result take_next(struct chat_batch *batch) {
     Kmoe__Reply *reply;
     enum kmoe_result result = connection_receive(batch->client, &reply);
-    for (struct run *run = batch->runs; !result && run < batch->runs + batch->count; run++) {
+    for (struct chat_run_state *run = batch->runs; !result && run < batch->runs + batch->count; run++) {
         if (!run->stream.id || (reply->id && reply->id != run->stream.id)) continue;
         result = take(batch, batch->current = run, reply);
         if (!result && !run->stream.id && !run->deferred) result = ask_deferred(batch);
@@ -110,25 +110,25 @@ static enum kmoe_result take_next(struct chat_batch *batch) {
 bool chat_run_batch(struct chat_job *jobs, size_t count, struct kmoe *client, chat_listener *listener,
                     chat_end_listener *on_end, struct chat_failure *failure) {
     struct error error = {""};
-    struct run *runs = memory_take(count * sizeof *runs) ? calloc(count, sizeof *runs) : NULL;
+    struct chat_run_state *runs = memory_take(count * sizeof *runs) ? calloc(count, sizeof *runs) : NULL;
     if (!runs) return lack_memory(failure);
     struct chat_batch batch = {client, runs, count, on_end, runs};
     for (size_t i = 0; i < count; i++) {
         jobs[i].reply =
             (struct chat_reply){.stop_string = span_of(""), .prompt_tokens = (uint32_t)jobs[i].turn->ids.count};
-        runs[i] = (struct run){.turn = jobs[i].turn,
-                               .job = &jobs[i],
-                               .listener = listener,
-                               .context = jobs[i].context,
-                               .began = clock_seconds(),
-                               .error = &error};
+        runs[i] = (struct chat_run_state){.turn = jobs[i].turn,
+                                          .job = &jobs[i],
+                                          .listener = listener,
+                                          .context = jobs[i].context,
+                                          .began = clock_seconds(),
+                                          .error = &error};
     }
     enum kmoe_result result = connection_ensure(client);
     for (size_t i = 0; !result && i < count; i++)
         result = run_open(batch.current = &runs[i]) ? ask(&batch, &runs[i]) : KMOE_FAILED;
     while (!result && in_flight(&batch)) result = take_next(&batch);
     if (result) run_explain(batch.current, client, result, failure);
-    for (struct run *run = runs; run < runs + count; run++) {
+    for (struct chat_run_state *run = runs; run < runs + count; run++) {
         if (run->stream.id) note_usage(run);
         generate_close(client, &run->stream);
         run_gather(run);

@@ -3,7 +3,7 @@
 
 #include "client/text/chat/run.h"
 
-bool budget_is_spent(const struct run *run) {
+bool budget_is_spent(const struct chat_run_state *run) {
     int64_t budget = run->turn->thinking_budget;
     return budget >= 0 && run->job->reply.reasoning_tokens >= budget && parser_is_reasoning(run->parser) &&
            !decoder_is_inside_character(run->decoder);
@@ -16,7 +16,7 @@ static bool closes_on_own_line(const char *template_source, const char *mark) {
 }
 
 /* The marks are written as the template will write them in the next turn, so that the prefix cache then has them. */
-bool budget_close_reasoning(struct run *run) {
+bool budget_close_reasoning(struct chat_run_state *run) {
     const struct chat_turn *turn = run->turn;
     const char *const *marks = turn->template->dialect->marks;
     char text[5 * LONGEST_MARK];

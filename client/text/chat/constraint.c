@@ -2,7 +2,7 @@
 #include "client/text/chat/turn.h"
 #include "client/text/grammar/grammar.h"
 
-struct plan {
+struct grammar_plan {
     const struct chat_turn *turn;
     const struct dialect *dialect;
     const struct controls *controls;
@@ -13,20 +13,20 @@ struct plan {
 #define SEQUENCE(plan, ...) grammar_sequence((plan)->grammar, RULES(__VA_ARGS__))
 #define CHOICE(plan, ...) grammar_choice((plan)->grammar, RULES(__VA_ARGS__))
 
-static grammar_rule literal(const struct plan *plan, const char *text) {
+static grammar_rule literal(const struct grammar_plan *plan, const char *text) {
     return grammar_literal(plan->grammar, text);
 }
 
-static grammar_rule optional(const struct plan *plan, grammar_rule rule) {
+static grammar_rule optional(const struct grammar_plan *plan, grammar_rule rule) {
     return grammar_repeat(plan->grammar, rule, 0, 1);
 }
 
-static grammar_rule spaced(const struct plan *plan, grammar_rule rule) {
+static grammar_rule spaced(const struct grammar_plan *plan, grammar_rule rule) {
     return SEQUENCE(plan, grammar_space(plan->grammar), rule);
 }
 
 /* Nothing, for a mark that the dialect lacks. */
-static grammar_rule mark(const struct plan *plan, enum mark which) {
+static grammar_rule mark(const struct grammar_plan *plan, enum mark which) {
     struct coded_mark coded = controls_code(plan->controls, plan->dialect->marks[which]);
     grammar_rule rule = literal(plan, "");
     for (char *run = coded.text, *end = run; *run; run = ++end) {
@@ -40,22 +40,22 @@ static grammar_rule mark(const struct plan *plan, enum mark which) {
     return rule;
 }
 
-static grammar_rule spaced_mark(const struct plan *plan, enum mark which) {
+static grammar_rule spaced_mark(const struct grammar_plan *plan, enum mark which) {
     return plan->dialect->marks[which] ? spaced(plan, mark(plan, which)) : literal(plan, "");
 }
 
 /* Free text cannot hold a control token, so only a mark that is spelled needs keeping out. */
-static grammar_rule text_before(const struct plan *plan, enum mark which) {
+static grammar_rule text_before(const struct grammar_plan *plan, enum mark which) {
     const char *text = plan->dialect->marks[which];
     return grammar_text(plan->grammar, text && !strcmp(controls_code(plan->controls, text).text, text) ? text : NULL);
 }
 
-static grammar_rule json_content(const struct plan *plan) {
+static grammar_rule json_content(const struct grammar_plan *plan) {
     return grammar_json(plan->grammar, plan->turn->schema, !plan->turn->schema);
 }
 
 /* A value's closing tag where it is only text: what follows begins no other parameter, and does not end the call. */
-static grammar_rule inner_close(const struct plan *plan) {
+static grammar_rule inner_close(const struct grammar_plan *plan) {
     const char *const *marks = plan->dialect->marks, *wrap_close = marks[MARK_WRAP_CLOSE];
     const char *call_close = marks[MARK_CALL_CLOSE];
     if (marks[MARK_JSON_OPEN]) return grammar_choice(plan->grammar, NULL, 0); /* its tags hold a control token */
@@ -68,7 +68,7 @@ static grammar_rule inner_close(const struct plan *plan) {
 }
 
 /* NULL is any object. */
-static grammar_rule tagged_arguments(const struct plan *plan, struct json_object *schema) {
+static grammar_rule tagged_arguments(const struct grammar_plan *plan, struct json_object *schema) {
     bool padded = plan->dialect->marks[MARK_PADDED_CLOSE];
     struct grammar_tags tags = {
         .before_name = spaced_mark(plan, MARK_KEY_OPEN),
@@ -83,7 +83,7 @@ static grammar_rule tagged_arguments(const struct plan *plan, struct json_object
     return grammar_tagged_members(plan->grammar, schema, &tags);
 }
 
-static grammar_rule call_number(const struct plan *plan) {
+static grammar_rule call_number(const struct grammar_plan *plan) {
     grammar_rule digits[10];
     for (int i = 0; i < 10; i++) digits[i] = literal(plan, (char[]){(char)('0' + i), '\0'});
     return SEQUENCE(plan, literal(plan, ":"),
@@ -91,7 +91,7 @@ static grammar_rule call_number(const struct plan *plan) {
 }
 
 /* What stands between a call's name and its arguments. */
-static grammar_rule after_name(const struct plan *plan) {
+static grammar_rule after_name(const struct grammar_plan *plan) {
     const struct dialect *dialect = plan->dialect;
     if (dialect->form <= CALL_BARE_OBJECT)
         return SEQUENCE(
@@ -105,7 +105,7 @@ static grammar_rule after_name(const struct plan *plan) {
                     literal(plan, dialect->marks[MARK_ARGUMENTS_CLOSE] ? "\n" : ""), mark(plan, MARK_NAME_CLOSE));
 }
 
-static grammar_rule arguments_under(const struct plan *plan, struct json_object *schema) {
+static grammar_rule arguments_under(const struct grammar_plan *plan, struct json_object *schema) {
     if (plan->dialect->form == CALL_TAGGED) return tagged_arguments(plan, schema);
     return spaced(plan, grammar_json(plan->grammar, schema, true));
 }
@@ -122,7 +122,7 @@ static bool is_strict(const struct chat_turn *turn, const char *name) {
 
 /* A tool with no schema takes no arguments. One that is not strict never fails the request: it is held to its schema
  * only if a call is required and masks can do so, and else takes `any`. */
-static grammar_rule tool_arguments(const struct plan *plan, const char *name, struct json_object *schema,
+static grammar_rule tool_arguments(const struct grammar_plan *plan, const char *name, struct json_object *schema,
                                    grammar_rule any) {
     if (!schema) return plan->dialect->form == CALL_TAGGED ? literal(plan, "") : spaced(plan, literal(plan, "{}"));
     if (is_strict(plan->turn, name)) return arguments_under(plan, schema);
@@ -136,7 +136,7 @@ static grammar_rule tool_arguments(const struct plan *plan, const char *name, st
 }
 
 /* Any one tool's name and arguments. */
-static grammar_rule named_arguments(const struct plan *plan, grammar_rule *choices) {
+static grammar_rule named_arguments(const struct grammar_plan *plan, grammar_rule *choices) {
     grammar_rule between = after_name(plan), any = arguments_under(plan, NULL);
     size_t count = 0;
     json_object_object_foreach(plan->turn->tools, name, schema) {
@@ -146,12 +146,12 @@ static grammar_rule named_arguments(const struct plan *plan, grammar_rule *choic
     return grammar_choice(plan->grammar, choices, count);
 }
 
-static grammar_rule several(const struct plan *plan, grammar_rule call, grammar_rule separator) {
+static grammar_rule several(const struct grammar_plan *plan, grammar_rule call, grammar_rule separator) {
     if (plan->turn->one_call) return call;
     return SEQUENCE(plan, call, grammar_repeat(plan->grammar, SEQUENCE(plan, separator, call), 0, -1));
 }
 
-static grammar_rule calls(const struct plan *plan, grammar_rule named) {
+static grammar_rule calls(const struct grammar_plan *plan, grammar_rule named) {
     enum call_form form = plan->dialect->form;
     grammar_rule space = grammar_space(plan->grammar), open = mark(plan, MARK_WRAP_OPEN),
                  close = spaced_mark(plan, MARK_WRAP_CLOSE);
@@ -170,7 +170,7 @@ static grammar_rule calls(const struct plan *plan, grammar_rule named) {
 }
 
 /* The reasoning and then `after`. `instead` may take the place of its end and of all that follows. */
-static grammar_rule after_reasoning(const struct plan *plan, grammar_rule after, grammar_rule instead) {
+static grammar_rule after_reasoning(const struct grammar_plan *plan, grammar_rule after, grammar_rule instead) {
     const struct chat_turn *turn = plan->turn;
     const char *open = plan->dialect->marks[MARK_THINK_OPEN];
     bool possible = turn->opening == OPENING_FRESH && open && strstr(turn->template->source, open);
@@ -181,7 +181,7 @@ static grammar_rule after_reasoning(const struct plan *plan, grammar_rule after,
 }
 
 /* `named` is NULL if no tool may be called. */
-static grammar_rule marked_reply(const struct plan *plan, const grammar_rule *named) {
+static grammar_rule marked_reply(const struct grammar_plan *plan, const grammar_rule *named) {
     const struct chat_turn *turn = plan->turn;
     grammar_rule never = grammar_choice(plan->grammar, NULL, 0);
     if (!named) return after_reasoning(plan, spaced(plan, json_content(plan)), never);
@@ -196,7 +196,7 @@ static grammar_rule marked_reply(const struct plan *plan, const grammar_rule *na
     return after_reasoning(plan, SEQUENCE(plan, text, optional(plan, answer)), unclosed);
 }
 
-static grammar_rule channelled_reply(const struct plan *plan, const grammar_rule *named) {
+static grammar_rule channelled_reply(const struct grammar_plan *plan, const grammar_rule *named) {
     const struct chat_turn *turn = plan->turn;
     grammar_rule channel = mark(plan, MARK_CHANNEL), message = mark(plan, MARK_MESSAGE),
                  text = text_before(plan, MARK_END);
@@ -219,7 +219,8 @@ const char *constraint_parameter(const struct chat_turn *turn) {
 bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
     bool required = turn->tools && turn->tool_choice == TOOLS_REQUIRED;
     if (!turn->json_content && !required && !(turn->tools && turn->strict_tools)) return true;
-    struct plan plan = {turn, turn->template->dialect, &turn->template->controls, turn->grammar = grammar_create()};
+    struct grammar_plan plan = {turn, turn->template->dialect, &turn->template->controls,
+                                turn->grammar = grammar_create()};
     grammar_rule *choices = calloc(turn->tools ? (size_t)json_object_object_length(turn->tools) : 1, sizeof *choices);
     bool ok = (plan.grammar && choices) || lack_memory(failure);
     if (ok) {

@@ -21,14 +21,14 @@ struct json_object *chat_parse(struct span text, struct chat_failure *failure) {
     return NULL;
 }
 
-struct place place_of_item(const char *parent, size_t index) {
-    struct place place;
+struct field_path place_of_item(const char *parent, size_t index) {
+    struct field_path place;
     snprintf(place.text, sizeof place.text, "%s[%zu]", parent, index);
     return place;
 }
 
-struct place place_of_member(const char *parent, const char *key) {
-    struct place place;
+struct field_path place_of_member(const char *parent, const char *key) {
+    struct field_path place;
     snprintf(place.text, sizeof place.text, "%s%s%s", parent, *parent ? "." : "", key);
     return place;
 }
@@ -63,7 +63,7 @@ bool field_get(struct json_object *object, const char *parent, const char *key, 
 bool field_need(struct json_object *object, const char *parent, const char *key, enum json_type type,
                 struct json_object **value, struct chat_failure *failure) {
     if (!field_get(object, parent, key, type, value, failure)) return false;
-    struct place place = place_of_member(parent, key);
+    struct field_path place = place_of_member(parent, key);
     return *value || refuse(failure, place.text, "%s is missing; it must be %s", place.text, type_name(type));
 }
 

@@ -4,13 +4,13 @@
 #include "client/text/chat/chat.h"
 #include "client/text/json/read.h"
 
-struct place {
+struct field_path {
     char text[sizeof((struct chat_failure *)NULL)->parameter];
 };
 
 /* As in "messages[2]" and "messages[2].content". `parent` is "" at the top. */
-struct place place_of_item(const char *parent, size_t index);
-struct place place_of_member(const char *parent, const char *key);
+struct field_path place_of_item(const char *parent, size_t index);
+struct field_path place_of_member(const char *parent, const char *key);
 
 void failure_set(struct chat_failure *failure, enum kmoe_result result, const char *parameter);
 

@@ -7,7 +7,7 @@ enum { VALUE_BYTES = 160 }; /* that json-c and malloc spend on a short string, o
 
 static const char *const text_keys[] = {"content", "reasoning_content"};
 
-struct json_object *history_made(struct history *history, struct json_object *made) {
+struct json_object *history_made(struct chat_history *history, struct json_object *made) {
     size_t bytes = json_object_is_type(made, json_type_object) ? JSON_OBJECT_BYTES : VALUE_BYTES;
     if (made && memory_take(bytes + json_text(made).length)) return made;
     json_object_put(made);
@@ -15,31 +15,31 @@ struct json_object *history_made(struct history *history, struct json_object *ma
     return NULL;
 }
 
-void history_set(struct history *history, struct json_object *object, const char *key, struct json_object *value) {
+void history_set(struct chat_history *history, struct json_object *object, const char *key, struct json_object *value) {
     if (object && value && !json_object_object_add(object, key, value)) return;
     json_object_put(value);
     history->failed = true;
 }
 
-void history_push(struct history *history, struct json_object *list, struct json_object *value) {
+void history_push(struct chat_history *history, struct json_object *list, struct json_object *value) {
     if (list && value && !json_object_array_add(list, value)) return;
     json_object_put(value);
     history->failed = true;
 }
 
-static struct json_object *add(struct history *history, struct json_object *message) {
+static struct json_object *add(struct chat_history *history, struct json_object *message) {
     history_push(history, history->messages, message);
     return history->failed ? NULL : message;
 }
 
-struct json_object *history_add_empty(struct history *history, const char *role) {
+struct json_object *history_add_empty(struct chat_history *history, const char *role) {
     struct json_object *message = history_made(history, json_object_new_object());
     history_set(history, message, "role", history_made(history, OWN(role)));
     history_set(history, message, "content", history_made(history, jinja_text()));
     return add(history, message);
 }
 
-struct json_object *history_add_copy(struct history *history, struct json_object *message) {
+struct json_object *history_add_copy(struct chat_history *history, struct json_object *message) {
     struct json_object *copy = json_shallow_copy(message);
     for (size_t i = 0; i < sizeof text_keys / sizeof *text_keys; i++) {
         struct json_object *text = json_member(message, text_keys[i]);
@@ -49,7 +49,7 @@ struct json_object *history_add_copy(struct history *history, struct json_object
     return add(history, copy);
 }
 
-void history_extend(struct history *history, struct json_object *message, const char *key, const char *separator,
+void history_extend(struct chat_history *history, struct json_object *message, const char *key, const char *separator,
                     struct json_object *more) {
     if (!json_member(message, key)) history_set(history, message, key, history_made(history, jinja_text()));
     /* After a failure the text may still be the request's own list, which the caller is going through. */
@@ -61,7 +61,8 @@ void history_extend(struct history *history, struct json_object *message, const 
     json_object_put(more);
 }
 
-void history_quote(struct history *history, struct json_object *message, const char *tag, struct json_object *text) {
+void history_quote(struct chat_history *history, struct json_object *message, const char *tag,
+                   struct json_object *text) {
     char mark[48];
     snprintf(mark, sizeof mark, "<%s>\n", tag);
     history_extend(history, message, "content", "\n\n", history_made(history, OWN(mark)));
@@ -70,7 +71,7 @@ void history_quote(struct history *history, struct json_object *message, const c
     history_extend(history, message, "content", "", history_made(history, OWN(mark)));
 }
 
-void history_merge(struct history *history, struct json_object *message, struct json_object *other) {
+void history_merge(struct chat_history *history, struct json_object *message, struct json_object *other) {
     for (size_t i = 0; i < sizeof text_keys / sizeof *text_keys; i++) {
         struct json_object *text = json_member(other, text_keys[i]);
         if (text) history_extend(history, message, text_keys[i], "\n\n", SHARED(text));

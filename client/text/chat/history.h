@@ -6,7 +6,7 @@
 
 /* Each message is a copy, with a trusted role. Its content and reasoning_content are jinja_texts, so that adding to one
  * copies nothing. The calls in it are the request's own. */
-struct history {
+struct chat_history {
     struct json_object *messages;
     bool failed; /* memory ran out, so something is missing. The functions below go on, and take NULL */
 };
@@ -16,20 +16,21 @@ struct history {
 /* history.c */
 
 /* Notes whether `made` is NULL, counts its memory, and returns it. */
-struct json_object *history_made(struct history *history, struct json_object *made);
+struct json_object *history_made(struct chat_history *history, struct json_object *made);
 /* Both take over `value`. */
-void history_set(struct history *history, struct json_object *object, const char *key, struct json_object *value);
-void history_push(struct history *history, struct json_object *list, struct json_object *value);
+void history_set(struct chat_history *history, struct json_object *object, const char *key, struct json_object *value);
+void history_push(struct chat_history *history, struct json_object *list, struct json_object *value);
 /* These append a message to the history, and return it. */
-struct json_object *history_add_empty(struct history *history, const char *role);
-struct json_object *history_add_copy(struct history *history, struct json_object *message);
+struct json_object *history_add_empty(struct chat_history *history, const char *role);
+struct json_object *history_add_copy(struct chat_history *history, struct json_object *message);
 /* Adds `more`, which it takes over, to a text of the message. `separator` goes between, unless either is empty. */
-void history_extend(struct history *history, struct json_object *message, const char *key, const char *separator,
+void history_extend(struct chat_history *history, struct json_object *message, const char *key, const char *separator,
                     struct json_object *more);
 /* Adds `text`, which it borrows, to the content as a paragraph between <tag> and </tag>. */
-void history_quote(struct history *history, struct json_object *message, const char *tag, struct json_object *text);
+void history_quote(struct chat_history *history, struct json_object *message, const char *tag,
+                   struct json_object *text);
 /* Adds the texts and calls of `other` to those of `message`. */
-void history_merge(struct history *history, struct json_object *message, struct json_object *other);
+void history_merge(struct chat_history *history, struct json_object *message, struct json_object *other);
 
 /* NULL past the end. */
 static inline struct json_object *item_at(struct json_object *list, size_t index) {
@@ -49,11 +50,12 @@ static inline struct json_object *calls_of(struct json_object *message) {
 }
 
 /* messages.c. Checks the request's messages. The caller releases the history, even after a failure. */
-bool messages_read(const struct chat_turn *turn, bool continues, struct history *history, struct chat_failure *failure);
+bool messages_read(const struct chat_turn *turn, bool continues, struct chat_history *history,
+                   struct chat_failure *failure);
 
 /* pairing.c. Afterwards one system message at most comes first, and each call is followed by one result, in the calls'
  * order. Only the calls of the last message have none. */
-void history_pair(struct history *history);
+void history_pair(struct chat_history *history);
 
 /* adapt.c */
 struct adaptation {
@@ -72,9 +74,9 @@ struct json_object *history_as_given(struct json_object *messages, const struct 
 struct json_object *tools_complete(struct json_object *tools);
 
 /* spelling.c. Both add to the message's content. The calls' arguments are objects. */
-void spell_calls(struct history *history, struct json_object *message, struct json_object *calls,
+void spell_calls(struct chat_history *history, struct json_object *message, struct json_object *calls,
                  const struct dialect *dialect);
-void spell_tools(struct history *history, struct json_object *message, struct json_object *tools,
+void spell_tools(struct chat_history *history, struct json_object *message, struct json_object *tools,
                  const struct dialect *dialect);
 
 /* truncation.c. `render` makes the turn's prompt and its tokens from some of a paired history's messages. Its last call

@@ -97,7 +97,7 @@ static bool add_files(struct infill *infill, struct json_object *files) {
     if (!json_count(files)) return true;
     if (infill->ids[FIM_REPOSITORY] >= 0 && !add_part(infill, FIM_REPOSITORY, span_of("project\n"))) return false;
     for (size_t i = 0; i < json_count(files); i++) {
-        struct place place = place_of_item("input_extra", i);
+        struct field_path place = place_of_item("input_extra", i);
         struct json_object *file = item_at(files, i), *name, *text;
         if (!check_type(file, place.text, json_type_object, failure) ||
             !field_get(file, place.text, "filename", json_type_string, &name, failure) ||

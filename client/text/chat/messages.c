@@ -5,7 +5,7 @@ enum { MAX_CAPTION_BYTES = 120 };
 
 struct message_reader {
     const struct chat_turn *turn;
-    struct history *history;
+    struct chat_history *history;
     struct json_object *other_roles; /* those that the template has been found to show, as keys */
     bool refuses_media, had_media;   /* of the message in hand */
     struct chat_failure *failure;
@@ -76,16 +76,16 @@ static bool read_part(struct message_reader *reader, struct json_object *message
 /* A tool's result may be any JSON. */
 static bool read_content(struct message_reader *reader, struct json_object *message, struct json_object *content,
                          const char *parent) {
-    struct history *history = reader->history;
+    struct chat_history *history = reader->history;
     history_set(history, message, "content", history_made(history, jinja_text()));
     if (json_object_is_type(content, json_type_array)) {
-        struct place place = place_of_member(parent, "content");
+        struct field_path place = place_of_member(parent, "content");
         for (size_t i = 0; i < json_count(content); i++)
             if (!read_part(reader, message, item_at(content, i), place_of_item(place.text, i).text)) return false;
     } else if (json_object_is_type(content, json_type_string) || (content && has_role(message, "tool"))) {
         history_extend(history, message, "content", "", SHARED(content));
     } else if (content) {
-        struct place place = place_of_member(parent, "content");
+        struct field_path place = place_of_member(parent, "content");
         return refuse(reader->failure, place.text, "%s must be a string, or a list of parts", place.text);
     }
     return true;
@@ -105,7 +105,7 @@ static bool read_calls(struct message_reader *reader, struct json_object *messag
     if (!field_get(given, parent, "tool_calls", json_type_array, &calls, reader->failure)) return false;
     json_object_object_del(message, "tool_calls");
     if (!json_count(calls)) return true;
-    struct place place = place_of_member(parent, "tool_calls");
+    struct field_path place = place_of_member(parent, "tool_calls");
     history_set(reader->history, message, "tool_calls", history_made(reader->history, EMPTY_LIST));
     for (size_t i = 0; i < json_count(calls); i++) {
         if (!check_call(item_at(calls, i), place_of_item(place.text, i).text, reader->failure)) return false;
@@ -145,7 +145,7 @@ static bool is_caption(struct json_object *parts) {
 }
 
 static bool read_message(struct message_reader *reader, struct json_object *given, const char *place) {
-    struct history *history = reader->history;
+    struct chat_history *history = reader->history;
     if (!check_type(given, place, json_type_object, reader->failure)) return false;
     struct json_object *before = last_item(history->messages), *message = json_shallow_copy(given);
     history_push(history, history->messages, message);
@@ -171,9 +171,9 @@ static size_t find_open_question(struct json_object *messages, bool continues) {
     return SIZE_MAX;
 }
 
-bool messages_read(const struct chat_turn *turn, bool continues, struct history *history,
+bool messages_read(const struct chat_turn *turn, bool continues, struct chat_history *history,
                    struct chat_failure *failure) {
-    *history = (struct history){.messages = json_object_new_array()};
+    *history = (struct chat_history){.messages = json_object_new_array()};
     struct json_object *given;
     if (!field_need(turn->request, "", "messages", json_type_array, &given, failure)) return false;
     if (!json_count(given)) return refuse(failure, "messages", "messages is empty; it needs at least one");

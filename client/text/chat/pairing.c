@@ -2,7 +2,7 @@
 #include "client/text/chat/history.h"
 
 struct pairing {
-    struct history *history;
+    struct chat_history *history;
     struct json_object *given; /* a result that has found its call is NULL here */
     struct json_object *names; /* of the calls so far, by id */
 };
@@ -13,7 +13,7 @@ static const char *id_in(struct json_object *object, const char *key) {
 
 /* The places of the results in [start, end), by id, each list with its earliest last. */
 static struct json_object *index_results(struct pairing *pairing, size_t start, size_t end) {
-    struct history *history = pairing->history;
+    struct chat_history *history = pairing->history;
     struct json_object *index = history_made(history, json_object_new_object());
     for (size_t i = end; i-- > start;) {
         if (!has_role(item_at(pairing->given, i), "tool")) continue;
@@ -35,7 +35,7 @@ static struct json_object *take_result(struct pairing *pairing, struct json_obje
     return result;
 }
 
-static void mark_failure(struct history *history, struct json_object *result) {
+static void mark_failure(struct chat_history *history, struct json_object *result) {
     if (!json_object_get_boolean(json_member(result, "is_error"))) return;
     struct json_object *output = SHARED(content_of(result));
     json_object_object_del(result, "content");
@@ -45,7 +45,7 @@ static void mark_failure(struct history *history, struct json_object *result) {
 
 /* A result with no id answers the first call that has no other. */
 static void answer_calls(struct pairing *pairing, struct json_object *calls, size_t start, size_t end) {
-    struct history *history = pairing->history;
+    struct chat_history *history = pairing->history;
     struct json_object *index = index_results(pairing, start, end);
     for (size_t i = 0; i < json_count(calls); i++) {
         struct json_object *call = item_at(calls, i), *result = take_result(pairing, index, id_in(call, "id"));
@@ -66,7 +66,7 @@ static void answer_calls(struct pairing *pairing, struct json_object *calls, siz
 /* Templates refuse or misplace a result that follows no call. One that comes turns late stays where it is, so that the
  * cached prefix does. */
 static void add_orphan(struct pairing *pairing, struct json_object *result) {
-    struct history *history = pairing->history;
+    struct chat_history *history = pairing->history;
     struct json_object *message = history_add_empty(history, "user");
     struct json_object *name = json_member(pairing->names, id_in(result, "tool_call_id"));
     if (name) {
@@ -90,7 +90,7 @@ static size_t add_reply(struct pairing *pairing, size_t at) {
     return at;
 }
 
-void history_pair(struct history *history) {
+void history_pair(struct chat_history *history) {
     struct pairing pairing = {history, history->messages, history_made(history, json_object_new_object())};
     history->messages = history_made(history, EMPTY_LIST);
     for (size_t at = 0; !history->failed && at < json_count(pairing.given);) {

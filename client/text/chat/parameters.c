@@ -6,7 +6,7 @@
 enum { MAX_SCHEMA_VISITS = 256 };
 
 /* A search through one tool's schema. */
-struct search {
+struct schema_search {
     struct json_object *root;
     int visits;
     bool declared; /* some "properties" has the key */
@@ -48,7 +48,7 @@ static unsigned own_types(struct json_object *schema) {
 }
 
 /* The types that the schema allows, or with a `key`, that it allows for that member. */
-static unsigned allowed_types(struct search *search, struct json_object *schema, const char *key) {
+static unsigned allowed_types(struct schema_search *search, struct json_object *schema, const char *key) {
     if (!json_object_is_type(schema, json_type_object) || ++search->visits > MAX_SCHEMA_VISITS) return ANY_TYPE;
     struct json_object *member = json_object_object_get(schema, "additionalProperties"), *listed, *target;
     if (key && json_object_object_get_ex(json_object_object_get(schema, "properties"), key, NULL))
@@ -72,11 +72,11 @@ static unsigned allowed_types(struct search *search, struct json_object *schema,
 }
 
 unsigned types_of_parameter(struct json_object *schema, const char *key) {
-    return allowed_types(&(struct search){.root = schema}, schema, key);
+    return allowed_types(&(struct schema_search){.root = schema}, schema, key);
 }
 
 bool is_declared_parameter(struct json_object *schema, const char *key) {
-    struct search search = {.root = schema};
+    struct schema_search search = {.root = schema};
     allowed_types(&search, schema, key);
     return search.declared;
 }

@@ -2,7 +2,7 @@
  * closing tags out. What follows a mark decides. docs/replies.md has the rules, and what stays ambiguous. */
 #include "client/text/chat/parser_state.h"
 
-enum verdict { VERDICT_TEXT, VERDICT_END, VERDICT_WAIT };
+enum value_verdict { VERDICT_TEXT, VERDICT_END, VERDICT_WAIT };
 enum key_kind { KEY_NONE, KEY_OTHER, KEY_EXPECTED /* the tool has it, and the call has not yet given it */ };
 
 static bool skip_mark(const struct parser *parser, struct lookahead *ahead, enum mark mark) {
@@ -46,7 +46,7 @@ static struct span skip_call_open(const struct parser *parser, struct lookahead 
 }
 
 /* Other text follows the marks, from `from` on. They were part of the value if its real end comes later. */
-static enum verdict judge_by_rest(struct parser *parser, size_t from, bool closed, bool ends_call) {
+static enum value_verdict judge_by_rest(struct parser *parser, size_t from, bool closed, bool ends_call) {
     struct span rest = parser_rest(parser);
     struct span words[] = {span_of(parser->marks[MARK_VALUE_CLOSE].text),
                            span_of(parser->marks[ends_call ? MARK_CALL_OPEN : MARK_CALL_CLOSE].text)};
@@ -68,7 +68,7 @@ static enum verdict judge_by_rest(struct parser *parser, size_t from, bool close
 }
 
 /* `ahead` is at `mark`, which is `offset` bytes into parser_rest: 1 after a newline, and else 0. */
-static enum verdict judge(struct parser *parser, struct lookahead *ahead, enum mark mark, size_t offset) {
+static enum value_verdict judge(struct parser *parser, struct lookahead *ahead, enum mark mark, size_t offset) {
     struct tagged_value *value = &parser->value;
     size_t length = ahead->text.length;
     if (mark == MARK_OTHER_KEY_OPEN) {
@@ -132,7 +132,7 @@ bool parser_read_tagged(struct parser *parser, struct span *text) {
 
     enum mark mark = marks[match.index];
     struct lookahead ahead = ahead_of(span_slice(rest, newline, rest.length), parser->ended);
-    enum verdict verdict = judge(parser, &ahead, mark, newline);
+    enum value_verdict verdict = judge(parser, &ahead, mark, newline);
     if (ahead.starved || verdict == VERDICT_WAIT) return false;
     value->searched = 0;
     if (verdict == VERDICT_END) {

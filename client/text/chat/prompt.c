@@ -87,7 +87,7 @@ static bool render_with(struct rendering *rendering, struct json_object *message
     const struct adaptation adaptation = {turn->template->dialect, traits,
                                           turn->tools && !traits.tools ? turn->tool_list : NULL,
                                           traits.schema ? NULL : rendering->schema, *rendering->end};
-    struct history history = {.messages = (served ? history_adapt : history_as_given)(messages, &adaptation)};
+    struct chat_history history = {.messages = (served ? history_adapt : history_as_given)(messages, &adaptation)};
     if (*rendering->end)
         history_extend(&history, last_item(history.messages), "content", "", json_string(rendering->end));
     history_set(&history, rendering->variables, "messages", history.messages);
@@ -198,7 +198,7 @@ static bool make_prompt(void *context, struct json_object *messages) {
     return failure_set(failure, KMOE_INVALID_ARGUMENT, "messages"), false;
 }
 
-static bool serve_history(struct rendering *rendering, struct history *history) {
+static bool serve_history(struct rendering *rendering, struct chat_history *history) {
     struct chat_turn *turn = rendering->turn;
     struct chat_failure *failure = rendering->failure;
     struct json_object *truncation;
@@ -217,7 +217,7 @@ static bool serve_history(struct rendering *rendering, struct history *history) 
 bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure) {
     if (!turn->template->compiled) return fail_with(failure, KMOE_UNSUPPORTED, "", "%s", turn->template->error.message);
     struct rendering rendering = {.turn = turn, .variables = chat_model_variables(turn->model), .failure = failure};
-    struct history history = {0};
+    struct chat_history history = {0};
     bool ok = (rendering.variables || lack_memory(failure)) && set_variables(&rendering) &&
               messages_read(turn, *rendering.end, &history, failure) &&
               (turn->input == CHAT_TEMPLATE ? make_prompt(&rendering, history.messages)

@@ -10,7 +10,7 @@ static bool read_id(const struct chat_model *model, struct json_object *item, co
                     int32_t *id, struct chat_failure *failure) {
     *id = json_object_get_int(item);
     size_t count = model->tokenizer->message->n_piece_lengths;
-    struct place place = place_of_item(list, index);
+    struct field_path place = place_of_item(list, index);
     return (json_object_is_type(item, json_type_int) && (size_t)*id < count) ||
            refuse(failure, place.text, "%s must be a token's id, from 0 to %zu", place.text, count - 1);
 }

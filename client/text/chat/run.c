@@ -15,26 +15,26 @@ struct call_texts {
     struct array arguments;
 };
 
-static bool tell(struct run *run, const struct chat_event *event) {
+static bool tell(struct chat_run_state *run, const struct chat_event *event) {
     run->last_event = clock_seconds();
     run->cancelled = run->cancelled || (run->listener && !run->listener(run->context, event));
     return !run->cancelled;
 }
 
-static bool add_text(struct run *run, enum chat_event_kind kind, struct array *whole, struct span text) {
+static bool add_text(struct chat_run_state *run, enum chat_event_kind kind, struct array *whole, struct span text) {
     size_t calls = run->job->call_texts.count;
     return !text.length || (text_append(whole, text, run->error) &&
                             tell(run, &(struct chat_event){.kind = kind, .text = text, .call = calls ? calls - 1 : 0}));
 }
 
-static bool release_content(struct run *run, size_t length) {
+static bool release_content(struct chat_run_state *run, size_t length) {
     bool ok = add_text(run, CHAT_CONTENT, &run->job->content, span_slice(text_span(&run->held), 0, length));
     text_drop(&run->held, length);
     return ok;
 }
 
 /* How much of the text comes before llama-server's limits on lines end the reply. */
-static size_t within_line_limits(struct run *run, struct span text) {
+static size_t within_line_limits(struct chat_run_state *run, struct span text) {
     const struct chat_turn *turn = run->turn;
     bool late = turn->max_decode_ms > 0 && (clock_seconds() - run->first_token) * 1e3 > (double)turn->max_decode_ms;
     for (size_t i = 0; i < text.length; i++) {
@@ -46,7 +46,7 @@ static size_t within_line_limits(struct run *run, struct span text) {
     return text.length;
 }
 
-static bool add_content(struct run *run, struct span whole) {
+static bool add_content(struct chat_run_state *run, struct span whole) {
     struct chat_turn *turn = run->turn;
     struct span text = span_slice(whole, 0, within_line_limits(run, whole));
     if (run->job->reply.finish) return false;
@@ -62,7 +62,7 @@ static bool add_content(struct run *run, struct span whole) {
     return false;
 }
 
-static bool add_call(struct run *run, const char *name) {
+static bool add_call(struct chat_run_state *run, const char *name) {
     static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
     struct chat_turn *turn = run->turn;
     size_t index = run->job->call_texts.count;
@@ -79,7 +79,7 @@ static bool add_call(struct run *run, const char *name) {
 
 /* Stop strings bear on the content alone: one in the reasoning would leave no answer. */
 static bool on_parsed(void *context, const struct chat_event *event) {
-    struct run *run = context;
+    struct chat_run_state *run = context;
     if (event->kind == CHAT_CONTENT) return add_content(run, event->text);
     if (!release_content(run, run->held.count)) return false;
     if (event->kind == CHAT_CALL) return add_call(run, event->call_name);
@@ -89,7 +89,7 @@ static bool on_parsed(void *context, const struct chat_event *event) {
 }
 
 /* Appends the token's bytes, and then its text, to token_texts, which has room for them. */
-static struct chat_token describe_token(struct run *run, int32_t id, float logprob) {
+static struct chat_token describe_token(struct chat_run_state *run, int32_t id, float logprob) {
     struct array *texts = &run->token_texts;
     char *bytes = (char *)texts->items + texts->count;
     size_t length = decoder_piece(run->turn->model->tokenizer, id, bytes);
@@ -100,7 +100,7 @@ static struct chat_token describe_token(struct run *run, int32_t id, float logpr
     return (struct chat_token){{bytes, length}, bytes + length, logprob};
 }
 
-static bool tell_logprobs(struct run *run, const struct kmoe_token *token) {
+static bool tell_logprobs(struct chat_run_state *run, const struct kmoe_token *token) {
     struct chat_token top[MAX_TOP_LOGPROBS];
     size_t each = 4 * run->turn->model->tokenizer->pieces.longest + 8;
     run->token_texts.count = 0;
@@ -113,7 +113,7 @@ static bool tell_logprobs(struct run *run, const struct kmoe_token *token) {
     return tell(run, &event);
 }
 
-bool run_feed(struct run *run, int32_t id) {
+bool run_feed(struct chat_run_state *run, int32_t id) {
     if (run->matcher && !grammar_accept(run->matcher, id, run->error)) return false;
     if (run->turn->thinking_budget >= 0 && !array_append(&run->tokens, &id, 1, sizeof id, run->error)) return false;
     const struct controls *controls = &run->turn->template->controls;
@@ -129,7 +129,7 @@ bool run_feed(struct run *run, int32_t id) {
 }
 
 bool run_on_token(void *context, const struct kmoe_token *token) {
-    struct run *run = context;
+    struct chat_run_state *run = context;
     struct chat_reply *reply = &run->job->reply;
     if (run->turn->prompt_only) return true;
     if (!reply->completion_tokens++) run->first_token = clock_seconds();
@@ -147,7 +147,7 @@ bool run_on_progress(void *context, bool queued, size_t computed_tokens) {
 }
 
 bool run_fill_mask(void *context, uint8_t *mask, size_t size) {
-    struct run *run = context;
+    struct chat_run_state *run = context;
     if (!grammar_mask(run->matcher, mask, size, run->error)) return false;
     bool may_end = grammar_may_end(run->matcher);
     const int32_t *ends = run->turn->end_ids.items;
@@ -158,7 +158,7 @@ bool run_fill_mask(void *context, uint8_t *mask, size_t size) {
     return !run->complete;
 }
 
-bool run_open(struct run *run) {
+bool run_open(struct chat_run_state *run) {
     struct chat_turn *turn = run->turn;
     struct parser_setup setup = {.dialect = turn->template->dialect,
                                  .controls = &turn->template->controls,
@@ -177,7 +177,7 @@ bool run_open(struct run *run) {
     return vocabulary && (run->matcher = grammar_matcher_create(turn->grammar, vocabulary, run->error));
 }
 
-void run_close(struct run *run) {
+void run_close(struct chat_run_state *run) {
     kmoe_decoder_close(run->decoder);
     kmoe_decoder_close(run->token_decoder);
     parser_free(run->parser);
@@ -188,7 +188,7 @@ void run_close(struct run *run) {
 }
 
 /* A character that the limit has cut is left out. */
-bool run_finish(struct run *run, bool cut) {
+bool run_finish(struct chat_run_state *run, bool cut) {
     struct chat_reply *reply = &run->job->reply;
     struct span text;
     text.bytes = kmoe_decode_end(run->decoder, &text.length);
@@ -202,7 +202,7 @@ bool run_finish(struct run *run, bool cut) {
     return true;
 }
 
-void run_gather(struct run *run) {
+void run_gather(struct chat_run_state *run) {
     struct chat_job *job = run->job;
     const struct call_texts *texts = job->call_texts.items;
     struct chat_call *calls = job->calls.items;
@@ -223,7 +223,8 @@ void chat_job_free(struct chat_job *job) {
     array_free(&job->content);
 }
 
-bool run_explain(const struct run *run, struct kmoe *client, enum kmoe_result result, struct chat_failure *failure) {
+bool run_explain(const struct chat_run_state *run, struct kmoe *client, enum kmoe_result result,
+                 struct chat_failure *failure) {
     if (run->matcher && grammar_is_unenforceable(run->matcher))
         return fail_with(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(run->turn), "%s", run->error->message);
     if (*run->error->message) return fail_with(failure, KMOE_FAILED, "", "%s", run->error->message);
@@ -235,7 +236,7 @@ bool run_explain(const struct run *run, struct kmoe *client, enum kmoe_result re
 }
 
 static bool on_scored(void *context, const struct kmoe_token *token) {
-    struct run *run = context;
+    struct chat_run_state *run = context;
     struct kmoe_token first = {.id = *(const int32_t *)run->turn->ids.items, .logprob = NAN};
     return (run->last_event || tell_logprobs(run, &first)) && (!token || tell_logprobs(run, token));
 }
@@ -243,7 +244,7 @@ static bool on_scored(void *context, const struct kmoe_token *token) {
 bool chat_score_prompt(struct chat_turn *turn, struct kmoe *client, chat_listener *listener, void *context,
                        struct chat_failure *failure) {
     struct error error = {""};
-    struct run run = {.turn = turn, .listener = listener, .context = context, .error = &error};
+    struct chat_run_state run = {.turn = turn, .listener = listener, .context = context, .error = &error};
     enum kmoe_result result = run_open(&run) ? KMOE_OK : KMOE_FAILED;
     if (!result && turn->ids.count == 1 && !on_scored(&run, NULL)) result = KMOE_CANCELLED;
     if (!result && turn->ids.count > 1)

@@ -4,7 +4,7 @@
 #include "client/lib/generate.h"
 #include "client/text/chat/turn.h"
 
-struct run {
+struct chat_run_state {
     struct chat_turn *turn;
     struct chat_job *job;
     chat_listener *listener;
@@ -35,22 +35,23 @@ struct run {
 };
 
 /* run.c. All are false once the reply is complete or cancelled, or with the run's error set. */
-bool run_open(struct run *run);
-void run_close(struct run *run);
+bool run_open(struct chat_run_state *run);
+void run_close(struct chat_run_state *run);
 kmoe_token_callback run_on_token;
 kmoe_progress_callback run_on_progress;
 kmoe_mask_callback run_fill_mask;
 /* Adds a token to the reply's text, and to nothing that is counted. */
-bool run_feed(struct run *run, int32_t id);
+bool run_feed(struct chat_run_state *run, int32_t id);
 /* Gives out what was held back, and sets the finish. With `cut`, the reply has met its limit. */
-bool run_finish(struct run *run, bool cut);
+bool run_finish(struct chat_run_state *run, bool cut);
 /* Makes the job's reply show what has come. */
-void run_gather(struct run *run);
+void run_gather(struct chat_run_state *run);
 /* Sets the failure from a result that is not KMOE_OK. It is false. */
-bool run_explain(const struct run *run, struct kmoe *client, enum kmoe_result result, struct chat_failure *failure);
+bool run_explain(const struct chat_run_state *run, struct kmoe *client, enum kmoe_result result,
+                 struct chat_failure *failure);
 
 /* budget.c */
 /* Whether the model is reasoning, has used up its budget, and is not in the middle of a character. */
-bool budget_is_spent(const struct run *run);
+bool budget_is_spent(const struct chat_run_state *run);
 /* Feeds the run the tokens with which the model would have closed its reasoning. */
-bool budget_close_reasoning(struct run *run);
+bool budget_close_reasoning(struct chat_run_state *run);

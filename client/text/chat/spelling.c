@@ -2,7 +2,7 @@
 #include "client/text/chat/history.h"
 
 struct speller {
-    struct history *history;
+    struct chat_history *history;
     struct json_object *message;
     const struct dialect *dialect;
 };
@@ -62,7 +62,7 @@ static void write_call(const struct speller *speller, struct json_object *call) 
     write_mark(speller, MARK_CALL_CLOSE);
 }
 
-void spell_calls(struct history *history, struct json_object *message, struct json_object *calls,
+void spell_calls(struct chat_history *history, struct json_object *message, struct json_object *calls,
                  const struct dialect *dialect) {
     const struct speller speller = {history, message, dialect};
     bool list = dialect->form == CALL_OBJECT_LIST, lined = dialect->wraps_each || dialect->form == CALL_TAGGED;
@@ -82,7 +82,7 @@ void spell_calls(struct history *history, struct json_object *message, struct js
     }
 }
 
-void spell_tools(struct history *history, struct json_object *message, struct json_object *tools,
+void spell_tools(struct chat_history *history, struct json_object *message, struct json_object *tools,
                  const struct dialect *dialect) {
     const struct speller speller = {history, message, dialect};
     history_extend(history, message, "content", "\n\n", history_made(history, OWN("You have these tools:")));

@@ -7,7 +7,7 @@ enum { MAX_TOOLS = 2048 };
 static bool read_function(struct json_object *tool, const char *place, struct json_object **function, const char **name,
                           struct chat_failure *failure) {
     struct json_object *type, *text;
-    struct place inner = place_of_member(place, "function");
+    struct field_path inner = place_of_member(place, "function");
     if (!check_type(tool, place, json_type_object, failure) ||
         !field_get(tool, place, "type", json_type_string, &type, failure))
         return false;
@@ -29,7 +29,7 @@ static bool read_function(struct json_object *tool, const char *place, struct js
 static bool add_tool(struct chat_turn *turn, struct json_object *tool, const char *place,
                      struct chat_failure *failure) {
     struct json_object *function, *parameters;
-    struct place inner = place_of_member(place, "function");
+    struct field_path inner = place_of_member(place, "function");
     const char *name;
     bool strict = false;
     if (!read_function(tool, place, &function, &name, failure) ||
@@ -88,7 +88,7 @@ static bool add_deferred_tools(struct chat_turn *turn, struct chat_failure *fail
     struct json_object *list = json_object_object_get(turn->request, "deferred_tools");
     for (size_t i = 0; i < json_count(list); i++) {
         struct json_object *tool = json_object_array_get_idx(list, i), *function;
-        struct place place = place_of_item("deferred_tools", i);
+        struct field_path place = place_of_item("deferred_tools", i);
         const char *name;
         if (!read_function(tool, place.text, &function, &name, failure)) return false;
         json_object_object_del(turn->tools, name);

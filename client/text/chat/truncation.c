@@ -49,7 +49,7 @@ static bool find_cuts(const struct truncation *truncation, size_t start, struct 
  * messages straight before and after it. */
 static bool render_from(const struct truncation *truncation, size_t start, size_t cut) {
     struct json_object *messages = truncation->messages;
-    struct history kept = {.messages = json_object_new_array()};
+    struct chat_history kept = {.messages = json_object_new_array()};
     size_t question = cut;
     while (question > start && !has_role(item_at(messages, question), "user")) question--;
     size_t first = question, end = question + has_role(item_at(messages, question), "user");

@@ -6,7 +6,7 @@ enum { FINISHED }; /* the frame after the root */
 
 const char TOO_AMBIGUOUS[] = "the schema leaves too many ways open at once; simplify it";
 
-struct frame {
+struct stack_frame {
     uint32_t rule, progress, parent;
 };
 
@@ -14,7 +14,7 @@ struct frame {
  * stop's bytes that have come, or of characters. */
 enum { PLACE_BITS = 5, PLACE_MASK = (1 << PLACE_BITS) - 1 };
 
-enum place {
+enum string_state {
     BETWEEN,
     TAIL_1,
     TAIL_2,
@@ -73,14 +73,14 @@ static const struct {
     {"cdefCDEF", LOW_3, HEX_2},
 };
 
-static enum place move_in_text(enum place place, uint8_t byte) {
+static enum string_state move_in_text(enum string_state place, uint8_t byte) {
     for (size_t i = 0; i < sizeof utf8_moves / sizeof *utf8_moves; i++)
         if (utf8_moves[i].from == place && byte >= utf8_moves[i].low && byte <= utf8_moves[i].high)
             return utf8_moves[i].to;
     return NOWHERE;
 }
 
-static enum place move_in_string(enum place place, uint8_t byte) {
+static enum string_state move_in_string(enum string_state place, uint8_t byte) {
     if (byte < ' ' || (place == BETWEEN && byte == '"')) return NOWHERE;
     if (place < ESCAPE) return place == BETWEEN && byte == '\\' ? ESCAPE : move_in_text(place, byte);
     for (size_t i = 0; i < sizeof escape_moves / sizeof *escape_moves; i++)
@@ -88,8 +88,8 @@ static enum place move_in_string(enum place place, uint8_t byte) {
     return NOWHERE;
 }
 
-static struct frame get_frame(const struct automaton *automaton, uint32_t number) {
-    return ((const struct frame *)automaton->frames.words.items)[number];
+static struct stack_frame get_frame(const struct automaton *automaton, uint32_t number) {
+    return ((const struct stack_frame *)automaton->frames.words.items)[number];
 }
 
 static const struct rule *get_rule(const struct automaton *automaton, uint32_t number) {
@@ -124,7 +124,7 @@ static uint32_t count_on(const struct rule *rule, uint32_t count) {
 
 /* Follows a frame as far as it goes without reading. */
 static void expand(struct automaton *automaton, uint32_t number) {
-    struct frame frame = get_frame(automaton, number);
+    struct stack_frame frame = get_frame(automaton, number);
     const struct rule *rule = get_rule(automaton, frame.rule);
     const grammar_rule *children = automaton->grammar->children.items;
     bool between = (frame.progress & PLACE_MASK) == BETWEEN, reads = true;
@@ -199,10 +199,10 @@ static uint32_t stop_progress(const uint8_t *stop, uint32_t matched, uint8_t byt
     return 0;
 }
 
-static void read_byte(struct automaton *automaton, struct frame frame, uint8_t byte) {
+static void read_byte(struct automaton *automaton, struct stack_frame frame, uint8_t byte) {
     const struct rule *rule = get_rule(automaton, frame.rule);
     const uint8_t *bytes = automaton->grammar->bytes.items;
-    enum place place = frame.progress & PLACE_MASK;
+    enum string_state place = frame.progress & PLACE_MASK;
     uint32_t count = frame.progress >> PLACE_BITS;
     if (rule->kind == RULE_BYTE && bytes[rule->first + byte / 8] >> byte % 8 & 1) reach(automaton, frame.parent);
     if (rule->kind == RULE_LITERAL && bytes[(uint32_t)rule->first + frame.progress] == byte)
@@ -236,7 +236,7 @@ int32_t automaton_step_token(struct automaton *automaton, int32_t state, int32_t
     size_t count;
     const uint32_t *frames = interner_get(&automaton->states, state, &count);
     for (size_t i = 0; i < count; i++) {
-        struct frame frame = get_frame(automaton, frames[i]);
+        struct stack_frame frame = get_frame(automaton, frames[i]);
         const struct rule *rule = get_rule(automaton, frame.rule);
         if (rule->kind == RULE_TOKEN && rule->first == id) reach(automaton, frame.parent);
     }
@@ -263,7 +263,7 @@ int32_t automaton_without_strings(struct automaton *automaton, int32_t state, si
     const uint32_t *frames = interner_get(&automaton->states, state, &count);
     *room = 0;
     for (size_t i = 0; i < count; i++) {
-        struct frame frame = get_frame(automaton, frames[i]);
+        struct stack_frame frame = get_frame(automaton, frames[i]);
         const struct rule *rule = get_rule(automaton, frame.rule);
         size_t left = rule->most < 0 ? SIZE_MAX : (uint32_t)rule->most - (frame.progress >> PLACE_BITS);
         if (rule->kind != RULE_STRING || (frame.progress & PLACE_MASK) != BETWEEN)
@@ -311,7 +311,7 @@ int32_t automaton_shrink(struct automaton *automaton, int32_t state) {
     for (uint32_t number = (uint32_t)old.visits.count; --number;) kept[get_frame(&old, number).parent] |= kept[number];
     kept[FINISHED] = FINISHED;
     for (uint32_t number = 1; number < old.visits.count; number++) {
-        struct frame frame = get_frame(&old, number);
+        struct stack_frame frame = get_frame(&old, number);
         if (kept[number]) kept[number] = number_frame(automaton, frame.rule, frame.progress, kept[frame.parent]);
     }
     for (size_t i = 0; i < count; i++) append(automaton, &automaton->found, kept[frames[i]]);

@@ -7,7 +7,7 @@
 /* Integers fit in 64 bits. Decimals of 15 digits are distinct doubles, so none rounds on to an exclusive bound. */
 enum { INTEGER_DIGITS = 18, DECIMAL_DIGITS = 15, FRACTION_DIGITS = 17 };
 
-struct builder {
+struct number_builder {
     struct grammar *grammar;
     int multiple;
     grammar_rule digits[10], digit, point;
@@ -18,7 +18,7 @@ struct builder {
 };
 
 /* Any `left` digits that make a multiple of what stands before them, which leaves `remainder`. */
-static grammar_rule free_integer(struct builder *builder, int left, int remainder) {
+static grammar_rule free_integer(struct number_builder *builder, int left, int remainder) {
     if (!left) return remainder ? NEVER : NOTHING;
     if (builder->multiple <= 1) return grammar_repeat(builder->grammar, builder->digit, left, left);
     grammar_rule *known = &builder->free_endings[left * builder->multiple + remainder], choices[10];
@@ -29,7 +29,7 @@ static grammar_rule free_integer(struct builder *builder, int left, int remainde
     return *known = grammar_choice(builder->grammar, choices, 10);
 }
 
-static grammar_rule free_ending(struct builder *builder, int at, int remainder) {
+static grammar_rule free_ending(struct number_builder *builder, int at, int remainder) {
     struct grammar *grammar = builder->grammar;
     if (at > builder->whole) return grammar_repeat(grammar, builder->digit, 0, builder->width - at);
     grammar_rule places = grammar_repeat(grammar, builder->digit, 1, builder->width - builder->whole);
@@ -38,7 +38,7 @@ static grammar_rule free_ending(struct builder *builder, int at, int remainder) 
 }
 
 /* The digits from `at` on, where those before are the low bound's, the high one's, or both. */
-static grammar_rule ending(struct builder *builder, int at, int remainder, bool on_low, bool on_high) {
+static grammar_rule ending(struct number_builder *builder, int at, int remainder, bool on_low, bool on_high) {
     on_low = on_low && builder->low[at + (int)strspn(builder->low + at, "0")];
     on_high = on_high && builder->high[at + (int)strspn(builder->high + at, "9")];
     if (!on_low && !on_high) return free_ending(builder, at, remainder);
@@ -77,7 +77,8 @@ static struct number_bound negated(struct number_bound bound) {
     return (struct number_bound){-bound.value, bound.exclusive};
 }
 
-static grammar_rule magnitudes(struct builder *builder, struct number_bound low, struct number_bound high, bool zero) {
+static grammar_rule magnitudes(struct number_builder *builder, struct number_bound low, struct number_bound high,
+                               bool zero) {
     grammar_rule widths[INTEGER_DIGITS] = {NEVER};
     for (int whole = 1; whole <= INTEGER_DIGITS; whole++) {
         int places = builder->multiple || whole > DECIMAL_DIGITS ? 0 : DECIMAL_DIGITS - whole;
@@ -110,7 +111,7 @@ static grammar_rule any_number(struct grammar *grammar, grammar_rule digit, bool
 }
 
 grammar_rule grammar_number(struct grammar *grammar, const struct number_range *range) {
-    struct builder builder = {
+    struct number_builder builder = {
         .grammar = grammar, .multiple = range->multiple, .digit = grammar_byte_range(grammar, '0', '9')};
     if (range->low.value == -INFINITY && range->high.value == INFINITY && range->multiple <= 1)
         return any_number(grammar, builder.digit, !range->multiple);

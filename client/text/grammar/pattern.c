@@ -6,7 +6,7 @@
 
 enum { MAX_DEPTH = 50, END = -1, A_CLASS = -2 };
 
-struct reader {
+struct regex_reader {
     struct grammar *grammar;
     const char *at, *end, *stop;
     int least, most; /* characters in the whole string */
@@ -14,14 +14,14 @@ struct reader {
 };
 
 /* A rule with its fewest and most characters. MAX_COUNT stands for more, too. */
-struct piece {
+struct regex_piece {
     grammar_rule rule;
     int64_t shortest, longest;
 };
 
 /* A piece and its quantifier. */
 struct term {
-    struct piece piece;
+    struct regex_piece piece;
     int64_t least, most;
 };
 
@@ -29,23 +29,23 @@ static int64_t capped(int64_t count) {
     return count < MAX_COUNT ? count : MAX_COUNT;
 }
 
-static void refuse(struct reader *reader, const char *fault) {
+static void refuse(struct regex_reader *reader, const char *fault) {
     if (!reader->fault) reader->fault = fault;
     reader->at = reader->end;
 }
 
-static bool skip(struct reader *reader, const char *text) {
+static bool skip(struct regex_reader *reader, const char *text) {
     size_t length = strlen(text);
     if ((size_t)(reader->end - reader->at) < length || memcmp(reader->at, text, length) != 0) return false;
     reader->at += length;
     return true;
 }
 
-static int peek(const struct reader *reader) {
+static int peek(const struct regex_reader *reader) {
     return reader->at < reader->end && !reader->grammar->failed ? (uint8_t)*reader->at : END;
 }
 
-static int32_t read_character(struct reader *reader) {
+static int32_t read_character(struct regex_reader *reader) {
     int32_t character = 0;
     ssize_t length = utf8proc_iterate((const uint8_t *)reader->at, reader->end - reader->at, &character);
     if (length < 1) {
@@ -56,7 +56,7 @@ static int32_t read_character(struct reader *reader) {
     return character;
 }
 
-static int32_t read_hex(struct reader *reader, int digits) {
+static int32_t read_hex(struct regex_reader *reader, int digits) {
     int32_t value = 0;
     for (int digit; digits-- && !reader->fault; reader->at += !reader->fault) {
         if (!isxdigit(digit = peek(reader))) refuse(reader, "an escape lacks hexadecimal digits");
@@ -65,14 +65,14 @@ static int32_t read_hex(struct reader *reader, int digits) {
     return reader->fault ? 0 : value;
 }
 
-static void add_range(struct reader *reader, struct array *ranges, int32_t low, int32_t high) {
+static void add_range(struct regex_reader *reader, struct array *ranges, int32_t low, int32_t high) {
     if (low <= high)
         grammar_append(reader->grammar, ranges, &(struct character_range){low, high}, 1,
                        sizeof(struct character_range));
 }
 
 /* \d, \w or \s, or with a capital, all other characters. */
-static void add_class(struct reader *reader, struct array *ranges, int letter) {
+static void add_class(struct regex_reader *reader, struct array *ranges, int letter) {
     static const struct character_range digits[] = {{'0', '9'}, {0}},
                                         word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}, {0}},
                                         spaces[] = {{'\t', '\r'},
@@ -94,7 +94,7 @@ static void add_class(struct reader *reader, struct array *ranges, int letter) {
 }
 
 /* One character, or A_CLASS, which it adds to the ranges. */
-static int32_t read_member(struct reader *reader, struct array *ranges) {
+static int32_t read_member(struct regex_reader *reader, struct array *ranges) {
     static const char letters[] = "fnrtv0", meanings[] = "\f\n\r\t\v";
     if (!skip(reader, "\\")) return read_character(reader);
     int32_t letter = read_character(reader);
@@ -114,7 +114,7 @@ static int32_t read_member(struct reader *reader, struct array *ranges) {
     return A_CLASS;
 }
 
-static void read_set(struct reader *reader, struct array *ranges) {
+static void read_set(struct regex_reader *reader, struct array *ranges) {
     while (!skip(reader, "]") && !reader->fault) {
         int32_t low = read_member(reader, ranges), high = low;
         if (low == A_CLASS) continue;
@@ -127,7 +127,7 @@ static void read_set(struct reader *reader, struct array *ranges) {
     }
 }
 
-static struct piece read_characters(struct reader *reader) {
+static struct regex_piece read_characters(struct regex_reader *reader) {
     struct array ranges = {0};
     bool negated = true;
     if (skip(reader, ".")) {
@@ -142,14 +142,15 @@ static struct piece read_characters(struct reader *reader) {
         int32_t character = read_member(reader, &ranges);
         if (character != A_CLASS) add_range(reader, &ranges, character, character);
     }
-    struct piece piece = {grammar_characters(reader->grammar, ranges.items, ranges.count, negated, reader->stop), 1, 1};
+    struct regex_piece piece = {grammar_characters(reader->grammar, ranges.items, ranges.count, negated, reader->stop),
+                                1, 1};
     array_free(&ranges);
     return piece;
 }
 
-static struct piece read_alternatives(struct reader *reader, int depth);
+static struct regex_piece read_alternatives(struct regex_reader *reader, int depth);
 
-static struct piece read_atom(struct reader *reader, int depth) {
+static struct regex_piece read_atom(struct regex_reader *reader, int depth) {
     int next = peek(reader);
     if (next == '^' || next == '$') refuse(reader, "^ and $ are supported only at its ends");
     if (next == '*' || next == '+' || next == '?') refuse(reader, "a quantifier has nothing to repeat");
@@ -160,18 +161,18 @@ static struct piece read_atom(struct reader *reader, int depth) {
         while (!reader->fault && read_character(reader) != '>') continue;
     }
     if (depth == MAX_DEPTH) refuse(reader, "its groups nest too deeply");
-    struct piece piece = read_alternatives(reader, depth + 1);
+    struct regex_piece piece = read_alternatives(reader, depth + 1);
     if (!skip(reader, ")")) refuse(reader, "a group is not closed");
     return piece;
 }
 
-static int64_t read_count(struct reader *reader) {
+static int64_t read_count(struct regex_reader *reader) {
     int64_t count = 0;
     while (isdigit(peek(reader))) count = capped(10 * count + (*reader->at++ - '0'));
     return count;
 }
 
-static struct term read_term(struct reader *reader, int depth) {
+static struct term read_term(struct regex_reader *reader, int depth) {
     struct term term = {read_atom(reader, depth), 1, 1};
     if (skip(reader, "?")) {
         term.least = 0;
@@ -191,7 +192,7 @@ static struct term read_term(struct reader *reader, int depth) {
 }
 
 /* Makes the string's length fit its bounds. That is exact if a single character's count is all that varies. */
-static void fit_length(struct reader *reader, struct term *terms, size_t count, struct piece whole) {
+static void fit_length(struct regex_reader *reader, struct term *terms, size_t count, struct regex_piece whole) {
     int64_t most = reader->most < 0 ? MAX_COUNT : capped(reader->most);
     if (whole.shortest >= reader->least && whole.longest <= most) return;
     if (whole.shortest > most || whole.longest < reader->least) {
@@ -212,7 +213,7 @@ static void fit_length(struct reader *reader, struct term *terms, size_t count, 
 }
 
 /* A pattern is searched for, so an end without an anchor takes any text. */
-static void add_any_text(struct reader *reader, struct array *terms) {
+static void add_any_text(struct regex_reader *reader, struct array *terms) {
     struct term term = {{grammar_characters(reader->grammar, NULL, 0, true, reader->stop), 1, 1}, 0, MAX_COUNT};
     grammar_append(reader->grammar, terms, &term, 1, sizeof term);
 }
@@ -221,7 +222,7 @@ static bool ends_sequence(int next) {
     return next == END || next == '|' || next == ')';
 }
 
-static struct piece read_sequence(struct reader *reader, int depth) {
+static struct regex_piece read_sequence(struct regex_reader *reader, int depth) {
     struct array terms = {0}, rules = {0};
     grammar_append(reader->grammar, &terms, &(struct term){{NOTHING, 0, 0}, 1, 1}, 1, sizeof(struct term));
     if (!depth && !skip(reader, "^")) add_any_text(reader, &terms);
@@ -232,7 +233,7 @@ static struct piece read_sequence(struct reader *reader, int depth) {
     }
     if (!ends_sequence(peek(reader))) refuse(reader, "^ and $ are supported only at its ends");
     if (!depth && !anchored) add_any_text(reader, &terms);
-    struct piece whole = {0};
+    struct regex_piece whole = {0};
     struct term *term = terms.items;
     for (size_t i = 0; i < terms.count; i++) {
         whole.shortest = capped(whole.shortest + term[i].piece.shortest * term[i].least);
@@ -247,11 +248,11 @@ static struct piece read_sequence(struct reader *reader, int depth) {
     return whole;
 }
 
-static struct piece read_alternatives(struct reader *reader, int depth) {
+static struct regex_piece read_alternatives(struct regex_reader *reader, int depth) {
     struct array rules = {0};
-    struct piece whole = {.shortest = MAX_COUNT};
+    struct regex_piece whole = {.shortest = MAX_COUNT};
     do {
-        struct piece piece = read_sequence(reader, depth);
+        struct regex_piece piece = read_sequence(reader, depth);
         grammar_collect(reader->grammar, &rules, piece.rule);
         if (piece.shortest < whole.shortest) whole.shortest = piece.shortest;
         if (piece.longest > whole.longest) whole.longest = piece.longest;
@@ -262,7 +263,7 @@ static struct piece read_alternatives(struct reader *reader, int depth) {
 
 const char *grammar_pattern(struct grammar *grammar, struct span pattern, int least, int most, const char *stop,
                             grammar_rule *rule) {
-    struct reader reader = {grammar, pattern.bytes, pattern.bytes + pattern.length, stop, least, most, NULL};
+    struct regex_reader reader = {grammar, pattern.bytes, pattern.bytes + pattern.length, stop, least, most, NULL};
     *rule = read_alternatives(&reader, 0).rule;
     if (peek(&reader) != END) refuse(&reader, "a ) has no (");
     return reader.fault;

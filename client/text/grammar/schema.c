@@ -86,14 +86,14 @@ static grammar_rule choice_rule(struct schema_reader *reader, const struct deman
     return grammar_collected(reader->grammar, &rules, RULE_CHOICE);
 }
 
-struct listing {
+struct enum_values {
     struct schema_reader *reader;
     const char *stop;
     struct array rules;
 };
 
 static void add_listed(void *context, struct json_object *value) {
-    struct listing *listing = context;
+    struct enum_values *listing = context;
     grammar_collect(listing->reader->grammar, &listing->rules, schema_value(listing->reader, value, listing->stop));
 }
 
@@ -107,7 +107,7 @@ static grammar_rule build(struct schema_reader *reader, const struct demands *de
         if (demands_find(demands, "const") || demands_find(demands, "enum")) schema_defer(reader);
         return schema_object(reader, demands, true);
     }
-    struct listing listing = {.reader = reader, .stop = form == FORM_BARE ? reader->tags->stop : NULL};
+    struct enum_values listing = {.reader = reader, .stop = form == FORM_BARE ? reader->tags->stop : NULL};
     if (!schema_listed(reader, demands, add_listed, &listing)) {
         unsigned types = demands_written_types(demands);
         struct array *rules = &listing.rules;

@@ -88,14 +88,14 @@ unsigned schema_type_of(struct json_object *value);
 
 /* schema_formats.c */
 
-struct format {
+struct string_format {
     const char *name;
     const char *pattern;   /* NULL if any string will do */
     long double low, high; /* of a number, unless they are equal */
 };
 
 /* With no "format", or one that no standard defines, it asks for nothing. */
-struct format schema_format(struct json_object *schema);
+struct string_format schema_format(struct json_object *schema);
 /* Whether the format is "regex", which no pattern describes. */
 bool schema_wants_regex(struct json_object *schema);
 bool schema_fits_format(struct schema_reader *reader, struct json_object *schema, struct span text);

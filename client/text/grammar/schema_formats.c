@@ -29,7 +29,7 @@
 #define POINTER "(/([^~/]|~[01])*)*"
 
 /* Each pattern takes the usual part of its format. */
-static const struct format formats[] = {
+static const struct string_format formats[] = {
     {"date", "^" DATE "$", 0, 0},
     {"time", "^" TIME "$", 0, 0},
     {"date-time", "^" DATE "T" TIME "$", 0, 0},
@@ -60,10 +60,10 @@ static const struct format formats[] = {
     {"uint", NULL, 0, UINT64_MAX},
 };
 
-struct format schema_format(struct json_object *schema) {
+struct string_format schema_format(struct json_object *schema) {
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
         if (!strcmp(json_text(keyword(schema, "format")).bytes, formats[i].name)) return formats[i];
-    return (struct format){0};
+    return (struct string_format){0};
 }
 
 /* In ECMAScript, ^ and $ are the text's ends, \d and \w are ASCII, and sets do not nest. NULL sets the error. */
@@ -99,7 +99,7 @@ bool schema_search(struct schema_reader *reader, struct span source, struct span
     struct error error = {""};
     struct pattern *pattern = schema_step(reader, source.length) ? compile(source, &error) : NULL;
     struct pattern_scratch *scratch = NULL;
-    struct match match = {0};
+    struct regex_match match = {0};
     if (!pattern || !pattern_next(pattern, &scratch, text, &match, &error))
         (void)grammar_fail(reader->grammar, "the pattern \"%.100s\" is malformed, or backtracks too much",
                            source.bytes);

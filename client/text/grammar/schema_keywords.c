@@ -7,7 +7,21 @@
 
 enum { MAX_STEPS = 4 << 20 };
 
-enum shape { REFUSED, ANYTHING, SCHEMA, ITEMS, SCHEMAS, NAMED_SCHEMAS, LIST, NAMES, TEXT, NUMBER, BOUND, COUNT, FLAG };
+enum keyword_shape {
+    REFUSED,
+    ANYTHING,
+    SCHEMA,
+    ITEMS,
+    SCHEMAS,
+    NAMED_SCHEMAS,
+    LIST,
+    NAMES,
+    TEXT,
+    NUMBER,
+    BOUND,
+    COUNT,
+    FLAG
+};
 
 enum { DEFERRED = TYPE_ANY + 1 }; /* masks pass it over, and validate.c checks it */
 
@@ -29,7 +43,7 @@ static const char *const shape_faults[] = {
 /* Every keyword that asserts something. As the specification says, any other is a note. */
 static const struct keyword {
     const char *name;
-    enum shape shape;
+    enum keyword_shape shape;
     unsigned types; /* that it is about, or DEFERRED */
 } keywords[] = {
     {"type", ANYTHING, 0},
@@ -121,7 +135,7 @@ unsigned schema_type_of(struct json_object *value) {
     return number == floor(number) ? TYPE_INTEGER : type;
 }
 
-static bool has_shape(struct schema_reader *reader, struct json_object *value, enum shape shape) {
+static bool has_shape(struct schema_reader *reader, struct json_object *value, enum keyword_shape shape) {
     unsigned type = schema_type_of(value);
     schema_step(reader, 1);
     if (shape == ITEMS) shape = type == TYPE_ARRAY ? SCHEMAS : SCHEMA;

@@ -98,7 +98,7 @@ static void add_bound(struct number_bound *bound, int sign, struct json_object *
 static void add_bounds(struct number_range *range, struct json_object *schema) {
     add_bound(&range->low, 1, keyword(schema, "minimum"), keyword(schema, "exclusiveMinimum"));
     add_bound(&range->high, -1, keyword(schema, "maximum"), keyword(schema, "exclusiveMaximum"));
-    struct format format = schema_format(schema);
+    struct string_format format = schema_format(schema);
     if (format.low == format.high) return;
     tighten(&range->low, 1, format.low, false);
     tighten(&range->high, -1, format.high, false);

@@ -3,7 +3,7 @@
 
 #include "client/text/tokenizer.h"
 
-struct entry {
+struct vocabulary_entry {
     struct span text;
     int32_t id;
     bool plain;
@@ -23,14 +23,14 @@ static size_t plain_length(struct span text) {
 }
 
 static int compare_entries(const void *left, const void *right) {
-    struct span a = ((const struct entry *)left)->text, b = ((const struct entry *)right)->text;
+    struct span a = ((const struct vocabulary_entry *)left)->text, b = ((const struct vocabulary_entry *)right)->text;
     int order = memcmp(a.bytes, b.bytes, a.length < b.length ? a.length : b.length);
     return order ? order : (a.length > b.length) - (a.length < b.length);
 }
 
 /* `path` has room for the longest text. A second token with the same bytes gets a last node of its own. */
-static bool build_trie(struct array *trie, const struct entry *entries, size_t count, bool plain, uint32_t *path,
-                       struct error *error) {
+static bool build_trie(struct array *trie, const struct vocabulary_entry *entries, size_t count, bool plain,
+                       uint32_t *path, struct error *error) {
     struct span last = span_of("");
     for (size_t i = 0; i <= count; i++) {
         if (i < count && entries[i].plain != plain) continue;
@@ -51,7 +51,7 @@ static bool build_trie(struct array *trie, const struct entry *entries, size_t c
     return true;
 }
 
-static size_t gather_entries(struct grammar_vocabulary *vocabulary, struct entry *entries, char *bytes) {
+static size_t gather_entries(struct grammar_vocabulary *vocabulary, struct vocabulary_entry *entries, char *bytes) {
     const struct kmoe_tokenizer *tokenizer = vocabulary->tokenizer;
     size_t count = 0;
     for (int32_t id = 0; (size_t)id < tokenizer->pieces.count; id++) {
@@ -59,7 +59,7 @@ static size_t gather_entries(struct grammar_vocabulary *vocabulary, struct entry
         if (!text.length || text.length > UINT16_MAX) continue;
         bytes += text.length;
         size_t length = plain_length(text);
-        entries[count++] = (struct entry){text, id, length <= LONGEST_PLAIN};
+        entries[count++] = (struct vocabulary_entry){text, id, length <= LONGEST_PLAIN};
         for (; length <= LONGEST_PLAIN; length++)
             vocabulary->plain_masks[length * vocabulary->mask_size + (size_t)id / 8] |= 1 << id % 8;
     }
@@ -71,7 +71,7 @@ struct grammar_vocabulary *grammar_vocabulary_create(const struct kmoe_tokenizer
     const struct pieces *pieces = &tokenizer->pieces;
     size_t mask_size = pieces->count / 8 + 1;
     struct grammar_vocabulary *vocabulary = calloc(1, sizeof *vocabulary);
-    struct entry *entries = calloc(pieces->count + 1, sizeof *entries);
+    struct vocabulary_entry *entries = calloc(pieces->count + 1, sizeof *entries);
     char *bytes = malloc(pieces->offsets[pieces->count] + pieces->longest + 1);
     uint32_t *path = calloc(pieces->longest + 1, sizeof *path);
     if (vocabulary)

@@ -22,9 +22,9 @@ static void spread(struct work *work, struct arguments *given, struct value valu
     }
 }
 
-static struct arguments evaluate_arguments(struct work *work, struct scope *scope, const struct node *call) {
+static struct arguments evaluate_arguments(struct work *work, struct scope *scope, const struct syntax_node *call) {
     struct arguments given = {0};
-    for (const struct node *item = call->items; item; item = item->next) {
+    for (const struct syntax_node *item = call->items; item; item = item->next) {
         if (item->kind == NODE_KEYWORD)
             dict_set(work, &given.named, string_value(item->name), evaluate(work, scope, item->subject));
         else if (item->kind == NODE_SPREAD)
@@ -36,8 +36,9 @@ static struct arguments evaluate_arguments(struct work *work, struct scope *scop
     return given;
 }
 
-struct value evaluate_call(struct work *work, struct scope *scope, const struct node *node, struct value caller) {
-    const struct node *callee = node->subject;
+struct value evaluate_call(struct work *work, struct scope *scope, const struct syntax_node *node,
+                           struct value caller) {
+    const struct syntax_node *callee = node->subject;
     bool method = callee->kind == NODE_ATTRIBUTE;
     struct value owner = evaluate(work, scope, method ? callee->subject : callee);
     struct value function = method ? get_attribute(work, owner, callee->name, true) : owner;
@@ -53,7 +54,8 @@ struct value evaluate_call(struct work *work, struct scope *scope, const struct 
     work_fail(work, "%s cannot be called", value_type(function));
 }
 
-struct value evaluate_filters(struct work *work, struct scope *scope, const struct node *node, struct value block) {
+struct value evaluate_filters(struct work *work, struct scope *scope, const struct syntax_node *node,
+                              struct value block) {
     if (!node) return block;
     if (node->kind != NODE_FILTER) return evaluate(work, scope, node);
     work_enter(work);
@@ -62,10 +64,10 @@ struct value evaluate_filters(struct work *work, struct scope *scope, const stru
     return filter_run(work, node->name, subject, evaluate_arguments(work, scope, node));
 }
 
-static struct value evaluate_collection(struct work *work, struct scope *scope, const struct node *node,
+static struct value evaluate_collection(struct work *work, struct scope *scope, const struct syntax_node *node,
                                         enum value_kind kind) {
     struct value result = list_value(work, kind);
-    for (const struct node *item = node->items; item; item = item->next) {
+    for (const struct syntax_node *item = node->items; item; item = item->next) {
         struct value value = evaluate(work, scope, item);
         if (kind == VALUE_DICT)
             dict_set(work, result.list, value, evaluate(work, scope, item = item->next));
@@ -75,9 +77,9 @@ static struct value evaluate_collection(struct work *work, struct scope *scope, 
     return result;
 }
 
-static struct value evaluate_comparison(struct work *work, struct scope *scope, const struct node *node,
+static struct value evaluate_comparison(struct work *work, struct scope *scope, const struct syntax_node *node,
                                         struct value left) {
-    for (const struct node *link = node->items; link; link = link->next) {
+    for (const struct syntax_node *link = node->items; link; link = link->next) {
         struct value right = evaluate(work, scope, link->other);
         if (!value_true(operate(work, link->operation, left, right))) return boolean_value(false);
         left = right;
@@ -92,7 +94,7 @@ static struct value evaluate_sign(struct work *work, enum operator_kind sign, st
 }
 
 /* The kinds that start from the value of their subject. */
-static struct value evaluate_upon(struct work *work, struct scope *scope, const struct node *node,
+static struct value evaluate_upon(struct work *work, struct scope *scope, const struct syntax_node *node,
                                   struct value subject) {
     struct value values[3] = {0}, *next = values;
     work->line = node->line;
@@ -102,7 +104,8 @@ static struct value evaluate_upon(struct work *work, struct scope *scope, const 
     case NODE_ITEM:
         return get_item(work, subject, evaluate(work, scope, node->other));
     case NODE_SLICE:
-        for (const struct node *item = node->items; item; item = item->next) *next++ = evaluate(work, scope, item);
+        for (const struct syntax_node *item = node->items; item; item = item->next)
+            *next++ = evaluate(work, scope, item);
         return get_slice(work, subject, values);
     case NODE_TEST:
         return boolean_value(test_run(work, node->name, subject, evaluate_arguments(work, scope, node)));
@@ -119,7 +122,7 @@ static struct value evaluate_upon(struct work *work, struct scope *scope, const 
     }
 }
 
-static struct value evaluate_node(struct work *work, struct scope *scope, const struct node *node) {
+static struct value evaluate_node(struct work *work, struct scope *scope, const struct syntax_node *node) {
     switch (node->kind) {
     case NODE_CONSTANT:
         return node->value;
@@ -144,7 +147,7 @@ static struct value evaluate_node(struct work *work, struct scope *scope, const 
     }
 }
 
-struct value evaluate(struct work *work, struct scope *scope, const struct node *node) {
+struct value evaluate(struct work *work, struct scope *scope, const struct syntax_node *node) {
     work->line = node->line;
     work_enter(work);
     struct value value = evaluate_node(work, scope, node);

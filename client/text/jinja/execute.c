@@ -13,7 +13,7 @@ static struct scope *inner_scope(struct work *work, struct scope *parent) {
     return NEW(work, struct scope, .parent = parent);
 }
 
-static void assign(struct work *work, struct scope *scope, const struct node *target, struct value value) {
+static void assign(struct work *work, struct scope *scope, const struct syntax_node *target, struct value value) {
     if (target->kind == NODE_NAME) return dict_set(work, &scope->names, string_value(target->name), value);
     if (target->kind == NODE_ATTRIBUTE) {
         struct value owner = evaluate(work, scope, target->subject);
@@ -24,7 +24,7 @@ static void assign(struct work *work, struct scope *scope, const struct node *ta
     }
     struct list items = value_items(work, value);
     size_t count = 0;
-    for (const struct node *part = target->items; part; part = part->next, count++)
+    for (const struct syntax_node *part = target->items; part; part = part->next, count++)
         if (count < items.count) assign(work, scope, part, items.items[count]);
     if (count != items.count) work_fail(work, "cannot unpack %zu values into %zu names", items.count, count);
 }
@@ -39,8 +39,8 @@ bool loop_has(struct work *work, struct loop *loop, size_t index) {
 }
 
 /* What a turn sets is gone at the next. As in Jinja, `else` runs unless some turn has reached the body's end. */
-static enum flow run_loop(struct work *work, struct scope *scope, const struct node *node, struct value subject,
-                          size_t depth, struct builder *out) {
+static enum flow run_loop(struct work *work, struct scope *scope, const struct syntax_node *node, struct value subject,
+                          size_t depth, struct text_builder *out) {
     struct loop *loop = NEW(work, struct loop, .node = node, .scope = scope, .depth = depth);
     *(node->condition ? &loop->source : &loop->kept) = value_items(work, subject);
     if (node->condition) loop->filter_scope = inner_scope(work, scope);
@@ -62,7 +62,7 @@ static enum flow run_loop(struct work *work, struct scope *scope, const struct n
 struct value loop_call(struct work *work, const struct loop *outer, struct arguments given) {
     if (!value_true(outer->node->value)) work_fail(work, "only a loop that is marked recursive can be called");
     if (given.positional.count != 1) work_fail(work, "loop takes one argument");
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     run_loop(work, outer->scope, outer->node, given.positional.items[0], outer->depth + 1, out);
     return built_value(work, out);
 }
@@ -72,7 +72,7 @@ struct value macro_call(struct work *work, const struct macro *macro, struct arg
     struct value varargs = list_value(work, VALUE_TUPLE), kwargs = list_value(work, VALUE_DICT);
     int line = work->line;
     size_t count = 0;
-    for (const struct node *parameter = macro->node->items; parameter; parameter = parameter->next, count++) {
+    for (const struct syntax_node *parameter = macro->node->items; parameter; parameter = parameter->next, count++) {
         struct value name = string_value(parameter->name);
         const struct value *found =
             count < given.positional.count ? &given.positional.items[count] : dict_find(work, &given.named, name);
@@ -90,18 +90,19 @@ struct value macro_call(struct work *work, const struct macro *macro, struct arg
     }
     if (!dict_find(work, &scope->names, NAME(varargs))) dict_set(work, &scope->names, NAME(varargs), varargs);
     if (!dict_find(work, &scope->names, NAME(kwargs))) dict_set(work, &scope->names, NAME(kwargs), kwargs);
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     execute(work, scope, macro->node->body, out);
     work->line = line;
     return built_value(work, out);
 }
 
-static struct value macro_value(struct work *work, struct scope *scope, const struct node *node) {
+static struct value macro_value(struct work *work, struct scope *scope, const struct syntax_node *node) {
     return (struct value){.kind = VALUE_MACRO, .macro = NEW(work, struct macro, node, scope)};
 }
 
-static enum flow run_block(struct work *work, struct scope *scope, const struct node *node, struct builder *out) {
-    struct builder *inside = builder_create(work);
+static enum flow run_block(struct work *work, struct scope *scope, const struct syntax_node *node,
+                           struct text_builder *out) {
+    struct text_builder *inside = builder_create(work);
     enum flow flow = execute(work, inner_scope(work, scope), node->body, inside);
     if (flow) return flow;
     struct value text = evaluate_filters(work, scope, node->subject, built_value(work, inside));
@@ -112,8 +113,9 @@ static enum flow run_block(struct work *work, struct scope *scope, const struct 
     return FLOW_ON;
 }
 
-static enum flow run_statement(struct work *work, struct scope *scope, const struct node *node, struct builder *out) {
-    const struct node *item = node->items;
+static enum flow run_statement(struct work *work, struct scope *scope, const struct syntax_node *node,
+                               struct text_builder *out) {
+    const struct syntax_node *item = node->items;
     struct scope *inner;
     switch (node->kind) {
     case NODE_IF:
@@ -149,7 +151,7 @@ static enum flow run_statement(struct work *work, struct scope *scope, const str
     return FLOW_ON;
 }
 
-enum flow execute(struct work *work, struct scope *scope, const struct node *chain, struct builder *out) {
+enum flow execute(struct work *work, struct scope *scope, const struct syntax_node *chain, struct text_builder *out) {
     enum flow flow = FLOW_ON;
     work_enter(work);
     for (; chain && !flow; chain = chain->next) {

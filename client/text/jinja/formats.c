@@ -13,40 +13,41 @@ struct field {
     int64_t width, precision; /* -1 if not given */
 };
 
-struct cursor {
+struct format_cursor {
     struct work *work;
     const struct text *text;
     size_t at;
 };
 
 /* The next byte, if it is one of these, or else 0. */
-static char take_any(struct cursor *cursor, const char *bytes) {
+static char take_any(struct format_cursor *cursor, const char *bytes) {
     char byte = cursor->at < cursor->text->length ? cursor->text->bytes[cursor->at] : '\0';
     if (!byte || !strchr(bytes, byte)) return 0;
     cursor->at++;
     return byte;
 }
 
-static int64_t take_count(struct cursor *cursor) {
+static int64_t take_count(struct format_cursor *cursor) {
     int64_t count = -1;
     for (char digit; count < INT32_MAX && (digit = take_any(cursor, "0123456789"));)
         count = (count < 0 ? 0 : 10 * count) + digit - '0';
     return count;
 }
 
-static const struct text *take_until(struct cursor *cursor, const char *stops) {
+static const struct text *take_until(struct format_cursor *cursor, const char *stops) {
     size_t start = cursor->at;
-    while (cursor->at < cursor->text->length && !take_any(&(struct cursor){NULL, cursor->text, cursor->at}, stops))
+    while (cursor->at < cursor->text->length &&
+           !take_any(&(struct format_cursor){NULL, cursor->text, cursor->at}, stops))
         cursor->at++;
     work_scan(cursor->work, 4 * (cursor->at - start));
     return text_slice(cursor->work, cursor->text, start, cursor->at);
 }
 
-_Noreturn static void refuse_format(const struct cursor *cursor) {
+_Noreturn static void refuse_format(const struct format_cursor *cursor) {
     work_fail(cursor->work, "cannot read the format \"%.*s\" at byte %zu", QUOTED(cursor->text), cursor->at);
 }
 
-static void put_number(struct work *work, struct builder *out, struct value value, const struct field *field) {
+static void put_number(struct work *work, struct text_builder *out, struct value value, const struct field *field) {
     need_defined(work, value);
     if (!is_number(value)) work_fail(work, "the format %c needs a number, and has %s", field->type, value_type(value));
     if (field->precision > MAX_PRECISION) work_fail(work, "a format has more than %d decimals", MAX_PRECISION);
@@ -61,8 +62,8 @@ static void put_number(struct work *work, struct builder *out, struct value valu
     put_format(work, out, (char[]){'%', 's', '%', 'l', 'l', field->type, 0}, number < 0 ? "-" : "", llabs(number));
 }
 
-static void put_field(struct work *work, struct builder *out, struct value value, const struct field *field) {
-    struct builder *plain = builder_create(work);
+static void put_field(struct work *work, struct text_builder *out, struct value value, const struct field *field) {
+    struct text_builder *plain = builder_create(work);
     bool numeric = field->type != 's' && field->type != 'r';
     if (numeric)
         put_number(work, plain, value, field);
@@ -91,7 +92,7 @@ static struct value numbered_value(struct work *work, const struct list *values,
     return values->items[index];
 }
 
-static struct field read_percent_field(struct cursor *cursor) {
+static struct field read_percent_field(struct format_cursor *cursor) {
     struct field field = {.fill = ' ', .precision = -1};
     for (char flag; (flag = take_any(cursor, "-0+ "));) {
         if (flag == '-' || (flag == '0' && !field.align)) field.align = flag == '-' ? '<' : '=';
@@ -107,8 +108,8 @@ static struct field read_percent_field(struct cursor *cursor) {
 
 struct value format_percent(struct work *work, const struct text *format, struct value values) {
     struct list given = values.kind == VALUE_TUPLE ? *values.list : (struct list){&values, 1, 1};
-    struct cursor cursor = {work, format, 0};
-    struct builder *out = builder_create(work);
+    struct format_cursor cursor = {work, format, 0};
+    struct text_builder *out = builder_create(work);
     size_t used = 0;
     while (put_text(work, out, take_until(&cursor, "%")), take_any(&cursor, "%")) {
         if (take_any(&cursor, "%")) {
@@ -131,9 +132,9 @@ struct value format_percent(struct work *work, const struct text *format, struct
 }
 
 /* What follows a field's colon. */
-static struct field read_brace_field(struct cursor *cursor, struct value value) {
+static struct field read_brace_field(struct format_cursor *cursor, struct value value) {
     struct field field = {.fill = ' ', .precision = -1};
-    struct cursor second = {NULL, cursor->text, cursor->at + 1};
+    struct format_cursor second = {NULL, cursor->text, cursor->at + 1};
     if ((field.align = take_any(&second, "<>^")) && isprint((uint8_t)cursor->text->bytes[cursor->at]) &&
         cursor->text->bytes[cursor->at] != '}')
         field.fill = cursor->text->bytes[cursor->at], cursor->at = second.at;
@@ -152,8 +153,8 @@ static struct field read_brace_field(struct cursor *cursor, struct value value) 
 
 struct value format_braces(const struct builtin_call *call) {
     struct work *work = call->work;
-    struct cursor cursor = {work, call->self.text, 0};
-    struct builder *out = builder_create(work);
+    struct format_cursor cursor = {work, call->self.text, 0};
+    struct text_builder *out = builder_create(work);
     size_t used = 0;
     for (char brace; put_text(work, out, take_until(&cursor, "{}")), (brace = take_any(&cursor, "{}"));) {
         if (take_any(&cursor, (char[]){brace, 0})) {
@@ -168,7 +169,7 @@ struct value format_braces(const struct builtin_call *call) {
                                  : numbered_value(work, &call->given.positional, index < 0 ? used++ : (size_t)index);
         struct field field = {.type = 's', .precision = -1};
         if (take_any(&cursor, "!")) {
-            struct builder *plain = builder_create(work);
+            struct text_builder *plain = builder_create(work);
             (take_any(&cursor, "rs") == 'r' ? put_repr : put_value)(work, plain, value);
             value = built_value(work, plain);
         }

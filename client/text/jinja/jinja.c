@@ -9,14 +9,14 @@ enum { MIN_TEXT = 16 << 20, TEXT_PER_BYTE = 8, MIN_MEMORY = 256 << 20, MEMORY_PE
 
 struct jinja_template {
     struct work_block *blocks;
-    const struct node *body;
+    const struct syntax_node *body;
 };
 
 /* `work` is the caller's, so that it keeps its contents through a jump. */
 static struct jinja_template *compile(struct work *work, struct span source) {
     if (setjmp(work->escape)) return NULL;
     if (source.length > MAX_SOURCE) work_fail(work, "the template is larger than 1 MiB");
-    const struct node *body = parse_template(work, lex(work, source));
+    const struct syntax_node *body = parse_template(work, lex(work, source));
     return NEW(work, struct jinja_template, .body = body);
 }
 
@@ -38,11 +38,11 @@ void jinja_free(struct jinja_template *template) {
     if (template) work_free(template->blocks);
 }
 
-struct extent {
+struct value_size {
     size_t values, bytes;
 };
 
-static void measure(struct value value, struct extent *extent) {
+static void measure(struct value value, struct value_size *extent) {
     extent->values++;
     extent->bytes += value.kind == VALUE_STRING ? value.text->length + 4 : 8;
     if (value.kind != VALUE_LIST && value.kind != VALUE_DICT) return;
@@ -50,7 +50,7 @@ static void measure(struct value value, struct extent *extent) {
 }
 
 static void set_limits(struct work *work, struct value variables) {
-    struct extent extent = {0};
+    struct value_size extent = {0};
     measure(variables, &extent);
     size_t steps = MIN_STEPS + STEPS_PER_VALUE * extent.values;
     work->steps = 0;
@@ -64,7 +64,7 @@ static void render(struct work *work, const struct jinja_template *template, str
     struct value variables = value_from_json(work, json);
     if (variables.kind != VALUE_DICT) work_fail(work, "a template's variables must be an object");
     set_limits(work, variables);
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     execute(work, NEW(work, struct scope, .names = *variables.list), template->body, out);
     if (!memory_take(2 * out->length)) work_fail(work, "out of memory");
     *output = (struct jinja_output){calloc(out->length + 1, 1), calloc(out->length + 1, 1), out->length};

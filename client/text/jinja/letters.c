@@ -17,7 +17,7 @@ static bool is_cased(int32_t character) {
 static struct value change_case(const struct builtin_call *call) {
     const struct text *text = call->self.text;
     enum casing casing = call->builtin->variant;
-    struct builder *out = builder_create(call->work);
+    struct text_builder *out = builder_create(call->work);
     bool in_word = false;
     for (size_t at = 0, start = 0; at < text->length; start = at) {
         int32_t character = text_next(text, &at), changed, second = 0;

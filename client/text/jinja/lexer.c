@@ -10,13 +10,13 @@ struct lexer {
     struct work *work;
     const struct text *source; /* a NUL follows it */
     size_t at, counted;        /* work->line is that of byte `counted` */
-    struct token **last;
+    struct lexer_token **last;
 };
 
-static struct token *add_token(struct lexer *lexer, enum token_kind kind, size_t start, size_t end) {
+static struct lexer_token *add_token(struct lexer *lexer, enum token_kind kind, size_t start, size_t end) {
     for (; lexer->counted < start; lexer->counted++) lexer->work->line += lexer->source->bytes[lexer->counted] == '\n';
-    struct token *token = NEW(lexer->work, struct token, .kind = kind, .line = lexer->work->line,
-                              .spelling = text_slice(lexer->work, lexer->source, start, end));
+    struct lexer_token *token = NEW(lexer->work, struct lexer_token, .kind = kind, .line = lexer->work->line,
+                                    .spelling = text_slice(lexer->work, lexer->source, start, end));
     *lexer->last = token;
     lexer->last = &token->next;
     return token;
@@ -87,8 +87,8 @@ static int32_t read_escape(struct lexer *lexer) {
 }
 
 static void read_string(struct lexer *lexer) {
-    struct token *token = add_token(lexer, TOKEN_STRING, lexer->at, lexer->at + 1);
-    struct builder *out = builder_create(lexer->work);
+    struct lexer_token *token = add_token(lexer, TOKEN_STRING, lexer->at, lexer->at + 1);
+    struct text_builder *out = builder_create(lexer->work);
     for (int32_t quote = text_next(lexer->source, &lexer->at);;) {
         if (lexer->at == lexer->source->length) work_fail(lexer->work, "a string has no closing quote");
         int32_t character = text_next(lexer->source, &lexer->at);
@@ -116,7 +116,7 @@ static void read_number(struct lexer *lexer) {
         if ((bytes[end] | 32) == 'e' && isdigit((uint8_t)bytes[end + 1 + sign]))
             end = past_digits(bytes, end + 1 + sign);
     }
-    struct token *token = add_token(lexer, TOKEN_NUMBER, start, end);
+    struct lexer_token *token = add_token(lexer, TOKEN_NUMBER, start, end);
     char *digits = work_allocate(lexer->work, end - start + 1, 1), *rest = digits;
     for (; lexer->at < end; lexer->at++)
         if (bytes[lexer->at] != '_') *rest++ = bytes[lexer->at];
@@ -144,7 +144,7 @@ static int read_token(struct lexer *lexer) {
     bool pair = take(lexer, "//") || take(lexer, "**") || take(lexer, "==") || take(lexer, "!=") || take(lexer, "<=") ||
                 take(lexer, ">=");
     int32_t character = pair ? 0 : text_next(lexer->source, &lexer->at);
-    const struct token *token = add_token(lexer, TOKEN_OPERATOR, start, lexer->at);
+    const struct lexer_token *token = add_token(lexer, TOKEN_OPERATOR, start, lexer->at);
     if (!pair && (!byte || !strchr("+-*/%~[](){}<>=.:|,", byte)))
         work_fail(lexer->work, "\"%.*s\" (U+%04X) has no meaning in a tag", QUOTED(token->spelling), character);
     return strchr("([{", byte) ? 1 : strchr(")]}", byte) ? -1 : 0;
@@ -213,8 +213,8 @@ static const struct text *normalize(struct work *work, struct span source) {
     return text_of(work, (struct span){bytes, length}, true);
 }
 
-const struct token *lex(struct work *work, struct span source) {
-    struct token *first = NULL;
+const struct lexer_token *lex(struct work *work, struct span source) {
+    struct lexer_token *first = NULL;
     work->line = 1;
     struct lexer lexer = {.work = work, .source = normalize(work, source), .last = &first};
     const char *bytes = lexer.source->bytes;
@@ -231,7 +231,7 @@ const struct token *lex(struct work *work, struct span source) {
         else
             read_tag(&lexer, tag, bytes[tag + 1] == '{');
     }
-    struct token *end = add_token(&lexer, TOKEN_END, lexer.source->length, lexer.source->length);
+    struct lexer_token *end = add_token(&lexer, TOKEN_END, lexer.source->length, lexer.source->length);
     end->next = end;
     return first;
 }

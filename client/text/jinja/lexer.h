@@ -16,13 +16,13 @@ enum token_kind {
     TOKEN_NUMBER,
 };
 
-struct token {
+struct lexer_token {
     enum token_kind kind;
     int line;
     const struct text *spelling;
-    struct value value; /* of a string or number */
-    struct token *next; /* the end's is itself */
+    struct value value;       /* of a string or number */
+    struct lexer_token *next; /* the end's is itself */
 };
 
 /* The tokens do not point into `source`. */
-const struct token *lex(struct work *work, struct span source);
+const struct lexer_token *lex(struct work *work, struct span source);

@@ -75,7 +75,7 @@ static struct value items_of(const struct builtin_call *call) {
 
 static struct value join(const struct builtin_call *call) {
     struct list items = value_items(call->work, call->self);
-    struct builder *out = builder_create(call->work);
+    struct text_builder *out = builder_create(call->work);
     for (size_t i = 0; i < items.count; i++) {
         if (i) put_value(call->work, out, call->at[0]);
         put_value(call->work, out, follow(call->work, items.items[i], call->at[1]));

@@ -75,7 +75,7 @@ static void add_all(struct work *work, struct list *list, const struct list *mor
 
 static struct value repeat(struct work *work, struct value part, int64_t times) {
     if (part.kind == VALUE_STRING) {
-        struct builder *out = builder_create(work);
+        struct text_builder *out = builder_create(work);
         while (part.text->length && times-- > 0) put_text(work, out, part.text);
         return built_value(work, out);
     }

@@ -6,17 +6,17 @@
 const char *const operator_spellings[] = {"+",  "-",  "~", "*",  "/", "//", "%",  "**",
                                           "==", "!=", "<", "<=", ">", ">=", "in", "not in"};
 
-struct node *node_create(struct syntax *syntax, enum node_kind kind) {
+struct syntax_node *node_create(struct syntax *syntax, enum node_kind kind) {
     syntax->work->line = syntax->token->line;
-    return NEW(syntax->work, struct node, .kind = kind, .line = syntax->token->line);
+    return NEW(syntax->work, struct syntax_node, .kind = kind, .line = syntax->token->line);
 }
 
-const struct node **node_link(const struct node **end, struct node *node) {
+const struct syntax_node **node_link(const struct syntax_node **end, struct syntax_node *node) {
     *end = node;
     return &node->next;
 }
 
-bool token_is(const struct token *token, const char *word) {
+bool token_is(const struct lexer_token *token, const char *word) {
     return (token->kind == TOKEN_NAME || token->kind == TOKEN_OPERATOR) && text_equals(token->spelling, span_of(word));
 }
 
@@ -27,7 +27,7 @@ bool syntax_take(struct syntax *syntax, const char *word) {
 }
 
 void syntax_unexpected(struct syntax *syntax, const char *expected) {
-    const struct token *token = syntax->token;
+    const struct lexer_token *token = syntax->token;
     syntax->work->line = token->line;
     if (token->kind == TOKEN_PRINT_CLOSE || token->kind == TOKEN_TAG_CLOSE || token->kind == TOKEN_STRING)
         work_fail(syntax->work, "expected %s, and found %s", expected,
@@ -43,20 +43,20 @@ void syntax_expect(struct syntax *syntax, const char *word) {
 }
 
 const struct text *parse_name(struct syntax *syntax) {
-    const struct token *token = syntax->token;
+    const struct lexer_token *token = syntax->token;
     if (token->kind != TOKEN_NAME) syntax_unexpected(syntax, "a name");
     syntax->token = token->next;
     return token->spelling;
 }
 
-static struct node *wrap(struct syntax *syntax, enum node_kind kind, const struct node *subject) {
-    struct node *node = node_create(syntax, kind);
+static struct syntax_node *wrap(struct syntax *syntax, enum node_kind kind, const struct syntax_node *subject) {
+    struct syntax_node *node = node_create(syntax, kind);
     node->subject = subject;
     return node;
 }
 
-static struct node *constant(struct syntax *syntax, struct value value) {
-    struct node *node = node_create(syntax, NODE_CONSTANT);
+static struct syntax_node *constant(struct syntax *syntax, struct value value) {
+    struct syntax_node *node = node_create(syntax, NODE_CONSTANT);
     node->value = value;
     return node;
 }
@@ -69,34 +69,36 @@ static bool has_item(struct syntax *syntax, const char *close, bool first) {
     return !syntax_take(syntax, close);
 }
 
-static struct node *parse_collection(struct syntax *syntax, enum node_kind kind) {
-    struct node *node = node_create(syntax, kind);
-    for (const struct node **end = &node->items; has_item(syntax, kind == NODE_DICT ? "}" : "]", !node->items);) {
+static struct syntax_node *parse_collection(struct syntax *syntax, enum node_kind kind) {
+    struct syntax_node *node = node_create(syntax, kind);
+    for (const struct syntax_node **end = &node->items;
+         has_item(syntax, kind == NODE_DICT ? "}" : "]", !node->items);) {
         end = node_link(end, parse_expression(syntax));
         if (kind == NODE_DICT) syntax_expect(syntax, ":"), end = node_link(end, parse_expression(syntax));
     }
     return node;
 }
 
-static struct node *parse_primary(struct syntax *syntax) {
+static struct syntax_node *parse_primary(struct syntax *syntax) {
     if (syntax_take(syntax, "true") || syntax_take(syntax, "True")) return constant(syntax, boolean_value(true));
     if (syntax_take(syntax, "false") || syntax_take(syntax, "False")) return constant(syntax, boolean_value(false));
     if (syntax_take(syntax, "none") || syntax_take(syntax, "None")) return constant(syntax, NONE);
     if (syntax_take(syntax, "[")) return parse_collection(syntax, NODE_LIST);
     if (syntax_take(syntax, "{")) return parse_collection(syntax, NODE_DICT);
     if (syntax_take(syntax, "(")) {
-        struct node *node = token_is(syntax->token, ")") ? node_create(syntax, NODE_TUPLE) : parse_tuple(syntax, true);
+        struct syntax_node *node =
+            token_is(syntax->token, ")") ? node_create(syntax, NODE_TUPLE) : parse_tuple(syntax, true);
         syntax_expect(syntax, ")");
         return node;
     }
-    const struct token *token = syntax->token;
+    const struct lexer_token *token = syntax->token;
     if (token->kind == TOKEN_NAME) {
-        struct node *node = node_create(syntax, NODE_NAME);
+        struct syntax_node *node = node_create(syntax, NODE_NAME);
         node->name = parse_name(syntax);
         return node;
     }
     if (token->kind != TOKEN_STRING && token->kind != TOKEN_NUMBER) syntax_unexpected(syntax, "a value");
-    struct node *node = constant(syntax, token->value);
+    struct syntax_node *node = constant(syntax, token->value);
     for (token = token->next; node->value.kind == VALUE_STRING && token->kind == TOKEN_STRING; token = token->next)
         node->value.text = text_join(syntax->work, node->value.text, token->value.text);
     /* With no builder behind it, no rendering can add to it. */
@@ -106,9 +108,9 @@ static struct node *parse_primary(struct syntax *syntax) {
 }
 
 /* After the bracket. */
-static struct node *parse_arguments(struct syntax *syntax, struct node *call) {
-    for (const struct node **end = &call->items; has_item(syntax, ")", end == &call->items);) {
-        struct node *argument = NULL;
+static struct syntax_node *parse_arguments(struct syntax *syntax, struct syntax_node *call) {
+    for (const struct syntax_node **end = &call->items; has_item(syntax, ")", end == &call->items);) {
+        struct syntax_node *argument = NULL;
         if (token_is(syntax->token, "*") || token_is(syntax->token, "**")) {
             argument = node_create(syntax, NODE_SPREAD);
             argument->operation = token_is(syntax->token, "*") ? OPERATOR_MULTIPLY : OPERATOR_POWER;
@@ -122,17 +124,17 @@ static struct node *parse_arguments(struct syntax *syntax, struct node *call) {
     return call;
 }
 
-static struct node *parse_bound(struct syntax *syntax) {
+static struct syntax_node *parse_bound(struct syntax *syntax) {
     return token_is(syntax->token, ":") || token_is(syntax->token, "]") ? constant(syntax, NONE)
                                                                         : parse_expression(syntax);
 }
 
-static struct node *parse_subscript(struct syntax *syntax, const struct node *subject) {
-    struct node *node = wrap(syntax, NODE_ITEM, subject);
-    struct node *first = token_is(syntax->token, ":") ? constant(syntax, NONE) : parse_expression(syntax);
+static struct syntax_node *parse_subscript(struct syntax *syntax, const struct syntax_node *subject) {
+    struct syntax_node *node = wrap(syntax, NODE_ITEM, subject);
+    struct syntax_node *first = token_is(syntax->token, ":") ? constant(syntax, NONE) : parse_expression(syntax);
     if (syntax_take(syntax, ":")) {
         node->kind = NODE_SLICE;
-        const struct node **end = node_link(node_link(&node->items, first), parse_bound(syntax));
+        const struct syntax_node **end = node_link(node_link(&node->items, first), parse_bound(syntax));
         node_link(end, syntax_take(syntax, ":") ? parse_bound(syntax) : constant(syntax, NONE));
     } else {
         node->other = first;
@@ -141,7 +143,7 @@ static struct node *parse_subscript(struct syntax *syntax, const struct node *su
     return node;
 }
 
-static struct node *parse_postfix(struct syntax *syntax, struct node *node) {
+static struct syntax_node *parse_postfix(struct syntax *syntax, struct syntax_node *node) {
     for (;;) {
         if (syntax_take(syntax, "[")) {
             node = parse_subscript(syntax, node);
@@ -159,18 +161,18 @@ static struct node *parse_postfix(struct syntax *syntax, struct node *node) {
     }
 }
 
-struct node *parse_filter(struct syntax *syntax, const struct node *subject) {
-    struct node *node = wrap(syntax, NODE_FILTER, subject);
+struct syntax_node *parse_filter(struct syntax *syntax, const struct syntax_node *subject) {
+    struct syntax_node *node = wrap(syntax, NODE_FILTER, subject);
     node->name = parse_name(syntax);
     return syntax_take(syntax, "(") ? parse_arguments(syntax, node) : node;
 }
 
 /* A test's one argument needs no brackets. */
-static struct node *parse_test(struct syntax *syntax, const struct node *subject) {
+static struct syntax_node *parse_test(struct syntax *syntax, const struct syntax_node *subject) {
     bool negated = syntax_take(syntax, "not");
-    struct node *node = wrap(syntax, NODE_TEST, subject);
+    struct syntax_node *node = wrap(syntax, NODE_TEST, subject);
     node->name = parse_name(syntax);
-    const struct token *token = syntax->token;
+    const struct lexer_token *token = syntax->token;
     bool goes_on = token_is(token, "else") || token_is(token, "or") || token_is(token, "and") || token_is(token, "if");
     if (syntax_take(syntax, "("))
         parse_arguments(syntax, node);
@@ -187,11 +189,11 @@ static bool take_operator(struct syntax *syntax, enum operator_kind first, enum 
     return false;
 }
 
-static struct node *parse_signed(struct syntax *syntax) {
+static struct syntax_node *parse_signed(struct syntax *syntax) {
     enum operator_kind sign;
     if (!take_operator(syntax, OPERATOR_ADD, OPERATOR_SUBTRACT, &sign))
         return parse_postfix(syntax, parse_primary(syntax));
-    struct node *node = node_create(syntax, NODE_BINARY);
+    struct syntax_node *node = node_create(syntax, NODE_BINARY);
     node->operation = sign;
     work_enter(syntax->work);
     node->other = parse_signed(syntax);
@@ -199,8 +201,8 @@ static struct node *parse_signed(struct syntax *syntax) {
     return node;
 }
 
-static struct node *parse_filtered(struct syntax *syntax) {
-    for (struct node *node = parse_signed(syntax);;) {
+static struct syntax_node *parse_filtered(struct syntax *syntax) {
+    for (struct syntax_node *node = parse_signed(syntax);;) {
         if (syntax_take(syntax, "|"))
             node = parse_filter(syntax, node);
         else if (syntax_take(syntax, "is"))
@@ -212,11 +214,11 @@ static struct node *parse_filtered(struct syntax *syntax) {
     }
 }
 
-static struct node *parse_arithmetic(struct syntax *syntax, size_t level) {
+static struct syntax_node *parse_arithmetic(struct syntax *syntax, size_t level) {
     static const enum operator_kind starts[] = {OPERATOR_ADD, OPERATOR_JOIN, OPERATOR_MULTIPLY, OPERATOR_POWER,
                                                 OPERATOR_EQUAL};
     if (starts[level] == OPERATOR_EQUAL) return parse_filtered(syntax);
-    struct node *node = parse_arithmetic(syntax, level + 1);
+    struct syntax_node *node = parse_arithmetic(syntax, level + 1);
     for (enum operator_kind found; take_operator(syntax, starts[level], starts[level + 1] - 1, &found);) {
         node = wrap(syntax, NODE_BINARY, node);
         node->operation = found;
@@ -225,9 +227,9 @@ static struct node *parse_arithmetic(struct syntax *syntax, size_t level) {
     return node;
 }
 
-static struct node *parse_comparison(struct syntax *syntax) {
-    struct node *first = parse_arithmetic(syntax, 0), *node = first;
-    const struct node **end = NULL;
+static struct syntax_node *parse_comparison(struct syntax *syntax) {
+    struct syntax_node *first = parse_arithmetic(syntax, 0), *node = first;
+    const struct syntax_node **end = NULL;
     for (enum operator_kind found;;) {
         if (!take_operator(syntax, OPERATOR_EQUAL, OPERATOR_IN, &found)) {
             if (!token_is(syntax->token, "not") || !token_is(syntax->token->next, "in")) return node;
@@ -235,34 +237,34 @@ static struct node *parse_comparison(struct syntax *syntax) {
             found = OPERATOR_NOT_IN;
         }
         if (!end) end = &(node = wrap(syntax, NODE_COMPARE, first))->items;
-        struct node *link = node_create(syntax, NODE_BINARY);
+        struct syntax_node *link = node_create(syntax, NODE_BINARY);
         link->operation = found;
         link->other = parse_arithmetic(syntax, 0);
         end = node_link(end, link);
     }
 }
 
-static struct node *parse_negation(struct syntax *syntax) {
+static struct syntax_node *parse_negation(struct syntax *syntax) {
     if (!syntax_take(syntax, "not")) return parse_comparison(syntax);
     work_enter(syntax->work);
-    struct node *node = wrap(syntax, NODE_NOT, parse_negation(syntax));
+    struct syntax_node *node = wrap(syntax, NODE_NOT, parse_negation(syntax));
     work_leave(syntax->work);
     return node;
 }
 
-static struct node *parse_logic(struct syntax *syntax, enum node_kind kind) {
-    struct node *node = NULL;
+static struct syntax_node *parse_logic(struct syntax *syntax, enum node_kind kind) {
+    struct syntax_node *node = NULL;
     do {
-        struct node *operand = kind == NODE_OR ? parse_logic(syntax, NODE_AND) : parse_negation(syntax);
+        struct syntax_node *operand = kind == NODE_OR ? parse_logic(syntax, NODE_AND) : parse_negation(syntax);
         if (node) (node = wrap(syntax, kind, node))->other = operand;
         if (!node) node = operand;
     } while (syntax_take(syntax, kind == NODE_OR ? "or" : "and"));
     return node;
 }
 
-struct node *parse_expression(struct syntax *syntax) {
+struct syntax_node *parse_expression(struct syntax *syntax) {
     work_enter(syntax->work);
-    struct node *node = parse_logic(syntax, NODE_OR);
+    struct syntax_node *node = parse_logic(syntax, NODE_OR);
     while (syntax_take(syntax, "if")) {
         node = wrap(syntax, NODE_CHOICE, node);
         node->condition = parse_logic(syntax, NODE_OR);
@@ -272,11 +274,11 @@ struct node *parse_expression(struct syntax *syntax) {
     return node;
 }
 
-struct node *parse_tuple(struct syntax *syntax, bool choices) {
-    struct node *first = choices ? parse_expression(syntax) : parse_logic(syntax, NODE_OR);
+struct syntax_node *parse_tuple(struct syntax *syntax, bool choices) {
+    struct syntax_node *first = choices ? parse_expression(syntax) : parse_logic(syntax, NODE_OR);
     if (!token_is(syntax->token, ",")) return first;
-    struct node *tuple = node_create(syntax, NODE_TUPLE);
-    for (const struct node **end = node_link(&tuple->items, first); syntax_take(syntax, ",");) {
+    struct syntax_node *tuple = node_create(syntax, NODE_TUPLE);
+    for (const struct syntax_node **end = node_link(&tuple->items, first); syntax_take(syntax, ",");) {
         enum token_kind next = syntax->token->kind;
         if (next == TOKEN_PRINT_CLOSE || next == TOKEN_TAG_CLOSE || token_is(syntax->token, ")")) break;
         end = node_link(end, choices ? parse_expression(syntax) : parse_logic(syntax, NODE_OR));

@@ -5,7 +5,7 @@
 
 #include "client/text/jinja/value.h"
 
-static void put_integer(struct work *work, struct builder *out, whole integer) {
+static void put_integer(struct work *work, struct text_builder *out, whole integer) {
     char digits[48] = "", *start = digits + sizeof digits - 1;
     if (integer < 0) put_ascii(work, out, "-");
     do *--start = (char)('0' + abs((int)(integer % 10)));
@@ -14,7 +14,7 @@ static void put_integer(struct work *work, struct builder *out, whole integer) {
 }
 
 /* The fewest digits that read back as the same number. */
-static void put_real(struct work *work, struct builder *out, double real) {
+static void put_real(struct work *work, struct text_builder *out, double real) {
     if (!isfinite(real)) return put_ascii(work, out, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
     char text[32];
     int decimals = -1;
@@ -31,7 +31,7 @@ static bool is_printable(int32_t character) {
     return character == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
-static void put_quoted(struct work *work, struct builder *out, const struct text *text) {
+static void put_quoted(struct work *work, struct text_builder *out, const struct text *text) {
     const char *quote = memchr(text->bytes, '\'', text->length) && !memchr(text->bytes, '"', text->length) ? "\"" : "'";
     size_t done = 0;
     work_scan(work, 4 * text->length);
@@ -56,7 +56,7 @@ static void put_quoted(struct work *work, struct builder *out, const struct text
     put_ascii(work, out, quote);
 }
 
-static void put_members(struct work *work, struct builder *out, struct value value) {
+static void put_members(struct work *work, struct text_builder *out, struct value value) {
     bool dict = value.kind >= VALUE_DICT, tuple = value.kind == VALUE_TUPLE;
     work_enter(work);
     put_ascii(work, out, value.kind == VALUE_NAMESPACE ? "<Namespace {" : dict ? "{" : tuple ? "(" : "[");
@@ -69,7 +69,7 @@ static void put_members(struct work *work, struct builder *out, struct value val
     work_leave(work);
 }
 
-void put_repr(struct work *work, struct builder *out, struct value value) {
+void put_repr(struct work *work, struct text_builder *out, struct value value) {
     switch (value.kind) {
     case VALUE_UNDEFINED:
     case VALUE_NONE:
@@ -93,7 +93,7 @@ void put_repr(struct work *work, struct builder *out, struct value value) {
     }
 }
 
-void put_value(struct work *work, struct builder *out, struct value value) {
+void put_value(struct work *work, struct text_builder *out, struct value value) {
     if (value.kind == VALUE_STRING)
         put_text(work, out, value.text);
     else if (value.kind > VALUE_UNDEFINED)
@@ -102,7 +102,7 @@ void put_value(struct work *work, struct builder *out, struct value value) {
 
 const struct text *value_text(struct work *work, struct value value) {
     if (value.kind == VALUE_STRING) return value.text;
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     put_value(work, out, value);
     return builder_text(work, out);
 }
@@ -111,7 +111,7 @@ struct value value_escaped(struct work *work, struct value value) {
     static const char special[] = "&<>'\"", *const names[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
     if (value.markup) return value;
     const struct text *text = value_text(work, value);
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     size_t done = 0;
     work_scan(work, 4 * text->length);
     for (size_t at = 0; at < text->length; at++) {
@@ -125,7 +125,7 @@ struct value value_escaped(struct work *work, struct value value) {
     return (struct value){.kind = VALUE_STRING, .markup = true, .text = builder_text(work, out)};
 }
 
-static void put_json_string(struct work *work, struct builder *out, const struct text *text, bool ascii) {
+static void put_json_string(struct work *work, struct text_builder *out, const struct text *text, bool ascii) {
     static const char special[] = "\"\\\b\f\n\r\t";
     size_t done = 0;
     work_scan(work, text->length);
@@ -147,13 +147,14 @@ static void put_json_string(struct work *work, struct builder *out, const struct
     put_ascii(work, out, "\"");
 }
 
-static void put_line_break(struct work *work, struct builder *out, const struct json_style *style, int level) {
+static void put_line_break(struct work *work, struct text_builder *out, const struct json_style *style, int level) {
     if (!style->indent) return;
     put_ascii(work, out, "\n");
     while (level--) put_text(work, out, style->indent);
 }
 
-static void put_json_key(struct work *work, struct builder *out, struct value key, const struct json_style *style) {
+static void put_json_key(struct work *work, struct text_builder *out, struct value key,
+                         const struct json_style *style) {
     if (key.kind > VALUE_STRING) work_fail(work, "%s cannot be a key in JSON", value_type(key));
     if (key.kind != VALUE_STRING) put_ascii(work, out, "\"");
     put_json(work, out, key, style, 0);
@@ -161,8 +162,8 @@ static void put_json_key(struct work *work, struct builder *out, struct value ke
     put_text(work, out, style->colon);
 }
 
-static void put_json_members(struct work *work, struct builder *out, struct value value, const struct json_style *style,
-                             int level) {
+static void put_json_members(struct work *work, struct text_builder *out, struct value value,
+                             const struct json_style *style, int level) {
     bool dict = value.kind == VALUE_DICT;
     struct list items = dict ? *dict_pairs(work, value.list).list : *value.list;
     if (dict && style->sorted) values_sort(work, items.items, value_items(work, value).items, items.count, false);
@@ -179,7 +180,8 @@ static void put_json_members(struct work *work, struct builder *out, struct valu
     work_leave(work);
 }
 
-void put_json(struct work *work, struct builder *out, struct value value, const struct json_style *style, int level) {
+void put_json(struct work *work, struct text_builder *out, struct value value, const struct json_style *style,
+              int level) {
     need_defined(work, value);
     if (value.kind == VALUE_NONE)
         put_ascii(work, out, "null");
@@ -199,7 +201,7 @@ void put_json(struct work *work, struct builder *out, struct value value, const 
 
 const struct text *value_plain_text(struct work *work, struct value value) {
     if (value.kind == VALUE_STRING) return value.text;
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     struct json_style style = {.comma = literal_value(work, ", ").text, .colon = literal_value(work, ": ").text};
     if (value.kind > VALUE_NONE) put_json(work, out, value, &style, 0);
     return builder_text(work, out);

@@ -9,13 +9,13 @@ struct scope {
 };
 
 struct macro {
-    const struct node *node;
+    const struct syntax_node *node;
     struct scope *scope;
 };
 
 /* A loop's filter is applied only as far as the loop has looked, since its body may change the answer. */
 struct loop {
-    const struct node *node;
+    const struct syntax_node *node;
     struct scope *scope, *filter_scope;
     struct list source, kept;
     size_t filtered; /* how many of `source` have been looked at */
@@ -83,13 +83,14 @@ struct value format_braces(const struct builtin_call *call);
 extern const struct builtin letter_methods[];
 
 /* evaluate.c. `block` is what a filter with no subject takes. */
-struct value evaluate(struct work *work, struct scope *scope, const struct node *node);
-struct value evaluate_filters(struct work *work, struct scope *scope, const struct node *node, struct value block);
-struct value evaluate_call(struct work *work, struct scope *scope, const struct node *node, struct value caller);
+struct value evaluate(struct work *work, struct scope *scope, const struct syntax_node *node);
+struct value evaluate_filters(struct work *work, struct scope *scope, const struct syntax_node *node,
+                              struct value block);
+struct value evaluate_call(struct work *work, struct scope *scope, const struct syntax_node *node, struct value caller);
 
 /* execute.c */
 enum flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE };
-enum flow execute(struct work *work, struct scope *scope, const struct node *chain, struct builder *out);
+enum flow execute(struct work *work, struct scope *scope, const struct syntax_node *chain, struct text_builder *out);
 struct value macro_call(struct work *work, const struct macro *macro, struct arguments given);
 struct value loop_call(struct work *work, const struct loop *outer, struct arguments given);
 bool loop_has(struct work *work, struct loop *loop, size_t index);

@@ -156,7 +156,7 @@ static struct value replace(const struct builtin_call *call) {
     struct work *work = call->work;
     const struct text *text = call->self.text, *old = need_text(work, call->at[0], "what is replaced"),
                       *new = need_text(work, call->at[1], "the replacement");
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     size_t done = 0, from = 0;
     for (int64_t left = limit_of(call, 2); left && from <= text->length; left--) {
         size_t found = text_find(work, text, old, from);
@@ -173,7 +173,7 @@ static struct value replace(const struct builtin_call *call) {
 
 static struct value join(const struct builtin_call *call) {
     struct list items = value_items(call->work, call->at[0]);
-    struct builder *out = builder_create(call->work);
+    struct text_builder *out = builder_create(call->work);
     for (size_t i = 0; i < items.count; i++) {
         if (i) put_text(call->work, out, call->self.text);
         put_text(call->work, out, need_text(call->work, items.items[i], "each item that is joined"));
@@ -193,7 +193,7 @@ static struct value pad(const struct builtin_call *call) {
     if (lack <= 0) return call->self;
     int64_t before = side == LEFT ? 0 : side == (LEFT | RIGHT) ? lack / 2 + (lack & width & 1) : lack;
     size_t sign = !side && text->length && (*text->bytes == '-' || *text->bytes == '+');
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     put_slice(work, out, text, 0, sign);
     for (int64_t i = 0; i < before; i++) put_text(work, out, fill.text);
     put_slice(work, out, text, sign, text->length);

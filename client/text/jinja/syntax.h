@@ -59,37 +59,37 @@ enum operator_kind {
 
 extern const char *const operator_spellings[];
 
-struct node {
+struct syntax_node {
     enum node_kind kind;
     enum operator_kind operation;
     int line;
     struct value value;
     const struct text *name;
-    const struct node *subject, *other, *condition, *target;
-    const struct node *items, *body; /* each a chain, linked by `next` */
-    const struct node *next;
+    const struct syntax_node *subject, *other, *condition, *target;
+    const struct syntax_node *items, *body; /* each a chain, linked by `next` */
+    const struct syntax_node *next;
 };
 
 struct syntax {
     struct work *work;
-    const struct token *token;
+    const struct lexer_token *token;
     bool in_loop;
 };
 
 /* parse_expression.c. A word is a name or an operator. */
-struct node *node_create(struct syntax *syntax, enum node_kind kind);
+struct syntax_node *node_create(struct syntax *syntax, enum node_kind kind);
 /* Puts the node at the end of a chain, and returns the new end. */
-const struct node **node_link(const struct node **end, struct node *node);
-bool token_is(const struct token *token, const char *word);
+const struct syntax_node **node_link(const struct syntax_node **end, struct syntax_node *node);
+bool token_is(const struct lexer_token *token, const char *word);
 bool syntax_take(struct syntax *syntax, const char *word);
 void syntax_expect(struct syntax *syntax, const char *word);
 _Noreturn void syntax_unexpected(struct syntax *syntax, const char *expected);
 const struct text *parse_name(struct syntax *syntax);
-struct node *parse_expression(struct syntax *syntax);
+struct syntax_node *parse_expression(struct syntax *syntax);
 /* One expression, or several with commas as a tuple. Without `choices`, it stops at an `if`. */
-struct node *parse_tuple(struct syntax *syntax, bool choices);
+struct syntax_node *parse_tuple(struct syntax *syntax, bool choices);
 /* One filter, after its bar. */
-struct node *parse_filter(struct syntax *syntax, const struct node *subject);
+struct syntax_node *parse_filter(struct syntax *syntax, const struct syntax_node *subject);
 
 /* parse_statement.c */
-const struct node *parse_template(struct work *work, const struct token *tokens);
+const struct syntax_node *parse_template(struct work *work, const struct lexer_token *tokens);

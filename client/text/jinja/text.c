@@ -18,7 +18,7 @@ const struct text *text_slice(struct work *work, const struct text *text, size_t
 /* A text that ends where its builder does grows in place, so that adding to a string in a loop takes linear time. */
 const struct text *text_join(struct work *work, const struct text *left, const struct text *right) {
     if (!left->length || !right->length) return left->length ? left : right;
-    struct builder *builder = left->source;
+    struct text_builder *builder = left->source;
     if (!builder || left->bytes + left->length != builder->bytes + builder->length)
         put_text(work, builder = builder_create(work), left);
     size_t start = builder->length - left->length;
@@ -76,11 +76,11 @@ bool is_python_space(int32_t character) {
     return character == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
-struct builder *builder_create(struct work *work) {
-    return work_allocate(work, 1, sizeof(struct builder));
+struct text_builder *builder_create(struct work *work) {
+    return work_allocate(work, 1, sizeof(struct text_builder));
 }
 
-static void make_room(struct work *work, struct builder *builder, size_t more) {
+static void make_room(struct work *work, struct text_builder *builder, size_t more) {
     size_t need = builder->length + more;
     if (need > work->most_text)
         work_fail(work, "the template makes a text of more than %zu MiB", work->most_text >> 20);
@@ -90,10 +90,10 @@ static void make_room(struct work *work, struct builder *builder, size_t more) {
         memcpy(bytes, builder->bytes, builder->length);
         memcpy(bytes + room, builder->trust, builder->length);
     }
-    *builder = (struct builder){bytes, (uint8_t *)bytes + room, builder->length, room};
+    *builder = (struct text_builder){bytes, (uint8_t *)bytes + room, builder->length, room};
 }
 
-void put_slice(struct work *work, struct builder *builder, const struct text *text, size_t start, size_t end) {
+void put_slice(struct work *work, struct text_builder *builder, const struct text *text, size_t start, size_t end) {
     size_t length = end - start;
     work_spend(work, 1 + length / 256);
     if (!length) return;
@@ -106,21 +106,21 @@ void put_slice(struct work *work, struct builder *builder, const struct text *te
     builder->length += length;
 }
 
-void put_text(struct work *work, struct builder *builder, const struct text *text) {
+void put_text(struct work *work, struct text_builder *builder, const struct text *text) {
     put_slice(work, builder, text, 0, text->length);
 }
 
-void put_character(struct work *work, struct builder *builder, int32_t character, bool trusted) {
+void put_character(struct work *work, struct text_builder *builder, int32_t character, bool trusted) {
     uint8_t bytes[4];
     size_t length = (size_t)utf8proc_encode_char(character, bytes);
     put_text(work, builder, &(struct text){.bytes = (char *)bytes, .length = length, .trusted = trusted});
 }
 
-void put_ascii(struct work *work, struct builder *builder, const char *ascii) {
+void put_ascii(struct work *work, struct text_builder *builder, const char *ascii) {
     put_text(work, builder, &(struct text){.bytes = ascii, .length = strlen(ascii)});
 }
 
-void put_format(struct work *work, struct builder *builder, const char *format, ...) {
+void put_format(struct work *work, struct text_builder *builder, const char *format, ...) {
     char ascii[512]; /* the largest double with 100 decimals */
     va_list arguments;
     va_start(arguments, format);
@@ -129,7 +129,7 @@ void put_format(struct work *work, struct builder *builder, const char *format, 
     put_ascii(work, builder, ascii);
 }
 
-const struct text *builder_text(struct work *work, struct builder *builder) {
+const struct text *builder_text(struct work *work, struct text_builder *builder) {
     if (!builder->length) return text_of(work, span_of(""), false);
     return NEW(work, struct text, builder->bytes, builder->length, builder->trust, false, builder);
 }

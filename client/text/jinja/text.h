@@ -4,7 +4,7 @@
 #include "client/text/jinja/work.h"
 
 /* Starts out zero. What has been put stays where it is, so texts may point into it. */
-struct builder {
+struct text_builder {
     char *bytes;
     uint8_t *trust;
     size_t length, room;
@@ -16,7 +16,7 @@ struct text {
     size_t length;
     const uint8_t *trust; /* [length], or NULL if `trusted` holds for all */
     bool trusted;
-    struct builder *source; /* NULL, or where it was built */
+    struct text_builder *source; /* NULL, or where it was built */
 };
 
 /* For "%.*s" in a message. */
@@ -55,12 +55,12 @@ size_t text_find_last(struct work *work, const struct text *text, const struct t
 /* As Python's str.isspace. */
 bool is_python_space(int32_t character);
 
-struct builder *builder_create(struct work *work);
-void put_slice(struct work *work, struct builder *builder, const struct text *text, size_t start, size_t end);
-void put_text(struct work *work, struct builder *builder, const struct text *text);
-void put_character(struct work *work, struct builder *builder, int32_t character, bool trusted);
+struct text_builder *builder_create(struct work *work);
+void put_slice(struct work *work, struct text_builder *builder, const struct text *text, size_t start, size_t end);
+void put_text(struct work *work, struct text_builder *builder, const struct text *text);
+void put_character(struct work *work, struct text_builder *builder, int32_t character, bool trusted);
 /* These two put ASCII that is not trusted. */
-void put_ascii(struct work *work, struct builder *builder, const char *ascii);
-void put_format(struct work *work, struct builder *builder, const char *format, ...)
+void put_ascii(struct work *work, struct text_builder *builder, const char *ascii);
+void put_format(struct work *work, struct text_builder *builder, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-const struct text *builder_text(struct work *work, struct builder *builder);
+const struct text *builder_text(struct work *work, struct text_builder *builder);

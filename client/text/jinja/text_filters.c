@@ -44,7 +44,7 @@ static struct value replace(const struct builtin_call *call) {
 static struct value title(const struct builtin_call *call) {
     struct work *work = call->work;
     const struct text *text = value_text(work, call->self);
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     for (size_t start = 0, end; start < text->length; start = end) {
         size_t second = start + character_length(text->bytes[start]);
         for (end = start; end < text->length;) {
@@ -66,7 +66,7 @@ static struct value indent(const struct builtin_call *call) {
     const struct text *text =
         text_join(work, need_text(work, call->self, "what is indented"), literal_value(work, "\n").text);
     struct list lines = *string_method(work, "splitlines", string_value(text), ABSENT, ABSENT).list;
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     for (size_t i = 0; i < lines.count; i++) {
         if (i) put_ascii(work, out, "\n");
         if (i ? value_true(call->at[2]) || value_true(lines.items[i]) : value_true(call->at[1]))

@@ -60,7 +60,7 @@ static inline struct value real_value(double real) {
 static inline struct value string_value(const struct text *text) {
     return (struct value){.kind = VALUE_STRING, .text = text};
 }
-static inline struct value built_value(struct work *work, struct builder *builder) {
+static inline struct value built_value(struct work *work, struct text_builder *builder) {
     return string_value(builder_text(work, builder));
 }
 static inline struct value literal_value(struct work *work, const char *ascii) {
@@ -117,8 +117,8 @@ struct value value_from_json(struct work *work, struct json_object *json);
 
 /* print.c: Python's str, repr and json.dumps, and HTML's escapes. */
 const struct text *value_text(struct work *work, struct value value);
-void put_value(struct work *work, struct builder *out, struct value value);
-void put_repr(struct work *work, struct builder *out, struct value value);
+void put_value(struct work *work, struct text_builder *out, struct value value);
+void put_repr(struct work *work, struct text_builder *out, struct value value);
 struct value value_escaped(struct work *work, struct value value);
 
 struct json_style {
@@ -126,7 +126,8 @@ struct json_style {
     const struct text *comma, *colon;
     bool ascii, sorted;
 };
-void put_json(struct work *work, struct builder *out, struct value value, const struct json_style *style, int level);
+void put_json(struct work *work, struct text_builder *out, struct value value, const struct json_style *style,
+              int level);
 
 /* A string as it is, nothing for none or undefined, and any other value as JSON. */
 const struct text *value_plain_text(struct work *work, struct value value);

@@ -109,7 +109,7 @@ static struct value to_json(const struct builtin_call *call) {
         style.comma = need_text(work, pair.items[0], "a separator");
         style.colon = need_text(work, pair.items[1], "a separator");
     }
-    struct builder *out = builder_create(work);
+    struct text_builder *out = builder_create(work);
     put_json(work, out, call->self, &style, 0);
     return built_value(work, out);
 }
@@ -117,7 +117,7 @@ static struct value to_json(const struct builtin_call *call) {
 /* Gives each string a copy of its bytes. */
 static void own_strings(struct work *work, struct value *value) {
     if (value->kind == VALUE_STRING) {
-        struct builder *copy = builder_create(work);
+        struct text_builder *copy = builder_create(work);
         put_text(work, copy, value->text);
         *value = built_value(work, copy);
     }

@@ -34,7 +34,7 @@ struct queue {
     _Alignas(128) atomic_llong unfinished; /* tasks */
 };
 
-enum job_kind { FOR_SHARDS, FOR_ANYONE };
+enum work_kind { FOR_SHARDS, FOR_ANYONE };
 
 struct team {
     struct queue queues[2]; /* by kind, since a late worker cannot know which kind of job has begun */
@@ -148,7 +148,7 @@ static void announce(struct pool *pool) {
     if (atomic_load(&pool->sleepers)) futex_wake(&pool->generation);
 }
 
-static void publish(struct team *team, enum job_kind kind, int64_t units, int64_t most) {
+static void publish(struct team *team, enum work_kind kind, int64_t units, int64_t most) {
     struct queue *queue = &team->queues[kind];
     queue->first = units * team->before[kind] / team->among[kind];
     queue->units = units * (team->before[kind] + queue->workers) / team->among[kind] - queue->first;
@@ -170,7 +170,7 @@ static void await(const struct pool *pool, struct queue *queue) {
     }
 }
 
-static void run(struct pool *pool, enum job_kind kind, const int64_t *units, int64_t most, task_function function,
+static void run(struct pool *pool, enum work_kind kind, const int64_t *units, int64_t most, task_function function,
                 void *context) {
     pool->function = function;
     pool->context = context;

@@ -6,13 +6,13 @@
 
 #include "daemon/backend/cuda/cuda.h"
 
-struct packing {
+struct step_packer {
     char *pinned;
     const char *on_gpu;
     int64_t used;
 };
 
-static const void *pack(struct packing *packing, const void *words, int64_t count, int64_t room) {
+static const void *pack(struct step_packer *packing, const void *words, int64_t count, int64_t room) {
     const void *on_gpu = packing->on_gpu + packing->used;
     memcpy(packing->pinned + packing->used, words, 4 * count);
     packing->used += 4 * room;
@@ -21,7 +21,7 @@ static const void *pack(struct packing *packing, const void *words, int64_t coun
 
 /* Returns its bytes. */
 static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_graph) {
-    struct packing p = {cuda->pinned_step, cuda->scratch.step, 0};
+    struct step_packer p = {cuda->pinned_step, cuda->scratch.step, 0};
     int64_t tokens = step->tokens, cos_sin = tokens * description_cos_sin_floats(cuda->d);
     int64_t pages =
         for_graph ? step->sequences * ceil_div(cuda->plan->capacity.context, PAGE_TOKENS) : step->page_count;

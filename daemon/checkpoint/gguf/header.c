@@ -14,7 +14,7 @@
 enum { READ_AHEAD_BYTES = 256 << 10, DEFAULT_ALIGNMENT = 32, LIMIT_ARRAY_DEPTH = 8 };
 
 /* A header does not give its own length, so `bytes` has room for the longest, and is filled as the parser advances. */
-struct cursor {
+struct header_cursor {
     const struct checkpoint_file *file;
     int descriptor;
     uint8_t *bytes;
@@ -23,17 +23,17 @@ struct cursor {
     struct error *error;
 };
 
-static bool damaged(const struct cursor *c, const char *what) {
+static bool damaged(const struct header_cursor *c, const char *what) {
     return fail(c->error, "%s is damaged near byte %" PRId64 ": %s; download it again", c->file->path, c->at, what);
 }
 
-static bool within_limit(const struct cursor *c, uint64_t count, int64_t limit, const char *what) {
+static bool within_limit(const struct header_cursor *c, uint64_t count, int64_t limit, const char *what) {
     if (count <= (uint64_t)limit) return true;
     return fail(c->error, "%s declares %" PRIu64 " %s, over the limit of %" PRId64, c->file->path, count, what, limit);
 }
 
 /* The next `size` bytes; NULL on failure. */
-static const uint8_t *take(struct cursor *c, uint64_t size) {
+static const uint8_t *take(struct header_cursor *c, uint64_t size) {
     if (size > (uint64_t)(c->room - c->at)) {
         if (c->room < c->file->size)
             error_set(c->error, "the header of %s is over the limit of %s", c->file->path, size_format(c->room).text);
@@ -54,21 +54,21 @@ static const uint8_t *take(struct cursor *c, uint64_t size) {
     return c->bytes + start;
 }
 
-static bool take_unsigned(struct cursor *c, int size, uint64_t *value) {
+static bool take_unsigned(struct header_cursor *c, int size, uint64_t *value) {
     const uint8_t *bytes = take(c, size);
     *value = 0;
     if (bytes) memcpy(value, bytes, size);
     return bytes != NULL;
 }
 
-static bool take_text(struct cursor *c, struct metadata_text *text) {
+static bool take_text(struct header_cursor *c, struct metadata_text *text) {
     uint64_t length;
     if (!take_unsigned(c, 8, &length)) return false;
     *text = (struct metadata_text){(const char *)take(c, length), (int64_t)length};
     return text->bytes != NULL;
 }
 
-static bool take_type(struct cursor *c, enum metadata_type *type) {
+static bool take_type(struct header_cursor *c, enum metadata_type *type) {
     uint64_t id;
     if (!take_unsigned(c, 4, &id)) return false;
     if (id >= METADATA_TYPE_COUNT) return damaged(c, "a value has an unknown type");
@@ -76,9 +76,9 @@ static bool take_type(struct cursor *c, enum metadata_type *type) {
     return true;
 }
 
-static bool take_array(struct cursor *c, struct metadata_value *value, int depth);
+static bool take_array(struct header_cursor *c, struct metadata_value *value, int depth);
 
-static bool take_elements(struct cursor *c, struct metadata_value *value, int depth) {
+static bool take_elements(struct header_cursor *c, struct metadata_value *value, int depth) {
     if (metadata_type_bytes(value->type)) {
         value->data = take(c, value->count * metadata_type_bytes(value->type));
         return value->data != NULL;
@@ -100,7 +100,7 @@ static bool take_elements(struct cursor *c, struct metadata_value *value, int de
     return ok;
 }
 
-static bool take_array(struct cursor *c, struct metadata_value *value, int depth) {
+static bool take_array(struct header_cursor *c, struct metadata_value *value, int depth) {
     uint64_t count;
     if (!within_limit(c, depth, LIMIT_ARRAY_DEPTH, "nested arrays") || !take_type(c, &value->type) ||
         !take_unsigned(c, 8, &count) || !within_limit(c, count, LIMIT_HEADER_BYTES, "elements in one array"))
@@ -110,7 +110,7 @@ static bool take_array(struct cursor *c, struct metadata_value *value, int depth
     return take_elements(c, value, depth);
 }
 
-static bool take_metadata(struct cursor *c, int64_t count, struct metadata *metadata) {
+static bool take_metadata(struct header_cursor *c, int64_t count, struct metadata *metadata) {
     metadata->values = calloc(count + 1, sizeof *metadata->values);
     if (!metadata->values) return fail_memory(c->error);
     while (metadata->count < count) {
@@ -131,7 +131,7 @@ static bool take_metadata(struct cursor *c, int64_t count, struct metadata *meta
 }
 
 /* Leaves its offset counted from the start of the data. */
-static bool take_tensor(struct cursor *c, struct checkpoint *checkpoint, int file) {
+static bool take_tensor(struct header_cursor *c, struct checkpoint *checkpoint, int file) {
     struct metadata_text name;
     uint64_t dimensions, id, offset;
     if (!take_text(c, &name) || !take_unsigned(c, 4, &dimensions) ||
@@ -154,7 +154,7 @@ static bool take_tensor(struct cursor *c, struct checkpoint *checkpoint, int fil
     return index_add_tensor(checkpoint, &tensor, name, c->error);
 }
 
-static bool take_tensors(struct cursor *c, int64_t count, const struct metadata *metadata,
+static bool take_tensors(struct header_cursor *c, int64_t count, const struct metadata *metadata,
                          struct checkpoint *checkpoint, int file) {
     int64_t first = checkpoint->tensor_count, alignment = DEFAULT_ALIGNMENT, end = 0;
     for (int64_t i = 0; i < count; i++)
@@ -170,7 +170,7 @@ static bool take_tensors(struct cursor *c, int64_t count, const struct metadata 
     return index_check_length(c->file, end, c->error);
 }
 
-static bool take_signature(struct cursor *c) {
+static bool take_signature(struct header_cursor *c) {
     const char *path = c->file->path;
     const uint8_t *magic = take(c, min64(4, c->room));
     if (!magic) return false;
@@ -187,7 +187,7 @@ static bool take_signature(struct cursor *c) {
 
 bool gguf_read_header(struct checkpoint *checkpoint, int file, enum checkpoint_scope scope, struct metadata *metadata,
                       struct error *error) {
-    struct cursor c = {.file = &checkpoint->files[file], .error = error};
+    struct header_cursor c = {.file = &checkpoint->files[file], .error = error};
     c.descriptor = file_open_weights(&checkpoint->files[file], error);
     if (c.descriptor < 0) return false;
     c.room = min64(c.file->size, LIMIT_HEADER_BYTES);

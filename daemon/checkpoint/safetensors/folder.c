@@ -21,7 +21,7 @@
 
 #define SHARD_INDEX "model.safetensors.index.json"
 
-struct listing {
+struct folder_entries {
     const char *folder;
     int count;
     struct dirent **entries; /* sorted */
@@ -33,7 +33,7 @@ static bool matches(const char *pattern, const char *name) {
 }
 
 /* The first name that matches, or NULL. */
-static const char *listed(const struct listing *listing, const char *pattern) {
+static const char *listed(const struct folder_entries *listing, const char *pattern) {
     for (int i = 0; i < listing->count; i++)
         if (matches(pattern, listing->entries[i]->d_name)) return listing->entries[i]->d_name;
     return NULL;
@@ -69,7 +69,7 @@ static bool same_split(const char *a, const char *b) {
 }
 
 /* *name is a file of the folder's one GGUF model, or NULL if there is none. */
-static bool find_gguf(const struct listing *listing, const char **name, struct error *error) {
+static bool find_gguf(const struct folder_entries *listing, const char **name, struct error *error) {
     *name = NULL;
     for (int i = 0; i < listing->count; i++) {
         const char *other = listing->entries[i]->d_name;
@@ -103,7 +103,7 @@ static bool exists(const char *folder, const char *name) {
 }
 
 /* Repositories often leave out the shards of their layers for multi-token prediction. */
-static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, struct json_object *seen,
+static bool add_mapped_shards(struct checkpoint *checkpoint, struct json_walk *walk, struct json_object *seen,
                               struct error *error) {
     struct metadata_text tensor, file;
     bool has_next_layer = false, has_projection = false;
@@ -132,7 +132,7 @@ static bool add_mapped_shards(struct checkpoint *checkpoint, struct walk *walk, 
                 checkpoint->folder);
 }
 
-static bool add_indexed_shards(struct checkpoint *checkpoint, struct walk *walk, struct error *error) {
+static bool add_indexed_shards(struct checkpoint *checkpoint, struct json_walk *walk, struct error *error) {
     struct json_object *seen = json_object_new_object();
     char *path = path_join(checkpoint->folder, SHARD_INDEX);
     struct metadata_text key;
@@ -152,11 +152,11 @@ static bool add_indexed_shards(struct checkpoint *checkpoint, struct walk *walk,
 }
 
 /* In transformers' order of preference. Without an index, the shards' names say how many there are. */
-static bool add_shards(struct checkpoint *checkpoint, const struct listing *listing, struct error *error) {
+static bool add_shards(struct checkpoint *checkpoint, const struct folder_entries *listing, struct error *error) {
     const char *folder = listing->folder, *name = listed(listing, "model.safetensors");
     if (name) return index_add_file(checkpoint, path_join(folder, name), error);
 
-    struct walk index = {0};
+    struct json_walk index = {0};
     if (!file_read_text(folder, SHARD_INDEX, &index.text, &index.length, error)) return false;
     if (index.text) {
         bool ok = add_indexed_shards(checkpoint, &index, error);
@@ -189,7 +189,7 @@ static bool has_file(const struct checkpoint *checkpoint, const char *name) {
 }
 
 /* Some repositories add their layer for multi-token prediction in a file that nothing lists. Other files are named. */
-static bool add_unlisted(struct checkpoint *checkpoint, const struct listing *listing, struct unused *unused,
+static bool add_unlisted(struct checkpoint *checkpoint, const struct folder_entries *listing, struct unused *unused,
                          struct error *error) {
     bool wants_drafts = scope_has_mtp(checkpoint->scope);
     for (int i = 0; i < listing->count; i++) {
@@ -203,8 +203,8 @@ static bool add_unlisted(struct checkpoint *checkpoint, const struct listing *li
     return true;
 }
 
-static bool open_hugging_face(struct checkpoint *checkpoint, const struct listing *listing, struct faults *faults,
-                              struct error *error) {
+static bool open_hugging_face(struct checkpoint *checkpoint, const struct folder_entries *listing,
+                              struct faults *faults, struct error *error) {
     if (!file_read_json(listing->folder, "config.json", &checkpoint->config, error))
         faults_add(faults, "%s", error->message);
     else if (!checkpoint->config)
@@ -224,7 +224,7 @@ static bool open_hugging_face(struct checkpoint *checkpoint, const struct listin
     return true;
 }
 
-static bool refuse_empty(const struct listing *listing, struct error *error) {
+static bool refuse_empty(const struct folder_entries *listing, struct error *error) {
     const char *folder = listing->folder, *pickle = listed(listing, "pytorch_model*.bin");
     if (pickle)
         return fail(error, "%s has its weights as PyTorch pickles (%s); use a safetensors or GGUF version of the model",
@@ -237,8 +237,8 @@ static bool refuse_empty(const struct listing *listing, struct error *error) {
     return fail(error, "%s holds no model: there is no .gguf or .safetensors file directly in it", folder);
 }
 
-static bool open_listed(struct checkpoint *checkpoint, const struct listing *listing, enum checkpoint_scope scope,
-                        struct faults *faults, struct error *error) {
+static bool open_listed(struct checkpoint *checkpoint, const struct folder_entries *listing,
+                        enum checkpoint_scope scope, struct faults *faults, struct error *error) {
     if (scope != CHECKPOINT_VOCABULARY && listed(listing, "_layer_[0-9]*"))
         return refuse_kt_kernel(listing->folder, error);
     if (!listed(listing, "*.safetensors")) {
@@ -263,7 +263,7 @@ static bool open_listed(struct checkpoint *checkpoint, const struct listing *lis
 
 bool folder_open(struct checkpoint *checkpoint, const char *folder, enum checkpoint_scope scope, struct faults *faults,
                  struct error *error) {
-    struct listing listing = {.folder = folder};
+    struct folder_entries listing = {.folder = folder};
     listing.count = scandir(folder, &listing.entries, NULL, alphasort);
     if (listing.count < 0) return fail(error, "cannot list %s: %s", folder, strerror(errno));
     bool ok = open_listed(checkpoint, &listing, scope, faults, error);

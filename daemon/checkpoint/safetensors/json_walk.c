@@ -11,23 +11,23 @@
 
 enum { LIMIT_OTHER_BYTES = 1 << 20, SIZE_DIGITS = 18 };
 
-static char next(struct walk *walk) {
+static char next(struct json_walk *walk) {
     while (isspace((uint8_t)walk->text[walk->at])) walk->at++;
     return walk->failed ? '\0' : walk->text[walk->at];
 }
 
-static bool take(struct walk *walk, char mark) {
+static bool take(struct json_walk *walk, char mark) {
     bool found = next(walk) == mark;
     walk->at += found;
     return found;
 }
 
-static bool expect(struct walk *walk, char mark) {
+static bool expect(struct json_walk *walk, char mark) {
     walk->failed = !take(walk, mark);
     return !walk->failed;
 }
 
-static struct json_object *parse_value(struct walk *walk) {
+static struct json_object *parse_value(struct json_walk *walk) {
     struct json_tokener *tokener = walk->failed ? NULL : json_tokener_new_ex(LIMIT_JSON_DEPTH);
     walk->failed = !tokener;
     if (!tokener) return NULL;
@@ -39,31 +39,31 @@ static struct json_object *parse_value(struct walk *walk) {
     return value;
 }
 
-void walk_skip(struct walk *walk) {
+void walk_skip(struct json_walk *walk) {
     json_object_put(parse_value(walk));
 }
 
-bool walk_enter(struct walk *walk, char bracket) {
+bool walk_enter(struct json_walk *walk, char bracket) {
     return walk->opened = take(walk, bracket);
 }
 
-static bool advance(struct walk *walk, char closing) {
+static bool advance(struct json_walk *walk, char closing) {
     bool first = walk->opened;
     walk->opened = false;
     return !walk->failed && !take(walk, closing) && (first || expect(walk, ','));
 }
 
-bool walk_item(struct walk *walk) {
+bool walk_item(struct json_walk *walk) {
     return advance(walk, ']');
 }
 
-bool walk_member(struct walk *walk, struct metadata_text *key) {
+bool walk_member(struct json_walk *walk, struct metadata_text *key) {
     if (!advance(walk, '}')) return false;
     walk->failed = !walk_string(walk, key);
     return expect(walk, ':');
 }
 
-bool walk_string(struct walk *walk, struct metadata_text *string) {
+bool walk_string(struct json_walk *walk, struct metadata_text *string) {
     if (next(walk) != '"') {
         walk_skip(walk);
         return false;
@@ -82,7 +82,7 @@ bool walk_string(struct walk *walk, struct metadata_text *string) {
     return !walk->failed;
 }
 
-bool walk_size(struct walk *walk, int64_t *size) {
+bool walk_size(struct json_walk *walk, int64_t *size) {
     const char *digits = next(walk) ? walk->text + walk->at : "";
     int count = 0;
     for (*size = 0; count < SIZE_DIGITS && isdigit((uint8_t)digits[count]); count++)
@@ -95,7 +95,7 @@ bool walk_size(struct walk *walk, int64_t *size) {
     return plain;
 }
 
-bool walk_end(struct walk *walk, const char *what, struct error *error) {
+bool walk_end(struct json_walk *walk, const char *what, struct error *error) {
     next(walk);
     if (!walk->failed && walk->at == walk->length) return true;
     int64_t line = 1;

@@ -15,7 +15,7 @@
 
 enum { LENGTH_BYTES = 8 };
 
-static const struct dtype {
+static const struct safetensors_dtype {
     const char *name;
     uint32_t type;
     int bytes;
@@ -38,14 +38,14 @@ static const struct dtype {
     {"U64", TENSOR_TYPE_OTHER, 8},
 };
 
-static const struct dtype *find_dtype(const char *name) {
+static const struct safetensors_dtype *find_dtype(const char *name) {
     for (size_t i = 0; i < sizeof dtypes / sizeof *dtypes; i++)
         if (strcmp(dtypes[i].name, name) == 0) return &dtypes[i];
     return NULL;
 }
 
 /* The length of a list of at most `most` sizes; -1 if it is anything else. */
-static int read_sizes(struct walk *walk, int64_t *sizes, int most) {
+static int read_sizes(struct json_walk *walk, int64_t *sizes, int most) {
     if (!walk_enter(walk, '[')) return -1;
     int count = 0;
     for (; walk_item(walk); count++)
@@ -54,7 +54,7 @@ static int read_sizes(struct walk *walk, int64_t *sizes, int most) {
 }
 
 /* False as soon as a part is not as it should be. */
-static bool read_parts(struct walk *walk, struct metadata_text *type, int64_t *range, struct tensor *tensor) {
+static bool read_parts(struct json_walk *walk, struct metadata_text *type, int64_t *range, struct tensor *tensor) {
     struct metadata_text key;
     bool sound = walk_enter(walk, '{');
     while (sound && walk_member(walk, &key)) {
@@ -71,7 +71,7 @@ static bool read_parts(struct walk *walk, struct metadata_text *type, int64_t *r
 }
 
 /* Leaves its offset counted from the start of the data. */
-static bool read_entry(const char *path, struct metadata_text name, struct walk *walk, struct tensor *tensor,
+static bool read_entry(const char *path, struct metadata_text name, struct json_walk *walk, struct tensor *tensor,
                        struct error *error) {
     struct metadata_text type = {0};
     int64_t range[2] = {-1, -1};
@@ -80,7 +80,7 @@ static bool read_entry(const char *path, struct metadata_text name, struct walk 
                     "%s is damaged: the tensor \"%s\" needs a dtype, data_offsets and a shape of at most %d sizes; "
                     "download it again",
                     path, excerpt_of(name.bytes, name.length).text, LIMIT_DIMENSIONS);
-    const struct dtype *dtype = find_dtype(type.bytes);
+    const struct safetensors_dtype *dtype = find_dtype(type.bytes);
     if (!dtype)
         return fail(error, "%s: the tensor \"%s\" has the unknown type \"%s\"; use a BF16 or GGUF version of the model",
                     path, excerpt_of(name.bytes, name.length).text, excerpt_of(type.bytes, type.length).text);
@@ -94,7 +94,7 @@ static bool read_entry(const char *path, struct metadata_text name, struct walk 
     return true;
 }
 
-static bool add_entries(struct checkpoint *checkpoint, int file, struct walk *walk, struct error *error) {
+static bool add_entries(struct checkpoint *checkpoint, int file, struct json_walk *walk, struct error *error) {
     int64_t end = 0;
     struct metadata_text name;
     for (walk_enter(walk, '{'); walk_member(walk, &name);) {
@@ -132,7 +132,7 @@ bool safetensors_read_header(struct checkpoint *checkpoint, int file, struct err
     struct checkpoint_file *opened = &checkpoint->files[file];
     int descriptor = file_open_weights(opened, error);
     if (descriptor < 0) return false;
-    struct walk walk = {0};
+    struct json_walk walk = {0};
     bool ok = read_length(descriptor, opened, &walk.length, error) &&
               ((walk.text = calloc(walk.length + 1, 1)) || fail_memory(error)) &&
               file_read_at(descriptor, opened->path, LENGTH_BYTES, walk.text, walk.length, error) &&

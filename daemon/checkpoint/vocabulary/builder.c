@@ -12,15 +12,15 @@ struct builder_block {
     max_align_t bytes[];
 };
 
-void builder_init(struct builder *builder, struct error *error) {
-    *builder = (struct builder){.message = KMOE__TOKENIZER__INIT, .error = error};
+void builder_init(struct vocabulary_builder *builder, struct error *error) {
+    *builder = (struct vocabulary_builder){.message = KMOE__TOKENIZER__INIT, .error = error};
     builder->message.unknown_id = -1;
     builder->message.normalizers = builder->normalizers;
     builder->message.pre_tokenizers = builder->pre_tokenizers;
     builder->message.chat_templates = builder->templates;
 }
 
-void builder_free(struct builder *builder) {
+void builder_free(struct vocabulary_builder *builder) {
     if (builder->index) lh_table_free(builder->index);
     for (struct builder_block *block = builder->blocks, *next; block; block = next) {
         next = block->next;
@@ -28,7 +28,7 @@ void builder_free(struct builder *builder) {
     }
 }
 
-void *builder_allocate(struct builder *builder, size_t count, size_t size) {
+void *builder_allocate(struct vocabulary_builder *builder, size_t count, size_t size) {
     struct builder_block *block = calloc(1, sizeof *block + count * size);
     if (!block) {
         error_set(builder->error, "out of memory");
@@ -39,7 +39,7 @@ void *builder_allocate(struct builder *builder, size_t count, size_t size) {
     return block->bytes;
 }
 
-char *builder_keep(struct builder *builder, struct metadata_text text) {
+char *builder_keep(struct vocabulary_builder *builder, struct metadata_text text) {
     char *copy = builder_allocate(builder, (size_t)text.length + 1, 1);
     if (copy && text.length) memcpy(copy, text.bytes, (size_t)text.length);
     return copy;
@@ -55,7 +55,7 @@ static int spelling_equal(const void *first, const void *second) {
     return a->length == b->length && !memcmp(a->bytes, b->bytes, (size_t)a->length);
 }
 
-bool builder_reserve(struct builder *builder, int64_t token_count, int64_t merge_count) {
+bool builder_reserve(struct vocabulary_builder *builder, int64_t token_count, int64_t merge_count) {
     if (token_count < 1 || token_count > LIMIT_TOKENS)
         return fail(builder->error, "the tokenizer has %lld ids, and kmoe takes 1 to %d", (long long)token_count,
                     LIMIT_TOKENS);
@@ -69,13 +69,14 @@ bool builder_reserve(struct builder *builder, int64_t token_count, int64_t merge
     return true;
 }
 
-int builder_find(const struct builder *builder, struct metadata_text spelling) {
+int builder_find(const struct vocabulary_builder *builder, struct metadata_text spelling) {
     void *token;
     if (!lh_table_lookup_ex(builder->index, &spelling, &token)) return -1;
     return (int)((struct builder_token *)token - builder->tokens);
 }
 
-bool builder_set_token(struct builder *builder, int id, struct metadata_text spelling, Kmoe__TokenKind kind) {
+bool builder_set_token(struct vocabulary_builder *builder, int id, struct metadata_text spelling,
+                       Kmoe__TokenKind kind) {
     struct builder_token *token = &builder->tokens[id];
     if (builder_find(builder, token->spelling) == id) lh_table_delete(builder->index, &token->spelling);
     *token = (struct builder_token){spelling, spelling.length ? kind : KMOE__TOKEN_KIND__TOKEN_KIND_UNUSED, NULL};
@@ -83,7 +84,7 @@ bool builder_set_token(struct builder *builder, int id, struct metadata_text spe
     return !lh_table_insert(builder->index, &token->spelling, token) || fail_memory(builder->error);
 }
 
-Kmoe__AddedToken *builder_mark_added(struct builder *builder, int id) {
+Kmoe__AddedToken *builder_mark_added(struct vocabulary_builder *builder, int id) {
     struct builder_token *token = &builder->tokens[id];
     token->added = builder_allocate(builder, 1, sizeof *token->added);
     if (!token->added) return NULL;
@@ -109,7 +110,8 @@ bool merge_split(struct metadata_text merge, struct metadata_text *left, struct 
     return true;
 }
 
-bool builder_add_merge(struct builder *builder, struct metadata_text left, struct metadata_text right, bool strict) {
+bool builder_add_merge(struct vocabulary_builder *builder, struct metadata_text left, struct metadata_text right,
+                       bool strict) {
     char *joined = malloc((size_t)(left.length + right.length) + 1);
     if (!joined) return fail_memory(builder->error);
     memcpy(mempcpy(joined, left.bytes, (size_t)left.length), right.bytes, (size_t)right.length);
@@ -124,7 +126,7 @@ bool builder_add_merge(struct builder *builder, struct metadata_text left, struc
     return true;
 }
 
-bool builder_set_scores(struct builder *builder, const struct metadata_value *scores) {
+bool builder_set_scores(struct vocabulary_builder *builder, const struct metadata_value *scores) {
     builder->message.scores = builder_allocate(builder, (size_t)builder->token_count, sizeof(float));
     if (!builder->message.scores) return false;
     builder->message.n_scores = (size_t)builder->token_count;
@@ -137,7 +139,7 @@ bool builder_set_scores(struct builder *builder, const struct metadata_value *sc
     return true;
 }
 
-Kmoe__TextStep *builder_add_step(struct builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
+Kmoe__TextStep *builder_add_step(struct vocabulary_builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
                                  const char *pattern, const char *text) {
     size_t *count = stage == STAGE_NORMALIZER ? &builder->message.n_normalizers : &builder->message.n_pre_tokenizers;
     if (*count == LIMIT_TEXT_STEPS) {
@@ -154,7 +156,7 @@ Kmoe__TextStep *builder_add_step(struct builder *builder, enum text_stage stage,
     return step;
 }
 
-bool builder_set_end(struct builder *builder, bool suffix, int id) {
+bool builder_set_end(struct vocabulary_builder *builder, bool suffix, int id) {
     if (id < 0)
         return fail(builder->error, "the tokenizer is told to add %s token, but has none", suffix ? "an EOS" : "a BOS");
     uint32_t *ids = builder_allocate(builder, 1, sizeof *ids);
@@ -165,7 +167,7 @@ bool builder_set_end(struct builder *builder, bool suffix, int id) {
     return true;
 }
 
-bool builder_add_eos(struct builder *builder, int64_t id) {
+bool builder_add_eos(struct vocabulary_builder *builder, int64_t id) {
     /* Files write -1 for "none", and GGUF writes it unsigned. */
     if (id < 0 || id > INT32_MAX) return true;
     for (int i = 0; i < builder->eos_count; i++)
@@ -176,7 +178,7 @@ bool builder_add_eos(struct builder *builder, int64_t id) {
     return true;
 }
 
-bool builder_add_template(struct builder *builder, struct metadata_text name, struct metadata_text source) {
+bool builder_add_template(struct vocabulary_builder *builder, struct metadata_text name, struct metadata_text source) {
     if (memchr(source.bytes, 0, (size_t)source.length))
         return fail(builder->error, "the chat template \"%.*s\" holds a NUL byte; save it as UTF-8 text",
                     TEXT_SHOWN(name));
@@ -210,7 +212,7 @@ static int byte_of_letter(unsigned letter) {
     return place <= ' ' ? place : place == 0x43 ? 0xad : place - 0x21 + 0x7f;
 }
 
-struct metadata_text builder_spell_bytes(struct builder *builder, const uint8_t *bytes, int64_t length) {
+struct metadata_text builder_spell_bytes(struct vocabulary_builder *builder, const uint8_t *bytes, int64_t length) {
     char *spelling = builder_allocate(builder, 2, (size_t)length), *out = spelling;
     for (int64_t i = 0; spelling && i < length; i++) {
         unsigned letter = bytes[i];
@@ -255,7 +257,7 @@ static uint32_t write_piece(struct builder_token *token, bool byte_level, uint8_
     return (uint32_t)token->spelling.length;
 }
 
-static bool write_tokens(struct builder *builder) {
+static bool write_tokens(struct vocabulary_builder *builder) {
     Kmoe__Tokenizer *message = &builder->message;
     size_t count = (size_t)builder->token_count, bytes = 0;
     for (size_t id = 0; id < count; id++) bytes += (size_t)builder->tokens[id].spelling.length;
@@ -288,7 +290,7 @@ static void drop_control_merges(Kmoe__Tokenizer *message) {
     message->n_merges = kept;
 }
 
-uint8_t *builder_pack(struct builder *builder, size_t *size) {
+uint8_t *builder_pack(struct vocabulary_builder *builder, size_t *size) {
     if (!write_tokens(builder)) return NULL;
     drop_control_merges(&builder->message);
     *size = kmoe__tokenizer__get_packed_size(&builder->message);

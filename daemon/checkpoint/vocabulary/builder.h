@@ -25,7 +25,7 @@ struct builder_token {
 };
 
 /* Texts that are handed to a builder must outlast builder_pack, unless they came from builder_keep. */
-struct builder {
+struct vocabulary_builder {
     Kmoe__Tokenizer message;
     int token_count; /* 0 if the checkpoint has no tokenizer */
     struct builder_token *tokens;
@@ -34,56 +34,57 @@ struct builder {
     Kmoe__ChatTemplate *templates[LIMIT_CHAT_TEMPLATES];
     int eos_count;
     int32_t eos_ids[LIMIT_EOS_IDS];
-    struct advice advice;
+    struct sampling_defaults advice;
     struct unused unused;
     struct builder_block *blocks;
     struct error *error;
 };
 
-void builder_init(struct builder *builder, struct error *error);
-void builder_free(struct builder *builder);
+void builder_init(struct vocabulary_builder *builder, struct error *error);
+void builder_free(struct vocabulary_builder *builder);
 
 /* Zeroed memory, and a copy with a NUL after it, both of which last until builder_free. NULL sets the error. */
-void *builder_allocate(struct builder *builder, size_t count, size_t size);
-char *builder_keep(struct builder *builder, struct metadata_text text);
+void *builder_allocate(struct vocabulary_builder *builder, size_t count, size_t size);
+char *builder_keep(struct vocabulary_builder *builder, struct metadata_text text);
 
 /* Makes room for this many tokens, all unused at first, and merges. */
-bool builder_reserve(struct builder *builder, int64_t token_count, int64_t merge_count);
-bool builder_set_token(struct builder *builder, int id, struct metadata_text spelling, Kmoe__TokenKind kind);
+bool builder_reserve(struct vocabulary_builder *builder, int64_t token_count, int64_t merge_count);
+bool builder_set_token(struct vocabulary_builder *builder, int id, struct metadata_text spelling, Kmoe__TokenKind kind);
 /* The token is found in the text by its spelling. The caller may set the flags of the result; NULL on failure. */
-Kmoe__AddedToken *builder_mark_added(struct builder *builder, int id);
+Kmoe__AddedToken *builder_mark_added(struct vocabulary_builder *builder, int id);
 /* -1 if no token is spelled so. */
-int builder_find(const struct builder *builder, struct metadata_text spelling);
+int builder_find(const struct vocabulary_builder *builder, struct metadata_text spelling);
 /* The byte-level spelling of these bytes; its `bytes` are NULL on failure. */
-struct metadata_text builder_spell_bytes(struct builder *builder, const uint8_t *bytes, int64_t length);
+struct metadata_text builder_spell_bytes(struct vocabulary_builder *builder, const uint8_t *bytes, int64_t length);
 /* The byte that "<0x0A>" stands for, or -1. */
 int spelled_byte(struct metadata_text spelling);
 
 /* Parts "left right" at its space. */
 bool merge_split(struct metadata_text merge, struct metadata_text *left, struct metadata_text *right);
 /* A merge of tokens that do not exist is an error if `strict`, and otherwise skipped. */
-bool builder_add_merge(struct builder *builder, struct metadata_text left, struct metadata_text right, bool strict);
+bool builder_add_merge(struct vocabulary_builder *builder, struct metadata_text left, struct metadata_text right,
+                       bool strict);
 
 /* In place of merges. With NULL, an earlier token joins first. */
-bool builder_set_scores(struct builder *builder, const struct metadata_value *scores);
+bool builder_set_scores(struct vocabulary_builder *builder, const struct metadata_value *scores);
 
 enum text_stage { STAGE_NORMALIZER, STAGE_PRE_TOKENIZER };
 /* `pattern` and `text` may be NULL. NULL on failure. */
-Kmoe__TextStep *builder_add_step(struct builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
+Kmoe__TextStep *builder_add_step(struct vocabulary_builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
                                  const char *pattern, const char *text);
 
 /* Makes `id` the whole of the prefix or of the suffix. */
-bool builder_set_end(struct builder *builder, bool suffix, int id);
-bool builder_add_eos(struct builder *builder, int64_t id);
+bool builder_set_end(struct vocabulary_builder *builder, bool suffix, int id);
+bool builder_add_eos(struct vocabulary_builder *builder, int64_t id);
 /* Replaces one of the same name. */
-bool builder_add_template(struct builder *builder, struct metadata_text name, struct metadata_text source);
+bool builder_add_template(struct vocabulary_builder *builder, struct metadata_text name, struct metadata_text source);
 
 /* The serialized message, for the caller to free. NULL on failure. */
-uint8_t *builder_pack(struct builder *builder, size_t *size);
+uint8_t *builder_pack(struct vocabulary_builder *builder, size_t *size);
 
 /* advice.c. `config` is generation_config.json, or NULL. */
-bool advice_from_json(struct builder *builder, struct json_object *config, const char *folder);
-bool advice_from_gguf(struct builder *builder, const struct metadata *metadata);
+bool advice_from_json(struct vocabulary_builder *builder, struct json_object *config, const char *folder);
+bool advice_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata);
 
 /* vocabulary_gguf.c */
 enum gguf_token_type {
@@ -94,7 +95,7 @@ enum gguf_token_type {
     GGUF_TOKEN_UNUSED,
     GGUF_TOKEN_BYTE
 };
-bool vocabulary_from_gguf(struct builder *builder, const struct metadata *metadata);
+bool vocabulary_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata);
 
 /* vocabulary_patterns.c: what GGUF's name of a pre-tokenizer stands for. */
 struct pre_tokenizer {
@@ -106,17 +107,19 @@ extern const char gpt2_pattern[];
 const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct error *error);
 /* NULL past the last. */
 const struct pre_tokenizer *pre_tokenizer_at(size_t index);
-bool builder_use_pre_tokenizer(struct builder *builder, const struct pre_tokenizer *pre);
+bool builder_use_pre_tokenizer(struct vocabulary_builder *builder, const struct pre_tokenizer *pre);
 
 /* vocabulary_tiktoken.c. It cuts up `text`, which has a NUL after it. */
-bool vocabulary_from_tiktoken(struct builder *builder, char *text, int64_t length, const struct json_object *config);
+bool vocabulary_from_tiktoken(struct vocabulary_builder *builder, char *text, int64_t length,
+                              const struct json_object *config);
 
 /* vocabulary_folder.c */
-bool vocabulary_from_folder(struct builder *builder, const char *path);
+bool vocabulary_from_folder(struct vocabulary_builder *builder, const char *path);
 
 /* vocabulary_json.c: tokenizer.json, and the tokens that tokenizer_config.json adds to it. */
 struct json_object *tokenizer_json_parse(char *text, int64_t length, const char *path, struct error *error);
-bool vocabulary_from_json(struct builder *builder, struct json_object *tokenizer, struct json_object *config);
+bool vocabulary_from_json(struct vocabulary_builder *builder, struct json_object *tokenizer,
+                          struct json_object *config);
 /* Some models do not call the markers of their turns special. llama.cpp's converter knows them by their shape too. */
 bool looks_like_marker(const char *text);
 /* A member, or NULL if it is absent or of another type. */
@@ -126,4 +129,4 @@ bool json_flag(const struct json_object *object, const char *key, bool fallback)
 
 /* vocabulary_steps.c: tokenizer.json's steps before and after the model. `has_ends` tells whether they say which
  * tokens go around a text. */
-bool steps_from_json(struct builder *builder, const struct json_object *tokenizer, bool *has_ends);
+bool steps_from_json(struct vocabulary_builder *builder, const struct json_object *tokenizer, bool *has_ends);

@@ -10,14 +10,14 @@
 #define TEMPLATE_SUFFIX ".jinja"
 
 /* Each is NULL if the folder lacks it. */
-struct folder {
+struct tokenizer_files {
     const char *path;
     struct json_object *tokenizer, *tokenizer_config, *special_tokens, *generation_config, *config;
     char *tiktoken; /* read only if there is no tokenizer.json */
     int64_t tiktoken_length;
 };
 
-static bool read_tokenizer_file(struct folder *folder, struct error *error) {
+static bool read_tokenizer_file(struct tokenizer_files *folder, struct error *error) {
     char *text, *path = path_join(folder->path, "tokenizer.json");
     int64_t length;
     if (!path) return fail_memory(error);
@@ -49,7 +49,7 @@ static bool check_no_tokenizer(const char *folder, struct error *error) {
 }
 
 /* `eos_token_id` is a number or a list. */
-static bool read_eos_ids(struct builder *builder, const struct folder *folder) {
+static bool read_eos_ids(struct vocabulary_builder *builder, const struct tokenizer_files *folder) {
     struct json_object *ids = json_object_object_get(folder->generation_config, "eos_token_id");
     const char *file = ids ? "generation_config.json" : "config.json";
     if (!ids) ids = json_object_object_get(folder->config, "eos_token_id");
@@ -72,7 +72,7 @@ static const char *token_name(struct json_object *token) {
     return token ? json_object_get_string(token) : "";
 }
 
-static struct json_object *setting(const struct folder *folder, const char *key) {
+static struct json_object *setting(const struct tokenizer_files *folder, const char *key) {
     struct json_object *value = NULL;
     if (!json_object_object_get_ex(folder->tokenizer_config, key, &value))
         value = json_object_object_get(folder->special_tokens, key);
@@ -80,14 +80,15 @@ static struct json_object *setting(const struct folder *folder, const char *key)
 }
 
 /* transformers makes special any token that the configuration names. */
-static bool mark_special(struct builder *builder, struct json_object *token) {
+static bool mark_special(struct vocabulary_builder *builder, struct json_object *token) {
     int id = builder_find(builder, TEXT_OF(token_name(token)));
     if (id < 0) return true;
     builder->tokens[id].kind = KMOE__TOKEN_KIND__TOKEN_KIND_CONTROL;
     return builder->tokens[id].added || builder_mark_added(builder, id);
 }
 
-static bool read_special_tokens(struct builder *builder, const struct folder *folder, bool has_ends) {
+static bool read_special_tokens(struct vocabulary_builder *builder, const struct tokenizer_files *folder,
+                                bool has_ends) {
     static const char *const keys[] = {
         "bos_token", "eos_token", "unk_token", "pad_token", "additional_special_tokens", "extra_special_tokens"};
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
@@ -117,7 +118,7 @@ static struct metadata_text text_of_json(struct json_object *string) {
 }
 
 /* One template, or a list of named ones. */
-static bool read_config_templates(struct builder *builder, struct json_object *templates) {
+static bool read_config_templates(struct vocabulary_builder *builder, struct json_object *templates) {
     if (!templates) return true;
     if (json_object_is_type(templates, json_type_string))
         return builder_add_template(builder, TEXT_OF("default"), text_of_json(templates));
@@ -134,7 +135,7 @@ static bool read_config_templates(struct builder *builder, struct json_object *t
     return true;
 }
 
-static bool read_template_file(struct builder *builder, const char *folder, const char *file,
+static bool read_template_file(struct vocabulary_builder *builder, const char *folder, const char *file,
                                struct metadata_text name) {
     char *text;
     int64_t length;
@@ -150,7 +151,7 @@ static int is_template_file(const struct dirent *entry) {
     return *entry->d_name != '.' && suffix && !strcmp(suffix, TEMPLATE_SUFFIX);
 }
 
-static bool read_template_files(struct builder *builder, const char *folder) {
+static bool read_template_files(struct vocabulary_builder *builder, const char *folder) {
     if (!read_template_file(builder, folder, "chat_template" TEMPLATE_SUFFIX, TEXT_OF("default"))) return false;
     char *path = path_join(folder, "additional_chat_templates");
     if (!path) return fail_memory(builder->error);
@@ -167,7 +168,7 @@ static bool read_template_files(struct builder *builder, const char *folder) {
     return ok;
 }
 
-static bool read_tokenizer(struct builder *builder, struct folder *folder) {
+static bool read_tokenizer(struct vocabulary_builder *builder, struct tokenizer_files *folder) {
     struct error *error = builder->error;
     if (!file_read_json(folder->path, "tokenizer_config.json", &folder->tokenizer_config, error) ||
         !file_read_json(folder->path, "special_tokens_map.json", &folder->special_tokens, error))
@@ -193,8 +194,8 @@ static bool read_tokenizer(struct builder *builder, struct folder *folder) {
     return read_template_files(builder, folder->path);
 }
 
-bool vocabulary_from_folder(struct builder *builder, const char *path) {
-    struct folder folder = {.path = path};
+bool vocabulary_from_folder(struct vocabulary_builder *builder, const char *path) {
+    struct tokenizer_files folder = {.path = path};
     bool ok = file_read_json(path, "generation_config.json", &folder.generation_config, builder->error) &&
               file_read_json(path, "config.json", &folder.config, builder->error) && read_eos_ids(builder, &folder) &&
               advice_from_json(builder, folder.generation_config, path) &&

@@ -16,7 +16,7 @@ static int64_t integer_or(const struct metadata_value *value, int64_t fallback) 
 }
 
 /* -1 for an id that the tokenizer lacks. */
-static int id_or(const struct builder *builder, const struct metadata_value *value, int fallback) {
+static int id_or(const struct vocabulary_builder *builder, const struct metadata_value *value, int fallback) {
     int64_t id = integer_or(value, fallback);
     return id >= 0 && id < builder->token_count ? (int)id : -1;
 }
@@ -37,7 +37,7 @@ static Kmoe__TokenKind kind_of(int64_t type, struct metadata_text spelling) {
     }
 }
 
-static bool read_tokens(struct builder *builder, const struct metadata *metadata) {
+static bool read_tokens(struct vocabulary_builder *builder, const struct metadata *metadata) {
     const struct metadata_value *tokens = KEY("tokens"), *types = KEY("token_type"), *merges = KEY("merges");
     if (!tokens || tokens->type != METADATA_STRING)
         return fail(builder->error, "tokenizer.ggml.tokens is not a list of strings");
@@ -56,7 +56,7 @@ static bool read_tokens(struct builder *builder, const struct metadata *metadata
     return true;
 }
 
-static bool read_sentencepiece(struct builder *builder, const struct metadata *metadata) {
+static bool read_sentencepiece(struct vocabulary_builder *builder, const struct metadata *metadata) {
     if (integer_or(KEY("remove_extra_whitespaces"), false) || KEY("precompiled_charsmap"))
         log_warning(
             "the tokenizer asks for SentencePiece's own normalizer; like llama.cpp, kmoe leaves the text as it is");
@@ -72,7 +72,7 @@ static bool read_sentencepiece(struct builder *builder, const struct metadata *m
     return builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_REPLACE, " ", SPACE_MARKER);
 }
 
-static bool read_merges(struct builder *builder, const struct metadata_value *merges) {
+static bool read_merges(struct vocabulary_builder *builder, const struct metadata_value *merges) {
     /* A vocabulary from tiktoken has ranks and no merges. */
     if (!merges) return builder_set_scores(builder, NULL);
     for (int64_t i = 0; i < merges->count; i++) {
@@ -84,7 +84,8 @@ static bool read_merges(struct builder *builder, const struct metadata_value *me
 }
 
 /* Old files name no pre-tokenizer, and Ollama's converter writes "default" for one that it does not know. */
-static struct metadata_text implied_pre_tokenizer(const struct builder *builder, const struct metadata *metadata) {
+static struct metadata_text implied_pre_tokenizer(const struct vocabulary_builder *builder,
+                                                  const struct metadata *metadata) {
     enum { LLAMA3_EOT_ID = 128009 };
     static const struct {
         const char *architectures, *name;
@@ -104,7 +105,7 @@ static struct metadata_text implied_pre_tokenizer(const struct builder *builder,
     return TEXT_OF("default");
 }
 
-static bool read_byte_level(struct builder *builder, const struct metadata *metadata, bool *adds_bos) {
+static bool read_byte_level(struct vocabulary_builder *builder, const struct metadata *metadata, bool *adds_bos) {
     builder->message.byte_level = true;
     if (!read_tokens(builder, metadata) || !read_merges(builder, KEY("merges"))) return false;
     struct metadata_text name;
@@ -119,7 +120,7 @@ static bool read_byte_level(struct builder *builder, const struct metadata *meta
     return builder_use_pre_tokenizer(builder, pre);
 }
 
-static bool read_ends(struct builder *builder, const struct metadata *metadata, bool adds_bos) {
+static bool read_ends(struct vocabulary_builder *builder, const struct metadata *metadata, bool adds_bos) {
     bool sentencepiece = !builder->message.byte_level;
     int bos = id_or(builder, KEY("bos_token_id"), sentencepiece ? 1 : -1);
     int eos = id_or(builder, KEY("eos_token_id"), sentencepiece ? 2 : -1);
@@ -131,7 +132,7 @@ static bool read_ends(struct builder *builder, const struct metadata *metadata, 
 }
 
 /* Old converters typed some markers as plain text. A name such as "</s>" may really be that. */
-static bool add_eos_named(struct builder *builder, const char *name) {
+static bool add_eos_named(struct vocabulary_builder *builder, const char *name) {
     int id = builder_find(builder, TEXT_OF(name));
     if (id < 0 || (!builder->tokens[id].added && !looks_like_marker(name))) return true;
     builder->tokens[id].kind = KMOE__TOKEN_KIND__TOKEN_KIND_CONTROL;
@@ -139,7 +140,7 @@ static bool add_eos_named(struct builder *builder, const char *name) {
 }
 
 /* GGUF has no place for generation_config.json's list of EOS ids, so the usual ones are known by name. */
-static bool add_named_eos(struct builder *builder) {
+static bool add_named_eos(struct vocabulary_builder *builder) {
     static const char *const names[] = {"<|endoftext|>",
                                         "<|end_of_text|>",
                                         "<|im_end|>",
@@ -167,7 +168,7 @@ static bool add_named_eos(struct builder *builder) {
 }
 
 /* tokenizer.chat_template, and tokenizer.chat_template.NAME. */
-static bool read_templates(struct builder *builder, const struct metadata *metadata) {
+static bool read_templates(struct vocabulary_builder *builder, const struct metadata *metadata) {
     const struct metadata_text stem = TEXT_OF("tokenizer.chat_template");
     for (int64_t i = 0; i < metadata->count; i++) {
         struct metadata_text key = metadata->values[i].key, name = TEXT_OF("default"), source;
@@ -182,7 +183,7 @@ static bool read_templates(struct builder *builder, const struct metadata *metad
     return true;
 }
 
-bool vocabulary_from_gguf(struct builder *builder, const struct metadata *metadata) {
+bool vocabulary_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata) {
     if (!advice_from_gguf(builder, metadata)) return false;
     int64_t listed; /* by Ollama */
     for (int64_t i = 0; metadata_integer(KEY("eos_token_ids"), i, &listed); i++)

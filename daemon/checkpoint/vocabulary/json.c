@@ -17,7 +17,7 @@ struct json_object *tokenizer_json_parse(char *text, int64_t length, const char 
 }
 
 /* A copy that the builder owns, with its NULs back. `bytes` is NULL on failure. */
-static struct metadata_text keep_spelling(struct builder *builder, const char *string) {
+static struct metadata_text keep_spelling(struct vocabulary_builder *builder, const char *string) {
     char *copy = builder_keep(builder, TEXT_OF(string)), *out = copy;
     for (const char *in = string; copy && *in; out++) {
         bool nul = !strncmp(in, NUL_STAND_IN, NUL_ESCAPE_BYTES);
@@ -28,7 +28,7 @@ static struct metadata_text keep_spelling(struct builder *builder, const char *s
 }
 
 /* For a text that is only looked up. */
-static struct metadata_text view_spelling(struct builder *builder, const char *string) {
+static struct metadata_text view_spelling(struct vocabulary_builder *builder, const char *string) {
     return strstr(string, NUL_STAND_IN) ? keep_spelling(builder, string) : TEXT_OF(string);
 }
 
@@ -43,7 +43,7 @@ bool json_flag(const struct json_object *object, const char *key, bool fallback)
 }
 
 /* Raises *count to cover `id`. */
-static bool count_id(struct builder *builder, const char *token, int64_t id, int64_t *count) {
+static bool count_id(struct vocabulary_builder *builder, const char *token, int64_t id, int64_t *count) {
     if (id < 0 || id >= LIMIT_TOKENS)
         return fail(builder->error, "the id of the token \"%.100s\" is not a number from 0 to %d", token ? token : "",
                     LIMIT_TOKENS - 1);
@@ -82,7 +82,7 @@ bool looks_like_marker(const char *text) {
            (length > 8 && !strncmp(text, "<｜", 4) && !strcmp(text + length - 4, "｜>"));
 }
 
-static bool read_added_token(struct builder *builder, const struct json_object *token) {
+static bool read_added_token(struct vocabulary_builder *builder, const struct json_object *token) {
     const char *content = content_of(token);
     if (!content) return fail(builder->error, "an added token has no content");
     struct metadata_text spelling = keep_spelling(builder, content);
@@ -104,7 +104,7 @@ static bool read_added_token(struct builder *builder, const struct json_object *
     return true;
 }
 
-static bool read_vocab(struct builder *builder, struct json_object *vocab, bool byte_fallback) {
+static bool read_vocab(struct vocabulary_builder *builder, struct json_object *vocab, bool byte_fallback) {
     json_object_object_foreach(vocab, token, number) {
         struct metadata_text spelling = keep_spelling(builder, token);
         int id = (int)id_of(number);
@@ -121,7 +121,7 @@ static bool read_vocab(struct builder *builder, struct json_object *vocab, bool 
 }
 
 /* "left right", or ["left", "right"]. */
-static bool read_merge(struct builder *builder, struct json_object *merge, size_t index) {
+static bool read_merge(struct vocabulary_builder *builder, struct json_object *merge, size_t index) {
     struct metadata_text parts[2] = {{0}};
     if (json_object_is_type(merge, json_type_string)) {
         const char *text = json_object_get_string(merge);
@@ -138,7 +138,7 @@ static bool read_merge(struct builder *builder, struct json_object *merge, size_
     return builder_add_merge(builder, parts[0], parts[1], true);
 }
 
-static bool check_model(struct builder *builder, const struct json_object *model) {
+static bool check_model(struct vocabulary_builder *builder, const struct json_object *model) {
     const char *type = json_object_get_string(json_typed(model, "type", json_type_string));
     if (type && strcmp(type, "BPE") != 0)
         return fail(builder->error, "the tokenizer is of the kind \"%.100s\", and kmoe has only BPE", type);
@@ -153,7 +153,8 @@ static bool check_model(struct builder *builder, const struct json_object *model
     return true;
 }
 
-static bool read_model(struct builder *builder, const struct json_object *model, const struct json_object *added) {
+static bool read_model(struct vocabulary_builder *builder, const struct json_object *model,
+                       const struct json_object *added) {
     struct json_object *vocab = json_object_object_get(model, "vocab"),
                        *merges = json_object_object_get(model, "merges");
     int64_t count = 0;
@@ -179,7 +180,8 @@ static bool read_model(struct builder *builder, const struct json_object *model,
     return true;
 }
 
-bool vocabulary_from_json(struct builder *builder, struct json_object *tokenizer, struct json_object *config) {
+bool vocabulary_from_json(struct vocabulary_builder *builder, struct json_object *tokenizer,
+                          struct json_object *config) {
     const struct json_object *model = json_object_object_get(tokenizer, "model");
     if (!check_model(builder, model)) return false;
     struct json_object *added = gather_added(tokenizer, config);

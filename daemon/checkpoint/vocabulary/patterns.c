@@ -119,7 +119,7 @@ const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct
     return NULL;
 }
 
-bool builder_use_pre_tokenizer(struct builder *builder, const struct pre_tokenizer *pre) {
+bool builder_use_pre_tokenizer(struct vocabulary_builder *builder, const struct pre_tokenizer *pre) {
     builder->message.whole_words = pre->whole_words;
     for (const char *const *pattern = pre->patterns; *pattern; pattern++)
         if (!builder_add_step(builder, STAGE_PRE_TOKENIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_SPLIT, *pattern, NULL))

@@ -8,37 +8,37 @@
 #define KIND(name) KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_##name
 #define BEHAVIOR(name) KMOE__SPLIT_BEHAVIOR__SPLIT_BEHAVIOR_##name
 
-struct reader {
-    struct builder *builder;
+struct step_reader {
+    struct vocabulary_builder *builder;
     const char *part; /* the key in tokenizer.json */
     bool has_ends;
 };
 
-typedef bool step_reader(struct reader *reader, const char *type, const struct json_object *step);
+typedef bool step_reader(struct step_reader *reader, const char *type, const struct json_object *step);
 
 static const char *string_or(const struct json_object *object, const char *key, const char *fallback) {
     struct json_object *member = json_typed(object, key, json_type_string);
     return member ? json_object_get_string(member) : fallback;
 }
 
-static bool refuse(const struct reader *reader, const char *type, const char *detail) {
+static bool refuse(const struct step_reader *reader, const char *type, const char *detail) {
     return fail(reader->builder->error, "kmoe does not implement the %s \"%.100s\"%s", reader->part, type, detail);
 }
 
 /* A regular expression that matches just `text`. NULL on failure. */
-static const char *literal_pattern(struct builder *builder, const char *text) {
+static const char *literal_pattern(struct vocabulary_builder *builder, const char *text) {
     char *pattern = builder_allocate(builder, strlen(text) + 1, sizeof "\\x{00}"), *out = pattern;
     for (const unsigned char *in = (const unsigned char *)text; pattern && *in; in++)
         out += sprintf(out, *in < 0x80 && !isalnum(*in) ? "\\x{%02x}" : "%c", *in);
     return pattern;
 }
 
-static const char *keep_string(struct builder *builder, const char *string) {
+static const char *keep_string(struct vocabulary_builder *builder, const char *string) {
     return builder_keep(builder, TEXT_OF(string));
 }
 
 /* {"String": ...} or {"Regex": ...}. NULL on failure. */
-static const char *read_pattern(const struct reader *reader, const char *type, const struct json_object *step) {
+static const char *read_pattern(const struct step_reader *reader, const char *type, const struct json_object *step) {
     const struct json_object *pattern = json_object_object_get(step, "pattern");
     const char *literal = string_or(pattern, "String", NULL), *regex = string_or(pattern, "Regex", NULL);
     if (literal) return literal_pattern(reader->builder, literal);
@@ -47,9 +47,9 @@ static const char *read_pattern(const struct reader *reader, const char *type, c
     return NULL;
 }
 
-static bool read_normalizer(struct reader *reader, const char *type, const struct json_object *step) {
+static bool read_normalizer(struct step_reader *reader, const char *type, const struct json_object *step) {
     static const char *const forms[] = {"NFC", "NFD", "NFKC", "NFKD"};
-    struct builder *builder = reader->builder;
+    struct vocabulary_builder *builder = reader->builder;
     for (int i = 0; i < 4; i++)
         if (!strcmp(type, forms[i])) return builder_add_step(builder, STAGE_NORMALIZER, KIND(NFC) + i, NULL, NULL);
     if (!strcmp(type, "Prepend")) {
@@ -63,7 +63,7 @@ static bool read_normalizer(struct reader *reader, const char *type, const struc
 }
 
 /* A NULL `pattern` is an earlier failure. */
-static bool add_split(const struct reader *reader, const char *pattern, const char *behavior, bool invert) {
+static bool add_split(const struct step_reader *reader, const char *pattern, const char *behavior, bool invert) {
     static const char *const behaviors[] = {[BEHAVIOR(ISOLATED)] = "Isolated",
                                             [BEHAVIOR(REMOVED)] = "Removed",
                                             [BEHAVIOR(MERGED_WITH_PREVIOUS)] = "MergedWithPrevious",
@@ -85,8 +85,8 @@ static const char *prepend_scheme(const struct json_object *step) {
     return json_flag(step, "add_prefix_space", true) ? string_or(step, "prepend_scheme", "always") : "never";
 }
 
-static bool read_metaspace(const struct reader *reader, const struct json_object *step) {
-    struct builder *builder = reader->builder;
+static bool read_metaspace(const struct step_reader *reader, const struct json_object *step) {
+    struct vocabulary_builder *builder = reader->builder;
     const char *marker = keep_string(builder, string_or(step, "replacement", SPACE_MARKER)),
                *scheme = prepend_scheme(step);
     if (!marker || !builder_add_step(builder, STAGE_PRE_TOKENIZER, KIND(REPLACE), " ", marker)) return false;
@@ -99,8 +99,8 @@ static bool read_metaspace(const struct reader *reader, const struct json_object
            add_split(reader, literal_pattern(builder, marker), "MergedWithNext", false);
 }
 
-static bool read_pre_tokenizer(struct reader *reader, const char *type, const struct json_object *step) {
-    struct builder *builder = reader->builder;
+static bool read_pre_tokenizer(struct step_reader *reader, const char *type, const struct json_object *step) {
+    struct vocabulary_builder *builder = reader->builder;
     /* It would see the letters that stand for bytes, and not the text. */
     if (builder->message.byte_level) return refuse(reader, type, " after \"ByteLevel\"");
     if (!strcmp(type, "ByteLevel")) {
@@ -122,7 +122,7 @@ static bool read_pre_tokenizer(struct reader *reader, const char *type, const st
 }
 
 /* Adds the ids that `item` of a template stands for. */
-static bool read_template_item(const struct reader *reader, const struct json_object *step,
+static bool read_template_item(const struct step_reader *reader, const struct json_object *step,
                                const struct json_object *item, uint32_t *ids, size_t *count) {
     const char *name = string_or(json_object_object_get(item, "SpecialToken"), "id", "");
     const struct json_object *token = json_object_object_get(json_object_object_get(step, "special_tokens"), name);
@@ -140,7 +140,7 @@ static bool read_template_item(const struct reader *reader, const struct json_ob
     return true;
 }
 
-static bool read_post_processor(struct reader *reader, const char *type, const struct json_object *step) {
+static bool read_post_processor(struct step_reader *reader, const char *type, const struct json_object *step) {
     /* It changes only the offsets of tokens in the text. */
     if (!strcmp(type, "ByteLevel")) return true;
     const struct json_object *items = json_typed(step, "single", json_type_array);
@@ -163,7 +163,7 @@ static bool read_post_processor(struct reader *reader, const char *type, const s
     return texts == 1 || refuse(reader, type, " unless it holds the text once");
 }
 
-static bool read_decoder(struct reader *reader, const char *type, const struct json_object *step) {
+static bool read_decoder(struct step_reader *reader, const char *type, const struct json_object *step) {
     Kmoe__Tokenizer *message = &reader->builder->message;
     /* Pieces are bytes already, and are joined. */
     if (!strcmp(type, "ByteFallback") || !strcmp(type, "Fuse")) return true;
@@ -187,7 +187,8 @@ static bool read_decoder(struct reader *reader, const char *type, const struct j
 }
 
 /* `list_key` is where a "Sequence" has its steps. The parser has bounded their depth. */
-static bool read_steps(struct reader *reader, const struct json_object *step, const char *list_key, step_reader *read) {
+static bool read_steps(struct step_reader *reader, const struct json_object *step, const char *list_key,
+                       step_reader *read) {
     if (!step) return true;
     const char *type = string_or(step, "type", "");
     const struct json_object *list = json_typed(step, list_key, json_type_array);
@@ -197,7 +198,7 @@ static bool read_steps(struct reader *reader, const struct json_object *step, co
     return true;
 }
 
-bool steps_from_json(struct builder *builder, const struct json_object *tokenizer, bool *has_ends) {
+bool steps_from_json(struct vocabulary_builder *builder, const struct json_object *tokenizer, bool *has_ends) {
     static const struct {
         const char *key, *list_key;
         step_reader *read;
@@ -205,7 +206,7 @@ bool steps_from_json(struct builder *builder, const struct json_object *tokenize
                  {"pre_tokenizer", "pretokenizers", read_pre_tokenizer},
                  {"post_processor", "processors", read_post_processor},
                  {"decoder", "decoders", read_decoder}};
-    struct reader reader = {.builder = builder};
+    struct step_reader reader = {.builder = builder};
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
         reader.part = parts[i].key;
         if (!read_steps(&reader, json_object_object_get(tokenizer, parts[i].key), parts[i].list_key, parts[i].read))

@@ -10,7 +10,7 @@ enum { SPECIAL_TOKENS = 256, LIMIT_TOKEN_BYTES = 4096 };
 
 #define BLANKS " \t\r"
 
-static bool read_line(struct builder *builder, char *line, int64_t number, int count) {
+static bool read_line(struct vocabulary_builder *builder, char *line, int64_t number, int count) {
     char *rest, *end;
     const char *encoded = strtok_r(line, BLANKS, &rest), *digits = strtok_r(NULL, BLANKS, &rest);
     if (!encoded) return true;
@@ -36,7 +36,7 @@ static int64_t count_tokens(const char *text) {
 }
 
 /* A token that is not marked special, such as <think>, is text to a reader. */
-static bool add_special_token(struct builder *builder, int id, const struct json_object *named) {
+static bool add_special_token(struct vocabulary_builder *builder, int id, const struct json_object *named) {
     char key[16], reserved[32];
     snprintf(key, sizeof key, "%d", id);
     snprintf(reserved, sizeof reserved, "<|reserved_token_%d|>", id);
@@ -51,7 +51,8 @@ static bool add_special_token(struct builder *builder, int id, const struct json
            builder_mark_added(builder, id);
 }
 
-bool vocabulary_from_tiktoken(struct builder *builder, char *text, int64_t length, const struct json_object *config) {
+bool vocabulary_from_tiktoken(struct vocabulary_builder *builder, char *text, int64_t length,
+                              const struct json_object *config) {
     int64_t count = count_tokens(text);
     if (!count || memchr(text, 0, length)) return fail(builder->error, "it is not a list of tokens; download it again");
     builder->message.byte_level = true;

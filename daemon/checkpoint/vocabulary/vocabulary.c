@@ -7,7 +7,7 @@
 
 #include "daemon/checkpoint/vocabulary/builder.h"
 
-static bool take_result(struct builder *builder, struct vocabulary *vocabulary) {
+static bool take_result(struct vocabulary_builder *builder, struct vocabulary *vocabulary) {
     vocabulary->advice = builder->advice;
     vocabulary->eos_ids = malloc(sizeof builder->eos_ids);
     if (!vocabulary->eos_ids) return fail_memory(builder->error);
@@ -26,7 +26,7 @@ static bool take_result(struct builder *builder, struct vocabulary *vocabulary) 
 bool vocabulary_load(const struct checkpoint *checkpoint, const char *usual_template, struct vocabulary *vocabulary,
                      struct error *error) {
     *vocabulary = (struct vocabulary){0};
-    struct builder builder;
+    struct vocabulary_builder builder;
     builder_init(&builder, error);
     bool gguf = checkpoint->kind == CHECKPOINT_GGUF;
     bool ok = gguf ? vocabulary_from_gguf(&builder, &checkpoint->metadata)

@@ -9,7 +9,7 @@
 struct checkpoint;
 
 /* The sampling that a model's files recommend. As in the protocol, 0 is off. */
-struct advice {
+struct sampling_defaults {
     bool given;
     float temperature, top_k, top_p, min_p, repetition_penalty;
 };
@@ -30,7 +30,7 @@ struct vocabulary {
 
     int eos_count; /* a checkpoint with no tokenizer may still have these */
     int32_t *eos_ids;
-    struct advice advice;
+    struct sampling_defaults advice;
 };
 
 /* Reads no weights. A tokenizer with a part that kmoe does not implement is an error that names the part.

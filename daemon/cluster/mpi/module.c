@@ -5,7 +5,7 @@
 #include "daemon/cluster/transport.h"
 #include "daemon/interfaces.h"
 
-static struct transfer {
+static struct mpi_transfer {
     MPI_Request request;
     int result; /* of its start */
     bool receives;
@@ -25,7 +25,7 @@ static bool start(int count, struct error *error) {
 }
 
 static void finish(void) {
-    for (struct transfer *t = transfers; t < transfers + transfer_count; t++) {
+    for (struct mpi_transfer *t = transfers; t < transfers + transfer_count; t++) {
         if (t->request == MPI_REQUEST_NULL) continue;
         if (t->receives) MPI_Cancel(&t->request);
         MPI_Request_free(&t->request);
@@ -36,20 +36,20 @@ static void finish(void) {
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): `test` ends the requests */
 static void send(int number, int rank, int tag, const void *bytes, int size) {
-    struct transfer *t = &transfers[number];
+    struct mpi_transfer *t = &transfers[number];
     t->receives = false;
     t->result = MPI_Isend(bytes, size, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &t->request);
 }
 
 static void receive(int number, int rank, int tag, void *bytes, int most) {
-    struct transfer *t = &transfers[number];
+    struct mpi_transfer *t = &transfers[number];
     t->receives = true;
     t->result = MPI_Irecv(bytes, most, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &t->request);
 }
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static enum transfer_state test(int number, int *size, struct error *error) {
-    struct transfer *t = &transfers[number];
+    struct mpi_transfer *t = &transfers[number];
     MPI_Status status;
     int done = false, result = t->result == MPI_SUCCESS ? MPI_Test(&t->request, &done, &status) : t->result;
     if (result == MPI_SUCCESS && done && t->receives) result = MPI_Get_count(&status, MPI_BYTE, size);

@@ -8,7 +8,7 @@ static int source_head(const struct gguf_model *model, int place) {
 }
 
 static void stack_inputs(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
-                         struct stack *stack) {
+                         struct view_stack *stack) {
     const struct delta_shape *s = &model->description->delta;
     for (int part = 0; part < DELTA_PARTS; part++) {
         bool values = part == DELTA_VALUE;
@@ -30,7 +30,7 @@ static struct view head_view(const struct delta_shape *s, const struct gguf_tens
 }
 
 bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
-                      struct stack *stack) {
+                      struct view_stack *stack) {
     const struct description *d = model->description;
     enum role role = tensor->role;
     if (role == W_DELTA_QKV || role == W_DELTA_TAPS) {

@@ -36,7 +36,7 @@ void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tens
 
 /* delta.c. Adds the views of a tensor of Gated DeltaNet whose heads change places. False for any other tensor. */
 bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
-                      struct stack *stack);
+                      struct view_stack *stack);
 
 /* settings.c. After the tensors are listed. It refuses a model that kmoe would read back as another. */
 bool gguf_put_settings(struct gguf_model *model, struct error *error);

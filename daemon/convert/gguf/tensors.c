@@ -93,7 +93,7 @@ static int64_t head_rows(const struct description *d, enum role role) {
 }
 
 static void stack_heads(const struct description *d, struct view view, int64_t each, struct output *output,
-                        struct stack *stack) {
+                        struct view_stack *stack) {
     int64_t before = d->attention == ATTENTION_MLA ? each - d->rope.dims : 0, after = each - before - d->rope.dims;
     for (int64_t row = 0; row < view.rows; row += each) {
         struct view turned = view_rows(view, row + before, d->rope.dims);

@@ -15,12 +15,12 @@ enum { LONGEST_RANKED = 8192 };
 
 struct export {
     struct gguf_keys *keys;
-    const struct builder *builder;
+    const struct vocabulary_builder *builder;
     int64_t count; /* of the model's ids, which GGUF must list all, and no more */
 };
 
 static enum gguf_token_type type_of(const struct export *export, int id) {
-    const struct builder *builder = export->builder;
+    const struct vocabulary_builder *builder = export->builder;
     if (id >= builder->token_count) return GGUF_TOKEN_UNUSED;
     switch (builder->tokens[id].kind) {
     case KMOE__TOKEN_KIND__TOKEN_KIND_UNUSED:
@@ -55,7 +55,7 @@ static void add_merge(struct bytes *merges, struct metadata_text left, struct me
 
 /* tiktoken has ranks and no merges. A token's merge is of the two parts that the earlier tokens leave of it: this
  * returns the length of the first, or 0. */
-static int64_t last_merge(const struct builder *builder, int id) {
+static int64_t last_merge(const struct vocabulary_builder *builder, int id) {
     struct metadata_text spelling = builder->tokens[id].spelling;
     int starts[LONGEST_RANKED + 1], parts = 0;
     if (spelling.length > LONGEST_RANKED) return 0;
@@ -76,7 +76,7 @@ static int64_t last_merge(const struct builder *builder, int id) {
 }
 
 static void put_merges(const struct export *export) {
-    const struct builder *builder = export->builder;
+    const struct vocabulary_builder *builder = export->builder;
     const uint32_t *ids = builder->message.merges;
     struct bytes merges = {0};
     int64_t count = 0;
@@ -163,7 +163,7 @@ static bool put_id(const struct export *export, const char *key, int64_t id) {
 /* GGUF has three keys for the ids that end a reply. */
 static void put_ends(const struct export *export) {
     static const char *const keys[] = {KEY("eos_token_id"), KEY("eot_token_id"), KEY("eom_token_id")};
-    const struct builder *builder = export->builder;
+    const struct vocabulary_builder *builder = export->builder;
     const Kmoe__Tokenizer *message = &builder->message;
     int64_t bos = -1, eos = -1;
     if (builder->token_count) {
@@ -212,7 +212,7 @@ static void put_templates(const struct export *export) {
     bytes_take(&export->keys->bytes, &names);
 }
 
-static void put_sampling(struct gguf_keys *keys, const struct advice *advice) {
+static void put_sampling(struct gguf_keys *keys, const struct sampling_defaults *advice) {
     for (const struct advice_key *key = advice_keys; advice->given && key < advice_keys + ADVICE_KEYS; key++) {
         const float *value = (const float *)((const char *)advice + key->offset);
         if (value == &advice->top_k && *value > 0)
@@ -224,7 +224,7 @@ static void put_sampling(struct gguf_keys *keys, const struct advice *advice) {
 
 bool gguf_put_tokenizer(struct gguf_keys *keys, const char *folder, int64_t vocabulary, const char *pre_tokenizer,
                         struct error *error) {
-    struct builder builder;
+    struct vocabulary_builder builder;
     struct export export = {keys, &builder, vocabulary};
     builder_init(&builder, error);
     bool ok = vocabulary_from_folder(&builder, folder);

@@ -62,7 +62,7 @@ static bool place_by_list(struct megatron_layout *layout, struct error *error) {
     for (int64_t length; next_number(&list, &length); sum += length, ranks++) {
         if (!length) return fail(error, "--num-layer-list gives rank %d no layer; give each at least one", ranks);
         for (int i = 0; i < length && sum + i < layout->slot_count; i++)
-            layout->slots[sum + i] = (struct slot){ranks, 0, i, 0};
+            layout->slots[sum + i] = (struct layer_slot){ranks, 0, i, 0};
     }
     if (ranks != layout->options->pipeline_ranks)
         return fail(error, "--num-layer-list has %d entries, and " PIPELINE_FLAG " is %d; give one for each rank",
@@ -93,7 +93,7 @@ static bool place_in_stages(struct megatron_layout *layout, struct error *error)
     for (int s = 0, length = count / ranks / layout->chunks; s < count; s++) {
         int stage = s / length, chunk = stage / ranks;
         layout->slots[s] =
-            (struct slot){o->schedule && chunk ? 2 * ranks - 1 - stage : stage % ranks, chunk, s % length, 0};
+            (struct layer_slot){o->schedule && chunk ? 2 * ranks - 1 - stage : stage % ranks, chunk, s % length, 0};
     }
     return true;
 }
@@ -119,7 +119,7 @@ static bool assign_layers(struct megatron_layout *layout, struct error *error) {
     int kept = layout->options->dense_layers == OPTION_UNSET ? dense : layout->options->dense_layers;
     if (kept > dense)
         return fail(error, "--first-k-dense-replace is %d, and the source has only %d dense layers", kept, dense);
-    for (struct slot *slot = layout->slots; slot < layout->slots + layout->slot_count; slot++) {
+    for (struct layer_slot *slot = layout->slots; slot < layout->slots + layout->slot_count; slot++) {
         if (slot->layer == SLOT_EMPTY) continue;
         slot->layer = used < kept ? used : used - kept + dense;
         used++;

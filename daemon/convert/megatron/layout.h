@@ -6,7 +6,7 @@
 enum { SLOT_EMPTY = -1 };
 
 /* A place for a layer in Megatron's model. */
-struct slot {
+struct layer_slot {
     int rank, chunk; /* of the pipeline */
     int index;       /* within that chunk */
     int layer;       /* of the source, or SLOT_EMPTY */
@@ -17,7 +17,7 @@ struct megatron_layout {
     const struct megatron_options *options;
     int chunks; /* of each pipeline rank */
     int slot_count;
-    struct slot *slots;
+    struct layer_slot *slots;
 };
 
 /* Refuses a split that does not divide, and all else that would lose weights unasked. The caller frees layout->slots

@@ -4,56 +4,56 @@
 #include "daemon/convert/megatron/layout.h"
 #include "daemon/convert/megatron/torch_file.h"
 
-struct writer {
+struct megatron_writer {
     const struct description *d;
     const struct megatron_options *o;
     struct rank rank;
     struct output *output;
     struct torch_file file;
-    char prefix[64];    /* of the keys */
-    struct stack stack; /* of the tensor that is being put together */
+    char prefix[64];         /* of the keys */
+    struct view_stack stack; /* of the tensor that is being put together */
 };
 
-static void push(struct writer *w, struct view view) {
+static void push(struct megatron_writer *w, struct view view) {
     output_stack(w->output, &w->stack, view);
 }
 
-static struct view own_rows(const struct writer *w, struct view view) {
+static struct view own_rows(const struct megatron_writer *w, struct view view) {
     return view_row_part(view, w->rank.tensor, w->o->tensor_ranks);
 }
 
-static struct view own_cols(const struct writer *w, struct view view) {
+static struct view own_cols(const struct megatron_writer *w, struct view view) {
     return view_col_part(view, w->rank.tensor, w->o->tensor_ranks);
 }
 
-static void finish_as(struct writer *w, const char *name, struct torch_shape shape, bool may_quantise) {
+static void finish_as(struct megatron_writer *w, const char *name, struct torch_shape shape, bool may_quantise) {
     char key[192];
     snprintf(key, sizeof key, "%s%s", w->prefix, name);
     (may_quantise && w->o->nf4 ? torch_add_nf4 : torch_add)(&w->file, key, w->stack, shape);
-    w->stack = (struct stack){0};
+    w->stack = (struct view_stack){0};
 }
 
-static void finish(struct writer *w, const char *name) {
+static void finish(struct megatron_writer *w, const char *name) {
     finish_as(w, name, (struct torch_shape){2, {w->stack.rows, w->stack.cols}}, true);
 }
 
-static void add_matrix(struct writer *w, const char *name, struct view view) {
+static void add_matrix(struct megatron_writer *w, const char *name, struct view view) {
     push(w, view);
     finish(w, name);
 }
 
 /* An embedding or a router. */
-static void add_exact(struct writer *w, const char *name, struct view view) {
+static void add_exact(struct megatron_writer *w, const char *name, struct view view) {
     push(w, view);
     finish_as(w, name, (struct torch_shape){2, {view.rows, view.cols}}, false);
 }
 
-static void add_vector(struct writer *w, const char *name, const struct weight *weight) {
+static void add_vector(struct megatron_writer *w, const char *name, const struct weight *weight) {
     push(w, view_of(weight, 0));
     finish_as(w, name, (struct torch_shape){1, {weight->cols}}, false);
 }
 
-static void add_up_projections(struct writer *w, const struct weight *const *of) {
+static void add_up_projections(struct megatron_writer *w, const struct weight *const *of) {
     const struct description *d = w->d;
     int64_t heads = d->heads / w->o->tensor_ranks, first = w->rank.tensor * heads, plain = d->key_dim - d->rope.dims;
     struct view queries = view_of(of[W_Q], 0);
@@ -75,13 +75,15 @@ static void add_up_projections(struct writer *w, const struct weight *const *of)
 }
 
 /* A network's gate, up or down matrix, of which `matrices` is the first. */
-static struct view mlp_part(const struct writer *w, const struct weight *const *matrices, int which, int64_t expert) {
+static struct view mlp_part(const struct megatron_writer *w, const struct weight *const *matrices, int which,
+                            int64_t expert) {
     struct view view = view_of(matrices[which], expert);
     if (w->o->extend_experts && matrices[which]->role >= W_EXPERT_GATE) return view;
     return which == 2 ? own_cols(w, view) : own_rows(w, view);
 }
 
-static void add_mlp(struct writer *w, const char *module, const struct weight *const *matrices, int64_t expert) {
+static void add_mlp(struct megatron_writer *w, const char *module, const struct weight *const *matrices,
+                    int64_t expert) {
     char name[96];
     push(w, mlp_part(w, matrices, 0, expert));
     snprintf(name, sizeof name, "%s.linear_fc1.weight", module);
@@ -90,7 +92,7 @@ static void add_mlp(struct writer *w, const char *module, const struct weight *c
     add_matrix(w, name, mlp_part(w, matrices, 2, expert));
 }
 
-static void add_experts(struct writer *w, const struct weight *const *matrices) {
+static void add_experts(struct megatron_writer *w, const struct weight *const *matrices) {
     const struct megatron_options *o = w->o;
     int64_t count = matrices[0]->count / o->expert_ranks / (o->extend_experts ? o->tensor_ranks : 1);
     int64_t first = count * (o->extend_experts ? w->rank.expert * o->tensor_ranks + w->rank.tensor : w->rank.expert);
@@ -111,7 +113,7 @@ static void add_experts(struct writer *w, const struct weight *const *matrices) 
     finish(w, "mlp.experts.weight2");
 }
 
-static void add_layer(struct writer *w, int layer) {
+static void add_layer(struct megatron_writer *w, int layer) {
     const struct weight *const *of = w->d->layer[layer].of;
     add_vector(w, "input_layernorm.weight", of[W_ATTENTION_NORM]);
     push(w, view_of(of[W_Q_A], 0));
@@ -128,12 +130,12 @@ static void add_layer(struct writer *w, int layer) {
     add_experts(w, of + W_EXPERT_GATE);
 }
 
-static void add_embedding(struct writer *w, const struct weight *own) {
+static void add_embedding(struct megatron_writer *w, const struct weight *own) {
     *w->prefix = '\0';
     add_exact(w, "embedding.word_embeddings.weight", own_rows(w, view_of(own ? own : w->d->global.of[W_EMBEDDING], 0)));
 }
 
-static void add_draft(struct writer *w, int number) {
+static void add_draft(struct megatron_writer *w, int number) {
     const struct weight *const *of = w->d->layer[w->d->layers + number].of;
     snprintf(w->prefix, sizeof w->prefix, "mtp.layers.%d.", number);
     add_vector(w, "enorm.weight", of[W_MTP_EMBEDDING_NORM]);
@@ -146,7 +148,7 @@ static void add_draft(struct writer *w, int number) {
     if (w->o->pipeline_ranks > 1 && number == w->o->mtp_layers - 1) add_embedding(w, of[W_MTP_EMBEDDING]);
 }
 
-static void add_end(struct writer *w) {
+static void add_end(struct megatron_writer *w) {
     const struct weight *const *of = w->d->global.of;
     for (int number = 0; number < w->o->mtp_layers; number++) add_draft(w, number);
     *w->prefix = '\0';
@@ -156,10 +158,10 @@ static void add_end(struct writer *w) {
 
 /* A rank's slots come in the order of their chunks, and each chunk has some. */
 void megatron_lay_out_rank(const struct megatron_layout *layout, struct rank rank, struct output *output) {
-    struct writer w = {layout->description, layout->options, rank, .output = output};
+    struct megatron_writer w = {layout->description, layout->options, rank, .output = output};
     torch_begin(&w.file, output);
     for (int s = 0; s < layout->slot_count; s++) {
-        const struct slot *slot = &layout->slots[s];
+        const struct layer_slot *slot = &layout->slots[s];
         if (slot->rank != rank.pipeline) continue;
         char dict[32];
         snprintf(dict, sizeof dict, "model%d", slot->chunk);

@@ -27,7 +27,7 @@
 #define NEWFALSE "\x89"
 #define STOP "."
 
-static const struct dtype {
+static const struct torch_dtype {
     const char *name, *storage;
     int bytes;
 } BYTE = {"uint8", "Byte", 1}, FLOAT = {"float32", "Float", 4}, HALF = {"float16", "Half", 2},
@@ -69,7 +69,7 @@ void torch_begin_dict(struct torch_file *file, const char *name) {
 }
 
 /* NF4's state is the start of its storage, up to a length that the storage ends with. */
-static void add_tensor(struct torch_file *file, const char *key, const char *suffix, const struct dtype *dtype,
+static void add_tensor(struct torch_file *file, const char *key, const char *suffix, const struct torch_dtype *dtype,
                        struct segment segment, struct torch_shape shape) {
     struct bytes *pickle = &file->pickle;
     char name[320], entry[64];
@@ -98,7 +98,7 @@ static void add_tensor(struct torch_file *file, const char *key, const char *suf
     bytes_print(pickle, TUPLE NEWFALSE GLOBAL "collections\nOrderedDict\n" EMPTY_TUPLE REDUCE TUPLE REDUCE);
 }
 
-static enum weight_type type_of(const struct output *output, struct stack stack) {
+static enum weight_type type_of(const struct output *output, struct view_stack stack) {
     enum weight_type type = TYPE_BF16;
     for (int64_t i = 0; !output->views.failed && i < stack.view_count; i++) {
         const struct view *view = BYTES_ITEMS(output->views, struct view) + stack.first_view + i;
@@ -108,22 +108,22 @@ static enum weight_type type_of(const struct output *output, struct stack stack)
     return type;
 }
 
-static const struct dtype *dtype_of(enum weight_type type) {
+static const struct torch_dtype *dtype_of(enum weight_type type) {
     return type == TYPE_F32 ? &FLOAT : type == TYPE_F16 ? &HALF : &BFLOAT;
 }
 
-static struct segment segment_of(enum segment_kind kind, enum weight_type type, struct stack stack) {
+static struct segment segment_of(enum segment_kind kind, enum weight_type type, struct view_stack stack) {
     struct segment segment = {kind, type, .stack = stack};
     segment.size = segment_size(&segment);
     return segment;
 }
 
-void torch_add(struct torch_file *file, const char *key, struct stack stack, struct torch_shape shape) {
+void torch_add(struct torch_file *file, const char *key, struct view_stack stack, struct torch_shape shape) {
     enum weight_type type = type_of(file->zip.output, stack);
     add_tensor(file, key, "", dtype_of(type), segment_of(SEGMENT_VALUES, type, stack), shape);
 }
 
-static void add_list(struct torch_file *file, const char *key, const char *suffix, const struct dtype *dtype,
+static void add_list(struct torch_file *file, const char *key, const char *suffix, const struct torch_dtype *dtype,
                      struct segment segment) {
     add_tensor(file, key, suffix, dtype, segment, (struct torch_shape){1, {segment.size / dtype->bytes}});
 }
@@ -133,7 +133,7 @@ static void add_table(struct torch_file *file, const char *key, const char *suff
              (struct segment){SEGMENT_LITERAL, .size = size, .literal = output_keep(file->zip.output, table, size)});
 }
 
-void torch_add_nf4(struct torch_file *file, const char *key, struct stack stack, struct torch_shape shape) {
+void torch_add_nf4(struct torch_file *file, const char *key, struct view_stack stack, struct torch_shape shape) {
     enum weight_type type = type_of(file->zip.output, stack);
     struct segment codes = segment_of(SEGMENT_NF4_CODES, type, stack),
                    state = segment_of(SEGMENT_NF4_STATE, type, stack);

@@ -19,8 +19,8 @@ void torch_begin(struct torch_file *file, struct output *output);
 void torch_begin_dict(struct torch_file *file, const char *name);
 
 /* The values keep their type. What was quantised becomes BF16, and a mix of types F32. */
-void torch_add(struct torch_file *file, const char *key, struct stack stack, struct torch_shape shape);
+void torch_add(struct torch_file *file, const char *key, struct view_stack stack, struct torch_shape shape);
 /* A matrix, as the six tensors that bitsandbytes makes of it. */
-void torch_add_nf4(struct torch_file *file, const char *key, struct stack stack, struct torch_shape shape);
+void torch_add_nf4(struct torch_file *file, const char *key, struct view_stack stack, struct torch_shape shape);
 
 void torch_finish(struct torch_file *file);

@@ -13,7 +13,7 @@
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
-struct writer {
+struct output_writer {
     const struct manner *manner;
     struct destination destination;
     struct journal journal;
@@ -32,8 +32,8 @@ bool conversion_lay_out(const struct conversion *conversion, int file, struct ou
     return output_is_whole(output) || fail_memory(error);
 }
 
-static bool write_job(void *context, struct job *job, struct workbench *bench, struct error *error) {
-    const struct writer *writer = context;
+static bool write_job(void *context, struct convert_job *job, struct workbench *bench, struct error *error) {
+    const struct output_writer *writer = context;
     const struct segment *segment = job->segment;
     uint8_t *bytes = job_encode(job, bench, error);
     if (!bytes) return false;
@@ -48,26 +48,26 @@ static bool write_job(void *context, struct job *job, struct workbench *bench, s
 
 static bool note_position(void *context, const struct segment *segment, const struct position *position,
                           struct error *error) {
-    const struct writer *writer = context;
+    const struct output_writer *writer = context;
     if (segment->crc_at && position->offset == segment->offset + segment->size &&
         !disk_write(writer->descriptor, writer->path, segment->crc_at, &position->crc, sizeof position->crc, error))
         return false;
-    return journal_note(&writer->journal, (struct place){writer->file, *position}, error);
+    return journal_note(&writer->journal, (struct resume_point){writer->file, *position}, error);
 }
 
 /* What is on the disk leaves the page cache, which would otherwise fill the machine's memory. */
 static bool save_position(void *context, const struct position *position, struct error *error) {
-    struct writer *writer = context;
+    struct output_writer *writer = context;
     progress_show(&writer->progress, writer->bytes_before + position->offset);
     if (position->offset == writer->synced) return true;
     writer->sync_failed = !disk_sync(writer->descriptor, writer->path, error);
     if (writer->sync_failed) return false;
     posix_fadvise(writer->descriptor, 0, position->offset, POSIX_FADV_DONTNEED);
     writer->synced = position->offset;
-    return journal_save(&writer->journal, (struct place){writer->file, *position}, error);
+    return journal_save(&writer->journal, (struct resume_point){writer->file, *position}, error);
 }
 
-static bool write_file(struct writer *writer, struct place place, struct error *error) {
+static bool write_file(struct output_writer *writer, struct resume_point place, struct error *error) {
     const struct conversion *conversion = writer->destination.conversion;
     writer->file = place.file;
     writer->path = writer->destination.files[place.file].partial;
@@ -84,7 +84,7 @@ static bool write_file(struct writer *writer, struct place place, struct error *
     output_free(&output);
     close(writer->descriptor);
     /* The kernel has dropped what it could not write, and says so only once. */
-    if (writer->sync_failed) journal_note(&writer->journal, (struct place){0}, &(struct error){""});
+    if (writer->sync_failed) journal_note(&writer->journal, (struct resume_point){0}, &(struct error){""});
     return ok;
 }
 
@@ -94,19 +94,19 @@ static int64_t bytes_before(const struct destination *destination, int64_t file)
     return bytes;
 }
 
-static bool write_files(struct writer *writer, struct place place, struct error *error) {
+static bool write_files(struct output_writer *writer, struct resume_point place, struct error *error) {
     const struct destination *destination = &writer->destination;
     writer->bytes_before = bytes_before(destination, place.file);
     writer->progress = progress_start(destination->size, writer->bytes_before + place.position.offset);
     for (; place.file < destination->count; writer->bytes_before += destination->files[place.file - 1].size) {
         if (!write_file(writer, place, error)) return false;
-        place = (struct place){place.file + 1, {0}};
+        place = (struct resume_point){place.file + 1, {0}};
         if (!journal_save(&writer->journal, place, error)) return false;
     }
     if (place.file == step_clear(destination) &&
         !(destination_check(destination, writer->manner->overwrite, error) &&
           destination_clear_finished(destination, error) &&
-          journal_save(&writer->journal, (struct place){step_name(destination), {0}}, error)))
+          journal_save(&writer->journal, (struct resume_point){step_name(destination), {0}}, error)))
         return false;
     if (!destination_name(destination, error) || !journal_remove(&writer->journal, error)) return false;
     progress_end(&writer->progress);
@@ -118,11 +118,11 @@ static void print_files(const struct destination *destination) {
         printf("%10s  %s\n", size_format(destination->files[i].size).text, destination->files[i].path);
 }
 
-static bool check_and_write(struct writer *writer, struct error *error) {
+static bool check_and_write(struct output_writer *writer, struct error *error) {
     const struct destination *destination = &writer->destination;
     const struct conversion *conversion = destination->conversion;
     const struct manner *manner = writer->manner;
-    struct place place;
+    struct resume_point place;
     if (!resume_find(&writer->journal, destination, manner, &place, error)) return false;
     if (place.file < step_name(destination) &&
         !(destination_check(destination, manner->overwrite, error) && destination_check_room(destination, error)))
@@ -143,7 +143,7 @@ static bool check_and_write(struct writer *writer, struct error *error) {
 }
 
 bool conversion_run(const struct conversion *conversion, const struct manner *manner, struct error *error) {
-    struct writer writer = {.manner = manner};
+    struct output_writer writer = {.manner = manner};
     struct bytes name = {0};
     bytes_print(&name, "%s.journal", conversion->stem);
     bool ok =

@@ -102,14 +102,14 @@ static bool visit_files(const struct destination *destination, bool partial, vis
     return true;
 }
 
-struct guard {
+struct overwrite_guard {
     const struct checkpoint *source;
     struct stat *sources; /* [file_count] */
     bool overwrite;
 };
 
 static bool guard_file(const char *path, void *context, struct error *error) {
-    const struct guard *guard = context;
+    const struct overwrite_guard *guard = context;
     struct stat status;
     bool found = stat(path, &status) == 0;
     for (int i = 0; found && i < guard->source->file_count; i++)
@@ -123,7 +123,7 @@ static bool guard_file(const char *path, void *context, struct error *error) {
 
 bool destination_check(const struct destination *destination, bool overwrite, struct error *error) {
     const struct checkpoint *source = destination->conversion->source;
-    struct guard guard = {source, calloc(source->file_count, sizeof *guard.sources), overwrite};
+    struct overwrite_guard guard = {source, calloc(source->file_count, sizeof *guard.sources), overwrite};
     if (!guard.sources) return fail_memory(error);
     for (int i = 0; i < source->file_count; i++) stat(source->files[i].path, &guard.sources[i]);
     bool ok = visit_files(destination, false, guard_file, &guard, error);

@@ -13,12 +13,12 @@
 
 #include "proto/support/size.h"
 
-struct path {
+struct folder_path {
     char text[PATH_MAX];
 };
 
-static struct path folder_of(const char *path) {
-    struct path copy, folder;
+static struct folder_path folder_of(const char *path) {
+    struct folder_path copy, folder;
     snprintf(copy.text, sizeof copy.text, "%s", path);
     snprintf(folder.text, sizeof folder.text, "%s", dirname(copy.text));
     return folder;
@@ -46,7 +46,7 @@ bool disk_sync(int descriptor, const char *path, struct error *error) {
 }
 
 bool disk_make_folder(const char *path, struct error *error) {
-    struct path folder = folder_of(path);
+    struct folder_path folder = folder_of(path);
     if (access(folder.text, F_OK) == 0 || strcmp(folder.text, path) == 0) return true;
     return disk_make_folder(folder.text, error) &&
            (mkdir(folder.text, 0777) == 0 || errno == EEXIST || disk_fail(error, "create", folder.text));
@@ -54,7 +54,7 @@ bool disk_make_folder(const char *path, struct error *error) {
 
 /* Some network file systems report no size at all. */
 bool disk_check_room(const char *path, int64_t needed, struct error *error) {
-    struct path folder = folder_of(path);
+    struct folder_path folder = folder_of(path);
     struct stat status;
     struct statvfs disk;
     if (stat(folder.text, &status) != 0 && (errno == ENOENT || errno == ENOTDIR) && strcmp(folder.text, path) != 0)

@@ -45,7 +45,7 @@ static void find_rectangle(struct patch *patch) {
 }
 
 /* One read if most of each row is wanted, and otherwise one for each row. */
-static void add_reads(struct patch *patch, struct batch *batch) {
+static void add_reads(struct patch *patch, struct read_batch *batch) {
     const struct view *view = patch->view;
     int64_t whole = view_file_bytes(view, view->width), slice = view_file_bytes(view, patch->file_cols);
     int64_t offset = view->offset + patch->file_row * whole + view_file_bytes(view, patch->file_col);
@@ -62,7 +62,7 @@ static void add_reads(struct patch *patch, struct batch *batch) {
 
 void gather_plan(struct gather *gather, const struct output *output, const struct segment *segment, int64_t first_value,
                  int64_t count) {
-    const struct stack *stack = &segment->stack;
+    const struct view_stack *stack = &segment->stack;
     const struct view *views = output_views(output, segment);
     int64_t first = first_value / stack->cols, end = ceil_div(first_value + count, stack->cols);
     gather->first_row = first, gather->rows = end - first, gather->cols = stack->cols;

@@ -5,7 +5,7 @@
 #include "daemon/convert/stream/reads.h"
 
 struct gather {
-    struct batch batch;
+    struct read_batch batch;
     struct bytes patches;
     int64_t first_row, rows, cols;
 };

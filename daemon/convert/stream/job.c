@@ -34,7 +34,7 @@ int64_t job_memory(const struct output *output, const struct segment *segment, i
     return values * (int64_t)sizeof(float) + size + held * read * view->row_step * view->col_step;
 }
 
-void job_plan(struct job *job) {
+void job_plan(struct convert_job *job) {
     const struct segment *segment = job->segment;
     struct grain grain = segment_grain(segment);
     batch_clear(&job->gather.batch);
@@ -52,7 +52,7 @@ void job_plan(struct job *job) {
     }
 }
 
-const float *job_decode(const struct job *job, struct workbench *bench, struct error *error) {
+const float *job_decode(const struct convert_job *job, struct workbench *bench, struct error *error) {
     const struct gather *gather = &job->gather;
     float *values = bytes_scratch(&bench->values, gather->rows * gather->cols * (int64_t)sizeof *values);
     if (!(values || fail_memory(error)) || !gather_decode(gather, bench->checkpoint, values, &bench->spare, error))
@@ -60,11 +60,11 @@ const float *job_decode(const struct job *job, struct workbench *bench, struct e
     return values + (job->first_value - gather->first_row * gather->cols);
 }
 
-static float mean_scale(const struct job *job) {
+static float mean_scale(const struct convert_job *job) {
     return (float)job->tensor_sum / (float)ceil_div(job->segment->stack.rows * job->segment->stack.cols, NF4_BLOCK);
 }
 
-static bool encode_nf4(struct job *job, const float *values, struct workbench *bench, uint8_t *out) {
+static bool encode_nf4(struct convert_job *job, const float *values, struct workbench *bench, uint8_t *out) {
     int64_t blocks = ceil_div(job->values, NF4_BLOCK);
     float *scales = bytes_scratch(&bench->spare, blocks * (int64_t)sizeof *scales);
     if (!scales) return false;
@@ -81,7 +81,7 @@ static bool encode_nf4(struct job *job, const float *values, struct workbench *b
 }
 
 /* The mean is written as Python writes a float: with the fewest digits that read back as the same. */
-static void write_nf4_state(const struct job *job, char *out) {
+static void write_nf4_state(const struct convert_job *job, char *out) {
     double mean = mean_scale(job);
     char number[40];
     int digits = 0;
@@ -95,7 +95,7 @@ static void write_nf4_state(const struct job *job, char *out) {
     memcpy(out + NF4_STATE_BYTES - sizeof length, &length, sizeof length);
 }
 
-uint8_t *job_encode(struct job *job, struct workbench *bench, struct error *error) {
+uint8_t *job_encode(struct convert_job *job, struct workbench *bench, struct error *error) {
     const struct segment *segment = job->segment;
     if (segment->kind == SEGMENT_LITERAL) return job->output->literals.data + segment->literal;
     if (segment->kind == SEGMENT_COPY) return job->gather.batch.buffer.data;

@@ -3,7 +3,7 @@
 
 #include "daemon/convert/stream/gather.h"
 
-struct job {
+struct convert_job {
     const struct output *output;
     const struct segment *segment;
     int64_t number;       /* in the order of the file */
@@ -29,11 +29,11 @@ int64_t job_step(const struct output *output, const struct segment *segment);
 int64_t job_memory(const struct output *output, const struct segment *segment, int held);
 
 /* Given the output, segment, offset and size, fills in the range of values and the batch of reads. */
-void job_plan(struct job *job);
+void job_plan(struct convert_job *job);
 
 /* Once the batch is read: the source's values, or the bytes that belong in the file, but for echoes. Each lasts until
  * the workbench's next use. NULL on failure. */
-const float *job_decode(const struct job *job, struct workbench *bench, struct error *error);
-uint8_t *job_encode(struct job *job, struct workbench *bench, struct error *error);
+const float *job_decode(const struct convert_job *job, struct workbench *bench, struct error *error);
+uint8_t *job_encode(struct convert_job *job, struct workbench *bench, struct error *error);
 
 void workbench_free(struct workbench *bench);

@@ -22,7 +22,7 @@ enum { VERSION = 1, SECTOR = 512 };
 /* Saves take turns, so that one that is torn leaves the other. */
 enum { MARK_SAVED = 0, MARK_CACHED = 2, MARK_COUNT };
 
-struct mark {
+struct journal_mark {
     uint64_t tag; /* saved: counts the saves. Cached: names the page cache */
     int64_t file, offset;
     double sum;
@@ -30,34 +30,34 @@ struct mark {
     uint64_t check; /* of the fields above */
 };
 
-struct head {
+struct journal_header {
     char magic[24];
     int64_t version, source_count;
     uint64_t layout;
     char options[JOURNAL_OPTIONS_BYTES];
     union {
-        struct mark mark;
+        struct journal_mark mark;
         char sector[SECTOR];
     } marks[MARK_COUNT];
 };
 
-_Static_assert(offsetof(struct head, marks) == SECTOR, "each mark has a sector of its own");
+_Static_assert(offsetof(struct journal_header, marks) == SECTOR, "each mark has a sector of its own");
 
-static uint64_t check_of(const struct mark *mark) {
-    return XXH3_64bits(mark, offsetof(struct mark, check));
+static uint64_t check_of(const struct journal_mark *mark) {
+    return XXH3_64bits(mark, offsetof(struct journal_mark, check));
 }
 
-static struct mark mark_of(struct place place, uint64_t tag) {
-    struct mark mark = {tag, place.file, place.position.offset, place.position.sum, place.position.crc, 0};
+static struct journal_mark mark_of(struct resume_point place, uint64_t tag) {
+    struct journal_mark mark = {tag, place.file, place.position.offset, place.position.sum, place.position.crc, 0};
     mark.check = check_of(&mark);
     return mark;
 }
 
-static struct place place_of(const struct mark *mark) {
-    return (struct place){mark->file, {mark->offset, mark->sum, (uint32_t)mark->crc}};
+static struct resume_point place_of(const struct journal_mark *mark) {
+    return (struct resume_point){mark->file, {mark->offset, mark->sum, (uint32_t)mark->crc}};
 }
 
-static bool is_sound(const struct mark *mark) {
+static bool is_sound(const struct journal_mark *mark) {
     return mark->check == check_of(mark) && mark->file >= 0 && mark->offset >= 0;
 }
 
@@ -78,8 +78,8 @@ static uint64_t name_cache(int descriptor) {
     return known ? XXH3_64bits_withSeed(boot, sizeof boot, status.stx_mnt_id << 32 ^ status.stx_ino) : 0;
 }
 
-static bool read_marks(struct journal *journal, const struct head *head) {
-    const struct mark *saved = NULL, *cached = &head->marks[MARK_CACHED].mark;
+static bool read_marks(struct journal *journal, const struct journal_header *head) {
+    const struct journal_mark *saved = NULL, *cached = &head->marks[MARK_CACHED].mark;
     for (int i = MARK_SAVED; i < MARK_CACHED; i++)
         if (is_sound(&head->marks[i].mark) && (!saved || head->marks[i].mark.tag > saved->tag))
             saved = &head->marks[i].mark;
@@ -94,7 +94,7 @@ static bool read_marks(struct journal *journal, const struct head *head) {
 
 /* One that is short or blank was cut off as it was made, before any work. */
 static bool read_journal(struct journal *journal, int64_t size, struct error *error) {
-    struct head head;
+    struct journal_header head;
     if (size < (int64_t)sizeof head) return true;
     if (!file_read_at(journal->descriptor, journal->path, 0, &head, sizeof head, error)) return false;
     if (!*head.magic) return true;
@@ -146,24 +146,24 @@ static bool put(const struct journal *journal, int64_t offset, const void *data,
     return disk_write(journal->descriptor, journal->path, offset, data, size, error);
 }
 
-static bool put_mark(const struct journal *journal, uint64_t slot, struct mark mark, struct error *error) {
+static bool put_mark(const struct journal *journal, uint64_t slot, struct journal_mark mark, struct error *error) {
     return put(journal, (int64_t)(1 + slot) * SECTOR, &mark, sizeof mark, error);
 }
 
 /* A journal that is there must never pair new stamps with a place that was reached under the old ones. A new one gets
  * its head last, and is blank until then. */
 bool journal_begin(struct journal *journal, const struct checkpoint *source, uint64_t layout, const char *options,
-                   struct place place, struct error *error) {
+                   struct resume_point place, struct error *error) {
     bool same =
         journal->state == JOURNAL_READ && journal->layout == layout && journal->source_count == source->file_count;
     if (!same && ftruncate(journal->descriptor, 0) != 0) return disk_fail(error, "write", journal->path);
-    if (!same && !put(journal, 0, &(struct head){0}, sizeof(struct head), error)) return false;
-    if (!put_mark(journal, MARK_CACHED, (struct mark){0}, error) || !journal_save(journal, place, error) ||
+    if (!same && !put(journal, 0, &(struct journal_header){0}, sizeof(struct journal_header), error)) return false;
+    if (!put_mark(journal, MARK_CACHED, (struct journal_mark){0}, error) || !journal_save(journal, place, error) ||
         !journal_save(journal, place, error))
         return false;
     struct bytes stamps = {0};
     for (int i = 0; i < source->file_count; i++) bytes_add_number(&stamps, (int64_t)stamp_of(source, i), 8);
-    struct head head = {MAGIC, VERSION, source->file_count, .layout = layout};
+    struct journal_header head = {MAGIC, VERSION, source->file_count, .layout = layout};
     strncpy(head.options, options, sizeof head.options - 1);
     bool ok = (!stamps.failed || fail_memory(error)) && put(journal, sizeof head, stamps.data, stamps.size, error) &&
               disk_sync(journal->descriptor, journal->path, error) && put(journal, 0, &head, SECTOR, error);
@@ -171,11 +171,11 @@ bool journal_begin(struct journal *journal, const struct checkpoint *source, uin
     return ok;
 }
 
-bool journal_note(const struct journal *journal, struct place place, struct error *error) {
+bool journal_note(const struct journal *journal, struct resume_point place, struct error *error) {
     return put_mark(journal, MARK_CACHED, mark_of(place, journal->cache), error);
 }
 
-bool journal_save(struct journal *journal, struct place place, struct error *error) {
+bool journal_save(struct journal *journal, struct resume_point place, struct error *error) {
     journal->saves++;
     return put_mark(journal, MARK_SAVED + journal->saves % 2, mark_of(place, journal->saves), error) &&
            disk_sync(journal->descriptor, journal->path, error);

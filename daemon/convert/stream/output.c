@@ -19,7 +19,7 @@ int64_t output_keep_text(struct output *output, const char *text) {
     return output_keep(output, text, (int64_t)strlen(text) + 1);
 }
 
-void output_stack(struct output *output, struct stack *stack, struct view view) {
+void output_stack(struct output *output, struct view_stack *stack, struct view view) {
     if (!stack->view_count) stack->first_view = BYTES_COUNT(output->views, struct view);
     if (!stack->across) stack->across = 1;
     view.at_row = stack->rows;

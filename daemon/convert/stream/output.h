@@ -20,7 +20,7 @@ enum { NF4_STATE_BYTES = 256 };
 
 /* Views one below the other, or with `across`, so many side by side in each band. All have the same number of columns.
  */
-struct stack {
+struct view_stack {
     int64_t first_view, view_count;
     int64_t rows, cols;
     int across;
@@ -36,7 +36,7 @@ struct segment {
     enum segment_kind kind;
     enum weight_type type;
     int64_t offset, size;
-    struct stack stack;
+    struct view_stack stack;
     int64_t literal; /* in output.literals */
     int64_t name;    /* of a tensor, in output.literals; 0 for none */
     int64_t crc_at;  /* if not 0, its CRC-32 goes to this earlier place in the file */
@@ -54,7 +54,7 @@ int64_t output_keep(struct output *output, const void *data, int64_t size);
 int64_t output_keep_text(struct output *output, const char *text);
 
 /* Adds a view to a stack that starts as zeros, or with only `across` set. One stack is built at a time. */
-void output_stack(struct output *output, struct stack *stack, struct view view);
+void output_stack(struct output *output, struct view_stack *stack, struct view view);
 
 /* The size of a tensor's segment, from its kind, type and stack. */
 int64_t segment_size(const struct segment *segment);

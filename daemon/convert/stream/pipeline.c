@@ -26,10 +26,10 @@ struct receipt {
     uint32_t crc;
 };
 
-struct pipeline {
+struct convert_pipeline {
     const struct output *output;
     const struct stage *stage;
-    struct sources sources;
+    struct source_files sources;
     int held;       /* jobs that a worker may hold */
     int64_t window; /* jobs that may be taken and not passed, which is the most that a kill loses */
 
@@ -44,20 +44,20 @@ struct pipeline {
     struct error failure;
 };
 
-static void stop(struct pipeline *p, const struct error *error) {
+static void stop(struct convert_pipeline *p, const struct error *error) {
     if (!p->failed) p->failure = *error;
     p->failed = true;
     pthread_cond_broadcast(&p->moved);
     pthread_cond_signal(&p->tick_due);
 }
 
-static bool all_taken(const struct pipeline *p) {
+static bool all_taken(const struct convert_pipeline *p) {
     return p->failed || p->next_segment == output_segment_count(p->output) ||
            (p->stage->end && p->next_offset >= p->stage->end);
 }
 
 /* Echoes and NF4's scales need the results of all earlier jobs. */
-static bool may_take(const struct pipeline *p) {
+static bool may_take(const struct convert_pipeline *p) {
     if (p->taken == p->passed) return p->position.offset < p->ticked + AHEAD_BYTES;
     const struct segment *segment = &output_segments(p->output)[p->next_segment];
     if (p->next_offset <= segment->offset && (segment->echo_count || segment->kind == SEGMENT_NF4_SCALES)) return false;
@@ -65,7 +65,7 @@ static bool may_take(const struct pipeline *p) {
 }
 
 /* False if there is no job left, or, unless it `waits`, none for now. */
-static bool take(struct pipeline *p, struct job *job, bool waits) {
+static bool take(struct convert_pipeline *p, struct convert_job *job, bool waits) {
     pthread_mutex_lock(&p->lock);
     while (waits && !all_taken(p) && !may_take(p)) pthread_cond_wait(&p->moved, &p->lock);
     bool found = !all_taken(p) && may_take(p);
@@ -84,7 +84,7 @@ static bool take(struct pipeline *p, struct job *job, bool waits) {
     return found;
 }
 
-static bool pass(struct pipeline *p, const struct receipt *receipt, struct error *error) {
+static bool pass(struct convert_pipeline *p, const struct receipt *receipt, struct error *error) {
     const struct segment *segment = receipt->segment;
     struct position next = p->position;
     bool first = receipt->offset == segment->offset;
@@ -97,15 +97,15 @@ static bool pass(struct pipeline *p, const struct receipt *receipt, struct error
     return true;
 }
 
-static bool is_finished(const struct pipeline *p) {
+static bool is_finished(const struct convert_pipeline *p) {
     return p->failed || (all_taken(p) && p->passed == p->taken);
 }
 
-static bool is_tick_due(const struct pipeline *p) {
+static bool is_tick_due(const struct convert_pipeline *p) {
     return is_finished(p) || p->position.offset >= p->ticked + TICK_BYTES;
 }
 
-static bool hand_in(struct pipeline *p, const struct job *job, struct error *error) {
+static bool hand_in(struct convert_pipeline *p, const struct convert_job *job, struct error *error) {
     bool ok = true;
     pthread_mutex_lock(&p->lock);
     p->receipts[job->number % p->window] = (struct receipt){job->segment, job->offset, job->size, job->sum, job->crc};
@@ -118,16 +118,16 @@ static bool hand_in(struct pipeline *p, const struct job *job, struct error *err
 }
 
 /* A worker that holds a job never waits for another, since that one may wait for its own. */
-static bool work_through(struct pipeline *p, struct job *jobs, struct reads *reads, struct workbench *bench,
-                         struct error *error) {
+static bool work_through(struct convert_pipeline *p, struct convert_job *jobs, struct reads *reads,
+                         struct workbench *bench, struct error *error) {
     for (int64_t started = 0, ended = 0;; ended++) {
-        for (struct job *job; started < ended + p->held && take(p, job = &jobs[started % p->held], started == ended);
-             started++) {
+        for (struct convert_job *job;
+             started < ended + p->held && take(p, job = &jobs[started % p->held], started == ended); started++) {
             job_plan(job);
             if (!reads_start(reads, &job->gather.batch, error)) return false;
         }
         if (started == ended) return true;
-        struct job *job = &jobs[ended % p->held];
+        struct convert_job *job = &jobs[ended % p->held];
         if (!reads_finish(reads, &job->gather.batch, error) || !p->stage->work(p->stage->context, job, bench, error) ||
             !hand_in(p, job, error))
             return false;
@@ -135,8 +135,8 @@ static bool work_through(struct pipeline *p, struct job *jobs, struct reads *rea
 }
 
 static void *work(void *argument) {
-    struct pipeline *p = argument;
-    struct job jobs[MAX_HELD] = {0};
+    struct convert_pipeline *p = argument;
+    struct convert_job jobs[MAX_HELD] = {0};
     struct workbench bench = {.checkpoint = p->sources.checkpoint};
     struct reads reads;
     struct error error;
@@ -152,7 +152,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void tick_until_finished(struct pipeline *p) {
+static void tick_until_finished(struct convert_pipeline *p) {
     pthread_mutex_lock(&p->lock);
     for (bool last = false; !last;) {
         struct timespec deadline;
@@ -176,7 +176,7 @@ static void tick_until_finished(struct pipeline *p) {
 }
 
 /* Finds the first segment, and returns the number of threads. */
-static int size_up(struct pipeline *p, int threads) {
+static int size_up(struct convert_pipeline *p, int threads) {
     const struct segment *segments = output_segments(p->output);
     int64_t count = output_segment_count(p->output), jobs = 0, memory = 1;
     p->held = (int)min64(1 + ceil_div(READS_IN_FLIGHT, threads), MAX_HELD);
@@ -192,7 +192,7 @@ static int size_up(struct pipeline *p, int threads) {
     return threads;
 }
 
-static void run_workers(struct pipeline *p, pthread_t *workers, int threads) {
+static void run_workers(struct convert_pipeline *p, pthread_t *workers, int threads) {
     int started = 0, cause = 0;
     while (started < threads && (cause = pthread_create(&workers[started], NULL, work, p)) == 0) started++;
     log_debug("%s: %d threads, from byte %lld", p->output->name.data, started, (long long)p->ticked);
@@ -205,13 +205,13 @@ static void run_workers(struct pipeline *p, pthread_t *workers, int threads) {
 
 bool pipeline_run(const struct checkpoint *source, const struct output *output, struct position start, int threads,
                   const struct stage *stage, struct error *error) {
-    struct pipeline p = {.output = output,
-                         .stage = stage,
-                         .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .moved = PTHREAD_COND_INITIALIZER,
-                         .next_offset = start.offset,
-                         .position = start,
-                         .ticked = start.offset};
+    struct convert_pipeline p = {.output = output,
+                                 .stage = stage,
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .moved = PTHREAD_COND_INITIALIZER,
+                                 .next_offset = start.offset,
+                                 .position = start,
+                                 .ticked = start.offset};
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);

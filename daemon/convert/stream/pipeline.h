@@ -13,7 +13,7 @@ struct position {
 struct stage {
     void *context;
     /* On any thread, once a job's reads have ended. */
-    bool (*work)(void *context, struct job *job, struct workbench *bench, struct error *error);
+    bool (*work)(void *context, struct convert_job *job, struct workbench *bench, struct error *error);
     /* Optional. Each time that the position passes a job of this segment, on one thread at a time. */
     bool (*passed)(void *context, const struct segment *segment, const struct position *position, struct error *error);
     /* On the caller's thread, several times a second and at the end, even a failed one. The work runs only a bounded

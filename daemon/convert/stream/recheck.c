@@ -20,7 +20,7 @@ struct recheck {
 };
 
 /* Literals are in the layout's digest, but for the CRCs of bytes that are compared here. */
-static bool compare_job(void *context, struct job *job, struct workbench *bench, struct error *error) {
+static bool compare_job(void *context, struct convert_job *job, struct workbench *bench, struct error *error) {
     struct recheck *recheck = context;
     if (job->segment->kind == SEGMENT_LITERAL) return true;
     const uint8_t *bytes = job_encode(job, bench, error);

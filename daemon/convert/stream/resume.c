@@ -33,8 +33,8 @@ static bool reaches_disk(const char *path, int64_t size) {
     return reached;
 }
 
-static struct place place_borne_out(const struct journal *journal, const struct destination *destination) {
-    struct place saved = journal->saved;
+static struct resume_point place_borne_out(const struct journal *journal, const struct destination *destination) {
+    struct resume_point saved = journal->saved;
     for (int64_t i = 0; i < destination->count && i <= saved.file; i++) {
         const struct destination_file *file = &destination->files[i];
         int64_t size = size_on_disk(file->partial);
@@ -43,7 +43,7 @@ static struct place place_borne_out(const struct journal *journal, const struct 
                            : size <= file->size && (size >= saved.position.offset || !saved.position.offset))
             continue;
         log_warning("%s is not as the journal left it, so the work goes on from that file's start", file->partial);
-        return (struct place){i, {0}};
+        return (struct resume_point){i, {0}};
     }
     bool cached = saved.file < destination->count &&
                   reaches_disk(destination->files[saved.file].partial, journal->cached.position.offset);
@@ -70,8 +70,8 @@ static int64_t first_use(const bool *known, const struct output *output) {
 /* Compares what one output file has before `place`, from its first use of an unknown source file. If that differs,
  * --overwrite moves `place` back to there. */
 static bool recheck_file(const struct journal *journal, const struct destination *destination, const bool *known,
-                         const struct manner *manner, int index, const struct output *output, struct place *place,
-                         struct error *error) {
+                         const struct manner *manner, int index, const struct output *output,
+                         struct resume_point *place, struct error *error) {
     const struct checkpoint *source = destination->conversion->source;
     const struct destination_file *file = &destination->files[index];
     struct position position = {.offset = first_use(known, output)};
@@ -82,7 +82,7 @@ static bool recheck_file(const struct journal *journal, const struct destination
     const struct segment *differing;
     if (!recheck_output(source, output, path, manner->threads, &position, end, &differing, error)) return false;
     /* Equal NF4 codes may have other scales, so the running sum is the new one. */
-    if (differing || index == place->file) *place = (struct place){index, position};
+    if (differing || index == place->file) *place = (struct resume_point){index, position};
     if (!differing || manner->overwrite) return true;
     int changed = unknown_source(known, output, differing);
     return fail(error,
@@ -93,7 +93,7 @@ static bool recheck_file(const struct journal *journal, const struct destination
 
 /* Sizes and times prove nothing of a copy, or of a file that has been touched. What was made from it does. */
 static bool recheck_files(const struct journal *journal, const struct destination *destination,
-                          const struct manner *manner, struct place *place, struct error *error) {
+                          const struct manner *manner, struct resume_point *place, struct error *error) {
     const struct conversion *conversion = destination->conversion;
     bool *known = calloc(conversion->source->file_count, sizeof *known), all_known = true, ok = true;
     if (!known) return fail_memory(error);
@@ -110,9 +110,9 @@ static bool recheck_files(const struct journal *journal, const struct destinatio
 }
 
 bool resume_find(const struct journal *journal, const struct destination *destination, const struct manner *manner,
-                 struct place *place, struct error *error) {
+                 struct resume_point *place, struct error *error) {
     bool overwrite = manner->overwrite;
-    *place = (struct place){0};
+    *place = (struct resume_point){0};
     if (journal->state == JOURNAL_EMPTY) return true;
     if (journal->state == JOURNAL_UNREADABLE)
         return overwrite ||
@@ -124,6 +124,7 @@ bool resume_find(const struct journal *journal, const struct destination *destin
     *place = place_borne_out(journal, destination);
     if (!recheck_files(journal, destination, manner, place, error)) return false;
     /* Files that had their names already are no longer there to be written to. */
-    if (journal->saved.file == step_name(destination) && place->file != journal->saved.file) *place = (struct place){0};
+    if (journal->saved.file == step_name(destination) && place->file != journal->saved.file)
+        *place = (struct resume_point){0};
     return true;
 }

@@ -16,4 +16,4 @@ static inline int64_t step_name(const struct destination *destination) {
 /* The journal's place, or an earlier one where the files no longer bear it out. Work that a changed source or changed
  * options make useless is given up only with --overwrite. All before the place is then on the disk. */
 bool resume_find(const struct journal *journal, const struct destination *destination, const struct manner *manner,
-                 struct place *place, struct error *error);
+                 struct resume_point *place, struct error *error);

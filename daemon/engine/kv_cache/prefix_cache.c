@@ -23,7 +23,7 @@ struct prefix_key {
     struct salt salt;
 };
 
-struct listing {
+struct prefix_entry {
     uint64_t serial; /* 0 if the page is not listed */
     struct prefix_key key;
     int32_t next; /* in its bucket; as there, one more than the entry */
@@ -98,12 +98,12 @@ static int32_t find_page(const struct cache *cache, const struct job *job, int i
 
 static void add_entry(struct cache *cache, int32_t entry, const struct prefix_key *key) {
     int32_t *bucket = bucket_of(cache, key);
-    cache->listings[entry] = (struct listing){++cache->serials, *key, *bucket};
+    cache->listings[entry] = (struct prefix_entry){++cache->serials, *key, *bucket};
     *bucket = entry + 1;
 }
 
 static void remove_entry(struct cache *cache, int32_t entry) {
-    struct listing *listing = &cache->listings[entry];
+    struct prefix_entry *listing = &cache->listings[entry];
     if (!listing->serial) return;
     int32_t *link = bucket_of(cache, &listing->key);
     while (*link != entry + 1) link = &cache->listings[*link - 1].next;
@@ -136,7 +136,7 @@ static int window_start(const struct cache *cache, int position) {
     return (int)max64(position + 1 - cache->window, 0) / PAGE_TOKENS;
 }
 
-struct match {
+struct prefix_match {
     int end;      /* of the job's pages that are listed, or could be */
     int held;     /* of the further ones, those that other jobs hold */
     int same;     /* the end of the listed pages that have its tokens, whether or not it can go on from there */
@@ -155,8 +155,8 @@ static int32_t find_tail(const struct cache *cache, const struct job *job, int32
     return cache->window && window_of(cache, page) == NO_PAGE ? NO_PAGE : page;
 }
 
-static struct match find_match(const struct cache *cache, const struct job *job) {
-    struct match best = {job->listed, 0, job->listed, NO_PAGE};
+static struct prefix_match find_match(const struct cache *cache, const struct job *job) {
+    struct prefix_match best = {job->listed, 0, job->listed, NO_PAGE};
     int32_t page = last_listed(job);
     int held = 0;
     bool has_window = true;
@@ -228,7 +228,7 @@ static void share_pages(struct cache *cache, struct job *job, int end) {
 }
 
 void cache_follow(struct cache *cache, struct job *job) {
-    struct match match = find_match(cache, job);
+    struct prefix_match match = find_match(cache, job);
     bool has_tail = match.tail != NO_PAGE;
     int position = has_tail ? job->split : match.end * PAGE_TOKENS;
     if (match.same > match.end) job->branch_point = match.same * PAGE_TOKENS;

@@ -8,10 +8,10 @@ struct cache {
     int window;
     bool reuses;
     struct page_pool pool, window_pool;
-    struct listing *listings; /* [cache_entry_count] */
-    int32_t *page_windows;    /* [pool.count]: one more than the window page that a listed page keeps; 0 for none */
-    int32_t *window_owners;   /* [window_pool.count]: likewise, that page */
-    int32_t *buckets;         /* [pool.count]: likewise, the first entry with that hash */
+    struct prefix_entry *listings; /* [cache_entry_count] */
+    int32_t *page_windows;  /* [pool.count]: one more than the window page that a listed page keeps; 0 for none */
+    int32_t *window_owners; /* [window_pool.count]: likewise, that page */
+    int32_t *buckets;       /* [pool.count]: likewise, the first entry with that hash */
     uint64_t seed, serials;
     struct states states;
 };

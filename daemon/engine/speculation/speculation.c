@@ -109,8 +109,8 @@ static bool take_draft(struct engine *engine, struct job *job, int output, struc
     struct sampling sampling = job->sampling;
     sampling.logprobs = false;
     sampling.alternatives = 0;
-    struct token token;
-    struct history history = {job->tokens, job->prompt_count, job->count + own->from_layer};
+    struct sampled_token token;
+    struct token_history history = {job->tokens, job->prompt_count, job->count + own->from_layer};
     bool sound = sampler_choose(engine->sampler, &sampling, &history, logits, &token) == SAMPLE_OK;
     job->tokens[history.count] = own->drafts[own->from_layer++] = sound ? token.id : 0;
     return true;

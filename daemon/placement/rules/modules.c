@@ -5,56 +5,57 @@
 #include <string.h>
 #include <strings.h>
 
-struct walk {
+struct module_walk {
     const struct description *description;
     module_visitor *visit;
     void *context;
     bool going;
 };
 
-static struct module child_of(const struct module *parent, const char *name, unsigned kinds) {
-    struct module child = {
+static struct torch_module child_of(const struct torch_module *parent, const char *name, unsigned kinds) {
+    struct torch_module child = {
         .kinds = kinds, .depth = parent->depth + 1, .layer = parent->layer, .expert = parent->expert};
     snprintf(child.name, sizeof child.name, "%s%s%s", parent->name, parent->depth ? "." : "", name);
     return child;
 }
 
-static struct module item_of(const struct module *list, int index, unsigned kinds) {
+static struct torch_module item_of(const struct torch_module *list, int index, unsigned kinds) {
     char name[12];
     snprintf(name, sizeof name, "%d", index);
     return child_of(list, name, kinds);
 }
 
-static struct module show(struct walk *walk, struct module module) {
+static struct torch_module show(struct module_walk *walk, struct torch_module module) {
     walk->going = walk->going && walk->visit(walk->context, &module);
     return module;
 }
 
 /* The module of a weight, if the model has that weight. */
-static void show_weight(struct walk *walk, const struct module *parent, const char *name, unsigned kinds,
+static void show_weight(struct module_walk *walk, const struct torch_module *parent, const char *name, unsigned kinds,
                         const struct weight *weight) {
     if (!weight) return;
-    struct module module = child_of(parent, name, kinds);
+    struct torch_module module = child_of(parent, name, kinds);
     module.matrix = weight->vector ? NULL : weight;
     show(walk, module);
 }
 
-struct child {
+struct child_module {
     const char *name;
     enum role role;
 };
 
 /* The list ends with one that has no name. */
-static void show_children(struct walk *walk, const struct module *parent, const struct child *children,
-                          const struct weight *const *of) {
-    for (const struct child *child = children; child->name; child++) {
+static void show_children(struct module_walk *walk, const struct torch_module *parent,
+                          const struct child_module *children, const struct weight *const *of) {
+    for (const struct child_module *child = children; child->name; child++) {
         const struct weight *weight = of[child->role];
         show_weight(walk, parent, child->name, weight && weight->vector ? MODULE_NORM : MODULE_LINEAR, weight);
     }
 }
 
-static void walk_gated_delta_net(struct walk *walk, const struct module *layer, const struct weight *const *of) {
-    static const struct child children[] = {
+static void walk_gated_delta_net(struct module_walk *walk, const struct torch_module *layer,
+                                 const struct weight *const *of) {
+    static const struct child_module children[] = {
         {"in_proj_qkv", W_DELTA_QKV},
         {"in_proj_z", W_DELTA_GATES},
         {"in_proj_qkvz", W_DELTA_BY_HEAD},
@@ -65,12 +66,12 @@ static void walk_gated_delta_net(struct walk *walk, const struct module *layer, 
         {"out_proj", W_O},
         {0},
     };
-    struct module attention = show(walk, child_of(layer, "linear_attn", MODULE_ATTENTION));
+    struct torch_module attention = show(walk, child_of(layer, "linear_attn", MODULE_ATTENTION));
     show_children(walk, &attention, children, of);
 }
 
-static void walk_attention(struct walk *walk, const struct module *layer, const struct weight *const *of) {
-    static const struct child compressed[] = {
+static void walk_attention(struct module_walk *walk, const struct torch_module *layer, const struct weight *const *of) {
+    static const struct child_module compressed[] = {
         {"q_a_proj", W_Q_A},
         {"q_a_norm", W_Q_A_NORM},
         {"kv_proj", W_KV_A},
@@ -85,7 +86,7 @@ static void walk_attention(struct walk *walk, const struct module *layer, const 
         {"compressor.indexer.scorer.weights_proj", W_INDEX_WEIGHTS},
         {0},
     };
-    static const struct child others[] = {
+    static const struct child_module others[] = {
         {"q_a_proj", W_Q_A},
         {"q_a_layernorm", W_Q_A_NORM},
         {"k_proj", W_K},
@@ -101,43 +102,43 @@ static void walk_attention(struct walk *walk, const struct module *layer, const 
         {"indexer.weights_proj", W_INDEX_WEIGHTS},
         {0},
     };
-    struct module attention = show(walk, child_of(layer, "self_attn", MODULE_ATTENTION));
+    struct torch_module attention = show(walk, child_of(layer, "self_attn", MODULE_ATTENTION));
     show_weight(walk, &attention, of[W_Q_A] ? "q_b_proj" : "q_proj", MODULE_LINEAR, of[W_Q]);
     show_children(walk, &attention, walk->description->attention == ATTENTION_COMPRESSED ? compressed : others, of);
     show(walk, child_of(&attention, "rotary_emb", MODULE_ROTARY));
 }
 
 /* `matrices` are gate, up and down. */
-static void walk_mlp(struct walk *walk, struct module network, const struct weight *const *matrices) {
+static void walk_mlp(struct module_walk *walk, struct torch_module network, const struct weight *const *matrices) {
     static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
     show(walk, network);
     for (int m = 0; m < 3; m++) show_weight(walk, &network, names[m], MODULE_LINEAR, matrices[m]);
     show(walk, child_of(&network, "act_fn", MODULE_OTHER));
 }
 
-static void walk_moe(struct walk *walk, const struct module *layer, const struct weight *const *of) {
+static void walk_moe(struct module_walk *walk, const struct torch_module *layer, const struct weight *const *of) {
     const struct description *description = walk->description;
     const char *family = description->family;
     bool granite = strcmp(family, "granitemoe") == 0;
     bool block_sparse = granite || strcmp(family, "mixtral") == 0 || strcmp(family, "minimax_m2") == 0;
-    struct module moe = show(walk, child_of(layer, block_sparse ? "block_sparse_moe" : "mlp", MODULE_MOE));
+    struct torch_module moe = show(walk, child_of(layer, block_sparse ? "block_sparse_moe" : "mlp", MODULE_MOE));
     /* DeepSeek's router has a class of its own; the others' is a Linear in KTransformers. */
     unsigned linear = description->attention == ATTENTION_MLA ? 0 : MODULE_LINEAR;
     show_weight(walk, &moe, granite || of[W_LOGIT_BIAS] ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
     if (of[W_GATE])
         walk_mlp(walk, child_of(&moe, of[W_SHARED_GATE] ? "shared_expert" : "shared_experts", MODULE_MLP), of + W_GATE);
     show_weight(walk, &moe, "shared_expert_gate", MODULE_LINEAR, of[W_SHARED_GATE]);
-    struct module experts = show(walk, child_of(&moe, "experts", MODULE_EXPERTS | MODULE_LIST));
+    struct torch_module experts = show(walk, child_of(&moe, "experts", MODULE_EXPERTS | MODULE_LIST));
     for (int e = 0; walk->going && e < description->routing.experts; e++) {
-        struct module expert = item_of(&experts, e, MODULE_MLP);
+        struct torch_module expert = item_of(&experts, e, MODULE_MLP);
         expert.expert = e;
         walk_mlp(walk, expert, of + W_EXPERT_GATE);
     }
 }
 
-static void walk_layer(struct walk *walk, const struct module *layers, int index) {
+static void walk_layer(struct module_walk *walk, const struct torch_module *layers, int index) {
     const struct weight *const *of = walk->description->layer[index].of;
-    struct module layer = item_of(layers, index, MODULE_LAYER);
+    struct torch_module layer = item_of(layers, index, MODULE_LAYER);
     layer.layer = index;
     show(walk, layer);
     show_weight(walk, &layer, "input_layernorm", MODULE_NORM, of[W_ATTENTION_NORM]);
@@ -150,12 +151,12 @@ static void walk_layer(struct walk *walk, const struct module *layers, int index
 }
 
 bool modules_walk(const struct description *description, module_visitor *visit, void *context) {
-    struct walk walk = {description, visit, context, true};
+    struct module_walk walk = {description, visit, context, true};
     const struct weight *const *of = description->global.of;
-    struct module root = show(&walk, (struct module){.kinds = MODULE_WHOLE, .layer = -1, .expert = -1});
-    struct module model = show(&walk, child_of(&root, "model", MODULE_MODEL));
+    struct torch_module root = show(&walk, (struct torch_module){.kinds = MODULE_WHOLE, .layer = -1, .expert = -1});
+    struct torch_module model = show(&walk, child_of(&root, "model", MODULE_MODEL));
     show_weight(&walk, &model, "embed_tokens", MODULE_EMBEDDING, of[W_EMBEDDING]);
-    struct module layers = show(&walk, child_of(&model, "layers", MODULE_LIST));
+    struct torch_module layers = show(&walk, child_of(&model, "layers", MODULE_LIST));
     for (int layer = 0; walk.going && layer < description->layers; layer++) walk_layer(&walk, &layers, layer);
     show_weight(&walk, &model, "norm", MODULE_NORM, of[W_OUTPUT_NORM]);
     show(&walk, child_of(&model, "rotary_emb", MODULE_ROTARY));

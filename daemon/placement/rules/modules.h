@@ -23,7 +23,7 @@ enum module_kind {
 
 enum { MODULE_DEPTHS = 8 };
 
-struct module {
+struct torch_module {
     char name[96];
     unsigned kinds;
     int depth;                   /* 0 for the root */
@@ -32,7 +32,7 @@ struct module {
 };
 
 /* Returns false to stop the walk. */
-typedef bool module_visitor(void *context, const struct module *module);
+typedef bool module_visitor(void *context, const struct torch_module *module);
 
 /* Visits parents before children, and the matrices of one part in a row. False if the visitor stopped it. */
 bool modules_walk(const struct description *description, module_visitor *visit, void *context);

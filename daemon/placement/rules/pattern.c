@@ -8,13 +8,13 @@
 /* The texts are module names, of some 50 characters. */
 enum { MAX_RETRIES = 100000 };
 
-struct pattern {
+struct name_pattern {
     OnigRegex regex;
     OnigMatchParam *limits;
 };
 
-struct pattern *name_pattern_compile(const char *source, struct error *error) {
-    struct pattern *pattern = calloc(1, sizeof *pattern);
+struct name_pattern *name_pattern_compile(const char *source, struct error *error) {
+    struct name_pattern *pattern = calloc(1, sizeof *pattern);
     if (pattern) pattern->limits = onig_new_match_param();
     OnigEncoding encoding = ONIG_ENCODING_UTF8;
     OnigErrorInfo place = {0};
@@ -33,14 +33,14 @@ struct pattern *name_pattern_compile(const char *source, struct error *error) {
     return NULL;
 }
 
-void name_pattern_free(struct pattern *pattern) {
+void name_pattern_free(struct name_pattern *pattern) {
     if (!pattern) return;
     onig_free(pattern->regex);
     if (pattern->limits) onig_free_match_param(pattern->limits);
     free(pattern);
 }
 
-bool name_pattern_search(const struct pattern *pattern, const char *text, bool *found, struct error *error) {
+bool name_pattern_search(const struct name_pattern *pattern, const char *text, bool *found, struct error *error) {
     const OnigUChar *start = (const OnigUChar *)text, *end = start + strlen(text);
     int at = onig_search_with_param(pattern->regex, start, end, start, end, NULL, ONIG_OPTION_NONE, pattern->limits);
     *found = at >= 0;

@@ -11,14 +11,14 @@
 static const struct choice NO_CHOICE = {DEVICE_ANY, 0};
 
 /* What holds for a module, and for its children unless they have rules of their own. */
-struct scope {
+struct module_scope {
     struct choice generate, prefill;
-    const struct rule *cover; /* a rule with "recursive: False" on this module or above it */
+    const struct placement_rule *cover; /* a rule with "recursive: False" on this module or above it */
 };
 
-struct usage {
+struct rule_usage {
     bool won;
-    const struct rule *lost_to;
+    const struct placement_rule *lost_to;
 };
 
 /* The matrices so far of the part that the walk is in. */
@@ -35,11 +35,11 @@ enum notice { NOTICE_SPLIT, NOTICE_PREFILL, NOTICE_TRANSFER, NOTICE_COUNT };
 struct matcher {
     const struct description *description;
     const struct rules *rules;
-    struct usage *usage; /* [rules] */
+    struct rule_usage *usage; /* [rules] */
     struct pins *pins;
-    struct scope scope[MODULE_DEPTHS];
-    const struct rule *transferring; /* whose transfer_map holds */
-    struct choice transfer;          /* where that puts the current layer */
+    struct module_scope scope[MODULE_DEPTHS];
+    const struct placement_rule *transferring; /* whose transfer_map holds */
+    struct choice transfer;                    /* where that puts the current layer */
     struct ballot ballot;
     bool noticed[NOTICE_COUNT];
     struct error *error;
@@ -52,12 +52,12 @@ struct matcher {
     } while (0)
 
 /* Rules that cannot win here are still tried until they have matched once, to tell hidden ones from idle ones. */
-static bool find_rule(struct matcher *m, const struct module *module, const struct rule *cover,
-                      const struct rule **winner) {
+static bool find_rule(struct matcher *m, const struct torch_module *module, const struct placement_rule *cover,
+                      const struct placement_rule **winner) {
     *winner = NULL;
     for (int i = 0; i < m->rules->count; i++) {
-        const struct rule *rule = &m->rules->at[i], *stronger = cover ? cover : *winner;
-        struct usage *usage = &m->usage[i];
+        const struct placement_rule *rule = &m->rules->at[i], *stronger = cover ? cover : *winner;
+        struct rule_usage *usage = &m->usage[i];
         if (!(rule->kinds & module->kinds) || (stronger && (usage->won || usage->lost_to))) continue;
         bool found = true;
         if (rule->name && !name_pattern_search(rule->name, module->name, &found, m->error)) {
@@ -82,9 +82,9 @@ static void choose(struct matcher *m, struct choice *held, struct choice choice)
 
 /* Before the first transfer, the pass runs where the model's own rule says, or else on the first GPU. */
 static struct choice transfer_at(const struct matcher *m, int layer, struct choice model) {
-    const struct rule *rule = m->transferring;
-    struct transfer last = {-1, model.device == DEVICE_ANY ? (struct choice){1, rule->line} : model};
-    for (const struct transfer *t = rule->transfers; t < rule->transfers + rule->transfer_count; t++)
+    const struct placement_rule *rule = m->transferring;
+    struct transfer_point last = {-1, model.device == DEVICE_ANY ? (struct choice){1, rule->line} : model};
+    for (const struct transfer_point *t = rule->transfers; t < rule->transfers + rule->transfer_count; t++)
         if (t->layer <= layer && t->layer > last.layer) last = *t;
     return last.to;
 }
@@ -127,7 +127,7 @@ static void close_ballot(struct matcher *m) {
                       report_device_name(most));
 }
 
-static void vote(struct matcher *m, const struct module *module, const struct scope *scope) {
+static void vote(struct matcher *m, const struct torch_module *module, const struct module_scope *scope) {
     const struct weight *matrix = module->matrix;
     enum part part = module->layer < 0 && module->kinds & MODULE_LINEAR ? PART_HEAD : role_part(matrix->role);
     struct ballot *ballot = &m->ballot;
@@ -151,10 +151,11 @@ static void vote(struct matcher *m, const struct module *module, const struct sc
                   prefill.line, module->name);
 }
 
-static bool visit(void *context, const struct module *module) {
+static bool visit(void *context, const struct torch_module *module) {
     struct matcher *m = context;
-    struct scope scope = module->depth ? m->scope[module->depth - 1] : (struct scope){NO_CHOICE, NO_CHOICE, NULL};
-    const struct rule *rule;
+    struct module_scope scope =
+        module->depth ? m->scope[module->depth - 1] : (struct module_scope){NO_CHOICE, NO_CHOICE, NULL};
+    const struct placement_rule *rule;
     if (!find_rule(m, module, scope.cover, &rule)) return false;
     if (module->kinds & MODULE_LAYER && m->transferring) {
         m->transfer = transfer_at(m, module->layer, scope.generate);
@@ -182,7 +183,7 @@ static bool visit(void *context, const struct module *module) {
 static void warn_of_idle_rules(const struct matcher *m) {
     const char *path = m->rules->path;
     for (int i = 0; i < m->rules->count; i++) {
-        const struct rule *rule = &m->rules->at[i], *stronger = m->usage[i].lost_to;
+        const struct placement_rule *rule = &m->rules->at[i], *stronger = m->usage[i].lost_to;
         if (!rule->kinds)
             log_warning("%s: line %d: this rule matches nothing, as no module is of its class", path, rule->line);
         else if (!m->usage[i].won && !stronger)

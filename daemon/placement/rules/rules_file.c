@@ -11,16 +11,17 @@
 #include "daemon/placement/rules/yaml_file.h"
 #include "proto/support/log.h"
 
-struct reader {
+struct rules_reader {
     yaml_document_t document;
     struct rules *rules;
-    struct rule *rule;
+    struct placement_rule *rule;
     struct error *error;
 };
 
-typedef bool entry_reader(struct reader *reader, const struct yaml_entry *entry);
+typedef bool entry_reader(struct rules_reader *reader, const struct yaml_entry *entry);
 
-static bool read_mapping(struct reader *reader, const yaml_node_t *node, const char *what, entry_reader *read_entry) {
+static bool read_mapping(struct rules_reader *reader, const yaml_node_t *node, const char *what,
+                         entry_reader *read_entry) {
     struct yaml_entries entries;
     bool ok = yaml_file_entries(&reader->document, node, what, &entries, reader->error);
     for (int i = 0; ok && i < entries.count; i++) ok = read_entry(reader, &entries.at[i]);
@@ -38,12 +39,12 @@ static bool is_key(const struct yaml_entry *entry, const char *key) {
     return strcmp(entry->key, key) == 0;
 }
 
-static bool misplaced(struct reader *reader, const struct yaml_entry *entry, const char *where) {
+static bool misplaced(struct rules_reader *reader, const struct yaml_entry *entry, const char *where) {
     return fail(reader->error, "line %d: \"%.40s\" does not belong in %s; check its spelling and its indentation",
                 entry->line, entry->key, where);
 }
 
-static bool read_text(struct reader *reader, const struct yaml_entry *entry, const char **text) {
+static bool read_text(struct rules_reader *reader, const struct yaml_entry *entry, const char **text) {
     *text = yaml_file_text(entry->value);
     if (*text && !yaml_file_is_null(entry->value)) return true;
     if (entry->value->type == YAML_SEQUENCE_NODE && entry->value->data.sequence.style == YAML_FLOW_SEQUENCE_STYLE)
@@ -58,7 +59,7 @@ static int whole_number(const char *text) {
     return digits && digits < 10 && !text[digits] ? (int)strtol(text, NULL, 10) : -1;
 }
 
-static bool read_device(struct reader *reader, const struct yaml_entry *entry, struct choice *choice) {
+static bool read_device(struct rules_reader *reader, const struct yaml_entry *entry, struct choice *choice) {
     const char *text;
     if (!read_text(reader, entry, &text)) return false;
     int ordinal = strcasecmp(text, "cuda") == 0 ? 0 : strncasecmp(text, "cuda:", 5) == 0 ? whole_number(text + 5) : -1;
@@ -69,17 +70,17 @@ static bool read_device(struct reader *reader, const struct yaml_entry *entry, s
                 text, MAX_GPUS - 1);
 }
 
-static bool read_transfer(struct reader *reader, const struct yaml_entry *entry) {
-    struct rule *rule = reader->rule;
+static bool read_transfer(struct rules_reader *reader, const struct yaml_entry *entry) {
+    struct placement_rule *rule = reader->rule;
     if (!rule->transfers) rule->transfers = calloc(YAML_MAX_KEYS, sizeof *rule->transfers);
     if (!rule->transfers) return fail_memory(reader->error);
-    struct transfer *transfer = &rule->transfers[rule->transfer_count++];
+    struct transfer_point *transfer = &rule->transfers[rule->transfer_count++];
     transfer->layer = whole_number(entry->key);
     if (transfer->layer < 0) return misplaced(reader, entry, "transfer_map, whose keys are layers' numbers");
     return read_device(reader, entry, &transfer->to);
 }
 
-static bool read_argument(struct reader *reader, const struct yaml_entry *entry) {
+static bool read_argument(struct rules_reader *reader, const struct yaml_entry *entry) {
     if (is_key(entry, "generate_device")) return read_device(reader, entry, &reader->rule->generate);
     if (is_key(entry, "prefill_device")) return read_device(reader, entry, &reader->rule->prefill);
     if (is_key(entry, "transfer_map")) return read_mapping(reader, entry->value, "transfer_map", read_transfer);
@@ -97,7 +98,7 @@ static bool read_argument(struct reader *reader, const struct yaml_entry *entry)
     return true;
 }
 
-static bool read_replace(struct reader *reader, const struct yaml_entry *entry) {
+static bool read_replace(struct rules_reader *reader, const struct yaml_entry *entry) {
     if (is_key(entry, "kwargs")) return read_mapping(reader, entry->value, "kwargs", read_argument);
     if (!is_key(entry, "class")) return misplaced(reader, entry, "replace, which has class and kwargs");
     const char *text;
@@ -106,7 +107,7 @@ static bool read_replace(struct reader *reader, const struct yaml_entry *entry) 
     return true;
 }
 
-static bool read_match(struct reader *reader, const struct yaml_entry *entry) {
+static bool read_match(struct rules_reader *reader, const struct yaml_entry *entry) {
     const char *text;
     if (!is_key(entry, "name") && !is_key(entry, "class"))
         return misplaced(reader, entry, "match, which has name and class");
@@ -120,7 +121,7 @@ static bool read_match(struct reader *reader, const struct yaml_entry *entry) {
     return reader->rule->name;
 }
 
-static bool read_recursive(struct reader *reader, const struct yaml_entry *entry) {
+static bool read_recursive(struct rules_reader *reader, const struct yaml_entry *entry) {
     const char *text;
     if (!read_text(reader, entry, &text)) return false;
     reader->rule->recursive = among(text, " true yes on 1 ");
@@ -128,13 +129,13 @@ static bool read_recursive(struct reader *reader, const struct yaml_entry *entry
            fail(reader->error, "line %d: recursive is \"%.40s\"; write True or False", entry->line, text);
 }
 
-static bool read_rule(struct reader *reader, const yaml_node_t *node) {
-    struct rule *rule = reader->rule = &reader->rules->at[reader->rules->count++];
-    *rule = (struct rule){.line = yaml_file_line(node),
-                          .kinds = ~0U,
-                          .recursive = true,
-                          .generate.device = DEVICE_ANY,
-                          .prefill.device = DEVICE_ANY};
+static bool read_rule(struct rules_reader *reader, const yaml_node_t *node) {
+    struct placement_rule *rule = reader->rule = &reader->rules->at[reader->rules->count++];
+    *rule = (struct placement_rule){.line = yaml_file_line(node),
+                                    .kinds = ~0U,
+                                    .recursive = true,
+                                    .generate.device = DEVICE_ANY,
+                                    .prefill.device = DEVICE_ANY};
     struct yaml_entries entries;
     bool ok = yaml_file_entries(&reader->document, node, "a rule", &entries, reader->error);
     bool matches = false, replaces = false;
@@ -156,7 +157,7 @@ static bool read_rule(struct reader *reader, const yaml_node_t *node) {
     return ok && (replaces || fail(reader->error, "line %d: this rule needs a replace", rule->line));
 }
 
-static bool read_list(struct reader *reader) {
+static bool read_list(struct rules_reader *reader) {
     const yaml_node_t *root = yaml_document_get_root_node(&reader->document);
     if (!root || yaml_file_is_null(root)) return fail(reader->error, "it has no rules; leave out --rules");
     if (root->type != YAML_SEQUENCE_NODE)
@@ -173,7 +174,7 @@ static bool read_list(struct reader *reader) {
 
 bool rules_read(struct rules *rules, const char *path, struct error *error) {
     *rules = (struct rules){.path = path};
-    struct reader reader = {.rules = rules, .error = error};
+    struct rules_reader reader = {.rules = rules, .error = error};
     if (!yaml_file_load(path, &reader.document, error)) return false;
     bool ok = read_list(&reader);
     yaml_document_delete(&reader.document);

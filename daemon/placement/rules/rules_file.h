@@ -12,25 +12,25 @@ struct choice {
 };
 
 /* From this layer on, the pass runs on another device. */
-struct transfer {
+struct transfer_point {
     int layer;
     struct choice to;
 };
 
-struct rule {
+struct placement_rule {
     int line;
-    struct pattern *name; /* NULL matches every name */
-    unsigned kinds;       /* of enum module_kind; 0 for a class that is unknown */
+    struct name_pattern *name; /* NULL matches every name */
+    unsigned kinds;            /* of enum module_kind; 0 for a class that is unknown */
     bool recursive;
     struct choice generate, prefill;
     int transfer_count;
-    struct transfer *transfers;
+    struct transfer_point *transfers;
 };
 
 struct rules {
     const char *path;
     int count;
-    struct rule *at;
+    struct placement_rule *at;
     bool names_kernels; /* some rule has replace.class or an *_op key */
 };
 

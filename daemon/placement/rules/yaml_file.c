@@ -9,12 +9,12 @@
 
 enum { MAX_MERGES = 64 };
 
-struct text {
+struct file_text {
     unsigned char *bytes;
     size_t size;
 };
 
-static bool read_text(const char *path, struct text *text, struct error *error) {
+static bool read_text(const char *path, struct file_text *text, struct error *error) {
     FILE *file = fopen(path, "re");
     if (!file) return fail(error, "cannot read it: %s", strerror(errno));
     text->size = fread(text->bytes, 1, YAML_MAX_BYTES + 1, file);
@@ -24,7 +24,7 @@ static bool read_text(const char *path, struct text *text, struct error *error) 
 }
 
 /* Text that is copied from a web page often has no-break spaces. */
-static void plain_spaces(struct text *text) {
+static void plain_spaces(struct file_text *text) {
     size_t kept = 0;
     for (size_t i = 0; i < text->size; i++) {
         bool no_break = i + 1 < text->size && text->bytes[i] == 0xC2 && text->bytes[i + 1] == 0xA0;
@@ -35,7 +35,7 @@ static void plain_spaces(struct text *text) {
 }
 
 /* The first character of a line, from 0, that is not a space. */
-static int first_sign(struct text text, size_t line) {
+static int first_sign(struct file_text text, size_t line) {
     size_t i = 0;
     for (; i < text.size && (line || text.bytes[i] == ' '); i++) line -= text.bytes[i] == '\n';
     return i < text.size ? text.bytes[i] : EOF;
@@ -51,7 +51,7 @@ static const char *remedy(const char *problem, int first) {
     return "check that it is indented as far as the like lines above it, and that quotes are closed";
 }
 
-static bool complain(const yaml_parser_t *parser, struct text text, struct error *error) {
+static bool complain(const yaml_parser_t *parser, struct file_text text, struct error *error) {
     if (parser->error == YAML_MEMORY_ERROR) return fail_memory(error);
     if (parser->error == YAML_READER_ERROR) {
         int line = 1;
@@ -67,7 +67,7 @@ static bool complain(const yaml_parser_t *parser, struct text text, struct error
 }
 
 /* libyaml takes time that grows with the square of the depth, and loads only the first document. */
-static bool check_outline(yaml_parser_t *parser, struct text text, struct error *error) {
+static bool check_outline(yaml_parser_t *parser, struct file_text text, struct error *error) {
     for (int depth = 0, documents = 0;;) {
         yaml_event_t event;
         if (!yaml_parser_parse(parser, &event)) return complain(parser, text, error);
@@ -87,7 +87,7 @@ static bool check_outline(yaml_parser_t *parser, struct text text, struct error 
 }
 
 /* With no `document`, it only checks. */
-static bool parse(struct text text, yaml_document_t *document, struct error *error) {
+static bool parse(struct file_text text, yaml_document_t *document, struct error *error) {
     yaml_parser_t parser;
     if (!yaml_parser_initialize(&parser)) return fail_memory(error);
     yaml_parser_set_input_string(&parser, text.bytes, text.size);
@@ -98,7 +98,7 @@ static bool parse(struct text text, yaml_document_t *document, struct error *err
 }
 
 bool yaml_file_load(const char *path, yaml_document_t *document, struct error *error) {
-    struct text text = {.bytes = malloc(YAML_MAX_BYTES + 1)};
+    struct file_text text = {.bytes = malloc(YAML_MAX_BYTES + 1)};
     if (!text.bytes) return fail_memory(error);
     bool ok = read_text(path, &text, error);
     if (ok) plain_spaces(&text);
@@ -114,12 +114,12 @@ bool yaml_file_is_null(const yaml_node_t *node) {
 }
 
 /* The mappings whose keys make up one: itself, and then those that it merges, strongest first. */
-struct sources {
+struct merged_mappings {
     int count;
     const yaml_node_t *at[MAX_MERGES];
 };
 
-static bool add_merged(yaml_document_t *document, const yaml_node_t *node, struct sources *sources, int place,
+static bool add_merged(yaml_document_t *document, const yaml_node_t *node, struct merged_mappings *sources, int place,
                        struct error *error) {
     bool list = node->type == YAML_SEQUENCE_NODE;
     int count = list ? (int)(node->data.sequence.items.top - node->data.sequence.items.start) : 1;
@@ -149,7 +149,7 @@ static bool add_entry(struct yaml_entries *entries, int own, struct yaml_entry e
 bool yaml_file_entries(yaml_document_t *document, const yaml_node_t *node, const char *what,
                        struct yaml_entries *entries, struct error *error) {
     entries->count = 0;
-    struct sources sources = {!yaml_file_is_null(node), {node}};
+    struct merged_mappings sources = {!yaml_file_is_null(node), {node}};
     for (int s = 0; s < sources.count; s++) {
         const yaml_node_t *source = sources.at[s];
         if (source->type != YAML_MAPPING_NODE)

@@ -13,7 +13,7 @@ enum { BLOCK_KEYS = 128, KEY_GROUPS = BLOCK_KEYS / AMX_PAIR, KEY_TILES = BLOCK_K
 #define LOG2_E 1.44269504F
 
 /* The running softmax of 16 rows. */
-struct strip {
+struct amx_strip {
     vfloat largest, sum;
     vint start, end;
     int least_start, most_start, least_end, most_end;
@@ -38,7 +38,7 @@ INLINE vfloat power_of_two(vfloat x, float factor) {
 }
 
 /* Lanes past the last row repeat it. `spare` has room for 16 queries. */
-static void strip_start(const struct attention *a, struct strip *strip, int first, float *spare) {
+static void strip_start(const struct attention *a, struct amx_strip *strip, int first, float *spare) {
     const int last = (int)min64(first + LANES, (int64_t)a->tokens * a->heads) - 1;
     for (int i = 0; i < LANES; i++) {
         int row = (int)min64(first + i, last);
@@ -66,7 +66,7 @@ static void strip_start(const struct attention *a, struct strip *strip, int firs
     }
 }
 
-static void strip_finish(const struct attention *a, const struct strip *strip, int first) {
+static void strip_finish(const struct attention *a, const struct amx_strip *strip, int first) {
     const vfloat inverses = 1 / strip->sum;
     for (int i = 0; i < LANES && first + i < a->tokens * a->heads; i++) {
         float *out = head_row(&a->outputs, a->heads, first + i);
@@ -101,7 +101,7 @@ INLINE void fill_block(enum cache_type type, const struct attention *a, const st
 }
 
 /* From the scores of `groups` groups of keys, to their weights. */
-INLINE void strip_weigh(struct strip *strip, const struct key_block *block, int groups, vfloat *restrict scores,
+INLINE void strip_weigh(struct amx_strip *strip, const struct key_block *block, int groups, vfloat *restrict scores,
                         amx_tile *restrict weights) {
     const int count = groups * AMX_PAIR;
     for (int k = (int)max64(0, strip->least_end - block->first); k < count; k++)
@@ -134,7 +134,7 @@ INLINE void strip_weigh(struct strip *strip, const struct key_block *block, int 
 }
 
 /* One strip, or `two` that follow one another. */
-INLINE void strips_add_block(struct strip *strips, bool two, const struct key_block *block) {
+INLINE void strips_add_block(struct amx_strip *strips, bool two, const struct key_block *block) {
     const int groups = (int)ceil_div(min64(block->count, strips[two].most_end - block->first), AMX_PAIR);
     if (groups <= 0 || strips->least_start >= block->first + block->count) return;
     for (int64_t g = 0; g < groups; g++) {
@@ -165,7 +165,7 @@ static void KERNEL(attend_tiles)(const struct attention *a) {
     block.scores = block.values + KEY_GROUPS * block.value_vectors;
     block.weights = block.scores + (int64_t)2 * KEY_TILES;
     amx_tile *queries = block.weights + (int64_t)2 * KEY_GROUPS, *outputs = queries + count * block.key_groups;
-    struct strip strips[ATTENTION_ROWS / LANES];
+    struct amx_strip strips[ATTENTION_ROWS / LANES];
     for (int s = 0; s < count; s++) {
         strips[s].queries = queries + s * block.key_groups;
         strips[s].outputs = outputs + s * block.value_vectors;

@@ -6,7 +6,7 @@
 /* The copy is on the stack, and stays in L2. */
 enum { PACKED_TILES = 512, MAX_BATCH_TOKENS = 256 };
 
-struct batch {
+struct amx_batch {
     int first, tokens;
     int64_t first_block, blocks; /* of INPUT_BLOCK columns */
     int64_t stride;              /* in `packed`, from one tile of tokens to the next */
@@ -17,7 +17,7 @@ struct batch {
     amx_tile packed[PACKED_TILES];              /* [tokens / 16][the lines of a token] */
 };
 
-static void pack_wide(const struct wide_input *input, int t, struct batch *batch) {
+static void pack_wide(const struct wide_input *input, int t, struct amx_batch *batch) {
     amx_tile *tiles = batch->packed + t / AMX_LINES * batch->stride;
     for (int64_t b = 0; b < batch->blocks; b++, tiles += INPUT_BLOCK / LINE_BYTES) {
         UNROLLED
@@ -28,7 +28,7 @@ static void pack_wide(const struct wide_input *input, int t, struct batch *batch
 }
 
 /* Columns past the last are zeros. */
-static void pack_bfloats(const uint8_t *input, int64_t bytes, int t, struct batch *batch) {
+static void pack_bfloats(const uint8_t *input, int64_t bytes, int t, struct amx_batch *batch) {
     amx_tile *tiles = batch->packed + t / AMX_LINES * batch->stride;
     for (; bytes >= LINE_BYTES; bytes -= LINE_BYTES, input += LINE_BYTES) (*tiles++)[t % AMX_LINES] = load_words(input);
     if (!bytes) return;
@@ -36,7 +36,7 @@ static void pack_bfloats(const uint8_t *input, int64_t bytes, int t, struct batc
     memcpy(&(*tiles)[t % AMX_LINES], input, bytes);
 }
 
-static void pack_inputs(const struct matmul *p, struct batch *batch) {
+static void pack_inputs(const struct matmul *p, struct amx_batch *batch) {
     const int64_t start = input_bytes(p->form, batch->first_block * INPUT_BLOCK);
     const int64_t bytes = min64(batch->stride * LINE_BYTES, input_bytes(p->form, p->matrix.cols) - start);
     for (int t = 0; t < batch->tokens; t++) {
@@ -56,7 +56,7 @@ INLINE const uint8_t *batch_weights(const struct matmul *p, int64_t row, int64_t
 }
 
 /* Also fetches where the next tile's results go, since the rows of many tokens seldom fit in L2. */
-INLINE void batch_store(const struct matmul *p, const struct batch *batch, int token, int64_t row, vfloat first,
+INLINE void batch_store(const struct matmul *p, const struct amx_batch *batch, int token, int64_t row, vfloat first,
                         vfloat second) {
     float *out = batch->outputs[token] + row, factor = batch->factors[token];
     int64_t left = p->rows - row;
@@ -68,12 +68,12 @@ INLINE void batch_store(const struct matmul *p, const struct batch *batch, int t
 
 /* Batches are of even size. */
 static void for_each_batch(const struct matmul *p, int most_tokens,
-                           void (*matmul)(const struct matmul *p, struct batch *batch)) {
+                           void (*matmul)(const struct matmul *p, struct amx_batch *batch)) {
     const int64_t lines = (p->form == INPUT_WIDE ? 1 : 2) * INPUT_BLOCK / LINE_BYTES;
     const int64_t all = ceil_div(p->matrix.cols, INPUT_BLOCK);
     const int tokens = (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, most_tokens)), AMX_PAIR);
     const int64_t blocks = ceil_div(all, ceil_div(all, PACKED_TILES / (tokens / AMX_LINES) / lines));
-    struct batch batch;
+    struct amx_batch batch;
     amx_begin();
     for (batch.first_block = 0; batch.first_block < all; batch.first_block += blocks) {
         batch.blocks = min64(blocks, all - batch.first_block);
@@ -98,7 +98,7 @@ struct turn {
     uintptr_t ahead[2]; /* those of the next rows. Whoever reads a line of a panel prefetches that line of these */
 };
 
-INLINE struct turn turn_at(const struct matmul *p, const struct batch *batch, int64_t row) {
+INLINE struct turn turn_at(const struct matmul *p, const struct amx_batch *batch, int64_t row) {
     if (row >= p->rows) return (struct turn){.row = row};
     const uint8_t *first = batch_weights(p, row, batch->first_block);
     const int64_t stride = layout_panel_bytes(p->matrix.type, p->matrix.cols);
@@ -106,7 +106,7 @@ INLINE struct turn turn_at(const struct matmul *p, const struct batch *batch, in
     return (struct turn){row, 0, {first, row + LANES < p->rows ? first + stride : first}, {ahead, ahead + stride}};
 }
 
-INLINE void turn_advance(const struct matmul *p, const struct batch *batch, struct turn *turn) {
+INLINE void turn_advance(const struct matmul *p, const struct amx_batch *batch, struct turn *turn) {
     if (++turn->block == batch->blocks) *turn = turn_at(p, batch, turn->row + TILE_ROWS);
 }
 

@@ -86,7 +86,7 @@ INLINE void widening_advance(struct widening *w, int64_t tiles) {
     }
 }
 
-static void KERNEL(gemm_bf16_batch)(const struct matmul *p, struct batch *batch) {
+static void KERNEL(gemm_bf16_batch)(const struct matmul *p, struct amx_batch *batch) {
     const int64_t pairs = ceil_div(batch->tokens, AMX_PAIR);
     amx_tile weights[2][2 * BLOCK_GROUPS], sums[BF16_BATCH_TOKENS / AMX_LINES][2];
     struct widening next = {wideners[p->matrix.type], turn_at(p, batch, 0),

@@ -92,7 +92,7 @@ struct pending {
 };
 
 /* Takes half a tile of the tokens, from `from` on. */
-INLINE void finish_sums(const struct matmul *p, const struct batch *batch, struct pending pending, amx_tile *sums,
+INLINE void finish_sums(const struct matmul *p, const struct amx_batch *batch, struct pending pending, amx_tile *sums,
                         int from, vfloat (*restrict totals)[2]) {
     const int count = (int)min64(AMX_LINES / 2, pending.tokens - from), first = pending.first + from;
     if (count <= 0) return;
@@ -109,7 +109,7 @@ INLINE void finish_sums(const struct matmul *p, const struct batch *batch, struc
 }
 
 /* A tile cannot be loaded from lines that are still being written, so each block is rounded one turn early. */
-static void KERNEL(gemm_wide_batch)(const struct matmul *p, struct batch *batch) {
+static void KERNEL(gemm_wide_batch)(const struct matmul *p, struct amx_batch *batch) {
     rounder *const round = rounders[p->matrix.type];
     const int64_t bytes = layout_block_bytes(p->matrix.type);
     amx_tile weights[2][2 * BLOCK_TILES], sums[4];

@@ -2,7 +2,7 @@
  *
  * A product takes a tile with a line for each token and one with the lines of a panel, and adds to one with a line of
  * 16 sums for each token. Tiles 0 to 3 hold the sums of two by two such products, 4 and 5 the first operands, and 6 and
- * 7 the second. With KMOE_SIMDE, the tests' own code stands in for the instructions. */
+ * 7 the second. With KMOE_SIMDE, emulation.h stands in for the instructions. */
 #pragma once
 
 #include "kernels/cpu/vector/bfloats.h"
@@ -13,7 +13,7 @@ enum { AMX_LINES = 16, AMX_PAIR = 2 * AMX_LINES };
 typedef vuint amx_tile[AMX_LINES];
 
 #ifdef KMOE_SIMDE
-#include "tests/unit/amx_emulation.h"
+#include "kernels/cpu/amx/emulation.h"
 #else
 /* GCC's own intrinsics do not say that they read memory. */
 #define AMX_LOAD(tile, at) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(at), "r"(64L) : "memory")

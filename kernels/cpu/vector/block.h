@@ -6,7 +6,7 @@
 enum { TILE_TOKENS = LANES == 16 ? 6 : 4 };
 
 /* 256 inputs of a tile. */
-struct block {
+struct unpacked_block {
     struct scales scales[TILE_VECTORS];
     vuint levels[TILE_VECTORS][8][GROUP_STEPS]; /* unless direct; with method.signs, their magnitudes */
 #if !VNNI
@@ -16,7 +16,7 @@ struct block {
 };
 
 /* All of these are constants where a kernel is compiled. */
-struct shape {
+struct tile_shape {
     struct method method;
     int tokens, vectors;
     bool direct; /* levels come straight from a panel of `type` */

@@ -67,7 +67,7 @@ INLINE void matmul_floats(const struct matmul *p, enum weight_type type) {
     const int batch = batch_tokens(p, FLOAT_TOKENS, FLOAT_BATCH_TOKENS);
     for (int first = 0; first < p->tokens; first += batch) {
         int end = (int)min64(first + batch, p->tokens);
-        struct cursor cursor = cursor_start(p, type, bytes);
+        struct prefetch_cursor cursor = cursor_start(p, type, bytes);
         for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
             uintptr_t ahead = cursor_take(&cursor, bytes);
             for (int t = first, count; t < end; t += count) {

@@ -22,7 +22,8 @@ INLINE void add_fp8_group(const struct lanes *lanes, const float *const *inputs,
 }
 
 /* One panel, for `tokens` from `from` on. Those past the last repeat it. */
-INLINE struct cursor gemv_fp8_panel(const struct matmul *p, int64_t row, int from, int tokens, struct cursor cursor) {
+INLINE struct prefetch_cursor gemv_fp8_panel(const struct matmul *p, int64_t row, int from, int tokens,
+                                             struct prefetch_cursor cursor) {
     const enum weight_type type = p->matrix.type;
     const int64_t bytes = layout_block_bytes(type), group_lines = FP8_GROUP * PANEL_ROWS / LINE_BYTES;
     vfloat out[FP8_DIRECT_TOKENS][TILE_VECTORS] = {0};
@@ -57,7 +58,7 @@ INLINE struct cursor gemv_fp8_panel(const struct matmul *p, int64_t row, int fro
 }
 
 static void KERNEL(gemv_fp8)(const struct matmul *p) {
-    struct cursor cursor = cursor_start(p, p->matrix.type, FP8_PREFETCH_BYTES), after = cursor;
+    struct prefetch_cursor cursor = cursor_start(p, p->matrix.type, FP8_PREFETCH_BYTES), after = cursor;
     for (int64_t row = 0; row < p->rows; row += PANEL_ROWS, cursor = after)
         for (int t = 0; t < p->tokens; t += FP8_DIRECT_TOKENS) {
             if (t + 1 == p->tokens)
@@ -94,7 +95,7 @@ static void KERNEL(gemm_fp8)(const struct matmul *p, int first, int tokens) {
                           .output_stride = TILE_ROWS,
                           .scale = 1};
     const uint8_t *inputs = p->input_index ? p->input : matmul_input(p, first);
-    struct cursor cursor = cursor_start(p, type, tile_bytes * ceil_div(p->matrix.cols, FP8_BLOCK));
+    struct prefetch_cursor cursor = cursor_start(p, type, tile_bytes * ceil_div(p->matrix.cols, FP8_BLOCK));
     for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
         for (int64_t col = 0; col < p->matrix.cols; col += FP8_BLOCK) {
             int64_t cols = part.matrix.cols = min64(FP8_BLOCK, p->matrix.cols - col);

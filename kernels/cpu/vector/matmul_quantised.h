@@ -13,18 +13,18 @@ INLINE int block_groups(enum weight_type type, int64_t cols, int64_t index) {
 }
 
 INLINE void gemv_quantised(const struct matmul *p, enum weight_type type, int tokens) {
-    const struct shape shape = {method_of(type), tokens, PANEL_VECTORS, true, type};
+    const struct tile_shape shape = {method_of(type), tokens, PANEL_VECTORS, true, type};
     const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), lines = ceil_div(bytes, (int64_t)8 * LINE_BYTES);
     const uint8_t *rows[DIRECT_TOKENS] = {matmul_input(p, 0), matmul_input(p, tokens - 1)};
     /* The scales of 256 inputs are needed first, and may lie anywhere among their levels. */
-    struct cursor cursor =
+    struct prefetch_cursor cursor =
         cursor_start(p, type, bytes + (layout_is_wide(type) ? WIDE_PREFETCH_BYTES : NARROW_PREFETCH_BYTES));
     cursor_catch_up(p, type, cursor);
     for (int64_t row = 0; row < p->rows; row += PANEL_ROWS) {
         vfloat out[DIRECT_TOKENS][TILE_VECTORS] = {0};
         const uint8_t *panel = panel_at(p, type, row);
         for (int64_t b = 0; b * INPUT_BLOCK < p->matrix.cols; b++, panel += bytes) {
-            struct block block;
+            struct unpacked_block block;
             int groups = block_groups(type, p->matrix.cols, b);
             int64_t input = b * (int64_t)sizeof(struct wide_input);
             struct operands from = {.inputs = {rows[0] + input, rows[1] + input},
@@ -42,8 +42,8 @@ INLINE void gemv_quantised(const struct matmul *p, enum weight_type type, int to
     }
 }
 
-typedef void unpacker(struct lanes lanes, int groups, int v, struct block *block);
-typedef void tile_kernel(const struct block *block, const struct operands *from, vfloat (*out)[TILE_VECTORS]);
+typedef void unpacker(struct lanes lanes, int groups, int v, struct unpacked_block *block);
+typedef void tile_kernel(const struct unpacked_block *block, const struct operands *from, vfloat (*out)[TILE_VECTORS]);
 
 struct type_kernels {
     unpacker *unpack;
@@ -51,7 +51,7 @@ struct type_kernels {
 };
 
 #define UNPACKER(name, ...)                                                                                            \
-    static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct block *block) {                    \
+    static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct unpacked_block *block) {           \
         unpack_scales(TYPE_##name, lanes, groups, &block->scales[v]);                                                  \
         unpack_levels(TYPE_##name, lanes, groups, block->levels[v]);                                                   \
         if (method_of(TYPE_##name).signs) split_signs(TYPE_##name, block, v, groups);                                  \
@@ -85,9 +85,10 @@ static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(T
 #endif
 
 #define TILE_KERNEL(name, tokens)                                                                                      \
-    static void KERNEL(tile_like_##name##_##tokens)(const struct block *block, const struct operands *from,            \
+    static void KERNEL(tile_like_##name##_##tokens)(const struct unpacked_block *block, const struct operands *from,   \
                                                     vfloat(*out)[TILE_VECTORS]) {                                      \
-        add_block((struct shape){method_of(TYPE_##name), tokens, TILE_VECTORS, false, TYPE_##name}, block, from, out); \
+        add_block((struct tile_shape){method_of(TYPE_##name), tokens, TILE_VECTORS, false, TYPE_##name}, block, from,  \
+                  out);                                                                                                \
     }
 #define TILE_KERNELS(name) TILE_SIZES(TILE_KERNEL, name)
 #define TILE_NAME(name, tokens) KERNEL(tile_like_##name##_##tokens),
@@ -118,9 +119,9 @@ static void KERNEL(gemm_quantised)(const struct matmul *p, int first, int tokens
     const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), panels = TILE_ROWS / PANEL_ROWS;
     const uint8_t *rows[BATCH_TOKENS];
     for (int t = 0; t < tokens; t++) rows[t] = matmul_input(p, first + t);
-    struct cursor cursor = cursor_start(p, type, panels * layout_panel_bytes(type, p->matrix.cols));
+    struct prefetch_cursor cursor = cursor_start(p, type, panels * layout_panel_bytes(type, p->matrix.cols));
     struct operands from = {.lines = ceil_div(panels * bytes, ceil_div(tokens, TILE_TOKENS) * 8 * LINE_BYTES)};
-    struct block block;
+    struct unpacked_block block;
     vfloat out[BATCH_TOKENS][TILE_VECTORS];
     for (int64_t row = 0; row < p->rows; row += TILE_ROWS) {
         memset(out, 0, tokens * sizeof out[0]);

@@ -5,8 +5,8 @@
 
 #ifdef I8MM
 /* Two tokens, two rows and two steps at a time, from the levels that pair_steps has left. */
-INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                             int first_step, run_sums sums) {
+INLINE void sum_run_in_pairs(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                             int64_t group, int first_step, run_sums sums) {
     UNROLLED
     for (int t = 0; t < shape.tokens; t += 2) {
         const uint8_t *one = from->inputs[t], *other = from->inputs[t + 1 < shape.tokens ? t + 1 : t];
@@ -28,8 +28,8 @@ INLINE void sum_run_in_pairs(struct shape shape, const struct block *block, cons
 }
 #endif
 
-INLINE void sum_run(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                    int first_step, run_sums sums) {
+INLINE void sum_run(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                    int64_t group, int first_step, run_sums sums) {
 #ifdef I8MM
     if (!shape.direct) {
         sum_run_in_pairs(shape, block, from, group, first_step, sums);
@@ -58,8 +58,8 @@ INLINE int unsigned_steps(struct method method) {
 }
 
 /* `totals` are floats with VNNI, and integers without. */
-INLINE void add_wide_group(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                           tile_sums totals) {
+INLINE void add_wide_group(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                           int64_t group, tile_sums totals) {
     const struct method method = shape.method;
     prefetch_lines(from->ahead + group * from->lines * LINE_BYTES, from->lines);
     /* Groups share lines, which are quicker to read again than to spill. */
@@ -79,7 +79,7 @@ INLINE void add_wide_group(struct shape shape, const struct block *block, const 
     }
 }
 
-INLINE void add_wide_block(struct shape shape, const struct block *block, const struct operands *from,
+INLINE void add_wide_block(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
                            vfloat (*out)[TILE_VECTORS]) {
     tile_sums totals;
     EACH_SUM(shape) totals[t][v] = (vint){0};
@@ -108,7 +108,7 @@ INLINE vint add_run(vint dot, vsum sums) {
     return VNNI ? (vint)sums : dot_shorts(dot, (vshort)sums, (vshort){0} + 1);
 }
 
-INLINE void add_narrow_block(struct shape shape, const struct block *block, const struct operands *from,
+INLINE void add_narrow_block(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
                              vfloat (*out)[TILE_VECTORS]) {
     const struct method method = shape.method;
     vfloat totals[TILE_TOKENS][TILE_VECTORS];
@@ -138,7 +138,7 @@ INLINE void add_narrow_block(struct shape shape, const struct block *block, cons
     EACH_SUM(shape) out[t][v] = totals[t][v];
 }
 
-INLINE void add_block(struct shape shape, const struct block *block, const struct operands *from,
+INLINE void add_block(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
                       vfloat (*out)[TILE_VECTORS]) {
     if (shape.method.parts > 1)
         add_wide_block(shape, block, from, out);

@@ -15,7 +15,7 @@ INLINE vint add_widened(vint total, vshort sums, int parts, const struct scales 
     return dot_shorts(total, sums, parts > 1 ? (vshort)scales->of_part[group] : (vshort){0} + 1);
 }
 
-INLINE void split_signs(enum weight_type type, struct block *block, int v, int groups) {
+INLINE void split_signs(enum weight_type type, struct unpacked_block *block, int v, int groups) {
     for (int g = 0; g < groups; g++) {
         vshort shortfall = {0};
         UNROLLED
@@ -29,15 +29,15 @@ INLINE void split_signs(enum weight_type type, struct block *block, int v, int g
     }
 }
 
-INLINE vshort signed_products(struct shape shape, const struct block *block, const struct operands *from, int v,
-                              int64_t group, int step, vuint inputs) {
+INLINE vshort signed_products(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                              int v, int64_t group, int step, vuint inputs) {
     if (!shape.direct) return dot_byte_pairs(block->levels[v][group][step], inputs ^ block->negative[v][group][step]);
     vuint levels = step_levels(shape.type, from->lanes[v], (int)group, step);
     return dot_byte_pairs(byte_magnitudes(levels), negate_bytes(inputs, levels));
 }
 
-INLINE void add_signed_group(struct shape shape, const struct block *block, const struct operands *from, int64_t group,
-                             tile_sums totals) {
+INLINE void add_signed_group(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                             int64_t group, tile_sums totals) {
     EACH_SUM(shape) totals[t][v] += shape.direct ? (vint){0} : block->shortfalls[v][group];
     UNROLLED
     for (int step = 0; step < GROUP_STEPS; step++) {

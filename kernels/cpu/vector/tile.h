@@ -55,20 +55,20 @@ INLINE void tile_prefetch_output(const struct matmul *p, int token, int64_t row)
 
 /* Runs through the product's panels at a distance ahead of the reads, then on into `next`. The hardware's prefetchers
  * stop at each 4 KiB page, and cannot know where the next expert lies. */
-struct cursor {
+struct prefetch_cursor {
     uintptr_t at, end, next;
 };
 
-INLINE struct cursor cursor_start(const struct matmul *p, enum weight_type type, int64_t distance) {
+INLINE struct prefetch_cursor cursor_start(const struct matmul *p, enum weight_type type, int64_t distance) {
     uintptr_t start = (uintptr_t)panel_at(p, type, 0);
-    return (struct cursor){.at = start + distance,
-                           .end = (uintptr_t)panel_at(p, type, p->rows + PANEL_ROWS - 1),
-                           .next = p->next ? (uintptr_t)p->next : start};
+    return (struct prefetch_cursor){.at = start + distance,
+                                    .end = (uintptr_t)panel_at(p, type, p->rows + PANEL_ROWS - 1),
+                                    .next = p->next ? (uintptr_t)p->next : start};
 }
 
 /* Returns the address of the next `bytes` to prefetch. */
-INLINE uintptr_t cursor_take(struct cursor *cursor, int64_t bytes) {
-    if (cursor->at >= cursor->end) *cursor = (struct cursor){.at = cursor->next, .end = UINTPTR_MAX};
+INLINE uintptr_t cursor_take(struct prefetch_cursor *cursor, int64_t bytes) {
+    if (cursor->at >= cursor->end) *cursor = (struct prefetch_cursor){.at = cursor->next, .end = UINTPTR_MAX};
     cursor->at += bytes;
     return cursor->at - bytes;
 }
@@ -83,7 +83,7 @@ INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
 }
 
 /* For a product that none before it has prefetched. Lines that are there already cost a cycle each. */
-INLINE void cursor_catch_up(const struct matmul *p, enum weight_type type, struct cursor cursor) {
+INLINE void cursor_catch_up(const struct matmul *p, enum weight_type type, struct prefetch_cursor cursor) {
     uintptr_t start = (uintptr_t)panel_at(p, type, 0);
     prefetch_lines(start, (int64_t)((cursor.at < cursor.end ? cursor.at : cursor.end) - start) / LINE_BYTES);
 }

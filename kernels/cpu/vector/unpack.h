@@ -5,6 +5,7 @@
 #include "kernels/formats/codebook.h"
 
 typedef enum weight_type known_type;
+typedef struct lanes row_lanes;
 
 INLINE vuint lanes_tail(struct lanes lanes, enum weight_type type) {
     const uint8_t *tail = lanes_tail_at(lanes, type);

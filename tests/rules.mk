@@ -24,6 +24,10 @@ PYTHON ?= /usr/bin/python3
 UNIT_CHECKS := $(UNIT_TESTS:$(BUILD)/tests/test_%=unit-%)
 E2E_FILES := $(wildcard tests/e2e/*/test_*.py)
 E2E_CHECKS := $(patsubst test_%.py,e2e-%,$(notdir $(E2E_FILES)))
+# $(call marked,NAME) gives the checks whose files have pytest.mark.NAME or, in C, the comment "Marker: NAME".
+# tests/e2e/pytest.ini says what each marker means.
+marked = $(patsubst test_%.c,unit-%,$(patsubst test_%.py,e2e-%,\
+    $(notdir $(shell grep -lE '(pytest\.mark\.|Marker: )$1\b' $(UNIT_SOURCES) $(E2E_FILES)))))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
 E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) \
     $(if $(filter thread,$(SANITIZE)),,emulated)
@@ -53,8 +57,8 @@ $(SDK_VENV)/installed: tests/e2e/support/sdks.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	touch $@
 
-$(filter e2e-openai% e2e-anthropic%,$(E2E_CHECKS)): $(SDK_VENV)/installed
-$(filter e2e-openai% e2e-anthropic%,$(E2E_CHECKS)): PYTHON = $(SDK_VENV)/bin/python
+$(call marked,sdk): $(SDK_VENV)/installed
+$(call marked,sdk): PYTHON = $(SDK_VENV)/bin/python
 e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
 e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
@@ -65,20 +69,10 @@ $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(PYTHON_CACHE) $(RUN_TEST) \
 	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider $(filter %/test_$*.py,$(E2E_FILES))
 
-# No sanitizer sees into emulated kernels, and e2e-gpu_emulated covers the host's side. Prompts of 2,600 tokens would
-# take minutes under one, and e2e-logits has some of 1,000. The last six test no more C. The slowest checks start first.
-PLAIN_ONLY := e2e-gpu_results e2e-long_prompts e2e-sparing_layers e2e-emulator e2e-hosts e2e-convert_memory \
-    $(GPU_CHECKS) e2e-page e2e-python e2e-python_load e2e-manuals e2e-demo e2e-skips e2e-layout
-# Most tests sweep many cases through one path. A sanitizer, which makes them ten times slower, gets a share of the cases.
-ifdef SANITIZE
-WHOLE_SWEEPS := $(addprefix e2e-,jinja schemas chat pull gateway prompts)
-WIDE_SWEEPS := $(addprefix e2e-,logits model_numbers speculation rules disk) $(filter e2e-convert_%,$(E2E_CHECKS))
-$(WIDE_SWEEPS): export KMOE_EVERY ?= 6
-$(filter-out $(WHOLE_SWEEPS) $(WIDE_SWEEPS),$(E2E_CHECKS)): export KMOE_EVERY ?= 3
-endif
-check: $(if $(SANITIZE),,$(PLAIN_ONLY)) e2e-logits $(filter-out $(PLAIN_ONLY),$(E2E_CHECKS)) $(UNIT_CHECKS)
-THREADED := unit-pool unit-engine unit-load $(addprefix e2e-,clients guided server_load gateway gateway_load gateway_routes pull_large)
-check-threads: $(filter $(THREADED),$(UNIT_CHECKS) $(E2E_CHECKS))
+# No sanitizer sees into emulated kernels, so the GPU kernels' tests run in the plain build alone.
+check: $(filter-out $(if $(SANITIZE),$(call marked,plain_only) $(GPU_CHECKS)),\
+    $(call marked,slow) $(GPU_CHECKS) $(call marked,plain_only) $(E2E_CHECKS) $(UNIT_CHECKS))
+check-threads: $(call marked,threads)
 
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:

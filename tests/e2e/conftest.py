@@ -110,9 +110,16 @@ def gateway(scripted_daemon):
         yield started
 
 
+def case_stride(item):
+    """Most tests sweep many cases through one path. A sanitizer makes them ten times slower, so it gets a share."""
+    marker = item.get_closest_marker("sanitizer_every")
+    under_sanitizer = marker.args[0] if marker else 3
+    return int(os.environ.get("KMOE_EVERY", under_sanitizer if os.environ.get("SANITIZE") else 1))
+
+
 def pytest_collection_modifyitems(config, items):
-    """With KMOE_EVERY=N, each test runs on every Nth of its cases, from the first."""
-    every, numbers = int(os.environ.get("KMOE_EVERY", "1")), collections.defaultdict(itertools.count)
-    dropped = [item for item in items if next(numbers[item.originalname]) % every]
+    """Each test runs on every Nth of its cases, from the first. KMOE_EVERY=N sets that for all."""
+    numbers = collections.defaultdict(itertools.count)
+    dropped = [item for item in items if next(numbers[item.path, item.originalname]) % case_stride(item)]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]

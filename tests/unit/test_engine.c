@@ -1,4 +1,5 @@
 /* The engine and its scheduler: who runs when, and that no mix of jobs changes a reply. */
+/* Marker: threads */
 #include "daemon/engine/state.h"
 #include "tests/unit/fake_engine.h"
 

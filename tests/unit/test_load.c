@@ -1,4 +1,5 @@
 /* The load's pipeline: every value reaches its place in the plan, whatever the shards, nodes and GPUs. */
+/* Marker: threads */
 #include <fcntl.h>
 #include <math.h>
 #include <setjmp.h>

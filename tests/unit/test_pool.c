@@ -1,4 +1,5 @@
 /* The worker pool: each unit runs once, on its own shard, and its writes are seen when the job returns. */
+/* Marker: threads */
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>

@@ -8,6 +8,8 @@ from chats import HELLO, WEATHER_CALL
 from gateway import Gateway
 from harness import ONE_CORE, ROOT
 
+pytestmark = pytest.mark.sdk
+
 
 def test_thinking_and_text(scripted, client, create):
     scripted.say("<think>Hm.</think>Hello, wörld 🙂")

@@ -7,6 +7,8 @@ from chats import HELLO, WEATHER, WEATHER_CALL, call, in_order
 from gateway import Gateway
 from harness import ONE_CORE, ROOT
 
+pytestmark = pytest.mark.sdk
+
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "ENCODED"}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "ENCODED"}}
 PAINT = {"name": "paint", "description": "Paints a wall", "input_schema": WEATHER, "defer_loading": True}

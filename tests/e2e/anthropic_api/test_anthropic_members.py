@@ -7,6 +7,8 @@ from anthropic.types.message_create_params import MessageCreateParamsStreaming a
 from chats import HELLO, WEATHER, WEATHER_CALL
 from scripted import SHOWS_ALL
 
+pytestmark = pytest.mark.sdk
+
 TOOL = {"name": "weather", "input_schema": WEATHER}
 USE = {"type": "tool_use", "id": "one", "name": "weather", "input": {}}
 THOUGHT = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes"}]}

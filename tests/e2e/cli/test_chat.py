@@ -8,6 +8,8 @@ import pytest
 from harness import wait_until
 from terminal import Terminal, plain
 
+pytestmark = pytest.mark.sanitizer_every(1)
+
 
 def turns(prompt):
     return re.findall(r"(?s)<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", prompt)

@@ -11,6 +11,9 @@ import pytest
 from harness import preloading, run
 from hub import REPOSITORY, Hub, pulled, refusal
 
+pytestmark = pytest.mark.sanitizer_every(1)
+
+
 NAME, WEIGHTS = "model-Q4_K_M.gguf", random.Random(1).randbytes(300_000)
 QUANTS = [
     "README.md", "mmproj-F16.gguf", "m-Q2_K.gguf", "m-Q2_K_L.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "a b#é.gguf",

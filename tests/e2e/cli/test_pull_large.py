@@ -12,6 +12,9 @@ from model_configs import CONFIGS
 from model_files import read_gguf, write_folder, write_gguf, write_split_gguf
 from model_shapes import folder_tensors, gguf_metadata, gguf_tensors
 
+pytestmark = pytest.mark.threads
+
+
 NAME, RANGE = "m-Q4_K_M.gguf", 32 * MIB
 BUNDLED = ROOT / "docs/demo/tiny-austen"
 

@@ -9,6 +9,8 @@ from harness import load_family, logits_error
 from model_files import Tensor, encode, write_folder
 from packed import E4M3, as_fp8, compressed_config, fp8_config
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 
 def test_the_folder_is_whole_and_each_weight_is_rounded_once(tmp_path):
     source = write_small(tmp_path / "m", settings={"torch_dtype": "float32", "odd": 1e-06})

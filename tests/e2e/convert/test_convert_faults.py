@@ -28,6 +28,9 @@ from harness import BIN, FORBID, MODELS, ROOT, load_case, run
 from model_files import Tensor, encode, read_gguf
 from reference import decode
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
+
 each_command = pytest.mark.parametrize("name", COMMANDS)
 EXPERT = "model.layers.2.mlp.experts.1.up_proj.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"

@@ -11,6 +11,8 @@ from model_files import encode, read_gguf, write_folder, write_gguf
 from model_shapes import folder_tensors
 from plans import make_plan
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 EXPERT = "model.layers.2.mlp.experts.1.up_proj.weight"
 
 

@@ -9,6 +9,8 @@ from conversions import SMALL, convert, read_torch, refusal, small_model, try_co
 from harness import load_family
 from model_files import encode, write_folder
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 FLAGS = {
     "T": "target-tensor-parallel-size", "P": "target-pipeline-parallel-size", "E": "target-expert-parallel-size",
     "L": "num-layers", "list": "num-layer-list", "noop": "noop-layers", "K": "first-k-dense-replace",

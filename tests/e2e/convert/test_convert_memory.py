@@ -5,6 +5,9 @@ from conversions import COMMANDS, SMALL, measure, read_torch, with_drafts
 from model_files import Tensor, encode, write_folder
 from packed import fp8_config
 
+# A sanitizer has memory of its own, and would take minutes.
+pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
+
 WIDE = SMALL | fp8_config([128, 128]) | {
     "vocab_size": 32768, "hidden_size": 1024, "moe_intermediate_size": 256, "n_routed_experts": 16,
     "tie_word_embeddings": True, "num_nextn_predict_layers": 0,

@@ -13,6 +13,8 @@ from model_shapes import folder_tensors
 from reference import decode
 from vocabularies import BYTE_TOKENS, LETTERS, added, substrings, tokenize, write_json_vocabulary
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 TOKENS = list(range(3, 43))
 EXACT = ("--quant-method", "bf16")
 # Newer versions of llama.cpp join these, and read them either way.

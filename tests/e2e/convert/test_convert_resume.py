@@ -24,6 +24,9 @@ from conversions import (
 )
 from harness import BIN
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
+
 each_command = pytest.mark.parametrize("name", COMMANDS)
 MARKERS = {"cast": "config.json", "megatron": "latest_checkpointed_iteration.txt"}
 ROUNDS = int(os.environ.get("KMOE_ROUNDS", "3" if os.environ.get("SANITIZE") else "10"))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from harness import ONE_CORE, Refused, ids_of, load_case, pb
 
+pytestmark = pytest.mark.threads
+
 CASE = load_case("llama")
 PROMPT = CASE.tokens[:20]
 VOCABULARY = CASE.logits.shape[1]

@@ -11,6 +11,8 @@ from conversions import SMALL, convert, with_drafts, with_every_expert
 from harness import ONE_CORE, ROOT, Refused, ids_of, load_case, load_family, logits_error, run
 from model_files import encode, read_folder, write_folder
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 DEMO = ROOT / "docs/demo/tiny-austen"
 OPENINGS = ["It is a truth", "Mr. Darcy", "She could not", "The next morning"]
 TOKENS = np.random.default_rng(0).integers(60, size=100).tolist()

@@ -5,6 +5,9 @@ import json
 import pytest
 from harness import BIN, run
 
+# No sanitizer sees into emulated kernels.
+pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
+
 PROGRAMS = BIN.parent / "emulated/tests"
 WRONG = "wrong result"
 MISTAKES = {

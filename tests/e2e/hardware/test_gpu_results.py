@@ -12,6 +12,9 @@ from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan
 
+# No sanitizer sees into emulated kernels, and test_gpu_emulated.py covers the host's side.
+pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
+
 QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
 needs_real_card = pytest.mark.skipif(not REAL, reason="it needs a real GPU")
 

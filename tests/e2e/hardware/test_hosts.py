@@ -9,6 +9,9 @@ import time
 import pytest
 from harness import FORBID, HAS_AMX, ONE_CORE, load_case, logits_error
 
+# Sanitizers do not run under QEMU.
+pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
+
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-user")
 @pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("Nehalem", "scalar")])

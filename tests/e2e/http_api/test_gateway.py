@@ -10,6 +10,8 @@ import pytest
 from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
 from harness import ONE_CORE, PATIENCE, ROOT, run, wait_until
 
+pytestmark = [pytest.mark.threads, pytest.mark.sanitizer_every(1)]
+
 
 def test_health_models_and_metrics(scripted, gateway):
     assert gateway.ask("/health").json == {"status": "ok"}

@@ -18,6 +18,8 @@ from harness import ONE_CORE, PATIENCE, ROOT, pb, preloading, wait_until
 from http_crowd import CONTEXT, DESCRIPTORS, KEYS, HttpCrowd
 from scripted import ScriptedDaemon
 
+pytestmark = pytest.mark.threads
+
 AUSTEN = ROOT / "docs/demo/tiny-austen"
 COUNT = "/v1/messages/count_tokens"
 # A sanitizer's own memory hides the program's, so only a plain build is measured.

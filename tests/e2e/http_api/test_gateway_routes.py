@@ -9,6 +9,8 @@ from gateway import BODIES, CHAT, Gateway
 from harness import ONE_CORE, ROOT, wait_until
 from scripted import CONTROL, TEMPLATE
 
+pytestmark = pytest.mark.threads
+
 BUNDLED = ROOT / "docs/demo/tiny-austen"
 FILL_IN = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 NEW_ROUTES = {

@@ -9,7 +9,7 @@ from gateway import Gateway
 from harness import ONE_CORE, load_case, wait_until
 from markdown_cases import CASES, HOSTILE, PIECES
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+pytestmark = [pytest.mark.plain_only, pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")]
 
 MARKUP = '<script>window.ran = 1</script><img src=x onerror="window.ran = 1"> [a](javascript:window.ran=1)'
 RENDER = """

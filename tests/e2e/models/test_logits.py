@@ -5,6 +5,8 @@ import pytest
 from harness import CASES, CHUNK, FAMILIES, ONE_CORE, load_case, logits_error
 from isas import runnable
 
+pytestmark = [pytest.mark.slow, pytest.mark.sanitizer_every(6)]
+
 
 def logits_with(start_daemon, case, *flags):
     daemon = start_daemon(case.model, *ONE_CORE, "--ctx", 192, *flags)

@@ -10,6 +10,9 @@ from model_files import encode, read_folder, write_folder, write_gguf
 from model_shapes import convert_tensors, gguf_metadata
 from plans import make_plan
 
+# Prompts of 2,600 tokens take minutes under a sanitizer, and test_logits.py has some of 1,000.
+pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
+
 RECORDS = ROOT / "tests/fixtures/rope"
 ROPES = json.loads((RECORDS / "cases.json").read_text())
 TOLERANCE = 0.002  # the weights are widened to F32, so that little is rounded

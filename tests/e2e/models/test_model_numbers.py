@@ -13,6 +13,8 @@ from model_shapes import convert_tensors, folder_tensors, gguf_metadata, listing
 from packed import as_fp8, as_int4, pack_all
 from reference import Reference, decode
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 KINDS = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S",
     "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4",

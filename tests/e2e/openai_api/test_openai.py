@@ -8,6 +8,8 @@ from gateway import Gateway
 from harness import ONE_CORE, ROOT
 from openai_client import connect
 
+pytestmark = pytest.mark.sdk
+
 SCRIPT = "<think>Hm.</think>Hello, wörld 🙂"
 ROUND_TRIP = (
     f"<|im_start|>assistant\n{WEATHER_CALL}<|im_end|>\n<|im_start|>tool\n12 °C<|im_end|>\n<|im_start|>assistant\n"

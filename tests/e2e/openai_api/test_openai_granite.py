@@ -9,14 +9,17 @@ import pytest
 from gateway import Gateway
 from harness import ONE_CORE, run
 
+pytestmark = [
+    pytest.mark.sdk,
+    pytest.mark.skipif(bool(os.environ.get("SANITIZE")), reason="a real model takes minutes under a sanitizer"),
+]
+
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = {"role": "user", "content": "What is the weather in Paris right now?"}
 TOOL = {"name": "get_weather", "description": "Get the current weather in a city"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 RESULT = '{"temperature_celsius": 17, "sky": "rain"}'
 SETTINGS = {"model": "any", "max_tokens": 80, "extra_body": {"temperature": 0}}
-
-pytestmark = pytest.mark.skipif(bool(os.environ.get("SANITIZE")), reason="a real model takes minutes under a sanitizer")
 
 
 @pytest.fixture(scope="module")

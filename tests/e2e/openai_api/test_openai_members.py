@@ -1,11 +1,14 @@
 """Each member of the openai package's chat and completion requests is honoured, refused by name, or harmless."""
 
 import members
+import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, tool
 from gateway import CHAT
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatRequest
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionRequest
 from scripted import CONTROL, SHOWS_ALL
+
+pytestmark = pytest.mark.sdk
 
 FILL_IN = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 SAMPLES = {"logit_bias": [{"65": 1}], "best_of": [1, 3]}

@@ -7,6 +7,8 @@ import openai
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, call, in_order
 
+pytestmark = pytest.mark.sdk
+
 PATH = "/v1/responses"
 FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
 PAINT = FUNCTION | {"name": "paint", "description": "Paints a wall", "defer_loading": True}

@@ -4,9 +4,12 @@ import json
 import re
 
 import members
+import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as Request
 from scripted import SHOWS_ALL
+
+pytestmark = pytest.mark.sdk
 
 FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER}
 GROUP = {"type": "namespace", "name": "one", "tools": [FUNCTION, {"type": "custom", "name": "patch"}]}

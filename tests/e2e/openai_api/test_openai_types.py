@@ -10,6 +10,8 @@ import pydantic
 import pytest
 from chats import HELLO
 
+pytestmark = pytest.mark.sdk
+
 
 class Record(pydantic.BaseModel):
     tags: set[str]

@@ -14,6 +14,8 @@ from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan, run_plan
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 QUANTISED = load_case("deepseek-v3-q4_k_m")
 NO_ROOM = ("--offload-disk", "--ram", "1K")
 MIB = 1 << 20

@@ -9,6 +9,8 @@ from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan, run_plan
 
+pytestmark = pytest.mark.sanitizer_every(6)
+
 HARDWARE = ("--vram", "24G", "--ram", "400G")
 TINY = load_case("deepseek-v3").model  # a dense layer, and two with 16 experts
 EXPERTS = r"\.mlp\.experts$"

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from harness import BIN, PATIENCE, ROOT
 
+pytestmark = pytest.mark.plain_only
+
 MODEL = ROOT / "docs/demo/tiny-austen"
 REFERENCE = json.loads((ROOT / "tests/fixtures/demo.json").read_text())
 

@@ -1,8 +1,13 @@
 """The layout of tests/e2e: tests in folders by subject, and what they share in support/."""
 
 import ast
+import re
 
+import pytest
 from harness import ROOT
+
+pytestmark = pytest.mark.plain_only
+
 
 E2E = ROOT / "tests/e2e"
 TESTS = sorted(E2E.rglob("test_*.py"))
@@ -28,3 +33,12 @@ def test_nothing_imports_a_test():
 def test_make_finds_each_test_by_its_name():
     assert [path for path in TESTS if path.parent.parent != E2E or path.parent.name == "support"] == []
     assert len({path.name for path in TESTS}) == len(TESTS)
+
+
+def test_make_reads_markers_as_pytest_does():
+    """Make greps a file for them, so they may be nowhere but in its pytestmark."""
+    for path in TESTS:
+        statements = map(ast.unparse, ast.parse(path.read_text()).body)
+        declared = "".join(each for each in statements if each.startswith("pytestmark = "))
+        marker = re.compile(r"\bmark\.(?:slow|plain_only|threads|sdk)\b")
+        assert marker.findall(path.read_text()) == marker.findall(declared), path

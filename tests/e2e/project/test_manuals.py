@@ -11,6 +11,8 @@ import subprocess
 import pytest
 from harness import BIN, PATIENCE, ROOT, run
 
+pytestmark = pytest.mark.plain_only
+
 SHARE = BIN.parent / "share"
 PROGRAMS = ["kmoe", "kmoed", "kmoe-convert"]
 # In a folder that holds model.gguf and models/.

@@ -6,6 +6,8 @@ import sys
 import pytest
 from harness import ROOT
 
+pytestmark = pytest.mark.plain_only
+
 
 def check(output):
     return subprocess.run([ROOT / ".ci/check-skips"], input=output, capture_output=True, text=True)

@@ -19,6 +19,8 @@ import zmq
 from harness import ONE_CORE, PATIENCE, ROOT, ids_of, load_case, logits_error, pb, run, wait_until
 from noise_model import ENDLESS_CONTEXT
 
+pytestmark = pytest.mark.plain_only
+
 CASE = load_case("llama")
 PROMPT = CASE.tokens[:12]
 

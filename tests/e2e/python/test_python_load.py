@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import ONE_CORE, PATIENCE, load_case, wait_until
 
+pytestmark = pytest.mark.plain_only
+
 MANY = """
 import kmoe, os
 client = kmoe.Client()

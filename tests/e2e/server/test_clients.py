@@ -12,6 +12,8 @@ import pytest
 from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, load_case, logprobs_error, pb, wait_until
 from noise_model import write_noise_model
 
+pytestmark = pytest.mark.threads
+
 # So long that neither of these requests would end within any test.
 CONTEXT = 1 << 20
 ENDLESS_REPLY = {"tokens": [1], "ignore_eos": True}

@@ -12,6 +12,8 @@ import pytest
 from harness import ONE_CORE, PATIENCE, Client, Refused, load_case, preloading, run, wait_until
 from noise_model import write_noise_model
 
+pytestmark = pytest.mark.threads
+
 CONTEXT = 1 << 18
 ENDLESS = {"tokens": [1], "ignore_eos": True}
 USUAL_LIMIT = ["prlimit", "--nofile=1024:1024"]

@@ -9,6 +9,8 @@ import jinja2.sandbox
 import pytest
 from templates import EXPRESSIONS, STATEMENTS, VARIABLES, random_expression, random_layout
 
+pytestmark = pytest.mark.sanitizer_every(1)
+
 ROUNDS = int(os.environ.get("KMOE_ROUNDS", "400"))
 MESSAGES = [{"role": "user", "content": "Hello"}]
 

@@ -9,6 +9,8 @@ from harness import MODELS, ONE_CORE, load_family
 from scripted import CONTROL, LITERAL
 from vocabularies import BYTE_TOKENS, write_gguf_vocabulary
 
+pytestmark = pytest.mark.sanitizer_every(1)
+
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
 ROUND_TRIP = [
     *HELLO,

@@ -8,6 +8,8 @@ import pytest
 from chats import Rejected, whole
 from schemas import random_schema, random_value
 
+pytestmark = pytest.mark.sanitizer_every(1)
+
 PAIR = {"properties": {"a": {"type": "integer"}, "b": {"type": "null"}}, "required": ["b"], "type": "object"}
 TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}
 # A schema, texts that pass, and texts that do not.

@@ -5,10 +5,24 @@
 #include <string.h>
 
 #include "daemon/checkpoint/families/families.h"
+#include "daemon/checkpoint/preflight.h"
 #include "daemon/placement/roles.h"
-#include "daemon/preflight.h"
 #include "daemon/profile.h"
 #include "proto/support/log.h"
+#include "proto/support/size.h"
+
+void instance_init(struct instance *instance, const struct daemon_options *options) {
+    *instance = (struct instance){
+        .options = options,
+        .cluster = {.launch = launch_discover(), .stopping = &instance->stopping, .on_waiting = service_starting},
+    };
+}
+
+bool instance_join(struct instance *instance, struct error *error) {
+    if (instance->cluster.launch.ranks > 1 && instance->options->vocab_only)
+        return fail(error, "--vocab-only has no work for other hosts; run it without mpirun");
+    return cluster_join(&instance->cluster, instance->options->link_seconds, error);
+}
 
 bool instance_choose_kernels(struct instance *instance, struct error *error) {
     instance->kernels = cpu_kernels_choose(instance->options->isa);
@@ -43,25 +57,25 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
     return instance_describe(instance, NULL, error) && instance_find_gpus(instance, &request, error) &&
-           instance_take_offers(instance, &request, error) &&
+           cluster_take_offers(&instance->cluster, instance->checkpoint, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
 
 bool instance_listen(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     if (!instance_choose_kernels(instance, error)) return false;
-    instance->facts.vocab_only = options->vocab_only;
-    instance->server = server_start(&options->access, &instance->facts, error);
+    instance->status.vocab_only = options->vocab_only;
+    instance->server = server_start(&options->access, &instance->status, error);
     return instance->server;
 }
 
 static void publish_model(struct instance *instance) {
     opened_files_record(NULL);
-    instance->facts.path = instance->checkpoint->path;
-    instance->facts.files = &instance->files;
-    instance->facts.vocabulary = &instance->vocabulary;
-    if (!instance->options->vocab_only) instance->facts.description = &instance->description;
-    server_publish(instance->server, &instance->facts);
+    instance->status.path = instance->checkpoint->path;
+    instance->status.files = &instance->files;
+    instance->status.vocabulary = &instance->vocabulary;
+    if (!instance->options->vocab_only) instance->status.description = &instance->description;
+    server_publish(instance->server, &instance->status);
 }
 
 static bool check_deferral(const struct instance *instance, struct error *error) {
@@ -81,16 +95,16 @@ bool instance_profile(struct instance *instance, struct error *error) {
 }
 
 static void announce_ready(struct instance *instance, const char *name) {
-    instance->facts.ready = true;
-    server_publish(instance->server, &instance->facts);
+    instance->status.ready = true;
+    server_publish(instance->server, &instance->status);
     if (!instance->stopping) service_ready(name, server_endpoints(instance->server));
 }
 
 static bool make_engine(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
-    struct facts *facts = &instance->facts;
-    facts->ngram = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_NGRAM;
-    facts->mtp_layer = instance->description.mtp_layers > 0;
+    struct daemon_status *status = &instance->status;
+    status->ngram = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_NGRAM;
+    status->mtp_layer = instance->description.mtp_layers > 0;
     struct engine_setup setup = {
         .model = instance->model,
         .capacity = &instance->plan.capacity,
@@ -98,17 +112,17 @@ static bool make_engine(struct instance *instance, struct error *error) {
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
         .reuses_prefixes = !options->no_prefix_cache,
-        .ngram = facts->ngram,
-        .mtp_layer = facts->mtp_layer,
+        .ngram = status->ngram,
+        .mtp_layer = status->mtp_layer,
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };
-    facts->engine = engine_create(&setup, error);
-    return facts->engine;
+    status->engine = engine_create(&setup, error);
+    return status->engine;
 }
 
 static bool serve(struct instance *instance, struct error *error) {
-    struct engine *engine = instance->facts.engine;
+    struct engine *engine = instance->status.engine;
     if (!counts_saver_start(&instance->saver, &instance->counts, engine, error)) return false;
     announce_ready(instance, instance->description.name);
     while (engine_wait(engine)) {
@@ -144,7 +158,7 @@ static bool serve_model(struct instance *instance, struct error *error) {
 bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
     instance->inheritance.descriptor = -1;
-    if (!instance->link) fd_store_inherit(&instance->inheritance);
+    if (!instance->cluster.link) fd_store_inherit(&instance->inheritance);
     opened_files_record(&instance->files); /* until publish_model */
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     fd_store_close(&instance->inheritance);
@@ -153,6 +167,34 @@ bool instance_run(struct instance *instance, struct error *error) {
     server_shut_down(instance->server, error->message);
     service_failed(error->message);
     return false;
+}
+
+static bool load_share(struct instance *instance, struct error *error) {
+    instance->planned = cluster_take_share(&instance->cluster, instance->checkpoint, &instance->description,
+                                           instance->options->placement, &instance->plan, &instance->workers, error);
+    if (!instance->planned) return false;
+    const struct holder_plan *own = &instance->plan.holder[HOLDER_STORE];
+    log_info("rank %d takes %lld routed experts, %s, with %d threads and the %s kernels", instance->cluster.launch.rank,
+             (long long)own->experts, size_format(own->weights).text, instance->workers.count, instance->kernels->name);
+    return (instance->store = store_create(&instance->plan, 0, error)) && instance_fill_store(instance, error) &&
+           store_protect(instance->store, error);
+}
+
+static void stop_following(void *instance, const char *failure) {
+    (void)failure;
+    ((struct instance *)instance)->stopping = true;
+}
+
+bool instance_follow(struct instance *instance, struct error *error) {
+    if (!instance_join(instance, error)) return false;
+    link_watch(instance->cluster.link, stop_following, instance);
+    bool ok = instance_choose_kernels(instance, error) && instance_describe(instance, NULL, error) &&
+              load_share(instance, error) &&
+              cluster_serve(&instance->cluster,
+                            &(struct cpu_setup){&instance->description, &instance->plan, &instance->workers,
+                                                instance->kernels, instance->store->base, &instance->stopping, NULL},
+                            error);
+    return ok || instance->stopping;
 }
 
 void instance_stop(struct instance *instance) {
@@ -169,12 +211,11 @@ bool instance_is_stalled(struct instance *instance) {
 
 void instance_close(struct instance *instance) {
     if (instance->server) server_join(instance->server);
-    engine_destroy(instance->facts.engine);
+    engine_destroy(instance->status.engine);
     server_destroy(instance->server);
     if (instance->model) model_destroy(instance->model);
     disk_destroy(instance->disk);
-    exchange_destroy(instance->exchange);
-    free(instance->handshake);
+    cluster_free(&instance->cluster);
     if (instance->store) store_destroy(instance->store);
     if (instance->planned) {
         plan_free(&instance->plan);

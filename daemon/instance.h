@@ -2,7 +2,8 @@
 #pragma once
 
 #include "daemon/backend/gpu.h"
-#include "daemon/counts_saver.h"
+#include "daemon/cluster/cluster.h"
+#include "daemon/engine/counts_saver.h"
 #include "daemon/options.h"
 #include "daemon/server/server.h"
 #include "daemon/server/service.h"
@@ -10,14 +11,13 @@
 
 struct instance {
     const struct daemon_options *options;
-    struct launch launch;
-    struct link *link; /* with other ranks */
+    struct cluster cluster;
     struct server *server;
     atomic_bool stopping;
     atomic_bool stepping; /* the engine is at work */
     uint64_t layers_seen; /* by the last call of instance_is_stalled */
 
-    /* In the order of their making. */
+    /* In the order in which they are created. */
     const struct cpu_kernels *kernels;
     struct inheritance inheritance;
     struct checkpoint *checkpoint;
@@ -29,20 +29,21 @@ struct instance {
     struct plan plan;
     struct workers workers;
     bool planned;
-    struct peer_name host_names[MAX_HOSTS];
     struct store *store;
     struct disk *disk;
-    struct exchange *exchange;
-    void *handshake; /* a message that the link may still have */
     struct model *model;
     struct counts_saver saver;
 
-    struct facts facts;
+    struct daemon_status status;
     struct load_reporter reporter;
 };
 
-/* Each of these starts from an instance that is zero but for `options` and `launch`, and is followed by
- * instance_part and instance_close. */
+/* The first call, before any thread starts. The last two are cluster_leave and instance_close. */
+void instance_init(struct instance *instance, const struct daemon_options *options);
+/* Connects to the other ranks, if there are any. Call it before any thread is pinned. */
+bool instance_join(struct instance *instance, struct error *error);
+
+/* On rank 0, one of these follows instance_join. */
 bool instance_print_plan(struct instance *instance, struct error *error);
 bool instance_profile(struct instance *instance, struct error *error);
 bool instance_listen(struct instance *instance, struct error *error);
@@ -55,23 +56,13 @@ bool instance_run(struct instance *instance, struct error *error);
 bool instance_choose_kernels(struct instance *instance, struct error *error);
 bool instance_describe(struct instance *instance, struct vocabulary *vocabulary, struct error *error);
 
-/* ranks.c. Without other ranks, these do nothing. First, before any thread is pinned: */
-bool instance_meet(struct instance *instance, struct error *error);
-/* On rank 0: compares versions and models and takes the others' offers; gives them their shares; and waits for them to
- * load those. */
-bool instance_take_offers(struct instance *instance, struct placement_request *request, struct error *error);
-bool instance_give_shares(struct instance *instance, struct error *error);
-bool instance_await_followers(struct instance *instance, struct error *error);
-/* Last, with the outcome so far, which another rank's failure replaces. */
-bool instance_part(struct instance *instance, bool ok, struct error *error);
-
-/* follower.c: the whole life of any other rank, until rank 0 stops or `stopping` is set. */
+/* The whole life of a rank other than 0, until rank 0 stops or `stopping` is set. */
 bool instance_follow(struct instance *instance, struct error *error);
 
-/* residence.c, once the model is described. The second plans, and fills the memory. */
+/* loader.c, once the model is described. The second plans, and fills the memory. */
 bool instance_find_gpus(struct instance *instance, struct placement_request *request, struct error *error);
 bool instance_load(struct instance *instance, struct error *error);
-/* One step of that. */
+/* Reads the weights into the store and the GPUs: one step of instance_load. */
 bool instance_fill_store(struct instance *instance, struct error *error);
 
 /* Any thread may call it, between instance_listen and instance_close. */

@@ -13,7 +13,7 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
         .options = options->placement,
         .expert_counts = instance->counts.counts,
         .dispensable_drafts = options->speculation == SPECULATION_MTP ? NULL : &instance->description,
-        .neighbours = instance->launch.neighbours,
+        .neighbours = instance->cluster.launch.neighbours,
     };
     /* A plan for GPUs that the options describe in full opens no real one. */
     bool described = options->plan && options->placement.vram_count > (wanted == GPUS_ALL ? 1 : 0);
@@ -51,25 +51,26 @@ static bool plan_as_before(struct instance *instance, struct placement_request r
 }
 
 static void publish_plan(struct instance *instance) {
-    struct facts *facts = &instance->facts;
-    facts->plan = &instance->plan;
-    facts->kernels = instance->kernels->name;
-    facts->threads = instance->workers.count;
-    facts->deferred_experts = instance->options->deferred_experts;
-    facts->graphs = instance->plan.devices > 1 && !instance->options->no_graphs;
-    facts->adopted = instance->inheritance.descriptor >= 0;
+    struct daemon_status *status = &instance->status;
+    status->plan = &instance->plan;
+    status->kernels = instance->kernels->name;
+    status->threads = instance->workers.count;
+    status->deferred_experts = instance->options->deferred_experts;
+    status->graphs = instance->plan.devices > 1 && !instance->options->no_graphs;
+    status->adopted = instance->inheritance.descriptor >= 0;
     for (int device = 0; device < instance->plan.devices; device++) {
-        facts->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
-        if (device != DEVICE_HOST) facts->gpu_names[device - 1] = instance->gpus[device - 1].name;
+        status->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
+        if (device != DEVICE_HOST) status->gpu_names[device - 1] = instance->gpus[device - 1].name;
     }
-    if (instance->server) server_publish(instance->server, facts);
-    log_info("CPU kernels: %s", facts->kernels);
+    if (instance->server) server_publish(instance->server, status);
+    log_info("CPU kernels: %s", status->kernels);
 }
 
 static bool make_plan(struct instance *instance, struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
     struct placement_request request;
-    if (!instance_find_gpus(instance, &request, error) || !instance_take_offers(instance, &request, error))
+    if (!instance_find_gpus(instance, &request, error) ||
+        !cluster_take_offers(&instance->cluster, instance->checkpoint, &request, error))
         return false;
     *record = (struct store_record){.files = fd_store_digest_files(instance->checkpoint),
                                     .expert_slots = expert_slots(&instance->description)};
@@ -87,21 +88,21 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
 static bool reach_other_experts(struct instance *instance, struct error *error) {
     const struct plan *plan = &instance->plan;
     if (plan->holder[HOLDER_DISK].experts) {
-        instance->facts.disk = instance->disk =
+        instance->status.disk = instance->disk =
             disk_create(instance->checkpoint, &instance->description, plan, instance->workers.count, error);
         if (!instance->disk) return false;
     }
-    if (!instance->link) return true;
-    instance->facts.host_names = instance->host_names;
-    instance->facts.exchange = instance->exchange =
-        exchange_create(instance->link, &instance->description, plan, error);
-    return instance->exchange && instance_give_shares(instance, error);
+    if (!instance->cluster.link) return true;
+    if (!cluster_give_shares(&instance->cluster, &instance->description, plan, error)) return false;
+    instance->status.host_names = instance->cluster.host_names;
+    instance->status.exchange = instance->cluster.exchange;
+    return true;
 }
 
 static bool make_model(struct instance *instance, const struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
     instance->store =
-        instance->facts.adopted
+        instance->status.adopted
             ? store_adopt(&instance->plan, kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
             : store_create(&instance->plan, fd_store_record_bytes(record->expert_slots), error);
     fd_store_close(kept);
@@ -115,7 +116,7 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .deferred_experts = instance->options->deferred_experts,
         .graphs = !instance->options->no_graphs,
         .disk = instance->disk,
-        .exchange = instance->exchange,
+        .exchange = instance->cluster.exchange,
     };
     instance->model = model_create(&setup, error);
     return instance->model;
@@ -128,8 +129,8 @@ static bool upload(void *context, int device, int64_t offset, const void *bytes,
 
 static void show_progress(void *context, const struct load_progress *progress) {
     struct instance *instance = context;
-    instance->facts.load = *progress;
-    if (instance->server) server_publish(instance->server, &instance->facts);
+    instance->status.load = *progress;
+    if (instance->server) server_publish(instance->server, &instance->status);
     service_loading(&instance->reporter, progress);
 }
 
@@ -140,7 +141,7 @@ bool instance_fill_store(struct instance *instance, struct error *error) {
         .plan = &instance->plan,
         .workers = &instance->workers,
         .store = instance->store,
-        .gpus_only = instance->facts.adopted,
+        .gpus_only = instance->status.adopted,
         .context = instance,
         .upload = upload,
         .progress = show_progress,
@@ -151,7 +152,7 @@ bool instance_fill_store(struct instance *instance, struct error *error) {
     if (request.gpus_only && instance->plan.devices == 1) return true;
     bool ok = load_weights(&request, error);
     service_loading_over(&instance->reporter);
-    const struct load_progress *done = &instance->facts.load;
+    const struct load_progress *done = &instance->status.load;
     if (ok)
         log_info("loaded %s in %.1f s, at %s/s", size_format(done->bytes_total).text, done->seconds,
                  size_format((int64_t)done->bytes_per_second).text);
@@ -163,10 +164,10 @@ bool instance_load(struct instance *instance, struct error *error) {
     if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) ||
         !instance_fill_store(instance, error))
         return false;
-    if (!instance->facts.adopted && !instance->link)
+    if (!instance->status.adopted && !instance->cluster.link)
         fd_store_hand_over(instance->store, record, instance->counts.counts);
     if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);
     service_starting("preparing the devices");
     return model_prepare(instance->model, service_starting, error) && store_protect(instance->store, error) &&
-           instance_await_followers(instance, error);
+           cluster_await_followers(&instance->cluster, error);
 }

@@ -17,7 +17,7 @@ enum { EXIT_USAGE = 2 };
 /* After a signal, the time left to a step that cannot be cut short, such as a stuck read or write. */
 enum { GRACE_SECONDS = 1 };
 /* And before that, for other ranks to answer and for MPI to end. */
-enum { PARTING_SECONDS = 5 };
+enum { LEAVE_SECONDS = 5 };
 
 /* The thread that takes the signals, which all the others block. */
 struct watcher {
@@ -83,10 +83,10 @@ static void *watch(void *argument) {
     signal(SIGINT, pass_to_watcher);
     ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
-    if (watcher->instance->link) link_suspect(watcher->instance->link);
+    if (watcher->instance->cluster.link) link_suspect(watcher->instance->cluster.link);
     if (watcher->instance->stopping) return NULL; /* a host is lost */
     drain(watcher);
-    leave_within(watcher->instance->link ? PARTING_SECONDS : 0);
+    leave_within(watcher->instance->cluster.link ? LEAVE_SECONDS : 0);
     instance_stop(watcher->instance);
     return NULL;
 }
@@ -118,8 +118,8 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     pthread_sigmask(SIG_BLOCK, &watcher.signals, NULL);
     /* A log's reader that goes away must not take the model with it. */
     signal(SIGPIPE, SIG_IGN);
-    if (!instance_meet(instance, error) || !instance_listen(instance, error)) return false;
-    if (instance->link) link_watch(instance->link, lose_host, instance);
+    if (!instance_join(instance, error) || !instance_listen(instance, error)) return false;
+    if (instance->cluster.link) link_watch(instance->cluster.link, lose_host, instance);
 
     pthread_t thread;
     int cause = pthread_create(&thread, NULL, watch, &watcher);
@@ -150,7 +150,7 @@ static bool run_follower(struct instance *instance, struct error *error) {
 }
 
 static bool run_command(struct instance *instance, struct error *error) {
-    return instance_meet(instance, error) &&
+    return instance_join(instance, error) &&
            (instance->options->plan ? instance_print_plan : instance_profile)(instance, error);
 }
 
@@ -164,13 +164,14 @@ static bool run(const struct daemon_options *options, struct error *error) {
         return true;
     }
     if (options->verbose) log_set_level(LOG_LEVEL_DEBUG);
-    struct instance instance = {.options = options, .launch = launch_discover()};
-    bool ok = (instance.launch.rank                ? run_follower
+    struct instance instance;
+    instance_init(&instance, options);
+    bool ok = (instance.cluster.launch.rank        ? run_follower
                : options->plan || options->profile ? run_command
                                                    : run_daemon)(&instance, error);
-    ok = instance_part(&instance, ok, error);
+    ok = cluster_leave(&instance.cluster, ok, error);
     /* Giving the weights back can take longer than mpirun waits once a rank has gone. */
-    if (!ok && instance.launch.rank) error_prefix(error, "rank %d", instance.launch.rank);
+    if (!ok && instance.cluster.launch.rank) error_prefix(error, "rank %d", instance.cluster.launch.rank);
     if (!ok) log_error("%s", error->message);
     instance_close(&instance);
     alarm(0);

@@ -1,16 +1,19 @@
 # make lint: clang-format and clang-tidy on C, C++ and CUDA; ruff on all Python, and mypy on all but its tests;
-# shellcheck on scripts; systemd-analyze on the units.
+# shellcheck on scripts; systemd-analyze on the units; structure.py on tags and on the order of the folders.
 LINT_FOLDERS := .ci proto kernels daemon client systemd tests docs
 lint_files = $(sort $(foreach pattern,$1,$(shell find $(LINT_FOLDERS) -type f -name '$(pattern)')))
 lint_scripts = $(shell find $(LINT_FOLDERS) -type f -executable -exec awk '/^#!.*$1/ {print FILENAME} {nextfile}' {} +)
 LINT_PYTHON = $(sort $(call lint_files,*.py) $(call lint_scripts,python))
 LINT_VENV := $(BUILD)/lint/venv
 
-.PHONY: lint lint-format lint-python lint-shell lint-unit lint-tidy tidy
+.PHONY: lint lint-structure lint-format lint-python lint-shell lint-unit lint-tidy tidy
 lint:
 	systemd/dependencies build mpi test lint
-	$(MAKE) $(PARALLEL) --keep-going --output-sync=target lint-format lint-python lint-shell lint-unit lint-tidy
+	$(MAKE) $(PARALLEL) --keep-going --output-sync=target lint-structure lint-format lint-python lint-shell lint-unit lint-tidy
 	@echo 'Lint found nothing.'
+
+lint-structure:
+	tests/lint/structure.py
 
 lint-format:
 	clang-format --dry-run --Werror $(call lint_files,*.c *.h *.cpp *.cu *.cuh)

@@ -7,7 +7,7 @@
 
 extern const char handshake_version[];
 
-/* Any version's greeting begins with that text, and has at most so many bytes. */
+/* Any version's handshake begins with that text, and has at most so many bytes. */
 enum { MAX_HANDSHAKE_BYTES = 4096 };
 
 struct model_digest {

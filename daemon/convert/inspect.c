@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "daemon/checkpoint/families/quant_mix.h"
+#include "daemon/checkpoint/preflight.h"
 #include "daemon/convert/commands.h"
 #include "daemon/placement/placement.h"
 #include "daemon/placement/roles.h"
-#include "daemon/preflight.h"
 #include "proto/support/size.h"
 
 enum kind {

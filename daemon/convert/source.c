@@ -1,6 +1,6 @@
 /* Opening the source of a conversion. */
+#include "daemon/checkpoint/preflight.h"
 #include "daemon/convert/commands.h"
-#include "daemon/preflight.h"
 #include "proto/support/log.h"
 
 bool source_is_folder(const struct checkpoint *checkpoint, struct error *error) {

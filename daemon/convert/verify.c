@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include "daemon/checkpoint/files.h"
+#include "daemon/checkpoint/preflight.h"
 #include "daemon/convert/commands.h"
 #include "daemon/convert/compare.h"
 #include "daemon/convert/stream/destination.h"
 #include "daemon/convert/stream/pipeline.h"
 #include "daemon/convert/stream/progress.h"
-#include "daemon/preflight.h"
 
 /* Where the output has a segment's tensor, and how it compares. */
 struct finding {

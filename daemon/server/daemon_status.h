@@ -8,7 +8,7 @@
 #include "daemon/store/load.h"
 
 /* Each pointer is NULL until its part is known. What they point to no longer changes, and outlives the server. */
-struct facts {
+struct daemon_status {
     bool vocab_only, ready;
     const char *path;
     const struct opened_files *files;

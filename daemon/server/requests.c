@@ -57,9 +57,9 @@ bool request_decode(const void *bytes, size_t size, Kmoe__Request **request, str
     return check_all_known(*request, refusal);
 }
 
-static bool check_ids(const char *field, const int32_t *ids, size_t count, const struct facts *facts,
+static bool check_ids(const char *field, const int32_t *ids, size_t count, const struct daemon_status *info,
                       struct refusal *refusal) {
-    int vocabulary = (int)facts->description->vocabulary;
+    int vocabulary = (int)info->description->vocabulary;
     for (size_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= vocabulary)
             return refuse(refusal, INVALID_ARGUMENT, "%s holds the id %d, and this model's ids go from 0 to %d", field,
@@ -67,14 +67,15 @@ static bool check_ids(const char *field, const int32_t *ids, size_t count, const
     return true;
 }
 
-static bool check_prompt(const int32_t *tokens, size_t count, const struct facts *facts, struct refusal *refusal) {
-    int context = facts->plan->capacity.context;
+static bool check_prompt(const int32_t *tokens, size_t count, const struct daemon_status *info,
+                         struct refusal *refusal) {
+    int context = info->plan->capacity.context;
     if (!count) return refuse(refusal, INVALID_ARGUMENT, "the prompt is empty; it needs at least one token");
     if (count > (size_t)context)
         return refuse(refusal, CONTEXT_EXCEEDED, "the prompt has %zu tokens, and the context holds %d; shorten it%s",
                       count, context,
-                      context < facts->description->context ? ", or start kmoed with a larger --ctx" : "");
-    return check_ids("the prompt", tokens, count, facts, refusal);
+                      context < info->description->context ? ", or start kmoed with a larger --ctx" : "");
+    return check_ids("the prompt", tokens, count, info, refusal);
 }
 
 /* A NaN fails. */
@@ -84,13 +85,13 @@ static bool check_range(const char *field, double value, double least, double mo
 }
 
 /* The bounds are far beyond any use, and keep finite logits finite. */
-static bool check_sampling(const Kmoe__Sampling *sampling, const struct facts *facts, struct refusal *refusal) {
-    if (sampling->n_logit_bias > (size_t)facts->description->vocabulary)
+static bool check_sampling(const Kmoe__Sampling *sampling, const struct daemon_status *info, struct refusal *refusal) {
+    if (sampling->n_logit_bias > (size_t)info->description->vocabulary)
         return refuse(refusal, INVALID_ARGUMENT, "logit_bias has %zu entries, more than the model's %d ids",
-                      sampling->n_logit_bias, (int)facts->description->vocabulary);
+                      sampling->n_logit_bias, (int)info->description->vocabulary);
     for (size_t i = 0; i < sampling->n_logit_bias; i++) {
         const Kmoe__LogitBias *entry = sampling->logit_bias[i];
-        if (!check_ids("logit_bias", &entry->id, 1, facts, refusal)) return false;
+        if (!check_ids("logit_bias", &entry->id, 1, info, refusal)) return false;
         if (entry->bias != -INFINITY && !check_range("a finite logit_bias", entry->bias, -1e12, 1e12, refusal))
             return false;
     }
@@ -122,8 +123,8 @@ static bool made(const struct job *job, struct refusal *refusal) {
     return job || refuse(refusal, INTERNAL, "the daemon is out of memory");
 }
 
-bool request_check_mask(ProtobufCBinaryData mask, const struct facts *facts, struct refusal *refusal) {
-    int vocabulary = (int)facts->description->vocabulary, size = (int)ceil_div(vocabulary, 8);
+bool request_check_mask(ProtobufCBinaryData mask, const struct daemon_status *info, struct refusal *refusal) {
+    int vocabulary = (int)info->description->vocabulary, size = (int)ceil_div(vocabulary, 8);
     return mask.len == (size_t)size ||
            refuse(refusal, INVALID_ARGUMENT, "the mask has %zu bytes, and this model's %d ids need %d", mask.len,
                   vocabulary, size);
@@ -139,40 +140,39 @@ static bool copy_mask(ProtobufCBinaryData mask, struct job **job, struct refusal
     return made(*job, refusal);
 }
 
-static bool make_generate(const Kmoe__GenerateRequest *request, const struct facts *facts, struct job **result,
+static bool make_generate(const Kmoe__GenerateRequest *request, const struct daemon_status *info, struct job **result,
                           struct refusal *refusal) {
     static const Kmoe__Sampling greedy = KMOE__SAMPLING__INIT;
     const Kmoe__Sampling *sampling = request->sampling ? request->sampling : &greedy;
-    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
-        !check_sampling(sampling, facts, refusal) ||
+    if (!check_prompt(request->tokens, request->n_tokens, info, refusal) || !check_sampling(sampling, info, refusal) ||
         !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal) ||
         !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MAX_STOP_IDS, refusal) ||
         !check_range("mask_timeout_seconds", request->mask_timeout_seconds, 0, 600, refusal) ||
-        (request->mask.len && !request_check_mask(request->mask, facts, refusal)) ||
-        !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, facts, refusal))
+        (request->mask.len && !request_check_mask(request->mask, info, refusal)) ||
+        !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, info, refusal))
         return false;
 
     /* A reply's last token is never computed, so even a prompt that fills the context gets one. */
     int prompt = (int)request->n_tokens, stops = (int)request->n_stop_ids;
-    int64_t room = max64(facts->plan->capacity.context - prompt, 1);
+    int64_t room = max64(info->plan->capacity.context - prompt, 1);
     int limit = prompt + (int)(request->max_tokens ? min64(request->max_tokens, room) : room);
-    int eos_count = request->ignore_eos ? 0 : facts->vocabulary->eos_count;
+    int eos_count = request->ignore_eos ? 0 : info->vocabulary->eos_count;
     struct job *job = *result =
         job_create(JOB_GENERATE, request->tokens, prompt, limit, (int)sampling->n_logit_bias, stops + eos_count);
     if (!made(job, refusal)) return false;
     for (int i = 0; i < stops; i++) job->stop_ids[i] = request->stop_ids[i];
-    for (int i = 0; i < eos_count; i++) job->stop_ids[stops + i] = facts->vocabulary->eos_ids[i];
+    for (int i = 0; i < eos_count; i++) job->stop_ids[stops + i] = info->vocabulary->eos_ids[i];
     copy_sampling(sampling, &job->sampling);
     job->sampling.logprobs = request->logprobs || request->top_logprobs;
     job->sampling.alternatives = (int)request->top_logprobs;
     return !request->mask.len || copy_mask(request->mask, result, refusal);
 }
 
-static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *facts, struct job **job,
+static bool make_logits(const Kmoe__LogitsRequest *request, const struct daemon_status *info, struct job **job,
                         struct refusal *refusal) {
-    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal)) return false;
+    if (!check_prompt(request->tokens, request->n_tokens, info, refusal)) return false;
     int count = (int)request->n_tokens;
-    if (request->draft && !facts->mtp_layer)
+    if (request->draft && !info->mtp_layer)
         return refuse(refusal, UNSUPPORTED,
                       "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
     if (request->draft && count < 2) return refuse(refusal, INVALID_ARGUMENT, "draft logits need at least two tokens");
@@ -182,12 +182,12 @@ static bool make_logits(const Kmoe__LogitsRequest *request, const struct facts *
     return true;
 }
 
-static bool make_score(const Kmoe__ScoreRequest *request, const struct facts *facts, struct job **job,
+static bool make_score(const Kmoe__ScoreRequest *request, const struct daemon_status *info, struct job **job,
                        struct refusal *refusal) {
     if (request->n_tokens < 2)
         return refuse(refusal, INVALID_ARGUMENT, "scoring needs at least two tokens, since nothing predicts the first");
     int count = (int)request->n_tokens;
-    if (!check_prompt(request->tokens, request->n_tokens, facts, refusal) ||
+    if (!check_prompt(request->tokens, request->n_tokens, info, refusal) ||
         !check_range("first", request->first, 0, count - 1, refusal) ||
         !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal))
         return false;
@@ -198,19 +198,19 @@ static bool make_score(const Kmoe__ScoreRequest *request, const struct facts *fa
     return true;
 }
 
-bool request_make_job(const Kmoe__Request *request, const struct facts *facts, struct job **job,
+bool request_make_job(const Kmoe__Request *request, const struct daemon_status *info, struct job **job,
                       struct refusal *refusal) {
-    if (facts->vocab_only)
+    if (info->vocab_only)
         return refuse(refusal, UNSUPPORTED, "kmoed runs with --vocab-only and has no weights; start it without that");
-    if (!facts->ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
+    if (!info->ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
     size_t salt_bytes = request->cache_salt.len;
     if (!check_range("timeout_seconds", request->timeout_seconds, 0, 1e9, refusal) ||
         !check_range("the length of tenant", (double)request->tenant.len, 0, MAX_TENANT_BYTES, refusal) ||
         !check_range("the length of cache_salt", (double)salt_bytes, 0, MAX_SALT_BYTES, refusal))
         return false;
-    bool ok = request->body_case == KMOE__REQUEST__BODY_GENERATE ? make_generate(request->generate, facts, job, refusal)
-              : request->body_case == KMOE__REQUEST__BODY_LOGITS ? make_logits(request->logits, facts, job, refusal)
-                                                                 : make_score(request->score, facts, job, refusal);
+    bool ok = request->body_case == KMOE__REQUEST__BODY_GENERATE ? make_generate(request->generate, info, job, refusal)
+              : request->body_case == KMOE__REQUEST__BODY_LOGITS ? make_logits(request->logits, info, job, refusal)
+                                                                 : make_score(request->score, info, job, refusal);
     if (ok && salt_bytes) memcpy((*job)->salt.bytes, request->cache_salt.data, (*job)->salt.size = salt_bytes);
     return ok;
 }

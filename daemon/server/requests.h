@@ -18,8 +18,8 @@ struct refusal {
 bool request_decode(const void *bytes, size_t size, Kmoe__Request **request, struct refusal *refusal);
 void request_free(Kmoe__Request *request);
 
-bool request_check_mask(ProtobufCBinaryData mask, const struct facts *facts, struct refusal *refusal);
+bool request_check_mask(ProtobufCBinaryData mask, const struct daemon_status *info, struct refusal *refusal);
 
 /* The job for a generate, logits or score request, with every value checked against the model. */
-bool request_make_job(const Kmoe__Request *request, const struct facts *facts, struct job **job,
+bool request_make_job(const Kmoe__Request *request, const struct daemon_status *info, struct job **job,
                       struct refusal *refusal);

@@ -54,7 +54,7 @@ struct server {
 
     pthread_mutex_t lock; /* guards what follows */
     struct transport transport;
-    struct facts facts;
+    struct daemon_status info;
     LIST_HEAD(, active_request) calls; /* the newest first */
     int call_count;
     struct fair_shares shares; /* of those that have not ended */
@@ -67,7 +67,7 @@ static void end_call(struct active_request *call) {
     shares_leave(&call->server->shares, call->share);
     call->ended = true;
     call->job->cancelled = true;
-    engine_wake(call->server->facts.engine);
+    engine_wake(call->server->info.engine);
 }
 
 static void peer_changed(void *owner, const struct peer *peer, enum peer_state state) {
@@ -80,7 +80,7 @@ static void peer_changed(void *owner, const struct peer *peer, enum peer_state s
             end_call(call);
         } else {
             call->job->paused = state == PEER_CONGESTED;
-            engine_wake(server->facts.engine);
+            engine_wake(server->info.engine);
         }
     }
 }
@@ -193,9 +193,9 @@ static bool check_room(struct server *server, const struct peer *peer, const str
 }
 
 static bool start_call(struct server *server, const struct peer *peer, const Kmoe__Request *request,
-                       const struct facts *facts, struct refusal *refusal) {
+                       const struct daemon_status *info, struct refusal *refusal) {
     struct job *job;
-    if (!request_make_job(request, facts, &job, refusal)) return false;
+    if (!request_make_job(request, info, &job, refusal)) return false;
     struct active_request *call = malloc(sizeof *call);
     pthread_mutex_lock(&server->lock);
     struct fair_share *share =
@@ -220,7 +220,7 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
         job->owner = call;
         job->client = share->id;
         job->paused = transport_backlog_bytes(&server->transport, peer) > CONGESTED_BYTES;
-        engine_submit(facts->engine, job);
+        engine_submit(info->engine, job);
     }
     pthread_mutex_unlock(&server->lock);
     if (ok) return true;
@@ -245,13 +245,13 @@ static bool guide_call(struct server *server, const struct peer *peer, const Kmo
     if (call && isinf(call->mask_deadline)) {
         fail_call(call, KMOE__ERROR__CODE__INVALID_ARGUMENT,
                   "a mask came that was not due; send one after each token of a request that had a mask");
-    } else if (call && !request_check_mask(request->mask, &server->facts, &refusal)) {
+    } else if (call && !request_check_mask(request->mask, &server->info, &refusal)) {
         fail_call(call, refusal.code, refusal.error.message);
     } else if (call) {
         memcpy(call->job->sampling.mask, request->mask.data, request->mask.len);
         call->mask_deadline = INFINITY;
         call->job->awaits_mask = false;
-        engine_wake(server->facts.engine);
+        engine_wake(server->info.engine);
     }
     pthread_mutex_unlock(&server->lock);
     return call;
@@ -261,7 +261,7 @@ static bool guide_call(struct server *server, const struct peer *peer, const Kmo
 static bool answer(struct server *server, const struct peer *peer, const Kmoe__Request *request,
                    struct refusal *refusal) {
     pthread_mutex_lock(&server->lock);
-    struct facts facts = server->facts;
+    struct daemon_status info = server->info;
     struct active_request *twin = find_call(server, peer, request->id);
     /* The client could not tell the two requests' replies apart, so one error ends both. */
     if (twin) end_call(twin);
@@ -274,13 +274,13 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
     bool packed;
     switch (request->body_case) {
     case KMOE__REQUEST__BODY_STATUS:
-        packed = reply_status(request->id, &facts, clock_seconds() - server->started, request->status->expert_counts,
+        packed = reply_status(request->id, &info, clock_seconds() - server->started, request->status->expert_counts,
                               &message);
         break;
     case KMOE__REQUEST__BODY_DESCRIBE:
-        if (!facts.vocabulary)
+        if (!info.vocabulary)
             return refuse(refusal, NOT_READY, "the daemon is still starting; \"kmoe wait\" waits for it");
-        packed = reply_description(request->id, &facts, request->describe->known_tokenizer_hash, &message);
+        packed = reply_description(request->id, &info, request->describe->known_tokenizer_hash, &message);
         break;
     case KMOE__REQUEST__BODY_CANCEL:
         packed = reply_cancelled(request->id, cancel_call(server, peer, request->cancel->id), &message);
@@ -289,7 +289,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
         packed = reply_guided(request->id, guide_call(server, peer, request->guide), &message);
         break;
     default:
-        return start_call(server, peer, request, &facts, refusal);
+        return start_call(server, peer, request, &info, refusal);
     }
     if (!packed) return refuse(refusal, INTERNAL, "the daemon is out of memory");
     pthread_mutex_lock(&server->lock);
@@ -393,7 +393,7 @@ static void *serve(void *argument) {
     }
 }
 
-struct server *server_start(const struct access *access, const struct facts *facts, struct error *error) {
+struct server *server_start(const struct access *access, const struct daemon_status *info, struct error *error) {
     struct server *server = malloc(sizeof *server);
     if (!server) return error_set(error, "out of memory"), NULL;
     *server = (struct server){
@@ -401,7 +401,7 @@ struct server *server_start(const struct access *access, const struct facts *fac
         .most_calls = access->most_requests,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .transport = {.changed = peer_changed, .owner = server},
-        .facts = *facts,
+        .info = *info,
         .doorbell = -1,
     };
     if (transport_open(&server->transport, access, error)) {
@@ -426,11 +426,11 @@ const char *server_endpoints(const struct server *server) {
     return server->endpoints;
 }
 
-void server_publish(struct server *server, const struct facts *facts) {
+void server_publish(struct server *server, const struct daemon_status *info) {
     pthread_mutex_lock(&server->lock);
-    server->facts = *facts;
-    if (facts->ready) admission_set_ready();
-    if (server->shut_down && facts->engine) engine_stop(facts->engine);
+    server->info = *info;
+    if (info->ready) admission_set_ready();
+    if (server->shut_down && info->engine) engine_stop(info->engine);
     pthread_mutex_unlock(&server->lock);
 }
 
@@ -456,7 +456,7 @@ void server_shut_down(struct server *server, const char *failure) {
         return;
     }
     server->shut_down = true;
-    if (server->facts.engine) engine_stop(server->facts.engine);
+    if (server->info.engine) engine_stop(server->info.engine);
     struct active_request *call;
     LIST_FOREACH(call, &server->calls, link) {
         if (call->ended) continue;

@@ -8,13 +8,13 @@ struct server;
 
 /* Listens as `access` says, and answers from then on. Call it before this thread is pinned to a processor, since
  * the new threads inherit that. NULL on failure. */
-struct server *server_start(const struct access *access, const struct facts *facts, struct error *error);
+struct server *server_start(const struct access *access, const struct daemon_status *info, struct error *error);
 
 /* All of them, for people. */
 const char *server_endpoints(const struct server *server);
 
 /* Replaces what the server tells clients. Any thread may call it. */
-void server_publish(struct server *server, const struct facts *facts);
+void server_publish(struct server *server, const struct daemon_status *info);
 
 /* Refuses new requests, and ends those that wait. Returns how many are still running. Any thread may call it, often. */
 int server_drain(struct server *server);

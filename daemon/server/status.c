@@ -70,15 +70,15 @@ static bool fill_files(struct model_message *message, const struct opened_files 
 }
 
 /* The vocabulary must be known. NULL if memory is short. */
-static Kmoe__Model *fill_model(struct model_message *message, const struct facts *facts) {
-    const struct vocabulary *vocabulary = facts->vocabulary;
-    const struct description *description = facts->description;
+static Kmoe__Model *fill_model(struct model_message *message, const struct daemon_status *info) {
+    const struct vocabulary *vocabulary = info->vocabulary;
+    const struct description *description = info->description;
     Kmoe__Model *model = &message->model;
     kmoe__model__init(model);
-    if (!fill_files(message, facts->files)) return NULL;
+    if (!fill_files(message, info->files)) return NULL;
     model->name =
-        copy_as_utf8(message->name, sizeof message->name, description ? description->name : basename(facts->path));
-    model->path = copy_as_utf8(message->path, sizeof message->path, facts->path);
+        copy_as_utf8(message->name, sizeof message->name, description ? description->name : basename(info->path));
+    model->path = copy_as_utf8(message->path, sizeof message->path, info->path);
     model->n_eos_ids = vocabulary->eos_count;
     model->eos_ids = vocabulary->eos_ids;
     if (vocabulary->advice.given) model->sampling = fill_sampling(&message->sampling, &vocabulary->advice);
@@ -114,23 +114,23 @@ struct plan_messages {
     char host_names[MAX_HOSTS][LINK_NAME_BYTES];
 };
 
-static void fill_device(struct plan_messages *messages, const struct facts *facts, int index) {
-    const struct device_plan *planned = &facts->plan->device[index];
+static void fill_device(struct plan_messages *messages, const struct daemon_status *info, int index) {
+    const struct device_plan *planned = &info->plan->device[index];
     Kmoe__Device *device = messages->pointers[index] = &messages->devices[index];
     kmoe__device__init(device);
     device->name = messages->names[index];
     if (index == DEVICE_HOST)
         snprintf(device->name, sizeof *messages->names, "host");
     else
-        snprintf(device->name, sizeof *messages->names, "gpu%d (%s)", index - 1, facts->gpu_names[index - 1]);
+        snprintf(device->name, sizeof *messages->names, "gpu%d (%s)", index - 1, info->gpu_names[index - 1]);
     device->weight_bytes = planned->weights;
     device->cache_bytes = planned->cache;
     device->other_bytes = planned->workspace + planned->staging + planned->overhead;
     device->supply_bytes = planned->supply;
     device->read_bytes_per_token = planned->read_per_token;
-    device->experts = facts->experts[index];
-    for (int layer = 0; layer < facts->description->layers; layer++)
-        device->attention_layers += facts->plan->layer[layer].attention == index;
+    device->experts = info->experts[index];
+    for (int layer = 0; layer < info->description->layers; layer++)
+        device->attention_layers += info->plan->layer[layer].attention == index;
 }
 
 static void fill_nodes(Kmoe__Status *status, struct plan_messages *messages, const struct plan *plan) {
@@ -145,12 +145,12 @@ static void fill_nodes(Kmoe__Status *status, struct plan_messages *messages, con
     }
 }
 
-static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct facts *facts) {
-    struct disk_statistics statistics = disk_statistics(facts->disk);
+static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct daemon_status *info) {
+    struct disk_statistics statistics = disk_statistics(info->disk);
     kmoe__disk__init(disk);
-    disk->experts = facts->plan->holder[HOLDER_DISK].experts;
-    disk->weight_bytes = facts->plan->holder[HOLDER_DISK].weights;
-    disk->cache_bytes = facts->plan->device[DEVICE_HOST].staging;
+    disk->experts = info->plan->holder[HOLDER_DISK].experts;
+    disk->weight_bytes = info->plan->holder[HOLDER_DISK].weights;
+    disk->cache_bytes = info->plan->device[DEVICE_HOST].staging;
     disk->hits = statistics.hits;
     disk->misses = statistics.misses;
     disk->guesses = statistics.guesses;
@@ -161,13 +161,13 @@ static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct facts *facts) {
     return disk;
 }
 
-static Kmoe__Host *fill_host(struct plan_messages *messages, const struct facts *facts, int rank) {
-    struct exchange_statistics statistics = exchange_statistics(facts->exchange, rank);
-    const struct holder_plan *planned = &facts->plan->holder[rank];
+static Kmoe__Host *fill_host(struct plan_messages *messages, const struct daemon_status *info, int rank) {
+    struct exchange_statistics statistics = exchange_statistics(info->exchange, rank);
+    const struct holder_plan *planned = &info->plan->holder[rank];
     Kmoe__Host *host = &messages->hosts[rank];
     kmoe__host__init(host);
     host->rank = rank;
-    host->name = copy_as_utf8(messages->host_names[rank], LINK_NAME_BYTES, facts->host_names[rank].text);
+    host->name = copy_as_utf8(messages->host_names[rank], LINK_NAME_BYTES, info->host_names[rank].text);
     host->experts = planned->experts;
     host->weight_bytes = planned->weights;
     host->supply_bytes = planned->supply;
@@ -178,34 +178,34 @@ static Kmoe__Host *fill_host(struct plan_messages *messages, const struct facts 
     return host;
 }
 
-static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct facts *facts) {
-    const struct plan *plan = facts->plan;
-    for (int device = 0; device < plan->devices; device++) fill_device(messages, facts, device);
+static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct daemon_status *info) {
+    const struct plan *plan = info->plan;
+    for (int device = 0; device < plan->devices; device++) fill_device(messages, info, device);
     status->n_devices = plan->devices;
     status->devices = messages->pointers;
     fill_nodes(status, messages, plan);
-    if (facts->disk) status->disk = fill_disk(&messages->disk, facts);
+    if (info->disk) status->disk = fill_disk(&messages->disk, info);
     status->hosts = messages->host_pointers;
-    for (int rank = 1; facts->exchange && rank <= plan->followers; rank++)
-        status->hosts[status->n_hosts++] = fill_host(messages, facts, rank);
+    for (int rank = 1; info->exchange && rank <= plan->followers; rank++)
+        status->hosts[status->n_hosts++] = fill_host(messages, info, rank);
 
     kmoe__load__init(status->load = &messages->load);
-    status->load->done_bytes = facts->load.bytes_done;
-    status->load->total_bytes = facts->load.bytes_total;
-    status->load->seconds = facts->load.seconds;
-    status->load->adopted = facts->adopted;
+    status->load->done_bytes = info->load.bytes_done;
+    status->load->total_bytes = info->load.bytes_total;
+    status->load->seconds = info->load.seconds;
+    status->load->adopted = info->adopted;
 
     kmoe__kernels__init(status->kernels = &messages->kernels);
-    status->kernels->cpu = (char *)facts->kernels;
-    status->kernels->threads = facts->threads;
+    status->kernels->cpu = (char *)info->kernels;
+    status->kernels->threads = info->threads;
     status->kernels->shards = plan->shards;
     status->kernels->gpus = plan->devices - 1;
-    status->kernels->graphs = facts->graphs;
-    status->kernels->deferred_experts = facts->deferred_experts;
-    if (facts->engine)
-        status->kernels->speculation = facts->mtp_layer ? facts->ngram ? "mtp+lookup" : "mtp"
-                                       : facts->ngram   ? "lookup"
-                                                        : "off";
+    status->kernels->graphs = info->graphs;
+    status->kernels->deferred_experts = info->deferred_experts;
+    if (info->engine)
+        status->kernels->speculation = info->mtp_layer ? info->ngram ? "mtp+lookup" : "mtp"
+                                       : info->ngram   ? "lookup"
+                                                       : "off";
 
     kmoe__cache__init(status->cache = &messages->cache);
     status->cache->context = plan->capacity.context;
@@ -232,7 +232,7 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
     status->cache->kept_tokens = (uint64_t)statistics.kept_pages * PAGE_TOKENS;
 }
 
-bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool with_counts, zmq_msg_t *message) {
+bool reply_status(uint64_t id, const struct daemon_status *info, double uptime, bool with_counts, zmq_msg_t *message) {
     struct model_message model = {0};
     struct plan_messages plan;
     Kmoe__Queue queue = KMOE__QUEUE__INIT;
@@ -242,30 +242,29 @@ bool reply_status(uint64_t id, const struct facts *facts, double uptime, bool wi
     status.pid = getpid();
     status.uptime_seconds = uptime;
     status.resident_bytes = 1024 * kernel_file_number("/proc/self", "status", "VmRSS:", 0);
-    status.vocab_only = facts->vocab_only;
-    if (facts->plan) {
+    status.vocab_only = info->vocab_only;
+    if (info->plan) {
         status.state = KMOE__STATUS__STATE__LOADING;
-        fill_plan(&status, &plan, facts);
+        fill_plan(&status, &plan, info);
     }
-    if (facts->plan && facts->engine) {
+    if (info->plan && info->engine) {
         status.queue = &queue;
         status.rates = &rates;
-        fill_statistics(&status, facts->engine);
-        if (with_counts && !(status.expert_counts = calloc(expert_slots(facts->description) + 1, sizeof(uint64_t))))
+        fill_statistics(&status, info->engine);
+        if (with_counts && !(status.expert_counts = calloc(expert_slots(info->description) + 1, sizeof(uint64_t))))
             return false;
-        if (with_counts) engine_expert_counts(facts->engine, status.expert_counts);
-        status.n_expert_counts = with_counts ? expert_slot(facts->description, facts->description->layers, 0) : 0;
+        if (with_counts) engine_expert_counts(info->engine, status.expert_counts);
+        status.n_expert_counts = with_counts ? expert_slot(info->description, info->description->layers, 0) : 0;
     }
     struct error fault;
     char fault_text[sizeof fault.message];
-    if (facts->disk && !disk_is_well(facts->disk, &fault))
+    if (info->disk && !disk_is_well(info->disk, &fault))
         status.fault = copy_as_utf8(fault_text, sizeof fault_text, fault.message);
-    if (facts->ready) status.state = KMOE__STATUS__STATE__READY;
+    if (info->ready) status.state = KMOE__STATUS__STATE__READY;
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_STATUS;
     reply.status = &status;
-    bool ok =
-        (!facts->vocabulary || (status.model = fill_model(&model, facts))) && reply_pack(&reply, id, true, message);
+    bool ok = (!info->vocabulary || (status.model = fill_model(&model, info))) && reply_pack(&reply, id, true, message);
     free(model.files);
     free(status.expert_counts);
     return ok;
@@ -287,16 +286,16 @@ static bool wrap_tokenizer(const struct vocabulary *vocabulary, ProtobufCMessage
     return true;
 }
 
-bool reply_description(uint64_t id, const struct facts *facts, const char *known_hash, zmq_msg_t *message) {
+bool reply_description(uint64_t id, const struct daemon_status *info, const char *known_hash, zmq_msg_t *message) {
     struct model_message model;
     ProtobufCMessageUnknownField tokenizer = {0};
     Kmoe__Description description = KMOE__DESCRIPTION__INIT;
     bool ok = true;
-    if (!(description.model = fill_model(&model, facts))) return false;
-    if (!facts->vocabulary->tokenizer) {
+    if (!(description.model = fill_model(&model, info))) return false;
+    if (!info->vocabulary->tokenizer) {
         description.tokenizer_error = "the model's files hold no tokenizer, so it takes token ids only";
     } else if (strcmp(known_hash, model.hash) != 0) {
-        ok = wrap_tokenizer(facts->vocabulary, &tokenizer);
+        ok = wrap_tokenizer(info->vocabulary, &tokenizer);
         description.base.n_unknown_fields = 1;
         description.base.unknown_fields = &tokenizer;
     }

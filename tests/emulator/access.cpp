@@ -18,7 +18,7 @@ bool checks_unwritten;
 
 Span find_allowed(uintptr_t address, size_t bytes, bool writes) {
     const Launch &launch = running_launch();
-    Span span{reinterpret_cast<uintptr_t>(launch.closure.data()), launch.closure.size() * sizeof(Launch::Line)};
+    Span span{reinterpret_cast<uintptr_t>(launch.closure.data()), launch.closure.size() * sizeof(Launch::CacheLine)};
     if (!writes && span.holds(address, bytes)) return span;
     for (const Span &constants : image().constants)
         if (!writes && constants.holds(address, bytes)) return constants;

@@ -65,7 +65,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
             launch->programmatic = config.attrs[i].val.programmaticStreamSerializationAllowed;
     check_shape(*launch);
     launch->static_shared_limit = static_shared_limit(*launch);
-    launch->closure.resize(bytes / sizeof(Launch::Line) + 1);
+    launch->closure.resize(bytes / sizeof(Launch::CacheLine) + 1);
     memcpy(launch->closure.data(), closure, bytes);
     submit(stream, {Step::KERNEL, nullptr, nullptr, launch});
     return stream.capture || stream.steps.size() < QUEUE_STEPS ? cudaSuccess : synchronize(call, stream);

@@ -13,7 +13,7 @@ struct Kernel {
 };
 
 struct Launch {
-    struct alignas(64) Line {
+    struct alignas(64) CacheLine {
         char bytes[64];
     };
 
@@ -23,7 +23,7 @@ struct Launch {
     size_t dynamic_shared_bytes;
     bool programmatic; /* may begin before its predecessor ends */
     void (*enter)(const void *closure);
-    std::vector<Line> closure;
+    std::vector<CacheLine> closure;
     size_t static_shared_limit = 0; /* what the dynamic memory leaves */
 };
 

@@ -23,17 +23,18 @@ static void check_job(const struct job *job) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    const struct facts facts = {.ready = true,
-                                .vocabulary = &(struct vocabulary){.eos_count = 1, .eos_ids = &(int32_t){2}},
-                                .description = &(struct description){.vocabulary = VOCABULARY, .context = CONTEXT},
-                                .plan = &(struct plan){.capacity.context = CONTEXT}};
+    const struct daemon_status info = {.ready = true,
+                                       .vocabulary = &(struct vocabulary){.eos_count = 1, .eos_ids = &(int32_t){2}},
+                                       .description =
+                                           &(struct description){.vocabulary = VOCABULARY, .context = CONTEXT},
+                                       .plan = &(struct plan){.capacity.context = CONTEXT}};
     Kmoe__Request *request;
     struct refusal refusal = {0};
     struct job *job = NULL;
     bool ok = request_decode(data, size, &request, &refusal);
     if (ok && (request->body_case == KMOE__REQUEST__BODY_GENERATE || request->body_case == KMOE__REQUEST__BODY_LOGITS ||
                request->body_case == KMOE__REQUEST__BODY_SCORE)) {
-        ok = request_make_job(request, &facts, &job, &refusal);
+        ok = request_make_job(request, &info, &job, &refusal);
         if (ok) check_job(job);
     }
     require(ok || (refusal.code && refusal.error.message[0]));

@@ -12,7 +12,7 @@ fuzz:
 	$(MAKE) $(TEST_FLAGS) $(if $(FUZZ_SECONDS),BUILD=$(BUILD)/fuzz,BUILD=$(BUILD)/fuzz/brief CFLAGS='-O0 -g1') \
 	    CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
 
-$(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/preflight.c daemon/server/requests.c daemon/engine/job.c \
+$(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/checkpoint/preflight.c daemon/server/requests.c daemon/engine/job.c \
     tests/fuzz/trials.c tests/fuzz/bytes.c tests/unit/replies.c \
     $(addprefix client/gateway/,blocks.c fault.c guard.c order.c place.c route.c transcript.c page/page.c) \
     $(addprefix client/gateway/,builtin_tools.c catalog.c custom_tool.c extensions.c thinking.c) \

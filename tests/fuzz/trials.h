@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "daemon/preflight.h"
+#include "daemon/checkpoint/preflight.h"
 
 #define FAMILIES "tests/fixtures/families/"
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))

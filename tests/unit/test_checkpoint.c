@@ -11,7 +11,7 @@
 #include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
-#include "daemon/preflight.h"
+#include "daemon/checkpoint/preflight.h"
 #include "kernels/arithmetic.h"
 #include "tests/unit/sound.h"
 

@@ -10,8 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/checkpoint/preflight.h"
 #include "daemon/placement/placement.h"
-#include "daemon/preflight.h"
 #include "daemon/server/service.h"
 #include "daemon/store/load.h"
 #include "daemon/store/reader.h"

@@ -1,5 +1,5 @@
 /* The thread that saves the expert counts. */
-#include "daemon/counts_saver.h"
+#include "daemon/engine/counts_saver.h"
 
 #include <poll.h>
 #include <signal.h>

@@ -1,5 +1,5 @@
 /* Everything that can be known to be wrong with a model before a weight is read. */
-#include "daemon/preflight.h"
+#include "daemon/checkpoint/preflight.h"
 
 #include "daemon/checkpoint/families/families.h"
 #include "proto/support/log.h"

@@ -38,7 +38,7 @@ PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 include proto/rules.mk kernels/rules.mk daemon/rules.mk client/rules.mk
 include daemon/backend/cuda/rules.mk daemon/cluster/mpi/rules.mk tests/emulator/rules.mk
-include systemd/rules.mk docs/demo/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk tests/fuzz/rules.mk
+include client/demo/rules.mk systemd/rules.mk tests/rules.mk tests/lint.mk tests/bench/rules.mk tests/fuzz/rules.mk
 
 dependencies:
 	systemd/dependencies build

@@ -3,7 +3,7 @@ LIBKMOE_SONAME := libkmoe.so.0
 LIBKMOE_OBJECTS := $(call objects,$(wildcard client/lib/*.c client/text/*.c))
 LIBKMOE_HEADERS := $(wildcard client/*/kmoe*.h)
 CLIENT_ARCHIVE := $(BUILD)/obj/client.a
-$(CLIENT_ARCHIVE): $(call objects,$(filter-out client/cli/main.c,$(call sources,client)))
+$(CLIENT_ARCHIVE): $(call objects,$(filter-out client/cli/main.c client/examples/%,$(call sources,client)))
 
 $(BUILD)/bin/kmoe: $(call objects,client/cli/main.c) $(CLIENT_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
@@ -30,4 +30,4 @@ $(call objects,client/gateway/page/page.c): $(wildcard $(addprefix client/gatewa
 $(call objects,client/gateway/page/page.c): OBJECT_FLAGS += -fno-lto
 
 # For make lint: the example includes the header as an installed program does.
-$(call objects,docs/example_client.c): OBJECT_FLAGS += -Iclient/lib
+$(call objects,client/examples/example_client.c): OBJECT_FLAGS += -Iclient/lib

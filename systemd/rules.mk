@@ -20,15 +20,15 @@ refresh_libraries = [ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || $(LDCONFIG)
 PROGRAMS := kmoed kmoe kmoe-convert
 MAN_PAGES := $(PROGRAMS:%=man/man1/%.1) man/man5/kmoed.conf.5 man/man5/kmoe-gateway.conf.5
 COMPLETIONS := $(PROGRAMS:%=bash-completion/completions/%) $(PROGRAMS:%=fish/vendor_completions.d/%.fish)
-DOCUMENTS = README.md LICENSE docs/demo/README.md docs/demo/WORDNET-LICENSE \
-    $(shell find docs -type f -not -path 'docs/demo/*' -not -name '*.pyc')
+DOCUMENTS = README.md LICENSE client/demo/README.md client/demo/WORDNET-LICENSE \
+    $(wildcard docs/*.* client/examples/*.c client/examples/*.py)
 
 .PHONY: install uninstall manuals deb
 # The programs themselves are asked for their commands and options.
 MANUALS := $(BUILD)/share/written
-$(MANUALS): $(PROGRAMS:%=$(BUILD)/bin/%) $(wildcard systemd/manual/*.py systemd/manual/*.in)
+$(MANUALS): $(PROGRAMS:%=$(BUILD)/bin/%) $(wildcard systemd/packaging/man/*.py systemd/packaging/man/*.in)
 	@echo 'WRITE $(@D)'
-	$(RUN_TEST) python3 -B systemd/manual/write.py $(BUILD)/bin $(@D)
+	$(RUN_TEST) python3 -B systemd/packaging/man/write.py $(BUILD)/bin $(@D)
 	touch $@
 manuals: $(MANUALS)
 all: manuals
@@ -37,7 +37,7 @@ all: manuals
 deb: export MAINTAINER := $(MAINTAINER)
 deb:
 	systemd/dependencies build deb
-	systemd/deb/build '$(BUILD)' '$(DEB_VERSION)' $(or $(PARALLEL),$(filter -j%,$(MAKEFLAGS)))
+	systemd/packaging/deb/build '$(BUILD)' '$(DEB_VERSION)' $(or $(PARALLEL),$(filter -j%,$(MAKEFLAGS)))
 
 install: all manuals
 	$(check_prefix)
@@ -49,7 +49,7 @@ install: all manuals
 	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
 	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
 	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
-	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/* docs/demo/WORDNET-LICENSE
+	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/* client/demo/WORDNET-LICENSE
 	for file in $(DOCUMENTS); do install -D -m 644 $$file '$(ROOT)/share/doc/kmoe/'$$file || exit; done
 	for file in $(MAN_PAGES); do $(call fill_in,$(BUILD)/share/$$file) | $(install_text) '$(ROOT)/share/'$$file || exit; done
 	for file in $(COMPLETIONS); do install -D -m 644 $(BUILD)/share/$$file '$(ROOT)/share/'$$file || exit; done

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
 from gateway import Gateway
-from harness import ONE_CORE, ROOT, Daemon, wait_until
+from harness import DEMO_MODEL, ONE_CORE, Daemon, wait_until
 from http_crowd import CONTEXT, DESCRIPTORS, KEYS, HttpCrowd
 
 CAP_MIB, IDLE_MIB = 1024, 64
@@ -38,7 +38,7 @@ def soak(daemon: Daemon, clients: int, *limits: str) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        daemon = Daemon(Path(folder), ROOT / "docs/demo/tiny-austen", *ONE_CORE, "--ctx", CONTEXT, prefix=DESCRIPTORS)
+        daemon = Daemon(Path(folder), DEMO_MODEL, *ONE_CORE, "--ctx", CONTEXT, prefix=DESCRIPTORS)
         try:
             daemon.wait_ready()
             for limits in (f"--as={CAP_MIB << 20}",), ():

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
 from crowd import CONTEXT, Crowd
-from harness import ROOT, SAME_IN_ANY_BATCH, Daemon, wait_until
+from harness import DEMO_MODEL, SAME_IN_ANY_BATCH, Daemon, wait_until
 
 
 def soak(daemon: Daemon, minutes: int) -> None:
@@ -31,7 +31,7 @@ def soak(daemon: Daemon, minutes: int) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--gpus", 0, "--threads", 1, "--ctx", CONTEXT, "--cache-tokens", 2048)
-        daemon = Daemon(Path(folder), ROOT / "docs/demo/tiny-austen", *flags, *SAME_IN_ANY_BATCH)
+        daemon = Daemon(Path(folder), DEMO_MODEL, *flags, *SAME_IN_ANY_BATCH)
         try:
             soak(daemon, int(sys.argv[1]) if sys.argv[1:] else 10)
         finally:

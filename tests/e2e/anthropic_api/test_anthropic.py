@@ -6,7 +6,7 @@ import pytest
 from anthropic_client import REQUEST, TOOLS, connect
 from chats import HELLO, WEATHER_CALL
 from gateway import Gateway
-from harness import ONE_CORE, ROOT
+from harness import DEMO_MODEL, ONE_CORE
 
 pytestmark = pytest.mark.sdk
 
@@ -80,7 +80,7 @@ def test_the_daemon_restarts_underneath(scripted, start_daemon):
             client.messages.create(**REQUEST)
 
         # It comes back with another model, whose tokenizer and template the gateway must now use.
-        daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE, listen=scripted.endpoint)
+        daemon = start_daemon(DEMO_MODEL, *ONE_CORE, listen=scripted.endpoint)
         request = {**REQUEST, "max_tokens": 8, "messages": [{"role": "user", "content": "It was a fine day. " * 40}]}
         first, second = (client.messages.create(**request).usage for _ in range(2))
         assert first.input_tokens == second.input_tokens + second.cache_read_input_tokens < 19 * 40

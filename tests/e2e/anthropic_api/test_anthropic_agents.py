@@ -5,7 +5,7 @@ import pytest
 from anthropic_client import REQUEST, TOOLS
 from chats import HELLO, WEATHER, WEATHER_CALL, call, in_order
 from gateway import Gateway
-from harness import ONE_CORE, ROOT
+from harness import DEMO_MODEL, ONE_CORE
 
 pytestmark = pytest.mark.sdk
 
@@ -189,7 +189,7 @@ def test_an_overflow_has_the_words_that_claude_code_reads(scripted, create):
 
 
 def test_a_reply_that_fills_the_context_says_so(start_daemon):
-    daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE, "--ctx", 64)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE, "--ctx", 64)
     with Gateway(daemon.endpoint) as gateway:
         for limit, reason in (2, "max_tokens"), (200, "model_context_window_exceeded"):
             answer = gateway.ask("/v1/messages", REQUEST | {"max_tokens": limit, "ignore_eos": True})

@@ -225,7 +225,7 @@ def test_the_c_example_builds_with_pkg_config_and_prints_the_reply(daemon, tmp_p
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "kmoe"], env=env, text=True).split()
     if sanitizers := os.environ.get("SANITIZE"):
         flags.append(f"-fsanitize={sanitizers}")
-    source = ROOT / "docs/example_client.c"
+    source = ROOT / "client/examples/example_client.c"
     subprocess.run(["cc", "-std=c11", "-Wall", "-Werror", source, "-o", tmp_path / "example", *flags], check=True)
     printed = subprocess.check_output([tmp_path / "example", PROMPT, daemon.endpoint], env=env, timeout=PATIENCE)
     assert len(printed) > 1

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import ONE_CORE, ROOT, run
+from harness import DEMO_MODEL, ONE_CORE, run
 
 CPUS, HUGE, NODES = "sys/devices/system/cpu", "sys/kernel/mm/transparent_hugepage", "sys/devices/system/node"
 MEMORY = "MemTotal: 536870912 kB\nMemAvailable: 500000000 kB\nHugepagesize: 2048 kB\n"
@@ -73,7 +73,7 @@ def test_each_finding_has_its_remedy(examine, changes, cause, remedy):
 
 
 def test_it_agrees_with_the_daemon_on_this_machine(start_daemon, tmp_path):
-    daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE)
     report = doctor("--connect", daemon.endpoint, "doctor", home=tmp_path)
     assert "serves tiny-austen" in report
     assert re.search(r"the (\S+) kernels", report)[1] in daemon.log.replace(",", " ").split()

@@ -6,7 +6,7 @@ import shutil
 import threading
 
 import pytest
-from harness import BIN, CASES, FAMILIES, PATIENCE, ROOT, load_case, load_family, run
+from harness import BIN, CASES, DEMO_MODEL, FAMILIES, PATIENCE, load_case, load_family, run
 from hub import MIB, REPOSITORY, Hub, Sparse, files_of, pulled, refusal
 from model_configs import CONFIGS
 from model_files import read_gguf, write_folder, write_gguf, write_split_gguf
@@ -16,7 +16,6 @@ pytestmark = pytest.mark.threads
 
 
 NAME, RANGE = "m-Q4_K_M.gguf", 32 * MIB
-BUNDLED = ROOT / "docs/demo/tiny-austen"
 
 
 @pytest.fixture(scope="module")
@@ -118,13 +117,13 @@ def test_memory_that_is_only_in_use_does_not_stop_a_pull(hub, tmp_path):
     shutil.copy(BIN / "kmoe", tmp_path)
     (tmp_path / "kmoed").write_text(f'#!/bin/sh\nexec "{BIN}/kmoed" --gpus 0 --ram 1M "$@"\n')
     (tmp_path / "kmoed").chmod(0o755)
-    hub.files = files_of(BUNDLED)
+    hub.files = files_of(DEMO_MODEL)
     result = run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path), bin_dir=tmp_path)
     assert pulled(result).exists() and "more memory than is free now" in result.stderr
 
 
 def test_run_checks_with_the_daemons_options(hub, pull, tmp_path):
-    hub.files = files_of(BUNDLED)
+    hub.files = files_of(DEMO_MODEL)
     message = refusal(pull("Hi", "--connect", f"ipc://{tmp_path}/s", "--", "--gpus", 0, "--ram", "1M", command="run"))
     assert "does not fit this machine" in message and downloaded(tmp_path) < MIB
 
@@ -138,7 +137,7 @@ def test_a_model_that_cannot_run_is_refused_unless_it_is_forced(hub, pull, tmp_p
         del tensors[word := "output_norm.weight"]
     hub.files = {NAME: write_gguf(tmp_path / NAME, keys, tensors).read_bytes()}
     if fault.startswith("configuration"):
-        hub.files = files_of(BUNDLED) | {"config.json": json.dumps({"model_type": (word := "mamba")}).encode()}
+        hub.files = files_of(DEMO_MODEL) | {"config.json": json.dumps({"model_type": (word := "mamba")}).encode()}
     if fault.endswith("alone"):
         hub.files["model.safetensors"] = bytes(2 * MIB)
     message = refusal(pull())

@@ -7,12 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import BIN, ONE_CORE, ROOT, run
+from harness import BIN, DEMO_MODEL, ONE_CORE, run
 from hub import REPOSITORY, Hub, files_of
 from model_files import read_gguf, write_gguf, write_split_gguf
 from terminal import Terminal, plain
 
-BUNDLED = ROOT / "docs/demo/tiny-austen"
 INSTRUCTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -25,14 +24,14 @@ def connect(private_home):
 
 
 def test_from_a_name_to_a_chat_and_back(connect, tmp_path):
-    with Hub(files_of(BUNDLED)) as hub:
+    with Hub(files_of(DEMO_MODEL)) as hub:
         env = hub.environment(tmp_path)
         with Terminal(*connect, "run", REPOSITORY, "--max-tokens", 5, "--", *ONE_CORE, env=env) as terminal:
             assert "pulling org/model" in terminal.prompt()
             assert re.search(r"\w.*\n\[(cut at )?\d token", plain(terminal.ask("Who is Emma?")))
             assert terminal.leave() == 0 and b"stays loaded" in terminal.unread
     assert run("kmoe", *connect, "run", REPOSITORY, "Hello", "--max-tokens", 5, env=env, check=True).stdout.strip()
-    assert "already serves" in run("kmoe", *connect, "run", BUNDLED, "Hello").stderr
+    assert "already serves" in run("kmoe", *connect, "run", DEMO_MODEL, "Hello").stderr
     assert "cannot take other options" in run("kmoe", *connect, "run", REPOSITORY, "--", "--ctx", 64, env=env).stderr
 
     stopped = re.search(r"pid (\d+)\) has stopped", run("kmoe", *connect, "stop", check=True).stderr)
@@ -47,11 +46,11 @@ def test_from_a_name_to_a_chat_and_back(connect, tmp_path):
     "arguments, words",
     [
         (["./absent.gguf"], "cannot open ./absent.gguf"),
-        ([BUNDLED, "Hi", "--", "--ram", "1K"], "ended before it was ready"),
-        ([BUNDLED, "Hi", "--", "--no-such-flag"], "--no-such-flag"),
-        ([BUNDLED, "two", "words"], "put quotes around"),
-        ([BUNDLED, "Hi", "--", "-t", 1, "-m", "other.gguf"], "name only one"),
-        ([BUNDLED, "Hi", "--", "--model=other.gguf"], "name only one"),
+        ([DEMO_MODEL, "Hi", "--", "--ram", "1K"], "ended before it was ready"),
+        ([DEMO_MODEL, "Hi", "--", "--no-such-flag"], "--no-such-flag"),
+        ([DEMO_MODEL, "two", "words"], "put quotes around"),
+        ([DEMO_MODEL, "Hi", "--", "-t", 1, "-m", "other.gguf"], "name only one"),
+        ([DEMO_MODEL, "Hi", "--", "--model=other.gguf"], "name only one"),
     ],
 )
 def test_what_cannot_start_is_explained(connect, arguments, words):
@@ -73,7 +72,7 @@ def answered(result):
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
     path = tmp_path_factory.mktemp("gguf") / "model.gguf"
-    run("kmoe-convert", "quantize", BUNDLED, path, "--quant-method", "int8", "--threads", 1, check=True)
+    run("kmoe-convert", "quantize", DEMO_MODEL, path, "--quant-method", "int8", "--threads", 1, check=True)
     return path
 
 
@@ -105,7 +104,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_folder_that_has_changed_is_not_the_served_model(ask, tmp_path, change):
-    folder = shutil.copytree(BUNDLED, tmp_path / "model")
+    folder = shutil.copytree(DEMO_MODEL, tmp_path / "model")
     (folder / "draft").write_text("{{ messages }}")
     assert answered(ask(os.path.relpath(folder), "--", *ONE_CORE))
     (folder / "notes.json").write_text("{}")
@@ -176,7 +175,7 @@ def test_each_part_of_a_split_model_counts(ask, tmp_path, gguf):
 
 
 def test_a_daemon_that_starts_during_the_download_does_not_answer(ask, tmp_path, gguf):
-    with Hub(files_of(BUNDLED)) as hub:
+    with Hub(files_of(DEMO_MODEL)) as hub:
         others = []
         hub.before_sending = lambda name, _: name == "config.json" and others.append(ask(gguf, "--", *ONE_CORE))
         assert not answered(ask(REPOSITORY, env=hub.environment(tmp_path)))
@@ -189,23 +188,23 @@ def test_a_daemon_that_wins_the_race_to_the_socket_does_not_answer(connect, tmp_
     other = shlex.join(map(str, [BIN / "kmoe", *connect, "run", gguf, "Hi", "--max-tokens", 1, "--", *ONE_CORE]))
     (tmp_path / "kmoed").write_text(f'#!/bin/sh\n{other}\nexec {shlex.quote(str(BIN / "kmoed"))} "$@"\n')
     (tmp_path / "kmoed").chmod(0o755)
-    assert not answered(run("kmoe", *connect, "run", BUNDLED, "Hi", bin_dir=tmp_path))
+    assert not answered(run("kmoe", *connect, "run", DEMO_MODEL, "Hi", bin_dir=tmp_path))
 
 
 def test_a_chat_keeps_to_the_model_that_was_named(ask, connect, gguf):
-    with Terminal(*connect, "run", BUNDLED, "--max-tokens", 1, "--", *ONE_CORE) as terminal:
+    with Terminal(*connect, "run", DEMO_MODEL, "--max-tokens", 1, "--", *ONE_CORE) as terminal:
         terminal.prompt()
-        for model in gguf, BUNDLED:
+        for model in gguf, DEMO_MODEL:
             run("kmoe", *connect, "stop", check=True)
             assert answered(ask(model, "--", *ONE_CORE))
             shown = terminal.ask("Hello")
-            assert ("another daemon has started" in shown, "1 token" in shown) == (model == gguf, model == BUNDLED)
+            assert ("another daemon has started" in shown, "1 token" in shown) == (model == gguf, model == DEMO_MODEL)
         assert terminal.leave() == 0
 
 
 def test_each_daemon_keeps_its_log(ask, private_home, tmp_path, gguf):
     env, second = {"XDG_STATE_HOME": str(tmp_path)}, ("--connect", f"ipc://{private_home}/second.sock")
-    assert answered(ask(BUNDLED, "--", *ONE_CORE, env=env))
+    assert answered(ask(DEMO_MODEL, "--", *ONE_CORE, env=env))
     first = (tmp_path / "kmoe/kmoed.log").read_text()
     try:
         result = run("kmoe", *second, "run", gguf, "Hi", "--max-tokens", 1, "--", *ONE_CORE, env=env, check=True)

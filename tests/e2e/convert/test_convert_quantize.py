@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from conversions import SMALL, contents, convert, refusal, small_model, try_convert, with_every_expert, write_small
-from harness import FAMILIES, MODELS, ROOT, load_case, load_family, logits_distance, logits_error
+from harness import DEMO_MODEL, FAMILIES, MODELS, ROOT, load_case, load_family, logits_distance, logits_error
 from model_files import encode, read_folder, read_gguf, write_folder, write_safetensors
 from model_shapes import folder_tensors
 from reference import decode
@@ -165,7 +165,7 @@ def test_an_input_type_that_contradicts_the_files(tmp_path, name, given, real):
 
 
 def test_the_bundled_model_keeps_its_tokenizer_and_its_words(start_daemon, tmp_path):
-    demo = with_every_expert(ROOT / "docs/demo/tiny-austen", tmp_path / "source")
+    demo = with_every_expert(DEMO_MODEL, tmp_path / "source")
     text = "It's 1813 — <|user|>naïve  Mr. Darcy\n\n"
     daemons = [
         start_daemon(m, "--gpus", 0) for m in (demo, convert("quantize", demo, tmp_path, "--quant-method", "int8"))

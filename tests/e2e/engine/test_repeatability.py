@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from cards import PROGRAMS, placed
-from harness import ONE_CORE, ROOT, ids_of, load_case, load_family
+from harness import DEMO_MODEL, ONE_CORE, ids_of, load_case, load_family
 
-DEMO = ROOT / "docs/demo/tiny-austen"
 FAMILIES = "gpt-oss", "deepseek-v3-fp8", "qwen3.5-moe", "glm-5", "deepseek-v4"
-MODELS = {"demo": DEMO, "q4_k_m": load_case("deepseek-v3-q4_k_m").model} | {n: load_family(n).model for n in FAMILIES}
+MODELS = {"demo": DEMO_MODEL, "q4_k_m": load_case("deepseek-v3-q4_k_m").model}
+MODELS |= {name: load_family(name).model for name in FAMILIES}
 SEEDED = {"temperature": 0.8, "seed": 1}
 
 
@@ -50,7 +50,7 @@ def test_another_seed_in_between_changes_nothing(start_daemon, name):
 
 
 def test_logits_and_scores_repeat(start_daemon):
-    client = start_daemon(DEMO, *ONE_CORE).client
+    client = start_daemon(DEMO_MODEL, *ONE_CORE).client
     first, again = (client.logits(prompt_of(0, 200), last_only=True) for _ in range(2))
     assert np.array_equal(first, again)
     first, again = (client.call(score={"tokens": prompt_of(1, 200), "first": 133}) for _ in range(2))
@@ -60,14 +60,14 @@ def test_logits_and_scores_repeat(start_daemon):
 
 def test_the_mtp_layer_changes_no_bit(start_daemon):
     """It needs the last layer's result for every row of a prompt, where otherwise one is computed."""
-    off, mtp = (start_daemon(DEMO, *ONE_CORE, "--speculation", kind).client for kind in ("off", "mtp"))
+    off, mtp = (start_daemon(DEMO_MODEL, *ONE_CORE, "--speculation", kind).client for kind in ("off", "mtp"))
     for length in 9, 40, 130, 600:
         assert say(mtp, prompt_of(length, length)).tokens == say(off, prompt_of(length, length)).tokens
 
 
 def test_drafts_change_no_bit_where_a_reply_runs_into_pages_that_a_prompt_left(start_daemon):
     """Those were rounded as a prompt is, and take the place of the reply's own."""
-    flags = (DEMO, *ONE_CORE, "--speculation")
+    flags = (DEMO_MODEL, *ONE_CORE, "--speculation")
     off, drafting = start_daemon(*flags, "off").client, start_daemon(*flags, "mtp", "--draft-tokens", 6).client
     fresh = start_daemon(*flags, "off", "--no-prefix-cache").client
     for seed in range(4):

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from cards import PROGRAMS, placed
 from conversions import SMALL, convert, with_drafts, with_every_expert
-from harness import ONE_CORE, ROOT, Refused, ids_of, load_case, load_family, logits_error, run
+from harness import DEMO_MODEL, ONE_CORE, Refused, ids_of, load_case, load_family, logits_error, run
 from model_files import encode, read_folder, write_folder
 
 pytestmark = pytest.mark.sanitizer_every(6)
 
-DEMO = ROOT / "docs/demo/tiny-austen"
 OPENINGS = ["It is a truth", "Mr. Darcy", "She could not", "The next morning"]
 TOKENS = np.random.default_rng(0).integers(60, size=100).tolist()
 
@@ -100,13 +99,13 @@ def test_qwens_draft_layer(start_daemon, cpu_logits, tmp_path):
 
 def test_draft_logits_match_torch(start_daemon):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    config, tensors = read_folder(DEMO)
+    config, tensors = read_folder(DEMO_MODEL)
     layers = config["num_hidden_layers"]
-    daemon = start_daemon(DEMO, *ONE_CORE)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE)
     tokens = [0, *json.loads(daemon.kmoe("tokenize", input=" and ".join(OPENINGS * 5)).stdout)]
 
     def load(**changes):
-        return transformers.AutoModelForCausalLM.from_pretrained(DEMO, dtype=torch.float32, **changes)
+        return transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.float32, **changes)
 
     def weight(name):
         return torch.tensor(tensors[f"model.layers.{layers}.{name}.weight"].values())
@@ -129,7 +128,7 @@ def test_draft_logits_match_torch(start_daemon):
 
 
 def test_a_converted_file_has_the_same_drafts(start_daemon, tmp_path):
-    folder = with_every_expert(DEMO, tmp_path)
+    folder = with_every_expert(DEMO_MODEL, tmp_path)
     converted = convert("quantize", folder, tmp_path / "m.gguf", "--quant-method", "int8")
     ours, theirs = (draft_logits(start_daemon(model, *ONE_CORE).client, TOKENS[:20]) for model in (converted, folder))
     assert logits_error(ours, theirs) < 0.05
@@ -137,7 +136,7 @@ def test_a_converted_file_has_the_same_drafts(start_daemon, tmp_path):
 
 @pytest.fixture(scope="module")
 def demo(start_module_daemon):
-    return functools.cache(lambda *flags: start_module_daemon(DEMO, *ONE_CORE, "--no-prefix-cache", *flags))
+    return functools.cache(lambda *flags: start_module_daemon(DEMO_MODEL, *ONE_CORE, "--no-prefix-cache", *flags))
 
 
 def continue_openings(daemon, openings=OPENINGS, **sampling):

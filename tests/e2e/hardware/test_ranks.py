@@ -16,9 +16,9 @@ import pytest
 from cards import PROGRAMS, placed
 from harness import (
     BIN,
+    DEMO_MODEL,
     ONE_CORE,
     PATIENCE,
-    ROOT,
     Refused,
     ids_of,
     load_case,
@@ -131,7 +131,7 @@ def test_batches_prefixes_and_one_exchange_a_layer(start, start_daemon, without_
 
 
 def test_drafts_of_the_mtp_layer(start, start_daemon):
-    model = ROOT / "docs/demo/tiny-austen"
+    model = DEMO_MODEL
     got, expected = (
         daemon.client.collect_logits(daemon.client.send(logits={"tokens": list(range(30)), "draft": True}))
         for daemon in (start(2, model, *SMALL), start_daemon(model, *SMALL))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
-from harness import ONE_CORE, PATIENCE, ROOT, run, wait_until
+from harness import DEMO_MODEL, ONE_CORE, PATIENCE, run, wait_until
 
 pytestmark = [pytest.mark.threads, pytest.mark.sanitizer_every(1)]
 
@@ -195,7 +195,7 @@ def test_a_stop_ends_streams_with_an_error(scripted):
 
 
 def test_completions_of_several_prompts_with_the_prompts_own_log_probabilities(start_daemon):
-    daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE)
     tokens = [40, 300, 41, 500]
     logits = daemon.client.logits(tokens).astype(np.float64)
     expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

@@ -14,13 +14,12 @@ from pathlib import Path
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, tool
 from gateway import BODIES, CHAT, Gateway, post_bytes, read_answer
-from harness import ONE_CORE, PATIENCE, ROOT, pb, preloading, wait_until
+from harness import DEMO_MODEL, ONE_CORE, PATIENCE, pb, preloading, wait_until
 from http_crowd import CONTEXT, DESCRIPTORS, KEYS, HttpCrowd
 from scripted import ScriptedDaemon
 
 pytestmark = pytest.mark.threads
 
-AUSTEN = ROOT / "docs/demo/tiny-austen"
 COUNT = "/v1/messages/count_tokens"
 # A sanitizer's own memory hides the program's, so only a plain build is measured.
 MEASURED = not os.environ.get("SANITIZE")
@@ -63,7 +62,7 @@ def hold(scripted, gateway, body, key=None):
 
 
 def test_a_burst_is_served_with_few_descriptors(start_daemon, sockets):
-    daemon = start_daemon(AUSTEN, *ONE_CORE, prefix=DESCRIPTORS)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE, prefix=DESCRIPTORS)
     with Gateway(daemon.endpoint, prefix=DESCRIPTORS) as gateway:
         burst = [sockets(gateway.connect()) for _ in range(250)]
         for raw in burst:
@@ -128,7 +127,7 @@ def test_no_key_finds_anothers_prefix(start_daemon, keys):
         answer = gateway.ask(CHAT, saying("It was a fine morning. " * 30, max_tokens=1, **more), as_key(key))
         return answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
-    with Gateway(start_daemon(AUSTEN, *ONE_CORE).endpoint, *keys) as gateway:
+    with Gateway(start_daemon(DEMO_MODEL, *ONE_CORE).endpoint, *keys) as gateway:
         assert [cached("alice"), cached("bob"), cached("bob", cache_salt="alice")] == [False] * 3
         assert [cached("alice"), cached("bob", cache_salt="alice")] == [True] * 2
 
@@ -375,7 +374,7 @@ def test_a_client_that_does_not_read_loses_its_place(scripted, sockets, stream):
 
 
 def test_a_crowd_that_mostly_misbehaves(start_daemon, keys):
-    daemon = start_daemon(AUSTEN, *ONE_CORE, "--ctx", CONTEXT, prefix=DESCRIPTORS)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE, "--ctx", CONTEXT, prefix=DESCRIPTORS)
     flags = "--max-connections", 16, "--max-memory", "32M", "--idle-timeout", 2
     cap = [f"--as={320 << 20}"] * MEASURED
     with Gateway(daemon.endpoint, *keys, *flags, prefix=(*DESCRIPTORS, *cap)) as gateway:

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, post, tool
 from gateway import BODIES, CHAT, Gateway
-from harness import ONE_CORE, ROOT, wait_until
+from harness import DEMO_MODEL, ONE_CORE, wait_until
 from scripted import CONTROL, TEMPLATE
 
 pytestmark = pytest.mark.threads
 
-BUNDLED = ROOT / "docs/demo/tiny-austen"
 FILL_IN = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 NEW_ROUTES = {
     "/tokenize": {"content": "a"},
@@ -211,14 +210,14 @@ def test_more_replies_than_one_batch_holds(scripted, gateway):
 
 def test_choices_share_their_prompt(start_daemon):
     request = {"prompt": list(range(40, 297)), "n": 8, "max_tokens": 20, "ignore_eos": True}
-    daemon = start_daemon(BUNDLED, *ONE_CORE)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE)
     with Gateway(daemon.endpoint) as gateway:
         assert gateway.ask("/v1/completions", request).json["usage"]["completion_tokens"] == 160
         assert int(gateway.ask("/status").json["rates"]["prefill_tokens"]) < 2 * 257
 
 
 def test_choices_wait_for_a_daemon_that_takes_fewer(start_daemon):
-    daemon = start_daemon(BUNDLED, *ONE_CORE, "--max-requests", 2)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE, "--max-requests", 2)
     with Gateway(daemon.endpoint) as gateway:
         answer = gateway.ask("/v1/completions", {"prompt": "It", "n": 9, "max_tokens": 30, "ignore_eos": True})
         assert answer.json["usage"]["completion_tokens"] == 270, answer.text

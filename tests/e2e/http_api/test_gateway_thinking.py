@@ -5,7 +5,7 @@ import json
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, post, streamed, tool, whole
 from gateway import BODIES, CHAT, Gateway
-from harness import ONE_CORE, ROOT
+from harness import DEMO_MODEL, ONE_CORE
 from scripted import TEMPLATE
 
 LONG = "<think>" + "abcdefghij" * 5
@@ -117,7 +117,7 @@ def test_channels_are_closed_too(scripted, reply):
 
 def test_the_daemon_computes_the_reasoning_once(start_daemon, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}<think>")
-    daemon = start_daemon(ROOT / "docs/demo/tiny-austen", *ONE_CORE)
+    daemon = start_daemon(DEMO_MODEL, *ONE_CORE)
     with Gateway(daemon.endpoint, "--chat-template", tmp_path / "t.jinja", "--temperature", 0) as gateway:
         answer = json.loads(post(gateway, {"thinking_budget_tokens": 200, "max_tokens": 210, "ignore_eos": True}))
         assert answer["choices"][0]["message"]["content"]

@@ -9,11 +9,10 @@ import jsonschema
 import pytest
 from chats import HELLO, Rejected, post, streamed, tool, whole
 from gateway import Gateway
-from harness import ONE_CORE, ROOT
+from harness import DEMO_MODEL, ONE_CORE
 from schemas import random_schema
 from scripted import TEMPLATE
 
-BUNDLED = ROOT / "docs/demo/tiny-austen"
 ROUNDS = int(os.environ.get("KMOE_ROUNDS", "12"))
 PARAMETERS = {
     "type": "object",
@@ -304,7 +303,7 @@ def test_a_near_miss_cannot_call_a_tool_that_is_not_allowed(daemon, gateway):
 @pytest.fixture(scope="module")
 def bundled(start_module_daemon, tmp_path_factory):
     """The bundled model, for which two more tokens end a reply."""
-    model = shutil.copytree(BUNDLED, tmp_path_factory.mktemp("bundled") / "model")
+    model = shutil.copytree(DEMO_MODEL, tmp_path_factory.mktemp("bundled") / "model")
     vocabulary = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]
     ends = [1, vocabulary["Z"], vocabulary["~"]]
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": ends, "temperature": 0.5, "top_k": -1}))
@@ -332,7 +331,7 @@ def test_a_stop_string_keeps_the_count_of_cached_tokens(bundled):
 @pytest.fixture(scope="module")
 def real_gateway(start_module_daemon):
     with Gateway(
-        start_module_daemon(os.environ.get("KMOE_MODEL", BUNDLED), *ONE_CORE, "--ctx", 4096).endpoint
+        start_module_daemon(os.environ.get("KMOE_MODEL", DEMO_MODEL), *ONE_CORE, "--ctx", 4096).endpoint
     ) as gateway:
         yield gateway
 

@@ -5,7 +5,7 @@ import pydantic
 import pytest
 from chats import HELLO, WEATHER, WEATHER_CALL, tool
 from gateway import Gateway
-from harness import ONE_CORE, ROOT
+from harness import DEMO_MODEL, ONE_CORE
 from openai_client import connect
 
 pytestmark = pytest.mark.sdk
@@ -142,7 +142,7 @@ def test_errors(scripted, client):
 
 
 def test_the_daemon_restarts_underneath(start_daemon):
-    model = ROOT / "docs/demo/tiny-austen"
+    model = DEMO_MODEL
     daemon = start_daemon(model, *ONE_CORE)
     request = {"model": "any", "messages": HELLO, "temperature": 0}
     with Gateway(daemon.endpoint) as gateway, connect(gateway) as client:

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import BIN, PATIENCE, ROOT
+from harness import BIN, DEMO_MODEL, PATIENCE, ROOT
 
 pytestmark = pytest.mark.plain_only
 
-MODEL = ROOT / "docs/demo/tiny-austen"
 REFERENCE = json.loads((ROOT / "tests/fixtures/demo.json").read_text())
 
 
 def start_demo(model, prompt):
     # A test run in the background would hand down an ignored SIGINT.
-    command = ["env", "--default-signal=INT", ROOT / "docs/demo/run", BIN, model, prompt]
+    command = ["env", "--default-signal=INT", ROOT / "client/demo/run", BIN, model, prompt]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
@@ -33,7 +32,7 @@ def finish(demo):
 
 @pytest.mark.parametrize("prompt", ["It was a fine morning, and", "--help $(false) '%s' \\n and"])
 def test_the_demo_continues_its_prompt(prompt):
-    demo = start_demo(MODEL, prompt)
+    demo = start_demo(DEMO_MODEL, prompt)
     text, log = finish(demo)
     assert demo.returncode == 0, log
     assert text.startswith(f"\n{prompt}") and text.removeprefix(f"\n{prompt}").strip()
@@ -48,7 +47,7 @@ def test_the_demo_ends_with_the_daemons_reason(tmp_path):
 
 
 def test_ctrl_c_leaves_no_daemon():
-    demo = start_demo(MODEL, "Hello")
+    demo = start_demo(DEMO_MODEL, "Hello")
     assert demo.stderr.readline().startswith("kmoed: ")
     os.killpg(demo.pid, signal.SIGINT)
     finish(demo)
@@ -57,7 +56,7 @@ def test_ctrl_c_leaves_no_daemon():
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon):
-    return start_module_daemon(MODEL, "--gpus", 0, "--chunk", 1)  # so that no activation is rounded
+    return start_module_daemon(DEMO_MODEL, "--gpus", 0, "--chunk", 1)  # so that no activation is rounded
 
 
 def test_the_tokenizer_agrees_with_transformers(daemon):
@@ -73,9 +72,9 @@ def test_the_model_agrees_with_transformers_and_knows_english(daemon):
 
 
 def test_the_model_is_small_and_has_what_a_full_one_has():
-    assert sum(path.stat().st_size for path in MODEL.iterdir()) < 8_000_000
-    layers = json.loads((MODEL / "config.json").read_text())["num_hidden_layers"]
-    with open(MODEL / "model.safetensors", "rb") as file:
+    assert sum(path.stat().st_size for path in DEMO_MODEL.iterdir()) < 8_000_000
+    layers = json.loads((DEMO_MODEL / "config.json").read_text())["num_hidden_layers"]
+    with open(DEMO_MODEL / "model.safetensors", "rb") as file:
         tensors = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     assert f"model.layers.{layers}.eh_proj.weight" in tensors
-    assert "<|assistant|>" in json.loads((MODEL / "tokenizer_config.json").read_text())["chat_template"]
+    assert "<|assistant|>" in json.loads((DEMO_MODEL / "tokenizer_config.json").read_text())["chat_template"]

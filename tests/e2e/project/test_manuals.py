@@ -158,7 +158,7 @@ def test_completions(helps, shell, tmp_path):
 
 
 def test_each_listed_choice_is_still_in_its_options_help(helps, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "systemd/manual")
+    monkeypatch.syspath_prepend(ROOT / "systemd/packaging/man")
     rows = {flag: row for text in helps.values() for flag, row in rows_of(text).items()}
     for name, choices in importlib.import_module("programs").CHOICES.items():
         assert set(choices.split()) <= set(re.findall(r"\w+", rows[f"--{name}"])), name

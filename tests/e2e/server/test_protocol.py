@@ -258,7 +258,7 @@ def test_a_nan_fails_that_request_alone(start_daemon, tmp_path):
 
 def test_the_example_client_gets_tokens_and_logits(daemon, client, tmp_path):
     generate_protocol(tmp_path)
-    command = [sys.executable, ROOT / "docs/example_client.py", daemon.endpoint, *map(str, PROMPT)]
+    command = [sys.executable, ROOT / "client/examples/example_client.py", daemon.endpoint, *map(str, PROMPT)]
     output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, timeout=PATIENCE)
     *tokens, logits = (line.split() for line in output.decode().splitlines())
     assert [int(words[1]) for words in tokens] == ids_of(client.generate(PROMPT, max_tokens=8)) != []

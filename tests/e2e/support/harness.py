@@ -17,6 +17,7 @@ import zmq
 ROOT = Path(__file__).resolve().parents[3]
 FORBID = ROOT / "tests/e2e/support/forbid.py"
 BIN = Path(os.environ.get("KMOE_BIN", ROOT / "build/bin")).resolve()
+DEMO_MODEL = ROOT / "client/demo/tiny-austen"
 MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
 FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))

@@ -2,9 +2,9 @@
 """A whole client of kmoed, with nothing but pyzmq and the code that protoc generates:
 
 protoc -Iproto --python_out=. kmoe.proto
-PYTHONPATH=. python3 docs/example_client.py ipc://$XDG_RUNTIME_DIR/kmoe/kmoed.sock 5 6 7
+PYTHONPATH=. python3 client/examples/example_client.py ipc://$XDG_RUNTIME_DIR/kmoe/kmoed.sock 5 6 7
 
-It is a model for clients in other languages. Python programs have the package that python.md describes.
+It is a model for clients in other languages. Python programs have the package that docs/python.md describes.
 """
 
 import itertools

@@ -47,7 +47,7 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
     instance->checkpoint = (drafts ? preflight_with_mtp : preflight)(options->model, options->rope_scaling,
                                                                      &instance->description, vocabulary, error);
     if (instance->checkpoint && options->speculation == SPECULATION_MTP && !instance->description.mtp_layers)
-        return fail(error, "--speculation mtp needs a layer for multi-token prediction, and %s has none; use auto",
+        return fail(error, "--speculation mtp needs a multi-token prediction (MTP) layer, and %s has none; use auto",
                     options->model);
     return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
            expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,

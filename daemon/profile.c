@@ -114,7 +114,8 @@ bool profile_print(const struct profile *profile, FILE *out, struct error *error
     const struct capacity *capacity = &profile->plan->capacity;
     int prompt = profile->prompt_tokens, reply = (int)min64(REPLY_TOKENS, capacity->context - prompt);
     if (reply < 1)
-        return fail(error, "--profile-tokens is %d, and the context holds %d with the reply; lower it, or raise --ctx",
+        return fail(error,
+                    "--profile-tokens is %d, and the context length is %d with the reply; lower it, or raise --ctx",
                     prompt, capacity->context);
     int64_t total = prompt + reply, pages = ceil_div(total, PAGE_TOKENS);
     struct profile_run_state run = {.profile = profile,

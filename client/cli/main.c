@@ -39,7 +39,7 @@ static const struct option_spec global_table[] = {
     {"daemon-key", OPTION_PATH, GLOBAL(daemon_key), "FILE",
      .help = "That daemon's public key (default: $KMOE_DAEMON_KEY)"},
     {"salt", OPTION_TEXT, GLOBAL(salt), "TEXT",
-     .help = "Share cached prefixes only with requests that have this salt (default: $KMOE_SALT)"},
+     .help = "Share the prefix cache only with requests that have this salt (default: $KMOE_SALT)"},
     {"deadline", OPTION_REAL, GLOBAL(deadline), "SECONDS", .help = "Have the daemon end a request that takes longer",
      .least = 0.001, .most = 1e9},
     {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",

@@ -116,8 +116,8 @@ static int run_perplexity(const struct invocation *call) {
 #define OPTION(member) offsetof(struct perplexity_options, member)
 static const struct option_spec table[] = {
     {"tokens", OPTION_TEXT, OPTION(tokens), "IDS", .help = "Score these ids, as in 1,2,3, or @FILE. No token is added"},
-    {"window", OPTION_INT, OPTION(window), "N", .help = "Most tokens in one sequence (default: the daemon's context)",
-     .least = 2, .most = INT32_MAX},
+    {"window", OPTION_INT, OPTION(window), "N",
+     .help = "Maximum tokens in one sequence (default: the daemon's context length)", .least = 2, .most = INT32_MAX},
     LITERAL_OPTION(OPTION(literal)),
     {"json", OPTION_FLAG, OPTION(json), .help = "Print one JSON object"},
     {0},

@@ -28,7 +28,7 @@ struct request_options {
                        "Subtract X from the logit of each token that the reply has (default: 0)"),                     \
         REQUEST_OPTION("frequency-penalty", frequency_penalty, "X",                                                    \
                        "Subtract X for each time that the reply has the token (default: 0)"),                          \
-        REQUEST_OPTION("max-tokens", max_tokens, "N", "Most tokens in a reply (default: until the context is full)"),  \
+        REQUEST_OPTION("max-tokens", max_tokens, "N", "Maximum new tokens (default: until the context is full)"),      \
         REQUEST_OPTION("chat-template-kwargs", chat_template_kwargs, "JSON",                                           \
                        "Variables for the chat template, as a JSON object")
 

@@ -43,9 +43,9 @@ static const struct option_spec serve_table[] = {
     REQUEST_OPTIONS,
     {"max-body", OPTION_SIZE, MEMBER(most_body_bytes), "SIZE", .help = "The largest request", .fallback = "32M"},
     {"max-memory", OPTION_SIZE, MEMBER(server.max_memory_bytes), "SIZE",
-     .help = "Most memory that all requests hold together (default: 16 times --max-body, and at least 512M)"},
+     .help = "Maximum memory that all requests hold together (default: 16 times --max-body, and at least 512M)"},
     {"max-connections", OPTION_INT, MEMBER(server.most_connections), "N",
-     .help = "Most connections with a request for the model at once", .fallback = "256", .least = 1, .most = 4096},
+     .help = "Maximum connections with a request for the model at once", .fallback = "256", .least = 1, .most = 4096},
     {"idle-timeout", OPTION_INT, MEMBER(server.idle_seconds), "SECONDS",
      .help = "Close a connection whose client neither sends nor reads for this long, and refuse a request that has "
              "waited this long for room",

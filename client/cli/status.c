@@ -34,7 +34,7 @@ static int run_status(const struct invocation *call) {
 const struct command status_command = {
     .name = "status",
     .synopsis = "[--json | --prometheus]",
-    .summary = "Show the model, its placement, the queue, the cache and the rates",
+    .summary = "Show the model, its placement, the queue, the KV cache and the rates",
     .options = (const struct option_spec[]){{"json", OPTION_FLAG, offsetof(struct status_options, json),
                                              .help = "Print one JSON object"},
                                             {"prometheus", OPTION_FLAG, offsetof(struct status_options, prometheus),

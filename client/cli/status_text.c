@@ -51,7 +51,7 @@ void status_print_memory(const Kmoe__Status *status) {
     for (size_t i = 0; i < status->n_nodes; i++)
         printf("%s %s on node %u", i ? "," : "", SIZE_TEXT(status->nodes[i]->weight_bytes), status->nodes[i]->id);
     putchar('\n');
-    printf("\n%9s %9s %10s %10s %10s %10s %12s  %s\n", "attention", "experts", "weights", "cache", "other", "supply",
+    printf("\n%9s %9s %10s %10s %10s %10s %12s  %s\n", "attention", "experts", "weights", "KV cache", "other", "supply",
            "read a token", "device");
     for (size_t i = 0; i < status->n_devices; i++) {
         const Kmoe__Device *device = status->devices[i];
@@ -70,10 +70,10 @@ void status_print_summary(const Kmoe__Status *status) {
         printf("queue    %u running, %u waiting, %" PRIu64 " finished, %" PRIu64 " preempted\n", status->queue->running,
                status->queue->waiting, status->queue->finished, status->queue->preemptions);
     if (cache)
-        printf("cache    %" PRIu64 " of %" PRIu64 " tokens in use, in %s; at most %u in a sequence, %u in a pass\n",
+        printf("KV cache %" PRIu64 " of %" PRIu64 " tokens in use, in %s; context length %u, chunk %u\n",
                cache->used_tokens, cache->total_tokens, cache->type, cache->context, cache->chunk);
     if (cache && status->rates)
-        printf("prefixes %" PRIu64 " tokens kept, %" PRIu64 " reused\n", cache->kept_tokens,
+        printf("prefixes %" PRIu64 " tokens cached, %" PRIu64 " reused\n", cache->kept_tokens,
                status->rates->cached_tokens);
 }
 
@@ -83,8 +83,8 @@ static double percent(uint64_t part, uint64_t whole) {
 
 static void print_disk(const Kmoe__Disk *now, const Kmoe__Disk *before) {
     uint64_t hits = now->hits - before->hits, misses = now->misses - before->misses;
-    printf("disk     %" PRIu64 " experts, %s, through a cache of %s", now->experts, SIZE_TEXT(now->weight_bytes),
-           SIZE_TEXT(now->cache_bytes));
+    printf("disk     %" PRIu64 " experts, %s, through an expert cache of %s", now->experts,
+           SIZE_TEXT(now->weight_bytes), SIZE_TEXT(now->cache_bytes));
     if (now->failures) printf("; %" PRIu64 " passes failed", now->failures);
     printf("\n         %" PRIu64 " hits (%.0f%%), %" PRIu64 " reads (%.0f%% ahead) of %s, waited %.1f s\n", hits,
            percent(hits, hits + misses), misses, percent(now->good_guesses - before->good_guesses, misses),

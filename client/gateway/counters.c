@@ -36,7 +36,7 @@ void counters_print(const struct counters *counters, bool daemon_up, FILE *out) 
                         status, count);
         }
     print_one(out, "prompt_tokens_total", "Tokens in prompts.", counters->prompt_tokens);
-    print_one(out, "cached_tokens_total", "Those that were found in the cache.", counters->cached_tokens);
+    print_one(out, "cached_tokens_total", "Those that were found in the prefix cache.", counters->cached_tokens);
     print_one(out, "completion_tokens_total", "Tokens in replies.", counters->completion_tokens);
     declare(out, "first_token_seconds", "summary", "Time from a request's headers to its reply's first text.");
     fprintf(out, "kmoe_gateway_first_token_seconds_sum %.6f\nkmoe_gateway_first_token_seconds_count %llu\n",

@@ -38,14 +38,15 @@ static void print_memory(const Kmoe__Status *status, FILE *out) {
 }
 
 static void print_work(const Kmoe__Queue *queue, const Kmoe__Rates *rates, FILE *out) {
-    print_one(out, "requests_running", "Requests that hold pages of the cache.", queue->running);
+    print_one(out, "requests_running", "Requests that hold pages of the KV cache.", queue->running);
     print_one(out, "requests_waiting", "Requests in the queue.", queue->waiting);
     print_one(out, "requests_finished_total", "Requests that have ended in any way.", (double)queue->finished);
     print_one(out, "preemptions_total", "Times that a request gave way to others.", (double)queue->preemptions);
     print_one(out, "passes_total", "Forward passes.", (double)rates->passes);
     print_one(out, "prefill_tokens_total", "Prompt tokens that were computed.", (double)rates->prefill_tokens);
     print_one(out, "prefill_seconds_total", "Time spent on them.", rates->prefill_seconds);
-    print_one(out, "cached_tokens_total", "Prompt tokens that were found in the cache.", (double)rates->cached_tokens);
+    print_one(out, "cached_tokens_total", "Prompt tokens that were found in the prefix cache.",
+              (double)rates->cached_tokens);
     print_one(out, "decode_tokens_total", "Reply tokens after each reply's first.", (double)rates->decode_tokens);
     print_one(out, "decode_seconds_total", "Time spent on them.", rates->decode_seconds);
     print_one(out, "drafted_tokens_total", "Draft tokens that were tried.", (double)rates->drafted_tokens);
@@ -90,7 +91,7 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
         print_one(out, "load_bytes", "Bytes that are to be read in all.", (double)status->load->total_bytes);
     }
     if (status->cache) {
-        print_one(out, "cache_tokens", "Tokens that the cache holds.", (double)status->cache->total_tokens);
+        print_one(out, "cache_tokens", "Tokens that the KV cache holds.", (double)status->cache->total_tokens);
         print_one(out, "cache_used_tokens", "Those in use by running requests.", (double)status->cache->used_tokens);
         print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.",
                   (double)status->cache->kept_tokens);

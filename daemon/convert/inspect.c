@@ -143,8 +143,8 @@ static void print_text(const struct inspection *s) {
     const struct checkpoint *c = s->checkpoint;
     printf("%s: %s, as %s; %" PRId64 " tensors in %d file%s\n", d->name, d->family,
            c->folder ? "a Hugging Face folder" : "GGUF", c->tensor_count, c->file_count, c->file_count == 1 ? "" : "s");
-    printf("%d layers of width %" PRId64 ", %d heads of %s, %" PRId64 " tokens in the vocabulary, a context of %" PRId64
-           "\n",
+    printf("%d layers of width %" PRId64 ", %d heads of %s, %" PRId64
+           " tokens in the vocabulary, a context length of %" PRId64 "\n",
            d->layers, d->hidden, d->heads, attention_name(d), d->vocabulary, d->context);
     if (d->routing.experts)
         printf("A token goes to %d of %d experts, and meets %s parameters\n", d->routing.top_k, d->routing.experts,
@@ -153,8 +153,8 @@ static void print_text(const struct inspection *s) {
     for (int kind = 1; kind <= KIND_COUNT; kind++)
         print_share(kind_names[kind % KIND_COUNT], &s->shares[kind % KIND_COUNT]);
     print_share("all", &s->all);
-    printf("\nMemory for kmoed without a GPU, at a context of %d:\n%-14s %12s %12s %12s\n", s->needs->context, "",
-           "Weights", "Cache", "In all");
+    printf("\nMemory for kmoed without a GPU, at a context length of %d:\n%-14s %12s %12s %12s\n", s->needs->context,
+           "", "Weights", "Cache", "In all");
     for (int i = 0; i < s->form_count; i++)
         printf("%s%-6s %12s %12s %12s\n", i ? "--quant " : "as it is", i ? form_names[i] : "",
                size_format(s->needs[i].weights).text, size_format(s->needs[i].cache).text,

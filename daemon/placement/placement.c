@@ -95,13 +95,13 @@ static bool solve(const struct placement_request *request, struct problem *probl
 static void warn_of_surprises(const struct problem *problem, const struct plan *plan) {
     const struct description *description = problem->description;
     if (plan->capacity.context > description->context)
-        log_warning("--ctx %d is past the model's own limit of %" PRId64
-                    " tokens; text beyond that may be poor, unless --rope-scaling extends it as the model's card says",
+        log_warning("--ctx %d is past the model's own context length of %" PRId64
+                    " tokens; text beyond that may be poor, unless --rope-scaling extends it as the model card says",
                     plan->capacity.context, description->context);
     int usual = planner_base_context(description);
     if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)
-        log_warning("memory is short, so the context is %d tokens and not %d; --ctx sets it", plan->capacity.context,
-                    usual);
+        log_warning("memory is short, so the context length is %d tokens and not %d; --ctx sets it",
+                    plan->capacity.context, usual);
     for (int g = 0; g < problem->gpus; g++)
         if (!plan_uses(plan, 1 + g))
             log_warning("GPU %d stays idle: no part of the model goes into its %s", g,

@@ -241,7 +241,7 @@ static void count_reads(struct candidate *candidate) {
 
 static bool check_capacity(const struct placement_options *options, struct error *error) {
     if (MAX(options->cache_tokens, options->context) > (int64_t)MAX_PAGES * PAGE_TOKENS)
-        return fail(error, "a cache holds at most %" PRId64 " tokens; lower --ctx or --cache-tokens",
+        return fail(error, "the KV cache holds at most %" PRId64 " tokens; lower --ctx or --cache-tokens",
                     (int64_t)MAX_PAGES * PAGE_TOKENS);
     if (options->cache_tokens && options->cache_tokens < options->context)
         return fail(error, "--cache-tokens %" PRId64 " cannot hold one sequence of --ctx %d; raise it, or lower --ctx",

@@ -12,7 +12,7 @@ void candidate_state_shortfall(const struct candidate *candidate, struct error *
     const struct device_plan *device =
         &candidate->plan.device[lack.kind == SHORT_OF_VRAM ? 1 + lack.where : DEVICE_HOST];
     struct error parts;
-    error_set(&parts, "%s of weights, %s of cache for %" PRId64 " tokens, %s to work in",
+    error_set(&parts, "%s of weights, %s of KV cache for %" PRId64 " tokens, %s of workspace",
               size_format(device->weights).text, size_format(device->cache).text,
               (int64_t)candidate->plan.capacity.pages * PAGE_TOKENS,
               size_format(device_total(device) - device->weights - device->cache).text);

@@ -48,7 +48,8 @@ static struct report_line summary(const struct problem *problem, const struct pl
     if (plan->capacity.states)
         snprintf(states, sizeof states, ", %d states for %d sequence%s", plan->capacity.states,
                  plan->capacity.sequences, plural(plan->capacity.sequences));
-    snprintf(line.text, sizeof line.text, "context %d tokens, cache %" PRId64 "%s%s, chunk %d; %d thread%s, %d shard%s",
+    snprintf(line.text, sizeof line.text,
+             "context length %d, KV cache %" PRId64 " tokens%s%s, chunk %d; %d thread%s, %d shard%s",
              plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS,
              plan->capacity.cache_type == CACHE_Q8 ? " in q8_0" : "", states, plan->capacity.chunk, problem->threads,
              plural(problem->threads), plan->shards, plural(plan->shards));
@@ -60,7 +61,7 @@ void report_log(const struct problem *problem, const struct plan *plan) {
     for (int d = 0; d < plan->devices; d++) {
         if (!plan_uses(plan, d)) continue;
         const struct device_plan *device = &plan->device[d];
-        log_info("%s: %s of %s; weights %s with %" PRId64 " routed experts, cache %s; a token reads %s",
+        log_info("%s: %s of %s; weights %s with %" PRId64 " routed experts, KV cache %s; a token reads %s",
                  report_device_name(d), size_format(device_total(device)).text, size_format(device->supply).text,
                  size_format(device->weights).text, plan_expert_count(plan, problem->description, d),
                  size_format(device->cache).text, size_format(device->read_per_token).text);
@@ -69,7 +70,7 @@ void report_log(const struct problem *problem, const struct plan *plan) {
         if (is_listed(plan, h))
             log_info("%s: %s with %" PRId64 " routed experts, %s %s; a token reads %s", report_holder_name(h).text,
                      size_format(plan->holder[h].weights).text, plan->holder[h].experts,
-                     h == HOLDER_DISK ? "through a cache of" : "of",
+                     h == HOLDER_DISK ? "through an expert cache of" : "of",
                      size_format(h == HOLDER_DISK ? plan->device[DEVICE_HOST].staging : plan->holder[h].supply).text,
                      size_format(plan->holder[h].read_per_token).text);
 }
@@ -85,7 +86,7 @@ static void print_row(const char *name, const struct device_plan *device, int64_
 }
 
 static void print_devices(const struct problem *problem, const struct plan *plan, FILE *out) {
-    fprintf(out, "%-6s %10s %10s %10s %10s %10s %10s %10s %8s %11s\n", "device", "weights", "cache", "workspace",
+    fprintf(out, "%-6s %10s %10s %10s %10s %10s %10s %10s %8s %11s\n", "device", "weights", "KV cache", "workspace",
             "staging", "overhead", "total", "supply", "experts", "read/token");
     for (int d = 0; d <= problem->gpus; d++)
         print_row(report_device_name(d), &plan->device[d], plan_expert_count(plan, problem->description, d), out);

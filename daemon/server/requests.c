@@ -72,8 +72,8 @@ static bool check_prompt(const int32_t *tokens, size_t count, const struct daemo
     int context = info->plan->capacity.context;
     if (!count) return refuse(refusal, INVALID_ARGUMENT, "the prompt is empty; it needs at least one token");
     if (count > (size_t)context)
-        return refuse(refusal, CONTEXT_EXCEEDED, "the prompt has %zu tokens, and the context holds %d; shorten it%s",
-                      count, context,
+        return refuse(refusal, CONTEXT_EXCEEDED,
+                      "the prompt has %zu tokens, and the context length is %d; shorten it%s", count, context,
                       context < info->description->context ? ", or start kmoed with a larger --ctx" : "");
     return check_ids("the prompt", tokens, count, info, refusal);
 }

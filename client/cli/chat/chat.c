@@ -35,7 +35,7 @@ static bool converse(struct conversation *conversation, bool remember, struct er
     struct editor *editor = editor_open(remember);
     if (!editor) return fail_memory(error);
     terminal_write(span_of(status->model), stdout);
-    printf(", with a context of %u tokens. /help lists the commands.\n\n", status->context);
+    printf(", with a context length of %u tokens. /help lists the commands.\n\n", status->context);
     conversation->interactive = true;
     interrupted_client = conversation->client;
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);

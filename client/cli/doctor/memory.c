@@ -64,7 +64,7 @@ static void check_binding(struct doctor *doctor) {
     }
     if (read_number(doctor, "proc/sys/kernel/numa_balancing", NULL, 0) & 1) {
         finding(doctor, VERDICT_CHANGE, "NUMA",
-                "automatic balancing is on. The weights are bound, but it faults and moves the pages of the cache, "
+                "automatic balancing is on. The weights are bound, but it faults and moves the pages of the KV cache, "
                 "which threads on all nodes read");
         remedy("sudo sysctl kernel.numa_balancing=0");
     }
@@ -139,7 +139,8 @@ static void check_huge_pages(struct doctor *doctor) {
         check_huge_weights(doctor);
     }
     if (has_word(mode.text, "[never]")) {
-        finding(doctor, VERDICT_CHANGE, "huge pages", "the cache and the activations get none, which slows attention");
+        finding(doctor, VERDICT_CHANGE, "huge pages",
+                "the KV cache and the activations get none, which slows attention");
         remedy("echo madvise | sudo tee /" HUGE "/enabled");
     }
     int64_t idle = read_number(doctor, "proc/meminfo", "HugePages_Free:", 0) * meminfo(doctor, "Hugepagesize:");

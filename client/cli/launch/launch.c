@@ -84,12 +84,13 @@ static int run_launch(const struct invocation *call) {
     if (options->gateway ? !agent_gateway_named(options->gateway, &gateway, call->error)
                          : !agent_gateway_local(call, options->port, &gateway))
         return EXIT_FAILURE;
-    log_info("%s will use %s at %s, with a context of %d tokens", agent->title, gateway.model, gateway.url,
+    log_info("%s will use %s at %s, with a context length of %d tokens", agent->title, gateway.model, gateway.url,
              gateway.context_tokens);
     if (gateway.context_tokens < agent->min_context_tokens)
-        log_warning("%s needs a context of about %d tokens for its own prompt and some work; start kmoed with a larger "
-                    "--ctx, or use a model that has one",
-                    agent->title, agent->min_context_tokens);
+        log_warning(
+            "%s needs a context length of about %d tokens for its own prompt and some work; start kmoed with a larger "
+            "--ctx, or use a model that has one",
+            agent->title, agent->min_context_tokens);
     struct agent_start start = {LIST_OF(json_string(agent->program)), json_object_new_object(), call->operands + 1,
                                 call->operand_count - 1};
     if (bypass_proxy(gateway.host, &start, call->error) && agent->configure(&gateway, &start, call->error))

@@ -178,7 +178,7 @@ bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *p
     size_t least = bytes / (turn->model->tokenizer->pieces.longest + 1);
     return bytes <= ALWAYS_TOKENIZED_BYTES || !turn->context || least <= turn->context ||
            fail_with(failure, KMOE_CONTEXT_EXCEEDED, parameter,
-                     "the prompt has %zu bytes, which is more than %zu tokens, and the context holds %" PRIu32
+                     "the prompt has %zu bytes, which is more than %zu tokens, and the context length is %" PRIu32
                      "; shorten it",
                      bytes, least, turn->context);
 }

@@ -67,7 +67,7 @@ static void find_mask(struct grammar_matcher *matcher, uint8_t *mask) {
 }
 
 static bool is_sound(const struct grammar_matcher *matcher, struct error *error) {
-    return !matcher->automaton.fault || fail(error, "cannot constrain the reply: %s", matcher->automaton.fault);
+    return !matcher->automaton.fault || fail(error, "cannot enforce structured output: %s", matcher->automaton.fault);
 }
 
 bool grammar_mask(struct grammar_matcher *matcher, uint8_t *mask, size_t size, struct error *error) {
@@ -80,7 +80,8 @@ bool grammar_mask(struct grammar_matcher *matcher, uint8_t *mask, size_t size, s
     memcpy(mask, kept, size < known ? size : known);
     if (!is_sound(matcher, error)) return false;
     matcher->stuck = !*kept && !memcmp(kept, kept + 1, known - 1) && !grammar_may_end(matcher);
-    return !matcher->stuck || fail(error, "cannot constrain the reply: the model has no token for what must come next");
+    return !matcher->stuck ||
+           fail(error, "cannot enforce structured output: the model has no token for what must come next");
 }
 
 bool grammar_is_unenforceable(const struct grammar_matcher *matcher) {

@@ -196,7 +196,8 @@ static bool take_memory(struct cpu *cpu, struct error *error) {
     void *memory =
         mmap(NULL, cpu->memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED)
-        return fail(error, "cannot map %lld MiB for the cache and the workspace: %s; lower --cache-tokens or --chunk",
+        return fail(error,
+                    "cannot map %lld MiB for the KV cache and the workspace: %s; lower --cache-tokens or --chunk",
                     (long long)(cpu->memory_bytes >> 20), strerror(errno));
     madvise(memory, cpu->memory_bytes, MADV_HUGEPAGE);
     cpu->memory = memory;

@@ -6,7 +6,7 @@
 
 #define PROFILE_PARTS(X)                                                                                               \
     X(PROJECTIONS, "queries, keys, values")                                                                            \
-    X(STORE, "rope and cache")                                                                                         \
+    X(STORE, "RoPE and KV cache")                                                                                      \
     X(DELTA, "delta rule")                                                                                             \
     X(SCAN, "index's scan")                                                                                            \
     X(HEADS, "MLA's heads")                                                                                            \

@@ -72,7 +72,7 @@ static bool take_memory(struct cuda *cuda, struct error *error) {
     int64_t bytes = lay_out(cuda), experts = cuda->d->routing.experts;
     cudaError_t result = cudaMalloc((void **)&cuda->memory, bytes);
     if (result != cudaSuccess)
-        return fail(error, "cannot take %lld MiB on GPU %d: %s; stop other programs that use it, or lower --vram",
+        return fail(error, "cannot allocate %lld MiB on GPU %d: %s; stop other programs that use it, or lower --vram",
                     (long long)ceil_div(bytes, 1 << 20), cuda->device - 1, cudaGetErrorString(result));
     lay_out(cuda);
     clear_partly_written(cuda);

@@ -216,7 +216,7 @@ def test_a_task_is_finished(agent, tmp_path):
     assert "compaction" in kinds[: kinds.index("overflow")]
     assert "compaction" in kinds[kinds.index("overflow") :]
     failures = re.findall(r"(?m)^.* /\S* (?:[45]\d\d, |200, .*: ).*", log)  # a stream may fail after its 200
-    assert [line for line in failures if f"the context holds {CONTEXT}" not in line] == []
+    assert [line for line in failures if f"the context length is {CONTEXT}" not in line] == []
     for number, (before, after) in enumerate(itertools.pairwise(model.turns)):
         if before.kind == "step" and after.kind != "compaction":
             extends = after.prompt.startswith(as_sent_back(before))

@@ -28,7 +28,7 @@ def open_chat(scripted, tmp_path):
 @pytest.fixture
 def chat(open_chat):
     with open_chat() as terminal:
-        assert "scripted, with a context of 32768 tokens" in terminal.prompt()
+        assert "scripted, with a context length of 32768 tokens" in terminal.prompt()
         yield terminal
         assert terminal.leave() == 0, terminal.unread
 

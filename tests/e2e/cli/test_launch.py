@@ -142,7 +142,7 @@ def test_an_agent_gets_a_private_gateway_and_the_models_limits(launch, gateway, 
     with pytest.raises(urllib.error.HTTPError, match="401"):
         session.chat(key=OWN_KEY)
     assert not [argument for argument in session.arguments if settings.key in argument]
-    assert ("needs a context of about 65536" in session.end()) == (agent == "claude")
+    assert ("needs a context length of about 65536" in session.end()) == (agent == "claude")
     assert not os.listdir(env["HOME"])
 
 

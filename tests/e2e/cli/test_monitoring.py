@@ -26,7 +26,7 @@ def test_top_maps_the_experts_that_were_chosen(daemon):
         return (counts.sum(1) == model.experts_per_token).all() and counts.tolist()
 
     counts, text = wait_until(counted), daemon.kmoe("top", check=True).stdout
-    for words in "rates ", "queue ", "cache ", "drafts ", "on node 0":
+    for words in "rates ", "queue ", "KV cache ", "drafts ", "on node 0":
         assert words in text
     assert [[int(cell != " ") for cell in line[8:]] for line in text.splitlines()[-model.layers :]] == counts
     assert "\033" not in text

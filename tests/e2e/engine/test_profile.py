@@ -42,4 +42,4 @@ def test_the_barriers_of_a_decode_step():
 
 def test_a_prompt_past_the_context_is_refused():
     result = run("kmoed", "--model", load_case("llama").model, "--gpus", 0, "--profile", "--ctx", 64)
-    assert result.returncode == 1 and "--profile-tokens is 512, and the context holds 64" in result.stderr
+    assert result.returncode == 1 and "--profile-tokens is 512, and the context length is 64" in result.stderr

@@ -139,7 +139,7 @@ def test_a_prompt_over_the_context_is_refused_with_both_numbers(client, kind):
     error = refusal(client, **{kind: {"tokens": CASE.tokens[:65]}})
     assert error.code == "CONTEXT_EXCEEDED"
     assert "65 tokens" in error.message
-    assert "holds 64" in error.message
+    assert "context length is 64" in error.message
 
 
 @pytest.mark.parametrize(("prompt", "limit", "count"), [(60, 100, 4), (60, 0, 4), (60, 2**32 - 1, 4), (64, 5, 1)])

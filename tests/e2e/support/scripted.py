@@ -173,7 +173,9 @@ class ScriptedDaemon:
             b"".join(self.pieces[i] for i in request.tokens if i < len(self.pieces)).decode("utf-8", "replace")
         )
         if len(request.tokens) > self.context:
-            message = f"the prompt has {len(request.tokens)} tokens, and the context holds {self.context}; shorten it"
+            message = (
+                f"the prompt has {len(request.tokens)} tokens, and the context length is {self.context}; shorten it"
+            )
             self.reply(key, True, error={"code": "CONTEXT_EXCEEDED", "message": message})
             return
         script = self.scripts.popleft() if self.scripts else Script(list(b"OK"))

@@ -18,7 +18,7 @@ struct step {
     const int32_t *position;   /* [tokens] */
     const int32_t *first_page; /* [tokens]: where its sequence's table starts in `pages` */
     const int32_t *output_row; /* [outputs], rising */
-    const float *cos_sin;      /* [tokens][turn sets][rope.dims]: each pair's cosine, then each pair's sine */
+    const float *cos_sin;      /* [tokens][ropes][rope.dims]: each pair's cosine, then each pair's sine */
     const int32_t *pages;
     const int32_t *window_pages; /* likewise for the layers with a window, if there are any */
     int page_count;
@@ -36,7 +36,7 @@ static inline int step_run(const struct step *step, int first, int end) {
 }
 
 static inline const int32_t *step_pages(const struct step *step, const struct description *d, int layer) {
-    return d->layer[layer].windowed ? step->window_pages : step->pages;
+    return layer_mixer(d, layer)->window ? step->window_pages : step->pages;
 }
 
 /* Consecutive tokens of the step, and the row of the slice's buffers that the first has. */
@@ -72,7 +72,7 @@ struct feed_forward {
     bool add;
 };
 
-/* out = rms_norm(input) * norm, for rows of the model's width. */
+/* out (+)= rms_norm(input) * norm, for rows of the model's width. */
 struct rms_norm_operands {
     const float *input;
     int rows;
@@ -80,6 +80,7 @@ struct rms_norm_operands {
     float epsilon;
     float *out;
     int64_t out_stride;
+    bool add;
 };
 
 struct backend {
@@ -142,8 +143,8 @@ static inline float *routed_mix(const struct description *d, float *row) {
 }
 
 /* Whether W_Q_NORM or W_K_NORM takes all heads as one row. */
-static inline bool norm_spans_heads(const struct description *d, const struct weight *norm) {
-    return norm && norm->cols > d->key_dim;
+static inline bool norm_spans_heads(const struct mixer_config *m, const struct weight *norm) {
+    return norm && norm->cols > m->key_dim;
 }
 
 static inline const struct weight *head_weight(const struct description *d) {
@@ -164,42 +165,45 @@ static inline int64_t residual_width(const struct description *d) {
 }
 
 /* Where rope begins in a head of queries, and in one of the index. */
-static inline int first_rotated(const struct description *d) {
-    return d->attention == ATTENTION_GQA ? 0 : d->key_dim - d->rope.dims;
+static inline int first_rotated(const struct mixer_config *m) {
+    return m->kind == MIXER_GQA ? 0 : m->key_dim - m->rope->dims;
 }
 
-static inline int indexer_first_rotated(const struct description *d) {
-    return d->attention == ATTENTION_MLA ? 0 : d->index.dim - d->rope.dims;
+static inline int indexer_first_rotated(const struct description *d, const struct mixer_config *m) {
+    return m->kind == MIXER_MLA ? 0 : d->index.dim - m->rope->dims;
 }
 
 /* Whether a token has too many entries to see them all. */
 static inline bool layer_selects_at(const struct description *d, int layer, int position) {
-    return d->layer[layer].selects && entry_count(d->layer[layer].ratio, position) > d->index.top_k;
+    const struct mixer_config *m = layer_mixer(d, layer);
+    return m->selects && entry_count(m->ratio, position) > d->index.top_k;
 }
 
 /* With MLA, the entries are the tokens' own keys. */
-static inline struct key_lists layer_key_lists(const struct description *d, int layer, const struct layer_cache *cache,
-                                               enum cache_type type) {
+static inline struct key_lists layer_key_lists(const struct description *d, int layer,
+                                               const struct layer_cache *cache) {
+    const struct mixer_config *m = layer_mixer(d, layer);
     return (struct key_lists){.recent = cache->keys,
-                              .entries = d->attention == ATTENTION_MLA ? cache->keys : cache->entries,
-                              .row_bytes = workspace_page_shape(d, type).key,
-                              .window = d->layer[layer].windowed ? d->window : 0,
-                              .ratio = d->layer[layer].ratio,
-                              .top_k = d->layer[layer].selects ? d->index.top_k : 0};
+                              .entries = m->kind == MIXER_MLA ? cache->keys : cache->entries,
+                              .row_bytes = cache->page.key,
+                              .window = m->window,
+                              .ratio = m->ratio,
+                              .top_k = m->selects ? d->index.top_k : 0};
 }
 
 /* For a slice's entries, or for those of the index. It lacks its bias and the step's arrays. */
 static inline struct pooling layer_pooling(const struct description *d, int layer, bool index,
                                            const struct layer_cache *cache, const struct extents *extents,
                                            const float *entry_inputs) {
-    int width = index ? d->index.dim : d->key_dim;
+    const struct mixer_config *m = layer_mixer(d, layer);
+    int width = index ? d->index.dim : m->key_dim;
     const float *values = entry_inputs + (index ? extents->index_column : 0);
-    return (struct pooling){.ratio = d->layer[layer].ratio,
+    return (struct pooling){.ratio = m->ratio,
                             .width = width,
-                            .overlaps = d->layer[layer].selects,
+                            .overlaps = m->selects,
                             .values = values,
                             .gates = values + (int64_t)2 * width,
                             .stride = extents->entry_stride,
-                            .states = cache->states + (index ? pooling_state_floats(d->key_dim) : 0),
+                            .states = cache->states + (index ? pooling_state_floats(m->key_dim) : 0),
                             .state_stride = cache->state_floats};
 }

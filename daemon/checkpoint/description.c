@@ -21,18 +21,24 @@ static bool routings_agree(const struct routing *a, const struct routing *b) {
            a->normalize == b->normalize && is_close(a->scale, b->scale);
 }
 
+static const char *mixer_difference(const struct mixer_config *a, const struct mixer_config *b) {
+    if (a->window != b->window) return "sliding window";
+    if (a->ratio != b->ratio || a->selects != b->selects) return "sparse attention";
+    if (!ropes_agree(a->rope, b->rope)) return "rope";
+    bool same = a->kind == b->kind && a->heads == b->heads && is_close(a->scale, b->scale) &&
+                a->values_from_keys == b->values_from_keys && a->value_norm == b->value_norm;
+    return same ? NULL : "attention";
+}
+
 const char *description_difference(const struct description *a, const struct description *b) {
     if (a->layers != b->layers) return "number of layers";
-    for (int layer = 0; layer < a->layers; layer++)
-        if (a->window != b->window || a->layer[layer].windowed != b->layer[layer].windowed) return "sliding window";
-    for (int layer = 0; layer < a->layers; layer++)
-        if (a->layer[layer].ratio != b->layer[layer].ratio || a->layer[layer].selects != b->layer[layer].selects)
-            return "sparse attention";
+    for (int layer = 0; layer < a->layers; layer++) {
+        const char *difference = mixer_difference(layer_mixer(a, layer), layer_mixer(b, layer));
+        if (difference) return difference;
+    }
     if (a->index.top_k != b->index.top_k) return "indexer";
     if (a->streams.rounds != b->streams.rounds || !is_close(a->streams.epsilon, b->streams.epsilon))
         return "residual mixing";
-    if (!ropes_agree(&a->rope, &b->rope) || !ropes_agree(&a->plain_rope, &b->plain_rope)) return "rope";
-    if (a->heads != b->heads || !is_close(a->attention_scale, b->attention_scale)) return "attention";
     if (!routings_agree(&a->routing, &b->routing)) return "routing";
     if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit))
         return "activation";
@@ -58,8 +64,8 @@ void description_free(struct description *description) {
     }
     free(description->weights);
     free(description->layer);
-    free(description->rope.frequencies);
-    free(description->plain_rope.frequencies);
+    for (int i = 0; i < description->rope_count; i++) free(description->ropes[i].frequencies);
+    free(description->ropes);
     free(description->name);
     *description = (struct description){0};
 }

@@ -73,21 +73,6 @@ struct weight {
     char *name;             /* in the file, for messages */
 };
 
-/* A set of weights by role; NULL where absent. */
-struct weight_set {
-    const struct weight *of[ROLE_COUNT];
-    bool windowed; /* the layer sees only the last description.window keys */
-    int ratio;     /* tokens for each entry, in a layer that attends to a list; otherwise 0 */
-    bool selects;  /* among its entries: by its own index, or else as the last layer with one did */
-};
-
-static inline bool layer_is_recurrent(const struct weight_set *layer) {
-    return layer->of[W_DELTA_TAPS];
-}
-
-/* Compressed attention has one head of keys, which are also its values: those of a window, and pooled entries. */
-enum attention_kind { ATTENTION_GQA, ATTENTION_MLA, ATTENTION_COMPRESSED };
-
 #define INDEX_NORM_EPSILON 1e-6F /* with MLA */
 
 /* An entry's score is the sum over heads of weight * max(query . key, 0). */
@@ -109,14 +94,75 @@ struct rope_recipe {
     bool truncates;
 };
 
-/* Pair i of a head turns by position * frequencies[i], and is multiplied by `amplitude`. */
+/* RoPE: pair i of a head is rotated by position * frequencies[i], and multiplied by `amplitude`. */
 struct rope {
     int dims;           /* rotated values: the first of a GQA head, the last of any other */
     bool interleaved;   /* pair i is (2i, 2i + 1), not (i, i + dims / 2) */
-    float *frequencies; /* [dims / 2], with any scaling applied */
+    float *frequencies; /* [dims / 2], with any scaling applied; 0 leaves a pair as it is */
     float amplitude;
     struct rope_recipe recipe;
+    int offset; /* of its cos and sin, among a token's */
+    int period; /* 1, or the tokens in an entry of compressed KV: the entry's last token gets the first one's angles */
 };
+
+enum { MAX_ROPES = 4 };
+
+/* How a layer mixes its tokens. Compressed attention has one head of keys, which are also its values: those of a
+ * sliding window, and entries that each compress several tokens. */
+enum mixer_kind { MIXER_GQA, MIXER_MLA, MIXER_COMPRESSED, MIXER_GATED_DELTA_NET, MIXER_KINDS };
+
+struct mixer_config {
+    enum mixer_kind kind;
+    int heads, kv_heads;     /* kv_heads is 1 except in GQA */
+    int key_dim, value_dim;  /* of a head; for MLA, before absorption */
+    float scale;             /* multiplies the scores, YaRN's part included */
+    int window;              /* a token sees only so many keys; 0 for all */
+    const struct rope *rope; /* in description.ropes */
+
+    /* GQA */
+    bool gated_heads;      /* each query is followed by a gate, whose sigmoid multiplies that head's result */
+    bool values_from_keys; /* there is no W_V: a value is its key before that head's RMSNorm and RoPE */
+    bool value_norm;       /* each value goes through an RMSNorm without weights */
+
+    /* MLA and compressed attention */
+    int q_rank, kv_rank;            /* q_rank may be 0 in MLA, and kv_rank is MLA's alone */
+    int output_groups, output_rank; /* compressed */
+    int ratio;                      /* tokens for each entry, in sparse or compressed attention; otherwise 0 */
+    bool selects;                   /* among its entries: by its own indexer, or else as the last layer with one did */
+    const struct rope *entry_rope;  /* with `ratio` */
+};
+
+/* The values that one token adds to the layer's KV cache. */
+static inline int64_t mixer_cache_width(const struct mixer_config *m) {
+    if (m->kind == MIXER_MLA) return (int64_t)m->kv_rank + m->rope->dims;
+    if (m->kind == MIXER_COMPRESSED) return m->key_dim;
+    return (int64_t)m->kv_heads * (m->key_dim + m->value_dim);
+}
+
+/* The values that W_Q gives for one head. */
+static inline int mixer_query_width(const struct mixer_config *m) {
+    return m->gated_heads ? m->key_dim + m->value_dim : m->key_dim;
+}
+
+/* The values in one cached key. */
+static inline int mixer_head_key(const struct mixer_config *m) {
+    return m->kind == MIXER_MLA ? m->kv_rank + m->rope->dims : m->key_dim;
+}
+
+/* The values that attention gives for one head, before MLA expands them. */
+static inline int mixer_head_output(const struct mixer_config *m) {
+    return m->kind == MIXER_MLA ? m->kv_rank : m->value_dim;
+}
+
+/* One layer's configuration and weights. Which weights it has tells its norms, and its kind of feed-forward block. */
+struct layer {
+    struct mixer_config mixer;
+    const struct weight *of[ROLE_COUNT]; /* by role; NULL where absent */
+};
+
+static inline bool layer_is_recurrent(const struct layer *layer) {
+    return layer->mixer.kind == MIXER_GATED_DELTA_NET;
+}
 
 struct description {
     char *name;                /* for people */
@@ -129,20 +175,10 @@ struct description {
     int64_t context; /* the model's own limit */
     float norm_epsilon;
 
-    enum attention_kind attention;
-    int heads, kv_heads;    /* kv_heads is 1 for MLA */
-    int key_dim, value_dim; /* of a head; for MLA, before absorption */
-    int q_rank, kv_rank;    /* MLA; q_rank may be 0 */
-    float attention_scale;  /* multiplies the scores, YaRN's part included */
-    int window;             /* 0 if no layer has one */
-    struct rope rope;
-    bool gated_heads; /* each query is followed by a gate, whose sigmoid multiplies that head's result */
-
-    struct rope plain_rope;         /* compressed: for the layers without entries */
-    int sparse_ratio, dense_ratio;  /* compressed: of the layers with an index, and of the others with entries */
-    int output_groups, output_rank; /* compressed */
-    struct indexer_shape index;
-    struct delta_shape delta; /* all 0 if no layer is recurrent */
+    int rope_count;
+    struct rope *ropes;         /* [MAX_ROPES]; the first is the one that --rope-scaling changes */
+    struct indexer_shape index; /* one for the model, since layers hand their selections on */
+    struct delta_shape delta;   /* all 0 if no layer is recurrent */
     struct streams streams;
 
     struct routing routing;
@@ -151,46 +187,45 @@ struct description {
 
     int weight_count;
     struct weight *weights;
-    struct weight_set global;
-    struct weight_set *layer; /* [layers + mtp_layers] */
+    struct {
+        const struct weight *of[ROLE_COUNT];
+    } global;            /* the weights outside the layers */
+    struct layer *layer; /* [layers + mtp_layers] */
 };
 
 static inline int description_all_layers(const struct description *d) {
     return d->layers + d->mtp_layers;
 }
 
-/* The values that one token adds to one layer's cache. */
-static inline int64_t description_cache_width(const struct description *d) {
-    if (d->attention == ATTENTION_MLA) return (int64_t)d->kv_rank + d->rope.dims;
-    if (d->attention == ATTENTION_COMPRESSED) return d->key_dim;
-    return (int64_t)d->kv_heads * (d->key_dim + d->value_dim);
+static inline const struct mixer_config *layer_mixer(const struct description *d, int layer) {
+    return &d->layer[layer].mixer;
 }
 
-/* The values that W_Q gives for one head. */
-static inline int description_query_width(const struct description *d) {
-    return d->gated_heads ? d->key_dim + d->value_dim : d->key_dim;
+/* The first layer's that attends, for reports and for file formats that state one shape. */
+static inline const struct mixer_config *description_first_attention(const struct description *d) {
+    for (int layer = 0; layer < d->layers; layer++)
+        if (!layer_is_recurrent(&d->layer[layer])) return layer_mixer(d, layer);
+    return layer_mixer(d, 0);
+}
+
+/* The widest sliding window; 0 if no layer has one. */
+static inline int description_window(const struct description *d) {
+    int window = 0;
+    for (int layer = 0; layer < d->layers; layer++)
+        if (d->layer[layer].mixer.window > window) window = d->layer[layer].mixer.window;
+    return window;
 }
 
 /* Whether a sequence has a state beside its pages, which cannot be rolled back. */
 static inline bool description_has_state(const struct description *d) {
-    return d->delta.taps || d->sparse_ratio || d->dense_ratio;
+    for (int layer = 0; layer < d->layers; layer++)
+        if (layer_is_recurrent(&d->layer[layer]) || d->layer[layer].of[W_POOL_VALUES]) return true;
+    return false;
 }
 
-/* The sets of angles that a token has. Only compressed attention has more than the first. */
-enum cos_sin_set { COS_SIN_OWN, COS_SIN_PLAIN, COS_SIN_OF_SPARSE_ENTRY, COS_SIN_OF_DENSE_ENTRY, COS_SIN_SETS };
-
+/* The floats in a token's cos and sin, of all the RoPEs. */
 static inline int64_t description_cos_sin_floats(const struct description *d) {
-    return (int64_t)d->rope.dims * (d->attention == ATTENTION_COMPRESSED ? COS_SIN_SETS : 1);
-}
-
-/* Where a layer's own angles begin among a token's, and those of an entry that the token ends. */
-static inline int64_t layer_cos_sin(const struct description *d, int layer) {
-    return d->attention == ATTENTION_COMPRESSED && !d->layer[layer].ratio ? COS_SIN_PLAIN * d->rope.dims : 0;
-}
-
-static inline int64_t layer_entry_cos_sin(const struct description *d, int layer) {
-    if (d->attention != ATTENTION_COMPRESSED) return 0;
-    return (int64_t)(d->layer[layer].selects ? COS_SIN_OF_SPARSE_ENTRY : COS_SIN_OF_DENSE_ENTRY) * d->rope.dims;
+    return d->rope_count ? d->ropes[d->rope_count - 1].offset + d->ropes[d->rope_count - 1].dims : 0;
 }
 
 /* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */

@@ -24,7 +24,7 @@ enum role {
     W_ATTENTION_MIX,  /* with streams: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
     W_ATTENTION_MIX_BIAS,
     W_ATTENTION_MIX_SCALE,
-    W_Q,      /* [heads * description_query_width, hidden], or from q_rank after W_Q_A */
+    W_Q,      /* [heads * mixer_query_width, hidden], or from q_rank after W_Q_A */
     W_K,      /* GQA: [kv_heads * key_dim, hidden] */
     W_V,      /* GQA: [kv_heads * value_dim, hidden] */
     W_O,      /* [hidden, heads * value_dim], or from all that W_O_GROUPS or Gated DeltaNet gives */
@@ -32,17 +32,18 @@ enum role {
     W_K_BIAS,
     W_V_BIAS,
     W_O_BIAS,
-    W_Q_NORM,    /* GQA, optional: vector [key_dim] for each head, or one over all of them */
-    W_K_NORM,    /* likewise */
-    W_SINKS,     /* optional: vector [heads], one more score for each softmax */
-    W_Q_A,       /* if q_rank: [q_rank, hidden] */
-    W_Q_A_NORM,  /* vector [q_rank] */
-    W_KV_A,      /* MLA and compressed: [description_cache_width, hidden] */
-    W_KV_A_NORM, /* vector [kv_rank], or [key_dim] */
-    W_K_ABSORB,  /* MLA: [heads][kv_rank, key_dim - rope.dims], which takes a query to the latent space */
-    W_K_EXPAND,  /* MLA: [heads][key_dim - rope.dims, kv_rank], its transpose, for long prefill on the CPU */
-    W_V_EXPAND,  /* MLA: [heads][value_dim, kv_rank] */
-    W_O_GROUPS,  /* compressed: [output_groups][output_rank, heads * value_dim / output_groups] */
+    W_Q_NORM,              /* GQA, optional: vector [key_dim] for each head, or one over all of them */
+    W_K_NORM,              /* likewise */
+    W_SINKS,               /* optional: vector [heads], one more score for each softmax */
+    W_Q_A,                 /* if q_rank: [q_rank, hidden] */
+    W_Q_A_NORM,            /* vector [q_rank] */
+    W_KV_A,                /* MLA and compressed: [mixer_cache_width, hidden] */
+    W_KV_A_NORM,           /* vector [kv_rank], or [key_dim] */
+    W_K_ABSORB,            /* MLA: [heads][kv_rank, key_dim - rope.dims], which takes a query to the latent space */
+    W_K_EXPAND,            /* MLA: [heads][key_dim - rope.dims, kv_rank], its transpose, for long prefill on the CPU */
+    W_V_EXPAND,            /* MLA: [heads][value_dim, kv_rank] */
+    W_O_GROUPS,            /* compressed: [output_groups][output_rank, heads * value_dim / output_groups] */
+    W_POST_ATTENTION_NORM, /* optional vector [hidden]: for what W_O gives, before it joins the residual stream */
 
     /* A layer's entries, if it pools them. With an index they overlap, and so have twice the channels. */
     W_POOL_VALUES, /* [channels, hidden] */

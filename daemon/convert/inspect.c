@@ -133,19 +133,21 @@ static void print_share(const char *name, const struct weight_total *share) {
 }
 
 static const char *attention_name(const struct description *d) {
-    if (d->attention == ATTENTION_COMPRESSED) return "compressed attention";
-    if (d->attention == ATTENTION_MLA) return d->index.top_k ? "sparse MLA" : "MLA";
+    const struct mixer_config *m = description_first_attention(d);
+    if (m->kind == MIXER_COMPRESSED) return "compressed attention";
+    if (m->kind == MIXER_MLA) return d->index.top_k ? "sparse MLA" : "MLA";
     return d->delta.taps ? "GQA beside Gated DeltaNet" : "GQA";
 }
 
 static void print_text(const struct inspection *s) {
     const struct description *d = s->description;
+    const struct mixer_config *m = description_first_attention(d);
     const struct checkpoint *c = s->checkpoint;
     printf("%s: %s, as %s; %" PRId64 " tensors in %d file%s\n", d->name, d->family,
            c->folder ? "a Hugging Face folder" : "GGUF", c->tensor_count, c->file_count, c->file_count == 1 ? "" : "s");
     printf("%d layers of width %" PRId64 ", %d heads of %s, %" PRId64
            " tokens in the vocabulary, a context length of %" PRId64 "\n",
-           d->layers, d->hidden, d->heads, attention_name(d), d->vocabulary, d->context);
+           d->layers, d->hidden, m->heads, attention_name(d), d->vocabulary, d->context);
     if (d->routing.experts)
         printf("A token goes to %d of %d experts, and meets %s parameters\n", d->routing.top_k, d->routing.experts,
                show_count(s->active).text);

@@ -23,7 +23,7 @@ static void run_head(struct model *model, int first) {
 static void rms_norm(struct model *model, const float *input, int rows, const struct weight *norm, float *out,
                      int64_t stride) {
     RUN(model, model->device, rms_norm,
-        &(struct rms_norm_operands){input, rows, norm, model->d->norm_epsilon, out, stride});
+        &(struct rms_norm_operands){input, rows, norm, model->d->norm_epsilon, out, stride, false});
 }
 
 /* Leaves the rows for the draft layer's next pass, on the head's device. */
@@ -47,8 +47,8 @@ static void begin_pass(struct model *model, unsigned devices, const struct weigh
     RUN(model, model->device, embed);
 }
 
-static void hyper_connections_pre(struct model *model, const struct weight_set *weights, enum role mix) {
-    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, weights->of + mix, model->rows);
+static void hyper_connections_pre(struct model *model, const struct weight *const *of, enum role mix) {
+    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, of + mix, model->rows);
 }
 
 static void hyper_connections_post(struct model *model) {
@@ -60,13 +60,13 @@ static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
     model->layers_begun++;
     transfer_hidden(model, model->plan->layer[layer].attention);
-    hyper_connections_pre(model, &model->d->layer[layer], W_ATTENTION_MIX);
+    hyper_connections_pre(model, model->d->layer[layer].of, W_ATTENTION_MIX);
     attention_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
     hyper_connections_post(model);
     if (for_outputs) keep_outputs(model);
     transfer_hidden(model, model->plan->layer[layer].feed_forward);
-    hyper_connections_pre(model, &model->d->layer[layer], W_FFN_MIX);
+    hyper_connections_pre(model, model->d->layer[layer].of, W_FFN_MIX);
     feed_forward_block(model, layer);
     hyper_connections_post(model);
     return !atomic_load(&model->failed);
@@ -81,7 +81,7 @@ static void run_pass(struct model *model, unsigned devices) {
     if (d->mtp_layers) keep_final(model);
     if (!model->step.outputs) return;
     keep_outputs(model);
-    hyper_connections_pre(model, &d->global, W_OUTPUT_MIX);
+    hyper_connections_pre(model, d->global.of, W_OUTPUT_MIX);
     run_head(model, 0);
 }
 
@@ -95,7 +95,7 @@ static void join_mtp_inputs(struct model *model, const struct weight *const *of)
         if (model->step.position[row] == 0)
             RUN(model, model->device, rms_norm,
                 &(struct rms_norm_operands){a->hidden + row * width, 1, of[W_MTP_EMBEDDING_NORM], INFINITY,
-                                            a->joined + row * 2 * width, 0});
+                                            a->joined + row * 2 * width, 0, false});
     struct projection projection = {.input = a->joined,
                                     .input_stride = 2 * width,
                                     .tokens = model->rows,

@@ -112,18 +112,18 @@ static void copy_page_of(struct backend *backend, uint8_t *pages, int64_t bytes,
 
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
     const struct description *d = model->d;
-    struct page_shape shape = workspace_page_shape(d, model->plan->capacity.cache_type);
     for (int layer = 0; layer < description_all_layers(d); layer++) {
-        const struct weight_set *set = &d->layer[layer];
+        const struct layer *set = &d->layer[layer];
         if (layer_is_recurrent(set)) continue;
         struct backend *backend = model->backend[model->plan->layer[layer].attention];
         const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
-        int64_t entries = set->ratio ? entries_in_page(set->ratio) : 0;
-        if (set->windowed)
-            copy_page_of(backend, cache->keys, shape.page, from.window_page, to.window_page);
+        int64_t entries = set->mixer.ratio ? entries_in_page(set->mixer.ratio) : 0;
+        if (set->mixer.window)
+            copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
         else
-            copy_page_of(backend, cache->keys, shape.page, from.page, to.page);
-        if (set->of[W_POOL_VALUES]) copy_page_of(backend, cache->entries, entries * shape.key, from.page, to.page);
+            copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
+        if (set->of[W_POOL_VALUES])
+            copy_page_of(backend, cache->entries, entries * cache->page.key, from.page, to.page);
         if (set->of[W_INDEX_K])
             copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, d->index.dim), from.page, to.page);
     }

@@ -18,7 +18,7 @@ static int64_t lay_out(struct model *model) {
     step->state_to = model->state_to = arena_take(&arena, row_bytes);
     step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
     step->window_pages = model->window_pages =
-        arena_take(&arena, model->d->window ? model->extents.page_tables * 4 : 0);
+        arena_take(&arena, description_window(model->d) ? model->extents.page_tables * 4 : 0);
     model->token_counts = arena_take(&arena, expert_bytes);
     model->streamed = arena_take(&arena, expert_bytes);
     return arena.used;
@@ -40,16 +40,10 @@ static void fill_cos_sin(const struct rope *rope, int position, float *cos_sin) 
     }
 }
 
-/* An entry has the position of its first token. */
-static void fill_cos_sin_sets(const struct description *d, int position, float *cos_sin) {
-    int64_t dims = d->rope.dims;
-    fill_cos_sin(&d->rope, position, cos_sin);
-    if (d->attention != ATTENTION_COMPRESSED) return;
-    fill_cos_sin(&d->plain_rope, position, cos_sin + COS_SIN_PLAIN * dims);
-    if (d->sparse_ratio && (position + 1) % d->sparse_ratio == 0)
-        fill_cos_sin(&d->rope, position + 1 - d->sparse_ratio, cos_sin + COS_SIN_OF_SPARSE_ENTRY * dims);
-    if (d->dense_ratio && (position + 1) % d->dense_ratio == 0)
-        fill_cos_sin(&d->rope, position + 1 - d->dense_ratio, cos_sin + COS_SIN_OF_DENSE_ENTRY * dims);
+/* An entry of compressed KV has the position of its first token. */
+static void fill_ropes(const struct description *d, int position, float *cos_sin) {
+    for (const struct rope *rope = d->ropes; rope < d->ropes + d->rope_count; rope++)
+        if ((position + 1) % rope->period == 0) fill_cos_sin(rope, position + 1 - rope->period, cos_sin + rope->offset);
 }
 
 /* Between two slices, the state waits in the slot where it will end. */
@@ -75,13 +69,14 @@ void step_fill(struct model *model, const struct batch_sequence *sequences, int 
             model->token[row] = s->tokens[i];
             model->position[row] = s->position + i;
             model->first_page[row] = step->page_count;
-            fill_cos_sin_sets(model->d, s->position + i, model->cos_sin + row * description_cos_sin_floats(model->d));
+            fill_ropes(model->d, s->position + i, model->cos_sin + row * description_cos_sin_floats(model->d));
             if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing)
                 model->output_row[step->outputs++] = row;
         }
         int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
         memcpy(model->pages + step->page_count, s->pages, pages * sizeof *s->pages);
-        if (model->d->window) memcpy(model->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
+        if (description_window(model->d))
+            memcpy(model->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
         step->page_count += pages;
     }
 }

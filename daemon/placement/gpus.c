@@ -46,24 +46,32 @@ static bool check_optional_parts(const struct description *d, struct error *erro
            check_width("index_head_dim", d->index.dim, error) &&
            check_most("index_head_dim", d->index.dim, GPU_INDEX_VALUES, error) &&
            check_most("index_n_heads", d->index.heads, GPU_INDEX_HEADS, error) &&
-           check_width("o_lora_rank", d->output_rank, error) &&
+
            check_most("hc_mult", d->streams.count, GPU_STREAMS, error);
 }
 
-static bool check_shapes(const struct description *d, struct error *error) {
-    bool ok = check_width("hidden size", d->hidden, error) && check_width("key head size", d->key_dim, error) &&
-              check_width("value head size", d->value_dim, error) && check_optional_parts(d, error) &&
-              check_most("number of experts", d->routing.experts, MAX_EXPERTS, error);
-    if (d->attention == ATTENTION_MLA)
-        ok = ok && check_width("q_lora_rank", d->q_rank, error) && check_width("kv_lora_rank", d->kv_rank, error) &&
-             check_width("qk_rope_head_dim", d->rope.dims, error) &&
-             check_most("qk_rope_head_dim", d->rope.dims, MAX_HEAD_VALUES, error) &&
-             check_most("kv_lora_rank", d->kv_rank, MAX_LATENT_VALUES, error);
-    else if (d->attention == ATTENTION_COMPRESSED)
-        ok = ok && check_width("q_lora_rank", d->q_rank, error) &&
-             check_most("head size", d->key_dim, GPU_ENTRY_VALUES, error);
+static bool check_mixer(const struct mixer_config *m, struct error *error) {
+    bool ok = check_width("key head size", m->key_dim, error) && check_width("value head size", m->value_dim, error) &&
+              check_width("o_lora_rank", m->output_rank, error);
+    if (m->kind == MIXER_MLA)
+        ok = ok && check_width("q_lora_rank", m->q_rank, error) && check_width("kv_lora_rank", m->kv_rank, error) &&
+             check_width("qk_rope_head_dim", m->rope->dims, error) &&
+             check_most("qk_rope_head_dim", m->rope->dims, MAX_HEAD_VALUES, error) &&
+             check_most("kv_lora_rank", m->kv_rank, MAX_LATENT_VALUES, error);
+    else if (m->kind == MIXER_COMPRESSED)
+        ok = ok && check_width("q_lora_rank", m->q_rank, error) &&
+             check_most("head size", m->key_dim, GPU_ENTRY_VALUES, error);
     else
-        ok = ok && check_most("head size", MAX(d->key_dim, d->value_dim), MAX_HEAD_VALUES, error);
+        ok = ok && check_most("head size", MAX(m->key_dim, m->value_dim), MAX_HEAD_VALUES, error);
+    return ok;
+}
+
+static bool check_shapes(const struct description *d, struct error *error) {
+    bool ok = check_width("hidden size", d->hidden, error);
+    for (int layer = 0; ok && layer < description_all_layers(d); layer++)
+        ok = check_mixer(layer_mixer(d, layer), error);
+    ok =
+        ok && check_optional_parts(d, error) && check_most("number of experts", d->routing.experts, MAX_EXPERTS, error);
     for (int w = 0; ok && w < d->weight_count; w++) {
         if (d->weights[w].role == W_DOWN) ok = check_width("feed-forward width", d->weights[w].cols, error);
         if (d->weights[w].role == W_EXPERT_DOWN) ok = check_width("expert width", d->weights[w].cols, error);

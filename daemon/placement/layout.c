@@ -77,14 +77,14 @@ static int64_t piece_bytes(const struct weight *weight, struct piece piece) {
     return howmany(bytes, PANEL_ALIGNMENT) * PANEL_ALIGNMENT;
 }
 
-static const struct weight_set *set_of(const struct description *description, int layer) {
-    return layer < 0 ? &description->global : &description->layer[layer];
+static const struct weight *const *weights_of(const struct description *description, int layer) {
+    return layer < 0 ? description->global.of : description->layer[layer].of;
 }
 
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part) {
     int64_t bytes = 0;
     for (enum role role = 0; role < ROLE_COUNT; role++) {
-        const struct weight *weight = set_of(description, layer)->of[role];
+        const struct weight *weight = weights_of(description, layer)[role];
         if (weight && role_part(role) == part)
             bytes += piece_bytes(weight, gpu_piece(weight, 0)) * (part == PART_EXPERTS ? 1 : weight->count);
     }
@@ -135,7 +135,7 @@ static void append_expert(const struct description *description, int layer, int 
 static void append_part(const struct description *description, int layer, enum part part, int device,
                         struct plan *plan) {
     for (enum role role = 0; role < ROLE_COUNT && !plan->follows; role++) {
-        const struct weight *weight = set_of(description, layer)->of[role];
+        const struct weight *weight = weights_of(description, layer)[role];
         if (!weight || role_part(role) != part) continue;
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             append(description, weight, matrix, device, &(int64_t){0}, plan);

@@ -55,7 +55,7 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .pages = pages_for(options->cache_tokens ? options->cache_tokens : context),
         .chunk = chunk,
         .sequences = most_sequences(problem, chunk),
-        .window = problem->description->window,
+        .window = description_window(problem->description),
         .cache_type = options->cache_type,
     };
     if (!description_has_state(problem->description)) return capacity;

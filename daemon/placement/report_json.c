@@ -57,10 +57,11 @@ static void add_routing(json_object *object, const struct routing *routing) {
 
 /* What kmoe has understood of the model's files. */
 static void add_settings(json_object *object, const struct description *d) {
+    const struct mixer_config *m = description_first_attention(d);
     int linear = 0, windowed = 0, indexed = 0, sparse = 0;
-    for (const struct weight_set *layer = d->layer; layer < d->layer + d->layers; layer++) {
+    for (const struct layer *layer = d->layer; layer < d->layer + d->layers; layer++) {
         linear += layer_is_recurrent(layer);
-        windowed += layer->windowed;
+        windowed += layer->mixer.window > 0;
         indexed += layer->of[W_INDEX_Q] != NULL;
         sparse += layer->of[W_ROUTER] != NULL;
     }
@@ -70,10 +71,10 @@ static void add_settings(json_object *object, const struct description *d) {
     add_number(object, "sliding_window_layers", windowed);
     add_number(object, "indexer_layers", indexed);
     add_number(object, "mtp_layers", d->mtp_layers);
-    add_number(object, "kv_heads", d->kv_heads);
-    add_number(object, "head_dim", d->key_dim);
-    add_real(object, "attention_scale", d->attention_scale);
-    add_rope(add_child(object, "rope", json_object_new_object()), &d->rope);
+    add_number(object, "kv_heads", m->kv_heads);
+    add_number(object, "head_dim", m->key_dim);
+    add_real(object, "attention_scale", m->scale);
+    add_rope(add_child(object, "rope", json_object_new_object()), d->ropes);
     if (d->routing.experts) add_routing(add_child(object, "routing", json_object_new_object()), &d->routing);
 }
 

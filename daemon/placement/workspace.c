@@ -31,19 +31,31 @@ static int64_t widest(const struct description *d, enum role role) {
     return width;
 }
 
-static int64_t state_floats(const struct description *d, const struct weight_set *layer) {
+/* The largest of an expression in `m`, over the layers' mixers. */
+#define LARGEST(d, expression)                                                                                         \
+    __extension__({                                                                                                    \
+        int64_t largest = 0;                                                                                           \
+        for (int layer = 0; layer < description_all_layers(d); layer++) {                                              \
+            const struct mixer_config *m = layer_mixer(d, layer);                                                      \
+            largest = max64(largest, expression);                                                                      \
+        }                                                                                                              \
+        largest;                                                                                                       \
+    })
+
+static int64_t state_floats(const struct description *d, const struct layer *layer) {
     if (layer_is_recurrent(layer)) return d->delta.value_heads * delta_head_floats(&d->delta);
     if (!layer->of[W_POOL_VALUES]) return 0;
-    return pooling_state_floats(d->key_dim) + (layer->selects ? pooling_state_floats(d->index.dim) : 0);
+    return pooling_state_floats(layer->mixer.key_dim) + (layer->mixer.selects ? pooling_state_floats(d->index.dim) : 0);
 }
 
 struct layer_cache workspace_take_cache(struct arena *arena, const struct description *d,
                                         const struct capacity *capacity, int layer) {
-    const struct weight_set *set = &d->layer[layer];
-    struct page_shape shape = workspace_page_shape(d, capacity->cache_type);
-    int64_t pages = layer_is_recurrent(set) ? 0 : set->windowed ? capacity_window_pages(capacity) : capacity->pages;
-    int64_t entries = set->ratio ? (int64_t)capacity->pages * entries_in_page(set->ratio) : 0;
-    struct layer_cache cache = {.state_floats = state_floats(d, set)};
+    const struct layer *set = &d->layer[layer];
+    const struct mixer_config *m = &set->mixer;
+    struct page_shape shape = workspace_page_shape(m, capacity->cache_type);
+    int64_t pages = layer_is_recurrent(set) ? 0 : m->window ? capacity_window_pages(capacity) : capacity->pages;
+    int64_t entries = m->ratio ? (int64_t)capacity->pages * entries_in_page(m->ratio) : 0;
+    struct layer_cache cache = {.page = shape, .state_floats = state_floats(d, set)};
     cache.keys = arena_take(arena, pages * shape.page);
     cache.entries = arena_take(arena, set->of[W_POOL_VALUES] ? entries * shape.key : 0);
     cache.index = arena_take(arena, set->of[W_INDEX_K] ? entries * cache_row_bytes(CACHE_F16, d->index.dim) : 0);
@@ -59,14 +71,15 @@ int64_t workspace_cache_bytes(const struct description *d, const struct capacity
 
 static bool shares_selections(const struct description *d) {
     for (int layer = 0; layer < d->layers; layer++)
-        if (d->layer[layer].selects && !d->layer[layer].of[W_INDEX_Q]) return true;
+        if (d->layer[layer].mixer.selects && !d->layer[layer].of[W_INDEX_Q]) return true;
     return false;
 }
 
 struct extents workspace_extents(const struct description *d, const struct capacity *capacity) {
-    bool latent = d->attention == ATTENTION_MLA, compressed = d->attention == ATTENTION_COMPRESSED;
+    bool latent = LARGEST(d, m->kind == MIXER_MLA);
+    int64_t compressed = LARGEST(d, m->kind == MIXER_COMPRESSED ? m->key_dim : 0);
     int64_t routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16);
-    int64_t entries = d->index.top_k ? round_up(capacity->context / max64(d->sparse_ratio, 1) + 1, PAGE_TOKENS) : 0;
+    int64_t entries = LARGEST(d, m->selects ? round_up(capacity->context / m->ratio + 1, PAGE_TOKENS) : 0);
     int64_t score_rows = entries ? min64(max64(SCORES / entries, MIN_SCORE_ROWS), MAX_SCORE_ROWS) : 0;
     return (struct extents){
         .slice = min64(capacity->chunk, latent || compressed ? 512 : 1024),
@@ -75,12 +88,12 @@ struct extents workspace_extents(const struct description *d, const struct capac
         .widest_input = d->mtp_layers ? 2 * d->hidden : d->hidden,
         .mlp_width = widest(d, W_GATE),
         .expert_width = widest(d, W_EXPERT_GATE),
-        .head_output = latent ? d->kv_rank : d->value_dim,
-        .head_key = latent ? d->kv_rank + d->rope.dims : d->key_dim,
+        .heads = LARGEST(d, m->heads),
         .page_tables = min64(capacity->sequences, capacity->chunk) * ceil_div(capacity->context, PAGE_TOKENS),
-        .attended = max64((int64_t)d->heads * d->value_dim, (int64_t)d->delta.value_heads * d->delta.value_dim),
-        .entry_stride = compressed ? (int64_t)4 * (d->key_dim + d->index.dim) : d->index.dim,
-        .index_column = compressed ? (int64_t)4 * d->key_dim : 0,
+        .attended =
+            max64(LARGEST(d, (int64_t)m->heads * m->value_dim), (int64_t)d->delta.value_heads * d->delta.value_dim),
+        .entry_stride = compressed ? 4 * (compressed + d->index.dim) : d->index.dim,
+        .index_column = 4 * compressed,
         .index_heads = round_up(d->index.heads, 8),
         .score_rows = min64(score_rows, capacity->chunk),
         .score_stride = entries,
@@ -98,11 +111,12 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->routed = take_words(arena, chunk * x.routed_stride);
     a->final = take_words(arena, d->mtp_layers ? chunk * d->hidden : 0);
     a->joined = take_words(arena, d->mtp_layers ? chunk * 2 * d->hidden : 0);
-    a->query_latent = take_words(arena, x.slice * d->q_rank);
-    a->query = take_words(arena, x.slice * d->heads * description_query_width(d));
-    a->key_value = take_words(arena, x.slice * description_cache_width(d));
-    a->latent = take_words(arena, x.slice * d->heads * d->kv_rank);
+    a->query_latent = take_words(arena, x.slice * LARGEST(d, m->q_rank));
+    a->query = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * mixer_query_width(m)));
+    a->key_value = take_words(arena, x.slice * LARGEST(d, mixer_cache_width(m)));
+    a->latent = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * m->kv_rank));
     a->attended = take_words(arena, x.slice * x.attended);
+    a->mixed = take_words(arena, widest(d, W_POST_ATTENTION_NORM) ? x.slice * d->hidden : 0);
     a->gate_logits = take_words(arena, chunk * d->routing.experts);
     a->shared_gates = take_words(arena, chunk);
     a->logits = take_words(arena, x.logit_rows * d->vocabulary);
@@ -112,7 +126,7 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->index_weights = take_words(arena, x.slice * x.index_heads);
     a->scores = take_words(arena, x.score_rows * x.score_stride);
     a->selected = take_words(arena, chunk * d->index.top_k);
-    a->grouped = take_words(arena, x.slice * d->output_groups * d->output_rank);
+    a->grouped = take_words(arena, x.slice * LARGEST(d, (int64_t)m->output_groups * m->output_rank));
     a->streams = take_words(arena, chunk * d->streams.count * d->hidden);
     a->stream_parts = take_words(arena, d->streams.count ? chunk * STREAM_PARTS * (1 + stream_logits(&d->streams)) : 0);
     a->stream_mix = take_words(arena, chunk * stream_logits(&d->streams));
@@ -120,21 +134,25 @@ void workspace_take_activations(struct arena *arena, const struct description *d
 
 /* Of W_O. */
 static int64_t output_inputs(const struct description *d, struct extents x) {
-    return max64(x.attended, (int64_t)d->output_groups * d->output_rank);
+    return max64(x.attended, LARGEST(d, (int64_t)m->output_groups * m->output_rank));
 }
 
-static int64_t host_worker_floats(const struct description *d, const struct capacity *capacity, struct extents x) {
-    int64_t attention = attention_scratch_floats(x.head_key, x.head_output);
-    int64_t expanded = d->attention == ATTENTION_MLA ? attention_scratch_floats(d->key_dim, d->value_dim) +
-                                                           (int64_t)HOST_EXPAND_KEYS * 2 * (d->key_dim + d->value_dim)
-                                                     : 0;
-    int64_t head = d->output_groups ? x.attended / d->output_groups : max64(x.head_key, d->key_dim);
-    int64_t batch = HOST_BATCH * round_up(head, INPUT_BLOCK);
-    int64_t row = max64(max64(d->hidden, d->q_rank), (int64_t)2 * d->routing.experts);
-    attention =
-        max64(attention, max64(delta_scratch_floats(&d->delta), scan_scratch_floats(d->index.heads, d->index.dim)));
-    return round_up(
-        max64(max64(attention, expanded), max64(max64(batch, row), (int64_t)capacity->chunk * HOST_SUM_ROWS)), 1024);
+/* What a CPU worker needs for one layer's attention. */
+static int64_t attention_worker_floats(const struct mixer_config *m) {
+    int64_t attention = attention_scratch_floats(mixer_head_key(m), mixer_head_output(m));
+    int64_t expanded = m->kind == MIXER_MLA ? attention_scratch_floats(m->key_dim, m->value_dim) +
+                                                  (int64_t)HOST_EXPAND_KEYS * 2 * (m->key_dim + m->value_dim)
+                                            : 0;
+    int64_t head =
+        m->output_groups ? (int64_t)m->heads * m->value_dim / m->output_groups : max64(mixer_head_key(m), m->key_dim);
+    return max64(max64(attention, expanded), max64(HOST_BATCH * round_up(head, INPUT_BLOCK), m->q_rank));
+}
+
+static int64_t host_worker_floats(const struct description *d, const struct capacity *capacity) {
+    int64_t row = max64(d->hidden, (int64_t)2 * d->routing.experts);
+    int64_t mixer = max64(LARGEST(d, attention_worker_floats(m)),
+                          max64(delta_scratch_floats(&d->delta), scan_scratch_floats(d->index.heads, d->index.dim)));
+    return round_up(max64(max64(mixer, row), (int64_t)capacity->chunk * HOST_SUM_ROWS), 1024);
 }
 
 void workspace_take_host_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity,
@@ -142,9 +160,9 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, pairs = chunk * d->routing.top_k;
     for (int form = 0; form < INPUT_FORM_COUNT; form++) {
-        int64_t widest_in_slice = max64(d->q_rank, form == INPUT_F32 ? 0 : output_inputs(d, x));
+        int64_t widest_in_slice = max64(LARGEST(d, m->q_rank), form == INPUT_F32 ? 0 : output_inputs(d, x));
         int64_t bytes = max64(chunk * input_bytes(form, x.widest_input), x.slice * input_bytes(form, widest_in_slice));
-        s->inputs[form] = arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, d->kv_rank)));
+        s->inputs[form] = arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, LARGEST(d, m->kv_rank))));
     }
     s->shard_sums = take_words(arena, shards * chunk * d->hidden);
 
@@ -158,10 +176,10 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     s->expert_mix = take_words(arena, pairs);
     s->prefetched_mix = take_words(arena, d->routing.top_k);
 
-    s->span_outputs = take_words(arena, x.head_output * HOST_SPANS * d->heads);
-    s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * d->heads);
-    s->expanding = take_words(arena, d->kv_rank ? HOST_EXPAND_KEYS * x.head_key : 0);
-    s->worker_floats = host_worker_floats(d, capacity, x);
+    s->span_outputs = take_words(arena, HOST_SPANS * LARGEST(d, (int64_t)m->heads * mixer_head_output(m)));
+    s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * x.heads);
+    s->expanding = take_words(arena, HOST_EXPAND_KEYS * LARGEST(d, m->kv_rank ? mixer_head_key(m) : 0));
+    s->worker_floats = host_worker_floats(d, capacity);
     s->of_workers = take_words(arena, threads * s->worker_floats);
 }
 
@@ -197,12 +215,14 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
     int64_t few = min64(chunk, GPU_FEW_TOKENS);
-    s->step_bytes = 16 + 4 * (chunk * (6 + description_cos_sin_floats(d)) + (d->window ? 2 : 1) * x.page_tables);
+    s->step_bytes =
+        16 + 4 * (chunk * (6 + description_cos_sin_floats(d)) + (description_window(d) ? 2 : 1) * x.page_tables);
     s->step = arena_take(arena, s->step_bytes);
 
-    int64_t in_slice = max64(max64(d->q_rank, output_inputs(d, x)), d->heads * max64(d->key_dim, x.head_output));
+    int64_t in_slice = max64(max64(LARGEST(d, m->q_rank), output_inputs(d, x)),
+                             LARGEST(d, m->heads * max64(m->key_dim, mixer_head_output(m))));
     s->inputs = take_gpu_inputs(arena, few * max64(x.widest_input, in_slice),
-                                max64(chunk * x.widest_input, x.slice * in_slice), max64(chunk, x.slice * d->heads));
+                                max64(chunk * x.widest_input, x.slice * in_slice), max64(chunk, x.slice * x.heads));
     s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
     int64_t values = max64(x.slice * x.mlp_width, s->round_rows * x.expert_width);
@@ -218,8 +238,8 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
     s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
 
-    s->span_rows = d->heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
-    s->span_outputs = take_words(arena, s->span_rows * x.head_output);
+    s->span_rows = x.heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
+    s->span_outputs = take_words(arena, s->span_rows * LARGEST(d, mixer_head_output(m)));
     s->span_log_sums = take_words(arena, s->span_rows);
 }
 

@@ -24,15 +24,15 @@ struct page_shape {
     int64_t key, value, head, page;
 };
 
-static inline struct page_shape workspace_page_shape(const struct description *d, enum cache_type type) {
-    bool grouped = d->attention == ATTENTION_GQA;
-    int64_t key = cache_row_bytes(type, grouped ? d->key_dim : (int)description_cache_width(d));
-    int64_t value = grouped ? cache_row_bytes(type, d->value_dim) : 0, head = PAGE_TOKENS * (key + value);
-    return (struct page_shape){key, value, head, head * d->kv_heads};
+static inline struct page_shape workspace_page_shape(const struct mixer_config *m, enum cache_type type) {
+    int64_t key = cache_row_bytes(type, mixer_head_key(m));
+    int64_t value = m->kind == MIXER_GQA ? cache_row_bytes(type, m->value_dim) : 0, head = PAGE_TOKENS * (key + value);
+    return (struct page_shape){key, value, head, head * m->kv_heads};
 }
 
 /* What one layer remembers of its sequences. A part that it lacks has no bytes. */
 struct layer_cache {
+    struct page_shape page;
     uint8_t *keys;    /* pages, as above */
     uint8_t *entries; /* compressed attention: pages of entries_in_page keys */
     uint8_t *index;   /* likewise the index's keys, which are always F16 */
@@ -51,8 +51,7 @@ struct extents {
     int64_t routed_stride; /* floats in a row of activations.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t mlp_width, expert_width;
-    int64_t head_output;                /* values that attention gives for one head, before any expansion */
-    int64_t head_key;                   /* values in one cached key */
+    int64_t heads;                      /* the most that a layer has */
     int64_t page_tables;                /* entries in the page tables of one pass */
     int64_t attended;                   /* values that attention or Gated DeltaNet gives for one token */
     int64_t entry_stride, index_column; /* of activations.entry_inputs: a row's floats, and where the index's begin */
@@ -75,6 +74,7 @@ struct activations {
     float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
     float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
     float *attended;     /* [slice][heads][value_dim], or Gated DeltaNet's results */
+    float *mixed;        /* [slice][hidden]: what W_O gives, where a norm follows */
     float *gate_logits;  /* [chunk][experts] */
     float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */
     float *logits;       /* [logit_rows][vocabulary] */

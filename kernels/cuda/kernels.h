@@ -60,6 +60,7 @@ struct gpu_preparation {
     struct gpu_inputs to; /* with `few`, it may be all NULL */
     float *copy;          /* optional: the rows as floats */
     int64_t copy_stride;
+    bool adds; /* with `few`: to `copy`, which is not `from` */
 };
 
 void gpu_prepare(struct gpu_queue *queue, const struct gpu_preparation *job);
@@ -146,6 +147,7 @@ struct gpu_storing {
     float epsilon;
     bool interleaved;
     int tokens;
+    bool values_from_keys, value_norm; /* as in mixer_config */
 };
 
 void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);

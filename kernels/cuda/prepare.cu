@@ -55,7 +55,9 @@ struct Row {
     }
 
     DEVICE_FUNCTION void copy(int col, float4 v) const {
-        if (job.copy) as<float4>(job.copy + index * job.copy_stride + col) = v;
+        if (!job.copy) return;
+        float4 &to = as<float4>(job.copy + index * job.copy_stride + col);
+        to = job.adds ? make_float4(to.x + v.x, to.y + v.y, to.z + v.z, to.w + v.w) : v;
     }
 };
 

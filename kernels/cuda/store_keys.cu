@@ -25,9 +25,11 @@ DEVICE_FUNCTION Part cached_part(const gpu_storing &job, int token, int index) {
     CacheSlot slot = cache_slot(h, token_pages(h, token), index / 2, settled(h.step.position + token));
     if (HeadShape shape(h); !shape.has_values())
         return {row, shape.key, job.key_norm, shape.value, shape.key - h.rope_dims, h.rope_dims, slot.key};
-    if (index % 2)
+    if (index % 2) {
+        float *values = job.values_from_keys ? row : row + int64_t{h.kv_heads} * h.key_dim;
         return {
-            row + int64_t{h.kv_heads} * h.key_dim + kv_head * h.value_dim, h.value_dim, nullptr, 0, 0, 0, slot.value};
+            values + kv_head * h.value_dim, h.value_dim, nullptr, job.value_norm ? h.value_dim : 0, 0, 0, slot.value};
+    }
     return {row + kv_head * h.key_dim, h.key_dim, job.key_norm, job.key_norm ? h.key_dim : 0, 0, h.rope_dims, slot.key};
 }
 

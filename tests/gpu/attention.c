@@ -139,7 +139,9 @@ static void check(const struct gpu_scene *scene) {
                                   norm,
                                   0.1F,
                                   scene->position % 2,
-                                  (int)s.tokens};
+                                  (int)s.tokens,
+                                  false,
+                                  false};
     struct gpu_attention job = {h,
                                 scene->runs,
                                 scene->run_tokens,

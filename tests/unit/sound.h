@@ -24,8 +24,11 @@ static inline bool source_is_sound(const struct checkpoint *checkpoint, const st
 }
 
 static inline bool description_is_sound(const struct checkpoint *checkpoint, const struct description *d) {
-    bool sound = d->layers > 0 && d->heads % d->kv_heads == 0 && d->rope.dims <= d->key_dim && d->rope.dims % 2 == 0 &&
-                 d->routing.top_k <= d->routing.experts / d->routing.groups * d->routing.top_groups;
+    bool sound = d->layers > 0 && d->routing.top_k <= d->routing.experts / d->routing.groups * d->routing.top_groups;
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        const struct mixer_config *m = layer_mixer(d, layer);
+        sound &= m->heads % m->kv_heads == 0 && m->rope->dims <= m->key_dim && m->rope->dims % 2 == 0;
+    }
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
         sound &= weight->rows > 0 && weight->cols > 0 && weight->cols <= LIMIT_ROW_VALUES;
         sound &= layout_is_float(weight->type) || weight->cols % format_of(weight->type)->block_values == 0;

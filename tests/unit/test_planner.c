@@ -18,7 +18,8 @@ enum { TRIALS = 300, MAX_LAYERS = 9, MAX_EXPERTS = 24, MAX_SHARDS = 5 };
 static struct {
     struct description d;
     struct weight weights[(MAX_LAYERS + 1) * ROLE_COUNT];
-    struct weight_set layers[MAX_LAYERS];
+    struct layer layers[MAX_LAYERS];
+    struct rope rope;
     uint64_t counts[MAX_LAYERS * MAX_EXPERTS];
     struct placement_options options;
     struct pins pins;
@@ -39,7 +40,7 @@ static void add_stack(int layer, enum role role, int64_t count, int64_t rows, in
     enum weight_type type = rows == 1 || role == W_ROUTER ? TYPE_F32 : types[between(0, cols % 256 ? 3 : 5)];
     struct weight *weight = &t.weights[t.d.weight_count];
     *weight = (struct weight){t.d.weight_count++, role, layer, rows == 1, .type = type, count, rows, cols};
-    (layer < 0 ? &t.d.global : &t.layers[layer])->of[role] = weight;
+    (layer < 0 ? t.d.global.of : t.layers[layer].of)[role] = weight;
 }
 
 static void add_mlp(int layer, enum role gate, int64_t count, int64_t width) {
@@ -50,17 +51,18 @@ static void add_mlp(int layer, enum role gate, int64_t count, int64_t width) {
 
 static void add_layer(int layer, bool sparse, int64_t expert_width) {
     const struct description *d = &t.d;
+    const struct mixer_config *m = layer_mixer(d, layer);
     add_stack(layer, W_ATTENTION_NORM, 1, 1, d->hidden);
-    add_stack(layer, W_Q, 1, (int64_t)d->heads * d->key_dim, d->hidden);
-    add_stack(layer, W_O, 1, d->hidden, (int64_t)d->heads * d->value_dim);
-    if (d->attention == ATTENTION_MLA) {
-        add_stack(layer, W_KV_A, 1, d->kv_rank + d->rope.dims, d->hidden);
-        add_stack(layer, W_K_ABSORB, d->heads, d->kv_rank, d->key_dim - d->rope.dims);
-        add_stack(layer, W_K_EXPAND, d->heads, d->key_dim - d->rope.dims, d->kv_rank);
-        add_stack(layer, W_V_EXPAND, d->heads, d->value_dim, d->kv_rank);
+    add_stack(layer, W_Q, 1, (int64_t)m->heads * m->key_dim, d->hidden);
+    add_stack(layer, W_O, 1, d->hidden, (int64_t)m->heads * m->value_dim);
+    if (m->kind == MIXER_MLA) {
+        add_stack(layer, W_KV_A, 1, m->kv_rank + m->rope->dims, d->hidden);
+        add_stack(layer, W_K_ABSORB, m->heads, m->kv_rank, m->key_dim - m->rope->dims);
+        add_stack(layer, W_K_EXPAND, m->heads, m->key_dim - m->rope->dims, m->kv_rank);
+        add_stack(layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
     } else {
-        add_stack(layer, W_K, 1, d->key_dim, d->hidden);
-        add_stack(layer, W_V, 1, d->value_dim, d->hidden);
+        add_stack(layer, W_K, 1, m->key_dim, d->hidden);
+        add_stack(layer, W_V, 1, m->value_dim, d->hidden);
     }
     add_stack(layer, W_FFN_NORM, 1, 1, d->hidden);
     if (!sparse || between(0, 1)) add_mlp(layer, W_GATE, 1, 32 * between(1, 64));
@@ -75,16 +77,20 @@ static void make_model(void) {
                                .hidden = 256 * between(1, 6),
                                .vocabulary = between(100, 9000),
                                .context = between(100, 50000),
-                               .attention = latent ? ATTENTION_MLA : ATTENTION_GQA,
-                               .heads = (int)between(1, 8),
-                               .kv_heads = 1,
-                               .key_dim = 96,
-                               .value_dim = 64,
-                               .kv_rank = latent ? 256 : 0,
-                               .rope.dims = 32,
+                               .rope_count = 1,
+                               .ropes = &t.rope,
                                .routing = {.experts = dense ? 0 : (int)between(2, MAX_EXPERTS), .top_k = dense ? 0 : 2},
                                .weights = t.weights,
                                .layer = t.layers};
+    t.rope.dims = 32;
+    for (int layer = 0; layer < t.d.layers; layer++)
+        t.layers[layer].mixer = (struct mixer_config){.kind = latent ? MIXER_MLA : MIXER_GQA,
+                                                      .heads = (int)between(1, 8),
+                                                      .kv_heads = 1,
+                                                      .key_dim = 96,
+                                                      .value_dim = 64,
+                                                      .kv_rank = latent ? 256 : 0,
+                                                      .rope = &t.rope};
     add_stack(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
     add_stack(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
     if (between(0, 3)) add_stack(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
@@ -201,7 +207,8 @@ static void check_within_budgets(void) {
         const struct layer_plan *place = &t.plan.layer[layer];
         assert_int_equal(plan_pieces(&t.plan, t.layers[layer].of[W_O], 0)->device, place->attention);
         assert_int_equal(plan_pieces(&t.plan, t.layers[layer].of[W_FFN_NORM], 0)->device, place->feed_forward);
-        cache[place->attention] += (int64_t)capacity->pages * PAGE_TOKENS * description_cache_width(&t.d) * 2;
+        cache[place->attention] +=
+            (int64_t)capacity->pages * PAGE_TOKENS * mixer_cache_width(&t.layers[layer].mixer) * 2;
         if (place->prefill != DEVICE_HOST)
             assert_true(t.plan.device[place->prefill].staging >= 2 * layout_part_bytes(&t.d, layer, PART_EXPERTS));
     }

@@ -19,31 +19,32 @@ struct attending {
 };
 
 /* Rows of [tokens][heads][width], from one token and head on. */
-static struct head_rows rows_from(const struct cpu *cpu, float *values, int64_t width, int64_t token, int64_t head) {
-    return (struct head_rows){values + (token * cpu->d->heads + head) * width, cpu->d->heads * width, width};
+static struct head_rows rows_from(const struct mixer_config *m, float *values, int64_t width, int64_t token,
+                                  int64_t head) {
+    return (struct head_rows){values + (token * m->heads + head) * width, m->heads * width, width};
 }
 
-static float *results(const struct cpu *cpu) {
-    return cpu->d->attention == ATTENTION_MLA ? cpu->backend.activations.latent : cpu->backend.activations.attended;
+static float *results(const struct cpu *cpu, const struct mixer_config *m) {
+    return m->kind == MIXER_MLA ? cpu->backend.activations.latent : cpu->backend.activations.attended;
 }
 
 static void point_at_head(const struct attending *job, struct attention *a, int64_t row, int64_t kv_head,
                           int64_t head) {
     const struct cpu *cpu = job->cpu;
-    const struct description *d = cpu->d;
-    a->queries = rows_from(cpu, cpu->backend.activations.query, description_query_width(d), row, head);
-    if (d->attention == ATTENTION_MLA) {
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
+    a->queries = rows_from(m, cpu->backend.activations.query, mixer_query_width(m), row, head);
+    if (m->kind == MIXER_MLA) {
         a->tails = a->queries;
-        a->tails.values += d->key_dim - d->rope.dims;
-        a->tail_dim = d->rope.dims;
-        a->queries = rows_from(cpu, cpu->backend.activations.latent, d->kv_rank, row, head);
+        a->tails.values += m->key_dim - m->rope->dims;
+        a->tail_dim = m->rope->dims;
+        a->queries = rows_from(m, cpu->backend.activations.latent, m->kv_rank, row, head);
     }
     if (job->lists) return;
-    a->values = a->keys = cpu->cache[job->layer].keys + kv_head * cpu->page.head;
-    a->value_stride = a->key_stride = cpu->page.key;
-    if (d->attention == ATTENTION_GQA) {
-        a->values += PAGE_TOKENS * cpu->page.key;
-        a->value_stride = cpu->page.value;
+    a->values = a->keys = cpu->cache[job->layer].keys + kv_head * cpu->cache[job->layer].page.head;
+    a->value_stride = a->key_stride = cpu->cache[job->layer].page.key;
+    if (m->kind == MIXER_GQA) {
+        a->values += PAGE_TOKENS * cpu->cache[job->layer].page.key;
+        a->value_stride = cpu->cache[job->layer].page.value;
     }
 }
 
@@ -56,7 +57,7 @@ static struct listing_token listing_of(const struct cpu *cpu, int64_t token) {
 
 /* A list has no window, and its token stands at its end. */
 static int window_of(const struct attending *job) {
-    return job->cpu->d->layer[job->layer].windowed && !job->lists ? job->cpu->d->window : 0;
+    return job->lists ? 0 : layer_mixer(job->cpu->d, job->layer)->window;
 }
 
 static int position_of(const struct attending *job, int token) {
@@ -73,9 +74,10 @@ static int64_t first_seen(const struct attending *job, int position) {
 static void attend_unit(const struct attending *job, int64_t unit, struct task task) {
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
     int64_t head_block = unit % job->head_blocks, span = unit / job->head_blocks % job->spans;
-    int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % d->kv_heads, group = d->heads / d->kv_heads;
-    struct query_block block = cpu->blocks[job->block_count - 1 - rest / d->kv_heads];
+    int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % m->kv_heads, group = m->heads / m->kv_heads;
+    struct query_block block = cpu->blocks[job->block_count - 1 - rest / m->kv_heads];
     int64_t head = kv_head * group + head_block * job->block_heads, index = block.first - job->range.first;
 
     /* Every span starts at a key that the block's first token sees. */
@@ -84,29 +86,29 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
             span_keys = round_up(ceil_div(position + 1 - start, job->spans), PAGE_TOKENS);
     int64_t first_key = start + span * span_keys;
     const float *sinks = cpu_vector(cpu, d->layer[job->layer].of[W_SINKS]);
-    struct attention a = {
-        .tokens = block.count,
-        .heads = (int)min64(job->block_heads, group - head_block * job->block_heads),
-        .key_dim = (int)cpu->extents.head_key,
-        .value_dim = (int)cpu->extents.head_output,
-        .scale = d->attention_scale,
-        .type = cpu->cache_type,
-        .pages = step_pages(cpu->step, d, job->layer) + cpu->step->first_page[block.first],
-        .page_stride = cpu->page.page,
-        .first_key = (int)first_key,
-        .end_key = first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
-        .position = position,
-        .window = window_of(job),
-        .sinks = sinks && span == 0 ? sinks + head : NULL,
-        .outputs = rows_from(cpu, results(cpu), cpu->extents.head_output, job->range.row + index, head),
-        .scratch = worker_scratch(cpu, task),
-        .lists = job->lists,
-        .listing = listing_of(cpu, block.first),
-        .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
+    struct attention a = {.tokens = block.count,
+                          .heads = (int)min64(job->block_heads, group - head_block * job->block_heads),
+                          .key_dim = mixer_head_key(m),
+                          .value_dim = mixer_head_output(m),
+                          .scale = m->scale,
+                          .type = cpu->cache_type,
+                          .pages = step_pages(cpu->step, d, job->layer) + cpu->step->first_page[block.first],
+                          .page_stride = cpu->cache[job->layer].page.page,
+                          .first_key = (int)first_key,
+                          .end_key =
+                              first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
+                          .position = position,
+                          .window = window_of(job),
+                          .sinks = sinks && span == 0 ? sinks + head : NULL,
+                          .outputs = rows_from(m, results(cpu, m), mixer_head_output(m), job->range.row + index, head),
+                          .scratch = worker_scratch(cpu, task),
+                          .lists = job->lists,
+                          .listing = listing_of(cpu, block.first),
+                          .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
     point_at_head(job, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {
-        a.outputs = rows_from(cpu, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
-        a.log_sums = rows_from(cpu, cpu->scratch.span_log_sums, 1, span * job->range.count + index, head);
+        a.outputs = rows_from(m, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
+        a.log_sums = rows_from(m, cpu->scratch.span_log_sums, 1, span * job->range.count + index, head);
     }
     if (a.first_key <= position)
         cpu->kernels->attend(&a);
@@ -122,9 +124,10 @@ static void attend_task(void *context, struct task task) {
 static void merge_task(void *context, struct task task) {
     const struct attending *job = context;
     const struct cpu *cpu = job->cpu;
-    int64_t rows = (int64_t)job->range.count * cpu->d->heads, width = cpu->extents.head_output;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
+    int64_t rows = (int64_t)job->range.count * m->heads, width = mixer_head_output(m);
     for (int64_t row = task.first; row < task.end; row++) {
-        float weights[HOST_SPANS], *out = results(cpu) + ((int64_t)job->range.row * cpu->d->heads + row) * width;
+        float weights[HOST_SPANS], *out = results(cpu, m) + ((int64_t)job->range.row * m->heads + row) * width;
         for (int64_t s = 0; s < job->spans; s++) weights[s] = cpu->scratch.span_log_sums[s * rows + row];
         float sum = cpu->kernels->exp_sum(weights, cpu->kernels->maximum(weights, job->spans), 1, weights, job->spans);
         memset(out, 0, width * sizeof *out);
@@ -137,8 +140,8 @@ static void merge_task(void *context, struct task task) {
 
 /* Tokens with lists share no keys, so where there are many, each takes as many heads together as it can. */
 static void attend_together(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
-    const struct description *d = cpu->d;
-    int group = d->heads / d->kv_heads, end = range.first + range.count, longest = 1;
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
+    int group = m->heads / m->kv_heads, end = range.first + range.count, longest = 1;
     struct attending job = {.cpu = cpu, .layer = layer, .range = range, .lists = lists};
     job.block_heads = (int)min64(group, lists && range.count > HOST_SPANS ? ATTENTION_ROWS : DECODE_HEADS);
     job.head_blocks = (int)ceil_div(group, job.block_heads);
@@ -150,9 +153,9 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
     int64_t units_of_kv_head = (int64_t)job.head_blocks * job.spans;
-    pool_run(cpu->pool, units_of_kv_head * job.block_count * d->kv_heads, units_of_kv_head, attend_task, &job);
+    pool_run(cpu->pool, units_of_kv_head * job.block_count * m->kv_heads, units_of_kv_head, attend_task, &job);
     if (job.spans > 1)
-        cpu_for_rows(cpu, (int64_t)range.count * d->heads, job.spans * cpu->extents.head_output, merge_task, &job);
+        cpu_for_rows(cpu, (int64_t)range.count * m->heads, (int64_t)job.spans * mixer_head_output(m), merge_task, &job);
 }
 
 /* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */
@@ -171,6 +174,6 @@ void cpu_attend(struct backend *backend, int layer, struct token_range range) {
 
 void cpu_attend_sparse(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
-    struct key_lists lists = layer_key_lists(cpu->d, layer, &cpu->cache[layer], cpu->cache_type);
+    struct key_lists lists = layer_key_lists(cpu->d, layer, &cpu->cache[layer]);
     attend_range(cpu, layer, range, &lists);
 }

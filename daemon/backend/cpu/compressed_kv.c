@@ -26,13 +26,14 @@ static struct pooling pooling_of(const struct layer_job *job, bool index) {
 static void store_entry(const struct layer_job *job, bool index, int64_t token, float *entry) {
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
     const struct layer_cache *cache = &cpu->cache[job->layer];
-    int ratio = d->layer[job->layer].ratio, width = index ? d->index.dim : d->key_dim;
+    int ratio = m->ratio, width = index ? d->index.dim : m->key_dim;
     int64_t row = entry_row(ratio, cpu->step->pages + cpu->step->first_page[token], cpu->step->position[token] / ratio);
     enum cache_type type = index ? CACHE_F16 : cpu->cache_type;
-    cpu->kernels->rotate(entry + (index ? indexer_first_rotated(d) : first_rotated(d)),
-                         token_cos_sin(cpu, token) + layer_entry_cos_sin(d, job->layer), d->rope.dims / 2,
-                         index ? d->index.interleaved : d->rope.interleaved);
+    cpu->kernels->rotate(entry + (index ? indexer_first_rotated(d, m) : first_rotated(m)),
+                         token_cos_sin(cpu, token) + m->entry_rope->offset, m->rope->dims / 2,
+                         index ? d->index.interleaved : m->rope->interleaved);
     cpu->kernels->to_cache(type, entry, (index ? cache->index : cache->entries) + row * cache_row_bytes(type, width),
                            width);
 }
@@ -55,9 +56,9 @@ static void index_key_task(void *context, struct task task) {
 static void pool_task(void *context, struct task task) {
     const struct layer_job *job = context;
     const struct cpu *cpu = job->cpu;
-    const struct weight_set *weights = &cpu->d->layer[job->layer];
+    const struct layer *weights = &cpu->d->layer[job->layer];
     float *entry = worker_scratch(cpu, task);
-    for (int index = 0; index <= weights->selects; index++) {
+    for (int index = 0; index <= weights->mixer.selects; index++) {
         struct pooling p = pooling_of(job, index);
         for (int t = (int)task.first; t < task.end; t++) {
             if ((p.position[t] + 1) % p.ratio) continue;
@@ -83,12 +84,13 @@ static void save_task(void *context, struct task task) {
 void cpu_store_compressed_kv(struct backend *backend, int layer, struct token_range slice) {
     struct cpu *cpu = cpu_of(backend);
     const struct description *d = cpu->d;
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     struct layer_job job = {cpu, layer, slice};
-    if (d->attention == ATTENTION_MLA) {
+    if (m->kind == MIXER_MLA) {
         cpu_for_rows(cpu, slice.count, (int64_t)POOLING_COST * d->index.dim, index_key_task, &job);
         return;
     }
-    int64_t channels = d->key_dim + (d->layer[layer].selects ? d->index.dim : 0);
+    int64_t channels = m->key_dim + (m->selects ? d->index.dim : 0);
     cpu_for_rows(cpu, slice.count, POOLING_COST * channels, pool_task, &job);
     cpu_for_rows(cpu, channels, (int64_t)POOLING_COST * slice.count, save_task, &job);
 }

@@ -58,9 +58,12 @@ struct rms_norm_job {
 static void rms_norm_task(void *context, struct task task) {
     const struct cpu *cpu = ((const struct rms_norm_job *)context)->cpu;
     const struct rms_norm_operands *job = ((const struct rms_norm_job *)context)->job;
-    for (int64_t t = task.first; t < task.end; t++)
-        cpu->kernels->rms_norm(job->input + t * cpu->d->hidden, cpu_vector(cpu, job->norm), job->epsilon,
-                               job->out + t * job->out_stride, cpu->d->hidden);
+    int64_t width = cpu->d->hidden;
+    for (int64_t t = task.first; t < task.end; t++) {
+        float *out = job->out + t * job->out_stride, *normed = job->add ? worker_scratch(cpu, task) : out;
+        cpu->kernels->rms_norm(job->input + t * width, cpu_vector(cpu, job->norm), job->epsilon, normed, width);
+        if (job->add) cpu->kernels->accumulate(normed, 1, out, width);
+    }
 }
 
 static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
@@ -70,7 +73,7 @@ static void rms_norm(struct backend *backend, const struct rms_norm_operands *jo
 
 struct routing_job {
     const struct cpu *cpu;
-    const struct weight_set *weights;
+    const struct layer *weights;
     bool kept; /* the rows are the outputs' alone */
 };
 
@@ -102,7 +105,7 @@ static void route(struct backend *backend, int layer, int tokens) {
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     const struct weight *const *of = job.weights->of;
     rms_norm(backend,
-             &(struct rms_norm_operands){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride});
+             &(struct rms_norm_operands){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride, false});
     if (!of[W_ROUTER]) return;
     cpu_project(backend, &(struct projection){.input = a->routed,
                                               .input_stride = stride,
@@ -174,7 +177,7 @@ static int64_t lay_out(struct cpu *cpu) {
     struct arena arena = {.base = cpu->memory};
     cpu->counts = arena_take(&arena, description_all_layers(d) * experts * (int64_t)sizeof *cpu->counts);
     cpu->units = arena_take(&arena, shards * (int64_t)sizeof *cpu->units);
-    cpu->heads = arena_take(&arena, shards * d->heads * (int64_t)sizeof *cpu->heads);
+    cpu->heads = arena_take(&arena, shards * cpu->extents.heads * (int64_t)sizeof *cpu->heads);
     cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);
     cpu->slices = arena_take(&arena, shards * (experts + 1) * (int64_t)sizeof *cpu->slices);
     cpu->slice_counts = arena_take(&arena, shards * (int64_t)sizeof *cpu->slice_counts);
@@ -217,7 +220,6 @@ struct backend *cpu_create(const struct cpu_setup *setup, struct error *error) {
                         .kernels = setup->kernels,
                         .shards = setup->plan->shards,
                         .cache_type = setup->plan->capacity.cache_type,
-                        .page = workspace_page_shape(setup->description, setup->plan->capacity.cache_type),
                         .extents = workspace_extents(setup->description, &setup->plan->capacity)};
     if (take_memory(cpu, error)) cpu->pool = pool_create(setup->workers, cpu->shards, error);
     if (cpu->pool) return &cpu->backend;

@@ -14,8 +14,9 @@ struct selecting {
 /* 0 for a token that sees them all. */
 static int entries_to_scan(const struct layer_job *job, int64_t index) {
     const struct description *d = job->cpu->d;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
     int position = job->cpu->step->position[job->range.first + index];
-    return layer_selects_at(d, job->layer, position) ? entry_count(d->layer[job->layer].ratio, position) : 0;
+    return layer_selects_at(d, job->layer, position) ? entry_count(m->ratio, position) : 0;
 }
 
 static float *queries_of(const struct layer_job *job, int64_t index) {
@@ -26,17 +27,19 @@ static float *queries_of(const struct layer_job *job, int64_t index) {
 static void rotate_task(void *context, struct task task) {
     const struct layer_job *job = context;
     const struct description *d = job->cpu->d;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
     for (int64_t i = task.first; i < task.end; i++)
         for (int64_t head = 0; head < d->index.heads; head++)
-            job->cpu->kernels->rotate(queries_of(job, i) + head * d->index.dim + indexer_first_rotated(d),
-                                      token_cos_sin(job->cpu, job->range.first + i), d->rope.dims / 2,
-                                      d->index.interleaved);
+            job->cpu->kernels->rotate(queries_of(job, i) + head * d->index.dim + indexer_first_rotated(d, m),
+                                      token_cos_sin(job->cpu, job->range.first + i) + m->rope->offset,
+                                      m->rope->dims / 2, d->index.interleaved);
 }
 
 static void scan_task(void *context, struct task task) {
     const struct selecting *selecting = context;
     const struct layer_job *job = &selecting->of;
     const struct cpu *cpu = job->cpu;
+    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
     const struct activations *a = &cpu->backend.activations;
     for (int64_t unit = task.first, end; unit < task.end && !cpu_abandoned(cpu); unit = end) {
         int64_t i = unit / selecting->units, first = unit % selecting->units * selecting->unit_entries;
@@ -49,7 +52,7 @@ static void scan_task(void *context, struct task task) {
                                           .weights = a->index_weights + (job->range.row + i) * cpu->extents.index_heads,
                                           .keys = cpu->cache[job->layer].index,
                                           .pages = cpu->step->pages + cpu->step->first_page[job->range.first + i],
-                                          .ratio = cpu->d->layer[job->layer].ratio,
+                                          .ratio = m->ratio,
                                           .first = (int)first,
                                           .count = (int)count,
                                           .scores = a->scores + i * cpu->extents.score_stride + first,
@@ -69,7 +72,8 @@ static void best_task(void *context, struct task task) {
 
 void cpu_select(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, range.count, (int64_t)cpu->d->index.heads * cpu->d->rope.dims, rotate_task,
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
+    cpu_for_rows(cpu, range.count, (int64_t)cpu->d->index.heads * m->rope->dims, rotate_task,
                  &(struct layer_job){cpu, layer, range});
     for (int done = 0, count; done < range.count; done += count) {
         count = (int)min64(cpu->extents.score_rows, range.count - done);

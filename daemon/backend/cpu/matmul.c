@@ -121,7 +121,7 @@ void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, 
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = 0;
     for (int head = 0; head < weight->count; head++) {
         int64_t shard = head_shard(cpu, weight, head);
-        cpu->heads[shard * cpu->d->heads + cpu->units[shard]++] = head;
+        cpu->heads[shard * cpu->extents.heads + cpu->units[shard]++] = head;
     }
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] *= parts;
     pool_run_shards(cpu->pool, cpu->units, most, function, context);

@@ -74,10 +74,11 @@ static void gated_delta_net(struct backend *backend, int layer, struct token_ran
 static void select_entries(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
     const struct description *d = cpu->d;
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     int64_t scores = 0, keys = 0;
     PROFILED(cpu, PART_SCAN, select, layer, range);
     for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
-        if (layer_selects_at(d, layer, *p)) scores += keys = entry_count(d->layer[layer].ratio, *p);
+        if (layer_selects_at(d, layer, *p)) scores += keys = entry_count(m->ratio, *p);
     count(cpu, PART_SCAN, 2 * keys * d->index.dim, scores * d->index.heads * d->index.dim, INPUT_F32);
 }
 
@@ -93,32 +94,36 @@ static void hyper_connections_post(struct backend *backend, int rows) {
 /* The range is of one sequence. A score and its value take `width` multiply-adds. Returns the keys that are read. */
 static int64_t count_attention(const struct cpu *cpu, int layer, struct token_range range, int64_t width) {
     const struct description *d = cpu->d;
-    int64_t scores = 0, keys = 0, window = d->layer[layer].windowed ? d->window : INT32_MAX;
-    struct key_lists lists = layer_key_lists(d, layer, &cpu->cache[layer], cpu->cache_type);
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
+    int64_t scores = 0, keys = 0, window = m->window ? m->window : INT32_MAX;
+    struct key_lists lists = layer_key_lists(d, layer, &cpu->cache[layer]);
     for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
         scores += keys = lists.ratio ? list_length(&lists, *p) : min64(*p + 1, window);
     int least = cpu->kernels->bf16_attention_rows;
-    count(cpu, PART_ATTENTION, keys * cpu->page.page / PAGE_TOKENS, scores * d->heads * width,
-          least && range.count * d->heads / d->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
+    count(cpu, PART_ATTENTION, keys * cpu->cache[layer].page.page / PAGE_TOKENS, scores * m->heads * width,
+          least && range.count * m->heads / m->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
     return keys;
 }
 
 static void attend(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     PROFILED(cpu, PART_ATTENTION, attend, layer, range);
-    count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
+    count_attention(cpu, layer, range, mixer_head_key(m) + mixer_head_output(m));
 }
 
 static void attend_sparse(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     PROFILED(cpu, PART_ATTENTION, attend_sparse, layer, range);
-    count_attention(cpu, layer, range, cpu->extents.head_key + cpu->extents.head_output);
+    count_attention(cpu, layer, range, mixer_head_key(m) + mixer_head_output(m));
 }
 
 static void attend_expanded(struct backend *backend, int layer, struct token_range range) {
     struct cpu *cpu = cpu_of(backend);
+    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     PROFILED(cpu, PART_ATTENTION, attend_expanded, layer, range);
-    int keys = (int)count_attention(cpu, layer, range, cpu->d->key_dim + cpu->d->value_dim);
+    int keys = (int)count_attention(cpu, layer, range, m->key_dim + m->value_dim);
     count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_K_EXPAND], keys);
     count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_V_EXPAND], keys);
 }

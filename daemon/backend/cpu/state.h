@@ -36,7 +36,6 @@ struct cpu {
     struct pool *pool;
     struct extents extents;
     enum cache_type cache_type;
-    struct page_shape page;
     struct host_scratch scratch;
     const struct step *step;
     struct cpu_profiler *profiler;               /* optional */
@@ -117,7 +116,7 @@ void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, 
                    void *context);
 
 static inline int cpu_task_head(const struct cpu *cpu, struct task task, int64_t unit) {
-    return cpu->heads[(int64_t)task.shard * cpu->d->heads + unit];
+    return cpu->heads[(int64_t)task.shard * cpu->extents.heads + unit];
 }
 
 void cpu_project(struct backend *backend, const struct projection *projection);

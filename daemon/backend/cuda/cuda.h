@@ -90,7 +90,7 @@ static inline struct gpu_step cuda_step_from(const struct cuda *cuda, int64_t to
     step.position += token;
     step.first_page += token;
     step.cos_sin += token * description_cos_sin_floats(cuda->d);
-    if (description_has_state(cuda->d)) step.state_from += token, step.state_to += token;
+    if (step.state_from) step.state_from += token, step.state_to += token;
     return step;
 }
 

@@ -49,7 +49,8 @@ static void rms_norm(struct backend *backend, const struct rms_norm_operands *jo
                                                         .cols = (int)cuda->d->hidden,
                                                         .few = true,
                                                         .copy = job->out,
-                                                        .copy_stride = job->out_stride});
+                                                        .copy_stride = job->out_stride,
+                                                        .adds = job->add});
 }
 
 /* The planner lays a stack's matrices out at equal distances. */

@@ -37,7 +37,7 @@ static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_gr
         cuda->on_gpu.state_to = pack(&p, step->state_to, tokens, tokens);
     }
     cuda->on_gpu.pages = pack(&p, step->pages, step->page_count, pages);
-    if (cuda->d->window) cuda->on_gpu.window_pages = pack(&p, step->window_pages, step->page_count, pages);
+    if (description_window(cuda->d)) cuda->on_gpu.window_pages = pack(&p, step->window_pages, step->page_count, pages);
     return p.used;
 }
 

@@ -5,6 +5,8 @@
 enum { USUAL_SPARSE_RATIO = 4, USUAL_DENSE_RATIO = 128, MAX_RATIO = 4096 };
 enum { MAX_ROUNDS = 1000 };
 enum { KIND_WINDOW, KIND_SPARSE, KIND_DENSE };
+/* In the order in which they are added. */
+enum { ROPE_OF_COMPRESSING, ROPE_OF_WINDOW, ROPE_OF_SPARSE_ENTRY, ROPE_OF_DENSE_ENTRY };
 
 static const struct setting_default defaults[] = {
     {"vocab_size", 129280},
@@ -137,37 +139,41 @@ static void configure_entries(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     int sparse = read_ratio(s, "compressed_sparse_attention", "compress_rate_csa", USUAL_SPARSE_RATIO);
     int dense = read_ratio(s, "heavily_compressed_attention", "compress_rate_hca", USUAL_DENSE_RATIO);
+    add_entry_rope(s, b, sparse);
+    add_entry_rope(s, b, dense);
     read_kinds(s, d->layers, b->kinds.ratio);
     for (int layer = 0; layer < d->layers; layer++) {
         int kind = b->kinds.ratio[layer];
         b->windowed[layer] = true;
         b->kinds.indexed[layer] = kind == KIND_SPARSE;
-        if (kind == KIND_SPARSE) b->kinds.ratio[layer] = d->sparse_ratio = sparse;
-        if (kind == KIND_DENSE) b->kinds.ratio[layer] = d->dense_ratio = dense;
+        if (kind == KIND_SPARSE) b->kinds.ratio[layer] = sparse;
+        if (kind == KIND_DENSE) b->kinds.ratio[layer] = dense;
     }
 }
 
 static void configure_attention(const struct settings *s, struct blueprint *b) {
-    struct description *d = b->description;
-    d->attention = ATTENTION_COMPRESSED;
-    d->kv_heads = 1;
-    d->key_dim = d->value_dim = setting_count(s, "head_dim", "attention.key_length", REQUIRED, 2);
-    d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", REQUIRED, 1);
-    d->window = setting_count(s, "sliding_window", "attention.sliding_window", REQUIRED, 1);
-    d->output_groups = setting_count(s, "o_groups", "attention.output_group_count", REQUIRED, 1);
-    d->output_rank = setting_count(s, "o_lora_rank", "attention.output_lora_rank", REQUIRED, 1);
-    d->attention_scale = (float)(1 / sqrt(d->key_dim));
-    if (d->heads % d->output_groups && !s->faults->sizes_unknown)
-        setting_refuse_size(s, "o_groups", "attention.output_group_count", "it must divide the %d heads", d->heads);
+    struct mixer_config *m = &b->mixer;
+    m->kind = MIXER_COMPRESSED;
+    m->kv_heads = 1;
+    m->key_dim = m->value_dim = setting_count(s, "head_dim", "attention.key_length", REQUIRED, 2);
+    m->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", REQUIRED, 1);
+    b->window = setting_count(s, "sliding_window", "attention.sliding_window", REQUIRED, 1);
+    m->output_groups = setting_count(s, "o_groups", "attention.output_group_count", REQUIRED, 1);
+    m->output_rank = setting_count(s, "o_lora_rank", "attention.output_lora_rank", REQUIRED, 1);
+    m->scale = (float)(1 / sqrt(m->key_dim));
+    if (m->heads % m->output_groups && !s->faults->sizes_unknown)
+        setting_refuse_size(s, "o_groups", "attention.output_group_count", "it must divide the %d heads", m->heads);
 
-    b->partial_rope = d->rope.interleaved = true;
+    b->partial_rope = true;
     const char *older_key = setting_given(s, "partial_rotary_factor", NULL) ? NULL : "qk_rope_head_dim";
-    d->rope.dims = setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, d->key_dim), 2);
-    if (d->rope.dims % 2 || d->rope.dims > d->key_dim)
+    int dims = setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
+    struct rope *rope = add_rope(b, dims, true);
+    m->rope = rope;
+    if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
         setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
-                       d->key_dim);
-    configure_rope(s, b);
-    configure_plain_rope(s, b);
+                       m->key_dim);
+    configure_rope(s, b, rope);
+    add_plain_rope(s, b);
     configure_indexer(s, b, true);
     configure_entries(s, b);
 }
@@ -205,6 +211,14 @@ static void configure(const struct settings *s, struct blueprint *b) {
         setting_refuse(s, "hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations", "the limit is %d", MAX_ROUNDS);
 }
 
+static void configure_layer(const struct settings *s, struct blueprint *b, int layer) {
+    (void)s;
+    const struct rope *ropes = b->description->ropes;
+    struct mixer_config *m = &b->description->layer[layer].mixer;
+    m->rope = &ropes[m->ratio ? ROPE_OF_COMPRESSING : ROPE_OF_WINDOW];
+    m->entry_rope = &ropes[m->selects ? ROPE_OF_SPARSE_ENTRY : ROPE_OF_DENSE_ENTRY];
+}
+
 const struct family family_deepseek_v4 = {
     .model_type = "deepseek_v4",
     .architecture = "deepseek4",
@@ -212,4 +226,5 @@ const struct family family_deepseek_v4 = {
     .forms = forms,
     .chat_template = DEEPSEEK_V4_CHAT,
     .configure = configure,
+    .configure_layer = configure_layer,
 };

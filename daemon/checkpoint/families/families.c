@@ -113,7 +113,7 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     d->vocabulary = vocabulary_size(b->checkpoint, s);
     d->context =
         (int64_t)fmin(ceil(setting_positive(s, "max_position_embeddings", "context_length", REQUIRED)), INT32_MAX);
-    d->heads = setting_count(s, "num_attention_heads", "attention.head_count", REQUIRED, 1);
+    b->mixer.heads = setting_count(s, "num_attention_heads", "attention.head_count", REQUIRED, 1);
     d->norm_epsilon =
         (float)setting_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
@@ -161,11 +161,14 @@ static void describe(struct settings *s, struct blueprint *b) {
     int64_t layers = d->layers + b->mtp_layers;
     int *kinds = calloc(4 * layers, sizeof *kinds);
     if (kinds) b->kinds = (struct layer_kinds){kinds, kinds + layers, kinds + 2 * layers, kinds + 3 * layers};
-    if (!d->name || !b->windowed || !b->sparse || !kinds) {
+    d->layer = calloc(layers, sizeof *d->layer);
+    d->ropes = calloc(MAX_ROPES, sizeof *d->ropes);
+    if (!d->layer || !d->ropes || !d->name || !b->windowed || !b->sparse || !kinds) {
         faults_add(s->faults, "out of memory");
         return;
     }
     family->configure(s, b);
+    describe_layers(s, family, b);
     if (!s->faults->count) name_unread_settings(s, b);
     if (!s->faults->sizes_unknown) describe_weights(family, b, s->faults);
 }

@@ -11,6 +11,9 @@ enum { GGUF_GATING_SOFTMAX = 1, GGUF_GATING_SIGMOID = 2, GGUF_GATING_ROOT_OF_SOF
 struct blueprint {
     struct description *description;
     const struct checkpoint *checkpoint;
+    struct mixer_config mixer; /* each layer's starts as this */
+    int window;                /* of the `windowed` layers */
+    bool post_attention_norm;
     struct json_object *rope_scaling; /* the user's, or NULL */
     const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
     bool partial_rope;                /* the family may rotate only the start of each head */
@@ -85,6 +88,8 @@ struct family {
     const char *chat_template;       /* optional: for files that have none */
     /* Runs after the settings that every family has are read: layers, hidden, vocabulary, context and heads. */
     void (*configure)(const struct settings *s, struct blueprint *b);
+    /* Optional: runs for each layer after that, to set what differs by layer in description.layer[layer]. */
+    void (*configure_layer)(const struct settings *s, struct blueprint *b, int layer);
 };
 
 extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
@@ -134,12 +139,24 @@ void configure_biased_routing(const struct settings *s, struct blueprint *b, boo
 /* Limits the choice to the best groups. The fallbacks are for a file that does not say. */
 void configure_expert_groups(const struct settings *s, struct blueprint *b, int groups, int top_groups);
 
-/* Fills rope.frequencies and rope.amplitude for rope.dims, and extends the context as YaRN allows. Returns what latent
- * attention multiplies its scores by. */
-double configure_rope(const struct settings *s, struct blueprint *b);
+/* Adds a RoPE without frequencies to the description's table, which has room for MAX_ROPES. */
+struct rope *add_rope(struct blueprint *b, int dims, bool interleaved);
 
-/* For compressed attention, after configure_rope. */
-void configure_plain_rope(const struct settings *s, struct blueprint *b);
+/* Gives it the usual frequencies for a base. False, with a fault, if there is no memory. */
+bool rope_fill(const struct settings *s, struct rope *rope, double base);
+
+/* Divides its frequencies by GGUF's rope_freqs.weight, if there is one. */
+void rope_divide_by_tensor(const struct checkpoint *checkpoint, struct rope *rope, struct faults *faults);
+
+/* Gives it the frequencies and amplitude that the settings' scaling asks for, and extends the context as YaRN allows.
+ * Returns what MLA multiplies its scores by. */
+double configure_rope(const struct settings *s, struct blueprint *b, struct rope *rope);
+
+/* For compressed attention: adds the RoPE of the layers without entries. */
+const struct rope *add_plain_rope(const struct settings *s, struct blueprint *b);
+
+/* Likewise: adds the first RoPE again, for entries of `ratio` tokens. */
+const struct rope *add_entry_rope(const struct settings *s, struct blueprint *b, int ratio);
 
 /* The values of a head that config.json says to rotate. */
 int rope_dims_of(const struct settings *s, const struct blueprint *b, int head_dim);
@@ -149,6 +166,9 @@ void configure_quantisation(const struct settings *model, struct json_object *co
 
 /* After the family's configure: adds the keys that nothing has read to the unused ones. */
 void name_unread_settings(const struct settings *s, const struct blueprint *b);
+
+/* After the family's configure: gives each layer its mixer. */
+void describe_layers(const struct settings *s, const struct family *family, struct blueprint *b);
 
 /* Finds and checks the tensors, and fills the description's weights. */
 void describe_weights(const struct family *family, const struct blueprint *b, struct faults *faults);

@@ -26,7 +26,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     configure_grouped_attention(s, b, s->metadata != NULL); /* reordered in GGUF, as Llama is */
     configure_experts(s, b, "num_local_experts", "intermediate_size");
     d->routing.normalize = true;
-    d->attention_scale = (float)setting_positive(s, "attention_multiplier", "attention.scale", d->attention_scale);
+    b->mixer.scale = (float)setting_positive(s, "attention_multiplier", "attention.scale", b->mixer.scale);
     d->embedding_scale = (float)setting_positive(s, "embedding_multiplier", "embedding_scale", 1);
     d->residual_scale = (float)setting_positive(s, "residual_multiplier", "residual_scale", 1);
     d->logit_scale = (float)(1 / setting_positive(s, "logits_scaling", "logit_scale", 1));

@@ -6,17 +6,18 @@
 
 #include "daemon/checkpoint/families/family.h"
 
-static void check_heads(const struct settings *s, const struct description *d) {
-    if ((int64_t)d->heads * (d->key_dim + d->value_dim) > LIMIT_SETTING_COUNT)
+static void check_heads(const struct settings *s, const struct mixer_config *m) {
+    if ((int64_t)m->heads * (m->key_dim + m->value_dim) > LIMIT_SETTING_COUNT)
         setting_refuse_size(s, "num_attention_heads", "attention.head_count",
-                            "so many heads of %d values are over the limit", d->key_dim);
+                            "so many heads of %d values are over the limit", m->key_dim);
 }
 
 /* Ollama lists the KV heads of each layer, with 0 for one of linear attention. */
 static int count_kv_heads(const struct settings *s, struct blueprint *b) {
+    struct mixer_config *m = &b->mixer;
     const char *key = "attention.head_count_kv";
     const struct description *d = b->description;
-    if (!d->gated_heads || !setting_is_list(s, key)) return setting_count(s, "num_key_value_heads", key, d->heads, 1);
+    if (!m->gated_heads || !setting_is_list(s, key)) return setting_count(s, "num_key_value_heads", key, m->heads, 1);
     int *counts = b->kinds.recurrent, heads = 0;
     bool alike = setting_layer_counts(s, NULL, key, d->layers, counts);
     for (int layer = 0; layer < d->layers; layer++) {
@@ -30,24 +31,26 @@ static int count_kv_heads(const struct settings *s, struct blueprint *b) {
 
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
-    d->attention = ATTENTION_GQA;
-    d->kv_heads = count_kv_heads(s, b);
-    if (d->heads % d->kv_heads && !s->faults->sizes_unknown)
+    struct mixer_config *m = &b->mixer;
+    m->kind = MIXER_GQA;
+    m->kv_heads = count_kv_heads(s, b);
+    if (m->heads % m->kv_heads && !s->faults->sizes_unknown)
         setting_refuse_size(s, "num_key_value_heads", "attention.head_count_kv", "it must divide the %d heads",
-                            d->heads);
-    int64_t even_share = d->hidden / d->heads;
-    d->key_dim = setting_count(s, "head_dim", "attention.key_length", (double)even_share, 2);
-    d->value_dim = setting_count(s, NULL, "attention.value_length", d->key_dim, 1);
-    d->attention_scale = (float)(1 / sqrt(d->key_dim));
+                            m->heads);
+    int64_t even_share = d->hidden / m->heads;
+    m->key_dim = setting_count(s, "head_dim", "attention.key_length", (double)even_share, 2);
+    m->value_dim = setting_count(s, NULL, "attention.value_length", m->key_dim, 1);
+    m->scale = (float)(1 / sqrt(m->key_dim));
     b->attention_bias = setting_flag(s, "attention_bias", NULL, false);
-    check_heads(s, d);
+    check_heads(s, m);
 
-    d->rope.dims = setting_count(s, NULL, "rope.dimension_count", rope_dims_of(s, b, d->key_dim), 2);
-    d->rope.interleaved = interleaved;
-    if (d->rope.dims % 2 || d->rope.dims > d->key_dim)
+    int dims = setting_count(s, NULL, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
+    struct rope *rope = add_rope(b, dims, interleaved);
+    m->rope = rope;
+    if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
         setting_refuse(s, "head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
-                       d->key_dim);
-    configure_rope(s, b);
+                       m->key_dim);
+    configure_rope(s, b, rope);
 }
 
 /* A flag for each layer, or a period whose last layer alone has no window. */
@@ -66,14 +69,12 @@ static bool read_window_pattern(const struct settings *s, struct blueprint *b) {
 
 void configure_windows(const struct settings *s, struct blueprint *b, struct window_layers usual) {
     struct description *d = b->description;
-    int window = setting_count(s, "sliding_window", "attention.sliding_window", 0, 0);
+    b->window = setting_count(s, "sliding_window", "attention.sliding_window", 0, 0);
     if (!setting_layer_kinds(s, "layer_types", "full_attention", "sliding_attention", d->layers, b->windowed) &&
         !read_window_pattern(s, b))
         for (int layer = usual.first; layer < usual.end && layer < d->layers; layer += usual.step)
             b->windowed[layer] = true;
-    for (int layer = 0; layer < d->layers; layer++)
-        if (b->windowed[layer]) d->window = window;
-    if (!setting_accept(s, NULL, "rope.freq_base_swa", d->rope.recipe.base))
+    if (!setting_accept(s, NULL, "rope.freq_base_swa", d->ropes[0].recipe.base))
         setting_refuse(s, NULL, "rope.freq_base_swa", "kmoe has one RoPE base for all layers");
 }
 
@@ -90,40 +91,55 @@ void configure_optional_windows(const struct settings *s, struct blueprint *b, s
 /* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla.
  * Ollama's glm4moelite has them the other way round. */
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
-    struct description *d = b->description;
-    d->attention = ATTENTION_MLA;
-    d->kv_heads = 1;
-    d->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", 0, 0);
-    d->kv_rank = setting_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED, 1);
-    d->rope.dims = setting_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED, 2);
-    d->rope.interleaved = interleaved;
-    if (d->rope.dims % 2) setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "it must be even");
+    struct mixer_config *m = &b->mixer;
+    m->kind = MIXER_MLA;
+    m->kv_heads = 1;
+    m->q_rank = setting_count(s, "q_lora_rank", "attention.q_lora_rank", 0, 0);
+    m->kv_rank = setting_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED, 1);
+    struct rope *rope =
+        add_rope(b, setting_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED, 2), interleaved);
+    m->rope = m->entry_rope = rope;
+    if (m->rope->dims % 2) setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "it must be even");
 
     bool newer = setting_given(s, NULL, "attention.key_length_mla") && strcmp(s->architecture, "glm4moelite") != 0;
-    d->key_dim = s->metadata ? setting_count(s, NULL, newer ? "attention.key_length_mla" : "attention.key_length",
-                                             REQUIRED, d->rope.dims + 1)
-                             : setting_count(s, "qk_nope_head_dim", NULL, REQUIRED, 1) + d->rope.dims;
-    d->value_dim =
+    m->key_dim = s->metadata ? setting_count(s, NULL, newer ? "attention.key_length_mla" : "attention.key_length",
+                                             REQUIRED, m->rope->dims + 1)
+                             : setting_count(s, "qk_nope_head_dim", NULL, REQUIRED, 1) + m->rope->dims;
+    m->value_dim =
         setting_count(s, "v_head_dim", newer ? "attention.value_length_mla" : "attention.value_length", REQUIRED, 1);
-    check_heads(s, d);
+    check_heads(s, m);
     if (setting_flag(s, "attention_bias", NULL, false))
         setting_refuse(s, "attention_bias", NULL, "kmoe's latent attention has no biases");
     if (setting_number(s, NULL, "attention.temperature_scale", 0) != 0)
         setting_refuse(s, NULL, "attention.temperature_scale", "kmoe does not scale attention by position");
-    d->attention_scale = (float)(configure_rope(s, b) / sqrt(d->key_dim));
+    m->scale = (float)(configure_rope(s, b, rope) / sqrt(m->key_dim));
 }
 
 void configure_indexer(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
+    struct mixer_config *m = &b->mixer;
     d->index.top_k = setting_count(s, "index_topk", "attention.indexer.top_k", REQUIRED, 1);
     d->index.heads = setting_count(s, "index_n_heads", "attention.indexer.head_count", REQUIRED, 1);
-    d->index.dim = setting_count(s, "index_head_dim", "attention.indexer.key_length", REQUIRED, d->rope.dims);
+    d->index.dim = setting_count(s, "index_head_dim", "attention.indexer.key_length", REQUIRED, m->rope->dims);
     d->index.interleaved = interleaved;
     if ((int64_t)d->index.heads * d->index.dim > LIMIT_SETTING_COUNT)
         setting_refuse_size(s, "index_n_heads", "attention.indexer.head_count",
                             "so many heads of %d values are over the limit", d->index.dim);
-    if (!d->q_rank)
+    if (!m->q_rank)
         setting_refuse_size(s, "q_lora_rank", "attention.q_lora_rank", "the indexer's queries come from it");
+}
+
+void describe_layers(const struct settings *s, const struct family *family, struct blueprint *b) {
+    struct description *d = b->description;
+    for (int layer = 0; layer < d->layers + b->mtp_layers; layer++) {
+        struct mixer_config *m = &d->layer[layer].mixer;
+        *m = b->mixer;
+        if (b->kinds.recurrent[layer]) m->kind = MIXER_GATED_DELTA_NET;
+        m->window = b->windowed[layer] ? b->window : 0;
+        m->ratio = b->kinds.ratio[layer];
+        m->selects = m->ratio && (b->kinds.indexed[layer] || m->kind == MIXER_MLA);
+        if (family->configure_layer) family->configure_layer(s, b, layer);
+    }
 }
 
 bool read_normalize(const struct settings *s, bool fallback) {

@@ -50,7 +50,7 @@ static void configure_delta(const struct settings *s, struct delta_shape *delta)
 void configure_hybrid_attention(const struct settings *s, struct blueprint *b, bool tiled) {
     static const char *const kinds[] = {"full_attention", "linear_attention", NULL};
     struct description *d = b->description;
-    b->partial_rope = b->centred_norms = d->gated_heads = true;
+    b->partial_rope = b->centred_norms = b->mixer.gated_heads = true;
     b->head_norms = NORMS_FOR_EACH_HEAD;
     configure_grouped_attention(s, b, false);
     configure_delta(s, &d->delta);

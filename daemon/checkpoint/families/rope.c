@@ -3,6 +3,7 @@
 #include <json-c/json.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "daemon/checkpoint/families/family.h"
 
@@ -112,7 +113,7 @@ static void scale_llama3(const struct scaling *scaling, float factor, struct rop
 }
 
 /* GGUF holds Llama 3's scaling as a divisor for each pair. */
-static void divide_by_tensor(const struct checkpoint *checkpoint, struct rope *rope, struct faults *faults) {
+void rope_divide_by_tensor(const struct checkpoint *checkpoint, struct rope *rope, struct faults *faults) {
     const struct tensor *tensor = checkpoint_find(checkpoint, "rope_freqs.weight");
     if (!tensor) return;
     int64_t pairs = rope->dims / 2;
@@ -155,8 +156,16 @@ static struct json_object *main_rope(const struct settings *s) {
     return setting_json(&parameters, "main");
 }
 
-static bool fill_frequencies(const struct settings *s, double base, struct rope *rope) {
-    rope->amplitude = 1;
+struct rope *add_rope(struct blueprint *b, int dims, bool interleaved) {
+    struct description *d = b->description;
+    int offset = (int)description_cos_sin_floats(d);
+    struct rope *rope = &d->ropes[d->rope_count++];
+    *rope = (struct rope){.dims = dims, .interleaved = interleaved, .amplitude = 1, .offset = offset, .period = 1};
+    return rope;
+}
+
+bool rope_fill(const struct settings *s, struct rope *rope, double base) {
+    rope->recipe.base = base;
     rope->frequencies = calloc(rope->dims / 2, sizeof *rope->frequencies);
     if (!rope->frequencies) faults_add(s->faults, "out of memory");
     for (int i = 0; rope->frequencies && i < rope->dims / 2; i++)
@@ -164,16 +173,24 @@ static bool fill_frequencies(const struct settings *s, double base, struct rope 
     return rope->frequencies;
 }
 
-void configure_plain_rope(const struct settings *s, struct blueprint *b) {
-    struct description *d = b->description;
+const struct rope *add_plain_rope(const struct settings *s, struct blueprint *b) {
+    struct rope *rope = add_rope(b, b->mixer.rope->dims, b->mixer.rope->interleaved);
     struct settings own = *s;
     if (main_rope(s)) own.config = main_rope(s);
     if (main_rope(s)) setting_choice(&own, "rope_type", NULL, (const char *const[]){"default", NULL});
-    setting_accept(&own, "partial_rotary_factor", NULL, (double)d->rope.dims / d->key_dim);
-    d->plain_rope = (struct rope){.dims = d->rope.dims,
-                                  .interleaved = d->rope.interleaved,
-                                  .recipe.base = setting_positive(&own, "rope_theta", "rope.freq_base", 10000)};
-    fill_frequencies(s, d->plain_rope.recipe.base, &d->plain_rope);
+    setting_accept(&own, "partial_rotary_factor", NULL, (double)rope->dims / b->mixer.key_dim);
+    rope_fill(s, rope, setting_positive(&own, "rope_theta", "rope.freq_base", 10000));
+    return rope;
+}
+
+const struct rope *add_entry_rope(const struct settings *s, struct blueprint *b, int ratio) {
+    const struct rope *first = b->description->ropes;
+    struct rope *rope = add_rope(b, first->dims, first->interleaved);
+    rope->period = ratio;
+    rope->amplitude = first->amplitude;
+    if (first->frequencies && rope_fill(s, rope, first->recipe.base))
+        memcpy(rope->frequencies, first->frequencies, rope->dims / 2 * sizeof *rope->frequencies);
+    return rope;
 }
 
 static const struct settings *partial_settings(const struct settings *s, const struct settings *own) {
@@ -219,9 +236,8 @@ static double read_factor(const struct scaling *scaling, enum rope_type type) {
                             implied ? scaling->context / original_context(scaling) : REQUIRED);
 }
 
-static double scale_rope(const struct settings *s, const struct settings *own, struct blueprint *b) {
+static double scale_rope(const struct settings *s, const struct settings *own, struct blueprint *b, struct rope *rope) {
     struct description *d = b->description;
-    struct rope *rope = &d->rope;
     struct scaling scaling = {.model = s,
                               .own = *own,
                               .context = (double)d->context,
@@ -229,14 +245,14 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
                               .truncates = !s->metadata || !b->untruncated_in_gguf};
     scaling.base =
         setting_positive(setting_given(own, "rope_theta", NULL) ? own : s, "rope_theta", "rope.freq_base", 10000);
-    scaling.unamplified = d->attention == ATTENTION_COMPRESSED && !main_rope(s);
+    scaling.unamplified = b->mixer.kind == MIXER_COMPRESSED && !main_rope(s);
     if (scaling.unamplified)
         scaling.base = setting_positive(s, "compress_rope_theta", "attention.compress_rope_freq_base", REQUIRED);
     const struct settings *partial = partial_settings(s, own);
     if (!b->partial_rope && setting_number(partial, "partial_rotary_factor", NULL, 1) != 1)
         setting_refuse(partial, "partial_rotary_factor", NULL, "this family rotates whole heads");
 
-    if (!fill_frequencies(s, scaling.base, rope)) return 1;
+    if (!rope_fill(s, rope, scaling.base)) return 1;
 
     enum rope_type type = read_type(own, b);
     double factor = read_factor(&scaling, type);
@@ -251,7 +267,7 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
         d->context = (int64_t)fmin(fmax(scaling.context, factor * original), INT32_MAX);
     }
     rope->amplitude *= (float)setting_positive(own, NULL, "rope.scaling.attn_factor", 1);
-    if (s->metadata && !own->overrides) divide_by_tensor(b->checkpoint, rope, s->faults);
+    if (s->metadata && !own->overrides) rope_divide_by_tensor(b->checkpoint, rope, s->faults);
     for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
         if (!isfinite(rope->frequencies[i]))
             faults_add(s->faults, "%s: the rope's settings give a frequency that is not finite", s->origin);
@@ -259,12 +275,12 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
     return pow(yarn_magnitude(factor, rope->recipe.mscale_all_dim), 2);
 }
 
-double configure_rope(const struct settings *s, struct blueprint *b) {
+double configure_rope(const struct settings *s, struct blueprint *b, struct rope *rope) {
     struct settings own = own_settings(s, true);
     struct json_object *usual = !s->metadata && !own.config && b->usual_rope ? json_tokener_parse(b->usual_rope) : NULL;
     if (usual) own.config = usual;
     own.overrides = b->rope_scaling;
-    double factor = scale_rope(s, &own, b);
+    double factor = scale_rope(s, &own, b, rope);
     json_object_put(usual);
     return factor;
 }

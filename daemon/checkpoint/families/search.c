@@ -43,7 +43,7 @@ static bool is_qkv_part(const struct tensor_form *form) {
 
 static bool applies(const struct search *search, const struct weight *weight, const struct tensor_form *form) {
     if (form->role != weight->role) return false;
-    if (is_qkv_part(form)) return search->blueprint->description->attention == ATTENTION_GQA;
+    if (is_qkv_part(form)) return layer_mixer(search->blueprint->description, weight->layer)->kind == MIXER_GQA;
     if (weight->role == W_O)
         return (form->part == PART_RECURRENT) == (search->blueprint->kinds.recurrent[weight->layer] != 0);
     if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
@@ -71,10 +71,15 @@ struct stack {
 };
 
 static struct stack qkv_stack(const struct description *d, const struct weight *weight, enum tensor_part part) {
-    int64_t queries = (int64_t)d->heads * description_query_width(d), keys = (int64_t)d->kv_heads * d->key_dim;
-    int64_t all = queries + description_cache_width(d);
+    const struct mixer_config *m = layer_mixer(d, weight->layer);
+    int64_t queries = (int64_t)m->heads * mixer_query_width(m), keys = (int64_t)m->kv_heads * m->key_dim;
+    int64_t all = queries + (m->values_from_keys ? keys : mixer_cache_width(m));
     int64_t first = part == PART_QUERIES ? 0 : part == PART_KEYS ? queries : queries + keys;
     return weight->vector ? (struct stack){1, 1, all, 0, first} : (struct stack){1, all, weight->cols, first, 0};
+}
+
+static int64_t mla_expanded_rows(const struct mixer_config *m) {
+    return m->key_dim - m->rope->dims + m->value_dim;
 }
 
 static struct stack stack_of(const struct description *d, const struct weight *weight, const struct tensor_form *form) {
@@ -87,7 +92,7 @@ static struct stack stack_of(const struct description *d, const struct weight *w
     int64_t own = stack.rows;
     if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
     if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
-        stack.rows = d->key_dim - d->rope.dims + d->value_dim;
+        stack.rows = mla_expanded_rows(layer_mixer(d, weight->layer));
     if (form->part == PART_BEFORE_GATES || form->part == PART_GATES) stack.rows = delta_first_rate(&d->delta);
     if (form->part == PART_SECOND_HALF || form->part == PART_HEAD_VALUES || form->part == PART_GATES)
         stack.first_row = stack.rows - own;

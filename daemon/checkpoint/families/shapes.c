@@ -6,8 +6,8 @@ static enum value_change change_of(const struct blueprint *b, enum role role) {
     if (b->checkpoint->kind == CHECKPOINT_GGUF) return CHANGE_NOTHING;
     if (role == W_DELTA_DECAY_SCALE) return CHANGE_TO_MINUS_EXP;
     bool norm = role == W_OUTPUT_NORM || role == W_ATTENTION_NORM || role == W_FFN_NORM || role == W_Q_NORM ||
-                role == W_K_NORM || role == W_MTP_EMBEDDING_NORM || role == W_MTP_HIDDEN_NORM ||
-                role == W_MTP_OUTPUT_NORM;
+                role == W_K_NORM || role == W_POST_ATTENTION_NORM || role == W_MTP_EMBEDDING_NORM ||
+                role == W_MTP_HIDDEN_NORM || role == W_MTP_OUTPUT_NORM;
     return norm && b->centred_norms ? CHANGE_ADD_ONE : CHANGE_NOTHING;
 }
 
@@ -17,8 +17,8 @@ static void add_weight(struct search *search, struct weight weight, bool require
     weight.change = change_of(search->blueprint, weight.role);
     weight.index = d->weight_count++;
     d->weights[weight.index] = weight;
-    struct weight_set *set = weight.layer == NO_LAYER ? &d->global : &d->layer[weight.layer];
-    set->of[weight.role] = &d->weights[weight.index];
+    const struct weight **of = weight.layer == NO_LAYER ? d->global.of : d->layer[weight.layer].of;
+    of[weight.role] = &d->weights[weight.index];
 }
 
 static void add_stack(struct search *search, int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
@@ -84,97 +84,100 @@ static void add_gated_delta_net(struct search *search, int layer) {
 /* `values` is W_POOL_VALUES or W_INDEX_K. */
 static void add_pooling(struct search *search, int layer, enum role values, int64_t width) {
     const struct description *d = search->blueprint->description;
-    int64_t channels = d->layer[layer].selects ? 2 * width : width;
+    const struct mixer_config *m = layer_mixer(search->blueprint->description, layer);
+    int64_t channels = m->selects ? 2 * width : width;
     add_matrix(search, layer, values, channels, d->hidden);
     add_matrix(search, layer, values + 1, channels, d->hidden);
-    add_table(search, layer, values + 2, d->layer[layer].ratio, channels);
+    add_table(search, layer, values + 2, m->ratio, channels);
     add_vector(search, layer, values + 3, width, true);
 }
 
 static void add_index(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
-    if (d->attention == ATTENTION_COMPRESSED) {
+    const struct mixer_config *m = layer_mixer(search->blueprint->description, layer);
+    if (m->kind == MIXER_COMPRESSED) {
         add_pooling(search, layer, W_INDEX_K, d->index.dim);
     } else {
         add_matrix(search, layer, W_INDEX_K, d->index.dim, d->hidden);
         add_vector(search, layer, W_INDEX_NORM, d->index.dim, true);
         add_vector(search, layer, W_INDEX_NORM_BIAS, d->index.dim, true);
     }
-    add_matrix(search, layer, W_INDEX_Q, (int64_t)d->index.heads * d->index.dim, d->q_rank);
+    add_matrix(search, layer, W_INDEX_Q, (int64_t)d->index.heads * d->index.dim, m->q_rank);
     add_matrix(search, layer, W_INDEX_WEIGHTS, d->index.heads, d->hidden);
 }
 
 static void add_compressed_attention(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
-    int64_t queries = (int64_t)d->heads * d->key_dim;
-    add_matrix(search, layer, W_Q_A, d->q_rank, d->hidden);
-    add_vector(search, layer, W_Q_A_NORM, d->q_rank, true);
-    add_matrix(search, layer, W_Q, queries, d->q_rank);
-    add_matrix(search, layer, W_KV_A, d->key_dim, d->hidden);
-    add_vector(search, layer, W_KV_A_NORM, d->key_dim, true);
-    add_vector(search, layer, W_SINKS, d->heads, true);
-    if (d->layer[layer].ratio) add_pooling(search, layer, W_POOL_VALUES, d->key_dim);
-    add_stack(search, layer, W_O_GROUPS, d->output_groups, d->output_rank, queries / d->output_groups);
-    add_matrix(search, layer, W_O, d->hidden, (int64_t)d->output_groups * d->output_rank);
+    const struct mixer_config *m = layer_mixer(search->blueprint->description, layer);
+    int64_t queries = (int64_t)m->heads * m->key_dim;
+    add_matrix(search, layer, W_Q_A, m->q_rank, d->hidden);
+    add_vector(search, layer, W_Q_A_NORM, m->q_rank, true);
+    add_matrix(search, layer, W_Q, queries, m->q_rank);
+    add_matrix(search, layer, W_KV_A, m->key_dim, d->hidden);
+    add_vector(search, layer, W_KV_A_NORM, m->key_dim, true);
+    add_vector(search, layer, W_SINKS, m->heads, true);
+    if (m->ratio) add_pooling(search, layer, W_POOL_VALUES, m->key_dim);
+    add_stack(search, layer, W_O_GROUPS, m->output_groups, m->output_rank, queries / m->output_groups);
+    add_matrix(search, layer, W_O, d->hidden, (int64_t)m->output_groups * m->output_rank);
 }
 
 static void add_grouped_attention(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
-    int64_t queries = (int64_t)d->heads * description_query_width(d), keys = (int64_t)d->kv_heads * d->key_dim;
-    int64_t values = (int64_t)d->kv_heads * d->value_dim;
+    const struct mixer_config *m = layer_mixer(search->blueprint->description, layer);
+    int64_t queries = (int64_t)m->heads * mixer_query_width(m), keys = (int64_t)m->kv_heads * m->key_dim;
+    int64_t values = (int64_t)m->kv_heads * m->value_dim;
     add_matrix(search, layer, W_Q, queries, d->hidden);
     add_matrix(search, layer, W_K, keys, d->hidden);
-    add_matrix(search, layer, W_V, values, d->hidden);
+    if (!m->values_from_keys) add_matrix(search, layer, W_V, values, d->hidden);
     if (b->attention_bias || b->checkpoint->kind == CHECKPOINT_GGUF) {
         add_vector(search, layer, W_Q_BIAS, queries, b->attention_bias);
         add_vector(search, layer, W_K_BIAS, keys, b->attention_bias);
-        add_vector(search, layer, W_V_BIAS, values, b->attention_bias);
+        if (!m->values_from_keys) add_vector(search, layer, W_V_BIAS, values, b->attention_bias);
         add_vector(search, layer, W_O_BIAS, d->hidden, false);
     }
     if (b->head_norms != NORMS_NONE) {
         bool all = b->head_norms == NORMS_OVER_ALL_HEADS, required = b->head_norms != NORMS_IF_PRESENT;
-        add_vector(search, layer, W_Q_NORM, all ? queries : d->key_dim, required);
-        add_vector(search, layer, W_K_NORM, all ? keys : d->key_dim, required);
+        add_vector(search, layer, W_Q_NORM, all ? queries : m->key_dim, required);
+        add_vector(search, layer, W_K_NORM, all ? keys : m->key_dim, required);
     }
-    if (b->sinks) add_vector(search, layer, W_SINKS, d->heads, true);
+    if (b->sinks) add_vector(search, layer, W_SINKS, m->heads, true);
 }
 
 static void add_latent_attention(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
-    int64_t plain = d->key_dim - d->rope.dims;
-    if (d->q_rank) {
-        add_matrix(search, layer, W_Q_A, d->q_rank, d->hidden);
-        add_vector(search, layer, W_Q_A_NORM, d->q_rank, true);
+    const struct mixer_config *m = layer_mixer(search->blueprint->description, layer);
+    int64_t plain = m->key_dim - m->rope->dims;
+    if (m->q_rank) {
+        add_matrix(search, layer, W_Q_A, m->q_rank, d->hidden);
+        add_vector(search, layer, W_Q_A_NORM, m->q_rank, true);
     }
-    add_matrix(search, layer, W_Q, (int64_t)d->heads * d->key_dim, d->q_rank ? d->q_rank : d->hidden);
-    add_matrix(search, layer, W_KV_A, d->kv_rank + d->rope.dims, d->hidden);
-    add_vector(search, layer, W_KV_A_NORM, d->kv_rank, true);
-    add_stack(search, layer, W_K_ABSORB, d->heads, d->kv_rank, plain);
-    add_stack(search, layer, W_K_EXPAND, d->heads, plain, d->kv_rank);
-    add_stack(search, layer, W_V_EXPAND, d->heads, d->value_dim, d->kv_rank);
+    add_matrix(search, layer, W_Q, (int64_t)m->heads * m->key_dim, m->q_rank ? m->q_rank : d->hidden);
+    add_matrix(search, layer, W_KV_A, m->kv_rank + m->rope->dims, d->hidden);
+    add_vector(search, layer, W_KV_A_NORM, m->kv_rank, true);
+    add_stack(search, layer, W_K_ABSORB, m->heads, m->kv_rank, plain);
+    add_stack(search, layer, W_K_EXPAND, m->heads, plain, m->kv_rank);
+    add_stack(search, layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
 }
 
 /* A draft layer without an index attends to all its keys. */
 static void add_attention(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
-    struct weight_set *set = &d->layer[layer];
-    bool dense = layer >= d->layers && !has(search, layer, W_INDEX_Q);
-    set->windowed = d->window && b->windowed[layer];
-    set->ratio = dense ? 0 : b->kinds.ratio[layer];
-    set->selects = set->ratio && (b->kinds.indexed[layer] || d->attention == ATTENTION_MLA);
+    struct mixer_config *m = &d->layer[layer].mixer;
+    if (layer >= d->layers && !has(search, layer, W_INDEX_Q)) m->ratio = m->selects = 0;
     add_vector(search, layer, W_ATTENTION_NORM, d->hidden, true);
     add_mix(search, layer, W_ATTENTION_MIX);
     if (b->kinds.recurrent[layer]) {
         add_gated_delta_net(search, layer);
-    } else if (d->attention == ATTENTION_COMPRESSED) {
+    } else if (m->kind == MIXER_COMPRESSED) {
         add_compressed_attention(search, layer);
     } else {
-        (d->attention == ATTENTION_MLA ? add_latent_attention : add_grouped_attention)(search, layer);
-        add_matrix(search, layer, W_O, d->hidden, (int64_t)d->heads * d->value_dim);
+        (m->kind == MIXER_MLA ? add_latent_attention : add_grouped_attention)(search, layer);
+        add_matrix(search, layer, W_O, d->hidden, (int64_t)m->heads * m->value_dim);
     }
-    if (set->selects && b->kinds.indexed[layer]) add_index(search, layer);
+    if (m->selects && b->kinds.indexed[layer]) add_index(search, layer);
+    if (b->post_attention_norm) add_vector(search, layer, W_POST_ATTENTION_NORM, d->hidden, true);
 }
 
 static void add_layer(struct search *search, int layer) {

@@ -29,34 +29,35 @@ static void accept_restated(const struct settings *s, const struct blueprint *b)
                                  [SCORING_ROOT_OF_SOFTPLUS] = GGUF_GATING_ROOT_OF_SOFTPLUS};
     const struct description *d = b->description;
     const struct routing *routing = &d->routing;
-    bool latent = d->attention == ATTENTION_MLA;
+    const struct mixer_config *m = b->mixer.rope ? &b->mixer : description_first_attention(d);
+    bool latent = m->kind == MIXER_MLA;
     int leading = 0;
     while (leading < d->layers && !b->sparse[leading]) leading++;
     const struct {
         const char *key, *gguf_key;
         double value;
     } facts[] = {
-        {"num_key_value_heads", "attention.head_count_kv", d->kv_heads},
-        {"num_key_value_heads", "attention.head_count_kv", latent ? d->heads : d->kv_heads},
-        {"qk_head_dim", "attention.key_length", d->key_dim},
-        {"head_dim", NULL, latent ? d->rope.dims : d->key_dim},
-        {NULL, "attention.value_length", d->value_dim},
-        {NULL, "attention.key_length", (double)description_cache_width(d)},
-        {NULL, "attention.value_length", d->kv_rank},
-        {NULL, "attention.key_length_mla", (double)description_cache_width(d)},
-        {NULL, "attention.value_length_mla", d->kv_rank},
+        {"num_key_value_heads", "attention.head_count_kv", m->kv_heads},
+        {"num_key_value_heads", "attention.head_count_kv", latent ? m->heads : m->kv_heads},
+        {"qk_head_dim", "attention.key_length", m->key_dim},
+        {"head_dim", NULL, latent ? m->rope->dims : m->key_dim},
+        {NULL, "attention.value_length", m->value_dim},
+        {NULL, "attention.key_length", (double)mixer_cache_width(m)},
+        {NULL, "attention.value_length", m->kv_rank},
+        {NULL, "attention.key_length_mla", (double)mixer_cache_width(m)},
+        {NULL, "attention.value_length_mla", m->kv_rank},
         {"attention_bias", NULL, b->attention_bias},
-        {"attn_output_gate", NULL, d->gated_heads},
+        {"attn_output_gate", NULL, m->gated_heads},
         {"use_qk_norm", NULL, b->head_norms != NORMS_NONE},
-        {"use_sliding_window", "attention.sliding_window", d->window},
-        {"rope_interleaved", NULL, d->rope.interleaved},
+        {"use_sliding_window", "attention.sliding_window", description_window(d)},
+        {"rope_interleaved", NULL, m->rope->interleaved},
         {"indexer_rope_interleave", NULL, d->index.interleaved},
-        {"rotary_dim", NULL, d->rope.dims},
-        {"qk_rope_head_dim", NULL, d->rope.dims},
-        {"partial_rotary_factor", NULL, (double)d->rope.dims / d->key_dim},
-        {"rope_theta", NULL, d->plain_rope.dims ? d->plain_rope.recipe.base : d->rope.recipe.base},
-        {"compress_rope_theta", NULL, d->rope.recipe.base},
-        {"initial_context_length", NULL, d->rope.recipe.original_context},
+        {"rotary_dim", NULL, m->rope->dims},
+        {"qk_rope_head_dim", NULL, m->rope->dims},
+        {"partial_rotary_factor", NULL, (double)m->rope->dims / m->key_dim},
+        {"rope_theta", NULL, d->ropes[m->kind == MIXER_COMPRESSED].recipe.base},
+        {"compress_rope_theta", NULL, m->rope->recipe.base},
+        {"initial_context_length", NULL, m->rope->recipe.original_context},
         {"first_k_dense_replace", "leading_dense_block_count", routing->experts ? leading : 0},
         {"num_experts", "expert_count", routing->experts},
         {"experts_per_token", "expert_used_count", routing->top_k},

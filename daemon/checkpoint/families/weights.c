@@ -101,8 +101,7 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
     d->mtp_layers = count_drafts(&search);
     int all_layers = description_all_layers(d);
     d->weights = calloc(GLOBAL_WEIGHTS + (size_t)all_layers * ROLE_COUNT, sizeof *d->weights);
-    d->layer = calloc(all_layers, sizeof *d->layer);
-    if (search.uses && d->weights && d->layer) {
+    if (search.uses && d->weights) {
         shapes_add_all(&search);
         if (!search.missing && !b->checkpoint->incomplete) check_leftovers(family, &search);
     } else {

@@ -54,16 +54,17 @@ static void append(struct settings_list *list, uint32_t bits) {
 }
 
 static void put_rope(struct settings_list *list, const struct description *d) {
-    const struct rope_recipe *recipe = &d->rope.recipe;
+    const struct mixer_config *m = description_first_attention(d);
+    const struct rope_recipe *recipe = &d->ropes[0].recipe;
     put_count(list, "context_length", recipe->context);
-    put_count(list, "rope.dimension_count", d->rope.dims);
-    bool compressed = d->attention == ATTENTION_COMPRESSED;
-    put_float(list, "rope.freq_base", compressed ? d->plain_rope.recipe.base : recipe->base);
+    put_count(list, "rope.dimension_count", m->rope->dims);
+    bool compressed = m->kind == MIXER_COMPRESSED;
+    put_float(list, "rope.freq_base", compressed ? d->ropes[1].recipe.base : recipe->base);
     if (compressed) put_float(list, "attention.compress_rope_freq_base", recipe->base);
     if (recipe->type != ROPE_LINEAR && recipe->type != ROPE_YARN) return;
     put_text(list, "rope.scaling.type", recipe->type == ROPE_YARN ? "yarn" : "linear");
     put_float(list, "rope.scaling.factor", recipe->factor);
-    if (d->attention == ATTENTION_MLA && recipe->mscale_all_dim != 0)
+    if (m->kind == MIXER_MLA && recipe->mscale_all_dim != 0)
         put_float(list, "rope.scaling.yarn_log_multiplier", 0.1 * recipe->mscale_all_dim);
     if (recipe->type != ROPE_YARN) return;
     put_count(list, "rope.scaling.original_context_length", (int64_t)fmin(recipe->original_context, UINT32_MAX));
@@ -73,21 +74,23 @@ static void put_rope(struct settings_list *list, const struct description *d) {
 }
 
 static void put_attention(struct settings_list *list, const struct description *d) {
-    bool latent = d->attention == ATTENTION_MLA;
-    put_count(list, "attention.head_count", d->heads);
-    put_count(list, "attention.head_count_kv", d->kv_heads);
-    put_count(list, "attention.key_length", latent ? d->kv_rank + d->rope.dims : d->key_dim);
-    put_count(list, "attention.value_length", latent ? d->kv_rank : d->value_dim);
+    const struct mixer_config *m = description_first_attention(d);
+    bool latent = m->kind == MIXER_MLA;
+    put_count(list, "attention.head_count", m->heads);
+    put_count(list, "attention.head_count_kv", m->kv_heads);
+    put_count(list, "attention.key_length", latent ? m->kv_rank + m->rope->dims : m->key_dim);
+    put_count(list, "attention.value_length", latent ? m->kv_rank : m->value_dim);
     put_float(list, "attention.layer_norm_rms_epsilon", d->norm_epsilon);
-    if (d->window) put_count(list, "attention.sliding_window", d->window);
-    if (d->attention != ATTENTION_GQA) put_count(list, "attention.q_lora_rank", d->q_rank);
+    if (description_window(d)) put_count(list, "attention.sliding_window", description_window(d));
+    if (latent || m->kind == MIXER_COMPRESSED) put_count(list, "attention.q_lora_rank", m->q_rank);
     if (!latent) return;
-    put_count(list, "attention.kv_lora_rank", d->kv_rank);
-    put_count(list, "attention.key_length_mla", d->key_dim);
-    put_count(list, "attention.value_length_mla", d->value_dim);
+    put_count(list, "attention.kv_lora_rank", m->kv_rank);
+    put_count(list, "attention.key_length_mla", m->key_dim);
+    put_count(list, "attention.value_length_mla", m->value_dim);
 }
 
 static void put_gated_delta_net(struct settings_list *list, const struct description *d, int layers) {
+    const struct mixer_config *m = description_first_attention(d);
     const struct delta_shape *s = &d->delta;
     put_count(list, "ssm.conv_kernel", s->taps);
     put_count(list, "ssm.state_size", s->key_dim);
@@ -102,7 +105,7 @@ static void put_gated_delta_net(struct settings_list *list, const struct descrip
     if (!strcmp(d->architecture, "qwen3next")) return;
     /* The pairs that time, height and width each turn. Text has the same position in all three. */
     put(list, "rope.dimension_sections", METADATA_I32, 0);
-    for (int axis = 0; axis < 4; axis++) append(list, axis < 3 ? (d->rope.dims / 2 + 2 - axis) / 3 : 0);
+    for (int axis = 0; axis < 4; axis++) append(list, axis < 3 ? (m->rope->dims / 2 + 2 - axis) / 3 : 0);
 }
 
 static void put_index(struct settings_list *list, const struct description *d) {
@@ -115,17 +118,18 @@ static void put_index(struct settings_list *list, const struct description *d) {
 }
 
 static void put_deepseek_v4(struct settings_list *list, const struct description *d) {
+    const struct mixer_config *m = description_first_attention(d);
     int tabled = 0;
     while (tabled < d->layers && d->layer[tabled].of[W_ROUTER_TABLE]) tabled++;
     put_count(list, "hash_layer_count", tabled);
-    put_count(list, "attention.output_group_count", d->output_groups);
-    put_count(list, "attention.output_lora_rank", d->output_rank);
+    put_count(list, "attention.output_group_count", m->output_groups);
+    put_count(list, "attention.output_lora_rank", m->output_rank);
     put_count(list, "hyper_connection.count", d->streams.count);
     put_count(list, "hyper_connection.sinkhorn_iterations", d->streams.rounds);
     put_float(list, "hyper_connection.epsilon", d->streams.epsilon);
     put_count(list, "embedding_length_out", d->streams.count * d->hidden);
     put(list, "attention.compress_ratios", METADATA_I32, 0);
-    for (int layer = 0; layer < d->layers; layer++) append(list, d->layer[layer].ratio);
+    for (int layer = 0; layer < d->layers; layer++) append(list, layer_mixer(d, layer)->ratio);
     for (int shared = 0; shared < 2; shared++) {
         put_float(list, shared ? "swiglu_clamp_shexp" : "swiglu_clamp_exp", 0);
         for (int layer = 0; layer < d->layers; layer++) append(list, float_bits(d->gating.limit));
@@ -135,7 +139,7 @@ static void put_deepseek_v4(struct settings_list *list, const struct description
 static void put_feed_forward(struct settings_list *list, const struct description *d, int layers) {
     static const int gating[] = {[SCORING_SOFTMAX] = 1, [SCORING_SIGMOID] = 2, [SCORING_ROOT_OF_SOFTPLUS] = 4};
     const struct routing *routing = &d->routing;
-    const struct weight_set *dense = NULL, *sparse = NULL;
+    const struct layer *dense = NULL, *sparse = NULL;
     int leading = 0;
     for (int layer = 0; layer < layers; layer++) {
         *(d->layer[layer].of[W_ROUTER] ? &sparse : &dense) = &d->layer[layer];
@@ -163,6 +167,7 @@ static void put_feed_forward(struct settings_list *list, const struct descriptio
 
 static void put_all(struct settings_list *list, const struct gguf_model *model) {
     const struct description *d = model->description;
+    const struct mixer_config *m = description_first_attention(d);
     list->prefix = "general";
     put_text(list, "architecture", d->architecture);
     list->prefix = d->architecture;
@@ -175,9 +180,9 @@ static void put_all(struct settings_list *list, const struct gguf_model *model) 
     put_feed_forward(list, d, d->layers + model->mtp_layers);
     if (d->delta.taps) put_gated_delta_net(list, d, d->layers + model->mtp_layers);
     if (d->index.top_k) put_index(list, d);
-    if (d->attention == ATTENTION_COMPRESSED) put_deepseek_v4(list, d);
+    if (m->kind == MIXER_COMPRESSED) put_deepseek_v4(list, d);
     if (strcmp(d->architecture, "granitemoe") != 0) return;
-    put_float(list, "attention.scale", d->attention_scale);
+    put_float(list, "attention.scale", m->scale);
     put_float(list, "embedding_scale", d->embedding_scale);
     put_float(list, "residual_scale", d->residual_scale);
     put_float(list, "logit_scale", 1.0 / d->logit_scale);
@@ -213,7 +218,7 @@ static bool read_back(const struct settings_list *list, const struct gguf_model 
 
 /* GGUF has a factor for the rope's amplitude, and a divisor for each of its frequencies. */
 static bool correct_rope(struct settings_list *list, struct gguf_model *model, struct rope *back, struct error *error) {
-    const struct rope *rope = &model->description->rope;
+    const struct rope *rope = model->description->ropes;
     model->pairs_rope = back->interleaved != rope->interleaved;
     if (fabsf(rope->amplitude / back->amplitude - 1) > 1e-6F) {
         put_float(list, "rope.scaling.attn_factor", rope->amplitude / back->amplitude);
@@ -234,7 +239,7 @@ bool gguf_put_settings(struct gguf_model *model, struct error *error) {
     struct settings_list list = {0};
     struct description back = {0};
     put_all(&list, model);
-    bool ok = read_back(&list, model, &back, error) && correct_rope(&list, model, &back.rope, error);
+    bool ok = read_back(&list, model, &back, error) && correct_rope(&list, model, back.ropes, error);
     model->tiles_heads = back.delta.tiled;
     const char *difference = ok ? description_difference(model->description, &back) : NULL;
     if (difference) ok = fail(error, "it has no keys for its %s", difference);

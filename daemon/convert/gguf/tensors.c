@@ -8,7 +8,8 @@
 
 /* The first of a role's forms is the one that llama.cpp writes, but for these. */
 static const char *name_of(const struct description *d, enum role role) {
-    if (role == W_Q && d->q_rank) return "attn_q_b.weight";
+    const struct mixer_config *m = description_first_attention(d);
+    if (role == W_Q && m->q_rank) return "attn_q_b.weight";
     if (role == W_FFN_NORM &&
         (d->delta.taps || !strcmp(d->architecture, "glm4moe") || !strcmp(d->architecture, "gpt-oss")))
         return "post_attention_norm.weight";
@@ -16,7 +17,7 @@ static const char *name_of(const struct description *d, enum role role) {
                                                        [W_O] = "attn_output_b.weight",
                                                        [W_INDEX_K] = "indexer_compressor_kv.weight",
                                                        [W_INDEX_NORM] = "indexer_compressor_norm.weight"};
-    return d->attention == ATTENTION_COMPRESSED ? compressed[role] : NULL;
+    return m->kind == MIXER_COMPRESSED ? compressed[role] : NULL;
 }
 
 static void name_tensor(const struct description *d, const struct weight *weight, struct gguf_tensor *tensor) {
@@ -81,22 +82,22 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
 }
 
 void gguf_list_rope_divisors(struct gguf_model *model) {
-    int64_t pairs = model->description->rope.dims / 2;
+    int64_t pairs = model->description->ropes[0].dims / 2;
     model->tensors[model->tensor_count++] = (struct gguf_tensor){
         "rope_freqs.weight", NULL, ROLE_COUNT, TYPE_F32, 1, {pairs}, pairs * (int64_t)sizeof(float), 0};
 }
 
 /* The rows of one head; 0 if the rope does not turn this role's. */
-static int64_t head_rows(const struct description *d, enum role role) {
-    if (role == W_KV_A) return d->kv_rank + d->rope.dims;
-    return role == W_Q || role == W_K || role == W_Q_BIAS || role == W_K_BIAS ? d->key_dim : 0;
+static int64_t head_rows(const struct mixer_config *m, enum role role) {
+    if (role == W_KV_A) return m->kv_rank + m->rope->dims;
+    return role == W_Q || role == W_K || role == W_Q_BIAS || role == W_K_BIAS ? m->key_dim : 0;
 }
 
-static void stack_heads(const struct description *d, struct view view, int64_t each, struct output *output,
+static void stack_heads(const struct mixer_config *m, struct view view, int64_t each, struct output *output,
                         struct view_stack *stack) {
-    int64_t before = d->attention == ATTENTION_MLA ? each - d->rope.dims : 0, after = each - before - d->rope.dims;
+    int64_t before = m->kind == MIXER_MLA ? each - m->rope->dims : 0, after = each - before - m->rope->dims;
     for (int64_t row = 0; row < view.rows; row += each) {
-        struct view turned = view_rows(view, row + before, d->rope.dims);
+        struct view turned = view_rows(view, row + before, m->rope->dims);
         turned.paired = true;
         if (before) output_stack(output, stack, view_rows(view, row, before));
         output_stack(output, stack, turned);
@@ -110,11 +111,12 @@ void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tens
     if (weight) {
         bool kept = is_joinable(model->description, weight) &&
                     tensor->type == (weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type);
-        int64_t each = model->pairs_rope ? head_rows(model->description, weight->role) : 0;
+        const struct mixer_config *mixer = layer_mixer(model->description, weight->layer < 0 ? 0 : weight->layer);
+        int64_t each = model->pairs_rope ? head_rows(mixer, weight->role) : 0;
         segment.kind = kept ? SEGMENT_JOINED : SEGMENT_VALUES;
         segment.name = output_keep_text(output, tensor->name);
         if (each)
-            stack_heads(model->description, view_of(weight, 0), each, output, &segment.stack);
+            stack_heads(mixer, view_of(weight, 0), each, output, &segment.stack);
         else if (!gguf_stack_delta(model, tensor, output, &segment.stack))
             for (int64_t i = 0; i < weight->count; i++) output_stack(output, &segment.stack, view_of(weight, i));
     } else {

@@ -158,10 +158,11 @@ static bool check_layer(const struct megatron_layout *layout, int layer, struct 
 
 static bool check_splits(const struct megatron_layout *layout, struct error *error) {
     const struct description *d = layout->description;
+    const struct mixer_config *m = description_first_attention(layout->description);
     int parts = layout->options->tensor_ranks, drafts = layout->options->mtp_layers;
     if (drafts > d->mtp_layers)
         return fail(error, "--mtp-num-layers is %d, and the source's files have %d such layers", drafts, d->mtp_layers);
-    bool ok = divides(TENSOR_FLAG, parts, "heads", d->heads, error) &&
+    bool ok = divides(TENSOR_FLAG, parts, "heads", m->heads, error) &&
               divides(TENSOR_FLAG, parts, "tokens of the vocabulary", d->vocabulary, error);
     for (int s = 0; ok && s < layout->slot_count; s++)
         ok = layout->slots[s].layer == SLOT_EMPTY || check_layer(layout, layout->slots[s].layer, error);
@@ -176,9 +177,10 @@ static bool check_splits(const struct megatron_layout *layout, struct error *err
 
 bool megatron_layout_make(struct megatron_layout *layout, const struct description *d,
                           const struct megatron_options *options, struct error *error) {
+    const struct mixer_config *m = description_first_attention(d);
     *layout =
         (struct megatron_layout){d, options, 1, options->slots == OPTION_UNSET ? d->layers : options->slots, NULL};
-    if (d->attention != ATTENTION_MLA || !d->q_rank)
+    if (m->kind != MIXER_MLA || !m->q_rank)
         return fail(
             error,
             "%s (%s) has no latent attention with a q_lora_rank; megatron converts only models of DeepSeek-V3's kind",

@@ -54,8 +54,8 @@ static void add_vector(struct megatron_writer *w, const char *name, const struct
 }
 
 static void add_up_projections(struct megatron_writer *w, const struct weight *const *of) {
-    const struct description *d = w->d;
-    int64_t heads = d->heads / w->o->tensor_ranks, first = w->rank.tensor * heads, plain = d->key_dim - d->rope.dims;
+    const struct mixer_config *m = description_first_attention(w->d);
+    int64_t heads = m->heads / w->o->tensor_ranks, first = w->rank.tensor * heads, plain = m->key_dim - m->rope->dims;
     struct view queries = view_of(of[W_Q], 0);
     if (!w->o->split_latent) {
         add_matrix(w, "self_attention.linear_q_up_proj.weight", own_rows(w, queries));
@@ -64,9 +64,9 @@ static void add_up_projections(struct megatron_writer *w, const struct weight *c
         finish(w, "self_attention.linear_kv_up_proj.weight");
         return;
     }
-    for (int64_t h = first; h < first + heads; h++) push(w, view_rows(queries, h * d->key_dim, plain));
+    for (int64_t h = first; h < first + heads; h++) push(w, view_rows(queries, h * m->key_dim, plain));
     finish(w, "self_attention.linear_qk_nope.weight");
-    for (int64_t h = first; h < first + heads; h++) push(w, view_rows(queries, h * d->key_dim + plain, d->rope.dims));
+    for (int64_t h = first; h < first + heads; h++) push(w, view_rows(queries, h * m->key_dim + plain, m->rope->dims));
     finish(w, "self_attention.linear_qk_rope.weight");
     for (int64_t h = first; h < first + heads; h++) push(w, view_of(of[W_K_EXPAND], h));
     finish(w, "self_attention.linear_kv_nope.weight");

@@ -104,7 +104,7 @@ static void walk_attention(struct module_walk *walk, const struct torch_module *
     };
     struct torch_module attention = show(walk, child_of(layer, "self_attn", MODULE_ATTENTION));
     show_weight(walk, &attention, of[W_Q_A] ? "q_b_proj" : "q_proj", MODULE_LINEAR, of[W_Q]);
-    show_children(walk, &attention, walk->description->attention == ATTENTION_COMPRESSED ? compressed : others, of);
+    show_children(walk, &attention, of[W_O_GROUPS] ? compressed : others, of);
     show(walk, child_of(&attention, "rotary_emb", MODULE_ROTARY));
 }
 
@@ -123,7 +123,7 @@ static void walk_moe(struct module_walk *walk, const struct torch_module *layer,
     bool block_sparse = granite || strcmp(family, "mixtral") == 0 || strcmp(family, "minimax_m2") == 0;
     struct torch_module moe = show(walk, child_of(layer, block_sparse ? "block_sparse_moe" : "mlp", MODULE_MOE));
     /* DeepSeek's router has a class of its own; the others' is a Linear in KTransformers. */
-    unsigned linear = description->attention == ATTENTION_MLA ? 0 : MODULE_LINEAR;
+    unsigned linear = description_first_attention(description)->kind == MIXER_MLA ? 0 : MODULE_LINEAR;
     show_weight(walk, &moe, granite || of[W_LOGIT_BIAS] ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
     if (of[W_GATE])
         walk_mlp(walk, child_of(&moe, of[W_SHARED_GATE] ? "shared_expert" : "shared_experts", MODULE_MLP), of + W_GATE);

@@ -17,9 +17,9 @@ from plans import make_plan
 Config = dict[str, Any]
 GIB = 1 << 30
 CONTEXT = 32768
-CARDS = {"No GPU": [], "12 GB": [12], "24 GB": [24], "2 × 24 GB": [24, 24], "96 GB": [96]}
+GPUS = {"No GPU": [], "12 GB": [12], "24 GB": [24], "2 × 24 GB": [24, 24], "96 GB": [96]}
 MACHINES = [16, 32, 64, 96, 128, 192, 256, 384, 512, 768]  # GiB of RAM
-CARD_RESERVE, RAM_RESERVE, RAM_SHARE = 1, 2, 0.97  # GiB of each GPU, and of RAM beside the kernel's own share
+GPU_RESERVE, RAM_RESERVE, RAM_SHARE = 1, 2, 0.97  # GiB of each GPU, and of RAM beside the kernel's own share
 
 QWEN3_235B = QWEN3_30B | {
     "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 94, "num_attention_heads": 64,
@@ -126,15 +126,15 @@ class Row:
     mix: str
     billions: float
     size: float  # GiB
-    needs: list[Need]  # for each of CARDS
+    needs: list[Need]  # for each of GPUS
 
 
-def plan(model: Path, cards: list[int]) -> Need:
-    gpus = ["--vram", ",".join(f"{size - CARD_RESERVE}G" for size in cards)] if cards else ["--gpus", "0"]
+def plan(model: Path, vram_sizes: list[int]) -> Need:
+    gpus = ["--vram", ",".join(f"{size - GPU_RESERVE}G" for size in vram_sizes)] if vram_sizes else ["--gpus", "0"]
     lengths = ["--ctx", CONTEXT, "--cache-tokens", CONTEXT]
     result = make_plan(model, "--ram", "2T", "--threads", 16, "--shards", 1, *lengths, *gpus)
     host = result["devices"][0]
-    split = bool(cards) and any(layer["attention"] == "cpu" for layer in result["layers"])
+    split = bool(vram_sizes) and any(layer["attention"] == "cpu" for layer in result["layers"])
     return Need(host["total"] / GIB, host["read_per_token"] / 1e9, split)
 
 
@@ -144,7 +144,7 @@ def measure(folder: Path, name: str, config: Config, billions: float, mix: str) 
     if abs(counted / billions - 1) > 0.01:
         raise ValueError(f"{name} has {counted:.1f} billion parameters here, not {billions}; correct its shapes")
     model = write_gguf(folder / "model.gguf", gguf_metadata(config) | family_keys(config), tensors)
-    return Row(name, mix, billions, model.stat().st_size / GIB, [plan(model, cards) for cards in CARDS.values()])
+    return Row(name, mix, billions, model.stat().st_size / GIB, [plan(model, sizes) for sizes in GPUS.values()])
 
 
 def largest(rows: list[Row], ram: int, column: int) -> str:
@@ -164,15 +164,15 @@ def main() -> None:
         rows = [
             measure(Path(folder), name, config, count, mix) for name, config, count, mixes in MODELS for mix in mixes
         ]
-    machines = [[f"{ram} GB", *(largest(rows, ram, i) for i in range(len(CARDS)))] for ram in MACHINES]
-    print_table(["RAM", *CARDS], machines)
+    machines = [[f"{ram} GB", *(largest(rows, ram, i) for i in range(len(GPUS)))] for ram in MACHINES]
+    print_table(["RAM", *GPUS], machines)
     needs, reads = [], []
     for row in rows:
         cells = [f"{math.ceil(need.ram)}{'†' * need.split}" for need in row.needs]
         needs.append([row.name, row.mix, f"{row.size:.0f}", *cells])
         reads.append([row.name, row.mix, *(f"{need.read:.1f}" for need in row.needs)])
-    print_table(["Model", "Mix", "File", *CARDS], needs)
-    print_table(["Model", "Mix", *CARDS], reads)
+    print_table(["Model", "Mix", "File", *GPUS], needs)
+    print_table(["Model", "Mix", *GPUS], reads)
 
 
 if __name__ == "__main__":

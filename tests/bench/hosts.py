@@ -55,8 +55,8 @@ class Shape:
 SHAPES = Shape("DeepSeek-V3", 58, 256, 10.3e9), Shape("Kimi K2", 60, 384, 7.3e9)
 TOP_K, EXPERT_WEIGHTS, BYTES_A_WEIGHT, CHUNK = 8, 3 * 7168 * 2048, 0.6, 2048
 WIRE_BYTES = 28_736 * 1.06  # a row either way, in frames of 1,500 bytes
-MEMORY_RATE, OPERATIONS, CARD_RATE, CARD_PREFILL_RATE, LATENCY = 200e9, 8e12, 700e9, 2000, 30e-6
-HOSTS, LINKS, LEAST_GAIN = (1, 2, 3, 4, 6, 8, 12, 16), (10, 25, 100), 1.03
+MEMORY_RATE, OPERATIONS, GPU_RATE, GPU_PREFILL_RATE, LATENCY = 200e9, 8e12, 700e9, 2000, 30e-6
+HOSTS, LINKS, MIN_GAIN = (1, 2, 3, 4, 6, 8, 12, 16), (10, 25, 100), 1.03
 
 
 def layer_seconds(own: float, shares: list[tuple[float, float]], rate: float) -> float:
@@ -74,17 +74,17 @@ def layer_seconds(own: float, shares: list[tuple[float, float]], rate: float) ->
 def rates(shape: Shape, hosts: int, gigabits: int) -> tuple[float, float]:
     """Decode and prefill. Experts are chosen at random, and held in equal shares."""
     chance, rate = random.Random(0), gigabits * 1e9 / 8
-    reading, product = EXPERT_WEIGHTS * BYTES_A_WEIGHT / MEMORY_RATE, 2 * EXPERT_WEIGHTS / OPERATIONS
+    reading, matmul = EXPERT_WEIGHTS * BYTES_A_WEIGHT / MEMORY_RATE, 2 * EXPERT_WEIGHTS / OPERATIONS
     layers, reached = [], []
     for _ in range(4000):
         holders = [expert % hosts for expert in chance.sample(range(shape.experts), TOP_K)]
         shares = [(1.0, holders.count(rank) * reading) for rank in sorted(set(holders) - {0})]
         layers.append(layer_seconds(holders.count(0) * reading, shares, rate))
         reached.append(len(set(holders)) / hosts)
-    work = max(CHUNK * TOP_K * product, shape.experts * reading) / hosts
+    work = max(CHUNK * TOP_K * matmul, shape.experts * reading) / hosts
     chunk = shape.layers * layer_seconds(work, [(CHUNK * statistics.mean(reached), work)] * (hosts - 1), rate)
-    return 1 / (shape.dense_bytes / CARD_RATE + shape.layers * statistics.mean(layers)), 1 / (
-        1 / CARD_PREFILL_RATE + chunk / CHUNK
+    return 1 / (shape.dense_bytes / GPU_RATE + shape.layers * statistics.mean(layers)), 1 / (
+        1 / GPU_PREFILL_RATE + chunk / CHUNK
     )
 
 
@@ -95,7 +95,7 @@ def print_model() -> None:
         for shape in SHAPES:
             for gigabits in LINKS:
                 found = {hosts: rates(shape, hosts, gigabits)[phase] for hosts in range(1, 18)}
-                last = next((n for n in range(1, 17) if found[n + 1] < found[n] * LEAST_GAIN), 16)
+                last = next((n for n in range(1, 17) if found[n + 1] < found[n] * MIN_GAIN), 16)
                 cells = " | ".join(f"{found[hosts]:.{1 - phase}f}" for hosts in HOSTS)
                 print(f"| {shape.name} | {gigabits} | {cells} | {last} |")
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
+from fd_store import FdStore
 from harness import ROOT, Daemon, ids_of
-from keeper import Keeper
 
 ROUNDS = 9
 Start = Callable[..., Daemon]
@@ -62,10 +62,10 @@ def show_drafts(start: Start, model: Path, _: Path) -> None:
 
 
 def show_restart(start: Start, model: Path, folder: Path) -> None:
-    keeper, answers = Keeper(folder / "notify", start), set()
+    fd_store, answers = FdStore(folder / "notify", start), set()
     killed = time.monotonic()
     for _round in range(4):
-        daemon = keeper.start(model)
+        daemon = fd_store.start(model)
         ready = time.monotonic()
         daemon.client.generate_ids([1], 1)
         first = time.monotonic()
@@ -75,7 +75,7 @@ def show_restart(start: Start, model: Path, folder: Path) -> None:
         killed = time.monotonic()
         daemon.process.kill()
         daemon.process.wait()
-    keeper.close()
+    fd_store.close()
     print(f"different answers: {len(answers)}")
 
 

@@ -82,9 +82,9 @@ cudaError_t submit_copy(Call &call, PitchedCopy copy, cudaMemcpyKind kind, cudaS
                if (copy.target(name, device) != target || copy.source(name, device) != source)
                    fail("%s runs after its pinned memory was released", name);
                copy.run();
-               Card &card = machine().cards[device];
-               if (target == DEVICE && source != DEVICE) card.host_to_device_bytes += copy.width * copy.height;
-               if (target != DEVICE && source == DEVICE) card.device_to_host_bytes += copy.width * copy.height;
+               Gpu &gpu = machine().gpus[device];
+               if (target == DEVICE && source != DEVICE) gpu.host_to_device_bytes += copy.width * copy.height;
+               if (target != DEVICE && source == DEVICE) gpu.device_to_host_bytes += copy.width * copy.height;
            }));
     bool left_to_gpu = staged || (target == DEVICE && source == DEVICE);
     if (left_to_gpu || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;

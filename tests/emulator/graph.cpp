@@ -108,7 +108,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     if (origin.capture) fail("cudaGraphLaunch on a stream during capture");
     if (origin.device != branches[0].device)
         fail("cudaGraphLaunch of a graph of GPU %d on a stream of GPU %d", branches[0].device, origin.device);
-    machine().cards[origin.device].graph_launches++;
+    machine().gpus[origin.device].graph_launches++;
     if (executable->last_end) enqueue(origin, {Step::WAIT, executable->last_end});
     std::map<const Marker *, std::shared_ptr<Marker>> markers; /* this launch's, by the captured ones */
     for (const auto &branch : branches) {

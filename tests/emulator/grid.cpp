@@ -26,8 +26,8 @@ uint3 coordinates(uint64_t index, const dim3 &size) {
 
 /* The first member of a set of 32, going round from `start` in either direction. */
 unsigned pick(unsigned set, unsigned start, bool descending) {
-    unsigned turned = set >> start | set << (-start % 32);
-    return (start + (descending ? 31 - __builtin_clz(turned) : __builtin_ctz(turned))) % 32;
+    unsigned rotated = set >> start | set << (-start % 32);
+    return (start + (descending ? 31 - __builtin_clz(rotated) : __builtin_ctz(rotated))) % 32;
 }
 
 void need_architecture_900(const char *function) {
@@ -56,7 +56,7 @@ Grid::~Grid() {
 
 bool Grid::run(bool early) {
     running_grid = this;
-    running_architecture = 10 * machine().cards[launch->device].capability;
+    running_architecture = 10 * machine().gpus[launch->device].capability;
     gridDim = launch->grid;
     blockDim = launch->block;
     is_early = early;

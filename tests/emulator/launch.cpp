@@ -23,14 +23,14 @@ size_t dynamic_shared_limit(const Kernel &kernel, int device) {
 
 bool refused_or_without_code(Call &call, cudaError_t if_injected) {
     if (call.refused(if_injected)) return true;
-    return machine().cards[call.device].capability < OLDEST_CAPABILITY && call.end(cudaErrorNoKernelImageForDevice);
+    return machine().gpus[call.device].capability < OLDEST_CAPABILITY && call.end(cudaErrorNoKernelImageForDevice);
 }
 
 /* Raising a kernel's dynamic limit sets all of it aside, whatever a launch then uses. */
 size_t static_shared_limit(const Launch &launch) {
     auto raised = launch.kernel->dynamic_shared_limits.find(launch.device);
     if (raised == launch.kernel->dynamic_shared_limits.end()) return DEFAULT_SHARED_LIMIT - launch.dynamic_shared_bytes;
-    return std::min(DEFAULT_SHARED_LIMIT, machine().cards[launch.device].shared_limit() - raised->second);
+    return std::min(DEFAULT_SHARED_LIMIT, machine().gpus[launch.device].shared_limit() - raised->second);
 }
 
 void check_shape(const Launch &launch) {
@@ -44,7 +44,7 @@ void check_shape(const Launch &launch) {
     if (launch.dynamic_shared_bytes > limit)
         fail("%s is launched with %zu bytes of dynamic shared memory, and its limit on GPU %d is %zu", name,
              launch.dynamic_shared_bytes, launch.device, limit);
-    if (launch.programmatic && machine().cards[launch.device].capability < 90)
+    if (launch.programmatic && machine().gpus[launch.device].capability < 90)
         fail("%s is launched with programmatic stream serialization, which needs compute capability 9.0", name);
 }
 
@@ -74,7 +74,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {
     Call call;
     if (refused_or_without_code(call, cudaErrorNoKernelImageForDevice)) return call.error;
-    int capability = machine().cards[call.device].capability;
+    int capability = machine().gpus[call.device].capability;
     *attributes = {MAX_THREADS, static_cast<int>(dynamic_shared_limit(find_kernel(kernel), call.device)), capability,
                    capability};
     return cudaSuccess;
@@ -83,7 +83,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute /*attribute*/, int value) {
     Call call;
     if (refused_or_without_code(call, cudaErrorInvalidValue)) return call.error;
-    if (value < 0 || static_cast<size_t>(value) > machine().cards[call.device].shared_limit())
+    if (value < 0 || static_cast<size_t>(value) > machine().gpus[call.device].shared_limit())
         return call.end(cudaErrorInvalidValue);
     find_kernel(kernel).dynamic_shared_limits[call.device] = value;
     return cudaSuccess;

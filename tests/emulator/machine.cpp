@@ -27,8 +27,8 @@ std::string setting(const char *name, const char *otherwise) {
 }
 
 /* The GPU's item of a list with commas. The last item serves the remaining GPUs. */
-std::string item(std::string list, size_t card) {
-    for (; card > 0 && list.find(',') != std::string::npos; card--) list.erase(0, list.find(',') + 1);
+std::string item(std::string list, size_t gpu) {
+    for (; gpu > 0 && list.find(',') != std::string::npos; gpu--) list.erase(0, list.find(',') + 1);
     return list.substr(0, list.find(','));
 }
 
@@ -40,8 +40,8 @@ double number(const char *name, const std::string &text, int most) {
     return value;
 }
 
-double number_setting(const char *name, const char *otherwise, int most, size_t card = 0) {
-    return number(name, item(setting(name, otherwise), card), most);
+double number_setting(const char *name, const char *otherwise, int most, size_t gpu = 0) {
+    return number(name, item(setting(name, otherwise), gpu), most);
 }
 
 void write_report() {
@@ -51,14 +51,14 @@ void write_report() {
     FILE *file = fopen(path.c_str(), "w");
     if (!file) fail("cannot write KMOE_EMULATE_REPORT to %s: %s", path.c_str(), strerror(errno));
     fputs("{\"devices\": [", file);
-    for (const Card &card : machine().cards) {
+    for (const Gpu &gpu : machine().gpus) {
         fprintf(file,
                 "%s\n {\"peak_bytes\": %zu, \"host_to_device_bytes\": %zu, \"device_to_host_bytes\": %zu, "
                 "\"graph_launches\": %zu, \"launches\": {",
-                &card == machine().cards.data() ? "" : ",", card.peak_bytes, card.host_to_device_bytes,
-                card.device_to_host_bytes, card.graph_launches);
+                &gpu == machine().gpus.data() ? "" : ",", gpu.peak_bytes, gpu.host_to_device_bytes,
+                gpu.device_to_host_bytes, gpu.graph_launches);
         const char *separator = "";
-        for (const auto &[name, count] : card.launches) {
+        for (const auto &[name, count] : gpu.launches) {
             fprintf(file, "%s\"%s\": %zu", separator, name.c_str(), count);
             separator = ", ";
         }
@@ -70,14 +70,14 @@ void write_report() {
 
 Machine *pose() {
     auto *posed = new Machine;
-    posed->cards.resize(lround(number_setting("KMOE_EMULATE_DEVICES", "2", 16)));
-    for (size_t i = 0; i < posed->cards.size(); i++) {
+    posed->gpus.resize(lround(number_setting("KMOE_EMULATE_DEVICES", "2", 16)));
+    for (size_t i = 0; i < posed->gpus.size(); i++) {
         int64_t bytes = 0;
         struct error error {};
         if (!size_parse(item(setting("KMOE_EMULATE_MEMORY", "8G"), i).c_str(), &bytes, &error))
             fail("KMOE_EMULATE_MEMORY: %s", error.message);
-        posed->cards[i].total_bytes = bytes;
-        posed->cards[i].capability = lround(10 * number_setting("KMOE_EMULATE_CAPABILITY", "9.0", 20, i));
+        posed->gpus[i].total_bytes = bytes;
+        posed->gpus[i].capability = lround(10 * number_setting("KMOE_EMULATE_CAPABILITY", "9.0", 20, i));
     }
     int driver = lround(10 * number_setting("KMOE_EMULATE_DRIVER", "12.9", 20));
     posed->driver_version = driver / 10 * 1000 + driver % 10 * 10;
@@ -129,12 +129,12 @@ ErrorText error_text(cudaError_t error) {
 }
 
 bool exists(int device) {
-    return device >= 0 && static_cast<size_t>(device) < machine().cards.size();
+    return device >= 0 && static_cast<size_t>(device) < machine().gpus.size();
 }
 
 } // namespace
 
-size_t Card::shared_limit() const {
+size_t Gpu::shared_limit() const {
     if (capability < 70) return 48 * KIB;
     if (capability < 80) return (capability == 75 ? 64 : 96) * KIB;
     if (capability == 80) return 163 * KIB;
@@ -167,8 +167,8 @@ Call::Call(const char *function) : name(function), lock(machine().mutex), device
 
 bool Call::refused(cudaError_t if_injected) {
     if (machine().driver_version < OLDEST_DRIVER) return end(cudaErrorInsufficientDriver);
-    if (machine().cards.empty()) return end(cudaErrorNoDevice);
-    return end(injected(name) ? if_injected : machine().cards[device].fault);
+    if (machine().gpus.empty()) return end(cudaErrorNoDevice);
+    return end(injected(name) ? if_injected : machine().gpus[device].fault);
 }
 
 cudaError_t Call::end(cudaError_t result) {
@@ -215,7 +215,7 @@ cudaError_t cudaDriverGetVersion(int *version) {
 
 cudaError_t cudaGetDeviceCount(int *count) {
     Call call;
-    *count = call.refused() ? 0 : static_cast<int>(machine().cards.size());
+    *count = call.refused() ? 0 : static_cast<int>(machine().gpus.size());
     return call.error;
 }
 
@@ -223,9 +223,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     Call call;
     if (call.refused()) return call.error;
     if (!exists(device)) return call.end(cudaErrorInvalidDevice);
-    const Card &card = machine().cards[device];
-    *properties = {"Emulated GPU",       card.total_bytes,     card.shared_limit(),
-                   card.capability / 10, card.capability % 10, MULTIPROCESSORS};
+    const Gpu &gpu = machine().gpus[device];
+    *properties = {"Emulated GPU",      gpu.total_bytes,     gpu.shared_limit(),
+                   gpu.capability / 10, gpu.capability % 10, MULTIPROCESSORS};
     return cudaSuccess;
 }
 
@@ -233,13 +233,13 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
     Call call;
     if (call.refused()) return call.error;
     if (!exists(device)) return call.end(cudaErrorInvalidDevice);
-    const Card &card = machine().cards[device];
+    const Gpu &gpu = machine().gpus[device];
     const std::map<cudaDeviceAttr, int> values = {
         {cudaDevAttrMultiProcessorCount, MULTIPROCESSORS},
         {cudaDevAttrMemoryClockRate, 1000000},
         {cudaDevAttrGlobalMemoryBusWidth, 64},
         {cudaDevAttrL2CacheSize, MIB},
-        {cudaDevAttrMaxSharedMemoryPerBlockOptin, card.shared_limit()},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.shared_limit()},
     };
     *value = values.at(attribute);
     return cudaSuccess;

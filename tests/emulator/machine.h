@@ -10,7 +10,7 @@
 
 namespace emulator {
 
-struct Card {
+struct Gpu {
     int capability = 0; /* 75 for 7.5 */
     size_t total_bytes = 0;
     size_t used_bytes = 0;
@@ -27,7 +27,7 @@ struct Card {
 
 struct Machine {
     std::mutex mutex; /* over all of the emulator's state, but that of the running grid */
-    std::vector<Card> cards;
+    std::vector<Gpu> gpus;
     int driver_version = CUDART_VERSION;
     uint64_t seed = 1;
     bool checks_unwritten = false;

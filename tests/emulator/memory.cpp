@@ -94,9 +94,9 @@ using namespace emulator;
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     Call call;
     if (call.refused()) return call.error;
-    const Card &card = machine().cards[call.device];
-    *free_bytes = card.total_bytes - card.used_bytes;
-    *total_bytes = card.total_bytes;
+    const Gpu &gpu = machine().gpus[call.device];
+    *free_bytes = gpu.total_bytes - gpu.used_bytes;
+    *total_bytes = gpu.total_bytes;
     return cudaSuccess;
 }
 
@@ -105,8 +105,8 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     forbid_during_capture(call);
     *pointer = nullptr;
     if (call.refused(cudaErrorMemoryAllocation) || bytes == 0) return call.error;
-    Card &card = machine().cards[call.device];
-    if (bytes > card.total_bytes - card.used_bytes) return call.end(cudaErrorMemoryAllocation);
+    Gpu &gpu = machine().gpus[call.device];
+    if (bytes > gpu.total_bytes - gpu.used_bytes) return call.end(cudaErrorMemoryAllocation);
     if (!space) reserve_space();
     if (footprint(bytes) > SPACE_BYTES - space_used) fail("cudaMalloc has used up the emulator's addresses");
     char *start = space + space_used;
@@ -116,8 +116,8 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     poison(*pointer, bytes);
     protect(start, footprint(bytes), space_exposed);
     add_region(*pointer, bytes, call.device, false);
-    card.used_bytes += bytes;
-    card.peak_bytes = std::max(card.peak_bytes, card.used_bytes);
+    gpu.used_bytes += bytes;
+    gpu.peak_bytes = std::max(gpu.peak_bytes, gpu.used_bytes);
     return cudaSuccess;
 }
 
@@ -130,7 +130,7 @@ cudaError_t cudaFree(void *pointer) {
         Region region = *found;
         drain(call, region.owner);
         regions().erase(region.start);
-        machine().cards[region.owner].used_bytes -= region.bytes;
+        machine().gpus[region.owner].used_bytes -= region.bytes;
         madvise(static_cast<char *>(pointer) - ALIGNMENT, footprint(region.bytes), MADV_DONTNEED);
     }
     call.refused();

@@ -123,16 +123,16 @@ class Scheduler {
     /* Runs the stream's first step, and removes it unless it is a kernel that sleeps. */
     void advance(Lock &lock, Stream &stream) {
         Step &step = stream.steps.front();
-        Card &card = machine().cards[stream.device];
+        Gpu &gpu = machine().gpus[stream.device];
         if (step.kind == Step::RECORD) reach_marker(*step.marker);
-        if (step.kind == Step::TRANSFER && !card.fault) step.action();
-        if (step.kind == Step::KERNEL && !card.fault) {
+        if (step.kind == Step::TRANSFER && !gpu.fault) step.action();
+        if (step.kind == Step::KERNEL && !gpu.fault) {
             if (!run_kernel(lock, stream)) {
                 stream.spinning = ++sleeps;
                 return;
             }
-            card.launches[step.launch->kernel->name]++;
-            if (injected("kernel")) card.fault = cudaErrorLaunchFailure;
+            gpu.launches[step.launch->kernel->name]++;
+            if (injected("kernel")) gpu.fault = cudaErrorLaunchFailure;
         }
         stream.steps.pop_front();
         if (stream.steps.empty()) busy.erase(std::find(busy.begin(), busy.end(), stream.shared_from_this()));

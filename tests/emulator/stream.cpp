@@ -36,7 +36,7 @@ std::shared_ptr<Marker> uncaptured(const Call &call, cudaEvent_t event) {
 }
 
 cudaError_t status(Call &call, int device, bool done) {
-    cudaError_t fault = machine().cards[device].fault;
+    cudaError_t fault = machine().gpus[device].fault;
     return call.end(fault ? fault : done ? cudaSuccess : cudaErrorNotReady);
 }
 

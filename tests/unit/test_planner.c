@@ -348,14 +348,14 @@ static void no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu(vo
         t.problem.expert_counts = t.counts;
         assert_true(solve());
         for (int layer = 0; layer < t.d.layers; layer++) {
-            uint64_t most_on_host = 0, least_on_gpu = UINT64_MAX;
+            uint64_t max_on_host = 0, min_on_gpu = UINT64_MAX;
             for (int e = 0; e < layer_experts(&t.d, layer); e++) {
                 uint64_t count = t.counts[expert_slot(&t.d, layer, e)];
                 bool host = plan_expert_home(&t.plan, &t.d, layer, e) == DEVICE_HOST;
-                if (host && count > most_on_host) most_on_host = count;
-                if (!host && count < least_on_gpu) least_on_gpu = count;
+                if (host && count > max_on_host) max_on_host = count;
+                if (!host && count < min_on_gpu) min_on_gpu = count;
             }
-            assert_true(most_on_host <= least_on_gpu);
+            assert_true(max_on_host <= min_on_gpu);
         }
     }
 }

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from fd_store import FdStore
 from harness import FORBID, ONE_CORE, Refused, load_case, load_family, preloading, wait_until
-from keeper import Keeper
 
 
 def stamps(folder):
@@ -39,10 +39,10 @@ def test_each_file_is_told_as_it_was_when_opened(start_daemon, folder, monkeypat
 
 
 def test_adopted_weights_are_told_with_the_files_of_this_start(start_daemon, folder, private_home):
-    with contextlib.closing(Keeper(private_home / "notices", start_daemon)) as keeper:
-        assert keeper.start(folder, *ONE_CORE).stop() == 0
+    with contextlib.closing(FdStore(private_home / "notices", start_daemon)) as fd_store:
+        assert fd_store.start(folder, *ONE_CORE).stop() == 0
         os.utime(folder / "tokenizer.json", (1, 1))
-        status = keeper.start(folder, *ONE_CORE).client.status()
+        status = fd_store.start(folder, *ONE_CORE).client.status()
     assert status.load.adopted
     assert told(status.model) == stamps(folder)
 
@@ -61,12 +61,12 @@ def test_kept_weights_are_not_adopted_from_an_image_with_the_same_times(start_da
         return start_daemon(*arguments, env=env | preloading("image_times"), **keywords)
 
     def adopts():
-        daemon = keeper.start(folder, *ONE_CORE)
+        daemon = fd_store.start(folder, *ONE_CORE)
         adopted = daemon.client.status().load.adopted
         assert daemon.stop() == 0
         return adopted
 
-    with contextlib.closing(Keeper(private_home / "notices", start_in_image)) as keeper:
+    with contextlib.closing(FdStore(private_home / "notices", start_in_image)) as fd_store:
         assert [adopts(), adopts()] == [False, True]
         invert_weights(folder / "model.safetensors")
         assert not adopts()

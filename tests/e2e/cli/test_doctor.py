@@ -20,7 +20,7 @@ SOUND = {
     **{f"{NODES}/node{node}/cpulist": f"{node},{node + 2}\n" for node in range(2)},
     **{f"{NODES}/node{node}/meminfo": f"Node {node} MemTotal: 268435456 kB\n" for node in range(2)},
 }
-CARD = {"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x030000\n"}
+GPU = {"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x030000\n"}
 GROUP = {"proc/self/cgroup": "0::/\n", "proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"}
 DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  470.256.02  Thu May  2\n"
 
@@ -63,8 +63,8 @@ def test_a_sound_machine(examine):
         ({"proc/meminfo": MEMORY + "SwapTotal: 8388608 kB\n"}, "can be swapped out", "memlock unlimited"),
         ({"proc/self/limits": LIMITS.format(256)}, "only 256", "ulimit -n"),
         ({"proc/sys/kernel/io_uring_disabled": "2\n"}, "uses pread", "io_uring_disabled=0"),
-        (CARD | {"sys/module/nouveau/refcnt": "1\n"}, "nouveau", "install nvidia-driver"),
-        (CARD | {"proc/driver/nvidia/version": DRIVER}, "470.256.02 is too old", "install nvidia-driver"),
+        (GPU | {"sys/module/nouveau/refcnt": "1\n"}, "nouveau", "install nvidia-driver"),
+        (GPU | {"proc/driver/nvidia/version": DRIVER}, "470.256.02 is too old", "install nvidia-driver"),
     ],
 )
 def test_each_finding_has_its_remedy(examine, changes, cause, remedy):

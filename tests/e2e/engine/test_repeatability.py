@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, placed
+from gpus import PROGRAMS, placed
 from harness import DEMO_MODEL, ONE_CORE, ids_of, load_case, load_family
 
 FAMILIES = "gpt-oss", "deepseek-v3-fp8", "qwen3.5-moe", "glm-5", "deepseek-v4"

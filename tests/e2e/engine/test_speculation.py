@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, placed
 from conversions import SMALL, convert, with_drafts, with_every_expert
+from gpus import PROGRAMS, placed
 from harness import DEMO_MODEL, ONE_CORE, Refused, ids_of, load_case, load_family, logits_error, run
 from model_files import encode, read_folder, write_folder
 
@@ -191,13 +191,13 @@ def test_sampling_with_drafts_follows_the_models_distribution(demo):
 
 
 @pytest.mark.parametrize(("gpus", "share"), [(1, 0.5), (2, 0.5), (1, 1)])
-def test_drafts_on_cards(start_daemon, tmp_path, gpus, share):
+def test_drafts_on_gpus(start_daemon, tmp_path, gpus, share):
     model = write_folder(tmp_path, *glm())
     cpu = start_daemon(model, *ONE_CORE).client
     flags = placed(model, gpus, share)
-    cards = start_daemon(model, *flags, "--draft-tokens", 2, bin_dir=PROGRAMS).client
-    assert logits_error(draft_logits(cards, TOKENS[:12]), draft_logits(cpu, TOKENS[:12])) < 0.03
-    reply = cards.generate(TOKENS[:4], max_tokens=6, ignore_eos=True, logprobs=True)
+    on_gpus = start_daemon(model, *flags, "--draft-tokens", 2, bin_dir=PROGRAMS).client
+    assert logits_error(draft_logits(on_gpus, TOKENS[:12]), draft_logits(cpu, TOKENS[:12])) < 0.03
+    reply = on_gpus.generate(TOKENS[:4], max_tokens=6, ignore_eos=True, logprobs=True)
     assert reply.usage.drafted_tokens
     [scores] = cpu.call(score={"tokens": TOKENS[:4] + ids_of(reply), "first": 4})
     assert np.allclose([t.logprob for t in reply.tokens], [t.logprob for t in scores.tokens], atol=0.1)

@@ -106,13 +106,13 @@ def report_of(scenario, folder):
     return json.loads((folder / "report.json").read_text())["devices"]
 
 
-def test_report_gives_peak_memory_by_card(tmp_path):
-    cards = report_of("allocate", tmp_path)
-    assert [card["peak_bytes"] for card in cards] == [3 << 20, 1 << 20]
-    assert [card["host_to_device_bytes"] for card in cards] == [5 << 20, 1 << 20]
+def test_report_gives_peak_memory_by_gpu(tmp_path):
+    gpus = report_of("allocate", tmp_path)
+    assert [gpu["peak_bytes"] for gpu in gpus] == [3 << 20, 1 << 20]
+    assert [gpu["host_to_device_bytes"] for gpu in gpus] == [5 << 20, 1 << 20]
 
 
-def test_report_counts_launches_by_card_and_in_graphs(tmp_path):
-    assert [card["launches"] for card in report_of("between_gpus", tmp_path)] == [{"increment": 1}] * 2
-    cards = report_of("capture_join", tmp_path)
-    assert [(card["graph_launches"], card["launches"]) for card in cards] == [(3, {"increment": 6}), (0, {})]
+def test_report_counts_launches_by_gpu_and_in_graphs(tmp_path):
+    assert [gpu["launches"] for gpu in report_of("between_gpus", tmp_path)] == [{"increment": 1}] * 2
+    gpus = report_of("capture_join", tmp_path)
+    assert [(gpu["graph_launches"], gpu["launches"]) for gpu in gpus] == [(3, {"increment": 6}), (0, {})]

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from cards import DEEP, PROGRAMS, device_rule, final_report, host_experts, placed, start_emulated
+from gpus import DEEP, PROGRAMS, device_rule, final_report, host_experts, placed, start_emulated
 from harness import Refused, load_case, logits_error, run
 from model_shapes import write_model
 from plans import make_plan
@@ -18,12 +18,12 @@ def start(start_daemon, tmp_path):
     return lambda model, *flags, **settings: start_emulated(start_daemon, tmp_path, model, *flags, **settings)
 
 
-def launches(card, kernel):
-    return sum(count for name, count in card["launches"].items() if name.split("<")[0] == kernel)
+def launches(gpu, kernel):
+    return sum(count for name, count in gpu["launches"].items() if name.split("<")[0] == kernel)
 
 
-def decode_products(plan, device, config):
-    """The matrix products that one decode step makes on a device."""
+def decode_matmuls(plan, device, config):
+    """The matmuls that one decode step makes on a device."""
     attention = 2 + 2 * ("kv_lora_rank" in config) + bool(config.get("q_lora_rank"))
     count = plan["head"] == device
     for layer in plan["layers"]:
@@ -35,7 +35,7 @@ def decode_products(plan, device, config):
 
 @pytest.mark.parametrize(("gpus", "share"), [(1, 1), (2, 1), (1, 0.4), (2, 0.4)])
 @pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-moe"])
-def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
+def test_work_runs_on_the_gpus_that_the_plan_names(start, name, gpus, share):
     case, steps = load_case(name), 3
     flags = placed(case.model, gpus, share, "--chunk", 47)
     plan = make_plan(case.model, *flags)
@@ -44,16 +44,16 @@ def test_work_runs_on_the_cards_that_the_plan_names(start, name, gpus, share):
     daemon.client.generate_ids(case.tokens[:1], steps)
     report = final_report(daemon)
     assert plan["head"] != "cpu"
-    for device, card in zip(plan["devices"][1:], report, strict=False):
+    for device, gpu in zip(plan["devices"][1:], report, strict=False):
         here, layers = device["name"], plan["layers"]
-        assert card["graph_launches"] == steps
-        assert launches(card, "attend") == steps * sum(layer["attention"] == here for layer in layers)
+        assert gpu["graph_launches"] == steps
+        assert launches(gpu, "attend") == steps * sum(layer["attention"] == here for layer in layers)
         routers = sum(layer["feed_forward"] == here for layer in layers if layer["experts"])
-        assert launches(card, "choose") == steps * routers
-        assert launches(card, "combine") == steps * sum(here in layer["experts"] for layer in layers)
-        assert launches(card, "gemv") == steps * decode_products(plan, here, config) > 0
-        assert device["weights"] < card["peak_bytes"] <= device["total"] - device["overhead"]
-    assert not any(card["launches"] or card["peak_bytes"] for card in report[gpus:])
+        assert launches(gpu, "choose") == steps * routers
+        assert launches(gpu, "combine") == steps * sum(here in layer["experts"] for layer in layers)
+        assert launches(gpu, "gemv") == steps * decode_matmuls(plan, here, config) > 0
+        assert device["weights"] < gpu["peak_bytes"] <= device["total"] - device["overhead"]
+    assert not any(gpu["launches"] or gpu["peak_bytes"] for gpu in report[gpus:])
 
 
 @pytest.mark.parametrize("name", QUANTISED)
@@ -68,7 +68,7 @@ def test_kernels_that_start_early_change_no_bit(start, name):
 
 @pytest.mark.parametrize("capability", ["7.0", "7.5", "12.0,7.0"])
 @pytest.mark.parametrize("name", QUANTISED)
-def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, capability):
+def test_old_and_mixed_gpus_stream_a_prompt_and_decode(start, tmp_path, name, capability):
     case = load_case(name)
     gpus = len(capability.split(","))
     rules = host_experts(tmp_path, prefill_device=f"cuda:{gpus - 1}", layers=1)
@@ -77,11 +77,11 @@ def test_old_and_mixed_cards_stream_a_prompt_and_decode(start, tmp_path, name, c
     got = daemon.client.logits(case.tokens)
     assert logits_error(got, case.logits) <= case.tolerance
     devices = make_plan(case.model, *flags)["devices"][1:]
-    for device, card in zip(devices, final_report(daemon), strict=False):
-        assert launches(card, "gemm") and launches(card, "gemv")
-        assert card["peak_bytes"] <= device["total"] - device["overhead"]
+    for device, gpu in zip(devices, final_report(daemon), strict=False):
+        assert launches(gpu, "gemm") and launches(gpu, "gemv")
+        assert gpu["peak_bytes"] <= device["total"] - device["overhead"]
         if device["staging"]:
-            assert card["host_to_device_bytes"] > device["weights"] + device["staging"] / 4, "nothing was streamed"
+            assert gpu["host_to_device_bytes"] > device["weights"] + device["staging"] / 4, "nothing was streamed"
     assert any(device["staging"] for device in devices)
 
 
@@ -90,11 +90,11 @@ def test_streaming_through_room_for_two_experts(start, tmp_path, seed):
     """Each half of the room is filled many times, so the copies and the kernels must both wait."""
     case = load_case("qwen3-moe-q4_k_m")
     flags = (*placed(case.model, 1, 0.2, "--chunk", 96), "--rules", host_experts(tmp_path, prefill_device="cuda"))
-    card_plan = make_plan(case.model, *flags)["devices"][1]
-    assert card_plan["staging"]
+    gpu_plan = make_plan(case.model, *flags)["devices"][1]
+    assert gpu_plan["staging"]
     daemon = start(case.model, *flags, seed=seed)
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
-    assert final_report(daemon)[0]["host_to_device_bytes"] > card_plan["weights"] + 1.5 * card_plan["staging"]
+    assert final_report(daemon)[0]["host_to_device_bytes"] > gpu_plan["weights"] + 1.5 * gpu_plan["staging"]
 
 
 @pytest.mark.parametrize("turn", [1, 4])
@@ -106,7 +106,7 @@ def test_experts_stream_from_a_store_that_is_pinned_in_part_or_not_at_all(start,
     assert daemon.log.count("cannot pin the weights") == 1
 
 
-def test_the_most_used_experts_are_on_the_card_after_a_restart(start, tmp_path):
+def test_the_most_used_experts_are_on_the_gpu_after_a_restart(start, tmp_path):
     case = load_case("qwen3-moe")
     path = tmp_path / "counts.json"
     flags = (*placed(case.model, 1, 0.4, "--chunk", 47), "--hot-experts", "learn", "--expert-counts", path)
@@ -128,7 +128,7 @@ def test_the_most_used_experts_are_on_the_card_after_a_restart(start, tmp_path):
         ({"devices": 1, "capability": 6.1}, "has compute capability 6.1, and kmoe needs 7.0"),
     ],
 )
-def test_without_a_usable_card_the_cpu_runs_unless_cards_were_asked_for(start, settings, cause):
+def test_without_a_usable_gpu_the_cpu_runs_unless_gpus_were_asked_for(start, settings, cause):
     case = load_case("llama")
     daemon = start(case.model, "--ctx", 192, **settings)
     assert daemon.log.count(cause) == 1 and daemon.client.status().kernels.gpus == 0
@@ -159,7 +159,7 @@ def assert_ends_with_the_fault(daemon):
 
 @pytest.mark.parametrize("graphs", [(), ("--no-graphs",)])
 @pytest.mark.parametrize("kernel", [3, 14, 60])
-def test_a_fault_on_a_card_ends_every_wait(start, kernel, graphs):
+def test_a_fault_on_a_gpu_ends_every_wait(start, kernel, graphs):
     case = load_case("qwen3-moe")
     daemon = start(case.model, *placed(case.model, 2, 0.4, "--chunk", 47), *graphs, fail=f"kernel:{kernel}")
     assert_ends_with_the_fault(daemon)
@@ -167,7 +167,7 @@ def test_a_fault_on_a_card_ends_every_wait(start, kernel, graphs):
 
 @pytest.mark.parametrize("graphs", [(), ("--no-graphs",)])
 @pytest.mark.parametrize("kernel", [5, 15, 21, 39])
-def test_a_fault_ends_the_wait_of_a_card_when_the_host_waits_for_none(start, tmp_path, kernel, graphs):
+def test_a_fault_ends_the_wait_of_a_gpu_when_the_host_waits_for_none(start, tmp_path, kernel, graphs):
     """The first GPU has the layers, and the second their experts."""
     case, rules = load_case("qwen3-moe"), tmp_path / "rules.yaml"
     homes = {r"\.mlp\.experts$": "cuda:1", r"^model\.layers\.\d+$": "cuda:0"}
@@ -194,6 +194,6 @@ def test_a_fault_ends_the_daemon_though_the_disk_never_takes_the_counts(start, t
     assert disk.files() and not disk.path.exists()
 
 
-def test_a_fault_ends_a_pass_that_is_longer_than_a_cards_queue(start, tmp_path):
+def test_a_fault_ends_a_pass_that_is_longer_than_a_gpus_queue(start, tmp_path):
     model = write_model(tmp_path / "model.gguf", DEEP, "Q8_0")
     assert_ends_with_the_fault(start(model, *placed(model, 2, 1), "--no-graphs", fail="kernel:3"))

@@ -1,4 +1,4 @@
-"""What GPUs compute, alone and beside the CPU. These run on emulated GPUs and on real ones; see cards.py."""
+"""What GPUs compute, alone and beside the CPU. These run on emulated GPUs and on real ones; see gpus.py."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-from cards import DEEP, PROGRAMS, REAL, card_count, device_rule, has_experts, host_experts, placed
+from gpus import DEEP, PROGRAMS, REAL, device_rule, gpu_count, has_experts, host_experts, placed
 from harness import CASES, CHUNK, load_case, load_family, logits_distance, logits_error, logprobs_error
 from model_configs import CONFIGS
 from model_shapes import write_model
@@ -16,7 +16,7 @@ from plans import make_plan
 pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
 
 QUANTISED = ["deepseek-v3-q4_k_m", "qwen3-moe-q4_k_m"]
-needs_real_card = pytest.mark.skipif(not REAL, reason="it needs a real GPU")
+needs_real_gpu = pytest.mark.skipif(not REAL, reason="it needs a real GPU")
 
 
 @pytest.fixture
@@ -62,8 +62,8 @@ def test_logits(start, name, gpus, share):
     if share < 1 and not has_experts(case.model):
         share = 1
     client = start(case.model, *placed(case.model, gpus, share, "--chunk", CHUNK)).client
-    host, *cards = client.status().devices
-    assert not host.attention_layers and len(cards) == gpus
+    host, *on_gpus = client.status().devices
+    assert not host.attention_layers and len(on_gpus) == gpus
     assert bool(host.experts) == (share < 1)
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
 
@@ -88,7 +88,7 @@ def test_families(start, name, flags):
     """Passes of 65 tokens stream experts, and one of 4 takes the decode kernels. A reply then runs as a graph."""
     case = load_family(name)
     client = start(
-        case.model, *placed(case.model, min(card_count(), 2), 0.4, "--chunk", 65, "--shards", 2, *flags)
+        case.model, *placed(case.model, min(gpu_count(), 2), 0.4, "--chunk", 65, "--shards", 2, *flags)
     ).client
     assert client.status().devices[0].experts
     got = client.logits(case.tokens)
@@ -180,7 +180,7 @@ def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_p
     assert case.tolerance < logits_distance(deferred, case.logits[:24]) < 0.5
 
 
-@needs_real_card
+@needs_real_gpu
 @pytest.mark.parametrize(
     ("shape", "changes"),
     [
@@ -206,7 +206,7 @@ def test_published_shapes_agree_with_the_cpu(start, tmp_path, shape, changes):
         assert daemon.stop() == 0
 
 
-@needs_real_card
+@needs_real_gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
 @pytest.mark.parametrize("name", [*QUANTISED, "qwen3-next", "deepseek-v4"])
 def test_compute_sanitizer(start, name, tool):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from cards import PROGRAMS
+from gpus import PROGRAMS
 from harness import BIN, PATIENCE, ROOT, load_case, run
 
 MODEL = load_case("llama").model

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, placed
+from gpus import PROGRAMS, placed
 from harness import (
     BIN,
     DEMO_MODEL,
@@ -139,7 +139,7 @@ def test_drafts_of_the_mtp_layer(start, start_daemon):
     assert logits_error(got, expected) < 0.01
 
 
-def test_with_a_card_and_a_disk_on_rank_0(start):
+def test_with_a_gpu_and_a_disk_on_rank_0(start):
     case = load_case("deepseek-v3-q4_k_m")
     flags = (*placed(case.model, 1, 0.2), "--offload-disk")
     client = start(2, case.model, *flags, own=("--ram 1K", "--ram 150K"), bin_dir=PROGRAMS).client

@@ -65,13 +65,13 @@ def test_the_records_tell_the_ropes_apart(a, b):
     assert logits_distance(first, second) > 10 * TOLERANCE
 
 
-YARN_CARD = json.dumps(ROPES["yarn"]["config"]["rope_scaling"])
+YARN_JSON = json.dumps(ROPES["yarn"]["config"]["rope_scaling"])
 
 
 @pytest.mark.parametrize(
     ("name", "gguf", "flags"),
     [
-        ("yarn", False, [YARN_CARD]),
+        ("yarn", False, [YARN_JSON]),
         ("yarn", True, ["yarn", "--rope-scale", 4, "--yarn-orig-ctx", 32768]),
         ("linear", True, ["linear", "--rope-scale", 4]),
     ],

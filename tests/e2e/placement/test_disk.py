@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, has_experts, placed
+from gpus import PROGRAMS, has_experts, placed
 from harness import CASES, FAMILIES, FORBID, ONE_CORE, Refused, load_case, load_family, logits_error, preloading
 from model_configs import CONFIGS
 from model_shapes import write_model
@@ -61,7 +61,7 @@ def test_quantised_as_they_are_read(start_daemon, cpu_logits):
     assert np.array_equal(*(cpu_logits(case.model, case.tokens, *flags, *more) for more in (NO_ROOM, ())))
 
 
-def test_beside_a_card(start_daemon):
+def test_beside_a_gpu(start_daemon):
     client = start_daemon(QUANTISED.model, *placed(QUANTISED.model, 1, 0.3), *NO_ROOM, bin_dir=PROGRAMS).client
     assert logits_error(client.logits(QUANTISED.tokens), QUANTISED.logits) <= QUANTISED.tolerance
     assert len(client.generate_ids(QUANTISED.tokens[:3], 4)) == 4
@@ -174,14 +174,12 @@ def test_the_planner_adds_vram_ram_and_disk(tmp_path):
     refusal = run_plan(model, *machine)
     assert refusal.returncode == 1 and "With --offload-disk it runs" in refusal.stderr
     plan = make_plan(model, *machine, "--offload-disk")
-    host, card, disk = *plan["devices"], *plan["elsewhere"]
-    assert host["experts"] + card["experts"] + disk["experts"] == 58 * 256
+    host, gpu, disk = *plan["devices"], *plan["elsewhere"]
+    assert host["experts"] + gpu["experts"] + disk["experts"] == 58 * 256
     assert 319 << 30 < host["weights"] + host["staging"] <= (320 << 30) + 2 * MIB
     assert all(layer["attention"] == "gpu0" for layer in plan["layers"]) and plan["context"] == 32768
     missing = disk["weights"] - host["staging"]
-    assert host["weights"] + host["staging"] + card["weights"] + missing == pytest.approx(
-        model.stat().st_size, rel=0.03
-    )
+    assert host["weights"] + host["staging"] + gpu["weights"] + missing == pytest.approx(model.stat().st_size, rel=0.03)
     assert disk["read_per_token"] == pytest.approx(missing * 8 / 256, rel=0.03)
     assert " on disk" in run_plan(model, *machine, "--offload-disk").stdout
     assert not make_plan(model, "--ram", "1T", "--gpus", 0, "--offload-disk")["elsewhere"]

@@ -32,7 +32,7 @@ def assert_dense_on_gpus(plan):
     }
 
 
-def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_cards(tmp_path):
+def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_gpus(tmp_path):
     config = CONFIGS["deepseek-v2"]
     tensors = gguf_tensors(config, seed=None)
     for layer in range(1, 19):
@@ -40,9 +40,9 @@ def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_cards(tmp_path):
     model = write_gguf(tmp_path / "model.gguf", gguf_metadata(config), tensors)
     assert model.stat().st_size > 136 * GIB
     plan = make_plan(model, "--ram", "120G", "--gpus", 2, "--vram", "24G")
-    host, *cards = plan["devices"]
+    host, *gpus = plan["devices"]
     assert host["total"] < 120 * GIB
-    assert [23.9 * GIB < card["total"] <= 24 * GIB for card in cards] == [True, True]
+    assert [23.9 * GIB < gpu["total"] <= 24 * GIB for gpu in gpus] == [True, True]
     assert plan["context"] == 65536
     assert_dense_on_gpus(plan)
     assert_held_once(plan, model)
@@ -88,42 +88,42 @@ def test_published_models_with_states_and_indexes(tmp_path, name, total, active,
     assert plan["sequences"] * 2 <= plan["states"] if state else not plan["states"]
 
 
-def test_deepseek_v3_fits_384g_of_ram_and_one_24g_card_at_32768_tokens(models):
+def test_deepseek_v3_fits_384g_of_ram_and_one_24g_gpu_at_32768_tokens(models):
     plan = make_plan(models["deepseek-v3"], "--ram", "384G", "--gpus", 1, "--vram", "24G", "--ctx", 32768)
-    host, card = plan["devices"]
+    host, gpu = plan["devices"]
     assert host["total"] < 384 * GIB
-    assert card["cache"] == plan["cache_tokens"] * 61 * (512 + 64) * 2 >= 32768 * 61 * 576 * 2
-    assert host["experts"] + card["experts"] == 58 * 256
+    assert gpu["cache"] == plan["cache_tokens"] * 61 * (512 + 64) * 2 >= 32768 * 61 * 576 * 2
+    assert host["experts"] + gpu["experts"] == 58 * 256
     assert {layer["streamed_to"] for layer in plan["layers"][3:]} == {"gpu0"}
-    assert 1 <= (card["overhead"] - (704 << 20)) / (host["weights"] / 512) < 1.05, "the pinned store's page tables"
+    assert 1 <= (gpu["overhead"] - (704 << 20)) / (host["weights"] / 512) < 1.05, "the pinned store's page tables"
     assert_dense_on_gpus(plan)
     assert_held_once(plan, models["deepseek-v3"])
 
 
 @pytest.mark.parametrize("sizes", [[8, 24], [24, 8], [12, 16, 6], [6, 8, 10, 12, 16, 24, 11, 8]])
-def test_unequal_cards_are_all_filled_and_take_layers_in_order(models, sizes):
+def test_unequal_gpus_are_all_filled_and_take_layers_in_order(models, sizes):
     plan = make_plan(models["deepseek-v2"], "--ram", "200G", "--vram", ",".join(f"{size}G" for size in sizes))
-    for size, card in zip(sizes, plan["devices"][1:], strict=True):
-        assert 0.99 * size * GIB < card["total"] <= size * GIB
+    for size, gpu in zip(sizes, plan["devices"][1:], strict=True):
+        assert 0.99 * size * GIB < gpu["total"] <= size * GIB
     order = [layer["attention"] for layer in plan["layers"]]
     assert order == sorted(order)
     assert len(set(order)) == len(sizes)
     assert_dense_on_gpus(plan)
 
 
-def test_a_card_too_small_for_all_attention_takes_what_it_can(models):
+def test_a_gpu_too_small_for_all_attention_takes_what_it_can(models):
     plan = make_plan(models["deepseek-v3"], "--ram", "400G", "--vram", "8G")
-    on_card = [layer["attention"] == "gpu0" for layer in plan["layers"]]
-    assert 20 < sum(on_card) < 61
-    assert on_card == sorted(on_card)
+    on_gpu = [layer["attention"] == "gpu0" for layer in plan["layers"]]
+    assert 20 < sum(on_gpu) < 61
+    assert on_gpu == sorted(on_gpu)
 
 
 def test_bytes_read_for_a_token_are_the_dense_weights_and_the_chosen_experts(models):
     tensors = gguf_tensors(CONFIGS["qwen3-30b"], seed=None)
     experts = sum(tensor.size for name, tensor in tensors.items() if "_exps" in name) * 8 / 128
     dense = sum(tensor.size for name, tensor in tensors.items() if "_exps" not in name and "embd" not in name)
-    host, card = make_plan(models["qwen3-30b"], "--ram", "64G", "--vram", "8G")["devices"]
-    assert host["read_per_token"] + card["read_per_token"] == pytest.approx(dense + experts, rel=1e-3)
+    host, gpu = make_plan(models["qwen3-30b"], "--ram", "64G", "--vram", "8G")["devices"]
+    assert host["read_per_token"] + gpu["read_per_token"] == pytest.approx(dense + experts, rel=1e-3)
     assert host["read_per_token"] == pytest.approx(experts * host["experts"] / (48 * 128), rel=0.02)
 
 
@@ -225,7 +225,7 @@ def test_a_small_budget_leaves_part_of_a_layers_experts_on_the_cpu(name):
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-q4_k_m", "granite-moe", "llama"])
-def test_two_cards_both_get_layers(name):
+def test_two_gpus_both_get_layers(name):
     plan = make_plan(load_case(name).model, "--gpus", 2, "--vram", "8G")
     assert {layer["attention"] for layer in plan["layers"]} == {"gpu0", "gpu1"}
     assert plan["devices"][0]["experts"] == 0
@@ -258,7 +258,7 @@ def counts_file(path, counts, **changes):
     return path
 
 
-def test_the_most_used_experts_go_to_the_card(models, tmp_path):
+def test_the_most_used_experts_go_to_the_gpu(models, tmp_path):
     counts = [[(1 + (expert * 37 + layer) % 128) ** 3 for expert in range(128)] for layer in range(48)]
     flags = (models["qwen3-30b"], "--vram", "12G", "--ram", "64G", "--expert-counts", tmp_path / "counts.json")
     counts_file(tmp_path / "counts.json", counts)

@@ -59,24 +59,24 @@ def warnings(plan):
     return re.findall(r"warning: \S+ (.*)", plan["log"])
 
 
-def layers_by_card(version, firsts):
+def layers_by_gpu(version, firsts):
     ends = [*firsts[1:], CONFIGS[f"deepseek-v{version}"]["num_hidden_layers"]]
     return [range(first, end) for first, end in zip(firsts, ends, strict=True)]
 
 
-def split_over_cards(version, firsts):
+def split_over_gpus(version, firsts):
     """Each GPU has a run of layers and the last has the head; the CPU has the embedding and the routed experts."""
     family, operator = f"ktransformers.models.modeling_deepseek.DeepseekV{version}", "ktransformers.operators.Fast"
     text = rule("^model.embed_tokens", "cpu")
-    for card, layers in enumerate(layers_by_card(version, firsts)):
-        own, cuda = r"^model\.layers\.(" + "|".join(map(str, layers)) + r")\.", f'"cuda:{card}"'
-        text += f"\n# GPU {card}\n" + rule(own, cuda, kind=f"{family}YarnRotaryEmbedding", by=operator)
+    for gpu, layers in enumerate(layers_by_gpu(version, firsts)):
+        own, cuda = r"^model\.layers\.(" + "|".join(map(str, layers)) + r")\.", f'"cuda:{gpu}"'
+        text += f"\n# GPU {gpu}\n" + rule(own, cuda, kind=f"{family}YarnRotaryEmbedding", by=operator)
         text += rule(own + r"(?!self_attn\.kv_b_proj).*$", cuda, kind="torch.nn.Linear", generate_op="KLinearMarlin")
         text += rule(own + "mlp$", cuda, kind=f"{family}MoE", by=operator)
         text += rule(own + r"mlp\.gate$", cuda, kind="ktransformers.models.modeling_deepseek_v3.MoEGate")
         text += rule(own + r"mlp\.experts$", "cpu", cuda, recursive=False, prefill_op="KExpertsTorch", out_device=cuda)
         text += rule(own + "self_attn$", cuda, by=operator, absorb_for_prefill=False) + rule(own, cuda)
-    transfers = "".join(f'\n        {first}: "cuda:{card}"' for card, first in enumerate(firsts) if card)
+    transfers = "".join(f'\n        {first}: "cuda:{gpu}"' for gpu, first in enumerate(firsts) if gpu)
     text += rule("^model$", by=operator, per_layer_prefill_intput_threshold=0, transfer_map=transfers or None)
     return text + rule("^lm_head|model.norm", f"cuda:{len(firsts) - 1}")
 
@@ -86,14 +86,14 @@ def split_over_cards(version, firsts):
     [(2, [0]), (2, [0, 30]), (2, [0, 15, 30, 45])]
     + [(3, [0]), (3, [0, 30]), (3, [0, 15, 30, 45]), (3, list(range(0, 61, 8)))],
 )
-def test_files_for_1_to_8_cards_give_the_placement_that_they_describe(models, place, version, firsts):
-    plan = place(split_over_cards(version, firsts), model=models[version])
-    cards = [f"gpu{card}" for card, layers in enumerate(layers_by_card(version, firsts)) for _ in layers]
+def test_files_for_1_to_8_gpus_give_the_placement_that_they_describe(models, place, version, firsts):
+    plan = place(split_over_gpus(version, firsts), model=models[version])
+    gpus = [f"gpu{gpu}" for gpu, layers in enumerate(layers_by_gpu(version, firsts)) for _ in layers]
     dense = CONFIGS[f"deepseek-v{version}"]["first_k_dense_replace"]
-    assert column(plan, "attention") == column(plan, "feed_forward") == cards
-    assert column(plan, "streamed_to")[dense:] == cards[dense:]
-    assert homes(plan)[dense:] == [["cpu"]] * (len(cards) - dense)
-    assert (plan["embedding"], plan["head"]) == ("cpu", cards[-1])
+    assert column(plan, "attention") == column(plan, "feed_forward") == gpus
+    assert column(plan, "streamed_to")[dense:] == gpus[dense:]
+    assert homes(plan)[dense:] == [["cpu"]] * (len(gpus) - dense)
+    assert (plan["embedding"], plan["head"]) == ("cpu", gpus[-1])
     assert plan["log"].count("replace.class and the *_op keys choose nothing here") == 1
     assert warnings(plan) == []
 
@@ -267,19 +267,19 @@ def test_a_mistake_is_named(save, message):
     assert re.search(rf"rules\.yaml: {message}", result.stderr), result.stderr
 
 
-def test_rules_for_more_cards_than_there_are_are_refused(save):
+def test_rules_for_more_gpus_than_there_are_are_refused(save):
     result = run_plan(TINY, *HARDWARE, "--gpus", 1, "--rules", save(CLEAN))
     assert result.returncode == 1
     assert "line 7: cuda:1 needs 2 GPUs, and this plan has 1" in result.stderr
 
 
-def test_rules_that_overfill_a_card_are_refused(models, save):
+def test_rules_that_overfill_a_gpu_are_refused(models, save):
     result = run_plan(models[3], *HARDWARE, "--rules", save(rule(r"\.[3-9]" + EXPERTS, "cuda")))
     assert result.returncode == 1
     assert re.search(r"GPU 0 needs 4\d\.\d GiB for what the rules put there .* has 24\.0 GiB", result.stderr)
 
 
-def test_with_no_card_the_cpu_runs_the_model(start_daemon, save):
+def test_with_no_gpu_the_cpu_runs_the_model(start_daemon, save):
     case = load_case("deepseek-v3")
     daemon = start_daemon(case.model, "--gpus", 0, "--rules", save(CLEAN))
     assert "rules.yaml is set aside, as no GPU is in use" in daemon.log

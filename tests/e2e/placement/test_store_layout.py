@@ -5,8 +5,8 @@ import hashlib
 import os
 
 import pytest
+from fd_store import FdStore
 from harness import ONE_CORE, load_case, load_family
-from keeper import Keeper
 
 # Between them: transposed, fused, derived and widened matrices, and each kind of scale.
 MODELS = {name: load_family(name).model for name in ("deepseek-v3-fp8", "deepseek-v4", "gpt-oss-mxfp4", "kimi-k2-int4")}
@@ -19,14 +19,14 @@ DIGESTS = {
     "qwen3.5-moe": "0ddec1ae5d2c60c1",
     "q4_k_m": "725d4ab83e9eba03",
 }
-ADVICE = "raise MAGIC in keeper.c, unless a fixture, the plan or a type's panels changed; then record the digest"
+ADVICE = "raise MAGIC in fd_store.c, unless a fixture, the plan or a type's panels changed; then record the digest"
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_kept_bytes_are_those_of_this_layouts_number(start_daemon, private_home, name):
-    with contextlib.closing(Keeper(private_home / "notices", start_daemon)) as keeper:
-        assert keeper.start(MODELS[name], *ONE_CORE, "--shards", 2).stop() == 0
-        kept = os.pread(keeper.kept, os.fstat(keeper.kept).st_size, 0)
+    with contextlib.closing(FdStore(private_home / "notices", start_daemon)) as fd_store:
+        assert fd_store.start(MODELS[name], *ONE_CORE, "--shards", 2).stop() == 0
+        kept = os.pread(fd_store.kept, os.fstat(fd_store.kept).st_size, 0)
     weights = kept[: len(kept) >> 21 << 21]  # whole huge pages, before the record
     assert b"kmoe store 1\0" in kept[len(weights) :]
     assert hashlib.sha256(weights).hexdigest()[:16] == DIGESTS[name], ADVICE

@@ -22,7 +22,7 @@
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved names */
 
-enum { MOST_UNSYNCED = 1 << 16 };
+enum { MAX_UNSYNCED = 1 << 16 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static long calls, written;
@@ -30,7 +30,7 @@ static int journal = -1, unsynced_count;
 static struct {
     int descriptor;
     long offset, size;
-} unsynced[MOST_UNSYNCED];
+} unsynced[MAX_UNSYNCED];
 
 static bool fault_is(const char *kind) {
     const char *fault = getenv("FAULT");
@@ -79,7 +79,7 @@ ssize_t pwrite(int descriptor, const void *data, size_t size, off_t offset) {
     die_if_due();
     if (is_due()) return refuse();
     written += (long)size;
-    if (descriptor != journal && unsynced_count < MOST_UNSYNCED) {
+    if (descriptor != journal && unsynced_count < MAX_UNSYNCED) {
         unsynced[unsynced_count].descriptor = descriptor;
         unsynced[unsynced_count].offset = offset;
         unsynced[unsynced_count++].size = (long)size;

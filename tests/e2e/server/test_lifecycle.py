@@ -177,12 +177,12 @@ def test_a_start_that_cannot_work_says_why(manager, private_home):
     assert not (private_home / "kmoe/kmoed.sock").exists()
 
 
-def test_with_no_usable_gpu_the_cpu_runs_the_model_unless_cards_were_asked_for(start_daemon):
-    no_cards = {"CUDA_VISIBLE_DEVICES": "-1"}
-    daemon = start_daemon(MODEL, env=no_cards)
+def test_with_no_usable_gpu_the_cpu_runs_the_model_unless_gpus_were_asked_for(start_daemon):
+    no_gpus = {"CUDA_VISIBLE_DEVICES": "-1"}
+    daemon = start_daemon(MODEL, env=no_gpus)
     assert daemon.log.count("the CPU runs the model") == 1
     assert daemon.client.status().kernels.gpus == 0
-    assert "--gpus 1 asks for GPUs" in failure("--model", MODEL, "--gpus", 1, env=no_cards)
+    assert "--gpus 1 asks for GPUs" in failure("--model", MODEL, "--gpus", 1, env=no_gpus)
 
 
 def test_a_configuration_file_starts_the_daemon(start_daemon, tmp_path):

@@ -6,19 +6,19 @@ import subprocess
 
 import numpy as np
 import pytest
-from cards import PROGRAMS, placed
+from fd_store import FdStore
+from gpus import PROGRAMS, placed
 from harness import ONE_CORE, PATIENCE, Refused, load_case, pb, wait_until
-from keeper import Keeper
 from noise_model import write_noise_model
 
 CASE = load_case("deepseek-v3")
 
 
 @pytest.fixture
-def keeper(private_home, start_daemon):
-    keeper = Keeper(private_home / "keeper", start_daemon)
-    yield keeper
-    keeper.close()
+def fd_store(private_home, start_daemon):
+    fd_store = FdStore(private_home / "fd_store", start_daemon)
+    yield fd_store
+    fd_store.close()
 
 
 def answer_and_kill(daemon):
@@ -29,26 +29,26 @@ def answer_and_kill(daemon):
 
 
 @pytest.mark.parametrize("flags", [(), ("--quant", "int8", "--shards", 2)], ids=["plain", "quantised"])
-def test_after_a_kill_nothing_is_loaded_and_the_answers_are_the_same(keeper, flags):
-    before = answer_and_kill(keeper.start(CASE.model, *ONE_CORE, *flags))
-    assert keeper.events == ["FDSTORE", "READY"]
+def test_after_a_kill_nothing_is_loaded_and_the_answers_are_the_same(fd_store, flags):
+    before = answer_and_kill(fd_store.start(CASE.model, *ONE_CORE, *flags))
+    assert fd_store.events == ["FDSTORE", "READY"]
     for other_flags in (), ("--ctx", 64, "--sequences", 3):
-        daemon = keeper.start(CASE.model, *ONE_CORE, *flags, *other_flags)
+        daemon = fd_store.start(CASE.model, *ONE_CORE, *flags, *other_flags)
         load = daemon.client.status().load
-        assert (load.adopted, load.done_bytes, keeper.events) == (True, 0, ["READY"])
+        assert (load.adopted, load.done_bytes, fd_store.events) == (True, 0, ["READY"])
         assert np.array_equal(answer_and_kill(daemon), before)
 
 
-def test_only_the_cards_are_loaded_again(keeper):
+def test_only_the_gpus_are_loaded_again(fd_store):
     flags = placed(CASE.model, 1, 0.5)
-    before = answer_and_kill(keeper.start(CASE.model, *flags, bin_dir=PROGRAMS))
-    second = keeper.start(CASE.model, *flags, bin_dir=PROGRAMS)
+    before = answer_and_kill(fd_store.start(CASE.model, *flags, bin_dir=PROGRAMS))
+    second = fd_store.start(CASE.model, *flags, bin_dir=PROGRAMS)
     load = second.client.status().load
-    assert (load.adopted, load.done_bytes > 0, keeper.events) == (True, True, ["READY"])
+    assert (load.adopted, load.done_bytes > 0, fd_store.events) == (True, True, ["READY"])
     assert np.array_equal(answer_and_kill(second), before)
 
 
-def change_a_weight(model, keeper):
+def change_a_weight(model, fd_store):
     """With the same size and time."""
     path = next(model.glob("*.safetensors"))
     times = path.stat()
@@ -57,9 +57,9 @@ def change_a_weight(model, keeper):
     return ()
 
 
-def change_the_version(model, keeper):
-    size = os.fstat(keeper.kept).st_size
-    os.pwrite(keeper.kept, b"0", size - 4096 + os.pread(keeper.kept, 4096, size - 4096).rindex(b"kmoe store ") + 11)
+def change_the_version(model, fd_store):
+    size = os.fstat(fd_store.kept).st_size
+    os.pwrite(fd_store.kept, b"0", size - 4096 + os.pread(fd_store.kept, 4096, size - 4096).rindex(b"kmoe store ") + 11)
     return ()
 
 
@@ -73,32 +73,32 @@ def change_the_version(model, keeper):
     ],
     ids=["file", "version", "shards", "quant"],
 )
-def test_weights_that_do_not_match_are_released_before_the_load(keeper, start_daemon, tmp_path, change, reason):
+def test_weights_that_do_not_match_are_released_before_the_load(fd_store, start_daemon, tmp_path, change, reason):
     model = shutil.copytree(CASE.model, tmp_path / "model", copy_function=shutil.copyfile)
-    answer_and_kill(keeper.start(model, *ONE_CORE))
-    flags = (*ONE_CORE, *change(model, keeper))
-    daemon = keeper.start(model, *flags)
-    assert keeper.events == ["FDSTOREREMOVE", "FDSTORE", "READY"]
+    answer_and_kill(fd_store.start(model, *ONE_CORE))
+    flags = (*ONE_CORE, *change(model, fd_store))
+    daemon = fd_store.start(model, *flags)
+    assert fd_store.events == ["FDSTOREREMOVE", "FDSTORE", "READY"]
     assert reason in daemon.log
     assert np.array_equal(answer_and_kill(daemon), answer_and_kill(start_daemon(model, *flags)))
 
 
-def test_a_load_that_does_not_finish_leaves_nothing(keeper, tmp_path):
+def test_a_load_that_does_not_finish_leaves_nothing(fd_store, tmp_path):
     """With int4 and one thread, the load takes long enough to be caught."""
     model = write_noise_model(tmp_path, vocabulary=400_000)
-    daemon = keeper.start(model, *ONE_CORE, "--ctx", 64, "--quant", "int4", wait=False)
+    daemon = fd_store.start(model, *ONE_CORE, "--ctx", 64, "--quant", "int4", wait=False)
     while not (status := daemon.client.status()).load.total_bytes:
         pass
     daemon.process.kill()
     daemon.wait()
     assert status.state == pb.Status.LOADING
-    assert keeper.kept is None
-    assert not keeper.start(model, *ONE_CORE, "--ctx", 64).client.status().load.adopted
+    assert fd_store.kept is None
+    assert not fd_store.start(model, *ONE_CORE, "--ctx", 64).client.status().load.adopted
 
 
-def test_a_request_in_flight_fails_clearly_and_a_client_goes_on_with_the_next_daemon(keeper, tmp_path):
+def test_a_request_in_flight_fails_clearly_and_a_client_goes_on_with_the_next_daemon(fd_store, tmp_path):
     model, flags = write_noise_model(tmp_path), (*ONE_CORE, "--ctx", 1 << 18)
-    daemon = keeper.start(model, *flags)
+    daemon = fd_store.start(model, *flags)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     endless = daemon.command("generate", "--tokens", 1, "--max-tokens", 1 << 18, "--ignore-eos", "--ids")
     with (
@@ -111,7 +111,7 @@ def test_a_request_in_flight_fails_clearly_and_a_client_goes_on_with_the_next_da
         daemon.wait()
         assert "went away before it finished" in victim.communicate(timeout=PATIENCE)[1]
         assert victim.returncode != 0
-        keeper.start(model, *flags, listen=daemon.endpoint)
+        fd_store.start(model, *flags, listen=daemon.endpoint)
         assert any("with the weights of an earlier daemon" in line for line in watcher.stdout)
         watcher.kill()
 

@@ -77,13 +77,15 @@ class Browser:
         assert "error" not in message, message
         return message["result"]
 
-    def note(self, event, facts):
+    def note(self, event, params):
         if event == "Network.requestWillBeSent":
-            self.requests.append(facts["request"]["url"])
+            self.requests.append(params["request"]["url"])
         elif event == "Runtime.exceptionThrown":
-            self.faults.append(facts["exceptionDetails"])
-        elif event == "Log.entryAdded" and facts["entry"]["level"] == "error" and facts["entry"]["source"] != "network":
-            self.faults.append(facts["entry"])
+            self.faults.append(params["exceptionDetails"])
+        elif (
+            event == "Log.entryAdded" and params["entry"]["level"] == "error" and params["entry"]["source"] != "network"
+        ):
+            self.faults.append(params["entry"])
 
     def js(self, code, **values):
         """The value of the code's last statement. It may use $, $$, await and the names in `values`."""
@@ -141,9 +143,9 @@ class Browser:
         self.call("Input.insertText", text=text)
 
     def press(self, key, shift=False):
-        facts = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift}
-        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **facts)
-        self.call("Input.dispatchKeyEvent", type="keyUp", **facts)
+        params = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **params)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **params)
 
     def text(self, selector):
         """What the last such element shows."""

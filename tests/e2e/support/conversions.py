@@ -127,9 +127,9 @@ def read_shards(folder):
 class TorchUnpickler(pickle.Unpickler):
     """Makes a Tensor of each of torch's."""
 
-    def __init__(self, archive, most_bytes):
+    def __init__(self, archive, max_bytes):
         super().__init__(io.BytesIO(archive.read("model_optim_rng/data.pkl")))
-        self.archive, self.most_bytes = archive, most_bytes
+        self.archive, self.max_bytes = archive, max_bytes
 
     def find_class(self, module, name):
         storages = {"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32", "ByteStorage": "U8"}
@@ -141,7 +141,7 @@ class TorchUnpickler(pickle.Unpickler):
         _, kind, key, _, count = saved
         entry = self.archive.getinfo(f"model_optim_rng/data/{key}")
         assert entry.file_size == Tensor((count,), kind).size
-        return kind, self.archive.read(entry) if entry.file_size <= self.most_bytes else None
+        return kind, self.archive.read(entry) if entry.file_size <= self.max_bytes else None
 
     @staticmethod
     def rebuild(storage, offset, shape, strides, *_):
@@ -150,10 +150,10 @@ class TorchUnpickler(pickle.Unpickler):
         return Tensor(shape, kind, data and data[: Tensor(shape, kind).size])
 
 
-def read_torch(path, most_bytes=1 << 30):
+def read_torch(path, max_bytes=1 << 30):
     """Python's zipfile checks the CRC of each entry that is read."""
     with zipfile.ZipFile(path) as archive:
-        return TorchUnpickler(archive, most_bytes).load()
+        return TorchUnpickler(archive, max_bytes).load()
 
 
 def widen(folder, scratch):

@@ -22,7 +22,7 @@ MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
 FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))
 # Those with Gated DeltaNet, an index or compression, which have logits of a long prompt too.
-SPARING = sorted(path.parent.name for path in MODELS.parent.glob("families/*/long.npz"))
+HYBRID_FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/long.npz"))
 # For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
 ONE_CORE = ("--gpus", 0, "--threads", 1)
 HAS_AMX = "amx_int8" in Path("/proc/cpuinfo").read_text()

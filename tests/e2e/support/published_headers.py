@@ -176,8 +176,8 @@ def index(heads, top_k):
     return f"attention.indexer.head_count={heads} attention.indexer.key_length=128 attention.indexer.top_k={top_k} "
 
 
-NORMALISED = "expert_weights_norm=True "
-SIGMOID = NORMALISED + "expert_gating_func=2 "
+WEIGHTS_NORM = "expert_weights_norm=True "
+SIGMOID = WEIGHTS_NORM + "expert_gating_func=2 "
 ONE_GROUP = "expert_group_count=1 expert_group_used_count=1 "
 DELTA_NET = heads_of(256) + (
     "ssm.conv_kernel=4 ssm.state_size=128 ssm.group_count=16 ssm.time_step_rank=32 ssm.inner_size=4096 "
@@ -198,7 +198,7 @@ GLM5_BLOCKS = [
     (range(3, 79), moe(6144, 256, 2048, 2048, bias=True)),
     ([78], nextn(6144)),
 ]
-FLASH_KEYS = experts(64, 4, 1536) + latent(1, 154880, 768, 1, 1.8) + NORMALISED
+FLASH_KEYS = experts(64, 4, 1536) + latent(1, 154880, 768, 1, 1.8) + WEIGHTS_NORM
 FLASH_BLOCKS = [
     (range(47), mla(2048, 20, 768, 192, 256)),
     ([0], mlp(2048, 10240)),
@@ -235,7 +235,7 @@ HEADERS = {
     "DeepSeek-V4-Flash": Header(
         "deepseek4", "joyai-llm",
         sizes(43, 1048576, 4096, None, 64, 1, 1e4, 1e-6) + yarn(16, 65536) + experts(256, 6, 2048) + heads_of(512)
-        + index(64, 512) + NORMALISED + f"swiglu_clamp_exp={[10.0] * 43}".replace(" ", "") + " "
+        + index(64, 512) + WEIGHTS_NORM + f"swiglu_clamp_exp={[10.0] * 43}".replace(" ", "") + " "
         + f"attention.compress_ratios={V4_RATIOS}".replace(" ", "") + """
         rope.scaling.yarn_beta_fast=32.0 rope.scaling.yarn_beta_slow=1.0 expert_gating_func=4 rope.dimension_count=64
         attention.q_lora_rank=1024 attention.output_lora_rank=1024 attention.output_group_count=8 hash_layer_count=3

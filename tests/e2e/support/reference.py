@@ -61,8 +61,8 @@ class Reference:
     def rope(self, x):
         pairs = x.shape[-1] // 2
         angles = np.arange(x.shape[1])[:, None] * self.config["rope_theta"] ** -(np.arange(pairs) / pairs)
-        turned = (x[..., :pairs] + 1j * x[..., pairs:]) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], -1)
+        rotated = (x[..., :pairs] + 1j * x[..., pairs:]) * np.exp(1j * angles)
+        return np.concatenate([rotated.real, rotated.imag], -1)
 
     def attention(self, x, block):
         count, width = len(x), self.config["head_dim"]

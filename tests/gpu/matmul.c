@@ -1,4 +1,4 @@
-/* A GPU's matrix products, with the kernels that feed them, against the scalar kernels. */
+/* A GPU's matmuls, with the kernels that feed them, against the scalar kernels. */
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"

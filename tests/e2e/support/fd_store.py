@@ -7,7 +7,7 @@ import threading
 from harness import wait_until
 
 
-class Keeper:
+class FdStore:
     """Takes notices, keeps the descriptor that one hands over, and passes it to the next daemon."""
 
     def __init__(self, path, start_daemon):

@@ -1,4 +1,4 @@
-/* Times one core's matrix products for each weight type and instruction set, in turns.
+/* Times one core's matmuls for each weight type and instruction set, in turns.
  *
  * Decode is one token through weights that no cache holds, beside a plain read of the same bytes. Prefill is as many
  * tokens as an expert gets from a prompt of 512 in Qwen3-30B-A3B, and as a dense matrix gets. */

@@ -5,14 +5,14 @@ import functools
 import numpy as np
 import pytest
 from conversions import widen
-from harness import ONE_CORE, SPARING, ids_of, load_family, logits_distance, logits_error, logprobs_error
+from harness import HYBRID_FAMILIES, ONE_CORE, ids_of, load_family, logits_distance, logits_error, logprobs_error
 from model_files import read_folder, write_folder
 
 # Prompts this long take minutes under a sanitizer.
 pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
 
 TOLERANCE = 0.03
-each_family = pytest.mark.parametrize("name", SPARING)
+each_family = pytest.mark.parametrize("name", HYBRID_FAMILIES)
 
 
 def long_record(name):

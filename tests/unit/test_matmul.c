@@ -1,4 +1,4 @@
-/* Every vector kernel's matrix products against the scalar ones. */
+/* Every vector kernel's matmuls against the scalar ones. */
 #include "daemon/engine/job.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"

@@ -1,4 +1,4 @@
-/* A GPU's delta rule against the scalar kernel. */
+/* A GPU's Gated DeltaNet against the scalar kernel. */
 #include "kernels/cpu/gated_delta_net.h"
 
 #include "tests/gpu/rig.h"

@@ -143,7 +143,7 @@ static void time_matmuls(const char *title, const struct bench_shape *shapes) {
         step_seconds += s->in_a_step * seconds;
     }
     if (step_bytes > 0)
-        printf("%-42s %6.0f %8.0f %8.0f%%\n", "a decode step's products", step_bytes / 1e6, step_seconds * 1e6,
+        printf("%-42s %6.0f %8.0f %8.0f%%\n", "a decode step's matmuls", step_bytes / 1e6, step_seconds * 1e6,
                100 * step_bytes / step_seconds / bench.bandwidth);
 }
 

@@ -1,4 +1,4 @@
-"""The GPUs that GPU tests run on: emulated ones or, with KMOE_CARDS=real, this machine's."""
+"""The GPUs that GPU tests run on: emulated ones or, with KMOE_TEST_GPUS=real, this machine's."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from harness import BIN
 from model_configs import CONFIGS
 from plans import make_plan, vram_for_some_experts
 
-REAL = os.environ.get("KMOE_CARDS") == "real"
+REAL = os.environ.get("KMOE_TEST_GPUS") == "real"
 PROGRAMS = BIN if REAL else BIN.parent / "emulated/bin"
 CONTEXT = ("--ctx", 192, "--cache-tokens", 512, "--hot-experts", "off", *(() if REAL else ("--threads", 1)))
 # A pass of this model has more launches than that of any published one.
@@ -21,14 +21,14 @@ DEEP = CONFIGS["qwen3-30b"] | {
 
 
 @functools.cache
-def card_count():
+def gpu_count():
     return len(subprocess.check_output(["nvidia-smi", "-L"]).splitlines()) if REAL else 2
 
 
 @functools.cache
 def placed(model, gpus, share, *flags):
     """Flags that put about that share of the routed experts on that many GPUs."""
-    if gpus > card_count():
+    if gpus > gpu_count():
         pytest.skip(f"this machine has fewer than {gpus} GPUs")
     flags = ("--gpus", gpus, *CONTEXT, *flags)
     return (*flags, "--vram", "1G" if share == 1 else vram_for_some_experts(model, *flags, share=share))

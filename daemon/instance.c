@@ -112,6 +112,7 @@ static bool make_engine(struct instance *instance, struct error *error) {
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
         .reuses_prefixes = !options->no_prefix_cache,
+        .defers_experts = model_defers_experts(instance->model),
         .ngram = status->ngram,
         .mtp_layer = status->mtp_layer,
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
@@ -177,7 +178,8 @@ static bool load_share(struct instance *instance, struct error *error) {
     log_info("rank %d takes %lld routed experts, %s, with %d threads and the %s kernels", instance->cluster.launch.rank,
              (long long)own->experts, size_format(own->weights).text, instance->workers.count, instance->kernels->name);
     return (instance->store = store_create(&instance->plan, 0, error)) && instance_fill_store(instance, error) &&
-           store_protect(instance->store, error);
+           store_protect(instance->store, error) &&
+           expert_table_init(&instance->experts, &instance->description, &instance->plan, instance->store->base, error);
 }
 
 static void stop_following(void *instance, const char *failure) {
@@ -192,7 +194,8 @@ bool instance_follow(struct instance *instance, struct error *error) {
               load_share(instance, error) &&
               cluster_serve(&instance->cluster,
                             &(struct cpu_setup){&instance->description, &instance->plan, &instance->workers,
-                                                instance->kernels, instance->store->base, &instance->stopping, NULL},
+                                                instance->kernels, instance->store->base, &instance->experts,
+                                                &instance->stopping, NULL},
                             error);
     return ok || instance->stopping;
 }
@@ -216,6 +219,7 @@ void instance_close(struct instance *instance) {
     if (instance->model) model_destroy(instance->model);
     disk_destroy(instance->disk);
     cluster_free(&instance->cluster);
+    expert_table_free(&instance->experts);
     if (instance->store) store_destroy(instance->store);
     if (instance->planned) {
         plan_free(&instance->plan);

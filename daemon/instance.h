@@ -30,6 +30,7 @@ struct instance {
     struct workers workers;
     bool planned;
     struct store *store;
+    struct expert_table experts;
     struct disk *disk;
     struct model *model;
     struct counts_saver saver;

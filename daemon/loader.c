@@ -85,15 +85,17 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
     return true;
 }
 
-static bool reach_other_experts(struct instance *instance, struct error *error) {
+static bool locate_experts(struct instance *instance, struct error *error) {
     const struct plan *plan = &instance->plan;
+    if (!expert_table_init(&instance->experts, &instance->description, plan, instance->store->base, error))
+        return false;
     if (plan->holder[HOLDER_DISK].experts) {
         instance->status.disk = instance->disk =
-            disk_create(instance->checkpoint, &instance->description, plan, instance->workers.count, error);
+            disk_create(instance->checkpoint, &instance->experts, instance->workers.count, error);
         if (!instance->disk) return false;
     }
     if (!instance->cluster.link) return true;
-    if (!cluster_give_shares(&instance->cluster, &instance->description, plan, error)) return false;
+    if (!cluster_give_shares(&instance->cluster, &instance->experts, error)) return false;
     instance->status.host_names = instance->cluster.host_names;
     instance->status.exchange = instance->cluster.exchange;
     return true;
@@ -106,13 +108,14 @@ static bool make_model(struct instance *instance, const struct store_record *rec
             ? store_adopt(&instance->plan, kept->descriptor, kept->record.weight_bytes, kept->record.huge, error)
             : store_create(&instance->plan, fd_store_record_bytes(record->expert_slots), error);
     fd_store_close(kept);
-    if (!instance->store || !reach_other_experts(instance, error)) return false;
+    if (!instance->store || !locate_experts(instance, error)) return false;
     struct model_setup setup = {
         .description = &instance->description,
         .plan = &instance->plan,
         .workers = &instance->workers,
         .kernels = instance->kernels,
         .host_weights = instance->store->base,
+        .experts = &instance->experts,
         .deferred_experts = instance->options->deferred_experts,
         .graphs = !instance->options->no_graphs,
         .disk = instance->disk,

@@ -18,7 +18,7 @@ struct profile_run_state {
 };
 
 /* Computes the tokens up to `end`, and samples the next. */
-static bool compute(struct profile_run_state *run, int first, int end, struct error *error) {
+static bool compute(struct profile_run_state *run, int first, int end, bool decoding, struct error *error) {
     const struct profile *p = run->profile;
     double start = clock_seconds();
     for (int count; first < end; first += count) {
@@ -29,6 +29,7 @@ static bool compute(struct profile_run_state *run, int first, int end, struct er
                                           run->pages,
                                           run->window_pages,
                                           .outputs = first + count == end,
+                                          .may_defer = decoding,
                                           .save_count = 1,
                                           .saves = &(struct state_save){first + count, 0}};
         if (!model_forward(p->model, &sequence, 1, error)) return false;
@@ -97,14 +98,14 @@ static bool measure(struct profile_run_state *run, int prompt, int reply, FILE *
     fprintf(out, "Limits: %.1f GB/s; %.0f GOP/s with quantised weights, and %.0f with floats\n", limits->read / 1e9,
             2 * limits->matmul[INPUT_WIDE] / 1e9, 2 * limits->matmul[INPUT_F32] / 1e9);
     cpu_profiler_start(model_host(p->model), &run->profiler);
-    if (!compute(run, 0, (int)min64(prompt, p->plan->capacity.chunk), error)) return false;
+    if (!compute(run, 0, (int)min64(prompt, p->plan->capacity.chunk), false, error)) return false;
     restart(run);
-    if (!compute(run, 0, prompt, error)) return false;
+    if (!compute(run, 0, prompt, false, error)) return false;
     fprintf(out, "\nPrefill of %d tokens: %.1f a second\n", prompt, prompt / run->seconds);
     print_table(run, 1, out);
     restart(run);
     for (int position = prompt; position < prompt + reply; position++)
-        if (!compute(run, position, position + 1, error)) return false;
+        if (!compute(run, position, position + 1, true, error)) return false;
     fprintf(out, "\nDecode, for each of the next %d: %.1f a second\n", reply, reply / run->seconds);
     print_table(run, reply, out);
     return true;

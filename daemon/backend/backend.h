@@ -63,13 +63,14 @@ struct projection {
     bool add;
 };
 
-/* out (+)= residual_scale * (the layer's network, if asked for, + the chosen experts whose home is this device), from
- * activations.routed. A negative choice is passed over. */
+/* out (+)= residual_scale * (the layer's MLP or shared expert, with `mlp`, + the chosen experts that the expert table
+ * gives this device), from activations.routed. */
 struct feed_forward {
     int layer, tokens;
     bool mlp;
     float *out;
     bool add;
+    const bool *pairs; /* optional, on the host: [tokens][top_k], which of the choices to compute */
 };
 
 /* out (+)= rms_norm(input) * norm, for rows of the model's width. */
@@ -132,6 +133,8 @@ struct backend_operations {
     const struct layer_cache *(*layer_cache)(struct backend *backend, int layer);
     /* Within the device's memory, and in order with its other operations. */
     void (*copy_bytes)(struct backend *backend, const void *from, void *to, int64_t bytes);
+    /* On the host alone: to (+)= from. */
+    void (*copy_floats)(struct backend *backend, const float *from, float *to, int64_t count, bool add);
 };
 
 static inline int32_t *routed_choices(const struct description *d, float *row) {
@@ -149,10 +152,6 @@ static inline bool norm_spans_heads(const struct mixer_config *m, const struct w
 
 static inline const struct weight *head_weight(const struct description *d) {
     return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
-}
-
-static inline int expert_home(const struct plan *plan, const struct description *d, int layer, int expert) {
-    return plan_pieces(plan, d->layer[layer].of[W_EXPERT_GATE], expert)->device;
 }
 
 /* The rows that go from layer to layer, and the floats in one. */

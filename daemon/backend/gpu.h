@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/backend/backend.h"
+#include "daemon/store/expert_table.h"
 #include "kernels/cuda/types.h"
 
 struct gpu_info {
@@ -22,7 +23,7 @@ struct message {
     int64_t floats;
 };
 
-/* Host experts that a GPU computes for one pass, in this order. */
+/* Experts in RAM that a GPU computes for one pass, in this order. */
 struct streamed_experts {
     int layer, tokens, count;
     const int32_t *experts;
@@ -63,8 +64,13 @@ struct gpu_module {
 
     /* Takes all of the memory that the plan gives `device`, at once. */
     struct backend *(*create)(const struct description *description, const struct plan *plan, int device,
-                              const void *host_weights, struct error *error);
+                              const struct expert_table *experts, struct error *error);
     bool (*upload)(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+
+    /* Between passes, and both wait. The first copies an expert from the store to an offset among the GPU's weights.
+     * The second brings the GPU's copy of one layer of the expert table up to date. */
+    bool (*fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);
+    bool (*sync_experts)(struct backend *backend, int layer, struct error *error);
 
     void (*send)(struct backend *backend, struct message message, const float *from);
     void (*receive)(struct backend *backend, struct message message, float *to, bool add);

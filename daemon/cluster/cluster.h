@@ -29,8 +29,7 @@ void cluster_free(struct cluster *cluster);
  * offers to `request`. */
 bool cluster_take_offers(struct cluster *cluster, const struct checkpoint *checkpoint,
                          struct placement_request *request, struct error *error);
-bool cluster_give_shares(struct cluster *cluster, const struct description *description, const struct plan *plan,
-                         struct error *error);
+bool cluster_give_shares(struct cluster *cluster, const struct expert_table *experts, struct error *error);
 bool cluster_await_followers(struct cluster *cluster, struct error *error);
 
 /* On a follower: offers its memory, and plans for the experts that it is given. Drops the description's MTP layer if

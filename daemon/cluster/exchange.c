@@ -23,6 +23,7 @@ struct exchange {
     struct link *link;
     const struct description *d;
     const struct plan *plan;
+    const struct expert_table *experts;
     int64_t stride;
     struct partner partners[MAX_HOSTS]; /* by rank */
 };
@@ -49,12 +50,11 @@ static bool take_buffers(struct exchange *x, struct error *error) {
     return true;
 }
 
-struct exchange *exchange_create(struct link *link, const struct description *d, const struct plan *plan,
-                                 struct error *error) {
+struct exchange *exchange_create(struct link *link, const struct expert_table *experts, struct error *error) {
     struct exchange *x = calloc(1, sizeof *x);
     if (!x) return error_set(error, "out of memory"), NULL;
-    x->link = link, x->d = d, x->plan = plan;
-    x->stride = workspace_extents(d, &plan->capacity).routed_stride;
+    x->link = link, x->experts = experts, x->d = experts->d, x->plan = experts->plan;
+    x->stride = workspace_extents(x->d, &x->plan->capacity).routed_stride;
     if (take_buffers(x, error)) return x;
     exchange_destroy(x);
     return NULL;
@@ -75,9 +75,9 @@ static void choose_tokens(struct exchange *x, float *routed, const struct feed_f
     for (int t = 0; t < job->tokens && layer_experts(x->d, job->layer); t++) {
         const int32_t *choices = routed_choices(x->d, routed + t * x->stride);
         for (int i = 0; i < x->d->routing.top_k; i++) {
-            int holder = choices[i] < 0 ? HOLDER_STORE : expert_holder(x->plan, x->d, job->layer, choices[i]);
-            if (holder == HOLDER_STORE || holder == HOLDER_DISK) continue;
-            struct partner *p = &x->partners[holder];
+            int rank = expert_lookup(x->experts, job->layer, choices[i])->rank;
+            if (!rank) continue;
+            struct partner *p = &x->partners[rank];
             if (!p->request->tokens || p->tokens[p->request->tokens - 1] != t) p->tokens[p->request->tokens++] = t;
         }
     }
@@ -114,7 +114,7 @@ bool exchange_end(struct exchange *x, struct backend *host, const struct feed_fo
     return true;
 }
 
-/* The CPU's operations index by all of this. */
+/* The CPU backend uses the layer and the choices as indices, so they must be in range. */
 static bool is_sound(const struct exchange *x, struct expert_request *request, int64_t size) {
     const struct description *d = x->d;
     if (size < request_bytes(x, 1) || size != request_bytes(x, request->tokens) || request->layer < 0 ||
@@ -122,7 +122,8 @@ static bool is_sound(const struct exchange *x, struct expert_request *request, i
         return false;
     for (int64_t t = 0; t < request->tokens; t++)
         for (int i = 0; i < d->routing.top_k; i++)
-            if (routed_choices(d, request->rows + t * x->stride)[i] >= d->routing.experts) return false;
+            if ((uint32_t)routed_choices(d, request->rows + t * x->stride)[i] >= (uint32_t)d->routing.experts)
+                return false;
     return true;
 }
 
@@ -133,7 +134,7 @@ bool exchange_serve(struct exchange *x, struct backend *host, const atomic_bool 
         int64_t size = link_wait(x->link, 0, abandon, INFINITY);
         if (size < 0) return true;
         if (!is_sound(x, p->request, size)) return fail(error, "rank 0 has sent a request that makes no sense");
-        struct feed_forward job = {p->request->layer, p->request->tokens, false, p->sums, false};
+        struct feed_forward job = {.layer = p->request->layer, .tokens = p->request->tokens, .out = p->sums};
         cpu_copy(host, p->request->rows, host->activations.routed, job.tokens * x->stride, false);
         host->operations->feed_forward(host, &job);
         if (atomic_load(abandon)) return true; /* the sums are not whole */

@@ -14,8 +14,7 @@ struct exchange_statistics {
 };
 
 /* On either side. What these point to outlives it, and it outlives the link, which may still have its buffers. */
-struct exchange *exchange_create(struct link *link, const struct description *description, const struct plan *plan,
-                                 struct error *error);
+struct exchange *exchange_create(struct link *link, const struct expert_table *experts, struct error *error);
 void exchange_destroy(struct exchange *x);
 
 /* On rank 0, before and after the host's own share of a job. The second adds the followers' to job->out, in the order

@@ -31,7 +31,7 @@ bool cluster_take_share(struct cluster *cluster, const struct checkpoint *checkp
 }
 
 bool cluster_serve(struct cluster *cluster, const struct cpu_setup *setup, struct error *error) {
-    if (!(cluster->exchange = exchange_create(cluster->link, setup->description, setup->plan, error))) return false;
+    if (!(cluster->exchange = exchange_create(cluster->link, setup->experts, error))) return false;
     struct backend *host = cpu_create(setup, error);
     if (!host) return false;
     link_send(cluster->link, 0, NULL, 0);

@@ -75,10 +75,11 @@ bool cluster_take_offers(struct cluster *cluster, const struct checkpoint *check
     return true;
 }
 
-bool cluster_give_shares(struct cluster *cluster, const struct description *d, const struct plan *plan,
-                         struct error *error) {
+bool cluster_give_shares(struct cluster *cluster, const struct expert_table *experts, struct error *error) {
     if (!cluster->link) return true;
-    if (!(cluster->exchange = exchange_create(cluster->link, d, plan, error))) return false;
+    const struct description *d = experts->d;
+    const struct plan *plan = experts->plan;
+    if (!(cluster->exchange = exchange_create(cluster->link, experts, error))) return false;
     int64_t size = (int64_t)sizeof(struct rank_share) + expert_slots(d);
     free(cluster->message);
     struct rank_share *share = cluster->message = malloc(size);

@@ -27,6 +27,7 @@ static void add(struct scheduler *scheduler, struct job *job, int count) {
         .pages = job->pages,
         .window_pages = job->window_pages,
         .outputs = job->kind == JOB_MTP_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
+        .may_defer = job->defers_experts && is_replying(job),
     };
     states_plan(&scheduler->cache.states, job, sequence, cache_lists(&scheduler->cache, job));
 }

@@ -146,6 +146,7 @@ static void take_inbox(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     TAILQ_FOREACH(job, &engine->inbox, link) {
         job->split = job_is_repeatable(job) ? job->next_output : 0;
+        job->defers_experts = engine->setup.defers_experts;
         speculation_start_job(engine, job);
     }
     TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);

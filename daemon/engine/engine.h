@@ -23,6 +23,7 @@ struct engine_setup {
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
     bool reuses_prefixes;
+    bool defers_experts;   /* see model_defers_experts */
     bool ngram, mtp_layer; /* the sources of drafts */
     /* Repeatable jobs take no drafts. A GPU rounds by the number of rows in a pass, and the clock chooses that. */
     bool repeats_without_drafts;

@@ -107,9 +107,10 @@ struct job {
     int once_computed; /* the most, before it gave up its pages */
     int cached_tokens, drafted_tokens, accepted_tokens;
     struct speculation speculation;
-    int peers, share; /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
-    bool waited;      /* it has been passed over in the queue */
-    bool missed;      /* a pass has ended without the mask that it awaits */
+    int peers, share;    /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
+    bool defers_experts; /* for its generated tokens, whose pages and states are therefore never shared */
+    bool waited;         /* it has been passed over in the queue */
+    bool missed;         /* a pass has ended without the mask that it awaits */
     double submitted, admitted, first_token, paused_since, mask_asked; /* clock_seconds, or 0 for not yet */
 };
 

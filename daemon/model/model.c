@@ -4,16 +4,6 @@
 #include "daemon/model/state.h"
 #include "proto/support/log.h"
 
-static bool find_expert_homes(struct model *model, struct error *error) {
-    const struct description *d = model->d;
-    model->expert_homes = calloc(description_all_layers(d), sizeof *model->expert_homes);
-    if (!model->expert_homes) return fail_memory(error);
-    for (int layer = 0; layer < description_all_layers(d); layer++)
-        for (int e = 0; d->layer[layer].of[W_ROUTER] && e < d->routing.experts; e++)
-            model->expert_homes[layer] |= 1U << expert_home(model->plan, d, layer, e);
-    return true;
-}
-
 static bool create_gpus(struct model *model, struct error *error) {
     const struct plan *plan = model->plan;
     if (plan->devices == 1) return true;
@@ -21,7 +11,7 @@ static bool create_gpus(struct model *model, struct error *error) {
     for (int gpu = 1, used = 0; gpu < plan->devices; gpu++) {
         if (!plan_uses(plan, gpu)) continue;
         model->gpu_backends[used++] = model->backend[gpu] =
-            model->gpu->create(model->d, plan, gpu, model->setup.host_weights, error);
+            model->gpu->create(model->d, plan, gpu, model->setup.experts, error);
         if (!model->backend[gpu]) return false;
     }
     int64_t column_bytes = (int64_t)plan->capacity.chunk * 4, header = sizeof(struct mailbox);
@@ -39,9 +29,9 @@ static bool create_gpus(struct model *model, struct error *error) {
 
 static bool create_host(struct model *model, struct error *error) {
     const struct model_setup *s = &model->setup;
-    model->backend[DEVICE_HOST] = cpu_create(
-        &(struct cpu_setup){s->description, s->plan, s->workers, s->kernels, s->host_weights, &model->failed, s->disk},
-        error);
+    model->backend[DEVICE_HOST] = cpu_create(&(struct cpu_setup){s->description, s->plan, s->workers, s->kernels,
+                                                                 s->host_weights, s->experts, &model->failed, s->disk},
+                                             error);
     return model->backend[DEVICE_HOST];
 }
 
@@ -56,9 +46,7 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
     model->plan = setup->plan;
     model->extents = workspace_extents(model->d, &model->plan->capacity);
     /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
-    if (step_take_memory(model, error) && find_expert_homes(model, error) && create_gpus(model, error) &&
-        create_host(model, error))
-        return model;
+    if (step_take_memory(model, error) && create_gpus(model, error) && create_host(model, error)) return model;
     model_destroy(model);
     return NULL;
 }
@@ -75,7 +63,6 @@ void model_destroy(struct model *model) {
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
     for (int64_t at = 0; at < model->registered; at += pinned_range_bytes(model->plan))
         model->gpu->unregister_store((char *)model->setup.host_weights + at);
-    free(model->expert_homes);
     free(model->step_memory);
     free(model);
 }

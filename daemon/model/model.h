@@ -10,6 +10,7 @@ struct model;
 struct backend;
 struct disk;
 struct exchange;
+struct expert_table;
 
 /* All that these point to outlives the model. */
 struct model_setup {
@@ -17,7 +18,8 @@ struct model_setup {
     const struct plan *plan;
     const struct workers *workers; /* the calling thread becomes worker 0, and is pinned */
     const struct cpu_kernels *kernels;
-    void *host_weights;        /* the store, still writable; it may be empty yet */
+    void *host_weights; /* the store, still writable; it may be empty yet */
+    struct expert_table *experts;
     int deferred_experts;      /* of a token's host experts, this many of the least weighted join a layer late */
     bool graphs;               /* run decode steps as CUDA graphs */
     struct disk *disk;         /* if the plan has experts there */
@@ -57,7 +59,10 @@ struct batch_sequence {
     const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
-    int trailing;                /* for model_forward_mtp: so many tokens come after those outputs */
+    /* Its one token is a generated one, which expert deferral may apply to. The KV cache and state that it leaves must
+     * then serve no other sequence. */
+    bool may_defer;
+    int trailing; /* for model_forward_mtp: so many tokens come after those outputs */
 
     /* For model_forward, if the model has states. The saves rise, and the last is after the last token. Only that one
      * may replace `state`. */
@@ -75,6 +80,15 @@ bool model_forward_mtp(struct model *model, const struct batch_sequence *sequenc
 
 /* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
+
+/* Between passes. The first copies an expert from RAM to a slot of a GPU's expert cache, at `offset` among that GPU's
+ * weights, and the GPU computes it from then on. The second frees that slot, and the CPU computes it again. The caller
+ * chooses experts and slots; see store/expert_table.h for their sizes. */
+bool model_cache_expert(struct model *model, int layer, int expert, int gpu, int64_t offset, struct error *error);
+bool model_evict_expert(struct model *model, int layer, int expert, struct error *error);
+
+/* Whether batch_sequence.may_defer can change any result. */
+bool model_defers_experts(const struct model *model);
 
 /* After a failure: whether that pass alone is lost. Otherwise the model is of no more use. */
 bool model_recovers(const struct model *model);

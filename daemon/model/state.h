@@ -14,7 +14,6 @@ struct model {
     struct extents extents;
     struct backend *backend[MAX_DEVICES];       /* NULL for a GPU that the plan does not use */
     struct backend *gpu_backends[MAX_GPUS + 1]; /* the GPUs' backends, and then NULL */
-    unsigned *expert_homes;                     /* [layers]: a bit for each device that has routed experts */
 
     const struct gpu_module *gpu;               /* NULL without GPUs */
     struct mailbox *outbox[MAX_DEVICES];        /* pinned */
@@ -29,6 +28,8 @@ struct model {
     int32_t *state_from, *state_to;
     float *cos_sin;
     int32_t *token_counts, *streamed; /* [experts] */
+    bool *cpu_pairs, *deferred_pairs; /* [chunk][top_k]; see moe.h */
+    bool may_defer;                   /* all of the step's sequences allow expert deferral */
 
     /* The pass in progress. */
     unsigned running; /* a bit for each device whose operations run; the others' are being, or have been, recorded */
@@ -36,7 +37,7 @@ struct model {
     int rows;         /* in it */
     int selection;    /* the device that has the last selection */
     int messages;
-    bool deferring; /* the host has experts of the last layer to finish */
+    bool deferring; /* the latest MoE layer has deferred some experts */
     const struct weight *output_norm;
     int first_logit, logit_count;
 
@@ -89,5 +90,5 @@ static inline bool step_may_be_graph(const struct model *model) {
     return model->gpu && step_graph(&model->step);
 }
 
-/* experts.c */
+/* moe.c */
 void feed_forward_block(struct model *model, int layer);

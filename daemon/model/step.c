@@ -21,6 +21,9 @@ static int64_t lay_out(struct model *model) {
         arena_take(&arena, description_window(model->d) ? model->extents.page_tables * 4 : 0);
     model->token_counts = arena_take(&arena, expert_bytes);
     model->streamed = arena_take(&arena, expert_bytes);
+    int64_t pairs = (int64_t)model->plan->capacity.chunk * model->d->routing.top_k;
+    model->cpu_pairs = arena_take(&arena, pairs);
+    model->deferred_pairs = arena_take(&arena, pairs);
     return arena.used;
 }
 
@@ -61,8 +64,10 @@ void step_fill(struct model *model, const struct batch_sequence *sequences, int 
     struct step *step = &model->step;
     step->tokens = step->outputs = step->page_count = 0;
     step->sequences = count;
+    model->may_defer = true;
     step->ticket += model->messages;
     for (const struct batch_sequence *s = sequences; s < sequences + count; s++) {
+        model->may_defer &= s->may_defer;
         fill_states(model, s, step->tokens);
         for (int i = 0; i < s->count; i++) {
             int row = step->tokens++;

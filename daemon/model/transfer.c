@@ -20,7 +20,7 @@ static struct message send_through(struct model *model, int device, struct mailb
         model->gpu->send(model->backend[device], message, from);
         return message;
     }
-    cpu_copy(model->backend[device], from, mailbox_floats(message.mailbox), floats, false);
+    RUN(model, device, copy_floats, from, mailbox_floats(message.mailbox), floats, false);
     post(message.mailbox, model->step.ticket + message.number);
     return message;
 }
@@ -64,7 +64,7 @@ void transfer_receive(struct model *model, int device, struct message message, f
     else if (device != DEVICE_HOST)
         model->gpu->receive(model->backend[device], message, to, add);
     else
-        cpu_copy(model->backend[device], mailbox_floats(message.mailbox), to, message.floats, add);
+        RUN(model, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
 }
 
 void transfer_hidden(struct model *model, int device) {

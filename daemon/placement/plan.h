@@ -42,7 +42,8 @@ struct piece {
     int64_t offset; /* among the device's weights; a multiple of PANEL_ALIGNMENT */
 };
 
-/* Each matrix has one piece for each shard, and all of them are on one device: that is an expert's home.
+/* Each matrix has one piece for each shard, and all of them are on one device: for an expert, the one that it is
+ * loaded to. The expert table (store/expert_table.h) says where its copies are from then on.
  *
  * On a GPU, piece 0 is the whole. On the host, piece s lies in shard s's range of the store:
  * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
@@ -68,6 +69,7 @@ struct shard_plan {
 /* Bytes on one device. */
 struct device_plan {
     int64_t weights, cache, workspace;
+    int64_t expert_cache; /* GPU: after its weights, for copies of experts in the store. The planner leaves it 0 */
     int64_t staging;  /* GPU: room for streamed experts, at least two of the largest, or 0. Host: for those from disk */
     int64_t overhead; /* GPU: the CUDA context, graphs and page tables. Host: the loader's buffers and the process */
     int64_t supply;
@@ -112,7 +114,8 @@ static inline const struct piece *plan_pieces(const struct plan *plan, const str
 
 /* A GPU that is too small for any part, or that rules pass over, stays numbered, but takes and runs nothing. */
 static inline bool plan_uses(const struct plan *plan, int device) {
-    return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].staging;
+    return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].staging ||
+           plan->device[device].expert_cache;
 }
 
 static inline bool plan_streams(const struct plan *plan) {

@@ -1,4 +1,4 @@
-/* What is read when: the running layer's missing experts in order, and then guesses at the next layer's. */
+/* What is read when: the running layer's missing experts in order, and then prefetches of the next layer's. */
 #include "daemon/store/disk.h"
 
 #include <stdatomic.h>
@@ -10,11 +10,11 @@
 #include "daemon/store/fetcher.h"
 #include "proto/support/clock.h"
 
-/* Each expert that is read for the running layer, or ahead, takes the place of one that was kept. */
+/* Each expert that is read for the running layer, or ahead, evicts one that was kept. */
 enum { MAX_PASSING = 24, MAX_PREFETCHES = 16 };
 
 #define WAIT_SECONDS 0.05
-/* A wrong guess takes the disk's time from the reads that count. */
+/* A wrong prefetch takes the disk's time from the reads that count. */
 #define MIN_ACCURACY 0.7F
 #define ACCURACY_WEIGHT (1.0F / 128)
 
@@ -22,7 +22,7 @@ enum need { NEED_NONE, NEED_KEPT, NEED_READ };
 
 struct disk {
     const struct description *d;
-    const struct plan *plan;
+    struct expert_table *experts;
     struct expert_cache expert_cache;
     struct fetcher *fetcher;
 
@@ -38,17 +38,18 @@ struct disk {
     _Atomic uint64_t hits, misses, guesses, good_guesses, failures, wait_nanoseconds;
 };
 
-struct disk *disk_create(const struct checkpoint *checkpoint, const struct description *d, const struct plan *plan,
-                         int workers, struct error *error) {
+struct disk *disk_create(const struct checkpoint *checkpoint, struct expert_table *experts, int workers,
+                         struct error *error) {
+    const struct description *d = experts->d;
     struct disk *disk = calloc(1, sizeof *disk + (size_t)2 * d->routing.experts);
     if (!disk) return error_set(error, "out of memory"), NULL;
     disk->d = d;
-    disk->plan = plan;
+    disk->experts = experts;
     disk->needs = (uint8_t *)(disk + 1);
     disk->likely = disk->needs + d->routing.experts;
     disk->accuracy = MIN_ACCURACY;
-    if (expert_cache_init(&disk->expert_cache, d, plan, error))
-        disk->fetcher = fetcher_create(checkpoint, d, plan, workers, error);
+    if (expert_cache_init(&disk->expert_cache, experts, error))
+        disk->fetcher = fetcher_create(checkpoint, d, experts->plan, workers, error);
     if (disk->fetcher) return disk;
     disk_destroy(disk);
     return NULL;
@@ -69,37 +70,37 @@ bool disk_serves(const struct disk *disk, int layer) {
     return disk && layer < description_all_layers(disk->d) && disk->expert_cache.of_layer[layer];
 }
 
-static struct place *place_of(const struct disk *disk, int layer, int expert) {
+static struct cache_slot *slot_of(const struct disk *disk, int layer, int expert) {
     return disk->expert_cache.of_expert[expert_slot(disk->d, layer, expert)];
 }
 
 static bool is_on_disk(const struct disk *disk, int layer, int expert) {
-    return expert_holder(disk->plan, disk->d, layer, expert) == HOLDER_DISK;
+    return expert_lookup(disk->experts, layer, expert)->on_disk;
 }
 
-static struct place *fetch(struct disk *disk, int layer, int expert) {
-    struct place *place =
+static struct cache_slot *fetch(struct disk *disk, int layer, int expert) {
+    struct cache_slot *slot =
         fetcher_has_room(disk->fetcher) ? expert_cache_take(&disk->expert_cache, layer, expert) : NULL;
-    if (!place) return NULL;
-    place->filling = true;
-    fetcher_add(disk->fetcher, layer, expert, place->bytes, place);
-    return place;
+    if (!slot) return NULL;
+    slot->filling = true;
+    fetcher_add(disk->fetcher, layer, expert, slot->bytes, slot);
+    return slot;
 }
 
 static void start_fetches(struct disk *disk) {
     int experts = disk->d->routing.experts;
     for (; disk->next < experts; disk->next++) {
         if (disk->needs[disk->next] != NEED_READ) continue;
-        struct place *place = disk->passing < MAX_PASSING ? fetch(disk, disk->layer, disk->next) : NULL;
-        if (!place) return;
-        place->wanted = true;
+        struct cache_slot *slot = disk->passing < MAX_PASSING ? fetch(disk, disk->layer, disk->next) : NULL;
+        if (!slot) return;
+        slot->wanted = true;
         disk->passing++;
     }
     for (; disk->prefetches_left && disk->next_prefetch < experts; disk->next_prefetch++) {
         if (!disk->likely[disk->next_prefetch]) continue;
-        struct place *place = fetch(disk, disk->layer + 1, disk->next_prefetch);
-        if (!place) return;
-        place->guessed = true;
+        struct cache_slot *slot = fetch(disk, disk->layer + 1, disk->next_prefetch);
+        if (!slot) return;
+        slot->prefetched = true;
         disk->prefetches_left--;
         disk->guesses++;
     }
@@ -108,10 +109,10 @@ static void start_fetches(struct disk *disk) {
 static void judge_prefetches(struct disk *disk, int layer, const int32_t *counts) {
     for (int e = 0; e < disk->d->routing.experts; e++) {
         if (!disk->likely[e]) continue;
-        struct place *place = place_of(disk, disk->layer + 1, e);
+        struct cache_slot *slot = slot_of(disk, disk->layer + 1, e);
         bool right = layer == disk->layer + 1 && counts[e];
         disk->accuracy += ACCURACY_WEIGHT * ((float)right - disk->accuracy);
-        if (place && !right) place->guessed = false;
+        if (slot && !right) slot->prefetched = false;
         disk->likely[e] = false;
     }
     disk->prefetches_left = 0;
@@ -125,47 +126,42 @@ void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens) 
     disk->layer = layer;
     disk->next = 0;
     for (int e = 0; e < experts; e++) {
-        struct place *place = place_of(disk, layer, e);
-        disk->needs[e] = !counts[e] || !is_on_disk(disk, layer, e) ? NEED_NONE : place ? NEED_KEPT : NEED_READ;
+        struct cache_slot *slot = slot_of(disk, layer, e);
+        disk->needs[e] = !counts[e] || !is_on_disk(disk, layer, e) ? NEED_NONE : slot ? NEED_KEPT : NEED_READ;
         lacks |= disk->needs[e] == NEED_READ;
         kept += disk->needs[e] == NEED_KEPT;
     }
-    /* The first missing expert needs a place, however many later ones are here. */
+    /* The first missing expert needs a slot, however many later ones are here. */
     for (int e = experts - 1; e >= 0 && lacks && kept == disk->expert_cache.of_layer[layer]->count; e--) {
-        if (disk->needs[e] != NEED_KEPT || place_of(disk, layer, e)->filling) continue;
-        expert_cache_vacate(&disk->expert_cache, place_of(disk, layer, e));
+        if (disk->needs[e] != NEED_KEPT || slot_of(disk, layer, e)->filling) continue;
+        expert_cache_vacate(&disk->expert_cache, slot_of(disk, layer, e));
         disk->needs[e] = NEED_READ;
         kept--;
     }
     for (int e = 0; e < experts; e++) {
-        struct place *place = place_of(disk, layer, e);
+        struct cache_slot *slot = slot_of(disk, layer, e);
         disk->misses += disk->needs[e] == NEED_READ;
         if (disk->needs[e] != NEED_KEPT) continue;
-        (*(place->guessed ? &disk->misses : &disk->hits))++;
-        disk->good_guesses += place->guessed;
-        place->wanted = true;
-        place->guessed = false;
+        (*(slot->prefetched ? &disk->misses : &disk->hits))++;
+        disk->good_guesses += slot->prefetched;
+        slot->wanted = true;
+        slot->prefetched = false;
     }
     start_fetches(disk);
 }
 
-const uint8_t *disk_expert(const struct disk *disk, int expert) {
-    const struct place *place = place_of(disk, disk->layer, expert);
-    return place && !place->filling ? place->bytes : NULL;
-}
-
 void disk_release(struct disk *disk, int expert) {
-    struct place *place = place_of(disk, disk->layer, expert);
+    struct cache_slot *slot = slot_of(disk, disk->layer, expert);
     disk->passing -= disk->needs[expert] == NEED_READ && expert < disk->next;
     disk->needs[expert] = NEED_NONE;
-    if (place) place->wanted = false;
+    if (slot) slot->wanted = false;
 }
 
-/* A small shelf needs all its places for the running layer. */
+/* A small cache needs all its slots for the running layer. */
 void disk_prefetch(struct disk *disk, const uint8_t *likely) {
     int layer = disk->layer + 1;
     for (int e = 0; e < disk->d->routing.experts; e++)
-        disk->likely[e] = likely[e] && is_on_disk(disk, layer, e) && !place_of(disk, layer, e);
+        disk->likely[e] = likely[e] && is_on_disk(disk, layer, e) && !slot_of(disk, layer, e);
     bool pays = disk->accuracy >= MIN_ACCURACY && disk->expert_cache.of_layer[layer]->count > MAX_FETCHES;
     disk->next_prefetch = 0;
     disk->prefetches_left = pays ? MAX_PREFETCHES : 0;
@@ -195,11 +191,14 @@ static void give_up(struct disk *disk, int expert, const struct error *cause) {
 void disk_settle(struct disk *disk) {
     fetcher_settle(disk->fetcher);
     for (struct fetched ended; fetcher_take_ended(disk->fetcher, &ended);) {
-        struct place *place = ended.tag;
-        place->filling = false;
-        if (!ended.failure) continue;
-        if (place->wanted) give_up(disk, place->expert % disk->d->routing.experts, ended.failure);
-        expert_cache_vacate(&disk->expert_cache, place);
+        struct cache_slot *slot = ended.tag;
+        slot->filling = false;
+        if (!ended.failure) {
+            expert_table_set_ram_copy(disk->experts, slot->expert, slot->bytes);
+            continue;
+        }
+        if (slot->wanted) give_up(disk, slot->expert % disk->d->routing.experts, ended.failure);
+        expert_cache_vacate(&disk->expert_cache, slot);
     }
     start_fetches(disk);
 }

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "daemon/checkpoint/checkpoint.h"
-#include "daemon/placement/plan.h"
+#include "daemon/store/expert_table.h"
 
 struct disk;
 
@@ -18,8 +18,8 @@ struct disk_statistics {
 };
 
 /* What these point to outlives it. */
-struct disk *disk_create(const struct checkpoint *checkpoint, const struct description *description,
-                         const struct plan *plan, int workers, struct error *error);
+struct disk *disk_create(const struct checkpoint *checkpoint, struct expert_table *experts, int workers,
+                         struct error *error);
 /* Gives the experts' checksums some seconds to be taken, unless `cancel` is set. */
 void disk_await_checksums(const struct disk *disk, const atomic_bool *cancel);
 void disk_destroy(struct disk *disk);
@@ -28,14 +28,13 @@ void disk_destroy(struct disk *disk);
 bool disk_serves(const struct disk *disk, int layer);
 
 /* Begins a layer, whose `tokens` have chosen each expert counts [experts] times. Experts arrive in the order of their
- * numbers, and stay until they are released in that order; later ones may have to wait for that. */
+ * numbers, and stay until they are released in that order; later ones may have to wait for that. The expert
+ * table has a RAM copy of each that has arrived. */
 void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens);
-/* The first byte of a wanted expert, or NULL if it has not arrived. */
-const uint8_t *disk_expert(const struct disk *disk, int expert);
 void disk_release(struct disk *disk, int expert);
 
 /* The next layer will probably want the experts that `likely` [experts] marks. They are read once this layer's have
- * been, if guesses have lately been good. */
+ * been, if prefetches have lately been good. */
 void disk_prefetch(struct disk *disk, const uint8_t *likely);
 
 /* Returns how many parts of experts have come in; with `wait`, it gives a first one a moment. Each needs disk_unpack,

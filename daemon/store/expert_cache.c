@@ -10,7 +10,7 @@
 #include "daemon/placement/layout.h"
 #include "proto/support/size.h"
 
-enum { MIN_PLACES = 2, REMEMBERED_TOKENS = 256 };
+enum { MIN_SLOTS = 2, REMEMBERED_TOKENS = 256 };
 
 static int64_t expert_bytes(const struct description *d, const struct plan *plan, int layer, int expert) {
     int64_t bytes = 0;
@@ -23,44 +23,46 @@ static void find_slots(struct expert_cache *expert_cache, const struct plan *pla
     const struct description *d = expert_cache->description;
     int64_t bytes = 0, experts = 0;
     for (int e = 0; e < layer_experts(d, layer); e++) {
-        experts += expert_holder(plan, d, layer, e) == HOLDER_DISK;
+        experts += expert_lookup(expert_cache->table, layer, e)->on_disk;
         bytes = max64(bytes, expert_bytes(d, plan, layer, e));
         expert_cache->use[expert_slot(d, layer, e)] = (float)d->routing.top_k / (float)d->routing.experts;
     }
     if (!experts) return;
     struct slot_class *slot_class = expert_cache->all;
-    while (slot_class->experts && slot_class->place_bytes != bytes) slot_class++;
+    while (slot_class->experts && slot_class->slot_bytes != bytes) slot_class++;
     expert_cache->count += !slot_class->experts;
-    slot_class->place_bytes = bytes;
+    slot_class->slot_bytes = bytes;
     slot_class->experts += experts;
     expert_cache->of_layer[layer] = slot_class;
 }
 
-/* Beyond the least, each shelf holds the same part of its experts. */
+/* Beyond the minimum, each class holds the same part of its experts. */
 static bool size_expert_cache(struct expert_cache *expert_cache, int64_t room) {
     struct slot_class *end = expert_cache->all + expert_cache->count;
     int64_t rest = 0;
     for (struct slot_class *slot_class = expert_cache->all; slot_class < end; slot_class++) {
-        slot_class->count = (int)min64(MIN_PLACES, slot_class->experts);
-        room -= slot_class->count * slot_class->place_bytes;
-        rest += (slot_class->experts - slot_class->count) * slot_class->place_bytes;
+        slot_class->count = (int)min64(MIN_SLOTS, slot_class->experts);
+        room -= slot_class->count * slot_class->slot_bytes;
+        rest += (slot_class->experts - slot_class->count) * slot_class->slot_bytes;
     }
     double part = fmin((double)max64(room, 0) / (double)max64(rest, 1), 1);
     for (struct slot_class *slot_class = expert_cache->all; slot_class < end; slot_class++) {
         slot_class->count += (int)(part * (double)(slot_class->experts - slot_class->count));
-        expert_cache->memory_bytes += slot_class->count * slot_class->place_bytes;
-        if (!(slot_class->places = calloc(slot_class->count, sizeof *slot_class->places))) return false;
+        expert_cache->memory_bytes += slot_class->count * slot_class->slot_bytes;
+        if (!(slot_class->slots = calloc(slot_class->count, sizeof *slot_class->slots))) return false;
     }
     return true;
 }
 
-bool expert_cache_init(struct expert_cache *expert_cache, const struct description *d, const struct plan *plan,
-                       struct error *error) {
+bool expert_cache_init(struct expert_cache *expert_cache, struct expert_table *table, struct error *error) {
+    const struct description *d = table->d;
+    const struct plan *plan = table->plan;
     int layers = description_all_layers(d);
     *expert_cache = (struct expert_cache){.description = d,
+                                          .table = table,
                                           .all = calloc(layers, sizeof *expert_cache->all),
                                           .of_layer = calloc(layers, sizeof(struct slot_class *)),
-                                          .of_expert = calloc(expert_slots(d), sizeof(struct place *)),
+                                          .of_expert = calloc(expert_slots(d), sizeof(struct cache_slot *)),
                                           .use = calloc(expert_slots(d), sizeof *expert_cache->use)};
     if (!expert_cache->all || !expert_cache->of_layer || !expert_cache->of_expert || !expert_cache->use)
         return fail_memory(error);
@@ -77,14 +79,14 @@ bool expert_cache_init(struct expert_cache *expert_cache, const struct descripti
     mlock2(next, expert_cache->memory_bytes, MLOCK_ONFAULT); /* the store warns where this is not allowed */
     for (struct slot_class *slot_class = expert_cache->all; slot_class < expert_cache->all + expert_cache->count;
          slot_class++)
-        for (int i = 0; i < slot_class->count; i++, next += slot_class->place_bytes)
-            slot_class->places[i] = (struct place){.bytes = next, .expert = NO_EXPERT};
+        for (int i = 0; i < slot_class->count; i++, next += slot_class->slot_bytes)
+            slot_class->slots[i] = (struct cache_slot){.bytes = next, .expert = NO_EXPERT};
     return true;
 }
 
 void expert_cache_free(struct expert_cache *expert_cache) {
     if (expert_cache->memory) munmap(expert_cache->memory, expert_cache->memory_bytes);
-    for (int i = 0; i < expert_cache->count; i++) free(expert_cache->all[i].places);
+    for (int i = 0; i < expert_cache->count; i++) free(expert_cache->all[i].slots);
     free(expert_cache->all);
     free(expert_cache->of_layer);
     free(expert_cache->of_expert);
@@ -99,19 +101,22 @@ void expert_cache_note_use(struct expert_cache *expert_cache, int layer, const i
         use[e] += weight * ((float)counts[e] / (float)tokens - use[e]);
 }
 
-void expert_cache_vacate(struct expert_cache *expert_cache, struct place *place) {
-    if (place->expert != NO_EXPERT) expert_cache->of_expert[place->expert] = NULL;
-    *place = (struct place){.bytes = place->bytes, .expert = NO_EXPERT};
+void expert_cache_vacate(struct expert_cache *expert_cache, struct cache_slot *slot) {
+    if (slot->expert != NO_EXPERT) {
+        expert_cache->of_expert[slot->expert] = NULL;
+        expert_table_set_ram_copy(expert_cache->table, slot->expert, NULL);
+    }
+    *slot = (struct cache_slot){.bytes = slot->bytes, .expert = NO_EXPERT};
 }
 
-struct place *expert_cache_take(struct expert_cache *expert_cache, int layer, int expert) {
+struct cache_slot *expert_cache_take(struct expert_cache *expert_cache, int layer, int expert) {
     const struct slot_class *slot_class = expert_cache->of_layer[layer];
-    struct place *best = NULL;
+    struct cache_slot *best = NULL;
     float least = INFINITY;
-    for (struct place *place = slot_class->places; place < slot_class->places + slot_class->count; place++) {
-        if (place->wanted || place->filling) continue;
-        float use = place->expert == NO_EXPERT ? -1 : expert_cache->use[place->expert] + (float)place->guessed;
-        if (use < least) best = place, least = use;
+    for (struct cache_slot *slot = slot_class->slots; slot < slot_class->slots + slot_class->count; slot++) {
+        if (slot->wanted || slot->filling) continue;
+        float use = slot->expert == NO_EXPERT ? -1 : expert_cache->use[slot->expert] + (float)slot->prefetched;
+        if (use < least) best = slot, least = use;
     }
     if (!best) return NULL;
     expert_cache_vacate(expert_cache, best);

@@ -45,6 +45,13 @@ $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMU
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
 
+# It calls the daemon's code, and finds the emulated module from its own path as kmoed does.
+$(EMULATED)/tests/expert_moves: $(call objects,tests/e2e/hardware/expert_moves.c) \
+        $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(DAEMON_LIBS) -o $@
+e2e-expert_moves: $(EMULATED)/tests/expert_moves
+
 # The emulator's own tests. Built by nvcc, their right forms check on a real GPU what the emulator assumes.
 SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)
 $(EMULATED)/tests/selftest: $(call emulated_objects,$(SELFTEST_SOURCES)) $(EMULATOR_OBJECTS) $(PROTO_ARCHIVE)

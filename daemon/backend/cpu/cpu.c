@@ -168,6 +168,7 @@ static const struct backend_operations operations = {
     .take_counts = take_counts,
     .layer_cache = layer_cache,
     .copy_bytes = copy_bytes,
+    .copy_floats = cpu_copy,
 };
 
 static int64_t lay_out(struct cpu *cpu) {

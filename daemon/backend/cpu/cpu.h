@@ -15,6 +15,7 @@ struct cpu_setup {
     const struct workers *workers;
     const struct cpu_kernels *kernels;
     const void *weights;
+    const struct expert_table *experts;
     const atomic_bool *abandon; /* once it is set, operations skip their work */
     struct disk *disk;          /* if the plan has experts there */
 };

@@ -1,11 +1,11 @@
-/* A layer with experts on disk. The workers compute with those that are at hand, a wave at a time, and between two
- * waves repack what has arrived. Where the experts came from, and when, changes no bit of the result. */
+/* A layer with experts on disk. The workers compute the experts that are in RAM, a group at a time, and between two
+ * groups repack those that have been read. When an expert arrives changes no bit of the result. */
 #include <string.h>
 
 #include "daemon/backend/cpu/mlp_batch.h"
 #include "kernels/cpu/route.h"
 
-/* So few that the disk has not run out of reads before the wave is over. */
+/* So few that the disk has not run out of reads before the group is done. */
 enum { GROUP_EXPERTS = 8 };
 
 /* What cpu.marks say of each expert. */
@@ -22,7 +22,7 @@ static void take_arrivals(struct cpu *cpu, bool wait) {
     disk_settle(cpu->setup.disk);
 }
 
-/* The next layer's router, on this layer's input. It has no more use for the gate logits. */
+/* Predicts the next layer's experts by running its router on this layer's input. It overwrites the gate logits. */
 static void mark_likely(struct cpu *cpu, int layer, int tokens) {
     const struct description *d = cpu->d;
     const struct activations *a = &cpu->backend.activations;
@@ -46,7 +46,7 @@ static void mark_likely(struct cpu *cpu, int layer, int tokens) {
     }
 }
 
-/* A long prompt wants nearly every expert. Otherwise a guess needs both layers' routers on the host. */
+/* A long prompt wants nearly every expert. Otherwise a prediction needs both layers' routers on the host. */
 static void prefetch_next_layer(struct cpu *cpu, const struct feed_forward *job) {
     const struct description *d = cpu->d;
     int next = job->layer + 1;
@@ -61,29 +61,21 @@ static void prefetch_next_layer(struct cpu *cpu, const struct feed_forward *job)
     disk_prefetch(cpu->setup.disk, cpu->marks);
 }
 
-static bool is_on_disk(const struct mlp_batch *f, int expert) {
-    return expert_holder(f->cpu->setup.plan, f->cpu->d, f->job->layer, expert) == HOLDER_DISK;
-}
-
 static bool joins_group(struct mlp_batch *f, struct mlp_slice *slice, int shard) {
     const struct cpu *cpu = f->cpu;
     if (slice->expert < 0) return true;
     if (cpu->marks[slice->expert] != IN_GATE_UP) return false;
-    struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
-    for (int m = 0; m < EXPERT_MATRICES && is_on_disk(f, slice->expert); m++) {
-        const struct weight *weight = cpu->d->layer[f->job->layer].of[W_EXPERT_GATE + m];
-        matrices[m]->panels = disk_expert(cpu->setup.disk, slice->expert) +
-                              plan_pieces(cpu->setup.plan, weight, slice->expert)[shard].offset;
-    }
+    mlp_batch_locate(f, slice, shard);
     return true;
 }
 
-/* Returns whether there was anything to rise. The network goes with the first wave. */
+/* Runs gate/up for a group of experts that are in RAM, and the shared expert with the first group. False if no expert
+ * was ready. */
 static bool gate_up_group(struct mlp_batch *f, bool first) {
     struct cpu *cpu = f->cpu;
     int experts = cpu->d->routing.experts, count = 0;
     for (int e = 0; e < experts && count < GROUP_EXPERTS; e++) {
-        if (cpu->marks[e] != WAITING || (is_on_disk(f, e) && !disk_expert(cpu->setup.disk, e))) continue;
+        if (cpu->marks[e] != WAITING || !mlp_batch_expert(f, e)->ram) continue;
         cpu->marks[e] = IN_GATE_UP;
         count++;
     }
@@ -92,7 +84,7 @@ static bool gate_up_group(struct mlp_batch *f, bool first) {
     return count;
 }
 
-/* Each descent takes all the sums in and out, so it waits for a wave's worth unless the workers are `idle`. */
+/* Each down projection reads and writes all the sums, so it waits for a whole group unless the workers are `idle`. */
 static bool down_group(struct mlp_batch *f, bool idle) {
     struct cpu *cpu = f->cpu;
     int experts = cpu->d->routing.experts, first = (int)max64(f->end, 0), end = first, count = 0;
@@ -110,7 +102,7 @@ bool mlp_batch_run_from_disk(struct mlp_batch *f) {
     if (disk_has_failed(disk)) return false;
     disk_want(disk, f->job->layer, cpu->token_counts, f->job->tokens);
     prefetch_next_layer(cpu, f->job);
-    cpu_encode_inputs(cpu, &f->inputs); /* the guess has used their room */
+    cpu_encode_inputs(cpu, &f->inputs); /* the prediction has used their buffers */
     memset(cpu->marks, GATE_UP_DONE, cpu->d->routing.experts);
     for (int shard = 0; shard < cpu->shards; shard++)
         for (int i = 0; i < cpu->slice_counts[shard]; i++)
@@ -119,8 +111,8 @@ bool mlp_batch_run_from_disk(struct mlp_batch *f) {
         take_arrivals(cpu, idle);
         while (disk_has_failed(disk) && disk_is_reading(disk) && !cpu_abandoned(cpu)) take_arrivals(cpu, true);
         if (disk_has_failed(disk) || cpu_abandoned(cpu)) return false;
-        bool rose = gate_up_group(f, first);
-        idle = !down_group(f, !rose) && !rose;
+        bool ran = gate_up_group(f, first);
+        idle = !down_group(f, !ran) && !ran;
     }
     take_arrivals(cpu, false);
     return true;

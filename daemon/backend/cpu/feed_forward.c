@@ -1,4 +1,4 @@
-/* A layer's network and experts on the CPU, with two barriers.
+/* A layer's MLP and experts on the CPU, with two barriers.
  *
  * First each shard takes its slices through gate and up. Then each worker owns a range of output rows, and takes it
  * through every slice's down projection in a fixed order, so that no sum depends on the workers. */
@@ -16,6 +16,14 @@ static void find_biases(const struct cpu *cpu, const struct weight *const *biase
     slice->gate_bias = of[0] + first_row;
     slice->up_bias = of[1] + first_row;
     slice->down_bias = first_row ? NULL : of[2];
+}
+
+void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard) {
+    const char *ram = mlp_batch_expert(f, slice->expert)->ram;
+    const struct weight *const *weights = &f->cpu->d->layer[f->job->layer].of[W_EXPERT_GATE];
+    struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
+    for (int m = 0; ram && m < EXPERT_MATRICES; m++)
+        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, weights[m], slice->expert)[shard].offset;
 }
 
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
@@ -40,6 +48,7 @@ static void add_slices(struct mlp_batch *f, const struct weight *const *weights,
                                     .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
                                     .encoded = (uint8_t *)f->floats,
                                     .unfinished = f->unfinished};
+        if (token_index) mlp_batch_locate(f, slice, shard);
         if (token_index && weights[EXPERT_MATRICES])
             find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate->first_row, slice);
         f->floats += tokens * gate->rows;
@@ -52,10 +61,8 @@ static void add_slices(struct mlp_batch *f, const struct weight *const *weights,
     }
 }
 
-static bool is_computed_here(const struct cpu *cpu, int layer, int expert) {
-    int holder = expert_holder(cpu->setup.plan, cpu->d, layer, expert);
-    return expert_home(cpu->setup.plan, cpu->d, layer, expert) == DEVICE_HOST &&
-           (holder == HOLDER_STORE || holder == HOLDER_DISK);
+static bool computes_pair(const struct mlp_batch *f, int64_t token, int place) {
+    return !f->job->pairs || f->job->pairs[token * f->cpu->d->routing.top_k + place];
 }
 
 /* Sorts the tokens by their experts. */
@@ -69,11 +76,11 @@ static void add_experts(struct mlp_batch *f) {
     for (int64_t t = 0; t < f->job->tokens; t++) {
         const int32_t *choices = routed_choices(d, routed + t * stride);
         for (int i = 0; i < d->routing.top_k; i++)
-            if (choices[i] >= 0) s->expert_ends[choices[i]]++;
+            if (computes_pair(f, t, i)) s->expert_ends[choices[i]]++;
     }
     for (int e = 0, first = 0; e < d->routing.experts; e++) {
         int count = cpu->token_counts[e] = s->expert_ends[e];
-        if (count && is_computed_here(cpu, f->job->layer, e))
+        if (count && expert_runs_on_cpu(mlp_batch_expert(f, e)))
             add_slices(f, &d->layer[f->job->layer].of[W_EXPERT_GATE], e, count, s->expert_tokens + first,
                        s->expert_mix + first);
         s->expert_ends[e] = first;
@@ -82,7 +89,7 @@ static void add_experts(struct mlp_batch *f) {
     for (int t = 0; t < f->job->tokens; t++) {
         const int32_t *choices = routed_choices(d, routed + t * stride);
         for (int i = 0; i < d->routing.top_k; i++) {
-            if (choices[i] < 0) continue;
+            if (!computes_pair(f, t, i)) continue;
             int place = s->expert_ends[choices[i]]++;
             s->expert_tokens[place] = t;
             s->expert_mix[place] = routed_mix(d, routed + t * stride)[i];

@@ -1,4 +1,4 @@
-/* A layer's network and experts on their way through the CPU's two steps. */
+/* A layer's MLP and experts in the CPU's two steps: gate/up, and then down. */
 #pragma once
 
 #include "daemon/backend/cpu/state.h"
@@ -11,16 +11,23 @@ struct mlp_batch {
     float *floats;
     uint8_t *encoded;
     atomic_int *unfinished;
-    int first, end; /* the experts that descend together, where the network counts as -1 */
+    int first, end; /* the experts of the running down projection; the MLP counts as -1 */
 };
 
-/* Through gate and up, in any order: those slices that are not marked as risen, and for which `is_ready` holds. That is
+static inline const struct expert_copies *mlp_batch_expert(const struct mlp_batch *f, int expert) {
+    return expert_lookup(f->cpu->setup.experts, f->job->layer, expert);
+}
+
+/* Points an expert's slice at its copy in RAM, if it has one yet. */
+void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard);
+
+/* Runs gate/up, in any order, for the slices that have not had it and for which `is_ready` holds. That is optional, is
  * asked for each shard's slices in turn, and may set their panels. */
 void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f, struct mlp_slice *slice, int shard));
 
-/* Through the down projection: the experts after the last call's, up to `end`. The call that ends with the layer's last
- * expert writes the output. No bit of it depends on where the calls part. */
+/* Runs down for the experts after the last call's, up to `end`. The call that ends with the layer's last
+ * expert writes the output. No bit of it depends on how the experts are split among calls. */
 void mlp_batch_down(struct mlp_batch *f, int end);
 
-/* waves.c. Both steps, for a layer with experts on disk. False if that did not get to its end. */
+/* disk_experts.c. Both steps, for a layer with experts on disk. False if that did not get to its end. */
 bool mlp_batch_run_from_disk(struct mlp_batch *f);

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "daemon/placement/roles.h"
+
 static bool explain(const struct cuda *cuda, cudaError_t result, struct error *error) {
     return result == cudaSuccess ||
            fail(error, "GPU %d failed: %s (%s); see nvidia-smi and the kernel's log, or run with --gpus 0",
@@ -46,10 +48,10 @@ static int64_t lay_out(struct cuda *cuda) {
     cuda->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
     if (cuda->memory) {
         cuda->weights = cuda->memory + arena.used;
-        cuda->staging[0].memory = cuda->weights + share->weights;
+        cuda->staging[0].memory = cuda->weights + share->weights + share->expert_cache;
         cuda->staging[1].memory = cuda->staging[0].memory + cuda->staging_bytes;
     }
-    return arena.used + share->weights + 2 * cuda->staging_bytes;
+    return arena.used + share->weights + share->expert_cache + 2 * cuda->staging_bytes;
 }
 
 static void clear_words(struct cuda *cuda, void *words, int64_t count) {
@@ -98,31 +100,18 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     return explain(cuda, queue->error, error);
 }
 
-/* The experts that live here are in round 0. */
-static bool list_experts(struct cuda *cuda, struct error *error) {
-    const struct description *d = cuda->d;
-    int64_t experts = d->routing.experts;
-    for (int layer = 0; layer < description_all_layers(d); layer++) {
-        if (!d->layer[layer].of[W_ROUTER]) continue;
-        for (int e = 0; e < experts; e++) {
-            bool here = expert_home(cuda->plan, d, layer, e) == cuda->device;
-            cuda->layer[layer].experts += here;
-            cuda->pinned_experts[e] = (struct gpu_expert){.round = here ? 0 : -1};
-            for (int m = 0; here && m < EXPERT_WEIGHTS; m++)
-                cuda->pinned_experts[e].weights[m] = cuda_matrix(cuda, d->layer[layer].of[W_EXPERT_GATE + m], e);
-        }
-        cudaStream_t stream = cuda->queue.stream;
-        gpu_note(&cuda->queue, cudaMemcpyAsync(cuda->scratch.experts + layer * experts, cuda->pinned_experts,
-                                               experts * sizeof *cuda->pinned_experts, cudaMemcpyHostToDevice, stream));
-        gpu_note(&cuda->queue, cudaMemsetAsync(cuda->scratch.counts + layer * experts, 0,
-                                               experts * sizeof *cuda->scratch.counts, stream));
-        if (!cuda_finish(&cuda->backend, error)) return false;
+static bool prepare_experts(struct cuda *cuda, struct error *error) {
+    int64_t experts = cuda->d->routing.experts;
+    for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
+        if (!layer_experts(cuda->d, layer)) continue;
+        clear_words(cuda, cuda->scratch.counts + layer * experts, 2 * experts);
+        if (!cuda_sync_experts(&cuda->backend, layer, error)) return false;
     }
     return true;
 }
 
 struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
-                            const void *host_weights, struct error *error) {
+                            const struct expert_table *experts, struct error *error) {
     struct cuda *cuda = malloc(sizeof *cuda + description_all_layers(description) * sizeof *cuda->layer);
     if (!cuda) {
         error_set(error, "out of memory");
@@ -131,14 +120,14 @@ struct backend *cuda_create(const struct description *description, const struct 
     *cuda = (struct cuda){.backend.operations = &cuda_operations,
                           .d = description,
                           .plan = plan,
-                          .host_weights = host_weights,
+                          .experts = experts,
                           .device = device,
                           .ordinal = cuda_ordinal(device),
                           .extents = workspace_extents(description, &plan->capacity),
                           .layer = (struct cuda_layer *)(cuda + 1)};
     for (int layer = 0; layer < description_all_layers(description); layer++)
         cuda->layer[layer] = (struct cuda_layer){0};
-    if (open_streams(cuda, error) && take_memory(cuda, error) && list_experts(cuda, error)) return &cuda->backend;
+    if (open_streams(cuda, error) && take_memory(cuda, error) && prepare_experts(cuda, error)) return &cuda->backend;
     cuda_destroy(&cuda->backend);
     return NULL;
 }

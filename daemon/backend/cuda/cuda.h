@@ -16,7 +16,7 @@ struct cuda {
     struct backend backend;
     const struct description *d;
     const struct plan *plan;
-    const char *host_weights;
+    const struct expert_table *experts;
     int device, ordinal; /* in the plan, and as CUDA numbers it */
     struct extents extents;
     struct gpu_queue queue;
@@ -27,7 +27,7 @@ struct cuda {
     struct gpu_scratch scratch;
     struct cuda_layer {
         struct layer_cache cache;
-        int experts; /* that live here */
+        int experts; /* that have a slot here now */
     } * layer;       /* [layers] */
     struct staging staging[2];
     int64_t staging_bytes;  /* of each half */
@@ -107,7 +107,7 @@ int cuda_ordinal(int device);
 
 /* cuda.c */
 struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
-                            const void *host_weights, struct error *error);
+                            const struct expert_table *experts, struct error *error);
 void cuda_destroy(struct backend *backend);
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
 bool cuda_check(struct backend *backend, bool *busy, struct error *error);
@@ -146,6 +146,14 @@ struct expert_round {
     bool after_mlp; /* the layer's shared experts are queued between the router and these */
 };
 void cuda_run_round(struct cuda *cuda, const struct expert_round *round);
+
+/* expert_slots.c */
+bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);
+bool cuda_sync_experts(struct backend *backend, int layer, struct error *error);
+/* Queues the copy of an expert from the store, on the copy stream. */
+void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot);
+/* What kernels need to compute the expert in a slot. */
+struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round);
 
 /* streaming.c */
 void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job);

@@ -1,4 +1,4 @@
-/* A layer's router, network and experts on a GPU. Routing never leaves it, so a graph can hold all of this. */
+/* A layer's router, MLP and experts on a GPU. Routing never leaves it, so a graph can hold all of this. */
 #include "daemon/backend/cuda/cuda.h"
 
 enum { MIN_ROUTER_PART = 128 };
@@ -62,7 +62,7 @@ void cuda_route(struct backend *backend, int layer, int tokens) {
     if (d->layer[layer].of[W_ROUTER]) choose_experts(cuda, layer, tokens);
 }
 
-/* A product's inputs, from routed row `first` on, which is 0 for few tokens. */
+/* A matmul whose inputs are the routed rows from `first` on, which is 0 for a gemv. It lacks its targets. */
 static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_forward *job, int64_t first) {
     if (!cuda->inputs_are_routed) {
         struct gpu_preparation preparation = routed_preparation(cuda, job->tokens);
@@ -77,7 +77,7 @@ static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_for
     return matmul;
 }
 
-/* Takes `product` through gate, up and SwiGLU, which give `rows` rows, and leaves it as the product of down. */
+/* Runs gate/up and the activation, which give `rows` rows, and turns `matmul` into the down projection of those. */
 static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool few, int rows, const float *row_gates,
                     struct gpu_matmul *matmul) {
     const struct gpu_scratch *s = &cuda->scratch;
@@ -155,7 +155,10 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
         run_mlp(cuda, job);
         rest.add = true;
     }
-    if (!cuda->layer[job->layer].experts) {
+    /* A graph must also serve the experts that come here after it was captured. */
+    bool may_have_experts = cuda->recording ? expert_layer_uses(cuda->experts, job->layer, cuda->device)
+                                            : cuda->layer[job->layer].experts > 0;
+    if (!may_have_experts) {
         if (!rest.add)
             gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * cuda->d->hidden * sizeof *job->out,
                                                    cuda->queue.stream));

@@ -228,6 +228,7 @@ static void share_pages(struct cache *cache, struct job *job, int end) {
 }
 
 void cache_follow(struct cache *cache, struct job *job) {
+    if (job->listed < job->computed / PAGE_TOKENS) return; /* it has gone on past pages that it does not share */
     struct prefix_match match = find_match(cache, job);
     bool has_tail = match.tail != NO_PAGE;
     int position = has_tail ? job->split : match.end * PAGE_TOKENS;
@@ -283,7 +284,8 @@ bool cache_has_twin(const struct cache *cache, const struct job *job) {
 
 /* A job that began at its tail's page needs no copy: the next one will run the very same pass. */
 void cache_settle(struct cache *cache, struct job *job) {
-    while (cache_lists(cache, job) && job->listed < job->computed / PAGE_TOKENS) list_next(cache, job);
+    int shareable = job->defers_experts ? (int)min64(job->computed, job->prompt_count) : job->computed;
+    while (cache_lists(cache, job) && job->listed < shareable / PAGE_TOKENS) list_next(cache, job);
     states_settle(&cache->states, job);
     if (cache->reuses && job->computed == job->split && job->split % PAGE_TOKENS &&
         job->resumed < job->listed * PAGE_TOKENS) {

@@ -29,24 +29,33 @@ def reply(client, tokens, count=6):
     return client.generate(tokens, max_tokens=count, ignore_eos=True, top_logprobs=3, sampling={"temperature": 0})
 
 
-def dictate(client, case, lengths, count):
-    """Masks make replies to starts of the case's prompt go on as it does. Returns the worst log-probability's error."""
+def dictated(client, case, lengths, count):
+    """Masks make replies to starts of the case's prompt go on as it does. Yields (position, token)."""
 
     def only(position):
         return np.packbits(np.arange(case.logits.shape[1]) == case.tokens[position], bitorder="little").tobytes()
 
     fields = {"max_tokens": count, "ignore_eos": True, "top_logprobs": 8}
     requests = {n: client.send(generate={"tokens": case.tokens[:n], "mask": only(n), **fields}) for n in lengths}
-    expected, errors = case.logits - np.log(np.exp(case.logits).sum(1, keepdims=True)), []
     for step in range(count):
         for length, request in requests.items():
             while not (reply := client.receive(request)).generated.tokens:
                 assert not reply.last, reply
             [token] = reply.generated.tokens
-            errors += [abs(each.logprob - expected[length + step - 1, each.id]) for each in (token, *token.top)]
+            yield length + step, token
         for length, request in requests.items():
             client.send(guide={"id": request, "mask": only(length + step + 1)})
-    return max(errors)
+
+
+def logprob_errors(case, tokens, with_top):
+    expected = case.logits - np.log(np.exp(case.logits).sum(1, keepdims=True))
+    chosen = [(position, each) for position, token in tokens for each in (token, *(token.top if with_top else ()))]
+    return np.array([each.logprob - expected[position - 1, each.id] for position, each in chosen])
+
+
+def dictate(client, case, lengths, count):
+    """The worst log-probability's error in such replies."""
+    return abs(logprob_errors(case, dictated(client, case, lengths, count), with_top=True)).max()
 
 
 # The emulator is slow, so there each model takes two of the placements.
@@ -172,12 +181,13 @@ def test_deferred_experts_change_results_a_little_and_as_on_the_cpu(start, tmp_p
     case = load_case("qwen3-moe")
     rules = host_experts(tmp_path, prefill_device="cpu")
 
-    def logits(*flags):
-        return start(case.model, "--ctx", 192, "--chunk", 1, *flags).client.logits(case.tokens[:24])
+    def errors(*flags):
+        client = start(case.model, "--ctx", 192, "--deferred-experts", 1, *flags).client
+        return logprob_errors(case, dictated(client, case, [1], 24), with_top=False)
 
-    deferred = logits("--gpus", 1, "--rules", rules, "--deferred-experts", 1)
-    assert logits_error(deferred, logits("--gpus", 0, "--deferred-experts", 1)) <= case.tolerance
-    assert case.tolerance < logits_distance(deferred, case.logits[:24]) < 0.5
+    on_gpu, on_cpu = errors("--gpus", 1, "--rules", rules), errors("--gpus", 0)
+    assert abs(on_gpu - on_cpu).max() < 0.01
+    assert 0.02 < np.median(abs(on_gpu)) < 0.5
 
 
 @needs_real_gpu

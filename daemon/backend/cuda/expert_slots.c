@@ -1,0 +1,85 @@
+/* Experts' slots on a GPU: copying an expert from RAM into one, and the GPU's copy of the expert table, which kernels
+ * read as they run. The CPU's slices of a matrix join into the whole on the way. */
+#include "daemon/backend/cuda/cuda.h"
+
+static int64_t left_in_range(const struct cuda *cuda, int64_t offset) {
+    int64_t range = pinned_range_bytes(cuda->plan);
+    return range - offset % range;
+}
+
+static void copy_bytes(struct cuda *cuda, int64_t offset, int64_t bytes, char *to) {
+    for (int64_t done = 0, part; done < bytes; done += part) {
+        part = min64(bytes - done, left_in_range(cuda, offset + done));
+        gpu_note(&cuda->queue, cudaMemcpyAsync(to + done, cuda->experts->store + offset + done, part,
+                                               cudaMemcpyHostToDevice, cuda->copies));
+    }
+}
+
+/* Panels of `width` bytes, which lie side by side in the store, to addresses `pitch` apart. */
+static void spread_panels(struct cuda *cuda, int64_t offset, int64_t width, int64_t panels, char *to, int64_t pitch) {
+    for (int64_t done = 0, whole; done < panels; done += max64(whole, 1)) {
+        int64_t from = offset + done * width;
+        whole = min64(panels - done, left_in_range(cuda, from) / width);
+        if (whole)
+            gpu_note(&cuda->queue, cudaMemcpy2DAsync(to + done * pitch, pitch, cuda->experts->store + from, width,
+                                                     width, whole, cudaMemcpyHostToDevice, cuda->copies));
+        else
+            copy_bytes(cuda, from, width, to + done * pitch);
+    }
+}
+
+static void copy_matrix(struct cuda *cuda, const struct weight *weight, int expert, char *to) {
+    const struct piece *piece = plan_pieces(cuda->plan, weight, expert);
+    if (weight->vector) {
+        copy_bytes(cuda, piece->offset, 4 * weight->cols, to);
+        return;
+    }
+    int64_t pitch = panel_bytes(weight->type, weight->cols);
+    for (const struct piece *end = piece + cuda->plan->shards; piece < end; piece++) {
+        if (!piece->rows || !piece->cols) continue;
+        char *start = to + piece->first_row / PANEL_ROWS * pitch + panel_bytes(weight->type, piece->first_col);
+        int64_t width = panel_bytes(weight->type, piece->cols), panels = ceil_div(piece->rows, PANEL_ROWS);
+        if (width == pitch)
+            copy_bytes(cuda, piece->offset, width * panels, start);
+        else
+            spread_panels(cuda, piece->offset, width, panels, start, pitch);
+    }
+}
+
+void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot) {
+    const struct weight *const *weights = &cuda->d->layer[layer].of[W_EXPERT_GATE];
+    for (int m = 0; m < EXPERT_WEIGHTS && weights[m]; m++)
+        copy_matrix(cuda, weights[m], expert, slot + expert_gpu_bytes(cuda->d, layer, m));
+}
+
+bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    cuda_copy_expert(cuda, layer, expert, cuda->weights + offset);
+    gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->copies));
+    return cuda_finish(backend, error);
+}
+
+struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round) {
+    struct gpu_expert expert = {.round = round};
+    for (int m = 0; m < EXPERT_WEIGHTS && cuda->d->layer[layer].of[W_EXPERT_GATE + m]; m++)
+        expert.weights[m] = slot + expert_gpu_bytes(cuda->d, layer, m);
+    return expert;
+}
+
+/* The experts with a slot here are in round 0. */
+bool cuda_sync_experts(struct backend *backend, int layer, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    int64_t experts = cuda->d->routing.experts;
+    cuda->layer[layer].experts = 0;
+    for (int e = 0; e < experts; e++) {
+        const struct expert_copies *copies = expert_lookup(cuda->experts, layer, e);
+        bool here = copies->gpu == cuda->device;
+        cuda->layer[layer].experts += here;
+        cuda->pinned_experts[e] = here ? cuda_expert_in(cuda, layer, cuda->weights + copies->gpu_offset, 0)
+                                       : (struct gpu_expert){.round = -1};
+    }
+    gpu_note(&cuda->queue,
+             cudaMemcpyAsync(cuda->scratch.experts + layer * experts, cuda->pinned_experts,
+                             experts * sizeof *cuda->pinned_experts, cudaMemcpyHostToDevice, cuda->queue.stream));
+    return cuda_finish(backend, error);
+}

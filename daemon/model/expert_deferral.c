@@ -1,0 +1,47 @@
+/* Expert deferral, a policy of dispatch for decode: a token's least weighted CPU experts run during the next layer's
+ * attention, when the CPU would be idle, and join the residual stream one layer late. That changes results, so it
+ * applies only to a pass whose sequences all allow it (batch_sequence.may_defer). */
+#include "daemon/model/moe.h"
+
+static bool layer_defers(const struct model *model, int layer) {
+    /* Each layer writes to hyper-connections with its own weights, so a late result could not join them. */
+    if (!model->setup.deferred_experts || model->d->streams.count || layer + 1 >= model->d->layers) return false;
+    return expert_layer_uses(model->setup.experts, layer, DEVICE_HOST) &&
+           expert_layer_uses(model->setup.experts, layer + 1, DEVICE_HOST);
+}
+
+bool model_defers_experts(const struct model *model) {
+    for (int layer = 0; layer < model->d->layers; layer++)
+        if (layer_defers(model, layer)) return true;
+    return false;
+}
+
+bool deferral_applies(const struct model *model, int layer) {
+    return model->may_defer && device_runs(model, DEVICE_HOST) && layer_defers(model, layer);
+}
+
+void deferral_choose(struct model *model, int layer, bool *cpu_pairs) {
+    int top_k = model->d->routing.top_k;
+    for (int t = 0, first = 0; t < model->rows; t++, first += top_k) {
+        const float *mix = routed_mix(model->d, host_routed_row(model, t));
+        bool *deferred = model->deferred_pairs + first;
+        for (int i = 0; i < top_k; i++) deferred[i] = false;
+        for (int n = 0; n < model->setup.deferred_experts; n++) {
+            int lightest = -1;
+            for (int i = 0; i < top_k; i++)
+                if (!deferred[i] && pair_runs_from_store(model, layer, first + i) &&
+                    (lightest < 0 || mix[i] <= mix[lightest]))
+                    lightest = i;
+            if (lightest >= 0) deferred[lightest] = true;
+        }
+        for (int i = 0; i < top_k; i++) cpu_pairs[first + i] = !deferred[i];
+    }
+}
+
+void deferral_finish(struct model *model, int layer) {
+    RUN(model, DEVICE_HOST, feed_forward,
+        &(struct feed_forward){.layer = layer,
+                               .tokens = model->rows,
+                               .out = activations_on(model, DEVICE_HOST)->partial,
+                               .pairs = model->deferred_pairs});
+}

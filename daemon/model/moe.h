@@ -1,0 +1,32 @@
+/* What an MoE layer's dispatch shares with its policies. A pair is a token and one of its top-k experts. */
+#pragma once
+
+#include "daemon/model/state.h"
+
+/* A token's routed row, once the host has it. */
+static inline float *host_routed_row(const struct model *model, int64_t token) {
+    return activations_on(model, DEVICE_HOST)->routed + token * model->extents.routed_stride;
+}
+
+/* The expert of pair `token * top_k + place`. */
+static inline int pair_expert(const struct model *model, int pair) {
+    int top_k = model->d->routing.top_k;
+    return routed_choices(model->d, host_routed_row(model, pair / top_k))[pair % top_k];
+}
+
+static inline bool pair_runs_from_store(const struct model *model, int layer, int pair) {
+    return expert_runs_from_store(expert_lookup(model->setup.experts, layer, pair_expert(model, pair)));
+}
+
+/* expert_streaming.c. The GPU that the layer's experts in RAM may be streamed to in this pass; DEVICE_HOST for none. */
+int streaming_gpu(const struct model *model, int layer);
+/* Chooses the experts to stream. `cpu_pairs` [rows][top_k] becomes false for their pairs, and true for the others. The
+ * result lacks only its `out`. */
+struct streamed_experts streaming_choose(struct model *model, int layer, bool *cpu_pairs);
+
+/* expert_deferral.c. Whether some of this layer's experts join the residual stream a layer late, in this pass. */
+bool deferral_applies(const struct model *model, int layer);
+/* Chooses them. `cpu_pairs` becomes false for the deferred pairs, and true for the others. */
+void deferral_choose(struct model *model, int layer, bool *cpu_pairs);
+/* Computes the pairs that `layer` deferred into the host's `partial`, while the host still has its routed rows. */
+void deferral_finish(struct model *model, int layer);

@@ -1,4 +1,4 @@
-"""What decode costs deep in a context, with sparse attention: at two depths, in turns, beside the index's scan.
+"""What decode costs deep in a context, with sparse attention: at two depths, in turns, beside the indexer's scan.
 
 Usage: depth.py MODEL [KMOED'S FLAGS...]
 """

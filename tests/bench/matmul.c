@@ -25,7 +25,7 @@ static double seconds_to_read(void) {
     return clock_seconds() - start;
 }
 
-/* For one matrix. Each try goes on through the pool. */
+/* For one matrix. Each try reads the next part of the weights, so that none is in a CPU cache. */
 static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
     static int64_t next;
     static float inputs[MAX_TOKENS * COLS], encoded[MAX_TOKENS * COLS], outputs[MAX_TOKENS * ROWS];
@@ -58,7 +58,7 @@ static const int TOKENS[] = {1, 32, MAX_TOKENS};
 /* The shortest times so far. */
 static struct timing { double read, matmul[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MAX_TABLES];
 
-static void keep_least(double *least, double seconds) {
+static void keep_min(double *least, double seconds) {
     if (*least == 0 || seconds < *least) *least = seconds;
 }
 
@@ -68,9 +68,9 @@ static void time_type(enum weight_type type) {
     for (int64_t at = 0; at + bytes <= POOL_BYTES; at += bytes) memcpy(pool + at, matrix.panels, bytes);
     free((void *)matrix.panels);
     for (int k = 1; cpu_kernels_at(k); k++) {
-        keep_least(&timings[type][k].read, seconds_to_read());
+        keep_min(&timings[type][k].read, seconds_to_read());
         for (int i = 0; i < COUNT_OF(TOKENS); i++)
-            keep_least(&timings[type][k].matmul[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
+            keep_min(&timings[type][k].matmul[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
     }
 }
 

@@ -1,4 +1,4 @@
-/* A GPU's rope, cache and attention against the scalar kernels. */
+/* A GPU's RoPE, KV cache writes and attention against the scalar kernels. */
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
@@ -12,7 +12,7 @@ struct gpu_scene {
     bool sinks;
 };
 
-/* A scene's data on the host, which the scalar kernels then change. */
+/* A case's data on the host, which the scalar kernels then change. */
 struct host_data {
     struct gpu_heads h;
     int64_t tokens, key, value, stored, table;

@@ -1,4 +1,4 @@
-/* A GPU's scan, selection and attention to lists against the CPU's scalar kernels. */
+/* A GPU's sparse attention (DSA) against the scalar kernels: the indexer's scores, its top-k, and the attention. */
 #include "kernels/cpu/select.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
@@ -6,7 +6,7 @@
 
 enum { PAGES = 11, TOKENS = 3, SCORES = PAGES * LIST_PAGE };
 
-/* The first has too few entries to select. */
+/* The first has too few keys to need a top-k. */
 static const int32_t positions[TOKENS] = {2, 383, SCORES - 5}, first_pages[TOKENS];
 
 static struct gpu_step step_on_gpu(const int32_t *pages) {
@@ -65,7 +65,7 @@ static void selections(void **state) {
     check_selection((struct gpu_selection){.heads = 1, .dim = 8, .ratio = 1, .top_k = 300, .rope_dims = 8});
 }
 
-static void check_lists(int heads, int width, enum cache_type type, struct key_lists lists) {
+static void check_sparse_attention(int heads, int width, enum cache_type type, struct key_lists lists) {
     NAME_CASE("%d heads of %d, window %d, ratio %d", heads, width, lists.window, lists.ratio);
     enum { SPANS = 3 };
     int64_t rows = (int64_t)TOKENS * heads;
@@ -121,13 +121,13 @@ static void check_lists(int heads, int width, enum cache_type type, struct key_l
     rig_clear(NULL);
 }
 
-static void lists_of_keys(void **state) {
+static void sparse_attention_cases(void **state) {
     (void)state;
-    check_lists(3, 512, CACHE_F16, (struct key_lists){.window = 128, .ratio = 4, .top_k = 40});
-    check_lists(20, 40, CACHE_Q8, (struct key_lists){.window = 9, .ratio = 128});
+    check_sparse_attention(3, 512, CACHE_F16, (struct key_lists){.window = 128, .ratio = 4, .top_k = 40});
+    check_sparse_attention(20, 40, CACHE_Q8, (struct key_lists){.window = 9, .ratio = 128});
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(selections), cmocka_unit_test(lists_of_keys)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(selections), cmocka_unit_test(sparse_attention_cases)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

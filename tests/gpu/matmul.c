@@ -178,7 +178,7 @@ static void huge_zero_and_nan_rows(void **state) {
     }
 }
 
-/* One matrix an expert, as a gate, and then the mixture. Every third expert is in another round. */
+/* A gate matmul for each expert, and then their weighted sum. Every third expert is in another round. */
 static void check_experts(int tokens) {
     enum { EXPERTS = 6, TOP_K = 3, WIDTH = 40, COLS = 256, ROUND = 4 };
     NAME_CASE("%d tokens", tokens);

@@ -1,4 +1,4 @@
-/* A GPU's choice of experts against the CPU's. */
+/* A GPU's router (top-k of the experts) against the CPU's. */
 #include "kernels/cpu/route.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"

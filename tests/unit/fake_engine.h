@@ -45,7 +45,7 @@ extern struct engine *engine;
 
 /* `features` has what the setup leaves to choice. */
 void start_with(struct capacity capacity, struct engine_setup features);
-/* With no reuse and no drafts, and perhaps a window. */
+/* With no prefix caching and no speculative decoding, and perhaps a sliding window. */
 void start(int pages, int chunk, int sequences);
 int finish(void **state);
 

@@ -41,7 +41,7 @@ static inline float *noise_floats(int64_t count, float size) {
     return values;
 }
 
-/* Rows of the cache, with values from -1 to 1. */
+/* Rows of the KV cache, with values from -1 to 1. */
 static inline void noise_cache_rows(enum cache_type type, uint8_t *rows, int64_t count, int width) {
     for (uint8_t *row = rows; count--; row += cache_row_bytes(type, width)) {
         for (int64_t i = 0; i < width; i++) {

@@ -100,7 +100,7 @@ static void a_short_prompt_does_not_wait_for_a_long_one(void **state) {
     run_out(&lengthy, ENDING_LENGTH);
 }
 
-static void replies_that_outgrow_the_pool_take_turns(void **state) {
+static void replies_that_outgrow_the_kv_pool_take_turns(void **state) {
     (void)state;
     start(4, 64, 4);
     struct client clients[3];
@@ -209,7 +209,7 @@ int main(void) {
         cmocka_unit_test(any_mix_of_jobs_gives_what_each_would_alone),
         cmocka_unit_test_teardown(a_client_with_many_requests_does_not_shut_out_another, finish),
         cmocka_unit_test_teardown(a_short_prompt_does_not_wait_for_a_long_one, finish),
-        cmocka_unit_test_teardown(replies_that_outgrow_the_pool_take_turns, finish),
+        cmocka_unit_test_teardown(replies_that_outgrow_the_kv_pool_take_turns, finish),
         cmocka_unit_test(a_reply_goes_on_during_a_long_prompt),
         cmocka_unit_test_teardown(a_client_that_has_gone_costs_one_chunk_at_most, finish),
         cmocka_unit_test_teardown(a_stalled_reader_gives_way_and_loses_nothing, finish),

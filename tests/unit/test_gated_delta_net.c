@@ -1,4 +1,4 @@
-/* Every vector kernel's Gated DeltaNet, which goes by chunks, against the scalar recurrence. */
+/* Every vector kernel's Gated DeltaNet, which works in chunks, against the scalar one, token by token. */
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 #include "tests/unit/tables.h"

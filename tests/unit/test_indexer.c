@@ -1,4 +1,4 @@
-/* Entries on the CPU: pooling them, scanning and selecting them, and attention to a list. */
+/* Sparse attention (DSA) on the CPU: compressed KV, the indexer's scores and top-k, and attention to those keys. */
 #include "kernels/cpu/select.h"
 #include "kernels/kv_compression.h"
 #include "tests/unit/close.h"
@@ -25,7 +25,7 @@ static void every_entry_has_a_row_of_its_own_in_its_last_tokens_page(void **stat
         }
 }
 
-static void scans_agree(void **state) {
+static void indexer_scores_agree(void **state) {
     (void)state;
     for (int i = 0; i < 16; i++) {
         struct scan scan = {
@@ -51,7 +51,7 @@ static void scans_agree(void **state) {
 }
 
 /* With many ties, near ties, both zeros and infinities. */
-static void the_best_are_selected_and_the_first_of_equals(void **state) {
+static void top_k_takes_the_first_of_equals(void **state) {
     (void)state;
     for (int i = 0; i < 200; i++) {
         int count = 2 + noise_below(300), top_k = 1 + noise_below(count - 1), taken = 0;
@@ -70,7 +70,7 @@ static void the_best_are_selected_and_the_first_of_equals(void **state) {
     }
 }
 
-static float plain_pooling(const struct pooling *p, int entry, int channel) {
+static float reference_compression(const struct pooling *p, int entry, int channel) {
     double total = 0, weighted = 0;
     for (int t = pooling_entry_start(p, entry); t < (entry + 1) * p->ratio; t++) {
         int column = channel + (p->overlaps && t / p->ratio == entry ? p->width : 0);
@@ -80,7 +80,7 @@ static float plain_pooling(const struct pooling *p, int entry, int channel) {
     return (float)(weighted / total);
 }
 
-static void pooling_does_not_depend_on_where_passes_end(void **state) {
+static void compression_does_not_depend_on_where_passes_end(void **state) {
     (void)state;
     enum { TOKENS = 90, WIDTH = 3 };
     static const int32_t zeros[TOKENS];
@@ -100,7 +100,7 @@ static void pooling_does_not_depend_on_where_passes_end(void **state) {
             for (int channel = 0; channel < WIDTH; channel++) {
                 for (int t = p.ratio - 1 - first % p.ratio; t < count; t += p.ratio)
                     assert_within(&(float){pooling_result(&p, pooling_run_start(&p, t), t, channel)},
-                                  &(float){plain_pooling(&whole, position[t] / p.ratio, channel)}, 1, 2e-5);
+                                  &(float){reference_compression(&whole, position[t] / p.ratio, channel)}, 1, 2e-5);
                 pooling_save(&p, 0, channel);
             }
         }
@@ -108,7 +108,7 @@ static void pooling_does_not_depend_on_where_passes_end(void **state) {
     }
 }
 
-static void attention_to_lists_agrees(void **state) {
+static void sparse_attention_agrees(void **state) {
     (void)state;
     for (int i = 0; i < 16; i++) {
         int width = 32 * (1 + i % 2), heads = 1 + noise_below(40), position = noise_below(POSITIONS);
@@ -149,10 +149,10 @@ static void attention_to_lists_agrees(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_entry_has_a_row_of_its_own_in_its_last_tokens_page),
-        cmocka_unit_test(scans_agree),
-        cmocka_unit_test(the_best_are_selected_and_the_first_of_equals),
-        cmocka_unit_test(pooling_does_not_depend_on_where_passes_end),
-        cmocka_unit_test(attention_to_lists_agrees),
+        cmocka_unit_test(indexer_scores_agree),
+        cmocka_unit_test(top_k_takes_the_first_of_equals),
+        cmocka_unit_test(compression_does_not_depend_on_where_passes_end),
+        cmocka_unit_test(sparse_attention_agrees),
     };
     return cmocka_run_group_tests(tests, list_tables, NULL);
 }

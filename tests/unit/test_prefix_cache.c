@@ -1,7 +1,7 @@
-/* Which tokens the engine does not compute a second time. */
+/* Prefix caching: which tokens the engine does not compute a second time. */
 #include "tests/unit/fake_engine.h"
 
-static void start_reusing(int pages, int window) {
+static void start_prefix_caching(int pages, int window) {
     start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16, 0},
                (struct engine_setup){.reuses_prefixes = true});
 }
@@ -29,7 +29,7 @@ static void converse(struct client *client, int prompt, int limit) {
 
 static void a_later_turn_computes_only_what_is_new(void **state) {
     for (int window = 0; window <= 100; window += 50, finish(state)) {
-        start_reusing(8, window);
+        start_prefix_caching(8, window);
         struct client talk, other;
         converse(&talk, 140, 200);
         converse(&other, 10, 20);
@@ -39,8 +39,8 @@ static void a_later_turn_computes_only_what_is_new(void **state) {
     }
 }
 
-/* A template may rewrite the prompt's last few tokens, and so part from it a page earlier. */
-static void states_are_kept_at_the_ends_of_prompts_and_replies(void **state) {
+/* A template may rewrite the prompt's last few tokens, which moves the branch point back by a page. */
+static void state_checkpoints_are_made_at_the_ends_of_prompts_and_replies(void **state) {
     for (int variant = 0; variant < 4; variant++, finish(state)) {
         start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
         struct client talk;
@@ -51,7 +51,7 @@ static void states_are_kept_at_the_ends_of_prompts_and_replies(void **state) {
     }
 }
 
-static void a_state_is_kept_where_two_prompts_have_parted(void **state) {
+static void a_state_checkpoint_is_made_at_a_branch_point(void **state) {
     (void)state;
     start_with_states(0, 0);
     struct client first;
@@ -73,7 +73,7 @@ static void a_repeated_request_computes_only_its_last_token(void **state) {
         if (variant < 4)
             start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
         else
-            start_reusing(CONTEXT / PAGE_TOKENS, variant % 2 * 50);
+            start_prefix_caching(CONTEXT / PAGE_TOKENS, variant % 2 * 50);
         static const int prompts[] = {65, 66, 100, 128, 193, 230};
         for (size_t i = 0; i < sizeof prompts / sizeof *prompts; i++) {
             struct client first, again;
@@ -86,7 +86,7 @@ static void a_repeated_request_computes_only_its_last_token(void **state) {
 
 static void a_tail_that_had_a_pass_of_its_own_is_not_kept(void **state) {
     (void)state;
-    start_reusing(16, 0);
+    start_prefix_caching(16, 0);
     struct client first, again;
     converse(&first, 100, 101);
     for (int run = 0; run < 2; run++) assert_int_equal(repeat(&again, &first, 90, 91), 64);
@@ -95,7 +95,7 @@ static void a_tail_that_had_a_pass_of_its_own_is_not_kept(void **state) {
 
 static void a_salt_keeps_prefixes_apart(void **state) {
     (void)state;
-    start_reusing(16, 0);
+    start_prefix_caching(16, 0);
     struct client first;
     converse(&first, 129, 130);
     assert_int_equal(cached(&first, 129, 129, 'a'), 0);
@@ -106,7 +106,7 @@ static void a_salt_keeps_prefixes_apart(void **state) {
 
 static void the_least_recently_used_prefix_goes_first(void **state) {
     (void)state;
-    start_reusing(4, 0);
+    start_prefix_caching(4, 0);
     struct client talks[3];
     converse(&talks[0], 100, 101);
     converse(&talks[1], 100, 101);
@@ -118,7 +118,7 @@ static void the_least_recently_used_prefix_goes_first(void **state) {
 
 static void prompts_that_come_together_are_computed_once(void **state) {
     (void)state;
-    start_reusing(16, 0);
+    start_prefix_caching(16, 0);
     struct client clients[4];
     for (int i = 0; i < 4; i++) submit_after(&clients[i], JOB_GENERATE, 200, 210, clients, i ? 192 : 0)->client = i;
     for (int i = 0; i < 4; i++) run_out(&clients[i], ENDING_LENGTH);
@@ -128,8 +128,8 @@ static void prompts_that_come_together_are_computed_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_later_turn_computes_only_what_is_new),
-        cmocka_unit_test(states_are_kept_at_the_ends_of_prompts_and_replies),
-        cmocka_unit_test_teardown(a_state_is_kept_where_two_prompts_have_parted, finish),
+        cmocka_unit_test(state_checkpoints_are_made_at_the_ends_of_prompts_and_replies),
+        cmocka_unit_test_teardown(a_state_checkpoint_is_made_at_a_branch_point, finish),
         cmocka_unit_test(a_repeated_request_computes_only_its_last_token),
         cmocka_unit_test_teardown(a_tail_that_had_a_pass_of_its_own_is_not_kept, finish),
         cmocka_unit_test_teardown(a_salt_keeps_prefixes_apart, finish),

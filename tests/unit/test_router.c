@@ -1,4 +1,4 @@
-/* The choice of experts, on cases small enough to work out by hand. */
+/* The router's top-k of the experts, on cases small enough to work out by hand. */
 #include "kernels/cpu/route.h"
 #include "tests/unit/close.h"
 

@@ -64,7 +64,7 @@ static struct sampling random_sampling(int count) {
     };
 }
 
-static void keeping_agrees_with_sorting(void **state) {
+static void top_k_and_top_p_agree_with_sorting(void **state) {
     (void)state;
     srand48(1);
     for (int round = 0; round < 2000; round++) {
@@ -233,7 +233,7 @@ static void faults_are_told_apart(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest selection[] = {cmocka_unit_test(keeping_agrees_with_sorting)};
+    const struct CMUnitTest selection[] = {cmocka_unit_test(top_k_and_top_p_agree_with_sorting)};
     int failed = cmocka_run_group_tests(selection, NULL, NULL);
     for (int i = 0; cpu_kernels_at(i); i++) {
         void *kernels = (void *)cpu_kernels_at(i);

@@ -1,4 +1,4 @@
-/* Drafts: that they save passes, and that their number follows what they gain. */
+/* Speculative decoding saves forward passes, and the number of drafts follows the gain. */
 #include "daemon/engine/speculation/pace.h"
 #include "tests/unit/fake_engine.h"
 
@@ -28,18 +28,18 @@ static void drafts_save_passes(void **state) {
     assert_in_range(passes_with((struct engine_setup){.mtp_layer = true, .draft_tokens = 3}, 0, 0), 50, 90);
 }
 
-static void lookup_takes_the_longest_match_and_learns_from_misses(void **state) {
+static void the_ngram_draft_takes_the_longest_match_and_learns_from_misses(void **state) {
     (void)state;
     static const int32_t tokens[] = {1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3, 9};
     struct ngram_record shared = ngram_first_record();
     struct ngram ngram = {.record = shared};
-    int32_t guesses[2];
+    int32_t drafts[2];
     float before[2], after[2];
-    assert_int_equal(ngram_propose(&ngram, tokens, 6, 2, guesses, before), 0);
-    assert_int_equal(ngram_propose(&ngram, tokens, 11, 2, guesses, before), 2);
-    assert_memory_equal(guesses, &tokens[3], sizeof guesses);
+    assert_int_equal(ngram_propose(&ngram, tokens, 6, 2, drafts, before), 0);
+    assert_int_equal(ngram_propose(&ngram, tokens, 11, 2, drafts, before), 2);
+    assert_memory_equal(drafts, &tokens[3], sizeof drafts);
     ngram_observe(&ngram, &shared, tokens, 12);
-    ngram_propose(&ngram, tokens, 11, 2, guesses, after);
+    ngram_propose(&ngram, tokens, 11, 2, drafts, after);
     assert_true(after[0] < before[0]);
 }
 
@@ -68,7 +68,7 @@ static void the_depth_follows_the_gain_down_to_none(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(drafts_save_passes),
-        cmocka_unit_test(lookup_takes_the_longest_match_and_learns_from_misses),
+        cmocka_unit_test(the_ngram_draft_takes_the_longest_match_and_learns_from_misses),
         cmocka_unit_test(the_depth_follows_the_gain_down_to_none),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

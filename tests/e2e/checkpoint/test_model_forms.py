@@ -69,7 +69,7 @@ def test_each_orientation_of_latent_attention_has_the_latent_cache(check, tmp_pa
     assert cache_bytes(model) == 1024 * 3 * (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * 2
 
 
-def test_qwen3_moe_in_gguf_normalises_unless_it_says_not_to(check, cpu_logits, tmp_path):
+def test_qwen3_moe_in_gguf_normalises_expert_weights_unless_it_says_not_to(check, cpu_logits, tmp_path):
     case, (config, tensors) = load_case("qwen3-moe"), parts_of("qwen3-moe")
     metadata, converted = gguf_metadata(config), convert_tensors(config, tensors)
     assert "qwen3moe.expert_weights_norm" not in metadata
@@ -104,7 +104,7 @@ def test_gguf_with_a_tensor_for_each_expert_in_types_that_differ(check, tmp_path
 
 
 @pytest.mark.parametrize("draft", ["absent", "listed", "present"])
-def test_the_prediction_layer_changes_nothing(check, tmp_path, draft):
+def test_the_mtp_layer_changes_nothing(check, tmp_path, draft):
     config, tensors = parts_of("deepseek-v3")
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("model.layers.3.")}
     index_path = write_folder(tmp_path, config, tensors, shards=2) / "model.safetensors.index.json"
@@ -117,7 +117,7 @@ def test_the_prediction_layer_changes_nothing(check, tmp_path, draft):
     check("deepseek-v3", tmp_path)
 
 
-def test_gguf_counts_the_prediction_layer_among_its_blocks(check, tmp_path):
+def test_gguf_counts_the_mtp_layer_among_its_blocks(check, tmp_path):
     metadata, tensors = read_gguf(load_case("deepseek-v3-q4_k_m").model)
     layers = int(metadata["deepseek2.block_count"])
     metadata |= {"deepseek2.block_count": layers + 1, "deepseek2.nextn_predict_layers": 1, "general.alignment": 4096}

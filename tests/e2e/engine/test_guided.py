@@ -1,4 +1,4 @@
-"""Guided requests: a mask before each token."""
+"""Structured output in the daemon: a guided request takes a mask before each token."""
 
 import numpy as np
 import pytest

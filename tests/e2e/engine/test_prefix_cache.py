@@ -1,4 +1,4 @@
-"""Prompts that begin as an earlier one did."""
+"""Prefix caching: prompts that begin as an earlier one did."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,9 @@ def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, without_
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_interleaved_conversations_match_their_runs_alone_while_the_cache_evicts(start_daemon, without_ties, case):
+def test_interleaved_conversations_match_their_runs_alone_while_the_prefix_cache_evicts(
+    start_daemon, without_ties, case
+):
     client = start_daemon(without_ties(case.model), *ONE_CORE, "--ctx", 256, "--cache-tokens", 448).client
     talks, turns = [random_tokens(case, seed, 100) for seed in range(3)], []
     for turn in range(9):
@@ -57,7 +59,7 @@ def test_prefixes_are_shared_between_clients_but_not_between_salts(start_daemon)
         say(daemon.client, prompt, bytes(65))
 
 
-def test_reuse_can_be_turned_off(start_daemon):
+def test_prefix_caching_can_be_turned_off(start_daemon):
     case = CASES["grouped"]
     client = start_daemon(case.model, *ONE_CORE, "--no-prefix-cache").client
     assert [say(client, random_tokens(case, 0, 70)).usage.cached_tokens for _ in range(2)] == [0, 0]

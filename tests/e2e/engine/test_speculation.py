@@ -1,4 +1,4 @@
-"""Drafts from the MTP layer and by lookup: their logits, and that they change no reply."""
+"""Speculative decoding with MTP and n-gram drafts: the drafts' logits, and that they change no reply."""
 
 import collections
 import functools
@@ -75,7 +75,7 @@ def test_draft_logits_are_those_of_the_layer_on_its_published_input(start_daemon
     assert logits_error(got[:1], expected[:1]) < 0.005
 
 
-def test_qwens_draft_layer(start_daemon, cpu_logits, tmp_path):
+def test_qwens_mtp_layer(start_daemon, cpu_logits, tmp_path):
     """It has names of its own, and its norms multiply by one more than their weights."""
     config, tensors = read_folder(load_family("qwen3.5-moe").model)
     tensors = {name.replace(".language_model", ""): encode(tensor.values()) for name, tensor in tensors.items()}

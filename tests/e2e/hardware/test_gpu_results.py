@@ -132,7 +132,7 @@ def test_a_graph_changes_no_bit(start, name, gpus, share):
     flags = placed(case.model, gpus, share, "--chunk", 47)
     graph, plain = start(case.model, *flags).client, start(case.model, *flags, "--no-graphs").client
     assert graph.status().kernels.graphs and not plain.status().kernels.graphs
-    # The reply crosses from one page of the cache to the next.
+    # The reply crosses from one page of the KV cache to the next.
     assert reply(graph, case.tokens[:61]).tokens == reply(plain, case.tokens[:61]).tokens
 
 
@@ -152,7 +152,7 @@ def test_sequences_that_share_passes_do_not_mix(start, name):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "glm-5", "deepseek-v4"])
 def test_states_and_selections_through_drafts_batches_and_a_second_turn(start, tmp_path, without_ties, name):
-    """One layer's attention is on the host, so a selection and the streams go there and back."""
+    """One layer's attention is on the host, so the indexer's top-k and the hyper-connections go there and back."""
     case, rules = load_family(name), tmp_path / "rules.yaml"
     rules.write_text(json.dumps([device_rule(r"\.1\.\w+_attn$", generate_device="cpu")]))
     model = without_ties(case.model)

@@ -37,7 +37,7 @@ def test_each_file_form_token_by_token(cpu_logits, name, file):
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "gpt-oss", "glm4-moe", "deepseek-v4"])
-def test_a_cache_of_bytes_gives_nearly_the_same(cpu_logits, without_ties, name):
+def test_a_q8_kv_cache_gives_nearly_the_same(cpu_logits, without_ties, name):
     case = load_family(name)
     model = without_ties(case.model)
     for chunk in 70, 1:
@@ -71,7 +71,7 @@ def test_block_sparse_experts_as_transformers_holds_them(check, tmp_path, name):
     check(case, write_folder(tmp_path, config, renamed))
 
 
-def test_qwen2_moe_in_gguf_does_not_normalise_unless_it_says_to(cpu_logits, tmp_path):
+def test_qwen2_moe_in_gguf_does_not_normalise_expert_weights_unless_it_says_to(cpu_logits, tmp_path):
     case = load_family("qwen2-moe")
     metadata, tensors = read_gguf(case.model / "converted.gguf")
     metadata.pop("qwen2moe.expert_weights_norm", None)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet, sparse attention and compression: over long prompts, and with all that the engine does to a cache."""
+"""Gated DeltaNet, sparse attention and compressed KV: long prompts, prefix caching, drafts and preemption."""
 
 import functools
 
@@ -44,7 +44,7 @@ def assert_as_alone(client, prompt, reply):
 @each_family
 @pytest.mark.parametrize("chunk", [1, 61, 1500])
 def test_thousands_of_positions(cpu_logits, widened, name, chunk):
-    """The last chunk has several slices, and none ends with a page or a block of compression."""
+    """The last chunk has several slices, and none ends with a page or a block of compressed KV."""
     tokens, positions, expected = long_record(name)
     got = cpu_logits(widened(name), tokens, "--chunk", chunk)[positions]
     assert logits_error(got, expected) <= TOLERANCE
@@ -85,7 +85,7 @@ def test_a_second_turn_computes_only_its_new_tokens(start_daemon, widened, name)
 
 @each_family
 def test_a_rejected_draft_leaves_no_trace(start_daemon, name):
-    """With three tokens to choose from, lookup always has drafts, and most are wrong."""
+    """With three tokens to choose from, there are always n-gram drafts, and most are wrong."""
     model, prompt = load_family(name).model, [5, 6, 7, 6, 5, 5, 7] * 3
     sampling = {"temperature": 1, "seed": 1, "logit_bias": [{"id": token, "bias": 30} for token in (5, 6, 7)]}
     plain, drafted = (

@@ -1,4 +1,4 @@
-"""Thousands of positions, across pages of the cache, with each kind of rope, against what transformers computes."""
+"""Thousands of positions, across pages of the KV cache, with each kind of RoPE, against transformers."""
 
 import json
 

@@ -70,14 +70,14 @@ def test_beside_a_gpu(start_daemon):
 
 @pytest.fixture(scope="module")
 def many_experts(tmp_path_factory):
-    """Enough for a cache that reads ahead."""
+    """Enough for the expert cache to prefetch."""
     sizes = {"num_hidden_layers": 6, "vocab_size": 320, "hidden_size": 256, "moe_intermediate_size": 256}
     config = CONFIGS["qwen3-30b"] | sizes | {"num_attention_heads": 4, "num_experts": 96, "num_experts_per_tok": 4}
     return write_model(tmp_path_factory.mktemp("many") / "m.gguf", config, "Q4_K")
 
 
 @pytest.mark.parametrize("part", [0.02, 0.5, 0.9])
-def test_replies_do_not_depend_on_what_the_cache_holds(start_daemon, many_experts, part):
+def test_replies_do_not_depend_on_what_the_expert_cache_holds(start_daemon, many_experts, part):
     flags, rng = ("--gpus", 0, "--ctx", 512, "--chunk", 200, "--speculation", "off"), np.random.default_rng(1)
     plain, spilt = (
         start_daemon(many_experts, *flags, *more).client for more in ((), with_part_in_ram(many_experts, part))
@@ -92,7 +92,7 @@ def test_replies_do_not_depend_on_what_the_cache_holds(start_daemon, many_expert
     )
 
 
-def test_a_long_prompt_reads_an_expert_once_a_chunk_and_leaves_the_cache_useful(start_daemon, many_experts):
+def test_a_long_prompt_reads_an_expert_once_a_chunk_and_leaves_the_expert_cache_useful(start_daemon, many_experts):
     flags = ("--ctx", 1024, "--chunk", 256, "--no-prefix-cache", *with_part_in_ram(many_experts, 0.5))
     daemon, prompt = (
         start_daemon(many_experts, *ONE_CORE, *flags),

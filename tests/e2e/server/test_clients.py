@@ -144,7 +144,7 @@ def test_a_slow_reader_is_paused_delays_no_one_and_loses_nothing(start_daemon, t
     slow = daemon.connect(rcvhwm=1)
     request = slow.send(logits={"tokens": tokens})
     assert wait_still(daemon).rates.prefill_tokens < 256
-    # The paused request holds the whole cache, and has to give it up.
+    # The paused request holds the whole KV cache, and has to give it up.
     assert len(daemon.client.generate_ids([1], 5)) == 5
     assert np.array_equal(slow.collect_logits(request), daemon.client.logits(tokens))
 
@@ -173,7 +173,7 @@ def test_a_client_that_only_sends_is_told_what_was_ignored(start_daemon, tmp_pat
     assert "ignored" in reply.error.message
 
 
-def test_conversations_that_overflow_the_cache_each_match_their_run_alone(start_daemon, without_ties):
+def test_conversations_that_overflow_the_kv_cache_each_match_their_run_alone(start_daemon, without_ties):
     case = load_case("deepseek-v3")
     client = start_daemon(
         without_ties(case.model), "--gpus", 0, "--ctx", 192, "--cache-tokens", 192, "--chunk", 32

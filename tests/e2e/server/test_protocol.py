@@ -251,7 +251,7 @@ def test_a_nan_fails_that_request_alone(start_daemon, tmp_path):
         error = refusal(client, **{kind: {"tokens": [1, 5] + [2] * 40}})
         assert error.code == "NOT_FINITE"
         assert "NaN" in error.message
-        # The cache has one page, which now holds NaN beyond these three tokens.
+        # The KV cache has one page, which now holds NaN beyond these three tokens.
         assert np.array_equal(client.logits([1, 2, 3]), before)
     assert "NaN" in daemon.log
 

@@ -161,6 +161,6 @@ def test_a_blocked_queue_moves_on_though_the_clock_is_set_back(start_daemon, tmp
     daemon = start_daemon(write_noise_model(tmp_path, vocabulary=20_000), *flags, env=preloading("clock_set_back"))
     stalled = daemon.connect(rcvhwm=1)
     stalled.receive(stalled.send(logits={"tokens": list(range(512))}))
-    # Only time makes the stalled request give up the whole cache.
+    # Only time makes the stalled request give up the whole KV cache.
     assert len(daemon.client.generate_ids([1], 5)) == 5
     assert daemon.client.status().queue.preemptions == 1

@@ -1,4 +1,4 @@
-"""A stand-in for systemd's descriptor store."""
+"""A stand-in for systemd's fd store."""
 
 import os
 import socket

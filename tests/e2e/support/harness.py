@@ -21,7 +21,7 @@ DEMO_MODEL = ROOT / "client/demo/tiny-austen"
 MODELS = ROOT / "tests/fixtures/models"
 CASES = sorted(path.parent.name for path in MODELS.glob("*/case.json"))
 FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/case.json"))
-# Those with Gated DeltaNet, an index or compression, which have logits of a long prompt too.
+# Those with Gated DeltaNet, sparse attention or compressed KV, which have logits of a long prompt too.
 HYBRID_FAMILIES = sorted(path.parent.name for path in MODELS.parent.glob("families/*/long.npz"))
 # For tests that compute much. Files of tests run side by side, and spinning workers would take each other's cores.
 ONE_CORE = ("--gpus", 0, "--threads", 1)
@@ -100,7 +100,7 @@ TOLERANCES = {
     "deepseek-v3.2": (0.002, 0.03),
     "glm-5": (0.001, 0.03),
     "deepseek-v3-fp8": (0.01, 0.03),  # its absorbed matrices are derived in BF16
-    "qwen3-next": (0.001, 0.08),  # these normalise heads of 8 values, which may all be small
+    "qwen3-next": (0.001, 0.08),  # these have RMSNorm on heads of 8 values, which may all be small
     "qwen3.5": (0.001, 0.04),
     "qwen3.5-moe": (0.001, 0.05),
     "gpt-oss-mxfp4": (0.025, 0.025),

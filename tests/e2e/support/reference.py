@@ -47,7 +47,7 @@ def softmax(x):
 
 
 class Reference:
-    """`config` is as in config.json. After a run, `peaks` has the largest input and intermediate of any network, and
+    """`config` is as in config.json. After a run, `peaks` has the largest input and intermediate of any MLP, and
     `margins` each token's least gap between a chosen expert's logit and another's, in standard deviations."""
 
     def __init__(self, config, tensors):

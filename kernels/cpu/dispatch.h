@@ -24,8 +24,10 @@ struct cpu_kernels {
     float (*sum_squares)(const float *values, int64_t count);
     /* values *= sigmoid(gates) */
     void (*gate)(float *values, const float *gates, int64_t count);
-    /* Leaves its result in `gate`. */
+    /* SwiGLU or GeGLU. Leaves its result in `gate`. */
     void (*swiglu)(struct gating gating, float *gate, const float *up, int64_t count);
+    /* values = cap * tanh(values / cap) */
+    void (*soft_cap)(float *values, float cap, int64_t count);
     /* out += values * factor */
     void (*accumulate)(const float *values, float factor, float *out, int64_t count);
     /* Turns pair i by the angle whose cosine is turns[i] and whose sine is turns[pairs + i]. */

@@ -41,6 +41,10 @@ static void weigh(const struct routing *routing, const float *scores, const int3
         mix[i] = scores[chosen[i]] / (routing->normalize ? sum : 1) * routing->scale;
 }
 
+void cpu_scale_mix(const struct routing *routing, const float *scales, const int32_t *chosen, float *mix) {
+    for (int i = 0; scales && i < routing->top_k; i++) mix[i] *= scales[chosen[i]];
+}
+
 void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing *routing, float *logits,
                         const float *listed, int32_t *chosen, float *mix) {
     score(kernels, routing, logits);

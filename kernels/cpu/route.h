@@ -9,6 +9,9 @@
 void cpu_route(const struct cpu_kernels *kernels, const struct routing *routing, float *logits, const float *bias,
                float *scratch, int32_t *chosen, float *mix);
 
-/* Likewise, but the experts are those `listed` [top_k]. */
+/* Multiplies each mixing weight by its expert's value in `scales` [experts], unless that is NULL. */
+void cpu_scale_mix(const struct routing *routing, const float *scales, const int32_t *chosen, float *mix);
+
+/* As cpu_route, but the experts are those `listed` [top_k]. */
 void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing *routing, float *logits,
                         const float *listed, int32_t *chosen, float *mix);

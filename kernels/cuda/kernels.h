@@ -65,6 +65,9 @@ struct gpu_preparation {
 
 void gpu_prepare(struct gpu_queue *queue, const struct gpu_preparation *job);
 
+/* values = cap * tanh(values / cap), for any number of them. */
+void gpu_soft_cap(struct gpu_queue *queue, float *values, float cap, int64_t count);
+
 /* Tokens' choices among experts, of which those in one round count. A pair is token * top_k + place. */
 struct gpu_choices {
     int32_t *chosen; /* [tokens][stride] */
@@ -76,6 +79,7 @@ struct gpu_choices {
     /* Optional, for gpu_choose: [vocabulary][top_k], the experts of token[t], or of token[kept_row[t]]. */
     const float *table;
     const int32_t *token, *kept_row;
+    const float *expert_scales; /* optional, for gpu_choose: [expert_count], which multiply the mixing weights */
 };
 
 struct gpu_target {

@@ -27,7 +27,8 @@ struct Row {
         float limit = job.gating.limit;
         gate = gate > limit ? limit : gate;
         up = up > limit ? limit : up < -limit ? -limit : up;
-        return __fdividef(gate, 1 + __expf(-job.gating.sharpness * gate)) * (up + job.gating.shift);
+        float slope = job.gating.sharpness + job.gating.cubic * gate * gate;
+        return __fdividef(gate, 1 + __expf(-slope * gate)) * (up + job.gating.shift);
     }
 
     DEVICE_FUNCTION float4 source(int col) const {

@@ -130,7 +130,9 @@ __global__ void __launch_bounds__(MAX_THREADS) choose(const __grid_constant__ Ch
     share_out(routing.top_k, [&](int place) {
         float sum = 1e-20F;
         for (int other = 0; other < routing.top_k; other++) sum += winners[other];
-        job.choices.mix[start + place] = winners[place] / (routing.normalize ? sum : 1) * routing.scale;
+        float mix = winners[place] / (routing.normalize ? sum : 1) * routing.scale;
+        if (job.choices.expert_scales) mix *= job.choices.expert_scales[job.choices.chosen[start + place]];
+        job.choices.mix[start + place] = mix;
     });
 }
 } // namespace

@@ -16,6 +16,8 @@ static void check(struct routing routing, bool biased) {
     unsigned long long *counts = keep(aligned_bytes(8 * experts)), *counted = on_gpu(counts, 8 * experts);
     struct gpu_choices choices = {
         .chosen = on_gpu(NULL, 4 * pairs), .mix = on_gpu(NULL, 4 * pairs), .stride = MAX_CHOSEN, .tokens = TOKENS};
+    float *scales = routing.experts == 128 ? keep(noise_floats(experts, 1)) : NULL;
+    if (scales) choices.expert_scales = on_gpu(scales, 4 * experts);
     gpu_choose(queue, &routing, on_gpu(logits, 4 * count), PARTS, bias ? on_gpu(bias, 4 * experts) : NULL, &choices,
                counted);
     const int32_t *got = from_gpu(choices.chosen, 4 * pairs);
@@ -26,6 +28,7 @@ static void check(struct routing routing, bool biased) {
         int32_t chosen[MAX_CHOSEN];
         for (int64_t e = 0; e < experts; e++) row[e] += row[experts + e];
         cpu_route(cpu_kernels_at(0), &routing, row, bias, keep(aligned_bytes(8 * experts)), chosen, mix);
+        cpu_scale_mix(&routing, scales, chosen, mix);
         assert_memory_equal(got + t * MAX_CHOSEN, chosen, routing.top_k * sizeof *chosen);
         if (t + 1 < TOKENS)
             assert_close(got_mix + t * MAX_CHOSEN, mix, routing.top_k, 1e-5);

@@ -35,7 +35,19 @@ static float gate(const struct cpu_kernels *k, float *row, const float *other, i
 }
 
 static float gate_within_limits(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
-    k->swiglu((struct gating){1.702F, 0.7F, 1}, row, other, count);
+    k->swiglu((struct gating){1.702F, 0.7F, 1, 0}, row, other, count);
+    return 0;
+}
+
+static float geglu(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    k->swiglu(GEGLU, row, other, count);
+    return 0;
+}
+
+static float soft_cap(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+    (void)other;
+    row[0] = -1e30F;
+    k->soft_cap(row, 3, count);
     return 0;
 }
 
@@ -66,13 +78,25 @@ static void check(operation run, int index, int64_t count, float size) {
 
 static void operations_in_place(void **state) {
     (void)state;
-    static const operation operations[] = {soften, normalise,          normalise_plainly, take_share,
-                                           gate,   gate_within_limits, accumulate,        rotate};
+    static const operation operations[] = {
+        soften, normalise, normalise_plainly, take_share, gate, gate_within_limits, accumulate,
+        rotate, geglu,     soft_cap};
     for (int o = 0; o < COUNT_OF(operations); o++)
         for (int c = 0; c < COUNT_OF(COUNTS); c++) {
             check(operations[o], o, COUNTS[c], 4);
             if (COUNTS[c] > 8) check(operations[o], o, COUNTS[c], 300);
         }
+}
+
+static void geglu_is_gelu_in_its_tanh_form(void **state) {
+    (void)state;
+    for (int step = -16; step <= 40; step++) {
+        double g = step / 8.0;
+        float got = (float)g, up = 3,
+              expected = (float)(1.5 * g * (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))));
+        SCALAR->swiglu(GEGLU, &got, &up, 1);
+        assert_close(&got, &expected, 1, 2e-6);
+    }
 }
 
 static void the_maximum_shows_nan_in_any_place(void **state) {
@@ -167,6 +191,7 @@ static void encoding_does_not_hide_nan(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(operations_in_place),
+        cmocka_unit_test(geglu_is_gelu_in_its_tanh_form),
         cmocka_unit_test(the_maximum_shows_nan_in_any_place),
         cmocka_unit_test(halves_round_to_even_and_saturate),
         cmocka_unit_test(a_cache_of_bytes_is_within_half_a_step),

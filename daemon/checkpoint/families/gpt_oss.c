@@ -45,7 +45,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     d->routing.normalize = true;
     b->expert_biases = true;
     d->gating = (struct gating){(float)setting_positive(s, "swiglu_alpha", NULL, 1.702),
-                                (float)setting_positive(s, "swiglu_limit", NULL, 7), 1};
+                                (float)setting_positive(s, "swiglu_limit", NULL, 7), 1, 0};
 }
 
 const struct family family_gpt_oss = {

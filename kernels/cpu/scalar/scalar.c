@@ -38,8 +38,12 @@ static void swiglu_scalar(struct gating gating, float *gate, const float *up, in
     for (int64_t i = 0; i < count; i++) {
         float g = gate[i] > gating.limit ? gating.limit : gate[i];
         float u = fabsf(up[i]) > gating.limit ? copysignf(gating.limit, up[i]) : up[i];
-        gate[i] = g / (1 + expf(-gating.sharpness * g)) * (u + gating.shift);
+        gate[i] = g / (1 + expf(-(gating.sharpness + gating.cubic * g * g) * g)) * (u + gating.shift);
     }
+}
+
+static void soft_cap_scalar(float *values, float cap, int64_t count) {
+    for (int64_t i = 0; i < count; i++) values[i] = cap * tanhf(values[i] / cap);
 }
 
 static void accumulate_scalar(const float *values, float factor, float *out, int64_t count) {
@@ -250,6 +254,7 @@ void install_scalar(struct cpu_kernels *table) {
     table->sum_squares = sum_squares_scalar;
     table->gate = gate_scalar;
     table->swiglu = swiglu_scalar;
+    table->soft_cap = soft_cap_scalar;
     table->accumulate = accumulate_scalar;
     table->rotate = rotate_scalar;
     table->to_cache = to_cache_scalar;

@@ -62,7 +62,15 @@ static void KERNEL(swiglu)(struct gating gating, float *gate, const float *up, i
     for (int64_t i = 0; i < count; i += LANES) {
         vfloat g = smaller(limit, load_some(gate + i, count - i, 0));
         vfloat u = larger(-limit, smaller(limit, load_some(up + i, count - i, 0))) + gating.shift;
-        store_some(gate + i, times_sigmoid(g, g * gating.sharpness) * u, count - i);
+        store_some(gate + i, times_sigmoid(g, g * (gating.sharpness + gating.cubic * g * g)) * u, count - i);
+    }
+}
+
+/* tanh(x) = 2 sigmoid(2 x) - 1, with an error of a few units in the last place of `cap`. */
+static void KERNEL(soft_cap)(float *values, float cap, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        vfloat doubled = load_some(values + i, count - i, 0) * (2 / cap);
+        store_some(values + i, times_sigmoid(splat(2 * cap), doubled) - cap, count - i);
     }
 }
 
@@ -180,6 +188,7 @@ static void install_rows(struct cpu_kernels *table) {
     table->sum_squares = KERNEL(sum_squares);
     table->gate = KERNEL(gate);
     table->swiglu = KERNEL(swiglu);
+    table->soft_cap = KERNEL(soft_cap);
     table->accumulate = KERNEL(accumulate);
     table->rotate = KERNEL(rotate);
     table->to_cache = KERNEL(to_cache);

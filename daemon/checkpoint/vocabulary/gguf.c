@@ -56,22 +56,6 @@ static bool read_tokens(struct vocabulary_builder *builder, const struct metadat
     return true;
 }
 
-static bool read_sentencepiece(struct vocabulary_builder *builder, const struct metadata *metadata) {
-    if (integer_or(KEY("remove_extra_whitespaces"), false) || KEY("precompiled_charsmap"))
-        log_warning(
-            "the tokenizer asks for SentencePiece's own normalizer; like llama.cpp, kmoe leaves the text as it is");
-    if (!read_tokens(builder, metadata) || !builder_set_scores(builder, KEY("scores"))) return false;
-    Kmoe__Tokenizer *message = &builder->message;
-    message->unknown_id = id_or(builder, KEY("unknown_token_id"), 0);
-    message->fuse_unknown = true;
-    message->space_marker = SPACE_MARKER;
-    message->strip_leading_space = integer_or(KEY("add_space_prefix"), true) != 0;
-    if (message->strip_leading_space &&
-        !builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_PREPEND, NULL, SPACE_MARKER))
-        return false;
-    return builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_REPLACE, " ", SPACE_MARKER);
-}
-
 static bool read_merges(struct vocabulary_builder *builder, const struct metadata_value *merges) {
     /* A vocabulary from tiktoken has ranks and no merges. */
     if (!merges) return builder_set_scores(builder, NULL);
@@ -81,6 +65,26 @@ static bool read_merges(struct vocabulary_builder *builder, const struct metadat
             return false;
     }
     return true;
+}
+
+/* With `by_merges`, the list of merges ranks the pairs, and the scores say nothing. */
+static bool read_sentencepiece(struct vocabulary_builder *builder, const struct metadata *metadata, bool by_merges) {
+    if (integer_or(KEY("remove_extra_whitespaces"), false) || KEY("precompiled_charsmap"))
+        log_warning(
+            "the tokenizer asks for SentencePiece's own normalizer; like llama.cpp, kmoe leaves the text as it is");
+    if (by_merges && !KEY("merges"))
+        return fail(builder->error, "tokenizer.ggml.merges is missing; convert or download the model again");
+    if (!read_tokens(builder, metadata)) return false;
+    if (by_merges ? !read_merges(builder, KEY("merges")) : !builder_set_scores(builder, KEY("scores"))) return false;
+    Kmoe__Tokenizer *message = &builder->message;
+    message->unknown_id = id_or(builder, KEY("unknown_token_id"), 0);
+    message->fuse_unknown = true;
+    message->space_marker = SPACE_MARKER;
+    message->strip_leading_space = integer_or(KEY("add_space_prefix"), !by_merges) != 0;
+    if (message->strip_leading_space &&
+        !builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_PREPEND, NULL, SPACE_MARKER))
+        return false;
+    return builder_add_step(builder, STAGE_NORMALIZER, KMOE__TEXT_STEP_KIND__TEXT_STEP_KIND_REPLACE, " ", SPACE_MARKER);
 }
 
 /* Old files name no pre-tokenizer, and Ollama's converter writes "default" for one that it does not know. */
@@ -120,14 +124,16 @@ static bool read_byte_level(struct vocabulary_builder *builder, const struct met
     return builder_use_pre_tokenizer(builder, pre);
 }
 
-static bool read_ends(struct vocabulary_builder *builder, const struct metadata *metadata, bool adds_bos) {
+static bool read_ends(struct vocabulary_builder *builder, const struct metadata *metadata, bool adds_bos,
+                      bool needs_bos) {
     bool sentencepiece = !builder->message.byte_level;
     int bos = id_or(builder, KEY("bos_token_id"), sentencepiece ? 1 : -1);
     int eos = id_or(builder, KEY("eos_token_id"), sentencepiece ? 2 : -1);
     if (bos >= 0) builder->message.bos_token = builder_keep(builder, builder->tokens[bos].spelling);
     if (eos >= 0) builder->message.eos_token = builder_keep(builder, builder->tokens[eos].spelling);
+    adds_bos = needs_bos || integer_or(KEY("add_bos_token"), adds_bos && bos >= 0);
     return builder->message.bos_token && builder->message.eos_token && builder_add_eos(builder, eos) &&
-           (!integer_or(KEY("add_bos_token"), adds_bos && bos >= 0) || builder_set_end(builder, false, bos)) &&
+           (!adds_bos || builder_set_end(builder, false, bos)) &&
            (!integer_or(KEY("add_eos_token"), false) || builder_set_end(builder, true, eos));
 }
 
@@ -160,6 +166,10 @@ static bool add_named_eos(struct vocabulary_builder *builder) {
                                         "<｜end▁of▁sentence｜>"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!add_eos_named(builder, names[i])) return false;
+    /* Gemma 4 ends a reply with tool calls by beginning their results. */
+    if (builder_find(builder, TEXT_OF("<turn|>")) >= 0)
+        return add_eos_named(builder, "<turn|>") && add_eos_named(builder, "<|tool_response>") &&
+               add_eos_named(builder, "<eos>");
     /* GLM ends a reply by beginning the next turn. In Harmony, "<|end|>" ends only one message of a reply. */
     if (builder_find(builder, TEXT_OF("[gMASK]")) >= 0)
         return add_eos_named(builder, "<|user|>") && add_eos_named(builder, "<|observation|>");
@@ -194,12 +204,14 @@ bool vocabulary_from_gguf(struct vocabulary_builder *builder, const struct metad
         return false;
     struct metadata_text model;
     if (!metadata_string(KEY("model"), 0, &model) || text_is(model, "no_vocab") || text_is(model, "none")) return true;
-    bool sentencepiece = text_is(model, "llama"), adds_bos = true;
+    /* Gemma 4 needs its BOS, though its first files say otherwise. */
+    bool gemma = text_is(model, "gemma4"), sentencepiece = gemma || text_is(model, "llama"), adds_bos = true;
     if (!sentencepiece && !text_is(model, "gpt2"))
         return fail(builder->error,
                     "the tokenizer is of the kind \"%.*s\"; kmoe has byte-level BPE (\"gpt2\") and SentencePiece BPE "
-                    "(\"llama\")",
+                    "(\"llama\", \"gemma4\")",
                     TEXT_SHOWN(model));
-    return (sentencepiece ? read_sentencepiece(builder, metadata) : read_byte_level(builder, metadata, &adds_bos)) &&
-           read_ends(builder, metadata, adds_bos) && add_named_eos(builder) && read_templates(builder, metadata);
+    return (sentencepiece ? read_sentencepiece(builder, metadata, gemma)
+                          : read_byte_level(builder, metadata, &adds_bos)) &&
+           read_ends(builder, metadata, adds_bos, gemma) && add_named_eos(builder) && read_templates(builder, metadata);
 }

@@ -214,6 +214,24 @@ def test_sentencepiece(sentencepiece):
     assert tokenize(sentencepiece, "") == [1]
 
 
+def test_sentencepiece_that_ranks_by_merges(serve, tmp_path):
+    """As Gemma 4's GGUF files have it: the scores are all alike, and the first files ask for no BOS."""
+    marks = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>", "<|tool_response>"]
+    words = ["a", "b", "▁", "ab", "ba", "▁a", "\n", "\n\n", "</s>"]
+    tokens = marks + words + BYTE_TOKENS
+    keys = {
+        "tokens": tokens,
+        "token_type": [3] * 5 + [4] + [1] * len(words) + [6] * 256,
+        "scores": [-1e3] * len(tokens),
+    }
+    keys |= {"merges": ["\n \n", "b a", "a b", "▁ a"], "bos_token_id": 2, "eos_token_id": 4, "add_bos_token": False}
+    daemon = serve(write_gguf_vocabulary(tmp_path / "v.gguf", model="gemma4", **keys))
+    ids = tokenize(daemon, "aba a\n\né<turn|>")
+    assert [tokens[i] for i in ids] == ["<bos>", "a", "ba", "▁a", "\n\n", "<0xC3>", "<0xA9>", "<turn|>"]
+    assert detokenize(daemon, tokenize(daemon, " ab"), "--no-special") == " ab"
+    assert sorted(daemon.client.status().model.eos_ids) == [1, 4, 5]
+
+
 def test_a_text_that_starts_with_bos_gets_no_second(sentencepiece):
     assert tokenize(sentencepiece, "<s>ab") == tokenize(sentencepiece, "ab") == [1, SENTENCEPIECE.index("▁ab")]
 

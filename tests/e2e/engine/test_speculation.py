@@ -205,7 +205,7 @@ def test_drafts_on_gpus(start_daemon, tmp_path, gpus, share):
 
 def test_a_model_without_the_layer(start_daemon):
     model = load_case("qwen3-moe").model
-    assert "needs a layer for multi-token" in run("kmoed", "--model", model, "--speculation", "mtp").stderr
+    assert "needs a multi-token prediction" in run("kmoed", "--model", model, "--speculation", "mtp").stderr
     assert "write auto, lookup" in run("kmoed", "--model", model, "--speculation", "eagle").stderr
     client = start_daemon(model, *ONE_CORE).client
     assert client.status().kernels.speculation == "lookup"

@@ -111,7 +111,7 @@ static bool make_engine(struct instance *instance, struct error *error) {
         .vocabulary = (int)instance->description.vocabulary,
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
-        .reuses_prefixes = !options->no_prefix_cache,
+        .prefix_caching = !options->no_prefix_cache,
         .defers_experts = model_defers_experts(instance->model),
         .ngram = status->ngram,
         .mtp_layer = status->mtp_layer,

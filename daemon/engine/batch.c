@@ -1,14 +1,14 @@
-/* Which tokens go into the next pass: one for each reply, its drafts, and then equal shares of each client's prompts.
- */
+/* Chunked prefill: a pass takes one token for each reply, then their drafts, and then equal shares of each client's
+ * prompts. */
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
 
-/* While replies are under way, prompts get this part of a pass, which those replies wait for. */
+/* While replies are being decoded, prefill gets only this fraction of a chunk, as those replies wait for the pass. */
 enum { PROMPT_PARTS = 4, MIN_PROMPT_TOKENS = 64 };
 
 static bool can_run(const struct job *job) {
-    return job->running && job->paused_since == 0 && !job->cancelled;
+    return job->running && job->scheduling.paused_since == 0 && !job->cancelled;
 }
 
 static bool is_replying(const struct job *job) {
@@ -17,19 +17,19 @@ static bool is_replying(const struct job *job) {
 
 static void add(struct scheduler *scheduler, struct job *job, int count) {
     int end = job->computed + count;
-    cache_extend_window(&scheduler->cache, job, end);
+    kv_cache_extend_window(&scheduler->cache, job, end);
     scheduler->batch_jobs[scheduler->batch_count] = job;
     struct batch_sequence *sequence = &scheduler->batch[scheduler->batch_count++];
     *sequence = (struct batch_sequence){
         .tokens = job->tokens + job->computed,
         .count = count,
         .position = job->computed,
-        .pages = job->pages,
-        .window_pages = job->window_pages,
+        .pages = job->kv.pages,
+        .window_pages = job->kv.window_pages,
         .outputs = job->kind == JOB_MTP_LOGITS ? 0 : (int)max64(end - job->next_output, 0),
-        .may_defer = job->defers_experts && is_replying(job),
+        .may_defer = job->kv.defers_experts && is_replying(job),
     };
-    states_plan(&scheduler->cache.states, job, sequence, cache_lists(&scheduler->cache, job));
+    states_plan(&scheduler->cache.states, job, sequence, kv_cache_is_shared(&scheduler->cache, job));
 }
 
 /* Returns the tokens that are left. Drafts stand after the job's tokens, where its next ones will. */
@@ -38,13 +38,14 @@ static int add_replies(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (!room || !can_run(job) || !is_replying(job)) continue;
-        int most = (int)min64(job->speculation.count, states_most_drafts(&scheduler->cache.states));
-        int drafts = (int)max64(min64(most, spare), 0);
+        int max_drafts = (int)min64(job->speculation.count, states_max_drafts(&scheduler->cache.states));
+        int drafts = (int)max64(min64(max_drafts, spare), 0);
         memcpy(job->tokens + job->count, job->speculation.drafts, drafts * sizeof *job->tokens);
-        /* Without drafts, the next page's rows would attend to the listed page, whose bits may differ from this one's.
+        /* Without drafts, the next page's rows would attend to the cached page, whose bits may differ from this one's.
          */
         int page_left = PAGE_TOKENS - 1 - job->computed % PAGE_TOKENS;
-        if (drafts > page_left && job_is_repeatable(job) && cache_has_twin(&scheduler->cache, job)) drafts = page_left;
+        if (drafts > page_left && job_is_repeatable(job) && kv_cache_has_duplicate(&scheduler->cache, job))
+            drafts = page_left;
         add(scheduler, job, 1 + drafts);
         room -= 1 + drafts;
         spare -= drafts;
@@ -68,11 +69,11 @@ static int choose_prompts(struct scheduler *scheduler, int *clients) {
         if (!can_run(job) || is_replying(job)) continue;
         bool led = false, first = true;
         for (int i = 0; i < count && !led; i++) {
-            led = scheduler->cache.reuses && leads(scheduler->chosen[i], job);
+            led = scheduler->cache.prefix_caching && leads(scheduler->chosen[i], job);
             first &= scheduler->chosen[i]->client != job->client;
         }
         if (led) continue;
-        job->share = first;
+        job->scheduling.share = first;
         *clients += first;
         scheduler->chosen[count++] = job;
     }
@@ -83,34 +84,35 @@ static bool wants_rows(const struct job *job) {
     return job->kind == JOB_LOGITS || job->kind == JOB_MTP_LOGITS;
 }
 
-/* The token that awaits a mask may have to be done again, and so goes by itself where that needs the state before it.
- */
+/* A token that awaits its mask may have to be computed again. In a recurrent model it gets a pass of its own, so that
+ * the state before it is kept. */
 static int tokens_wanted(const struct scheduler *scheduler, const struct job *job, int logit_rows) {
     int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
-    if (job->computed < job->split) end = min64(end, job->split);
+    if (job->computed < job->kv.split) end = min64(end, job->kv.split);
     if (scheduler->capacity.states && job->awaits_mask && end > job->computed + 1) end--;
     return (int)max64(end - job->computed, 0);
 }
 
 static void add_prompts(struct scheduler *scheduler, int room) {
-    int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->most_logit_rows;
+    int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->max_logit_rows;
     int each = (int)ceil_div(room, max64(clients, 1));
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
-        job->share = (int)min64(min64((int64_t)job->share * each, room), tokens_wanted(scheduler, job, logit_rows));
-        room -= job->share;
+        job->scheduling.share =
+            (int)min64(min64((int64_t)job->scheduling.share * each, room), tokens_wanted(scheduler, job, logit_rows));
+        room -= job->scheduling.share;
     }
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
-        int tokens = (int)min64(job->share + room, tokens_wanted(scheduler, job, logit_rows));
-        room -= tokens - job->share;
+        int tokens = (int)min64(job->scheduling.share + room, tokens_wanted(scheduler, job, logit_rows));
+        room -= tokens - job->scheduling.share;
         if (wants_rows(job)) logit_rows -= (int)max64(job->computed + tokens - job->next_output, 0);
         if (tokens) add(scheduler, job, tokens);
     }
 }
 
-/* A job that awaits its mask starts no pass, but goes along in one that runs anyway: the mask is needed only at the
- * end. Otherwise guided replies would get every other pass. */
+/* A job that awaits its mask starts no pass, but joins one that runs anyway, as the mask is needed only for sampling.
+ * Otherwise structured output would get only every other pass. */
 static bool has_work(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {

@@ -28,7 +28,7 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
     pthread_cond_init(&engine->wake, NULL);
     TAILQ_INIT(&engine->inbox);
     bool ok = scheduler_init(&engine->scheduler, setup->model, setup->capacity,
-                             (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->reuses_prefixes);
+                             (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->prefix_caching);
     if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
         engine->new_counts)
         return engine;
@@ -43,7 +43,7 @@ static void wake_locked(struct engine *engine) {
 }
 
 void engine_submit(struct engine *engine, struct job *job) {
-    job->submitted = clock_seconds();
+    job->accounting.submitted = clock_seconds();
     pthread_mutex_lock(&engine->lock);
     TAILQ_INSERT_TAIL(&engine->inbox, job, link);
     engine->submitted++;
@@ -97,7 +97,7 @@ bool engine_wait(struct engine *engine) {
             pthread_cond_wait(&engine->wake, &engine->lock);
             continue;
         }
-        /* Paused jobs are in another's way, and time alone will make them give up their pages. */
+        /* A job waits for pages that paused jobs hold. They may be preempted after STALL_SECONDS, so wake up then. */
         struct timespec deadline;
         clock_gettime(CLOCK_MONOTONIC, &deadline);
         deadline.tv_sec += (time_t)STALL_SECONDS;
@@ -145,8 +145,8 @@ static void take_inbox(struct engine *engine) {
     struct job *job;
     pthread_mutex_lock(&engine->lock);
     TAILQ_FOREACH(job, &engine->inbox, link) {
-        job->split = job_is_repeatable(job) ? job->next_output : 0;
-        job->defers_experts = engine->setup.defers_experts;
+        job->kv.split = job_is_repeatable(job) ? job->next_output : 0;
+        job->kv.defers_experts = engine->setup.defers_experts;
         speculation_start_job(engine, job);
     }
     TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);
@@ -178,7 +178,7 @@ void engine_destroy(struct engine *engine) {
 
 struct pass {
     int prefill_tokens, replies, drafts;
-    int guided; /* among the replies */
+    int structured; /* among the replies */
     double began, counted_until;
 };
 
@@ -189,7 +189,7 @@ static struct pass begin_pass(const struct scheduler *scheduler) {
         const struct batch_sequence *sequence = &scheduler->batch[i];
         const struct job *job = scheduler->batch_jobs[i];
         if (sequence->outputs == sequence->count && sequence->position >= job->prompt_count)
-            pass.replies++, pass.drafts += sequence->count - 1, pass.guided += job->sampling.mask != NULL;
+            pass.replies++, pass.drafts += sequence->count - 1, pass.structured += job->sampling.mask != NULL;
         else
             pass.prefill_tokens += sequence->count;
     }
@@ -208,17 +208,18 @@ static void count_pass(struct engine *engine, struct pass *pass, bool with_token
     if (with_tokens) {
         statistics->passes++;
         statistics->prefill_tokens += pass->prefill_tokens;
-        statistics->decode_tokens += pass->replies - pass->guided;
+        statistics->decode_tokens += pass->replies - pass->structured;
     }
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* A report is how an owner finds out that a client has gone, so each job that has waited gets one before any work. */
+/* An owner notices that a client has gone only when it sends a report. So a job that has waited in the queue gets an
+ * empty one before any work is spent on it. */
 static void report_admitted(struct engine *engine) {
     struct job *job;
     TAILQ_FOREACH(job, &engine->scheduler.jobs, link) {
-        if (!job->running || !job->waited) continue;
-        job->waited = false;
+        if (!job->running || !job->scheduling.waited) continue;
+        job->scheduling.waited = false;
         job->report(job, &(struct report){0});
     }
 }
@@ -230,7 +231,7 @@ static bool was_stopped(struct engine *engine) {
     return stopped;
 }
 
-/* No job has been moved on, so none of the pages or states that the pass wrote is kept. */
+/* No job has advanced, so none of the pages or states that the failed pass wrote is kept. */
 static bool fail_batch(struct engine *engine, const struct error *cause) {
     const struct scheduler *scheduler = &engine->scheduler;
     if (!model_recovers(engine->setup.model)) return false;
@@ -251,7 +252,8 @@ static bool run_batch(struct engine *engine, struct error *error) {
     /* Counted before the reports, for whoever asks for the status after one, and again for the head and the sampler. */
     count_pass(engine, &pass, true);
     ok = ok && outputs_report(engine, error);
-    pace_note_pass(&engine->pace, pass.prefill_tokens ? 0 : pass.replies, pass.drafts, clock_seconds() - pass.began);
+    draft_cost_record_pass(&engine->draft_cost, pass.prefill_tokens ? 0 : pass.replies, pass.drafts,
+                           clock_seconds() - pass.began);
     ok = ok && speculation_propose(engine, error);
     count_pass(engine, &pass, false);
     return ok || fail_batch(engine, error);

@@ -1,5 +1,5 @@
-/* Runs jobs on a model, several in each pass. One thread, the model's, calls engine_wait and engine_step; any thread
- * may call the rest. */
+/* Continuous batching: runs jobs on a model, several in each forward pass. One thread, the model's, calls engine_wait
+ * and engine_step; any thread may call the rest. */
 #pragma once
 
 #include "daemon/engine/job.h"
@@ -10,7 +10,7 @@ struct engine;
 struct engine_statistics {
     int running, waiting;
     uint64_t finished, preemptions;
-    int used_pages, kept_pages; /* by running jobs, and for their prefixes alone */
+    int used_pages, kept_pages; /* held by running jobs; kept only for prefix caching */
     uint64_t passes, prefill_tokens, decode_tokens, cached_tokens, drafted_tokens, accepted_tokens;
     double prefill_seconds, decode_seconds;
 };
@@ -22,10 +22,11 @@ struct engine_setup {
     int vocabulary;
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
-    bool reuses_prefixes;
+    bool prefix_caching;
     bool defers_experts;   /* see model_defers_experts */
     bool ngram, mtp_layer; /* the sources of drafts */
-    /* Repeatable jobs take no drafts. A GPU rounds by the number of rows in a pass, and the clock chooses that. */
+    /* Repeatable jobs take no drafts: a GPU's rounding depends on the number of rows in a pass, and the number of
+     * drafts depends on measured times. */
     bool repeats_without_drafts;
     int draft_tokens; /* for each reply in each pass; 0 lets the measured gain decide */
 };

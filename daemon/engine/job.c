@@ -15,16 +15,16 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->kind = kind;
     job->prompt_count = job->count = prompt_count;
     job->limit = limit;
-    job->state = NO_STATE;
+    job->states.slot = NO_STATE;
     job->next_output = prompt_count - 1;
     job->sampling.bias_count = bias_count;
     job->stop_count = stop_count;
     job->tokens = reallocarray(NULL, limit, sizeof *job->tokens);
-    job->pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->pages);
-    job->window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->pages);
+    job->kv.pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
+    job->kv.window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
     job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
     job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);
-    if (!job->tokens || !job->pages || !job->window_pages || !job->sampling.biases || !job->stop_ids) {
+    if (!job->tokens || !job->kv.pages || !job->kv.window_pages || !job->sampling.biases || !job->stop_ids) {
         job_destroy(job);
         return NULL;
     }
@@ -35,8 +35,8 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
 void job_destroy(struct job *job) {
     if (!job) return;
     free(job->tokens);
-    free(job->pages);
-    free(job->window_pages);
+    free(job->kv.pages);
+    free(job->kv.window_pages);
     free(job->sampling.biases);
     free(job->sampling.mask);
     free(job->stop_ids);
@@ -45,15 +45,15 @@ void job_destroy(struct job *job) {
 
 struct usage job_usage(const struct job *job) {
     double now = clock_seconds();
-    double admitted = job->admitted > 0 ? job->admitted : now;
-    double first_token = job->first_token > 0 ? job->first_token : now;
+    double admitted = job->accounting.admitted > 0 ? job->accounting.admitted : now;
+    double first_token = job->accounting.first_token > 0 ? job->accounting.first_token : now;
     return (struct usage){
         .prompt_tokens = job->prompt_count,
         .generated_tokens = job->count - job->prompt_count,
-        .cached_tokens = job->cached_tokens,
-        .drafted_tokens = job->drafted_tokens,
-        .accepted_tokens = job->accepted_tokens,
-        .queue_seconds = admitted - job->submitted,
+        .cached_tokens = job->accounting.cached_tokens,
+        .drafted_tokens = job->accounting.drafted_tokens,
+        .accepted_tokens = job->accounting.accepted_tokens,
+        .queue_seconds = admitted - job->accounting.submitted,
         .prefill_seconds = first_token - admitted,
         .decode_seconds = now - first_token,
     };

@@ -1,4 +1,4 @@
-/* One request as the engine sees it, and what the engine reports about it. */
+/* One request as the engine sees it, and the reports that the engine makes about it. */
 #pragma once
 
 #include <stdatomic.h>
@@ -10,24 +10,25 @@
 
 enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_MTP_LOGITS };
 
-/* With its own token, a reply then has too few rows for any kernel to take another path, which would round otherwise.
- */
+/* Per sequence and pass. With the sequence's own token, that is still few enough rows for the kernels that decode one
+ * token, so drafts do not change the rounding. */
 enum { MAX_DRAFTS = 6 };
 
 enum { MAX_SALT_BYTES = 64 };
 
-/* Jobs share prefixes only if these are equal. */
+/* Prefix caching shares pages only between jobs with equal salts. */
 struct salt {
     uint64_t size;
     uint8_t bytes[MAX_SALT_BYTES]; /* zeros after those */
 };
 
+/* A job's drafts. speculation/speculation.c maintains them. */
 struct speculation {
     int32_t drafts[MAX_DRAFTS];
-    int count;      /* that go into the next pass */
-    int from_layer; /* that are the draft layer's. One that goes into no pass still shows whether it would have paid */
-    int unprobed;   /* passes since such a one */
-    float layer_chances[2]; /* that the draft layer's first is accepted, and each later one */
+    int count;               /* of `drafts`, that the next pass verifies */
+    int from_mtp;            /* of `drafts`, that the MTP layer made. One that no pass verifies is still scored */
+    int unprobed;            /* passes since the last draft that was made only to be scored */
+    float mtp_acceptance[2]; /* the acceptance rate of the first MTP draft, and of each later one */
     struct ngram ngram;
 };
 
@@ -46,7 +47,7 @@ enum ending {
     ENDING_PASS_FAILED, /* and the model goes on */
 };
 
-/* One with no tokens, rows or ending tells of progress. Its pointers last for the call. */
+/* A report with no tokens, rows or ending only signals progress. Its pointers are valid during the call. */
 struct report {
     int position; /* of the first token or row, or of the logits that were at fault */
     int token_count;
@@ -58,6 +59,46 @@ struct report {
     const struct sampled_token *stop_token; /* with ENDING_STOP */
     const char *cause;                      /* with ENDING_PASS_FAILED */
     struct usage usage;                     /* with any ending */
+};
+
+/* The job's pages of the KV cache. kv_cache/prefix_cache.c maintains them. */
+struct job_kv {
+    int32_t *pages; /* the block table, with room for `limit` tokens */
+    int page_count;
+    int cached_pages;      /* so many at the start are full, in the prefix cache, and may be shared */
+    int32_t *window_pages; /* of the sliding-window layers; the job holds those from window_first up to window_end */
+    int window_first, window_end;
+    /* If not 0, a pass begins at this position, which is that of a repeatable job's first output. So its outputs do not
+     * depend on how much of the prompt was cached, nor on whether the MTP layer needs the other rows. */
+    int split;
+    int resumed;         /* the position at which it resumed after cached tokens */
+    int max_computed;    /* before it was preempted */
+    bool defers_experts; /* for its generated tokens, whose pages and states are therefore never shared */
+};
+
+/* Its recurrent state, in a model with linear attention. kv_cache/states.c maintains it. */
+struct job_states {
+    int32_t slot;                            /* or NO_STATE */
+    struct state_save saves[MAX_DRAFTS + 1]; /* of its last pass, until that is committed. A prompt has at most five */
+    int save_count;
+    int branch_point;    /* where its tokens leave the cached pages, if there was no checkpoint to resume from */
+    int last_checkpoint; /* the position of its latest one; 0 if that is at a likely branch point, and so stays */
+};
+
+/* For scheduler.c and batch.c. Times are clock_seconds. */
+struct job_scheduling {
+    int peers;        /* scratch: its client's running jobs */
+    int share;        /* scratch: its tokens in the next pass */
+    bool waited;      /* it has been passed over in the queue */
+    bool missed_mask; /* a pass has ended without the mask that it awaits */
+    double mask_asked;
+    double paused_since; /* 0 while it is not paused */
+};
+
+/* What job_usage reports. */
+struct job_accounting {
+    int cached_tokens, drafted_tokens, accepted_tokens;
+    double submitted, admitted, first_token; /* clock_seconds, or 0 for not yet */
 };
 
 struct job {
@@ -80,38 +121,22 @@ struct job {
     atomic_bool cancelled;
     atomic_bool paused; /* its reports are piling up */
 
-    /* A job with a sampling.mask is guided. The engine sets this before it reports a token. The mask is then the
-     * owner's to write, until the owner clears this and calls engine_wake. */
+    /* For structured output, that is, with a sampling.mask. The engine sets this before it reports a token. The owner
+     * then writes the next mask, clears this and calls engine_wake. */
     atomic_bool awaits_mask;
 
     /* Written by the engine, for anyone to read. */
     atomic_bool running; /* it holds pages */
-    atomic_int computed; /* tokens that are in the cache */
+    atomic_int computed; /* tokens that are in the KV cache */
 
     /* The engine's own. */
     TAILQ_ENTRY(job) link;
-    int count;              /* of `tokens`, so far */
-    int32_t *pages;         /* room for `limit` tokens */
-    int page_count, listed; /* the first `listed` are full, and may be shared */
-    int32_t *window_pages;  /* likewise; it holds those from window_first up to window_end */
-    int window_first, window_end;
-    int32_t state;                           /* its slot, or NO_STATE */
-    struct state_save saves[MAX_DRAFTS + 1]; /* of its last pass, until that is settled. A prompt has at most five */
-    int save_count;
-    /* If not 0, a pass begins at this position, which is that of a repeatable job's first output. So its outputs do not
-     * depend on how much of the prompt was cached, nor on whether the MTP layer needs the other rows. */
-    int split;
-    int resumed;       /* the position from which it went on after cached tokens */
-    int branch_point;  /* where its tokens leave the listed pages, if it could not go on from there */
-    int passing;       /* the end of its last snapshot, unless that is to stay */
-    int once_computed; /* the most, before it gave up its pages */
-    int cached_tokens, drafted_tokens, accepted_tokens;
+    int count; /* of `tokens`, so far */
+    struct job_kv kv;
+    struct job_states states;
+    struct job_scheduling scheduling;
     struct speculation speculation;
-    int peers, share;    /* the scheduler's scratch: its client's running jobs, and its tokens in the next pass */
-    bool defers_experts; /* for its generated tokens, whose pages and states are therefore never shared */
-    bool waited;         /* it has been passed over in the queue */
-    bool missed;         /* a pass has ended without the mask that it awaits */
-    double submitted, admitted, first_token, paused_since, mask_asked; /* clock_seconds, or 0 for not yet */
+    struct job_accounting accounting;
 };
 
 TAILQ_HEAD(job_list, job);
@@ -121,13 +146,13 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
                        int stop_count);
 void job_destroy(struct job *job);
 
-/* The tokens that have to be in the cache before the job's next step is over. No logits score a last token, and no
- * token follows it for a draft. */
+/* How many tokens must be in the KV cache to finish the job's next step. Scoring and MTP logits never compute the last
+ * token, as nothing follows it. */
 static inline int job_goal(const struct job *job) {
     return job->count - (job->kind == JOB_SCORE || job->kind == JOB_MTP_LOGITS);
 }
 
-/* Whether its client can expect the same outputs from the same request. */
+/* Whether the same request must give the same outputs. */
 static inline bool job_is_repeatable(const struct job *job) {
     const struct sampling *sampling = &job->sampling;
     return job->kind != JOB_GENERATE || sampling->seeded || sampling->temperature == 0 || sampling->top_k == 1;

@@ -18,10 +18,10 @@ static bool is_stop(const struct job *job, int32_t id) {
 
 /* False if the mask has not come: the last row is then computed again when it has. */
 static bool take_mask(struct engine *engine, struct job *job) {
-    job->missed = job->awaits_mask;
-    if (job->missed) job->computed = job->count - 1;
-    if (!job->missed && job->count > job->prompt_count) engine_count_tokens(engine, 0, 0, 1);
-    return !job->missed;
+    job->scheduling.missed_mask = job->awaits_mask;
+    if (job->scheduling.missed_mask) job->computed = job->count - 1;
+    if (!job->scheduling.missed_mask && job->count > job->prompt_count) engine_count_tokens(engine, 0, 0, 1);
+    return !job->scheduling.missed_mask;
 }
 
 /* Each token is sampled just as it would be without drafts. A draft that turns out to be that token has only saved the
@@ -31,7 +31,7 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
     const struct batch_sequence *sequence = &engine->scheduler.batch[index];
     int drafts = sequence->outputs - 1;
     if (job->sampling.mask && !take_mask(engine, job)) return true;
-    job->drafted_tokens += drafts;
+    job->accounting.drafted_tokens += drafts;
     if (drafts) engine_count_tokens(engine, drafts, 0, 0);
     for (int i = 0;; i++) {
         float *logits = model_logits(engine->setup.model, output + i, error);
@@ -40,7 +40,7 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
         struct token_history history = {job->tokens, job->prompt_count, job->count};
         enum sample_result result = sampler_choose(engine->sampler, &job->sampling, &history, logits, &token);
         job->computed = job->count;
-        if (job->first_token == 0) job->first_token = clock_seconds();
+        if (job->accounting.first_token == 0) job->accounting.first_token = clock_seconds();
         if (result != SAMPLE_OK) return deliver_fault(engine, job, result, job->next_output), true;
 
         struct report report = {.position = job->count, .token_count = 1, .tokens = &token};
@@ -49,11 +49,11 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
         job->tokens[job->count++] = token.id;
         speculation_observe(engine, index, sequence->count - sequence->outputs + i, i, token.id);
         job->count -= stops;
-        job->accepted_tokens += accepted;
+        job->accounting.accepted_tokens += accepted;
         if (accepted) engine_count_tokens(engine, 0, 1, 1);
         if (job->count == job->limit) report.ending = ENDING_LENGTH;
         if (stops) report = (struct report){.ending = ENDING_STOP, .stop_token = &token};
-        if (job->sampling.mask && !report.ending) job->mask_asked = clock_seconds(), job->awaits_mask = true;
+        if (job->sampling.mask && !report.ending) job->scheduling.mask_asked = clock_seconds(), job->awaits_mask = true;
         engine_deliver(engine, job, &report);
         if (!accepted) return true; /* no draft is of the last token, so an accepted one ends no job */
     }

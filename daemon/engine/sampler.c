@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/engine/candidates.h"
+#include "daemon/engine/top_k.h"
 #include "kernels/arithmetic.h"
 
 enum { BLOCK = 256 };

@@ -1,8 +1,8 @@
-/* Which jobs run, and so hold pages of the cache.
+/* The scheduler: admission and preemption.
  *
- * A job takes its prompt's pages when it leaves the queue, and more as its reply grows, so a request with no limit on
- * its length reserves nothing. When the pool runs dry, the youngest job gives up its pages, and later goes on from
- * those that are still there. The pool holds a whole context, so the oldest job can always go on. */
+ * A job takes its prompt's KV pages when it leaves the queue, and more as its reply grows, so a request with no limit
+ * on its length reserves nothing. When the KV pool is exhausted, the youngest job is preempted, and later resumes from
+ * whatever the prefix cache still has. The pool holds a whole context, so the oldest job can always go on. */
 #include "daemon/engine/scheduler.h"
 
 #include <stdlib.h>
@@ -10,28 +10,28 @@
 #include "proto/support/log.h"
 
 bool scheduler_init(struct scheduler *scheduler, struct model *model, const struct capacity *capacity,
-                    int most_logit_rows, bool reuses) {
+                    int max_logit_rows, bool prefix_caching) {
     *scheduler = (struct scheduler){
         .capacity = *capacity,
-        .most_logit_rows = most_logit_rows,
+        .max_logit_rows = max_logit_rows,
         .batch = calloc(capacity->sequences, sizeof(struct batch_sequence)),
         .batch_jobs = calloc(capacity->sequences, sizeof(struct job *)),
         .chosen = calloc(capacity->sequences, sizeof(struct job *)),
     };
     TAILQ_INIT(&scheduler->jobs);
-    return cache_init(&scheduler->cache, model, capacity, reuses) && scheduler->batch && scheduler->batch_jobs &&
-           scheduler->chosen;
+    return kv_cache_init(&scheduler->cache, model, capacity, prefix_caching) && scheduler->batch &&
+           scheduler->batch_jobs && scheduler->chosen;
 }
 
 void scheduler_free(struct scheduler *scheduler) {
-    cache_free(&scheduler->cache);
+    kv_cache_free(&scheduler->cache);
     free(scheduler->batch);
     free(scheduler->batch_jobs);
     free(scheduler->chosen);
 }
 
 static void release(struct scheduler *scheduler, struct job *job) {
-    cache_release(&scheduler->cache, job);
+    kv_cache_release(&scheduler->cache, job);
     scheduler->running -= job->running;
     job->running = false;
     job->speculation.count = 0;
@@ -45,7 +45,7 @@ void scheduler_remove(struct scheduler *scheduler, struct job *job) {
 }
 
 static void preempt(struct scheduler *scheduler, struct job *job) {
-    log_debug("a request with %d tokens gives way to others, and will go on later", job->computed);
+    log_debug("a request with %d tokens is preempted, and will resume later", job->computed);
     scheduler->preemptions++;
     release(scheduler, job);
 }
@@ -54,14 +54,14 @@ static void preempt(struct scheduler *scheduler, struct job *job) {
 static struct job *youngest(struct scheduler *scheduler, bool stalled_only, double now) {
     struct job *job;
     TAILQ_FOREACH_REVERSE(job, &scheduler->jobs, job_list, link) {
-        bool stalled = job->paused_since > 0 && now - job->paused_since >= STALL_SECONDS;
+        bool stalled = job->scheduling.paused_since > 0 && now - job->scheduling.paused_since >= STALL_SECONDS;
         if (job->running && (stalled || !stalled_only)) return job;
     }
     return NULL;
 }
 
 static bool has_pages_for(const struct scheduler *scheduler, const struct job *job) {
-    return cache_pages_needed(&scheduler->cache, job, job_goal(job)) <= page_pool_available(&scheduler->cache.pool);
+    return kv_cache_pages_needed(&scheduler->cache, job, job_goal(job)) <= page_pool_available(&scheduler->cache.pool);
 }
 
 static void grow(struct scheduler *scheduler, struct job *job, double now) {
@@ -69,7 +69,7 @@ static void grow(struct scheduler *scheduler, struct job *job, double now) {
         struct job *stalled = youngest(scheduler, true, now);
         preempt(scheduler, stalled ? stalled : youngest(scheduler, false, now));
     }
-    if (job->running) cache_extend(&scheduler->cache, job, job_goal(job));
+    if (job->running) kv_cache_extend(&scheduler->cache, job, job_goal(job));
 }
 
 /* Sets each job's `peers`. */
@@ -80,8 +80,8 @@ static void count_peers(struct scheduler *scheduler) {
         if (job->running) scheduler->chosen[count++] = job;
     }
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        job->peers = 0;
-        for (int i = 0; i < count; i++) job->peers += scheduler->chosen[i]->client == job->client;
+        job->scheduling.peers = 0;
+        for (int i = 0; i < count; i++) job->scheduling.peers += scheduler->chosen[i]->client == job->client;
     }
 }
 
@@ -89,21 +89,23 @@ static void count_peers(struct scheduler *scheduler) {
 static struct job *next_in_line(struct scheduler *scheduler) {
     struct job *job, *best = NULL;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (job->running || job->paused_since > 0) continue;
+        if (job->running || job->scheduling.paused_since > 0) continue;
         if (!best) count_peers(scheduler);
-        if (!best || job->peers < best->peers) best = job;
+        if (!best || job->scheduling.peers < best->scheduling.peers) best = job;
     }
     return best;
 }
 
 /* The youngest job of the client with the most, if that client would still have as many as `waiting`'s. */
 static struct job *over_share(struct scheduler *scheduler, const struct job *waiting) {
-    struct job *job, *most = NULL;
+    struct job *job, *victim = NULL;
     count_peers(scheduler);
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (job->running && job->peers >= (most ? most->peers : waiting->peers + 2)) most = job;
+        if (job->running &&
+            job->scheduling.peers >= (victim ? victim->scheduling.peers : waiting->scheduling.peers + 2))
+            victim = job;
     }
-    return most;
+    return victim;
 }
 
 static bool admit(struct scheduler *scheduler, struct job *job, double now) {
@@ -112,31 +114,34 @@ static bool admit(struct scheduler *scheduler, struct job *job, double now) {
         if (!other && !(other = over_share(scheduler, job))) return false;
         preempt(scheduler, other);
     }
-    cache_follow(&scheduler->cache, job);
-    cache_extend(&scheduler->cache, job, job_goal(job));
+    kv_cache_match_prefix(&scheduler->cache, job);
+    kv_cache_extend(&scheduler->cache, job, job_goal(job));
     scheduler->running++;
     job->running = true;
-    if (job->admitted == 0) job->admitted = now;
+    if (job->accounting.admitted == 0) job->accounting.admitted = now;
     return true;
 }
 
 static bool is_held(const struct job *job, double now) {
-    return job->paused || (job->awaits_mask && (job->missed || now - job->mask_asked >= STALL_SECONDS));
+    return job->paused ||
+           (job->awaits_mask && (job->scheduling.missed_mask || now - job->scheduling.mask_asked >= STALL_SECONDS));
 }
 
 void scheduler_assign_pages(struct scheduler *scheduler, double now) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        job->paused_since = !is_held(job, now) ? 0 : job->paused_since > 0 ? job->paused_since : now;
-        if (job->running) cache_settle(&scheduler->cache, job);
+        job->scheduling.paused_since = !is_held(job, now)                 ? 0
+                                       : job->scheduling.paused_since > 0 ? job->scheduling.paused_since
+                                                                          : now;
+        if (job->running) kv_cache_commit(&scheduler->cache, job);
     }
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!job->running || job->paused_since > 0) continue;
-        cache_follow(&scheduler->cache, job);
+        if (!job->running || job->scheduling.paused_since > 0) continue;
+        kv_cache_match_prefix(&scheduler->cache, job);
         grow(scheduler, job, now);
     }
     /* None overtakes a job that does not fit, or short prompts could keep a long one waiting for ever. */
     while ((job = next_in_line(scheduler)) && admit(scheduler, job, now)) continue;
     scheduler->blocked = job != NULL;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) job->waited |= !job->running;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) job->scheduling.waited |= !job->running;
 }

@@ -1,20 +1,20 @@
-/* Which jobs hold pages of the cache, and which of their tokens go into the next pass. */
+/* The scheduler: which jobs hold pages of the KV cache, and which of their tokens go into the next pass. */
 #pragma once
 
 #include "daemon/engine/kv_cache/prefix_cache.h"
 #include "daemon/model/model.h"
 
-/* A job that has been paused for this long gives its pages to one that needs them. */
+/* A job that has been paused for this long is preempted if another needs its pages. */
 #define STALL_SECONDS 1.0
 
 struct scheduler {
     struct capacity capacity;
-    int most_logit_rows;  /* that one pass may hand to clients, which bounds the replies in memory */
+    int max_logit_rows;   /* that one pass may hand to clients, which bounds the replies in memory */
     struct job_list jobs; /* in order of arrival */
     int running;
-    bool blocked; /* a job waits for pages or a place */
+    bool blocked; /* a job waits for KV pages or for a sequence slot */
     uint64_t preemptions;
-    struct cache cache;
+    struct kv_cache cache;
 
     /* The next pass. */
     int batch_count;
@@ -25,13 +25,13 @@ struct scheduler {
 
 /* False for lack of memory. Either way, call scheduler_free. */
 bool scheduler_init(struct scheduler *scheduler, struct model *model, const struct capacity *capacity,
-                    int most_logit_rows, bool reuses);
+                    int max_logit_rows, bool prefix_caching);
 void scheduler_free(struct scheduler *scheduler);
 
-/* Takes a job off the list and out of the batch, and lets go of its pages. */
+/* Takes a job off the list and out of the batch, and releases its pages. */
 void scheduler_remove(struct scheduler *scheduler, struct job *job);
 
-/* Gives running jobs the pages that they have grown into, and lets waiting ones in. */
+/* Gives running jobs the pages that they have grown into, and admits waiting ones. */
 void scheduler_assign_pages(struct scheduler *scheduler, double now);
 
 /* batch.c. Fills the batch, which is empty if every running job is paused. */

@@ -5,11 +5,11 @@
 
 #include "daemon/engine/engine.h"
 #include "daemon/engine/scheduler.h"
-#include "daemon/engine/speculation/pace.h"
+#include "daemon/engine/speculation/draft_cost.h"
 
 enum { REPORT_SCORES = 256 };
 
-/* A pass of the draft layer, over the rows of the main pass. It has copies, as a job may end between the two. */
+/* A pass of the MTP layer over the main pass's rows. It holds copies, as a job may end between the two passes. */
 struct mtp_batch {
     struct batch_sequence *sequences; /* [capacity.sequences] */
     int32_t *tokens;                  /* [chunk]: the one that follows each row */
@@ -24,15 +24,15 @@ struct engine {
     int report_rows;
     float *rows;                  /* [report_rows][vocabulary] */
     struct sampled_token *scores; /* [REPORT_SCORES] */
-    bool busy;                    /* the last step got somewhere, so the next one may too */
-    double counts_taken;          /* when */
+    bool busy;                    /* the last step ran a pass, so the next may have work too */
+    double counts_taken;          /* clock_seconds of the last copy from the model */
     bool counts_stale;
-    uint64_t *new_counts; /* the same as `counts`, on their way there */
+    uint64_t *new_counts; /* [expert_slots]: scratch, filled without the lock and then copied to `counts` */
 
-    struct pace pace;
-    struct ngram_record ngram_record;
-    float layer_chances[2]; /* of all jobs, as in job.speculation */
-    struct mtp_batch draft;
+    struct draft_cost draft_cost;
+    struct ngram_acceptance ngram_acceptance;
+    float mtp_acceptance[2]; /* of all jobs, as in job.speculation */
+    struct mtp_batch mtp;
 
     /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
     pthread_mutex_t lock;
@@ -46,7 +46,7 @@ struct engine {
 
 /* engine.c. After a report with an ending, the job is gone, from the batch too. */
 void engine_deliver(struct engine *engine, struct job *job, struct report *report);
-/* `decoded` are the tokens that a pass cannot be sure of beforehand: accepted drafts, and guided replies'. */
+/* `decoded` counts the tokens that are known only after the pass: accepted drafts, and structured output's. */
 void engine_count_tokens(struct engine *engine, int drafted, int accepted, int decoded);
 
 /* outputs.c. Turns the main pass's logits into reports. */
@@ -62,5 +62,5 @@ void speculation_start_job(const struct engine *engine, struct job *job);
 void speculation_prepare(struct engine *engine);
 /* Sequence `index` of the batch has had a new token from row `row` of its own, after `accepted` drafts. */
 void speculation_observe(struct engine *engine, int index, int row, int accepted, int32_t token);
-/* After the reports: brings the draft layer's cache up to date, and chooses the drafts for the next pass. */
+/* After the reports: updates the MTP layer's KV cache, and chooses the drafts for the next pass. */
 bool speculation_propose(struct engine *engine, struct error *error);

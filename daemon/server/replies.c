@@ -82,7 +82,7 @@ static bool reply_generated(uint64_t id, const struct job *job, const struct rep
     struct token_message storage;
     Kmoe__Token *token = fill_token(&storage, stopped ? report->stop_token : report->tokens);
     Kmoe__Generated generated = KMOE__GENERATED__INIT;
-    generated.cached_tokens = job->cached_tokens;
+    generated.cached_tokens = job->accounting.cached_tokens;
     generated.usage = usage;
     if (stopped) {
         generated.finish_reason = KMOE__GENERATED__FINISH_REASON__STOP;

@@ -222,5 +222,5 @@ void run_out(struct client *client, enum ending ending) {
 
 void stall(struct job *job) {
     job->paused = true;
-    job->paused_since = 1e-9;
+    job->scheduling.paused_since = 1e-9;
 }

@@ -14,7 +14,7 @@ static void disturb(struct client *client) {
 static void start_at_random(int seed) {
     static const int chunks[] = {1, 5, 64, MAX_CHUNK};
     srand48(seed);
-    struct engine_setup features = {.reuses_prefixes = seed % 5, .ngram = seed & 4, .mtp_layer = seed & 8};
+    struct engine_setup features = {.prefix_caching = seed % 5, .ngram = seed & 4, .mtp_layer = seed & 8};
     features.draft_tokens = (int)(lrand48() % (MAX_DRAFTS + 1));
     struct capacity capacity = {.context = CONTEXT, .chunk = chunks[seed % 4]};
     capacity.pages = CONTEXT / PAGE_TOKENS + (int)(lrand48() % 8);

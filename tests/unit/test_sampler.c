@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
-#include "daemon/engine/candidates.h"
 #include "daemon/engine/sampler.h"
+#include "daemon/engine/top_k.h"
 
 enum { LARGE = 151936 };
 

@@ -1,5 +1,5 @@
 /* Speculative decoding saves forward passes, and the number of drafts follows the gain. */
-#include "daemon/engine/speculation/pace.h"
+#include "daemon/engine/speculation/draft_cost.h"
 #include "tests/unit/fake_engine.h"
 
 /* The passes that a reply of 200 tokens takes. */
@@ -31,8 +31,8 @@ static void drafts_save_passes(void **state) {
 static void the_ngram_draft_takes_the_longest_match_and_learns_from_misses(void **state) {
     (void)state;
     static const int32_t tokens[] = {1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3, 9};
-    struct ngram_record shared = ngram_first_record();
-    struct ngram ngram = {.record = shared};
+    struct ngram_acceptance shared = ngram_initial_acceptance();
+    struct ngram ngram = {.acceptance = shared};
     int32_t drafts[2];
     float before[2], after[2];
     assert_int_equal(ngram_propose(&ngram, tokens, 6, 2, drafts, before), 0);
@@ -45,14 +45,14 @@ static void the_ngram_draft_takes_the_longest_match_and_learns_from_misses(void 
 
 /* The depth after many passes, where a draft adds `cost` to a pass and the machine grows ever slower. */
 static int settled_depth(double cost, float chance) {
-    struct pace pace = pace_first();
+    struct draft_cost draft_cost = draft_cost_initial();
     float chances[MAX_DRAFTS];
     for (int i = 0; i < MAX_DRAFTS; i++) chances[i] = chance;
     int depth = 0;
     for (int pass = 0; pass < 300; pass++) {
-        depth = pace_best_depth(&pace, 1, chances, MAX_DRAFTS, false).tokens;
-        int drafts = pace_wants_plain_pass(&pace, 1) ? 0 : depth;
-        pace_note_pass(&pace, 1, drafts, (1 + cost * drafts) * (1 + pass / 100.0));
+        depth = draft_cost_best_depth(&draft_cost, 1, chances, MAX_DRAFTS, false).tokens;
+        int drafts = draft_cost_wants_baseline(&draft_cost, 1) ? 0 : depth;
+        draft_cost_record_pass(&draft_cost, 1, drafts, (1 + cost * drafts) * (1 + pass / 100.0));
     }
     return depth;
 }

@@ -1,4 +1,4 @@
-/* Numbered pages, with a count of holders. */
+/* A pool of reference-counted pages with LRU eviction. */
 #include "daemon/engine/kv_cache/page_pool.h"
 
 #include <stdlib.h>
@@ -19,7 +19,7 @@ void page_pool_free(struct page_pool *pool) {
 
 int32_t page_pool_take(struct page_pool *pool) {
     if (pool->free_count) {
-        pool->pages[pool->free[--pool->free_count]].holders = 1;
+        pool->pages[pool->free[--pool->free_count]].references = 1;
         return pool->free[pool->free_count];
     }
     int32_t page = (int32_t)(TAILQ_FIRST(&pool->idle) - pool->pages);
@@ -28,18 +28,18 @@ int32_t page_pool_take(struct page_pool *pool) {
 }
 
 void page_pool_hold(struct page_pool *pool, int32_t page) {
-    if (pool->pages[page].holders++) return;
+    if (pool->pages[page].references++) return;
     TAILQ_REMOVE(&pool->idle, &pool->pages[page], link);
     pool->idle_count--;
 }
 
-void page_pool_release(struct page_pool *pool, int32_t page, enum page_worth worth) {
-    if (--pool->pages[page].holders) return;
-    if (worth == PAGE_WORTHLESS)
+void page_pool_release(struct page_pool *pool, int32_t page, enum page_fate fate) {
+    if (--pool->pages[page].references) return;
+    if (fate == PAGE_FREE)
         pool->free[pool->free_count++] = page;
-    else if (worth == PAGE_SPARE)
+    else if (fate == PAGE_EVICT_FIRST)
         TAILQ_INSERT_HEAD(&pool->idle, &pool->pages[page], link);
     else
         TAILQ_INSERT_TAIL(&pool->idle, &pool->pages[page], link);
-    pool->idle_count += worth != PAGE_WORTHLESS;
+    pool->idle_count += fate != PAGE_FREE;
 }

@@ -1,4 +1,5 @@
-/* Numbered pages, each of which is free, held by some jobs, or idle: held by none, but kept for what it contains. */
+/* A pool of reference-counted pages with LRU eviction. A page is free, held by jobs, or idle: held by none, but kept
+ * for prefix caching until it is evicted. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,16 +9,16 @@
 struct page_pool {
     int count;
     struct pooled_page {
-        int holders;
+        int references;
         TAILQ_ENTRY(pooled_page) link; /* while it is idle */
     } * pages;
     int free_count, idle_count;
     int32_t *free;                  /* a stack, so that a light load keeps to the same memory */
-    TAILQ_HEAD(, pooled_page) idle; /* from the next to be taken */
+    TAILQ_HEAD(, pooled_page) idle; /* the head is evicted first */
 };
 
-/* What becomes of a page when its last holder lets go. */
-enum page_worth { PAGE_WORTHLESS, PAGE_SPARE /* idle, and the first to go */, PAGE_VALUED /* idle, and the last */ };
+/* What becomes of a page when its last reference is released. */
+enum page_fate { PAGE_FREE, PAGE_EVICT_FIRST, PAGE_EVICT_LAST };
 
 /* False for lack of memory. Either way, call page_pool_free. */
 bool page_pool_init(struct page_pool *pool, int count);
@@ -29,12 +30,12 @@ static inline int page_pool_available(const struct page_pool *pool) {
 
 /* A free page if there is one, and otherwise an idle one. One must be available. */
 int32_t page_pool_take(struct page_pool *pool);
-/* One more holder for a page that is held or idle. */
+/* Adds a reference to a page that is held or idle. */
 void page_pool_hold(struct page_pool *pool, int32_t page);
-void page_pool_release(struct page_pool *pool, int32_t page, enum page_worth worth);
+void page_pool_release(struct page_pool *pool, int32_t page, enum page_fate fate);
 
-/* Treats an idle page as if it had just been let go. A held one stays as it is. */
-static inline void page_pool_refresh(struct page_pool *pool, int32_t page, enum page_worth worth) {
+/* Treats an idle page as if it had just been released. A held one stays as it is. */
+static inline void page_pool_refresh(struct page_pool *pool, int32_t page, enum page_fate fate) {
     page_pool_hold(pool, page);
-    page_pool_release(pool, page, worth);
+    page_pool_release(pool, page, fate);
 }

@@ -1,5 +1,6 @@
-/* A state only moves forwards, so a pass saves it wherever the job may have to go on: after each draft, and at the ends
- * of some pages. Those are snapshots, which stay with the listed page until their slot is needed.
+/* A recurrent state cannot be rolled back, so a pass saves it wherever the job may have to resume: after each draft
+ * token, and at the ends of some pages. The latter are state checkpoints, which stay with the page's prefix-cache entry
+ * until their slot is needed.
  *
  * Between passes a job holds one slot, and there are two for each sequence. So a pass never waits for one. */
 #include "daemon/engine/kv_cache/states.h"
@@ -7,12 +8,12 @@
 #include <stdlib.h>
 
 enum {
-    TEMPLATE_TAIL = 16,   /* a next turn may rewrite so many of a prompt's last tokens, such as an opened thought */
-    KEPT_FROM_DRAFTS = 4, /* the newest snapshots: enough for one conversation */
+    TEMPLATE_TAIL = 16,   /* a next turn may rewrite so many of a prompt's last tokens, such as a <think> tag */
+    KEPT_FROM_DRAFTS = 4, /* the newest checkpoints, which drafts may not evict: enough for one conversation */
 };
 
 bool states_init(struct states *states, const struct capacity *capacity) {
-    *states = (struct states){.of_entry = calloc(cache_entry_count(capacity), sizeof *states->of_entry),
+    *states = (struct states){.of_entry = calloc(prefix_entry_count(capacity), sizeof *states->of_entry),
                               .owners = calloc(capacity->states + 1, sizeof *states->owners)};
     return page_pool_init(&states->pool, capacity->states) && states->of_entry && states->owners;
 }
@@ -23,8 +24,8 @@ void states_free(struct states *states) {
     free(states->owners);
 }
 
-static void let_go(struct states *states, int32_t slot) {
-    if (slot != NO_STATE) page_pool_release(&states->pool, slot, states->owners[slot] ? PAGE_VALUED : PAGE_WORTHLESS);
+static void release_slot(struct states *states, int32_t slot) {
+    if (slot != NO_STATE) page_pool_release(&states->pool, slot, states->owners[slot] ? PAGE_EVICT_LAST : PAGE_FREE);
 }
 
 static void unlink_slot(struct states *states, int32_t slot) {
@@ -40,8 +41,8 @@ static int32_t take(struct states *states) {
 
 void states_resume(struct states *states, struct job *job, int32_t entry) {
     if (!states->pool.count) return;
-    let_go(states, job->state);
-    page_pool_hold(&states->pool, job->state = states->of_entry[entry] - 1);
+    release_slot(states, job->states.slot);
+    page_pool_hold(&states->pool, job->states.slot = states->of_entry[entry] - 1);
 }
 
 static void link_slot(struct states *states, int32_t slot, int32_t entry) {
@@ -50,20 +51,21 @@ static void link_slot(struct states *states, int32_t slot, int32_t entry) {
 }
 
 void states_keep_current(struct states *states, const struct job *job, int32_t entry) {
-    if (states->pool.count) link_slot(states, job->state, entry);
+    if (states->pool.count) link_slot(states, job->states.slot, entry);
 }
 
 void states_forget(struct states *states, int32_t entry) {
     int32_t slot = states->of_entry[entry] - 1;
     if (slot == NO_STATE) return;
     unlink_slot(states, slot);
-    page_pool_refresh(&states->pool, slot, PAGE_WORTHLESS);
+    page_pool_refresh(&states->pool, slot, PAGE_FREE);
 }
 
-/* A job whose mask comes too late does its token again. Jobs may still share the snapshot of a tail that has gone. */
+/* Whether a pass may update the job's state in place. A job whose mask comes too late computes its token again, and
+ * jobs may still share the checkpoint of a tail that has been evicted. */
 static bool may_overwrite(const struct states *states, const struct job *job) {
-    return job->state != NO_STATE && !states->owners[job->state] && states->pool.pages[job->state].holders == 1 &&
-           !job->awaits_mask;
+    return job->states.slot != NO_STATE && !states->owners[job->states.slot] &&
+           states->pool.pages[job->states.slot].references == 1 && !job->awaits_mask;
 }
 
 void states_reserve(struct states *states, struct job_list *jobs) {
@@ -72,61 +74,64 @@ void states_reserve(struct states *states, struct job_list *jobs) {
     TAILQ_FOREACH(job, jobs, link) states->spare -= job->running && !may_overwrite(states, job);
 }
 
-int states_most_drafts(const struct states *states) {
+int states_max_drafts(const struct states *states) {
     return states->pool.count ? (int)max64(states->spare - min64(states->pool.idle_count, KEPT_FROM_DRAFTS), 0)
                               : MAX_DRAFTS;
 }
 
-/* Whether a later request is likely to go on from this end of a page, however far the job gets. */
-static bool is_checkpoint(const struct job *job, int end) {
-    return end == job->branch_point ||
+/* Whether a later request is likely to branch at this page boundary: where this job did, or near its prompt's end. */
+static bool is_likely_branch(const struct job *job, int end) {
+    return end == job->states.branch_point ||
            (end <= job->prompt_count && end > job->prompt_count - TEMPLATE_TAIL - PAGE_TOKENS);
 }
 
-void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool listing) {
+void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching) {
     if (!states->pool.count) return;
     int last = sequence->position + sequence->count;
     for (int end = sequence->position + 1; end < last; end++) {
-        bool snapshot = listing && end % PAGE_TOKENS == 0 && (is_checkpoint(job, end) || end + PAGE_TOKENS > last);
-        if (end < job->count && (!snapshot || states->spare <= 0)) continue;
+        bool checkpoint = caching && end % PAGE_TOKENS == 0 && (is_likely_branch(job, end) || end + PAGE_TOKENS > last);
+        if (end < job->count && (!checkpoint || states->spare <= 0)) continue;
         states->spare--;
-        job->saves[job->save_count++] = (struct state_save){end, take(states)};
+        job->states.saves[job->states.save_count++] = (struct state_save){end, take(states)};
     }
-    sequence->state = job->state;
+    sequence->state = job->states.slot;
     bool in_place = may_overwrite(states, job);
-    job->saves[job->save_count++] = (struct state_save){last, in_place ? job->state : take(states)};
-    if (in_place) job->state = NO_STATE;
-    sequence->saves = job->saves;
-    sequence->save_count = job->save_count;
+    job->states.saves[job->states.save_count++] = (struct state_save){last, in_place ? job->states.slot : take(states)};
+    if (in_place) job->states.slot = NO_STATE;
+    sequence->saves = job->states.saves;
+    sequence->save_count = job->states.save_count;
 }
 
-/* A job's snapshot that is no landmark gives way to its next. */
-static void keep_snapshot(struct states *states, struct job *job, struct state_save save) {
-    int32_t page = job->pages[save.end / PAGE_TOKENS - 1];
+/* A checkpoint that is at no likely branch point is the first to be evicted once the job has a later one. */
+static void keep_checkpoint(struct states *states, struct job *job, struct state_save save) {
+    int32_t page = job->kv.pages[save.end / PAGE_TOKENS - 1];
     if (states->of_entry[page]) return;
     link_slot(states, save.slot, page);
-    int32_t earlier = job->passing ? states->of_entry[job->pages[job->passing / PAGE_TOKENS - 1]] - 1 : NO_STATE;
-    if (earlier != NO_STATE) page_pool_refresh(&states->pool, earlier, PAGE_SPARE);
-    job->passing = is_checkpoint(job, save.end) ? 0 : save.end;
+    int32_t earlier = job->states.last_checkpoint
+                          ? states->of_entry[job->kv.pages[job->states.last_checkpoint / PAGE_TOKENS - 1]] - 1
+                          : NO_STATE;
+    if (earlier != NO_STATE) page_pool_refresh(&states->pool, earlier, PAGE_EVICT_FIRST);
+    job->states.last_checkpoint = is_likely_branch(job, save.end) ? 0 : save.end;
 }
 
-void states_settle(struct states *states, struct job *job) {
-    if (job->save_count && job->saves[0].end <= job->computed) {
-        let_go(states, job->state);
-        job->state = NO_STATE;
+void states_commit(struct states *states, struct job *job) {
+    if (job->states.save_count && job->states.saves[0].end <= job->computed) {
+        release_slot(states, job->states.slot);
+        job->states.slot = NO_STATE;
     }
-    for (const struct state_save *save = job->saves; save < job->saves + job->save_count; save++) {
-        if (save->end % PAGE_TOKENS == 0 && save->end <= job->listed * PAGE_TOKENS) keep_snapshot(states, job, *save);
+    for (const struct state_save *save = job->states.saves; save < job->states.saves + job->states.save_count; save++) {
+        if (save->end % PAGE_TOKENS == 0 && save->end <= job->kv.cached_pages * PAGE_TOKENS)
+            keep_checkpoint(states, job, *save);
         if (save->end == job->computed)
-            job->state = save->slot;
+            job->states.slot = save->slot;
         else
-            let_go(states, save->slot);
+            release_slot(states, save->slot);
     }
-    job->save_count = 0;
+    job->states.save_count = 0;
 }
 
 void states_release(struct states *states, struct job *job) {
-    let_go(states, job->state);
-    job->state = NO_STATE;
-    job->passing = job->branch_point = 0;
+    release_slot(states, job->states.slot);
+    job->states.slot = NO_STATE;
+    job->states.last_checkpoint = job->states.branch_point = 0;
 }

@@ -1,4 +1,5 @@
-/* The slots for the states of a model that cannot be rolled back: which jobs hold them, and which pages have one. */
+/* Slots for the recurrent states of linear attention: which jobs hold them, and which prefix-cache entries have a state
+ * checkpoint. */
 #pragma once
 
 #include "daemon/engine/job.h"
@@ -6,15 +7,15 @@
 
 /* The prefix cache has an entry for each full page, under the page's number, and after those one for each page's tail.
  */
-static inline int cache_entry_count(const struct capacity *capacity) {
+static inline int prefix_entry_count(const struct capacity *capacity) {
     return 2 * capacity->pages;
 }
 
 struct states {
     struct page_pool pool; /* empty if the model has no state */
-    int32_t *of_entry;     /* [cache_entry_count]: one more than the slot with the state at its end; 0 for none */
+    int32_t *of_entry;     /* [prefix_entry_count]: one more than the slot with the state at its end; 0 for none */
     int32_t *owners;       /* [pool.count]: likewise, that entry */
-    int spare;             /* slots that the batch being filled can do without */
+    int spare;             /* slots that the batch being filled may spend on drafts and checkpoints */
 };
 
 /* False for lack of memory. Either way, call states_free. */
@@ -25,19 +26,20 @@ static inline bool states_allow_resuming(const struct states *states, int32_t en
     return !states->pool.count || states->of_entry[entry];
 }
 
-/* The job goes on from the end of such an entry. */
+/* The job resumes from the entry's checkpoint. */
 void states_resume(struct states *states, struct job *job, int32_t entry);
-/* The job's present state becomes the snapshot of a new entry. */
+/* The job's current state becomes the checkpoint of a new entry. */
 void states_keep_current(struct states *states, const struct job *job, int32_t entry);
 /* For an entry that has been removed. */
 void states_forget(struct states *states, int32_t entry);
 
 /* Before a batch is filled. */
 void states_reserve(struct states *states, struct job_list *jobs);
-int states_most_drafts(const struct states *states);
-/* Gives the job's part of the batch its slots. With `listing`, its pages will be listed. */
-void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool listing);
+int states_max_drafts(const struct states *states);
+/* Gives the job's part of the batch its slots. With `caching`, its pages will enter the prefix cache. */
+void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching);
 
-/* After a pass, once its pages are listed: keeps the saves that have turned out to be of use. */
-void states_settle(struct states *states, struct job *job);
+/* After a pass, once its pages are cached: keeps the job's current state and the checkpoints, and frees the other
+ * saves. */
+void states_commit(struct states *states, struct job *job);
 void states_release(struct states *states, struct job *job);

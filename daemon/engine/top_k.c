@@ -1,5 +1,5 @@
-/* The likeliest few of many tokens: a quickselect by weight. */
-#include "daemon/engine/candidates.h"
+/* Top-k and top-p selection: a quickselect by weight. */
+#include "daemon/engine/top_k.h"
 
 #include <stdbool.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* The likeliest few of many tokens, found without sorting them. */
+/* Top-k and top-p selection without sorting. */
 #pragma once
 
 #include <stdint.h>

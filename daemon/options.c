@@ -159,7 +159,7 @@ static bool read_quant(struct daemon_options *options, struct error *error) {
     return false;
 }
 
-/* GPUs give the object with or without its key around it, and its type under either name. */
+/* Model cards give the object with or without its key around it, and its type under either name. */
 static struct json_object *parse_rope_object(const char *text, struct error *error) {
     char *copy = strdup(text);
     struct json_object *whole =
@@ -198,7 +198,8 @@ static bool read_rope_scaling(struct daemon_options *options, struct error *erro
            fail(error, "--rope-scaling needs a factor; add the one from the model card, as in --rope-scale 4");
 }
 
-/* Deferral changes the results of passes without drafts alone, so with drafts they would follow the timing. */
+/* Deferral applies only to passes without drafts, and the number of drafts depends on timing. With both, replies would
+ * not be repeatable. */
 static bool read_speculation(struct daemon_options *options, struct error *error) {
     static const char *const names[] = {"auto", "off", "lookup", "mtp"};
     for (options->speculation = 0; strcasecmp(options->speculation_text, names[options->speculation]) != 0;

@@ -24,6 +24,9 @@ $(call objects,kernels/cpu/amx/amx.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vn
 $(call objects,kernels/cpu/neon/neon.c): OBJECT_FLAGS = $(KERNEL_FLAGS) -march=armv8.2-a+dotprod
 $(call objects,kernels/cpu/neon/neon_i8mm.c): OBJECT_FLAGS = $(KERNEL_FLAGS) -march=armv8.2-a+dotprod+i8mm
 
+# The kernels assert their contracts under a sanitizer, and with ASSERTS=yes.
+$(call objects,kernels/cpu/dispatch.c): OBJECT_FLAGS = $(if $(SANITIZE)$(ASSERTS),-DKMOE_ASSERTS)
+
 # A fused multiply-add would make the encoders' bytes depend on the CPU.
 ENCODER_FLAGS := -ffp-contract=off -fno-trapping-math
 $(call objects,kernels/formats/fit.c kernels/formats/encoders.c): OBJECT_FLAGS = $(ENCODER_FLAGS) -funroll-loops

@@ -1,4 +1,4 @@
-/* Tells models apart without reading them. */
+/* A digest that tells models apart from their headers and a few samples of their weights. */
 #include "daemon/cluster/handshake.h"
 
 #include <xxhash.h>

@@ -1,5 +1,5 @@
 /* MPI has no timeouts, tells nobody of a dead peer, and moves bytes only while it is being called. So each side sends
- * notes of life, and a thread keeps calling while the workers compute. */
+ * heartbeats, and a thread keeps calling while the workers compute. */
 #include "daemon/cluster/link.h"
 
 #include <math.h>
@@ -28,12 +28,13 @@
 #define SUSPECT_SECONDS 0.7
 #define STUCK_SECONDS 0.3
 #define GONE "is gone: it has died, or its host or the network is down"
-/* A wait spins through the gaps of a decode step. Then each nap is a small part of the time so far. */
+/* A wait spins through the gaps of a decode step. After that, each sleep is a small fraction of the time waited so far.
+ */
 #define SPIN_SECONDS 0.01
 #define NAP_PART (1.0 / 32)
 #define LONGEST_NAP_SECONDS 0.02
 
-/* Less goes into the socket at once, and needs no tending. */
+/* A smaller message goes into the socket at once, and needs no polling. */
 enum { LARGE_BYTES = 32 << 10 };
 
 enum channel { DATA_OUT, DATA_IN, NOTE_OUT, NOTE_IN, CHANNELS };
@@ -287,7 +288,7 @@ static void post_data(struct link *link, int rank, enum channel channel, void *b
     pthread_mutex_lock(&link->lock);
     if (!has_ended(link)) post(link, rank, channel, bytes, size);
     peer->posted = clock_seconds();
-    /* A follower's receive is of the most that may come, and it waits for that itself. */
+    /* A follower's receive has the largest possible size, and the follower polls it itself. */
     if (link->rank == 0 && size > LARGE_BYTES) {
         peer->large = true;
         pthread_cond_signal(&link->wake);

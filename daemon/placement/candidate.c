@@ -1,4 +1,4 @@
-/* Makes a draft, adds up each device's bytes, and checks them against every limit. */
+/* Fills in a candidate plan, adds up each device's bytes, and checks them against every limit. */
 #include "daemon/placement/candidate.h"
 
 #include <stdlib.h>
@@ -86,7 +86,7 @@ static void count_host(struct candidate *candidate) {
         workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus) +
         (plan->follows ? 1 : plan->followers) * workspace_exchange_bytes(problem->description, &plan->capacity);
     host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + (gpus ? CUDA_HOST_BYTES : 0);
-    host->supply = problem->imagined_host
+    host->supply = problem->simulated_host
                        ? INT64_MAX
                        : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
     /* --ram bounds the weights alone. */
@@ -155,7 +155,7 @@ struct shortfall candidate_shortfall(const struct candidate *candidate) {
     }
     const struct device_plan *host = &candidate->plan.device[DEVICE_HOST];
     if (passes_ram(candidate)) return (struct shortfall){SHORT_OF_RAM_OPTION, 0, host->weights, problem->options->ram};
-    if (problem->imagined_host) return (struct shortfall){.kind = SHORT_OF_NOTHING};
+    if (problem->simulated_host) return (struct shortfall){.kind = SHORT_OF_NOTHING};
 
     int64_t need = device_total(host), machine = problem->topology->available;
     int64_t group = problem->topology->cgroup.memory_available;

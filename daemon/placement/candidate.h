@@ -1,4 +1,5 @@
-/* One attempt at a plan, for one capacity. The planner makes several, and keeps the best. */
+/* A candidate plan, for one capacity (context, chunk and KV cache size). The planner makes several, and keeps the best.
+ */
 #pragma once
 
 #include "daemon/placement/layout.h"
@@ -11,7 +12,7 @@ struct ranked_expert {
 
 struct layer_bytes {
     int64_t attention, feed_forward, expert; /* on a GPU */
-    int64_t staged_expert;                   /* on its way from the host */
+    int64_t staged_expert;                   /* in the staging buffer, when it is streamed from the host */
 };
 
 struct candidate {
@@ -27,10 +28,10 @@ struct candidate {
     int64_t dense_on_host;     /* bytes of attention, feed-forward and head weights that found no room on a GPU */
     int64_t page_tables;       /* what each GPU keeps to map the store, if that is pinned for streaming */
     int64_t experts_on_host;   /* how many */
-    bool offloading;           /* as the problem says, but for a look at what it would change */
+    bool offloading;           /* problem.offloading, except while a refusal tries whether --offload disk would help */
 };
 
-/* A tight draft gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
+/* A tight candidate gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
 enum packing_goal { PACK_FOR_SPEED, PACK_TIGHT };
 
 bool candidate_create(struct candidate *candidate, const struct problem *problem, struct error *error);
@@ -39,7 +40,7 @@ void candidate_free(struct candidate *candidate);
 /* Places everything, and counts each device's bytes, whether or not they fit. */
 void candidate_fill(struct candidate *candidate, struct capacity capacity, enum packing_goal packing);
 
-/* The steps of candidate_fill. Each takes from draft.room. */
+/* The steps of candidate_fill. Each takes from candidate.room. */
 void candidate_place_dense(struct candidate *candidate);
 void candidate_place_experts(struct candidate *candidate, enum packing_goal packing);
 void candidate_rank_experts(struct candidate *candidate);
@@ -47,10 +48,10 @@ void candidate_rank_experts(struct candidate *candidate);
 /* Lays the weights out, and counts the host's bytes. */
 void candidate_count_host(struct candidate *candidate);
 
-/* The last step: shares the host's experts with the other hosts and the disk. */
+/* The last step: decides whether each expert that is on no GPU is held in RAM, by another host or on disk. */
 void candidate_choose_holders(struct candidate *candidate);
 
-/* Host memory beside the weights, the cache and the workspace. */
+/* Host memory beside the weights, the KV cache and the workspace. */
 enum {
     PROCESS_BYTES = 64 << 20,
     LOADER_BYTES = 256 << 20, /* at most; a small model touches only its own size of the buffers */
@@ -61,7 +62,7 @@ static inline struct capacity follower_capacity(int chunk) {
     return (struct capacity){.context = 1, .chunk = chunk, .sequences = 1};
 }
 
-/* The first limit that a draft breaks. */
+/* The first limit that a candidate breaks. */
 struct shortfall {
     enum { SHORT_OF_NOTHING, SHORT_OF_VRAM, SHORT_OF_RAM_OPTION, SHORT_OF_CGROUP, SHORT_OF_MEMORY, SHORT_OF_NODE } kind;
     int where; /* the GPU or the node */
@@ -70,11 +71,11 @@ struct shortfall {
 
 struct shortfall candidate_shortfall(const struct candidate *candidate);
 
-/* Fills the draft for speed, or tightly if only that fits. False if neither does. */
+/* Fills the candidate for speed, or tightly if only that fits. False if neither does. */
 bool candidate_fit(struct candidate *candidate, struct capacity capacity);
 
-/* For a draft that does not fit: the need and the supply. */
+/* For a candidate that does not fit: says what it needs and what there is. */
 void candidate_state_shortfall(const struct candidate *candidate, struct error *out);
 
-/* Those, and what would fit. The draft is left as it was. */
+/* Likewise, and which options would make it fit. The candidate is left as it was. */
 void candidate_explain(struct candidate *candidate, struct error *error);

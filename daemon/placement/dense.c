@@ -1,4 +1,4 @@
-/* Splits what every token reads (attention, dense networks, shared experts, the head) over the GPUs, by layers. */
+/* Splits what every token reads (attention, dense MLPs, shared experts, the head) over the GPUs, by layers. */
 #include "daemon/placement/candidate.h"
 #include "daemon/placement/workspace.h"
 

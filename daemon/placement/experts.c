@@ -7,7 +7,7 @@
 
 enum { MAX_STAGING = 1 << 30 };
 
-/* Ties go round the layers, so that each gets as many. */
+/* Ties are broken round robin over the layers, so that each gets as many. */
 static int compare_experts(const void *left, const void *right) {
     const struct ranked_expert *a = left, *b = right;
     if (a->share != b->share) return a->share > b->share ? -1 : 1;
@@ -50,8 +50,8 @@ static int roomiest_gpu(const struct candidate *candidate, const bool closed[MAX
     return best;
 }
 
-/* An expert away from its layer's GPU costs two more hand-overs in that layer. That pays for a GPU with room to
- * spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
+/* An expert away from its layer's GPU costs two more transfers between devices in that layer. That pays for a GPU with
+ * room to spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
 static void fill_gpus(struct candidate *candidate, enum packing_goal packing) {
     memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
     const struct ranked_expert *end = candidate->ranking + candidate->expert_count;
@@ -80,8 +80,9 @@ static int wanted_prefill(const struct candidate *candidate, int layer) {
     return pin == DEVICE_ANY ? candidate->plan.layer[layer].feed_forward : pin;
 }
 
-/* A quarter of the room, within two experts and one layer's; nothing if even two would take over half of it, unless the
- * rules ask. It is sized for the model's largest expert, so that any layer may use it. */
+/* The staging buffer for streamed experts: a quarter of the room, at least two experts and at most one layer's. None if
+ * even two would take over half of the room, unless the rules ask. It is sized for the model's largest expert, so that
+ * any layer may use it. */
 static int64_t staging_bytes(const struct candidate *candidate, int device, int64_t room) {
     const struct description *description = candidate->problem->description;
     int64_t largest = 0;
@@ -103,7 +104,7 @@ void candidate_place_experts(struct candidate *candidate, enum packing_goal pack
     int64_t room[MAX_DEVICES];
     memcpy(room, candidate->room, sizeof room);
 
-    /* Only a first filling shows whether any expert stays on the host. */
+    /* Only a first placement, without staging, shows whether any expert stays on the host. */
     fill_gpus(candidate, packing);
     if (gpus && packing == PACK_FOR_SPEED && candidate->experts_on_host) {
         for (int device = 1; device <= gpus; device++)

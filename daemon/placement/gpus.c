@@ -21,12 +21,12 @@ static struct gpu_budget budget(int64_t supply, int64_t overhead) {
     return (struct gpu_budget){supply, MIN(overhead, supply / 4)};
 }
 
-static struct gpu_budget budget_of_gpu(const struct placement_request *request, bool imagine, int g) {
+static struct gpu_budget budget_of_gpu(const struct placement_request *request, bool simulate, int g) {
     const struct placement_options *options = &request->options;
     struct gpu_budget found = budget(request->gpu_offers[g].free_bytes, DRIVER_BYTES);
     if (!options->vram_count) return found;
     struct gpu_budget asked = budget(options->vram[options->vram_count > 1 ? g : 0], CONTEXT_BYTES + DRIVER_BYTES);
-    return imagine || asked.supply - asked.overhead < found.supply - found.overhead ? asked : found;
+    return simulate || asked.supply - asked.overhead < found.supply - found.overhead ? asked : found;
 }
 
 static bool check_width(const char *name, int64_t width, struct error *error) {
@@ -80,14 +80,14 @@ static bool check_shapes(const struct description *d, struct error *error) {
 }
 
 /* `ruled` is the number that the rules need. */
-static bool count_gpus(const struct placement_request *request, bool imagine, int ruled, int *gpus,
+static bool count_gpus(const struct placement_request *request, bool simulate, int ruled, int *gpus,
                        struct error *error) {
     const struct placement_options *options = &request->options;
     int sizes = options->vram_count, found = request->gpu_count;
-    imagine = imagine && sizes;
+    simulate = simulate && sizes;
     if (options->gpus == GPUS_ALL) {
         int described = sizes > 1 ? sizes : MAX(MAX(found, ruled), 1);
-        *gpus = imagine ? described : MIN(described, found);
+        *gpus = simulate ? described : MIN(described, found);
         return true;
     }
     *gpus = options->gpus;
@@ -95,7 +95,7 @@ static bool count_gpus(const struct placement_request *request, bool imagine, in
     if (*gpus && sizes > 1 && sizes != *gpus)
         return fail(error, "--vram gives %d sizes for --gpus %d; give one size for all GPUs, or one for each", sizes,
                     *gpus);
-    if (*gpus > found && !imagine)
+    if (*gpus > found && !simulate)
         return fail(error,
                     "--gpus %d asks for more than the %d usable in this machine; lower it or, with --plan, describe "
                     "the GPUs by --vram",
@@ -103,8 +103,8 @@ static bool count_gpus(const struct placement_request *request, bool imagine, in
     return true;
 }
 
-bool gpus_choose(const struct placement_request *request, bool imagine, struct problem *problem, struct error *error) {
-    if (!count_gpus(request, imagine, problem->pins->gpus, &problem->gpus, error)) return false;
+bool gpus_choose(const struct placement_request *request, bool simulate, struct problem *problem, struct error *error) {
+    if (!count_gpus(request, simulate, problem->pins->gpus, &problem->gpus, error)) return false;
     struct error reason;
     if (problem->gpus && !check_shapes(request->description, &reason)) {
         if (request->options.gpus != GPUS_ALL)
@@ -112,6 +112,6 @@ bool gpus_choose(const struct placement_request *request, bool imagine, struct p
         log_warning("the CPU runs this model: %s", reason.message);
         problem->gpus = 0;
     }
-    for (int g = 0; g < problem->gpus; g++) problem->gpu[g] = budget_of_gpu(request, imagine, g);
+    for (int g = 0; g < problem->gpus; g++) problem->gpu[g] = budget_of_gpu(request, simulate, g);
     return true;
 }

@@ -1,4 +1,5 @@
-/* Shares the host's experts with the other hosts, by their memory, and leaves on disk those that still find no room. */
+/* Chooses the holder of each expert that is on no GPU: this host's RAM, another host (in proportion to its memory), or
+ * the disk for those that find no room. */
 #include <string.h>
 
 #include "daemon/placement/candidate.h"
@@ -6,15 +7,16 @@
 
 enum {
     SPARED_PART = 64, /* of the free memory, for whatever else the machine does */
-    /* The experts that come and go are the least used. A cache of so many times the shortfall keeps the better two
-     * thirds of them, and the rest of the memory has theirs for good, on the nodes that compute with them. */
+    /* With disk offload, the expert cache is this many times the bytes that do not fit. It then holds two thirds of the
+       experts that are left on disk, which are the least used. The rest of RAM keeps the most used ones resident, on
+       the NUMA nodes that compute with them. */
     CACHE_SHORTFALLS = 2,
     MIN_CACHE_EXPERTS = 64, /* where the room allows */
 };
 
 int64_t planner_host_memory(const struct problem *problem) {
     const struct topology *topology = problem->topology;
-    if (problem->imagined_host) return INT64_MAX / 4;
+    if (problem->simulated_host) return INT64_MAX / 4;
     int64_t memory = min64(topology->available, topology->cgroup.memory_available);
     for (int n = 0; topology->node_count > 1 && n < topology->node_count; n++) {
         int shards = 0;
@@ -53,19 +55,19 @@ static int64_t bytes_of(const struct candidate *candidate, const struct ranked_e
     return candidate->bytes[expert->layer].staged_expert;
 }
 
-static const struct ranked_expert *unheld_from(const struct candidate *candidate, const struct ranked_expert *e) {
+static const struct ranked_expert *next_unassigned(const struct candidate *candidate, const struct ranked_expert *e) {
     while (e < candidate->ranking + candidate->expert_count && *holder_of(candidate, e) != HOLDER_DISK) e++;
     return e < candidate->ranking + candidate->expert_count ? e : NULL;
 }
 
-/* As `e`, the most used first. */
-#define FOR_EACH_UNHELD(candidate)                                                                                     \
-    const struct ranked_expert *e = unheld_from(candidate, (candidate)->ranking);                                      \
+/* Loops over the experts that have no holder yet, as `e`, the most used first. */
+#define FOR_EACH_UNASSIGNED(candidate)                                                                                 \
+    const struct ranked_expert *e = next_unassigned(candidate, (candidate)->ranking);                                  \
     e;                                                                                                                 \
-    e = unheld_from(candidate, e + 1)
+    e = next_unassigned(candidate, e + 1)
 
 /* Each expert goes to the host that is then the least full. So each layer is shared as the memory is, and its most used
- * experts are on different hosts. This host's stay unheld, and their bytes are returned. */
+ * experts are on different hosts. This host's get no holder yet; returns their bytes. */
 static int64_t share_out(struct candidate *candidate, int64_t room, int64_t total) {
     struct plan *plan = &candidate->plan;
     int64_t rooms[MAX_HOSTS], held[MAX_HOSTS] = {0};
@@ -75,7 +77,7 @@ static int64_t share_out(struct candidate *candidate, int64_t room, int64_t tota
     }
     rooms[0] = max64(max64(room, total), 1);
     for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++)
-        for (FOR_EACH_UNHELD(candidate)) {
+        for (FOR_EACH_UNASSIGNED(candidate)) {
             if (e->layer != layer) continue;
             int64_t bytes = bytes_of(candidate, e);
             int best = 0;
@@ -89,8 +91,9 @@ static int64_t share_out(struct candidate *candidate, int64_t room, int64_t tota
     return held[0];
 }
 
-/* However little room there is, the cache has two experts of each size: one to compute with, and one on its way. */
-static int64_t least_cache(const struct candidate *candidate, int64_t *largest) {
+/* However little room there is, the expert cache has two slots of each size: one to compute with, and one being read.
+ */
+static int64_t min_expert_cache(const struct candidate *candidate, int64_t *largest) {
     int64_t bytes = 0;
     for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++) {
         int64_t size = candidate->bytes[layer].staged_expert;
@@ -111,14 +114,14 @@ void candidate_choose_holders(struct candidate *candidate) {
                 plan->holders[expert_slot(d, layer, e)] = HOLDER_DISK;
     candidate_count_host(candidate);
     int64_t room = own_room(candidate), own = 0, cache = 0, largest = 0;
-    for (FOR_EACH_UNHELD(candidate)) own += bytes_of(candidate, e);
+    for (FOR_EACH_UNASSIGNED(candidate)) own += bytes_of(candidate, e);
     if (plan->followers) own = share_out(candidate, room, own);
     if (candidate->offloading && own > room) {
-        int64_t least = least_cache(candidate, &largest);
+        int64_t least = min_expert_cache(candidate, &largest);
         cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), MIN_CACHE_EXPERTS * largest), room), least);
     }
     room -= cache;
-    for (FOR_EACH_UNHELD(candidate)) {
+    for (FOR_EACH_UNASSIGNED(candidate)) {
         if (cache && bytes_of(candidate, e) > room) break;
         room -= bytes_of(candidate, e);
         *holder_of(candidate, e) = HOLDER_STORE;
@@ -136,7 +139,8 @@ bool planner_follow(const struct problem *problem, const uint8_t *holders, int r
     candidate.plan.follows = true;
     candidate.plan.devices = 1;
     candidate.plan.capacity = follower_capacity(chunk);
-    /* Rank 0 is the store's number, so all that are elsewhere go under this host's own. */
+    /* Holder 0 means this host's store. So the experts of every other host, rank 0's too, are marked with this host's
+     * rank, which is otherwise unused here. */
     for (int64_t slot = 0; slot < expert_slots(d); slot++)
         candidate.plan.holders[slot] = holders[slot] == rank ? HOLDER_STORE : (uint8_t)rank;
     bool ok = layout_allocate(d, &candidate.plan, error);

@@ -40,7 +40,7 @@ static bool reconcile_rules(struct planner_input *survey, struct error *error) {
 }
 
 /* The caller calls survey_free either way. */
-static bool survey_make(struct planner_input *survey, const struct placement_request *request, bool imagine,
+static bool survey_make(struct planner_input *survey, const struct placement_request *request, bool simulate,
                         struct error *error) {
     const struct placement_options *options = &request->options;
     *survey = (struct planner_input){0};
@@ -63,24 +63,24 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
         .pins = &survey->pins,
         .expert_counts = request->expert_counts,
         .topology = &survey->topology,
-        .imagined_host = imagine && options->ram,
+        .simulated_host = simulate && options->ram,
         .threads = options->threads ? options->threads : topology_default_threads(&survey->topology),
         .shards = shards,
         .shard_nodes = survey->shard_nodes,
         .followers = request->followers,
         .offers = request->offers,
     };
-    return gpus_choose(request, imagine, &survey->problem, error) && reconcile_rules(survey, error);
+    return gpus_choose(request, simulate, &survey->problem, error) && reconcile_rules(survey, error);
 }
 
 /* Gives up the MTP layer before it takes to the disk: drafts would read more experts than they save. */
 static bool solve(const struct placement_request *request, struct problem *problem, struct plan *plan,
                   struct error *error) {
     bool fits = planner_solve(problem, plan, error);
-    bool drops = !fits && request->dispensable_drafts && request->description->mtp_layers;
+    bool drops = !fits && request->optional_mtp && request->description->mtp_layers;
     if (drops) {
         plan_free(plan);
-        description_drop_mtp(request->dispensable_drafts);
+        description_drop_mtp(request->optional_mtp);
         fits = planner_solve(problem, plan, error);
     }
     if (!fits && request->options.offload_disk) {

@@ -44,8 +44,8 @@ struct placement_request {
     struct gpu_offer gpu_offers[MAX_GPUS];
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
-    /* Optional: the same as `description`. Its draft layer is dropped if the model fits only without. */
-    struct description *dispensable_drafts;
+    /* Optional: the same as `description`. Its MTP layer is dropped if the model fits only without. */
+    struct description *optional_mtp;
     int neighbours; /* other daemons that start on this machine with this one, and share its free memory */
     int followers;
     struct host_offer offers[MAX_HOSTS]; /* by rank, from 1 */
@@ -72,7 +72,7 @@ struct memory_need {
     int64_t weights, cache, total;
 };
 
-/* What the model takes with no GPU and a cache for the default context, however little memory this machine has. */
+/* What the model takes with no GPU and a KV cache for the default context, however little memory this machine has. */
 bool placement_need(const struct description *description, struct memory_need *need, struct error *error);
 
 /* How many routed experts, over all layers, are in a device's memory. */

@@ -1,4 +1,5 @@
-/* Chooses the context, chunk, cache and states where the options leave them open, and finishes the plan. */
+/* Chooses the context length, prefill chunk, KV cache size and recurrent states where the options leave them open, and
+ * finishes the plan. */
 #include "daemon/placement/planner.h"
 
 #include <inttypes.h>
@@ -22,10 +23,10 @@ enum {
     GPU_CHUNK = 2048,
     DISK_CHUNK = 2048,      /* an expert is read once for each chunk */
     STREAMING_CHUNK = 4096, /* a streamed expert crosses the bus once for each chunk */
-    CACHE_CONTEXTS = 4,     /* a default cache grows to this many contexts, */
+    CACHE_CONTEXTS = 4,     /* a default KV cache grows to this many contexts, */
     CACHE_TOKENS = 65536,   /* or to this many tokens if that is more, but to no more than all sequences can fill */
     CONTEXT_STEP = 16384,
-    CACHE_PARTS = 16,    /* a larger cache pushes at most 1/16 of their weights off the GPUs */
+    CACHE_PARTS = 16,    /* a larger KV cache pushes at most 1/16 of their weights off the GPUs */
     CONTEXT_PARTS = 100, /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
     MAX_PAGES = 1 << 24,
 };
@@ -92,7 +93,7 @@ static bool fit_context(struct candidate *candidate, int context) {
     return true;
 }
 
-/* Leaves the draft filled for the context that it chose, or for the last one that it tried. */
+/* Leaves the candidate filled for the context that it chose, or for the last one that it tried. */
 static bool choose_context(struct candidate *candidate) {
     const struct placement_options *options = candidate->problem->options;
     if (options->context) return fit_context(candidate, options->context);
@@ -109,7 +110,7 @@ static bool choose_context(struct candidate *candidate) {
     return fit_context(candidate, context);
 }
 
-/* What a larger chunk or cache must not spoil. */
+/* What a larger chunk or KV cache must not make worse. */
 struct baseline {
     struct capacity capacity;
     int devices;
@@ -118,7 +119,7 @@ struct baseline {
     int64_t host_need, host_spare, off_memory;
 };
 
-/* The bytes of experts that neither the store nor the disk's cache has room for. */
+/* The bytes of experts that neither the store nor the expert cache has room for. */
 static int64_t off_memory(const struct plan *plan) {
     return MAX(plan->holder[HOLDER_DISK].weights - plan->device[DEVICE_HOST].staging, 0);
 }
@@ -184,8 +185,8 @@ static void grow_cache(struct candidate *candidate, const struct baseline *base)
     candidate_fit(candidate, capacity);
 }
 
-/* The context may take all of the cache, which grows further only where that costs short conversations next to nothing.
- * The steps are large, so that small changes in free memory seldom change what clients have been told. */
+/* The context may take all of the KV cache, which grows further only where that costs short conversations next to
+ * nothing. The steps are large, so that small changes in free memory seldom change what clients have been told. */
 static void grow_context(struct candidate *candidate, struct baseline base) {
     const struct problem *problem = candidate->problem;
     struct capacity before = candidate->plan.capacity, capacity = before;
@@ -232,7 +233,7 @@ static void count_reads(struct candidate *candidate) {
             *(holder ? &elsewhere[holder] : &bytes[plan_expert_home(plan, description, e->layer, e->expert)]) +=
                 fmin(e->share * description->routing.top_k, 1) * (double)candidate->bytes[e->layer].expert;
     }
-    /* The host reads an expert from the disk's cache. That is taken to miss in proportion to its size. */
+    /* The host reads an expert from the expert cache. That is taken to miss in proportion to its size. */
     bytes[DEVICE_HOST] += elsewhere[HOLDER_DISK];
     elsewhere[HOLDER_DISK] *= (double)off_memory(plan) / (double)MAX(plan->holder[HOLDER_DISK].weights, 1);
     for (int holder = 1; holder < HOLDERS; holder++) plan->holder[holder].read_per_token = llround(elsewhere[holder]);

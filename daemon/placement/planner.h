@@ -15,7 +15,7 @@ struct problem {
     const struct pins *pins;
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
     const struct topology *topology;
-    bool imagined_host; /* only --ram limits the host, whatever the topology says */
+    bool simulated_host; /* only --ram limits the host, whatever the topology says */
     int threads, shards;
     const int *shard_nodes; /* [shards], indices in topology.nodes */
     int gpus;

@@ -16,7 +16,7 @@ static inline bool head_is_tied(const struct description *description) {
     return !description->global.of[W_HEAD];
 }
 
-/* The draft layer's own norms and projection are with the head. */
+/* The MTP layer's own norms and projection are with the head. */
 static inline int mtp_layer(const struct description *description) {
     return description->layers;
 }

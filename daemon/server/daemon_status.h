@@ -1,4 +1,4 @@
-/* What the daemon knows about itself so far. Start-up fills it in, and the server tells it to clients. */
+/* The daemon's status so far. Start-up fills it in, and the server reports it to clients. */
 #pragma once
 
 #include "daemon/checkpoint/opened_files.h"

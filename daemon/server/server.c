@@ -42,7 +42,7 @@ struct active_request {
     struct fair_share *share; /* until it has ended */
     double last_reply, deadline;
     double mask_seconds, mask_deadline; /* the latter is infinite unless a mask is due */
-    bool ended; /* for the client, which hears no more of it, though the engine has yet to let go */
+    bool ended; /* for the client, which gets no more replies; the engine may still have the job */
 };
 
 struct server {
@@ -55,31 +55,31 @@ struct server {
     pthread_mutex_t lock; /* guards what follows */
     struct transport transport;
     struct daemon_status info;
-    LIST_HEAD(, active_request) calls; /* the newest first */
+    LIST_HEAD(, active_request) active_requests; /* the newest first */
     int call_count;
     struct fair_shares shares; /* of those that have not ended */
     struct peer flooding;      /* the last peer that was told of its full backlog, until it is served again */
     bool draining, shut_down, leaving;
 };
 
-static void end_call(struct active_request *call) {
-    if (call->ended) return;
-    shares_leave(&call->server->shares, call->share);
-    call->ended = true;
-    call->job->cancelled = true;
-    engine_wake(call->server->info.engine);
+static void end_request(struct active_request *active) {
+    if (active->ended) return;
+    shares_leave(&active->server->shares, active->share);
+    active->ended = true;
+    active->job->cancelled = true;
+    engine_wake(active->server->info.engine);
 }
 
 static void peer_changed(void *owner, const struct peer *peer, enum peer_state state) {
     struct server *server = owner;
-    struct active_request *call;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (call->ended || !peer_equal(&call->peer, peer)) continue;
+    struct active_request *active;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (active->ended || !peer_equal(&active->peer, peer)) continue;
         if (state == PEER_GONE) {
-            log_debug("the client of request %" PRIu64 " has gone", call->id);
-            end_call(call);
+            log_debug("the client of request %" PRIu64 " has gone", active->id);
+            end_request(active);
         } else {
-            call->job->paused = state == PEER_CONGESTED;
+            active->job->paused = state == PEER_CONGESTED;
             engine_wake(server->info.engine);
         }
     }
@@ -94,9 +94,9 @@ static void send_error(struct server *server, const struct peer *peer, uint64_t 
         log_warning("out of memory for the reply \"%s\"", text);
 }
 
-static void fail_call(struct active_request *call, Kmoe__Error__Code code, const char *text) {
-    end_call(call);
-    send_error(call->server, &call->peer, call->id, code, text);
+static void fail_request(struct active_request *active, Kmoe__Error__Code code, const char *text) {
+    end_request(active);
+    send_error(active->server, &active->peer, active->id, code, text);
 }
 
 /* Another thread's send may have taken a signal that was meant for the server's. */
@@ -106,51 +106,51 @@ static void unlock_after_sending(struct server *server) {
     if (ring) eventfd_write(server->doorbell, 1);
 }
 
-static void log_ending(const struct active_request *call, const struct report *report) {
+static void log_ending(const struct active_request *active, const struct report *report) {
     const struct usage *usage = &report->usage;
     if (report->ending == ENDING_NOT_FINITE)
         log_warning("a request failed on a NaN or an infinity in the logits at position %d", report->position);
-    log_debug("request %" PRIu64 " %s: %.3f s queued, %d prompt tokens in %.3f s, %d new in %.3f s", call->id,
+    log_debug("request %" PRIu64 " %s: %.3f s queued, %d prompt tokens in %.3f s, %d new in %.3f s", active->id,
               report->ending == ENDING_CANCELLED ? "cancelled" : "done", usage->queue_seconds, usage->prompt_tokens,
               usage->prefill_seconds, usage->generated_tokens, usage->decode_seconds);
 }
 
 /* On the engine's thread. */
 static void take_report(struct job *job, const struct report *report) {
-    struct active_request *call = job->owner;
-    struct server *server = call->server;
+    struct active_request *active = job->owner;
+    struct server *server = active->server;
     bool last = report->ending != ENDING_NONE;
     zmq_msg_t message;
-    bool packed = reply_report(call->id, job, report, &message);
+    bool packed = reply_report(active->id, job, report, &message);
 
     pthread_mutex_lock(&server->lock);
-    if (packed && call->ended)
+    if (packed && active->ended)
         zmq_msg_close(&message);
     else if (packed)
-        transport_send(&server->transport, &call->peer, &message);
-    else if (!call->ended)
-        fail_call(call, KMOE__ERROR__CODE__INTERNAL, "the daemon is out of memory");
-    call->last_reply = clock_seconds();
-    if (report->token_count && job->awaits_mask) call->mask_deadline = call->last_reply + call->mask_seconds;
+        transport_send(&server->transport, &active->peer, &message);
+    else if (!active->ended)
+        fail_request(active, KMOE__ERROR__CODE__INTERNAL, "the daemon is out of memory");
+    active->last_reply = clock_seconds();
+    if (report->token_count && job->awaits_mask) active->mask_deadline = active->last_reply + active->mask_seconds;
     if (last) {
-        if (!call->ended) shares_leave(&server->shares, call->share);
-        LIST_REMOVE(call, link);
+        if (!active->ended) shares_leave(&server->shares, active->share);
+        LIST_REMOVE(active, link);
         server->call_count--;
     }
     unlock_after_sending(server);
 
     if (!last) return;
-    log_ending(call, report);
+    log_ending(active, report);
     job_destroy(job);
-    free(call);
+    free(active);
 }
 
 static struct active_request *find_call(struct server *server, const struct peer *peer, uint64_t id) {
-    struct active_request *call;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (!call->ended && call->id == id && peer_equal(&call->peer, peer)) break;
+    struct active_request *active;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (!active->ended && active->id == id && peer_equal(&active->peer, peer)) break;
     }
-    return call;
+    return active;
 }
 
 /* At --max-requests, the largest share gives up a request to a smaller one: its newest that is not running, or else its
@@ -158,14 +158,14 @@ static struct active_request *find_call(struct server *server, const struct peer
 static bool take_room(struct server *server, const struct fair_share *share) {
     const struct fair_share *largest = shares_largest(&server->shares);
     if (largest->requests <= share->requests) return false;
-    struct active_request *call, *chosen = NULL;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (!call->ended && call->share == largest && (!chosen || (chosen->job->running && !call->job->running)))
-            chosen = call;
+    struct active_request *active, *chosen = NULL;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (!active->ended && active->share == largest && (!chosen || (chosen->job->running && !active->job->running)))
+            chosen = active;
     }
     if (chosen)
-        fail_call(chosen, KMOE__ERROR__CODE__BUSY,
-                  "the daemon is full, and this request gave way to a client with fewer in flight; try again later");
+        fail_request(chosen, KMOE__ERROR__CODE__BUSY,
+                     "the daemon is full, and this request gave way to a client with fewer in flight; try again later");
     return chosen;
 }
 
@@ -174,18 +174,18 @@ static bool check_room(struct server *server, const struct peer *peer, const str
     if (server->shut_down || server->draining) return refuse(refusal, STOPPING, "the daemon is shutting down");
     int count = 0;
     int64_t tokens = 0;
-    struct active_request *call;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (call->ended || !peer_equal(&call->peer, peer)) continue;
+    struct active_request *active;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (active->ended || !peer_equal(&active->peer, peer)) continue;
         count++;
-        tokens += call->job->prompt_count;
+        tokens += active->job->prompt_count;
     }
     if (tokens + job->prompt_count > MAX_PEER_TOKENS)
         return refuse(refusal, BUSY,
                       "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
     if (count >= MAX_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
-    /* A call that has ended holds memory until the pass in progress is over, so those are bounded too. */
+    /* A request that has ended holds memory until the pass in progress is over, so those are bounded too. */
     if (server->call_count > 2 * server->most_calls ||
         (server->shares.requests > server->most_calls && !take_room(server, share)))
         return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->most_calls);
@@ -196,28 +196,28 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
                        const struct daemon_status *info, struct refusal *refusal) {
     struct job *job;
     if (!request_make_job(request, info, &job, refusal)) return false;
-    struct active_request *call = malloc(sizeof *call);
+    struct active_request *active = malloc(sizeof *active);
     pthread_mutex_lock(&server->lock);
     struct fair_share *share =
-        call ? shares_join(&server->shares, peer, request->tenant.data, request->tenant.len) : NULL;
+        active ? shares_join(&server->shares, peer, request->tenant.data, request->tenant.len) : NULL;
     bool ok = share ? check_room(server, peer, share, job, refusal)
                     : refuse(refusal, INTERNAL, "the daemon is out of memory");
     if (share && !ok) shares_leave(&server->shares, share);
     if (ok) {
-        *call = (struct active_request){.server = server,
-                                        .peer = *peer,
-                                        .id = request->id,
-                                        .job = job,
-                                        .share = share,
-                                        .last_reply = clock_seconds()};
-        call->deadline = request->timeout_seconds > 0 ? call->last_reply + request->timeout_seconds : INFINITY;
+        *active = (struct active_request){.server = server,
+                                          .peer = *peer,
+                                          .id = request->id,
+                                          .job = job,
+                                          .share = share,
+                                          .last_reply = clock_seconds()};
+        active->deadline = request->timeout_seconds > 0 ? active->last_reply + request->timeout_seconds : INFINITY;
         double given = job->sampling.mask ? request->generate->mask_timeout_seconds : 0;
-        call->mask_seconds = given > 0 ? given : MASK_SECONDS;
-        call->mask_deadline = INFINITY;
-        LIST_INSERT_HEAD(&server->calls, call, link);
+        active->mask_seconds = given > 0 ? given : MASK_SECONDS;
+        active->mask_deadline = INFINITY;
+        LIST_INSERT_HEAD(&server->active_requests, active, link);
         server->call_count++;
         job->report = take_report;
-        job->owner = call;
+        job->owner = active;
         job->client = share->id;
         job->paused = transport_backlog_bytes(&server->transport, peer) > CONGESTED_BYTES;
         engine_submit(info->engine, job);
@@ -225,36 +225,36 @@ static bool start_call(struct server *server, const struct peer *peer, const Kmo
     pthread_mutex_unlock(&server->lock);
     if (ok) return true;
     job_destroy(job);
-    free(call);
+    free(active);
     return false;
 }
 
 /* The client hears at once, and need not wait for the pass in progress. */
 static bool cancel_call(struct server *server, const struct peer *peer, uint64_t id) {
     pthread_mutex_lock(&server->lock);
-    struct active_request *call = find_call(server, peer, id);
-    if (call) fail_call(call, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled");
+    struct active_request *active = find_call(server, peer, id);
+    if (active) fail_request(active, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled");
     pthread_mutex_unlock(&server->lock);
-    return call;
+    return active;
 }
 
 static bool guide_call(struct server *server, const struct peer *peer, const Kmoe__GuideRequest *request) {
     struct refusal refusal;
     pthread_mutex_lock(&server->lock);
-    struct active_request *call = find_call(server, peer, request->id);
-    if (call && isinf(call->mask_deadline)) {
-        fail_call(call, KMOE__ERROR__CODE__INVALID_ARGUMENT,
-                  "a mask came that was not due; send one after each token of a request that had a mask");
-    } else if (call && !request_check_mask(request->mask, &server->info, &refusal)) {
-        fail_call(call, refusal.code, refusal.error.message);
-    } else if (call) {
-        memcpy(call->job->sampling.mask, request->mask.data, request->mask.len);
-        call->mask_deadline = INFINITY;
-        call->job->awaits_mask = false;
+    struct active_request *active = find_call(server, peer, request->id);
+    if (active && isinf(active->mask_deadline)) {
+        fail_request(active, KMOE__ERROR__CODE__INVALID_ARGUMENT,
+                     "a mask came that was not due; send one after each token of a request that had a mask");
+    } else if (active && !request_check_mask(request->mask, &server->info, &refusal)) {
+        fail_request(active, refusal.code, refusal.error.message);
+    } else if (active) {
+        memcpy(active->job->sampling.mask, request->mask.data, request->mask.len);
+        active->mask_deadline = INFINITY;
+        active->job->awaits_mask = false;
         engine_wake(server->info.engine);
     }
     pthread_mutex_unlock(&server->lock);
-    return call;
+    return active;
 }
 
 /* Replies are packed outside the lock, as a tokenizer is megabytes. */
@@ -264,7 +264,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
     struct daemon_status info = server->info;
     struct active_request *twin = find_call(server, peer, request->id);
     /* The client could not tell the two requests' replies apart, so one error ends both. */
-    if (twin) end_call(twin);
+    if (twin) end_request(twin);
     pthread_mutex_unlock(&server->lock);
     if (twin)
         return refuse(refusal, INVALID_ARGUMENT, "two requests in flight have the id %" PRIu64 "; both are ended",
@@ -344,34 +344,36 @@ static bool serve_one(struct server *server) {
     return received;
 }
 
-/* Ends calls whose time is up, and sends Progress for the silent. Returns the seconds until either is next due. */
+/* Ends requests whose time is up, and sends Progress for those with no recent reply. Returns the seconds until either
+ * is next due. */
 static double keep_alive(struct server *server) {
     double now = clock_seconds(), wait = INFINITY;
-    struct active_request *call;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (!call->ended && now >= call->deadline)
-            fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
-                      call->job->running ? "the request's time ran out before it was done"
-                                         : "the request's time ran out in the queue");
-        if (!call->ended && now >= call->mask_deadline)
-            fail_call(call, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
-                      "the guided request's next mask did not come in time");
-        if (call->ended) continue;
-        /* A little early, so that calls share their wake-ups. */
-        if (now - call->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
-            call->last_reply = now;
+    struct active_request *active;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (!active->ended && now >= active->deadline)
+            fail_request(active, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
+                         active->job->running ? "the request's time ran out before it was done"
+                                              : "the request's time ran out in the queue");
+        if (!active->ended && now >= active->mask_deadline)
+            fail_request(active, KMOE__ERROR__CODE__DEADLINE_EXCEEDED,
+                         "the guided request's next mask did not come in time");
+        if (active->ended) continue;
+        /* A little early, so that requests share their wake-ups. */
+        if (now - active->last_reply >= 0.75 * KEEP_ALIVE_SECONDS) {
+            active->last_reply = now;
             zmq_msg_t message;
-            if (!transport_backlog_bytes(&server->transport, &call->peer) &&
-                reply_progress(call->id, call->job, &message))
-                transport_send(&server->transport, &call->peer, &message);
+            if (!transport_backlog_bytes(&server->transport, &active->peer) &&
+                reply_progress(active->id, active->job, &message))
+                transport_send(&server->transport, &active->peer, &message);
         }
-        wait = fmin(wait, fmin(call->last_reply + KEEP_ALIVE_SECONDS, fmin(call->deadline, call->mask_deadline)) - now);
+        wait = fmin(wait,
+                    fmin(active->last_reply + KEEP_ALIVE_SECONDS, fmin(active->deadline, active->mask_deadline)) - now);
     }
     return wait;
 }
 
 static void *serve(void *argument) {
-    enum { BURST = 64 }; /* requests between two turns of the other duties */
+    enum { BURST = 64 }; /* the most requests that are read before backlogs and deadlines are seen to */
     struct server *server = argument;
     for (;;) {
         for (int i = 0; i < BURST && serve_one(server); i++) continue;
@@ -436,12 +438,12 @@ void server_publish(struct server *server, const struct daemon_status *info) {
 
 int server_drain(struct server *server) {
     int running = 0;
-    struct active_request *call;
+    struct active_request *active;
     pthread_mutex_lock(&server->lock);
-    LIST_FOREACH(call, &server->calls, link) {
-        if (!call->ended && !call->job->running && !server->draining)
-            fail_call(call, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
-        running += !call->ended;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (!active->ended && !active->job->running && !server->draining)
+            fail_request(active, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
+        running += !active->ended;
     }
     server->draining = true;
     running += transport_has_backlog(&server->transport); /* replies that have yet to be read */
@@ -457,13 +459,13 @@ void server_shut_down(struct server *server, const char *failure) {
     }
     server->shut_down = true;
     if (server->info.engine) engine_stop(server->info.engine);
-    struct active_request *call;
-    LIST_FOREACH(call, &server->calls, link) {
-        if (call->ended) continue;
+    struct active_request *active;
+    LIST_FOREACH(active, &server->active_requests, link) {
+        if (active->ended) continue;
         if (failure)
-            fail_call(call, KMOE__ERROR__CODE__INTERNAL, failure);
+            fail_request(active, KMOE__ERROR__CODE__INTERNAL, failure);
         else
-            fail_call(call, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
+            fail_request(active, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
     }
     unlock_after_sending(server);
 }

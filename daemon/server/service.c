@@ -13,7 +13,7 @@
 #define NOTICE_SECONDS 0.5
 #define LOG_LINE_SECONDS 5.0
 
-/* Each sign of life during the start earns two more minutes. */
+/* Each notice during the start earns two more minutes. */
 #define MORE_TIME "EXTEND_TIMEOUT_USEC=120000000\n"
 
 /* A notice is lines of assignments, so a status ends at its first newline. */

@@ -1,4 +1,4 @@
-/* The replies in which the daemon tells of itself and its model. */
+/* The Status and Model replies. */
 #include "daemon/server/status.h"
 
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* The replies in which the daemon tells of itself and its model. They work as those of replies.h do. */
+/* The Status and Model replies. They work as those of replies.h do. */
 #pragma once
 
 #include "daemon/server/replies.h"

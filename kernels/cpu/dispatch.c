@@ -10,6 +10,7 @@
 #include <cpuid.h>
 #endif
 
+#include "kernels/cpu/contracts.h"
 #include "kernels/cpu/install.h"
 #include "kernels/formats/layout.h"
 
@@ -17,7 +18,7 @@
  * are AVX-512's BF16 products faster than its FMAs. */
 enum { BF16_MIN_TOKENS = 8 };
 
-static struct cpu_kernels tables[7];
+static struct cpu_kernels tables[MAX_KERNEL_TABLES];
 static int table_count;
 static const char *withheld;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -80,6 +81,9 @@ static void add_vector_tables(void) {
 static void build_tables(void) {
     extend("scalar", "scalar", install_scalar);
     add_vector_tables();
+#ifdef KMOE_ASSERTS
+    for (int i = 0; i < table_count; i++) contracts_enforce(&tables[i], i);
+#endif
 }
 
 const char *cpu_kernels_withheld(void) {

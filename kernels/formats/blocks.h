@@ -1,8 +1,18 @@
-/* The reference decoders of quantised blocks, which format.c lists. Blocks may have any alignment. */
+/* The reference decoders of quantised blocks, for the table in format.c. Blocks may have any alignment. */
 #pragma once
 
 #include "kernels/formats/format.h"
 #include "kernels/formats/half.h"
+#include "kernels/formats/layout.h"
+
+/* A block in a file has the same bytes as one row of a panel's block, so layout.h's table gives its geometry: for
+ * example BLOCK_VALUES_Q4_K and BLOCK_BYTES_Q4_K. */
+#define BLOCK_GEOMETRY(name, values, words, tail, ...)                                                                 \
+    BLOCK_VALUES_##name = (values), BLOCK_BYTES_##name = 4 * (words) + (tail),
+enum { NARROW_LAYOUTS(BLOCK_GEOMETRY) WIDE_LAYOUTS(BLOCK_GEOMETRY) CODEBOOK_LAYOUTS(BLOCK_GEOMETRY) };
+
+/* For a loop over blocks: moves `block` to the next one, and takes its values off `count`. */
+#define NEXT_BLOCK(name, block, count) ((block) += BLOCK_BYTES_##name, (count) -= BLOCK_VALUES_##name)
 
 typedef void block_decoder(const void *blocks, float *values, int64_t count);
 

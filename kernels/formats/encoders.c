@@ -32,7 +32,7 @@ static void make_levels(const struct runs *runs, struct lines multiples, float s
 
 /* With so many levels, a search gains nothing. The sizes of floats have the order of their bits, with NaN last. */
 CLONED void encode_q8_0(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 34, values += 32, count -= 32) {
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q8_0, block, count), values += BLOCK_VALUES_Q8_0) {
         int32_t sizes[32], most = 0;
         memcpy(sizes, values, sizeof sizes);
         for (int i = 0; i < 32; i++) most = (sizes[i] & INT32_MAX) > most ? sizes[i] & INT32_MAX : most;
@@ -104,12 +104,12 @@ static void encode_with_minimums(const float *values, uint8_t *block, bool has_f
 }
 
 CLONED void encode_q4_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 144, values += 256, count -= 256)
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q4_K, block, count), values += BLOCK_VALUES_Q4_K)
         encode_with_minimums(values, block, false);
 }
 
 CLONED void encode_q5_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 176, values += 256, count -= 256)
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q5_K, block, count), values += BLOCK_VALUES_Q5_K)
         encode_with_minimums(values, block, true);
 }
 
@@ -154,7 +154,7 @@ static void pack_bit_pairs(const uint8_t *levels, int shift, uint8_t *packed) {
 }
 
 CLONED void encode_q2_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 84, values += 256, count -= 256) {
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q2_K, block, count), values += BLOCK_VALUES_Q2_K) {
         struct sixteens fitted;
         fit_sixteens(values, 0, 3, 0, 15, block + 80, &fitted);
         for (int run = 0; run < 16; run++) block[run] = fitted.scales[run] | fitted.offsets[run] << 4;
@@ -163,9 +163,9 @@ CLONED void encode_q2_k(const float *values, void *blocks, int64_t count) {
 }
 
 CLONED void encode_q3_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 110, values += 256, count -= 256) {
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q3_K, block, count), values += BLOCK_VALUES_Q3_K) {
         struct sixteens fitted;
-        memset(block, 0, 110);
+        memset(block, 0, BLOCK_BYTES_Q3_K);
         fit_sixteens(values, -4, 3, -32, 31, block + 108, &fitted);
         for (int bit = 0; bit < 8; bit++)
             for (int i = 0; i < 32; i++) block[i] |= fitted.levels[32 * bit + i] >> 2 << bit;
@@ -179,7 +179,7 @@ CLONED void encode_q3_k(const float *values, void *blocks, int64_t count) {
 }
 
 CLONED void encode_q6_k(const float *values, void *blocks, int64_t count) {
-    for (uint8_t *block = blocks; count > 0; block += 210, values += 256, count -= 256) {
+    for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q6_K, block, count), values += BLOCK_VALUES_Q6_K) {
         struct sixteens fitted;
         fit_sixteens(values, -32, 31, -128, 127, block + 208, &fitted);
         for (int half = 0; half < 2; half++)

@@ -9,7 +9,7 @@ static int bit_pair(const uint8_t *packed, int64_t i) {
 
 /* 16 bytes of a scale and a minimum each, 64 bytes of bit pairs, and the two halves that multiply the first */
 void decode_q2_k(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 84, values += 256, count -= 256) {
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q2_K, block, count), values += BLOCK_VALUES_Q2_K) {
         float scale = load_half(block + 80), minimum = load_half(block + 82);
         for (int64_t i = 0; i < 256; i++) {
             int part = block[i / 16];
@@ -20,7 +20,7 @@ void decode_q2_k(const void *blocks, float *values, int64_t count) {
 
 /* 32 bytes of third bits, 64 bytes of bit pairs, 16 scales of 6 bits, and the half that multiplies them */
 void decode_q3_k(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 110, values += 256, count -= 256) {
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q3_K, block, count), values += BLOCK_VALUES_Q3_K) {
         float scale = load_half(block + 108);
         for (int64_t i = 0; i < 256; i++) {
             int64_t part = i / 16;
@@ -47,18 +47,18 @@ static void decode_with_minimums(const uint8_t *block, const uint8_t *fifths, co
 }
 
 void decode_q4_k(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 144, values += 256, count -= 256)
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q4_K, block, count), values += BLOCK_VALUES_Q4_K)
         decode_with_minimums(block, NULL, block + 16, values);
 }
 
 void decode_q5_k(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 176, values += 256, count -= 256)
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q5_K, block, count), values += BLOCK_VALUES_Q5_K)
         decode_with_minimums(block, block + 16, block + 48, values);
 }
 
 /* 128 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, and the half that multiplies them */
 void decode_q6_k(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 210, values += 256, count -= 256) {
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q6_K, block, count), values += BLOCK_VALUES_Q6_K) {
         float scale = load_half(block + 208);
         for (int64_t i = 0; i < 256; i++) {
             int level = nibble(block + i / 128 * 64, 64, i % 128) + 16 * bit_pair(block + 128, i);
@@ -69,7 +69,7 @@ void decode_q6_k(const void *blocks, float *values, int64_t count) {
 
 /* a half, the top bit pairs and then the nibbles of the 8 scales that it multiplies, 128 bytes of nibbles */
 void decode_iq4_xs(const void *blocks, float *values, int64_t count) {
-    for (const uint8_t *block = blocks; count > 0; block += 136, count -= 256)
+    for (const uint8_t *block = blocks; count > 0; NEXT_BLOCK(IQ4_XS, block, count))
         for (int64_t g = 0; g < 8; g++) {
             float scale = load_half(block) * (float)(field(block + 4, 4, g) + 16 * field(block + 2, 2, g) - 32);
             for (int i = 0; i < 32; i++)

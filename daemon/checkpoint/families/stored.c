@@ -78,7 +78,7 @@ static bool refuse_type(struct search *search, const struct tensor *tensor) {
         others++;
     }
     char type[64], also[64] = "", known[256] = "";
-    if (checkpoint->folder || gguf_type_of(tensor->type))
+    if (checkpoint->folder || gguf_type_of(tensor->type).name)
         snprintf(type, sizeof type, "%s", tensor->type_name);
     else
         snprintf(type, sizeof type, "number %" PRIu32, tensor->type);

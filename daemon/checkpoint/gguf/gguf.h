@@ -21,8 +21,8 @@ struct gguf_type {
     int block_values, block_bytes; /* 0 where kmoe does not know them */
 };
 
-/* Types that files may hold, whether or not kmoe has kernels for them. NULL for an id that it has never heard of. */
-const struct gguf_type *gguf_type_of(uint32_t id);
+/* Types that files may hold, whether or not kmoe has kernels for them. The name is NULL for an unknown id. */
+struct gguf_type gguf_type_of(uint32_t id);
 
 /* Whether an id is in the range that only ik_llama.cpp writes. */
 bool gguf_type_is_ik(uint32_t id);

@@ -142,13 +142,13 @@ static bool take_tensor(struct header_cursor *c, struct checkpoint *checkpoint, 
         if (!take_unsigned(c, 8, (uint64_t *)&tensor.shape[i])) return false;
     if (!take_unsigned(c, 4, &id) || !take_unsigned(c, 8, &offset)) return false;
 
-    const struct gguf_type *type = gguf_type_of(id);
+    struct gguf_type type = gguf_type_of(id);
     tensor.type = (uint32_t)id;
-    tensor.type_name = type ? type->name : "unknown";
+    tensor.type_name = type.name ? type.name : "unknown";
     tensor.offset = (int64_t)offset;
-    bool sized = type && type->block_values;
+    bool sized = type.block_values;
     if (offset >= LIMIT_FILE_BYTES ||
-        !index_measure(&tensor, sized ? type->block_values : 1, sized ? type->block_bytes : 0))
+        !index_measure(&tensor, sized ? type.block_values : 1, sized ? type.block_bytes : 0))
         return fail(c->error, "%s is damaged: the tensor \"%s\" has an impossible shape or offset for type %s",
                     c->file->path, excerpt_of(name.bytes, name.length).text, tensor.type_name);
     return index_add_tensor(checkpoint, &tensor, name, c->error);

@@ -10,10 +10,10 @@ const struct gpu_module *gpu_module(void) {
     return loaded;
 }
 
-int gpu_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason) {
+int gpu_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason) {
     static const struct module cuda = {
         "CUDA",        "kmoe-cuda.so", "kmoe_cuda_module",
         GPU_INTERFACE, false,          "install the package kmoe-cuda, or the CUDA toolkit and run make again"};
     if (!loaded) loaded = module_load(&cuda, reason);
-    return loaded ? loaded->discover(gpus, most, reason) : 0;
+    return loaded ? loaded->discover(gpus, max_gpus, reason) : 0;
 }

@@ -12,9 +12,9 @@ struct gpu_info {
     int64_t free_bytes; /* with this process's context already made */
 };
 
-/* Finds the first `most` usable GPUs, and returns their number. With none, returns 0 and says why in `reason`: no
+/* Finds the first `max_gpus` usable GPUs, and returns their number. With none, returns 0 and says why in `reason`: no
  * module, no driver, an old driver, or a GPU that the module has no code for. */
-int gpu_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+int gpu_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 
 /* One message between devices. Its ticket is the step's plus `number`. */
 struct message {
@@ -53,7 +53,7 @@ static inline int64_t pinned_range_bytes(const struct plan *plan) {
  * and `finish`. */
 struct gpu_module {
     uint64_t interface; /* GPU_INTERFACE, which the build derives from the sources */
-    int (*discover)(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+    int (*discover)(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 
     /* Host memory that every GPU can address. It starts as zeros. */
     void *(*pin)(int64_t bytes, struct error *error);

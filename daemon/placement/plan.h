@@ -12,15 +12,15 @@ enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
  * model's files. */
 enum { HOLDER_STORE = 0, MAX_HOSTS = 64, HOLDER_DISK = MAX_HOSTS, HOLDERS };
 
-/* Tokens in one page of the cache. */
+/* Tokens in one page of the KV cache. */
 enum { PAGE_TOKENS = 64 };
 
-/* What one forward pass, and the cache behind it, must be able to hold. */
+/* What one forward pass, and the KV cache, must be able to hold. */
 struct capacity {
-    int context;   /* most tokens in one sequence */
-    int pages;     /* in the pool that all sequences share */
-    int chunk;     /* most tokens in one pass */
-    int sequences; /* most sequences in one pass */
+    int context;   /* the context length */
+    int pages;     /* in the KV pool, which all sequences share */
+    int chunk;     /* maximum tokens in one pass */
+    int sequences; /* maximum sequences in one pass */
     int window;    /* the model's */
     enum cache_type cache_type;
     int states; /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
@@ -47,7 +47,7 @@ struct piece {
  *
  * On a GPU, piece 0 is the whole. On the host, piece s lies in shard s's range of the store:
  * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
- * - a stack of heads gives whole heads to each shard; a vector, or a matrix that mixes streams, is whole in shard 0;
+ * - a stack of heads gives whole heads to each shard; a vector, or a matrix of hyper-connections, is whole in shard 0;
  * - any other matrix is cut by rows, at multiples of 32.
  * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. An expert that the store does not hold
  * is cut likewise, and its offsets count from its own first byte. */
@@ -56,8 +56,8 @@ struct placed {
 };
 
 struct layer_plan {
-    int attention;    /* the device of its attention weights and cache */
-    int feed_forward; /* of its norm, router, and dense network or shared experts */
+    int attention;    /* the device of its attention weights and KV cache */
+    int feed_forward; /* of its norm, router, and dense MLP or shared experts */
     int prefill;      /* the GPU that host experts are streamed to for long prompts; DEVICE_HOST for none */
 };
 

@@ -153,8 +153,8 @@ static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct daemon_status *info)
     disk->cache_bytes = info->plan->device[DEVICE_HOST].staging;
     disk->hits = statistics.hits;
     disk->misses = statistics.misses;
-    disk->guesses = statistics.guesses;
-    disk->good_guesses = statistics.good_guesses;
+    disk->guesses = statistics.prefetches;
+    disk->good_guesses = statistics.good_prefetches;
     disk->read_bytes = statistics.read_bytes;
     disk->wait_seconds = statistics.wait_seconds;
     disk->failures = statistics.failures;

@@ -21,7 +21,7 @@ struct file_range assemble_scale_range(const struct band *band);
 /* Refuses FP8 that holds NaN. */
 bool assemble_check(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error);
 
-/* That, and reads the scales. */
+/* Makes the same check, and reads the band's scales. */
 bool assemble_prepare(const struct checkpoint *checkpoint, const struct band_data *data, struct error *error);
 
 /* Rows are counted from the band's first; columns begin at a block. */

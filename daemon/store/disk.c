@@ -35,7 +35,7 @@ struct disk {
 
     bool failed;
     struct error failure;
-    _Atomic uint64_t hits, misses, guesses, good_guesses, failures, wait_nanoseconds;
+    _Atomic uint64_t hits, misses, prefetches, good_prefetches, failures, wait_nanoseconds;
 };
 
 struct disk *disk_create(const struct checkpoint *checkpoint, struct expert_table *experts, int workers,
@@ -49,7 +49,7 @@ struct disk *disk_create(const struct checkpoint *checkpoint, struct expert_tabl
     disk->likely = disk->needs + d->routing.experts;
     disk->accuracy = MIN_ACCURACY;
     if (expert_cache_init(&disk->expert_cache, experts, error))
-        disk->fetcher = fetcher_create(checkpoint, d, experts->plan, workers, error);
+        disk->fetcher = fetcher_create(checkpoint, experts, workers, error);
     if (disk->fetcher) return disk;
     disk_destroy(disk);
     return NULL;
@@ -102,7 +102,7 @@ static void start_fetches(struct disk *disk) {
         if (!slot) return;
         slot->prefetched = true;
         disk->prefetches_left--;
-        disk->guesses++;
+        disk->prefetches++;
     }
 }
 
@@ -143,7 +143,7 @@ void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens) 
         disk->misses += disk->needs[e] == NEED_READ;
         if (disk->needs[e] != NEED_KEPT) continue;
         (*(slot->prefetched ? &disk->misses : &disk->hits))++;
-        disk->good_guesses += slot->prefetched;
+        disk->good_prefetches += slot->prefetched;
         slot->wanted = true;
         slot->prefetched = false;
     }
@@ -225,8 +225,8 @@ bool disk_is_well(const struct disk *disk, struct error *fault) {
 struct disk_statistics disk_statistics(const struct disk *disk) {
     return (struct disk_statistics){disk->hits,
                                     disk->misses,
-                                    disk->guesses,
-                                    disk->good_guesses,
+                                    disk->prefetches,
+                                    disk->good_prefetches,
                                     fetcher_read_bytes(disk->fetcher),
                                     disk->failures,
                                     (double)disk->wait_nanoseconds / 1e9};

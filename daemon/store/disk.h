@@ -11,8 +11,8 @@ struct disk;
 
 /* Since the start. An expert counts once in each pass that wants it. */
 struct disk_statistics {
-    uint64_t hits, misses;          /* one that was read ahead is a miss */
-    uint64_t guesses, good_guesses; /* those that were read ahead, and of them those that were then wanted */
+    uint64_t hits, misses;                /* one that was read ahead is a miss */
+    uint64_t prefetches, good_prefetches; /* those that were read ahead, and of them those that were then wanted */
     uint64_t read_bytes, failures;
     double wait_seconds; /* with nothing to compute */
 };

@@ -1,5 +1,5 @@
-/* An expert is kept by how often it is chosen, not by how lately. A long prompt sweeps through all of them, and would
- * empty a cache of the latest just before each was needed again. */
+/* The disk tier's cache evicts the least frequently used expert. LRU would fail on a long prompt, which sweeps through
+ * all experts, and would evict each just before it was needed again. */
 #include "daemon/store/expert_cache.h"
 
 #include <errno.h>

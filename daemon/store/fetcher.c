@@ -13,7 +13,7 @@ enum { RING_BYTES = 64 << 20, MIN_BUFFERS = 2, MAX_BUFFERS = 64 };
 
 struct fetch {
     void *tag; /* NULL if this is free */
-    uint8_t *place;
+    uint8_t *slot;
     int64_t unfinished; /* bands */
     bool failed;
     struct error failure;
@@ -38,7 +38,7 @@ struct buffer {
 struct fetcher {
     const struct checkpoint *checkpoint;
     const struct description *description;
-    const struct plan *plan;
+    const struct expert_table *experts;
     struct reader *reader;
     struct verifier *verifier;
     struct repacker *repackers;
@@ -113,7 +113,7 @@ static int64_t list_ranges(struct fetcher *f, struct file_range *ranges) {
     int64_t count = 0;
     for (int layer = 0; layer < description_all_layers(d); layer++)
         for (int e = 0; e < layer_experts(d, layer); e++) {
-            if (expert_holder(f->plan, d, layer, e) != HOLDER_DISK) continue;
+            if (!expert_lookup(f->experts, layer, e)->on_disk) continue;
             for (int64_t b = cut_expert(d, layer, e, f->bands); b--;) {
                 struct file_range both[] = {range_of(&f->bands[b]), assemble_scale_range(&f->bands[b])};
                 for (int i = 0; i < 2 && both[i].bytes; i++, count++)
@@ -131,10 +131,10 @@ static bool make_verifier(struct fetcher *f, struct error *error) {
     return f->verifier;
 }
 
-struct fetcher *fetcher_create(const struct checkpoint *checkpoint, const struct description *description,
-                               const struct plan *plan, int workers, struct error *error) {
+struct fetcher *fetcher_create(const struct checkpoint *checkpoint, const struct expert_table *experts, int workers,
+                               struct error *error) {
     struct fetcher *f = calloc(1, sizeof *f);
-    if (f) f->checkpoint = checkpoint, f->description = description, f->plan = plan;
+    if (f) f->checkpoint = checkpoint, f->description = experts->d, f->experts = experts;
     bool allocated =
         f && make_ring(f) && make_repackers(f, workers) && (f->reader = reader_create(checkpoint, 2 * MAX_BUFFERS));
     if (allocated ? make_verifier(f, error) : fail_memory(error)) return f;
@@ -190,11 +190,11 @@ bool fetcher_has_room(const struct fetcher *f) {
     return f->free_count && f->fetch_count < MAX_FETCHES;
 }
 
-void fetcher_add(struct fetcher *f, int layer, int expert, uint8_t *place, void *tag) {
+void fetcher_add(struct fetcher *f, int layer, int expert, uint8_t *slot, void *tag) {
     for (f->newest = f->fetches; f->newest->tag;) f->newest++;
     f->fetch_count++;
     f->newest->tag = tag;
-    f->newest->place = place;
+    f->newest->slot = slot;
     f->newest->failed = false;
     f->newest->unfinished = f->band_count = cut_expert(f->description, layer, expert, f->bands);
     f->next_band = 0;
@@ -221,9 +221,9 @@ void fetcher_repack(struct fetcher *f, int band, int worker) {
     bool ok = verifier_check(f->verifier, range_of(&buffer->band), buffer->failed ? NULL : data.bytes, failure) &&
               (!scales.bytes || verifier_check(f->verifier, scales, buffer->failed ? NULL : data.scales, failure));
     buffer->failed = buffer->failed || !ok || !assemble_check(f->checkpoint, &data, failure);
-    const struct piece *pieces = plan_pieces(f->plan, buffer->band.weight, buffer->band.matrix);
-    for (int s = 0; s < f->plan->shards && !buffer->failed; s++)
-        repack_band_apart(&f->repackers[worker], &data, &pieces[s], buffer->fetch->place);
+    const struct piece *pieces = plan_pieces(f->experts->plan, buffer->band.weight, buffer->band.matrix);
+    for (int s = 0; s < f->experts->plan->shards && !buffer->failed; s++)
+        repack_band_apart(&f->repackers[worker], &data, &pieces[s], buffer->fetch->slot);
 }
 
 void fetcher_settle(struct fetcher *f) {

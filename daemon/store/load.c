@@ -1,5 +1,5 @@
-/* The load's pipeline. The caller's thread keeps a ring of buffers filling; each NUMA node has a crew of threads, which
- * takes every filled buffer and repacks the pieces that live on its node. */
+/* The load's pipeline. The caller's thread keeps a ring of buffers filling; each NUMA node has a group of threads,
+ * which takes every filled buffer and repacks the pieces that live on its node. */
 #include "daemon/store/load.h"
 
 #include <errno.h>
@@ -23,19 +23,19 @@ enum { RING_BYTES = 96 << 20, SCRATCH_BYTES = 64 << 20, MAX_SLOTS = 24 };
 struct slot {
     struct request request; /* first, so that a request leads back to its slot */
     bool busy;
-    int crews_left;
+    int groups_left;
 };
 
-struct crew {
+struct node_group {
     int node;
     int64_t taken; /* of the filled buffers */
 };
 
-struct hand {
+struct load_thread {
     struct pipeline *pipeline;
-    int crew;
+    int group;
     struct repacker repacker;
-    pthread_t thread;
+    pthread_t id;
 };
 
 struct pipeline {
@@ -44,58 +44,59 @@ struct pipeline {
     struct reader *reader;
     uint8_t *buffers;
     int64_t buffers_bytes;
-    int slot_count, crew_count, hand_count;
-    struct hand *hands;
+    int slot_count, group_count, thread_count;
+    struct load_thread *threads;
     double started, reported;
 
     pthread_mutex_t lock; /* for all below */
     pthread_cond_t filled, freed;
     struct slot slots[MAX_SLOTS];
-    struct slot *queue[MAX_SLOTS]; /* filled buffer n is at n % MAX_SLOTS until every crew has taken it */
-    struct crew *crews;
+    struct slot *queue[MAX_SLOTS]; /* filled buffer n is at n % MAX_SLOTS until every group has taken it */
+    struct node_group *groups;
     int64_t filled_count, done_count, bytes_done;
     bool stopping, failed;
     struct error failure;
 };
 
-/* GPUs belong to no node here, so the crews take turns at their pieces. */
-static bool repack_extent(const struct hand *hand, const struct request *request, struct error *error) {
-    const struct pipeline *p = hand->pipeline;
+/* GPUs belong to no node here, so the groups take turns at their pieces. */
+static bool repack_extent(const struct load_thread *thread, const struct request *request, struct error *error) {
+    const struct pipeline *p = thread->pipeline;
     const struct plan *plan = p->load->plan;
     const struct extent *extent = request->extent;
-    bool uploads = (extent - p->schedule.extents) % p->crew_count == hand->crew;
+    bool uploads = (extent - p->schedule.extents) % p->group_count == thread->group;
     for (const struct band *band = extent->bands; band < extent->bands + extent->band_count; band++) {
         const struct piece *pieces = plan_pieces(plan, band->weight, band->matrix);
-        struct band_data data = {band, request->buffer + (band->offset - extent->offset), hand->repacker.scales};
+        struct band_data data = {band, request->buffer + (band->offset - extent->offset), thread->repacker.scales};
         if (!assemble_prepare(p->load->checkpoint, &data, error)) return false;
         for (int s = 0; s < plan->shards; s++) {
-            bool ours = pieces[s].device == DEVICE_HOST ? plan->shard[s].node == p->crews[hand->crew].node : uploads;
-            if (ours && !repack_band(&hand->repacker, &data, &pieces[s], error)) return false;
+            bool ours =
+                pieces[s].device == DEVICE_HOST ? plan->shard[s].node == p->groups[thread->group].node : uploads;
+            if (ours && !repack_band(&thread->repacker, &data, &pieces[s], error)) return false;
         }
     }
     return true;
 }
 
 static void *work(void *argument) {
-    const struct hand *hand = argument;
-    struct pipeline *p = hand->pipeline;
-    struct crew *crew = &p->crews[hand->crew];
+    const struct load_thread *thread = argument;
+    struct pipeline *p = thread->pipeline;
+    struct node_group *group = &p->groups[thread->group];
     struct error error;
     pthread_mutex_lock(&p->lock);
     while (!p->stopping && !p->failed) {
-        if (crew->taken == p->filled_count) {
+        if (group->taken == p->filled_count) {
             pthread_cond_wait(&p->filled, &p->lock);
             continue;
         }
-        struct slot *slot = p->queue[crew->taken++ % MAX_SLOTS];
+        struct slot *slot = p->queue[group->taken++ % MAX_SLOTS];
         pthread_mutex_unlock(&p->lock);
-        bool ok = repack_extent(hand, &slot->request, &error);
+        bool ok = repack_extent(thread, &slot->request, &error);
         pthread_mutex_lock(&p->lock);
         if (!ok && !p->failed) {
             p->failed = true;
             p->failure = error;
         }
-        if (--slot->crews_left == 0) {
+        if (--slot->groups_left == 0) {
             slot->busy = false;
             p->done_count++;
             p->bytes_done += slot->request.extent->bytes;
@@ -107,51 +108,52 @@ static void *work(void *argument) {
 }
 
 /* `cpu` is -1 to leave the thread wherever the caller may run. */
-static bool start_hand(struct pipeline *p, int crew, int cpu, struct error *error) {
-    struct hand *hand = &p->hands[p->hand_count];
-    *hand = (struct hand){.pipeline = p, .crew = crew};
-    bool ready = repacker_init(&hand->repacker, p->load, &p->schedule);
-    int result = ready ? pthread_create(&hand->thread, NULL, work, hand) : ENOMEM;
+static bool start_thread(struct pipeline *p, int group, int cpu, struct error *error) {
+    struct load_thread *thread = &p->threads[p->thread_count];
+    *thread = (struct load_thread){.pipeline = p, .group = group};
+    bool ready = repacker_init(&thread->repacker, p->load, &p->schedule);
+    int result = ready ? pthread_create(&thread->id, NULL, work, thread) : ENOMEM;
     if (result != 0) {
-        repacker_free(&hand->repacker);
+        repacker_free(&thread->repacker);
         return fail(error, "cannot start a thread to load the weights: %s", strerror(result));
     }
-    p->hand_count++;
-    pthread_setname_np(hand->thread, "kmoe-load");
+    p->thread_count++;
+    pthread_setname_np(thread->id, "kmoe-load");
     if (cpu < 0) return true;
     cpu_set_t processors;
     CPU_ZERO(&processors);
     CPU_SET(cpu, &processors);
-    pthread_setaffinity_np(hand->thread, sizeof processors, &processors);
+    pthread_setaffinity_np(thread->id, sizeof processors, &processors);
     return true;
 }
 
-/* A thread on the processor of each of the node's workers, up to `most`. A node with no worker borrows a processor. */
-static bool start_crew(struct pipeline *p, int crew, int most, struct error *error) {
+/* A thread on the processor of each of the node's workers, up to `max_threads`. A node with no worker borrows a
+ * processor. */
+static bool start_group(struct pipeline *p, int group, int max_threads, struct error *error) {
     const struct workers *workers = p->load->workers;
     int started = 0;
-    for (int w = 0; w < workers->count && started < max64(most, 1); w++) {
-        if (p->load->plan->shard[workers->place[w].shard].node != p->crews[crew].node) continue;
-        if (!start_hand(p, crew, workers->place[w].cpu, error)) return false;
+    for (int w = 0; w < workers->count && started < max64(max_threads, 1); w++) {
+        if (p->load->plan->shard[workers->place[w].shard].node != p->groups[group].node) continue;
+        if (!start_thread(p, group, workers->place[w].cpu, error)) return false;
         started++;
     }
-    return started || start_hand(p, crew, workers->place[crew % workers->count].cpu, error);
+    return started || start_thread(p, group, workers->place[group % workers->count].cpu, error);
 }
 
-static bool start_crews(struct pipeline *p, struct error *error) {
+static bool start_groups(struct pipeline *p, struct error *error) {
     const struct plan *plan = p->load->plan;
-    p->crews = calloc(plan->shards, sizeof *p->crews);
-    p->hands = calloc(plan->shards + p->load->workers->count, sizeof *p->hands);
-    if (!p->crews || !p->hands) return fail_memory(error);
-    p->crews[p->crew_count++].node = plan->shard[0].node;
+    p->groups = calloc(plan->shards, sizeof *p->groups);
+    p->threads = calloc(plan->shards + p->load->workers->count, sizeof *p->threads);
+    if (!p->groups || !p->threads) return fail_memory(error);
+    p->groups[p->group_count++].node = plan->shard[0].node;
     for (int s = 1; s < plan->shards; s++) {
-        int crew = 0;
-        while (crew < p->crew_count && p->crews[crew].node != plan->shard[s].node) crew++;
-        if (crew == p->crew_count) p->crews[p->crew_count++].node = plan->shard[s].node;
+        int group = 0;
+        while (group < p->group_count && p->groups[group].node != plan->shard[s].node) group++;
+        if (group == p->group_count) p->groups[p->group_count++].node = plan->shard[s].node;
     }
-    int most = (int)min64(SCRATCH_BYTES / repacker_bytes(&p->schedule) / p->crew_count, p->slot_count);
-    for (int crew = 0; crew < p->crew_count; crew++)
-        if (!start_crew(p, crew, most, error)) return false;
+    int max_threads = (int)min64(SCRATCH_BYTES / repacker_bytes(&p->schedule) / p->group_count, p->slot_count);
+    for (int group = 0; group < p->group_count; group++)
+        if (!start_group(p, group, max_threads, error)) return false;
     return true;
 }
 
@@ -180,7 +182,7 @@ static void report(struct pipeline *p, int64_t bytes_done) {
 
 static void hand_over(struct pipeline *p, struct slot *slot) {
     pthread_mutex_lock(&p->lock);
-    slot->crews_left = p->crew_count;
+    slot->groups_left = p->group_count;
     p->queue[p->filled_count++ % MAX_SLOTS] = slot;
     pthread_mutex_unlock(&p->lock);
     pthread_cond_broadcast(&p->filled);
@@ -197,7 +199,7 @@ static struct slot *claim_slot(struct pipeline *p) {
 }
 
 /* Called with the lock held. */
-static void await_crews(struct pipeline *p) {
+static void await_groups(struct pipeline *p) {
     double until = clock_seconds() + POLL_SECONDS;
     struct timespec deadline = {(time_t)until, (long)((until - (double)(time_t)until) * 1e9)};
     pthread_cond_timedwait(&p->freed, &p->lock, &deadline);
@@ -224,7 +226,7 @@ static bool run(struct pipeline *p, struct error *error) {
         if (p->load->cancel && atomic_load(p->load->cancel)) return fail(error, "the load was cancelled");
         pthread_mutex_lock(&p->lock);
         struct slot *slot = next < count ? claim_slot(p) : NULL;
-        if (!slot && !reader_in_flight(p->reader) && p->done_count < count && !p->failed) await_crews(p);
+        if (!slot && !reader_in_flight(p->reader) && p->done_count < count && !p->failed) await_groups(p);
         bool failed = p->failed, finished = p->done_count == count;
         int64_t bytes_done = p->bytes_done;
         if (failed) *error = p->failure;
@@ -242,14 +244,14 @@ static void stop(struct pipeline *p) {
     p->stopping = true;
     pthread_cond_broadcast(&p->filled);
     pthread_mutex_unlock(&p->lock);
-    for (int i = 0; i < p->hand_count; i++) {
-        pthread_join(p->hands[i].thread, NULL);
-        repacker_free(&p->hands[i].repacker);
+    for (int i = 0; i < p->thread_count; i++) {
+        pthread_join(p->threads[i].id, NULL);
+        repacker_free(&p->threads[i].repacker);
     }
     reader_destroy(p->reader);
     if (p->buffers) munmap(p->buffers, p->buffers_bytes);
-    free(p->hands);
-    free(p->crews);
+    free(p->threads);
+    free(p->groups);
     schedule_free(&p->schedule);
     pthread_cond_destroy(&p->freed);
     pthread_cond_destroy(&p->filled);
@@ -267,7 +269,7 @@ bool load_weights(const struct load *load, struct error *error) {
     pthread_cond_init(&p.freed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     bool ok = schedule_make(load->description, load->plan, load->gpus_only, &p.schedule, error) &&
-              make_ring(&p, error) && start_crews(&p, error) && run(&p, error);
+              make_ring(&p, error) && start_groups(&p, error) && run(&p, error);
     stop(&p);
     return ok;
 }

@@ -1,4 +1,4 @@
-/* Around the experts' products: sorting a round's pairs by expert, and mixing their outputs. */
+/* Dispatch and combine around the experts' matmuls: sorts (token, expert) pairs by expert, and mixes the outputs. */
 #include "kernels/cuda/launch.cuh"
 
 extern __shared__ __align__(128) unsigned char dynamic_shared[];

@@ -114,7 +114,8 @@ static struct matmul gate_up_matmul(const struct mlp_batch *f, const struct mlp_
     return matmul;
 }
 
-/* Rows within one block of 256. Whoever finishes a block encodes it, which saves a barrier. */
+/* Gate/up and the activation, for rows within one block of 256. The worker that finishes a block quantises it for the
+ * down projection, which saves a barrier. */
 static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, int64_t row, int64_t rows,
                     const void *next, float *scratch) {
     const struct cpu_kernels *kernels = f->cpu->kernels;

@@ -102,7 +102,7 @@ static inline int cuda_equal_runs(const struct cuda *cuda, int first, int end) {
 }
 
 /* discover.c */
-int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason);
+int cuda_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 int cuda_ordinal(int device);
 
 /* cuda.c */

@@ -51,11 +51,11 @@ static bool examine(int ordinal, struct gpu_info *info, struct error *reason) {
                 10 * cuda.major + cuda.minor < 75 ? "CUDA 12, the last for this GPU" : "a toolkit that knows it");
 }
 
-int cuda_discover(struct gpu_info gpus[MAX_GPUS], int most, struct error *reason) {
+int cuda_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason) {
     int count = 0, found = 0;
     if (!count_gpus(&count, reason)) return 0;
     bool passed_over = false;
-    for (int ordinal = 0; ordinal < count && found < most; ordinal++) {
+    for (int ordinal = 0; ordinal < count && found < max_gpus; ordinal++) {
         if (examine(ordinal, &gpus[found], reason))
             ordinals[found++] = ordinal;
         else

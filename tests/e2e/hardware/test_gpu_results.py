@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 from gpus import DEEP, PROGRAMS, REAL, device_rule, gpu_count, has_experts, host_experts, placed
-from harness import CASES, CHUNK, load_case, load_family, logits_distance, logits_error, logprobs_error
+from harness import CASES, CHUNK, load_case, load_family, logits_error, logprobs_error
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan

@@ -27,7 +27,7 @@ static const struct option_spec table[] = {
      .help = "The daemon's key from \"kmoe keygen\", which TCP needs beyond loopback"},
     {"allowed-keys", OPTION_PATH, AT(access.allowed_keys), "FILE",
      .help = "The public keys of the clients that may connect over TCP"},
-    {"max-requests", OPTION_INT, AT(access.most_requests), "N",
+    {"max-requests", OPTION_INT, AT(access.max_requests), "N",
      .help = "Maximum number of requests that run or wait; more are refused as busy", .fallback = "1024", .least = 1,
      .most = 16384},
     {"drain", OPTION_REAL, AT(drain_seconds), "SECONDS", .help = "On SIGTERM, how long running requests have to finish",

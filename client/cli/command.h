@@ -26,7 +26,7 @@ struct command {
     const char *name, *synopsis, *summary;
     const struct option_spec *options;
     size_t options_size;
-    int most_operands;
+    int max_operands;
     /* Returns the exit status, and sets the error if that is not 0. */
     int (*run)(const struct invocation *call);
 };

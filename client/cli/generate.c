@@ -283,6 +283,6 @@ const struct command generate_command = {
     .summary = "Stream the continuation of a prompt",
     .options = table,
     .options_size = sizeof(struct generate_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_generate,
 };

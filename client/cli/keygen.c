@@ -35,6 +35,6 @@ const struct command keygen_command = {
     .synopsis = "FILE",
     .summary = "Write a secret key to FILE and its public key to FILE.pub, for TCP",
     .options = (const struct option_spec[]){{0}},
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_keygen,
 };

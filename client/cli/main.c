@@ -150,10 +150,10 @@ static int configure(const struct global_options *global, const struct invocatio
 
 static int connect_and_run(const struct command *command, const struct global_options *global,
                            struct invocation *call) {
-    if (call->operand_count > command->most_operands)
+    if (call->operand_count > command->max_operands)
         return usage_error(
-            call, "unexpected argument \"%s\"%s; usage: kmoe %s %s", call->operands[command->most_operands],
-            command->most_operands ? " (put quotes around a text with spaces)" : "", command->name, command->synopsis);
+            call, "unexpected argument \"%s\"%s; usage: kmoe %s %s", call->operands[command->max_operands],
+            command->max_operands ? " (put quotes around a text with spaces)" : "", command->name, command->synopsis);
     call->client = kmoe_open(given_or_inherited(global->connect, "KMOE_CONNECT"));
     if (!call->client) {
         error_set(call->error, "cannot start ZeroMQ: %s", strerror(errno));

@@ -129,6 +129,6 @@ const struct command perplexity_command = {
     .summary = "Measure how well the model predicts a text file, or standard input",
     .options = table,
     .options_size = sizeof(struct perplexity_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_perplexity,
 };

@@ -23,6 +23,6 @@ const struct command pull_command = {
     .summary = "Download a model into the Hugging Face cache, and print its path",
     .options = (const struct option_spec[]){PULL_OPTIONS(0), {0}},
     .options_size = sizeof(struct pull_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_pull,
 };

@@ -23,7 +23,7 @@ struct serve_options {
     char *host, *key_file, *chat_template, *config;
     int port;
     struct option_list hosts, origins;
-    int64_t most_body_bytes;
+    int64_t max_body_bytes;
     struct server_settings server;
 };
 
@@ -41,10 +41,10 @@ static const struct option_spec serve_table[] = {
      .help = "A web site whose pages may call the gateway, or * for any; may be repeated"},
     {"chat-template", OPTION_PATH, MEMBER(chat_template), "FILE", .help = "A Jinja template in place of the model's"},
     REQUEST_OPTIONS,
-    {"max-body", OPTION_SIZE, MEMBER(most_body_bytes), "SIZE", .help = "The largest request", .fallback = "32M"},
+    {"max-body", OPTION_SIZE, MEMBER(max_body_bytes), "SIZE", .help = "The largest request", .fallback = "32M"},
     {"max-memory", OPTION_SIZE, MEMBER(server.max_memory_bytes), "SIZE",
      .help = "Maximum memory that all requests hold together (default: 16 times --max-body, and at least 512M)"},
-    {"max-connections", OPTION_INT, MEMBER(server.most_connections), "N",
+    {"max-connections", OPTION_INT, MEMBER(server.max_connections), "N",
      .help = "Maximum connections with a request for the model at once", .fallback = "256", .least = 1, .most = 4096},
     {"idle-timeout", OPTION_INT, MEMBER(server.idle_seconds), "SECONDS",
      .help = "Close a connection whose client neither sends nor reads for this long, and refuse a request that has "
@@ -73,8 +73,8 @@ static bool read_keys(const struct serve_options *options, struct guard *guard, 
 
 static bool configure(const struct serve_options *options, struct gateway *gateway, struct address *address,
                       struct error *error) {
-    if (options->most_body_bytes < KIB || options->most_body_bytes > GIB)
-        return fail(error, "--max-body is %s; give a size from 1K to 1G", size_format(options->most_body_bytes).text);
+    if (options->max_body_bytes < KIB || options->max_body_bytes > GIB)
+        return fail(error, "--max-body is %s; give a size from 1K to 1G", size_format(options->max_body_bytes).text);
     if (options->server.max_memory_bytes && options->server.max_memory_bytes < MIN_MEMORY_BYTES)
         return fail(error, "--max-memory is %s; give at least 8M", size_format(options->server.max_memory_bytes).text);
     if (!guard_check_lists(&gateway->guard, error) || !read_keys(options, &gateway->guard, error) ||
@@ -98,7 +98,7 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
     signal(SIGPIPE, SIG_IGN);
     struct server_settings settings = options->server;
     if (!settings.max_memory_bytes)
-        settings.max_memory_bytes = MAX(DEFAULT_MEMORY_BYTES, DEFAULT_MEMORY_BODIES * options->most_body_bytes);
+        settings.max_memory_bytes = MAX(DEFAULT_MEMORY_BYTES, DEFAULT_MEMORY_BODIES * options->max_body_bytes);
     int listener = address_listen(address, error);
     struct http_server *server = listener < 0 ? NULL : http_server_start(gateway, &settings, listener, error);
     if (!server) return false;
@@ -120,10 +120,10 @@ static int run_serve(const struct invocation *call) {
     char machine[HOST_NAME_MAX + 1] = "";
     gethostname(machine, sizeof machine - 1);
     struct gateway gateway = {
-        .guard = {.hosts = options->hosts, .origins = options->origins, .most_body_bytes = options->most_body_bytes},
+        .guard = {.hosts = options->hosts, .origins = options->origins, .max_body_bytes = options->max_body_bytes},
         .client = call->client,
         .counters = &counters,
-        .max_requests = options->server.most_connections,
+        .max_requests = options->server.max_connections,
     };
     struct address address;
     log_detect_journal();

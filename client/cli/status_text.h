@@ -3,7 +3,7 @@
 
 #include "proto/kmoe.pb-c.h"
 
-/* The daemon, its model, the queue and the cache. */
+/* The daemon, its model, the queue and the KV cache. */
 void status_print_summary(const Kmoe__Status *status);
 /* Rates and drafts since the start. */
 void status_print_totals(const Kmoe__Status *status);

@@ -56,6 +56,6 @@ const struct command template_command = {
     .summary = "Print the prompt for an OpenAI chat request, from a file or standard input",
     .options = table,
     .options_size = sizeof(struct template_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_template,
 };

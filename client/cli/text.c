@@ -82,7 +82,7 @@ const struct command tokenize_command = {
     .summary = "Print the token ids of a text, or of standard input, as a JSON array",
     .options = tokenize_table,
     .options_size = sizeof(struct tokenize_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_tokenize,
 };
 
@@ -116,6 +116,6 @@ const struct command detokenize_command = {
     .summary = "Print the text of token ids, or of those on standard input",
     .options = (const struct option_spec[]){{"no-special", OPTION_FLAG, .help = "Leave out control tokens"}, {0}},
     .options_size = sizeof(bool),
-    .most_operands = INT32_MAX,
+    .max_operands = INT32_MAX,
     .run = run_detokenize,
 };

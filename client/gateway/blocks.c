@@ -33,7 +33,7 @@ static void grow_block(struct generation *generation, size_t index, struct span 
 
 void blocks_take(struct generation *generation, const struct chat_event *event, const struct block_hooks *hooks) {
     size_t count = generation->blocks.count;
-    if (event->kind == CHAT_CALL) {
+    if (event->kind == CHAT_TOOL_CALL) {
         start_block(generation, BLOCK_CALL, event, hooks);
     } else if (event->kind == CHAT_ARGUMENTS) {
         while (count && block_at(generation, count - 1)->kind != BLOCK_CALL) count--;

@@ -1,8 +1,8 @@
 /* The types of tool that Anthropic and OpenAI define. Their models know them by heart, and others need a schema. */
 #pragma once
 
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 
 struct builtin_tool {
     enum api api;

@@ -8,10 +8,10 @@
 enum { DESCRIPTION_COPIES = 3 }; /* one tool can be described any number of times, so the body's size is no bound */
 
 struct json_object *catalog_function(const struct json_field *tool, const char *schema, struct fault *fault) {
-    struct json_field description = place_member(tool, "description"), parameters = place_member(tool, schema);
+    struct json_field description = field_member(tool, "description"), parameters = field_member(tool, schema);
     struct json_object *name;
-    if (!place_string(tool, "name", &name, fault) || !place_allow(&description, json_type_string, fault) ||
-        !place_allow(&parameters, json_type_object, fault))
+    if (!field_string(tool, "name", &name, fault) || !field_allow(&description, json_type_string, fault) ||
+        !field_allow(&parameters, json_type_object, fault))
         return NULL;
     struct json_object *function = OBJECT("name", SHARED(name));
     if (description.value) EXTEND(function, "description", SHARED(description.value));
@@ -56,9 +56,9 @@ bool catalog_add(struct transcript *transcript, struct json_object *function, co
     snprintf(ours, sizeof ours, "%s[%zu].function", list_name, json_count(list));
     order_name(order, ours, tool->path);
     snprintf(ours, sizeof ours, "%s[%zu].function.parameters", list_name, json_count(list));
-    order_name(order, ours, place_member(tool, schema).path);
+    order_name(order, ours, field_member(tool, schema).path);
 
-    bool strict = false, ok = place_flag(tool, "strict", &strict, transcript->fault);
+    bool strict = false, ok = field_flag(tool, "strict", &strict, transcript->fault);
     if (strict) EXTEND(function, "strict", TRUTH(true));
     json_push(list, as_tool(function));
     return ok;
@@ -84,7 +84,7 @@ bool catalog_withdraw(struct transcript *transcript, struct json_object *name, c
 void catalog_finish(struct transcript *transcript) {
     struct order *order = transcript->order;
     struct json_object *choice = json_member(order->request, "tool_choice");
-    /* A template says how to write a call only if it has tools to list. */
+    /* A template says how to write a tool call only if it has tools to list. */
     if (!json_member(order->request, "tools") && json_object_object_length(transcript->functions)) {
         struct json_object *tools = EMPTY_LIST;
         json_object_object_foreach(transcript->functions, name, function) {

@@ -1,6 +1,6 @@
 /* Members that other servers add to the APIs. Each that could change a reply is honoured here, or refused by name. */
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 
 #define USE_FORMAT "use response_format with a JSON schema"
 #define USE_SAMPLERS "use temperature, top_k, top_p, min_p and the penalties"
@@ -86,10 +86,6 @@ static const struct extension {
 /* These hold only where a penalty is on, which here always counts the whole sequence. */
 static const struct extension penalty_window = {"repeat_last_n", "the penalties have no window, so remove it", "[-1]"};
 
-static bool is_number(struct json_object *value) {
-    return json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
-}
-
 static bool is_neutral(struct json_object *value, const char *listed) {
     if (!value || (json_object_is_type(value, json_type_string) && !json_text(value).length)) return true;
     if (json_object_is_type(value, json_type_object)) return !json_object_object_length(value);
@@ -99,17 +95,18 @@ static bool is_neutral(struct json_object *value, const char *listed) {
     bool found = false;
     for (size_t i = 0; !found && i < json_count(list); i++) {
         struct json_object *each = json_object_array_get_idx(list, i);
-        found = is_number(each) && is_number(value) ? json_object_get_double(each) == json_object_get_double(value)
-                                                    : json_object_equal(each, value);
+        found = json_is_number(each) && json_is_number(value)
+                    ? json_object_get_double(each) == json_object_get_double(value)
+                    : json_object_equal(each, value);
     }
     json_object_put(list);
     return found;
 }
 
 static bool check_neutral(const struct json_field *body, const struct extension *extension, struct fault *fault) {
-    struct json_field place = place_member(body, extension->name);
-    if (is_neutral(place.value, extension->neutral)) return true;
-    place_blame(&place, fault, "unsupported_parameter", "is not supported; %s", extension->remedy);
+    struct json_field field = field_member(body, extension->name);
+    if (is_neutral(field.value, extension->neutral)) return true;
+    field_blame(&field, fault, "unsupported_parameter", "is not supported; %s", extension->remedy);
     return false;
 }
 
@@ -131,8 +128,8 @@ static bool read_samplers(struct order *order, const struct json_field *body, st
                    {"penalties", "repetition_penalty", 1},
                    {"penalties", "presence_penalty", 0},
                    {"penalties", "frequency_penalty", 0}};
-    struct json_field samplers = place_member(body, "samplers");
-    if (!place_allow(&samplers, json_type_array, fault)) return false;
+    struct json_field samplers = field_member(body, "samplers");
+    if (!field_allow(&samplers, json_type_array, fault)) return false;
     for (size_t i = 0; json_count(samplers.value) && i < sizeof members / sizeof *members; i++)
         if (!lists(samplers.value, members[i].sampler))
             EXTEND(order->request, members[i].member, WHOLE(members[i].off));
@@ -150,7 +147,7 @@ bool read_extensions(struct order *order, enum api api, struct fault *fault) {
     const struct extension special = {"add_special_tokens", "send token ids to /v1/completions",
                                       api_takes_prompts(api) ? "[true]" : NULL};
     bool cached = true;
-    if (!check_neutral(&body, &special, fault) || !place_flag(&body, "cache_prompt", &cached, fault)) return false;
+    if (!check_neutral(&body, &special, fault) || !field_flag(&body, "cache_prompt", &cached, fault)) return false;
     order->uncached = !cached;
     order_carry(order, "n_indent", "n_indent");
     order_carry(order, "t_max_predict_ms", "t_max_predict_ms");

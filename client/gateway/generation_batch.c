@@ -37,7 +37,7 @@ static bool on_event(void *context, const struct chat_event *event) {
     struct daemon_exchange *exchange = generation->exchange;
     if (event->kind != CHAT_WAITING && !(event->kind == CHAT_REASONING && generation->order.hides_reasoning)) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
-        if (event->kind == CHAT_CALL) generation_keep(generation, ITEM_BYTES);
+        if (event->kind == CHAT_TOOL_CALL) generation_keep(generation, ITEM_BYTES);
         generation_keep_text(generation, event->text);
         generation->writer->take(generation, event);
     }

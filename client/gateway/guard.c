@@ -169,8 +169,8 @@ bool guard_key(const struct guard *guard, const struct request_head *head, struc
 }
 
 bool guard_body(const struct guard *guard, uint64_t bytes, struct fault *fault) {
-    if (bytes <= (uint64_t)guard->most_body_bytes) return true;
+    if (bytes <= (uint64_t)guard->max_body_bytes) return true;
     return refuse(fault, 413, "request_too_large",
                   "the request's body is over %s; send less, or start the gateway with a larger --max-body",
-                  size_format(guard->most_body_bytes).text);
+                  size_format(guard->max_body_bytes).text);
 }

@@ -27,7 +27,7 @@ struct guard {
     struct array keys;                 /* their SHA-256 digests. With none, no key is asked for */
     struct option_list hosts, origins; /* borrowed */
     const char *own_names[2];          /* likewise: more hosts, or NULL */
-    int64_t most_body_bytes;
+    int64_t max_body_bytes;
 };
 
 /* The SHA-256 digest of the parts, each after its length, so that no two lists of parts are alike. */

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "client/gateway/place.h"
+#include "client/gateway/field.h"
 
 bool order_read(struct order *order, enum api api, bool counting, struct span body, struct fault *fault) {
     static bool (*const readers[])(struct order *, struct fault *) = {[API_CHAT] = read_chat,
@@ -20,9 +20,9 @@ bool order_read(struct order *order, enum api api, bool counting, struct span bo
         order_explain(order, &failure, fault);
         return false;
     }
-    const struct json_field whole = {.value = order->body}, salt = place_member(&whole, "cache_salt");
+    const struct json_field whole = {.value = order->body}, salt = field_member(&whole, "cache_salt");
     order->cache_salt = json_text(salt.value);
-    return place_flag(&whole, "stream", &order->stream, fault) && place_allow(&salt, json_type_string, fault) &&
+    return field_flag(&whole, "stream", &order->stream, fault) && field_allow(&salt, json_type_string, fault) &&
            readers[api](order, fault) && read_extensions(order, api, fault);
 }
 

@@ -10,7 +10,7 @@ static bool starts_with(struct json_object *string, const char *start) {
 static bool read_tool(struct transcript *transcript, const struct json_field *tool, enum tool_listing listing) {
     struct fault *fault = transcript->fault;
     struct json_object *type = json_member(tool->value, "type"), *function;
-    if (!place_require(tool, json_type_object, fault)) return false;
+    if (!field_require(tool, json_type_object, fault)) return false;
     if (!tool_is_direct(tool)) return true;
     if (!type || json_says(type, "custom")) {
         if (!(function = catalog_function(tool, "input_schema", fault))) return false;
@@ -31,7 +31,7 @@ static bool is_deferred(struct json_object *tool) {
 
 /* Deferred tools are listed with the others where nothing but a hosted search could find them. */
 static bool read_tools(struct transcript *transcript, const struct json_field *tools) {
-    if (!place_allow(tools, json_type_array, transcript->fault)) return false;
+    if (!field_allow(tools, json_type_array, transcript->fault)) return false;
     bool hosted_search = false, all_deferred = true;
     for (size_t i = 0; i < json_count(tools->value); i++) {
         struct json_object *tool = json_object_array_get_idx(tools->value, i);
@@ -39,7 +39,7 @@ static bool read_tools(struct transcript *transcript, const struct json_field *t
         all_deferred = all_deferred && is_deferred(tool);
     }
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct json_field tool = place_item(tools, i);
+        struct json_field tool = field_item(tools, i);
         bool deferred = is_deferred(tool.value) && !hosted_search && !all_deferred;
         if (!read_tool(transcript, &tool, deferred ? TOOL_DEFERRED : TOOL_LISTED)) return false;
     }
@@ -64,7 +64,7 @@ static bool read_content(struct transcript *transcript, enum message_role role, 
 
 static bool read_text(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *text;
-    return place_string(block, "text", &text, transcript->fault) && add_text(transcript, role, text, block);
+    return field_string(block, "text", &text, transcript->fault) && add_text(transcript, role, text, block);
 }
 
 static bool read_image(struct transcript *transcript, enum message_role role, const struct json_field *block) {
@@ -76,9 +76,9 @@ static bool read_image(struct transcript *transcript, enum message_role role, co
 static bool read_source(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     static const char *const labels[] = {"title", "source", "context"};
     const char *tag = json_text(json_member(block->value, "type")).bytes;
-    struct json_field source = place_member(block, "source"), content = place_member(block, "content");
+    struct json_field source = field_member(block, "source"), content = field_member(block, "content");
     struct json_object *type = json_member(source.value, "type");
-    if (type) content = place_member(&source, json_says(type, "text") ? "data" : "content");
+    if (type) content = field_member(&source, json_says(type, "text") ? "data" : "content");
     bool ok = transcript_print(transcript, role, block, "<%s>", tag);
     for (size_t i = 0; ok && i < sizeof labels / sizeof *labels; i++) {
         struct span text = json_text(json_member(block->value, labels[i]));
@@ -94,17 +94,17 @@ static bool read_source(struct transcript *transcript, enum message_role role, c
 static bool read_thinking(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *text;
     if (role != ROLE_ASSISTANT) return transcript_unknown(transcript, role, block);
-    if (!place_string(block, "thinking", &text, transcript->fault)) return false;
+    if (!field_string(block, "thinking", &text, transcript->fault)) return false;
     struct span hidden = reasoning_unwrap(json_member(block->value, "signature"));
     return transcript_reasoning(transcript, json_text(text).length ? json_text(text) : hidden, block);
 }
 
 static bool read_tool_use(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *id, *name;
-    struct json_field input = place_member(block, "input");
+    struct json_field input = field_member(block, "input");
     if (role != ROLE_ASSISTANT) return transcript_unknown(transcript, role, block);
-    if (!place_string(block, "id", &id, transcript->fault) || !place_string(block, "name", &name, transcript->fault) ||
-        !place_require(&input, json_type_object, transcript->fault))
+    if (!field_string(block, "id", &id, transcript->fault) || !field_string(block, "name", &name, transcript->fault) ||
+        !field_require(&input, json_type_object, transcript->fault))
         return false;
     transcript_call(transcript, id, name, input.value, block);
     return true;
@@ -113,10 +113,10 @@ static bool read_tool_use(struct transcript *transcript, enum message_role role,
 /* A hosted tool's result is in the assistant's message, and its content may be one object. */
 static bool read_tool_result(struct transcript *transcript, const struct json_field *block) {
     struct json_object *id, *status = json_member(block->value, "status");
-    struct json_field content = place_member(block, "content");
+    struct json_field content = field_member(block, "content");
     bool failed = false;
-    if (!place_string(block, "tool_use_id", &id, transcript->fault) ||
-        !place_flag(block, "is_error", &failed, transcript->fault))
+    if (!field_string(block, "tool_use_id", &id, transcript->fault) ||
+        !field_flag(block, "is_error", &failed, transcript->fault))
         return false;
     transcript_result(transcript, id, failed || json_says(status, "failed"), block);
     if (json_says(status, "running") &&
@@ -128,16 +128,16 @@ static bool read_tool_result(struct transcript *transcript, const struct json_fi
 
 static bool read_reference(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     struct json_object *name;
-    return place_string(block, "tool_name", &name, transcript->fault) &&
+    return field_string(block, "tool_name", &name, transcript->fault) &&
            catalog_describe(transcript, role, name, block);
 }
 
 /* Tools of an MCP server are hosted, so they were never offered. */
 static bool read_tool_change(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     (void)role;
-    struct json_field tool = place_member(block, "tool"), definition = place_member(&tool, "definition");
+    struct json_field tool = field_member(block, "tool"), definition = field_member(&tool, "definition");
     struct json_object *name = json_member(definition.value ? definition.value : tool.value, "name");
-    if (!place_require(&tool, json_type_object, transcript->fault) ||
+    if (!field_require(&tool, json_type_object, transcript->fault) ||
         (definition.value && !read_tool(transcript, &definition, TOOL_DEFERRED)))
         return false;
     if (!name || starts_with(json_member(tool.value, "type"), "mcp_")) return true;
@@ -150,7 +150,7 @@ static bool read_tool_change(struct transcript *transcript, enum message_role ro
 static bool read_compaction(struct transcript *transcript, enum message_role role, const struct json_field *block) {
     (void)role;
     struct span summary = json_text(json_member(block->value, "content"));
-    struct json_field changes = place_member(block, "tool_changes");
+    struct json_field changes = field_member(block, "tool_changes");
     if (!summary.length) return true;
     transcript_restart(transcript);
     return (!json_count(changes.value) || read_content(transcript, ROLE_SYSTEM, &changes)) &&
@@ -180,8 +180,8 @@ static bool read_block(struct transcript *transcript, enum message_role role, co
         {"mcp_tool_listing", NULL},
     };
     struct json_object *type;
-    if (!place_require(block, json_type_object, transcript->fault) ||
-        !place_string(block, "type", &type, transcript->fault))
+    if (!field_require(block, json_type_object, transcript->fault) ||
+        !field_string(block, "type", &type, transcript->fault))
         return false;
     for (size_t i = 0; i < sizeof readers / sizeof *readers; i++)
         if (json_says(type, readers[i].type)) return !readers[i].read || readers[i].read(transcript, role, block);
@@ -189,8 +189,9 @@ static bool read_block(struct transcript *transcript, enum message_role role, co
     return result ? read_tool_result(transcript, block) : transcript_unknown(transcript, role, block);
 }
 
-/* Clients put more than results in the message that answers calls. A user's turn there would end the model's, and
- * templates would then drop its reasoning. So a file belongs to the result, and what Claude Code adds is a note. */
+/* Clients put more than tool results in the message that answers tool calls. A user message there would end the
+ * assistant's turn, and templates would then drop its reasoning. So a file joins the tool result, and what Claude Code
+ * adds becomes a note. */
 static enum message_role role_after_result(const struct transcript *transcript, struct json_object *block) {
     struct json_object *type = json_member(block, "type");
     if (transcript->role == ROLE_USER) return ROLE_USER;
@@ -206,7 +207,7 @@ static bool read_content(struct transcript *transcript, enum message_role role, 
         return refuse_invalid(content, transcript->fault, "must be a string or an array of blocks");
     bool after_result = false;
     for (size_t i = 0; i < json_count(content->value); i++) {
-        struct json_field block = place_item(content, i);
+        struct json_field block = field_item(content, i);
         if (!read_block(transcript, after_result ? role_after_result(transcript, block.value) : role, &block))
             return false;
         after_result = role == ROLE_USER && (after_result || transcript->role == ROLE_TOOL);
@@ -216,10 +217,10 @@ static bool read_content(struct transcript *transcript, enum message_role role, 
 
 /* `answered` says that a message of the user's follows. */
 static bool read_message(struct transcript *transcript, const struct json_field *message, bool answered) {
-    struct json_field content = place_member(message, "content"), config = place_member(message, "output_config"),
-                      effort = place_member(&config, "effort");
+    struct json_field content = field_member(message, "content"), config = field_member(message, "output_config"),
+                      effort = field_member(&config, "effort");
     enum message_role role;
-    if (!place_require(message, json_type_object, transcript->fault) || !transcript_role(transcript, message, &role))
+    if (!field_require(message, json_type_object, transcript->fault) || !transcript_role(transcript, message, &role))
         return false;
     if (role != ROLE_SYSTEM) return read_content(transcript, role, &content);
     if (effort.value) {
@@ -243,17 +244,17 @@ static void read_prefill(struct transcript *transcript) {
 }
 
 bool read_blocks(struct transcript *transcript, const struct json_field *body) {
-    struct json_field tools = place_member(body, "tools"), system = place_member(body, "system"),
-                      messages = place_member(body, "messages");
+    struct json_field tools = field_member(body, "tools"), system = field_member(body, "system"),
+                      messages = field_member(body, "messages");
     if (!read_tools(transcript, &tools) || (system.value && !read_content(transcript, ROLE_SYSTEM, &system)) ||
-        !place_require(&messages, json_type_array, transcript->fault))
+        !field_require(&messages, json_type_array, transcript->fault))
         return false;
     size_t count = json_count(messages.value), last_user = 0;
     if (!count) return refuse_invalid(&messages, transcript->fault, "is empty; give at least one");
     for (size_t i = 0; i < count; i++)
         if (json_says(json_member(json_object_array_get_idx(messages.value, i), "role"), "user")) last_user = i;
     for (size_t i = 0; i < count; i++) {
-        struct json_field message = place_item(&messages, i);
+        struct json_field message = field_item(&messages, i);
         transcript->in_last = i + 1 == count;
         if (!read_message(transcript, &message, i < last_user)) return false;
     }

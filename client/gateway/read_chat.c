@@ -1,6 +1,6 @@
 /* Reads the bodies of /v1/chat/completions, /v1/completions and /infill, which are close to what chat_prepare takes. */
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 
 enum { MAX_CHOICES = 128, MAX_REPLIES = 1024, MAX_TOP_LOGPROBS = 64, MAX_RESPONSE_FIELDS = 64 };
 
@@ -22,14 +22,14 @@ static const struct unsupported not_in_chat[] = {
 };
 
 static bool read_shared(struct order *order, const struct json_field *body, struct fault *fault) {
-    struct json_field options = place_member(body, "stream_options"), best_of = place_member(body, "best_of");
+    struct json_field options = field_member(body, "stream_options"), best_of = field_member(body, "best_of");
     int best = 1;
-    if (!place_refuse_members(body, unsupported, fault) ||
-        !place_whole(body, "n_cmpl", 1, MAX_CHOICES, &order->choices, fault) ||
-        !place_whole(body, "n", 1, MAX_CHOICES, &order->choices, fault) ||
-        !place_whole(body, "best_of", 1, MAX_CHOICES, &best, fault) ||
-        !place_allow(&options, json_type_object, fault) ||
-        !place_flag(&options, "include_usage", &order->stream_usage, fault))
+    if (!field_refuse_members(body, unsupported, fault) ||
+        !field_whole(body, "n_cmpl", 1, MAX_CHOICES, &order->choices, fault) ||
+        !field_whole(body, "n", 1, MAX_CHOICES, &order->choices, fault) ||
+        !field_whole(body, "best_of", 1, MAX_CHOICES, &best, fault) ||
+        !field_allow(&options, json_type_object, fault) ||
+        !field_flag(&options, "include_usage", &order->stream_usage, fault))
         return false;
     if (best > order->choices)
         return refuse_unsupported(&best_of, fault, "is not supported; use n with logprobs, and choose in the client");
@@ -42,12 +42,12 @@ static bool read_shared(struct order *order, const struct json_field *body, stru
 }
 
 static bool check_text_only(const struct json_field *body, struct fault *fault) {
-    struct json_field modalities = place_member(body, "modalities");
-    struct json_field verbosity = place_member(body, "verbosity");
+    struct json_field modalities = field_member(body, "modalities");
+    struct json_field verbosity = field_member(body, "verbosity");
     if (verbosity.value && !json_says(verbosity.value, "medium"))
         return refuse_unsupported(&verbosity, fault, "is not supported; ask for that length in a system message");
     for (size_t i = 0; i < json_count(modalities.value); i++) {
-        struct json_field each = place_item(&modalities, i);
+        struct json_field each = field_item(&modalities, i);
         if (!json_says(each.value, "text"))
             return refuse_unsupported(&each, fault, "is %.40s, and the model writes only text; remove it",
                                       json_written(each.value).bytes);
@@ -61,11 +61,11 @@ bool read_chat(struct order *order, struct fault *fault) {
         "reasoning_effort", "logprobs",  "top_logprobs", "add_generation_prompt", "continue_final_message",
         "documents",        "truncation"};
     const struct json_field body = {.value = order->body};
-    if (!place_refuse_members(&body, not_in_chat, fault) || !read_chat_tools(order, fault)) return false;
+    if (!field_refuse_members(&body, not_in_chat, fault) || !read_chat_tools(order, fault)) return false;
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) order_carry(order, members[i], members[i]);
     if (!read_shared(order, &body, fault) || !check_text_only(&body, fault) ||
-        !place_flag(&body, "logprobs", &order->logprobs, fault) ||
-        !place_whole(&body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
+        !field_flag(&body, "logprobs", &order->logprobs, fault) ||
+        !field_whole(&body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
         return false;
     order->logprobs = order->logprobs || order->top_logprobs;
     return true;
@@ -87,18 +87,18 @@ static bool read_prompts(struct order *order, const struct json_field *prompt, s
                               "has %zu prompts with %d replies each, and the most in all is %d; send fewer", count,
                               order->choices, MAX_REPLIES);
     for (size_t i = 0; several && i < count; i++) {
-        struct json_field each = place_item(prompt, i);
+        struct json_field each = field_item(prompt, i);
         if (!is_prompt(each.value)) return refuse_invalid(&each, fault, "must be a text or an array of token ids");
     }
     return true;
 }
 
 bool read_completions(struct order *order, struct fault *fault) {
-    const struct json_field body = {.value = order->body}, prompt = place_member(&body, "prompt");
+    const struct json_field body = {.value = order->body}, prompt = field_member(&body, "prompt");
     /* A null asks for no limit. */
     if (json_object_object_get_ex(order->body, "max_tokens", NULL)) EXTEND(order->request, "max_tokens", WHOLE(-1));
     if (!read_shared(order, &body, fault) || !read_prompts(order, &prompt, fault) ||
-        !place_flag(&body, "echo", &order->echo, fault))
+        !field_flag(&body, "echo", &order->echo, fault))
         return false;
 
     /* Clients send an empty suffix when they mean none. */
@@ -110,7 +110,7 @@ bool read_completions(struct order *order, struct fault *fault) {
     struct json_object *logprobs = json_member(order->body, "logprobs");
     if (json_object_is_type(logprobs, json_type_boolean))
         order->logprobs = json_object_get_boolean(logprobs);
-    else if (place_whole(&body, "logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
+    else if (field_whole(&body, "logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault))
         order->logprobs = logprobs != NULL;
     else
         return false;
@@ -124,12 +124,12 @@ bool read_completions(struct order *order, struct fault *fault) {
 
 /* llama-server's `prompt` is the start of the line that is being typed, so it follows the prefix. */
 bool read_infill(struct order *order, struct fault *fault) {
-    const struct json_field body = {.value = order->body}, typed = place_member(&body, "prompt"),
-                            fields = place_member(&body, "response_fields");
+    const struct json_field body = {.value = order->body}, typed = field_member(&body, "prompt"),
+                            fields = field_member(&body, "response_fields");
     struct json_object *prefix, *suffix;
-    if (!read_shared(order, &body, fault) || !place_string(&body, "input_prefix", &prefix, fault) ||
-        !place_string(&body, "input_suffix", &suffix, fault) || !place_allow(&typed, json_type_string, fault) ||
-        !place_allow(&fields, json_type_array, fault))
+    if (!read_shared(order, &body, fault) || !field_string(&body, "input_prefix", &prefix, fault) ||
+        !field_string(&body, "input_suffix", &suffix, fault) || !field_allow(&typed, json_type_string, fault) ||
+        !field_allow(&fields, json_type_array, fault))
         return false;
     if (json_count(fields.value) > MAX_RESPONSE_FIELDS)
         return refuse_invalid(&fields, fault, "has %zu names, and the most is %d", json_count(fields.value),

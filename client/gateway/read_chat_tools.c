@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "client/gateway/custom_tool.h"
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 #include "client/text/memory.h"
 
 enum { CUSTOM_TOOL_BYTES = 8192 }; /* about, for the objects that one becomes */
@@ -28,7 +28,7 @@ static void make_function(struct json_object *tool, struct json_object *function
 static bool convert_tools(struct order *order, const struct json_field *tools, struct json_object *kept,
                           struct fault *fault) {
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct json_field tool = place_item(tools, i), custom = place_member(&tool, "custom");
+        struct json_field tool = field_item(tools, i), custom = field_member(&tool, "custom");
         if (is_hosted(tool.value)) continue;
         char ours[sizeof tool.path + 32];
         int length = snprintf(ours, sizeof ours, "%s[%zu]", tools->path, json_count(kept));
@@ -36,7 +36,7 @@ static bool convert_tools(struct order *order, const struct json_field *tools, s
         json_push(kept, SHARED(tool.value));
         if (!is_custom(tool.value)) continue;
         struct json_object *name;
-        if (!place_require(&custom, json_type_object, fault) || !place_string(&custom, "name", &name, fault))
+        if (!field_require(&custom, json_type_object, fault) || !field_string(&custom, "name", &name, fault))
             return false;
         if (!memory_take(CUSTOM_TOOL_BYTES)) return refuse_memory(fault);
         snprintf(ours + length, sizeof ours - (size_t)length, ".function");
@@ -49,7 +49,7 @@ static bool convert_tools(struct order *order, const struct json_field *tools, s
 }
 
 static bool convert_list(struct order *order, const struct json_field *owner, struct fault *fault) {
-    struct json_field tools = place_member(owner, "tools");
+    struct json_field tools = field_member(owner, "tools");
     if (!json_count(tools.value)) return true;
     struct json_object *kept = EMPTY_LIST;
     bool ok = convert_tools(order, &tools, kept, fault);
@@ -59,7 +59,7 @@ static bool convert_list(struct order *order, const struct json_field *owner, st
 
 static bool convert_message(const struct json_field *message, struct fault *fault) {
     static const struct unsupported unsupported[] = {{"audio", "send its transcript as the content", 0}, {0}};
-    if (!place_refuse_members(message, unsupported, fault)) return false;
+    if (!field_refuse_members(message, unsupported, fault)) return false;
     struct json_object *refusal = json_member(message->value, "refusal"),
                        *content = json_member(message->value, "content");
     if (json_text(refusal).length) {
@@ -82,12 +82,12 @@ static bool convert_message(const struct json_field *message, struct fault *faul
 }
 
 bool read_chat_tools(struct order *order, struct fault *fault) {
-    const struct json_field body = {.value = order->body}, messages = place_member(&body, "messages"),
-                            choice = place_member(&body, "tool_choice"),
-                            allowed = place_member(&choice, "allowed_tools");
+    const struct json_field body = {.value = order->body}, messages = field_member(&body, "messages"),
+                            choice = field_member(&body, "tool_choice"),
+                            allowed = field_member(&choice, "allowed_tools");
     if (is_custom(choice.value)) make_function(choice.value, SHARED(json_member(choice.value, "custom")));
     for (size_t i = 0; i < json_count(messages.value); i++) {
-        struct json_field message = place_item(&messages, i);
+        struct json_field message = field_item(&messages, i);
         if (!convert_message(&message, fault)) return false;
     }
     return convert_list(order, &body, fault) && convert_list(order, &allowed, fault);

@@ -49,14 +49,14 @@ static bool read_part(struct transcript *transcript, enum message_role role, con
         {"input_video_reference", .media = "video_url"},
     };
     struct json_object *type, *text;
-    if (!place_require(part, json_type_object, transcript->fault) ||
-        !place_string(part, "type", &type, transcript->fault))
+    if (!field_require(part, json_type_object, transcript->fault) ||
+        !field_string(part, "type", &type, transcript->fault))
         return false;
     if (json_says(type, "input_file")) return read_file(transcript, role, part);
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         if (!json_says(type, kinds[i].type)) continue;
         if (kinds[i].text)
-            return place_string(part, kinds[i].text, &text, transcript->fault) &&
+            return field_string(part, kinds[i].text, &text, transcript->fault) &&
                    transcript_text(transcript, role, json_text(text), part);
         transcript_media(transcript, role, kinds[i].media, SHARED(part->value), part);
         return true;
@@ -70,21 +70,21 @@ static bool read_content(struct transcript *transcript, enum message_role role, 
     if (!json_object_is_type(content->value, json_type_array))
         return refuse_invalid(content, transcript->fault, "must be a string or an array of parts");
     for (size_t i = 0; i < json_count(content->value); i++) {
-        struct json_field part = place_item(content, i);
+        struct json_field part = field_item(content, i);
         if (!read_part(transcript, role, &part)) return false;
     }
     return true;
 }
 
 static bool read_message(struct transcript *transcript, const struct json_field *item) {
-    struct json_field content = place_member(item, "content");
+    struct json_field content = field_member(item, "content");
     enum message_role role;
     return transcript_role(transcript, item, &role) && read_content(transcript, role, &content);
 }
 
 /* Codex gives a subagent its task in one of these. */
 static bool read_agent_message(struct transcript *transcript, const struct json_field *item) {
-    struct json_field content = place_member(item, "content");
+    struct json_field content = field_member(item, "content");
     transcript->in_last = false;
     return transcript_print(transcript, ROLE_USER, item,
                             "From the agent %s:", json_text(json_member(item->value, "author")).bytes) &&
@@ -92,16 +92,16 @@ static bool read_agent_message(struct transcript *transcript, const struct json_
 }
 
 static bool read_reasoning(struct transcript *transcript, const struct json_field *item) {
-    struct json_field parts = place_member(item, "content");
+    struct json_field parts = field_member(item, "content");
     if (!json_count(parts.value)) {
         struct span own = reasoning_unwrap(json_member(item->value, "encrypted_content"));
         if (own.length) return transcript_reasoning(transcript, own, item);
-        parts = place_member(item, "summary");
+        parts = field_member(item, "summary");
     }
     for (size_t i = 0; i < json_count(parts.value); i++) {
-        struct json_field part = place_item(&parts, i);
+        struct json_field part = field_item(&parts, i);
         struct json_object *text;
-        if (!place_string(&part, "text", &text, transcript->fault) ||
+        if (!field_string(&part, "text", &text, transcript->fault) ||
             !transcript_reasoning(transcript, json_text(text), item))
             return false;
     }
@@ -111,8 +111,8 @@ static bool read_reasoning(struct transcript *transcript, const struct json_fiel
 static bool read_call(struct transcript *transcript, const struct json_field *item) {
     bool custom = json_says(json_member(item->value, "type"), "custom_tool_call");
     struct json_object *id, *name, *given;
-    if (!place_string(item, "call_id", &id, transcript->fault) ||
-        !place_string(item, custom ? "input" : "arguments", &given, transcript->fault) ||
+    if (!field_string(item, "call_id", &id, transcript->fault) ||
+        !field_string(item, custom ? "input" : "arguments", &given, transcript->fault) ||
         !read_qualified_name(item, json_member(item->value, "namespace"), &name, transcript->fault))
         return false;
     struct json_object *arguments = custom ? custom_tool_arguments(given) : SHARED(given);
@@ -142,7 +142,7 @@ static bool read_result(struct transcript *transcript, const struct json_field *
     start_result(transcript, item);
     bool ok = true, picture = json_says(json_member(item->value, "type"), "image_generation_call");
     for (size_t i = 0; ok && i < RESULT_MEMBERS; i++) {
-        struct json_field result = place_member(item, result_members[i]);
+        struct json_field result = field_member(item, result_members[i]);
         if (!result.value) continue;
         if (picture && !strcmp(result_members[i], "result"))
             transcript_media(transcript, ROLE_TOOL, "image_url", json_object_new_object(), &result);
@@ -157,15 +157,15 @@ static bool read_result(struct transcript *transcript, const struct json_field *
                   transcript_text(transcript, ROLE_TOOL, json_text(json_member(item->value, "status")), item));
 }
 
-/* An output that answers no call is news from the client. */
+/* An output that answers no tool call is passed on as a message from the client. */
 static bool read_output(struct transcript *transcript, const struct json_field *item) {
-    struct json_field output = place_member(item, "output");
+    struct json_field output = field_member(item, "output");
     struct span name = json_text(json_member(item->value, "name"));
     struct json_object *id;
     if (!json_member(item->value, "call_id"))
         return transcript_print(transcript, ROLE_SYSTEM, item, "From %s:", name.length ? name.bytes : "a tool") &&
                read_content(transcript, ROLE_SYSTEM, &output);
-    if (!place_string(item, "call_id", &id, transcript->fault)) return false;
+    if (!field_string(item, "call_id", &id, transcript->fault)) return false;
     start_result(transcript, item);
     return read_content(transcript, ROLE_TOOL, &output);
 }
@@ -181,7 +181,7 @@ static bool read_additional_tools(struct transcript *transcript, const struct js
 }
 
 static bool read_update(struct transcript *transcript, const struct json_field *item) {
-    struct json_field tools = place_member(item, "tools");
+    struct json_field tools = field_member(item, "tools");
     return read_response_settings(transcript->order, item, transcript->fault) && read_tool_update(transcript, &tools);
 }
 
@@ -263,9 +263,9 @@ static bool read_item(struct transcript *transcript, const struct json_field *it
         {"compaction_trigger", refuse_trigger},
         {"item_reference", refuse_reference},
     };
-    struct json_field type = place_member(item, "type");
-    if (!place_require(item, json_type_object, transcript->fault) ||
-        !place_allow(&type, json_type_string, transcript->fault))
+    struct json_field type = field_member(item, "type");
+    if (!field_require(item, json_type_object, transcript->fault) ||
+        !field_allow(&type, json_type_string, transcript->fault))
         return false;
     if (!type.value)
         return json_member(item->value, "id") && !json_member(item->value, "role") ? refuse_reference(transcript, item)
@@ -281,13 +281,13 @@ static bool read_item(struct transcript *transcript, const struct json_field *it
 }
 
 bool read_items(struct transcript *transcript, const struct json_field *body) {
-    struct json_field input = place_member(body, "input");
+    struct json_field input = field_member(body, "input");
     size_t count = json_count(input.value);
     order_name(transcript->order, "messages", "input");
     if (json_object_is_type(input.value, json_type_string)) return read_content(transcript, ROLE_USER, &input);
     if (!count) return refuse_invalid(&input, transcript->fault, "must be a string, or an array of at least one item");
     for (size_t i = 0; i < count; i++) {
-        struct json_field item = place_item(&input, i);
+        struct json_field item = field_item(&input, i);
         transcript->in_last = i + 1 == count;
         if (!read_item(transcript, &item)) return false;
     }

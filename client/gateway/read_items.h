@@ -21,6 +21,6 @@ bool read_response_tools(struct transcript *transcript, const struct json_field 
 bool read_tool_update(struct transcript *transcript, const struct json_field *update);
 bool read_response_tool_choice(struct transcript *transcript, const struct json_field *body);
 
-/* The name by which the model knows the function at `place`. The caller frees it. `space` may be NULL. */
-bool read_qualified_name(const struct json_field *place, struct json_object *space, struct json_object **full,
+/* The name by which the model knows the function at `field`. The caller frees it. `space` may be NULL. */
+bool read_qualified_name(const struct json_field *field, struct json_object *space, struct json_object **full,
                          struct fault *fault);

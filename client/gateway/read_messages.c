@@ -15,8 +15,8 @@ static bool read_tool_choice(struct order *order, const struct json_field *choic
     struct json_object *type, *name;
     bool single = false;
     if (!choice->value) return true;
-    if (!place_require(choice, json_type_object, fault) || !place_string(choice, "type", &type, fault) ||
-        !place_flag(choice, "disable_parallel_tool_use", &single, fault))
+    if (!field_require(choice, json_type_object, fault) || !field_string(choice, "type", &type, fault) ||
+        !field_flag(choice, "disable_parallel_tool_use", &single, fault))
         return false;
     if (single) EXTEND(order->request, "parallel_tool_calls", TRUTH(false));
     order_name(order, "tool_choice.function", "tool_choice");
@@ -25,7 +25,7 @@ static bool read_tool_choice(struct order *order, const struct json_field *choic
     } else if (json_says(type, "any")) {
         EXTEND(order->request, "tool_choice", json_string("required"));
     } else if (json_says(type, "tool")) {
-        if (!place_string(choice, "name", &name, fault)) return false;
+        if (!field_string(choice, "name", &name, fault)) return false;
         EXTEND(order->request, "tool_choice",
                OBJECT("type", json_string("function"), "function", OBJECT("name", SHARED(name))));
     } else {
@@ -38,12 +38,12 @@ static bool read_tool_choice(struct order *order, const struct json_field *choic
 /* Templates know the switch by one of two names. In this API it is off unless it is asked for. */
 static bool read_thinking(struct transcript *transcript, const struct json_field *body) {
     struct fault *fault = transcript->fault;
-    struct json_field thinking = place_member(body, "thinking");
+    struct json_field thinking = field_member(body, "thinking");
     struct json_object *type = NULL;
     int budget = -1;
-    if (!place_allow(&thinking, json_type_object, fault) ||
-        (thinking.value && !place_string(&thinking, "type", &type, fault)) ||
-        !place_whole(&thinking, "budget_tokens", 0, INT_MAX, &budget, fault))
+    if (!field_allow(&thinking, json_type_object, fault) ||
+        (thinking.value && !field_string(&thinking, "type", &type, fault)) ||
+        !field_whole(&thinking, "budget_tokens", 0, INT_MAX, &budget, fault))
         return false;
     bool on = json_says(type, "enabled") || json_says(type, "adaptive") || json_says(type, "between_tools");
     if (type && !on && !json_says(type, "disabled"))
@@ -66,22 +66,22 @@ static bool read_effort(struct order *order, const struct json_field *body, stru
     static const struct unsupported in_config[] = {{"task_budget", "state the budget in a system message", 0}, {0}},
                                     in_resumption[] = {{"token", "no turn is ever paused here, so leave it out", 0},
                                                        {0}};
-    struct json_field config = place_member(body, "output_config"), effort = place_member(&config, "effort"),
-                      resumption = place_member(body, "resumption");
+    struct json_field config = field_member(body, "output_config"), effort = field_member(&config, "effort"),
+                      resumption = field_member(body, "resumption");
     if (effort.value) EXTEND(order->request, "reasoning_effort", SHARED(effort.value));
     order_name(order, "reasoning_effort", effort.path);
-    return place_refuse_members(&config, in_config, fault) && place_refuse_members(&resumption, in_resumption, fault);
+    return field_refuse_members(&config, in_config, fault) && field_refuse_members(&resumption, in_resumption, fault);
 }
 
 /* Claude Code knows the wording of the refusal, and asks again without that edit. */
 static bool read_context_edits(struct transcript *transcript, const struct json_field *body) {
-    struct json_field management = place_member(body, "context_management"), edits = place_member(&management, "edits");
-    if (!place_allow(&management, json_type_object, transcript->fault) ||
-        !place_allow(&edits, json_type_array, transcript->fault))
+    struct json_field management = field_member(body, "context_management"), edits = field_member(&management, "edits");
+    if (!field_allow(&management, json_type_object, transcript->fault) ||
+        !field_allow(&edits, json_type_array, transcript->fault))
         return false;
     int fewest = INT_MAX;
     for (size_t i = 0; i < json_count(edits.value); i++) {
-        struct json_field edit = place_item(&edits, i), keep = place_member(&edit, "keep");
+        struct json_field edit = field_item(&edits, i), keep = field_member(&edit, "keep");
         struct json_object *type = json_member(edit.value, "type");
         if (!json_says(type, "clear_thinking_20251015"))
             return refuse_unsupported(&edit, transcript->fault,
@@ -89,7 +89,7 @@ static bool read_context_edits(struct transcript *transcript, const struct json_
                                       "history in the client",
                                       json_written(type).bytes);
         int turns = keep.value ? INT_MAX : 1;
-        if (!place_whole(&keep, "value", 1, INT_MAX, &turns, transcript->fault)) return false;
+        if (!field_whole(&keep, "value", 1, INT_MAX, &turns, transcript->fault)) return false;
         if (turns < fewest) fewest = turns;
     }
     if (json_count(edits.value)) transcript_keep_reasoning(transcript, fewest);
@@ -97,14 +97,14 @@ static bool read_context_edits(struct transcript *transcript, const struct json_
 }
 
 static bool read_format(struct order *order, const struct json_field *body, struct fault *fault) {
-    struct json_field config = place_member(body, "output_config"), format = place_member(&config, "format");
-    if (!place_allow(&config, json_type_object, fault)) return false;
-    if (!format.value) format = place_member(body, "output_format"); /* its name while it was in beta */
+    struct json_field config = field_member(body, "output_config"), format = field_member(&config, "format");
+    if (!field_allow(&config, json_type_object, fault)) return false;
+    if (!format.value) format = field_member(body, "output_format"); /* its name while it was in beta */
     if (!format.value) return true;
-    struct json_field schema = place_member(&format, "schema");
+    struct json_field schema = field_member(&format, "schema");
     if (!json_says(json_member(format.value, "type"), "json_schema"))
         return refuse_invalid(&format, fault, "must be an object with the type \"json_schema\"");
-    if (!place_require(&schema, json_type_object, fault)) return false;
+    if (!field_require(&schema, json_type_object, fault)) return false;
     EXTEND(order->request, "response_format",
            OBJECT("type", json_string("json_schema"), "json_schema",
                   OBJECT("name", json_string("output"), "schema", SHARED(schema.value))));
@@ -114,19 +114,19 @@ static bool read_format(struct order *order, const struct json_field *body, stru
 }
 
 static bool read_limit(struct order *order, const struct json_field *body, struct fault *fault) {
-    struct json_field limit = place_member(body, "max_tokens");
+    struct json_field limit = field_member(body, "max_tokens");
     if (order->counting) return true;
     order_carry(order, "max_tokens", "max_tokens");
-    return limit.value ? place_whole(body, "max_tokens", 0, INT_MAX, &(int){0}, fault)
-                       : place_require(&limit, json_type_int, fault);
+    return limit.value ? field_whole(body, "max_tokens", 0, INT_MAX, &(int){0}, fault)
+                       : field_require(&limit, json_type_int, fault);
 }
 
 bool read_messages(struct order *order, struct fault *fault) {
-    const struct json_field body = {.value = order->body}, choice = place_member(&body, "tool_choice");
+    const struct json_field body = {.value = order->body}, choice = field_member(&body, "tool_choice");
     order_carry_sampling(order);
     order_carry(order, "stop", "stop_sequences");
     struct transcript transcript;
-    bool ok = transcript_open(&transcript, order, fault) && place_refuse_members(&body, unsupported, fault) &&
+    bool ok = transcript_open(&transcript, order, fault) && field_refuse_members(&body, unsupported, fault) &&
               read_limit(order, &body, fault) && read_effort(order, &body, fault) && read_blocks(&transcript, &body) &&
               read_context_edits(&transcript, &body) && read_tool_choice(order, &choice, fault) &&
               read_thinking(&transcript, &body) && read_format(order, &body, fault);

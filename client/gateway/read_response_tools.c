@@ -20,13 +20,13 @@ static bool has_type(struct json_object *tool, const char *type) {
 }
 
 /* Templates know no namespaces. "functions" is the one of the tools that have none. */
-bool read_qualified_name(const struct json_field *place, struct json_object *space, struct json_object **full,
+bool read_qualified_name(const struct json_field *field, struct json_object *space, struct json_object **full,
                          struct fault *fault) {
     struct json_object *name;
-    if (!place_string(place, "name", &name, fault)) return false;
+    if (!field_string(field, "name", &name, fault)) return false;
     struct span outer = json_says(space, "functions") ? span_of("") : json_text(space), inner = json_text(name);
     if (outer.length > MAX_NAME_BYTES || (outer.length && inner.length > MAX_NAME_BYTES))
-        return refuse_invalid(place, fault, "has a name or a namespace of over %d bytes; shorten it", MAX_NAME_BYTES);
+        return refuse_invalid(field, fault, "has a name or a namespace of over %d bytes; shorten it", MAX_NAME_BYTES);
     char text[2 * MAX_NAME_BYTES + 3];
     snprintf(text, sizeof text, "%s__%s", outer.bytes, inner.bytes);
     *full = outer.length ? json_string(text) : SHARED(name);
@@ -79,7 +79,7 @@ static bool read_tool(struct transcript *transcript, const struct json_field *to
 
 static bool read_list(struct transcript *transcript, const struct json_field *tools, struct tool_scope *scope) {
     for (size_t i = 0; i < json_count(tools->value); i++) {
-        struct json_field tool = place_item(tools, i);
+        struct json_field tool = field_item(tools, i);
         if (!read_tool(transcript, &tool, scope)) return false;
     }
     return true;
@@ -88,18 +88,18 @@ static bool read_list(struct transcript *transcript, const struct json_field *to
 static bool read_tool(struct transcript *transcript, const struct json_field *tool, struct tool_scope *scope) {
     struct fault *fault = transcript->fault;
     struct json_object *type, *function;
-    if (!place_require(tool, json_type_object, fault) || !place_string(tool, "type", &type, fault)) return false;
+    if (!field_require(tool, json_type_object, fault) || !field_string(tool, "type", &type, fault)) return false;
     if (!tool_is_direct(tool)) return true;
     if (json_says(type, "namespace") && !scope->space) {
-        struct json_field tools = place_member(tool, "tools");
+        struct json_field tools = field_member(tool, "tools");
         struct tool_scope inner = {scope->role, scope->searchable, NULL,
                                    json_text(json_member(tool->value, "description"))};
-        return place_string(tool, "name", &inner.space, fault) && place_require(&tools, json_type_array, fault) &&
+        return field_string(tool, "name", &inner.space, fault) && field_require(&tools, json_type_array, fault) &&
                read_list(transcript, &tools, &inner);
     }
     if (json_says(type, "custom")) {
-        struct json_field description = place_member(tool, "description");
-        return place_allow(&description, json_type_string, fault) &&
+        struct json_field description = field_member(tool, "description");
+        return field_allow(&description, json_type_string, fault) &&
                add_function(transcript, tool, scope, custom_tool_function(tool->value), "custom_tool_call");
     }
     if (!json_says(type, "function")) return read_builtin(transcript, tool, scope);
@@ -108,9 +108,9 @@ static bool read_tool(struct transcript *transcript, const struct json_field *to
 }
 
 bool read_response_tools(struct transcript *transcript, const struct json_field *holder, enum message_role role) {
-    struct json_field tools = place_member(holder, "tools");
+    struct json_field tools = field_member(holder, "tools");
     struct tool_scope scope = {.role = role};
-    if (!place_allow(&tools, json_type_array, transcript->fault)) return false;
+    if (!field_allow(&tools, json_type_array, transcript->fault)) return false;
     for (size_t i = 0; !role && i < json_count(tools.value); i++) {
         struct json_object *tool = json_object_array_get_idx(tools.value, i);
         scope.searchable = scope.searchable || (has_type(tool, "tool_search") && client_runs(tool));
@@ -160,17 +160,17 @@ static bool change_tools(struct transcript *transcript, struct json_object *refe
 }
 
 bool read_tool_update(struct transcript *transcript, const struct json_field *update) {
-    struct json_field removed = place_member(update, "remove"), added = place_member(update, "replace");
+    struct json_field removed = field_member(update, "remove"), added = field_member(update, "replace");
     bool ok = !added.value || change_tools(transcript, NULL, false, &added);
-    if (!added.value) added = place_member(update, "add");
+    if (!added.value) added = field_member(update, "add");
     for (size_t i = 0; ok && i < json_count(removed.value); i++) {
-        struct json_field each = place_item(&removed, i);
-        ok = place_require(&each, json_type_object, transcript->fault) &&
+        struct json_field each = field_item(&removed, i);
+        ok = field_require(&each, json_type_object, transcript->fault) &&
              change_tools(transcript, each.value, false, &each);
     }
     for (size_t i = 0; ok && i < json_count(added.value); i++) {
-        struct json_field each = place_item(&added, i), reference = place_member(&each, "reference"),
-                          definition = place_member(&each, "definition");
+        struct json_field each = field_item(&added, i), reference = field_member(&each, "reference"),
+                          definition = field_member(&each, "definition");
         ok = reference.value ? change_tools(transcript, reference.value, true, &each)
                              : read_tool(transcript, &definition, &(struct tool_scope){.role = ROLE_SYSTEM});
     }
@@ -180,7 +180,7 @@ bool read_tool_update(struct transcript *transcript, const struct json_field *up
 /* Adds the chat form's choice of each tool that `reference` stands for. A hosted one may be allowed, but not forced. */
 static bool add_choices(struct transcript *transcript, const struct json_field *reference, bool forced,
                         struct json_object *choices) {
-    if (!place_require(reference, json_type_object, transcript->fault)) return false;
+    if (!field_require(reference, json_type_object, transcript->fault)) return false;
     struct json_object *names = find_names(transcript, reference->value, reference);
     bool named = has_type(reference->value, "function") || has_type(reference->value, "custom");
     bool ok =
@@ -197,15 +197,15 @@ static bool add_choices(struct transcript *transcript, const struct json_field *
 
 bool read_response_tool_choice(struct transcript *transcript, const struct json_field *body) {
     struct order *order = transcript->order;
-    struct json_field choice = place_member(body, "tool_choice"), list = place_member(&choice, "tools");
+    struct json_field choice = field_member(body, "tool_choice"), list = field_member(&choice, "tools");
     order_carry(order, "parallel_tool_calls", "parallel_tool_calls");
     order_carry(order, "tool_choice", "tool_choice");
     if (!json_object_is_type(choice.value, json_type_object)) return true;
     bool several = has_type(choice.value, "allowed_tools");
-    if (several && !place_require(&list, json_type_array, transcript->fault)) return false;
+    if (several && !field_require(&list, json_type_array, transcript->fault)) return false;
     struct json_object *choices = EMPTY_LIST;
     for (size_t i = 0; i < (several ? json_count(list.value) : 1); i++) {
-        struct json_field each = several ? place_item(&list, i) : choice;
+        struct json_field each = several ? field_item(&list, i) : choice;
         if (!add_choices(transcript, &each, !several, choices)) return json_object_put(choices), false;
     }
     if (several) {

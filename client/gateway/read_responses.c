@@ -16,8 +16,8 @@ static const struct unsupported unsupported[] = {
 };
 
 static bool read_format(struct order *order, const struct json_field *body, struct fault *fault) {
-    struct json_field text = place_member(body, "text"), format = place_member(&text, "format");
-    if (!place_allow(&text, json_type_object, fault) || !place_allow(&format, json_type_object, fault)) return false;
+    struct json_field text = field_member(body, "text"), format = field_member(&text, "format");
+    if (!field_allow(&text, json_type_object, fault) || !field_allow(&format, json_type_object, fault)) return false;
     if (!format.value) return true;
     struct json_object *type = json_member(format.value, "type");
     EXTEND(order->request, "response_format",
@@ -30,8 +30,8 @@ static bool read_format(struct order *order, const struct json_field *body, stru
 
 bool read_response_settings(struct order *order, const struct json_field *holder, struct fault *fault) {
     static const struct unsupported in_reasoning[] = {{"experimental", "use effort", 0}, {0}};
-    struct json_field reasoning = place_member(holder, "reasoning"), effort = place_member(&reasoning, "effort"),
-                      mode = place_member(&reasoning, "mode");
+    struct json_field reasoning = field_member(holder, "reasoning"), effort = field_member(&reasoning, "effort"),
+                      mode = field_member(&reasoning, "mode");
     if (mode.value && !json_says(mode.value, "standard"))
         return refuse_unsupported(&mode, fault, "is %.40s, which is not supported; use effort",
                                   json_written(mode.value).bytes);
@@ -39,17 +39,17 @@ bool read_response_settings(struct order *order, const struct json_field *holder
         EXTEND(order->request, "reasoning_effort", SHARED(effort.value));
         order_name(order, "reasoning_effort", effort.path);
     }
-    return place_allow(&reasoning, json_type_object, fault) && place_refuse_members(&reasoning, in_reasoning, fault) &&
+    return field_allow(&reasoning, json_type_object, fault) && field_refuse_members(&reasoning, in_reasoning, fault) &&
            read_format(order, holder, fault);
 }
 
 static bool read_instructions(struct transcript *transcript, const struct json_field *body) {
-    struct json_field instructions = place_member(body, "instructions"), text = place_member(body, "text"),
-                      verbosity = place_member(&text, "verbosity");
+    struct json_field instructions = field_member(body, "instructions"), text = field_member(body, "text"),
+                      verbosity = field_member(&text, "verbosity");
     const char *advice = json_says(verbosity.value, "low")    ? "Keep your answers short."
                          : json_says(verbosity.value, "high") ? "Give thorough, detailed answers."
                                                               : "";
-    return place_allow(&instructions, json_type_string, transcript->fault) &&
+    return field_allow(&instructions, json_type_string, transcript->fault) &&
            transcript_text(transcript, ROLE_SYSTEM, json_text(instructions.value), &instructions) &&
            transcript_text(transcript, ROLE_SYSTEM, span_of(advice), &verbosity);
 }
@@ -68,7 +68,7 @@ bool response_includes(const struct order *order, const char *extra) {
 }
 
 static bool read_logprobs(struct order *order, const struct json_field *body, struct fault *fault) {
-    if (!place_whole(body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault)) return false;
+    if (!field_whole(body, "top_logprobs", 0, MAX_TOP_LOGPROBS, &order->top_logprobs, fault)) return false;
     order->logprobs = order->top_logprobs > 0 || response_includes(order, "message.output_text.logprobs");
     if (order->logprobs) EXTEND(order->request, "logprobs", TRUTH(true), "top_logprobs", WHOLE(order->top_logprobs));
     return true;
@@ -76,17 +76,17 @@ static bool read_logprobs(struct order *order, const struct json_field *body, st
 
 bool read_responses(struct order *order, struct fault *fault) {
     static const struct unsupported in_background[] = {{"continuation_id", SEND_ALL, 0}, {0}};
-    const struct json_field body = {.value = order->body}, background = place_member(&body, "background_options"),
-                            caching = place_member(&body, "prompt_cache_options");
+    const struct json_field body = {.value = order->body}, background = field_member(&body, "background_options"),
+                            caching = field_member(&body, "prompt_cache_options");
     bool prewarm = false;
     if (!(order->tool_origins = json_object_new_object())) return refuse_memory(fault);
     order_carry_sampling(order);
     order_carry(order, "max_tokens", "max_output_tokens");
     order_carry(order, "truncation", "truncation");
     struct transcript transcript;
-    bool ok = transcript_open(&transcript, order, fault) && place_refuse_members(&body, unsupported, fault) &&
-              place_refuse_members(&background, in_background, fault) &&
-              place_flag(&caching, "prewarm", &prewarm, fault) && read_response_settings(order, &body, fault) &&
+    bool ok = transcript_open(&transcript, order, fault) && field_refuse_members(&body, unsupported, fault) &&
+              field_refuse_members(&background, in_background, fault) &&
+              field_flag(&caching, "prewarm", &prewarm, fault) && read_response_settings(order, &body, fault) &&
               read_response_tools(&transcript, &body, ROLE_NONE) && read_instructions(&transcript, &body) &&
               read_items(&transcript, &body) && read_response_tool_choice(&transcript, &body) &&
               read_logprobs(order, &body, fault);

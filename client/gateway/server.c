@@ -157,11 +157,11 @@ static bool plan_limits(const struct server_settings *settings, int64_t limits[R
     getrlimit(RLIMIT_NOFILE, &limit);
     if (!setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max})) limit.rlim_cur = limit.rlim_max;
     int descriptors = (int)MIN(limit.rlim_cur, INT_MAX), usable = descriptors - OWN_DESCRIPTORS;
-    int connections = MIN(settings->most_connections + SPARE_CONNECTIONS, usable / 2);
-    int requests = MIN(settings->most_connections, MAX(connections - SPARE_CONNECTIONS, connections / 2));
+    int connections = MIN(settings->max_connections + SPARE_CONNECTIONS, usable / 2);
+    int requests = MIN(settings->max_connections, MAX(connections - SPARE_CONNECTIONS, connections / 2));
     int generations = MIN(requests, (usable - connections) / EXCHANGE_DESCRIPTORS);
     if (generations < 1) return fail(error, "%d descriptors are too few to serve; raise \"ulimit -n\"", descriptors);
-    if (generations < settings->most_connections)
+    if (generations < settings->max_connections)
         log_warning(
             "%d descriptors allow %d requests at once, of which %d run while the others wait; raise \"ulimit -n\" "
             "for more",

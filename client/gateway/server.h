@@ -4,7 +4,7 @@
 #include "client/gateway/exchange.h"
 
 struct server_settings {
-    int most_connections;
+    int max_connections;
     int idle_seconds;
     int64_t max_memory_bytes; /* that all requests hold together */
     bool quiet;               /* log only the requests that fail */

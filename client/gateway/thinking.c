@@ -1,6 +1,6 @@
 /* The names under which clients turn thinking on or off, set its effort and give its budget. */
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 
 static void carry(struct order *order, const char *ours, const struct json_field *theirs) {
     if (!theirs->value) return;
@@ -23,7 +23,7 @@ static void set_switch(struct order *order, bool on) {
 }
 
 static bool read_switch(struct order *order, const struct json_field *flag, struct fault *fault) {
-    if (!place_allow(flag, json_type_boolean, fault)) return false;
+    if (!field_allow(flag, json_type_boolean, fault)) return false;
     if (flag->value) set_switch(order, json_object_get_boolean(flag->value));
     return true;
 }
@@ -31,7 +31,7 @@ static bool read_switch(struct order *order, const struct json_field *flag, stru
 /* Anthropic's form, which DeepSeek, Kimi and GLM take in Chat Completions. */
 static bool read_thinking_object(struct order *order, const struct json_field *thinking, struct fault *fault) {
     if (!json_object_is_type(thinking->value, json_type_object)) return read_switch(order, thinking, fault);
-    struct json_field type = place_member(thinking, "type"), budget = place_member(thinking, "budget_tokens");
+    struct json_field type = field_member(thinking, "type"), budget = field_member(thinking, "budget_tokens");
     bool off = json_says(type.value, "disabled");
     if (type.value && !off && !json_says(type.value, "enabled") && !json_says(type.value, "adaptive"))
         return refuse_invalid(&type, fault, "must be \"enabled\", \"adaptive\" or \"disabled\"");
@@ -43,21 +43,21 @@ static bool read_thinking_object(struct order *order, const struct json_field *t
 /* OpenRouter's, which extends that of Responses. */
 static bool read_reasoning_object(struct order *order, const struct json_field *reasoning, struct fault *fault) {
     if (!json_object_is_type(reasoning->value, json_type_object)) return read_switch(order, reasoning, fault);
-    struct json_field effort = place_member(reasoning, "effort"), budget = place_member(reasoning, "max_tokens"),
-                      enabled = place_member(reasoning, "enabled");
+    struct json_field effort = field_member(reasoning, "effort"), budget = field_member(reasoning, "max_tokens"),
+                      enabled = field_member(reasoning, "enabled");
     if (json_object_get_int(budget.value) > 0) set_switch(order, true);
     carry(order, "reasoning_effort", &effort);
     carry(order, "thinking_budget_tokens", &budget);
-    return read_switch(order, &enabled, fault) && place_flag(reasoning, "exclude", &order->hides_reasoning, fault);
+    return read_switch(order, &enabled, fault) && field_flag(reasoning, "exclude", &order->hides_reasoning, fault);
 }
 
 bool read_thinking_names(struct order *order, enum api api, struct fault *fault) {
     /* Qwen's, vLLM's, and llama-server's two. */
     static const char *const budgets[] = {"thinking_budget", "thinking_token_budget", "reasoning_budget_tokens",
                                           "thinking_budget_tokens"};
-    const struct json_field body = {.value = order->body}, thinking = place_member(&body, "thinking"),
-                            reasoning = place_member(&body, "reasoning"), qwen = place_member(&body, "enable_thinking"),
-                            ollama = place_member(&body, "think");
+    const struct json_field body = {.value = order->body}, thinking = field_member(&body, "thinking"),
+                            reasoning = field_member(&body, "reasoning"), qwen = field_member(&body, "enable_thinking"),
+                            ollama = field_member(&body, "think");
     for (size_t i = 0; i < sizeof budgets / sizeof *budgets; i++)
         order_carry(order, "thinking_budget_tokens", budgets[i]);
     bool level = json_object_is_type(ollama.value, json_type_string), included = true;
@@ -65,7 +65,7 @@ bool read_thinking_names(struct order *order, enum api api, struct fault *fault)
     if ((api != API_RESPONSES && !read_reasoning_object(order, &reasoning, fault)) ||
         (api != API_MESSAGES && !read_thinking_object(order, &thinking, fault)) ||
         (!level && !read_switch(order, &ollama, fault)) || !read_switch(order, &qwen, fault) ||
-        !place_flag(&body, "include_reasoning", &included, fault))
+        !field_flag(&body, "include_reasoning", &included, fault))
         return false;
     order->hides_reasoning = order->hides_reasoning || !included;
     return true;

@@ -6,12 +6,12 @@
 #include <stdio.h>
 
 bool transcript_open(struct transcript *transcript, struct order *order, struct fault *fault) {
-    const struct json_field body = {.value = order->body}, given = place_member(&body, "chat_template_kwargs");
+    const struct json_field body = {.value = order->body}, given = field_member(&body, "chat_template_kwargs");
     EXTEND(order->request, "messages", EMPTY_LIST, "chat_template_kwargs", json_object_new_object());
     *transcript = (struct transcript){order, fault, .messages = json_member(order->request, "messages"),
                                       .functions = json_object_new_object(), .withdrawn = json_object_new_object()};
     if (!transcript->messages || !transcript->functions || !transcript->withdrawn) return refuse_memory(fault);
-    if (!place_allow(&given, json_type_object, fault)) return false;
+    if (!field_allow(&given, json_type_object, fault)) return false;
     if (given.value) {
         json_object_object_foreach(given.value, name, value)
             EXTEND(json_member(order->request, "chat_template_kwargs"), name, SHARED(value));
@@ -73,17 +73,17 @@ static void turn_to(struct transcript *transcript, enum message_role role, const
 }
 
 bool transcript_role(struct transcript *transcript, const struct json_field *message, enum message_role *role) {
-    struct json_field place = place_member(message, "role");
-    if (!place_require(&place, json_type_string, transcript->fault)) return false;
-    if (json_says(place.value, "system") || json_says(place.value, "developer"))
+    struct json_field field = field_member(message, "role");
+    if (!field_require(&field, json_type_string, transcript->fault)) return false;
+    if (json_says(field.value, "system") || json_says(field.value, "developer"))
         *role = ROLE_SYSTEM;
-    else if (json_says(place.value, "user"))
+    else if (json_says(field.value, "user"))
         *role = ROLE_USER;
-    else if (json_says(place.value, "assistant"))
+    else if (json_says(field.value, "assistant"))
         *role = ROLE_ASSISTANT;
     else
-        return refuse_invalid(&place, transcript->fault, "is %.40s; use user, assistant or system",
-                              json_written(place.value).bytes);
+        return refuse_invalid(&field, transcript->fault, "is %.40s; use user, assistant or system",
+                              json_written(field.value).bytes);
     /* A picture that was refused must not count as part of the user's next message. */
     if (*role == ROLE_USER && transcript->role == ROLE_USER && transcript->parts) end_message(transcript);
     return true;

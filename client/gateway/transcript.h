@@ -1,8 +1,8 @@
 /* Builds the chat form's messages from the blocks and items of the other APIs. */
 #pragma once
 
+#include "client/gateway/field.h"
 #include "client/gateway/order.h"
-#include "client/gateway/place.h"
 
 enum message_role { ROLE_NONE, ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 

@@ -116,14 +116,14 @@ static void open_chat(struct generation *generation) {
 static struct json_object *delta_json(const struct generation *generation, const struct chat_event *event) {
     if (event->kind == CHAT_REASONING) return OBJECT("reasoning_content", json_span(event->text));
     if (event->kind == CHAT_CONTENT) return OBJECT("content", json_span(event->text));
-    struct json_object *call = event->kind == CHAT_CALL
+    struct json_object *call = event->kind == CHAT_TOOL_CALL
                                    ? call_json(generation, event->call_id, event->call_name, span_of(""))
                                    : OBJECT("function", OBJECT("arguments", json_span(event->text)));
     return OBJECT("tool_calls", LIST_OF(EXTEND(call, "index", WHOLE(event->call))));
 }
 
 static void take_chat(struct generation *generation, const struct chat_event *event) {
-    if (event->kind == CHAT_CALL) generation->reply->in_custom_call = is_custom(generation, event->call_name);
+    if (event->kind == CHAT_TOOL_CALL) generation->reply->in_custom_call = is_custom(generation, event->call_name);
     if (event->kind == CHAT_ARGUMENTS && generation->reply->in_custom_call) return;
     if (event->kind == CHAT_LOGPROB)
         json_push(chat_logprobs(generation), token_logprobs_json(generation, event));

@@ -6,7 +6,7 @@
 #include "proto/support/clock.h"
 
 /* Codex gives up on a stream that brings no event for five minutes, and a comment is none. */
-enum { LONGEST_PAUSE_SECONDS = 15 };
+enum { MAX_PAUSE_SECONDS = 15 };
 
 static const struct {
     const char *id_prefix, *delta_event, *done_event;
@@ -272,7 +272,7 @@ static void close_response(struct generation *generation, const struct chat_repl
 }
 
 static void keep_alive(struct generation *generation) {
-    if (clock_seconds() - generation->last_event < LONGEST_PAUSE_SECONDS)
+    if (clock_seconds() - generation->last_event < MAX_PAUSE_SECONDS)
         generation_send_comment(generation);
     else if (generation->blocks.count && !is_held(generation, generation->blocks.count - 1))
         grow_item(generation, generation->blocks.count - 1, span_of(""));

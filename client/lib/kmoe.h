@@ -116,7 +116,7 @@ struct kmoe_generate_options {
     size_t stop_count;
     const int32_t *stop_ids; /* end the reply, as the model's EOS ids do */
     kmoe_progress_callback *on_progress;
-    kmoe_mask_callback *guide; /* makes the request guided, for a grammar */
+    kmoe_mask_callback *guide; /* for structured output: makes the request guided by token masks */
 };
 
 enum kmoe_finish { KMOE_FINISH_STOP = 1, KMOE_FINISH_LENGTH };

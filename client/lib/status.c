@@ -5,7 +5,7 @@
 #include "client/lib/message_json.h"
 #include "proto/support/clock.h"
 
-enum { FIRST_PAUSE_MS = 2, LONGEST_PAUSE_MS = 100 };
+enum { FIRST_PAUSE_MS = 2, MAX_PAUSE_MS = 100 };
 
 enum kmoe_result connection_status(struct kmoe *client, const Kmoe__Status **status) {
     Kmoe__StatusRequest body = KMOE__STATUS_REQUEST__INIT;
@@ -53,7 +53,7 @@ enum kmoe_result kmoe_wait(struct kmoe *client, double seconds) {
     double deadline = seconds < 0 ? INFINITY : clock_seconds() + seconds;
     double silence_limit = client->silence_limit;
     bool seen_loading = false;
-    for (int pause = FIRST_PAUSE_MS;; pause = (int)fmin(2 * pause, LONGEST_PAUSE_MS)) {
+    for (int pause = FIRST_PAUSE_MS;; pause = (int)fmin(2 * pause, MAX_PAUSE_MS)) {
         /* Even a wait of no time gives the daemon a moment to answer. */
         client->silence_limit = fmin(silence_limit, fmax(1, deadline - clock_seconds()));
         enum kmoe_result result = check_ready(client);

@@ -2,14 +2,14 @@
 #include "client/text/tokenizer.h"
 
 #define REPLACEMENT "\xef\xbf\xbd"
-enum { LONGEST_CHARACTER = 4, REPLACEMENT_BYTES = 3 };
+enum { MAX_CHARACTER_LENGTH = 4, REPLACEMENT_BYTES = 3 };
 
 struct kmoe_decoder {
     const struct kmoe_tokenizer *tokenizer;
     char *piece; /* room for the longest, after `text` */
     unsigned flags;
     bool started;
-    uint8_t held[LONGEST_CHARACTER]; /* the start of a character */
+    uint8_t held[MAX_CHARACTER_LENGTH]; /* the start of a character */
     size_t held_count;
     size_t length;
     char text[]; /* room for a replacement for each byte of the longest piece and for what was held, and a NUL */

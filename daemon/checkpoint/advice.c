@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "daemon/checkpoint/vocabulary/builder.h"
+#include "proto/support/json.h"
 
 #define GGUF_PREFIX "general.sampling."
 
@@ -36,7 +37,7 @@ static const struct advice_key *find_key(const char *name, bool gguf) {
 
 static bool read_member(struct vocabulary_builder *builder, const char *name, struct json_object *value) {
     const struct advice_key *key = find_key(name, false);
-    bool number = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    bool number = json_is_number(value);
     if (key) return set(builder, key, name, number ? json_object_get_double(value) : NAN);
     if (!strcmp(name, "do_sample"))
         return json_object_is_type(value, json_type_boolean) ||

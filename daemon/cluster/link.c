@@ -32,7 +32,7 @@
  */
 #define SPIN_SECONDS 0.01
 #define NAP_PART (1.0 / 32)
-#define LONGEST_NAP_SECONDS 0.02
+#define MAX_NAP_SECONDS 0.02
 
 /* A smaller message goes into the socket at once, and needs no polling. */
 enum { LARGE_BYTES = 32 << 10 };
@@ -320,7 +320,7 @@ int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, doubl
         if (waited < SPIN_SECONDS)
             sched_yield();
         else
-            nap(fmin(waited * NAP_PART, LONGEST_NAP_SECONDS));
+            nap(fmin(waited * NAP_PART, MAX_NAP_SECONDS));
     }
 }
 

@@ -18,6 +18,7 @@
 #include <xxhash.h>
 
 #include "daemon/placement/roles.h"
+#include "proto/support/json.h"
 #include "proto/support/log.h"
 
 #define FORMAT "kmoe-expert-counts"
@@ -63,8 +64,7 @@ static uint64_t sum(const struct expert_counts *counts) {
 }
 
 static bool has_text(json_object *root, const char *key, const char *text) {
-    const char *value = json_object_get_string(json_object_object_get(root, key));
-    return value && strcmp(value, text) == 0;
+    return strcmp(json_string_or(root, key, ""), text) == 0;
 }
 
 static bool is_array_of(json_object *array, int length) {

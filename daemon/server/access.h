@@ -9,5 +9,5 @@ struct access {
     struct option_list endpoints;    /* with none, the default one */
     bool for_group;                  /* an ipc socket is its group's too, and not only its owner's */
     char *secret_key, *allowed_keys; /* paths; both or neither. With them, every TCP endpoint uses CURVE */
-    int most_requests;               /* in flight, of all clients */
+    int max_requests;                /* in flight, of all clients */
 };

@@ -49,7 +49,7 @@ struct server {
     pthread_t thread;
     int doorbell; /* an eventfd that wakes the thread */
     double started;
-    int most_calls;
+    int max_requests;
     char endpoints[1024];
 
     pthread_mutex_t lock; /* guards what follows */
@@ -186,9 +186,9 @@ static bool check_room(struct server *server, const struct peer *peer, const str
     if (count >= MAX_PEER_CALLS)
         return refuse(refusal, BUSY, "this connection has %d requests in flight; wait for one to end", count);
     /* A request that has ended holds memory until the pass in progress is over, so those are bounded too. */
-    if (server->call_count > 2 * server->most_calls ||
-        (server->shares.requests > server->most_calls && !take_room(server, share)))
-        return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->most_calls);
+    if (server->call_count > 2 * server->max_requests ||
+        (server->shares.requests > server->max_requests && !take_room(server, share)))
+        return refuse(refusal, BUSY, "the daemon has %d requests in flight; try again later", server->max_requests);
     return true;
 }
 
@@ -400,7 +400,7 @@ struct server *server_start(const struct access *access, const struct daemon_sta
     if (!server) return error_set(error, "out of memory"), NULL;
     *server = (struct server){
         .started = clock_seconds(),
-        .most_calls = access->most_requests,
+        .max_requests = access->max_requests,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .transport = {.changed = peer_changed, .owner = server},
         .info = *info,

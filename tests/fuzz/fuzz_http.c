@@ -58,7 +58,7 @@ static bool grant_nothing(struct memory_account *account) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static struct guard guard = {.most_body_bytes = 1 << 20};
+    static struct guard guard = {.max_body_bytes = 1 << 20};
     struct fault fault = {0};
     if (!guard.keys.count) require(guard_add_key(&guard, span_of("key"), &fault.error));
     char *copy = strndup((const char *)data, size), *rest = copy;

@@ -12,12 +12,12 @@ fuzz:
 	$(MAKE) $(TEST_FLAGS) $(if $(FUZZ_SECONDS),BUILD=$(BUILD)/fuzz,BUILD=$(BUILD)/fuzz/brief CFLAGS='-O0 -g1') \
 	    CC=clang SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_RUNS)
 
-$(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/checkpoint/preflight.c daemon/server/requests.c daemon/engine/job.c \
+$(BUILD)/obj/readers.a: $(call objects,daemon/options.c daemon/server/requests.c daemon/engine/job.c \
     tests/fuzz/trials.c tests/fuzz/bytes.c tests/unit/replies.c \
-    $(addprefix client/gateway/,blocks.c fault.c guard.c order.c place.c route.c transcript.c page/page.c) \
+    $(addprefix client/gateway/,blocks.c fault.c guard.c field.c order.c route.c transcript.c page/page.c) \
     $(addprefix client/gateway/,builtin_tools.c catalog.c custom_tool.c extensions.c thinking.c) \
     $(wildcard client/gateway/read_*.c) \
-    $(call sources,daemon/checkpoint daemon/placement daemon/checkpoint/families client/lib client/text kernels/formats))
+    $(call sources,daemon/checkpoint daemon/placement client/lib client/text kernels/formats))
 
 $(BUILD)/fuzzers/http: LDFLAGS += -Wl,--wrap=connection_status,--wrap=kmoe_tokenizer_open
 

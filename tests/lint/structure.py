@@ -18,6 +18,7 @@ ORDERS = (
     ("proto", "kernels", *(f"daemon/{name}" for name in DAEMON), "daemon"),
     ("proto", "kernels", *(f"daemon/{name}" for name in DAEMON), "daemon/convert"),
     ("proto", "client/lib", "client/text", "client/gateway", "client/cli"),
+    ("client/examples",),
 )
 PRODUCT = ("proto", "kernels", "daemon", "client")
 SUFFIXES = {".c", ".h", ".cpp", ".cu", ".cuh"}
@@ -65,7 +66,7 @@ def wrong_includes(sources: dict[str, str]) -> Iterator[str]:
         for match in INCLUDE.finditer(text):
             name = match[1] or match[2]
             where = f"{path}:{line_of(text, match.end())}"
-            if name in GENERATED and folder.startswith("daemon"):
+            if (name in GENERATED and folder.startswith("daemon")) or (name, folder) == ("kmoe.h", "client/examples"):
                 continue
             if ".." in name.split("/") or (match[1] and "/" not in name):
                 yield f"{where}: includes {name}; give its path from the root of the tree"

@@ -30,7 +30,7 @@ static bool note(void *context, const struct chat_event *event) {
         finish_call(trace);
     else if (!text_append(&trace->arguments, event->text, &(struct error){""}))
         abort();
-    if (event->kind == CHAT_CALL) {
+    if (event->kind == CHAT_TOOL_CALL) {
         trace->in_call = true;
         fprintf(trace->stream, "[call %s]", event->call_name);
         trace->last = CHAT_ARGUMENTS;

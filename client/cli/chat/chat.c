@@ -86,6 +86,6 @@ const struct command chat_command = {
     .summary = "Chat with the daemon's model, or answer one TEXT or standard input",
     .options = (const struct option_spec[]){CHAT_OPTIONS, {0}},
     .options_size = sizeof(struct chat_options),
-    .most_operands = 1,
+    .max_operands = 1,
     .run = run_chat,
 };

@@ -147,6 +147,6 @@ const struct command run_command = {
     .summary = "Pull a model if need be, start a daemon if none is there, and chat",
     .options = (const struct option_spec[]){CHAT_OPTIONS, PULL_OPTIONS(offsetof(struct run_options, pull)), {0}},
     .options_size = sizeof(struct run_options),
-    .most_operands = INT_MAX,
+    .max_operands = INT_MAX,
     .run = run_run,
 };

@@ -15,9 +15,9 @@
 #include "proto/support/size.h"
 
 #define FIRST_PAUSE 0.25
-#define LONGEST_PAUSE 30.0
+#define MAX_PAUSE 30.0
 /* The hub counts requests over five minutes. */
-#define LONGEST_RATE_LIMIT 310.0
+#define MAX_RATE_LIMIT 310.0
 #define LOG_IN "set HF_TOKEN, or run \"hf auth login\""
 
 /* GO_ON is another request at once, with no warning and at no cost in retries. */
@@ -255,8 +255,7 @@ static enum outcome explain_status(struct attempt *attempt, long status) {
                   status >= 500 ? "try again " : "check the name, your access to it, and any proxy or mirror",
                   status >= 500 ? later.text : "");
     }
-    return (status >= 500 || status == 408 || status == 429) && attempt->wait <= LONGEST_RATE_LIMIT ? TRY_AGAIN
-                                                                                                    : GIVE_UP;
+    return (status >= 500 || status == 408 || status == 429) && attempt->wait <= MAX_RATE_LIMIT ? TRY_AGAIN : GIVE_UP;
 }
 
 static enum outcome explain_failure(struct attempt *attempt, CURLcode code) {
@@ -330,7 +329,7 @@ bool http_get(struct hub *hub, struct download *download, struct error *error) {
             fruitless++;
         if (outcome == GO_ON) continue;
         if (outcome != TRY_AGAIN || fruitless > retries) return outcome == DONE;
-        double pause = fmax(attempt.wait, fruitless ? fmin(ldexp(FIRST_PAUSE, fruitless - 1), LONGEST_PAUSE) : 0);
+        double pause = fmax(attempt.wait, fruitless ? fmin(ldexp(FIRST_PAUSE, fruitless - 1), MAX_PAUSE) : 0);
         log_warning("%s; trying again%s", error->message, pause >= 1 ? path_of(" in %.0f s", pause).text : "");
         if (!http_pause(hub, pause)) return fail(error, "interrupted");
     }

@@ -5,6 +5,7 @@
 
 #include "client/cli/hub/http.h"
 #include "client/cli/terminal.h"
+#include "proto/support/json.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -72,19 +73,12 @@ static struct json_object *get_json(struct hub *hub, const char *url, enum json_
     return NULL;
 }
 
-/* "" if it is absent, is no string or holds a NUL. */
-static const char *text_in(struct json_object *object, const char *key) {
-    struct json_object *value = json_object_object_get(object, key);
-    const char *text = json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
-    return strlen(text) == (size_t)json_object_get_string_len(value) ? text : "";
-}
-
 static bool fetch_commit(struct hub *hub, struct error *error) {
     struct path middle = path_of("api/models/%s/revision", hub->name->repository);
     struct json_object *about =
         get_json(hub, http_url(hub, middle.text, hub->name->revision, false).text, json_type_object, NULL, error);
     if (!about) return false;
-    const char *commit = text_in(about, "sha");
+    const char *commit = json_string_or(about, "sha", "");
     bool ok =
         hub_is_hash(commit, 40) && (!hub_is_hash(hub->name->revision, 40) || !strcmp(commit, hub->name->revision));
     if (ok)
@@ -97,15 +91,15 @@ static bool fetch_commit(struct hub *hub, struct error *error) {
 }
 
 static bool add_entry(struct hub *hub, struct json_object *entry, struct error *error) {
-    if (strcmp(text_in(entry, "type"), "file") != 0) return true;
-    const char *path = text_in(entry, "path");
+    if (strcmp(json_string_or(entry, "type", ""), "file") != 0) return true;
+    const char *path = json_string_or(entry, "path", "");
     if (!hub_path_is_safe(path)) {
         log_warning("the hub lists \"%s\", which is not a safe path; it is left out", excerpt(path).text);
         return true;
     }
     struct json_object *large = json_object_object_get(entry, "lfs"), *stored = large ? large : entry;
     struct json_object *size = json_object_object_get(stored, "size");
-    const char *hash = text_in(stored, "oid");
+    const char *hash = json_string_or(stored, "oid", "");
     int64_t bytes = json_object_is_type(size, json_type_int) ? json_object_get_int64(size) : -1;
     if (*hash == '*') return http_explain_gate(hub, error); /* hidden from those who have not passed the gate */
     if (!hub_is_hash(hash, large ? 64 : 40) || bytes < 0 || bytes > FILE_LIMIT)

@@ -11,7 +11,7 @@
 #include "client/cli/terminal.h"
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
-enum { LONGEST_WORD = 96 };
+enum { MAX_WORD_LENGTH = 96 };
 
 bool has_suffix(const char *text, const char *suffix) {
     return strlen(text) >= strlen(suffix) && !strcasecmp(text + strlen(text) - strlen(suffix), suffix);
@@ -57,7 +57,7 @@ static bool skip_site(char **text) {
 /* "--" would let two repositories share a folder of the cache. */
 static bool is_word(const char *word) {
     size_t length = word ? strlen(word) : 0;
-    return length && length <= LONGEST_WORD && strspn(word, WORD) == length && !strchr("-.", word[0]) &&
+    return length && length <= MAX_WORD_LENGTH && strspn(word, WORD) == length && !strchr("-.", word[0]) &&
            !strchr("-.", word[length - 1]) && !strstr(word, "--") && !strstr(word, "..");
 }
 

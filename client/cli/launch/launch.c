@@ -106,6 +106,6 @@ const struct command launch_command = {
     .summary = "Run a coding agent on the daemon's model, without changing the agent's settings",
     .options = launch_table,
     .options_size = sizeof(struct launch_options),
-    .most_operands = INT_MAX,
+    .max_operands = INT_MAX,
     .run = run_launch,
 };

@@ -10,7 +10,7 @@ import zmq
 from ._errors import InvalidArgument
 
 _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Keys:
 def _read_text(path: str, kind: str) -> str:
     try:
         with open(path, "rb") as file:
-            data, mode = file.read(_MOST_BYTES + 1), os.fstat(file.fileno()).st_mode
+            data, mode = file.read(_MAX_BYTES + 1), os.fstat(file.fileno()).st_mode
     except OSError as error:
         raise InvalidArgument(f"cannot read the key file {path}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         raise InvalidArgument(f"{path} is over the limit of 4 MiB for a file of keys")
     if b"\0" in data:
         raise InvalidArgument(f"{path} is UTF-16, or no text at all; save it as UTF-8")

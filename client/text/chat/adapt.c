@@ -45,7 +45,7 @@ static struct json_object *add_user(struct adapter *adapter, struct json_object 
     return given ? history_add_copy(history, given) : history_add_empty(history, "user");
 }
 
-/* A user's turn would end the reasoning that templates keep through a run of calls, so a note joins the result. */
+/* A user's turn would end the reasoning that templates keep through a run of tool calls, so a note joins the result. */
 static void add_note(struct adapter *adapter, struct json_object *note) {
     struct json_object *last = last_message(adapter);
     if (adapter->to->traits.notes)
@@ -168,7 +168,7 @@ static void add_calls(struct adapter *adapter, struct json_object *messages, siz
         if (!traits->call_content) history_set(history, message, "content", history_made(history, jinja_text()));
     } else if (message) {
         json_object_object_del(message, "tool_calls");
-        spell_calls(history, message, calls, adapter->to->dialect);
+        write_tool_calls_as_text(history, message, calls, adapter->to->dialect);
         adapter->asked = false;
     }
     convert_reasoning(adapter, message);

@@ -32,7 +32,7 @@ static void note_usage(struct chat_run_state *run) {
 static enum kmoe_result end_run(struct chat_batch *batch, struct chat_run_state *run, bool cut) {
     if (!run_finish(run, cut)) return KMOE_CANCELLED;
     run_gather(run);
-    if (!constraint_check(run->turn, &run->job->reply, run->error)) return KMOE_FAILED;
+    if (!structured_output_check(run->turn, &run->job->reply, run->error)) return KMOE_FAILED;
     run->cancelled = batch->on_end && !batch->on_end(run->context, &run->job->reply);
     return run->cancelled ? KMOE_CANCELLED : KMOE_OK;
 }

@@ -19,7 +19,7 @@ static bool closes_on_own_line(const char *template_source, const char *mark) {
 bool budget_close_reasoning(struct chat_run_state *run) {
     const struct chat_turn *turn = run->turn;
     const char *const *marks = turn->template->dialect->marks;
-    char text[5 * LONGEST_MARK];
+    char text[5 * MAX_MARK_LENGTH];
     if (turn->template->dialect->form == CALL_CHANNEL) {
         /* With tools the model chooses its next channel, unless it has used that choice to reason again. */
         bool chooses = turn->tools && (!run->closings || turn->tool_choice == TOOLS_REQUIRED);

@@ -67,7 +67,7 @@ enum chat_event_kind {
     CHAT_WAITING,   /* nothing new, but the daemon has the request. Some event comes about every second */
     CHAT_REASONING, /* more `text` */
     CHAT_CONTENT,   /* likewise */
-    CHAT_CALL,      /* a tool call begins, with `call_id` and `call_name`. The one before it is complete */
+    CHAT_TOOL_CALL, /* a tool call begins, with `call_id` and `call_name`. The one before it is complete */
     CHAT_ARGUMENTS, /* more `text` of that call's arguments */
     CHAT_LOGPROB,   /* `token` and its `top`, if the request wants them; it comes before the text that it adds */
 };

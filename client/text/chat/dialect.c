@@ -1,4 +1,4 @@
-/* How each family of models writes its reasoning and its tool calls. */
+/* Dialects: the markers and formats in which each family of models writes its reasoning and its tool calls. */
 #include "client/text/chat/dialect.h"
 
 #define THINK [MARK_THINK_OPEN] = "<think>", [MARK_THINK_CLOSE] = "</think>"
@@ -130,7 +130,7 @@ void controls_offer(struct controls *controls, const struct dialect *dialect, st
 
 struct coded_mark controls_code(const struct controls *controls, const char *mark) {
     struct coded_mark coded = {""};
-    for (size_t length = 0; mark && *mark && length + 1 < LONGEST_MARK; length++) {
+    for (size_t length = 0; mark && *mark && length + 1 < MAX_MARK_LENGTH; length++) {
         int i = 0;
         while (i < controls->count && strncmp(mark, controls->names[i].bytes, controls->names[i].length) != 0) i++;
         coded.text[length] = i < controls->count ? (char)(FIRST_CONTROL_BYTE + i) : *mark;

@@ -1,4 +1,4 @@
-/* How each family of models writes its reasoning and its tool calls. */
+/* Dialects: the markers and formats in which each family of models writes its reasoning and its tool calls. */
 #pragma once
 
 #include "client/text/span.h"
@@ -45,7 +45,7 @@ enum call_form {
     CALL_CHANNEL,     /* a message whose header names the tool */
 };
 
-/* What a template wants of the calls' ids. */
+/* What a template requires of tool call ids. */
 enum call_ids {
     IDS_FREE,
     IDS_NUMBERED, /* functions.NAME:NUMBER, which the model writes for the name */
@@ -70,7 +70,7 @@ const struct dialect *dialect_of(const char *template_source);
 
 /* The control tokens among a dialect's marks. In a reply's text, each stands as one byte that UTF-8 never has, so that
  * a name that the model merely spells is no mark. */
-enum { FIRST_CONTROL_BYTE = 0xf5, MAX_CONTROLS = 0x100 - FIRST_CONTROL_BYTE, LONGEST_MARK = 64 };
+enum { FIRST_CONTROL_BYTE = 0xf5, MAX_CONTROLS = 0x100 - FIRST_CONTROL_BYTE, MAX_MARK_LENGTH = 64 };
 
 struct controls {
     int count;
@@ -86,7 +86,7 @@ static inline bool is_control_byte(char byte) {
 void controls_offer(struct controls *controls, const struct dialect *dialect, struct span name, int32_t id);
 
 struct coded_mark {
-    char text[LONGEST_MARK];
+    char text[MAX_MARK_LENGTH];
 };
 
 /* The mark as it stands in a reply's text. `mark` may be NULL. */

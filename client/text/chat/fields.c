@@ -1,7 +1,6 @@
 /* Reading a request's JSON, with failures that name the member at fault. */
 #include "client/text/chat/fields.h"
 
-#include <math.h>
 #include <stdio.h>
 
 #include "client/text/chat/text.h"
@@ -21,18 +20,6 @@ struct json_object *chat_parse(struct span text, struct chat_failure *failure) {
     return NULL;
 }
 
-struct field_path place_of_item(const char *parent, size_t index) {
-    struct field_path place;
-    snprintf(place.text, sizeof place.text, "%s[%zu]", parent, index);
-    return place;
-}
-
-struct field_path place_of_member(const char *parent, const char *key) {
-    struct field_path place;
-    snprintf(place.text, sizeof place.text, "%s%s%s", parent, *parent ? "." : "", key);
-    return place;
-}
-
 /* A message may quote a user's text, and cut it in the middle of a character. */
 void failure_set(struct chat_failure *failure, enum kmoe_result result, const char *parameter) {
     failure->result = result;
@@ -40,63 +27,48 @@ void failure_set(struct chat_failure *failure, enum kmoe_result result, const ch
     for (char *rest = failure->error.message; *(rest += utf8_valid_length(span_of(rest)));) *rest = '?';
 }
 
-static const char *type_name(enum json_type type) {
-    static const char *const names[] = {
-        [json_type_null] = "null",      [json_type_boolean] = "true or false", [json_type_double] = "a number",
-        [json_type_int] = "a number",   [json_type_object] = "an object",      [json_type_array] = "a list",
-        [json_type_string] = "a string"};
-    return names[type];
+/* Completes a failure whose message is set. It is false. */
+static bool reject(struct chat_failure *failure, const char *path) {
+    failure_set(failure, KMOE_INVALID_ARGUMENT, path);
+    return false;
 }
 
-bool check_type(struct json_object *value, const char *place, enum json_type type, struct chat_failure *failure) {
-    enum json_type given = json_object_get_type(value);
-    return given == type || (type == json_type_double && given == json_type_int) ||
-           refuse(failure, place, "%s must be %s, and is %s", place, type_name(type), type_name(given));
+bool check_type(struct json_object *value, const char *path, enum json_type type, struct chat_failure *failure) {
+    return json_check_type(value, path, type, &failure->error) || reject(failure, path);
 }
 
-bool field_get(struct json_object *object, const char *parent, const char *key, enum json_type type,
-               struct json_object **value, struct chat_failure *failure) {
-    *value = json_object_object_get(object, key);
-    return !*value || check_type(*value, place_of_member(parent, key).text, type, failure);
-}
-
-bool field_need(struct json_object *object, const char *parent, const char *key, enum json_type type,
+bool member_get(struct json_object *object, const char *parent, const char *key, enum json_type type,
                 struct json_object **value, struct chat_failure *failure) {
-    if (!field_get(object, parent, key, type, value, failure)) return false;
-    struct field_path place = place_of_member(parent, key);
-    return *value || refuse(failure, place.text, "%s is missing; it must be %s", place.text, type_name(type));
+    *value = json_object_object_get(object, key);
+    return !*value || check_type(*value, json_path_member(parent, key).text, type, failure);
 }
 
-bool field_flag(struct json_object *object, const char *parent, const char *key, bool *value,
-                struct chat_failure *failure) {
+bool member_need(struct json_object *object, const char *parent, const char *key, enum json_type type,
+                 struct json_object **value, struct chat_failure *failure) {
+    *value = json_member(object, key);
+    return check_type(*value, json_path_member(parent, key).text, type, failure);
+}
+
+bool member_flag(struct json_object *object, const char *parent, const char *key, bool *value,
+                 struct chat_failure *failure) {
     struct json_object *member;
-    if (!field_get(object, parent, key, json_type_boolean, &member, failure)) return false;
+    if (!member_get(object, parent, key, json_type_boolean, &member, failure)) return false;
     if (member) *value = json_object_get_boolean(member);
     return true;
 }
 
-static bool get_number(struct json_object *object, const char *key, double least, double most,
-                       struct json_object **member, struct chat_failure *failure) {
-    if (!field_get(object, "", key, json_type_double, member, failure)) return false;
-    double number = json_object_get_double(*member);
-    return !*member || (number >= least && number <= most) ||
-           refuse(failure, key, "%s is %.10g, and must be from %.10g to %.10g", key, number, least, most);
-}
-
-bool field_real(struct json_object *object, const char *key, double least, double most, float *value,
-                struct chat_failure *failure) {
-    struct json_object *member;
-    if (!get_number(object, key, least, most, &member, failure)) return false;
+bool member_real(struct json_object *object, const char *key, double min, double max, float *value,
+                 struct chat_failure *failure) {
+    struct json_object *member = json_member(object, key);
+    if (member && !json_check_number(member, key, min, max, false, &failure->error)) return reject(failure, key);
     if (member) *value = (float)json_object_get_double(member);
     return true;
 }
 
-bool field_whole(struct json_object *object, const char *key, double least, double most, int64_t *value,
-                 struct chat_failure *failure) {
-    struct json_object *member;
-    if (!get_number(object, key, least, most, &member, failure)) return false;
-    double number = json_object_get_double(member);
-    if (number != floor(number)) return refuse(failure, key, "%s is %.10g, and must be a whole number", key, number);
+bool member_whole(struct json_object *object, const char *key, double min, double max, int64_t *value,
+                  struct chat_failure *failure) {
+    struct json_object *member = json_member(object, key);
+    if (member && !json_check_number(member, key, min, max, true, &failure->error)) return reject(failure, key);
     if (member) *value = json_object_get_int64(member);
     return true;
 }

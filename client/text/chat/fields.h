@@ -3,14 +3,7 @@
 
 #include "client/text/chat/chat.h"
 #include "client/text/json/read.h"
-
-struct field_path {
-    char text[sizeof((struct chat_failure *)NULL)->parameter];
-};
-
-/* As in "messages[2]" and "messages[2].content". `parent` is "" at the top. */
-struct field_path place_of_item(const char *parent, size_t index);
-struct field_path place_of_member(const char *parent, const char *key);
+#include "proto/support/json.h"
 
 void failure_set(struct chat_failure *failure, enum kmoe_result result, const char *parameter);
 
@@ -20,21 +13,21 @@ void failure_set(struct chat_failure *failure, enum kmoe_result result, const ch
 #define refuse(failure, parameter, ...) fail_with(failure, KMOE_INVALID_ARGUMENT, parameter, __VA_ARGS__)
 #define lack_memory(failure) fail_with(failure, KMOE_FAILED, "", "out of memory")
 
-bool check_type(struct json_object *value, const char *place, enum json_type type, struct chat_failure *failure);
+bool check_type(struct json_object *value, const char *path, enum json_type type, struct chat_failure *failure);
 
 /* `*value` is NULL if the member is absent, which only the second refuses. */
-bool field_get(struct json_object *object, const char *parent, const char *key, enum json_type type,
-               struct json_object **value, struct chat_failure *failure);
-bool field_need(struct json_object *object, const char *parent, const char *key, enum json_type type,
+bool member_get(struct json_object *object, const char *parent, const char *key, enum json_type type,
                 struct json_object **value, struct chat_failure *failure);
+bool member_need(struct json_object *object, const char *parent, const char *key, enum json_type type,
+                 struct json_object **value, struct chat_failure *failure);
 
 /* These leave `*value` alone if the member is absent. */
-bool field_flag(struct json_object *object, const char *parent, const char *key, bool *value,
-                struct chat_failure *failure);
-bool field_real(struct json_object *object, const char *key, double least, double most, float *value,
-                struct chat_failure *failure);
-bool field_whole(struct json_object *object, const char *key, double least, double most, int64_t *value,
+bool member_flag(struct json_object *object, const char *parent, const char *key, bool *value,
                  struct chat_failure *failure);
+bool member_real(struct json_object *object, const char *key, double min, double max, float *value,
+                 struct chat_failure *failure);
+bool member_whole(struct json_object *object, const char *key, double min, double max, int64_t *value,
+                  struct chat_failure *failure);
 
 /* A new object with the same members, but for those that are null. The values are shared. */
 struct json_object *json_shallow_copy(struct json_object *object);

@@ -73,9 +73,9 @@ struct json_object *history_as_given(struct json_object *messages, const struct 
 /* Likewise a copy of the tools in which each has its type, a description and parameters. */
 struct json_object *tools_complete(struct json_object *tools);
 
-/* spelling.c. Both add to the message's content. The calls' arguments are objects. */
-void spell_calls(struct chat_history *history, struct json_object *message, struct json_object *calls,
-                 const struct dialect *dialect);
+/* tools_as_text.c. Both add to the message's content. The calls' arguments are objects. */
+void write_tool_calls_as_text(struct chat_history *history, struct json_object *message, struct json_object *calls,
+                              const struct dialect *dialect);
 void spell_tools(struct chat_history *history, struct json_object *message, struct json_object *tools,
                  const struct dialect *dialect);
 

@@ -97,11 +97,11 @@ static bool add_files(struct infill *infill, struct json_object *files) {
     if (!json_count(files)) return true;
     if (infill->ids[FIM_REPOSITORY] >= 0 && !add_part(infill, FIM_REPOSITORY, span_of("project\n"))) return false;
     for (size_t i = 0; i < json_count(files); i++) {
-        struct field_path place = place_of_item("input_extra", i);
+        struct json_path place = json_path_item("input_extra", i);
         struct json_object *file = item_at(files, i), *name, *text;
         if (!check_type(file, place.text, json_type_object, failure) ||
-            !field_get(file, place.text, "filename", json_type_string, &name, failure) ||
-            !field_need(file, place.text, "text", json_type_string, &text, failure) ||
+            !member_get(file, place.text, "filename", json_type_string, &name, failure) ||
+            !member_need(file, place.text, "text", json_type_string, &text, failure) ||
             !start_file(infill, name ? json_text(name) : span_of("snippet")) || !add_text(infill, json_text(text)))
             return false;
     }
@@ -113,9 +113,9 @@ bool prompt_from_infill(struct chat_turn *turn, struct chat_failure *failure) {
     struct infill infill = {.turn = turn, .failure = failure};
     struct json_object *prefix, *suffix, *files;
     bool ok =
-        field_need(turn->request, "", "prompt", json_type_string, &prefix, failure) &&
-        field_get(turn->request, "", "suffix", json_type_string, &suffix, failure) &&
-        field_get(turn->request, "", "input_extra", json_type_array, &files, failure) && find_tokens(&infill) &&
+        member_need(turn->request, "", "prompt", json_type_string, &prefix, failure) &&
+        member_get(turn->request, "", "suffix", json_type_string, &suffix, failure) &&
+        member_get(turn->request, "", "input_extra", json_type_array, &files, failure) && find_tokens(&infill) &&
         (array_append(&turn->ids, tokenizer->prefix_ids, tokenizer->n_prefix_ids, sizeof(int32_t), &failure->error) ||
          lack_memory(failure)) &&
         add_files(&infill, files) && add_part(&infill, FIM_PREFIX, json_text(prefix)) &&

@@ -23,7 +23,7 @@ static bool knows_role(struct message_reader *reader, struct span role) {
 /* Some templates make a control token of the role, so it is trusted, and so it must be a known one. */
 static bool read_role(struct message_reader *reader, struct json_object *message, const char *place) {
     struct json_object *given;
-    if (!field_need(message, place, "role", json_type_string, &given, reader->failure)) return false;
+    if (!member_need(message, place, "role", json_type_string, &given, reader->failure)) return false;
     struct span role = json_text(given);
     bool served = reader->turn->input != CHAT_TEMPLATE;
     if (span_is(role, "developer") && (served || !knows_role(reader, role))) role = span_of("system");
@@ -31,7 +31,7 @@ static bool read_role(struct message_reader *reader, struct json_object *message
     bool usual =
         span_is(role, "system") || span_is(role, "user") || span_is(role, "assistant") || span_is(role, "tool");
     if (!usual && (strlen(role.bytes) < role.length || !knows_role(reader, role)))
-        return refuse(reader->failure, place_of_member(place, "role").text,
+        return refuse(reader->failure, json_path_member(place, "role").text,
                       "%s.role is \"%.40s\", and must be system, developer, user, assistant or tool", place,
                       role.bytes);
     history_set(reader->history, message, "role", history_made(reader->history, OWN(role.bytes)));
@@ -51,7 +51,7 @@ static bool read_part(struct message_reader *reader, struct json_object *message
     bool data = has_role(message, "tool") && !json_object_is_type(type, json_type_string);
     if (!data && !json_object_is_type(part, json_type_string)) {
         if (!check_type(part, place, json_type_object, failure) ||
-            !field_need(part, place, "type", json_type_string, &type, failure))
+            !member_need(part, place, "type", json_type_string, &type, failure))
             return false;
         if (!json_says(type, "text") && !json_says(type, "refusal")) {
             /* At "Could not process image" or "PDF", Claude Code takes it out. Otherwise it joins it to each later
@@ -67,7 +67,7 @@ static bool read_part(struct message_reader *reader, struct json_object *message
                            history_made(reader->history, OWN(line_for_media(json_text(type).bytes))));
             return true;
         }
-        if (!field_need(part, place, json_text(type).bytes, json_type_string, &text, failure)) return false;
+        if (!member_need(part, place, json_text(type).bytes, json_type_string, &text, failure)) return false;
     }
     if (text) history_extend(reader->history, message, "content", text == part && data ? "\n" : "", SHARED(text));
     return true;
@@ -79,13 +79,13 @@ static bool read_content(struct message_reader *reader, struct json_object *mess
     struct chat_history *history = reader->history;
     history_set(history, message, "content", history_made(history, jinja_text()));
     if (json_object_is_type(content, json_type_array)) {
-        struct field_path place = place_of_member(parent, "content");
+        struct json_path place = json_path_member(parent, "content");
         for (size_t i = 0; i < json_count(content); i++)
-            if (!read_part(reader, message, item_at(content, i), place_of_item(place.text, i).text)) return false;
+            if (!read_part(reader, message, item_at(content, i), json_path_item(place.text, i).text)) return false;
     } else if (json_object_is_type(content, json_type_string) || (content && has_role(message, "tool"))) {
         history_extend(history, message, "content", "", SHARED(content));
     } else if (content) {
-        struct field_path place = place_of_member(parent, "content");
+        struct json_path place = json_path_member(parent, "content");
         return refuse(reader->failure, place.text, "%s must be a string, or a list of parts", place.text);
     }
     return true;
@@ -94,21 +94,21 @@ static bool read_content(struct message_reader *reader, struct json_object *mess
 static bool check_call(struct json_object *call, const char *place, struct chat_failure *failure) {
     struct json_object *function, *member;
     return check_type(call, place, json_type_object, failure) &&
-           field_get(call, place, "id", json_type_string, &member, failure) &&
-           field_need(call, place, "function", json_type_object, &function, failure) &&
-           field_need(function, place_of_member(place, "function").text, "name", json_type_string, &member, failure);
+           member_get(call, place, "id", json_type_string, &member, failure) &&
+           member_need(call, place, "function", json_type_object, &function, failure) &&
+           member_need(function, json_path_member(place, "function").text, "name", json_type_string, &member, failure);
 }
 
 static bool read_calls(struct message_reader *reader, struct json_object *message, struct json_object *given,
                        const char *parent) {
     struct json_object *calls;
-    if (!field_get(given, parent, "tool_calls", json_type_array, &calls, reader->failure)) return false;
+    if (!member_get(given, parent, "tool_calls", json_type_array, &calls, reader->failure)) return false;
     json_object_object_del(message, "tool_calls");
     if (!json_count(calls)) return true;
-    struct field_path place = place_of_member(parent, "tool_calls");
+    struct json_path place = json_path_member(parent, "tool_calls");
     history_set(reader->history, message, "tool_calls", history_made(reader->history, EMPTY_LIST));
     for (size_t i = 0; i < json_count(calls); i++) {
-        if (!check_call(item_at(calls, i), place_of_item(place.text, i).text, reader->failure)) return false;
+        if (!check_call(item_at(calls, i), json_path_item(place.text, i).text, reader->failure)) return false;
         history_push(reader->history, calls_of(message), SHARED(item_at(calls, i)));
     }
     return true;
@@ -119,7 +119,7 @@ static bool read_reasoning(struct message_reader *reader, struct json_object *me
                            const char *place) {
     static const char *const other_names[] = {"reasoning", "thinking"};
     struct json_object *reasoning;
-    if (!field_get(given, place, "reasoning_content", json_type_string, &reasoning, reader->failure)) return false;
+    if (!member_get(given, place, "reasoning_content", json_type_string, &reasoning, reader->failure)) return false;
     json_object_object_del(message, "reasoning_content");
     for (size_t i = 0; i < sizeof other_names / sizeof *other_names; i++) {
         struct json_object *other = json_member(given, other_names[i]);
@@ -175,14 +175,14 @@ bool messages_read(const struct chat_turn *turn, bool continues, struct chat_his
                    struct chat_failure *failure) {
     *history = (struct chat_history){.messages = json_object_new_array()};
     struct json_object *given;
-    if (!field_need(turn->request, "", "messages", json_type_array, &given, failure)) return false;
+    if (!member_need(turn->request, "", "messages", json_type_array, &given, failure)) return false;
     if (!json_count(given)) return refuse(failure, "messages", "messages is empty; it needs at least one");
     struct message_reader reader = {turn, history, json_object_new_object(), .failure = failure};
     size_t question = find_open_question(given, continues);
     bool ok = reader.other_roles || lack_memory(failure);
     for (size_t i = 0; ok && i < json_count(given); i++) {
         reader.refuses_media = i == question;
-        ok = read_message(&reader, item_at(given, i), place_of_item("messages", i).text);
+        ok = read_message(&reader, item_at(given, i), json_path_item("messages", i).text);
     }
     json_object_put(reader.other_roles);
     return ok && (!history->failed || lack_memory(failure));

@@ -1,7 +1,7 @@
 /* The reply parser's loop, and its states outside tool calls: reasoning, content, and channels' headers. */
 #include "client/text/chat/parser_state.h"
 
-enum { LONGEST_HEADER = LONGEST_NAME + 128 };
+enum { MAX_HEADER_LENGTH = MAX_NAME_LENGTH + 128 };
 
 struct span parser_rest(const struct parser *parser) {
     return span_slice(text_span(&parser->pending), parser->at, parser->pending.count);
@@ -100,7 +100,7 @@ bool parser_give_up(struct parser *parser) {
     return parser_enter(parser, read_content);
 }
 
-bool parser_begin_calls(struct parser *parser, bool unmarked) {
+bool parser_begin_tool_calls(struct parser *parser, bool unmarked) {
     parser->unsure = true;
     parser->wrapped = parser->unmarked = unmarked;
     return parser_enter(parser, read_between_calls);
@@ -138,18 +138,18 @@ bool read_content(struct parser *parser) {
     if (found == MARK_END || found == MARK_START || found == MARK_CHANNEL) return end_message(parser, found);
     if (!opens_call(found) && found != MARK_BARE_CALL) return found != FOUND_NOTHING_YET;
     unread(parser, found);
-    return found == MARK_BARE_CALL ? parser_begin_trial(parser) : parser_begin_calls(parser, false);
+    return found == MARK_BARE_CALL ? parser_begin_trial(parser) : parser_begin_tool_calls(parser, false);
 }
 
-/* The only place for a call that takes the place of JSON content. */
+/* With JSON content, a tool call may stand only here, in place of that content. */
 static bool read_answer_start(struct parser *parser) {
     if (!parser->setup.tools) return parser_give_up(parser);
     int found = parser_peek(parser, MARKS(MARK_WRAP_OPEN, MARK_OTHER_WRAP_OPEN, MARK_CALL_OPEN));
     if (found == FOUND_NOTHING_YET) return false;
-    if (found >= 0) return parser_begin_calls(parser, false);
+    if (found >= 0) return parser_begin_tool_calls(parser, false);
     enum call_form form = parser->setup.dialect->form;
     char next = *parser_rest(parser).bytes;
-    if (form == CALL_BARE_OBJECT && next == '{') return parser_begin_calls(parser, true);
+    if (form == CALL_BARE_OBJECT && next == '{') return parser_begin_tool_calls(parser, true);
     parser_give_up(parser);
     if (form > CALL_BARE_OBJECT || parser->setup.json_content || (next != '{' && next != '[')) return true;
     return parser_begin_trial(parser);
@@ -203,7 +203,7 @@ bool read_header(struct parser *parser) {
         if (parser->setup.tools && parser_announce(parser, name)) return parser_enter(parser, read_arguments);
     }
     if (found == FOUND_OTHER) {
-        if (parser->kept.count > LONGEST_HEADER) return parser_give_up(parser);
+        if (parser->kept.count > MAX_HEADER_LENGTH) return parser_give_up(parser);
         char lead = *parser_rest(parser).bytes;
         parser_take(parser, is_control_byte(lead) ? 1 : character_length(lead));
         return true;
@@ -282,7 +282,7 @@ bool parser_finish(struct parser *parser, bool cut) {
     } else if (parser->state == read_reasoning || parser->state == read_content) {
         parser_put_text(parser, parser->state == read_content ? CHAT_CONTENT : CHAT_REASONING, rest);
     } else if (!cut) {
-        parser_end_call(parser);
+        parser_end_tool_call(parser);
     }
     if (parser->state == read_content && !parser->after_call && !parser->trims)
         parser_emit(parser, CHAT_CONTENT, text_span(&parser->blanks));

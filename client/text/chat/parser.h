@@ -40,4 +40,4 @@ bool parser_is_reasoning(const struct parser *parser);
 
 /* Whether a tool's name may have this byte. */
 bool is_name_byte(char byte);
-enum { LONGEST_NAME = 256 };
+enum { MAX_NAME_LENGTH = 256 };

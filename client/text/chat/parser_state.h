@@ -87,7 +87,7 @@ bool parser_enter(struct parser *parser, parser_state *state);
 bool parser_give_up(struct parser *parser);
 /* Gives out reasoning or content. */
 void parser_put_text(struct parser *parser, enum chat_event_kind kind, struct span text);
-bool parser_begin_calls(struct parser *parser, bool unmarked);
+bool parser_begin_tool_calls(struct parser *parser, bool unmarked);
 parser_state read_content, read_reasoning, read_header;
 
 /* Whether the model has ended the reply itself, so that what is open may be closed. */
@@ -98,7 +98,7 @@ static inline bool parser_is_over(const struct parser *parser) {
 /* parser_trial.c */
 bool parser_begin_trial(struct parser *parser);
 
-/* parser_calls.c */
+/* parser_tool_calls.c */
 /* Whether the request has this tool. `schema` may be NULL. */
 bool parser_has_tool(const struct parser *parser, struct span name, struct json_object **schema);
 /* Some models put the name in single quotes, or a namespace before it, as in "functions.NAME". */
@@ -106,7 +106,7 @@ struct span parser_declared_name(const struct parser *parser, struct span name);
 /* False, with no event, if the name cannot be a tool's. */
 bool parser_announce(struct parser *parser, struct span name);
 /* Completes the arguments of the call, if one is open, and goes on to what follows it. */
-bool parser_end_call(struct parser *parser);
+bool parser_end_tool_call(struct parser *parser);
 /* Appends the JSON that the text means. False if text is left over. */
 bool parser_repair(struct parser *parser, struct span text, struct array *json);
 parser_state read_between_calls, read_arguments;

@@ -135,5 +135,5 @@ bool read_tags(struct parser *parser) {
     parser->piece.count = 0;
     if (found != FOUND_OTHER) return found == MARK_VALUE_CLOSE || parser_enter(parser, read_tag_key);
     if (!parser->has_arguments && *parser_rest(parser).bytes == '{') return parser_enter(parser, read_arguments);
-    return parser_end_call(parser);
+    return parser_end_tool_call(parser);
 }

@@ -1,5 +1,5 @@
-/* Calls that count only if the reply ends with them: those inside reasoning that is still open, and those with no mark.
- * If anything else follows, the model was drafting or quoting, and the text stays what it was. */
+/* Tool calls that count only if the reply ends with them: those inside reasoning that is still open, and those with no
+ * marker. If anything else follows, the model was drafting or quoting, and the text stays text. */
 #include "client/text/chat/parser_state.h"
 
 /* The text of a failed trial is read again, so a model that repeats itself must not start them without end. */
@@ -7,7 +7,7 @@ enum { MAX_DRAFTS = 32, MAX_FALSE_START = 64 };
 
 /* Stops the trial's parser at whatever is no call to a tool of the request. */
 static bool is_call_event(void *context, const struct chat_event *event) {
-    if (event->kind == CHAT_CALL) return parser_has_tool(context, span_of(event->call_name), NULL);
+    if (event->kind == CHAT_TOOL_CALL) return parser_has_tool(context, span_of(event->call_name), NULL);
     return event->kind == CHAT_ARGUMENTS;
 }
 
@@ -19,7 +19,7 @@ static bool end_trial(struct parser *parser, bool is_call) {
     parser->trial = (struct call_trial){0};
     if (is_call) {
         if (reasoning) parser->blanks.count = 0;
-        return parser_begin_calls(parser, !reasoning);
+        return parser_begin_tool_calls(parser, !reasoning);
     }
     char lead = *parser_rest(parser).bytes;
     struct span first = parser_take(parser, is_control_byte(lead) ? 1 : character_length(lead));
@@ -47,6 +47,6 @@ bool parser_begin_trial(struct parser *parser) {
     setup.context = parser;
     parser->trial = (struct call_trial){.parser = parser_create(&setup), .origin = parser->state};
     if (!parser->trial.parser) return !(parser->stopped = true);
-    parser_begin_calls(parser->trial.parser, parser->state == read_content);
+    parser_begin_tool_calls(parser->trial.parser, parser->state == read_content);
     return parser_enter(parser, read_trial);
 }

@@ -12,10 +12,10 @@ static bool skip_mark(const struct parser *parser, struct lookahead *ahead, enum
 /* Whether a parameter's whole opening tag comes next. It passes nothing. */
 static enum key_kind key_ahead(const struct parser *parser, struct lookahead *ahead, enum mark open) {
     struct span start = ahead->text;
-    char key[LONGEST_NAME + 2] = ""; /* between two NULs, as in `given` */
+    char key[MAX_NAME_LENGTH + 2] = ""; /* between two NULs, as in `given` */
     size_t length = 0;
     bool opened = skip_mark(parser, ahead, open), closed = false;
-    while (opened && !(closed = skip_mark(parser, ahead, MARK_KEY_CLOSE)) && length < LONGEST_NAME &&
+    while (opened && !(closed = skip_mark(parser, ahead, MARK_KEY_CLOSE)) && length < MAX_NAME_LENGTH &&
            ahead_byte(ahead) >= ' ') {
         key[++length] = *ahead->text.bytes;
         ahead_pass(ahead, 1);

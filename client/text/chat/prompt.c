@@ -24,7 +24,7 @@ static void set_thinking(struct rendering *rendering, bool on) {
 /* `extra` is chat_template_kwargs, whose switch counts under either name. */
 static bool set_effort(struct rendering *rendering, struct json_object *extra) {
     struct json_object *effort, *on = json_member(extra, "enable_thinking");
-    if (!field_get(rendering->turn->request, "", "reasoning_effort", json_type_string, &effort, rendering->failure))
+    if (!member_get(rendering->turn->request, "", "reasoning_effort", json_type_string, &effort, rendering->failure))
         return false;
     if (!on) on = json_member(extra, "thinking");
     if (effort) set_thinking(rendering, !json_says(effort, "none"));
@@ -40,11 +40,11 @@ static bool set_variables(struct rendering *rendering) {
     struct json_object *request = rendering->turn->request, *variables = rendering->variables, *extra, *documents;
     struct chat_failure *failure = rendering->failure;
     bool continues = false;
-    if (!field_flag(request, "", "continue_final_message", &continues, failure)) return false;
+    if (!member_flag(request, "", "continue_final_message", &continues, failure)) return false;
     bool adds = !continues;
-    if (!field_flag(request, "", "add_generation_prompt", &adds, failure) ||
-        !field_get(request, "", "documents", json_type_array, &documents, failure) ||
-        !field_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure) ||
+    if (!member_flag(request, "", "add_generation_prompt", &adds, failure) ||
+        !member_get(request, "", "documents", json_type_array, &documents, failure) ||
+        !member_get(request, "", "chat_template_kwargs", json_type_object, &extra, failure) ||
         !set_effort(rendering, extra))
         return false;
     if (adds && continues)
@@ -202,7 +202,7 @@ static bool serve_history(struct rendering *rendering, struct chat_history *hist
     struct chat_turn *turn = rendering->turn;
     struct chat_failure *failure = rendering->failure;
     struct json_object *truncation;
-    if (!field_get(turn->request, "", "truncation", json_type_string, &truncation, failure)) return false;
+    if (!member_get(turn->request, "", "truncation", json_type_string, &truncation, failure)) return false;
     bool truncates = json_says(truncation, "auto");
     if (truncation && !truncates && !json_says(truncation, "disabled"))
         return refuse(failure, "truncation", "truncation is \"%.40s\", and must be auto or disabled",

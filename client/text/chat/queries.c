@@ -10,7 +10,7 @@ static bool read_id(const struct chat_model *model, struct json_object *item, co
                     int32_t *id, struct chat_failure *failure) {
     *id = json_object_get_int(item);
     size_t count = model->tokenizer->message->n_piece_lengths;
-    struct field_path place = place_of_item(list, index);
+    struct json_path place = json_path_item(list, index);
     return (json_object_is_type(item, json_type_int) && (size_t)*id < count) ||
            refuse(failure, place.text, "%s must be a token's id, from 0 to %zu", place.text, count - 1);
 }
@@ -58,9 +58,9 @@ static struct json_object *tokenize(const struct chat_model *model, struct json_
                NULL;
     struct array ids = {0}, scratch = {0};
     bool ok =
-        field_flag(request, "", "add_special", &special, failure) &&
-        field_flag(request, "", "parse_special", &parses, failure) &&
-        field_flag(request, "", "with_pieces", &pieces, failure) &&
+        member_flag(request, "", "add_special", &special, failure) &&
+        member_flag(request, "", "parse_special", &parses, failure) &&
+        member_flag(request, "", "with_pieces", &pieces, failure) &&
         encode_content(model, content,
                        (special ? KMOE_TEXT_PREFIX | KMOE_TEXT_SUFFIX : 0) | (parses ? KMOE_TEXT_CONTROL : 0), &ids,
                        failure) &&
@@ -80,7 +80,7 @@ static struct json_object *detokenize(const struct chat_model *model, struct jso
                                       struct chat_failure *failure) {
     enum { ANSWER_COPIES = 16 }; /* in the tree, and then escaped in two buffers */
     struct json_object *tokens;
-    if (!field_get(request, "", "tokens", json_type_array, &tokens, failure)) return NULL;
+    if (!member_get(request, "", "tokens", json_type_array, &tokens, failure)) return NULL;
     struct kmoe_decoder *decoder = kmoe_decoder_open(model->tokenizer, KMOE_TEXT_CONTROL);
     struct array text = {0};
     bool ok = decoder || lack_memory(failure);

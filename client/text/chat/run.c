@@ -11,7 +11,7 @@
 
 /* What a `struct chat_call` points to. */
 struct call_texts {
-    char id[sizeof CALL_ID_PREFIX + CALL_ID_LETTERS], name[LONGEST_NAME + 1];
+    char id[sizeof CALL_ID_PREFIX + CALL_ID_LETTERS], name[MAX_NAME_LENGTH + 1];
     struct array arguments;
 };
 
@@ -73,8 +73,8 @@ static bool add_call(struct chat_run_state *run, const char *name) {
     snprintf(call.name, sizeof call.name, "%s", name);
     return array_reserve(&run->job->calls, index + 1, sizeof(struct chat_call), run->error) &&
            array_append(&run->job->call_texts, &call, 1, sizeof call, run->error) &&
-           tell(run,
-                &(struct chat_event){.kind = CHAT_CALL, .call = index, .call_id = call.id, .call_name = call.name});
+           tell(run, &(struct chat_event){
+                         .kind = CHAT_TOOL_CALL, .call = index, .call_id = call.id, .call_name = call.name});
 }
 
 /* Stop strings bear on the content alone: one in the reasoning would leave no answer. */
@@ -82,7 +82,7 @@ static bool on_parsed(void *context, const struct chat_event *event) {
     struct chat_run_state *run = context;
     if (event->kind == CHAT_CONTENT) return add_content(run, event->text);
     if (!release_content(run, run->held.count)) return false;
-    if (event->kind == CHAT_CALL) return add_call(run, event->call_name);
+    if (event->kind == CHAT_TOOL_CALL) return add_call(run, event->call_name);
     if (event->kind == CHAT_REASONING) return add_text(run, CHAT_REASONING, &run->job->reasoning, event->text);
     struct call_texts *calls = run->job->call_texts.items;
     return add_text(run, CHAT_ARGUMENTS, &calls[run->job->call_texts.count - 1].arguments, event->text);
@@ -226,7 +226,8 @@ void chat_job_free(struct chat_job *job) {
 bool run_explain(const struct chat_run_state *run, struct kmoe *client, enum kmoe_result result,
                  struct chat_failure *failure) {
     if (run->matcher && grammar_is_unenforceable(run->matcher))
-        return fail_with(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(run->turn), "%s", run->error->message);
+        return fail_with(failure, KMOE_INVALID_ARGUMENT, structured_output_parameter(run->turn), "%s",
+                         run->error->message);
     if (*run->error->message) return fail_with(failure, KMOE_FAILED, "", "%s", run->error->message);
     if (run->cancelled) return fail_with(failure, KMOE_CANCELLED, "", "the request was cancelled");
     const char *parameter = result != KMOE_CONTEXT_EXCEEDED   ? ""

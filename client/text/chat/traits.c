@@ -74,7 +74,7 @@ static bool try_trait(const struct template_probe *probe, bool *trait, const cha
     return *trait = shows(probe, messages, words);
 }
 
-/* R1's opens a run of calls only once in a conversation. */
+/* DeepSeek-R1's template opens a run of tool calls only once in a conversation. */
 static bool opens_each_round(const struct template_probe *probe) {
     const char *mark = probe->adaptation.dialect->marks[MARK_WRAP_OPEN];
     char *prompt = mark ? render(probe, "[" QUESTION ROUND("") ROUND("") "]") : NULL;
@@ -164,7 +164,7 @@ static bool has_empty_thought(const struct template_probe *probe) {
     const char *const *marks = probe->adaptation.dialect->marks;
     if (!marks[MARK_THINK_OPEN] || hash_with(*probe, "thinking", "false") != hash_with(*probe, NULL, NULL))
         return false;
-    char wanted[2 * LONGEST_MARK + 16], *prompt = render(probe, "[" QUESTION ANSWER MORE "]");
+    char wanted[2 * MAX_MARK_LENGTH + 16], *prompt = render(probe, "[" QUESTION ANSWER MORE "]");
     snprintf(wanted, sizeof wanted, "%s%skmoe_answer", marks[MARK_THINK_OPEN], marks[MARK_THINK_CLOSE]);
     bool found = prompt && strstr(prompt, wanted);
     free(prompt);

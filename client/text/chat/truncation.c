@@ -24,7 +24,8 @@ static bool tokenize_strings(struct chat_turn *turn, struct json_object *value, 
     return token_cache_encode(&turn->model->cache, &turn->salt, json_text(value), TEXT_LATER_PART, ids, error);
 }
 
-/* The first cut drops nothing, and the last all that can go. None is at a result, so each stays with its call. */
+/* Where the history may be truncated. The first cut drops nothing, and the last all that can go. None is at a tool
+ * result, so each stays with its tool call. */
 static bool find_cuts(const struct truncation *truncation, size_t start, struct array *cuts) {
     struct error *error = &truncation->failure->error;
     struct array ids = {0};

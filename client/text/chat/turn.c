@@ -15,7 +15,7 @@ static bool prepare(struct chat_turn *turn, const Kmoe__Status *status, struct c
     return settings_read(turn, status->model, failure) &&
            (turn->input == CHAT_PROMPT ? prompt_from_plain(turn, failure)
                                        : tools_read(turn, failure) && prompt_from_messages(turn, failure)) &&
-           constraint_build(turn, failure);
+           structured_output_build(turn, failure);
 }
 
 struct chat_turn *chat_prepare(struct chat *chat, struct kmoe *client, struct json_object *request,

@@ -45,7 +45,7 @@ struct chat_turn {
     struct array ids;
     enum opening opening;
 
-    /* constraint.c */
+    /* structured_output.c */
     struct grammar *grammar; /* NULL if the reply is free */
 
     /* batch.c */
@@ -60,10 +60,8 @@ bool prompt_from_infill(struct chat_turn *turn, struct chat_failure *failure);
 bool is_infill_token(struct span name);
 /* Refuses a text of megabytes that cannot fit, since tokenizing it would only keep other requests waiting. */
 bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *parameter, struct chat_failure *failure);
-bool constraint_build(struct chat_turn *turn, struct chat_failure *failure);
+bool structured_output_build(struct chat_turn *turn, struct chat_failure *failure);
 /* Checks a finished reply for what masks could not enforce. */
-bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error);
+bool structured_output_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error);
 /* The member of the request that the grammar comes from. */
-const char *constraint_parameter(const struct chat_turn *turn);
-
-void reply_clear(struct chat_turn *turn);
+const char *structured_output_parameter(const struct chat_turn *turn);

@@ -65,7 +65,7 @@ grammar_rule grammar_token(struct grammar *grammar, int32_t id) {
 }
 
 grammar_rule grammar_text(struct grammar *grammar, const char *stop) {
-    return add_with(grammar, RULE_TEXT, &grammar->bytes, stop, stop ? strnlen(stop, LONGEST_STOP) : 0, 1);
+    return add_with(grammar, RULE_TEXT, &grammar->bytes, stop, stop ? strnlen(stop, MAX_STOP_LENGTH) : 0, 1);
 }
 
 grammar_rule grammar_space(struct grammar *grammar) {

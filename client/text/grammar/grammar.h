@@ -1,4 +1,5 @@
-/* Constrained output: a grammar over a reply's bytes and control tokens, and the tokens that may come next. */
+/* Structured output (constrained decoding): a grammar over a reply's bytes and control tokens, and the mask of the
+ * tokens that may come next. */
 #pragma once
 
 #include "client/text/span.h"

@@ -60,8 +60,8 @@ static void find_mask(struct grammar_matcher *matcher, uint8_t *mask) {
     const struct grammar_vocabulary *vocabulary = matcher->vocabulary;
     size_t room, size = vocabulary->mask_size;
     int32_t rest = automaton_without_strings(&matcher->automaton, matcher->state, &room);
-    memcpy(mask, vocabulary->plain_masks + (room < LONGEST_PLAIN ? room : LONGEST_PLAIN) * size, size);
-    if (room < LONGEST_PLAIN) walk(matcher, &vocabulary->plain, rest, mask);
+    memcpy(mask, vocabulary->plain_masks + (room < MAX_PLAIN_LENGTH ? room : MAX_PLAIN_LENGTH) * size, size);
+    if (room < MAX_PLAIN_LENGTH) walk(matcher, &vocabulary->plain, rest, mask);
     walk(matcher, &vocabulary->others, matcher->state, mask);
     automaton_mark_tokens(&matcher->automaton, matcher->state, mask, size);
 }

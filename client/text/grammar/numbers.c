@@ -62,7 +62,7 @@ static int64_t power_of_ten(int exponent) {
 
 /* The least integer that, with `places` of its digits after the point, is not below the bound. The value is the
  * double that a reader gets: both sides of the division are exact. */
-static int64_t least_scaled(struct number_bound bound, int places) {
+static int64_t min_scaled(struct number_bound bound, int places) {
     int64_t scale = power_of_ten(places), limit = power_of_ten(places ? DECIMAL_DIGITS : INTEGER_DIGITS);
     long double estimate = bound.value * scale;
     if (estimate > limit) return limit;
@@ -83,7 +83,7 @@ static grammar_rule magnitudes(struct number_builder *builder, struct number_bou
     for (int whole = 1; whole <= INTEGER_DIGITS; whole++) {
         int places = builder->multiple || whole > DECIMAL_DIGITS ? 0 : DECIMAL_DIGITS - whole;
         int64_t first = whole > 1 ? power_of_ten(whole + places - 1) : !zero, last = power_of_ten(whole + places) - 1;
-        int64_t least = least_scaled(low, places), most = -least_scaled(negated(high), places);
+        int64_t least = min_scaled(low, places), most = -min_scaled(negated(high), places);
         if (first < least) first = least;
         if (last > most) last = most;
         if (first > last) continue;

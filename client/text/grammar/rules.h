@@ -21,8 +21,8 @@ struct rule {
     int32_t least, most; /* a negative `most` is no limit */
 };
 
-enum { NEVER, NOTHING };                           /* two rules that every grammar has */
-enum { MAX_COUNT = 1 << 24, LONGEST_STOP = 1024 }; /* a larger `most` is no limit, since no reply is so long */
+enum { NEVER, NOTHING };                              /* two rules that every grammar has */
+enum { MAX_COUNT = 1 << 24, MAX_STOP_LENGTH = 1024 }; /* a larger `most` is no limit, since no reply is so long */
 
 struct grammar {
     struct array rules, children, bytes;

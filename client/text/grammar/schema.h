@@ -22,7 +22,7 @@ enum {
 /* How a value is written: as JSON, with a string bare, or as an object's members in tags. */
 enum form { FORM_JSON, FORM_BARE, FORM_TAGGED };
 
-enum { MAX_PARTS = 64, LONGEST_PLACE = 400 };
+enum { MAX_PARTS = 64, MAX_PLACE_LENGTH = 400 };
 
 /* All the schemas that one value must meet, with each "$ref" and "allOf" followed. */
 struct demands {
@@ -66,7 +66,7 @@ grammar_rule schema_rule(struct schema_reader *reader, const struct demands *dem
 /* schema_keywords.c */
 
 struct schema_place {
-    char text[LONGEST_PLACE];
+    char text[MAX_PLACE_LENGTH];
 };
 
 /* As in "#/properties/a". */

@@ -96,12 +96,12 @@ enum { KEYWORDS = sizeof keywords / sizeof *keywords };
 static bool find_place(struct json_object *within, struct json_object *wanted, char *place, size_t length) {
     if (within == wanted) return true;
     for (size_t i = 0; i < json_count(within); i++) {
-        snprintf(place + length, LONGEST_PLACE - length, "/%zu", i);
+        snprintf(place + length, MAX_PLACE_LENGTH - length, "/%zu", i);
         if (find_place(json_object_array_get_idx(within, i), wanted, place, strlen(place))) return true;
     }
     if (!json_object_is_type(within, json_type_object)) return false;
     json_object_object_foreach(within, name, member) {
-        snprintf(place + length, LONGEST_PLACE - length, "/%s", name);
+        snprintf(place + length, MAX_PLACE_LENGTH - length, "/%s", name);
         if (find_place(member, wanted, place, strlen(place))) return true;
     }
     return false;

@@ -59,8 +59,8 @@ static size_t gather_entries(struct grammar_vocabulary *vocabulary, struct vocab
         if (!text.length || text.length > UINT16_MAX) continue;
         bytes += text.length;
         size_t length = plain_length(text);
-        entries[count++] = (struct vocabulary_entry){text, id, length <= LONGEST_PLAIN};
-        for (; length <= LONGEST_PLAIN; length++)
+        entries[count++] = (struct vocabulary_entry){text, id, length <= MAX_PLAIN_LENGTH};
+        for (; length <= MAX_PLAIN_LENGTH; length++)
             vocabulary->plain_masks[length * vocabulary->mask_size + (size_t)id / 8] |= 1 << id % 8;
     }
     qsort(entries, count, sizeof *entries, compare_entries);
@@ -76,7 +76,7 @@ struct grammar_vocabulary *grammar_vocabulary_create(const struct kmoe_tokenizer
     uint32_t *path = calloc(pieces->longest + 1, sizeof *path);
     if (vocabulary)
         *vocabulary = (struct grammar_vocabulary){
-            .tokenizer = tokenizer, .mask_size = mask_size, .plain_masks = calloc(LONGEST_PLAIN + 1, mask_size)};
+            .tokenizer = tokenizer, .mask_size = mask_size, .plain_masks = calloc(MAX_PLAIN_LENGTH + 1, mask_size)};
     bool ok = (vocabulary && vocabulary->plain_masks && entries && bytes && path) || fail_memory(error);
     if (ok) {
         size_t count = gather_entries(vocabulary, entries, bytes);

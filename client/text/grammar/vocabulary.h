@@ -12,13 +12,13 @@ struct trie_node {
 };
 
 /* Most tokens are plain: whole characters that need no escape in JSON. In a string, their length alone decides. */
-enum { LONGEST_PLAIN = 32 };
+enum { MAX_PLAIN_LENGTH = 32 };
 
 struct grammar_vocabulary {
     const struct kmoe_tokenizer *tokenizer;
     struct array plain, others; /* tries */
     size_t mask_size;
-    uint8_t *plain_masks; /* [LONGEST_PLAIN + 1][mask_size]: the plain tokens of at most so many characters */
+    uint8_t *plain_masks; /* [MAX_PLAIN_LENGTH + 1][mask_size]: the plain tokens of at most so many characters */
 };
 
 bool is_control_token(const struct kmoe_tokenizer *tokenizer, int32_t id);

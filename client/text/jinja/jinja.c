@@ -21,10 +21,10 @@ static struct jinja_template *compile(struct work *work, struct span source) {
 }
 
 struct jinja_template *jinja_compile(struct span source, struct error *error) {
-    struct work work = {.most_memory = MIN_MEMORY,
-                        .most_steps = MAX_STEPS,
-                        .most_text = MIN_TEXT,
-                        .most_depth = MAX_SOURCE_DEPTH,
+    struct work work = {.max_memory = MIN_MEMORY,
+                        .max_steps = MAX_STEPS,
+                        .max_text = MIN_TEXT,
+                        .max_depth = MAX_SOURCE_DEPTH,
                         .error = error};
     struct jinja_template *template = compile(&work, source);
     if (template)
@@ -54,9 +54,9 @@ static void set_limits(struct work *work, struct value variables) {
     measure(variables, &extent);
     size_t steps = MIN_STEPS + STEPS_PER_VALUE * extent.values;
     work->steps = 0;
-    work->most_steps = (steps < MAX_STEPS ? steps : MAX_STEPS) + STEPS_PER_BYTE * extent.bytes;
-    work->most_text = MIN_TEXT + TEXT_PER_BYTE * extent.bytes;
-    work->most_memory = work->memory + MIN_MEMORY + MEMORY_PER_BYTE * extent.bytes;
+    work->max_steps = (steps < MAX_STEPS ? steps : MAX_STEPS) + STEPS_PER_BYTE * extent.bytes;
+    work->max_text = MIN_TEXT + TEXT_PER_BYTE * extent.bytes;
+    work->max_memory = work->memory + MIN_MEMORY + MEMORY_PER_BYTE * extent.bytes;
 }
 
 static void render(struct work *work, const struct jinja_template *template, struct json_object *json,
@@ -89,8 +89,8 @@ static enum jinja_result try_render(struct work *work, const struct jinja_templa
 
 static enum jinja_result run(const struct jinja_template *template, struct json_object *variables, bool lenient,
                              struct jinja_output *output, struct error *error) {
-    struct work work = {.most_memory = SIZE_MAX / 4, .most_steps = SIZE_MAX, .most_depth = MAX_DEPTH, .error = error};
-    work.most_text = SIZE_MAX / 4;
+    struct work work = {.max_memory = SIZE_MAX / 4, .max_steps = SIZE_MAX, .max_depth = MAX_DEPTH, .error = error};
+    work.max_text = SIZE_MAX / 4;
     work.lenient = lenient;
     enum jinja_result result = try_render(&work, template, variables, output);
     work_free(work.blocks);

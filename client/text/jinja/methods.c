@@ -176,13 +176,13 @@ static struct value raise_exception(const struct builtin_call *call) {
 }
 
 static struct value strftime_now(const struct builtin_call *call) {
-    enum { LONGEST = 1024 };
+    enum { MAX_LENGTH = 1024 };
     const struct text *given = need_text(call->work, call->at[0], "the format");
     char *format = memcpy(work_allocate(call->work, given->length + 1, 1), given->bytes, given->length);
-    char *text = work_allocate(call->work, LONGEST, 1);
+    char *text = work_allocate(call->work, MAX_LENGTH, 1);
     struct tm now;
     work_spend(call->work, 64);
-    struct span result = {text, strftime(text, LONGEST, format, localtime_r(&(time_t){time(NULL)}, &now))};
+    struct span result = {text, strftime(text, MAX_LENGTH, format, localtime_r(&(time_t){time(NULL)}, &now))};
     result.length = utf8_valid_length(result);
     return string_value(text_of(call->work, result, false));
 }

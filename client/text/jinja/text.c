@@ -82,9 +82,8 @@ struct text_builder *builder_create(struct work *work) {
 
 static void make_room(struct work *work, struct text_builder *builder, size_t more) {
     size_t need = builder->length + more;
-    if (need > work->most_text)
-        work_fail(work, "the template makes a text of more than %zu MiB", work->most_text >> 20);
-    size_t room = need + builder->length + 32 < work->most_text ? need + builder->length + 32 : work->most_text;
+    if (need > work->max_text) work_fail(work, "the template makes a text of more than %zu MiB", work->max_text >> 20);
+    size_t room = need + builder->length + 32 < work->max_text ? need + builder->length + 32 : work->max_text;
     char *bytes = work_allocate(work, room, 2);
     if (builder->length) {
         memcpy(bytes, builder->bytes, builder->length);

@@ -31,8 +31,8 @@ void work_fail(struct work *work, const char *format, ...) {
 }
 
 void *work_allocate(struct work *work, size_t count, size_t size) {
-    if (count > (work->most_memory - work->memory) / size)
-        work_fail(work, "the template takes more than %zu MiB of memory", work->most_memory >> 20);
+    if (count > (work->max_memory - work->memory) / size)
+        work_fail(work, "the template takes more than %zu MiB of memory", work->max_memory >> 20);
     size *= count;
     work->memory += size;
     struct work_block *block = work->blocks;

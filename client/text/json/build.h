@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/text/json/read.h"
+#include "proto/support/json.h"
 
 #define NOTHING ((struct json_object *)NULL)
 
@@ -31,11 +32,6 @@ struct json_object *json_frozen(struct json_object *value, size_t *length);
 
 /* The value on one line, which lasts as long as the value does. */
 struct span json_written(struct json_object *value);
-
-/* NULL unless `object` is an object with that member. */
-static inline struct json_object *json_member(struct json_object *object, const char *name) {
-    return json_object_object_get(object, name);
-}
 
 static inline bool json_says(struct json_object *string, const char *word) {
     struct span text = json_text(string);

@@ -7,6 +7,7 @@
 #include "daemon/checkpoint/checkpoint.h"
 #include "daemon/checkpoint/vocabulary/vocabulary.h"
 #include "proto/kmoe.pb-c.h"
+#include "proto/support/json.h"
 
 /* Past these, a tokenizer is refused. */
 enum { LIMIT_TOKENS = 1 << 22, LIMIT_TEXT_STEPS = 64, LIMIT_EOS_IDS = 256, LIMIT_CHAT_TEMPLATES = 64 };
@@ -122,11 +123,7 @@ bool vocabulary_from_json(struct vocabulary_builder *builder, struct json_object
                           struct json_object *config);
 /* Some models do not call the markers of their turns special. llama.cpp's converter knows them by their shape too. */
 bool looks_like_marker(const char *text);
-/* A member, or NULL if it is absent or of another type. */
-struct json_object *json_typed(const struct json_object *object, const char *key, enum json_type type);
-/* A boolean member. */
-bool json_flag(const struct json_object *object, const char *key, bool fallback);
 
-/* vocabulary_steps.c: tokenizer.json's steps before and after the model. `has_ends` tells whether they say which
+/* steps.c: tokenizer.json's steps before and after the model. `has_ends` tells whether they say which
  * tokens go around a text. */
 bool steps_from_json(struct vocabulary_builder *builder, const struct json_object *tokenizer, bool *has_ends);

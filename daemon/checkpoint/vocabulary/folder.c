@@ -6,6 +6,7 @@
 
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/vocabulary/builder.h"
+#include "proto/support/json.h"
 
 #define TEMPLATE_SUFFIX ".jinja"
 
@@ -57,7 +58,7 @@ static bool read_eos_ids(struct vocabulary_builder *builder, const struct tokeni
     bool list = json_object_is_type(ids, json_type_array);
     for (size_t i = 0; ids && i < (list ? json_object_array_length(ids) : 1); i++) {
         struct json_object *id = list ? json_object_array_get_idx(ids, i) : ids;
-        bool number = json_object_is_type(id, json_type_int) || json_object_is_type(id, json_type_double);
+        bool number = json_is_number(id);
         if (!number || json_object_get_double(id) != (double)json_object_get_int64(id))
             return fail(builder->error, "%s/%s: eos_token_id is %.100s; write a whole number, or a list of them",
                         folder->path, file, json_object_to_json_string(ids));

@@ -32,16 +32,6 @@ static struct metadata_text view_spelling(struct vocabulary_builder *builder, co
     return strstr(string, NUL_STAND_IN) ? keep_spelling(builder, string) : TEXT_OF(string);
 }
 
-struct json_object *json_typed(const struct json_object *object, const char *key, enum json_type type) {
-    struct json_object *member = json_object_object_get(object, key);
-    return json_object_is_type(member, type) ? member : NULL;
-}
-
-bool json_flag(const struct json_object *object, const char *key, bool fallback) {
-    struct json_object *member = json_typed(object, key, json_type_boolean);
-    return member ? json_object_get_boolean(member) : fallback;
-}
-
 /* Raises *count to cover `id`. */
 static bool count_id(struct vocabulary_builder *builder, const char *token, int64_t id, int64_t *count) {
     if (id < 0 || id >= LIMIT_TOKENS)

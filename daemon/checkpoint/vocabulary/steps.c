@@ -16,11 +16,6 @@ struct step_reader {
 
 typedef bool step_reader(struct step_reader *reader, const char *type, const struct json_object *step);
 
-static const char *string_or(const struct json_object *object, const char *key, const char *fallback) {
-    struct json_object *member = json_typed(object, key, json_type_string);
-    return member ? json_object_get_string(member) : fallback;
-}
-
 static bool refuse(const struct step_reader *reader, const char *type, const char *detail) {
     return fail(reader->builder->error, "kmoe does not implement the %s \"%.100s\"%s", reader->part, type, detail);
 }
@@ -40,7 +35,7 @@ static const char *keep_string(struct vocabulary_builder *builder, const char *s
 /* {"String": ...} or {"Regex": ...}. NULL on failure. */
 static const char *read_pattern(const struct step_reader *reader, const char *type, const struct json_object *step) {
     const struct json_object *pattern = json_object_object_get(step, "pattern");
-    const char *literal = string_or(pattern, "String", NULL), *regex = string_or(pattern, "Regex", NULL);
+    const char *literal = json_string_or(pattern, "String", NULL), *regex = json_string_or(pattern, "Regex", NULL);
     if (literal) return literal_pattern(reader->builder, literal);
     if (regex) return strcmp(regex, "\\s+$") != 0 ? keep_string(reader->builder, regex) : TRAILING_SPACE;
     refuse(reader, type, " without a pattern");
@@ -53,12 +48,12 @@ static bool read_normalizer(struct step_reader *reader, const char *type, const 
     for (int i = 0; i < 4; i++)
         if (!strcmp(type, forms[i])) return builder_add_step(builder, STAGE_NORMALIZER, KIND(NFC) + i, NULL, NULL);
     if (!strcmp(type, "Prepend")) {
-        const char *text = keep_string(builder, string_or(step, "prepend", ""));
+        const char *text = keep_string(builder, json_string_or(step, "prepend", ""));
         return text && builder_add_step(builder, STAGE_NORMALIZER, KIND(PREPEND), NULL, text);
     }
     if (strcmp(type, "Replace") != 0) return refuse(reader, type, "");
     const char *pattern = read_pattern(reader, type, step),
-               *text = keep_string(builder, string_or(step, "content", ""));
+               *text = keep_string(builder, json_string_or(step, "content", ""));
     return pattern && text && builder_add_step(builder, STAGE_NORMALIZER, KIND(REPLACE), pattern, text);
 }
 
@@ -82,12 +77,12 @@ static bool add_split(const struct step_reader *reader, const char *pattern, con
 
 /* Older files have only add_prefix_space. */
 static const char *prepend_scheme(const struct json_object *step) {
-    return json_flag(step, "add_prefix_space", true) ? string_or(step, "prepend_scheme", "always") : "never";
+    return json_flag(step, "add_prefix_space", true) ? json_string_or(step, "prepend_scheme", "always") : "never";
 }
 
 static bool read_metaspace(const struct step_reader *reader, const struct json_object *step) {
     struct vocabulary_builder *builder = reader->builder;
-    const char *marker = keep_string(builder, string_or(step, "replacement", SPACE_MARKER)),
+    const char *marker = keep_string(builder, json_string_or(step, "replacement", SPACE_MARKER)),
                *scheme = prepend_scheme(step);
     if (!marker || !builder_add_step(builder, STAGE_PRE_TOKENIZER, KIND(REPLACE), " ", marker)) return false;
     bool first = !strcmp(scheme, "first"), always = !strcmp(scheme, "always");
@@ -110,7 +105,7 @@ static bool read_pre_tokenizer(struct step_reader *reader, const char *type, con
             return false;
         return !json_flag(step, "use_regex", true) || add_split(reader, gpt2_pattern, "Isolated", false);
     }
-    const char *behavior = string_or(step, "behavior", "Isolated");
+    const char *behavior = json_string_or(step, "behavior", "Isolated");
     if (!strcmp(type, "Split"))
         return add_split(reader, read_pattern(reader, type, step), behavior, json_flag(step, "invert", false));
     if (!strcmp(type, "Digits"))
@@ -124,7 +119,7 @@ static bool read_pre_tokenizer(struct step_reader *reader, const char *type, con
 /* Adds the ids that `item` of a template stands for. */
 static bool read_template_item(const struct step_reader *reader, const struct json_object *step,
                                const struct json_object *item, uint32_t *ids, size_t *count) {
-    const char *name = string_or(json_object_object_get(item, "SpecialToken"), "id", "");
+    const char *name = json_string_or(json_object_object_get(item, "SpecialToken"), "id", "");
     const struct json_object *token = json_object_object_get(json_object_object_get(step, "special_tokens"), name);
     const struct json_object *list = json_typed(token, "ids", json_type_array);
     if (!list) return fail(reader->builder->error, "the post_processor has no ids for \"%.100s\"", name);
@@ -169,16 +164,17 @@ static bool read_decoder(struct step_reader *reader, const char *type, const str
     if (!strcmp(type, "ByteFallback") || !strcmp(type, "Fuse")) return true;
     if (!strcmp(type, "ByteLevel")) return message->byte_level || refuse(reader, type, " without that pre_tokenizer");
     const char *marker = NULL;
-    bool space = !strcmp(string_or(step, "content", ""), " ");
+    bool space = !strcmp(json_string_or(step, "content", ""), " ");
     if (!strcmp(type, "Strip") && space) {
         int start = json_object_get_int(json_object_object_get(step, "start"));
         message->strip_leading_space = start == 1;
         return (start <= 1 && !json_object_get_int(json_object_object_get(step, "stop"))) ||
                refuse(reader, type, " for more than one leading space");
     }
-    if (!strcmp(type, "Replace") && space) marker = string_or(json_object_object_get(step, "pattern"), "String", NULL);
+    if (!strcmp(type, "Replace") && space)
+        marker = json_string_or(json_object_object_get(step, "pattern"), "String", NULL);
     if (!strcmp(type, "Metaspace")) {
-        marker = string_or(step, "replacement", SPACE_MARKER);
+        marker = json_string_or(step, "replacement", SPACE_MARKER);
         message->strip_leading_space = strcmp(prepend_scheme(step), "never") != 0;
     }
     if (!marker) return refuse(reader, type, "");
@@ -190,7 +186,7 @@ static bool read_decoder(struct step_reader *reader, const char *type, const str
 static bool read_steps(struct step_reader *reader, const struct json_object *step, const char *list_key,
                        step_reader *read) {
     if (!step) return true;
-    const char *type = string_or(step, "type", "");
+    const char *type = json_string_or(step, "type", "");
     const struct json_object *list = json_typed(step, list_key, json_type_array);
     if (strcmp(type, "Sequence") != 0 || !list) return read(reader, type, step);
     for (size_t i = 0; i < json_object_array_length(list); i++)

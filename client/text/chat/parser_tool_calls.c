@@ -1,4 +1,5 @@
-/* The reply parser's states for tool calls: what parts them, their names, and arguments that are JSON. */
+/* The reply parser's states for tool calling: the separators between calls, their names, and arguments that are JSON.
+ */
 #include <json.h>
 
 #include "client/text/chat/fields.h"
@@ -13,12 +14,12 @@ bool is_name_byte(char byte) {
 static bool is_name(struct span name) {
     for (size_t i = 0; i < name.length; i++)
         if (!is_name_byte(name.bytes[i])) return false;
-    return name.length && name.length <= LONGEST_NAME;
+    return name.length && name.length <= MAX_NAME_LENGTH;
 }
 
 bool parser_has_tool(const struct parser *parser, struct span name, struct json_object **schema) {
     if (!is_name(name)) return false;
-    char text[LONGEST_NAME + 1] = "";
+    char text[MAX_NAME_LENGTH + 1] = "";
     memcpy(text, name.bytes, name.length);
     return json_object_object_get_ex(parser->setup.tools, text, schema);
 }
@@ -41,7 +42,7 @@ bool parser_announce(struct parser *parser, struct span name) {
     if (!parser_has_tool(parser, name, &parser->schema) &&
         (parser->unmarked || parser->setup.dialect->form == CALL_BARE_OBJECT))
         return false;
-    char text[LONGEST_NAME + 1] = "";
+    char text[MAX_NAME_LENGTH + 1] = "";
     memcpy(text, name.bytes, name.length);
     parser->in_call = true;
     parser->unsure = parser->has_arguments = false;
@@ -50,7 +51,7 @@ bool parser_announce(struct parser *parser, struct span name) {
     if (!parser->has_content) parser->blanks.count = 0;
     parser->stopped =
         parser->stopped ||
-        !parser->setup.listener(parser->setup.context, &(struct chat_event){.kind = CHAT_CALL, .call_name = text});
+        !parser->setup.listener(parser->setup.context, &(struct chat_event){.kind = CHAT_TOOL_CALL, .call_name = text});
     return true;
 }
 
@@ -122,7 +123,7 @@ static void put_whole_arguments(struct parser *parser, struct span text) {
     array_free(&json);
 }
 
-bool parser_end_call(struct parser *parser) {
+bool parser_end_tool_call(struct parser *parser) {
     if (parser->unsure) return parser_give_up(parser);
     if (parser->in_call && !parser->has_arguments) {
         put_arguments(parser, span_of("{"));
@@ -142,7 +143,7 @@ static bool stream_arguments(struct parser *parser) {
     parser->piece.count = 0;
     bool over = collect_value(parser);
     put_arguments(parser, text_span(&parser->piece));
-    return over && (parser->in_object ? parser_enter(parser, read_object_key) : parser_end_call(parser));
+    return over && (parser->in_object ? parser_enter(parser, read_object_key) : parser_end_tool_call(parser));
 }
 
 static bool read_raw_arguments(struct parser *parser) {
@@ -156,12 +157,12 @@ static bool read_raw_arguments(struct parser *parser) {
     else
         parser->at -= strlen(parser->marks[found].text);
     put_whole_arguments(parser, text_span(&parser->piece));
-    return parser_end_call(parser);
+    return parser_end_tool_call(parser);
 }
 
 bool read_arguments(struct parser *parser) {
     int found = parser_peek(parser, MARKS(MARK_ARGUMENTS_CLOSE));
-    if (found != FOUND_OTHER) return found != FOUND_NOTHING_YET && parser_end_call(parser);
+    if (found != FOUND_OTHER) return found != FOUND_NOTHING_YET && parser_end_tool_call(parser);
     parser->piece.count = 0;
     return parser_enter(parser, *parser_rest(parser).bytes == '{' ? stream_arguments : read_raw_arguments);
 }
@@ -249,7 +250,7 @@ static bool read_object_key(struct parser *parser) {
     parser->piece.count = 0;
     if (!passes && (next == '"' || next == '\'')) return parser_enter(parser, read_member_key);
     parser_take(parser, passes || next == '}');
-    return passes || parser_end_call(parser);
+    return passes || parser_end_tool_call(parser);
 }
 
 static bool begin_call(struct parser *parser, parser_state *state, size_t opener_length) {
@@ -275,7 +276,7 @@ static bool read_untagged_key(struct parser *parser) {
     bool is_key = ahead_skip(&ahead, parser->marks[MARK_KEY_CLOSE].text);
     if (ahead.starved) return false;
     struct span name = text_span(&parser->piece);
-    if (name.length > LONGEST_NAME) name.length = LONGEST_NAME;
+    if (name.length > MAX_NAME_LENGTH) name.length = MAX_NAME_LENGTH;
     while (is_key && name.length && !parser_has_tool(parser, name, NULL)) name.length--;
     if (!is_key || !parser_announce(parser, name)) return parser_give_up(parser);
     text_drop(&parser->piece, name.length);

@@ -1,4 +1,5 @@
-/* The grammar of a whole reply, in the model's dialect: its reasoning, and then JSON or tool calls. */
+/* Structured output and tool calling: builds the grammar of a whole reply in the model's dialect, which is its
+ * reasoning and then JSON or tool calls. */
 #include "client/text/chat/turn.h"
 #include "client/text/grammar/grammar.h"
 
@@ -120,8 +121,8 @@ static bool is_strict(const struct chat_turn *turn, const char *name) {
     return false;
 }
 
-/* A tool with no schema takes no arguments. One that is not strict never fails the request: it is held to its schema
- * only if a call is required and masks can do so, and else takes `any`. */
+/* A tool with no schema takes no arguments. One that is not strict never fails the request: its schema is enforced only
+ * if a tool call is required and token masks can express it. Otherwise it takes `any`. */
 static grammar_rule tool_arguments(const struct grammar_plan *plan, const char *name, struct json_object *schema,
                                    grammar_rule any) {
     if (!schema) return plan->dialect->form == CALL_TAGGED ? literal(plan, "") : spaced(plan, literal(plan, "{}"));
@@ -212,11 +213,11 @@ static grammar_rule channelled_reply(const struct grammar_plan *plan, const gram
     return SEQUENCE(plan, turn->opening == OPENING_CONTINUED ? next : optional(plan, analysis), answer);
 }
 
-const char *constraint_parameter(const struct chat_turn *turn) {
+const char *structured_output_parameter(const struct chat_turn *turn) {
     return turn->tools ? "tools" : "response_format";
 }
 
-bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
+bool structured_output_build(struct chat_turn *turn, struct chat_failure *failure) {
     bool required = turn->tools && turn->tool_choice == TOOLS_REQUIRED;
     if (!turn->json_content && !required && !(turn->tools && turn->strict_tools)) return true;
     struct grammar_plan plan = {turn, turn->template->dialect, &turn->template->controls,
@@ -232,7 +233,7 @@ bool constraint_build(struct chat_turn *turn, struct chat_failure *failure) {
                          !turn->tools                      ? "response_format"
                          : turn->json_content && !required ? "response_format or tools"
                                                            : "tools");
-            failure_set(failure, KMOE_INVALID_ARGUMENT, constraint_parameter(turn));
+            failure_set(failure, KMOE_INVALID_ARGUMENT, structured_output_parameter(turn));
         }
     }
     free(choices);
@@ -246,8 +247,9 @@ static bool check_json(struct json_object *schema, struct span text, struct erro
     return valid;
 }
 
-/* A strict call is always checked, since a near miss in free text has met no mask. */
-bool constraint_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error) {
+/* A strict tool call is always validated, as one that was recognised in free text was generated without a token mask.
+ */
+bool structured_output_check(const struct chat_turn *turn, const struct chat_reply *reply, struct error *error) {
     if (!turn->grammar || reply->finish == CHAT_FINISH_LENGTH || reply->finish == CHAT_FINISH_STOP_STRING) return true;
     struct error fault;
     for (size_t i = 0; i < reply->call_count; i++) {

@@ -1,4 +1,5 @@
-/* Tools and calls as text in the model's own dialect, for a template that has no place for them. */
+/* Tool calling for a chat template without tool support: writes the tools and the tool calls as text, in the model's
+ * own dialect. */
 #include "client/text/chat/history.h"
 
 struct speller {
@@ -62,8 +63,8 @@ static void write_call(const struct speller *speller, struct json_object *call) 
     write_mark(speller, MARK_CALL_CLOSE);
 }
 
-void spell_calls(struct chat_history *history, struct json_object *message, struct json_object *calls,
-                 const struct dialect *dialect) {
+void write_tool_calls_as_text(struct chat_history *history, struct json_object *message, struct json_object *calls,
+                              const struct dialect *dialect) {
     const struct speller speller = {history, message, dialect};
     bool list = dialect->form == CALL_OBJECT_LIST, lined = dialect->wraps_each || dialect->form == CALL_TAGGED;
     const char *between = list ? ", " : dialect->form != CALL_NAMED || dialect->marks[MARK_ARGUMENTS_CLOSE] ? "\n" : "";
@@ -96,6 +97,6 @@ void spell_tools(struct chat_history *history, struct json_object *message, stru
     struct json_object *example = history_made(
         history, json_tokener_parse(
                      "[{'id': 'functions.NAME:0', 'function': {'name': 'NAME', 'arguments': {'KEY': 'VALUE'}}}]"));
-    spell_calls(history, message, example, dialect);
+    write_tool_calls_as_text(history, message, example, dialect);
     json_object_put(example);
 }

@@ -8,33 +8,33 @@ static const int COUNTS[] = {1, 2, 7, 8, 9, 15, 16, 17, 31, 64, 577};
 /* Changes `row` in place, and returns a number to compare too. */
 typedef float (*operation)(const struct cpu_kernels *k, float *row, const float *other, int64_t count);
 
-static float soften(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float softmax_numerators(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     (void)other;
     if (count > 1) row[count / 2] = -INFINITY;
     return k->exp_sum(row, k->maximum(row, count), 0.7F, row, count);
 }
 
-static float normalise(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float rms_norm(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->rms_norm(row, other, 0.5F, row, count);
     return 0;
 }
 
-static float normalise_plainly(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float rms_norm_unweighted(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->rms_norm(row, NULL, 0.5F, row, count);
     return k->sum_squares(other, count);
 }
 
-static float take_share(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float sigmoid_gate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->gate(row, other, count);
     return 0;
 }
 
-static float gate(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float swiglu(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->swiglu(SWIGLU, row, other, count);
     return 0;
 }
 
-static float gate_within_limits(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
+static float swiglu_clamped(const struct cpu_kernels *k, float *row, const float *other, int64_t count) {
     k->swiglu((struct gating){1.702F, 0.7F, 1, 0}, row, other, count);
     return 0;
 }
@@ -70,7 +70,7 @@ static void check(operation run, int index, int64_t count, float size) {
         NAME_CASE("%s, operation %d, %lld values of size %g", table->name, index, (long long)count, size);
         float result = run(table, memcpy(got, row, 4 * count), other, count);
         assert_close(&result, &expected_result, 1, 2e-6);
-        /* A row that SwiGLU takes to nothing need only be nothing. */
+        /* A single value that SwiGLU takes below 1e-30 has no meaningful relative error. */
         if (count > 1 || fabsf(got[0]) + fabsf(expected[0]) > 1e-30F) assert_close(got, expected, count, 2e-6);
     }
     free(row), free(other), free(expected), free(got);
@@ -78,9 +78,16 @@ static void check(operation run, int index, int64_t count, float size) {
 
 static void operations_in_place(void **state) {
     (void)state;
-    static const operation operations[] = {
-        soften, normalise, normalise_plainly, take_share, gate, gate_within_limits, accumulate,
-        rotate, geglu,     soft_cap};
+    static const operation operations[] = {softmax_numerators,
+                                           rms_norm,
+                                           rms_norm_unweighted,
+                                           sigmoid_gate,
+                                           swiglu,
+                                           swiglu_clamped,
+                                           accumulate,
+                                           rotate,
+                                           geglu,
+                                           soft_cap};
     for (int o = 0; o < COUNT_OF(operations); o++)
         for (int c = 0; c < COUNT_OF(COUNTS); c++) {
             check(operations[o], o, COUNTS[c], 4);
@@ -132,7 +139,7 @@ static void halves_round_to_even_and_saturate(void **state) {
 }
 
 /* Each group has a size of its own, from zero to far past FP16's range. */
-static void check_cache_of_bytes(const struct cpu_kernels *table, int count) {
+static void check_q8_kv_cache(const struct cpu_kernels *table, int count) {
     static const float sizes[] = {1, 3e6F, 0, 1e-9F};
     float *values = noise_floats(count, 1), *back = noise_floats(count, NAN);
     uint8_t *row = aligned_bytes(cache_row_bytes(CACHE_Q8, count));
@@ -151,9 +158,9 @@ static void check_cache_of_bytes(const struct cpu_kernels *table, int count) {
     free(values), free(back), free(row);
 }
 
-static void a_cache_of_bytes_is_within_half_a_step(void **state) {
+static void a_q8_kv_cache_is_within_half_a_step(void **state) {
     (void)state;
-    EACH_TABLE(table) for (int c = 0; c < COUNT_OF(COUNTS); c++) check_cache_of_bytes(table, COUNTS[c]);
+    EACH_TABLE(table) for (int c = 0; c < COUNT_OF(COUNTS); c++) check_q8_kv_cache(table, COUNTS[c]);
 }
 
 /* Values are whole multiples of their blocks' scales, so that no rounding is a tie. The second block is zeros. */
@@ -194,7 +201,7 @@ int main(void) {
         cmocka_unit_test(geglu_is_gelu_in_its_tanh_form),
         cmocka_unit_test(the_maximum_shows_nan_in_any_place),
         cmocka_unit_test(halves_round_to_even_and_saturate),
-        cmocka_unit_test(a_cache_of_bytes_is_within_half_a_step),
+        cmocka_unit_test(a_q8_kv_cache_is_within_half_a_step),
         cmocka_unit_test(inputs_are_encoded_bit_for_bit),
         cmocka_unit_test(encoding_does_not_hide_nan),
     };

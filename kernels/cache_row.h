@@ -1,4 +1,4 @@
-/* How the cache holds one head's key or value for one token. */
+/* How the KV cache holds one head's key or value for one token. */
 #pragma once
 
 #include "kernels/formats/layout.h"

@@ -1,8 +1,9 @@
-/* The gated delta rule: a layer whose memory is one matrix S [key_dim, value_dim] for each value head.
+/* Gated DeltaNet, a linear attention: a layer whose recurrent state is one matrix S [key_dim, value_dim] for each value
+ * head.
  *
  * Queries, keys and values pass through a causal convolution and SiLU, and the first two are scaled to unit length.
  * Each token then does:  S *= decay;  S += key x rate * (value - key . S);  out = query . S / sqrt(key_dim).
- * The result is normalised, and multiplied by the SiLU of a gate. */
+ * The result goes through RMSNorm, and is multiplied by the SiLU of a gate. */
 #pragma once
 
 #include "kernels/portable.h"

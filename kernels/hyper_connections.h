@@ -1,6 +1,6 @@
-/* Residual mixing: a token has several residual streams, from which each block reads and to which it writes.
+/* Hyper-connections (mHC): a token has several residual streams, from which each block reads and to which it writes.
  *
- * A matrix gives logits from all the streams, normalised as one row. They are of three kinds, each with a scale:
+ * A matrix gives logits from all the streams, after RMSNorm as one row. They are of three kinds, each with a scale:
  *   [count]         a block's input is the sum of stream i * (sigmoid + epsilon)
  *   [count]         stream j gains the block's output * 2 * sigmoid
  *   [count][count]  and stream i * cell (i, j) in place of itself. Sinkhorn's rounds take each row's softmax towards
@@ -13,7 +13,7 @@
 enum { MAX_STREAMS = 8, STREAM_PARTS = 16 };
 
 struct streams {
-    int count; /* 0 where there is the one plain stream */
+    int count; /* 0 without hyper-connections */
     int rounds;
     float epsilon;
 };

@@ -1,7 +1,8 @@
-/* The keys of a token that attends to a list: its window, and then all or some of the layer's entries.
+/* Sparse attention: a token's key list is its sliding window, and then the layer's compressed KV entries, either all or
+ * the indexer's top-k.
  *
  * An entry stands for `ratio` tokens, and lies in the page of the last. So a page's entries depend on no later token,
- * and it can be shared like any other. */
+ * and prefix caching can share it like any other. */
 #pragma once
 
 #include "kernels/portable.h"
@@ -21,7 +22,7 @@ PORTABLE int entries_in_page(int ratio) {
     return (LIST_PAGE + ratio - 1) / ratio;
 }
 
-/* The whole ones, once the token at this position is there. */
+/* The number of complete entries, up to and including the token at this position. */
 PORTABLE int entry_count(int ratio, int position) {
     return ratio ? (position + 1) / ratio : 0;
 }
@@ -44,13 +45,13 @@ PORTABLE int list_length(const struct key_lists *lists, int position) {
            (list_is_selected(lists, position) ? lists->top_k : entry_count(lists->ratio, position));
 }
 
-struct listing_token {
+struct key_list_token {
     int position;
     const int32_t *pages, *window_pages; /* its sequence's */
     const int32_t *selected;             /* [top_k] */
 };
 
-PORTABLE const uint8_t *listed_key(const struct key_lists *lists, const struct listing_token *token, int index) {
+PORTABLE const uint8_t *key_list_row(const struct key_lists *lists, const struct key_list_token *token, int index) {
     int entry = index - list_recent(lists, token->position);
     if (entry < 0)
         return lists->recent + entry_row(1, token->window_pages, token->position + 1 + entry) * lists->row_bytes;

@@ -1,25 +1,26 @@
-/* Compression: each channel of an entry is the mean of its tokens' values, weighted by the softmax of their gates.
+/* Compressed KV, as in DeepSeek-V4: each channel of an entry is the mean of its tokens' values, weighted by the softmax
+ * of their gates.
  *
- * With `overlaps`, a row has two sets of channels. An entry then pools the second set of its own tokens with the first
- * of the entry's before it. The softmax is online, so a sequence's state is just the running sums of two entries, and
- * no result depends on where passes end. */
+ * With `overlaps`, a row has two sets of channels. An entry then covers the second set of its own tokens and the first
+ * set of the previous entry's. The softmax is online, so a sequence's state is just the running sums of two entries,
+ * and no result depends on where passes end. */
 #pragma once
 
 #include <float.h>
 
 #include "kernels/portable.h"
 
-struct pool_sum {
+struct compressor_sum {
     float largest, total, weighted;
 };
 
-/* The floats of a state: pool_sum [2][width], by the parity of the entry. */
-PORTABLE int64_t pooling_state_floats(int width) {
+/* The floats of a state: compressor_sum [2][width], by the parity of the entry. */
+PORTABLE int64_t compressor_state_floats(int width) {
     return (int64_t)6 * width;
 }
 
-/* Some consecutive tokens of a step. */
-struct pooling {
+/* The compressor's operands, for some consecutive tokens of a step. */
+struct compressor {
     int ratio, width;
     bool overlaps;
     const float *bias;           /* [ratio][channels], added to the gates */
@@ -32,35 +33,35 @@ struct pooling {
 };
 
 /* The first token of this one's run, or the earliest that matters to it. */
-PORTABLE int pooling_run_start(const struct pooling *p, int token) {
+PORTABLE int compressor_run_start(const struct compressor *p, int token) {
     int first = token;
     while (first && token - first < 2 * p->ratio && p->first_page[first - 1] == p->first_page[token]) first--;
     return first;
 }
 
-PORTABLE struct pool_sum *pooling_state(const struct pooling *p, int slot, int entry, int channel) {
-    return (struct pool_sum *)(p->states + slot * p->state_stride) + (entry % 2 * p->width + channel);
+PORTABLE struct compressor_sum *compressor_state(const struct compressor *p, int slot, int entry, int channel) {
+    return (struct compressor_sum *)(p->states + slot * p->state_stride) + (entry % 2 * p->width + channel);
 }
 
-PORTABLE int pooling_entry_start(const struct pooling *p, int entry) {
+PORTABLE int compressor_entry_start(const struct compressor *p, int entry) {
     return (p->overlaps && entry ? entry - 1 : entry) * p->ratio;
 }
 
-/* What an entry has pooled before the token `first`. */
-PORTABLE struct pool_sum pooling_carried(const struct pooling *p, int first, int entry, int channel) {
-    struct pool_sum nothing = {-FLT_MAX, 0, 0};
-    if (pooling_entry_start(p, entry) >= p->position[first]) return nothing;
-    return *pooling_state(p, p->state_from[first], entry, channel);
+/* An entry's running sums before the token `first`. */
+PORTABLE struct compressor_sum compressor_carried(const struct compressor *p, int first, int entry, int channel) {
+    struct compressor_sum nothing = {-FLT_MAX, 0, 0};
+    if (compressor_entry_start(p, entry) >= p->position[first]) return nothing;
+    return *compressor_state(p, p->state_from[first], entry, channel);
 }
 
 /* Adds the entry's tokens among `first` to `last`. */
-PORTABLE struct pool_sum pooling_add(const struct pooling *p, struct pool_sum sum, int first, int last, int entry,
-                                     int channel) {
-    int origin = p->position[first] - first, start = pooling_entry_start(p, entry) - origin;
+PORTABLE struct compressor_sum compressor_add(const struct compressor *p, struct compressor_sum sum, int first,
+                                              int last, int entry, int channel) {
+    int origin = p->position[first] - first, start = compressor_entry_start(p, entry) - origin;
     int channels = p->overlaps ? 2 * p->width : p->width;
     for (int t = start > first ? start : first; t <= last; t++) {
         int column = p->overlaps && origin + t >= entry * p->ratio ? p->width + channel : channel;
-        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): whatever pools has a bias */
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a compressor has a bias */
         float gate = p->gates[t * p->stride + column] + p->bias[(origin + t) % p->ratio * channels + column];
         float value = p->values[t * p->stride + column], factor = expf(-fabsf(gate - sum.largest));
         bool higher = gate > sum.largest;
@@ -71,24 +72,25 @@ PORTABLE struct pool_sum pooling_add(const struct pooling *p, struct pool_sum su
     return sum;
 }
 
-/* A channel of the entry that `token` ends. `first` is its pooling_run_start. */
-PORTABLE float pooling_result(const struct pooling *p, int first, int token, int channel) {
+/* A channel of the entry that `token` ends. `first` is its compressor_run_start. */
+PORTABLE float compressor_result(const struct compressor *p, int first, int token, int channel) {
     int entry = p->position[token] / p->ratio;
-    struct pool_sum sum = pooling_add(p, pooling_carried(p, first, entry, channel), first, token, entry, channel);
+    struct compressor_sum sum =
+        compressor_add(p, compressor_carried(p, first, entry, channel), first, token, entry, channel);
     return sum.weighted / sum.total;
 }
 
 /* Writes a channel of each state that the run from `first` on saves. One may replace the state that the run began
- * with, so this comes after every pooling_result. */
-PORTABLE void pooling_save(const struct pooling *p, int first, int channel) {
+ * with, so this comes after every compressor_result. */
+PORTABLE void compressor_save(const struct compressor *p, int first, int channel) {
     int open = p->position[first] / p->ratio;
-    struct pool_sum carried[2] = {pooling_carried(p, first, open, channel),
-                                  pooling_carried(p, first, open + 1, channel)};
-    struct pool_sum nothing = {-FLT_MAX, 0, 0};
+    struct compressor_sum carried[2] = {compressor_carried(p, first, open, channel),
+                                        compressor_carried(p, first, open + 1, channel)};
+    struct compressor_sum nothing = {-FLT_MAX, 0, 0};
     for (int t = first; t < p->tokens && p->first_page[t] == p->first_page[first]; t++) {
         if (p->state_to[t] < 0) continue;
         for (int next = (p->position[t] + 1) / p->ratio, entry = next; entry < next + 2; entry++)
-            *pooling_state(p, p->state_to[t], entry, channel) =
-                pooling_add(p, entry - open < 2 ? carried[entry - open] : nothing, first, t, entry, channel);
+            *compressor_state(p, p->state_to[t], entry, channel) =
+                compressor_add(p, entry - open < 2 ? carried[entry - open] : nothing, first, t, entry, channel);
     }
 }

@@ -191,18 +191,18 @@ static inline struct key_lists layer_key_lists(const struct description *d, int 
 }
 
 /* For a slice's entries, or for those of the index. It lacks its bias and the step's arrays. */
-static inline struct pooling layer_pooling(const struct description *d, int layer, bool index,
-                                           const struct layer_cache *cache, const struct extents *extents,
-                                           const float *entry_inputs) {
+static inline struct compressor layer_pooling(const struct description *d, int layer, bool index,
+                                              const struct layer_cache *cache, const struct extents *extents,
+                                              const float *entry_inputs) {
     const struct mixer_config *m = layer_mixer(d, layer);
     int width = index ? d->index.dim : m->key_dim;
     const float *values = entry_inputs + (index ? extents->index_column : 0);
-    return (struct pooling){.ratio = m->ratio,
-                            .width = width,
-                            .overlaps = m->selects,
-                            .values = values,
-                            .gates = values + (int64_t)2 * width,
-                            .stride = extents->entry_stride,
-                            .states = cache->states + (index ? pooling_state_floats(m->key_dim) : 0),
-                            .state_stride = cache->state_floats};
+    return (struct compressor){.ratio = m->ratio,
+                               .width = width,
+                               .overlaps = m->selects,
+                               .values = values,
+                               .gates = values + (int64_t)2 * width,
+                               .stride = extents->entry_stride,
+                               .states = cache->states + (index ? compressor_state_floats(m->key_dim) : 0),
+                               .state_stride = cache->state_floats};
 }

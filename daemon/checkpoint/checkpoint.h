@@ -11,16 +11,16 @@ struct json_object;
 
 /* Past these, a checkpoint is refused. */
 enum {
-    LIMIT_HEADER_BYTES = 256 << 20, /* one file's header, or one JSON file */
-    LIMIT_JSON_DEPTH = 64,
-    LIMIT_JSON_OBJECTS = 500000, /* in a file that is read as a tree: any but the lists of tensors */
-    LIMIT_JSON_VALUES = 10000000,
-    LIMIT_FILES = 10000,
-    LIMIT_TENSORS = 2000000,
-    LIMIT_METADATA_KEYS = 65536,
-    LIMIT_METADATA_STRINGS = 8000000,
-    LIMIT_NAME_BYTES = 512,
-    LIMIT_DIMENSIONS = 8,
+    MAX_HEADER_BYTES = 256 << 20, /* one file's header, or one JSON file */
+    MAX_JSON_DEPTH = 64,
+    MAX_JSON_OBJECTS = 500000, /* in a file that is read as a tree: any but the lists of tensors */
+    MAX_JSON_VALUES = 10000000,
+    MAX_FILES = 10000,
+    MAX_TENSORS = 2000000,
+    MAX_METADATA_KEYS = 65536,
+    MAX_METADATA_STRINGS = 8000000,
+    MAX_NAME_BYTES = 512,
+    MAX_DIMENSIONS = 8,
 };
 
 enum checkpoint_kind { CHECKPOINT_HUGGING_FACE, CHECKPOINT_GGUF };
@@ -54,7 +54,7 @@ struct tensor {
     const char *type_name; /* as its file's format spells it */
     int64_t offset, bytes; /* within the file */
     int dimensions;
-    int64_t shape[LIMIT_DIMENSIONS]; /* outermost first, as in PyTorch */
+    int64_t shape[MAX_DIMENSIONS]; /* outermost first, as in PyTorch */
 };
 
 struct checkpoint {

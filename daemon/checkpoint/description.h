@@ -51,7 +51,7 @@ static inline bool source_is_decoded_whole(const struct source *source) {
 }
 
 /* What the loader's buffers hold: a row, a matrix that is decoded whole, and the bytes of any transposed one. */
-enum { LIMIT_ROW_VALUES = 128 << 10, LIMIT_DECODED_VALUES = 2 << 20, LIMIT_TRANSPOSED_BYTES = 96 << 20 };
+enum { MAX_ROW_VALUES = 128 << 10, MAX_DECODED_VALUES = 2 << 20, MAX_TRANSPOSED_BYTES = 96 << 20 };
 
 /* What becomes of a vector's values on their way from the file. */
 enum value_change { CHANGE_NOTHING, CHANGE_ADD_ONE, CHANGE_TO_MINUS_EXP };

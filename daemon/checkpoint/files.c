@@ -106,9 +106,9 @@ int file_open_weights(struct checkpoint_file *file, struct error *error) {
 
 static bool read_whole(int descriptor, const struct checkpoint_file *file, char **text, int64_t *length,
                        struct error *error) {
-    if (file->size > LIMIT_HEADER_BYTES)
+    if (file->size > MAX_HEADER_BYTES)
         return fail(error, "%s has %s, over the limit of %s", file->path, size_format(file->size).text,
-                    size_format(LIMIT_HEADER_BYTES).text);
+                    size_format(MAX_HEADER_BYTES).text);
     char *bytes = malloc(file->size + 1);
     if (!bytes) return fail_memory(error);
     if (!file_read_at(descriptor, file->path, 0, bytes, file->size, error)) {
@@ -160,14 +160,13 @@ static bool prepare_json(char *text, int64_t length, const char *what, struct er
         if (!quoted && i + 1 < length && text[i] == '\xC2' && text[i + 1] == '\xA0') text[i] = text[i + 1] = ' ';
         i += quoted && text[i] == '\\';
     }
-    return (objects <= LIMIT_JSON_OBJECTS && values <= LIMIT_JSON_VALUES) ||
-           fail(error, "%s is over the limit of %d JSON objects or %d values", what, LIMIT_JSON_OBJECTS,
-                LIMIT_JSON_VALUES);
+    return (objects <= MAX_JSON_OBJECTS && values <= MAX_JSON_VALUES) ||
+           fail(error, "%s is over the limit of %d JSON objects or %d values", what, MAX_JSON_OBJECTS, MAX_JSON_VALUES);
 }
 
 struct json_object *json_parse_object(char *text, int64_t length, const char *what, struct error *error) {
     if (!prepare_json(text, length, what, error)) return NULL;
-    struct json_tokener *tokener = json_tokener_new_ex(LIMIT_JSON_DEPTH);
+    struct json_tokener *tokener = json_tokener_new_ex(MAX_JSON_DEPTH);
     if (!tokener) {
         (void)fail_memory(error);
         return NULL;
@@ -180,7 +179,7 @@ struct json_object *json_parse_object(char *text, int64_t length, const char *wh
     if (result == json_tokener_continue)
         error_set(error, "%s is not valid JSON: it ends early, at line %" PRId64, what, line_at(text, end));
     else if (result == json_tokener_error_depth)
-        error_set(error, "%s is nested deeper than the limit of %d", what, LIMIT_JSON_DEPTH);
+        error_set(error, "%s is nested deeper than the limit of %d", what, MAX_JSON_DEPTH);
     else if (result != json_tokener_success)
         error_set(error, "%s is not valid JSON: line %" PRId64 ": %s", what, line_at(text, end),
                   json_tokener_error_desc(result));

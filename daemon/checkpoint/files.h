@@ -4,7 +4,7 @@
 #include "daemon/checkpoint/checkpoint.h"
 
 /* The text of FOLDER/NAME without any byte order mark, with a NUL after it, for the caller to free. If there is no such
- * file, this succeeds and *text is NULL. A Git LFS pointer, or a file past LIMIT_HEADER_BYTES, is an error. */
+ * file, this succeeds and *text is NULL. A Git LFS pointer, or a file past MAX_HEADER_BYTES, is an error. */
 bool file_read_text(const char *folder, const char *name, char **text, int64_t *length, struct error *error);
 
 /* The JSON object in FOLDER/NAME, for the caller to json_object_put. If there is no such file, this succeeds and

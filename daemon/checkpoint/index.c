@@ -16,9 +16,9 @@ static void *grow(void *array, int64_t count, size_t element_bytes) {
 }
 
 bool index_add_file(struct checkpoint *checkpoint, char *path, struct error *error) {
-    if (checkpoint->file_count == LIMIT_FILES) {
+    if (checkpoint->file_count == MAX_FILES) {
         free(path);
-        return fail(error, "the model has more files than the limit of %d", LIMIT_FILES);
+        return fail(error, "the model has more files than the limit of %d", MAX_FILES);
     }
     struct checkpoint_file *files = path ? grow(checkpoint->files, checkpoint->file_count, sizeof *files) : NULL;
     if (!files) {
@@ -33,13 +33,13 @@ bool index_add_file(struct checkpoint *checkpoint, char *path, struct error *err
 bool index_add_tensor(struct checkpoint *checkpoint, const struct tensor *tensor, struct metadata_text name,
                       struct error *error) {
     const char *path = checkpoint->files[tensor->file].path;
-    if (checkpoint->tensor_count == LIMIT_TENSORS)
-        return fail(error, "%s takes the model past the limit of %d tensors", path, LIMIT_TENSORS);
-    bool plain = name.length <= LIMIT_NAME_BYTES;
+    if (checkpoint->tensor_count == MAX_TENSORS)
+        return fail(error, "%s takes the model past the limit of %d tensors", path, MAX_TENSORS);
+    bool plain = name.length <= MAX_NAME_BYTES;
     for (int64_t i = 0; plain && i < name.length; i++) plain = !iscntrl((uint8_t)name.bytes[i]);
     if (!plain)
         return fail(error, "%s is damaged: the tensor name \"%s\" has control characters, or over %d bytes", path,
-                    excerpt_of(name.bytes, name.length).text, LIMIT_NAME_BYTES);
+                    excerpt_of(name.bytes, name.length).text, MAX_NAME_BYTES);
 
     struct tensor *tensors = grow(checkpoint->tensors, checkpoint->tensor_count, sizeof *tensors);
     if (!tensors) return fail_memory(error);
@@ -56,7 +56,7 @@ bool index_measure(struct tensor *tensor, int64_t block_values, int64_t block_by
     int64_t values = 1;
     for (int i = 0; i < tensor->dimensions; i++) {
         if (tensor->shape[i] < 0 || __builtin_mul_overflow(values, tensor->shape[i], &values)) return false;
-        if (values >= LIMIT_FILE_BYTES) return false;
+        if (values >= MAX_CHECKPOINT_FILE_BYTES) return false;
     }
     if ((tensor->dimensions ? tensor->shape[tensor->dimensions - 1] : 1) % block_values) return false;
     tensor->bytes = values / block_values * block_bytes;
@@ -147,7 +147,7 @@ char *part_name_path(const char *path, const struct part_name *part, int number)
 
 const struct tensor *checkpoint_find_sibling(const struct checkpoint *checkpoint, const char *name, const char *last) {
     const char *dot = strrchr(name, '.');
-    char sibling[2 * LIMIT_NAME_BYTES];
+    char sibling[2 * MAX_NAME_BYTES];
     snprintf(sibling, sizeof sibling, "%.*s%s", dot ? (int)(dot + 1 - name) : 0, name, last);
     return checkpoint_find(checkpoint, sibling);
 }

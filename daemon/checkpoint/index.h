@@ -39,4 +39,4 @@ bool part_name_parse(const char *path, struct part_name *part);
 char *part_name_path(const char *path, const struct part_name *part, int number);
 
 /* Sizes and offsets from a header stay below this, so that sums of a few cannot overflow. */
-#define LIMIT_FILE_BYTES ((int64_t)1 << 56)
+#define MAX_CHECKPOINT_FILE_BYTES ((int64_t)1 << 56)

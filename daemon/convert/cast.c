@@ -58,8 +58,8 @@ static void list_scaled(struct cast *cast, struct search *search) {
         bool packed = !strcmp(tensor->type_name, "I8") && checkpoint_find_sibling(source, tensor->name, "scale");
         if (!packed && strcmp(tensor->type_name, "F8_E4M3") != 0) continue;
         if (!stored_take(search, tensor->name, false, &stored)) continue;
-        if (stored.shape[stored.dimensions - 1] > LIMIT_ROW_VALUES)
-            stored_refuse(search, tensor, "has rows of more values than the limit of %d", LIMIT_ROW_VALUES);
+        if (stored.shape[stored.dimensions - 1] > MAX_ROW_VALUES)
+            stored_refuse(search, tensor, "has rows of more values than the limit of %d", MAX_ROW_VALUES);
         cast->items[cast->item_count++] =
             (struct item){tensor, stored.scales, stored.grid_bytes, (packed ? 4 : 2) * tensor->bytes, 2, packed};
     }

@@ -5,7 +5,7 @@
 #include "daemon/checkpoint/families/settings.h"
 
 #define AT(member) offsetof(struct convert_options, member)
-#define COUNT_FROM(first) .least = (first), .most = LIMIT_SETTING_COUNT
+#define COUNT_FROM(first) .least = (first), .most = MAX_SETTING_COUNT
 #define NEEDLESS "Accepted for KTransformers' sake, and not needed"
 
 const struct option_spec quantize_options[] = {

@@ -58,7 +58,7 @@ static const struct tensor *find_in_joined(const struct checkpoint *output, cons
                                            {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"}};
     for (int i = 0; i < 4; i++) {
         const char *own = strstr(name, joins[i / 2][i % 2]);
-        char joined[LIMIT_NAME_BYTES];
+        char joined[MAX_NAME_BYTES];
         if (!own) continue;
         snprintf(joined, sizeof joined, "%.*s%s", (int)(own - name), name, joins[i / 2][2]);
         const struct tensor *whole = checkpoint_find(output, joined);

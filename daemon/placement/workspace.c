@@ -45,7 +45,8 @@ static int64_t widest(const struct description *d, enum role role) {
 static int64_t state_floats(const struct description *d, const struct layer *layer) {
     if (layer_is_recurrent(layer)) return d->delta.value_heads * delta_head_floats(&d->delta);
     if (!layer->of[W_POOL_VALUES]) return 0;
-    return pooling_state_floats(layer->mixer.key_dim) + (layer->mixer.selects ? pooling_state_floats(d->index.dim) : 0);
+    return compressor_state_floats(layer->mixer.key_dim) +
+           (layer->mixer.selects ? compressor_state_floats(d->index.dim) : 0);
 }
 
 struct layer_cache workspace_take_cache(struct arena *arena, const struct description *d,

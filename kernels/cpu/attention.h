@@ -38,9 +38,10 @@ struct attention {
 
     float *scratch; /* attention_scratch_floats, aligned to 64 bytes */
 
-    /* Optional, for one token: key k is then that of its list, and is also the value. `keys` and `values` are NULL. */
+    /* Optional, for sparse attention of one token: key k is then number k of its key list, and is also the value.
+     * `keys` and `values` are NULL. */
     const struct key_lists *lists;
-    struct listing_token listing;
+    struct key_list_token list_token;
 
     bool goes_on; /* this thread's next keys are those from end_key on, so they are worth prefetching */
 };
@@ -79,7 +80,7 @@ static inline int attention_reach(const struct attention *a) {
 }
 
 static inline const uint8_t *attention_key(const struct attention *a, int key) {
-    if (a->lists) return listed_key(a->lists, &a->listing, key);
+    if (a->lists) return key_list_row(a->lists, &a->list_token, key);
     return a->keys + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->key_stride;
 }
 
@@ -88,7 +89,7 @@ static inline const uint8_t *attention_value(const struct attention *a, int key)
     return a->values + a->pages[key / ATTENTION_PAGE] * a->page_stride + key % ATTENTION_PAGE * a->value_stride;
 }
 
-/* The values in the row of the cache that a value is read from. */
+/* The values in the row of the KV cache that a value is read from. */
 static inline int attention_value_row(const struct attention *a) {
     return a->values == a->keys ? a->key_dim : a->value_dim;
 }

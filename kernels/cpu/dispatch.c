@@ -14,7 +14,7 @@
 #include "kernels/cpu/install.h"
 #include "kernels/formats/layout.h"
 
-/* With fewer tokens a product waits for memory, and rounding its inputs would gain nothing. Only on AMD's processors
+/* With fewer tokens a matmul waits for memory, and rounding its inputs would gain nothing. Only on AMD's processors
  * are AVX-512's BF16 products faster than its FMAs. */
 enum { BF16_MIN_TOKENS = 8 };
 

@@ -19,7 +19,7 @@ struct cpu_kernels {
     /* out[i] = exp((values[i] - shift) * scale), where no exponent is above 0 and -inf gives 0; returns their sum.
      * `out` may be `values`. */
     float (*exp_sum)(const float *values, float shift, float scale, float *out, int64_t count);
-    /* out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`, and `weights` NULL. */
+    /* RMSNorm: out = values * weights / sqrt(mean(values^2) + epsilon). `out` may be `values`, and `weights` NULL. */
     void (*rms_norm)(const float *values, const float *weights, float epsilon, float *out, int64_t count);
     float (*sum_squares)(const float *values, int64_t count);
     /* values *= sigmoid(gates) */
@@ -30,8 +30,8 @@ struct cpu_kernels {
     void (*soft_cap)(float *values, float cap, int64_t count);
     /* out += values * factor */
     void (*accumulate)(const float *values, float factor, float *out, int64_t count);
-    /* Turns pair i by the angle whose cosine is turns[i] and whose sine is turns[pairs + i]. */
-    void (*rotate)(float *values, const float *turns, int64_t pairs, bool interleaved);
+    /* RoPE: rotates pair i by the angle whose cosine is cos_sin[i] and whose sine is cos_sin[pairs + i]. */
+    void (*rotate)(float *values, const float *cos_sin, int64_t pairs, bool interleaved);
     /* To and from a row of `count` values. F16 saturates. */
     void (*to_cache)(enum cache_type type, const float *values, uint8_t *row, int64_t count);
     void (*from_cache)(enum cache_type type, const uint8_t *row, float *out, int64_t count);

@@ -1,4 +1,4 @@
-/* The forms that a row of activations takes on its way into a matrix product. */
+/* The forms that a row of activations takes on its way into a matmul. */
 #pragma once
 
 #include "kernels/arithmetic.h"

@@ -1,4 +1,4 @@
-/* The arguments of a matrix product on the CPU. */
+/* The arguments of a matmul on the CPU. */
 #pragma once
 
 #include <stdbool.h>

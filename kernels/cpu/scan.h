@@ -1,4 +1,5 @@
-/* The arguments of the index's scan on the CPU: one token's scores for some of its entries. */
+/* The arguments of the indexer of sparse attention (DSA) on the CPU: one token's scores for a range of its KV entries.
+ */
 #pragma once
 
 #include "kernels/arithmetic.h"

@@ -1,4 +1,4 @@
-/* Finds the lowest selected score digit by digit, in time that is linear in the entries. */
+/* The indexer's top-k, by radix selection: finds the lowest selected score digit by digit, in linear time. */
 #include "kernels/cpu/select.h"
 
 #include "kernels/formats/half.h"

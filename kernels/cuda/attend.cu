@@ -1,6 +1,6 @@
-/* Attention over the paged cache, on the tensor cores, for GQA, MLA's latent and lists of keys alike.
+/* Flash attention over the paged KV cache, on the tensor cores, for GQA, MLA's latent and sparse attention alike.
  *
- * The heads that share a KV head, over a run's tokens, are the rows of one product. A block takes 16 to 64 rows through
+ * The heads that share a KV head, over a run's tokens, are the rows of one matmul. A block takes 16 to 64 rows through
  * one span of the keys with an online softmax. */
 #include <float.h>
 #include <mma.h>
@@ -22,7 +22,7 @@ using Left = wmma::fragment<wmma::matrix_a, SIDE, SIDE, SIDE, __half, wmma::row_
 struct Tiling {
     int rows, keys, spans;
     int tiles_log;              /* of rows / SIDE; a division would take some 30 instructions */
-    int key_bytes, value_bytes; /* of a row in the cache */
+    int key_bytes, value_bytes; /* of a row in the KV cache */
     int key_pitch, value_pitch, score_pitch, weight_pitch;
     int keys_at, values_at, scores_at, weights_at, factors_at, bytes;
 };
@@ -113,21 +113,21 @@ struct Block {
         return thread_index() / TILE_LANES + i * TILE_STRIDE;
     }
 
-    DEVICE_FUNCTION uint8_t *listed(int key) const {
+    DEVICE_FUNCTION uint8_t *key_list_at(int key) const {
         const gpu_step &step = job.heads.step;
-        listing_token token = {step.position[first_token], pages, step.window_pages + (pages - step.pages),
-                               job.selected + int64_t{first_token} * job.lists.top_k};
-        return const_cast<uint8_t *>(listed_key(&job.lists, &token, key));
+        key_list_token token = {step.position[first_token], pages, step.window_pages + (pages - step.pages),
+                                job.selected + int64_t{first_token} * job.lists.top_k};
+        return const_cast<uint8_t *>(key_list_row(&job.lists, &token, key));
     }
 
     /* Finds the tile's rows, and starts them towards the L2 cache. */
-    template <bool LISTED>
+    template <bool SPARSE>
     DEVICE_FUNCTION TileRows find_tile(int key, int end_key) const {
         TileRows tile = {};
         int count = min(tiling.keys, end_key - key);
         if (count <= 0) return tile;
-        CacheSlot first = LISTED ? CacheSlot{} : cache_slot(job.heads, pages, kv_head, key);
-        if (!LISTED) {
+        CacheSlot first = SPARSE ? CacheSlot{} : cache_slot(job.heads, pages, kv_head, key);
+        if (!SPARSE) {
             prefetch_bytes(first.key, count * tiling.key_bytes, THREADS);
             prefetch_bytes(first.value, count * tiling.value_bytes, THREADS);
         }
@@ -135,10 +135,10 @@ struct Block {
         for (int i = 0; i < TILE_SHARE; i++) {
             int64_t row = key_row(i);
             if (row >= count) break;
-            tile.slot[i] = LISTED
-                               ? CacheSlot{listed(key + key_row(i)), nullptr}
+            tile.slot[i] = SPARSE
+                               ? CacheSlot{key_list_at(key + key_row(i)), nullptr}
                                : CacheSlot{first.key + row * tiling.key_bytes, first.value + row * tiling.value_bytes};
-            if (LISTED) prefetch_bytes(tile.slot[i].key, tiling.key_bytes, TILE_LANES);
+            if (SPARSE) prefetch_bytes(tile.slot[i].key, tiling.key_bytes, TILE_LANES);
         }
         return tile;
     }
@@ -157,7 +157,7 @@ struct Block {
         }
     }
 
-    /* With no branch between the STEPS, one's loads overlap another's products. */
+    /* With no branch between the STEPS, one's loads overlap another's matmuls. */
     template <int STEPS, int COUNT>
     DEVICE_FUNCTION void add_scores(Sums (&scores)[COUNT], int first) const {
 #pragma unroll
@@ -286,7 +286,7 @@ struct Block {
 };
 
 /* The grid is rows by (KV heads by spans) by runs. The last rows see the most keys, and go first. */
-template <cache_type TYPE, bool LISTED>
+template <cache_type TYPE, bool SPARSE>
 __global__ void __launch_bounds__(THREADS, 2)
     attend(const __grid_constant__ gpu_attention job, const __grid_constant__ Tiling tiling) {
     const gpu_heads &h = job.heads;
@@ -318,16 +318,16 @@ __global__ void __launch_bounds__(THREADS, 2)
         block.total = block.own_lane() == 0 ? 1 : 0;
     }
 
-    /* The kernel ahead may be making the list. */
-    if (LISTED) await_earlier_kernels();
-    TileRows tile = block.find_tile<LISTED>(key, end_key);
-    if (!LISTED) await_earlier_kernels();
+    /* The previous kernel may still be writing the indexer's selection. */
+    if (SPARSE) await_earlier_kernels();
+    TileRows tile = block.find_tile<SPARSE>(key, end_key);
+    if (!SPARSE) await_earlier_kernels();
 #pragma unroll
     for (auto &sum : block.sums) wmma::fill_fragment(sum, 0);
     for (int first_key = key; key < end_key; key += tiling.keys) {
         block.start_tile<TYPE>(tile);
         if (key == first_key) block.load_queries(head);
-        tile = block.find_tile<LISTED>(key + tiling.keys, end_key);
+        tile = block.find_tile<SPARSE>(key + tiling.keys, end_key);
         finish_rows(TYPE);
         __syncthreads();
         if (block.warp_col(1) < tiling.keys)
@@ -343,8 +343,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     block.store(head, span);
 }
 
-auto attend_kernel(cache_type type, bool listed) {
-    if (listed) return type == CACHE_Q8 ? attend<CACHE_Q8, true> : attend<CACHE_F16, true>;
+auto attend_kernel(cache_type type, bool sparse) {
+    if (sparse) return type == CACHE_Q8 ? attend<CACHE_Q8, true> : attend<CACHE_F16, true>;
     return type == CACHE_Q8 ? attend<CACHE_Q8, false> : attend<CACHE_F16, false>;
 }
 

@@ -1,18 +1,18 @@
-/* A layer's entries, or its index's keys, on their way to the cache. */
+/* Writes a layer's compressed KV entries, or its indexer's keys, to the KV cache. */
 #include "kernels/cuda/part.cuh"
 
 namespace {
 constexpr int MAX_THREADS = 256;
 
-/* A block is a token. All its threads pool, and its first warp does the rest. */
+/* A block is a token. All its threads compress, and its first warp does the rest. */
 __global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
     __shared__ float entry[GPU_ENTRY_VALUES];
     await_earlier_kernels();
-    const pooling &p = job.pooling;
+    const compressor &p = job.compressor;
     int token = static_cast<int>(blockIdx.x), lane = thread_index();
     if ((p.position[token] + 1) % p.ratio) return;
-    for (int i = thread_index(), first = pooling_run_start(&p, token); i < p.width; i += block_threads())
-        entry[i] = p.bias ? pooling_result(&p, first, token, i) : p.values[token * p.stride + i];
+    for (int i = thread_index(), first = compressor_run_start(&p, token); i < p.width; i += block_threads())
+        entry[i] = p.bias ? compressor_result(&p, first, token, i) : p.values[token * p.stride + i];
     __syncthreads();
     if (lane >= WARP) return;
     if (!p.bias) {
@@ -37,16 +37,16 @@ __global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
 }
 
 /* The block of each run's first token does that run. */
-__global__ void save_pooling(const __grid_constant__ pooling p) {
+__global__ void save_compressor(const __grid_constant__ compressor p) {
     await_earlier_kernels();
     int token = static_cast<int>(blockIdx.x);
     if (token && p.first_page[token - 1] == p.first_page[token]) return;
-    for (int i = thread_index(); i < p.width; i += block_threads()) pooling_save(&p, token, i);
+    for (int i = thread_index(); i < p.width; i += block_threads()) compressor_save(&p, token, i);
 }
 } // namespace
 
 void gpu_store_compressed_kv(gpu_queue *queue, const gpu_entries *job) {
-    int64_t threads = min64(round_up(job->pooling.width, WARP), MAX_THREADS);
-    launch(queue, store_compressed_kv, dim3(job->pooling.tokens), threads, 0, *job);
-    if (job->pooling.bias) launch(queue, save_pooling, dim3(job->pooling.tokens), threads, 0, job->pooling);
+    int64_t threads = min64(round_up(job->compressor.width, WARP), MAX_THREADS);
+    launch(queue, store_compressed_kv, dim3(job->compressor.tokens), threads, 0, *job);
+    if (job->compressor.bias) launch(queue, save_compressor, dim3(job->compressor.tokens), threads, 0, job->compressor);
 }

@@ -1,4 +1,4 @@
-/* Matrix products for many tokens, on the tensor cores.
+/* GEMM: matmuls for many tokens, on the tensor cores.
  *
  * A block decodes 128 rows by 128 columns to FP16 in shared memory, once for 64 tokens, and meanwhile loads the next
  * columns into registers. Each of its eight warps sums 32 rows for 32 tokens. */
@@ -194,7 +194,7 @@ void open_gemm(gpu_queue *queue) {
 }
 
 void gpu_gemm(gpu_queue *queue, const gpu_matmul *matmul) {
-    int64_t tiles = matmul->choices.experts ? matmul->most_tiles : ceil_div(matmul->tokens, TOKENS);
+    int64_t tiles = matmul->choices.experts ? matmul->max_tiles : ceil_div(matmul->tokens, TOKENS);
     for_each_variant(*matmul, [&](const gpu_matmul &part, bool own) {
         launch(queue, own ? gemm<true> : gemm<false>, dim3(target_blocks(part, HEIGHT), tiles, part.heads), THREADS,
                sizeof(GemmShared), part);

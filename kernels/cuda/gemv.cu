@@ -1,4 +1,4 @@
-/* Matrix products for a few tokens, which are bound by reading the weights once.
+/* GEMV: matmuls for a few tokens, which are bound by reading the weights once.
  *
  * Four lanes cover a panel's line, so a warp reads eight units at a time. Up to eight warps share a panel's columns. */
 #include "kernels/cuda/weights.cuh"

@@ -1,4 +1,4 @@
-/* The index: scores for a token's entries on the tensor cores, and then the best of them. */
+/* The indexer of sparse attention (DSA): scores for a token's KV entries on the tensor cores, and then their top-k. */
 #include <mma.h>
 
 #include "kernels/cuda/launch.cuh"
@@ -115,7 +115,7 @@ DEVICE_FUNCTION Threshold find_threshold(const float *scores, int count, int top
     return known;
 }
 
-/* A block is a token. Each warp lists what is selected of some consecutive entries. */
+/* A block is a token. Each warp writes the selected ones among some consecutive entries. */
 __global__ void __launch_bounds__(DIGITS) select_best(const __grid_constant__ gpu_selection job) {
     constexpr int PARTS = DIGITS / WARP;
     __shared__ int above_in[PARTS], level_in[PARTS];
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(DIGITS) select_best(const __grid_constant__ gp
 }
 } // namespace
 
-void gpu_select(gpu_queue *queue, const gpu_selection *job) {
+void gpu_indexer_top_k(gpu_queue *queue, const gpu_selection *job) {
     int64_t parts =
         min64(ceil_div(job->score_stride, KEYS), ceil_div(int64_t{4} * queue->multiprocessors, job->tokens));
     launch(queue, scan, dim3(parts, job->tokens), THREADS, sizeof(IndexerShared), *job);

@@ -37,7 +37,7 @@ static inline bool gpu_note(struct gpu_queue *queue, cudaError_t result) {
 /* Fills all of the queue but its stream. Fails if there is no code for the GPU. */
 bool gpu_open_kernels(struct gpu_queue *queue, int ordinal);
 
-/* A pass's tokens on the GPU; see struct step. Some kernels read it early, so a product must follow its copy. */
+/* A pass's tokens on the GPU; see struct step. Some kernels read it early, so a matmul must follow its copy. */
 struct gpu_step {
     const uint64_t *ticket;
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
@@ -45,7 +45,7 @@ struct gpu_step {
     const int32_t *state_from, *state_to;
 };
 
-/* Makes rows ready for a product: norm(values), or values and ups through the gating. Row r is head r % heads of token
+/* Makes rows ready for a matmul: norm(values), or values and ups through the gating. Row r is head r % heads of token
  * r / heads. */
 struct gpu_preparation {
     struct head_rows from;
@@ -76,10 +76,10 @@ struct gpu_choices {
     int tokens, top_k;
     const struct gpu_expert *experts;
     int expert_count, round;
-    /* Optional, for gpu_choose: [vocabulary][top_k], the experts of token[t], or of token[kept_row[t]]. */
+    /* Optional, for gpu_router_top_k: [vocabulary][top_k], the experts of token[t], or of token[kept_row[t]]. */
     const float *table;
     const int32_t *token, *kept_row;
-    const float *expert_scales; /* optional, for gpu_choose: [expert_count], which multiply the mixing weights */
+    const float *expert_scales; /* optional, for gpu_router_top_k: [expert_count], which multiply the mixing weights */
 };
 
 struct gpu_target {
@@ -112,9 +112,9 @@ struct gpu_matmul {
      * row's. */
     struct gpu_choices choices;
     int first_matrix;
-    bool choices_settled; /* a product was queued after they were made, so weights can be read early */
+    bool choices_settled; /* a matmul was queued after they were made, so weights can be read early */
     struct gpu_groups groups;
-    int most_tiles;
+    int max_tiles;
 };
 
 /* With int8 inputs and dp4a for quantised matrices, and in FP32 for the others. */
@@ -123,15 +123,15 @@ void gpu_gemv(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 void gpu_gemm(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 
 /* Fills the choices from logits [tokens][parts][experts], whose parts are summed, and adds them to counts [experts]. */
-void gpu_choose(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
-                const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
+void gpu_router_top_k(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
+                      const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
 void gpu_group(struct gpu_queue *queue, const struct gpu_choices *choices, const struct gpu_groups *groups);
-/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. A product must
- * have been queued since that and the choices were made. */
+/* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. A matmul must have
+ * been queued since that and the choices were made. */
 void gpu_combine(struct gpu_queue *queue, const struct gpu_choices *choices, const int32_t *row_of,
                  const float *outputs, int width, float scale, float *out, bool add);
 
-/* One layer's heads and cache. For MLA, `latent_dim` is not 0, and there is one KV head. */
+/* One layer's heads and KV cache. For MLA, `latent_dim` is not 0, and there is one KV head. */
 struct gpu_heads {
     int heads, kv_heads, key_dim, value_dim, latent_dim, rope_dims;
     enum cache_type cache_type;
@@ -139,11 +139,11 @@ struct gpu_heads {
     struct gpu_step step; /* from the first token of the job on, but for `pages` */
     float *query;         /* [tokens][heads][key_dim + gate_dim] */
     int gate_dim;
-    bool compressed; /* the one key is also the value, and queries have a norm without weights */
-    int other_turns; /* floats between a token's angles and the next's */
+    bool compressed;    /* the one key is also the value, and queries have a norm without weights */
+    int cos_sin_stride; /* floats between a token's cos_sin and the next's */
 };
 
-/* Normalises and rotates queries in place, and keys on their way to the cache. */
+/* Applies RMSNorm and RoPE to queries in place, and to keys, and writes keys and values to the KV cache. */
 struct gpu_storing {
     struct gpu_heads heads;
     float *key_value;
@@ -156,13 +156,14 @@ struct gpu_storing {
 
 void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);
 
-/* Multiplies results [tokens][heads][value_dim] by their gates' sigmoids or, without gates, turns their ends back. */
+/* Multiplies results [tokens][heads][value_dim] by their gates' sigmoids or, without gates, applies the inverse RoPE to
+ * their last values. */
 void gpu_finish_heads(struct gpu_queue *queue, const struct gpu_heads *heads, float *results, int tokens);
 
-/* Normalises, rotates and stores the entries that some tokens end, and then saves the states. Without a pooling.bias,
- * each token's values are an entry, less their mean. */
+/* Applies the norm and RoPE to the compressed KV entries that these tokens complete, stores them, and then saves the
+ * compressor's states. Without a bias in the compressor, each token's values are an entry, less their mean. */
 struct gpu_entries {
-    struct pooling pooling;
+    struct compressor compressor;
     const float *norm, *norm_bias; /* the second is optional */
     float epsilon;
     int first_rotated, rope_dims;
@@ -176,7 +177,7 @@ struct gpu_entries {
 
 void gpu_store_compressed_kv(struct gpu_queue *queue, const struct gpu_entries *job);
 
-/* The best entries of each token that has more than top_k, as in kernels/cpu/scan.h and select.h. */
+/* The indexer: the top-k entries of each token that has more than top_k, as in kernels/cpu/scan.h and select.h. */
 struct gpu_selection {
     struct gpu_step step; /* as in gpu_heads */
     int tokens, heads, dim, ratio, top_k;
@@ -190,7 +191,7 @@ struct gpu_selection {
     int32_t *selected; /* [tokens][top_k] */
 };
 
-void gpu_select(struct gpu_queue *queue, const struct gpu_selection *job);
+void gpu_indexer_top_k(struct gpu_queue *queue, const struct gpu_selection *job);
 
 /* Gated DeltaNet for `runs` sequences, with `run_tokens` consecutive tokens each. */
 struct gpu_gdn_operands {
@@ -213,7 +214,7 @@ struct gpu_hyper_connections {
     float *mix;    /* [rows][stream_logits] */
 };
 
-/* The matrix's products with the plain streams, [rows][parts][count], whose parts are summed. */
+/* The matmul's outputs for the streams without their norm, [rows][parts][count], whose parts are summed. */
 struct gpu_stream_logits {
     const float *products, *bias, *scales;
     int parts, count;
@@ -234,7 +235,7 @@ struct gpu_attention {
     float *span_outputs, *span_log_sums;
     int window;         /* if not 0, a token sees only so many keys */
     const float *sinks; /* optional: each head has one more score, whose value is zero */
-    /* With lists.row_bytes, runs have one token, which sees its list, and there is no `window`. */
+    /* With lists.row_bytes, runs have one token, which sees its key list, and there is no `window`. */
     struct key_lists lists;
     const int32_t *selected; /* [tokens][lists.top_k] */
 };
@@ -244,7 +245,7 @@ void gpu_attend(struct gpu_queue *queue, const struct gpu_attention *job);
 /* Rows token[0] to token[tokens - 1] of the target's matrix, times `scale`. */
 void gpu_embed(struct gpu_queue *queue, const struct gpu_target *target, int cols, const int32_t *token, int tokens,
                float scale);
-/* Moves the rows named, which rise, to the start. */
+/* Moves the given rows, which are in ascending order, to the start. */
 void gpu_keep_rows(struct gpu_queue *queue, float *values, int width, const int32_t *rows, int count);
 
 /* Each of these moves any number of floats between the GPU and pinned memory. */

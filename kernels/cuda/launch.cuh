@@ -41,7 +41,7 @@ void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t 
     gpu_note(queue, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-/* Lets the next kernel start, and run up to its own await_earlier_kernels. The brief kernels that feed a product call
+/* Lets the next kernel start, and run up to its own await_earlier_kernels. The brief kernels that feed a matmul call
  * this before they wait, so that its weights arrive in time. In all kernels it would crowd the GPU with waiting
  * blocks. */
 DEVICE_FUNCTION void admit_next_kernel() {
@@ -60,7 +60,7 @@ DEVICE_FUNCTION void await_earlier_kernels() {
     admit_next_kernel();
 }
 
-/* Reads what was queued before the last product ahead of this kernel, such as the step. A product admits no kernel
+/* Reads what was queued before the last matmul ahead of this kernel, such as the step. A matmul admits no kernel
  * until all that is done. */
 template <typename T>
 DEVICE_FUNCTION T settled(const T *address) {

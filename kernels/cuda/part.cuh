@@ -5,14 +5,14 @@
 
 static_assert(CACHE_GROUP == WARP, "a warp finds a group's scale");
 
-/* It is normalised and rotated in place. */
+/* RMSNorm and RoPE are applied to it in place. */
 struct Part {
     float *values;
     int width;
-    const float *norm;   /* optional */
-    int normed;          /* the values to normalise, from the first */
-    int turned, turning; /* the first rotated value, and their number */
-    uint8_t *cached;     /* null for a query */
+    const float *norm;            /* optional */
+    int normed;                   /* how many values RMSNorm covers, from the first */
+    int first_rotated, rope_dims; /* the first rotated value, and their number */
+    uint8_t *cached;              /* null for a query */
 
     DEVICE_FUNCTION void normalise(int lane, float epsilon) const {
         float squares = 0;
@@ -24,11 +24,11 @@ struct Part {
         __syncwarp();
     }
 
-    DEVICE_FUNCTION void rotate(int lane, const float *turns, bool interleaved) const {
-        for (int pair = lane, pairs = turning / 2; pair < pairs; pair += WARP) {
-            float *first = values + turned + (interleaved ? 2 * pair : pair),
+    DEVICE_FUNCTION void rotate(int lane, const float *cos_sin, bool interleaved) const {
+        for (int pair = lane, pairs = rope_dims / 2; pair < pairs; pair += WARP) {
+            float *first = values + first_rotated + (interleaved ? 2 * pair : pair),
                   *second = first + (interleaved ? 1 : pairs);
-            float x = *first, y = *second, cosine = turns[pair], sine = turns[pairs + pair];
+            float x = *first, y = *second, cosine = cos_sin[pair], sine = cos_sin[pairs + pair];
             *first = x * cosine - y * sine;
             *second = x * sine + y * cosine;
         }

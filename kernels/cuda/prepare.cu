@@ -1,4 +1,4 @@
-/* Activations on their way into a product: the norm or the gating, then int8 or scaled FP16. */
+/* Activations on their way into a matmul: RMSNorm or the gating, then int8 or scaled FP16. */
 #include "kernels/cuda/launch.cuh"
 
 namespace {

@@ -82,7 +82,7 @@ DEVICE_FUNCTION void strike_out_losing_groups(const routing &routing, float *ran
 }
 
 /* The expert's place in the token's row of the table, or top_k. */
-DEVICE_FUNCTION int listed_place(const gpu_choices &choices, int expert) {
+DEVICE_FUNCTION int table_rank(const gpu_choices &choices, int expert) {
     int64_t token = choices.token[choices.kept_row ? choices.kept_row[blockIdx.x] : blockIdx.x];
     int place = 0;
     while (place < choices.top_k && static_cast<int>(choices.table[token * choices.top_k + place]) != expert) place++;
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(MAX_THREADS) choose(const __grid_constant__ Ch
         atomicAdd(job.counts + e, 1ULL);
     };
     if (job.choices.table) {
-        share_out(routing.experts, [&](int e) { award(listed_place(job.choices, e), e); });
+        share_out(routing.experts, [&](int e) { award(table_rank(job.choices, e), e); });
     } else {
         share_out(job.entrants, [&](int e) {
             int place = place_of(ranked_scores + (e & -WARP), WARP, e % WARP);
@@ -137,8 +137,9 @@ __global__ void __launch_bounds__(MAX_THREADS) choose(const __grid_constant__ Ch
 }
 } // namespace
 
-void gpu_choose(gpu_queue *queue, const routing *routing, const float *logits, int parts, const float *bias,
-                const gpu_choices *choices, unsigned long long *counts) { // NOLINT(readability-non-const-parameter)
+void gpu_router_top_k(gpu_queue *queue, const routing *routing, const float *logits, int parts, const float *bias,
+                      const gpu_choices *choices,
+                      unsigned long long *counts) { // NOLINT(readability-non-const-parameter)
     int64_t entrants = round_up(routing->experts, WARP), kept = min64(round_up(routing->top_k, 4), WARP);
     int64_t floats = 2 * (entrants + entrants / WARP * kept) + round_up(routing->groups, 4) + routing->top_k;
     launch(

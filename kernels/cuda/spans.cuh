@@ -12,7 +12,7 @@ struct Cut {
 
 void launch_merge(gpu_queue *queue, const gpu_attention &job, Cut cut);
 
-/* A token stands at the end of its list. */
+/* A token stands at the end of its key list. */
 DEVICE_FUNCTION int position_of(const gpu_attention &job, int token) {
     int position = settled(job.heads.step.position + token);
     return job.lists.row_bytes ? list_length(&job.lists, position) - 1 : position;

@@ -1,4 +1,4 @@
-/* The norms and rope of heads, and their way into the cache. A warp takes one part: a query, a key or a value. It works
+/* RMSNorm and RoPE of heads, and the write to the KV cache. A warp takes one part: a query, a key or a value. It works
  * in shared memory, where each stage need not wait for the last one's writes to reach the L2 cache. */
 #include "kernels/cuda/cache.cuh"
 #include "kernels/cuda/part.cuh"
@@ -12,10 +12,16 @@ constexpr int WARPS = 4;
 DEVICE_FUNCTION Part query_part(const gpu_storing &job, int token, int head) {
     const gpu_heads &h = job.heads;
     float *query = head_query(h, int64_t{token} * h.heads + head);
-    int turned = HeadShape(h).has_values() ? 0 : h.key_dim - h.rope_dims;
+    int first_rotated = HeadShape(h).has_values() ? 0 : h.key_dim - h.rope_dims;
     if (job.query_norm || h.compressed)
-        return {query, h.key_dim, job.query_norm, h.key_dim, turned, h.rope_dims, nullptr};
-    return {query + (turned & -4), (turned % 4 + h.rope_dims + 3) & -4, nullptr, 0, turned % 4, h.rope_dims, nullptr};
+        return {query, h.key_dim, job.query_norm, h.key_dim, first_rotated, h.rope_dims, nullptr};
+    return {query + (first_rotated & -4),
+            (first_rotated % 4 + h.rope_dims + 3) & -4,
+            nullptr,
+            0,
+            first_rotated % 4,
+            h.rope_dims,
+            nullptr};
 }
 
 DEVICE_FUNCTION Part cached_part(const gpu_storing &job, int token, int index) {
@@ -54,7 +60,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     float *norm = part.values + room, *cos_sin = norm + room;
     if (part.norm) copy_floats(part.norm, norm, part.normed), part.norm = norm;
     in_batches<4>(
-        lane, part.turning, WARP, [&](int i) { return settled(token_cos_sin(job.heads, token) + i); },
+        lane, part.rope_dims, WARP, [&](int i) { return settled(token_cos_sin(job.heads, token) + i); },
         [&](int i, float turn) { cos_sin[i] = turn; });
     await_earlier_kernels();
 

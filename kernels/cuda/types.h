@@ -18,7 +18,7 @@ struct gpu_group_scale {
     float scale, sums[2], padding;
 };
 
-/* Rows of activations, ready for a product. Each row is as long as the matrix is wide. */
+/* Rows of activations, ready for a matmul. Each row is as long as the matrix is wide. */
 struct gpu_inputs {
     /* For few tokens. */
     float *floats;

@@ -228,7 +228,7 @@ void for_each_variant(const gpu_matmul &matmul, Function function) {
     }
 }
 
-/* The targets of a product lie one after another along a grid's x, in blocks of `height` rows. */
+/* The targets of a matmul lie one after another along a grid's x, in blocks of `height` rows. */
 inline int64_t target_blocks(const gpu_matmul &matmul, int height) {
     int64_t blocks = 0;
     for (int i = 0; i < matmul.targets; i++) blocks += ceil_div(matmul.target[i].rows, height);

@@ -39,7 +39,7 @@ static void check_selection(struct gpu_selection job) {
     job.tokens = TOKENS, job.weight_stride = job.heads, job.cos_sin_stride = job.rope_dims, job.score_stride = SCORES;
     job.queries = on_gpu(queries, 4 * width * TOKENS), job.weights = on_gpu(weights, 4L * TOKENS * job.heads);
     job.scores = on_gpu(NULL, 4L * TOKENS * SCORES), job.selected = on_gpu(NULL, 4L * TOKENS * job.top_k);
-    gpu_select(queue, &job);
+    gpu_indexer_top_k(queue, &job);
     const float *got = from_gpu(job.scores, 4L * TOKENS * SCORES);
     const int32_t *selected = from_gpu(job.selected, 4L * TOKENS * job.top_k);
     for (int64_t t = 1; t < TOKENS; t++) {
@@ -115,7 +115,7 @@ static void check_sparse_attention(int heads, int width, enum cache_type type, s
                                 .outputs = {expected + t * heads * width, 0, width},
                                 .scratch = keep(aligned_bytes(4L * width)),
                                 .lists = &lists,
-                                .listing = {positions[t], pages, pages, selected + t * lists.top_k}});
+                                .list_token = {positions[t], pages, pages, selected + t * lists.top_k}});
     }
     assert_close(from_gpu(job.out, 4 * rows * width), expected, rows * width, 4e-3);
     rig_clear(NULL);

@@ -207,14 +207,14 @@ static void check_experts(int tokens) {
                                 .inputs = preparation.to,
                                 .scale = 1,
                                 .heads = 1,
-                                .most_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
+                                .max_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
                                 .choices = {on_gpu(chosen, 4 * pairs), on_gpu(mix, 4 * pairs), TOP_K, tokens, TOP_K,
                                             on_gpu(experts, sizeof experts), EXPERTS, .round = ROUND}};
     matmul.target[0].out = on_gpu(NULL, 4 * pairs * WIDTH);
     if (!few) {
         matmul.groups =
             (struct gpu_groups){on_gpu(NULL, 4 * pairs), on_gpu(NULL, 4 * pairs),
-                                on_gpu(NULL, matmul.most_tiles * (int64_t)sizeof(struct gpu_tile)), on_gpu(NULL, 8)};
+                                on_gpu(NULL, matmul.max_tiles * (int64_t)sizeof(struct gpu_tile)), on_gpu(NULL, 8)};
         gpu_group(queue, &matmul.choices, &matmul.groups);
     }
     gpu_prepare(queue, &preparation);

@@ -18,8 +18,8 @@ static void check(struct routing routing, bool biased) {
         .chosen = on_gpu(NULL, 4 * pairs), .mix = on_gpu(NULL, 4 * pairs), .stride = MAX_CHOSEN, .tokens = TOKENS};
     float *scales = routing.experts == 128 ? keep(noise_floats(experts, 1)) : NULL;
     if (scales) choices.expert_scales = on_gpu(scales, 4 * experts);
-    gpu_choose(queue, &routing, on_gpu(logits, 4 * count), PARTS, bias ? on_gpu(bias, 4 * experts) : NULL, &choices,
-               counted);
+    gpu_router_top_k(queue, &routing, on_gpu(logits, 4 * count), PARTS, bias ? on_gpu(bias, 4 * experts) : NULL,
+                     &choices, counted);
     const int32_t *got = from_gpu(choices.chosen, 4 * pairs);
     const float *got_mix = from_gpu(choices.mix, 4 * pairs);
 

@@ -30,7 +30,7 @@ static inline bool description_is_sound(const struct checkpoint *checkpoint, con
         sound &= m->heads % m->kv_heads == 0 && m->rope->dims <= m->key_dim && m->rope->dims % 2 == 0;
     }
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        sound &= weight->rows > 0 && weight->cols > 0 && weight->cols <= LIMIT_ROW_VALUES;
+        sound &= weight->rows > 0 && weight->cols > 0 && weight->cols <= MAX_ROW_VALUES;
         sound &= layout_is_float(weight->type) || weight->cols % format_of(weight->type)->block_values == 0;
         for (int64_t i = 0; i < weight->count; i++) sound &= source_is_sound(checkpoint, weight, &weight->sources[i]);
     }

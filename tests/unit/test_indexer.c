@@ -70,9 +70,9 @@ static void top_k_takes_the_first_of_equals(void **state) {
     }
 }
 
-static float reference_compression(const struct pooling *p, int entry, int channel) {
+static float reference_compression(const struct compressor *p, int entry, int channel) {
     double total = 0, weighted = 0;
-    for (int t = pooling_entry_start(p, entry); t < (entry + 1) * p->ratio; t++) {
+    for (int t = compressor_entry_start(p, entry); t < (entry + 1) * p->ratio; t++) {
         int column = channel + (p->overlaps && t / p->ratio == entry ? p->width : 0);
         double weight = exp((double)p->gates[t * p->stride + column] + p->bias[t % p->ratio * p->stride + column]);
         total += weight, weighted += weight * p->values[t * p->stride + column];
@@ -85,23 +85,23 @@ static void compression_does_not_depend_on_where_passes_end(void **state) {
     enum { TOKENS = 90, WIDTH = 3 };
     static const int32_t zeros[TOKENS];
     for (int i = 0; i < 40; i++) {
-        struct pooling whole = {
+        struct compressor whole = {
             .ratio = 1 + noise_below(20), .width = WIDTH, .overlaps = i % 2, .stride = WIDTH << i % 2};
         float *noise = noise_floats(whole.stride * 3 * TOKENS, 8), states[6 * WIDTH];
         whole.values = noise, whole.gates = noise + TOKENS * whole.stride,
         whole.bias = whole.gates + TOKENS * whole.stride;
         for (int first = 0, count; first < TOKENS; first += count) {
             int32_t position[TOKENS], to[TOKENS];
-            struct pooling p = whole;
+            struct compressor p = whole;
             count = p.tokens = (int)min64(1 + noise_below(i + 1), TOKENS - first);
             for (int t = 0; t < count; t++) position[t] = first + t, to[t] = t + 1 < count ? -1 : 0;
             p.values += first * p.stride, p.gates += first * p.stride;
             p.states = states, p.position = position, p.first_page = p.state_from = zeros, p.state_to = to;
             for (int channel = 0; channel < WIDTH; channel++) {
                 for (int t = p.ratio - 1 - first % p.ratio; t < count; t += p.ratio)
-                    assert_within(&(float){pooling_result(&p, pooling_run_start(&p, t), t, channel)},
+                    assert_within(&(float){compressor_result(&p, compressor_run_start(&p, t), t, channel)},
                                   &(float){reference_compression(&whole, position[t] / p.ratio, channel)}, 1, 2e-5);
-                pooling_save(&p, 0, channel);
+                compressor_save(&p, 0, channel);
             }
         }
         free(noise);
@@ -133,7 +133,7 @@ static void sparse_attention_agrees(void **state) {
                               .outputs = {expected, 0, width},
                               .scratch = aligned_bytes(4 * attention_scratch_floats(width, width)),
                               .lists = &lists,
-                              .listing = {position, pages, pages, selected}};
+                              .list_token = {position, pages, pages, selected}};
         SCALAR->attend(&a);
         a.outputs.values = got;
         EACH_TABLE(table) {

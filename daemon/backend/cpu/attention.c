@@ -48,11 +48,11 @@ static void point_at_head(const struct attending *job, struct attention *a, int6
     }
 }
 
-static struct listing_token listing_of(const struct cpu *cpu, int64_t token) {
+static struct key_list_token listing_of(const struct cpu *cpu, int64_t token) {
     const struct step *step = cpu->step;
-    return (struct listing_token){step->position[token], step->pages + step->first_page[token],
-                                  step->window_pages + step->first_page[token],
-                                  cpu->backend.activations.selected + token * cpu->d->index.top_k};
+    return (struct key_list_token){step->position[token], step->pages + step->first_page[token],
+                                   step->window_pages + step->first_page[token],
+                                   cpu->backend.activations.selected + token * cpu->d->index.top_k};
 }
 
 /* A list has no window, and its token stands at its end. */
@@ -103,7 +103,7 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
                           .outputs = rows_from(m, results(cpu, m), mixer_head_output(m), job->range.row + index, head),
                           .scratch = worker_scratch(cpu, task),
                           .lists = job->lists,
-                          .listing = listing_of(cpu, block.first),
+                          .list_token = listing_of(cpu, block.first),
                           .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
     point_at_head(job, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {

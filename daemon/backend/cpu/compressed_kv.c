@@ -9,10 +9,10 @@ static enum role pooling_role(bool index, enum role role) {
     return index ? role - W_POOL_VALUES + W_INDEX_K : role;
 }
 
-static struct pooling pooling_of(const struct layer_job *job, bool index) {
+static struct compressor pooling_of(const struct layer_job *job, bool index) {
     const struct cpu *cpu = job->cpu;
-    struct pooling p = layer_pooling(cpu->d, job->layer, index, &cpu->cache[job->layer], &cpu->extents,
-                                     cpu->backend.activations.entry_inputs);
+    struct compressor p = layer_pooling(cpu->d, job->layer, index, &cpu->cache[job->layer], &cpu->extents,
+                                        cpu->backend.activations.entry_inputs);
     p.bias = cpu_vector(cpu, cpu->d->layer[job->layer].of[pooling_role(index, W_POOL_BIAS)]);
     p.tokens = job->range.count;
     p.position = cpu->step->position + job->range.first;
@@ -59,11 +59,11 @@ static void pool_task(void *context, struct task task) {
     const struct layer *weights = &cpu->d->layer[job->layer];
     float *entry = worker_scratch(cpu, task);
     for (int index = 0; index <= weights->mixer.selects; index++) {
-        struct pooling p = pooling_of(job, index);
+        struct compressor p = pooling_of(job, index);
         for (int t = (int)task.first; t < task.end; t++) {
             if ((p.position[t] + 1) % p.ratio) continue;
-            for (int channel = 0, first = pooling_run_start(&p, t); channel < p.width; channel++)
-                entry[channel] = pooling_result(&p, first, t, channel);
+            for (int channel = 0, first = compressor_run_start(&p, t); channel < p.width; channel++)
+                entry[channel] = compressor_result(&p, first, t, channel);
             cpu->kernels->rms_norm(entry, cpu_vector(cpu, weights->of[pooling_role(index, W_POOL_NORM)]),
                                    cpu->d->norm_epsilon, entry, p.width);
             store_entry(job, index, job->range.first + t, entry);
@@ -74,11 +74,11 @@ static void pool_task(void *context, struct task task) {
 /* The units are the entries' channels, and then the index's. */
 static void save_task(void *context, struct task task) {
     const struct layer_job *job = context;
-    const struct pooling both[2] = {pooling_of(job, false), pooling_of(job, true)};
+    const struct compressor both[2] = {pooling_of(job, false), pooling_of(job, true)};
     int width = both[0].width, first = job->range.first, end = first + job->range.count;
     for (int t = first; t < end; t += step_run(job->cpu->step, t, end))
         for (int unit = (int)task.first; unit < task.end; unit++)
-            pooling_save(&both[unit >= width], t - first, unit >= width ? unit - width : unit);
+            compressor_save(&both[unit >= width], t - first, unit >= width ? unit - width : unit);
 }
 
 void cpu_store_compressed_kv(struct backend *backend, int layer, struct token_range slice) {

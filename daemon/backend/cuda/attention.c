@@ -19,7 +19,7 @@ static struct gpu_heads heads_from(const struct cuda *cuda, int layer, int64_t t
                               .query = cuda->backend.activations.query + row * m->heads * mixer_query_width(m),
                               .gate_dim = mixer_query_width(m) - m->key_dim,
                               .compressed = m->kind == MIXER_COMPRESSED,
-                              .other_turns = (int)description_cos_sin_floats(d) - m->rope->dims};
+                              .cos_sin_stride = (int)description_cos_sin_floats(d) - m->rope->dims};
 }
 
 /* A norm over all heads is applied here, in place. Returns any other, for each head to take. */

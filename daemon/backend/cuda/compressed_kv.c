@@ -8,7 +8,7 @@ static void store(struct cuda *cuda, int layer, struct token_range slice, bool i
     const struct layer_cache *cache = &cuda->layer[layer].cache;
     struct gpu_step step = cuda_step_from(cuda, slice.first);
     struct gpu_entries job = {
-        .pooling = layer_pooling(d, layer, index, cache, &cuda->extents, cuda->backend.activations.entry_inputs),
+        .compressor = layer_pooling(d, layer, index, cache, &cuda->extents, cuda->backend.activations.entry_inputs),
         .norm = cuda_matrix(cuda, of[index ? W_INDEX_NORM : W_POOL_NORM], 0),
         .norm_bias = cuda_matrix(cuda, of[W_INDEX_NORM_BIAS], 0),
         .epsilon = m->kind == MIXER_MLA ? INDEX_NORM_EPSILON : d->norm_epsilon,
@@ -20,12 +20,12 @@ static void store(struct cuda *cuda, int layer, struct token_range slice, bool i
         .pages = step.pages,
         .type = index ? CACHE_F16 : cuda->plan->capacity.cache_type,
         .cache = index ? cache->index : cache->entries};
-    job.pooling.bias = cuda_matrix(cuda, of[index ? W_INDEX_BIAS : W_POOL_BIAS], 0);
-    job.pooling.tokens = slice.count;
-    job.pooling.position = step.position;
-    job.pooling.first_page = step.first_page;
-    job.pooling.state_from = step.state_from;
-    job.pooling.state_to = step.state_to;
+    job.compressor.bias = cuda_matrix(cuda, of[index ? W_INDEX_BIAS : W_POOL_BIAS], 0);
+    job.compressor.tokens = slice.count;
+    job.compressor.position = step.position;
+    job.compressor.first_page = step.first_page;
+    job.compressor.state_from = step.state_from;
+    job.compressor.state_to = step.state_to;
     gpu_store_compressed_kv(&cuda->queue, &job);
 }
 
@@ -43,23 +43,24 @@ void cuda_select(struct backend *backend, int layer, struct token_range range) {
     for (int64_t done = 0; done < range.count; done += cuda->extents.score_rows) {
         struct gpu_step step = cuda_step_from(cuda, range.first + done);
         step.cos_sin += m->rope->offset;
-        gpu_select(&cuda->queue, &(struct gpu_selection){
-                                     .step = step,
-                                     .tokens = (int)min64(cuda->extents.score_rows, range.count - done),
-                                     .heads = d->index.heads,
-                                     .dim = d->index.dim,
-                                     .ratio = m->ratio,
-                                     .top_k = d->index.top_k,
-                                     .queries = a->index_query + (range.row + done) * d->index.heads * d->index.dim,
-                                     .weights = a->index_weights + (range.row + done) * cuda->extents.index_heads,
-                                     .weight_stride = cuda->extents.index_heads,
-                                     .cos_sin_stride = description_cos_sin_floats(d),
-                                     .first_rotated = indexer_first_rotated(d, m),
-                                     .rope_dims = m->rope->dims,
-                                     .interleaved = d->index.interleaved,
-                                     .keys = cuda->layer[layer].cache.index,
-                                     .scores = a->scores,
-                                     .score_stride = cuda->extents.score_stride,
-                                     .selected = a->selected + (range.first + done) * d->index.top_k});
+        gpu_indexer_top_k(
+            &cuda->queue,
+            &(struct gpu_selection){.step = step,
+                                    .tokens = (int)min64(cuda->extents.score_rows, range.count - done),
+                                    .heads = d->index.heads,
+                                    .dim = d->index.dim,
+                                    .ratio = m->ratio,
+                                    .top_k = d->index.top_k,
+                                    .queries = a->index_query + (range.row + done) * d->index.heads * d->index.dim,
+                                    .weights = a->index_weights + (range.row + done) * cuda->extents.index_heads,
+                                    .weight_stride = cuda->extents.index_heads,
+                                    .cos_sin_stride = description_cos_sin_floats(d),
+                                    .first_rotated = indexer_first_rotated(d, m),
+                                    .rope_dims = m->rope->dims,
+                                    .interleaved = d->index.interleaved,
+                                    .keys = cuda->layer[layer].cache.index,
+                                    .scores = a->scores,
+                                    .score_stride = cuda->extents.score_stride,
+                                    .selected = a->selected + (range.first + done) * d->index.top_k});
     }
 }

@@ -44,8 +44,8 @@ static void choose_experts(struct cuda *cuda, int layer, int tokens) {
     choices.table = cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_TABLE], 0);
     choices.token = cuda->on_gpu.token;
     choices.kept_row = tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
-    gpu_choose(&cuda->queue, &d->routing, logits, parts, cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_BIAS], 0),
-               &choices, cuda->scratch.counts + layer * experts);
+    gpu_router_top_k(&cuda->queue, &d->routing, logits, parts, cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_BIAS], 0),
+                     &choices, cuda->scratch.counts + layer * experts);
 }
 
 void cuda_route(struct backend *backend, int layer, int tokens) {
@@ -137,7 +137,7 @@ void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
     matmul.choices_settled = round->after_mlp;
     if (!few) {
         matmul.groups = cuda->scratch.groups;
-        matmul.most_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
+        matmul.max_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
         gpu_group(&cuda->queue, &matmul.choices, &matmul.groups);
     }
     gate_up(cuda, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, NULL, &matmul);

@@ -7,7 +7,7 @@
 #include "daemon/checkpoint/families/family.h"
 
 static void check_heads(const struct settings *s, const struct mixer_config *m) {
-    if ((int64_t)m->heads * (m->key_dim + m->value_dim) > LIMIT_SETTING_COUNT)
+    if ((int64_t)m->heads * (m->key_dim + m->value_dim) > MAX_SETTING_COUNT)
         setting_refuse_size(s, "num_attention_heads", "attention.head_count",
                             "so many heads of %d values are over the limit", m->key_dim);
 }
@@ -122,7 +122,7 @@ void configure_indexer(const struct settings *s, struct blueprint *b, bool inter
     d->index.heads = setting_count(s, "index_n_heads", "attention.indexer.head_count", REQUIRED, 1);
     d->index.dim = setting_count(s, "index_head_dim", "attention.indexer.key_length", REQUIRED, m->rope->dims);
     d->index.interleaved = interleaved;
-    if ((int64_t)d->index.heads * d->index.dim > LIMIT_SETTING_COUNT)
+    if ((int64_t)d->index.heads * d->index.dim > MAX_SETTING_COUNT)
         setting_refuse_size(s, "index_n_heads", "attention.indexer.head_count",
                             "so many heads of %d values are over the limit", d->index.dim);
     if (!m->q_rank)

@@ -19,8 +19,7 @@ static void read_block(const struct settings *s, const char *key, struct bluepri
     bool valid = json_object_is_type(list, json_type_array) && json_object_array_length(list) == 2;
     for (size_t i = 0; valid && i < 2; i++) {
         double size = json_object_get_double(json_object_array_get_idx(list, i));
-        valid =
-            size >= 1 && size <= LIMIT_SETTING_COUNT && size == floor(size) && (i == 0 || (int)size % FP8_GROUP == 0);
+        valid = size >= 1 && size <= MAX_SETTING_COUNT && size == floor(size) && (i == 0 || (int)size % FP8_GROUP == 0);
         if (valid) b->fp8_block[i] = (int)size;
     }
     if (!valid)

@@ -122,17 +122,17 @@ static bool check_shape(struct search *search, const struct stored *stored, cons
 
 static bool check_limits(struct search *search, const struct tensor *tensor, const struct weight *weight,
                          const struct source *source) {
-    if (weight->cols > LIMIT_ROW_VALUES)
+    if (weight->cols > MAX_ROW_VALUES)
         return stored_refuse(search, tensor, "has rows of %" PRId64 " values, over the limit of %d", weight->cols,
-                             LIMIT_ROW_VALUES);
+                             MAX_ROW_VALUES);
     if (weight->vector && weight->cols % format_of(source->type)->block_values)
         return stored_refuse(search, tensor, "is quantised in blocks that cross its parts; convert it again");
     if (source_is_decoded_whole(source) && source->alternating)
         return stored_refuse(search, tensor,
                              "is quantised along its outputs; use the model as it was published, or a GGUF file of it");
-    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, most = LIMIT_DECODED_VALUES;
+    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, most = MAX_DECODED_VALUES;
     if (!source_is_decoded_whole(source))
-        most = LIMIT_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
+        most = MAX_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
     return !source->transposed || values <= most ||
            stored_refuse(search, tensor, "has matrices of %" PRId64 " values to transpose, over the limit of %" PRId64,
                          values, most);

@@ -135,10 +135,10 @@ double setting_positive(const struct settings *s, const char *key, const char *g
 
 int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least) {
     double number = find_number(s, key, gguf_key, fallback);
-    if (number >= least && number <= LIMIT_SETTING_COUNT && number == floor(number)) return (int)number;
+    if (number >= least && number <= MAX_SETTING_COUNT && number == floor(number)) return (int)number;
     /* A fallback that is out of range comes from another setting, which has been refused. */
     if (!s->faults->sizes_unknown || isnan(fallback) || setting_given(s, key, gguf_key))
-        setting_refuse_size(s, key, gguf_key, "it must be a whole number from %d to %d", least, LIMIT_SETTING_COUNT);
+        setting_refuse_size(s, key, gguf_key, "it must be a whole number from %d to %d", least, MAX_SETTING_COUNT);
     return least > 1 ? least : 1;
 }
 
@@ -225,7 +225,7 @@ bool setting_layer_counts(const struct settings *s, const char *key, const char 
         bool numeric = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
         double number = numeric ? json_object_get_double(item) : -1;
         metadata_number(gguf_value(s, gguf_key), layer, &number);
-        if (!(number >= 0 && number <= LIMIT_SETTING_COUNT && number == floor(number))) {
+        if (!(number >= 0 && number <= MAX_SETTING_COUNT && number == floor(number))) {
             setting_refuse_size(s, key, gguf_key, "it must have a whole number for each of the %d layers", layers);
             break;
         }

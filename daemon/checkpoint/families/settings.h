@@ -16,7 +16,7 @@
 #define REQUIRED NAN
 
 /* The largest width or count of anything in a model. Products of two fit 64 bits with room to spare. */
-enum { LIMIT_SETTING_COUNT = 1 << 24 };
+enum { MAX_SETTING_COUNT = 1 << 24 };
 
 /* What transformers assumes where config.json lacks a key. A list ends with a NULL key. */
 struct setting_default {
@@ -55,7 +55,7 @@ bool setting_is_list(const struct settings *s, const char *gguf_key);
 double setting_number(const struct settings *s, const char *key, const char *gguf_key, double fallback);
 double setting_positive(const struct settings *s, const char *key, const char *gguf_key, double fallback);
 
-/* A whole number, from `least` to LIMIT_SETTING_COUNT. */
+/* A whole number, from `least` to MAX_SETTING_COUNT. */
 int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least);
 
 bool setting_flag(const struct settings *s, const char *key, const char *gguf_key, bool fallback);

@@ -22,7 +22,7 @@ static const struct packing {
 static const struct packing packed_fp4 = {"", "I8", {"_scale_inv", "_scale"}, TYPE_MXFP4};
 
 static const struct tensor *find_with(const struct checkpoint *checkpoint, const char *name, const char *ending) {
-    char joined[LIMIT_NAME_BYTES];
+    char joined[MAX_NAME_BYTES];
     snprintf(joined, sizeof joined, "%s%s", name, ending);
     return checkpoint_find(checkpoint, joined);
 }

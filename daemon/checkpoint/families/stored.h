@@ -7,9 +7,9 @@ struct stored {
     const struct tensor *tensor;
     enum weight_type type;
     int dimensions;
-    int64_t shape[LIMIT_DIMENSIONS]; /* in weights, however they are packed */
-    struct scale_grid scales;        /* of the first matrix, where there are three dimensions */
-    int64_t grid_bytes;              /* of each such matrix */
+    int64_t shape[MAX_DIMENSIONS]; /* in weights, however they are packed */
+    struct scale_grid scales;      /* of the first matrix, where there are three dimensions */
+    int64_t grid_bytes;            /* of each such matrix */
 };
 
 /* The tensor of this name, or its packed form; NULL if there is neither. */

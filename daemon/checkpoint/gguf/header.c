@@ -11,7 +11,7 @@
 #include "kernels/arithmetic.h"
 #include "proto/support/size.h"
 
-enum { READ_AHEAD_BYTES = 256 << 10, DEFAULT_ALIGNMENT = 32, LIMIT_ARRAY_DEPTH = 8 };
+enum { READ_AHEAD_BYTES = 256 << 10, DEFAULT_ALIGNMENT = 32, MAX_ARRAY_DEPTH = 8 };
 
 /* A header does not give its own length, so `bytes` has room for the longest, and is filled as the parser advances. */
 struct header_cursor {
@@ -84,7 +84,7 @@ static bool take_elements(struct header_cursor *c, struct metadata_value *value,
         return value->data != NULL;
     }
     c->strings += value->count;
-    if (!within_limit(c, c->strings, LIMIT_METADATA_STRINGS, "strings")) return false;
+    if (!within_limit(c, c->strings, MAX_METADATA_STRINGS, "strings")) return false;
     bool ok = true;
     if (value->type == METADATA_STRING) {
         value->texts = calloc(value->count + 1, sizeof *value->texts);
@@ -102,8 +102,8 @@ static bool take_elements(struct header_cursor *c, struct metadata_value *value,
 
 static bool take_array(struct header_cursor *c, struct metadata_value *value, int depth) {
     uint64_t count;
-    if (!within_limit(c, depth, LIMIT_ARRAY_DEPTH, "nested arrays") || !take_type(c, &value->type) ||
-        !take_unsigned(c, 8, &count) || !within_limit(c, count, LIMIT_HEADER_BYTES, "elements in one array"))
+    if (!within_limit(c, depth, MAX_ARRAY_DEPTH, "nested arrays") || !take_type(c, &value->type) ||
+        !take_unsigned(c, 8, &count) || !within_limit(c, count, MAX_HEADER_BYTES, "elements in one array"))
         return false;
     value->array = true;
     value->count = (int64_t)count;
@@ -135,7 +135,7 @@ static bool take_tensor(struct header_cursor *c, struct checkpoint *checkpoint, 
     struct metadata_text name;
     uint64_t dimensions, id, offset;
     if (!take_text(c, &name) || !take_unsigned(c, 4, &dimensions) ||
-        !within_limit(c, dimensions, LIMIT_DIMENSIONS, "dimensions for one tensor"))
+        !within_limit(c, dimensions, MAX_DIMENSIONS, "dimensions for one tensor"))
         return false;
     struct tensor tensor = {.file = file, .dimensions = (int)dimensions};
     for (int i = tensor.dimensions - 1; i >= 0; i--)
@@ -147,7 +147,7 @@ static bool take_tensor(struct header_cursor *c, struct checkpoint *checkpoint, 
     tensor.type_name = type.name ? type.name : "unknown";
     tensor.offset = (int64_t)offset;
     bool sized = type.block_values;
-    if (offset >= LIMIT_FILE_BYTES ||
+    if (offset >= MAX_CHECKPOINT_FILE_BYTES ||
         !index_measure(&tensor, sized ? type.block_values : 1, sized ? type.block_bytes : 0))
         return fail(c->error, "%s is damaged: the tensor \"%s\" has an impossible shape or offset for type %s",
                     c->file->path, excerpt_of(name.bytes, name.length).text, tensor.type_name);
@@ -190,12 +190,12 @@ bool gguf_read_header(struct checkpoint *checkpoint, int file, enum checkpoint_s
     struct header_cursor c = {.file = &checkpoint->files[file], .error = error};
     c.descriptor = file_open_weights(&checkpoint->files[file], error);
     if (c.descriptor < 0) return false;
-    c.room = min64(c.file->size, LIMIT_HEADER_BYTES);
+    c.room = min64(c.file->size, MAX_HEADER_BYTES);
     c.bytes = metadata->header = malloc(c.room);
     uint64_t tensors, keys;
     bool ok = (c.bytes || fail_memory(error)) && take_signature(&c) && take_unsigned(&c, 8, &tensors) &&
-              take_unsigned(&c, 8, &keys) && within_limit(&c, tensors, LIMIT_TENSORS, "tensors") &&
-              within_limit(&c, keys, LIMIT_METADATA_KEYS, "keys") && take_metadata(&c, (int64_t)keys, metadata) &&
+              take_unsigned(&c, 8, &keys) && within_limit(&c, tensors, MAX_TENSORS, "tensors") &&
+              within_limit(&c, keys, MAX_METADATA_KEYS, "keys") && take_metadata(&c, (int64_t)keys, metadata) &&
               (scope == CHECKPOINT_VOCABULARY || take_tensors(&c, (int64_t)tensors, metadata, checkpoint, file));
     close(c.descriptor);
     return ok;

@@ -9,7 +9,7 @@
 #include "daemon/checkpoint/checkpoint.h"
 #include "kernels/arithmetic.h"
 
-enum { LIMIT_OTHER_BYTES = 1 << 20, SIZE_DIGITS = 18 };
+enum { MAX_OTHER_BYTES = 1 << 20, SIZE_DIGITS = 18 };
 
 static char next(struct json_walk *walk) {
     while (isspace((uint8_t)walk->text[walk->at])) walk->at++;
@@ -28,10 +28,10 @@ static bool expect(struct json_walk *walk, char mark) {
 }
 
 static struct json_object *parse_value(struct json_walk *walk) {
-    struct json_tokener *tokener = walk->failed ? NULL : json_tokener_new_ex(LIMIT_JSON_DEPTH);
+    struct json_tokener *tokener = walk->failed ? NULL : json_tokener_new_ex(MAX_JSON_DEPTH);
     walk->failed = !tokener;
     if (!tokener) return NULL;
-    int length = (int)min64(walk->length - walk->at, LIMIT_OTHER_BYTES);
+    int length = (int)min64(walk->length - walk->at, MAX_OTHER_BYTES);
     struct json_object *value = json_tokener_parse_ex(tokener, walk->text + walk->at, length);
     walk->failed = json_tokener_get_error(tokener) != json_tokener_success;
     walk->at += min64((int64_t)json_tokener_get_parse_end(tokener), length);

@@ -49,7 +49,7 @@ static int read_sizes(struct json_walk *walk, int64_t *sizes, int most) {
     if (!walk_enter(walk, '[')) return -1;
     int count = 0;
     for (; walk_item(walk); count++)
-        if (count == most || !walk_size(walk, &sizes[count]) || sizes[count] >= LIMIT_FILE_BYTES) return -1;
+        if (count == most || !walk_size(walk, &sizes[count]) || sizes[count] >= MAX_CHECKPOINT_FILE_BYTES) return -1;
     return count;
 }
 
@@ -61,7 +61,7 @@ static bool read_parts(struct json_walk *walk, struct metadata_text *type, int64
         if (strcmp(key.bytes, "dtype") == 0)
             sound = walk_string(walk, type);
         else if (strcmp(key.bytes, "shape") == 0)
-            sound = (tensor->dimensions = read_sizes(walk, tensor->shape, LIMIT_DIMENSIONS)) >= 0;
+            sound = (tensor->dimensions = read_sizes(walk, tensor->shape, MAX_DIMENSIONS)) >= 0;
         else if (strcmp(key.bytes, "data_offsets") == 0)
             sound = read_sizes(walk, range, 2) == 2;
         else
@@ -79,7 +79,7 @@ static bool read_entry(const char *path, struct metadata_text name, struct json_
         return fail(error,
                     "%s is damaged: the tensor \"%s\" needs a dtype, data_offsets and a shape of at most %d sizes; "
                     "download it again",
-                    path, excerpt_of(name.bytes, name.length).text, LIMIT_DIMENSIONS);
+                    path, excerpt_of(name.bytes, name.length).text, MAX_DIMENSIONS);
     const struct safetensors_dtype *dtype = find_dtype(type.bytes);
     if (!dtype)
         return fail(error, "%s: the tensor \"%s\" has the unknown type \"%s\"; use a BF16 or GGUF version of the model",
@@ -122,9 +122,8 @@ static bool read_length(int descriptor, const struct checkpoint_file *file, int6
     if (start[LENGTH_BYTES] != '{' || *length < 2)
         return fail(error, "%s (%s) is not a safetensors file; download it again", file->path,
                     size_format(file->size).text);
-    if (*length > LIMIT_HEADER_BYTES)
-        return fail(error, "the header of %s is over the limit of %s", file->path,
-                    size_format(LIMIT_HEADER_BYTES).text);
+    if (*length > MAX_HEADER_BYTES)
+        return fail(error, "the header of %s is over the limit of %s", file->path, size_format(MAX_HEADER_BYTES).text);
     return index_check_length(file, LENGTH_BYTES + *length, error);
 }
 

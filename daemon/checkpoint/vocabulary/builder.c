@@ -56,9 +56,9 @@ static int spelling_equal(const void *first, const void *second) {
 }
 
 bool builder_reserve(struct vocabulary_builder *builder, int64_t token_count, int64_t merge_count) {
-    if (token_count < 1 || token_count > LIMIT_TOKENS)
+    if (token_count < 1 || token_count > MAX_TOKENS)
         return fail(builder->error, "the tokenizer has %lld ids, and kmoe takes 1 to %d", (long long)token_count,
-                    LIMIT_TOKENS);
+                    MAX_TOKENS);
     builder->tokens = builder_allocate(builder, (size_t)token_count, sizeof *builder->tokens);
     builder->message.merges = builder_allocate(builder, (size_t)merge_count, 3 * sizeof *builder->message.merges);
     builder->index = lh_table_new(2 * (int)token_count, NULL, spelling_hash, spelling_equal);
@@ -142,8 +142,8 @@ bool builder_set_scores(struct vocabulary_builder *builder, const struct metadat
 Kmoe__TextStep *builder_add_step(struct vocabulary_builder *builder, enum text_stage stage, Kmoe__TextStepKind kind,
                                  const char *pattern, const char *text) {
     size_t *count = stage == STAGE_NORMALIZER ? &builder->message.n_normalizers : &builder->message.n_pre_tokenizers;
-    if (*count == LIMIT_TEXT_STEPS) {
-        error_set(builder->error, "the tokenizer has more than %d steps of one kind", LIMIT_TEXT_STEPS);
+    if (*count == MAX_TEXT_STEPS) {
+        error_set(builder->error, "the tokenizer has more than %d steps of one kind", MAX_TEXT_STEPS);
         return NULL;
     }
     Kmoe__TextStep *step = builder_allocate(builder, 1, sizeof *step);
@@ -172,8 +172,7 @@ bool builder_add_eos(struct vocabulary_builder *builder, int64_t id) {
     if (id < 0 || id > INT32_MAX) return true;
     for (int i = 0; i < builder->eos_count; i++)
         if (builder->eos_ids[i] == id) return true;
-    if (builder->eos_count == LIMIT_EOS_IDS)
-        return fail(builder->error, "there are more than %d EOS ids", LIMIT_EOS_IDS);
+    if (builder->eos_count == MAX_EOS_IDS) return fail(builder->error, "there are more than %d EOS ids", MAX_EOS_IDS);
     builder->eos_ids[builder->eos_count++] = (int32_t)id;
     return true;
 }
@@ -197,8 +196,8 @@ bool builder_add_template(struct vocabulary_builder *builder, struct metadata_te
     size_t place = 0;
     while (place < builder->message.n_chat_templates && strcmp(builder->templates[place]->name, template->name) != 0)
         place++;
-    if (place == LIMIT_CHAT_TEMPLATES)
-        return fail(builder->error, "there are more than %d chat templates", LIMIT_CHAT_TEMPLATES);
+    if (place == MAX_CHAT_TEMPLATES)
+        return fail(builder->error, "there are more than %d chat templates", MAX_CHAT_TEMPLATES);
     builder->templates[place] = template;
     if (place == builder->message.n_chat_templates) builder->message.n_chat_templates++;
     return true;

@@ -10,7 +10,7 @@
 #include "proto/support/json.h"
 
 /* Past these, a tokenizer is refused. */
-enum { LIMIT_TOKENS = 1 << 22, LIMIT_TEXT_STEPS = 64, LIMIT_EOS_IDS = 256, LIMIT_CHAT_TEMPLATES = 64 };
+enum { MAX_TOKENS = 1 << 22, MAX_TEXT_STEPS = 64, MAX_EOS_IDS = 256, MAX_CHAT_TEMPLATES = 64 };
 
 #define SPACE_MARKER "\xe2\x96\x81" /* U+2581, SentencePiece's space */
 /* Matches what DeepSeek's "\s+$" does, without trying again from each space of a long run. */
@@ -31,10 +31,10 @@ struct vocabulary_builder {
     int token_count; /* 0 if the checkpoint has no tokenizer */
     struct builder_token *tokens;
     struct lh_table *index; /* spelling -> token */
-    Kmoe__TextStep *normalizers[LIMIT_TEXT_STEPS], *pre_tokenizers[LIMIT_TEXT_STEPS];
-    Kmoe__ChatTemplate *templates[LIMIT_CHAT_TEMPLATES];
+    Kmoe__TextStep *normalizers[MAX_TEXT_STEPS], *pre_tokenizers[MAX_TEXT_STEPS];
+    Kmoe__ChatTemplate *templates[MAX_CHAT_TEMPLATES];
     int eos_count;
-    int32_t eos_ids[LIMIT_EOS_IDS];
+    int32_t eos_ids[MAX_EOS_IDS];
     struct sampling_defaults advice;
     struct unused unused;
     struct builder_block *blocks;

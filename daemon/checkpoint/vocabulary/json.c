@@ -34,9 +34,9 @@ static struct metadata_text view_spelling(struct vocabulary_builder *builder, co
 
 /* Raises *count to cover `id`. */
 static bool count_id(struct vocabulary_builder *builder, const char *token, int64_t id, int64_t *count) {
-    if (id < 0 || id >= LIMIT_TOKENS)
+    if (id < 0 || id >= MAX_TOKENS)
         return fail(builder->error, "the id of the token \"%.100s\" is not a number from 0 to %d", token ? token : "",
-                    LIMIT_TOKENS - 1);
+                    MAX_TOKENS - 1);
     if (id >= *count) *count = id + 1;
     return true;
 }

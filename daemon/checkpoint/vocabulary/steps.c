@@ -128,8 +128,8 @@ static bool read_template_item(const struct step_reader *reader, const struct js
         if (id < 0 || id >= reader->builder->token_count)
             return fail(reader->builder->error, "the post_processor adds the id %lld, which the vocabulary lacks",
                         (long long)id);
-        if (*count == LIMIT_TEXT_STEPS)
-            return fail(reader->builder->error, "the post_processor adds more than %d tokens", LIMIT_TEXT_STEPS);
+        if (*count == MAX_TEXT_STEPS)
+            return fail(reader->builder->error, "the post_processor adds more than %d tokens", MAX_TEXT_STEPS);
         ids[(*count)++] = (uint32_t)id;
     }
     return true;
@@ -143,8 +143,8 @@ static bool read_post_processor(struct step_reader *reader, const char *type, co
     if (reader->has_ends) return refuse(reader, type, " twice over");
     reader->has_ends = true;
     Kmoe__Tokenizer *message = &reader->builder->message;
-    message->prefix_ids = builder_allocate(reader->builder, LIMIT_TEXT_STEPS, sizeof(uint32_t));
-    message->suffix_ids = builder_allocate(reader->builder, LIMIT_TEXT_STEPS, sizeof(uint32_t));
+    message->prefix_ids = builder_allocate(reader->builder, MAX_TEXT_STEPS, sizeof(uint32_t));
+    message->suffix_ids = builder_allocate(reader->builder, MAX_TEXT_STEPS, sizeof(uint32_t));
     if (!message->prefix_ids || !message->suffix_ids) return false;
     int texts = 0;
     for (size_t i = 0; i < json_object_array_length(items); i++) {

@@ -6,7 +6,7 @@
 
 #include "daemon/checkpoint/vocabulary/builder.h"
 
-enum { SPECIAL_TOKENS = 256, LIMIT_TOKEN_BYTES = 4096 };
+enum { SPECIAL_TOKENS = 256, MAX_TOKEN_BYTES = 4096 };
 
 #define BLANKS " \t\r"
 
@@ -14,7 +14,7 @@ static bool read_line(struct vocabulary_builder *builder, char *line, int64_t nu
     char *rest, *end;
     const char *encoded = strtok_r(line, BLANKS, &rest), *digits = strtok_r(NULL, BLANKS, &rest);
     if (!encoded) return true;
-    uint8_t bytes[LIMIT_TOKEN_BYTES];
+    uint8_t bytes[MAX_TOKEN_BYTES];
     int length = b64_pton(encoded, bytes, sizeof bytes);
     long rank = digits ? strtol(digits, &end, 10) : -1;
     if (length <= 0 || rank < 0 || *end || strtok_r(NULL, BLANKS, &rest))

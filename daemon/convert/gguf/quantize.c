@@ -98,7 +98,7 @@ static bool split(struct quantize *q, int64_t limit, struct error *error) {
         tensor->part = q->parts - 1;
         size += more;
     }
-    return q->parts <= LIMIT_FILES || fail(error, "--split-max-size would make over %d files; raise it", LIMIT_FILES);
+    return q->parts <= MAX_FILES || fail(error, "--split-max-size would make over %d files; raise it", MAX_FILES);
 }
 
 static void add_header(const struct quantize *q, int part, struct output *output) {

@@ -12,7 +12,7 @@
 #define PIPELINE_FLAG "--target-pipeline-parallel-size"
 #define STAGE_FLAG "--num-layers-per-virtual-pipeline-stage"
 
-enum { LIMIT_RANKS = 100000 };
+enum { MAX_RANKS = 100000 };
 
 /* Reads the next number of a list such as "1,2" or "1, 2". False at its end, or at a mistake, where *text stays. */
 static bool next_number(const char **text, int64_t *number) {
@@ -50,8 +50,8 @@ bool megatron_check_options(const struct convert_options *options, struct error 
                     staged        ? STAGE_FLAG
                     : o->schedule ? "dualpipev"
                                   : "--noop-layers");
-    if ((double)o->tensor_ranks * o->pipeline_ranks * o->expert_ranks > LIMIT_RANKS)
-        return fail(error, "the three parallel sizes multiply to more than the limit of %d ranks", LIMIT_RANKS);
+    if ((double)o->tensor_ranks * o->pipeline_ranks * o->expert_ranks > MAX_RANKS)
+        return fail(error, "the three parallel sizes multiply to more than the limit of %d ranks", MAX_RANKS);
     return check_list("--num-layer-list", o->slot_list, error) && check_list("--noop-layers", o->empty_slots, error);
 }
 
@@ -189,7 +189,7 @@ bool megatron_layout_make(struct megatron_layout *layout, const struct descripti
         return fail(error,
                     "%s (%s) has an indexer, which would be lost; megatron converts only models of DeepSeek-V3's kind",
                     d->name, d->family);
-    if (layout->slot_count > LIMIT_RANKS) return fail(error, "--num-layers is over the limit of %d", LIMIT_RANKS);
+    if (layout->slot_count > MAX_RANKS) return fail(error, "--num-layers is over the limit of %d", MAX_RANKS);
     layout->slots = calloc(layout->slot_count, sizeof *layout->slots);
     return (layout->slots || fail_memory(error)) &&
            (options->slot_list ? place_by_list(layout, error) : place_in_stages(layout, error)) &&

@@ -100,7 +100,7 @@ static bool read_journal(struct journal *journal, int64_t size, struct error *er
     if (!*head.magic) return true;
     journal->state = JOURNAL_UNREADABLE;
     if (memcmp(head.magic, MAGIC, sizeof MAGIC) != 0 || head.version != VERSION || head.source_count < 1 ||
-        head.source_count > LIMIT_FILES || !read_marks(journal, &head))
+        head.source_count > MAX_FILES || !read_marks(journal, &head))
         return true;
     int64_t stamp_bytes = head.source_count * (int64_t)sizeof *journal->stamps;
     if (size != (int64_t)sizeof head + stamp_bytes) return true;

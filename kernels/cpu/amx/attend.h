@@ -16,7 +16,7 @@ enum { BLOCK_KEYS = 128, KEY_GROUPS = BLOCK_KEYS / AMX_PAIR, KEY_TILES = BLOCK_K
 struct amx_strip {
     vfloat largest, sum;
     vint start, end;
-    int least_start, most_start, least_end, most_end;
+    int min_start, max_start, min_end, max_end;
     amx_tile *queries; /* [key_groups] */
     amx_tile *outputs; /* [value_vectors] */
 };
@@ -52,8 +52,8 @@ static void strip_start(const struct attention *a, struct amx_strip *strip, int 
         for (int64_t v = 0; v < a->value_dim / LANES; v++)
             strip->outputs[v][i] = a->resume ? load_words(before + v * LANES) : (vuint){0};
     }
-    strip->least_start = strip->start[0], strip->most_start = strip->start[LANES - 1];
-    strip->least_end = strip->end[0], strip->most_end = strip->end[LANES - 1];
+    strip->min_start = strip->start[0], strip->max_start = strip->start[LANES - 1];
+    strip->min_end = strip->end[0], strip->max_end = strip->end[LANES - 1];
     for (int64_t g = 0; g < a->key_dim / AMX_PAIR; g++) {
         amx_tile lines;
         UNROLLED
@@ -104,9 +104,9 @@ INLINE void fill_block(enum cache_type type, const struct attention *a, const st
 INLINE void strip_weigh(struct amx_strip *strip, const struct key_block *block, int groups, vfloat *restrict scores,
                         amx_tile *restrict weights) {
     const int count = groups * AMX_PAIR;
-    for (int k = (int)max64(0, strip->least_end - block->first); k < count; k++)
+    for (int k = (int)max64(0, strip->min_end - block->first); k < count; k++)
         scores[k] = blend(block->first + k < strip->end, scores[k], splat(-INFINITY));
-    for (int k = 0; k < min64(count, strip->most_start - block->first); k++)
+    for (int k = 0; k < min64(count, strip->max_start - block->first); k++)
         scores[k] = blend(block->first + k < strip->start, splat(-INFINITY), scores[k]);
     vfloat largest = strip->largest;
     for (int k = 0; k < count; k += 4)
@@ -135,8 +135,8 @@ INLINE void strip_weigh(struct amx_strip *strip, const struct key_block *block, 
 
 /* One strip, or `two` that follow one another. */
 INLINE void strips_add_block(struct amx_strip *strips, bool two, const struct key_block *block) {
-    const int groups = (int)ceil_div(min64(block->count, strips[two].most_end - block->first), AMX_PAIR);
-    if (groups <= 0 || strips->least_start >= block->first + block->count) return;
+    const int groups = (int)ceil_div(min64(block->count, strips[two].max_end - block->first), AMX_PAIR);
+    if (groups <= 0 || strips->min_start >= block->first + block->count) return;
     for (int64_t g = 0; g < groups; g++) {
         amx_zero_sums();
         for (int64_t d = 0; d < block->key_groups; d++)

@@ -1,4 +1,4 @@
-/* What AMX's products share. Their inputs lie anywhere, so a batch of tokens and columns is first copied into tiles. */
+/* What AMX's matmuls share. Their inputs lie anywhere, so a batch of tokens and columns is first copied into tiles. */
 #pragma once
 
 #include "kernels/cpu/amx/tiles.h"
@@ -67,11 +67,11 @@ INLINE void batch_store(const struct matmul *p, const struct amx_batch *batch, i
 }
 
 /* Batches are of even size. */
-static void for_each_batch(const struct matmul *p, int most_tokens,
+static void for_each_batch(const struct matmul *p, int max_tokens,
                            void (*matmul)(const struct matmul *p, struct amx_batch *batch)) {
     const int64_t lines = (p->form == INPUT_WIDE ? 1 : 2) * INPUT_BLOCK / LINE_BYTES;
     const int64_t all = ceil_div(p->matrix.cols, INPUT_BLOCK);
-    const int tokens = (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, most_tokens)), AMX_PAIR);
+    const int tokens = (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, max_tokens)), AMX_PAIR);
     const int64_t blocks = ceil_div(all, ceil_div(all, PACKED_TILES / (tokens / AMX_LINES) / lines));
     struct amx_batch batch;
     amx_begin();

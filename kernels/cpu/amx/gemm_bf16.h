@@ -1,4 +1,4 @@
-/* Products on AMX's BF16 tiles: of BF16 weights, and of those whose scales are floats, which are widened in L1. */
+/* GEMM on AMX's BF16 tiles: of BF16 weights, and of those whose scales are floats, which are widened in L1. */
 #pragma once
 
 #include "kernels/cpu/amx/batch.h"

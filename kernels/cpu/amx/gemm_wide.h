@@ -1,4 +1,4 @@
-/* Products of wide weights on AMX's 8-bit tiles.
+/* GEMM of wide weights (blocks of 256) on AMX's 8-bit tiles.
  *
  * A tile sums 64 inputs, and the weights' scales change every 16 or 32. So a row's block of weights is first rounded to
  * bytes with one scale, as the inputs are. That adds about a hundredth to the squared error of Q4_K. */

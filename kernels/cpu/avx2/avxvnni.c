@@ -1,4 +1,4 @@
-/* The quantised products with AVX-VNNI. */
+/* The quantised matmuls with AVX-VNNI. */
 #define LANES 8
 #define ISA avxvnni
 #define VNNI 1

@@ -1,4 +1,4 @@
-/* The product of BF16 weights and BF16 inputs, and attention, with AVX-512 BF16. */
+/* The matmul of BF16 weights and BF16 inputs, and attention, with AVX-512 BF16. */
 #define LANES 16
 #define ISA avx512_bf16
 #define VNNI 1

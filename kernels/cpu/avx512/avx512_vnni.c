@@ -1,4 +1,4 @@
-/* The quantised products with AVX-512 VNNI. */
+/* The quantised matmuls with AVX-512 VNNI. */
 #define LANES 16
 #define ISA avx512_vnni
 #define VNNI 1

@@ -1,4 +1,4 @@
-/* The quantised products with Arm's 8-bit matrix instructions. */
+/* The quantised matmuls with Arm's 8-bit matrix instructions. */
 #define LANES 4
 #define ISA neon_i8mm
 #define VNNI 1

@@ -50,12 +50,12 @@ static void accumulate_scalar(const float *values, float factor, float *out, int
     for (int64_t i = 0; i < count; i++) out[i] += values[i] * factor;
 }
 
-static void rotate_scalar(float *values, const float *turns, int64_t pairs, bool interleaved) {
+static void rotate_scalar(float *values, const float *cos_sin, int64_t pairs, bool interleaved) {
     for (int64_t i = 0; i < pairs; i++) {
         float *x = interleaved ? values + 2 * i : values + i, *y = interleaved ? x + 1 : x + pairs;
-        float cosine = turns[i], sine = turns[pairs + i], turned = *x * cosine - *y * sine;
+        float cosine = cos_sin[i], sine = cos_sin[pairs + i], rotated = *x * cosine - *y * sine;
         *y = *x * sine + *y * cosine;
-        *x = turned;
+        *x = rotated;
     }
 }
 

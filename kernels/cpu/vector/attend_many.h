@@ -1,4 +1,4 @@
-/* Attention for many rows, each in a lane: both products are then broadcasts, and the softmax needs no sum across
+/* Attention for many rows, each in a lane: both matmuls are then broadcasts, and the softmax needs no sum across
  * lanes.
  *
  * With BF16_DOT, a word of a key or a query has values d and d + LANES of a group, and one of the values or the weights
@@ -14,7 +14,7 @@ struct strip {
     vfloat largest[2], sum[2];
     vint start[2], end[2];
     vfloat *queries, *outputs; /* [dim][vectors] */
-    int most_start, least_end, most_end;
+    int max_start, min_end, max_end;
 };
 
 /* A page of keys and values as floats, with room for its scores. */
@@ -27,7 +27,7 @@ struct page {
 };
 
 INLINE void strip_add_page(const struct attention *a, struct strip *strip, const struct page *page, int vectors) {
-    int count = (int)min64(page->count, strip->most_end - page->first);
+    int count = (int)min64(page->count, strip->max_end - page->first);
     if (count <= 0) return;
     vfloat *scores = page->scores, keep[2];
     const int64_t words = a->key_dim / WORD_VALUES, steps = ceil_div(count, WORD_VALUES);
@@ -35,9 +35,9 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
     strip_matmul((struct strip_operands){page->keys, words, 1, words, strip->queries, NULL, scores, ahead}, count,
                  vectors);
     for (int v = 0; v < vectors; v++) {
-        for (int k = (int)max64(0, strip->least_end - page->first); k < count; k++)
+        for (int k = (int)max64(0, strip->min_end - page->first); k < count; k++)
             scores[k * vectors + v] = blend(page->first + k < strip->end[v], scores[k * vectors + v], splat(-INFINITY));
-        for (int k = 0; k < min64(count, strip->most_start - page->first); k++)
+        for (int k = 0; k < min64(count, strip->max_start - page->first); k++)
             scores[k * vectors + v] =
                 blend(page->first + k < strip->start[v], splat(-INFINITY), scores[k * vectors + v]);
         vfloat largest = strip->largest[v];
@@ -59,9 +59,9 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, const
 /* Lanes past the last row repeat it. `spare` has room for LANES queries. */
 static void strip_start(const struct attention *a, struct strip *strip, int first, int width, float *spare) {
     const int last = a->tokens * a->heads - 1, vectors = width / LANES;
-    strip->most_start = attention_row_start(a, (int)min64(first + width - 1, last));
-    strip->least_end = attention_row_end(a, first);
-    strip->most_end = attention_row_end(a, (int)min64(first + width - 1, last));
+    strip->max_start = attention_row_start(a, (int)min64(first + width - 1, last));
+    strip->min_end = attention_row_end(a, first);
+    strip->max_end = attention_row_end(a, (int)min64(first + width - 1, last));
     if (!a->resume) memset(strip->outputs, 0, sizeof(float) * a->value_dim * width);
     for (int v = 0; v < vectors; v++) {
         float *queries[LANES], *before[LANES];
@@ -107,7 +107,7 @@ INLINE void pair_keys(enum cache_type type, const struct attention *a, const str
         store(values + d, (vfloat)round_pair(load_cached(type, first, dim, d), load_cached(type, second, dim, d)));
 }
 
-/* One vector of rows takes only twice as long as the memory does, so the next page is fetched all through its products.
+/* One vector of rows takes only twice as long as the memory does, so the next page is fetched all through its matmuls.
  * That needs a page in one piece. */
 INLINE void fill_page(const struct attention *a, struct page *page, int width, int end) {
     const int after = page->first + page->count, steps = ATTENTION_PAGE / 8 * (a->key_dim + a->value_dim) / WORD_VALUES;

@@ -1,4 +1,4 @@
-/* Reading the cache's rows as vectors. */
+/* Reading the KV cache's rows as vectors. */
 #pragma once
 
 #include "kernels/cpu/vector/tile.h"

@@ -1,4 +1,4 @@
-/* Products of F32, F16 and BF16 weights. They are widened in registers, with no unpacking. */
+/* Matmuls of F32, F16 and BF16 weights. They are widened in registers, with no unpacking. */
 #pragma once
 
 #include "kernels/cpu/vector/bfloats.h"

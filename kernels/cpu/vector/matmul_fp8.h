@@ -1,4 +1,4 @@
-/* Products of FP8 weights. Few tokens widen them in registers; more widen a tile's block into L1 as F32, once. */
+/* Matmuls of FP8 weights. Few tokens widen them in registers; more widen a tile's block into L1 as F32, once. */
 #pragma once
 
 #include "kernels/cpu/vector/matmul_float.h"

@@ -1,4 +1,4 @@
-/* Products of quantised weights and 8-bit inputs.
+/* Matmuls (GEMV and GEMM) of quantised weights and 8-bit inputs.
  *
  * One or two tokens read a panel straight from memory. More unpack a tile's next 256 inputs into L1 once, and run
  * through them TILE_TOKENS at a time. So do any tokens with a codebook, whose lookups take longer than the reads. */

@@ -79,20 +79,20 @@ static void KERNEL(accumulate)(const float *values, float factor, float *out, in
         store_some(out + i, load_some(out + i, count - i, 0) + load_some(values + i, count - i, 0) * factor, count - i);
 }
 
-INLINE void rotate_pairs(float *restrict x, float *restrict y, int64_t stride, const float *restrict turns,
+INLINE void rotate_pairs(float *restrict x, float *restrict y, int64_t stride, const float *restrict cos_sin,
                          int64_t pairs) {
     for (int64_t i = 0; i < pairs; i++) {
         float a = x[i * stride], b = y[i * stride];
-        x[i * stride] = a * turns[i] - b * turns[pairs + i];
-        y[i * stride] = a * turns[pairs + i] + b * turns[i];
+        x[i * stride] = a * cos_sin[i] - b * cos_sin[pairs + i];
+        y[i * stride] = a * cos_sin[pairs + i] + b * cos_sin[i];
     }
 }
 
-static void KERNEL(rotate)(float *values, const float *turns, int64_t pairs, bool interleaved) {
+static void KERNEL(rotate)(float *values, const float *cos_sin, int64_t pairs, bool interleaved) {
     if (interleaved)
-        rotate_pairs(values, values + 1, 2, turns, pairs);
+        rotate_pairs(values, values + 1, 2, cos_sin, pairs);
     else
-        rotate_pairs(values, values + pairs, 1, turns, pairs);
+        rotate_pairs(values, values + pairs, 1, cos_sin, pairs);
 }
 
 /* Magnitudes are compared as integers, so that NaN is the largest. */

@@ -1,4 +1,4 @@
-/* The index's scan. Each lane is a head, so a key's values are broadcast. */
+/* The scores of the indexer of sparse attention (DSA). Each lane is a head, so a key's values are broadcast. */
 #pragma once
 
 #include "kernels/cpu/vector/rows.h"

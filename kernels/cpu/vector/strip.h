@@ -1,4 +1,4 @@
-/* Products of small FP32 matrices, one of which is a strip: one or two vectors wide. */
+/* Matmuls of small FP32 matrices, one of which is a strip: one or two vectors wide. */
 #pragma once
 
 #include "kernels/cpu/vector/bfloats.h"

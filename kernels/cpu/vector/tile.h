@@ -1,4 +1,4 @@
-/* What all products share: a tile of a few vectors of rows, the prefetch ahead of it, and writing its results. */
+/* What all matmuls share: a tile of a few vectors of rows, the prefetch ahead of it, and writing its results. */
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
@@ -53,7 +53,7 @@ INLINE void tile_prefetch_output(const struct matmul *p, int token, int64_t row)
         __builtin_prefetch(matmul_output(p, token) + r, 1);
 }
 
-/* Runs through the product's panels at a distance ahead of the reads, then on into `next`. The hardware's prefetchers
+/* Runs through the matmul's panels at a distance ahead of the reads, then on into `next`. The hardware's prefetchers
  * stop at each 4 KiB page, and cannot know where the next expert lies. */
 struct prefetch_cursor {
     uintptr_t at, end, next;
@@ -82,7 +82,7 @@ INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
     for (int64_t i = 0; i < lines; i++) prefetch(address + i * LINE_BYTES);
 }
 
-/* For a product that none before it has prefetched. Lines that are there already cost a cycle each. */
+/* For a matmul that the one before it has not prefetched. Lines that are there already cost a cycle each. */
 INLINE void cursor_catch_up(const struct matmul *p, enum weight_type type, struct prefetch_cursor cursor) {
     uintptr_t start = (uintptr_t)panel_at(p, type, 0);
     prefetch_lines(start, (int64_t)((cursor.at < cursor.end ? cursor.at : cursor.end) - start) / LINE_BYTES);

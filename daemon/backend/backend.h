@@ -5,10 +5,7 @@
 
 #include <stddef.h>
 
-#include "daemon/placement/workspace.h"
-#include "kernels/head_rows.h"
-#include "kernels/key_list.h"
-#include "kernels/kv_compression.h"
+#include "daemon/backend/mixer_operands.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -35,14 +32,9 @@ static inline int step_run(const struct step *step, int first, int end) {
     return count;
 }
 
-static inline const int32_t *step_pages(const struct step *step, const struct description *d, int layer) {
-    return layer_mixer(d, layer)->window ? step->window_pages : step->pages;
+static inline const int32_t *step_pages(const struct step *step, const struct layer_cache *cache) {
+    return cache->window ? step->window_pages : step->pages;
 }
-
-/* Consecutive tokens of the step, and the row of the slice's buffers that the first has. */
-struct token_range {
-    int first, count, row;
-};
 
 enum { MAX_TARGETS = 7 };
 
@@ -101,22 +93,16 @@ struct backend_operations {
     /* Each head's input through that head's matrix. */
     void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens);
-    /* Normalises and rotates `query` and `key_value`, and adds the second to the cache. */
-    void (*store_keys)(struct backend *backend, int layer, struct token_range range);
-    /* From `query` to `attended`; with MLA, from `latent` and the rotated part of `query`, to `latent`. */
-    void (*attend)(struct backend *backend, int layer, struct token_range range);
-    /* MLA, optional: one sequence's tokens from `query` to `attended`, by expanding the cache. */
-    void (*attend_expanded)(struct backend *backend, int layer, struct token_range range);
-    /* As `attend`, over each token's list of keys. */
-    void (*attend_sparse)(struct backend *backend, int layer, struct token_range range);
-    /* From `entry_inputs` to the cache's entries and index, and to the states that the step saves. */
-    void (*store_compressed_kv)(struct backend *backend, int layer, struct token_range slice);
-    /* From `index_query` and `index_weights` to `selected`. */
-    void (*select)(struct backend *backend, int layer, struct token_range range);
-    /* In `attended`: applies the heads' gates, or turns back what rope has turned of compressed attention's values. */
-    void (*finish_heads)(struct backend *backend, int layer, struct token_range range);
-    /* Gated DeltaNet: from `delta_rows` to `attended`, and to the states that the step saves. */
-    void (*gated_delta_net)(struct backend *backend, int layer, struct token_range slice);
+
+    /* The token mixers' operations; mixer_operands.h describes them. */
+    void (*store_kv)(struct backend *backend, const struct store_kv_operands *o);
+    void (*attend)(struct backend *backend, const struct attention_operands *o);
+    void (*attend_expanded)(struct backend *backend, const struct expanded_attention_operands *o); /* optional */
+    void (*finish_heads)(struct backend *backend, const struct finish_heads_operands *o);
+    void (*store_compressed_kv)(struct backend *backend, const struct compressed_kv_operands *o);
+    void (*select)(struct backend *backend, const struct select_operands *o);
+    void (*gated_delta_net)(struct backend *backend, const struct gated_delta_net_operands *o);
+
     /* From `streams` to `hidden` and `stream_mix`. `mix` has the matrix, its bias and its scales. */
     void (*hyper_connections_pre)(struct backend *backend, const struct weight *const *mix, int rows);
     /* From those two to `streams`. */
@@ -145,11 +131,6 @@ static inline float *routed_mix(const struct description *d, float *row) {
     return row + d->hidden + d->routing.top_k;
 }
 
-/* Whether W_Q_NORM or W_K_NORM takes all heads as one row. */
-static inline bool norm_spans_heads(const struct mixer_config *m, const struct weight *norm) {
-    return norm && norm->cols > m->key_dim;
-}
-
 static inline const struct weight *head_weight(const struct description *d) {
     return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
 }
@@ -161,48 +142,4 @@ static inline float *residual_rows(const struct description *d, const struct act
 
 static inline int64_t residual_width(const struct description *d) {
     return max64(d->streams.count, 1) * d->hidden;
-}
-
-/* Where rope begins in a head of queries, and in one of the index. */
-static inline int first_rotated(const struct mixer_config *m) {
-    return m->kind == MIXER_GQA ? 0 : m->key_dim - m->rope->dims;
-}
-
-static inline int indexer_first_rotated(const struct description *d, const struct mixer_config *m) {
-    return m->kind == MIXER_MLA ? 0 : d->index.dim - m->rope->dims;
-}
-
-/* Whether a token has too many entries to see them all. */
-static inline bool layer_selects_at(const struct description *d, int layer, int position) {
-    const struct mixer_config *m = layer_mixer(d, layer);
-    return m->selects && entry_count(m->ratio, position) > d->index.top_k;
-}
-
-/* With MLA, the entries are the tokens' own keys. */
-static inline struct key_lists layer_key_lists(const struct description *d, int layer,
-                                               const struct layer_cache *cache) {
-    const struct mixer_config *m = layer_mixer(d, layer);
-    return (struct key_lists){.recent = cache->keys,
-                              .entries = m->kind == MIXER_MLA ? cache->keys : cache->entries,
-                              .row_bytes = cache->page.key,
-                              .window = m->window,
-                              .ratio = m->ratio,
-                              .top_k = m->selects ? d->index.top_k : 0};
-}
-
-/* For a slice's entries, or for those of the index. It lacks its bias and the step's arrays. */
-static inline struct compressor layer_pooling(const struct description *d, int layer, bool index,
-                                              const struct layer_cache *cache, const struct extents *extents,
-                                              const float *entry_inputs) {
-    const struct mixer_config *m = layer_mixer(d, layer);
-    int width = index ? d->index.dim : m->key_dim;
-    const float *values = entry_inputs + (index ? extents->index_column : 0);
-    return (struct compressor){.ratio = m->ratio,
-                               .width = width,
-                               .overlaps = m->selects,
-                               .values = values,
-                               .gates = values + (int64_t)2 * width,
-                               .stride = extents->entry_stride,
-                               .states = cache->states + (index ? compressor_state_floats(m->key_dim) : 0),
-                               .state_stride = cache->state_floats};
 }

@@ -73,14 +73,17 @@ struct weight {
     char *name;             /* in the file, for messages */
 };
 
-#define INDEX_NORM_EPSILON 1e-6F /* with MLA */
-
 /* An entry's score is the sum over heads of weight * max(query . key, 0). */
 struct indexer_shape {
     int top_k; /* 0 if no layer selects */
     int heads, dim;
-    bool interleaved; /* its rope, which turns the first values with MLA, and otherwise the last */
+    bool interleaved; /* its RoPE, which rotates the first values with MLA, and otherwise the last */
 };
+
+/* The floats in a token's row of head weights. */
+static inline int64_t indexer_weight_stride(const struct indexer_shape *shape) {
+    return ((int64_t)shape->heads + 7) / 8 * 8;
+}
 
 /* Dynamic scaling begins only past the model's context. */
 enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };

@@ -61,7 +61,7 @@ static bool run_layer(struct model *model, int layer, bool for_outputs) {
     model->layers_begun++;
     transfer_hidden(model, model->plan->layer[layer].attention);
     hyper_connections_pre(model, model->d->layer[layer].of, W_ATTENTION_MIX);
-    attention_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
+    mixer_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
     hyper_connections_post(model);
     if (for_outputs) keep_outputs(model);

@@ -1,54 +1,114 @@
-/* MLA: which tokens attend in the latent space, which expand the cache, and which see only a selection. */
-#include "daemon/model/state.h"
+/* Multi-head latent attention (MLA), and its sparse form (DSA). The KV cache holds a latent and one rotated key for
+ * each token. Tokens attend in the latent space, or in a long prefill to keys and values expanded from it. */
+#include "daemon/model/mixer.h"
+
+#define INDEXER_NORM_EPSILON 1e-6F
 
 /* With fewer new tokens, expanding a sequence's cache costs more than it saves. */
 enum { MIN_EXPANDED_TOKENS = 64 };
 
-static struct head_rows heads_from(const struct mixer_config *m, float *values, int64_t width, int64_t row) {
-    return (struct head_rows){values + row * m->heads * width, m->heads * width, width};
+static void project_inputs(const struct mixer_pass *p) {
+    const struct mixer_config *m = p->config;
+    const struct mixer_buffers *b = p->buffers;
+    struct projection down = from_hidden(p), up = from_query_latent(p);
+    add_target(&down, p->of[W_Q_A], NULL, b->query_latent, m->q_rank);
+    add_target(m->q_rank ? &up : &down, p->of[W_Q], NULL, b->query, p->of[W_Q]->rows);
+    add_target(&down, p->of[W_KV_A], NULL, b->key_value, mixer_cache_width(m));
+    add_target(&down, p->of[W_INDEX_K], NULL, b->index_keys, p->model->d->index.dim);
+    indexer_add_targets(p, &down, &up);
+    MIXER_RUN(p, project, &down);
+    if (m->q_rank) MIXER_RUN(p, project, &up);
 }
 
-static bool is_listed(const struct model *model, int layer, int token) {
-    const struct mixer_config *m = layer_mixer(model->d, layer);
-    return m->selects && (step_may_be_graph(model) || layer_selects_at(model->d, layer, model->step.position[token]));
+/* RoPE rotates the end of each query, and [RMSNorm(latent), RoPE(key)] goes to the KV cache. */
+static void store_kv(const struct mixer_pass *p) {
+    const struct mixer_config *m = p->config;
+    int width = mixer_head_key(m);
+    struct store_kv_operands job = {.range = p->slice, .rope = m->rope, .epsilon = p->epsilon, .cache = p->cache};
+    job.queries = (struct head_operand){.rows = heads_in(p->buffers->query, m->heads, m->key_dim, 0),
+                                        .heads = m->heads,
+                                        .width = m->key_dim,
+                                        .first_rotated = m->key_dim - m->rope->dims};
+    job.keys = (struct head_operand){.rows = heads_in(p->buffers->key_value, 1, width, 0),
+                                     .heads = 1,
+                                     .width = width,
+                                     .normed = m->kv_rank,
+                                     .norm = p->of[W_KV_A_NORM],
+                                     .first_rotated = m->kv_rank};
+    MIXER_RUN(p, store_kv, &job);
 }
 
-/* The end of the tokens from `first` on that are listed as that one is, or not. */
-static int alike_until(const struct model *model, int layer, int first, int end) {
+/* The indexer's key is RoPE(LayerNorm(W_INDEX_K . x)), with RoPE on its first values. */
+static void store_indexer_keys(const struct mixer_pass *p) {
+    const struct indexer_shape *index = &p->model->d->index;
+    struct compressor keys = {.ratio = 1, .width = index->dim, .values = p->buffers->index_keys, .stride = index->dim};
+    MIXER_RUN(p, store_compressed_kv,
+              &(struct compressed_kv_operands){.slice = p->slice,
+                                               .compressor = keys,
+                                               .norm = p->of[W_INDEX_NORM],
+                                               .norm_bias = p->of[W_INDEX_NORM_BIAS],
+                                               .epsilon = INDEXER_NORM_EPSILON,
+                                               .rope = p->config->rope,
+                                               .interleaved = index->interleaved,
+                                               .type = CACHE_F16,
+                                               .pages = p->cache->index});
+}
+
+static bool is_sparse(const struct mixer_pass *p, int token) {
+    return token_is_sparse(p->model, p->config, token);
+}
+
+/* The end of the tokens from `first` on that are all sparse, or all dense. */
+static int alike_until(const struct mixer_pass *p, int first, int end) {
     int next = first + 1;
-    while (next < end && is_listed(model, layer, next) == is_listed(model, layer, first)) next++;
+    while (next < end && is_sparse(p, next) == is_sparse(p, first)) next++;
     return next;
 }
 
 /* Queries go to the latent space, and results come back from it. */
-static void attend_absorbed(struct model *model, int layer, struct token_range range) {
-    const struct mixer_config *m = layer_mixer(model->d, layer);
+static void attend_absorbed(const struct mixer_pass *p, struct token_range range) {
     if (!range.count) return;
-    const struct description *d = model->d;
-    const struct activations *a = activations_on(model, model->device);
-    struct head_rows latent = heads_from(m, a->latent, m->kv_rank, range.row);
-    RUN(model, model->device, project_heads, d->layer[layer].of[W_K_ABSORB],
-        heads_from(m, a->query, m->key_dim, range.row), latent, range.count);
+    const struct mixer_config *m = p->config;
+    const struct mixer_buffers *b = p->buffers;
+    struct head_rows latent = heads_in(b->latent, m->heads, m->kv_rank, range.row);
+    struct key_lists lists = sparse_key_lists(p, p->cache->keys);
+    struct attention_operands attention = dense_attention(p);
+    attention.absorbed = true;
+    attention.out = b->latent;
+    attention.selected = b->selected;
+    MIXER_RUN(p, project_heads, p->of[W_K_ABSORB], heads_in(b->query, m->heads, m->key_dim, range.row), latent,
+              range.count);
     for (int first = range.first, end = range.first + range.count, next; first < end; first = next) {
-        next = alike_until(model, layer, first, end);
-        if (is_listed(model, layer, first))
-            RUN(model, model->device, attend_sparse, layer, part_of(range, first, next));
-        else
-            RUN(model, model->device, attend, layer, part_of(range, first, next));
+        next = alike_until(p, first, end);
+        attention.range = part_of(range, first, next);
+        attention.lists = is_sparse(p, first) ? &lists : NULL;
+        MIXER_RUN(p, attend, &attention);
     }
-    RUN(model, model->device, project_heads, d->layer[layer].of[W_V_EXPAND], latent,
-        heads_from(m, a->attended, m->value_dim, range.row), range.count);
+    MIXER_RUN(p, project_heads, p->of[W_V_EXPAND], latent, heads_in(b->attended, m->heads, m->value_dim, range.row),
+              range.count);
 }
 
-void attend_latent(struct model *model, int layer, struct token_range range) {
-    int end = range.first + range.count, done = range.first;
+static void attend(const struct mixer_pass *p) {
+    const struct model *model = p->model;
+    struct expanded_attention_operands expanded = {dense_attention(p), p->of[W_K_EXPAND], p->of[W_V_EXPAND]};
+    int end = p->wanted.first + p->wanted.count, done = p->wanted.first;
     bool can_expand = model->backend[model->device]->operations->attend_expanded;
-    for (int t = range.first, next; can_expand && t < end; t = next) {
-        next = alike_until(model, layer, t, t + step_run(&model->step, t, end));
-        if (next - t < MIN_EXPANDED_TOKENS || is_listed(model, layer, t)) continue;
-        attend_absorbed(model, layer, part_of(range, done, t));
-        RUN(model, model->device, attend_expanded, layer, part_of(range, t, next));
+    for (int t = done, next; can_expand && t < end; t = next) {
+        next = alike_until(p, t, t + step_run(&model->step, t, end));
+        if (next - t < MIN_EXPANDED_TOKENS || is_sparse(p, t)) continue;
+        attend_absorbed(p, part_of(p->wanted, done, t));
+        expanded.attention.range = part_of(p->wanted, t, next);
+        MIXER_RUN(p, attend_expanded, &expanded);
         done = next;
     }
-    attend_absorbed(model, layer, part_of(range, done, end));
+    attend_absorbed(p, part_of(p->wanted, done, end));
+}
+
+float *mla_forward(const struct mixer_pass *p) {
+    project_inputs(p);
+    store_kv(p);
+    if (p->of[W_INDEX_K]) store_indexer_keys(p);
+    indexer_select(p, 0);
+    attend(p);
+    return p->buffers->attended;
 }

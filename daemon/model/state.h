@@ -75,20 +75,8 @@ void transfer_finish(struct model *model);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);
 
-/* attention.c. Only the rows from `first_wanted` on get their result; all go to the cache. */
-void attention_block(struct model *model, int layer, int first_wanted);
-
-/* latent.c. From `query` to `attended`, with MLA. */
-void attend_latent(struct model *model, int layer, struct token_range range);
-
-static inline struct token_range part_of(struct token_range range, int first, int end) {
-    return (struct token_range){first, end - first, range.row + first - range.first};
-}
-
-/* A graph serves steps at every position, so it always selects, and attends to lists. */
-static inline bool step_may_be_graph(const struct model *model) {
-    return model->gpu && step_graph(&model->step);
-}
+/* mixer.c. Only the rows from `first_wanted` on get their result; all go to the cache. */
+void mixer_block(struct model *model, int layer, int first_wanted);
 
 /* moe.c */
 void feed_forward_block(struct model *model, int layer);

@@ -80,10 +80,10 @@ void transfer_hidden(struct model *model, int device) {
 void transfer_selection(struct model *model) {
     int from = model->selection, to = model->device;
     if (from == to) return;
-    struct message message =
-        send_through(model, from, model->selection_box[from], (const float *)activations_on(model, from)->selected,
-                     model->rows * model->extents.selection);
-    transfer_receive(model, to, message, (float *)activations_on(model, to)->selected, false);
+    struct message message = send_through(model, from, model->selection_box[from],
+                                          (const float *)activations_on(model, from)->mixer.selected,
+                                          model->rows * model->extents.selection);
+    transfer_receive(model, to, message, (float *)activations_on(model, to)->mixer.selected, false);
     model->selection = to;
 }
 

@@ -17,6 +17,7 @@ struct gpu_scratch {
     struct gpu_expert *experts; /* [layers + 1][experts]; the last are those being streamed */
     unsigned long long *counts; /* [layers][experts] */
 
+    float *scores; /* the indexer's: [score_rows][score_stride] */
     int64_t span_rows;
     float *span_outputs, *span_log_sums; /* [span_rows][head_output] and [span_rows] */
 };

@@ -11,8 +11,8 @@ enum {
     CONTEXT_BYTES = 512 << 20, /* a CUDA context; a GPU's free bytes are already net of it */
     DRIVER_BYTES = 192 << 20,  /* what the driver takes later: graphs, kernels loaded on first use, rounding */
     WIDTH_UNIT = 8,
-    MAX_HEAD_VALUES = 256,
-    MAX_LATENT_VALUES = 512,
+    MAX_ROPE_VALUES = 256,
+    MAX_HEAD_VALUES = 512,
     MAX_EXPERTS = 2048,
 };
 
@@ -56,8 +56,8 @@ static bool check_mixer(const struct mixer_config *m, struct error *error) {
     if (m->kind == MIXER_MLA)
         ok = ok && check_width("q_lora_rank", m->q_rank, error) && check_width("kv_lora_rank", m->kv_rank, error) &&
              check_width("qk_rope_head_dim", m->rope->dims, error) &&
-             check_most("qk_rope_head_dim", m->rope->dims, MAX_HEAD_VALUES, error) &&
-             check_most("kv_lora_rank", m->kv_rank, MAX_LATENT_VALUES, error);
+             check_most("qk_rope_head_dim", m->rope->dims, MAX_ROPE_VALUES, error) &&
+             check_most("kv_lora_rank", m->kv_rank, MAX_HEAD_VALUES, error);
     else if (m->kind == MIXER_COMPRESSED)
         ok = ok && check_width("q_lora_rank", m->q_rank, error) &&
              check_most("head size", m->key_dim, GPU_ENTRY_VALUES, error);

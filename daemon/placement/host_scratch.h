@@ -25,6 +25,7 @@ struct host_scratch {
     float *expert_mix;      /* likewise */
     float *prefetched_mix;  /* [top_k] */
 
+    float *scores;        /* the indexer's: [score_rows][score_stride] */
     float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
     float *span_log_sums; /* [HOST_SPANS or slice][heads] */
     float *expanding;     /* [HOST_EXPAND_KEYS][head_key] */

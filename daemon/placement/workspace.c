@@ -56,7 +56,13 @@ struct layer_cache workspace_take_cache(struct arena *arena, const struct descri
     struct page_shape shape = workspace_page_shape(m, capacity->cache_type);
     int64_t pages = layer_is_recurrent(set) ? 0 : m->window ? capacity_window_pages(capacity) : capacity->pages;
     int64_t entries = m->ratio ? (int64_t)capacity->pages * entries_in_page(m->ratio) : 0;
-    struct layer_cache cache = {.page = shape, .state_floats = state_floats(d, set)};
+    struct layer_cache cache = {.type = capacity->cache_type,
+                                .kv_heads = m->kv_heads,
+                                .key_dim = mixer_head_key(m),
+                                .value_dim = mixer_head_output(m),
+                                .window = m->window,
+                                .page = shape,
+                                .state_floats = state_floats(d, set)};
     cache.keys = arena_take(arena, pages * shape.page);
     cache.entries = arena_take(arena, set->of[W_POOL_VALUES] ? entries * shape.key : 0);
     cache.index = arena_take(arena, set->of[W_INDEX_K] ? entries * cache_row_bytes(CACHE_F16, d->index.dim) : 0);
@@ -77,8 +83,7 @@ static bool shares_selections(const struct description *d) {
 }
 
 struct extents workspace_extents(const struct description *d, const struct capacity *capacity) {
-    bool latent = LARGEST(d, m->kind == MIXER_MLA);
-    int64_t compressed = LARGEST(d, m->kind == MIXER_COMPRESSED ? m->key_dim : 0);
+    bool latent = LARGEST(d, m->kind == MIXER_MLA), compressed = LARGEST(d, m->kind == MIXER_COMPRESSED);
     int64_t routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16);
     int64_t entries = LARGEST(d, m->selects ? round_up(capacity->context / m->ratio + 1, PAGE_TOKENS) : 0);
     int64_t score_rows = entries ? min64(max64(SCORES / entries, MIN_SCORE_ROWS), MAX_SCORE_ROWS) : 0;
@@ -93,9 +98,6 @@ struct extents workspace_extents(const struct description *d, const struct capac
         .page_tables = min64(capacity->sequences, capacity->chunk) * ceil_div(capacity->context, PAGE_TOKENS),
         .attended =
             max64(LARGEST(d, (int64_t)m->heads * m->value_dim), (int64_t)d->delta.value_heads * d->delta.value_dim),
-        .entry_stride = compressed ? 4 * (compressed + d->index.dim) : d->index.dim,
-        .index_column = 4 * compressed,
-        .index_heads = round_up(d->index.heads, 8),
         .score_rows = min64(score_rows, capacity->chunk),
         .score_stride = entries,
         .message = max64(routed_stride, d->streams.count * d->hidden),
@@ -112,22 +114,22 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->routed = take_words(arena, chunk * x.routed_stride);
     a->final = take_words(arena, d->mtp_layers ? chunk * d->hidden : 0);
     a->joined = take_words(arena, d->mtp_layers ? chunk * 2 * d->hidden : 0);
-    a->query_latent = take_words(arena, x.slice * LARGEST(d, m->q_rank));
-    a->query = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * mixer_query_width(m)));
-    a->key_value = take_words(arena, x.slice * LARGEST(d, mixer_cache_width(m)));
-    a->latent = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * m->kv_rank));
-    a->attended = take_words(arena, x.slice * x.attended);
-    a->mixed = take_words(arena, widest(d, W_POST_ATTENTION_NORM) ? x.slice * d->hidden : 0);
+    a->mixer.query_latent = take_words(arena, x.slice * LARGEST(d, m->q_rank));
+    a->mixer.query = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * mixer_query_width(m)));
+    a->mixer.key_value = take_words(arena, x.slice * LARGEST(d, mixer_cache_width(m)));
+    a->mixer.latent = take_words(arena, x.slice * LARGEST(d, (int64_t)m->heads * m->kv_rank));
+    a->mixer.attended = take_words(arena, x.slice * x.attended);
+    a->mixer.output = take_words(arena, widest(d, W_POST_ATTENTION_NORM) ? x.slice * d->hidden : 0);
     a->gate_logits = take_words(arena, chunk * d->routing.experts);
     a->shared_gates = take_words(arena, chunk);
     a->logits = take_words(arena, x.logit_rows * d->vocabulary);
-    a->delta_rows = take_words(arena, x.slice * delta_row_floats(&d->delta));
-    a->entry_inputs = take_words(arena, x.slice * x.entry_stride);
-    a->index_query = take_words(arena, x.slice * d->index.heads * d->index.dim);
-    a->index_weights = take_words(arena, x.slice * x.index_heads);
-    a->scores = take_words(arena, x.score_rows * x.score_stride);
-    a->selected = take_words(arena, chunk * d->index.top_k);
-    a->grouped = take_words(arena, x.slice * LARGEST(d, (int64_t)m->output_groups * m->output_rank));
+    a->mixer.delta_rows = take_words(arena, x.slice * delta_row_floats(&d->delta));
+    a->mixer.compressor = take_words(arena, x.slice * LARGEST(d, m->kind == MIXER_COMPRESSED ? 4 * m->key_dim : 0));
+    a->mixer.index_keys = take_words(arena, x.slice * LARGEST(d, m->kind == MIXER_COMPRESSED ? 4 : 1) * d->index.dim);
+    a->mixer.index_query = take_words(arena, x.slice * d->index.heads * d->index.dim);
+    a->mixer.index_weights = take_words(arena, x.slice * indexer_weight_stride(&d->index));
+    a->mixer.selected = take_words(arena, chunk * d->index.top_k);
+    a->mixer.grouped = take_words(arena, x.slice * LARGEST(d, (int64_t)m->output_groups * m->output_rank));
     a->streams = take_words(arena, chunk * d->streams.count * d->hidden);
     a->stream_parts = take_words(arena, d->streams.count ? chunk * STREAM_PARTS * (1 + stream_logits(&d->streams)) : 0);
     a->stream_mix = take_words(arena, chunk * stream_logits(&d->streams));
@@ -177,6 +179,7 @@ void workspace_take_host_scratch(struct arena *arena, const struct description *
     s->expert_mix = take_words(arena, pairs);
     s->prefetched_mix = take_words(arena, d->routing.top_k);
 
+    s->scores = take_words(arena, x.score_rows * x.score_stride);
     s->span_outputs = take_words(arena, HOST_SPANS * LARGEST(d, (int64_t)m->heads * mixer_head_output(m)));
     s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * x.heads);
     s->expanding = take_words(arena, HOST_EXPAND_KEYS * LARGEST(d, m->kv_rank ? mixer_head_key(m) : 0));
@@ -240,6 +243,7 @@ void workspace_take_gpu_scratch(struct arena *arena, const struct description *d
     s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
 
     s->span_rows = x.heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
+    s->scores = take_words(arena, x.score_rows * x.score_stride);
     s->span_outputs = take_words(arena, s->span_rows * LARGEST(d, mixer_head_output(m)));
     s->span_log_sums = take_words(arena, s->span_rows);
 }

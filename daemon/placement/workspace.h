@@ -32,6 +32,9 @@ static inline struct page_shape workspace_page_shape(const struct mixer_config *
 
 /* What one layer remembers of its sequences. A part that it lacks has no bytes. */
 struct layer_cache {
+    enum cache_type type;
+    int kv_heads, key_dim, value_dim; /* where pages have no values, a value is the start of its key */
+    int window;                       /* if not 0, `keys` is in the windows' pool of pages */
     struct page_shape page;
     uint8_t *keys;    /* pages, as above */
     uint8_t *entries; /* compressed attention: pages of entries_in_page keys */
@@ -51,44 +54,47 @@ struct extents {
     int64_t routed_stride; /* floats in a row of activations.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t mlp_width, expert_width;
-    int64_t heads;                      /* the most that a layer has */
-    int64_t page_tables;                /* entries in the page tables of one pass */
-    int64_t attended;                   /* values that attention or Gated DeltaNet gives for one token */
-    int64_t entry_stride, index_column; /* of activations.entry_inputs: a row's floats, and where the index's begin */
-    int64_t index_heads;                /* floats in a row of activations.index_weights */
-    int64_t score_rows, score_stride;   /* of activations.scores */
-    int64_t message, selection;         /* floats that a token adds to a message between devices, of either kind */
+    int64_t heads;                    /* the most that a layer has */
+    int64_t page_tables;              /* entries in the page tables of one pass */
+    int64_t attended;                 /* values that attention or Gated DeltaNet gives for one token */
+    int64_t score_rows, score_stride; /* of the indexer's scores */
+    int64_t message, selection;       /* floats that a token adds to a message between devices, of either kind */
 };
 
 struct extents workspace_extents(const struct description *description, const struct capacity *capacity);
 
+/* What a token mixer's steps hand to each other. Only its file in model/ knows what they hold. */
+struct mixer_buffers {
+    float *query_latent;  /* [slice][q_rank] */
+    float *query;         /* [slice][heads][query width] */
+    float *key_value;     /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
+    float *latent;        /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
+    float *attended;      /* [slice][heads][value_dim], or Gated DeltaNet's results */
+    float *grouped;       /* [slice][output_groups][output_rank] */
+    float *output;        /* [slice][hidden]: what W_O gives, where a norm follows */
+    float *delta_rows;    /* [slice][delta_row_floats] */
+    float *compressor;    /* [slice][4 * key_dim]: values and gates to compress */
+    float *index_keys;    /* [slice][index.dim], or as `compressor` */
+    float *index_query;   /* [slice][index.heads][index.dim] */
+    float *index_weights; /* [slice][indexer_weight_stride] */
+    int32_t *selected;    /* [chunk][index.top_k], rising; only for the tokens that have more entries than that */
+};
+
 /* What the operations of a pass hand to each other, on one device. */
 struct activations {
+    struct mixer_buffers mixer;
     float *hidden;       /* [chunk][hidden]: the residual stream */
     float *partial;      /* [chunk][hidden]: this device's share of another's experts */
     float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
     float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
     float *joined;       /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */
-    float *query_latent; /* [slice][q_rank] */
-    float *query;        /* [slice][heads][query width] */
-    float *key_value;    /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
-    float *latent;       /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
-    float *attended;     /* [slice][heads][value_dim], or Gated DeltaNet's results */
-    float *mixed;        /* [slice][hidden]: what W_O gives, where a norm follows */
     float *gate_logits;  /* [chunk][experts] */
     float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */
     float *logits;       /* [logit_rows][vocabulary] */
 
-    float *delta_rows;    /* [slice][delta_row_floats] */
-    float *entry_inputs;  /* [slice][entry_stride]: values and gates to pool, and then the index's; or its keys alone */
-    float *index_query;   /* [slice][index.heads][index.dim] */
-    float *index_weights; /* [slice][index_heads] */
-    float *scores;        /* [score_rows][score_stride] */
-    int32_t *selected;    /* [chunk][index.top_k], rising; only for the tokens that have more entries than that */
-    float *grouped;       /* [slice][output_groups][output_rank] */
-    float *streams;       /* [chunk][streams][hidden]. With these, `hidden` is a block's input and then its output */
-    float *stream_parts;  /* [chunk][STREAM_PARTS][1 + stream_logits] */
-    float *stream_mix;    /* [chunk][stream_logits] */
+    float *streams;      /* [chunk][streams][hidden]. With these, `hidden` is a block's input and then its output */
+    float *stream_parts; /* [chunk][STREAM_PARTS][1 + stream_logits] */
+    float *stream_mix;   /* [chunk][stream_logits] */
 };
 
 void workspace_take_activations(struct arena *arena, const struct description *description,

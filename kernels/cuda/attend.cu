@@ -355,8 +355,9 @@ Tiling choose_tiling(const gpu_queue &queue, const gpu_attention &job) {
     while (rows < min64(wanted, 64) && 2 * value_tiles * rows / SIDE <= int64_t{WARPS} * MAX_SUMS &&
            make_tiling(job.heads, 2 * rows, CACHE_PAGE / 2).bytes <= queue.shared_bytes)
         rows *= 2;
-    Tiling whole_page = make_tiling(job.heads, rows, CACHE_PAGE);
-    return whole_page.bytes <= queue.shared_bytes ? whole_page : make_tiling(job.heads, rows, CACHE_PAGE / 2);
+    int keys = CACHE_PAGE;
+    while (keys > SIDE && make_tiling(job.heads, rows, keys).bytes > queue.shared_bytes) keys /= 2;
+    return make_tiling(job.heads, rows, keys);
 }
 } // namespace
 

@@ -43,5 +43,5 @@ DEVICE_FUNCTION float *head_query(const gpu_heads &heads, int64_t head) {
 }
 
 DEVICE_FUNCTION const float *token_cos_sin(const gpu_heads &heads, int64_t token) {
-    return heads.step.cos_sin + token * (heads.rope_dims + heads.cos_sin_stride);
+    return heads.step.cos_sin + token * (heads.rope_dims + heads.cos_sin_gap);
 }

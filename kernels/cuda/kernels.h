@@ -139,19 +139,26 @@ struct gpu_heads {
     struct gpu_step step; /* from the first token of the job on, but for `pages` */
     float *query;         /* [tokens][heads][key_dim + gate_dim] */
     int gate_dim;
-    bool compressed;    /* the one key is also the value, and queries have a norm without weights */
-    int cos_sin_stride; /* floats between a token's cos_sin and the next's */
+    bool compressed; /* the one key is also the value */
+    int cos_sin_gap; /* floats from the end of a token's cos_sin to the next's */
 };
 
-/* Applies RMSNorm and RoPE to queries in place, and to keys, and writes keys and values to the KV cache. */
+/* Heads that go through RMSNorm on their first `normed` values, and then RoPE. */
+struct gpu_head_operand {
+    struct head_rows rows;
+    int heads, width, normed;
+    const float *norm; /* optional */
+    int first_rotated;
+};
+
+/* Queries change in place. Keys and values go to the KV cache, and their rows stay as they are. Values are not rotated.
+ */
 struct gpu_storing {
-    struct gpu_heads heads;
-    float *key_value;
-    const float *query_norm, *key_norm; /* optional */
+    struct gpu_heads heads; /* for the cache and RoPE */
+    struct gpu_head_operand queries, keys, values;
     float epsilon;
     bool interleaved;
     int tokens;
-    bool values_from_keys, value_norm; /* as in mixer_config */
 };
 
 void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);

@@ -8,35 +8,31 @@ extern __shared__ __align__(128) unsigned char dynamic_shared[];
 namespace {
 constexpr int WARPS = 4;
 
+DEVICE_FUNCTION Part part_of(const gpu_head_operand &h, int token, int head, int rotated, uint8_t *cached) {
+    float *values = h.rows.values + token * h.rows.token_stride + head * h.rows.head_stride;
+    return {values, h.width, h.norm, h.normed, h.first_rotated, rotated, cached};
+}
+
 /* Without a norm, only the rotated values of a query matter. */
 DEVICE_FUNCTION Part query_part(const gpu_storing &job, int token, int head) {
-    const gpu_heads &h = job.heads;
-    float *query = head_query(h, int64_t{token} * h.heads + head);
-    int first_rotated = HeadShape(h).has_values() ? 0 : h.key_dim - h.rope_dims;
-    if (job.query_norm || h.compressed)
-        return {query, h.key_dim, job.query_norm, h.key_dim, first_rotated, h.rope_dims, nullptr};
-    return {query + (first_rotated & -4),
-            (first_rotated % 4 + h.rope_dims + 3) & -4,
+    Part part = part_of(job.queries, token, head, job.heads.rope_dims, nullptr);
+    if (part.normed) return part;
+    int first = part.first_rotated;
+    return {part.values + (first & -4),
+            (first % 4 + part.rope_dims + 3) & -4,
             nullptr,
             0,
-            first_rotated % 4,
-            h.rope_dims,
+            first % 4,
+            part.rope_dims,
             nullptr};
 }
 
+/* Keys and values take turns. */
 DEVICE_FUNCTION Part cached_part(const gpu_storing &job, int token, int index) {
     const gpu_heads &h = job.heads;
-    int64_t kv_head = index / 2;
-    float *row = job.key_value + int64_t{token} * h.kv_heads * HeadShape(h).stored;
     CacheSlot slot = cache_slot(h, token_pages(h, token), index / 2, settled(h.step.position + token));
-    if (HeadShape shape(h); !shape.has_values())
-        return {row, shape.key, job.key_norm, shape.value, shape.key - h.rope_dims, h.rope_dims, slot.key};
-    if (index % 2) {
-        float *values = job.values_from_keys ? row : row + int64_t{h.kv_heads} * h.key_dim;
-        return {
-            values + kv_head * h.value_dim, h.value_dim, nullptr, job.value_norm ? h.value_dim : 0, 0, 0, slot.value};
-    }
-    return {row + kv_head * h.key_dim, h.key_dim, job.key_norm, job.key_norm ? h.key_dim : 0, 0, h.rope_dims, slot.key};
+    return index % 2 ? part_of(job.values, token, index / 2, 0, slot.value)
+                     : part_of(job.keys, token, index / 2, h.rope_dims, slot.key);
 }
 
 /* The whole warp calls this. */
@@ -54,7 +50,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     int token = static_cast<int>(blockIdx.x), index = static_cast<int>(blockIdx.y) * WARPS + warp;
     if (index >= parts) return await_earlier_kernels();
     Part part =
-        index < job.heads.heads ? query_part(job, token, index) : cached_part(job, token, index - job.heads.heads);
+        index < job.queries.heads ? query_part(job, token, index) : cached_part(job, token, index - job.queries.heads);
     float *home = part.values;
     part.values = &as<float>(dynamic_shared) + int64_t{3} * room * warp;
     float *norm = part.values + room, *cos_sin = norm + room;
@@ -75,9 +71,8 @@ __global__ void __launch_bounds__(WARPS *WARP)
 } // namespace
 
 void gpu_store_keys(gpu_queue *queue, const gpu_storing *job) {
-    HeadShape shape(job->heads);
-    int parts = job->heads.heads + (shape.has_values() ? 2 * job->heads.kv_heads : 1);
-    int64_t room = max64(max64(shape.key, shape.value), job->query_norm ? job->heads.key_dim : 0);
+    int parts = job->queries.heads + job->keys.heads + job->values.heads;
+    int64_t room = max64(max64(job->keys.width, job->values.width), job->queries.normed);
     launch(queue, store_keys, dim3(job->tokens, ceil_div(parts, WARPS)), int64_t{WARPS} * WARP, room * 4 * 3 * WARPS,
            *job, parts, static_cast<int>(room));
 }

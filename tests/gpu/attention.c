@@ -10,6 +10,7 @@ struct gpu_scene {
     int runs, run_tokens, position; /* each further run starts a third as far on */
     int most_spans, window;
     bool sinks;
+    bool values_from_keys; /* and with an RMSNorm of their own */
 };
 
 /* A case's data on the host, which the scalar kernels then change. */
@@ -70,7 +71,7 @@ static struct host_data set_stage(const struct gpu_scene *scene) {
     return s;
 }
 
-static void store_on_host(const struct host_data *s, int64_t t, bool interleaved) {
+static void store_on_host(const struct host_data *s, int64_t t, bool interleaved, bool values_from_keys) {
     const struct cpu_kernels *k = cpu_kernels_at(0);
     const struct gpu_heads *h = &s->h;
     const float *cos_sin = h->step.cos_sin + t * h->rope_dims;
@@ -83,6 +84,7 @@ static void store_on_host(const struct host_data *s, int64_t t, bool interleaved
     for (int64_t head = 0, slot = s->position[t] % PAGE; head < h->kv_heads; head++) {
         uint8_t *page = head_page(s, h->step.pages[s->first_page[t] + s->position[t] / PAGE], head);
         float *key = row + head * s->key;
+        if (values_from_keys) k->rms_norm(key, NULL, 0.1F, row + h->kv_heads * s->key + head * s->value, s->value);
         k->rms_norm(key, s->norm, 0.1F, key, h->latent_dim ? h->latent_dim : h->key_dim);
         k->rotate(key + h->latent_dim, cos_sin, h->rope_dims / 2, interleaved);
         k->to_cache(h->cache_type, key, page + slot * s->key_bytes, s->key);
@@ -133,15 +135,26 @@ static void check(const struct gpu_scene *scene) {
                                .pages = on_gpu(s.h.step.pages, 4 * s.table * scene->runs),
                                .cos_sin = on_gpu(s.h.step.cos_sin, 4 * s.tokens * h.rope_dims)};
     const float *norm = on_gpu(s.norm, 4 * s.key);
-    struct gpu_storing storing = {h,
-                                  on_gpu(s.key_value, 4 * s.tokens * h.kv_heads * s.stored),
-                                  h.latent_dim ? NULL : norm,
-                                  norm,
-                                  0.1F,
-                                  scene->position % 2,
-                                  (int)s.tokens,
-                                  false,
-                                  false};
+    float *key_value = on_gpu(s.key_value, 4 * s.tokens * h.kv_heads * s.stored);
+    int64_t stride = h.kv_heads * s.stored;
+    struct gpu_storing storing = {
+        .heads = h, .epsilon = 0.1F, .interleaved = scene->position % 2, .tokens = (int)s.tokens};
+    storing.queries = (struct gpu_head_operand){
+        .rows = {h.query, (int64_t)h.heads * h.key_dim, h.key_dim}, .heads = h.heads, .width = h.key_dim};
+    storing.keys = (struct gpu_head_operand){{key_value, stride, s.key},
+                                             h.kv_heads,
+                                             (int)s.key,
+                                             h.latent_dim ? h.latent_dim : h.key_dim,
+                                             norm,
+                                             h.latent_dim};
+    if (h.latent_dim) {
+        storing.queries.first_rotated = h.key_dim - h.rope_dims;
+    } else {
+        storing.queries.normed = h.key_dim, storing.queries.norm = norm;
+        storing.values = (struct gpu_head_operand){
+            .rows = {key_value + h.kv_heads * s.key, stride, s.value}, .heads = h.kv_heads, .width = h.value_dim};
+        if (scene->values_from_keys) storing.values.rows.values = key_value, storing.values.normed = h.value_dim;
+    }
     struct gpu_attention job = {h,
                                 scene->runs,
                                 scene->run_tokens,
@@ -155,7 +168,7 @@ static void check(const struct gpu_scene *scene) {
     gpu_store_keys(queue, &storing);
     gpu_attend(queue, &job);
 
-    for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved);
+    for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved, scene->values_from_keys);
     for (int64_t row = 0; row < rows; row++) attend_on_host(&s, row / h.heads, row % h.heads, job.scale);
     assert_close(from_gpu(h.query, 4 * rows * h.key_dim), s.h.query, rows * h.key_dim, 1e-5);
     assert_close(from_gpu(job.out, 4 * rows * s.value), s.out, rows * s.value, 4e-3);
@@ -177,7 +190,8 @@ static void sweep(struct gpu_heads shape, int window, bool sinks) {
     static const int steps[][4] = {{1, 1, 0, 4},   {1, 1, 63, 2}, {1, 1, 64, 128},
                                    {3, 1, 401, 3}, {1, 19, 0, 1}, {2, 7, 125, 5}};
     for (int i = 0; i < COUNT_OF(steps); i++)
-        check_both_ways((struct gpu_scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3], window, sinks});
+        check_both_ways(
+            (struct gpu_scene){shape, steps[i][0], steps[i][1], steps[i][2], steps[i][3], window, sinks, false});
 }
 
 static void grouped_heads(void **state) {
@@ -193,6 +207,15 @@ static void grouped_heads(void **state) {
     sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 256, .value_dim = 256, .rope_dims = 64}, 0, false);
 }
 
+/* Gemma 4's full attention. With the least shared memory, a tile of these holds only 16 keys. */
+static void wide_heads_with_values_from_keys(void **state) {
+    (void)state;
+    struct gpu_heads shape = {.heads = 4, .kv_heads = 2, .key_dim = 512, .value_dim = 512, .rope_dims = 512};
+    check_both_ways((struct gpu_scene){shape, 1, 1, 100, 4, 0, false, true});
+    shape.cache_type = CACHE_Q8;
+    check_both_ways((struct gpu_scene){shape, 2, 9, 60, 2, 0, false, true});
+}
+
 static void latent_heads(void **state) {
     (void)state;
     sweep((struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64}, 0, false);
@@ -203,6 +226,8 @@ static void latent_heads(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(grouped_heads), cmocka_unit_test(latent_heads)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(grouped_heads),
+                                       cmocka_unit_test(wide_heads_with_values_from_keys),
+                                       cmocka_unit_test(latent_heads)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

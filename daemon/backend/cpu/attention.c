@@ -12,57 +12,51 @@ enum { DECODE_HEADS = 32, MAX_LIKE_DECODE = 7 };
 
 struct attending {
     const struct cpu *cpu;
-    int layer;
-    struct token_range range;
+    const struct attention_operands *o;
+    struct token_range range; /* a part of o->range */
     int block_count, block_heads, head_blocks, spans;
-    const struct key_lists *lists; /* optional; each block is then one token */
 };
 
 /* Rows of [tokens][heads][width], from one token and head on. */
-static struct head_rows rows_from(const struct mixer_config *m, float *values, int64_t width, int64_t token,
+static struct head_rows rows_from(const struct attention_operands *o, float *values, int64_t width, int64_t token,
                                   int64_t head) {
-    return (struct head_rows){values + (token * m->heads + head) * width, m->heads * width, width};
+    return (struct head_rows){values + (token * o->heads + head) * width, o->heads * width, width};
 }
 
-static float *results(const struct cpu *cpu, const struct mixer_config *m) {
-    return m->kind == MIXER_MLA ? cpu->backend.activations.latent : cpu->backend.activations.attended;
-}
-
-static void point_at_head(const struct attending *job, struct attention *a, int64_t row, int64_t kv_head,
+static void point_at_head(const struct attention_operands *o, struct attention *a, int64_t row, int64_t kv_head,
                           int64_t head) {
-    const struct cpu *cpu = job->cpu;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
-    a->queries = rows_from(m, cpu->backend.activations.query, mixer_query_width(m), row, head);
-    if (m->kind == MIXER_MLA) {
+    const struct layer_cache *cache = o->cache;
+    a->queries = rows_from(o, o->queries, o->query_width, row, head);
+    if (o->absorbed) {
+        a->tail_dim = cache->key_dim - cache->value_dim;
         a->tails = a->queries;
-        a->tails.values += m->key_dim - m->rope->dims;
-        a->tail_dim = m->rope->dims;
-        a->queries = rows_from(m, cpu->backend.activations.latent, m->kv_rank, row, head);
+        a->tails.values += o->query_width - a->tail_dim;
+        a->queries = rows_from(o, o->out, cache->value_dim, row, head);
     }
-    if (job->lists) return;
-    a->values = a->keys = cpu->cache[job->layer].keys + kv_head * cpu->cache[job->layer].page.head;
-    a->value_stride = a->key_stride = cpu->cache[job->layer].page.key;
-    if (m->kind == MIXER_GQA) {
-        a->values += PAGE_TOKENS * cpu->cache[job->layer].page.key;
-        a->value_stride = cpu->cache[job->layer].page.value;
+    if (o->lists) return;
+    a->values = a->keys = cache->keys + kv_head * cache->page.head;
+    a->value_stride = a->key_stride = cache->page.key;
+    if (cache->page.value) {
+        a->values += PAGE_TOKENS * cache->page.key;
+        a->value_stride = cache->page.value;
     }
 }
 
-static struct key_list_token listing_of(const struct cpu *cpu, int64_t token) {
+static struct key_list_token list_token_of(const struct cpu *cpu, const struct attention_operands *o, int64_t token) {
     const struct step *step = cpu->step;
     return (struct key_list_token){step->position[token], step->pages + step->first_page[token],
                                    step->window_pages + step->first_page[token],
-                                   cpu->backend.activations.selected + token * cpu->d->index.top_k};
+                                   o->lists ? o->selected + token * o->lists->top_k : NULL};
 }
 
 /* A list has no window, and its token stands at its end. */
 static int window_of(const struct attending *job) {
-    return job->lists ? 0 : layer_mixer(job->cpu->d, job->layer)->window;
+    return job->o->lists ? 0 : job->o->cache->window;
 }
 
 static int position_of(const struct attending *job, int token) {
     int position = job->cpu->step->position[token];
-    return job->lists ? list_length(job->lists, position) - 1 : position;
+    return job->o->lists ? list_length(job->o->lists, position) - 1 : position;
 }
 
 static int64_t first_seen(const struct attending *job, int position) {
@@ -73,11 +67,11 @@ static int64_t first_seen(const struct attending *job, int position) {
  * units are neighbours, so that a worker finds its keys in its cache. */
 static void attend_unit(const struct attending *job, int64_t unit, struct task task) {
     const struct cpu *cpu = job->cpu;
-    const struct description *d = cpu->d;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
+    const struct attention_operands *o = job->o;
     int64_t head_block = unit % job->head_blocks, span = unit / job->head_blocks % job->spans;
-    int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % m->kv_heads, group = m->heads / m->kv_heads;
-    struct query_block block = cpu->blocks[job->block_count - 1 - rest / m->kv_heads];
+    int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % o->cache->kv_heads,
+            group = o->heads / o->cache->kv_heads;
+    struct query_block block = cpu->blocks[job->block_count - 1 - rest / o->cache->kv_heads];
     int64_t head = kv_head * group + head_block * job->block_heads, index = block.first - job->range.first;
 
     /* Every span starts at a key that the block's first token sees. */
@@ -85,30 +79,30 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
     int64_t start = first_seen(job, position),
             span_keys = round_up(ceil_div(position + 1 - start, job->spans), PAGE_TOKENS);
     int64_t first_key = start + span * span_keys;
-    const float *sinks = cpu_vector(cpu, d->layer[job->layer].of[W_SINKS]);
+    const float *sinks = cpu_vector(cpu, o->sinks);
     struct attention a = {.tokens = block.count,
                           .heads = (int)min64(job->block_heads, group - head_block * job->block_heads),
-                          .key_dim = mixer_head_key(m),
-                          .value_dim = mixer_head_output(m),
-                          .scale = m->scale,
-                          .type = cpu->cache_type,
-                          .pages = step_pages(cpu->step, d, job->layer) + cpu->step->first_page[block.first],
-                          .page_stride = cpu->cache[job->layer].page.page,
+                          .key_dim = o->cache->key_dim,
+                          .value_dim = o->cache->value_dim,
+                          .scale = o->scale,
+                          .type = o->cache->type,
+                          .pages = step_pages(cpu->step, o->cache) + cpu->step->first_page[block.first],
+                          .page_stride = o->cache->page.page,
                           .first_key = (int)first_key,
                           .end_key =
                               first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
                           .position = position,
                           .window = window_of(job),
                           .sinks = sinks && span == 0 ? sinks + head : NULL,
-                          .outputs = rows_from(m, results(cpu, m), mixer_head_output(m), job->range.row + index, head),
+                          .outputs = rows_from(o, o->out, o->cache->value_dim, job->range.row + index, head),
                           .scratch = worker_scratch(cpu, task),
-                          .lists = job->lists,
-                          .list_token = listing_of(cpu, block.first),
+                          .lists = job->o->lists,
+                          .list_token = list_token_of(cpu, o, block.first),
                           .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
-    point_at_head(job, &a, job->range.row + index, kv_head, head);
+    point_at_head(o, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {
-        a.outputs = rows_from(m, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
-        a.log_sums = rows_from(m, cpu->scratch.span_log_sums, 1, span * job->range.count + index, head);
+        a.outputs = rows_from(o, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
+        a.log_sums = rows_from(o, cpu->scratch.span_log_sums, 1, span * job->range.count + index, head);
     }
     if (a.first_key <= position)
         cpu->kernels->attend(&a);
@@ -124,10 +118,10 @@ static void attend_task(void *context, struct task task) {
 static void merge_task(void *context, struct task task) {
     const struct attending *job = context;
     const struct cpu *cpu = job->cpu;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
-    int64_t rows = (int64_t)job->range.count * m->heads, width = mixer_head_output(m);
+    const struct attention_operands *o = job->o;
+    int64_t rows = (int64_t)job->range.count * o->heads, width = o->cache->value_dim;
     for (int64_t row = task.first; row < task.end; row++) {
-        float weights[HOST_SPANS], *out = results(cpu, m) + ((int64_t)job->range.row * m->heads + row) * width;
+        float weights[HOST_SPANS], *out = o->out + ((int64_t)job->range.row * o->heads + row) * width;
         for (int64_t s = 0; s < job->spans; s++) weights[s] = cpu->scratch.span_log_sums[s * rows + row];
         float sum = cpu->kernels->exp_sum(weights, cpu->kernels->maximum(weights, job->spans), 1, weights, job->spans);
         memset(out, 0, width * sizeof *out);
@@ -139,10 +133,10 @@ static void merge_task(void *context, struct task task) {
 }
 
 /* Tokens with lists share no keys, so where there are many, each takes as many heads together as it can. */
-static void attend_together(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    int group = m->heads / m->kv_heads, end = range.first + range.count, longest = 1;
-    struct attending job = {.cpu = cpu, .layer = layer, .range = range, .lists = lists};
+static void attend_together(struct cpu *cpu, const struct attention_operands *o, struct token_range range) {
+    const struct key_lists *lists = o->lists;
+    int group = o->heads / o->cache->kv_heads, end = range.first + range.count, longest = 1;
+    struct attending job = {.cpu = cpu, .o = o, .range = range};
     job.block_heads = (int)min64(group, lists && range.count > HOST_SPANS ? ATTENTION_ROWS : DECODE_HEADS);
     job.head_blocks = (int)ceil_div(group, job.block_heads);
     for (int t = range.first, count; t < end; t += count) {
@@ -153,27 +147,19 @@ static void attend_together(struct cpu *cpu, int layer, struct token_range range
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
     int64_t units_of_kv_head = (int64_t)job.head_blocks * job.spans;
-    pool_run(cpu->pool, units_of_kv_head * job.block_count * m->kv_heads, units_of_kv_head, attend_task, &job);
+    pool_run(cpu->pool, units_of_kv_head * job.block_count * o->cache->kv_heads, units_of_kv_head, attend_task, &job);
     if (job.spans > 1)
-        cpu_for_rows(cpu, (int64_t)range.count * m->heads, (int64_t)job.spans * mixer_head_output(m), merge_task, &job);
+        cpu_for_rows(cpu, (int64_t)range.count * o->heads, (int64_t)job.spans * o->cache->value_dim, merge_task, &job);
 }
 
 /* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */
-static void attend_range(struct cpu *cpu, int layer, struct token_range range, const struct key_lists *lists) {
+void cpu_attend(struct backend *backend, const struct attention_operands *o) {
+    struct cpu *cpu = cpu_of(backend);
+    struct token_range range = o->range;
     if (range.count > MAX_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
-        attend_together(cpu, layer, range, lists);
+        attend_together(cpu, o, range);
         return;
     }
     for (int i = 0; i < range.count; i++)
-        attend_together(cpu, layer, (struct token_range){range.first + i, 1, range.row + i}, lists);
-}
-
-void cpu_attend(struct backend *backend, int layer, struct token_range range) {
-    attend_range(cpu_of(backend), layer, range, NULL);
-}
-
-void cpu_attend_sparse(struct backend *backend, int layer, struct token_range range) {
-    struct cpu *cpu = cpu_of(backend);
-    struct key_lists lists = layer_key_lists(cpu->d, layer, &cpu->cache[layer]);
-    attend_range(cpu, layer, range, &lists);
+        attend_together(cpu, o, (struct token_range){range.first + i, 1, range.row + i});
 }

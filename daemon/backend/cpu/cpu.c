@@ -152,10 +152,9 @@ static const struct backend_operations operations = {
     .project = cpu_project,
     .rms_norm = rms_norm,
     .project_heads = cpu_project_heads,
-    .store_keys = cpu_store_keys,
+    .store_kv = cpu_store_kv,
     .attend = cpu_attend,
     .attend_expanded = cpu_attend_expanded,
-    .attend_sparse = cpu_attend_sparse,
     .store_compressed_kv = cpu_store_compressed_kv,
     .select = cpu_select,
     .finish_heads = cpu_finish_heads,
@@ -220,7 +219,6 @@ struct backend *cpu_create(const struct cpu_setup *setup, struct error *error) {
                         .d = setup->description,
                         .kernels = setup->kernels,
                         .shards = setup->plan->shards,
-                        .cache_type = setup->plan->capacity.cache_type,
                         .extents = workspace_extents(setup->description, &setup->plan->capacity)};
     if (take_memory(cpu, error)) cpu->pool = pool_create(setup->workers, cpu->shards, error);
     if (cpu->pool) return &cpu->backend;

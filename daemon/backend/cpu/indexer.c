@@ -1,89 +1,84 @@
-/* The index on the CPU: scores for each token's entries, and the best of them. */
-#include "kernels/cpu/select.h"
-
+/* Sparse attention's indexer on the CPU: scores for each token's entries, and their top k. */
 #include "daemon/backend/cpu/state.h"
+#include "kernels/cpu/select.h"
 
 /* Each unit of a scan lays out its token's queries anew. Few tokens have short units, to occupy many cores. */
 enum { SHORT_SCAN = 10 * SCAN_KEYS, LONG_SCAN = 80 * SCAN_KEYS, FEW_TOKENS = 8 };
 
 struct selecting {
-    struct layer_job of;
+    const struct cpu *cpu;
+    const struct select_operands *o;
+    struct token_range range;    /* as many of the tokens as scratch.scores has rows for */
     int64_t unit_entries, units; /* for each token */
 };
 
-/* 0 for a token that sees them all. */
-static int entries_to_scan(const struct layer_job *job, int64_t index) {
-    const struct description *d = job->cpu->d;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
-    int position = job->cpu->step->position[job->range.first + index];
-    return layer_selects_at(d, job->layer, position) ? entry_count(m->ratio, position) : 0;
+static int entries_to_scan(const struct selecting *job, int64_t index) {
+    return entries_to_score(job->o, job->cpu->step->position[job->range.first + index]);
 }
 
-static float *queries_of(const struct layer_job *job, int64_t index) {
-    const struct indexer_shape *shape = &job->cpu->d->index;
-    return job->cpu->backend.activations.index_query + (job->range.row + index) * shape->heads * shape->dim;
+static float *queries_of(const struct selecting *job, int64_t index) {
+    return job->o->queries + (job->range.row + index) * job->o->shape.heads * job->o->shape.dim;
+}
+
+static float *scores_of(const struct selecting *job, int64_t index) {
+    return job->cpu->scratch.scores + index * job->cpu->extents.score_stride;
 }
 
 static void rotate_task(void *context, struct task task) {
-    const struct layer_job *job = context;
-    const struct description *d = job->cpu->d;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
+    const struct selecting *job = context;
+    const struct select_operands *o = job->o;
     for (int64_t i = task.first; i < task.end; i++)
-        for (int64_t head = 0; head < d->index.heads; head++)
-            job->cpu->kernels->rotate(queries_of(job, i) + head * d->index.dim + indexer_first_rotated(d, m),
-                                      token_cos_sin(job->cpu, job->range.first + i) + m->rope->offset,
-                                      m->rope->dims / 2, d->index.interleaved);
+        for (int64_t head = 0; head < o->shape.heads; head++)
+            job->cpu->kernels->rotate(queries_of(job, i) + head * o->shape.dim + o->first_rotated,
+                                      token_cos_sin(job->cpu, job->range.first + i, o->rope), o->rope->dims / 2,
+                                      o->shape.interleaved);
 }
 
 static void scan_task(void *context, struct task task) {
-    const struct selecting *selecting = context;
-    const struct layer_job *job = &selecting->of;
+    const struct selecting *job = context;
+    const struct select_operands *o = job->o;
     const struct cpu *cpu = job->cpu;
-    const struct mixer_config *m = layer_mixer(job->cpu->d, job->layer);
-    const struct activations *a = &cpu->backend.activations;
     for (int64_t unit = task.first, end; unit < task.end && !cpu_abandoned(cpu); unit = end) {
-        int64_t i = unit / selecting->units, first = unit % selecting->units * selecting->unit_entries;
-        end = min64((i + 1) * selecting->units, task.end);
-        int64_t count = min64((end - unit) * selecting->unit_entries, entries_to_scan(job, i) - first);
+        int64_t i = unit / job->units, first = unit % job->units * job->unit_entries;
+        end = min64((i + 1) * job->units, task.end);
+        int64_t count = min64((end - unit) * job->unit_entries, entries_to_scan(job, i) - first);
         if (count <= 0) continue;
-        cpu->kernels->scan(&(struct scan){.heads = cpu->d->index.heads,
-                                          .dim = cpu->d->index.dim,
+        cpu->kernels->scan(&(struct scan){.heads = o->shape.heads,
+                                          .dim = o->shape.dim,
                                           .queries = queries_of(job, i),
-                                          .weights = a->index_weights + (job->range.row + i) * cpu->extents.index_heads,
-                                          .keys = cpu->cache[job->layer].index,
+                                          .weights = o->weights + (job->range.row + i) * o->weight_stride,
+                                          .keys = o->keys,
                                           .pages = cpu->step->pages + cpu->step->first_page[job->range.first + i],
-                                          .ratio = m->ratio,
+                                          .ratio = o->ratio,
                                           .first = (int)first,
                                           .count = (int)count,
-                                          .scores = a->scores + i * cpu->extents.score_stride + first,
+                                          .scores = scores_of(job, i) + first,
                                           .scratch = worker_scratch(cpu, task)});
     }
 }
 
-static void best_task(void *context, struct task task) {
-    const struct layer_job *job = context;
-    const struct activations *a = &job->cpu->backend.activations;
-    int top_k = job->cpu->d->index.top_k;
+static void top_k_task(void *context, struct task task) {
+    const struct selecting *job = context;
+    int top_k = job->o->shape.top_k;
     for (int64_t i = task.first; i < task.end; i++)
         if (entries_to_scan(job, i))
-            cpu_select_best(a->scores + i * job->cpu->extents.score_stride, entries_to_scan(job, i), top_k,
-                            a->selected + (job->range.first + i) * top_k);
+            cpu_select_best(scores_of(job, i), entries_to_scan(job, i), top_k,
+                            job->o->selected + (job->range.first + i) * top_k);
 }
 
-void cpu_select(struct backend *backend, int layer, struct token_range range) {
+void cpu_select(struct backend *backend, const struct select_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    cpu_for_rows(cpu, range.count, (int64_t)cpu->d->index.heads * m->rope->dims, rotate_task,
-                 &(struct layer_job){cpu, layer, range});
-    for (int done = 0, count; done < range.count; done += count) {
-        count = (int)min64(cpu->extents.score_rows, range.count - done);
-        struct selecting job = {.of = {cpu, layer, {range.first + done, count, range.row + done}},
-                                .unit_entries = count <= FEW_TOKENS ? SHORT_SCAN : LONG_SCAN};
+    struct selecting job = {.cpu = cpu, .o = o, .range = o->range};
+    cpu_for_rows(cpu, o->range.count, (int64_t)o->shape.heads * o->rope->dims, rotate_task, &job);
+    for (int done = 0, count; done < o->range.count; done += count) {
+        count = (int)min64(cpu->extents.score_rows, o->range.count - done);
+        job.range = (struct token_range){o->range.first + done, count, o->range.row + done};
+        job.unit_entries = count <= FEW_TOKENS ? SHORT_SCAN : LONG_SCAN;
         int64_t longest = 0;
-        for (int i = 0; i < count; i++) longest = max64(longest, entries_to_scan(&job.of, i));
+        for (int i = 0; i < count; i++) longest = max64(longest, entries_to_scan(&job, i));
         if (!longest) continue;
         job.units = ceil_div(longest, job.unit_entries);
         pool_run(cpu->pool, count * job.units, job.units, scan_task, &job);
-        cpu_for_rows(cpu, count, 16 * longest, best_task, &job.of);
+        cpu_for_rows(cpu, count, 16 * longest, top_k_task, &job);
     }
 }

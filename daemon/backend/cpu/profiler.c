@@ -50,36 +50,33 @@ static void project_heads(struct backend *backend, const struct weight *weight, 
     count_weight(cpu_of(backend), part, weight, tokens);
 }
 
-static void store_keys(struct backend *backend, int layer, struct token_range range) {
-    PROFILED(cpu_of(backend), PART_STORE, store_keys, layer, range);
+static void store_kv(struct backend *backend, const struct store_kv_operands *o) {
+    PROFILED(cpu_of(backend), PART_STORE, store_kv, o);
 }
 
-static void store_compressed_kv(struct backend *backend, int layer, struct token_range slice) {
-    PROFILED(cpu_of(backend), PART_STORE, store_compressed_kv, layer, slice);
+static void store_compressed_kv(struct backend *backend, const struct compressed_kv_operands *o) {
+    PROFILED(cpu_of(backend), PART_STORE, store_compressed_kv, o);
 }
 
-static void finish_heads(struct backend *backend, int layer, struct token_range range) {
-    PROFILED(cpu_of(backend), PART_OUTPUT, finish_heads, layer, range);
+static void finish_heads(struct backend *backend, const struct finish_heads_operands *o) {
+    PROFILED(cpu_of(backend), PART_OUTPUT, finish_heads, o);
 }
 
 /* A token reads the state with its query and its key, and adds to it. */
-static void gated_delta_net(struct backend *backend, int layer, struct token_range slice) {
+static void gated_delta_net(struct backend *backend, const struct gated_delta_net_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct delta_shape *s = &cpu->d->delta;
-    int64_t cells = (int64_t)s->value_heads * s->key_dim * s->value_dim;
-    PROFILED(cpu, PART_DELTA, gated_delta_net, layer, slice);
-    count(cpu, PART_DELTA, 4 * cells, 3 * cells * slice.count, INPUT_F32);
+    int64_t cells = (int64_t)o->shape.value_heads * o->shape.key_dim * o->shape.value_dim;
+    PROFILED(cpu, PART_DELTA, gated_delta_net, o);
+    count(cpu, PART_DELTA, 4 * cells, 3 * cells * o->slice.count, INPUT_F32);
 }
 
-static void select_entries(struct backend *backend, int layer, struct token_range range) {
+static void select_entries(struct backend *backend, const struct select_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct description *d = cpu->d;
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
     int64_t scores = 0, keys = 0;
-    PROFILED(cpu, PART_SCAN, select, layer, range);
-    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
-        if (layer_selects_at(d, layer, *p)) scores += keys = entry_count(m->ratio, *p);
-    count(cpu, PART_SCAN, 2 * keys * d->index.dim, scores * d->index.heads * d->index.dim, INPUT_F32);
+    PROFILED(cpu, PART_SCAN, select, o);
+    for (const int32_t *p = cpu->step->position + o->range.first, *end = p + o->range.count; p < end; p++)
+        scores += keys = entries_to_score(o, *p);
+    count(cpu, PART_SCAN, 2 * keys * o->shape.dim, scores * o->shape.heads * o->shape.dim, INPUT_F32);
 }
 
 static void hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows) {
@@ -92,40 +89,28 @@ static void hyper_connections_post(struct backend *backend, int rows) {
 }
 
 /* The range is of one sequence. A score and its value take `width` multiply-adds. Returns the keys that are read. */
-static int64_t count_attention(const struct cpu *cpu, int layer, struct token_range range, int64_t width) {
-    const struct description *d = cpu->d;
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    int64_t scores = 0, keys = 0, window = m->window ? m->window : INT32_MAX;
-    struct key_lists lists = layer_key_lists(d, layer, &cpu->cache[layer]);
-    for (const int32_t *p = cpu->step->position + range.first, *end = p + range.count; p < end; p++)
-        scores += keys = lists.ratio ? list_length(&lists, *p) : min64(*p + 1, window);
+static int64_t count_attention(const struct cpu *cpu, const struct attention_operands *o, int64_t width) {
+    int64_t scores = 0, keys = 0, window = o->cache->window ? o->cache->window : INT32_MAX;
+    for (const int32_t *p = cpu->step->position + o->range.first, *end = p + o->range.count; p < end; p++)
+        scores += keys = o->lists ? list_length(o->lists, *p) : min64(*p + 1, window);
     int least = cpu->kernels->bf16_attention_rows;
-    count(cpu, PART_ATTENTION, keys * cpu->cache[layer].page.page / PAGE_TOKENS, scores * m->heads * width,
-          least && range.count * m->heads / m->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
+    count(cpu, PART_ATTENTION, keys * o->cache->page.page / PAGE_TOKENS, scores * o->heads * width,
+          least && o->range.count * o->heads / o->cache->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
     return keys;
 }
 
-static void attend(struct backend *backend, int layer, struct token_range range) {
+static void attend(struct backend *backend, const struct attention_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    PROFILED(cpu, PART_ATTENTION, attend, layer, range);
-    count_attention(cpu, layer, range, mixer_head_key(m) + mixer_head_output(m));
+    PROFILED(cpu, PART_ATTENTION, attend, o);
+    count_attention(cpu, o, o->cache->key_dim + o->cache->value_dim);
 }
 
-static void attend_sparse(struct backend *backend, int layer, struct token_range range) {
+static void attend_expanded(struct backend *backend, const struct expanded_attention_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    PROFILED(cpu, PART_ATTENTION, attend_sparse, layer, range);
-    count_attention(cpu, layer, range, mixer_head_key(m) + mixer_head_output(m));
-}
-
-static void attend_expanded(struct backend *backend, int layer, struct token_range range) {
-    struct cpu *cpu = cpu_of(backend);
-    const struct mixer_config *m = layer_mixer(cpu->d, layer);
-    PROFILED(cpu, PART_ATTENTION, attend_expanded, layer, range);
-    int keys = (int)count_attention(cpu, layer, range, m->key_dim + m->value_dim);
-    count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_K_EXPAND], keys);
-    count_weight(cpu, PART_ATTENTION, cpu->d->layer[layer].of[W_V_EXPAND], keys);
+    PROFILED(cpu, PART_ATTENTION, attend_expanded, o);
+    int keys = (int)count_attention(cpu, &o->attention, o->attention.query_width + o->value_up->rows);
+    count_weight(cpu, PART_ATTENTION, o->key_up, keys);
+    count_weight(cpu, PART_ATTENTION, o->value_up, keys);
 }
 
 static void route(struct backend *backend, int layer, int tokens) {
@@ -156,10 +141,9 @@ void cpu_profiler_start(struct backend *backend, struct cpu_profiler *profiler) 
     profiled = *cpu->unprofiled;
     profiled.project = project;
     profiled.project_heads = project_heads;
-    profiled.store_keys = store_keys;
+    profiled.store_kv = store_kv;
     profiled.attend = attend;
     profiled.attend_expanded = attend_expanded;
-    profiled.attend_sparse = attend_sparse;
     profiled.store_compressed_kv = store_compressed_kv;
     profiled.select = select_entries;
     profiled.finish_heads = finish_heads;

@@ -35,7 +35,6 @@ struct cpu {
     int shards;
     struct pool *pool;
     struct extents extents;
-    enum cache_type cache_type;
     struct host_scratch scratch;
     const struct step *step;
     struct cpu_profiler *profiler;               /* optional */
@@ -78,16 +77,23 @@ static inline const float *cpu_vector(const struct cpu *cpu, const struct weight
     return weight ? cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, 0)).panels : NULL;
 }
 
-static inline const float *token_cos_sin(const struct cpu *cpu, int64_t token) {
-    return cpu->step->cos_sin + token * description_cos_sin_floats(cpu->d);
+static inline const float *token_cos_sin(const struct cpu *cpu, int64_t token, const struct rope *rope) {
+    return cpu->step->cos_sin + token * description_cos_sin_floats(cpu->d) + rope->offset;
 }
 
-/* What the tasks of most of a layer's operations need. */
-struct layer_job {
+/* The context of a task that needs only its operation's operands. */
+struct operation_job {
     const struct cpu *cpu;
-    int layer;
-    struct token_range range;
+    const void *operands;
 };
+
+static inline const struct cpu *job_cpu(const struct operation_job *job) {
+    return job->cpu;
+}
+
+static inline const void *job_operands(const struct operation_job *job) {
+    return job->operands;
+}
 
 /* Shares out rows of about `width` values, unless they are too few to be worth a barrier. */
 void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context);
@@ -122,14 +128,13 @@ static inline int cpu_task_head(const struct cpu *cpu, struct task task, int64_t
 void cpu_project(struct backend *backend, const struct projection *projection);
 void cpu_project_heads(struct backend *backend, const struct weight *weight, struct head_rows in, struct head_rows out,
                        int tokens);
-void cpu_store_keys(struct backend *backend, int layer, struct token_range range);
-void cpu_attend(struct backend *backend, int layer, struct token_range range);
-void cpu_attend_expanded(struct backend *backend, int layer, struct token_range range);
-void cpu_attend_sparse(struct backend *backend, int layer, struct token_range range);
-void cpu_finish_heads(struct backend *backend, int layer, struct token_range range);
-void cpu_store_compressed_kv(struct backend *backend, int layer, struct token_range slice);
-void cpu_select(struct backend *backend, int layer, struct token_range range);
-void cpu_gated_delta_net(struct backend *backend, int layer, struct token_range slice);
+void cpu_store_kv(struct backend *backend, const struct store_kv_operands *o);
+void cpu_attend(struct backend *backend, const struct attention_operands *o);
+void cpu_finish_heads(struct backend *backend, const struct finish_heads_operands *o);
+void cpu_gated_delta_net(struct backend *backend, const struct gated_delta_net_operands *o);
+void cpu_attend_expanded(struct backend *backend, const struct expanded_attention_operands *o);
+void cpu_store_compressed_kv(struct backend *backend, const struct compressed_kv_operands *o);
+void cpu_select(struct backend *backend, const struct select_operands *o);
 void cpu_hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows);
 void cpu_hyper_connections_post(struct backend *backend, int rows);
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);

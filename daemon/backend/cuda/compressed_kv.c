@@ -1,27 +1,23 @@
-/* A layer's entries and its index on a GPU. */
+/* Compressed KV entries and sparse attention's indexer, on a GPU. */
 #include "daemon/backend/cuda/cuda.h"
 
-static void store(struct cuda *cuda, int layer, struct token_range slice, bool index) {
-    const struct description *d = cuda->d;
-    const struct mixer_config *m = layer_mixer(cuda->d, layer);
-    const struct weight *const *of = d->layer[layer].of;
-    const struct layer_cache *cache = &cuda->layer[layer].cache;
-    struct gpu_step step = cuda_step_from(cuda, slice.first);
-    struct gpu_entries job = {
-        .compressor = layer_pooling(d, layer, index, cache, &cuda->extents, cuda->backend.activations.entry_inputs),
-        .norm = cuda_matrix(cuda, of[index ? W_INDEX_NORM : W_POOL_NORM], 0),
-        .norm_bias = cuda_matrix(cuda, of[W_INDEX_NORM_BIAS], 0),
-        .epsilon = m->kind == MIXER_MLA ? INDEX_NORM_EPSILON : d->norm_epsilon,
-        .first_rotated = index ? indexer_first_rotated(d, m) : first_rotated(m),
-        .rope_dims = m->rope->dims,
-        .interleaved = index ? d->index.interleaved : m->rope->interleaved,
-        .cos_sin = step.cos_sin + m->entry_rope->offset,
-        .cos_sin_stride = description_cos_sin_floats(d),
-        .pages = step.pages,
-        .type = index ? CACHE_F16 : cuda->plan->capacity.cache_type,
-        .cache = index ? cache->index : cache->entries};
-    job.compressor.bias = cuda_matrix(cuda, of[index ? W_INDEX_BIAS : W_POOL_BIAS], 0);
-    job.compressor.tokens = slice.count;
+void cuda_store_compressed_kv(struct backend *backend, const struct compressed_kv_operands *o) {
+    struct cuda *cuda = cuda_of(backend);
+    struct gpu_step step = cuda_step_from(cuda, o->slice.first);
+    struct gpu_entries job = {.compressor = o->compressor,
+                              .norm = cuda_matrix(cuda, o->norm, 0),
+                              .norm_bias = cuda_matrix(cuda, o->norm_bias, 0),
+                              .epsilon = o->epsilon,
+                              .first_rotated = o->first_rotated,
+                              .rope_dims = o->rope->dims,
+                              .interleaved = o->interleaved,
+                              .cos_sin = step.cos_sin + o->rope->offset,
+                              .cos_sin_stride = description_cos_sin_floats(cuda->d),
+                              .pages = step.pages,
+                              .type = o->type,
+                              .cache = o->pages};
+    job.compressor.bias = cuda_matrix(cuda, o->position_bias, 0);
+    job.compressor.tokens = o->slice.count;
     job.compressor.position = step.position;
     job.compressor.first_page = step.first_page;
     job.compressor.state_from = step.state_from;
@@ -29,38 +25,28 @@ static void store(struct cuda *cuda, int layer, struct token_range slice, bool i
     gpu_store_compressed_kv(&cuda->queue, &job);
 }
 
-void cuda_store_compressed_kv(struct backend *backend, int layer, struct token_range slice) {
+void cuda_select(struct backend *backend, const struct select_operands *o) {
     struct cuda *cuda = cuda_of(backend);
-    if (cuda->d->layer[layer].of[W_POOL_VALUES]) store(cuda, layer, slice, false);
-    if (cuda->d->layer[layer].of[W_INDEX_K]) store(cuda, layer, slice, true);
-}
-
-void cuda_select(struct backend *backend, int layer, struct token_range range) {
-    struct cuda *cuda = cuda_of(backend);
-    const struct description *d = cuda->d;
-    const struct mixer_config *m = layer_mixer(cuda->d, layer);
-    const struct activations *a = &backend->activations;
-    for (int64_t done = 0; done < range.count; done += cuda->extents.score_rows) {
-        struct gpu_step step = cuda_step_from(cuda, range.first + done);
-        step.cos_sin += m->rope->offset;
-        gpu_indexer_top_k(
-            &cuda->queue,
-            &(struct gpu_selection){.step = step,
-                                    .tokens = (int)min64(cuda->extents.score_rows, range.count - done),
-                                    .heads = d->index.heads,
-                                    .dim = d->index.dim,
-                                    .ratio = m->ratio,
-                                    .top_k = d->index.top_k,
-                                    .queries = a->index_query + (range.row + done) * d->index.heads * d->index.dim,
-                                    .weights = a->index_weights + (range.row + done) * cuda->extents.index_heads,
-                                    .weight_stride = cuda->extents.index_heads,
-                                    .cos_sin_stride = description_cos_sin_floats(d),
-                                    .first_rotated = indexer_first_rotated(d, m),
-                                    .rope_dims = m->rope->dims,
-                                    .interleaved = d->index.interleaved,
-                                    .keys = cuda->layer[layer].cache.index,
-                                    .scores = a->scores,
+    for (int64_t done = 0; done < o->range.count; done += cuda->extents.score_rows) {
+        int64_t token = o->range.first + done, row = o->range.row + done;
+        struct gpu_selection job = {.step = cuda_step_from(cuda, token),
+                                    .tokens = (int)min64(cuda->extents.score_rows, o->range.count - done),
+                                    .heads = o->shape.heads,
+                                    .dim = o->shape.dim,
+                                    .ratio = o->ratio,
+                                    .top_k = o->shape.top_k,
+                                    .queries = o->queries + row * o->shape.heads * o->shape.dim,
+                                    .weights = o->weights + row * o->weight_stride,
+                                    .weight_stride = o->weight_stride,
+                                    .cos_sin_stride = description_cos_sin_floats(cuda->d),
+                                    .first_rotated = o->first_rotated,
+                                    .rope_dims = o->rope->dims,
+                                    .interleaved = o->shape.interleaved,
+                                    .keys = o->keys,
+                                    .scores = cuda->scratch.scores,
                                     .score_stride = cuda->extents.score_stride,
-                                    .selected = a->selected + (range.first + done) * d->index.top_k});
+                                    .selected = o->selected + token * o->shape.top_k};
+        job.step.cos_sin += o->rope->offset;
+        gpu_indexer_top_k(&cuda->queue, &job);
     }
 }

@@ -123,15 +123,14 @@ void cuda_replay(struct backend *backend, const struct step *step);
 extern const struct backend_operations cuda_operations;
 
 /* attention.c */
-void cuda_store_keys(struct backend *backend, int layer, struct token_range range);
-void cuda_attend(struct backend *backend, int layer, struct token_range range);
-void cuda_attend_sparse(struct backend *backend, int layer, struct token_range range);
-void cuda_finish_heads(struct backend *backend, int layer, struct token_range range);
-void cuda_gated_delta_net(struct backend *backend, int layer, struct token_range slice);
+void cuda_store_kv(struct backend *backend, const struct store_kv_operands *o);
+void cuda_attend(struct backend *backend, const struct attention_operands *o);
+void cuda_finish_heads(struct backend *backend, const struct finish_heads_operands *o);
+void cuda_gated_delta_net(struct backend *backend, const struct gated_delta_net_operands *o);
 
-/* entries.c */
-void cuda_store_compressed_kv(struct backend *backend, int layer, struct token_range slice);
-void cuda_select(struct backend *backend, int layer, struct token_range range);
+/* compressed_kv.c */
+void cuda_store_compressed_kv(struct backend *backend, const struct compressed_kv_operands *o);
+void cuda_select(struct backend *backend, const struct select_operands *o);
 
 /* feed_forward.c */
 void cuda_route(struct backend *backend, int layer, int tokens);

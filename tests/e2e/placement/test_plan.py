@@ -234,7 +234,7 @@ def test_two_gpus_both_get_layers(name):
 @pytest.mark.parametrize(
     ("shape", "change", "reason"),
     [
-        ("qwen3-30b", {"head_dim": 320}, "head size is 320"),
+        ("qwen3-30b", {"head_dim": 576}, "head size is 576"),
         ("qwen3-30b", {"moe_intermediate_size": 100}, "expert width is 100"),
         ("deepseek-v2-lite", {"kv_lora_rank": 768}, "kv_lora_rank is 768"),
         ("deepseek-v2-lite", {"qk_rope_head_dim": 320}, "qk_rope_head_dim is 320"),

@@ -1,0 +1,80 @@
+/* A layer's first half, a slice of the step's tokens at a time: its token mixer, and the output projection. */
+#include "daemon/model/mixer.h"
+
+static float *(*const forward_of[MIXER_KINDS])(const struct mixer_pass *) = {
+    [MIXER_GQA] = gqa_forward,
+    [MIXER_MLA] = mla_forward,
+    [MIXER_COMPRESSED] = compressed_attention_forward,
+    [MIXER_GATED_DELTA_NET] = gated_delta_net_forward,
+};
+
+void add_target(struct projection *p, const struct weight *weight, const struct weight *bias, float *out,
+                int64_t stride) {
+    if (weight) p->target[p->count++] = (struct projection_target){weight, bias, out, stride};
+}
+
+static float *hidden_row(const struct model *model, int token) {
+    return activations_on(model, model->device)->hidden + token * model->d->hidden;
+}
+
+struct projection from_hidden(const struct mixer_pass *p) {
+    return (struct projection){.input = hidden_row(p->model, p->slice.first),
+                               .input_stride = p->model->d->hidden,
+                               .tokens = p->slice.count,
+                               .norm = p->of[W_ATTENTION_NORM],
+                               .epsilon = p->epsilon,
+                               .scale = 1};
+}
+
+struct projection from_query_latent(const struct mixer_pass *p) {
+    return (struct projection){.input = p->buffers->query_latent,
+                               .input_stride = p->config->q_rank,
+                               .tokens = p->slice.count,
+                               .norm = p->of[W_Q_A_NORM],
+                               .epsilon = p->epsilon,
+                               .scale = 1};
+}
+
+/* hidden += W_O . input, with any norm between. With hyper-connections, `hidden` gets the block's output alone. */
+static void project_output(const struct mixer_pass *p, const float *input) {
+    const struct description *d = p->model->d;
+    const struct weight *post_norm = p->of[W_POST_ATTENTION_NORM];
+    float *hidden = hidden_row(p->model, p->wanted.first);
+    int64_t width = p->of[W_O]->cols;
+    bool add = !d->streams.count;
+    struct projection output = {.input = input + p->wanted.row * width,
+                                .input_stride = width,
+                                .tokens = p->wanted.count,
+                                .scale = d->residual_scale,
+                                .add = add && !post_norm};
+    add_target(&output, p->of[W_O], p->of[W_O_BIAS], post_norm ? p->buffers->output : hidden, d->hidden);
+    MIXER_RUN(p, project, &output);
+    if (!post_norm) return;
+    MIXER_RUN(p, rms_norm,
+              &(struct rms_norm_operands){.input = p->buffers->output,
+                                          .rows = p->wanted.count,
+                                          .norm = post_norm,
+                                          .epsilon = p->epsilon,
+                                          .out = hidden,
+                                          .out_stride = d->hidden,
+                                          .add = add});
+}
+
+void mixer_block(struct model *model, int layer, int first_wanted) {
+    struct backend *backend = model->backend[model->device];
+    struct mixer_pass p = {.model = model,
+                           .config = layer_mixer(model->d, layer),
+                           .of = model->d->layer[layer].of,
+                           .buffers = &backend->activations.mixer,
+                           .cache = backend->operations->layer_cache(backend, layer),
+                           .epsilon = model->d->norm_epsilon};
+    if (p.of[W_INDEX_Q]) model->selection = model->device;
+    if (any_token_is_sparse(model, p.config, first_wanted, model->rows)) transfer_selection(model);
+    for (int first = 0, end; first < model->rows; first = end) {
+        end = (int)min64(first + model->extents.slice, model->rows);
+        p.slice = (struct token_range){first, end - first, 0};
+        p.wanted = part_of(p.slice, (int)min64(max64(first, first_wanted), end), end);
+        const float *mixed = forward_of[p.config->kind](&p);
+        if (p.wanted.count) project_output(&p, mixed);
+    }
+}

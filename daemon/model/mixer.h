@@ -1,0 +1,61 @@
+/* What the token mixers' forward steps share. checkpoint/mixers/ has each kind's tensors, KV cache and buffers. */
+#pragma once
+
+#include "daemon/model/state.h"
+
+/* One slice of the step's tokens, in one layer, on the device that has the residual stream. */
+struct mixer_pass {
+    struct model *model;
+    const struct mixer_config *config;
+    const struct weight *const *of;
+    const struct mixer_buffers *buffers;
+    const struct layer_cache *cache;
+    float epsilon;
+    struct token_range slice;  /* all of these go to the KV cache or the state */
+    struct token_range wanted; /* and these, its last, need a result; there may be none */
+};
+
+#define MIXER_RUN(pass, operation, ...) RUN((pass)->model, (pass)->model->device, operation, __VA_ARGS__)
+
+/* The kinds. Each returns the buffer that holds W_O's input. */
+float *gqa_forward(const struct mixer_pass *p);
+float *mla_forward(const struct mixer_pass *p);
+float *compressed_attention_forward(const struct mixer_pass *p);
+float *gated_delta_net_forward(const struct mixer_pass *p);
+
+/* mixer.c. Projections without targets yet: of RMSNorm(hidden), and of RMSNorm(query_latent). */
+struct projection from_hidden(const struct mixer_pass *p);
+struct projection from_query_latent(const struct mixer_pass *p);
+/* Does nothing if the layer has no such weight. */
+void add_target(struct projection *p, const struct weight *weight, const struct weight *bias, float *out,
+                int64_t stride);
+
+/* indexer.c. Whether a token attends only to the entries that the indexer selects. */
+bool token_is_sparse(const struct model *model, const struct mixer_config *m, int token);
+bool any_token_is_sparse(const struct model *model, const struct mixer_config *m, int first, int end);
+/* If this layer has to select, adds the indexer's queries and head weights to those two projections. */
+void indexer_add_targets(const struct mixer_pass *p, struct projection *hidden, struct projection *query_latent);
+/* Likewise, fills buffers.selected. */
+void indexer_select(const struct mixer_pass *p, int first_rotated);
+struct key_lists sparse_key_lists(const struct mixer_pass *p, const uint8_t *entries);
+
+/* A buffer [slice][heads][width], from one row on. */
+static inline struct head_rows heads_in(float *buffer, int64_t heads, int64_t width, int64_t row) {
+    return (struct head_rows){buffer + row * heads * width, heads * width, width};
+}
+
+static inline struct token_range part_of(struct token_range range, int first, int end) {
+    return (struct token_range){first, end - first, range.row + first - range.first};
+}
+
+/* Of the wanted tokens, from buffers.query over all their keys to buffers.attended. */
+static inline struct attention_operands dense_attention(const struct mixer_pass *p) {
+    return (struct attention_operands){.range = p->wanted,
+                                       .heads = p->config->heads,
+                                       .queries = p->buffers->query,
+                                       .query_width = mixer_query_width(p->config),
+                                       .scale = p->config->scale,
+                                       .sinks = p->of[W_SINKS],
+                                       .cache = p->cache,
+                                       .out = p->buffers->attended};
+}

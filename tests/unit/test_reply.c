@@ -296,6 +296,21 @@ static void calls_are_text_without_tools_and_inside_json_content(void **state) {
                  span_of(text), trace);
 }
 
+/* It would never end if each call doubled the work. */
+static void hundreds_of_calls_without_their_opening_mark(void **state) {
+    (void)state;
+    enum { CALLS = 300 };
+    static const char call[] = "{\"name\": \"g\"}</tool_call>", traced[] = "[call g]{}";
+    static char text[CALLS * sizeof call], trace[CALLS * sizeof traced];
+    for (size_t i = 0; i < CALLS; i++) {
+        memcpy(text + i * strlen(call), call, sizeof call);
+        memcpy(trace + i * strlen(traced), traced, sizeof traced);
+    }
+    char *found = reply_trace(&(struct reply_trial){.dialect = dialect_named("qwen"), .tools = TOOLS}, span_of(text));
+    assert_string_equal(found, trace);
+    free(found);
+}
+
 static void json_is_read_strictly(void **state) {
     (void)state;
     static const char *const good[] = {"0",      "-0.5e-01",     "[10, 1E+2, 1.00]", "\"\\u0000 00 NaN\"",
@@ -318,6 +333,7 @@ int main(void) {
         cmocka_unit_test(a_reply_cut_anywhere_streams_as_it_reads_whole),
         cmocka_unit_test(a_cut_call_does_not_look_complete),
         cmocka_unit_test(calls_are_text_without_tools_and_inside_json_content),
+        cmocka_unit_test(hundreds_of_calls_without_their_opening_mark),
         cmocka_unit_test(json_is_read_strictly),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -33,7 +33,9 @@ struct parser {
     bool ended, cut; /* no text will follow; and that is because of the token limit */
     bool unfinished; /* it ended in the middle of a value */
     struct call_trial trial;
-    int drafts; /* trials that failed after a call or a long text, in this reasoning or content */
+    bool only_calls; /* the rest is calls, as a trial has shown; or this is a trial's parser, which anything else stops
+                      */
+    int drafts;      /* trials that failed after a call or a long text, in this reasoning or content */
 
     struct array pending; /* text that has not been read, from `at` on */
     size_t at;

@@ -18,6 +18,7 @@ static bool end_trial(struct parser *parser, bool is_call) {
     parser_free(trial.parser);
     parser->trial = (struct call_trial){0};
     if (is_call) {
+        parser->only_calls = true;
         if (reasoning) parser->blanks.count = 0;
         return parser_begin_tool_calls(parser, !reasoning);
     }
@@ -40,13 +41,16 @@ static bool read_trial(struct parser *parser) {
                                                   !trial->parser->unfinished);
 }
 
+/* Each trial reads its text twice, so trials within trials would take exponential time. */
 bool parser_begin_trial(struct parser *parser) {
+    if (parser->only_calls) return parser_begin_tool_calls(parser, parser->state == read_content);
     struct parser_setup setup = parser->setup;
     setup.opening = OPENING_CONTINUED;
     setup.listener = is_call_event;
     setup.context = parser;
     parser->trial = (struct call_trial){.parser = parser_create(&setup), .origin = parser->state};
     if (!parser->trial.parser) return !(parser->stopped = true);
+    parser->trial.parser->only_calls = true;
     parser_begin_tool_calls(parser->trial.parser, parser->state == read_content);
     return parser_enter(parser, read_trial);
 }

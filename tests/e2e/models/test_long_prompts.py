@@ -86,7 +86,8 @@ def test_scaling_from_the_command_line(cpu_logits, tmp_path, name, gguf, flags):
     )
     check(cpu_logits, name, model, "--rope-scaling", *flags)
     assert make_plan(model, "--gpus", 0)["context"] == 2048
-    assert make_plan(model, "--gpus", 0, "--rope-scaling", *flags)["context"] == (8192 if name == "linear" else 32768)
+    plan = make_plan(model, "--gpus", 0, "--rope-scaling", *flags)
+    assert plan["context"] == (8192 if name == "linear" else 131072)
 
 
 def test_scaling_turned_off(cpu_logits, tmp_path):

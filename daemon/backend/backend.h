@@ -63,6 +63,7 @@ struct feed_forward {
     float *out;
     bool add;
     const bool *pairs; /* optional, on the host: [tokens][top_k], which of the choices to compute */
+    bool mlp_only;     /* no expert runs, and the routed rows need no choices */
 };
 
 /* out (+)= rms_norm(input) * norm, for rows of the model's width. */
@@ -90,6 +91,10 @@ struct backend_operations {
     void (*embed)(struct backend *backend);
     void (*project)(struct backend *backend, const struct projection *projection);
     void (*rms_norm)(struct backend *backend, const struct rms_norm_operands *job);
+    /* values *= scale, a vector of one value */
+    void (*scale)(struct backend *backend, float *values, int64_t count, const struct weight *scale);
+    /* values = cap * tanh(values / cap) */
+    void (*soft_cap)(struct backend *backend, float *values, int64_t count, float cap);
     /* Each head's input through that head's matrix. */
     void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens);
@@ -122,6 +127,16 @@ struct backend_operations {
     /* On the host alone: to (+)= from. */
     void (*copy_floats)(struct backend *backend, const float *from, float *to, int64_t count, bool add);
 };
+
+/* The norm that makes a layer's routed rows. */
+static inline const struct weight *routed_norm(const struct layer *layer) {
+    return layer->of[W_EXPERTS_NORM] ? layer->of[W_EXPERTS_NORM] : layer->of[W_FFN_NORM];
+}
+
+/* Multiplies the router's logits. */
+static inline float router_scale(const struct description *d, const struct layer *layer) {
+    return layer->of[W_ROUTER_NORM] ? 1 / sqrtf((float)d->hidden) : 1;
+}
 
 static inline int32_t *routed_choices(const struct description *d, float *row) {
     return (int32_t *)(row + d->hidden);

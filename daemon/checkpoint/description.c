@@ -40,8 +40,10 @@ const char *description_difference(const struct description *a, const struct des
     if (a->streams.rounds != b->streams.rounds || !is_close(a->streams.epsilon, b->streams.epsilon))
         return "residual mixing";
     if (!routings_agree(&a->routing, &b->routing)) return "routing";
-    if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit))
+    if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit) ||
+        !is_close(a->gating.cubic, b->gating.cubic))
         return "activation";
+    if (!is_close(a->logit_cap, b->logit_cap)) return "logit soft-capping";
     if (!is_close(a->norm_epsilon, b->norm_epsilon)) return "epsilon of the norms";
     bool same = is_close(a->embedding_scale, b->embedding_scale) && is_close(a->residual_scale, b->residual_scale) &&
                 is_close(a->logit_scale, b->logit_scale);

@@ -187,6 +187,7 @@ struct description {
     struct routing routing;
     struct gating gating;
     float embedding_scale, residual_scale, logit_scale; /* multipliers, 1 in most families */
+    float logit_cap; /* soft-capping: logits become cap * tanh(logit / cap); 0 for none */
 
     int weight_count;
     struct weight *weights;

@@ -76,14 +76,22 @@ enum role {
     W_FFN_MIX,  /* as W_ATTENTION_MIX */
     W_FFN_MIX_BIAS,
     W_FFN_MIX_SCALE,
-    W_GATE,             /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
-    W_UP,               /* [width, hidden] */
-    W_DOWN,             /* [hidden, width] */
-    W_SHARED_GATE,      /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
-    W_ROUTER,           /* [experts, hidden], always F32 in memory; present in expert layers only */
-    W_ROUTER_BIAS,      /* optional vector [experts], added to the scores for the choice alone */
-    W_ROUTER_TABLE,     /* optional table [vocabulary, top_k]: each token's experts, in place of a choice */
-    W_LOGIT_BIAS,       /* optional vector [experts], added to the router's logits */
+    W_GATE,          /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
+    W_UP,            /* [width, hidden] */
+    W_DOWN,          /* [hidden, width] */
+    W_SHARED_GATE,   /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
+    W_ROUTER,        /* [experts, hidden], always F32 in memory; present in expert layers only */
+    W_ROUTER_BIAS,   /* optional vector [experts], added to the scores for the choice alone */
+    W_ROUTER_TABLE,  /* optional table [vocabulary, top_k]: each token's experts, in place of a choice */
+    W_LOGIT_BIAS,    /* optional vector [experts], added to the router's logits */
+    W_POST_FFN_NORM, /* optional vector [hidden]: for the block's result, before it joins the residual stream */
+    /* Optional vectors [hidden], all three or none, with W_POST_FFN_NORM. The MLP then runs beside the experts. */
+    W_EXPERTS_NORM,      /* for the experts' input, in place of W_FFN_NORM */
+    W_POST_EXPERTS_NORM, /* for the sum of the experts */
+    W_POST_MLP_NORM,     /* for the MLP's result */
+    W_ROUTER_NORM,      /* optional vector [hidden]: the router's input has its own RMSNorm, and is over sqrt(hidden) */
+    W_EXPERT_SCALES,    /* optional vector [experts], which multiplies the mixing weights */
+    W_LAYER_SCALE,      /* optional vector [1], which multiplies the residual stream after the layer */
     W_EXPERT_GATE,      /* [experts][width, hidden] */
     W_EXPERT_UP,        /* [experts][width, hidden] */
     W_EXPERT_DOWN,      /* [experts][hidden, width] */

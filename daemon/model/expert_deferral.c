@@ -6,6 +6,8 @@
 static bool layer_defers(const struct model *model, int layer) {
     /* Each layer writes to hyper-connections with its own weights, so a late result could not join them. */
     if (!model->setup.deferred_experts || model->d->streams.count || layer + 1 >= model->d->layers) return false;
+    /* A post-norm needs the whole sum. */
+    if (model->d->layer[layer].of[W_POST_FFN_NORM] || model->d->layer[layer + 1].of[W_POST_FFN_NORM]) return false;
     return expert_layer_uses(model->setup.experts, layer, DEVICE_HOST) &&
            expert_layer_uses(model->setup.experts, layer + 1, DEVICE_HOST);
 }

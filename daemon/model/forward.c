@@ -16,6 +16,8 @@ static void run_head(struct model *model, int first) {
                               .target = {{head_weight(d), NULL, a->logits, d->vocabulary}},
                               .scale = d->logit_scale};
     RUN(model, model->device, project, &head);
+    if (d->logit_cap != 0)
+        RUN(model, model->device, soft_cap, a->logits, model->logit_count * d->vocabulary, d->logit_cap);
     if (model->device != DEVICE_HOST && device_runs(model, model->device))
         model->gpu->export_logits(model->backend[model->device], model->logit_count, model->exported_logits);
 }
@@ -55,6 +57,14 @@ static void hyper_connections_post(struct model *model) {
     if (model->d->streams.count) RUN(model, model->device, hyper_connections_post, model->rows);
 }
 
+static void scale_layer_output(struct model *model, int layer) {
+    const struct description *d = model->d;
+    const struct weight *scale = d->layer[layer].of[W_LAYER_SCALE];
+    if (scale)
+        RUN(model, model->device, scale, residual_rows(d, activations_on(model, model->device)),
+            model->rows * residual_width(d), scale);
+}
+
 /* With `for_outputs`, the other rows only go to the cache. False if no row is left, or the pass has failed. */
 static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
@@ -69,6 +79,7 @@ static bool run_layer(struct model *model, int layer, bool for_outputs) {
     hyper_connections_pre(model, model->d->layer[layer].of, W_FFN_MIX);
     feed_forward_block(model, layer);
     hyper_connections_post(model);
+    scale_layer_output(model, layer);
     return !atomic_load(&model->failed);
 }
 

@@ -13,6 +13,7 @@ struct dispatch {
     unsigned others; /* a bit for each other device that takes part */
     int streaming;   /* the GPU that experts in RAM are streamed to; DEVICE_HOST for none */
     bool late;       /* the layer before has deferred some experts, whose results join this layer's */
+    bool post_norm;  /* the result goes through an RMSNorm before it joins the residual stream */
     struct message request, results[MAX_DEVICES];
 };
 
@@ -20,13 +21,16 @@ static bool is_other(const struct dispatch *dispatch, int device) {
     return dispatch->others >> device & 1;
 }
 
-/* The layer's own device adds to `hidden`, or with hyper-connections replaces it. Any other fills its `partial`. */
-static float *output_on(const struct model *model, int device) {
-    return device == model->device ? activations_on(model, device)->hidden : activations_on(model, device)->partial;
+/* The layer's own device adds to `hidden`, or with hyper-connections replaces it. Any other fills its `partial`, and so
+ * does the layer's own if a post-norm follows. */
+static float *output_on(const struct model *model, const struct dispatch *dispatch, int device) {
+    return device == dispatch->own && !dispatch->post_norm ? activations_on(model, device)->hidden
+                                                           : activations_on(model, device)->partial;
 }
 
 static struct dispatch dispatch_tokens(struct model *model, int layer) {
     struct dispatch dispatch = {.layer = layer, .own = model->device, .late = model->deferring};
+    dispatch.post_norm = model->d->layer[layer].of[W_POST_FFN_NORM];
     model->deferring = deferral_applies(model, layer);
     dispatch.streaming = model->deferring ? DEVICE_HOST : streaming_gpu(model, layer);
     unsigned devices = model->setup.experts->devices[layer];
@@ -49,16 +53,16 @@ static void receive_rows(struct model *model, const struct dispatch *dispatch, i
 static void send_result(struct model *model, struct dispatch *dispatch, int device) {
     if (is_other(dispatch, device))
         dispatch->results[device] =
-            transfer_send(model, device, output_on(model, device), model->rows * model->d->hidden);
+            transfer_send(model, device, output_on(model, dispatch, device), model->rows * model->d->hidden);
 }
 
 static struct feed_forward job_on(const struct model *model, const struct dispatch *dispatch, int device) {
     bool own = device == dispatch->own;
     return (struct feed_forward){.layer = dispatch->layer,
                                  .tokens = model->rows,
-                                 .mlp = own,
-                                 .out = output_on(model, device),
-                                 .add = own && !model->d->streams.count};
+                                 .mlp = own && !model->d->layer[dispatch->layer].of[W_POST_MLP_NORM],
+                                 .out = output_on(model, dispatch, device),
+                                 .add = own && !model->d->streams.count && !dispatch->post_norm};
 }
 
 /* Only queues the work. The GPU that experts are streamed to has more to come, and sends its result later. */
@@ -72,7 +76,7 @@ static void compute_on_gpu(struct model *model, struct dispatch *dispatch, int g
 static void compute_streamed(struct model *model, struct dispatch *dispatch) {
     int gpu = dispatch->streaming;
     struct streamed_experts job = streaming_choose(model, dispatch->layer, model->cpu_pairs);
-    job.out = output_on(model, gpu);
+    job.out = output_on(model, dispatch, gpu);
     if (job.count) model->gpu->stream_experts(model->backend[gpu], &job);
     send_result(model, dispatch, gpu);
 }
@@ -108,7 +112,7 @@ static bool compute_experts(struct model *model, struct dispatch *dispatch) {
 
 /* In a fixed order, so that the sum does not depend on which device ends first. */
 static void combine_results(struct model *model, const struct dispatch *dispatch) {
-    float *out = output_on(model, dispatch->own);
+    float *out = output_on(model, dispatch, dispatch->own);
     if (dispatch->late && dispatch->own == DEVICE_HOST)
         RUN(model, DEVICE_HOST, copy_floats, activations_on(model, DEVICE_HOST)->partial, out,
             model->rows * model->d->hidden, true);
@@ -117,6 +121,9 @@ static void combine_results(struct model *model, const struct dispatch *dispatch
 }
 
 void feed_forward_block(struct model *model, int layer) {
+    if (model->d->layer[layer].of[W_POST_MLP_NORM]) run_parallel_mlp(model, layer);
     struct dispatch dispatch = dispatch_tokens(model, layer);
-    if (compute_experts(model, &dispatch)) combine_results(model, &dispatch);
+    if (!compute_experts(model, &dispatch)) return;
+    combine_results(model, &dispatch);
+    if (dispatch.post_norm) apply_post_norms(model, layer);
 }

@@ -30,3 +30,8 @@ bool deferral_applies(const struct model *model, int layer);
 void deferral_choose(struct model *model, int layer, bool *cpu_pairs);
 /* Computes the pairs that `layer` deferred into the host's `partial`, while the host still has its routed rows. */
 void deferral_finish(struct model *model, int layer);
+
+/* post_norms.c, on the layer's own device. The first leaves its result in `mlp_output`, and overwrites `routed`. */
+void run_parallel_mlp(struct model *model, int layer);
+/* Adds the block's result, from `partial` and any `mlp_output`, to the residual stream. */
+void apply_post_norms(struct model *model, int layer);

@@ -111,6 +111,7 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     int64_t chunk = capacity->chunk;
     a->hidden = take_words(arena, chunk * d->hidden);
     a->partial = take_words(arena, chunk * d->hidden);
+    a->mlp_output = take_words(arena, widest(d, W_POST_MLP_NORM) ? chunk * d->hidden : 0);
     a->routed = take_words(arena, chunk * x.routed_stride);
     a->final = take_words(arena, d->mtp_layers ? chunk * d->hidden : 0);
     a->joined = take_words(arena, d->mtp_layers ? chunk * 2 * d->hidden : 0);

@@ -85,6 +85,7 @@ struct activations {
     struct mixer_buffers mixer;
     float *hidden;       /* [chunk][hidden]: the residual stream */
     float *partial;      /* [chunk][hidden]: this device's share of another's experts */
+    float *mlp_output;   /* [chunk][hidden], where an MLP runs beside the experts */
     float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
     float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
     float *joined;       /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */

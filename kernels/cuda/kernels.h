@@ -65,6 +65,8 @@ struct gpu_preparation {
 
 void gpu_prepare(struct gpu_queue *queue, const struct gpu_preparation *job);
 
+/* values *= factor[0], for any number of them. */
+void gpu_scale(struct gpu_queue *queue, float *values, const float *factor, int64_t count);
 /* values = cap * tanh(values / cap), for any number of them. */
 void gpu_soft_cap(struct gpu_queue *queue, float *values, float cap, int64_t count);
 

@@ -25,16 +25,18 @@ static void geglu(void **state) {
 }
 
 /* The last value is past the count, and stays. */
-static void soft_cap(void **state) {
+static void scale_and_soft_cap(void **state) {
     (void)state;
     enum { COUNT = 601, BYTES = 4 * COUNT };
     float *expected = keep(noise_floats(COUNT, 40)), *values = on_gpu(expected, BYTES);
+    gpu_scale(queue, values, on_gpu(&(float){0.7F}, 4), COUNT - 1);
+    for (int i = 0; i < COUNT - 1; i++) expected[i] *= 0.7F;
     gpu_soft_cap(queue, values, 30, COUNT - 1);
     cpu_kernels_at(0)->soft_cap(expected, 30, COUNT - 1);
     assert_close(from_gpu(values, BYTES), expected, COUNT, 1e-5);
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(geglu), cmocka_unit_test(soft_cap)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(geglu), cmocka_unit_test(scale_and_soft_cap)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

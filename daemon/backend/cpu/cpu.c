@@ -92,6 +92,8 @@ static void choose_task(void *context, struct task task) {
         else
             cpu_route(cpu->kernels, &d->routing, logits, cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]),
                       worker_scratch(cpu, task), routed_choices(d, row), routed_mix(d, row));
+        cpu_scale_mix(&d->routing, cpu_vector(cpu, job->weights->of[W_EXPERT_SCALES]), routed_choices(d, row),
+                      routed_mix(d, row));
         float *shared = cpu->backend.activations.shared_gates + t;
         if (job->weights->of[W_SHARED_GATE]) *shared = logistic(*shared);
     }
@@ -104,16 +106,18 @@ static void route(struct backend *backend, int layer, int tokens) {
     struct routing_job job = {cpu, &d->layer[layer], tokens < cpu->step->tokens};
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     const struct weight *const *of = job.weights->of;
-    rms_norm(backend,
-             &(struct rms_norm_operands){a->hidden, tokens, of[W_FFN_NORM], d->norm_epsilon, a->routed, stride, false});
+    rms_norm(backend, &(struct rms_norm_operands){a->hidden, tokens, routed_norm(job.weights), d->norm_epsilon,
+                                                  a->routed, stride, false});
     if (!of[W_ROUTER]) return;
-    cpu_project(backend, &(struct projection){.input = a->routed,
-                                              .input_stride = stride,
+    cpu_project(backend, &(struct projection){.input = of[W_ROUTER_NORM] ? a->hidden : a->routed,
+                                              .input_stride = of[W_ROUTER_NORM] ? d->hidden : stride,
+                                              .norm = of[W_ROUTER_NORM],
+                                              .epsilon = d->norm_epsilon,
                                               .tokens = tokens,
                                               .count = of[W_SHARED_GATE] ? 2 : 1,
                                               .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts},
                                                          {of[W_SHARED_GATE], NULL, a->shared_gates, 1}},
-                                              .scale = 1});
+                                              .scale = router_scale(d, job.weights)});
     cpu_for_rows(cpu, tokens, 16 * experts, choose_task, &job);
     for (int64_t t = 0; t < tokens; t++)
         for (int i = 0; i < d->routing.top_k; i++)
@@ -151,6 +155,8 @@ static const struct backend_operations operations = {
     .embed = embed,
     .project = cpu_project,
     .rms_norm = rms_norm,
+    .scale = cpu_scale,
+    .soft_cap = cpu_soft_cap,
     .project_heads = cpu_project_heads,
     .store_kv = cpu_store_kv,
     .attend = cpu_attend,

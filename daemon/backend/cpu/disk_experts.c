@@ -32,11 +32,11 @@ static void mark_likely(struct cpu *cpu, int layer, int tokens) {
                 &(struct projection){.input = a->hidden,
                                      .input_stride = d->hidden,
                                      .tokens = tokens,
-                                     .norm = of[W_FFN_NORM],
+                                     .norm = of[W_ROUTER_NORM] ? of[W_ROUTER_NORM] : routed_norm(&d->layer[layer]),
                                      .epsilon = d->norm_epsilon,
                                      .count = 1,
                                      .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts}},
-                                     .scale = 1});
+                                     .scale = router_scale(d, &d->layer[layer])});
     int32_t *chosen = cpu->scratch.expert_ends;
     float *mix = cpu->scratch.prefetched_mix;
     for (int64_t t = 0; t < tokens; t++) {

@@ -246,7 +246,7 @@ void mlp_batch_down(struct mlp_batch *f, int end) {
 
 static bool run(struct mlp_batch *f) {
     if (f->floats == f->cpu->scratch.intermediates) return false;
-    if (disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
+    if (!f->job->mlp_only && disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
     cpu_encode_inputs(f->cpu, &f->inputs);
     mlp_batch_gate_up(f, NULL);
     mlp_batch_down(f, f->cpu->d->routing.experts);
@@ -271,6 +271,6 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     if (job->mlp && weights[W_GATE])
         add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL,
                    weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
-    if (weights[W_ROUTER]) add_experts(&f);
+    if (weights[W_ROUTER] && !job->mlp_only) add_experts(&f);
     if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
 }

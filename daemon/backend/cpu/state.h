@@ -138,3 +138,7 @@ void cpu_select(struct backend *backend, const struct select_operands *o);
 void cpu_hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows);
 void cpu_hyper_connections_post(struct backend *backend, int rows);
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);
+
+/* elementwise.c */
+void cpu_scale(struct backend *backend, float *values, int64_t count, const struct weight *scale);
+void cpu_soft_cap(struct backend *backend, float *values, int64_t count, float cap);

@@ -39,9 +39,22 @@ static void choose_experts(struct cuda *cuda, int layer, int tokens) {
     float *logits = parts > 1 ? cuda->scratch.router_parts : cuda->backend.activations.gate_logits;
     struct gpu_matmul matmul = router_matmul(cuda, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
     matmul.target[0].bias = cuda_matrix(cuda, d->layer[layer].of[W_LOGIT_BIAS], 0);
+    matmul.scale = router_scale(d, &d->layer[layer]);
+    if (d->layer[layer].of[W_ROUTER_NORM]) { /* `partial` is free until the experts run */
+        const struct activations *a = &cuda->backend.activations;
+        cuda_operations.rms_norm(&cuda->backend, &(struct rms_norm_operands){.input = a->hidden,
+                                                                             .rows = tokens,
+                                                                             .norm = d->layer[layer].of[W_ROUTER_NORM],
+                                                                             .epsilon = d->norm_epsilon,
+                                                                             .out = a->partial,
+                                                                             .out_stride = d->hidden});
+        matmul.inputs.floats = a->partial;
+        matmul.float_stride = d->hidden;
+    }
     gpu_gemv(&cuda->queue, &matmul);
     struct gpu_choices choices = choices_from(cuda, 0, tokens);
     choices.table = cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_TABLE], 0);
+    choices.expert_scales = cuda_matrix(cuda, d->layer[layer].of[W_EXPERT_SCALES], 0);
     choices.token = cuda->on_gpu.token;
     choices.kept_row = tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
     gpu_router_top_k(&cuda->queue, &d->routing, logits, parts, cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_BIAS], 0),
@@ -55,7 +68,7 @@ void cuda_route(struct backend *backend, int layer, int tokens) {
     job.copy = job.from.values;
     job.copy_stride = job.from.token_stride;
     job.from = (struct head_rows){backend->activations.hidden, d->hidden, 0};
-    job.norm = cuda_matrix(cuda, d->layer[layer].of[W_FFN_NORM], 0);
+    job.norm = cuda_matrix(cuda, routed_norm(&d->layer[layer]), 0);
     job.epsilon = d->norm_epsilon;
     gpu_prepare(&cuda->queue, &job);
     cuda->inputs_are_routed = true;
@@ -158,7 +171,7 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     /* A graph must also serve the experts that come here after it was captured. */
     bool may_have_experts = cuda->recording ? expert_layer_uses(cuda->experts, job->layer, cuda->device)
                                             : cuda->layer[job->layer].experts > 0;
-    if (!may_have_experts) {
+    if (!may_have_experts || job->mlp_only) {
         if (!rest.add)
             gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * cuda->d->hidden * sizeof *job->out,
                                                    cuda->queue.stream));

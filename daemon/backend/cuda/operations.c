@@ -41,6 +41,7 @@ static void project(struct backend *backend, const struct projection *p) {
 
 static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
     struct cuda *cuda = cuda_of(backend);
+    if (job->out == backend->activations.routed) cuda->inputs_are_routed = false;
     gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {(float *)job->input, cuda->d->hidden, 0},
                                                         .norm = cuda_matrix(cuda, job->norm, 0),
                                                         .epsilon = job->epsilon,
@@ -51,6 +52,15 @@ static void rms_norm(struct backend *backend, const struct rms_norm_operands *jo
                                                         .copy = job->out,
                                                         .copy_stride = job->out_stride,
                                                         .adds = job->add});
+}
+
+static void scale(struct backend *backend, float *values, int64_t count, const struct weight *factor) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_scale(&cuda->queue, values, cuda_matrix(cuda, factor, 0), count);
+}
+
+static void soft_cap(struct backend *backend, float *values, int64_t count, float cap) {
+    gpu_soft_cap(&cuda_of(backend)->queue, values, cap, count);
 }
 
 /* The planner lays a stack's matrices out at equal distances. */
@@ -119,6 +129,8 @@ const struct backend_operations cuda_operations = {
     .embed = embed,
     .project = project,
     .rms_norm = rms_norm,
+    .scale = scale,
+    .soft_cap = soft_cap,
     .project_heads = project_heads,
     .store_kv = cuda_store_kv,
     .attend = cuda_attend,

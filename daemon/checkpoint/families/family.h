@@ -13,7 +13,9 @@ struct blueprint {
     const struct checkpoint *checkpoint;
     struct mixer_config mixer; /* each layer's starts as this */
     int window;                /* of the `windowed` layers */
-    bool post_attention_norm;
+    bool post_attention_norm, post_ffn_norm, layer_scale;
+    bool parallel_mlp; /* a dense MLP runs beside the experts, and each has norms of its own */
+    bool router_norm, expert_scales;
     struct json_object *rope_scaling; /* the user's, or NULL */
     const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
     bool partial_rope;                /* the family may rotate only the start of each head */

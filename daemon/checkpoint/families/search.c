@@ -46,8 +46,12 @@ static bool applies(const struct search *search, const struct weight *weight, co
     if (is_qkv_part(form)) return layer_mixer(search->blueprint->description, weight->layer)->kind == MIXER_GQA;
     if (weight->role == W_O)
         return (form->part == PART_RECURRENT) == (search->blueprint->kinds.recurrent[weight->layer] != 0);
+    /* Most families' norm after attention is the MLP's input norm. Where there are both, that name is taken. */
+    if (weight->role == W_FFN_NORM)
+        return !search->blueprint->post_attention_norm || !strstr(form->name, "post_attention");
     if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
-    return (form->part == PART_SHARED) == search->blueprint->sparse[weight->layer];
+    return (form->part == PART_SHARED) ==
+           (search->blueprint->sparse[weight->layer] && !search->blueprint->parallel_mlp);
 }
 
 /* The first form that the file has, or else the first that it could have had. */

@@ -192,7 +192,16 @@ static void add_layer(struct search *search, int layer) {
         add_matrix(search, layer, W_UP, width, d->hidden);
         add_matrix(search, layer, W_DOWN, d->hidden, width);
     }
+    if (b->post_ffn_norm) add_vector(search, layer, W_POST_FFN_NORM, d->hidden, true);
+    if (b->layer_scale) add_vector(search, layer, W_LAYER_SCALE, 1, true);
     if (!b->sparse[layer]) return;
+    if (b->parallel_mlp) {
+        add_vector(search, layer, W_EXPERTS_NORM, d->hidden, true);
+        add_vector(search, layer, W_POST_EXPERTS_NORM, d->hidden, true);
+        add_vector(search, layer, W_POST_MLP_NORM, d->hidden, true);
+    }
+    if (b->router_norm) add_vector(search, layer, W_ROUTER_NORM, d->hidden, true);
+    if (b->expert_scales) add_vector(search, layer, W_EXPERT_SCALES, experts, true);
     add_matrix(search, layer, W_ROUTER, experts, d->hidden);
     if (b->router_bias || b->checkpoint->kind == CHECKPOINT_GGUF)
         add_vector(search, layer, W_ROUTER_BIAS, experts,

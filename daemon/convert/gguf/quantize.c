@@ -185,6 +185,11 @@ static bool plan(struct quantize *q, const struct convert_options *options, stru
     if (!read_choices(options, &choices, error) ||
         (options->input_type && !check_input_type(options, choices.input_type, d, error)))
         return false;
+    if (d->layer[0].of[W_POST_FFN_NORM])
+        return fail(error,
+                    "%s (%s) has post-norms, so kmoe-convert cannot write or verify it as GGUF; run its folder with "
+                    "\"kmoed --quant\", or use llama.cpp's converter",
+                    d->name, d->family);
     if (options->expert_type && !d->routing.experts)
         return fail(error, "%s has no routed experts; leave out --expert-type", d->name);
     if (!gguf_list_tensors(model, choices.mix, options->expert_type ? &choices.expert_type : NULL, error) ||

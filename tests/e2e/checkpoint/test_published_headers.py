@@ -30,7 +30,7 @@ def routing(scoring, experts, top_k, normalize=True, scale=1, groups=1, top_grou
 
 def model(family, tensors, layers, kv_heads, head_dim, rope, routing=None, dense=0, boost=1, left_out=(), **others):
     """`tensors` is the number in a public load log of a model with these shapes. Where no log was found, it is None, or
-    for GLM-4.7-Flash, Qwen1.5-MoE and Granite the number that follows from the converter's rules."""
+    for GLM-4.7-Flash, Qwen1.5-MoE, Gemma 4 and Granite the number that follows from the converter's rules."""
     counts = dict.fromkeys(("linear_attention_layers", "sliding_window_layers", "indexer_layers", "mtp_layers"), 0)
     settings = counts | {"layers": layers, "moe_layers": layers - dense if routing else 0, "kv_heads": kv_heads}
     settings |= {"head_dim": head_dim, "attention_scale": boost**2 / head_dim**0.5} | others
@@ -81,6 +81,9 @@ EXPECTED = {
     "Qwen3.5-35B-A3B from Ollama": model(
         "qwen3_5_moe_text", None, *QWEN35, linear_attention_layers=30,
         left_out=["1 tensors for images", "1 tensors for multi-token prediction"]),
+    "gemma-4-26B-A4B": model(
+        "gemma4_text", 658, 30, 8, 256, rope(256, 1e4), routing("softmax", 128, 8), sliding_window_layers=25,
+        attention_scale=1),
     "Mixtral-8x7B of 2023": model("mixtral", 995, 32, 8, 128, rope(128, 1e6), routing("softmax", 8, 2)),
     "granite-3.1-3b-a800m": model(
         "granitemoe", 322, 32, 8, 64, rope(64, 1e7), routing("softmax", 40, 8), attention_scale=1 / 64),

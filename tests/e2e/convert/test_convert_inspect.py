@@ -95,7 +95,7 @@ def test_rounding_is_not_damage(source, tmp_path, mix):
     assert verify(source, convert("quantize", source, tmp_path, "--quant-method", mix, "--no-mtp")).returncode == 0
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gemma4-moe"])  # see test_gemma4.py
 def test_the_files_of_llama_cpp_verify_too(name):
     result = verify(load_family(name).model, load_family(name).model / "converted.gguf")
     assert result.returncode == 0, result.stderr

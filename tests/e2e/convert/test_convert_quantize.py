@@ -26,7 +26,7 @@ def source(tmp_path_factory):
     return write_small(tmp_path_factory.mktemp("source") / "small")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gemma4-moe"])  # test_gemma4.py has its refusal
 def test_each_family_is_written_as_llama_cpp_writes_it(cpu_logits, tmp_path, name):
     case = load_family(name)
     output = convert("quantize", case.model, tmp_path / "m.gguf", *EXACT)

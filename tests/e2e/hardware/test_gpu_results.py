@@ -91,6 +91,7 @@ def test_logits(start, name, gpus, share):
         ("glm-5", []),
         ("deepseek-v3.2", []),
         ("deepseek-v4", []),
+        ("gemma4-moe", []),
     ],
 )
 def test_families(start, name, flags):

@@ -8,9 +8,10 @@ and other matrices have the file's main type, where their rows allow it.
 import ast
 from dataclasses import dataclass, field
 
-from model_files import TYPES, Tensor, write_gguf
+import numpy as np
+from model_files import TYPES, Tensor, encode, write_gguf
 
-UNSUFFIXED = ("ssm_a", "ssm_dt", "attn_sinks", ".bias", ".weight")
+UNSUFFIXED = ("ssm_a", "ssm_dt", "attn_sinks", ".bias", ".weight", ".scale")
 
 
 @dataclass
@@ -42,10 +43,13 @@ class Header:
         shapes = dict(self.ends)
         for numbers, block in self.blocks:
             shapes |= {f"blk.{number}.{name}": shape for number in numbers for name, shape in block.items()}
-        return {
+        tensors = {
             name if name.endswith(UNSUFFIXED) else f"{name}.weight": Tensor(shape, self.type_of(name, shape))
             for name, shape in shapes.items()
         }
+        if "rope_freqs" in shapes:  # a plan reads these divisors
+            tensors["rope_freqs.weight"] = encode(np.ones(shapes["rope_freqs"], "f4"), "F32")
+        return tensors
 
     def write(self, path):
         return write_gguf(path, self.metadata(), self.tensors())
@@ -330,6 +334,21 @@ HEADERS = {
         vision_start_token_id=248053""",
         ends(248320, 2048) | {"v.blk.0.attn_q": (1152, 1152), "mtp.fc": (2048, 4096)},
         hybrid(40, 2048, 512, moe(2048, 256, 512, 512, gated=True), dt="ssm_dt")),
+    "gemma-4-26B-A4B": Header(
+        "gemma4", "",
+        sizes(30, 262144, 2816, 2112, 16, str(([8] * 5 + [2]) * 5).replace(" ", ""), 1e6, 1e-6) + experts(128, 8, 704)
+        + heads_of(512) + "attention.sliding_window_pattern=" + str(([True] * 5 + [False]) * 5).replace(" ", "")
+        + """ rope.freq_base_swa=10000.0 final_logit_softcapping=30.0 attention.sliding_window=1024
+        attention.shared_kv_layers=0 embedding_length_per_layer_input=0 attention.key_length_swa=256
+        attention.value_length_swa=256 rope.dimension_count=512 rope.dimension_count_swa=256""",
+        ends(262144, 2816, tied=True) | {"rope_freqs": (256,)},
+        [(range(30), norms(2816) | mlp(2816, 2112) | dict.fromkeys(
+            ("post_attention_norm", "post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2",
+             "ffn_gate_inp.scale"), (2816,)) | {
+            "ffn_gate_inp": (128, 2816), "ffn_gate_up_exps": (128, 1408, 2816), "ffn_down_exps": (128, 2816, 704),
+            "ffn_down_exps.scale": (128,), "layer_output_scale": (1,)}),
+         ([layer for layer in range(30) if layer % 6 < 5], gqa(2816, 4096, 2048, 256)),
+         (range(5, 30, 6), {name: shape for name, shape in gqa(2816, 8192, 1024, 512).items() if name != "attn_v"})]),
     "Mixtral-8x7B of 2023": Header(
         "llama", "", sizes(32, 32768, 4096, 14336, 32, 8, 1e6, 1e-5) + experts(8, 2) + "rope.dimension_count=128",
         ends(32000, 4096),

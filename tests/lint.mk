@@ -9,7 +9,8 @@ LINT_VENV := $(BUILD)/lint/venv
 .PHONY: lint lint-structure lint-format lint-python lint-shell lint-unit lint-tidy tidy
 lint:
 	systemd/dependencies build mpi test lint
-	$(MAKE) $(PARALLEL) --keep-going --output-sync=target lint-structure lint-format lint-python lint-shell lint-unit lint-tidy
+	$(MAKE) $(PARALLEL) --keep-going --output-sync=target \
+	    lint-structure lint-format lint-python lint-shell lint-unit lint-tidy
 	@echo 'Lint found nothing.'
 
 lint-structure:

@@ -51,19 +51,20 @@ struct terminal_excerpt excerpt(const char *text) {
     return out;
 }
 
-static void sample(struct meter *meter, double now, int64_t done) {
-    double fade = exp((meter->sampled - now) / FADE_SECONDS);
-    meter->bytes = meter->bytes * fade + (double)MAX(done - meter->done, 0);
-    meter->seconds = meter->seconds * fade + now - meter->sampled;
-    meter->sampled = now;
-    meter->done = done;
+static void sample(struct progress_bar *progress, double now, int64_t done) {
+    double fade = exp((progress->sampled - now) / FADE_SECONDS);
+    progress->bytes = progress->bytes * fade + (double)MAX(done - progress->done, 0);
+    progress->seconds = progress->seconds * fade + now - progress->sampled;
+    progress->sampled = now;
+    progress->done = done;
 }
 
-static struct terminal_excerpt figures(const struct meter *meter, int64_t total) {
+static struct terminal_excerpt figures(const struct progress_bar *progress, int64_t total) {
     struct terminal_excerpt out;
-    double rate = meter->bytes / meter->seconds, left = (double)(total - meter->done) / rate;
-    int used = snprintf(out.text, sizeof out.text, "%.0f%%, %s of %s", floor(100 * (double)meter->done / (double)total),
-                        size_format(meter->done).text, size_format(total).text);
+    double rate = progress->bytes / progress->seconds, left = (double)(total - progress->done) / rate;
+    int used =
+        snprintf(out.text, sizeof out.text, "%.0f%%, %s of %s", floor(100 * (double)progress->done / (double)total),
+                 size_format(progress->done).text, size_format(total).text);
     if (!(rate >= 1 && left < 1000 * 3600)) return out;
     long seconds = lround(left);
     used += snprintf(out.text + used, sizeof out.text - used, ", %s/s, ", size_format((int64_t)rate).text);
@@ -75,7 +76,7 @@ static struct terminal_excerpt figures(const struct meter *meter, int64_t total)
 }
 
 /* A line that wrapped could not be written over. */
-static void draw(const struct meter *meter, const char *label, int64_t total) {
+static void draw(const struct progress_bar *progress, const char *label, int64_t total) {
     struct winsize window = {0};
     ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
     int columns = (window.ws_col ? window.ws_col : 80) - 1;
@@ -83,28 +84,28 @@ static void draw(const struct meter *meter, const char *label, int64_t total) {
     char bar[WIDEST_BAR + 4] = "", line[512];
     if (total && width >= NARROWEST_BAR) {
         snprintf(bar, sizeof bar, "[%*s] ", width, "");
-        memset(bar + 1, '#', (size_t)(width * fmin(1, (double)meter->done / (double)total)));
+        memset(bar + 1, '#', (size_t)(width * fmin(1, (double)progress->done / (double)total)));
     }
     snprintf(line, MIN(sizeof line, (size_t)columns + 1), "%s %s%s", label, bar,
-             total ? figures(meter, total).text : "");
+             total ? figures(progress, total).text : "");
     log_show_passing(line);
 }
 
-void meter_show(struct meter *meter, const char *label, int64_t done, int64_t total) {
+void progress_bar_show(struct progress_bar *progress, const char *label, int64_t done, int64_t total) {
     double now = clock_seconds();
-    if (meter->started == 0) *meter = (struct meter){now, now, now, .done = done};
+    if (progress->started == 0) *progress = (struct progress_bar){now, now, now, .done = done};
     bool terminal = terminal_is(stderr);
-    if (now - meter->shown < (terminal ? REDRAW_SECONDS : LINE_SECONDS)) return;
-    meter->shown = now;
-    meter->on_screen = terminal;
-    sample(meter, now, done);
+    if (now - progress->shown < (terminal ? REDRAW_SECONDS : LINE_SECONDS)) return;
+    progress->shown = now;
+    progress->on_screen = terminal;
+    sample(progress, now, done);
     if (terminal)
-        draw(meter, label, total);
+        draw(progress, label, total);
     else
-        log_info("%s%s%s", label, total ? ": " : "", total ? figures(meter, total).text : "");
+        log_info("%s%s%s", label, total ? ": " : "", total ? figures(progress, total).text : "");
 }
 
-void meter_clear(struct meter *meter) {
-    if (meter->on_screen) log_show_passing("");
-    *meter = (struct meter){0};
+void progress_bar_clear(struct progress_bar *progress) {
+    if (progress->on_screen) log_show_passing("");
+    *progress = (struct progress_bar){0};
 }

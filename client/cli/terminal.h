@@ -20,7 +20,7 @@ struct terminal_excerpt {
 struct terminal_excerpt excerpt(const char *text);
 
 /* Progress on standard error: a bar on a terminal, and an occasional line elsewhere. It starts as zeros. */
-struct meter {
+struct progress_bar {
     double started, sampled, shown; /* by clock_seconds */
     int64_t done;                   /* when it was sampled */
     double bytes, seconds;          /* sums in which the past fades: their ratio is the rate */
@@ -28,5 +28,5 @@ struct meter {
 };
 
 /* Call it several times a second. With a `total` of 0, only the label shows. */
-void meter_show(struct meter *meter, const char *label, int64_t done, int64_t total);
-void meter_clear(struct meter *meter);
+void progress_bar_show(struct progress_bar *progress, const char *label, int64_t done, int64_t total);
+void progress_bar_clear(struct progress_bar *progress);

@@ -11,7 +11,7 @@
 #include "client/lib/connection.h"
 #include "client/text/tokenizer.h"
 
-enum { HASH_DIGITS = 32, LARGEST_FILE = 1 << 30 };
+enum { HASH_DIGITS = 32, MAX_TOKENIZER_BYTES = 1 << 30 };
 
 static bool cache_path(const char *hash, char path[static PATH_MAX]) {
     if (strlen(hash) != HASH_DIGITS || strspn(hash, "0123456789abcdef") != HASH_DIGITS) return false;
@@ -34,7 +34,7 @@ static Kmoe__Tokenizer *cache_read(const char *hash) {
     int file = cache_path(hash, path) ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
     if (file < 0) return NULL;
     struct stat info;
-    size_t size = !fstat(file, &info) && info.st_size <= LARGEST_FILE ? (size_t)info.st_size : 0;
+    size_t size = !fstat(file, &info) && info.st_size <= MAX_TOKENIZER_BYTES ? (size_t)info.st_size : 0;
     uint8_t *bytes = size ? malloc(size) : NULL;
     bool whole = bytes && read(file, bytes, size) == (ssize_t)size && has_hash(bytes, size, hash);
     Kmoe__Tokenizer *message = whole ? kmoe__tokenizer__unpack(NULL, size, bytes) : NULL;

@@ -11,7 +11,7 @@ struct gpu_scratch {
     struct gpu_inputs inputs, intermediates;
     float *router_parts;   /* [few tokens][GPU_ROUTER_PARTS][experts] */
     int64_t round_rows;    /* pairs of a token and an expert that are computed together */
-    float *gates, *ups;    /* of a network's tokens, or of a round */
+    float *gates, *ups;    /* of an MLP's tokens, or of a round */
     float *expert_outputs; /* [round_rows][hidden] */
     struct gpu_groups groups;
     struct gpu_expert *experts; /* [layers + 1][experts]; the last are those being streamed */

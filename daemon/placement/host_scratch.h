@@ -10,14 +10,14 @@ enum {
     HOST_SPANS = 64,        /* spans of keys, over all the tokens of one attention */
     HOST_EXPAND_KEYS = 512, /* MLA keys that are expanded together */
     HOST_SUM_ROWS = 128,    /* outputs of all of a chunk's tokens, that a worker can sum by itself */
-    HOST_BATCH = 192,       /* tokens in one product that a worker keeps to itself */
+    HOST_BATCH = 192,       /* tokens in one matmul that a worker keeps to itself */
 };
 
 struct host_scratch {
-    void *inputs[INPUT_FORM_COUNT]; /* a product's rows in each form */
+    void *inputs[INPUT_FORM_COUNT]; /* a matmul's input rows in each form */
     float *shard_sums;              /* [shards][chunk][hidden] */
 
-    float *intermediates; /* what every network and expert of a layer gives its down projection */
+    float *intermediates; /* what every MLP and expert of a layer gives its down projection */
     void *encoded_intermediates;
     atomic_int *unfinished; /* for each 256 rows of each of their slices */
     int32_t *expert_ends;   /* [experts] */

@@ -39,13 +39,13 @@ static int pages_for(int64_t tokens) {
     return (int)howmany(tokens, PAGE_TOKENS);
 }
 
-static int most_sequences(const struct problem *problem, int chunk) {
+static int max_sequences(const struct problem *problem, int chunk) {
     return MIN(problem->options->sequences ? problem->options->sequences : DEFAULT_SEQUENCES, chunk);
 }
 
 static struct capacity with_states(const struct problem *problem, struct capacity capacity, int states) {
     capacity.states = states;
-    capacity.sequences = MIN(most_sequences(problem, capacity.chunk), states / 2);
+    capacity.sequences = MIN(max_sequences(problem, capacity.chunk), states / 2);
     return capacity;
 }
 
@@ -55,7 +55,7 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .context = context,
         .pages = pages_for(options->cache_tokens ? options->cache_tokens : context),
         .chunk = chunk,
-        .sequences = most_sequences(problem, chunk),
+        .sequences = max_sequences(problem, chunk),
         .window = description_window(problem->description),
         .cache_type = options->cache_type,
     };
@@ -205,7 +205,7 @@ static void grow_context(struct candidate *candidate, struct baseline base) {
 
 static void grow_states(struct candidate *candidate) {
     struct baseline base = baseline_of(candidate);
-    int states = 2 * most_sequences(candidate->problem, base.capacity.chunk) + MIN_STATES;
+    int states = 2 * max_sequences(candidate->problem, base.capacity.chunk) + MIN_STATES;
     for (; states > base.capacity.states; states = states * 3 / 4)
         if (affordable(candidate, &base, with_states(candidate->problem, base.capacity, states), CACHE_PARTS)) return;
     candidate_fit(candidate, base.capacity);

@@ -68,7 +68,7 @@ static void state_remedy(struct shortfall lack, struct error *out) {
 }
 
 /* The most pages with which the model fits; 0 if it fits with none. */
-static int most_pages(struct candidate *candidate, struct capacity capacity) {
+static int max_pages(struct candidate *candidate, struct capacity capacity) {
     int low = 0, high = capacity.pages - 1, context = capacity.context;
     while (low < high) {
         capacity.pages = (low + high + 1) / 2;
@@ -83,7 +83,7 @@ static int most_pages(struct candidate *candidate, struct capacity capacity) {
 
 /* The options, followed by ", or ", under which the model fits as the machine is. */
 static void state_smaller_capacity(struct candidate *candidate, struct capacity capacity, struct error *out) {
-    int tokens = most_pages(candidate, capacity) * PAGE_TOKENS;
+    int tokens = max_pages(candidate, capacity) * PAGE_TOKENS;
     out->message[0] = '\0';
     if (tokens >= capacity.context) {
         error_set(out, "--cache-tokens %d, or ", tokens);

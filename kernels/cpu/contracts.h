@@ -7,8 +7,8 @@
 enum { MAX_KERNEL_TABLES = 7 };
 
 /* Each returns the text of the first condition that the arguments break, or NULL. */
-const char *matmul_violation(const struct matmul *matmul);
-const char *attention_violation(const struct attention *attention);
+const char *matmul_violation(const struct matmul *p);
+const char *attention_violation(const struct attention *a);
 const char *gated_delta_net_violation(const struct gdn_operands *operands);
 const char *scan_violation(const struct scan *scan);
 

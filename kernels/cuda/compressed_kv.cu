@@ -29,7 +29,7 @@ __global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
                  job.first_rotated,
                  job.rope_dims,
                  job.cache + row * cache_row_bytes(job.type, p.width)};
-    part.normalise(lane, job.epsilon);
+    part.rms_norm(lane, job.epsilon);
     for (int i = lane; job.norm_bias && i < p.width; i += WARP) entry[i] += job.norm_bias[i];
     __syncwarp();
     part.rotate(lane, job.cos_sin + token * job.cos_sin_stride, job.interleaved);

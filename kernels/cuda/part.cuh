@@ -14,7 +14,7 @@ struct Part {
     int first_rotated, rope_dims; /* the first rotated value, and their number */
     uint8_t *cached;              /* null for a query */
 
-    DEVICE_FUNCTION void normalise(int lane, float epsilon) const {
+    DEVICE_FUNCTION void rms_norm(int lane, float epsilon) const {
         float squares = 0;
 #pragma unroll 4
         for (int i = lane; i < normed; i += WARP) squares += values[i] * values[i];

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     await_earlier_kernels();
 
     copy_floats(home, part.values, part.width);
-    if (part.normed) part.normalise(lane, job.epsilon);
+    if (part.normed) part.rms_norm(lane, job.epsilon);
     part.rotate(lane, cos_sin, job.interleaved);
     if (part.cached)
         part.store(lane, job.heads.cache_type);

@@ -7,7 +7,7 @@
 #include "kernels/formats/bit_order.h"
 #include "kernels/formats/layout.h"
 
-enum { LARGEST_BLOCK_BYTES = 256, HALF_LINE = LINE_BYTES / 2 };
+enum { MAX_BLOCK_BYTES = 256, HALF_LINE = LINE_BYTES / 2 };
 
 int64_t panel_bytes(enum weight_type type, int64_t cols) {
     return layout_panel_bytes(type, cols);
@@ -120,7 +120,7 @@ static void gather_fp8(enum weight_type type, const uint8_t *lines, int64_t r, u
 
 static void gather_block(enum weight_type type, const uint8_t *lines, int64_t r, uint8_t *block) {
     struct file_block file = file_block(type);
-    uint8_t restored[LARGEST_BLOCK_BYTES * PANEL_ROWS];
+    uint8_t restored[MAX_BLOCK_BYTES * PANEL_ROWS];
     memcpy(block + file.tail_at, lines + file.words * LINE_BYTES + file.tail * r, file.tail);
     if (bits_are_reordered(type)) {
         lines = memcpy(restored, lines, file.words * LINE_BYTES);
@@ -135,7 +135,7 @@ void matrix_decode_row(const struct matrix *matrix, int64_t row, float *values) 
     int64_t r = row % PANEL_ROWS, block_values = layout_values(type), block_bytes = layout_block_bytes(type);
     const uint8_t *lines = (const uint8_t *)matrix->panels + matrix_bytes(type, row - r, matrix->cols);
     for (int64_t col = 0; col < matrix->cols; col += block_values, lines += block_bytes) {
-        uint8_t block[LARGEST_BLOCK_BYTES];
+        uint8_t block[MAX_BLOCK_BYTES];
         (layout_is_fp8(type) ? gather_fp8 : gather_block)(type, lines, r, block);
         format->decode(block, values + col, min64(block_values, matrix->cols - col));
     }

@@ -69,15 +69,15 @@ static void *work(void *context) {
     return NULL;
 }
 
-static void show_until_over(struct download_queue *queue, pthread_t thread, struct meter *meter) {
+static void show_until_over(struct download_queue *queue, pthread_t thread, struct progress_bar *bar) {
     for (;;) {
         const struct transfers *transfers = &queue->transfers;
-        meter_show(meter,
-                   transfers->checking       ? "checking the earlier part"
-                   : transfers->kept_waiting ? "waiting for another download"
-                   : transfers->headers_only ? "reading the headers"
-                                             : "pulling",
-                   transfers->done, transfers->headers_only ? 0 : queue->total);
+        progress_bar_show(bar,
+                          transfers->checking       ? "checking the earlier part"
+                          : transfers->kept_waiting ? "waiting for another download"
+                          : transfers->headers_only ? "reading the headers"
+                                                    : "pulling",
+                          transfers->done, transfers->headers_only ? 0 : queue->total);
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_nsec += 100000000;
@@ -93,9 +93,9 @@ static bool run_tasks(struct download_queue *queue) {
     queue->transfers.spare_jobs = jobs - files;
     while (started < files && !(cause = pthread_create(&threads[started], NULL, work, queue))) started++;
     if (!started) return fail(queue->error, "cannot start a thread: %s", strerror(cause));
-    struct meter meter = {0};
-    for (int i = 0; i < started; i++) show_until_over(queue, threads[i], &meter);
-    meter_clear(&meter);
+    struct progress_bar bar = {0};
+    for (int i = 0; i < started; i++) show_until_over(queue, threads[i], &bar);
+    progress_bar_clear(&bar);
     if (queue->hub->failed && queue->transfers.done >= MIB)
         log_info("%s of %s is kept; the same command goes on from there", size_format(queue->transfers.done).text,
                  size_format(queue->total).text);

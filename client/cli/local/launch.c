@@ -25,18 +25,18 @@ static bool has_ended(struct child_process *child) {
 
 /* A child may have yet to listen, and one that has stopped listening is about to end. */
 static enum kmoe_result watch(struct kmoe *client, struct child_process *child) {
-    struct meter meter = {0};
+    struct progress_bar bar = {0};
     enum kmoe_result result;
     for (const struct kmoe_status *status;;) {
         result = kmoe_status(client, &status);
         if (!result && child) child->overtaken = client->status_reply->status->pid != (uint32_t)child->pid;
         if (!result && (status->state == KMOE_READY || (child && child->overtaken))) break;
         if (result && (!child || (result != KMOE_NO_DAEMON && result != KMOE_LOST) || has_ended(child))) break;
-        meter_show(&meter, "loading", result ? 0 : (int64_t)status->loaded_bytes,
-                   result ? 0 : (int64_t)status->total_bytes);
+        progress_bar_show(&bar, "loading", result ? 0 : (int64_t)status->loaded_bytes,
+                          result ? 0 : (int64_t)status->total_bytes);
         if ((result = connection_pause(client, POLL_MILLISECONDS))) break;
     }
-    meter_clear(&meter);
+    progress_bar_clear(&bar);
     return result;
 }
 

@@ -97,7 +97,7 @@ class Client:
         return replies[-1]
 
     def status(self, *, expert_counts: bool = False) -> protocol.Status:
-        """The model, its placement, the queue, the cache and the rates. It is answered during a load too."""
+        """The model, its placement, the queue, the KV cache and the rates. It is answered during a load too."""
         return self._status(expert_counts, math.inf)
 
     def wait(self, timeout: float | None = None) -> protocol.Status:

@@ -10,7 +10,7 @@
 #include "client/text/chat/turn.h"
 #include "client/text/grammar/grammar.h"
 
-enum { LARGEST_TEMPLATE = 1 << 20, LOADING_PAUSE_MS = 10 };
+enum { MAX_TEMPLATE_BYTES = 1 << 20, LOADING_PAUSE_MS = 10 };
 
 struct chat {
     char *template;           /* NULL for the model's own */
@@ -22,11 +22,11 @@ struct chat {
 
 static bool read_template(const char *path, char *text, struct error *error) {
     FILE *file = fopen(path, "rbe");
-    size_t length = file ? fread(text, 1, LARGEST_TEMPLATE + 1, file) : 0;
+    size_t length = file ? fread(text, 1, MAX_TEMPLATE_BYTES + 1, file) : 0;
     int cause = !file || ferror(file) ? errno : 0;
     if (file) fclose(file);
     if (cause) return fail(error, "cannot read it: %s", strerror(cause));
-    if (length > LARGEST_TEMPLATE) return fail(error, "it is larger than 1 MiB, which no template is");
+    if (length > MAX_TEMPLATE_BYTES) return fail(error, "it is larger than 1 MiB, which no template is");
     if (strlen(text) < length || utf8_valid_length(span_of(text)) < length)
         return fail(error, "it is not UTF-8 text; save it as UTF-8");
     if (!strncmp(text, "\xef\xbb\xbf", 3)) memmove(text, text + 3, length - 2);
@@ -46,7 +46,7 @@ struct chat *chat_open(const char *template_path, struct error *error) {
     if (!chat) return error_set(error, "out of memory"), NULL;
     pthread_mutex_init(&chat->lock, NULL);
     if (!template_path) return chat;
-    chat->template = calloc(LARGEST_TEMPLATE + 2, 1);
+    chat->template = calloc(MAX_TEMPLATE_BYTES + 2, 1);
     if (chat->template ? read_template(template_path, chat->template, error) : fail_memory(error)) return chat;
     error_prefix(error, "the chat template %s", template_path);
     chat_close(chat);

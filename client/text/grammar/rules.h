@@ -79,7 +79,7 @@ const char *grammar_pattern(struct grammar *grammar, struct span pattern, int le
 
 /* numbers.c */
 
-enum { LARGEST_MULTIPLE = 1000 };
+enum { MAX_MULTIPLE = 1000 };
 
 struct number_bound {
     long double value; /* which holds any double and any 64-bit integer */

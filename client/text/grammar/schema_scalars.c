@@ -123,10 +123,10 @@ static struct number_range number_range(struct schema_reader *reader, const stru
         if (!has_keyword(part, "multipleOf")) continue;
         double factor = json_object_get_double(keyword(part, "multipleOf"));
         int step = range.multiple ? range.multiple : 1, common = step;
-        while (common <= LARGEST_MULTIPLE && fmod(common, factor) != 0) common += step;
+        while (common <= MAX_MULTIPLE && fmod(common, factor) != 0) common += step;
         if (factor <= 0)
             schema_refuse(reader, part, "multipleOf", "it must be above 0");
-        else if (factor != floor(factor) || common > LARGEST_MULTIPLE)
+        else if (factor != floor(factor) || common > MAX_MULTIPLE)
             schema_defer(reader);
         else
             range.multiple = common;

@@ -87,7 +87,7 @@ uint8_t *builder_pack(struct vocabulary_builder *builder, size_t *size);
 bool advice_from_json(struct vocabulary_builder *builder, struct json_object *config, const char *folder);
 bool advice_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata);
 
-/* vocabulary_gguf.c */
+/* gguf.c */
 enum gguf_token_type {
     GGUF_TOKEN_NORMAL = 1,
     GGUF_TOKEN_UNKNOWN,
@@ -98,7 +98,7 @@ enum gguf_token_type {
 };
 bool vocabulary_from_gguf(struct vocabulary_builder *builder, const struct metadata *metadata);
 
-/* vocabulary_patterns.c: what GGUF's name of a pre-tokenizer stands for. */
+/* patterns.c: what GGUF's name of a pre-tokenizer stands for. */
 struct pre_tokenizer {
     const char *names; /* parted by spaces */
     const char *const *patterns;
@@ -110,14 +110,14 @@ const struct pre_tokenizer *pre_tokenizer_find(struct metadata_text name, struct
 const struct pre_tokenizer *pre_tokenizer_at(size_t index);
 bool builder_use_pre_tokenizer(struct vocabulary_builder *builder, const struct pre_tokenizer *pre);
 
-/* vocabulary_tiktoken.c. It cuts up `text`, which has a NUL after it. */
+/* tiktoken.c. It cuts up `text`, which has a NUL after it. */
 bool vocabulary_from_tiktoken(struct vocabulary_builder *builder, char *text, int64_t length,
                               const struct json_object *config);
 
-/* vocabulary_folder.c */
+/* folder.c */
 bool vocabulary_from_folder(struct vocabulary_builder *builder, const char *path);
 
-/* vocabulary_json.c: tokenizer.json, and the tokens that tokenizer_config.json adds to it. */
+/* json.c: tokenizer.json, and the tokens that tokenizer_config.json adds to it. */
 struct json_object *tokenizer_json_parse(char *text, int64_t length, const char *path, struct error *error);
 bool vocabulary_from_json(struct vocabulary_builder *builder, struct json_object *tokenizer,
                           struct json_object *config);

@@ -34,7 +34,8 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
 void gguf_list_rope_divisors(struct gguf_model *model);
 void gguf_add_tensor_data(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output);
 
-/* delta.c. Adds the views of a tensor of Gated DeltaNet whose heads change places. False for any other tensor. */
+/* gated_delta_net.c. Adds the views of a tensor of Gated DeltaNet whose heads change places. False for any other
+ * tensor. */
 bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
                       struct view_stack *stack);
 

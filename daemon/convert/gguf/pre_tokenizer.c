@@ -4,7 +4,7 @@
 #include <oniguruma.h>
 #include <stdio.h>
 
-/* Any two that vocabulary_patterns.c tells apart cut this differently. */
+/* Any two that patterns.c tells apart cut this differently. */
 static const char probe[] =
     "It's IT'S we'Ll camelCase HTTPServer snake_case x1 12345678 3.14159 \xc2\xbd\xd9\xa3 a  b   c\t\td \t e\n\n\nf \n "
     "g\r\n"

@@ -109,11 +109,11 @@ static void walk_attention(struct module_walk *walk, const struct torch_module *
 }
 
 /* `matrices` are gate, up and down. */
-static void walk_mlp(struct module_walk *walk, struct torch_module network, const struct weight *const *matrices) {
+static void walk_mlp(struct module_walk *walk, struct torch_module mlp, const struct weight *const *matrices) {
     static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
-    show(walk, network);
-    for (int m = 0; m < 3; m++) show_weight(walk, &network, names[m], MODULE_LINEAR, matrices[m]);
-    show(walk, child_of(&network, "act_fn", MODULE_OTHER));
+    show(walk, mlp);
+    for (int m = 0; m < 3; m++) show_weight(walk, &mlp, names[m], MODULE_LINEAR, matrices[m]);
+    show(walk, child_of(&mlp, "act_fn", MODULE_OTHER));
 }
 
 static void walk_moe(struct module_walk *walk, const struct torch_module *layer, const struct weight *const *of) {

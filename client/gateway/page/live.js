@@ -57,7 +57,7 @@ function device(device, { layers, experts }) {
         bar(parts, Math.max(total, device.supply_bytes)),
         facts([
             ["Weights", size(device.weight_bytes), "weights"],
-            ["Cache", size(device.cache_bytes), "cache"],
+            ["KV cache", size(device.cache_bytes), "cache"],
             ["Other", size(device.other_bytes), "other"],
             ["Attention layers", `${device.attention_layers} of ${layers}`],
             experts && ["Experts", count(device.experts)],
@@ -82,9 +82,9 @@ function showCache({ cache, rates }) {
         bar([["cache", cache.used_tokens], ["kept", cache.kept_tokens]], cache.total_tokens),
         facts([
             ["In use", count(cache.used_tokens), "cache"],
-            ["Kept for prefixes", count(cache.kept_tokens), "kept"],
+            ["Prefix cache", count(cache.kept_tokens), "kept"],
             [`Room, in ${cache.type}`, count(cache.total_tokens)],
-            ["Longest sequence", count(cache.context)],
+            ["Context length", count(cache.context)],
             ["Reused so far", count(rates.cached_tokens)],
         ]),
     ]);
@@ -97,7 +97,7 @@ function showKernels({ kernels, cache, load, resident_bytes: resident }) {
         ["GPUs", kernels.gpus ? `${kernels.gpus}${kernels.graphs ? ", with graphs" : ""}` : "none"],
         ["Speculation", kernels.speculation],
         kernels.deferred_experts && ["Deferred experts", count(kernels.deferred_experts)],
-        ["Tokens in a pass", count(cache.chunk)],
+        ["Batch size, in tokens", count(cache.chunk)],
         ["Resident", size(resident)],
         load && [load.adopted ? "Adopted in" : "Loaded in", duration(load.seconds)],
     ])]);

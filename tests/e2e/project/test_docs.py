@@ -46,6 +46,11 @@ def test_paths_in_the_tree_exist(page):
     assert sorted(path for path in paths if not any(ROOT.glob(path))) == []
 
 
+def test_functions_are_in_the_files_named():
+    named = re.findall(r"`(\w+\()\)`(?= (?:and `\w+\(\)` )?in `([^`]+)`)", prose(ROOT / "docs/architecture.md"))
+    assert named and [(function, path) for function, path in named if function not in (ROOT / path).read_text()] == []
+
+
 def test_the_readme_links_to_every_page():
     assert set(MANUAL[1:]) - {file for file, _ in links(MANUAL[0])} == set()
 

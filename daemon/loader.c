@@ -1,5 +1,6 @@
 /* Bringing a model into memory: its plan, and then the weights, from an earlier daemon or from its files. */
 
+#include "daemon/backend/sizing.h"
 #include "daemon/instance.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/log.h"
@@ -9,6 +10,7 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
     const struct daemon_options *options = instance->options;
     int wanted = options->placement.gpus;
     *request = (struct placement_request){
+        .backends = &cpu_and_cuda_sizing,
         .description = &instance->description,
         .options = options->placement,
         .expert_counts = instance->counts.counts,

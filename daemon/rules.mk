@@ -15,7 +15,8 @@ all: $(BUILD)/bin/kmoed $(BUILD)/bin/kmoe-convert
 # What two builds must agree on, as digests of the sources that define it and of every header that those include.
 INTERFACES := $(BUILD)/gen/daemon/interfaces.h
 GENERATED += $(INTERFACES)
-GPU_INTERFACE := daemon/backend/cuda/cuda.h daemon/placement/workspace.c $(wildcard kernels/formats/*.[ch])
+GPU_INTERFACE := daemon/backend/cuda/cuda.h daemon/placement/workspace.c daemon/backend/gpu_scratch.c \
+    $(wildcard kernels/formats/*.[ch])
 MPI_INTERFACE := daemon/cluster/transport.h
 RANKS_INTERFACE := daemon/cluster/handshake.c $(addprefix daemon/cluster/,link.c exchange.c)
 define_digest = files=$$($(CC) -D_GNU_SOURCE -I. -MM -MG $($1)) && printf '\043define $1 0x%.16s\n' \

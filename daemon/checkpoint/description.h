@@ -133,6 +133,8 @@ struct mixer_config {
     int ratio;                      /* tokens for each entry, in sparse or compressed attention; otherwise 0 */
     bool selects;                   /* among its entries: by its own indexer, or else as the last layer with one did */
     const struct rope *entry_rope;  /* with `ratio` */
+
+    struct delta_shape delta; /* Gated DeltaNet, which reads nothing else here */
 };
 
 /* The values that one token adds to the layer's KV cache. */
@@ -147,19 +149,22 @@ static inline int mixer_query_width(const struct mixer_config *m) {
     return m->gated_heads ? m->key_dim + m->value_dim : m->key_dim;
 }
 
-/* The values in one cached key. */
-static inline int mixer_head_key(const struct mixer_config *m) {
-    return m->kind == MIXER_MLA ? m->kv_rank + m->rope->dims : m->key_dim;
-}
+/* The memory that a layer's mixer needs, as its file in mixers/ works it out. */
+struct mixer_needs {
+    int kv_heads, key_dim, value_dim; /* of a token's rows in the KV cache; all 0 without one */
+    bool separate_values;             /* otherwise a value is the start of its key */
+    int entry_dim, index_dim;         /* of a compressed entry and of an indexer's key, if the layer stores them */
+    int64_t state_floats;             /* for each sequence */
+    bool wide;                        /* its buffers are large, so fewer tokens go through it together */
 
-/* The values that attention gives for one head, before MLA expands them. */
-static inline int mixer_head_output(const struct mixer_config *m) {
-    return m->kind == MIXER_MLA ? m->kv_rank : m->value_dim;
-}
+    /* Floats for each token, in the members of struct mixer_buffers that have these names. */
+    int64_t query_latent, query, key_value, latent, attended, grouped, compressor, index_keys, delta_rows;
+};
 
 /* One layer's configuration and weights. Which weights it has tells its norms, and its kind of feed-forward block. */
 struct layer {
     struct mixer_config mixer;
+    struct mixer_needs needs;
     const struct weight *of[ROLE_COUNT]; /* by role; NULL where absent */
 };
 
@@ -181,7 +186,6 @@ struct description {
     int rope_count;
     struct rope *ropes;         /* [MAX_ROPES]; the first is the one that --rope-scaling changes */
     struct indexer_shape index; /* one for the model, since layers hand their selections on */
-    struct delta_shape delta;   /* all 0 if no layer is recurrent */
     struct streams streams;
 
     struct routing routing;
@@ -212,6 +216,13 @@ static inline const struct mixer_config *description_first_attention(const struc
     return layer_mixer(d, 0);
 }
 
+/* Likewise for Gated DeltaNet. All 0 in a family without it. */
+static inline const struct delta_shape *description_first_delta(const struct description *d) {
+    for (int layer = 0; layer < d->layers; layer++)
+        if (layer_is_recurrent(&d->layer[layer])) return &layer_mixer(d, layer)->delta;
+    return &layer_mixer(d, 0)->delta;
+}
+
 /* The widest sliding window; 0 if no layer has one. */
 static inline int description_window(const struct description *d) {
     int window = 0;
@@ -223,7 +234,7 @@ static inline int description_window(const struct description *d) {
 /* Whether a sequence has a state beside its pages, which cannot be rolled back. */
 static inline bool description_has_state(const struct description *d) {
     for (int layer = 0; layer < d->layers; layer++)
-        if (layer_is_recurrent(&d->layer[layer]) || d->layer[layer].of[W_POOL_VALUES]) return true;
+        if (d->layer[layer].needs.state_floats) return true;
     return false;
 }
 

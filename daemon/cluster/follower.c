@@ -1,6 +1,7 @@
 /* A rank other than 0: its side of the handshake, and then the experts' work that rank 0 asks for. */
 #include <stdlib.h>
 
+#include "daemon/backend/sizing.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/cluster/handshake.h"
 #include "daemon/placement/roles.h"
@@ -10,7 +11,10 @@ bool cluster_take_share(struct cluster *cluster, const struct checkpoint *checkp
                         struct error *error) {
     options.gpus = 0;
     options.rules = NULL;
-    struct placement_request request = {.description = d, .options = options, .neighbours = cluster->launch.neighbours};
+    struct placement_request request = {.backends = &cpu_and_cuda_sizing,
+                                        .description = d,
+                                        .options = options,
+                                        .neighbours = cluster->launch.neighbours};
     int64_t max_size = (int64_t)sizeof(struct rank_share) + expert_slots(d);
     struct handshake *handshake = cluster->message = calloc(1, sizeof *handshake + max_size);
     if (!handshake) return fail_memory(error);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/backend/sizing.h"
 #include "daemon/checkpoint/families/quant_mix.h"
 #include "daemon/checkpoint/preflight.h"
 #include "daemon/convert/commands.h"
@@ -111,7 +112,7 @@ static bool count_memory(struct inspection *s, struct error *error) {
     for (; s->form_count < FORM_COUNT; s->form_count++) {
         if (s->form_count && !quant_mix_apply(quant_mix_find(form_names[s->form_count], error), s->description, error))
             break;
-        if (!placement_need(s->description, &s->needs[s->form_count], error)) return false;
+        if (!placement_need(s->description, &cpu_and_cuda_sizing, &s->needs[s->form_count], error)) return false;
     }
     return true;
 }
@@ -136,7 +137,7 @@ static const char *attention_name(const struct description *d) {
     const struct mixer_config *m = description_first_attention(d);
     if (m->kind == MIXER_COMPRESSED) return "compressed attention";
     if (m->kind == MIXER_MLA) return d->index.top_k ? "sparse MLA" : "MLA";
-    return d->delta.taps ? "GQA beside Gated DeltaNet" : "GQA";
+    return description_first_delta(d)->taps ? "GQA beside Gated DeltaNet" : "GQA";
 }
 
 static void print_text(const struct inspection *s) {

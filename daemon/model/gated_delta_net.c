@@ -3,7 +3,7 @@
 
 float *gated_delta_net_forward(const struct mixer_pass *p) {
     const struct weight *const *of = p->of;
-    const struct delta_shape *shape = &p->model->d->delta;
+    const struct delta_shape *shape = &p->config->delta;
     float *rows = p->buffers->delta_rows, *rates = rows + delta_first_rate(shape);
     int64_t stride = delta_row_floats(shape);
     struct projection inputs = from_hidden(p);

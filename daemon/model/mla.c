@@ -23,7 +23,7 @@ static void project_inputs(const struct mixer_pass *p) {
 /* RoPE rotates the end of each query, and [RMSNorm(latent), RoPE(key)] goes to the KV cache. */
 static void store_kv(const struct mixer_pass *p) {
     const struct mixer_config *m = p->config;
-    int width = mixer_head_key(m);
+    int width = p->cache->key_dim;
     struct store_kv_operands job = {.range = p->slice, .rope = m->rope, .epsilon = p->epsilon, .cache = p->cache};
     job.queries = (struct head_operand){.rows = heads_in(p->buffers->query, m->heads, m->key_dim, 0),
                                         .heads = m->heads,

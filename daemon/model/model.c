@@ -101,7 +101,7 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
     const struct description *d = model->d;
     for (int layer = 0; layer < description_all_layers(d); layer++) {
         const struct layer *set = &d->layer[layer];
-        if (layer_is_recurrent(set)) continue;
+        if (!set->needs.kv_heads) continue;
         struct backend *backend = model->backend[model->plan->layer[layer].attention];
         const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
         int64_t entries = set->mixer.ratio ? entries_in_page(set->mixer.ratio) : 0;
@@ -109,10 +109,10 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
             copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
         else
             copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
-        if (set->of[W_POOL_VALUES])
-            copy_page_of(backend, cache->entries, entries * cache->page.key, from.page, to.page);
-        if (set->of[W_INDEX_K])
-            copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, d->index.dim), from.page, to.page);
+        if (set->needs.entry_dim) copy_page_of(backend, cache->entries, entries * cache->page.key, from.page, to.page);
+        if (set->needs.index_dim)
+            copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, set->needs.index_dim), from.page,
+                         to.page);
     }
 }
 

@@ -83,7 +83,8 @@ static void count_host(struct candidate *candidate) {
     int64_t loaded = plan->holder[HOLDER_DISK].weights; /* the disk's buffers take the place of the loader's */
     for (int device = 0; device < plan->devices; device++) loaded += plan->device[device].weights;
     host->workspace =
-        workspace_host_bytes(problem->description, &plan->capacity, plan->shards, problem->threads, gpus) +
+        problem->backends->host_workspace_bytes(problem->description, &plan->capacity, plan->shards, problem->threads) +
+        workspace_transfer_bytes(problem->description, &plan->capacity, gpus) +
         (plan->follows ? 1 : plan->followers) * workspace_exchange_bytes(problem->description, &plan->capacity);
     host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + (gpus ? CUDA_HOST_BYTES : 0);
     host->supply = problem->simulated_host
@@ -108,7 +109,7 @@ static void fill_once(struct candidate *candidate, struct capacity capacity, enu
     plan->devices = 1 + problem->gpus;
     memset(plan->device, 0, sizeof plan->device);
     memset(plan->holders, HOLDER_STORE, expert_slots(description));
-    int64_t workspace = problem->gpus ? workspace_gpu_bytes(description, &capacity) : 0;
+    int64_t workspace = problem->gpus ? problem->backends->gpu_workspace_bytes(description, &capacity) : 0;
     for (int g = 0; g < problem->gpus; g++)
         candidate->room[1 + g] = problem->gpu[g].supply - problem->gpu[g].overhead - workspace;
 

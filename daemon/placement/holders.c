@@ -33,7 +33,8 @@ static int64_t room_within(int64_t memory, int64_t ram, int shards) {
 static int64_t follower_room(const struct candidate *candidate, const struct host_offer *offer) {
     const struct description *d = candidate->problem->description;
     struct capacity capacity = follower_capacity(candidate->plan.capacity.chunk);
-    int64_t rest = PROCESS_BYTES + LOADER_BYTES + workspace_host_bytes(d, &capacity, offer->shards, offer->threads, 0) +
+    int64_t rest = PROCESS_BYTES + LOADER_BYTES +
+                   candidate->problem->backends->host_workspace_bytes(d, &capacity, offer->shards, offer->threads) +
                    workspace_exchange_bytes(d, &capacity);
     return max64(room_within(offer->memory - rest, offer->ram, offer->shards), 0);
 }

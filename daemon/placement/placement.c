@@ -59,6 +59,7 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
         survey->topology.nodes[survey->shard_nodes[s]].available += request->held_bytes / shards;
     survey->problem = (struct problem){
         .description = request->description,
+        .backends = request->backends,
         .options = options,
         .pins = &survey->pins,
         .expert_counts = request->expert_counts,
@@ -165,9 +166,10 @@ bool placement_follow(const struct placement_request *request, const uint8_t *ho
     return ok;
 }
 
-bool placement_need(const struct description *description, struct memory_need *need, struct error *error) {
+bool placement_need(const struct description *description, const struct backend_sizing *backends,
+                    struct memory_need *need, struct error *error) {
     int context = planner_base_context(description);
-    struct placement_request request = {description,
+    struct placement_request request = {description, backends,
                                         .options = {.context = context, .cache_tokens = context, .ram = INT64_MAX / 4}};
     struct planner_input survey;
     struct plan plan = {0};

@@ -37,8 +37,18 @@ struct gpu_offer {
     int64_t free_bytes; /* with this process's context already made */
 };
 
+/* What the planner asks of the backends. */
+struct backend_sizing {
+    int64_t (*host_workspace_bytes)(const struct description *d, const struct capacity *capacity, int shards,
+                                    int threads);
+    int64_t (*gpu_workspace_bytes)(const struct description *d, const struct capacity *capacity);
+    /* False, with the reason, for a model with a shape that the GPU kernels do not take. */
+    bool (*gpu_supports)(const struct description *d, struct error *error);
+};
+
 struct placement_request {
     const struct description *description;
+    const struct backend_sizing *backends;
     struct placement_options options;
     int gpu_count; /* may be more than options.gpus */
     struct gpu_offer gpu_offers[MAX_GPUS];
@@ -73,7 +83,8 @@ struct memory_need {
 };
 
 /* What the model takes with no GPU and a KV cache for the default context, however little memory this machine has. */
-bool placement_need(const struct description *description, struct memory_need *need, struct error *error);
+bool placement_need(const struct description *description, const struct backend_sizing *backends,
+                    struct memory_need *need, struct error *error);
 
 /* How many routed experts, over all layers, are in a device's memory. */
 int64_t plan_expert_count(const struct plan *plan, const struct description *description, int device);

@@ -78,7 +78,7 @@ static int base_chunk(const struct problem *problem, int context) {
     int chunk = CPU_CHUNK;
     for (; problem->gpus && chunk > MIN_CHUNK; chunk /= 2) {
         struct capacity capacity = capacity_for(problem, context, chunk);
-        if (workspace_gpu_bytes(problem->description, &capacity) <= room / 3) break;
+        if (problem->backends->gpu_workspace_bytes(problem->description, &capacity) <= room / 3) break;
     }
     return chunk;
 }

@@ -11,6 +11,7 @@ struct gpu_budget {
 
 struct problem {
     const struct description *description;
+    const struct backend_sizing *backends;
     const struct placement_options *options; /* for the capacity and --ram */
     const struct pins *pins;
     const uint64_t *expert_counts; /* [layers][experts], or NULL */

@@ -1,12 +1,11 @@
-/* The memory that a forward pass needs beside the weights. The planner counts it and the backends take it. */
+/* The KV cache and the activations that a forward pass needs on any device. Each backend adds scratch of its own. */
 #pragma once
 
 #include "daemon/placement/plan.h"
 #include "kernels/arithmetic.h"
 
-int64_t workspace_host_bytes(const struct description *description, const struct capacity *capacity, int shards,
-                             int threads, int gpus);
-int64_t workspace_gpu_bytes(const struct description *description, const struct capacity *capacity);
+/* The pinned memory that a host with GPUs needs for messages between devices, and for logits. */
+int64_t workspace_transfer_bytes(const struct description *description, const struct capacity *capacity, int gpus);
 /* A request to another host, and its answer. */
 int64_t workspace_exchange_bytes(const struct description *description, const struct capacity *capacity);
 
@@ -18,17 +17,25 @@ struct arena {
 
 void *arena_take(struct arena *arena, int64_t bytes);
 
-/* The bytes in a page of one layer's cache: for each KV head, 64 rows of keys and then 64 of values. Only GQA has
- * values. */
+/* For floats and int32s. */
+static inline void *take_words(struct arena *arena, int64_t count) {
+    return arena_take(arena, 4 * count);
+}
+
+/* The largest value of an expression in `l`, over a description's layers. */
+#define LARGEST(d, expression)                                                                                         \
+    __extension__({                                                                                                    \
+        int64_t largest = 0;                                                                                           \
+        for (const struct layer *l = (d)->layer; l < (d)->layer + description_all_layers(d); l++)                      \
+            largest = max64(largest, expression);                                                                      \
+        largest;                                                                                                       \
+    })
+
+/* The bytes in a page of one layer's cache: for each KV head, 64 rows of keys and then 64 of values. Values may have
+ * no bytes. */
 struct page_shape {
     int64_t key, value, head, page;
 };
-
-static inline struct page_shape workspace_page_shape(const struct mixer_config *m, enum cache_type type) {
-    int64_t key = cache_row_bytes(type, mixer_head_key(m));
-    int64_t value = m->kind == MIXER_GQA ? cache_row_bytes(type, m->value_dim) : 0, head = PAGE_TOKENS * (key + value);
-    return (struct page_shape){key, value, head, head * m->kv_heads};
-}
 
 /* What one layer remembers of its sequences. A part that it lacks has no bytes. */
 struct layer_cache {
@@ -56,7 +63,7 @@ struct extents {
     int64_t mlp_width, expert_width;
     int64_t heads;                    /* the most that a layer has */
     int64_t page_tables;              /* entries in the page tables of one pass */
-    int64_t attended;                 /* values that attention or Gated DeltaNet gives for one token */
+    int64_t output_input;             /* values that W_O or W_O_GROUPS takes for one token */
     int64_t score_rows, score_stride; /* of the indexer's scores */
     int64_t message, selection;       /* floats that a token adds to a message between devices, of either kind */
 };

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/backend/sizing.h"
 #include "daemon/checkpoint/preflight.h"
 #include "daemon/placement/placement.h"
 #include "daemon/server/service.h"
@@ -58,6 +59,7 @@ static void prepare(struct setup *s, const char *model, int shards, int gpus) {
     *s = (struct setup){0};
     s->checkpoint = preflight(model, NULL, &s->description, NULL, &error);
     struct placement_request request = {
+        .backends = &cpu_and_cuda_sizing,
         .description = &s->description,
         .options = {.threads = 3, .shards = shards, .context = 64, .gpus = gpus},
         .gpu_count = gpus,

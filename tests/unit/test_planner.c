@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/backend/sizing.h"
+#include "daemon/checkpoint/mixers/mixers.h"
 #include "daemon/placement/layout.h"
 #include "daemon/placement/planner.h"
 #include "daemon/placement/workspace.h"
@@ -35,7 +37,7 @@ static int64_t between(int64_t least, int64_t most) {
     return least + lrand48() % (most - least + 1);
 }
 
-static void add_stack(int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
+static void add_weight(int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
     static const enum weight_type types[] = {TYPE_F32, TYPE_BF16, TYPE_Q4_0, TYPE_Q8_0, TYPE_Q4_K, TYPE_Q6_K};
     enum weight_type type = rows == 1 || role == W_ROUTER ? TYPE_F32 : types[between(0, cols % 256 ? 3 : 5)];
     struct weight *weight = &t.weights[t.d.weight_count];
@@ -44,30 +46,31 @@ static void add_stack(int layer, enum role role, int64_t count, int64_t rows, in
 }
 
 static void add_mlp(int layer, enum role gate, int64_t count, int64_t width) {
-    add_stack(layer, gate, count, width, t.d.hidden);
-    add_stack(layer, gate + 1, count, width, t.d.hidden);
-    add_stack(layer, gate + 2, count, t.d.hidden, width);
+    add_weight(layer, gate, count, width, t.d.hidden);
+    add_weight(layer, gate + 1, count, width, t.d.hidden);
+    add_weight(layer, gate + 2, count, t.d.hidden, width);
 }
 
 static void add_layer(int layer, bool sparse, int64_t expert_width) {
     const struct description *d = &t.d;
     const struct mixer_config *m = layer_mixer(d, layer);
-    add_stack(layer, W_ATTENTION_NORM, 1, 1, d->hidden);
-    add_stack(layer, W_Q, 1, (int64_t)m->heads * m->key_dim, d->hidden);
-    add_stack(layer, W_O, 1, d->hidden, (int64_t)m->heads * m->value_dim);
+    add_weight(layer, W_ATTENTION_NORM, 1, 1, d->hidden);
+    add_weight(layer, W_Q, 1, (int64_t)m->heads * m->key_dim, d->hidden);
+    add_weight(layer, W_O, 1, d->hidden, (int64_t)m->heads * m->value_dim);
     if (m->kind == MIXER_MLA) {
-        add_stack(layer, W_KV_A, 1, m->kv_rank + m->rope->dims, d->hidden);
-        add_stack(layer, W_K_ABSORB, m->heads, m->kv_rank, m->key_dim - m->rope->dims);
-        add_stack(layer, W_K_EXPAND, m->heads, m->key_dim - m->rope->dims, m->kv_rank);
-        add_stack(layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
+        add_weight(layer, W_KV_A, 1, m->kv_rank + m->rope->dims, d->hidden);
+        add_weight(layer, W_K_ABSORB, m->heads, m->kv_rank, m->key_dim - m->rope->dims);
+        add_weight(layer, W_K_EXPAND, m->heads, m->key_dim - m->rope->dims, m->kv_rank);
+        add_weight(layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
     } else {
-        add_stack(layer, W_K, 1, m->key_dim, d->hidden);
-        add_stack(layer, W_V, 1, m->value_dim, d->hidden);
+        add_weight(layer, W_K, 1, m->key_dim, d->hidden);
+        add_weight(layer, W_V, 1, m->value_dim, d->hidden);
     }
-    add_stack(layer, W_FFN_NORM, 1, 1, d->hidden);
+    t.layers[layer].needs = mixer_spec_of(m->kind)->needs(d, &t.layers[layer]);
+    add_weight(layer, W_FFN_NORM, 1, 1, d->hidden);
     if (!sparse || between(0, 1)) add_mlp(layer, W_GATE, 1, 32 * between(1, 64));
     if (!sparse) return;
-    add_stack(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
+    add_weight(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
     add_mlp(layer, W_EXPERT_GATE, d->routing.experts, expert_width);
 }
 
@@ -91,9 +94,9 @@ static void make_model(void) {
                                                       .value_dim = 64,
                                                       .kv_rank = latent ? 256 : 0,
                                                       .rope = &t.rope};
-    add_stack(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
-    add_stack(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
-    if (between(0, 3)) add_stack(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
+    add_weight(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
+    add_weight(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
+    if (between(0, 3)) add_weight(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
     int64_t first_sparse = dense ? MAX_LAYERS : between(0, 1), width = (between(0, 1) ? 256 : 96) * between(1, 5);
     for (int layer = 0; layer < t.d.layers; layer++) add_layer(layer, layer >= first_sparse, width);
 }
@@ -126,7 +129,8 @@ static void make_problem(int seed) {
         .node_count = 2, .nodes = t.nodes, .available = 128 * GIB, .cgroup.memory_available = INT64_MAX};
     t.options = (struct placement_options){.context = (int)(between(0, 1) * between(1, 4000)),
                                            .chunk = (int)(between(0, 1) * between(1, 300))};
-    t.problem = (struct problem){.description = &t.d,
+    t.problem = (struct problem){.backends = &cpu_and_cuda_sizing,
+                                 .description = &t.d,
                                  .options = &t.options,
                                  .pins = &t.pins,
                                  .expert_counts = between(0, 1) ? t.counts : NULL,
@@ -219,7 +223,8 @@ static void check_within_budgets(void) {
         const struct gpu_budget *budget = &t.problem.gpu[device - 1];
         int64_t tables = plan_streams(&t.plan) ? t.plan.device[DEVICE_HOST].weights / 512 : 0;
         assert_in_range(p->overhead - budget->overhead, tables, 2 * tables);
-        assert_true(p->weights + p->cache + p->staging + workspace_gpu_bytes(&t.d, capacity) + p->overhead <=
+        assert_true(p->weights + p->cache + p->staging + cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) +
+                        p->overhead <=
                     budget->supply);
     }
     const struct device_plan *host = &t.plan.device[DEVICE_HOST];
@@ -287,7 +292,7 @@ static void a_model_fits_ram_and_vram_that_just_add_up_to_it(void **state) {
             largest = one > largest ? one : largest;
         }
         if (experts < whole / 2) continue;
-        int64_t fixed = workspace_gpu_bytes(&t.d, &t.plan.capacity) + MIB, gpu_offers = whole / 2;
+        int64_t fixed = cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, &t.plan.capacity) + MIB, gpu_offers = whole / 2;
         t.problem.gpus = 2;
         t.problem.gpu[0] = (struct gpu_budget){gpu_offers / 4 + fixed, MIB};
         t.problem.gpu[1] = (struct gpu_budget){gpu_offers - gpu_offers / 4 + fixed, MIB};

@@ -190,7 +190,7 @@ static int64_t lay_out(struct cpu *cpu) {
     cpu->token_counts = arena_take(&arena, experts * (int64_t)sizeof *cpu->token_counts);
     cpu->marks = arena_take(&arena, experts);
     workspace_take_activations(&arena, d, &plan->capacity, &cpu->backend.activations);
-    workspace_take_host_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
+    cpu_take_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
     for (int layer = 0; layer < description_all_layers(d); layer++)
         if (plan->layer[layer].attention == DEVICE_HOST)
             cpu->cache[layer] = workspace_take_cache(&arena, d, &plan->capacity, layer);

@@ -3,7 +3,7 @@
 
 #include "daemon/backend/cpu/cpu.h"
 #include "daemon/backend/cpu/pool.h"
-#include "daemon/placement/host_scratch.h"
+#include "daemon/backend/cpu/scratch.h"
 
 /* One shard's slice of a network or an expert, with the tokens that go through it. */
 struct mlp_slice {

@@ -41,7 +41,7 @@ static int64_t lay_out(struct cuda *cuda) {
     const struct device_plan *share = &plan->device[cuda->device];
     struct arena arena = {.base = cuda->memory, .used = 0};
     workspace_take_activations(&arena, cuda->d, &plan->capacity, &cuda->backend.activations);
-    workspace_take_gpu_scratch(&arena, cuda->d, &plan->capacity, &cuda->scratch);
+    gpu_take_scratch(&arena, cuda->d, &plan->capacity, &cuda->scratch);
     for (int layer = 0; layer < description_all_layers(cuda->d); layer++)
         if (plan->layer[layer].attention == cuda->device)
             cuda->layer[layer].cache = workspace_take_cache(&arena, cuda->d, &plan->capacity, layer);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/backend/gpu.h"
-#include "daemon/placement/gpu_scratch.h"
+#include "daemon/backend/gpu_scratch.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/formats/panel.h"
 

@@ -53,8 +53,8 @@ void configure_hybrid_attention(const struct settings *s, struct blueprint *b, b
     b->partial_rope = b->centred_norms = b->mixer.gated_heads = true;
     b->head_norms = NORMS_FOR_EACH_HEAD;
     configure_grouped_attention(s, b, false);
-    configure_delta(s, &d->delta);
-    d->delta.tiled = setting_flag(s, NULL, "ssm.v_head_reordered", tiled);
+    configure_delta(s, &b->mixer.delta);
+    b->mixer.delta.tiled = setting_flag(s, NULL, "ssm.v_head_reordered", tiled);
     int interval = setting_count(s, "full_attention_interval", "full_attention_interval", 4, 1);
     if (setting_layer_choices(s, "layer_types", kinds, d->layers, b->kinds.recurrent) ||
         setting_layer_counts(s, NULL, "attention.recurrent_layers", d->layers, b->kinds.recurrent))

@@ -97,7 +97,8 @@ static struct stack stack_of(const struct description *d, const struct weight *w
     if (form->part == PART_FIRST_HALF || form->part == PART_SECOND_HALF) stack.rows = 2 * own;
     if (form->part == PART_HEAD_KEYS || form->part == PART_HEAD_VALUES)
         stack.rows = mla_expanded_rows(layer_mixer(d, weight->layer));
-    if (form->part == PART_BEFORE_GATES || form->part == PART_GATES) stack.rows = delta_first_rate(&d->delta);
+    if (form->part == PART_BEFORE_GATES || form->part == PART_GATES)
+        stack.rows = delta_first_rate(&layer_mixer(d, weight->layer)->delta);
     if (form->part == PART_SECOND_HALF || form->part == PART_HEAD_VALUES || form->part == PART_GATES)
         stack.first_row = stack.rows - own;
     return stack;

@@ -29,3 +29,10 @@ bool search_has(const struct search *search, const struct weight *weight);
 
 /* shapes.c. Searches for every weight of the model, and adds those that it finds to the description. */
 void shapes_add_all(struct search *search);
+
+/* These search for one, and add it. A stack is `count` matrices, and a table is rows of plain floats. */
+void add_matrix(struct search *search, int layer, enum role role, int64_t rows, int64_t cols);
+void add_stack(struct search *search, int layer, enum role role, int64_t count, int64_t rows, int64_t cols);
+void add_vector(struct search *search, int layer, enum role role, int64_t length, bool required);
+void add_table(struct search *search, int layer, enum role role, int64_t rows, int64_t cols);
+bool has_weight(const struct search *search, int layer, enum role role);

@@ -3,13 +3,13 @@
 
 /* The source's value head that comes in this place. */
 static int source_head(const struct gguf_model *model, int place) {
-    const struct delta_shape *s = &model->description->delta;
+    const struct delta_shape *s = description_first_delta(model->description);
     return model->tiles_heads ? place % s->key_heads * (s->value_heads / s->key_heads) + place / s->key_heads : place;
 }
 
 static void stack_inputs(const struct gguf_model *model, const struct gguf_tensor *tensor, struct output *output,
                          struct view_stack *stack) {
-    const struct delta_shape *s = &model->description->delta;
+    const struct delta_shape *s = description_first_delta(model->description);
     for (int part = 0; part < DELTA_PARTS; part++) {
         bool values = part == DELTA_VALUE;
         for (int i = 0; i < (values ? s->value_heads : s->key_heads); i++) {
@@ -41,8 +41,8 @@ bool gguf_stack_delta(const struct gguf_model *model, const struct gguf_tensor *
     if (!columns && role != W_DELTA_GATES && role != W_DELTA_RATES && role != W_DELTA_DECAYS &&
         role != W_DELTA_DECAY_BIAS && role != W_DELTA_DECAY_SCALE)
         return false;
-    stack->across = columns ? d->delta.value_heads : 1;
-    for (int i = 0; i < d->delta.value_heads; i++)
-        output_stack(output, stack, head_view(&d->delta, tensor, source_head(model, i)));
+    stack->across = columns ? description_first_delta(d)->value_heads : 1;
+    for (int i = 0; i < description_first_delta(d)->value_heads; i++)
+        output_stack(output, stack, head_view(description_first_delta(d), tensor, source_head(model, i)));
     return true;
 }

@@ -91,7 +91,7 @@ static void put_attention(struct settings_list *list, const struct description *
 
 static void put_gated_delta_net(struct settings_list *list, const struct description *d, int layers) {
     const struct mixer_config *m = description_first_attention(d);
-    const struct delta_shape *s = &d->delta;
+    const struct delta_shape *s = description_first_delta(d);
     put_count(list, "ssm.conv_kernel", s->taps);
     put_count(list, "ssm.state_size", s->key_dim);
     put_count(list, "ssm.group_count", s->key_heads);
@@ -154,7 +154,7 @@ static void put_feed_forward(struct settings_list *list, const struct descriptio
     put_count(list, "expert_count", routing->experts);
     put_count(list, "expert_used_count", routing->top_k);
     put_count(list, "expert_feed_forward_length", width);
-    if (d->delta.taps || !strcmp(d->architecture, "qwen2moe"))
+    if (description_first_delta(d)->taps || !strcmp(d->architecture, "qwen2moe"))
         put_count(list, "expert_shared_feed_forward_length", shared_width);
     else
         put_count(list, "expert_shared_count", shared_width / width);
@@ -178,7 +178,7 @@ static void put_all(struct settings_list *list, const struct gguf_model *model) 
     put_attention(list, d);
     put_rope(list, d);
     put_feed_forward(list, d, d->layers + model->mtp_layers);
-    if (d->delta.taps) put_gated_delta_net(list, d, d->layers + model->mtp_layers);
+    if (description_first_delta(d)->taps) put_gated_delta_net(list, d, d->layers + model->mtp_layers);
     if (d->index.top_k) put_index(list, d);
     if (m->kind == MIXER_COMPRESSED) put_deepseek_v4(list, d);
     if (strcmp(d->architecture, "granitemoe") != 0) return;
@@ -240,7 +240,7 @@ bool gguf_put_settings(struct gguf_model *model, struct error *error) {
     struct description back = {0};
     put_all(&list, model);
     bool ok = read_back(&list, model, &back, error) && correct_rope(&list, model, back.ropes, error);
-    model->tiles_heads = back.delta.tiled;
+    model->tiles_heads = ok && description_first_delta(&back)->tiled;
     const char *difference = ok ? description_difference(model->description, &back) : NULL;
     if (difference) ok = fail(error, "it has no keys for its %s", difference);
     if (!ok) error_prefix(error, "GGUF cannot hold this model, so run its folder with \"kmoed --quant\" instead");

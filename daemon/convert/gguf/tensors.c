@@ -10,8 +10,8 @@
 static const char *name_of(const struct description *d, enum role role) {
     const struct mixer_config *m = description_first_attention(d);
     if (role == W_Q && m->q_rank) return "attn_q_b.weight";
-    if (role == W_FFN_NORM &&
-        (d->delta.taps || !strcmp(d->architecture, "glm4moe") || !strcmp(d->architecture, "gpt-oss")))
+    if (role == W_FFN_NORM && (description_first_delta(d)->taps || !strcmp(d->architecture, "glm4moe") ||
+                               !strcmp(d->architecture, "gpt-oss")))
         return "post_attention_norm.weight";
     static const char *const compressed[ROLE_COUNT] = {[W_KV_A] = "attn_kv.weight",
                                                        [W_O] = "attn_output_b.weight",
@@ -72,8 +72,8 @@ bool gguf_list_tensors(struct gguf_model *model, const struct quant_mix *mix, co
         if (weight->role == W_K_EXPAND || weight->layer >= d->layers + model->mtp_layers) continue;
         enum weight_type type = choose_type(d, weight, mix, expert_type);
         if (weight->role == W_DELTA_BY_HEAD) {
-            list_tensor(model, weight, W_DELTA_QKV, delta_channels(&d->delta), type);
-            list_tensor(model, weight, W_DELTA_GATES, weight->rows - delta_channels(&d->delta), type);
+            list_tensor(model, weight, W_DELTA_QKV, delta_channels(description_first_delta(d)), type);
+            list_tensor(model, weight, W_DELTA_GATES, weight->rows - delta_channels(description_first_delta(d)), type);
         } else {
             list_tensor(model, weight, weight->role, weight->rows, type);
         }

@@ -22,5 +22,8 @@ struct gpu_scratch {
     float *span_outputs, *span_log_sums; /* [span_rows][head_output] and [span_rows] */
 };
 
-void workspace_take_gpu_scratch(struct arena *arena, const struct description *description,
-                                const struct capacity *capacity, struct gpu_scratch *scratch);
+void gpu_take_scratch(struct arena *arena, const struct description *description, const struct capacity *capacity,
+                      struct gpu_scratch *scratch);
+
+/* Of the activations and these. */
+int64_t gpu_workspace_bytes(const struct description *description, const struct capacity *capacity);

@@ -34,6 +34,9 @@ struct host_scratch {
     float *of_workers; /* [threads][worker_floats] */
 };
 
-void workspace_take_host_scratch(struct arena *arena, const struct description *description,
-                                 const struct capacity *capacity, int shards, int threads,
-                                 struct host_scratch *scratch);
+void cpu_take_scratch(struct arena *arena, const struct description *description, const struct capacity *capacity,
+                      int shards, int threads, struct host_scratch *scratch);
+
+/* Of the activations and these. */
+int64_t cpu_workspace_bytes(const struct description *description, const struct capacity *capacity, int shards,
+                            int threads);

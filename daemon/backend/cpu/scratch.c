@@ -1,0 +1,66 @@
+/* Lays out the CPU backend's private buffers. Counting and taking run the same code. */
+#include "daemon/backend/cpu/scratch.h"
+
+#include "kernels/cpu/dispatch.h"
+
+/* For project_heads, which encodes a batch of one head's inputs. */
+static int64_t batch_floats(const struct weight *stack) {
+    return stack ? HOST_BATCH * round_up(stack->cols, INPUT_BLOCK) : 0;
+}
+
+/* What a worker needs in any operation of a layer's mixer. */
+static int64_t mixer_worker_floats(const struct layer *l) {
+    const struct mixer_config *m = &l->mixer;
+    int64_t floats = max64(attention_scratch_floats(l->needs.key_dim, l->needs.value_dim), l->needs.query_latent);
+    floats = max64(floats, delta_scratch_floats(&m->delta));
+    floats = max64(floats, batch_floats(l->of[W_O_GROUPS]));
+    floats = max64(floats, max64(batch_floats(l->of[W_K_ABSORB]), batch_floats(l->of[W_V_EXPAND])));
+    if (!l->of[W_K_EXPAND]) return floats;
+    return max64(floats, attention_scratch_floats(m->key_dim, m->value_dim) +
+                             (int64_t)HOST_EXPAND_KEYS * 2 * (m->key_dim + m->value_dim));
+}
+
+static int64_t host_worker_floats(const struct description *d, const struct capacity *capacity) {
+    int64_t row = max64(d->hidden, (int64_t)2 * d->routing.experts);
+    int64_t mixer = max64(LARGEST(d, mixer_worker_floats(l)), scan_scratch_floats(d->index.heads, d->index.dim));
+    return round_up(max64(max64(mixer, row), (int64_t)capacity->chunk * HOST_SUM_ROWS), 1024);
+}
+
+void cpu_take_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity, int shards,
+                      int threads, struct host_scratch *s) {
+    struct extents x = workspace_extents(d, capacity);
+    int64_t chunk = capacity->chunk, pairs = chunk * d->routing.top_k;
+    for (int form = 0; form < INPUT_FORM_COUNT; form++) {
+        int64_t widest_in_slice = max64(LARGEST(d, l->needs.query_latent), form == INPUT_F32 ? 0 : x.output_input);
+        int64_t bytes = max64(chunk * input_bytes(form, x.widest_input), x.slice * input_bytes(form, widest_in_slice));
+        s->inputs[form] =
+            arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, LARGEST(d, l->mixer.kv_rank))));
+    }
+    s->shard_sums = take_words(arena, shards * chunk * d->hidden);
+
+    int64_t values = chunk * x.mlp_width + pairs * x.expert_width;
+    s->intermediates = take_words(arena, values);
+    s->encoded_intermediates = arena_take(arena, 2 * values + (chunk + pairs) * shards * input_bytes(INPUT_WIDE, 1));
+    s->unfinished = take_words(arena, x.mlp_width / INPUT_BLOCK + shards +
+                                          d->routing.experts * (x.expert_width / INPUT_BLOCK + shards));
+    s->expert_ends = take_words(arena, d->routing.experts);
+    s->expert_tokens = take_words(arena, pairs);
+    s->expert_mix = take_words(arena, pairs);
+    s->prefetched_mix = take_words(arena, d->routing.top_k);
+
+    s->scores = take_words(arena, x.score_rows * x.score_stride);
+    s->span_outputs = take_words(arena, HOST_SPANS * LARGEST(d, (int64_t)l->mixer.heads * l->needs.value_dim));
+    s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * x.heads);
+    s->expanding = take_words(arena, HOST_EXPAND_KEYS * LARGEST(d, l->needs.latent ? l->needs.key_dim : 0));
+    s->worker_floats = host_worker_floats(d, capacity);
+    s->of_workers = take_words(arena, threads * s->worker_floats);
+}
+
+int64_t cpu_workspace_bytes(const struct description *d, const struct capacity *capacity, int shards, int threads) {
+    struct arena arena = {0};
+    struct activations activations;
+    struct host_scratch scratch;
+    workspace_take_activations(&arena, d, capacity, &activations);
+    cpu_take_scratch(&arena, d, capacity, shards, threads, &scratch);
+    return arena.used;
+}

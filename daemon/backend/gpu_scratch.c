@@ -1,0 +1,55 @@
+/* Lays out the CUDA backend's private buffers. kmoed has this too, so that it can plan for GPUs without the module. */
+#include "daemon/backend/gpu_scratch.h"
+
+static struct gpu_inputs take_gpu_inputs(struct arena *arena, int64_t few_values, int64_t values, int64_t rows) {
+    struct gpu_inputs inputs;
+    inputs.floats = take_words(arena, few_values);
+    inputs.levels = arena_take(arena, few_values);
+    inputs.scales = arena_take(arena, ceil_div(few_values, 32) * (int64_t)sizeof(struct gpu_group_scale));
+    inputs.halves = arena_take(arena, 2 * values);
+    inputs.factors = take_words(arena, rows);
+    return inputs;
+}
+
+void gpu_take_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity,
+                      struct gpu_scratch *s) {
+    struct extents x = workspace_extents(d, capacity);
+    int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
+    int64_t few = min64(chunk, GPU_FEW_TOKENS);
+    s->step_bytes =
+        16 + 4 * (chunk * (6 + description_cos_sin_floats(d)) + (description_window(d) ? 2 : 1) * x.page_tables);
+    s->step = arena_take(arena, s->step_bytes);
+
+    int64_t in_slice = max64(max64(LARGEST(d, l->needs.query_latent), x.output_input),
+                             LARGEST(d, l->mixer.heads * max64(l->mixer.key_dim, l->needs.value_dim)));
+    s->inputs = take_gpu_inputs(arena, few * max64(x.widest_input, in_slice),
+                                max64(chunk * x.widest_input, x.slice * in_slice), max64(chunk, x.slice * x.heads));
+    s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
+    s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;
+    int64_t values = max64(x.slice * x.mlp_width, s->round_rows * x.expert_width);
+    s->intermediates =
+        take_gpu_inputs(arena, few * max64(x.mlp_width, top_k * x.expert_width), values, max64(chunk, s->round_rows));
+    s->gates = take_words(arena, values);
+    s->ups = take_words(arena, values);
+    s->expert_outputs = take_words(arena, s->round_rows * d->hidden);
+    s->groups.row_of = take_words(arena, chunk * top_k);
+    s->groups.token_of = take_words(arena, s->round_rows);
+    s->groups.tiles = arena_take(arena, (experts + s->round_rows / GPU_TILE_TOKENS) * (int64_t)sizeof(struct gpu_tile));
+    s->groups.totals = take_words(arena, 2);
+    s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
+    s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
+
+    s->span_rows = x.heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
+    s->scores = take_words(arena, x.score_rows * x.score_stride);
+    s->span_outputs = take_words(arena, s->span_rows * LARGEST(d, l->needs.value_dim));
+    s->span_log_sums = take_words(arena, s->span_rows);
+}
+
+int64_t gpu_workspace_bytes(const struct description *d, const struct capacity *capacity) {
+    struct arena arena = {0};
+    struct activations activations;
+    struct gpu_scratch scratch;
+    workspace_take_activations(&arena, d, capacity, &activations);
+    gpu_take_scratch(&arena, d, capacity, &scratch);
+    return arena.used;
+}

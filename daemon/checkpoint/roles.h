@@ -1,14 +1,13 @@
 /* What each weight of a model is for. */
 #pragma once
 
-#include <stdbool.h>
-
-/* Shapes are [count][rows, cols]: outputs by inputs. A vector is one row of plain floats, and a table several. */
+/* Their order means nothing, and each has a line in role_table.c.
+ * Shapes are [count][rows, cols]: outputs by inputs. A vector is one row of plain floats, and a table several. */
 enum role {
     W_EMBEDDING,        /* [vocabulary, hidden] */
     W_OUTPUT_NORM,      /* vector [hidden] */
     W_HEAD,             /* [vocabulary, hidden]; absent when tied to the embedding */
-    W_OUTPUT_MIX,       /* with streams: [streams, streams * hidden], always F32 in memory */
+    W_OUTPUT_MIX,       /* with hyper-connections: [streams, streams * hidden], always F32 in memory */
     W_OUTPUT_MIX_BIAS,  /* vector, one value for each of its rows */
     W_OUTPUT_MIX_SCALE, /* vector, one for each kind of row */
 
@@ -21,7 +20,7 @@ enum role {
     W_MTP_HEAD,           /* optional: its own copy of W_HEAD */
 
     W_ATTENTION_NORM, /* vector [hidden] */
-    W_ATTENTION_MIX,  /* with streams: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
+    W_ATTENTION_MIX,  /* with hyper-connections: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
     W_ATTENTION_MIX_BIAS,
     W_ATTENTION_MIX_SCALE,
     W_Q,      /* [heads * mixer_query_width, hidden], or from q_rank after W_Q_A */
@@ -45,13 +44,13 @@ enum role {
     W_O_GROUPS,            /* compressed: [output_groups][output_rank, heads * value_dim / output_groups] */
     W_POST_ATTENTION_NORM, /* optional vector [hidden]: for what W_O gives, before it joins the residual stream */
 
-    /* A layer's entries, if it pools them. With an index they overlap, and so have twice the channels. */
+    /* The compressor of a layer's KV entries. With an indexer they overlap, and so have twice the channels. */
     W_POOL_VALUES, /* [channels, hidden] */
     W_POOL_GATES,  /* likewise */
     W_POOL_BIAS,   /* table [ratio, channels] */
     W_POOL_NORM,   /* vector [key_dim] */
 
-    /* The index, which selects entries. Its keys are pooled as those are, by the first four. */
+    /* The indexer, which selects entries. Its keys are compressed as those are, by the first four. */
     W_INDEX_K, /* [index.dim or twice that, hidden] */
     W_INDEX_GATES,
     W_INDEX_BIAS,
@@ -76,7 +75,7 @@ enum role {
     W_FFN_MIX,  /* as W_ATTENTION_MIX */
     W_FFN_MIX_BIAS,
     W_FFN_MIX_SCALE,
-    W_GATE,          /* a dense layer's network, or an expert layer's shared experts as one: [width, hidden] */
+    W_GATE,          /* a dense layer's MLP, or an expert layer's shared experts as one: [width, hidden] */
     W_UP,            /* [width, hidden] */
     W_DOWN,          /* [hidden, width] */
     W_SHARED_GATE,   /* optional, F32: [1, hidden]. Its sigmoid multiplies the shared experts */
@@ -101,13 +100,38 @@ enum role {
     ROLE_COUNT
 };
 
-enum { EXPERT_MATRICES = 3, EXPERT_WEIGHTS = ROLE_COUNT - W_EXPERT_GATE };
+enum { EXPERT_MATRICES = 3, EXPERT_WEIGHTS = 6 };
 
-static inline bool role_mixes_streams(enum role role) {
-    return role == W_OUTPUT_MIX || role == W_ATTENTION_MIX || role == W_FFN_MIX;
+/* A routed expert's weights, in the order that a GPU's slot has them: the matrices, and then any biases. */
+static inline enum role expert_role(int index) {
+    static const enum role roles[EXPERT_WEIGHTS] = {W_EXPERT_GATE,      W_EXPERT_UP,      W_EXPERT_DOWN,
+                                                    W_EXPERT_GATE_BIAS, W_EXPERT_UP_BIAS, W_EXPERT_DOWN_BIAS};
+    return roles[index];
 }
 
-/* These matrices make choices, where a rounded weight would cost the most. */
-static inline bool role_stays_f32(enum role role) {
-    return role == W_ROUTER || role == W_SHARED_GATE || role_mixes_streams(role);
+struct weight;
+
+/* Gate, up and down, and then their biases or NULL. */
+struct mlp_weights {
+    const struct weight *of[EXPERT_WEIGHTS];
+};
+
+/* Of a layer's dense MLP or shared expert, and of its routed experts. `of` has the layer's weights by role. */
+static inline struct mlp_weights dense_mlp_weights(const struct weight *const *of) {
+    return (struct mlp_weights){{of[W_GATE], of[W_UP], of[W_DOWN]}};
 }
+
+static inline struct mlp_weights routed_mlp_weights(const struct weight *const *of) {
+    struct mlp_weights weights;
+    for (int i = 0; i < EXPERT_WEIGHTS; i++) weights.of[i] = of[expert_role(i)];
+    return weights;
+}
+
+/* A hyper-connection's matrix, bias and scales. */
+struct mix_roles {
+    enum role matrix, bias, scales;
+};
+
+#define ATTENTION_MIX_ROLES ((struct mix_roles){W_ATTENTION_MIX, W_ATTENTION_MIX_BIAS, W_ATTENTION_MIX_SCALE})
+#define FFN_MIX_ROLES ((struct mix_roles){W_FFN_MIX, W_FFN_MIX_BIAS, W_FFN_MIX_SCALE})
+#define OUTPUT_MIX_ROLES ((struct mix_roles){W_OUTPUT_MIX, W_OUTPUT_MIX_BIAS, W_OUTPUT_MIX_SCALE})

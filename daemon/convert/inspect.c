@@ -7,6 +7,7 @@
 #include "daemon/backend/sizing.h"
 #include "daemon/checkpoint/families/quant_mix.h"
 #include "daemon/checkpoint/preflight.h"
+#include "daemon/checkpoint/role_table.h"
 #include "daemon/convert/commands.h"
 #include "daemon/placement/placement.h"
 #include "daemon/placement/roles.h"
@@ -51,7 +52,7 @@ struct located {
 };
 
 static enum kind kind_of(const struct description *d, const struct weight *weight) {
-    if (weight->vector || role_stays_f32(weight->role)) return KIND_SMALL;
+    if (weight->vector || role_has(weight->role, ROLE_STAYS_F32)) return KIND_SMALL;
     enum part part = role_part(weight->role);
     if (part == PART_FEED_FORWARD) return layer_experts(d, weight->layer) ? KIND_SHARED : KIND_DENSE;
     return part == PART_EXPERTS ? KIND_ROUTED : part == PART_ATTENTION ? KIND_ATTENTION : KIND_EMBEDDING;
@@ -99,7 +100,7 @@ static bool count_shares(struct inspection *s, struct error *error) {
         int64_t each = weight->role == W_K_EXPAND ? 0 : weight->rows * weight->cols; /* it is W_K_ABSORB again */
         s->shares[kind].parameters += weight->count * each;
         s->all.parameters += weight->count * each;
-        s->active += (weight->role >= W_EXPERT_GATE ? d->routing.top_k : weight->count) * each;
+        s->active += (role_part(weight->role) == PART_EXPERTS ? d->routing.top_k : weight->count) * each;
     }
     for (int64_t i = 0; i < count; i++)
         add_bytes(&s->shares[tensors[i].kind], tensors[i].tensor), add_bytes(&s->all, tensors[i].tensor);

@@ -49,8 +49,9 @@ static void begin_pass(struct model *model, unsigned devices, const struct weigh
     RUN(model, model->device, embed);
 }
 
-static void hyper_connections_pre(struct model *model, const struct weight *const *of, enum role mix) {
-    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, of + mix, model->rows);
+static void hyper_connections_pre(struct model *model, const struct weight *const *of, struct mix_roles roles) {
+    const struct weight *mix[] = {of[roles.matrix], of[roles.bias], of[roles.scales]};
+    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, mix, model->rows);
 }
 
 static void hyper_connections_post(struct model *model) {
@@ -70,13 +71,13 @@ static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
     model->layers_begun++;
     transfer_hidden(model, model->plan->layer[layer].attention);
-    hyper_connections_pre(model, model->d->layer[layer].of, W_ATTENTION_MIX);
+    hyper_connections_pre(model, model->d->layer[layer].of, ATTENTION_MIX_ROLES);
     mixer_block(model, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
     hyper_connections_post(model);
     if (for_outputs) keep_outputs(model);
     transfer_hidden(model, model->plan->layer[layer].feed_forward);
-    hyper_connections_pre(model, model->d->layer[layer].of, W_FFN_MIX);
+    hyper_connections_pre(model, model->d->layer[layer].of, FFN_MIX_ROLES);
     feed_forward_block(model, layer);
     hyper_connections_post(model);
     scale_layer_output(model, layer);
@@ -92,7 +93,7 @@ static void run_pass(struct model *model, unsigned devices) {
     if (d->mtp_layers) keep_final(model);
     if (!model->step.outputs) return;
     keep_outputs(model);
-    hyper_connections_pre(model, d->global.of, W_OUTPUT_MIX);
+    hyper_connections_pre(model, d->global.of, OUTPUT_MIX_ROLES);
     run_head(model, 0);
 }
 

@@ -43,7 +43,7 @@ static struct index_range mlp_slice(const struct weight *down, int64_t matrix, i
 
 static struct piece host_piece(const struct description *description, const struct weight *weight, int64_t matrix,
                                int shards, int shard) {
-    if (weight->vector || role_mixes_streams(weight->role)) return shard == 0 ? whole(weight) : (struct piece){0};
+    if (weight->vector || role_has(weight->role, ROLE_UNSHARDED)) return shard == 0 ? whole(weight) : (struct piece){0};
     switch (weight->role) {
     case W_K_ABSORB:
     case W_K_EXPAND:
@@ -93,8 +93,8 @@ int64_t layout_part_bytes(const struct description *description, int layer, enum
 
 int64_t layout_sliced_expert_bytes(const struct description *description, int layer, int shards) {
     int64_t bytes = 0;
-    for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT; role++) {
-        const struct weight *weight = description->layer[layer].of[role];
+    for (int m = 0; m < EXPERT_WEIGHTS; m++) {
+        const struct weight *weight = description->layer[layer].of[expert_role(m)];
         for (int s = 0; weight && s < shards; s++)
             bytes += piece_bytes(weight, host_piece(description, weight, 0, shards, s));
     }
@@ -127,8 +127,8 @@ static void append(const struct description *description, const struct weight *w
 
 static void append_expert(const struct description *description, int layer, int expert, int device, struct plan *plan) {
     int64_t apart = 0;
-    for (enum role role = W_EXPERT_GATE; role < ROLE_COUNT && description->layer[layer].of[role]; role++)
-        append(description, description->layer[layer].of[role], expert, device, &apart, plan);
+    for (int m = 0; m < EXPERT_WEIGHTS && description->layer[layer].of[expert_role(m)]; m++)
+        append(description, description->layer[layer].of[expert_role(m)], expert, device, &apart, plan);
     plan->holder[expert_holder(plan, description, layer, expert)].experts += device == DEVICE_HOST;
 }
 

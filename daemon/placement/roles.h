@@ -1,16 +1,8 @@
-/* The parts of a model that move between devices as one, and which weights belong to each. */
+/* Where the planner finds a model's head, MTP layer and experts. */
 #pragma once
 
 #include "daemon/checkpoint/description.h"
-
-enum part { PART_EMBEDDING, PART_HEAD, PART_ATTENTION, PART_FEED_FORWARD, PART_EXPERTS };
-
-static inline enum part role_part(enum role role) {
-    if (role == W_EMBEDDING) return PART_EMBEDDING;
-    if (role < W_ATTENTION_NORM) return PART_HEAD;
-    if (role < W_FFN_NORM) return PART_ATTENTION;
-    return role < W_EXPERT_GATE ? PART_FEED_FORWARD : PART_EXPERTS;
-}
+#include "daemon/checkpoint/role_table.h"
 
 static inline bool head_is_tied(const struct description *description) {
     return !description->global.of[W_HEAD];

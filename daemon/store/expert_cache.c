@@ -15,7 +15,7 @@ enum { MIN_SLOTS = 2, REMEMBERED_TOKENS = 256 };
 static int64_t expert_bytes(const struct description *d, const struct plan *plan, int layer, int expert) {
     int64_t bytes = 0;
     for (int m = 0; m < EXPERT_MATRICES; m++)
-        bytes += layout_placed_bytes(plan, d->layer[layer].of[W_EXPERT_GATE + m], expert);
+        bytes += layout_placed_bytes(plan, d->layer[layer].of[expert_role(m)], expert);
     return bytes;
 }
 

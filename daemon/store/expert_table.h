@@ -73,7 +73,7 @@ static inline bool expert_runs_from_store(const struct expert_copies *copies) {
 static inline int64_t expert_gpu_bytes(const struct description *d, int layer, int weights) {
     int64_t bytes = 0;
     for (int m = 0; m < weights; m++) {
-        const struct weight *w = d->layer[layer].of[W_EXPERT_GATE + m];
+        const struct weight *w = d->layer[layer].of[expert_role(m)];
         if (w) bytes += round_up(w->vector ? 4 * w->cols : matrix_bytes(w->type, w->rows, w->cols), PANEL_ALIGNMENT);
     }
     return bytes;

@@ -60,7 +60,7 @@ struct fetcher {
 static int64_t cut_expert(const struct description *d, int layer, int expert, struct band *bands) {
     int64_t count = 0;
     for (int m = 0; m < EXPERT_MATRICES; m++)
-        count += schedule_cut_matrix(d->layer[layer].of[W_EXPERT_GATE + m], expert, bands ? bands + count : NULL);
+        count += schedule_cut_matrix(d->layer[layer].of[expert_role(m)], expert, bands ? bands + count : NULL);
     return count;
 }
 

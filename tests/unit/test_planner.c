@@ -45,10 +45,10 @@ static void add_weight(int layer, enum role role, int64_t count, int64_t rows, i
     (layer < 0 ? t.d.global.of : t.layers[layer].of)[role] = weight;
 }
 
-static void add_mlp(int layer, enum role gate, int64_t count, int64_t width) {
-    add_weight(layer, gate, count, width, t.d.hidden);
-    add_weight(layer, gate + 1, count, width, t.d.hidden);
-    add_weight(layer, gate + 2, count, t.d.hidden, width);
+static void add_mlp(int layer, bool routed, int64_t count, int64_t width) {
+    add_weight(layer, routed ? W_EXPERT_GATE : W_GATE, count, width, t.d.hidden);
+    add_weight(layer, routed ? W_EXPERT_UP : W_UP, count, width, t.d.hidden);
+    add_weight(layer, routed ? W_EXPERT_DOWN : W_DOWN, count, t.d.hidden, width);
 }
 
 static void add_layer(int layer, bool sparse, int64_t expert_width) {
@@ -68,10 +68,10 @@ static void add_layer(int layer, bool sparse, int64_t expert_width) {
     }
     t.layers[layer].needs = mixer_spec_of(m->kind)->needs(d, &t.layers[layer]);
     add_weight(layer, W_FFN_NORM, 1, 1, d->hidden);
-    if (!sparse || between(0, 1)) add_mlp(layer, W_GATE, 1, 32 * between(1, 64));
+    if (!sparse || between(0, 1)) add_mlp(layer, false, 1, 32 * between(1, 64));
     if (!sparse) return;
     add_weight(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
-    add_mlp(layer, W_EXPERT_GATE, d->routing.experts, expert_width);
+    add_mlp(layer, true, d->routing.experts, expert_width);
 }
 
 static void make_model(void) {
@@ -365,8 +365,21 @@ static void no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu(vo
     }
 }
 
+/* A role without a part would be left out of every plan. */
+static void every_role_has_a_part(void **state) {
+    (void)state;
+    int of_experts = 0;
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
+        assert_in_range(role_part(role), PART_EMBEDDING, PART_EXPERTS);
+        of_experts += role_part(role) == PART_EXPERTS;
+    }
+    assert_int_equal(of_experts, EXPERT_WEIGHTS);
+    for (int m = 0; m < EXPERT_WEIGHTS; m++) assert_int_equal(role_part(expert_role(m)), PART_EXPERTS);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_role_has_a_part),
         cmocka_unit_test(every_value_is_held_once_within_the_budgets),
         cmocka_unit_test(a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit),
         cmocka_unit_test(a_model_fits_ram_and_vram_that_just_add_up_to_it),

@@ -20,10 +20,10 @@ static void find_biases(const struct cpu *cpu, const struct weight *const *biase
 
 void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard) {
     const char *ram = mlp_batch_expert(f, slice->expert)->ram;
-    const struct weight *const *weights = &f->cpu->d->layer[f->job->layer].of[W_EXPERT_GATE];
+    const struct weight *const *of = f->cpu->d->layer[f->job->layer].of;
     struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
     for (int m = 0; ram && m < EXPERT_MATRICES; m++)
-        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, weights[m], slice->expert)[shard].offset;
+        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, of[expert_role(m)], slice->expert)[shard].offset;
 }
 
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
@@ -81,7 +81,7 @@ static void add_experts(struct mlp_batch *f) {
     for (int e = 0, first = 0; e < d->routing.experts; e++) {
         int count = cpu->token_counts[e] = s->expert_ends[e];
         if (count && expert_runs_on_cpu(mlp_batch_expert(f, e)))
-            add_slices(f, &d->layer[f->job->layer].of[W_EXPERT_GATE], e, count, s->expert_tokens + first,
+            add_slices(f, routed_mlp_weights(d->layer[f->job->layer].of).of, e, count, s->expert_tokens + first,
                        s->expert_mix + first);
         s->expert_ends[e] = first;
         first += count;
@@ -269,7 +269,7 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
                           .end = -1};
     for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
     if (job->mlp && weights[W_GATE])
-        add_slices(&f, &weights[W_GATE], 0, job->tokens, NULL,
+        add_slices(&f, dense_mlp_weights(weights).of, 0, job->tokens, NULL,
                    weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
     if (weights[W_ROUTER] && !job->mlp_only) add_experts(&f);
     if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);

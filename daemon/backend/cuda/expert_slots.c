@@ -47,9 +47,9 @@ static void copy_matrix(struct cuda *cuda, const struct weight *weight, int expe
 }
 
 void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot) {
-    const struct weight *const *weights = &cuda->d->layer[layer].of[W_EXPERT_GATE];
-    for (int m = 0; m < EXPERT_WEIGHTS && weights[m]; m++)
-        copy_matrix(cuda, weights[m], expert, slot + expert_gpu_bytes(cuda->d, layer, m));
+    struct mlp_weights weights = routed_mlp_weights(cuda->d->layer[layer].of);
+    for (int m = 0; m < EXPERT_WEIGHTS && weights.of[m]; m++)
+        copy_matrix(cuda, weights.of[m], expert, slot + expert_gpu_bytes(cuda->d, layer, m));
 }
 
 bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error) {
@@ -61,7 +61,7 @@ bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t o
 
 struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round) {
     struct gpu_expert expert = {.round = round};
-    for (int m = 0; m < EXPERT_WEIGHTS && cuda->d->layer[layer].of[W_EXPERT_GATE + m]; m++)
+    for (int m = 0; m < EXPERT_WEIGHTS && cuda->d->layer[layer].of[expert_role(m)]; m++)
         expert.weights[m] = slot + expert_gpu_bytes(cuda->d, layer, m);
     return expert;
 }

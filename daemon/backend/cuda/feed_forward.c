@@ -129,8 +129,8 @@ static void run_mlp(struct cuda *cuda, const struct feed_forward *job) {
     for (int64_t first = 0; first < job->tokens; first += cuda->extents.slice) {
         struct gpu_matmul matmul = gate_up_matmul(cuda, job, first);
         matmul.tokens = (int)min64(cuda->extents.slice, job->tokens - first);
-        gate_up(cuda, &cuda->d->layer[job->layer].of[W_GATE], few, matmul.tokens, shared_gate ? gates + first : NULL,
-                &matmul);
+        gate_up(cuda, dense_mlp_weights(cuda->d->layer[job->layer].of).of, few, matmul.tokens,
+                shared_gate ? gates + first : NULL, &matmul);
         matmul.target[0].out = job->out + first * cuda->d->hidden;
         matmul.scale = cuda->d->residual_scale;
         matmul.add = job->add;
@@ -153,7 +153,7 @@ void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
         matmul.max_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
         gpu_group(&cuda->queue, &matmul.choices, &matmul.groups);
     }
-    gate_up(cuda, &d->layer[job->layer].of[W_EXPERT_GATE], few, (int)round->pairs, NULL, &matmul);
+    gate_up(cuda, routed_mlp_weights(d->layer[job->layer].of).of, few, (int)round->pairs, NULL, &matmul);
     cuda_matmul(cuda, few, &matmul);
     gpu_combine(&cuda->queue, &matmul.choices, matmul.groups.row_of, cuda->scratch.expert_outputs, (int)d->hidden,
                 d->residual_scale, job->out + round->first * d->hidden, job->add);

@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "daemon/checkpoint/faults.h"
+#include "daemon/checkpoint/role_table.h"
 
 static const struct quant_mix mixes[] = {
     {"Q2_K", NULL, 10, TYPE_Q2_K, TYPE_Q6_K, TYPE_Q4_K, TYPE_Q3_K, TYPE_Q3_K, FINER_IN_ALL},
@@ -54,7 +55,7 @@ static bool is_float(enum weight_type type) {
 }
 
 bool quant_is_open(const struct weight *weight) {
-    if (weight->vector || role_stays_f32(weight->role)) return false;
+    if (weight->vector || role_has(weight->role, ROLE_STAYS_F32)) return false;
     for (int64_t i = 0; i < weight->count; i++)
         if (!is_float(weight->sources[i].type)) return false;
     return true;

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "daemon/checkpoint/families/stored.h"
+#include "daemon/checkpoint/role_table.h"
 #include "kernels/arithmetic.h"
 #include "kernels/formats/panel.h"
 
@@ -49,7 +50,7 @@ static bool applies(const struct search *search, const struct weight *weight, co
     /* Most families' norm after attention is the MLP's input norm. Where there are both, that name is taken. */
     if (weight->role == W_FFN_NORM)
         return !search->blueprint->post_attention_norm || !strstr(form->name, "post_attention");
-    if (weight->role != W_GATE && weight->role != W_UP && weight->role != W_DOWN) return true;
+    if (!role_has(weight->role, ROLE_DENSE_MLP)) return true;
     return (form->part == PART_SHARED) ==
            (search->blueprint->sparse[weight->layer] && !search->blueprint->parallel_mlp);
 }
@@ -159,7 +160,7 @@ static bool find_sources(struct search *search, struct weight *weight, struct te
     struct stored stored;
     if (!stored_take(search, name_of(search, weight, &form, first).text, weight->role == W_ROUTER_TABLE, &stored))
         return false;
-    if (stored.type == TYPE_MXFP4 && stored.scales.type != SCALE_NONE && weight->role >= W_EXPERT_GATE)
+    if (stored.type == TYPE_MXFP4 && stored.scales.type != SCALE_NONE && role_part(weight->role) == PART_EXPERTS)
         form.transposed = false;
     struct stack stack = stack_of(search->blueprint->description, weight, &form);
     struct source source = {.file = stored.tensor->file,
@@ -203,7 +204,7 @@ static enum weight_type fp8_type(const struct weight *weight) {
 
 /* The file's type where that can be. Blocks cannot be transposed, nor a stack mix types, so those are encoded anew. */
 static enum weight_type memory_type(const struct weight *weight) {
-    if (weight->vector || role_stays_f32(weight->role)) return TYPE_F32;
+    if (weight->vector || role_has(weight->role, ROLE_STAYS_F32)) return TYPE_F32;
     bool mixed = false, quantized = false;
     for (int64_t i = 0; i < weight->count; i++) {
         mixed |= weight->sources[i].type != weight->sources[0].type;

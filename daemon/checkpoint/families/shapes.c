@@ -1,14 +1,12 @@
 /* The weights that a model needs, with their shapes. */
 #include "daemon/checkpoint/mixers/mixers.h"
+#include "daemon/checkpoint/role_table.h"
 #include "kernels/arithmetic.h"
 
 static enum value_change change_of(const struct blueprint *b, enum role role) {
     if (b->checkpoint->kind == CHECKPOINT_GGUF) return CHANGE_NOTHING;
     if (role == W_DELTA_DECAY_SCALE) return CHANGE_TO_MINUS_EXP;
-    bool norm = role == W_OUTPUT_NORM || role == W_ATTENTION_NORM || role == W_FFN_NORM || role == W_Q_NORM ||
-                role == W_K_NORM || role == W_POST_ATTENTION_NORM || role == W_MTP_EMBEDDING_NORM ||
-                role == W_MTP_HIDDEN_NORM || role == W_MTP_OUTPUT_NORM;
-    return norm && b->centred_norms ? CHANGE_ADD_ONE : CHANGE_NOTHING;
+    return role_has(role, ROLE_MAY_BE_CENTRED) && b->centred_norms ? CHANGE_ADD_ONE : CHANGE_NOTHING;
 }
 
 static void add_weight(struct search *search, struct weight weight, bool required) {
@@ -43,13 +41,13 @@ bool has_weight(const struct search *search, int layer, enum role role) {
     return search_has(search, &(struct weight){.role = role, .layer = layer});
 }
 
-static void add_mix(struct search *search, int layer, enum role role) {
+static void add_mix(struct search *search, int layer, struct mix_roles roles) {
     const struct description *d = search->blueprint->description;
     if (!d->streams.count) return;
-    int rows = role == W_OUTPUT_MIX ? d->streams.count : stream_logits(&d->streams);
-    add_matrix(search, layer, role, rows, d->streams.count * d->hidden);
-    add_vector(search, layer, role + 1, rows, true);
-    add_vector(search, layer, role + 2, role == W_OUTPUT_MIX ? 1 : 3, true);
+    int rows = layer == NO_LAYER ? d->streams.count : stream_logits(&d->streams);
+    add_matrix(search, layer, roles.matrix, rows, d->streams.count * d->hidden);
+    add_vector(search, layer, roles.bias, rows, true);
+    add_vector(search, layer, roles.scales, layer == NO_LAYER ? 1 : 3, true);
 }
 
 /* An MTP layer without an indexer attends to all its keys. */
@@ -59,7 +57,7 @@ static void add_mixer(struct search *search, int layer) {
     struct mixer_config *m = &d->layer[layer].mixer;
     if (layer >= d->layers && !has_weight(search, layer, W_INDEX_Q)) m->ratio = m->selects = 0;
     add_vector(search, layer, W_ATTENTION_NORM, d->hidden, true);
-    add_mix(search, layer, W_ATTENTION_MIX);
+    add_mix(search, layer, ATTENTION_MIX_ROLES);
     mixer_spec_of(m->kind)->add_weights(search, layer);
     d->layer[layer].needs = mixer_spec_of(m->kind)->needs(d, &d->layer[layer]);
     if (b->post_attention_norm) add_vector(search, layer, W_POST_ATTENTION_NORM, d->hidden, true);
@@ -69,7 +67,7 @@ static void add_layer(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
     add_mixer(search, layer);
-    add_mix(search, layer, W_FFN_MIX);
+    add_mix(search, layer, FFN_MIX_ROLES);
     add_vector(search, layer, W_FFN_NORM, d->hidden, true);
     int64_t width = b->sparse[layer] ? b->shared_width : max64(b->dense_width, 1), experts = d->routing.experts;
     if (width) {
@@ -98,14 +96,14 @@ static void add_layer(struct search *search, int layer) {
     if (b->shared_gate && width) add_matrix(search, layer, W_SHARED_GATE, 1, d->hidden);
     if (!b->expert_biases) return;
     add_vector(search, layer, W_LOGIT_BIAS, experts, true);
-    for (enum role role = W_EXPERT_GATE_BIAS; role <= W_EXPERT_DOWN_BIAS; role++)
+    for (int m = EXPERT_MATRICES; m < EXPERT_WEIGHTS; m++)
         add_weight(search,
-                   (struct weight){.role = role,
+                   (struct weight){.role = expert_role(m),
                                    .layer = layer,
                                    .vector = true,
                                    .count = experts,
                                    .rows = 1,
-                                   .cols = role == W_EXPERT_DOWN_BIAS ? d->hidden : b->expert_width},
+                                   .cols = expert_role(m) == W_EXPERT_DOWN_BIAS ? d->hidden : b->expert_width},
                    true);
 }
 
@@ -129,7 +127,7 @@ void shapes_add_all(struct search *search) {
     const struct description *d = search->blueprint->description;
     add_matrix(search, NO_LAYER, W_EMBEDDING, d->vocabulary, d->hidden);
     for (int layer = 0; layer < d->layers; layer++) add_layer(search, layer);
-    add_mix(search, NO_LAYER, W_OUTPUT_MIX);
+    add_mix(search, NO_LAYER, OUTPUT_MIX_ROLES);
     add_vector(search, NO_LAYER, W_OUTPUT_NORM, d->hidden, true);
     /* As in transformers, a head in the file counts even where the settings tie it to the embedding. */
     struct weight head = {.role = W_HEAD, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/checkpoint/families/family.h"
+#include "daemon/checkpoint/role_table.h"
 #include "daemon/convert/gguf/model.h"
 
 /* The first of a role's forms is the one that llama.cpp writes, but for these. */
@@ -21,7 +22,7 @@ static const char *name_of(const struct description *d, enum role role) {
 }
 
 static void name_tensor(const struct description *d, const struct weight *weight, struct gguf_tensor *tensor) {
-    bool shared = weight->role >= W_GATE && weight->role <= W_DOWN && d->layer[weight->layer].of[W_ROUTER];
+    bool shared = role_has(weight->role, ROLE_DENSE_MLP) && d->layer[weight->layer].of[W_ROUTER];
     bool recurrent = weight->role == W_O && layer_is_recurrent(&d->layer[weight->layer]);
     enum tensor_part part = shared ? PART_SHARED : recurrent ? PART_RECURRENT : PART_WHOLE;
     const char *name = name_of(d, tensor->role);
@@ -42,8 +43,8 @@ static bool is_joinable(const struct description *d, const struct weight *weight
 static enum weight_type choose_type(const struct description *d, const struct weight *weight,
                                     const struct quant_mix *mix, const enum weight_type *expert_type) {
     if (weight->role == W_ROUTER_TABLE) return TYPE_I32;
-    if (weight->vector || role_stays_f32(weight->role)) return TYPE_F32;
-    if (expert_type && weight->role >= W_EXPERT_GATE) return quant_fitting(*expert_type, weight);
+    if (weight->vector || role_has(weight->role, ROLE_STAYS_F32)) return TYPE_F32;
+    if (expert_type && role_part(weight->role) == PART_EXPERTS) return quant_fitting(*expert_type, weight);
     if (is_joinable(d, weight)) return weight->type == TYPE_INT4 ? TYPE_Q4_0 : weight->type;
     return quant_is_open(weight) ? quant_mix_type(mix, d, weight) : quant_fitting(TYPE_Q8_0, weight);
 }
@@ -54,7 +55,7 @@ static void list_tensor(struct gguf_model *model, const struct weight *weight, e
     struct gguf_tensor *tensor = &model->tensors[model->tensor_count++];
     *tensor = (struct gguf_tensor){.weight = weight, .role = role, .type = type};
     name_tensor(model->description, weight, tensor);
-    if (role >= W_EXPERT_GATE || role == W_K_ABSORB || role == W_V_EXPAND)
+    if (role_part(role) == PART_EXPERTS || role == W_K_ABSORB || role == W_V_EXPAND)
         tensor->shape[tensor->dimensions++] = weight->count;
     if (role == W_DELTA_TAPS) tensor->shape[tensor->dimensions++] = weight->cols;
     if (!weight->vector || rows > 1 || role == W_DELTA_TAPS)

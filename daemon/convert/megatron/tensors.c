@@ -1,6 +1,7 @@
 /* The tensors of one rank's file: Megatron's names, and each one's part of the source. */
 #include <stdio.h>
 
+#include "daemon/checkpoint/role_table.h"
 #include "daemon/convert/megatron/layout.h"
 #include "daemon/convert/megatron/torch_file.h"
 
@@ -78,7 +79,7 @@ static void add_up_projections(struct megatron_writer *w, const struct weight *c
 static struct view mlp_part(const struct megatron_writer *w, const struct weight *const *matrices, int which,
                             int64_t expert) {
     struct view view = view_of(matrices[which], expert);
-    if (w->o->extend_experts && matrices[which]->role >= W_EXPERT_GATE) return view;
+    if (w->o->extend_experts && role_part(matrices[which]->role) == PART_EXPERTS) return view;
     return which == 2 ? own_cols(w, view) : own_rows(w, view);
 }
 
@@ -123,11 +124,11 @@ static void add_layer(struct megatron_writer *w, int layer) {
     add_up_projections(w, of);
     add_matrix(w, "self_attention.linear_proj.weight", own_cols(w, view_of(of[W_O], 0)));
     add_vector(w, "pre_mlp_layernorm.weight", of[W_FFN_NORM]);
-    if (of[W_GATE]) add_mlp(w, of[W_ROUTER] ? "mlp.shared_experts" : "mlp", of + W_GATE, 0);
+    if (of[W_GATE]) add_mlp(w, of[W_ROUTER] ? "mlp.shared_experts" : "mlp", dense_mlp_weights(of).of, 0);
     if (!of[W_ROUTER]) return;
     add_exact(w, "mlp.router.weight", view_of(of[W_ROUTER], 0));
     add_vector(w, "mlp.router.expert_bias", of[W_ROUTER_BIAS]);
-    add_experts(w, of + W_EXPERT_GATE);
+    add_experts(w, routed_mlp_weights(of).of);
 }
 
 static void add_embedding(struct megatron_writer *w, const struct weight *own) {

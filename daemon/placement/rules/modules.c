@@ -126,13 +126,14 @@ static void walk_moe(struct module_walk *walk, const struct torch_module *layer,
     unsigned linear = description_first_attention(description)->kind == MIXER_MLA ? 0 : MODULE_LINEAR;
     show_weight(walk, &moe, granite || of[W_LOGIT_BIAS] ? "router" : "gate", MODULE_ROUTER | linear, of[W_ROUTER]);
     if (of[W_GATE])
-        walk_mlp(walk, child_of(&moe, of[W_SHARED_GATE] ? "shared_expert" : "shared_experts", MODULE_MLP), of + W_GATE);
+        walk_mlp(walk, child_of(&moe, of[W_SHARED_GATE] ? "shared_expert" : "shared_experts", MODULE_MLP),
+                 dense_mlp_weights(of).of);
     show_weight(walk, &moe, "shared_expert_gate", MODULE_LINEAR, of[W_SHARED_GATE]);
     struct torch_module experts = show(walk, child_of(&moe, "experts", MODULE_EXPERTS | MODULE_LIST));
     for (int e = 0; walk->going && e < description->routing.experts; e++) {
         struct torch_module expert = item_of(&experts, e, MODULE_MLP);
         expert.expert = e;
-        walk_mlp(walk, expert, of + W_EXPERT_GATE);
+        walk_mlp(walk, expert, routed_mlp_weights(of).of);
     }
 }
 
@@ -147,7 +148,7 @@ static void walk_layer(struct module_walk *walk, const struct torch_module *laye
     if (layer_experts(walk->description, index))
         walk_moe(walk, &layer, of);
     else
-        walk_mlp(walk, child_of(&layer, "mlp", MODULE_MLP), of + W_GATE);
+        walk_mlp(walk, child_of(&layer, "mlp", MODULE_MLP), dense_mlp_weights(of).of);
 }
 
 bool modules_walk(const struct description *description, module_visitor *visit, void *context) {

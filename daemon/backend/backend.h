@@ -87,7 +87,7 @@ struct backend_operations {
     /* The step lasts until the next. */
     void (*begin)(struct backend *backend, const struct step *step);
 
-    /* Fills `hidden`, or each of the streams. */
+    /* Fills `hidden`, or each of the hyper-connections' streams. */
     void (*embed)(struct backend *backend);
     void (*project)(struct backend *backend, const struct projection *projection);
     void (*rms_norm)(struct backend *backend, const struct rms_norm_operands *job);
@@ -114,7 +114,7 @@ struct backend_operations {
     void (*hyper_connections_post)(struct backend *backend, int rows);
     /* Moves the outputs' rows to the start of the residual stream. */
     void (*keep_outputs)(struct backend *backend);
-    /* From `hidden` to `routed`; a dense layer only normalises. */
+    /* From `hidden` to `routed`; a dense layer has only the RMSNorm. */
     void (*route)(struct backend *backend, int layer, int tokens);
     void (*feed_forward)(struct backend *backend, const struct feed_forward *job);
     /* Adds the choices that `route` has made since the last call to counts [layers][experts]. */

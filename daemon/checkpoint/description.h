@@ -88,7 +88,7 @@ static inline int64_t indexer_weight_stride(const struct indexer_shape *shape) {
 /* Dynamic scaling begins only past the model's context. */
 enum rope_type { ROPE_DEFAULT, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3, ROPE_DYNAMIC };
 
-/* The settings that a rope was made from, for writing them to another file. */
+/* The settings that a RoPE was made from, for writing them to another file. */
 struct rope_recipe {
     enum rope_type type;
     double base, factor, mscale_all_dim;
@@ -238,7 +238,7 @@ static inline bool description_has_state(const struct description *d) {
     return false;
 }
 
-/* The floats in a token's cos and sin, of all the RoPEs. */
+/* The floats in a token's cos and sin, of all RoPEs. */
 static inline int64_t description_cos_sin_floats(const struct description *d) {
     return d->rope_count ? d->ropes[d->rope_count - 1].offset + d->ropes[d->rope_count - 1].dims : 0;
 }

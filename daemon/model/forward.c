@@ -1,5 +1,6 @@
-/* The forward pass, and that of the draft layer. */
+/* The forward pass, and that of the MTP layer. */
 #include "daemon/model/state.h"
+#include "daemon/store/disk.h"
 
 /* The logits of the outputs from `first` on, as many as fit. */
 static void run_head(struct model *model, int first) {
@@ -28,7 +29,7 @@ static void rms_norm(struct model *model, const float *input, int rows, const st
         &(struct rms_norm_operands){input, rows, norm, model->d->norm_epsilon, out, stride, false});
 }
 
-/* Leaves the rows for the draft layer's next pass, on the head's device. */
+/* Leaves the rows for the MTP layer's next pass, on the head's device. */
 static void keep_final(struct model *model) {
     const struct activations *a = activations_on(model, model->device);
     rms_norm(model, a->hidden, model->rows, model->output_norm, a->final, model->d->hidden);
@@ -66,7 +67,7 @@ static void scale_layer_output(struct model *model, int layer) {
             model->rows * residual_width(d), scale);
 }
 
-/* With `for_outputs`, the other rows only go to the cache. False if no row is left, or the pass has failed. */
+/* With `for_outputs`, the other rows only go to the KV cache. False if no row is left, or the pass has failed. */
 static bool run_layer(struct model *model, int layer, bool for_outputs) {
     const struct step *step = &model->step;
     model->layers_begun++;
@@ -97,7 +98,7 @@ static void run_pass(struct model *model, unsigned devices) {
     run_head(model, 0);
 }
 
-/* As in vLLM, position 0 has zeros for its embedding, which is what a norm with an endless epsilon gives. */
+/* Position 0 takes a zero embedding, as in vLLM. RMSNorm with eps = inf writes those zeros. */
 static void join_mtp_inputs(struct model *model, const struct weight *const *of) {
     const struct activations *a = activations_on(model, model->device);
     int64_t width = model->d->hidden;

@@ -1,6 +1,7 @@
 /* Setting a model up on its devices, and taking it down. */
 #include <stdlib.h>
 
+#include "daemon/backend/cpu/cpu.h"
 #include "daemon/model/state.h"
 #include "proto/support/log.h"
 

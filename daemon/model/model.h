@@ -26,7 +26,7 @@ struct model_setup {
     struct exchange *exchange; /* likewise, on other hosts */
 };
 
-/* Takes the cache and the workspace on every device, and each GPU's room for weights. */
+/* Takes the KV cache and the workspace on every device, and each GPU's room for weights. */
 struct model *model_create(const struct model_setup *setup, struct error *error);
 void model_destroy(struct model *model);
 
@@ -55,7 +55,7 @@ struct state_save {
 struct batch_sequence {
     const int32_t *tokens;       /* [count], each within the vocabulary */
     int count;                   /* at least 1 */
-    int position;                /* of the first; the cache holds all before it */
+    int position;                /* of the first; the KV cache holds all before it */
     const int32_t *pages;        /* the page of positions 0 to 63, 64 to 127 and so on, up to the last new token */
     const int32_t *window_pages; /* likewise, if the model has a window; those behind it are not read */
     int outputs;                 /* logits are wanted for this many of the last tokens: 0 to count */
@@ -64,8 +64,8 @@ struct batch_sequence {
     bool may_defer;
     int trailing; /* for model_forward_mtp: so many tokens come after those outputs */
 
-    /* For model_forward, if the model has states. The saves rise, and the last is after the last token. Only that one
-     * may replace `state`. */
+    /* For model_forward, if the model has states. The saves are in ascending order, and the last is after the last
+     * token. Only that one may replace `state`. */
     int32_t state; /* the slot with the state at `position`, unless that is 0 */
     int save_count;
     const struct state_save *saves;
@@ -74,7 +74,7 @@ struct batch_sequence {
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. */
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 
-/* One pass of the model's draft layer. Its rows are those of the last model_forward, or the outputs of the last
+/* One pass of the model's MTP layer. Its rows are those of the last model_forward, or the outputs of the last
  * model_forward_mtp, and each takes the token that follows its position. Its logits are of the token after that. */
 bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
 

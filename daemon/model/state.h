@@ -3,7 +3,6 @@
 
 #include <stdatomic.h>
 
-#include "daemon/backend/cpu/cpu.h"
 #include "daemon/backend/gpu.h"
 #include "daemon/model/model.h"
 
@@ -75,7 +74,7 @@ void transfer_finish(struct model *model);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);
 
-/* mixer.c. Only the rows from `first_wanted` on get their result; all go to the cache. */
+/* mixer.c. Only the rows from `first_wanted` on get their result; all go to the KV cache. */
 void mixer_block(struct model *model, int layer, int first_wanted);
 
 /* moe.c */

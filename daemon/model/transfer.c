@@ -1,7 +1,7 @@
 /* Messages between devices, through outboxes in pinned host memory. No GPU needs access to another. */
 #include <time.h>
 
-#include "daemon/backend/cpu/pool.h"
+#include "daemon/backend/spin.h"
 #include "daemon/model/state.h"
 #include "proto/support/clock.h"
 

@@ -93,8 +93,8 @@ struct activations {
     float *hidden;       /* [chunk][hidden]: the residual stream */
     float *partial;      /* [chunk][hidden]: this device's share of another's experts */
     float *mlp_output;   /* [chunk][hidden], where an MLP runs beside the experts */
-    float *routed;       /* [chunk][routed_stride]: the normalised row, top_k int32 experts, their mixing weights */
-    float *final;        /* with a draft layer: [chunk][hidden], the last pass's rows after its output norm */
+    float *routed;       /* [chunk][routed_stride]: the row after RMSNorm, top_k int32 experts, their mixing weights */
+    float *final;        /* with an MTP layer: [chunk][hidden], the last pass's rows after its output norm */
     float *joined;       /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */
     float *gate_logits;  /* [chunk][experts] */
     float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */

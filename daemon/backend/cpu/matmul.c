@@ -1,4 +1,4 @@
-/* Matrix products on the CPU: encoding their inputs once, and sharing out their rows. */
+/* Matmul on the CPU: encoding their inputs once, and sharing out their rows. */
 #include "daemon/backend/cpu/state.h"
 
 /* The most rows times tokens in one task, so that a pass can be cut short. Each task reads all the inputs. */

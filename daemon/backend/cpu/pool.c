@@ -18,6 +18,7 @@
 
 #include "daemon/backend/cpu/affinity.h"
 #include "daemon/backend/cpu/futex.h"
+#include "daemon/backend/spin.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/clock.h"
 

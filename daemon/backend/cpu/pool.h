@@ -35,12 +35,3 @@ struct pool_times {
 
 /* From now on, each job is added to `times`, unless that is NULL. */
 void pool_time(struct pool *pool, struct pool_times *times);
-
-/* Tells the processor that this thread is waiting in a loop. */
-static inline void spin_pause(void) {
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb"); /* yield takes no time on most cores */
-#endif
-}

@@ -5,7 +5,7 @@
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/backend/cpu/scratch.h"
 
-/* One shard's slice of a network or an expert, with the tokens that go through it. */
+/* One shard's slice of an MLP or an expert, with the tokens that go through it. */
 struct mlp_slice {
     struct matrix gate, up, down;
     const float *gate_bias, *up_bias; /* optional, from the slice's first row */
@@ -13,9 +13,9 @@ struct mlp_slice {
     int tokens;
     const int32_t *token_index; /* NULL for all of the pass's */
     const float *mix;
-    int expert;                /* -1 for the network */
+    int expert;                /* -1 for the dense MLP or shared expert */
     bool gate_up_done;         /* or about to */
-    int64_t first_unit, units; /* among the shard's that rise together; none unless it is one of them */
+    int64_t first_unit, units; /* among the shard's whose gate/up run together; none unless it is one of them */
     float *floats;             /* [tokens][gate.rows] */
     enum input_form form;
     uint8_t *encoded; /* the same in down's form */
@@ -38,9 +38,9 @@ struct cpu {
     struct host_scratch scratch;
     const struct step *step;
     struct cpu_profiler *profiler;               /* optional */
-    const struct backend_operations *unprofiled; /* with a meter */
+    const struct backend_operations *unprofiled; /* with a profiler */
 
-    void *memory; /* the workspace and the cache */
+    void *memory; /* the workspace and the KV cache */
     int64_t memory_bytes;
     struct layer_cache *cache;  /* [layers] */
     uint64_t *counts;           /* [layers][experts] */
@@ -98,7 +98,7 @@ static inline const void *job_operands(const struct operation_job *job) {
 /* Shares out rows of about `width` values, unless they are too few to be worth a barrier. */
 void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context);
 
-/* Rows of activations on their way into products. */
+/* Rows of activations on their way into matmuls. */
 struct inputs {
     const float *rows;
     int64_t stride, cols;
@@ -112,7 +112,7 @@ struct inputs {
 void cpu_want_input(const struct cpu *cpu, struct inputs *inputs, const struct weight *weight, int tokens);
 /* Writes the wanted forms to scratch.inputs. */
 void cpu_encode_inputs(struct cpu *cpu, const struct inputs *inputs);
-/* A product of all of the matrix and the first `tokens` inputs, which lacks only its output. */
+/* A matmul of all of the matrix and the first `tokens` inputs, which lacks only its output. */
 struct matmul cpu_matmul(const struct cpu *cpu, const struct inputs *inputs, struct matrix matrix, int tokens);
 
 /* One head's matrix, from whichever shard has it. */

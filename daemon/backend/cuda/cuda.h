@@ -70,7 +70,7 @@ static inline void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_mat
     (few ? gpu_gemv : gpu_gemm)(&cuda->queue, matmul);
 }
 
-/* An FP32 product for any number of tokens, which lacks its input. The parts of its columns pose as heads, and `out` is
+/* An FP32 matmul for any number of tokens, which lacks its input. The parts of its columns pose as heads, and `out` is
  * [tokens][parts][rows]. */
 static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const struct weight *weight, int tokens,
                                                   int parts, float *out) {

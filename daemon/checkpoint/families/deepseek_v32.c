@@ -1,4 +1,4 @@
-/* DeepSeek-V3.2: DeepSeek-V3, where an index in each layer selects the keys that a token attends to. */
+/* DeepSeek-V3.2: DeepSeek-V3, where an indexer in each layer selects the keys that a token attends to. */
 #include "daemon/checkpoint/families/deepseek_chat.h"
 #include "daemon/checkpoint/families/family.h"
 

@@ -1,4 +1,4 @@
-/* DeepSeek-V4: compressed attention, several residual streams, and routing by a table in the first layers. */
+/* DeepSeek-V4: compressed attention, hyper-connections, and routing by a table in the first layers. */
 #include "daemon/checkpoint/families/deepseek_chat.h"
 #include "daemon/checkpoint/families/family.h"
 

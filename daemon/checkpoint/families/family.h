@@ -19,7 +19,7 @@ struct blueprint {
     struct json_object *rope_scaling; /* the user's, or NULL */
     const char *usual_rope;           /* optional: the rope_scaling of a config.json that has none */
     bool partial_rope;                /* the family may rotate only the start of each head */
-    bool yarn_in_gguf;                /* the rope's type is YaRN where GGUF does not say */
+    bool yarn_in_gguf;                /* RoPE's type is YaRN where GGUF does not say */
     double usual_beta_fast;           /* optional: YaRN's, where the file does not say */
     bool untruncated_in_gguf;         /* YaRN's "truncate" is false where GGUF does not say */
     enum {
@@ -37,7 +37,7 @@ struct blueprint {
     bool *windowed;     /* likewise */
     struct layer_kinds {
         int *recurrent, *indexed, *ratio, *tabled;
-    } kinds;            /* likewise. An indexed layer has an index of its own, and a tabled one a W_ROUTER_TABLE */
+    } kinds;            /* likewise. An indexed layer has an indexer of its own, and a tabled one a W_ROUTER_TABLE */
     bool centred_norms; /* outside GGUF, the file has each norm's weights less 1 */
     bool packs_fp4;     /* a tensor of I8 is MXFP4, with two weights in each */
     int64_t dense_width, expert_width, shared_width;
@@ -86,7 +86,7 @@ struct family {
     bool (*claims)(const struct settings *s, const struct checkpoint *checkpoint);
     const struct setting_default *defaults;
     const struct tensor_form *forms; /* optional: tried before hugging_face_forms */
-    const char *mtp_prefix;          /* optional: of its draft layers, which are then numbered from 0 */
+    const char *mtp_prefix;          /* optional: of its MTP layers, which are then numbered from 0 */
     const char *chat_template;       /* optional: for files that have none */
     /* Runs after the settings that every family has are read: layers, hidden, vocabulary, context and heads. */
     void (*configure)(const struct settings *s, struct blueprint *b);
@@ -99,7 +99,7 @@ extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepse
     family_gpt_oss, family_granite_moe, family_kimi_k2, family_llama, family_minimax_m2, family_mixtral,
     family_qwen2_moe, family_qwen3, family_qwen3_moe, family_gemma4;
 
-/* Each kind of attention sets the sizes of heads, the scale of scores and the rope. */
+/* Each kind of attention sets the sizes of heads, the scale of scores and RoPE. */
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 
@@ -154,7 +154,7 @@ void rope_divide_by_tensor(const struct checkpoint *checkpoint, struct rope *rop
  * Returns what MLA multiplies its scores by. */
 double configure_rope(const struct settings *s, struct blueprint *b, struct rope *rope);
 
-/* For compressed attention: adds the RoPE of the layers without entries. */
+/* For compressed attention: adds RoPE of the layers without entries. */
 const struct rope *add_plain_rope(const struct settings *s, struct blueprint *b);
 
 /* Likewise: adds the first RoPE again, for entries of `ratio` tokens. */

@@ -1,4 +1,4 @@
-/* GLM-4.5 to 4.7: GQA with rope on a part of each head, and DeepSeek-V3's routing and shared experts. */
+/* GLM-4.5 to 4.7: GQA with RoPE on a part of each head, and DeepSeek-V3's routing and shared experts. */
 #include "daemon/checkpoint/families/family.h"
 
 static const struct setting_default defaults[] = {

@@ -12,7 +12,7 @@ static const struct setting_default defaults[] = {
 };
 
 static void configure(const struct settings *s, struct blueprint *b) {
-    /* Conversion to GGUF reorders the rows of queries and keys so that rope's pairs are neighbours. */
+    /* Conversion to GGUF reorders the rows of queries and keys so that RoPE's pairs are neighbours. */
     configure_grouped_attention(s, b, s->metadata != NULL);
 }
 

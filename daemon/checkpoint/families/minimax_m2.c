@@ -1,4 +1,4 @@
-/* MiniMax-M2: GQA with one norm over all heads and rope on a part of each, and sigmoid routing with a bias. */
+/* MiniMax-M2: GQA with one norm over all heads and RoPE on a part of each, and sigmoid routing with a bias. */
 #include "daemon/checkpoint/families/family.h"
 
 static const struct setting_default defaults[] = {

@@ -1,4 +1,4 @@
-/* Dense Qwen3.5: Qwen3-Next's attention. For text alone, its rope over several axes is the plain one. */
+/* Dense Qwen3.5: Qwen3-Next's attention. For text alone, its RoPE over several axes is the plain one. */
 #include "daemon/checkpoint/families/family.h"
 
 static const struct setting_default defaults[] = {

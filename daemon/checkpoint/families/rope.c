@@ -1,4 +1,4 @@
-/* Rope's frequencies for each kind of scaling. Each step has the precision that it has in transformers, since one unit
+/* RoPE's frequencies for each kind of scaling. Each step has the precision that it has in transformers, since one unit
  * in the last place of a frequency is a hundredth of a radian at position 100,000. */
 #include <json-c/json.h>
 #include <stdio.h>
@@ -41,7 +41,7 @@ static double mscale_all_dim(const struct settings *s) {
     return setting_number(s, "mscale_all_dim", "rope.scaling.yarn_log_multiplier", 0) * (s->metadata ? 10 : 1);
 }
 
-/* The pair that turns so many times within the original context. */
+/* The pair that makes so many full rotations within the original context. */
 static double pair_of_turns(const struct scaling *scaling, int dims, double original, double turns) {
     return dims * log(original / (turns * 2 * M_PI)) / (2 * log(scaling->base));
 }
@@ -149,7 +149,7 @@ static struct settings own_settings(const struct settings *s, bool checks) {
     return own;
 }
 
-/* Compressed attention has two ropes. Newer configurations give each its own object, as "main" and "compress". */
+/* Compressed attention has two RoPEs. Newer configurations give each its own object, as "main" and "compress". */
 static struct json_object *main_rope(const struct settings *s) {
     struct settings parameters = *s;
     parameters.config = setting_json(s, "rope_parameters");

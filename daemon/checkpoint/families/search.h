@@ -13,7 +13,7 @@ struct search {
     const char *model_prefix;           /* of the names of the embedding and the output norm */
     const char *layer_prefix;           /* after that, and before a layer's number */
     const char *head_prefix;
-    const char *mtp_prefix; /* optional: in place of both, for draft layers */
+    const char *mtp_prefix; /* optional: in place of both, for MTP layers */
     enum tensor_use *uses;  /* [tensor_count] */
     int64_t missing;        /* tensors, so far */
     struct excerpt last_missing;

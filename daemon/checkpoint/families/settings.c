@@ -127,7 +127,7 @@ double setting_number(const struct settings *s, const char *key, const char *ggu
 
 double setting_positive(const struct settings *s, const char *key, const char *gguf_key, double fallback) {
     double number = find_number(s, key, gguf_key, fallback);
-    /* Among the model's own settings, transformers gives no meaning to a null scale. Among the rope's, it does. */
+    /* Among the model's own settings, transformers gives no meaning to a null scale. Among RoPE's, it does. */
     if (number >= FLT_MIN && number <= FLT_MAX && !(s->defaults && setting_is_null(s, key))) return number;
     setting_refuse(s, key, gguf_key, "it must be a finite number above 0");
     return 1;

@@ -10,7 +10,7 @@ enum { GLOBAL_WEIGHTS = 6 };
 static int count_drafts(const struct search *search) {
     const struct blueprint *b = search->blueprint;
     int count = 0;
-    if (b->description->streams.count) return 0; /* transformers has no draft layer for these */
+    if (b->description->streams.count) return 0; /* transformers has no MTP layer for these */
     if (!scope_has_mtp(b->checkpoint->scope) || b->checkpoint->lacks_drafts) return 0;
     while (count < b->mtp_layers &&
            search_has(search, &(struct weight){.role = W_MTP_PROJECTION, .layer = b->description->layers + count}))
@@ -42,13 +42,13 @@ static const char *after(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
-/* The rope's tables follow from the settings, and kmoe finds the scales of activations and of the cache as it runs. */
+/* RoPE's tables follow from the settings, and kmoe finds the scales of activations and of the KV cache as it runs. */
 static const char derived[] = "*rotary_emb.* rope_freqs.weight *.input_scale *.output_scale *activation_scale "
                               "*.[qkv]_scale *.kv_scale *.prob_scale";
 static const char for_images[] = "vision* embed_vision.* visual.* mm_projector.* multi_modal_projector.* aligner.* "
                                  "image_* v.* mm.* *.bias_vl* *exp_probs_b_vl*";
 
-/* Files may hold an index that the layer's settings pass over. */
+/* Files may hold an indexer that the layer's settings pass over. */
 static bool is_idle_index(const struct blueprint *b, const char *name, int64_t layer) {
     return layer >= 0 && layer < b->description->layers && b->kinds.ratio[layer] == 1 && !b->kinds.indexed[layer] &&
            strstr(name, ".indexer.");

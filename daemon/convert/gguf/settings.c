@@ -103,7 +103,7 @@ static void put_gated_delta_net(struct settings_list *list, const struct descrip
     put(list, "attention.recurrent_layers", METADATA_BOOL, 0);
     for (int layer = 0; layer < layers; layer++) append(list, layer_is_recurrent(&d->layer[layer]));
     if (!strcmp(d->architecture, "qwen3next")) return;
-    /* The pairs that time, height and width each turn. Text has the same position in all three. */
+    /* The pairs that time, height and width each rotate. Text has the same position in all three. */
     put(list, "rope.dimension_sections", METADATA_I32, 0);
     for (int axis = 0; axis < 4; axis++) append(list, axis < 3 ? (m->rope->dims / 2 + 2 - axis) / 3 : 0);
 }
@@ -216,7 +216,7 @@ static bool read_back(const struct settings_list *list, const struct gguf_model 
     return ok && faults_none(&faults, error);
 }
 
-/* GGUF has a factor for the rope's amplitude, and a divisor for each of its frequencies. */
+/* GGUF has a factor for RoPE's amplitude, and a divisor for each of its frequencies. */
 static bool correct_rope(struct settings_list *list, struct gguf_model *model, struct rope *back, struct error *error) {
     const struct rope *rope = model->description->ropes;
     model->pairs_rope = back->interleaved != rope->interleaved;

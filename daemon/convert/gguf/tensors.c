@@ -88,7 +88,7 @@ void gguf_list_rope_divisors(struct gguf_model *model) {
         "rope_freqs.weight", NULL, ROLE_COUNT, TYPE_F32, 1, {pairs}, pairs * (int64_t)sizeof(float), 0};
 }
 
-/* The rows of one head; 0 if the rope does not turn this role's. */
+/* The rows of one head; 0 if RoPE does not rotate this role's. */
 static int64_t head_rows(const struct mixer_config *m, enum role role) {
     if (role == W_KV_A) return m->kv_rank + m->rope->dims;
     return role == W_Q || role == W_K || role == W_Q_BIAS || role == W_K_BIAS ? m->key_dim : 0;

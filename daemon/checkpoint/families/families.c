@@ -136,6 +136,9 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
         s->faults->sizes_unknown = true;
         d->layers = 1;
     }
+    /* Settings may announce MTP layers that the files lack. Each takes memory here, and any that is there has tensors.
+     */
+    if (b->mtp_layers > b->checkpoint->tensor_count + 1) b->mtp_layers = (int)b->checkpoint->tensor_count + 1;
 }
 
 static void describe(struct settings *s, struct blueprint *b) {

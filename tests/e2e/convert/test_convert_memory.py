@@ -45,3 +45,11 @@ def test_a_rank_past_4_gib(tmp_path):
     rank = read_torch(tmp_path / "out/iter_0000001/mp_rank_00_000/model_optim_rng.pt")["model"]
     assert rank["embedding.word_embeddings.weight"].size > 1 << 32
     assert rank["decoder.layers.0.input_layernorm.weight"] == norm
+
+
+def test_mtp_layers_that_are_only_announced_take_no_memory(tmp_path):
+    config = SMALL | {"num_nextn_predict_layers": 0}
+    announced = config | {"num_nextn_predict_layers": 1_000_000}
+    source = write_folder(tmp_path / "source", announced, with_drafts(config, seed=None))
+    command = ["quantize", "--quant-method", "int8"]
+    assert measure(command, source, tmp_path / "out", "--threads", 2, fault="holes").peak < 40 << 20

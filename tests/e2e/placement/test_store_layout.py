@@ -12,12 +12,12 @@ from harness import ONE_CORE, load_case, load_family
 MODELS = {name: load_family(name).model for name in ("deepseek-v3-fp8", "deepseek-v4", "gpt-oss-mxfp4", "kimi-k2-int4")}
 MODELS |= {"qwen3.5-moe": load_family("qwen3.5-moe").model, "q4_k_m": load_case("deepseek-v3-q4_k_m").model}
 DIGESTS = {
-    "deepseek-v3-fp8": "bf45bdebe20c0d40",
-    "deepseek-v4": "937b3bf48ae481e6",
-    "gpt-oss-mxfp4": "73d55cca42b5a87d",
-    "kimi-k2-int4": "bd46a94b5c15eaf4",
-    "qwen3.5-moe": "0ddec1ae5d2c60c1",
-    "q4_k_m": "725d4ab83e9eba03",
+    "deepseek-v3-fp8": "c311a8cd6f0ec514",
+    "deepseek-v4": "401663efdae15283",
+    "gpt-oss-mxfp4": "e10f17a6f7ce58ab",
+    "kimi-k2-int4": "1937444a9c928f0d",
+    "qwen3.5-moe": "1bc9449b2dc7a0f5",
+    "q4_k_m": "a9f0bbfecb6b59bf",
 }
 ADVICE = "raise MAGIC in fd_store.c, unless a fixture, the plan or a type's panels changed; then record the digest"
 

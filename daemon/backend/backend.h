@@ -56,7 +56,7 @@ struct projection {
 };
 
 /* out (+)= residual_scale * (the layer's MLP or shared expert, with `mlp`, + the chosen experts that the expert table
- * gives this device), from activations.routed. */
+ * gives this device), from activations.moe.routed. */
 struct feed_forward {
     int layer, tokens;
     bool mlp;

@@ -21,6 +21,10 @@ static bool routings_agree(const struct routing *a, const struct routing *b) {
            a->normalize == b->normalize && is_close(a->scale, b->scale);
 }
 
+static bool gatings_agree(const struct gating *a, const struct gating *b) {
+    return is_close(a->sharpness, b->sharpness) && is_close(a->limit, b->limit) && is_close(a->cubic, b->cubic);
+}
+
 static const char *mixer_difference(const struct mixer_config *a, const struct mixer_config *b) {
     if (a->window != b->window) return "sliding window";
     if (a->ratio != b->ratio || a->selects != b->selects) return "sparse attention";
@@ -35,14 +39,12 @@ const char *description_difference(const struct description *a, const struct des
     for (int layer = 0; layer < a->layers; layer++) {
         const char *difference = mixer_difference(layer_mixer(a, layer), layer_mixer(b, layer));
         if (difference) return difference;
+        if (!gatings_agree(&a->layer[layer].gating, &b->layer[layer].gating)) return "activation";
     }
     if (a->index.top_k != b->index.top_k) return "indexer";
     if (a->streams.rounds != b->streams.rounds || !is_close(a->streams.epsilon, b->streams.epsilon))
         return "residual mixing";
     if (!routings_agree(&a->routing, &b->routing)) return "routing";
-    if (!is_close(a->gating.sharpness, b->gating.sharpness) || !is_close(a->gating.limit, b->gating.limit) ||
-        !is_close(a->gating.cubic, b->gating.cubic))
-        return "activation";
     if (!is_close(a->logit_cap, b->logit_cap)) return "logit soft-capping";
     if (!is_close(a->norm_epsilon, b->norm_epsilon)) return "epsilon of the norms";
     bool same = is_close(a->embedding_scale, b->embedding_scale) && is_close(a->residual_scale, b->residual_scale) &&

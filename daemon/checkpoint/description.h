@@ -165,6 +165,7 @@ struct mixer_needs {
 struct layer {
     struct mixer_config mixer;
     struct mixer_needs needs;
+    struct gating gating;                /* the activation of its MLP and experts */
     const struct weight *of[ROLE_COUNT]; /* by role; NULL where absent */
 };
 
@@ -189,7 +190,6 @@ struct description {
     struct streams streams;
 
     struct routing routing;
-    struct gating gating;
     float embedding_scale, residual_scale, logit_scale; /* multipliers, 1 in most families */
     float logit_cap; /* soft-capping: logits become cap * tanh(logit / cap); 0 for none */
 

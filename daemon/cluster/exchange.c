@@ -84,12 +84,12 @@ static void choose_tokens(struct exchange *x, float *routed, const struct feed_f
 }
 
 void exchange_begin(struct exchange *x, struct backend *host, const struct feed_forward *job) {
-    choose_tokens(x, host->activations.routed, job);
+    choose_tokens(x, host->activations.moe.routed, job);
     for (int rank = 1; rank <= x->plan->followers; rank++) {
         struct partner *p = &x->partners[rank];
         int tokens = p->request->tokens;
         if (!tokens) continue;
-        cpu_gather(host, host->activations.routed, p->tokens, tokens, x->stride, p->request->rows);
+        cpu_gather(host, host->activations.moe.routed, p->tokens, tokens, x->stride, p->request->rows);
         link_receive(x->link, rank, p->sums, sum_bytes(x, tokens));
         link_send(x->link, rank, p->request, request_bytes(x, tokens));
         p->exchanges++;
@@ -135,7 +135,7 @@ bool exchange_serve(struct exchange *x, struct backend *host, const atomic_bool 
         if (size < 0) return true;
         if (!is_sound(x, p->request, size)) return fail(error, "rank 0 has sent a request that makes no sense");
         struct feed_forward job = {.layer = p->request->layer, .tokens = p->request->tokens, .out = p->sums};
-        cpu_copy(host, p->request->rows, host->activations.routed, job.tokens * x->stride, false);
+        cpu_copy(host, p->request->rows, host->activations.moe.routed, job.tokens * x->stride, false);
         host->operations->feed_forward(host, &job);
         if (atomic_load(abandon)) return true; /* the sums are not whole */
         link_send(x->link, 0, p->sums, sum_bytes(x, job.tokens));

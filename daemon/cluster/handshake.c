@@ -28,9 +28,9 @@ static bool add_sample(const struct checkpoint *checkpoint, const struct weight 
 
 bool handshake_digest(const struct checkpoint *checkpoint, const struct description *d, struct model_digest *digest,
                       struct error *error) {
-    *digest = (struct model_digest){DIGEST(0, d->routing.top_k, d->gating.sharpness, d->gating.limit, d->gating.shift,
-                                           d->gating.cubic, d->residual_scale),
-                                    0};
+    *digest = (struct model_digest){DIGEST(0, d->routing.top_k, d->residual_scale), 0};
+    for (const struct layer *l = d->layer; l < d->layer + d->layers; l++)
+        digest->form = DIGEST(digest->form, l->gating.sharpness, l->gating.limit, l->gating.shift, l->gating.cubic);
     for (const struct weight *w = d->weights; w < d->weights + d->weight_count; w++) {
         digest->form =
             DIGEST(digest->form, w->role, w->layer, w->type, (double)w->count, (double)w->rows, (double)w->cols);

@@ -44,6 +44,6 @@ void deferral_finish(struct model *model, int layer) {
     RUN(model, DEVICE_HOST, feed_forward,
         &(struct feed_forward){.layer = layer,
                                .tokens = model->rows,
-                               .out = activations_on(model, DEVICE_HOST)->partial,
+                               .out = activations_on(model, DEVICE_HOST)->moe.partial,
                                .pairs = model->deferred_pairs});
 }

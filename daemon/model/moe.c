@@ -25,7 +25,7 @@ static bool is_other(const struct dispatch *dispatch, int device) {
  * does the layer's own if a post-norm follows. */
 static float *output_on(const struct model *model, const struct dispatch *dispatch, int device) {
     return device == dispatch->own && !dispatch->post_norm ? activations_on(model, device)->hidden
-                                                           : activations_on(model, device)->partial;
+                                                           : activations_on(model, device)->moe.partial;
 }
 
 static struct dispatch dispatch_tokens(struct model *model, int layer) {
@@ -40,14 +40,14 @@ static struct dispatch dispatch_tokens(struct model *model, int layer) {
     if (dispatch.late && dispatch.own == DEVICE_HOST) deferral_finish(model, layer - 1);
     RUN(model, dispatch.own, route, layer, model->rows);
     if (dispatch.others)
-        dispatch.request = transfer_send(model, dispatch.own, activations_on(model, dispatch.own)->routed,
+        dispatch.request = transfer_send(model, dispatch.own, activations_on(model, dispatch.own)->moe.routed,
                                          model->rows * model->extents.routed_stride);
     return dispatch;
 }
 
 static void receive_rows(struct model *model, const struct dispatch *dispatch, int device) {
     if (is_other(dispatch, device))
-        transfer_receive(model, device, dispatch->request, activations_on(model, device)->routed, false);
+        transfer_receive(model, device, dispatch->request, activations_on(model, device)->moe.routed, false);
 }
 
 static void send_result(struct model *model, struct dispatch *dispatch, int device) {
@@ -114,7 +114,7 @@ static bool compute_experts(struct model *model, struct dispatch *dispatch) {
 static void combine_results(struct model *model, const struct dispatch *dispatch) {
     float *out = output_on(model, dispatch, dispatch->own);
     if (dispatch->late && dispatch->own == DEVICE_HOST)
-        RUN(model, DEVICE_HOST, copy_floats, activations_on(model, DEVICE_HOST)->partial, out,
+        RUN(model, DEVICE_HOST, copy_floats, activations_on(model, DEVICE_HOST)->moe.partial, out,
             model->rows * model->d->hidden, true);
     for (int device = MAX_DEVICES - 1; device >= 0; device--)
         if (is_other(dispatch, device)) transfer_receive(model, dispatch->own, dispatch->results[device], out, true);

@@ -5,7 +5,7 @@
 
 /* A token's routed row, once the host has it. */
 static inline float *host_routed_row(const struct model *model, int64_t token) {
-    return activations_on(model, DEVICE_HOST)->routed + token * model->extents.routed_stride;
+    return activations_on(model, DEVICE_HOST)->moe.routed + token * model->extents.routed_stride;
 }
 
 /* The expert of pair `token * top_k + place`. */

@@ -20,24 +20,25 @@ static struct rms_norm_operands norm_of(const struct model *model, const struct 
 void run_parallel_mlp(struct model *model, int layer) {
     const struct weight *const *of = model->d->layer[layer].of;
     const struct activations *a = activations_on(model, model->device);
-    struct rms_norm_operands before = norm_of(model, of[W_FFN_NORM], a->hidden, a->routed, false);
-    struct rms_norm_operands after = norm_of(model, of[W_POST_MLP_NORM], a->mlp_output, a->mlp_output, false);
+    struct rms_norm_operands before = norm_of(model, of[W_FFN_NORM], a->hidden, a->moe.routed, false);
+    struct rms_norm_operands after = norm_of(model, of[W_POST_MLP_NORM], a->moe.mlp_output, a->moe.mlp_output, false);
     before.out_stride = model->extents.routed_stride;
     RUN(model, model->device, rms_norm, &before);
     RUN(model, model->device, feed_forward,
         &(struct feed_forward){
-            .layer = layer, .tokens = model->rows, .mlp = true, .mlp_only = true, .out = a->mlp_output});
+            .layer = layer, .tokens = model->rows, .mlp = true, .mlp_only = true, .out = a->moe.mlp_output});
     RUN(model, model->device, rms_norm, &after);
 }
 
 void apply_post_norms(struct model *model, int layer) {
     const struct weight *const *of = model->d->layer[layer].of;
     const struct activations *a = activations_on(model, model->device);
-    const float *result = a->partial;
+    const float *result = a->moe.partial;
     if (of[W_POST_EXPERTS_NORM]) {
-        struct rms_norm_operands experts = norm_of(model, of[W_POST_EXPERTS_NORM], a->partial, a->mlp_output, true);
+        struct rms_norm_operands experts =
+            norm_of(model, of[W_POST_EXPERTS_NORM], a->moe.partial, a->moe.mlp_output, true);
         RUN(model, model->device, rms_norm, &experts);
-        result = a->mlp_output;
+        result = a->moe.mlp_output;
     }
     struct rms_norm_operands block = norm_of(model, of[W_POST_FFN_NORM], result, a->hidden, !model->d->streams.count);
     RUN(model, model->device, rms_norm, &block);

@@ -58,7 +58,7 @@ int64_t workspace_cache_bytes(const struct description *description, const struc
 struct extents {
     int64_t slice;         /* tokens that go through attention together */
     int64_t logit_rows;    /* outputs that go through the head together */
-    int64_t routed_stride; /* floats in a row of activations.routed */
+    int64_t routed_stride; /* floats in a row of activations.moe.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t mlp_width, expert_width;
     int64_t heads;                    /* the most that a layer has */
@@ -87,18 +87,24 @@ struct mixer_buffers {
     int32_t *selected;    /* [chunk][index.top_k], rising; only for the tokens that have more entries than that */
 };
 
+/* What the steps of an MoE layer, or of a dense MLP, hand to each other. */
+struct moe_buffers {
+    float *routed;       /* [chunk][routed_stride]: the row after RMSNorm, top_k int32 experts, their mixing weights */
+    float *gate_logits;  /* [chunk][experts] */
+    float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */
+    float *partial;      /* [chunk][hidden]: this device's share of another's experts */
+    float *mlp_output;   /* [chunk][hidden], where an MLP runs beside the experts */
+};
+
 /* What the operations of a pass hand to each other, on one device. */
 struct activations {
     struct mixer_buffers mixer;
-    float *hidden;       /* [chunk][hidden]: the residual stream */
-    float *partial;      /* [chunk][hidden]: this device's share of another's experts */
-    float *mlp_output;   /* [chunk][hidden], where an MLP runs beside the experts */
-    float *routed;       /* [chunk][routed_stride]: the row after RMSNorm, top_k int32 experts, their mixing weights */
-    float *final;        /* with an MTP layer: [chunk][hidden], the last pass's rows after its output norm */
-    float *joined;       /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */
-    float *gate_logits;  /* [chunk][experts] */
-    float *shared_gates; /* [chunk], before the sigmoid on a GPU and after it on the host */
-    float *logits;       /* [logit_rows][vocabulary] */
+    struct moe_buffers moe;
+
+    float *hidden; /* [chunk][hidden]: the residual stream */
+    float *final;  /* with an MTP layer: [chunk][hidden], the last pass's rows after its output norm */
+    float *joined; /* likewise: [chunk][2 * hidden], the input of W_MTP_PROJECTION */
+    float *logits; /* [logit_rows][vocabulary] */
 
     float *streams;      /* [chunk][streams][hidden]. With these, `hidden` is a block's input and then its output */
     float *stream_parts; /* [chunk][STREAM_PARTS][1 + stream_logits] */

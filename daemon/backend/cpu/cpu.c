@@ -82,8 +82,8 @@ static void choose_task(void *context, struct task task) {
     const struct cpu *cpu = job->cpu;
     const struct description *d = cpu->d;
     for (int64_t t = task.first; t < task.end; t++) {
-        float *row = cpu->backend.activations.routed + t * cpu->extents.routed_stride;
-        float *logits = cpu->backend.activations.gate_logits + t * d->routing.experts;
+        float *row = cpu->backend.activations.moe.routed + t * cpu->extents.routed_stride;
+        float *logits = cpu->backend.activations.moe.gate_logits + t * d->routing.experts;
         const float *table = cpu_vector(cpu, job->weights->of[W_ROUTER_TABLE]);
         int64_t token = cpu->step->token[job->kept ? cpu->step->output_row[t] : t];
         if (table)
@@ -94,7 +94,7 @@ static void choose_task(void *context, struct task task) {
                       worker_scratch(cpu, task), routed_choices(d, row), routed_mix(d, row));
         cpu_scale_mix(&d->routing, cpu_vector(cpu, job->weights->of[W_EXPERT_SCALES]), routed_choices(d, row),
                       routed_mix(d, row));
-        float *shared = cpu->backend.activations.shared_gates + t;
+        float *shared = cpu->backend.activations.moe.shared_gates + t;
         if (job->weights->of[W_SHARED_GATE]) *shared = logistic(*shared);
     }
 }
@@ -107,21 +107,21 @@ static void route(struct backend *backend, int layer, int tokens) {
     int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
     const struct weight *const *of = job.weights->of;
     rms_norm(backend, &(struct rms_norm_operands){a->hidden, tokens, routed_norm(job.weights), d->norm_epsilon,
-                                                  a->routed, stride, false});
+                                                  a->moe.routed, stride, false});
     if (!of[W_ROUTER]) return;
-    cpu_project(backend, &(struct projection){.input = of[W_ROUTER_NORM] ? a->hidden : a->routed,
+    cpu_project(backend, &(struct projection){.input = of[W_ROUTER_NORM] ? a->hidden : a->moe.routed,
                                               .input_stride = of[W_ROUTER_NORM] ? d->hidden : stride,
                                               .norm = of[W_ROUTER_NORM],
                                               .epsilon = d->norm_epsilon,
                                               .tokens = tokens,
                                               .count = of[W_SHARED_GATE] ? 2 : 1,
-                                              .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts},
-                                                         {of[W_SHARED_GATE], NULL, a->shared_gates, 1}},
+                                              .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->moe.gate_logits, experts},
+                                                         {of[W_SHARED_GATE], NULL, a->moe.shared_gates, 1}},
                                               .scale = router_scale(d, job.weights)});
     cpu_for_rows(cpu, tokens, 16 * experts, choose_task, &job);
     for (int64_t t = 0; t < tokens; t++)
         for (int i = 0; i < d->routing.top_k; i++)
-            cpu->counts[layer * experts + routed_choices(d, a->routed + t * stride)[i]]++;
+            cpu->counts[layer * experts + routed_choices(d, a->moe.routed + t * stride)[i]]++;
 }
 
 static void take_counts(struct backend *backend, uint64_t *counts) {

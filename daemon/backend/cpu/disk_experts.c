@@ -35,12 +35,12 @@ static void mark_likely(struct cpu *cpu, int layer, int tokens) {
                                      .norm = of[W_ROUTER_NORM] ? of[W_ROUTER_NORM] : routed_norm(&d->layer[layer]),
                                      .epsilon = d->norm_epsilon,
                                      .count = 1,
-                                     .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->gate_logits, experts}},
+                                     .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->moe.gate_logits, experts}},
                                      .scale = router_scale(d, &d->layer[layer])});
     int32_t *chosen = cpu->scratch.expert_ends;
     float *mix = cpu->scratch.prefetched_mix;
     for (int64_t t = 0; t < tokens; t++) {
-        cpu_route(cpu->kernels, &d->routing, a->gate_logits + t * experts, cpu_vector(cpu, of[W_ROUTER_BIAS]),
+        cpu_route(cpu->kernels, &d->routing, a->moe.gate_logits + t * experts, cpu_vector(cpu, of[W_ROUTER_BIAS]),
                   worker_scratch(cpu, (struct task){0}), chosen, mix);
         for (int i = 0; i < d->routing.top_k; i++) cpu->marks[chosen[i]] = true;
     }

@@ -70,7 +70,7 @@ static void add_experts(struct mlp_batch *f) {
     const struct cpu *cpu = f->cpu;
     const struct description *d = cpu->d;
     const struct host_scratch *s = &cpu->scratch;
-    float *routed = cpu->backend.activations.routed;
+    float *routed = cpu->backend.activations.moe.routed;
     int64_t stride = cpu->extents.routed_stride;
     memset(s->expert_ends, 0, d->routing.experts * sizeof *s->expert_ends);
     for (int64_t t = 0; t < f->job->tokens; t++) {
@@ -136,7 +136,8 @@ static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, in
                 kernels->accumulate(slice->gate_bias + row, 1, matmul_output(&gate, t), rows);
                 kernels->accumulate(slice->up_bias + row, 1, matmul_output(&up, t), rows);
             }
-            kernels->swiglu(f->cpu->d->gating, matmul_output(&gate, t), matmul_output(&up, t), rows);
+            kernels->swiglu(f->cpu->d->layer[f->job->layer].gating, matmul_output(&gate, t), matmul_output(&up, t),
+                            rows);
         }
     }
     int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, MATMUL_ROWS);
@@ -259,7 +260,7 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     int64_t hidden = cpu->d->hidden;
     struct mlp_batch f = {.cpu = cpu,
                           .job = job,
-                          .inputs = {.rows = backend->activations.routed,
+                          .inputs = {.rows = backend->activations.moe.routed,
                                      .stride = cpu->extents.routed_stride,
                                      .cols = hidden,
                                      .tokens = job->tokens},
@@ -270,7 +271,7 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
     if (job->mlp && weights[W_GATE])
         add_slices(&f, dense_mlp_weights(weights).of, 0, job->tokens, NULL,
-                   weights[W_SHARED_GATE] ? backend->activations.shared_gates : NULL);
+                   weights[W_SHARED_GATE] ? backend->activations.moe.shared_gates : NULL);
     if (weights[W_ROUTER] && !job->mlp_only) add_experts(&f);
     if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
 }

@@ -64,7 +64,7 @@ static void clear_partly_written(struct cuda *cuda) {
     const struct activations *a = &cuda->backend.activations;
     int64_t chunk = cuda->plan->capacity.chunk;
     int64_t expert_values = min64(chunk, GPU_FEW_TOKENS) * cuda->d->routing.top_k * cuda->extents.expert_width;
-    clear_words(cuda, a->routed, chunk * cuda->extents.routed_stride);
+    clear_words(cuda, a->moe.routed, chunk * cuda->extents.routed_stride);
     clear_words(cuda, a->mixer.selected, chunk * cuda->extents.selection);
     clear_words(cuda, cuda->scratch.gates, expert_values);
     clear_words(cuda, cuda->scratch.ups, expert_values);

@@ -31,7 +31,7 @@ struct cuda {
     } * layer;       /* [layers] */
     struct staging staging[2];
     int64_t staging_bytes;  /* of each half */
-    bool inputs_are_routed; /* scratch.inputs hold activations.routed */
+    bool inputs_are_routed; /* scratch.inputs hold activations.moe.routed */
 
     void *pinned_step;
     struct gpu_expert *pinned_experts; /* [experts] */

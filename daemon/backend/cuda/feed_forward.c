@@ -5,7 +5,7 @@ enum { MIN_ROUTER_PART = 128 };
 
 static struct gpu_choices choices_from(const struct cuda *cuda, int64_t first, int tokens) {
     const struct description *d = cuda->d;
-    float *row = cuda->backend.activations.routed + first * cuda->extents.routed_stride;
+    float *row = cuda->backend.activations.moe.routed + first * cuda->extents.routed_stride;
     return (struct gpu_choices){.chosen = routed_choices(d, row),
                                 .mix = routed_mix(d, row),
                                 .stride = cuda->extents.routed_stride,
@@ -15,7 +15,7 @@ static struct gpu_choices choices_from(const struct cuda *cuda, int64_t first, i
 }
 
 static struct gpu_preparation routed_preparation(const struct cuda *cuda, int tokens) {
-    return (struct gpu_preparation){.from = {cuda->backend.activations.routed, cuda->extents.routed_stride, 0},
+    return (struct gpu_preparation){.from = {cuda->backend.activations.moe.routed, cuda->extents.routed_stride, 0},
                                     .rows = tokens,
                                     .heads = 1,
                                     .cols = (int)cuda->d->hidden,
@@ -26,7 +26,7 @@ static struct gpu_preparation routed_preparation(const struct cuda *cuda, int to
 static struct gpu_matmul router_matmul(const struct cuda *cuda, const struct weight *weight, int tokens, int parts,
                                        float *out) {
     struct gpu_matmul matmul = cuda_exact_matmul(cuda, weight, tokens, parts, out);
-    matmul.inputs.floats = cuda->backend.activations.routed;
+    matmul.inputs.floats = cuda->backend.activations.moe.routed;
     matmul.float_stride = cuda->extents.routed_stride;
     return matmul;
 }
@@ -36,7 +36,7 @@ static void choose_experts(struct cuda *cuda, int layer, int tokens) {
     int parts = tokens <= GPU_FEW_TOKENS ? GPU_ROUTER_PARTS : 1;
     while (parts > 1 && (d->hidden % (8L * parts) || d->hidden / parts < MIN_ROUTER_PART)) parts /= 2;
     int64_t experts = d->routing.experts;
-    float *logits = parts > 1 ? cuda->scratch.router_parts : cuda->backend.activations.gate_logits;
+    float *logits = parts > 1 ? cuda->scratch.router_parts : cuda->backend.activations.moe.gate_logits;
     struct gpu_matmul matmul = router_matmul(cuda, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
     matmul.target[0].bias = cuda_matrix(cuda, d->layer[layer].of[W_LOGIT_BIAS], 0);
     matmul.scale = router_scale(d, &d->layer[layer]);
@@ -46,9 +46,9 @@ static void choose_experts(struct cuda *cuda, int layer, int tokens) {
                                                                              .rows = tokens,
                                                                              .norm = d->layer[layer].of[W_ROUTER_NORM],
                                                                              .epsilon = d->norm_epsilon,
-                                                                             .out = a->partial,
+                                                                             .out = a->moe.partial,
                                                                              .out_stride = d->hidden});
-        matmul.inputs.floats = a->partial;
+        matmul.inputs.floats = a->moe.partial;
         matmul.float_stride = d->hidden;
     }
     gpu_gemv(&cuda->queue, &matmul);
@@ -101,7 +101,7 @@ static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool
     cuda_matmul(cuda, few, matmul);
     gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
                                                         .ups = s->ups,
-                                                        .gating = cuda->d->gating,
+                                                        .gating = cuda->d->layer[weights[0]->layer].gating,
                                                         .row_gates = row_gates,
                                                         .rows = rows,
                                                         .heads = 1,
@@ -121,7 +121,7 @@ static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool
 static void run_mlp(struct cuda *cuda, const struct feed_forward *job) {
     bool few = job->tokens <= GPU_FEW_TOKENS;
     const struct weight *shared_gate = cuda->d->layer[job->layer].of[W_SHARED_GATE];
-    float *gates = cuda->backend.activations.shared_gates;
+    float *gates = cuda->backend.activations.moe.shared_gates;
     if (shared_gate) {
         struct gpu_matmul matmul = router_matmul(cuda, shared_gate, job->tokens, 1, gates);
         gpu_gemv(&cuda->queue, &matmul);

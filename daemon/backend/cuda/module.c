@@ -34,7 +34,7 @@ static void send_message(struct backend *backend, struct message message, const 
 
 static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
     struct cuda *cuda = cuda_of(backend);
-    if (to == backend->activations.routed) cuda->inputs_are_routed = false;
+    if (to == backend->activations.moe.routed) cuda->inputs_are_routed = false;
     gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, to, message.floats, add);
 }
 

@@ -41,7 +41,7 @@ static void project(struct backend *backend, const struct projection *p) {
 
 static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
     struct cuda *cuda = cuda_of(backend);
-    if (job->out == backend->activations.routed) cuda->inputs_are_routed = false;
+    if (job->out == backend->activations.moe.routed) cuda->inputs_are_routed = false;
     gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {(float *)job->input, cuda->d->hidden, 0},
                                                         .norm = cuda_matrix(cuda, job->norm, 0),
                                                         .epsilon = job->epsilon,

@@ -190,8 +190,8 @@ static void configure_routing(const struct settings *s, struct blueprint *b) {
     setting_choice(s, "topk_method", NULL, (const char *const[]){"noaux_tc", NULL});
     d->routing.normalize = setting_flag(s, NULL, "expert_weights_norm", true);
     b->router_bias = b->packs_fp4 = true;
-    d->gating.limit = (float)setting_positive(s, "swiglu_limit", "swiglu_clamp_exp", REQUIRED);
-    if (!setting_accept(s, NULL, "swiglu_clamp_shexp", d->gating.limit))
+    b->gating.limit = (float)setting_positive(s, "swiglu_limit", "swiglu_clamp_exp", REQUIRED);
+    if (!setting_accept(s, NULL, "swiglu_clamp_shexp", b->gating.limit))
         setting_refuse(s, NULL, "swiglu_clamp_shexp", "kmoe has one limit for the shared and the routed experts");
     if (setting_layer_choices(s, "mlp_layer_types", kinds, d->layers, b->kinds.tabled)) return;
     int tabled = setting_count(s, "num_hash_layers", "hash_layer_count", REQUIRED, 0);

@@ -120,7 +120,7 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     d->norm_epsilon =
         (float)setting_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", s->metadata ? REQUIRED : 1e-6);
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
-    d->gating = SWIGLU;
+    b->gating = SWIGLU;
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
     b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length",
                                    setting_given(s, NULL, "expert_feed_forward_length") ? 0 : REQUIRED, 0);

@@ -12,6 +12,7 @@ struct blueprint {
     struct description *description;
     const struct checkpoint *checkpoint;
     struct mixer_config mixer; /* each layer's starts as this */
+    struct gating gating;      /* likewise */
     int window;                /* of the `windowed` layers */
     bool post_attention_norm, post_ffn_norm, layer_scale;
     bool parallel_mlp; /* a dense MLP runs beside the experts, and each has norms of its own */

@@ -199,7 +199,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     b->mtp_layers = 0; /* its MTP is a model apart */
     b->post_ffn_norm = b->layer_scale = true;
     b->tied |= setting_flag(s, "tie_word_embeddings", NULL, true);
-    d->gating = GEGLU;
+    b->gating = GEGLU;
     d->embedding_scale = sqrtf((float)d->hidden);
     d->logit_cap = (float)setting_number(s, "final_logit_softcapping", "final_logit_softcapping", 0);
     if (s->metadata ? setting_count(s, NULL, "expert_count", 0, 0) : setting_flag(s, "enable_moe_block", NULL, false))

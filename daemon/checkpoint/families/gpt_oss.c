@@ -44,7 +44,7 @@ static void configure(const struct settings *s, struct blueprint *b) {
     configure_experts(s, b, "num_local_experts", "intermediate_size");
     d->routing.normalize = true;
     b->expert_biases = true;
-    d->gating = (struct gating){(float)setting_positive(s, "swiglu_alpha", NULL, 1.702),
+    b->gating = (struct gating){(float)setting_positive(s, "swiglu_alpha", NULL, 1.702),
                                 (float)setting_positive(s, "swiglu_limit", NULL, 7), 1, 0};
 }
 

@@ -134,6 +134,7 @@ void describe_layers(const struct settings *s, const struct family *family, stru
     for (int layer = 0; layer < d->layers + b->mtp_layers; layer++) {
         struct mixer_config *m = &d->layer[layer].mixer;
         *m = b->mixer;
+        d->layer[layer].gating = b->gating;
         if (b->kinds.recurrent[layer]) m->kind = MIXER_GATED_DELTA_NET;
         m->window = b->windowed[layer] ? b->window : 0;
         m->ratio = b->kinds.ratio[layer];

@@ -132,7 +132,7 @@ static void put_deepseek_v4(struct settings_list *list, const struct description
     for (int layer = 0; layer < d->layers; layer++) append(list, layer_mixer(d, layer)->ratio);
     for (int shared = 0; shared < 2; shared++) {
         put_float(list, shared ? "swiglu_clamp_shexp" : "swiglu_clamp_exp", 0);
-        for (int layer = 0; layer < d->layers; layer++) append(list, float_bits(d->gating.limit));
+        for (int layer = 0; layer < d->layers; layer++) append(list, float_bits(d->layer[layer].gating.limit));
     }
 }
 

@@ -170,7 +170,7 @@ static void configure_attention(const struct settings *s, struct blueprint *b) {
     struct rope *rope = add_rope(b, dims, true);
     m->rope = rope;
     if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
-        setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
+        setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "RoPE needs an even number of a head's %d values",
                        m->key_dim);
     configure_rope(s, b, rope);
     add_plain_rope(s, b);

@@ -48,7 +48,7 @@ void configure_grouped_attention(const struct settings *s, struct blueprint *b, 
     struct rope *rope = add_rope(b, dims, interleaved);
     m->rope = rope;
     if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
-        setting_refuse(s, "head_dim", "rope.dimension_count", "rope needs an even number of a head's %d values",
+        setting_refuse(s, "head_dim", "rope.dimension_count", "RoPE needs an even number of a head's %d values",
                        m->key_dim);
     configure_rope(s, b, rope);
 }

@@ -220,7 +220,7 @@ static enum rope_type read_type(const struct settings *s, const struct blueprint
                    : ROPE_LINEAR; /* by 1, unless it says */
     const char *key = setting_given(s, "rope_type", NULL) ? "rope_type" : "type";
     if (!s->metadata && !setting_given(s, key, NULL) && setting_given(s, "factor", NULL))
-        setting_refuse(s, "rope_type", NULL, "a rope \"factor\" needs one, such as \"yarn\"");
+        setting_refuse(s, "rope_type", NULL, "a RoPE \"factor\" needs one, such as \"yarn\"");
     return (enum rope_type)setting_choice(s, key, "rope.scaling.type", s->metadata ? gguf_types : config_types);
 }
 
@@ -270,7 +270,7 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
     if (s->metadata && !own->overrides) rope_divide_by_tensor(b->checkpoint, rope, s->faults);
     for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
         if (!isfinite(rope->frequencies[i]))
-            faults_add(s->faults, "%s: the rope's settings give a frequency that is not finite", s->origin);
+            faults_add(s->faults, "%s: the RoPE settings give a frequency that is not finite", s->origin);
     rope->recipe.mscale_all_dim = mscale_all_dim(own);
     return pow(yarn_magnitude(factor, rope->recipe.mscale_all_dim), 2);
 }

@@ -78,7 +78,7 @@ def test_missing_tensors_are_named_once_each(tmp_path):
         ("gpt-oss", {"layer_types": ["linear_attention", "full_attention"]}, ['"layer_types"', "sliding_attention"]),
         ("glm4-moe", {"use_qk_norm": False}, ["q_norm.weight has no place"]),
         ("glm4-moe", {"partial_rotary_factor": 2}, ['"partial_rotary_factor" is 2']),
-        ("minimax-m2", {"rotary_dim": 7}, ["rope needs an even number"]),
+        ("minimax-m2", {"rotary_dim": 7}, ["RoPE needs an even number"]),
     ],
 )
 def test_settings_that_do_not_go_with_the_weights(tmp_path, name, change, words):

@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "daemon/backend/mixer_operands.h"
+#include "daemon/backend/moe_operands.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -55,18 +56,30 @@ struct projection {
     bool add;
 };
 
-/* out (+)= residual_scale * (the layer's MLP or shared expert, with `mlp`, + the chosen experts that the expert table
- * gives this device), from activations.moe.routed. */
-struct feed_forward {
-    int layer, tokens;
-    bool mlp;
-    float *out;
-    bool add;
-    const bool *pairs; /* optional, on the host: [tokens][top_k], which of the choices to compute */
-    bool mlp_only;     /* no expert runs, and the routed rows need no choices */
+/* out = scale * the row of `weight` for each of the step's tokens */
+struct embed_operands {
+    const struct weight *weight;
+    float scale;
+    float *out; /* [tokens][copies][weight->cols] */
+    int copies;
 };
 
-/* out (+)= rms_norm(input) * norm, for rows of the model's width. */
+/* See kernels/hyper_connections.h. The step before a block goes from `values` to `hidden` and `mix`, and the step after
+ * it from those two to `values`. */
+struct hyper_connection_operands {
+    struct streams streams;
+    int rows;
+    int64_t width;
+    float *values; /* [rows][streams.count][width] */
+    float *hidden; /* [rows][width] */
+    float *mix;    /* [rows][stream_logits] */
+    /* For the step before a block. */
+    const struct weight *matrix, *bias, *scales;
+    float epsilon;
+    float *parts; /* scratch: [rows][STREAM_PARTS][1 + stream_logits] */
+};
+
+/* out (+)= rms_norm(input) * norm, for rows as wide as the norm. */
 struct rms_norm_operands {
     const float *input;
     int rows;
@@ -79,7 +92,7 @@ struct rms_norm_operands {
 
 struct backend {
     const struct backend_operations *operations;
-    struct activations activations;
+    struct activations activations; /* for its caller; an operation finds its buffers in its operands */
 };
 
 struct backend_operations {
@@ -87,8 +100,7 @@ struct backend_operations {
     /* The step lasts until the next. */
     void (*begin)(struct backend *backend, const struct step *step);
 
-    /* Fills `hidden`, or each of the hyper-connections' streams. */
-    void (*embed)(struct backend *backend);
+    void (*embed)(struct backend *backend, const struct embed_operands *o);
     void (*project)(struct backend *backend, const struct projection *projection);
     void (*rms_norm)(struct backend *backend, const struct rms_norm_operands *job);
     /* values *= scale, a vector of one value */
@@ -108,14 +120,13 @@ struct backend_operations {
     void (*select)(struct backend *backend, const struct select_operands *o);
     void (*gated_delta_net)(struct backend *backend, const struct gated_delta_net_operands *o);
 
-    /* From `streams` to `hidden` and `stream_mix`. `mix` has the matrix, its bias and its scales. */
-    void (*hyper_connections_pre)(struct backend *backend, const struct weight *const *mix, int rows);
-    /* From those two to `streams`. */
-    void (*hyper_connections_post)(struct backend *backend, int rows);
-    /* Moves the outputs' rows to the start of the residual stream. */
-    void (*keep_outputs)(struct backend *backend);
-    /* From `hidden` to `routed`; a dense layer has only the RMSNorm. */
-    void (*route)(struct backend *backend, int layer, int tokens);
+    void (*hyper_connections_pre)(struct backend *backend, const struct hyper_connection_operands *o);
+    void (*hyper_connections_post)(struct backend *backend, const struct hyper_connection_operands *o);
+    /* Moves the rows of the step's outputs to the start. */
+    void (*keep_outputs)(struct backend *backend, float *rows, int64_t width);
+
+    /* moe_operands.h describes these two. */
+    void (*route)(struct backend *backend, const struct route_operands *o);
     void (*feed_forward)(struct backend *backend, const struct feed_forward *job);
     /* Adds the choices that `route` has made since the last call to counts [layers][experts]. */
     void (*take_counts)(struct backend *backend, uint64_t *counts);
@@ -127,24 +138,6 @@ struct backend_operations {
     /* On the host alone: to (+)= from. */
     void (*copy_floats)(struct backend *backend, const float *from, float *to, int64_t count, bool add);
 };
-
-/* The norm that makes a layer's routed rows. */
-static inline const struct weight *routed_norm(const struct layer *layer) {
-    return layer->of[W_EXPERTS_NORM] ? layer->of[W_EXPERTS_NORM] : layer->of[W_FFN_NORM];
-}
-
-/* Multiplies the router's logits. */
-static inline float router_scale(const struct description *d, const struct layer *layer) {
-    return layer->of[W_ROUTER_NORM] ? 1 / sqrtf((float)d->hidden) : 1;
-}
-
-static inline int32_t *routed_choices(const struct description *d, float *row) {
-    return (int32_t *)(row + d->hidden);
-}
-
-static inline float *routed_mix(const struct description *d, float *row) {
-    return row + d->hidden + d->routing.top_k;
-}
 
 static inline const struct weight *head_weight(const struct description *d) {
     return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];

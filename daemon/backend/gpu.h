@@ -25,10 +25,10 @@ struct message {
 
 /* Experts in RAM that a GPU computes for one pass, in this order. */
 struct streamed_experts {
-    int layer, tokens, count;
+    struct feed_forward operands; /* of which the MLP does not run, and `out` is always added to */
+    int count;
     const int32_t *experts;
     const int32_t *token_counts; /* by expert */
-    float *out;                  /* to add to */
 };
 
 /* A few tokens that all have outputs can run as a graph, if each is of another sequence or all are of one. */
@@ -75,8 +75,8 @@ struct gpu_module {
     void (*send)(struct backend *backend, struct message message, const float *from);
     void (*receive)(struct backend *backend, struct message message, float *to, bool add);
     void (*stream_experts)(struct backend *backend, const struct streamed_experts *job);
-    /* Copies rows of activations.logits to pinned memory. */
-    void (*export_logits)(struct backend *backend, int rows, float *to);
+    /* Copies logits to pinned memory. */
+    void (*export_logits)(struct backend *backend, const float *from, int64_t count, float *to);
 
     /* Between these two, operations are recorded as the graph for steps like the one that began, and not run. */
     void (*start_recording)(struct backend *backend);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/backend/layer_operands.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/clock.h"
 
@@ -69,11 +70,11 @@ void exchange_destroy(struct exchange *x) {
     free(x);
 }
 
-static void choose_tokens(struct exchange *x, float *routed, const struct feed_forward *job) {
+static void choose_tokens(struct exchange *x, const struct feed_forward *job) {
     for (int rank = 1; rank <= x->plan->followers; rank++)
         *x->partners[rank].request = (struct expert_request){job->layer, 0};
     for (int t = 0; t < job->tokens && layer_experts(x->d, job->layer); t++) {
-        const int32_t *choices = routed_choices(x->d, routed + t * x->stride);
+        const int32_t *choices = routed_choices(&job->routed, t);
         for (int i = 0; i < x->d->routing.top_k; i++) {
             int rank = expert_lookup(x->experts, job->layer, choices[i])->rank;
             if (!rank) continue;
@@ -84,12 +85,12 @@ static void choose_tokens(struct exchange *x, float *routed, const struct feed_f
 }
 
 void exchange_begin(struct exchange *x, struct backend *host, const struct feed_forward *job) {
-    choose_tokens(x, host->activations.moe.routed, job);
+    choose_tokens(x, job);
     for (int rank = 1; rank <= x->plan->followers; rank++) {
         struct partner *p = &x->partners[rank];
         int tokens = p->request->tokens;
         if (!tokens) continue;
-        cpu_gather(host, host->activations.moe.routed, p->tokens, tokens, x->stride, p->request->rows);
+        cpu_gather(host, job->routed.values, p->tokens, tokens, x->stride, p->request->rows);
         link_receive(x->link, rank, p->sums, sum_bytes(x, tokens));
         link_send(x->link, rank, p->request, request_bytes(x, tokens));
         p->exchanges++;
@@ -120,10 +121,10 @@ static bool is_sound(const struct exchange *x, struct expert_request *request, i
     if (size < request_bytes(x, 1) || size != request_bytes(x, request->tokens) || request->layer < 0 ||
         request->layer >= description_all_layers(d) || !layer_experts(d, request->layer))
         return false;
+    struct routed_rows rows = {request->rows, x->stride, d->hidden, &d->routing};
     for (int64_t t = 0; t < request->tokens; t++)
         for (int i = 0; i < d->routing.top_k; i++)
-            if ((uint32_t)routed_choices(d, request->rows + t * x->stride)[i] >= (uint32_t)d->routing.experts)
-                return false;
+            if ((uint32_t)routed_choices(&rows, t)[i] >= (uint32_t)d->routing.experts) return false;
     return true;
 }
 
@@ -134,8 +135,10 @@ bool exchange_serve(struct exchange *x, struct backend *host, const atomic_bool 
         int64_t size = link_wait(x->link, 0, abandon, INFINITY);
         if (size < 0) return true;
         if (!is_sound(x, p->request, size)) return fail(error, "rank 0 has sent a request that makes no sense");
-        struct feed_forward job = {.layer = p->request->layer, .tokens = p->request->tokens, .out = p->sums};
-        cpu_copy(host, p->request->rows, host->activations.moe.routed, job.tokens * x->stride, false);
+        struct routed_rows routed = {host->activations.moe.routed, x->stride, x->d->hidden, &x->d->routing};
+        struct feed_forward job = layer_routed_experts(x->d, p->request->layer, routed, p->request->tokens);
+        job.out = p->sums;
+        cpu_copy(host, p->request->rows, routed.values, job.tokens * x->stride, false);
         host->operations->feed_forward(host, &job);
         if (atomic_load(abandon)) return true; /* the sums are not whole */
         link_send(x->link, 0, p->sums, sum_bytes(x, job.tokens));

@@ -24,8 +24,9 @@ bool deferral_applies(const struct model *model, int layer) {
 
 void deferral_choose(struct model *model, int layer, bool *cpu_pairs) {
     int top_k = model->d->routing.top_k;
+    struct routed_rows routed = routed_on(model, DEVICE_HOST);
     for (int t = 0, first = 0; t < model->rows; t++, first += top_k) {
-        const float *mix = routed_mix(model->d, host_routed_row(model, t));
+        const float *mix = routed_mix(&routed, t);
         bool *deferred = model->deferred_pairs + first;
         for (int i = 0; i < top_k; i++) deferred[i] = false;
         for (int n = 0; n < model->setup.deferred_experts; n++) {
@@ -41,9 +42,8 @@ void deferral_choose(struct model *model, int layer, bool *cpu_pairs) {
 }
 
 void deferral_finish(struct model *model, int layer) {
-    RUN(model, DEVICE_HOST, feed_forward,
-        &(struct feed_forward){.layer = layer,
-                               .tokens = model->rows,
-                               .out = activations_on(model, DEVICE_HOST)->moe.partial,
-                               .pairs = model->deferred_pairs});
+    struct feed_forward job = layer_routed_experts(model->d, layer, routed_on(model, DEVICE_HOST), model->rows);
+    job.out = activations_on(model, DEVICE_HOST)->moe.partial;
+    job.pairs = model->deferred_pairs;
+    RUN(model, DEVICE_HOST, feed_forward, &job);
 }

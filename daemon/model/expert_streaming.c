@@ -37,5 +37,5 @@ struct streamed_experts streaming_choose(struct model *model, int layer, bool *c
         cpu_cost -= counts[order[taken++]];
     for (int i = taken; i < experts; i++) counts[order[i]] = 0;
     for (int pair = 0; pair < pairs; pair++) cpu_pairs[pair] = !counts[pair_expert(model, pair)];
-    return (struct streamed_experts){layer, model->rows, taken, order, counts, NULL};
+    return (struct streamed_experts){.count = taken, .experts = order, .token_counts = counts};
 }

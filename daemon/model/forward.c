@@ -20,7 +20,8 @@ static void run_head(struct model *model, int first) {
     if (d->logit_cap != 0)
         RUN(model, model->device, soft_cap, a->logits, model->logit_count * d->vocabulary, d->logit_cap);
     if (model->device != DEVICE_HOST && device_runs(model, model->device))
-        model->gpu->export_logits(model->backend[model->device], model->logit_count, model->exported_logits);
+        model->gpu->export_logits(model->backend[model->device], a->logits, model->logit_count * d->vocabulary,
+                                  model->exported_logits);
 }
 
 static void rms_norm(struct model *model, const float *input, int rows, const struct weight *norm, float *out,
@@ -36,8 +37,19 @@ static void keep_final(struct model *model) {
 }
 
 static void keep_outputs(struct model *model) {
-    if (model->step.outputs < model->rows) RUN(model, model->device, keep_outputs);
+    float *rows = residual_rows(model->d, activations_on(model, model->device));
+    if (model->step.outputs < model->rows) RUN(model, model->device, keep_outputs, rows, residual_width(model->d));
     model->rows = model->step.outputs;
+}
+
+/* With hyper-connections, each stream starts as the embedding. */
+static void embed(struct model *model) {
+    const struct description *d = model->d;
+    RUN(model, model->device, embed,
+        &(struct embed_operands){.weight = d->global.of[W_EMBEDDING],
+                                 .scale = d->embedding_scale,
+                                 .out = residual_rows(d, activations_on(model, model->device)),
+                                 .copies = (int)max64(d->streams.count, 1)});
 }
 
 static void begin_pass(struct model *model, unsigned devices, const struct weight *output_norm) {
@@ -47,16 +59,34 @@ static void begin_pass(struct model *model, unsigned devices, const struct weigh
     model->output_norm = output_norm;
     model->messages = model->logit_count = 0;
     for (int device = 0; device < model->plan->devices; device++) RUN(model, device, begin, &model->step);
-    RUN(model, model->device, embed);
+    embed(model);
+}
+
+static struct hyper_connection_operands hyper_connections_of(const struct model *model) {
+    const struct activations *a = activations_on(model, model->device);
+    return (struct hyper_connection_operands){.streams = model->d->streams,
+                                              .rows = model->rows,
+                                              .width = model->d->hidden,
+                                              .values = a->streams,
+                                              .hidden = a->hidden,
+                                              .mix = a->stream_mix,
+                                              .epsilon = model->d->norm_epsilon,
+                                              .parts = a->stream_parts};
 }
 
 static void hyper_connections_pre(struct model *model, const struct weight *const *of, struct mix_roles roles) {
-    const struct weight *mix[] = {of[roles.matrix], of[roles.bias], of[roles.scales]};
-    if (model->d->streams.count) RUN(model, model->device, hyper_connections_pre, mix, model->rows);
+    if (!model->d->streams.count) return;
+    struct hyper_connection_operands o = hyper_connections_of(model);
+    o.matrix = of[roles.matrix];
+    o.bias = of[roles.bias];
+    o.scales = of[roles.scales];
+    RUN(model, model->device, hyper_connections_pre, &o);
 }
 
 static void hyper_connections_post(struct model *model) {
-    if (model->d->streams.count) RUN(model, model->device, hyper_connections_post, model->rows);
+    if (!model->d->streams.count) return;
+    struct hyper_connection_operands o = hyper_connections_of(model);
+    RUN(model, model->device, hyper_connections_post, &o);
 }
 
 static void scale_layer_output(struct model *model, int layer) {

@@ -28,6 +28,10 @@ static float *output_on(const struct model *model, const struct dispatch *dispat
                                                            : activations_on(model, device)->moe.partial;
 }
 
+static struct route_operands route_on(const struct model *model, int layer, int device) {
+    return layer_route(model->d, layer, activations_on(model, device), routed_on(model, device), model->rows);
+}
+
 static struct dispatch dispatch_tokens(struct model *model, int layer) {
     struct dispatch dispatch = {.layer = layer, .own = model->device, .late = model->deferring};
     dispatch.post_norm = model->d->layer[layer].of[W_POST_FFN_NORM];
@@ -38,7 +42,8 @@ static struct dispatch dispatch_tokens(struct model *model, int layer) {
     dispatch.others = devices & ~(1U << dispatch.own);
 
     if (dispatch.late && dispatch.own == DEVICE_HOST) deferral_finish(model, layer - 1);
-    RUN(model, dispatch.own, route, layer, model->rows);
+    struct route_operands route = route_on(model, layer, dispatch.own);
+    RUN(model, dispatch.own, route, &route);
     if (dispatch.others)
         dispatch.request = transfer_send(model, dispatch.own, activations_on(model, dispatch.own)->moe.routed,
                                          model->rows * model->extents.routed_stride);
@@ -58,11 +63,12 @@ static void send_result(struct model *model, struct dispatch *dispatch, int devi
 
 static struct feed_forward job_on(const struct model *model, const struct dispatch *dispatch, int device) {
     bool own = device == dispatch->own;
-    return (struct feed_forward){.layer = dispatch->layer,
-                                 .tokens = model->rows,
-                                 .mlp = own && !model->d->layer[dispatch->layer].of[W_POST_MLP_NORM],
-                                 .out = output_on(model, dispatch, device),
-                                 .add = own && !model->d->streams.count && !dispatch->post_norm};
+    const struct layer *layer = &model->d->layer[dispatch->layer];
+    struct feed_forward job = layer_routed_experts(model->d, dispatch->layer, routed_on(model, device), model->rows);
+    if (own && !layer->of[W_POST_MLP_NORM]) layer_add_mlp(layer, activations_on(model, device), &job);
+    job.out = output_on(model, dispatch, device);
+    job.add = own && !model->d->streams.count && !dispatch->post_norm;
+    return job;
 }
 
 /* Only queues the work. The GPU that experts are streamed to has more to come, and sends its result later. */
@@ -76,9 +82,17 @@ static void compute_on_gpu(struct model *model, struct dispatch *dispatch, int g
 static void compute_streamed(struct model *model, struct dispatch *dispatch) {
     int gpu = dispatch->streaming;
     struct streamed_experts job = streaming_choose(model, dispatch->layer, model->cpu_pairs);
-    job.out = output_on(model, dispatch, gpu);
+    job.operands = job_on(model, dispatch, gpu);
     if (job.count) model->gpu->stream_experts(model->backend[gpu], &job);
     send_result(model, dispatch, gpu);
+}
+
+/* Whether the next layer's router can predict its experts from this layer's input. Both must be on the host. */
+static bool predicts_next_layer(const struct model *model, const struct dispatch *dispatch) {
+    const struct description *d = model->d;
+    int next = dispatch->layer + 1;
+    return dispatch->own == DEVICE_HOST && !d->layer[dispatch->layer].of[W_POST_MLP_NORM] && next < d->layers &&
+           model->plan->layer[next].feed_forward == DEVICE_HOST && !d->layer[next].of[W_ROUTER_TABLE];
 }
 
 /* The host's part includes the experts on disk and on other hosts. */
@@ -89,6 +103,11 @@ static void compute_on_host(struct model *model, struct dispatch *dispatch) {
     job.add |= dispatch->late; /* `partial` has the deferred experts' results */
     if (model->deferring) deferral_choose(model, dispatch->layer, model->cpu_pairs);
     if (model->deferring || dispatch->streaming != DEVICE_HOST) job.pairs = model->cpu_pairs;
+    struct route_operands next_route;
+    if (predicts_next_layer(model, dispatch)) {
+        next_route = route_on(model, dispatch->layer + 1, DEVICE_HOST);
+        job.next_route = &next_route;
+    }
     if (exchange) exchange_begin(exchange, host, &job);
     RUN(model, DEVICE_HOST, feed_forward, &job);
     if (exchange && !exchange_end(exchange, host, &job, &model->failed, &model->error))

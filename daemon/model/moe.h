@@ -1,17 +1,19 @@
 /* What an MoE layer's dispatch shares with its policies. A pair is a token and one of its top-k experts. */
 #pragma once
 
+#include "daemon/backend/layer_operands.h"
 #include "daemon/model/state.h"
 
-/* A token's routed row, once the host has it. */
-static inline float *host_routed_row(const struct model *model, int64_t token) {
-    return activations_on(model, DEVICE_HOST)->moe.routed + token * model->extents.routed_stride;
+static inline struct routed_rows routed_on(const struct model *model, int device) {
+    return (struct routed_rows){activations_on(model, device)->moe.routed, model->extents.routed_stride,
+                                model->d->hidden, &model->d->routing};
 }
 
-/* The expert of pair `token * top_k + place`. */
+/* The expert of pair `token * top_k + place`, once the host has the routed rows. */
 static inline int pair_expert(const struct model *model, int pair) {
+    struct routed_rows routed = routed_on(model, DEVICE_HOST);
     int top_k = model->d->routing.top_k;
-    return routed_choices(model->d, host_routed_row(model, pair / top_k))[pair % top_k];
+    return routed_choices(&routed, pair / top_k)[pair % top_k];
 }
 
 static inline bool pair_runs_from_store(const struct model *model, int layer, int pair) {
@@ -21,7 +23,7 @@ static inline bool pair_runs_from_store(const struct model *model, int layer, in
 /* expert_streaming.c. The GPU that the layer's experts in RAM may be streamed to in this pass; DEVICE_HOST for none. */
 int streaming_gpu(const struct model *model, int layer);
 /* Chooses the experts to stream. `cpu_pairs` [rows][top_k] becomes false for their pairs, and true for the others. The
- * result lacks only its `out`. */
+ * result lacks only its `operands`. */
 struct streamed_experts streaming_choose(struct model *model, int layer, bool *cpu_pairs);
 
 /* expert_deferral.c. Whether some of this layer's experts join the residual stream a layer late, in this pass. */

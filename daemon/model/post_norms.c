@@ -23,10 +23,14 @@ void run_parallel_mlp(struct model *model, int layer) {
     struct rms_norm_operands before = norm_of(model, of[W_FFN_NORM], a->hidden, a->moe.routed, false);
     struct rms_norm_operands after = norm_of(model, of[W_POST_MLP_NORM], a->moe.mlp_output, a->moe.mlp_output, false);
     before.out_stride = model->extents.routed_stride;
+    struct feed_forward mlp = {.routed = routed_on(model, model->device),
+                               .tokens = model->rows,
+                               .gating = model->d->layer[layer].gating,
+                               .scale = model->d->residual_scale,
+                               .out = a->moe.mlp_output};
+    layer_add_mlp(&model->d->layer[layer], a, &mlp);
     RUN(model, model->device, rms_norm, &before);
-    RUN(model, model->device, feed_forward,
-        &(struct feed_forward){
-            .layer = layer, .tokens = model->rows, .mlp = true, .mlp_only = true, .out = a->moe.mlp_output});
+    RUN(model, model->device, feed_forward, &mlp);
     RUN(model, model->device, rms_norm, &after);
 }
 

@@ -22,43 +22,36 @@ static void begin(struct backend *backend, const struct step *step) {
 }
 
 static void embed_task(void *context, struct task task) {
-    const struct cpu *cpu = context;
-    const struct weight *weight = cpu->d->global.of[W_EMBEDDING];
+    const struct cpu *cpu = job_cpu(context);
+    const struct embed_operands *o = job_operands(context);
+    int64_t width = o->weight->cols;
     for (int64_t t = task.first; t < task.end; t++) {
         int64_t token = cpu->step->token[t];
-        const struct piece *piece = plan_pieces(cpu->setup.plan, weight, 0);
+        const struct piece *piece = plan_pieces(cpu->setup.plan, o->weight, 0);
         while (token < piece->first_row || token >= piece->first_row + piece->rows) piece++;
-        struct matrix matrix = cpu_matrix(cpu, weight, piece);
-        float *row = residual_rows(cpu->d, &cpu->backend.activations) + t * residual_width(cpu->d);
+        struct matrix matrix = cpu_matrix(cpu, o->weight, piece);
+        float *row = o->out + t * o->copies * width;
         matrix_decode_row(&matrix, token - piece->first_row, row);
-        for (int64_t i = 0; cpu->d->embedding_scale != 1 && i < cpu->d->hidden; i++) row[i] *= cpu->d->embedding_scale;
-        for (int64_t s = 1; s < cpu->d->streams.count; s++)
-            memcpy(row + s * cpu->d->hidden, row, cpu->d->hidden * sizeof *row);
+        for (int64_t i = 0; o->scale != 1 && i < width; i++) row[i] *= o->scale;
+        for (int64_t s = 1; s < o->copies; s++) memcpy(row + s * width, row, width * sizeof *row);
     }
 }
 
-static void embed(struct backend *backend) {
+static void embed(struct backend *backend, const struct embed_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, cpu->step->tokens, cpu->d->hidden, embed_task, cpu);
+    cpu_for_rows(cpu, cpu->step->tokens, o->weight->cols, embed_task, &(struct operation_job){cpu, o});
 }
 
-static void keep_outputs(struct backend *backend) {
-    const struct cpu *cpu = cpu_of(backend);
-    float *hidden = residual_rows(cpu->d, &backend->activations);
-    int64_t width = residual_width(cpu->d);
-    for (int64_t i = 0; i < cpu->step->outputs; i++)
-        memmove(hidden + i * width, hidden + cpu->step->output_row[i] * width, width * sizeof *hidden);
+static void keep_outputs(struct backend *backend, float *rows, int64_t width) {
+    const struct step *step = cpu_of(backend)->step;
+    for (int64_t i = 0; i < step->outputs; i++)
+        memmove(rows + i * width, rows + step->output_row[i] * width, width * sizeof *rows);
 }
-
-struct rms_norm_job {
-    const struct cpu *cpu;
-    const struct rms_norm_operands *job;
-};
 
 static void rms_norm_task(void *context, struct task task) {
-    const struct cpu *cpu = ((const struct rms_norm_job *)context)->cpu;
-    const struct rms_norm_operands *job = ((const struct rms_norm_job *)context)->job;
-    int64_t width = cpu->d->hidden;
+    const struct cpu *cpu = job_cpu(context);
+    const struct rms_norm_operands *job = job_operands(context);
+    int64_t width = job->norm->cols;
     for (int64_t t = task.first; t < task.end; t++) {
         float *out = job->out + t * job->out_stride, *normed = job->add ? worker_scratch(cpu, task) : out;
         cpu->kernels->rms_norm(job->input + t * width, cpu_vector(cpu, job->norm), job->epsilon, normed, width);
@@ -68,60 +61,48 @@ static void rms_norm_task(void *context, struct task task) {
 
 static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, job->rows, cpu->d->hidden, rms_norm_task, &(struct rms_norm_job){cpu, job});
+    cpu_for_rows(cpu, job->rows, job->norm->cols, rms_norm_task, &(struct operation_job){cpu, job});
 }
 
-struct routing_job {
-    const struct cpu *cpu;
-    const struct layer *weights;
-    bool kept; /* the rows are the outputs' alone */
-};
-
 static void choose_task(void *context, struct task task) {
-    const struct routing_job *job = context;
-    const struct cpu *cpu = job->cpu;
-    const struct description *d = cpu->d;
+    const struct cpu *cpu = job_cpu(context);
+    const struct route_operands *o = job_operands(context);
+    const struct routing *routing = o->routed.routing;
+    const float *table = cpu_vector(cpu, o->table);
     for (int64_t t = task.first; t < task.end; t++) {
-        float *row = cpu->backend.activations.moe.routed + t * cpu->extents.routed_stride;
-        float *logits = cpu->backend.activations.moe.gate_logits + t * d->routing.experts;
-        const float *table = cpu_vector(cpu, job->weights->of[W_ROUTER_TABLE]);
-        int64_t token = cpu->step->token[job->kept ? cpu->step->output_row[t] : t];
+        float *logits = o->logits + t * routing->experts, *mix = routed_mix(&o->routed, t);
+        int32_t *choices = routed_choices(&o->routed, t);
+        int64_t token = cpu->step->token[o->tokens < cpu->step->tokens ? cpu->step->output_row[t] : t];
         if (table)
-            cpu_route_by_table(cpu->kernels, &d->routing, logits, table + token * d->routing.top_k,
-                               routed_choices(d, row), routed_mix(d, row));
+            cpu_route_by_table(cpu->kernels, routing, logits, table + token * routing->top_k, choices, mix);
         else
-            cpu_route(cpu->kernels, &d->routing, logits, cpu_vector(cpu, job->weights->of[W_ROUTER_BIAS]),
-                      worker_scratch(cpu, task), routed_choices(d, row), routed_mix(d, row));
-        cpu_scale_mix(&d->routing, cpu_vector(cpu, job->weights->of[W_EXPERT_SCALES]), routed_choices(d, row),
-                      routed_mix(d, row));
-        float *shared = cpu->backend.activations.moe.shared_gates + t;
-        if (job->weights->of[W_SHARED_GATE]) *shared = logistic(*shared);
+            cpu_route(cpu->kernels, routing, logits, cpu_vector(cpu, o->choice_bias), worker_scratch(cpu, task),
+                      choices, mix);
+        cpu_scale_mix(routing, cpu_vector(cpu, o->expert_scales), choices, mix);
+        if (o->shared_gate) o->shared_gates[t] = logistic(o->shared_gates[t]);
     }
 }
 
-static void route(struct backend *backend, int layer, int tokens) {
+static void route(struct backend *backend, const struct route_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct description *d = cpu->d;
-    const struct activations *a = &backend->activations;
-    struct routing_job job = {cpu, &d->layer[layer], tokens < cpu->step->tokens};
-    int64_t experts = d->routing.experts, stride = cpu->extents.routed_stride;
-    const struct weight *const *of = job.weights->of;
-    rms_norm(backend, &(struct rms_norm_operands){a->hidden, tokens, routed_norm(job.weights), d->norm_epsilon,
-                                                  a->moe.routed, stride, false});
-    if (!of[W_ROUTER]) return;
-    cpu_project(backend, &(struct projection){.input = of[W_ROUTER_NORM] ? a->hidden : a->moe.routed,
-                                              .input_stride = of[W_ROUTER_NORM] ? d->hidden : stride,
-                                              .norm = of[W_ROUTER_NORM],
-                                              .epsilon = d->norm_epsilon,
-                                              .tokens = tokens,
-                                              .count = of[W_SHARED_GATE] ? 2 : 1,
-                                              .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->moe.gate_logits, experts},
-                                                         {of[W_SHARED_GATE], NULL, a->moe.shared_gates, 1}},
-                                              .scale = router_scale(d, job.weights)});
-    cpu_for_rows(cpu, tokens, 16 * experts, choose_task, &job);
-    for (int64_t t = 0; t < tokens; t++)
-        for (int i = 0; i < d->routing.top_k; i++)
-            cpu->counts[layer * experts + routed_choices(d, a->moe.routed + t * stride)[i]]++;
+    const struct routed_rows *routed = &o->routed;
+    int64_t experts = routed->routing->experts;
+    rms_norm(backend, &(struct rms_norm_operands){o->input, o->tokens, o->norm, o->epsilon, routed->values,
+                                                  routed->stride, false});
+    if (!o->router) return;
+    cpu_project(backend, &(struct projection){.input = o->router_norm ? o->input : routed->values,
+                                              .input_stride = o->router_norm ? routed->width : routed->stride,
+                                              .norm = o->router_norm,
+                                              .epsilon = o->epsilon,
+                                              .tokens = o->tokens,
+                                              .count = o->shared_gate ? 2 : 1,
+                                              .target = {{o->router, o->logit_bias, o->logits, experts},
+                                                         {o->shared_gate, NULL, o->shared_gates, 1}},
+                                              .scale = o->scale});
+    cpu_for_rows(cpu, o->tokens, 16 * experts, choose_task, &(struct operation_job){cpu, o});
+    for (int64_t t = 0; t < o->tokens; t++)
+        for (int i = 0; i < routed->routing->top_k; i++)
+            cpu->counts[o->layer * experts + routed_choices(routed, t)[i]]++;
 }
 
 static void take_counts(struct backend *backend, uint64_t *counts) {

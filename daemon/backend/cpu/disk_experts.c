@@ -23,41 +23,36 @@ static void take_arrivals(struct cpu *cpu, bool wait) {
 }
 
 /* Predicts the next layer's experts by running its router on this layer's input. It overwrites the gate logits. */
-static void mark_likely(struct cpu *cpu, int layer, int tokens) {
-    const struct description *d = cpu->d;
-    const struct activations *a = &cpu->backend.activations;
-    const struct weight *const *of = d->layer[layer].of;
-    int64_t experts = d->routing.experts;
-    cpu_project(&cpu->backend,
-                &(struct projection){.input = a->hidden,
-                                     .input_stride = d->hidden,
-                                     .tokens = tokens,
-                                     .norm = of[W_ROUTER_NORM] ? of[W_ROUTER_NORM] : routed_norm(&d->layer[layer]),
-                                     .epsilon = d->norm_epsilon,
-                                     .count = 1,
-                                     .target = {{of[W_ROUTER], of[W_LOGIT_BIAS], a->moe.gate_logits, experts}},
-                                     .scale = router_scale(d, &d->layer[layer])});
+static void mark_likely(struct cpu *cpu, const struct route_operands *o) {
+    const struct routing *routing = o->routed.routing;
+    int64_t experts = routing->experts;
+    cpu_project(&cpu->backend, &(struct projection){.input = o->input,
+                                                    .input_stride = o->routed.width,
+                                                    .tokens = o->tokens,
+                                                    .norm = o->router_norm ? o->router_norm : o->norm,
+                                                    .epsilon = o->epsilon,
+                                                    .count = 1,
+                                                    .target = {{o->router, o->logit_bias, o->logits, experts}},
+                                                    .scale = o->scale});
     int32_t *chosen = cpu->scratch.expert_ends;
     float *mix = cpu->scratch.prefetched_mix;
-    for (int64_t t = 0; t < tokens; t++) {
-        cpu_route(cpu->kernels, &d->routing, a->moe.gate_logits + t * experts, cpu_vector(cpu, of[W_ROUTER_BIAS]),
+    for (int64_t t = 0; t < o->tokens; t++) {
+        cpu_route(cpu->kernels, routing, o->logits + t * experts, cpu_vector(cpu, o->choice_bias),
                   worker_scratch(cpu, (struct task){0}), chosen, mix);
-        for (int i = 0; i < d->routing.top_k; i++) cpu->marks[chosen[i]] = true;
+        for (int i = 0; i < routing->top_k; i++) cpu->marks[chosen[i]] = true;
     }
 }
 
-/* A long prompt wants nearly every expert. Otherwise a prediction needs both layers' routers on the host. */
+/* A long prompt wants nearly every expert. Otherwise the next layer's router predicts them. */
 static void prefetch_next_layer(struct cpu *cpu, const struct feed_forward *job) {
     const struct description *d = cpu->d;
     int next = job->layer + 1;
     if (next >= d->layers || !disk_serves(cpu->setup.disk, next)) return;
     bool all = (int64_t)job->tokens * d->routing.top_k >= (int64_t)4 * d->routing.experts;
-    bool routes =
-        job->mlp && cpu->setup.plan->layer[next].feed_forward == DEVICE_HOST && !d->layer[next].of[W_ROUTER_TABLE];
     /* The last layer runs only for the outputs. */
-    if (all ? next + 1 == d->layers && cpu->step->outputs < job->tokens : !routes) return;
+    if (all ? next + 1 == d->layers && cpu->step->outputs < job->tokens : !job->next_route) return;
     memset(cpu->marks, all, d->routing.experts);
-    if (!all) mark_likely(cpu, next, job->tokens);
+    if (!all) mark_likely(cpu, job->next_route);
     disk_prefetch(cpu->setup.disk, cpu->marks);
 }
 

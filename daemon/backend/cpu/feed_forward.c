@@ -20,10 +20,10 @@ static void find_biases(const struct cpu *cpu, const struct weight *const *biase
 
 void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard) {
     const char *ram = mlp_batch_expert(f, slice->expert)->ram;
-    const struct weight *const *of = f->cpu->d->layer[f->job->layer].of;
+    const struct weight *const *of = f->job->experts.of;
     struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
     for (int m = 0; ram && m < EXPERT_MATRICES; m++)
-        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, of[expert_role(m)], slice->expert)[shard].offset;
+        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, of[m], slice->expert)[shard].offset;
 }
 
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
@@ -62,37 +62,34 @@ static void add_slices(struct mlp_batch *f, const struct weight *const *weights,
 }
 
 static bool computes_pair(const struct mlp_batch *f, int64_t token, int place) {
-    return !f->job->pairs || f->job->pairs[token * f->cpu->d->routing.top_k + place];
+    return !f->job->pairs || f->job->pairs[token * f->job->routed.routing->top_k + place];
 }
 
 /* Sorts the tokens by their experts. */
 static void add_experts(struct mlp_batch *f) {
     const struct cpu *cpu = f->cpu;
-    const struct description *d = cpu->d;
+    const struct routed_rows *routed = &f->job->routed;
     const struct host_scratch *s = &cpu->scratch;
-    float *routed = cpu->backend.activations.moe.routed;
-    int64_t stride = cpu->extents.routed_stride;
-    memset(s->expert_ends, 0, d->routing.experts * sizeof *s->expert_ends);
+    memset(s->expert_ends, 0, routed->routing->experts * sizeof *s->expert_ends);
     for (int64_t t = 0; t < f->job->tokens; t++) {
-        const int32_t *choices = routed_choices(d, routed + t * stride);
-        for (int i = 0; i < d->routing.top_k; i++)
+        const int32_t *choices = routed_choices(routed, t);
+        for (int i = 0; i < routed->routing->top_k; i++)
             if (computes_pair(f, t, i)) s->expert_ends[choices[i]]++;
     }
-    for (int e = 0, first = 0; e < d->routing.experts; e++) {
+    for (int e = 0, first = 0; e < routed->routing->experts; e++) {
         int count = cpu->token_counts[e] = s->expert_ends[e];
         if (count && expert_runs_on_cpu(mlp_batch_expert(f, e)))
-            add_slices(f, routed_mlp_weights(d->layer[f->job->layer].of).of, e, count, s->expert_tokens + first,
-                       s->expert_mix + first);
+            add_slices(f, f->job->experts.of, e, count, s->expert_tokens + first, s->expert_mix + first);
         s->expert_ends[e] = first;
         first += count;
     }
     for (int t = 0; t < f->job->tokens; t++) {
-        const int32_t *choices = routed_choices(d, routed + t * stride);
-        for (int i = 0; i < d->routing.top_k; i++) {
+        const int32_t *choices = routed_choices(routed, t);
+        for (int i = 0; i < routed->routing->top_k; i++) {
             if (!computes_pair(f, t, i)) continue;
             int place = s->expert_ends[choices[i]]++;
             s->expert_tokens[place] = t;
-            s->expert_mix[place] = routed_mix(d, routed + t * stride)[i];
+            s->expert_mix[place] = routed_mix(routed, t)[i];
         }
     }
 }
@@ -136,8 +133,7 @@ static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, in
                 kernels->accumulate(slice->gate_bias + row, 1, matmul_output(&gate, t), rows);
                 kernels->accumulate(slice->up_bias + row, 1, matmul_output(&up, t), rows);
             }
-            kernels->swiglu(f->cpu->d->layer[f->job->layer].gating, matmul_output(&gate, t), matmul_output(&up, t),
-                            rows);
+            kernels->swiglu(f->job->gating, matmul_output(&gate, t), matmul_output(&up, t), rows);
         }
     }
     int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, MATMUL_ROWS);
@@ -188,7 +184,7 @@ void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f
 }
 
 static float *shard_sum(const struct mlp_batch *f, int64_t shard) {
-    return f->cpu->scratch.shard_sums + shard * f->job->tokens * f->cpu->d->hidden;
+    return f->cpu->scratch.shard_sums + shard * f->job->tokens * f->job->routed.width;
 }
 
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
@@ -196,7 +192,8 @@ static void down_task(void *context, struct task task) {
     const struct mlp_batch *f = context;
     const struct cpu *cpu = f->cpu;
     const struct mlp_slice *slices = shard_slices(cpu, task.shard);
-    int64_t hidden = cpu->d->hidden, row = task.first * MATMUL_ROWS, rows = min64(task.end * MATMUL_ROWS, hidden) - row;
+    int64_t hidden = f->job->routed.width, row = task.first * MATMUL_ROWS,
+            rows = min64(task.end * MATMUL_ROWS, hidden) - row;
     float *sums = worker_scratch(cpu, task);
     if (f->first < 0) memset(sums, 0, f->job->tokens * rows * sizeof *sums);
     for (int64_t t = 0; f->first >= 0 && t < f->job->tokens; t++)
@@ -216,14 +213,14 @@ static void down_task(void *context, struct task task) {
             .output_stride = rows,
             .output_index = slice->token_index,
             .mix = slice->mix,
-            .scale = cpu->d->residual_scale,
+            .scale = f->job->scale,
             .add = true,
             .next = i + 1 < count && slice[1].expert < f->end ? panels_at(&slice[1].down, row) : NULL});
         for (int t = 0; slice->down_bias && t < slice->tokens; t++)
-            cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * cpu->d->residual_scale,
+            cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * f->job->scale,
                                      sums + slice->token_index[t] * rows, rows);
     }
-    bool delivers = task.shard == 0 && f->end == cpu->d->routing.experts;
+    bool delivers = task.shard == 0 && f->end == f->job->routed.routing->experts;
     for (int64_t t = 0; t < f->job->tokens; t++) {
         float *out = (delivers ? f->job->out : shard_sum(f, task.shard)) + t * hidden + row;
         if (f->job->add && delivers)
@@ -235,43 +232,38 @@ static void down_task(void *context, struct task task) {
 
 void mlp_batch_down(struct mlp_batch *f, int end) {
     struct cpu *cpu = f->cpu;
-    int64_t hidden = cpu->d->hidden, tokens = f->job->tokens;
+    int64_t hidden = f->job->routed.width, tokens = f->job->tokens;
     f->first = f->end;
     f->end = end;
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, MATMUL_ROWS);
     int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / MATMUL_ROWS;
     pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / MATMUL_ROWS), down_task, f);
-    for (int shard = 1; shard < cpu->shards && end == cpu->d->routing.experts; shard++)
+    for (int shard = 1; shard < cpu->shards && end == f->job->routed.routing->experts; shard++)
         cpu_copy(&cpu->backend, shard_sum(f, shard), f->job->out, tokens * hidden, true);
 }
 
 static bool run(struct mlp_batch *f) {
     if (f->floats == f->cpu->scratch.intermediates) return false;
-    if (!f->job->mlp_only && disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
+    if (f->job->experts.of[0] && disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
     cpu_encode_inputs(f->cpu, &f->inputs);
     mlp_batch_gate_up(f, NULL);
-    mlp_batch_down(f, f->cpu->d->routing.experts);
+    mlp_batch_down(f, f->job->routed.routing->experts);
     return true;
 }
 
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cpu *cpu = cpu_of(backend);
-    const struct weight *const *weights = cpu->d->layer[job->layer].of;
-    int64_t hidden = cpu->d->hidden;
-    struct mlp_batch f = {.cpu = cpu,
-                          .job = job,
-                          .inputs = {.rows = backend->activations.moe.routed,
-                                     .stride = cpu->extents.routed_stride,
-                                     .cols = hidden,
-                                     .tokens = job->tokens},
-                          .floats = cpu->scratch.intermediates,
-                          .encoded = cpu->scratch.encoded_intermediates,
-                          .unfinished = cpu->scratch.unfinished,
-                          .end = -1};
+    int64_t hidden = job->routed.width;
+    struct mlp_batch f = {
+        .cpu = cpu,
+        .job = job,
+        .inputs = {.rows = job->routed.values, .stride = job->routed.stride, .cols = hidden, .tokens = job->tokens},
+        .floats = cpu->scratch.intermediates,
+        .encoded = cpu->scratch.encoded_intermediates,
+        .unfinished = cpu->scratch.unfinished,
+        .end = -1};
     for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
-    if (job->mlp && weights[W_GATE])
-        add_slices(&f, dense_mlp_weights(weights).of, 0, job->tokens, NULL,
-                   weights[W_SHARED_GATE] ? backend->activations.moe.shared_gates : NULL);
-    if (weights[W_ROUTER] && !job->mlp_only) add_experts(&f);
+    if (job->mlp.of[0]) add_slices(&f, job->mlp.of, 0, job->tokens, NULL, job->shared_gate ? job->shared_gates : NULL);
+    if (job->experts.of[0]) add_experts(&f);
     if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
 }

@@ -7,24 +7,24 @@ enum { BATCH = 32, COLUMNS = 512 };
 
 struct mixing {
     const struct cpu *cpu;
-    const struct weight *const *weights; /* the matrix, its bias and its scales */
-    int rows, parts;
+    const struct hyper_connection_operands *o;
+    int parts;
 };
 
 /* A part's sum of squares, and then its share of each logit. */
 static float *part_sums(const struct mixing *job, int64_t row, int64_t part) {
-    return job->cpu->backend.activations.stream_parts + (row * job->parts + part) * (1 + job->weights[0]->rows);
+    return job->o->parts + (row * job->parts + part) * (1 + job->o->matrix->rows);
 }
 
 /* A unit is one part of the columns, for a batch of rows. That part of one panel is a matrix by itself. */
 static void logits_task(void *context, struct task task) {
     const struct mixing *job = context;
     const struct cpu *cpu = job->cpu;
-    const struct weight *weight = job->weights[0];
+    const struct weight *weight = job->o->matrix;
     int64_t cols = weight->cols / job->parts;
     for (int64_t unit = task.first; unit < task.end; unit++) {
-        int64_t part = unit % job->parts, first = unit / job->parts * BATCH, count = min64(BATCH, job->rows - first);
-        const float *inputs = cpu->backend.activations.streams + first * weight->cols + part * cols;
+        int64_t part = unit % job->parts, first = unit / job->parts * BATCH, count = min64(BATCH, job->o->rows - first);
+        const float *inputs = job->o->values + first * weight->cols + part * cols;
         for (int64_t t = 0; t < count; t++)
             *part_sums(job, first + t, part) = cpu->kernels->sum_squares(inputs + t * weight->cols, cols);
         for (int64_t row = 0; row < weight->rows; row += PANEL_ROWS) {
@@ -67,50 +67,49 @@ static void sinkhorn(const struct cpu_kernels *kernels, const struct streams *st
 
 static void find_mix(const struct mixing *job, int64_t row, float *mix) {
     const struct cpu *cpu = job->cpu;
-    const struct streams *streams = &cpu->d->streams;
-    const float *bias = cpu_vector(cpu, job->weights[1]), *scales = cpu_vector(cpu, job->weights[2]);
-    int64_t logits = job->weights[0]->rows;
+    const struct streams *streams = &job->o->streams;
+    const float *bias = cpu_vector(cpu, job->o->bias), *scales = cpu_vector(cpu, job->o->scales);
+    int64_t logits = job->o->matrix->rows;
     float *sums = part_sums(job, row, 0);
     for (int part = 1; part < job->parts; part++)
         cpu->kernels->accumulate(part_sums(job, row, part), 1, sums, 1 + logits);
-    float factor = 1 / sqrtf(sums[0] / (float)job->weights[0]->cols + cpu->d->norm_epsilon);
+    float factor = 1 / sqrtf(sums[0] / (float)job->o->matrix->cols + job->o->epsilon);
     for (int i = 0; i < logits; i++) mix[i] = stream_factor(streams, i, sums[1 + i] * factor, scales, bias);
     if (logits > streams->count) sinkhorn(cpu->kernels, streams, mix + (int64_t)2 * streams->count);
 }
 
 static void read_task(void *context, struct task task) {
     const struct mixing *job = context;
-    const struct description *d = job->cpu->d;
-    const struct activations *a = &job->cpu->backend.activations;
+    const struct hyper_connection_operands *o = job->o;
     for (int64_t row = task.first; row < task.end; row++) {
-        float *mix = a->stream_mix + row * stream_logits(&d->streams), *out = a->hidden + row * d->hidden;
+        float *mix = o->mix + row * stream_logits(&o->streams), *out = o->hidden + row * o->width;
         find_mix(job, row, mix);
-        memset(out, 0, d->hidden * sizeof *out);
-        for (int64_t i = 0; i < d->streams.count; i++)
-            job->cpu->kernels->accumulate(a->streams + (row * d->streams.count + i) * d->hidden, mix[i], out,
-                                          d->hidden);
+        memset(out, 0, o->width * sizeof *out);
+        for (int64_t i = 0; i < o->streams.count; i++)
+            job->cpu->kernels->accumulate(o->values + (row * o->streams.count + i) * o->width, mix[i], out, o->width);
     }
 }
 
-void cpu_hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows) {
+void cpu_hyper_connections_pre(struct backend *backend, const struct hyper_connection_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    struct mixing job = {cpu, mix, rows, stream_parts(mix[0]->cols)};
-    cpu_for_rows(cpu, ceil_div(rows, BATCH) * job.parts, mix[0]->rows * mix[0]->cols / job.parts, logits_task, &job);
-    cpu_for_rows(cpu, rows, mix[0]->cols, read_task, &job);
+    struct mixing job = {cpu, o, stream_parts(o->matrix->cols)};
+    cpu_for_rows(cpu, ceil_div(o->rows, BATCH) * job.parts, o->matrix->rows * o->matrix->cols / job.parts, logits_task,
+                 &job);
+    cpu_for_rows(cpu, o->rows, o->matrix->cols, read_task, &job);
 }
 
 /* A unit is some columns of one row. */
 static void write_task(void *context, struct task task) {
-    const struct cpu *cpu = context;
-    const struct activations *a = &cpu->backend.activations;
-    int64_t hidden = cpu->d->hidden, streams = cpu->d->streams.count, blocks = ceil_div(hidden, COLUMNS);
+    const struct cpu *cpu = job_cpu(context);
+    const struct hyper_connection_operands *o = job_operands(context);
+    int64_t hidden = o->width, streams = o->streams.count, blocks = ceil_div(hidden, COLUMNS);
     for (int64_t unit = task.first; unit < task.end; unit++) {
         int64_t row = unit / blocks, first = unit % blocks * COLUMNS, count = min64(COLUMNS, hidden - first);
-        const float *gains = a->stream_mix + row * stream_logits(&cpu->d->streams) + streams, *cells = gains + streams;
-        float *own = a->streams + row * streams * hidden + first, sums[MAX_STREAMS][COLUMNS];
+        const float *gains = o->mix + row * stream_logits(&o->streams) + streams, *cells = gains + streams;
+        float *own = o->values + row * streams * hidden + first, sums[MAX_STREAMS][COLUMNS];
         for (int64_t j = 0; j < streams; j++) {
             memset(sums[j], 0, count * sizeof **sums);
-            cpu->kernels->accumulate(a->hidden + row * hidden + first, gains[j], sums[j], count);
+            cpu->kernels->accumulate(o->hidden + row * hidden + first, gains[j], sums[j], count);
             for (int64_t i = 0; i < streams; i++)
                 cpu->kernels->accumulate(own + i * hidden, cells[i * streams + j], sums[j], count);
         }
@@ -118,8 +117,8 @@ static void write_task(void *context, struct task task) {
     }
 }
 
-void cpu_hyper_connections_post(struct backend *backend, int rows) {
+void cpu_hyper_connections_post(struct backend *backend, const struct hyper_connection_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    cpu_for_rows(cpu, rows * ceil_div(cpu->d->hidden, COLUMNS), (int64_t)COLUMNS * cpu->d->streams.count, write_task,
-                 cpu);
+    cpu_for_rows(cpu, o->rows * ceil_div(o->width, COLUMNS), (int64_t)COLUMNS * o->streams.count, write_task,
+                 &(struct operation_job){cpu, o});
 }

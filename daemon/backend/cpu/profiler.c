@@ -79,13 +79,13 @@ static void select_entries(struct backend *backend, const struct select_operands
     count(cpu, PART_SCAN, 2 * keys * o->shape.dim, scores * o->shape.heads * o->shape.dim, INPUT_F32);
 }
 
-static void hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows) {
-    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_pre, mix, rows);
-    count_weight(cpu_of(backend), PART_STREAMS, mix[0], rows);
+static void hyper_connections_pre(struct backend *backend, const struct hyper_connection_operands *o) {
+    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_pre, o);
+    count_weight(cpu_of(backend), PART_STREAMS, o->matrix, o->rows);
 }
 
-static void hyper_connections_post(struct backend *backend, int rows) {
-    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_post, rows);
+static void hyper_connections_post(struct backend *backend, const struct hyper_connection_operands *o) {
+    PROFILED(cpu_of(backend), PART_STREAMS, hyper_connections_post, o);
 }
 
 /* The range is of one sequence. A score and its value take `width` multiply-adds. Returns the keys that are read. */
@@ -113,16 +113,15 @@ static void attend_expanded(struct backend *backend, const struct expanded_atten
     count_weight(cpu, PART_ATTENTION, o->value_up, keys);
 }
 
-static void route(struct backend *backend, int layer, int tokens) {
+static void route(struct backend *backend, const struct route_operands *o) {
     struct cpu *cpu = cpu_of(backend);
-    const struct weight *router = cpu->d->layer[layer].of[W_ROUTER];
-    PROFILED(cpu, router ? PART_ROUTER : PART_DENSE, route, layer, tokens);
-    count_weight(cpu, PART_ROUTER, router, tokens);
+    PROFILED(cpu, o->router ? PART_ROUTER : PART_DENSE, route, o);
+    count_weight(cpu, PART_ROUTER, o->router, o->tokens);
 }
 
 static void feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cpu *cpu = cpu_of(backend);
-    enum profile_part part = cpu->d->layer[job->layer].of[W_ROUTER] ? PART_EXPERTS : PART_DENSE;
+    enum profile_part part = job->experts.of[0] ? PART_EXPERTS : PART_DENSE;
     PROFILED(cpu, part, feed_forward, job);
     for (int shard = 0; shard < cpu->shards; shard++)
         for (int i = 0; i < cpu->slice_counts[shard]; i++) {

@@ -135,8 +135,8 @@ void cpu_gated_delta_net(struct backend *backend, const struct gated_delta_net_o
 void cpu_attend_expanded(struct backend *backend, const struct expanded_attention_operands *o);
 void cpu_store_compressed_kv(struct backend *backend, const struct compressed_kv_operands *o);
 void cpu_select(struct backend *backend, const struct select_operands *o);
-void cpu_hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows);
-void cpu_hyper_connections_post(struct backend *backend, int rows);
+void cpu_hyper_connections_pre(struct backend *backend, const struct hyper_connection_operands *o);
+void cpu_hyper_connections_post(struct backend *backend, const struct hyper_connection_operands *o);
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job);
 
 /* elementwise.c */

@@ -30,8 +30,8 @@ struct cuda {
         int experts; /* that have a slot here now */
     } * layer;       /* [layers] */
     struct staging staging[2];
-    int64_t staging_bytes;  /* of each half */
-    bool inputs_are_routed; /* scratch.inputs hold activations.moe.routed */
+    int64_t staging_bytes;      /* of each half */
+    const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
     void *pinned_step;
     struct gpu_expert *pinned_experts; /* [experts] */
@@ -133,7 +133,7 @@ void cuda_store_compressed_kv(struct backend *backend, const struct compressed_k
 void cuda_select(struct backend *backend, const struct select_operands *o);
 
 /* feed_forward.c */
-void cuda_route(struct backend *backend, int layer, int tokens);
+void cuda_route(struct backend *backend, const struct route_operands *o);
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job);
 void cuda_take_counts(struct backend *backend, uint64_t *counts);
 /* The experts of `table` whose round this is, for routed rows from `first` on. They have at most `pairs` pairs. */

@@ -3,86 +3,79 @@
 
 enum { MIN_ROUTER_PART = 128 };
 
-static struct gpu_choices choices_from(const struct cuda *cuda, int64_t first, int tokens) {
-    const struct description *d = cuda->d;
-    float *row = cuda->backend.activations.moe.routed + first * cuda->extents.routed_stride;
-    return (struct gpu_choices){.chosen = routed_choices(d, row),
-                                .mix = routed_mix(d, row),
-                                .stride = cuda->extents.routed_stride,
+static struct gpu_choices choices_from(const struct routed_rows *routed, int64_t first, int tokens) {
+    return (struct gpu_choices){.chosen = routed_choices(routed, first),
+                                .mix = routed_mix(routed, first),
+                                .stride = routed->stride,
                                 .tokens = tokens,
-                                .top_k = d->routing.top_k,
-                                .expert_count = d->routing.experts};
+                                .top_k = routed->routing->top_k,
+                                .expert_count = routed->routing->experts};
 }
 
-static struct gpu_preparation routed_preparation(const struct cuda *cuda, int tokens) {
-    return (struct gpu_preparation){.from = {cuda->backend.activations.moe.routed, cuda->extents.routed_stride, 0},
+static struct gpu_preparation routed_preparation(const struct cuda *cuda, const struct routed_rows *routed,
+                                                 int tokens) {
+    return (struct gpu_preparation){.from = {routed->values, routed->stride, 0},
                                     .rows = tokens,
                                     .heads = 1,
-                                    .cols = (int)cuda->d->hidden,
+                                    .cols = (int)routed->width,
                                     .few = tokens <= GPU_FEW_TOKENS,
                                     .to = cuda->scratch.inputs};
 }
 
-static struct gpu_matmul router_matmul(const struct cuda *cuda, const struct weight *weight, int tokens, int parts,
-                                       float *out) {
+static struct gpu_matmul router_matmul(const struct cuda *cuda, const struct weight *weight,
+                                       const struct routed_rows *routed, int tokens, int parts, float *out) {
     struct gpu_matmul matmul = cuda_exact_matmul(cuda, weight, tokens, parts, out);
-    matmul.inputs.floats = cuda->backend.activations.moe.routed;
-    matmul.float_stride = cuda->extents.routed_stride;
+    matmul.inputs.floats = routed->values;
+    matmul.float_stride = routed->stride;
     return matmul;
 }
 
-static void choose_experts(struct cuda *cuda, int layer, int tokens) {
-    const struct description *d = cuda->d;
-    int parts = tokens <= GPU_FEW_TOKENS ? GPU_ROUTER_PARTS : 1;
-    while (parts > 1 && (d->hidden % (8L * parts) || d->hidden / parts < MIN_ROUTER_PART)) parts /= 2;
-    int64_t experts = d->routing.experts;
-    float *logits = parts > 1 ? cuda->scratch.router_parts : cuda->backend.activations.moe.gate_logits;
-    struct gpu_matmul matmul = router_matmul(cuda, d->layer[layer].of[W_ROUTER], tokens, parts, logits);
-    matmul.target[0].bias = cuda_matrix(cuda, d->layer[layer].of[W_LOGIT_BIAS], 0);
-    matmul.scale = router_scale(d, &d->layer[layer]);
-    if (d->layer[layer].of[W_ROUTER_NORM]) { /* `partial` is free until the experts run */
-        const struct activations *a = &cuda->backend.activations;
-        cuda_operations.rms_norm(&cuda->backend, &(struct rms_norm_operands){.input = a->hidden,
-                                                                             .rows = tokens,
-                                                                             .norm = d->layer[layer].of[W_ROUTER_NORM],
-                                                                             .epsilon = d->norm_epsilon,
-                                                                             .out = a->moe.partial,
-                                                                             .out_stride = d->hidden});
-        matmul.inputs.floats = a->moe.partial;
-        matmul.float_stride = d->hidden;
+static void choose_experts(struct cuda *cuda, const struct route_operands *o) {
+    const struct routing *routing = o->routed.routing;
+    int64_t width = o->routed.width;
+    int parts = o->tokens <= GPU_FEW_TOKENS ? GPU_ROUTER_PARTS : 1;
+    while (parts > 1 && (width % (8L * parts) || width / parts < MIN_ROUTER_PART)) parts /= 2;
+    float *logits = parts > 1 ? cuda->scratch.router_parts : o->logits;
+    struct gpu_matmul matmul = router_matmul(cuda, o->router, &o->routed, o->tokens, parts, logits);
+    matmul.target[0].bias = cuda_matrix(cuda, o->logit_bias, 0);
+    matmul.scale = o->scale;
+    if (o->router_norm) {
+        cuda_operations.rms_norm(&cuda->backend, &(struct rms_norm_operands){o->input, o->tokens, o->router_norm,
+                                                                             o->epsilon, o->normed, width, false});
+        matmul.inputs.floats = o->normed;
+        matmul.float_stride = width;
     }
     gpu_gemv(&cuda->queue, &matmul);
-    struct gpu_choices choices = choices_from(cuda, 0, tokens);
-    choices.table = cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_TABLE], 0);
-    choices.expert_scales = cuda_matrix(cuda, d->layer[layer].of[W_EXPERT_SCALES], 0);
+    struct gpu_choices choices = choices_from(&o->routed, 0, o->tokens);
+    choices.table = cuda_matrix(cuda, o->table, 0);
+    choices.expert_scales = cuda_matrix(cuda, o->expert_scales, 0);
     choices.token = cuda->on_gpu.token;
-    choices.kept_row = tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
-    gpu_router_top_k(&cuda->queue, &d->routing, logits, parts, cuda_matrix(cuda, d->layer[layer].of[W_ROUTER_BIAS], 0),
-                     &choices, cuda->scratch.counts + layer * experts);
+    choices.kept_row = o->tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
+    gpu_router_top_k(&cuda->queue, routing, logits, parts, cuda_matrix(cuda, o->choice_bias, 0), &choices,
+                     cuda->scratch.counts + (int64_t)o->layer * routing->experts);
 }
 
-void cuda_route(struct backend *backend, int layer, int tokens) {
+void cuda_route(struct backend *backend, const struct route_operands *o) {
     struct cuda *cuda = cuda_of(backend);
-    const struct description *d = cuda->d;
-    struct gpu_preparation job = routed_preparation(cuda, tokens);
+    struct gpu_preparation job = routed_preparation(cuda, &o->routed, o->tokens);
     job.copy = job.from.values;
     job.copy_stride = job.from.token_stride;
-    job.from = (struct head_rows){backend->activations.hidden, d->hidden, 0};
-    job.norm = cuda_matrix(cuda, routed_norm(&d->layer[layer]), 0);
-    job.epsilon = d->norm_epsilon;
+    job.from = (struct head_rows){(float *)o->input, o->routed.width, 0};
+    job.norm = cuda_matrix(cuda, o->norm, 0);
+    job.epsilon = o->epsilon;
     gpu_prepare(&cuda->queue, &job);
-    cuda->inputs_are_routed = true;
-    if (d->layer[layer].of[W_ROUTER]) choose_experts(cuda, layer, tokens);
+    cuda->prepared_rows = o->routed.values;
+    if (o->router) choose_experts(cuda, o);
 }
 
 /* A matmul whose inputs are the routed rows from `first` on, which is 0 for a gemv. It lacks its targets. */
 static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_forward *job, int64_t first) {
-    if (!cuda->inputs_are_routed) {
-        struct gpu_preparation preparation = routed_preparation(cuda, job->tokens);
+    if (cuda->prepared_rows != job->routed.values) {
+        struct gpu_preparation preparation = routed_preparation(cuda, &job->routed, job->tokens);
         gpu_prepare(&cuda->queue, &preparation);
-        cuda->inputs_are_routed = true;
+        cuda->prepared_rows = job->routed.values;
     }
-    int64_t hidden = cuda->d->hidden;
+    int64_t hidden = job->routed.width;
     struct gpu_matmul matmul = {
         .cols = (int)hidden, .inputs = cuda->scratch.inputs, .float_stride = hidden, .scale = 1, .heads = 1};
     matmul.inputs.halves += first * hidden;
@@ -91,8 +84,8 @@ static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_for
 }
 
 /* Runs gate/up and the activation, which give `rows` rows, and turns `matmul` into the down projection of those. */
-static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool few, int rows, const float *row_gates,
-                    struct gpu_matmul *matmul) {
+static void gate_up(struct cuda *cuda, const struct feed_forward *job, const struct weight *const *weights, bool few,
+                    int rows, const float *row_gates, struct gpu_matmul *matmul) {
     const struct gpu_scratch *s = &cuda->scratch;
     int64_t width = weights[0]->rows;
     matmul->targets = 2;
@@ -101,7 +94,7 @@ static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool
     cuda_matmul(cuda, few, matmul);
     gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
                                                         .ups = s->ups,
-                                                        .gating = cuda->d->layer[weights[0]->layer].gating,
+                                                        .gating = job->gating,
                                                         .row_gates = row_gates,
                                                         .rows = rows,
                                                         .heads = 1,
@@ -110,7 +103,7 @@ static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool
                                                         .few = few,
                                                         .to = s->intermediates});
     matmul->targets = 1;
-    matmul->target[0] = cuda_target(cuda, weights[2], s->expert_outputs, cuda->d->hidden);
+    matmul->target[0] = cuda_target(cuda, weights[2], s->expert_outputs, job->routed.width);
     matmul->cols = (int)width;
     matmul->float_stride = width;
     matmul->inputs = s->intermediates;
@@ -120,31 +113,29 @@ static void gate_up(struct cuda *cuda, const struct weight *const *weights, bool
 
 static void run_mlp(struct cuda *cuda, const struct feed_forward *job) {
     bool few = job->tokens <= GPU_FEW_TOKENS;
-    const struct weight *shared_gate = cuda->d->layer[job->layer].of[W_SHARED_GATE];
-    float *gates = cuda->backend.activations.moe.shared_gates;
-    if (shared_gate) {
-        struct gpu_matmul matmul = router_matmul(cuda, shared_gate, job->tokens, 1, gates);
+    if (job->shared_gate) {
+        struct gpu_matmul matmul =
+            router_matmul(cuda, job->shared_gate, &job->routed, job->tokens, 1, job->shared_gates);
         gpu_gemv(&cuda->queue, &matmul);
     }
     for (int64_t first = 0; first < job->tokens; first += cuda->extents.slice) {
         struct gpu_matmul matmul = gate_up_matmul(cuda, job, first);
         matmul.tokens = (int)min64(cuda->extents.slice, job->tokens - first);
-        gate_up(cuda, dense_mlp_weights(cuda->d->layer[job->layer].of).of, few, matmul.tokens,
-                shared_gate ? gates + first : NULL, &matmul);
-        matmul.target[0].out = job->out + first * cuda->d->hidden;
-        matmul.scale = cuda->d->residual_scale;
+        gate_up(cuda, job, job->mlp.of, few, matmul.tokens, job->shared_gate ? job->shared_gates + first : NULL,
+                &matmul);
+        matmul.target[0].out = job->out + first * job->routed.width;
+        matmul.scale = job->scale;
         matmul.add = job->add;
         cuda_matmul(cuda, few, &matmul);
     }
 }
 
 void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
-    const struct description *d = cuda->d;
     const struct feed_forward *job = round->job;
     bool few = job->tokens <= GPU_FEW_TOKENS;
     struct gpu_matmul matmul = gate_up_matmul(cuda, job, round->first);
     matmul.tokens = 1;
-    matmul.choices = choices_from(cuda, round->first, round->tokens);
+    matmul.choices = choices_from(&job->routed, round->first, round->tokens);
     matmul.choices.experts = round->table;
     matmul.choices.round = round->round;
     matmul.choices_settled = round->after_mlp;
@@ -153,17 +144,17 @@ void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
         matmul.max_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
         gpu_group(&cuda->queue, &matmul.choices, &matmul.groups);
     }
-    gate_up(cuda, routed_mlp_weights(d->layer[job->layer].of).of, few, (int)round->pairs, NULL, &matmul);
+    gate_up(cuda, job, job->experts.of, few, (int)round->pairs, NULL, &matmul);
     cuda_matmul(cuda, few, &matmul);
-    gpu_combine(&cuda->queue, &matmul.choices, matmul.groups.row_of, cuda->scratch.expert_outputs, (int)d->hidden,
-                d->residual_scale, job->out + round->first * d->hidden, job->add);
+    gpu_combine(&cuda->queue, &matmul.choices, matmul.groups.row_of, cuda->scratch.expert_outputs,
+                (int)job->routed.width, job->scale, job->out + round->first * job->routed.width, job->add);
 }
 
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cuda *cuda = cuda_of(backend);
-    const struct routing *routing = &cuda->d->routing;
+    const struct routing *routing = job->routed.routing;
     struct feed_forward rest = *job;
-    bool mlp = job->mlp && cuda->d->layer[job->layer].of[W_GATE];
+    bool mlp = job->mlp.of[0];
     if (mlp) {
         run_mlp(cuda, job);
         rest.add = true;
@@ -171,9 +162,9 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     /* A graph must also serve the experts that come here after it was captured. */
     bool may_have_experts = cuda->recording ? expert_layer_uses(cuda->experts, job->layer, cuda->device)
                                             : cuda->layer[job->layer].experts > 0;
-    if (!may_have_experts || job->mlp_only) {
+    if (!may_have_experts || !job->experts.of[0]) {
         if (!rest.add)
-            gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * cuda->d->hidden * sizeof *job->out,
+            gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * job->routed.width * sizeof *job->out,
                                                    cuda->queue.stream));
         return;
     }

@@ -34,13 +34,13 @@ static void send_message(struct backend *backend, struct message message, const 
 
 static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
     struct cuda *cuda = cuda_of(backend);
-    if (to == backend->activations.moe.routed) cuda->inputs_are_routed = false;
+    if (to == cuda->prepared_rows) cuda->prepared_rows = NULL;
     gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, to, message.floats, add);
 }
 
-static void export_logits(struct backend *backend, int rows, float *to) {
+static void export_logits(struct backend *backend, const float *from, int64_t count, float *to) {
     struct cuda *cuda = cuda_of(backend);
-    gpu_export(&cuda->queue, backend->activations.logits, to, rows * cuda->d->vocabulary);
+    gpu_export(&cuda->queue, from, to, count);
 }
 
 const struct gpu_module kmoe_cuda_module = {

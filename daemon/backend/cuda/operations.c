@@ -1,13 +1,12 @@
 /* The backend's table of operations, and those on whole rows. */
 #include "daemon/backend/cuda/cuda.h"
 
-static void embed(struct backend *backend) {
+static void embed(struct backend *backend, const struct embed_operands *o) {
     struct cuda *cuda = cuda_of(backend);
-    const struct description *d = cuda->d;
-    for (int64_t first = 0; first < residual_width(d); first += d->hidden) {
-        struct gpu_target target = cuda_target(cuda, d->global.of[W_EMBEDDING],
-                                               residual_rows(d, &backend->activations) + first, residual_width(d));
-        gpu_embed(&cuda->queue, &target, (int)d->hidden, cuda->on_gpu.token, cuda->step->tokens, d->embedding_scale);
+    int64_t width = o->weight->cols;
+    for (int copy = 0; copy < o->copies; copy++) {
+        struct gpu_target target = cuda_target(cuda, o->weight, o->out + copy * width, o->copies * width);
+        gpu_embed(&cuda->queue, &target, (int)width, cuda->on_gpu.token, cuda->step->tokens, o->scale);
     }
 }
 
@@ -18,7 +17,7 @@ static void prepare(struct cuda *cuda, struct gpu_preparation *inputs, struct gp
     inputs->few = matmul->tokens <= GPU_FEW_TOKENS;
     inputs->to = matmul->inputs = cuda->scratch.inputs;
     matmul->float_stride = (int64_t)matmul->heads * matmul->cols;
-    cuda->inputs_are_routed = false;
+    cuda->prepared_rows = NULL;
     gpu_prepare(&cuda->queue, inputs);
 }
 
@@ -41,13 +40,13 @@ static void project(struct backend *backend, const struct projection *p) {
 
 static void rms_norm(struct backend *backend, const struct rms_norm_operands *job) {
     struct cuda *cuda = cuda_of(backend);
-    if (job->out == backend->activations.moe.routed) cuda->inputs_are_routed = false;
-    gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {(float *)job->input, cuda->d->hidden, 0},
+    if (job->out == cuda->prepared_rows) cuda->prepared_rows = NULL;
+    gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {(float *)job->input, job->norm->cols, 0},
                                                         .norm = cuda_matrix(cuda, job->norm, 0),
                                                         .epsilon = job->epsilon,
                                                         .rows = job->rows,
                                                         .heads = 1,
-                                                        .cols = (int)cuda->d->hidden,
+                                                        .cols = (int)job->norm->cols,
                                                         .few = true,
                                                         .copy = job->out,
                                                         .copy_stride = job->out_stride,
@@ -82,36 +81,32 @@ static void project_heads(struct backend *backend, const struct weight *weight, 
     cuda_matmul(cuda, inputs.few, &matmul);
 }
 
-static struct gpu_hyper_connections streams_of(const struct cuda *cuda, int rows) {
-    const struct activations *a = &cuda->backend.activations;
-    return (struct gpu_hyper_connections){cuda->d->streams, rows,      (int)cuda->d->hidden,
-                                          a->streams,       a->hidden, a->stream_mix};
+static struct gpu_hyper_connections streams_of(const struct hyper_connection_operands *o) {
+    return (struct gpu_hyper_connections){o->streams, o->rows, (int)o->width, o->values, o->hidden, o->mix};
 }
 
-static void hyper_connections_pre(struct backend *backend, const struct weight *const *mix, int rows) {
+static void hyper_connections_pre(struct backend *backend, const struct hyper_connection_operands *o) {
     struct cuda *cuda = cuda_of(backend);
-    struct gpu_hyper_connections job = streams_of(cuda, rows);
-    int parts = rows <= GPU_FEW_TOKENS ? stream_parts(mix[0]->cols) : 1;
-    struct gpu_matmul matmul = cuda_exact_matmul(cuda, mix[0], rows, parts, backend->activations.stream_parts);
-    matmul.inputs.floats = job.values;
-    matmul.float_stride = mix[0]->cols;
+    struct gpu_hyper_connections job = streams_of(o);
+    int parts = o->rows <= GPU_FEW_TOKENS ? stream_parts(o->matrix->cols) : 1;
+    struct gpu_matmul matmul = cuda_exact_matmul(cuda, o->matrix, o->rows, parts, o->parts);
+    matmul.inputs.floats = o->values;
+    matmul.float_stride = o->matrix->cols;
     gpu_gemv(&cuda->queue, &matmul);
     gpu_hyper_connections_pre(&cuda->queue, &job,
-                              &(struct gpu_stream_logits){backend->activations.stream_parts,
-                                                          cuda_matrix(cuda, mix[1], 0), cuda_matrix(cuda, mix[2], 0),
-                                                          parts, (int)mix[0]->rows, cuda->d->norm_epsilon});
+                              &(struct gpu_stream_logits){o->parts, cuda_matrix(cuda, o->bias, 0),
+                                                          cuda_matrix(cuda, o->scales, 0), parts, (int)o->matrix->rows,
+                                                          o->epsilon});
 }
 
-static void hyper_connections_post(struct backend *backend, int rows) {
-    struct cuda *cuda = cuda_of(backend);
-    struct gpu_hyper_connections job = streams_of(cuda, rows);
-    gpu_hyper_connections_post(&cuda->queue, &job);
+static void hyper_connections_post(struct backend *backend, const struct hyper_connection_operands *o) {
+    struct gpu_hyper_connections job = streams_of(o);
+    gpu_hyper_connections_post(&cuda_of(backend)->queue, &job);
 }
 
-static void keep_outputs(struct backend *backend) {
+static void keep_outputs(struct backend *backend, float *rows, int64_t width) {
     struct cuda *cuda = cuda_of(backend);
-    gpu_keep_rows(&cuda->queue, residual_rows(cuda->d, &backend->activations), (int)residual_width(cuda->d),
-                  cuda->on_gpu.output_row, cuda->step->outputs);
+    gpu_keep_rows(&cuda->queue, rows, (int)width, cuda->on_gpu.output_row, cuda->step->outputs);
 }
 
 static const struct layer_cache *layer_cache(struct backend *backend, int layer) {

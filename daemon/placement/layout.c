@@ -41,6 +41,19 @@ static struct index_range mlp_slice(const struct weight *down, int64_t matrix, i
     return slice(down->cols, unit, shards, down->layer + matrix, shard);
 }
 
+static const struct weight *const *weights_of(const struct description *description, int layer) {
+    return layer < 0 ? description->global.of : description->layer[layer].of;
+}
+
+/* How many of its layer's weights come before it in the description. The layout follows this order, and not the roles'
+ * numbers, so that a new role changes no model's store. */
+static int rank_in_layer(const struct description *description, const struct weight *weight) {
+    const struct weight *const *of = weights_of(description, weight->layer);
+    int rank = 0;
+    for (enum role role = 0; role < ROLE_COUNT; role++) rank += of[role] && of[role]->index < weight->index;
+    return rank;
+}
+
 static struct piece host_piece(const struct description *description, const struct weight *weight, int64_t matrix,
                                int shards, int shard) {
     if (weight->vector || role_has(weight->role, ROLE_UNSHARDED)) return shard == 0 ? whole(weight) : (struct piece){0};
@@ -61,8 +74,10 @@ static struct piece host_piece(const struct description *description, const stru
         struct index_range cols = mlp_slice(weight, matrix, shards, shard);
         return (struct piece){.rows = weight->rows, .first_col = cols.first, .cols = cols.length};
     }
-    default:
-        return row_piece(weight, slice(weight->rows, CUT_ROWS, shards, weight->layer + 1 + (int)weight->role, shard));
+    default: {
+        int64_t turn = weight->layer + 1 + rank_in_layer(description, weight);
+        return row_piece(weight, slice(weight->rows, CUT_ROWS, shards, turn, shard));
+    }
     }
 }
 
@@ -75,10 +90,6 @@ static int64_t piece_bytes(const struct weight *weight, struct piece piece) {
     int64_t bytes = weight->vector ? piece.rows * piece.cols * (int64_t)sizeof(float)
                                    : matrix_bytes(weight->type, piece.rows, piece.cols);
     return howmany(bytes, PANEL_ALIGNMENT) * PANEL_ALIGNMENT;
-}
-
-static const struct weight *const *weights_of(const struct description *description, int layer) {
-    return layer < 0 ? description->global.of : description->layer[layer].of;
 }
 
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part) {
@@ -134,9 +145,15 @@ static void append_expert(const struct description *description, int layer, int 
 
 static void append_part(const struct description *description, int layer, enum part part, int device,
                         struct plan *plan) {
-    for (enum role role = 0; role < ROLE_COUNT && !plan->follows; role++) {
+    if (plan->follows) return;
+    const struct weight *ranked[ROLE_COUNT] = {0};
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
         const struct weight *weight = weights_of(description, layer)[role];
-        if (!weight || role_part(role) != part) continue;
+        if (weight && role_part(role) == part) ranked[rank_in_layer(description, weight)] = weight;
+    }
+    for (int rank = 0; rank < ROLE_COUNT; rank++) {
+        const struct weight *weight = ranked[rank];
+        if (!weight) continue;
         for (int64_t matrix = 0; matrix < weight->count; matrix++)
             append(description, weight, matrix, device, &(int64_t){0}, plan);
     }

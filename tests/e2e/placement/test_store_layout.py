@@ -12,12 +12,12 @@ from harness import ONE_CORE, load_case, load_family
 MODELS = {name: load_family(name).model for name in ("deepseek-v3-fp8", "deepseek-v4", "gpt-oss-mxfp4", "kimi-k2-int4")}
 MODELS |= {"qwen3.5-moe": load_family("qwen3.5-moe").model, "q4_k_m": load_case("deepseek-v3-q4_k_m").model}
 DIGESTS = {
-    "deepseek-v3-fp8": "c311a8cd6f0ec514",
-    "deepseek-v4": "401663efdae15283",
-    "gpt-oss-mxfp4": "e10f17a6f7ce58ab",
-    "kimi-k2-int4": "1937444a9c928f0d",
-    "qwen3.5-moe": "1bc9449b2dc7a0f5",
-    "q4_k_m": "a9f0bbfecb6b59bf",
+    "deepseek-v3-fp8": "114dbf53d35b77a7",
+    "deepseek-v4": "b4ba1b73830841d6",
+    "gpt-oss-mxfp4": "4b3fa5e5c98ffe92",
+    "kimi-k2-int4": "3178ca4dad994a68",
+    "qwen3.5-moe": "7d23b6e5d672f990",
+    "q4_k_m": "48aa7ff245d78897",
 }
 ADVICE = "raise MAGIC in fd_store.c, unless a fixture, the plan or a type's panels changed; then record the digest"
 

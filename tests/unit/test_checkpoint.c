@@ -11,6 +11,7 @@
 #include "daemon/checkpoint/faults.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/mixers/mixers.h"
 #include "daemon/checkpoint/preflight.h"
 #include "kernels/arithmetic.h"
 #include "tests/unit/sound.h"
@@ -178,6 +179,24 @@ static void an_excerpt_is_one_short_line_of_whole_characters(void **state) {
     assert_string_equal(cut.text + strlen(cut.text) - strlen("€..."), "€...");
 }
 
+/* No family has both, so the layer is made by hand. A search without forms finds no tensor, and misses none. */
+static void values_from_keys_need_a_key_norm_for_each_head(void **state) {
+    (void)state;
+    struct layer layer = {
+        .mixer = {
+            .kind = MIXER_GQA, .heads = 2, .kv_heads = 2, .key_dim = 8, .value_dim = 8, .values_from_keys = true}};
+    struct description d = {.layers = 1, .layer = &layer, .hidden = 16};
+    struct blueprint b = {.description = &d, .checkpoint = &(struct checkpoint){0}, .head_norms = NORMS_FOR_EACH_HEAD};
+    struct faults faults = {.quiet = true};
+    struct search search = {.blueprint = &b, .faults = &faults};
+    gqa_spec.add_weights(&search, 0);
+    assert_int_equal(faults.count, 0);
+    b.head_norms = NORMS_OVER_ALL_HEADS;
+    gqa_spec.add_weights(&search, 0);
+    assert_int_equal(faults.count, 1);
+    assert_non_null(strstr(faults.first.message, "a key norm for each head"));
+}
+
 #define ON_MODEL(test, model)                                                                                          \
     { #test ": " model, test, NULL, NULL, (void *)(MODELS model) }
 
@@ -188,6 +207,7 @@ int main(void) {
         ON_MODEL(a_damaged_folder_is_refused_or_sound, "deepseek-v2-lite"),
         ON_MODEL(a_damaged_folder_is_refused_or_sound, "granite-moe"),
         cmocka_unit_test(a_file_that_changes_after_its_header_is_read_is_refused),
+        cmocka_unit_test(values_from_keys_need_a_key_norm_for_each_head),
         cmocka_unit_test(a_parts_name_gives_the_others),
         cmocka_unit_test(an_excerpt_is_one_short_line_of_whole_characters),
     };

@@ -18,6 +18,12 @@ static void add_weights(struct search *search, int layer) {
     }
     if (b->head_norms != NORMS_NONE) {
         bool all = b->head_norms == NORMS_OVER_ALL_HEADS, required = b->head_norms != NORMS_IF_PRESENT;
+        /* A GPU applies such a norm in place first, and would then read normed keys as the values. */
+        if (all && m->values_from_keys)
+            faults_add(
+                search->faults,
+                "layer %d takes its values from its keys, which kmoe supports only with a key norm for each head",
+                layer);
         add_vector(search, layer, W_Q_NORM, all ? queries : m->key_dim, required);
         add_vector(search, layer, W_K_NORM, all ? keys : m->key_dim, required);
     }

@@ -4,7 +4,9 @@
 #include "daemon/checkpoint/description.h"
 #include "kernels/formats/blocks.h"
 
-enum { NIBBLE_BLOCK = 32, NIBBLE_BLOCK_BYTES = 18 /* at most */ };
+/* A block of INT4, Q4_0 or MXFP4. */
+enum { NIBBLE_BLOCK = BLOCK_VALUES_INT4, MAX_NIBBLE_BLOCK_BYTES = BLOCK_BYTES_INT4 };
+_Static_assert(BLOCK_BYTES_Q4_0 <= BLOCK_BYTES_INT4 && BLOCK_BYTES_MXFP4 <= BLOCK_BYTES_INT4, "INT4's is the largest");
 
 static inline float scale_value(enum scale_type type, const uint8_t *bytes) {
     return type == SCALE_F32    ? float_from_bits(load_u32(bytes))

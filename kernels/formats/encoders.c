@@ -45,8 +45,8 @@ CLONED void encode_q8_0(const float *values, void *blocks, int64_t count) {
 }
 
 /* Blocks of 32: a scale, a minimum unless the levels are centred, any fifth bits, and the nibbles. */
-static void encode_narrow(const float *values, uint8_t *block, int64_t count, int low, int high) {
-    int64_t scale_bytes = low < 0 ? 2 : 4, fifth_bytes = high - low > 15 ? 4 : 0, size = scale_bytes + fifth_bytes + 16;
+static void encode_narrow(const float *values, uint8_t *block, int64_t count, int64_t size, int low, int high) {
+    int64_t scale_bytes = low < 0 ? 2 : 4, fifth_bytes = high - low > 15 ? 4 : 0;
     for (int64_t first = 0; first < count / 32; first += FIT_LANES) {
         int lanes = (int)min64(FIT_LANES, count / 32 - first);
         struct runs runs;
@@ -68,15 +68,15 @@ static void encode_narrow(const float *values, uint8_t *block, int64_t count, in
 }
 
 void encode_q4_0(const float *values, void *blocks, int64_t count) {
-    encode_narrow(values, blocks, count, -8, 7);
+    encode_narrow(values, blocks, count, BLOCK_BYTES_Q4_0, -8, 7);
 }
 
 void encode_q5_0(const float *values, void *blocks, int64_t count) {
-    encode_narrow(values, blocks, count, -16, 15);
+    encode_narrow(values, blocks, count, BLOCK_BYTES_Q5_0, -16, 15);
 }
 
 void encode_q5_1(const float *values, void *blocks, int64_t count) {
-    encode_narrow(values, blocks, count, 0, 31);
+    encode_narrow(values, blocks, count, BLOCK_BYTES_Q5_1, 0, 31);
 }
 
 /* Q4_K, or Q5_K. */

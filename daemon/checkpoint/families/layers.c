@@ -1,10 +1,10 @@
 /* The settings of each kind of attention and feed-forward layer. */
-#include <json-c/json.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/checkpoint/families/family.h"
+#include "proto/support/json.h"
 
 static void check_heads(const struct settings *s, const struct mixer_config *m) {
     if ((int64_t)m->heads * (m->key_dim + m->value_dim) > MAX_SETTING_COUNT)
@@ -200,7 +200,7 @@ void configure_dense_layers(const struct settings *s, struct blueprint *b) {
     bool valid = !list || json_object_is_type(list, json_type_array);
     for (size_t i = 0; list && valid && i < json_object_array_length(list); i++) {
         struct json_object *item = json_object_array_get_idx(list, i);
-        valid = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        valid = json_is_number(item);
         int layer = json_object_get_int(item);
         if (layer >= 0 && layer < layers) b->sparse[layer] = false;
     }

@@ -2,13 +2,14 @@
 #include "daemon/checkpoint/families/settings.h"
 
 #include <float.h>
-#include <json-c/json.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "proto/support/json.h"
+
 static struct json_object * override(const struct settings *s, const char *key) {
-    return key ? json_object_object_get(s->overrides, key) : NULL;
+    return key ? json_member(s->overrides, key) : NULL;
 }
 
 static struct excerpt full_key(const struct settings *s, const char *key, const char *gguf_key) {
@@ -19,7 +20,7 @@ static struct excerpt full_key(const struct settings *s, const char *key, const 
 }
 
 static struct json_object *config_value(const struct settings *s, const char *key) {
-    return s->metadata || !key || override(s, key) ? override(s, key) : json_object_object_get(s->config, key);
+    return s->metadata || !key || override(s, key) ? override(s, key) : json_member(s->config, key);
 }
 
 static const struct metadata_value *gguf_value(const struct settings *s, const char *gguf_key) {
@@ -41,7 +42,7 @@ static void mark_read(const struct settings *s, const void *value) {
 
 void setting_dismiss(const struct settings *s, const char *key, const char *gguf_key) {
     mark_read(s, override(s, key));
-    mark_read(s, key ? json_object_object_get(s->config, key) : NULL);
+    mark_read(s, key ? json_member(s->config, key) : NULL);
     mark_read(s, gguf_value(s, gguf_key));
 }
 
@@ -59,9 +60,7 @@ bool setting_is_list(const struct settings *s, const char *gguf_key) {
 static bool read_number(const struct settings *s, const char *key, const char *gguf_key, double *number) {
     struct json_object *json = config_value(s, key);
     *number = json_object_get_double(json);
-    if (json)
-        return json_object_is_type(json, json_type_int) || json_object_is_type(json, json_type_double) ||
-               json_object_is_type(json, json_type_boolean);
+    if (json) return json_is_number(json) || json_object_is_type(json, json_type_boolean);
     const struct metadata_value *value = gguf_value(s, gguf_key);
     if (!metadata_number(value, 0, number)) return false;
     double other;
@@ -222,7 +221,7 @@ bool setting_layer_counts(const struct settings *s, const char *key, const char 
     setting_dismiss(s, key, gguf_key);
     for (int layer = 0; layer < layers; layer++) {
         struct json_object *item = item_of(config_value(s, key), layer);
-        bool numeric = json_object_is_type(item, json_type_int) || json_object_is_type(item, json_type_double);
+        bool numeric = json_is_number(item);
         double number = numeric ? json_object_get_double(item) : -1;
         metadata_number(gguf_value(s, gguf_key), layer, &number);
         if (!(number >= 0 && number <= MAX_SETTING_COUNT && number == floor(number))) {

@@ -118,7 +118,7 @@ static void decode_slice(const struct patch *patch, const uint8_t *buffer, int64
             decode_e4m3(levels + at, scale_value(view->scales.type, scale), out + at, end - at);
             at = end;
         }
-        for (uint8_t joined[NIBBLE_BLOCK_BYTES]; at < end; at += NIBBLE_BLOCK) {
+        for (uint8_t joined[MAX_NIBBLE_BLOCK_BYTES]; at < end; at += NIBBLE_BLOCK) {
             join_nibble_block(scale, size, levels + at / 2, joined);
             format_of(view->type)->decode(joined, out + at, NIBBLE_BLOCK);
         }

@@ -5,6 +5,7 @@
 #include <float.h>
 #include <mma.h>
 
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/key_tile.cuh"
 #include "kernels/cuda/spans.cuh"
 
@@ -368,6 +369,7 @@ void open_attend(gpu_queue *queue) {
 }
 
 void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
+    GPU_ENFORCE(gpu_attention_violation(job));
     const gpu_heads &h = job->heads;
     Tiling tiling = choose_tiling(*queue, *job);
     int64_t row_blocks = ceil_div(job->run_tokens * h.heads / h.kv_heads, tiling.rows);

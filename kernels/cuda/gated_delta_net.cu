@@ -2,6 +2,7 @@
  *
  * Four threads share a column of S. Each thread also has one channel of the convolution: of the query, the key or the
  * value, which are padded with zeros. Tokens come a tile at a time, so that the recurrence itself has no barrier. */
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -172,6 +173,7 @@ __global__ void __launch_bounds__(SHARING *GPU_DELTA_VALUES)
 } // namespace
 
 void gpu_gated_delta_net(gpu_queue *queue, const gpu_gdn_operands *job) {
+    GPU_ENFORCE(gpu_gated_delta_net_violation(job));
     int64_t key = delta_padded(job->shape.key_dim), value = delta_padded(job->shape.value_dim);
     launch(queue, gated_delta_net, dim3(job->shape.value_heads, job->runs), max64(SHARING * value, 2 * key + value), 0,
            *job);

@@ -4,6 +4,7 @@
  * columns into registers. Each of its eight warps sums 32 rows for 32 tokens. */
 #include <mma.h>
 
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/weights.cuh"
 
 namespace wmma = nvcuda::wmma;
@@ -194,6 +195,7 @@ void open_gemm(gpu_queue *queue) {
 }
 
 void gpu_gemm(gpu_queue *queue, const gpu_matmul *matmul) {
+    GPU_ENFORCE(gpu_matmul_violation(matmul));
     int64_t tiles = matmul->choices.experts ? matmul->max_tiles : ceil_div(matmul->tokens, TOKENS);
     for_each_variant(*matmul, [&](const gpu_matmul &part, bool own) {
         launch(queue, own ? gemm<true> : gemm<false>, dim3(target_blocks(part, HEIGHT), tiles, part.heads), THREADS,

@@ -1,6 +1,7 @@
 /* GEMV: matmuls for a few tokens, which are bound by reading the weights once.
  *
  * Four lanes cover a panel's line, so a warp reads eight units at a time. Up to eight warps share a panel's columns. */
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/weights.cuh"
 
 namespace {
@@ -184,6 +185,7 @@ void launch_few(gpu_queue *queue, const gpu_matmul *matmul) {
 } // namespace
 
 void gpu_gemv(gpu_queue *queue, const gpu_matmul *matmul) {
+    GPU_ENFORCE(gpu_matmul_violation(matmul));
     for_each_variant(
         *matmul, [&](const gpu_matmul &part, bool own) { (own ? launch_few<true> : launch_few<false>)(queue, &part); });
 }

@@ -1,4 +1,5 @@
 /* Residual mixing; see kernels/hyper_connections.h. */
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -85,10 +86,12 @@ int64_t row_threads(const gpu_hyper_connections &job) {
 } // namespace
 
 void gpu_hyper_connections_pre(gpu_queue *queue, const gpu_hyper_connections *job, const gpu_stream_logits *logits) {
+    GPU_ENFORCE(gpu_hyper_connections_violation(job));
     launch(queue, hyper_connections_pre, dim3(job->rows), row_threads(*job), 0, *job, *logits);
 }
 
 void gpu_hyper_connections_post(gpu_queue *queue, const gpu_hyper_connections *job) {
+    GPU_ENFORCE(gpu_hyper_connections_violation(job));
     launch(queue, hyper_connections_post, dim3(job->rows, ceil_div(job->width / 4, row_threads(*job))),
            row_threads(*job), 0, *job);
 }

@@ -1,6 +1,7 @@
 /* The indexer of sparse attention (DSA): scores for a token's KV entries on the tensor cores, and then their top-k. */
 #include <mma.h>
 
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace wmma = nvcuda::wmma;
@@ -149,6 +150,7 @@ __global__ void __launch_bounds__(DIGITS) select_best(const __grid_constant__ gp
 } // namespace
 
 void gpu_indexer_top_k(gpu_queue *queue, const gpu_selection *job) {
+    GPU_ENFORCE(gpu_indexer_violation(job));
     int64_t parts =
         min64(ceil_div(job->score_stride, KEYS), ceil_div(int64_t{4} * queue->multiprocessors, job->tokens));
     launch(queue, scan, dim3(parts, job->tokens), THREADS, sizeof(IndexerShared), *job);

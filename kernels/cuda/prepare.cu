@@ -1,4 +1,5 @@
 /* Activations on their way into a matmul: RMSNorm or the gating, then int8 or scaled FP16. */
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace {
@@ -132,6 +133,7 @@ __global__ void __launch_bounds__(THREADS) prepare_many(const __grid_constant__ 
 } // namespace
 
 void gpu_prepare(gpu_queue *queue, const gpu_preparation *job) {
+    GPU_ENFORCE(gpu_prepare_violation(job));
     int64_t threads = min64(round_up(job->cols / 4, WARP), THREADS);
     bool in_parts = job->few && job->copy != job->from.values && job->rows < queue->multiprocessors;
     launch(queue, job->few ? prepare_few : prepare_many,

@@ -2,6 +2,7 @@
  * first within its warp of 32, and then among the top-k of all warps. */
 #include <float.h>
 
+#include "kernels/cuda/contracts.h"
 #include "kernels/cuda/launch.cuh"
 
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
@@ -139,6 +140,7 @@ __global__ void __launch_bounds__(MAX_THREADS) router_top_k(const __grid_constan
 void gpu_router_top_k(gpu_queue *queue, const routing *routing, const float *logits, int parts, const float *bias,
                       const gpu_choices *choices,
                       unsigned long long *counts) { // NOLINT(readability-non-const-parameter)
+    GPU_ENFORCE(gpu_router_violation(routing, parts, choices));
     int64_t padded_experts = round_up(routing->experts, WARP), kept = min64(round_up(routing->top_k, 4), WARP);
     int64_t floats =
         2 * (padded_experts + padded_experts / WARP * kept) + round_up(routing->groups, 4) + routing->top_k;

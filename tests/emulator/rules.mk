@@ -28,7 +28,7 @@ $(EMULATOR_BUILD)/obj/%.cpp.o: %.cpp
 $(EMULATOR_BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D)
 	@echo 'CXX $@'
-	$(EMULATOR_COMPILE) $(EMULATOR_CHECKS) -x c++ -c $< -o $@
+	$(EMULATOR_COMPILE) $(EMULATOR_CHECKS) -DKMOE_ASSERTS -x c++ -c $< -o $@
 
 $(EMULATED)/$(CUDA_MODULE_PATH): $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
 	@mkdir -p $(@D)

@@ -1,4 +1,7 @@
 /* Operations on rows of activations on a GPU, against the scalar kernels. */
+#include <string.h>
+
+#include "kernels/cuda/contracts.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
@@ -36,7 +39,19 @@ static void scale_and_soft_cap(void **state) {
     assert_close(from_gpu(values, BYTES), expected, COUNT, 1e-5);
 }
 
+static void a_broken_contract_is_named(void **state) {
+    (void)state;
+    struct gpu_preparation job = {.from = {on_gpu(NULL, 64), 16, 0}, .rows = 1, .heads = 1, .cols = 16, .few = true};
+    assert_null(gpu_prepare_violation(&job));
+    job.adds = true;
+    job.copy = job.from.values;
+    assert_non_null(strstr(gpu_prepare_violation(&job), "job->copy != job->from.values"));
+    job.cols = 12;
+    assert_non_null(strstr(gpu_prepare_violation(&job), "gpu_is_width(job->cols)"));
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(geglu), cmocka_unit_test(scale_and_soft_cap)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(geglu), cmocka_unit_test(scale_and_soft_cap),
+                                       cmocka_unit_test(a_broken_contract_is_named)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

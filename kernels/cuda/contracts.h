@@ -1,0 +1,94 @@
+/* The CUDA kernels' contracts. Each function returns the first condition that its job breaks, or NULL. The launchers
+ * assert them in the emulated build, which defines KMOE_ASSERTS. */
+#pragma once
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cuda/kernels.h"
+
+#ifdef KMOE_ASSERTS
+#define GPU_ENFORCE(violation) gpu_enforce(__func__, violation)
+#else
+#define GPU_ENFORCE(violation) ((void)0)
+#endif
+
+static inline void gpu_enforce(const char *launcher, const char *violation) {
+    if (!violation) return;
+    fprintf(stderr, "%s requires %s\n", launcher, violation);
+    abort();
+}
+
+#define REQUIRE(condition)                                                                                             \
+    if (!(condition)) return #condition
+
+static inline bool gpu_is_width(int64_t width) {
+    return width > 0 && width % 8 == 0;
+}
+
+static inline bool gpu_is_aligned(const void *pointer) {
+    return (uintptr_t)pointer % 16 == 0;
+}
+
+static inline const char *gpu_prepare_violation(const struct gpu_preparation *job) {
+    REQUIRE(job->rows > 0 && job->heads > 0 && gpu_is_width(job->cols));
+    REQUIRE(job->from.values && gpu_is_aligned(job->from.values));
+    REQUIRE(!job->norm || !job->ups);
+    REQUIRE(!job->row_gates || job->ups);
+    REQUIRE(!job->row_limit || !job->few);
+    REQUIRE(!job->adds || (job->few && job->copy && job->copy != job->from.values));
+    return NULL;
+}
+
+static inline const char *gpu_matmul_violation(const struct gpu_matmul *matmul) {
+    REQUIRE(matmul->targets > 0 && matmul->targets <= GPU_TARGETS);
+    REQUIRE(matmul->heads > 0 && gpu_is_width(matmul->cols));
+    REQUIRE(matmul->choices.experts || matmul->tokens > 0);
+    REQUIRE(!matmul->choices.experts || matmul->first_matrix + matmul->targets <= GPU_MATRICES);
+    for (int i = 0; i < matmul->targets; i++) {
+        const struct gpu_target *target = &matmul->target[i];
+        REQUIRE(target->rows > 0 && target->out);
+        REQUIRE(matmul->choices.experts || (target->panels && gpu_is_aligned(target->panels)));
+    }
+    return NULL;
+}
+
+static inline const char *gpu_router_violation(const struct routing *routing, int parts,
+                                               const struct gpu_choices *choices) {
+    REQUIRE(routing->top_k > 0 && routing->top_k <= routing->experts);
+    REQUIRE(parts > 0 && parts <= GPU_ROUTER_PARTS);
+    REQUIRE(choices->tokens > 0 && choices->chosen && choices->mix);
+    REQUIRE(!choices->table || choices->token);
+    return NULL;
+}
+
+static inline const char *gpu_attention_violation(const struct gpu_attention *job) {
+    REQUIRE(job->runs > 0 && job->run_tokens > 0 && job->window >= 0);
+    REQUIRE(job->heads.kv_heads > 0 && job->heads.heads % job->heads.kv_heads == 0);
+    REQUIRE(!job->heads.latent_dim || job->heads.kv_heads == 1);
+    REQUIRE(!job->lists.row_bytes || (job->run_tokens == 1 && !job->window));
+    return NULL;
+}
+
+static inline const char *gpu_gated_delta_net_violation(const struct gpu_gdn_operands *job) {
+    REQUIRE(job->runs > 0 && job->run_tokens > 0);
+    REQUIRE(gpu_is_width(job->shape.key_dim) && job->shape.key_dim <= GPU_DELTA_VALUES);
+    REQUIRE(gpu_is_width(job->shape.value_dim) && job->shape.value_dim <= GPU_DELTA_VALUES);
+    REQUIRE(job->shape.taps <= GPU_DELTA_TAPS);
+    return NULL;
+}
+
+static inline const char *gpu_indexer_violation(const struct gpu_selection *job) {
+    REQUIRE(job->tokens > 0 && job->ratio > 0 && job->top_k > 0);
+    REQUIRE(job->heads > 0 && job->heads <= GPU_INDEX_HEADS);
+    REQUIRE(gpu_is_width(job->dim) && job->dim <= GPU_INDEX_VALUES);
+    return NULL;
+}
+
+static inline const char *gpu_hyper_connections_violation(const struct gpu_hyper_connections *job) {
+    REQUIRE(job->rows > 0 && gpu_is_width(job->width));
+    REQUIRE(job->streams.count > 0 && job->streams.count <= GPU_STREAMS);
+    return NULL;
+}
+
+#undef REQUIRE

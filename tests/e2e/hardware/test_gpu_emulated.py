@@ -49,7 +49,7 @@ def test_work_runs_on_the_gpus_that_the_plan_names(start, name, gpus, share):
         assert gpu["graph_launches"] == steps
         assert launches(gpu, "attend") == steps * sum(layer["attention"] == here for layer in layers)
         routers = sum(layer["feed_forward"] == here for layer in layers if layer["experts"])
-        assert launches(gpu, "choose") == steps * routers
+        assert launches(gpu, "router_top_k") == steps * routers
         assert launches(gpu, "combine") == steps * sum(here in layer["experts"] for layer in layers)
         assert launches(gpu, "gemv") == steps * decode_matmuls(plan, here, config) > 0
         assert device["weights"] < gpu["peak_bytes"] <= device["total"] - device["overhead"]

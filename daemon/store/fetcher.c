@@ -71,10 +71,10 @@ static int64_t room_for(int64_t bytes) {
 
 static bool make_ring(struct fetcher *f) {
     const struct description *d = f->description;
-    int64_t most_bands = 1, levels = READ_ALIGNMENT, scales = 0;
+    int64_t max_bands = 1, levels = READ_ALIGNMENT, scales = 0;
     for (int layer = 0; layer < description_all_layers(d); layer++)
-        for (int e = 0; e < layer_experts(d, layer); e++) most_bands = max64(most_bands, cut_expert(d, layer, e, NULL));
-    if (!(f->bands = calloc(most_bands, sizeof *f->bands))) return false;
+        for (int e = 0; e < layer_experts(d, layer); e++) max_bands = max64(max_bands, cut_expert(d, layer, e, NULL));
+    if (!(f->bands = calloc(max_bands, sizeof *f->bands))) return false;
     for (int layer = 0; layer < description_all_layers(d); layer++)
         for (int e = 0; e < layer_experts(d, layer); e++)
             for (int64_t b = cut_expert(d, layer, e, f->bands); b--;) {

@@ -163,7 +163,7 @@ struct gpu_storing {
     int tokens;
 };
 
-void gpu_store_keys(struct gpu_queue *queue, const struct gpu_storing *job);
+void gpu_store_kv(struct gpu_queue *queue, const struct gpu_storing *job);
 
 /* Multiplies results [tokens][heads][value_dim] by their gates' sigmoids or, without gates, applies the inverse RoPE to
  * their last values. */

@@ -60,8 +60,9 @@ DEVICE_FUNCTION void await_earlier_kernels() {
     admit_next_kernel();
 }
 
-/* Reads what was queued before the last matmul ahead of this kernel, such as the step. A matmul admits no kernel
- * until all that is done. */
+/* A load that is safe before await_earlier_kernels(), under programmatic dependent launch. The value, such as the step,
+ * must have been written before the last matmul ahead of this kernel: a matmul lets no later kernel start until
+ * everything before it has finished. */
 template <typename T>
 DEVICE_FUNCTION T settled(const T *address) {
     return __ldcg(address);

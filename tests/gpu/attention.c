@@ -8,7 +8,7 @@ enum { PAGE = ATTENTION_PAGE };
 struct gpu_scene {
     struct gpu_heads shape;
     int runs, run_tokens, position; /* each further run starts a third as far on */
-    int most_spans, window;
+    int max_spans, window;
     bool sinks;
     bool values_from_keys; /* and with an RMSNorm of their own */
 };
@@ -125,8 +125,8 @@ static void attend_on_host(const struct host_data *s, int64_t t, int64_t head, f
 static void check(const struct gpu_scene *scene) {
     struct host_data s = set_stage(scene);
     NAME_CASE("%d/%d heads of %d, %d runs of %d at %d, %d spans", s.h.heads, s.h.kv_heads, (int)s.key, scene->runs,
-              scene->run_tokens, scene->position, scene->most_spans);
-    int64_t rows = s.tokens * s.h.heads, spans = rows * scene->most_spans;
+              scene->run_tokens, scene->position, scene->max_spans);
+    int64_t rows = s.tokens * s.h.heads, spans = rows * scene->max_spans;
     struct gpu_heads h = s.h;
     h.cache = on_gpu(s.h.cache, s.cache_bytes);
     h.query = on_gpu(s.h.query, 4 * rows * h.key_dim);
@@ -165,7 +165,7 @@ static void check(const struct gpu_scene *scene) {
                                 on_gpu(NULL, 4 * spans),
                                 s.window,
                                 .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL};
-    gpu_store_keys(queue, &storing);
+    gpu_store_kv(queue, &storing);
     gpu_attend(queue, &job);
 
     for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved, scene->values_from_keys);
@@ -181,7 +181,7 @@ static void check_both_ways(struct gpu_scene scene) {
     queue->multiprocessors = 128;
     check(&scene);
     queue->shared_bytes = 64 * 1024;
-    scene.most_spans = 1;
+    scene.max_spans = 1;
     check(&scene);
     *queue = real;
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/backend/cpu/pool.h"
+#include "daemon/backend/spin.h"
 #include "proto/support/clock.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"

@@ -15,7 +15,7 @@ static struct compressor compressor_of(const struct cpu *cpu, const struct compr
     return p;
 }
 
-/* Normalises and rotates the entry that a token ends, and stores it. */
+/* Applies RMSNorm and RoPE to the entry that a token ends, and stores it. */
 static void store_entry(const struct cpu *cpu, const struct compressed_kv_operands *o, int64_t token, float *entry) {
     int ratio = o->compressor.ratio, width = o->compressor.width;
     int64_t row = entry_row(ratio, cpu->step->pages + cpu->step->first_page[token], cpu->step->position[token] / ratio);

@@ -243,7 +243,7 @@ void mlp_batch_down(struct mlp_batch *f, int end) {
 }
 
 static bool run(struct mlp_batch *f) {
-    if (f->floats == f->cpu->scratch.intermediates) return false;
+    if (f->floats == f->cpu->scratch.intermediates) return false; /* no MLP or expert was added */
     if (f->job->experts.of[0] && disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
     cpu_encode_inputs(f->cpu, &f->inputs);
     mlp_batch_gate_up(f, NULL);

@@ -7,7 +7,7 @@
 #define PROFILE_PARTS(X)                                                                                               \
     X(PROJECTIONS, "queries, keys, values")                                                                            \
     X(STORE, "RoPE and KV cache")                                                                                      \
-    X(DELTA, "delta rule")                                                                                             \
+    X(DELTA, "Gated DeltaNet")                                                                                         \
     X(SCAN, "index's scan")                                                                                            \
     X(HEADS, "MLA's heads")                                                                                            \
     X(ATTENTION, "attention")                                                                                          \

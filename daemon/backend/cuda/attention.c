@@ -51,7 +51,7 @@ void cuda_store_kv(struct backend *backend, const struct store_kv_operands *o) {
     job.queries = heads_to_store(cuda, o, &o->queries);
     job.keys = heads_to_store(cuda, o, &o->keys);
     job.values = heads_to_store(cuda, o, &o->values);
-    gpu_store_keys(&cuda->queue, &job);
+    gpu_store_kv(&cuda->queue, &job);
 }
 
 /* It lacks its runs. */

@@ -70,8 +70,8 @@ static inline void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_mat
     (few ? gpu_gemv : gpu_gemm)(&cuda->queue, matmul);
 }
 
-/* An FP32 matmul for any number of tokens, which lacks its input. The parts of its columns pose as heads, and `out` is
- * [tokens][parts][rows]. */
+/* An FP32 matmul for any number of tokens, split along K into `parts`, which the kernel takes as heads. The caller sets
+ * its input. `out` is [tokens][parts][rows]. */
 static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const struct weight *weight, int tokens,
                                                   int parts, float *out) {
     return (struct gpu_matmul){.target = {cuda_target(cuda, weight, out, parts * weight->rows)},
@@ -136,7 +136,9 @@ void cuda_select(struct backend *backend, const struct select_operands *o);
 void cuda_route(struct backend *backend, const struct route_operands *o);
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job);
 void cuda_take_counts(struct backend *backend, uint64_t *counts);
-/* The experts of `table` whose round this is, for routed rows from `first` on. They have at most `pairs` pairs. */
+/* One grouped GEMM's worth of experts: those of `table` with this `round`. Round 0 is the experts that live on the GPU,
+ * and each later one is a group of streamed experts. `pairs` bounds their (token, expert) pairs, in the routed rows
+ * from `first` on. */
 struct expert_round {
     const struct feed_forward *job;
     const struct gpu_expert *table;
@@ -144,7 +146,7 @@ struct expert_round {
     int64_t pairs;
     bool after_mlp; /* the layer's shared experts are queued between the router and these */
 };
-void cuda_run_round(struct cuda *cuda, const struct expert_round *round);
+void cuda_run_experts(struct cuda *cuda, const struct expert_round *round);
 
 /* expert_slots.c */
 bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);

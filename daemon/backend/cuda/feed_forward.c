@@ -130,7 +130,7 @@ static void run_mlp(struct cuda *cuda, const struct feed_forward *job) {
     }
 }
 
-void cuda_run_round(struct cuda *cuda, const struct expert_round *round) {
+void cuda_run_experts(struct cuda *cuda, const struct expert_round *round) {
     const struct feed_forward *job = round->job;
     bool few = job->tokens <= GPU_FEW_TOKENS;
     struct gpu_matmul matmul = gate_up_matmul(cuda, job, round->first);
@@ -175,7 +175,7 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     for (; round.first < job->tokens; round.first += round.tokens) {
         round.tokens = (int)min64(cuda->scratch.round_rows / routing->top_k, job->tokens - round.first);
         round.pairs = (int64_t)round.tokens * routing->top_k;
-        cuda_run_round(cuda, &round);
+        cuda_run_experts(cuda, &round);
     }
 }
 

@@ -41,7 +41,7 @@ void cuda_stream_experts(struct backend *backend, const struct streamed_experts 
         }
         gpu_note(queue, cudaEventRecord(half->filled, cuda->copies));
         gpu_note(queue, cudaStreamWaitEvent(queue->stream, half->filled, 0));
-        cuda_run_round(cuda, &round);
+        cuda_run_experts(cuda, &round);
         gpu_note(queue, cudaEventRecord(half->emptied, queue->stream));
     }
 }

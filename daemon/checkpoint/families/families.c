@@ -125,8 +125,7 @@ static void configure_common(const struct settings *s, struct blueprint *b) {
     b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length",
                                    setting_given(s, NULL, "expert_feed_forward_length") ? 0 : REQUIRED, 0);
     setting_choice(s, "hidden_act", NULL, (const char *const[]){"silu", "swish", NULL});
-    if (setting_flag(s, "mlp_bias", NULL, false))
-        setting_refuse(s, "mlp_bias", NULL, "kmoe's MLPs have no biases");
+    if (setting_flag(s, "mlp_bias", NULL, false)) setting_refuse(s, "mlp_bias", NULL, "kmoe's MLPs have no biases");
     if (!setting_flag(s, NULL, "attention.causal", true))
         setting_refuse(s, NULL, "attention.causal", "kmoe runs only models that generate text");
     if (d->layers > b->checkpoint->tensor_count) {

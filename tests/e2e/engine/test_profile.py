@@ -19,7 +19,7 @@ def tables(model, *flags):
     [
         (load_case("deepseek-v3"), {"MLA's heads", "dense layers", "experts"}),
         (load_family("gpt-oss"), {"experts"}),
-        (load_family("qwen3-next"), {"delta rule"}),
+        (load_family("qwen3-next"), {"Gated DeltaNet"}),
         (load_family("deepseek-v4"), {"index's scan", "residual mixing"}),
     ],
     ids=["latent", "window", "recurrent", "compressed"],

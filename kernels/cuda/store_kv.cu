@@ -44,8 +44,7 @@ DEVICE_FUNCTION void copy_floats(const float *from, float *to, int count) {
 }
 
 /* The grid is tokens by parts. A warp has `room` floats each for its values, their norm and their angles. */
-__global__ void __launch_bounds__(WARPS *WARP)
-    store_keys(const __grid_constant__ gpu_storing job, int parts, int room) {
+__global__ void __launch_bounds__(WARPS *WARP) store_kv(const __grid_constant__ gpu_storing job, int parts, int room) {
     int lane = thread_index() % WARP, warp = thread_index() / WARP;
     int token = static_cast<int>(blockIdx.x), index = static_cast<int>(blockIdx.y) * WARPS + warp;
     if (index >= parts) return await_earlier_kernels();
@@ -70,9 +69,9 @@ __global__ void __launch_bounds__(WARPS *WARP)
 }
 } // namespace
 
-void gpu_store_keys(gpu_queue *queue, const gpu_storing *job) {
+void gpu_store_kv(gpu_queue *queue, const gpu_storing *job) {
     int parts = job->queries.heads + job->keys.heads + job->values.heads;
     int64_t room = max64(max64(job->keys.width, job->values.width), job->queries.normed);
-    launch(queue, store_keys, dim3(job->tokens, ceil_div(parts, WARPS)), int64_t{WARPS} * WARP, room * 4 * 3 * WARPS,
+    launch(queue, store_kv, dim3(job->tokens, ceil_div(parts, WARPS)), int64_t{WARPS} * WARP, room * 4 * 3 * WARPS,
            *job, parts, static_cast<int>(room));
 }

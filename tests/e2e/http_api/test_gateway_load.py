@@ -382,6 +382,6 @@ def test_a_crowd_that_mostly_misbehaves(start_daemon, keys):
         idle, open_when_idle = gateway.mib("VmRSS"), len(list(descriptors.iterdir()))
         outcomes = HttpCrowd(gateway, 300_000).run(435, 1)
         assert outcomes["behave", 200] == 60 and outcomes["half_close", 200]
-        wait_until(lambda: len(list(descriptors.iterdir())) == open_when_idle)
+        wait_until(lambda: len(list(descriptors.iterdir())) <= open_when_idle)  # the start may still have had one
         wait_until(lambda: not (queue := daemon.client.status().queue).running + queue.waiting)
         assert not MEASURED or gateway.mib("VmHWM") < idle + 32 + 24

@@ -167,12 +167,7 @@ static void configure_attention(const struct settings *s, struct blueprint *b) {
     b->partial_rope = true;
     const char *older_key = setting_given(s, "partial_rotary_factor", NULL) ? NULL : "qk_rope_head_dim";
     int dims = setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
-    struct rope *rope = add_rope(b, dims, true);
-    m->rope = rope;
-    if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
-        setting_refuse(s, "qk_rope_head_dim", "rope.dimension_count", "RoPE needs an even number of a head's %d values",
-                       m->key_dim);
-    configure_rope(s, b, rope);
+    configure_head_rope(s, b, "qk_rope_head_dim", dims, true);
     add_plain_rope(s, b);
     configure_indexer(s, b, true);
     configure_entries(s, b);

@@ -104,6 +104,9 @@ extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepse
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved);
 
+/* Gives the mixer a RoPE over `dims` values of each head. `key` is the setting to blame if they do not fit. */
+void configure_head_rope(const struct settings *s, struct blueprint *b, const char *key, int dims, bool interleaved);
+
 /* Qwen3-Next's: gated GQA in some layers, and Gated DeltaNet in the others. `tiled` is the default of GGUF's
  * ssm.v_head_reordered, the order of the value heads. */
 void configure_hybrid_attention(const struct settings *s, struct blueprint *b, bool tiled);

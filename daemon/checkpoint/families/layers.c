@@ -29,6 +29,15 @@ static int count_kv_heads(const struct settings *s, struct blueprint *b) {
     return heads ? heads : 1;
 }
 
+void configure_head_rope(const struct settings *s, struct blueprint *b, const char *key, int dims, bool interleaved) {
+    struct rope *rope = add_rope(b, dims, interleaved);
+    b->mixer.rope = rope;
+    if (rope->dims % 2 || rope->dims > b->mixer.key_dim)
+        setting_refuse(s, key, "rope.dimension_count", "RoPE needs an even number of a head's %d values",
+                       b->mixer.key_dim);
+    configure_rope(s, b, rope);
+}
+
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved) {
     struct description *d = b->description;
     struct mixer_config *m = &b->mixer;
@@ -45,12 +54,7 @@ void configure_grouped_attention(const struct settings *s, struct blueprint *b, 
     check_heads(s, m);
 
     int dims = setting_count(s, NULL, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
-    struct rope *rope = add_rope(b, dims, interleaved);
-    m->rope = rope;
-    if (m->rope->dims % 2 || m->rope->dims > m->key_dim)
-        setting_refuse(s, "head_dim", "rope.dimension_count", "RoPE needs an even number of a head's %d values",
-                       m->key_dim);
-    configure_rope(s, b, rope);
+    configure_head_rope(s, b, "head_dim", dims, interleaved);
 }
 
 /* A flag for each layer, or a period whose last layer alone has no window. */

@@ -26,6 +26,9 @@ MISTAKES = {
     "shared_sum": "1024 bytes of static shared memory, and its dynamic memory leaves 1023",
     "dependent_launch": WRONG,
     "asynchronous_copy": WRONG,
+    "ldmatrix_alignment": "not a multiple of 16",
+    "ldmatrix_bounds": "outside shared memory",
+    "ldmatrix_whole_warp": "needs all 32 lanes",
     "wmma_address": "not a multiple of 32",
     "wmma_stride": "not a multiple of 16 bytes",
     "wmma_whole_warp": "needs all 32 lanes",
@@ -73,6 +76,8 @@ def test_mistake_is_caught(scenario):
 @pytest.mark.parametrize(
     ("scenario", "settings", "complaint"),
     [
+        ("intrinsics", {"capability": 7.0}, None),
+        ("intrinsics", {"capability": 7.5}, None),
         ("shared_opt_in", {"capability": 7.0}, None),
         ("shared_opt_in", {"capability": 7.5}, "cudaErrorInvalidValue"),
         ("dependent_launch", {"capability": 8.9}, "needs compute capability 9.0"),

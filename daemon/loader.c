@@ -23,7 +23,8 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
     struct error reason;
     request->gpu_count = gpu_discover(instance->gpus, wanted == GPUS_ALL ? MAX_GPUS : wanted, &reason);
     for (int i = 0; i < request->gpu_count; i++)
-        request->gpu_offers[i] = (struct gpu_offer){instance->gpus[i].name, instance->gpus[i].free_bytes};
+        request->gpu_offers[i] =
+            (struct gpu_offer){instance->gpus[i].name, instance->gpus[i].free_bytes, instance->gpus[i].shared};
     if (request->gpu_count) return true;
     if (options->plan)
         log_info("no GPU is usable here: %s", reason.message);

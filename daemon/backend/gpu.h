@@ -10,6 +10,10 @@ struct gpu_info {
     int compute_capability; /* 90 for 9.0 */
     int64_t total_bytes;
     int64_t free_bytes; /* with this process's context already made */
+    int driver_version; /* of CUDA: 12030 for 12.3 */
+    bool watchdog;      /* the driver ends a kernel that runs for a few seconds */
+    bool shared;        /* with a display or another program */
+    char slot[16];      /* its PCI address, as in /sys/bus/pci/devices */
 };
 
 /* Finds the first `max_gpus` usable GPUs, and returns their number. With none, returns 0 and says why in `reason`: no
@@ -40,12 +44,12 @@ static inline int step_graph(const struct step *step) {
     return step->sequences == step->tokens ? step->tokens : step->sequences == 1 ? GPU_FEW_TOKENS + step->tokens : 0;
 }
 
-/* Drivers from version 580 cannot pin 512 GiB in one call, so the store is pinned in ranges of this size, a power of
- * two. No copy may cross from one to the next. */
+/* The store is pinned in ranges of this size, a power of two, since a pass may have to wait for one. No copy may cross
+ * from one to the next. */
 static inline int64_t pinned_range_bytes(const struct plan *plan) {
-    enum { LARGEST_PAGE = 64 << 10, MAX_RANGES = 64 };
+    enum { LARGEST_PAGE = 64 << 10, MAX_RANGE_BYTES = 256 << 20, RANGES = 64 };
     int64_t bytes = LARGEST_PAGE;
-    while (bytes * MAX_RANGES < plan->device[DEVICE_HOST].weights) bytes *= 2;
+    while (bytes < MAX_RANGE_BYTES && bytes * RANGES < plan->device[DEVICE_HOST].weights) bytes *= 2;
     return bytes;
 }
 
@@ -55,10 +59,13 @@ struct gpu_module {
     uint64_t interface; /* GPU_INTERFACE, which the build derives from the sources */
     int (*discover)(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 
+    /* Times a GPU that was discovered and its link, in a fraction of a second. It needs no backend. */
+    bool (*measure)(int device, struct gpu_rates *rates, struct error *error);
+
     /* Host memory that every GPU can address. It starts as zeros. */
     void *(*pin)(int64_t bytes, struct error *error);
     void (*unpin)(void *memory);
-    /* Pins a range of the store, so that experts stream at the bus's speed. Without that the driver stages them. */
+    /* Pins the next range of the store, so that its experts stream at the bus's speed and not through a ring. */
     bool (*register_store)(void *weights, int64_t bytes, struct error *error);
     void (*unregister_store)(void *weights);
 

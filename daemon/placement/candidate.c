@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "daemon/placement/ngram.h"
+#include "daemon/placement/rates.h"
 #include "daemon/placement/workspace.h"
 
 enum {
@@ -21,6 +22,7 @@ bool candidate_create(struct candidate *candidate, const struct problem *problem
         .ranking = calloc(expert_slots(description) + 1, sizeof *candidate->ranking),
         .homes = calloc(expert_slots(description) + 1, 1),
         .offloading = problem->offloading,
+        .plan.rates = problem->rates ? *problem->rates : rates_assumed(),
         .plan.followers = problem->followers,
         .plan.holders = calloc(expert_slots(description) + 1, 1),
         .plan.shards = problem->shards,

@@ -68,6 +68,7 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
         .threads = options->threads ? options->threads : topology_default_threads(&survey->topology),
         .shards = shards,
         .shard_nodes = survey->shard_nodes,
+        .rates = request->rates,
         .followers = request->followers,
         .offers = request->offers,
     };

@@ -38,6 +38,7 @@ struct host_offer {
 struct gpu_offer {
     const char *name;
     int64_t free_bytes; /* with this process's context already made */
+    bool shared;        /* with a display or another program */
 };
 
 /* What the planner asks of the backends. */
@@ -56,6 +57,7 @@ struct placement_request {
     int gpu_count; /* may be more than options.gpus */
     struct gpu_offer gpu_offers[MAX_GPUS];
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
+    const struct rates *rates;     /* NULL for those that are assumed */
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
     /* Optional: the same as `description`. Its MTP layer is dropped if the model fits only without. */
     struct description *optional_mtp;

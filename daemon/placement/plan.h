@@ -12,6 +12,9 @@ enum { DEVICE_HOST = 0, MAX_GPUS = 8, MAX_DEVICES = 1 + MAX_GPUS };
  * model's files. */
 enum { HOLDER_STORE = 0, MAX_HOSTS = 64, HOLDER_DISK = MAX_HOSTS, HOLDERS };
 
+/* Pinned RAM for each GPU, through which it gets any part of the store that is not pinned. */
+enum { PINNED_RING_BYTES = 32 << 20 };
+
 /* Tokens in one page of the KV cache. */
 enum { PAGE_TOKENS = 64 };
 
@@ -92,6 +95,27 @@ struct holder_plan {
     int64_t supply; /* for experts, on another host */
 };
 
+/* For weights of one type, with all threads. A multiply-add is two operations. */
+struct cpu_rate {
+    double bytes;      /* a second, in decode */
+    double operations; /* a second, in prefill */
+};
+
+struct gpu_rates {
+    double link;            /* bytes a second from RAM */
+    double memory;          /* bytes a second from VRAM */
+    double attention, gemm; /* operations a second */
+    bool measured;
+};
+
+/* How fast this host is. They are never 0, and do not change while the daemon runs; see rates.h. */
+struct rates {
+    struct cpu_rate cpu[TYPE_ID_LIMIT];
+    double ram;                        /* bytes a second, which the CPU and the links share */
+    bool cpu_measured;                 /* for the model's types */
+    struct gpu_rates gpu[MAX_DEVICES]; /* by device */
+};
+
 struct plan {
     struct capacity capacity;
     int devices; /* 1 + GPUs */
@@ -105,6 +129,7 @@ struct plan {
     bool follows;             /* this is the plan of one: it has experts alone */
     uint8_t *holders;         /* [layers][experts]; NULL if the store holds all */
     struct holder_plan holder[HOLDERS];
+    struct rates rates;
 };
 
 /* Only an expert's three matrices leave the store. Their biases stay. */

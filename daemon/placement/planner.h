@@ -21,6 +21,7 @@ struct problem {
     const int *shard_nodes; /* [shards], indices in topology.nodes */
     int gpus;
     struct gpu_budget gpu[MAX_GPUS];
+    const struct rates *rates; /* NULL for those that are assumed */
     int followers;
     const struct host_offer *offers; /* by rank, from 1 */
     bool offloading;                 /* experts may stay on disk */

@@ -10,9 +10,12 @@ bool gpu_open_kernels(gpu_queue *queue, int ordinal) {
     cudaFuncAttributes built = {};
     gpu_note(queue, cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
     gpu_note(queue, cudaDeviceGetAttribute(&queue->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
+    int driver = 0;
+    gpu_note(queue, cudaDriverGetVersion(&driver));
     if (!gpu_note(queue, cudaFuncGetAttributes(&built, probe))) return false;
     /* Code for an older GPU does not wait for the kernel ahead, even where a newer one runs it. */
-    queue->overlaps = built.ptxVersion >= 90;
+    /* A driver before CUDA 12.3 cannot record such a launch in a graph. */
+    queue->overlaps = built.ptxVersion >= 90 && driver >= 12030;
     open_gemm(queue);
     open_attend(queue);
     open_indexer(queue);

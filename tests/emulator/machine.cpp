@@ -77,6 +77,9 @@ Machine *pose() {
         if (!size_parse(item(setting("KMOE_EMULATE_MEMORY", "8G"), i).c_str(), &bytes, &error))
             fail("KMOE_EMULATE_MEMORY: %s", error.message);
         posed->gpus[i].total_bytes = bytes;
+        posed->gpus[i].used_bytes =
+            lround(number_setting("KMOE_EMULATE_USED_MIB", "0", static_cast<int>(bytes / MIB), i)) * MIB;
+        posed->gpus[i].watchdog = number_setting("KMOE_EMULATE_WATCHDOG", "0", 1, i) != 0;
         posed->gpus[i].capability = lround(10 * number_setting("KMOE_EMULATE_CAPABILITY", "9.0", 20, i));
     }
     int driver = lround(10 * number_setting("KMOE_EMULATE_DRIVER", "12.9", 20));
@@ -224,8 +227,16 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     if (call.refused()) return call.error;
     if (!exists(device)) return call.end(cudaErrorInvalidDevice);
     const Gpu &gpu = machine().gpus[device];
-    *properties = {"Emulated GPU",      gpu.total_bytes,     gpu.shared_limit(),
-                   gpu.capability / 10, gpu.capability % 10, MULTIPROCESSORS};
+    *properties = {"Emulated GPU",
+                   gpu.total_bytes,
+                   gpu.shared_limit(),
+                   gpu.capability / 10,
+                   gpu.capability % 10,
+                   MULTIPROCESSORS,
+                   1536,
+                   1 + device,
+                   0,
+                   0};
     return cudaSuccess;
 }
 
@@ -236,6 +247,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
     const Gpu &gpu = machine().gpus[device];
     const std::map<cudaDeviceAttr, int> values = {
         {cudaDevAttrMultiProcessorCount, MULTIPROCESSORS},
+        {cudaDevAttrKernelExecTimeout, gpu.watchdog},
         {cudaDevAttrMemoryClockRate, 1000000},
         {cudaDevAttrGlobalMemoryBusWidth, 64},
         {cudaDevAttrL2CacheSize, MIB},

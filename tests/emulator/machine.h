@@ -14,6 +14,7 @@ struct Gpu {
     int capability = 0; /* 75 for 7.5 */
     size_t total_bytes = 0;
     size_t used_bytes = 0;
+    bool watchdog = false;
     cudaError_t fault = cudaSuccess; /* once set, the GPU runs nothing more */
     /* For the report. */
     size_t peak_bytes = 0;

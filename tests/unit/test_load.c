@@ -63,7 +63,7 @@ static void prepare(struct setup *s, const char *model, int shards, int gpus) {
         .description = &s->description,
         .options = {.threads = 3, .shards = shards, .context = 64, .gpus = gpus},
         .gpu_count = gpus,
-        .gpu_offers = {{"first", 8 * GIB}, {"second", 8 * GIB}},
+        .gpu_offers = {{"first", 8 * GIB, false}, {"second", 8 * GIB, false}},
     };
     if (!s->checkpoint || !placement_decide(&request, &s->plan, &s->workers, &error)) fail_msg("%s", error.message);
     /* As on a machine with two nodes. The store binds neither. */

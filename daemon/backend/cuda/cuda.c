@@ -94,6 +94,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     gpu_open_kernels(queue, cuda->ordinal);
     gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
     gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
+    cuda_open_ring(cuda);
     for (int half = 0; half < 2; half++) {
         gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].filled, cudaEventDisableTiming));
         gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].emptied, cudaEventDisableTiming));
@@ -142,6 +143,7 @@ void cuda_destroy(struct backend *backend) {
         if (cuda->staging[half].filled) cudaEventDestroy(cuda->staging[half].filled);
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);
     }
+    cuda_close_ring(cuda);
     if (cuda->copies) cudaStreamDestroy(cuda->copies);
     if (cuda->queue.stream) cudaStreamDestroy(cuda->queue.stream);
     if (cuda->pinned_step) cudaFreeHost(cuda->pinned_step);

@@ -12,6 +12,16 @@ struct staging {
     cudaEvent_t filled, emptied;
 };
 
+enum { RING_PARTS = 4 };
+
+/* The host fills one part while the others cross the bus. */
+struct pinned_ring {
+    char *memory;
+    int64_t part_bytes, used; /* `used` is of the part that is being filled */
+    int part;
+    cudaEvent_t sent[RING_PARTS];
+};
+
 struct cuda {
     struct backend backend;
     const struct description *d;
@@ -21,6 +31,7 @@ struct cuda {
     struct extents extents;
     struct gpu_queue queue;
     cudaStream_t copies;
+    struct pinned_ring ring;
 
     char *memory; /* the one allocation */
     char *weights;
@@ -114,6 +125,20 @@ static inline int cuda_equal_runs(const struct cuda *cuda, int first, int end) {
 /* discover.c */
 int cuda_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 int cuda_ordinal(int device);
+const struct gpu_info *cuda_info(int device);
+
+/* measure.c */
+bool cuda_measure(int device, struct gpu_rates *rates, struct error *error);
+
+/* store_copies.c. Copies are queued on the copy stream, by one thread at a time for each GPU. Where the store is not
+ * pinned, that thread waits for the bus. */
+bool cuda_register_store(void *weights, int64_t bytes, struct error *error);
+void cuda_unregister_store(void *weights);
+void cuda_open_ring(struct cuda *cuda);
+void cuda_close_ring(struct cuda *cuda);
+void cuda_copy_from_store(struct cuda *cuda, int64_t offset, int64_t bytes, char *to);
+/* Panels of `width` bytes, which lie side by side in the store, to addresses `pitch` apart. */
+void cuda_spread_from_store(struct cuda *cuda, int64_t offset, int64_t width, int64_t panels, char *to, int64_t pitch);
 
 /* cuda.c */
 struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,

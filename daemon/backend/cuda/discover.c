@@ -1,10 +1,22 @@
 /* Finding the GPUs that can be used, and saying why if there are none. */
 #include <stdio.h>
+#include <string.h>
 
 #include "daemon/backend/cuda/cuda.h"
 #include "proto/support/log.h"
 
+enum {
+    /* A context is mostly its threads' stacks: about 250 MiB on an RTX 3090, 390 on a 4090 and 520 on an H100. */
+    CONTEXT_BYTES_FOR_THREAD = 2048,
+    CONTEXT_MARGIN = 192 << 20,
+};
+
 static int ordinals[MAX_GPUS];
+static struct gpu_info infos[MAX_GPUS];
+
+const struct gpu_info *cuda_info(int device) {
+    return &infos[device - 1];
+}
 
 int cuda_ordinal(int device) {
     return ordinals[device - 1];
@@ -30,12 +42,20 @@ static bool examine(int ordinal, struct gpu_info *info, struct error *reason) {
     struct cudaDeviceProp cuda = {0};
     struct gpu_queue queue = {0};
     size_t free_bytes = 0, total_bytes = 0;
+    int watchdog = 0;
     if (gpu_note(&queue, cudaGetDeviceProperties(&cuda, ordinal)) && gpu_note(&queue, cudaSetDevice(ordinal)) &&
+        gpu_note(&queue, cudaDeviceGetAttribute(&watchdog, cudaDevAttrKernelExecTimeout, ordinal)) &&
         gpu_open_kernels(&queue, ordinal) && gpu_note(&queue, cudaMemGetInfo(&free_bytes, &total_bytes))) {
         *info = (struct gpu_info){.compute_capability = 10 * cuda.major + cuda.minor,
                                   .total_bytes = (int64_t)total_bytes,
                                   .free_bytes = (int64_t)free_bytes};
         snprintf(info->name, sizeof info->name, "%s", cuda.name);
+        snprintf(info->slot, sizeof info->slot, "%04x:%02x:%02x.0", cuda.pciDomainID, cuda.pciBusID, cuda.pciDeviceID);
+        cudaDriverGetVersion(&info->driver_version);
+        int64_t threads = (int64_t)cuda.multiProcessorCount * cuda.maxThreadsPerMultiProcessor;
+        info->watchdog = watchdog;
+        info->shared =
+            watchdog || info->total_bytes - info->free_bytes > threads * CONTEXT_BYTES_FOR_THREAD + CONTEXT_MARGIN;
         return true;
     }
     cudaGetLastError();
@@ -61,6 +81,7 @@ int cuda_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *re
         else
             passed_over = true;
     }
+    memcpy(infos, gpus, found * sizeof *gpus);
     if (found && passed_over) log_warning("not every GPU is used: %s", reason->message);
     return found;
 }

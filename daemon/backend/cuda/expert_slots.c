@@ -2,36 +2,10 @@
  * read as they run. The CPU's slices of a matrix join into the whole on the way. */
 #include "daemon/backend/cuda/cuda.h"
 
-static int64_t left_in_range(const struct cuda *cuda, int64_t offset) {
-    int64_t range = pinned_range_bytes(cuda->plan);
-    return range - offset % range;
-}
-
-static void copy_bytes(struct cuda *cuda, int64_t offset, int64_t bytes, char *to) {
-    for (int64_t done = 0, part; done < bytes; done += part) {
-        part = min64(bytes - done, left_in_range(cuda, offset + done));
-        gpu_note(&cuda->queue, cudaMemcpyAsync(to + done, cuda->experts->store + offset + done, part,
-                                               cudaMemcpyHostToDevice, cuda->copies));
-    }
-}
-
-/* Panels of `width` bytes, which lie side by side in the store, to addresses `pitch` apart. */
-static void spread_panels(struct cuda *cuda, int64_t offset, int64_t width, int64_t panels, char *to, int64_t pitch) {
-    for (int64_t done = 0, whole; done < panels; done += max64(whole, 1)) {
-        int64_t from = offset + done * width;
-        whole = min64(panels - done, left_in_range(cuda, from) / width);
-        if (whole)
-            gpu_note(&cuda->queue, cudaMemcpy2DAsync(to + done * pitch, pitch, cuda->experts->store + from, width,
-                                                     width, whole, cudaMemcpyHostToDevice, cuda->copies));
-        else
-            copy_bytes(cuda, from, width, to + done * pitch);
-    }
-}
-
 static void copy_matrix(struct cuda *cuda, const struct weight *weight, int expert, char *to) {
     const struct piece *piece = plan_pieces(cuda->plan, weight, expert);
     if (weight->vector) {
-        copy_bytes(cuda, piece->offset, 4 * weight->cols, to);
+        cuda_copy_from_store(cuda, piece->offset, 4 * weight->cols, to);
         return;
     }
     int64_t pitch = panel_bytes(weight->type, weight->cols);
@@ -41,16 +15,16 @@ static void copy_matrix(struct cuda *cuda, const struct weight *weight, int expe
         char *start = to + piece->first_row / PANEL_ROWS * pitch + panel_bytes(weight->type, piece->first_col);
         int64_t width = panel_bytes(weight->type, piece->cols), panels = ceil_div(piece->rows, PANEL_ROWS);
         if (piece->rows == weight->rows && piece->cols == weight->cols && trailer) {
-            copy_bytes(cuda, piece->offset, trailer + weight_trailer_bytes(weight), to);
+            cuda_copy_from_store(cuda, piece->offset, trailer + weight_trailer_bytes(weight), to);
             return;
         }
         if (width == pitch)
-            copy_bytes(cuda, piece->offset, width * panels, start);
+            cuda_copy_from_store(cuda, piece->offset, width * panels, start);
         else
-            spread_panels(cuda, piece->offset, width, panels, start, pitch);
+            cuda_spread_from_store(cuda, piece->offset, width, panels, start, pitch);
         if (trailer && !piece->first_row && !piece->first_col)
-            copy_bytes(cuda, piece->offset + piece_trailer_offset(weight, piece->rows, piece->cols),
-                       weight_trailer_bytes(weight), to + trailer);
+            cuda_copy_from_store(cuda, piece->offset + piece_trailer_offset(weight, piece->rows, piece->cols),
+                                 weight_trailer_bytes(weight), to + trailer);
     }
 }
 

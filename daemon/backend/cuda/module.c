@@ -17,16 +17,6 @@ static void unpin(void *memory) {
     cudaFreeHost(memory);
 }
 
-static bool register_store(void *weights, int64_t bytes, struct error *error) {
-    cudaError_t result = cudaHostRegister(weights, bytes, cudaHostRegisterPortable);
-    cudaGetLastError();
-    return result == cudaSuccess || fail(error, "cannot pin the weights for the GPUs: %s", cudaGetErrorString(result));
-}
-
-static void unregister_store(void *weights) {
-    cudaHostUnregister(weights);
-}
-
 static void send_message(struct backend *backend, struct message message, const float *from) {
     struct cuda *cuda = cuda_of(backend);
     gpu_send(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, from, message.floats);
@@ -48,8 +38,8 @@ const struct gpu_module kmoe_cuda_module = {
     .discover = cuda_discover,
     .pin = pin,
     .unpin = unpin,
-    .register_store = register_store,
-    .unregister_store = unregister_store,
+    .register_store = cuda_register_store,
+    .unregister_store = cuda_unregister_store,
     .create = cuda_create,
     .upload = cuda_upload,
     .fetch_expert = cuda_fetch_expert,

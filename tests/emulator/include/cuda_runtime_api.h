@@ -51,6 +51,7 @@ enum cudaStreamCaptureMode {
 
 enum cudaDeviceAttr {
     cudaDevAttrMultiProcessorCount = 16,
+    cudaDevAttrKernelExecTimeout = 17,
     cudaDevAttrMemoryClockRate = 36,
     cudaDevAttrGlobalMemoryBusWidth = 37,
     cudaDevAttrL2CacheSize = 38,
@@ -68,6 +69,10 @@ struct cudaDeviceProp {
     int major;
     int minor;
     int multiProcessorCount;
+    int maxThreadsPerMultiProcessor;
+    int pciBusID;
+    int pciDeviceID;
+    int pciDomainID;
 };
 
 struct cudaFuncAttributes {

@@ -1,0 +1,43 @@
+/* The rates that are assumed, and the time of a matmul: that of its reads or of its arithmetic, whichever is longer. */
+#include "daemon/placement/rates.h"
+
+#include <math.h>
+
+#include "daemon/placement/piece_size.h"
+
+struct rates rates_assumed(void) {
+    struct rates rates = {.ram = 65e9};
+    for (int type = 0; type < TYPE_ID_LIMIT; type++) rates.cpu[type] = (struct cpu_rate){rates.ram, 4e12};
+    for (int device = 1; device < MAX_DEVICES; device++)
+        rates.gpu[device] = (struct gpu_rates){.link = 25e9, .memory = 900e9, .attention = 135e12, .gemm = 170e12};
+    return rates;
+}
+
+static double matmul_seconds(const struct weight *weight, double tokens, double bytes, double operations) {
+    if (tokens <= 0) return 0;
+    return fmax((double)piece_size(weight, weight->rows, weight->cols) / bytes,
+                2 * tokens * (double)(weight->rows * weight->cols) / operations);
+}
+
+double rates_cpu_seconds(const struct rates *rates, const struct weight *weight, double tokens) {
+    const struct cpu_rate *rate = &rates->cpu[weight->type];
+    return matmul_seconds(weight, tokens, rate->bytes, rate->operations);
+}
+
+double rates_gpu_seconds(const struct gpu_rates *rates, const struct weight *weight, double tokens) {
+    return matmul_seconds(weight, tokens, rates->memory, rates->gemm);
+}
+
+double rates_cpu_expert_seconds(const struct rates *rates, const struct description *d, int layer, double tokens) {
+    double seconds = 0;
+    for (int m = 0; m < EXPERT_MATRICES; m++)
+        seconds += rates_cpu_seconds(rates, d->layer[layer].of[expert_role(m)], tokens);
+    return seconds;
+}
+
+double rates_gpu_expert_seconds(const struct gpu_rates *rates, const struct description *d, int layer, double tokens) {
+    double seconds = 0;
+    for (int m = 0; m < EXPERT_MATRICES; m++)
+        seconds += rates_gpu_seconds(rates, d->layer[layer].of[expert_role(m)], tokens);
+    return seconds;
+}

@@ -1,0 +1,17 @@
+/* What a machine's rates (struct rates, in plan.h) are until they are measured, and the times that follow from them. */
+#pragma once
+
+#include "daemon/placement/plan.h"
+
+/* A desktop with 16 cores and two channels of DDR5, whose GPUs are RTX 4090s on PCIe 4.0 x16. */
+struct rates rates_assumed(void);
+
+/* Seconds that all of the CPU's threads take for `tokens` rows through one matrix of a weight. */
+double rates_cpu_seconds(const struct rates *rates, const struct weight *weight, double tokens);
+
+/* Likewise through one routed expert of a layer. 0 for no tokens. */
+double rates_cpu_expert_seconds(const struct rates *rates, const struct description *d, int layer, double tokens);
+
+/* Likewise on a GPU that has the weights. */
+double rates_gpu_seconds(const struct gpu_rates *rates, const struct weight *weight, double tokens);
+double rates_gpu_expert_seconds(const struct gpu_rates *rates, const struct description *d, int layer, double tokens);

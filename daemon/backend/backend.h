@@ -22,7 +22,7 @@ struct step {
     const int32_t *pages;
     const int32_t *window_pages; /* likewise for the layers with a window, if there are any */
     int page_count;
-    uint64_t ticket; /* above that of every earlier message between devices */
+    uint64_t ticket; /* of the last message between devices before it was filled */
     /* [tokens]: the slot with the state before the token, and the one to get the state after it; -1 for none. The last
      * token of a sequence or a slice has the second, and so the next has the first, unless it is at position 0. */
     const int32_t *state_from, *state_to;

@@ -20,10 +20,10 @@ struct gpu_info {
  * module, no driver, an old driver, or a GPU that the module has no code for. */
 int gpu_discover(struct gpu_info gpus[MAX_GPUS], int max_gpus, struct error *reason);
 
-/* One message between devices. Its ticket is the step's plus `number`. */
+/* One message between devices. The mailbox's ticket rises to its own once it is whole. */
 struct message {
     struct mailbox *mailbox;
-    int number;
+    uint64_t ticket;
     int64_t floats;
 };
 
@@ -80,6 +80,7 @@ struct gpu_module {
     bool (*sync_experts)(struct backend *backend, int layer, struct error *error);
 
     void (*send)(struct backend *backend, struct message message, const float *from);
+    /* Only in a graph does the GPU wait for the message. Otherwise it must have arrived. */
     void (*receive)(struct backend *backend, struct message message, float *to, bool add);
     void (*stream_experts)(struct backend *backend, const struct streamed_experts *job);
     /* Copies logits to pinned memory. */

@@ -176,15 +176,15 @@ void engine_destroy(struct engine *engine) {
     free(engine);
 }
 
-struct pass {
+struct pass_timing {
     int prefill_tokens, replies, drafts;
     int structured; /* among the replies */
     double began, counted_until;
 };
 
-static struct pass begin_pass(const struct scheduler *scheduler) {
+static struct pass_timing begin_pass(const struct scheduler *scheduler) {
     double now = clock_seconds();
-    struct pass pass = {.began = now, .counted_until = now};
+    struct pass_timing pass = {.began = now, .counted_until = now};
     for (int i = 0; i < scheduler->batch_count; i++) {
         const struct batch_sequence *sequence = &scheduler->batch[i];
         const struct job *job = scheduler->batch_jobs[i];
@@ -197,7 +197,7 @@ static struct pass begin_pass(const struct scheduler *scheduler) {
 }
 
 /* Adds the time since the last call to the statistics. */
-static void count_pass(struct engine *engine, struct pass *pass, bool with_tokens) {
+static void count_pass(struct engine *engine, struct pass_timing *pass, bool with_tokens) {
     double now = clock_seconds();
     double seconds_per_token = (now - pass->counted_until) / (pass->prefill_tokens + pass->replies + pass->drafts);
     pass->counted_until = now;
@@ -259,7 +259,7 @@ static void announce_prompts(struct engine *engine) {
 
 static bool run_batch(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
-    struct pass pass = begin_pass(scheduler);
+    struct pass_timing pass = begin_pass(scheduler);
     engine->counts_stale = true;
     speculation_prepare(engine);
     announce_prompts(engine);

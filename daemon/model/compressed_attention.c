@@ -87,7 +87,7 @@ static struct compressor whole_rows(const struct mixer_pass *p, const float *row
  * From there a later layer, which has no norms for them, fills the copy on its own device. */
 static void store_shared_entries(const struct mixer_pass *p) {
     int width = p->config->key_dim, index_width = p->config->index.dim;
-    int64_t stride = p->model->extents.handoff[HANDOFF_ENTRIES];
+    int64_t stride = p->pass->model->extents.handoff[HANDOFF_ENTRIES];
     float *rows = p->buffers->new_entries + p->slice.first * stride;
     struct compressed_kv_operands entries = writing(p, whole_rows(p, rows, width, stride), false);
     struct compressed_kv_operands keys = writing(p, whole_rows(p, rows + width, index_width, stride), true);

@@ -18,21 +18,21 @@ bool model_defers_experts(const struct model *model) {
     return false;
 }
 
-bool deferral_applies(const struct model *model, int layer) {
-    return model->may_defer && device_runs(model, DEVICE_HOST) && layer_defers(model, layer);
+bool deferral_applies(const struct pass *pass, int layer) {
+    return pass->may_defer && layer_defers(pass->model, layer);
 }
 
-void deferral_choose(struct model *model, int layer, bool *cpu_pairs) {
-    int top_k = model->d->routing.top_k;
-    struct routed_rows routed = routed_on(model, DEVICE_HOST);
-    for (int t = 0, first = 0; t < model->rows; t++, first += top_k) {
+void deferral_choose(struct pass *pass, int layer, bool *cpu_pairs) {
+    int top_k = pass->d->routing.top_k;
+    struct routed_rows routed = routed_on(pass, DEVICE_HOST);
+    for (int t = 0, first = 0; t < pass->rows; t++, first += top_k) {
         const float *mix = routed_mix(&routed, t);
-        bool *deferred = model->deferred_pairs + first;
+        bool *deferred = pass->model->deferred_pairs + first;
         for (int i = 0; i < top_k; i++) deferred[i] = false;
-        for (int n = 0; n < model->setup.deferred_experts; n++) {
+        for (int n = 0; n < pass->model->setup.deferred_experts; n++) {
             int lightest = -1;
             for (int i = 0; i < top_k; i++)
-                if (!deferred[i] && pair_runs_from_store(model, layer, first + i) &&
+                if (!deferred[i] && pair_runs_from_store(pass, layer, first + i) &&
                     (lightest < 0 || mix[i] <= mix[lightest]))
                     lightest = i;
             if (lightest >= 0) deferred[lightest] = true;
@@ -41,9 +41,9 @@ void deferral_choose(struct model *model, int layer, bool *cpu_pairs) {
     }
 }
 
-void deferral_finish(struct model *model, int layer) {
-    struct feed_forward job = layer_routed_experts(model->d, layer, routed_on(model, DEVICE_HOST), model->rows);
-    job.out = activations_on(model, DEVICE_HOST)->moe.partial;
-    job.pairs = model->deferred_pairs;
-    RUN(model, DEVICE_HOST, feed_forward, &job);
+void deferral_finish(struct pass *pass, int layer) {
+    struct feed_forward job = layer_routed_experts(pass->d, layer, routed_on(pass, DEVICE_HOST), pass->rows);
+    job.out = activations_on(pass, DEVICE_HOST)->moe.partial;
+    job.pairs = pass->model->deferred_pairs;
+    RUN(pass, DEVICE_HOST, feed_forward, &job);
 }

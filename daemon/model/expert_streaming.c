@@ -8,9 +8,10 @@
  * results: about 16 AVX-512 cores beside PCIe 4.0. */
 enum { READING_COST = 12, STREAMING_COST = 48, MIN_STREAMED_TOKENS = 16, MIN_STREAMING_PASS = 64 };
 
-int streaming_gpu(const struct model *model, int layer) {
-    bool streams = expert_layer_uses(model->setup.experts, layer, DEVICE_HOST) && model->rows >= MIN_STREAMING_PASS;
-    return streams ? model->plan->layer[layer].prefill : DEVICE_HOST;
+int streaming_gpu(const struct pass *pass, int layer) {
+    bool streams =
+        expert_layer_uses(pass->model->setup.experts, layer, DEVICE_HOST) && pass->rows >= MIN_STREAMING_PASS;
+    return streams ? pass->plan->layer[layer].prefill : DEVICE_HOST;
 }
 
 static int by_falling_count(const void *a, const void *b, void *counts) {
@@ -20,12 +21,11 @@ static int by_falling_count(const void *a, const void *b, void *counts) {
 }
 
 /* Takes experts, busiest first, until the bus would need as long for them as the CPU needs for the rest. */
-struct streamed_experts streaming_choose(struct model *model, int layer, bool *cpu_pairs) {
-    int experts = model->d->routing.experts, pairs = model->rows * model->d->routing.top_k, taken = 0;
-    int32_t *counts = model->token_counts, *order = model->streamed;
+struct streamed_experts streaming_choose(struct pass *pass, int layer, bool *cpu_pairs) {
+    int experts = pass->d->routing.experts, pairs = pass->rows * pass->d->routing.top_k, taken = 0;
+    int32_t *counts = pass->model->token_counts, *order = pass->model->streamed;
     memset(counts, 0, experts * sizeof *counts);
-    for (int pair = 0; pair < pairs; pair++)
-        counts[pair_expert(model, pair)] += pair_runs_from_store(model, layer, pair);
+    for (int pair = 0; pair < pairs; pair++) counts[pair_expert(pass, pair)] += pair_runs_from_store(pass, layer, pair);
     int64_t cpu_cost = 0;
     for (int e = 0; e < experts; e++) {
         order[e] = e;
@@ -36,6 +36,6 @@ struct streamed_experts streaming_choose(struct model *model, int layer, bool *c
            (int64_t)(taken + 1) * STREAMING_COST < cpu_cost)
         cpu_cost -= counts[order[taken++]];
     for (int i = taken; i < experts; i++) counts[order[i]] = 0;
-    for (int pair = 0; pair < pairs; pair++) cpu_pairs[pair] = !counts[pair_expert(model, pair)];
+    for (int pair = 0; pair < pairs; pair++) cpu_pairs[pair] = !counts[pair_expert(pass, pair)];
     return (struct streamed_experts){.count = taken, .experts = order, .token_counts = counts};
 }

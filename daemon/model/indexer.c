@@ -4,21 +4,21 @@
 #define LAYER_NORM_EPSILON 1e-6F
 
 /* A CUDA graph serves steps at every position, so in one every token counts as sparse. */
-bool token_is_sparse(const struct model *model, const struct mixer_config *m, int token) {
+bool token_is_sparse(const struct pass *pass, const struct mixer_config *m, int token) {
     bool drops_tail = m->index.block > 1 && m->index.tail == TAIL_DROPPED;
-    return m->selects && ((model->gpu && step_graph(&model->step)) || drops_tail ||
-                          indexer_selects(&m->index, m->ratio, model->step.position[token]));
+    return m->selects && ((pass->model->gpu && step_graph(pass->step)) || drops_tail ||
+                          indexer_selects(&m->index, m->ratio, pass->step->position[token]));
 }
 
-bool any_token_is_sparse(const struct model *model, const struct mixer_config *m, int first, int end) {
+bool any_token_is_sparse(const struct pass *pass, const struct mixer_config *m, int first, int end) {
     for (int t = first; m->selects && t < end; t++)
-        if (token_is_sparse(model, m, t)) return true;
+        if (token_is_sparse(pass, m, t)) return true;
     return false;
 }
 
 static bool must_select(const struct mixer_pass *p) {
     return p->of[W_INDEX_Q] &&
-           any_token_is_sparse(p->model, p->config, p->wanted.first, p->wanted.first + p->wanted.count);
+           any_token_is_sparse(p->pass, p->config, p->wanted.first, p->wanted.first + p->wanted.count);
 }
 
 void indexer_add_targets(const struct mixer_pass *p, struct projection *hidden, struct projection *query_latent) {
@@ -91,9 +91,9 @@ void indexer_select_blocks(const struct mixer_pass *p) {
 }
 
 int alike_until(const struct mixer_pass *p, int first, int end) {
-    bool sparse = token_is_sparse(p->model, p->config, first);
+    bool sparse = token_is_sparse(p->pass, p->config, first);
     int next = first + 1;
-    while (next < end && token_is_sparse(p->model, p->config, next) == sparse) next++;
+    while (next < end && token_is_sparse(p->pass, p->config, next) == sparse) next++;
     return next;
 }
 
@@ -109,7 +109,7 @@ void attend_selected(const struct mixer_pass *p, struct attention_operands atten
     for (int first = range.first, end = range.first + range.count, next; first < end; first = next) {
         next = alike_until(p, first, end);
         attention.range = part_of(range, first, next);
-        attention.lists = token_is_sparse(p->model, p->config, first) ? &lists : NULL;
+        attention.lists = token_is_sparse(p->pass, p->config, first) ? &lists : NULL;
         MIXER_RUN(p, attend, &attention);
     }
 }

@@ -13,13 +13,13 @@ void add_target(struct projection *p, const struct weight *weight, const struct 
     if (weight) p->target[p->count++] = (struct projection_target){weight, bias, out, stride};
 }
 
-static float *hidden_row(const struct model *model, int token) {
-    return activations_on(model, model->device)->hidden + token * model->d->hidden;
+static float *hidden_row(const struct pass *pass, int token) {
+    return activations_on(pass, pass->device)->hidden + token * pass->d->hidden;
 }
 
 struct projection from_hidden(const struct mixer_pass *p) {
-    return (struct projection){.input = hidden_row(p->model, p->slice.first),
-                               .input_stride = p->model->d->hidden,
+    return (struct projection){.input = hidden_row(p->pass, p->slice.first),
+                               .input_stride = p->pass->d->hidden,
                                .tokens = p->slice.count,
                                .norm = p->of[W_ATTENTION_NORM],
                                .epsilon = p->epsilon,
@@ -37,11 +37,11 @@ struct projection from_query_latent(const struct mixer_pass *p) {
 
 /* hidden += W_O . input, with any norm between. With hyper-connections, `hidden` gets the block's output alone. */
 static void project_output(const struct mixer_pass *p, const float *input) {
-    const struct description *d = p->model->d;
+    const struct description *d = p->pass->d;
     const struct weight *post_norm = p->of[W_POST_ATTENTION_NORM];
-    float *hidden = hidden_row(p->model, p->wanted.first);
+    float *hidden = hidden_row(p->pass, p->wanted.first);
     int64_t width = p->of[W_O]->cols;
-    bool add = p->model->residual == RESIDUAL_ADD;
+    bool add = p->pass->residual == RESIDUAL_ADD;
     struct projection output = {.input = input + p->wanted.row * width,
                                 .input_stride = width,
                                 .tokens = p->wanted.count,
@@ -62,33 +62,33 @@ static void project_output(const struct mixer_pass *p, const float *input) {
 
 /* Notes what this layer leaves for later ones, and brings what it needs from earlier ones to its device. */
 static void gather_handoffs(const struct mixer_pass *p, int first_wanted) {
-    struct model *model = p->model;
+    struct pass *pass = p->pass;
     const struct mixer_config *m = p->config;
-    if (p->of[W_INDEX_Q]) model->holder[HANDOFF_SELECTION] = model->device;
-    if (m->index.candidates.use == CANDIDATES_WRITTEN) model->holder[HANDOFF_CANDIDATES] = model->device;
-    if (p->of[W_POOL_VALUES]) model->holder[HANDOFF_ENTRIES] = model->device;
-    if (m->shares_entries && p->stores_entries) transfer_handoff(model, HANDOFF_ENTRIES);
-    if (!any_token_is_sparse(model, m, first_wanted, model->rows)) return;
-    transfer_handoff(model, HANDOFF_SELECTION);
-    if (m->index.candidates.use == CANDIDATES_READ) transfer_handoff(model, HANDOFF_CANDIDATES);
+    if (p->of[W_INDEX_Q]) pass->holder[HANDOFF_SELECTION] = pass->device;
+    if (m->index.candidates.use == CANDIDATES_WRITTEN) pass->holder[HANDOFF_CANDIDATES] = pass->device;
+    if (p->of[W_POOL_VALUES]) pass->holder[HANDOFF_ENTRIES] = pass->device;
+    if (m->shares_entries && p->stores_entries) transfer_handoff(pass, HANDOFF_ENTRIES);
+    if (!any_token_is_sparse(pass, m, first_wanted, pass->rows)) return;
+    transfer_handoff(pass, HANDOFF_SELECTION);
+    if (m->index.candidates.use == CANDIDATES_READ) transfer_handoff(pass, HANDOFF_CANDIDATES);
 }
 
-void mixer_block(struct model *model, int layer, int first_wanted) {
-    struct backend *backend = model->backend[model->device];
-    int owner = entries_layer(model->d, model->plan->layer, layer);
+void mixer_block(struct pass *pass, int layer, int first_wanted) {
+    struct backend *backend = pass->model->backend[pass->device];
+    int owner = entries_layer(pass->d, pass->plan->layer, layer);
     struct layer_cache cache = *backend->operations->layer_cache(backend, layer);
     cache.entries = backend->operations->layer_cache(backend, owner)->entries;
     cache.index = backend->operations->layer_cache(backend, owner)->index;
-    struct mixer_pass p = {.model = model,
-                           .config = layer_mixer(model->d, layer),
-                           .of = model->d->layer[layer].of,
-                           .buffers = &backend->activations.mixer,
+    struct mixer_pass p = {.pass = pass,
+                           .config = layer_mixer(pass->d, layer),
+                           .of = pass->d->layer[layer].of,
+                           .buffers = &activations_on(pass, pass->device)->mixer,
                            .cache = &cache,
                            .stores_entries = owner == layer,
-                           .epsilon = model->d->norm_epsilon};
+                           .epsilon = pass->d->norm_epsilon};
     gather_handoffs(&p, first_wanted);
-    for (int first = 0, end; first < model->rows; first = end) {
-        end = (int)min64(first + model->extents.slice, model->rows);
+    for (int first = 0, end; first < pass->rows; first = end) {
+        end = (int)min64(first + pass->model->extents.slice, pass->rows);
         p.slice = (struct token_range){first, end - first, 0};
         p.wanted = part_of(p.slice, (int)min64(max64(first, first_wanted), end), end);
         const float *mixed = forward_of[p.config->kind](&p);

@@ -5,7 +5,7 @@
 
 /* One slice of the step's tokens, in one layer, on the device that has the residual stream. */
 struct mixer_pass {
-    struct model *model;
+    struct pass *pass;
     const struct mixer_config *config;
     const struct weight *const *of;
     const struct mixer_buffers *buffers;
@@ -16,7 +16,7 @@ struct mixer_pass {
     struct token_range wanted; /* and these, its last, need a result; there may be none */
 };
 
-#define MIXER_RUN(pass, operation, ...) RUN((pass)->model, (pass)->model->device, operation, __VA_ARGS__)
+#define MIXER_RUN(p, operation, ...) RUN((p)->pass, (p)->pass->device, operation, __VA_ARGS__)
 
 /* The kinds. Each returns the buffer that holds W_O's input. */
 float *gqa_forward(const struct mixer_pass *p);
@@ -32,8 +32,8 @@ void add_target(struct projection *p, const struct weight *weight, const struct 
                 int64_t stride);
 
 /* indexer.c. Whether a token attends only to the entries that the indexer selects. */
-bool token_is_sparse(const struct model *model, const struct mixer_config *m, int token);
-bool any_token_is_sparse(const struct model *model, const struct mixer_config *m, int first, int end);
+bool token_is_sparse(const struct pass *pass, const struct mixer_config *m, int token);
+bool any_token_is_sparse(const struct pass *pass, const struct mixer_config *m, int first, int end);
 /* If this layer has to select, adds the indexer's queries and head weights to those two projections. */
 void indexer_add_targets(const struct mixer_pass *p, struct projection *hidden, struct projection *query_latent);
 /* Likewise, fills buffers.selected. */

@@ -54,13 +54,13 @@ static void attend_absorbed(const struct mixer_pass *p, struct token_range range
 }
 
 static void attend(const struct mixer_pass *p) {
-    const struct model *model = p->model;
+    const struct pass *pass = p->pass;
     struct expanded_attention_operands expanded = {dense_attention(p), p->of[W_K_EXPAND], p->of[W_V_EXPAND]};
     int end = p->wanted.first + p->wanted.count, done = p->wanted.first;
-    bool can_expand = model->backend[model->device]->operations->attend_expanded;
+    bool can_expand = pass->model->backend[pass->device]->operations->attend_expanded;
     for (int t = done, next; can_expand && t < end; t = next) {
-        next = alike_until(p, t, t + step_run(&model->step, t, end));
-        if (next - t < MIN_EXPANDED_TOKENS || token_is_sparse(model, p->config, t)) continue;
+        next = alike_until(p, t, t + step_run(pass->step, t, end));
+        if (next - t < MIN_EXPANDED_TOKENS || token_is_sparse(pass, p->config, t)) continue;
         attend_absorbed(p, part_of(p->wanted, done, t));
         expanded.attention.range = part_of(p->wanted, t, next);
         MIXER_RUN(p, attend_expanded, &expanded);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/backend/cpu/cpu.h"
-#include "daemon/model/state.h"
+#include "daemon/model/gpu_threads.h"
 #include "proto/support/log.h"
 
 static bool create_gpus(struct model *model, struct error *error) {
@@ -15,20 +15,23 @@ static bool create_gpus(struct model *model, struct error *error) {
             model->gpu->create(model->d, plan, gpu, model->setup.experts, error);
         if (!model->backend[gpu]) return false;
     }
-    int64_t column_bytes = (int64_t)plan->capacity.chunk * 4, header = sizeof(struct mailbox);
-    for (int device = 0; device < plan->devices; device++) {
-        model->outbox[device] = model->gpu->pin(header + column_bytes * model->extents.message, error);
-        if (!model->outbox[device]) return false;
-        for (int kind = 0; kind < HANDOFFS; kind++) {
-            if (!model->extents.handoff[kind]) continue;
-            model->handoff_box[kind][device] =
-                model->gpu->pin(header + column_bytes * model->extents.handoff[kind], error);
-            if (!model->handoff_box[kind][device]) return false;
-        }
-    }
+    if (!transfer_take_boxes(model, &model->boxes, plan->capacity.chunk, error)) return false;
+    model->threads = gpu_threads_create(model, error);
+    if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
     model->exported_logits = model->gpu->pin(model->extents.logit_rows * model->d->vocabulary * 4, error);
     return model->exported_logits;
+}
+
+/* What the policies of dispatch note down. A model without experts gets a byte. */
+static bool take_dispatch_memory(struct model *model, struct error *error) {
+    int64_t experts = model->d->routing.experts, pairs = (int64_t)model->plan->capacity.chunk * model->d->routing.top_k;
+    model->token_counts = calloc(2 * (4 * experts + pairs) + 1, 1);
+    if (!model->token_counts) return fail_memory(error);
+    model->streamed = model->token_counts + experts;
+    model->cpu_pairs = (bool *)(model->streamed + experts);
+    model->deferred_pairs = model->cpu_pairs + pairs;
+    return true;
 }
 
 static bool create_host(struct model *model, struct error *error) {
@@ -37,6 +40,13 @@ static bool create_host(struct model *model, struct error *error) {
                                                                  s->host_weights, s->experts, &model->failed, s->disk},
                                              error);
     return model->backend[DEVICE_HOST];
+}
+
+static void prepare_pass(struct model *model) {
+    model->pass =
+        (struct pass){.model = model, .d = model->d, .plan = model->plan, .boxes = &model->boxes, .self = DEVICE_HOST};
+    for (int device = 0; device < model->plan->devices; device++)
+        if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
 }
 
 struct model *model_create(const struct model_setup *setup, struct error *error) {
@@ -50,9 +60,11 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
     model->plan = setup->plan;
     model->extents = workspace_extents(model->d, &model->plan->capacity);
     /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
-    if (step_take_memory(model, error) && create_gpus(model, error) && ngram_take_memory(model, error) &&
-        create_host(model, error))
+    if (step_buffer_create(model, &model->batch, error) && take_dispatch_memory(model, error) &&
+        create_gpus(model, error) && ngram_take_memory(model, error) && create_host(model, error)) {
+        prepare_pass(model);
         return model;
+    }
     model_destroy(model);
     return NULL;
 }
@@ -60,18 +72,17 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
 void model_destroy(struct model *model) {
     if (!model) return;
     transfer_release(model);
+    gpu_threads_destroy(model->threads);
     for (int device = 0; device < model->plan->devices; device++)
         if (model->backend[device]) model->backend[device]->operations->destroy(model->backend[device]);
-    for (int device = 0; device < model->plan->devices; device++) {
-        if (model->outbox[device]) model->gpu->unpin(model->outbox[device]);
-        for (int kind = 0; kind < HANDOFFS; kind++)
-            if (model->handoff_box[kind][device]) model->gpu->unpin(model->handoff_box[kind][device]);
-    }
+    transfer_free_mailboxes(model);
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
     for (int64_t at = 0; at < model->registered; at += pinned_range_bytes(model->plan))
         model->gpu->unregister_store((char *)model->setup.host_weights + at);
     ngram_free_memory(model);
-    free(model->step_memory);
+    free(model->boxes.ngram);
+    free(model->token_counts);
+    free(model->batch.memory);
     free(model);
 }
 

@@ -8,6 +8,49 @@
 
 enum { NO_HOLDER = -1 };
 
+/* A step, and its arrays to write. */
+struct step_buffer {
+    struct step step;
+    void *memory;
+    int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
+    int32_t *state_from, *state_to;
+    float *cos_sin;
+    bool may_defer; /* all of its sequences allow expert deferral */
+};
+
+/* The mailboxes of one pass. With GPUs they are pinned, and without any they are NULL. */
+struct boxes {
+    struct mailbox *outbox[MAX_DEVICES];
+    struct mailbox *handoff[HANDOFFS][MAX_DEVICES]; /* for the kinds that the model has */
+    struct mailbox **ngram; /* [slices][n-gram tables], so the host never waits for an empty one */
+};
+
+/* A pass in progress, as one thread sees it. Each device's thread runs the same code on a copy of its own, and skips
+ * the other devices' operations. All must number the messages alike, so no message may depend on `self`. */
+struct pass {
+    struct model *model;
+    const struct description *d;
+    const struct plan *plan;
+    const struct step *step;
+    const struct boxes *boxes;
+    const struct activations *activations[MAX_DEVICES];
+
+    int self;       /* the device whose operations this thread runs */
+    bool recording; /* they become a graph */
+    bool stopped;   /* a wait has failed, so they no longer run */
+
+    uint64_t ticket;             /* of the latest message, in this pass or an earlier one */
+    int device;                  /* where the residual stream is */
+    int rows;                    /* in it */
+    enum residual_kind residual; /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
+    int holder[HANDOFFS];        /* the device that has the latest of each kind; NO_HOLDER for none yet */
+    bool may_defer;              /* as in the step's buffer */
+    bool deferring;              /* the latest MoE layer has deferred some experts */
+    const struct weight *output_norm;
+    int first_logit, logit_count;
+};
+
+/* In a pass, the GPUs' threads write only its atomics and their own signals. */
 struct model {
     struct model_setup setup;
     const struct description *d;
@@ -16,84 +59,89 @@ struct model {
     struct backend *backend[MAX_DEVICES];       /* NULL for a GPU that the plan does not use */
     struct backend *gpu_backends[MAX_GPUS + 1]; /* the GPUs' backends, and then NULL */
 
-    const struct gpu_module *gpu;                       /* NULL without GPUs */
-    struct mailbox *outbox[MAX_DEVICES];                /* pinned */
-    struct mailbox *handoff_box[HANDOFFS][MAX_DEVICES]; /* likewise, for the kinds that the model has */
-    float *exported_logits;                             /* pinned, if the head is on a GPU */
-    int64_t registered;                                 /* so many of the store's first bytes are pinned */
-    bool recorded[GPU_GRAPHS];                          /* by step_graph */
+    const struct gpu_module *gpu; /* NULL without GPUs */
+    struct gpu_threads *threads;  /* likewise */
+    struct mailbox **mailboxes;   /* all that are pinned */
+    int mailbox_count;
+    struct mailbox signal[MAX_DEVICES]; /* between threads */
+    float *exported_logits;             /* pinned, if the head is on a GPU */
+    int64_t registered;                 /* so many of the store's first bytes are pinned */
+    bool recorded[GPU_GRAPHS];          /* by step_graph */
 
-    struct step step;
-    void *step_memory;
-    int32_t *token, *position, *first_page, *output_row, *pages, *window_pages; /* the step's arrays, to write */
-    int32_t *state_from, *state_to;
-    float *cos_sin;
+    struct step_buffer batch; /* of model_forward and model_forward_mtp */
+    struct boxes boxes;       /* likewise */
+    struct pass pass;         /* the host's. The GPUs' threads start from copies of it */
+
+    /* The host's thread writes these. */
     int32_t *token_counts, *streamed; /* [experts] */
+    struct streamed_experts streaming;
     bool *cpu_pairs, *deferred_pairs; /* [chunk][top_k]; see moe.h */
-    bool may_defer;                   /* all of the step's sequences allow expert deferral */
 
     /* With n-gram tables. */
     struct token_span *spans, *upcoming; /* [sequences]: this pass's tokens, and those of model_expect */
     int upcoming_count;
-    char *ngram_boxes; /* pinned, with GPUs: a mailbox for each table and slice */
-
-    /* The pass in progress. */
-    unsigned running; /* a bit for each device whose operations run; the others' are being, or have been, recorded */
-    int device;       /* where the residual stream is */
-    int rows;         /* in it */
-    enum residual_kind residual; /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
-    int holder[HANDOFFS];        /* the device that has the latest of each kind; NO_HOLDER for none yet */
-    int messages;
-    bool deferring; /* the latest MoE layer has deferred some experts */
-    const struct weight *output_norm;
-    int first_logit, logit_count;
 
     _Atomic uint64_t layers_begun;
     atomic_bool failed; /* or interrupted */
-    struct error error; /* set by the pass's own thread */
+    struct error error; /* set by the host's thread */
 };
 
-static inline bool device_runs(const struct model *model, int device) {
-    return model->running >> device & 1 && model->backend[device];
+static inline bool device_runs(const struct pass *pass, int device) {
+    return device == pass->self && !pass->stopped;
 }
 
-#define RUN(model, device, operation, ...)                                                                             \
-    (device_runs(model, device)                                                                                        \
-         ? (model)->backend[device]->operations->operation((model)->backend[device], ##__VA_ARGS__)                    \
-         : (void)0)
+static inline struct backend *own_backend(const struct pass *pass) {
+    return pass->model->backend[pass->self];
+}
 
-static inline const struct activations *activations_on(const struct model *model, int device) {
-    return &model->backend[device]->activations;
+#define RUN(pass, device, operation, ...)                                                                              \
+    (device_runs(pass, device) ? own_backend(pass)->operations->operation(own_backend(pass), ##__VA_ARGS__) : (void)0)
+
+static inline const struct activations *activations_on(const struct pass *pass, int device) {
+    return pass->activations[device];
 }
 
 /* The rows that go from layer to layer, and the floats in one. */
-static inline float *residual_rows(const struct model *model, int device) {
-    const struct activations *a = activations_on(model, device);
-    return model->residual == RESIDUAL_ADD ? a->hidden : a->streams;
+static inline float *residual_rows(const struct pass *pass, int device) {
+    const struct activations *a = activations_on(pass, device);
+    return pass->residual == RESIDUAL_ADD ? a->hidden : a->streams;
 }
 
-static inline int64_t residual_width(const struct model *model) {
-    return residual_streams(model->d, model->residual) * model->d->hidden;
+static inline int64_t residual_width(const struct pass *pass) {
+    return residual_streams(pass->d, pass->residual) * pass->d->hidden;
 }
+
+/* pass.c. Runs the program on every device's thread, and waits until the GPUs are idle. */
+typedef void (*pass_program)(struct pass *pass, void *context);
+bool pass_run(struct model *model, pass_program program, void *context, struct error *error);
+
+/* One wait for another device. It starts as zeros. */
+struct pass_wait {
+    unsigned turns;
+    double began;
+};
+
+/* One turn of a loop that waits: it spins at first, and then sleeps. False if the pass has failed. */
+bool pass_pause(const struct pass *pass, struct pass_wait *wait);
 
 /* forward.c. Begins a pass whose first layer is `layer`, and embeds its tokens. The head's norm is optional. */
-void forward_begin(struct model *model, unsigned devices, int layer, const struct weight *output_norm);
+void forward_begin(struct pass *pass, int layer, const struct weight *output_norm);
 /* With `for_outputs`, the other rows only go to the KV cache. False if no row is left, or the pass has failed. */
-bool forward_layer(struct model *model, int layer, bool for_outputs);
+bool forward_layer(struct pass *pass, int layer, bool for_outputs);
 /* The logits of the outputs from `first` on, as many as fit. */
-void forward_head(struct model *model, int first);
+void forward_head(struct pass *pass, int first);
 
 /* mtp.c. After a pass's last layer, on the head's device: leaves its rows for the MTP layer's next pass. */
-void mtp_keep_rows(struct model *model);
-void mtp_run_pass(struct model *model);
+void mtp_keep_rows(struct pass *pass);
+void mtp_run_pass(struct pass *pass, void *unused);
 
 /* residual.c. The steps before a block and after it, which do nothing with one stream. */
-void residual_read(struct model *model, const struct weight *const *of, struct mix_roles roles);
-void residual_write(struct model *model);
+void residual_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
+void residual_write(struct pass *pass);
 /* After this, `hidden` is the one stream. */
-void residual_read_for_head(struct model *model, const struct weight *const *of, struct mix_roles roles);
+void residual_read_for_head(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
 /* Drops the rows that are no outputs. */
-void residual_keep_outputs(struct model *model);
+void residual_keep_outputs(struct pass *pass);
 
 /* ngram.c. Each does nothing in a model without n-gram tables. */
 bool ngram_take_memory(struct model *model, struct error *error);
@@ -101,30 +149,39 @@ void ngram_free_memory(struct model *model);
 /* Starts reading the rows of a pass. */
 void ngram_begin(struct model *model, const struct batch_sequence *sequences, int count);
 /* Adds the layer's n-gram embeddings, if it has a table, to the residual streams. */
-void ngram_block(struct model *model, int layer);
-/* A part of transfer_release. */
-void ngram_release(struct model *model);
+void ngram_block(struct pass *pass, int layer);
 
-/* step.c */
-bool step_take_memory(struct model *model, struct error *error);
-void step_fill(struct model *model, const struct batch_sequence *sequences, int count);
+/* step.c. A buffer holds up to a chunk. Its `memory` is to be freed. */
+bool step_buffer_create(const struct model *model, struct step_buffer *buffer, struct error *error);
+void step_fill(const struct model *model, struct step_buffer *buffer, const struct batch_sequence *sequences,
+               int count);
 
-/* transfer.c. A device's outbox holds one message; the pass sends its next only after every reader has answered. */
-struct message transfer_send(struct model *model, int device, const float *from, int64_t floats);
-void transfer_receive(struct model *model, int device, struct message message, float *to, bool add);
+/* transfer.c. Between passes, with GPUs. The mailbox lasts as long as the model. NULL on failure. */
+struct mailbox *transfer_take_mailbox(struct model *model, int64_t floats, struct error *error);
+/* Likewise, for passes of up to so many rows. `boxes->ngram` is to be freed. */
+bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows, struct error *error);
+void transfer_free_mailboxes(struct model *model);
+/* A mailbox holds one message; the pass sends its next only after every reader has answered. */
+struct message transfer_send_through(struct pass *pass, int device, struct mailbox *mailbox, const float *from,
+                                     int64_t floats);
+/* Through the device's outbox. */
+struct message transfer_send(struct pass *pass, int device, const float *from, int64_t floats);
+void transfer_receive(struct pass *pass, int device, struct message message, float *to, bool add);
+/* A message without data, from a device's thread: what that thread has written is ready for the others. */
+struct message transfer_signal(struct pass *pass, int device);
+/* The calling thread waits for a message. False if the pass has failed. */
+bool transfer_await(struct pass *pass, struct message message);
 /* Tells a mailbox's reader that the host has filled it. */
 void transfer_post(struct mailbox *mailbox, uint64_t ticket);
 /* Takes the residual stream to a device. */
-void transfer_hidden(struct model *model, int device);
+void transfer_hidden(struct pass *pass, int device);
 /* Brings the latest rows of a kind, if there are any, to the residual stream's device. */
-void transfer_handoff(struct model *model, enum handoff kind);
-/* Waits until every GPU is idle, or the pass has failed. */
-void transfer_finish(struct model *model);
+void transfer_handoff(struct pass *pass, enum handoff kind);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);
 
 /* mixer.c. Only the rows from `first_wanted` on get their result; all go to the KV cache. */
-void mixer_block(struct model *model, int layer, int first_wanted);
+void mixer_block(struct pass *pass, int layer, int first_wanted);
 
 /* moe.c */
-void feed_forward_block(struct model *model, int layer);
+void feed_forward_block(struct pass *pass, int layer);

@@ -5,32 +5,28 @@
 
 #include "daemon/model/state.h"
 
-static int64_t lay_out(struct model *model) {
-    struct arena arena = {.base = model->step_memory};
-    int64_t row_bytes = (int64_t)model->plan->capacity.chunk * 4, expert_bytes = (int64_t)model->d->routing.experts * 4;
-    struct step *step = &model->step;
-    step->token = model->token = arena_take(&arena, row_bytes);
-    step->position = model->position = arena_take(&arena, row_bytes);
-    step->first_page = model->first_page = arena_take(&arena, row_bytes);
-    step->output_row = model->output_row = arena_take(&arena, row_bytes);
-    step->cos_sin = model->cos_sin = arena_take(&arena, row_bytes * description_cos_sin_floats(model->d));
-    step->state_from = model->state_from = arena_take(&arena, row_bytes);
-    step->state_to = model->state_to = arena_take(&arena, row_bytes);
-    step->pages = model->pages = arena_take(&arena, model->extents.page_tables * 4);
-    step->window_pages = model->window_pages =
+static int64_t lay_out(const struct model *model, struct step_buffer *b) {
+    struct arena arena = {.base = b->memory};
+    int64_t row_bytes = (int64_t)model->plan->capacity.chunk * 4;
+    struct step *step = &b->step;
+    step->token = b->token = arena_take(&arena, row_bytes);
+    step->position = b->position = arena_take(&arena, row_bytes);
+    step->first_page = b->first_page = arena_take(&arena, row_bytes);
+    step->output_row = b->output_row = arena_take(&arena, row_bytes);
+    step->cos_sin = b->cos_sin = arena_take(&arena, row_bytes * description_cos_sin_floats(model->d));
+    step->state_from = b->state_from = arena_take(&arena, row_bytes);
+    step->state_to = b->state_to = arena_take(&arena, row_bytes);
+    step->pages = b->pages = arena_take(&arena, model->extents.page_tables * 4);
+    step->window_pages = b->window_pages =
         arena_take(&arena, description_window(model->d) ? model->extents.page_tables * 4 : 0);
-    model->token_counts = arena_take(&arena, expert_bytes);
-    model->streamed = arena_take(&arena, expert_bytes);
-    int64_t pairs = (int64_t)model->plan->capacity.chunk * model->d->routing.top_k;
-    model->cpu_pairs = arena_take(&arena, pairs);
-    model->deferred_pairs = arena_take(&arena, pairs);
     return arena.used;
 }
 
-bool step_take_memory(struct model *model, struct error *error) {
-    model->step_memory = calloc(lay_out(model), 1);
-    if (!model->step_memory) return fail_memory(error);
-    lay_out(model);
+bool step_buffer_create(const struct model *model, struct step_buffer *buffer, struct error *error) {
+    *buffer = (struct step_buffer){0};
+    buffer->memory = calloc(lay_out(model, buffer), 1);
+    if (!buffer->memory) return fail_memory(error);
+    lay_out(model, buffer);
     return true;
 }
 
@@ -50,8 +46,9 @@ static void fill_ropes(const struct description *d, int position, float *cos_sin
 }
 
 /* Between two slices, the state waits in the slot where it will end. */
-static void fill_states(struct model *model, const struct batch_sequence *s, int first_row) {
-    int32_t *from = model->state_from + first_row, *to = model->state_to + first_row;
+static void fill_states(const struct model *model, struct step_buffer *buffer, const struct batch_sequence *s,
+                        int first_row) {
+    int32_t *from = buffer->state_from + first_row, *to = buffer->state_to + first_row;
     for (int i = 0; i < s->count; i++)
         to[i] = s->save_count && (first_row + i + 1) % model->extents.slice == 0 ? s->saves[s->save_count - 1].slot
                                                                                  : NO_STATE;
@@ -60,28 +57,29 @@ static void fill_states(struct model *model, const struct batch_sequence *s, int
     memcpy(from + 1, to, (s->count - 1) * sizeof *to);
 }
 
-void step_fill(struct model *model, const struct batch_sequence *sequences, int count) {
-    struct step *step = &model->step;
+void step_fill(const struct model *model, struct step_buffer *buffer, const struct batch_sequence *sequences,
+               int count) {
+    struct step *step = &buffer->step;
     step->tokens = step->outputs = step->page_count = 0;
     step->sequences = count;
-    model->may_defer = true;
-    step->ticket += model->messages;
+    buffer->may_defer = true;
+    step->ticket = model->pass.ticket;
     for (const struct batch_sequence *s = sequences; s < sequences + count; s++) {
-        model->may_defer &= s->may_defer;
-        fill_states(model, s, step->tokens);
+        buffer->may_defer &= s->may_defer;
+        fill_states(model, buffer, s, step->tokens);
         for (int i = 0; i < s->count; i++) {
             int row = step->tokens++;
-            model->token[row] = s->tokens[i];
-            model->position[row] = s->position + i;
-            model->first_page[row] = step->page_count;
-            fill_ropes(model->d, s->position + i, model->cos_sin + row * description_cos_sin_floats(model->d));
+            buffer->token[row] = s->tokens[i];
+            buffer->position[row] = s->position + i;
+            buffer->first_page[row] = step->page_count;
+            fill_ropes(model->d, s->position + i, buffer->cos_sin + row * description_cos_sin_floats(model->d));
             if (i >= s->count - s->trailing - s->outputs && i < s->count - s->trailing)
-                model->output_row[step->outputs++] = row;
+                buffer->output_row[step->outputs++] = row;
         }
         int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
-        memcpy(model->pages + step->page_count, s->pages, pages * sizeof *s->pages);
+        memcpy(buffer->pages + step->page_count, s->pages, pages * sizeof *s->pages);
         if (description_window(model->d))
-            memcpy(model->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
+            memcpy(buffer->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
         step->page_count += pages;
     }
 }

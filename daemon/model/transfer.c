@@ -1,108 +1,113 @@
-/* Messages between devices, through outboxes in pinned host memory. No GPU needs access to another. */
-#include <time.h>
+/* Messages between devices, through mailboxes in pinned host memory. No GPU needs access to another. */
+#include <stdlib.h>
 
-#include "daemon/backend/spin.h"
 #include "daemon/model/state.h"
-#include "proto/support/clock.h"
 
-/* A decode step's waits are shorter than this, and spin throughout. */
-#define SPIN_SECONDS 0.003
+struct mailbox *transfer_take_mailbox(struct model *model, int64_t floats, struct error *error) {
+    struct mailbox **list = realloc(model->mailboxes, (model->mailbox_count + 1) * sizeof(struct mailbox *));
+    if (!list) {
+        error_set(error, "out of memory");
+        return NULL;
+    }
+    model->mailboxes = list;
+    struct mailbox *mailbox = model->gpu->pin((int64_t)sizeof *mailbox + 4 * floats, error);
+    if (mailbox) list[model->mailbox_count++] = mailbox;
+    return mailbox;
+}
+
+static bool take_box(struct model *model, struct mailbox **box, int64_t floats, struct error *error) {
+    return !floats || (*box = transfer_take_mailbox(model, floats, error));
+}
+
+bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows, struct error *error) {
+    const struct extents *x = &model->extents;
+    *boxes = (struct boxes){0};
+    for (int device = 0; device < model->plan->devices; device++) {
+        if (!take_box(model, &boxes->outbox[device], rows * x->message, error)) return false;
+        for (int kind = 0; kind < HANDOFFS; kind++)
+            if (!take_box(model, &boxes->handoff[kind][device], rows * x->handoff[kind], error)) return false;
+    }
+    if (!model->d->ngram) return true;
+    int64_t count = ceil_div(rows, x->slice) * model->d->ngram->layer_count;
+    boxes->ngram = calloc(count, sizeof(struct mailbox *));
+    if (!boxes->ngram) return fail_memory(error);
+    for (int64_t i = 0; i < count; i++)
+        if (!take_box(model, &boxes->ngram[i], x->slice * ngram_width(model->d->ngram), error)) return false;
+    return true;
+}
+
+void transfer_free_mailboxes(struct model *model) {
+    for (int i = 0; i < model->mailbox_count; i++) model->gpu->unpin(model->mailboxes[i]);
+    free(model->mailboxes);
+}
 
 void transfer_post(struct mailbox *mailbox, uint64_t ticket) {
     __atomic_store_n(&mailbox->ticket, ticket, __ATOMIC_RELEASE);
 }
 
-static struct message send_through(struct model *model, int device, struct mailbox *mailbox, const float *from,
-                                   int64_t floats) {
-    struct message message = {mailbox, ++model->messages, floats};
-    if (!device_runs(model, device)) return message;
-    if (device != DEVICE_HOST) {
-        model->gpu->send(model->backend[device], message, from);
-        return message;
-    }
-    RUN(model, device, copy_floats, from, mailbox_floats(message.mailbox), floats, false);
-    transfer_post(message.mailbox, model->step.ticket + message.number);
+void transfer_release(struct model *model) {
+    for (int i = 0; i < model->mailbox_count; i++) transfer_post(model->mailboxes[i], UINT64_MAX);
+}
+
+static bool await_ticket(const struct pass *pass, const struct mailbox *mailbox, uint64_t ticket) {
+    struct pass_wait wait = {0};
+    while (__atomic_load_n(&mailbox->ticket, __ATOMIC_ACQUIRE) < ticket)
+        if (!pass_pause(pass, &wait)) return false;
+    return !atomic_load(&pass->model->failed); /* a released mailbox may hold anything */
+}
+
+bool transfer_await(struct pass *pass, struct message message) {
+    pass->stopped = pass->stopped || !await_ticket(pass, message.mailbox, message.ticket);
+    return !pass->stopped;
+}
+
+struct message transfer_signal(struct pass *pass, int device) {
+    struct message message = {&pass->model->signal[device], ++pass->ticket, 0};
+    if (device_runs(pass, device)) transfer_post(message.mailbox, message.ticket);
     return message;
 }
 
-struct message transfer_send(struct model *model, int device, const float *from, int64_t floats) {
-    return send_through(model, device, model->outbox[device], from, floats);
-}
-
-/* Notes a GPU's failure, and says whether any still has work. */
-static bool check_gpus(struct model *model) {
-    bool busy = false;
-    for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
-        if (!model->gpu->check(*gpu_backend, &busy, &model->error)) atomic_store(&model->failed, true);
-    return busy;
-}
-
-static void doze(void) {
-    nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
-}
-
-static bool await(struct model *model, struct message message) {
-    uint64_t ticket = model->step.ticket + message.number;
-    double start = clock_seconds();
-    for (unsigned turn = 1; __atomic_load_n(&message.mailbox->ticket, __ATOMIC_ACQUIRE) < ticket; turn++) {
-        spin_pause();
-        if (turn % 64 || clock_seconds() - start < SPIN_SECONDS) continue;
-        check_gpus(model);
-        if (atomic_load(&model->failed)) return false;
-        doze();
+struct message transfer_send_through(struct pass *pass, int device, struct mailbox *mailbox, const float *from,
+                                     int64_t floats) {
+    struct message message = {mailbox, ++pass->ticket, floats};
+    if (!device_runs(pass, device)) return message;
+    if (device != DEVICE_HOST) {
+        pass->model->gpu->send(pass->model->backend[device], message, from);
+        return message;
     }
-    return true;
+    RUN(pass, device, copy_floats, from, mailbox_floats(mailbox), floats, false);
+    transfer_post(mailbox, message.ticket);
+    return message;
 }
 
-/* Only in a graph does a GPU do its own waiting. Otherwise its queue could fill behind a message that a failed GPU
- * never sends, and the host would block in a launch. */
-void transfer_receive(struct model *model, int device, struct message message, float *to, bool add) {
-    if (!device_runs(model, device)) return;
-    bool recording = !device_runs(model, DEVICE_HOST);
-    if (!recording && !await(model, message))
-        model->running = 0;
-    else if (device != DEVICE_HOST)
-        model->gpu->receive(model->backend[device], message, to, add);
+struct message transfer_send(struct pass *pass, int device, const float *from, int64_t floats) {
+    return transfer_send_through(pass, device, pass->boxes->outbox[device], from, floats);
+}
+
+/* Only in a graph does a GPU do its own waiting, so no kernel spins through a long prompt. */
+void transfer_receive(struct pass *pass, int device, struct message message, float *to, bool add) {
+    if (!device_runs(pass, device) || (!pass->recording && !transfer_await(pass, message))) return;
+    if (device != DEVICE_HOST)
+        pass->model->gpu->receive(pass->model->backend[device], message, to, add);
     else
-        RUN(model, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
+        RUN(pass, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
 }
 
-void transfer_hidden(struct model *model, int device) {
-    if (device == model->device) return;
+void transfer_hidden(struct pass *pass, int device) {
+    if (device == pass->device) return;
     struct message message =
-        transfer_send(model, model->device, residual_rows(model, model->device), model->rows * residual_width(model));
-    transfer_receive(model, device, message, residual_rows(model, device), false);
-    model->device = device;
+        transfer_send(pass, pass->device, residual_rows(pass, pass->device), pass->rows * residual_width(pass));
+    transfer_receive(pass, device, message, residual_rows(pass, device), false);
+    pass->device = device;
 }
 
 /* Each kind has boxes of its own, as the residual stream or another kind may still be in the sender's others. */
-void transfer_handoff(struct model *model, enum handoff kind) {
-    int from = model->holder[kind], to = model->device;
+void transfer_handoff(struct pass *pass, enum handoff kind) {
+    int from = pass->holder[kind], to = pass->device;
     if (from == to || from == NO_HOLDER) return;
-    struct message message =
-        send_through(model, from, model->handoff_box[kind][from], handoff_rows(activations_on(model, from), kind),
-                     model->rows * model->extents.handoff[kind]);
-    transfer_receive(model, to, message, handoff_rows(activations_on(model, to), kind), false);
-    model->holder[kind] = to;
-}
-
-/* Among several GPUs, one may be waiting for another that has failed, so the host blocks on none. */
-void transfer_finish(struct model *model) {
-    double start = clock_seconds();
-    while (check_gpus(model) && !atomic_load(&model->failed)) {
-        if (!model->gpu_backends[1]) {
-            if (!model->gpu->finish(model->gpu_backends[0], &model->error)) atomic_store(&model->failed, true);
-            return;
-        }
-        if (clock_seconds() - start > SPIN_SECONDS) doze();
-    }
-}
-
-void transfer_release(struct model *model) {
-    ngram_release(model);
-    for (int device = 0; device < model->plan->devices; device++) {
-        if (model->outbox[device]) transfer_post(model->outbox[device], UINT64_MAX);
-        for (int kind = 0; kind < HANDOFFS; kind++)
-            if (model->handoff_box[kind][device]) transfer_post(model->handoff_box[kind][device], UINT64_MAX);
-    }
+    struct message message = transfer_send_through(pass, from, pass->boxes->handoff[kind][from],
+                                                   handoff_rows(activations_on(pass, from), kind),
+                                                   pass->rows * pass->model->extents.handoff[kind]);
+    transfer_receive(pass, to, message, handoff_rows(activations_on(pass, to), kind), false);
+    pass->holder[kind] = to;
 }

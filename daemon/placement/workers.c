@@ -80,6 +80,7 @@ bool topology_place_workers(const struct topology *topology, int threads, int sh
         .count = threads,
         .place = calloc(threads, sizeof *workers->place),
         .crowded = threads > within_quota(topology, topology->processor_count),
+        .spare = (int)fmax(0, within_quota(topology, topology->processor_count) - threads),
     };
     bool *taken = calloc(topology->processor_count, sizeof *taken);
     int *served = calloc(shards, sizeof *served);

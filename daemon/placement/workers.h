@@ -12,6 +12,7 @@ struct workers {
     int count;
     struct worker_place *place; /* [count] */
     int crowded;                /* nonzero if there are more workers than processors or quota: they must not spin */
+    int spare;                  /* processors, within the quota, that they leave for other threads */
 };
 
 void workers_free(struct workers *workers);

@@ -50,7 +50,7 @@ static void run_jobs(int count, int shards, bool crowded) {
     struct worker_place places[MAX_WORKERS];
     for (int w = 0; w < count; w++) places[w] = (struct worker_place){.cpu = -1, .shard = w % shards};
     struct error error;
-    struct pool *pool = pool_create(&(struct workers){count, places, crowded}, shards, &error);
+    struct pool *pool = pool_create(&(struct workers){count, places, crowded, 0}, shards, &error);
     assert_non_null(pool);
     for (int job = 0; job < (crowded || count <= 2 ? 200 : 20); job++) {
         if (job == 10) usleep(8000);
@@ -82,7 +82,7 @@ static void fast_cores_take_more(void **state) {
     struct worker_place places[UNEQUAL_WORKERS];
     for (int w = 0; w < UNEQUAL_WORKERS; w++) places[w] = (struct worker_place){.cpu = -1};
     struct error error;
-    struct pool *pool = pool_create(&(struct workers){UNEQUAL_WORKERS, places, true}, 1, &error);
+    struct pool *pool = pool_create(&(struct workers){UNEQUAL_WORKERS, places, true, 0}, 1, &error);
     assert_non_null(pool);
     int64_t done[UNEQUAL_WORKERS] = {0}, by_fast = 0;
     pool_run_shards(pool, (int64_t[]){UNEQUAL_UNITS}, UNEQUAL_UNITS, work_unequally, done);
@@ -118,7 +118,7 @@ static void begin_contest(struct contest *contest, int victim) {
     assert_int_equal(pthread_create(&contest->rival, NULL, spin, contest), 0);
     assert_int_equal(pthread_setaffinity_np(contest->rival, sizeof core, &core), 0);
     struct error error;
-    assert_non_null(contest->pool = pool_create(&(struct workers){2, contest->places, false}, 1, &error));
+    assert_non_null(contest->pool = pool_create(&(struct workers){2, contest->places, false, 0}, 1, &error));
 }
 
 static void end_contest(struct contest *contest) {

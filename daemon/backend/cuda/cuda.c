@@ -95,6 +95,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
     gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
     cuda_open_ring(cuda);
+    gpu_note(queue, cudaEventCreateWithFlags(&cuda->step_fetched, cudaEventDisableTiming | cudaEventBlockingSync));
     for (int half = 0; half < 2; half++) {
         gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].filled, cudaEventDisableTiming));
         gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].emptied, cudaEventDisableTiming));
@@ -144,6 +145,7 @@ void cuda_destroy(struct backend *backend) {
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);
     }
     cuda_close_ring(cuda);
+    if (cuda->step_fetched) cudaEventDestroy(cuda->step_fetched);
     if (cuda->copies) cudaStreamDestroy(cuda->copies);
     if (cuda->queue.stream) cudaStreamDestroy(cuda->queue.stream);
     if (cuda->pinned_step) cudaFreeHost(cuda->pinned_step);

@@ -49,6 +49,8 @@ struct cuda {
     uint64_t *pinned_counts;           /* [experts] */
 
     const struct step *step;
+    uint64_t step_ticket;     /* as the GPU has it */
+    cudaEvent_t step_fetched; /* from pinned_step */
     struct gpu_step on_gpu;
     bool recording;
     cudaGraphExec_t graph[GPU_GRAPHS]; /* by step_graph */

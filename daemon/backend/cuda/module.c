@@ -17,15 +17,21 @@ static void unpin(void *memory) {
     cudaFreeHost(memory);
 }
 
+/* Kernels add this to the step's ticket, so that a graph serves every step. */
+static int number_of(const struct cuda *cuda, struct message message) {
+    return (int)(message.ticket - cuda->step_ticket);
+}
+
 static void send_message(struct backend *backend, struct message message, const float *from) {
     struct cuda *cuda = cuda_of(backend);
-    gpu_send(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, from, message.floats);
+    gpu_send(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, number_of(cuda, message), from, message.floats);
 }
 
 static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
     struct cuda *cuda = cuda_of(backend);
     if (to == cuda->prepared_rows) cuda->prepared_rows = NULL;
-    gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, message.number, to, message.floats, add);
+    if (!cuda->recording) return gpu_import(&cuda->queue, mailbox_floats(message.mailbox), to, message.floats, add);
+    gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, number_of(cuda, message), to, message.floats, add);
 }
 
 static void export_logits(struct backend *backend, const float *from, int64_t count, float *to) {

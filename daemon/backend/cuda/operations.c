@@ -122,8 +122,9 @@ static void keep_outputs(struct backend *backend, float *rows, int64_t width) {
     gpu_keep_rows(&cuda->queue, rows, (int)width, cuda->on_gpu.output_row, cuda->step->outputs);
 }
 
+/* Every device's thread calls this, so it leaves the queue alone. */
 static const struct layer_cache *layer_cache(struct backend *backend, int layer) {
-    return &cuda_of(backend)->layer[layer].cache;
+    return &((const struct cuda *)backend)->layer[layer].cache;
 }
 
 static void copy_bytes(struct backend *backend, const void *from, void *to, int64_t bytes) {

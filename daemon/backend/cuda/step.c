@@ -26,6 +26,7 @@ static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_gr
     int64_t pages =
         for_graph ? step->sequences * ceil_div(cuda->plan->capacity.context, PAGE_TOKENS) : step->page_count;
     cuda->step = step;
+    cuda->step_ticket = step->ticket;
     cuda->on_gpu.ticket = pack(&p, &step->ticket, 2, 2);
     cuda->on_gpu.token = pack(&p, step->token, tokens, tokens);
     cuda->on_gpu.position = pack(&p, step->position, tokens, tokens);
@@ -41,9 +42,12 @@ static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_gr
     return p.used;
 }
 
+/* A pass over several slices begins a step for each, while the GPU may not have fetched the one before. */
 void cuda_begin(struct backend *backend, const struct step *step) {
     struct cuda *cuda = cuda_of(backend);
+    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventSynchronize(cuda->step_fetched));
     gpu_import(&cuda->queue, cuda->pinned_step, cuda->scratch.step, pack_step(cuda, step, cuda->recording) / 4, false);
+    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventRecord(cuda->step_fetched, cuda->queue.stream));
 }
 
 void cuda_start_recording(struct backend *backend) {

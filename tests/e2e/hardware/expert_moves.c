@@ -13,7 +13,8 @@ enum { MAX_TOKENS = PAGE_TOKENS, LAST_PASS_TOKENS = 12 };
 
 static struct error error;
 static struct instance instance;
-static int captures, replays, cached, evicted;
+static atomic_int captures, replays; /* by the GPUs' threads */
+static int cached, evicted;
 
 /* Each GPU's expert cache could hold every expert, in slots of one size. */
 static int64_t slot_bytes, slot_count;

@@ -33,6 +33,7 @@ typedef struct CUgraphExec_st *cudaGraphExec_t;
 #define cudaHostRegisterMapped 2U
 #define cudaStreamNonBlocking 1U
 #define cudaEventDefault 0U
+#define cudaEventBlockingSync 1U
 #define cudaEventDisableTiming 2U
 
 enum cudaMemcpyKind {

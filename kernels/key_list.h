@@ -6,7 +6,9 @@
  * and prefix caching can share it like any other. */
 #pragma once
 
-#include "kernels/portable.h"
+#include <stddef.h>
+
+#include "kernels/page_map.h"
 
 enum { LIST_PAGE = 64 };
 
@@ -42,6 +44,14 @@ PORTABLE int entry_count(int ratio, int position) {
 PORTABLE int64_t entry_row(int ratio, const int32_t *pages, int entry) {
     int last = entry * ratio + ratio - 1;
     return (int64_t)pages[last / LIST_PAGE] * entries_in_page(ratio) + last % LIST_PAGE / ratio;
+}
+
+/* In bytes. Without a map, that is entry_row() rows. */
+PORTABLE int64_t entry_offset(int ratio, const int32_t *pages, int entry, int64_t row_bytes,
+                              const struct page_map *map) {
+    int last = entry * ratio + ratio - 1;
+    return page_offset(map, pages[last / LIST_PAGE], entries_in_page(ratio) * row_bytes) +
+           last % LIST_PAGE / ratio * row_bytes;
 }
 
 /* The entries or blocks that a token chooses from. */
@@ -93,13 +103,14 @@ PORTABLE int list_length(const struct key_lists *lists, const struct key_list_to
     return future > 0 ? most - future : most;
 }
 
-/* In a list of compressed attention: a key. */
-PORTABLE const uint8_t *key_list_row(const struct key_lists *lists, const struct key_list_token *token, int index) {
+/* In a list of compressed attention: a key. The optional `map` is for the entries. */
+PORTABLE const uint8_t *key_list_row(const struct key_lists *lists, const struct key_list_token *token, int index,
+                                     const struct page_map *map) {
     int entry = index - list_recent(lists, token->position);
     if (entry < 0)
         return lists->recent + entry_row(1, token->window_pages, token->position + 1 + entry) * lists->row_bytes;
     if (list_is_selected(lists, token->position)) entry = token->selected[entry];
-    return lists->entries + entry_row(lists->ratio, token->pages, entry) * lists->row_bytes;
+    return lists->entries + entry_offset(lists->ratio, token->pages, entry, lists->row_bytes, map);
 }
 
 /* Integers in the order of the floats that have these bits. The two zeros are equal. */

@@ -36,6 +36,7 @@ struct compressor {
     const int32_t *position, *first_page, *state_from, *state_to; /* as in struct step */
     const int32_t *pages;                                         /* likewise */
     float *inputs; /* optional, in place of `states` and without `overlaps`: pages of rows of `stride` floats */
+    struct page_map page_map;
 };
 
 PORTABLE bool compressor_pools(const struct compressor *p) {
@@ -78,7 +79,7 @@ PORTABLE struct compressor_sum compressor_add_token(const struct compressor *p, 
 
 /* The row of `inputs` for a position in the token's sequence. */
 PORTABLE float *compressor_input(const struct compressor *p, int token, int position) {
-    return p->inputs + entry_row(1, p->pages + p->first_page[token], position) * p->stride;
+    return p->inputs + entry_offset(1, p->pages + p->first_page[token], position, 4 * p->stride, &p->page_map) / 4;
 }
 
 /* An entry's running sums before the token `first`. */

@@ -74,6 +74,9 @@ struct gpu_module {
                               const struct expert_table *experts, struct error *error);
     bool (*upload)(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
 
+    /* The start of the GPU's pool, which follows its weights. */
+    char *(*pool_memory)(struct backend *backend);
+
     /* Between passes, and both wait. The first copies an expert from the store to an offset among the GPU's weights.
      * The second brings the GPU's copy of one layer of the expert table up to date. */
     bool (*fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);

@@ -113,6 +113,10 @@ static void count_host(struct candidate *candidate) {
     if (problem->options->ram) host->supply = MIN(host->supply - rest, ram) + rest;
 }
 
+int64_t candidate_cache_bytes(const struct candidate *candidate, int layer, bool with_entries) {
+    return workspace_cache_bytes(candidate->problem->description, &candidate->plan.capacity, layer, with_entries);
+}
+
 void candidate_count_host(struct candidate *candidate) {
     layout_weights(candidate->problem->description, candidate->homes, &candidate->plan);
     count_host(candidate);

@@ -45,6 +45,9 @@ void candidate_place_dense(struct candidate *candidate);
 void candidate_place_experts(struct candidate *candidate, enum packing_goal packing);
 void candidate_rank_experts(struct candidate *candidate);
 
+/* What the split of the dense weights sets aside for a layer's KV cache and states. */
+int64_t candidate_cache_bytes(const struct candidate *candidate, int layer, bool with_entries);
+
 /* Lays the weights out, and counts the host's bytes. */
 void candidate_count_host(struct candidate *candidate);
 

@@ -1,6 +1,5 @@
 /* Splits what every token reads (attention, dense MLPs, shared experts, the head) over the GPUs, by layers. */
 #include "daemon/placement/candidate.h"
-#include "daemon/placement/workspace.h"
 
 static int head_pin(const struct problem *problem) {
     const struct pins *pins = problem->pins;
@@ -16,13 +15,12 @@ static int64_t head_bytes(const struct description *description) {
 /* Without any entries that it shares with other layers. */
 static int64_t own_cache_bytes(const struct candidate *candidate, int layer) {
     const struct description *d = candidate->problem->description;
-    return workspace_cache_bytes(d, &candidate->plan.capacity, layer, !layer_mixer(d, layer)->shares_entries);
+    return candidate_cache_bytes(candidate, layer, !layer_mixer(d, layer)->shares_entries);
 }
 
 /* Of those entries. Each device that runs any of the layers has one copy. */
 static int64_t shared_cache_bytes(const struct candidate *candidate, int layer) {
-    return workspace_cache_bytes(candidate->problem->description, &candidate->plan.capacity, layer, true) -
-           own_cache_bytes(candidate, layer);
+    return candidate_cache_bytes(candidate, layer, true) - own_cache_bytes(candidate, layer);
 }
 
 static int64_t attention_bytes(const struct candidate *candidate, int layer) {

@@ -109,7 +109,7 @@ static inline void attention_use_list(struct attention *a, const struct key_list
                                       const struct key_list_token *token, struct kv_row *rows) {
     int end = (int)min64(a->end_key + ATTENTION_PAGE, a->position + 1);
     for (int k = a->first_key; !lists->block && k < end; k++)
-        rows[k].key = rows[k].value = key_list_row(lists, token, k);
+        rows[k].key = rows[k].value = key_list_row(lists, token, k, NULL);
     for (int k = a->first_key; lists->block && k < end;) {
         int position = list_position(lists, token, k);
         int64_t count =

@@ -123,7 +123,7 @@ struct Block {
     DEVICE_FUNCTION CacheSlot listed_slot(int key) const {
         key_list_token token = list_token();
         if (job.lists.block) return cache_slot(job.heads, pages, kv_head, list_position(&job.lists, &token, key));
-        return {const_cast<uint8_t *>(key_list_row(&job.lists, &token, key)), nullptr};
+        return {const_cast<uint8_t *>(key_list_row(&job.lists, &token, key, &job.heads.step.page_map)), nullptr};
     }
 
     /* Finds the tile's rows, and starts them towards the L2 cache. */

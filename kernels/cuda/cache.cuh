@@ -33,7 +33,9 @@ DEVICE_FUNCTION CacheSlot cache_slot(const gpu_heads &heads, const int32_t *page
     int64_t key_bytes = cache_row_bytes(heads.cache_type, shape.key);
     int64_t value_bytes = cache_row_bytes(heads.cache_type, shape.stored - shape.key);
     int64_t page = settled(pages + position / CACHE_PAGE), slot = position % CACHE_PAGE;
-    uint8_t *keys = heads.cache + (page * heads.kv_heads + kv_head) * CACHE_PAGE * (key_bytes + value_bytes);
+    int64_t head_bytes = CACHE_PAGE * (key_bytes + value_bytes);
+    uint8_t *keys =
+        heads.cache + page_offset(&heads.step.page_map, page, heads.kv_heads * head_bytes) + kv_head * head_bytes;
     return {keys + slot * key_bytes, keys + CACHE_PAGE * key_bytes + slot * value_bytes};
 }
 

@@ -44,14 +44,15 @@ __global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
     if (job.norm && !job.norm_first) apply_norm(job, entry);
     for (int i = lane; unrotated && i < p.width; i += WARP) unrotated[i] = entry[i];
     __syncwarp();
-    int64_t row = entry_row(p.ratio, p.pages + p.first_page[token], p.position[token] / p.ratio);
+    int64_t offset = entry_offset(p.ratio, p.pages + p.first_page[token], p.position[token] / p.ratio,
+                                  cache_row_bytes(job.type, p.width), &p.page_map);
     Part part = {entry,
                  p.width,
                  nullptr,
                  0,
                  job.first_rotated,
                  job.rope_dims,
-                 job.cache + row * cache_row_bytes(job.type, p.width)};
+                 job.cache + offset};
     part.rotate(lane, job.cos_sin + token * job.cos_sin_stride, job.interleaved);
     part.store(lane, job.type);
 }

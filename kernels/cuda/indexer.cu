@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ gpu_sele
     const float(*products)[SIDE] = shared.products[thread_index() / WARP];
     for (int entry = start + own; entry - own < count; entry += static_cast<int>(gridDim.x) * KEYS) {
         int listed = candidate_entry(candidates, job.shape.candidates.size, min(entry, count - 1));
-        const uint8_t *key = job.keys + entry_row(job.ratio, pages, listed) * 2 * dim;
+        const uint8_t *key = job.keys + entry_offset(job.ratio, pages, listed, int64_t{2} * dim, &job.step.page_map);
 #pragma unroll 8
         for (int col = half; col < width; col += SIDE)
             as<uint4>(&shared.keys[own][col]) = col < dim ? as<const uint4>(key + int64_t{2} * col) : uint4{};

@@ -44,6 +44,7 @@ struct gpu_step {
     const int32_t *token, *position, *first_page, *output_row, *pages, *window_pages;
     const float *cos_sin;
     const int32_t *state_from, *state_to;
+    struct page_map page_map; /* for `pages` */
 };
 
 /* Makes rows ready for a matmul: norm(values), or values and ups through the gating. Row r is head r % heads of token

@@ -4,7 +4,7 @@
 /* The KV cache, with the step from `token` on. It lacks the queries. */
 static struct gpu_heads cached_heads(const struct cuda *cuda, const struct layer_cache *cache, int64_t token) {
     struct gpu_step step = cuda_step_from(cuda, token);
-    if (cache->window) step.pages = step.window_pages;
+    if (cache->window) step.pages = step.window_pages, step.page_map.frames = NULL;
     return (struct gpu_heads){.kv_heads = cache->kv_heads,
                               .key_dim = cache->key_dim,
                               .value_dim = cache->value_dim,
@@ -89,6 +89,7 @@ static void attend_dense(struct cuda *cuda, const struct attention_operands *o) 
 static void attend_sparse(struct cuda *cuda, const struct attention_operands *o) {
     struct gpu_attention job = attention_from(cuda, o, o->range.first);
     job.heads.step.pages = cuda->on_gpu.pages;
+    job.heads.step.page_map = cuda->page_map;
     job.runs = o->range.count;
     job.run_tokens = 1;
     job.lists = *o->lists;

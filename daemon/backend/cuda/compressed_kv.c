@@ -26,6 +26,7 @@ void cuda_store_compressed_kv(struct backend *backend, const struct compressed_k
     job.compressor.state_from = step.state_from;
     job.compressor.state_to = step.state_to;
     job.compressor.pages = step.pages;
+    job.compressor.page_map = step.page_map;
     gpu_store_compressed_kv(&cuda->queue, &job);
 }
 

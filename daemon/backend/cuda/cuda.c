@@ -36,6 +36,10 @@ bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int
            explain(cuda, cudaStreamSynchronize(cuda->copies), error);
 }
 
+char *cuda_pool_memory(struct backend *backend) {
+    return ((struct cuda *)backend)->staging[0].memory;
+}
+
 static int64_t lay_out(struct cuda *cuda) {
     const struct plan *plan = cuda->plan;
     const struct device_plan *share = &plan->device[cuda->device];

@@ -40,6 +40,7 @@ struct cuda {
         struct layer_cache cache;
         int experts; /* that have a slot here now */
     } * layer;       /* [layers] */
+    struct page_map page_map; /* for the layer that is being queued */
     struct staging staging[2];
     int64_t staging_bytes;      /* of each half */
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
@@ -110,6 +111,7 @@ static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const
 /* The step from one of its tokens on, but for the page tables. */
 static inline struct gpu_step cuda_step_from(const struct cuda *cuda, int64_t token) {
     struct gpu_step step = cuda->on_gpu;
+    step.page_map = cuda->page_map;
     step.position += token;
     step.first_page += token;
     step.cos_sin += token * description_cos_sin_floats(cuda->d);
@@ -147,6 +149,7 @@ struct backend *cuda_create(const struct description *description, const struct 
                             const struct expert_table *experts, struct error *error);
 void cuda_destroy(struct backend *backend);
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+char *cuda_pool_memory(struct backend *backend);
 bool cuda_check(struct backend *backend, bool *busy, struct error *error);
 bool cuda_finish(struct backend *backend, struct error *error);
 

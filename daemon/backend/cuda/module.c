@@ -48,6 +48,7 @@ const struct gpu_module kmoe_cuda_module = {
     .unregister_store = cuda_unregister_store,
     .create = cuda_create,
     .upload = cuda_upload,
+    .pool_memory = cuda_pool_memory,
     .fetch_expert = cuda_fetch_expert,
     .sync_experts = cuda_sync_experts,
     .send = send_message,

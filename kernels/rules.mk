@@ -19,6 +19,7 @@ $(call objects,kernels/cpu/avx2/avx2.c): OBJECT_FLAGS = $(VECTOR_FLAGS)
 $(call objects,kernels/cpu/avx2/avxvnni.c): OBJECT_FLAGS = $(VECTOR_FLAGS) -mavxvnni
 $(call objects,kernels/cpu/avx512/avx512.c): OBJECT_FLAGS = $(AVX512_FLAGS)
 $(call objects,kernels/cpu/avx512/avx512_vnni.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni
+$(call objects,kernels/cpu/avx512/avx512_vbmi.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni -mavx512vbmi
 $(call objects,kernels/cpu/avx512/avx512_bf16.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni -mavx512bf16
 $(call objects,kernels/cpu/amx/amx.c): OBJECT_FLAGS = $(AVX512_FLAGS) -mavx512vnni
 $(call objects,kernels/cpu/neon/neon.c): OBJECT_FLAGS = $(KERNEL_FLAGS) -march=armv8.2-a+dotprod

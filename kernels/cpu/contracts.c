@@ -67,7 +67,7 @@ static void enforce(const char *kernel, const char *violation) {
 static struct cpu_kernels unchecked[MAX_KERNEL_TABLES];
 
 /* A kernel is not told its table, so each table has wrappers of its own. */
-#define FOR_EACH_TABLE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6)
+#define FOR_EACH_TABLE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
 #define WRAPPERS(index)                                                                                                \
     static void checked_matmul_##index(const struct matmul *p) {                                                       \
         enforce("matmul", matmul_violation(p));                                                                        \

@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/dispatch.h"
 
-enum { MAX_KERNEL_TABLES = 7 };
+enum { MAX_KERNEL_TABLES = 8 };
 
 /* Each returns the text of the first condition that the arguments break, or NULL. */
 const char *matmul_violation(const struct matmul *p);

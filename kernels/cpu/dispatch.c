@@ -58,9 +58,11 @@ static void add_vector_tables(void) {
         return;
     extend("avx512", "avx512", install_avx512);
     if (!__builtin_cpu_supports("avx512vnni")) return;
-    const struct cpu_kernels *floats = extend("avx512", "avx512+vnni", install_avx512_vnni);
+    extend("avx512", "avx512+vnni", install_avx512_vnni);
+    if (!__builtin_cpu_supports("avx512vbmi")) return;
+    const struct cpu_kernels *floats = extend("avx512", "avx512+vnni+vbmi", install_avx512_vbmi);
     if (!__builtin_cpu_supports("avx512bf16")) return;
-    struct cpu_kernels *bfloats = extend("avx512", "avx512+vnni+bf16", install_avx512_bf16);
+    struct cpu_kernels *bfloats = extend("avx512", "avx512+vnni+vbmi+bf16", install_avx512_bf16);
     if (__builtin_cpu_is("amd"))
         bfloats->bf16_tokens = BF16_MIN_TOKENS;
     else

@@ -10,6 +10,7 @@ void install_avx2(struct cpu_kernels *table);
 void install_avxvnni(struct cpu_kernels *table);
 void install_avx512(struct cpu_kernels *table);
 void install_avx512_vnni(struct cpu_kernels *table);
+void install_avx512_vbmi(struct cpu_kernels *table);
 void install_avx512_bf16(struct cpu_kernels *table);
 void install_amx(struct cpu_kernels *table);
 void install_neon(struct cpu_kernels *table);

@@ -26,6 +26,11 @@ LAYOUT_FUNCTION int codebook_start(enum weight_type type) {
                                   : CODEBOOK_IQ1;
 }
 
+LAYOUT_FUNCTION int codebook_index_bits(enum weight_type type) {
+    if (type == TYPE_IQ1_S || type == TYPE_IQ1_M) return 11;
+    return type == TYPE_IQ2_S ? 10 : type == TYPE_IQ2_XS || type == TYPE_IQ3_S ? 9 : 8;
+}
+
 LAYOUT_FUNCTION int codebook_entry_weights(enum weight_type type) {
     return type == TYPE_IQ3_XXS || type == TYPE_IQ3_S ? 4 : 8;
 }

@@ -114,39 +114,33 @@ INLINE vuint group_signs(known_type type, row_lanes lanes, int group) {
     return signs ^ ((parity ^ parity << 1) & SPARE_SIGNS);
 }
 
-INLINE vuint entry_index(known_type type, row_lanes lanes, int group, int entry) {
-    bool paired = type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS || codebook_entry_weights(type) == 4;
-    vuint low = lanes_line(lanes, (paired ? 2 * group : group) + entry / 4) >> (entry % 4 * 8) & 255U;
-    switch (type) {
-    case TYPE_IQ1_S:
-        return low | (move_bits(iq1_rest(lanes, group), 3 * entry, 8) & 0x700U);
-    case TYPE_IQ1_M:
-        return low | (move_bits(iq1_rest(lanes, group), 4 * entry, 8) & 0x700U);
-    case TYPE_IQ2_XS:
-        return low | (move_bits(stored_signs(type, lanes, group), 25 + 2 * entry, 8) & 0x100U);
-    case TYPE_IQ2_S:
-        return low | (move_bits(lanes_line(lanes, 16 + group / 4) >> (group % 4 * 8), 2 * entry, 8) & 0x300U);
-    case TYPE_IQ3_S:
-        return low | (move_bits(lanes_line(lanes, 16 + group / 4) >> (group % 4 * 8), entry, 8) & 0x100U);
-    default:
-        return low;
-    }
-}
-
 INLINE int group_entries(known_type type) {
     return GROUP_VALUES / codebook_entry_weights(type);
 }
 
-/* The levels of a group, from the codebook's entries at its indices. */
-INLINE void unpack_entries(known_type type, row_lanes lanes, int group, const vuint *entries,
-                           vuint levels[GROUP_STEPS]) {
-    vuint signs = group_signs(type, lanes, group);
-    UNROLLED
-    for (int step = 0; step < GROUP_STEPS; step++) {
-        vuint magnitudes =
-            group_entries(type) == GROUP_STEPS ? entries[step] : entries[step / 2] >> (step % 2 * 4) & BYTES(7);
-        levels[step] = map_nibbles(type, magnitudes | (move_bits(signs, step, 3) & BYTES(8)));
-    }
+/* The line with the low bytes of four entries' indices. */
+INLINE int index_line(known_type type, int group, int entry) {
+    bool paired = type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS || codebook_entry_weights(type) == 4;
+    return (paired ? 2 * group : group) + entry / 4;
+}
+
+/* Where indices have more than 8 bits: the word with the others of a group. An entry's start at high_index_bit. */
+INLINE vuint high_index_word(known_type type, row_lanes lanes, int group) {
+    if (type == TYPE_IQ1_S || type == TYPE_IQ1_M) return iq1_rest(lanes, group);
+    if (type == TYPE_IQ2_XS) return stored_signs(type, lanes, group);
+    return lanes_line(lanes, 16 + group / 4) >> (group % 4 * 8);
+}
+
+INLINE int high_index_bit(known_type type, int entry) {
+    if (type == TYPE_IQ2_XS) return 25 + 2 * entry;
+    return type == TYPE_IQ1_M ? 4 * entry : (codebook_index_bits(type) - 8) * entry;
+}
+
+INLINE vuint entry_index(known_type type, row_lanes lanes, int group, int entry) {
+    vuint low = lanes_line(lanes, index_line(type, group, entry)) >> (entry % 4 * 8) & 255U;
+    if (codebook_index_bits(type) == 8) return low;
+    return low | (move_bits(high_index_word(type, lanes, group), high_index_bit(type, entry), 8) &
+                  ((1U << codebook_index_bits(type)) - 256));
 }
 
 /* From the four lowest fields of `bits` bits, to a byte each. */
@@ -156,28 +150,25 @@ INLINE vuint spread_fields(vuint word, int bits) {
     return (word | word << (8 - bits)) & BYTES((1 << bits) - 1);
 }
 
-/* A group's scale, from the spare bits of its signs. */
-INLINE vuint spare_scale(known_type type, row_lanes lanes, int group) {
-    vuint bits = stored_signs(type, lanes, group) >> 25 & 0x55U;
-    bits = (bits | bits >> 1) & 0x33U;
-    return (bits | bits >> 2) & 15U;
+/* Four groups' scales, from the spare bits of their signs. */
+INLINE vuint spare_scales(known_type type, row_lanes lanes, int word) {
+    vuint bits = stored_signs(type, lanes, 4 * word) >> 25 & 0x55U;
+    UNROLLED
+    for (int i = 1; i < 4; i++)
+        bits = bits | (stored_signs(type, lanes, 4 * word + i) >> (25 - 8 * i) & 0x55U << 8 * i);
+    bits = (bits | bits >> 1) & BYTES(0x33);
+    return (bits | bits >> 2) & BYTES(15);
 }
 
-/* Where a group has one scale, both of its parts get it. */
 INLINE vuint codebook_scales(known_type type, row_lanes lanes, int word) {
     if (type == TYPE_IQ1_M) return spread_fields(lanes_line(lanes, 12 + word / 2) >> (word % 2 * 16), 3);
-    if (type == TYPE_IQ2_XS || type == TYPE_IQ2_S)
-        return spread_fields(lanes_line(lanes, layout_words(type) - 2 + word / 2) >> (word % 2 * 16), 4);
-    vuint two;
-    if (type == TYPE_IQ1_S) {
-        two = lanes_line(lanes, 8 + word) >> 12 & 0x00070007U;
-    } else if (type == TYPE_IQ3_S) {
-        two = lanes_line(lanes, 26) >> (8 * word) & 255U;
-        two = (two | two << 12) & 0x000F000FU;
-    } else {
-        two = spare_scale(type, lanes, 2 * word) | spare_scale(type, lanes, 2 * word + 1) << 16;
+    if (type == TYPE_IQ2_XXS || type == TYPE_IQ3_XXS) return spare_scales(type, lanes, word);
+    if (type != TYPE_IQ1_S) {
+        const int first_line = layout_words(type) - layout_parts(type) / 8;
+        return spread_fields(lanes_line(lanes, first_line + word / 2) >> (word % 2 * 16), 4);
     }
-    return two | two << 8;
+    vuint early = lanes_line(lanes, 8 + 2 * word), late = lanes_line(lanes, 9 + 2 * word);
+    return (early >> 12 & 7U) | (early >> 20 & 0x700U) | (late << 4 & 0x70000U) | (late >> 4 & 0x7000000U);
 }
 
 /* Q4_K's and Q5_K's scales, or their minimums. */

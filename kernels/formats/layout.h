@@ -79,13 +79,13 @@ enum { LINE_BYTES = 64, GROUP_VALUES = 32, GROUP_STEPS = 8, WIDE_VALUES = 256 };
 #define CODED_LAYOUTS(X) CODEBOOK_LAYOUTS(X) X(TQ1_0, 256, 13, 2, 8, 1, 2)
 
 #define CODEBOOK_LAYOUTS(X)                                                                                            \
-    X(IQ1_S, 256, 12, 2, 16, 9, 18)                                                                                    \
+    X(IQ1_S, 256, 12, 2, 8, 9, 18)                                                                                     \
     X(IQ1_M, 256, 14, 0, 16, 9, 18)                                                                                    \
-    X(IQ2_XXS, 256, 16, 2, 16, 43, 86)                                                                                 \
+    X(IQ2_XXS, 256, 16, 2, 8, 43, 86)                                                                                  \
     X(IQ2_XS, 256, 18, 2, 16, 43, 86)                                                                                  \
     X(IQ2_S, 256, 20, 2, 16, 43, 86)                                                                                   \
-    X(IQ3_XXS, 256, 24, 2, 16, 31, 62)                                                                                 \
-    X(IQ3_S, 256, 27, 2, 16, 15, 30)
+    X(IQ3_XXS, 256, 24, 2, 8, 31, 62)                                                                                  \
+    X(IQ3_S, 256, 27, 2, 8, 15, 30)
 
 struct layout {
     int values, words, tail, parts, centre, top;
@@ -154,6 +154,10 @@ LAYOUT_FUNCTION int layout_values(enum weight_type type) {
 
 LAYOUT_FUNCTION int layout_words(enum weight_type type) {
     return layout_of(type).words;
+}
+
+LAYOUT_FUNCTION int layout_parts(enum weight_type type) {
+    return layout_of(type).parts;
 }
 
 LAYOUT_FUNCTION int layout_centre(enum weight_type type) {

@@ -52,7 +52,7 @@ static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight
     return (clock_seconds() - start) / (double)count;
 }
 
-enum { MAX_TABLES = 7 };
+enum { MAX_TABLES = 8 };
 static const int TOKENS[] = {1, 32, MAX_TOKENS};
 
 /* The shortest times so far. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct cpu_kernels tables[12];
+static struct cpu_kernels tables[14];
 static int table_count;
 
 const struct cpu_kernels *vector_table(int index) {
@@ -16,6 +16,7 @@ const struct cpu_kernels *vector_table(int index) {
 void simde_avxvnni(struct cpu_kernels *table);
 void simde_avx512(struct cpu_kernels *table);
 void simde_avx512_vnni(struct cpu_kernels *table);
+void simde_avx512_vbmi(struct cpu_kernels *table);
 void simde_avx512_bf16(struct cpu_kernels *table);
 void simde_amx(struct cpu_kernels *table);
 
@@ -33,7 +34,8 @@ static void add_simde_tables(void) {
     add_if_missing(&table, "SIMDe avxvnni", simde_avxvnni);
     add_if_missing(&table, "SIMDe avx512", simde_avx512);
     add_if_missing(&table, "SIMDe avx512+vnni", simde_avx512_vnni);
-    add_if_missing(&table, "SIMDe avx512+vnni+bf16", simde_avx512_bf16);
+    add_if_missing(&table, "SIMDe avx512+vnni+vbmi", simde_avx512_vbmi);
+    add_if_missing(&table, "SIMDe avx512+vnni+vbmi+bf16", simde_avx512_bf16);
     add_if_missing(&table, "SIMDe amx", simde_amx);
 }
 #endif

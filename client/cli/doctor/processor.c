@@ -16,8 +16,9 @@ static const char *kernels_for(const char *flags) {
     if (!has_word(flags, "avx512bw") || !has_word(flags, "avx512vl") || !has_word(flags, "avx512dq"))
         return has_word(flags, "avx_vnni") ? "avxvnni" : "avx2";
     if (!has_word(flags, "avx512_vnni")) return "avx512";
-    if (!has_word(flags, "avx512_bf16")) return "avx512+vnni";
-    return has_word(flags, "amx_int8") && has_word(flags, "amx_bf16") ? "amx" : "avx512+vnni+bf16";
+    if (!has_word(flags, "avx512vbmi")) return "avx512+vnni";
+    if (!has_word(flags, "avx512_bf16")) return "avx512+vnni+vbmi";
+    return has_word(flags, "amx_int8") && has_word(flags, "amx_bf16") ? "amx" : "avx512+vnni+vbmi+bf16";
 }
 
 static void check_features(struct doctor *doctor) {

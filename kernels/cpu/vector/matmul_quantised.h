@@ -1,7 +1,7 @@
 /* Matmuls (GEMV and GEMM) of quantised weights and 8-bit inputs.
  *
  * One or two tokens read a panel straight from memory. More unpack a tile's next 256 inputs into L1 once, and run
- * through them TILE_TOKENS at a time. So do any tokens with a codebook, whose lookups take longer than the reads. */
+ * through them TILE_TOKENS at a time. */
 #pragma once
 
 #include "kernels/cpu/vector/sum_block.h"
@@ -71,23 +71,31 @@ struct type_kernels {
     }
 #define TYPE_KERNELS(name, ...) UNPACKER(name) DIRECT_KERNEL(name, 1) DIRECT_KERNEL(name, 2)
 #define TYPE_ROW(name, ...) [TYPE_##name] = {KERNEL(unpack_##name), {KERNEL(gemv_##name##_1), KERNEL(gemv_##name##_2)}},
-#define CODEBOOK_ROW(name, ...) [TYPE_##name] = {KERNEL(unpack_##name), {NULL}},
 #define ONE_TOKEN_ROW(name) [TYPE_##name] = {KERNEL(unpack_##name), {KERNEL(gemv_##name##_1)}},
 
+CODEBOOK_LAYOUTS(TYPE_KERNELS)
+#ifdef VBMI /* which does nothing for the other types */
+static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {CODEBOOK_LAYOUTS(TYPE_ROW)};
+#else
 NARROW_LAYOUTS(TYPE_KERNELS)
 WIDE_LAYOUTS(TYPE_KERNELS)
-CODED_LAYOUTS(UNPACKER)
+UNPACKER(TQ1_0)
 DIRECT_KERNEL(TQ1_0, 1)
 
-static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {
-    NARROW_LAYOUTS(TYPE_ROW) WIDE_LAYOUTS(TYPE_ROW) CODEBOOK_LAYOUTS(CODEBOOK_ROW) ONE_TOKEN_ROW(TQ1_0)};
+static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(TYPE_ROW) WIDE_LAYOUTS(TYPE_ROW)
+                                                                    CODEBOOK_LAYOUTS(TYPE_ROW) ONE_TOKEN_ROW(TQ1_0)};
+#endif
 
 /* One type of each method. */
-#if VNNI
+#ifdef VBMI
+#define METHODS(X) X(Q4_K) X(Q6_K)
+#elif VNNI
 #define METHODS(X) X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K) X(NVFP4)
 #else
 #define METHODS(X)                                                                                                     \
-    X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32)
+    X(Q4_0)                                                                                                            \
+    X(Q5_1) X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32)           \
+        X(IQ2_XXS) X(IQ3_XXS)
 #endif
 
 #if LANES == 16
@@ -181,7 +189,7 @@ static int64_t KERNEL(burst_bytes)(void) {
     return (int64_t)BURST_ROUNDS * BURST_CHAINS * LANES * 4;
 }
 
-static void install_quantised(struct cpu_kernels *table) {
+static inline void install_quantised(struct cpu_kernels *table) {
     table->burst[INPUT_NARROW] = table->burst[INPUT_WIDE] = KERNEL(burst_bytes);
     table->matmul[INPUT_NARROW] = table->matmul[INPUT_WIDE] = KERNEL(matmul_quantised);
 }

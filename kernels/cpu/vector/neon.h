@@ -6,7 +6,7 @@
 #define PIN(vector) __asm__("" : "+w"(vector))
 #define KEEP(vector) __asm__ volatile("" : "+w"(vector))
 
-enum { SIGNED_LEVELS = true };
+enum { SIGNED_LEVELS = true, SHUFFLE_TAKES_NIBBLES = false };
 
 /* NaN in either gives NaN. */
 INLINE vfloat larger(vfloat a, vfloat b) {
@@ -43,6 +43,11 @@ INLINE vhalf narrow_to_halves(vfloat values) {
 
 INLINE vuint shuffle_bytes(uint64_t low, uint64_t high, vuint indices) {
     return (vuint)vqtbl1q_u8(vcombine_u8(vcreate_u8(low), vcreate_u8(high)), (uint8x16_t)indices);
+}
+
+INLINE vuint load_lanes(const uint32_t *const words[LANES]) {
+    return vld1q_lane_u32(words[3], vld1q_lane_u32(words[2], vld1q_lane_u32(words[1], vld1q_dup_u32(words[0]), 1), 2),
+                          3);
 }
 
 INLINE vuint bytes_above(vuint bytes, int8_t low, int8_t high) {

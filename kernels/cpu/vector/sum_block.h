@@ -82,6 +82,50 @@ INLINE void add_base3_groups(struct tile_shape shape, const struct unpacked_bloc
     }
 }
 
+INLINE void add_codebook_group(struct tile_shape shape, const struct scales *scales, const struct operands *from,
+                               struct codebook_group *group, int64_t g, vint totals[TILE_TOKENS]) {
+    const struct method method = shape.method;
+    vsum sums[TILE_TOKENS];
+    UNROLLED
+    for (int step = 0; step < GROUP_STEPS; step++) {
+        vuint levels = codebook_step(shape.type, group, step);
+        vint scale = scales->of_part[g * (method.parts / 8) + step / part_steps(method.parts)];
+        UNROLLED
+        for (int t = 0; t < shape.tokens; t++) {
+            sums[t] = dot_bytes(step % method.run_steps ? sums[t] : (vsum){0}, levels,
+                                from->inputs[t] + g * GROUP_VALUES, step);
+            KEEP(sums[t]);
+            if ((step + 1) % method.run_steps) continue;
+            totals[t] = add_part(totals[t], sums[t], scale);
+            PIN(totals[t]);
+        }
+    }
+}
+
+/* One vector of rows at a time, whose levels never leave the registers. A group is looked up while the one before is
+ * summed, since each is a long chain of dependent steps. */
+INLINE void add_codebook_groups(struct tile_shape shape, const struct unpacked_block *block,
+                                const struct operands *from, tile_sums totals) {
+    struct codebook_block indices[TILE_VECTORS];
+    UNROLLED
+    for (int v = 0; v < shape.vectors; v++) codebook_begin(shape.type, from->lanes[v], &indices[v]);
+#pragma GCC unroll 1
+    for (int v = 0; v < shape.vectors; v++) {
+        vint sums[TILE_TOKENS] = {0};
+        struct codebook_group next = codebook_group(shape.type, from->lanes[v], &indices[v], 0);
+        CODEBOOK_GROUP_LOOP
+        for (int g = 0; g < 8; g++) {
+            if (!v) prefetch_lines(from->ahead + g * from->lines * LINE_BYTES, from->lines);
+            struct codebook_group group = next;
+            next = codebook_group(shape.type, from->lanes[v], &indices[v], (g + 1) & 7);
+            if (g < 7) codebook_keep(shape.type, &next);
+            add_codebook_group(shape, &block->scales[v], from, &group, g, sums);
+        }
+        UNROLLED
+        for (int t = 0; t < shape.tokens; t++) totals[t][v] = sums[t];
+    }
+}
+
 INLINE void add_wide_group(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
                            int64_t group, tile_sums totals) {
     const struct method method = shape.method;
@@ -94,7 +138,10 @@ INLINE void add_wide_group(struct tile_shape shape, const struct unpacked_block 
         run_sums sums;
         sum_run(shape, block, from, group, step, sums);
         int64_t part = group * (method.parts / 8) + step / part_steps(method.parts);
-        EACH_SUM(shape) totals[t][v] = add_part(totals[t][v], sums[t][v], block->scales[v].of_part[part]);
+        EACH_SUM(shape) {
+            totals[t][v] = add_part(totals[t][v], sums[t][v], block->scales[v].of_part[part]);
+            if (shape.direct) PIN(totals[t][v]);
+        }
     }
 }
 
@@ -104,6 +151,8 @@ INLINE void add_wide_block(struct tile_shape shape, const struct unpacked_block 
     EACH_SUM(shape) totals[t][v] = (vint){0};
     if (shape.direct && shape.type == TYPE_TQ1_0) {
         add_base3_groups(shape, block, from, totals);
+    } else if (shape.direct && layout_has_codebook(shape.type)) {
+        add_codebook_groups(shape, block, from, totals);
     } else if (shape.direct) {
         UNROLLED
         for (int64_t g = 0; g < 8; g++) add_wide_group(shape, block, from, g, totals);

@@ -1,30 +1,11 @@
 /* From a quantised panel's lines to unsigned bytes and scales, for one vector of rows and 256 inputs. */
 #pragma once
 
-#include "kernels/cpu/vector/tile.h"
-#include "kernels/formats/codebook.h"
-
-typedef enum weight_type known_type;
-typedef struct lanes row_lanes;
-
-INLINE vuint lanes_tail(struct lanes lanes, enum weight_type type) {
-    const uint8_t *tail = lanes_tail_at(lanes, type);
-    return layout_of(type).tail == 1 ? widen_bytes(tail) : widen_shorts(load_halves(tail));
-}
-
-INLINE vuint lanes_tail_as_half(struct lanes lanes, enum weight_type type) {
-    return (vuint)widen_halves(load_halves(lanes_tail_at(lanes, type)));
-}
-
-INLINE vuint half_bits(vuint word) {
-    return (vuint)widen_halves(__builtin_convertvector(word, vhalf));
-}
-
-INLINE vuint map_nibbles(enum weight_type type, vuint nibbles) {
-    return shuffle_bytes(nibble_levels(type, false), nibble_levels(type, true), nibbles);
-}
-
-#include "kernels/formats/fields.h"
+#ifdef VBMI
+#include "kernels/cpu/avx512/permute_codebook.h"
+#else
+#include "kernels/cpu/vector/load_codebook.h"
+#endif
 
 /* Where levels of 8 bits are multiplied as signed ones, they are moved down by this. */
 INLINE int level_shift(enum weight_type type) {
@@ -66,8 +47,14 @@ struct scales {
     float centre;
 };
 
-INLINE vint part_scale(vint integer, vfloat block) {
-    return VNNI ? (vint)(to_floats(integer) * block) : (vint)(((vuint)integer & 0xFFFF) | (vuint)integer << 16);
+/* From one of a word's signed bytes. */
+INLINE vint part_scale(vuint integers, int byte, vfloat block) {
+#if VNNI
+    return (vint)(to_floats((vint)(integers << (24 - 8 * byte)) >> 24) * block);
+#else
+    (void)block;
+    return (vint)((vshort)repeat_byte(integers, byte) >> 8);
+#endif
 }
 
 INLINE void unpack_wide_scales(enum weight_type type, struct lanes lanes, struct scales *out) {
@@ -79,7 +66,7 @@ INLINE void unpack_wide_scales(enum weight_type type, struct lanes lanes, struct
         vuint scales = part_scales(type, lanes, (int)w);
         vuint offsets = layout_centre(type) ? scales : part_minimums(type, lanes, (int)w);
         UNROLLED
-        for (int i = 0; i < 4; i++) out->of_part[4 * w + i] = part_scale((vint)(scales << (24 - 8 * i)) >> 24, block);
+        for (int i = 0; i < 4; i++) out->of_part[4 * w + i] = part_scale(scales, i, block);
         out->offsets[2 * w] = (vshort)(offsets << 8) >> 8;
         out->offsets[2 * w + 1] = (vshort)offsets >> 8;
     }
@@ -121,30 +108,15 @@ INLINE void unpack_scales(enum weight_type type, struct lanes lanes, int groups,
     }
 }
 
-/* Plain loads take about a cycle each. A gather takes as long on AMD's processors, and three times as long on Intel's
- * from Skylake to Ice Lake, with their microcode against Downfall. */
-static inline void KERNEL(look_up)(const uint32_t *codebook, uint32_t *words, int64_t count) {
-    for (uint32_t *end = words + count; words < end; words += 16) {
-        UNROLLED
-        for (int i = 0; i < 16; i++) {
-            uint32_t entry = codebook[words[i]];
-            __asm__("" : "+r"(entry));
-            words[i] = entry;
-        }
-    }
-}
-
-INLINE void unpack_codebook(enum weight_type type, struct lanes lanes, vuint (*levels)[GROUP_STEPS]) {
-    const int64_t count = group_entries(type);
-    vuint entries[8 * GROUP_STEPS];
+INLINE void unpack_codebook(enum weight_type type, struct lanes lanes, vuint (*restrict levels)[GROUP_STEPS]) {
+    struct codebook_block block;
+    codebook_begin(type, lanes, &block);
 #pragma GCC unroll 1
     for (int g = 0; g < 8; g++) {
+        struct codebook_group group = codebook_group(type, lanes, &block, g);
         UNROLLED
-        for (int e = 0; e < count; e++) entries[g * count + e] = entry_index(type, lanes, g, e);
+        for (int step = 0; step < GROUP_STEPS; step++) levels[g][step] = codebook_step(type, &group, step);
     }
-    KERNEL(look_up)(codebook_entries + codebook_start(type), (uint32_t *)entries, 8 * count * LANES);
-#pragma GCC unroll 1
-    for (int g = 0; g < 8; g++) unpack_entries(type, lanes, g, entries + g * count, levels[g]);
 }
 
 /* A byte of TQ1_0 is a fraction of 256 in base 3. Its first digit tells which third it lies in, and times 3 it has the

@@ -47,6 +47,7 @@ LOADER(load, vfloat)
 LOADER(load_words, vuint)
 LOADER(load_halves, vhalf)
 LOADER(load_word, uint32_t)
+LOADER(load_short, uint16_t)
 
 INLINE void store(float *at, vfloat value) {
     memcpy(at, &value, sizeof value);

@@ -41,8 +41,8 @@ typedef PASTE(X86_TYPE, i) x86_ints;
 typedef float octet __attribute__((vector_size(32)));
 typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
 
-/* Levels are unsigned bytes. */
-enum { SIGNED_LEVELS = false };
+/* Levels are unsigned bytes, and shuffle_bytes ignores bits 4 to 6 of an index. */
+enum { SIGNED_LEVELS = false, SHUFFLE_TAKES_NIBBLES = true };
 
 /* Both give `b` where either is NaN. */
 INLINE vfloat larger(vfloat a, vfloat b) {
@@ -123,6 +123,25 @@ INLINE vuint shuffle_bytes(uint64_t low, uint64_t high, vuint indices) {
     return (vuint)X86(shuffle_epi8)((x86_ints)table, (x86_ints)indices);
 }
 
+INLINE __m256i load_eight_lanes(const uint32_t *const *words) {
+#define LANE(i) _mm256_castps_si256(_mm256_broadcast_ss((const float *)words[i]))
+#define PAIR(i) _mm256_blend_epi32(LANE(i), LANE((i) + 1), 0xAA)
+    return _mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0xCC), _mm256_blend_epi32(PAIR(4), PAIR(6), 0xCC),
+                              0xF0);
+#undef PAIR
+#undef LANE
+}
+
+/* Each lane from its own address. Broadcasts take only the load ports, and blends any port. A gather takes two to six
+ * times as long, most on Intel's CPUs from Skylake to Ice Lake, with their microcode against Downfall. */
+INLINE vuint load_lanes(const uint32_t *const words[LANES]) {
+#if LANES == 16
+    return (vuint)__builtin_shufflevector(load_eight_lanes(words), load_eight_lanes(words + 8), 0, 1, 2, 3, 4, 5, 6, 7);
+#else
+    return (vuint)load_eight_lanes(words);
+#endif
+}
+
 /* For each signed byte, how many of the two limits it is above. `low` is below `high`. */
 INLINE vuint bytes_above(vuint bytes, int8_t low, int8_t high) {
 #if LANES == 16 && !defined(KMOE_SIMDE)
@@ -163,6 +182,14 @@ INLINE vuint negate_bytes(vuint bytes, vuint signs) {
 #else
     return (vuint)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
 #endif
+}
+
+/* One byte of each word, in all four. */
+INLINE vuint repeat_byte(vuint words, int byte) {
+    vuint places;
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++) places[lane] = (lane % 4 * 4 + byte) * 0x01010101U;
+    return (vuint)X86(shuffle_epi8)((x86_ints)words, (x86_ints)places);
 }
 
 INLINE vuint byte_magnitudes(vuint bytes) {

@@ -40,7 +40,7 @@ def test_amx_that_linux_does_not_grant(start_daemon):
     case, prefix = load_case("qwen3-moe-q4_k_m"), [sys.executable, FORBID, "AMX"]
     assert "CPU kernels: amx\n" in start_daemon(case.model, *ONE_CORE).log
     daemon = start_daemon(case.model, *ONE_CORE, prefix=prefix)
-    assert "CPU kernels: avx512+vnni+bf16\n" in daemon.log and daemon.log.count("AMX") == 1
+    assert "CPU kernels: avx512+vnni+vbmi+bf16\n" in daemon.log and daemon.log.count("AMX") == 1
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
     forced = start_daemon(case.model, "--isa", "amx", prefix=prefix, wait=False)
     assert forced.wait() == 1 and "Linux does not grant it" in forced.log

@@ -9,6 +9,7 @@
 #include "daemon/backend/mixer_operands.h"
 #include "daemon/backend/moe_operands.h"
 #include "daemon/backend/ngram_operands.h"
+#include "kernels/half_rows.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -146,6 +147,10 @@ struct backend_operations {
     void (*copy_bytes)(struct backend *backend, const void *from, void *to, int64_t bytes);
     /* On the host alone: to (+)= from. */
     void (*copy_floats)(struct backend *backend, const float *from, float *to, int64_t count, bool add);
+    /* Likewise, to and from 16 bits. */
+    void (*pack_rows)(struct backend *backend, const struct half_rows *shape, const float *from, float *packed);
+    void (*unpack_rows)(struct backend *backend, const struct half_rows *shape, const float *packed, float *to,
+                        bool add);
 };
 
 static inline const struct weight *head_weight(const struct description *d) {

@@ -25,6 +25,7 @@ struct message {
     struct mailbox *mailbox;
     uint64_t ticket;
     int64_t floats;
+    struct half_rows halves; /* in place of the floats, if it has any rows. No graph has such a message */
 };
 
 /* Experts in RAM that a GPU computes for one pass, in this order. */
@@ -92,8 +93,9 @@ struct gpu_module {
     /* Between these two, operations are recorded as the graph for steps like the one that began, and not run. */
     void (*start_recording)(struct backend *backend);
     void (*end_recording)(struct backend *backend);
-    /* Runs the recorded operations, `begin` included, on this step. */
-    void (*replay)(struct backend *backend, const struct step *step);
+    /* Runs the recorded operations, `begin` included, on this step, in parts that count from 0. Returns the message
+     * that the caller must await before the next part; it has no mailbox after the last. */
+    struct message (*replay)(struct backend *backend, const struct step *step, int part);
 
     /* Does not wait. Sets `busy` if work is still queued, and else leaves it. */
     bool (*check)(struct backend *backend, bool *busy, struct error *error);

@@ -92,7 +92,10 @@ static void run_as_graphs(struct pass *pass, void *unused) {
         run_pass(pass, unused);
         model->gpu->end_recording(own_backend(pass));
     }
-    if (!atomic_load(&model->failed)) model->gpu->replay(own_backend(pass), pass->step);
+    for (int part = 0; !atomic_load(&model->failed); part++) {
+        struct message awaited = model->gpu->replay(own_backend(pass), pass->step, part);
+        if (!awaited.mailbox || !transfer_await(pass, awaited)) return;
+    }
 }
 
 static void fill_batch(struct model *model, const struct batch_sequence *sequences, int count) {

@@ -45,8 +45,8 @@ static struct dispatch dispatch_tokens(struct pass *pass, int layer) {
     struct route_operands route = route_on(pass, layer, dispatch.own);
     RUN(pass, dispatch.own, route, &route);
     if (dispatch.others)
-        dispatch.request = transfer_send(pass, dispatch.own, activations_on(pass, dispatch.own)->moe.routed,
-                                         pass->rows * pass->model->extents.routed_stride);
+        dispatch.request = transfer_send_rows(pass, dispatch.own, activations_on(pass, dispatch.own)->moe.routed,
+                                              pass->model->extents.routed_stride);
     return dispatch;
 }
 
@@ -58,7 +58,7 @@ static void receive_rows(struct pass *pass, const struct dispatch *dispatch, int
 static void send_result(struct pass *pass, struct dispatch *dispatch, int device) {
     if (is_other(dispatch, device))
         dispatch->results[device] =
-            transfer_send(pass, device, output_on(pass, dispatch, device), pass->rows * pass->d->hidden);
+            transfer_send_rows(pass, device, output_on(pass, dispatch, device), pass->d->hidden);
 }
 
 static struct feed_forward job_on(const struct pass *pass, const struct dispatch *dispatch, int device) {

@@ -42,7 +42,9 @@ static void gather(struct pass *pass, int index, struct token_range slice, float
 static void bring_embeddings(struct pass *pass, int index, struct token_range slice, float *to) {
     if (pass->device == DEVICE_HOST) return gather(pass, index, slice, to);
     int64_t box = slice.first / pass->model->extents.slice * pass->d->ngram->layer_count + index;
-    struct message message = {pass->boxes->ngram[box], ++pass->ticket, slice.count * ngram_width(pass->d->ngram)};
+    struct message message = {.mailbox = pass->boxes->ngram[box],
+                              .ticket = ++pass->ticket,
+                              .floats = slice.count * ngram_width(pass->d->ngram)};
     gather(pass, index, slice, mailbox_floats(message.mailbox));
     if (device_runs(pass, DEVICE_HOST)) transfer_post(message.mailbox, message.ticket);
     transfer_receive(pass, pass->device, message, to, false);

@@ -62,33 +62,50 @@ bool transfer_await(struct pass *pass, struct message message) {
 }
 
 struct message transfer_signal(struct pass *pass, int device) {
-    struct message message = {&pass->model->signal[device], ++pass->ticket, 0};
+    struct message message = {.mailbox = &pass->model->signal[device], .ticket = ++pass->ticket};
     if (device_runs(pass, device)) transfer_post(message.mailbox, message.ticket);
+    return message;
+}
+
+static struct message send_message(struct pass *pass, int device, struct message message, const float *from) {
+    message.ticket = ++pass->ticket;
+    if (!device_runs(pass, device)) return message;
+    if (device != DEVICE_HOST) {
+        pass->model->gpu->send(own_backend(pass), message, from);
+        return message;
+    }
+    if (message.halves.rows)
+        RUN(pass, device, pack_rows, &message.halves, from, mailbox_floats(message.mailbox));
+    else
+        RUN(pass, device, copy_floats, from, mailbox_floats(message.mailbox), message.floats, false);
+    transfer_post(message.mailbox, message.ticket);
     return message;
 }
 
 struct message transfer_send_through(struct pass *pass, int device, struct mailbox *mailbox, const float *from,
                                      int64_t floats) {
-    struct message message = {mailbox, ++pass->ticket, floats};
-    if (!device_runs(pass, device)) return message;
-    if (device != DEVICE_HOST) {
-        pass->model->gpu->send(pass->model->backend[device], message, from);
-        return message;
-    }
-    RUN(pass, device, copy_floats, from, mailbox_floats(mailbox), floats, false);
-    transfer_post(mailbox, message.ticket);
-    return message;
+    return send_message(pass, device, (struct message){.mailbox = mailbox, .floats = floats}, from);
 }
 
 struct message transfer_send(struct pass *pass, int device, const float *from, int64_t floats) {
     return transfer_send_through(pass, device, pass->boxes->outbox[device], from, floats);
 }
 
+/* The few rows of a decode step would cross no sooner in 16 bits. */
+struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride) {
+    struct half_rows halves = {pass->rows, pass->d->hidden, stride};
+    if (pass->rows <= GPU_FEW_TOKENS || half_rows_stride(halves) >= stride)
+        return transfer_send(pass, device, from, pass->rows * stride);
+    return send_message(pass, device, (struct message){.mailbox = pass->boxes->outbox[device], .halves = halves}, from);
+}
+
 /* Only in a graph does a GPU do its own waiting, so no kernel spins through a long prompt. */
 void transfer_receive(struct pass *pass, int device, struct message message, float *to, bool add) {
     if (!device_runs(pass, device) || (!pass->recording && !transfer_await(pass, message))) return;
     if (device != DEVICE_HOST)
-        pass->model->gpu->receive(pass->model->backend[device], message, to, add);
+        pass->model->gpu->receive(own_backend(pass), message, to, add);
+    else if (message.halves.rows)
+        RUN(pass, device, unpack_rows, &message.halves, mailbox_floats(message.mailbox), to, add);
     else
         RUN(pass, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
 }

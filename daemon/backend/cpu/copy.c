@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "daemon/backend/cpu/state.h"
+#include "kernels/cpu/half_rows.h"
 
 enum { COPY_UNIT = 4096 };
 
@@ -26,6 +27,37 @@ void cpu_copy(struct backend *backend, const float *from, float *to, int64_t cou
     struct cpu *cpu = cpu_of(backend);
     cpu_for_rows(cpu, ceil_div(count, COPY_UNIT), COPY_UNIT, copy_task,
                  &(struct copy){cpu->kernels, from, to, count, add});
+}
+
+struct half_copy {
+    struct copy all;
+    struct half_rows shape;
+};
+
+static void pack_task(void *context, struct task task) {
+    const struct half_copy *job = context;
+    for (int64_t row = task.first; row < task.end; row++)
+        half_row_pack(job->all.kernels, job->shape, job->all.from + row * job->shape.stride,
+                      job->all.to + row * half_rows_stride(job->shape));
+}
+
+static void unpack_task(void *context, struct task task) {
+    const struct half_copy *job = context;
+    for (int64_t row = task.first; row < task.end; row++)
+        half_row_unpack(job->all.kernels, job->shape, job->all.from + row * half_rows_stride(job->shape),
+                        job->all.to + row * job->shape.stride, job->all.add);
+}
+
+void cpu_pack_rows(struct backend *backend, const struct half_rows *shape, const float *from, float *packed) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_rows(cpu, shape->rows, shape->width, pack_task,
+                 &(struct half_copy){{.kernels = cpu->kernels, .from = from, .to = packed}, *shape});
+}
+
+void cpu_unpack_rows(struct backend *backend, const struct half_rows *shape, const float *packed, float *to, bool add) {
+    struct cpu *cpu = cpu_of(backend);
+    cpu_for_rows(cpu, shape->rows, shape->width, unpack_task,
+                 &(struct half_copy){{.kernels = cpu->kernels, .from = packed, .to = to, .add = add}, *shape});
 }
 
 struct row_copy {

@@ -172,6 +172,8 @@ static const struct backend_operations operations = {
     .layer_cache = layer_cache,
     .copy_bytes = copy_bytes,
     .copy_floats = cpu_copy,
+    .pack_rows = cpu_pack_rows,
+    .unpack_rows = cpu_unpack_rows,
 };
 
 static int64_t lay_out(struct cpu *cpu) {

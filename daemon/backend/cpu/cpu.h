@@ -24,6 +24,8 @@ struct backend *cpu_create(const struct cpu_setup *setup, struct error *error);
 
 /* to (+)= from */
 void cpu_copy(struct backend *backend, const float *from, float *to, int64_t count, bool add);
+void cpu_pack_rows(struct backend *backend, const struct half_rows *shape, const float *from, float *packed);
+void cpu_unpack_rows(struct backend *backend, const struct half_rows *shape, const float *packed, float *to, bool add);
 
 /* For rows of `width`: to[i] = from[index[i]], and to[index[i]] += from[i]. No index comes twice. */
 void cpu_gather(struct backend *backend, const float *from, const int32_t *index, int rows, int64_t width, float *to);

@@ -142,8 +142,7 @@ struct backend *cuda_create(const struct description *description, const struct 
 void cuda_destroy(struct backend *backend) {
     struct cuda *cuda = cuda_of(backend);
     cudaDeviceSynchronize();
-    for (int i = 0; i < GPU_GRAPHS; i++)
-        if (cuda->graph[i]) cudaGraphExecDestroy(cuda->graph[i]);
+    cuda_destroy_graphs(cuda);
     for (int half = 0; half < 2; half++) {
         if (cuda->staging[half].filled) cudaEventDestroy(cuda->staging[half].filled);
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);

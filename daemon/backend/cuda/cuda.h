@@ -22,6 +22,13 @@ struct pinned_ring {
     cudaEvent_t sent[RING_PARTS];
 };
 
+/* A decode step is one graph, or on a GPU with a watchdog, one for each stretch between the messages that it awaits. */
+struct graph_part {
+    cudaGraphExec_t graph;
+    struct mailbox *awaited; /* before the next part; NULL for the last */
+    int number;              /* that message's ticket, less the step's */
+};
+
 struct cuda {
     struct backend backend;
     const struct description *d;
@@ -38,8 +45,8 @@ struct cuda {
     struct gpu_scratch scratch;
     struct cuda_layer {
         struct layer_cache cache;
-        int experts; /* that have a slot here now */
-    } * layer;       /* [layers] */
+        int experts;          /* that have a slot here now */
+    } * layer;                /* [layers] */
     struct page_map page_map; /* for the layer that is being queued */
     struct staging staging[2];
     int64_t staging_bytes;      /* of each half */
@@ -54,7 +61,10 @@ struct cuda {
     cudaEvent_t step_fetched; /* from pinned_step */
     struct gpu_step on_gpu;
     bool recording;
-    cudaGraphExec_t graph[GPU_GRAPHS]; /* by step_graph */
+    struct step_graph {
+        struct graph_part *parts;
+        int count;
+    } graph[GPU_GRAPHS]; /* by step_graph */
 };
 
 /* Also makes it the thread's current GPU. */
@@ -157,7 +167,14 @@ bool cuda_finish(struct backend *backend, struct error *error);
 void cuda_begin(struct backend *backend, const struct step *step);
 void cuda_start_recording(struct backend *backend);
 void cuda_end_recording(struct backend *backend);
-void cuda_replay(struct backend *backend, const struct step *step);
+/* Ends a part of the recording, and begins the next. */
+void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number);
+struct message cuda_replay(struct backend *backend, const struct step *step, int part);
+void cuda_destroy_graphs(struct cuda *cuda);
+
+/* messages.c */
+void cuda_send(struct backend *backend, struct message message, const float *from);
+void cuda_receive(struct backend *backend, struct message message, float *to, bool add);
 
 /* operations.c */
 extern const struct backend_operations cuda_operations;

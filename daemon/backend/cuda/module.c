@@ -17,23 +17,6 @@ static void unpin(void *memory) {
     cudaFreeHost(memory);
 }
 
-/* Kernels add this to the step's ticket, so that a graph serves every step. */
-static int number_of(const struct cuda *cuda, struct message message) {
-    return (int)(message.ticket - cuda->step_ticket);
-}
-
-static void send_message(struct backend *backend, struct message message, const float *from) {
-    struct cuda *cuda = cuda_of(backend);
-    gpu_send(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, number_of(cuda, message), from, message.floats);
-}
-
-static void receive_message(struct backend *backend, struct message message, float *to, bool add) {
-    struct cuda *cuda = cuda_of(backend);
-    if (to == cuda->prepared_rows) cuda->prepared_rows = NULL;
-    if (!cuda->recording) return gpu_import(&cuda->queue, mailbox_floats(message.mailbox), to, message.floats, add);
-    gpu_receive(&cuda->queue, message.mailbox, cuda->on_gpu.ticket, number_of(cuda, message), to, message.floats, add);
-}
-
 static void export_logits(struct backend *backend, const float *from, int64_t count, float *to) {
     struct cuda *cuda = cuda_of(backend);
     gpu_export(&cuda->queue, from, to, count);
@@ -51,8 +34,8 @@ const struct gpu_module kmoe_cuda_module = {
     .pool_memory = cuda_pool_memory,
     .fetch_expert = cuda_fetch_expert,
     .sync_experts = cuda_sync_experts,
-    .send = send_message,
-    .receive = receive_message,
+    .send = cuda_send,
+    .receive = cuda_receive,
     .stream_experts = cuda_stream_experts,
     .export_logits = export_logits,
     .start_recording = cuda_start_recording,

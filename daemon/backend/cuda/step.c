@@ -2,6 +2,7 @@
  *
  * The step is packed in pinned memory, at places that depend on its numbers of tokens and sequences alone, and a pass's
  * first kernel fetches it. So a graph serves every step of its size. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "daemon/backend/cuda/cuda.h"
@@ -57,19 +58,41 @@ void cuda_start_recording(struct backend *backend) {
         gpu_note(&cuda->queue, cudaStreamBeginCapture(cuda->queue.stream, cudaStreamCaptureModeThreadLocal));
 }
 
-void cuda_end_recording(struct backend *backend) {
-    struct cuda *cuda = cuda_of(backend);
+static void end_part(struct cuda *cuda, struct graph_part part) {
     if (!cuda->recording) return;
     cuda->recording = false;
+    struct step_graph *whole = &cuda->graph[step_graph(cuda->step)];
+    struct graph_part *parts = realloc(whole->parts, (whole->count + 1) * sizeof *parts);
+    if (parts) whole->parts = parts;
     cudaGraph_t graph = NULL;
-    if (gpu_note(&cuda->queue, cudaStreamEndCapture(cuda->queue.stream, &graph)))
-        gpu_note(&cuda->queue, cudaGraphInstantiate(&cuda->graph[step_graph(cuda->step)], graph, 0));
+    if (gpu_note(&cuda->queue, cudaStreamEndCapture(cuda->queue.stream, &graph)) &&
+        gpu_note(&cuda->queue, parts ? cudaGraphInstantiate(&part.graph, graph, 0) : cudaErrorMemoryAllocation) &&
+        parts)
+        parts[whole->count++] = part;
     if (graph) cudaGraphDestroy(graph);
 }
 
-void cuda_replay(struct backend *backend, const struct step *step) {
+void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number) {
+    end_part(cuda, (struct graph_part){.awaited = awaited, .number = number});
+    cuda_start_recording(&cuda->backend);
+}
+
+void cuda_end_recording(struct backend *backend) {
+    end_part(cuda_of(backend), (struct graph_part){0});
+}
+
+struct message cuda_replay(struct backend *backend, const struct step *step, int part) {
     struct cuda *cuda = cuda_of(backend);
-    pack_step(cuda, step, true);
-    if (cuda->queue.error == cudaSuccess)
-        gpu_note(&cuda->queue, cudaGraphLaunch(cuda->graph[step_graph(step)], cuda->queue.stream));
+    if (cuda->queue.error != cudaSuccess) return (struct message){0};
+    if (!part) pack_step(cuda, step, true);
+    const struct graph_part *due = &cuda->graph[step_graph(step)].parts[part];
+    gpu_note(&cuda->queue, cudaGraphLaunch(due->graph, cuda->queue.stream));
+    return (struct message){.mailbox = due->awaited, .ticket = step->ticket + due->number};
+}
+
+void cuda_destroy_graphs(struct cuda *cuda) {
+    for (struct step_graph *whole = cuda->graph; whole < cuda->graph + GPU_GRAPHS; whole++) {
+        for (int part = 0; part < whole->count; part++) cudaGraphExecDestroy(whole->parts[part].graph);
+        free(whole->parts);
+    }
 }

@@ -30,9 +30,9 @@ static void count_capture(struct backend *backend) {
     gpu_module()->start_recording(backend);
 }
 
-static void count_replay(struct backend *backend, const struct step *step) {
+static struct message count_replay(struct backend *backend, const struct step *step, int part) {
     replays++;
-    gpu_module()->replay(backend, step);
+    return gpu_module()->replay(backend, step, part);
 }
 
 static void announce(const char *step) {

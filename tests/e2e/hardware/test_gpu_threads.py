@@ -1,0 +1,68 @@
+"""The GPUs' threads and their messages, on emulated GPUs: where the threads run, who waits, and what crosses the bus."""
+
+import os
+from pathlib import Path
+
+import pytest
+from gpus import final_report, host_experts, placed, start_emulated
+from harness import Refused, load_case, logits_error, wait_until
+
+pytestmark = pytest.mark.threads
+
+
+@pytest.fixture
+def start(start_daemon, tmp_path):
+    return lambda model, *flags, **settings: start_emulated(start_daemon, tmp_path, model, *flags, **settings)
+
+
+def reply(daemon, tokens, count):
+    return daemon.client.generate(tokens, max_tokens=count, ignore_eos=True, logprobs=True, sampling={"temperature": 0})
+
+
+def tasks(daemon, name):
+    return [task for task in Path(f"/proc/{daemon.process.pid}/task").iterdir() if (task / "comm").read_text().strip() == name]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_no_kernel_waits_on_a_gpu_with_a_watchdog(start, gpus):
+    case, steps, replies = load_case("qwen3-moe"), 4, []
+    for watchdog in 0, 1:
+        daemon = start(case.model, *placed(case.model, gpus, 0.4, "--chunk", 47), watchdog=watchdog)
+        replies.append(reply(daemon, case.tokens[:1], steps).tokens)
+        for gpu in final_report(daemon)[:gpus]:
+            assert ("receive" in gpu["launches"]) != watchdog
+            assert gpu["graph_launches"] > steps if watchdog else gpu["graph_launches"] == steps
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("fail", ["kernel:3", "kernel:40", "cudaGraphInstantiate:3", "cudaGraphLaunch:4"])
+def test_a_failure_between_the_parts_of_a_graph_ends_every_wait(start, fail):
+    case = load_case("qwen3-moe")
+    daemon = start(case.model, *placed(case.model, 2, 0.4, "--chunk", 47), watchdog=1, fail=fail)
+    with pytest.raises(Refused, match="GPU [01] failed"):
+        daemon.client.generate_ids([1], 8)
+    assert daemon.wait() == 1
+
+
+@pytest.mark.parametrize(("rows", "halves"), [(8, False), (9, True), (70, True)])
+def test_routed_rows_and_their_results_cross_in_16_bits_in_prefill(start, tmp_path, rows, halves):
+    case = load_case("qwen3-moe")
+    daemon = start(case.model, *placed(case.model, 1, 1, "--chunk", 70), "--rules", host_experts(tmp_path, "cuda"))
+    assert logits_error(daemon.client.logits(case.tokens[:rows]), case.logits[:rows]) <= case.tolerance
+    launches = final_report(daemon)[0]["launches"]
+    assert ("export_half_rows" in launches) == ("import_half_rows" in launches) == halves
+
+
+@pytest.mark.parametrize("spare", [False, True])
+def test_a_gpus_thread_keeps_off_the_workers_processors_and_sleeps_when_idle(start, spare):
+    """Without a spare processor it shares one, the engine's."""
+    case, processors = load_case("qwen3-moe"), os.sched_getaffinity(0)
+    threads = len(processors) - spare
+    daemon = start(case.model, *placed(case.model, 1, 0.4, "--chunk", 47), "--threads", max(threads, 1))
+    reply(daemon, case.tokens[:1], 2)
+    [thread] = tasks(daemon, "kmoe-gpu")
+    allowed = os.sched_getaffinity(int(thread.name))
+    pinned = [own for task in tasks(daemon, "kmoe-worker") if (own := os.sched_getaffinity(int(task.name))) != processors]
+    assert len(allowed) == 1 if pinned else allowed == processors
+    assert not (spare and allowed in pinned)
+    wait_until(lambda: (thread / "stat").read_text().split()[2] == "S")

@@ -98,9 +98,12 @@ PORTABLE struct delta_head delta_head_of(const struct delta_shape *s, int head) 
 }
 
 /* `scale` is negative. */
+PORTABLE float delta_log_decay(const struct delta_shape *s, float input, float bias, float scale) {
+    return s->lower_bound < 0 ? s->lower_bound * logistic(-scale * (input + bias)) : scale * softplus(input + bias);
+}
+
 PORTABLE float delta_decay(const struct delta_shape *s, float input, float bias, float scale) {
-    return expf(s->lower_bound < 0 ? s->lower_bound * logistic(-scale * (input + bias))
-                                   : scale * softplus(input + bias));
+    return expf(delta_log_decay(s, input, bias, scale));
 }
 
 /* The factor by which the output gate multiplies. */

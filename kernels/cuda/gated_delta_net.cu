@@ -1,54 +1,33 @@
-/* Gated DeltaNet. A block takes one value head through one sequence's tokens, with the state in its registers.
+/* Gated DeltaNet and KDA for decode. A block takes one value head through a sequence's few tokens, one by one, with
+ * the state in its registers.
  *
  * Four threads share a column of S. Each thread also has one channel of the convolution: of the query, the key or the
- * value, which are padded with zeros. Tokens come a tile at a time, so that the recurrence itself has no barrier.
- * KDA's decays, one for each channel of the key, make a tile of their own. */
+ * value, which are padded with zeros. All tokens are convolved first, so that the recurrence itself has no barrier. */
 #include "kernels/cuda/contracts.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/delta_state.cuh"
 
 namespace {
-constexpr int TILE = 16, SHARING = 4, PIECES = GPU_DELTA_VALUES / SHARING / 4;
+constexpr int SHARING = 4;
 
 template <bool KDA>
 struct DeltaShared {
-    float4 rows[TILE][DELTA_PARTS][GPU_DELTA_VALUES / 4]; /* the value gives way to the result */
-    float4 decays[TILE][KDA ? GPU_DELTA_VALUES / 4 : 1];  /* without KDA, only the first value is used */
-    float factors[TILE][2], rates[TILE];
+    float4 rows[GPU_FEW_TOKENS][DELTA_PARTS][GPU_DELTA_VALUES / 4]; /* the value gives way to the result */
+    float4 decays[GPU_FEW_TOKENS][KDA ? GPU_DELTA_VALUES / 4 : 1];  /* without KDA, only the first value is used */
+    float factors[GPU_FEW_TOKENS][2], rates[GPU_FEW_TOKENS];
 
     DEVICE_FUNCTION float *row(int t, int part) {
         return &rows[t][part][0].x;
     }
 };
 
-DEVICE_FUNCTION float dot(float4 a, float4 b) {
-    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
-}
-
 template <bool KDA>
-struct Head {
-    const gpu_gdn_operands &job;
+struct Head : DeltaState {
     DeltaShared<KDA> &shared;
-    int head, key, value; /* the last two are padded widths */
     delta_head places;
-    int part, index, column; /* of this thread's channel; `column` is -1 in the padding, and `part` past the end */
-    float taps[GPU_DELTA_TAPS], inputs[GPU_DELTA_TAPS]; /* the newest last */
-    float4 cells[PIECES];
+    float4 cells[DELTA_PIECES];
 
-    DEVICE_FUNCTION const float *token_row(int64_t token) const {
-        return job.rows + token * delta_row_floats(&job.shape);
-    }
-
-    DEVICE_FUNCTION float *state(int64_t slot) const {
-        return job.states + slot * job.state_stride + head * delta_head_floats(&job.shape);
-    }
-
-    DEVICE_FUNCTION float4 &saved_cells(int slot, int piece) const {
-        return (&as<float4>(state(slot)))[piece * SHARING * value + thread_index()];
-    }
-
-    /* The input from `age` tokens before the last. */
-    DEVICE_FUNCTION float &saved_input(int slot, int age) const {
-        return state(slot)[key * value + age * (2 * key + value) + thread_index()];
+    DEVICE_FUNCTION float4 &own_cells(int slot, int piece) const {
+        return saved_cells(slot, thread_index() / SHARING, thread_index() % SHARING)[piece * piece_stride()];
     }
 
     DEVICE_FUNCTION bool has_piece(int piece) const {
@@ -56,38 +35,20 @@ struct Head {
     }
 
     DEVICE_FUNCTION void start(int slot) {
-        const delta_shape &shape = job.shape;
-        part = thread_index() < 2 * key + value ? min(thread_index() / key, int{DELTA_VALUE}) : -1;
-        index = thread_index() - part * key;
-        bool used = part >= 0 && index < (part == DELTA_VALUE ? shape.value_dim : shape.key_dim);
-        /* Indexing `places` at run time would move all of this structure from registers to the stack. */
-        delta_head own = delta_head_of(&shape, head);
-        column = used ? own.column[part] + index : -1;
-        const float *table = used ? job.taps[part] + own.channel[part] + index : nullptr;
 #pragma unroll
-        for (int age = 0; age < GPU_DELTA_TAPS; age++) {
-            int tap = shape.taps - 1 - age;
-            taps[GPU_DELTA_TAPS - 1 - age] =
-                used && tap >= 0 ? table[int64_t{tap} * delta_table_channels(&shape, part)] : 0;
-            inputs[GPU_DELTA_TAPS - 1 - age] = used && tap > 0 && slot >= 0 ? saved_input(slot, age) : 0;
-        }
-#pragma unroll
-        for (int piece = 0; piece < PIECES; piece++)
-            cells[piece] = slot >= 0 && has_piece(piece) ? saved_cells(slot, piece) : float4{};
+        for (int piece = 0; piece < DELTA_PIECES; piece++)
+            cells[piece] = slot >= 0 && has_piece(piece) ? own_cells(slot, piece) : float4{};
     }
 
-    DEVICE_FUNCTION void convolve(int first, int count) {
-        for (int t = 0; part >= 0 && t < count; t++) {
-            float newest = column < 0 ? 0 : token_row(first + t)[column], sum = 0;
-            int slot = job.step.state_to[first + t];
-#pragma unroll
-            for (int tap = 0; tap < GPU_DELTA_TAPS; tap++) {
-                inputs[tap] = tap + 1 < GPU_DELTA_TAPS ? inputs[tap + 1] : newest;
-                sum += taps[tap] * inputs[tap];
-                if (int age = GPU_DELTA_TAPS - 1 - tap; slot >= 0 && age < job.shape.taps - 1)
-                    saved_input(slot, age) = inputs[tap];
-            }
-            shared.row(t, part)[index] = sum * logistic(sum);
+    DEVICE_FUNCTION void convolve(int first, int count, int slot) const {
+        if (thread_index() >= channels()) return;
+        const int part = min(thread_index() / key, int{DELTA_VALUE}), index = thread_index() - part * key;
+        DeltaChannel channel;
+        channel.start(*this, part, index, slot);
+        for (int t = 0; t < count; t++) {
+            shared.row(t, part)[index] =
+                channel.convolve(channel.column < 0 ? 0 : token_row(first + t)[channel.column]);
+            channel.save(*this, job.step.state_to[first + t]);
         }
     }
 
@@ -127,7 +88,7 @@ struct Head {
         const float decay = KDA ? 1 : shared.decays[t][0].x;
         float wanted = *own, factor = shared.factors[t][DELTA_KEY], known = 0, result = 0;
 #pragma unroll
-        for (int piece = 0, at = 0; piece < PIECES; piece++, at += SHARING) {
+        for (int piece = 0, at = 0; piece < DELTA_PIECES; piece++, at += SHARING) {
             if (!has_piece(piece)) continue;
             if constexpr (KDA) {
                 float4 &c = cells[piece], kept = shared.decays[t][at + thread_index() % SHARING];
@@ -137,11 +98,11 @@ struct Head {
         }
         float update = shared.rates[t] * (wanted - over_lanes(known, SHARING, Sum()) * decay * factor) * factor;
 #pragma unroll
-        for (int piece = 0, at = 0; piece < PIECES; piece++, at += SHARING) {
+        for (int piece = 0, at = 0; piece < DELTA_PIECES; piece++, at += SHARING) {
             if (!has_piece(piece)) continue;
             cells[piece] = cells[piece] * decay + keys[at] * update;
             result += dot(cells[piece], query[at]);
-            if (slot >= 0) saved_cells(slot, piece) = cells[piece];
+            if (slot >= 0) own_cells(slot, piece) = cells[piece];
         }
         result = over_lanes(result, SHARING, Sum());
         __syncwarp(); /* a shuffle does not order the other lanes' reads of `own` */
@@ -166,37 +127,25 @@ __global__ void __launch_bounds__(SHARING *GPU_DELTA_VALUES)
     gated_delta_net(const __grid_constant__ gpu_gdn_operands job) {
     __shared__ DeltaShared<KDA> shared;
     await_earlier_kernels();
-    int index = static_cast<int>(blockIdx.x), start = static_cast<int>(blockIdx.y) * job.run_tokens;
-    Head<KDA> head = {job,
-                      shared,
-                      index,
-                      delta_padded(job.shape.key_dim),
-                      delta_padded(job.shape.value_dim),
-                      delta_head_of(&job.shape, index),
-                      0,
-                      0,
-                      0,
-                      {},
-                      {},
-                      {}};
-    head.start(job.step.state_from[start]);
-    for (int first = start, end = start + job.run_tokens; first < end; first += TILE) {
-        int count = min(TILE, end - first);
-        head.convolve(first, count);
-        head.find_decays_and_rates(first, count);
-        __syncthreads();
-        head.measure(count);
-        __syncthreads();
-        for (int t = 0; head.has_piece(0) && t < count; t++) head.advance(t, job.step.state_to[first + t]);
-        __syncthreads();
-        head.finish(first, count);
-        __syncthreads();
-    }
+    const int index = static_cast<int>(blockIdx.x), count = job.run_tokens,
+              first = static_cast<int>(blockIdx.y) * count;
+    const int slot = job.step.state_from[first];
+    Head<KDA> head = {{job, index}, shared, delta_head_of(&job.shape, index), {}};
+    head.start(slot);
+    head.convolve(first, count, slot);
+    head.find_decays_and_rates(first, count);
+    __syncthreads();
+    head.measure(count);
+    __syncthreads();
+    for (int t = 0; head.has_piece(0) && t < count; t++) head.advance(t, job.step.state_to[first + t]);
+    __syncthreads();
+    head.finish(first, count);
 }
 } // namespace
 
 void gpu_gated_delta_net(gpu_queue *queue, const gpu_gdn_operands *job) {
     GPU_ENFORCE(gpu_gated_delta_net_violation(job));
+    if (job->run_tokens > GPU_FEW_TOKENS) return gated_delta_net_in_chunks(queue, job);
     int64_t key = delta_padded(job->shape.key_dim), value = delta_padded(job->shape.value_dim);
     launch(queue, job->shape.decay_rank ? gated_delta_net<true> : gated_delta_net<false>,
            dim3(job->shape.value_heads, job->runs), max64(SHARING * value, 2 * key + value), 0, *job);

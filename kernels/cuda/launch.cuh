@@ -25,6 +25,7 @@ constexpr unsigned ALL_LANES = ~0U;
 void open_gemm(gpu_queue *queue);
 void open_attend(gpu_queue *queue);
 void open_indexer(gpu_queue *queue);
+void open_gated_delta_net(gpu_queue *queue);
 
 template <typename... Parameters, typename... Arguments>
 void launch(gpu_queue *queue, void (*kernel)(Parameters...), dim3 grid, int64_t threads, int64_t shared_bytes,

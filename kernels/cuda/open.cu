@@ -19,5 +19,6 @@ bool gpu_open_kernels(gpu_queue *queue, int ordinal) {
     open_gemm(queue);
     open_attend(queue);
     open_indexer(queue);
+    open_gated_delta_net(queue);
     return queue->error == cudaSuccess;
 }

@@ -105,7 +105,7 @@ __global__ void use_tensor_cores(int *wrong_lines, int offset) {
         for (int k = 0; k < depth; k++) sum += operand_value(0, g + i / 2 * 8, k) * operand_value(1, 2 * t + i % 2, k);
         return sum;
     };
-    auto load = [&](const void *operands, uint32_t (&a)[4], uint32_t (&b)[2]) {
+    auto load = [&](const void *operands, uint32_t(&a)[4], uint32_t(&b)[2]) {
         const auto *start = static_cast<const uint8_t *>(operands) + offset;
         load_matrices(a, start + (lane % 16 * ROW_BYTES + lane / 16 * 16));
         load_matrices(b, start + (MATRIX_BYTES + lane % 8 * ROW_BYTES + lane / 8 % 2 * 16));

@@ -65,6 +65,7 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
 bool instance_print_plan(struct instance *instance, struct error *error) {
     struct placement_request request;
     return instance_describe(instance, NULL, error) && instance_find_gpus(instance, &request, error) &&
+           instance_calibrate(instance, &request, error) &&
            cluster_take_offers(&instance->cluster, instance->checkpoint, &request, error) &&
            placement_print(&request, instance->options->json, stdout, error);
 }
@@ -95,9 +96,11 @@ static bool check_deferral(const struct instance *instance, struct error *error)
 
 bool instance_profile(struct instance *instance, struct error *error) {
     instance->inheritance.descriptor = -1;
-    return instance_choose_kernels(instance, error) && instance_describe(instance, NULL, error) &&
-           check_deferral(instance, error) && instance_load(instance, error) &&
-           profile_print(&(struct profile){instance->model, &instance->description, &instance->plan, instance->kernels,
+    if (!instance_choose_kernels(instance, error) || !instance_describe(instance, NULL, error) ||
+        !check_deferral(instance, error) || !instance_load(instance, error))
+        return false;
+    pinning_finish(instance->pinning);
+    return profile_print(&(struct profile){instance->model, &instance->description, &instance->plan, instance->kernels,
                                            instance->workers.count, instance->options->profile_tokens},
                          stdout, error);
 }
@@ -136,7 +139,9 @@ static bool serve(struct instance *instance, struct error *error) {
     announce_ready(instance, instance->description.name);
     while (engine_wait(engine)) {
         instance->stepping = true;
+        pinning_pause(instance->pinning);
         bool ok = engine_step(engine, error);
+        pinning_resume(instance->pinning);
         instance->stepping = false;
         if (!ok) return false;
     }
@@ -225,6 +230,7 @@ void instance_close(struct instance *instance) {
     engine_destroy(instance->status.engine);
     server_destroy(instance->server);
     if (instance->model) model_destroy(instance->model);
+    pinning_destroy(instance->pinning);
     disk_destroy(instance->disk);
     ngram_rows_destroy(instance->ngram_rows);
     cluster_free(&instance->cluster);

@@ -5,6 +5,7 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/engine/counts_saver.h"
 #include "daemon/options.h"
+#include "daemon/pinning.h"
 #include "daemon/server/server.h"
 #include "daemon/server/service.h"
 #include "daemon/store/fd_store.h"
@@ -27,6 +28,7 @@ struct instance {
     struct vocabulary vocabulary;
     struct expert_counts counts;
     struct gpu_info gpus[MAX_GPUS];
+    struct rates rates;
     struct plan plan;
     struct workers workers;
     bool planned;
@@ -35,6 +37,7 @@ struct instance {
     struct disk *disk;
     struct ngram_rows *ngram_rows;
     struct model *model;
+    struct pinning *pinning;
     struct counts_saver saver;
 
     struct daemon_status status;
@@ -67,6 +70,9 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
 bool instance_load(struct instance *instance, struct error *error);
 /* Reads the weights into the store and the GPUs: one step of instance_load. */
 bool instance_fill_store(struct instance *instance, struct error *error);
+
+/* calibration.c, after instance_find_gpus: gives the request its rates. */
+bool instance_calibrate(struct instance *instance, struct placement_request *request, struct error *error);
 
 /* Any thread may call it, between instance_listen and instance_close. */
 void instance_stop(struct instance *instance);

@@ -72,7 +72,7 @@ static void publish_plan(struct instance *instance) {
 static bool make_plan(struct instance *instance, struct store_record *record, struct error *error) {
     struct inheritance *kept = &instance->inheritance;
     struct placement_request request;
-    if (!instance_find_gpus(instance, &request, error) ||
+    if (!instance_find_gpus(instance, &request, error) || !instance_calibrate(instance, &request, error) ||
         !cluster_take_offers(&instance->cluster, instance->checkpoint, &request, error))
         return false;
     *record = (struct store_record){.files = fd_store_digest_files(instance->checkpoint),
@@ -180,6 +180,13 @@ bool instance_fill_store(struct instance *instance, struct error *error) {
     return ok;
 }
 
+static bool protect_store(struct instance *instance, struct error *error) {
+    if (!instance->plan.pinned) return store_protect(instance->store, error);
+    store_lock(instance->store);
+    instance->pinning = pinning_start(gpu_module(), &instance->plan, instance->store, error);
+    return instance->pinning;
+}
+
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
     if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) ||
@@ -190,6 +197,6 @@ bool instance_load(struct instance *instance, struct error *error) {
     if (instance->ngram_rows) copy_ngram_tables(instance);
     if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);
     service_starting("preparing the devices");
-    return model_prepare(instance->model, service_starting, error) && store_protect(instance->store, error) &&
+    return model_prepare(instance->model, error) && protect_store(instance, error) &&
            cluster_await_followers(&instance->cluster, error);
 }

@@ -96,7 +96,7 @@ static const struct option_spec table[] = {
     {"hot-experts", OPTION_TEXT, AT(hot_experts_text), "MODE",
      .help = "learn: put the most used experts in the fastest memory, and go on counting; frozen: use the counts, but "
              "keep them as "
-             "they are; off",
+             "they are; off: use neither counts nor measured rates",
      .fallback = "learn"},
     {"expert-counts", OPTION_PATH, AT(expert_counts), "FILE",
      .help = "Where those counts are kept (default: a file for each model in the state directory)"},
@@ -106,6 +106,10 @@ static const struct option_spec table[] = {
     {"no-graphs", OPTION_FLAG, AT(no_graphs), .help = "Launch each GPU kernel by itself, with no CUDA graph"},
     {"vocab-only", OPTION_FLAG, AT(vocab_only), .help = "Serve the tokenizer and chat template, and load no weights"},
     {"plan", OPTION_FLAG, AT(plan), .help = "Print what would go where, and exit; the status is 1 if it does not fit",
+     .command_line_only = true},
+    {"measure", OPTION_FLAG, AT(measure),
+     .help = "Time the CPU and the GPUs now, and keep their rates beside the expert counts. A first start with a GPU "
+             "does so by itself",
      .command_line_only = true},
     {"profile", OPTION_FLAG, AT(profile),
      .help = "Load the model, print each operation's time and its share of this machine's limit, and exit",

@@ -20,7 +20,7 @@ struct daemon_options {
     int draft_tokens;
     double drain_seconds, link_seconds;
     int profile_tokens;
-    bool no_prefix_cache, no_graphs, vocab_only, plan, profile, json, verbose, help, version;
+    bool no_prefix_cache, no_graphs, vocab_only, plan, measure, profile, json, verbose, help, version;
 
     /* As they were typed; the members above hold their meaning. */
     char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text, *speculation_text,

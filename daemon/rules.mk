@@ -22,6 +22,12 @@ RANKS_INTERFACE := daemon/cluster/handshake.c $(addprefix daemon/cluster/,link.c
 define_digest = files=$$($(CC) -D_GNU_SOURCE -I. -MM -MG $($1)) && printf '\043define $1 0x%.16s\n' \
     "$$(printf '%s\n' $$files | grep -E '^(daemon|kernels|proto)/' | grep -vx daemon/interfaces.h | LC_ALL=C sort -u | \
     xargs cat | sha256sum)"
+# Measured rates hold for one version of the kernels.
+CPU_KERNELS_DIGEST := $(sort $(shell find kernels/cpu kernels/formats -type f))
+CUDA_KERNELS_DIGEST := $(sort $(wildcard kernels/cuda/* kernels/formats/*))
+define_version = printf '\043define $1 "%.8s"\n' "$$(cat $($1) | sha256sum)"
+$(INTERFACES): $(CPU_KERNELS_DIGEST) $(CUDA_KERNELS_DIGEST)
 $(INTERFACES): daemon/rules.mk $(GPU_INTERFACE) $(RANKS_INTERFACE) $(shell find daemon kernels proto -name '*.h')
 	@mkdir -p $(@D)
-	($(foreach name,GPU MPI RANKS,$(call define_digest,$(name)_INTERFACE) &&) true) > $@
+	($(foreach name,GPU MPI RANKS,$(call define_digest,$(name)_INTERFACE) &&) \
+	    $(call define_version,CPU_KERNELS_DIGEST) && $(call define_version,CUDA_KERNELS_DIGEST)) > $@

@@ -3,7 +3,6 @@
 
 #include "daemon/backend/cpu/cpu.h"
 #include "daemon/model/gpu_threads.h"
-#include "proto/support/log.h"
 
 static bool create_gpus(struct model *model, struct error *error) {
     const struct plan *plan = model->plan;
@@ -77,8 +76,6 @@ void model_destroy(struct model *model) {
         if (model->backend[device]) model->backend[device]->operations->destroy(model->backend[device]);
     transfer_free_mailboxes(model);
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
-    for (int64_t at = 0; at < model->registered; at += pinned_range_bytes(model->plan))
-        model->gpu->unregister_store((char *)model->setup.host_weights + at);
     ngram_free_memory(model);
     free(model->boxes.ngram);
     free(model->token_counts);
@@ -91,22 +88,7 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
     return model->gpu->upload(model->backend[device], offset, bytes, size, error);
 }
 
-static void pin_store(struct model *model, void (*announce)(const char *step)) {
-    int64_t size = model->plan->device[DEVICE_HOST].weights;
-    while (model->registered < size) {
-        announce("pinning the weights for the GPUs");
-        int64_t bytes = min64(pinned_range_bytes(model->plan), size - model->registered);
-        struct error why;
-        if (!model->gpu->register_store((char *)model->setup.host_weights + model->registered, bytes, &why)) {
-            log_warning("%s; long prompts will be slower", why.message);
-            return;
-        }
-        model->registered += bytes;
-    }
-}
-
-bool model_prepare(struct model *model, void (*announce)(const char *step), struct error *error) {
-    if (plan_streams(model->plan)) pin_store(model, announce);
+bool model_prepare(struct model *model, struct error *error) {
     for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
         if (!model->gpu->finish(*gpu_backend, error)) return false;
     return true;

@@ -36,9 +36,8 @@ void model_destroy(struct model *model);
 bool model_upload(struct model *model, int device, int64_t offset, const void *bytes, int64_t size,
                   struct error *error);
 
-/* Once, when all weights are in place and before the store is made read-only. Pinning a large store takes minutes, and
- * `announce` is called for each part. */
-bool model_prepare(struct model *model, void (*announce)(const char *step), struct error *error);
+/* Once, when all weights are in place. */
+bool model_prepare(struct model *model, struct error *error);
 
 /* One page of a sequence, in the layers without a window and in those with one. */
 struct kv_page {

@@ -65,7 +65,6 @@ struct model {
     int mailbox_count;
     struct mailbox signal[MAX_DEVICES]; /* between threads */
     float *exported_logits;             /* pinned, if the head is on a GPU */
-    int64_t registered;                 /* so many of the store's first bytes are pinned */
     bool recorded[GPU_GRAPHS];          /* by step_graph */
 
     struct step_buffer batch; /* of model_forward and model_forward_mtp */

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "daemon/placement/host_memory.h"
 #include "daemon/placement/ngram.h"
 #include "daemon/placement/rates.h"
 #include "daemon/placement/workspace.h"
@@ -103,7 +104,7 @@ static void count_host(struct candidate *candidate) {
     host->workspace += ngram_workspace_bytes(tables, plan->capacity.chunk, gpus);
     host->ngram_table = tables && problem->options->ngram_table == NGRAM_RAM ? ngram_table_bytes(tables) : 0;
     host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + large_read_bytes(problem->description) +
-                     (gpus ? CUDA_HOST_BYTES : 0);
+                     (gpus ? CUDA_HOST_BYTES : 0) + (int64_t)gpus * PINNED_RING_BYTES;
     host->supply = problem->simulated_host
                        ? INT64_MAX
                        : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
@@ -158,15 +159,8 @@ void candidate_fill(struct candidate *candidate, struct capacity capacity, enum 
 
 /* Only the weights are bound to nodes. */
 static struct shortfall node_shortfall(const struct candidate *candidate) {
-    const struct topology *topology = candidate->problem->topology;
-    for (int n = 0; topology->node_count > 1 && n < topology->node_count; n++) {
-        int64_t need = 0;
-        for (int s = 0; s < candidate->plan.shards; s++)
-            if (candidate->problem->shard_nodes[s] == n) need += candidate->plan.shard[s].size;
-        if (need > topology->nodes[n].available)
-            return (struct shortfall){SHORT_OF_NODE, topology->nodes[n].id, need, topology->nodes[n].available};
-    }
-    return (struct shortfall){.kind = SHORT_OF_NOTHING};
+    int64_t need = candidate->plan.device[DEVICE_HOST].weights, supply = host_memory_of_shards(candidate->problem);
+    return (struct shortfall){need > supply ? SHORT_OF_NODE : SHORT_OF_NOTHING, 0, need, supply};
 }
 
 struct shortfall candidate_shortfall(const struct candidate *candidate) {

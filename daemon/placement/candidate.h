@@ -68,7 +68,7 @@ static inline struct capacity follower_capacity(int chunk) {
 /* The first limit that a candidate breaks. */
 struct shortfall {
     enum { SHORT_OF_NOTHING, SHORT_OF_VRAM, SHORT_OF_RAM_OPTION, SHORT_OF_CGROUP, SHORT_OF_MEMORY, SHORT_OF_NODE } kind;
-    int where; /* the GPU or the node */
+    int where; /* the GPU */
     int64_t need, supply;
 };
 

@@ -18,8 +18,12 @@ struct expert_counts {
     uint64_t saved;   /* the sum of the counts when they were last read or written */
 };
 
-/* Reads the file at `path` (--expert-counts), or with NULL this model's file in the state directory. An absent, damaged
- * or foreign file gives zeros, and the last two a warning. Fails only for lack of memory. */
+/* `option` (--expert-counts), or with NULL this model's file in the state directory, if there is one. The caller frees
+ * it. */
+char *expert_counts_path(const struct description *description, const char *option);
+
+/* Reads the file that expert_counts_path gives for `path`. An absent, damaged or foreign file gives zeros, and the last
+ * two a warning. Fails only for lack of memory. */
 bool expert_counts_open(struct expert_counts *counts, const struct description *description, enum hot_experts mode,
                         const char *path, struct error *error);
 

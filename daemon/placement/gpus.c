@@ -8,6 +8,7 @@
 enum {
     CONTEXT_BYTES = 512 << 20, /* a CUDA context; a GPU's free bytes are already net of it */
     DRIVER_BYTES = 192 << 20,  /* what the driver takes later: graphs, kernels loaded on first use, rounding */
+    OTHERS_BYTES = 1 << 30,    /* for a display or another program to grow into, unless --vram says what to take */
 };
 
 /* The overhead takes at most a quarter, so that a budget too small for a context still says how much to allocate. */
@@ -18,6 +19,8 @@ static struct gpu_budget budget(int64_t supply, int64_t overhead) {
 static struct gpu_budget budget_of_gpu(const struct placement_request *request, bool simulate, int g) {
     const struct placement_options *options = &request->options;
     struct gpu_budget found = budget(request->gpu_offers[g].free_bytes, DRIVER_BYTES);
+    if (!options->vram_count && request->gpu_offers[g].shared)
+        return budget(MAX(found.supply - OTHERS_BYTES, 0), DRIVER_BYTES);
     if (!options->vram_count) return found;
     struct gpu_budget asked = budget(options->vram[options->vram_count > 1 ? g : 0], CONTEXT_BYTES + DRIVER_BYTES);
     return simulate || asked.supply - asked.overhead < found.supply - found.overhead ? asked : found;

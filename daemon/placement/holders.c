@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "daemon/placement/candidate.h"
+#include "daemon/placement/host_memory.h"
 #include "daemon/placement/workspace.h"
 
 enum {
@@ -18,11 +19,7 @@ int64_t planner_host_memory(const struct problem *problem) {
     const struct topology *topology = problem->topology;
     if (problem->simulated_host) return INT64_MAX / 4;
     int64_t memory = min64(topology->available, topology->cgroup.memory_available);
-    for (int n = 0; topology->node_count > 1 && n < topology->node_count; n++) {
-        int shards = 0;
-        for (int s = 0; s < problem->shards; s++) shards += problem->shard_nodes[s] == n;
-        if (shards) memory = min64(memory, topology->nodes[n].available / shards * problem->shards);
-    }
+    memory = min64(memory, host_memory_of_shards(problem));
     return memory - memory / SPARED_PART;
 }
 
@@ -43,7 +40,8 @@ static int64_t follower_room(const struct candidate *candidate, const struct hos
 static int64_t own_room(const struct candidate *candidate) {
     const struct problem *problem = candidate->problem;
     const struct device_plan *host = &candidate->plan.device[DEVICE_HOST];
-    int64_t memory = planner_host_memory(problem) - (device_total(host) - host->weights);
+    int64_t memory =
+        host_memory_for_pinned(&candidate->plan, planner_host_memory(problem) - (device_total(host) - host->weights));
     int64_t ram = problem->options->ram ? max64(problem->options->ram - host->ngram_table, 1) : 0;
     return max64(room_within(memory, ram, problem->shards) - candidate->plan.holder[HOLDER_STORE].weights, 0);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "daemon/placement/gpus.h"
+#include "daemon/placement/host_memory.h"
 #include "daemon/placement/report.h"
 #include "daemon/placement/rules/rules.h"
 #include "proto/support/log.h"
@@ -91,6 +92,7 @@ static bool solve(const struct placement_request *request, struct problem *probl
         problem->offloading = true;
         fits = planner_solve(problem, plan, error);
     }
+    if (fits) host_memory_finish(problem, plan);
     if (fits && drops) log_warning("the MTP layer is left out, as memory is short");
     return fits;
 }
@@ -105,6 +107,11 @@ static void warn_of_surprises(const struct problem *problem, const struct plan *
     if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)
         log_warning("memory is short, so the context length is %d tokens and not %d; --ctx sets it",
                     plan->capacity.context, usual);
+    int64_t unpinned = plan->device[DEVICE_HOST].weights - plan->pinned;
+    if (plan_streams(plan) && unpinned)
+        log_warning(
+            "memory is too short for the driver to pin the last %s of the weights, so long prompts may be slower",
+            size_format(unpinned).text);
     for (int g = 0; g < problem->gpus; g++)
         if (!plan_uses(plan, 1 + g))
             log_warning("GPU %d stays idle: no part of the model goes into its %s", g,
@@ -164,6 +171,24 @@ bool placement_follow(const struct placement_request *request, const uint8_t *ho
         survey_make(&survey, request, false, error) && planner_follow(problem, holders, rank, chunk, plan, error) &&
         topology_place_workers(&survey.topology, problem->threads, problem->shards, survey.shard_nodes, workers, error);
     if (!ok) plan_free(plan);
+    survey_free(&survey);
+    return ok;
+}
+
+bool placement_threads(const struct placement_request *request, struct host_threads *host, struct error *error) {
+    struct placement_request alone = {
+        request->description, request->backends,
+        .options = {.threads = request->options.threads, .shards = request->options.shards}};
+    struct planner_input survey;
+    const struct problem *problem = &survey.problem;
+    bool ok = survey_make(&survey, &alone, false, error) &&
+              topology_place_workers(&survey.topology, problem->threads, problem->shards, survey.shard_nodes,
+                                     &host->workers, error);
+    if (ok) {
+        host->shards = problem->shards;
+        host->memory = planner_host_memory(problem);
+        snprintf(host->processor, sizeof host->processor, "%s", survey.topology.processor_name);
+    }
     survey_free(&survey);
     return ok;
 }

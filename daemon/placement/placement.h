@@ -82,6 +82,17 @@ bool placement_offer(const struct placement_request *request, struct host_offer 
 bool placement_follow(const struct placement_request *request, const uint8_t *holders, int rank, int chunk,
                       struct plan *plan, struct workers *workers, struct error *error);
 
+/* The host as a plan would use it. */
+struct host_threads {
+    struct workers workers;
+    int shards;
+    int64_t memory;      /* that is available */
+    char processor[128]; /* its model's name */
+};
+
+/* After success, the caller calls workers_free. */
+bool placement_threads(const struct placement_request *request, struct host_threads *host, struct error *error);
+
 struct memory_need {
     int context;
     int64_t weights, cache, total;

@@ -76,6 +76,8 @@ static inline int entries_layer(const struct description *d, const struct layer_
 struct shard_plan {
     int node;             /* NUMA node, as the operating system numbers it */
     int64_t offset, size; /* in the store; multiples of 2 MiB */
+    int64_t
+        spare; /* what its node has beyond that, likewise. If it is negative, so much lies on the other shards' nodes */
 };
 
 /* Bytes on one device. */
@@ -129,6 +131,7 @@ struct plan {
     bool follows;             /* this is the plan of one: it has experts alone */
     uint8_t *holders;         /* [layers][experts]; NULL if the store holds all */
     struct holder_plan holder[HOLDERS];
+    int64_t pinned; /* so many of the store's first bytes are to be pinned for the GPUs */
     struct rates rates;
 };
 

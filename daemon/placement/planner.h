@@ -36,7 +36,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
 bool planner_follow(const struct problem *problem, const uint8_t *holders, int rank, int chunk, struct plan *plan,
                     struct error *error);
 
-/* The memory that this host may take in all, if its weights are to be spread evenly over its shards. */
+/* The memory that this host may take in all. */
 int64_t planner_host_memory(const struct problem *problem);
 
 /* The default context, unless memory is short or to spare. */

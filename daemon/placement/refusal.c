@@ -29,8 +29,8 @@ void candidate_state_shortfall(const struct candidate *candidate, struct error *
                   parts.message, size_format(candidate->problem->topology->cgroup.memory_limit).text, supply.text);
         break;
     case SHORT_OF_NODE:
-        error_set(out, "NUMA node %d needs %s for its shards of the weights, and has %s available", lack.where,
-                  need.text, supply.text);
+        error_set(out, "the NUMA nodes with shards need %s for the weights, and have %s available", need.text,
+                  supply.text);
         break;
     default:
         error_set(out, "the host needs %s (%s), and has %s available", need.text, parts.message, supply.text);
@@ -60,7 +60,7 @@ static void state_remedy(struct shortfall lack, struct error *out) {
                   more.text);
         break;
     case SHORT_OF_NODE:
-        error_set(out, "%s more on that node, or more --shards, which go to the nodes with the most room", more.text);
+        error_set(out, "%s more on those nodes, or more --shards if other nodes have cores", more.text);
         break;
     default:
         error_set(out, "%s more memory, on the host or on GPUs, or a quantisation that much smaller", more.text);

@@ -113,9 +113,13 @@ static void print_devices(const struct problem *problem, const struct plan *plan
             .weights = held->weights, .supply = held->supply, .read_per_token = held->read_per_token};
         if (is_listed(plan, h)) print_row(report_holder_name(h).text, &row, held->experts, out);
     }
-    for (int s = 0; plan->shards > 1 && s < plan->shards; s++)
-        fprintf(out, "%sshard %d: %s on NUMA node %d\n", s ? "" : "\n", s, size_format(plan->shard[s].size).text,
-                plan->shard[s].node);
+    for (int s = 0; plan->shards > 1 && s < plan->shards; s++) {
+        const struct shard_plan *shard = &plan->shard[s];
+        fprintf(out, "%sshard %d: %s on NUMA node %d", s ? "" : "\n", s,
+                size_format(shard->size + min64(shard->spare, 0)).text, shard->node);
+        if (shard->spare < 0) fprintf(out, ", which is full, and %s on others", size_format(-shard->spare).text);
+        fputc('\n', out);
+    }
 }
 
 /* A layer's row, without its number. */

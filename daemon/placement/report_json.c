@@ -120,6 +120,7 @@ static void add_shards(json_object *shards, const struct plan *plan) {
         json_object *object = append_object(shards);
         add_number(object, "node", plan->shard[s].node);
         add_number(object, "weights", plan->shard[s].size);
+        add_number(object, "on_other_nodes", max64(-plan->shard[s].spare, 0));
     }
 }
 
@@ -160,6 +161,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_number(root, "threads", problem->threads);
     add_devices(add_child(root, "devices", json_object_new_array()), problem, plan);
     add_number(root, "store_bytes", plan->holder[HOLDER_STORE].weights);
+    add_number(root, "pinned_bytes", plan->pinned);
     add_holders(add_child(root, "elsewhere", json_object_new_array()), plan);
     if (problem->description->ngram)
         add_ngram_table(add_child(root, "ngram_table", json_object_new_object()), problem->description->ngram, plan);

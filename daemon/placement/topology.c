@@ -90,6 +90,9 @@ bool topology_read(struct topology *topology, hwloc_topology_t machine, hwloc_co
         .processors = calloc(hwloc_get_nbobjs_by_type(machine, HWLOC_OBJ_PU), sizeof *topology->processors),
         .cgroup = cgroup_read_limits(root),
     };
+    hwloc_obj_t package = hwloc_get_obj_by_type(machine, HWLOC_OBJ_PACKAGE, 0);
+    const char *name = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : NULL;
+    snprintf(topology->processor_name, sizeof topology->processor_name, "%s", name ? name : "an unnamed CPU");
     bool allocated = topology->nodes && topology->processors;
     if (allocated) read_nodes(topology, machine, nodes, root);
     if (topology->node_count) read_processors(topology, machine, cpus);

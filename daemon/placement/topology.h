@@ -26,6 +26,7 @@ struct topology {
     struct numa_node *nodes; /* those that have memory; at least one */
     int processor_count;
     struct processor *processors; /* best first: whole cores, fast ones before slow ones, the nodes taking turns */
+    char processor_name[128];
     int cores;
     int64_t available; /* bytes, on all nodes and before the control group's limit */
     struct cgroup_limits cgroup;

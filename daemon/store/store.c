@@ -20,6 +20,8 @@
 
 enum { MAX_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT, COLLAPSE_ATTEMPTS = 3, FAILURES_TO_GIVE_UP = 32 };
 
+enum { MAX_STRIPES = 1024 }; /* of one shard; each is a mapping to the kernel */
+
 enum page_state { PAGE_ABSENT, PAGE_COLLAPSING, PAGE_READY };
 
 #define HUGE_SETTINGS "/sys/kernel/mm/transparent_hugepage"
@@ -28,6 +30,7 @@ enum page_state { PAGE_ABSENT, PAGE_COLLAPSING, PAGE_READY };
 struct shard_pages {
     int64_t first, count; /* of the store's huge pages */
     int64_t small;        /* those that are not one */
+    int64_t spare;        /* bytes of its node that other shards may still take */
     int node, failures_in_a_row;
 };
 
@@ -54,18 +57,34 @@ static void *map_aligned(int descriptor, int64_t size) {
     return NULL;
 }
 
+static bool bind_range(const struct store *store, int64_t offset, int64_t size, int node) {
+    if (node < 0 || node >= MAX_NODES || size == 0) return true;
+    unsigned long nodes[MAX_NODES / LONG_BITS] = {0};
+    nodes[node / LONG_BITS] = 1UL << node % LONG_BITS;
+    if (mbind((char *)store->base + offset, size, MPOL_BIND, nodes, MAX_NODES + 1, 0) == 0) return true;
+    if (errno != ENOSYS) /* a kernel without NUMA has one node */
+        log_warning("cannot bind the weights to NUMA node %d (mbind: %s); they go where the threads that load them "
+                    "run. In a container, allow it with --cap-add SYS_NICE",
+                    node, strerror(errno));
+    return false;
+}
+
+/* What a shard's own node has no room for goes in stripes, each to the node with the most room left. */
 static void bind_shards(const struct store *store, const struct plan *plan) {
+    struct shard_pages *pages = store->pages->shards;
     for (int s = 0; s < plan->shards; s++) {
         const struct shard_plan *shard = &plan->shard[s];
-        if (shard->node < 0 || shard->node >= MAX_NODES || shard->size == 0) continue;
-        unsigned long nodes[MAX_NODES / LONG_BITS] = {0};
-        nodes[shard->node / LONG_BITS] = 1UL << shard->node % LONG_BITS;
-        if (mbind((char *)store->base + shard->offset, shard->size, MPOL_BIND, nodes, MAX_NODES + 1, 0) == 0) continue;
-        if (errno != ENOSYS) /* a kernel without NUMA has one node */
-            log_warning("cannot bind the weights to NUMA node %d (mbind: %s); they go where the threads that load them "
-                        "run. In a container, allow it with --cap-add SYS_NICE",
-                        shard->node, strerror(errno));
-        return;
+        int64_t at = shard->size + min64(shard->spare, 0),
+                stripe = round_up(shard->size / MAX_STRIPES + 1, HUGE_PAGE_BYTES);
+        if (!bind_range(store, shard->offset, at, shard->node)) return;
+        for (int64_t size; at < shard->size; at += size) {
+            int to = 0;
+            for (int other = 1; other < plan->shards; other++)
+                if (pages[other].spare > pages[to].spare) to = other;
+            size = min64(min64(stripe, shard->size - at), max64(pages[to].spare, HUGE_PAGE_BYTES));
+            pages[to].spare -= size;
+            if (!bind_range(store, shard->offset + at, size, pages[to].node)) return;
+        }
     }
 }
 
@@ -94,8 +113,9 @@ static struct store *map_store(const struct plan *plan, int descriptor, int64_t 
     }
     *store = (struct store){base, size, descriptor, pages};
     for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++)
-        pages->shards[pages->shard_count++] = (struct shard_pages){
-            shard->offset / HUGE_PAGE_BYTES, ceil_div(shard->size, HUGE_PAGE_BYTES), .node = shard->node};
+        pages->shards[pages->shard_count++] =
+            (struct shard_pages){shard->offset / HUGE_PAGE_BYTES, ceil_div(shard->size, HUGE_PAGE_BYTES),
+                                 .spare = shard->spare, .node = shard->node};
     pthread_mutex_init(&pages->lock, NULL);
     pthread_cond_init(&pages->ready, NULL);
     madvise(base, size, MADV_HUGEPAGE);
@@ -209,7 +229,12 @@ void store_populate(struct store *store, int64_t offset, int64_t size) {
 bool store_protect(struct store *store, struct error *error) {
     if (mprotect(store->base, store->size, PROT_READ) != 0)
         return fail(error, "cannot make the weights read-only: %s", strerror(errno));
-    if (mlock(store->base, store->size) == 0) return true;
+    store_lock(store);
+    return true;
+}
+
+void store_lock(struct store *store) {
+    if (mlock(store->base, store->size) == 0) return;
     int cause = errno;
     struct sysinfo system;
     /* The usual small limit is harmless where there is no swap. */
@@ -218,5 +243,4 @@ bool store_protect(struct store *store, struct error *error) {
               "cannot lock the weights in memory (mlock: %s), so they may be swapped out; raise the limit with "
               "\"ulimit -l unlimited\" or LimitMEMLOCK=infinity",
               strerror(cause));
-    return true;
 }

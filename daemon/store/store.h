@@ -27,5 +27,8 @@ void store_populate(struct store *store, int64_t offset, int64_t size);
 /* Whether nearly all of some shard got huge pages. */
 bool store_is_huge(const struct store *store);
 
-/* Makes the mapping read-only, and keeps it out of swap. Call it after model_prepare. */
+/* Keeps the mapping out of swap. */
+void store_lock(struct store *store);
+
+/* Also makes it read-only, after which a GPU's driver cannot pin it. */
 bool store_protect(struct store *store, struct error *error);

@@ -231,9 +231,7 @@ static void check_within_budgets(void) {
     assert_true(device_total(host) <= t.topology.available);
     assert_true(device_total(host) <= t.topology.cgroup.memory_available);
     if (t.options.ram) assert_true(host->weights <= t.options.ram);
-    int64_t on_node[2] = {0};
-    for (int s = 0; s < t.plan.shards; s++) on_node[t.plan.shard[s].node != 0] += t.plan.shard[s].size;
-    for (int n = 0; n < 2; n++) assert_true(on_node[n] <= t.nodes[n].available);
+    assert_true(host->weights <= t.nodes[0].available + (t.plan.shards > 1 ? t.nodes[1].available : 0));
 }
 
 static void every_value_is_held_once_within_the_budgets(void **state) {
@@ -252,7 +250,7 @@ static void every_value_is_held_once_within_the_budgets(void **state) {
 
 static void a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit(void **state) {
     (void)state;
-    static const char *const limits[] = {"--ram allows", "control group's memory limit", "NUMA node 0", "available"};
+    static const char *const limits[] = {"--ram allows", "control group's memory limit", "NUMA nodes", "available"};
     int refused[4] = {0}, fitted[4] = {0};
     for (int seed = 0; seed < TRIALS; seed++) {
         make_problem(seed);
@@ -261,8 +259,9 @@ static void a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit(vo
                             &t.topology.available};
         assert_true(solve());
         const struct device_plan *host = &t.plan.device[DEVICE_HOST];
-        int64_t need = kind % 2 ? device_total(host) : kind ? t.plan.shard[0].size : host->weights;
+        int64_t need = kind % 2 ? device_total(host) : host->weights;
         *limit[kind] = need * between(50, 120) / 100;
+        if (kind == 2 && t.problem.shards > 1) t.nodes[0].available -= t.nodes[1].available = t.nodes[0].available / 3;
         if (solve()) {
             check_held_once();
             check_within_budgets();
@@ -270,7 +269,7 @@ static void a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit(vo
         } else {
             assert_non_null(strstr(error.message, limits[kind]));
             assert_non_null(strstr(error.message, "It would fit with"));
-            assert_true(*limit[kind] < need || kind == 2);
+            assert_true(*limit[kind] < need);
             refused[kind]++;
         }
     }

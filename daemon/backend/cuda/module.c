@@ -25,6 +25,7 @@ static void export_logits(struct backend *backend, const float *from, int64_t co
 const struct gpu_module kmoe_cuda_module = {
     .interface = GPU_INTERFACE,
     .discover = cuda_discover,
+    .measure = cuda_measure,
     .pin = pin,
     .unpin = unpin,
     .register_store = cuda_register_store,

@@ -44,7 +44,8 @@ static bool is_pinned(const struct cuda *cuda, int64_t offset) {
 /* How many bytes from `offset` on one copy may take. At least one. */
 static int64_t reach(struct cuda *cuda, int64_t offset, bool pinned) {
     int64_t range = pinned_range_bytes(cuda->plan);
-    if (pinned) return range - offset % range;
+    if (pinned)
+        return min64(range - offset % range, (int64_t)(pinned_end - (uintptr_t)(cuda->experts->store + offset)));
     struct pinned_ring *ring = &cuda->ring;
     if (ring->used == ring->part_bytes) {
         gpu_note(&cuda->queue, cudaEventRecord(ring->sent[ring->part], cuda->copies));

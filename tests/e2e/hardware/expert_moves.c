@@ -35,10 +35,6 @@ static struct message count_replay(struct backend *backend, const struct step *s
     return gpu_module()->replay(backend, step, part);
 }
 
-static void announce(const char *step) {
-    (void)step;
-}
-
 /* As instance_load, with an expert cache added to the plan, and a store that stays writable. */
 static void load(void) {
     const struct description *d = &instance.description;
@@ -63,7 +59,7 @@ static void load(void) {
                                                         .experts = &instance.experts,
                                                         .graphs = true},
                                   &error);
-    require(instance.model && instance_fill_store(&instance, &error) && model_prepare(instance.model, announce, &error),
+    require(instance.model && instance_fill_store(&instance, &error) && model_prepare(instance.model, &error),
             "loading");
     static struct gpu_module counting;
     counting = *gpu_module();

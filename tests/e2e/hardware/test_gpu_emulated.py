@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from gpus import DEEP, PROGRAMS, device_rule, final_report, host_experts, placed, start_emulated
-from harness import Refused, load_case, logits_error, run
+from harness import Refused, load_case, logits_error, run, wait_until
 from model_shapes import write_model
 from plans import make_plan
 from stalls import BusyDisk
@@ -102,6 +102,7 @@ def test_experts_stream_from_a_store_that_is_pinned_in_part_or_not_at_all(start,
     case = load_case("qwen3-moe-q4_k_m")
     flags = (*placed(case.model, 1, 1, "--chunk", 96), "--rules", host_experts(tmp_path, prefill_device="cuda"))
     daemon = start(case.model, *flags, fail=f"cudaHostRegister:{turn}")
+    wait_until(lambda: "cannot pin the weights" in daemon.log)
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
     assert daemon.log.count("cannot pin the weights") == 1
 

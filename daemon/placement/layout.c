@@ -7,10 +7,9 @@
 #include "daemon/placement/piece_size.h"
 #include "daemon/placement/placement.h"
 
-enum { CUT_ROWS = 32 };
-
-struct index_range {
-    int64_t first, length;
+enum {
+    CUT_ROWS = 32,
+    MIN_UNEVEN_BLOCKS = 8, /* for each group of shards: one more then costs a token's experts about 2% */
 };
 
 /* Slice `shard` of a length that is cut at multiples of `unit`. The units that do not divide evenly go one each to the
@@ -36,9 +35,39 @@ static struct piece row_piece(const struct weight *weight, struct index_range ro
 }
 
 /* Block sizes are powers of two, so the larger of the two units is a multiple of both. */
-static struct index_range mlp_slice(const struct weight *down, int64_t matrix, int shards, int shard) {
-    int64_t unit = MAX(CUT_ROWS, format_of(down->type)->block_values);
-    return slice(down->cols, unit, shards, down->layer + matrix, shard);
+static int64_t width_unit(const struct weight *down) {
+    return MAX(CUT_ROWS, format_of(down->type)->block_values);
+}
+
+static bool divides_well(const struct weight *down, int groups) {
+    int64_t blocks = down ? howmany(down->cols, width_unit(down)) : 0;
+    return blocks % groups == 0 || blocks >= (int64_t)MIN_UNEVEN_BLOCKS * groups;
+}
+
+int layout_group_shards(const struct layer *layer, int shards) {
+    int size = 1;
+    while (size < shards && (shards % size || !divides_well(layer->of[W_DOWN], shards / size) ||
+                             !divides_well(layer->of[W_EXPERT_DOWN], shards / size)))
+        size++;
+    return size;
+}
+
+struct index_range layout_down_rows(int64_t rows, int group_shards, int shard) {
+    return slice(rows, CUT_ROWS, group_shards, 0, shard % group_shards);
+}
+
+static struct piece mlp_piece(const struct layer *layer, const struct weight *weight, const struct weight *down,
+                              int64_t matrix, int shards, int shard) {
+    int size = layout_group_shards(layer, shards);
+    int64_t turn = down->layer + matrix;
+    struct index_range width = slice(down->cols, width_unit(down), shards / size, turn, shard / size);
+    if (weight == down) {
+        struct index_range rows = layout_down_rows(down->rows, size, shard);
+        return (struct piece){
+            .first_row = rows.first, .rows = rows.length, .first_col = width.first, .cols = width.length};
+    }
+    struct index_range rows = slice(width.length, CUT_ROWS, size, turn, shard % size);
+    return row_piece(weight, (struct index_range){width.first + rows.first, rows.length});
 }
 
 static const struct weight *const *weights_of(const struct description *description, int layer) {
@@ -56,7 +85,8 @@ static int rank_in_layer(const struct description *description, const struct wei
 
 static struct piece host_piece(const struct description *description, const struct weight *weight, int64_t matrix,
                                int shards, int shard) {
-    if (weight->vector || role_has(weight->role, ROLE_UNSHARDED)) return shard == 0 ? whole(weight) : (struct piece){0};
+    if (shards == 1 || weight->vector || role_has(weight->role, ROLE_UNSHARDED))
+        return shard == 0 ? whole(weight) : (struct piece){0};
     switch (weight->role) {
     case W_K_ABSORB:
     case W_K_EXPAND:
@@ -65,14 +95,13 @@ static struct piece host_piece(const struct description *description, const stru
         return matrix * shards / weight->count == shard ? whole(weight) : (struct piece){0};
     case W_GATE:
     case W_UP:
-        return row_piece(weight, mlp_slice(description->layer[weight->layer].of[W_DOWN], 0, shards, shard));
+    case W_DOWN:
     case W_EXPERT_GATE:
     case W_EXPERT_UP:
-        return row_piece(weight, mlp_slice(description->layer[weight->layer].of[W_EXPERT_DOWN], matrix, shards, shard));
-    case W_DOWN:
     case W_EXPERT_DOWN: {
-        struct index_range cols = mlp_slice(weight, matrix, shards, shard);
-        return (struct piece){.rows = weight->rows, .first_col = cols.first, .cols = cols.length};
+        const struct layer *layer = &description->layer[weight->layer];
+        const struct weight *down = layer->of[role_part(weight->role) == PART_EXPERTS ? W_EXPERT_DOWN : W_DOWN];
+        return mlp_piece(layer, weight, down, matrix, shards, shard);
     }
     default: {
         int64_t turn = weight->layer + 1 + rank_in_layer(description, weight);

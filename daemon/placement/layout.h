@@ -7,6 +7,17 @@
 
 enum { SHARD_UNIT = 2 << 20 };
 
+struct index_range {
+    int64_t first, length;
+};
+
+/* An MLP's or an expert's width is cut among groups of consecutive shards, at whole blocks of its down projection. This
+ * is the size of a layer's groups: the least with which all get about as many blocks. */
+int layout_group_shards(const struct layer *layer, int shards);
+
+/* The rows that a shard has of its group's columns, in each of a layer's down projections. */
+struct index_range layout_down_rows(int64_t rows, int group_shards, int shard);
+
 /* The bytes that a part takes on a GPU; for PART_EXPERTS, one expert. `layer` is -1 for the embedding and the head. */
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part);
 

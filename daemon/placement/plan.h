@@ -49,7 +49,8 @@ struct piece {
  * loaded to. The expert table (store/expert_table.h) says where its copies are from then on.
  *
  * On a GPU, piece 0 is the whole. On the host, piece s lies in shard s's range of the store:
- * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block;
+ * - gate and up are cut by rows, and down by columns, at the same places: multiples of 32 and of down's block. Where a
+ *   group of shards has one such slice (layout_group_shards), they cut all three further, by rows;
  * - a stack of heads gives whole heads to each shard; a vector, or a matrix of hyper-connections, is whole in shard 0;
  * - any other matrix is cut by rows, at multiples of 32.
  * A weight that the plan leaves out (W_K_EXPAND on a GPU) has only empty pieces. An expert that the store does not hold

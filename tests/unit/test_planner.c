@@ -167,8 +167,8 @@ static struct device_range *check_matrix(const struct weight *weight, int64_t ma
         const struct piece *p = &pieces[s];
         assert_int_equal(p->device, pieces[0].device);
         if (!p->rows || !p->cols) continue;
-        assert_int_equal(p->first_row * weight->cols + p->first_col * weight->rows, values);
-        assert_true(p->rows == weight->rows || p->cols == weight->cols);
+        assert_int_equal(p->first_row * p->cols + p->first_col * weight->rows, values);
+        assert_true(p->first_row + p->rows <= weight->rows && p->first_col + p->cols <= weight->cols);
         assert_int_equal(p->first_col % format_of(weight->type)->block_values, 0);
         assert_int_equal(p->offset % PANEL_ALIGNMENT, 0);
         values += p->rows * p->cols;

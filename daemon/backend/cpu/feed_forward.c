@@ -5,17 +5,18 @@
 #include <string.h>
 
 #include "daemon/backend/cpu/mlp_batch.h"
+#include "daemon/placement/layout.h"
 
 enum { BLOCK_UNITS = INPUT_BLOCK / MATMUL_ROWS, TASK_OUTPUTS = 1 << 16 };
 
-static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, int64_t first_row,
-                        struct mlp_slice *slice) {
+static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, const struct piece *gate,
+                        const struct piece *down, struct mlp_slice *slice) {
     const float *of[EXPERT_MATRICES];
     for (int m = 0; m < EXPERT_MATRICES; m++)
         of[m] = cpu_matrix(cpu, biases[m], plan_pieces(cpu->setup.plan, biases[m], expert)).panels;
-    slice->gate_bias = of[0] + first_row;
-    slice->up_bias = of[1] + first_row;
-    slice->down_bias = first_row ? NULL : of[2];
+    slice->gate_bias = of[0] + gate->first_row;
+    slice->up_bias = of[1] + gate->first_row;
+    slice->down_bias = down->first_col ? NULL : of[2] + down->first_row;
 }
 
 void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard) {
@@ -26,6 +27,17 @@ void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int sh
         matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, of[m], slice->expert)[shard].offset;
 }
 
+/* Takes the scratch between gate/up and down, for a group's slices. */
+static void take_intermediates(struct mlp_batch *f, struct mlp_slice *slice, int64_t width) {
+    slice->floats = f->floats;
+    slice->encoded = slice->form == INPUT_F32 ? (uint8_t *)f->floats : f->encoded;
+    slice->unfinished = f->unfinished;
+    f->floats += slice->tokens * width;
+    if (slice->form != INPUT_F32) f->encoded += slice->tokens * input_bytes(slice->form, width);
+    for (int64_t units = ceil_div(width, MATMUL_ROWS); units > 0; units -= BLOCK_UNITS)
+        atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
+}
+
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
 static void add_slices(struct mlp_batch *f, const struct weight *const *weights, int matrix, int tokens,
                        const int32_t *token_index, const float *mix) {
@@ -33,34 +45,29 @@ static void add_slices(struct mlp_batch *f, const struct weight *const *weights,
     const struct plan *plan = cpu->setup.plan;
     for (int m = 0; m < 2; m++)
         if (!weights[m]->permuted) cpu_want_input(cpu, &f->inputs, weights[m], tokens);
-    /* The first slice permutes any inputs with act-order, so the shards take turns to be first. */
+    struct mlp_slice common = {.tokens = tokens,
+                               .token_index = token_index,
+                               .mix = mix,
+                               .expert = token_index ? matrix : -1,
+                               .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens)};
+    /* The first slice permutes any inputs with act-order, so the groups take turns to be first. */
     for (int i = 0, added = 0; i < cpu->shards; i++) {
-        int shard = (matrix + i) % cpu->shards;
+        int shard = (matrix * f->group_shards + i) % cpu->shards;
         const struct piece *gate = plan_pieces(plan, weights[0], matrix) + shard;
-        if (!gate->rows || !gate->cols) continue;
+        const struct piece *down = plan_pieces(plan, weights[2], matrix) + shard;
+        if (i % f->group_shards == 0) take_intermediates(f, &common, down->cols);
+        if (!down->cols) continue;
         struct mlp_slice *slice = shard_slices(cpu, shard) + cpu->slice_counts[shard]++;
-        *slice = (struct mlp_slice){.gate = cpu_matrix(cpu, weights[0], gate),
-                                    .up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard),
-                                    .down = cpu_matrix(cpu, weights[2], plan_pieces(plan, weights[2], matrix) + shard),
-                                    .tokens = tokens,
-                                    .token_index = token_index,
-                                    .mix = mix,
-                                    .expert = token_index ? matrix : -1,
-                                    .floats = f->floats,
-                                    .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens),
-                                    .encoded = (uint8_t *)f->floats,
-                                    .unfinished = f->unfinished};
+        *slice = common;
+        slice->gate = cpu_matrix(cpu, weights[0], gate);
+        slice->up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard);
+        slice->down = cpu_matrix(cpu, weights[2], down);
+        slice->first_col = gate->first_row - down->first_col;
         if (token_index) mlp_batch_locate(f, slice, shard);
-        if (weights[0]->permuted || weights[1]->permuted) mlp_batch_reserve_permuted(f, weights, slice, !added++);
+        if (gate->rows && (weights[0]->permuted || weights[1]->permuted))
+            mlp_batch_reserve_permuted(f, weights, slice, !added++);
         if (token_index && weights[EXPERT_MATRICES])
-            find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate->first_row, slice);
-        f->floats += tokens * gate->rows;
-        if (slice->form != INPUT_F32) {
-            slice->encoded = f->encoded;
-            f->encoded += tokens * input_bytes(slice->form, gate->rows);
-        }
-        for (int64_t units = ceil_div(gate->rows, MATMUL_ROWS); units > 0; units -= BLOCK_UNITS)
-            atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
+            find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate, down, slice);
     }
 }
 
@@ -120,11 +127,11 @@ static struct matmul gate_up_matmul(const struct mlp_batch *f, const struct mlp_
 static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, int64_t row, int64_t rows,
                     const void *next, float *scratch) {
     const struct cpu_kernels *kernels = f->cpu->kernels;
-    int64_t width = slice->gate.rows;
+    int64_t width = slice->down.cols, col = slice->first_col + row;
     for (int first = 0; first < slice->tokens; first += HOST_BATCH) {
         struct matmul gate = gate_up_matmul(f, slice, false, row, rows, first);
         struct matmul up = gate_up_matmul(f, slice, true, row, rows, first);
-        gate.output = slice->floats + first * width + row;
+        gate.output = slice->floats + first * width + col;
         gate.output_stride = width;
         gate.next = panels_at(&slice->up, row);
         up.output = scratch;
@@ -140,7 +147,7 @@ static void gate_up(const struct mlp_batch *f, const struct mlp_slice *slice, in
             kernels->swiglu(f->job->gating, matmul_output(&gate, t), matmul_output(&up, t), rows);
         }
     }
-    int64_t block = row / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, MATMUL_ROWS);
+    int64_t block = col / INPUT_BLOCK, start = block * INPUT_BLOCK, units = ceil_div(rows, MATMUL_ROWS);
     if (slice->form == INPUT_F32 ||
         atomic_fetch_sub_explicit(&slice->unfinished[block], (int)units, memory_order_acq_rel) != units)
         return;
@@ -163,7 +170,8 @@ static void gate_up_task(void *context, struct task task) {
         slice = slice_of_unit(slice, unit);
         int64_t row = (unit - slice->first_unit) * MATMUL_ROWS;
         int64_t rows =
-            min64(min64((task.end - unit) * MATMUL_ROWS, INPUT_BLOCK - row % INPUT_BLOCK), slice->gate.rows - row);
+            min64(min64((task.end - unit) * MATMUL_ROWS, INPUT_BLOCK - (slice->first_col + row) % INPUT_BLOCK),
+                  slice->gate.rows - row);
         unit += ceil_div(rows, MATMUL_ROWS);
         const struct mlp_slice *after = unit < task.end ? slice_of_unit(slice, unit) : NULL;
         const void *next = after ? panels_at(&after->gate, (unit - after->first_unit) * MATMUL_ROWS) : NULL;
@@ -201,8 +209,9 @@ void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f
     }
 }
 
+/* The shards of a group write different rows of one sum. */
 static float *shard_sum(const struct mlp_batch *f, int64_t shard) {
-    return f->cpu->scratch.shard_sums + shard * f->job->tokens * f->job->routed.width;
+    return f->cpu->scratch.shard_sums + shard / f->group_shards * f->job->tokens * f->job->routed.width;
 }
 
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
@@ -210,12 +219,13 @@ static void down_task(void *context, struct task task) {
     const struct mlp_batch *f = context;
     const struct cpu *cpu = f->cpu;
     const struct mlp_slice *slices = shard_slices(cpu, task.shard);
-    int64_t hidden = f->job->routed.width, row = task.first * MATMUL_ROWS,
-            rows = min64(task.end * MATMUL_ROWS, hidden) - row;
+    int64_t hidden = f->job->routed.width;
+    struct index_range own = layout_down_rows(hidden, f->group_shards, task.shard);
+    int64_t row = task.first * MATMUL_ROWS, rows = min64(task.end * MATMUL_ROWS, own.length) - row;
     float *sums = worker_scratch(cpu, task);
     if (f->first < 0) memset(sums, 0, f->job->tokens * rows * sizeof *sums);
     for (int64_t t = 0; f->first >= 0 && t < f->job->tokens; t++)
-        memcpy(sums + t * rows, shard_sum(f, task.shard) + t * hidden + row, rows * sizeof *sums);
+        memcpy(sums + t * rows, shard_sum(f, task.shard) + t * hidden + own.first + row, rows * sizeof *sums);
     for (int i = 0, count = cpu->slice_counts[task.shard]; i < count && !cpu_abandoned(cpu); i++) {
         const struct mlp_slice *slice = &slices[i];
         if (slice->expert < f->first || slice->expert >= f->end) continue;
@@ -238,9 +248,9 @@ static void down_task(void *context, struct task task) {
             cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * f->job->scale,
                                      sums + slice->token_index[t] * rows, rows);
     }
-    bool delivers = task.shard == 0 && f->end == f->job->routed.routing->experts;
+    bool delivers = task.shard < f->group_shards && f->end == f->job->routed.routing->experts;
     for (int64_t t = 0; t < f->job->tokens; t++) {
-        float *out = (delivers ? f->job->out : shard_sum(f, task.shard)) + t * hidden + row;
+        float *out = (delivers ? f->job->out : shard_sum(f, task.shard)) + t * hidden + own.first + row;
         if (f->job->add && delivers)
             cpu->kernels->accumulate(sums + t * rows, 1, out, rows);
         else
@@ -253,10 +263,12 @@ void mlp_batch_down(struct mlp_batch *f, int end) {
     int64_t hidden = f->job->routed.width, tokens = f->job->tokens;
     f->first = f->end;
     f->end = end;
-    for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = ceil_div(hidden, MATMUL_ROWS);
+    for (int shard = 0; shard < cpu->shards; shard++)
+        cpu->units[shard] = ceil_div(layout_down_rows(hidden, f->group_shards, shard).length, MATMUL_ROWS);
     int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / MATMUL_ROWS;
     pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / MATMUL_ROWS), down_task, f);
-    for (int shard = 1; shard < cpu->shards && end == f->job->routed.routing->experts; shard++)
+    for (int shard = f->group_shards; shard < cpu->shards && end == f->job->routed.routing->experts;
+         shard += f->group_shards)
         cpu_copy(&cpu->backend, shard_sum(f, shard), f->job->out, tokens * hidden, true);
 }
 
@@ -272,9 +284,11 @@ static bool run(struct mlp_batch *f) {
 void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cpu *cpu = cpu_of(backend);
     int64_t hidden = job->routed.width;
+    const struct weight *gate = job->mlp.of[0] ? job->mlp.of[0] : job->experts.of[0];
     struct mlp_batch f = {
         .cpu = cpu,
         .job = job,
+        .group_shards = gate ? layout_group_shards(&cpu->d->layer[gate->layer], cpu->shards) : 1,
         .inputs = {.rows = job->routed.values, .stride = job->routed.stride, .cols = hidden, .tokens = job->tokens},
         .floats = cpu->scratch.intermediates,
         .encoded = cpu->scratch.encoded_intermediates,

@@ -6,6 +6,7 @@
 struct mlp_batch {
     struct cpu *cpu;
     const struct feed_forward *job;
+    int group_shards; /* see layout_group_shards */
     struct inputs inputs;
     /* The scratch that no slice has yet. */
     float *floats;

@@ -9,14 +9,16 @@
 struct mlp_slice {
     struct matrix gate, up, down;
     const float *gate_bias, *up_bias; /* optional, from the slice's first row */
-    const float *down_bias;           /* in one of the slices */
+    const float *down_bias;           /* in the first group's slices, likewise */
     int tokens;
     const int32_t *token_index; /* NULL for all of the pass's */
     const float *mix;
     int expert;                /* -1 for the dense MLP or shared expert */
     bool gate_up_done;         /* or about to */
     int64_t first_unit, units; /* among the shard's whose gate/up run together; none unless it is one of them */
-    float *floats;             /* [tokens][gate.rows] */
+    int64_t first_col;         /* of its gate's rows, among down's columns */
+    /* The shards of a group share these, since each needs all of down's columns. */
+    float *floats; /* [tokens][down.cols] */
     enum input_form form;
     uint8_t *encoded; /* the same in down's form */
     atomic_int *unfinished;

@@ -12,12 +12,12 @@ from harness import ONE_CORE, load_case, load_family
 MODELS = {name: load_family(name).model for name in ("deepseek-v3-fp8", "deepseek-v4", "gpt-oss-mxfp4", "kimi-k2-int4")}
 MODELS |= {"qwen3.5-moe": load_family("qwen3.5-moe").model, "q4_k_m": load_case("deepseek-v3-q4_k_m").model}
 DIGESTS = {
-    "deepseek-v3-fp8": "114dbf53d35b77a7",
-    "deepseek-v4": "b4ba1b73830841d6",
-    "gpt-oss-mxfp4": "4b3fa5e5c98ffe92",
-    "kimi-k2-int4": "3178ca4dad994a68",
-    "qwen3.5-moe": "7d23b6e5d672f990",
-    "q4_k_m": "48aa7ff245d78897",
+    "deepseek-v3-fp8": "4b66f4a1fff1fc2b",
+    "deepseek-v4": "c8e2ddfe1366ff9d",
+    "gpt-oss-mxfp4": "5c0586c6ba762a39",
+    "kimi-k2-int4": "3af7a8f487075dd4",
+    "qwen3.5-moe": "b3c59505d69a3db2",
+    "q4_k_m": "c8a37d776783b4f6",
 }
 ADVICE = "raise MAGIC in fd_store.c, unless a fixture, the plan or a type's panels changed; then record the digest"
 

@@ -1,10 +1,23 @@
 /* Bringing a model into memory: its plan, and then the weights, from an earlier daemon or from its files. */
+#include <stdlib.h>
 
 #include "daemon/backend/sizing.h"
 #include "daemon/instance.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/log.h"
+#include "proto/support/nvidia.h"
 #include "proto/support/size.h"
+
+/* Returns whether the host has a GPU that the user has not hidden. CUDA gives the same error for several causes, so
+ * `reason` gains any that the host's files show, with its cure. */
+static bool explain_missing_gpus(struct error *reason) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if ((visible && (!*visible || *visible == '-')) || !(nvidia_gpu_count("") || nvidia_is_under_wsl(""))) return false;
+    struct nvidia_obstacle obstacle = nvidia_find_obstacle("");
+    struct error cause = *reason;
+    if (obstacle.cause) error_set(reason, "%s (on Debian: %s); %s", obstacle.cause, obstacle.cure, cause.message);
+    return true;
+}
 
 bool instance_find_gpus(struct instance *instance, struct placement_request *request, struct error *error) {
     const struct daemon_options *options = instance->options;
@@ -26,13 +39,18 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
         request->gpu_offers[i] =
             (struct gpu_offer){instance->gpus[i].name, instance->gpus[i].free_bytes, instance->gpus[i].shared};
     if (request->gpu_count) return true;
-    if (options->plan)
-        log_info("no GPU is usable here: %s", reason.message);
-    else if (wanted == GPUS_ALL)
-        log_info("the CPU runs the model, as no GPU is usable: %s", reason.message);
-    else
+    bool overlooked = explain_missing_gpus(&reason);
+    if (wanted != GPUS_ALL && !options->plan)
         return fail(error, "--gpus %d asks for GPUs, but none is usable: %s; with --gpus 0 the CPU runs the model",
                     wanted, reason.message);
+    if (overlooked)
+        log_warning("this host has an NVIDIA GPU that kmoed cannot use, so the CPU runs the model: %s. \"kmoe doctor\" "
+                    "says more, and --gpus 0 silences this",
+                    reason.message);
+    else if (options->plan)
+        log_info("no GPU is usable here: %s", reason.message);
+    else
+        log_info("the CPU runs the model, as no GPU is usable: %s", reason.message);
     return true;
 }
 

@@ -49,6 +49,7 @@ install: all manuals
 	install -D -m 644 -t '$(ROOT)/include' $(LIBKMOE_HEADERS)
 	$(call libkmoe_pc,$(LIBDIR),$(PREFIX)/include) | $(install_text) '$(DESTDIR)$(LIBDIR)/pkgconfig/kmoe.pc'
 	install -D -m 644 -t '$(ROOT)/share/kmoe' proto/kmoe.proto
+	install -D -t '$(ROOT)/share/kmoe' systemd/nvidia-devices
 	install -D -m 644 -t '$(ROOT)/share/kmoe/tiny-austen' $(DEMO_MODEL)/* client/demo/WORDNET-LICENSE
 	for file in $(DOCUMENTS); do install -D -m 644 $$file '$(ROOT)/share/doc/kmoe/'$$file || exit; done
 	for file in $(MAN_PAGES); do $(call fill_in,$(BUILD)/share/$$file) | $(install_text) '$(ROOT)/share/'$$file || exit; done
@@ -74,7 +75,7 @@ uninstall:
 	$(RM) $(foreach file,$(LIBKMOE_SONAME) libkmoe.so pkgconfig/kmoe.pc,'$(DESTDIR)$(LIBDIR)/$(file)')
 	$(RM) $(foreach unit,system/kmoed system/kmoed@ system/kmoed-hosts system/kmoe-gateway user/kmoed,\
 	    '$(ROOT)/lib/systemd/$(unit).service')
-	$(RM) '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto'
+	$(RM) '$(ROOT)/lib/sysusers.d/kmoe.conf' '$(ROOT)/share/kmoe/kmoe.proto' '$(ROOT)/share/kmoe/nvidia-devices'
 	$(RM) -r '$(ROOT)/lib/kmoe' '$(ROOT)/share/kmoe/tiny-austen' '$(ROOT)/share/doc/kmoe'
 	! $(call fill_in,systemd/kmoed.conf.in) | cmp -s - '$(CONFIGURATION)' || $(RM) '$(CONFIGURATION)'
 	! cmp -s systemd/gateway.conf '$(GATEWAY_CONFIGURATION)' || $(RM) '$(GATEWAY_CONFIGURATION)'

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <math.h>
 #include <numa.h>
 #include <numaif.h>
 #include <stdlib.h>
@@ -10,31 +11,42 @@
 #include <sys/param.h>
 
 #include "proto/support/kernel_files.h"
+#include "proto/support/zfs.h"
 
-/* libnuma's numa_node_size64 gives free pages only, and after one download nearly all of a node is page cache. */
-static int64_t node_available(const char *root, const struct hwloc_obj *node) {
+/* libnuma's numa_node_size64 gives free pages only, and after one download nearly all of a node is page cache. `used`
+ * is the rest of the node. */
+static int64_t node_available(const char *root, const struct hwloc_obj *node, int64_t *used) {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s/sys/devices/system/node/node%u", root, node->os_index);
     int64_t kibibytes = kernel_file_number(folder, "meminfo", "MemFree:", -1);
+    *used = 0;
     if (kibibytes < 0)
         return node->attr->numanode.local_memory ? (int64_t)node->attr->numanode.local_memory : INT64_MAX / 4096;
     static const char *const reclaimable[] = {"Active(file):", "Inactive(file):", "SReclaimable:"};
     for (size_t i = 0; i < sizeof reclaimable / sizeof *reclaimable; i++)
         kibibytes += kernel_file_number(folder, "meminfo", reclaimable[i], 0);
+    *used = MAX(kernel_file_number(folder, "meminfo", "MemTotal:", 0) - kibibytes, 0) * 1024;
     return kibibytes * 1024;
 }
 
+/* ZFS does not say on which nodes its cache is, so that is taken to be the same part of what each has in use. */
 static void read_nodes(struct topology *topology, hwloc_topology_t machine, hwloc_const_nodeset_t allowed,
                        const char *root) {
     hwloc_obj_t node = NULL;
+    int64_t arc = zfs_reclaimable_bytes(root), used, all_used = 0;
+    while (arc && (node = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_NUMANODE, node))) {
+        node_available(root, node, &used);
+        all_used += used;
+    }
     while ((node = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_NUMANODE, node))) {
-        int64_t available = node_available(root, node);
+        int64_t available = node_available(root, node, &used);
+        available += llround((double)used * fmin((double)arc / (double)MAX(all_used, 1), 1));
         if (!hwloc_bitmap_isset(allowed, node->os_index) || !available) continue;
         topology->nodes[topology->node_count++] = (struct numa_node){.id = (int)node->os_index, .available = available};
         topology->available += available;
     }
     int64_t kibibytes = kernel_file_number(root, "proc/meminfo", "MemAvailable:", -1);
-    if (kibibytes >= 0) topology->available = MIN(topology->available, kibibytes * 1024);
+    if (kibibytes >= 0) topology->available = MIN(topology->available, kibibytes * 1024 + arc);
 }
 
 /* Memory expanders and on-package memory claim the processors of ordinary nodes too: the narrowest claim wins, then

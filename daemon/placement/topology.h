@@ -10,7 +10,7 @@
 struct numa_node {
     int id;            /* as the operating system numbers it */
     int cores;         /* usable ones */
-    int64_t available; /* bytes that are free or hold only page cache */
+    int64_t available; /* bytes that are free or hold only page cache or ZFS's */
 };
 
 struct processor {

@@ -168,6 +168,24 @@ static void a_nodes_page_cache_counts_as_available_and_draws_spare_shards(void *
     assert_memory_equal(shard_nodes, ((int[]){0, 1, 1, 1}), sizeof shard_nodes);
 }
 
+static void zfs_cache_above_its_minimum_counts_as_available(void **state) {
+    (void)state;
+    put("sys/devices/system/node/node0/meminfo", "Node 0 MemTotal: 67108864 kB\nNode 0 MemFree: 4194304 kB\n");
+    put("sys/devices/system/node/node1/meminfo", "Node 1 MemTotal: 67108864 kB\nNode 1 MemFree: 46137344 kB\n");
+    put("proc/meminfo", "MemAvailable: 49283072 kB\n");
+    put("proc/spl/kstat/zfs/arcstats", "9 1 0x01 147 39984 5871234567 912345678901\n"
+                                       "name                            type data\n"
+                                       "c_min                           4    4294967296\n"
+                                       "size                            4    47244640256\n"
+                                       "compressed_size                 4    40000000000\n"
+                                       "data_size                       4    45097156608\n"
+                                       "metadata_size                   4    1073741824\n");
+    read_machine(TWO_SOCKETS, "0-", "0-");
+    assert_int_equal(topology.nodes[0].available, (4 + 30) * GIB);
+    assert_int_equal(topology.nodes[1].available, (44 + 10) * GIB);
+    assert_int_equal(topology.available, (47 + 40) * GIB);
+}
+
 static void the_tightest_group_limits_memory(void **state) {
     (void)state;
     assert_int_equal(cgroup_read_limits(root).memory_available, INT64_MAX);
@@ -214,6 +232,7 @@ int main(void) {
         TEST(two_daemons_are_not_pinned_to_one_half_of_a_node),
         TEST(workers_take_whole_cores_first_on_their_shards_node),
         TEST(a_nodes_page_cache_counts_as_available_and_draws_spare_shards),
+        TEST(zfs_cache_above_its_minimum_counts_as_available),
         TEST(the_tightest_group_limits_memory),
         TEST(a_container_under_version_1_has_its_own_group_at_the_top),
     };

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client/cli/doctor/findings.h"
+#include "proto/support/nvidia.h"
 
 #define DRIVER "proc/driver/nvidia"
 /* The first drivers that serve CUDA 12 and CUDA 13. */
@@ -17,18 +18,6 @@ static glob_t find_all(const struct doctor *doctor, const char *pattern, size_t 
     glob(path_of("%s/%s", doctor->root, pattern).text, 0, NULL, &found);
     *skip = strlen(doctor->root) + 1;
     return found;
-}
-
-/* PCI class 3 is a display or a 3D controller. */
-static int count_gpus(const struct doctor *doctor) {
-    size_t skip;
-    glob_t devices = find_all(doctor, "sys/bus/pci/devices/*", &skip);
-    int count = 0;
-    for (size_t i = 0; i < devices.gl_pathc; i++)
-        count += !strcmp(read_line(doctor, path_of("%s/vendor", devices.gl_pathv[i] + skip).text, "").text, "0x10de") &&
-                 *read_line(doctor, path_of("%s/class", devices.gl_pathv[i] + skip).text, "0x03").text;
-    globfree(&devices);
-    return count;
 }
 
 static void name_gpus(struct doctor *doctor) {
@@ -100,25 +89,27 @@ static void check_module(struct doctor *doctor, bool has_gpus) {
     if (library) dlclose(library);
 }
 
-/* Under WSL, the driver is Windows', and neither /proc nor the PCI bus shows it. */
+static void report_obstacle(struct doctor *doctor, int gpus) {
+    struct nvidia_obstacle obstacle = nvidia_find_obstacle(doctor->root);
+    if (!obstacle.cause) return;
+    finding(doctor, VERDICT_CHANGE, "GPU", "%d NVIDIA GPU%s, but %s, so the CPU does all the work. On Debian", gpus,
+            gpus == 1 ? "" : "s", obstacle.cause);
+    remedy("%s", obstacle.cure);
+}
+
 void check_gpus(struct doctor *doctor) {
     struct file_line version = read_line(doctor, DRIVER "/version", "NVRM version");
-    bool windows = exists(doctor, "usr/lib/wsl/lib/libcuda.so.1");
-    int gpus = count_gpus(doctor);
+    bool windows = nvidia_is_under_wsl(doctor->root);
+    int gpus = nvidia_gpu_count(doctor->root);
     if (*version.text) {
         name_gpus(doctor);
         check_version(doctor, version.text);
     } else if (windows) {
         finding(doctor, VERDICT_OK, "driver", "NVIDIA's, through WSL");
-    } else if (gpus) {
-        finding(doctor, VERDICT_CHANGE, "GPU", "%d NVIDIA GPU%s, but %s, so the CPU does all the work. On Debian", gpus,
-                gpus == 1 ? "" : "s",
-                exists(doctor, "sys/module/nouveau") ? "the driver is nouveau, which has no CUDA"
-                                                     : "no driver is loaded");
-        remedy("sudo apt install nvidia-driver && sudo reboot");
-    } else {
+    } else if (!gpus) {
         finding(doctor, VERDICT_OK, "GPU", "no NVIDIA GPU; the CPU runs the model");
     }
     if (doctor->live && (*version.text || windows)) check_cuda_starts(doctor);
+    if (gpus) report_obstacle(doctor, gpus);
     check_module(doctor, *version.text || windows || gpus);
 }

@@ -11,6 +11,7 @@
 #include "client/cli/doctor/findings.h"
 #include "proto/support/cgroup.h"
 #include "proto/support/size.h"
+#include "proto/support/zfs.h"
 
 #define NODES "sys/devices/system/node"
 #define HUGE "sys/kernel/mm/transparent_hugepage"
@@ -22,7 +23,8 @@ static int64_t meminfo(const struct doctor *doctor, const char *key) {
 }
 
 static void check_amount(struct doctor *doctor) {
-    int64_t total = meminfo(doctor, "MemTotal:"), available = meminfo(doctor, "MemAvailable:");
+    int64_t total = meminfo(doctor, "MemTotal:"),
+            available = meminfo(doctor, "MemAvailable:") + zfs_reclaimable_bytes(doctor->root);
     struct cgroup_limits limits = cgroup_read_limits(doctor->root);
     if (limits.memory_limit < total && limits.memory_available < available) {
         finding(doctor, VERDICT_NOTE, "memory",
@@ -84,7 +86,7 @@ static void check_nodes(struct doctor *doctor) {
         remedy("sudo dmidecode --type memory");
     } else if (nodes.least < nodes.most / 10 * 9) {
         finding(doctor, VERDICT_CHANGE, "NUMA",
-                "node %d has %s and node %d has %s. Shards are equal, so the weights can take at most %s. Give the "
+                "node %d has %s and node %d has %s. Weights beyond %s are read across nodes, which is slower. Give the "
                 "nodes the same modules; this shows the slots",
                 nodes.smallest, size_format(nodes.least).text, nodes.largest, size_format(nodes.most).text,
                 size_format(nodes.least * nodes.count).text);

@@ -27,7 +27,8 @@ static bool count_gpus(int *count, struct error *reason) {
     cudaDriverGetVersion(&driver);
     cudaError_t result = cudaGetDeviceCount(count);
     if (result == cudaSuccess && *count) return true;
-    if (!driver || result == cudaErrorStubLibrary) return fail(reason, "no NVIDIA driver is installed");
+    if (!driver || result == cudaErrorStubLibrary)
+        return fail(reason, "no NVIDIA driver is installed, or its library libcuda.so.1 is missing");
     if (result == cudaErrorInsufficientDriver)
         return fail(reason,
                     "the NVIDIA driver serves CUDA %d.%d, and the module was built with %d.%d; update the driver, or "

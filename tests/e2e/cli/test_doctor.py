@@ -23,6 +23,7 @@ SOUND = {
 GPU = {"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x030000\n"}
 GROUP = {"proc/self/cgroup": "0::/\n", "proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"}
 DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  470.256.02  Thu May  2\n"
+LOADED = {"proc/driver/nvidia/version": DRIVER.replace("470", "580")}
 
 
 def doctor(*arguments, home):
@@ -55,7 +56,7 @@ def test_a_sound_machine(examine):
         (GROUP | {"sys/fs/cgroup/cpu.max": "150000 100000\n"}, "1 thread on 2 cores", "--cpus 2"),
         ({f"{CPUS}/cpu0/cpufreq/scaling_governor": "powersave\n"}, "holds the clocks down", "echo performance"),
         ({f"{NODES}/node1/meminfo": "Node 1 MemTotal: 0 kB\n"}, "1 of 2 nodes have cores but no", "dmidecode"),
-        ({f"{NODES}/node1/meminfo": "Node 1 MemTotal: 67108864 kB\n"}, "at most 128", "dmidecode"),
+        ({f"{NODES}/node1/meminfo": "Node 1 MemTotal: 67108864 kB\n"}, "beyond 128", "dmidecode"),
         ({"proc/sys/kernel/numa_balancing": "1\n"}, "balancing is on", "numa_balancing=0"),
         ({"proc/sys/kernel/osrelease": "5.15.0\n"}, "MADV_COLLAPSE", "shmem_enabled"),
         ({f"{HUGE}/enabled": "always madvise [never]\n"}, "slows attention", "echo madvise"),
@@ -65,11 +66,23 @@ def test_a_sound_machine(examine):
         ({"proc/sys/kernel/io_uring_disabled": "2\n"}, "uses pread", "io_uring_disabled=0"),
         (GPU | {"sys/module/nouveau/refcnt": "1\n"}, "nouveau", "install nvidia-driver"),
         (GPU | {"proc/driver/nvidia/version": DRIVER}, "470.256.02 is too old", "install nvidia-driver"),
+        (GPU, "no driver is loaded", "install nvidia-driver"),
+        (GPU | LOADED | {"dev/nvidiactl": ""}, "files in /dev are missing", "nvidia-modprobe -u -c 0"),
+        (GPU | LOADED | {".dockerenv": ""}, "this container has no", "--gpus all"),
     ],
 )
 def test_each_finding_has_its_remedy(examine, changes, cause, remedy):
     report = examine(changes)
     assert cause in report and remedy in report and "would help" in report
+
+
+def test_a_gpu_of_a_virtual_machine_is_not_this_hosts(examine):
+    assert "no NVIDIA GPU" in examine(GPU | {"sys/bus/pci/drivers/vfio-pci/1": ""})
+
+
+def test_zfs_gives_up_its_cache(examine):
+    arc = f"name type data\nsize 4 {11 << 30}\ndata_size 4 {11 << 30}\nc_min 4 {1 << 30}\n"
+    assert "486.8 GiB available" in examine({"proc/spl/kstat/zfs/arcstats": arc})
 
 
 def test_it_agrees_with_the_daemon_on_this_machine(start_daemon, tmp_path):

@@ -28,6 +28,11 @@ double rates_gpu_seconds(const struct gpu_rates *rates, const struct weight *wei
     return matmul_seconds(weight, tokens, rates->memory, rates->gemm);
 }
 
+double rates_seconds(const struct rates *rates, int device, const struct weight *weight, double tokens) {
+    return device == DEVICE_HOST ? rates_cpu_seconds(rates, weight, tokens)
+                                 : rates_gpu_seconds(&rates->gpu[device], weight, tokens);
+}
+
 double rates_cpu_expert_seconds(const struct rates *rates, const struct description *d, int layer, double tokens) {
     double seconds = 0;
     for (int m = 0; m < EXPERT_MATRICES; m++)

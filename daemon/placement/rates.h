@@ -9,7 +9,10 @@
 /* A desktop with 16 cores and two channels of DDR5, whose GPUs are RTX 4090s on PCIe 4.0 x16. */
 struct rates rates_assumed(void);
 
-/* Seconds that all of the CPU's threads take for `tokens` rows through one matrix of a weight. */
+/* Seconds that a device takes for `tokens` rows through one matrix of a weight that it has. */
+double rates_seconds(const struct rates *rates, int device, const struct weight *weight, double tokens);
+
+/* Likewise on all of the CPU's threads. */
 double rates_cpu_seconds(const struct rates *rates, const struct weight *weight, double tokens);
 
 /* Likewise through one routed expert of a layer. 0 for no tokens. */

@@ -88,7 +88,7 @@ def test_a_page_has_each_command_and_option_word_for_word(helps, program):
 @pytest.mark.parametrize(
     ("page", "call", "flags_alone"),
     [
-        ("kmoed.conf", "kmoed", {"plan", "json", "profile", "profile-tokens"}),
+        ("kmoed.conf", "kmoed", {"plan", "json", "measure", "profile", "profile-tokens"}),
         ("kmoe-gateway.conf", "kmoe serve", set()),
     ],
 )

@@ -1,7 +1,7 @@
 /* The GPUs of this machine, through the CUDA module, which is loaded at run time. */
 #pragma once
 
-#include "daemon/backend/backend.h"
+#include "daemon/backend/gpu_streaming.h"
 #include "daemon/store/expert_table.h"
 #include "kernels/cuda/types.h"
 
@@ -26,14 +26,6 @@ struct message {
     uint64_t ticket;
     int64_t floats;
     struct half_rows halves; /* in place of the floats, if it has any rows. No graph has such a message */
-};
-
-/* Experts in RAM that a GPU computes for one pass, in this order. */
-struct streamed_experts {
-    struct feed_forward operands; /* of which the MLP does not run, and `out` is always added to */
-    int count;
-    const int32_t *experts;
-    const int32_t *token_counts; /* by expert */
 };
 
 /* A few tokens that all have outputs can run as a graph, if each is of another sequence or all are of one. */
@@ -86,7 +78,7 @@ struct gpu_module {
     void (*send)(struct backend *backend, struct message message, const float *from);
     /* Only in a graph does the GPU wait for the message. Otherwise it must have arrived. */
     void (*receive)(struct backend *backend, struct message message, float *to, bool add);
-    void (*stream_experts)(struct backend *backend, const struct streamed_experts *job);
+    const struct gpu_streaming *streaming;
     /* Copies logits to pinned memory. */
     void (*export_logits)(struct backend *backend, const float *from, int64_t count, float *to);
 

@@ -1,5 +1,5 @@
 /* Chunked prefill: a pass takes one token for each reply, then their drafts, and then equal shares of each client's
- * prompts. */
+ * prompts. Where experts are streamed, the oldest prompt that does not fit goes to a long pass instead. */
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
@@ -15,12 +15,9 @@ static bool is_replying(const struct job *job) {
     return job->kind == JOB_GENERATE && job->count > job->prompt_count && job->computed + 1 == job->count;
 }
 
-static void add(struct scheduler *scheduler, struct job *job, int count) {
+struct batch_sequence batch_sequence_of(const struct job *job, int count) {
     int end = job->computed + count;
-    kv_cache_extend_window(&scheduler->cache, job, end);
-    scheduler->batch_jobs[scheduler->batch_count] = job;
-    struct batch_sequence *sequence = &scheduler->batch[scheduler->batch_count++];
-    *sequence = (struct batch_sequence){
+    return (struct batch_sequence){
         .tokens = job->tokens + job->computed,
         .count = count,
         .position = job->computed,
@@ -30,6 +27,13 @@ static void add(struct scheduler *scheduler, struct job *job, int count) {
         .may_defer = job->kv.defers_experts && is_replying(job),
         .salt = job_salt_hash(job),
     };
+}
+
+static void add(struct scheduler *scheduler, struct job *job, int count) {
+    kv_cache_extend_window(&scheduler->cache, job, job->computed + count);
+    scheduler->batch_jobs[scheduler->batch_count] = job;
+    struct batch_sequence *sequence = &scheduler->batch[scheduler->batch_count++];
+    *sequence = batch_sequence_of(job, count);
     states_plan(&scheduler->cache.states, job, sequence, kv_cache_is_shared(&scheduler->cache, job));
 }
 
@@ -91,11 +95,17 @@ static int tokens_wanted(const struct scheduler *scheduler, const struct job *jo
     int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
     if (job->computed < job->kv.split) end = min64(end, job->kv.split);
     if (scheduler->capacity.states && job->awaits_mask && end > job->computed + 1) end--;
-    return (int)max64(end - job->computed, 0);
+    int wanted = (int)max64(end - job->computed, 0);
+    return job != scheduler->long_pass.job && long_pass_admits_prompt(scheduler, wanted) ? wanted : 0;
 }
 
 static void add_prompts(struct scheduler *scheduler, int room) {
     int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->max_logit_rows;
+    for (int i = 0; i < count && room < scheduler->capacity.long_pass && !scheduler->long_pass.job; i++) {
+        int wanted = tokens_wanted(scheduler, scheduler->chosen[i], logit_rows);
+        if (wanted > room && !scheduler->chosen[i]->awaits_mask)
+            long_pass_schedule(scheduler, scheduler->chosen[i], wanted);
+    }
     int each = (int)ceil_div(room, max64(clients, 1));
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
@@ -117,7 +127,7 @@ static void add_prompts(struct scheduler *scheduler, int room) {
 static bool has_work(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (can_run(job) && !job->awaits_mask) return true;
+        if (can_run(job) && !job->awaits_mask && (is_replying(job) || tokens_wanted(scheduler, job, 1))) return true;
     }
     return false;
 }

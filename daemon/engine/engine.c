@@ -141,6 +141,21 @@ void engine_count_tokens(struct engine *engine, int drafted, int accepted, int d
     pthread_mutex_unlock(&engine->lock);
 }
 
+void engine_count_prefill(struct engine *engine, int tokens, int passes, double seconds) {
+    pthread_mutex_lock(&engine->lock);
+    engine->statistics.prefill_tokens += tokens;
+    engine->statistics.passes += passes;
+    engine->statistics.prefill_seconds += seconds;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+bool engine_is_woken(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    bool woken = engine->woken;
+    pthread_mutex_unlock(&engine->lock);
+    return woken;
+}
+
 static void take_inbox(struct engine *engine) {
     struct job *job;
     pthread_mutex_lock(&engine->lock);
@@ -250,6 +265,7 @@ static void announce_prompts(struct engine *engine) {
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         int first = job->computed;
         if (!job->running || job->cancelled || job->scheduling.paused_since != 0 || first + 1 >= job->count) continue;
+        if (job == scheduler->long_pass.job) continue;
         for (int i = 0; i < scheduler->batch_count; i++)
             if (scheduler->batch_jobs[i] == job) first += scheduler->batch[i].count;
         if (first < job_goal(job))
@@ -260,7 +276,7 @@ static void announce_prompts(struct engine *engine) {
 static bool run_batch(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
     struct pass_timing pass = begin_pass(scheduler);
-    engine->counts_stale = true;
+    long_pass_charge(&engine->scheduler, pass.prefill_tokens);
     speculation_prepare(engine);
     announce_prompts(engine);
     bool ok = model_forward(engine->setup.model, scheduler->batch, scheduler->batch_count, error);
@@ -274,6 +290,15 @@ static bool run_batch(struct engine *engine, struct error *error) {
     return ok || fail_batch(engine, error);
 }
 
+/* If it fails, its job is the batch that fails. */
+static bool run_long_pass(struct engine *engine, struct error *error) {
+    struct scheduler *scheduler = &engine->scheduler;
+    if (long_pass_advance(engine, scheduler->batch_count || scheduler->long_pass.owed_layers > 0, error)) return true;
+    scheduler->batch_count = 1;
+    scheduler->batch_jobs[0] = scheduler->long_pass.job;
+    return fail_batch(engine, error);
+}
+
 bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
@@ -282,8 +307,10 @@ bool engine_step(struct engine *engine, struct error *error) {
     publish_occupancy(engine, NULL);
     report_admitted(engine);
     scheduler_fill_batch(scheduler);
-    engine->busy = scheduler->batch_count > 0;
-    bool ok = !engine->busy || run_batch(engine, error);
+    engine->busy = scheduler->batch_count || scheduler->long_pass.job;
+    engine->counts_stale |= engine->busy;
+    bool ok = (!scheduler->batch_count || run_batch(engine, error)) &&
+              (!scheduler->long_pass.job || run_long_pass(engine, error));
     if (ok && (!engine->busy || clock_seconds() >= engine->counts_taken + COUNTS_SECONDS))
         ok = engine_refresh_counts(engine, error);
     return ok || was_stopped(engine);

@@ -55,5 +55,6 @@ bool engine_refresh_counts(struct engine *engine, struct error *error);
 /* Sleeps until there may be something to do. False once the engine has been stopped. */
 bool engine_wait(struct engine *engine);
 
-/* At most one forward pass, and its reports. After a failure the model is of no more use. */
+/* At most one forward pass and some layers of a long pass, and their reports. After a failure the model is of no more
+ * use. */
 bool engine_step(struct engine *engine, struct error *error);

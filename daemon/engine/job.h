@@ -12,7 +12,7 @@ enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_MTP_LOGITS };
 
 /* Per sequence and pass. With the sequence's own token, that is still few enough rows for the kernels that decode one
  * token, so drafts do not change the rounding. */
-enum { MAX_DRAFTS = 6 };
+enum { MAX_DRAFTS = MAX_STATE_SAVES - 1 };
 
 enum { MAX_SALT_BYTES = 64 };
 
@@ -61,6 +61,9 @@ struct report {
     struct usage usage;                     /* with any ending */
 };
 
+/* In the place of a window page that a long pass has used again for later tokens. */
+enum { NO_WINDOW_PAGE = -1 };
+
 /* The job's pages of the KV cache. kv_cache/prefix_cache.c maintains them. */
 struct job_kv {
     int32_t *pages; /* the block table, with room for `limit` tokens */
@@ -68,6 +71,7 @@ struct job_kv {
     int cached_pages;      /* so many at the start are full, in the prefix cache, and may be shared */
     int32_t *window_pages; /* of the sliding-window layers; the job holds those from window_first up to window_end */
     int window_first, window_end;
+    int ring_pages, ring_repeats; /* in a long pass: the last `ring_repeats` of those repeat, `ring_pages` apart */
     /* If not 0, a pass begins at this position, which is that of a repeatable job's first output. So its outputs do not
      * depend on how much of the prompt was cached, nor on whether the MTP layer needs the other rows. */
     int split;
@@ -78,8 +82,8 @@ struct job_kv {
 
 /* Its recurrent state, in a model with linear attention. kv_cache/states.c maintains it. */
 struct job_states {
-    int32_t slot;                            /* or NO_STATE */
-    struct state_save saves[MAX_DRAFTS + 1]; /* of its last pass, until that is committed. A prompt has at most five */
+    int32_t slot;                             /* or NO_STATE */
+    struct state_save saves[MAX_STATE_SAVES]; /* of its last pass, until that is committed. A prompt has at most five */
     int save_count;
     int branch_point;    /* where its tokens leave the cached pages, if there was no checkpoint to resume from */
     int last_checkpoint; /* the position of its latest one; 0 if that is at a likely branch point, and so stays */
@@ -128,6 +132,7 @@ struct job {
     /* Written by the engine, for anyone to read. */
     atomic_bool running; /* it holds pages */
     atomic_int computed; /* tokens that are in the KV cache */
+    atomic_int reached;  /* if more: those, and a long pass's by the share of its layers that are done */
 
     /* The engine's own. */
     TAILQ_ENTRY(job) link;

@@ -31,7 +31,9 @@ void scheduler_free(struct scheduler *scheduler) {
 }
 
 static void release(struct scheduler *scheduler, struct job *job) {
+    if (job == scheduler->long_pass.job) long_pass_end(scheduler);
     kv_cache_release(&scheduler->cache, job);
+    job->reached = 0;
     scheduler->running -= job->running;
     job->running = false;
     job->speculation.count = 0;
@@ -108,8 +110,12 @@ static struct job *over_share(struct scheduler *scheduler, const struct job *wai
     return victim;
 }
 
+static int max_running(const struct scheduler *scheduler) {
+    return scheduler->long_pass.job ? scheduler->long_pass.max_running : scheduler->capacity.sequences;
+}
+
 static bool admit(struct scheduler *scheduler, struct job *job, double now) {
-    while (scheduler->running == scheduler->capacity.sequences || !has_pages_for(scheduler, job)) {
+    while (scheduler->running >= max_running(scheduler) || !has_pages_for(scheduler, job)) {
         struct job *other = youngest(scheduler, true, now);
         if (!other && !(other = over_share(scheduler, job))) return false;
         preempt(scheduler, other);
@@ -133,10 +139,10 @@ void scheduler_assign_pages(struct scheduler *scheduler, double now) {
         job->scheduling.paused_since = !is_held(job, now)                 ? 0
                                        : job->scheduling.paused_since > 0 ? job->scheduling.paused_since
                                                                           : now;
-        if (job->running) kv_cache_commit(&scheduler->cache, job);
+        if (job->running && job != scheduler->long_pass.job) kv_cache_commit(&scheduler->cache, job);
     }
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!job->running || job->scheduling.paused_since > 0) continue;
+        if (!job->running || job->scheduling.paused_since > 0 || job == scheduler->long_pass.job) continue;
         kv_cache_match_prefix(&scheduler->cache, job);
         grow(scheduler, job, now);
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/engine/kv_cache/prefix_cache.h"
-#include "daemon/model/model.h"
+#include "daemon/engine/long_pass.h"
 
 /* A job that has been paused for this long is preempted if another needs its pages. */
 #define STALL_SECONDS 1.0
@@ -15,6 +15,7 @@ struct scheduler {
     bool blocked; /* a job waits for KV pages or for a sequence slot */
     uint64_t preemptions;
     struct kv_cache cache;
+    struct scheduled_long_pass long_pass;
 
     /* The next pass. */
     int batch_count;
@@ -34,5 +35,7 @@ void scheduler_remove(struct scheduler *scheduler, struct job *job);
 /* Gives running jobs the pages that they have grown into, and admits waiting ones. */
 void scheduler_assign_pages(struct scheduler *scheduler, double now);
 
-/* batch.c. Fills the batch, which is empty if every running job is paused. */
+/* batch.c. Fills the batch, which is empty if every running job is paused, waits for the long pass or is in it. */
 void scheduler_fill_batch(struct scheduler *scheduler);
+/* The job's next tokens, without their states. */
+struct batch_sequence batch_sequence_of(const struct job *job, int count);

@@ -49,6 +49,14 @@ void engine_deliver(struct engine *engine, struct job *job, struct report *repor
 /* `decoded` counts the tokens that are known only after the pass: accepted drafts, and structured output's. */
 void engine_count_tokens(struct engine *engine, int drafted, int accepted, int decoded);
 
+void engine_count_prefill(struct engine *engine, int tokens, int passes, double seconds);
+/* Whether a job has come or changed since engine_wait. */
+bool engine_is_woken(struct engine *engine);
+
+/* long_pass.c. Runs its next layers: only a few if other jobs have work, as they have now if `shared`. After the last,
+ * it makes the reports. */
+bool long_pass_advance(struct engine *engine, bool shared, struct error *error);
+
 /* outputs.c. Turns the main pass's logits into reports. */
 bool outputs_report(struct engine *engine, struct error *error);
 /* The `count` outputs from `output` on, of the last pass of either kind, for a job that wants rows or scores. */

@@ -1,5 +1,5 @@
 /* The forward pass. */
-#include "daemon/model/state.h"
+#include "daemon/model/expert_streaming.h"
 
 void forward_head(struct pass *pass, int first) {
     const struct description *d = pass->d;
@@ -23,7 +23,7 @@ void forward_head(struct pass *pass, int first) {
 }
 
 /* With hyper-connections, each stream starts as the embedding. */
-static void embed(struct pass *pass) {
+void forward_embed(struct pass *pass) {
     const struct description *d = pass->d;
     RUN(pass, pass->device, embed,
         &(struct embed_operands){.weight = d->global.of[W_EMBEDDING],
@@ -32,25 +32,30 @@ static void embed(struct pass *pass) {
                                  .copies = residual_streams(d, pass->residual)});
 }
 
-void forward_begin(struct pass *pass, int layer, const struct weight *output_norm) {
+void forward_reset(struct pass *pass, int layer, const struct weight *output_norm) {
     pass->device = pass->plan->embedding;
     pass->rows = pass->step->tokens;
     pass->residual = pass->d->layer[layer].residual;
     pass->output_norm = output_norm;
     pass->logit_count = 0;
     pass->holder[HANDOFF_STREAM_MIX] = NO_HOLDER;
-    RUN(pass, pass->self, begin, pass->step);
-    embed(pass);
 }
 
-static void scale_layer_output(struct pass *pass, int layer) {
+void forward_begin(struct pass *pass, int layer, const struct weight *output_norm) {
+    forward_reset(pass, layer, output_norm);
+    RUN(pass, pass->self, begin, pass->step);
+    forward_embed(pass);
+}
+
+void forward_end_layer(struct pass *pass, int layer) {
     const struct description *d = pass->d;
     const struct weight *scale = d->layer[layer].of[W_LAYER_SCALE];
+    residual_write(pass);
     if (scale)
         RUN(pass, pass->device, scale, residual_rows(pass, pass->device), pass->rows * residual_width(pass), scale);
 }
 
-bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
+bool forward_mixer(struct pass *pass, int layer, bool for_outputs) {
     const struct step *step = pass->step;
     pass->model->layers_begun++;
     transfer_hidden(pass, pass->plan->layer[layer].attention);
@@ -62,17 +67,19 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
     if (for_outputs) residual_keep_outputs(pass);
     transfer_hidden(pass, pass->plan->layer[layer].feed_forward);
     residual_read(pass, pass->d->layer[layer].of, FFN_MIX_ROLES);
+    return true;
+}
+
+bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
+    if (!forward_mixer(pass, layer, for_outputs)) return false;
     feed_forward_block(pass, layer);
-    residual_write(pass);
-    scale_layer_output(pass, layer);
+    forward_end_layer(pass, layer);
     return !atomic_load(&pass->model->failed);
 }
 
-static void run_pass(struct pass *pass, void *unused) {
-    (void)unused;
+void forward_from(struct pass *pass, int layer) {
     const struct description *d = pass->d;
-    forward_begin(pass, 0, d->global.of[W_OUTPUT_NORM]);
-    for (int layer = 0; layer < d->layers; layer++)
+    for (; layer < d->layers; layer++)
         if (!forward_layer(pass, layer, layer + 1 == d->layers && !d->mtp_layers)) return;
     transfer_hidden(pass, pass->plan->head);
     if (d->mtp_layers) mtp_keep_rows(pass);
@@ -80,6 +87,12 @@ static void run_pass(struct pass *pass, void *unused) {
     residual_keep_outputs(pass);
     residual_read_for_head(pass, d->global.of, OUTPUT_MIX_ROLES);
     forward_head(pass, 0);
+}
+
+static void run_pass(struct pass *pass, void *unused) {
+    (void)unused;
+    forward_begin(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
+    forward_from(pass, 0);
 }
 
 /* The GPUs replay their part of the pass, and the host runs its own beside them. */
@@ -101,14 +114,38 @@ static void run_as_graphs(struct pass *pass, void *unused) {
 static void fill_batch(struct model *model, const struct batch_sequence *sequences, int count) {
     step_fill(model, &model->batch, sequences, count);
     model->pass.step = &model->batch.step;
+    model->pass.boxes = &model->boxes;
+    for (int device = 0; device < model->plan->devices; device++)
+        if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
     model->pass.may_defer = model->batch.may_defer;
+    model->pass.streams = false;
+}
+
+/* Between the layers of a long pass, it uses that one's staging memory. */
+static bool run_streaming(struct model *model, struct error *error) {
+    const struct step *step = model->pass.step;
+    struct streamed_pass shape = {.end_layer = model->d->layers,
+                                  .tokens = step->tokens,
+                                  .chunks = 1,
+                                  .last_tokens = model->d->mtp_layers ? step->tokens : step->outputs};
+    for (int t = 0; t < step->tokens; t++) shape.depth += (double)step->position[t] / step->tokens;
+    bool borrows = !streaming_has_loan(model), done = !borrows || streaming_borrow(model, &shape, NULL, NULL, error);
+    if (done) {
+        streaming_plan(model, &shape);
+        model->pass.streams = true;
+        done = pass_run(model, run_pass, NULL, error);
+    }
+    if (borrows) streaming_give_back(model);
+    return done;
 }
 
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     if (!atomic_load(&model->failed)) ngram_begin(model, sequences, count);
     fill_batch(model, sequences, count);
     int graph = model->gpu && model->setup.graphs ? step_graph(&model->batch.step) : 0;
-    bool done = pass_run(model, graph ? run_as_graphs : run_pass, NULL, error);
+    bool streams = model->streaming && model->batch.step.tokens >= MIN_STREAMING_TOKENS &&
+                   !(model->batch.may_defer && model_defers_experts(model));
+    bool done = streams ? run_streaming(model, error) : pass_run(model, graph ? run_as_graphs : run_pass, NULL, error);
     if (graph) model->recorded[graph] = true;
     model->upcoming_count = 0;
     return done;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/backend/cpu/cpu.h"
+#include "daemon/model/expert_streaming.h"
 #include "daemon/model/gpu_threads.h"
 
 static bool create_gpus(struct model *model, struct error *error) {
@@ -15,6 +16,7 @@ static bool create_gpus(struct model *model, struct error *error) {
         if (!model->backend[gpu]) return false;
     }
     if (!transfer_take_boxes(model, &model->boxes, plan->capacity.chunk, error)) return false;
+    if (!long_pass_take_memory(model, error)) return false;
     model->threads = gpu_threads_create(model, error);
     if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
@@ -24,13 +26,11 @@ static bool create_gpus(struct model *model, struct error *error) {
 
 /* What the policies of dispatch note down. A model without experts gets a byte. */
 static bool take_dispatch_memory(struct model *model, struct error *error) {
-    int64_t experts = model->d->routing.experts, pairs = (int64_t)model->plan->capacity.chunk * model->d->routing.top_k;
-    model->token_counts = calloc(2 * (4 * experts + pairs) + 1, 1);
-    if (!model->token_counts) return fail_memory(error);
-    model->streamed = model->token_counts + experts;
-    model->cpu_pairs = (bool *)(model->streamed + experts);
+    int64_t pairs = (int64_t)model->plan->capacity.chunk * model->d->routing.top_k;
+    model->cpu_pairs = calloc(2 * pairs + 1, 1);
+    if (!model->cpu_pairs) return fail_memory(error);
     model->deferred_pairs = model->cpu_pairs + pairs;
-    return true;
+    return !plan_streams(model->plan) || streaming_take_memory(model, error);
 }
 
 static bool create_host(struct model *model, struct error *error) {
@@ -39,13 +39,6 @@ static bool create_host(struct model *model, struct error *error) {
                                                                  s->host_weights, s->experts, &model->failed, s->disk},
                                              error);
     return model->backend[DEVICE_HOST];
-}
-
-static void prepare_pass(struct model *model) {
-    model->pass =
-        (struct pass){.model = model, .d = model->d, .plan = model->plan, .boxes = &model->boxes, .self = DEVICE_HOST};
-    for (int device = 0; device < model->plan->devices; device++)
-        if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
 }
 
 struct model *model_create(const struct model_setup *setup, struct error *error) {
@@ -61,7 +54,7 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
     /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
     if (step_buffer_create(model, &model->batch, error) && take_dispatch_memory(model, error) &&
         create_gpus(model, error) && ngram_take_memory(model, error) && create_host(model, error)) {
-        prepare_pass(model);
+        model->pass = (struct pass){.model = model, .d = model->d, .plan = model->plan, .self = DEVICE_HOST};
         return model;
     }
     model_destroy(model);
@@ -78,7 +71,9 @@ void model_destroy(struct model *model) {
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
     ngram_free_memory(model);
     free(model->boxes.ngram);
-    free(model->token_counts);
+    long_pass_free_memory(model);
+    streaming_free_memory(model);
+    free(model->cpu_pairs);
     free(model->batch.memory);
     free(model);
 }

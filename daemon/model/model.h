@@ -44,7 +44,7 @@ struct kv_page {
     int32_t page, window_page;
 };
 
-enum { NO_STATE = -1 };
+enum { NO_STATE = -1, MAX_STATE_SAVES = 7 };
 
 /* The state after a sequence's first `end` tokens goes to a slot, which is below capacity.states. */
 struct state_save {
@@ -79,6 +79,30 @@ void model_expect(struct model *model, const int32_t *tokens, int position, int 
 
 /* One pass over at most capacity.sequences sequences and capacity.chunk tokens. */
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+
+/* A long pass takes up to capacity.long_pass tokens of one sequence through the model layer by layer, in chunks. There
+ * is one at a time, and other passes may run between any two of these calls. Its window pages may repeat, a window and
+ * a chunk apart. The sequence's tokens last until model_end_long_pass, which follows a failure too. */
+struct long_pass_size {
+    int chunks, layers; /* the layers that model_run_long_pass runs */
+    int min_layers;     /* a run of fewer leaves GPUs idle */
+};
+
+/* Called within a run, on its thread: whether to go on with this layer. */
+typedef bool (*long_pass_callback)(void *context, int layer);
+
+bool model_begin_long_pass(struct model *model, const struct batch_sequence *sequence, struct long_pass_size *size,
+                           struct error *error);
+/* Runs at least one more layer. `layers_done` counts from the first run. */
+bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
+                         struct error *error);
+/* After all those layers, for each chunk in order. It leaves what model_forward would, for that chunk as a batch. */
+bool model_finish_chunk(struct model *model, int chunk, struct error *error);
+void model_end_long_pass(struct model *model);
+
+/* long_pass_chunk.c. One chunk of a long pass, whose saves go to `saves` [MAX_STATE_SAVES + 1]. */
+struct batch_sequence long_pass_chunk(const struct capacity *capacity, const struct batch_sequence *whole, int chunk,
+                                      struct state_save *saves);
 
 /* One pass of the model's MTP layer. Its rows are those of the last model_forward, or the outputs of the last
  * model_forward_mtp, and each takes the token that follows its position. Its logits are of the token after that. */

@@ -6,16 +6,7 @@
 #include "daemon/model/moe.h"
 
 #include "daemon/cluster/exchange.h"
-
-struct dispatch {
-    int layer;
-    int own;         /* the device with the residual stream, the router and any shared expert */
-    unsigned others; /* a bit for each other device that takes part */
-    int streaming;   /* the GPU that experts in RAM are streamed to; DEVICE_HOST for none */
-    bool late;       /* the layer before has deferred some experts, whose results join this layer's */
-    bool post_norm;  /* the result goes through an RMSNorm before it joins the residual stream */
-    struct message request, results[MAX_DEVICES];
-};
+#include "daemon/model/expert_streaming.h"
 
 static bool is_other(const struct dispatch *dispatch, int device) {
     return dispatch->others >> device & 1;
@@ -32,18 +23,30 @@ static struct route_operands route_on(const struct pass *pass, int layer, int de
     return layer_route(pass->d, layer, activations_on(pass, device), routed_on(pass, device), pass->rows);
 }
 
-static struct dispatch dispatch_tokens(struct pass *pass, int layer) {
-    struct dispatch dispatch = {.layer = layer, .own = pass->device, .late = pass->deferring};
+/* The GPU counts each expert's tokens, by which it sizes its GEMMs, and by which more experts may be streamed. */
+static void send_pairs(struct pass *pass, struct dispatch *dispatch, int gpu) {
+    if (gpu != dispatch->streaming || gpu == DEVICE_HOST) return;
+    struct routed_rows routed = routed_on(pass, gpu);
+    float *pairs = activations_on(pass, gpu)->moe.gate_logits; /* free after the router */
+    if (device_runs(pass, gpu)) pass->model->gpu->streaming->count_pairs(own_backend(pass), &routed, pass->rows, pairs);
+    dispatch->pairs = transfer_send_through(pass, gpu, pass->boxes->pairs, pairs, pass->d->routing.experts);
+}
+
+static struct dispatch dispatch_tokens(struct pass *pass, int layer, int chunks_left) {
+    struct dispatch dispatch = {
+        .layer = layer, .own = pass->device, .chunks_left = chunks_left, .late = pass->deferring};
     dispatch.post_norm = pass->d->layer[layer].of[W_POST_FFN_NORM];
     pass->deferring = deferral_applies(pass, layer);
-    dispatch.streaming = pass->deferring ? DEVICE_HOST : streaming_gpu(pass, layer);
-    unsigned devices = pass->model->setup.experts->devices[layer];
-    if (dispatch.streaming != DEVICE_HOST) devices |= 1U << dispatch.streaming;
+    const struct layer_streaming *streaming = streaming_of(pass, layer);
+    unsigned devices = streaming ? streaming->devices : pass->model->setup.experts->devices[layer];
+    if (streaming && (streaming->split.early || streaming_settles(streaming)))
+        dispatch.streaming = streaming->problem.gpu;
     dispatch.others = devices & ~(1U << dispatch.own);
 
     if (dispatch.late && dispatch.own == DEVICE_HOST) deferral_finish(pass, layer - 1);
     struct route_operands route = route_on(pass, layer, dispatch.own);
     RUN(pass, dispatch.own, route, &route);
+    send_pairs(pass, &dispatch, dispatch.own);
     if (dispatch.others)
         dispatch.request = transfer_send_rows(pass, dispatch.own, activations_on(pass, dispatch.own)->moe.routed,
                                               pass->model->extents.routed_stride);
@@ -75,22 +78,19 @@ static struct feed_forward job_on(const struct pass *pass, const struct dispatch
 static void compute_on_gpu(struct pass *pass, struct dispatch *dispatch, int gpu) {
     struct feed_forward job = job_on(pass, dispatch, gpu);
     receive_rows(pass, dispatch, gpu);
+    if (gpu != dispatch->own) send_pairs(pass, dispatch, gpu);
     RUN(pass, gpu, feed_forward, &job);
     if (gpu != dispatch->streaming) send_result(pass, dispatch, gpu);
 }
 
-/* The host chooses the experts, and the GPU's thread queues their copies while the host computes the rest. */
-static void compute_streamed(struct pass *pass, struct dispatch *dispatch) {
-    struct model *model = pass->model;
-    int gpu = dispatch->streaming;
-    if (device_runs(pass, DEVICE_HOST)) model->streaming = streaming_choose(pass, dispatch->layer, model->cpu_pairs);
-    struct message chosen = transfer_signal(pass, DEVICE_HOST);
-    if (device_runs(pass, gpu) && transfer_await(pass, chosen) && model->streaming.count) {
-        struct streamed_experts job = model->streaming;
-        job.operands = job_on(pass, dispatch, gpu);
-        model->gpu->stream_experts(own_backend(pass), &job);
-    }
-    send_result(pass, dispatch, gpu);
+/* The early experts' copies are queued before the wait for the router, and the others' after it. */
+static void choose_streamed(struct pass *pass, const struct dispatch *dispatch) {
+    streaming_queue_copies(pass, dispatch->chunks_left);
+    if (dispatch->streaming == DEVICE_HOST || !streaming_settles(streaming_of(pass, dispatch->layer))) return;
+    if ((pass->self != dispatch->streaming && pass->self != DEVICE_HOST) || !transfer_await(pass, dispatch->pairs))
+        return;
+    streaming_settle(pass, dispatch->layer, mailbox_floats(dispatch->pairs.mailbox));
+    streaming_queue_copies(pass, 1);
 }
 
 /* Whether the next layer's router can predict its experts from this layer's input. Both must be on the host. */
@@ -109,6 +109,8 @@ static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     job.add |= dispatch->late; /* `partial` has the deferred experts' results */
     if (pass->deferring && device_runs(pass, DEVICE_HOST))
         deferral_choose(pass, dispatch->layer, pass->model->cpu_pairs);
+    if (dispatch->streaming != DEVICE_HOST && device_runs(pass, DEVICE_HOST))
+        streaming_mark_pairs(pass, dispatch->layer, pass->model->cpu_pairs);
     if (pass->deferring || dispatch->streaming != DEVICE_HOST) job.pairs = pass->model->cpu_pairs;
     struct route_operands next_route;
     if (predicts_next_layer(pass, dispatch)) {
@@ -122,18 +124,35 @@ static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     send_result(pass, dispatch, DEVICE_HOST);
 }
 
-/* False if the pass has failed. */
-static bool compute_experts(struct pass *pass, struct dispatch *dispatch) {
-    if (dispatch->own != DEVICE_HOST) compute_on_gpu(pass, dispatch, dispatch->own);
+struct dispatch moe_begin(struct pass *pass, int layer, int chunks_left) {
+    if (pass->d->layer[layer].of[W_POST_MLP_NORM]) run_parallel_mlp(pass, layer);
+    struct dispatch dispatch = dispatch_tokens(pass, layer, chunks_left);
+    if (pass->self != dispatch.own) streaming_queue_copies(pass, chunks_left);
+    if (dispatch.own != DEVICE_HOST) compute_on_gpu(pass, &dispatch, dispatch.own);
     for (int gpu = 1; gpu < pass->plan->devices; gpu++)
-        if (is_other(dispatch, gpu)) compute_on_gpu(pass, dispatch, gpu);
+        if (is_other(&dispatch, gpu)) compute_on_gpu(pass, &dispatch, gpu);
 
-    if (dispatch->late && dispatch->own != DEVICE_HOST) deferral_finish(pass, dispatch->layer - 1);
-    receive_rows(pass, dispatch, DEVICE_HOST);
-    if (atomic_load(&pass->model->failed)) return false; /* the routed rows may be anything */
-    if (dispatch->streaming != DEVICE_HOST) compute_streamed(pass, dispatch);
-    if (dispatch->own == DEVICE_HOST || is_other(dispatch, DEVICE_HOST)) compute_on_host(pass, dispatch);
-    return true;
+    if (dispatch.late && dispatch.own != DEVICE_HOST) deferral_finish(pass, layer - 1);
+    receive_rows(pass, &dispatch, DEVICE_HOST);
+    choose_streamed(pass, &dispatch);
+    if (atomic_load(&pass->model->failed)) return dispatch; /* the routed rows may be anything */
+    if (dispatch.own == DEVICE_HOST || is_other(&dispatch, DEVICE_HOST)) compute_on_host(pass, &dispatch);
+    return dispatch;
+}
+
+static bool runs_rounds(const struct pass *pass, const struct dispatch *dispatch) {
+    return dispatch->streaming != DEVICE_HOST && device_runs(pass, dispatch->streaming);
+}
+
+bool moe_round_follows(struct pass *pass, const struct dispatch *dispatch) {
+    return runs_rounds(pass, dispatch) && streaming_round_follows(pass, dispatch->layer);
+}
+
+void moe_run_round(struct pass *pass, const struct dispatch *dispatch) {
+    if (!runs_rounds(pass, dispatch) || !transfer_await(pass, dispatch->pairs)) return;
+    struct feed_forward job = job_on(pass, dispatch, dispatch->streaming);
+    job.add = true;
+    streaming_run_round(pass, &job, mailbox_floats(dispatch->pairs.mailbox), dispatch->chunks_left);
 }
 
 /* In a fixed order, so that the sum does not depend on which device ends first. */
@@ -146,10 +165,16 @@ static void combine_results(struct pass *pass, const struct dispatch *dispatch) 
         if (is_other(dispatch, device)) transfer_receive(pass, dispatch->own, dispatch->results[device], out, true);
 }
 
+void moe_end(struct pass *pass, struct dispatch *dispatch) {
+    if (atomic_load(&pass->model->failed)) return;
+    moe_run_round(pass, dispatch);
+    if (dispatch->streaming != DEVICE_HOST) send_result(pass, dispatch, dispatch->streaming);
+    combine_results(pass, dispatch);
+    if (dispatch->post_norm) apply_post_norms(pass, dispatch->layer);
+}
+
 void feed_forward_block(struct pass *pass, int layer) {
-    if (pass->d->layer[layer].of[W_POST_MLP_NORM]) run_parallel_mlp(pass, layer);
-    struct dispatch dispatch = dispatch_tokens(pass, layer);
-    if (!compute_experts(pass, &dispatch)) return;
-    combine_results(pass, &dispatch);
-    if (dispatch.post_norm) apply_post_norms(pass, layer);
+    struct dispatch dispatch = moe_begin(pass, layer, 1);
+    while (moe_round_follows(pass, &dispatch)) moe_run_round(pass, &dispatch);
+    moe_end(pass, &dispatch);
 }

@@ -20,11 +20,25 @@ static inline bool pair_runs_from_store(const struct pass *pass, int layer, int 
     return expert_runs_from_store(expert_lookup(pass->model->setup.experts, layer, pair_expert(pass, pair)));
 }
 
-/* expert_streaming.c. The GPU that the layer's experts in RAM may be streamed to in this pass; DEVICE_HOST for none. */
-int streaming_gpu(const struct pass *pass, int layer);
-/* Chooses the experts to stream. `cpu_pairs` [rows][top_k] becomes false for their pairs, and true for the others. The
- * result lacks only its `operands`. */
-struct streamed_experts streaming_choose(struct pass *pass, int layer, bool *cpu_pairs);
+/* One layer's experts for one pass, between moe_begin and moe_end. */
+struct dispatch {
+    int layer;
+    int own;         /* the device with the residual stream, the router and any shared expert */
+    unsigned others; /* a bit for each other device that takes part */
+    int streaming;   /* the GPU that experts in RAM are streamed to; DEVICE_HOST for none */
+    int chunks_left; /* of a long pass, this one included; 1 in any other pass */
+    bool late;       /* the layer before has deferred some experts, whose results join this layer's */
+    bool post_norm;  /* the result goes through an RMSNorm before it joins the residual stream */
+    struct message request, pairs, results[MAX_DEVICES];
+};
+
+/* moe.c. The steps of feed_forward_block. The first routes the rows, and computes all experts but the streamed ones. */
+struct dispatch moe_begin(struct pass *pass, int layer, int chunks_left);
+/* Streamed experts come in rounds. These two are for all but the last, and concern only their GPU's thread. */
+bool moe_round_follows(struct pass *pass, const struct dispatch *dispatch);
+void moe_run_round(struct pass *pass, const struct dispatch *dispatch);
+/* Runs the last round, and adds up the results. */
+void moe_end(struct pass *pass, struct dispatch *dispatch);
 
 /* expert_deferral.c. Whether some of this layer's experts join the residual stream a layer late, in this pass. */
 bool deferral_applies(const struct pass *pass, int layer);

@@ -29,6 +29,12 @@ void ngram_begin(struct model *model, const struct batch_sequence *sequences, in
     ngram_rows_begin(model->setup.ngram_rows, model->spans, count);
 }
 
+bool ngram_end(struct model *model, int tokens, struct error *error) {
+    for (int index = 0; index < model->d->ngram->layer_count; index++)
+        ngram_rows_await(model->setup.ngram_rows, index, 0, tokens, &model->failed);
+    return ngram_rows_check(model->setup.ngram_rows, error);
+}
+
 static void gather(struct pass *pass, int index, struct token_range slice, float *out) {
     if (!device_runs(pass, DEVICE_HOST)) return;
     struct ngram_rows *rows = pass->model->setup.ngram_rows;

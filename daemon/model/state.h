@@ -22,6 +22,7 @@ struct step_buffer {
 struct boxes {
     struct mailbox *outbox[MAX_DEVICES];
     struct mailbox *handoff[HANDOFFS][MAX_DEVICES]; /* for the kinds that the model has */
+    struct mailbox *pairs;                          /* from a GPU that experts are streamed to: each expert's tokens */
     struct mailbox **ngram; /* [slices][n-gram tables], so the host never waits for an empty one */
 };
 
@@ -45,6 +46,7 @@ struct pass {
     enum residual_kind residual; /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
     int holder[HANDOFFS];        /* the device that has the latest of each kind; NO_HOLDER for none yet */
     bool may_defer;              /* as in the step's buffer */
+    bool streams;                /* streaming_plan has split its layers */
     bool deferring;              /* the latest MoE layer has deferred some experts */
     const struct weight *output_norm;
     int first_logit, logit_count;
@@ -71,9 +73,10 @@ struct model {
     struct boxes boxes;       /* likewise */
     struct pass pass;         /* the host's. The GPUs' threads start from copies of it */
 
+    struct streaming *streaming; /* NULL if the plan streams no experts */
+    struct long_pass *long_pass; /* NULL if it has no long passes */
+
     /* The host's thread writes these. */
-    int32_t *token_counts, *streamed; /* [experts] */
-    struct streamed_experts streaming;
     bool *cpu_pairs, *deferred_pairs; /* [chunk][top_k]; see moe.h */
 
     /* With n-gram tables. */
@@ -125,8 +128,16 @@ bool pass_pause(const struct pass *pass, struct pass_wait *wait);
 
 /* forward.c. Begins a pass whose first layer is `layer`, and embeds its tokens. The head's norm is optional. */
 void forward_begin(struct pass *pass, int layer, const struct weight *output_norm);
+/* Its steps before the backend's `begin`, and after that. */
+void forward_reset(struct pass *pass, int layer, const struct weight *output_norm);
+void forward_embed(struct pass *pass);
 /* With `for_outputs`, the other rows only go to the KV cache. False if no row is left, or the pass has failed. */
 bool forward_layer(struct pass *pass, int layer, bool for_outputs);
+/* Its steps before the MLP or the experts, and after them. The first is false if no row is left. */
+bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
+void forward_end_layer(struct pass *pass, int layer);
+/* The rest of a pass that has come to this layer, up to its first logits. */
+void forward_from(struct pass *pass, int layer);
 /* The logits of the outputs from `first` on, as many as fit. */
 void forward_head(struct pass *pass, int first);
 
@@ -147,8 +158,14 @@ bool ngram_take_memory(struct model *model, struct error *error);
 void ngram_free_memory(struct model *model);
 /* Starts reading the rows of a pass. */
 void ngram_begin(struct model *model, const struct batch_sequence *sequences, int count);
+/* Where another ngram_begin follows within the pass: waits for all of these rows, and says whether they were read. */
+bool ngram_end(struct model *model, int tokens, struct error *error);
 /* Adds the layer's n-gram embeddings, if it has a table, to the residual streams. */
 void ngram_block(struct pass *pass, int layer);
+
+/* long_pass.c */
+bool long_pass_take_memory(struct model *model, struct error *error);
+void long_pass_free_memory(struct model *model);
 
 /* step.c. A buffer holds up to a chunk. Its `memory` is to be freed. */
 bool step_buffer_create(const struct model *model, struct step_buffer *buffer, struct error *error);
@@ -177,6 +194,9 @@ bool transfer_await(struct pass *pass, struct message message);
 void transfer_post(struct mailbox *mailbox, uint64_t ticket);
 /* Takes the residual stream to a device. */
 void transfer_hidden(struct pass *pass, int device);
+/* The same in two steps, between which the pass does nothing. The message has no mailbox if the stream is there. */
+struct message transfer_send_hidden(struct pass *pass, int device);
+void transfer_receive_hidden(struct pass *pass, struct message message);
 /* Brings the latest rows of a kind, if there are any, to the residual stream's device. */
 void transfer_handoff(struct pass *pass, enum handoff kind);
 /* Ends every wait that a GPU is in or has queued. */

@@ -27,6 +27,7 @@ bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows,
         for (int kind = 0; kind < HANDOFFS; kind++)
             if (!take_box(model, &boxes->handoff[kind][device], rows * x->handoff[kind], error)) return false;
     }
+    if (!take_box(model, &boxes->pairs, model->d->routing.experts, error)) return false;
     if (!model->d->ngram) return true;
     int64_t count = ceil_div(rows, x->slice) * model->d->ngram->layer_count;
     boxes->ngram = calloc(count, sizeof(struct mailbox *));
@@ -110,12 +111,19 @@ void transfer_receive(struct pass *pass, int device, struct message message, flo
         RUN(pass, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
 }
 
-void transfer_hidden(struct pass *pass, int device) {
-    if (device == pass->device) return;
-    struct message message =
-        transfer_send(pass, pass->device, residual_rows(pass, pass->device), pass->rows * residual_width(pass));
-    transfer_receive(pass, device, message, residual_rows(pass, device), false);
+struct message transfer_send_hidden(struct pass *pass, int device) {
+    int from = pass->device;
     pass->device = device;
+    if (device == from) return (struct message){0};
+    return transfer_send(pass, from, residual_rows(pass, from), pass->rows * residual_width(pass));
+}
+
+void transfer_receive_hidden(struct pass *pass, struct message message) {
+    if (message.mailbox) transfer_receive(pass, pass->device, message, residual_rows(pass, pass->device), false);
+}
+
+void transfer_hidden(struct pass *pass, int device) {
+    transfer_receive_hidden(pass, transfer_send_hidden(pass, device));
 }
 
 /* Each kind has boxes of its own, as the residual stream or another kind may still be in the sender's others. */

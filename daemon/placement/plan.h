@@ -26,13 +26,24 @@ struct capacity {
     int sequences; /* maximum sequences in one pass */
     int window;    /* the model's */
     enum cache_type cache_type;
-    int states; /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
+    int states;    /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
+    int long_pass; /* maximum tokens of a prompt that go through the layers together; 0 unless experts are streamed */
 };
+
+/* A long pass is cut into chunks of this many tokens, which are as equal as they can be. */
+static inline int capacity_chunk_tokens(const struct capacity *capacity, int tokens) {
+    return (int)ceil_div(tokens, ceil_div(tokens, capacity->chunk));
+}
+
+/* The window pages that a sequence holds between passes. */
+static inline int capacity_sequence_window_pages(const struct capacity *capacity) {
+    return (int)ceil_div(capacity->window, PAGE_TOKENS) + 2;
+}
 
 /* Layers with a window have a pool of their own, whose pages are free again once the window has passed them. It is
  * large enough never to run dry before the other does. */
 static inline int capacity_window_pages(const struct capacity *capacity) {
-    int64_t each = ceil_div(capacity->window, PAGE_TOKENS) + 2;
+    int64_t each = capacity_sequence_window_pages(capacity);
     return capacity->window ? (int)min64(capacity->pages, capacity->sequences * each + capacity->chunk / PAGE_TOKENS)
                             : 0;
 }

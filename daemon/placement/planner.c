@@ -7,6 +7,7 @@
 #include <sys/param.h>
 
 #include "daemon/placement/candidate.h"
+#include "daemon/placement/long_pass.h"
 #include "daemon/placement/ngram.h"
 #include "daemon/placement/workspace.h"
 #include "proto/support/size.h"
@@ -298,6 +299,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
         if (!problem->options->context && base.capacity.context == BASE_CONTEXT) grow_context(&candidate, base);
     }
     if (fits && candidate.plan.capacity.states && !problem->options->states) grow_states(&candidate);
+    if (fits) long_pass_plan(problem->description, &candidate.plan);
     if (fits) place_ngram_table(problem, &candidate.plan);
     if (!fits) candidate_explain(&candidate, error);
     if (!fits) blame_ngram_table(&candidate.plan, error);

@@ -156,6 +156,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_number(root, "cache_tokens", (int64_t)plan->capacity.pages * PAGE_TOKENS);
     add_text(root, "cache_type", cache_type_name(plan->capacity.cache_type));
     add_number(root, "chunk", plan->capacity.chunk);
+    add_number(root, "long_pass", plan->capacity.long_pass);
     add_number(root, "sequences", plan->capacity.sequences);
     add_number(root, "states", plan->capacity.states);
     add_number(root, "threads", problem->threads);

@@ -128,6 +128,12 @@ static struct mixer_buffers take_mixer_buffers(struct arena *arena, const struct
     return b;
 }
 
+void workspace_take_streams(struct arena *arena, const struct description *d, int64_t rows, struct activations *a) {
+    a->streams = take_words(arena, rows * d->streams.count * d->hidden);
+    a->stream_parts = take_words(arena, d->streams.count ? rows * STREAM_PARTS * (1 + stream_logits(&d->streams)) : 0);
+    a->stream_mix = take_words(arena, rows * stream_logits(&d->streams));
+}
+
 void workspace_take_activations(struct arena *arena, const struct description *d, const struct capacity *capacity,
                                 struct activations *a) {
     struct extents x = workspace_extents(d, capacity);
@@ -142,22 +148,24 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->moe.gate_logits = take_words(arena, chunk * d->routing.experts);
     a->moe.shared_gates = take_words(arena, chunk);
     a->logits = take_words(arena, x.logit_rows * d->vocabulary);
-    a->streams = take_words(arena, chunk * d->streams.count * d->hidden);
-    a->stream_parts = take_words(arena, d->streams.count ? chunk * STREAM_PARTS * (1 + stream_logits(&d->streams)) : 0);
-    a->stream_mix = take_words(arena, chunk * stream_logits(&d->streams));
+    workspace_take_streams(arena, d, chunk, a);
     a->stream_low_rank = take_words(arena, x.slice * d->streams.count * d->streams.rank);
     struct ngram_shape ngram = d->ngram ? ngram_shape_of(d) : (struct ngram_shape){0};
     a->ngram_embeddings = take_words(arena, x.slice * ngram_width(d->ngram));
     a->ngram_rows = take_words(arena, d->ngram ? x.slice * ngram_row_floats(&ngram) : 0);
 }
 
-int64_t workspace_transfer_bytes(const struct description *d, const struct capacity *capacity, int gpus) {
-    if (!gpus) return 0;
+int64_t workspace_mailbox_bytes(const struct description *d, const struct capacity *capacity, int gpus) {
     struct extents x = workspace_extents(d, capacity);
     int64_t words = x.message;
     for (int kind = 0; kind < HANDOFFS; kind++) words += x.handoff[kind];
     int64_t mailboxes = capacity->chunk * words * 4 + (1 + HANDOFFS) * (int64_t)sizeof(struct mailbox);
-    return (1 + gpus) * mailboxes + x.logit_rows * d->vocabulary * 4;
+    return (1 + gpus) * mailboxes + (int64_t)sizeof(struct mailbox) + 4L * d->routing.experts;
+}
+
+int64_t workspace_transfer_bytes(const struct description *d, const struct capacity *capacity, int gpus) {
+    if (!gpus) return 0;
+    return workspace_mailbox_bytes(d, capacity, gpus) + workspace_extents(d, capacity).logit_rows * d->vocabulary * 4;
 }
 
 int64_t workspace_exchange_bytes(const struct description *d, const struct capacity *capacity) {

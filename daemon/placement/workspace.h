@@ -7,6 +7,8 @@
 
 /* The pinned memory that a host with GPUs needs for messages between devices, and for logits. */
 int64_t workspace_transfer_bytes(const struct description *description, const struct capacity *capacity, int gpus);
+/* Of those, the mailboxes of one chunk. */
+int64_t workspace_mailbox_bytes(const struct description *description, const struct capacity *capacity, int gpus);
 /* A request to another host, and its answer. */
 int64_t workspace_exchange_bytes(const struct description *description, const struct capacity *capacity);
 
@@ -141,5 +143,8 @@ static inline float *handoff_rows(const struct activations *a, enum handoff kind
     return rows[kind];
 }
 
+/* Only `streams`, `stream_parts` and `stream_mix`. */
+void workspace_take_streams(struct arena *arena, const struct description *description, int64_t rows,
+                            struct activations *activations);
 void workspace_take_activations(struct arena *arena, const struct description *description,
                                 const struct capacity *capacity, struct activations *activations);

@@ -46,7 +46,7 @@ bool reply_guided(uint64_t id, bool found, zmq_msg_t *message) {
 bool reply_progress(uint64_t id, const struct job *job, zmq_msg_t *message) {
     Kmoe__Progress progress = KMOE__PROGRESS__INIT;
     progress.queued = !job->running;
-    progress.computed_tokens = min64(job->computed, job->prompt_count);
+    progress.computed_tokens = min64(max64(job->computed, job->reached), job->prompt_count);
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_PROGRESS;
     reply.progress = &progress;

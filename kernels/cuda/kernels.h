@@ -141,6 +141,22 @@ void gpu_gemm(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 /* Fills the choices from logits [tokens][parts][experts], whose parts are summed, and adds them to counts [experts]. */
 void gpu_router_top_k(struct gpu_queue *queue, const struct routing *routing, const float *logits, int parts,
                       const float *bias, const struct gpu_choices *choices, unsigned long long *counts);
+/* pairs [expert_count]: how many tokens have chosen each expert. It needs no table of experts. */
+void gpu_count_pairs(struct gpu_queue *queue, const struct gpu_choices *choices, float *pairs);
+
+enum { GPU_LISTED_EXPERTS = 512 };
+
+/* Experts in consecutive slots. */
+struct gpu_expert_list {
+    struct gpu_expert first;
+    int64_t slot_bytes;
+    int count;
+    int16_t experts[GPU_LISTED_EXPERTS];
+};
+
+/* Fills a table [expert_count] in which the listed experts have the first one's round, and the others none. */
+void gpu_list_experts(struct gpu_queue *queue, const struct gpu_expert_list *list, struct gpu_expert *table,
+                      int expert_count);
 void gpu_group(struct gpu_queue *queue, const struct gpu_choices *choices, const struct gpu_groups *groups);
 /* out (+)= scale * each token's mixture of `outputs`, whose rows are pairs unless `row_of` is given. A matmul must have
  * been queued since that and the choices were made. */

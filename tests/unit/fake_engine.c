@@ -54,8 +54,7 @@ static void check_states(const struct batch_sequence *own, const int32_t *seen, 
     }
 }
 
-bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
-    (void)model;
+static bool forward(const struct batch_sequence *sequences, int count, struct error *error) {
     if (fake.interrupted) return (error_set(error, "interrupted"), false);
     assert_in_range(count, 1, fake.capacity.sequences);
     if (count > fake.widest_batch) fake.widest_batch = count;
@@ -83,6 +82,65 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
         check_states(sequence, seen, sequences, count);
     }
     return true;
+}
+
+bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    (void)model;
+    fake.passes_between += fake.long_pass.count > 0;
+    return forward(sequences, count, error);
+}
+
+bool model_begin_long_pass(struct model *model, const struct batch_sequence *sequence, struct long_pass_size *size,
+                           struct error *error) {
+    (void)model, (void)error;
+    assert_int_equal(fake.long_pass.count, 0);
+    assert_in_range(sequence->count, 1, fake.capacity.long_pass);
+    fake.long_pass = *sequence;
+    fake.long_layers = 0;
+    fake.long_passes++;
+    int chunks = (int)ceil_div(sequence->count, capacity_chunk_tokens(&fake.capacity, sequence->count));
+    *size = (struct long_pass_size){chunks, LONG_LAYERS, 1};
+    int last = (sequence->position + sequence->count - 1) / PAGE_TOKENS;
+    for (int page = sequence->position / PAGE_TOKENS; fake.capacity.window && page < last; page++)
+        fake.repeated_windows += sequence->window_pages[page] == sequence->window_pages[last];
+    return true;
+}
+
+/* Each layer leaves all that the pass writes half done, so nothing else may use it. */
+static void spoil_long_pass(void) {
+    const struct batch_sequence *s = &fake.long_pass;
+    for (int position = s->position; position < s->position + s->count; position++) {
+        fake.cache[s->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS] = POISON;
+        if (fake.capacity.window)
+            fake.window_cache[s->window_pages[position / PAGE_TOKENS]][position % PAGE_TOKENS] = POISON;
+    }
+    for (int i = 0; i < s->save_count; i++)
+        if (!s->position || s->saves[i].slot != s->state) fake.states[s->saves[i].slot] = 0;
+}
+
+bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
+                         struct error *error) {
+    (void)model;
+    if (fake.interrupted) return (error_set(error, "interrupted"), false);
+    assert_in_range(fake.long_layers, 0, LONG_LAYERS - 1);
+    spoil_long_pass();
+    while (++fake.long_layers < LONG_LAYERS && goes_on(context, fake.long_layers)) continue;
+    *layers_done = fake.long_layers;
+    return true;
+}
+
+bool model_finish_chunk(struct model *model, int chunk, struct error *error) {
+    (void)model;
+    assert_int_equal(fake.long_layers, LONG_LAYERS);
+    struct state_save saves[MAX_STATE_SAVES + 1];
+    struct batch_sequence part = long_pass_chunk(&fake.capacity, &fake.long_pass, chunk, saves);
+    return forward(&part, 1, error);
+}
+
+void model_end_long_pass(struct model *model) {
+    (void)model;
+    assert_int_not_equal(fake.long_pass.count, 0);
+    fake.long_pass.count = 0;
 }
 
 /* Given the right tokens, three drafts in four are right. */

@@ -13,7 +13,7 @@
 #undef fail
 #include <cmocka.h>
 
-enum { MAX_STATES = 32 };
+enum { MAX_STATES = 32, LONG_LAYERS = 5 };
 enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MAX_PAGES = 16, MAX_CHUNK = 300 };
 
 struct fake_model {
@@ -27,6 +27,10 @@ struct fake_model {
     int32_t row_positions[MAX_CHUNK];
     float logits[VOCABULARY];
     bool interrupted;
+
+    struct batch_sequence long_pass; /* its count is 0 while there is none */
+    int long_layers;                 /* that it has run, of LONG_LAYERS */
+    int long_passes, repeated_windows, passes_between;
 };
 
 struct client {

@@ -21,6 +21,7 @@ static void start_at_random(int seed) {
     capacity.sequences = 1 + (int)(lrand48() % 8);
     capacity.window = (int)(features.mtp_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
     capacity.states = lrand48() % 2 ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
+    if (seed % 7 < 3 && capacity.chunk < MAX_CHUNK) capacity.long_pass = seed % 7 ? CONTEXT : 100;
     start_with(capacity, features);
     fake.period = seed % 3 * 4;
 }

@@ -37,7 +37,9 @@ bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int
 }
 
 char *cuda_pool_memory(struct backend *backend) {
-    return ((struct cuda *)backend)->staging[0].memory;
+    const struct cuda *cuda = (const struct cuda *)backend;
+    const struct device_plan *share = &cuda->plan->device[cuda->device];
+    return cuda->weights + share->weights + share->expert_cache;
 }
 
 static int64_t lay_out(struct cuda *cuda) {
@@ -49,13 +51,8 @@ static int64_t lay_out(struct cuda *cuda) {
     for (int layer = 0; layer < description_all_layers(cuda->d); layer++)
         if (plan->layer[layer].attention == cuda->device)
             cuda->layer[layer].cache = workspace_take_cache(&arena, cuda->d, plan, layer);
-    cuda->staging_bytes = share->staging / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
-    if (cuda->memory) {
-        cuda->weights = cuda->memory + arena.used;
-        cuda->staging[0].memory = cuda->weights + share->weights + share->expert_cache;
-        cuda->staging[1].memory = cuda->staging[0].memory + cuda->staging_bytes;
-    }
-    return arena.used + share->weights + share->expert_cache + 2 * cuda->staging_bytes;
+    if (cuda->memory) cuda->weights = cuda->memory + arena.used;
+    return arena.used + share->weights + share->expert_cache + share->staging;
 }
 
 static void clear_words(struct cuda *cuda, void *words, int64_t count) {

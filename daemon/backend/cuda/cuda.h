@@ -8,7 +8,6 @@
 
 /* One half of the room for streamed experts. The copy stream fills one while the kernels read the other. */
 struct staging {
-    char *memory;
     cudaEvent_t filled, emptied;
 };
 
@@ -49,7 +48,6 @@ struct cuda {
     } * layer;                /* [layers] */
     struct page_map page_map; /* for the layer that is being queued */
     struct staging staging[2];
-    int64_t staging_bytes;      /* of each half */
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
     void *pinned_step;
@@ -226,4 +224,4 @@ void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot);
 struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round);
 
 /* streaming.c */
-void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job);
+extern const struct gpu_streaming cuda_streaming;

@@ -1,47 +1,72 @@
-/* Computes experts from RAM on a GPU, for one pass of a long prompt. They come in rounds, each as large as half of the
- * staging memory, and one round is on the bus while the one before is computed. */
+/* Experts that are streamed from RAM, a round at a time. The copy stream fills one half of the staging memory while the
+ * kernels read the other. */
 #include "daemon/backend/cuda/cuda.h"
 
-/* The pass reaches another layer only after this one's experts are done, so the pinned table is free by then. */
-static void assign_rounds(struct cuda *cuda, const struct streamed_experts *job) {
-    int64_t bytes = expert_gpu_bytes(cuda->d, job->operands.layer, EXPERT_WEIGHTS), used = 0, pairs = 0;
-    for (int e = 0; e < cuda->d->routing.experts; e++) cuda->pinned_experts[e] = (struct gpu_expert){.round = -1};
-    for (int i = 0, round = 0; i < job->count; i++) {
-        int expert = job->experts[i];
-        if (used + bytes > cuda->staging_bytes || pairs + job->token_counts[expert] > cuda->scratch.round_rows) {
-            round++;
-            used = pairs = 0;
-        }
-        pairs += job->token_counts[expert];
-        cuda->pinned_experts[expert] =
-            cuda_expert_in(cuda, job->operands.layer, cuda->staging[round % 2].memory + used, round);
-        used += bytes;
-    }
+static int64_t slot_bytes(const struct cuda *cuda, const struct streamed_round *round) {
+    return expert_gpu_bytes(cuda->d, round->layer, EXPERT_WEIGHTS);
 }
 
-void cuda_stream_experts(struct backend *backend, const struct streamed_experts *job) {
+static void count_pairs(struct backend *backend, const struct routed_rows *routed, int tokens, float *pairs) {
+    struct gpu_choices choices = {.chosen = routed_choices(routed, 0),
+                                  .stride = routed->stride,
+                                  .tokens = tokens,
+                                  .top_k = routed->routing->top_k,
+                                  .expert_count = routed->routing->experts};
+    gpu_count_pairs(&cuda_of(backend)->queue, &choices, pairs);
+}
+
+static void copy_round(struct backend *backend, const struct streamed_round *round, int first, int end) {
     struct cuda *cuda = cuda_of(backend);
-    struct gpu_queue *queue = &cuda->queue;
-    int64_t experts = cuda->d->routing.experts;
-    struct gpu_expert *table = cuda->scratch.experts + description_all_layers(cuda->d) * experts;
-    assign_rounds(cuda, job);
-    gpu_note(queue, cudaMemcpyAsync(table, cuda->pinned_experts, experts * sizeof *table, cudaMemcpyHostToDevice,
-                                    queue->stream));
+    const struct staging *half = &cuda->staging[round->half];
+    if (first == 0) gpu_note(&cuda->queue, cudaStreamWaitEvent(cuda->copies, half->emptied, 0));
+    for (int i = first; i < end; i++)
+        cuda_copy_expert(cuda, round->layer, round->experts[i], round->slots + i * slot_bytes(cuda, round));
+    if (end == round->count) gpu_note(&cuda->queue, cudaEventRecord(half->filled, cuda->copies));
+}
 
-    struct feed_forward share = job->operands;
-    share.add = true;
-    for (int i = 0, number = 0; i < job->count; number++) {
-        const struct staging *half = &cuda->staging[number % 2];
-        struct expert_round round = {.job = &share, .table = table, .round = number, .tokens = share.tokens};
-        gpu_note(queue, cudaStreamWaitEvent(cuda->copies, half->emptied, 0));
-        for (; i < job->count && cuda->pinned_experts[job->experts[i]].round == number; i++, round.experts++) {
-            int expert = job->experts[i];
-            round.pairs += job->token_counts[expert];
-            cuda_copy_expert(cuda, job->operands.layer, expert, (char *)cuda->pinned_experts[expert].weights[GPU_GATE]);
+/* Each grouped GEMM takes as many of the round's experts as the scratch has rows for. */
+static void run_round(struct backend *backend, const struct streamed_round *round, const struct feed_forward *job,
+                      const float *pairs) {
+    struct cuda *cuda = cuda_of(backend);
+    int experts = cuda->d->routing.experts;
+    struct gpu_expert *table = cuda->scratch.experts + (int64_t)description_all_layers(cuda->d) * experts;
+    gpu_note(&cuda->queue, cudaStreamWaitEvent(cuda->queue.stream, cuda->staging[round->half].filled, 0));
+    for (int i = 0; i < round->count;) {
+        struct gpu_expert_list list = {.slot_bytes = slot_bytes(cuda, round)};
+        struct expert_round group = {.job = job, .table = table, .tokens = job->tokens};
+        list.first = cuda_expert_in(cuda, round->layer, round->slots + i * list.slot_bytes, 0);
+        for (; i < round->count && list.count < GPU_LISTED_EXPERTS; i++) {
+            int64_t more = (int64_t)pairs[round->experts[i]];
+            if (group.pairs + more > cuda->scratch.round_rows) break;
+            list.experts[list.count++] = (int16_t)round->experts[i];
+            group.pairs += more;
+            group.experts += more > 0;
         }
-        gpu_note(queue, cudaEventRecord(half->filled, cuda->copies));
-        gpu_note(queue, cudaStreamWaitEvent(queue->stream, half->filled, 0));
-        cuda_run_experts(cuda, &round);
-        gpu_note(queue, cudaEventRecord(half->emptied, queue->stream));
+        if (!group.pairs) continue;
+        if (job->tokens <= GPU_FEW_TOKENS) group.pairs = (int64_t)job->tokens * cuda->d->routing.top_k;
+        gpu_list_experts(&cuda->queue, &list, table, experts);
+        cuda_run_experts(cuda, &group);
     }
 }
+
+static void release_round(struct backend *backend, const struct streamed_round *round) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_note(&cuda->queue, cudaEventRecord(cuda->staging[round->half].emptied, cuda->queue.stream));
+}
+
+static void finish_copies(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->copies));
+}
+
+static void clear(struct backend *backend, void *memory, int64_t bytes) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_note(&cuda->queue, cudaMemsetAsync(memory, 0, bytes, cuda->queue.stream));
+}
+
+const struct gpu_streaming cuda_streaming = {.count_pairs = count_pairs,
+                                             .copy_round = copy_round,
+                                             .run_round = run_round,
+                                             .release_round = release_round,
+                                             .finish_copies = finish_copies,
+                                             .clear = clear};

@@ -130,6 +130,7 @@ static void release_page(struct kv_cache *cache, int32_t page) {
 }
 
 static void release_window_page(struct kv_cache *cache, int32_t page, enum page_fate fate) {
+    if (page == NO_WINDOW_PAGE) return;
     page_pool_release(&cache->window_pool, page, cache->window_owners[page] ? fate : PAGE_FREE);
 }
 
@@ -190,6 +191,7 @@ static void trim_window(struct kv_cache *cache, struct job *job, int end) {
             job->kv.window_first <= turn && job->kv.window_first >= window_start(cache, (turn - 1) * PAGE_TOKENS);
         release_window_page(cache, job->kv.window_pages[job->kv.window_first],
                             near_turn ? PAGE_EVICT_LAST : PAGE_EVICT_FIRST);
+        job->kv.window_pages[job->kv.window_first] = 0; /* a pass's table holds only pages that exist */
     }
 }
 
@@ -271,20 +273,21 @@ static void insert_next_page(struct kv_cache *cache, struct job *job) {
     struct prefix_key key = key_of(cache, job, job->kv.cached_pages, INT_MAX, last_cached_page(job));
     int32_t *own = &job->kv.pages[job->kv.cached_pages], *own_window = &job->kv.window_pages[job->kv.cached_pages],
             duplicate = find(cache, &key);
+    bool has_window = cache->window && *own_window != NO_WINDOW_PAGE;
     job->kv.cached_pages++;
     if (duplicate == NO_PAGE) {
         add_entry(cache, *own, &key);
-        if (cache->window) keep_window(cache, *own, *own_window);
+        if (has_window) keep_window(cache, *own, *own_window);
         return;
     }
     page_pool_hold(&cache->pool, duplicate);
-    bool lends_window = cache->window && window_of(cache, duplicate) == NO_PAGE;
+    bool lends_window = has_window && window_of(cache, duplicate) == NO_PAGE;
     if (lends_window) cache->page_windows[*own] = 0;
     release_page(cache, *own);
     *own = duplicate;
     if (lends_window) {
         keep_window(cache, duplicate, *own_window);
-    } else if (cache->window) {
+    } else if (has_window) {
         release_window_page(cache, *own_window, PAGE_EVICT_LAST);
         page_pool_hold(&cache->window_pool, *own_window = window_of(cache, duplicate));
     }

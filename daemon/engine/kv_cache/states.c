@@ -5,6 +5,7 @@
  * Between passes a job holds one slot, and there are two for each sequence. So a pass never waits for one. */
 #include "daemon/engine/kv_cache/states.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 enum {
@@ -100,6 +101,17 @@ void states_plan(struct states *states, struct job *job, struct batch_sequence *
     if (in_place) job->states.slot = NO_STATE;
     sequence->saves = job->states.saves;
     sequence->save_count = job->states.save_count;
+}
+
+int states_plan_long(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching,
+                     int others) {
+    if (!states->pool.count) return INT_MAX;
+    int own = 1 + (job->states.slot != NO_STATE && !may_overwrite(states, job));
+    int withheld = (int)max64(states->spare - (states->pool.count - 2 * others - own), 0);
+    states->spare -= withheld;
+    states_plan(states, job, sequence, caching);
+    states->spare += withheld;
+    return (states->pool.count - job->states.save_count - (job->states.slot != NO_STATE)) / 2;
 }
 
 /* A checkpoint that is at no likely branch point is the first to be evicted once the job has a later one. */

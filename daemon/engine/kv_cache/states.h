@@ -38,6 +38,9 @@ void states_reserve(struct states *states, struct job_list *jobs);
 int states_max_drafts(const struct states *states);
 /* Gives the job's part of the batch its slots. With `caching`, its pages will enter the prefix cache. */
 void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching);
+/* Likewise for a long pass, which holds its slots through other passes. It leaves two for each of `others` jobs, and
+ * returns how many jobs it has left two for. */
+int states_plan_long(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching, int others);
 
 /* After a pass, once its pages are cached: keeps the job's current state and the checkpoints, and frees the other
  * saves. */

@@ -1,0 +1,111 @@
+/* Schedules a long pass, runs its layers, and reports its chunks. */
+#include "daemon/engine/kv_cache/window_ring.h"
+#include "daemon/engine/state.h"
+#include "proto/support/clock.h"
+
+/* A prompt that is longer than a chunk passes a long pass only if that is so many times as long. */
+enum { SHORTER_PARTS = 4 };
+
+/* In equal passes, so that each has as much attention as it can to hide its copies behind. */
+static int tokens_to_take(const struct capacity *capacity, int wanted) {
+    int64_t equal = round_up(ceil_div(wanted, ceil_div(wanted, capacity->long_pass)), PAGE_TOKENS);
+    return (int)min64(min64(equal, capacity->long_pass), wanted);
+}
+
+void long_pass_schedule(struct scheduler *scheduler, struct job *job, int wanted) {
+    const struct capacity *capacity = &scheduler->capacity;
+    struct kv_cache *cache = &scheduler->cache;
+    int count = tokens_to_take(capacity, wanted), others = scheduler->running - 1;
+    int max_others = window_ring_take(cache, capacity, job, job->computed + count, others);
+    if (max_others < 0) return;
+    struct batch_sequence sequence = batch_sequence_of(job, count);
+    max_others = (int)min64(max_others,
+                            states_plan_long(&cache->states, job, &sequence, kv_cache_is_shared(cache, job), others));
+    scheduler->long_pass = (struct scheduled_long_pass){
+        .job = job, .sequence = sequence, .max_running = (int)min64(max_others, capacity->sequences - 1) + 1};
+}
+
+bool long_pass_admits_prompt(const struct scheduler *scheduler, int wanted) {
+    const struct scheduled_long_pass *pass = &scheduler->long_pass;
+    return !pass->job ||
+           (pass->owed_layers <= 0 && wanted <= max64(scheduler->capacity.chunk, pass->sequence.count / SHORTER_PARTS));
+}
+
+/* So the long pass gets through as many tokens and layers as the other prompts do. */
+void long_pass_charge(struct scheduler *scheduler, int tokens) {
+    struct scheduled_long_pass *pass = &scheduler->long_pass;
+    if (pass->begun && tokens)
+        pass->owed_layers = (int)ceil_div((int64_t)tokens * pass->size.layers, pass->sequence.count);
+}
+
+void long_pass_end(struct scheduler *scheduler) {
+    struct scheduled_long_pass *pass = &scheduler->long_pass;
+    if (pass->begun) model_end_long_pass(scheduler->cache.model);
+    window_ring_close(&scheduler->cache, pass->job);
+    *pass = (struct scheduled_long_pass){0};
+}
+
+struct long_run {
+    struct engine *engine;
+    int first_layer;
+    bool shared; /* other jobs have work */
+    double counted_until;
+};
+
+/* The share of the layers that are done counts as that share of the tokens. */
+static void count_progress(struct long_run *run, int layers) {
+    struct scheduled_long_pass *pass = &run->engine->scheduler.long_pass;
+    int64_t tokens = pass->sequence.count;
+    int before = (int)(tokens * pass->layers_done / pass->size.layers),
+        after = (int)(tokens * layers / pass->size.layers);
+    double now = clock_seconds();
+    engine_count_prefill(run->engine, after - before, 0, now - run->counted_until);
+    run->counted_until = now;
+    pass->job->reached = pass->sequence.position + (int)min64(after, tokens - 1);
+    pass->owed_layers -= layers - pass->layers_done;
+    pass->layers_done = layers;
+}
+
+/* An owner notices that its client has gone when it sends a report. */
+static bool goes_on(void *context, int layer) {
+    struct long_run *run = context;
+    const struct scheduled_long_pass *pass = &run->engine->scheduler.long_pass;
+    count_progress(run, layer);
+    if (!pass->job->paused) pass->job->report(pass->job, &(struct report){0});
+    if (pass->job->cancelled) return false;
+    return layer - run->first_layer < pass->size.min_layers || !(run->shared || engine_is_woken(run->engine));
+}
+
+/* Each chunk is the batch in turn. The job may end in any of them, and with it the long pass. */
+static bool report_chunks(struct engine *engine, struct error *error) {
+    struct scheduler *scheduler = &engine->scheduler;
+    const struct scheduled_long_pass *pass = &scheduler->long_pass;
+    struct state_save saves[MAX_STATE_SAVES + 1];
+    for (int chunk = 0; pass->job && !pass->job->cancelled && chunk < pass->size.chunks; chunk++) {
+        double began = clock_seconds();
+        scheduler->batch_count = 1;
+        scheduler->batch_jobs[0] = pass->job;
+        scheduler->batch[0] = long_pass_chunk(&scheduler->capacity, &pass->sequence, chunk, saves);
+        speculation_prepare(engine);
+        if (!model_finish_chunk(engine->setup.model, chunk, error) || !outputs_report(engine, error) ||
+            !speculation_propose(engine, error))
+            return false;
+        engine_count_prefill(engine, 0, 1, clock_seconds() - began);
+    }
+    if (pass->job && !pass->job->cancelled) long_pass_end(scheduler);
+    return true;
+}
+
+bool long_pass_advance(struct engine *engine, bool shared, struct error *error) {
+    struct scheduled_long_pass *pass = &engine->scheduler.long_pass;
+    struct model *model = engine->setup.model;
+    struct long_run run = {engine, pass->layers_done, shared, clock_seconds()};
+    int layers;
+    if (!pass->begun) {
+        pass->begun = true;
+        if (!model_begin_long_pass(model, &pass->sequence, &pass->size, error)) return false;
+    }
+    if (!model_run_long_pass(model, goes_on, &run, &layers, error)) return false;
+    count_progress(&run, layers);
+    return layers < pass->size.layers || report_chunks(engine, error);
+}

@@ -1,0 +1,138 @@
+/* A layer takes as long as the busiest of the CPU, the link, the GPU, and the RAM that the first two share. This tries
+ * every split, so streaming nothing is among the choices. */
+#include "daemon/placement/expert_split.h"
+
+#include <math.h>
+
+#include "daemon/placement/rates.h"
+#include "daemon/placement/roles.h"
+#include "daemon/store/expert_table.h"
+
+#define COPY_SECONDS 5e-6
+/* With so many tokens for the mean expert, 19 in 20 are wanted, and copies need not wait for the router. */
+#define MIN_EARLY_PAIRS 3
+/* Of splits that are equally fast, the one that streams most leaves the CPU's cores the least to do. */
+#define TIE 1.0001
+
+enum { BUS_VALUE_BYTES = 2 };
+
+/* Seconds in one layer, but for `bytes`. */
+struct split_costs {
+    double bytes, copy; /* of one expert */
+    double attention;   /* all that comes before the router */
+    double resident;    /* the GPU's shared and cached experts */
+    double rows;        /* the tokens' rows on the link, in one direction */
+};
+
+/* The work that a split gives each side. */
+struct split_shares {
+    int streamed;
+    double cpu, cpu_bytes, gpu;
+};
+
+static double mean_pairs(const struct split_problem *p) {
+    return (double)p->tokens * p->d->routing.top_k / p->d->routing.experts;
+}
+
+static double dense_seconds(const struct split_problem *p, enum part part, int device) {
+    const struct rates *rates = &p->plan->rates;
+    double tokens = (double)p->tokens / p->chunks, seconds = 0;
+    for (int role = 0; role < ROLE_COUNT; role++) {
+        const struct weight *w = p->d->layer[p->layer].of[role];
+        if (!w || w->vector || role_part(w->role) != part) continue;
+        seconds += (double)w->count * (device == DEVICE_HOST ? rates_cpu_seconds(rates, w, tokens)
+                                                             : rates_gpu_seconds(&rates->gpu[device], w, tokens));
+    }
+    return seconds * p->chunks;
+}
+
+static double attended_keys(const struct mixer_config *m, double depth) {
+    if (m->kind == MIXER_GATED_DELTA_NET) return 0;
+    double selected = m->selects ? (double)m->index.top_k * fmax(m->index.block, 1) : INFINITY;
+    if (m->kind != MIXER_COMPRESSED) return fmin(m->window ? fmin(depth, m->window) : depth, selected);
+    return fmin(depth, m->window) + (m->ratio ? fmin(depth / m->ratio, selected) : 0);
+}
+
+/* A copy's fixed cost is capped, so that a tiny model is split as a published one is. */
+static struct split_costs costs_of(const struct split_problem *p) {
+    const struct gpu_rates *gpu = &p->plan->rates.gpu[p->gpu];
+    const struct mixer_config *m = layer_mixer(p->d, p->layer);
+    const struct layer_plan *place = &p->plan->layer[p->layer];
+    struct split_costs c = {.bytes = (double)expert_gpu_bytes(p->d, p->layer, EXPERT_WEIGHTS)};
+    c.copy = c.bytes / gpu->link + fmin(EXPERT_MATRICES * p->plan->shards * COPY_SECONDS, c.bytes / gpu->link);
+    c.attention = dense_seconds(p, PART_ATTENTION, place->attention) + 2.0 * p->tokens * attended_keys(m, p->depth) *
+                                                                           m->heads * (m->key_dim + m->value_dim) /
+                                                                           gpu->attention;
+    c.resident = p->resident * p->chunks * rates_gpu_expert_seconds(gpu, p->d, p->layer, mean_pairs(p) / p->chunks);
+    if (place->feed_forward == p->gpu) c.resident += dense_seconds(p, PART_FEED_FORWARD, p->gpu);
+    c.rows = (double)p->tokens * (double)p->d->hidden * BUS_VALUE_BYTES / gpu->link;
+    return c;
+}
+
+/* The CPU starts after the router, so only early copies overlap with attention. While a GPU waits for its turn, its
+ * link goes on copying early experts. */
+static double one_chunk_seconds(const struct split_problem *p, const struct split_costs *c,
+                                const struct split_shares *s, int max_early) {
+    int early = (int)min64(s->streamed, max_early), late = s->streamed - early;
+    double hidden = fmin(early, c->attention * p->turn / c->copy);
+    double last_round = late ? s->gpu * fmin(late, p->slots / 2.0) / s->streamed : 0;
+    double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy + last_round);
+    double ram = (s->cpu_bytes + (s->streamed - hidden) * c->bytes) / p->plan->rates.ram;
+    return c->attention + 2 * c->rows + fmax(fmax(s->cpu, ram), fmax(link, c->resident + s->gpu));
+}
+
+/* All work at once, and the GPUs that take turns share the CPU and RAM. Experts for which there are no slots are copied
+ * only after attention. */
+static double chunks_seconds(const struct split_problem *p, const struct split_costs *c, const struct split_shares *s) {
+    double rows = p->uses_host || s->streamed < p->candidates ? c->rows : 0;
+    double gpu = c->attention + c->resident + s->gpu + 2 * rows;
+    double link = fmax(s->streamed * c->copy, c->attention + (s->streamed - p->slots) * c->copy) + rows;
+    double ram = (s->cpu_bytes + s->streamed * c->bytes) / p->plan->rates.ram;
+    return fmax(fmax(gpu, link), fmax(c->attention / p->chunks + p->turn * s->cpu, p->turn * ram));
+}
+
+/* Moves an expert to the CPU's share, or with a `sign` of -1 away from it. */
+static void add_to_cpu(const struct split_problem *p, const struct split_costs *c, double pairs, int sign,
+                       struct split_shares *s) {
+    s->cpu += sign * p->chunks * rates_cpu_expert_seconds(&p->plan->rates, p->d, p->layer, pairs / p->chunks);
+    s->cpu_bytes += sign * fmin(pairs, p->chunks) * c->bytes;
+}
+
+/* Streams at least `min_count` of the candidates, in their order. Without `pairs`, each has the mean. */
+static struct expert_split best_split(const struct split_problem *p, const struct split_costs *c, const float *pairs,
+                                      int min_count, int max_early) {
+    struct split_shares s = {0};
+    struct expert_split best = {.seconds = INFINITY};
+    double fastest = INFINITY;
+    for (int i = 0; i < p->candidates; i++) add_to_cpu(p, c, pairs ? pairs[i] : mean_pairs(p), 1, &s);
+    for (;; s.streamed++) {
+        double seconds = p->chunks == 1 ? one_chunk_seconds(p, c, &s, max_early) : chunks_seconds(p, c, &s);
+        if (s.streamed >= min_count && seconds <= fastest * TIE) {
+            best = (struct expert_split){s.streamed, (int)min64(s.streamed, max_early), seconds};
+            fastest = fmin(fastest, seconds);
+        }
+        if (s.streamed == p->candidates) return best;
+        double next = pairs ? pairs[s.streamed] : mean_pairs(p);
+        if (next == 0 && s.streamed >= min_count) return best;
+        add_to_cpu(p, c, next, -1, &s);
+        s.gpu += p->chunks * rates_gpu_expert_seconds(&p->plan->rates.gpu[p->gpu], p->d, p->layer, next / p->chunks);
+    }
+}
+
+/* In one chunk the router shows which experts are the busiest, so no more are early than the link can copy until then:
+ * during the last round and the rows' transfers, attention, and the other GPUs' layers. */
+struct expert_split expert_split_plan(const struct split_problem *p) {
+    struct split_costs c = costs_of(p);
+    if (p->chunks > 1) return best_split(p, &c, NULL, 0, p->candidates);
+    struct expert_split split = best_split(p, &c, NULL, 0, mean_pairs(p) >= MIN_EARLY_PAIRS ? p->slots : 0);
+    double last_round = fmin(split.count, p->slots / 2.0) *
+                        rates_gpu_expert_seconds(&p->plan->rates.gpu[p->gpu], p->d, p->layer, mean_pairs(p));
+    double until_router = last_round + 2 * c.rows + c.attention + (p->turn - 1) * split.seconds;
+    split.early = (int)fmin(split.early, ceil(until_router / c.copy));
+    return split;
+}
+
+struct expert_split expert_split_settle(const struct split_problem *p, const float *pairs, int early) {
+    struct split_costs c = costs_of(p);
+    return best_split(p, &c, pairs, early, early);
+}

@@ -1,0 +1,69 @@
+/* Lays out a long pass's rows, and chooses its length. On a GPU they are borrowed from the pool while it runs. */
+#include "daemon/placement/long_pass.h"
+
+#include "daemon/placement/layout.h"
+#include "daemon/placement/planner.h"
+#include "kernels/cuda/types.h"
+
+/* Rounds of streamed experts keep at least this part of what a GPU can lend. */
+enum { STAGING_PARTS = 4 };
+
+void long_pass_take_rows(struct arena *arena, const struct description *d, const struct plan *plan, int device,
+                         int64_t tokens, struct activations *a) {
+    bool owns = false, helps = false;
+    for (const struct layer_plan *place = plan->layer; place < plan->layer + d->layers; place++) {
+        owns |= place->attention == device || place->feed_forward == device;
+        helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
+    }
+    struct extents x = workspace_extents(d, &plan->capacity);
+    if (owns || helps) a->moe.routed = take_words(arena, tokens * x.routed_stride);
+    if (helps || (owns && LARGEST(d, l->of[W_POST_FFN_NORM] != NULL)))
+        a->moe.partial = take_words(arena, tokens * d->hidden);
+    if (!owns) return;
+    a->hidden = take_words(arena, tokens * d->hidden);
+    if (LARGEST(d, l->of[W_POST_MLP_NORM] != NULL)) a->moe.mlp_output = take_words(arena, tokens * d->hidden);
+    workspace_take_streams(arena, d, tokens, a);
+    if (x.handoff[HANDOFF_SELECTION]) a->mixer.selected = take_words(arena, tokens * x.handoff[HANDOFF_SELECTION]);
+    a->mixer.candidates = take_words(arena, tokens * x.handoff[HANDOFF_CANDIDATES]);
+    a->mixer.new_entries = take_words(arena, tokens * x.handoff[HANDOFF_ENTRIES]);
+}
+
+int64_t long_pass_rows_bytes(const struct description *d, const struct plan *plan, int device, int64_t tokens) {
+    struct arena arena = {0};
+    long_pass_take_rows(&arena, d, plan, device, tokens, &(struct activations){0});
+    return arena.used;
+}
+
+/* A chunk's mailboxes, its step and any rows. */
+static int64_t chunk_host_bytes(const struct description *d, const struct plan *plan) {
+    const struct capacity *capacity = &plan->capacity;
+    struct extents x = workspace_extents(d, capacity);
+    int64_t token_words =
+        6 + description_cos_sin_floats(d) + (d->ngram ? d->ngram->layer_count * ngram_width(d->ngram) : 0);
+    return workspace_mailbox_bytes(d, capacity, plan->devices - 1) +
+           4 * (capacity->chunk * token_words + 2 * x.page_tables) +
+           long_pass_rows_bytes(d, plan, DEVICE_HOST, capacity->chunk);
+}
+
+static int64_t chunks_on_gpu(const struct description *d, const struct plan *plan, int gpu) {
+    int64_t rows = long_pass_rows_bytes(d, plan, gpu, plan->capacity.chunk), room = plan->device[gpu].staging;
+    int64_t staging = 0;
+    for (int layer = 0; layer < d->layers; layer++)
+        if (plan->layer[layer].prefill == gpu)
+            staging = max64(max64(staging, room / STAGING_PARTS), 2 * layout_part_bytes(d, layer, PART_EXPERTS));
+    return rows ? (room - staging) / rows : INT64_MAX;
+}
+
+/* It takes at most half of the RAM that is spare. Smaller chunks would run on the kernels for decode. */
+void long_pass_plan(const struct description *d, struct plan *plan) {
+    struct capacity *capacity = &plan->capacity;
+    struct device_plan *host = &plan->device[DEVICE_HOST];
+    if (!plan_streams(plan) || capacity->chunk < 2 * GPU_FEW_TOKENS || d->layers < 2) return;
+    int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
+    int64_t chunks = min64(ceil_div(tokens, capacity->chunk), MAX_LONG_PASS_CHUNKS);
+    chunks = min64(chunks, (host->supply - device_total(host)) / 2 / each);
+    for (int gpu = 1; gpu < plan->devices; gpu++) chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
+    if (chunks <= 0) return;
+    capacity->long_pass = (int)min64(tokens, chunks * capacity->chunk);
+    host->workspace += chunks * each;
+}

@@ -1,0 +1,16 @@
+/* The memory of a long pass: more tokens of one prompt than a chunk, which go through the model layer by layer, so that
+ * a streamed expert crosses the bus once for them all. */
+#pragma once
+
+#include "daemon/placement/workspace.h"
+
+enum { MAX_LONG_PASS_TOKENS = 32768, MAX_LONG_PASS_CHUNKS = 64 };
+
+/* Replaces those of a device's activations that one chunk must keep while others run. */
+void long_pass_take_rows(struct arena *arena, const struct description *description, const struct plan *plan,
+                         int device, int64_t tokens, struct activations *activations);
+int64_t long_pass_rows_bytes(const struct description *description, const struct plan *plan, int device,
+                             int64_t tokens);
+
+/* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. */
+void long_pass_plan(const struct description *description, struct plan *plan);

@@ -28,15 +28,10 @@ struct record_key {
     char text[320];
 };
 
-/* Marks the types of the model's matrices, and returns their bytes. */
-static int64_t survey_weights(const struct description *d, bool *types) {
+static int64_t model_bytes(const struct description *d) {
     int64_t bytes = 0;
-    types[CPU_ATTENTION_TYPE] = true;
-    for (const struct weight *w = d->weights; w < d->weights + d->weight_count; w++) {
-        if (w->vector) continue;
-        types[w->type] = true;
+    for (const struct weight *w = d->weights; w < d->weights + d->weight_count; w++)
         bytes += w->count * piece_size(w, w->rows, w->cols);
-    }
     return bytes;
 }
 
@@ -66,10 +61,7 @@ static bool should_measure(const struct calibration *c, enum record_state state)
 /* Returns whether the device's rates are now other than assumed. One that is `present` is in this machine. */
 static bool calibrate(struct calibration *c, int device, bool present) {
     struct rate_list list;
-    if (device == DEVICE_HOST)
-        rate_list_of_cpu(&list, c->rates, c->types);
-    else
-        rate_list_of_gpu(&list, &c->rates->gpu[device]);
+    rate_list_make(&list, c->rates, &c->instance->description, device);
     /* A record under the device's own name was written by hand, and holds for any hardware. */
     if (rates_file_get(&c->file, report_device_name(device), &list) != RECORD_ABSENT) return true;
     if (!present) return false;
@@ -107,6 +99,7 @@ static bool calibrate_all(struct calibration *c, const struct placement_request 
     if ((!instance->kernels && !instance_choose_kernels(instance, error)) ||
         !placement_threads(request, &c->host, error))
         return false;
+    rates_mark_types(&instance->description, c->types);
     c->rates->cpu_measured = calibrate(c, DEVICE_HOST, true);
     for (int device = 1; device < MAX_DEVICES; device++)
         c->rates->gpu[device].measured = calibrate(c, device, device <= request->gpu_count);
@@ -129,8 +122,9 @@ bool instance_calibrate(struct instance *instance, struct placement_request *req
         free(counts_path);
     }
     /* Without a GPU there is no work to split, and the rates serve only the plan's estimates. */
-    bool large = survey_weights(&instance->description, c.types) >= MIN_MEASURED_BYTES;
-    c.may_measure = large && request->gpu_count && options->hot_experts != HOT_EXPERTS_OFF;
+    bool large = model_bytes(&instance->description) >= MIN_MEASURED_BYTES;
+    bool permitted = c.file.path || options->hot_experts == HOT_EXPERTS_LEARN;
+    c.may_measure = large && request->gpu_count && permitted;
     bool ok = !(c.file.records || c.may_measure || options->measure) || calibrate_all(&c, request, error);
     rates_file_close(&c.file);
     return ok;

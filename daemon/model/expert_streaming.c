@@ -71,17 +71,6 @@ static int64_t slot_bytes(const struct description *d, int layer) {
     return expert_gpu_bytes(d, layer, EXPERT_WEIGHTS);
 }
 
-static int turn_of(const struct model *model, int gpu) {
-    int all = 0, own = 0, changes = 0;
-    for (int layer = 0, last = gpu; layer < model->d->layers; layer++) {
-        int prefill = model->plan->layer[layer].prefill;
-        if (prefill == DEVICE_HOST) continue;
-        all++, own += prefill == gpu, changes += all > 1 && prefill != last;
-        last = prefill;
-    }
-    return changes < model->plan->devices - 1 ? 1 : (all + own / 2) / own; /* runs of layers take no turns */
-}
-
 /* Without a loan, as if there were room for everything. */
 static void split_layer(struct model *model, const struct streamed_pass *shape, int layer) {
     const struct streaming *s = model->streaming;
@@ -105,7 +94,7 @@ static void split_layer(struct model *model, const struct streamed_pass *shape, 
         2 * (int)(s->has_loan ? min64(s->device[gpu].half_bytes / slot_bytes(model->d, layer), experts) : experts);
     if (!p->slots) return;
     p->gpu = gpu;
-    p->turn = turn_of(model, gpu);
+    p->turn = expert_split_turn(model->d, model->plan, gpu);
     p->uses_host = l->devices & 1U << DEVICE_HOST || model->plan->layer[layer].feed_forward == DEVICE_HOST;
     l->split = expert_split_plan(p);
     if (l->split.early < p->candidates) l->devices |= 1U << DEVICE_HOST;

@@ -7,9 +7,6 @@
 #include "daemon/model/state.h"
 #include "daemon/placement/expert_split.h"
 
-/* With fewer tokens, a pass streams nothing. */
-enum { MIN_STREAMING_TOKENS = 64 };
-
 struct streamed_pass {
     int first_layer, end_layer;
     int tokens, chunks;

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "daemon/placement/layer_costs.h"
 #include "daemon/placement/rates.h"
 #include "daemon/placement/roles.h"
 #include "daemon/store/expert_table.h"
@@ -34,37 +35,29 @@ static double mean_pairs(const struct split_problem *p) {
     return (double)p->tokens * p->d->routing.top_k / p->d->routing.experts;
 }
 
-static double dense_seconds(const struct split_problem *p, enum part part, int device) {
-    const struct rates *rates = &p->plan->rates;
-    double tokens = (double)p->tokens / p->chunks, seconds = 0;
-    for (int role = 0; role < ROLE_COUNT; role++) {
-        const struct weight *w = p->d->layer[p->layer].of[role];
-        if (!w || w->vector || role_part(w->role) != part) continue;
-        seconds += (double)w->count * (device == DEVICE_HOST ? rates_cpu_seconds(rates, w, tokens)
-                                                             : rates_gpu_seconds(&rates->gpu[device], w, tokens));
+int expert_split_turn(const struct description *d, const struct plan *plan, int gpu) {
+    int all = 0, own = 0, changes = 0;
+    for (int layer = 0, last = gpu; layer < d->layers; layer++) {
+        int prefill = plan->layer[layer].prefill;
+        if (prefill == DEVICE_HOST) continue;
+        all++, own += prefill == gpu, changes += all > 1 && prefill != last;
+        last = prefill;
     }
-    return seconds * p->chunks;
-}
-
-static double attended_keys(const struct mixer_config *m, double depth) {
-    if (m->kind == MIXER_GATED_DELTA_NET) return 0;
-    double selected = m->selects ? (double)m->index.top_k * fmax(m->index.block, 1) : INFINITY;
-    if (m->kind != MIXER_COMPRESSED) return fmin(m->window ? fmin(depth, m->window) : depth, selected);
-    return fmin(depth, m->window) + (m->ratio ? fmin(depth / m->ratio, selected) : 0);
+    return changes < plan->devices - 1 ? 1 : (all + own / 2) / own; /* runs of layers take no turns */
 }
 
 /* A copy's fixed cost is capped, so that a tiny model is split as a published one is. */
 static struct split_costs costs_of(const struct split_problem *p) {
     const struct gpu_rates *gpu = &p->plan->rates.gpu[p->gpu];
-    const struct mixer_config *m = layer_mixer(p->d, p->layer);
     const struct layer_plan *place = &p->plan->layer[p->layer];
     struct split_costs c = {.bytes = (double)expert_gpu_bytes(p->d, p->layer, EXPERT_WEIGHTS)};
     c.copy = c.bytes / gpu->link + fmin(EXPERT_MATRICES * p->plan->shards * COPY_SECONDS, c.bytes / gpu->link);
-    c.attention = dense_seconds(p, PART_ATTENTION, place->attention) + 2.0 * p->tokens * attended_keys(m, p->depth) *
-                                                                           m->heads * (m->key_dim + m->value_dim) /
-                                                                           gpu->attention;
+    struct token_span span = {p->tokens, p->chunks, p->depth};
+    c.attention = layer_dense_seconds(p->plan, p->d, p->layer, PART_ATTENTION, span) +
+                  layer_mixing_seconds(p->plan, p->d, p->layer, span);
     c.resident = p->resident * p->chunks * rates_gpu_expert_seconds(gpu, p->d, p->layer, mean_pairs(p) / p->chunks);
-    if (place->feed_forward == p->gpu) c.resident += dense_seconds(p, PART_FEED_FORWARD, p->gpu);
+    if (place->feed_forward == p->gpu)
+        c.resident += layer_dense_seconds(p->plan, p->d, p->layer, PART_FEED_FORWARD, span);
     c.rows = (double)p->tokens * (double)p->d->hidden * BUS_VALUE_BYTES / gpu->link;
     return c;
 }

@@ -4,6 +4,9 @@
 
 #include "daemon/placement/plan.h"
 
+/* With fewer tokens, a pass streams nothing. */
+enum { MIN_STREAMING_TOKENS = 64 };
+
 struct split_problem {
     const struct description *d;
     const struct plan *plan;
@@ -22,6 +25,9 @@ struct expert_split {
     int early;      /* of those, that are chosen before the router, and copied during attention */
     double seconds; /* that the layer is expected to take */
 };
+
+/* For split_problem.turn, of a GPU that streams any layer. */
+int expert_split_turn(const struct description *d, const struct plan *plan, int gpu);
 
 /* Before the router, for tokens that spread evenly over the experts. In a pass of several chunks all are early. */
 struct expert_split expert_split_plan(const struct split_problem *problem);

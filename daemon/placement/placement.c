@@ -146,6 +146,7 @@ bool placement_print(const struct placement_request *request, bool json, FILE *o
     if (ok) warn_of_surprises(&survey.problem, &plan);
     if (plan.placed && json) ok = report_json(&survey.problem, &plan, ok ? NULL : error->message, out, error) && ok;
     if (plan.placed && !json) report_table(&survey.problem, &plan, out);
+    if (ok && !json) report_estimates(&survey.problem, &plan, out);
     plan_free(&plan);
     survey_free(&survey);
     return ok;

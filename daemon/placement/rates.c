@@ -13,6 +13,11 @@ struct rates rates_assumed(void) {
     return rates;
 }
 
+void rates_mark_types(const struct description *d, bool types[TYPE_ID_LIMIT]) {
+    for (int type = 0; type < TYPE_ID_LIMIT; type++) types[type] = type == CPU_ATTENTION_TYPE;
+    for (const struct weight *w = d->weights; w < d->weights + d->weight_count; w++) types[w->type] |= !w->vector;
+}
+
 static double matmul_seconds(const struct weight *weight, double tokens, double bytes, double operations) {
     if (tokens <= 0) return 0;
     return fmax((double)piece_size(weight, weight->rows, weight->cols) / bytes,

@@ -9,6 +9,13 @@
 /* A desktop with 16 cores and two channels of DDR5, whose GPUs are RTX 4090s on PCIe 4.0 x16. */
 struct rates rates_assumed(void);
 
+static inline bool rates_are_measured(const struct rates *rates, int device) {
+    return device == DEVICE_HOST ? rates->cpu_measured : rates->gpu[device].measured;
+}
+
+/* The types whose rates on the CPU a model's times depend on. */
+void rates_mark_types(const struct description *d, bool types[TYPE_ID_LIMIT]);
+
 /* Seconds that a device takes for `tokens` rows through one matrix of a weight that it has. */
 double rates_seconds(const struct rates *rates, int device, const struct weight *weight, double tokens);
 

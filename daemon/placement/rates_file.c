@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
+#include "daemon/placement/rates.h"
 #include "daemon/placement/state_file.h"
 #include "proto/support/json.h"
 #include "proto/support/log.h"
@@ -24,22 +25,23 @@ static void add_rate(struct rate_list *list, const char *type, const char *name,
     rate->value = value;
 }
 
-void rate_list_of_cpu(struct rate_list *list, struct rates *rates, const bool types[TYPE_ID_LIMIT]) {
+void rate_list_make(struct rate_list *list, struct rates *rates, const struct description *d, int device) {
     list->count = 0;
+    if (device != DEVICE_HOST) {
+        add_rate(list, NULL, "link", &rates->gpu[device].link);
+        add_rate(list, NULL, "memory", &rates->gpu[device].memory);
+        add_rate(list, NULL, "attention", &rates->gpu[device].attention);
+        add_rate(list, NULL, "gemm", &rates->gpu[device].gemm);
+        return;
+    }
+    bool types[TYPE_ID_LIMIT];
+    rates_mark_types(d, types);
     add_rate(list, NULL, "ram", &rates->ram);
     for (int type = 0; type < TYPE_ID_LIMIT; type++) {
         if (!types[type]) continue;
         add_rate(list, format_of(type)->name, "bytes", &rates->cpu[type].bytes);
         add_rate(list, format_of(type)->name, "operations", &rates->cpu[type].operations);
     }
-}
-
-void rate_list_of_gpu(struct rate_list *list, struct gpu_rates *rates) {
-    list->count = 0;
-    add_rate(list, NULL, "link", &rates->link);
-    add_rate(list, NULL, "memory", &rates->memory);
-    add_rate(list, NULL, "attention", &rates->attention);
-    add_rate(list, NULL, "gemm", &rates->gemm);
 }
 
 static bool are_sound(json_object *records) {

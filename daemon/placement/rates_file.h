@@ -20,9 +20,8 @@ struct rate_list {
     } rate[1 + 2 * TYPE_ID_LIMIT];
 };
 
-/* The CPU's list has the types of the model's matrices. */
-void rate_list_of_cpu(struct rate_list *list, struct rates *rates, const bool types[TYPE_ID_LIMIT]);
-void rate_list_of_gpu(struct rate_list *list, struct gpu_rates *rates);
+/* The CPU's list has the model's types. */
+void rate_list_make(struct rate_list *list, struct rates *rates, const struct description *d, int device);
 
 enum record_state {
     RECORD_ABSENT,    /* or it lacks some of the list */

@@ -8,6 +8,9 @@ void report_log(const struct problem *problem, const struct plan *plan);
 
 void report_table(const struct problem *problem, const struct plan *plan, FILE *out);
 
+/* For a plan that fits. */
+void report_estimates(const struct problem *problem, const struct plan *plan, FILE *out);
+
 /* `refusal` is NULL if the plan fits. */
 bool report_json(const struct problem *problem, const struct plan *plan, const char *refusal, FILE *out,
                  struct error *error);

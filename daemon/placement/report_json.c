@@ -1,8 +1,11 @@
 /* A plan as the JSON of --plan --json. Later versions may add keys; any other change raises "version". */
 #include <json-c/json.h>
 
+#include "daemon/placement/estimate.h"
 #include "daemon/placement/layout.h"
 #include "daemon/placement/ngram.h"
+#include "daemon/placement/rates.h"
+#include "daemon/placement/rates_file.h"
 #include "daemon/placement/report.h"
 
 enum { JSON_VERSION = 1 };
@@ -79,6 +82,29 @@ static void add_settings(json_object *object, const struct description *d) {
     if (d->routing.experts) add_routing(add_child(object, "routing", json_object_new_object()), &d->routing);
 }
 
+static void add_rates(json_object *object, const struct description *d, const struct rates *of_plan, int device) {
+    struct rates rates = *of_plan;
+    struct rate_list list;
+    rate_list_make(&list, &rates, d, device);
+    add_text(object, "source", rates_are_measured(&rates, device) ? "measured" : "assumed");
+    for (int i = 0; i < list.count; i++) add_number(object, list.rate[i].name, (int64_t)*list.rate[i].value);
+}
+
+static void add_estimates(json_object *rows, const struct problem *problem, const struct plan *plan) {
+    struct estimates estimates = estimates_of(problem, plan);
+    for (const struct estimate *e = estimates.at; e < estimates.at + estimates.count; e++) {
+        json_object *object = append_object(rows);
+        add_number(object, "depth", e->depth);
+        add_real(object, "decode", e->decode);
+        json_object *prompts = add_child(object, "prefill", json_object_new_array());
+        for (int p = 0; p < ESTIMATED_PROMPTS; p++) {
+            json_object *prompt = append_object(prompts);
+            add_number(prompt, "tokens", estimates.prompt_tokens[p]);
+            add_real(prompt, "rate", e->prefill[p]);
+        }
+    }
+}
+
 static void add_devices(json_object *devices, const struct problem *problem, const struct plan *plan) {
     for (int d = 0; d <= problem->gpus; d++) {
         const struct device_plan *device = &plan->device[d];
@@ -93,6 +119,7 @@ static void add_devices(json_object *devices, const struct problem *problem, con
         add_number(object, "supply", device->supply);
         add_number(object, "experts", plan_expert_count(plan, problem->description, d));
         add_number(object, "read_per_token", device->read_per_token);
+        add_rates(add_child(object, "rates", json_object_new_object()), problem->description, &plan->rates, d);
     }
 }
 
@@ -161,6 +188,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_number(root, "states", plan->capacity.states);
     add_number(root, "threads", problem->threads);
     add_devices(add_child(root, "devices", json_object_new_array()), problem, plan);
+    if (!refusal) add_estimates(add_child(root, "estimates", json_object_new_array()), problem, plan);
     add_number(root, "store_bytes", plan->holder[HOLDER_STORE].weights);
     add_number(root, "pinned_bytes", plan->pinned);
     add_holders(add_child(root, "elsewhere", json_object_new_array()), plan);

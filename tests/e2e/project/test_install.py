@@ -46,6 +46,13 @@ def test_the_units_command_serves_the_installed_model_to_its_group(prefix, start
     assert (daemon.folder / "kmoed.sock").stat().st_mode & 0o777 == 0o660
 
 
+@pytest.mark.parametrize("unit", ["kmoed", "kmoed@", "kmoed-hosts"])
+def test_the_system_units_prepare_the_gpus_outside_their_sandbox(prefix, unit):
+    script = prefix / "share/kmoe/nvidia-devices"
+    assert f'ExecStartPre=-+"{script}"' in (prefix / f"lib/systemd/system/{unit}.service").read_text()
+    assert os.access(script, os.X_OK)
+
+
 def test_each_example_in_the_configuration_is_valid(prefix, tmp_path):
     text, count = re.subn(r"(?m)^#(\S+ = )", r"\1", (prefix / "etc/kmoe/kmoed.conf").read_text())
     assert count >= 5

@@ -1,0 +1,161 @@
+/* Adds up the layers' times in a pass. */
+#include "daemon/placement/estimate.h"
+
+#include "daemon/placement/expert_split.h"
+#include "daemon/placement/layer_costs.h"
+#include "daemon/placement/layout.h"
+#include "daemon/placement/rates.h"
+
+enum { SHORT_TURN = 512, LONG_TURN = 16384, FIRST_DEPTH = 16384, DEPTH_FACTOR = 4 };
+
+/* A layer's launches and small kernels, as on an H100; its barriers on a CPU; and a round trip between devices. */
+static const double GPU_LAYER_SECONDS = 30e-6, CPU_LAYER_SECONDS = 20e-6, ROUND_TRIP_SECONDS = 10e-6;
+/* These are not measured. */
+static const double DISK_BYTES = 3e9, NETWORK_BYTES = 1.25e9, NETWORK_SECONDS = 100e-6;
+
+/* Those of a layer's experts that one device, another host or the disk has. */
+struct expert_group {
+    int count;
+    double share; /* of the layer's routing */
+};
+
+struct expert_groups {
+    struct expert_group device[MAX_DEVICES], holder[HOLDERS]; /* the host's include the disk's */
+};
+
+static struct expert_groups group_experts(const struct problem *problem, const struct plan *plan, int layer) {
+    const struct description *d = problem->description;
+    const uint64_t *counts = problem->expert_counts ? problem->expert_counts + expert_slot(d, layer, 0) : NULL;
+    struct expert_groups groups = {0};
+    double total = 0;
+    for (int e = 0; counts && e < layer_experts(d, layer); e++) total += (double)counts[e];
+    for (int e = 0; e < layer_experts(d, layer); e++) {
+        double share = total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
+        int holder = expert_holder(plan, d, layer, e);
+        struct expert_group *of_device = &groups.device[plan_expert_home(plan, d, layer, e)];
+        groups.holder[holder].count++, groups.holder[holder].share += share;
+        if (holder == HOLDER_STORE || holder == HOLDER_DISK) of_device->count++, of_device->share += share;
+    }
+    return groups;
+}
+
+/* How many of a group some token of a chunk is expected to choose. */
+static double chosen_experts(const struct description *d, struct expert_group group, double tokens) {
+    return group.count ? group.count * (1 - pow(1 - fmin(d->routing.top_k * group.share / group.count, 1), tokens)) : 0;
+}
+
+static double group_seconds(const struct plan *plan, const struct description *d, int layer, int device,
+                            struct expert_group group, double tokens) {
+    double chosen = chosen_experts(d, group, tokens), seconds = 0;
+    for (int m = 0; chosen > 0 && m < EXPERT_MATRICES; m++)
+        seconds += chosen * rates_seconds(&plan->rates, device, d->layer[layer].of[expert_role(m)],
+                                          tokens * d->routing.top_k * group.share / chosen);
+    return seconds;
+}
+
+/* A chunk's rows, there and back in 16 bits. */
+static double exchange_seconds(const struct plan *plan, const struct description *d, int from, int to, double tokens) {
+    if (from == to) return 0;
+    double seconds = ROUND_TRIP_SECONDS, bytes = 4 * tokens * (double)d->hidden;
+    if (from != DEVICE_HOST) seconds += bytes / plan->rates.gpu[from].link;
+    return to == DEVICE_HOST ? seconds : seconds + bytes / plan->rates.gpu[to].link;
+}
+
+/* The reads of experts that the expert cache lacks. It is taken to miss in proportion to its size. */
+static double disk_seconds(const struct plan *plan, const struct description *d, int layer, struct expert_group group,
+                           double tokens) {
+    if (!group.count) return 0;
+    double misses = fmax(1 - (double)plan->device[DEVICE_HOST].staging / (double)plan->holder[HOLDER_DISK].weights, 0);
+    return misses * chosen_experts(d, group, tokens) * (double)layout_part_bytes(d, layer, PART_EXPERTS) / DISK_BYTES;
+}
+
+/* For one chunk, when each expert runs where it is. All devices and hosts work at once. */
+static double feed_forward_seconds(const struct plan *plan, const struct description *d, int layer,
+                                   const struct expert_groups *groups, struct token_span span) {
+    double tokens = (double)span.tokens / span.chunks;
+    double seconds = disk_seconds(plan, d, layer, groups->holder[HOLDER_DISK], tokens);
+    int own = plan->layer[layer].feed_forward;
+    for (int device = 0; device < plan->devices; device++) {
+        double busy = group_seconds(plan, d, layer, device, groups->device[device], tokens);
+        if (busy > 0) busy += exchange_seconds(plan, d, own, device, tokens);
+        if (device == own) busy += layer_dense_seconds(plan, d, layer, PART_FEED_FORWARD, span) / span.chunks;
+        seconds = fmax(seconds, busy);
+    }
+    double network = NETWORK_SECONDS + 8 * tokens * (double)d->hidden * plan->followers / NETWORK_BYTES;
+    for (int rank = 1; rank <= plan->followers; rank++)
+        if (groups->holder[rank].count)
+            seconds = fmax(seconds, network + group_seconds(plan, d, layer, DEVICE_HOST, groups->holder[rank], tokens));
+    return seconds;
+}
+
+/* All of a layer whose experts in RAM may be streamed. */
+static double streamed_seconds(const struct plan *plan, const struct description *d, int layer,
+                               const struct expert_groups *groups, struct token_span span) {
+    int gpu = plan->layer[layer].prefill, on_disk = groups->holder[HOLDER_DISK].count;
+    int64_t slots = plan->device[gpu].staging / layout_part_bytes(d, layer, PART_EXPERTS);
+    struct split_problem problem = {.d = d,
+                                    .plan = plan,
+                                    .layer = layer,
+                                    .gpu = gpu,
+                                    .tokens = span.tokens,
+                                    .chunks = span.chunks,
+                                    .depth = span.depth,
+                                    .candidates = groups->device[DEVICE_HOST].count - on_disk,
+                                    .resident = groups->device[gpu].count,
+                                    .slots = (int)min64(slots, 2L * d->routing.experts),
+                                    .turn = expert_split_turn(d, plan, gpu),
+                                    .uses_host = on_disk || plan->followers};
+    struct expert_groups rest = *groups;
+    rest.device[DEVICE_HOST] = groups->holder[HOLDER_DISK];
+    return fmax(expert_split_plan(&problem).seconds, span.chunks * feed_forward_seconds(plan, d, layer, &rest, span));
+}
+
+/* In a pass of several chunks, the GPUs work at once on different chunks. */
+static double pass_seconds(const struct problem *problem, const struct plan *plan, struct token_span span) {
+    const struct description *d = problem->description;
+    double busy[MAX_DEVICES] = {0};
+    for (int layer = 0; layer < d->layers; layer++) {
+        const struct layer_plan *place = &plan->layer[layer];
+        struct expert_groups groups = group_experts(problem, plan, layer);
+        double *seconds = &busy[place->attention];
+        *seconds += span.chunks * (place->attention == DEVICE_HOST ? CPU_LAYER_SECONDS : GPU_LAYER_SECONDS);
+        if (layer)
+            *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
+                                                       (double)span.tokens / span.chunks);
+        if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS) {
+            *seconds += streamed_seconds(plan, d, layer, &groups, span);
+            continue;
+        }
+        *seconds += layer_dense_seconds(plan, d, layer, PART_ATTENTION, span) +
+                    layer_mixing_seconds(plan, d, layer, span) +
+                    span.chunks * feed_forward_seconds(plan, d, layer, &groups, span);
+    }
+    double all = 0, busiest = 0;
+    for (int device = 0; device < plan->devices; device++) all += busy[device], busiest = fmax(busiest, busy[device]);
+    return busiest + (all - busiest) / span.chunks;
+}
+
+/* Up to the last token's logits. */
+static double token_rate(const struct problem *problem, const struct plan *plan, int depth, int tokens) {
+    const struct description *d = problem->description;
+    int chunk = plan->capacity.chunk;
+    int64_t passes = ceil_div(tokens, max64(plan->capacity.long_pass, chunk)), each = ceil_div(tokens, passes);
+    struct token_span span = {(int)each, (int)ceil_div(each, chunk), depth + (tokens + 1) / 2.0};
+    const struct weight *head = d->global.of[head_is_tied(d) ? W_EMBEDDING : W_HEAD];
+    return tokens /
+           ((double)passes * pass_seconds(problem, plan, span) + rates_seconds(&plan->rates, plan->head, head, 1));
+}
+
+struct estimates estimates_of(const struct problem *problem, const struct plan *plan) {
+    int context = plan->capacity.context, longest = (int)min64(LONG_TURN, ceil_div(context, 2));
+    struct estimates estimates = {.prompt_tokens = {(int)min64(SHORT_TURN, ceil_div(longest, 2)), longest}};
+    for (int64_t depth = 0;; depth = depth ? DEPTH_FACTOR * depth : FIRST_DEPTH) {
+        bool last = depth >= context - longest || estimates.count + 1 == MAX_ESTIMATED_DEPTHS;
+        struct estimate *e = &estimates.at[estimates.count++];
+        e->depth = last ? context - longest : (int)depth;
+        e->decode = token_rate(problem, plan, e->depth, 1);
+        for (int p = 0; p < ESTIMATED_PROMPTS; p++)
+            e->prefill[p] = token_rate(problem, plan, e->depth, estimates.prompt_tokens[p]);
+        if (last) return estimates;
+    }
+}

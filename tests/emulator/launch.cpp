@@ -63,6 +63,8 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     for (unsigned i = 0; i < config.numAttrs; i++)
         if (config.attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization)
             launch->programmatic = config.attrs[i].val.programmaticStreamSerializationAllowed;
+    if (launch->programmatic && stream.capture && machine().driver_version < 12030)
+        fail("a launch with programmatic stream serialization is captured, which needs a driver for CUDA 12.3");
     check_shape(*launch);
     launch->static_shared_limit = static_shared_limit(*launch);
     launch->closure.resize(bytes / sizeof(Launch::CacheLine) + 1);

@@ -4,37 +4,41 @@
 
 #include "tests/emulator/grid.h"
 #include "tests/emulator/memory.h"
+#include "tests/emulator/races.h"
 
 namespace emulator {
 namespace {
 
 /* What the running kernel was found to be allowed, for reads and for writes; and the latest hit for each 4 KB. */
 constexpr size_t HINTS = 64;
+struct AllowedSpan : Span {
+    bool global; /* device or pinned memory, which other streams can reach */
+};
 struct Allowed {
-    Span hints[HINTS];
-    std::vector<Span> *spans;
+    AllowedSpan hints[HINTS];
+    std::vector<AllowedSpan> *spans;
 } allowed[2];
-bool checks_unwritten;
+bool checks_unwritten, checks_races;
 
-Span find_allowed(uintptr_t address, size_t bytes, bool writes) {
+AllowedSpan find_allowed(uintptr_t address, size_t bytes, bool writes) {
     const Launch &launch = running_launch();
     Span span{reinterpret_cast<uintptr_t>(launch.closure.data()), launch.closure.size() * sizeof(Launch::CacheLine)};
-    if (!writes && span.holds(address, bytes)) return span;
+    if (!writes && span.holds(address, bytes)) return {span, false};
     for (const Span &constants : image().constants)
-        if (!writes && constants.holds(address, bytes)) return constants;
+        if (!writes && constants.holds(address, bytes)) return {constants, false};
     std::unique_lock lock(machine().mutex);
     const Region *region = find_region(address);
     bool reachable = region && (region->owner == HOST || region->owner == launch.device);
-    if (reachable && region->holds(address, bytes)) return *region;
-    if (find_shared(launch, address, bytes, span)) return span;
+    if (reachable && region->holds(address, bytes)) return {*region, true};
+    if (find_shared(launch, address, bytes, span)) return {span, false};
     std::string place = reachable ? "past the end of an allocation" : describe_address(address);
     if (!region && near_shared(address)) place = "shared memory out of bounds";
     fail_in_kernel("%s %zu bytes at %#zx: %s", writes ? "writes" : "reads", bytes, address, place.c_str());
 }
 
 __attribute__((noinline)) void check_slowly(uintptr_t address, size_t bytes, bool writes) {
-    Span &hint = allowed[writes].hints[address / 4096 % HINTS];
-    for (const Span &span : *allowed[writes].spans) {
+    AllowedSpan &hint = allowed[writes].hints[address / 4096 % HINTS];
+    for (const AllowedSpan &span : *allowed[writes].spans) {
         if (!span.holds(address, bytes)) continue;
         hint = span;
         return;
@@ -59,6 +63,7 @@ __attribute__((always_inline)) inline void check(uintptr_t address, size_t bytes
     if (!in_kernel() || on_fiber_stack(address)) return;
     if (!allowed[writes].hints[address / 4096 % HINTS].holds(address, bytes)) check_slowly(address, bytes, writes);
     if (!writes && checks_unwritten) check_written(address, bytes);
+    if (checks_races && allowed[writes].hints[address / 4096 % HINTS].global) note_access(address, bytes, writes);
 }
 
 struct SourceLocation {
@@ -75,8 +80,9 @@ struct SourceLocation {
 
 void forget_allowed_memory() {
     checks_unwritten = machine().checks_unwritten;
+    checks_races = machine().checks_races;
     for (Allowed &kind : allowed) {
-        kind = {{}, kind.spans ? kind.spans : new std::vector<Span>};
+        kind = {{}, kind.spans ? kind.spans : new std::vector<AllowedSpan>};
         kind.spans->clear();
     }
 }

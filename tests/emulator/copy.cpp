@@ -1,10 +1,13 @@
 /* Copies and fills, with the synchronisation that CUDA documents for each kind and no more. */
 #include "tests/emulator/memory.h"
+#include "tests/emulator/sparse.h"
 #include "tests/emulator/stream.h"
 
 using namespace emulator;
 
 namespace {
+
+constexpr size_t ASYNCHRONOUS_PAGEABLE_BYTES = size_t{64} << 10;
 
 enum Side { PAGEABLE, PINNED, DEVICE };
 
@@ -40,8 +43,27 @@ struct PitchedCopy {
     size_t height;
 
     void run() const {
+        if (machine().dry) return sparse_copy(to, to_pitch, from, from_pitch, width, height);
         for (size_t row = 0; row < height; row++)
             memcpy(static_cast<char *>(to) + row * to_pitch, static_cast<const char *>(from) + row * from_pitch, width);
+    }
+
+    void note_accesses(Side target, Side source) const {
+        for (size_t row = 0; machine().checks_races && row < height; row++) {
+            if (source != PAGEABLE) note_access(reinterpret_cast<uintptr_t>(from) + row * from_pitch, width, false);
+            if (target != PAGEABLE) note_access(reinterpret_cast<uintptr_t>(to) + row * to_pitch, width, true);
+        }
+    }
+
+    Work work(Side target, Side source) const {
+        auto bytes = static_cast<double>(width * height);
+        Work work;
+        work.vram_bytes = bytes * ((target == DEVICE) + (source == DEVICE));
+        work.to_gpu_bytes = source == DEVICE ? 0 : bytes;
+        work.to_host_bytes = target == DEVICE ? 0 : bytes;
+        work.pageable = target == PAGEABLE || source == PAGEABLE;
+        work.source = source != DEVICE && (height == 1 || from_pitch == width) ? from : nullptr;
+        return work;
     }
 
     Side target(const char *call, int device) const {
@@ -69,18 +91,22 @@ cudaError_t submit_copy(Call &call, PitchedCopy copy, cudaMemcpyKind kind, cudaS
     if (stream.capture && (target == PAGEABLE || source == PAGEABLE))
         fail("%s with pageable host memory during capture", name);
 
-    /* A pageable source is staged before the call returns, and reaches the GPU later: even with cudaMemcpy. */
+    /* A pageable source is staged before the call returns, and reaches the GPU later: even with cudaMemcpy. The
+     * driver's buffer is small, so a large copy waits for the stream, and by the clock for itself too. */
+    Work work = copy.work(target, source);
+    bool large = copy.width * copy.height > ASYNCHRONOUS_PAGEABLE_BYTES;
     std::shared_ptr<std::vector<char>> staged;
-    if (source == PAGEABLE && target == DEVICE) {
-        if (blocking) synchronize(call, stream);
+    if (source == PAGEABLE && target == DEVICE && !(large && machine().clocked)) {
+        if (blocking || large) synchronize(call, stream);
         staged = std::make_shared<std::vector<char>>(copy.width * copy.height);
         PitchedCopy{staged->data(), copy.width, copy.from, copy.from_pitch, copy.width, copy.height}.run();
         copy.from = staged->data();
         copy.from_pitch = copy.width;
     }
-    submit(stream, Step::transfer([name, device, copy, target, source, staged] {
+    submit_work(call, stream, Step::transfer(work, [name, device, copy, target, source, staged] {
                if (copy.target(name, device) != target || copy.source(name, device) != source)
                    fail("%s runs after its pinned memory was released", name);
+               copy.note_accesses(target, source);
                copy.run();
                Gpu &gpu = machine().gpus[device];
                if (target == DEVICE && source != DEVICE) gpu.host_to_device_bytes += copy.width * copy.height;
@@ -98,8 +124,10 @@ cudaError_t submit_fill(Call &call, void *to, int value, size_t bytes, cudaStrea
         expect_side(name, "destination", to, locate(name, "destination", to, bytes, device), true);
     };
     check();
-    submit(stream, Step::transfer([=] {
+    submit_work(call, stream, Step::transfer({static_cast<double>(bytes)}, [=] {
                check();
+               if (machine().checks_races) note_access(reinterpret_cast<uintptr_t>(to), bytes, true);
+               if (machine().dry && value == 0) return sparse_clear(to, bytes);
                memset(to, value, bytes);
            }));
     return cudaSuccess;

@@ -1,6 +1,6 @@
 /* Stream capture and graphs. A graph keeps the steps of each captured stream, and replays each on a stream of its own.
  */
-#include "tests/emulator/stream.h"
+#include "tests/emulator/scheduler.h"
 
 #include <set>
 #include <thread>
@@ -109,6 +109,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     if (origin.device != branches[0].device)
         fail("cudaGraphLaunch of a graph of GPU %d on a stream of GPU %d", branches[0].device, origin.device);
     machine().gpus[origin.device].graph_launches++;
+    scheduler().charge_call(call);
     if (executable->last_end) enqueue(origin, {Step::WAIT, executable->last_end});
     std::map<const Marker *, std::shared_ptr<Marker>> markers; /* this launch's, by the captured ones */
     for (const auto &branch : branches) {
@@ -117,6 +118,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
         for (Step step : branch.steps) {
             if (step.marker)
                 step.marker = markers.try_emplace(step.marker.get(), std::make_shared<Marker>()).first->second;
+            step.in_graph = true;
             enqueue(*queue, std::move(step));
         }
     }

@@ -3,6 +3,7 @@
 #include "tests/emulator/grid.h"
 
 #include "tests/emulator/access.h"
+#include "tests/emulator/races.h"
 
 #include <cstdarg>
 #include <numeric>
@@ -204,6 +205,7 @@ void Grid::sleep() {
 
 void Grid::fence_system() {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    note_system_fence();
     signalling = running;
 }
 

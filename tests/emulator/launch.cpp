@@ -7,7 +7,6 @@ namespace {
 
 constexpr int OLDEST_CAPABILITY = 70;
 constexpr size_t DEFAULT_SHARED_LIMIT = size_t{48} * 1024;
-constexpr size_t QUEUE_STEPS = 1024; /* a launch into a full queue blocks */
 
 Kernel &find_kernel(const void *function) {
     static auto *const kernels = new std::map<const void *, Kernel>;
@@ -69,8 +68,8 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     launch->static_shared_limit = static_shared_limit(*launch);
     launch->closure.resize(bytes / sizeof(Launch::CacheLine) + 1);
     memcpy(launch->closure.data(), closure, bytes);
-    submit(stream, {Step::KERNEL, nullptr, nullptr, launch});
-    return stream.capture || stream.steps.size() < QUEUE_STEPS ? cudaSuccess : synchronize(call, stream);
+    submit_work(call, stream, {Step::KERNEL, nullptr, nullptr, launch});
+    return cudaSuccess;
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {

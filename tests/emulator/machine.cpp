@@ -21,11 +21,6 @@ constexpr int MULTIPROCESSORS = 4; /* few, so that grids sized by it stay cheap 
 thread_local int current_device;
 thread_local cudaError_t last_error;
 
-std::string setting(const char *name, const char *otherwise) {
-    const char *value = getenv(name);
-    return value && *value ? value : otherwise;
-}
-
 /* The GPU's item of a list with commas. The last item serves the remaining GPUs. */
 std::string item(std::string list, size_t gpu) {
     for (; gpu > 0 && list.find(',') != std::string::npos; gpu--) list.erase(0, list.find(',') + 1);
@@ -38,10 +33,6 @@ double number(const char *name, const std::string &text, int most) {
     if (text.empty() || *end || !(value >= 0 && value <= most))
         fail("%s holds \"%s\"; give a number from 0 to %d", name, text.c_str(), most);
     return value;
-}
-
-double number_setting(const char *name, const char *otherwise, int most, size_t gpu = 0) {
-    return number(name, item(setting(name, otherwise), gpu), most);
 }
 
 void write_report() {
@@ -64,7 +55,10 @@ void write_report() {
         }
         fputs("}}", file);
     }
-    fputs("\n]}\n", file);
+    fputs("\n], \"waits\": [", file);
+    for (const std::string &site : machine().wait_sites)
+        fprintf(file, "%s\"%s\"", &site == &*machine().wait_sites.begin() ? "" : ", ", site.c_str());
+    fputs("]}\n", file);
     fclose(file);
 }
 
@@ -86,6 +80,8 @@ Machine *pose() {
     posed->driver_version = driver / 10 * 1000 + driver % 10 * 10;
     posed->seed = lround(number_setting("KMOE_EMULATE_SEED", "1", INT_MAX));
     posed->checks_unwritten = number_setting("KMOE_EMULATE_UNWRITTEN", "0", 1) != 0;
+    posed->checks_races = number_setting("KMOE_EMULATE_RACES", "0", 1) != 0;
+    posed->dropped_wait = setting("KMOE_EMULATE_DROP", "");
     std::string failure = setting("KMOE_EMULATE_FAIL", "");
     size_t colon = failure.find(':');
     posed->failing_call = failure.substr(0, colon);
@@ -136,6 +132,15 @@ bool exists(int device) {
 }
 
 } // namespace
+
+std::string setting(const char *name, const char *otherwise) {
+    const char *value = getenv(name);
+    return value && *value ? value : otherwise;
+}
+
+double number_setting(const char *name, const char *otherwise, int most, size_t gpu) {
+    return number(name, item(setting(name, otherwise), gpu), most);
+}
 
 size_t Gpu::shared_limit() const {
     if (capability < 70) return 48 * KIB;

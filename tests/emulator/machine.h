@@ -5,6 +5,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,13 +32,20 @@ struct Machine {
     std::vector<Gpu> gpus;
     int driver_version = CUDART_VERSION;
     uint64_t seed = 1;
-    bool checks_unwritten = false;
+    bool checks_unwritten = false, checks_races = false;
+    bool clocked = false, dry = false; /* see clock/clock.h */
+    std::set<std::string> wait_sites;  /* as FILE:LINE, those that the program has come to */
+    std::string dropped_wait;
     std::string failing_call;
     long failing_turn = 0; /* from 1; 0 for every turn */
     long turns = 0;
 };
 
 Machine &machine();
+
+/* These read the environment. A number may be a list, with an item for each GPU. */
+std::string setting(const char *name, const char *otherwise);
+double number_setting(const char *name, const char *otherwise, int most, size_t gpu = 0);
 
 /* Ends the process: the program under test has broken one of CUDA's rules. */
 [[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));

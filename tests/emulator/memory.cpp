@@ -113,7 +113,7 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     space_used += footprint(bytes);
     *pointer = start + ALIGNMENT;
     protect(start, footprint(bytes), true);
-    poison(*pointer, bytes);
+    if (!machine().dry) poison(*pointer, bytes);
     protect(start, footprint(bytes), space_exposed);
     add_region(*pointer, bytes, call.device, false);
     gpu.used_bytes += bytes;
@@ -143,7 +143,7 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned /*flags*/) {
     *pointer = nullptr;
     if (call.refused(cudaErrorMemoryAllocation) || bytes == 0) return call.error;
     if (posix_memalign(pointer, ALIGNMENT, bytes)) return call.end(cudaErrorMemoryAllocation);
-    poison(*pointer, bytes);
+    if (!machine().dry) poison(*pointer, bytes);
     add_region(*pointer, bytes, HOST, false);
     return cudaSuccess;
 }

@@ -1,5 +1,5 @@
 /* The calls on streams and events. */
-#include "tests/emulator/stream.h"
+#include "tests/emulator/scheduler.h"
 
 using namespace emulator;
 
@@ -55,13 +55,16 @@ void emulator::submit(Stream &stream, Step step) {
     (stream.capture ? capture_step : enqueue)(stream, std::move(step));
 }
 
+void emulator::submit_work(Call &call, Stream &stream, Step step) {
+    if (step.kind == Step::KERNEL) scheduler().describe(step);
+    if (!stream.capture) scheduler().charge_call(call);
+    await_room(call, stream);
+    submit(stream, std::move(step));
+}
+
 cudaError_t emulator::synchronize(Call &call, Stream &stream) {
     int device = stream.device;
-    if (!stream.steps.empty()) {
-        auto end = std::make_shared<Marker>();
-        enqueue(stream, {Step::RECORD, end});
-        await(call, *end);
-    }
+    await_stream(call, stream);
     return status(call, device, true);
 }
 
@@ -93,6 +96,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
     Call call;
     if (call.refused(cudaErrorLaunchFailure)) return call.error;
     const Stream &queue = uncaptured(call, stream);
+    if (queue.steps.empty()) host_learns(queue.history);
     return status(call, queue.device, queue.steps.empty());
 }
 
@@ -153,6 +157,21 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     return status(call, event->device, true);
 }
 
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    Call call;
+    if (call.refused(cudaErrorLaunchFailure)) return call.error;
+    std::shared_ptr<Marker> marker = uncaptured(call, event);
+    if (marker && marker->reached) host_learns(marker->history);
+    return status(call, event->device, !marker || marker->reached);
+}
+
+int emulator_drops_wait(const char *file, int line) {
+    Call call;
+    std::string site = std::string(file) + ":" + std::to_string(line);
+    machine().wait_sites.insert(site);
+    return site == machine().dropped_wait;
+}
+
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
     Call call;
     if (call.refused()) return call.error;
@@ -160,6 +179,6 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     if (!first || !last || !start->timed || !end->timed || start->device != end->device)
         fail("cudaEventElapsedTime needs two recorded events of one GPU, made without cudaEventDisableTiming");
     if (!first->reached || !last->reached) return cudaErrorNotReady;
-    *milliseconds = std::chrono::duration<float, std::milli>(last->when - first->when).count();
+    *milliseconds = static_cast<float>(1e3 * (last->seconds - first->seconds));
     return cudaSuccess;
 }

@@ -125,6 +125,7 @@ cudaError_t cudaEventCreate(cudaEvent_t *event);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
 cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end);
 
@@ -139,6 +140,16 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel);
 cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value);
 
+/* Notes that the program has come to a wait, and says whether KMOE_EMULATE_DROP takes it out. */
+int emulator_drops_wait(const char *file, int line);
+
 #ifdef __cplusplus
 }
+#else
+#define DROPPABLE(wait) (emulator_drops_wait(__FILE__, __LINE__) ? cudaSuccess : (wait))
+#define cudaStreamWaitEvent(...) DROPPABLE(cudaStreamWaitEvent(__VA_ARGS__))
+#define cudaStreamSynchronize(stream) DROPPABLE(cudaStreamSynchronize(stream))
+#define cudaStreamQuery(stream) DROPPABLE(cudaStreamQuery(stream))
+#define cudaEventSynchronize(event) DROPPABLE(cudaEventSynchronize(event))
+#define cudaEventQuery(event) DROPPABLE(cudaEventQuery(event))
 #endif

@@ -111,7 +111,7 @@ static void announce_ready(struct instance *instance, const char *name) {
     if (!instance->stopping) service_ready(name, server_endpoints(instance->server));
 }
 
-static bool make_engine(struct instance *instance, struct error *error) {
+bool instance_make_engine(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     struct daemon_status *status = &instance->status;
     status->ngram = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_NGRAM;
@@ -166,7 +166,7 @@ static bool serve_vocabulary(struct instance *instance, struct error *error) {
 static bool serve_model(struct instance *instance, struct error *error) {
     if (!instance_describe(instance, &instance->vocabulary, error) || !check_deferral(instance, error)) return false;
     publish_model(instance);
-    return instance_load(instance, error) && make_engine(instance, error) && serve(instance, error);
+    return instance_load(instance, error) && instance_make_engine(instance, error) && serve(instance, error);
 }
 
 bool instance_run(struct instance *instance, struct error *error) {

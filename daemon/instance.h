@@ -74,6 +74,9 @@ bool instance_fill_store(struct instance *instance, struct error *error);
 /* calibration.c, after instance_find_gpus: gives the request its rates. */
 bool instance_calibrate(struct instance *instance, struct placement_request *request, struct error *error);
 
+/* After instance_load: makes status.engine. */
+bool instance_make_engine(struct instance *instance, struct error *error);
+
 /* Any thread may call it, between instance_listen and instance_close. */
 void instance_stop(struct instance *instance);
 

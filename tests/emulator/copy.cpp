@@ -8,6 +8,7 @@ using namespace emulator;
 namespace {
 
 constexpr size_t ASYNCHRONOUS_PAGEABLE_BYTES = size_t{64} << 10;
+constexpr size_t LARGEST_DRY_FILL = size_t{1} << 20;
 
 enum Side { PAGEABLE, PINNED, DEVICE };
 
@@ -128,6 +129,7 @@ cudaError_t submit_fill(Call &call, void *to, int value, size_t bytes, cudaStrea
                check();
                if (machine().checks_races) note_access(reinterpret_cast<uintptr_t>(to), bytes, true);
                if (machine().dry && value == 0) return sparse_clear(to, bytes);
+               if (machine().dry && bytes > LARGEST_DRY_FILL) return;
                memset(to, value, bytes);
            }));
     return cudaSuccess;

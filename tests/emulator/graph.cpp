@@ -119,6 +119,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
             if (step.marker)
                 step.marker = markers.try_emplace(step.marker.get(), std::make_shared<Marker>()).first->second;
             step.in_graph = true;
+            if (branches.size() == 1) await_room(call, *queue); /* a join could wait for a branch to come */
             enqueue(*queue, std::move(step));
         }
     }

@@ -52,6 +52,18 @@ $(EMULATED)/tests/expert_moves: $(call objects,tests/e2e/hardware/expert_moves.c
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 e2e-expert_moves: $(EMULATED)/tests/expert_moves
 
+# The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
+CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))
+CLOCK_OBJECTS := $(CLOCK_C_OBJECTS) $(call emulated_objects,$(wildcard tests/emulator/clock/*.cpp))
+$(CLOCK_C_OBJECTS): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+$(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LD) -r $$(nm $(CLOCK_OBJECTS) | sed -n 's/.* T __wrap_/--wrap=/p') $(call objects,$(CUDA_HOST_SOURCES)) \
+	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
+	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
+	    $(EMULATOR_LIBS) -o $@
+e2e-clock e2e-waits: $(EMULATED)/tests/clocked
+
 # The emulator's own tests. Built by nvcc, their right forms check on a real GPU what the emulator assumes.
 SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)
 $(EMULATED)/tests/selftest: $(call emulated_objects,$(SELFTEST_SOURCES)) $(EMULATOR_OBJECTS) $(PROTO_ARCHIVE)

@@ -1,0 +1,164 @@
+/* Runs kmoed's planner, engine and model on emulated GPUs under the clock, and prints modelled times as JSON.
+ *
+ * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
+ * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
+ * has begun a reply of 20 tokens to a prompt of 8. tests/emulator/README.md has the settings. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <xxhash.h>
+
+#include "daemon/backend/module.h"
+#include "daemon/instance.h"
+#include "daemon/placement/roles.h"
+#include "tests/emulator/clock/clock.h"
+#include "tests/emulator/clock/routing.h"
+
+struct conversation {
+    int32_t *tokens; /* [context] */
+    int count;
+    bool replying;
+    uint64_t digest; /* of its replies' tokens and log-probabilities */
+    double last_token, longest_gap;
+};
+
+static struct error error;
+static struct instance instance;
+
+extern const struct gpu_module kmoe_cuda_module;
+
+/* The CUDA module is linked in, and no other is asked for. */
+WRAPPED(const void *, module_load)(const struct module *module, struct error *cause) {
+    (void)module, (void)cause;
+    return &kmoe_cuda_module;
+}
+
+static void require(bool ok, const char *step) {
+    if (ok) return;
+    fprintf(stderr, "%s: %s\n", step, error.message);
+    exit(EXIT_FAILURE);
+}
+
+static void take_report(struct job *job, const struct report *report) {
+    struct conversation *own = job->owner;
+    for (const struct sampled_token *token = report->tokens; token < report->tokens + report->token_count; token++) {
+        own->tokens[own->count++] = token->id;
+        own->digest = XXH64(&token->logprob, sizeof token->logprob, own->digest + token->id);
+        if (own->last_token > 0) own->longest_gap = fmax(own->longest_gap, clock_now() - own->last_token);
+        own->last_token = clock_now();
+    }
+    if (report->ending == ENDING_NONE) return;
+    require(report->ending == ENDING_LENGTH || fail(&error, "it has ending %d", report->ending), "a reply");
+    own->replying = false;
+    job_destroy(job);
+}
+
+/* Returns the text after "PROMPT+REPLY". */
+static const char *submit_turn(struct conversation *own, const char *text) {
+    char *end;
+    long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : 0;
+    require((prompt > 0 && reply > 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
+                fail(&error, "\"%s\" is not PROMPT+REPLY within the context", text),
+            "the turns");
+    while (prompt--) own->tokens[own->count++] = (int32_t)(lrand48() % instance.description.vocabulary);
+    struct job *job = job_create(JOB_GENERATE, own->tokens, own->count, own->count + (int)reply, 0, 0);
+    require(job || fail_memory(&error), "a request");
+    job->sampling.top_p = job->sampling.repetition_penalty = 1;
+    job->sampling.logprobs = !clock_is_dry();
+    job->report = take_report;
+    job->owner = own;
+    job->client = (uintptr_t)own;
+    own->replying = true;
+    own->last_token = own->longest_gap = 0;
+    engine_submit(instance.status.engine, job);
+    return end;
+}
+
+static void step_engine(void) {
+    require(engine_wait(instance.status.engine) && engine_step(instance.status.engine, &error), "a pass");
+}
+
+static int times_expert_copied(int layer, int expert) {
+    int most = 0;
+    for (int m = 0; m < EXPERT_MATRICES; m++) {
+        const struct weight *weight = instance.description.layer[layer].of[expert_role(m)];
+        const struct piece *piece = plan_pieces(&instance.plan, weight, expert), *end = piece + instance.plan.shards;
+        for (; piece < end && piece->device == DEVICE_HOST; piece++)
+            most = (int)max64(most, clock_times_copied((char *)instance.store->base + piece->offset,
+                                                       matrix_bytes(weight->type, piece->rows, piece->cols)));
+    }
+    return most;
+}
+
+static void print_span(const struct conversation *own, const struct conversation *other) {
+    const struct clock_span *span = clock_span();
+    int copied = 0, copies = 0, most = 0;
+    for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
+        for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
+            int times = times_expert_copied(layer, e);
+            copied += times > 0, copies += times, most = (int)max64(most, times);
+        }
+    printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"expert_copies\": %d, "
+           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"gpus\": [",
+           span->seconds, span->cpu, copied, copies, most, fmax(own->longest_gap, other->longest_gap),
+           (unsigned long long)(own->digest ^ other->digest));
+    for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
+        printf("%s{\"kernels\": %.9f, \"to_gpu\": %.9f, \"to_host\": %.9f, \"to_gpu_bytes\": %.0f, "
+               "\"to_host_bytes\": %.0f}",
+               gpu == span->gpu ? "" : ", ", gpu->kernels, gpu->to_gpu, gpu->to_host, gpu->to_gpu_bytes,
+               gpu->to_host_bytes);
+    printf("]}");
+}
+
+static void run_turns(const char *turns) {
+    int32_t *tokens = calloc(2L * instance.plan.capacity.context, sizeof *tokens);
+    require(tokens || fail_memory(&error), "the tokens");
+    struct conversation own = {.tokens = tokens}, other = {.tokens = tokens + instance.plan.capacity.context};
+    for (const char *turn = turns; turn; turn = strchr(turn, ',') ? strchr(turn, ',') + 1 : NULL) {
+        const char *beside = turn + strcspn(turn, ",/");
+        other.longest_gap = 0;
+        if (*beside == '/') submit_turn(&other, beside + 1);
+        while (other.replying && other.last_token == 0) step_engine();
+        clock_begin_span();
+        submit_turn(&own, turn);
+        while (own.replying || other.replying) step_engine();
+        printf("%s\n ", turn == turns ? "" : ",");
+        print_span(&own, &other);
+    }
+    free(tokens);
+}
+
+static void print_rates(void) {
+    const struct rates *rates = &instance.plan.rates;
+    printf("{\"ram\": %g, \"cpu_bytes\": %g, \"cpu_operations\": %g, \"links\": [", rates->ram,
+           rates->cpu[TYPE_Q4_K].bytes, rates->cpu[TYPE_Q4_K].operations);
+    for (int gpu = 1; gpu < instance.plan.devices; gpu++) printf("%s%g", gpu > 1 ? ", " : "", rates->gpu[gpu].link);
+    printf("]}");
+}
+
+int main(int argc, char **argv) {
+    static struct daemon_options options;
+    clock_start();
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* a dry run touches few pages, far apart */
+    require(argc > 2 || fail(&error, "give TURNS and kmoed's options"), "the arguments");
+    require(daemon_options_read(&options, argc - 2, argv + 2, &error) &&
+                (!options.placement.offload_disk || fail(&error, "the clock has no disk; leave out --offload-disk")),
+            "the arguments");
+    options.placement.threads = 1; /* which stands for all of the modelled CPU */
+    instance_init(&instance, &options);
+    instance.inheritance.descriptor = -1;
+    require(instance_choose_kernels(&instance, &error) && instance_describe(&instance, NULL, &error), "the model");
+    made_up_routing_start(&instance.description.routing, description_all_layers(&instance.description));
+    require(instance_load(&instance, &error) && instance_make_engine(&instance, &error), "loading");
+    pinning_finish(instance.pinning);
+
+    printf("{\"figures\": \"modelled, not measured\", \"host\": \"%s\", \"rates\": ", clock_host()->name);
+    print_rates();
+    printf(", \"spans\": [");
+    run_turns(argv[1]);
+    printf("\n], \"lru_hits\": %.4f, \"unpriced_kernels\": \"%s\"}\n", made_up_routing_lru_hits(),
+           clock_unpriced_kernels());
+    instance_close(&instance);
+    daemon_options_free(&options);
+    return EXIT_SUCCESS;
+}

@@ -18,7 +18,7 @@ static void start_at_random(int seed) {
     features.draft_tokens = (int)(lrand48() % (MAX_DRAFTS + 1));
     struct capacity capacity = {.context = CONTEXT, .chunk = chunks[seed % 4]};
     capacity.pages = CONTEXT / PAGE_TOKENS + (int)(lrand48() % 8);
-    capacity.sequences = 1 + (int)(lrand48() % 8);
+    capacity.sequences = 1 + (int)(lrand48() % (seed % 7 == 1 ? 2 : 8));
     capacity.window = (int)(features.mtp_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
     capacity.states = lrand48() % 2 ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
     if (seed % 7 < 3 && capacity.chunk < MAX_CHUNK) capacity.long_pass = seed % 7 ? CONTEXT : 100;
@@ -51,6 +51,7 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
     enum { CLIENTS = 10 };
     const char *seeds = getenv("KMOE_SEEDS");
     struct engine_statistics all = {0};
+    int between_layers = 0, repeated_windows = 0;
     for (int seed = 0; seed < (seeds ? strtol(seeds, NULL, 10) : 160); seed++) {
         start_at_random(seed);
         struct client clients[CLIENTS] = {0};
@@ -69,6 +70,9 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
         assert_int_equal(statistics.finished, CLIENTS);
         assert_int_equal(statistics.running + statistics.waiting + statistics.used_pages, 0);
         assert_int_equal(page_pool_available(&engine->scheduler.cache.states.pool), fake.capacity.states);
+        assert_int_equal(page_pool_available(&engine->scheduler.cache.window_pool), capacity_window_pages(&fake.capacity));
+        between_layers += fake.passes_between;
+        repeated_windows += fake.repeated_windows;
         all.running += fake.widest_batch > 2;
         all.cached_tokens += statistics.cached_tokens;
         all.accepted_tokens += statistics.accepted_tokens;
@@ -76,6 +80,8 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
         finish(state);
     }
     assert_true(all.running && all.cached_tokens && all.accepted_tokens && all.preemptions);
+    assert_true(between_layers);
+    assert_true(repeated_windows);
 }
 
 static void a_client_with_many_requests_does_not_shut_out_another(void **state) {
@@ -161,7 +167,7 @@ static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
     assert_true(scheduler_init(&scheduler, (struct model *)&fake,
-                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0}, 30, false));
+                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

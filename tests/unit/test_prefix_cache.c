@@ -2,7 +2,7 @@
 #include "tests/unit/fake_engine.h"
 
 static void start_prefix_caching(int pages, int window) {
-    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16, 0},
+    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16, 0, 0},
                (struct engine_setup){.prefix_caching = true});
 }
 

@@ -1,7 +1,10 @@
 /* Times a GPU's link, its GEMV and its GEMM, before there is a plan or a model. */
 #include <math.h>
+#include <string.h>
+#include <sys/mman.h>
 
 #include "daemon/backend/cuda/cuda.h"
+#include "proto/support/clock.h"
 
 enum {
     MAX_WEIGHT_BYTES = 512 << 20, /* several times any GPU's L2 cache */
@@ -86,6 +89,24 @@ static double rate_of(struct gpu_timing *t, double (*queue_work)(struct gpu_timi
     return work / fmax(seconds, 1e-6);
 }
 
+/* Where the driver does not pin shared memory, as on WSL, the store streams no faster than one thread fills the ring.
+ */
+static double host_copy_limit(const struct gpu_timing *t) {
+    void *memory =
+        mmap(NULL, t->pinned_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (memory == MAP_FAILED) return INFINITY;
+    bool pins = cudaHostRegister(memory, t->pinned_bytes, cudaHostRegisterPortable) == cudaSuccess;
+    double seconds = pins ? 0 : INFINITY;
+    for (int try = 0; !pins && try < TRIES; try++) {
+        double start = clock_seconds();
+        memcpy(t->pinned, memory, t->pinned_bytes);
+        seconds = fmin(seconds, clock_seconds() - start);
+    }
+    if (pins) cudaHostUnregister(memory);
+    munmap(memory, t->pinned_bytes);
+    return seconds > 0 ? (double)t->pinned_bytes / seconds : INFINITY;
+}
+
 /* The scratch is that of a model with only a width. */
 static int64_t lay_out(struct gpu_timing *t) {
     struct arena arena = {.base = t->memory};
@@ -120,6 +141,7 @@ bool cuda_measure(int device, struct gpu_rates *rates, struct error *error) {
         found.attention = ATTENTION_SHARE * found.gemm;
         found.memory = rate_of(&t, gemv);
         found.link = rate_of(&t, copy);
+        found.link = fmin(found.link, host_copy_limit(&t));
     }
     cudaFree(t.memory);
     if (t.pinned) cudaFreeHost(t.pinned);

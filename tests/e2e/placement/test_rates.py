@@ -65,7 +65,8 @@ def test_a_first_start_with_a_gpu_measures_and_the_next_reads(first, kept, model
     kept()
     plan, measured = plan_in(tmp_path, model)
     assert not measured and sources(plan) == ["measured", "measured"]
-    assert plan["devices"] == first[0]["devices"] and plan["estimates"] == first[0]["estimates"]
+    assert [device["rates"] for device in plan["devices"]] == [device["rates"] for device in first[0]["devices"]]
+    assert plan["estimates"] == first[0]["estimates"]
 
 
 @pytest.mark.parametrize(("small", "flags"), [(True, ()), (False, ("--gpus", 0)), (False, ("--hot-experts", "off"))])

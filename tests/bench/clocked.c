@@ -2,7 +2,7 @@
  *
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
- * has begun a reply of 20 tokens to a prompt of 8. tests/emulator/README.md has the settings. */
+ * has begun a reply of 20 tokens to a prompt of 8. A turn with a reply of 0 is cancelled once a quarter of its prompt is done. tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -17,7 +17,7 @@
 struct conversation {
     int32_t *tokens; /* [context] */
     int count;
-    bool replying;
+    bool replying, cancels;
     uint64_t digest; /* of its replies' tokens and log-probabilities */
     double last_token, longest_gap;
 };
@@ -47,8 +47,9 @@ static void take_report(struct job *job, const struct report *report) {
         if (own->last_token > 0) own->longest_gap = fmax(own->longest_gap, clock_now() - own->last_token);
         own->last_token = clock_now();
     }
+    if (own->cancels && job->reached > job->prompt_count / 4) job->cancelled = true;
     if (report->ending == ENDING_NONE) return;
-    require(report->ending == ENDING_LENGTH || fail(&error, "it has ending %d", report->ending), "a reply");
+    require(report->ending == (own->cancels ? ENDING_CANCELLED : ENDING_LENGTH) || fail(&error, "it has ending %d", report->ending), "a reply");
     own->replying = false;
     job_destroy(job);
 }
@@ -56,12 +57,12 @@ static void take_report(struct job *job, const struct report *report) {
 /* Returns the text after "PROMPT+REPLY". */
 static const char *submit_turn(struct conversation *own, const char *text) {
     char *end;
-    long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : 0;
-    require((prompt > 0 && reply > 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
+    long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : -1;
+    require((prompt > 0 && reply >= 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
                 fail(&error, "\"%s\" is not PROMPT+REPLY within the context", text),
             "the turns");
     while (prompt--) own->tokens[own->count++] = (int32_t)(lrand48() % instance.description.vocabulary);
-    struct job *job = job_create(JOB_GENERATE, own->tokens, own->count, own->count + (int)reply, 0, 0);
+    struct job *job = job_create(JOB_GENERATE, own->tokens, own->count, own->count + (int)max64(reply, 1), 0, 0);
     require(job || fail_memory(&error), "a request");
     job->sampling.top_p = job->sampling.repetition_penalty = 1;
     job->sampling.logprobs = !clock_is_dry();
@@ -69,6 +70,7 @@ static const char *submit_turn(struct conversation *own, const char *text) {
     job->owner = own;
     job->client = (uintptr_t)own;
     own->replying = true;
+    own->cancels = reply == 0;
     own->last_token = own->longest_gap = 0;
     engine_submit(instance.status.engine, job);
     return end;
@@ -90,8 +92,18 @@ static int times_expert_copied(int layer, int expert) {
     return most;
 }
 
+static uint64_t digest_of_counts(void) {
+    int64_t slots = expert_slots(&instance.description);
+    uint64_t *counts = calloc(slots + 1, sizeof *counts);
+    require((counts || fail_memory(&error)) && engine_refresh_counts(instance.status.engine, &error), "the counts");
+    engine_expert_counts(instance.status.engine, counts);
+    uint64_t digest = XXH64(counts, slots * sizeof *counts, 0);
+    free(counts);
+    return digest;
+}
+
 static void print_span(const struct conversation *own, const struct conversation *other) {
-    const struct clock_span *span = clock_span();
+    const struct clock_span ended = *clock_span(), *span = &ended;
     int copied = 0, copies = 0, most = 0;
     for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
         for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
@@ -101,7 +113,7 @@ static void print_span(const struct conversation *own, const struct conversation
     printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"expert_copies\": %d, "
            "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"gpus\": [",
            span->seconds, span->cpu, copied, copies, most, fmax(own->longest_gap, other->longest_gap),
-           (unsigned long long)(own->digest ^ other->digest));
+           (unsigned long long)(own->digest ^ other->digest ^ digest_of_counts()));
     for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
         printf("%s{\"kernels\": %.9f, \"to_gpu\": %.9f, \"to_host\": %.9f, \"to_gpu_bytes\": %.0f, "
                "\"to_host_bytes\": %.0f}",
@@ -130,9 +142,11 @@ static void run_turns(const char *turns) {
 
 static void print_rates(void) {
     const struct rates *rates = &instance.plan.rates;
-    printf("{\"ram\": %g, \"cpu_bytes\": %g, \"cpu_operations\": %g, \"links\": [", rates->ram,
+    printf("{\"ram\": %g, \"cpu_bytes\": %g, \"cpu_operations\": %g, \"gpus\": [", rates->ram,
            rates->cpu[TYPE_Q4_K].bytes, rates->cpu[TYPE_Q4_K].operations);
-    for (int gpu = 1; gpu < instance.plan.devices; gpu++) printf("%s%g", gpu > 1 ? ", " : "", rates->gpu[gpu].link);
+    for (int gpu = 1; gpu < instance.plan.devices; gpu++)
+        printf("%s{\"link\": %g, \"memory\": %g, \"gemm\": %g}", gpu > 1 ? ", " : "", rates->gpu[gpu].link,
+               rates->gpu[gpu].memory, rates->gpu[gpu].gemm);
     printf("]}");
 }
 

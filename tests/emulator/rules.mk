@@ -62,7 +62,14 @@ $(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE
 	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
 	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
 	    $(EMULATOR_LIBS) -o $@
-e2e-clock e2e-waits: $(EMULATED)/tests/clocked
+e2e-clock e2e-overlap e2e-waits: $(EMULATED)/tests/clocked
+
+$(call objects,tests/e2e/hardware/clock_cases.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+$(EMULATED)/tests/clock_cases: $(call objects,tests/e2e/hardware/clock_cases.c) $(EMULATOR_OBJECTS) \
+        $(call emulated_objects,$(addprefix tests/emulator/clock/,clock.cpp timeline.cpp)) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(EMULATOR_LIBS) -o $@
+e2e-clock: $(EMULATED)/tests/clock_cases
 
 # The emulator's own tests. Built by nvcc, their right forms check on a real GPU what the emulator assumes.
 SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)

@@ -106,6 +106,12 @@ def test_a_read_of_unwritten_memory_can_be_made_to_abort():
     assert "never written" in selftest("unset_memory", "mistaken", unwritten=1).stderr
 
 
+def test_a_missing_wait_can_be_made_to_abort():
+    for scenario in ("stream_wait", "barrier_before_flag", "between_gpus", "capture_join", "hand_over"):
+        assert selftest(scenario, races=1).returncode == 0, scenario
+    assert "no wait orders the two" in selftest("stream_wait", "mistaken", races=1).stderr
+
+
 def report_of(scenario, folder):
     assert selftest(scenario, report=folder / "report.json").returncode == 0
     return json.loads((folder / "report.json").read_text())["devices"]

@@ -9,6 +9,7 @@ from model_configs import CONFIGS
 from model_shapes import write_model
 from published_headers import HEADERS, gpt_oss
 
+PROGRAMS = BIN.parent / "emulated/tests"
 QWEN3_235B = CONFIGS["qwen3-30b"] | {
     "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 64, "moe_intermediate_size": 1536,
     "max_position_embeddings": 262144,
@@ -34,7 +35,7 @@ def try_clocked(model, turns, *flags, **settings):
     """`settings` are the emulator's, as in lanes="16,4"."""
     env = {f"KMOE_EMULATE_{name.upper()}": str(value) for name, value in settings.items()}
     flags = ("--model", model, "--speculation", "off", *flags)
-    return run("clocked", turns, *flags, bin_dir=BIN.parent / "emulated/tests", env=env)
+    return run("clocked", turns, *flags, bin_dir=PROGRAMS, env=env)
 
 
 def run_clocked(model, turns, *flags, **settings):
@@ -45,7 +46,7 @@ def run_clocked(model, turns, *flags, **settings):
 
 def dry_run(model, turns, *flags, lanes=(16,), memory="24G", context=40960, **settings):
     """With no arithmetic, on an RTX 4090 for each link, whose rates the daemon measures."""
-    flags = ("--ctx", context, "--ram", "1T", "--measure", "--expert-counts", model.with_suffix(".counts"), *flags)
+    flags = ("--ctx", context, "--measure", "--expert-counts", model.with_suffix(".counts"), *flags)
     gpus = {"devices": len(lanes), "lanes": ",".join(map(str, lanes)), "memory": memory, "capability": 8.9}
     return run_clocked(model, turns, "--hot-experts", "frozen", *flags, dry=1, **gpus, **settings)
 

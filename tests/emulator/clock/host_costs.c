@@ -1,5 +1,6 @@
 /* The host's work under the clock. The CPU backend's operations are charged for the bytes and multiplications that its
  * profiler counts. In a dry run no weights are read, and the workers' tasks are skipped. */
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -7,6 +8,7 @@
 #include "daemon/backend/cpu/profiler.h"
 #include "daemon/backend/cpu/state.h"
 #include "daemon/backend/cuda/cuda.h"
+#include "daemon/placement/topology.h"
 #include "daemon/store/load.h"
 #include "tests/emulator/clock/clock.h"
 #include "tests/emulator/clock/dry_rows.h"
@@ -105,6 +107,27 @@ static void charge_unpack_rows(struct backend *backend, const struct half_rows *
     else
         profiled.unpack_rows(backend, shape, packed, to, add);
     end_operation((add ? 10 : 6) * shape->width * shape->rows);
+}
+
+/* One node, whose RAM holds any model. */
+WRAPPED(bool, topology_discover)(struct topology *topology, struct error *error) {
+    enum { CORES = 16 };
+    int64_t ram = (int64_t)2 << 40;
+    *topology = (struct topology){.node_count = 1,
+                                  .nodes = malloc(sizeof *topology->nodes),
+                                  .processor_count = CORES,
+                                  .processors = calloc(CORES, sizeof *topology->processors),
+                                  .processor_name = "a modelled CPU",
+                                  .cores = CORES,
+                                  .available = ram,
+                                  .cgroup = {INT64_MAX, INT64_MAX, INFINITY}};
+    if (!topology->nodes || !topology->processors) {
+        topology_free(topology);
+        return fail_memory(error);
+    }
+    topology->nodes[0] = (struct numa_node){.cores = CORES, .available = ram};
+    for (int i = 0; i < CORES; i++) topology->processors[i] = (struct processor){.cpu = i, .rank = i};
+    return true;
 }
 
 WRAPPED(bool, cpu_measure_rates)

@@ -118,6 +118,23 @@ WRAPPED(void, gpu_router_top_k)
     gpu_router_top_k(queue, routing, logits, parts, bias, choices, counts);
 }
 
+WRAPPED(void, gpu_count_pairs)(gpu_queue *queue, const gpu_choices *choices, float *pairs) {
+    Price price(moving(FLOAT * choices->tokens * choices->top_k), [=, c = *choices] {
+        std::fill_n(pairs, c.expert_count, 0);
+        for (int64_t token = 0; token < c.tokens; token++)
+            for (int place = 0; place < c.top_k; place++) pairs[c.chosen[token * c.stride + place]]++;
+    });
+    gpu_count_pairs(queue, choices, pairs);
+}
+
+WRAPPED(void, gpu_list_experts)(gpu_queue *queue, const gpu_expert_list *list, gpu_expert *table, int expert_count) {
+    Price price(moving(1.0 * sizeof *table * expert_count), [=, l = *list] {
+        std::fill_n(table, expert_count, gpu_expert{{}, -1});
+        for (int slot = 0; slot < l.count; slot++) table[l.experts[slot]].round = l.first.round;
+    });
+    gpu_list_experts(queue, list, table, expert_count);
+}
+
 WRAPPED(void, gpu_group)(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *groups) {
     Price price(moving(4 * FLOAT * choices->tokens * choices->top_k),
                 [c = *choices, totals = groups->totals] { totals[0] = round_of(c).pairs; });

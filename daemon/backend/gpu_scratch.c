@@ -1,11 +1,15 @@
 /* Lays out the CUDA backend's private buffers. kmoed has this too, so that it can plan for GPUs without the module. */
 #include "daemon/backend/gpu_scratch.h"
 
+/* The sums of one small tile for each block that a large GPU runs at once. */
+enum { MAX_SPLIT_FLOATS = 2 << 20 };
+
 static struct gpu_inputs take_gpu_inputs(struct arena *arena, int64_t few_values, int64_t values, int64_t rows) {
     struct gpu_inputs inputs;
     inputs.floats = take_words(arena, few_values);
-    inputs.levels = arena_take(arena, few_values);
-    inputs.scales = arena_take(arena, ceil_div(few_values, 32) * (int64_t)sizeof(struct gpu_group_scale));
+    inputs.levels = arena_take(arena, max64(few_values, values));
+    inputs.scales =
+        arena_take(arena, ceil_div(max64(few_values, values), 32) * (int64_t)sizeof(struct gpu_group_scale));
     inputs.halves = arena_take(arena, 2 * values);
     inputs.factors = take_words(arena, rows);
     return inputs;
@@ -36,13 +40,14 @@ void gpu_take_scratch(struct arena *arena, const struct description *d, const st
     s->gates = take_words(arena, values);
     s->ups = take_words(arena, values);
     int64_t permuted = description_permuted_cols(d), few_rows = few * max64(3, 2 * top_k);
-    s->permuted = take_gpu_inputs(arena, few_rows * permuted, 0, permuted ? 2 * max64(chunk, s->round_rows) : 0);
+    s->permuted = take_gpu_inputs(arena, few_rows * permuted, 0, 0);
     s->expert_outputs =
         take_words(arena, max64(s->round_rows * d->hidden, permuted ? chunk * max64(d->hidden, permuted / 2) : 0));
-    s->permuted.halves = (uint16_t *)s->expert_outputs;
+    s->split_floats = chunk > GPU_FEW_TOKENS ? min64(MAX_SPLIT_FLOATS, d->hidden * d->hidden / 2) : 0;
+    s->split_sums = take_words(arena, s->split_floats);
     s->groups.row_of = take_words(arena, chunk * top_k);
     s->groups.token_of = take_words(arena, s->round_rows);
-    s->groups.tiles = arena_take(arena, (experts + s->round_rows / GPU_TILE_TOKENS) * (int64_t)sizeof(struct gpu_tile));
+    s->groups.tiles = arena_take(arena, (experts + s->round_rows / GPU_SMALL_TILE) * (int64_t)sizeof(struct gpu_tile));
     s->groups.totals = take_words(arena, 2);
     s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
     s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);

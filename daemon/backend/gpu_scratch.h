@@ -9,12 +9,14 @@ struct gpu_scratch {
     void *step; /* the pass's tokens, positions and page tables */
 
     struct gpu_inputs inputs, intermediates;
-    struct gpu_inputs permuted; /* for act-order. Its halves lie in expert_outputs, which down writes only later */
+    struct gpu_inputs permuted; /* for act-order and few tokens. Many lie in expert_outputs, which down writes later */
     float *stream_gates;        /* of gated residual streams: [slice][streams][hidden] */
     float *router_parts;        /* [few tokens][GPU_ROUTER_PARTS][experts] */
     int64_t round_rows;         /* pairs of a token and an expert that are computed together */
     float *gates, *ups;         /* of an MLP's tokens, or of a round */
     float *expert_outputs;      /* [round_rows][hidden] */
+    float *split_sums;          /* of a GEMM that is split along K */
+    int64_t split_floats;
     struct gpu_groups groups;
     struct gpu_expert *experts; /* [layers + 1][experts]; the last are those being streamed */
     unsigned long long *counts; /* [layers][experts] */

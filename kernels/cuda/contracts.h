@@ -71,7 +71,7 @@ static inline const char *gpu_matmul_violation(const struct gpu_matmul *matmul) 
 static inline const char *gpu_permute_violation(const struct gpu_matmul *matmul, int rows) {
     REQUIRE(rows > 0 && matmul->targets > 0 && matmul->targets <= GPU_TARGETS);
     REQUIRE(matmul->heads == 1 && matmul->cols > 0 && matmul->cols % 32 == 0);
-    REQUIRE(!matmul->permuted && (!matmul->choices.experts || matmul->first_matrix == GPU_GATE));
+    REQUIRE(!matmul->permuted && (!matmul->choices.experts || matmul->first_matrix != GPU_DOWN));
     return NULL;
 }
 

@@ -5,36 +5,60 @@
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
 namespace {
+constexpr int MAX_GROUP_THREADS = 1024;
+
+/* The sum over this lane and those below it. */
+DEVICE_FUNCTION int running_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, value, distance);
+        if (thread_index() % WARP >= distance) value += below;
+    }
+    return value;
+}
+
+/* One warp turns each expert's number of rows into its first row, and lists the tiles. */
+DEVICE_FUNCTION void list_tiles(int *counts, int experts, int tile, const gpu_groups &groups) {
+    const int share = (experts + WARP - 1) / WARP, first = thread_index() * share, end = min(first + share, experts);
+    int rows = 0, tiles = 0;
+    for (int e = first; e < end; e++) rows += counts[e], tiles += (counts[e] + tile - 1) / tile;
+    rows = running_sum(rows) - rows;
+    tiles = running_sum(tiles) - tiles;
+    for (int e = first; e < end; e++) {
+        const int count = counts[e];
+        for (int done = 0; done < count; done += tile)
+            groups.tiles[tiles++] = {e, rows + done, min(tile, count - done)};
+        counts[e] = rows;
+        rows += count;
+    }
+    if (thread_index() == WARP - 1) groups.totals[0] = rows, groups.totals[1] = tiles;
+}
+
 /* One block. The order of an expert's rows varies, but no result depends on it. */
-__global__ void group(gpu_choices choices, gpu_groups groups) {
+__global__ void __launch_bounds__(MAX_GROUP_THREADS) group(gpu_choices choices, gpu_groups groups, int tile) {
     await_earlier_kernels();
-    int *ends = &as<int>(dynamic_shared), pairs = choices.tokens * choices.top_k;
-    for (int e = thread_index(); e < choices.expert_count; e += block_threads()) ends[e] = 0;
-    __syncthreads();
-    for (int pair = thread_index(); pair < pairs; pair += block_threads()) {
-        int expert = groups.row_of[pair] = expert_of(choices, pair / choices.top_k, pair % choices.top_k);
-        if (expert >= 0) atomicAdd(&ends[expert], 1);
+    int *ends = &as<int>(dynamic_shared), *in_round = ends + choices.expert_count;
+    for (int e = thread_index(); e < choices.expert_count; e += block_threads()) {
+        ends[e] = 0;
+        in_round[e] = choices.experts[e].round == choices.round;
     }
     __syncthreads();
-    if (thread_index() == 0) {
-        int rows = 0, tiles = 0;
-        for (int e = 0; e < choices.expert_count; e++) {
-            int count = ends[e];
-            for (int first = 0; first < count; first += GPU_TILE_TOKENS)
-                groups.tiles[tiles++] = {e, rows + first, min(int{GPU_TILE_TOKENS}, count - first)};
-            ends[e] = rows;
-            rows += count;
-        }
-        groups.totals[0] = rows;
-        groups.totals[1] = tiles;
-    }
+    auto for_each_pair = [&](auto use) {
+        in_batches<8>(
+            thread_index(), choices.tokens * choices.top_k, block_threads(),
+            [&](int pair) { return choices.chosen[pair / choices.top_k * choices.stride + pair % choices.top_k]; },
+            use);
+    };
+    for_each_pair([&](int /*pair*/, int expert) {
+        if (in_round[expert]) atomicAdd(&ends[expert], 1);
+    });
     __syncthreads();
-    for (int pair = thread_index(); pair < pairs; pair += block_threads()) {
-        int expert = groups.row_of[pair];
-        if (expert < 0) continue;
-        int row = groups.row_of[pair] = atomicAdd(&ends[expert], 1);
-        groups.token_of[row] = pair / choices.top_k;
-    }
+    if (thread_index() < WARP) list_tiles(ends, choices.expert_count, tile, groups);
+    __syncthreads();
+    for_each_pair([&](int pair, int expert) {
+        int row = groups.row_of[pair] = in_round[expert] ? atomicAdd(&ends[expert], 1) : -1;
+        if (row >= 0) groups.token_of[row] = pair / choices.top_k;
+    });
 }
 
 /* The compiler reads a batch's shares in wide loads, so there is room for whole batches. */
@@ -80,8 +104,8 @@ __global__ void combine(gpu_choices choices, const int32_t *row_of, const float 
 
 void gpu_group(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *groups) {
     GPU_ENFORCE(gpu_choices_violation(choices));
-    launch(queue, group, dim3(1), min64(round_up(int64_t{choices->tokens} * choices->top_k, WARP), 1024),
-           int64_t{4} * choices->expert_count, *choices, *groups);
+    launch(queue, group, dim3(1), min64(round_up(int64_t{choices->tokens} * choices->top_k, WARP), MAX_GROUP_THREADS),
+           int64_t{8} * choices->expert_count, *choices, *groups, gpu_expert_tile(choices));
 }
 
 void gpu_combine(gpu_queue *queue, const gpu_choices *choices, const int32_t *row_of, const float *outputs, int width,

@@ -2,10 +2,16 @@
  *
  * Four lanes cover a panel's line, so a warp reads eight units at a time. Up to eight warps share a panel's columns. */
 #include "kernels/cuda/contracts.h"
+#include "kernels/cuda/matmul_grid.cuh"
 #include "kernels/cuda/weights.cuh"
 
 namespace {
 constexpr int WARPS = 8, ROWS = 4, LINE_LANES = PANEL_HEIGHT / ROWS, WARP_UNITS = WARP / LINE_LANES;
+
+LAYOUT_FUNCTION int unit_values(weight_type type) {
+    if (layout_is_float(type)) return layout_is_fp8(type) ? 2 * PIECE : PIECE;
+    return layout_is_wide(type) ? 2 * GROUP_VALUES : GROUP_VALUES;
+}
 
 /* One thread's share of one panel. */
 template <int TOKENS>
@@ -18,21 +24,34 @@ struct PanelSums {
     float sums[TOKENS][ROWS];
     bool awaited;
 
+    static DEVICE_FUNCTION int first_row() {
+        return thread_index() % LINE_LANES * ROWS;
+    }
+
     /* The last token stands in for missing ones. That costs less than a branch, which keeps their loads apart. */
     DEVICE_FUNCTION int token(int t) const {
         return first_token + (t ? min(t, tokens - 1) : 0);
     }
 
+    /* A matrix may end after a unit's first piece. */
     template <typename Unit>
     DEVICE_FUNCTION void add_floats(const Unit &unit, int index, int t) {
-        const float *input =
-            matmul.inputs.floats + token(t) * matmul.float_stride + (head * matmul.cols + index * PIECE);
-        float4 low = as<const float4>(input), high = as<const float4>(input + 4);
-        float values[PIECE] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        const float *inputs = matmul.inputs.floats + token(t) * matmul.float_stride;
+        float own[ROWS] = {}, (&to)[ROWS] = Unit::SCALED ? own : sums[t];
 #pragma unroll
-        for (int k = 0; k < PIECE; k++)
+        for (int first = 0; first < Unit::VALUES; first += PIECE) {
+            int col = index * Unit::VALUES + first;
+            const float *input = inputs + (head * matmul.cols + col);
+            float4 low = {}, high = {};
+            if (!first || col < matmul.cols) low = as<const float4>(input), high = as<const float4>(input + 4);
+            float values[PIECE] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-            for (int r = 0; r < ROWS; r++) sums[t][r] += unit.value(k, r) * values[k];
+            for (int k = 0; k < PIECE; k++)
+#pragma unroll
+                for (int r = 0; r < ROWS; r++) to[r] += unit.value(first + k, r) * values[k];
+        }
+#pragma unroll
+        for (int r = 0; Unit::SCALED && r < ROWS; r++) sums[t][r] += own[r] * unit.scale(r);
     }
 
     template <typename Unit>
@@ -45,15 +64,16 @@ struct PanelSums {
         float4 scale = as<const float4>(matmul.inputs.scales + group);
 #pragma unroll
         for (int part = 0; part < Unit::PARTS; part++) {
-            float input_sum = Unit::PARTS == 1 ? scale.y + scale.z : part ? scale.z : scale.y;
+            float input_sum = Unit::PARTS == 1 ? scale.w : part ? scale.z : scale.y;
 #pragma unroll
             for (int r = 0; r < ROWS; r++) {
                 int dot = 0;
 #pragma unroll
                 for (int step = part * PART_STEPS; step < (part + 1) * PART_STEPS; step++)
                     dot = __dp4a(static_cast<int>(unit.levels(g, step, r)), levels[step], dot);
-                sums[t][r] += unit.scale(g, part, r) * (scale.x * static_cast<float>(dot));
-                if (Unit::OFFSETS) sums[t][r] -= unit.offset(g, part, r) * input_sum;
+                float product = scale.x * static_cast<float>(dot);
+                sums[t][r] += unit.scale(g, part, r) * (Unit::CENTRE ? product - Unit::CENTRE * input_sum : product);
+                if constexpr (Unit::OFFSETS) sums[t][r] -= unit.offset(g, part, r) * input_sum;
             }
         }
     }
@@ -75,15 +95,40 @@ struct PanelSums {
     /* The first unit is on its way while the kernel ahead still makes the inputs. */
     template <typename Unit>
     DEVICE_FUNCTION void run() {
-        int units = matmul.cols / Unit::VALUES, row = thread_index() % LINE_LANES * ROWS;
+        int units = (matmul.cols + Unit::VALUES - 1) / Unit::VALUES;
         Unit unit;
-        if (!Unit::UNPACKS && panel && first_unit < units) unit.load(type, panel, first_unit, row);
+        if (panel && first_unit < units) unit.load(type, panel, first_unit, first_row());
         if (!awaited) await_earlier_kernels();
         for (int index = first_unit; panel && index < units; index += unit_stride) {
-            if (Unit::UNPACKS) unit.load(type, panel, index, row);
             add_unit(unit, index);
-            if (!Unit::UNPACKS && index + unit_stride < units) unit.load(type, panel, index + unit_stride, row);
+            if (index + unit_stride < units) unit.load(type, panel, index + unit_stride, first_row());
         }
+    }
+
+    /* These units fill the registers as they are unpacked, so the next ones wait in the L2 cache. */
+    DEVICE_FUNCTION void run_groups(int panel_bytes) {
+        alignas(16) __shared__ uint32_t codebook[MAX_CODEBOOK_WORDS];
+        const int units = matmul.cols / unit_values(type), unit_bytes = panel ? panel_bytes / units : 0;
+        auto prefetch_unit = [&](int index) {
+            const int offset = index * unit_bytes + thread_index() % LINE_LANES * (unit_bytes / LINE_LANES);
+            if (panel && index < units) prefetch_weights(panel + offset);
+        };
+        prefetch_unit(first_unit);
+        share_codebook(type, codebook);
+        __syncthreads();
+        if (!awaited) await_earlier_kernels();
+        with_quantised_type(type, [&](auto tag) {
+            constexpr weight_type TYPE = decltype(tag)::TYPE;
+            if constexpr (!has_own_unit(TYPE)) {
+#pragma unroll 1
+                for (int index = first_unit; panel && index < units; index += unit_stride) {
+                    GroupUnit<TYPE, ROWS> unit;
+                    prefetch_unit(index + unit_stride);
+                    unit.unpack(panel, index, first_row(), codebook);
+                    add_unit(unit, index);
+                }
+            }
+        });
     }
 };
 
@@ -101,8 +146,8 @@ DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
 template <int TOKENS, bool OWN>
 __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     gemv(const __grid_constant__ gpu_matmul matmul, int sharing_log) {
-    __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT],
-        scale; /* which would otherwise take a register throughout */
+    __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
+    __shared__ float scale; /* which would otherwise take a register throughout */
     int lane = thread_index() % WARP, warp = thread_index() / WARP, sharing = 1 << sharing_log;
     int height = (block_threads() / WARP >> sharing_log) * PANEL_HEIGHT, batch = static_cast<int>(blockIdx.y);
     TargetRows rows = find_target(matmul, static_cast<int>(blockIdx.x), height);
@@ -144,7 +189,12 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     int panel = rows.first / PANEL_HEIGHT + (warp >> sharing_log);
     if (panel * PANEL_HEIGHT < target.rows) work.panel = panels + panel * target.panel_bytes;
     if (thread_index() == 0) scale = global_scale(target, panels);
-    with_unit<ROWS, OWN>(target.type, work);
+    if constexpr (OWN)
+        with_own_unit<ROWS>(target.type, work);
+    else if (layout_is_fp8(target.type))
+        work.template run<Fp8Unit<ROWS, 2>>();
+    else
+        work.run_groups(static_cast<int>(layout_panel_bytes(target.type, matmul.cols)));
 
     /* What the sums are added to is on its way while they are gathered. */
     int within = thread_index(), row = rows.first + within;
@@ -171,8 +221,7 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
 template <bool OWN>
 void launch_few(gpu_queue *queue, const gpu_matmul *matmul) {
     constexpr int MAX_TOKENS = 4, BUSY_WARPS = 32;
-    weight_type type = matmul->target[0].type;
-    int units = matmul->cols / (layout_is_float(type) ? PIECE : OWN && layout_is_wide(type) ? 64 : GROUP_VALUES);
+    int units = matmul->cols / unit_values(matmul->target[0].type);
     int batches = matmul->choices.experts ? matmul->choices.tokens * matmul->choices.top_k : matmul->heads;
     int64_t token_blocks = ceil_div(matmul->tokens, MAX_TOKENS);
     int64_t panels = target_blocks(*matmul, PANEL_HEIGHT) * batches * token_blocks;
@@ -189,6 +238,7 @@ void launch_few(gpu_queue *queue, const gpu_matmul *matmul) {
 
 void gpu_gemv(gpu_queue *queue, const gpu_matmul *matmul) {
     GPU_ENFORCE(gpu_matmul_violation(matmul));
-    for_each_variant(
-        *matmul, [&](const gpu_matmul &part, bool own) { (own ? launch_few<true> : launch_few<false>)(queue, &part); });
+    for_each_variant(*matmul, has_own_unit, [&](const gpu_matmul &part, bool own) {
+        (own ? launch_few<true> : launch_few<false>)(queue, &part);
+    });
 }

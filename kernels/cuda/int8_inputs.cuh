@@ -1,4 +1,4 @@
-/* Rounding activations to int8, in groups of 32, for the GEMV. */
+/* Rounding activations to int8, in groups of 32. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -23,5 +23,6 @@ DEVICE_FUNCTION void store_levels(const gpu_inputs &to, int64_t at, float4 v, bo
     as<uint32_t>(to.levels + at) = __byte_perm(__byte_perm(x, y, 0x40), __byte_perm(z, w, 0x40), 0x5410);
     if (at % GROUP == 0)
         as<float4>(to.scales + at / GROUP) =
-            make_float4(scale, scale * static_cast<float>(own), scale * static_cast<float>(other), 0);
+            make_float4(scale, scale * static_cast<float>(own), scale * static_cast<float>(other),
+                        scale * static_cast<float>(own + other));
 }

@@ -62,7 +62,7 @@ struct gpu_preparation {
     int rows, heads, cols;
     const int32_t *row_limit; /* optional, without `few`: rows from this one on are passed over */
     bool few;
-    struct gpu_inputs to; /* with `few`, it may be all NULL */
+    struct gpu_inputs to; /* forms that are NULL are left out */
     float *copy;          /* optional: the rows as floats */
     int64_t copy_stride;
     bool adds; /* with `few`: to `copy`, which is not `from` */
@@ -89,6 +89,18 @@ struct gpu_choices {
     const float *expert_scales; /* optional, for gpu_router_top_k: [expert_count], which multiply the mixing weights */
 };
 
+/* The GEMM's tile for these experts. A small one reads the weights faster, but once for each 32 of an expert's rows. */
+static inline int gpu_expert_tile(const struct gpu_choices *choices) {
+    bool sparse = (int64_t)choices->tokens * choices->top_k <= (int64_t)choices->expert_count * GPU_SMALL_TILE * 3 / 4;
+    return sparse || choices->tokens <= GPU_SMALL_TILE ? GPU_SMALL_TILE : GPU_LARGE_TILE;
+}
+
+/* The most tiles that so many experts and pairs can make, whatever the routing. */
+static inline int gpu_max_tiles(const struct gpu_choices *choices, int experts, int64_t pairs) {
+    int tile = gpu_expert_tile(choices);
+    return (int)((experts < pairs ? experts : pairs) + (choices->tokens > tile ? pairs / tile : 0));
+}
+
 struct gpu_target {
     const void *panels;
     int64_t panel_bytes;
@@ -112,6 +124,8 @@ struct gpu_matmul {
     int64_t float_stride; /* between tokens in inputs.floats */
     float scale;
     bool add;
+    float *split_sums; /* optional: room for a GEMM that is split along K */
+    int64_t split_floats;
 
     /* Each head has an input of its own, and a matrix and an output that are this far after the last head's. */
     int heads;
@@ -124,18 +138,18 @@ struct gpu_matmul {
     int first_matrix;
     bool choices_settled; /* a matmul was queued after they were made, so weights can be read early */
     struct gpu_groups groups;
-    int max_tiles;
+    int max_tiles; /* see gpu_max_tiles */
     bool permuted; /* by gpu_permute_inputs, so gate and up also read their own row's input */
 };
 
 /* For targets of which any has act-order: writes `rows` inputs for each to `to`, in the order of its columns, and makes
- * the matmul read those. There is one for each row of its output. */
+ * the matmul read those. There is one for each row of its output. For many tokens it has one, quantised, target. */
 void gpu_permute_inputs(struct gpu_queue *queue, struct gpu_matmul *matmul, int rows, bool few,
                         const struct gpu_inputs *to);
 
 /* With int8 inputs and dp4a for quantised matrices, and in FP32 for the others. */
 void gpu_gemv(struct gpu_queue *queue, const struct gpu_matmul *matmul);
-/* On the tensor cores: FP16 factors, FP32 sums. */
+/* On the tensor cores, with FP32 sums: int8 factors for quantised matrices, and FP16 for the others. */
 void gpu_gemm(struct gpu_queue *queue, const struct gpu_matmul *matmul);
 
 /* Fills the choices from logits [tokens][parts][experts], whose parts are summed, and adds them to counts [experts]. */

@@ -1,17 +1,20 @@
-/* From nibbles to the signed bytes that they stand for, in the types that have a table of them. */
+/* Byte permutations, and with them the signed bytes that the nibbles of IQ4, MXFP4 and NVFP4 stand for. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/formats/codebook.h"
 
-/* __byte_perm, for a selector whose nibbles are below 8. That would spend an instruction on making sure. */
+/* PTX's prmt. Unlike in __byte_perm, a selector's nibble with its top bit set gives eight copies of its byte's sign. */
 DEVICE_FUNCTION uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
 #ifdef __CUDA_ARCH__
     uint32_t bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
     return bytes;
 #else
-    return __byte_perm(low, high, selector);
+    uint32_t bytes = __byte_perm(low, high, selector);
+    uint32_t signs =
+        (selector >> 3 & 1) | (selector << 1 & 0x100) | (selector << 5 & 0x10000) | (selector & 0x8000) << 9;
+    return (bytes & ~(signs * 255)) | (bytes >> 7 & signs) * 255;
 #endif
 }
 
@@ -24,18 +27,14 @@ DEVICE_FUNCTION uint32_t nibble_values(int first) {
     return bytes;
 }
 
-/* Looks up eight nibbles. `lows` has the three low bits of each, and `tops` its top bit, as 4. The values of the bytes'
- * low nibbles go to `first`, and the others' to `second`. IQ1 and IQ2 have only six values, so one permutation serves
- * where the others take three. */
+/* Looks up eight nibbles. The values of the bytes' low nibbles go to `first`, and the others' to `second`. */
 template <weight_type TYPE>
-DEVICE_FUNCTION void look_up(uint32_t lows, uint32_t tops, uint32_t &first, uint32_t &second) {
-    auto pick = [](int low, int high, uint32_t selector) {
-        return permute(nibble_values<TYPE>(low), nibble_values<TYPE>(high), selector);
+DEVICE_FUNCTION void look_up(uint32_t nibbles, uint32_t &first, uint32_t &second) {
+    uint32_t lows = nibbles & 0x77777777, tops = (nibbles >> 1 & 0x44444444) | 0x32103210;
+    auto pick = [](int from, uint32_t selector) {
+        return permute(nibble_values<TYPE>(from), nibble_values<TYPE>(from + 4), selector);
     };
-    auto four = [&](int shift) {
-        if (layout_has_codebook(TYPE) && codebook_entry_weights(TYPE) == 8) return pick(0, 8, (lows | tops) >> shift);
-        return permute(pick(0, 4, lows >> shift), pick(8, 12, lows >> shift), (tops | 0x32103210) >> shift);
-    };
+    auto four = [&](int shift) { return permute(pick(0, lows >> shift), pick(8, lows >> shift), tops >> shift); };
     uint32_t early = four(0), late = four(16);
     first = permute(early, late, 0x6420);
     second = permute(early, late, 0x7531);

@@ -38,17 +38,14 @@ __global__ void __launch_bounds__(THREADS) permute(const __grid_constant__ gpu_m
     }
     int64_t at = int64_t{target.first_input + row} * matmul.cols + col;
     bool inside = col < matmul.cols;
-    if (few) {
-        const float *floats = matmul.inputs.floats + input.token * matmul.float_stride;
-        float4 v = make_float4(floats[from[0]], floats[from[1]], floats[from[2]], floats[from[3]]);
-        if (inside) as<float4>(to.floats + at) = v;
-        store_levels(to, at, v, inside);
-    } else if (inside) {
-        const uint16_t *halves = matmul.inputs.halves + int64_t{input.token} * matmul.cols;
-        as<uint2>(to.halves + at) = make_uint2(halves[from[0]] | uint32_t{halves[from[1]]} << 16,
-                                               halves[from[2]] | uint32_t{halves[from[3]]} << 16);
-        if (col == 0) to.factors[target.first_input + row] = matmul.inputs.factors[input.token];
-    }
+    auto value = [&](int i) {
+        if (few) return matmul.inputs.floats[input.token * matmul.float_stride + from[i]];
+        return half_value(matmul.inputs.halves[int64_t{input.token} * matmul.cols + from[i]]) *
+               matmul.inputs.factors[input.token];
+    };
+    float4 v = make_float4(value(0), value(1), value(2), value(3));
+    if (few && inside) as<float4>(to.floats + at) = v;
+    store_levels(to, at, v, inside);
 }
 } // namespace
 

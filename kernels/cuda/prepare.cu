@@ -1,4 +1,4 @@
-/* Activations on their way into a matmul: RMSNorm or the gating, then int8 or scaled FP16. */
+/* Activations on their way into a matmul: RMSNorm or the gating, then int8, and floats or scaled FP16. */
 #include "kernels/cuda/contracts.h"
 #include "kernels/cuda/int8_inputs.cuh"
 
@@ -17,6 +17,10 @@ struct Row {
     DEVICE_FUNCTION explicit Row(const gpu_preparation &of)
         : job(of), index(static_cast<int>(blockIdx.x)),
           start(index / job.heads * job.from.token_stride + index % job.heads * job.from.head_stride) {
+    }
+
+    DEVICE_FUNCTION bool unused() const {
+        return job.row_limit && index >= *job.row_limit;
     }
 
     DEVICE_FUNCTION void read_gate() {
@@ -78,20 +82,21 @@ struct Row {
 };
 
 /* The grid is rows by parts of a row. Each block finds the whole row's norm for itself. */
-__global__ void __launch_bounds__(THREADS) prepare_few(const __grid_constant__ gpu_preparation job) {
+__global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ gpu_preparation job) {
     Row row(job);
     int col = 4 * (static_cast<int>(blockIdx.y) * block_threads() + thread_index());
     int stride = 4 * static_cast<int>(gridDim.y) * block_threads(), last = job.cols - 4;
     float4 weight = row.weight(min(col, last));
     admit_next_kernel();
     await_earlier_kernels();
+    if (row.unused()) return;
     row.read_gate();
     float4 zeros = make_float4(0, 0, 0, 0), v = col <= last ? row.source(col) : zeros;
     for (float factor = row.norm_factor();;) {
         int64_t at = int64_t{row.index} * job.cols + col;
         v = v * factor * weight;
         if (col <= last) row.copy(col, v);
-        if (col <= last && job.to.floats) as<float4>(job.to.floats + at) = v;
+        if (col <= last && job.few && job.to.floats) as<float4>(job.to.floats + at) = v;
         if (job.to.levels && job.cols % GROUP == 0) store_levels(job.to, at, v, col <= last);
         col += stride;
         if (col - col % (4 * WARP) > last) return;
@@ -100,18 +105,19 @@ __global__ void __launch_bounds__(THREADS) prepare_few(const __grid_constant__ g
     }
 }
 
-/* A block is a row. */
-__global__ void __launch_bounds__(THREADS) prepare_many(const __grid_constant__ gpu_preparation job) {
+/* A block is a row, which it reads a second time once it knows the largest value. */
+__global__ void __launch_bounds__(THREADS) prepare_with_halves(const __grid_constant__ gpu_preparation job) {
     __shared__ unsigned warp_peaks[WARP];
     Row row(job);
     await_earlier_kernels();
-    if (job.row_limit && row.index >= *job.row_limit) return;
+    if (row.unused()) return;
     row.read_gate();
     float factor = row.norm_factor();
+    /* Whole warps go on to the row's end. */
     auto for_each_piece = [&](auto use) {
         in_batches<2>(
-            4 * thread_index(), job.cols, 4 * block_threads(),
-            [&](int col) { return row.source(col) * factor * row.weight(col); }, use);
+            4 * thread_index(), (job.cols + 4 * WARP - 1) & -(4 * WARP), 4 * block_threads(),
+            [&](int col) { return col < job.cols ? row.source(col) * factor * row.weight(col) : float4{}; }, use);
     };
     unsigned peak = 0;
     for_each_piece([&](int /*col*/, float4 v) { peak = max(peak, peak_bits(v)); });
@@ -119,8 +125,11 @@ __global__ void __launch_bounds__(THREADS) prepare_many(const __grid_constant__ 
     float inverse = largest > NEGLIGIBLE ? HALF_PEAK / largest : 0;
     if (thread_index() == 0) job.to.factors[row.index] = largest / HALF_PEAK;
     for_each_piece([&](int col, float4 v) {
+        int64_t at = int64_t{row.index} * job.cols + col;
+        if (job.to.levels && job.cols % GROUP == 0) store_levels(job.to, at, v, col < job.cols);
+        if (col >= job.cols) return;
         row.copy(col, v);
-        as<uint2>(job.to.halves + int64_t{row.index} * job.cols + col) =
+        as<uint2>(job.to.halves + at) =
             make_uint2(two_halves(v.x * inverse, v.y * inverse), two_halves(v.z * inverse, v.w * inverse));
     });
 }
@@ -129,7 +138,8 @@ __global__ void __launch_bounds__(THREADS) prepare_many(const __grid_constant__ 
 void gpu_prepare(gpu_queue *queue, const gpu_preparation *job) {
     GPU_ENFORCE(gpu_prepare_violation(job));
     int64_t threads = min64(round_up(job->cols / 4, WARP), THREADS);
-    bool in_parts = job->few && job->copy != job->from.values && job->rows < queue->multiprocessors;
-    launch(queue, job->few ? prepare_few : prepare_many,
+    bool halves = !job->few && job->to.halves;
+    bool in_parts = !halves && job->copy != job->from.values && job->rows < queue->multiprocessors;
+    launch(queue, halves ? prepare_with_halves : prepare,
            dim3(job->rows, in_parts ? ceil_div(job->cols / 4, threads) : 1), threads, 0, *job);
 }

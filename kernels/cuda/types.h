@@ -3,8 +3,8 @@
 
 #include <stdint.h>
 
-/* Up to GPU_FEW_TOKENS take the dp4a kernels; more take the tensor cores, GPU_TILE_TOKENS at a time. */
-enum { GPU_FEW_TOKENS = 8, GPU_TILE_TOKENS = 64 };
+/* Up to GPU_FEW_TOKENS take the dp4a kernels; more take the tensor cores, in small or large tiles of tokens. */
+enum { GPU_FEW_TOKENS = 8, GPU_SMALL_TILE = 32, GPU_LARGE_TILE = 128 };
 
 /* A router has too few rows to occupy a GPU. For few tokens its columns are cut in up to this many parts. */
 enum { GPU_ROUTER_PARTS = 16 };
@@ -18,18 +18,19 @@ static inline int gpu_index_heads(int dim) {
 }
 enum { GPU_ENTRY_VALUES = 512, GPU_STREAMS = 5 };
 
-/* 32 inputs as levels: their scale, and the scaled sums of each 16. */
+/* 32 inputs as levels: their scale, and the scaled sums of each 16 and of all. */
 struct gpu_group_scale {
-    float scale, sums[2], padding;
+    float scale, sums[2], sum;
 };
 
 /* Rows of activations, ready for a matmul. Each row is as long as the matrix is wide. */
 struct gpu_inputs {
-    /* For few tokens. */
-    float *floats;
+    /* For quantised weights. */
     int8_t *levels;
     struct gpu_group_scale *scales;
-    /* For many. A row is its halves times its factor, so that no value overflows. */
+    float *floats; /* for other weights and few tokens */
+    /* For other weights and many tokens, and for act-order. A row is its halves times its factor, so that no value
+     * overflows. */
     uint16_t *halves;
     float *factors;
 };
@@ -42,7 +43,7 @@ struct gpu_expert {
     int32_t round;
 };
 
-/* Up to GPU_TILE_TOKENS consecutive rows of a round, which have one expert. */
+/* Consecutive rows of a round, which have one expert and fit a tile. */
 struct gpu_tile {
     int32_t expert, first_row, rows;
 };

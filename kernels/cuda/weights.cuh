@@ -1,49 +1,18 @@
 /* Reading panels on a GPU. A thread takes one unit of columns for ROWS rows, 1 or 4, into registers.
  *
- * A quantised unit is GROUPS groups of 32 weights, in PARTS parts each. A weight is its part's scale times its level,
- * less its part's offset. A unit that UNPACKS waits for its loads at once, so nothing is gained by loading it early. */
+ * A quantised unit is GROUPS groups of 32 weights, in PARTS parts each. A weight is its part's scale times
+ * (level - CENTRE), less its part's offset if the unit has OFFSETS. Levels are signed bytes. */
 #pragma once
 
-#include "kernels/cuda/general_units.cuh"
-
-template <weight_type TYPE, int ROWS>
-struct FloatUnit {
-    static constexpr int VALUES = PIECE, GROUPS = 0;
-    static constexpr bool UNPACKS = false;
-    static constexpr int64_t BYTES = layout_panel_bytes(TYPE, PIECE);
-    Line<ROWS> lines[TYPE == TYPE_F32 ? PIECE : PIECE / 2];
-
-    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
-        load_lines(lines, panel + unit * BYTES, 0, row);
-    }
-
-    DEVICE_FUNCTION float value(int k, int r) const {
-        if constexpr (TYPE == TYPE_F32) return __uint_as_float(lines[k].word[r]);
-        return __uint_as_float(k % 2 ? lines[k / 2].word[r] & 0xFFFF0000 : lines[k / 2].word[r] << 16);
-    }
-};
-
-template <int ROWS>
-struct HalfUnit {
-    static constexpr int VALUES = PIECE, GROUPS = 0;
-    static constexpr bool UNPACKS = false;
-    HalfLine<ROWS> lines[PIECE];
-
-    DEVICE_FUNCTION void load(weight_type /*type*/, const uint8_t *panel, int unit, int row) {
-#pragma unroll
-        for (int k = 0; k < PIECE; k++) lines[k].load(panel, unit * PIECE + k, row);
-    }
-
-    DEVICE_FUNCTION float value(int k, int r) const {
-        return lines[k].value(r);
-    }
-};
+#include "kernels/cuda/float_units.cuh"
+#include "kernels/cuda/groups.cuh"
 
 /* Q4_0, Q5_0 and Q8_0: one block. */
 template <weight_type TYPE, int ROWS>
 struct NarrowUnit {
     static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 1, WORDS = layout_words(TYPE);
-    static constexpr bool SIGNED = TYPE == TYPE_Q8_0, OFFSETS = !SIGNED, UNPACKS = false;
+    static constexpr int CENTRE = TYPE == TYPE_Q8_0 ? 0 : layout_centre(TYPE);
+    static constexpr bool OFFSETS = false;
     Line<ROWS> lines[WORDS];
     HalfLine<ROWS> scales;
 
@@ -58,7 +27,7 @@ struct NarrowUnit {
     }
 
     DEVICE_FUNCTION uint32_t levels(int /*g*/, int step, int r) const {
-        if constexpr (SIGNED) {
+        if constexpr (TYPE == TYPE_Q8_0) {
             return lines[step].word[r];
         } else {
             uint32_t low = lines[WORDS - 4 + step % 4].word[r] >> step / 4 * 4 & NIBBLES;
@@ -69,17 +38,13 @@ struct NarrowUnit {
     DEVICE_FUNCTION float scale(int /*g*/, int /*part*/, int r) const {
         return scales.value(r);
     }
-
-    DEVICE_FUNCTION float offset(int /*g*/, int /*part*/, int r) const {
-        return SIGNED ? 0 : scales.value(r) * layout_centre(TYPE);
-    }
 };
 
 /* Q4_K and Q5_K: the two groups that share their nibbles' bytes. */
 template <weight_type TYPE, int ROWS>
 struct MinimumUnit {
-    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 1;
-    static constexpr bool SIGNED = false, OFFSETS = true, UNPACKS = false, FIFTHS = TYPE == TYPE_Q5_K;
+    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 1, CENTRE = 0;
+    static constexpr bool OFFSETS = true, FIFTHS = TYPE == TYPE_Q5_K;
     Line<ROWS> head[4], nibbles[GROUP_STEPS], fifths[FIFTHS ? GROUP_STEPS : 1];
     int pair;
 
@@ -121,8 +86,8 @@ struct MinimumUnit {
 /* Q6_K: the two groups that share their nibbles' bytes, which lie two apart. */
 template <int ROWS>
 struct SixBitUnit {
-    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 2;
-    static constexpr bool SIGNED = false, OFFSETS = true, UNPACKS = false;
+    static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 2, CENTRE = layout_centre(TYPE_Q6_K);
+    static constexpr bool OFFSETS = false;
     Line<ROWS> nibbles[GROUP_STEPS], tops[GROUP_STEPS], scales[2];
     HalfLine<ROWS> factors;
     int odd;
@@ -148,9 +113,79 @@ struct SixBitUnit {
     DEVICE_FUNCTION float scale(int g, int part, int r) const {
         return factors.value(r) * (byte_value(scales[g].word[r] ^ 0x80808080, 2 * odd + part) - 128);
     }
+};
+
+/* Any other quantised type, unpacked as it is loaded. Two groups of a wide block share much of that. */
+template <weight_type TYPE, int ROWS>
+struct GroupUnit {
+    using Part = Group<TYPE, ROWS>;
+    static constexpr int GROUPS = layout_is_wide(TYPE) ? 2 : 1, VALUES = GROUPS * GROUP_VALUES;
+    static constexpr int PARTS = Part::PARTS, CENTRE = Part::CENTRE;
+    static constexpr bool OFFSETS = Part::OFFSETS;
+    Part groups[GROUPS];
+
+    DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row, const uint32_t *codebook) {
+#pragma unroll
+        for (int g = 0; g < GROUPS; g++) groups[g].unpack(panel, group(unit, g), row, codebook);
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int g) {
+        return GROUPS * unit + g;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int g, int step, int r) const {
+        return groups[g].steps[step].word[r];
+    }
+
+    DEVICE_FUNCTION float scale(int g, int part, int r) const {
+        return groups[g].scales[part][r];
+    }
 
     DEVICE_FUNCTION float offset(int g, int part, int r) const {
-        return scale(g, part, r) * layout_centre(TYPE_Q6_K);
+        return groups[g].offsets[part][r];
+    }
+};
+
+/* One row of any quantised type that has no unit of its own, for kernels that need no loop for each. */
+struct AnyUnit {
+    static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 2, CENTRE = 0;
+    static constexpr bool OFFSETS = true;
+    uint32_t steps[GROUP_STEPS];
+    float scales[PARTS], offsets[PARTS];
+
+    DEVICE_FUNCTION void load(weight_type type, const uint8_t *panel, int unit, int row) {
+        /* Or every type's addresses are worked out ahead of the caller's loop, and all stay in registers. */
+        asm volatile("" : "+r"(row));
+        with_quantised_type(type, [&](auto tag) {
+            if constexpr (!has_own_unit(decltype(tag)::TYPE)) {
+                Group<decltype(tag)::TYPE, 1> group;
+                group.unpack(panel, unit, row, global_codebook(decltype(tag)::TYPE));
+                group.centre();
+#pragma unroll
+                for (int step = 0; step < GROUP_STEPS; step++) steps[step] = group.steps[step].word[0];
+#pragma unroll
+                for (int part = 0; part < PARTS; part++) {
+                    scales[part] = group.scales[part % group.PARTS][0];
+                    offsets[part] = group.OFFSETS ? group.offsets[part % group.PARTS][0] : 0;
+                }
+            }
+        });
+    }
+
+    static DEVICE_FUNCTION int group(int unit, int /*g*/) {
+        return unit;
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int /*g*/, int step, int /*r*/) const {
+        return steps[step];
+    }
+
+    DEVICE_FUNCTION float scale(int /*g*/, int part, int /*r*/) const {
+        return scales[part];
+    }
+
+    DEVICE_FUNCTION float offset(int /*g*/, int part, int /*r*/) const {
+        return offsets[part];
     }
 };
 
@@ -169,12 +204,12 @@ DEVICE_FUNCTION void decode_piece(const Unit &unit, int piece, float (&values)[P
 #pragma unroll
     for (int k = 0; k < PIECE; k++) {
         if constexpr (Unit::GROUPS == 0) {
-            values[k] = unit.value(k, 0);
+            values[k] = unit.value(piece * PIECE + k, 0) * unit.scale(0);
         } else {
             int g = piece / 4, part = piece % 4 * Unit::PARTS / 4;
             uint32_t levels = unit.levels(g, piece % 4 * 2 + k / 4, 0);
-            float level = Unit::SIGNED ? byte_value(levels ^ 0x80808080, k % 4) - 128 : byte_value(levels, k % 4);
-            values[k] = unit.scale(g, part, 0) * level - unit.offset(g, part, 0);
+            values[k] = unit.scale(g, part, 0) * (byte_value(levels ^ 0x80808080, k % 4) - (128 + Unit::CENTRE));
+            if constexpr (Unit::OFFSETS) values[k] -= unit.offset(g, part, 0);
         }
     }
 }
@@ -208,41 +243,11 @@ DEVICE_FUNCTION void with_own_unit(weight_type type, Work &work) {
 /* Calls work.run<Unit>() for the type's unit. OWN is has_own_unit(type). */
 template <int ROWS, bool OWN, typename Work>
 DEVICE_FUNCTION void with_unit(weight_type type, Work &work) {
+    static_assert(ROWS == 1);
     if constexpr (OWN)
         with_own_unit<ROWS>(type, work);
     else if (layout_is_fp8(type))
-        work.template run<Fp8Unit<ROWS>>();
+        work.template run<Fp8Unit<ROWS, 1>>();
     else
-        work.template run<UnpackedUnit<ROWS>>();
-}
-
-/* Calls function(part, own) for each run of targets that one variant of a kernel serves. */
-template <typename Function>
-void for_each_variant(const gpu_matmul &matmul, Function function) {
-    for (int first = 0; first < matmul.targets;) {
-        gpu_matmul part = matmul;
-        bool own = has_own_unit(matmul.target[first].type);
-        part.first_matrix += first;
-        for (part.targets = 0; first < matmul.targets && has_own_unit(matmul.target[first].type) == own; first++)
-            part.target[part.targets++] = matmul.target[first];
-        function(part, own);
-    }
-}
-
-/* The targets of a matmul lie one after another along a grid's x, in blocks of `height` rows. */
-inline int64_t target_blocks(const gpu_matmul &matmul, int height) {
-    int64_t blocks = 0;
-    for (int i = 0; i < matmul.targets; i++) blocks += ceil_div(matmul.target[i].rows, height);
-    return blocks;
-}
-
-struct TargetRows {
-    int target, first;
-};
-
-DEVICE_FUNCTION TargetRows find_target(const gpu_matmul &matmul, int block, int height) {
-    TargetRows found = {0, block * height};
-    while (found.first >= matmul.target[found.target].rows)
-        found.first -= (matmul.target[found.target++].rows + height - 1) & -height;
-    return found;
+        work.template run<AnyUnit>();
 }

@@ -136,13 +136,6 @@ INLINE int high_index_bit(known_type type, int entry) {
     return type == TYPE_IQ1_M ? 4 * entry : (codebook_index_bits(type) - 8) * entry;
 }
 
-INLINE vuint entry_index(known_type type, row_lanes lanes, int group, int entry) {
-    vuint low = lanes_line(lanes, index_line(type, group, entry)) >> (entry % 4 * 8) & 255U;
-    if (codebook_index_bits(type) == 8) return low;
-    return low | (move_bits(high_index_word(type, lanes, group), high_index_bit(type, entry), 8) &
-                  ((1U << codebook_index_bits(type)) - 256));
-}
-
 /* From the four lowest fields of `bits` bits, to a byte each. */
 INLINE vuint spread_fields(vuint word, int bits) {
     uint32_t two = (1U << 2 * bits) - 1;

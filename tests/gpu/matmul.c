@@ -3,17 +3,18 @@
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
 
-/* With few tokens both sides round the inputs alike, but for ties. With many, the GPU rounds both factors to FP16. */
-#define FEW_SHARE 5e-4
-#define MANY_SHARE 2e-3
+/* Both sides round the inputs to int8 alike, but for ties. For many tokens and floats, the GPU rounds both factors to
+ * FP16. */
+#define INT8_SHARE 5e-4
+#define HALF_SHARE 2e-3
 
 static const struct cpu_kernels *scalar(void) {
     return cpu_kernels_at(0);
 }
 
 /* out += scale * matrix . input */
-static void matmul_on_host(struct matrix matrix, bool few, const float *input, float scale, float *out) {
-    enum input_form form = few && !layout_is_float(matrix.type) ? INPUT_NARROW : INPUT_F32;
+static void matmul_on_host(struct matrix matrix, const float *input, float scale, float *out) {
+    enum input_form form = layout_is_float(matrix.type) ? INPUT_F32 : INPUT_NARROW;
     void *encoded = aligned_bytes(input_bytes(form, matrix.cols));
     float *permuted = aligned_bytes(4 * matrix.cols);
     if (matrix.trailer) matrix_permute_input(&matrix, input, permuted);
@@ -62,7 +63,9 @@ static struct matrix ordered_matrix(int64_t rows, int64_t cols) {
     return matrix;
 }
 
-static void run_matmul(bool few, const struct gpu_matmul *matmul) {
+static void run_matmul(bool few, struct gpu_matmul *matmul) {
+    matmul->split_floats = 1 << 16;
+    matmul->split_sums = on_gpu(NULL, 4 * matmul->split_floats);
     (few ? gpu_gemv : gpu_gemm)(queue, matmul);
 }
 
@@ -102,7 +105,7 @@ static void check_projection(enum weight_type type, int rows, int cols, int toke
         matmul.target[i].out = on_gpu(expected[i], 4 * stride * tokens);
         matmul.target[i].bias = on_gpu(bias, 4 * matrix.rows);
         for (int64_t t = 0; t < tokens; t++) {
-            matmul_on_host(matrix, few, inputs + t * cols, 0.75F, expected[i] + t * stride);
+            matmul_on_host(matrix, inputs + t * cols, 0.75F, expected[i] + t * stride);
             scalar()->accumulate(bias, 0.75F, expected[i] + t * stride, matrix.rows);
         }
     }
@@ -110,7 +113,7 @@ static void check_projection(enum weight_type type, int rows, int cols, int toke
     run_matmul(few, &matmul);
     for (int i = 0; i < 3; i++) {
         int64_t count = tokens * matmul.target[i].stride;
-        assert_close(from_gpu(matmul.target[i].out, 4 * count), expected[i], count, MANY_SHARE);
+        assert_close(from_gpu(matmul.target[i].out, 4 * count), expected[i], count, HALF_SHARE);
     }
     rig_clear(NULL);
 }
@@ -126,9 +129,21 @@ static void projections_of_every_type_and_edge(void **state) {
         }
 }
 
+/* The first shape is split along K in both tiles. The others end in each quarter of a large tile, and fill one. */
+static void gemm_tiles_and_splits(void **state) {
+    (void)state;
+    static const int shapes[][3] = {{20, 1280, 10}, {20, 768, 33}, {145, 256, 65}, {33, 256, 97}, {16, 256, 129}};
+    static const enum weight_type types[] = {TYPE_F16, TYPE_IQ3_XXS, TYPE_Q4_K, TYPE_Q2_K, TYPE_Q6_K};
+    for (int i = 0; i < COUNT_OF(types) * COUNT_OF(shapes); i++) {
+        const int *shape = shapes[i % COUNT_OF(shapes)];
+        check_projection(types[i / COUNT_OF(shapes)], shape[0], shape[1], shape[2]);
+    }
+    check_projection(TYPE_Q8_0, 8, 32, 9 * GPU_LARGE_TILE - 3); /* two bands of tiles, the second of them short */
+}
+
 static void stacks_of_heads(void **state) {
     (void)state;
-    enum { HEADS = 3, ROWS = 48, COLS = 64, GAP = 8 };
+    enum { HEADS = 3, ROWS = 48, COLS = 544, GAP = 8 };
     for (int tokens = 3; tokens < 100; tokens += 64) {
         NAME_CASE("%d tokens", tokens);
         bool few = tokens <= GPU_FEW_TOKENS;
@@ -137,7 +152,7 @@ static void stacks_of_heads(void **state) {
         float *inputs = keep(noise_floats(rows * (COLS + GAP), 1)), *expected = keep(noise_floats(rows * ROWS, 0));
         for (int64_t r = 0; r < rows; r++)
             matmul_on_host(
-                (struct matrix){(const char *)stack.panels + r % HEADS * head_bytes, TYPE_Q8_0, ROWS, COLS, 0}, few,
+                (struct matrix){(const char *)stack.panels + r % HEADS * head_bytes, TYPE_Q8_0, ROWS, COLS, 0},
                 inputs + r * (COLS + GAP), 1, expected + r * ROWS);
         struct gpu_preparation preparation = preparation_of(inputs, (int)rows, COLS + GAP, few);
         preparation.from = (struct head_rows){preparation.from.values, (int64_t)HEADS * (COLS + GAP), COLS + GAP};
@@ -156,8 +171,7 @@ static void stacks_of_heads(void **state) {
         matmul.target[0].out = on_gpu(NULL, 4 * rows * ROWS);
         gpu_prepare(queue, &preparation);
         run_matmul(few, &matmul);
-        assert_close(from_gpu(matmul.target[0].out, 4 * rows * ROWS), expected, rows * ROWS,
-                     few ? FEW_SHARE : MANY_SHARE);
+        assert_close(from_gpu(matmul.target[0].out, 4 * rows * ROWS), expected, rows * ROWS, INT8_SHARE);
     }
 }
 
@@ -174,7 +188,7 @@ static void check_extremes(enum weight_type type, bool few) {
     preparation.ups = on_gpu(ups, sizeof ups);
     preparation.gating = SWIGLU;
     scalar()->swiglu(SWIGLU, gates, ups, COLS);
-    matmul_on_host(matrix, few, gates, 1, expected);
+    matmul_on_host(matrix, gates, 1, expected);
     struct gpu_matmul matmul = {.target = {target_of(matrix, ROWS)},
                                 .targets = 1,
                                 .cols = COLS,
@@ -187,7 +201,7 @@ static void check_extremes(enum weight_type type, bool few) {
     gpu_prepare(queue, &preparation);
     run_matmul(few, &matmul);
     const float *got = from_gpu(matmul.target[0].out, 4L * TOKENS * ROWS);
-    assert_close(got, expected, 2L * ROWS, MANY_SHARE);
+    assert_close(got, expected, 2L * ROWS, HALF_SHARE);
     for (int r = 0; r < ROWS; r++) assert_true(got[ROWS + r] == 0 && isnan(got[2 * ROWS + r]));
 }
 
@@ -218,7 +232,7 @@ static void check_experts(int tokens, bool ordered) {
         memcpy(chosen + t * TOP_K, keep(noise_order(EXPERTS)), TOP_K * sizeof *chosen);
         for (int64_t pair = t * TOP_K; pair < (t + 1) * TOP_K; pair++)
             if (chosen[pair] % 3)
-                matmul_on_host(matrices[chosen[pair]], few, inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
+                matmul_on_host(matrices[chosen[pair]], inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
     }
     struct gpu_preparation preparation = preparation_of(inputs, tokens, COLS, few);
     struct gpu_matmul matmul = {.target = {target_of(matrices[0], WIDTH)},
@@ -228,11 +242,11 @@ static void check_experts(int tokens, bool ordered) {
                                 .inputs = preparation.to,
                                 .scale = 1,
                                 .heads = 1,
-                                .max_tiles = EXPERTS + (int)pairs / GPU_TILE_TOKENS,
                                 .choices = {on_gpu(chosen, 4 * pairs), on_gpu(mix, 4 * pairs), TOP_K, tokens, TOP_K,
                                             on_gpu(experts, sizeof experts), EXPERTS, .round = ROUND}};
     matmul.target[0].out = on_gpu(NULL, 4 * pairs * WIDTH);
     if (!few) {
+        matmul.max_tiles = gpu_max_tiles(&matmul.choices, EXPERTS, pairs);
         matmul.groups =
             (struct gpu_groups){on_gpu(NULL, 4 * pairs), on_gpu(NULL, 4 * pairs),
                                 on_gpu(NULL, matmul.max_tiles * (int64_t)sizeof(struct gpu_tile)), on_gpu(NULL, 8)};
@@ -246,13 +260,13 @@ static void check_experts(int tokens, bool ordered) {
     }
     run_matmul(few, &matmul);
     gpu_combine(queue, &matmul.choices, matmul.groups.row_of, matmul.target[0].out, WIDTH, 2, out, true);
-    assert_close(from_gpu(out, 4 * outputs), expected, outputs, few ? FEW_SHARE : MANY_SHARE);
+    assert_close(from_gpu(out, 4 * outputs), expected, outputs, few || !ordered ? INT8_SHARE : HALF_SHARE);
     rig_clear(NULL);
 }
 
 static void experts_of_one_round(void **state) {
     (void)state;
-    static const int tokens[] = {1, 8, 9, 129, 400};
+    static const int tokens[] = {1, 8, 9, 48, 129, 400};
     for (int i = 0; i < 2 * COUNT_OF(tokens); i++) check_experts(tokens[i / 2], i % 2);
 }
 
@@ -279,6 +293,7 @@ static void embedding_and_kept_rows(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(projections_of_every_type_and_edge),
+        cmocka_unit_test(gemm_tiles_and_splits),
         cmocka_unit_test(stacks_of_heads),
         cmocka_unit_test(huge_zero_and_nan_rows),
         cmocka_unit_test(experts_of_one_round),

@@ -90,18 +90,6 @@ static inline struct gpu_target cuda_target(const struct cuda *cuda, const struc
                                .permuted = weight->permuted};
 }
 
-static inline void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_matmul *matmul) {
-    (few ? gpu_gemv : gpu_gemm)(&cuda->queue, matmul);
-}
-
-/* Likewise for matrices that may have act-order. Each has `rows` rows of output. */
-static inline void cuda_ordered_matmul(struct cuda *cuda, bool few, struct gpu_matmul matmul, int rows) {
-    bool permuted = false;
-    for (int i = 0; i < matmul.targets; i++) permuted |= matmul.target[i].permuted;
-    if (permuted) gpu_permute_inputs(&cuda->queue, &matmul, rows, few, &cuda->scratch.permuted);
-    cuda_matmul(cuda, few, &matmul);
-}
-
 /* An FP32 matmul for any number of tokens, split along K into `parts`, which the kernel takes as heads. The caller sets
  * its input. `out` is [tokens][parts][rows]. */
 static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const struct weight *weight, int tokens,
@@ -174,10 +162,17 @@ void cuda_destroy_graphs(struct cuda *cuda);
 void cuda_send(struct backend *backend, struct message message, const float *from);
 void cuda_receive(struct backend *backend, struct message message, float *to, bool add);
 
-/* operations.c */
-extern const struct backend_operations cuda_operations;
+/* matmul.c */
+/* The forms of `inputs` that a matrix of this type reads. */
+struct gpu_inputs cuda_inputs_for(enum weight_type type, bool permuted, struct gpu_inputs inputs);
 /* Completes the preparation from the matmul's shape, queues it, and gives the matmul its inputs. */
 void cuda_prepare(struct cuda *cuda, struct gpu_preparation *inputs, struct gpu_matmul *matmul);
+void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_matmul *matmul);
+/* Likewise for matrices that may have act-order. Each has `rows` rows of output. */
+void cuda_ordered_matmul(struct cuda *cuda, bool few, struct gpu_matmul matmul, int rows);
+
+/* operations.c */
+extern const struct backend_operations cuda_operations;
 /* The operation project_heads, for inputs that cuda_prepare takes. */
 void cuda_project_heads(struct cuda *cuda, const struct weight *weight, struct gpu_preparation inputs,
                         struct head_rows out, int tokens);

@@ -1,5 +1,6 @@
 /* A layer's router, MLP and experts on a GPU. Routing never leaves it, so a graph can hold all of this. */
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/formats/layout.h"
 
 enum { MIN_ROUTER_PART = 128 };
 
@@ -78,6 +79,8 @@ static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_for
     int64_t hidden = job->routed.width;
     struct gpu_matmul matmul = {
         .cols = (int)hidden, .inputs = cuda->scratch.inputs, .float_stride = hidden, .scale = 1, .heads = 1};
+    matmul.inputs.levels += first * hidden;
+    matmul.inputs.scales += first * hidden / GROUP_VALUES;
     matmul.inputs.halves += first * hidden;
     matmul.inputs.factors += first;
     return matmul;
@@ -92,16 +95,17 @@ static void gate_up(struct cuda *cuda, const struct feed_forward *job, const str
     matmul->target[0] = cuda_target(cuda, weights[0], s->gates, width);
     matmul->target[1] = cuda_target(cuda, weights[1], s->ups, width);
     cuda_ordered_matmul(cuda, few, *matmul, rows);
-    gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
-                                                        .ups = s->ups,
-                                                        .gating = job->gating,
-                                                        .row_gates = row_gates,
-                                                        .rows = rows,
-                                                        .heads = 1,
-                                                        .cols = (int)width,
-                                                        .row_limit = matmul->groups.totals,
-                                                        .few = few,
-                                                        .to = s->intermediates});
+    gpu_prepare(&cuda->queue,
+                &(struct gpu_preparation){.from = {s->gates, width, 0},
+                                          .ups = s->ups,
+                                          .gating = job->gating,
+                                          .row_gates = row_gates,
+                                          .rows = rows,
+                                          .heads = 1,
+                                          .cols = (int)width,
+                                          .row_limit = matmul->groups.totals,
+                                          .few = few,
+                                          .to = cuda_inputs_for(weights[2]->type, false, s->intermediates)});
     matmul->targets = 1;
     matmul->target[0] = cuda_target(cuda, weights[2], s->expert_outputs, job->routed.width);
     matmul->cols = (int)width;
@@ -141,7 +145,7 @@ void cuda_run_experts(struct cuda *cuda, const struct expert_round *round) {
     matmul.choices_settled = round->after_mlp;
     if (!few) {
         matmul.groups = cuda->scratch.groups;
-        matmul.max_tiles = (int)(min64(round->experts, round->pairs) + round->pairs / GPU_TILE_TOKENS);
+        matmul.max_tiles = gpu_max_tiles(&matmul.choices, round->experts, round->pairs);
         gpu_group(&cuda->queue, &matmul.choices, &matmul.groups);
     }
     gate_up(cuda, job, job->experts.of, few, (int)round->pairs, NULL, &matmul);
@@ -170,7 +174,7 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     }
     struct expert_round round = {.job = &rest,
                                  .table = cuda->scratch.experts + (int64_t)job->layer * routing->experts,
-                                 .experts = cuda->layer[job->layer].experts,
+                                 .experts = cuda->recording ? routing->experts : cuda->layer[job->layer].experts,
                                  .after_mlp = mlp};
     for (; round.first < job->tokens; round.first += round.tokens) {
         round.tokens = (int)min64(cuda->scratch.round_rows / routing->top_k, job->tokens - round.first);

@@ -10,17 +10,6 @@ static void embed(struct backend *backend, const struct embed_operands *o) {
     }
 }
 
-void cuda_prepare(struct cuda *cuda, struct gpu_preparation *inputs, struct gpu_matmul *matmul) {
-    inputs->heads = matmul->heads;
-    inputs->rows = matmul->tokens * matmul->heads;
-    inputs->cols = matmul->cols;
-    inputs->few = matmul->tokens <= GPU_FEW_TOKENS;
-    inputs->to = matmul->inputs = cuda->scratch.inputs;
-    matmul->float_stride = (int64_t)matmul->heads * matmul->cols;
-    cuda->prepared_rows = NULL;
-    gpu_prepare(&cuda->queue, inputs);
-}
-
 static void project(struct backend *backend, const struct projection *p) {
     struct cuda *cuda = cuda_of(backend);
     struct gpu_matmul matmul = {
@@ -32,10 +21,7 @@ static void project(struct backend *backend, const struct projection *p) {
         struct gpu_target *to = &matmul.target[matmul.targets++];
         *to = cuda_target(cuda, from->weight, from->out, from->stride);
         to->bias = cuda_matrix(cuda, from->bias, 0);
-        /* For many tokens, the scratch has room for the inputs of one matrix with act-order. */
-        bool joins_next =
-            from + 1 < p->target + p->count && (inputs.few || (!from->weight->permuted && !from[1].weight->permuted));
-        if (matmul.targets < GPU_TARGETS && joins_next) continue;
+        if (matmul.targets < GPU_TARGETS && from + 1 < p->target + p->count) continue;
         cuda_ordered_matmul(cuda, inputs.few, matmul, p->tokens);
         matmul.targets = 0;
     }

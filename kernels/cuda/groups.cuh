@@ -1,0 +1,245 @@
+/* Unpacks 32 columns of a quantised panel to bytes and scales, for the GEMV and the GEMM alike. */
+#pragma once
+
+#include "kernels/cuda/codebooks.cuh"
+#include "kernels/cuda/fields.cuh"
+#include "kernels/cuda/nibble_values.cuh"
+#include "kernels/formats/half.h"
+
+LAYOUT_FUNCTION bool has_nibble_table(weight_type type) {
+    return type == TYPE_IQ4_NL || type == TYPE_IQ4_XS || type == TYPE_MXFP4 || type == TYPE_NVFP4;
+}
+
+/* Whether its parts have offsets that do not follow from their scales. */
+LAYOUT_FUNCTION bool has_offsets(weight_type type) {
+    return !layout_is_float(type) && !layout_centre(type);
+}
+
+/* Whether a level times its part's integer scale fits a byte. */
+LAYOUT_FUNCTION bool folds_scales(weight_type type) {
+    return type == TYPE_Q2_K || type == TYPE_Q3_K;
+}
+
+/* A weight is its part's scale times (level - CENTRE), less its part's offset. Levels are signed bytes. */
+template <weight_type TYPE, int ROWS>
+struct Group {
+    using F = Fields<ROWS, TYPE>;
+    using Lanes = typename F::row_lanes;
+    static constexpr int PARTS = layout_group_parts(TYPE), TOP = layout_of(TYPE).top;
+    static constexpr int CENTRE = layout_has_codebook(TYPE) || has_nibble_table(TYPE) || TOP > 127
+                                      ? 0
+                                      : layout_centre(TYPE);
+    static constexpr bool OFFSETS = has_offsets(TYPE);
+
+    Line<ROWS> steps[GROUP_STEPS];
+    float scales[PARTS][ROWS], offsets[PARTS][ROWS];
+
+    /* `codebook` is the type's, if it has one. */
+    DEVICE_FUNCTION void unpack(const uint8_t *panel, unsigned index, int row, const uint32_t *codebook) {
+        enum : unsigned { BLOCK_GROUPS = layout_groups(TYPE), BLOCK_BYTES = layout_block_bytes(TYPE) };
+        const Lanes lanes = {panel + static_cast<size_t>(index / BLOCK_GROUPS * BLOCK_BYTES), row};
+        const int g = static_cast<int>(index % BLOCK_GROUPS);
+        if constexpr (is_iq1(TYPE))
+            unpack_iq1(lanes, g, codebook);
+        else if constexpr (layout_has_codebook(TYPE))
+            unpack_signed_entries(lanes, g, codebook);
+        else if constexpr (TYPE == TYPE_TQ1_0)
+            unpack_base3(lanes, g);
+        else if constexpr (has_nibble_table(TYPE))
+            unpack_nibbles(lanes, g);
+        else
+            unpack_fields(lanes, g);
+        if constexpr (TYPE == TYPE_NVFP4)
+            unpack_nvfp4_scales(lanes, g);
+        else if constexpr (layout_has_zero_point(TYPE))
+            unpack_zero_points(lanes);
+        else
+            unpack_scales(lanes, g);
+    }
+
+    /* Takes CENTRE from the levels, and multiplies in the integer scales that fit. Q3_K's do once they are negated. */
+    DEVICE_FUNCTION void centre() {
+        constexpr bool FOLDS = folds_scales(TYPE);
+        constexpr int SIGN = TYPE == TYPE_Q3_K ? -1 : 1;
+#pragma unroll
+        for (int i = 0; i < GROUP_STEPS * ROWS; i++) {
+            const int step = i / ROWS, r = i % ROWS;
+            const uint32_t factor = FOLDS ? SIGN * static_cast<int8_t>(integers.word[r] >> step / 4 * 8) : 1;
+            uint32_t &levels = steps[step].word[r];
+            levels = CENTRE ? (levels * factor + BYTES(128 - CENTRE * factor)) ^ BYTES(128) : levels * factor;
+            if (FOLDS) scales[step % PARTS][r] = SIGN * __uint_as_float(block_scales.word[r]);
+        }
+    }
+
+  private:
+    Line<ROWS> block_scales, integers = {};
+
+    /* The indices of four entries from `first` on, which is a multiple of 4. */
+    struct Indices {
+        Line<ROWS> lows, highs = {};
+
+        DEVICE_FUNCTION Indices(Lanes lanes, int g, int first)
+            : lows(F::lanes_line(lanes, F::index_line({}, g, first))) {
+            constexpr int HIGH_BITS = codebook_index_bits(TYPE) - 8;
+            if constexpr (HIGH_BITS > 0) {
+                const int start = F::high_index_bit({}, first), stride = F::high_index_bit({}, first + 1) - start;
+                Line<ROWS> fields = F::high_index_word({}, lanes, g) >> start;
+                highs = (stride == 1 ? (fields & 15) * 0x00204081 : F::spread_fields(fields, stride)) &
+                        BYTES((1 << HIGH_BITS) - 1);
+            }
+        }
+
+        DEVICE_FUNCTION uint32_t of(int entry, int r) const {
+            return permute(lows.word[r], highs.word[r], 0xCC40 + 0x11 * entry);
+        }
+    };
+
+    DEVICE_FUNCTION void unpack_iq1(Lanes lanes, int g, const uint32_t *codebook) {
+        const Indices indices(lanes, g, 0);
+        const Line<ROWS> rest = F::iq1_rest(lanes, g);
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) {
+            const int e = i / ROWS, r = i % ROWS, sign = TYPE == TYPE_IQ1_S ? 15 : 4 * e + 3;
+            const uint32_t values = rest.word[r] & 1U << sign ? nibble_values<TYPE>(8) : nibble_values<TYPE>(0);
+            const uint32_t selectors = codebook[indices.of(e, r)];
+            steps[2 * e].word[r] = permute(values, 0, selectors);
+            steps[2 * e + 1].word[r] = permute(values, 0, selectors >> 16);
+        }
+    }
+
+    /* Negates the bytes whose sign is set in bit `step`. None is 0, and IQ3_S's are odd. A mask is 255 times its
+     * bytes' lowest bits, so 0x01010101 times it is minus those. */
+    static DEVICE_FUNCTION uint32_t with_signs(uint32_t magnitudes, uint32_t signs, int step) {
+        const uint32_t mask = permute(signs << (7 - step), 0, 0xBA98);
+        return TYPE == TYPE_IQ3_S ? magnitudes ^ (mask & BYTES(0xFE)) : (magnitudes + mask * BYTES(1)) ^ mask;
+    }
+
+    DEVICE_FUNCTION void unpack_signed_entries(Lanes lanes, int g, const uint32_t *codebook) {
+        constexpr int WORDS = entry_words(TYPE);
+        const Line<ROWS> signs = F::group_signs({}, lanes, g);
+#pragma unroll
+        for (int first = 0; first < GROUP_STEPS / WORDS; first += 4) {
+            const Indices indices(lanes, g, first);
+#pragma unroll
+            for (int i = 0; i < 4 * ROWS; i++) {
+                const int r = i % ROWS, step = (first + i / ROWS) * WORDS;
+                const uint32_t index = indices.of(i / ROWS, r);
+                if constexpr (WORDS == 2) {
+                    const uint2 entry = (&as<const uint2>(codebook))[index];
+                    steps[step].word[r] = with_signs(entry.x, signs.word[r], step);
+                    steps[step + 1].word[r] = with_signs(entry.y, signs.word[r], step + 1);
+                } else {
+                    steps[step].word[r] = with_signs(codebook[index], signs.word[r], step);
+                }
+            }
+        }
+    }
+
+    /* A digit of TQ1_0 is what overflows a byte when the digits before it are multiplied away, and it is tripled. Four
+     * steps have one digit of four lines, but for the block's last four, which are four digits of one line. */
+    DEVICE_FUNCTION void unpack_base3(Lanes lanes, int g) {
+        constexpr uint32_t EVEN = 0x00FF00FF, POWERS = 0x1B090301, LAST_POWER = 81;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const bool last = half && g == 7;
+            const int first_line = g < 5 ? 4 * half : 8, digit = g < 5 ? g : 2 * (g - 5) + half;
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint32_t power = permute(POWERS, LAST_POWER, 0x5550 + (last ? i : digit));
+                const Line<ROWS> bytes = F::lanes_line(lanes, last ? 12 : first_line + i);
+                steps[4 * half + i] = each_row<ROWS>([&](int r) {
+                    uint32_t even = bytes.word[r] & EVEN, odd = permute(bytes.word[r], 0, 0x4341);
+                    return permute(even * (3 * power), odd * (3 * power), 0x7351) -
+                           3 * permute(even * power, odd * power, 0x7351);
+                });
+            }
+        }
+    }
+
+    DEVICE_FUNCTION void unpack_nibbles(Lanes lanes, int g) {
+        constexpr int FIRST_LINE = TYPE == TYPE_IQ4_XS ? 2 : TYPE == TYPE_NVFP4 ? 1 : 0;
+#pragma unroll
+        for (int line = 0; line < GROUP_STEPS / 2; line++) {
+            const Line<ROWS> nibbles = F::lanes_line(lanes, FIRST_LINE + 4 * g + line);
+            const int step = TYPE == TYPE_NVFP4 ? line / 2 * 4 + line % 2 : line, other = step + 4 / PARTS;
+#pragma unroll
+            for (int r = 0; r < ROWS; r++) look_up<TYPE>(nibbles.word[r], steps[step].word[r], steps[other].word[r]);
+        }
+    }
+
+    /* Levels of 8 bits are moved down by 128. */
+    DEVICE_FUNCTION void unpack_fields(Lanes lanes, int g) {
+#pragma unroll
+        for (int step = 0; step < GROUP_STEPS; step++)
+            steps[step] = F::unpack_step({}, lanes, g, step) ^ BYTES(TOP > 127 ? 128 : 0);
+    }
+
+    DEVICE_FUNCTION void unpack_nvfp4_scales(Lanes lanes, int g) {
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            const Line<ROWS> bytes = F::lanes_line(lanes, 0) >> 8 * (PARTS * g + part);
+#pragma unroll
+            for (int r = 0; r < ROWS; r++)
+                scales[part][r] = half_value(bytes.word[r] << 7 & 0x3F80) * (level_unit(TYPE) / E4M3_AS_HALF);
+        }
+    }
+
+    DEVICE_FUNCTION void unpack_zero_points(Lanes lanes) {
+        const Line<ROWS> scale = F::block_scale({}, lanes), zeros = F::last_bytes(lanes);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            scales[0][r] = __uint_as_float(scale.word[r]);
+            offsets[0][r] = scales[0][r] * (byte_value(zeros.word[r], 0) - (TOP > 127 ? 128 : 0));
+        }
+    }
+
+    /* The integer scales of the group's parts, in the lowest bytes. Two types keep each group's in its own words. */
+    static DEVICE_FUNCTION Line<ROWS> integer_scales(Lanes lanes, int g) {
+        if constexpr (TYPE == TYPE_IQ1_S) return (F::iq1_rest(lanes, g) >> 11 & 14) | 1;
+        if constexpr (TYPE == TYPE_IQ2_XXS || TYPE == TYPE_IQ3_XXS) {
+            const Line<ROWS> bits = F::stored_signs({}, lanes, g) >> 25 & 0x55;
+            return each_row<ROWS>([&](int r) { return __dp4a(permute(0x200, 0x604, bits.word[r]), 0x401U, 1U); });
+        }
+        return F::part_scales({}, lanes, g * PARTS / 4) >> g * PARTS % 4 * 8;
+    }
+
+    static DEVICE_FUNCTION float signed_byte(uint32_t word, int byte) {
+        constexpr bool SIGNED = TYPE == TYPE_Q3_K || TYPE == TYPE_Q6_K || TYPE == TYPE_IQ4_XS;
+        return SIGNED ? byte_value(word ^ BYTES(128), byte) - 128 : byte_value(word, byte);
+    }
+
+    DEVICE_FUNCTION void unpack_scales(Lanes lanes, int g) {
+        constexpr bool INTEGERS = layout_is_wide(TYPE) && !layout_is_ternary(TYPE);
+        Line<ROWS> offset = {}, minimums = {};
+        block_scales = F::block_scale({}, lanes);
+        if constexpr (OFFSETS) offset = F::block_offset({}, lanes);
+        if constexpr (INTEGERS) integers = integer_scales(lanes, g);
+        if constexpr (INTEGERS && OFFSETS) minimums = F::part_minimums({}, lanes, g * PARTS / 4) >> g * PARTS % 4 * 8;
+#pragma unroll
+        for (int i = 0; i < PARTS * ROWS; i++) {
+            const int part = i / ROWS, r = i % ROWS;
+            scales[part][r] = __uint_as_float(block_scales.word[r]) * level_unit(TYPE) *
+                              (INTEGERS ? signed_byte(integers.word[r], part) : 1);
+            offsets[part][r] = __uint_as_float(offset.word[r]) * (INTEGERS ? byte_value(minimums.word[r], part) : -1);
+        }
+    }
+};
+
+template <weight_type KNOWN>
+struct TypeTag {
+    static constexpr weight_type TYPE = KNOWN;
+};
+
+/* Calls function(TypeTag<type>()) if the type is quantised. */
+template <typename Function>
+DEVICE_FUNCTION void with_quantised_type(weight_type type, Function function) {
+#define TYPE_CASE(name, ...)                                                                                           \
+    case TYPE_##name:                                                                                                  \
+        return function(TypeTag<TYPE_##name>());
+    switch (type) {
+        QUANTISED_LAYOUTS(TYPE_CASE)
+    default:
+        return;
+    }
+#undef TYPE_CASE
+}

@@ -62,6 +62,13 @@ static struct split_costs costs_of(const struct split_problem *p) {
     return c;
 }
 
+/* Where the CPU and the links together ask for more than RAM gives, both are slower for as long as they overlap. */
+static double ram_delay(const struct split_problem *p, const struct split_costs *c, const struct split_shares *s,
+                        double overlap) {
+    if (overlap <= 0) return 0;
+    return overlap * fmax((s->cpu_bytes / s->cpu + p->turn * c->bytes / c->copy) / p->plan->rates.ram - 1, 0);
+}
+
 /* The CPU starts after the router, so only early copies overlap with attention. While a GPU waits for its turn, its
  * link goes on copying early experts. */
 static double one_chunk_seconds(const struct split_problem *p, const struct split_costs *c,
@@ -69,19 +76,27 @@ static double one_chunk_seconds(const struct split_problem *p, const struct spli
     int early = (int)min64(s->streamed, max_early), late = s->streamed - early;
     double hidden = fmin(early, c->attention * p->turn / c->copy);
     double last_round = late ? s->gpu * fmin(late, p->slots / 2.0) / s->streamed : 0;
-    double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy + last_round);
-    double ram = (s->cpu_bytes + (s->streamed - hidden) * c->bytes) / p->plan->rates.ram;
-    return c->attention + 2 * c->rows + fmax(fmax(s->cpu, ram), fmax(link, c->resident + s->gpu));
+    double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy);
+    double delay = ram_delay(p, c, s, fmin(s->cpu, link));
+    return c->attention + 2 * c->rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
+}
+
+/* The CPU's experts are chosen before the router, and an expert's tokens vary by about their mean. This allows for two
+ * standard deviations of their sum, so that a small gain is not bought with a long wait. */
+static double skew_factor(const struct split_problem *p, int streamed) {
+    int on_cpu = p->candidates - streamed;
+    return on_cpu ? 1 + 2 * sqrt((double)streamed / p->candidates / on_cpu) : 1;
 }
 
 /* All work at once, and the GPUs that take turns share the CPU and RAM. Experts for which there are no slots are copied
- * only after attention. */
+ * only after attention. The CPU's last chunk has only the GPU's last experts beside it. */
 static double chunks_seconds(const struct split_problem *p, const struct split_costs *c, const struct split_shares *s) {
-    double rows = p->uses_host || s->streamed < p->candidates ? c->rows : 0;
-    double gpu = c->attention + c->resident + s->gpu + 2 * rows;
+    double rows = p->uses_host || s->streamed < p->candidates ? c->rows : 0, cpu = s->cpu * skew_factor(p, s->streamed);
+    double beside = s->streamed > p->slots / 2 ? s->gpu : (2 * s->gpu + c->resident) / p->chunks;
+    double gpu = c->attention + c->resident + s->gpu + 2 * rows + fmax(cpu / p->chunks - beside, 0);
     double link = fmax(s->streamed * c->copy, c->attention + (s->streamed - p->slots) * c->copy) + rows;
-    double ram = (s->cpu_bytes + s->streamed * c->bytes) / p->plan->rates.ram;
-    return fmax(fmax(gpu, link), fmax(c->attention / p->chunks + p->turn * s->cpu, p->turn * ram));
+    double delay = ram_delay(p, c, s, fmin(p->turn * s->cpu, link));
+    return fmax(gpu, fmax(link, c->attention / p->chunks + p->turn * cpu) + delay);
 }
 
 /* Moves an expert to the CPU's share, or with a `sign` of -1 away from it. */

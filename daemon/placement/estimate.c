@@ -113,7 +113,7 @@ static double streamed_seconds(const struct plan *plan, const struct description
 /* In a pass of several chunks, the GPUs work at once on different chunks. */
 static double pass_seconds(const struct problem *problem, const struct plan *plan, struct token_span span) {
     const struct description *d = problem->description;
-    double busy[MAX_DEVICES] = {0};
+    double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
     for (int layer = 0; layer < d->layers; layer++) {
         const struct layer_plan *place = &plan->layer[layer];
         struct expert_groups groups = group_experts(problem, plan, layer);
@@ -122,6 +122,8 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
         if (layer)
             *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
                                                        (double)span.tokens / span.chunks);
+        /* The last layer ends only for the last token, unless an MTP layer takes all. */
+        if (layer + 1 == description_all_layers(d)) span = (struct token_span){1, 1, span.depth};
         if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS) {
             *seconds += streamed_seconds(plan, d, layer, &groups, span);
             continue;
@@ -132,7 +134,7 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
     }
     double all = 0, busiest = 0;
     for (int device = 0; device < plan->devices; device++) all += busy[device], busiest = fmax(busiest, busy[device]);
-    return busiest + (all - busiest) / span.chunks;
+    return busiest + (all - busiest) / chunks;
 }
 
 /* Up to the last token's logits. */

@@ -29,8 +29,10 @@ double rates_cpu_seconds(const struct rates *rates, const struct weight *weight,
     return matmul_seconds(weight, tokens, rate->bytes, rate->operations);
 }
 
+/* A kernel of its own then reads each result as a float, and writes it in 16 bits for the next matmul. */
 double rates_gpu_seconds(const struct gpu_rates *rates, const struct weight *weight, double tokens) {
-    return matmul_seconds(weight, tokens, rates->memory, rates->gemm);
+    return matmul_seconds(weight, tokens, rates->memory, rates->gemm) +
+           6 * tokens * (double)weight->rows / rates->memory;
 }
 
 double rates_seconds(const struct rates *rates, int device, const struct weight *weight, double tokens) {

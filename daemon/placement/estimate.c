@@ -30,7 +30,7 @@ static struct expert_groups group_experts(const struct problem *problem, const s
     double total = 0;
     for (int e = 0; counts && e < layer_experts(d, layer); e++) total += (double)counts[e];
     for (int e = 0; e < layer_experts(d, layer); e++) {
-        double share = total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
+        double share = counts && total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
         int holder = expert_holder(plan, d, layer, e);
         struct expert_group *of_device = &groups.device[plan_expert_home(plan, d, layer, e)];
         groups.holder[holder].count++, groups.holder[holder].share += share;
@@ -71,7 +71,7 @@ static double disk_seconds(const struct plan *plan, const struct description *d,
 
 /* For one chunk, when each expert runs where it is. All devices and hosts work at once. */
 static double feed_forward_seconds(const struct plan *plan, const struct description *d, int layer,
-                                   const struct expert_groups *groups, struct token_span span) {
+                                   const struct expert_groups *groups, struct layer_span span) {
     double tokens = (double)span.tokens / span.chunks;
     double seconds = disk_seconds(plan, d, layer, groups->holder[HOLDER_DISK], tokens);
     int own = plan->layer[layer].feed_forward;
@@ -90,7 +90,7 @@ static double feed_forward_seconds(const struct plan *plan, const struct descrip
 
 /* All of a layer whose experts in RAM may be streamed. */
 static double streamed_seconds(const struct plan *plan, const struct description *d, int layer,
-                               const struct expert_groups *groups, struct token_span span) {
+                               const struct expert_groups *groups, struct layer_span span) {
     int gpu = plan->layer[layer].prefill, on_disk = groups->holder[HOLDER_DISK].count;
     int64_t slots = plan->device[gpu].staging / layout_part_bytes(d, layer, PART_EXPERTS);
     struct split_problem problem = {.d = d,
@@ -111,7 +111,7 @@ static double streamed_seconds(const struct plan *plan, const struct description
 }
 
 /* In a pass of several chunks, the GPUs work at once on different chunks. */
-static double pass_seconds(const struct problem *problem, const struct plan *plan, struct token_span span) {
+static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span) {
     const struct description *d = problem->description;
     double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
     for (int layer = 0; layer < d->layers; layer++) {
@@ -123,7 +123,7 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
             *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
                                                        (double)span.tokens / span.chunks);
         /* The last layer ends only for the last token, unless an MTP layer takes all. */
-        if (layer + 1 == description_all_layers(d)) span = (struct token_span){1, 1, span.depth};
+        if (layer + 1 == description_all_layers(d)) span = (struct layer_span){1, 1, span.depth};
         if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS) {
             *seconds += streamed_seconds(plan, d, layer, &groups, span);
             continue;
@@ -142,7 +142,7 @@ static double token_rate(const struct problem *problem, const struct plan *plan,
     const struct description *d = problem->description;
     int chunk = plan->capacity.chunk;
     int64_t passes = ceil_div(tokens, max64(plan->capacity.long_pass, chunk)), each = ceil_div(tokens, passes);
-    struct token_span span = {(int)each, (int)ceil_div(each, chunk), depth + (tokens + 1) / 2.0};
+    struct layer_span span = {(int)each, (int)ceil_div(each, chunk), depth + (tokens + 1) / 2.0};
     const struct weight *head = d->global.of[head_is_tied(d) ? W_EMBEDDING : W_HEAD];
     return tokens /
            ((double)passes * pass_seconds(problem, plan, span) + rates_seconds(&plan->rates, plan->head, head, 1));

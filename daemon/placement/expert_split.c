@@ -52,7 +52,7 @@ static struct split_costs costs_of(const struct split_problem *p) {
     const struct layer_plan *place = &p->plan->layer[p->layer];
     struct split_costs c = {.bytes = (double)expert_gpu_bytes(p->d, p->layer, EXPERT_WEIGHTS)};
     c.copy = c.bytes / gpu->link + fmin(EXPERT_MATRICES * p->plan->shards * COPY_SECONDS, c.bytes / gpu->link);
-    struct token_span span = {p->tokens, p->chunks, p->depth};
+    struct layer_span span = {p->tokens, p->chunks, p->depth};
     c.attention = layer_dense_seconds(p->plan, p->d, p->layer, PART_ATTENTION, span) +
                   layer_mixing_seconds(p->plan, p->d, p->layer, span);
     c.resident = p->resident * p->chunks * rates_gpu_expert_seconds(gpu, p->d, p->layer, mean_pairs(p) / p->chunks);

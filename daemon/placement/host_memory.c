@@ -22,7 +22,8 @@ int64_t host_memory_of_shards(const struct problem *problem) {
     const struct topology *topology = problem->topology;
     if (topology->node_count == 1) return INT64_MAX;
     int64_t bytes = 0;
-    for (int n = 0; n < topology->node_count; n++) bytes += shards_on_node(problem, n) ? topology->nodes[n].available : 0;
+    for (int n = 0; n < topology->node_count; n++)
+        bytes += shards_on_node(problem, n) ? topology->nodes[n].available : 0;
     return bytes;
 }
 
@@ -39,7 +40,8 @@ static void count_tables(const struct problem *problem, struct plan *plan) {
     struct device_plan *host = &plan->device[DEVICE_HOST];
     int64_t each = table_bytes_for_page(plan), memory = INT64_MAX;
     if (!each) return;
-    if (!problem->simulated_host) memory = min64(problem->topology->available, problem->topology->cgroup.memory_available);
+    if (!problem->simulated_host)
+        memory = min64(problem->topology->available, problem->topology->cgroup.memory_available);
     int64_t pages = min64(max64(memory - device_total(host), 0) / each, host->weights / DRIVER_PAGE);
     plan->pinned = pages * DRIVER_PAGE / SHARD_UNIT * SHARD_UNIT;
     int64_t tables = plan->pinned / DRIVER_PAGE * each;
@@ -50,7 +52,8 @@ static void count_tables(const struct problem *problem, struct plan *plan) {
 /* Shards stay equal, so that all cores have as much to do. What a small node cannot hold is read from the others. */
 static void count_spare(const struct problem *problem, struct plan *plan) {
     if (problem->simulated_host || problem->topology->node_count == 1) return;
-    double fill = fmax(MAX_NODE_FILL, (double)plan->device[DEVICE_HOST].weights / (double)host_memory_of_shards(problem));
+    double fill =
+        fmax(MAX_NODE_FILL, (double)plan->device[DEVICE_HOST].weights / (double)host_memory_of_shards(problem));
     for (int s = 0; s < plan->shards; s++) {
         int node = problem->shard_nodes[s];
         double room = fill * (double)problem->topology->nodes[node].available / shards_on_node(problem, node);

@@ -4,7 +4,7 @@
 #include "daemon/placement/rates.h"
 
 double layer_dense_seconds(const struct plan *plan, const struct description *d, int layer, enum part part,
-                           struct token_span span) {
+                           struct layer_span span) {
     int device = part == PART_ATTENTION ? plan->layer[layer].attention : plan->layer[layer].feed_forward;
     double tokens = (double)span.tokens / span.chunks, seconds = 0;
     for (int role = 0; role < ROLE_COUNT; role++) {
@@ -35,7 +35,7 @@ double layer_kv_bytes(const struct plan *plan, const struct description *d, int 
 }
 
 /* For each token. */
-static double multiply_adds(const struct layer *l, struct token_span span) {
+static double multiply_adds(const struct layer *l, struct layer_span span) {
     const struct mixer_config *m = &l->mixer;
     if (layer_is_recurrent(l)) return 3.0 * m->delta.value_heads * m->delta.key_dim * m->delta.value_dim;
     double keys = attended_keys(m, span.depth), width = l->needs.key_dim + l->needs.value_dim;
@@ -45,7 +45,7 @@ static double multiply_adds(const struct layer *l, struct token_span span) {
     return keys * m->heads * width + scanned_keys(l, span.depth) * m->index.heads * m->index.dim;
 }
 
-double layer_mixing_seconds(const struct plan *plan, const struct description *d, int layer, struct token_span span) {
+double layer_mixing_seconds(const struct plan *plan, const struct description *d, int layer, struct layer_span span) {
     const struct rates *rates = &plan->rates;
     const struct layer *l = &d->layer[layer];
     int device = plan->layer[layer].attention;

@@ -5,17 +5,17 @@
 #include "daemon/placement/plan.h"
 
 /* Consecutive tokens of one sequence. */
-struct token_span {
+struct layer_span {
     int tokens, chunks;
     double depth; /* their mean position */
 };
 
 /* The matmuls of PART_ATTENTION or PART_FEED_FORWARD. */
 double layer_dense_seconds(const struct plan *plan, const struct description *d, int layer, enum part part,
-                           struct token_span span);
+                           struct layer_span span);
 
 /* Attention itself, with any indexer's scan, or the recurrence of linear attention. */
-double layer_mixing_seconds(const struct plan *plan, const struct description *d, int layer, struct token_span span);
+double layer_mixing_seconds(const struct plan *plan, const struct description *d, int layer, struct layer_span span);
 
 /* What a token at this depth reads of the layer's KV cache. */
 double layer_kv_bytes(const struct plan *plan, const struct description *d, int layer, double depth);

@@ -115,7 +115,7 @@ static void a_small_nodes_shard_spills_only_what_it_must(void **state) {
     for (int trial = 0; trial < 40; trial++) {
         int count = 2 + (int)(lrand48() % (NODES - 1)), shard_nodes[NODES];
         lay_out(TYPE_Q4_K, 1536, count);
-        struct numa_node nodes[NODES];
+        struct numa_node nodes[NODES] = {0};
         int64_t store_bytes = plan.device[DEVICE_HOST].weights, all = 0;
         for (int n = 0; n < count; n++) {
             nodes[n] = (struct numa_node){n, 1, plan.shard[n].size * (20 + lrand48() % 200) / 100};

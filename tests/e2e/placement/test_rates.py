@@ -118,6 +118,7 @@ def test_a_failed_measurement_is_a_warning(kept, model, tmp_path):
 
 
 HEAD = '{"format": "kmoe-rates", "version": 1, "records": '
+BAD_RATES = ("0", "-1e9", "NaN", "1e999", '"1e9"', "null")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ HEAD = '{"format": "kmoe-rates", "version": 1, "records": '
         HEAD,
         HEAD + "[]}",
         HEAD.replace("1", "2") + "{}}",
-        *(HEAD + '{"gpu0": {"rates": {"link": %s}}}}' % rate for rate in ("0", "-1e9", "NaN", "1e999", '"1e9"', "null")),
+        *(HEAD + '{"gpu0": {"rates": {"link": ' + rate + "}}}}" for rate in BAD_RATES),
     ],
 )
 def test_a_damaged_or_foreign_file_is_ignored_and_left_alone(tmp_path, text):

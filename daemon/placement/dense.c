@@ -1,5 +1,7 @@
 /* Splits what every token reads (attention, dense MLPs, shared experts, the head) over the GPUs, by layers. */
-#include "daemon/placement/candidate.h"
+#include <string.h>
+
+#include "daemon/placement/dealing.h"
 
 static int head_pin(const struct problem *problem) {
     const struct pins *pins = problem->pins;
@@ -25,6 +27,10 @@ static int64_t shared_cache_bytes(const struct candidate *candidate, int layer) 
 
 static int64_t attention_bytes(const struct candidate *candidate, int layer) {
     return candidate->bytes[layer].attention + own_cache_bytes(candidate, layer);
+}
+
+int64_t candidate_dense_bytes(const struct candidate *candidate, int layer) {
+    return attention_bytes(candidate, layer) + candidate->bytes[layer].feed_forward;
 }
 
 /* What is left of a layer for the planner to place. */
@@ -122,6 +128,33 @@ static struct split balance(const struct candidate *candidate, struct split spli
     return split;
 }
 
+/* Sets each layer's devices as if it had no pins, and returns the head's. */
+static int split_by_room(struct candidate *candidate) {
+    struct split split = balance(candidate, fullest_split(candidate));
+    for (int device = 0; device <= candidate->problem->gpus; device++)
+        for (int layer = split.first[device]; layer < split.first[device + 1]; layer++)
+            candidate->plan.layer[layer].attention = device;
+    return split.head;
+}
+
+/* Likewise, or DEVICE_HOST where rules or a lack of room leave no choice. Any GPU may need every shared cache. */
+static int split_by_speed(struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
+    const struct description *d = problem->description;
+    if (problem->gpus < 2 || head_pin(problem) != DEVICE_ANY) return DEVICE_HOST;
+    int64_t room[MAX_DEVICES];
+    memcpy(room, candidate->room, sizeof room);
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        const struct layer_plan *pin = &problem->pins->layer[layer];
+        if (pin->attention != DEVICE_ANY || pin->feed_forward != DEVICE_ANY || pin->prefill != DEVICE_ANY)
+            return DEVICE_HOST;
+        const struct mixer_config *m = layer_mixer(d, layer);
+        for (int gpu = 1; m->shares_entries && m->kv_source == layer && gpu <= problem->gpus; gpu++)
+            room[gpu] -= shared_cache_bytes(candidate, layer);
+    }
+    return dealing_place_layers(candidate, room, head_bytes(d));
+}
+
 /* The pin if there is one, or else the split's choice. */
 static int settle(struct candidate *candidate, int pin, int choice, int64_t weights, int64_t cache) {
     if (pin != DEVICE_ANY) return pin;
@@ -135,21 +168,21 @@ void candidate_place_dense(struct candidate *candidate) {
     const struct description *description = problem->description;
     struct plan *plan = &candidate->plan;
     take_pinned(candidate);
-    struct split split = balance(candidate, fullest_split(candidate));
+    int head = split_by_speed(candidate);
+    if (head == DEVICE_HOST) head = split_by_room(candidate);
 
     candidate->dense_on_host = 0;
-    for (int device = 0; device <= problem->gpus; device++)
-        for (int layer = split.first[device]; layer < split.first[device + 1]; layer++) {
-            const struct layer_bytes *bytes = &candidate->bytes[layer];
-            int64_t cache = own_cache_bytes(candidate, layer);
-            plan->layer[layer].attention =
-                settle(candidate, problem->pins->layer[layer].attention, device, bytes->attention, cache);
-            plan->layer[layer].feed_forward =
-                settle(candidate, problem->pins->layer[layer].feed_forward, device, bytes->feed_forward, 0);
-        }
+    for (int layer = 0; layer < description_all_layers(description); layer++) {
+        const struct layer_bytes *bytes = &candidate->bytes[layer];
+        const struct layer_plan *pin = &problem->pins->layer[layer];
+        struct layer_plan *place = &plan->layer[layer];
+        int device = place->attention;
+        place->attention = settle(candidate, pin->attention, device, bytes->attention, own_cache_bytes(candidate, layer));
+        place->feed_forward = settle(candidate, pin->feed_forward, device, bytes->feed_forward, 0);
+    }
     take_shared_caches(candidate, problem->pins->layer, -1);
     take_shared_caches(candidate, plan->layer, 1);
-    plan->head = settle(candidate, head_pin(problem), split.head, head_bytes(description), 0);
+    plan->head = settle(candidate, head_pin(problem), head, head_bytes(description), 0);
     plan->embedding = problem->pins->embedding == DEVICE_ANY ? DEVICE_HOST : problem->pins->embedding;
     if (head_is_tied(description)) plan->embedding = plan->head;
 }

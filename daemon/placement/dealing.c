@@ -1,0 +1,222 @@
+/* Where the GPUs hold every expert, each has one run of layers, and a prompt's chunks follow each other through them.
+ *
+ * Streamed experts must meet all chunks at once, so a GPU ends one layer before it begins the next. There the GPUs take
+ * turns at the layers, each as often as its link and its arithmetic allow. Every turn takes the residual stream over
+ * the bus, so a GPU on a slow link gets no more turns than leave a short prompt as fast as without it. */
+#include "daemon/placement/dealing.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "daemon/placement/expert_split.h"
+#include "daemon/placement/long_pass.h"
+
+/* Measured rates that are this close count as equal, so that equal GPUs alternate. */
+#define ALIKE 0.8
+/* Dense weights and the KV cache leave this much of a GPU for experts, where the others can take its layers. */
+#define POOL_FRACTION 0.5
+
+enum { TURN_DEPTH = 16384, SHORT_TURN = 512, REFINEMENTS = 3 };
+
+struct deal {
+    struct candidate *candidate;
+    const struct description *d;
+    int gpus, head;
+    int64_t room[MAX_DEVICES];
+    int64_t dense, experts;    /* bytes of all layers */
+    int sample;                /* a layer with experts, which stands for all */
+    double share[MAX_DEVICES]; /* of the layers */
+};
+
+static int64_t expert_bytes(const struct deal *deal, int layer) {
+    return layer_experts(deal->d, layer) * deal->candidate->bytes[layer].expert;
+}
+
+static void give(const struct deal *deal, int layer, int gpu) {
+    struct layer_plan *place = &deal->candidate->plan.layer[layer];
+    place->attention = place->feed_forward = gpu;
+}
+
+/* Shares in proportion to the speeds, but within the limits, which add up to at least 1. */
+static void share_out(struct deal *deal, const double *speed, const double *limit) {
+    double fastest = 0, even[MAX_DEVICES];
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) fastest = fmax(fastest, speed[gpu]);
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) even[gpu] = speed[gpu] >= ALIKE * fastest ? 1 : speed[gpu] / fastest;
+    memset(deal->share, 0, sizeof deal->share);
+    for (int round = 0; round < deal->gpus; round++) {
+        double left = 1, open = 0;
+        for (int gpu = 1; gpu <= deal->gpus; gpu++) {
+            left -= deal->share[gpu];
+            open += deal->share[gpu] < limit[gpu] ? even[gpu] : 0;
+        }
+        for (int gpu = 1; open > 0 && gpu <= deal->gpus; gpu++)
+            deal->share[gpu] = fmin(deal->share[gpu] + fmax(left, 0) * even[gpu] / open, limit[gpu]);
+    }
+}
+
+/* From the last GPU to the first, each takes up to `extra` layers beyond its share, if it has room for them with all
+ * but `spilled` bytes of their experts. */
+static bool cut_runs(const struct deal *deal, int extra, int64_t spilled) {
+    int layer = description_all_layers(deal->d);
+    double before = 1;
+    for (int gpu = deal->gpus; gpu > 0; gpu--) {
+        before -= deal->share[gpu];
+        int64_t first = max64(llround(before * deal->d->layers) - extra, 0), dense = 0, experts = 0;
+        for (; layer > first; layer--) {
+            dense += candidate_dense_bytes(deal->candidate, layer - 1);
+            experts += expert_bytes(deal, layer - 1);
+            if (dense + max64(experts - spilled, 0) > deal->room[gpu]) break;
+            give(deal, layer - 1, gpu);
+        }
+    }
+    return !layer;
+}
+
+static bool place_runs(struct deal *deal) {
+    double speed[MAX_DEVICES], limit[MAX_DEVICES];
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) {
+        speed[gpu] = deal->candidate->plan.rates.gpu[gpu].gemm;
+        limit[gpu] = (double)deal->room[gpu] / (double)(deal->dense + deal->experts);
+    }
+    share_out(deal, speed, limit);
+    for (int halves = 0; halves <= 2; halves++)
+        for (int extra = 0; extra <= deal->d->layers; extra++)
+            if (cut_runs(deal, extra, halves * expert_bytes(deal, deal->sample) / 2)) return true;
+    return false;
+}
+
+static double hop_seconds(const struct deal *deal, int gpu, int tokens) {
+    int64_t row = residual_streams(deal->d, deal->d->layer[deal->sample].residual) * deal->d->hidden;
+    return 4.0 * tokens * (double)row / deal->candidate->plan.rates.gpu[gpu].link;
+}
+
+/* Of one layer, on a GPU that has this share of them. */
+static double layer_seconds(const struct deal *deal, int gpu, double share, int tokens) {
+    const struct plan *plan = &deal->candidate->plan;
+    int experts = deal->d->routing.experts;
+    double pool = fmax((double)deal->room[gpu] - share * (double)deal->dense, 0);
+    int resident = (int)(experts * fmin(pool / (share * (double)deal->experts), 1));
+    double slots = fmin(pool / (double)deal->candidate->bytes[deal->sample].expert, 2 * experts);
+    give(deal, deal->sample, gpu);
+    return expert_split_plan(&(struct split_problem){.d = deal->d,
+                                                     .plan = plan,
+                                                     .layer = deal->sample,
+                                                     .gpu = gpu,
+                                                     .tokens = tokens,
+                                                     .chunks = (int)ceil_div(tokens, plan->capacity.chunk),
+                                                     .depth = TURN_DEPTH,
+                                                     .candidates = experts - resident,
+                                                     .resident = resident,
+                                                     .slots = (int)fmax(slots, 2),
+                                                     .turn = (int)lround(1 / share)})
+        .seconds;
+}
+
+/* For prompts of one chunk, in which the GPUs cannot work at once. */
+static bool slows_a_turn(const struct deal *deal, int gpu, double share) {
+    int chunk = deal->candidate->plan.capacity.chunk;
+    const int sizes[] = {(int)min64(SHORT_TURN, chunk), chunk};
+    double head_share = deal->share[deal->head], without = head_share + deal->share[gpu];
+    for (int i = 0; i < 2; i++) {
+        double hops = 2 * (hop_seconds(deal, gpu, sizes[i]) + hop_seconds(deal, deal->head, sizes[i]));
+        double with = share * (layer_seconds(deal, gpu, share, sizes[i]) + hops) +
+                      (without - share) * layer_seconds(deal, deal->head, without - share, sizes[i]);
+        if (with > without * layer_seconds(deal, deal->head, without, sizes[i])) return true;
+    }
+    return false;
+}
+
+static void share_turns(struct deal *deal) {
+    double speed[MAX_DEVICES], limit[MAX_DEVICES], room = 0;
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) room += (double)deal->room[gpu];
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) {
+        limit[gpu] = (double)deal->room[gpu] * fmax((1 - POOL_FRACTION) / (double)deal->dense, 1 / room);
+        deal->share[gpu] = 1.0 / deal->gpus;
+    }
+    for (int i = 0; i < REFINEMENTS; i++) {
+        for (int gpu = 1; gpu <= deal->gpus; gpu++)
+            speed[gpu] = 1 / (layer_seconds(deal, gpu, fmax(deal->share[gpu], 0.01), MAX_LONG_PASS_TOKENS) +
+                              hop_seconds(deal, gpu, MAX_LONG_PASS_TOKENS));
+        share_out(deal, speed, limit);
+    }
+}
+
+/* Hands the head's GPU the turns that would slow it. Returns the GPUs that are left with none, as bits. */
+static unsigned limit_slow_links(struct deal *deal) {
+    const struct gpu_rates *rates = deal->candidate->plan.rates.gpu;
+    double one = 1.0 / deal->d->layers;
+    unsigned idle = 0;
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) {
+        if (rates[gpu].link >= ALIKE * rates[deal->head].link) continue;
+        double share = deal->share[gpu];
+        double whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts), least = fmax(fmin(share, whole), one);
+        while (share > least && slows_a_turn(deal, gpu, share)) share = fmax(share * ALIKE, least);
+        if (share < one || slows_a_turn(deal, gpu, share)) share = 0, idle |= 1U << gpu;
+        deal->share[deal->head] += deal->share[gpu] - share;
+        deal->share[gpu] = share;
+    }
+    return idle;
+}
+
+/* The first layers go to those GPUs, as many as each holds with all of their experts. Returns the first that is left. */
+static int place_whole_layers(struct deal *deal, unsigned gpus) {
+    int layer = 0;
+    for (int gpu = 1; gpu <= deal->gpus; gpu++)
+        for (; gpus >> gpu & 1 && layer + 1 < deal->d->layers; layer++) {
+            deal->room[gpu] -= candidate_dense_bytes(deal->candidate, layer) + expert_bytes(deal, layer);
+            if (deal->room[gpu] < 0) break;
+            give(deal, layer, gpu);
+        }
+    return layer;
+}
+
+/* From the last layer, which is on the head's GPU as an MTP layer is. Each goes to the GPU that is most behind. */
+static bool place_turns(struct deal *deal) {
+    share_turns(deal);
+    int first = place_whole_layers(deal, limit_slow_links(deal));
+    double owed[MAX_DEVICES] = {0};
+    for (int layer = description_all_layers(deal->d) - 1; layer >= first; layer--) {
+        int64_t bytes = candidate_dense_bytes(deal->candidate, layer);
+        int next = layer + 1 >= deal->d->layers && bytes <= deal->room[deal->head] ? deal->head : DEVICE_HOST;
+        for (int gpu = deal->gpus, chosen = next; gpu > 0 && !chosen; gpu--)
+            if (deal->share[gpu] > 0 && bytes <= deal->room[gpu] &&
+                (!next || owed[gpu] + deal->share[gpu] > owed[next] + deal->share[next] + 1e-9))
+                next = gpu;
+        if (!next) return false;
+        give(deal, layer, next);
+        deal->room[next] -= bytes;
+        for (int gpu = 1; layer < deal->d->layers && gpu <= deal->gpus; gpu++) owed[gpu] += deal->share[gpu] - (gpu == next);
+    }
+    return true;
+}
+
+/* The last of those with the fastest links. */
+static int best_linked(const struct deal *deal, int64_t head_bytes) {
+    const struct gpu_rates *rates = deal->candidate->plan.rates.gpu;
+    int best = DEVICE_HOST;
+    double fastest = 0;
+    for (int gpu = 1; gpu <= deal->gpus; gpu++) {
+        if (deal->room[gpu] <= head_bytes || rates[gpu].link < ALIKE * fastest) continue;
+        fastest = fmax(fastest, rates[gpu].link);
+        best = gpu;
+    }
+    return best;
+}
+
+int dealing_place_layers(struct candidate *candidate, const int64_t *room, int64_t head_bytes) {
+    const struct problem *problem = candidate->problem;
+    struct deal deal = {.candidate = candidate, .d = problem->description, .gpus = problem->gpus};
+    int64_t spare = -head_bytes;
+    for (int gpu = 1; gpu <= deal.gpus; gpu++) spare += deal.room[gpu] = max64(room[gpu], 0);
+    for (int layer = 0; layer < description_all_layers(deal.d); layer++) {
+        deal.dense += candidate_dense_bytes(candidate, layer);
+        deal.experts += expert_bytes(&deal, layer);
+        if (layer < deal.d->layers && expert_bytes(&deal, layer)) deal.sample = layer;
+    }
+    if (deal.dense > spare) return DEVICE_HOST;
+    bool streams = expert_bytes(&deal, deal.sample) &&
+                   (deal.dense + deal.experts > spare || memchr(problem->pins->expert, DEVICE_HOST, expert_slots(deal.d)));
+    deal.head = streams ? best_linked(&deal, head_bytes) : deal.gpus;
+    if (deal.head == DEVICE_HOST || (deal.room[deal.head] -= head_bytes) < 0) return DEVICE_HOST;
+    return (streams ? place_turns(&deal) : place_runs(&deal)) ? deal.head : DEVICE_HOST;
+}

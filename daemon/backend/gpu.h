@@ -26,6 +26,9 @@ struct message {
     uint64_t ticket;
     int64_t floats;
     struct half_rows halves; /* in place of the floats, if it has any rows. No graph has such a message */
+    /* Its floats cross the bus beside the GPUs' other work. So the sender leaves them alone until it has been received,
+     * and the receiver has no work on their place that an earlier message does not show to be done. */
+    bool aside;
 };
 
 /* A few tokens that all have outputs can run as a graph, if each is of another sequence or all are of one. */

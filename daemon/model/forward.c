@@ -77,10 +77,15 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
     return !atomic_load(&pass->model->failed);
 }
 
+bool forward_layers(struct pass *pass, int first) {
+    for (int layer = first; layer < pass->d->layers; layer++)
+        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !pass->d->mtp_layers)) return false;
+    return true;
+}
+
 void forward_from(struct pass *pass, int layer) {
     const struct description *d = pass->d;
-    for (; layer < d->layers; layer++)
-        if (!forward_layer(pass, layer, layer + 1 == d->layers && !d->mtp_layers)) return;
+    if (!forward_layers(pass, layer)) return;
     transfer_hidden(pass, pass->plan->head);
     if (d->mtp_layers) mtp_keep_rows(pass);
     if (!pass->step->outputs) return;

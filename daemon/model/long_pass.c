@@ -4,43 +4,8 @@
 
 #include <stdlib.h>
 
-#include "daemon/model/expert_streaming.h"
-#include "daemon/model/moe.h"
+#include "daemon/model/long_pass.h"
 #include "daemon/model/vram_pool.h"
-#include "daemon/model/wavefront.h"
-
-/* A chunk as one device's thread sees it. */
-struct chunk_view {
-    struct pass pass;
-    struct dispatch dispatch;
-    struct message arriving; /* the residual stream, on its way to the next layer; it has no mailbox otherwise */
-};
-
-struct chunk {
-    struct batch_sequence sequence;
-    struct state_save saves[MAX_STATE_SAVES + 1];
-    struct step_buffer step;
-    struct boxes boxes;
-    struct activations activations[MAX_DEVICES];
-    struct chunk_view view[MAX_DEVICES];
-};
-
-struct long_pass {
-    struct chunk *chunks; /* [max_chunks] */
-    int max_chunks;
-    char *host_rows;
-    struct wave_item *items; /* [2 * max_chunks * layers] */
-    int *lag;                /* [layers] */
-
-    struct streamed_pass shape; /* of what is left; `chunks` is 0 while there is no long pass */
-
-    /* One run. */
-    long_pass_callback goes_on;
-    void *context;
-    atomic_int stop_layer; /* the first that the host has not admitted */
-    bool lacks_rows;       /* of an n-gram table */
-    struct error rows_error;
-};
 
 bool long_pass_take_memory(struct model *model, struct error *error) {
     const struct capacity *capacity = &model->plan->capacity;
@@ -88,12 +53,13 @@ static void place_chunks(struct model *model, int device, char *rows, int tokens
     for (int c = 0; c < model->long_pass->shape.chunks; c++) {
         struct chunk *chunk = &model->long_pass->chunks[c];
         chunk->activations[device] = model->backend[device]->activations;
-        long_pass_take_rows(&arena, model->d, model->plan, device, tokens, &chunk->activations[device]);
+        if (plan_streams(model->plan))
+            long_pass_take_rows(&arena, model->d, model->plan, device, tokens, &chunk->activations[device]);
         struct pass pass = model->pass;
         pass.self = device;
         pass.step = &chunk->step.step;
         pass.boxes = &chunk->boxes;
-        pass.streams = true;
+        pass.streams = plan_streams(model->plan);
         pass.may_defer = false;
         for (int other = 0; other < model->plan->devices; other++) pass.activations[other] = &chunk->activations[other];
         chunk->view[device] = (struct chunk_view){.pass = pass};
@@ -108,7 +74,8 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
     const struct plan *plan = model->plan;
     struct long_pass *p = model->long_pass;
     int tokens = capacity_chunk_tokens(&plan->capacity, sequence->count), gpus = 0;
-    bool whole_last = model->d->mtp_layers || sequence->outputs >= MIN_STREAMING_TOKENS;
+    bool layered = plan_streams(plan),
+         whole_last = !layered || model->d->mtp_layers || sequence->outputs >= MIN_STREAMING_TOKENS;
     p->shape = (struct streamed_pass){.end_layer = model->d->layers - !whole_last,
                                       .tokens = sequence->count,
                                       .chunks = (int)ceil_div(sequence->count, tokens),
@@ -121,24 +88,30 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
         gpus += bytes[gpu] > 0;
     }
     /* Each pause drains the GPUs' pipeline. */
-    *size = (struct long_pass_size){p->shape.chunks, p->shape.end_layer, gpus > 1 ? 2 * gpus : 1};
-    if (!pool_prepare(model, sequence, 1, error) || !streaming_borrow(model, &p->shape, bytes, rows, error))
+    *size = (struct long_pass_size){p->shape.chunks, layered ? p->shape.end_layer : p->shape.chunks,
+                                    gpus > 1 ? 2 * gpus : 1};
+    p->done = 0;
+    if (!pool_prepare(model, sequence, 1, error) ||
+        (layered && !streaming_borrow(model, &p->shape, bytes, rows, error)))
         return false;
     fill_steps(model, sequence);
     for (int device = 0; device < plan->devices; device++)
         if (model->backend[device]) place_chunks(model, device, rows[device], tokens);
+    /* The rows must be clear before a side stream writes to them. */
+    for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
+        if (!model->gpu->finish(*gpu_backend, error)) return false;
     return true;
 }
 
 /* The chunks share the thread's count of messages, and its failure. */
-static struct chunk_view *enter(const struct pass *thread, int chunk) {
+struct chunk_view *long_pass_enter(const struct pass *thread, int chunk) {
     struct chunk_view *view = &thread->model->long_pass->chunks[chunk].view[thread->self];
     view->pass.ticket = thread->ticket;
     view->pass.stopped = thread->stopped;
     return view;
 }
 
-static void leave(struct pass *thread, const struct chunk_view *view) {
+void long_pass_leave(struct pass *thread, const struct chunk_view *view) {
     thread->ticket = view->pass.ticket;
     thread->stopped = view->pass.stopped;
 }
@@ -151,7 +124,7 @@ static void run_first_half(struct pass *thread, const struct wave_item *item) {
     struct model *model = thread->model;
     struct long_pass *p = model->long_pass;
     const struct layer_plan *place = &thread->plan->layer[item->layer];
-    struct chunk_view *view = enter(thread, item->chunk);
+    struct chunk_view *view = long_pass_enter(thread, item->chunk);
     struct pass *pass = &view->pass;
     bool reads_rows = pass->self == DEVICE_HOST && has_table(model, item->layer);
     if (reads_rows) ngram_begin(model, &p->chunks[item->chunk].sequence, 1);
@@ -163,30 +136,30 @@ static void run_first_half(struct pass *thread, const struct wave_item *item) {
     forward_mixer(pass, item->layer, false);
     view->dispatch = moe_begin(pass, item->layer, p->shape.chunks - item->chunk);
     if (reads_rows && !ngram_end(model, pass->rows, &p->rows_error)) p->lacks_rows = true;
-    leave(thread, view);
+    long_pass_leave(thread, view);
 }
 
 /* All rounds of streamed experts but the last go through every chunk before any chunk ends the layer. */
 static void run_second_half(struct pass *thread, const struct wave_item *item) {
     const struct long_pass *p = thread->model->long_pass;
-    struct chunk_view *view = enter(thread, item->chunk);
-    while (item->chunk == 0 && moe_round_follows(&enter(thread, 0)->pass, &view->dispatch))
+    struct chunk_view *view = long_pass_enter(thread, item->chunk);
+    while (item->chunk == 0 && moe_round_follows(&long_pass_enter(thread, 0)->pass, &view->dispatch))
         for (int c = 0; c < p->shape.chunks; c++) {
-            struct chunk_view *other = enter(thread, c);
+            struct chunk_view *other = long_pass_enter(thread, c);
             moe_run_round(&other->pass, &other->dispatch);
-            leave(thread, other);
+            long_pass_leave(thread, other);
         }
     moe_end(&view->pass, &view->dispatch);
     forward_end_layer(&view->pass, item->layer);
     view->arriving = item->layer + 1 < p->shape.end_layer
-                         ? transfer_send_hidden(&view->pass, thread->plan->layer[item->layer + 1].attention)
+                         ? transfer_send_hidden(&view->pass, thread->plan->layer[item->layer + 1].attention, true)
                          : (struct message){0};
-    leave(thread, view);
+    long_pass_leave(thread, view);
 }
 
 /* The host asks the engine once the layer's device has come to the last chunk of its previous layer, so that device
  * does not run out of work meanwhile. */
-static bool admit(struct pass *thread, int layer, struct message previous) {
+bool long_pass_admit(struct pass *thread, int layer, struct message previous) {
     struct long_pass *p = thread->model->long_pass;
     if (device_runs(thread, DEVICE_HOST) && transfer_await(thread, previous) && !p->goes_on(p->context, layer))
         p->stop_layer = layer;
@@ -202,12 +175,16 @@ static void run_items(struct pass *thread, void *context) {
     for (const struct wave_item *item = p->items; item <= last && !atomic_load(&thread->model->failed); item++) {
         int device = thread->plan->layer[item->layer].attention;
         bool opens = item->layer < end && item->chunk == 0 && !item->second && last_chunk[device].mailbox;
-        if (opens && !admit(thread, item->layer, last_chunk[device])) end = item->layer;
+        if (opens && !long_pass_admit(thread, item->layer, last_chunk[device])) end = item->layer;
         if (item->layer >= end) continue;
         (item->second ? run_second_half : run_first_half)(thread, item);
         if (!item->second && item->chunk + 1 == chunks) last_chunk[device] = transfer_signal(thread, device);
     }
-    streaming_queue_copies(&enter(thread, 0)->pass, 1);
+    streaming_queue_copies(&long_pass_enter(thread, 0)->pass, 1);
+    /* The loan may end after this run, so no side stream may still read from it. */
+    for (int c = 0; c < chunks && thread->self == DEVICE_HOST; c++)
+        if (p->chunks[c].view[DEVICE_HOST].arriving.mailbox)
+            transfer_await(thread, p->chunks[c].view[DEVICE_HOST].arriving);
 }
 
 /* A chunk waits a turn for the CPU's share, and for all others where the experts come in several rounds. */
@@ -219,36 +196,46 @@ static int lag_of(const struct model *model, int layer) {
     return (devices & ~(1U << model->plan->layer[layer].feed_forward)) != 0;
 }
 
-bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
-                         struct error *error) {
+static void order_layers(struct model *model) {
     struct long_pass *p = model->long_pass;
     streaming_plan(model, &p->shape);
     for (int layer = p->shape.first_layer; layer < p->shape.end_layer; layer++) p->lag[layer] = lag_of(model, layer);
     wavefront_order(model->plan, p->shape.first_layer, p->shape.end_layer, p->shape.chunks, p->lag, p->items);
+}
+
+bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
+                         struct error *error) {
+    struct long_pass *p = model->long_pass;
+    bool layered = plan_streams(model->plan);
+    if (layered) order_layers(model);
     p->goes_on = goes_on;
     p->context = context;
-    p->stop_layer = p->shape.end_layer;
+    p->stop_layer = layered ? p->shape.end_layer : p->shape.chunks;
     p->lacks_rows = false;
-    if (!pass_run(model, run_items, p, error)) return false;
-    *layers_done = p->shape.first_layer = p->stop_layer;
+    if (!pass_run(model, layered ? run_items : pipeline_run_chunks, p, error)) return false;
+    *layers_done = *(layered ? &p->shape.first_layer : &p->done) = p->stop_layer;
     return !p->lacks_rows || fail(error, "%s", p->rows_error.message);
 }
 
 static void finish_chunk(struct pass *pass, void *context) {
-    const struct long_pass *p = context;
+    const struct chunk_view *view = &((const struct chunk *)context)->view[pass->self];
     RUN(pass, pass->self, begin, pass->step);
-    forward_from(pass, p->shape.end_layer);
+    if (!plan_streams(pass->plan)) {
+        if (!view->arriving.mailbox) return;
+        pipeline_resume(pass, view);
+    }
+    forward_from(pass, pass->model->long_pass->shape.end_layer);
 }
 
 bool model_finish_chunk(struct model *model, int index, struct error *error) {
     struct long_pass *p = model->long_pass;
-    model->pass = enter(&model->pass, index)->pass;
+    model->pass = long_pass_enter(&model->pass, index)->pass;
     model->pass.streams = false;
     if (p->shape.end_layer < model->d->layers && has_table(model, p->shape.end_layer))
         ngram_begin(model, &p->chunks[index].sequence, 1);
-    return pass_run(model, finish_chunk, p, error);
+    return pass_run(model, finish_chunk, &p->chunks[index], error);
 }
 
 void model_end_long_pass(struct model *model) {
-    streaming_give_back(model);
+    if (model->streaming) streaming_give_back(model);
 }

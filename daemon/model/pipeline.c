@@ -11,8 +11,7 @@ static void park(struct chunk_view *view) {
 }
 
 /* The residual stream comes back to the pass's device, and all else to where it was. */
-void pipeline_resume(struct chunk_view *view) {
-    struct pass *pass = &view->pass;
+void pipeline_resume(struct pass *pass, const struct chunk_view *view) {
     transfer_receive_hidden(pass, view->arriving);
     for (int kind = 0; kind < HANDOFFS; kind++)
         transfer_receive_handoff(pass, view->handoffs[kind], kind, pass->holder[kind]);
@@ -40,7 +39,7 @@ static void run_chunk(struct pass *thread, struct long_pass *p, int chunk) {
     if (reads_rows) ngram_begin(pass->model, &p->chunks[chunk].sequence, 1);
     RUN(pass, pass->self, begin, pass->step);
     pass->device = pass->plan->layer[0].attention;
-    pipeline_resume(view);
+    pipeline_resume(pass, view);
     view->arriving = (struct message){0};
     if (forward_layers(pass, 0)) park(view);
     if (reads_rows && !ngram_end(pass->model, pass->step->tokens, &p->rows_error)) p->lacks_rows = true;

@@ -138,6 +138,8 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
 void forward_end_layer(struct pass *pass, int layer);
 /* The rest of a pass that has come to this layer, up to its first logits. */
 void forward_from(struct pass *pass, int layer);
+/* The layers from `first` on. False if no row is left, or the pass has failed. */
+bool forward_layers(struct pass *pass, int first);
 /* The logits of the outputs from `first` on, as many as fit. */
 void forward_head(struct pass *pass, int first);
 
@@ -195,10 +197,13 @@ void transfer_post(struct mailbox *mailbox, uint64_t ticket);
 /* Takes the residual stream to a device. */
 void transfer_hidden(struct pass *pass, int device);
 /* The same in two steps, between which the pass does nothing. The message has no mailbox if the stream is there. */
-struct message transfer_send_hidden(struct pass *pass, int device);
+struct message transfer_send_hidden(struct pass *pass, int device, bool aside);
 void transfer_receive_hidden(struct pass *pass, struct message message);
 /* Brings the latest rows of a kind, if there are any, to the residual stream's device. */
 void transfer_handoff(struct pass *pass, enum handoff kind);
+/* That in two steps. The message has no mailbox if there are no such rows. */
+struct message transfer_send_handoff(struct pass *pass, enum handoff kind);
+void transfer_receive_handoff(struct pass *pass, struct message message, enum handoff kind, int device);
 /* Ends every wait that a GPU is in or has queued. */
 void transfer_release(struct model *model);
 

@@ -111,11 +111,13 @@ void transfer_receive(struct pass *pass, int device, struct message message, flo
         RUN(pass, device, copy_floats, mailbox_floats(message.mailbox), to, message.floats, add);
 }
 
-struct message transfer_send_hidden(struct pass *pass, int device) {
+struct message transfer_send_hidden(struct pass *pass, int device, bool aside) {
     int from = pass->device;
     pass->device = device;
     if (device == from) return (struct message){0};
-    return transfer_send(pass, from, residual_rows(pass, from), pass->rows * residual_width(pass));
+    struct message message = {
+        .mailbox = pass->boxes->outbox[from], .floats = pass->rows * residual_width(pass), .aside = aside};
+    return send_message(pass, from, message, residual_rows(pass, from));
 }
 
 void transfer_receive_hidden(struct pass *pass, struct message message) {
@@ -123,16 +125,25 @@ void transfer_receive_hidden(struct pass *pass, struct message message) {
 }
 
 void transfer_hidden(struct pass *pass, int device) {
-    transfer_receive_hidden(pass, transfer_send_hidden(pass, device));
+    transfer_receive_hidden(pass, transfer_send_hidden(pass, device, false));
 }
 
 /* Each kind has boxes of its own, as the residual stream or another kind may still be in the sender's others. */
+struct message transfer_send_handoff(struct pass *pass, enum handoff kind) {
+    int from = pass->holder[kind];
+    if (from == NO_HOLDER || !pass->model->extents.handoff[kind]) return (struct message){0};
+    return transfer_send_through(pass, from, pass->boxes->handoff[kind][from],
+                                 handoff_rows(activations_on(pass, from), kind),
+                                 pass->rows * pass->model->extents.handoff[kind]);
+}
+
+void transfer_receive_handoff(struct pass *pass, struct message message, enum handoff kind, int device) {
+    if (!message.mailbox) return;
+    transfer_receive(pass, device, message, handoff_rows(activations_on(pass, device), kind), false);
+    pass->holder[kind] = device;
+}
+
 void transfer_handoff(struct pass *pass, enum handoff kind) {
-    int from = pass->holder[kind], to = pass->device;
-    if (from == to || from == NO_HOLDER) return;
-    struct message message = transfer_send_through(pass, from, pass->boxes->handoff[kind][from],
-                                                   handoff_rows(activations_on(pass, from), kind),
-                                                   pass->rows * pass->model->extents.handoff[kind]);
-    transfer_receive(pass, to, message, handoff_rows(activations_on(pass, to), kind), false);
-    pass->holder[kind] = to;
+    if (pass->holder[kind] != pass->device)
+        transfer_receive_handoff(pass, transfer_send_handoff(pass, kind), kind, pass->device);
 }

@@ -149,7 +149,8 @@ static unsigned limit_slow_links(struct deal *deal) {
     for (int gpu = 1; gpu <= deal->gpus; gpu++) {
         if (rates[gpu].link >= ALIKE * rates[deal->head].link) continue;
         double share = deal->share[gpu];
-        double whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts), least = fmax(fmin(share, whole), one);
+        double whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts),
+               least = fmax(fmin(share, whole), one);
         while (share > least && slows_a_turn(deal, gpu, share)) share = fmax(share * ALIKE, least);
         if (share < one || slows_a_turn(deal, gpu, share)) share = 0, idle |= 1U << gpu;
         deal->share[deal->head] += deal->share[gpu] - share;
@@ -158,7 +159,8 @@ static unsigned limit_slow_links(struct deal *deal) {
     return idle;
 }
 
-/* The first layers go to those GPUs, as many as each holds with all of their experts. Returns the first that is left. */
+/* The first layers go to those GPUs, as many as each holds with all of their experts. Returns the first that is left.
+ */
 static int place_whole_layers(struct deal *deal, unsigned gpus) {
     int layer = 0;
     for (int gpu = 1; gpu <= deal->gpus; gpu++)
@@ -185,7 +187,8 @@ static bool place_turns(struct deal *deal) {
         if (!next) return false;
         give(deal, layer, next);
         deal->room[next] -= bytes;
-        for (int gpu = 1; layer < deal->d->layers && gpu <= deal->gpus; gpu++) owed[gpu] += deal->share[gpu] - (gpu == next);
+        for (int gpu = 1; layer < deal->d->layers && gpu <= deal->gpus; gpu++)
+            owed[gpu] += deal->share[gpu] - (gpu == next);
     }
     return true;
 }
@@ -214,8 +217,9 @@ int dealing_place_layers(struct candidate *candidate, const int64_t *room, int64
         if (layer < deal.d->layers && expert_bytes(&deal, layer)) deal.sample = layer;
     }
     if (deal.dense > spare) return DEVICE_HOST;
-    bool streams = expert_bytes(&deal, deal.sample) &&
-                   (deal.dense + deal.experts > spare || memchr(problem->pins->expert, DEVICE_HOST, expert_slots(deal.d)));
+    bool streams =
+        expert_bytes(&deal, deal.sample) &&
+        (deal.dense + deal.experts > spare || memchr(problem->pins->expert, DEVICE_HOST, expert_slots(deal.d)));
     deal.head = streams ? best_linked(&deal, head_bytes) : deal.gpus;
     if (deal.head == DEVICE_HOST || (deal.room[deal.head] -= head_bytes) < 0) return DEVICE_HOST;
     return (streams ? place_turns(&deal) : place_runs(&deal)) ? deal.head : DEVICE_HOST;

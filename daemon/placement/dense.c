@@ -177,7 +177,8 @@ void candidate_place_dense(struct candidate *candidate) {
         const struct layer_plan *pin = &problem->pins->layer[layer];
         struct layer_plan *place = &plan->layer[layer];
         int device = place->attention;
-        place->attention = settle(candidate, pin->attention, device, bytes->attention, own_cache_bytes(candidate, layer));
+        place->attention =
+            settle(candidate, pin->attention, device, bytes->attention, own_cache_bytes(candidate, layer));
         place->feed_forward = settle(candidate, pin->feed_forward, device, bytes->feed_forward, 0);
     }
     take_shared_caches(candidate, problem->pins->layer, -1);

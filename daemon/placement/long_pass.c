@@ -54,15 +54,28 @@ static int64_t chunks_on_gpu(const struct description *d, const struct plan *pla
     return rows ? (room - staging) / rows : INT64_MAX;
 }
 
+/* Whether several GPUs have layers, and none of them waits for experts on the host. */
+static bool is_pipeline(const struct description *d, const struct plan *plan) {
+    for (int holder = 0; holder < HOLDERS; holder++)
+        if (plan->holder[holder].experts) return false;
+    unsigned gpus = 0;
+    for (int layer = 0; layer < d->layers; layer++) {
+        if (plan->layer[layer].attention == DEVICE_HOST || plan->layer[layer].feed_forward == DEVICE_HOST) return false;
+        gpus |= 1U << plan->layer[layer].attention;
+    }
+    return gpus & (gpus - 1);
+}
+
 /* It takes at most half of the RAM that is spare. Smaller chunks would run on the kernels for decode. */
 void long_pass_plan(const struct description *d, struct plan *plan) {
     struct capacity *capacity = &plan->capacity;
     struct device_plan *host = &plan->device[DEVICE_HOST];
-    if (!plan_streams(plan) || capacity->chunk < 2 * GPU_FEW_TOKENS || d->layers < 2) return;
+    if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS || d->layers < 2) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
     int64_t chunks = min64(ceil_div(tokens, capacity->chunk), MAX_LONG_PASS_CHUNKS);
     chunks = min64(chunks, (host->supply - device_total(host)) / 2 / each);
-    for (int gpu = 1; gpu < plan->devices; gpu++) chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
+    for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)
+        chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
     if (chunks <= 0) return;
     capacity->long_pass = (int)min64(tokens, chunks * capacity->chunk);
     host->workspace += chunks * each;

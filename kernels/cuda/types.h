@@ -59,7 +59,8 @@ struct gpu_groups {
 /* The start of a device's outbox, in pinned host memory. The message's floats follow it. */
 struct mailbox {
     uint64_t ticket; /* of the last whole message; it only rises */
-    uint64_t padding[31];
+    uint64_t due;    /* for a send on a side stream, which cannot rely on the step: the ticket to post */
+    uint64_t padding[30];
 };
 
 static inline float *mailbox_floats(struct mailbox *mailbox) {

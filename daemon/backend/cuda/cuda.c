@@ -96,6 +96,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
     gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
     cuda_open_ring(cuda);
+    cuda_open_side_streams(cuda);
     gpu_note(queue, cudaEventCreateWithFlags(&cuda->step_fetched, cudaEventDisableTiming | cudaEventBlockingSync));
     for (int half = 0; half < 2; half++) {
         gpu_note(queue, cudaEventCreateWithFlags(&cuda->staging[half].filled, cudaEventDisableTiming));
@@ -140,6 +141,7 @@ void cuda_destroy(struct backend *backend) {
     struct cuda *cuda = cuda_of(backend);
     cudaDeviceSynchronize();
     cuda_destroy_graphs(cuda);
+    cuda_close_side_streams(cuda);
     for (int half = 0; half < 2; half++) {
         if (cuda->staging[half].filled) cudaEventDestroy(cuda->staging[half].filled);
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);

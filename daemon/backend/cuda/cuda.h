@@ -37,6 +37,10 @@ struct cuda {
     struct extents extents;
     struct gpu_queue queue;
     cudaStream_t copies;
+    struct side_stream {
+        cudaStream_t stream;
+        cudaEvent_t ready; /* the rows are written */
+    } outbound, inbound;   /* for messages that go aside */
     struct pinned_ring ring;
 
     char *memory; /* the one allocation */
@@ -159,6 +163,8 @@ struct message cuda_replay(struct backend *backend, const struct step *step, int
 void cuda_destroy_graphs(struct cuda *cuda);
 
 /* messages.c */
+void cuda_open_side_streams(struct cuda *cuda);
+void cuda_close_side_streams(struct cuda *cuda);
 void cuda_send(struct backend *backend, struct message message, const float *from);
 void cuda_receive(struct backend *backend, struct message message, float *to, bool add);
 

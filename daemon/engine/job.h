@@ -12,7 +12,8 @@ enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_MTP_LOGITS };
 
 /* Per sequence and pass. With the sequence's own token, that is still few enough rows for the kernels that decode one
  * token, so drafts do not change the rounding. */
-enum { MAX_DRAFTS = MAX_STATE_SAVES - 1 };
+enum { MAX_DRAFTS = 6 };
+_Static_assert((int)MAX_DRAFTS < (int)MAX_STATE_SAVES, "a state is saved after each draft");
 
 enum { MAX_SALT_BYTES = 64 };
 
@@ -83,7 +84,7 @@ struct job_kv {
 /* Its recurrent state, in a model with linear attention. kv_cache/states.c maintains it. */
 struct job_states {
     int32_t slot;                             /* or NO_STATE */
-    struct state_save saves[MAX_STATE_SAVES]; /* of its last pass, until that is committed. A prompt has at most five */
+    struct state_save saves[MAX_STATE_SAVES]; /* of its last pass, until that is committed */
     int save_count;
     int branch_point;    /* where its tokens leave the cached pages, if there was no checkpoint to resume from */
     int last_checkpoint; /* the position of its latest one; 0 if that is at a likely branch point, and so stays */

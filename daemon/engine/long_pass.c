@@ -76,13 +76,15 @@ static bool goes_on(void *context, int layer) {
     return layer - run->first_layer < pass->size.min_layers || !(run->shared || engine_is_woken(run->engine));
 }
 
-/* Each chunk is the batch in turn. The job may end in any of them, and with it the long pass. */
-static bool report_chunks(struct engine *engine, struct error *error) {
+/* Each chunk is the batch in turn. The job may end in any of them, and with it the long pass. Outputs take long, so
+ * other jobs get a pass after a chunk that has some. */
+static bool report_chunks(struct engine *engine, bool shared, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
-    const struct scheduled_long_pass *pass = &scheduler->long_pass;
+    struct scheduled_long_pass *pass = &scheduler->long_pass;
     struct state_save saves[MAX_STATE_SAVES + 1];
-    for (int chunk = 0; pass->job && !pass->job->cancelled && chunk < pass->size.chunks; chunk++) {
+    while (pass->job && !pass->job->cancelled) {
         double began = clock_seconds();
+        int chunk = pass->chunks_done++;
         scheduler->batch_count = 1;
         scheduler->batch_jobs[0] = pass->job;
         scheduler->batch[0] = long_pass_chunk(&scheduler->capacity, &pass->sequence, chunk, saves);
@@ -91,8 +93,9 @@ static bool report_chunks(struct engine *engine, struct error *error) {
             !speculation_propose(engine, error))
             return false;
         engine_count_prefill(engine, 0, 1, clock_seconds() - began);
+        if (pass->job && pass->chunks_done == pass->size.chunks) long_pass_end(scheduler);
+        if (scheduler->batch[0].outputs && (shared || engine_is_woken(engine))) break;
     }
-    if (pass->job && !pass->job->cancelled) long_pass_end(scheduler);
     return true;
 }
 
@@ -100,12 +103,12 @@ bool long_pass_advance(struct engine *engine, bool shared, struct error *error) 
     struct scheduled_long_pass *pass = &engine->scheduler.long_pass;
     struct model *model = engine->setup.model;
     struct long_run run = {engine, pass->layers_done, shared, clock_seconds()};
-    int layers;
+    int layers = pass->layers_done;
     if (!pass->begun) {
         pass->begun = true;
         if (!model_begin_long_pass(model, &pass->sequence, &pass->size, error)) return false;
     }
-    if (!model_run_long_pass(model, goes_on, &run, &layers, error)) return false;
+    if (layers < pass->size.layers && !model_run_long_pass(model, goes_on, &run, &layers, error)) return false;
     count_progress(&run, layers);
-    return layers < pass->size.layers || report_chunks(engine, error);
+    return layers < pass->size.layers || report_chunks(engine, shared, error);
 }

@@ -11,9 +11,9 @@ struct scheduled_long_pass {
     struct batch_sequence sequence;
     bool begun; /* in the model */
     struct long_pass_size size;
-    int layers_done;
-    int max_running; /* jobs, for which it leaves enough window pages and state slots */
-    int owed_layers; /* that it runs before other prompts get another pass */
+    int layers_done, chunks_done; /* the chunks are reported after all layers */
+    int max_running;              /* jobs, for which it leaves enough window pages and state slots */
+    int owed_layers;              /* that it runs before other prompts get another pass */
 };
 
 /* While a batch is filled. Gives the job's next tokens, of the `wanted`, to a long pass if one can take them. */

@@ -44,7 +44,7 @@ struct kv_page {
     int32_t page, window_page;
 };
 
-enum { NO_STATE = -1, MAX_STATE_SAVES = 7 };
+enum { NO_STATE = -1, MAX_STATE_SAVES = 13 };
 
 /* The state after a sequence's first `end` tokens goes to a slot, which is below capacity.states. */
 struct state_save {

@@ -43,7 +43,7 @@ int expert_split_turn(const struct description *d, const struct plan *plan, int 
         all++, own += prefill == gpu, changes += all > 1 && prefill != last;
         last = prefill;
     }
-    return changes < plan->devices - 1 ? 1 : (all + own / 2) / own; /* runs of layers take no turns */
+    return !own || changes < plan->devices - 1 ? 1 : (all + own / 2) / own; /* runs of layers take no turns */
 }
 
 /* A copy's fixed cost is capped, so that a tiny model is split as a published one is. */

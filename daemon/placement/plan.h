@@ -41,11 +41,10 @@ static inline int capacity_sequence_window_pages(const struct capacity *capacity
 }
 
 /* Layers with a window have a pool of their own, whose pages are free again once the window has passed them. It is
- * large enough never to run dry before the other does. */
+ * large enough never to run dry before the other does. A long pass needs the room of two sequences. */
 static inline int capacity_window_pages(const struct capacity *capacity) {
-    int64_t each = capacity_sequence_window_pages(capacity);
-    return capacity->window ? (int)min64(capacity->pages, capacity->sequences * each + capacity->chunk / PAGE_TOKENS)
-                            : 0;
+    int64_t each = capacity_sequence_window_pages(capacity), sequences = max64(capacity->sequences, 2);
+    return capacity->window ? (int)min64(capacity->pages, sequences * each + capacity->chunk / PAGE_TOKENS) : 0;
 }
 
 /* A rectangle of one matrix, held as a matrix of its own (or a vector, as F32). Empty if `rows` or `cols` is 0. */

@@ -70,7 +70,8 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
         assert_int_equal(statistics.finished, CLIENTS);
         assert_int_equal(statistics.running + statistics.waiting + statistics.used_pages, 0);
         assert_int_equal(page_pool_available(&engine->scheduler.cache.states.pool), fake.capacity.states);
-        assert_int_equal(page_pool_available(&engine->scheduler.cache.window_pool), capacity_window_pages(&fake.capacity));
+        assert_int_equal(page_pool_available(&engine->scheduler.cache.window_pool),
+                         capacity_window_pages(&fake.capacity));
         between_layers += fake.passes_between;
         repeated_windows += fake.repeated_windows;
         all.running += fake.widest_batch > 2;

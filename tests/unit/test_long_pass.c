@@ -114,6 +114,17 @@ static void it_leaves_a_state_checkpoint_for_the_next_turn(void **state) {
     assert_int_equal(fake.long_passes, 2);
 }
 
+static void a_request_that_shares_only_its_start_finds_a_checkpoint(void **state) {
+    (void)state;
+    start_long(CONTEXT, 0, 4, MAX_STATES);
+    struct client first, other;
+    submit(&first, JOB_GENERATE, 250, 251);
+    run_out(&first, ENDING_LENGTH);
+    submit_after(&other, JOB_GENERATE, 100, 102, &first, 70);
+    run_out(&other, ENDING_LENGTH);
+    assert_int_equal(other.usage.cached_tokens, 64);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(alone_it_runs_through_and_reports_each_layer, finish),
@@ -123,6 +134,7 @@ int main(void) {
         cmocka_unit_test_teardown(a_short_prompt_passes_it_and_a_long_one_waits, finish),
         cmocka_unit_test_teardown(window_pages_serve_again_and_the_next_turn_resumes, finish),
         cmocka_unit_test_teardown(it_leaves_a_state_checkpoint_for_the_next_turn, finish),
+        cmocka_unit_test_teardown(a_request_that_shares_only_its_start_finds_a_checkpoint, finish),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,7 +7,7 @@ static void start_prefix_caching(int pages, int window) {
 }
 
 static void start_with_states(int window, int draft_tokens) {
-    start_with((struct capacity){CONTEXT, 16, MAX_CHUNK, 4, window, CACHE_F16, 8},
+    start_with((struct capacity){CONTEXT, 16, MAX_CHUNK, 4, window, CACHE_F16, 8, 0},
                (struct engine_setup){.prefix_caching = true, .ngram = draft_tokens, .draft_tokens = draft_tokens});
     fake.period = 5;
 }

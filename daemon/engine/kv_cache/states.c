@@ -10,11 +10,13 @@
 
 enum {
     TEMPLATE_TAIL = 16,   /* a next turn may rewrite so many of a prompt's last tokens, such as a <think> tag */
+    MAX_PASS_SAVES = 5,   /* of a prompt: its branch point, two near its end, its last page and its last token */
     KEPT_FROM_DRAFTS = 4, /* the newest checkpoints, which drafts may not evict: enough for one conversation */
 };
 
 bool states_init(struct states *states, const struct capacity *capacity) {
-    *states = (struct states){.of_entry = calloc(prefix_entry_count(capacity), sizeof *states->of_entry),
+    *states = (struct states){.chunk = capacity->chunk,
+                              .of_entry = calloc(prefix_entry_count(capacity), sizeof *states->of_entry),
                               .owners = calloc(capacity->states + 1, sizeof *states->owners)};
     return page_pool_init(&states->pool, capacity->states) && states->of_entry && states->owners;
 }
@@ -86,11 +88,14 @@ static bool is_likely_branch(const struct job *job, int end) {
            (end <= job->prompt_count && end > job->prompt_count - TEMPLATE_TAIL - PAGE_TOKENS);
 }
 
-void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching) {
-    if (!states->pool.count) return;
+/* Also makes a checkpoint after every `spacing` of the new tokens, which is a multiple of a page's. */
+static void plan_saves(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching,
+                       int spacing) {
     int last = sequence->position + sequence->count;
     for (int end = sequence->position + 1; end < last; end++) {
-        bool checkpoint = caching && end % PAGE_TOKENS == 0 && (is_likely_branch(job, end) || end + PAGE_TOKENS > last);
+        bool spaced = (end - sequence->position / PAGE_TOKENS * PAGE_TOKENS) % spacing == 0;
+        bool checkpoint =
+            caching && end % PAGE_TOKENS == 0 && (is_likely_branch(job, end) || end + PAGE_TOKENS > last || spaced);
         if (end < job->count && (!checkpoint || states->spare <= 0)) continue;
         states->spare--;
         job->states.saves[job->states.save_count++] = (struct state_save){end, take(states)};
@@ -103,13 +108,21 @@ void states_plan(struct states *states, struct job *job, struct batch_sequence *
     sequence->save_count = job->states.save_count;
 }
 
+void states_plan(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching) {
+    if (states->pool.count) plan_saves(states, job, sequence, caching, INT_MAX);
+}
+
+/* A pass for each chunk would leave a checkpoint after each, where a request that shares only the start can resume. A
+ * long pass makes those too, in slots that are free. */
 int states_plan_long(struct states *states, struct job *job, struct batch_sequence *sequence, bool caching,
                      int others) {
     if (!states->pool.count) return INT_MAX;
     int own = 1 + (job->states.slot != NO_STATE && !may_overwrite(states, job));
     int withheld = (int)max64(states->spare - (states->pool.count - 2 * others - own), 0);
     states->spare -= withheld;
-    states_plan(states, job, sequence, caching);
+    int64_t more = min64(min64(states->pool.free_count, states->spare / 2), MAX_STATE_SAVES) - MAX_PASS_SAVES;
+    int64_t spacing = ceil_div(sequence->count + sequence->position % PAGE_TOKENS, max64(more, 0) + 1);
+    plan_saves(states, job, sequence, caching, (int)round_up(max64(spacing, states->chunk), PAGE_TOKENS));
     states->spare += withheld;
     return (states->pool.count - job->states.save_count - (job->states.slot != NO_STATE)) / 2;
 }

@@ -15,6 +15,7 @@ struct states {
     struct page_pool pool; /* empty if the model has no state */
     int32_t *of_entry;     /* [prefix_entry_count]: one more than the slot with the state at its end; 0 for none */
     int32_t *owners;       /* [pool.count]: likewise, that entry */
+    int chunk;             /* the capacity's */
     int spare;             /* slots that the batch being filled may spend on drafts and checkpoints */
 };
 

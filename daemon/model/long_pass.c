@@ -18,7 +18,7 @@ bool long_pass_take_memory(struct model *model, struct error *error) {
     p->lag = calloc(model->d->layers, sizeof *p->lag);
     p->host_rows = calloc(chunks * long_pass_rows_bytes(model->d, model->plan, DEVICE_HOST, capacity->chunk) + 1, 1);
     if (!p->items || !p->lag || !p->host_rows) return fail_memory(error);
-    for (struct chunk *chunk = p->chunks; chunk < p->chunks + chunks; chunk++)
+    for (struct long_chunk *chunk = p->chunks; chunk < p->chunks + chunks; chunk++)
         if (!step_buffer_create(model, &chunk->step, error) ||
             !transfer_take_boxes(model, &chunk->boxes, capacity->chunk, error))
             return false;
@@ -41,7 +41,7 @@ void long_pass_free_memory(struct model *model) {
 
 static void fill_steps(struct model *model, const struct batch_sequence *whole) {
     for (int c = 0; c < model->long_pass->shape.chunks; c++) {
-        struct chunk *chunk = &model->long_pass->chunks[c];
+        struct long_chunk *chunk = &model->long_pass->chunks[c];
         chunk->sequence = long_pass_chunk(&model->plan->capacity, whole, c, chunk->saves);
         step_fill(model, &chunk->step, &chunk->sequence, 1);
     }
@@ -51,7 +51,7 @@ static void place_chunks(struct model *model, int device, char *rows, int tokens
     struct arena arena = {0};
     arena.base = rows;
     for (int c = 0; c < model->long_pass->shape.chunks; c++) {
-        struct chunk *chunk = &model->long_pass->chunks[c];
+        struct long_chunk *chunk = &model->long_pass->chunks[c];
         chunk->activations[device] = model->backend[device]->activations;
         if (plan_streams(model->plan))
             long_pass_take_rows(&arena, model->d, model->plan, device, tokens, &chunk->activations[device]);
@@ -218,7 +218,7 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
 }
 
 static void finish_chunk(struct pass *pass, void *context) {
-    const struct chunk_view *view = &((const struct chunk *)context)->view[pass->self];
+    const struct chunk_view *view = &((const struct long_chunk *)context)->view[pass->self];
     RUN(pass, pass->self, begin, pass->step);
     if (!plan_streams(pass->plan)) {
         if (!view->arriving.mailbox) return;

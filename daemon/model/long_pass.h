@@ -13,7 +13,7 @@ struct chunk_view {
     struct message handoffs[HANDOFFS]; /* likewise, in a pipeline */
 };
 
-struct chunk {
+struct long_chunk {
     struct batch_sequence sequence;
     struct state_save saves[MAX_STATE_SAVES + 1];
     struct step_buffer step;
@@ -23,7 +23,7 @@ struct chunk {
 };
 
 struct long_pass {
-    struct chunk *chunks; /* [max_chunks] */
+    struct long_chunk *chunks; /* [max_chunks] */
     int max_chunks;
     char *host_rows;
     struct wave_item *items; /* [2 * max_chunks * layers] */

@@ -5,9 +5,9 @@
 #include <math.h>
 
 #include "daemon/placement/layer_costs.h"
+#include "daemon/placement/layout.h"
 #include "daemon/placement/rates.h"
 #include "daemon/placement/roles.h"
-#include "daemon/store/expert_table.h"
 
 #define COPY_SECONDS 5e-6
 /* With so many tokens for the mean expert, 19 in 20 are wanted, and copies need not wait for the router. */
@@ -50,7 +50,7 @@ int expert_split_turn(const struct description *d, const struct plan *plan, int 
 static struct split_costs costs_of(const struct split_problem *p) {
     const struct gpu_rates *gpu = &p->plan->rates.gpu[p->gpu];
     const struct layer_plan *place = &p->plan->layer[p->layer];
-    struct split_costs c = {.bytes = (double)expert_gpu_bytes(p->d, p->layer, EXPERT_WEIGHTS)};
+    struct split_costs c = {.bytes = (double)layout_part_bytes(p->d, p->layer, PART_EXPERTS)};
     c.copy = c.bytes / gpu->link + fmin(EXPERT_MATRICES * p->plan->shards * COPY_SECONDS, c.bytes / gpu->link);
     struct layer_span span = {p->tokens, p->chunks, p->depth};
     c.attention = layer_dense_seconds(p->plan, p->d, p->layer, PART_ATTENTION, span) +
@@ -70,7 +70,7 @@ static double ram_delay(const struct split_problem *p, const struct split_costs 
 }
 
 /* The CPU starts after the router, so only early copies overlap with attention. While a GPU waits for its turn, its
- * link goes on copying early experts. */
+ * link goes on copying early experts. They delay the results of the layer before, with which they share the link. */
 static double one_chunk_seconds(const struct split_problem *p, const struct split_costs *c,
                                 const struct split_shares *s, int max_early) {
     int early = (int)min64(s->streamed, max_early), late = s->streamed - early;
@@ -78,7 +78,8 @@ static double one_chunk_seconds(const struct split_problem *p, const struct spli
     double last_round = late ? s->gpu * fmin(late, p->slots / 2.0) / s->streamed : 0;
     double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy);
     double delay = ram_delay(p, c, s, fmin(s->cpu, link));
-    return c->attention + 2 * c->rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
+    double rows = 2 * c->rows + fmin(early * c->copy, c->rows);
+    return c->attention + rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
 }
 
 /* The CPU's experts are chosen before the router, and an expert's tokens vary by about their mean. This allows for two
@@ -136,8 +137,9 @@ struct expert_split expert_split_plan(const struct split_problem *p) {
     double last_round = fmin(split.count, p->slots / 2.0) *
                         rates_gpu_expert_seconds(&p->plan->rates.gpu[p->gpu], p->d, p->layer, mean_pairs(p));
     double until_router = last_round + 2 * c.rows + c.attention + (p->turn - 1) * split.seconds;
-    split.early = (int)fmin(split.early, ceil(until_router / c.copy));
-    return split;
+    struct expert_split with_early = best_split(p, &c, NULL, 0, (int)fmin(split.early, ceil(until_router / c.copy)));
+    struct expert_split without = best_split(p, &c, NULL, 0, 0);
+    return with_early.seconds < without.seconds ? with_early : without;
 }
 
 struct expert_split expert_split_settle(const struct split_problem *p, const float *pairs, int early) {

@@ -66,3 +66,25 @@ def test_a_gpus_thread_keeps_off_the_workers_processors_and_sleeps_when_idle(sta
     assert len(allowed) == 1 if pinned else allowed == processors
     assert not (spare and allowed in pinned)
     wait_until(lambda: (thread / "stat").read_text().split()[2] == "S")
+
+
+@pytest.mark.parametrize("share", [1, 0.2])
+def test_a_prompt_of_several_chunks_on_two_gpus_beside_a_reply(start, share):
+    """As a pipeline, and layer by layer. The reply's turns stop and restart the threads."""
+    case = load_case("qwen3-moe")
+    daemon = start(case.model, *placed(case.model, 2, share, "--chunk", 24), races=1)
+    alone = [token.id for token in reply(daemon, case.tokens[:1], 6).tokens]
+    beside = daemon.client.send(
+        generate={"tokens": case.tokens[:1], "max_tokens": 6, "ignore_eos": True, "sampling": {"temperature": 0}}
+    )
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    assert [token.id for token in daemon.client.collect_generated(beside).tokens] == alone
+
+
+@pytest.mark.parametrize(("share", "kernel"), [(1, 30), (1, 150), (0.2, 40), (0.2, 200)])
+def test_a_fault_in_a_prompt_of_several_chunks_ends_every_wait(start, share, kernel):
+    case = load_case("qwen3-moe")
+    daemon = start(case.model, *placed(case.model, 2, share, "--chunk", 24), fail=f"kernel:{kernel}")
+    with pytest.raises(Refused, match="GPU [01] failed"):
+        daemon.client.generate_ids(case.tokens, 1)
+    assert daemon.wait() == 1

@@ -60,6 +60,7 @@ $(SDK_VENV)/installed: tests/e2e/support/sdks.txt
 $(call marked,sdk): $(SDK_VENV)/installed
 $(call marked,sdk): PYTHON = $(SDK_VENV)/bin/python
 e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
+e2e-gpu_threads: emulated
 e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
 # With a cache of its own, Python ignores the system's. If it could not fill it, each start would compile numpy and pytest.
@@ -85,4 +86,4 @@ test:
 test-asan:
 	$(MAKE) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SDK_VENV=$(SDK_VENV) SANITIZE=address,undefined
 test-tsan:
-	$(MAKE) check-threads BUILD=$(BUILD)/tsan SANITIZE=thread
+	$(MAKE) check-threads BUILD=$(BUILD)/tsan EMULATOR_BUILD=$(BUILD) SANITIZE=thread

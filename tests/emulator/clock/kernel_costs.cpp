@@ -29,7 +29,7 @@ struct Round {
     int pairs = 0, experts = 0;
 };
 
-Round round_of(const gpu_choices &choices) {
+Round count_round(const gpu_choices &choices) {
     Round round;
     std::vector<bool> used(choices.expert_count);
     for (int64_t token = 0; token < choices.tokens; token++)
@@ -43,8 +43,15 @@ Round round_of(const gpu_choices &choices) {
     return round;
 }
 
+/* What gpu_group last sorted into each `row_of`, so that the kernels after it need not count again. */
+std::map<const int32_t *, Round> grouped;
+
+Round round_of(const gpu_choices &choices, const int32_t *row_of) {
+    return row_of ? grouped.at(row_of) : count_round(choices);
+}
+
 Work matmul_work(const gpu_matmul &m) {
-    Round round = m.choices.experts ? round_of(m.choices) : Round{m.tokens * m.heads, m.heads};
+    Round round = m.choices.experts ? round_of(m.choices, m.groups.row_of) : Round{m.tokens * m.heads, m.heads};
     Work work{HALF * round.pairs * m.cols};
     for (const gpu_target *target = m.target; target < m.target + m.targets; target++) {
         work.vram_bytes += static_cast<double>(round.experts * matrix_bytes(target->type, target->rows, m.cols));
@@ -136,8 +143,11 @@ WRAPPED(void, gpu_list_experts)(gpu_queue *queue, const gpu_expert_list *list, g
 }
 
 WRAPPED(void, gpu_group)(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *groups) {
-    Price price(moving(4 * FLOAT * choices->tokens * choices->top_k),
-                [c = *choices, totals = groups->totals] { totals[0] = round_of(c).pairs; });
+    auto work = [c = *choices, row_of = groups->row_of] {
+        grouped[row_of] = count_round(c);
+        return Work{4 * FLOAT * c.tokens * c.top_k};
+    };
+    Price price(work, [g = *groups] { g.totals[0] = grouped.at(g.row_of).pairs; });
     gpu_group(queue, choices, groups);
 }
 
@@ -145,7 +155,7 @@ WRAPPED(void, gpu_combine)
 (gpu_queue *queue, const gpu_choices *choices, const int32_t *row_of, const float *outputs, int width, float scale,
  float *out, bool add) {
     Price price([=, c = *choices] {
-        int pairs = round_of(c).pairs;
+        int pairs = round_of(c, row_of).pairs;
         return Work{FLOAT * width * (pairs + c.tokens + (add ? std::min(pairs, c.tokens) : 0))};
     });
     gpu_combine(queue, choices, row_of, outputs, width, scale, out, add);

@@ -2,7 +2,8 @@
  *
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
- * has begun a reply of 20 tokens to a prompt of 8. A turn with a reply of 0 is cancelled once a quarter of its prompt is done. tests/emulator/README.md has the settings. */
+ * has begun a reply of 20 tokens to a prompt of 8. A turn with a reply of 0 is cancelled once a quarter of its prompt
+ * is done. tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -14,7 +15,7 @@
 #include "tests/emulator/clock/clock.h"
 #include "tests/emulator/clock/routing.h"
 
-struct conversation {
+struct chat_turns {
     int32_t *tokens; /* [context] */
     int count;
     bool replying, cancels;
@@ -40,7 +41,7 @@ static void require(bool ok, const char *step) {
 }
 
 static void take_report(struct job *job, const struct report *report) {
-    struct conversation *own = job->owner;
+    struct chat_turns *own = job->owner;
     for (const struct sampled_token *token = report->tokens; token < report->tokens + report->token_count; token++) {
         own->tokens[own->count++] = token->id;
         own->digest = XXH64(&token->logprob, sizeof token->logprob, own->digest + token->id);
@@ -49,13 +50,15 @@ static void take_report(struct job *job, const struct report *report) {
     }
     if (own->cancels && job->reached > job->prompt_count / 4) job->cancelled = true;
     if (report->ending == ENDING_NONE) return;
-    require(report->ending == (own->cancels ? ENDING_CANCELLED : ENDING_LENGTH) || fail(&error, "it has ending %d", report->ending), "a reply");
+    require(report->ending == (own->cancels ? ENDING_CANCELLED : ENDING_LENGTH) ||
+                fail(&error, "it has ending %d", report->ending),
+            "a reply");
     own->replying = false;
     job_destroy(job);
 }
 
 /* Returns the text after "PROMPT+REPLY". */
-static const char *submit_turn(struct conversation *own, const char *text) {
+static const char *submit_turn(struct chat_turns *own, const char *text) {
     char *end;
     long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : -1;
     require((prompt > 0 && reply >= 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
@@ -102,7 +105,7 @@ static uint64_t digest_of_counts(void) {
     return digest;
 }
 
-static void print_span(const struct conversation *own, const struct conversation *other) {
+static void print_span(const struct chat_turns *own, const struct chat_turns *other) {
     const struct clock_span ended = *clock_span(), *span = &ended;
     int copied = 0, copies = 0, most = 0;
     for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
@@ -125,7 +128,7 @@ static void print_span(const struct conversation *own, const struct conversation
 static void run_turns(const char *turns) {
     int32_t *tokens = calloc(2L * instance.plan.capacity.context, sizeof *tokens);
     require(tokens || fail_memory(&error), "the tokens");
-    struct conversation own = {.tokens = tokens}, other = {.tokens = tokens + instance.plan.capacity.context};
+    struct chat_turns own = {.tokens = tokens}, other = {.tokens = tokens + instance.plan.capacity.context};
     for (const char *turn = turns; turn; turn = strchr(turn, ',') ? strchr(turn, ',') + 1 : NULL) {
         const char *beside = turn + strcspn(turn, ",/");
         other.longest_gap = 0;

@@ -56,9 +56,9 @@ struct PitchedCopy {
         }
     }
 
-    Work work(Side target, Side source) const {
+    Demand work(Side target, Side source) const {
         auto bytes = static_cast<double>(width * height);
-        Work work;
+        Demand work;
         work.vram_bytes = bytes * ((target == DEVICE) + (source == DEVICE));
         work.to_gpu_bytes = source == DEVICE ? 0 : bytes;
         work.to_host_bytes = target == DEVICE ? 0 : bytes;
@@ -94,7 +94,7 @@ cudaError_t submit_copy(Call &call, PitchedCopy copy, cudaMemcpyKind kind, cudaS
 
     /* A pageable source is staged before the call returns, and reaches the GPU later: even with cudaMemcpy. The
      * driver's buffer is small, so a large copy waits for the stream, and by the clock for itself too. */
-    Work work = copy.work(target, source);
+    Demand work = copy.work(target, source);
     bool large = copy.width * copy.height > ASYNCHRONOUS_PAGEABLE_BYTES;
     std::shared_ptr<std::vector<char>> staged;
     if (source == PAGEABLE && target == DEVICE && !(large && machine().clocked)) {
@@ -105,14 +105,14 @@ cudaError_t submit_copy(Call &call, PitchedCopy copy, cudaMemcpyKind kind, cudaS
         copy.from_pitch = copy.width;
     }
     submit_work(call, stream, Step::transfer(work, [name, device, copy, target, source, staged] {
-               if (copy.target(name, device) != target || copy.source(name, device) != source)
-                   fail("%s runs after its pinned memory was released", name);
-               copy.note_accesses(target, source);
-               copy.run();
-               Gpu &gpu = machine().gpus[device];
-               if (target == DEVICE && source != DEVICE) gpu.host_to_device_bytes += copy.width * copy.height;
-               if (target != DEVICE && source == DEVICE) gpu.device_to_host_bytes += copy.width * copy.height;
-           }));
+                    if (copy.target(name, device) != target || copy.source(name, device) != source)
+                        fail("%s runs after its pinned memory was released", name);
+                    copy.note_accesses(target, source);
+                    copy.run();
+                    Gpu &gpu = machine().gpus[device];
+                    if (target == DEVICE && source != DEVICE) gpu.host_to_device_bytes += copy.width * copy.height;
+                    if (target != DEVICE && source == DEVICE) gpu.device_to_host_bytes += copy.width * copy.height;
+                }));
     bool left_to_gpu = staged || (target == DEVICE && source == DEVICE);
     if (left_to_gpu || (!blocking && target != PAGEABLE && source != PAGEABLE)) return cudaSuccess;
     return synchronize(call, stream);
@@ -126,12 +126,12 @@ cudaError_t submit_fill(Call &call, void *to, int value, size_t bytes, cudaStrea
     };
     check();
     submit_work(call, stream, Step::transfer({static_cast<double>(bytes)}, [=] {
-               check();
-               if (machine().checks_races) note_access(reinterpret_cast<uintptr_t>(to), bytes, true);
-               if (machine().dry && value == 0) return sparse_clear(to, bytes);
-               if (machine().dry && bytes > LARGEST_DRY_FILL) return;
-               memset(to, value, bytes);
-           }));
+                    check();
+                    if (machine().checks_races) note_access(reinterpret_cast<uintptr_t>(to), bytes, true);
+                    if (machine().dry && value == 0) return sparse_clear(to, bytes);
+                    if (machine().dry && bytes > LARGEST_DRY_FILL) return;
+                    memset(to, value, bytes);
+                }));
     return cudaSuccess;
 }
 

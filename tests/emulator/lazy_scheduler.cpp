@@ -123,7 +123,8 @@ class LazyScheduler : public Scheduler {
         for (auto &stream : busy) {
             if (!runnable(*stream)) continue;
             contested |= best != nullptr;
-            if (!best || (newest_first ? newest_step(*stream) > newest_step(*best) : stream->rank > best->rank)) best = stream;
+            if (!best || (newest_first ? newest_step(*stream) > newest_step(*best) : stream->rank > best->rank))
+                best = stream;
         }
         return best;
     }

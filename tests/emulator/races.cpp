@@ -50,7 +50,7 @@ void merge(History &into, const History &from) {
 }
 
 Word &shadow_of(Races &r, uintptr_t word) {
-    if (word / PAGE_WORDS != r.last_page) {
+    if (!r.last_shadow || word / PAGE_WORDS != r.last_page) {
         r.last_page = word / PAGE_WORDS;
         r.last_shadow = &r.shadow[r.last_page];
     }

@@ -1,4 +1,5 @@
-/* What decides when the streams' steps run: by default as late as they can, and under clock/ at their modelled times. */
+/* What decides when the streams' steps run: by default as late as they can, and under clock/ at their modelled times.
+ */
 #pragma once
 
 #include "tests/emulator/stream.h"

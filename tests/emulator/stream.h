@@ -19,7 +19,7 @@ struct Marker {
 };
 
 /* What a step asks of the machine, for the clock. */
-struct Work {
+struct Demand {
     double vram_bytes = 0, gemm_operations = 0, attention_operations = 0;
     double to_gpu_bytes = 0, to_host_bytes = 0; /* over the link */
     bool pageable = false;
@@ -28,17 +28,17 @@ struct Work {
 
 struct Step {
     enum Kind { RECORD, WAIT, TRANSFER, KERNEL } kind;
-    std::shared_ptr<Marker> marker{};       /* RECORD and WAIT */
-    std::function<void()> action{};         /* TRANSFER, or in place of a KERNEL; called under the lock */
-    std::shared_ptr<const Launch> launch{}; /* KERNEL */
-    std::shared_ptr<Grid> grid{};           /* KERNEL, once it has begun */
-    uint64_t order = 0;                     /* of submission, over all streams */
-    std::function<Work()> work{};           /* optional; called as the step begins, so it may read device memory */
-    std::shared_ptr<Marker> done{};         /* optional: reached at its end */
+    std::shared_ptr<Marker> marker{};         /* RECORD and WAIT */
+    std::function<void()> action{};           /* TRANSFER, or in place of a KERNEL; called under the lock */
+    std::shared_ptr<const Launch> launch{};   /* KERNEL */
+    std::shared_ptr<Grid> grid{};             /* KERNEL, once it has begun */
+    uint64_t order = 0;                       /* of submission, over all streams */
+    std::function<Demand()> work{};           /* optional; called as the step begins, so it may read device memory */
+    std::shared_ptr<Marker> done{};           /* optional: reached at its end */
     std::shared_ptr<const History> follows{}; /* what the host knew to have ended when it was submitted */
     bool in_graph = false;
 
-    static Step transfer(const Work &work, std::function<void()> action) {
+    static Step transfer(const Demand &work, std::function<void()> action) {
         Step step{TRANSFER, nullptr, std::move(action)};
         step.work = [work] { return work; };
         return step;

@@ -87,6 +87,7 @@ class ClockScheduler : public Scheduler {
     Timeline timeline;
     std::list<HostThread> threads;
     std::string unpriced_names;
+    double tick_seconds = FIRST_TICK;
 
   private:
     void expect_step(Stream & /*stream*/) override {
@@ -180,9 +181,6 @@ class ClockScheduler : public Scheduler {
     sem_t grid_given{}, grid_run{};
     std::function<bool()> grid_job;
     bool grid_finished = false;
-
-  public:
-    double tick_seconds = FIRST_TICK;
 };
 
 ClockScheduler *simulation;
@@ -230,7 +228,7 @@ void wake(const void *key) {
         if (thread.waiting && thread.wait.key == key) simulation->resume(thread);
 }
 
-Price::Price(std::function<Work()> of_first, std::function<void()> in_dry_run, const char *kept)
+Price::Price(std::function<Demand()> of_first, std::function<void()> in_dry_run, const char *kept)
     : work(std::move(of_first)), stand_in(std::move(in_dry_run)), signal(kept) {
     own_price = this;
 }

@@ -21,8 +21,8 @@ constexpr double FLOAT = 4, HALF = 2;
 constexpr int64_t SMALL_MESSAGE_FLOATS = 16384; /* these are moved by the real kernels, even in a dry run */
 
 /* For a kernel that is bound by VRAM. */
-std::function<Work()> moving(double bytes) {
-    return [=] { return Work{bytes}; };
+std::function<Demand()> moving(double bytes) {
+    return [=] { return Demand{bytes}; };
 }
 
 struct Round {
@@ -50,9 +50,9 @@ Round round_of(const gpu_choices &choices, const int32_t *row_of) {
     return row_of ? grouped.at(row_of) : count_round(choices);
 }
 
-Work matmul_work(const gpu_matmul &m) {
+Demand matmul_work(const gpu_matmul &m) {
     Round round = m.choices.experts ? round_of(m.choices, m.groups.row_of) : Round{m.tokens * m.heads, m.heads};
-    Work work{HALF * round.pairs * m.cols};
+    Demand work{HALF * round.pairs * m.cols};
     for (const gpu_target *target = m.target; target < m.target + m.targets; target++) {
         work.vram_bytes += static_cast<double>(round.experts * matrix_bytes(target->type, target->rows, m.cols));
         work.vram_bytes += FLOAT * round.pairs * target->rows * (m.add ? 2 : 1);
@@ -62,7 +62,7 @@ Work matmul_work(const gpu_matmul &m) {
 }
 
 /* A sequence's keys are read once, however many of its tokens attend to them. */
-Work attention_work(const gpu_attention &job) {
+Demand attention_work(const gpu_attention &job) {
     const gpu_heads &h = job.heads;
     int key = h.latent_dim ? h.latent_dim + h.rope_dims : h.key_dim, value = h.latent_dim ? h.latent_dim : h.value_dim;
     double scores = 0, rows = 0;
@@ -73,20 +73,21 @@ Work attention_work(const gpu_attention &job) {
         rows += (token + 1) % job.run_tokens ? 0 : keys;
     }
     int row_bytes = cache_row_bytes(h.cache_type, h.latent_dim || h.compressed ? key : key + value);
-    Work work{rows * h.kv_heads * row_bytes + FLOAT * job.runs * job.run_tokens * h.heads * (key + value)};
+    Demand work{rows * h.kv_heads * row_bytes + FLOAT * job.runs * job.run_tokens * h.heads * (key + value)};
     work.attention_operations = 2 * scores * h.heads * (key + value);
     return work;
 }
 
-std::function<Work()> crossing(int64_t words, bool to_gpu) {
-    Work work;
+std::function<Demand()> crossing(int64_t words, bool to_gpu) {
+    Demand work;
     (to_gpu ? work.to_gpu_bytes : work.to_host_bytes) = FLOAT * static_cast<double>(words);
     return [=] { return work; };
 }
 
 Price message_price(const float *from, float *to, int64_t count, bool to_gpu, bool add, const char *signal) {
     if (count <= SMALL_MESSAGE_FLOATS) return Price(crossing(count, to_gpu), nullptr);
-    return Price(crossing(count, to_gpu), [=] { sparse_copy(to, 0, from, 0, add ? 0 : 4 * count, 1); }, signal);
+    return Price(
+        crossing(count, to_gpu), [=] { sparse_copy(to, 0, from, 0, add ? 0 : 4 * count, 1); }, signal);
 }
 
 } // namespace
@@ -96,7 +97,7 @@ extern "C" {
 WRAPPED(void, gpu_prepare)(gpu_queue *queue, const gpu_preparation *job) {
     Price price([j = *job] {
         double bytes = FLOAT * (1 + (j.ups != nullptr) + (j.copy != nullptr)) + HALF;
-        return Work{bytes * (j.row_limit ? std::min(*j.row_limit, j.rows) : j.rows) * j.cols};
+        return Demand{bytes * (j.row_limit ? std::min(*j.row_limit, j.rows) : j.rows) * j.cols};
     });
     gpu_prepare(queue, job);
 }
@@ -119,9 +120,10 @@ WRAPPED(void, gpu_permute_inputs)(gpu_queue *queue, gpu_matmul *matmul, int rows
 WRAPPED(void, gpu_router_top_k)
 (gpu_queue *queue, const routing *routing, const float *logits, int parts, const float *bias,
  const gpu_choices *choices, unsigned long long *counts) {
-    Price price(moving(FLOAT * choices->tokens * parts * routing->experts), [c = *choices, counts, layer = layer_being_routed()] {
-        made_up_routing_choose(layer, c.tokens, c.chosen, c.stride, reinterpret_cast<uint64_t *>(counts));
-    });
+    Price price(moving(FLOAT * choices->tokens * parts * routing->experts),
+                [c = *choices, counts, layer = layer_being_routed()] {
+                    made_up_routing_choose(layer, c.tokens, c.chosen, c.stride, reinterpret_cast<uint64_t *>(counts));
+                });
     gpu_router_top_k(queue, routing, logits, parts, bias, choices, counts);
 }
 
@@ -145,7 +147,7 @@ WRAPPED(void, gpu_list_experts)(gpu_queue *queue, const gpu_expert_list *list, g
 WRAPPED(void, gpu_group)(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *groups) {
     auto work = [c = *choices, row_of = groups->row_of] {
         grouped[row_of] = count_round(c);
-        return Work{4 * FLOAT * c.tokens * c.top_k};
+        return Demand{4 * FLOAT * c.tokens * c.top_k};
     };
     Price price(work, [g = *groups] { g.totals[0] = grouped.at(g.row_of).pairs; });
     gpu_group(queue, choices, groups);
@@ -156,7 +158,7 @@ WRAPPED(void, gpu_combine)
  float *out, bool add) {
     Price price([=, c = *choices] {
         int pairs = round_of(c, row_of).pairs;
-        return Work{FLOAT * width * (pairs + c.tokens + (add ? std::min(pairs, c.tokens) : 0))};
+        return Demand{FLOAT * width * (pairs + c.tokens + (add ? std::min(pairs, c.tokens) : 0))};
     });
     gpu_combine(queue, choices, row_of, outputs, width, scale, out, add);
 }
@@ -187,8 +189,8 @@ WRAPPED(void, gpu_indexer_top_k)(gpu_queue *queue, const gpu_selection *job) {
         double scores = 0, last = 0;
         for (int token = 0; token < j.tokens; token++)
             scores += last = indexer_scan_count(&j.shape, j.ratio, j.step.position[token]);
-        return Work{HALF * (j.shared ? last : scores) * j.shape.dim + 2 * FLOAT * scores, 0,
-                    2 * scores * j.shape.heads * j.shape.dim};
+        return Demand{HALF * (j.shared ? last : scores) * j.shape.dim + 2 * FLOAT * scores, 0,
+                      2 * scores * j.shape.heads * j.shape.dim};
     });
     gpu_indexer_top_k(queue, job);
 }
@@ -197,7 +199,7 @@ WRAPPED(void, gpu_indexer_top_k)(gpu_queue *queue, const gpu_selection *job) {
 WRAPPED(void, gpu_gated_delta_net)(gpu_queue *queue, const gpu_gdn_operands *job) {
     const delta_shape &s = job->shape;
     double values = 1.0 * job->runs * s.value_heads * s.value_dim, tokens = job->run_tokens;
-    Work work{FLOAT * values * (2 * s.key_dim + 4 * tokens), 0, 6 * values * s.key_dim * tokens};
+    Demand work{FLOAT * values * (2 * s.key_dim + 4 * tokens), 0, 6 * values * s.key_dim * tokens};
     Price price([=] { return work; });
     gpu_gated_delta_net(queue, job);
 }
@@ -265,7 +267,8 @@ WRAPPED(void, gpu_export_half_rows)(gpu_queue *queue, const half_rows *shape, co
     gpu_export_half_rows(queue, shape, from, pinned);
 }
 
-WRAPPED(void, gpu_import_half_rows)(gpu_queue *queue, const half_rows *shape, const float *pinned, float *to, bool add) {
+WRAPPED(void, gpu_import_half_rows)
+(gpu_queue *queue, const half_rows *shape, const float *pinned, float *to, bool add) {
     Price price(crossing(shape->rows * half_rows_stride(*shape), true),
                 [=, rows = *shape] { dry_unpack_rows(rows, pinned, to); });
     gpu_import_half_rows(queue, shape, pinned, to, add);

@@ -11,8 +11,8 @@ using namespace emulator;
 
 namespace {
 
-constexpr double EPOCH = 1;          /* the product takes 0 for no time */
-constexpr int SPINNING_READS = 16;   /* a thread that reads the clock so often, and does nothing else, is spinning */
+constexpr double EPOCH = 1;           /* the product takes 0 for no time */
+constexpr int SPINNING_READS = 16;    /* a thread that reads the clock so often, and does nothing else, is spinning */
 constexpr double LONGEST_DOZE = 1e-3; /* a shorter sleep is one turn of a loop that polls */
 
 std::map<pthread_t, HostThread *> started;
@@ -47,18 +47,18 @@ int await_condition(pthread_cond_t *condition, pthread_mutex_t *mutex, double de
 
 extern "C" {
 
-WRAPPED(int, pthread_create)(pthread_t *id, const pthread_attr_t *attributes, void *(*function)(void *),
-                             void *argument) noexcept {
+WRAPPED(int, pthread_create)
+(pthread_t *id, const pthread_attr_t *attributes, void *(*function)(void *), void *argument) noexcept {
     HostThread &thread = add_thread();
     using Body = std::function<void *()>;
-    auto *body = new Body([=, &thread] {
+    auto body = std::make_unique<Body>([=, &thread] {
         begin_thread(thread);
         void *result = function(argument);
         end_thread();
         return result;
     });
     auto enter = [](void *own) { return (*std::unique_ptr<Body>(static_cast<Body *>(own)))(); };
-    if (int error = pthread_create(id, attributes, enter, body)) fail("cannot start a thread: %s", strerror(error));
+    if (int error = pthread_create(id, attributes, enter, body.release())) fail("cannot start a thread: %s", strerror(error));
     started[*id] = &thread;
     return 0;
 }
@@ -87,8 +87,8 @@ WRAPPED(int, pthread_cond_timedwait)(pthread_cond_t *condition, pthread_mutex_t 
     return await_condition(condition, mutex, seconds_of(*deadline) - EPOCH);
 }
 
-WRAPPED(int, pthread_cond_clockwait)(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t /*clock*/,
-                                     const timespec *deadline) {
+WRAPPED(int, pthread_cond_clockwait)
+(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t /*clock*/, const timespec *deadline) {
     return await_condition(condition, mutex, seconds_of(*deadline) - EPOCH);
 }
 

@@ -50,7 +50,7 @@ Activity Timeline::for_host(int engine, double seconds, double ram_bytes) {
 /* A kernel that moves data over the link takes few multiprocessors, so it counts as the link's work and holds up only
  * its own stream. */
 Activity Timeline::for_step(const Step &step, int device) {
-    Work work = step.work ? step.work() : Work{};
+    Demand work = step.work ? step.work() : Demand{};
     double to_gpu = work.to_gpu_bytes / link_bytes[device], to_host = work.to_host_bytes / link_bytes[device];
     double arithmetic = work.gemm_operations / GEMM_OPERATIONS + work.attention_operations / ATTENTION_OPERATIONS;
     Activity activity = for_host(NO_ENGINE, std::max({to_gpu, to_host, arithmetic, work.vram_bytes / VRAM_BYTES}),

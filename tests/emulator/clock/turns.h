@@ -44,15 +44,16 @@ void end_thread();
 void wait_for(const Wait &wait);
 void wake(const void *key);
 
-/* While it lasts, it prices the calling thread's launches. The first bears the work. In a dry run `stand_in`, if there is
- * one, replaces that launch, and the others are skipped. Kernels named `signal` always run, and bear no work. */
+/* While it lasts, it prices the calling thread's launches. The first bears the work. In a dry run `stand_in`, if there
+ * is one, replaces that launch, and the others are skipped. Kernels named `signal` always run, and bear no work. */
 struct Price {
-    explicit Price(std::function<Work()> of_first, std::function<void()> in_dry_run = [] {}, const char *kept = "");
+    explicit Price(
+        std::function<Demand()> of_first, std::function<void()> in_dry_run = [] {}, const char *kept = "");
     Price(const Price &) = delete;
     Price &operator=(const Price &) = delete;
     ~Price();
 
-    std::function<Work()> work;
+    std::function<Demand()> work;
     std::function<void()> stand_in;
     std::string signal;
 };

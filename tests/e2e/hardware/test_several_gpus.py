@@ -1,0 +1,67 @@
+"""Several GPUs work at once on a prompt: how layers are dealt to them, what they compute, and the clock's modelled times."""
+
+import functools
+
+import pytest
+from clocked import write_shape
+from gpus import placed, start_emulated
+from harness import DEMO_MODEL, load_family, logits_error
+from mtp_files import draft_logits
+from plans import make_plan
+from rates import DESKTOP, SERVER, with_rates
+
+pytestmark = pytest.mark.plain_only
+
+
+@pytest.fixture(scope="module")
+def shape(tmp_path_factory):
+    return functools.cache(lambda name, layers: write_shape(tmp_path_factory.mktemp("shape"), name, layers))
+
+
+def owners(model, folder, links, vram="24G", host=DESKTOP):
+    """Each layer's GPU as a digit, and the plan."""
+    flags = ("--ram", "1T", "--gpus", len(links), "--vram", vram, "--ctx", 32768, *with_rates(folder, links, **host))
+    plan = make_plan(model, *flags)
+    return "".join(layer["attention"][-1] for layer in plan["layers"]), plan
+
+
+@pytest.mark.parametrize("links", [(25e9, 25e9), (25e9, 23e9), (25e9,) * 4])
+def test_equal_gpus_take_turns_at_layers_whose_experts_are_streamed(shape, tmp_path, links):
+    dealt, plan = owners(shape("qwen3-235b", 94), tmp_path, links)
+    assert all(len(set(dealt[first : first + len(links)])) == len(links) for first in range(95 - len(links)))
+    assert all(layer["streamed_to"] == layer["attention"] for layer in plan["layers"])
+    assert plan["head"] == plan["layers"][-1]["attention"]
+
+
+@pytest.mark.parametrize("host", [DESKTOP, SERVER], ids=["desktop", "server"])
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_gpu_on_a_slow_link_has_fewer_layers_and_its_memory_is_still_used(shape, tmp_path, slow, host):
+    dealt, plan = owners(shape("qwen3-235b", 94), tmp_path, (6e9, 25e9) if slow == 0 else (25e9, 6e9), host=host)
+    assert 0 < dealt.count(str(slow)) < 40
+    assert plan["head"] == f"gpu{1 - slow}" and plan["devices"][1 + slow]["weights"] > 16 << 30
+
+
+@pytest.mark.parametrize(("vram", "dealt"), [("24G,24G", "0" * 8 + "1" * 8), ("24G,10G", "0" * 11 + "1" * 5)])
+def test_gpus_that_hold_every_expert_have_runs_as_equal_as_their_memory_allows(shape, tmp_path, vram, dealt):
+    got, plan = owners(shape("qwen3-235b", 16), tmp_path, (25e9, 25e9), vram)
+    assert got == dealt and plan["long_pass"] > plan["chunk"]
+    assert all(list(layer["experts"]) == [layer["attention"]] for layer in plan["layers"])
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4.1", "glm-5", "qwen4-exp", "gemma4-moe"])
+def test_a_pipeline_gives_the_logits_of_families_that_hand_on_more_than_one_stream(start_daemon, tmp_path, name):
+    """Shared entries and a mixture for the head; a selection; states and n-gram rows; a window and a tied embedding."""
+    case = load_family(name)
+    flags = placed(case.model, 2, 1, "--chunk", 24)
+    assert make_plan(case.model, *flags)["long_pass"] >= 70
+    client = start_emulated(start_daemon, tmp_path, case.model, *flags, unwritten=1).client
+    assert logits_error(client.logits(case.tokens[:70]), case.logits[:70]) <= case.tolerance
+
+
+def test_the_mtp_layer_follows_each_chunk_of_a_pipeline(start_daemon, tmp_path):
+    tokens = list(range(40))
+    one, two = (
+        draft_logits(start_emulated(start_daemon, tmp_path, DEMO_MODEL, *flags).client, tokens)
+        for flags in (placed(DEMO_MODEL, gpus, 1, "--chunk", 20) for gpus in (1, 2))
+    )
+    assert (one == two).all()

@@ -1,6 +1,8 @@
 /* Lays out the CUDA backend's private buffers. kmoed has this too, so that it can plan for GPUs without the module. */
 #include "daemon/backend/gpu_scratch.h"
 
+#include "daemon/backend/mla_expansion.h"
+
 /* The sums of one small tile for each block that a large GPU runs at once. */
 enum { MAX_SPLIT_FLOATS = 2 << 20 };
 
@@ -13,6 +15,41 @@ static struct gpu_inputs take_gpu_inputs(struct arena *arena, int64_t few_values
     inputs.halves = arena_take(arena, 2 * values);
     inputs.factors = take_words(arena, rows);
     return inputs;
+}
+
+/* Decode takes up to DECODE_SPANS spans of the keys. A short turn of a long chat needs some too, for its blocks of 64
+ * rows to fill the largest GPU: TURN_ROWS rows, of up to TURN_VALUES values. */
+static void take_spans(struct arena *arena, const struct description *d, const struct capacity *capacity,
+                       const struct extents *x, struct gpu_scratch *s) {
+    enum { DECODE_SPANS = 128, TURN_ROWS = 32768, TURN_VALUES = 128, MIN_TURN_KEYS = 4096 };
+    int64_t few = min64(capacity->chunk, GPU_FEW_TOKENS), values = LARGEST(d, l->needs.value_dim);
+    int64_t decode = x->heads * min64(DECODE_SPANS, few * ceil_div(capacity->context, PAGE_TOKENS));
+    int64_t turn = min64(TURN_ROWS, x->heads * x->slice * ((capacity->context - 1) / MIN_TURN_KEYS));
+    s->span_rows = max64(decode, turn);
+    s->span_floats = max64(decode * values, turn * min64(values, TURN_VALUES));
+    s->span_outputs = take_words(arena, s->span_floats);
+    s->span_log_sums = take_words(arena, s->span_rows);
+}
+
+/* 64 MiB of rows are some hundred microseconds of work for each launch. */
+static struct gpu_expansion take_expansion(struct arena *arena, const struct description *d,
+                                           const struct capacity *capacity, int64_t slice) {
+    enum { MAX_EXPANDED_VALUES = 32 << 20 };
+    int64_t weights = 0, key_values = 0, heads = 0;
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        const struct mixer_config *m = layer_mixer(d, layer);
+        if (!gpu_expands_latents(m, slice, 0)) continue;
+        int64_t values = (int64_t)m->heads * (m->key_dim + m->value_dim);
+        weights = max64(weights, (values - (int64_t)m->heads * m->rope->dims) * m->kv_rank);
+        key_values = max64(key_values, values);
+        heads = max64(heads, m->heads);
+    }
+    struct gpu_expansion e = {.row_values =
+                                  min64(MAX_EXPANDED_VALUES, key_values * round_up(capacity->context, PAGE_TOKENS))};
+    e.weights = arena_take(arena, 2 * weights);
+    e.rows = arena_take(arena, 2 * e.row_values);
+    e.log_sums = take_words(arena, slice * heads);
+    return e;
 }
 
 void gpu_take_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity,
@@ -52,10 +89,9 @@ void gpu_take_scratch(struct arena *arena, const struct description *d, const st
     s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
     s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
 
-    s->span_rows = x.heads * min64(128, few * ceil_div(capacity->context, PAGE_TOKENS));
     s->scores = take_words(arena, x.score_rows * x.score_stride);
-    s->span_outputs = take_words(arena, s->span_rows * LARGEST(d, l->needs.value_dim));
-    s->span_log_sums = take_words(arena, s->span_rows);
+    take_spans(arena, d, capacity, &x, s);
+    s->expansion = take_expansion(arena, d, capacity, x.slice);
 }
 
 int64_t gpu_workspace_bytes(const struct description *d, const struct capacity *capacity) {

@@ -22,8 +22,9 @@ struct gpu_scratch {
     unsigned long long *counts; /* [layers][experts] */
 
     float *scores; /* the indexer's: [score_rows][score_stride] */
-    int64_t span_rows;
-    float *span_outputs, *span_log_sums; /* [span_rows][head_output] and [span_rows] */
+    int64_t span_floats, span_rows;
+    float *span_outputs, *span_log_sums; /* attention's results for spans of the keys: [span_floats] and [span_rows] */
+    struct gpu_expansion expansion;
 };
 
 void gpu_take_scratch(struct arena *arena, const struct description *description, const struct capacity *capacity,

@@ -56,6 +56,7 @@ struct attention_operands {
 struct expanded_attention_operands {
     struct attention_operands attention;
     const struct weight *key_up, *value_up; /* [heads][width, latent] */
+    const struct weight *key_absorb;        /* the transpose of key_up, which is not on a GPU */
 };
 
 /* With `queries`, multiplies each result by the sigmoid of its query's last `width` values. Otherwise undoes `rope` on

@@ -1,9 +1,7 @@
 /* Multi-head latent attention (MLA), and its sparse form (DSA). The KV cache holds a latent and any rotated key for
  * each token. Tokens attend in the latent space, or in a long prefill to keys and values expanded from it. */
+#include "daemon/backend/mla_expansion.h"
 #include "daemon/model/mixer.h"
-
-/* With fewer new tokens, expanding a sequence's cache costs more than it saves. */
-enum { MIN_EXPANDED_TOKENS = 64 };
 
 static void project_inputs(const struct mixer_pass *p) {
     const struct mixer_config *m = p->config;
@@ -53,14 +51,21 @@ static void attend_absorbed(const struct mixer_pass *p, struct token_range range
               range.count);
 }
 
+/* For tokens of one sequence that are all sparse, or all dense. */
+static bool expands(const struct mixer_pass *p, int first, int tokens) {
+    if (token_is_sparse(p->pass, p->config, first)) return false;
+    if (p->pass->device == DEVICE_HOST) return tokens >= MIN_EXPANDED_TOKENS;
+    return gpu_expands_latents(p->config, tokens, p->pass->step->position[first]);
+}
+
 static void attend(const struct mixer_pass *p) {
     const struct pass *pass = p->pass;
-    struct expanded_attention_operands expanded = {dense_attention(p), p->of[W_K_EXPAND], p->of[W_V_EXPAND]};
+    struct expanded_attention_operands expanded = {dense_attention(p), p->of[W_K_EXPAND], p->of[W_V_EXPAND],
+                                                   p->of[W_K_ABSORB]};
     int end = p->wanted.first + p->wanted.count, done = p->wanted.first;
-    bool can_expand = pass->model->backend[pass->device]->operations->attend_expanded;
-    for (int t = done, next; can_expand && t < end; t = next) {
+    for (int t = done, next; t < end; t = next) {
         next = alike_until(p, t, t + step_run(pass->step, t, end));
-        if (next - t < MIN_EXPANDED_TOKENS || token_is_sparse(pass, p->config, t)) continue;
+        if (!expands(p, t, next - t)) continue;
         attend_absorbed(p, part_of(p->wanted, done, t));
         expanded.attention.range = part_of(p->wanted, t, next);
         MIXER_RUN(p, attend_expanded, &expanded);

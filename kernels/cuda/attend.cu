@@ -1,394 +1,354 @@
-/* Flash attention over the paged KV cache, on the tensor cores, for GQA, MLA's latent and sparse attention alike.
+/* Flash attention over the paged KV cache, on the tensor cores, for GQA, MLA and sparse attention alike.
  *
  * The heads that share a KV head, over a run's tokens, are the rows of one matmul. A block takes 16 to 64 rows through
- * one span of the keys with an online softmax. */
+ * one span of the keys with an online softmax. A warp keeps the queries, scores and sums of 16 rows in registers.
+ *
+ * Where heads are too wide for that, or rows too few to occupy a block, SPLIT warps share 16 rows. Each has a part of
+ * the keys' columns and of the values', and they add up their scores through shared memory. */
 #include <float.h>
-#include <mma.h>
+
+#include <initializer_list>
 
 #include "kernels/cuda/contracts.h"
 #include "kernels/cuda/key_tile.cuh"
+#include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/spans.cuh"
 
-namespace wmma = nvcuda::wmma;
-
-extern __shared__ __align__(128) unsigned char dynamic_shared[];
-
 namespace {
-constexpr int THREADS = TILE_THREADS, WARPS = THREADS / WARP, SIDE = 16, MAX_SUMS = 8, MAX_SCORES = 2;
+constexpr int SIDE = 16;
 
-using Sums = wmma::fragment<wmma::accumulator, SIDE, SIDE, SIDE, float>;
-using Left = wmma::fragment<wmma::matrix_a, SIDE, SIDE, SIDE, __half, wmma::row_major>;
-
-/* A block's shape, and its shared memory: pitches in elements, and places in bytes. The queries are at 0. */
-struct Tiling {
-    int rows, keys, spans;
-    int tiles_log;              /* of rows / SIDE; a division would take some 30 instructions */
-    int key_bytes, value_bytes; /* of a row in the KV cache */
-    int key_pitch, value_pitch, score_pitch, weight_pitch;
-    int keys_at, values_at, scores_at, weights_at, factors_at, bytes;
+/* A row is one head of one token. A lane has parts of two: lane / 4 of its warp's, and the eighth after that. */
+struct OwnRow {
+    int token, head; /* rows past the last repeat it, and are not stored */
+    bool real;
 };
 
-Tiling make_tiling(const gpu_heads &heads, int rows, int keys) {
-    HeadShape shape(heads);
-    Tiling t = {};
-    t.rows = rows;
-    t.keys = keys;
-    t.tiles_log = __builtin_ctz(rows / SIDE);
-    t.key_bytes = cache_row_bytes(heads.cache_type, shape.key);
-    t.value_bytes = cache_row_bytes(heads.cache_type, shape.stored - shape.key);
-    t.key_pitch = static_cast<int>(round_up(shape.key, SIDE)) + 8;
-    t.value_pitch = shape.has_values() ? static_cast<int>(round_up(shape.value, SIDE)) + 8 : t.key_pitch;
-    t.score_pitch = keys + 4;
-    t.weight_pitch = keys + 8;
-    t.keys_at = 2 * rows * t.key_pitch;
-    t.values_at = t.keys_at + (shape.has_values() ? 2 * keys * t.key_pitch : 0);
-    t.scores_at = t.values_at + 2 * keys * t.value_pitch;
-    t.weights_at = t.scores_at + 4 * rows * t.score_pitch;
-    /* At the end each warp passes its sums through a square at the start. */
-    t.factors_at = static_cast<int>(max64(t.weights_at + 2 * rows * t.weight_pitch, int64_t{4} * WARPS * SIDE * SIDE));
-    t.bytes = t.factors_at + 4 * rows * SIDE;
-    return t;
-}
+/* A block's rows. The grid is (KV heads by spans) by rows by runs. The last rows see the most keys, and go first. */
+struct BlockRows {
+    int group, kv_head, span, first_token, first, count;
 
-/* This thread's rows of a tile of keys. They are null past the block's last key. */
-struct TileRows {
-    CacheSlot slot[TILE_SHARE];
+    DEVICE_FUNCTION BlockRows(const AttentionJob &job, int spans, int height)
+        : group(job.heads.heads / job.heads.kv_heads), kv_head(static_cast<int>(blockIdx.x) / spans),
+          span(static_cast<int>(blockIdx.x) % spans), first_token(static_cast<int>(blockIdx.z) * job.run_tokens),
+          first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * height),
+          count(min(height, job.run_tokens * group - first)) {
+    }
+
+    /* Within the run. */
+    DEVICE_FUNCTION int token_of(int row) const {
+        return (first + min(row, count - 1)) / group;
+    }
+
+    DEVICE_FUNCTION OwnRow at(int row) const {
+        return {first_token + token_of(row), kv_head * group + (first + min(row, count - 1)) % group, row < count};
+    }
 };
 
-struct Block {
-    const gpu_attention &job;
-    const Tiling &tiling;
-    HeadShape shape;
-    int group, kv_head, first_token, first_row, rows;
+/* Finds the rows of a block's keys. */
+struct KeySource {
+    const AttentionJob &job;
+    int kv_head, token;
     const int32_t *pages;
-    /* The threads of one row of scores each keep the row's largest score and its own part of the sum. */
-    float largest, total;
-    Sums sums[MAX_SUMS];
-
-    template <typename T>
-    static DEVICE_FUNCTION T *shared(int at, int row, int pitch, int col) {
-        return &as<T>(dynamic_shared + at) + (row * pitch + col);
-    }
-
-    /* Among all tokens' heads. Rows past the last repeat it, and are not stored. */
-    DEVICE_FUNCTION int head_row(int row) const {
-        row = first_row + min(row, rows - 1);
-        return (first_token + row / group) * job.heads.heads + kv_head * group + row % group;
-    }
-
-    DEVICE_FUNCTION int row_lanes() const {
-        return THREADS / SIDE >> tiling.tiles_log;
-    }
-
-    DEVICE_FUNCTION int own_row() const {
-        return (thread_index() << tiling.tiles_log) / (THREADS / SIDE);
-    }
-
-    DEVICE_FUNCTION int own_lane() const {
-        return thread_index() & (row_lanes() - 1);
-    }
-
-    /* A warp has one tile of rows, and every few tiles of columns. */
-    DEVICE_FUNCTION int warp_row() const {
-        return thread_index() / WARP * SIDE & (tiling.rows - 1);
-    }
-
-    DEVICE_FUNCTION int warp_col(int i) const {
-        return (thread_index() / WARP >> tiling.tiles_log) * SIDE + i * (WARPS * SIDE >> tiling.tiles_log);
-    }
-
-    DEVICE_FUNCTION void load_queries(int64_t head) const {
-        const gpu_heads &h = job.heads;
-        const float *latent = job.out + head * h.latent_dim, *rest = head_query(h, head) + (h.key_dim - shape.key);
-        in_batches<6>(
-            4 * own_lane(), tiling.key_pitch - 8, 4 * row_lanes(),
-            [&](int col) { return as<const float4>((col < h.latent_dim ? latent : rest) + min(col, shape.key - 4)); },
-            [&](int col, float4 v) {
-                v = col < shape.key ? v * job.scale : make_float4(0, 0, 0, 0);
-                as<uint2>(shared<__half>(0, own_row(), tiling.key_pitch, col)) = make_uint2(
-                    two_halves(within_half(v.x), within_half(v.y)), two_halves(within_half(v.z), within_half(v.w)));
-            });
-    }
-
-    static DEVICE_FUNCTION int key_row(int i) {
-        return thread_index() / TILE_LANES + i * TILE_STRIDE;
-    }
 
     DEVICE_FUNCTION key_list_token list_token() const {
         const gpu_step &step = job.heads.step;
-        return {step.position[first_token], pages, step.window_pages + (pages - step.pages),
-                job.selected + list_selection_at(&job.lists, first_token, job.heads.kv_heads, kv_head)};
+        return {step.position[token], pages, step.window_pages + (pages - step.pages),
+                job.selected + list_selection_at(&job.lists, token, job.heads.kv_heads, kv_head)};
     }
 
-    DEVICE_FUNCTION CacheSlot listed_slot(int key) const {
-        key_list_token token = list_token();
-        if (job.lists.block) return cache_slot(job.heads, pages, kv_head, list_position(&job.lists, &token, key));
-        return {const_cast<uint8_t *>(key_list_row(&job.lists, &token, key, &job.heads.step.page_map)), nullptr};
-    }
-
-    /* Finds the tile's rows, and starts them towards the L2 cache. */
-    template <bool SPARSE>
-    DEVICE_FUNCTION TileRows find_tile(int key, int end_key) const {
-        TileRows tile = {};
-        int count = min(tiling.keys, end_key - key);
-        if (count <= 0) return tile;
-        CacheSlot first = SPARSE ? CacheSlot{} : cache_slot(job.heads, pages, kv_head, key);
-        if (!SPARSE) {
-            prefetch_bytes(first.key, count * tiling.key_bytes, THREADS);
-            prefetch_bytes(first.value, count * tiling.value_bytes, THREADS);
+    DEVICE_FUNCTION CacheSlot operator()(int key) const {
+        const gpu_heads &h = job.heads;
+        if (job.expanded) {
+            int64_t row = int64_t{kv_head} * (job.end_key - job.first_key) + (key - job.first_key);
+            auto *start = const_cast<uint16_t *>(job.expanded) + row * (h.key_dim + h.value_dim);
+            return {&as<uint8_t>(start), &as<uint8_t>(start + h.key_dim)};
         }
-#pragma unroll
-        for (int i = 0; i < TILE_SHARE; i++) {
-            int64_t row = key_row(i);
-            if (row >= count) break;
-            tile.slot[i] = SPARSE
-                               ? listed_slot(key + key_row(i))
-                               : CacheSlot{first.key + row * tiling.key_bytes, first.value + row * tiling.value_bytes};
-            if (SPARSE) prefetch_bytes(tile.slot[i].key, tiling.key_bytes, TILE_LANES);
-            if (SPARSE) prefetch_bytes(tile.slot[i].value, tiling.value_bytes, TILE_LANES);
+        if (job.lists.row_bytes) {
+            key_list_token own = list_token();
+            if (!job.lists.block)
+                return {const_cast<uint8_t *>(key_list_row(&job.lists, &own, key, &h.step.page_map)), nullptr};
+            key = list_position(&job.lists, &own, key);
         }
-        return tile;
-    }
-
-    template <cache_type TYPE>
-    DEVICE_FUNCTION void start_tile(const TileRows &tile) const {
-#pragma unroll
-        for (int i = 0; i < TILE_SHARE; i++) {
-            if (key_row(i) >= tiling.keys) break;
-            start_row<TYPE>(tile.slot[i].key, shape.key,
-                            shared<__half>(tiling.keys_at, key_row(i), tiling.key_pitch, 0), tiling.key_pitch - 8);
-            if (shape.has_values())
-                start_row<TYPE>(tile.slot[i].value, shape.value,
-                                shared<__half>(tiling.values_at, key_row(i), tiling.value_pitch, 0),
-                                tiling.value_pitch - 8);
-        }
-    }
-
-    /* With no branch between the STEPS, one's loads overlap another's matmuls. */
-    template <int STEPS, int COUNT>
-    DEVICE_FUNCTION void add_scores(Sums (&scores)[COUNT], int first) const {
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            int k = first + step * SIDE;
-            Left queries;
-            wmma::load_matrix_sync(queries, shared<__half>(0, warp_row(), tiling.key_pitch, k), tiling.key_pitch);
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::col_major> keys;
-                wmma::load_matrix_sync(keys, shared<__half>(tiling.keys_at, warp_col(i), tiling.key_pitch, k),
-                                       tiling.key_pitch);
-                wmma::mma_sync(scores[i], queries, keys, scores[i]);
-            }
-        }
-    }
-
-    /* The warp's COUNT tiles of scores share their queries. */
-    template <int COUNT>
-    DEVICE_FUNCTION void score() const {
-        constexpr int STEPS = 4;
-        Sums scores[COUNT];
-#pragma unroll
-        for (auto &tile : scores) wmma::fill_fragment(tile, 0);
-        int k = 0;
-#pragma unroll 1
-        for (; k + STEPS * SIDE <= shape.key; k += STEPS * SIDE) add_scores<STEPS>(scores, k);
-#pragma unroll 1
-        for (; k < shape.key; k += SIDE) add_scores<1>(scores, k);
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            wmma::store_matrix_sync(shared<float>(tiling.scores_at, warp_row(), tiling.score_pitch, warp_col(i)),
-                                    scores[i], tiling.score_pitch, wmma::mem_row_major);
-    }
-
-    /* A fragment does not tell which rows its elements are in, so each row's factor is laid out as one too. */
-    DEVICE_FUNCTION void set_factor(float factor) const {
-        if (own_lane() < SIDE / 4)
-            as<float4>(shared<float>(tiling.factors_at, own_row(), SIDE, 4 * own_lane())) =
-                make_float4(factor, factor, factor, factor);
-    }
-
-    template <int COUNT>
-    DEVICE_FUNCTION void apply_factors() {
-        Sums factors;
-        wmma::load_matrix_sync(factors, shared<float>(tiling.factors_at, warp_row(), SIDE, 0), SIDE,
-                               wmma::mem_row_major);
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-#pragma unroll
-            for (int e = 0; e < Sums::num_elements; e++) sums[i].x[e] *= factors.x[e];
-    }
-
-    /* This thread's row sees the tile's keys from `hidden` up to `seen`. */
-    DEVICE_FUNCTION void soften(int hidden, int seen) {
-        auto for_each_four = [&](auto use) {
-#pragma unroll 1
-            for (int k = 4 * own_lane(); k < tiling.keys; k += 4 * row_lanes()) {
-                float4 v = as<const float4>(shared<float>(tiling.scores_at, own_row(), tiling.score_pitch, k));
-                auto masked = [&](float score, int i) { return k + i >= hidden && k + i < seen ? score : -INFINITY; };
-                use(k, make_float4(masked(v.x, 0), masked(v.y, 1), masked(v.z, 2), masked(v.w, 3)));
-            }
-        };
-        float peak = largest;
-        for_each_four([&](int /*k*/, float4 v) { peak = max(max(peak, max(v.x, v.y)), max(v.z, v.w)); });
-        peak = over_lanes(peak, row_lanes(), Maximum());
-        float factor = __expf(largest - peak);
-        largest = peak;
-        total *= factor;
-        for_each_four([&](int k, float4 v) {
-            uint2 weights = make_uint2(two_halves(__expf(v.x - peak), __expf(v.y - peak)),
-                                       two_halves(__expf(v.z - peak), __expf(v.w - peak)));
-            as<uint2>(shared<__half>(tiling.weights_at, own_row(), tiling.weight_pitch, k)) = weights;
-            total += half_value(weights.x) + half_value(weights.x >> 16) +
-                     (half_value(weights.y) + half_value(weights.y >> 16));
-        });
-        set_factor(factor);
-    }
-
-    /* Tiles past the values' end repeat the last, and are not stored. */
-    template <int COUNT = MAX_SUMS>
-    DEVICE_FUNCTION void add_values() {
-        if constexpr (COUNT > 1)
-            if (warp_col(COUNT / 2) >= shape.value) return add_values<COUNT / 2>();
-        apply_factors<COUNT>();
-#pragma unroll 1
-        for (int k = 0; k < tiling.keys; k += SIDE) {
-            Left weights;
-            wmma::load_matrix_sync(weights, shared<__half>(tiling.weights_at, warp_row(), tiling.weight_pitch, k),
-                                   tiling.weight_pitch);
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                int col = min(warp_col(i), (shape.value - 1) & -SIDE);
-                wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::row_major> values;
-                wmma::load_matrix_sync(values, shared<__half>(tiling.values_at, k, tiling.value_pitch, col),
-                                       tiling.value_pitch);
-                wmma::mma_sync(sums[i], weights, values, sums[i]);
-            }
-        }
-    }
-
-    DEVICE_FUNCTION void store(int64_t head, int span) {
-        total = over_lanes(total, row_lanes(), Sum());
-        set_factor(total == 0 ? 0 : __fdividef(1, total));
-        if (tiling.spans > 1 && own_lane() == 0 && own_row() < rows)
-            job.span_log_sums[head * tiling.spans + span] = largest + __logf(total);
-        __syncthreads();
-        apply_factors<MAX_SUMS>();
-        int lane = thread_index() % WARP, row = warp_row() + lane / 2, col = lane % 2 * 8;
-        float *square = shared<float>(0, thread_index() / WARP, SIDE * SIDE, 0),
-              *own = square + (lane / 2 * SIDE + col);
-        float *out = (tiling.spans > 1 ? job.span_outputs : job.out) +
-                     (int64_t{head_row(row)} * tiling.spans + span) * shape.value + col;
-#pragma unroll
-        for (int i = 0; i < MAX_SUMS; i++) {
-            if (warp_col(i) >= shape.value) break;
-            wmma::store_matrix_sync(square, sums[i], SIDE, wmma::mem_row_major);
-            __syncwarp();
-            if (row < rows && warp_col(i) + col < shape.value) {
-                as<float4>(out + warp_col(i)) = as<float4>(own);
-                as<float4>(out + warp_col(i) + 4) = as<float4>(own + 4);
-            }
-            __syncwarp();
-        }
+        return cache_slot(h, pages, kv_head, key);
     }
 };
 
-/* The grid is rows by (KV heads by spans) by runs. The last rows see the most keys, and go first. */
-template <cache_type TYPE, bool SPARSE>
-__global__ void __launch_bounds__(THREADS, 2)
-    attend(const __grid_constant__ gpu_attention job, const __grid_constant__ Tiling tiling) {
-    const gpu_heads &h = job.heads;
-    int group = h.heads / h.kv_heads, first_row = static_cast<int>(gridDim.x - 1 - blockIdx.x) * tiling.rows;
-    int first_token = static_cast<int>(blockIdx.z) * job.run_tokens, span = static_cast<int>(blockIdx.y) % tiling.spans;
-    int rows = min(tiling.rows, job.run_tokens * group - first_row), position = position_of(job, first_token);
-    Block block = {job,
-                   tiling,
-                   HeadShape(h),
-                   group,
-                   static_cast<int>(blockIdx.y) / tiling.spans,
-                   first_token,
-                   first_row,
-                   rows,
-                   token_pages(h, first_token),
-                   -FLT_MAX,
-                   0,
-                   {}};
-    Spans spans(job, {tiling.spans, tiling.keys}, position);
-    int key = spans.first + span * spans.length;
-    if (key >= spans.end) return await_earlier_kernels();
-    int end_key = min(key + spans.length, position + (first_row + rows - 1) / group + 1);
-    key = max(key, first_seen(job, position + first_row / group) & -tiling.keys);
-    int head = block.head_row(block.own_row()), own_position = position + (first_row + block.own_row()) / group;
-    int own_first = first_seen(job, own_position), own_end = min(end_key, own_position + 1);
-    if (job.sinks && span == 0) {
-        float sink = job.sinks[head % h.heads];
-        block.largest = sink < -FLT_MAX ? -FLT_MAX : sink; /* NaN stays NaN */
-        block.total = block.own_lane() == 0 ? 1 : 0;
+/* A warp's 16 rows, over KEY_COLS columns of the keys and VALUE_COLS of the values, for tiles of KEYS keys. */
+template <int KEY_COLS, int VALUE_COLS, int KEYS>
+struct WarpRows {
+    uint32_t queries[KEY_COLS / SIDE][4];
+    float scores[KEYS / 8][4], sums[VALUE_COLS / 8][4];
+    float largest[2], total[2];   /* a row's largest score, and this lane's part of its sum of exponentials */
+    int first_key[2], end_key[2]; /* that a row sees */
+
+    /* Of each 8, this lane has this column and the next. */
+    static DEVICE_FUNCTION int own_col() {
+        return thread_index() % 4 * 2;
     }
+
+    DEVICE_FUNCTION void load_query(const AttentionJob &job, int r, OwnRow row, int first_col) {
+        const gpu_heads &h = job.heads;
+        int width = HeadShape(h).key;
+        int64_t head = int64_t{row.token} * job.all_heads + row.head;
+        const float *latent = job.out + head * h.latent_dim, *rest = head_query(h, head) + (h.key_dim - width);
+#pragma unroll
+        for (int i = 0; i < KEY_COLS / 8; i++) {
+            int col = first_col + 8 * i + own_col();
+            float2 v = as<const float2>((col < h.latent_dim ? latent : rest) + min(col, width - 2));
+            uint32_t pair = two_halves(within_half(v.x * job.scale), within_half(v.y * job.scale));
+            queries[i / 2][i % 2 * 2 + r] = col < width ? pair : 0;
+        }
+    }
+
+    /* The first span also has a row's sink, or its result for earlier keys. Either weighs as one more key. */
+    DEVICE_FUNCTION void start_sums(const AttentionJob &job, int r, OwnRow row, int first_col, bool first_span) {
+        bool resumes = first_span && job.resumes, sinks = first_span && job.sinks;
+        float score = resumes ? job.log_sums[row.token * job.heads.heads + row.head]
+                      : sinks ? job.sinks[row.head]
+                              : -FLT_MAX;
+        largest[r] = score < -FLT_MAX ? -FLT_MAX : score; /* NaN stays NaN */
+        total[r] = (resumes || sinks) && own_col() == 0 ? 1 : 0;
+        int width = job.heads.value_dim;
+        const float *out = job.out + (int64_t{row.token} * job.all_heads + row.head) * width + first_col + own_col();
+#pragma unroll
+        for (auto &tile : sums) tile[2 * r] = tile[2 * r + 1] = 0;
+        if (!resumes) return;
+#pragma unroll
+        for (int i = 0; i < VALUE_COLS / 8; i++) {
+            float2 v = first_col + 8 * i < width ? as<const float2>(out + 8 * i) : float2{};
+            sums[i][2 * r] = v.x, sums[i][2 * r + 1] = v.y;
+        }
+    }
+
+    DEVICE_FUNCTION void score(const __half *keys, int pitch) {
+#pragma unroll
+        for (auto &tile : scores) tile[0] = tile[1] = tile[2] = tile[3] = 0;
+#pragma unroll
+        for (int step = 0; step < KEY_COLS / SIDE; step++)
+#pragma unroll
+            for (int k = 0; k < KEYS; k += SIDE) {
+                uint32_t b[4];
+                load_matrices(b, columns_first(keys, pitch) + k * pitch + step * SIDE);
+                mma_f16(scores[k / 8], queries[step], b[0], b[1]);
+                mma_f16(scores[k / 8 + 1], queries[step], b[2], b[3]);
+            }
+    }
+
+    /* `parts` is [warps][KEYS / 8][WARP], from this lane on. */
+    DEVICE_FUNCTION void give_scores(float4 *parts, int warp) const {
+#pragma unroll
+        for (int i = 0; i < KEYS / 8; i++)
+            parts[(warp * (KEYS / 8) + i) * WARP] = make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
+    }
+
+    /* All of a row's warps add in one order, and so get the same bits. */
+    template <int SPLIT>
+    DEVICE_FUNCTION void add_up_scores(const float4 *parts, int first_warp) {
+#pragma unroll
+        for (int i = 0; i < KEYS / 8; i++) {
+            const float4 *own = parts + (first_warp * (KEYS / 8) + i) * WARP;
+            float4 sum = *own;
+#pragma unroll
+            for (int part = 1; part < SPLIT; part++) sum = sum + own[part * (KEYS / 8) * WARP];
+            scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
+        }
+    }
+
+    /* Turns a row's scores for the keys from `key` on into weights, and rescales its sums to match. */
+    DEVICE_FUNCTION void softmax(int r, int key) {
+        auto score_at = [&](int i) -> float & { return scores[i / 2][2 * r + i % 2]; };
+        int first = first_key[r] - key - own_col(), end = end_key[r] - key - own_col();
+        float peak = largest[r];
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++) {
+            int place = i / 2 * 8 + i % 2;
+            score_at(i) = place >= first && place < end ? score_at(i) : -INFINITY;
+            peak = max(peak, score_at(i));
+        }
+        peak = over_lanes(peak, 4, Maximum());
+        float factor = __expf(largest[r] - peak);
+        largest[r] = peak;
+        total[r] *= factor;
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++) total[r] += score_at(i) = __expf(score_at(i) - peak);
+#pragma unroll
+        for (auto &tile : sums) tile[2 * r] *= factor, tile[2 * r + 1] *= factor;
+    }
+
+    /* Two tiles of mma_f16's sums have the layout of one A. */
+    DEVICE_FUNCTION void add_values(const __half *values, int pitch) {
+#pragma unroll
+        for (int k = 0; k < KEYS; k += SIDE) {
+            const float(&left)[4] = scores[k / 8], (&right)[4] = scores[k / 8 + 1];
+            uint32_t weights[4] = {two_halves(left[0], left[1]), two_halves(left[2], left[3]),
+                                   two_halves(right[0], right[1]), two_halves(right[2], right[3])};
+#pragma unroll
+            for (int col = 0; col < VALUE_COLS; col += SIDE) {
+                uint32_t b[4];
+                load_matrices_transposed(b, rows_first(values, pitch) + k * pitch + col);
+                mma_f16(sums[col / 8], weights, b[0], b[1]);
+                mma_f16(sums[col / 8 + 1], weights, b[2], b[3]);
+            }
+        }
+    }
+
+    DEVICE_FUNCTION void store(const AttentionJob &job, int r, OwnRow row, int first_col, int spans, int span) const {
+        float sum = over_lanes(total[r], 4, Sum()), factor = sum == 0 ? 0 : __fdividef(1, sum);
+        if (!row.real) return;
+        int width = HeadShape(job.heads).value;
+        int64_t index = (int64_t{row.token} * job.heads.heads + row.head) * spans + span;
+        float *log_sums = spans > 1 ? job.span_log_sums : job.log_sums;
+        if (log_sums && first_col + own_col() == 0) log_sums[index] = largest[r] + __logf(sum);
+        float *out = spans > 1 ? job.span_outputs + index * width
+                               : job.out + (int64_t{row.token} * job.all_heads + row.head) * width;
+#pragma unroll
+        for (int i = 0; i < VALUE_COLS / 8; i++)
+            if (first_col + 8 * i < width)
+                as<float2>(out + (first_col + 8 * i + own_col())) =
+                    make_float2(sums[i][2 * r] * factor, sums[i][2 * r + 1] * factor);
+    }
+};
+
+/* For keys of up to KEY and values of up to VALUE columns, on ROWS rows. BLOCKS fit on an SM with 100 KiB. */
+template <int KEY, int VALUE, int ROWS, int SPLIT, int KEYS, int BLOCKS>
+__global__ void __launch_bounds__(ROWS / SIDE * SPLIT * WARP, BLOCKS)
+    attend(const __grid_constant__ AttentionJob job, const __grid_constant__ TileLayout layout, int spans) {
+    BlockRows rows(job, spans, ROWS);
+    int position = position_of(job, rows.first_token);
+    Spans all(job, {spans, KEYS}, position);
+    int first = all.first + rows.span * all.length;
+    if (first >= all.end) return await_earlier_kernels();
+    /* Tiles that are masked for all of the block's rows are left out. */
+    int end = min(min(first + all.length, all.end), position + rows.token_of(ROWS) + 1);
+    first = max(first, first_seen(job, position + rows.token_of(0)) & -KEYS);
 
     /* The previous kernel may still be writing the indexer's selection. */
-    if (SPARSE) {
+    KeySource source = {job, rows.kv_head, rows.first_token, token_pages(job.heads, rows.first_token)};
+    if (job.lists.row_bytes) {
         await_earlier_kernels();
-        key_list_token token = block.list_token();
-        own_end = end_key = min(end_key, list_length(&job.lists, &token));
+        key_list_token token = source.list_token();
+        end = min(end, list_length(&job.lists, &token));
     }
-    TileRows tile = block.find_tile<SPARSE>(key, end_key);
-    if (!SPARSE) await_earlier_kernels();
+    auto tiles = key_tiles<ROWS / SIDE * SPLIT * WARP, KEYS, KEY>(layout, first, end, source);
+    tiles.look_up(first);
+    if (!job.lists.row_bytes) await_earlier_kernels();
+    tiles.begin();
+
+    int warp = thread_index() / WARP, part = warp % SPLIT, row = warp / SPLIT * SIDE + thread_index() % WARP / 4;
+    int key_col = part * (KEY / SPLIT), value_col = part * (VALUE / SPLIT);
+    bool has_rows = warp / SPLIT * SIDE < rows.count;
+    WarpRows<KEY / SPLIT, VALUE / SPLIT, KEYS> own;
 #pragma unroll
-    for (auto &sum : block.sums) wmma::fill_fragment(sum, 0);
-    for (int first_key = key; key < end_key; key += tiling.keys) {
-        block.start_tile<TYPE>(tile);
-        if (key == first_key) block.load_queries(head);
-        tile = block.find_tile<SPARSE>(key + tiling.keys, end_key);
-        finish_rows(TYPE);
-        __syncthreads();
-        if (block.warp_col(1) < tiling.keys)
-            block.score<MAX_SCORES>();
-        else if (block.warp_col(0) < tiling.keys)
-            block.score<1>();
-        __syncthreads();
-        block.soften(own_first - key, own_end - key);
-        __syncthreads();
-        block.add_values();
-        __syncthreads();
+    for (int r = 0; r < 2; r++) {
+        int own_position = position + rows.token_of(row + 8 * r);
+        own.first_key[r] = first_seen(job, own_position), own.end_key[r] = min(end, own_position + 1);
+        own.load_query(job, r, rows.at(row + 8 * r), key_col);
+        own.start_sums(job, r, rows.at(row + 8 * r), value_col, rows.span == 0);
     }
-    block.store(head, span);
+    float4 *parts = &as<float4>(dynamic_shared + layout.bytes) + thread_index() % WARP;
+    for (int key = first; key < end; key += KEYS) {
+        const __half *tile = tiles.take(key);
+        if (has_rows) own.score(tile + key_col, KEY + TILE_PIECE);
+        if constexpr (SPLIT > 1) {
+            if (has_rows) own.give_scores(parts, warp);
+            __syncthreads();
+            if (has_rows) own.template add_up_scores<SPLIT>(parts, warp - part);
+        }
+        if (!has_rows) continue;
+        own.softmax(0, key);
+        own.softmax(1, key);
+        own.add_values(tile + (layout.value.at + value_col), layout.value.pitch);
+    }
+    /* A row's other warps have read its query and its earlier result, which these replace. */
+    if (SPLIT > 1) __syncthreads();
+#pragma unroll
+    for (int r = 0; r < 2; r++) own.store(job, r, rows.at(row + 8 * r), value_col, spans, rows.span);
 }
 
-auto attend_kernel(cache_type type, bool sparse) {
-    if (sparse) return type == CACHE_Q8 ? attend<CACHE_Q8, true> : attend<CACHE_F16, true>;
-    return type == CACHE_Q8 ? attend<CACHE_Q8, false> : attend<CACHE_F16, false>;
+struct AttentionKernel {
+    void (*function)(AttentionJob, TileLayout, int);
+    int key, value, rows, split, keys, blocks;
+
+    int threads() const {
+        return rows / SIDE * split * WARP;
+    }
+
+    int shared_bytes(const TileLayout &layout) const {
+        return layout.bytes + (split > 1 ? split * rows * keys * 4 : 0);
+    }
+};
+
+template <int KEY, int VALUE, int ROWS, int SPLIT, int KEYS, int BLOCKS>
+constexpr AttentionKernel kernel_of() {
+    return {attend<KEY, VALUE, ROWS, SPLIT, KEYS, BLOCKS>, KEY, VALUE, ROWS, SPLIT, KEYS, BLOCKS};
 }
 
-/* As many rows as there are, and as the warps' sums and shared memory can hold. */
-Tiling choose_tiling(const gpu_queue &queue, const gpu_attention &job) {
-    int64_t value_tiles = ceil_div(HeadShape(job.heads).value, SIDE);
-    int wanted = job.run_tokens * job.heads.heads / job.heads.kv_heads, rows = SIDE;
-    while (rows < min64(wanted, 64) && 2 * value_tiles * rows / SIDE <= int64_t{WARPS} * MAX_SUMS &&
-           make_tiling(job.heads, 2 * rows, CACHE_PAGE / 2).bytes <= queue.shared_bytes)
-        rows *= 2;
-    int keys = CACHE_PAGE;
-    while (keys > SIDE && make_tiling(job.heads, rows, keys).bytes > queue.shared_bytes) keys /= 2;
-    return make_tiling(job.heads, rows, keys);
+/* A job takes the first that fits it. Those of 16 rows are only for jobs that have no more. */
+const AttentionKernel KERNELS[] = {
+    kernel_of<128, 128, 16, 4, 32, 2>(),            /* decode, and sparse GQA */
+    kernel_of<256, 256, 16, 4, 32, 1>(),            /* likewise */
+    kernel_of<64, 64, 64, 1, 32, 3>(),              /* gpt-oss */
+    kernel_of<128, 128, 64, 1, 32, 2>(),            /* Qwen3, GLM-4 */
+    kernel_of<192, 128, 64, 1, 32, 2>(),            /* expanded MLA */
+    kernel_of<256, 256, 64, 2, 32, 1>(),            /* Qwen3.5 */
+    kernel_of<576, 512, 32, 4, 32, 1>(),            /* absorbed MLA, and compressed attention */
+    kernel_of<512, 512, 32, 4, 16, 1>(),            /* Gemma 4, and wide heads in 64 KiB */
+    kernel_of<MAX_KEY_VALUES, 512, 32, 4, 16, 1>(), /* MLA with more RoPE, or in 64 KiB */
+};
+
+struct AttentionLaunch {
+    const AttentionKernel *kernel;
+    TileLayout layout;
+};
+
+AttentionLaunch choose_kernel(const gpu_queue &queue, const gpu_attention &job) {
+    HeadShape shape(job.heads);
+    int rows = job.run_tokens * job.heads.heads / job.heads.kv_heads;
+    for (bool one_buffer : {false, true})
+        for (const AttentionKernel &kernel : KERNELS) {
+            if (shape.key > kernel.key || shape.value > kernel.value || (kernel.rows == SIDE && rows > SIDE)) continue;
+            TileLayout layout(job.heads.cache_type, kernel.keys, shape.key, kernel.key, shape.stored - shape.key,
+                              kernel.value);
+            if (one_buffer) layout.drop_second_buffer();
+            layout.prefetches = job.run_tokens <= GPU_FEW_TOKENS;
+            if (kernel.shared_bytes(layout) <= queue.shared_bytes) return {&kernel, layout};
+        }
+    return {nullptr, TileLayout(CACHE_F16, 0, 0, 0, 0, 0)};
+}
+
+/* In decode, as many as fill the GPU once. A long run's blocks take turns, so it gets the number that ends soonest. */
+int choose_spans(const gpu_attention &job, int tile_keys, int64_t blocks, int64_t resident) {
+    /* A block's queries and results cost about as much as so many keys. */
+    constexpr int64_t OVERHEAD_KEYS = 256;
+    int64_t most = min64(MAX_SPANS, job.span_rows / (int64_t{job.runs} * job.run_tokens * job.heads.heads));
+    if (job.window) most = min64(most, ceil_div(job.window, tile_keys) + 1);
+    if (job.keys) return quickest_spans(blocks, resident, job.keys, OVERHEAD_KEYS, most);
+    return static_cast<int>(max64(1, min64(most, resident / blocks)));
 }
 } // namespace
 
 void open_attend(gpu_queue *queue) {
-    for (int variant = 0; variant < 4; variant++)
-        gpu_note(queue, cudaFuncSetAttribute(attend_kernel(variant / 2 ? CACHE_Q8 : CACHE_F16, variant % 2),
-                                             cudaFuncAttributeMaxDynamicSharedMemorySize, queue->shared_bytes));
+    for (const AttentionKernel &kernel : KERNELS)
+        gpu_note(queue, cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                             queue->shared_bytes));
+    open_expand_latents(queue);
+}
+
+void launch_attention(gpu_queue *queue, const AttentionJob &job) {
+    const gpu_heads &h = job.heads;
+    auto [kernel, layout] = choose_kernel(*queue, job);
+    if (!gpu_note(queue, kernel ? cudaSuccess : cudaErrorInvalidValue) || !kernel) return;
+    int bytes = kernel->shared_bytes(layout);
+    int64_t row_blocks = ceil_div(job.run_tokens * h.heads / h.kv_heads, kernel->rows);
+    /* Two blocks of four warps have the registers that they need, whatever the kernel. */
+    int64_t on_each = min64(queue->shared_bytes / bytes, max64(kernel->blocks, 8 * WARP / kernel->threads()));
+    int spans = choose_spans(job, kernel->keys, row_blocks * h.kv_heads * job.runs, on_each * queue->multiprocessors);
+    launch(queue, kernel->function, dim3(h.kv_heads * spans, row_blocks, job.runs), kernel->threads(), bytes, job,
+           layout, spans);
+    if (spans > 1) launch_merge(queue, job, {spans, kernel->keys});
 }
 
 void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
     GPU_ENFORCE(gpu_attention_violation(job));
-    const gpu_heads &h = job->heads;
-    Tiling tiling = choose_tiling(*queue, *job);
-    int64_t row_blocks = ceil_div(job->run_tokens * h.heads / h.kv_heads, tiling.rows);
-    int64_t rows = int64_t{job->runs} * job->run_tokens * h.heads;
-    int64_t resident = int64_t{queue->multiprocessors} * (2 * tiling.bytes < queue->shared_bytes ? 2 : 1);
-    int64_t filling = resident / (row_blocks * h.kv_heads * job->runs);
-    if (job->window) filling = min64(filling, ceil_div(job->window, tiling.keys) + 1);
-    tiling.spans = static_cast<int>(max64(1, min64(min64(filling, MAX_SPANS), job->span_rows / rows)));
-    launch(queue, attend_kernel(h.cache_type, job->lists.row_bytes),
-           dim3(row_blocks, h.kv_heads * tiling.spans, job->runs), THREADS, tiling.bytes, *job, tiling);
-    if (tiling.spans > 1) launch_merge(queue, *job, {tiling.spans, tiling.keys});
+    launch_attention(queue, AttentionJob(*job));
 }

@@ -118,6 +118,16 @@ static inline const char *gpu_attention_violation(const struct gpu_attention *jo
     return NULL;
 }
 
+static inline const char *gpu_expanded_attention_violation(const struct gpu_expanded_attention *job) {
+    const struct gpu_heads *heads = &job->attention.heads;
+    REQUIRE(job->attention.runs == 1 && !job->attention.lists.row_bytes && job->position >= 0);
+    REQUIRE(gpu_is_width(heads->latent_dim) && heads->latent_dim <= GPU_ENTRY_VALUES);
+    REQUIRE(gpu_is_width(heads->key_dim - heads->rope_dims) && gpu_is_width(job->value_up.rows));
+    REQUIRE(job->key_absorb.rows == heads->latent_dim && !job->key_absorb.permuted && !job->value_up.permuted);
+    REQUIRE(job->scratch.row_values >= (int64_t)LIST_PAGE * (heads->key_dim + job->value_up.rows));
+    return gpu_attention_violation(&job->attention);
+}
+
 static inline const char *gpu_gated_delta_net_violation(const struct gpu_gdn_operands *job) {
     REQUIRE(job->runs > 0 && job->run_tokens > 0);
     REQUIRE(gpu_is_width(job->shape.key_dim) && job->shape.key_dim <= GPU_DELTA_VALUES);

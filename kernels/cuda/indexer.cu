@@ -1,36 +1,37 @@
 /* Sparse attention's indexer: scores for tokens' KV entries on the tensor cores, and then their top-k. */
-#include <mma.h>
+#include <initializer_list>
 
 #include "kernels/cuda/contracts.h"
-#include "kernels/cuda/launch.cuh"
-
-namespace wmma = nvcuda::wmma;
-
-extern __shared__ __align__(128) unsigned char dynamic_shared[];
+#include "kernels/cuda/key_tile.cuh"
+#include "kernels/cuda/mma.cuh"
 
 namespace {
 constexpr int SIDE = 16, WARPS = 4, THREADS = WARPS * WARP, KEYS = WARPS * SIDE;
-constexpr int NARROW = GPU_INDEX_VALUES / 2;
-constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
+constexpr int NARROW = GPU_INDEX_VALUES / 2, STEP_COLS = 32;
+constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS, SCORES_AT_ONCE = 8;
 
-/* A row is one head of one token. Zeros fill each row, and the rows, up to a multiple of SIDE. */
-template <int VALUES>
-struct IndexerShared {
-    /* Wide heads take half the rows, to stay within every GPU's shared memory. */
-    static constexpr int PITCH = VALUES + 8, ROWS = GPU_INDEX_HEADS * NARROW / VALUES;
-    __half queries[ROWS][PITCH], keys[KEYS][PITCH];
-    float products[WARPS][SIDE][SIDE]; /* keys by rows */
-    float weights[GPU_INDEX_HEADS];
+/* A row is one head of one token. A warp scans for `tokens` tokens from `first` on, which each have `1 << rows_log`
+ * rows. Rows past the heads or the tokens are zeros. */
+struct ScanRows {
+    int first, tokens, rows_log;
+
+    DEVICE_FUNCTION int token(int row) const {
+        return first + (row >> rows_log);
+    }
+
+    DEVICE_FUNCTION int head(int row) const {
+        return row & ((1 << rows_log) - 1);
+    }
+
+    DEVICE_FUNCTION bool has_token(int row) const {
+        return row >> rows_log < tokens;
+    }
+
+    /* Otherwise it would work out every row's address ahead of the loop over keys, and run out of registers. */
+    DEVICE_FUNCTION void hide_from_compiler() {
+        asm volatile("" : "+r"(rows_log));
+    }
 };
-
-/* A block scans for `tokens` tokens, which each have `rows` rows: a power of two, or a multiple of SIDE. */
-struct ScanTiling {
-    int tokens, rows;
-};
-
-DEVICE_FUNCTION int entries_to_scan(const gpu_selection &job, int64_t token) {
-    return indexer_scan_count(&job.shape, job.ratio, job.step.position[token]);
-}
 
 /* `list` counts among all tokens' lists. */
 DEVICE_FUNCTION float *scores_of(const gpu_selection &job, int64_t list) {
@@ -39,122 +40,202 @@ DEVICE_FUNCTION float *scores_of(const gpu_selection &job, int64_t list) {
 
 /* A value of a query, after RMSNorm's weights and RoPE. */
 DEVICE_FUNCTION float rotated_value(const gpu_selection &job, const float *head, const float *cos_sin, int col) {
-    auto value = [&](int i) { return job.query_norm ? head[i] * job.query_norm[i] : head[i]; };
+    auto value = [&](int i) { return head[i] * (job.query_norm ? job.query_norm[i] : 1); };
     int at = col - job.first_rotated, pairs = job.rope_dims / 2;
-    if (at < 0 || at >= job.rope_dims) return value(col);
-    bool interleaved = job.shape.interleaved, second = interleaved ? at % 2 : at >= pairs;
-    int pair = interleaved ? at / 2 : at % pairs, distance = interleaved ? 1 : pairs;
-    return value(col) * cos_sin[pair] +
-           (second ? value(col - distance) : -value(col + distance)) * cos_sin[pairs + pair];
+    bool rotates = at >= 0 && at < job.rope_dims, interleaved = job.shape.interleaved;
+    bool second = interleaved ? at % 2 : at >= pairs;
+    int pair = interleaved ? at / 2 : at - second * pairs, distance = !rotates ? 0 : interleaved ? 1 : pairs;
+    float cosine = rotates ? cos_sin[pair] : 1, sine = rotates ? cos_sin[pairs + pair] : 0;
+    return value(col) * cosine + value(second ? col - distance : col + distance) * (second ? sine : -sine);
 }
 
-DEVICE_FUNCTION float norm_factor(const gpu_selection &job, const float *query) {
-    float squares = 0;
-    for (int col = thread_index() % WARP; col < job.shape.dim; col += WARP) squares += query[col] * query[col];
-    return rsqrtf(over_lanes(squares, WARP, Sum()) / static_cast<float>(job.shape.dim) + job.epsilon);
-}
-
-/* `tiling` has the tokens of this block. */
-template <typename Shared>
-DEVICE_FUNCTION void load_queries(const gpu_selection &job, ScanTiling tiling, int64_t first_token, int width,
-                                  Shared &shared) {
-    for (int row = thread_index() / WARP; row < ((tiling.tokens * tiling.rows + SIDE - 1) & -SIDE); row += WARPS) {
-        int head = row % tiling.rows;
-        bool real = head < job.shape.heads && row / tiling.rows < tiling.tokens;
-        int64_t token = first_token + (real ? row / tiling.rows : 0);
-        const float *query = job.queries + (token * job.shape.heads + (real ? head : 0)) * job.shape.dim;
+/* The whole block writes `count` rows of queries in FP16, with zeros up to the pitch's padding. */
+DEVICE_FUNCTION void stage_queries(const gpu_selection &job, ScanRows rows, int count, __half *to, int pitch) {
+    constexpr int LANES = 8;
+    int lane = thread_index() % LANES;
+#pragma unroll 1
+    for (int row = thread_index() / LANES; row < count; row += THREADS / LANES) {
+        int dim = rows.has_token(row) && rows.head(row) < job.shape.heads ? job.shape.dim : 0;
+        int64_t token = dim ? rows.token(row) : 0;
+        const float *query = job.queries + (token * job.shape.heads + rows.head(row)) * dim;
         const float *cos_sin = job.step.cos_sin + token * job.cos_sin_stride;
-        float factor = job.query_norm ? norm_factor(job, query) : 1;
-        for (int col = thread_index() % WARP; col < width; col += WARP)
-            shared.queries[row][col] = __float2half_rn(
-                real && col < job.shape.dim ? within_half(factor * rotated_value(job, query, cos_sin, col)) : 0);
-        if (thread_index() % WARP == 0)
-            shared.weights[row] = !real ? 0 : job.weights ? job.weights[token * job.weight_stride + head] : 1;
+        float factor = 1;
+        if (job.query_norm) {
+            float squares = 0;
+            in_batches<8>(
+                lane, dim, LANES, [&](int col) { return query[col]; },
+                [&](int /*col*/, float value) { squares += value * value; });
+            factor =
+                rsqrtf(__fdividef(over_lanes(squares, LANES, Sum()), static_cast<float>(job.shape.dim)) + job.epsilon);
+        }
+        __half *own = to + row * pitch;
+        in_batches<4>(
+            lane, dim, LANES, [&](int col) { return rotated_value(job, query, cos_sin, col); },
+            [&](int col, float value) { own[col] = __float2half_rn(within_half(factor * value)); });
+        for (int col = dim + lane * TILE_PIECE; col < pitch - TILE_PIECE; col += LANES * TILE_PIECE)
+            as<uint4>(own + col) = make_uint4(0, 0, 0, 0);
     }
 }
 
-/* The warp's keys by SIDE rows. */
-template <typename Shared>
-DEVICE_FUNCTION void multiply(Shared &shared, int row, int width) {
-    int warp = thread_index() / WARP;
-    wmma::fragment<wmma::accumulator, SIDE, SIDE, SIDE, float> products;
-    wmma::fill_fragment(products, 0);
-    for (int col = 0; col < width; col += SIDE) {
-        wmma::fragment<wmma::matrix_a, SIDE, SIDE, SIDE, __half, wmma::row_major> keys;
-        wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::col_major> queries;
-        wmma::load_matrix_sync(keys, &shared.keys[warp * SIDE][col], Shared::PITCH);
-        wmma::load_matrix_sync(queries, &shared.queries[row][col], Shared::PITCH);
-        wmma::mma_sync(products, keys, queries, products);
-    }
-    wmma::store_matrix_sync(shared.products[warp][0], products, SIDE, wmma::mem_row_major);
-    __syncwarp();
-}
+/* A warp's ROWS queries of up to VALUES values, as mma_f16's B. They are in the order that leaves a lane the products
+ * of OWN consecutive rows, with each of two keys. */
+template <int ROWS, int VALUES>
+struct WarpQueries {
+    static constexpr int OWN = ROWS / 4;
+    uint32_t pairs[VALUES / STEP_COLS][ROWS / 8][4];
+    float weights[OWN], products[ROWS / 8][4];
 
-/* With `per_head`: a lane writes the largest product of each group of the warp's keys, for one of SIDE rows. */
-DEVICE_FUNCTION void write_groups(const gpu_selection &job, ScanTiling tiling, int64_t first_token, int first_row,
-                                  int first_entry, const float (*products)[SIDE]) {
-    int lane = thread_index() % WARP, row = first_row + lane, head = row % tiling.rows;
-    if (lane >= SIDE || head >= job.shape.heads || row / tiling.rows >= tiling.tokens) return;
-    int64_t token = first_token + row / tiling.rows;
-    int group = indexer_score_group(&job.shape), seen = min(SIDE, job.step.position[token] + 1 - first_entry);
-    float *scores = scores_of(job, token * job.shape.heads + head) + first_entry / group;
-    for (int first = 0; first < seen; first += group) {
-        float best = -INFINITY;
-        for (int k = first; k < min(first + group, seen); k++) best = max(best, products[k][lane]);
-        *scores++ = best;
+    static DEVICE_FUNCTION int own_row(int i) {
+        return thread_index() % 4 * OWN + i;
     }
-}
 
-/* The grid is parts of the entries by tiles of tokens. A warp takes SIDE keys at a time, and two lanes each of those.
- */
-template <int VALUES>
-__global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ gpu_selection job, ScanTiling tiling) {
+    DEVICE_FUNCTION void load(const gpu_selection &job, ScanRows rows, const __half *staged, int pitch) {
+        int lane = thread_index() % WARP;
+        const __half *own = staged + ((lane % 8 / 2 * OWN + lane % 2) * pitch + lane / 8 * 8);
+#pragma unroll
+        for (int col = 0; col < VALUES; col += STEP_COLS)
+#pragma unroll
+            for (int tile = 0; tile < ROWS / 8; tile++)
+                if (col < job.shape.dim) load_matrices(pairs[col / STEP_COLS][tile], own + (2 * tile * pitch + col));
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            int row = own_row(i);
+            bool weighs = job.weights && rows.has_token(row) && rows.head(row) < job.shape.heads;
+            weights[i] = weighs ? job.weights[rows.token(row) * job.weight_stride + rows.head(row)] : 1;
+        }
+    }
+
+    DEVICE_FUNCTION void multiply(const __half *keys, int dim) {
+#pragma unroll
+        for (auto &tile : products) tile[0] = tile[1] = tile[2] = tile[3] = 0;
+#pragma unroll
+        for (int col = 0; col < VALUES; col += STEP_COLS) {
+            if (col >= dim) break;
+#pragma unroll
+            for (int step = 0; step < 2; step++) {
+                uint32_t a[4];
+                load_matrices(a, keys + (col + step * SIDE));
+#pragma unroll
+                for (int tile = 0; tile < ROWS / 8; tile++) {
+                    const uint32_t(&b)[4] = pairs[col / STEP_COLS][tile];
+                    mma_f16(products[tile], a, b[2 * step], b[2 * step + 1]);
+                }
+            }
+        }
+    }
+
+    DEVICE_FUNCTION float product(int i, int key) const {
+        return products[i / 2][2 * key + i % 2];
+    }
+
+    /* This lane's keys are `entry` and the eighth after it. A token's rows may go on in the next lanes. */
+    DEVICE_FUNCTION void write_sums(const gpu_selection &job, ScanRows rows, int entry, int end) const {
+        int lanes = (1 << rows.rows_log) / OWN;
+        float sums[2] = {};
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+#pragma unroll
+            for (int key = 0; key < 2; key++) sums[key] += weights[i] * max(product(i, key), 0.0F);
+            if (i + 1 < OWN && rows.head(i + 1)) continue;
+#pragma unroll
+            for (int key = 0; key < 2; key++) {
+                if (i + 1 == OWN) sums[key] = over_lanes(sums[key], lanes, Sum());
+                if (!rows.head(own_row(i) + 1) && rows.has_token(own_row(i)) && entry + 8 * key < end)
+                    scores_of(job, rows.token(own_row(i)))[entry + 8 * key] = sums[key];
+                sums[key] = 0;
+            }
+        }
+    }
+
+    /* With `per_head`: the largest product in each group of keys. A warp's tokens have consecutive positions. */
+    DEVICE_FUNCTION void write_groups(const gpu_selection &job, ScanRows rows, int entry, int position) const {
+        int group = indexer_score_group(&job.shape), index = entry / group;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            int row = own_row(i), last = position + (row >> rows.rows_log);
+            float first = entry <= last ? product(i, 0) : -INFINITY,
+                  second = entry + 8 <= last ? product(i, 1) : -INFINITY;
+            if (group == SIDE) first = max(first, second);
+#pragma unroll 1
+            for (int distance = 4; distance < 4 * min(group, 8); distance *= 2) {
+                first = max(first, __shfl_xor_sync(ALL_LANES, first, distance));
+                if (group < SIDE) second = max(second, __shfl_xor_sync(ALL_LANES, second, distance));
+            }
+            if (entry & (group - 1) || !rows.has_token(row) || rows.head(row) >= job.shape.heads) continue;
+            float *scores = scores_of(job, rows.token(row) * job.shape.heads + rows.head(row));
+            if (entry <= last) scores[index] = first;
+            if (group < SIDE && entry + 8 <= last) scores[index + (8 >> (__ffs(group) - 1))] = second;
+        }
+    }
+};
+
+/* The grid is tokens by parts of the entries. The queries stay in registers while the keys pass. With job.shared each
+ * warp has tokens of its own, and otherwise the block has one token and each warp a part of every tile. */
+template <int ROWS, int VALUES, int BLOCKS>
+__global__ void __launch_bounds__(THREADS, BLOCKS)
+    scan(const __grid_constant__ gpu_selection job, const __grid_constant__ TileLayout layout, int rows_log) {
     await_earlier_kernels();
-    auto &shared = as<IndexerShared<VALUES>>(dynamic_shared);
-    int64_t token = int64_t{blockIdx.y} * tiling.tokens;
-    tiling.tokens = min(tiling.tokens, job.tokens - static_cast<int>(token));
-    int count = entries_to_scan(job, token + tiling.tokens - 1), dim = job.shape.dim, width = (dim + SIDE - 1) & -SIDE;
-    int own = thread_index() / 2, half = thread_index() % 2 * 8, start = static_cast<int>(blockIdx.x) * KEYS;
-    if (start >= count) return;
-    load_queries(job, tiling, token, width, shared);
-    __syncthreads();
+    int warp = thread_index() / WARP, sets = job.shared ? WARPS : 1, each = job.shared ? ROWS >> rows_log : 1;
+    int token = static_cast<int>(blockIdx.x) * sets * each, parts = static_cast<int>(gridDim.y);
+    int position = job.step.position[min(token + sets * each, job.tokens) - 1];
+    int count = indexer_scan_count(&job.shape, job.ratio, position);
+    int length = ((count + parts - 1) / parts + KEYS - 1) & -KEYS, first = static_cast<int>(blockIdx.y) * length;
+    if (first >= count) return;
     const int32_t *pages = job.step.pages + job.step.first_page[token];
-    const int32_t *candidates = indexer_reads_candidates(&job.shape, job.ratio, job.step.position[token])
-                                    ? job.candidates + token * job.shape.candidates.top_k
+    const int32_t *candidates = indexer_reads_candidates(&job.shape, job.ratio, position)
+                                    ? job.candidates + int64_t{token} * job.shape.candidates.top_k
                                     : nullptr;
-    const float(*products)[SIDE] = shared.products[thread_index() / WARP];
-    for (int entry = start + own; entry - own < count; entry += static_cast<int>(gridDim.x) * KEYS) {
-        int listed = candidate_entry(candidates, job.shape.candidates.size, min(entry, count - 1));
-        const uint8_t *key = job.keys + entry_offset(job.ratio, pages, listed, int64_t{2} * dim, &job.step.page_map);
-#pragma unroll 8
-        for (int col = half; col < width; col += SIDE)
-            as<uint4>(&shared.keys[own][col]) = col < dim ? as<const uint4>(key + int64_t{2} * col) : uint4{};
-        __syncwarp();
-        float score = 0;
-        /* After a token's last row, both lanes' parts of its score are complete. */
-        auto finish = [&](int row, bool writes) {
-            if (writes && entry < count && row / tiling.rows < tiling.tokens)
-                scores_of(job, token + row / tiling.rows)[entry] = score;
-            score = 0;
-        };
-        for (int row = 0; row < tiling.tokens * tiling.rows; row += SIDE) {
-            multiply(shared, row, width);
-            if (job.shape.per_head) write_groups(job, tiling, token, row, entry - own % SIDE, products);
-            for (int i = half; !job.shape.per_head && i < half + 8; i++) {
-                score += shared.weights[row + i] * max(products[own % SIDE][i], 0.0F);
-                if (tiling.rows < SIDE && ((i + 1) & (tiling.rows - 1)) == 0) finish(row + i, true);
-            }
-            if (!job.shape.per_head && tiling.rows >= SIDE && (row + SIDE) % tiling.rows == 0) {
-                score = over_lanes(score, 2, Sum());
-                finish(row, !half);
-            }
-            __syncwarp();
+    auto tiles = key_tiles<THREADS, KEYS, VALUES>(layout, first, min(first + length, count), [&](int index) {
+        int entry = candidate_entry(candidates, job.shape.candidates.size, index);
+        int64_t offset = entry_offset(job.ratio, pages, entry, layout.key.cached_bytes, &job.step.page_map);
+        return CacheSlot{const_cast<uint8_t *>(job.keys) + offset, nullptr};
+    });
+    tiles.look_up(first);
+
+    auto rows_of = [&](int set) {
+        return ScanRows{token + set * each, min(each, job.tokens - token - set * each), rows_log};
+    };
+    ScanRows rows = rows_of(warp % sets);
+    WarpQueries<ROWS, VALUES> queries;
+#pragma unroll 1
+    for (int set = 0; set < sets && rows_of(set).tokens > 0; set++) {
+        if (set) __syncthreads();
+        stage_queries(job, rows_of(set), ROWS, tiles.buffer(0), layout.key.pitch);
+        __syncthreads();
+        if (set == warp % sets) queries.load(job, rows, tiles.buffer(0), layout.key.pitch);
+    }
+    position = rows.tokens > 0 ? job.step.position[rows.first] : 0;
+    tiles.begin();
+    for (int key = first; key < tiles.end; key += KEYS) {
+        const __half *tile = rows_first(tiles.take(key), layout.key.pitch);
+#pragma unroll 1
+        for (int k = warp / sets * SIDE; rows.tokens > 0 && k < KEYS && key + k < tiles.end; k += KEYS / sets) {
+            int entry = key + k + thread_index() % WARP / 4;
+            queries.multiply(tile + k * layout.key.pitch, job.shape.dim);
+            rows.hide_from_compiler();
+            if (job.shape.per_head)
+                queries.write_groups(job, rows, entry, position);
+            else
+                queries.write_sums(job, rows, entry, tiles.end);
         }
     }
 }
 
-DEVICE_FUNCTION uint32_t rank_of(const float *scores, int entry) {
-    return score_rank(__float_as_uint(scores[entry]));
+struct ScanKernel {
+    void (*function)(gpu_selection, TileLayout, int);
+    int rows, blocks;
+};
+
+const ScanKernel FEW_ROWS = {scan<SIDE, NARROW, 2>, SIDE, 2},
+                 MANY_ROWS = {scan<GPU_INDEX_HEADS, NARROW, 2>, GPU_INDEX_HEADS, 2},
+                 WIDE_ROWS = {scan<GPU_INDEX_HEADS / 2, GPU_INDEX_VALUES, 1>, GPU_INDEX_HEADS / 2, 1};
+
+/* A block's time is that of its loads' latency, so several are on their way at once. */
+template <typename Use>
+DEVICE_FUNCTION void for_each_rank(const float *scores, int first, int end, int stride, Use use) {
+    in_batches<SCORES_AT_ONCE>(
+        first, end, stride, [&](int i) { return scores[i]; },
+        [&](int /*i*/, float score) { use(score_rank(__float_as_uint(score))); });
 }
 
 /* The rank of the worst selected score, and how many of those that have it are selected. */
@@ -171,10 +252,10 @@ DEVICE_FUNCTION Threshold find_threshold(const float *scores, int count, int top
     for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         tally[thread_index()] = 0;
         __syncthreads();
-        for (int i = thread_index(); i < count; i += DIGITS) {
-            uint32_t front = rank_of(scores, i) >> shift;
+        for_each_rank(scores, thread_index(), count, DIGITS, [&](uint32_t rank) {
+            uint32_t front = rank >> shift;
             if (front >> DIGIT_BITS == known.rank) atomicAdd(&tally[front % DIGITS], 1);
-        }
+        });
         __syncthreads();
         int left = known.ties;
         for (int digit = thread_index() + 1; digit < DIGITS; digit++) left -= tally[digit];
@@ -193,18 +274,18 @@ DEVICE_FUNCTION void select_best(const float *scores, int count, int top_k, cons
     int warp = thread_index() / WARP, lane = thread_index() % WARP;
     Threshold threshold = find_threshold(scores, count, top_k);
     int length = (count + PARTS - 1) / PARTS, end = min(count, (warp + 1) * length), above = 0, level = 0;
-    for (int i = warp * length + lane; i < end; i += WARP) {
-        above += rank_of(scores, i) > threshold.rank;
-        level += rank_of(scores, i) == threshold.rank;
-    }
+    for_each_rank(scores, warp * length + lane, end, WARP,
+                  [&](uint32_t rank) { above += rank > threshold.rank, level += rank == threshold.rank; });
     above = over_lanes(above, WARP, Sum()), level = over_lanes(level, WARP, Sum());
     if (lane == 0) above_in[warp] = above, level_in[warp] = level;
     __syncthreads();
     above = level = 0;
     for (int earlier = 0; earlier < warp; earlier++) above += above_in[earlier], level += level_in[earlier];
-    for (int i = warp * length + lane; i - lane < end; i += WARP) {
-        bool higher = i < end && rank_of(scores, i) > threshold.rank,
-             equal = i < end && rank_of(scores, i) == threshold.rank;
+    auto load = [&](int first) { return scores[min(first + lane, end - 1)]; };
+    in_batches<SCORES_AT_ONCE>(warp * length, end, WARP, load, [&](int first, float score) {
+        int i = first + lane;
+        uint32_t rank = score_rank(__float_as_uint(score));
+        bool higher = i < end && rank > threshold.rank, equal = i < end && rank == threshold.rank;
         unsigned highers = __ballot_sync(ALL_LANES, higher), equals = __ballot_sync(ALL_LANES, equal),
                  before = (1U << lane) - 1;
         int ties = level + __popc(equals & before);
@@ -212,11 +293,11 @@ DEVICE_FUNCTION void select_best(const float *scores, int count, int top_k, cons
             selected[above + __popc(highers & before) + min(ties, threshold.ties)] =
                 candidate_entry(candidates, block, i);
         above += __popc(highers), level += __popc(equals);
-    }
+    });
 }
 
 /* A block is one list of a token. See cpu_select_entries. */
-__global__ void __launch_bounds__(DIGITS) select_entries(const __grid_constant__ gpu_selection job) {
+__global__ void __launch_bounds__(DIGITS, 4) select_entries(const __grid_constant__ gpu_selection job) {
     await_earlier_kernels();
     const indexer_shape &shape = job.shape;
     int64_t list = blockIdx.x, token = list / indexer_lists(&shape);
@@ -241,20 +322,22 @@ __global__ void __launch_bounds__(DIGITS) select_entries(const __grid_constant__
 } // namespace
 
 void open_indexer(gpu_queue *queue) {
-    gpu_note(queue, cudaFuncSetAttribute(scan<GPU_INDEX_VALUES>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         sizeof(IndexerShared<GPU_INDEX_VALUES>)));
+    for (const ScanKernel &kernel : {FEW_ROWS, MANY_ROWS, WIDE_ROWS})
+        gpu_note(queue, cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                             queue->shared_bytes));
 }
 
 void gpu_indexer_top_k(gpu_queue *queue, const gpu_selection *job) {
     GPU_ENFORCE(gpu_indexer_violation(job));
-    int rows = 1;
-    while (rows < job->shape.heads) rows += static_cast<int>(min64(rows, SIDE));
-    ScanTiling tiling = {job->shared ? gpu_index_heads(job->shape.dim) / rows : 1, rows};
-    int64_t tiles = ceil_div(job->tokens, tiling.tokens),
+    int dim = job->shape.dim, rows_log = 0;
+    while (1 << rows_log < job->shape.heads) rows_log++;
+    const ScanKernel &kernel = dim > NARROW ? WIDE_ROWS : job->shape.heads <= SIDE ? FEW_ROWS : MANY_ROWS;
+    TileLayout layout(CACHE_F16, KEYS, dim, static_cast<int>(round_up(dim, 64)), 0, 0);
+    if (layout.bytes > queue->shared_bytes) layout.drop_second_buffer();
+    layout.prefetches = !job->shared;
+    int64_t blocks = ceil_div(job->tokens, job->shared ? WARPS * kernel.rows >> rows_log : 1),
             entries = job->score_stride * indexer_score_group(&job->shape);
-    int64_t parts = min64(ceil_div(entries, KEYS), ceil_div(int64_t{4} * queue->multiprocessors, tiles));
-    bool narrow = job->shape.dim <= NARROW;
-    launch(queue, narrow ? scan<NARROW> : scan<GPU_INDEX_VALUES>, dim3(parts, tiles), THREADS,
-           narrow ? sizeof(IndexerShared<NARROW>) : sizeof(IndexerShared<GPU_INDEX_VALUES>), *job, tiling);
+    int64_t parts = min64(ceil_div(entries, KEYS), int64_t{kernel.blocks} * queue->multiprocessors / blocks);
+    launch(queue, kernel.function, dim3(blocks, max64(parts, 1)), THREADS, layout.bytes, *job, layout, rows_log);
     launch(queue, select_entries, dim3(job->tokens * indexer_lists(&job->shape)), DIGITS, 0, *job);
 }

@@ -302,9 +302,24 @@ struct gpu_attention {
     /* With lists.row_bytes, runs have one token, which sees its key list, and there is no `window`. */
     struct key_lists lists;
     const int32_t *selected; /* [tokens][1 or kv_heads][lists.top_k] */
+    int keys; /* optional, and 0 in a graph: the most that a token sees, by which the work is spread over the GPU */
 };
 
 void gpu_attend(struct gpu_queue *queue, const struct gpu_attention *job);
+
+/* MLA for one long run, with each head's keys and values expanded from the cached latents. attention.out is
+ * [tokens][heads][value_up.rows], and span_outputs has rows of that width. */
+struct gpu_expanded_attention {
+    struct gpu_attention attention;
+    int position; /* of the first token */
+    /* Head 0's: [latent_dim, key_dim - rope_dims], the transpose of the keys' up-projection, and [values, latent_dim].
+     * Each further head's is so many bytes on. */
+    struct gpu_target key_absorb, value_up;
+    int64_t key_absorb_bytes, value_up_bytes;
+    struct gpu_expansion scratch;
+};
+
+void gpu_attend_expanded(struct gpu_queue *queue, const struct gpu_expanded_attention *job);
 
 /* Rows token[0] to token[tokens - 1] of the target's matrix, times `scale`. */
 void gpu_embed(struct gpu_queue *queue, const struct gpu_target *target, int cols, const int32_t *token, int tokens,

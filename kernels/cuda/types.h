@@ -35,6 +35,14 @@ struct gpu_inputs {
     float *factors;
 };
 
+/* Expanded MLA's scratch. */
+struct gpu_expansion {
+    uint16_t *weights; /* [heads][key_dim - rope_dims + value_dim][latent_dim], in FP16 */
+    uint16_t *rows;    /* keys and values, of at least one page of one head */
+    int64_t row_values;
+    float *log_sums; /* [tokens][heads] */
+};
+
 enum { GPU_GATE, GPU_UP, GPU_DOWN, GPU_MATRICES };
 
 /* An expert's weights. It is computed in the round of this number; in none if that is negative. */

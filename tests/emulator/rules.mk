@@ -84,4 +84,5 @@ $(BUILD)/tests/selftest: $(call cuda_objects,$(SELFTEST_SOURCES))
 .PHONY: emulated emulated-tests
 emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/bin/kmoe-convert $(EMULATED)/$(CUDA_MODULE_PATH)
 emulated-tests: $(EMULATED)/tests/selftest $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)
+e2e-gpu_attention: $(EMULATED)/tests/gpu/attention $(EMULATED)/tests/gpu/indexer
 e2e-modules: $(if $(filter yes,$(MPI)),$(EMULATED)/$(MPI_MODULE_PATH))

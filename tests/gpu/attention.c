@@ -122,18 +122,23 @@ static void attend_on_host(const struct host_data *s, int64_t t, int64_t head, f
                                                   .scratch = scratch});
 }
 
+static struct gpu_heads heads_on_gpu(const struct host_data *s, int runs) {
+    struct gpu_heads h = s->h;
+    h.cache = on_gpu(s->h.cache, s->cache_bytes);
+    h.query = on_gpu(s->h.query, 4 * s->tokens * h.heads * h.key_dim);
+    h.step = (struct gpu_step){.position = on_gpu(s->position, 4 * s->tokens),
+                               .first_page = on_gpu(s->first_page, 4 * s->tokens),
+                               .pages = on_gpu(s->h.step.pages, 4 * s->table * runs),
+                               .cos_sin = h.rope_dims ? on_gpu(s->h.step.cos_sin, 4 * s->tokens * h.rope_dims) : NULL};
+    return h;
+}
+
 static void check(const struct gpu_scene *scene) {
     struct host_data s = set_stage(scene);
     NAME_CASE("%d/%d heads of %d, %d runs of %d at %d, %d spans", s.h.heads, s.h.kv_heads, (int)s.key, scene->runs,
               scene->run_tokens, scene->position, scene->max_spans);
     int64_t rows = s.tokens * s.h.heads, spans = rows * scene->max_spans;
-    struct gpu_heads h = s.h;
-    h.cache = on_gpu(s.h.cache, s.cache_bytes);
-    h.query = on_gpu(s.h.query, 4 * rows * h.key_dim);
-    h.step = (struct gpu_step){.position = on_gpu(s.position, 4 * s.tokens),
-                               .first_page = on_gpu(s.first_page, 4 * s.tokens),
-                               .pages = on_gpu(s.h.step.pages, 4 * s.table * scene->runs),
-                               .cos_sin = on_gpu(s.h.step.cos_sin, 4 * s.tokens * h.rope_dims)};
+    struct gpu_heads h = heads_on_gpu(&s, scene->runs);
     const float *norm = on_gpu(s.norm, 4 * s.key);
     float *key_value = on_gpu(s.key_value, 4 * s.tokens * h.kv_heads * s.stored);
     int64_t stride = h.kv_heads * s.stored;
@@ -164,7 +169,8 @@ static void check(const struct gpu_scene *scene) {
                                 on_gpu(NULL, 4 * spans * s.value),
                                 on_gpu(NULL, 4 * spans),
                                 s.window,
-                                .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL};
+                                .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL,
+                                .keys = scene->run_tokens > GPU_FEW_TOKENS ? scene->position + scene->run_tokens : 0};
     gpu_store_kv(queue, &storing);
     gpu_attend(queue, &job);
 
@@ -225,9 +231,114 @@ static void latent_heads(void **state) {
         0, false);
 }
 
+/* Each kernel, with several blocks of rows and several look-ups of addresses, and where a long run has spans. */
+static void long_runs(void **state) {
+    (void)state;
+    static const int widths[][2] = {{64, 64}, {128, 128}, {192, 128}, {256, 200}, {512, 512}};
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        struct gpu_heads shape = {.heads = 5, .kv_heads = 1, .key_dim = widths[i][0], .value_dim = widths[i][1]};
+        shape.rope_dims = 8, shape.cache_type = i % 2 ? CACHE_Q8 : CACHE_F16;
+        check_both_ways((struct gpu_scene){shape, 1, 14, 270, 3, i == 0 ? 150 : 0, i < 2, false});
+    }
+    struct gpu_heads shape = {.heads = 3, .kv_heads = 1, .key_dim = 264, .latent_dim = 512, .rope_dims = 256};
+    check_both_ways((struct gpu_scene){shape, 1, 12, 130, 2, 0, false, false});
+    shape.cache_type = CACHE_Q8;
+    check_both_ways((struct gpu_scene){shape, 1, 1, 130, 2, 0, false, false});
+    shape = (struct gpu_heads){.heads = 1, .kv_heads = 1, .key_dim = 16, .value_dim = 16, .rope_dims = 8};
+    check_both_ways((struct gpu_scene){shape, 1, 200, 3, 4, 0, false, false});
+    check_both_ways((struct gpu_scene){shape, 1, 200, 3, 4, 70, true, false});
+}
+
+/* One matrix for each head, as consecutive panels. */
+struct head_stack {
+    struct matrix head;
+    struct gpu_target on_gpu;
+    int64_t head_bytes;
+};
+
+static struct head_stack noise_stack(enum weight_type type, int heads, int rows, int cols) {
+    int64_t height = round_up(rows, PANEL_ROWS), bytes = matrix_bytes(type, height, cols);
+    struct matrix all = noise_matrix(type, heads * height, cols, 0);
+    all.rows = rows;
+    return (struct head_stack){all,
+                               {.panels = on_gpu(keep(all.panels), heads * bytes),
+                                .panel_bytes = panel_bytes(type, cols),
+                                .type = type,
+                                .rows = rows},
+                               bytes};
+}
+
+static void project_on_host(struct head_stack stack, int64_t head, const float *input, float *out) {
+    struct matmul matmul = {
+        .matrix = stack.head, .rows = stack.head.rows, .tokens = 1, .form = INPUT_F32, .input = input, .scale = 1};
+    matmul.matrix.panels = (const char *)stack.head.panels + head * stack.head_bytes;
+    matmul.output = out;
+    cpu_kernels_at(0)->matmul[INPUT_F32](&matmul);
+}
+
+static float root_mean_square(const float *values, int64_t count) {
+    double squares = 0;
+    for (int64_t i = 0; i < count; i++) squares += (double)values[i] * values[i];
+    return (float)sqrt(squares / (double)count);
+}
+
+/* Against attention in the latent space. The scratch has room for `pages` pages of one head. */
+static void check_expanded(struct gpu_scene scene, enum weight_type type, int values, int pages) {
+    struct host_data s = set_stage(&scene);
+    NAME_CASE("%d heads of %s, %d at %d, room for %d pages", s.h.heads, format_of(type)->name, scene.run_tokens,
+              scene.position, pages);
+    struct gpu_heads h = heads_on_gpu(&s, 1);
+    int plain = h.key_dim - h.rope_dims;
+    int64_t rows = s.tokens * h.heads, spans = rows * scene.max_spans,
+            room = (int64_t)pages * PAGE * (h.key_dim + values);
+    struct head_stack absorb = noise_stack(type, h.heads, h.latent_dim, plain),
+                      value_up = noise_stack(TYPE_BF16, h.heads, values, h.latent_dim);
+    for (int64_t row = 0; row < rows; row++)
+        project_on_host(absorb, row % h.heads, s.h.query + row * h.key_dim, s.out + row * h.latent_dim);
+    float size = fmaxf(root_mean_square(s.out, rows * h.latent_dim), 2);
+    struct gpu_expanded_attention job = {
+        .attention = {h, 1, scene.run_tokens, 3 / (size * sqrtf((float)s.key)), on_gpu(NULL, 4 * rows * values), spans,
+                      on_gpu(NULL, 4 * spans * values), on_gpu(NULL, 4 * spans), s.window,
+                      .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL},
+        .position = scene.position,
+        .key_absorb = absorb.on_gpu,
+        .value_up = value_up.on_gpu,
+        .key_absorb_bytes = absorb.head_bytes,
+        .value_up_bytes = value_up.head_bytes,
+        .scratch = {on_gpu(NULL, 2L * h.heads * (plain + values) * h.latent_dim), on_gpu(NULL, 2 * room), room,
+                    on_gpu(NULL, 4 * rows)}};
+    gpu_attend_expanded(queue, &job);
+
+    float *expected = keep(noise_floats(rows * values, 0));
+    for (int64_t row = 0; row < rows; row++) {
+        attend_on_host(&s, row / h.heads, row % h.heads, job.attention.scale);
+        project_on_host(value_up, row % h.heads, s.out + row * h.latent_dim, expected + row * values);
+    }
+    assert_close(from_gpu(job.attention.out, 4 * rows * values), expected, rows * values, 4e-3);
+    rig_clear(NULL);
+}
+
+static void expanded_latents(void **state) {
+    (void)state;
+    struct gpu_heads shape = {.heads = 2, .kv_heads = 1, .key_dim = 192, .latent_dim = 512, .rope_dims = 64};
+    check_expanded((struct gpu_scene){shape, 1, 20, 50, 1, 0, false, false}, TYPE_Q8_0, 128, 4);
+    shape = (struct gpu_heads){.heads = 2, .kv_heads = 1, .key_dim = 256, .latent_dim = 72, .cache_type = CACHE_Q8};
+    check_expanded((struct gpu_scene){shape, 1, 9, 60, 1, 0, false, false}, TYPE_IQ4_XS, 256, 2);
+    /* Groups of heads, and parts of the keys, of which the last are in the future of the first tokens. */
+    shape = (struct gpu_heads){.heads = 11, .kv_heads = 1, .key_dim = 16, .latent_dim = 24, .rope_dims = 8};
+    check_expanded((struct gpu_scene){shape, 1, 70, 100, 1, 0, true, false}, TYPE_F16, 24, 8);
+    shape.heads = 3;
+    check_expanded((struct gpu_scene){shape, 1, 70, 200, 1, 40, true, false}, TYPE_F32, 8, 1);
+    /* Parts that are cut in spans. */
+    shape.heads = 1;
+    check_expanded((struct gpu_scene){shape, 1, 17, 700, 4, 0, false, false}, TYPE_BF16, 16, 5);
+    shape.heads = 2;
+    check_expanded((struct gpu_scene){shape, 1, 17, 300, 4, 0, false, false}, TYPE_BF16, 16, 1);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(grouped_heads),
-                                       cmocka_unit_test(wide_heads_with_values_from_keys),
-                                       cmocka_unit_test(latent_heads)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(grouped_heads), cmocka_unit_test(wide_heads_with_values_from_keys),
+        cmocka_unit_test(latent_heads), cmocka_unit_test(long_runs), cmocka_unit_test(expanded_latents)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

@@ -126,6 +126,22 @@ static void selections_of_a_run(void **state) {
     check_selection((struct gpu_selection){.shape = {.top_k = 20, .heads = 7, .dim = 136}, .ratio = 8, .shared = true});
 }
 
+/* One part has several tiles and look-ups of addresses. With the least shared memory, wide keys have one buffer. */
+static void selections_on_a_small_gpu(void **state) {
+    (void)state;
+    struct gpu_queue real = *queue;
+    queue->multiprocessors = 1, queue->shared_bytes = 64 * 1024;
+    check_selection((struct gpu_selection){.shape = {.top_k = 9, .heads = 17, .dim = 256}, .ratio = 1});
+    check_selection((struct gpu_selection){
+        .shape = {.top_k = 30, .heads = 64, .dim = 128}, .weight_stride = 64, .ratio = 2, .shared = true});
+    check_selection((struct gpu_selection){
+        .shape = {.top_k = 30, .heads = 16, .dim = 8}, .weight_stride = 16, .ratio = 1, .shared = true});
+    for (int block = 1; block <= 8; block *= 2)
+        check_selection((struct gpu_selection){
+            .shape = {.top_k = 5, .heads = 9, .dim = 8, .block = block, .per_head = true}, .ratio = 1, .shared = true});
+    *queue = real;
+}
+
 static void selections_of_blocks(void **state) {
     (void)state;
     for (int shared = 0; shared < 2; shared++) {
@@ -231,6 +247,7 @@ static void sparse_attention_cases(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(selections), cmocka_unit_test(selections_of_a_run),
+                                       cmocka_unit_test(selections_on_a_small_gpu),
                                        cmocka_unit_test(selections_of_blocks),
                                        cmocka_unit_test(sparse_attention_cases)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);

@@ -54,8 +54,9 @@ void cuda_store_kv(struct backend *backend, const struct store_kv_operands *o) {
     gpu_store_kv(&cuda->queue, &job);
 }
 
-/* It lacks its runs. */
-static struct gpu_attention attention_from(const struct cuda *cuda, const struct attention_operands *o, int64_t token) {
+/* It lacks its runs. A head's result has `values` values. */
+static struct gpu_attention attention_from(const struct cuda *cuda, const struct attention_operands *o, int64_t token,
+                                           int64_t values) {
     int64_t first_head = (o->range.row + token - o->range.first) * o->heads;
     struct gpu_heads heads = cached_heads(cuda, o->cache, token);
     heads.heads = o->heads;
@@ -68,8 +69,8 @@ static struct gpu_attention attention_from(const struct cuda *cuda, const struct
     heads.gate_dim = o->query_width - heads.key_dim;
     return (struct gpu_attention){.heads = heads,
                                   .scale = o->scale,
-                                  .out = o->out + first_head * o->cache->value_dim,
-                                  .span_rows = cuda->scratch.span_rows,
+                                  .out = o->out + first_head * values,
+                                  .span_rows = min64(cuda->scratch.span_rows, cuda->scratch.span_floats / values),
                                   .span_outputs = cuda->scratch.span_outputs,
                                   .span_log_sums = cuda->scratch.span_log_sums,
                                   .sinks = cuda_matrix(cuda, o->sinks, 0)};
@@ -77,17 +78,20 @@ static struct gpu_attention attention_from(const struct cuda *cuda, const struct
 
 static void attend_dense(struct cuda *cuda, const struct attention_operands *o) {
     for (int first = o->range.first, end = first + o->range.count; first < end;) {
-        struct gpu_attention job = attention_from(cuda, o, first);
+        struct gpu_attention job = attention_from(cuda, o, first, o->cache->value_dim);
         job.runs = cuda_equal_runs(cuda, first, end);
         job.run_tokens = step_run(cuda->step, first, end);
         job.window = o->cache->window;
+        for (int run = 1; job.run_tokens > GPU_FEW_TOKENS && run <= job.runs; run++)
+            job.keys = (int)max64(job.keys, cuda->step->position[first + run * job.run_tokens - 1] + 1);
+        if (job.window) job.keys = (int)min64(job.keys, job.window);
         gpu_attend(&cuda->queue, &job);
         first += job.runs * job.run_tokens;
     }
 }
 
 static void attend_sparse(struct cuda *cuda, const struct attention_operands *o) {
-    struct gpu_attention job = attention_from(cuda, o, o->range.first);
+    struct gpu_attention job = attention_from(cuda, o, o->range.first, o->cache->value_dim);
     job.heads.step.pages = cuda->on_gpu.pages;
     job.heads.step.page_map = cuda->page_map;
     job.runs = o->range.count;
@@ -99,6 +103,24 @@ static void attend_sparse(struct cuda *cuda, const struct attention_operands *o)
 
 void cuda_attend(struct backend *backend, const struct attention_operands *o) {
     (o->lists ? attend_sparse : attend_dense)(cuda_of(backend), o);
+}
+
+void cuda_attend_expanded(struct backend *backend, const struct expanded_attention_operands *o) {
+    struct cuda *cuda = cuda_of(backend);
+    struct attention_operands latent = o->attention;
+    latent.absorbed = true;
+    struct gpu_expanded_attention job = {.attention =
+                                             attention_from(cuda, &latent, latent.range.first, o->value_up->rows),
+                                         .position = cuda->step->position[latent.range.first],
+                                         .key_absorb = cuda_target(cuda, o->key_absorb, NULL, 0),
+                                         .value_up = cuda_target(cuda, o->value_up, NULL, 0),
+                                         .key_absorb_bytes = cuda_head_bytes(cuda, o->key_absorb),
+                                         .value_up_bytes = cuda_head_bytes(cuda, o->value_up),
+                                         .scratch = cuda->scratch.expansion};
+    job.attention.runs = 1;
+    job.attention.run_tokens = latent.range.count;
+    job.attention.window = latent.cache->window;
+    gpu_attend_expanded(&cuda->queue, &job);
 }
 
 void cuda_finish_heads(struct backend *backend, const struct finish_heads_operands *o) {

@@ -82,6 +82,11 @@ static inline void *cuda_matrix(const struct cuda *cuda, const struct weight *we
     return weight ? cuda->weights + plan_pieces(cuda->plan, weight, matrix)->offset : NULL;
 }
 
+/* The planner lays a stack's matrices out at equal distances. */
+static inline int64_t cuda_head_bytes(const struct cuda *cuda, const struct weight *stack) {
+    return (char *)cuda_matrix(cuda, stack, stack->count > 1) - (char *)cuda_matrix(cuda, stack, 0);
+}
+
 static inline struct gpu_target cuda_target(const struct cuda *cuda, const struct weight *weight, float *out,
                                             int64_t stride) {
     return (struct gpu_target){.panels = cuda_matrix(cuda, weight, 0),
@@ -190,6 +195,7 @@ void cuda_gated_residual_write(struct backend *backend, const struct gated_resid
 /* attention.c */
 void cuda_store_kv(struct backend *backend, const struct store_kv_operands *o);
 void cuda_attend(struct backend *backend, const struct attention_operands *o);
+void cuda_attend_expanded(struct backend *backend, const struct expanded_attention_operands *o);
 void cuda_finish_heads(struct backend *backend, const struct finish_heads_operands *o);
 void cuda_gated_delta_net(struct backend *backend, const struct gated_delta_net_operands *o);
 

@@ -53,7 +53,6 @@ static void soft_cap(struct backend *backend, float *values, int64_t count, floa
     gpu_soft_cap(&cuda_of(backend)->queue, values, cap, count);
 }
 
-/* The planner lays a stack's matrices out at equal distances. */
 void cuda_project_heads(struct cuda *cuda, const struct weight *weight, struct gpu_preparation inputs,
                         struct head_rows out, int tokens) {
     int heads = (int)weight->count;
@@ -63,8 +62,7 @@ void cuda_project_heads(struct cuda *cuda, const struct weight *weight, struct g
                                 .tokens = tokens,
                                 .scale = 1,
                                 .heads = heads,
-                                .head_bytes =
-                                    (char *)cuda_matrix(cuda, weight, heads > 1) - (char *)cuda_matrix(cuda, weight, 0),
+                                .head_bytes = cuda_head_bytes(cuda, weight),
                                 .head_stride = out.head_stride};
     cuda_prepare(cuda, &inputs, &matmul);
     cuda_matmul(cuda, inputs.few, &matmul);
@@ -129,6 +127,7 @@ const struct backend_operations cuda_operations = {
     .project_heads = project_heads,
     .store_kv = cuda_store_kv,
     .attend = cuda_attend,
+    .attend_expanded = cuda_attend_expanded,
     .store_compressed_kv = cuda_store_compressed_kv,
     .select = cuda_select,
     .finish_heads = cuda_finish_heads,

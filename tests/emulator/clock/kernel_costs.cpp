@@ -174,6 +174,22 @@ WRAPPED(void, gpu_attend)(gpu_queue *queue, const gpu_attention *job) {
     gpu_attend(queue, job);
 }
 
+/* Every head's keys and values are written once and read once. Their expansion is in FP16, as attention is. */
+WRAPPED(void, gpu_attend_expanded)(gpu_queue *queue, const gpu_expanded_attention *job) {
+    Price price([j = *job] {
+        gpu_attention expanded = j.attention;
+        gpu_heads &h = expanded.heads;
+        double rows = 1.0 * h.heads * (j.position + expanded.run_tokens), latent = h.latent_dim;
+        h.kv_heads = h.heads, h.value_dim = j.value_up.rows, h.latent_dim = 0, h.compressed = false;
+        h.cache_type = CACHE_F16;
+        Work work = attention_work(expanded);
+        work.vram_bytes *= 2;
+        work.attention_operations += 2 * rows * latent * (h.key_dim - h.rope_dims + h.value_dim);
+        return work;
+    });
+    gpu_attend_expanded(queue, job);
+}
+
 WRAPPED(void, gpu_finish_heads)(gpu_queue *queue, const gpu_heads *heads, float *results, int tokens) {
     Price price(moving(3 * FLOAT * tokens * heads->heads * heads->value_dim));
     gpu_finish_heads(queue, heads, results, tokens);

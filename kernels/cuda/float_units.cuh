@@ -76,6 +76,7 @@ struct Fp8Unit {
     /* Two rows' bytes move to their halves' places at once: each is extended by its sign, shifted and masked. */
     DEVICE_FUNCTION float value(int k, int r) const {
         uint32_t halves = permute(pairs[k / 2].pair[r / 2], 0, k % 2 ? 0xB391 : 0xA280) << 7 & 0xBF80BF80;
+        asm("" : "+r"(halves)); /* or each half is shifted and masked apart */
         return half_value(halves >> r % 2 * 16);
     }
 

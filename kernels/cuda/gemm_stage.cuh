@@ -76,7 +76,7 @@ struct Stage {
     template <weight_type TYPE>
     DEVICE_FUNCTION void unpack_levels(const uint8_t *panel, int slice, int pair, const uint32_t *codebook) const {
         Group<TYPE, 2> group;
-        group.unpack(panel, static_cast<unsigned>(first_col) / DEPTH * STAGE_SLICES + slice, 2 * pair, codebook);
+        group.unpack(panel, static_cast<unsigned>(first_col) / DEPTH * STAGE_SLICES + slice, 0, 2 * pair, codebook);
         group.centre();
         store_slice(group.steps, slice, pair);
         typename Shared::WeightScales scales;

@@ -8,6 +8,9 @@
 namespace {
 constexpr int WARPS = 8, ROWS = 4, LINE_LANES = PANEL_HEIGHT / ROWS, WARP_UNITS = WARP / LINE_LANES;
 
+/* A block takes one token, or SOME_TOKENS, or MANY_TOKENS of a prompt through a matrix that must stay in FP32. */
+constexpr int SOME_TOKENS = 4, MANY_TOKENS = 16;
+
 LAYOUT_FUNCTION int unit_values(weight_type type) {
     if (layout_is_float(type)) return layout_is_fp8(type) ? 2 * PIECE : PIECE;
     return layout_is_wide(type) ? 2 * GROUP_VALUES : GROUP_VALUES;
@@ -106,28 +109,35 @@ struct PanelSums {
     }
 
     /* These units fill the registers as they are unpacked, so the next ones wait in the L2 cache. */
-    DEVICE_FUNCTION void run_groups(int panel_bytes) {
-        alignas(16) __shared__ uint32_t codebook[MAX_CODEBOOK_WORDS];
-        const int units = matmul.cols / unit_values(type), unit_bytes = panel ? panel_bytes / units : 0;
+    template <weight_type TYPE>
+    DEVICE_FUNCTION void run_groups(uint32_t *codebook) {
+        using Unit = GroupUnit<TYPE, ROWS>;
+        constexpr unsigned LANE_BYTES = layout_panel_bytes(TYPE, WIDE_VALUES) * Unit::VALUES / WIDE_VALUES / LINE_LANES;
+        const int units = panel ? matmul.cols / Unit::VALUES : 0;
         auto prefetch_unit = [&](int index) {
-            const int offset = index * unit_bytes + thread_index() % LINE_LANES * (unit_bytes / LINE_LANES);
-            if (panel && index < units) prefetch_weights(panel + offset);
+            const unsigned offset = (index * LINE_LANES + thread_index() % LINE_LANES) * LANE_BYTES;
+            if (index < units) prefetch_weights(panel + offset);
         };
         prefetch_unit(first_unit);
-        share_codebook(type, codebook);
-        __syncthreads();
+        if constexpr (layout_has_codebook(TYPE)) {
+            share_codebook(TYPE, codebook);
+            __syncthreads();
+        }
         if (!awaited) await_earlier_kernels();
-        with_quantised_type(type, [&](auto tag) {
-            constexpr weight_type TYPE = decltype(tag)::TYPE;
-            if constexpr (!has_own_unit(TYPE)) {
 #pragma unroll 1
-                for (int index = first_unit; panel && index < units; index += unit_stride) {
-                    GroupUnit<TYPE, ROWS> unit;
-                    prefetch_unit(index + unit_stride);
-                    unit.unpack(panel, index, first_row(), codebook);
-                    add_unit(unit, index);
-                }
-            }
+        for (int index = first_unit; index < units; index += unit_stride) {
+            Unit unit;
+            prefetch_unit(index + unit_stride);
+            unit.unpack(panel, index, first_row(), codebook);
+            add_unit(unit, index);
+        }
+    }
+
+    DEVICE_FUNCTION void run_other_type() {
+        alignas(16) __shared__ uint32_t codebook[MAX_CODEBOOK_WORDS];
+        if (layout_is_fp8(type)) return run<Fp8Unit<ROWS, 2>>();
+        with_quantised_type(type, [&](auto tag) {
+            if constexpr (!has_own_unit(decltype(tag)::TYPE)) run_groups<decltype(tag)::TYPE>(codebook);
         });
     }
 };
@@ -142,18 +152,27 @@ DEVICE_FUNCTION float sum_over_warp(const float (&sums)[ROWS], int lane) {
     return sum + __shfl_xor_sync(ALL_LANES, sum, 4);
 }
 
-/* The grid is rows by (heads or pairs) by tokens. */
+/* It waits in shared memory, since registers are short. */
+struct Output {
+    float *out;
+    const float *bias;
+    float scale;
+    int first_row;
+};
+
+/* The grid is rows by (heads or pairs) by tokens. With SOME_TOKENS, tokens come first: blocks that read the same
+ * weights then run together, and VRAM is read once. */
 template <int TOKENS, bool OWN>
 __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     gemv(const __grid_constant__ gpu_matmul matmul, int sharing_log) {
     __shared__ float of_warps[TOKENS][WARPS][PANEL_HEIGHT];
-    __shared__ float scale; /* which would otherwise take a register throughout */
+    __shared__ Output output;
     int lane = thread_index() % WARP, warp = thread_index() / WARP, sharing = 1 << sharing_log;
     int height = (block_threads() / WARP >> sharing_log) * PANEL_HEIGHT, batch = static_cast<int>(blockIdx.y);
-    TargetRows rows = find_target(matmul, static_cast<int>(blockIdx.x), height);
+    TargetRows rows = find_target(matmul, static_cast<int>(TOKENS == SOME_TOKENS ? blockIdx.z : blockIdx.x), height);
     const gpu_target &target = matmul.target[rows.target];
 
-    int first_token = static_cast<int>(blockIdx.z) * TOKENS;
+    int first_token = static_cast<int>(TOKENS == SOME_TOKENS ? blockIdx.x : blockIdx.z) * TOKENS;
     PanelSums<TOKENS> work = {matmul,
                               target.type,
                               nullptr,
@@ -188,16 +207,19 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
     work.first_token += target.first_input;
     int panel = rows.first / PANEL_HEIGHT + (warp >> sharing_log);
     if (panel * PANEL_HEIGHT < target.rows) work.panel = panels + panel * target.panel_bytes;
-    if (thread_index() == 0) scale = global_scale(target, panels);
-    if constexpr (OWN)
+    if (thread_index() == 0) output = {out, bias, 1, rows.first};
+    __syncthreads();
+    if (thread_index() == 0) output.scale = global_scale(target, panels); /* the others do not wait for this load */
+    if constexpr (TOKENS == MANY_TOKENS)
+        work.template run<FloatUnit<TYPE_F32, ROWS>>();
+    else if constexpr (OWN)
         with_own_unit<ROWS>(target.type, work);
-    else if (layout_is_fp8(target.type))
-        work.template run<Fp8Unit<ROWS, 2>>();
     else
-        work.run_groups(static_cast<int>(layout_panel_bytes(target.type, matmul.cols)));
+        work.run_other_type();
 
     /* What the sums are added to is on its way while they are gathered. */
-    int within = thread_index(), row = rows.first + within;
+    out = output.out, bias = output.bias;
+    int within = thread_index(), row = output.first_row + within;
     bool writes = within < height && row < target.rows;
     float offset = writes && bias ? bias[row] : 0, before[TOKENS];
 #pragma unroll
@@ -213,32 +235,39 @@ __global__ void __launch_bounds__(WARPS *WARP, TOKENS == 1 ? 2 : 1)
         float sum = offset;
 #pragma unroll
         for (int w = 0; w < WARPS; w++)
-            if (w < sharing) sum += scale * of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
+            if (w < sharing)
+                sum += output.scale * of_warps[t][within / PANEL_HEIGHT * sharing + w][within % PANEL_HEIGHT];
         out[t * target.stride + row] = before[t] + matmul.scale * sum;
     }
 }
 
-template <bool OWN>
-void launch_few(gpu_queue *queue, const gpu_matmul *matmul) {
-    constexpr int MAX_TOKENS = 4, BUSY_WARPS = 32;
+template <int TOKENS, bool OWN>
+void launch_gemv(gpu_queue *queue, const gpu_matmul *matmul) {
+    constexpr int BUSY_WARPS = 32;
     int units = matmul->cols / unit_values(matmul->target[0].type);
     int batches = matmul->choices.experts ? matmul->choices.tokens * matmul->choices.top_k : matmul->heads;
-    int64_t token_blocks = ceil_div(matmul->tokens, MAX_TOKENS);
+    int64_t token_blocks = ceil_div(matmul->tokens, TOKENS);
     int64_t panels = target_blocks(*matmul, PANEL_HEIGHT) * batches * token_blocks;
     int sharing_log = 0;
     while (1 << sharing_log < WARPS && WARP_UNITS << sharing_log < units &&
            panels << sharing_log < int64_t{BUSY_WARPS} * queue->multiprocessors)
         sharing_log++;
     int64_t warps = max64(1 << sharing_log, 4);
-    dim3 grid(target_blocks(*matmul, static_cast<int>(warps >> sharing_log) * PANEL_HEIGHT), batches, token_blocks);
-    launch(queue, matmul->tokens == 1 ? gemv<1, OWN> : gemv<MAX_TOKENS, OWN>, grid, warps * WARP, 0, *matmul,
-           sharing_log);
+    int64_t row_blocks = target_blocks(*matmul, static_cast<int>(warps >> sharing_log) * PANEL_HEIGHT);
+    dim3 grid =
+        TOKENS == SOME_TOKENS ? dim3(token_blocks, batches, row_blocks) : dim3(row_blocks, batches, token_blocks);
+    launch(queue, gemv<TOKENS, OWN>, grid, warps * WARP, 0, *matmul, sharing_log);
 }
 } // namespace
 
 void gpu_gemv(gpu_queue *queue, const gpu_matmul *matmul) {
     GPU_ENFORCE(gpu_matmul_violation(matmul));
     for_each_variant(*matmul, has_own_unit, [&](const gpu_matmul &part, bool own) {
-        (own ? launch_few<true> : launch_few<false>)(queue, &part);
+        if (part.tokens > 4 * MANY_TOKENS && part.targets == 1 && part.target[0].type == TYPE_F32)
+            launch_gemv<MANY_TOKENS, true>(queue, &part);
+        else if (part.tokens > 1)
+            (own ? launch_gemv<SOME_TOKENS, true> : launch_gemv<SOME_TOKENS, false>)(queue, &part);
+        else
+            (own ? launch_gemv<1, true> : launch_gemv<1, false>)(queue, &part);
     });
 }

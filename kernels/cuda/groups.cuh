@@ -34,11 +34,12 @@ struct Group {
     Line<ROWS> steps[GROUP_STEPS];
     float scales[PARTS][ROWS], offsets[PARTS][ROWS];
 
-    /* `codebook` is the type's, if it has one. */
-    DEVICE_FUNCTION void unpack(const uint8_t *panel, unsigned index, int row, const uint32_t *codebook) {
+    /* Takes group `first + next`, where `first` is even unless `next` is 0. Neighbours that are given so share their
+     * loads. `codebook` is the type's, if it has one. */
+    DEVICE_FUNCTION void unpack(const uint8_t *panel, unsigned first, int next, int row, const uint32_t *codebook) {
         enum : unsigned { BLOCK_GROUPS = layout_groups(TYPE), BLOCK_BYTES = layout_block_bytes(TYPE) };
-        const Lanes lanes = {panel + static_cast<size_t>(index / BLOCK_GROUPS * BLOCK_BYTES), row};
-        const int g = static_cast<int>(index % BLOCK_GROUPS);
+        const Lanes lanes = {panel + static_cast<size_t>(first / BLOCK_GROUPS * BLOCK_BYTES), row};
+        const int even = static_cast<int>(first % BLOCK_GROUPS), g = even + next;
         if constexpr (is_iq1(TYPE))
             unpack_iq1(lanes, g, codebook);
         else if constexpr (layout_has_codebook(TYPE))
@@ -47,6 +48,8 @@ struct Group {
             unpack_base3(lanes, g);
         else if constexpr (has_nibble_table(TYPE))
             unpack_nibbles(lanes, g);
+        else if constexpr (layout_is_wide(TYPE) && TOP < 8)
+            unpack_bit_pairs(lanes, even / 4, g);
         else
             unpack_fields(lanes, g);
         if constexpr (TYPE == TYPE_NVFP4)
@@ -142,11 +145,12 @@ struct Group {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const bool last = half && g == 7;
-            const int first_line = g < 5 ? 4 * half : 8, digit = g < 5 ? g : 2 * (g - 5) + half;
+            const Lanes own = F::lanes_after(lanes, int64_t{g < 5 ? 4 * half : 8} * LINE_BYTES);
+            const int digit = g < 5 ? g : 2 * (g - 5) + half;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const uint32_t power = permute(POWERS, LAST_POWER, 0x5550 + (last ? i : digit));
-                const Line<ROWS> bytes = F::lanes_line(lanes, last ? 12 : first_line + i);
+                const Line<ROWS> bytes = F::lanes_line(own, last ? 4 : i);
                 steps[4 * half + i] = each_row<ROWS>([&](int r) {
                     uint32_t even = bytes.word[r] & EVEN, odd = permute(bytes.word[r], 0, 0x4341);
                     return permute(even * (3 * power), odd * (3 * power), 0x7351) -
@@ -160,10 +164,25 @@ struct Group {
         constexpr int FIRST_LINE = TYPE == TYPE_IQ4_XS ? 2 : TYPE == TYPE_NVFP4 ? 1 : 0;
 #pragma unroll
         for (int line = 0; line < GROUP_STEPS / 2; line++) {
-            const Line<ROWS> nibbles = F::lanes_line(lanes, FIRST_LINE + 4 * g + line);
+            const Line<ROWS> nibbles =
+                F::lanes_line(F::lanes_after(lanes, int64_t{4} * g * LINE_BYTES), FIRST_LINE + line);
             const int step = TYPE == TYPE_NVFP4 ? line / 2 * 4 + line % 2 : line, other = step + 4 / PARTS;
 #pragma unroll
             for (int r = 0; r < ROWS; r++) look_up<TYPE>(nibbles.word[r], steps[step].word[r], steps[other].word[r]);
+        }
+    }
+
+    /* Each half of a block of TQ2_0, Q2_K or Q3_K has eight lines. Q3_K's third bits are rotated into place. */
+    DEVICE_FUNCTION void unpack_bit_pairs(Lanes lanes, int half, int g) {
+        constexpr int FIRST_LINE = TYPE == TYPE_Q3_K ? 8 : TYPE == TYPE_Q2_K ? 4 : 0;
+        const Lanes own = F::lanes_after(lanes, int64_t{half} * GROUP_STEPS * LINE_BYTES);
+#pragma unroll
+        for (int step = 0; step < GROUP_STEPS; step++) {
+            steps[step] = F::lanes_line(own, FIRST_LINE + step) >> g % 4 * 2 & BYTES(3);
+            if constexpr (TYPE == TYPE_Q3_K) {
+                const Line<ROWS> thirds = F::lanes_line(lanes, step);
+                steps[step] = steps[step] | ((thirds >> ((g - 2) & 31) | thirds << ((2 - g) & 31)) & BYTES(4));
+            }
         }
     }
 
@@ -203,13 +222,16 @@ struct Group {
         return F::part_scales({}, lanes, g * PARTS / 4) >> g * PARTS % 4 * 8;
     }
 
-    static DEVICE_FUNCTION float signed_byte(uint32_t word, int byte) {
-        constexpr bool SIGNED = TYPE == TYPE_Q3_K || TYPE == TYPE_Q6_K || TYPE == TYPE_IQ4_XS;
-        return SIGNED ? byte_value(word ^ BYTES(128), byte) - 128 : byte_value(word, byte);
+    /* A half times a byte, exactly. The byte is put into the mantissa of 32768, and that is taken away again. */
+    template <bool SIGNED>
+    static DEVICE_FUNCTION float times_byte(float half, uint32_t word, int byte) {
+        const uint32_t bits = permute(word ^ BYTES(SIGNED ? 128 : 0), 0x47000000, 0x7404 + 16 * byte);
+        return fmaf(__uint_as_float(bits), half, half * (SIGNED ? -32896.0F : -32768.0F));
     }
 
     DEVICE_FUNCTION void unpack_scales(Lanes lanes, int g) {
         constexpr bool INTEGERS = layout_is_wide(TYPE) && !layout_is_ternary(TYPE);
+        constexpr bool SIGNED = TYPE == TYPE_Q3_K || TYPE == TYPE_Q6_K || TYPE == TYPE_IQ4_XS;
         Line<ROWS> offset = {}, minimums = {};
         block_scales = F::block_scale({}, lanes);
         if constexpr (OFFSETS) offset = F::block_offset({}, lanes);
@@ -218,9 +240,10 @@ struct Group {
 #pragma unroll
         for (int i = 0; i < PARTS * ROWS; i++) {
             const int part = i / ROWS, r = i % ROWS;
-            scales[part][r] = __uint_as_float(block_scales.word[r]) * level_unit(TYPE) *
-                              (INTEGERS ? signed_byte(integers.word[r], part) : 1);
-            offsets[part][r] = __uint_as_float(offset.word[r]) * (INTEGERS ? byte_value(minimums.word[r], part) : -1);
+            const float scale = __uint_as_float(block_scales.word[r]) * level_unit(TYPE),
+                        added = __uint_as_float(offset.word[r]);
+            scales[part][r] = INTEGERS ? times_byte<SIGNED>(scale, integers.word[r], part) : scale;
+            offsets[part][r] = INTEGERS ? times_byte<false>(added, minimums.word[r], part) : -added;
         }
     }
 };

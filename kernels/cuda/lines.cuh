@@ -47,7 +47,7 @@ struct Line {
     /* Likewise, but the compiler may merge equal loads, as it may not CUDA's own. */
     DEVICE_FUNCTION void load_mergeably(const uint8_t *lines, int64_t line, int64_t row) {
 #ifdef __CUDA_ARCH__
-        const uint8_t *at = lines + line * LINE_BYTES + 4 * row;
+        const uint8_t *at = lines + 4 * row + line * LINE_BYTES;
         if constexpr (ROWS == 1) asm("ld.global.nc.u32 %0, [%1];" : "=r"(word[0]) : "l"(at));
         if constexpr (ROWS == 2) asm("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(at));
         if constexpr (ROWS == 4)

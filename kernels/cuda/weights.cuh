@@ -126,7 +126,7 @@ struct GroupUnit {
 
     DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row, const uint32_t *codebook) {
 #pragma unroll
-        for (int g = 0; g < GROUPS; g++) groups[g].unpack(panel, group(unit, g), row, codebook);
+        for (int g = 0; g < GROUPS; g++) groups[g].unpack(panel, GROUPS * unit, g, row, codebook);
     }
 
     static DEVICE_FUNCTION int group(int unit, int g) {
@@ -159,7 +159,7 @@ struct AnyUnit {
         with_quantised_type(type, [&](auto tag) {
             if constexpr (!has_own_unit(decltype(tag)::TYPE)) {
                 Group<decltype(tag)::TYPE, 1> group;
-                group.unpack(panel, unit, row, global_codebook(decltype(tag)::TYPE));
+                group.unpack(panel, unit, 0, row, global_codebook(decltype(tag)::TYPE));
                 group.centre();
 #pragma unroll
                 for (int step = 0; step < GROUP_STEPS; step++) steps[step] = group.steps[step].word[0];

@@ -141,6 +141,29 @@ static void gemm_tiles_and_splits(void **state) {
     check_projection(TYPE_Q8_0, 8, 32, 9 * GPU_LARGE_TILE - 3); /* two bands of tiles, the second of them short */
 }
 
+/* A router's, which no number of tokens takes to the tensor cores. */
+static void fp32_matmuls_of_many_tokens(void **state) {
+    (void)state;
+    enum { ROWS = 70, COLS = 136 };
+    struct matrix matrix = kept_matrix(TYPE_F32, ROWS, COLS);
+    for (int64_t tokens = 63; tokens < 90; tokens += 9) {
+        NAME_CASE("%d tokens", (int)tokens);
+        float *inputs = keep(noise_floats(tokens * COLS, 1)), *expected = keep(noise_floats(tokens * ROWS, 0));
+        for (int64_t t = 0; t < tokens; t++) matmul_on_host(matrix, inputs + t * COLS, 1, expected + t * ROWS);
+        struct gpu_matmul matmul = {.target = {target_of(matrix, ROWS)},
+                                    .targets = 1,
+                                    .cols = COLS,
+                                    .tokens = (int)tokens,
+                                    .inputs.floats = on_gpu(inputs, 4 * tokens * COLS),
+                                    .float_stride = COLS,
+                                    .scale = 1,
+                                    .heads = 1};
+        matmul.target[0].out = on_gpu(NULL, 4 * tokens * ROWS);
+        gpu_gemv(queue, &matmul);
+        assert_close(from_gpu(matmul.target[0].out, 4 * tokens * ROWS), expected, tokens * ROWS, 1e-6);
+    }
+}
+
 static void stacks_of_heads(void **state) {
     (void)state;
     enum { HEADS = 3, ROWS = 48, COLS = 544, GAP = 8 };
@@ -294,6 +317,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(projections_of_every_type_and_edge),
         cmocka_unit_test(gemm_tiles_and_splits),
+        cmocka_unit_test(fp32_matmuls_of_many_tokens),
         cmocka_unit_test(stacks_of_heads),
         cmocka_unit_test(huge_zero_and_nan_rows),
         cmocka_unit_test(experts_of_one_round),

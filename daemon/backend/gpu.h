@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/backend/gpu_streaming.h"
+#include "daemon/backend/kv_page_operations.h"
 #include "daemon/store/expert_table.h"
 #include "kernels/cuda/types.h"
 
@@ -73,9 +74,11 @@ struct gpu_module {
     /* The start of the GPU's pool, which follows its weights. */
     char *(*pool_memory)(struct backend *backend);
 
-    /* Between passes, and both wait. The first copies an expert from the store to an offset among the GPU's weights.
-     * The second brings the GPU's copy of one layer of the expert table up to date. */
-    bool (*fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);
+    const struct kv_page_operations *kv;
+
+    /* Between passes. The first queues the copy of an expert from the store to an offset among the GPU's weights. The
+     * second waits for those, and brings the GPU's copy of one layer of the expert table up to date. */
+    void (*fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset);
     bool (*sync_experts)(struct backend *backend, int layer, struct error *error);
 
     void (*send)(struct backend *backend, struct message message, const float *from);

@@ -1,18 +1,26 @@
-/* Moves an expert between RAM and a GPU's expert cache, between passes. CUDA graphs read the GPU's copy of the expert
- * table as they run, so none is captured again. */
+/* Moves experts between RAM and a GPU's pool, between passes. CUDA graphs read the GPU's copy of the expert table as
+ * they run, so none is captured again. */
 #include "daemon/model/state.h"
+#include "daemon/placement/roles.h"
 
-bool model_cache_expert(struct model *model, int layer, int expert, int gpu, int64_t offset, struct error *error) {
+void experts_drop_before(struct model *model, int gpu, int64_t offset) {
     struct expert_table *table = model->setup.experts;
-    if (!expert_table_check_slot(table, layer, expert, gpu, offset, error) ||
-        !model->gpu->fetch_expert(model->backend[gpu], layer, expert, offset, error))
-        return false;
-    expert_table_add_gpu_copy(table, layer, expert, gpu, offset);
-    return model->gpu->sync_experts(model->backend[gpu], layer, error);
+    for (int layer = 0; layer < description_all_layers(model->d); layer++)
+        for (int e = 0; e < layer_experts(model->d, layer); e++) {
+            const struct expert_copies *copies = expert_lookup(table, layer, e);
+            if (copies->gpu == gpu && expert_is_in_store(copies) && copies->gpu_offset < offset)
+                expert_table_drop_gpu_copy(table, layer, e);
+        }
 }
 
-bool model_evict_expert(struct model *model, int layer, int expert, struct error *error) {
-    int gpu = expert_lookup(model->setup.experts, layer, expert)->gpu;
-    return expert_table_drop_gpu_copy(model->setup.experts, layer, expert, error) &&
-           model->gpu->sync_experts(model->backend[gpu], layer, error);
+bool experts_sync(struct model *model, int gpu, struct error *error) {
+    struct expert_table *table = model->setup.experts;
+    for (int layer = 0; layer < description_all_layers(model->d); layer++) {
+        if (!expert_table_take_change(table, layer, gpu)) continue;
+        for (int e = 0; e < layer_experts(model->d, layer); e++)
+            if (expert_table_take_upload(table, layer, e, gpu))
+                model->gpu->fetch_expert(model->backend[gpu], layer, e, expert_lookup(table, layer, e)->gpu_offset);
+        if (!model->gpu->sync_experts(model->backend[gpu], layer, error)) return false;
+    }
+    return true;
 }

@@ -124,7 +124,7 @@ bool streaming_borrow(struct model *model, const struct streamed_pass *shape, co
         int64_t before = rows_bytes ? rows_bytes[gpu] : 0;
         struct vram_loan loan;
         if (!before && !half[gpu]) continue;
-        if (!pool_borrow(model, gpu, before + 2 * half[gpu], &loan, error)) return false;
+        if (!vram_pool_borrow(model, gpu, before + 2 * half[gpu], &loan, error)) return false;
         if (rows) rows[gpu] = loan.memory;
         own->memory = loan.memory + before;
         own->half_bytes = (loan.bytes - before) / 2 / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
@@ -154,7 +154,7 @@ void streaming_give_back(struct model *model) {
         struct streamer *own = &s->device[gpu];
         if (!own->memory) continue;
         if (own->copied[0] || own->copied[1]) model->gpu->streaming->finish_copies(model->backend[gpu]);
-        pool_give_back(model, gpu);
+        vram_pool_give_back(model, gpu);
         own->memory = NULL;
         own->half_bytes = own->copied[0] = own->copied[1] = 0;
     }

@@ -146,6 +146,7 @@ static bool run_streaming(struct model *model, struct error *error) {
 
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     if (!atomic_load(&model->failed)) ngram_begin(model, sequences, count);
+    vram_pool_prepare(model, sequences, count);
     fill_batch(model, sequences, count);
     int graph = model->gpu && model->setup.graphs ? step_graph(&model->batch.step) : 0;
     bool streams = model->streaming && model->batch.step.tokens >= MIN_STREAMING_TOKENS &&

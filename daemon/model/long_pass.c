@@ -91,9 +91,8 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
     *size = (struct long_pass_size){p->shape.chunks, layered ? p->shape.end_layer : p->shape.chunks,
                                     gpus > 1 ? 2 * gpus : 1};
     p->done = 0;
-    if (!pool_prepare(model, sequence, 1, error) ||
-        (layered && !streaming_borrow(model, &p->shape, bytes, rows, error)))
-        return false;
+    vram_pool_prepare(model, sequence, 1);
+    if (layered && !streaming_borrow(model, &p->shape, bytes, rows, error)) return false;
     fill_steps(model, sequence);
     for (int device = 0; device < plan->devices; device++)
         if (model->backend[device]) place_chunks(model, device, rows[device], tokens);

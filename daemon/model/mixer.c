@@ -87,6 +87,8 @@ void mixer_block(struct pass *pass, int layer, int first_wanted) {
                            .stores_entries = owner == layer,
                            .epsilon = pass->d->norm_epsilon};
     gather_handoffs(&p, first_wanted);
+    bool framed = device_runs(pass, pass->device) && pass->plan->device[pass->device].frame_bytes;
+    if (framed) pass->model->gpu->kv->begin_layer(backend, pass->step, layer);
     for (int first = 0, end; first < pass->rows; first = end) {
         end = (int)min64(first + pass->model->extents.slice, pass->rows);
         p.slice = (struct token_range){first, end - first, 0};
@@ -94,4 +96,5 @@ void mixer_block(struct pass *pass, int layer, int first_wanted) {
         const float *mixed = forward_of[p.config->kind](&p);
         if (p.wanted.count) project_output(&p, mixed);
     }
+    if (framed) pass->model->gpu->kv->end_layer(backend, pass->step, layer);
 }

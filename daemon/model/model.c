@@ -16,7 +16,7 @@ static bool create_gpus(struct model *model, struct error *error) {
         if (!model->backend[gpu]) return false;
     }
     if (!transfer_take_boxes(model, &model->boxes, plan->capacity.chunk, error)) return false;
-    if (!long_pass_take_memory(model, error)) return false;
+    if (!long_pass_take_memory(model, error) || !vram_pool_create(model, error)) return false;
     model->threads = gpu_threads_create(model, error);
     if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
@@ -86,7 +86,7 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
 bool model_prepare(struct model *model, struct error *error) {
     for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
         if (!model->gpu->finish(*gpu_backend, error)) return false;
-    return true;
+    return vram_pool_settle(model, error);
 }
 
 static void copy_page_of(struct backend *backend, uint8_t *pages, int64_t bytes, int32_t from, int32_t to) {
@@ -95,16 +95,17 @@ static void copy_page_of(struct backend *backend, uint8_t *pages, int64_t bytes,
 
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
     const struct description *d = model->d;
+    for (int gpu = 1; gpu < model->plan->devices; gpu++)
+        if (model->plan->device[gpu].frame_bytes) model->gpu->kv->copy(model->backend[gpu], from.page, to.page);
     for (int layer = 0; layer < description_all_layers(d); layer++) {
         const struct layer *set = &d->layer[layer];
         if (!set->needs.kv_heads) continue;
         struct backend *backend = model->backend[model->plan->layer[layer].attention];
         const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
         int64_t entries = set->mixer.ratio ? entries_in_page(set->mixer.ratio) : 0;
-        if (set->mixer.window)
-            copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
-        else
-            copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
+        if (set->mixer.window) copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
+        if (model->plan->device[model->plan->layer[layer].attention].frame_bytes) continue;
+        if (!set->mixer.window) copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
         if (entries_layer(d, model->plan->layer, layer) != layer) continue;
         if (set->needs.entry_dim) copy_page_of(backend, cache->entries, entries * cache->page.key, from.page, to.page);
         if (set->needs.index_inputs)

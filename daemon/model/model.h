@@ -111,11 +111,9 @@ bool model_forward_mtp(struct model *model, const struct batch_sequence *sequenc
 /* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
 
-/* Between passes. The first copies an expert from RAM to a slot of a GPU's expert cache, at `offset` among that GPU's
- * weights, and the GPU computes it from then on. The second frees that slot, and the CPU computes it again. The caller
- * chooses experts and slots; see store/expert_table.h for their sizes. */
-bool model_cache_expert(struct model *model, int layer, int expert, int gpu, int64_t offset, struct error *error);
-bool model_evict_expert(struct model *model, int layer, int expert, struct error *error);
+/* No sequence holds this page any more, so it need not stay in VRAM. Unless it is `kept`, its rows are lost at the next
+ * model_forward. */
+void model_release_page(struct model *model, int32_t page, bool kept);
 
 /* Whether batch_sequence.may_defer can change any result. */
 bool model_defers_experts(const struct model *model);

@@ -72,6 +72,7 @@ static bool check_reads(const struct model_setup *setup, struct error *error) {
 
 bool pass_run(struct model *model, pass_program program, void *context, struct error *error) {
     struct pass *pass = &model->pass;
+    if (!atomic_load(&model->failed) && !vram_pool_settle(model, &model->error)) atomic_store(&model->failed, true);
     if (!atomic_load(&model->failed)) {
         if (model->threads) gpu_threads_start(model->threads, pass, program, context);
         program(pass, context);

@@ -5,6 +5,7 @@
 
 #include "daemon/backend/gpu.h"
 #include "daemon/model/model.h"
+#include "daemon/model/vram_pool.h"
 
 enum { NO_HOLDER = -1 };
 
@@ -67,7 +68,8 @@ struct model {
     int mailbox_count;
     struct mailbox signal[MAX_DEVICES]; /* between threads */
     float *exported_logits;             /* pinned, if the head is on a GPU */
-    bool recorded[GPU_GRAPHS];          /* by step_graph */
+    struct vram_pool pool[MAX_DEVICES];
+    bool recorded[GPU_GRAPHS]; /* by step_graph */
 
     struct step_buffer batch; /* of model_forward and model_forward_mtp */
     struct boxes boxes;       /* likewise */

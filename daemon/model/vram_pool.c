@@ -1,20 +1,105 @@
-/* Divides each GPU's pool. */
+/* Divides each GPU's pool between KV pages, a loan and cached experts. */
 #include "daemon/model/vram_pool.h"
+
+#include <limits.h>
+#include <numaif.h>
 
 #include "daemon/model/state.h"
 
-bool pool_prepare(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
-    (void)model, (void)sequences, (void)count, (void)error;
+/* Frames that stay free before a loan, for the replies that go on while it lasts. Further pages stay in RAM. */
+enum { FRAMES_BEFORE_LOAN = 4 };
+enum { MAX_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT };
+
+static bool has_frames(const struct model *model, int gpu) {
+    return model->plan->device[gpu].frame_bytes;
+}
+
+/* The pinned pages are spread over the shards' nodes. On one node, they could take the room that its weights need. */
+bool vram_pool_create(struct model *model, struct error *error) {
+    const struct plan *plan = model->plan;
+    unsigned long nodes[MAX_NODES / LONG_BITS] = {0}, before[MAX_NODES / LONG_BITS];
+    for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++)
+        if (shard->node >= 0 && shard->node < MAX_NODES)
+            nodes[shard->node / LONG_BITS] |= 1UL << shard->node % LONG_BITS;
+    int mode;
+    bool spread = plan->shards > 1 && get_mempolicy(&mode, before, MAX_NODES + 1, NULL, 0) == 0 &&
+                  set_mempolicy(MPOL_INTERLEAVE, nodes, MAX_NODES + 1) == 0;
+    bool ok = true;
+    for (int gpu = 1; ok && gpu < plan->devices; gpu++) {
+        model->pool[gpu] = (struct vram_pool){.first_slot = plan->device[gpu].pool, .due = plan->device[gpu].pool};
+        ok = !has_frames(model, gpu) || model->gpu->kv->create(model->backend[gpu], error);
+    }
+    if (spread) set_mempolicy(mode, before, MAX_NODES + 1);
+    return ok;
+}
+
+static void choose_experts(struct model *model, int gpu, int64_t first_slot) {
+    struct vram_pool *pool = &model->pool[gpu];
+    if (first_slot > pool->first_slot)
+        experts_drop_before(model, gpu, pool_offset(&model->plan->device[gpu]) + first_slot);
+    if (first_slot < pool->first_slot) expert_cache_fill(model, gpu, first_slot);
+    pool->first_slot = first_slot;
+}
+
+void vram_pool_prepare(struct model *model, const struct batch_sequence *sequences, int count) {
+    bool prefill = false;
+    int tokens = 0;
+    for (int i = 0; i < count; i++) prefill |= sequences[i].count > GPU_FEW_TOKENS, tokens += sequences[i].count;
+    for (int gpu = 1; gpu < model->plan->devices; gpu++) {
+        const struct device_plan *device = &model->plan->device[gpu];
+        struct vram_pool *pool = &model->pool[gpu];
+        int64_t pages = 0;
+        for (const struct batch_sequence *s = sequences; has_frames(model, gpu) && s < sequences + count; s++)
+            pages = model->gpu->kv->use(model->backend[gpu], s->pages,
+                                        (int)ceil_div(s->position + s->count, PAGE_TOKENS), s->position / PAGE_TOKENS);
+        pool->prefill = prefill;
+        pool->due = device->pool;
+        if (pool->due && !pool->loan_bytes && tokens > GPU_FEW_TOKENS)
+            choose_experts(model, gpu, min64(pages * device->frame_bytes, device->pool));
+    }
+}
+
+void model_release_page(struct model *model, int32_t page, bool kept) {
+    for (int gpu = 1; gpu < model->plan->devices; gpu++)
+        if (has_frames(model, gpu)) model->gpu->kv->release(model->backend[gpu], page, kept);
+}
+
+static bool place_pages(struct model *model, int gpu, int64_t limit, int64_t *used, struct error *error) {
+    struct kv_room room = {limit, model->pool[gpu].prefill || model->pool[gpu].loan_bytes};
+    *used = 0;
+    return !has_frames(model, gpu) || model->gpu->kv->place(model->backend[gpu], room, used, error);
+}
+
+static bool place_experts(struct model *model, int gpu, int64_t first_slot, struct error *error) {
+    model->pool[gpu].due = false;
+    choose_experts(model, gpu, first_slot);
+    return experts_sync(model, gpu, error);
+}
+
+bool vram_pool_settle(struct model *model, struct error *error) {
+    for (int gpu = 1; gpu < model->plan->devices; gpu++) {
+        const struct vram_pool *pool = &model->pool[gpu];
+        if (!pool->due) continue;
+        int64_t used, limit = pool->loan_bytes ? pool->loan_start : model->plan->device[gpu].pool;
+        if (!place_pages(model, gpu, limit, &used, error) ||
+            !place_experts(model, gpu, pool->loan_bytes ? limit + pool->loan_bytes : used, error))
+            return false;
+    }
     return true;
 }
 
-bool pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_loan *loan, struct error *error) {
-    (void)error;
-    *loan = (struct vram_loan){model->gpu->pool_memory(model->backend[gpu]),
-                               min64(wanted, model->plan->device[gpu].staging / 128 * 128)};
-    return true;
+bool vram_pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_loan *loan, struct error *error) {
+    const struct device_plan *device = &model->plan->device[gpu];
+    struct vram_pool *pool = &model->pool[gpu];
+    int64_t bytes = min64(wanted, plan_lendable_bytes(model->plan, gpu)), used;
+    int64_t limit = (device->pool - bytes) / POOL_ALIGNMENT * POOL_ALIGNMENT;
+    pool->loan_bytes = bytes;
+    if (!place_pages(model, gpu, limit, &used, error)) return false;
+    pool->loan_start = min64(used + FRAMES_BEFORE_LOAN * device->frame_bytes, limit);
+    *loan = (struct vram_loan){model->gpu->pool_memory(model->backend[gpu]) + pool->loan_start, bytes};
+    return place_experts(model, gpu, bytes ? pool->loan_start + bytes : used, error);
 }
 
-void pool_give_back(struct model *model, int gpu) {
-    (void)model, (void)gpu;
+void vram_pool_give_back(struct model *model, int gpu) {
+    model->pool[gpu].loan_bytes = 0;
 }

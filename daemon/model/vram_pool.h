@@ -1,13 +1,27 @@
-/* A GPU's memory beyond its weights and workspace is one pool, for KV pages, prefill's staging and cached experts.
+/* A GPU's memory beyond its weights and workspace is one pool. From its start it has the KV pages in use, then any loan
+ * for prefill's staging, and then cached experts.
  *
- * The engine's thread calls these between passes. */
+ * How it is divided depends only on the number of pages in use and on the loan, never on earlier requests. CPU and GPU
+ * round differently, so that is what keeps replies repeatable. The engine's thread calls these, between passes. */
 #pragma once
 
 #include "daemon/model/model.h"
 
-/* Before a pass: its KV pages take VRAM, and cached experts fill what is left. The pages stay until they are released.
- * Which experts are then cached depends only on how many pages are in use, and on any loan. */
-bool pool_prepare(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
+struct vram_pool {
+    int64_t loan_start, loan_bytes;
+    int64_t first_slot; /* cached experts may lie from this offset on */
+    bool prefill;       /* the latest vram_pool_prepare has named more than a few tokens of a sequence */
+    bool due;           /* it is to be divided again before the next pass */
+};
+
+/* Takes the KV pages' pinned RAM. */
+bool vram_pool_create(struct model *model, struct error *error);
+
+/* Names the sequences of a pass. Their KV pages take VRAM before it runs, and keep it until model_release_page.
+ * For a prefill, the expert table then says what would be cached without a loan. */
+void vram_pool_prepare(struct model *model, const struct batch_sequence *sequences, int count);
+/* Makes the moves that are due. Every pass begins with it. */
+bool vram_pool_settle(struct model *model, struct error *error);
 
 struct vram_loan {
     char *memory; /* aligned as weights are */
@@ -16,6 +30,14 @@ struct vram_loan {
 
 /* Lends `wanted` bytes, or all that can be spared, which is at least the plan's `staging`. That drops cached experts,
  * and then moves KV pages to RAM. A GPU has one loan at a time, which may last for several passes. */
-bool pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_loan *loan, struct error *error);
-/* No queued work may still use the loan. Experts come back in the next pool_prepare. */
-void pool_give_back(struct model *model, int gpu);
+bool vram_pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_loan *loan, struct error *error);
+/* No queued work may still use the loan. Experts come back after the next vram_pool_prepare. */
+void vram_pool_give_back(struct model *model, int gpu);
+
+/* expert_moves.c. Drops the cached experts that lie before `offset` among the GPU's weights. */
+void experts_drop_before(struct model *model, int gpu, int64_t offset);
+/* Copies the experts that the table has gained for the GPU, and then the table. */
+bool experts_sync(struct model *model, int gpu, struct error *error);
+
+/* expert_cache_policy.c. Chooses the experts for the free slots from `first_slot` on, and adds them to the table. */
+void expert_cache_fill(struct model *model, int gpu, int64_t first_slot);

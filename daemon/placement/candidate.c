@@ -12,7 +12,9 @@
 
 enum {
     CUDA_HOST_BYTES = 192 << 20,
-    BYTES_FOR_TABLE_BYTE = 4096 / 8, /* a GPU has an entry of 8 bytes for each 4 KiB that is pinned, huge pages too */
+    /* The copies that a pool needs leave this part of the RAM free, up to a limit. */
+    FREE_RAM_PART = 16,
+    MAX_FREE_RAM_GIB = 8,
 };
 
 bool candidate_create(struct candidate *candidate, const struct problem *problem, struct error *error) {
@@ -22,6 +24,8 @@ bool candidate_create(struct candidate *candidate, const struct problem *problem
         .bytes = calloc(description_all_layers(description), sizeof *candidate->bytes),
         .ranking = calloc(expert_slots(description) + 1, sizeof *candidate->ranking),
         .homes = calloc(expert_slots(description) + 1, 1),
+        .cached = calloc(expert_slots(description) + 1, 1),
+        .plan.cached = calloc(expert_slots(description) + 1, sizeof *candidate->plan.cached),
         .offloading = problem->offloading,
         .plan.rates = problem->rates ? *problem->rates : rates_assumed(),
         .plan.followers = problem->followers,
@@ -31,7 +35,7 @@ bool candidate_create(struct candidate *candidate, const struct problem *problem
         .plan.layer = calloc(description_all_layers(description), sizeof *candidate->plan.layer),
     };
     if (!candidate->bytes || !candidate->ranking || !candidate->homes || !candidate->plan.shard ||
-        !candidate->plan.layer || !candidate->plan.holders) {
+        !candidate->plan.layer || !candidate->plan.holders || !candidate->cached || !candidate->plan.cached) {
         candidate_free(candidate);
         return fail_memory(error);
     }
@@ -52,13 +56,15 @@ void candidate_free(struct candidate *candidate) {
     free(candidate->bytes);
     free(candidate->ranking);
     free(candidate->homes);
+    free(candidate->cached);
     plan_free(&candidate->plan);
 }
 
 /* A GPU with nothing to do takes nothing, and those at the end leave the plan. */
 static void count_gpus(struct candidate *candidate, int64_t workspace) {
     struct plan *plan = &candidate->plan;
-    int64_t tables = plan_streams(plan) ? candidate->page_tables : 0;
+    int64_t tables =
+        (plan_streams(plan) ? candidate->page_tables : 0) + plan_pinned_kv_bytes(plan) / BYTES_FOR_TABLE_BYTE;
     plan->devices = 1;
     for (int g = 0; g < candidate->problem->gpus; g++) {
         struct device_plan *device = &plan->device[1 + g];
@@ -114,13 +120,25 @@ static void count_host(struct candidate *candidate) {
     if (problem->options->ram) host->supply = MIN(host->supply - rest, ram) + rest;
 }
 
-int64_t candidate_cache_bytes(const struct candidate *candidate, int layer, bool with_entries) {
-    return workspace_cache_bytes(candidate->problem->description, &candidate->plan.capacity, layer, with_entries);
-}
-
 void candidate_count_host(struct candidate *candidate) {
     layout_weights(candidate->problem->description, candidate->homes, &candidate->plan);
     count_host(candidate);
+}
+
+/* No pool is needed where the GPUs hold every expert beside the whole KV cache. */
+static void place_experts(struct candidate *candidate, enum packing_goal packing) {
+    int gpus = candidate->problem->gpus;
+    int64_t room[MAX_DEVICES];
+    memcpy(room, candidate->room, sizeof room);
+    memset(candidate->cached, DEVICE_HOST, expert_slots(candidate->problem->description));
+    candidate->optional_ram = 0;
+    candidate_fix_experts(candidate, packing);
+    candidate_choose_streaming(candidate);
+    bool short_of_room = candidate->experts_on_host;
+    for (int gpu = 1; gpu <= gpus; gpu++) short_of_room |= room[gpu] < 0;
+    if (!gpus || packing == PACK_TIGHT || !short_of_room) return;
+    memcpy(candidate->room, room, sizeof room);
+    candidate_divide_gpus(candidate);
 }
 
 static void fill_once(struct candidate *candidate, struct capacity capacity, enum packing_goal packing) {
@@ -135,16 +153,18 @@ static void fill_once(struct candidate *candidate, struct capacity capacity, enu
     for (int g = 0; g < problem->gpus; g++)
         candidate->room[1 + g] = problem->gpu[g].supply - problem->gpu[g].overhead - workspace;
 
-    candidate_place_dense(candidate);
-    candidate_place_experts(candidate, packing);
-
-    layout_weights(description, candidate->homes, plan);
+    candidate_split_layers(candidate);
     for (int layer = 0; layer < description_all_layers(description); layer++)
         plan->device[plan->layer[layer].attention].cache += workspace_cache_bytes(
-            description, &capacity, layer, entries_layer(description, plan->layer, layer) == layer);
+            description, &capacity, layer, entries_layer(description, plan->layer, layer) == layer, capacity.pages);
+    place_experts(candidate, packing);
+
+    layout_weights(description, candidate->homes, plan);
     count_gpus(candidate, workspace);
     count_host(candidate);
     if (problem->followers || candidate->offloading) candidate_choose_holders(candidate);
+    candidate_assign_slots(candidate);
+    candidate_count_pools(candidate);
 }
 
 /* The store's size is known only at the end, and the tables push more experts into it. */
@@ -182,9 +202,59 @@ struct shortfall candidate_shortfall(const struct candidate *candidate) {
     return node_shortfall(candidate);
 }
 
-bool candidate_fit(struct candidate *candidate, struct capacity capacity) {
-    candidate_fill(candidate, capacity, PACK_FOR_SPEED);
-    if (candidate->problem->gpus && candidate_shortfall(candidate).kind)
-        candidate_fill(candidate, capacity, PACK_TIGHT);
+/* By how much the host passes what it may take for the sake of the pools. With --ram, that decides, so that
+ * fixed budgets give the same plan whatever else the machine runs. */
+static int64_t ram_excess(const struct candidate *candidate) {
+    int64_t ram = candidate->problem->options->ram, memory = ram ? ram : planner_host_memory(candidate->problem);
+    return device_total(&candidate->plan.device[DEVICE_HOST]) +
+           MIN(memory / FREE_RAM_PART, (int64_t)MAX_FREE_RAM_GIB << 30) - memory;
+}
+
+static bool fit_with(struct candidate *candidate, struct capacity capacity, int fixed_parts, bool may_spill,
+                     enum packing_goal packing) {
+    candidate->fixed_parts = fixed_parts;
+    candidate->may_spill = may_spill;
+    candidate_fill(candidate, capacity, packing);
     return !candidate_shortfall(candidate).kind;
+}
+
+/* The parts are large, so that small changes in free memory seldom change the plan. */
+static bool fit_pools(struct candidate *candidate, struct capacity capacity) {
+    for (int parts = candidate->offloading || candidate->problem->followers ? POOL_PARTS : 0;;) {
+        bool fits = fit_with(candidate, capacity, parts, true, PACK_FOR_SPEED);
+        int64_t excess = ram_excess(candidate), flexible = 0;
+        if (parts == POOL_PARTS || !candidate->optional_ram || (fits && excess <= 0)) return fits;
+        for (int gpu = 1; gpu < candidate->plan.devices; gpu++) flexible += candidate->plan.device[gpu].pool;
+        int64_t part = MAX(MAX(flexible, candidate->optional_ram) / (POOL_PARTS - parts), 1);
+        parts = (int)MIN(parts + MAX(excess / part, 1), POOL_PARTS);
+    }
+}
+
+/* --ram and NUMA nodes bound the weights alone, so a context that was asked for may still fit with more of it in RAM.
+ */
+static bool fit_weights(struct candidate *candidate, struct capacity capacity) {
+    const struct placement_options *options = candidate->problem->options;
+    for (int parts = POOL_PARTS + 1; (options->context || options->cache_tokens) && parts <= 2 * POOL_PARTS; parts++) {
+        int kind = candidate_shortfall(candidate).kind;
+        if (kind != SHORT_OF_RAM_OPTION && kind != SHORT_OF_NODE) return false;
+        if (fit_with(candidate, capacity, parts, true, PACK_FOR_SPEED)) return true;
+    }
+    return false;
+}
+
+bool candidate_fit(struct candidate *candidate, struct capacity capacity) {
+    if (!candidate->problem->gpus) return fit_with(candidate, capacity, POOL_PARTS, false, PACK_FOR_SPEED);
+    return fit_pools(candidate, capacity) || fit_weights(candidate, capacity) ||
+           fit_with(candidate, capacity, POOL_PARTS, false, PACK_FOR_SPEED) ||
+           fit_with(candidate, capacity, POOL_PARTS, false, PACK_TIGHT);
+}
+
+void candidate_match_store(struct candidate *candidate, int64_t bytes) {
+    struct capacity capacity = candidate->plan.capacity;
+    if (candidate->plan.device[DEVICE_HOST].weights == bytes) return;
+    for (int parts = 0; parts <= POOL_PARTS; parts++)
+        if (fit_with(candidate, capacity, parts, true, PACK_FOR_SPEED) &&
+            candidate->plan.device[DEVICE_HOST].weights == bytes)
+            return;
+    candidate_fit(candidate, capacity);
 }

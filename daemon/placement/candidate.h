@@ -24,11 +24,24 @@ struct candidate {
 
     struct plan plan;          /* without pieces */
     uint8_t *homes;            /* [layers][experts] */
+    uint8_t *cached;           /* likewise: the GPU whose pool has a copy; DEVICE_HOST for none */
     int64_t room[MAX_DEVICES]; /* what each GPU still has; negative if the pins overfill it */
     int64_t dense_on_host;     /* bytes of attention, feed-forward and head weights that found no room on a GPU */
     int64_t page_tables;       /* what each GPU keeps to map the store, if that is pinned for streaming */
     int64_t experts_on_host;   /* how many */
     bool offloading;           /* problem.offloading, except while a refusal tries whether --offload disk would help */
+
+    /* Of each GPU's POOL_PARTS, so many hold what RAM has no copy of. Up to as many again go from KV pages to experts.
+     */
+    int fixed_parts;
+    bool may_spill;       /* KV pages may lie in RAM. Otherwise all parts are fixed */
+    int reserved_pages;   /* the KV pages that the split of the dense weights leaves room for */
+    int64_t optional_ram; /* what the host would save if all parts were fixed */
+};
+
+enum {
+    POOL_PARTS = 8,
+    BYTES_FOR_TABLE_BYTE = 4096 / 8, /* a GPU has an entry of 8 bytes for each 4 KiB that is pinned, huge pages too */
 };
 
 /* A tight candidate gives up speed for host memory: it streams nothing, and puts experts wherever they fit. */
@@ -42,8 +55,23 @@ void candidate_fill(struct candidate *candidate, struct capacity capacity, enum 
 
 /* The steps of candidate_fill. Each takes from candidate.room. */
 void candidate_place_dense(struct candidate *candidate);
-void candidate_place_experts(struct candidate *candidate, enum packing_goal packing);
+/* pools.c. The first calls candidate_place_dense, and the second the steps of experts.c up to candidate_cache_experts.
+ */
+void candidate_split_layers(struct candidate *candidate);
+void candidate_divide_gpus(struct candidate *candidate);
+/* Counts each GPU's pool among its weights and its KV cache, once all else is known. */
+void candidate_count_pools(struct candidate *candidate);
+
+/* experts.c, in their order. */
 void candidate_rank_experts(struct candidate *candidate);
+/* Chooses the experts that live on a GPU alone. */
+void candidate_fix_experts(struct candidate *candidate, enum packing_goal packing);
+bool candidate_wants_streaming(const struct candidate *candidate, int gpu);
+void candidate_choose_streaming(struct candidate *candidate);
+/* Chooses those that the pools have a copy of. */
+void candidate_cache_experts(struct candidate *candidate);
+/* Gives a slot to each of them that the store holds, from the pool's end down. */
+void candidate_assign_slots(struct candidate *candidate);
 
 /* What the split of the dense weights sets aside for a layer's KV cache and states. */
 int64_t candidate_cache_bytes(const struct candidate *candidate, int layer, bool with_entries);
@@ -74,8 +102,11 @@ struct shortfall {
 
 struct shortfall candidate_shortfall(const struct candidate *candidate);
 
-/* Fills the candidate for speed, or tightly if only that fits. False if neither does. */
+/* Fills the candidate with pools as large as RAM allows, or tightly if only that fits. False if nothing does. */
 bool candidate_fit(struct candidate *candidate, struct capacity capacity);
+
+/* Keeps the capacity, and fixes so many parts of the GPUs that the store has this size, if that fits. */
+void candidate_match_store(struct candidate *candidate, int64_t bytes);
 
 /* For a candidate that does not fit: says what it needs and what there is. */
 void candidate_state_shortfall(const struct candidate *candidate, struct error *out);

@@ -32,7 +32,7 @@ static struct expert_groups group_experts(const struct problem *problem, const s
     for (int e = 0; e < layer_experts(d, layer); e++) {
         double share = counts && total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
         int holder = expert_holder(plan, d, layer, e);
-        struct expert_group *of_device = &groups.device[plan_expert_home(plan, d, layer, e)];
+        struct expert_group *of_device = &groups.device[plan_expert_device(plan, d, layer, e, 0)];
         groups.holder[holder].count++, groups.holder[holder].share += share;
         if (holder == HOLDER_STORE || holder == HOLDER_DISK) of_device->count++, of_device->share += share;
     }
@@ -92,7 +92,7 @@ static double feed_forward_seconds(const struct plan *plan, const struct descrip
 static double streamed_seconds(const struct plan *plan, const struct description *d, int layer,
                                const struct expert_groups *groups, struct layer_span span) {
     int gpu = plan->layer[layer].prefill, on_disk = groups->holder[HOLDER_DISK].count;
-    int64_t slots = plan->device[gpu].staging / layout_part_bytes(d, layer, PART_EXPERTS);
+    int64_t slots = plan_lendable_bytes(plan, gpu) / layout_part_bytes(d, layer, PART_EXPERTS);
     struct split_problem problem = {.d = d,
                                     .plan = plan,
                                     .layer = layer,

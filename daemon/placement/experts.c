@@ -1,11 +1,9 @@
-/* Fills what is left of the GPUs with the most used routed experts, and keeps room for streaming the others. */
+/* Fills what is left of the GPUs with the most used routed experts, and says where the others are streamed to. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "daemon/placement/candidate.h"
-
-enum { MAX_STAGING = 1 << 30 };
 
 /* Ties are broken round robin over the layers, so that each gets as many. */
 static int compare_experts(const void *left, const void *right) {
@@ -31,15 +29,15 @@ void candidate_rank_experts(struct candidate *candidate) {
     qsort(candidate->ranking, candidate->expert_count, sizeof *candidate->ranking, compare_experts);
 }
 
-static uint8_t *home_of(const struct candidate *candidate, const struct ranked_expert *expert) {
-    return &candidate->homes[expert_slot(candidate->problem->description, expert->layer, expert->expert)];
+static int64_t slot_of(const struct candidate *candidate, const struct ranked_expert *expert) {
+    return expert_slot(candidate->problem->description, expert->layer, expert->expert);
 }
 
-static bool try_gpu(struct candidate *candidate, const struct ranked_expert *expert, int device) {
+static bool try_gpu(struct candidate *candidate, const struct ranked_expert *expert, int device, uint8_t *place) {
     int64_t bytes = candidate->bytes[expert->layer].expert;
     if (device == DEVICE_HOST || bytes > candidate->room[device]) return false;
     candidate->room[device] -= bytes;
-    *home_of(candidate, expert) = (uint8_t)device;
+    *place = (uint8_t)device;
     return true;
 }
 
@@ -50,24 +48,55 @@ static int roomiest_gpu(const struct candidate *candidate, const bool closed[MAX
     return best;
 }
 
-/* An expert away from its layer's GPU costs two more transfers between devices in that layer. That pays for a GPU with
+/* Decides the `places` [layers][experts] that are DEVICE_ANY.
+ *
+ * An expert away from its layer's GPU costs two more transfers between devices in that layer. That pays for a GPU with
  * room to spare, but not for the gap at the end of a full one, nor for a layer that runs on the host. */
-static void fill_gpus(struct candidate *candidate, enum packing_goal packing) {
-    memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
+static void fill_gpus(struct candidate *candidate, enum packing_goal packing, uint8_t *places) {
     const struct ranked_expert *end = candidate->ranking + candidate->expert_count;
     bool closed[MAX_DEVICES] = {false};
     for (const struct ranked_expert *expert = candidate->ranking; expert < end; expert++) {
+        uint8_t *place = &places[slot_of(candidate, expert)];
         int own = candidate->plan.layer[expert->layer].feed_forward;
-        if (*home_of(candidate, expert) == DEVICE_ANY && !try_gpu(candidate, expert, own))
-            closed[own] = packing == PACK_FOR_SPEED;
+        if (*place == DEVICE_ANY && !try_gpu(candidate, expert, own, place)) closed[own] = packing == PACK_FOR_SPEED;
     }
-    candidate->experts_on_host = 0;
     for (const struct ranked_expert *expert = candidate->ranking; expert < end; expert++) {
-        uint8_t *home = home_of(candidate, expert);
+        uint8_t *place = &places[slot_of(candidate, expert)];
         bool may_move = packing == PACK_TIGHT || candidate->plan.layer[expert->layer].feed_forward != DEVICE_HOST;
-        if (*home == DEVICE_ANY && !(may_move && try_gpu(candidate, expert, roomiest_gpu(candidate, closed))))
-            *home = DEVICE_HOST;
-        candidate->experts_on_host += *home == DEVICE_HOST;
+        if (*place == DEVICE_ANY && !(may_move && try_gpu(candidate, expert, roomiest_gpu(candidate, closed), place)))
+            *place = DEVICE_HOST;
+    }
+}
+
+void candidate_fix_experts(struct candidate *candidate, enum packing_goal packing) {
+    memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
+    fill_gpus(candidate, packing, candidate->homes);
+    candidate->experts_on_host = 0;
+    for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++)
+        candidate->experts_on_host += candidate->homes[slot_of(candidate, e)] == DEVICE_HOST;
+}
+
+void candidate_cache_experts(struct candidate *candidate) {
+    const struct problem *problem = candidate->problem;
+    for (int64_t slot = 0; slot < expert_slots(problem->description); slot++)
+        candidate->cached[slot] = candidate->homes[slot] == DEVICE_HOST ? problem->pins->expert[slot] : DEVICE_HOST;
+    int64_t room[MAX_DEVICES];
+    memcpy(room, candidate->room, sizeof room);
+    fill_gpus(candidate, PACK_FOR_SPEED, candidate->cached);
+    for (int gpu = 1; gpu <= problem->gpus; gpu++)
+        candidate->plan.device[gpu].expert_cache = room[gpu] - candidate->room[gpu];
+}
+
+void candidate_assign_slots(struct candidate *candidate) {
+    struct plan *plan = &candidate->plan;
+    for (int gpu = 1; gpu <= candidate->problem->gpus; gpu++) plan->device[gpu].expert_cache = 0;
+    for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++) {
+        int64_t slot = slot_of(candidate, e);
+        int gpu = plan->holders[slot] == HOLDER_STORE ? candidate->cached[slot] : DEVICE_HOST;
+        struct device_plan *device = &plan->device[gpu];
+        if (gpu != DEVICE_HOST) device->expert_cache += candidate->bytes[e->layer].expert;
+        plan->cached[slot] = (struct cached_expert){gpu, device->pool - device->expert_cache};
+        candidate->experts_on_host -= gpu != DEVICE_HOST;
     }
 }
 
@@ -80,47 +109,19 @@ static int wanted_prefill(const struct candidate *candidate, int layer) {
     return pin == DEVICE_ANY ? candidate->plan.layer[layer].feed_forward : pin;
 }
 
-/* The staging buffer for streamed experts: a quarter of the room, at least two experts and at most one layer's. None if
- * even two would take over half of the room, unless the rules ask. It is sized for the model's largest expert, so that
- * any layer may use it. */
-static int64_t staging_bytes(const struct candidate *candidate, int device, int64_t room) {
-    const struct description *description = candidate->problem->description;
-    int64_t largest = 0;
-    bool wanted = false, asked = false;
-    for (int layer = 0; layer < description_all_layers(description); layer++) {
-        largest = MAX(largest, candidate->bytes[layer].staged_expert);
-        if (wanted_prefill(candidate, layer) != device) continue;
-        wanted = true;
-        asked |= candidate->problem->pins->layer[layer].prefill == device;
-    }
-    if (!wanted || !largest || 2 * largest > (asked ? room : room / 2)) return 0;
-    int64_t experts = MIN(MIN(room / 4, MAX_STAGING) / largest, description->routing.experts);
-    return MAX(experts, 2) * largest;
+bool candidate_wants_streaming(const struct candidate *candidate, int gpu) {
+    for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++)
+        if (wanted_prefill(candidate, layer) == gpu) return true;
+    return false;
 }
 
-void candidate_place_experts(struct candidate *candidate, enum packing_goal packing) {
+void candidate_choose_streaming(struct candidate *candidate) {
     struct plan *plan = &candidate->plan;
-    int gpus = candidate->problem->gpus;
-    int64_t room[MAX_DEVICES];
-    memcpy(room, candidate->room, sizeof room);
-
-    /* Only a first placement, without staging, shows whether any expert stays on the host. */
-    fill_gpus(candidate, packing);
-    if (gpus && packing == PACK_FOR_SPEED && candidate->experts_on_host) {
-        for (int device = 1; device <= gpus; device++)
-            plan->device[device].staging = staging_bytes(candidate, device, room[device] - candidate->page_tables);
-        int64_t tables = plan_streams(plan) ? candidate->page_tables : 0;
-        for (int device = 1; device <= gpus; device++)
-            candidate->room[device] = room[device] - tables - plan->device[device].staging;
-        fill_gpus(candidate, packing);
-    }
-
-    bool streamed_to[MAX_DEVICES] = {false};
+    bool streams = false;
     for (int layer = 0; layer < description_all_layers(candidate->problem->description); layer++) {
         int device = wanted_prefill(candidate, layer);
         plan->layer[layer].prefill = plan->device[device].staging ? device : DEVICE_HOST;
-        streamed_to[device] = true;
+        streams |= plan->layer[layer].prefill != DEVICE_HOST;
     }
-    for (int device = 1; device <= gpus; device++)
-        if (!streamed_to[device]) plan->device[device].staging = 0;
+    for (int gpu = 1; !streams && gpu <= candidate->problem->gpus; gpu++) plan->device[gpu].staging = 0;
 }

@@ -239,7 +239,7 @@ int64_t plan_expert_count(const struct plan *plan, const struct description *des
     int64_t count = 0;
     for (int layer = 0; layer < description_all_layers(description); layer++)
         for (int expert = 0; expert < layer_experts(description, layer); expert++)
-            count += plan_expert_home(plan, description, layer, expert) == device &&
+            count += plan_expert_device(plan, description, layer, expert, 0) == device &&
                      expert_holder(plan, description, layer, expert) == HOLDER_STORE;
     return count;
 }
@@ -249,5 +249,6 @@ void plan_free(struct plan *plan) {
     free(plan->layer);
     free(plan->placed);
     free(plan->holders);
+    free(plan->cached);
     *plan = (struct plan){0};
 }

@@ -38,3 +38,12 @@ static inline int plan_expert_home(const struct plan *plan, const struct descrip
                                    int expert) {
     return plan_pieces(plan, description->layer[layer].of[W_EXPERT_DOWN], expert)->device;
 }
+
+/* The device that computes an expert while the running requests have so many tokens. */
+static inline int plan_expert_device(const struct plan *plan, const struct description *description, int layer,
+                                     int expert, int64_t kv_tokens) {
+    struct cached_expert slot = plan_cached_expert(plan, description, layer, expert);
+    bool cached =
+        slot.gpu != DEVICE_HOST && slot.offset >= ceil_div(kv_tokens, PAGE_TOKENS) * plan->device[slot.gpu].frame_bytes;
+    return cached ? slot.gpu : plan_expert_home(plan, description, layer, expert);
+}

@@ -46,7 +46,7 @@ static int64_t chunk_host_bytes(const struct description *d, const struct plan *
 }
 
 static int64_t chunks_on_gpu(const struct description *d, const struct plan *plan, int gpu) {
-    int64_t rows = long_pass_rows_bytes(d, plan, gpu, plan->capacity.chunk), room = plan->device[gpu].staging;
+    int64_t rows = long_pass_rows_bytes(d, plan, gpu, plan->capacity.chunk), room = plan_lendable_bytes(plan, gpu);
     int64_t staging = 0;
     for (int layer = 0; layer < d->layers; layer++)
         if (plan->layer[layer].prefill == gpu)

@@ -70,6 +70,7 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
         .shards = shards,
         .shard_nodes = survey->shard_nodes,
         .rates = request->rates,
+        .held_bytes = request->held_bytes,
         .followers = request->followers,
         .offers = request->offers,
     };

@@ -91,15 +91,41 @@ struct shard_plan {
         spare; /* what its node has beyond that, likewise. If it is negative, so much lies on the other shards' nodes */
 };
 
-/* Bytes on one device. */
+/* Bytes on one device. A GPU's pool counts as it is divided when a first prompt begins: `staging`, then experts, and
+ * what they leave as `cache`. */
 struct device_plan {
-    int64_t weights, cache, workspace;
+    int64_t weights; /* that stay where they are */
+    int64_t cache;   /* the KV cache and states. The host's includes the slots for the GPUs' pages */
+    int64_t workspace;
     int64_t ngram_table;  /* host: a copy of the n-gram tables, outside the store; 0 while they stay on disk */
-    int64_t expert_cache; /* GPU: after its weights, for copies of experts in the store. The planner leaves it 0 */
-    int64_t staging;  /* GPU: room for streamed experts, at least two of the largest, or 0. Host: for those from disk */
+    int64_t expert_cache; /* GPU: copies of experts in the store, while no request runs */
+    int64_t staging;  /* GPU: what prefill can always borrow, at least two experts, or 0. Host: for experts from disk */
     int64_t overhead; /* GPU: the CUDA context, graphs and page tables. Host: the loader's buffers and the process */
     int64_t supply;
     int64_t read_per_token;
+
+    int64_t pool;         /* GPU: after its weights; see model/vram_pool.h */
+    int64_t pool_weights; /* the part of `expert_cache` that fits beside `staging` */
+    /* GPU: one page of all of its layers, and of the largest. 0 if the KV cache lies in arrays outside the pool. */
+    int64_t frame_bytes, layer_page_bytes;
+    int fixed_frames; /* so many frames always hold pages, and RAM has no slots for those */
+};
+
+enum { POOL_ALIGNMENT = 256 };
+
+/* Among the GPU's weights. */
+static inline int64_t pool_offset(const struct device_plan *device) {
+    return round_up(device->weights, POOL_ALIGNMENT);
+}
+
+static inline int64_t device_weights(const struct device_plan *device) {
+    return device->weights + device->pool_weights + device->ngram_table;
+}
+
+/* The slot that the plan gives to a copy of an expert. */
+struct cached_expert {
+    int gpu;        /* DEVICE_HOST for none */
+    int64_t offset; /* in its pool */
 };
 
 struct holder_plan {
@@ -134,13 +160,14 @@ struct plan {
     int devices; /* 1 + GPUs */
     struct device_plan device[MAX_DEVICES];
     int shards;
-    struct shard_plan *shard; /* [shards] */
-    int embedding, head;      /* devices; the same if the two are tied. The output norm is with the head */
-    struct layer_plan *layer; /* [layers] */
-    struct placed *placed;    /* [weight_count] */
-    int followers;            /* other hosts, whose ranks count from 1 */
-    bool follows;             /* this is the plan of one: it has experts alone */
-    uint8_t *holders;         /* [layers][experts]; NULL if the store holds all */
+    struct shard_plan *shard;     /* [shards] */
+    int embedding, head;          /* devices; the same if the two are tied. The output norm is with the head */
+    struct layer_plan *layer;     /* [layers] */
+    struct placed *placed;        /* [weight_count] */
+    int followers;                /* other hosts, whose ranks count from 1 */
+    bool follows;                 /* this is the plan of one: it has experts alone */
+    uint8_t *holders;             /* [layers][experts]; NULL if the store holds all */
+    struct cached_expert *cached; /* [layers][experts], or NULL */
     struct holder_plan holder[HOLDERS];
     int64_t pinned; /* so many of the store's first bytes are to be pinned for the GPUs */
     struct rates rates;
@@ -164,14 +191,51 @@ static inline const struct piece *plan_pieces(const struct plan *plan, const str
 
 /* A GPU that is too small for any part, or that rules pass over, stays numbered, but takes and runs nothing. */
 static inline bool plan_uses(const struct plan *plan, int device) {
-    return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].staging ||
-           plan->device[device].expert_cache;
+    return device == DEVICE_HOST || plan->device[device].weights || plan->device[device].pool;
 }
 
 static inline bool plan_streams(const struct plan *plan) {
     for (int device = 1; device < plan->devices; device++)
         if (plan->device[device].staging) return true;
     return false;
+}
+
+static inline struct cached_expert plan_cached_expert(const struct plan *plan, const struct description *d, int layer,
+                                                      int expert) {
+    return plan->cached ? plan->cached[(int64_t)layer * d->routing.experts + expert] : (struct cached_expert){0};
+}
+
+/* The slots in pinned RAM for a GPU's KV pages, if it has frames. Swapping with a fixed frame takes one more. */
+static inline int plan_kv_slots(const struct plan *plan, int gpu) {
+    int fixed = plan->device[gpu].fixed_frames;
+    return plan->capacity.pages - fixed + (fixed > 0);
+}
+
+static inline int64_t plan_kv_ram_bytes(const struct plan *plan, int gpu) {
+    return plan_kv_slots(plan, gpu) * plan->device[gpu].frame_bytes;
+}
+
+static inline int64_t plan_pinned_kv_bytes(const struct plan *plan) {
+    int64_t bytes = 0;
+    for (int gpu = 1; gpu < plan->devices; gpu++) bytes += plan_kv_ram_bytes(plan, gpu);
+    return bytes;
+}
+
+/* The part of a pool that is never lent: the fixed frames, and room for one layer of the slots. */
+static inline int64_t plan_min_kv_bytes(const struct plan *plan, int gpu) {
+    const struct device_plan *device = &plan->device[gpu];
+    return device->fixed_frames * device->frame_bytes + plan_kv_slots(plan, gpu) * device->layer_page_bytes;
+}
+
+/* At least the GPU's `staging`. */
+static inline int64_t plan_lendable_bytes(const struct plan *plan, int gpu) {
+    return plan->device[gpu].pool - plan_min_kv_bytes(plan, gpu);
+}
+
+/* Of the running requests' tokens, a device holds so many. Attention reads the rest from RAM, over the bus. */
+static inline int64_t plan_kv_tokens_in_vram(const struct plan *plan, int device) {
+    int64_t frame = plan->device[device].frame_bytes, pages = plan->capacity.pages;
+    return (frame ? min64(plan->device[device].pool / frame, pages) : pages) * PAGE_TOKENS;
 }
 
 void plan_free(struct plan *plan);

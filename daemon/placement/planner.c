@@ -28,10 +28,13 @@ enum {
     STREAMING_CHUNK = 4096, /* a streamed expert crosses the bus once for each chunk */
     CACHE_CONTEXTS = 4,     /* a default KV cache grows to this many contexts, */
     CACHE_TOKENS = 65536,   /* or to this many tokens if that is more, but to no more than all sequences can fill */
+    MAX_PINNED_GIB = 32,    /* nor past this much pinned RAM, which takes time at every start */
     CONTEXT_STEP = 16384,
-    CACHE_PARTS = 16,      /* a larger KV cache pushes at most 1/16 of their weights off the GPUs */
-    CONTEXT_PARTS = 100,   /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
-    LONG_CONTEXT = 131072, /* up to this, a model that is built for long contexts has the next two in their place */
+    CACHE_PARTS = 16,    /* a larger KV cache pushes at most 1/16 of their weights off the GPUs */
+    CONTEXT_PARTS = 100, /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
+    /* What agents need. Up to this, a context may pass what VRAM holds, and a model that is built for long contexts has
+       the next two in their place. */
+    LONG_CONTEXT = 131072,
     LONG_CACHE_PARTS = 2,
     LONG_CONTEXT_PARTS = 12,
     MAX_PAGES = 1 << 24,
@@ -72,7 +75,8 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
 
 static int64_t gpu_weights(const struct plan *plan) {
     int64_t bytes = 0;
-    for (int device = 1; device < plan->devices; device++) bytes += plan->device[device].weights;
+    for (int device = 1; device < plan->devices; device++)
+        bytes += plan->device[device].weights + plan->device[device].expert_cache;
     return bytes;
 }
 
@@ -122,6 +126,7 @@ struct baseline {
     struct capacity capacity;
     int devices;
     bool streams;
+    bool all_on_gpus; /* with the whole KV cache, so that the host takes no part in a pass */
     int64_t dense_on_host, max_experts_on_host, gpu_weights;
     int64_t host_need, host_spare, off_memory;
 };
@@ -131,6 +136,24 @@ static int64_t off_memory(const struct plan *plan) {
     return MAX(plan->holder[HOLDER_DISK].weights - plan->device[DEVICE_HOST].staging, 0);
 }
 
+static bool has_frames(const struct plan *plan) {
+    for (int gpu = 1; gpu < plan->devices; gpu++)
+        if (plan->device[gpu].frame_bytes) return true;
+    return false;
+}
+
+/* The most tokens whose KV cache no GPU has to read from RAM. */
+static int64_t tokens_in_vram(const struct plan *plan) {
+    int64_t tokens = INT64_MAX;
+    for (int gpu = 1; gpu < plan->devices; gpu++) tokens = MIN(tokens, plan_kv_tokens_in_vram(plan, gpu));
+    return tokens;
+}
+
+/* Without the copies that the pools could do without. */
+static int64_t host_need(const struct candidate *candidate) {
+    return device_total(&candidate->plan.device[DEVICE_HOST]) - candidate->optional_ram;
+}
+
 static struct baseline baseline_of(const struct candidate *candidate) {
     const struct plan *plan = &candidate->plan;
     const struct device_plan *host = &plan->device[DEVICE_HOST];
@@ -138,11 +161,12 @@ static struct baseline baseline_of(const struct candidate *candidate) {
         .capacity = plan->capacity,
         .devices = plan->devices,
         .streams = plan_streams(plan),
+        .all_on_gpus = !candidate->experts_on_host && !has_frames(plan),
         .dense_on_host = candidate->dense_on_host,
         .max_experts_on_host = candidate->experts_on_host ? INT64_MAX : 0,
         .gpu_weights = gpu_weights(plan),
-        .host_need = device_total(host),
-        .host_spare = host->supply - device_total(host),
+        .host_need = host_need(candidate),
+        .host_spare = host->supply - host_need(candidate),
         .off_memory = off_memory(plan),
     };
 }
@@ -154,11 +178,10 @@ static bool affordable(struct candidate *candidate, const struct baseline *base,
     const struct plan *plan = &candidate->plan;
     return candidate_fit(candidate, capacity) && plan->devices == base->devices &&
            plan_streams(plan) == base->streams && candidate->dense_on_host <= base->dense_on_host &&
-           candidate->experts_on_host <= base->max_experts_on_host &&
+           candidate->experts_on_host <= base->max_experts_on_host && !(base->all_on_gpus && has_frames(plan)) &&
            base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
            (base->off_memory ? off_memory(plan) - base->off_memory <= base->off_memory / parts
-                             : !off_memory(plan) &&
-                                   device_total(&plan->device[DEVICE_HOST]) - base->host_need <= base->host_spare / 2);
+                             : !off_memory(plan) && host_need(candidate) - base->host_need <= base->host_spare / 2);
 }
 
 static void grow_chunk(struct candidate *candidate) {
@@ -183,7 +206,8 @@ static void grow_cache(struct candidate *candidate, const struct baseline *base)
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
-        if (affordable(candidate, base, capacity, CACHE_PARTS))
+        if (affordable(candidate, base, capacity, CACHE_PARTS) &&
+            plan_pinned_kv_bytes(&candidate->plan) <= MAX_PINNED_GIB * GIB)
             low = middle;
         else
             high = middle - 1;
@@ -217,7 +241,8 @@ static void grow_context(struct candidate *candidate, struct baseline base) {
         capacity.pages = MAX(before.pages, pages_for(capacity.context));
         bool spends =
             capacity.context <= LONG_CONTEXT && !base.off_memory && is_built_for_long_contexts(problem->description);
-        if (!affordable(candidate, spends ? &generous : &base, capacity, spends ? LONG_CACHE_PARTS : CACHE_PARTS))
+        if (!affordable(candidate, spends ? &generous : &base, capacity, spends ? LONG_CACHE_PARTS : CACHE_PARTS) ||
+            (capacity.context > LONG_CONTEXT && capacity.context > tokens_in_vram(&candidate->plan)))
             continue;
         if (!problem->options->cache_tokens) grow_cache(candidate, &base);
         return;
@@ -267,7 +292,7 @@ static void count_reads(struct candidate *candidate) {
     for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++) {
         int holder = expert_holder(plan, description, e->layer, e->expert);
         if (e->layer < description->layers)
-            *(holder ? &elsewhere[holder] : &bytes[plan_expert_home(plan, description, e->layer, e->expert)]) +=
+            *(holder ? &elsewhere[holder] : &bytes[plan_expert_device(plan, description, e->layer, e->expert, 0)]) +=
                 fmin(e->share * description->routing.top_k, 1) * (double)candidate->bytes[e->layer].expert;
     }
     /* The host reads an expert from the expert cache. That is taken to miss in proportion to its size. */
@@ -299,6 +324,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
         if (!problem->options->context && base.capacity.context == BASE_CONTEXT) grow_context(&candidate, base);
     }
     if (fits && candidate.plan.capacity.states && !problem->options->states) grow_states(&candidate);
+    if (fits && problem->gpus && problem->held_bytes) candidate_match_store(&candidate, problem->held_bytes);
     if (fits) long_pass_plan(problem->description, &candidate.plan);
     if (fits) place_ngram_table(problem, &candidate.plan);
     if (!fits) candidate_explain(&candidate, error);

@@ -22,6 +22,7 @@ struct problem {
     int gpus;
     struct gpu_budget gpu[MAX_GPUS];
     const struct rates *rates; /* NULL for those that are assumed */
+    int64_t held_bytes;        /* the size of a store that an earlier daemon has left; 0 for none */
     int followers;
     const struct host_offer *offers; /* by rank, from 1 */
     bool offloading;                 /* experts may stay on disk */
@@ -43,6 +44,5 @@ int64_t planner_host_memory(const struct problem *problem);
 int planner_base_context(const struct description *description);
 
 static inline int64_t device_total(const struct device_plan *device) {
-    return device->weights + device->ngram_table + device->cache + device->workspace + device->staging +
-           device->overhead;
+    return device_weights(device) + device->cache + device->workspace + device->staging + device->overhead;
 }

@@ -6,6 +6,7 @@
 
 #include "daemon/placement/layout.h"
 #include "daemon/placement/ngram.h"
+#include "daemon/placement/report_pool.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -27,7 +28,7 @@ struct place_name report_expert_place(const struct plan *plan, const struct desc
     struct place_name name = report_holder_name(holder);
     if (holder == HOLDER_STORE)
         snprintf(name.text, sizeof name.text, "%s",
-                 report_device_name(plan_expert_home(plan, description, layer, expert)));
+                 report_device_name(plan_expert_device(plan, description, layer, expert, 0)));
     return name;
 }
 
@@ -73,9 +74,11 @@ void report_log(const struct problem *problem, const struct plan *plan) {
         const struct device_plan *device = &plan->device[d];
         log_info("%s: %s of %s; weights %s with %" PRId64 " routed experts, KV cache %s; a token reads %s",
                  report_device_name(d), size_format(device_total(device)).text, size_format(device->supply).text,
-                 size_format(device->weights + device->ngram_table).text,
-                 plan_expert_count(plan, problem->description, d), size_format(device->cache).text,
-                 size_format(device->read_per_token).text);
+                 size_format(device_weights(device)).text, plan_expert_count(plan, problem->description, d),
+                 size_format(device->cache).text, size_format(device->read_per_token).text);
+        struct report_line pool;
+        if (report_pool_line(plan, problem->description, d, pool.text, sizeof pool.text))
+            log_info("%s: %s", report_device_name(d), pool.text);
     }
     for (int h = 1; h < HOLDERS; h++)
         if (is_listed(plan, h))
@@ -88,13 +91,8 @@ void report_log(const struct problem *problem, const struct plan *plan) {
 }
 
 static void print_row(const char *name, const struct device_plan *device, int64_t experts, FILE *out) {
-    int64_t columns[] = {device->weights + device->ngram_table,
-                         device->cache,
-                         device->workspace,
-                         device->staging,
-                         device->overhead,
-                         device_total(device),
-                         device->supply};
+    int64_t columns[] = {device_weights(device), device->cache,        device->workspace, device->staging,
+                         device->overhead,       device_total(device), device->supply};
     fprintf(out, "%-6s", name);
     for (size_t c = 0; c < sizeof columns / sizeof *columns; c++)
         fprintf(out, " %10s", columns[c] ? size_format(columns[c]).text : "-");
@@ -113,6 +111,10 @@ static void print_devices(const struct problem *problem, const struct plan *plan
             .weights = held->weights, .supply = held->supply, .read_per_token = held->read_per_token};
         if (is_listed(plan, h)) print_row(report_holder_name(h).text, &row, held->experts, out);
     }
+    struct report_line pool;
+    for (int d = 1, lines = 0; d < plan->devices; d++)
+        if (report_pool_line(plan, problem->description, d, pool.text, sizeof pool.text))
+            fprintf(out, "%s%s: %s\n", lines++ ? "" : "\n", report_device_name(d), pool.text);
     for (int s = 0; plan->shards > 1 && s < plan->shards; s++) {
         const struct shard_plan *shard = &plan->shard[s];
         fprintf(out, "%sshard %d: %s on NUMA node %d", s ? "" : "\n", s,
@@ -128,7 +130,7 @@ static struct report_line layer_row(const struct description *description, const
     int counts[MAX_DEVICES + HOLDERS] = {0}, experts = layer_experts(description, layer);
     for (int expert = 0; expert < experts; expert++) {
         int holder = expert_holder(plan, description, layer, expert);
-        counts[holder ? MAX_DEVICES + holder : plan_expert_home(plan, description, layer, expert)]++;
+        counts[holder ? MAX_DEVICES + holder : plan_expert_device(plan, description, layer, expert, 0)]++;
     }
     struct report_line line;
     int used = snprintf(line.text, sizeof line.text, "%-10s %-13s %-12s %s", report_device_name(place->attention),

@@ -7,6 +7,7 @@
 #include "daemon/placement/rates.h"
 #include "daemon/placement/rates_file.h"
 #include "daemon/placement/report.h"
+#include "daemon/placement/report_pool.h"
 
 enum { JSON_VERSION = 1 };
 
@@ -105,12 +106,22 @@ static void add_estimates(json_object *rows, const struct problem *problem, cons
     }
 }
 
+static void add_pool(json_object *object, const struct description *d, const struct plan *plan, int gpu) {
+    struct pool_report pool = report_pool(plan, d, gpu);
+    add_number(object, "bytes", plan->device[gpu].pool);
+    add_number(object, "cached_experts", pool.cached_experts);
+    add_number(object, "cached_bytes", plan->device[gpu].expert_cache);
+    add_number(object, "kv_tokens", pool.kv_tokens);
+    add_number(object, "displaced_experts", pool.displaced_experts);
+    add_number(object, "kv_in_ram", pool.kv_in_ram);
+}
+
 static void add_devices(json_object *devices, const struct problem *problem, const struct plan *plan) {
     for (int d = 0; d <= problem->gpus; d++) {
         const struct device_plan *device = &plan->device[d];
         json_object *object = append_object(devices);
         add_text(object, "name", report_device_name(d));
-        add_number(object, "weights", device->weights + device->ngram_table);
+        add_number(object, "weights", device_weights(device));
         add_number(object, "cache", device->cache);
         add_number(object, "workspace", device->workspace);
         add_number(object, "staging", device->staging);
@@ -120,6 +131,8 @@ static void add_devices(json_object *devices, const struct problem *problem, con
         add_number(object, "experts", plan_expert_count(plan, problem->description, d));
         add_number(object, "read_per_token", device->read_per_token);
         add_rates(add_child(object, "rates", json_object_new_object()), problem->description, &plan->rates, d);
+        if (d != DEVICE_HOST)
+            add_pool(add_child(object, "pool", json_object_new_object()), problem->description, plan, d);
     }
 }
 

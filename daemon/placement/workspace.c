@@ -29,12 +29,13 @@ static struct page_shape page_shape_of(const struct mixer_needs *needs, enum cac
     return (struct page_shape){key, value, head, head * needs->kv_heads};
 }
 
-static struct layer_cache take_cache(struct arena *arena, const struct description *d, const struct capacity *capacity,
-                                     int layer, bool with_entries) {
+/* The parts that lie in the KV pool's pages come from `paged`. */
+static struct layer_cache take_cache(struct arena *arena, struct arena *paged, int64_t pages,
+                                     const struct description *d, const struct capacity *capacity, int layer,
+                                     bool with_entries) {
     const struct mixer_config *m = layer_mixer(d, layer);
     const struct mixer_needs *needs = &d->layer[layer].needs;
-    int64_t pages = m->window ? capacity_window_pages(capacity) : capacity->pages;
-    int64_t entries = m->ratio && with_entries ? (int64_t)capacity->pages * entries_in_page(m->ratio) : 0;
+    int64_t entries = m->ratio && with_entries ? pages * entries_in_page(m->ratio) : 0;
     struct layer_cache cache = {.type = capacity->cache_type,
                                 .kv_heads = needs->kv_heads,
                                 .key_dim = needs->key_dim,
@@ -42,24 +43,38 @@ static struct layer_cache take_cache(struct arena *arena, const struct descripti
                                 .window = m->window,
                                 .page = page_shape_of(needs, capacity->cache_type),
                                 .state_floats = needs->state_floats};
-    cache.keys = arena_take(arena, pages * cache.page.page);
-    cache.entries = arena_take(arena, entries * cache_row_bytes(cache.type, needs->entry_dim));
-    cache.index = arena_take(arena, entries * cache_row_bytes(CACHE_F16, needs->index_dim));
-    if (needs->index_inputs) cache.index_inputs = take_words(arena, pages * PAGE_TOKENS * needs->index_inputs);
+    cache.keys = m->window ? arena_take(arena, capacity_window_pages(capacity) * cache.page.page)
+                           : arena_take(paged, pages * cache.page.page);
+    cache.entries = arena_take(paged, entries * cache_row_bytes(cache.type, needs->entry_dim));
+    cache.index = arena_take(paged, entries * cache_row_bytes(CACHE_F16, needs->index_dim));
+    if (needs->index_inputs) cache.index_inputs = take_words(paged, pages * PAGE_TOKENS * needs->index_inputs);
     cache.states = take_words(arena, capacity->states * cache.state_floats);
     return cache;
 }
 
 struct layer_cache workspace_take_cache(struct arena *arena, const struct description *d, const struct plan *plan,
                                         int layer) {
-    return take_cache(arena, d, &plan->capacity, layer, entries_layer(d, plan->layer, layer) == layer);
+    return take_cache(arena, arena, plan->capacity.pages, d, &plan->capacity, layer,
+                      entries_layer(d, plan->layer, layer) == layer);
+}
+
+struct layer_cache workspace_take_framed_cache(struct arena *arena, struct arena *frame, const struct description *d,
+                                               const struct plan *plan, int layer) {
+    return take_cache(arena, frame, 1, d, &plan->capacity, layer, entries_layer(d, plan->layer, layer) == layer);
 }
 
 int64_t workspace_cache_bytes(const struct description *d, const struct capacity *capacity, int layer,
-                              bool with_entries) {
+                              bool with_entries, int pages) {
     struct arena arena = {0};
-    take_cache(&arena, d, capacity, layer, with_entries);
+    take_cache(&arena, &arena, pages, d, capacity, layer, with_entries);
     return arena.used;
+}
+
+int64_t workspace_page_bytes(const struct description *d, const struct capacity *capacity, int layer,
+                             bool with_entries) {
+    struct arena frame = {0};
+    take_cache(&(struct arena){0}, &frame, 1, d, capacity, layer, with_entries);
+    return frame.used;
 }
 
 static int64_t selection_words(const struct description *d) {

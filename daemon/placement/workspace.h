@@ -57,8 +57,21 @@ struct layer_cache {
 /* It has `entries` and `index` only if it is its own entries_layer(). */
 struct layer_cache workspace_take_cache(struct arena *arena, const struct description *description,
                                         const struct plan *plan, int layer);
+/* Likewise, but the parts in the KV pool's pages are those of one page, and come from `frame`. */
+struct layer_cache workspace_take_framed_cache(struct arena *arena, struct arena *frame,
+                                               const struct description *description, const struct plan *plan,
+                                               int layer);
+/* With so many of the KV pool's pages. */
 int64_t workspace_cache_bytes(const struct description *description, const struct capacity *capacity, int layer,
-                              bool with_entries);
+                              bool with_entries, int pages);
+/* What the layer takes of a frame. */
+int64_t workspace_page_bytes(const struct description *description, const struct capacity *capacity, int layer,
+                             bool with_entries);
+
+/* The table of a GPU's page map. */
+static inline int64_t page_map_bytes(const struct capacity *capacity) {
+    return round_up(capacity->pages * (int64_t)sizeof(int32_t), POOL_ALIGNMENT);
+}
 
 /* What one layer leaves for later ones beside the residual stream, with a row for each token. */
 enum handoff { HANDOFF_SELECTION, HANDOFF_CANDIDATES, HANDOFF_ENTRIES, HANDOFF_STREAM_MIX, HANDOFFS };

@@ -127,7 +127,7 @@ static void fill_device(struct plan_messages *messages, const struct daemon_stat
         snprintf(device->name, sizeof *messages->names, "host");
     else
         snprintf(device->name, sizeof *messages->names, "gpu%d (%s)", index - 1, info->gpu_names[index - 1]);
-    device->weight_bytes = planned->weights;
+    device->weight_bytes = planned->weights + planned->pool_weights;
     device->cache_bytes = planned->cache;
     device->other_bytes = planned->workspace + planned->staging + planned->overhead;
     device->supply_bytes = planned->supply;

@@ -1,4 +1,4 @@
-/* Fills the expert table from a plan, and checks and records changes to it. */
+/* Fills the expert table from a plan, and records changes to it. */
 #include "daemon/store/expert_table.h"
 
 #include <stdlib.h>
@@ -21,16 +21,18 @@ bool expert_table_init(struct expert_table *table, const struct description *d, 
                                    .plan = plan,
                                    .store = store,
                                    .copies = calloc(expert_slots(d) + 1, sizeof *table->copies),
-                                   .devices = calloc(description_all_layers(d), sizeof *table->devices)};
-    if (!table->copies || !table->devices) return fail_memory(error);
-    unsigned caching = 0; /* the GPUs that any expert in the store may be copied to */
-    for (int gpu = 1; gpu < plan->devices; gpu++)
-        if (plan->device[gpu].expert_cache) caching |= 1U << gpu;
+                                   .devices = calloc(description_all_layers(d), sizeof *table->devices),
+                                   .changed = calloc(description_all_layers(d), sizeof *table->changed)};
+    if (!table->copies || !table->devices || !table->changed) return fail_memory(error);
     for (int layer = 0; layer < description_all_layers(d); layer++)
         for (int e = 0; e < layer_experts(d, layer); e++) {
             struct expert_copies *copies = &table->copies[expert_slot(d, layer, e)];
             *copies = planned_copies(table, layer, e);
-            table->devices[layer] |= 1U << copies->gpu | (expert_is_in_store(copies) ? caching : 0);
+            table->devices[layer] |= 1U << copies->gpu;
+            if (!expert_is_in_store(copies)) continue;
+            int own = plan->layer[layer].feed_forward;
+            table->devices[layer] |= 1U << plan_cached_expert(plan, d, layer, e).gpu;
+            if (plan->device[own].expert_cache) table->devices[layer] |= 1U << own;
         }
     return true;
 }
@@ -38,48 +40,33 @@ bool expert_table_init(struct expert_table *table, const struct description *d, 
 void expert_table_free(struct expert_table *table) {
     free(table->copies);
     free(table->devices);
-}
-
-static bool slot_is_free(const struct expert_table *table, int gpu, int64_t offset, int64_t bytes) {
-    for (int layer = 0; layer < description_all_layers(table->d); layer++) {
-        int64_t taken = expert_gpu_bytes(table->d, layer, EXPERT_WEIGHTS);
-        for (int e = 0; e < layer_experts(table->d, layer); e++) {
-            const struct expert_copies *other = expert_lookup(table, layer, e);
-            if (other->gpu == gpu && other->gpu_offset < offset + bytes && offset < other->gpu_offset + taken)
-                return false;
-        }
-    }
-    return true;
-}
-
-bool expert_table_check_slot(const struct expert_table *table, int layer, int expert, int gpu, int64_t offset,
-                             struct error *error) {
-    const struct device_plan *device = &table->plan->device[gpu];
-    int64_t bytes = expert_gpu_bytes(table->d, layer, EXPERT_WEIGHTS);
-    const char *fault = NULL;
-    if (!expert_runs_from_store(expert_lookup(table, layer, expert)))
-        fault = "it is on a GPU already, or not resident in RAM";
-    else if (offset < device->weights || offset + bytes > device->weights + device->expert_cache ||
-             offset % PANEL_ALIGNMENT)
-        fault = "that is no slot of the expert cache";
-    else if (!slot_is_free(table, gpu, offset, bytes))
-        fault = "another expert is there";
-    return !fault || fail(error, "cannot copy expert %d of layer %d to offset %lld on GPU %d: %s", expert, layer,
-                          (long long)offset, gpu - 1, fault);
+    free(table->changed);
 }
 
 void expert_table_add_gpu_copy(struct expert_table *table, int layer, int expert, int gpu, int64_t offset) {
     struct expert_copies *copies = &table->copies[expert_slot(table->d, layer, expert)];
     copies->gpu = (uint8_t)gpu;
     copies->gpu_offset = offset;
+    copies->upload_due = true;
+    table->changed[layer] |= 1U << gpu;
 }
 
-bool expert_table_drop_gpu_copy(struct expert_table *table, int layer, int expert, struct error *error) {
+void expert_table_drop_gpu_copy(struct expert_table *table, int layer, int expert) {
     struct expert_copies *copies = &table->copies[expert_slot(table->d, layer, expert)];
-    if (copies->gpu == DEVICE_HOST || !expert_is_in_store(copies))
-        return fail(error, "cannot evict expert %d of layer %d from a GPU: it is not both there and in RAM", expert,
-                    layer);
+    table->changed[layer] |= 1U << copies->gpu;
     copies->gpu = DEVICE_HOST;
+}
+
+bool expert_table_take_change(struct expert_table *table, int layer, int gpu) {
+    bool changed = table->changed[layer] >> gpu & 1;
+    table->changed[layer] &= ~(1U << gpu);
+    return changed;
+}
+
+bool expert_table_take_upload(struct expert_table *table, int layer, int expert, int gpu) {
+    struct expert_copies *copies = &table->copies[expert_slot(table->d, layer, expert)];
+    if (copies->gpu != gpu || !copies->upload_due) return false;
+    copies->upload_due = false;
     return true;
 }
 

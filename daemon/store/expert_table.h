@@ -15,6 +15,7 @@ struct expert_copies {
     const char *ram;
     int64_t gpu_offset; /* of its slot among that GPU's weights; see expert_gpu_bytes */
     uint8_t gpu;        /* the device with a copy; DEVICE_HOST for none */
+    bool upload_due;    /* that copy is yet to be made; only between passes */
     uint8_t rank;       /* the other host that has it; 0 for none */
     bool on_disk;       /* it is read from the model's files, so a copy in RAM may be evicted during a pass */
 };
@@ -27,6 +28,7 @@ struct expert_table {
     /* [layers]: a bit for each device that takes part in the layer's routed experts. A CUDA graph records the messages
      * between them, so this never changes: a device takes part even while it has no expert of the layer. */
     unsigned *devices;
+    unsigned *changed; /* [layers]: a bit for each GPU whose own copy of the table is out of date */
 };
 
 /* What these point to outlives the table. Call expert_table_free either way. */
@@ -34,14 +36,13 @@ bool expert_table_init(struct expert_table *table, const struct description *des
                        const void *store, struct error *error);
 void expert_table_free(struct expert_table *table);
 
-/* Whether an expert may be copied to the slot at `offset` among a GPU's weights: it is in the store and on no GPU, and
- * the slot is a free part of that GPU's expert cache. */
-bool expert_table_check_slot(const struct expert_table *table, int layer, int expert, int gpu, int64_t offset,
-                             struct error *error);
-
-/* Both record a change between passes. The second fails if the GPU's copy is the only one, or there is none. */
+/* Both record a change between passes, to an expert that is in the store. The GPU must take part in its layer. */
 void expert_table_add_gpu_copy(struct expert_table *table, int layer, int expert, int gpu, int64_t offset);
-bool expert_table_drop_gpu_copy(struct expert_table *table, int layer, int expert, struct error *error);
+void expert_table_drop_gpu_copy(struct expert_table *table, int layer, int expert);
+/* Whether a GPU has gained or lost experts of the layer since the last call. */
+bool expert_table_take_change(struct expert_table *table, int layer, int gpu);
+/* Likewise whether it has gained this one. */
+bool expert_table_take_upload(struct expert_table *table, int layer, int expert, int gpu);
 
 /* For the disk tier. `slot` is from expert_slot, and `ram` is NULL once the copy is gone. */
 void expert_table_set_ram_copy(struct expert_table *table, int64_t slot, const void *ram);

@@ -184,6 +184,10 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
         memmove(fake.window_cache[to.window_page], fake.window_cache[from.window_page], sizeof *fake.cache);
 }
 
+void model_release_page(struct model *model, int32_t page, bool kept) {
+    (void)model, (void)page, (void)kept;
+}
+
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
     (void)model, (void)error;
     counts[0]++;

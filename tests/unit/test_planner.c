@@ -201,6 +201,26 @@ static void check_held_once(void) {
     for (int device = 0; device < t.plan.devices; device++) assert_true(t.plan.device[device].weights <= held[device]);
 }
 
+/* Every KV page has a place, prefill can borrow its staging, and the cached experts lie side by side at the end. */
+static void check_pool(int gpu, int64_t cache_bytes) {
+    const struct device_plan *p = &t.plan.device[gpu];
+    if (p->frame_bytes) assert_int_equal(p->frame_bytes * t.plan.capacity.pages, cache_bytes);
+    assert_true(p->frame_bytes ? p->fixed_frames + plan_kv_slots(&t.plan, gpu) >= t.plan.capacity.pages : p->cache == cache_bytes);
+    assert_true(plan_lendable_bytes(&t.plan, gpu) >= p->staging);
+    static struct device_range slots[MAX_LAYERS * MAX_EXPERTS];
+    int count = 0;
+    for (int layer = 0; layer < t.d.layers; layer++)
+        for (int e = 0; e < layer_experts(&t.d, layer); e++) {
+            struct cached_expert slot = plan_cached_expert(&t.plan, &t.d, layer, e);
+            if (slot.gpu != gpu) continue;
+            assert_int_equal(plan_expert_home(&t.plan, &t.d, layer, e), DEVICE_HOST);
+            slots[count++] = (struct device_range){gpu, slot.offset, slot.offset + layout_part_bytes(&t.d, layer, PART_EXPERTS)};
+        }
+    qsort(slots, count, sizeof *slots, compare_extents);
+    for (int i = 0; i < count; i++) assert_int_equal(slots[i].end, i + 1 < count ? slots[i + 1].start : p->pool);
+    assert_true(!count || slots[0].start >= p->fixed_frames * p->frame_bytes);
+}
+
 static void check_within_budgets(void) {
     const struct capacity *capacity = &t.plan.capacity;
     int64_t cache[MAX_DEVICES] = {0};
@@ -218,14 +238,15 @@ static void check_within_budgets(void) {
     }
     for (int device = 0; device < t.plan.devices; device++) {
         const struct device_plan *p = &t.plan.device[device];
-        assert_int_equal(p->cache, cache[device]);
+        if (device == DEVICE_HOST) assert_int_equal(p->cache, cache[device] + plan_pinned_kv_bytes(&t.plan));
         if (device == DEVICE_HOST || !plan_uses(&t.plan, device)) continue;
+        check_pool(device, cache[device]);
         const struct gpu_budget *budget = &t.problem.gpu[device - 1];
         int64_t tables = plan_streams(&t.plan) ? t.plan.device[DEVICE_HOST].weights / 512 : 0;
+        tables += plan_pinned_kv_bytes(&t.plan) / 512;
         assert_in_range(p->overhead - budget->overhead, tables, 2 * tables);
-        assert_true(p->weights + p->cache + p->staging + cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) +
-                        p->overhead <=
-                    budget->supply);
+        int64_t outside = p->frame_bytes ? page_map_bytes(capacity) : cache[device];
+        assert_true((p->pool ? pool_offset(p) + p->pool : p->weights) + outside + cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) + p->overhead <= budget->supply);
     }
     const struct device_plan *host = &t.plan.device[DEVICE_HOST];
     assert_true(device_total(host) <= t.topology.available);
@@ -338,7 +359,7 @@ static void pins_are_kept_or_the_gpu_is_named(void **state) {
             assert_kept(t.pins.layer[layer].attention, t.plan.layer[layer].attention);
             assert_kept(t.pins.layer[layer].feed_forward, t.plan.layer[layer].feed_forward);
             for (int e = 0; e < layer_experts(&t.d, layer); e++)
-                assert_kept(t.pins.expert[expert_slot(&t.d, layer, e)], plan_expert_home(&t.plan, &t.d, layer, e));
+                assert_kept(t.pins.expert[expert_slot(&t.d, layer, e)], plan_expert_device(&t.plan, &t.d, layer, e, 0));
         }
         kept++;
     }
@@ -355,7 +376,7 @@ static void no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu(vo
             uint64_t max_on_host = 0, min_on_gpu = UINT64_MAX;
             for (int e = 0; e < layer_experts(&t.d, layer); e++) {
                 uint64_t count = t.counts[expert_slot(&t.d, layer, e)];
-                bool host = plan_expert_home(&t.plan, &t.d, layer, e) == DEVICE_HOST;
+                bool host = plan_expert_device(&t.plan, &t.d, layer, e, 0) == DEVICE_HOST;
                 if (host && count > max_on_host) max_on_host = count;
                 if (!host && count < min_on_gpu) min_on_gpu = count;
             }

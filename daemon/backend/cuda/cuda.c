@@ -38,8 +38,23 @@ bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int
 
 char *cuda_pool_memory(struct backend *backend) {
     const struct cuda *cuda = (const struct cuda *)backend;
-    const struct device_plan *share = &cuda->plan->device[cuda->device];
-    return cuda->weights + share->weights + share->expert_cache;
+    return cuda->pool;
+}
+
+/* With frames, a layer's pages are addressed from the first one, at the pool's start. */
+static void take_caches(struct cuda *cuda, struct arena *arena) {
+    const struct plan *plan = cuda->plan;
+    bool framed = plan->device[cuda->device].frame_bytes;
+    struct arena frame = {.base = cuda->pool, .used = 0};
+    for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
+        if (plan->layer[layer].attention != cuda->device) continue;
+        struct cuda_layer *own = &cuda->layer[layer];
+        own->frame_offset = frame.used;
+        own->cache = framed ? workspace_take_framed_cache(arena, &frame, cuda->d, plan, layer)
+                            : workspace_take_cache(arena, cuda->d, plan, layer);
+        own->frame_bytes = frame.used - own->frame_offset;
+    }
+    if (framed) cuda->page_map.places = arena_take(arena, page_map_bytes(&plan->capacity));
 }
 
 static int64_t lay_out(struct cuda *cuda) {
@@ -48,11 +63,9 @@ static int64_t lay_out(struct cuda *cuda) {
     struct arena arena = {.base = cuda->memory, .used = 0};
     workspace_take_activations(&arena, cuda->d, &plan->capacity, &cuda->backend.activations);
     gpu_take_scratch(&arena, cuda->d, &plan->capacity, &cuda->scratch);
-    for (int layer = 0; layer < description_all_layers(cuda->d); layer++)
-        if (plan->layer[layer].attention == cuda->device)
-            cuda->layer[layer].cache = workspace_take_cache(&arena, cuda->d, plan, layer);
+    take_caches(cuda, &arena);
     if (cuda->memory) cuda->weights = cuda->memory + arena.used;
-    return arena.used + share->weights + share->expert_cache + share->staging;
+    return arena.used + (share->pool ? pool_offset(share) + share->pool : share->weights);
 }
 
 static void clear_words(struct cuda *cuda, void *words, int64_t count) {
@@ -78,6 +91,7 @@ static bool take_memory(struct cuda *cuda, struct error *error) {
     if (result != cudaSuccess)
         return fail(error, "cannot allocate %lld MiB on GPU %d: %s; stop other programs that use it, or lower --vram",
                     (long long)ceil_div(bytes, 1 << 20), cuda->device - 1, cudaGetErrorString(result));
+    cuda->pool = cuda->memory + bytes - cuda->plan->device[cuda->device].pool;
     lay_out(cuda);
     clear_partly_written(cuda);
     int64_t step_bytes = round_up(cuda->scratch.step_bytes, 8);
@@ -142,6 +156,7 @@ void cuda_destroy(struct backend *backend) {
     cudaDeviceSynchronize();
     cuda_destroy_graphs(cuda);
     cuda_close_side_streams(cuda);
+    cuda_free_kv_frames(cuda);
     for (int half = 0; half < 2; half++) {
         if (cuda->staging[half].filled) cudaEventDestroy(cuda->staging[half].filled);
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);

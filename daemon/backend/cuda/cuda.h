@@ -44,13 +44,15 @@ struct cuda {
     struct pinned_ring ring;
 
     char *memory; /* the one allocation */
-    char *weights;
+    char *weights, *pool;
     struct gpu_scratch scratch;
     struct cuda_layer {
         struct layer_cache cache;
-        int experts;          /* that have a slot here now */
-    } * layer;                /* [layers] */
-    struct page_map page_map; /* for the layer that is being queued */
+        int64_t frame_offset, frame_bytes; /* of its part of a frame */
+        int experts;                       /* that have a slot here now */
+    } * layer;                             /* [layers] */
+    struct kv_frames *kv;                  /* NULL where the KV cache lies in arrays */
+    struct page_map page_map;              /* for the layer that is being queued */
     struct staging staging[2];
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
@@ -222,8 +224,12 @@ struct expert_round {
 };
 void cuda_run_experts(struct cuda *cuda, const struct expert_round *round);
 
+/* kv_frames.c */
+extern const struct kv_page_operations cuda_kv_page_operations;
+void cuda_free_kv_frames(struct cuda *cuda);
+
 /* expert_slots.c */
-bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error);
+void cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset);
 bool cuda_sync_experts(struct backend *backend, int layer, struct error *error);
 /* Queues the copy of an expert from the store, on the copy stream. */
 void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot);

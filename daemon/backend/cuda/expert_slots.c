@@ -34,11 +34,9 @@ void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot) {
         copy_matrix(cuda, weights.of[m], expert, slot + expert_gpu_bytes(cuda->d, layer, m));
 }
 
-bool cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset, struct error *error) {
+void cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset) {
     struct cuda *cuda = cuda_of(backend);
     cuda_copy_expert(cuda, layer, expert, cuda->weights + offset);
-    gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->copies));
-    return cuda_finish(backend, error);
 }
 
 struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round) {
@@ -52,6 +50,7 @@ struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char 
 bool cuda_sync_experts(struct backend *backend, int layer, struct error *error) {
     struct cuda *cuda = cuda_of(backend);
     int64_t experts = cuda->d->routing.experts;
+    gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->copies));
     cuda->layer[layer].experts = 0;
     for (int e = 0; e < experts; e++) {
         const struct expert_copies *copies = expert_lookup(cuda->experts, layer, e);

@@ -33,6 +33,7 @@ const struct gpu_module kmoe_cuda_module = {
     .create = cuda_create,
     .upload = cuda_upload,
     .pool_memory = cuda_pool_memory,
+    .kv = &cuda_kv_page_operations,
     .fetch_expert = cuda_fetch_expert,
     .sync_experts = cuda_sync_experts,
     .send = cuda_send,

@@ -117,6 +117,7 @@ static void remove_entry(struct kv_cache *cache, int32_t entry) {
  * page too, so here the window page is idle. */
 static void evict(struct kv_cache *cache, int32_t page) {
     int32_t window_page = window_of(cache, page);
+    model_release_page(cache->model, page, false);
     remove_entry(cache, page);
     remove_entry(cache, tail_entry(cache, page));
     if (window_page == NO_PAGE) return;
@@ -127,6 +128,7 @@ static void evict(struct kv_cache *cache, int32_t page) {
 static void release_page(struct kv_cache *cache, int32_t page) {
     bool cached = cache->entries[page].serial || cache->entries[tail_entry(cache, page)].serial;
     page_pool_release(&cache->pool, page, cached ? PAGE_EVICT_LAST : PAGE_FREE);
+    if (!cache->pool.pages[page].references) model_release_page(cache->model, page, cached);
 }
 
 static void release_window_page(struct kv_cache *cache, int32_t page, enum page_fate fate) {

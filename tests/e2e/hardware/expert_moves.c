@@ -16,7 +16,7 @@ static struct instance instance;
 static atomic_int captures, replays; /* by the GPUs' threads */
 static int cached, evicted;
 
-/* Each GPU's expert cache could hold every expert, in slots of one size. */
+/* Each GPU's pool could hold every expert, in slots of one size. */
 static int64_t slot_bytes, slot_count;
 
 static void require(bool ok, const char *step) {
@@ -35,7 +35,7 @@ static struct message count_replay(struct backend *backend, const struct step *s
     return gpu_module()->replay(backend, step, part);
 }
 
-/* As instance_load, with an expert cache added to the plan, and a store that stays writable. */
+/* As instance_load, with a pool added to the plan, and a store that stays writable. */
 static void load(void) {
     const struct description *d = &instance.description;
     struct placement_request request;
@@ -46,11 +46,13 @@ static void load(void) {
     slot_count = expert_slots(d);
     for (int layer = 0; layer < d->layers; layer++)
         slot_bytes = max64(slot_bytes, expert_gpu_bytes(d, layer, EXPERT_WEIGHTS));
-    for (int gpu = 1; gpu < instance.plan.devices; gpu++)
-        instance.plan.device[gpu].expert_cache = slot_count * slot_bytes;
+    for (int gpu = 1; gpu < instance.plan.devices; gpu++) instance.plan.device[gpu].pool = slot_count * slot_bytes;
     require((instance.store = store_create(&instance.plan, 0, &error)) &&
                 expert_table_init(&instance.experts, d, &instance.plan, instance.store->base, &error),
             "making the store");
+    for (int layer = 0; layer < d->layers; layer++)
+        if (expert_layer_uses(&instance.experts, layer, DEVICE_HOST))
+            instance.experts.devices[layer] = (1U << instance.plan.devices) - 1;
     instance.model = model_create(&(struct model_setup){.description = d,
                                                         .plan = &instance.plan,
                                                         .workers = &instance.workers,
@@ -78,37 +80,36 @@ static void invert_ram_copy(int layer, int expert) {
     }
 }
 
-/* Tries slots from a random one on, so the table has to refuse those that are taken. */
-static void cache(int layer, int expert) {
+/* The slots are dealt anew in each step. */
+static void cache(int layer, int expert, int64_t turn) {
     int gpu = 1 + (int)(lrand48() % (instance.plan.devices - 1));
-    int64_t first = instance.plan.device[gpu].weights, start = lrand48(), tried = 0;
-    require(!model_evict_expert(instance.model, layer, expert, &error), "evicting an expert that is on no GPU");
-    require(!model_cache_expert(instance.model, layer, expert, gpu, first + slot_count * slot_bytes, &error),
-            "copying past the cache");
-    while (!model_cache_expert(instance.model, layer, expert, gpu, first + (start + tried) % slot_count * slot_bytes,
-                               &error))
-        require(++tried < slot_count, "caching");
-    invert_ram_copy(layer, expert);
+    int64_t slot = (expert_slot(&instance.description, layer, expert) + turn) % slot_count;
+    expert_table_add_gpu_copy(&instance.experts, layer, expert, gpu,
+                              pool_offset(&instance.plan.device[gpu]) + slot * slot_bytes);
     cached++;
 }
 
-static void evict(int layer, int expert) {
-    invert_ram_copy(layer, expert);
-    require(model_evict_expert(instance.model, layer, expert, &error), "evicting");
-    evicted++;
+static void invert_cached_experts(void) {
+    for (int layer = 0; layer < instance.description.layers; layer++)
+        for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
+            const struct expert_copies *copies = expert_lookup(&instance.experts, layer, e);
+            if (expert_is_in_store(copies) && copies->gpu != DEVICE_HOST) invert_ram_copy(layer, e);
+        }
 }
 
 /* Afterwards, about so many halves of the experts that are in RAM are on a GPU too. */
 static void move_experts(int halves) {
+    int64_t turn = lrand48();
+    invert_cached_experts();
+    evicted = cached;
+    for (int gpu = 1; gpu < instance.plan.devices; gpu++) experts_drop_before(instance.model, gpu, INT64_MAX);
     for (int layer = 0; layer < instance.description.layers; layer++)
-        for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
-            const struct expert_copies *copies = expert_lookup(&instance.experts, layer, e);
-            bool wanted = lrand48() % 2 < halves, on_gpu = copies->gpu != DEVICE_HOST;
-            if (!expert_is_in_store(copies))
-                require(!model_evict_expert(instance.model, layer, e, &error), "evicting an expert's only copy");
-            else if (wanted != on_gpu)
-                (wanted ? cache : evict)(layer, e);
-        }
+        for (int e = 0; e < layer_experts(&instance.description, layer); e++)
+            if (lrand48() % 2 < halves && expert_is_in_store(expert_lookup(&instance.experts, layer, e)))
+                cache(layer, e, turn);
+    for (int gpu = 1; gpu < instance.plan.devices; gpu++)
+        require(experts_sync(instance.model, gpu, &error), "moving experts");
+    invert_cached_experts();
 }
 
 static void run_pass(const int32_t *tokens, int first, int count, FILE *out) {

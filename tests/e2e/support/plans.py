@@ -13,9 +13,11 @@ def run_plan(model, *flags, env=None, **keywords):
     return run("kmoed", "--model", model, "--plan", *flags, env=env, **keywords)
 
 
-def make_plan(model, *flags, **keywords):
-    """The JSON of a plan that fits, with what kmoed logged as "log"."""
+def make_plan(model, *flags, refusable=False, **keywords):
+    """The JSON of a plan that fits, with what kmoed logged as "log". With `refusable`, None if it does not fit."""
     result = run_plan(model, "--json", *flags, **keywords)
+    if refusable and "does not fit" in result.stderr:
+        return None
     assert result.returncode == 0, result.stderr
     plan = json.loads(result.stdout)
     assert plan["fits"]

@@ -1,0 +1,190 @@
+/* Moves KV pages between a GPU's frames and pinned RAM, between passes. The frames are the start of the pool and have
+ * no gaps, so the rest of it is in one piece. */
+#include "daemon/backend/cuda/kv_frames.h"
+
+#include <stdlib.h>
+
+/* The first pages start in the fixed frames, and the others in RAM. */
+static void place_empty_pages(struct kv_frames *kv) {
+    for (int slot = 0; slot < kv->slots; slot++) kv->slot[slot].page = NO_PAGE;
+    for (int page = 0; page < kv->pages; page++) {
+        int slot = page < kv->frames ? NO_SLOT : page - kv->frames;
+        kv->state[page] = (struct kv_page_state){.slot = slot, .empty = true};
+        kv->place[page] = slot == NO_SLOT ? page : ~slot;
+        *(slot == NO_SLOT ? &kv->page_in[page] : &kv->slot[slot].page) = page;
+    }
+}
+
+static bool create(struct backend *backend, struct error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    const struct device_plan *plan = &cuda->plan->device[cuda->device];
+    int pages = cuda->plan->capacity.pages, slots = plan_kv_slots(cuda->plan, cuda->device);
+    struct kv_frames *kv = cuda->kv = malloc(sizeof *kv);
+    if (!kv) return fail(error, "out of memory");
+    *kv = (struct kv_frames){.plan = plan,
+                             .pages = pages,
+                             .slots = slots,
+                             .frames = plan->fixed_frames,
+                             .vram = cuda->pool,
+                             .place = calloc(pages, sizeof *kv->place),
+                             .page_in = calloc(pages, sizeof *kv->page_in),
+                             .state = calloc(pages, sizeof *kv->state),
+                             .slot = calloc(slots, sizeof *kv->slot),
+                             .changed = true};
+    if (!kv->place || !kv->page_in || !kv->state || !kv->slot) return fail(error, "out of memory");
+    place_empty_pages(kv);
+    int64_t bytes = slots * plan->frame_bytes;
+    cudaError_t result = cudaHostAlloc((void **)&kv->ram, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+    if (result != cudaSuccess)
+        return fail(error,
+                    "cannot pin %lld MiB of host memory for GPU %d's KV cache: %s; lower --ctx or --cache-tokens",
+                    (long long)ceil_div(bytes, 1 << 20), cuda->device - 1, cudaGetErrorString(result));
+    cuda->page_map.frame_bytes = plan->frame_bytes;
+    kv_map_ram(cuda);
+    return true;
+}
+
+void cuda_free_kv_frames(struct cuda *cuda) {
+    struct kv_frames *kv = cuda->kv;
+    if (!kv) return;
+    if (kv->ram) cudaFreeHost(kv->ram);
+    free(kv->place);
+    free(kv->page_in);
+    free(kv->state);
+    free(kv->slot);
+    free(kv);
+}
+
+static int use(struct backend *backend, const int32_t *pages, int count, int first_written) {
+    struct kv_frames *kv = ((struct cuda *)backend)->kv;
+    for (int i = 0; i < count; i++) {
+        struct kv_page_state *state = &kv->state[pages[i]];
+        kv->changed |= !state->used;
+        kv->used_pages += !state->used;
+        state->used = true;
+        state->read_only = i < first_written;
+        state->saved &= state->read_only;
+    }
+    return kv->used_pages;
+}
+
+static void release(struct backend *backend, int32_t page, bool kept) {
+    struct kv_frames *kv = ((struct cuda *)backend)->kv;
+    kv->changed |= kv->state[page].used;
+    kv->used_pages -= kv->state[page].used;
+    kv->state[page].used = false;
+    kv->state[page].empty |= !kept;
+}
+
+static char *address_of(const struct kv_frames *kv, int32_t page) {
+    int32_t place = kv->place[page];
+    return place < 0 ? kv_slot_address(kv, ~place) : kv->vram + place * kv->plan->frame_bytes;
+}
+
+static void copy_frame(struct cuda *cuda, const char *from, char *to) {
+    gpu_note(&cuda->queue,
+             cudaMemcpyAsync(to, from, cuda->kv->plan->frame_bytes, cudaMemcpyDefault, cuda->queue.stream));
+}
+
+static void copy(struct backend *backend, int32_t from, int32_t to) {
+    struct cuda *cuda = cuda_of(backend);
+    struct kv_frames *kv = cuda->kv;
+    if (from != to) copy_frame(cuda, address_of(kv, from), address_of(kv, to));
+    kv->state[to].empty = kv->state[to].saved = false;
+    kv->staging_round++;
+}
+
+/* A free slot, or that of a page in a frame. There is always one: RAM has a slot more than the fixed frames leave. */
+static void take_slot(struct kv_frames *kv, int32_t page) {
+    struct kv_slot *slot;
+    do {
+        kv->next_slot = (kv->next_slot + 1) % kv->slots;
+        slot = &kv->slot[kv->next_slot];
+    } while (slot->page != NO_PAGE && kv->place[slot->page] < 0);
+    if (slot->page != NO_PAGE) kv->state[slot->page].slot = NO_SLOT;
+    slot->page = page;
+    kv->state[page].slot = kv->next_slot;
+    kv->state[page].saved = false;
+}
+
+static void move_to_ram(struct cuda *cuda, int32_t page) {
+    struct kv_frames *kv = cuda->kv;
+    const struct kv_page_state *state = &kv->state[page];
+    if (state->slot == NO_SLOT) take_slot(kv, page);
+    if (!state->empty && !state->saved) copy_frame(cuda, address_of(kv, page), kv_slot_address(kv, state->slot));
+    kv->place[page] = ~state->slot;
+}
+
+static void move_to_frame(struct cuda *cuda, int32_t page, int32_t frame) {
+    struct kv_frames *kv = cuda->kv;
+    struct kv_page_state *state = &kv->state[page];
+    const char *from = address_of(kv, page);
+    if (kv->place[page] < 0) state->saved = state->read_only;
+    kv->place[page] = frame;
+    kv->page_in[frame] = page;
+    if (!state->empty) copy_frame(cuda, from, address_of(kv, page));
+}
+
+/* Gives a page the frame of one that is not in use. `turn` runs over the frames twice, first for empty pages alone.
+ * False if there is none. */
+static bool replace_unused(struct cuda *cuda, int32_t page, int *turn) {
+    const struct kv_frames *kv = cuda->kv;
+    for (; *turn < 2 * kv->frames; ++*turn) {
+        int frame = *turn % kv->frames;
+        const struct kv_page_state *state = &kv->state[kv->page_in[frame]];
+        if (state->used || (!state->empty && *turn < kv->frames)) continue;
+        move_to_ram(cuda, kv->page_in[frame]);
+        move_to_frame(cuda, page, frame);
+        return true;
+    }
+    return false;
+}
+
+/* Sets the number of frames, and any staging. Only a loan can leave too little room for that, and kernels then reach
+ * the pages in RAM in prefill too. */
+static void divide_room(struct kv_frames *kv) {
+    const struct device_plan *plan = kv->plan;
+    int64_t used = kv->used_pages, staging = kv->slots * plan->layer_page_bytes;
+    bool stages = kv->room.for_prefill && used * plan->frame_bytes > kv->room.bytes &&
+                  plan->fixed_frames * plan->frame_bytes + staging <= kv->room.bytes;
+    int64_t most = (kv->room.bytes - (stages ? staging : 0)) / plan->frame_bytes;
+    kv->frames = (int)max64(min64(used, most), plan->fixed_frames);
+    kv->staging = stages ? kv->vram + kv->frames * plan->frame_bytes : NULL;
+    kv->staging_round++;
+}
+
+static void move_pages(struct cuda *cuda) {
+    struct kv_frames *kv = cuda->kv;
+    int before = kv->frames, turn = 0;
+    divide_room(kv);
+    for (int frame = kv->frames; frame < before; frame++) {
+        int32_t page = kv->page_in[frame];
+        if (!kv->state[page].used || !replace_unused(cuda, page, &turn)) move_to_ram(cuda, page);
+    }
+    for (int page = 0, next = before; page < kv->pages; page++) {
+        if (!kv->state[page].used) continue;
+        if (kv->place[page] < 0 && next < kv->frames) move_to_frame(cuda, page, next++);
+        if (kv->place[page] < 0) replace_unused(cuda, page, &turn);
+        kv->state[page].empty = false;
+    }
+    gpu_note(&cuda->queue, cudaMemcpyAsync((void *)cuda->page_map.places, kv->place, kv->pages * sizeof *kv->place,
+                                           cudaMemcpyHostToDevice, cuda->queue.stream));
+}
+
+static bool place(struct backend *backend, struct kv_room room, int64_t *used, struct error *error) {
+    struct kv_frames *kv = ((struct cuda *)backend)->kv;
+    bool moves = kv->changed || room.bytes != kv->room.bytes || room.for_prefill != kv->room.for_prefill;
+    kv->changed = false;
+    kv->room = room;
+    if (moves) move_pages(cuda_of(backend));
+    *used = kv->frames * kv->plan->frame_bytes + (kv->staging ? kv->slots * kv->plan->layer_page_bytes : 0);
+    return !moves || cuda_finish(backend, error);
+}
+
+const struct kv_page_operations cuda_kv_page_operations = {.create = create,
+                                                           .use = use,
+                                                           .release = release,
+                                                           .copy = copy,
+                                                           .place = place,
+                                                           .begin_layer = cuda_begin_kv_layer,
+                                                           .end_layer = cuda_end_kv_layer};

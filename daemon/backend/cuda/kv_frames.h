@@ -1,0 +1,54 @@
+/* Where a GPU's KV pages are now: each in a frame of its pool, or in a slot of pinned RAM. A page that moves to a frame
+ * keeps its slot until another page needs that, so it may go back without a copy. */
+#pragma once
+
+#include "daemon/backend/cuda/cuda.h"
+
+enum { NO_PAGE = -1, NO_SLOT = -1, NO_LAYER = -1 };
+
+struct kv_page_state {
+    int32_t slot;
+    bool used;      /* by a sequence that has not ended */
+    bool empty;     /* no row of it is wanted */
+    bool read_only; /* in the latest pass that used it */
+    bool saved;     /* it has a frame, and its slot has the same bytes */
+};
+
+struct kv_slot {
+    int32_t page;
+    bool wanted;        /* while a layer's copies are being queued */
+    uint64_t staged_in; /* it is in the staging if this is the `staging_round` */
+};
+
+struct kv_frames {
+    const struct device_plan *plan;
+    int pages, used_pages, slots;
+    int frames; /* all have a page. There are never fewer than the plan's `fixed_frames` */
+    char *vram, *ram;
+    int32_t *place;              /* [pages]: the host's copy of the page map's table */
+    int32_t *page_in;            /* [frames] */
+    struct kv_page_state *state; /* [pages] */
+    struct kv_slot *slot;        /* [slots] */
+    int next_slot;
+
+    bool changed; /* since the pages were placed */
+    struct kv_room room;
+
+    char *staging; /* after the frames: one layer's part of each slot; NULL for none */
+    int staged_layer;
+    uint64_t staging_round;
+};
+
+static inline char *kv_slot_address(const struct kv_frames *kv, int32_t slot) {
+    return kv->ram + slot * kv->plan->frame_bytes;
+}
+
+/* Points the page map's slots at RAM. */
+static inline void kv_map_ram(struct cuda *cuda) {
+    cuda->page_map.slot_offset = (intptr_t)cuda->kv->ram - (intptr_t)cuda->kv->vram;
+    cuda->page_map.slot_bytes = cuda->kv->plan->frame_bytes;
+}
+
+/* kv_staging.c */
+void cuda_begin_kv_layer(struct backend *backend, const struct step *step, int layer);
+void cuda_end_kv_layer(struct backend *backend, const struct step *step, int layer);

@@ -1,0 +1,30 @@
+/* What a GPU does with KV pages that move between its pool and pinned RAM (see kernels/page_map.h). Only a GPU whose
+ * plan has `frame_bytes` takes these. The last two run in a pass, and the others between passes. */
+#pragma once
+
+#include "daemon/backend/backend.h"
+
+/* What KV pages may take, from the pool's start. */
+struct kv_room {
+    int64_t bytes;
+    bool for_prefill; /* if some pages stay in RAM, a part is kept to stage a layer of them */
+};
+
+struct kv_page_operations {
+    /* Once: takes the pinned RAM. */
+    bool (*create)(struct backend *backend, struct error *error);
+    /* A pass will read these pages, and write those from `first_written` on. They are in use until released. Returns
+     * how many are. */
+    int (*use)(struct backend *backend, const int32_t *pages, int count, int first_written);
+    /* Unless it is `kept`, its contents are lost at the next `place`. */
+    void (*release)(struct backend *backend, int32_t page, bool kept);
+    void (*copy)(struct backend *backend, int32_t from, int32_t to);
+    /* Moves the pages in use to frames, as far as there is room. Others stay only in fixed frames. Sets `used` to the
+     * bytes that this takes, and waits for the copies. */
+    bool (*place)(struct backend *backend, struct kv_room room, int64_t *used, struct error *error);
+
+    /* Around a layer's token mixer. In decode, its kernels read and write the pages in RAM where they are. In prefill,
+     * the layer's part of them is copied to VRAM, where it stays until another layer's takes its place. */
+    void (*begin_layer)(struct backend *backend, const struct step *step, int layer);
+    void (*end_layer)(struct backend *backend, const struct step *step, int layer);
+};

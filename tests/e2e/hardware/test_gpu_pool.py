@@ -1,0 +1,94 @@
+"""KV pages, staging and cached experts share a GPU's memory, and KV pages move to RAM and back."""
+
+import bisect
+import json
+
+import numpy as np
+import pytest
+from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, start_emulated
+from harness import load_case, load_family, logits_error
+from plans import make_plan
+
+pytestmark = pytest.mark.sanitizer_every(4)
+
+PAGE = 64
+FLAGS = ("--ctx", 256, "--cache-tokens", 256, "--chunk", 72, "--threads", 1, "--hot-experts", "frozen")
+GREEDY = {"ignore_eos": True, "top_logprobs": 3, "sampling": {"temperature": 0}}
+# The host then has no memory to spare, so a part of the KV cache has no place in RAM.
+SHORT_OF_RAM = ("--ram", "64M")
+
+
+@pytest.fixture
+def start(start_daemon, tmp_path):
+    def start_one(model, *flags, **settings):
+        if REAL:
+            return start_daemon(model, *flags, bin_dir=PROGRAMS)
+        return start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, **settings)
+
+    return start_one
+
+
+def pools(plan):
+    return [device["pool"] for device in plan["devices"][1:]]
+
+
+def least_vram(model, flags, enough):
+    """The least --vram whose plan has all attention on GPUs and is `enough`."""
+
+    def serves(size):
+        plan = make_plan(model, *flags, "--vram", size, refusable=True)
+        return bool(plan) and all(layer["attention"] != "cpu" for layer in plan["layers"]) and enough(plan)
+
+    sizes = range(1 << 16, 1 << 26, 1 << 10)
+    return sizes[bisect.bisect(sizes, False, key=serves)]
+
+
+def experts_in_ram(folder, prefill_device="cpu"):
+    """With all else on one GPU. Then no result depends on the size of the pool."""
+    path = folder / "rules.yaml"
+    experts = device_rule(r"\.experts$", generate_device="cpu", prefill_device=prefill_device)
+    path.write_text(json.dumps([experts, device_rule(r"^model\.layers\.\d+$|^lm_head$", generate_device="cuda:0")]))
+    return path
+
+
+def converse(client, tokens):
+    """A reply that enters a third page; another, which shares passes with none; and the first again, from the prefix
+    cache and a copy of its last page. The second evicts nothing, but takes the first one's frames."""
+    first, second = tokens[:126], tokens[:-21:-1]
+    replies = [client.generate(prompt, max_tokens=4, **GREEDY) for prompt in (first, second, first)]
+    assert replies[2].usage.cached_tokens == 125 and replies[2].tokens == replies[0].tokens
+    return [reply.tokens for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("glm4-moe", SHORT_OF_RAM),
+        ("deepseek-v3.2", ("--cache-type", "q8_0")),
+        ("minimax-m3", SHORT_OF_RAM),
+        ("qwen4-exp", ()),
+        ("deepseek-v4.1", ()),
+    ],
+)
+def test_kv_pages_in_ram_change_no_bit(start, tmp_path, name, flags):
+    case = load_family(name)
+    flags = (*FLAGS, "--gpus", 1, "--rules", experts_in_ram(tmp_path), *flags)
+    vram = least_vram(case.model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= 2 * PAGE)
+    assert pools(make_plan(case.model, *flags, "--vram", vram))[0]["kv_in_ram"]
+    tight, roomy = (start(case.model, *flags, "--vram", size).client for size in (vram, "1G"))
+    assert converse(tight, case.tokens) == converse(roomy, case.tokens)
+
+
+@pytest.mark.parametrize(("gpus", "flags"), [(1, ()), (2, ("--shards", 2))])
+def test_experts_make_way_for_kv_pages_and_come_back(start, gpus, flags):
+    """CPU and GPU round differently, so equal replies show that the same experts were on the GPU."""
+    if gpus > gpu_count():
+        pytest.skip(f"this machine has fewer than {gpus} GPUs")
+    case = load_case("qwen3-moe-q4_k_m")
+    flags = (*FLAGS, "--gpus", gpus, *flags)
+    vram = least_vram(case.model, flags, lambda plan: all(gpu["experts"] >= 3 for gpu in plan["devices"][1:]))
+    assert all(pool["displaced_experts"] for pool in pools(make_plan(case.model, *flags, "--vram", vram)))
+    client = start(case.model, *flags, "--vram", vram).client
+    before = client.generate(case.tokens[:3], max_tokens=4, **GREEDY).tokens
+    assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
+    assert client.generate(case.tokens[:3], max_tokens=4, **GREEDY).tokens == before

@@ -49,6 +49,9 @@ struct Part {
             if (i < width) cached[i] = static_cast<uint8_t>(__float2int_rn(scale > 1e-30F ? value * (1 / scale) : 0));
             if (lane == 0) (&as<uint16_t>(cached + width))[i / CACHE_GROUP] = bits;
         }
+        /* Attention copies a row whole, with its padding. */
+        int padding = width + 2 * ((width + CACHE_GROUP - 1) / CACHE_GROUP) + lane;
+        if (padding < cache_row_bytes(CACHE_Q8, width)) cached[padding] = 0;
     }
 
     DEVICE_FUNCTION void store(int lane, cache_type type) const {

@@ -2,8 +2,8 @@
  *
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
- * has begun a reply of 20 tokens to a prompt of 8. A turn with a reply of 0 is cancelled once a quarter of its prompt
- * is done. tests/emulator/README.md has the settings. */
+ * has begun a reply of 20 tokens to a prompt of 8. "1000+50@0.2" is cancelled after 0.2 s, must not end sooner, and ends the conversation.
+ * tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -18,7 +18,8 @@
 struct chat_turns {
     int32_t *tokens; /* [context] */
     int count;
-    bool replying, cancels;
+    bool replying;
+    double cancelled_at; /* or INFINITY */
     uint64_t digest; /* of its replies' tokens and log-probabilities */
     double last_token, longest_gap;
 };
@@ -48,24 +49,24 @@ static void take_report(struct job *job, const struct report *report) {
         if (own->last_token > 0) own->longest_gap = fmax(own->longest_gap, clock_now() - own->last_token);
         own->last_token = clock_now();
     }
-    if (own->cancels && job->reached > job->prompt_count / 4) job->cancelled = true;
+    if (clock_now() > own->cancelled_at) job->cancelled = true;
     if (report->ending == ENDING_NONE) return;
-    require(report->ending == (own->cancels ? ENDING_CANCELLED : ENDING_LENGTH) ||
+    require(report->ending == (own->cancelled_at < INFINITY ? ENDING_CANCELLED : ENDING_LENGTH) ||
                 fail(&error, "it has ending %d", report->ending),
             "a reply");
     own->replying = false;
+    if (report->ending == ENDING_CANCELLED) own->count = 0;
     job_destroy(job);
 }
 
-/* Returns the text after "PROMPT+REPLY". */
-static const char *submit_turn(struct chat_turns *own, const char *text) {
+static void submit_turn(struct chat_turns *own, const char *text) {
     char *end;
-    long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : -1;
-    require((prompt > 0 && reply >= 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
+    long prompt = strtol(text, &end, 10), reply = *end == '+' ? strtol(end + 1, &end, 10) : 0;
+    require((prompt > 0 && reply > 0 && own->count + prompt + reply <= instance.plan.capacity.context) ||
                 fail(&error, "\"%s\" is not PROMPT+REPLY within the context", text),
             "the turns");
     while (prompt--) own->tokens[own->count++] = (int32_t)(lrand48() % instance.description.vocabulary);
-    struct job *job = job_create(JOB_GENERATE, own->tokens, own->count, own->count + (int)max64(reply, 1), 0, 0);
+    struct job *job = job_create(JOB_GENERATE, own->tokens, own->count, own->count + (int)reply, 0, 0);
     require(job || fail_memory(&error), "a request");
     job->sampling.top_p = job->sampling.repetition_penalty = 1;
     job->sampling.logprobs = !clock_is_dry();
@@ -73,10 +74,9 @@ static const char *submit_turn(struct chat_turns *own, const char *text) {
     job->owner = own;
     job->client = (uintptr_t)own;
     own->replying = true;
-    own->cancels = reply == 0;
+    own->cancelled_at = *end == '@' ? clock_now() + strtod(end + 1, NULL) : INFINITY;
     own->last_token = own->longest_gap = 0;
     engine_submit(instance.status.engine, job);
-    return end;
 }
 
 static void step_engine(void) {
@@ -114,9 +114,9 @@ static void print_span(const struct chat_turns *own, const struct chat_turns *ot
             copied += times > 0, copies += times, most = (int)max64(most, times);
         }
     printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"expert_copies\": %d, "
-           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"gpus\": [",
+           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", \"gpus\": [",
            span->seconds, span->cpu, copied, copies, most, fmax(own->longest_gap, other->longest_gap),
-           (unsigned long long)(own->digest ^ other->digest ^ digest_of_counts()));
+           (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
     for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
         printf("%s{\"kernels\": %.9f, \"to_gpu\": %.9f, \"to_host\": %.9f, \"to_gpu_bytes\": %.0f, "
                "\"to_host_bytes\": %.0f}",

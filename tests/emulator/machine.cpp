@@ -81,7 +81,7 @@ Machine *pose() {
     posed->seed = lround(number_setting("KMOE_EMULATE_SEED", "1", INT_MAX));
     posed->checks_unwritten = number_setting("KMOE_EMULATE_UNWRITTEN", "0", 1) != 0;
     posed->checks_races = number_setting("KMOE_EMULATE_RACES", "0", 1) != 0;
-    posed->dropped_wait = setting("KMOE_EMULATE_DROP", "");
+    posed->dropped_waits = setting("KMOE_EMULATE_DROP", "");
     std::string failure = setting("KMOE_EMULATE_FAIL", "");
     size_t colon = failure.find(':');
     posed->failing_call = failure.substr(0, colon);

@@ -180,7 +180,7 @@ int emulator_drops_wait(const char *file, int line) {
     Call call;
     std::string site = std::string(file) + ":" + std::to_string(line);
     machine().wait_sites.insert(site);
-    return site == machine().dropped_wait;
+    return ("," + machine().dropped_waits + ",").find("," + site + ",") != std::string::npos;
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {

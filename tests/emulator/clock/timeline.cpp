@@ -34,6 +34,7 @@ Timeline::Timeline() {
         if (lanes != 16 && lanes != 4) fail("KMOE_EMULATE_LANES holds %g; give 16 or 4", lanes);
         link_bytes.push_back(lanes == 16 ? X16_BYTES : X4_BYTES);
     }
+    cpu_lag = number_setting("KMOE_EMULATE_CPU_LAG", "0", 1);
     kernel_lag = number_setting("KMOE_EMULATE_KERNEL_LAG", "0", 1);
     copy_lag = number_setting("KMOE_EMULATE_COPY_LAG", "0", 1);
 }
@@ -41,6 +42,7 @@ Timeline::Timeline() {
 Activity Timeline::for_host(int engine, double seconds, double ram_bytes) {
     Activity activity;
     activity.engine = engine;
+    activity.latency = engine == CPU_WORKERS ? cpu_lag : 0;
     activity.left = std::max({seconds, ram_bytes / host.ram_bytes, INSTANT});
     activity.loads[RAM] = ram_bytes / host.ram_bytes / activity.left;
     activity.busy = engine == CPU_WORKERS ? &span.cpu : nullptr;

@@ -182,7 +182,7 @@ WRAPPED(void, gpu_attend_expanded)(gpu_queue *queue, const gpu_expanded_attentio
         double rows = 1.0 * h.heads * (j.position + expanded.run_tokens), latent = h.latent_dim;
         h.kv_heads = h.heads, h.value_dim = j.value_up.rows, h.latent_dim = 0, h.compressed = false;
         h.cache_type = CACHE_F16;
-        Work work = attention_work(expanded);
+        Demand work = attention_work(expanded);
         work.vram_bytes *= 2;
         work.attention_operations += 2 * rows * latent * (h.key_dim - h.rope_dims + h.value_dim);
         return work;

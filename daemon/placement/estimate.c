@@ -23,7 +23,8 @@ struct expert_groups {
     struct expert_group device[MAX_DEVICES], holder[HOLDERS]; /* the host's include the disk's */
 };
 
-static struct expert_groups group_experts(const struct problem *problem, const struct plan *plan, int layer) {
+static struct expert_groups group_experts(const struct problem *problem, const struct plan *plan, int layer,
+                                          int64_t kv_tokens) {
     const struct description *d = problem->description;
     const uint64_t *counts = problem->expert_counts ? problem->expert_counts + expert_slot(d, layer, 0) : NULL;
     struct expert_groups groups = {0};
@@ -32,7 +33,7 @@ static struct expert_groups group_experts(const struct problem *problem, const s
     for (int e = 0; e < layer_experts(d, layer); e++) {
         double share = counts && total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
         int holder = expert_holder(plan, d, layer, e);
-        struct expert_group *of_device = &groups.device[plan_expert_device(plan, d, layer, e, 0)];
+        struct expert_group *of_device = &groups.device[plan_expert_device(plan, d, layer, e, kv_tokens)];
         groups.holder[holder].count++, groups.holder[holder].share += share;
         if (holder == HOLDER_STORE || holder == HOLDER_DISK) of_device->count++, of_device->share += share;
     }
@@ -110,15 +111,27 @@ static double streamed_seconds(const struct plan *plan, const struct description
     return fmax(expert_split_plan(&problem).seconds, span.chunks * feed_forward_seconds(plan, d, layer, &rest, span));
 }
 
+/* The part of the KV cache that VRAM cannot hold crosses the link once in a pass, or as much of it as is selected. */
+static double kv_fetch_seconds(const struct plan *plan, const struct description *d, int layer,
+                               struct layer_span span) {
+    int gpu = plan->layer[layer].attention;
+    if (gpu == DEVICE_HOST || layer_mixer(d, layer)->window) return 0;
+    double in_ram = fmax(1 - (double)plan_kv_tokens_in_vram(plan, gpu) / span.depth, 0);
+    double bytes = fmin(span.tokens * layer_kv_bytes(plan, d, layer, span.depth),
+                        span.depth * (double)plan->device[gpu].layer_page_bytes / PAGE_TOKENS);
+    return in_ram * bytes / plan->rates.gpu[gpu].link;
+}
+
 /* In a pass of several chunks, the GPUs work at once on different chunks. */
 static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span) {
     const struct description *d = problem->description;
     double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
     for (int layer = 0; layer < d->layers; layer++) {
         const struct layer_plan *place = &plan->layer[layer];
-        struct expert_groups groups = group_experts(problem, plan, layer);
+        struct expert_groups groups = group_experts(problem, plan, layer, (int64_t)span.depth);
         double *seconds = &busy[place->attention];
         *seconds += span.chunks * (place->attention == DEVICE_HOST ? CPU_LAYER_SECONDS : GPU_LAYER_SECONDS);
+        *seconds += kv_fetch_seconds(plan, d, layer, span);
         if (layer)
             *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
                                                        (double)span.tokens / span.chunks);

@@ -142,8 +142,15 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned /*flags*/) {
     forbid_during_capture(call);
     *pointer = nullptr;
     if (call.refused(cudaErrorMemoryAllocation) || bytes == 0) return call.error;
-    if (posix_memalign(pointer, ALIGNMENT, bytes)) return call.end(cudaErrorMemoryAllocation);
-    if (!machine().dry) poison(*pointer, bytes);
+    if (machine().dry) { /* it may be more than this machine has */
+        void *mapping =
+            mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (mapping == MAP_FAILED) return call.end(cudaErrorMemoryAllocation);
+        *pointer = mapping;
+    } else {
+        if (posix_memalign(pointer, ALIGNMENT, bytes)) return call.end(cudaErrorMemoryAllocation);
+        poison(*pointer, bytes);
+    }
     add_region(*pointer, bytes, HOST, false);
     return cudaSuccess;
 }
@@ -156,8 +163,11 @@ cudaError_t cudaFreeHost(void *pointer) {
     if (!region || region->owner != HOST || region->registered)
         fail("cudaFreeHost of %p, which is no live result of cudaHostAlloc", pointer);
     drain(call, EVERY_GPU);
-    regions().erase(reinterpret_cast<uintptr_t>(pointer));
-    free(pointer);
+    if (machine().dry)
+        munmap(pointer, region->bytes);
+    else
+        free(pointer);
+    regions().erase(uintptr_t{region->start});
     return cudaSuccess;
 }
 

@@ -25,6 +25,7 @@ void run_parallel_mlp(struct pass *pass, int layer) {
     before.out_stride = pass->model->extents.routed_stride;
     struct feed_forward mlp = {.routed = routed_on(pass, pass->device),
                                .tokens = pass->rows,
+                               .layer = layer,
                                .gating = pass->d->layer[layer].gating,
                                .scale = pass->d->residual_scale,
                                .out = a->moe.mlp_output};

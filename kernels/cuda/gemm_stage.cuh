@@ -45,7 +45,7 @@ struct Stage {
         const size_t field = !sums          ? offsetof(gpu_group_scale, scale)
                              : OFFSETS == 1 ? offsetof(gpu_group_scale, sum)
                                             : offsetof(gpu_group_scale, sums);
-        const char *fields = &as<const char>(inputs.scales) + (OFFSETS ? field : 0);
+        const char *fields = reinterpret_cast<const char *>(inputs.scales) + (OFFSETS ? field : 0);
         auto *scales = &shared.stage.input_scales[piece / 2][first_token / 2];
 #pragma unroll
         for (int ahead = 0; ahead < TOKENS; ahead += AT_ONCE) {

@@ -78,8 +78,9 @@ static struct gpu_preparation preparation_of(const float *values, int rows, int 
                                     .to = rig_inputs(rows, cols)};
 }
 
-/* Three targets, the second of another type, with a norm, a bias and a sum into the output. */
-static void check_projection(enum weight_type type, int rows, int cols, int tokens) {
+/* Three targets, the second of another type, with a norm, a bias and a sum into the output. Returns whether it was
+ * split along K. */
+static bool check_projection(enum weight_type type, int rows, int cols, int tokens) {
     NAME_CASE("%s, %d x %d, %d tokens", format_of(type)->name, rows, cols, tokens);
     bool few = tokens <= GPU_FEW_TOKENS;
     float *inputs = keep(noise_floats((int64_t)tokens * cols, 3)), *norm = keep(noise_floats(cols, 2));
@@ -115,7 +116,9 @@ static void check_projection(enum weight_type type, int rows, int cols, int toke
         int64_t count = tokens * matmul.target[i].stride;
         assert_close(from_gpu(matmul.target[i].out, 4 * count), expected[i], count, HALF_SHARE);
     }
+    bool split = !isnan(*(float *)from_gpu(matmul.split_sums, 4));
     rig_clear(NULL);
+    return split;
 }
 
 static void projections_of_every_type_and_edge(void **state) {
@@ -129,14 +132,15 @@ static void projections_of_every_type_and_edge(void **state) {
         }
 }
 
-/* The first shape is split along K in both tiles. The others end in each quarter of a large tile, and fill one. */
+/* The first two shapes are split along K, in each tile. The others end in each quarter of a large tile, and fill one.
+ */
 static void gemm_tiles_and_splits(void **state) {
     (void)state;
     static const int shapes[][3] = {{20, 1280, 10}, {20, 768, 33}, {145, 256, 65}, {33, 256, 97}, {16, 256, 129}};
     static const enum weight_type types[] = {TYPE_F16, TYPE_IQ3_XXS, TYPE_Q4_K, TYPE_Q2_K, TYPE_Q6_K};
     for (int i = 0; i < COUNT_OF(types) * COUNT_OF(shapes); i++) {
         const int *shape = shapes[i % COUNT_OF(shapes)];
-        check_projection(types[i / COUNT_OF(shapes)], shape[0], shape[1], shape[2]);
+        assert_int_equal(check_projection(types[i / COUNT_OF(shapes)], shape[0], shape[1], shape[2]), shape[1] > 256);
     }
     check_projection(TYPE_Q8_0, 8, 32, 9 * GPU_LARGE_TILE - 3); /* two bands of tiles, the second of them short */
 }

@@ -176,10 +176,11 @@ void cuda_send(struct backend *backend, struct message message, const float *fro
 void cuda_receive(struct backend *backend, struct message message, float *to, bool add);
 
 /* matmul.c */
-/* The forms of `inputs` that a matrix of this type reads. */
-struct gpu_inputs cuda_inputs_for(enum weight_type type, bool permuted, struct gpu_inputs inputs);
-/* Completes the preparation from the matmul's shape, queues it, and gives the matmul its inputs. */
-void cuda_prepare(struct cuda *cuda, struct gpu_preparation *inputs, struct gpu_matmul *matmul);
+/* Those forms of `room` that these matrices read. Any of them may be NULL. */
+struct gpu_inputs cuda_inputs_for(const struct weight *const *weights, int count, struct gpu_inputs room);
+/* Completes the preparation from the matmul's shape and matrices, queues it, and gives the matmul its inputs. */
+void cuda_prepare(struct cuda *cuda, const struct weight *const *weights, int count, struct gpu_preparation *inputs,
+                  struct gpu_matmul *matmul);
 void cuda_matmul(struct cuda *cuda, bool few, const struct gpu_matmul *matmul);
 /* Likewise for matrices that may have act-order. Each has `rows` rows of output. */
 void cuda_ordered_matmul(struct cuda *cuda, bool few, struct gpu_matmul matmul, int rows);

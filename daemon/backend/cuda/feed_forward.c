@@ -13,14 +13,16 @@ static struct gpu_choices choices_from(const struct routed_rows *routed, int64_t
                                 .expert_count = routed->routing->experts};
 }
 
-static struct gpu_preparation routed_preparation(const struct cuda *cuda, const struct routed_rows *routed,
+static struct gpu_preparation routed_preparation(const struct cuda *cuda, int layer, const struct routed_rows *routed,
                                                  int tokens) {
+    const struct weight *const *of = cuda->d->layer[layer].of;
+    const struct weight *readers[] = {of[W_GATE], of[W_UP], of[W_EXPERT_GATE], of[W_EXPERT_UP]};
     return (struct gpu_preparation){.from = {routed->values, routed->stride, 0},
                                     .rows = tokens,
                                     .heads = 1,
                                     .cols = (int)routed->width,
                                     .few = tokens <= GPU_FEW_TOKENS,
-                                    .to = cuda->scratch.inputs};
+                                    .to = cuda_inputs_for(readers, 4, cuda->scratch.inputs)};
 }
 
 static struct gpu_matmul router_matmul(const struct cuda *cuda, const struct weight *weight,
@@ -58,7 +60,7 @@ static void choose_experts(struct cuda *cuda, const struct route_operands *o) {
 
 void cuda_route(struct backend *backend, const struct route_operands *o) {
     struct cuda *cuda = cuda_of(backend);
-    struct gpu_preparation job = routed_preparation(cuda, &o->routed, o->tokens);
+    struct gpu_preparation job = routed_preparation(cuda, o->layer, &o->routed, o->tokens);
     job.copy = job.from.values;
     job.copy_stride = job.from.token_stride;
     job.from = (struct head_rows){(float *)o->input, o->routed.width, 0};
@@ -72,7 +74,7 @@ void cuda_route(struct backend *backend, const struct route_operands *o) {
 /* A matmul whose inputs are the routed rows from `first` on, which is 0 for a gemv. It lacks its targets. */
 static struct gpu_matmul gate_up_matmul(struct cuda *cuda, const struct feed_forward *job, int64_t first) {
     if (cuda->prepared_rows != job->routed.values) {
-        struct gpu_preparation preparation = routed_preparation(cuda, &job->routed, job->tokens);
+        struct gpu_preparation preparation = routed_preparation(cuda, job->layer, &job->routed, job->tokens);
         gpu_prepare(&cuda->queue, &preparation);
         cuda->prepared_rows = job->routed.values;
     }
@@ -95,17 +97,16 @@ static void gate_up(struct cuda *cuda, const struct feed_forward *job, const str
     matmul->target[0] = cuda_target(cuda, weights[0], s->gates, width);
     matmul->target[1] = cuda_target(cuda, weights[1], s->ups, width);
     cuda_ordered_matmul(cuda, few, *matmul, rows);
-    gpu_prepare(&cuda->queue,
-                &(struct gpu_preparation){.from = {s->gates, width, 0},
-                                          .ups = s->ups,
-                                          .gating = job->gating,
-                                          .row_gates = row_gates,
-                                          .rows = rows,
-                                          .heads = 1,
-                                          .cols = (int)width,
-                                          .row_limit = matmul->groups.totals,
-                                          .few = few,
-                                          .to = cuda_inputs_for(weights[2]->type, false, s->intermediates)});
+    gpu_prepare(&cuda->queue, &(struct gpu_preparation){.from = {s->gates, width, 0},
+                                                        .ups = s->ups,
+                                                        .gating = job->gating,
+                                                        .row_gates = row_gates,
+                                                        .rows = rows,
+                                                        .heads = 1,
+                                                        .cols = (int)width,
+                                                        .row_limit = matmul->groups.totals,
+                                                        .few = few,
+                                                        .to = cuda_inputs_for(&weights[2], 1, s->intermediates)});
     matmul->targets = 1;
     matmul->target[0] = cuda_target(cuda, weights[2], s->expert_outputs, job->routed.width);
     matmul->cols = (int)width;

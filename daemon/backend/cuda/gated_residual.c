@@ -35,7 +35,7 @@ static int project_down(struct cuda *cuda, const struct gated_residual_operands 
         gpu_prepare(&cuda->queue, &inputs);
         inputs = (struct gpu_preparation){.from = {cuda->scratch.stream_gates, down->cols, 0}};
     }
-    cuda_prepare(cuda, &inputs, &matmul);
+    cuda_prepare(cuda, &down, 1, &inputs, &matmul);
     cuda_matmul(cuda, inputs.few, &matmul);
     return heads;
 }

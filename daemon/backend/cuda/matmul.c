@@ -2,20 +2,25 @@
 #include "daemon/backend/cuda/cuda.h"
 #include "kernels/formats/layout.h"
 
-struct gpu_inputs cuda_inputs_for(enum weight_type type, bool permuted, struct gpu_inputs inputs) {
-    if (layout_is_float(type) || permuted)
-        return (struct gpu_inputs){.floats = inputs.floats, .halves = inputs.halves, .factors = inputs.factors};
-    return (struct gpu_inputs){.levels = inputs.levels, .scales = inputs.scales};
+struct gpu_inputs cuda_inputs_for(const struct weight *const *weights, int count, struct gpu_inputs room) {
+    struct gpu_inputs forms = {0};
+    for (int i = 0; i < count; i++) {
+        if (!weights[i]) continue;
+        if (layout_is_float(weights[i]->type) || weights[i]->permuted)
+            forms.floats = room.floats, forms.halves = room.halves, forms.factors = room.factors;
+        else
+            forms.levels = room.levels, forms.scales = room.scales;
+    }
+    return forms;
 }
 
-void cuda_prepare(struct cuda *cuda, struct gpu_preparation *inputs, struct gpu_matmul *matmul) {
+void cuda_prepare(struct cuda *cuda, const struct weight *const *weights, int count, struct gpu_preparation *inputs,
+                  struct gpu_matmul *matmul) {
     inputs->heads = matmul->heads;
     inputs->rows = matmul->tokens * matmul->heads;
     inputs->cols = matmul->cols;
     inputs->few = matmul->tokens <= GPU_FEW_TOKENS;
-    inputs->to = cuda->scratch.inputs;
-    if (matmul->targets == 1) inputs->to = cuda_inputs_for(matmul->target->type, matmul->target->permuted, inputs->to);
-    matmul->inputs = inputs->to;
+    inputs->to = matmul->inputs = cuda_inputs_for(weights, count, cuda->scratch.inputs);
     matmul->float_stride = (int64_t)matmul->heads * matmul->cols;
     cuda->prepared_rows = NULL;
     gpu_prepare(&cuda->queue, inputs);

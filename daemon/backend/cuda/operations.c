@@ -16,7 +16,9 @@ static void project(struct backend *backend, const struct projection *p) {
         .cols = (int)p->target[0].weight->cols, .tokens = p->tokens, .scale = p->scale, .add = p->add, .heads = 1};
     struct gpu_preparation inputs = {
         .from = {(float *)p->input, p->input_stride, 0}, .norm = cuda_matrix(cuda, p->norm, 0), .epsilon = p->epsilon};
-    cuda_prepare(cuda, &inputs, &matmul);
+    const struct weight *weights[MAX_TARGETS];
+    for (int i = 0; i < p->count; i++) weights[i] = p->target[i].weight;
+    cuda_prepare(cuda, weights, p->count, &inputs, &matmul);
     for (const struct projection_target *from = p->target; from < p->target + p->count; from++) {
         struct gpu_target *to = &matmul.target[matmul.targets++];
         *to = cuda_target(cuda, from->weight, from->out, from->stride);
@@ -64,7 +66,7 @@ void cuda_project_heads(struct cuda *cuda, const struct weight *weight, struct g
                                 .heads = heads,
                                 .head_bytes = cuda_head_bytes(cuda, weight),
                                 .head_stride = out.head_stride};
-    cuda_prepare(cuda, &inputs, &matmul);
+    cuda_prepare(cuda, &weight, 1, &inputs, &matmul);
     cuda_matmul(cuda, inputs.few, &matmul);
 }
 

@@ -5,17 +5,13 @@
 #include "daemon/placement/planner.h"
 #include "kernels/cuda/types.h"
 
-/* Rounds of streamed experts keep at least this part of what a GPU can lend. */
+/* Rounds of streamed experts keep at least this part of what a GPU can lend, up to two layers' worth. */
 enum { STAGING_PARTS = 4 };
 
-void long_pass_take_rows(struct arena *arena, const struct description *d, const struct plan *plan, int device,
-                         int64_t tokens, struct activations *a) {
-    bool owns = false, helps = false;
-    for (const struct layer_plan *place = plan->layer; place < plan->layer + d->layers; place++) {
-        owns |= place->attention == device || place->feed_forward == device;
-        helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
-    }
-    struct extents x = workspace_extents(d, &plan->capacity);
+/* For a device that owns layers, or helps with another's streamed experts, or both. */
+static void take_rows(struct arena *arena, const struct description *d, const struct capacity *capacity, bool owns,
+                      bool helps, int64_t tokens, struct activations *a) {
+    struct extents x = workspace_extents(d, capacity);
     if (owns || helps) a->moe.routed = take_words(arena, tokens * x.routed_stride);
     if (helps || (owns && LARGEST(d, l->of[W_POST_FFN_NORM] != NULL)))
         a->moe.partial = take_words(arena, tokens * d->hidden);
@@ -26,6 +22,26 @@ void long_pass_take_rows(struct arena *arena, const struct description *d, const
     if (x.handoff[HANDOFF_SELECTION]) a->mixer.selected = take_words(arena, tokens * x.handoff[HANDOFF_SELECTION]);
     a->mixer.candidates = take_words(arena, tokens * x.handoff[HANDOFF_CANDIDATES]);
     a->mixer.new_entries = take_words(arena, tokens * x.handoff[HANDOFF_ENTRIES]);
+}
+
+void long_pass_take_rows(struct arena *arena, const struct description *d, const struct plan *plan, int device,
+                         int64_t tokens, struct activations *a) {
+    bool owns = false, helps = false;
+    for (const struct layer_plan *place = plan->layer; place < plan->layer + d->layers; place++) {
+        owns |= place->attention == device || place->feed_forward == device;
+        helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
+    }
+    take_rows(arena, d, &plan->capacity, owns, helps, tokens, a);
+}
+
+static int64_t max_chunks(const struct capacity *capacity) {
+    return min64(ceil_div(min64(capacity->context, MAX_LONG_PASS_TOKENS), capacity->chunk), MAX_LONG_PASS_CHUNKS);
+}
+
+int64_t long_pass_max_rows_bytes(const struct description *d, const struct capacity *capacity) {
+    struct arena arena = {0};
+    take_rows(&arena, d, capacity, true, true, capacity->chunk, &(struct activations){0});
+    return max_chunks(capacity) * arena.used;
 }
 
 int64_t long_pass_rows_bytes(const struct description *d, const struct plan *plan, int device, int64_t tokens) {
@@ -48,9 +64,10 @@ static int64_t chunk_host_bytes(const struct description *d, const struct plan *
 static int64_t chunks_on_gpu(const struct description *d, const struct plan *plan, int gpu) {
     int64_t rows = long_pass_rows_bytes(d, plan, gpu, plan->capacity.chunk), room = plan_lendable_bytes(plan, gpu);
     int64_t staging = 0;
-    for (int layer = 0; layer < d->layers; layer++)
-        if (plan->layer[layer].prefill == gpu)
-            staging = max64(max64(staging, room / STAGING_PARTS), 2 * layout_part_bytes(d, layer, PART_EXPERTS));
+    for (int layer = 0; layer < d->layers; layer++) {
+        int64_t two = plan->layer[layer].prefill == gpu ? 2 * layout_part_bytes(d, layer, PART_EXPERTS) : 0;
+        staging = max64(staging, max64(two, min64(room / STAGING_PARTS, two * d->routing.experts)));
+    }
     return rows ? (room - staging) / rows : INT64_MAX;
 }
 
@@ -72,8 +89,7 @@ void long_pass_plan(const struct description *d, struct plan *plan) {
     struct device_plan *host = &plan->device[DEVICE_HOST];
     if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS || d->layers < 2) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
-    int64_t chunks = min64(ceil_div(tokens, capacity->chunk), MAX_LONG_PASS_CHUNKS);
-    chunks = min64(chunks, (host->supply - device_total(host)) / 2 / each);
+    int64_t chunks = min64(max_chunks(capacity), (host->supply - device_total(host)) / 2 / each);
     for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)
         chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
     if (chunks <= 0) return;

@@ -11,6 +11,8 @@ void long_pass_take_rows(struct arena *arena, const struct description *descript
                          int device, int64_t tokens, struct activations *activations);
 int64_t long_pass_rows_bytes(const struct description *description, const struct plan *plan, int device,
                              int64_t tokens);
+/* The most that any device's rows can take in the longest pass. */
+int64_t long_pass_max_rows_bytes(const struct description *description, const struct capacity *capacity);
 
 /* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. */
 void long_pass_plan(const struct description *description, struct plan *plan);

@@ -121,11 +121,10 @@ static bool runs_a_layer(const struct candidate *candidate, int gpu) {
     return false;
 }
 
-/* Two layers' experts, and a long pass's residual stream and routed rows. */
+/* Two layers' experts, and a long pass's rows. */
 static int64_t useful_staging(const struct candidate *candidate) {
     const struct description *d = candidate->problem->description;
-    int64_t tokens = MIN(candidate->plan.capacity.context, MAX_LONG_PASS_TOKENS);
-    return 2 * largest_expert(candidate) * d->routing.experts + 4 * tokens * (3 + d->streams.count) * d->hidden;
+    return 2 * largest_expert(candidate) * d->routing.experts + long_pass_max_rows_bytes(d, &candidate->plan.capacity);
 }
 
 struct division {

@@ -1,0 +1,80 @@
+"""Prompts that go through the model layer by layer, with experts streamed to emulated GPUs."""
+
+import json
+
+import pytest
+from gpus import DEEP, device_rule, final_report, start_emulated
+from harness import load_case, load_family, logits_error, logprobs_error
+from model_shapes import write_model
+from plans import make_plan
+
+GREEDY = {"ignore_eos": True, "logprobs": True, "sampling": {"temperature": 0}}
+
+
+@pytest.fixture
+def start(start_daemon, tmp_path):
+    """All routed experts are in RAM, and each layer's are streamed to its own GPU."""
+    rules = tmp_path / "rules.yaml"
+    rules.write_text(json.dumps([device_rule(r"\.experts$", generate_device="cpu")]))
+
+    def started(model, gpus, chunk, *flags):
+        flags = ("--gpus", gpus, "--chunk", chunk, "--ctx", 192, "--cache-tokens", 768, "--vram", "1G", *flags)
+        flags += ("--hot-experts", "off", "--threads", 1, "--rules", rules)
+        daemon = start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, races=1)
+        daemon.plan = make_plan(model, *flags)
+        assert daemon.plan["long_pass"] == 192
+        return daemon
+
+    return started
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"),
+    [("gpt-oss", 1), ("qwen4-exp", 1), ("glm-5", 2), ("deepseek-v4.1", 2), ("gemma4-moe", 2)],
+)
+def test_what_a_chunk_keeps_between_layers(start, name, gpus):
+    """Windows, states, n-gram rows, gated streams, selections, shared entries, hyper-connections and post-norms."""
+    case = load_family(name)
+    daemon = start(case.model, gpus, 36)
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    streamed_to = {layer["streamed_to"] for layer in daemon.plan["layers"]} - {None}
+    groups = [gpu["launches"].get("list_experts") for gpu in final_report(daemon)]
+    assert streamed_to and all(groups[int(name.removeprefix("gpu"))] for name in streamed_to)
+
+
+def test_a_reply_and_a_short_prompt_run_between_its_layers(start, start_daemon):
+    """The short prompt streams too, through the memory where the long one has its next experts."""
+    case = load_case("qwen3-moe")
+    client = start(case.model, 1, 66, "--speculation", "off").client
+    reply = client.send(generate={"tokens": case.tokens[5:8], "max_tokens": 12, **GREEDY})
+    long, short = (client.send(logits={"tokens": case.tokens[:count]}) for count in (134, 64))
+    assert logits_error(client.collect_logits(long), case.logits) <= case.tolerance
+    assert logits_error(client.collect_logits(short), case.logits[:64]) <= case.tolerance
+    cpu = start_daemon(case.model, "--gpus", 0, "--threads", 1).client
+    assert logprobs_error(cpu, case.tokens[5:8], client.collect_generated(reply)) < 0.05
+
+
+def test_the_next_turn_resumes_from_a_checkpoint_inside_a_chunk(start, start_daemon, without_ties):
+    case = load_family("qwen3-next")
+    model = without_ties(case.model)
+    client, cpu = start(model, 1, 36).client, start_daemon(model, "--gpus", 0, "--threads", 1).client
+    first = client.generate(case.tokens[:100], max_tokens=2, **GREEDY)
+    assert client.generate(case.tokens[:100], max_tokens=2, **GREEDY).tokens == first.tokens
+    prompt = case.tokens[:70] + case.tokens[:40]
+    second = client.generate(prompt, max_tokens=2, **GREEDY)
+    assert second.usage.cached_tokens == 64
+    assert max(logprobs_error(cpu, case.tokens[:100], first), logprobs_error(cpu, prompt, second)) < 0.05
+
+
+def test_a_cancelled_prompt_changes_no_bit_of_the_next(start, tmp_path):
+    """Its copies for the next layer are under way, into memory that a longer prompt's rows then take."""
+    model = write_model(tmp_path / "model.gguf", DEEP | {"num_hidden_layers": 6}, "Q8_0")
+    client, tokens = start(model, 1, 48, "--no-prefix-cache").client, [n * n % 64 for n in range(140)]
+    before = client.logits(tokens, last_only=True)
+    request = client.send(logits={"tokens": tokens[:70], "last_only": True})
+    reply = client.receive(request)
+    assert reply.WhichOneof("body") == "progress"
+    client.call(cancel={"id": request})
+    while not reply.last:
+        reply = client.receive(request)
+    assert (client.logits(tokens, last_only=True) == before).all()

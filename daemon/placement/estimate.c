@@ -4,6 +4,7 @@
 #include "daemon/placement/expert_split.h"
 #include "daemon/placement/layer_costs.h"
 #include "daemon/placement/layout.h"
+#include "daemon/placement/long_pass.h"
 #include "daemon/placement/rates.h"
 
 enum { SHORT_TURN = 512, LONG_TURN = 16384, FIRST_DEPTH = 16384, DEPTH_FACTOR = 4 };
@@ -122,16 +123,38 @@ static double kv_fetch_seconds(const struct plan *plan, const struct description
     return in_ram * bytes / plan->rates.gpu[gpu].link;
 }
 
+/* Both blocks of a layer read and write each residual stream. Several streams are also normalised, gated and mixed. */
+static double residual_seconds(const struct plan *plan, const struct description *d, int layer, int tokens) {
+    int device = plan->layer[layer].attention, streams = residual_streams(d, d->layer[layer].residual);
+    double floats = 2.0 * (streams == 1 ? 3 : 8 * streams) * (double)d->hidden * tokens;
+    return floats * sizeof(float) / (device == DEVICE_HOST ? plan->rates.ram : plan->rates.gpu[device].memory);
+}
+
+/* A streamed pass of several chunks borrows room for its rows and two layers' experts. That displaces cached experts as
+ * so many more tokens of KV cache would, and they are copied again afterwards. */
+static int64_t loan_bytes(const struct plan *plan, const struct description *d, int gpu, struct layer_span span) {
+    if (span.chunks == 1 || gpu == DEVICE_HOST || !plan->device[gpu].staging) return 0;
+    int64_t layer = d->routing.experts * layout_part_bytes(d, d->layers - 1, PART_EXPERTS);
+    return min64(long_pass_rows_bytes(d, plan, gpu, span.tokens) + 2 * layer, plan_lendable_bytes(plan, gpu));
+}
+
 /* In a pass of several chunks, the GPUs work at once on different chunks. */
 static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span) {
     const struct description *d = problem->description;
     double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
+    int64_t loan_tokens[MAX_DEVICES] = {0};
+    for (int gpu = 1; gpu < plan->devices; gpu++) {
+        int64_t loan = loan_bytes(plan, d, gpu, span);
+        loan_tokens[gpu] = loan / max64(plan->device[gpu].frame_bytes, 1) * PAGE_TOKENS;
+        busy[gpu] = (double)min64(loan, plan->device[gpu].expert_cache) / plan->rates.gpu[gpu].link;
+    }
     for (int layer = 0; layer < d->layers; layer++) {
         const struct layer_plan *place = &plan->layer[layer];
-        struct expert_groups groups = group_experts(problem, plan, layer, (int64_t)span.depth);
+        struct expert_groups groups =
+            group_experts(problem, plan, layer, (int64_t)span.depth + loan_tokens[place->attention]);
         double *seconds = &busy[place->attention];
         *seconds += span.chunks * (place->attention == DEVICE_HOST ? CPU_LAYER_SECONDS : GPU_LAYER_SECONDS);
-        *seconds += kv_fetch_seconds(plan, d, layer, span);
+        *seconds += kv_fetch_seconds(plan, d, layer, span) + residual_seconds(plan, d, layer, span.tokens);
         if (layer)
             *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
                                                        (double)span.tokens / span.chunks);

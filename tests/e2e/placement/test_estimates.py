@@ -1,12 +1,16 @@
-"""The plan's estimates of speed, against sums made by hand and against a recorded run."""
+"""The plan's estimates of speed, against sums made by hand, a recorded run and the emulator's clock."""
 
 import re
 
 import pytest
+from clocked import dry_run, write_shape
+from gpus import PROGRAMS
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan, run_plan
 from rates import with_rates
+
+pytestmark = pytest.mark.plain_only
 
 CPU = ("--gpus", 0, "--ram", "64G", "--ctx", 40960)
 
@@ -43,6 +47,26 @@ def test_a_faster_link_speeds_up_prefill_and_not_decode(model, tmp_path):
     slow, fast = (make_plan(model, *flags, *with_rates(tmp_path, [link]))["estimates"][0] for link in (3e9, 25e9))
     assert fast["prefill"][1]["rate"] > 1.5 * slow["prefill"][1]["rate"]
     assert fast["decode"] == pytest.approx(slow["decode"], rel=0.02)
+
+
+def test_a_kv_cache_in_ram_slows_decode_by_its_time_on_the_link(model, tmp_path):
+    flags = ("--gpus", 1, "--vram", "6G", "--ram", "64G", "--ctx", 131072)
+    slow, fast = (make_plan(model, *flags, *with_rates(tmp_path, [link]))["estimates"][-1] for link in (5e9, 25e9))
+    fetched = (1 / slow["decode"] - 1 / fast["decode"]) / (1 / 5e9 - 1 / 25e9)
+    assert 2e9 < slow["depth"] * 48 * 4 * 128 * 4 - fetched < 6e9, "what VRAM holds"
+
+
+@pytest.mark.parametrize("memory", ["6G", "24G"])
+def test_the_clock_agrees(tmp_path, memory):
+    model = write_shape(tmp_path, "qwen3-235b", 8)
+    env = {"KMOE_EMULATE_DEVICES": "1", "KMOE_EMULATE_MEMORY": memory, "KMOE_EMULATE_CAPABILITY": "8.9"}
+    rows = make_plan(model, "--ctx", 32768, "--ram", "1T", *with_rates(tmp_path), env=env, bin_dir=PROGRAMS)[
+        "estimates"
+    ]
+    long, short, reply = dry_run(model, "16384+1,512+1,1+16", memory=memory, context=32768)["spans"]
+    assert rows[0]["prefill"][1]["rate"] == pytest.approx(16384 / long["seconds"], rel=0.3)
+    assert rows[1]["prefill"][0]["rate"] == pytest.approx(512 / short["seconds"], rel=0.3)
+    assert rows[1]["decode"] == pytest.approx(16 / reply["seconds"], rel=0.2)
 
 
 @pytest.mark.parametrize("source", ["measured", "assumed"])

@@ -120,7 +120,7 @@ struct backend_operations {
     /* The token mixers' operations; mixer_operands.h describes them. */
     void (*store_kv)(struct backend *backend, const struct store_kv_operands *o);
     void (*attend)(struct backend *backend, const struct attention_operands *o);
-    void (*attend_expanded)(struct backend *backend, const struct expanded_attention_operands *o); /* optional */
+    void (*attend_expanded)(struct backend *backend, const struct expanded_attention_operands *o);
     void (*finish_heads)(struct backend *backend, const struct finish_heads_operands *o);
     void (*store_compressed_kv)(struct backend *backend, const struct compressed_kv_operands *o);
     void (*select)(struct backend *backend, const struct select_operands *o);

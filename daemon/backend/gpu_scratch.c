@@ -62,12 +62,13 @@ void gpu_take_scratch(struct arena *arena, const struct description *d, const st
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(max64(LARGEST(d, l->needs.query_latent), x.output_input),
-                             LARGEST(d, l->mixer.heads * max64(l->mixer.key_dim, l->needs.value_dim)));
+                             LARGEST(d, l->mixer.heads * max64(l->mixer.key_dim, l->mixer.value_dim)));
     in_slice = max64(in_slice, max64(gated_residual_input(d), ngram_width(d->ngram)));
-    int64_t rows = max64(chunk, x.mtp_rows);
-    s->inputs = take_gpu_inputs(arena, max64(min64(rows, GPU_FEW_TOKENS) * x.widest_input, few * in_slice),
-                                max64(rows * x.widest_input, x.slice * in_slice),
-                                max64(rows, x.slice * max64(x.heads, d->streams.count)));
+    int64_t rows = max64(chunk, x.mtp_rows), latent = LARGEST(d, l->needs.latent);
+    s->inputs =
+        take_gpu_inputs(arena, max64(min64(rows, GPU_FEW_TOKENS) * x.widest_input, few * max64(in_slice, latent)),
+                        max64(rows * x.widest_input, max64(x.slice * in_slice, x.latent_rows * latent)),
+                        max64(rows, x.slice * max64(x.heads, d->streams.count)));
     s->stream_gates = take_words(arena, x.slice * gated_residual_input(d));
     s->router_parts = take_words(arena, few * GPU_ROUTER_PARTS * experts);
     s->round_rows = top_k ? max64(chunk, min64(chunk, 1024) * top_k) : 0;

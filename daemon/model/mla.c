@@ -36,19 +36,22 @@ static void store_kv(const struct mixer_pass *p) {
 
 /* Queries go to the latent space, and results come back from it. */
 static void attend_absorbed(const struct mixer_pass *p, struct token_range range) {
-    if (!range.count) return;
     const struct mixer_config *m = p->config;
     const struct mixer_buffers *b = p->buffers;
-    struct head_rows latent = heads_in(b->latent, m->heads, m->kv_rank, range.row);
+    struct head_rows latent = heads_in(b->latent, m->heads, m->kv_rank, 0);
     struct attention_operands attention = dense_attention(p);
     attention.absorbed = true;
     attention.out = b->latent;
-    attention.range = range;
-    MIXER_RUN(p, project_heads, p->of[W_K_ABSORB], heads_in(b->query, m->heads, m->key_dim, range.row), latent,
-              range.count);
-    attend_selected(p, attention);
-    MIXER_RUN(p, project_heads, p->of[W_V_EXPAND], latent, heads_in(b->attended, m->heads, m->value_dim, range.row),
-              range.count);
+    for (int done = 0, count; done < range.count; done += count) {
+        count = (int)min64(range.count - done, p->pass->model->extents.latent_rows);
+        struct head_rows queries = heads_in(b->query, m->heads, m->key_dim, range.row + done);
+        attention.queries = queries.values;
+        attention.range = (struct token_range){range.first + done, count, 0};
+        MIXER_RUN(p, project_heads, p->of[W_K_ABSORB], queries, latent, count);
+        attend_selected(p, attention);
+        MIXER_RUN(p, project_heads, p->of[W_V_EXPAND], latent,
+                  heads_in(b->attended, m->heads, m->value_dim, range.row + done), count);
+    }
 }
 
 /* For tokens of one sequence that are all sparse, or all dense. */

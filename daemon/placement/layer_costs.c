@@ -2,6 +2,7 @@
 #include "daemon/placement/layer_costs.h"
 
 #include "daemon/placement/rates.h"
+#include "daemon/placement/workspace.h"
 
 double layer_dense_seconds(const struct plan *plan, const struct description *d, int layer, enum part part,
                            struct layer_span span) {
@@ -35,13 +36,14 @@ double layer_kv_bytes(const struct plan *plan, const struct description *d, int 
 }
 
 /* For each token. */
-static double multiply_adds(const struct layer *l, struct layer_span span) {
+static double multiply_adds(const struct layer *l, struct layer_span span, int64_t slice) {
     const struct mixer_config *m = &l->mixer;
     if (layer_is_recurrent(l)) return 3.0 * m->delta.value_heads * m->delta.key_dim * m->delta.value_dim;
     double keys = attended_keys(m, span.depth), width = l->needs.key_dim + l->needs.value_dim;
-    /* Dense MLA may expand its cache, once for each chunk. */
+    /* Dense MLA may expand its cache, once for each slice of a chunk. */
+    double slices = span.chunks * ceil((double)span.tokens / span.chunks / (double)slice);
     if (m->kind == MIXER_MLA && keys == span.depth)
-        width = fmin(width, (m->key_dim + m->value_dim) * (1 + (double)m->kv_rank * span.chunks / span.tokens));
+        width = fmin(width, (m->key_dim + m->value_dim) * (1 + (double)m->kv_rank * slices / span.tokens));
     return keys * m->heads * width + scanned_keys(l, span.depth) * m->index.heads * m->index.dim;
 }
 
@@ -50,7 +52,7 @@ double layer_mixing_seconds(const struct plan *plan, const struct description *d
     const struct layer *l = &d->layer[layer];
     int device = plan->layer[layer].attention;
     double bytes = layer_kv_bytes(plan, d, layer, span.depth) + 2.0 * sizeof(float) * (double)l->needs.state_floats;
-    double operations = 2 * multiply_adds(l, span) * span.tokens;
+    double operations = 2 * multiply_adds(l, span, workspace_slice(d, &plan->capacity)) * span.tokens;
     if (device != DEVICE_HOST)
         return fmax(span.chunks * bytes / rates->gpu[device].memory, operations / rates->gpu[device].attention);
     return fmax(span.chunks * bytes / rates->ram, operations / rates->cpu[CPU_ATTENTION_TYPE].operations);

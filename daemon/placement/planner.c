@@ -67,6 +67,7 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .sequences = max_sequences(problem, chunk),
         .window = description_window(problem->description),
         .cache_type = options->cache_type,
+        .has_gpus = problem->gpus > 0,
     };
     if (!description_has_state(problem->description)) return capacity;
     int least = MAX(MIN_STATES, options->sequences ? 2 * capacity.sequences : 0);

@@ -6,7 +6,7 @@
 #include "kernels/cuda/types.h"
 #include "kernels/key_list.h"
 
-enum { ARENA_ALIGNMENT = 256 };
+enum { ARENA_ALIGNMENT = 256, SLICE = 1024, WIDE_SLICE = 512 };
 /* The indexer scores so many tokens at a time that they fill whole tiles. */
 enum { SCORES = 4 << 20, SCORE_ROWS = 32, MAX_SCORE_ROWS = 256 };
 
@@ -97,12 +97,19 @@ static int64_t score_floats(const struct mixer_config *m, const struct capacity 
            round_up(indexer_score_floats(&m->index, m->ratio, capacity->context), PAGE_TOKENS);
 }
 
+int64_t workspace_slice(const struct description *d, const struct capacity *capacity) {
+    /* Dense MLA expands its whole cache once for each slice, and that is much of a GPU's time at depth. */
+    bool narrows = LARGEST(d, l->needs.wide && !(capacity->has_gpus && l->needs.latent && !l->mixer.selects));
+    return min64(capacity->chunk, narrows ? WIDE_SLICE : SLICE);
+}
+
 struct extents workspace_extents(const struct description *d, const struct capacity *capacity) {
     int64_t routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16);
     int64_t entries = LARGEST(d, score_floats(&l->mixer, capacity));
     int64_t score_rows = entries ? min64(max64(SCORES / entries & -SCORE_ROWS, SCORE_ROWS), MAX_SCORE_ROWS) : 0;
     return (struct extents){
-        .slice = min64(capacity->chunk, LARGEST(d, l->needs.wide) ? 512 : 1024),
+        .slice = workspace_slice(d, capacity),
+        .latent_rows = min64(capacity->chunk, WIDE_SLICE),
         .logit_rows = min64(capacity->chunk, 32),
         .routed_stride = routed_stride,
         .widest_input = d->mtp_layers ? 2 * d->hidden : d->hidden,
@@ -123,12 +130,13 @@ struct extents workspace_extents(const struct description *d, const struct capac
 }
 
 static struct mixer_buffers take_mixer_buffers(struct arena *arena, const struct description *d, int64_t chunk,
-                                               int64_t slice) {
+                                               const struct extents *x) {
+    int64_t slice = x->slice;
     struct mixer_buffers b;
     b.query_latent = take_words(arena, slice * LARGEST(d, l->needs.query_latent));
     b.query = take_words(arena, slice * LARGEST(d, l->needs.query));
     b.key_value = take_words(arena, slice * LARGEST(d, l->needs.key_value));
-    b.latent = take_words(arena, slice * LARGEST(d, l->needs.latent));
+    b.latent = take_words(arena, x->latent_rows * LARGEST(d, l->needs.latent));
     b.attended = take_words(arena, slice * LARGEST(d, l->needs.attended));
     b.grouped = take_words(arena, slice * LARGEST(d, l->needs.grouped));
     b.delta_rows = take_words(arena, slice * LARGEST(d, l->needs.delta_rows));
@@ -159,7 +167,7 @@ void workspace_take_activations(struct arena *arena, const struct description *d
     a->moe.routed = take_words(arena, chunk * x.routed_stride);
     a->final = take_words(arena, chunk * description_mtp_streams(d) * d->hidden);
     a->joined = take_words(arena, x.mtp_rows * 2 * d->hidden);
-    a->mixer = take_mixer_buffers(arena, d, chunk, x.slice);
+    a->mixer = take_mixer_buffers(arena, d, chunk, &x);
     a->moe.gate_logits = take_words(arena, chunk * d->routing.experts);
     a->moe.shared_gates = take_words(arena, chunk);
     a->logits = take_words(arena, x.logit_rows * d->vocabulary);

@@ -79,6 +79,7 @@ enum handoff { HANDOFF_SELECTION, HANDOFF_CANDIDATES, HANDOFF_ENTRIES, HANDOFF_S
 /* The sizes that buffers are made for. */
 struct extents {
     int64_t slice;         /* tokens that go through attention together */
+    int64_t latent_rows;   /* of those, how many attend in MLA's latent space together */
     int64_t logit_rows;    /* outputs that go through the head together */
     int64_t routed_stride; /* floats in a row of activations.moe.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
@@ -92,6 +93,7 @@ struct extents {
     int64_t handoff[HANDOFFS];        /* words in a token's row; 0 for a kind that no layer hands on */
 };
 
+int64_t workspace_slice(const struct description *description, const struct capacity *capacity);
 struct extents workspace_extents(const struct description *description, const struct capacity *capacity);
 
 /* The most values that a token gives a matmul of gated residual streams; 0 without those. */
@@ -104,7 +106,7 @@ struct mixer_buffers {
     float *query_latent;  /* [slice][q_rank] */
     float *query;         /* [slice][heads][query width] */
     float *key_value;     /* [slice][cache width]: all keys and then all values, or the latent and its rotated part */
-    float *latent;        /* MLA: [slice][heads][kv_rank], the absorbed queries and then attention's results */
+    float *latent;        /* MLA: [latent_rows][heads][kv_rank], the absorbed queries and then attention's results */
     float *attended;      /* [slice][heads][value_dim], or Gated DeltaNet's results */
     float *grouped;       /* [slice][output_groups][output_rank] */
     float *output;        /* [slice][hidden]: what W_O gives, where a norm follows */

@@ -168,7 +168,7 @@ static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
     assert_true(scheduler_init(&scheduler, (struct model *)&fake,
-                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0}, 30, false));
+                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0, false}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

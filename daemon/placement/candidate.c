@@ -205,7 +205,8 @@ struct shortfall candidate_shortfall(const struct candidate *candidate) {
 /* By how much the host passes what it may take for the sake of the pools. With --ram, that decides, so that
  * fixed budgets give the same plan whatever else the machine runs. */
 static int64_t ram_excess(const struct candidate *candidate) {
-    int64_t ram = candidate->problem->options->ram, memory = ram ? ram : planner_host_memory(candidate->problem);
+    int64_t ram = candidate->problem->options->ram;
+    int64_t memory = ram ? ram : host_memory_for_pinned(&candidate->plan, planner_host_memory(candidate->problem));
     return device_total(&candidate->plan.device[DEVICE_HOST]) +
            MIN(memory / FREE_RAM_PART, (int64_t)MAX_FREE_RAM_GIB << 30) - memory;
 }

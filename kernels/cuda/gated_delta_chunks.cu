@@ -46,7 +46,7 @@ using Tile = float[2][4];
 
 DEVICE_FUNCTION void to_operand(uint32_t (&a)[4], const Tile &tile) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) a[i] = two_halves(tile[i / 2][i % 2 * 2], tile[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; i++) a[i] = two_halves(tile[i / 2][i % 2 * 2L], tile[i / 2][i % 2 * 2 + 1]);
 }
 
 /* sums += a b, where b is the 16 x 16 halves from column `first` of `rows`; or b's transpose is, if `BY_COLUMNS`. */
@@ -60,7 +60,7 @@ DEVICE_FUNCTION void multiply(Tile &sums, const uint32_t (&a)[4], const __half (
 }
 
 DEVICE_FUNCTION float4 four_at(const FloatRows &rows, int token, int index) {
-    return as<const float4>(&rows[token][4 * index]);
+    return as<const float4>(&rows[token][4L * index]);
 }
 
 DEVICE_FUNCTION float4 decays_between(float4 early, float4 late) {
@@ -99,12 +99,12 @@ struct Columns {
     }
 
     static DEVICE_FUNCTION float4 get(const Tile &tile, int lower) {
-        return make_float4(tile[0][2 * lower], tile[0][2 * lower + 1], tile[1][2 * lower], tile[1][2 * lower + 1]);
+        return make_float4(tile[0][2L * lower], tile[0][2 * lower + 1], tile[1][2L * lower], tile[1][2 * lower + 1]);
     }
 
     static DEVICE_FUNCTION void put(Tile &tile, int lower, float4 four) {
-        tile[0][2 * lower] = four.x, tile[0][2 * lower + 1] = four.y;
-        tile[1][2 * lower] = four.z, tile[1][2 * lower + 1] = four.w;
+        tile[0][2L * lower] = four.x, tile[0][2 * lower + 1] = four.y;
+        tile[1][2L * lower] = four.z, tile[1][2 * lower + 1] = four.w;
     }
 
     /* Calls visit(tile, lower, cells) with the place in a saved state of each four cells. */
@@ -114,7 +114,7 @@ struct Columns {
         float4 *saved = state.saved_cells(slot, column(0), thread_index() % 4);
         each_piece([&](int, Tile &tile) {
             visit(tile, 0, saved[0]);
-            visit(tile, 1, saved[8 * 4]);
+            visit(tile, 1, saved[8 * 4L]);
             saved += state.piece_stride();
         });
     }
@@ -268,13 +268,13 @@ DEVICE_FUNCTION void prepare_token(ChunkShared &shared, int token) {
     const float query_factor = rsqrtf(over_lanes(dot(query, query), WARP, Sum()) + DELTA_LENGTH_EPSILON);
     const float key_factor = rsqrtf(over_lanes(dot(key, key), WARP, Sum()) + DELTA_LENGTH_EPSILON);
     const float both = over_lanes(dot(query, key), WARP, Sum()) * query_factor * key_factor;
-    as<float4>(&shared.queries[token][4 * lane]) = query = query * query_factor;
-    as<float4>(&shared.keys[token][4 * lane]) = key = key * key_factor;
+    as<float4>(&shared.queries[token][4L * lane]) = query = query * query_factor;
+    as<float4>(&shared.keys[token][4L * lane]) = key = key * key_factor;
     const float4 own = four_at(shared.log_decays, token, lane), early = decays_between({}, own);
     store_operand(shared.early_queries, token, query * early);
     store_operand(shared.early_keys, token, key * early);
     store_operand(shared.late_keys, token, key * decays_between(own, four_at(shared.log_decays, CHUNK - 1, lane)));
-    if (token == CHUNK - 1) as<float4>(&shared.whole_decays[4 * lane]) = early;
+    if (token == CHUNK - 1) as<float4>(&shared.whole_decays[4L * lane]) = early;
     if (lane >= token && lane < CHUNK) shared.query_keys[token][lane] = __float2half(lane == token ? both : 0);
 }
 

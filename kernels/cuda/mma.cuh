@@ -90,8 +90,8 @@ DEVICE_FUNCTION void mma_f16_by_m8n8k4(float (&d)[4], const uint32_t (&a)[4], ui
     uint32_t row[4][2]; /* step s has the k of lane t % 2 ^ s / 2 + 2 (s % 2) */
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        uint32_t other = __shfl_xor_sync(ALL_LANES, lower ? a[2 * i] : a[2 * i + 1], 2);
-        row[0][i] = lower ? other : a[2 * i];
+        uint32_t other = __shfl_xor_sync(ALL_LANES, lower ? a[2L * i] : a[2 * i + 1], 2);
+        row[0][i] = lower ? other : a[2L * i];
         row[1][i] = lower ? a[2 * i + 1] : other;
         row[2][i] = __shfl_xor_sync(ALL_LANES, row[0][i], 1);
         row[3][i] = __shfl_xor_sync(ALL_LANES, row[1][i], 1);

@@ -7,13 +7,31 @@ $(BUILD)/bench/masks: $(BUILD)/obj/tests/bench/masks.o $(CLIENT_ARCHIVE) $(PROTO
 	@mkdir -p $(@D)
 	$(LINK) $^ $(CLIENT_LIBS) -o $@
 
-$(BUILD)/bench/gpu_kernels: $(call cuda_objects,tests/bench/gpu_kernels.c $(GPU_TEST_HELPERS)) \
-        $(CUDA_OBJECTS) $(CUDA_SUPPORT)
+GPU_BENCH_SOURCES := $(wildcard tests/bench/gpu_*.c)
+$(BUILD)/bench/gpu_kernels: $(call cuda_objects,$(GPU_BENCH_SOURCES) $(GPU_TEST_HELPERS)) $(CUDA_OBJECTS) $(CUDA_SUPPORT)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(CUDA_LIBS) -o $@
 
-# For clang-tidy, which has no toolkit.
-$(call objects,tests/bench/gpu_kernels.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+$(call objects,$(GPU_BENCH_SOURCES)): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
+$(EMULATED)/bench/gpu_kernels: $(call objects,$(GPU_BENCH_SOURCES) $(GPU_TEST_HELPERS)) $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(EMULATOR_LIBS) -o $@
+emulated-tests e2e-gpu_check e2e-occupancy: $(EMULATED)/bench/gpu_kernels
+
+# make e2e-occupancy reads ARCHITECTURE/NAME.ptx and ptxas's report on it, NAME.txt, for the GPUs that most users have.
+TUNED_KERNELS := attend expand_latents gated_delta_chunks gemm gemv indexer merge_spans
+TUNED_ARCHS := $(if $(filter yes,$(CUDA)),$(filter 86 89 120,$(CUDA_TOOLKIT_ARCHS)))
+PTXAS_REPORTS := $(foreach arch,$(TUNED_ARCHS),$(TUNED_KERNELS:%=$(BUILD)/obj/cuda/ptxas/$(arch)/%.txt))
+define report_on
+$(BUILD)/obj/cuda/ptxas/$1/%.txt: kernels/cuda/%.cu
+	@mkdir -p $$(@D)
+	@echo 'NVCC $$@'
+	$(NVCC) -std=c++17 -I. $(NVCCFLAGS) -arch=sm_$1 -MMD -MP -MT $$@ -ptx $$< -o $$(@:.txt=.ptx)
+	$(NVCC) $(NVCCFLAGS) -arch=sm_$1 -Xptxas -v -cubin $$(@:.txt=.ptx) -o $$(@:.txt=.cubin) 2> $$@ || { cat $$@; exit 1; }
+endef
+$(foreach arch,$(TUNED_ARCHS),$(eval $(call report_on,$(arch))))
+e2e-occupancy: $(PTXAS_REPORTS)
+e2e-occupancy: export KMOE_PTXAS_REPORTS = $(PTXAS_REPORTS)
 
 .PHONY: bench
 $(BUILD)/bench/qwen3-30b.gguf: tests/e2e/support/model_shapes.py tests/e2e/support/model_configs.py

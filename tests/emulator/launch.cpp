@@ -47,6 +47,15 @@ void check_shape(const Launch &launch) {
         fail("%s is launched with programmatic stream serialization, which needs compute capability 9.0", name);
 }
 
+void list_launch(const Launch &launch, const void *function) {
+    static std::set<std::tuple<const void *, uint64_t, size_t>> listed;
+    static FILE *const file = fopen(machine().launch_list.c_str(), "w");
+    if (!file) fail("cannot write KMOE_EMULATE_LIST to %s: %s", machine().launch_list.c_str(), strerror(errno));
+    if (listed.emplace(function, volume(launch.block), launch.dynamic_shared_bytes).second)
+        fprintf(file, "%s %zu %zu\n", image().functions.at(reinterpret_cast<uintptr_t>(function)).c_str(),
+                volume(launch.block), launch.dynamic_shared_bytes);
+}
+
 } // namespace
 
 cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kernel, void (*enter)(const void *),
@@ -65,6 +74,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     if (launch->programmatic && stream.capture && machine().driver_version < 12030)
         fail("a launch with programmatic stream serialization is captured, which needs a driver for CUDA 12.3");
     check_shape(*launch);
+    if (!machine().launch_list.empty()) list_launch(*launch, kernel);
     launch->static_shared_limit = static_shared_limit(*launch);
     launch->closure.resize(bytes / sizeof(Launch::CacheLine) + 1);
     memcpy(launch->closure.data(), closure, bytes);

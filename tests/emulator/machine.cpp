@@ -82,6 +82,8 @@ Machine *pose() {
     posed->checks_unwritten = number_setting("KMOE_EMULATE_UNWRITTEN", "0", 1) != 0;
     posed->checks_races = number_setting("KMOE_EMULATE_RACES", "0", 1) != 0;
     posed->dropped_waits = setting("KMOE_EMULATE_DROP", "");
+    posed->launch_list = setting("KMOE_EMULATE_LIST", "");
+    posed->dry = !posed->launch_list.empty();
     std::string failure = setting("KMOE_EMULATE_FAIL", "");
     size_t colon = failure.find(':');
     posed->failing_call = failure.substr(0, colon);

@@ -36,6 +36,7 @@ struct Machine {
     bool clocked = false, dry = false; /* see clock/clock.h */
     std::set<std::string> wait_sites;  /* as FILE:LINE, those that the program has come to */
     std::string dropped_waits;
+    std::string launch_list; /* a file; if there is one, no work is run */
     std::string failing_call;
     long failing_turn = 0; /* from 1; 0 for every turn */
     long turns = 0;

@@ -56,6 +56,7 @@ void emulator::submit(Stream &stream, Step step) {
 }
 
 void emulator::submit_work(Call &call, Stream &stream, Step step) {
+    if (!machine().launch_list.empty()) return;
     if (step.kind == Step::KERNEL) scheduler().describe(step);
     if (!stream.capture) scheduler().charge_call(call);
     await_room(call, stream);

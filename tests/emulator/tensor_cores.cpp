@@ -2,6 +2,7 @@
 #include "tests/emulator/grid.h"
 
 #include <mma.h>
+#include <type_traits>
 
 #ifdef __x86_64__
 #define VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default")))
@@ -23,16 +24,18 @@ void need(const char *instruction, int architecture, unsigned lanes) {
     if (lanes != ~0U) fail_in_kernel("%s needs all 32 lanes, and has %#x", instruction, lanes);
 }
 
-const float *const HALVES = [] {
-    static float values[1 << 16];
-    for (int bits = 0; bits < 1 << 16; bits++) values[bits] = half_to_float(bits);
-    return values;
-}();
+const struct HalfValues {
+    float of_bits[1 << 16];
+
+    HalfValues() noexcept {
+        for (int bits = 0; bits < 1 << 16; bits++) of_bits[bits] = half_to_float(bits);
+    }
+} HALVES;
 
 /* Value i of a register: one of two halves, or of four signed bytes. Floats hold the bytes' sums exactly. */
 template <typename Sum>
 float element(uint32_t word, int i) {
-    if constexpr (std::is_same_v<Sum, float>) return HALVES[word >> 16 * i & 0xFFFF];
+    if constexpr (std::is_same_v<Sum, float>) return HALVES.of_bits[word >> 16 * i & 0xFFFF];
     return static_cast<int8_t>(word >> 8 * i);
 }
 
@@ -127,7 +130,7 @@ void do_ldmatrix(void *const records[], unsigned lanes) {
 void do_movmatrix(void *const records[], unsigned lanes) {
     need("movmatrix", 750, lanes);
     Matrix matrix;
-    for (int lane = 0; lane < warpSize; lane++) memcpy(matrix[lane / 4] + lane % 4 * 2, records[lane], 4);
+    for (int lane = 0; lane < warpSize; lane++) memcpy(matrix[lane / 4] + lane % 4 * 2L, records[lane], 4);
     for (int lane = 0; lane < warpSize; lane++) of_lane<uint32_t>(records, lane) = share_of(matrix, lane, true);
 }
 

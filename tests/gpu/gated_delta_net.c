@@ -17,14 +17,14 @@ struct extremes {
     bool one_key;           /* all tokens have the same key, which they overwrite at the full rate */
 };
 
-struct trial {
+struct delta_trial {
     struct gpu_gdn_operands job;
     const float *rows, *expected;
 };
 
 /* Checks tokens from `first` to `end` of each run r, which starts from slot `from_slot` + r. It saves to slot r at its
  * end, and to RUNS + r after `saved` + r tokens. */
-static void check_pass(const struct trial *trial, int first, int end, int from_slot, int saved, double error) {
+static void check_pass(const struct delta_trial *trial, int first, int end, int from_slot, int saved, double error) {
     struct gpu_gdn_operands job = trial->job;
     int64_t stride = delta_row_floats(&job.shape), count = end - first,
             width = (int64_t)job.shape.value_heads * job.shape.value_dim;
@@ -67,7 +67,7 @@ static void apply_extremes(const struct delta_shape *shape, const struct extreme
     }
 }
 
-static struct trial make_trial(struct delta_shape shape, struct extremes extremes) {
+static struct delta_trial make_trial(struct delta_shape shape, struct extremes extremes) {
     int64_t heads = shape.value_heads, stride = delta_row_floats(&shape), width = heads * shape.value_dim;
     int64_t taps = (int64_t)shape.taps * delta_channels(&shape), decays = delta_decays(&shape);
     float *rows = keep(noise_floats(stride * RUNS * TOKENS, 3)),
@@ -102,13 +102,13 @@ static struct trial make_trial(struct delta_shape shape, struct extremes extreme
         .epsilon = r.epsilon,
         .state_stride = heads * delta_head_floats(&shape) + 8};
     job.states = on_gpu(NULL, 4 * job.state_stride * SLOTS);
-    return (struct trial){job, rows, expected};
+    return (struct delta_trial){job, rows, expected};
 }
 
 /* Each kernel goes on in place, from a checkpoint, and from the other's state. */
 static void check(struct delta_shape shape) {
     enum { FEW = GPU_FEW_TOKENS };
-    struct trial trial = make_trial(shape, (struct extremes){0});
+    struct delta_trial trial = make_trial(shape, (struct extremes){0});
     check_pass(&trial, 0, FEW, 0, 0, STEP_ERROR);
     check_pass(&trial, FEW, 2 * FEW, 0, FEW + 5, STEP_ERROR);
     check_pass(&trial, FEW + 5, FEW + 6, RUNS, 0, STEP_ERROR);
@@ -143,7 +143,7 @@ static void chunks_take_extreme_values_decays_and_keys(void **state) {
     static const struct extremes cases[] = {
         {.value_factor = 1e6F}, {.log_decay_factor = 12}, {.log_decay_factor = -20, .one_key = true}};
     for (int i = 0; i < 2 * COUNT_OF(cases); i++) {
-        struct trial trial = make_trial(i % 2 ? KDA : GATED_DELTA_NET, cases[i / 2]);
+        struct delta_trial trial = make_trial(i % 2 ? KDA : GATED_DELTA_NET, cases[i / 2]);
         /* With one key, a chunk's 16 updates cancel, and their errors add up to four times one's. */
         check_pass(&trial, 0, 48, 0, 0, (cases[i / 2].one_key ? 4 : 1) * CHUNK_ERROR);
         rig_clear(NULL);
@@ -152,7 +152,7 @@ static void chunks_take_extreme_values_decays_and_keys(void **state) {
 
 static void a_checkpoint_may_follow_any_token_of_a_chunk(void **state) {
     (void)state;
-    struct trial trial =
+    struct delta_trial trial =
         make_trial((struct delta_shape){1, 1, 16, 16, 4, .decay_rank = 8}, (struct extremes){.log_decay_factor = -5});
     for (int saved = 1; saved < 18; saved += RUNS) {
         check_pass(&trial, 0, 20, 0, saved, CHUNK_ERROR);

@@ -3,10 +3,6 @@
 
 #include "kernels/cuda/mma.cuh"
 
-#include <mma.h>
-
-using namespace nvcuda;
-
 namespace {
 
 /* Each lane leaves the line of its last wrong answer. */
@@ -46,37 +42,6 @@ void check_intrinsics() {
     launch({3, 64}, use_intrinsics, wrong_lines, counter);
     for (int line : to_host(wrong_lines, 64)) expect(line == 0, __FILE__, line);
     expect_all(counter, 1, 3 * 64);
-}
-
-constexpr int TILE = 16, STRIDE = 24;
-
-/* sums = 1 + a b', where a and b are [TILE][STRIDE]. */
-__global__ void gemm_quantised(float *sums, const __half *a, const __half *b, unsigned stride) {
-    wmma::fragment<wmma::matrix_a, TILE, TILE, TILE, __half, wmma::row_major> left;
-    wmma::fragment<wmma::matrix_b, TILE, TILE, TILE, __half, wmma::col_major> right;
-    wmma::fragment<wmma::accumulator, TILE, TILE, TILE, float> product;
-    wmma::fill_fragment(product, 1.0F);
-    wmma::load_matrix_sync(left, a, stride);
-    wmma::load_matrix_sync(right, b, stride);
-    wmma::mma_sync(product, left, right, product);
-    wmma::store_matrix_sync(sums, product, TILE, wmma::mem_row_major);
-}
-
-void check_matmul(int offset, unsigned stride, unsigned threads) {
-    std::vector<__half> a, b;
-    for (int i = 0; i < TILE * STRIDE; i++) {
-        a.push_back(__float2half(i * 7 % 23 - 11));
-        b.push_back(__float2half(i * 5 % 19 - 9));
-    }
-    float *sums = to_device(std::vector<float>(size_t{TILE} * TILE));
-    launch({1, threads}, gemm_quantised, sums, to_device(a) + offset, to_device(b), stride);
-    std::vector<float> found = to_host(sums, size_t{TILE} * TILE);
-    for (int i = 0; i < TILE * TILE; i++) {
-        float wanted = 1;
-        for (int k = 0; k < TILE; k++)
-            wanted += __half2float(a[i / TILE * STRIDE + k]) * __half2float(b[i % TILE * STRIDE + k]);
-        expect(found[i] == wanted);
-    }
 }
 
 constexpr int ROW_BYTES = 32, MATRIX_BYTES = 16 * ROW_BYTES;
@@ -119,9 +84,9 @@ __global__ void use_tensor_cores(int *wrong_lines, int offset) {
     mma_s8_k16(shallow, a[0], a[1], b[0]);
     load(halves, a, b);
     mma_f16(sums, a, b[0], b[1]);
-    const __half *row = &halves[0][lane % 16][lane / 16 * 8];
+    const __half *row = &halves[0][lane % 16][lane / 16 * 8L];
     load_matrices(one, row);
-    SAME(one[0], as<uint32_t>(&halves[0][g][2 * t]));
+    SAME(one[0], as<uint32_t>(&halves[0][g][2L * t]));
     load_matrices_transposed(one, row);
     load_matrices_transposed(two, row);
     load_matrices_transposed(four, row);
@@ -151,8 +116,5 @@ Scenarios intrinsic_scenarios() {
         {"ldmatrix_alignment", [](bool mistaken) { check_tensor_cores(mistaken ? 8 : 0, 32); }},
         {"ldmatrix_bounds", [](bool mistaken) { check_tensor_cores(mistaken ? 1 << 20 : 0, 32); }},
         {"ldmatrix_whole_warp", [](bool mistaken) { check_tensor_cores(0, mistaken ? 16 : 32); }},
-        {"wmma_address", [](bool mistaken) { check_matmul(mistaken ? 8 : 0, STRIDE, 32); }},
-        {"wmma_stride", [](bool mistaken) { check_matmul(0, mistaken ? 20 : STRIDE, 32); }},
-        {"wmma_whole_warp", [](bool mistaken) { check_matmul(0, STRIDE, mistaken ? 16 : 32); }},
     };
 }

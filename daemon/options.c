@@ -40,7 +40,7 @@ static const struct option_spec table[] = {
      .least = 1, .most = 1 << 24, .letter = 'c'},
     {"cache-tokens", OPTION_INT, AT(cache_tokens), "N",
      .help = "Size of the KV cache that all sequences share, in tokens (default: at least --ctx, and more where "
-             "memory allows)",
+             "memory allows). On a GPU it takes VRAM from cached experts only as it is used, and the rest lies in RAM",
      .least = 1, .most = 1 << 30},
     {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
      .help = "KV cache type: f16, or q8_0, which takes about half the memory", .fallback = "f16"},

@@ -114,8 +114,15 @@ static int max_running(const struct scheduler *scheduler) {
     return scheduler->long_pass.job ? scheduler->long_pass.max_running : scheduler->capacity.sequences;
 }
 
+static bool has_room_for(const struct scheduler *scheduler, const struct job *job) {
+    const struct page_pool *pool = &scheduler->cache.pool;
+    int limit = scheduler->capacity.running_pages ? scheduler->capacity.running_pages : pool->count;
+    return pool->count - page_pool_available(pool) + kv_cache_pages_needed(&scheduler->cache, job, job_goal(job)) <=
+           limit;
+}
+
 static bool admit(struct scheduler *scheduler, struct job *job, double now) {
-    while (scheduler->running >= max_running(scheduler) || !has_pages_for(scheduler, job)) {
+    while (scheduler->running >= max_running(scheduler) || !has_room_for(scheduler, job)) {
         struct job *other = youngest(scheduler, true, now);
         if (!other && !(other = over_share(scheduler, job))) return false;
         preempt(scheduler, other);

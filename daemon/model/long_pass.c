@@ -206,6 +206,7 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
                          struct error *error) {
     struct long_pass *p = model->long_pass;
     bool layered = plan_streams(model->plan);
+    vram_pool_resume_prefill(model);
     if (layered) order_layers(model);
     p->goes_on = goes_on;
     p->context = context;

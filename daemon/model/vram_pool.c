@@ -59,6 +59,13 @@ void vram_pool_prepare(struct model *model, const struct batch_sequence *sequenc
     }
 }
 
+void vram_pool_resume_prefill(struct model *model) {
+    for (int gpu = 1; gpu < model->plan->devices; gpu++) {
+        model->pool[gpu].due |= has_frames(model, gpu) && !model->pool[gpu].prefill;
+        model->pool[gpu].prefill = true;
+    }
+}
+
 void model_release_page(struct model *model, int32_t page, bool kept) {
     for (int gpu = 1; gpu < model->plan->devices; gpu++)
         if (has_frames(model, gpu)) model->gpu->kv->release(model->backend[gpu], page, kept);

@@ -20,6 +20,8 @@ bool vram_pool_create(struct model *model, struct error *error);
 /* Names the sequences of a pass. Their KV pages take VRAM before it runs, and keep it until model_release_page.
  * For a prefill, the expert table then says what would be cached without a loan. */
 void vram_pool_prepare(struct model *model, const struct batch_sequence *sequences, int count);
+/* Before a long pass goes on, after other passes. */
+void vram_pool_resume_prefill(struct model *model);
 /* Makes the moves that are due. Every pass begins with it. */
 bool vram_pool_settle(struct model *model, struct error *error);
 

@@ -29,6 +29,7 @@ struct capacity {
     int states;    /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
     int long_pass; /* maximum tokens of a prompt that go through the layers together; 0 unless experts are streamed */
     bool has_gpus;
+    int running_pages; /* a request waits rather than take the running ones past so many; 0 for no limit */
 };
 
 /* A long pass is cut into chunks of this many tokens, which are as equal as they can be. */

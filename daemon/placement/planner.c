@@ -204,10 +204,11 @@ static void grow_cache(struct candidate *candidate, const struct baseline *base)
     most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MAX_PAGES);
     /* In whole contexts, so that small changes in free memory seldom change the plan. */
     int64_t low = least / one, high = most / one;
+    int64_t in_vram = tokens_in_vram(&candidate->plan) >= capacity.context ? capacity.context : 0;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
-        if (affordable(candidate, base, capacity, CACHE_PARTS) &&
+        if (affordable(candidate, base, capacity, CACHE_PARTS) && tokens_in_vram(&candidate->plan) >= in_vram &&
             plan_pinned_kv_bytes(&candidate->plan) <= MAX_PINNED_GIB * GIB)
             low = middle;
         else
@@ -257,6 +258,12 @@ static void grow_states(struct candidate *candidate) {
     for (; states > base.capacity.states; states = states * 3 / 4)
         if (affordable(candidate, &base, with_states(candidate->problem, base.capacity, states), CACHE_PARTS)) return;
     candidate_fit(candidate, base.capacity);
+}
+
+/* Reading the KV cache from RAM slows every reply. So what a default one has beyond VRAM and one context only keeps
+ * conversations between their turns. */
+static void limit_running_pages(struct plan *plan) {
+    if (has_frames(plan)) plan->capacity.running_pages = pages_for(MAX(tokens_in_vram(plan), plan->capacity.context));
 }
 
 /* Rows from disk cost little, so the table comes last, and takes at most half of the RAM that is still spare. */
@@ -326,6 +333,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     }
     if (fits && candidate.plan.capacity.states && !problem->options->states) grow_states(&candidate);
     if (fits && problem->gpus && problem->held_bytes) candidate_match_store(&candidate, problem->held_bytes);
+    if (fits && !problem->options->cache_tokens) limit_running_pages(&candidate.plan);
     if (fits) long_pass_plan(problem->description, &candidate.plan);
     if (fits) place_ngram_table(problem, &candidate.plan);
     if (!fits) candidate_explain(&candidate, error);

@@ -72,6 +72,9 @@ static bool forward(const struct batch_sequence *sequences, int count, struct er
         for (int position = 0; position < end; position++) {
             int page = sequence->pages[position / PAGE_TOKENS];
             assert_in_range(page, 0, fake.capacity.pages - 1);
+            if (fake.lost[page]) memset(fake.cache[page], 0xFF, sizeof *fake.cache);
+            fake.lost[page] = false;
+            fake.used[page] = true;
             int32_t *slot = &fake.cache[page][position % PAGE_TOKENS];
             if (position >= sequence->position) *slot = sequence->tokens[position - sequence->position];
             seen[position] = *slot;
@@ -178,6 +181,7 @@ void model_expect(struct model *model, const int32_t *tokens, int position, int 
 
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to) {
     (void)model;
+    fake.lost[to.page] = false;
     memmove(fake.cache[to.page], fake.cache[from.page], sizeof *fake.cache);
     memmove(fake.draft_cache[to.page], fake.draft_cache[from.page], sizeof *fake.cache);
     if (fake.capacity.window)
@@ -185,7 +189,9 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
 }
 
 void model_release_page(struct model *model, int32_t page, bool kept) {
-    (void)model, (void)page, (void)kept;
+    (void)model;
+    fake.used[page] = false;
+    fake.lost[page] |= !kept;
 }
 
 bool model_take_expert_counts(struct model *model, uint64_t *counts, struct error *error) {
@@ -249,7 +255,7 @@ void start_with(struct capacity capacity, struct engine_setup features) {
 
 void start(int pages, int chunk, int sequences) {
     int window = (int)(lrand48() % 3 ? 1 + lrand48() % 100 : 0);
-    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16, 0, 0, false},
+    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16, 0, 0, false, 0},
                (struct engine_setup){0});
 }
 

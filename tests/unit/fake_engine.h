@@ -27,6 +27,7 @@ struct fake_model {
     int32_t row_positions[MAX_CHUNK];
     float logits[VOCABULARY];
     bool interrupted;
+    bool used[MAX_PAGES], lost[MAX_PAGES]; /* since a pass had it; and since it was released as not kept */
 
     struct batch_sequence long_pass; /* its count is 0 while there is none */
     int long_layers;                 /* that it has run, of LONG_LAYERS */

@@ -69,6 +69,7 @@ static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {
         struct engine_statistics statistics = engine_statistics(engine);
         assert_int_equal(statistics.finished, CLIENTS);
         assert_int_equal(statistics.running + statistics.waiting + statistics.used_pages, 0);
+        for (int page = 0; page < MAX_PAGES; page++) assert_false(fake.used[page]);
         assert_int_equal(page_pool_available(&engine->scheduler.cache.states.pool), fake.capacity.states);
         assert_int_equal(page_pool_available(&engine->scheduler.cache.window_pool),
                          capacity_window_pages(&fake.capacity));
@@ -106,6 +107,18 @@ static void a_short_prompt_does_not_wait_for_a_long_one(void **state) {
     step(2);
     assert_int_equal(brief.ending, ENDING_LENGTH);
     run_out(&lengthy, ENDING_LENGTH);
+}
+
+static void a_request_waits_rather_than_pass_the_running_pages(void **state) {
+    (void)state;
+    start_with(
+        (struct capacity){.context = CONTEXT, .pages = MAX_PAGES, .chunk = 64, .sequences = 4, .running_pages = 5},
+        (struct engine_setup){0});
+    struct client clients[3];
+    for (int i = 0; i < 3; i++) submit(&clients[i], JOB_GENERATE, 70, 100);
+    step(1);
+    assert_int_equal(engine_statistics(engine).running, 2);
+    for (int i = 0; i < 3; i++) run_out(&clients[i], ENDING_LENGTH);
 }
 
 static void replies_that_outgrow_the_kv_pool_take_turns(void **state) {
@@ -168,7 +181,7 @@ static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
     assert_true(scheduler_init(&scheduler, (struct model *)&fake,
-                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0, false}, 30, false));
+                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0, false, 0}, 30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {
@@ -217,6 +230,7 @@ int main(void) {
         cmocka_unit_test(any_mix_of_jobs_gives_what_each_would_alone),
         cmocka_unit_test_teardown(a_client_with_many_requests_does_not_shut_out_another, finish),
         cmocka_unit_test_teardown(a_short_prompt_does_not_wait_for_a_long_one, finish),
+        cmocka_unit_test_teardown(a_request_waits_rather_than_pass_the_running_pages, finish),
         cmocka_unit_test_teardown(replies_that_outgrow_the_kv_pool_take_turns, finish),
         cmocka_unit_test(a_reply_goes_on_during_a_long_prompt),
         cmocka_unit_test_teardown(a_client_that_has_gone_costs_one_chunk_at_most, finish),

@@ -6,7 +6,7 @@
 enum { CHUNK = 16 };
 
 static void start_long(int long_pass, int window, int sequences, int states) {
-    start_with((struct capacity){CONTEXT, MAX_PAGES, CHUNK, sequences, window, CACHE_F16, states, long_pass, false},
+    start_with((struct capacity){CONTEXT, MAX_PAGES, CHUNK, sequences, window, CACHE_F16, states, long_pass, false, 0},
                (struct engine_setup){.prefix_caching = true});
 }
 

@@ -205,7 +205,8 @@ static void check_held_once(void) {
 static void check_pool(int gpu, int64_t cache_bytes) {
     const struct device_plan *p = &t.plan.device[gpu];
     if (p->frame_bytes) assert_int_equal(p->frame_bytes * t.plan.capacity.pages, cache_bytes);
-    assert_true(p->frame_bytes ? p->fixed_frames + plan_kv_slots(&t.plan, gpu) >= t.plan.capacity.pages : p->cache == cache_bytes);
+    assert_true(p->frame_bytes ? p->fixed_frames + plan_kv_slots(&t.plan, gpu) >= t.plan.capacity.pages
+                               : p->cache == cache_bytes);
     assert_true(plan_lendable_bytes(&t.plan, gpu) >= p->staging);
     static struct device_range slots[MAX_LAYERS * MAX_EXPERTS];
     int count = 0;
@@ -214,7 +215,8 @@ static void check_pool(int gpu, int64_t cache_bytes) {
             struct cached_expert slot = plan_cached_expert(&t.plan, &t.d, layer, e);
             if (slot.gpu != gpu) continue;
             assert_int_equal(plan_expert_home(&t.plan, &t.d, layer, e), DEVICE_HOST);
-            slots[count++] = (struct device_range){gpu, slot.offset, slot.offset + layout_part_bytes(&t.d, layer, PART_EXPERTS)};
+            slots[count++] =
+                (struct device_range){gpu, slot.offset, slot.offset + layout_part_bytes(&t.d, layer, PART_EXPERTS)};
         }
     qsort(slots, count, sizeof *slots, compare_extents);
     for (int i = 0; i < count; i++) assert_int_equal(slots[i].end, i + 1 < count ? slots[i + 1].start : p->pool);
@@ -246,7 +248,9 @@ static void check_within_budgets(void) {
         tables += plan_pinned_kv_bytes(&t.plan) / 512;
         assert_in_range(p->overhead - budget->overhead, tables, 2 * tables);
         int64_t outside = p->frame_bytes ? page_map_bytes(capacity) : cache[device];
-        assert_true((p->pool ? pool_offset(p) + p->pool : p->weights) + outside + cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) + p->overhead <= budget->supply);
+        assert_true((p->pool ? pool_offset(p) + p->pool : p->weights) + outside +
+                        cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) + p->overhead <=
+                    budget->supply);
     }
     const struct device_plan *host = &t.plan.device[DEVICE_HOST];
     assert_true(device_total(host) <= t.topology.available);
@@ -323,6 +327,27 @@ static void a_model_fits_ram_and_vram_that_just_add_up_to_it(void **state) {
         tried++;
     }
     assert_true(tried > TRIALS / 3);
+}
+
+/* Whether RAM has grown or shrunk meanwhile, as long as the store still fits. */
+static void a_restart_plans_for_the_store_that_it_inherits(void **state) {
+    (void)state;
+    int would_differ = 0;
+    for (int seed = 0; seed < TRIALS / 3; seed++) {
+        make_problem(seed);
+        t.options = (struct placement_options){.context = 512, .cache_tokens = 512, .chunk = 64};
+        assert_true(solve());
+        int64_t roomy = t.plan.device[DEVICE_HOST].weights;
+        t.topology.available = device_total(&t.plan.device[DEVICE_HOST]) * between(100, 108) / 100;
+        assert_true(solve());
+        int64_t held = t.problem.held_bytes = t.plan.device[DEVICE_HOST].weights;
+        t.topology.available *= 2;
+        assert_true(solve());
+        assert_int_equal(t.plan.device[DEVICE_HOST].weights, held);
+        check_within_budgets();
+        would_differ += held != roomy;
+    }
+    assert_true(would_differ > 5);
 }
 
 static void maybe_pin(int *pin) {
@@ -403,6 +428,7 @@ int main(void) {
         cmocka_unit_test(every_value_is_held_once_within_the_budgets),
         cmocka_unit_test(a_tight_host_gives_a_sound_plan_or_a_refusal_that_names_its_limit),
         cmocka_unit_test(a_model_fits_ram_and_vram_that_just_add_up_to_it),
+        cmocka_unit_test(a_restart_plans_for_the_store_that_it_inherits),
         cmocka_unit_test(pins_are_kept_or_the_gpu_is_named),
         cmocka_unit_test(no_expert_on_the_host_is_used_more_than_one_of_its_layer_on_a_gpu),
     };

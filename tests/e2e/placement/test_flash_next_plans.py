@@ -4,7 +4,7 @@ import bisect
 
 import pytest
 from flash_next import write_iq3_xxs, write_merged_q8_0, write_mtp, write_published_folder
-from plans import make_plan, run_plan
+from plans import make_plan, run_plan, weights_held
 
 pytestmark = pytest.mark.sanitizer_every(2)
 
@@ -16,10 +16,6 @@ RAM, VRAM = "52G", "11G"
 @pytest.fixture(scope="module")
 def iq3_xxs(tmp_path_factory):
     return write_iq3_xxs(tmp_path_factory.mktemp("IQ3_XXS"))
-
-
-def weights_of(plan):
-    return sum(device["weights"] for device in plan["devices"])
 
 
 def test_the_header_has_the_published_sizes(iq3_xxs):
@@ -34,20 +30,21 @@ def test_iq3_xxs_fits_a_desktop_at_131072_tokens_with_no_flag(iq3_xxs, tmp_path,
     mtp = ("--draft-model", write_mtp(tmp_path / "mtp.gguf")) if with_mtp else ()
     plan = make_plan(iq3_xxs, "--ram", RAM, "--vram", vram, *mtp)
     host, gpu = plan["devices"]
-    assert (plan["context"], plan["cache_type"], plan["settings"]["mtp_layers"]) == (131072, "f16", with_mtp)
+    assert (plan["cache_type"], plan["settings"]["mtp_layers"]) == ("f16", with_mtp)
+    assert gpu["pool"]["kv_tokens"] >= plan["context"] >= 131072
     assert {layer[part] for layer in plan["layers"] for part in ("attention", "feed_forward", "streamed_to")} == {
         "gpu0"
     }
     assert plan["head"] == "gpu0" and gpu["experts"] and not plan["elsewhere"]
-    assert host["total"] < 46 * GIB
+    assert host["weights"] + host["cache"] < 47 * GIB
     assert "warning" not in plan["log"]
     if not with_mtp:  # each weight is held once, and the table not at all
-        assert weights_of(plan) == pytest.approx(iq3_xxs.stat().st_size, rel=0.005)
+        assert weights_held(plan) == pytest.approx(iq3_xxs.stat().st_size, rel=0.005)
 
 
-def test_a_smaller_gpu_keeps_its_layers_and_streaming_before_the_context(iq3_xxs):
+def test_a_smaller_gpu_keeps_its_layers_and_streaming_at_131072_tokens(iq3_xxs):
     plan = make_plan(iq3_xxs, "--ram", RAM, "--vram", "8G")
-    assert 32768 <= plan["context"] < 131072
+    assert plan["context"] == 131072
     assert {layer[part] for layer in plan["layers"] for part in ("attention", "streamed_to")} == {"gpu0"}
 
 
@@ -70,7 +67,7 @@ def test_too_little_ram_is_refused_without_counting_the_table(iq3_xxs):
 def test_merged_matrices_after_a_part_without_tensors(tmp_path):
     plan = make_plan(write_merged_q8_0(tmp_path), "--ram", "140G", "--gpus", 0)
     assert plan["log"] == ""
-    assert weights_of(plan) == pytest.approx(125.7e9 * 34 / 32, rel=0.005)
+    assert weights_held(plan) == pytest.approx(125.7e9 * 34 / 32, rel=0.005)
 
 
 @pytest.mark.parametrize(("fp8", "ram", "size"), [(False, "260G", 2 * 128.3e9), (True, "140G", 134.3e9)])
@@ -79,4 +76,4 @@ def test_the_publishers_folders(tmp_path, fp8, ram, size):
     plan = make_plan(write_published_folder(tmp_path, fp8), "--ram", ram, "--gpus", 0)
     assert "warning" not in plan["log"]
     assert (plan["settings"]["mtp_layers"], plan["settings"]["indexer_layers"]) == (1, 12)
-    assert weights_of(plan) == pytest.approx(size, rel=0.005)
+    assert weights_held(plan) == pytest.approx(size, rel=0.005)

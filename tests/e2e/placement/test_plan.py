@@ -8,7 +8,7 @@ from harness import MODELS, load_case, run
 from model_configs import CONFIGS
 from model_files import Tensor, write_folder, write_gguf
 from model_shapes import gguf_metadata, gguf_tensors, write_model
-from plans import make_plan, run_plan, vram_for_some_experts
+from plans import make_plan, run_plan, vram_for_some_experts, weights_held
 
 GIB = 1 << 30
 TINY = load_case("qwen3-moe").model
@@ -22,7 +22,7 @@ def models(tmp_path_factory):
 
 def assert_held_once(plan, model):
     """Panels and derived matrices add little to the file's size."""
-    held = sum(device["weights"] for device in plan["devices"])
+    held = weights_held(plan)
     assert 0.995 < held / model.stat().st_size < 1.005
 
 
@@ -43,7 +43,7 @@ def test_deepseek_v2_of_136_gib_fits_120g_of_ram_and_two_24g_gpus(tmp_path):
     host, *gpus = plan["devices"]
     assert host["total"] < 120 * GIB
     assert [23.9 * GIB < gpu["total"] <= 24 * GIB for gpu in gpus] == [True, True]
-    assert plan["context"] == 65536
+    assert plan["context"] >= 98304
     assert_dense_on_gpus(plan)
     assert_held_once(plan, model)
 
@@ -92,22 +92,21 @@ def test_deepseek_v3_fits_384g_of_ram_and_one_24g_gpu_at_32768_tokens(models):
     plan = make_plan(models["deepseek-v3"], "--ram", "384G", "--gpus", 1, "--vram", "24G", "--ctx", 32768)
     host, gpu = plan["devices"]
     assert host["total"] < 384 * GIB
-    assert gpu["cache"] == plan["cache_tokens"] * 61 * (512 + 64) * 2 >= 32768 * 61 * 576 * 2
+    assert host["cache"] + gpu["cache"] == pytest.approx(plan["cache_tokens"] * 61 * (512 + 64) * 2, rel=0.01)
+    assert gpu["pool"]["kv_tokens"] >= 32768
     assert host["experts"] + gpu["experts"] == 58 * 256
     assert {layer["streamed_to"] for layer in plan["layers"][3:]} == {"gpu0"}
-    assert 1 <= (gpu["overhead"] - (704 << 20)) / (host["weights"] / 512) < 1.05, "the pinned store's page tables"
+    assert 1 <= (gpu["overhead"] - (704 << 20)) / ((host["weights"] + host["cache"]) / 512) < 1.05, "page tables"
     assert_dense_on_gpus(plan)
     assert_held_once(plan, models["deepseek-v3"])
 
 
 @pytest.mark.parametrize("sizes", [[8, 24], [24, 8], [12, 16, 6], [6, 8, 10, 12, 16, 24, 11, 8]])
-def test_unequal_gpus_are_all_filled_and_take_layers_in_order(models, sizes):
+def test_unequal_gpus_are_all_filled_and_all_take_layers(models, sizes):
     plan = make_plan(models["deepseek-v2"], "--ram", "200G", "--vram", ",".join(f"{size}G" for size in sizes))
     for size, gpu in zip(sizes, plan["devices"][1:], strict=True):
         assert 0.99 * size * GIB < gpu["total"] <= size * GIB
-    order = [layer["attention"] for layer in plan["layers"]]
-    assert order == sorted(order)
-    assert len(set(order)) == len(sizes)
+    assert len({layer["attention"] for layer in plan["layers"]}) == len(sizes)
     assert_dense_on_gpus(plan)
 
 
@@ -184,7 +183,7 @@ def test_a_refusal_gives_need_supply_and_a_size_that_fits(models):
 
 def test_a_refusal_names_the_longest_context_that_fits(models):
     flags = (models["deepseek-v2"], "--gpus", 2, "--vram", "24G", "--ram", "95G")
-    result = run_plan(*flags, "--ctx", 1000000, "--chunk", 512)
+    result = run_plan(*flags, "--ctx", 16000000, "--chunk", 512)
     context = int(re.search(r"would fit with --ctx (\d+)", result.stderr)[1])
     assert make_plan(*flags, "--ctx", context, "--chunk", 512)["context"] == context
     assert run_plan(*flags, "--ctx", context + 1, "--chunk", 512).returncode == 1

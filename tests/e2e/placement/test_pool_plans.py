@@ -31,3 +31,45 @@ GPU = ("--gpus", 1, "--vram", "24G")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sparse")
     return {name: write_from_header(folder / f"{name}.gguf", spec[0], "Q4_K_M", None) for name, spec in MODELS.items()}
+
+
+@pytest.mark.parametrize("context", [1024, 8192, 32768, 40960, 65536, 100000, 131072])
+@pytest.mark.parametrize(
+    ("name", "ram"), [("Qwen3-235B", "128G"), ("Qwen3-235B", "192G"), ("GLM-4.7", "192G"), ("GLM-4.7", "256G")]
+)
+def test_every_context_keeps_streaming_and_attention_on_one_24g_gpu(models, name, ram, context):
+    plan = make_plan(models[name], *GPU, "--ram", ram, "--ctx", context)
+    assert {layer[part] for layer in plan["layers"] for part in ("attention", "feed_forward")} == {"gpu0"}
+    assert [layer["streamed_to"] for layer in plan["layers"] if layer["experts"]] == ["gpu0"] * MODELS[name][2]
+    assert plan["chunk"] >= min(context, 2048) and plan["long_pass"] >= min(context, 16384)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_unused_context_costs_no_experts_and_the_plan_says_what_a_full_one_does(models, name):
+    flags, token = (models[name], *GPU, "--ram", "512G"), MODELS[name][1]
+    short, long = (make_plan(*flags, "--ctx", context)["devices"][1] for context in (8192, 131072))
+    assert long["experts"] == long["pool"]["cached_experts"] >= 0.98 * short["experts"]
+    pool = short["pool"]
+    assert pool["displaced_experts"] / pool["cached_experts"] == pytest.approx(8192 * token / pool["bytes"], rel=0.1)
+    assert not pool["kv_in_ram"]
+    pool = long["pool"]
+    assert pool["displaced_experts"] == pytest.approx(pool["cached_experts"], abs=2)
+    assert pool["kv_tokens"] * token == pytest.approx(pool["bytes"], rel=0.01)
+    assert pool["kv_in_ram"] == (131072 - pool["kv_tokens"]) * token > 0
+    table = run_plan(*flags, "--ctx", 131072).stdout
+    assert f"displaces {pool['displaced_experts']} of them. Past {pool['kv_tokens']} tokens" in table
+    assert f"stays in RAM ({pool['kv_in_ram'] / GIB:.1f} GiB at full context)" in table
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_default_context_suits_an_agent(models, name):
+    assert make_plan(models[name], *GPU, "--ram", "256G")["context"] == 131072
+
+
+def test_as_ram_shrinks_only_the_shortfall_lives_in_vram_alone(models):
+    flags = (models["Qwen3-235B"], *GPU, "--ctx", 16384, "--cache-tokens", 16384, "--chunk", 2048)
+    plans = {ram: make_plan(*flags, "--ram", f"{ram}G")["devices"] for ram in (160, 136, 130, 115)}
+    pools = [gpu["pool"]["bytes"] for _, gpu in plans.values()]
+    assert pools == sorted(set(pools), reverse=True) and pools[-1] <= 1.01 * GIB
+    for ram, (host, gpu) in plans.items():
+        assert host["weights"] <= ram * GIB and gpu["total"] > 23.9 * GIB

@@ -40,3 +40,8 @@ def vram_for_some_experts(model, *flags, share=0.5):
         low, high = (low, middle) if enough(middle) else (middle, high)
     # Where the staging room would hold the rest, the share leaps to the whole.
     return high if share == 1 or make_plan(model, *flags, "--vram", high)["devices"][0]["experts"] else low
+
+
+def weights_held(plan):
+    """Their bytes, but for the copies of experts in the GPUs' pools."""
+    return sum(device["weights"] for device in plan["devices"]) - sum(gpu["pool"]["weights"] for gpu in plan["devices"][1:])

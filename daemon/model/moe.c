@@ -48,8 +48,9 @@ static struct dispatch dispatch_tokens(struct pass *pass, int layer, int chunks_
     RUN(pass, dispatch.own, route, &route);
     send_pairs(pass, &dispatch, dispatch.own);
     if (dispatch.others)
-        dispatch.request = transfer_send_rows(pass, dispatch.own, activations_on(pass, dispatch.own)->moe.routed,
-                                              pass->model->extents.routed_stride);
+        dispatch.request =
+            transfer_send_rows(pass, dispatch.own, activations_on(pass, dispatch.own)->moe.routed,
+                               pass->model->extents.routed_stride, streaming && streaming->problem.chunks > 1);
     return dispatch;
 }
 
@@ -61,7 +62,7 @@ static void receive_rows(struct pass *pass, const struct dispatch *dispatch, int
 static void send_result(struct pass *pass, struct dispatch *dispatch, int device) {
     if (is_other(dispatch, device))
         dispatch->results[device] =
-            transfer_send_rows(pass, device, output_on(pass, dispatch, device), pass->d->hidden);
+            transfer_send_rows(pass, device, output_on(pass, dispatch, device), pass->d->hidden, false);
 }
 
 static struct feed_forward job_on(const struct pass *pass, const struct dispatch *dispatch, int device) {

@@ -187,8 +187,8 @@ struct message transfer_send_through(struct pass *pass, int device, struct mailb
 /* Through the device's outbox. */
 struct message transfer_send(struct pass *pass, int device, const float *from, int64_t floats);
 /* Likewise for the pass's rows after RMSNorm, or a device's sums of experts. In prefill their values cross in 16 bits,
- * and what follows them in a row as it is. */
-struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride);
+ * and what follows them in a row as it is. With `aside`, a GPU sends them beside its next kernels. */
+struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride, bool aside);
 void transfer_receive(struct pass *pass, int device, struct message message, float *to, bool add);
 /* A message without data, from a device's thread: what that thread has written is ready for the others. */
 struct message transfer_signal(struct pass *pass, int device);

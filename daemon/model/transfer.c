@@ -93,11 +93,14 @@ struct message transfer_send(struct pass *pass, int device, const float *from, i
 }
 
 /* The few rows of a decode step would cross no sooner in 16 bits. */
-struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride) {
+struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride, bool aside) {
     struct half_rows halves = {pass->rows, pass->d->hidden, stride};
     if (pass->rows <= GPU_FEW_TOKENS || half_rows_stride(halves) >= stride)
         return transfer_send(pass, device, from, pass->rows * stride);
-    return send_message(pass, device, (struct message){.mailbox = pass->boxes->outbox[device], .halves = halves}, from);
+    struct message message = {.mailbox = pass->boxes->outbox[device], .halves = halves, .aside = aside};
+    message = send_message(pass, device, message, from);
+    message.aside = false;
+    return message;
 }
 
 /* Only in a graph does a GPU do its own waiting, so no kernel spins through a long prompt. */

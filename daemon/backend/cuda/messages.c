@@ -36,8 +36,11 @@ static void send_aside(struct cuda *cuda, struct message message, const float *f
     message.mailbox->due = message.ticket;
     gpu_note(&side, cudaEventRecord(cuda->outbound.ready, cuda->queue.stream));
     gpu_note(&side, cudaStreamWaitEvent(side.stream, cuda->outbound.ready, 0));
-    gpu_note(&side, cudaMemcpyAsync(mailbox_floats(message.mailbox), from, 4 * message.floats, cudaMemcpyDeviceToHost,
-                                    side.stream));
+    float *to = mailbox_floats(message.mailbox);
+    if (message.halves.rows)
+        gpu_export_half_rows(&side, &message.halves, from, to);
+    else
+        gpu_note(&side, cudaMemcpyAsync(to, from, 4 * message.floats, cudaMemcpyDeviceToHost, side.stream));
     gpu_send(&side, message.mailbox, &message.mailbox->due, 0, from, 0);
     gpu_note(&cuda->queue, side.error);
 }

@@ -2,7 +2,7 @@
  *
  * Streamed experts must meet all chunks at once, so a GPU ends one layer before it begins the next. There the GPUs take
  * turns at the layers, each as often as its link and its arithmetic allow. Every turn takes the residual stream over
- * the bus, so a GPU on a slow link gets no more turns than leave a short prompt as fast as without it. */
+ * the bus, so a GPU on a slow link gets no more turns than leave every prompt as fast as without it. */
 #include "daemon/placement/dealing.h"
 
 #include <math.h>
@@ -13,10 +13,12 @@
 
 /* Measured rates that are this close count as equal, so that equal GPUs alternate. */
 #define ALIKE 0.8
+/* A slow link must be expected to gain this much, since the times are estimates. */
+#define MARGIN 0.98
 /* Dense weights and the KV cache leave this much of a GPU for experts, where the others can take its layers. */
 #define POOL_FRACTION 0.5
 
-enum { TURN_DEPTH = 16384, SHORT_TURN = 512, REFINEMENTS = 3 };
+enum { DEEP_TURN = 32768, SHORT_TURN = 512, REFINEMENTS = 3 };
 
 struct deal {
     struct candidate *candidate;
@@ -90,40 +92,44 @@ static double hop_seconds(const struct deal *deal, int gpu, int tokens) {
     return 4.0 * tokens * (double)row / deal->candidate->plan.rates.gpu[gpu].link;
 }
 
-/* Of one layer, on a GPU that has this share of them. */
-static double layer_seconds(const struct deal *deal, int gpu, double share, int tokens) {
+/* Of one layer, on a GPU that has this share of them. A pass borrows room for two layers' experts, and the cached ones
+ * that were there cross the bus in it and again after it. */
+static double layer_seconds(const struct deal *deal, int gpu, double share, int tokens, int depth) {
     const struct plan *plan = &deal->candidate->plan;
     int experts = deal->d->routing.experts;
-    double pool = fmax((double)deal->room[gpu] - share * (double)deal->dense, 0);
-    int resident = (int)(experts * fmin(pool / (share * (double)deal->experts), 1));
-    double slots = fmin(pool / (double)deal->candidate->bytes[deal->sample].expert, 2 * experts);
+    double pool = fmax((double)deal->room[gpu] - share * (double)deal->dense, 0), all = share * (double)deal->experts;
+    double loan = fmin(2 * (double)expert_bytes(deal, deal->sample), pool);
+    int resident = (int)(experts * fmin(fmax(pool - 2 * loan * fmin(2 * (1 - pool / all), 1), 0) / all, 1));
     give(deal, deal->sample, gpu);
-    return expert_split_plan(&(struct split_problem){.d = deal->d,
-                                                     .plan = plan,
-                                                     .layer = deal->sample,
-                                                     .gpu = gpu,
-                                                     .tokens = tokens,
-                                                     .chunks = (int)ceil_div(tokens, plan->capacity.chunk),
-                                                     .depth = TURN_DEPTH,
-                                                     .candidates = experts - resident,
-                                                     .resident = resident,
-                                                     .slots = (int)fmax(slots, 2),
-                                                     .turn = (int)lround(1 / share)})
-        .seconds;
+    struct split_problem problem = {.d = deal->d,
+                                    .plan = plan,
+                                    .layer = deal->sample,
+                                    .gpu = gpu,
+                                    .tokens = tokens,
+                                    .chunks = (int)ceil_div(tokens, plan->capacity.chunk),
+                                    .depth = depth + tokens / 2.0,
+                                    .candidates = experts - resident,
+                                    .resident = resident,
+                                    .slots = (int)fmax(loan / (double)deal->candidate->bytes[deal->sample].expert, 2),
+                                    .turn = (int)lround(1 / share)};
+    return expert_split_plan(&problem).seconds;
 }
 
-/* For prompts of one chunk, in which the GPUs cannot work at once. */
-static bool slows_a_turn(const struct deal *deal, int gpu, double share) {
+/* Whether a prompt takes longer than if the head's GPU had those layers too. In one chunk, the two cannot work at once. */
+static bool slows_prompt(const struct deal *deal, int gpu, double share, int tokens, int depth) {
+    double both = deal->share[deal->head] + deal->share[gpu], hop = hop_seconds(deal, gpu, tokens);
+    double slow = share * (layer_seconds(deal, gpu, share, tokens, depth) + hop);
+    double fast = (both - share) * layer_seconds(deal, deal->head, both - share, tokens, depth);
+    double hops = share * (hop + 2 * hop_seconds(deal, deal->head, tokens));
+    double with = tokens <= deal->candidate->plan.capacity.chunk ? slow + fast + hops : fmax(slow, fast) + hops;
+    return with > MARGIN * both * layer_seconds(deal, deal->head, both, tokens, depth);
+}
+
+/* Links bound a prompt of two chunks most, and attention hides the fast link's copies best at depth. */
+static bool slows_a_prompt(const struct deal *deal, int gpu, double share) {
     int chunk = deal->candidate->plan.capacity.chunk;
-    const int sizes[] = {(int)min64(SHORT_TURN, chunk), chunk};
-    double head_share = deal->share[deal->head], without = head_share + deal->share[gpu];
-    for (int i = 0; i < 2; i++) {
-        double hops = 2 * (hop_seconds(deal, gpu, sizes[i]) + hop_seconds(deal, deal->head, sizes[i]));
-        double with = share * (layer_seconds(deal, gpu, share, sizes[i]) + hops) +
-                      (without - share) * layer_seconds(deal, deal->head, without - share, sizes[i]);
-        if (with > without * layer_seconds(deal, deal->head, without, sizes[i])) return true;
-    }
-    return false;
+    return slows_prompt(deal, gpu, share, chunk, DEEP_TURN) || slows_prompt(deal, gpu, share, chunk, 0) ||
+           slows_prompt(deal, gpu, share, chunk + 1, 0) || slows_prompt(deal, gpu, share, (int)min64(SHORT_TURN, chunk), 0);
 }
 
 static void share_turns(struct deal *deal) {
@@ -135,7 +141,7 @@ static void share_turns(struct deal *deal) {
     }
     for (int i = 0; i < REFINEMENTS; i++) {
         for (int gpu = 1; gpu <= deal->gpus; gpu++)
-            speed[gpu] = 1 / (layer_seconds(deal, gpu, fmax(deal->share[gpu], 0.01), MAX_LONG_PASS_TOKENS) +
+            speed[gpu] = 1 / (layer_seconds(deal, gpu, fmax(deal->share[gpu], 0.01), MAX_LONG_PASS_TOKENS, 0) +
                               hop_seconds(deal, gpu, MAX_LONG_PASS_TOKENS));
         share_out(deal, speed, limit);
     }
@@ -151,8 +157,8 @@ static unsigned limit_slow_links(struct deal *deal) {
         double share = deal->share[gpu];
         double whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts),
                least = fmax(fmin(share, whole), one);
-        while (share > least && slows_a_turn(deal, gpu, share)) share = fmax(share * ALIKE, least);
-        if (share < one || slows_a_turn(deal, gpu, share)) share = 0, idle |= 1U << gpu;
+        while (share > least && slows_a_prompt(deal, gpu, share)) share = fmax(share * ALIKE, least);
+        if (share < one || slows_a_prompt(deal, gpu, share)) share = 0, idle |= 1U << gpu;
         deal->share[deal->head] += deal->share[gpu] - share;
         deal->share[gpu] = share;
     }

@@ -103,7 +103,8 @@ static void add_prompts(struct scheduler *scheduler, int room) {
     int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->max_logit_rows;
     for (int i = 0; i < count && room < scheduler->capacity.long_pass && !scheduler->long_pass.job; i++) {
         int wanted = tokens_wanted(scheduler, scheduler->chosen[i], logit_rows);
-        if (wanted > room && !scheduler->chosen[i]->awaits_mask)
+        bool in_chunks = wanted > room || (wanted && capacity_chunk_tokens(&scheduler->capacity, wanted) < wanted);
+        if (in_chunks && !scheduler->chosen[i]->awaits_mask)
             long_pass_schedule(scheduler, scheduler->chosen[i], wanted);
     }
     int each = (int)ceil_div(room, max64(clients, 1));

@@ -101,12 +101,15 @@ static void split_layer(struct model *model, const struct streamed_pass *shape, 
     if (l->split.early || streaming_settles(l)) l->devices |= 1U << gpu;
 }
 
-/* A loan drops cached experts, which are then streamed too. */
-static int64_t wanted_half(const struct layer_streaming *l) {
+/* A loan drops cached experts, which are then streamed too. This allows for twice the layer's share of those, and for
+ * an eighth of its own more, since some layers lose more than others. */
+static int64_t wanted_half(const struct layer_streaming *l, int64_t rows_bytes) {
     const struct split_problem *p = &l->problem;
+    int64_t slot = slot_bytes(p->d, p->layer), cached = max64(p->plan->device[p->gpu].expert_cache, 1);
     int64_t experts = max64(l->split.early, ceil_div(l->split.count - l->split.early, LATE_ROUNDS));
-    if (p->chunks > 1) experts += p->resident;
-    return max64(experts, 1) * slot_bytes(p->d, p->layer);
+    int64_t dropped = ceil_div(p->resident * (2 * (rows_bytes + 2 * experts * slot) + cached / 8), cached);
+    if (p->chunks > 1) experts += min64(dropped, p->resident);
+    return max64(experts, 1) * slot;
 }
 
 bool streaming_borrow(struct model *model, const struct streamed_pass *shape, const int64_t *rows_bytes, char **rows,
@@ -116,7 +119,8 @@ bool streaming_borrow(struct model *model, const struct streamed_pass *shape, co
     for (int layer = shape->first_layer; layer < shape->end_layer; layer++) {
         split_layer(model, shape, layer);
         int gpu = s->layer[layer].problem.gpu;
-        if (gpu != DEVICE_HOST) half[gpu] = max64(half[gpu], wanted_half(&s->layer[layer]));
+        if (gpu != DEVICE_HOST)
+            half[gpu] = max64(half[gpu], wanted_half(&s->layer[layer], rows_bytes ? rows_bytes[gpu] : 0));
     }
     s->has_loan = true;
     for (int gpu = 1; gpu < model->plan->devices; gpu++) {

@@ -115,7 +115,8 @@ static double layer_seconds(const struct deal *deal, int gpu, double share, int 
     return expert_split_plan(&problem).seconds;
 }
 
-/* Whether a prompt takes longer than if the head's GPU had those layers too. In one chunk, the two cannot work at once. */
+/* Whether a prompt takes longer than if the head's GPU had those layers too. In one chunk, the two cannot work at once.
+ */
 static bool slows_prompt(const struct deal *deal, int gpu, double share, int tokens, int depth) {
     double both = deal->share[deal->head] + deal->share[gpu], hop = hop_seconds(deal, gpu, tokens);
     double slow = share * (layer_seconds(deal, gpu, share, tokens, depth) + hop);
@@ -129,7 +130,8 @@ static bool slows_prompt(const struct deal *deal, int gpu, double share, int tok
 static bool slows_a_prompt(const struct deal *deal, int gpu, double share) {
     int chunk = deal->candidate->plan.capacity.chunk;
     return slows_prompt(deal, gpu, share, chunk, DEEP_TURN) || slows_prompt(deal, gpu, share, chunk, 0) ||
-           slows_prompt(deal, gpu, share, chunk + 1, 0) || slows_prompt(deal, gpu, share, (int)min64(SHORT_TURN, chunk), 0);
+           slows_prompt(deal, gpu, share, chunk + 1, 0) ||
+           slows_prompt(deal, gpu, share, (int)min64(SHORT_TURN, chunk), 0);
 }
 
 static void share_turns(struct deal *deal) {

@@ -1,6 +1,7 @@
 /* Lays out a long pass's rows, and chooses its length. On a GPU they are borrowed from the pool while it runs. */
 #include "daemon/placement/long_pass.h"
 
+#include "daemon/placement/expert_split.h"
 #include "daemon/placement/layout.h"
 #include "daemon/placement/planner.h"
 #include "kernels/cuda/types.h"
@@ -83,6 +84,14 @@ static bool is_pipeline(const struct description *d, const struct plan *plan) {
     return gpus & (gpus - 1);
 }
 
+/* Whether several GPUs take turns at streaming, each about as often as the others. */
+static bool take_equal_turns(const struct description *d, const struct plan *plan) {
+    int first = plan->layer[d->layers - 1].prefill, turn = first ? expert_split_turn(d, plan, first) : 1;
+    for (int gpu = 1; gpu < plan->devices; gpu++)
+        if (plan->device[gpu].staging && expert_split_turn(d, plan, gpu) != turn) return false;
+    return turn > 1;
+}
+
 /* It takes at most half of the RAM that is spare. Smaller chunks would run on the kernels for decode. */
 void long_pass_plan(const struct description *d, struct plan *plan) {
     struct capacity *capacity = &plan->capacity;
@@ -94,5 +103,6 @@ void long_pass_plan(const struct description *d, struct plan *plan) {
         chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
     if (chunks <= 0) return;
     capacity->long_pass = (int)min64(tokens, chunks * capacity->chunk);
+    capacity->min_chunks = take_equal_turns(d, plan) ? (int)ceil_div(capacity->long_pass, capacity->chunk) : 0;
     host->workspace += chunks * each;
 }

@@ -26,15 +26,21 @@ struct capacity {
     int sequences; /* maximum sequences in one pass */
     int window;    /* the model's */
     enum cache_type cache_type;
-    int states;    /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
-    int long_pass; /* maximum tokens of a prompt that go through the layers together; 0 unless experts are streamed */
+    int states;     /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
+    int long_pass;  /* maximum tokens of a prompt that go through the layers together; 0 for no long passes */
+    int min_chunks; /* that keep all GPUs busy in one; 0 unless they take turns at the layers */
     bool has_gpus;
     int running_pages; /* a request waits rather than take the running ones past so many; 0 for no limit */
 };
 
+/* With fewer, a GEMM of experts is bound by reading VRAM. And a shorter prompt is bound by the links, and gains more
+ * from streaming only its busiest experts, as a pass of one chunk does. */
+enum { MIN_SPLIT_CHUNK = 1024, MIN_SPLIT_TOKENS = 3 * MIN_SPLIT_CHUNK };
+
 /* A long pass is cut into chunks of this many tokens, which are as equal as they can be. */
 static inline int capacity_chunk_tokens(const struct capacity *capacity, int tokens) {
-    return (int)ceil_div(tokens, ceil_div(tokens, capacity->chunk));
+    int64_t for_gpus = tokens < MIN_SPLIT_TOKENS ? 1 : min64(capacity->min_chunks, ceil_div(tokens, MIN_SPLIT_CHUNK));
+    return (int)ceil_div(tokens, max64(ceil_div(tokens, capacity->chunk), for_gpus));
 }
 
 /* The window pages that a sequence holds between passes. */

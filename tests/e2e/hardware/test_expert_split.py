@@ -47,4 +47,4 @@ def test_a_reply_waits_for_about_one_layer_of_a_long_prompt(tmp_path):
     model = write_shape(tmp_path, "gpt-oss-120b", 12)
     [span] = dry_run(model, "16000+1/8+14", "--rules", host_experts(tmp_path, "cuda"))["spans"]
     assert span["most_copies_of_an_expert"] == 1
-    assert 0 < span["longest_gap"] < 2 * span["seconds"] / 12
+    assert 0 < span["longest_gap"] < 2.5 * span["seconds"] / 12  # the first layer also waits for its experts

@@ -31,7 +31,7 @@ struct alignas(16) Codebooks {
     uint32_t words[CODEBOOK_ENTRIES + CODEBOOK_IQ3_XXS - CODEBOOK_IQ2_XXS];
 };
 
-constexpr Codebooks widened_codebooks() {
+constexpr Codebooks widened_codebooks() noexcept {
     constexpr uint32_t ENTRIES[CODEBOOK_ENTRIES] = {
 #include "kernels/formats/codebook_entries.h"
     };

@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(GEMM_THREADS, blocks_per_multiprocessor(PARTS,
         stage.start_inputs(matmul.inputs, work.tokens);
         work.prefetch<DEPTH>(stage.thread, col + STAGES_AHEAD * DEPTH, end_col);
         if (panel * PANEL_HEIGHT < work.rows)
-            stage.unpack_weights(work.type, work.panels + panel * work.panel_bytes, codebook);
+            stage.unpack_weights(work.type, work.panels + int64_t{panel} * work.panel_bytes, codebook);
         stage.await_inputs();
         __syncthreads();
         sums.add_stage(shared.tile, (min(DEPTH, end_col - col) + OwnStage::SLICE - 1) / OwnStage::SLICE, work.rows,
@@ -230,7 +230,7 @@ void launch_variant(gpu_queue *queue, const gpu_matmul &matmul, const Variant &v
     for (int i = 0; i < matmul.targets; i++) {
         gpu_target &target = first.target[i];
         schedule.stage_bytes[i] =
-            static_cast<int>(layout_panel_bytes(target.type, WIDE_VALUES) * variant.depth / WIDE_VALUES);
+            static_cast<int>(layout_block_bytes(target.type) * variant.depth / max64(layout_values(target.type), 1));
         codebook = max64(codebook, codebook_words(target.type));
         if (schedule.splits == 1) continue;
         parts.of[i] = target.out = unused;

@@ -110,7 +110,7 @@ struct WarpSums {
             const int token = first_token(0, column);
             if (column > 0 && column % SKIPPED_TOGETHER == 0 && token >= tokens) return;
             uint32_t b[2];
-            load_matrices(b, inputs + token * Shared::INPUT_PITCH);
+            load_matrices(b, inputs + int64_t{token} * Shared::INPUT_PITCH);
             InputScales own;
             if constexpr (PARTS > 0) own = scales[token / 2];
 #pragma unroll
@@ -129,6 +129,7 @@ struct WarpSums {
         const int panel = first_panel(thread), token = first_token(thread, 0);
         if (panel * PANEL_HEIGHT >= rows || token >= tokens) return;
         const auto &stage = shared.stage;
+        // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): shared addresses have 32 bits
         const int4 bias = PARTS ? shared.bias : int4{};
         const uint4 *words = &stage.weights[panel][0][fragment_slot(pair, quarter)];
         const WeightScales *scales = &stage.weight_scales[panel][0][pair];
@@ -147,6 +148,7 @@ struct WarpSums {
             add_slice(a, weights, bias, inputs + slice * SLICE_BYTES, input_scales + slice * Shared::SCALE_PITCH,
                       tokens - token);
         }
+        // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
     }
 
     /* Writes the sums of SUMMED_TOKENS tokens from `first` on, in place of the stage. */

@@ -241,22 +241,22 @@ static void huge_zero_and_nan_rows(void **state) {
 }
 
 /* A gate matmul for each expert, and then their weighted sum. Every third expert is in another round. */
-static void check_experts(int tokens, bool ordered) {
-    enum { EXPERTS = 6, TOP_K = 3, WIDTH = 40, COLS = 256, ROUND = 4 };
-    NAME_CASE("%d tokens%s", tokens, ordered ? ", with act-order" : "");
+static void check_experts(int count, int tokens, bool ordered) {
+    enum { MAX_EXPERTS = 70, TOP_K = 3, WIDTH = 40, COLS = 256, ROUND = 4 };
+    NAME_CASE("%d experts, %d tokens%s", count, tokens, ordered ? ", with act-order" : "");
     bool few = tokens <= GPU_FEW_TOKENS;
     int64_t pairs = (int64_t)tokens * TOP_K, outputs = (int64_t)tokens * WIDTH;
-    struct matrix matrices[EXPERTS];
-    struct gpu_expert experts[EXPERTS];
-    for (int e = 0; e < EXPERTS; e++) {
+    struct matrix matrices[MAX_EXPERTS];
+    struct gpu_expert experts[MAX_EXPERTS] = {0};
+    for (int e = 0; e < count; e++) {
         matrices[e] = ordered ? ordered_matrix(WIDTH, COLS) : kept_matrix(TYPE_Q4_K, WIDTH, COLS);
-        experts[e] = (struct gpu_expert){{e % 3 ? target_of(matrices[e], 0).panels : NULL}, e % 3 ? ROUND : e - 1};
+        experts[e] = (struct gpu_expert){{e % 3 ? target_of(matrices[e], 0).panels : NULL}, e % 3 ? ROUND : e % 4 - 1};
     }
     float *inputs = keep(noise_floats((int64_t)tokens * COLS, 1)), *mix = keep(noise_floats(pairs, 1));
     float *expected = keep(noise_floats(outputs, 1)), *out = on_gpu(expected, 4 * outputs);
     int32_t *chosen = keep(aligned_bytes(4 * pairs));
     for (int64_t t = 0; t < tokens; t++) {
-        memcpy(chosen + t * TOP_K, keep(noise_order(EXPERTS)), TOP_K * sizeof *chosen);
+        memcpy(chosen + t * TOP_K, keep(noise_order(count)), TOP_K * sizeof *chosen);
         for (int64_t pair = t * TOP_K; pair < (t + 1) * TOP_K; pair++)
             if (chosen[pair] % 3)
                 matmul_on_host(matrices[chosen[pair]], inputs + t * COLS, 2 * mix[pair], expected + t * WIDTH);
@@ -270,10 +270,10 @@ static void check_experts(int tokens, bool ordered) {
                                 .scale = 1,
                                 .heads = 1,
                                 .choices = {on_gpu(chosen, 4 * pairs), on_gpu(mix, 4 * pairs), TOP_K, tokens, TOP_K,
-                                            on_gpu(experts, sizeof experts), EXPERTS, .round = ROUND}};
+                                            on_gpu(experts, sizeof experts), count, .round = ROUND}};
     matmul.target[0].out = on_gpu(NULL, 4 * pairs * WIDTH);
     if (!few) {
-        matmul.max_tiles = gpu_max_tiles(&matmul.choices, EXPERTS, pairs);
+        matmul.max_tiles = gpu_max_tiles(&matmul.choices, count, pairs);
         matmul.groups =
             (struct gpu_groups){on_gpu(NULL, 4 * pairs), on_gpu(NULL, 4 * pairs),
                                 on_gpu(NULL, matmul.max_tiles * (int64_t)sizeof(struct gpu_tile)), on_gpu(NULL, 8)};
@@ -294,7 +294,8 @@ static void check_experts(int tokens, bool ordered) {
 static void experts_of_one_round(void **state) {
     (void)state;
     static const int tokens[] = {1, 8, 9, 48, 129, 400};
-    for (int i = 0; i < 2 * COUNT_OF(tokens); i++) check_experts(tokens[i / 2], i % 2);
+    for (int i = 0; i < 2 * COUNT_OF(tokens); i++) check_experts(6, tokens[i / 2], i % 2);
+    check_experts(70, GPU_SMALL_TILE, false); /* more experts than lanes, some with no token */
 }
 
 static void embedding_and_kept_rows(void **state) {

@@ -2,13 +2,14 @@
  *
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
- * has begun a reply of 20 tokens to a prompt of 8. "1000+50@0.2" is cancelled after 0.2 s, must not end sooner, and ends the conversation.
- * tests/emulator/README.md has the settings. */
+ * has begun a reply of 20 tokens to a prompt of 8. "1000+50@0.2" is cancelled 0.2 s after it first reports progress,
+ * must not end sooner, and ends the conversation. tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <xxhash.h>
 
+#include "daemon/backend/cuda/cuda.h"
 #include "daemon/backend/module.h"
 #include "daemon/instance.h"
 #include "daemon/placement/roles.h"
@@ -19,8 +20,8 @@ struct chat_turns {
     int32_t *tokens; /* [context] */
     int count;
     bool replying;
-    double cancelled_at; /* or INFINITY */
-    uint64_t digest; /* of its replies' tokens and log-probabilities */
+    double cancel_after, first_report; /* INFINITY for none */
+    uint64_t digest;                   /* of its replies' tokens and log-probabilities */
     double last_token, longest_gap;
 };
 
@@ -33,6 +34,14 @@ extern const struct gpu_module kmoe_cuda_module;
 WRAPPED(const void *, module_load)(const struct module *module, struct error *cause) {
     (void)module, (void)cause;
     return &kmoe_cuda_module;
+}
+
+/* [layers][experts]: how often each was copied to a GPU's expert cache in the span, and not for a pass. */
+static int *uploads;
+
+WRAPPED(void, cuda_fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset) {
+    if (uploads) uploads[layer * instance.description.routing.experts + expert]++;
+    cuda_fetch_expert(backend, layer, expert, offset);
 }
 
 static void require(bool ok, const char *step) {
@@ -49,9 +58,10 @@ static void take_report(struct job *job, const struct report *report) {
         if (own->last_token > 0) own->longest_gap = fmax(own->longest_gap, clock_now() - own->last_token);
         own->last_token = clock_now();
     }
-    if (clock_now() > own->cancelled_at) job->cancelled = true;
+    own->first_report = fmin(own->first_report, clock_now());
+    if (clock_now() >= own->first_report + own->cancel_after) job->cancelled = true;
     if (report->ending == ENDING_NONE) return;
-    require(report->ending == (own->cancelled_at < INFINITY ? ENDING_CANCELLED : ENDING_LENGTH) ||
+    require(report->ending == (own->cancel_after < INFINITY ? ENDING_CANCELLED : ENDING_LENGTH) ||
                 fail(&error, "it has ending %d", report->ending),
             "a reply");
     own->replying = false;
@@ -74,7 +84,8 @@ static void submit_turn(struct chat_turns *own, const char *text) {
     job->owner = own;
     job->client = (uintptr_t)own;
     own->replying = true;
-    own->cancelled_at = *end == '@' ? clock_now() + strtod(end + 1, NULL) : INFINITY;
+    own->first_report = INFINITY;
+    own->cancel_after = *end == '@' ? strtod(end + 1, NULL) : INFINITY;
     own->last_token = own->longest_gap = 0;
     engine_submit(instance.status.engine, job);
 }
@@ -107,15 +118,17 @@ static uint64_t digest_of_counts(void) {
 
 static void print_span(const struct chat_turns *own, const struct chat_turns *other) {
     const struct clock_span ended = *clock_span(), *span = &ended;
-    int copied = 0, copies = 0, most = 0;
+    int copied = 0, uploaded = 0, most = 0;
     for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
         for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
-            int times = times_expert_copied(layer, e);
-            copied += times > 0, copies += times, most = (int)max64(most, times);
+            int cached = uploads[layer * instance.description.routing.experts + e];
+            int times = times_expert_copied(layer, e) - cached;
+            copied += times > 0, uploaded += cached, most = (int)max64(most, times);
         }
-    printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"expert_copies\": %d, "
-           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", \"gpus\": [",
-           span->seconds, span->cpu, copied, copies, most, fmax(own->longest_gap, other->longest_gap),
+    printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"cache_uploads\": %d, "
+           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", "
+           "\"gpus\": [",
+           span->seconds, span->cpu, copied, uploaded, most, fmax(own->longest_gap, other->longest_gap),
            (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
     for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
         printf("%s{\"kernels\": %.9f, \"to_gpu\": %.9f, \"to_host\": %.9f, \"to_gpu_bytes\": %.0f, "
@@ -127,7 +140,9 @@ static void print_span(const struct chat_turns *own, const struct chat_turns *ot
 
 static void run_turns(const char *turns) {
     int32_t *tokens = calloc(2L * instance.plan.capacity.context, sizeof *tokens);
-    require(tokens || fail_memory(&error), "the tokens");
+    int64_t slots = expert_slots(&instance.description);
+    uploads = calloc(slots + 1, sizeof *uploads);
+    require((tokens && uploads) || fail_memory(&error), "the tokens");
     struct chat_turns own = {.tokens = tokens}, other = {.tokens = tokens + instance.plan.capacity.context};
     for (const char *turn = turns; turn; turn = strchr(turn, ',') ? strchr(turn, ',') + 1 : NULL) {
         const char *beside = turn + strcspn(turn, ",/");
@@ -135,12 +150,14 @@ static void run_turns(const char *turns) {
         if (*beside == '/') submit_turn(&other, beside + 1);
         while (other.replying && other.last_token == 0) step_engine();
         clock_begin_span();
+        memset(uploads, 0, slots * sizeof *uploads);
         submit_turn(&own, turn);
         while (own.replying || other.replying) step_engine();
         printf("%s\n ", turn == turns ? "" : ",");
         print_span(&own, &other);
     }
     free(tokens);
+    free(uploads);
 }
 
 static void print_rates(void) {

@@ -38,7 +38,8 @@ def main() -> None:
                 busy = "  ".join(f"{part} {share:4.0%}" for part, share in busy_shares(span).items())
                 print(
                     f"{turn:>12} {span['seconds']:8.3f} s {tokens / span['seconds']:7.0f} tokens/s  {busy}  "
-                    f"{span['experts_copied']} experts copied, at most {span['most_copies_of_an_expert']} times",
+                    f"{span['experts_copied']} experts streamed, at most {span['most_copies_of_an_expert']} times; "
+                    f"{span['cache_uploads']} cached",
                     flush=True,
                 )
             if report["unpriced_kernels"]:

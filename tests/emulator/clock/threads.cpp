@@ -58,7 +58,8 @@ WRAPPED(int, pthread_create)
         return result;
     });
     auto enter = [](void *own) { return (*std::unique_ptr<Body>(static_cast<Body *>(own)))(); };
-    if (int error = pthread_create(id, attributes, enter, body.release())) fail("cannot start a thread: %s", strerror(error));
+    if (int error = pthread_create(id, attributes, enter, body.release()))
+        fail("cannot start a thread: %s", strerror(error));
     started[*id] = &thread;
     return 0;
 }

@@ -35,6 +35,7 @@ Timeline::Timeline() {
         link_bytes.push_back(lanes == 16 ? X16_BYTES : X4_BYTES);
     }
     cpu_lag = number_setting("KMOE_EMULATE_CPU_LAG", "0", 1);
+    download_lag = number_setting("KMOE_EMULATE_DOWNLOAD_LAG", "0", 1);
     kernel_lag = number_setting("KMOE_EMULATE_KERNEL_LAG", "0", 1);
     copy_lag = number_setting("KMOE_EMULATE_COPY_LAG", "0", 1);
 }
@@ -61,6 +62,7 @@ Activity Timeline::for_step(const Step &step, int device) {
     bool kernel = step.kind == Step::KERNEL;
     if (part == KERNELS || !kernel) activity.engine = part_of(device, part);
     activity.latency = (step.in_graph ? GRAPH_NODE_SECONDS : LAUNCH_SECONDS) + (kernel ? kernel_lag : copy_lag);
+    if (!kernel && part == TO_HOST) activity.latency += download_lag;
     activity.loads[part_of(device, TO_GPU)] = to_gpu / activity.left;
     activity.loads[part_of(device, TO_HOST)] = to_host / activity.left;
 

@@ -52,7 +52,7 @@ class Timeline {
     std::vector<Activity *> under_way();
 
     std::vector<double> link_bytes; /* a second, by GPU */
-    double cpu_lag = 0, kernel_lag = 0, copy_lag = 0;
+    double cpu_lag = 0, kernel_lag = 0, copy_lag = 0, download_lag = 0;
     std::list<Activity> activities;
     std::map<uintptr_t, int> copies; /* how often the host's bytes from each address to the next were copied */
 };

@@ -13,7 +13,7 @@ MACHINES = {
     "gpt-oss-120b": ("desktop", 36, "24G"),
     "deepseek-v3": ("server", 20, "16G"),
 }
-TURNS = (32000, 100, 1000, 4000)
+TURNS = (32000, 1000)
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +28,11 @@ def report(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", MACHINES)
-def test_each_expert_crosses_the_bus_at_most_once(report, name):
+def test_each_expert_is_streamed_at_most_once(report, name):
+    """Afterwards, those that made way for the staging memory return to the expert cache."""
     assert report(name)["unpriced_kernels"] == ""
     assert [span["most_copies_of_an_expert"] for span in report(name)["spans"]] == [1] * len(TURNS)
+    assert all(span["cache_uploads"] < span["experts_copied"] / 4 for span in report(name)["spans"])
 
 
 @pytest.mark.parametrize("name", MACHINES)

@@ -64,6 +64,7 @@ SCENARIOS = {
     ),
     "measured rates": Scenario("1+1", flags=("--measure",), settings={"dry": 1, "races": 0}),
 }
+RUNS = [(name, lag) for name, scenario in SCENARIOS.items() for lag in scenario.lags]
 
 
 @functools.cache
@@ -110,7 +111,7 @@ def test_results_are_the_same_whatever_lags(outcome, scenario):
 @pytest.mark.parametrize("site", SITES)
 def test_taking_out_a_wait_is_noticed(outcome, site):
     met = False
-    for scenario, lag in ((name, lag) for name, scenario in SCENARIOS.items() for lag in scenario.lags):
+    for scenario, lag in RUNS:
         results, _, waits = outcome(scenario, **lag)
         if drop := ",".join(wait for wait in waits if site_of(wait) == site):
             met = True

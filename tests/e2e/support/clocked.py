@@ -46,7 +46,16 @@ def run_clocked(model, turns, *flags, **settings):
 
 def dry_run(model, turns, *flags, lanes=(16,), memory="24G", context=40960, **settings):
     """With no arithmetic, on an RTX 4090 for each link, whose rates the daemon measures."""
-    flags = ("--ctx", context, "--measure", "--expert-counts", model.with_suffix(".counts"), *flags)
+    flags = (
+        "--ctx",
+        context,
+        "--ngram-table",
+        "disk",
+        "--measure",
+        "--expert-counts",
+        model.with_suffix(".counts"),
+        *flags,
+    )
     gpus = {"devices": len(lanes), "lanes": ",".join(map(str, lanes)), "memory": memory, "capability": 8.9}
     return run_clocked(model, turns, "--hot-experts", "frozen", *flags, dry=1, **gpus, **settings)
 

@@ -178,7 +178,8 @@ int main(int argc, char **argv) {
     require(daemon_options_read(&options, argc - 2, argv + 2, &error) &&
                 (!options.placement.offload_disk || fail(&error, "the clock has no disk; leave out --offload-disk")),
             "the arguments");
-    options.placement.threads = 1; /* which stands for all of the modelled CPU */
+    options.placement.threads = 1;                                  /* which stands for all of the modelled CPU */
+    if (clock_is_dry()) options.placement.ngram_table = NGRAM_DISK; /* in RAM it would really be read */
     instance_init(&instance, &options);
     instance.inheritance.descriptor = -1;
     require(instance_choose_kernels(&instance, &error) && instance_describe(&instance, NULL, &error), "the model");

@@ -19,6 +19,8 @@
 #define POOL_FRACTION 0.5
 
 enum { DEEP_TURN = 32768, SHORT_TURN = 512, REFINEMENTS = 3 };
+/* In a long prompt, each turn of a slow link hides about one layer. With fewer, its loan costs more than that. */
+enum { MIN_TURNS = 4 };
 
 struct deal {
     struct candidate *candidate;
@@ -28,6 +30,7 @@ struct deal {
     int64_t dense, experts;    /* bytes of all layers */
     int sample;                /* a layer with experts, which stands for all */
     double share[MAX_DEVICES]; /* of the layers */
+    int turn[MAX_DEVICES];     /* on a slow link, the layers that a GPU takes in a row; otherwise 0 */
 };
 
 static int64_t expert_bytes(const struct deal *deal, int layer) {
@@ -118,10 +121,10 @@ static double layer_seconds(const struct deal *deal, int gpu, double share, int 
 /* Whether a prompt takes longer than if the head's GPU had those layers too. In one chunk, the two cannot work at once.
  */
 static bool slows_prompt(const struct deal *deal, int gpu, double share, int tokens, int depth) {
-    double both = deal->share[deal->head] + deal->share[gpu], hop = hop_seconds(deal, gpu, tokens);
+    double both = deal->share[deal->head] + deal->share[gpu], hop = hop_seconds(deal, gpu, tokens) / deal->turn[gpu];
     double slow = share * (layer_seconds(deal, gpu, share, tokens, depth) + hop);
     double fast = (both - share) * layer_seconds(deal, deal->head, both - share, tokens, depth);
-    double hops = share * (hop + 2 * hop_seconds(deal, deal->head, tokens));
+    double hops = share * (hop + 2 * hop_seconds(deal, deal->head, tokens) / deal->turn[gpu]);
     double with = tokens <= deal->candidate->plan.capacity.chunk ? slow + fast + hops : fmax(slow, fast) + hops;
     return with > MARGIN * both * layer_seconds(deal, deal->head, both, tokens, depth);
 }
@@ -149,54 +152,54 @@ static void share_turns(struct deal *deal) {
     }
 }
 
-/* Hands the head's GPU the turns that would slow it. Returns the GPUs that are left with none, as bits. */
-static unsigned limit_slow_links(struct deal *deal) {
-    const struct gpu_rates *rates = deal->candidate->plan.rates.gpu;
-    double one = 1.0 / deal->d->layers;
-    unsigned idle = 0;
-    for (int gpu = 1; gpu <= deal->gpus; gpu++) {
-        if (rates[gpu].link >= ALIKE * rates[deal->head].link) continue;
-        double share = deal->share[gpu];
-        double whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts),
-               least = fmax(fmin(share, whole), one);
-        while (share > least && slows_a_prompt(deal, gpu, share)) share = fmax(share * ALIKE, least);
-        if (share < one || slows_a_prompt(deal, gpu, share)) share = 0, idle |= 1U << gpu;
-        deal->share[deal->head] += deal->share[gpu] - share;
-        deal->share[gpu] = share;
+/* Hands the head's GPU the layers that would slow a prompt. A slow link keeps those that its GPU holds with all of
+ * their experts, and takes more of them in a turn instead. */
+static void limit_slow_link(struct deal *deal, int gpu) {
+    double layers = deal->d->layers, whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts);
+    int count = (int)(deal->share[gpu] * layers), least = (int)min64(count, (int)(whole * layers));
+    deal->turn[gpu] = 1;
+    while (count > least && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), least);
+    while (count && count == least && count >= MIN_TURNS * (deal->turn[gpu] + 1) &&
+           slows_a_prompt(deal, gpu, count / layers))
+        deal->turn[gpu]++;
+    deal->share[deal->head] += deal->share[gpu] - count / layers;
+    deal->share[gpu] = count / layers;
+}
+
+static bool has_layers_left(const struct deal *deal, const int *dealt, int gpu) {
+    return dealt[gpu] < lround(deal->share[gpu] * deal->d->layers);
+}
+
+/* Of the GPUs with room, the one that is most behind its share. `dealt` counts the layers of each, and at 0 of all. */
+static int most_behind(const struct deal *deal, const int *dealt, int64_t bytes) {
+    int next = DEVICE_HOST;
+    double most = -INFINITY;
+    for (int gpu = deal->gpus; gpu > 0; gpu--) {
+        double behind = deal->share[gpu] * (dealt[0] + 1) - dealt[gpu];
+        bool full = deal->turn[gpu] && !has_layers_left(deal, dealt, gpu);
+        if (full || bytes > deal->room[gpu] || behind < most + 1e-9) continue;
+        most = behind;
+        next = gpu;
     }
-    return idle;
+    return next;
 }
 
-/* The first layers go to those GPUs, as many as each holds with all of their experts. Returns the first that is left.
- */
-static int place_whole_layers(struct deal *deal, unsigned gpus) {
-    int layer = 0;
-    for (int gpu = 1; gpu <= deal->gpus; gpu++)
-        for (; gpus >> gpu & 1 && layer + 1 < deal->d->layers; layer++) {
-            deal->room[gpu] -= candidate_dense_bytes(deal->candidate, layer) + expert_bytes(deal, layer);
-            if (deal->room[gpu] < 0) break;
-            give(deal, layer, gpu);
-        }
-    return layer;
-}
-
-/* From the last layer, which is on the head's GPU as an MTP layer is. Each goes to the GPU that is most behind. */
+/* From the last layer, which is on the head's GPU as an MTP layer is. */
 static bool place_turns(struct deal *deal) {
+    const struct gpu_rates *rates = deal->candidate->plan.rates.gpu;
     share_turns(deal);
-    int first = place_whole_layers(deal, limit_slow_links(deal));
-    double owed[MAX_DEVICES] = {0};
-    for (int layer = description_all_layers(deal->d) - 1; layer >= first; layer--) {
+    for (int gpu = 1; gpu <= deal->gpus; gpu++)
+        if (rates[gpu].link < ALIKE * rates[deal->head].link) limit_slow_link(deal, gpu);
+    int dealt[MAX_DEVICES] = {0};
+    for (int layer = description_all_layers(deal->d) - 1, gpu = deal->head; layer >= 0; layer--) {
         int64_t bytes = candidate_dense_bytes(deal->candidate, layer);
-        int next = layer + 1 >= deal->d->layers && bytes <= deal->room[deal->head] ? deal->head : DEVICE_HOST;
-        for (int gpu = deal->gpus, chosen = next; gpu > 0 && !chosen; gpu--)
-            if (deal->share[gpu] > 0 && bytes <= deal->room[gpu] &&
-                (!next || owed[gpu] + deal->share[gpu] > owed[next] + deal->share[next] + 1e-9))
-                next = gpu;
-        if (!next) return false;
-        give(deal, layer, next);
-        deal->room[next] -= bytes;
-        for (int gpu = 1; layer < deal->d->layers && gpu <= deal->gpus; gpu++)
-            owed[gpu] += deal->share[gpu] - (gpu == next);
+        bool in_turn = deal->turn[gpu] && dealt[gpu] % deal->turn[gpu] && has_layers_left(deal, dealt, gpu);
+        if (!(in_turn || layer + 1 >= deal->d->layers) || bytes > deal->room[gpu])
+            gpu = most_behind(deal, dealt, bytes);
+        if (gpu == DEVICE_HOST) return false;
+        give(deal, layer, gpu);
+        deal->room[gpu] -= bytes;
+        if (layer < deal->d->layers) dealt[0]++, dealt[gpu]++;
     }
     return true;
 }

@@ -78,7 +78,7 @@ static double one_chunk_seconds(const struct split_problem *p, const struct spli
     double last_round = late ? s->gpu * fmin(late, p->slots / 2.0) / s->streamed : 0;
     double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy);
     double delay = ram_delay(p, c, s, fmin(s->cpu, link));
-    double rows = 2 * c->rows + fmin(early * c->copy, c->rows);
+    double rows = p->candidates || p->uses_host ? 2 * c->rows + fmin(early * c->copy, c->rows) : 0;
     return c->attention + rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
 }
 

@@ -32,8 +32,8 @@ enum {
     CONTEXT_STEP = 16384,
     CACHE_PARTS = 16,    /* a larger KV cache pushes at most 1/16 of their weights off the GPUs */
     CONTEXT_PARTS = 100, /* a longer context adds at most 1/100 to the experts that decode reads from RAM */
-    /* What agents need. Up to this, a context may pass what VRAM holds, and a model that is built for long contexts has
-       the next two in their place. */
+    /* What agents need. Past this, a context leaves a quarter of what VRAM holds. Up to it, a model that is built for
+       long contexts has the next two in their place. */
     LONG_CONTEXT = 131072,
     LONG_CACHE_PARTS = 2,
     LONG_CONTEXT_PARTS = 12,
@@ -204,11 +204,10 @@ static void grow_cache(struct candidate *candidate, const struct baseline *base)
     most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MAX_PAGES);
     /* In whole contexts, so that small changes in free memory seldom change the plan. */
     int64_t low = least / one, high = most / one;
-    int64_t in_vram = tokens_in_vram(&candidate->plan) >= capacity.context ? capacity.context : 0;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
-        if (affordable(candidate, base, capacity, CACHE_PARTS) && tokens_in_vram(&candidate->plan) >= in_vram &&
+        if (affordable(candidate, base, capacity, CACHE_PARTS) &&
             plan_pinned_kv_bytes(&candidate->plan) <= MAX_PINNED_GIB * GIB)
             low = middle;
         else
@@ -244,7 +243,7 @@ static void grow_context(struct candidate *candidate, struct baseline base) {
         bool spends =
             capacity.context <= LONG_CONTEXT && !base.off_memory && is_built_for_long_contexts(problem->description);
         if (!affordable(candidate, spends ? &generous : &base, capacity, spends ? LONG_CACHE_PARTS : CACHE_PARTS) ||
-            (capacity.context > LONG_CONTEXT && capacity.context > tokens_in_vram(&candidate->plan)))
+            (capacity.context > LONG_CONTEXT && capacity.context > tokens_in_vram(&candidate->plan) / 4 * 3))
             continue;
         if (!problem->options->cache_tokens) grow_cache(candidate, &base);
         return;

@@ -113,7 +113,7 @@ struct device_plan {
     int64_t read_per_token;
 
     int64_t pool;         /* GPU: after its weights; see model/vram_pool.h */
-    int64_t pool_weights; /* the part of `expert_cache` that fits beside `staging` */
+    int64_t pool_weights; /* the part of `expert_cache` that fits beside `staging`, and the padding before it */
     /* GPU: one page of all of its layers, and of the largest. 0 if the KV cache lies in arrays outside the pool. */
     int64_t frame_bytes, layer_page_bytes;
     int fixed_frames; /* so many frames always hold pages, and RAM has no slots for those */

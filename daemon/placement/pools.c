@@ -220,5 +220,6 @@ void candidate_count_pools(struct candidate *candidate) {
         int64_t beside_staging = device->pool - device->staging, fixed = device->fixed_frames * device->frame_bytes;
         device->pool_weights = device->frame_bytes ? MIN(device->expert_cache, beside_staging - fixed) : beside_staging;
         device->cache += beside_staging - device->pool_weights;
+        if (device->pool) device->pool_weights += pool_offset(device) - device->weights;
     }
 }

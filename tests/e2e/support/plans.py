@@ -27,12 +27,16 @@ def make_plan(model, *flags, refusable=False, **keywords):
 
 
 def vram_for_some_experts(model, *flags, share=0.5):
-    """A --vram that holds all attention and about that share of the routed experts. `flags` give --gpus and --ctx."""
+    """A --vram that holds all attention, the head, staging and at least that share of the routed experts.
+
+    `flags` give --gpus and --ctx."""
 
     def enough(size):
         plan = make_plan(model, *flags, "--vram", size)
         experts = [device["experts"] for device in plan["devices"]]
-        return all(layer["attention"] != "cpu" for layer in plan["layers"]) and sum(experts[1:]) >= share * sum(experts)
+        dense = {plan["head"]} | {layer["attention"] for layer in plan["layers"]}
+        streams = not experts[0] or all(gpu["staging"] for gpu in plan["devices"] if gpu["name"] in dense)
+        return "cpu" not in dense and streams and sum(experts[1:]) >= share * sum(experts)
 
     low, high = 1 << 16, 1 << 38
     while high > low * 1.002:

@@ -76,13 +76,14 @@ def test_old_and_mixed_gpus_stream_a_prompt_and_decode(start, tmp_path, name, ca
     daemon = start(case.model, *flags, capability=capability)
     got = daemon.client.logits(case.tokens)
     assert logits_error(got, case.logits) <= case.tolerance
-    devices = make_plan(case.model, *flags)["devices"][1:]
-    for device, gpu in zip(devices, final_report(daemon), strict=False):
+    plan = make_plan(case.model, *flags)
+    streamed_to = {layer["streamed_to"] for layer in plan["layers"]} - {None}
+    for device, gpu in zip(plan["devices"][1:], final_report(daemon), strict=False):
         assert launches(gpu, "gemm") and launches(gpu, "gemv")
         assert gpu["peak_bytes"] <= device["total"] - device["overhead"]
-        if device["staging"]:
+        if device["name"] in streamed_to:
             assert gpu["host_to_device_bytes"] > device["weights"] + device["staging"] / 4, "nothing was streamed"
-    assert any(device["staging"] for device in devices)
+    assert streamed_to
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -3,9 +3,8 @@
 import bisect
 import json
 
-import numpy as np
 import pytest
-from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, start_emulated
+from gpus import PROGRAMS, REAL, device_rule, gpu_count, start_emulated
 from harness import load_case, load_family, logits_error
 from plans import make_plan
 
@@ -14,7 +13,7 @@ pytestmark = pytest.mark.sanitizer_every(4)
 PAGE = 64
 FLAGS = ("--ctx", 256, "--cache-tokens", 256, "--chunk", 72, "--threads", 1, "--hot-experts", "frozen")
 GREEDY = {"ignore_eos": True, "top_logprobs": 3, "sampling": {"temperature": 0}}
-# The host then has no memory to spare, so a part of the KV cache has no place in RAM.
+# The host then has no memory to spare, so it has slots for only a part of the KV cache.
 SHORT_OF_RAM = ("--ram", "64M")
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import BIN
@@ -31,7 +32,14 @@ def placed(model, gpus, share, *flags):
     if gpus > gpu_count():
         pytest.skip(f"this machine has fewer than {gpus} GPUs")
     flags = ("--gpus", gpus, *CONTEXT, *flags)
-    return (*flags, "--vram", "1G" if share == 1 else vram_for_some_experts(model, *flags, share=share))
+    if share == 1:
+        return (*flags, "--vram", "1G")
+    small = (*flags, "--vram", vram_for_some_experts(model, *flags, share=share))
+    plan = make_plan(model, *small)
+    if plan["devices"][0]["experts"] and plan["head"] != "cpu" and any(layer["streamed_to"] for layer in plan["layers"]):
+        return small
+    # This model's experts are so small that they all fit in the room for its KV pages and staging.
+    return (*flags, "--vram", "1G", "--rules", Path(__file__).with_name("even_experts_in_ram.yaml"))
 
 
 def device_rule(name, **devices):

@@ -27,9 +27,8 @@ def make_plan(model, *flags, refusable=False, **keywords):
 
 
 def vram_for_some_experts(model, *flags, share=0.5):
-    """A --vram that holds all attention, the head, staging and at least that share of the routed experts.
-
-    `flags` give --gpus and --ctx."""
+    """A --vram that holds all attention, the head, staging, and about that share of the routed experts. `flags` give
+    --gpus and --ctx."""
 
     def enough(size):
         plan = make_plan(model, *flags, "--vram", size)
@@ -42,7 +41,7 @@ def vram_for_some_experts(model, *flags, share=0.5):
     while high > low * 1.002:
         middle = int((low * high) ** 0.5)
         low, high = (low, middle) if enough(middle) else (middle, high)
-    # Where the staging room would hold the rest, the share leaps to the whole.
+    # Where the room for KV pages and staging holds the rest, the share leaps to the whole.
     return high if share == 1 or make_plan(model, *flags, "--vram", high)["devices"][0]["experts"] else low
 
 

@@ -56,6 +56,7 @@ PORTABLE int64_t entry_offset(int ratio, const int32_t *pages, int entry, int64_
 
 /* The entries or blocks that a token chooses from. */
 PORTABLE int list_choices(const struct key_lists *lists, int position) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): only lists of blocks have a scored tail */
     if (lists->tail == TAIL_SCORED) return position / lists->block + 1;
     return entry_count(lists->block ? lists->block : lists->ratio, position);
 }

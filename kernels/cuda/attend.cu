@@ -115,7 +115,7 @@ struct WarpRows {
         if (!resumes) return;
 #pragma unroll
         for (int i = 0; i < VALUE_COLS / 8; i++) {
-            float2 v = first_col + 8 * i < width ? as<const float2>(out + 8 * i) : float2{};
+            float2 v = first_col + 8 * i < width ? as<const float2>(out + int64_t{8} * i) : float2{};
             sums[i][2 * r] = v.x, sums[i][2 * r + 1] = v.y;
         }
     }
@@ -128,28 +128,29 @@ struct WarpRows {
 #pragma unroll
             for (int k = 0; k < KEYS; k += SIDE) {
                 uint32_t b[4];
-                load_matrices(b, columns_first(keys, pitch) + k * pitch + step * SIDE);
+                load_matrices(b, columns_first(keys, pitch) + (k * pitch + step * SIDE));
                 mma_f16(scores[k / 8], queries[step], b[0], b[1]);
                 mma_f16(scores[k / 8 + 1], queries[step], b[2], b[3]);
             }
     }
 
-    /* `parts` is [warps][KEYS / 8][WARP], from this lane on. */
-    DEVICE_FUNCTION void give_scores(float4 *parts, int warp) const {
+    /* `parts` is [warps][KEYS / 8][WARP]. */
+    DEVICE_FUNCTION void give_scores(float4 (*parts)[WARP], int warp) const {
 #pragma unroll
         for (int i = 0; i < KEYS / 8; i++)
-            parts[(warp * (KEYS / 8) + i) * WARP] = make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
+            parts[warp * (KEYS / 8) + i][thread_index() % WARP] =
+                make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
     }
 
     /* All of a row's warps add in one order, and so get the same bits. */
     template <int SPLIT>
-    DEVICE_FUNCTION void add_up_scores(const float4 *parts, int first_warp) {
+    DEVICE_FUNCTION void add_up_scores(const float4 (*parts)[WARP], int first_warp) {
 #pragma unroll
         for (int i = 0; i < KEYS / 8; i++) {
-            const float4 *own = parts + (first_warp * (KEYS / 8) + i) * WARP;
-            float4 sum = *own;
+            auto of_part = [&](int part) { return parts[(first_warp + part) * (KEYS / 8) + i][thread_index() % WARP]; };
+            float4 sum = of_part(0);
 #pragma unroll
-            for (int part = 1; part < SPLIT; part++) sum = sum + own[part * (KEYS / 8) * WARP];
+            for (int part = 1; part < SPLIT; part++) sum = sum + of_part(part);
             scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
         }
     }
@@ -185,7 +186,7 @@ struct WarpRows {
 #pragma unroll
             for (int col = 0; col < VALUE_COLS; col += SIDE) {
                 uint32_t b[4];
-                load_matrices_transposed(b, rows_first(values, pitch) + k * pitch + col);
+                load_matrices_transposed(b, rows_first(values, pitch) + (k * pitch + col));
                 mma_f16(sums[col / 8], weights, b[0], b[1]);
                 mma_f16(sums[col / 8 + 1], weights, b[2], b[3]);
             }
@@ -245,7 +246,7 @@ __global__ void __launch_bounds__(ROWS / SIDE * SPLIT * WARP, BLOCKS)
         own.load_query(job, r, rows.at(row + 8 * r), key_col);
         own.start_sums(job, r, rows.at(row + 8 * r), value_col, rows.span == 0);
     }
-    float4 *parts = &as<float4>(dynamic_shared + layout.bytes) + thread_index() % WARP;
+    float4(*parts)[WARP] = &as<float4[WARP]>(dynamic_shared + layout.bytes);
     for (int key = first; key < end; key += KEYS) {
         const __half *tile = tiles.take(key);
         if (has_rows) own.score(tile + key_col, KEY + TILE_PIECE);
@@ -284,7 +285,7 @@ constexpr AttentionKernel kernel_of() {
 }
 
 /* A job takes the first that fits it. Those of 16 rows are only for jobs that have no more. */
-const AttentionKernel KERNELS[] = {
+constexpr AttentionKernel KERNELS[] = {
     kernel_of<128, 128, 16, 4, 32, 2>(),            /* decode, and sparse GQA */
     kernel_of<256, 256, 16, 4, 32, 1>(),            /* likewise */
     kernel_of<64, 64, 64, 1, 32, 3>(),              /* gpt-oss */

@@ -68,7 +68,7 @@ DEVICE_FUNCTION void stage_queries(const gpu_selection &job, ScanRows rows, int 
             factor =
                 rsqrtf(__fdividef(over_lanes(squares, LANES, Sum()), static_cast<float>(job.shape.dim)) + job.epsilon);
         }
-        __half *own = to + row * pitch;
+        __half *own = to + int64_t{row} * pitch;
         in_batches<4>(
             lane, dim, LANES, [&](int col) { return rotated_value(job, query, cos_sin, col); },
             [&](int col, float value) { own[col] = __float2half_rn(within_half(factor * value)); });
@@ -118,7 +118,7 @@ struct WarpQueries {
 #pragma unroll
                 for (int tile = 0; tile < ROWS / 8; tile++) {
                     const uint32_t(&b)[4] = pairs[col / STEP_COLS][tile];
-                    mma_f16(products[tile], a, b[2 * step], b[2 * step + 1]);
+                    mma_f16(products[tile], a, b[step ? 2 : 0], b[step ? 3 : 1]);
                 }
             }
         }
@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll 1
         for (int k = warp / sets * SIDE; rows.tokens > 0 && k < KEYS && key + k < tiles.end; k += KEYS / sets) {
             int entry = key + k + thread_index() % WARP / 4;
-            queries.multiply(tile + k * layout.key.pitch, job.shape.dim);
+            queries.multiply(tile + int64_t{k} * layout.key.pitch, job.shape.dim);
             rows.hide_from_compiler();
             if (job.shape.per_head)
                 queries.write_groups(job, rows, entry, position);
@@ -226,9 +226,9 @@ struct ScanKernel {
     int rows, blocks;
 };
 
-const ScanKernel FEW_ROWS = {scan<SIDE, NARROW, 2>, SIDE, 2},
-                 MANY_ROWS = {scan<GPU_INDEX_HEADS, NARROW, 2>, GPU_INDEX_HEADS, 2},
-                 WIDE_ROWS = {scan<GPU_INDEX_HEADS / 2, GPU_INDEX_VALUES, 1>, GPU_INDEX_HEADS / 2, 1};
+constexpr ScanKernel FEW_ROWS = {scan<SIDE, NARROW, 2>, SIDE, 2},
+                     MANY_ROWS = {scan<GPU_INDEX_HEADS, NARROW, 2>, GPU_INDEX_HEADS, 2},
+                     WIDE_ROWS = {scan<GPU_INDEX_HEADS / 2, GPU_INDEX_VALUES, 1>, GPU_INDEX_HEADS / 2, 1};
 
 /* A block's time is that of its loads' latency, so several are on their way at once. */
 template <typename Use>

@@ -11,7 +11,9 @@ static void deep_runs_must_repay_the_expansion(void **state) {
     assert_true(gpu_expands_latents(&m, 64, 0));
     assert_false(gpu_expands_latents(&m, 170, 1 << 20));
     assert_true(gpu_expands_latents(&m, 171, 1 << 20));
-    m.kv_rank = 128;
+    m.key_dim = 800;
+    assert_false(gpu_expands_latents(&m, 1024, 0));
+    m.key_dim = 192, m.kv_rank = 128;
     assert_false(gpu_expands_latents(&m, 1024, 0));
 }
 

@@ -17,18 +17,18 @@ struct attention_shape {
 #define MLA                                                                                                            \
     { .heads = 128, .kv_heads = 1, .key_dim = 192, .value_dim = 128, .latent_dim = 512, .rope_dims = 64 }
 static const struct attention_shape SHAPES[] = {
-    {"GQA, Qwen3-235B", DENSE_ATTENTION, .heads = {64, 4, 128, 128}},
-    {"GQA, Qwen3-235B, q8_0 cache", DENSE_ATTENTION, .heads = {64, 4, 128, 128, .cache_type = CACHE_Q8}},
-    {"GQA, GLM-4.7", DENSE_ATTENTION, .heads = {96, 8, 128, 128}},
-    {"GQA, Qwen3.5", DENSE_ATTENTION, .heads = {16, 2, 256, 256}},
-    {"GQA, gpt-oss", DENSE_ATTENTION, .heads = {64, 8, 64, 64}},
-    {"window of 128, gpt-oss", DENSE_ATTENTION, .heads = {64, 8, 64, 64}, .window = 128},
+    {"GQA, Qwen3-235B", DENSE_ATTENTION, .heads = {64, 4, 128, .value_dim = 128}},
+    {"GQA, Qwen3-235B, q8_0 cache", DENSE_ATTENTION, .heads = {64, 4, 128, .value_dim = 128, .cache_type = CACHE_Q8}},
+    {"GQA, GLM-4.7", DENSE_ATTENTION, .heads = {96, 8, 128, .value_dim = 128}},
+    {"GQA, Qwen3.5", DENSE_ATTENTION, .heads = {16, 2, 256, .value_dim = 256}},
+    {"GQA, gpt-oss", DENSE_ATTENTION, .heads = {64, 8, 64, .value_dim = 64}},
+    {"window of 128, gpt-oss", DENSE_ATTENTION, .heads = {64, 8, 64, .value_dim = 64}, .window = 128},
     {"MLA absorbed, DeepSeek-V3", DENSE_ATTENTION, .heads = MLA},
     {"MLA expanded, DeepSeek-V3", EXPANDED_MLA, .heads = MLA},
     {"sparse MLA, DeepSeek-V3.2", SPARSE_ATTENTION, .heads = MLA, .top_k = 2048},
-    {"its indexer", INDEXER, .heads = {64, 1, 128}, .top_k = 2048},
-    {"compressed, DeepSeek-V4", SPARSE_ATTENTION, .heads = {64, 1, 512, 512, .compressed = true}, .window = 128,
-     .top_k = 512, .ratio = 4}};
+    {"its indexer", INDEXER, .heads = {64, 1, .key_dim = 128}, .top_k = 2048},
+    {"compressed, DeepSeek-V4", SPARSE_ATTENTION, .heads = {64, 1, 512, .value_dim = 512, .compressed = true},
+     .window = 128, .top_k = 512, .ratio = 4}};
 
 /* `tokens` consecutive tokens of one sequence, of which the first is at `depth`. */
 struct attention_case {

@@ -39,6 +39,7 @@ void bench_open(bool small) {
 }
 
 void *unread_bytes(int64_t bytes) {
+    if (bytes > pool.bytes) abort();
     if (pool.used + bytes > pool.bytes) pool.used = 0;
     char *start = pool.start + pool.used;
     pool.used += round_up(bytes, PANEL_ALIGNMENT);

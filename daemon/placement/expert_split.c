@@ -63,10 +63,9 @@ static struct split_costs costs_of(const struct split_problem *p) {
 }
 
 /* Where the CPU and the links together ask for more than RAM gives, both are slower for as long as they overlap. */
-static double ram_delay(const struct split_problem *p, const struct split_costs *c, const struct split_shares *s,
-                        double overlap) {
-    if (overlap <= 0) return 0;
-    return overlap * fmax((s->cpu_bytes / s->cpu + p->turn * c->bytes / c->copy) / p->plan->rates.ram - 1, 0);
+static double ram_delay(const struct split_problem *p, double cpu, double cpu_bytes, double link, double link_bytes) {
+    if (cpu <= 0 || link <= 0) return 0;
+    return fmin(cpu, link) * fmax((cpu_bytes / cpu + link_bytes / link) / p->plan->rates.ram - 1, 0);
 }
 
 /* The CPU starts after the router, so only early copies overlap with attention. While a GPU waits for its turn, its
@@ -77,7 +76,7 @@ static double one_chunk_seconds(const struct split_problem *p, const struct spli
     double hidden = fmin(early, c->attention * p->turn / c->copy);
     double last_round = late ? s->gpu * fmin(late, p->slots / 2.0) / s->streamed : 0;
     double link = fmax((s->streamed - hidden) * c->copy / p->turn, late * c->copy);
-    double delay = ram_delay(p, c, s, fmin(s->cpu, link));
+    double delay = ram_delay(p, s->cpu, s->cpu_bytes, link, (s->streamed - hidden) * c->bytes);
     double rows = p->candidates || p->uses_host ? 2 * c->rows + fmin(early * c->copy, c->rows) : 0;
     return c->attention + rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
 }
@@ -96,7 +95,7 @@ static double chunks_seconds(const struct split_problem *p, const struct split_c
     double beside = s->streamed > p->slots / 2 ? s->gpu : (2 * s->gpu + c->resident) / p->chunks;
     double gpu = c->attention + c->resident + s->gpu + 2 * rows + fmax(cpu / p->chunks - beside, 0);
     double link = fmax(s->streamed * c->copy, c->attention + (s->streamed - p->slots) * c->copy) + rows;
-    double delay = ram_delay(p, c, s, fmin(p->turn * s->cpu, link));
+    double delay = ram_delay(p, p->turn * s->cpu, p->turn * s->cpu_bytes, link, p->turn * s->streamed * c->bytes);
     return fmax(gpu, fmax(link, c->attention / p->chunks + p->turn * cpu) + delay);
 }
 

@@ -96,7 +96,7 @@ static bool take_equal_turns(const struct description *d, const struct plan *pla
 void long_pass_plan(const struct description *d, struct plan *plan) {
     struct capacity *capacity = &plan->capacity;
     struct device_plan *host = &plan->device[DEVICE_HOST];
-    if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS || d->layers < 2) return;
+    if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
     int64_t chunks = min64(max_chunks(capacity), (host->supply - device_total(host)) / 2 / each);
     for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)

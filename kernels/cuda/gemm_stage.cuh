@@ -39,6 +39,7 @@ struct Stage {
     DEVICE_FUNCTION void start_inputs(const gpu_inputs &inputs, int tokens) const {
         constexpr int PIECES = STAGE_BYTES / 16, PIECE_VALUES = 16 / VALUE_BYTES, AT_ONCE = GEMM_THREADS / PIECES;
         const int piece = thread % PIECES, first_token = thread / PIECES, sums = thread % 2;
+        if (first_token >= tokens) return;
         const unsigned row_pieces = static_cast<unsigned>(cols) / PIECE_VALUES,
                        own = static_cast<unsigned>(first_col) / PIECE_VALUES + piece;
         const uint4 *pieces = PARTS ? &as<const uint4>(inputs.levels) : &as<const uint4>(inputs.halves);

@@ -69,6 +69,8 @@ struct WarpSums {
     /* Columns past the last token are left out. Those between two branches overlap, as far as registers allow. */
     static constexpr int SKIPPED_TOGETHER = PANELS == 1 ? 1 : PARTS == 2 || OFFSETS ? 2 : 4;
 
+    static constexpr int UNROLLED_SLICES = PANELS == 1 ? STAGE_SLICES : 1; /* a small tile has little else to do */
+
     float sums[COLUMNS][PANELS][4] = {};
 
     static DEVICE_FUNCTION int first_panel(int thread) {
@@ -135,8 +137,9 @@ struct WarpSums {
         const WeightScales *scales = &stage.weight_scales[panel][0][pair];
         const uint8_t *inputs = &stage.inputs[token + lane % 8][lane / 8 % 2 * 16];
         const InputScales *input_scales = &stage.input_scales[0][token / 2 + quarter];
-#pragma unroll 1
-        for (int slice = 0; slice < slices; slice++) {
+#pragma unroll UNROLLED_SLICES
+        for (int slice = 0; slice < STAGE_SLICES; slice++) {
+            if (slice == slices) return;
             uint32_t a[PANELS][4];
             WeightScales weights[PANELS];
 #pragma unroll

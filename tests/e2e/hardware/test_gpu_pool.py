@@ -3,8 +3,10 @@
 import bisect
 import json
 
+import numpy as np
 import pytest
-from gpus import PROGRAMS, REAL, device_rule, gpu_count, start_emulated
+from clocked import dry_run, write_shape
+from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, start_emulated
 from harness import load_case, load_family, logits_error
 from plans import make_plan
 
@@ -51,28 +53,29 @@ def experts_in_ram(folder, prefill_device="cpu"):
 
 
 def converse(client, tokens):
-    """A reply that enters a third page; another, which shares passes with none; and the first again, from the prefix
-    cache and a copy of its last page. The second evicts nothing, but takes the first one's frames."""
-    first, second = tokens[:126], tokens[:-21:-1]
+    """A prompt of three pages, whose reply enters a fourth; another, which shares passes with none; and the first again, from the prefix
+    cache and a copy of its last page. The second takes the first one's frames."""
+    first, second = (tokens * 2)[:190], tokens[:-21:-1]
     replies = [client.generate(prompt, max_tokens=4, **GREEDY) for prompt in (first, second, first)]
-    assert replies[2].usage.cached_tokens == 125 and replies[2].tokens == replies[0].tokens
+    assert replies[2].usage.cached_tokens == 189 and replies[2].tokens == replies[0].tokens
     return [reply.tokens for reply in replies]
 
 
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("glm4-moe", SHORT_OF_RAM),
+        ("glm4-moe", ()),
         ("deepseek-v3.2", ("--cache-type", "q8_0")),
-        ("minimax-m3", SHORT_OF_RAM),
-        ("qwen4-exp", ()),
+        ("minimax-m3", ()),
+        ("glm-5", SHORT_OF_RAM),
         ("deepseek-v4.1", ()),
     ],
 )
 def test_kv_pages_in_ram_change_no_bit(start, tmp_path, name, flags):
     case = load_family(name)
     flags = (*FLAGS, "--gpus", 1, "--rules", experts_in_ram(tmp_path), *flags)
-    vram = least_vram(case.model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= 2 * PAGE)
+    frames = 3 if "--ram" in flags else 2  # two of three are then fixed, and swap their pages with RAM's
+    vram = least_vram(case.model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= frames * PAGE)
     assert pools(make_plan(case.model, *flags, "--vram", vram))[0]["kv_in_ram"]
     tight, roomy = (start(case.model, *flags, "--vram", size).client for size in (vram, "1G"))
     assert converse(tight, case.tokens) == converse(roomy, case.tokens)
@@ -87,7 +90,29 @@ def test_experts_make_way_for_kv_pages_and_come_back(start, gpus, flags):
     flags = (*FLAGS, "--gpus", gpus, *flags)
     vram = least_vram(case.model, flags, lambda plan: all(gpu["experts"] >= 3 for gpu in plan["devices"][1:]))
     assert all(pool["displaced_experts"] for pool in pools(make_plan(case.model, *flags, "--vram", vram)))
-    client = start(case.model, *flags, "--vram", vram).client
-    before = client.generate(case.tokens[:3], max_tokens=4, **GREEDY).tokens
+    daemon = start(case.model, *flags, "--vram", vram)
+    client = daemon.client
+    before = client.generate(case.tokens[:1], max_tokens=4, **GREEDY).tokens
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
-    assert client.generate(case.tokens[:3], max_tokens=4, **GREEDY).tokens == before
+    assert client.generate(case.tokens[:1], max_tokens=4, **GREEDY).tokens == before
+    assert REAL or final_report(daemon)[0]["graph_launches"] >= 8
+
+
+def test_a_repeatable_prompt_does_not_depend_on_the_request_before_it(start):
+    """Its loan, and so which experts it streams, follows from the experts that are cached."""
+    case = load_case("qwen3-moe")
+    flags = (*FLAGS, "--gpus", 1, "--no-prefix-cache")
+    vram = least_vram(case.model, flags, lambda plan: plan["devices"][1]["experts"] >= 28)
+    client = start(case.model, *flags, "--vram", vram).client
+    first = client.logits(case.tokens[:66])
+    client.logits((case.tokens * 2)[:250], last_only=True)
+    assert np.array_equal(client.logits(case.tokens[:66]), first)
+
+
+def test_a_long_pass_copies_the_kv_pages_in_ram_once(tmp_path):
+    """Each turn is one pass of four chunks. The last two differ only in the pages of one turn, which are all in RAM."""
+    layers, turn = 12, 16000
+    model = write_shape(tmp_path, "qwen3-235b", layers)
+    spans = dry_run(model, ",".join([f"{turn}+1"] * 7), memory="4G", context=131072)["spans"]
+    more = spans[-1]["gpus"][0]["to_gpu_bytes"] - spans[-2]["gpus"][0]["to_gpu_bytes"]
+    assert more == pytest.approx(turn * layers * 2048, rel=0.1)

@@ -144,7 +144,7 @@ static void fix_part(struct candidate *candidate, int gpu, struct division *v) {
     v->expert_room = MAX(MIN(fixed, flexible - v->kv.arrays), 0);
     v->expert_room += MAX(flexible - staged - v->expert_room, 0) * (v->fixed_parts - parts) / POOL_PARTS;
     candidate->optional_ram += flexible - fixed;
-    if (!candidate->may_spill || fixed - v->expert_room >= v->kv.arrays) return;
+    if (!candidate->may_spill || !v->kv.frame || fixed - v->expert_room >= v->kv.arrays) return;
     device->frame_bytes = v->kv.frame;
     device->layer_page_bytes = v->kv.layer;
     int64_t beyond_staged = MAX(flexible - v->expert_room - staged, 0);

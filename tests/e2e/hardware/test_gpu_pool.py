@@ -53,8 +53,8 @@ def experts_in_ram(folder, prefill_device="cpu"):
 
 
 def converse(client, tokens):
-    """A prompt of three pages, whose reply enters a fourth; another, which shares passes with none; and the first again, from the prefix
-    cache and a copy of its last page. The second takes the first one's frames."""
+    """A prompt of three pages, whose reply enters a fourth; another, which takes its frames; and the first again, from
+    the prefix cache and a copy of its last page."""
     first, second = (tokens * 2)[:190], tokens[:-21:-1]
     replies = [client.generate(prompt, max_tokens=4, **GREEDY) for prompt in (first, second, first)]
     assert replies[2].usage.cached_tokens == 189 and replies[2].tokens == replies[0].tokens

@@ -62,7 +62,7 @@ def test_quantised_as_they_are_read(start_daemon, cpu_logits):
 
 
 def test_beside_a_gpu(start_daemon):
-    client = start_daemon(QUANTISED.model, *placed(QUANTISED.model, 1, 0.3), *NO_ROOM, bin_dir=PROGRAMS).client
+    client = start_daemon(QUANTISED.model, *placed(QUANTISED.model, 1, 0.6), *NO_ROOM, bin_dir=PROGRAMS).client
     assert logits_error(client.logits(QUANTISED.tokens), QUANTISED.logits) <= QUANTISED.tolerance
     assert len(client.generate_ids(QUANTISED.tokens[:3], 4)) == 4
     assert client.status().devices[1].experts and client.status().disk.misses

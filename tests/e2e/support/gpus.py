@@ -36,7 +36,11 @@ def placed(model, gpus, share, *flags):
         return (*flags, "--vram", "1G")
     small = (*flags, "--vram", vram_for_some_experts(model, *flags, share=share))
     plan = make_plan(model, *small)
-    if plan["devices"][0]["experts"] and plan["head"] != "cpu" and any(layer["streamed_to"] for layer in plan["layers"]):
+    if (
+        plan["devices"][0]["experts"]
+        and plan["head"] != "cpu"
+        and any(layer["streamed_to"] for layer in plan["layers"])
+    ):
         return small
     # This model's experts are so small that they all fit in the room for its KV pages and staging.
     return (*flags, "--vram", "1G", "--rules", Path(__file__).with_name("even_experts_in_ram.yaml"))

@@ -47,4 +47,6 @@ def vram_for_some_experts(model, *flags, share=0.5):
 
 def weights_held(plan):
     """Their bytes, but for the copies of experts in the GPUs' pools."""
-    return sum(device["weights"] for device in plan["devices"]) - sum(gpu["pool"]["weights"] for gpu in plan["devices"][1:])
+    return sum(device["weights"] for device in plan["devices"]) - sum(
+        gpu["pool"]["weights"] for gpu in plan["devices"][1:]
+    )

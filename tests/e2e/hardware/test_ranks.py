@@ -169,7 +169,7 @@ def test_each_rank_needs_the_mtp_file(start, start_daemon, tmp_path):
 
 def test_with_a_gpu_and_a_disk_on_rank_0(start):
     case = load_case("deepseek-v3-q4_k_m")
-    flags = (*placed(case.model, 1, 0.2), "--offload-disk")
+    flags = (*placed(case.model, 1, 0.6), "--offload-disk")
     client = start(2, case.model, *flags, own=("--ram 1K", "--ram 150K"), bin_dir=PROGRAMS).client
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
     assert len(client.generate_ids(case.tokens[:3], 4)) == 4

@@ -12,7 +12,7 @@ from harness import ONE_CORE, load_family, logits_distance, logits_error
 from model_files import Tensor, encode, read_folder, read_gguf, write_folder, write_gguf, write_split_gguf
 from mtp_files import cut_gguf, draft_logits
 from packed import as_fp8, fp8_config, pack_all
-from plans import make_plan, run_plan
+from plans import make_plan, run_plan, weights_held
 from published_headers import HEADERS
 
 CASE = load_family("glm5-next")
@@ -145,7 +145,7 @@ def test_the_published_iq3_xxs_fits_128_gib_and_a_gpu_of_16(tmp_path):
     first = write_split_gguf(tmp_path, header.metadata(), tensors, 4)[0]
     plan = make_plan(first, "--ram", "120G", "--gpus", 1, "--vram", "16G", "--ctx", 131072)
     assert {layer["attention"] for layer in plan["layers"]} == {"gpu0"}
-    assert size < sum(device["weights"] for device in plan["devices"]) < 1.01 * size
+    assert size < weights_held(plan) < 1.01 * size
     assert "warning" not in plan["log"]
 
 
@@ -206,7 +206,7 @@ def test_the_published_fp8_checkpoint_stays_as_large_as_its_files(tmp_path):
     plan = make_plan(
         write_folder(tmp_path, config, tensors, 62), "--ram", "384G", "--gpus", 1, "--vram", "24G", "--ctx", 131072
     )
-    assert size < sum(device["weights"] for device in plan["devices"]) < 1.01 * size
+    assert size < weights_held(plan) < 1.01 * size
     assert plan["settings"]["mtp_layers"] == 1 and "warning" not in plan["log"]
 
 

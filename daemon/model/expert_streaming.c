@@ -266,27 +266,32 @@ void streaming_mark_pairs(struct pass *pass, int layer, bool *cpu_pairs) {
         cpu_pairs[pair] = !is_streamed[pair_expert(pass, pair)];
 }
 
-/* How many of the layer's streamed experts have yet to run. If any, the first of them are in the half `head`. */
+/* The half with the layer's next round. Where two layers go through the chunks together, each has one. */
+static int half_of(const struct streamer *own, int layer) {
+    return own->head ^ (own->round[own->head].layer != layer);
+}
+
+/* How many of the layer's streamed experts have yet to run. If any, the first of them are in half_of it. */
 static int experts_left(const struct pass *pass, struct streamer *own, int layer) {
     int count;
     streamed_experts(own, streaming_of(pass, layer), &count);
-    if (count && !own->open) open_round(pass, own);
+    while (count && own->open < 2 && open_round(pass, own)) continue;
     return count - own->computed;
 }
 
 bool streaming_round_follows(struct pass *pass, int layer) {
     struct streamer *own = own_streamer(pass);
     int left = experts_left(pass, own, layer);
-    return left && left > own->round[own->head].count;
+    return left && left > own->round[half_of(own, layer)].count;
 }
 
 void streaming_run_round(struct pass *pass, const struct feed_forward *job, const float *pairs, int chunks_left) {
     const struct gpu_streaming *gpu = pass->model->gpu->streaming;
     struct streamer *own = own_streamer(pass);
-    const struct streamed_round *round = &own->round[own->head];
     int left = experts_left(pass, own, job->layer);
     if (!left) return;
-    copy_experts(pass, own, own->head, INT_MAX);
+    const struct streamed_round *round = &own->round[half_of(own, job->layer)];
+    copy_experts(pass, own, round->half, INT_MAX);
     gpu->run_round(own_backend(pass), round, job, pairs);
     if (chunks_left == 1) gpu->release_round(own_backend(pass), round);
     streaming_queue_copies(pass, chunks_left);

@@ -199,7 +199,7 @@ static void order_layers(struct model *model) {
     struct long_pass *p = model->long_pass;
     streaming_plan(model, &p->shape);
     for (int layer = p->shape.first_layer; layer < p->shape.end_layer; layer++) p->lag[layer] = lag_of(model, layer);
-    wavefront_order(model->plan, p->shape.first_layer, p->shape.end_layer, p->shape.chunks, p->lag, p->items);
+    wavefront_order(model->d, model->plan, p->shape.first_layer, p->shape.end_layer, p->shape.chunks, p->lag, p->items);
 }
 
 bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,

@@ -11,20 +11,38 @@ static int by_time(const void *a, const void *b) {
     return first->time != second->time ? first->time - second->time : first->rank - second->rank;
 }
 
-void wavefront_order(const struct plan *plan, int first_layer, int end_layer, int chunks, const int *lag,
-                     struct wave_item *items) {
+static int streaming_device(const struct layer_plan *place) {
+    return place->prefill == DEVICE_HOST ? place->feed_forward : place->prefill;
+}
+
+static bool is_all_on(const struct layer_plan *place, int device) {
+    return place->attention == device && place->feed_forward == device && streaming_device(place) == device;
+}
+
+/* Each of the two has its experts in one half of the staging memory, so neither may come in several rounds. */
+static bool begins_pair(const struct description *d, const struct plan *plan, int layer, int chunks, const int *lag) {
+    const struct layer_plan *place = &plan->layer[layer];
+    return is_all_on(place, place->attention) && is_all_on(place + 1, place->attention) &&
+           (layer + 2 >= d->layers || place[2].attention != place->attention) &&
+           !layer_mixer(d, layer)->window != !layer_mixer(d, layer + 1)->window && lag[layer] < chunks &&
+           lag[layer + 1] < chunks;
+}
+
+void wavefront_order(const struct description *d, const struct plan *plan, int first_layer, int end_layer, int chunks,
+                     const int *lag, struct wave_item *items) {
     int device_free[MAX_DEVICES] = {0}, chunk_ready[MAX_LONG_PASS_CHUNKS] = {0}, count = 0;
-    for (int layer = first_layer; layer < end_layer; layer++) {
+    for (int layer = first_layer, layers; layer < end_layer; layer += layers) {
         const struct layer_plan *place = &plan->layer[layer];
-        int streaming = place->prefill == DEVICE_HOST ? place->feed_forward : place->prefill;
+        layers = 1 + (layer + 1 < end_layer && begins_pair(d, plan, layer, chunks, lag));
+        int streaming = streaming_device(place), halves = 2 * layers;
         int time =
             (int)max64(max64(device_free[place->attention], device_free[place->feed_forward]), device_free[streaming]);
-        for (int turn = 0; turn < 2 * (chunks + lag[layer]); turn++) {
-            bool second = turn % 2;
-            int chunk = turn / 2 - (second ? lag[layer] : 0);
+        const int behind[] = {0, lag[layer], lag[layer], lag[layer] + lag[layer + layers - 1]};
+        for (int turn = 0; turn < halves * (chunks + behind[halves - 1]); turn++) {
+            int half = turn % halves, chunk = turn / halves - behind[half];
             if (chunk < 0 || chunk >= chunks) continue;
             time = (int)max64(time, chunk_ready[chunk]);
-            items[count] = (struct wave_item){layer, chunk, second, time, count};
+            items[count] = (struct wave_item){layer + half / 2, chunk, half % 2, time, count};
             count++;
             chunk_ready[chunk] = ++time;
         }

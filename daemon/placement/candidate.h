@@ -41,6 +41,7 @@ struct candidate {
 
 enum {
     POOL_PARTS = 8,
+    MAX_STAGING = 1 << 30,           /* that is kept from experts which live on a GPU alone */
     BYTES_FOR_TABLE_BYTE = 4096 / 8, /* a GPU has an entry of 8 bytes for each 4 KiB that is pinned, huge pages too */
 };
 

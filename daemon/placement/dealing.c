@@ -155,7 +155,8 @@ static void share_turns(struct deal *deal) {
 /* Hands the head's GPU the layers that would slow a prompt. A slow link keeps those that its GPU holds with all of
  * their experts, and takes more of them in a turn instead. */
 static void limit_slow_link(struct deal *deal, int gpu) {
-    double layers = deal->d->layers, whole = (double)deal->room[gpu] / (double)(deal->dense + deal->experts);
+    int64_t rows = min64(deal->room[gpu] / 4, MAX_STAGING);
+    double layers = deal->d->layers, whole = (double)(deal->room[gpu] - rows) / (double)(deal->dense + deal->experts);
     int count = (int)(deal->share[gpu] * layers), least = (int)min64(count, (int)(whole * layers));
     deal->turn[gpu] = 1;
     while (count > least && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), least);
@@ -184,16 +185,24 @@ static int most_behind(const struct deal *deal, const int *dealt, int64_t bytes)
     return next;
 }
 
+/* Then single turns would give one GPU every layer with full attention. */
+static bool windows_alternate(const struct description *d) {
+    for (int layer = 1; layer < d->layers; layer++)
+        if (!layer_mixer(d, layer)->window == !layer_mixer(d, layer - 1)->window) return false;
+    return true;
+}
+
 /* From the last layer, which is on the head's GPU as an MTP layer is. */
 static bool place_turns(struct deal *deal) {
     const struct gpu_rates *rates = deal->candidate->plan.rates.gpu;
     share_turns(deal);
     for (int gpu = 1; gpu <= deal->gpus; gpu++)
         if (rates[gpu].link < ALIKE * rates[deal->head].link) limit_slow_link(deal, gpu);
-    int dealt[MAX_DEVICES] = {0};
+    int dealt[MAX_DEVICES] = {0}, min_turn = windows_alternate(deal->d) && deal->d->layers >= 2 * deal->gpus ? 2 : 1;
     for (int layer = description_all_layers(deal->d) - 1, gpu = deal->head; layer >= 0; layer--) {
         int64_t bytes = candidate_dense_bytes(deal->candidate, layer);
-        bool in_turn = deal->turn[gpu] && dealt[gpu] % deal->turn[gpu] && has_layers_left(deal, dealt, gpu);
+        bool in_turn =
+            dealt[gpu] % max64(deal->turn[gpu], min_turn) && (!deal->turn[gpu] || has_layers_left(deal, dealt, gpu));
         if (!(in_turn || layer + 1 >= deal->d->layers) || bytes > deal->room[gpu])
             gpu = most_behind(deal, dealt, bytes);
         if (gpu == DEVICE_HOST) return false;

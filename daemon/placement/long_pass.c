@@ -9,11 +9,12 @@
 /* Rounds of streamed experts keep at least this part of what a GPU can lend, up to two layers' worth. */
 enum { STAGING_PARTS = 4 };
 
-/* For a device that owns layers, or helps with another's streamed experts, or both. */
+/* For a device that owns layers, or helps with another's streamed experts, or both. Only streamed experts read a
+ * chunk's routed rows after the next chunk has begun. */
 static void take_rows(struct arena *arena, const struct description *d, const struct capacity *capacity, bool owns,
-                      bool helps, int64_t tokens, struct activations *a) {
+                      bool helps, bool streams, int64_t tokens, struct activations *a) {
     struct extents x = workspace_extents(d, capacity);
-    if (owns || helps) a->moe.routed = take_words(arena, tokens * x.routed_stride);
+    if (streams && (owns || helps)) a->moe.routed = take_words(arena, tokens * x.routed_stride);
     if (helps || (owns && LARGEST(d, l->of[W_POST_FFN_NORM] != NULL)))
         a->moe.partial = take_words(arena, tokens * d->hidden);
     if (!owns) return;
@@ -27,12 +28,13 @@ static void take_rows(struct arena *arena, const struct description *d, const st
 
 void long_pass_take_rows(struct arena *arena, const struct description *d, const struct plan *plan, int device,
                          int64_t tokens, struct activations *a) {
-    bool owns = false, helps = false;
+    bool owns = false, helps = false, streams = device == DEVICE_HOST;
     for (const struct layer_plan *place = plan->layer; place < plan->layer + d->layers; place++) {
         owns |= place->attention == device || place->feed_forward == device;
+        streams |= place->prefill == device;
         helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
     }
-    take_rows(arena, d, &plan->capacity, owns, helps, tokens, a);
+    take_rows(arena, d, &plan->capacity, owns, helps, streams, tokens, a);
 }
 
 static int64_t max_chunks(const struct capacity *capacity) {
@@ -41,7 +43,7 @@ static int64_t max_chunks(const struct capacity *capacity) {
 
 int64_t long_pass_max_rows_bytes(const struct description *d, const struct capacity *capacity) {
     struct arena arena = {0};
-    take_rows(&arena, d, capacity, true, true, capacity->chunk, &(struct activations){0});
+    take_rows(&arena, d, capacity, true, true, true, capacity->chunk, &(struct activations){0});
     return max_chunks(capacity) * arena.used;
 }
 

@@ -10,7 +10,6 @@
 #include "daemon/placement/long_pass.h"
 
 enum {
-    MAX_STAGING = 1 << 30,
     /* Where the KV cache does not fit beside the dense weights, they leave room for a quarter of it, up to this. */
     MAX_RESERVED_PAGES = 8192 / PAGE_TOKENS,
 };
@@ -127,11 +126,21 @@ static int64_t useful_staging(const struct candidate *candidate) {
     return 2 * largest_expert(candidate) * d->routing.experts + long_pass_max_rows_bytes(d, &candidate->plan.capacity);
 }
 
+static int64_t own_expert_bytes(const struct candidate *candidate, int gpu) {
+    const struct description *d = candidate->problem->description;
+    int64_t bytes = 0;
+    for (int layer = 0; layer < description_all_layers(d); layer++)
+        if (candidate->plan.layer[layer].feed_forward == gpu)
+            bytes += layer_experts(d, layer) * candidate->bytes[layer].expert;
+    return bytes;
+}
+
 struct division {
     struct kv_bytes kv;
     int fixed_parts;
-    int64_t room;        /* for experts, KV pages and staging */
-    int64_t expert_room; /* for the experts that live on the GPU alone */
+    bool keeps_to_itself; /* it has all experts of its own layers, and takes no others */
+    int64_t room;         /* for experts, KV pages and staging */
+    int64_t expert_room;  /* for the experts that live on the GPU alone */
 };
 
 /* Decides how much is fixed. It leaves `frame_bytes` 0 if all KV pages are. */
@@ -190,6 +199,11 @@ void candidate_divide_gpus(struct candidate *candidate) {
         v->fixed_parts = runs && !wants && candidate->room[gpu] >= 0 ? POOL_PARTS : candidate->fixed_parts;
         if (wants || (streams && runs))
             plan->device[gpu].staging = staging_bytes(candidate, v->room - candidate->page_tables - staged);
+        /* A few experts of other GPUs' layers would bring every one of those layers' rows over its link. */
+        int64_t idle = (v->room - v->kv.arrays - candidate->page_tables - own_expert_bytes(candidate, gpu)) /
+                       POOL_ALIGNMENT * POOL_ALIGNMENT;
+        v->keeps_to_itself = plan->device[gpu].staging && !wants && idle <= useful_staging(candidate);
+        if (v->keeps_to_itself) plan->device[gpu].staging = MAX(plan->device[gpu].staging, idle);
     }
     for (int gpu = 1; gpu <= gpus; gpu++) {
         division[gpu].room -= plan_streams(plan) ? candidate->page_tables : 0;
@@ -203,6 +217,7 @@ void candidate_divide_gpus(struct candidate *candidate) {
         struct division *v = &division[gpu];
         v->room -= v->expert_room - candidate->room[gpu];
         candidate->room[gpu] = v->room - (device->frame_bytes ? device->fixed_frames * v->kv.frame : v->kv.arrays);
+        if (v->keeps_to_itself && !candidate_wants_streaming(candidate, gpu)) candidate->room[gpu] = 0;
     }
     candidate_cache_experts(candidate);
     int64_t in_ram = 0;

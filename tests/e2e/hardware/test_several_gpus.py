@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from clocked import write_shape
+from clocked import dry_run, write_shape
 from gpus import placed, start_emulated
 from harness import DEMO_MODEL, load_family, logits_error
 from mtp_files import draft_logits
@@ -65,3 +65,49 @@ def test_the_mtp_layer_follows_each_chunk_of_a_pipeline(start_daemon, tmp_path):
         for flags in (placed(DEMO_MODEL, gpus, 1, "--chunk", 20) for gpus in (1, 2))
     )
     assert (one == two).all()
+
+
+def test_layers_with_and_without_a_window_are_dealt_in_pairs(shape, tmp_path):
+    assert owners(shape("gpt-oss-120b", 36), tmp_path, (25e9, 25e9))[0] == "0011" * 9
+
+
+def test_a_pair_of_layers_goes_through_the_chunks_together(start_daemon, tmp_path):
+    case = load_family("gpt-oss")
+    flags = placed(case.model, 2, 0.3, "--chunk", 32)
+    assert [layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"]][-2:] == ["gpu1", "gpu1"]
+    client = start_emulated(start_daemon, tmp_path, case.model, *flags, races=1).client
+    assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
+
+
+# The host, the layers and each GPU's memory.
+MACHINES = {
+    "experts in RAM": ("qwen3-235b", "desktop", 40, "12G"),
+    "experts in a server's RAM": ("deepseek-v3", "server", 24, "24G"),
+    "all in VRAM": ("qwen3-235b", "desktop", 24, "48G"),
+}
+
+
+@pytest.fixture(scope="module")
+def spans(shape):
+    """Of a long prompt, and then of a turn."""
+
+    @functools.cache
+    def run(machine, *lanes):
+        name, host, layers, memory = MACHINES[machine]
+        return dry_run(shape(name, layers), "32000+1,2000+1", lanes=lanes, host=host, memory=memory)["spans"]
+
+    return run
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_two_equal_gpus_prefill_1_7_times_as_fast_as_one_and_stream_each_expert_once(spans, machine):
+    one, two = spans(machine, 16)[0], spans(machine, 16, 16)[0]
+    assert one["seconds"] >= 1.7 * two["seconds"]
+    assert two["most_copies_of_an_expert"] == (machine != "all in VRAM")
+
+
+@pytest.mark.parametrize("machine", ["experts in RAM", "experts in a server's RAM"])
+def test_a_gpu_on_x4_does_not_slow_one_on_x16(spans, machine):
+    for alone, beside in zip(spans(machine, 16), spans(machine, 16, 4), strict=True):
+        assert beside["seconds"] <= alone["seconds"]
+        assert beside["most_copies_of_an_expert"] == 1

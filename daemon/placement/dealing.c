@@ -28,6 +28,7 @@ struct deal {
     int gpus, head;
     int64_t room[MAX_DEVICES];
     int64_t dense, experts;    /* bytes of all layers */
+    int64_t all;               /* those, with the whole KV cache where `dense` has a part */
     int sample;                /* a layer with experts, which stands for all */
     double share[MAX_DEVICES]; /* of the layers */
     int turn[MAX_DEVICES];     /* on a slow link, the layers that a GPU takes in a row; otherwise 0 */
@@ -156,7 +157,7 @@ static void share_turns(struct deal *deal) {
  * their experts, and takes more of them in a turn instead. */
 static void limit_slow_link(struct deal *deal, int gpu) {
     int64_t rows = min64(deal->room[gpu] / 4, MAX_STAGING);
-    double layers = deal->d->layers, whole = (double)(deal->room[gpu] - rows) / (double)(deal->dense + deal->experts);
+    double layers = deal->d->layers, whole = (double)(deal->room[gpu] - rows) / (double)deal->all;
     int count = (int)(deal->share[gpu] * layers), least = (int)min64(count, (int)(whole * layers));
     deal->turn[gpu] = 1;
     while (count > least && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), least);
@@ -234,12 +235,15 @@ int dealing_place_layers(struct candidate *candidate, const int64_t *room, int64
     for (int layer = 0; layer < description_all_layers(deal.d); layer++) {
         deal.dense += candidate_dense_bytes(candidate, layer);
         deal.experts += expert_bytes(&deal, layer);
+        const struct capacity *capacity = &candidate->plan.capacity;
+        deal.all += workspace_cache_bytes(deal.d, capacity, layer, false, capacity->pages) -
+                    candidate_cache_bytes(candidate, layer, false);
         if (layer < deal.d->layers && expert_bytes(&deal, layer)) deal.sample = layer;
     }
+    deal.all += deal.dense + deal.experts;
     if (deal.dense > spare) return DEVICE_HOST;
-    bool streams =
-        expert_bytes(&deal, deal.sample) &&
-        (deal.dense + deal.experts > spare || memchr(problem->pins->expert, DEVICE_HOST, expert_slots(deal.d)));
+    bool streams = expert_bytes(&deal, deal.sample) &&
+                   (deal.all > spare || memchr(problem->pins->expert, DEVICE_HOST, expert_slots(deal.d)));
     deal.head = streams ? best_linked(&deal, head_bytes) : deal.gpus;
     if (deal.head == DEVICE_HOST || (deal.room[deal.head] -= head_bytes) < 0) return DEVICE_HOST;
     return (streams ? place_turns(&deal) : place_runs(&deal)) ? deal.head : DEVICE_HOST;

@@ -91,16 +91,35 @@ static int64_t model_frame_bytes(const struct candidate *candidate, int64_t *lar
     return frame;
 }
 
+static int64_t own_expert_bytes(const struct candidate *candidate, int gpu) {
+    const struct description *d = candidate->problem->description;
+    int64_t bytes = 0;
+    for (int layer = 0; layer < description_all_layers(d); layer++)
+        if (candidate->plan.layer[layer].feed_forward == gpu)
+            bytes += layer_experts(d, layer) * candidate->bytes[layer].expert;
+    return bytes;
+}
+
+/* After split_dense: whether several GPUs will stream experts. Their speeds then decide, and not the whole KV cache. */
+static bool deals_beside_pools(const struct candidate *candidate) {
+    int64_t spare = 0;
+    for (int gpu = 1; gpu <= candidate->problem->gpus; gpu++)
+        spare += candidate->room[gpu] - own_expert_bytes(candidate, gpu);
+    return candidate->problem->gpus > 1 && spare < 0;
+}
+
 void candidate_split_layers(struct candidate *candidate) {
     const struct capacity *capacity = &candidate->plan.capacity;
     int64_t room[MAX_DEVICES], layer = 0;
     memcpy(room, candidate->room, sizeof room);
     bool fits = split_dense(candidate, room, capacity->pages, 0);
     int64_t on_host = candidate->dense_on_host;
-    if (!candidate->may_spill || (fits && !on_host)) return;
+    bool deals = deals_beside_pools(candidate);
+    if (!candidate->may_spill || (fits && !on_host && !deals)) return;
     int64_t overhead = pool_overhead(capacity, model_frame_bytes(candidate, &layer));
     split_dense(candidate, room, MIN(capacity->pages / 4, MAX_RESERVED_PAGES), capacity->pages * layer + overhead);
-    if (fits && candidate->dense_on_host >= on_host) split_dense(candidate, room, capacity->pages, 0);
+    if (fits && candidate->dense_on_host >= on_host + (deals && !on_host))
+        split_dense(candidate, room, capacity->pages, 0);
 }
 
 /* What a long prompt can always borrow: a quarter of the room, at least two experts and at most one layer's. Nothing if
@@ -124,15 +143,6 @@ static bool runs_a_layer(const struct candidate *candidate, int gpu) {
 static int64_t useful_staging(const struct candidate *candidate) {
     const struct description *d = candidate->problem->description;
     return 2 * largest_expert(candidate) * d->routing.experts + long_pass_max_rows_bytes(d, &candidate->plan.capacity);
-}
-
-static int64_t own_expert_bytes(const struct candidate *candidate, int gpu) {
-    const struct description *d = candidate->problem->description;
-    int64_t bytes = 0;
-    for (int layer = 0; layer < description_all_layers(d); layer++)
-        if (candidate->plan.layer[layer].feed_forward == gpu)
-            bytes += layer_experts(d, layer) * candidate->bytes[layer].expert;
-    return bytes;
 }
 
 struct division {

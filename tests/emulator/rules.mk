@@ -62,7 +62,7 @@ $(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE
 	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
 	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
 	    $(EMULATOR_LIBS) -o $@
-e2e-clock e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool: $(EMULATED)/tests/clocked
+e2e-clock e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: $(EMULATED)/tests/clocked
 
 $(call objects,tests/e2e/hardware/clock_cases.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 $(EMULATED)/tests/clock_cases: $(call objects,tests/e2e/hardware/clock_cases.c) $(EMULATOR_OBJECTS) \

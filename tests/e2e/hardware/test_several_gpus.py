@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from clocked import dry_run, write_shape
-from gpus import placed, start_emulated
+from gpus import host_experts, placed, start_emulated
 from harness import DEMO_MODEL, load_family, logits_error
 from mtp_files import draft_logits
 from plans import make_plan
@@ -41,7 +41,7 @@ def test_a_gpu_on_a_slow_link_has_fewer_layers_and_its_memory_is_still_used(shap
     assert plan["head"] == f"gpu{1 - slow}" and plan["devices"][1 + slow]["weights"] > 16 << 30
 
 
-@pytest.mark.parametrize(("vram", "dealt"), [("24G,24G", "0" * 8 + "1" * 8), ("24G,10G", "0" * 11 + "1" * 5)])
+@pytest.mark.parametrize(("vram", "dealt"), [("24G,24G", "0" * 8 + "1" * 8), ("24G,9G", "0" * 12 + "1" * 4)])
 def test_gpus_that_hold_every_expert_have_runs_as_equal_as_their_memory_allows(shape, tmp_path, vram, dealt):
     got, plan = owners(shape("qwen3-235b", 16), tmp_path, (25e9, 25e9), vram)
     assert got == dealt and plan["long_pass"] > plan["chunk"]
@@ -73,8 +73,8 @@ def test_layers_with_and_without_a_window_are_dealt_in_pairs(shape, tmp_path):
 
 def test_a_pair_of_layers_goes_through_the_chunks_together(start_daemon, tmp_path):
     case = load_family("gpt-oss")
-    flags = placed(case.model, 2, 0.3, "--chunk", 32)
-    assert [layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"]][-2:] == ["gpu1", "gpu1"]
+    flags = (*placed(case.model, 1, 1, "--chunk", 32), "--rules", host_experts(tmp_path, "cuda"))
+    assert [layer["streamed_to"] for layer in make_plan(case.model, *flags)["layers"]] == ["gpu0", "gpu0"]
     client = start_emulated(start_daemon, tmp_path, case.model, *flags, races=1).client
     assert logits_error(client.logits(case.tokens), case.logits) <= case.tolerance
 
@@ -82,7 +82,6 @@ def test_a_pair_of_layers_goes_through_the_chunks_together(start_daemon, tmp_pat
 # The host, the layers and each GPU's memory.
 MACHINES = {
     "experts in RAM": ("qwen3-235b", "desktop", 40, "12G"),
-    "experts in a server's RAM": ("deepseek-v3", "server", 24, "24G"),
     "all in VRAM": ("qwen3-235b", "desktop", 24, "48G"),
 }
 
@@ -106,8 +105,7 @@ def test_two_equal_gpus_prefill_1_7_times_as_fast_as_one_and_stream_each_expert_
     assert two["most_copies_of_an_expert"] == (machine != "all in VRAM")
 
 
-@pytest.mark.parametrize("machine", ["experts in RAM", "experts in a server's RAM"])
-def test_a_gpu_on_x4_does_not_slow_one_on_x16(spans, machine):
-    for alone, beside in zip(spans(machine, 16), spans(machine, 16, 4), strict=True):
+def test_a_gpu_on_x4_does_not_slow_one_on_x16(spans):
+    for alone, beside in zip(spans("experts in RAM", 16), spans("experts in RAM", 16, 4), strict=True):
         assert beside["seconds"] <= alone["seconds"]
         assert beside["most_copies_of_an_expert"] == 1

@@ -95,6 +95,11 @@ static int64_t large_read_bytes(const struct description *d) {
     return largest > LARGE_READ_BYTES ? large_read_buffers(largest) * largest : 0;
 }
 
+int64_t candidate_host_memory(const struct candidate *candidate) {
+    const struct topology *topology = candidate->problem->topology;
+    return candidate->problem->simulated_host ? INT64_MAX : MIN(topology->available, topology->cgroup.memory_available);
+}
+
 static void count_host(struct candidate *candidate) {
     const struct problem *problem = candidate->problem;
     struct plan *plan = &candidate->plan;
@@ -111,9 +116,7 @@ static void count_host(struct candidate *candidate) {
     host->ngram_table = tables && problem->options->ngram_table == NGRAM_RAM ? ngram_table_bytes(tables) : 0;
     host->overhead = PROCESS_BYTES + MIN(loaded, LOADER_BYTES) + large_read_bytes(problem->description) +
                      (gpus ? CUDA_HOST_BYTES : 0) + (int64_t)gpus * PINNED_RING_BYTES;
-    host->supply = problem->simulated_host
-                       ? INT64_MAX
-                       : MIN(problem->topology->available, problem->topology->cgroup.memory_available);
+    host->supply = candidate_host_memory(candidate);
     /* --ram bounds the weights alone. */
     int64_t bounded = host->weights + host->staging + host->ngram_table, rest = device_total(host) - bounded;
     int64_t ram = MAX(problem->options->ram, passes_ram(candidate) ? 0 : bounded);

@@ -79,6 +79,8 @@ int64_t candidate_cache_bytes(const struct candidate *candidate, int layer, bool
 
 /* Lays the weights out, and counts the host's bytes. */
 void candidate_count_host(struct candidate *candidate);
+/* The RAM that the daemon may take, whatever --ram says of the weights. */
+int64_t candidate_host_memory(const struct candidate *candidate);
 
 /* The last step: decides whether each expert that is on no GPU is held in RAM, by another host or on disk. */
 void candidate_choose_holders(struct candidate *candidate);

@@ -16,6 +16,8 @@
 #define TIE 1.0001
 
 enum { BUS_VALUE_BYTES = 2 };
+/* A router is sparse if it chooses one in so many experts. Denser ones spread tokens more evenly. */
+enum { SPARSE_ROUTER = 16 };
 
 /* Seconds in one layer, but for `bytes`. */
 struct split_costs {
@@ -81,11 +83,12 @@ static double one_chunk_seconds(const struct split_problem *p, const struct spli
     return c->attention + rows + fmax(fmax(s->cpu, link + last_round) + delay, c->resident + s->gpu);
 }
 
-/* The CPU's experts are chosen before the router, and an expert's tokens vary by about their mean. This allows for two
- * standard deviations of their sum, so that a small gain is not bought with a long wait. */
+/* The CPU's experts are chosen before the router, and under a sparse router an expert's tokens vary by about their
+ * mean. This allows for two standard deviations of their sum, so that a small gain is not bought with a long wait. */
 static double skew_factor(const struct split_problem *p, int streamed) {
     int on_cpu = p->candidates - streamed;
-    return on_cpu ? 1 + 2 * sqrt((double)streamed / p->candidates / on_cpu) : 1;
+    double variation = fmin((double)p->d->routing.experts / p->d->routing.top_k / SPARSE_ROUTER, 1);
+    return on_cpu ? 1 + 2 * variation * sqrt((double)streamed / p->candidates / on_cpu) : 1;
 }
 
 /* All work at once, and the GPUs that take turns share the CPU and RAM. Experts for which there are no slots are copied

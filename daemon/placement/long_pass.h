@@ -14,5 +14,6 @@ int64_t long_pass_rows_bytes(const struct description *description, const struct
 /* The most that any device's rows can take in the longest pass. */
 int64_t long_pass_max_rows_bytes(const struct description *description, const struct capacity *capacity);
 
-/* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. */
-void long_pass_plan(const struct description *description, struct plan *plan);
+/* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. That comes from
+ * `host_memory`, since --ram bounds only the weights. */
+void long_pass_plan(const struct description *description, int64_t host_memory, struct plan *plan);

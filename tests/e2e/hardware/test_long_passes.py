@@ -5,24 +5,27 @@ import json
 import pytest
 from gpus import DEEP, device_rule, final_report, start_emulated
 from harness import load_case, load_family, logits_error, logprobs_error
+from model_files import write_folder
 from model_shapes import write_model
+from mtp_files import draft_logits, qwen
 from plans import make_plan
+from rates import with_rates
 
 GREEDY = {"ignore_eos": True, "logprobs": True, "sampling": {"temperature": 0}}
 
 
 @pytest.fixture
 def start(start_daemon, tmp_path):
-    """All routed experts are in RAM, and each layer's are streamed to its own GPU."""
+    """All routed experts are in RAM, and each layer's are streamed to its own GPU. The CPU is slow, so most are."""
     rules = tmp_path / "rules.yaml"
     rules.write_text(json.dumps([device_rule(r"\.experts$", generate_device="cpu")]))
 
-    def started(model, gpus, chunk, *flags):
-        flags = ("--gpus", gpus, "--chunk", chunk, "--ctx", 192, "--cache-tokens", 768, "--vram", "1G", *flags)
-        flags += ("--hot-experts", "off", "--threads", 1, "--rules", rules)
+    def started(model, gpus, chunk, *flags, context=192):
+        flags = ("--gpus", gpus, "--chunk", chunk, "--ctx", context, "--cache-tokens", 768, "--vram", "1G", *flags)
+        flags += (*with_rates(tmp_path, (25e9, 25e9), operations=5e11), "--threads", 1, "--rules", rules)
         daemon = start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, races=1)
         daemon.plan = make_plan(model, *flags)
-        assert daemon.plan["long_pass"] == 192
+        assert daemon.plan["long_pass"] == context
         return daemon
 
     return started
@@ -64,6 +67,26 @@ def test_the_next_turn_resumes_from_a_checkpoint_inside_a_chunk(start, start_dae
     second = client.generate(prompt, max_tokens=2, **GREEDY)
     assert second.usage.cached_tokens == 64
     assert max(logprobs_error(cpu, case.tokens[:100], first), logprobs_error(cpu, prompt, second)) < 0.05
+
+
+def test_window_pages_are_used_again_within_a_pass(start, start_daemon, without_ties):
+    """The prompt has 7 pages, and the pool of window pages 6."""
+    case = load_family("gpt-oss")
+    model, tokens = without_ties(case.model), (case.tokens * 3)[:400]
+    client = start(model, 1, 48, "--sequences", 1, context=448).client
+    expected = start_daemon(model, "--gpus", 0, "--threads", 1, "--ctx", 448).client.logits(tokens)
+    assert logits_error(client.logits(tokens), expected) <= case.tolerance
+
+
+def test_a_tight_ram_option_leaves_it_its_mailboxes(start):
+    """--ram bounds the weights alone, and the store's 2 MiB fill this."""
+    assert start(load_case("qwen3-moe").model, 1, 36, "--ram", "2M").plan["devices"][0]["weights"] == 2 << 20
+
+
+def test_the_mtp_layer_follows_each_chunk(start, start_daemon, tmp_path):
+    model, tokens = write_folder(tmp_path, *qwen()), [n * n % 60 for n in range(70)]
+    expected = draft_logits(start_daemon(model, "--gpus", 0, "--threads", 1).client, tokens)
+    assert logits_error(draft_logits(start(model, 1, 24).client, tokens), expected) < 0.03
 
 
 def test_a_cancelled_prompt_changes_no_bit_of_the_next(start, tmp_path):

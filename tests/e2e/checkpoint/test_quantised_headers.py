@@ -6,7 +6,7 @@ import pytest
 from model_configs import DEEPSEEK_V32, QWEN3_30B, QWEN35_35B
 from model_files import Tensor, write_folder
 from model_shapes import folder_tensors
-from plans import make_plan
+from plans import make_plan, weights_held
 
 GIB = 1 << 30
 
@@ -83,6 +83,6 @@ def write_sparse(folder, config, quantisation, pack):
 def test_weights_take_what_the_files_do(tmp_path, config, quantisation, pack):
     model, stored = write_sparse(tmp_path, config, quantisation, pack)
     plan = make_plan(model, "--gpus", 1, "--vram", "48G", "--ram", "512G", "--ctx", 32768)
-    assert 0.99 * stored < sum(device["weights"] for device in plan["devices"]) < 1.015 * stored
+    assert 0.99 * stored < weights_held(plan) < 1.015 * stored
     assert all(layer["attention"] != "cpu" for layer in plan["layers"])
     assert plan["devices"][0]["overhead"] < 1.5 * GIB and "warning" not in plan["log"]

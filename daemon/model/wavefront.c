@@ -19,13 +19,15 @@ static bool is_all_on(const struct layer_plan *place, int device) {
     return place->attention == device && place->feed_forward == device && streaming_device(place) == device;
 }
 
-/* Each of the two has its experts in one half of the staging memory, so neither may come in several rounds. */
+/* Each of the two has its experts in one half of the staging memory, so neither may come in several rounds, and the
+ * next layer's are copied late. That pays where nothing is streamed, or where the two take unequal times. */
 static bool begins_pair(const struct description *d, const struct plan *plan, int layer, int chunks, const int *lag) {
     const struct layer_plan *place = &plan->layer[layer];
-    return is_all_on(place, place->attention) && is_all_on(place + 1, place->attention) &&
-           (layer + 2 >= d->layers || place[2].attention != place->attention) &&
-           !layer_mixer(d, layer)->window != !layer_mixer(d, layer + 1)->window && lag[layer] < chunks &&
-           lag[layer + 1] < chunks;
+    bool resident = place[0].prefill == DEVICE_HOST && place[1].prefill == DEVICE_HOST;
+    bool unequal = !layer_mixer(d, layer)->window != !layer_mixer(d, layer + 1)->window;
+    bool ends_turn = layer + 2 >= d->layers || place[2].attention != place->attention;
+    return is_all_on(place, place->attention) && is_all_on(place + 1, place->attention) && (resident || unequal) &&
+           ends_turn && lag[layer] < chunks && lag[layer + 1] < chunks;
 }
 
 void wavefront_order(const struct description *d, const struct plan *plan, int first_layer, int end_layer, int chunks,

@@ -13,7 +13,7 @@ struct wave_item {
 };
 
 /* Fills items [2 * chunks * (end_layer - first_layer)]. In a layer, chunk c's second half follows the first half of
- * chunk c + lag[layer]. A device ends one of its layers before it begins the next, but for a turn of one
- * layer with a window and one without. Those go through the chunks together, so that the next GPU can begin. */
+ * chunk c + lag[layer]. A device ends one of its layers before it begins the next, but for some turns of two layers.
+ * Those go through the chunks together, so that the next GPU can begin. */
 void wavefront_order(const struct description *d, const struct plan *plan, int first_layer, int end_layer, int chunks,
                      const int *lag, struct wave_item *items);

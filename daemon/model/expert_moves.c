@@ -13,14 +13,19 @@ void experts_drop_before(struct model *model, int gpu, int64_t offset) {
         }
 }
 
-bool experts_sync(struct model *model, int gpu, struct error *error) {
+void experts_upload(struct model *model, int gpu) {
     struct expert_table *table = model->setup.experts;
-    for (int layer = 0; layer < description_all_layers(model->d); layer++) {
-        if (!expert_table_take_change(table, layer, gpu)) continue;
-        for (int e = 0; e < layer_experts(model->d, layer); e++)
+    for (int layer = 0; layer < description_all_layers(model->d); layer++)
+        for (int e = 0; table->changed[layer] >> gpu & 1 && e < layer_experts(model->d, layer); e++)
             if (expert_table_take_upload(table, layer, e, gpu))
                 model->gpu->fetch_expert(model->backend[gpu], layer, e, expert_lookup(table, layer, e)->gpu_offset);
-        if (!model->gpu->sync_experts(model->backend[gpu], layer, error)) return false;
-    }
+}
+
+bool experts_sync(struct model *model, int gpu, struct error *error) {
+    experts_upload(model, gpu);
+    for (int layer = 0; layer < description_all_layers(model->d); layer++)
+        if (expert_table_take_change(model->setup.experts, layer, gpu) &&
+            !model->gpu->sync_experts(model->backend[gpu], layer, error))
+            return false;
     return true;
 }

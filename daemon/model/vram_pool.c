@@ -77,21 +77,23 @@ static bool place_pages(struct model *model, int gpu, int64_t limit, int64_t *us
     return !has_frames(model, gpu) || model->gpu->kv->place(model->backend[gpu], room, used, error);
 }
 
-static bool place_experts(struct model *model, int gpu, int64_t first_slot, struct error *error) {
+static void place_experts(struct model *model, int gpu, int64_t first_slot) {
     model->pool[gpu].due = false;
     choose_experts(model, gpu, first_slot);
-    return experts_sync(model, gpu, error);
+    experts_upload(model, gpu);
 }
 
+/* All links copy at once. */
 bool vram_pool_settle(struct model *model, struct error *error) {
     for (int gpu = 1; gpu < model->plan->devices; gpu++) {
         const struct vram_pool *pool = &model->pool[gpu];
         if (!pool->due) continue;
         int64_t used, limit = pool->loan_bytes ? pool->loan_start : model->plan->device[gpu].pool;
-        if (!place_pages(model, gpu, limit, &used, error) ||
-            !place_experts(model, gpu, pool->loan_bytes ? limit + pool->loan_bytes : used, error))
-            return false;
+        if (!place_pages(model, gpu, limit, &used, error)) return false;
+        place_experts(model, gpu, pool->loan_bytes ? limit + pool->loan_bytes : used);
     }
+    for (int gpu = 1; gpu < model->plan->devices; gpu++)
+        if (model->plan->device[gpu].pool && !experts_sync(model, gpu, error)) return false;
     return true;
 }
 
@@ -104,7 +106,8 @@ bool vram_pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_
     if (!place_pages(model, gpu, limit, &used, error)) return false;
     pool->loan_start = min64(used + FRAMES_BEFORE_LOAN * device->frame_bytes, limit);
     *loan = (struct vram_loan){model->gpu->pool_memory(model->backend[gpu]) + pool->loan_start, bytes};
-    return place_experts(model, gpu, bytes ? pool->loan_start + bytes : used, error);
+    place_experts(model, gpu, bytes ? pool->loan_start + bytes : used);
+    return experts_sync(model, gpu, error);
 }
 
 void vram_pool_give_back(struct model *model, int gpu) {

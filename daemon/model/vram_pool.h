@@ -38,7 +38,9 @@ void vram_pool_give_back(struct model *model, int gpu);
 
 /* expert_moves.c. Drops the cached experts that lie before `offset` among the GPU's weights. */
 void experts_drop_before(struct model *model, int gpu, int64_t offset);
-/* Copies the experts that the table has gained for the GPU, and then the table. */
+/* Queues the copies of the experts that the table has gained for the GPU. */
+void experts_upload(struct model *model, int gpu);
+/* Does that, waits, and then copies the table. */
 bool experts_sync(struct model *model, int gpu, struct error *error);
 
 /* expert_cache_policy.c. Chooses the experts for the free slots from `first_slot` on, and adds them to the table. */

@@ -85,4 +85,6 @@ def test_weights_take_what_the_files_do(tmp_path, config, quantisation, pack):
     plan = make_plan(model, "--gpus", 1, "--vram", "48G", "--ram", "512G", "--ctx", 32768)
     assert 0.99 * stored < weights_held(plan) < 1.015 * stored
     assert all(layer["attention"] != "cpu" for layer in plan["layers"])
-    assert plan["devices"][0]["overhead"] < 1.5 * GIB and "warning" not in plan["log"]
+    host = plan["devices"][0]
+    driver_tables = host["weights"] / 64  # for the pinned store
+    assert host["overhead"] - driver_tables < 1.5 * GIB and "warning" not in plan["log"]

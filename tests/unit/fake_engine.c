@@ -255,7 +255,12 @@ void start_with(struct capacity capacity, struct engine_setup features) {
 
 void start(int pages, int chunk, int sequences) {
     int window = (int)(lrand48() % 3 ? 1 + lrand48() % 100 : 0);
-    start_with((struct capacity){CONTEXT, pages, chunk, sequences, window, CACHE_F16, 0, 0, false, 0},
+    start_with((struct capacity){.context = CONTEXT,
+                                 .pages = pages,
+                                 .chunk = chunk,
+                                 .sequences = sequences,
+                                 .window = window,
+                                 .cache_type = CACHE_F16},
                (struct engine_setup){0});
 }
 

@@ -180,8 +180,10 @@ static void a_stalled_reader_gives_way_and_loses_nothing(void **state) {
 static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
     (void)state;
     struct scheduler scheduler;
-    assert_true(scheduler_init(&scheduler, (struct model *)&fake,
-                               &(struct capacity){CONTEXT, 8, MAX_CHUNK, 4, 0, CACHE_F16, 0, 0, false, 0}, 30, false));
+    assert_true(scheduler_init(
+        &scheduler, (struct model *)&fake,
+        &(struct capacity){.context = CONTEXT, .pages = 8, .chunk = MAX_CHUNK, .sequences = 4, .cache_type = CACHE_F16},
+        30, false));
     static const int32_t prompt[100];
     struct job *jobs[3];
     for (int i = 0; i < 3; i++) {

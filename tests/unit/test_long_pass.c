@@ -6,7 +6,14 @@
 enum { CHUNK = 16 };
 
 static void start_long(int long_pass, int window, int sequences, int states) {
-    start_with((struct capacity){CONTEXT, MAX_PAGES, CHUNK, sequences, window, CACHE_F16, states, long_pass, false, 0},
+    start_with((struct capacity){.context = CONTEXT,
+                                 .pages = MAX_PAGES,
+                                 .chunk = CHUNK,
+                                 .sequences = sequences,
+                                 .window = window,
+                                 .cache_type = CACHE_F16,
+                                 .states = states,
+                                 .long_pass = long_pass},
                (struct engine_setup){.prefix_caching = true});
 }
 

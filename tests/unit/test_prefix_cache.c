@@ -2,12 +2,20 @@
 #include "tests/unit/fake_engine.h"
 
 static void start_prefix_caching(int pages, int window) {
-    start_with((struct capacity){CONTEXT, pages, 64, 4, window, CACHE_F16, 0, 0, false, 0},
-               (struct engine_setup){.prefix_caching = true});
+    start_with(
+        (struct capacity){
+            .context = CONTEXT, .pages = pages, .chunk = 64, .sequences = 4, .window = window, .cache_type = CACHE_F16},
+        (struct engine_setup){.prefix_caching = true});
 }
 
 static void start_with_states(int window, int draft_tokens) {
-    start_with((struct capacity){CONTEXT, 16, MAX_CHUNK, 4, window, CACHE_F16, 8, 0, false, 0},
+    start_with((struct capacity){.context = CONTEXT,
+                                 .pages = 16,
+                                 .chunk = MAX_CHUNK,
+                                 .sequences = 4,
+                                 .window = window,
+                                 .cache_type = CACHE_F16,
+                                 .states = 8},
                (struct engine_setup){.prefix_caching = true, .ngram = draft_tokens, .draft_tokens = draft_tokens});
     fake.period = 5;
 }

@@ -5,7 +5,10 @@
 /* The passes that a reply of 200 tokens takes. */
 static int passes_with(struct engine_setup features, int period, int states) {
     srand48(1);
-    start_with((struct capacity){CONTEXT, 4, 64, 1, 0, CACHE_F16, states, 0, false, 0}, features);
+    start_with(
+        (struct capacity){
+            .context = CONTEXT, .pages = 4, .chunk = 64, .sequences = 1, .cache_type = CACHE_F16, .states = states},
+        features);
     fake.period = period;
     struct client client;
     submit(&client, JOB_GENERATE, 20, 220);

@@ -68,8 +68,39 @@ static void fill_gpus(struct candidate *candidate, enum packing_goal packing, ui
     }
 }
 
+/* `excess` [devices] is what each GPU's own experts take beyond its room. */
+static void hand_over(struct candidate *candidate, int layer, int to, int64_t *excess) {
+    int from = candidate->plan.layer[layer].feed_forward;
+    int64_t bytes = candidate->bytes[layer].expert;
+    struct ranked_expert e = {.layer = layer};
+    for (; e.expert < layer_experts(candidate->problem->description, layer) && excess[from] > 0 &&
+           excess[to] + bytes <= 0;
+         e.expert++) {
+        uint8_t *home = &candidate->homes[slot_of(candidate, &e)];
+        if (*home == DEVICE_ANY && try_gpu(candidate, &e, to, home)) excess[from] -= bytes, excess[to] += bytes;
+    }
+}
+
+/* Where the GPUs only just hold all experts, a full one gives its neighbour those of the layer next to it. From any
+ * other layer, they would make each GPU wait for the other, and a prompt's chunks could not follow each other through
+ * them. */
+static void spill_at_boundaries(struct candidate *candidate) {
+    const struct description *d = candidate->problem->description;
+    const struct layer_plan *layers = candidate->plan.layer;
+    int64_t excess[MAX_DEVICES] = {0}, total = 0;
+    for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++)
+        if (candidate->homes[slot_of(candidate, e)] == DEVICE_ANY)
+            excess[layers[e->layer].feed_forward] += candidate->bytes[e->layer].expert;
+    for (int gpu = 1; gpu <= candidate->problem->gpus; gpu++) total += excess[gpu] -= candidate->room[gpu];
+    for (int layer = 1; total <= 0 && !excess[DEVICE_HOST] && layer < d->layers; layer++) {
+        hand_over(candidate, layer - 1, layers[layer].feed_forward, excess);
+        hand_over(candidate, layer, layers[layer - 1].feed_forward, excess);
+    }
+}
+
 void candidate_fix_experts(struct candidate *candidate, enum packing_goal packing) {
     memcpy(candidate->homes, candidate->problem->pins->expert, expert_slots(candidate->problem->description));
+    if (candidate->problem->gpus > 1) spill_at_boundaries(candidate);
     fill_gpus(candidate, packing, candidate->homes);
     candidate->experts_on_host = 0;
     for (const struct ranked_expert *e = candidate->ranking; e < candidate->ranking + candidate->expert_count; e++)

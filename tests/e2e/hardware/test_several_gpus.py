@@ -18,9 +18,9 @@ def shape(tmp_path_factory):
     return functools.cache(lambda name, layers: write_shape(tmp_path_factory.mktemp("shape"), name, layers))
 
 
-def owners(model, folder, links, vram="24G", host=DESKTOP):
+def owners(model, folder, links, vram="24G", host=DESKTOP, flags=("--ctx", 32768)):
     """Each layer's GPU as a digit, and the plan."""
-    flags = ("--ram", "1T", "--gpus", len(links), "--vram", vram, "--ctx", 32768, *with_rates(folder, links, **host))
+    flags = ("--ram", "1T", "--gpus", len(links), "--vram", vram, *flags, *with_rates(folder, links, **host))
     plan = make_plan(model, *flags)
     return "".join(layer["attention"][-1] for layer in plan["layers"]), plan
 
@@ -46,6 +46,12 @@ def test_gpus_that_hold_every_expert_have_runs_as_equal_as_their_memory_allows(s
     got, plan = owners(shape("qwen3-235b", 16), tmp_path, (25e9, 25e9), vram)
     assert got == dealt and plan["long_pass"] > plan["chunk"]
     assert all(list(layer["experts"]) == [layer["attention"]] for layer in plan["layers"])
+
+
+def test_gpus_that_only_just_hold_every_expert_share_a_layer_only_where_their_runs_meet(shape, tmp_path):
+    dealt, plan = owners(shape("flash-next", 48), tmp_path, (25e9, 25e9), "24G", flags=("--ctx", 40960))
+    shared = [number for number, layer in enumerate(plan["layers"]) if len(layer["experts"]) > 1]
+    assert not plan["devices"][0]["experts"] and shared in ([dealt.index("1") - 1], [dealt.index("1")])
 
 
 @pytest.mark.parametrize("name", ["deepseek-v4.1", "glm-5", "qwen4-exp", "gemma4-moe"])

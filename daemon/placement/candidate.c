@@ -106,7 +106,8 @@ static void count_host(struct candidate *candidate) {
     struct device_plan *host = &plan->device[DEVICE_HOST];
     int gpus = plan->devices - 1;
     int64_t loaded = plan->holder[HOLDER_DISK].weights; /* the disk's buffers take the place of the loader's */
-    for (int device = 0; device < plan->devices; device++) loaded += plan->device[device].weights;
+    loaded += plan->holder[HOLDER_STORE].weights;
+    for (int gpu = 1; gpu < plan->devices; gpu++) loaded += plan->device[gpu].weights;
     host->workspace =
         problem->backends->host_workspace_bytes(problem->description, &plan->capacity, plan->shards, problem->threads) +
         workspace_transfer_bytes(problem->description, &plan->capacity, gpus) +

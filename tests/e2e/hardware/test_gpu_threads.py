@@ -1,4 +1,4 @@
-"""The GPUs' threads and their messages, on emulated GPUs: where the threads run, who waits, and what crosses the bus."""
+"""The GPUs' threads and messages, on emulated GPUs: where the threads run, who waits, and what crosses the bus."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,11 @@ def reply(daemon, tokens, count):
 
 
 def tasks(daemon, name):
-    return [task for task in Path(f"/proc/{daemon.process.pid}/task").iterdir() if (task / "comm").read_text().strip() == name]
+    return [
+        task
+        for task in Path(f"/proc/{daemon.process.pid}/task").iterdir()
+        if (task / "comm").read_text().strip() == name
+    ]
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
@@ -62,7 +66,9 @@ def test_a_gpus_thread_keeps_off_the_workers_processors_and_sleeps_when_idle(sta
     reply(daemon, case.tokens[:1], 2)
     [thread] = tasks(daemon, "kmoe-gpu")
     allowed = os.sched_getaffinity(int(thread.name))
-    pinned = [own for task in tasks(daemon, "kmoe-worker") if (own := os.sched_getaffinity(int(task.name))) != processors]
+    pinned = [
+        own for task in tasks(daemon, "kmoe-worker") if (own := os.sched_getaffinity(int(task.name))) != processors
+    ]
     assert len(allowed) == 1 if pinned else allowed == processors
     assert not (spare and allowed in pinned)
     wait_until(lambda: (thread / "stat").read_text().split()[2] == "S")

@@ -1,4 +1,4 @@
-"""Several GPUs work at once on a prompt: how layers are dealt to them, what they compute, and the clock's modelled times."""
+"""Several GPUs work at once on a prompt: how layers are dealt, what they compute, and the modelled times."""
 
 import functools
 

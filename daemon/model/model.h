@@ -64,7 +64,8 @@ struct batch_sequence {
      * then serve no other sequence. */
     bool may_defer;
     uint64_t salt; /* a hash of the request's cache salt */
-    int trailing;  /* for model_forward_mtp: so many tokens come after those outputs */
+    int trailing;  /* for a drafter: so many tokens come after those outputs */
+    int source;    /* for a drafter: see model_draft */
 
     /* For model_forward, if the model has states. The saves are in ascending order, and the last is after the last
      * token. Only that one may replace `state`. */

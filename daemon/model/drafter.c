@@ -1,0 +1,51 @@
+/* The engine's calls to the drafter, by its kind. */
+#include "daemon/model/drafter.h"
+
+#include "daemon/model/state.h"
+
+struct drafter model_drafter(const struct model *model) {
+    if (!model->d->mtp_layers) return (struct drafter){DRAFTER_NONE};
+    return (struct drafter){
+        .kind = DRAFTER_AUTOREGRESSIVE, .reads_hidden = true, .vocabulary = (int)model->d->vocabulary};
+}
+
+struct drafter_sources {
+    const struct batch_sequence *sequences;
+    int count;
+};
+
+/* Closes the gaps between the sequences' hidden states, in pieces that do not overlap their targets. */
+static void gather_sources(struct pass *pass, void *context) {
+    const struct drafter_sources *sources = context;
+    const struct description *d = pass->d;
+    int64_t width = residual_streams(d, d->layer[d->layers].residual) * d->hidden, row = 0;
+    float *rows = activations_on(pass, pass->plan->head)->final;
+    for (const struct batch_sequence *s = sources->sequences; s < sources->sequences + sources->count; s++) {
+        for (int64_t done = 0, gap = s->source - row; gap && done < s->count; done += gap)
+            RUN(pass, pass->plan->head, copy_bytes, rows + (s->source + done) * width, rows + (row + done) * width,
+                min64(gap, s->count - done) * width * 4);
+        row += s->count;
+    }
+}
+
+bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, bool chained,
+                 struct error *error) {
+    (void)chained; /* an MTP layer's outputs replace the main pass's rows */
+    int before_last = 0;
+    for (int i = 0; i + 1 < count; i++) before_last += sequences[i].count;
+    if (sequences[count - 1].source != before_last &&
+        !pass_run(model, gather_sources, &(struct drafter_sources){sequences, count}, error))
+        return false;
+    return model_forward_mtp(model, sequences, count, error);
+}
+
+bool model_draft_block(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+    (void)model, (void)sequences, (void)count;
+    return fail(error, "cannot draft a block: the model's drafter is autoregressive");
+}
+
+float *model_draft_logits(struct model *model, int output, int32_t previous, float *confidence, struct error *error) {
+    (void)previous;
+    *confidence = 0;
+    return model_logits(model, output, error);
+}

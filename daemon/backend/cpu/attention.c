@@ -15,6 +15,7 @@ struct attending {
     const struct attention_operands *o;
     struct token_range range; /* a part of o->range */
     int block_count, block_heads, head_blocks, spans;
+    bool merges; /* its tasks merge the spans too, as that is too little work for a barrier of its own */
 };
 
 /* Rows of [tokens][heads][width], from one token and head on. */
@@ -73,14 +74,32 @@ static void attend_to_nothing(const struct attention *a) {
 
 /* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. A span's
  * units are neighbours, so that a worker finds its keys in its cache. */
-static void attend_unit(const struct attending *job, int64_t unit, struct task task) {
+struct attention_unit {
+    struct query_block block;
+    int64_t index; /* of the block's first token in the job's range */
+    int64_t span, kv_head, head;
+    int heads;
+    bool ends_group; /* its heads are the KV head's last */
+};
+
+static struct attention_unit unit_of(const struct attending *job, int64_t number) {
+    int64_t kv_heads = job->o->cache->kv_heads, group = job->o->heads / kv_heads;
+    int64_t in_group = number % job->head_blocks * job->block_heads, rest = number / job->spans / job->head_blocks;
+    struct query_block block = job->cpu->blocks[job->block_count - 1 - rest / kv_heads];
+    return (struct attention_unit){.block = block,
+                                   .index = block.first - job->range.first,
+                                   .span = number / job->head_blocks % job->spans,
+                                   .kv_head = rest % kv_heads,
+                                   .head = rest % kv_heads * group + in_group,
+                                   .heads = (int)min64(job->block_heads, group - in_group),
+                                   .ends_group = in_group + job->block_heads >= group};
+}
+
+static void attend_unit(const struct attending *job, struct attention_unit unit, bool more_follow, float *scratch) {
     const struct cpu *cpu = job->cpu;
     const struct attention_operands *o = job->o;
-    int64_t head_block = unit % job->head_blocks, span = unit / job->head_blocks % job->spans;
-    int64_t rest = unit / job->spans / job->head_blocks, kv_head = rest % o->cache->kv_heads,
-            group = o->heads / o->cache->kv_heads;
-    struct query_block block = cpu->blocks[job->block_count - 1 - rest / o->cache->kv_heads];
-    int64_t head = kv_head * group + head_block * job->block_heads, index = block.first - job->range.first;
+    const struct query_block block = unit.block;
+    const int64_t span = unit.span, kv_head = unit.kv_head, head = unit.head, index = unit.index;
 
     /* Every span starts at a key that the block's first token sees. */
     struct key_list_token list = o->lists ? list_token_of(job, block.first, (int)kv_head) : (struct key_list_token){0};
@@ -90,7 +109,7 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
     int64_t first_key = start + span * span_keys;
     const float *sinks = cpu_vector(cpu, o->sinks);
     struct attention a = {.tokens = block.count,
-                          .heads = (int)min64(job->block_heads, group - head_block * job->block_heads),
+                          .heads = unit.heads,
                           .key_dim = o->cache->key_dim,
                           .value_dim = o->cache->value_dim,
                           .scale = o->scale,
@@ -104,8 +123,8 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
                           .window = window_of(job),
                           .sinks = sinks && span == 0 ? sinks + head : NULL,
                           .outputs = rows_from(o, o->out, o->cache->value_dim, job->range.row + index, head),
-                          .scratch = worker_scratch(cpu, task),
-                          .goes_on = head_block + 1 == job->head_blocks && unit + 1 < task.end};
+                          .scratch = scratch,
+                          .goes_on = unit.ends_group && more_follow};
     point_at_head(o, &a, job->range.row + index, kv_head, head);
     if (job->spans > 1) {
         a.outputs = rows_from(o, cpu->scratch.span_outputs, a.value_dim, span * job->range.count + index, head);
@@ -121,25 +140,38 @@ static void attend_unit(const struct attending *job, int64_t unit, struct task t
     cpu->kernels->attend(&a);
 }
 
-static void attend_task(void *context, struct task task) {
-    const struct attending *job = context;
-    for (int64_t unit = task.first; unit < task.end && !cpu_abandoned(job->cpu); unit++) attend_unit(job, unit, task);
-}
-
-static void merge_task(void *context, struct task task) {
-    const struct attending *job = context;
+static void merge_row(const struct attending *job, int64_t row) {
     const struct cpu *cpu = job->cpu;
     const struct attention_operands *o = job->o;
     int64_t rows = (int64_t)job->range.count * o->heads, width = o->cache->value_dim;
-    for (int64_t row = task.first; row < task.end; row++) {
-        float weights[HOST_SPANS], *out = o->out + ((int64_t)job->range.row * o->heads + row) * width;
-        for (int64_t s = 0; s < job->spans; s++) weights[s] = cpu->scratch.span_log_sums[s * rows + row];
-        float sum = cpu->kernels->exp_sum(weights, cpu->kernels->maximum(weights, job->spans), 1, weights, job->spans);
-        memset(out, 0, width * sizeof *out);
-        for (int64_t s = 0; s < job->spans; s++)
-            if (weights[s] != 0)
-                cpu->kernels->accumulate(cpu->scratch.span_outputs + (s * rows + row) * width, weights[s] / sum, out,
-                                         width);
+    float weights[HOST_SPANS], *out = o->out + ((int64_t)job->range.row * o->heads + row) * width;
+    for (int64_t s = 0; s < job->spans; s++) weights[s] = cpu->scratch.span_log_sums[s * rows + row];
+    float sum = cpu->kernels->exp_sum(weights, cpu->kernels->maximum(weights, job->spans), 1, weights, job->spans);
+    memset(out, 0, width * sizeof *out);
+    for (int64_t s = 0; s < job->spans; s++)
+        if (weights[s] != 0)
+            cpu->kernels->accumulate(cpu->scratch.span_outputs + (s * rows + row) * width, weights[s] / sum, out,
+                                     width);
+}
+
+static void merge_task(void *context, struct task task) {
+    for (int64_t row = task.first; row < task.end; row++) merge_row(context, row);
+}
+
+/* The worker that finishes the last span of some heads merges them. */
+static void finish_unit(const struct attending *job, struct attention_unit unit) {
+    int64_t first = unit.index * job->o->heads + unit.head;
+    if (atomic_fetch_sub_explicit(&job->cpu->scratch.spans_left[first], 1, memory_order_acq_rel) > 1) return;
+    for (int64_t t = 0; t < unit.block.count; t++)
+        for (int h = 0; h < unit.heads; h++) merge_row(job, first + t * job->o->heads + h);
+}
+
+static void attend_task(void *context, struct task task) {
+    const struct attending *job = context;
+    for (int64_t number = task.first; number < task.end && !cpu_abandoned(job->cpu); number++) {
+        struct attention_unit unit = unit_of(job, number);
+        attend_unit(job, unit, number + 1 < task.end, worker_scratch(job->cpu, task));
+        if (job->merges) finish_unit(job, unit);
     }
 }
 
@@ -158,9 +190,11 @@ static void attend_together(struct cpu *cpu, const struct attention_operands *o,
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
     int64_t units_of_kv_head = (int64_t)job.head_blocks * job.spans;
+    int64_t rows = (int64_t)range.count * o->heads;
+    job.merges = job.spans > 1 && !cpu_rows_worth_sharing(rows, (int64_t)job.spans * o->cache->value_dim);
+    for (int64_t row = 0; job.merges && row < rows; row++) atomic_init(&cpu->scratch.spans_left[row], job.spans);
     pool_run(cpu->pool, units_of_kv_head * job.block_count * o->cache->kv_heads, units_of_kv_head, attend_task, &job);
-    if (job.spans > 1)
-        cpu_for_rows(cpu, (int64_t)range.count * o->heads, (int64_t)job.spans * o->cache->value_dim, merge_task, &job);
+    if (job.spans > 1 && !job.merges) pool_run(cpu->pool, rows, rows, merge_task, &job);
 }
 
 /* A reply's token and its drafts attend one by one, so each gets the very bits that a pass of its own would give it. */

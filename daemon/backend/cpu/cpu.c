@@ -8,10 +8,8 @@
 #include "daemon/backend/cpu/state.h"
 #include "kernels/cpu/route.h"
 
-enum { VALUES_WORTH_SHARING = 1 << 15 };
-
 void cpu_for_rows(struct cpu *cpu, int64_t rows, int64_t width, task_function function, void *context) {
-    if (rows > 1 && rows * width >= VALUES_WORTH_SHARING)
+    if (cpu_rows_worth_sharing(rows, width))
         pool_run(cpu->pool, rows, rows, function, context);
     else
         function(context, (struct task){.end = rows});
@@ -89,6 +87,8 @@ static void route_input_task(void *context, struct task task) {
     const struct route_operands *o = job_operands(context);
     int64_t width = o->routed.width;
     for (int64_t t = task.first; t < task.end; t++) {
+        cpu_prefetch_floats(o->input + t * width, width);
+        if (t == task.first) cpu_prefetch_floats(cpu_vector(cpu, o->norm), width);
         if (o->norm)
             cpu->kernels->rms_norm(o->input + t * width, cpu_vector(cpu, o->norm), o->epsilon,
                                    routed_row(&o->routed, t), width);
@@ -112,6 +112,7 @@ static void route(struct backend *backend, const struct route_operands *o) {
                                               .target = {{o->router, o->logit_bias, o->logits, experts},
                                                          {o->shared_gate, NULL, o->shared_gates, 1}},
                                               .scale = o->scale});
+    cpu_prefetch(cpu->counts + o->layer * experts, experts * (int64_t)sizeof *cpu->counts);
     cpu_for_rows(cpu, o->tokens, 16 * experts, choose_task, &(struct operation_job){cpu, o});
     for (int64_t t = 0; t < o->tokens; t++)
         for (int i = 0; i < routed->routing->top_k; i++)
@@ -185,6 +186,8 @@ static int64_t lay_out(struct cpu *cpu) {
     cpu->units = arena_take(&arena, shards * (int64_t)sizeof *cpu->units);
     cpu->heads = arena_take(&arena, shards * cpu->extents.heads * (int64_t)sizeof *cpu->heads);
     cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);
+    cpu->mlps = arena_take(&arena, (experts + 1) * (int64_t)sizeof *cpu->mlps);
+    cpu->chosen_units = arena_take(&arena, shards * (int64_t)sizeof *cpu->chosen_units);
     cpu->slices = arena_take(&arena, shards * (experts + 1) * (int64_t)sizeof *cpu->slices);
     cpu->slice_counts = arena_take(&arena, shards * (int64_t)sizeof *cpu->slice_counts);
     cpu->token_counts = arena_take(&arena, experts * (int64_t)sizeof *cpu->token_counts);

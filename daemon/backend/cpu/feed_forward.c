@@ -9,101 +9,6 @@
 
 enum { BLOCK_UNITS = INPUT_BLOCK / MATMUL_ROWS, TASK_OUTPUTS = 1 << 16 };
 
-static void find_biases(const struct cpu *cpu, const struct weight *const *biases, int expert, const struct piece *gate,
-                        const struct piece *down, struct mlp_slice *slice) {
-    const float *of[EXPERT_MATRICES];
-    for (int m = 0; m < EXPERT_MATRICES; m++)
-        of[m] = cpu_matrix(cpu, biases[m], plan_pieces(cpu->setup.plan, biases[m], expert)).panels;
-    slice->gate_bias = of[0] + gate->first_row;
-    slice->up_bias = of[1] + gate->first_row;
-    slice->down_bias = down->first_col ? NULL : of[2] + down->first_row;
-}
-
-void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard) {
-    const char *ram = mlp_batch_expert(f, slice->expert)->ram;
-    const struct weight *const *of = f->job->experts.of;
-    struct matrix *matrices[EXPERT_MATRICES] = {&slice->gate, &slice->up, &slice->down};
-    for (int m = 0; ram && m < EXPERT_MATRICES; m++)
-        matrices[m]->panels = ram + plan_pieces(f->cpu->setup.plan, of[m], slice->expert)[shard].offset;
-}
-
-/* Takes the scratch between gate/up and down, for a group's slices. */
-static void take_intermediates(struct mlp_batch *f, struct mlp_slice *slice, int64_t width) {
-    slice->floats = f->floats;
-    slice->encoded = slice->form == INPUT_F32 ? (uint8_t *)f->floats : f->encoded;
-    slice->unfinished = f->unfinished;
-    f->floats += slice->tokens * width;
-    if (slice->form != INPUT_F32) f->encoded += slice->tokens * input_bytes(slice->form, width);
-    for (int64_t units = ceil_div(width, MATMUL_ROWS); units > 0; units -= BLOCK_UNITS)
-        atomic_init(f->unfinished++, (int)min64(units, BLOCK_UNITS));
-}
-
-/* `weights` are a gate, an up and a down, and for an expert their biases. */
-static void add_slices(struct mlp_batch *f, const struct weight *const *weights, int matrix, int tokens,
-                       const int32_t *token_index, const float *mix) {
-    struct cpu *cpu = f->cpu;
-    const struct plan *plan = cpu->setup.plan;
-    for (int m = 0; m < 2; m++)
-        if (!weights[m]->permuted) cpu_want_input(cpu, &f->inputs, weights[m], tokens);
-    struct mlp_slice common = {.tokens = tokens,
-                               .token_index = token_index,
-                               .mix = mix,
-                               .expert = token_index ? matrix : -1,
-                               .form = cpu_input_form(cpu->kernels, weights[2]->type, tokens)};
-    /* The first slice permutes any inputs with act-order, so the groups take turns to be first. */
-    for (int i = 0, added = 0; i < cpu->shards; i++) {
-        int shard = (matrix * f->group_shards + i) % cpu->shards;
-        const struct piece *gate = plan_pieces(plan, weights[0], matrix) + shard;
-        const struct piece *down = plan_pieces(plan, weights[2], matrix) + shard;
-        if (i % f->group_shards == 0) take_intermediates(f, &common, down->cols);
-        if (!down->cols) continue;
-        struct mlp_slice *slice = shard_slices(cpu, shard) + cpu->slice_counts[shard]++;
-        *slice = common;
-        slice->gate = cpu_matrix(cpu, weights[0], gate);
-        slice->up = cpu_matrix(cpu, weights[1], plan_pieces(plan, weights[1], matrix) + shard);
-        slice->down = cpu_matrix(cpu, weights[2], down);
-        slice->first_col = gate->first_row - down->first_col;
-        if (token_index) mlp_batch_locate(f, slice, shard);
-        if (gate->rows && (weights[0]->permuted || weights[1]->permuted))
-            mlp_batch_reserve_permuted(f, weights, slice, !added++);
-        if (token_index && weights[EXPERT_MATRICES])
-            find_biases(cpu, weights + EXPERT_MATRICES, matrix, gate, down, slice);
-    }
-}
-
-static bool computes_pair(const struct mlp_batch *f, int64_t token, int place) {
-    return !f->job->pairs || f->job->pairs[token * f->job->routed.routing->top_k + place];
-}
-
-/* Sorts the tokens by their experts. */
-static void add_experts(struct mlp_batch *f) {
-    const struct cpu *cpu = f->cpu;
-    const struct routed_rows *routed = &f->job->routed;
-    const struct host_scratch *s = &cpu->scratch;
-    memset(s->expert_ends, 0, routed->routing->experts * sizeof *s->expert_ends);
-    for (int64_t t = 0; t < f->job->tokens; t++) {
-        const int32_t *choices = routed_choices(routed, t);
-        for (int i = 0; i < routed->routing->top_k; i++)
-            if (computes_pair(f, t, i)) s->expert_ends[choices[i]]++;
-    }
-    for (int e = 0, first = 0; e < routed->routing->experts; e++) {
-        int count = cpu->token_counts[e] = s->expert_ends[e];
-        if (count && expert_runs_on_cpu(mlp_batch_expert(f, e)))
-            add_slices(f, f->job->experts.of, e, count, s->expert_tokens + first, s->expert_mix + first);
-        s->expert_ends[e] = first;
-        first += count;
-    }
-    for (int t = 0; t < f->job->tokens; t++) {
-        const int32_t *choices = routed_choices(routed, t);
-        for (int i = 0; i < routed->routing->top_k; i++) {
-            if (!computes_pair(f, t, i)) continue;
-            int place = s->expert_ends[choices[i]]++;
-            s->expert_tokens[place] = t;
-            s->expert_mix[place] = routed_mix(routed, t)[i];
-        }
-    }
-}
-
 static const void *panels_at(const struct matrix *matrix, int64_t row) {
     return (const char *)matrix->panels + matrix_bytes(matrix->type, row, matrix->cols);
 }
@@ -179,39 +84,62 @@ static void gate_up_task(void *context, struct task task) {
     }
 }
 
-/* Gives units to the slices that run now. */
-static void choose_slices(struct mlp_batch *f, int wave,
-                          bool (*is_ready)(struct mlp_batch *f, struct mlp_slice *slice, int shard)) {
-    for (int shard = 0; shard < f->cpu->shards; shard++) {
-        struct mlp_slice *slice = shard_slices(f->cpu, shard), *end = slice + f->cpu->slice_counts[shard];
-        for (int64_t units = 0; slice < end; units += slice++->units) {
-            bool runs = !slice->gate_up_done && slice->wave == wave && (!is_ready || is_ready(f, slice, shard));
-            slice->gate_up_done |= runs;
-            slice->first_unit = units;
-            slice->units = runs ? ceil_div(slice->gate.rows, MATMUL_ROWS) : 0;
-        }
+void mlp_batch_choose(struct mlp_batch *f, int shard, int wave, slice_test *is_ready) {
+    struct mlp_slice *slice = shard_slices(f->cpu, shard), *end = slice + f->cpu->slice_counts[shard];
+    int64_t units = 0;
+    for (; slice < end; units += slice++->units) {
+        bool runs = !slice->gate_up_done && slice->wave == wave && (!is_ready || is_ready(f, slice, shard));
+        slice->gate_up_done |= runs;
+        slice->first_unit = units;
+        slice->units = runs ? ceil_div(slice->gate.rows, MATMUL_ROWS) : 0;
     }
+    f->cpu->chosen_units[shard] = units;
 }
 
-void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f, struct mlp_slice *slice, int shard)) {
+static void run_chosen(struct mlp_batch *f) {
     struct cpu *cpu = f->cpu;
+    int64_t all = 0;
+    for (int shard = 0; shard < cpu->shards; shard++) all += cpu->chosen_units[shard];
+    if (all)
+        pool_run_shards(cpu->pool, cpu->chosen_units, max64(BLOCK_UNITS, TASK_OUTPUTS / f->job->tokens / 4),
+                        gate_up_task, f);
+}
+
+void mlp_batch_gate_up(struct mlp_batch *f, slice_test *is_ready) {
     for (int wave = 0; wave <= f->last_wave; wave++) {
-        choose_slices(f, wave, is_ready);
+        for (int shard = 0; shard < f->cpu->shards; shard++) mlp_batch_choose(f, shard, wave, is_ready);
         if (f->permuted_rows) mlp_batch_permute(f);
-        int64_t all = 0;
-        for (int shard = 0; shard < cpu->shards; shard++) {
-            const struct mlp_slice *end = shard_slices(cpu, shard) + cpu->slice_counts[shard];
-            all += cpu->units[shard] = cpu->slice_counts[shard] ? end[-1].first_unit + end[-1].units : 0;
-        }
-        if (all)
-            pool_run_shards(cpu->pool, cpu->units, max64(BLOCK_UNITS, TASK_OUTPUTS / f->job->tokens / 4), gate_up_task,
-                            f);
+        run_chosen(f);
     }
 }
 
 /* The shards of a group write different rows of one sum. */
 static float *shard_sum(const struct mlp_batch *f, int64_t shard) {
     return f->cpu->scratch.shard_sums + shard / f->group_shards * f->job->tokens * f->job->routed.width;
+}
+
+/* Adds sums [tokens][stride] for the output's rows from `row` on. The first may replace them. */
+static void deliver(const struct mlp_batch *f, const float *sums, int64_t stride, int64_t row, int64_t rows,
+                    bool first) {
+    for (int64_t t = 0; t < f->job->tokens; t++) {
+        float *out = f->job->out + t * f->job->routed.width + row;
+        if (f->job->add || !first)
+            f->cpu->kernels->accumulate(sums + t * stride, 1, out, rows);
+        else
+            memcpy(out, sums + t * stride, rows * sizeof *out);
+    }
+}
+
+/* Of these units of the output, those that every other group has finished are delivered, in the order of the groups. */
+static void deliver_groups(const struct mlp_batch *f, int64_t first, int64_t last) {
+    int64_t hidden = f->job->routed.width;
+    for (int64_t end = first; first < last; first = ++end) {
+        while (end < last && atomic_fetch_sub_explicit(&f->cpu->scratch.groups_left[end], 1, memory_order_acq_rel) == 1)
+            end++;
+        int64_t row = first * MATMUL_ROWS, rows = min64(end * MATMUL_ROWS, hidden) - row;
+        for (int shard = 0; shard < f->cpu->shards && rows > 0; shard += f->group_shards)
+            deliver(f, shard_sum(f, shard) + row, hidden, row, rows, shard == 0);
+    }
 }
 
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
@@ -248,14 +176,14 @@ static void down_task(void *context, struct task task) {
             cpu->kernels->accumulate(slice->down_bias + row, slice->mix[t] * f->job->scale,
                                      sums + slice->token_index[t] * rows, rows);
     }
-    bool delivers = task.shard < f->group_shards && f->end == f->job->routed.routing->experts;
-    for (int64_t t = 0; t < f->job->tokens; t++) {
-        float *out = (delivers ? f->job->out : shard_sum(f, task.shard)) + t * hidden + own.first + row;
-        if (f->job->add && delivers)
-            cpu->kernels->accumulate(sums + t * rows, 1, out, rows);
-        else
-            memcpy(out, sums + t * rows, rows * sizeof *out);
+    bool last = f->end == f->job->routed.routing->experts;
+    if (last && cpu->shards == f->group_shards) {
+        deliver(f, sums, rows, own.first + row, rows, true);
+        return;
     }
+    for (int64_t t = 0; t < f->job->tokens; t++)
+        memcpy(shard_sum(f, task.shard) + t * hidden + own.first + row, sums + t * rows, rows * sizeof *sums);
+    if (last) deliver_groups(f, own.first / MATMUL_ROWS + task.first, own.first / MATMUL_ROWS + task.end);
 }
 
 void mlp_batch_down(struct mlp_batch *f, int end) {
@@ -265,18 +193,20 @@ void mlp_batch_down(struct mlp_batch *f, int end) {
     f->end = end;
     for (int shard = 0; shard < cpu->shards; shard++)
         cpu->units[shard] = ceil_div(layout_down_rows(hidden, f->group_shards, shard).length, MATMUL_ROWS);
+    for (int64_t unit = 0; cpu->shards > f->group_shards && unit < ceil_div(hidden, MATMUL_ROWS); unit++)
+        atomic_init(&cpu->scratch.groups_left[unit], cpu->shards / f->group_shards);
     int64_t fitting = min64(cpu->scratch.worker_floats, TASK_OUTPUTS) / tokens / MATMUL_ROWS;
     pool_run_shards(cpu->pool, cpu->units, max64(fitting, HOST_SUM_ROWS / MATMUL_ROWS), down_task, f);
-    for (int shard = f->group_shards; shard < cpu->shards && end == f->job->routed.routing->experts;
-         shard += f->group_shards)
-        cpu_copy(&cpu->backend, shard_sum(f, shard), f->job->out, tokens * hidden, true);
 }
 
 static bool run(struct mlp_batch *f) {
-    if (f->floats == f->cpu->scratch.intermediates) return false; /* no MLP or expert was added */
-    if (f->job->experts.of[0] && disk_serves(f->cpu->setup.disk, f->job->layer)) return mlp_batch_run_from_disk(f);
+    if (!f->mlp_count) return false;
+    if (f->from_disk) return mlp_batch_run_from_disk(f);
     cpu_encode_inputs(f->cpu, &f->inputs);
-    mlp_batch_gate_up(f, NULL);
+    if (mlp_batch_runs_at_once(f))
+        run_chosen(f);
+    else
+        mlp_batch_gate_up(f, NULL);
     mlp_batch_down(f, f->job->routed.routing->experts);
     return true;
 }
@@ -290,12 +220,8 @@ void cpu_feed_forward(struct backend *backend, const struct feed_forward *job) {
         .job = job,
         .group_shards = gate ? layout_group_shards(&cpu->d->layer[gate->layer], cpu->shards) : 1,
         .inputs = {.rows = job->routed.values, .stride = job->routed.stride, .cols = hidden, .tokens = job->tokens},
-        .floats = cpu->scratch.intermediates,
-        .encoded = cpu->scratch.encoded_intermediates,
-        .unfinished = cpu->scratch.unfinished,
+        .from_disk = job->experts.of[0] && disk_serves(cpu->setup.disk, job->layer),
         .end = -1};
-    for (int shard = 0; shard < cpu->shards; shard++) cpu->slice_counts[shard] = 0;
-    if (job->mlp.of[0]) add_slices(&f, job->mlp.of, 0, job->tokens, NULL, job->shared_gate ? job->shared_gates : NULL);
-    if (job->experts.of[0]) add_experts(&f);
+    mlp_batch_list_slices(&f);
     if (!run(&f) && !job->add) memset(job->out, 0, job->tokens * hidden * sizeof *job->out);
 }

@@ -23,6 +23,12 @@ static void norm_and_rotate(const struct cpu *cpu, const struct store_kv_operand
     }
 }
 
+/* Other workers have just written them. */
+static void prefetch_heads(const struct cpu *cpu, const struct head_operand *h, int64_t row) {
+    if (h->norm) cpu_prefetch_floats(cpu_vector(cpu, h->norm), h->norm->cols);
+    for (int i = 0; i < h->heads; i++) cpu_prefetch_floats(head_at(h, row, i), h->width);
+}
+
 static void store_task(void *context, struct task task) {
     const struct cpu *cpu = job_cpu(context);
     const struct store_kv_operands *o = job_operands(context);
@@ -31,6 +37,9 @@ static void store_task(void *context, struct task task) {
     for (int64_t i = task.first; i < task.end; i++) {
         int64_t token = o->range.first + i, row = o->range.row + i, slot = cpu->step->position[token] % PAGE_TOKENS;
         uint8_t *page = token_page(cpu, o->cache, token);
+        prefetch_heads(cpu, &o->values, row);
+        prefetch_heads(cpu, &o->keys, row);
+        prefetch_heads(cpu, &o->queries, row);
         for (int64_t h = 0; h < o->values.heads; h++) {
             const float *value = head_at(&o->values, row, h);
             if (o->values.normed)

@@ -15,11 +15,20 @@ struct encoding {
     const struct inputs *inputs;
 };
 
+/* A lone row is encoded while all other workers wait. It is in their CPU caches, as are the lines that it goes to. */
+static void prefetch_operands(const struct cpu *cpu, const struct inputs *in) {
+    cpu_prefetch_floats(in->rows, in->cols);
+    cpu_prefetch_floats(in->norm, in->cols);
+    for (int form = INPUT_F32 + 1; form < INPUT_FORM_COUNT; form++)
+        if (in->wanted[form]) cpu_prefetch(cpu->scratch.inputs[form], input_bytes(form, in->cols));
+}
+
 static void encode_task(void *context, struct task task) {
     const struct cpu *cpu = ((const struct encoding *)context)->cpu;
     const struct inputs *in = ((const struct encoding *)context)->inputs;
     for (int64_t t = task.first; t < task.end; t++) {
         const float *row = in->rows + t * in->stride;
+        if (in->tokens == 1) prefetch_operands(cpu, in);
         if (in->norm) {
             float *normed = in->wanted[INPUT_F32] ? (float *)cpu->scratch.inputs[INPUT_F32] + t * in->cols
                                                   : worker_scratch(cpu, task);

@@ -8,12 +8,11 @@ struct mlp_batch {
     const struct feed_forward *job;
     int group_shards; /* see layout_group_shards */
     struct inputs inputs;
-    /* The scratch that no slice has yet. */
-    float *floats;
-    uint8_t *encoded;
-    atomic_int *unfinished;
-    int first, end; /* the experts of the running down projection; the MLP counts as -1 */
-    int last_wave;  /* with act-order, and the rows that it has so far: */
+    int mlp_count;
+    bool from_disk, permuted;                  /* some of the layer's experts are; some gate or up has act-order */
+    _Atomic int64_t floats, encoded, counters; /* of the scratch, so much is taken */
+    int first, end;                            /* the experts of the running down projection; the MLP counts as -1 */
+    int last_wave;                             /* with act-order, and the rows that it has so far: */
     int64_t permuted_rows;
 };
 
@@ -21,12 +20,24 @@ static inline const struct expert_copies *mlp_batch_expert(const struct mlp_batc
     return expert_lookup(f->cpu->setup.experts, f->job->layer, expert);
 }
 
+/* Whether all slices take gate/up in one job. */
+static inline bool mlp_batch_runs_at_once(const struct mlp_batch *f) {
+    return !f->from_disk && !f->permuted;
+}
+
+/* mlp_slices.c. Fills cpu.slices. If they run at once, it chooses them too. */
+void mlp_batch_list_slices(struct mlp_batch *f);
 /* Points an expert's slice at its copy in RAM, if it has one yet. */
 void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int shard);
 
+typedef bool slice_test(struct mlp_batch *f, struct mlp_slice *slice, int shard);
+
+/* Gives units to the shard's slices that run next. */
+void mlp_batch_choose(struct mlp_batch *f, int shard, int wave, slice_test *is_ready);
+
 /* Runs gate/up, in any order, for the slices that have not had it and for which `is_ready` holds. That is optional, is
  * asked for each shard's slices in turn, and may set their panels. */
-void mlp_batch_gate_up(struct mlp_batch *f, bool (*is_ready)(struct mlp_batch *f, struct mlp_slice *slice, int shard));
+void mlp_batch_gate_up(struct mlp_batch *f, slice_test *is_ready);
 
 /* Runs down for the experts after the last call's, up to `end`. The call that ends with the layer's last
  * expert writes the output. No bit of it depends on how the experts are split among calls. */

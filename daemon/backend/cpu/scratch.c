@@ -55,6 +55,7 @@ void cpu_take_scratch(struct arena *arena, const struct description *d, const st
             arena_take(arena, max64(bytes, HOST_EXPAND_KEYS * input_bytes(form, LARGEST(d, l->mixer.kv_rank))));
     }
     s->shard_sums = take_words(arena, shards * chunk * d->hidden);
+    s->groups_left = take_words(arena, ceil_div(d->hidden, MATMUL_ROWS));
 
     int64_t values = chunk * x.mlp_width + pairs * x.expert_width;
     s->intermediates = take_words(arena, values);
@@ -73,6 +74,7 @@ void cpu_take_scratch(struct arena *arena, const struct description *d, const st
     s->scores = take_words(arena, x.score_rows * x.score_stride);
     s->span_outputs = take_words(arena, HOST_SPANS * LARGEST(d, (int64_t)l->mixer.heads * l->needs.value_dim));
     s->span_log_sums = take_words(arena, max64(HOST_SPANS, x.slice) * x.heads);
+    s->spans_left = take_words(arena, HOST_SPANS * x.heads);
     s->expanding = take_words(arena, HOST_EXPAND_KEYS * LARGEST(d, l->needs.latent ? l->needs.key_dim : 0));
     s->worker_floats = host_worker_floats(d, capacity);
     s->of_workers = take_words(arena, threads * s->worker_floats);

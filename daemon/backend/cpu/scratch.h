@@ -16,6 +16,7 @@ enum {
 struct host_scratch {
     void *inputs[INPUT_FORM_COUNT]; /* a matmul's input rows in each form */
     float *shard_sums;              /* [shards][chunk][hidden] */
+    atomic_int *groups_left;        /* [hidden / MATMUL_ROWS]: groups of shards that have yet to write their sums */
 
     float *intermediates; /* what every MLP and expert of a layer gives its down projection */
     void *encoded_intermediates;
@@ -27,10 +28,11 @@ struct host_scratch {
     uint8_t *permuted;      /* with act-order: [2][permuted_rows][permuted_stride], the inputs of gate and of up */
     int64_t permuted_rows, permuted_stride;
 
-    float *scores;        /* the indexer's: [score_rows][score_stride] */
-    float *span_outputs;  /* [HOST_SPANS][heads][head_output] */
-    float *span_log_sums; /* [HOST_SPANS or slice][heads] */
-    float *expanding;     /* [HOST_EXPAND_KEYS][head_key] */
+    float *scores;          /* the indexer's: [score_rows][score_stride] */
+    float *span_outputs;    /* [HOST_SPANS][heads][head_output] */
+    float *span_log_sums;   /* [HOST_SPANS or slice][heads] */
+    atomic_int *spans_left; /* [HOST_SPANS][heads] */
+    float *expanding;       /* [HOST_EXPAND_KEYS][head_key] */
 
     int64_t worker_floats;
     float *of_workers; /* [threads][worker_floats] */

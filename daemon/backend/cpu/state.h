@@ -5,6 +5,15 @@
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/backend/cpu/scratch.h"
 
+/* An MLP or an expert, with the tokens that go through it. */
+struct mlp_rows {
+    const struct weight *const *weights; /* a gate, an up and a down, and for an expert their biases */
+    int matrix, tokens;
+    const int32_t *token_index; /* NULL for the MLP, which takes all of the pass's */
+    const float *mix;
+    enum input_form form; /* of down's inputs */
+};
+
 /* One shard's slice of an MLP or an expert, with the tokens that go through it. */
 struct mlp_slice {
     struct matrix gate, up, down;
@@ -53,6 +62,8 @@ struct cpu {
     int64_t *units;             /* [shards] */
     int *heads;                 /* [shards][heads] */
     struct query_block *blocks; /* [slice] */
+    struct mlp_rows *mlps;      /* [experts + 1] */
+    int64_t *chosen_units;      /* [shards], of gate/up */
     struct mlp_slice *slices;   /* [shards][experts + 1] */
     int *slice_counts;          /* [shards] */
     int32_t *token_counts;      /* [experts], in the running layer */
@@ -100,6 +111,19 @@ static inline const struct cpu *job_cpu(const struct operation_job *job) {
 
 static inline const void *job_operands(const struct operation_job *job) {
     return job->operands;
+}
+
+static inline bool cpu_rows_worth_sharing(int64_t rows, int64_t width) {
+    return rows > 1 && rows * width >= 1 << 15;
+}
+
+/* Starts reading what will soon be needed, so that its misses overlap. */
+static inline void cpu_prefetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; start && at < bytes; at += 64) __builtin_prefetch((const char *)start + at);
+}
+
+static inline void cpu_prefetch_floats(const float *values, int64_t count) {
+    cpu_prefetch(values, 4 * count);
 }
 
 /* Shares out rows of about `width` values, unless they are too few to be worth a barrier. */

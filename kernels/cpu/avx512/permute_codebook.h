@@ -115,23 +115,23 @@ INLINE table_bytes look_up_plane(enum weight_type type, int plane, table_bytes l
     return found[0];
 }
 
-struct codebook_block {
+typedef struct permuted_block {
     char unused;
-};
+} codebook_block;
 
-struct codebook_group {
+typedef struct permuted_group {
     table_bytes fields[4]; /* IQ1 and IQ2: the two planes. IQ3: two steps in each */
     vuint signs;
-};
+} codebook_group;
 
-INLINE void codebook_begin(enum weight_type type, struct lanes lanes, struct codebook_block *block) {
+INLINE void codebook_begin(enum weight_type type, struct lanes lanes, codebook_block *block) {
     (void)type, (void)lanes, (void)block;
 }
 
-INLINE struct codebook_group codebook_group(enum weight_type type, struct lanes lanes,
-                                            const struct codebook_block *block, int g) {
+INLINE codebook_group codebook_take_group(enum weight_type type, struct lanes lanes, const codebook_block *block,
+                                          int g) {
     (void)block;
-    struct codebook_group group = {.signs = group_signs(type, lanes, g)};
+    codebook_group group = {.signs = group_signs(type, lanes, g)};
     UNROLLED
     for (int e = 0; e < group_entries(type); e += 4) {
         table_bytes low = (table_bytes)lanes_line(lanes, index_line(type, g, e)), high = {0};
@@ -150,13 +150,14 @@ INLINE struct codebook_group codebook_group(enum weight_type type, struct lanes 
 #define CODEBOOK_GROUP_LOOP UNROLLED
 
 /* Has the compiler make a group here, and not where it is used. */
-INLINE void codebook_keep(enum weight_type type, struct codebook_group *group) {
+INLINE void codebook_keep(enum weight_type type, codebook_group *group) {
     UNROLLED
     for (int i = 0; i < group_entries(type) / 2; i++) KEEP(group->fields[i]);
+    (void)group; /* KEEP is empty under SIMDe */
 }
 
 /* Three steps share a shift of the signs. */
-INLINE vuint codebook_step(enum weight_type type, struct codebook_group *group, int step) {
+INLINE vuint codebook_step(enum weight_type type, codebook_group *group, int step) {
     const int place = type == TYPE_IQ1_S ? 0 : step % SIGN_PLACES;
     const uint32_t mask = BYTES(magnitude_mask(type));
     vuint signs = type == TYPE_IQ1_S ? group->signs : move_bits(group->signs, step - place, 3);

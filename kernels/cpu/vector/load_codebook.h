@@ -4,14 +4,14 @@
 #include "kernels/cpu/vector/fields.h"
 
 /* Indices of 8 bits are read from the panel. Longer ones are put together for a whole block first, two in a word. */
-struct codebook_block {
+typedef struct loaded_block {
     vuint index_pairs[8][GROUP_STEPS / 2];
-};
+} codebook_block;
 
-struct codebook_group {
+typedef struct loaded_group {
     const uint8_t *indices;
     vuint signs, entry;
-};
+} codebook_group;
 
 /* The indices of four entries: the first and third in one word, and the second and fourth in the next. */
 INLINE void pair_indices(enum weight_type type, struct lanes lanes, int group, int entry, vuint pairs[2]) {
@@ -24,7 +24,7 @@ INLINE void pair_indices(enum weight_type type, struct lanes lanes, int group, i
     for (int i = 0; i < 2; i++) pairs[i] = (low >> 8 * i & 0x00FF00FFU) | (high << (8 - i * stride) & high_mask);
 }
 
-INLINE void codebook_begin(enum weight_type type, struct lanes lanes, struct codebook_block *block) {
+INLINE void codebook_begin(enum weight_type type, struct lanes lanes, codebook_block *block) {
     if (codebook_index_bits(type) == 8) return;
     UNROLLED
     for (int g = 0; g < 8; g++) {
@@ -33,23 +33,22 @@ INLINE void codebook_begin(enum weight_type type, struct lanes lanes, struct cod
     }
 }
 
-INLINE struct codebook_group codebook_group(enum weight_type type, struct lanes lanes,
-                                            const struct codebook_block *block, int group) {
+INLINE codebook_group codebook_take_group(enum weight_type type, struct lanes lanes, const codebook_block *block,
+                                          int group) {
     const uint8_t *in_panel = lanes_after(lanes, (int64_t)index_line(type, group, 0) * LINE_BYTES).block;
-    return (struct codebook_group){.indices = codebook_index_bits(type) == 8
-                                                  ? in_panel + 4 * lanes.first
-                                                  : (const uint8_t *)block->index_pairs[group],
-                                   .signs = group_signs(type, lanes, group)};
+    return (codebook_group){.indices = codebook_index_bits(type) == 8 ? in_panel + 4 * lanes.first
+                                                                      : (const uint8_t *)block->index_pairs[group],
+                            .signs = group_signs(type, lanes, group)};
 }
 
 /* A group is hundreds of instructions, and eight would not fit the cache of decoded ones. */
 #define CODEBOOK_GROUP_LOOP _Pragma("GCC unroll 1")
 
-INLINE void codebook_keep(enum weight_type type, struct codebook_group *group) {
+INLINE void codebook_keep(enum weight_type type, codebook_group *group) {
     (void)type, (void)group;
 }
 
-INLINE vuint load_entry(enum weight_type type, const struct codebook_group *group, int64_t entry) {
+INLINE vuint load_entry(enum weight_type type, const codebook_group *group, int64_t entry) {
     const bool bytes = codebook_index_bits(type) == 8;
     const uint8_t *at =
         group->indices + (bytes ? entry / 4 * LINE_BYTES + entry % 4
@@ -62,7 +61,7 @@ INLINE vuint load_entry(enum weight_type type, const struct codebook_group *grou
 }
 
 /* Steps are taken in order. */
-INLINE vuint codebook_step(enum weight_type type, struct codebook_group *group, int step) {
+INLINE vuint codebook_step(enum weight_type type, codebook_group *group, int step) {
     const int entry_steps = codebook_entry_weights(type) / 4;
     if (step % entry_steps == 0) group->entry = load_entry(type, group, step / entry_steps);
     vuint magnitudes = group->entry >> (step % entry_steps * 4);

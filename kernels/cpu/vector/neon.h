@@ -81,6 +81,14 @@ INLINE float largest_lane(vfloat v) {
     return vmaxvq_f32(v);
 }
 
+INLINE int32_t largest_int_lane(vint v) {
+    return vmaxvq_s32(v);
+}
+
+INLINE vbyte low_bytes(vint words) {
+    return __builtin_convertvector(words, vbyte);
+}
+
 INLINE float sum_lanes(vfloat v) {
     return vaddvq_f32(v);
 }

@@ -12,12 +12,7 @@ static float KERNEL(maximum)(const float *values, int64_t count) {
         largest = larger(v, largest);
         ordered &= v >= -INFINITY;
     }
-    float result = -INFINITY;
-    for (int i = 0; i < LANES; i++) {
-        if (!ordered[i]) return NAN;
-        if (largest[i] > result) result = largest[i];
-    }
-    return result;
+    return largest_int_lane(~ordered & 1) ? NAN : largest_lane(largest);
 }
 
 static float KERNEL(exp_sum)(const float *values, float shift, float scale, float *out, int64_t count) {
@@ -100,16 +95,12 @@ INLINE float largest_magnitude(const float *values, int count) {
     vint magnitudes = {0};
     for (int i = 0; i < count; i += LANES)
         magnitudes = larger_ints(magnitudes, (vint)load_words(values + i) & 0x7FFFFFFF);
-    int32_t lanes[LANES], bits = 0;
-    memcpy(lanes, &magnitudes, sizeof lanes);
-#pragma GCC unroll 1
-    for (int i = 0; i < LANES; i++) bits = lanes[i] > bits ? lanes[i] : bits;
-    return float_from_bits(bits);
+    return float_from_bits(largest_int_lane(magnitudes));
 }
 
 INLINE void round_to_levels(const float *values, float inverse, int8_t *levels, int count) {
     for (int i = 0; i < count; i += LANES) {
-        vbyte bytes = __builtin_convertvector((vint)(load(values + i) * inverse + ROUNDING_BIAS), vbyte);
+        vbyte bytes = low_bytes((vint)(load(values + i) * inverse + ROUNDING_BIAS));
         memcpy(levels + i, &bytes, sizeof bytes);
     }
 }
@@ -161,6 +152,7 @@ static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count)
 static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
     for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
         block->scale = quantise(values, block->levels, INPUT_BLOCK);
+        UNROLLED
         for (int g = 0; g < 8; g++) {
             const int8_t *levels = block->levels + (int64_t)32 * g;
             int first = sum_16_levels(levels), second = sum_16_levels(levels + 16);

@@ -83,7 +83,7 @@ INLINE void add_base3_groups(struct tile_shape shape, const struct unpacked_bloc
 }
 
 INLINE void add_codebook_group(struct tile_shape shape, const struct scales *scales, const struct operands *from,
-                               struct codebook_group *group, int64_t g, vint totals[TILE_TOKENS]) {
+                               codebook_group *group, int64_t g, vint totals[TILE_TOKENS]) {
     const struct method method = shape.method;
     vsum sums[TILE_TOKENS];
     UNROLLED
@@ -106,18 +106,18 @@ INLINE void add_codebook_group(struct tile_shape shape, const struct scales *sca
  * summed, since each is a long chain of dependent steps. */
 INLINE void add_codebook_groups(struct tile_shape shape, const struct unpacked_block *block,
                                 const struct operands *from, tile_sums totals) {
-    struct codebook_block indices[TILE_VECTORS];
+    codebook_block indices[TILE_VECTORS];
     UNROLLED
     for (int v = 0; v < shape.vectors; v++) codebook_begin(shape.type, from->lanes[v], &indices[v]);
 #pragma GCC unroll 1
     for (int v = 0; v < shape.vectors; v++) {
         vint sums[TILE_TOKENS] = {0};
-        struct codebook_group next = codebook_group(shape.type, from->lanes[v], &indices[v], 0);
+        codebook_group next = codebook_take_group(shape.type, from->lanes[v], &indices[v], 0);
         CODEBOOK_GROUP_LOOP
         for (int g = 0; g < 8; g++) {
             if (!v) prefetch_lines(from->ahead + g * from->lines * LINE_BYTES, from->lines);
-            struct codebook_group group = next;
-            next = codebook_group(shape.type, from->lanes[v], &indices[v], (g + 1) & 7);
+            codebook_group group = next;
+            next = codebook_take_group(shape.type, from->lanes[v], &indices[v], (g + 1) & 7);
             if (g < 7) codebook_keep(shape.type, &next);
             add_codebook_group(shape, &block->scales[v], from, &group, g, sums);
         }

@@ -109,11 +109,11 @@ INLINE void unpack_scales(enum weight_type type, struct lanes lanes, int groups,
 }
 
 INLINE void unpack_codebook(enum weight_type type, struct lanes lanes, vuint (*restrict levels)[GROUP_STEPS]) {
-    struct codebook_block block;
+    codebook_block block;
     codebook_begin(type, lanes, &block);
 #pragma GCC unroll 1
     for (int g = 0; g < 8; g++) {
-        struct codebook_group group = codebook_group(type, lanes, &block, g);
+        codebook_group group = codebook_take_group(type, lanes, &block, g);
         UNROLLED
         for (int step = 0; step < GROUP_STEPS; step++) levels[g][step] = codebook_step(type, &group, step);
     }

@@ -230,6 +230,28 @@ INLINE float largest_lane(vfloat v) {
     return q[0] > q[1] ? q[0] : q[1];
 }
 
+INLINE int32_t largest_int_lane(vint v) {
+#if LANES == 16
+    __m256i o = _mm256_max_epi32((__m256i)__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                                 (__m256i)__builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15));
+#else
+    __m256i o = (__m256i)v;
+#endif
+    __m128i q = _mm_max_epi32(_mm256_castsi256_si128(o), _mm256_extracti128_si256(o, 1));
+    q = _mm_max_epi32(q, _mm_unpackhi_epi64(q, q));
+    return _mm_cvtsi128_si32(_mm_max_epi32(q, _mm_srli_epi64(q, 32)));
+}
+
+/* For AVX2, GCC would convert one lane at a time. */
+INLINE vbyte low_bytes(vint words) {
+#if LANES == 16
+    return __builtin_convertvector(words, vbyte);
+#else
+    __m256i fours = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
+    return (vbyte)_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0];
+#endif
+}
+
 INLINE float sum_lanes(vfloat v) {
     octet o = fold_to_octet(v);
     quad q = __builtin_shufflevector(o, o, 0, 1, 2, 3) + __builtin_shufflevector(o, o, 4, 5, 6, 7);

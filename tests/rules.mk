@@ -41,6 +41,13 @@ $(UNIT_CHECKS): unit-%: $(BUILD)/tests/test_%
 	$(announce)
 	$(RUN_TEST) $< 2>&1
 
+# A fixture that is not stored whole is made here for the tests in C.
+UNPACKED := $(EMULATOR_BUILD)/tests/fixtures
+$(call objects,tests/unit/test_load.c): OBJECT_FLAGS = -DUNPACKED='"$(UNPACKED)/"'
+$(UNPACKED)/%/case.json: tests/fixtures/%/case.json
+	$(PYTHON) -B tests/e2e/support/seeded.py $(<D) $(@D) && touch $@
+$(BUILD)/tests/test_load: | $(UNPACKED)/models/qwen3-moe-wide-experts/case.json
+
 $(GPU_CHECKS): gpu-%: $(EMULATED)/tests/gpu/%
 	$(announce)
 	$(RUN_TEST) $< 2>&1

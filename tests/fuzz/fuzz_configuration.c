@@ -4,6 +4,8 @@
 #include "daemon/options.h"
 #include "tests/fuzz/trials.h"
 
+#define GGUF_MODEL "tests/fixtures/models/deepseek-v3-q4_k_m/model.gguf"
+
 enum { DAEMON_FILE, SHARD_INDEX, FIRST_FAMILY };
 
 static void try_daemon_file(const uint8_t *text, size_t size, bool gguf) {
@@ -11,7 +13,7 @@ static void try_daemon_file(const uint8_t *text, size_t size, bool gguf) {
     struct daemon_options options;
     struct error error;
     if (daemon_options_read(&options, 2, arguments, &error) && options.rope_scaling)
-        try_model(gguf ? FAMILIES "deepseek-v2/converted.gguf" : FAMILIES "mixtral", options.rope_scaling);
+        try_model(gguf ? GGUF_MODEL : FAMILIES "mixtral", options.rope_scaling);
     daemon_options_free(&options);
 }
 

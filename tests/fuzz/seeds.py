@@ -12,6 +12,7 @@ from model_files import read_gguf
 from nested_calls import minimax_calls
 from schemas import random_schema
 from scripted import TEMPLATE
+from seeded import unpacked
 from templates import EXPRESSIONS, STATEMENTS
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -46,7 +47,8 @@ SENTENCEPIECE = {
 
 
 def gguf() -> Iterator[bytes]:
-    for path in [*FIXTURES.glob("families/*/converted.gguf"), *FIXTURES.glob("models/*/model.gguf")]:
+    folders = [*(path.parent for path in FAMILIES), *sorted(FIXTURES.glob("models/*"))]
+    for path in (path for folder in folders for path in unpacked(folder).glob("*.gguf")):
         weights = sum(tensor.size for tensor in read_gguf(path)[1].values())
         yield b"\x18" + path.read_bytes()[:-weights]
 

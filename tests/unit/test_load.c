@@ -246,14 +246,14 @@ static void a_file_that_ends_early_is_named(void **state) {
 }
 
 #define ON_MODEL(test, model)                                                                                          \
-    { #test ": " model, test, NULL, NULL, (void *)(MODELS model) }
+    { #test ": " model, test, NULL, NULL, (void *)(model) }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_MODEL(every_value_reaches_its_piece, "deepseek-v3"),
-        ON_MODEL(every_value_reaches_its_piece, "deepseek-v3-q4_k_m"),
-        ON_MODEL(every_value_reaches_its_piece, "granite-moe"),
-        ON_MODEL(every_value_reaches_its_piece, "qwen3-moe-wide-experts"),
+        ON_MODEL(every_value_reaches_its_piece, MODELS "deepseek-v3"),
+        ON_MODEL(every_value_reaches_its_piece, MODELS "deepseek-v3-q4_k_m"),
+        ON_MODEL(every_value_reaches_its_piece, MODELS "granite-moe"),
+        ON_MODEL(every_value_reaches_its_piece, UNPACKED "models/qwen3-moe-wide-experts/model.gguf"),
         cmocka_unit_test(a_failed_upload_or_a_cancel_ends_the_load),
         cmocka_unit_test(the_store_cannot_change_size),
         cmocka_unit_test(progress_is_shown_with_its_rate_and_the_time_left),

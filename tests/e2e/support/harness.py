@@ -133,9 +133,7 @@ class Case:
 
 
 def load_case(name):
-    folder = FAMILY_FOLDERS[name.removeprefix("../families/")] if "/" in name else MODELS / name
-    if folder.parent == SEEDED:
-        folder = unpacked(folder.name)
+    folder = unpacked(FAMILY_FOLDERS[name.removeprefix("../families/")] if "/" in name else MODELS / name)
     case = json.loads((folder / "case.json").read_text())
     logits = np.load(folder / "logits.npy").astype(np.float32)
     return Case(folder / case["model"], case["tokens"], logits, *TOLERANCES.get(folder.name, FLOAT_TOLERANCES))

@@ -1,4 +1,8 @@
-/* What the gateway has only so much of, and each API key's share of it. Any thread may use it. */
+/* What the gateway has only so much of, and each API key's share of it. Any thread may use it.
+ *
+ * A quarter of --max-memory is for bodies on their way in, and a 32nd for the token cache. The rest is for JSON trees,
+ * prompts, tokenizing, grammars and unread replies. Each connection has half a MiB beside it, so that small requests
+ * never wait for memory. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg and docs/disk.svg, from tables in docs/performance.md and docs/scaling.md."""
+"""Draws docs/speed.svg and docs/disk.svg, from tables in docs/performance.md."""
 
 import html
 import itertools
@@ -9,9 +9,9 @@ ENGINES = {"kmoe": "#0d8a7d", "ik_llama.cpp": "#e09a26", "llama.cpp": "#8f9ab8"}
 LABELS, BARS, GAP, ROW, TOP = 260, 230, 70, 44, 56
 
 
-def read_rows(page: str, heading: str) -> list[list[str]]:
+def read_rows(heading: str) -> list[list[str]]:
     """The rows of the first table under that heading."""
-    lines = (DOCS / page).read_text().split(f"# {heading}\n")[1].splitlines()
+    lines = (DOCS / "performance.md").read_text().split(f"# {heading}\n")[1].splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), lines))
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in list(table)[2:]]
 
@@ -40,7 +40,7 @@ def write(name: str, width: int, height: int, shapes: list[str]) -> None:
 
 
 def draw_disk() -> None:
-    rows, shapes, colour = read_rows("scaling.md", "Speed"), [], ENGINES["kmoe"]
+    rows, shapes, colour = read_rows("Experts on disk"), [], ENGINES["kmoe"]
     for column, name in (1, "Prefill"), (2, "Decode"):
         left, rates = 40 + 360 * (column - 1), {float(row[0][:-1]): float(row[column]) for row in rows}
         points = [(left + 3 * percent, 210 - 160 * rate / max(rates.values())) for percent, rate in rates.items()]
@@ -59,7 +59,7 @@ def draw_disk() -> None:
 
 
 def draw_speed() -> None:
-    rows = read_rows("performance.md", "Beside other engines")
+    rows = read_rows("Beside other engines")
     columns = {"Prefill": LABELS, "Decode": LABELS + BARS + GAP}
     shapes = [text(x, TOP - 10, f"{name}, tokens a second", 'font-weight="bold"') for name, x in columns.items()]
     for place, (name, colour) in enumerate(ENGINES.items()):

@@ -1,4 +1,4 @@
-"""The rates with parts of a model in RAM and the rest on disk, in turns. Prints the table of docs/scaling.md.
+"""The rates with parts of a model in RAM and the rest on disk, in turns. docs/performance.md has the figures.
 
 Usage: disk.py MODEL [ROUNDS [KMOED'S FLAGS...]]
 """

@@ -101,7 +101,7 @@ DOWNLOADS = [
 
 @dataclass
 class Need:
-    ram: float  # GiB
+    ram: float  # GiB, without the copies of what the GPUs' pools hold, which a host that is short does without
     table: float  # GB of an n-gram table, which stays on disk
     read: float  # GB of the host's weights, for one token
     split: bool  # some attention found no room on the GPUs
@@ -113,7 +113,8 @@ def plan(model: Path, vram_sizes: list[int]) -> Need:
     result = make_plan(model, "--ram", "2T", "--ngram-table", "disk", "--threads", 16, "--shards", 1, *lengths, *gpus)
     host, table = result["devices"][0], result.get("ngram_table") or {"bytes": 0}
     split = bool(vram_sizes) and any(layer["attention"] == "cpu" for layer in result["layers"])
-    return Need(host["total"] / GIB, table["bytes"] / 1e9, host["read_per_token"] / 1e9, split)
+    copies = sum(gpu["pool"]["bytes"] - gpu["staging"] for gpu in result["devices"][1:])
+    return Need((host["total"] - copies) / GIB, table["bytes"] / 1e9, host["read_per_token"] / 1e9, split)
 
 
 def measure(download: Download) -> dict[str, Need]:
@@ -129,7 +130,7 @@ def print_table(head: list[str], lines: list[list[str]]) -> None:
 
 def main() -> None:
     rows = [(download, measure(download)) for download in DOWNLOADS]
-    machines, memory, reads = [], [], []
+    machines, memory = [], []
     for ram, gpus in MACHINES:
         room = ram * RAM_SHARE - RAM_RESERVE
         best = [download for download, needs in rows if download.advised and needs[gpus].ram <= room][-1]
@@ -137,12 +138,11 @@ def main() -> None:
     for download, needs in rows:
         table = needs["No GPU"].table
         cells = [f"{math.ceil(need.ram)}{'†' * need.split}" for need in needs.values()]
-        memory.append([f"`{download.name}`", f"{download.size:.0f}", f"{table:.0f}" if table else "", *cells])
-        label = download.name.partition("/")[2].replace("-GGUF", "").replace(":", " ")
-        reads.append([label, *(f"{need.read:.1f}" for need in needs.values())])
+        disk = f"{download.size:.0f}" + (f" ({table:.0f})" if table else "")
+        reads = f"{needs['No GPU'].read:.1f}; {needs['24 GB'].read:.1f}"
+        memory.append([f"`{download.name}`", disk, *cells, reads])
     print_table(["RAM", "GPU", "`kmoe run`", "Disk"], machines)
-    print_table(["`kmoe run`", "Disk, GB", "Its table, GB", *GPUS], memory)
-    print_table(["Model", *GPUS], reads)
+    print_table(["`kmoe run`", "Disk, GB", *GPUS, "Read, GB"], memory)
 
 
 if __name__ == "__main__":

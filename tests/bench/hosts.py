@@ -1,6 +1,6 @@
 """What crosses between hosts for a token, in network namespaces; and a model of many hosts, which measures nothing.
 
-Usage: hosts.py measure MODEL, as root; or hosts.py model. Each prints a table of docs/scaling.md.
+Usage: hosts.py measure MODEL, as root; or hosts.py model. Each prints a table.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The rates with an n-gram table on a cold disk and in RAM, in turns. Prints the table of docs/scaling.md.
+"""The rates with an n-gram table on a cold disk and in RAM, in turns.
 
 Usage: ngram_table.py FOLDER [ROUNDS [KMOED'S FLAGS...]]
 

@@ -1,5 +1,14 @@
 /* Where a value between tags ends. These forms have no escapes, so a value may hold any mark, and models also leave
- * closing tags out. What follows a mark decides. docs/replies.md has the rules, and what stays ambiguous. */
+ * closing tags out. A closing tag ends a value only if another parameter or the end of the call follows. Where it is
+ * missing, the value ends at the end of the call, or at the next parameter. White space is kept, but for the one line
+ * end on each side that Qwen's form adds.
+ *
+ * In four cases the same text has two meanings. The first three are read as the value's end, the fourth as going on:
+ * 1. It holds the tag of a parameter that the tool has and the call has yet to give, at the start of a line or after a
+ *    closing tag. For GLM and DeepSeek that may be anywhere.
+ * 2. It holds a closing tag that it has not opened, and straight after that any parameter's tag.
+ * 3. It holds a closing tag outside any call of its own, and later the start of a call.
+ * 4. It holds the start of a call, with a parameter, and not that call's end. */
 #include "client/text/chat/parser_state.h"
 
 enum value_verdict { VERDICT_TEXT, VERDICT_END, VERDICT_WAIT };

@@ -1,4 +1,18 @@
-/* The journal's file. It has a fixed size, so a full disk does not keep it from being brought up to date. */
+/* The journal's file. It has a fixed size, so a full disk does not keep it from being brought up to date.
+ *
+ * Version 1. Numbers are little-endian and have 64 bits.
+ *     0          MAGIC, padded to 24 bytes; the version; the number of source files; a digest of the output's layout;
+ *                the options, as text
+ *     512, 1024  the two latest marks up to which the output is on the disk. Each has a serial number, a file, an
+ *                offset, NF4's running sum, ZIP's running CRC, and an XXH3 of those
+ *     1536       the mark up to which it is written, with a digest of the boot and the mount for a serial number. It
+ *                counts only while they last
+ *     2048       for each source file, an XXH3 of its size, times and inode. If its times are whole seconds, as in a
+ *                SquashFS image, also of a sample of each tensor
+ *
+ * A mark is all the state there is: what a format learns only later, such as a ZIP entry's CRC, has a place of fixed
+ * size, and is copied from the output itself. A kill loses the jobs in hand. A power cut also loses what the disk had
+ * not yet taken, which is at most 256 MiB. */
 #include "daemon/convert/stream/journal.h"
 
 #include <errno.h>

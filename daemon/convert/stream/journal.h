@@ -1,4 +1,4 @@
-/* The journal of an unfinished conversion: what it is of, and how far it has come. docs/convert.md has its format. */
+/* The journal of an unfinished conversion: what it is of, and how far it has come. journal.c has its format. */
 #pragma once
 
 #include "daemon/convert/stream/pipeline.h"

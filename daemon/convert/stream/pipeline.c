@@ -1,5 +1,6 @@
 /* Each worker takes the next few jobs, starts their reads, and works on the oldest. Jobs end in any order, and the
- * position passes them in the file's. */
+ * position passes them in the file's. A command only lays files out (output.h), and this does the rest alike for all;
+ * verify runs the same layout with a comparison in place of the write. */
 #include "daemon/convert/stream/pipeline.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* Choosing one token's experts on the CPU. */
+/* The MoE router's top-k on the CPU, which chooses one token's experts. */
 #include "kernels/cpu/route.h"
 
 #include <float.h>

@@ -1,4 +1,4 @@
-/* A layer's MLP and experts on the CPU, with two barriers.
+/* A layer's MLP, and its experts' GEMV or GEMM, on the CPU, with two barriers.
  *
  * First each shard takes its slices through gate and up. Then each worker owns a range of output rows, and takes it
  * through every slice's down projection in a fixed order, so that no sum depends on the workers. */

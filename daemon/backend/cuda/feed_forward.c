@@ -1,4 +1,4 @@
-/* A layer's router, MLP and experts on a GPU. Routing never leaves it, so a graph can hold all of this. */
+/* Launches a layer's router, MLP and experts' GEMMs on a GPU. Routing never leaves it, so a graph can hold all this. */
 #include "daemon/backend/cuda/cuda.h"
 #include "kernels/formats/layout.h"
 

@@ -14,6 +14,18 @@ $(EMULATOR_BUILD)/obj/simde/%.o: %.c
 	@echo 'CC $@'
 	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
 
+# A sanitizer sees nothing in the kernels that this CPU cannot run, so its build takes those from the plain one too.
+ifneq ($(EMULATOR_BUILD),$(BUILD))
+CPU_FEATURES := $(shell grep -m 1 ^flags /proc/cpuinfo)
+unless_cpu_has = $(if $(filter $1,$(CPU_FEATURES)),,$(filter %/$2.c,$(if $(IS_X86),$(X86_SOURCES))))
+UNREACHED_SOURCES := $(call unless_cpu_has,avx_vnni,avxvnni) $(call unless_cpu_has,avx512bw,avx512) \
+    $(call unless_cpu_has,avx512_vnni,avx512_vnni) $(call unless_cpu_has,avx512vbmi,avx512_vbmi) \
+    $(call unless_cpu_has,avx512_bf16,avx512_bf16) $(call unless_cpu_has,amx_int8,amx)
+$(call objects,$(UNREACHED_SOURCES)): $(BUILD)/%: $(EMULATOR_BUILD)/%
+	install -D $< $@
+$(call objects,tests/unit/tables.c): OBJECT_FLAGS = -DSIMDE_IS_UNSANITIZED
+endif
+
 $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) \
         $(CLIENT_ARCHIVE) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
@@ -34,6 +46,8 @@ E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(
 
 # GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
+# With TIMES=FILE, each check adds a line to that: its user, system and elapsed seconds, and its name.
+RUN_TEST += $(if $(TIMES),.ci/timed $(TIMES) '$@ $(SANITIZE)')
 announce = @echo '== $@$(if $(SANITIZE), under $(SANITIZE))'
 
 .PHONY: test test-asan test-tsan check check-threads $(UNIT_CHECKS) $(E2E_CHECKS) $(GPU_CHECKS)
@@ -74,7 +88,7 @@ e2e-install e2e-manuals: manuals
 PYTHON_CACHE = PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache PYTHONDONTWRITEBYTECODE=
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
-	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) $(PYTHON_CACHE) $(RUN_TEST) \
+	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) OPENBLAS_NUM_THREADS=1 $(PYTHON_CACHE) $(RUN_TEST) \
 	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider $(filter %/test_$*.py,$(E2E_FILES))
 
 # No sanitizer sees into emulated kernels, so the GPU kernels' tests run in the plain build alone.
@@ -90,6 +104,7 @@ test:
 	@echo 'All tests passed.'
 
 # These two share the cores, so that neither's last test leaves any idle.
+test-asan test-tsan: $(KERNEL_ARCHIVE)
 test-asan:
 	$(MAKE) check BUILD=$(BUILD)/asan EMULATOR_BUILD=$(BUILD) SDK_VENV=$(SDK_VENV) SANITIZE=address,undefined
 test-tsan:

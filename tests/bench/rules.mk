@@ -21,15 +21,22 @@ emulated-tests e2e-gpu_check e2e-occupancy: $(EMULATED)/bench/gpu_kernels
 # make e2e-occupancy reads ARCHITECTURE/NAME.ptx and ptxas's report on it, NAME.txt, for the GPUs that most users have.
 TUNED_KERNELS := attend expand_latents gated_delta_chunks gemm gemv indexer merge_spans
 TUNED_ARCHS := $(if $(filter yes,$(CUDA)),$(filter 86 89 120,$(CUDA_TOOLKIT_ARCHS)))
-PTXAS_REPORTS := $(foreach arch,$(TUNED_ARCHS),$(TUNED_KERNELS:%=$(BUILD)/obj/cuda/ptxas/$(arch)/%.txt))
-define report_on
-$(BUILD)/obj/cuda/ptxas/$1/%.txt: kernels/cuda/%.cu
+PTXAS := $(BUILD)/obj/cuda/ptxas
+PTXAS_REPORTS := $(foreach arch,$(TUNED_ARCHS),$(TUNED_KERNELS:%=$(PTXAS)/$(arch)/%.txt))
+define compile_to_ptx
+$(PTXAS)/$1/%.ptx: kernels/cuda/%.cu
 	@mkdir -p $$(@D)
 	@echo 'NVCC $$@'
-	$(NVCC) -std=c++17 -I. $(NVCCFLAGS) -arch=sm_$1 -MMD -MP -MT $$@ -ptx $$< -o $$(@:.txt=.ptx)
-	$(NVCC) $(NVCCFLAGS) -arch=sm_$1 -Xptxas -v -cubin $$(@:.txt=.ptx) -o $$(@:.txt=.cubin) 2> $$@ || { cat $$@; exit 1; }
+	$(NVCC) -std=c++17 -I. $(NVCCFLAGS) -arch=sm_$1 -MMD -MP -MT $$@ -ptx $$< -o $$@
 endef
-$(foreach arch,$(TUNED_ARCHS),$(eval $(call report_on,$(arch))))
+# While no source tells 8.9 from 8.6, their PTX differs only in its target.
+ALIKE_ARCHS := $(if $(shell grep -rlE '\b8[79]0\b|cuda_fp8' kernels/cuda),,89)
+$(foreach arch,$(filter-out $(ALIKE_ARCHS),$(TUNED_ARCHS)),$(eval $(call compile_to_ptx,$(arch))))
+$(PTXAS)/89/%.ptx: $(PTXAS)/86/%.ptx
+	@mkdir -p $(@D)
+	sed '/^\.target/s/sm_86/sm_89/' $< > $@
+$(PTXAS)/%.txt: $(PTXAS)/%.ptx
+	$(NVCC) $(NVCCFLAGS) -arch=sm_$(*D) -Xptxas -v -cubin $< -o $(@:.txt=.cubin) 2> $@ || { cat $@; exit 1; }
 e2e-occupancy: $(PTXAS_REPORTS)
 e2e-occupancy: export KMOE_PTXAS_REPORTS = $(PTXAS_REPORTS)
 

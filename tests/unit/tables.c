@@ -29,6 +29,9 @@ static void add_if_missing(struct cpu_kernels *table, const char *name, void (*i
 }
 
 static void add_simde_tables(void) {
+#ifdef SIMDE_IS_UNSANITIZED /* the plain build has run these same objects */
+    if (!getenv("KMOE_EMULATE")) return;
+#endif
     if (!cpu_kernels_choose("avx2")) return;
     struct cpu_kernels table = *cpu_kernels_choose("avx2");
     add_if_missing(&table, "SIMDe avxvnni", simde_avxvnni);

@@ -9,8 +9,9 @@
 /* Rounds of streamed experts keep at least this part of what a GPU can lend, up to two layers' worth. */
 enum { STAGING_PARTS = 4 };
 
-/* For a device that owns layers, or helps with another's streamed experts, or both. Only streamed experts read a
- * chunk's routed rows after the next chunk has begun. */
+/* For a device that owns layers, or helps with another's streamed experts, or both. Only where experts are streamed
+ * are a chunk's routed rows read after the next chunk has begun: by those experts, or by the side stream that sends
+ * them. */
 static void take_rows(struct arena *arena, const struct description *d, const struct capacity *capacity, bool owns,
                       bool helps, bool streams, int64_t tokens, struct activations *a) {
     struct extents x = workspace_extents(d, capacity);
@@ -31,7 +32,7 @@ void long_pass_take_rows(struct arena *arena, const struct description *d, const
     bool owns = false, helps = false, streams = device == DEVICE_HOST;
     for (const struct layer_plan *place = plan->layer; place < plan->layer + d->layers; place++) {
         owns |= place->attention == device || place->feed_forward == device;
-        streams |= place->prefill == device;
+        streams |= place->prefill == device || (place->prefill != DEVICE_HOST && place->feed_forward == device);
         helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
     }
     take_rows(arena, d, &plan->capacity, owns, helps, streams, tokens, a);

@@ -18,9 +18,9 @@ GREEDY = {"ignore_eos": True, "logprobs": True, "sampling": {"temperature": 0}}
 def start(start_daemon, tmp_path):
     """All routed experts are in RAM, and each layer's are streamed to its own GPU. The CPU is slow, so most are."""
     rules = tmp_path / "rules.yaml"
-    rules.write_text(json.dumps([device_rule(r"\.experts$", generate_device="cpu")]))
 
-    def started(model, gpus, chunk, *flags, context=192):
+    def started(model, gpus, chunk, *flags, context=192, placing=None):
+        rules.write_text(json.dumps(placing or [device_rule(r"\.experts$", generate_device="cpu")]))
         flags = ("--gpus", gpus, "--chunk", chunk, "--ctx", context, "--cache-tokens", 768, "--vram", "1G", *flags)
         flags += (*with_rates(tmp_path, (25e9, 25e9), operations=5e11), "--threads", 1, "--rules", rules)
         daemon = start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, races=1)
@@ -43,6 +43,17 @@ def test_what_a_chunk_keeps_between_layers(start, name, gpus):
     streamed_to = {layer["streamed_to"] for layer in daemon.plan["layers"]} - {None}
     groups = [gpu["launches"].get("list_experts") for gpu in final_report(daemon)]
     assert streamed_to and all(groups[int(name.removeprefix("gpu"))] for name in streamed_to)
+
+
+def test_a_gpu_whose_experts_are_all_streamed_to_another(start, start_daemon, tmp_path):
+    """It sends a chunk's routed rows beside its work on the next chunk."""
+    model = write_model(tmp_path / "model.gguf", DEEP | {"num_hidden_layers": 3, "num_experts_per_tok": 4}, "F32")
+    experts = device_rule(r"\.experts", generate_device="cpu", prefill_device="cuda:1")
+    daemon = start(model, 2, 40, placing=[experts, device_rule(r"layers\.", generate_device="cuda:0")])
+    assert {(layer["feed_forward"], layer["streamed_to"]) for layer in daemon.plan["layers"]} == {("gpu0", "gpu1")}
+    tokens = [n * n % 64 for n in range(100)]
+    expected = start_daemon(model, "--gpus", 0, "--threads", 1).client.logits(tokens)
+    assert logits_error(daemon.client.logits(tokens), expected) < 0.02
 
 
 def test_a_reply_and_a_short_prompt_run_between_its_layers(start, start_daemon):

@@ -111,6 +111,7 @@ static void add_pool(json_object *object, const struct description *d, const str
     add_number(object, "bytes", plan->device[gpu].pool);
     add_number(object, "cached_experts", pool.cached_experts);
     add_number(object, "weights", plan->device[gpu].pool_weights);
+    add_number(object, "kv_page_bytes", plan->device[gpu].frame_bytes);
     add_number(object, "kv_tokens", pool.kv_tokens);
     add_number(object, "displaced_experts", pool.displaced_experts);
     add_number(object, "kv_in_ram", pool.kv_in_ram);

@@ -98,7 +98,11 @@ def cache_for_a_token(model, *flags):
     small, large = (make_plan(model, *flags, "--cache-tokens", tokens) for tokens in (65536, 65536 + 64))
     assert [layer["attention"] for layer in small["layers"]] == [layer["attention"] for layer in large["layers"]]
     pairs = zip(small["devices"], large["devices"], strict=True)
-    return small, {first["name"]: (second["cache"] - first["cache"]) // 64 for first, second in pairs}
+    page = {first["name"]: second["cache"] - first["cache"] for first, second in pairs}
+    # A GPU's pool does not grow with the KV cache. Each of its pages has a slot in RAM instead.
+    pooled = {gpu["name"]: gpu["pool"]["kv_page_bytes"] for gpu in small["devices"][1:] if gpu["pool"]["kv_page_bytes"]}
+    page |= pooled | {"cpu": page["cpu"] - sum(pooled.values())}
+    return small, {name: size // 64 for name, size in page.items()}
 
 
 def one_copy_on_each_device(plan):

@@ -26,7 +26,7 @@ class Shape:
     expert_down: str
     tolerance: float
     merged: bool = False  # `inject` is the last rows of `down`
-    scale: float = 1  # of `down` and `up`, in a tensor of its own
+    scale: float = 1  # of `down` and `up`, in a tensor of its own; their stored values are smaller by as much
 
 
 SHAPES = {
@@ -95,7 +95,7 @@ class Model:
         else:
             down = self.add(f"{name}_down", (shape.rank, wide), shape.down, spread) * shape.scale
             inject = down[:0] if head else self.add(f"{name}_inject", (shape.streams, wide), "BF16", spread)
-        up = self.add(f"{name}_up", (wide, shape.rank), shape.up) * shape.scale
+        up = self.add(f"{name}_up", (wide, shape.rank), shape.up, shape.rank**-0.5 / shape.scale) * shape.scale
         scaled = ("down_inject" if merged else "down", "up") if shape.scale != 1 else ()
         self.tensors |= {f"{name}_{part}.scale": encode([shape.scale]) for part in scaled}
         gates = sigmoid(silu(normed @ down.T / shape.streams) @ up.T)

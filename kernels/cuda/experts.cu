@@ -82,23 +82,22 @@ __global__ void combine(gpu_choices choices, const int32_t *row_of, const float 
         shares[place] = {row, settled(choices.mix + token * choices.stride + place)};
     }
     __syncthreads();
+    bool changes = !add;
+#pragma unroll 1
+    for (int place = 0; place < choices.top_k; place++) changes |= shares[place].row >= 0;
     admit_next_kernel();
     await_earlier_kernels();
-    if (col >= width) return;
+    if (col >= width || !changes) return;
     float4 zeros = make_float4(0, 0, 0, 0), sum = zeros, &to = as<float4>(out + int64_t{token} * width + col);
     float4 before = add ? to : zeros;
-    bool changes = !add;
     in_batches<AT_ONCE>(
         0, choices.top_k, 1,
         [&](int place) {
             int64_t row = shares[place].row;
             return row >= 0 ? as<const float4>(outputs + row * width + col) : zeros;
         },
-        [&](int place, float4 output) {
-            changes |= shares[place].row >= 0;
-            sum = sum + output * shares[place].mix;
-        });
-    if (changes) to = before + sum * scale;
+        [&](int place, float4 output) { sum = sum + output * shares[place].mix; });
+    to = before + sum * scale;
 }
 } // namespace
 

@@ -213,9 +213,8 @@ void cuda_add_ngrams(struct backend *backend, const struct ngram_operands *o);
 void cuda_route(struct backend *backend, const struct route_operands *o);
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job);
 void cuda_take_counts(struct backend *backend, uint64_t *counts);
-/* One grouped GEMM's worth of experts: those of `table` with this `round`. Round 0 is the experts that live on the GPU,
- * and each later one is a group of streamed experts. `pairs` bounds their (token, expert) pairs, in the routed rows
- * from `first` on. */
+/* One grouped GEMM's worth of experts: those of `table` with this `round`. In a layer's own table, all that are on the
+ * GPU have round 0. `pairs` bounds their (token, expert) pairs, in the routed rows from `first` on. */
 struct expert_round {
     const struct feed_forward *job;
     const struct gpu_expert *table;
@@ -224,6 +223,11 @@ struct expert_round {
     bool after_mlp; /* the layer's shared experts are queued between the router and these */
 };
 void cuda_run_experts(struct cuda *cuda, const struct expert_round *round);
+
+/* The table that follows the layers' own, which kernels fill for the rounds at hand. */
+static inline struct gpu_expert *cuda_round_table(const struct cuda *cuda) {
+    return cuda->scratch.experts + (int64_t)description_all_layers(cuda->d) * cuda->d->routing.experts;
+}
 
 /* kv_frames.c */
 extern const struct kv_page_operations cuda_kv_page_operations;

@@ -1,5 +1,6 @@
 /* Launches a layer's router, MLP and experts' GEMMs on a GPU. Routing never leaves it, so a graph can hold all this. */
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/cuda/expert_rounds.h"
 #include "kernels/formats/layout.h"
 
 enum { MIN_ROUTER_PART = 128 };
@@ -155,6 +156,25 @@ void cuda_run_experts(struct cuda *cuda, const struct expert_round *round) {
                 (int)job->routed.width, job->scale, job->out + round->first * job->routed.width, job->add);
 }
 
+/* Each round has some of the experts, for all tokens. So an expert's weights are read once, and fill larger tiles. */
+static void run_rounds_of_experts(struct cuda *cuda, struct expert_round round) {
+    struct feed_forward job = *round.job;
+    struct gpu_choices choices = choices_from(&job.routed, 0, job.tokens);
+    struct gpu_expert *table = cuda_round_table(cuda);
+    int64_t pairs = job.tokens * min64(choices.top_k, round.experts);
+    choices.experts = round.table;
+    round = (struct expert_round){.job = &job,
+                                  .table = table,
+                                  .experts = round.experts,
+                                  .tokens = job.tokens,
+                                  .pairs = min64(pairs, cuda->scratch.round_rows)};
+    gpu_assign_rounds(&cuda->queue, &choices, (int)round.pairs, table);
+    for (; round.round < min64(gpu_max_rounds(pairs, round.pairs), round.experts); round.round++) {
+        cuda_run_experts(cuda, &round);
+        job.add = true;
+    }
+}
+
 void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) {
     struct cuda *cuda = cuda_of(backend);
     const struct routing *routing = job->routed.routing;
@@ -177,8 +197,11 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
                                  .table = cuda->scratch.experts + (int64_t)job->layer * routing->experts,
                                  .experts = cuda->recording ? routing->experts : cuda->layer[job->layer].experts,
                                  .after_mlp = mlp};
+    int64_t slice = cuda->scratch.round_rows / routing->top_k;
+    if (job->tokens > slice && cuda->scratch.round_rows < (int64_t)routing->experts * GPU_LARGE_TILE)
+        return run_rounds_of_experts(cuda, round);
     for (; round.first < job->tokens; round.first += round.tokens) {
-        round.tokens = (int)min64(cuda->scratch.round_rows / routing->top_k, job->tokens - round.first);
+        round.tokens = (int)min64(slice, job->tokens - round.first);
         round.pairs = (int64_t)round.tokens * routing->top_k;
         cuda_run_experts(cuda, &round);
     }

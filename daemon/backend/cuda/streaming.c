@@ -29,7 +29,7 @@ static void run_round(struct backend *backend, const struct streamed_round *roun
                       const float *pairs) {
     struct cuda *cuda = cuda_of(backend);
     int experts = cuda->d->routing.experts;
-    struct gpu_expert *table = cuda->scratch.experts + (int64_t)description_all_layers(cuda->d) * experts;
+    struct gpu_expert *table = cuda_round_table(cuda);
     gpu_note(&cuda->queue, cudaStreamWaitEvent(cuda->queue.stream, cuda->staging[round->half].filled, 0));
     for (int i = 0; i < round->count;) {
         struct gpu_expert_list list = {.slot_bytes = slot_bytes(cuda, round)};

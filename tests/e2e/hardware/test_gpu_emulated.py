@@ -199,3 +199,16 @@ def test_a_fault_ends_the_daemon_though_the_disk_never_takes_the_counts(start, t
 def test_a_fault_ends_a_pass_that_is_longer_than_a_gpus_queue(start, tmp_path):
     model = write_model(tmp_path / "model.gguf", DEEP, "Q8_0")
     assert_ends_with_the_fault(start(model, *placed(model, 2, 1), "--no-graphs", fail="kernel:3"))
+
+
+def test_a_long_chunk_runs_its_experts_in_rounds(start, tmp_path):
+    """Its pairs do not fit the scratch at once, as those of 1,024 tokens do."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_experts": 40, "num_experts_per_tok": 2}
+    model, tokens = write_model(tmp_path / "model.gguf", DEEP | sizes, "Q8_0"), [n * n % 61 for n in range(1100)]
+    logits = {}
+    for chunk in 1100, 550:
+        daemon = start(model, "--gpus", 1, "--threads", 1, "--ctx", 1152, "--chunk", chunk, unwritten=1)
+        logits[chunk] = daemon.client.logits(tokens)
+        gpu = final_report(daemon)[0]
+        assert (launches(gpu, "assign_rounds"), launches(gpu, "combine")) == ((1, 3) if chunk == 1100 else (0, 2))
+    assert logits_error(logits[1100], logits[550]) < 1e-5

@@ -1,6 +1,7 @@
 /* The price of each entry point of the kernels: the operations and bytes that its operands call for. A price is worked
  * out as the kernel begins, so it may read positions and routing in device memory. A dry run skips what is priced here.
  * Any other kernel runs, costs a launch, and is named in the report. */
+#include "kernels/cuda/expert_rounds.h"
 #include "kernels/cuda/gated_residual.h"
 #include "kernels/cuda/half_rows.h"
 #include "kernels/cuda/kernels.h"
@@ -136,6 +137,12 @@ WRAPPED(void, gpu_count_pairs)(gpu_queue *queue, const gpu_choices *choices, flo
     gpu_count_pairs(queue, choices, pairs);
 }
 
+/* It steers the kernels after it, so it runs in a dry run too. */
+WRAPPED(void, gpu_assign_rounds)(gpu_queue *queue, const gpu_choices *choices, int max_pairs, gpu_expert *table) {
+    Price price(moving(FLOAT * choices->tokens * choices->top_k), nullptr);
+    gpu_assign_rounds(queue, choices, max_pairs, table);
+}
+
 WRAPPED(void, gpu_list_experts)(gpu_queue *queue, const gpu_expert_list *list, gpu_expert *table, int expert_count) {
     Price price(moving(1.0 * sizeof *table * expert_count), [=, l = *list] {
         std::fill_n(table, expert_count, gpu_expert{{}, -1});
@@ -158,7 +165,7 @@ WRAPPED(void, gpu_combine)
  float *out, bool add) {
     Price price([=, c = *choices] {
         int pairs = round_of(c, row_of).pairs;
-        return Demand{FLOAT * width * (pairs + c.tokens + (add ? std::min(pairs, c.tokens) : 0))};
+        return Demand{FLOAT * width * (pairs + (add ? 2 * std::min(pairs, c.tokens) : c.tokens))};
     });
     gpu_combine(queue, choices, row_of, outputs, width, scale, out, add);
 }

@@ -230,6 +230,7 @@ void instance_close(struct instance *instance) {
     engine_destroy(instance->status.engine);
     server_destroy(instance->server);
     if (instance->model) model_destroy(instance->model);
+    kv_slots_free(&instance->kv_slots);
     pinning_destroy(instance->pinning);
     disk_destroy(instance->disk);
     ngram_rows_destroy(instance->ngram_rows);

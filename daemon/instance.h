@@ -4,6 +4,7 @@
 #include "daemon/backend/gpu.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/engine/counts_saver.h"
+#include "daemon/kv_slots.h"
 #include "daemon/options.h"
 #include "daemon/pinning.h"
 #include "daemon/server/server.h"
@@ -32,6 +33,7 @@ struct instance {
     struct plan plan;
     struct workers workers;
     bool planned;
+    struct kv_slots kv_slots;
     struct store *store;
     struct expert_table experts;
     struct disk *disk;

@@ -54,6 +54,30 @@ bool instance_find_gpus(struct instance *instance, struct placement_request *req
     return true;
 }
 
+static void drop_plan(struct instance *instance) {
+    kv_slots_free(&instance->kv_slots);
+    plan_free(&instance->plan);
+    workers_free(&instance->workers);
+}
+
+/* Where the driver will not pin what a plan needs, the next plan has half of that. */
+static bool plan_and_pin(struct instance *instance, struct placement_request request, struct error *error) {
+    for (int64_t refused = INT64_MAX;;) {
+        if (!placement_decide(&request, &instance->plan, &instance->workers, error)) return false;
+        if (kv_slots_take(&instance->kv_slots, &instance->description, &instance->plan)) return true;
+        int64_t need = kv_slots_pinned_need(&instance->description, &instance->plan);
+        drop_plan(instance);
+        if (request.options.max_pinned == 1)
+            return fail(error, "cannot pin %s of host memory for the GPUs; lower --chunk, or run with --gpus 0",
+                        size_format(need).text);
+        log_warning("the driver will not pin %s of host memory, so a new plan keeps less of the KV cache in RAM and "
+                    "takes fewer tokens of a prompt at once",
+                    size_format(need).text);
+        refused = min64(refused / 2, need);
+        request.options.max_pinned = refused / 2 < PINNED_RING_BYTES ? 1 : refused / 2;
+    }
+}
+
 /* Plans as the daemon that left the weights did, and keeps that plan if it puts the same bytes in the same places. */
 static bool plan_as_before(struct instance *instance, struct placement_request request) {
     const struct inheritance *kept = &instance->inheritance;
@@ -64,10 +88,9 @@ static bool plan_as_before(struct instance *instance, struct placement_request r
         request.gpu_offers[i].free_bytes = min64(request.gpu_offers[i].free_bytes, kept->record.gpu_free_bytes[i]);
     /* A GPU that has come since is worth a new load. */
     if (request.gpu_count && !kept->record.gpu_free_bytes[request.gpu_count - 1]) return false;
-    if (!placement_decide(&request, &instance->plan, &instance->workers, &error)) return false;
+    if (!plan_and_pin(instance, request, &error)) return false;
     if (fd_store_digest_placement(&instance->description, &instance->plan) == kept->record.placement) return true;
-    plan_free(&instance->plan);
-    workers_free(&instance->workers);
+    drop_plan(instance);
     return false;
 }
 
@@ -99,7 +122,7 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
     if (kept->record.files != record->files) fd_store_release(kept, "the model's files have changed");
     if (kept->descriptor >= 0 && !plan_as_before(instance, request))
         fd_store_release(kept, "their placement has changed");
-    instance->planned = kept->descriptor >= 0 || placement_decide(&request, &instance->plan, &instance->workers, error);
+    instance->planned = kept->descriptor >= 0 || plan_and_pin(instance, request, error);
     if (!instance->planned) return false;
     record->placement = fd_store_digest_placement(&instance->description, &instance->plan);
     publish_plan(instance);
@@ -150,6 +173,7 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .workers = &instance->workers,
         .kernels = instance->kernels,
         .host_weights = instance->store->base,
+        .kv_slots = instance->kv_slots.memory,
         .experts = &instance->experts,
         .deferred_experts = instance->options->deferred_experts,
         .graphs = !instance->options->no_graphs,

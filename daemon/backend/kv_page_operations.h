@@ -11,8 +11,10 @@ struct kv_room {
 };
 
 struct kv_page_operations {
-    /* Once: takes the pinned RAM. */
-    bool (*create)(struct backend *backend, struct error *error);
+    /* RAM for any GPU, which the module's `unpin` frees. NULL if the driver will not pin so much. */
+    void *(*pin_slots)(int64_t bytes);
+    /* Once. `slots` is plan_kv_ram_bytes of that, and outlives the backend. */
+    bool (*create)(struct backend *backend, void *slots, struct error *error);
     /* A pass will read these pages, and write those from `first_written` on. They are in use until released. Returns
      * how many are. */
     int (*use)(struct backend *backend, const int32_t *pages, int count, int first_written);

@@ -19,7 +19,8 @@ struct model_setup {
     const struct plan *plan;
     const struct workers *workers; /* the calling thread becomes worker 0, and is pinned */
     const struct cpu_kernels *kernels;
-    void *host_weights; /* the store, still writable; it may be empty yet */
+    void *host_weights;    /* the store, still writable; it may be empty yet */
+    char *const *kv_slots; /* [devices]: pinned RAM for the KV pages of each GPU that has frames */
     struct expert_table *experts;
     int deferred_experts;          /* of a token's host experts, this many of the least weighted join a layer late */
     bool graphs;                   /* run decode steps as CUDA graphs */

@@ -1,35 +1,22 @@
 /* Divides each GPU's pool between KV pages, a loan and cached experts. */
 #include "daemon/model/vram_pool.h"
 
-#include <limits.h>
-#include <numaif.h>
-
 #include "daemon/model/state.h"
 
 /* Frames that stay free before a loan, for the replies that go on while it lasts. Further pages stay in RAM. */
 enum { FRAMES_BEFORE_LOAN = 4 };
-enum { MAX_NODES = 1024, LONG_BITS = sizeof(long) * CHAR_BIT };
 
 static bool has_frames(const struct model *model, int gpu) {
     return model->plan->device[gpu].frame_bytes;
 }
 
-/* The pinned pages are spread over the shards' nodes. On one node, they could take the room that its weights need. */
 bool vram_pool_create(struct model *model, struct error *error) {
     const struct plan *plan = model->plan;
-    unsigned long nodes[MAX_NODES / LONG_BITS] = {0}, before[MAX_NODES / LONG_BITS];
-    for (const struct shard_plan *shard = plan->shard; shard < plan->shard + plan->shards; shard++)
-        if (shard->node >= 0 && shard->node < MAX_NODES)
-            nodes[shard->node / LONG_BITS] |= 1UL << shard->node % LONG_BITS;
-    int mode;
-    bool spread = plan->shards > 1 && get_mempolicy(&mode, before, MAX_NODES + 1, NULL, 0) == 0 &&
-                  set_mempolicy(MPOL_INTERLEAVE, nodes, MAX_NODES + 1) == 0;
     bool ok = true;
     for (int gpu = 1; ok && gpu < plan->devices; gpu++) {
         model->pool[gpu] = (struct vram_pool){.first_slot = plan->device[gpu].pool, .due = plan->device[gpu].pool};
-        ok = !has_frames(model, gpu) || model->gpu->kv->create(model->backend[gpu], error);
+        ok = !has_frames(model, gpu) || model->gpu->kv->create(model->backend[gpu], model->setup.kv_slots[gpu], error);
     }
-    if (spread) set_mempolicy(mode, before, MAX_NODES + 1);
     return ok;
 }
 

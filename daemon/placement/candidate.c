@@ -220,6 +220,9 @@ static bool fit_with(struct candidate *candidate, struct capacity capacity, int 
     candidate->fixed_parts = fixed_parts;
     candidate->may_spill = may_spill;
     candidate_fill(candidate, capacity, packing);
+    int64_t max_pinned = candidate->problem->options->max_pinned;
+    /* Some is left for a long pass's mailboxes. */
+    if (max_pinned && plan_pinned_kv_bytes(&candidate->plan) > max_pinned / 4 * 3) return false;
     return !candidate_shortfall(candidate).kind;
 }
 

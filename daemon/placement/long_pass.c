@@ -96,12 +96,13 @@ static bool take_equal_turns(const struct description *d, const struct plan *pla
 }
 
 /* It takes at most half of the RAM that is spare. Smaller chunks would run on the kernels for decode. */
-void long_pass_plan(const struct description *d, int64_t host_memory, struct plan *plan) {
+void long_pass_plan(const struct description *d, int64_t host_memory, int64_t max_pinned, struct plan *plan) {
     struct capacity *capacity = &plan->capacity;
     struct device_plan *host = &plan->device[DEVICE_HOST];
     if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
     int64_t chunks = min64(max_chunks(capacity), (host_memory - device_total(host)) / 2 / each);
+    if (max_pinned) chunks = min64(chunks, (max_pinned - plan_pinned_kv_bytes(plan)) / each);
     for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)
         chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
     if (chunks <= 0) return;

@@ -15,5 +15,5 @@ int64_t long_pass_rows_bytes(const struct description *description, const struct
 int64_t long_pass_max_rows_bytes(const struct description *description, const struct capacity *capacity);
 
 /* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. That comes from
- * `host_memory`, since --ram bounds only the weights. */
-void long_pass_plan(const struct description *description, int64_t host_memory, struct plan *plan);
+ * `host_memory`, since --ram bounds only the weights. `max_pinned` is as in placement_options. */
+void long_pass_plan(const struct description *description, int64_t host_memory, int64_t max_pinned, struct plan *plan);

@@ -25,6 +25,7 @@ struct placement_options {
     int states;
     bool offload_disk;
     enum ngram_place ngram_table;
+    int64_t max_pinned; /* no flag: bytes for KV pages in RAM and a long pass, once the driver has refused more */
 };
 
 /* What another host has to give. It is sent as it is, between daemons of one version. */

@@ -333,7 +333,9 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     if (fits && candidate.plan.capacity.states && !problem->options->states) grow_states(&candidate);
     if (fits && problem->gpus && problem->held_bytes) candidate_match_store(&candidate, problem->held_bytes);
     if (fits && !problem->options->cache_tokens) limit_running_pages(&candidate.plan);
-    if (fits) long_pass_plan(problem->description, candidate_host_memory(&candidate), &candidate.plan);
+    if (fits)
+        long_pass_plan(problem->description, candidate_host_memory(&candidate), problem->options->max_pinned,
+                       &candidate.plan);
     if (fits) place_ngram_table(problem, &candidate.plan);
     if (!fits) candidate_explain(&candidate, error);
     if (!fits) blame_ngram_table(&candidate.plan, error);

@@ -61,7 +61,8 @@ int64_t counting_threads(const gpu_choices &choices) {
 } // namespace
 
 void gpu_count_pairs(gpu_queue *queue, const gpu_choices *choices, float *pairs) {
-    launch(queue, count_pairs, dim3(1), counting_threads(*choices), int64_t{4} * choices->expert_count, *choices, pairs);
+    launch(queue, count_pairs, dim3(1), counting_threads(*choices), int64_t{4} * choices->expert_count, *choices,
+           pairs);
 }
 
 void gpu_assign_rounds(gpu_queue *queue, const gpu_choices *choices, int max_pairs, gpu_expert *table) {

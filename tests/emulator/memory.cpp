@@ -62,6 +62,13 @@ size_t footprint(size_t bytes) {
     return round_up(bytes + 2 * ALIGNMENT, GRANULE);
 }
 
+bool may_pin(size_t bytes) {
+    static const auto limit = static_cast<size_t>(number_setting("KMOE_EMULATE_PINNED_MIB", "0", 1 << 30)) << 20;
+    if (!limit) return true;
+    for (const auto &[start, region] : regions()) bytes += region.owner == HOST ? region.bytes : 0;
+    return bytes <= limit;
+}
+
 } // namespace
 
 const Region *find_region(uintptr_t address) {
@@ -142,6 +149,7 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned /*flags*/) {
     forbid_during_capture(call);
     *pointer = nullptr;
     if (call.refused(cudaErrorMemoryAllocation) || bytes == 0) return call.error;
+    if (!may_pin(bytes)) return call.end(cudaErrorMemoryAllocation);
     if (machine().dry) { /* it may be more than this machine has */
         void *mapping =
             mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -181,6 +189,7 @@ cudaError_t cudaHostRegister(void *pointer, size_t bytes, unsigned /*flags*/) {
     auto next = regions().lower_bound(start);
     if (find_region(start) || (next != regions().end() && next->first - start < bytes))
         return call.end(cudaErrorHostMemoryAlreadyRegistered);
+    if (!may_pin(bytes)) return call.end(cudaErrorMemoryAllocation);
     add_region(pointer, bytes, HOST, true);
     return cudaSuccess;
 }

@@ -15,7 +15,15 @@ static void place_empty_pages(struct kv_frames *kv) {
     }
 }
 
-static bool create(struct backend *backend, struct error *error) {
+static void *pin_slots(int64_t bytes) {
+    void *memory = NULL;
+    cudaError_t result = cudaSetDevice(cuda_ordinal(1));
+    if (result == cudaSuccess) result = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+    cudaGetLastError();
+    return result == cudaSuccess ? memory : NULL;
+}
+
+static bool create(struct backend *backend, void *ram, struct error *error) {
     struct cuda *cuda = cuda_of(backend);
     const struct device_plan *plan = &cuda->plan->device[cuda->device];
     int pages = cuda->plan->capacity.pages, slots = plan_kv_slots(cuda->plan, cuda->device);
@@ -26,6 +34,7 @@ static bool create(struct backend *backend, struct error *error) {
                              .slots = slots,
                              .frames = plan->fixed_frames,
                              .vram = cuda->pool,
+                             .ram = ram,
                              .place = calloc(pages, sizeof *kv->place),
                              .page_in = calloc(pages, sizeof *kv->page_in),
                              .state = calloc(pages, sizeof *kv->state),
@@ -33,12 +42,6 @@ static bool create(struct backend *backend, struct error *error) {
                              .changed = true};
     if (!kv->place || !kv->page_in || !kv->state || !kv->slot) return fail(error, "out of memory");
     place_empty_pages(kv);
-    int64_t bytes = slots * plan->frame_bytes;
-    cudaError_t result = cudaHostAlloc((void **)&kv->ram, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-    if (result != cudaSuccess)
-        return fail(error,
-                    "cannot pin %lld MiB of host memory for GPU %d's KV cache: %s; lower --ctx or --cache-tokens",
-                    (long long)ceil_div(bytes, 1 << 20), cuda->device - 1, cudaGetErrorString(result));
     cuda->page_map.frame_bytes = plan->frame_bytes;
     kv_map_ram(cuda);
     return true;
@@ -47,7 +50,6 @@ static bool create(struct backend *backend, struct error *error) {
 void cuda_free_kv_frames(struct cuda *cuda) {
     struct kv_frames *kv = cuda->kv;
     if (!kv) return;
-    if (kv->ram) cudaFreeHost(kv->ram);
     free(kv->place);
     free(kv->page_in);
     free(kv->state);
@@ -181,7 +183,8 @@ static bool place(struct backend *backend, struct kv_room room, int64_t *used, s
     return !moves || cuda_finish(backend, error);
 }
 
-const struct kv_page_operations cuda_kv_page_operations = {.create = create,
+const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slots,
+                                                           .create = create,
                                                            .use = use,
                                                            .release = release,
                                                            .copy = copy,

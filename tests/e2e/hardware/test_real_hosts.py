@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from gpus import PROGRAMS, host_experts, placed, start_emulated
-from harness import ROOT, load_case, wait_until
+from gpus import PROGRAMS, final_report, host_experts, placed, start_emulated
+from harness import ROOT, load_case, logits_error, wait_until
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan
@@ -48,6 +48,19 @@ def test_the_daemon_pins_the_store_by_itself(start_daemon, tmp_path):
     wait_until(lambda: "of weights for the GPUs" in daemon.log)
     with open(f"/proc/{daemon.process.pid}/maps") as maps:
         assert {line.split()[1] for line in maps if "kmoe-store" in line} == {"r--s"}
+
+
+@pytest.mark.parametrize(("pinned_mib", "vram"), [(120, "108M"), (24, "28M")])
+def test_a_kv_cache_that_cannot_be_pinned_is_planned_again(start_daemon, tmp_path, pinned_mib, vram):
+    """With the lower limit, no page at all can stay in RAM."""
+    flags = ("--gpus", 1, "--threads", 1, "--ctx", 192, "--chunk", 64, "--hot-experts", "off")
+    token = make_plan(CASE.model, "--gpus", 0, "--ctx", 4096, "--cache-tokens", 4096)["devices"][0]["cache"] // 4096
+    flags += ("--cache-tokens", (pinned_mib << 20) // token, "--vram", vram)
+    assert make_plan(CASE.model, *flags)["devices"][0]["cache"] > (pinned_mib - 1) << 20
+    daemon = start_emulated(start_daemon, tmp_path, CASE.model, *flags, pinned_mib=pinned_mib)
+    assert "the driver will not pin" in daemon.log
+    assert logits_error(daemon.client.logits(CASE.tokens[:20]), CASE.logits[:20]) <= CASE.tolerance
+    assert final_report(daemon)[0]["launches"]["store_kv"]
 
 
 def test_the_drivers_tables_count_in_host_memory(tmp_path):

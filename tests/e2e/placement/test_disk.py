@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import PROGRAMS, has_experts, placed
+from gpus import DEEP, PROGRAMS, final_report, has_experts, placed, start_emulated
 from harness import CASES, FAMILIES, FORBID, ONE_CORE, Refused, load_case, load_family, logits_error, preloading
 from model_configs import CONFIGS
 from model_shapes import write_model
 from plans import make_plan, run_plan
+from rates import with_rates
 
 pytestmark = pytest.mark.sanitizer_every(6)
 
@@ -74,6 +75,18 @@ def many_experts(tmp_path_factory):
     sizes = {"num_hidden_layers": 6, "vocab_size": 320, "hidden_size": 256, "moe_intermediate_size": 256}
     config = CONFIGS["qwen3-30b"] | sizes | {"num_attention_heads": 4, "num_experts": 96, "num_experts_per_tok": 4}
     return write_model(tmp_path_factory.mktemp("many") / "m.gguf", config, "Q4_K")
+
+
+def test_a_long_pass_takes_experts_from_vram_ram_and_disk(start_daemon, tmp_path):
+    model = write_model(tmp_path / "m.gguf", DEEP | {"num_hidden_layers": 3, "num_experts": 128}, "F32")
+    flags = (*placed(model, 1, 0.3, "--chunk", 36), *with_rates(tmp_path, operations=5e10))
+    flags += ("--offload-disk", "--ram", make_plan(model, *flags)["store_bytes"] * 3 // 5)
+    plan, tokens = make_plan(model, *flags), [n * n % 61 for n in range(100)]
+    assert plan["long_pass"] >= len(tokens) and all(place["experts"] for place in plan["devices"] + plan["elsewhere"])
+    daemon = start_emulated(start_daemon, tmp_path, model, *flags, races=1)
+    expected = start_daemon(model, "--gpus", 0, "--threads", 1, "--ctx", 128).client.logits(tokens)
+    assert logits_error(daemon.client.logits(tokens), expected) < 0.005
+    assert daemon.client.status().disk.misses and final_report(daemon)[0]["launches"]["list_experts"]
 
 
 @pytest.mark.parametrize("part", [0.02, 0.5, 0.9])

@@ -125,7 +125,7 @@ bool instance_make_engine(struct instance *instance, struct error *error) {
         .prefix_caching = !options->no_prefix_cache,
         .defers_experts = model_defers_experts(instance->model),
         .ngram = status->ngram,
-        .mtp_layer = status->mtp_layer,
+        .on_gpus = instance->plan.devices > 1,
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };

@@ -1,7 +1,7 @@
 /* The options for sampling and thinking that kmoe chat, run and serve share, as members of a chat request. */
 #include "client/cli/request_options.h"
 
-enum setting_kind { SETTING_REAL, SETTING_WHOLE, SETTING_EFFORT, SETTING_OBJECT };
+enum setting_kind { SETTING_REAL, SETTING_WHOLE, SETTING_EFFORT, SETTING_OBJECT, SETTING_SCHEMA };
 
 #define MEMBER(member) offsetof(struct request_options, member)
 static const struct setting {
@@ -21,11 +21,12 @@ static const struct setting {
     {"presence-penalty", "presence_penalty", MEMBER(presence_penalty), SETTING_REAL, -1000, 1000},
     {"frequency-penalty", "frequency_penalty", MEMBER(frequency_penalty), SETTING_REAL, -1000, 1000},
     {"seed", "seed", MEMBER(seed), SETTING_WHOLE, 0, INT32_MAX},
+    {"json-schema", "response_format", MEMBER(json_schema), SETTING_SCHEMA, 0, 0},
     {"max-tokens", "max_tokens", MEMBER(max_tokens), SETTING_WHOLE, 1, INT32_MAX},
 };
 enum { SETTINGS = sizeof settings / sizeof *settings };
 
-/* These three set the error if they give NULL. */
+/* These four set the error if they give NULL. */
 static struct json_object *read_effort(const char *level, struct error *error) {
     if (!strcmp(level, "off")) return json_string("none");
     if (!strcmp(level, "on")) return json_string("medium");
@@ -40,6 +41,15 @@ static struct json_object *read_variables(const char *text, struct error *error)
         return value;
     json_object_put(value);
     return error_set(error, "give a JSON object without messages or tools, as in {\"enable_thinking\": false}"), NULL;
+}
+
+static struct json_object *read_schema(const char *text, struct error *error) {
+    struct json_object *schema;
+    if (!json_read(span_of(text), &schema, error)) return error_prefix(error, "it is not valid JSON"), NULL;
+    if (json_object_is_type(schema, json_type_object))
+        return OBJECT("type", json_string("json_schema"), "json_schema", OBJECT("schema", schema));
+    json_object_put(schema);
+    return error_set(error, "give a JSON Schema, as in {\"type\": \"object\"}"), NULL;
 }
 
 static struct json_object *read_number(const struct setting *setting, const char *text, struct error *error) {
@@ -60,6 +70,7 @@ bool request_option_set(struct json_object *request, const char *name, const cha
         if (!strcmp(value, "default")) return json_object_object_del(request, setting->member), true;
         struct json_object *member = setting->kind == SETTING_EFFORT   ? read_effort(value, error)
                                      : setting->kind == SETTING_OBJECT ? read_variables(value, error)
+                                     : setting->kind == SETTING_SCHEMA ? read_schema(value, error)
                                                                        : read_number(setting, value, error);
         return member && EXTEND(request, setting->member, member);
     }

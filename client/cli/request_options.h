@@ -8,13 +8,13 @@
 struct request_options {
     char *think, *thinking_budget, *chat_template_kwargs;
     char *temperature, *top_p, *top_k, *min_p, *repetition_penalty, *presence_penalty, *frequency_penalty;
-    char *seed, *max_tokens;
+    char *seed, *max_tokens, *json_schema;
 };
 
 #define REQUEST_OPTION(name, member, value, text)                                                                      \
     { name, OPTION_TEXT, offsetof(struct request_options, member), value, .help = (text) }
 
-/* The rows, but for --seed, of a `struct request_options` at the start of a command's options. */
+/* The rows, but for --seed and --json-schema, of a `struct request_options` at the start of a command's options. */
 #define REQUEST_OPTIONS                                                                                                \
     REQUEST_OPTION("think", think, "LEVEL", "Reasoning: off, on, low, medium or high (default: the model's)"),         \
         REQUEST_OPTION("thinking-budget", thinking_budget, "N",                                                        \

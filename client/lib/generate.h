@@ -11,12 +11,14 @@ struct generate_stream {
 
     uint64_t id; /* of the request while it is in flight, and otherwise 0 */
     struct kmoe_outcome outcome;
-    ProtobufCBinaryData mask; /* owned */
+    ProtobufCBinaryData mask; /* owned. The masks of drafts lie after it */
+    size_t max_drafts;        /* 0 if the daemon takes a mask for each token */
 };
 
-/* Sends the request, on a client that has passed connection_ensure. `vocabulary` is the model's, for a guided one. */
+/* Sends the request, on a client that has passed connection_ensure. A guided one needs the model's `vocabulary`, and
+ * the status's `guided_drafts`. */
 enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
-                                size_t count, uint32_t vocabulary);
+                                size_t count, uint32_t vocabulary, uint32_t guided_drafts);
 
 /* Hands the callbacks a reply that has the stream's id. After a failure, call generate_close. */
 enum kmoe_result generate_take(struct kmoe *client, struct generate_stream *stream, const Kmoe__Reply *reply);

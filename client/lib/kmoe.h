@@ -97,6 +97,26 @@ typedef bool kmoe_progress_callback(void *context, bool queued, size_t computed_
  * mask starts out as the last call left it, and at first as zeros. */
 typedef bool kmoe_mask_callback(void *context, uint8_t *mask, size_t size);
 
+/* Speculative decoding of structured output. Each token is still sampled under its own mask, so drafts change only the
+ * speed. */
+struct kmoe_drafts {
+    /* What the daemon would draft, knowing no grammar, and the chance of each if those before it are accepted. */
+    size_t proposed_count;
+    const int32_t *proposed_ids;
+    const float *proposed_chances;
+    size_t max_count;
+    float min_chance; /* a draft saves time if it and all before it are accepted with this chance */
+    size_t mask_size;
+    const uint8_t *next_mask; /* as the mask callback has just left it */
+
+    /* The callback sets these. */
+    size_t count;
+    int32_t *ids;   /* [max_count]: the tokens that are likely to come next */
+    uint8_t *masks; /* [max_count][mask_size], zeros at first: the tokens that may follow each */
+};
+
+typedef bool kmoe_draft_callback(void *context, struct kmoe_drafts *drafts);
+
 /* Zero means off. Applied in this order: mask, bias, penalties, temperature, top-k, top-p, min-p. */
 struct kmoe_generate_options {
     size_t size;         /* sizeof(struct kmoe_generate_options) */
@@ -117,6 +137,8 @@ struct kmoe_generate_options {
     const int32_t *stop_ids; /* end the reply, as the model's EOS ids do */
     kmoe_progress_callback *on_progress;
     kmoe_mask_callback *guide; /* for structured output: makes the request guided by token masks */
+    /* With `guide`: may be called after it. `guide` is then skipped for the tokens whose masks this has given. */
+    kmoe_draft_callback *draft;
 };
 
 enum kmoe_finish { KMOE_FINISH_STOP = 1, KMOE_FINISH_LENGTH };

@@ -4,7 +4,7 @@
 
 #include "client/lib/generate.h"
 
-enum { MAX_ALTERNATIVES = 64 };
+enum { MAX_ALTERNATIVES = 64, MAX_GUIDED_DRAFTS = 16 };
 
 /* The options of the first release end here. */
 #define MIN_OPTIONS_SIZE (offsetof(struct kmoe_generate_options, stop_ids) + sizeof(const int32_t *))
@@ -38,11 +38,41 @@ static enum kmoe_result deliver_tokens(struct kmoe *client, struct stream *strea
     return KMOE_OK;
 }
 
-static enum kmoe_result send_mask(struct kmoe *client, struct generate_stream *stream) {
-    if (!stream->options->guide(stream->context, stream->mask.data, stream->mask.len)) return cancelled(client);
+/* `proposal` is NULL if the daemon wants no drafts. */
+static enum kmoe_result send_masks(struct kmoe *client, struct generate_stream *stream,
+                                   const Kmoe__Proposal *proposal) {
+    const struct kmoe_generate_options *options = stream->options;
+    size_t size = stream->mask.len;
+    int32_t ids[MAX_GUIDED_DRAFTS];
+    struct kmoe_drafts drafts = {
+        .mask_size = size, .next_mask = stream->mask.data, .ids = ids, .masks = stream->mask.data + size};
+    if (proposal) {
+        drafts.proposed_count = proposal->n_ids < proposal->n_chances ? proposal->n_ids : proposal->n_chances;
+        drafts.proposed_ids = proposal->ids;
+        drafts.proposed_chances = proposal->chances;
+        drafts.max_count = proposal->max_drafts < stream->max_drafts ? proposal->max_drafts : stream->max_drafts;
+        drafts.min_chance = proposal->min_chance;
+    }
+    size_t most = drafts.max_count;
+    memset(drafts.masks, 0, most * size);
+    if (!options->guide(stream->context, stream->mask.data, size) ||
+        (most && !options->draft(stream->context, &drafts)))
+        return cancelled(client);
+    if (drafts.count > most)
+        return connection_fail(client, KMOE_INVALID_ARGUMENT, "the draft callback gave %zu drafts; give at most %zu",
+                               drafts.count, most);
+
+    Kmoe__GuidedDraft messages[MAX_GUIDED_DRAFTS], *pointers[MAX_GUIDED_DRAFTS];
+    for (size_t i = 0; i < drafts.count; i++) {
+        kmoe__guided_draft__init(pointers[i] = &messages[i]);
+        messages[i].id = ids[i];
+        messages[i].mask = (ProtobufCBinaryData){size, stream->mask.data + (i + 1) * size};
+    }
     Kmoe__GuideRequest body = KMOE__GUIDE_REQUEST__INIT;
     body.id = stream->id;
     body.mask = stream->mask;
+    body.n_drafts = drafts.count;
+    body.drafts = pointers;
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_GUIDE;
     request.guide = &body;
@@ -77,7 +107,8 @@ enum kmoe_result generate_take(struct kmoe *client, struct generate_stream *stre
     enum kmoe_result result = deliver_tokens(client, &tokens, generated->tokens, generated->n_tokens);
     if (result) return result;
     if (reply->last) return stream->outcome.finish ? KMOE_OK : incomplete(client);
-    return stream->mask.len ? send_mask(client, stream) : KMOE_OK;
+    bool due = stream->max_drafts ? generated->proposal != NULL : stream->mask.len > 0;
+    return due ? send_masks(client, stream, generated->proposal) : KMOE_OK;
 }
 
 /* `biases` has a message for each of the options' biases. */
@@ -108,6 +139,7 @@ static enum kmoe_result send_generate(struct kmoe *client, struct generate_strea
     body.logprobs = options->logprobs;
     body.top_logprobs = options->top_logprobs;
     body.mask = stream->mask;
+    body.guide_drafts = stream->max_drafts > 0;
 
     Kmoe__Request request = KMOE__REQUEST__INIT;
     request.body_case = KMOE__REQUEST__BODY_GENERATE;
@@ -120,13 +152,13 @@ static enum kmoe_result send_generate(struct kmoe *client, struct generate_strea
 static enum kmoe_result first_mask(struct kmoe *client, struct generate_stream *stream, uint32_t vocabulary) {
     /* A daemon that does not know its vocabulary says why when it gets the request. */
     size_t size = vocabulary ? (vocabulary + 7) / 8 : 1;
-    stream->mask = (ProtobufCBinaryData){size, calloc(size, 1)};
+    stream->mask = (ProtobufCBinaryData){size, calloc(size, 1 + stream->max_drafts)};
     if (!stream->mask.data) return connection_fail(client, KMOE_FAILED, "out of memory");
     return stream->options->guide(stream->context, stream->mask.data, size) ? KMOE_OK : cancelled(client);
 }
 
 enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
-                                size_t count, uint32_t vocabulary) {
+                                size_t count, uint32_t vocabulary, uint32_t guided_drafts) {
     const struct kmoe_generate_options *options = stream->options;
     Kmoe__LogitBias *biases = calloc(options->bias_count + 1, sizeof *biases);
     Kmoe__LogitBias **pointers = calloc(options->bias_count + 1, sizeof(Kmoe__LogitBias *));
@@ -137,6 +169,8 @@ enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *str
         biases[i].id = options->bias_ids[i];
         biases[i].bias = options->biases[i];
     }
+    if (options->guide && options->draft)
+        stream->max_drafts = guided_drafts < MAX_GUIDED_DRAFTS ? guided_drafts : MAX_GUIDED_DRAFTS;
     if (!result && options->guide) result = first_mask(client, stream, vocabulary);
     if (!result) result = send_generate(client, stream, tokens, count, pointers);
     free(pointers);
@@ -166,8 +200,8 @@ enum kmoe_result kmoe_generate(struct kmoe *client, const int32_t *tokens, size_
     const Kmoe__Status *status = NULL;
     enum kmoe_result result = full.guide ? connection_status(client, &status) : connection_ensure(client);
     if (!result)
-        result =
-            generate_start(client, &stream, tokens, count, status && status->model ? status->model->vocabulary : 0);
+        result = generate_start(client, &stream, tokens, count, status && status->model ? status->model->vocabulary : 0,
+                                status && status->kernels ? status->kernels->guided_drafts : 0);
     while (!result && stream.id) {
         Kmoe__Reply *reply;
         result = connection_receive(client, &reply);

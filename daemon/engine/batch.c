@@ -128,7 +128,8 @@ static void add_prompts(struct scheduler *scheduler, int room) {
 static bool has_work(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (can_run(job) && !job->awaits_mask && (is_replying(job) || tokens_wanted(scheduler, job, 1))) return true;
+        bool awaits = job->awaits_mask || job->guide.pending;
+        if (can_run(job) && !awaits && (is_replying(job) || tokens_wanted(scheduler, job, 1))) return true;
     }
     return false;
 }

@@ -283,8 +283,9 @@ static bool run_batch(struct engine *engine, struct error *error) {
     /* Counted before the reports, for whoever asks for the status after one, and again for the head and the sampler. */
     count_pass(engine, &pass, true);
     ok = ok && outputs_report(engine, error);
-    draft_cost_record_pass(&engine->draft_cost, pass.prefill_tokens ? 0 : pass.replies, pass.drafts,
-                           clock_seconds() - pass.began);
+    double seconds = clock_seconds() - pass.began;
+    draft_cost_record_pass(&engine->draft_cost, pass.prefill_tokens ? 0 : pass.replies, pass.drafts, seconds);
+    drafter_account_add_pass(&engine->account, seconds, !pass.prefill_tokens);
     ok = ok && speculation_propose(engine, error);
     count_pass(engine, &pass, false);
     return ok || fail_batch(engine, error);
@@ -303,7 +304,9 @@ bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
     end_cancelled(engine, false);
+    guide_await(engine);
     scheduler_assign_pages(scheduler, clock_seconds());
+    guide_take_drafts(engine);
     publish_occupancy(engine, NULL);
     report_admitted(engine);
     scheduler_fill_batch(scheduler);

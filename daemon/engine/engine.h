@@ -23,8 +23,9 @@ struct engine_setup {
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
     bool prefix_caching;
-    bool defers_experts;   /* see model_defers_experts */
-    bool ngram, mtp_layer; /* the sources of drafts */
+    bool defers_experts; /* see model_defers_experts */
+    bool ngram;          /* a source of drafts. The other is the model's drafter */
+    bool on_gpus;        /* whose rounding depends on the number of rows anyway */
     /* Repeatable jobs take no drafts: a GPU's rounding depends on the number of rows in a pass, and the number of
      * drafts depends on measured times. */
     bool repeats_without_drafts;
@@ -44,6 +45,9 @@ void engine_wake(struct engine *engine);
 
 /* Cuts short the pass in progress, and makes engine_wait return false. */
 void engine_stop(struct engine *engine);
+
+/* The most drafts that a pass verifies for one reply; 0 without speculative decoding. */
+int engine_max_drafts(const struct engine *engine);
 
 struct engine_statistics engine_statistics(struct engine *engine);
 

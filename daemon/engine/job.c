@@ -21,7 +21,7 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->sampling.bias_count = bias_count;
     job->stop_count = stop_count;
     job->tokens = reallocarray(NULL, limit, sizeof *job->tokens);
-    job->kv.pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
+    job->kv.pages = calloc(ceil_div(limit, PAGE_TOKENS) + 1, sizeof *job->kv.pages);
     job->kv.window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
     job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
     job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);

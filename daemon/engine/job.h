@@ -5,14 +5,15 @@
 #include <sys/queue.h>
 
 #include "daemon/engine/sampler.h"
+#include "daemon/engine/speculation/acceptance.h"
 #include "daemon/engine/speculation/ngram.h"
 #include "daemon/model/model.h"
 
 enum job_kind { JOB_GENERATE, JOB_LOGITS, JOB_SCORE, JOB_MTP_LOGITS };
 
-/* Per sequence and pass. With the sequence's own token, that is still few enough rows for the kernels that decode one
- * token, so drafts do not change the rounding. */
-enum { MAX_DRAFTS = 6 };
+/* Per sequence and pass. With the sequence's own token, MAX_EXACT_DRAFTS are still few enough rows for the CPU's
+ * kernels that decode one token, so they do not change the rounding. */
+enum { MAX_DRAFTS = 12, MAX_EXACT_DRAFTS = 6 };
 _Static_assert((int)MAX_DRAFTS < (int)MAX_STATE_SAVES, "a state is saved after each draft");
 
 enum { MAX_SALT_BYTES = 64 };
@@ -23,14 +24,53 @@ struct salt {
     uint8_t bytes[MAX_SALT_BYTES]; /* zeros after those */
 };
 
-/* A job's drafts. speculation/speculation.c maintains them. */
+struct draft_list {
+    int count;
+    int32_t ids[MAX_DRAFTS];
+    float chances[MAX_DRAFTS]; /* that each is accepted, if those before it are */
+};
+
+/* The drafter's last drafts for a job. New tokens score them, whether or not a pass verifies them. */
+struct model_drafts {
+    struct draft_list list;
+    float confidences[MAX_DRAFTS];
+    int hits;        /* of the list, those that have come true */
+    int known_until; /* a plain model has the right rows before this position */
+};
+
+/* A job's drafts. The files of speculation/ maintain them. */
 struct speculation {
+    struct draft_list proposal; /* from the better source, as deep as it goes */
     int32_t drafts[MAX_DRAFTS];
-    int count;               /* of `drafts`, that the next pass verifies */
-    int from_mtp;            /* of `drafts`, that the MTP layer made. One that no pass verifies is still scored */
-    int unprobed;            /* passes since the last draft that was made only to be scored */
-    float mtp_acceptance[2]; /* the acceptance rate of the first MTP draft, and of each later one */
+    int count; /* of `drafts`, that the next pass verifies */
+    struct model_drafts model;
+    struct draft_acceptance acceptance;
+    uint64_t trial; /* the drafter's, in which that was measured */
+    int unprobed;   /* passes since the last draft that was made only to be scored */
     struct ngram ngram;
+};
+
+/* Of a job for structured output whose owner sends drafts, each with the mask that follows it. */
+struct job_guide {
+    bool sends_drafts; /* set before engine_submit; sampling.mask then has room for 1 + MAX_DRAFTS masks */
+    int max_drafts;    /* in the last question */
+    /* The owner writes these, and the masks, while the job awaits its mask. */
+    int count;
+    int32_t drafts[MAX_DRAFTS];
+    double answered; /* clock_seconds */
+
+    /* The engine's own. */
+    bool due;      /* a pass has given a token, and the owner is yet to be asked */
+    bool pending;  /* it has been asked, and its drafts are yet to be taken */
+    double delay;  /* of its last answer, in seconds */
+    int undrafted; /* answers in a row that had no drafts */
+};
+
+/* Asks such an owner for the next mask, and for drafts. */
+struct guide_question {
+    const struct draft_list *proposal;
+    int max_drafts;
+    float min_chance; /* a draft pays if it and all before it are this likely to be accepted */
 };
 
 struct usage {
@@ -48,13 +88,14 @@ enum ending {
     ENDING_PASS_FAILED, /* and the model goes on */
 };
 
-/* A report with no tokens, rows or ending only signals progress. Its pointers are valid during the call. */
+/* A report with no tokens, rows, question or ending only signals progress. Its pointers are valid during the call. */
 struct report {
     int position; /* of the first token or row, or of the logits that were at fault */
     int token_count;
     const struct sampled_token *tokens;
     int rows, vocabulary;
     const float *logits; /* [rows][vocabulary] */
+    const struct guide_question *question;
 
     enum ending ending;
     const struct sampled_token *stop_token; /* with ENDING_STOP */
@@ -67,7 +108,7 @@ enum { NO_WINDOW_PAGE = -1 };
 
 /* The job's pages of the KV cache. kv_cache/prefix_cache.c maintains them. */
 struct job_kv {
-    int32_t *pages; /* the block table, with room for `limit` tokens */
+    int32_t *pages; /* the block table, with room for `limit` tokens and a block drafter's rows after them */
     int page_count;
     int cached_pages;      /* so many at the start are full, in the prefix cache, and may be shared */
     int32_t *window_pages; /* of the sliding-window layers; the job holds those from window_first up to window_end */
@@ -126,9 +167,10 @@ struct job {
     atomic_bool cancelled;
     atomic_bool paused; /* its reports are piling up */
 
-    /* For structured output, that is, with a sampling.mask. The engine sets this before it reports a token. The owner
-     * then writes the next mask, clears this and calls engine_wake. */
+    /* For structured output, that is, with a sampling.mask. The engine sets this before it reports a token, or with
+     * guide.sends_drafts a question. The owner then writes the next mask, clears this and calls engine_wake. */
     atomic_bool awaits_mask;
+    struct job_guide guide;
 
     /* Written by the engine, for anyone to read. */
     atomic_bool running; /* it holds pages */

@@ -33,12 +33,15 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
     if (job->sampling.mask && !take_mask(engine, job)) return true;
     job->accounting.drafted_tokens += drafts;
     if (drafts) engine_count_tokens(engine, drafts, 0, 0);
+    if (job->sampling.mask) drafts = guide_masked_drafts(job, drafts);
+    struct sampling sampling = job->sampling;
     for (int i = 0;; i++) {
+        if (sampling.mask) sampling.mask = job->sampling.mask + i * ceil_div(engine->setup.vocabulary, 8);
         float *logits = model_logits(engine->setup.model, output + i, error);
         if (!logits) return false;
         struct sampled_token token;
         struct token_history history = {job->tokens, job->prompt_count, job->count};
-        enum sample_result result = sampler_choose(engine->sampler, &job->sampling, &history, logits, &token);
+        enum sample_result result = sampler_choose(engine->sampler, &sampling, &history, logits, &token);
         job->computed = job->count;
         if (job->accounting.first_token == 0) job->accounting.first_token = clock_seconds();
         if (result != SAMPLE_OK) return deliver_fault(engine, job, result, job->next_output), true;
@@ -47,13 +50,15 @@ static bool report_tokens(struct engine *engine, int index, int output, struct e
         bool stops = is_stop(job, token.id), accepted = !stops && i < drafts && token.id == job->speculation.drafts[i];
         job->next_output = job->count;
         job->tokens[job->count++] = token.id;
-        speculation_observe(engine, index, sequence->count - sequence->outputs + i, i, token.id);
+        speculation_observe(engine, index, sequence->count - sequence->outputs + i, token.id);
         job->count -= stops;
         job->accounting.accepted_tokens += accepted;
         if (accepted) engine_count_tokens(engine, 0, 1, 1);
         if (job->count == job->limit) report.ending = ENDING_LENGTH;
         if (stops) report = (struct report){.ending = ENDING_STOP, .stop_token = &token};
-        if (job->sampling.mask && !report.ending) job->scheduling.mask_asked = clock_seconds(), job->awaits_mask = true;
+        job->guide.due = job->guide.sends_drafts;
+        if (sampling.mask && !report.ending && !job->guide.due)
+            job->scheduling.mask_asked = clock_seconds(), job->awaits_mask = true;
         engine_deliver(engine, job, &report);
         if (!accepted) return true; /* no draft is of the last token, so an accepted one ends no job */
     }
@@ -74,8 +79,10 @@ bool outputs_report_rows(struct engine *engine, struct job *job, int output, int
     const struct report empty = {
         .tokens = engine->scores, .logits = engine->rows, .vocabulary = engine->setup.vocabulary};
     struct report report = empty;
+    int end = job_goal(job) + (job->kind == JOB_MTP_LOGITS ? engine->drafting.drafter.block_drafts : 0);
     for (int i = 0; i < count && !job->cancelled; i++) {
-        const float *logits = model_logits(engine->setup.model, output + i, error);
+        const float *logits = job->kind == JOB_MTP_LOGITS ? drafting_reported_logits(engine, job, output + i, error)
+                                                          : model_logits(engine->setup.model, output + i, error);
         if (!logits) return false;
         if (!report.rows && !report.token_count) report.position = job->next_output + (job->kind == JOB_SCORE);
         enum sample_result result = add_output(engine, job, logits, &report);
@@ -83,7 +90,7 @@ bool outputs_report_rows(struct engine *engine, struct job *job, int output, int
             deliver_fault(engine, job, result, job->next_output);
             break;
         }
-        if (++job->next_output == job_goal(job)) report.ending = ENDING_LENGTH;
+        if (++job->next_output == end) report.ending = ENDING_LENGTH;
         if (i + 1 < count && report.rows < engine->report_rows && report.token_count < REPORT_SCORES) continue;
         engine_deliver(engine, job, &report);
         report = empty;

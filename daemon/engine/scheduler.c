@@ -36,7 +36,7 @@ static void release(struct scheduler *scheduler, struct job *job) {
     job->reached = 0;
     scheduler->running -= job->running;
     job->running = false;
-    job->speculation.count = 0;
+    job->speculation.count = job->speculation.model.known_until = 0;
 }
 
 void scheduler_remove(struct scheduler *scheduler, struct job *job) {

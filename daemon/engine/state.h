@@ -6,16 +6,10 @@
 #include "daemon/engine/engine.h"
 #include "daemon/engine/scheduler.h"
 #include "daemon/engine/speculation/draft_cost.h"
+#include "daemon/engine/speculation/drafter_account.h"
+#include "daemon/engine/speculation/drafting.h"
 
 enum { REPORT_SCORES = 256 };
-
-/* A pass of the MTP layer over the main pass's rows. It holds copies, as a job may end between the two passes. */
-struct mtp_batch {
-    struct batch_sequence *sequences; /* [capacity.sequences] */
-    int32_t *tokens;                  /* [chunk]: the one that follows each row */
-    int32_t *pages;
-    struct job **jobs; /* [capacity.sequences]: those that take drafts from it */
-};
 
 struct engine {
     struct engine_setup setup;
@@ -31,8 +25,9 @@ struct engine {
 
     struct draft_cost draft_cost;
     struct ngram_acceptance ngram_acceptance;
-    float mtp_acceptance[2]; /* of all jobs, as in job.speculation */
-    struct mtp_batch mtp;
+    struct draft_acceptance acceptance; /* of all jobs */
+    struct drafter_account account;
+    struct drafting drafting;
 
     /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
     pthread_mutex_t lock;
@@ -59,7 +54,8 @@ bool long_pass_advance(struct engine *engine, bool shared, struct error *error);
 
 /* outputs.c. Turns the main pass's logits into reports. */
 bool outputs_report(struct engine *engine, struct error *error);
-/* The `count` outputs from `output` on, of the last pass of either kind, for a job that wants rows or scores. */
+/* The `count` outputs from `output` on, of the last pass of the model or its drafter, for a job that wants rows or
+ * scores. */
 bool outputs_report_rows(struct engine *engine, struct job *job, int output, int count, struct error *error);
 
 /* speculation.c */
@@ -68,7 +64,18 @@ void speculation_free(struct engine *engine);
 void speculation_start_job(const struct engine *engine, struct job *job);
 /* Between filling the batch and its pass. */
 void speculation_prepare(struct engine *engine);
-/* Sequence `index` of the batch has had a new token from row `row` of its own, after `accepted` drafts. */
-void speculation_observe(struct engine *engine, int index, int row, int accepted, int32_t token);
-/* After the reports: updates the MTP layer's KV cache, and chooses the drafts for the next pass. */
+/* Sequence `index` of the batch has had a new token from row `row` of its own. */
+void speculation_observe(struct engine *engine, int index, int row, int32_t token);
+/* After the reports: updates the drafter's KV cache, and chooses the drafts for the next pass. */
 bool speculation_propose(struct engine *engine, struct error *error);
+/* Makes these the drafts of the job's next pass, as far as there are pages for them. */
+void speculation_set_drafts(struct engine *engine, struct job *job, const int32_t *ids, int count);
+
+/* guide.c. After a job's drafts are chosen: asks its owner for masks, if that is due. */
+void guide_ask(struct engine *engine, struct job *job, int max_drafts);
+/* Before a batch is filled: gives owners a moment to answer. */
+void guide_await(struct engine *engine);
+/* Then, once the jobs have their pages: their owners' drafts replace the engine's. */
+void guide_take_drafts(struct engine *engine);
+/* Of the first `drafts` that a pass has computed for a job with a mask, how many have masks after them. */
+int guide_masked_drafts(struct job *job, int drafts);

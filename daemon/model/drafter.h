@@ -15,8 +15,12 @@ enum drafter_kind {
 struct drafter {
     enum drafter_kind kind;
     /* Each row is made from the hidden states that the main pass left for its position. In an autoregressive drafter it
-     * also takes the token that follows that position. If false, the drafter is a plain model that reads only tokens. */
+     * also takes the token that follows that position. If false, the drafter is a plain model that reads only tokens.
+     */
     bool reads_hidden;
+    /* It is a plain model with recurrent states. Its passes then name states as model_forward's do, and it has a slot
+     * for each sequence's drafts, from capacity.states on. */
+    bool has_state;
     int block_rows;   /* of a sequence in a block pass, which writes so many positions of the KV cache */
     int block_drafts; /* the most that one block proposes */
     bool has_confidence;

@@ -98,6 +98,23 @@ static bool reply_generated(uint64_t id, const struct job *job, const struct rep
     return reply_pack(&reply, id, usage, message);
 }
 
+static bool reply_proposal(uint64_t id, const struct job *job, const struct guide_question *question,
+                           zmq_msg_t *message) {
+    Kmoe__Proposal proposal = KMOE__PROPOSAL__INIT;
+    proposal.n_ids = proposal.n_chances = min64(question->proposal->count, question->max_drafts);
+    proposal.ids = (int32_t *)question->proposal->ids;
+    proposal.chances = (float *)question->proposal->chances;
+    proposal.max_drafts = question->max_drafts;
+    proposal.min_chance = question->min_chance;
+    Kmoe__Generated generated = KMOE__GENERATED__INIT;
+    generated.cached_tokens = job->accounting.cached_tokens;
+    generated.proposal = &proposal;
+    Kmoe__Reply reply = KMOE__REPLY__INIT;
+    reply.body_case = KMOE__REPLY__BODY_GENERATED;
+    reply.generated = &generated;
+    return reply_pack(&reply, id, false, message);
+}
+
 static bool reply_logits(uint64_t id, const struct report *report, Kmoe__Usage *usage, zmq_msg_t *message) {
     Kmoe__Logits logits = KMOE__LOGITS__INIT;
     logits.position = report->position;
@@ -152,6 +169,7 @@ bool reply_report(uint64_t id, const struct job *job, const struct report *repor
     case ENDING_PASS_FAILED:
         return reply_error(id, KMOE__ERROR__CODE__INTERNAL, report->cause, message);
     case ENDING_NONE:
+        if (report->question) return reply_proposal(id, job, report->question, message);
         if (!report->token_count && !report->rows) return reply_progress(id, job, message);
         break;
     case ENDING_LENGTH:

@@ -7,6 +7,7 @@
 
 #include "daemon/server/shares.h"
 #include "kernels/arithmetic.h"
+#include "proto/support/clock.h"
 
 /* Two bytes on the wire can become a hundred in memory, so decoding has a budget of its own. */
 enum { DECODING_BYTES = 96 << 20, ALLOCATION_OVERHEAD = 32 };
@@ -38,6 +39,8 @@ static bool check_all_known(const Kmoe__Request *request, struct refusal *refusa
         return refuse(refusal, MALFORMED, "the request has no body");
     /* The bodies share one pointer, and each begins with its base. */
     if (!check_known((const ProtobufCMessage *)request->status, refusal)) return false;
+    for (size_t i = 0; request->body_case == KMOE__REQUEST__BODY_GUIDE && i < request->guide->n_drafts; i++)
+        if (!check_known(&request->guide->drafts[i]->base, refusal)) return false;
     if (request->body_case != KMOE__REQUEST__BODY_GENERATE || !request->generate->sampling) return true;
     const Kmoe__Sampling *sampling = request->generate->sampling;
     for (size_t i = 0; i < sampling->n_logit_bias; i++)
@@ -123,15 +126,38 @@ static bool made(const struct job *job, struct refusal *refusal) {
     return job || refuse(refusal, INTERNAL, "the daemon is out of memory");
 }
 
-bool request_check_mask(ProtobufCBinaryData mask, const struct daemon_status *info, struct refusal *refusal) {
+static bool check_mask(ProtobufCBinaryData mask, const struct daemon_status *info, struct refusal *refusal) {
     int vocabulary = (int)info->description->vocabulary, size = (int)ceil_div(vocabulary, 8);
     return mask.len == (size_t)size ||
            refuse(refusal, INVALID_ARGUMENT, "the mask has %zu bytes, and this model's %d ids need %d", mask.len,
                   vocabulary, size);
 }
 
+bool request_take_guide(const Kmoe__GuideRequest *request, const struct daemon_status *info, struct job *job,
+                        struct refusal *refusal) {
+    size_t size = request->mask.len;
+    if (!check_mask(request->mask, info, refusal)) return false;
+    if (request->n_drafts && !job->guide.sends_drafts)
+        return refuse(refusal, INVALID_ARGUMENT, "drafts came with a mask; set guide_drafts in the request for that");
+    if (request->n_drafts > (size_t)job->guide.max_drafts)
+        return refuse(refusal, INVALID_ARGUMENT,
+                      "%zu drafts came with a mask; send at most the proposal's max_drafts, %d", request->n_drafts,
+                      job->guide.max_drafts);
+    memcpy(job->sampling.mask, request->mask.data, size);
+    for (size_t i = 0; i < request->n_drafts; i++) {
+        const Kmoe__GuidedDraft *draft = request->drafts[i];
+        if (!check_ids("a draft", &draft->id, 1, info, refusal) || !check_mask(draft->mask, info, refusal))
+            return false;
+        job->guide.drafts[i] = draft->id;
+        memcpy(job->sampling.mask + (i + 1) * size, draft->mask.data, size);
+    }
+    job->guide.count = (int)request->n_drafts;
+    job->guide.answered = clock_seconds();
+    return true;
+}
+
 static bool copy_mask(ProtobufCBinaryData mask, struct job **job, struct refusal *refusal) {
-    if (((*job)->sampling.mask = malloc(mask.len))) {
+    if (((*job)->sampling.mask = malloc(mask.len * (1 + (*job)->guide.sends_drafts * MAX_DRAFTS)))) {
         memcpy((*job)->sampling.mask, mask.data, mask.len);
     } else {
         job_destroy(*job);
@@ -148,9 +174,12 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct dae
         !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal) ||
         !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MAX_STOP_IDS, refusal) ||
         !check_range("mask_timeout_seconds", request->mask_timeout_seconds, 0, 600, refusal) ||
-        (request->mask.len && !request_check_mask(request->mask, info, refusal)) ||
+        (request->mask.len && !check_mask(request->mask, info, refusal)) ||
         !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, info, refusal))
         return false;
+
+    if (request->guide_drafts && !request->mask.len)
+        return refuse(refusal, INVALID_ARGUMENT, "guide_drafts is set without a mask; send the first mask with it");
 
     /* A reply's last token is never computed, so even a prompt that fills the context gets one. */
     int prompt = (int)request->n_tokens, stops = (int)request->n_stop_ids;
@@ -165,6 +194,7 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct dae
     copy_sampling(sampling, &job->sampling);
     job->sampling.logprobs = request->logprobs || request->top_logprobs;
     job->sampling.alternatives = (int)request->top_logprobs;
+    job->guide.sends_drafts = request->guide_drafts;
     return !request->mask.len || copy_mask(request->mask, result, refusal);
 }
 

@@ -18,7 +18,9 @@ struct refusal {
 bool request_decode(const void *bytes, size_t size, Kmoe__Request **request, struct refusal *refusal);
 void request_free(Kmoe__Request *request);
 
-bool request_check_mask(ProtobufCBinaryData mask, const struct daemon_status *info, struct refusal *refusal);
+/* Checks masks and drafts, and copies them to a job that awaits them. */
+bool request_take_guide(const Kmoe__GuideRequest *request, const struct daemon_status *info, struct job *job,
+                        struct refusal *refusal);
 
 /* The job for a generate, logits or score request, with every value checked against the model. */
 bool request_make_job(const Kmoe__Request *request, const struct daemon_status *info, struct job **job,

@@ -131,7 +131,8 @@ static void take_report(struct job *job, const struct report *report) {
     else if (!active->ended)
         fail_request(active, KMOE__ERROR__CODE__INTERNAL, "the daemon is out of memory");
     active->last_reply = clock_seconds();
-    if (report->token_count && job->awaits_mask) active->mask_deadline = active->last_reply + active->mask_seconds;
+    if ((report->token_count || report->question) && job->awaits_mask)
+        active->mask_deadline = active->last_reply + active->mask_seconds;
     if (last) {
         if (!active->ended) shares_leave(&server->shares, active->share);
         LIST_REMOVE(active, link);
@@ -244,11 +245,12 @@ static bool guide_call(struct server *server, const struct peer *peer, const Kmo
     struct active_request *active = find_call(server, peer, request->id);
     if (active && isinf(active->mask_deadline)) {
         fail_request(active, KMOE__ERROR__CODE__INVALID_ARGUMENT,
-                     "a mask came that was not due; send one after each token of a request that had a mask");
-    } else if (active && !request_check_mask(request->mask, &server->info, &refusal)) {
+                     active->job->guide.sends_drafts
+                         ? "a mask came that was not due; send one after each proposal"
+                         : "a mask came that was not due; send one after each token of a request that had a mask");
+    } else if (active && !request_take_guide(request, &server->info, active->job, &refusal)) {
         fail_request(active, refusal.code, refusal.error.message);
     } else if (active) {
-        memcpy(active->job->sampling.mask, request->mask.data, request->mask.len);
         active->mask_deadline = INFINITY;
         active->job->awaits_mask = false;
         engine_wake(server->info.engine);

@@ -219,6 +219,7 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->kernels->gpus = plan->devices - 1;
     status->kernels->graphs = info->graphs;
     status->kernels->deferred_experts = info->deferred_experts;
+    status->kernels->guided_drafts = info->engine ? engine_max_drafts(info->engine) : 0;
     if (info->engine)
         status->kernels->speculation = info->mtp_layer ? info->ngram ? "mtp+lookup" : "mtp"
                                        : info->ngram   ? "lookup"

@@ -6,14 +6,13 @@
 struct fake_model fake;
 struct engine *engine;
 
-static uint32_t hash_of(const int32_t *tokens, int count) {
+uint32_t hash_of(const int32_t *tokens, int count) {
     uint32_t hash = 0;
     for (int i = 0; i < count; i++) hash = (hash + (uint32_t)tokens[i] + 1) * 2654435761U;
     return hash;
 }
 
-/* POISON, which gives NaN, if the tokens hold it. */
-static int32_t next_token(const int32_t *tokens, int count) {
+int32_t next_token(const int32_t *tokens, int count) {
     uint32_t hash = hash_of(tokens, count);
     for (int i = 0; i < count; i++)
         if (tokens[i] == POISON) return POISON;
@@ -59,12 +58,14 @@ static bool forward(const struct batch_sequence *sequences, int count, struct er
     assert_in_range(count, 1, fake.capacity.sequences);
     if (count > fake.widest_batch) fake.widest_batch = count;
     fake.outputs = fake.rows = 0;
+    fake.seconds += 1 - fake.row_cost;
     fake.last_asked = -1;
     int total = 0;
     for (int i = 0; i < count; i++) check_window(&sequences[i], NULL, true);
     for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
         int end = sequence->position + sequence->count;
         total += sequence->count;
+        fake.seconds += fake.row_cost * sequence->count;
         assert_in_range(total, 1, fake.capacity.chunk);
         assert_in_range(end, sequence->position + 1, fake.capacity.context);
         assert_in_range(sequence->outputs, 0, sequence->count);
@@ -78,7 +79,7 @@ static bool forward(const struct batch_sequence *sequences, int count, struct er
             int32_t *slot = &fake.cache[page][position % PAGE_TOKENS];
             if (position >= sequence->position) *slot = sequence->tokens[position - sequence->position];
             seen[position] = *slot;
-            if (position >= sequence->position) fake.row_positions[fake.rows++] = position;
+            if (position >= sequence->position) fake.hidden[fake.rows++] = (struct fake_row){seen[position], position};
             if (position >= end - sequence->outputs) fake.next[fake.outputs++] = next_token(seen, position + 1);
         }
         check_window(sequence, seen, false);
@@ -146,33 +147,6 @@ void model_end_long_pass(struct model *model) {
     fake.long_pass.count = 0;
 }
 
-/* Given the right tokens, three drafts in four are right. */
-bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
-    (void)model;
-    (void)error;
-    int row = 0;
-    fake.outputs = 0;
-    fake.last_asked = -1;
-    for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
-        int end = sequence->position + sequence->count - sequence->trailing;
-        int32_t seen[CONTEXT + 1] = {fake.cache[sequence->pages[0]][0]};
-        for (int position = 0; position < sequence->position + sequence->count; position++) {
-            int32_t *slot = &fake.draft_cache[sequence->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
-            if (position >= sequence->position) {
-                assert_int_equal(fake.row_positions[row++], position);
-                *slot = sequence->tokens[position - sequence->position];
-            }
-            seen[position + 1] = *slot;
-            if (position < end - sequence->outputs || position >= end) continue;
-            fake.row_positions[fake.outputs] = position + 1;
-            fake.next[fake.outputs++] = lrand48() % 4 ? next_token(seen, position + 2) : 0;
-        }
-    }
-    assert_int_equal(row, fake.rows);
-    fake.rows = fake.outputs;
-    return true;
-}
-
 void model_expect(struct model *model, const int32_t *tokens, int position, int count, uint64_t salt) {
     (void)model, (void)salt;
     assert_non_null(tokens);
@@ -183,7 +157,7 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
     (void)model;
     fake.lost[to.page] = false;
     memmove(fake.cache[to.page], fake.cache[from.page], sizeof *fake.cache);
-    memmove(fake.draft_cache[to.page], fake.draft_cache[from.page], sizeof *fake.cache);
+    memmove(fake.draft_sources[to.page], fake.draft_sources[from.page], sizeof *fake.cache);
     if (fake.capacity.window)
         memmove(fake.window_cache[to.window_page], fake.window_cache[from.window_page], sizeof *fake.cache);
 }
@@ -231,6 +205,7 @@ static void check_report(struct job *job, const struct report *report) {
     }
     for (int64_t row = 0; row < report->rows; row++)
         assert_true(report->logits[row * VOCABULARY + next_token(client->tokens, ++client->position)] == 1);
+    if (report->question) client->proposal = *report->question->proposal;
     client->progress_reports += !report->token_count && !report->rows && report->ending == ENDING_NONE;
     if (client->leaves) job->cancelled = true;
     if (report->ending == ENDING_NONE) return;
@@ -242,8 +217,12 @@ static void check_report(struct job *job, const struct report *report) {
 }
 
 void start_with(struct capacity capacity, struct engine_setup features) {
+    start_with_drafter(capacity, features, fake_drafter(NO_DRAFTER));
+}
+
+void start_with_drafter(struct capacity capacity, struct engine_setup features, struct drafter drafter) {
     struct error error;
-    fake = (struct fake_model){.capacity = capacity};
+    fake = (struct fake_model){.capacity = capacity, .drafter = drafter};
     features.model = (struct model *)&fake;
     features.capacity = &fake.capacity;
     features.vocabulary = VOCABULARY;

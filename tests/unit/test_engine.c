@@ -14,15 +14,19 @@ static void disturb(struct client *client) {
 static void start_at_random(int seed) {
     static const int chunks[] = {1, 5, 64, MAX_CHUNK};
     srand48(seed);
-    struct engine_setup features = {.prefix_caching = seed % 5, .ngram = seed & 4, .mtp_layer = seed & 8};
+    struct engine_setup features = {.prefix_caching = seed % 5, .ngram = seed & 4};
+    features.on_gpus = seed % 3 == 0;
+    enum fake_kind kind = seed & 8 ? 1 + seed / 16 % (FAKE_KINDS - 1) : NO_DRAFTER;
     features.draft_tokens = (int)(lrand48() % (MAX_DRAFTS + 1));
     struct capacity capacity = {.context = CONTEXT, .chunk = chunks[seed % 4]};
     capacity.pages = CONTEXT / PAGE_TOKENS + (int)(lrand48() % 8);
     capacity.sequences = 1 + (int)(lrand48() % (seed % 7 == 1 ? 2 : 8));
-    capacity.window = (int)(features.mtp_layer || lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
-    capacity.states = lrand48() % 2 ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
+    capacity.window = (int)(lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
+    capacity.states =
+        lrand48() % 2 || kind == FAKE_RECURRENT_MODEL ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
     if (seed % 7 < 3 && capacity.chunk < MAX_CHUNK) capacity.long_pass = seed % 7 ? CONTEXT : 100;
-    start_with(capacity, features);
+    start_with_drafter(capacity, features, fake_drafter(kind));
+    fake.drafter_misses = 4;
     fake.period = seed % 3 * 4;
 }
 
@@ -36,15 +40,19 @@ static void submit_at_random(struct client *clients, int index) {
     struct job *job = submit_after(&clients[index], kind, prompt, limit, earlier, shared);
     job->sampling.seeded = lrand48() % 4;
     job->client = lrand48() % 3;
-    if (kind == JOB_GENERATE && lrand48() % 4 == 0)
-        job->sampling.mask = memset(calloc(VOCABULARY, 1), 0xFF, VOCABULARY);
+    if (kind != JOB_GENERATE || lrand48() % 2) return;
+    job->sampling.mask = memset(calloc(1 + MAX_DRAFTS, VOCABULARY), 0xFF, VOCABULARY);
+    job->guide.sends_drafts = lrand48() % 2;
 }
 
 /* Masks come late at times. */
 static void step_and_guide(struct client *clients, int count) {
     step(1);
-    for (int i = 0; i < count; i++)
-        if (clients[i].job && lrand48() % 2) clients[i].job->awaits_mask = false;
+    for (int i = 0; i < count; i++) {
+        if (!clients[i].job || !clients[i].job->awaits_mask || lrand48() % 2) continue;
+        if (clients[i].job->guide.sends_drafts) answer_question(&clients[i]);
+        clients[i].job->awaits_mask = false;
+    }
 }
 
 static void any_mix_of_jobs_gives_what_each_would_alone(void **state) {

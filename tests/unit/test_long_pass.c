@@ -64,6 +64,7 @@ static void a_reply_gets_a_token_for_each_layer(void **state) {
     }
     wait_and_step(1);
     assert_int_equal(reader.ending, ENDING_LENGTH);
+    run_out(&talker, ENDING_LENGTH);
 }
 
 static void a_client_that_has_gone_costs_one_layer(void **state) {

@@ -215,7 +215,7 @@ static void a_range_of_rows_changes_no_bit(void **state) {
 /* So a reply does not depend on its drafts. */
 static void a_few_more_tokens_change_no_bit(void **state) {
     (void)state;
-    enum { ROWS = 43, COLS = 512, TOKENS = 1 + MAX_DRAFTS };
+    enum { ROWS = 43, COLS = 512, TOKENS = 1 + MAX_EXACT_DRAFTS };
     for (FOR_EACH_TYPE(type)) {
         struct trial trial = {.type = type, .form = cpu_input_form(SCALAR, type, 1), .cols = COLS, .tokens = TOKENS};
         uint8_t *inputs = encoded_inputs(&trial);

@@ -50,7 +50,7 @@ static void a_later_turn_computes_only_what_is_new(void **state) {
 /* A template may rewrite the prompt's last few tokens, which moves the branch point back by a page. */
 static void state_checkpoints_are_made_at_the_ends_of_prompts_and_replies(void **state) {
     for (int variant = 0; variant < 4; variant++, finish(state)) {
-        start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
+        start_with_states(variant % 2 * 50, variant / 2 * MAX_EXACT_DRAFTS);
         struct client talk;
         converse(&talk, 130, 250);
         assert_int_equal(cached(&talk, 250, 252, 0), 192);
@@ -79,7 +79,7 @@ static int repeat(struct client *client, const struct client *earlier, int promp
 static void a_repeated_request_computes_only_its_last_token(void **state) {
     for (int variant = 0; variant < 6; variant++, finish(state)) {
         if (variant < 4)
-            start_with_states(variant % 2 * 50, variant / 2 * MAX_DRAFTS);
+            start_with_states(variant % 2 * 50, variant / 2 * MAX_EXACT_DRAFTS);
         else
             start_prefix_caching(CONTEXT / PAGE_TOKENS, variant % 2 * 50);
         static const int prompts[] = {65, 66, 100, 128, 193, 230};

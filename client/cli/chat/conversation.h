@@ -20,6 +20,7 @@ struct chat_options {
     CHAT_OPTION("system", OPTION_TEXT, system, "TEXT", "A system message"), REQUEST_OPTIONS,                           \
         REQUEST_OPTION("seed", seed, "S",                                                                              \
                        "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"),         \
+        REQUEST_OPTION("json-schema", json_schema, "JSON", "Each reply is JSON that is valid under this schema"),      \
         CHAT_OPTION("chat-template", OPTION_PATH, template, "FILE", "A Jinja template in place of the model's"),       \
         CHAT_OPTION("no-history", OPTION_FLAG, no_history, NULL, "Keep nothing that is typed on the disk")
 

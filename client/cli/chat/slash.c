@@ -109,8 +109,8 @@ static const struct slash {
     {"/system", "TEXT", "Set the system message", set_system},
     {"/set", "NAME VALUE",
      "think, thinking-budget, temperature, top-p, top-k,\n                  min-p, repetition-penalty, "
-     "presence-penalty, frequency-penalty,\n                  chat-template-kwargs, seed or max-tokens; \"default\" "
-     "unsets one",
+     "presence-penalty, frequency-penalty,\n                  chat-template-kwargs, json-schema, seed or max-tokens;"
+     "\n                  \"default\" unsets one",
      set},
     {"/save", "FILE", "Write the conversation to a new file, as JSON", save},
     {"/load", "FILE", "Go on from such a file", load},

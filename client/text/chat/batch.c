@@ -54,6 +54,7 @@ static enum kmoe_result ask(struct chat_batch *batch, struct chat_run_state *run
     options->stop_ids = turn->end_ids.items;
     options->on_progress = run_on_progress;
     options->guide = run->matcher ? run_fill_mask : NULL;
+    options->draft = run_draft;
     run->stream = (struct generate_stream){.options = options, .on_token = run_on_token, .context = run};
     run->requests++;
 
@@ -63,7 +64,8 @@ static enum kmoe_result ask(struct chat_batch *batch, struct chat_run_state *run
               (array_append(&joined, turn->ids.items, turn->ids.count, sizeof(int32_t), run->error) &&
                array_append(&joined, run->tokens.items, run->tokens.count, sizeof(int32_t), run->error));
     enum kmoe_result result =
-        ok ? generate_start(batch->client, &run->stream, ids->items, ids->count, turn->vocabulary) : KMOE_FAILED;
+        ok ? generate_start(batch->client, &run->stream, ids->items, ids->count, turn->vocabulary, turn->guided_drafts)
+           : KMOE_FAILED;
     array_free(&joined);
     return run->complete ? end_run(batch, run, false) : result;
 }

@@ -1,4 +1,4 @@
-/* Generates a reply: tokens to text, text through the parser and the stop strings, and masks back to the daemon. */
+/* Generates a reply: tokens to text, and text through the parser and the stop strings. */
 #include "client/text/chat/run.h"
 
 #include <math.h>
@@ -114,6 +114,7 @@ static bool tell_logprobs(struct chat_run_state *run, const struct kmoe_token *t
 }
 
 bool run_feed(struct chat_run_state *run, int32_t id) {
+    if (run->guesser) grammar_guesser_learn(run->guesser, id);
     if (run->matcher && !grammar_accept(run->matcher, id, run->error)) return false;
     if (run->turn->thinking_budget >= 0 && !array_append(&run->tokens, &id, 1, sizeof id, run->error)) return false;
     const struct controls *controls = &run->turn->template->controls;
@@ -146,18 +147,6 @@ bool run_on_progress(void *context, bool queued, size_t computed_tokens) {
     return tell(context, &(struct chat_event){.kind = CHAT_WAITING});
 }
 
-bool run_fill_mask(void *context, uint8_t *mask, size_t size) {
-    struct chat_run_state *run = context;
-    if (!grammar_mask(run->matcher, mask, size, run->error)) return false;
-    bool may_end = grammar_may_end(run->matcher);
-    const int32_t *ends = run->turn->end_ids.items;
-    for (const int32_t *end = ends; ends && end < ends + run->turn->end_ids.count; end++)
-        if ((size_t)*end / 8 < size) mask[*end / 8] = (mask[*end / 8] & ~(1 << *end % 8)) | may_end << *end % 8;
-    /* A model with no EOS has nothing left to choose. */
-    run->complete = may_end && !*mask && !memcmp(mask, mask + 1, size - 1);
-    return !run->complete;
-}
-
 bool run_open(struct chat_run_state *run) {
     struct chat_turn *turn = run->turn;
     struct parser_setup setup = {.dialect = turn->template->dialect,
@@ -174,13 +163,15 @@ bool run_open(struct chat_run_state *run) {
     if (!(run->parser = parser_create(&setup))) return false;
     if (!turn->grammar) return true;
     const struct grammar_vocabulary *vocabulary = chat_model_vocabulary(turn->model, run->error);
-    return vocabulary && (run->matcher = grammar_matcher_create(turn->grammar, vocabulary, run->error));
+    return vocabulary && (run->matcher = grammar_matcher_create(turn->grammar, vocabulary, run->error)) &&
+           (!turn->guided_drafts || (run->guesser = grammar_guesser_create(run->matcher, run->error)));
 }
 
 void run_close(struct chat_run_state *run) {
     kmoe_decoder_close(run->decoder);
     kmoe_decoder_close(run->token_decoder);
     parser_free(run->parser);
+    grammar_guesser_free(run->guesser);
     grammar_matcher_free(run->matcher);
     array_free(&run->held);
     array_free(&run->tokens);

@@ -1,4 +1,4 @@
-/* One reply in the making: what run.c, batch.c and budget.c share. */
+/* One reply in the making: what run.c, batch.c, masks.c and budget.c share. */
 #pragma once
 
 #include "client/lib/generate.h"
@@ -12,6 +12,7 @@ struct chat_run_state {
     struct kmoe_decoder *decoder, *token_decoder;
     struct parser *parser;
     struct grammar_matcher *matcher; /* NULL if the reply is free */
+    struct grammar_guesser *guesser; /* NULL unless the daemon takes drafts for it */
     struct array held;               /* content that may be the start of a stop string */
     struct array token_texts;
     double began, first_token, last_event;
@@ -39,7 +40,6 @@ bool run_open(struct chat_run_state *run);
 void run_close(struct chat_run_state *run);
 kmoe_token_callback run_on_token;
 kmoe_progress_callback run_on_progress;
-kmoe_mask_callback run_fill_mask;
 /* Adds a token to the reply's text, and to nothing that is counted. */
 bool run_feed(struct chat_run_state *run, int32_t id);
 /* Gives out what was held back, and sets the finish. With `cut`, the reply has met its limit. */
@@ -49,6 +49,10 @@ void run_gather(struct chat_run_state *run);
 /* Sets the failure from a result that is not KMOE_OK. It is false. */
 bool run_explain(const struct chat_run_state *run, struct kmoe *client, enum kmoe_result result,
                  struct chat_failure *failure);
+
+/* masks.c */
+kmoe_mask_callback run_fill_mask;
+kmoe_draft_callback run_draft;
 
 /* budget.c */
 /* Whether the model is reasoning, has used up its budget, and is not in the middle of a character. */

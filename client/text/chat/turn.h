@@ -19,7 +19,7 @@ struct chat_turn {
     enum chat_input input;
     char *model_name;
     struct cache_salt salt;
-    uint32_t vocabulary, context; /* 0 until the daemon knows them */
+    uint32_t vocabulary, context, guided_drafts; /* 0 until the daemon knows them */
 
     /* settings.c */
     struct kmoe_generate_options options;

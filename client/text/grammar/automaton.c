@@ -258,6 +258,23 @@ bool automaton_may_end(const struct automaton *automaton, int32_t state) {
     return count && *frames == FINISHED;
 }
 
+struct state_survey automaton_survey(const struct automaton *automaton, int32_t state) {
+    size_t count;
+    const uint32_t *frames = interner_get(&automaton->states, state, &count);
+    const uint8_t *bytes = automaton->grammar->bytes.items;
+    struct state_survey survey = {.control = NO_CONTROL};
+    for (uint32_t i = 0, latest = 0; i < count; i++) {
+        struct stack_frame frame = get_frame(automaton, frames[i]);
+        const struct rule *rule = get_rule(automaton, frame.rule);
+        if (rule->kind == RULE_TOKEN && rule->first != survey.control)
+            survey.control = survey.control == NO_CONTROL ? rule->first : SEVERAL_CONTROLS;
+        if (rule->kind != RULE_LITERAL || frame.rule < latest) continue;
+        latest = frame.rule;
+        survey.first_listed = bytes[(uint32_t)rule->first + frame.progress];
+    }
+    return survey;
+}
+
 int32_t automaton_without_strings(struct automaton *automaton, int32_t state, size_t *room) {
     size_t count;
     const uint32_t *frames = interner_get(&automaton->states, state, &count);

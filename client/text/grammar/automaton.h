@@ -39,6 +39,17 @@ int32_t automaton_step_token(struct automaton *automaton, int32_t state, int32_t
 void automaton_mark_tokens(const struct automaton *automaton, int32_t state, uint8_t *mask, size_t size);
 bool automaton_may_end(const struct automaton *automaton, int32_t state);
 
+enum { NO_CONTROL = -1, SEVERAL_CONTROLS = -2 };
+
+struct state_survey {
+    int32_t control; /* the one control token that may come next */
+    /* The next byte of the literal that was made last, or 0. An object's names are made from the last member back, so
+     * that is the first in its schema. */
+    uint8_t first_listed;
+};
+
+struct state_survey automaton_survey(const struct automaton *automaton, int32_t state);
+
 /* Takes out the frames that stand between two characters of a JSON string. Returns what is left, and sets `room` to
  * the most characters that any of them allows, or 0. */
 int32_t automaton_without_strings(struct automaton *automaton, int32_t state, size_t *room);

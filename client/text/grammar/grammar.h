@@ -110,3 +110,28 @@ bool grammar_is_unenforceable(const struct grammar_matcher *matcher);
 
 /* Fails for a token that the mask did not allow. */
 bool grammar_accept(struct grammar_matcher *matcher, int32_t id, struct error *error);
+
+/* Guessing, for speculative decoding: what the grammar forces, with the white space that the reply has used so far. */
+
+struct grammar_guesser;
+
+/* The matcher must outlast it. */
+struct grammar_guesser *grammar_guesser_create(struct grammar_matcher *matcher, struct error *error);
+void grammar_guesser_free(struct grammar_guesser *guesser);
+
+/* Before grammar_accept, with each token. */
+void grammar_guesser_learn(struct grammar_guesser *guesser, int32_t id);
+
+/* Between these two, the matcher stands after the drafts so far, and a failure of it harms nothing. The first is false
+ * if there is to be no look ahead. */
+bool grammar_look_ahead(struct grammar_guesser *guesser);
+void grammar_look_back(struct grammar_guesser *guesser);
+
+struct grammar_guess {
+    int32_t id;
+    float chance; /* 0 if there is no guess */
+};
+
+struct grammar_guess grammar_guess(struct grammar_guesser *guesser);
+/* Adds a draft, guessed or not. False if the grammar does not allow it. */
+bool grammar_draft(struct grammar_guesser *guesser, int32_t id);

@@ -1,20 +1,9 @@
 /* Follows a reply through its grammar, and finds the tokens that may come next. */
-#include "client/text/grammar/automaton.h"
-#include "client/text/grammar/vocabulary.h"
+#include "client/text/grammar/matcher.h"
+
 #include "client/text/tokenizer.h"
 
-enum { KEPT_MASKS = 64, KEPT_BYTES = 32 << 20 };
-
-struct grammar_matcher {
-    const struct grammar_vocabulary *vocabulary;
-    struct automaton automaton;
-    int32_t state;
-    int32_t *path;                   /* [longest piece + 1]: the states along a walk */
-    char *piece;                     /* [longest piece] */
-    int32_t mask_states[KEPT_MASKS]; /* whose masks are kept, each in the place that its number gives */
-    uint8_t *masks;
-    bool stuck; /* no token may come next, and the reply may not end */
-};
+enum { KEPT_BYTES = 32 << 20 };
 
 struct grammar_matcher *grammar_matcher_create(struct grammar *grammar, const struct grammar_vocabulary *vocabulary,
                                                struct error *error) {
@@ -92,27 +81,29 @@ bool grammar_may_end(const struct grammar_matcher *matcher) {
     return !matcher->automaton.fault && automaton_may_end(&matcher->automaton, matcher->state);
 }
 
-static int32_t state_after(struct grammar_matcher *matcher, int32_t id) {
+int32_t matcher_state_after(struct grammar_matcher *matcher, int32_t from, int32_t id) {
     const struct kmoe_tokenizer *tokenizer = matcher->vocabulary->tokenizer;
     if (id < 0 || (size_t)id >= tokenizer->pieces.count) return DEAD;
-    int32_t state = automaton_step_token(&matcher->automaton, matcher->state, id);
+    int32_t state = automaton_step_token(&matcher->automaton, from, id);
     if (state != DEAD || is_control_token(tokenizer, id)) return state;
     size_t length = decoder_piece(tokenizer, id, matcher->piece);
-    if (length) state = matcher->state;
+    if (length) state = from;
     for (size_t i = 0; i < length; i++) state = automaton_step(&matcher->automaton, state, (uint8_t)matcher->piece[i]);
     return state;
 }
 
+void matcher_shrink(struct grammar_matcher *matcher) {
+    matcher->state = automaton_shrink(&matcher->automaton, matcher->state);
+    memset(matcher->mask_states, 0, sizeof matcher->mask_states);
+}
+
 bool grammar_accept(struct grammar_matcher *matcher, int32_t id, struct error *error) {
     if (!is_sound(matcher, error)) return false;
-    int32_t state = state_after(matcher, id);
+    int32_t state = matcher_state_after(matcher, matcher->state, id);
     if (!is_sound(matcher, error)) return false;
     if (state == DEAD) return fail(error, "the daemon sent token %d, which the mask forbids", id);
     matcher->state = state;
     matcher->automaton.work = 0;
-    if (automaton_bytes(&matcher->automaton) > KEPT_BYTES) {
-        matcher->state = automaton_shrink(&matcher->automaton, state);
-        memset(matcher->mask_states, 0, sizeof matcher->mask_states);
-    }
+    if (automaton_bytes(&matcher->automaton) > KEPT_BYTES) matcher_shrink(matcher);
     return is_sound(matcher, error);
 }

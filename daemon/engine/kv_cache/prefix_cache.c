@@ -37,11 +37,12 @@ bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct cap
                                .entries = calloc(prefix_entry_count(capacity), sizeof *cache->entries),
                                .page_windows = calloc(capacity->pages, sizeof *cache->page_windows),
                                .window_owners = calloc(window_pages + 1, sizeof *cache->window_owners),
+                               .drafter_ends = calloc(capacity->pages, sizeof *cache->drafter_ends),
                                .buckets = calloc(capacity->pages, sizeof *cache->buckets)};
     arc4random_buf(&cache->seed, sizeof cache->seed); /* so that no client can aim at one bucket */
     return page_pool_init(&cache->pool, capacity->pages) && page_pool_init(&cache->window_pool, window_pages) &&
            states_init(&cache->states, capacity) && cache->entries && cache->page_windows && cache->window_owners &&
-           cache->buckets;
+           cache->drafter_ends && cache->buckets;
 }
 
 void kv_cache_free(struct kv_cache *cache) {
@@ -51,6 +52,7 @@ void kv_cache_free(struct kv_cache *cache) {
     free(cache->entries);
     free(cache->page_windows);
     free(cache->window_owners);
+    free(cache->drafter_ends);
     free(cache->buckets);
 }
 
@@ -118,6 +120,7 @@ static void remove_entry(struct kv_cache *cache, int32_t entry) {
 static void evict(struct kv_cache *cache, int32_t page) {
     int32_t window_page = window_of(cache, page);
     model_release_page(cache->model, page, false);
+    cache->drafter_ends[page] = 0;
     remove_entry(cache, page);
     remove_entry(cache, tail_entry(cache, page));
     if (window_page == NO_PAGE) return;
@@ -158,6 +161,7 @@ static int32_t find_tail(const struct kv_cache *cache, const struct job *job, in
     int32_t entry = find(cache, &key);
     if (entry == NO_PAGE || !states_allow_resuming(&cache->states, entry)) return NO_PAGE;
     int32_t page = entry - cache->pool.count;
+    if (job->kind == JOB_MTP_LOGITS && cache->drafter_ends[page] < job->kv.split) return NO_PAGE;
     return cache->window && window_of(cache, page) == NO_PAGE ? NO_PAGE : page;
 }
 
@@ -169,6 +173,7 @@ static struct prefix_match find_match(const struct kv_cache *cache, const struct
     for (int index = job->kv.cached_pages, unbroken_from = 0;
          cache->prefix_caching && index < job->next_output / PAGE_TOKENS; index++) {
         if ((page = find_page(cache, job, index, page)) == NO_PAGE) return best;
+        if (job->kind == JOB_MTP_LOGITS && cache->drafter_ends[page] != (index + 1) * PAGE_TOKENS) return best;
         held += cache->pool.pages[page].references > 0;
         if (cache->window && window_of(cache, page) == NO_PAGE) unbroken_from = index + 1;
         best.same = index + 1;
@@ -212,7 +217,9 @@ static void copy_tail(struct kv_cache *cache, struct job *job, int32_t page) {
     struct kv_page from = {page, window_of(cache, page)};
     page_pool_refresh(&cache->pool, from.page, PAGE_EVICT_LAST);
     if (cache->window) page_pool_refresh(&cache->window_pool, from.window_page, PAGE_EVICT_LAST);
+    int32_t drafter_end = cache->drafter_ends[page];
     kv_cache_extend(cache, job, job->kv.split);
+    cache->drafter_ends[job->kv.pages[job->kv.cached_pages]] = drafter_end;
     kv_cache_extend_window(cache, job, job->kv.split);
     model_copy_page(cache->model, from,
                     (struct kv_page){job->kv.pages[job->kv.cached_pages], job->kv.window_pages[job->kv.cached_pages]});

@@ -13,6 +13,7 @@ struct kv_cache {
     int32_t *page_windows;        /* [pool.count]: a cached page's window page, plus one; 0 for none */
     int32_t *window_owners;       /* [window_pool.count]: likewise, that page */
     int32_t *buckets;             /* [pool.count]: likewise, the first entry with that hash */
+    int32_t *drafter_ends;        /* [pool.count]: the drafter's position after its rows in a page; 0 if it has none */
     uint64_t seed, serials;
     struct states states;
 };

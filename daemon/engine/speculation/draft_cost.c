@@ -18,7 +18,7 @@ static int class_of(int sequences) {
 }
 
 struct draft_cost draft_cost_initial(void) {
-    struct draft_cost costs = {.mtp_pass = 0.1};
+    struct draft_cost costs = {.drafter_pass = 0.1};
     for (int kind = 0; kind < BATCH_SIZE_CLASSES; kind++) costs.token[kind].cost = kind ? 0.7 : 0.5;
     return costs;
 }
@@ -40,9 +40,9 @@ void draft_cost_record_pass(struct draft_cost *costs, int sequences, int drafts,
     costs->last_seconds = seconds;
 }
 
-void draft_cost_record_mtp(struct draft_cost *costs, int passes, double seconds) {
+void draft_cost_record_drafter(struct draft_cost *costs, int passes, double seconds) {
     if (costs->last_sequences)
-        costs->mtp_pass += (fmin(seconds / passes / costs->plain_seconds, 1) - costs->mtp_pass) / 8;
+        costs->drafter_pass += (fmin(seconds / passes / costs->plain_seconds, 2) - costs->drafter_pass) / 8;
 }
 
 bool draft_cost_wants_baseline(const struct draft_cost *costs, int sequences) {
@@ -50,15 +50,19 @@ bool draft_cost_wants_baseline(const struct draft_cost *costs, int sequences) {
            (costs->token[class_of(sequences)].samples < FIRST_SAMPLES ? FIRST_INTERVAL : INTERVAL);
 }
 
+double draft_cost_of_token(const struct draft_cost *costs, int sequences) {
+    return fmin(fmax(costs->token[class_of(sequences)].cost, MIN_COST), MAX_COST);
+}
+
 struct draft_depth draft_cost_best_depth(const struct draft_cost *costs, int sequences, const float *chances,
-                                         int max_drafts, bool from_mtp) {
-    double cost = fmin(fmax(costs->token[class_of(sequences)].cost, MIN_COST), MAX_COST), tokens = 1, all_accepted = 1;
-    if (from_mtp) cost += costs->mtp_pass;
+                                         int max_drafts, struct drafting_price price) {
+    double cost = draft_cost_of_token(costs, sequences) + price.each, tokens = 1, all_accepted = 1;
     struct draft_depth best = {0, MIN_GAIN};
     for (int count = 1; count <= max_drafts; count++) {
         all_accepted *= chances[count - 1];
         tokens += all_accepted;
-        if (tokens / (1 + cost * count) > best.gain) best = (struct draft_depth){count, tokens / (1 + cost * count)};
+        double gain = tokens / (1 + price.fixed + cost * count);
+        if (gain > best.gain) best = (struct draft_depth){count, gain};
     }
     return best;
 }

@@ -1,184 +1,215 @@
-/* Speculative decoding: drafts for each reply's next pass, from the MTP layer or from n-grams, whichever promises the
- * greater speedup, or none.
- *
- * The MTP layer has a KV cache of its own in the same pages. Its row at a position is made from the main pass's hidden
- * state there and the token that follows, so it runs after each main pass, whether or not drafts are wanted. A shared
- * page's last row may thus come from another next token, which can cost a draft and nothing else. */
-#include <stdlib.h>
+/* Speculative decoding: drafts for each reply's next pass, from the drafter or from n-grams, whichever promises the
+ * greater speedup, and as deep as pays for that reply. */
 #include <string.h>
 
 #include "daemon/engine/state.h"
-#include "proto/support/clock.h"
 
-/* While MTP drafts do not pay, this share of the time goes on drafts that only measure their acceptance rate. */
+/* While the drafter's drafts do not pay, this share of the time goes on drafts that only measure their acceptance. */
 #define PROBING_SHARE 0.005
 
+/* The drafts that an acceptance rate follows: a reply's own, and all replies'. */
+#define OWN_MEMORY 12.0F
+#define SHARED_MEMORY 64.0F
+
 bool speculation_init(struct engine *engine) {
-    const struct capacity *capacity = engine->setup.capacity;
     engine->draft_cost = draft_cost_initial();
     engine->ngram_acceptance = ngram_initial_acceptance();
-    engine->mtp_acceptance[0] = 0.75F;
-    engine->mtp_acceptance[1] = 0.5F;
-    if (!engine->setup.mtp_layer) return true;
-    struct mtp_batch *draft = &engine->mtp;
-    draft->sequences = calloc(capacity->sequences, sizeof *draft->sequences);
-    draft->tokens = calloc(capacity->chunk, sizeof *draft->tokens);
-    draft->pages = calloc(capacity->sequences * ceil_div(capacity->context, PAGE_TOKENS), sizeof *draft->pages);
-    draft->jobs = calloc(capacity->sequences, sizeof(struct job *));
-    return draft->sequences && draft->tokens && draft->pages && draft->jobs;
+    engine->acceptance = acceptance_initial();
+    return drafting_init(engine);
 }
 
 void speculation_free(struct engine *engine) {
-    free(engine->mtp.sequences);
-    free(engine->mtp.tokens);
-    free(engine->mtp.pages);
-    free(engine->mtp.jobs);
+    drafting_free(&engine->drafting);
 }
 
 void speculation_start_job(const struct engine *engine, struct job *job) {
     job->speculation.ngram.acceptance = engine->ngram_acceptance;
-    memcpy(job->speculation.mtp_acceptance, engine->mtp_acceptance, sizeof engine->mtp_acceptance);
+    job->speculation.acceptance = engine->acceptance;
+    job->speculation.trial = engine->account.trial;
+    if (job->kind == JOB_MTP_LOGITS && engine->drafting.drafter.kind == DRAFTER_BLOCK)
+        job->next_output = job_goal(job) - 1;
 }
 
-/* Where the token that follows a row is not known, the row's own stands in. */
+/* In seconds, for one sequence of the batch. */
+static double plain_share(const struct engine *engine) {
+    return engine->draft_cost.plain_seconds / engine->scheduler.batch_count;
+}
+
+/* The drafter pays for the rows that verify its drafts. */
+static void charge_rows(struct engine *engine, const struct job *job, const struct batch_sequence *sequence) {
+    const struct model_drafts *model = &job->speculation.model;
+    int rows = 0;
+    while (!model->hits && rows < min64(sequence->outputs - 1, model->list.count) &&
+           job->speculation.drafts[rows] == model->list.ids[rows])
+        rows++;
+    double cost = draft_cost_of_token(&engine->draft_cost, engine->scheduler.batch_count);
+    drafter_account_add_gain(&engine->account, -rows * cost * plain_share(engine), true);
+}
+
 void speculation_prepare(struct engine *engine) {
     const struct scheduler *scheduler = &engine->scheduler;
-    int32_t *tokens = engine->mtp.tokens, *pages = engine->mtp.pages;
-    for (int i = 0; engine->setup.mtp_layer && i < scheduler->batch_count; i++) {
-        const struct batch_sequence *main = &scheduler->batch[i];
-        int page_count = (int)ceil_div(main->position + main->count, PAGE_TOKENS);
-        bool followed = main->position + main->count < scheduler->batch_jobs[i]->count;
-        memcpy(tokens, main->tokens + 1, (main->count - 1) * sizeof *tokens);
-        tokens[main->count - 1] = main->tokens[main->count - !followed];
-        memcpy(pages, main->pages, page_count * sizeof *pages);
-        engine->mtp.sequences[i] =
-            (struct batch_sequence){tokens, main->count, main->position, pages, pages, .outputs = 0};
-        tokens += main->count;
-        pages += page_count;
+    if (!engine->drafting.drafter.kind) return;
+    bool prompt_begins = false, needed = engine->setup.draft_tokens;
+    for (int i = 0; i < scheduler->batch_count; i++) {
+        const struct job *job = scheduler->batch_jobs[i];
+        prompt_begins |= job->count == job->prompt_count && job->computed == job->accounting.cached_tokens;
+        needed |= job->kind == JOB_MTP_LOGITS;
     }
+    uint64_t trial = engine->account.trial;
+    if (!needed) drafter_account_review(&engine->account, prompt_begins);
+    if (engine->account.trial != trial) engine->acceptance = acceptance_initial();
+    engine->drafting.active = needed || !engine->account.suspended;
+    for (int i = 0; i < scheduler->batch_count; i++)
+        charge_rows(engine, scheduler->batch_jobs[i], &scheduler->batch[i]);
+    drafting_prepare(engine);
 }
 
-void speculation_observe(struct engine *engine, int index, int row, int accepted, int32_t token) {
+static void score_model_draft(struct engine *engine, struct job *job, int32_t token, bool verified) {
+    struct model_drafts *model = &job->speculation.model;
+    if (model->hits == model->list.count) return;
+    bool hit = model->list.ids[model->hits] == token;
+    float confidence = model->confidences[model->hits];
+    acceptance_record(&job->speculation.acceptance, model->hits, confidence, hit, OWN_MEMORY);
+    acceptance_record(&engine->acceptance, model->hits, confidence, hit, SHARED_MEMORY);
+    if (hit && verified) drafter_account_add_gain(&engine->account, plain_share(engine), true);
+    model->hits += hit;
+    if (!hit) model->list.count = model->hits;
+    /* The last draft was never the drafter's input. */
+    if (model->hits < model->list.count && model->known_until) model->known_until++;
+}
+
+void speculation_observe(struct engine *engine, int index, int row, int32_t token) {
     struct job *job = engine->scheduler.batch_jobs[index];
-    struct speculation *own = &job->speculation;
-    ngram_observe(&own->ngram, &engine->ngram_acceptance, job->tokens, job->count);
-    if (accepted < own->from_mtp) {
-        float hit = own->drafts[accepted] == token, *chance = &own->mtp_acceptance[accepted > 0];
-        *chance += (hit - *chance) / 16;
-        engine->mtp_acceptance[accepted > 0] += (hit - engine->mtp_acceptance[accepted > 0]) / 64;
-    }
-    if (!engine->setup.mtp_layer) return;
-    struct batch_sequence *draft = &engine->mtp.sequences[index];
-    engine->mtp.tokens[draft->tokens - engine->mtp.tokens + row] = token;
-    draft->trailing = draft->count - 1 - row;
+    const struct batch_sequence *sequence = &engine->scheduler.batch[index];
+    int draft = row - (sequence->count - sequence->outputs);
+    ngram_observe(&job->speculation.ngram, &engine->ngram_acceptance, job->tokens, job->count);
+    score_model_draft(engine, job, token, row + 1 < sequence->count && job->speculation.drafts[draft] == token);
+    if (!engine->drafting.active) return;
+    struct drafted_sequence *own = &engine->drafting.of_batch[index];
+    own->kept = row + 1;
+    own->known_until = job->speculation.model.known_until;
+    own->tokens[row + 1] = token;
 }
 
-static struct draft_depth choose_depth(const struct engine *engine, const float *chances, int max_drafts,
-                                       bool from_mtp) {
-    int fixed = engine->setup.draft_tokens, sequences = engine->scheduler.batch_count;
-    if (fixed) return (struct draft_depth){(int)min64(fixed, max_drafts), !max_drafts ? 0 : 1 + from_mtp};
-    return draft_cost_best_depth(&engine->draft_cost, sequences, chances, max_drafts, from_mtp);
+int engine_max_drafts(const struct engine *engine) {
+    const struct engine_setup *setup = &engine->setup;
+    if (!setup->ngram && !engine->drafting.drafter.kind) return 0;
+    return (int)min64(setup->draft_tokens ? setup->draft_tokens : MAX_DRAFTS, setup->capacity->chunk - 1);
 }
 
-/* Sets the job's drafts if n-grams are the better source. Returns how many it wants from the MTP layer. */
-static int plan_drafts(struct engine *engine, struct job *job, bool plain) {
-    struct speculation *own = &job->speculation;
-    float chances[MAX_DRAFTS];
-    int max_drafts = (int)min64(min64(MAX_DRAFTS, engine->setup.capacity->chunk - 1), job->limit - job->count - 1);
-    int proposed =
-        engine->setup.ngram ? ngram_propose(&own->ngram, job->tokens, job->count, max_drafts, own->drafts, chances) : 0;
-    struct draft_depth by_ngram = choose_depth(engine, chances, proposed, false), by_mtp = {0};
-    for (int i = 0; i < max_drafts; i++) chances[i] = own->mtp_acceptance[i > 0];
-    if (engine->setup.mtp_layer) by_mtp = choose_depth(engine, chances, max_drafts, true);
-
-    bool from_mtp = by_mtp.tokens && by_mtp.gain > by_ngram.gain;
-    int depth = plain ? 0 : from_mtp ? by_mtp.tokens : by_ngram.tokens;
-    own->count =
-        depth ? (int)max64(kv_cache_extend(&engine->scheduler.cache, job, job->count + depth) - job->count, 0) : 0;
-    own->from_mtp = 0;
-    if (own->count) return from_mtp ? own->count : 0;
-    if (!engine->setup.mtp_layer || !max_drafts || ++own->unprobed * PROBING_SHARE < engine->draft_cost.mtp_pass)
+static int max_drafts_of(const struct engine *engine, const struct job *job) {
+    bool repeatable = job_is_repeatable(job);
+    if ((job->sampling.mask && !job->guide.sends_drafts) || (repeatable && engine->setup.repeats_without_drafts))
         return 0;
+    int most = repeatable && !engine->setup.on_gpus ? MAX_EXACT_DRAFTS : MAX_DRAFTS;
+    return (int)min64(min64(most, engine_max_drafts(engine)), job->limit - job->count - 1);
+}
+
+void speculation_set_drafts(struct engine *engine, struct job *job, const int32_t *ids, int count) {
+    if (count) count = (int)max64(kv_cache_extend(&engine->scheduler.cache, job, job->count + count) - job->count, 0);
+    memcpy(job->speculation.drafts, ids, count * sizeof *ids);
+    job->speculation.count = count;
+}
+
+static struct draft_depth best_depth(const struct engine *engine, const float *chances, int count,
+                                     struct drafting_price price) {
+    if (engine->setup.draft_tokens) return (struct draft_depth){count, count > 0};
+    return draft_cost_best_depth(&engine->draft_cost, engine->scheduler.batch_count, chances, count, price);
+}
+
+static struct draft_depth depth_of(const struct engine *engine, const struct draft_list *list) {
+    return best_depth(engine, list->chances, list->count, (struct drafting_price){0});
+}
+
+/* How many drafts the drafter may make for a job whose proposal is from n-grams. It stops when it is unsure. */
+static int drafts_wanted(struct engine *engine, struct job *job, int max_drafts, bool plain) {
+    struct speculation *own = &job->speculation;
+    const struct drafter *drafter = &engine->drafting.drafter;
+    double pass = engine->draft_cost.drafter_pass;
+    if (drafter->kind == DRAFTER_BLOCK) max_drafts = (int)min64(max_drafts, drafter->block_drafts);
+    if (engine->setup.draft_tokens || !max_drafts) return max_drafts;
+    if (own->trial != engine->account.trial) own->acceptance = engine->acceptance, own->trial = engine->account.trial;
+    float chances[MAX_DRAFTS];
+    for (int i = 0; i < max_drafts; i++) chances[i] = own->acceptance.by_depth[i > 0];
+    struct draft_depth depth = best_depth(engine, chances, max_drafts,
+                                          drafter->kind == DRAFTER_BLOCK ? (struct drafting_price){.fixed = pass}
+                                                                         : (struct drafting_price){.each = pass});
+    struct draft_depth by_ngram = depth_of(engine, &own->proposal);
+    if (!plain && depth.tokens && depth.gain > by_ngram.gain) return (int)min64(depth.tokens + 2, max_drafts);
+    if (++own->unprobed * PROBING_SHARE < pass) return 0;
     own->unprobed = 0;
     return 1;
 }
 
-/* The draft is sampled as the token will be, with the same random number. So where the two distributions are close, the
- * two agree more often than the likeliest token would. */
-static bool take_draft(struct engine *engine, struct job *job, int output, struct error *error) {
+/* Cuts `wanted` to what the drafter has pages and a whole context for. */
+static int reserve_drafts(struct engine *engine, int index, int wanted) {
+    const struct drafter *drafter = &engine->drafting.drafter;
+    int last = engine->scheduler.batch_jobs[index]->count - 1;
+    if (!wanted || engine->drafting.of_batch[index].first >= last) return 0;
+    if (drafter->kind == DRAFTER_BLOCK)
+        return drafter->block_rows <= engine->setup.capacity->chunk &&
+                       drafting_reserve(engine, index, last + drafter->block_rows)
+                   ? wanted
+                   : 0;
+    while (wanted && !drafting_reserve(engine, index, last + wanted)) wanted--;
+    return wanted;
+}
+
+/* Whether the pass has given the job of this sequence a token. */
+static bool has_new_token(const struct engine *engine, int index) {
+    const struct job *job = engine->scheduler.batch_jobs[index];
+    return job && job->kind == JOB_GENERATE && engine->scheduler.batch[index].outputs && !job->cancelled &&
+           !job->scheduling.missed_mask;
+}
+
+static void plan_drafts(struct engine *engine, int index, bool plain) {
+    struct job *job = engine->scheduler.batch_jobs[index];
     struct speculation *own = &job->speculation;
-    float *logits = model_logits(engine->setup.model, output, error);
-    if (!logits) return false;
-    struct sampling sampling = job->sampling;
-    sampling.logprobs = false;
-    sampling.alternatives = 0;
-    struct sampled_token token;
-    struct token_history history = {job->tokens, job->prompt_count, job->count + own->from_mtp};
-    bool sound = sampler_choose(engine->sampler, &sampling, &history, logits, &token) == SAMPLE_OK;
-    job->tokens[history.count] = own->drafts[own->from_mtp++] = sound ? token.id : 0;
-    return true;
+    int max_drafts = max_drafts_of(engine, job);
+    own->proposal.count = engine->setup.ngram ? ngram_propose(&own->ngram, job->tokens, job->count, max_drafts,
+                                                              own->proposal.ids, own->proposal.chances)
+                                              : 0;
+    if (!engine->drafting.active) return;
+    int wanted = reserve_drafts(engine, index, drafts_wanted(engine, job, max_drafts, plain));
+    engine->drafting.of_batch[index].wanted = wanted;
+    if (wanted) own->model = (struct model_drafts){.known_until = job->count};
 }
 
-/* Each further pass takes the last one's outputs as its rows, so all its jobs go equally deep. */
-static bool draft_deeper(struct engine *engine, int count, int depth, struct error *error) {
-    struct mtp_batch *draft = &engine->mtp;
-    for (int done = 1; done < depth; done++) {
-        for (int i = 0; i < count; i++) {
-            const struct job *job = draft->jobs[i];
-            int position = job->count + done - 2;
-            draft->sequences[i] = (struct batch_sequence){
-                job->tokens + position + 1, 1, position, job->kv.pages, job->kv.pages, .outputs = 1};
-        }
-        if (!model_forward_mtp(engine->setup.model, draft->sequences, count, error)) return false;
-        for (int i = 0; i < count; i++)
-            if (!take_draft(engine, draft->jobs[i], i, error)) return false;
+/* A block drafter's logits are those of the block after the whole prompt. */
+static void plan_block_logits(struct engine *engine, int index) {
+    struct job *job = engine->scheduler.batch_jobs[index];
+    if (engine->drafting.drafter.kind != DRAFTER_BLOCK || job->cancelled || job->computed < job_goal(job)) return;
+    engine->drafting.of_batch[index].wanted = reserve_drafts(engine, index, engine->drafting.drafter.block_drafts);
+    if (!engine->drafting.of_batch[index].wanted)
+        engine_deliver(engine, job,
+                       &(struct report){.ending = ENDING_PASS_FAILED,
+                                        .cause = "the drafter's block does not fit after the prompt; shorten the "
+                                                 "prompt, or raise --ctx, --cache-tokens or --chunk"});
+}
+
+static void choose_drafts(struct engine *engine, int index, bool plain) {
+    struct job *job = engine->scheduler.batch_jobs[index];
+    struct speculation *own = &job->speculation;
+    struct draft_depth depth = depth_of(engine, &own->proposal);
+    if (engine->drafting.active && engine->drafting.of_batch[index].wanted) {
+        struct draft_depth by_model = depth_of(engine, &own->model.list);
+        if (by_model.gain >= depth.gain) own->proposal = own->model.list, depth = by_model;
     }
-    for (int i = 0; i < count; i++)
-        draft->jobs[i]->speculation.count = (int)min64(draft->jobs[i]->speculation.count, depth);
-    return true;
-}
-
-static bool run_mtp_layer(struct engine *engine, int depth, struct error *error) {
-    const struct scheduler *scheduler = &engine->scheduler;
-    struct mtp_batch *draft = &engine->mtp;
-    double start = clock_seconds();
-    int drafting = 0;
-    if (!model_forward_mtp(engine->setup.model, draft->sequences, scheduler->batch_count, error)) return false;
-    for (int i = 0, output = 0; i < scheduler->batch_count; output += draft->sequences[i++].outputs) {
-        struct job *job = scheduler->batch_jobs[i];
-        int outputs = draft->sequences[i].outputs;
-        if (outputs && job->kind == JOB_GENERATE) draft->jobs[drafting++] = job;
-        if (outputs && !(job->kind == JOB_GENERATE ? take_draft(engine, job, output, error)
-                                                   : outputs_report_rows(engine, job, output, outputs, error)))
-            return false;
-    }
-    if (!drafting) return true;
-    if (!draft_deeper(engine, drafting, depth, error)) return false;
-    draft_cost_record_mtp(&engine->draft_cost, depth, clock_seconds() - start);
-    return true;
-}
-
-static bool takes_drafts(const struct engine *engine, const struct job *job) {
-    return !job->cancelled && !job->sampling.mask && !(engine->setup.repeats_without_drafts && job_is_repeatable(job));
+    speculation_set_drafts(engine, job, own->proposal.ids, plain ? 0 : depth.tokens);
+    guide_ask(engine, job, plain ? 0 : max_drafts_of(engine, job));
 }
 
 bool speculation_propose(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
     bool plain = !engine->setup.draft_tokens && draft_cost_wants_baseline(&engine->draft_cost, scheduler->batch_count);
-    int depth = MAX_DRAFTS;
     for (int i = 0; i < scheduler->batch_count; i++) {
-        struct job *job = scheduler->batch_jobs[i];
-        const struct batch_sequence *main = &scheduler->batch[i];
-        int outputs = 0;
-        if (job && job->kind == JOB_MTP_LOGITS) {
-            outputs = (int)max64(main->position + main->count - job->next_output, 0);
-            depth = 1;
-        } else if (job && job->kind == JOB_GENERATE && main->outputs && takes_drafts(engine, job)) {
-            int wanted = plan_drafts(engine, job, plain);
-            outputs = wanted > 0;
-            if (wanted) depth = (int)min64(depth, wanted);
-        }
-        if (engine->setup.mtp_layer) engine->mtp.sequences[i].outputs = outputs;
+        if (has_new_token(engine, i))
+            plan_drafts(engine, i, plain);
+        else if (scheduler->batch_jobs[i] && scheduler->batch_jobs[i]->kind == JOB_MTP_LOGITS)
+            plan_block_logits(engine, i);
     }
-    return !engine->setup.mtp_layer || run_mtp_layer(engine, depth, error);
+    if (engine->drafting.active && !drafting_run(engine, error)) return false;
+    for (int i = 0; i < scheduler->batch_count; i++)
+        if (has_new_token(engine, i)) choose_drafts(engine, i, plain);
+    return true;
 }

@@ -1,4 +1,7 @@
-"""Structured output in the daemon: a guided request takes a mask before each token."""
+"""Structured output in the daemon: a guided request takes a mask before each token, or masks with drafts."""
+
+import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -98,3 +101,81 @@ def test_a_mask_that_never_comes_times_out_and_frees_the_pages(daemon):
         daemon.client.collect(begin(daemon.client, [5], mask_timeout_seconds=0.05))
     daemon.client.generate_ids(PROMPT, 1)
     assert daemon.client.status().cache.used_tokens == 0
+
+
+def reply_with_drafts(client, allowed, choose_drafts, count, **fields):
+    """allowed(tokens) gives the ids that may follow, and choose_drafts(tokens, proposal) the drafts."""
+    request, whole = begin(client, allowed([]), max_tokens=count, guide_drafts=True, **fields), pb.Generated()
+    while not whole.finish_reason:
+        whole.MergeFrom(part := next_generated(client, request))
+        if part.HasField("proposal"):
+            tokens = ids_of(whole)
+            ids = list(choose_drafts(tokens, part.proposal))[: part.proposal.max_drafts]
+            drafts = [{"id": id, "mask": mask_of(allowed(tokens + ids[: i + 1]))} for i, id in enumerate(ids)]
+            assert client.call(guide={"id": request, "mask": mask_of(allowed(tokens)), "drafts": drafts})[0].found
+    return whole
+
+
+def two_after(tokens):
+    """A grammar in which each token decides which two may follow it."""
+    first = (tokens[-1] * 7 if tokens else 0) % 5
+    return [first + 10, first + 11]
+
+
+def first_allowed(tokens, _):
+    for _ in range(3):
+        tokens = [*tokens, two_after(tokens)[0]]
+    return tokens[-3:]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 3, "seed": 5, "presence_penalty": 0.3}])
+def test_drafts_from_either_side_change_no_token_and_no_probability(daemon, sampling):
+    plain, guessed, proposed = (
+        reply_with_drafts(daemon.client, two_after, choose, 60, sampling=sampling, logprobs=True)
+        for choose in (lambda *_: [], first_allowed, lambda _, proposal: proposal.ids)
+    )
+    assert list(plain.tokens) == list(guessed.tokens) == list(proposed.tokens)
+    assert all(id in two_after(ids_of(plain)[:i]) for i, id in enumerate(ids_of(plain)))
+    assert plain.usage.drafted_tokens == 0
+    assert 0 < guessed.usage.accepted_tokens < guessed.usage.drafted_tokens and proposed.usage.accepted_tokens
+
+
+def test_sampling_with_drafts_follows_the_masked_distribution(daemon):
+    """Pearson's test of a reply's first three tokens."""
+    client, count, chances = daemon.client, 200, {}
+    for picks in itertools.product(range(2), repeat=3):
+        tokens, chance = [], 1.0
+        for pick in picks:
+            weights = np.exp(client.logits(PROMPT + tokens, last_only=True)[0][two_after(tokens)] / 2)
+            tokens, chance = [*tokens, two_after(tokens)[pick]], chance * weights[pick] / weights.sum()
+        chances[tuple(tokens)] = chance
+    replies = [
+        reply_with_drafts(client, two_after, first_allowed, 4, sampling={"temperature": 2, "seed": seed})
+        for seed in range(count)
+    ]
+    seen = collections.Counter(tuple(ids_of(reply)[:3]) for reply in replies)
+    assert 0 < sum(r.usage.accepted_tokens for r in replies) < sum(r.usage.drafted_tokens for r in replies)
+    assert seen.keys() <= chances.keys()
+    # With seven degrees of freedom, one sound sampler in a thousand would pass this value.
+    assert sum((seen[tokens] - count * chance) ** 2 / (count * chance) for tokens, chance in chances.items()) < 24.3
+
+
+@pytest.mark.parametrize(
+    ("guide_drafts", "drafts", "words"),
+    [
+        (False, [{"id": 1, "mask": mask_of([1])}], "set guide_drafts"),
+        (True, [{"id": 1, "mask": mask_of([1])}] * 4, "4 drafts .* max_drafts, 3"),
+        (True, [{"id": VOCABULARY, "mask": mask_of([1])}], f"a draft holds the id {VOCABULARY}"),
+        (True, [{"id": 1}], "the mask has 0 bytes"),
+    ],
+)
+def test_wrong_drafts_end_the_request(daemon, guide_drafts, drafts, words):
+    client = daemon.client
+    request = begin(client, [5], guide_drafts=guide_drafts)
+    for _ in range(1 + guide_drafts):
+        next_generated(client, request)
+    client.call(guide={"id": request, "mask": mask_of([1]), "drafts": drafts})
+    with pytest.raises(Refused, match=words):
+        next_generated(client, request)
+    with pytest.raises(Refused, match="guide_drafts is set without a mask"):
+        client.generate(PROMPT, guide_drafts=True)

@@ -135,6 +135,20 @@ def speak(daemon, dialect):
     return script
 
 
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_calls_take_drafts_under_the_same_masks(daemon, gateway, dialect):
+    def ask(guided_drafts=0, proposed=0):
+        script = speak(daemon, dialect)
+        daemon.guided_drafts, daemon.proposed = guided_drafts, proposed
+        daemon.say(script)
+        result = whole(gateway, tools=TOOLS, tool_choice="required"), daemon.masks
+        return result, daemon.passes / len(daemon.masks)
+
+    (plain, _), (guessed, by_grammar), (proposed, by_both) = ask(), ask(12), ask(12, proposed=3)
+    assert plain == guessed == proposed and plain[0][2]
+    assert 0 < by_both < 0.25 and by_both < by_grammar < 0.65
+
+
 def test_two_calls_and_a_wide_character_cut_at_every_byte(daemon, reply):
     daemon.load(literal=())
     script = "<think>é</think>🙂 " + TWO_CALLS

@@ -60,9 +60,9 @@ def post_bytes(path, body, key=None):
 class Gateway:
     """On a free port. It must exit cleanly, so that sanitizers are heard. `prefix` is a command to run it under."""
 
-    def __init__(self, endpoint, *flags, env=None, prefix=()):
+    def __init__(self, endpoint, *flags, env=None, prefix=(), bin_dir=BIN):
         self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*prefix, BIN / "kmoe", "--connect", endpoint, "serve", "--port", 0, *flags]
+        command = [*prefix, bin_dir / "kmoe", "--connect", endpoint, "serve", "--port", 0, *flags]
         env = {**os.environ, "KMOE_API_KEY": "", **(env or {})}
         self.process = subprocess.Popen(map(str, command), stdout=self.output, stderr=self.output, env=env)
 

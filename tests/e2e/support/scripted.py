@@ -45,6 +45,7 @@ class Call:
     mask: bytes
     heard: float = field(default_factory=time.monotonic)
     sent: int = 0
+    drafts: list = field(default_factory=list)
 
 
 class ScriptedDaemon:
@@ -63,6 +64,8 @@ class ScriptedDaemon:
     def load(self, template=TEMPLATE, control=CONTROL, literal=LITERAL, **tokenizer):
         """Becomes another model."""
         self.fault = ""
+        # With guided_drafts it takes so many from a client, and proposes its script's next `proposed` tokens.
+        self.guided_drafts, self.proposed, self.passes, self.masks = 0, 0, 0, []
         self.pieces = [bytes([byte]) for byte in range(256)] + [name.encode() for name in (*control, *literal)]
         self.tokenizer = pb.Tokenizer(
             pieces=b"".join(self.pieces),
@@ -150,6 +153,7 @@ class ScriptedDaemon:
                     "model": self.model,
                     "cache": {"context": self.context},
                     "fault": self.fault,
+                    "kernels": {"guided_drafts": self.guided_drafts},
                 }
                 self.reply(key, True, status=status)
             case "describe":
@@ -161,6 +165,7 @@ class ScriptedDaemon:
             case "guide":
                 if call := self.calls.get((peer, request.guide.id)):
                     call.mask, call.due = request.guide.mask, time.monotonic() + call.script.delay
+                    call.drafts = list(request.guide.drafts)
                 self.reply(key, True, guided={"found": call is not None})
             case "generate":
                 self.salts.append(request.cache_salt)
@@ -187,6 +192,8 @@ class ScriptedDaemon:
         if call.sent == len(ids) and call.script.hold:
             return
         token = {"id": ids[call.sent] if call.sent < len(ids) else 256}
+        if call.mask:
+            self.masks.append(call.mask)
         if call.mask and not call.mask[token["id"] // 8] >> token["id"] % 8 & 1:
             said = b"".join(self.pieces[i] for i in ids[: call.sent])
             message = f"the mask forbids {self.pieces[token['id']]!r} after {said!r}"
@@ -208,6 +215,17 @@ class ScriptedDaemon:
         elif not call.mask:
             call.due = time.monotonic() + call.script.delay
         self.reply(key, "usage" in body, generated=body)
+        if request.guide_drafts and "usage" not in body:
+            self.verify_draft(key, call, token["id"])
+
+    def verify_draft(self, key, call, token):
+        if call.drafts and (draft := call.drafts.pop(0)).id == token:
+            call.mask, call.due = draft.mask, 0
+            return
+        self.passes += 1
+        ids = call.script.ids[call.sent :][: self.proposed]
+        proposal = {"ids": ids, "chances": [0.99] * len(ids), "max_drafts": self.guided_drafts, "min_chance": 0.3}
+        self.reply(key, False, generated={"proposal": proposal})
 
 
 # A template decides whether the model sees names and ids. This one shows them.

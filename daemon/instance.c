@@ -51,12 +51,13 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
     instance->checkpoint = drafts ? preflight_with_mtp(options->model, options->draft_model, options->rope_scaling,
                                                        description, vocabulary, error)
                                   : preflight(options->model, options->rope_scaling, description, vocabulary, error);
-    if (instance->checkpoint && options->speculation == SPECULATION_MTP && !description->mtp_layers)
+    if (instance->checkpoint && options->speculation == SPECULATION_MTP && !description_draft_method(description))
         return fail(error,
                     "--speculation mtp needs a multi-token prediction (MTP) layer, and %s has none; use auto, or name "
                     "the layer's file with --draft-model",
                     options->model);
-    if (description->draft_path) log_info("the MTP layer is in %s", description->draft_path);
+    if (description->draft_path)
+        log_info("the %s is in %s", description->drafter ? "drafter" : "MTP layer", description->draft_path);
     return instance->checkpoint && quant_mix_apply(options->quant, &instance->description, error) &&
            expert_counts_open(&instance->counts, &instance->description, options->hot_experts, options->expert_counts,
                               error);
@@ -115,7 +116,7 @@ bool instance_make_engine(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     struct daemon_status *status = &instance->status;
     status->ngram = options->speculation == SPECULATION_AUTO || options->speculation == SPECULATION_NGRAM;
-    status->mtp_layer = instance->description.mtp_layers > 0;
+    status->mtp_layer = description_draft_method(&instance->description) != DRAFT_NONE;
     struct engine_setup setup = {
         .model = instance->model,
         .capacity = &instance->plan.capacity,

@@ -10,6 +10,7 @@
 #include "daemon/backend/moe_operands.h"
 #include "daemon/backend/ngram_operands.h"
 #include "kernels/half_rows.h"
+#include "kernels/tap.h"
 #include "proto/support/error.h"
 
 /* One pass's tokens, in host memory. */
@@ -37,7 +38,7 @@ static inline int step_run(const struct step *step, int first, int end) {
 }
 
 static inline const int32_t *step_pages(const struct step *step, const struct layer_cache *cache) {
-    return cache->window ? step->window_pages : step->pages;
+    return cache->in_window_pool ? step->window_pages : step->pages;
 }
 
 enum { MAX_TARGETS = 7 };
@@ -132,6 +133,8 @@ struct backend_operations {
     void (*gated_residual_write)(struct backend *backend, const struct gated_residual_operands *o);
     void (*gather_ngrams)(struct backend *backend, const struct ngram_gather_operands *o); /* on the host alone */
     void (*add_ngrams)(struct backend *backend, const struct ngram_operands *o);
+    /* `norm` is the joint norm's, or NULL. */
+    void (*read_tap)(struct backend *backend, const struct tap_rows *tap, const struct weight *norm);
     /* Moves the rows of the step's outputs to the start. */
     void (*keep_outputs)(struct backend *backend, float *rows, int64_t width);
 
@@ -152,7 +155,3 @@ struct backend_operations {
     void (*unpack_rows)(struct backend *backend, const struct half_rows *shape, const float *packed, float *to,
                         bool add);
 };
-
-static inline const struct weight *head_weight(const struct description *d) {
-    return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
-}

@@ -54,6 +54,8 @@ static struct gpu_expansion take_expansion(struct arena *arena, const struct des
 
 void gpu_take_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity,
                       struct gpu_scratch *s) {
+    struct description bounds = workspace_bounds(d);
+    d = &bounds;
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
     int64_t few = min64(chunk, GPU_FEW_TOKENS);
@@ -87,8 +89,8 @@ void gpu_take_scratch(struct arena *arena, const struct description *d, const st
     s->groups.token_of = take_words(arena, s->round_rows);
     s->groups.tiles = arena_take(arena, (experts + s->round_rows / GPU_SMALL_TILE) * (int64_t)sizeof(struct gpu_tile));
     s->groups.totals = take_words(arena, 2);
-    s->experts = arena_take(arena, (description_all_layers(d) + 1) * experts * (int64_t)sizeof(struct gpu_expert));
-    s->counts = arena_take(arena, description_all_layers(d) * experts * (int64_t)sizeof *s->counts);
+    s->experts = arena_take(arena, expert_rows_end(d) * (int64_t)sizeof(struct gpu_expert));
+    s->counts = arena_take(arena, expert_rows_end(d) * (int64_t)sizeof *s->counts);
 
     s->scores = take_words(arena, x.score_rows * x.score_stride);
     take_spans(arena, d, capacity, &x, s);

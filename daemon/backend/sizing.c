@@ -59,6 +59,7 @@ static bool gpu_supports(const struct description *d, struct error *error) {
               check_width("hc_lowrank", d->streams.rank, error) &&
               check_width("n-gram embedding size", ngram_width(d->ngram), error) &&
               check_max("number of experts", d->routing.experts, MAX_EXPERTS, error);
+    if (ok && d->drafter) return gpu_supports(d->drafter, error); /* which has all the layers */
     for (int layer = 0; ok && layer < description_all_layers(d); layer++) ok = check_layer(&d->layer[layer], error);
     return ok;
 }

@@ -64,7 +64,7 @@ struct checkpoint {
     char *folder;               /* Hugging Face: where config.json and the tokenizer's files are. GGUF: NULL */
     struct json_object *config; /* Hugging Face: config.json */
     struct metadata metadata;   /* GGUF: the first part's */
-    char *draft_path;           /* the file or folder that its MTP layers are from, if that is not its own; or NULL */
+    char *draft_path; /* the file or folder that its MTP layers or its drafter are from, if not its own; or NULL */
     int file_count;
     struct checkpoint_file *files;
     int64_t tensor_count;

@@ -68,16 +68,31 @@ const char *description_difference(const struct description *a, const struct des
     return same ? NULL : "multipliers";
 }
 
-/* Their weights come last. */
-void description_drop_mtp(struct description *d) {
-    for (; d->weights[d->weight_count - 1].layer >= d->layers; d->weight_count--) {
-        free(d->weights[d->weight_count - 1].sources);
-        free(d->weights[d->weight_count - 1].name);
+/* It owns no arrays. */
+static void free_drafter(struct description *d) {
+    if (!d->drafter) return;
+    free(d->drafter->drafting.ids);
+    free(d->drafter->name);
+    free(d->drafter);
+    d->drafter = NULL;
+}
+
+/* Its weights come last. Its RoPEs stay in the table. */
+void description_drop_drafter(struct description *d) {
+    for (struct weight *w = &d->weights[d->weight_count - 1]; w->drafts || w->layer >= d->layers; w--) {
+        const struct weight **of = w->layer < 0 ? d->global.of : d->layer[w->layer].of;
+        if (of[w->role] == w) of[w->role] = NULL;
+        free(w->sources);
+        free(w->name);
+        d->weight_count--;
     }
     d->mtp_layers = 0;
+    free_drafter(d);
 }
 
 void description_free(struct description *description) {
+    free_drafter(description);
+    free(description->drafting.ids);
     for (int i = 0; i < description->weight_count; i++) {
         free(description->weights[i].sources);
         free(description->weights[i].name);

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "daemon/checkpoint/drafting.h"
 #include "daemon/checkpoint/roles.h"
 #include "daemon/checkpoint/source.h"
 #include "kernels/gated_delta_net.h"
@@ -34,7 +35,15 @@ struct weight {
     bool scaled, permuted;  /* its matrices have a global scale, or act-order; see kernels/formats/trailer.h */
     struct source *sources; /* [count] */
     char *name;             /* in the file, for messages */
+    bool drafts;            /* it is from description.drafter's files */
+    struct {
+        int64_t first, cols;
+    } window; /* of a tap: only these columns are placed. All 0 otherwise */
 };
+
+static inline int64_t weight_placed_cols(const struct weight *weight) {
+    return weight->window.cols ? weight->window.cols : weight->cols;
+}
 
 /* The floats in a token's row of head weights. */
 static inline int64_t indexer_weight_stride(const struct indexer_shape *shape) {
@@ -64,7 +73,7 @@ struct rope {
     int period; /* 1, or the tokens in an entry of compressed KV: the entry's last token gets the first one's angles */
 };
 
-enum { MAX_ROPES = 4 };
+enum { MAX_ROPES = 8 }; /* half for a model, and half for its drafter */
 
 /* How a layer mixes its tokens. Compressed attention has one head of keys, which are also its values: those of a
  * sliding window, and entries that each compress several tokens. */
@@ -77,6 +86,7 @@ struct mixer_config {
     float scale;             /* multiplies the scores, YaRN's part included */
     int window;              /* a token sees only so many keys; 0 for all */
     const struct rope *rope; /* in description.ropes */
+    bool joins_features;     /* EAGLE-3's first layer: its input is activations.joined, and twice as wide */
 
     /* GQA */
     bool gated_heads;      /* each query is followed by a gate, whose sigmoid multiplies that head's result */
@@ -140,6 +150,9 @@ struct layer {
     enum residual_kind residual;         /* only an MTP layer's may differ from the others' */
     struct gating gating;                /* the activation of its MLP and experts */
     const struct weight *of[ROLE_COUNT]; /* by role; NULL where absent */
+    /* It is description.drafter's. Its KV cache is then in the pages of full attention, whatever its window, and any
+     * experts stay with its router, outside the expert table. */
+    bool drafts;
 };
 
 static inline bool layer_is_recurrent(const struct layer *layer) {
@@ -172,11 +185,47 @@ struct description {
     struct {
         const struct weight *of[ROLE_COUNT];
     } global;            /* the weights outside the layers */
-    struct layer *layer; /* [layers + mtp_layers] */
+    struct layer *layer; /* [description_all_layers] */
+
+    /* Optional, and in place of MTP layers: the model as a drafter's pass sees it. That has the drafter's sizes,
+     * choices and `global`, which may point to this one's embedding and head. It shares this one's `layer` and `ropes`,
+     * and its `layers` is where its own end, which follow this one's. Its weights are among this one's. */
+    struct description *drafter;
+    struct drafting drafting; /* of such a one */
 };
 
 static inline int description_all_layers(const struct description *d) {
-    return d->layers + d->mtp_layers;
+    return d->drafter ? d->drafter->layers : d->layers + d->mtp_layers;
+}
+
+static inline enum draft_method description_draft_method(const struct description *d) {
+    return d->drafter ? d->drafter->drafting.method : d->mtp_layers ? DRAFT_MTP : DRAFT_NONE;
+}
+
+/* The sizes and choices that a layer runs with. */
+static inline const struct description *description_of_layer(const struct description *d, int layer) {
+    return d->drafter && layer >= d->layers ? d->drafter : d;
+}
+
+static inline bool description_has_taps(const struct description *d) {
+    return d->drafter && d->drafter->drafting.tap_count;
+}
+
+/* Whether every row of a pass goes through all of the last layer, for the drafter's sake. */
+static inline bool description_keeps_rows(const struct description *d) {
+    return d->mtp_layers || description_has_taps(d);
+}
+
+static inline const struct weight *head_weight(const struct description *d) {
+    return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
+}
+
+static inline bool layer_uses_window_pool(const struct layer *layer) {
+    return layer->mixer.window && !layer->drafts;
+}
+
+static inline int64_t mixer_input_width(const struct description *d, const struct mixer_config *m) {
+    return m->joins_features ? 2 * d->hidden : d->hidden;
 }
 
 static inline int residual_streams(const struct description *d, enum residual_kind kind) {
@@ -221,11 +270,15 @@ static inline int description_window(const struct description *d) {
     return window;
 }
 
-/* Whether a sequence has a state beside its pages, which cannot be rolled back. */
-static inline bool description_has_state(const struct description *d) {
-    for (int layer = 0; layer < d->layers; layer++)
+static inline bool layers_have_state(const struct description *d, int first, int end) {
+    for (int layer = first; layer < end; layer++)
         if (d->layer[layer].needs.state_floats) return true;
     return false;
+}
+
+/* Whether a sequence has a state beside its pages, in the model or its drafter. That cannot be rolled back. */
+static inline bool description_has_state(const struct description *d) {
+    return layers_have_state(d, 0, (d->drafter ? d->drafter : d)->layers);
 }
 
 /* The most columns of a matrix with act-order; 0 if there is none. */
@@ -244,5 +297,6 @@ static inline int64_t description_cos_sin_floats(const struct description *d) {
 /* NULL if two forms of a model of the same shapes compute alike. Otherwise, a setting in which they differ. */
 const char *description_difference(const struct description *a, const struct description *b);
 
-void description_drop_mtp(struct description *description);
+/* Takes away any MTP layer or drafter. */
+void description_drop_drafter(struct description *description);
 void description_free(struct description *description);

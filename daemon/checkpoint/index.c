@@ -30,6 +30,15 @@ bool index_add_file(struct checkpoint *checkpoint, char *path, struct error *err
     return true;
 }
 
+bool index_copy_file(struct checkpoint *checkpoint, const struct checkpoint_file *file, struct error *error) {
+    if (!index_add_file(checkpoint, strdup(file->path), error)) return false;
+    struct checkpoint_file *copy = &checkpoint->files[checkpoint->file_count - 1];
+    char *path = copy->path;
+    *copy = *file;
+    copy->path = path;
+    return true;
+}
+
 bool index_add_tensor(struct checkpoint *checkpoint, const struct tensor *tensor, struct metadata_text name,
                       struct error *error) {
     const char *path = checkpoint->files[tensor->file].path;

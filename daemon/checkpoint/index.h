@@ -6,6 +6,9 @@
 /* Appends a file, and takes `path`, which is NULL if memory was short. */
 bool index_add_file(struct checkpoint *checkpoint, char *path, struct error *error);
 
+/* Appends a file of another checkpoint, as it was when that read its header. */
+bool index_copy_file(struct checkpoint *checkpoint, const struct checkpoint_file *file, struct error *error);
+
 /* Appends `tensor`, under a copy of `name`. */
 bool index_add_tensor(struct checkpoint *checkpoint, const struct tensor *tensor, struct metadata_text name,
                       struct error *error);

@@ -5,6 +5,7 @@
 
 #include "daemon/checkpoint/draft/draft.h"
 #include "daemon/checkpoint/families/families.h"
+#include "daemon/checkpoint/opened_files.h"
 #include "proto/support/log.h"
 
 struct preflight_request {
@@ -12,6 +13,7 @@ struct preflight_request {
     enum checkpoint_scope scope;
     struct json_object *rope_scaling;
     const char *draft_path; /* with CHECKPOINT_MTP; NULL looks for one beside the model */
+    const char **left_out;  /* likewise: gets the name of what drafts, if that is no MTP layer */
 };
 
 static void describe(struct checkpoint *checkpoint, const struct preflight_request *request,
@@ -23,15 +25,27 @@ static void describe(struct checkpoint *checkpoint, const struct preflight_reque
                    checkpoint->path);
         return;
     }
-    if (request->scope == CHECKPOINT_MTP && !faults->count &&
-        !(request->draft_path ? draft_join_named(checkpoint, request->draft_path, &error)
-                              : draft_join_nearby(checkpoint, &error))) {
-        faults_add(faults, "%s", error.message);
+    if (request->scope != CHECKPOINT_MTP || faults->count) {
+        family_describe(checkpoint, request->rope_scaling, description, faults);
         return;
     }
-    family_describe(checkpoint, request->rope_scaling, description, faults);
+    /* Drafts change no reply, so their files are not among those by which clients know the model. */
+    struct opened_files *record = opened_files_record(NULL);
+    struct checkpoint *draft = request->draft_path ? NULL : draft_find_nearby(checkpoint);
+    bool ok = !request->draft_path || draft_find_named(checkpoint, request->draft_path, &draft, &error);
+    bool apart = draft && !draft_is_mtp(checkpoint, draft);
+    if (apart) checkpoint->scope = CHECKPOINT_WEIGHTS;
+    if (draft && !apart) ok = draft_join_mtp(checkpoint, draft, &error);
+    opened_files_record(record);
+    if (ok) family_describe(checkpoint, request->rope_scaling, description, faults);
+    opened_files_record(NULL);
+    if (apart && !faults->count) ok = drafter_join(checkpoint, description, draft, &error);
+    opened_files_record(record);
+    if (!ok) faults_add(faults, "%s", error.message);
+    if (apart) *request->left_out = "drafter";
+    checkpoint_close(draft);
     description->draft_path = checkpoint->draft_path;
-    if (checkpoint->draft_path && !description->mtp_layers && !faults->count)
+    if (checkpoint->draft_path && !description_draft_method(description) && !faults->count)
         faults_add(faults, "%s has no MTP layer that kmoe runs with a %s model", checkpoint->draft_path,
                    description->family);
 }
@@ -63,20 +77,22 @@ static struct checkpoint *check(const struct preflight_request *request, struct 
 
 struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
                              struct vocabulary *vocabulary, struct error *error) {
-    return check(&(struct preflight_request){path, CHECKPOINT_WEIGHTS, rope_scaling, NULL}, description, vocabulary,
-                 error);
+    return check(&(struct preflight_request){path, CHECKPOINT_WEIGHTS, rope_scaling, NULL, NULL}, description,
+                 vocabulary, error);
 }
 
-/* A second check without MTP tells whether the fault is the model's or only that layer's. */
+/* A second check without a drafter tells whether the fault is the model's or only the drafter's. */
 struct checkpoint *preflight_with_mtp(const char *path, const char *draft_path, struct json_object *rope_scaling,
                                       struct description *description, struct vocabulary *vocabulary,
                                       struct error *error) {
     struct error reason;
-    struct checkpoint *checkpoint = check(&(struct preflight_request){path, CHECKPOINT_MTP, rope_scaling, draft_path},
-                                          description, vocabulary, &reason);
+    const char *left_out = "MTP layer";
+    struct checkpoint *checkpoint =
+        check(&(struct preflight_request){path, CHECKPOINT_MTP, rope_scaling, draft_path, &left_out}, description,
+              vocabulary, &reason);
     if (checkpoint) return checkpoint;
     checkpoint = preflight(path, rope_scaling, description, vocabulary, error);
-    if (checkpoint && !draft_path) log_warning("the MTP layer is left out: %s", reason.message);
+    if (checkpoint && !draft_path) log_warning("the %s is left out: %s", left_out, reason.message);
     if (!checkpoint || !draft_path) return checkpoint;
     if (vocabulary) vocabulary_free(vocabulary);
     description_free(description);

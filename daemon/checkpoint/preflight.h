@@ -11,7 +11,7 @@
 struct checkpoint *preflight(const char *path, struct json_object *rope_scaling, struct description *description,
                              struct vocabulary *vocabulary, struct error *error);
 
-/* Likewise, with the MTP layer if the model has a sound one, or a file beside it has. With a `draft_path`, the layer is
+/* Likewise, with the MTP layer if the model has a sound one, or a drafter from beside it. With a `draft_path`, that is
  * from there, and a fault in it is a failure. */
 struct checkpoint *preflight_with_mtp(const char *path, const char *draft_path, struct json_object *rope_scaling,
                                       struct description *description, struct vocabulary *vocabulary,

@@ -14,6 +14,7 @@ enum role_flag {
     ROLE_MAY_BE_CENTRED = 4, /* a norm whose weights some families store less 1 */
     ROLE_DENSE_MLP = 8,      /* a matrix of a dense layer's MLP, or of the shared expert */
     ROLE_LOW_RANK_GATE = 16, /* a matrix of gated residual streams */
+    ROLE_TAP = 32,           /* a drafter's weight that runs in the target's pass */
 };
 
 extern const struct role_attributes {

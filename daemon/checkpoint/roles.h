@@ -30,6 +30,13 @@ enum role {
     W_MTP_GATED_DOWN,
     W_MTP_GATED_UP,
 
+    /* A drafter's weights in the layer of the target that it taps; see drafting.h. */
+    W_TAP,      /* [the drafter's hidden, taps * hidden], with a window of columns */
+    W_TAP_NORM, /* optional vector [hidden], or for a joint norm [taps * hidden] */
+    W_LAST_TAP, /* those two, with the head, for a tap after the last layer */
+    W_LAST_TAP_NORM,
+    W_FEATURE_NORM, /* EAGLE-3's first layer: vector [hidden], for the features */
+
     W_ATTENTION_NORM, /* vector [hidden] */
     W_ATTENTION_MIX,  /* with hyper-connections: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
     W_ATTENTION_MIX_BIAS,

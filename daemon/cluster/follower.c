@@ -28,7 +28,7 @@ bool cluster_take_share(struct cluster *cluster, const struct checkpoint *checkp
     link_receive(cluster->link, 0, share, max_size);
     int64_t size = link_wait(cluster->link, 0, cluster->stopping, INFINITY);
     if (size < 0) return fail(error, "it was stopped before it had its share");
-    if (share->layers == d->layers) description_drop_mtp(d);
+    if (share->layers == d->layers) description_drop_drafter(d);
     if (size != (int64_t)sizeof *share + expert_slots(d) || share->chunk < 1)
         return fail(error, "rank 0 has sent a share that makes no sense");
     return placement_follow(&request, share->holders, cluster->launch.rank, share->chunk, plan, workers, error);

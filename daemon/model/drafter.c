@@ -4,9 +4,29 @@
 #include "daemon/model/state.h"
 
 struct drafter model_drafter(const struct model *model) {
-    if (!model->d->mtp_layers) return (struct drafter){DRAFTER_NONE};
-    return (struct drafter){
-        .kind = DRAFTER_AUTOREGRESSIVE, .reads_hidden = true, .vocabulary = (int)model->d->vocabulary};
+    const struct description *d = model->d, *own = description_of_layer(d, d->layers);
+    enum draft_method method = description_draft_method(d);
+    if (!method) return (struct drafter){DRAFTER_NONE};
+    /* A row of logits may go on, through padding that the model lacks. */
+    return (struct drafter){.kind = DRAFTER_AUTOREGRESSIVE,
+                            .reads_hidden = method != DRAFT_MODEL,
+                            .has_state = d->drafter && layers_have_state(d, d->layers, own->layers),
+                            .vocabulary = (int)min64(own->vocabulary, d->vocabulary),
+                            .ids = own->drafting.ids};
+}
+
+void drafter_run_pass(struct pass *pass, void *unused) {
+    (void)unused;
+    const struct description *d = pass->d;
+    if (!d->drafter) return mtp_run_pass(pass);
+    pass->d = d->drafter;
+    if (pass->d->drafting.method == DRAFT_EAGLE3) {
+        eagle_run_pass(pass, d->layers);
+    } else {
+        forward_begin(pass, d->layers, pass->d->global.of[W_OUTPUT_NORM]);
+        forward_from(pass, d->layers);
+    }
+    pass->d = d;
 }
 
 struct drafter_sources {
@@ -17,8 +37,7 @@ struct drafter_sources {
 /* Closes the gaps between the sequences' hidden states, in pieces that do not overlap their targets. */
 static void gather_sources(struct pass *pass, void *context) {
     const struct drafter_sources *sources = context;
-    const struct description *d = pass->d;
-    int64_t width = residual_streams(d, d->layer[d->layers].residual) * d->hidden, row = 0;
+    int64_t width = drafter_row_floats(pass->d), row = 0;
     float *rows = activations_on(pass, pass->plan->head)->final;
     for (const struct batch_sequence *s = sources->sequences; s < sources->sequences + sources->count; s++) {
         for (int64_t done = 0, gap = s->source - row; gap && done < s->count; done += gap)
@@ -30,10 +49,10 @@ static void gather_sources(struct pass *pass, void *context) {
 
 bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, bool chained,
                  struct error *error) {
-    (void)chained; /* an MTP layer's outputs replace the main pass's rows */
+    (void)chained; /* a pass's outputs replace the main pass's rows */
     int before_last = 0;
     for (int i = 0; i + 1 < count; i++) before_last += sequences[i].count;
-    if (sequences[count - 1].source != before_last &&
+    if (description_keeps_rows(model->d) && sequences[count - 1].source != before_last &&
         !pass_run(model, gather_sources, &(struct drafter_sources){sequences, count}, error))
         return false;
     return model_forward_mtp(model, sequences, count, error);

@@ -2,7 +2,7 @@
 #include "daemon/model/expert_streaming.h"
 
 void forward_head(struct pass *pass, int first) {
-    const struct description *d = pass->d;
+    const struct description *d = pass->head;
     const struct activations *a = activations_on(pass, pass->device);
     pass->first_logit = first;
     pass->logit_count = (int)min64(pass->model->extents.logit_rows, pass->step->outputs - first);
@@ -33,12 +33,13 @@ void forward_embed(struct pass *pass) {
 }
 
 void forward_reset(struct pass *pass, int layer, const struct weight *output_norm) {
-    pass->device = pass->plan->embedding;
+    pass->device = plan_pieces(pass->plan, pass->d->global.of[W_EMBEDDING], 0)->device;
+    pass->head = pass->d;
     pass->rows = pass->step->tokens;
     pass->residual = pass->d->layer[layer].residual;
     pass->output_norm = output_norm;
     pass->logit_count = 0;
-    pass->holder[HANDOFF_STREAM_MIX] = NO_HOLDER;
+    pass->holder[HANDOFF_STREAM_MIX] = pass->holder[HANDOFF_FEATURES] = pass->holder[HANDOFF_TAP_SQUARES] = NO_HOLDER;
 }
 
 void forward_begin(struct pass *pass, int layer, const struct weight *output_norm) {
@@ -60,6 +61,7 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs) {
     pass->model->layers_begun++;
     transfer_hidden(pass, pass->plan->layer[layer].attention);
     ngram_block(pass, layer);
+    taps_read_layer(pass, layer);
     residual_read(pass, pass->d->layer[layer].of, ATTENTION_MIX_ROLES);
     mixer_block(pass, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
     if (for_outputs && !step->outputs) return false;
@@ -79,7 +81,7 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
 
 bool forward_layers(struct pass *pass, int first) {
     for (int layer = first; layer < pass->d->layers; layer++)
-        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !pass->d->mtp_layers)) return false;
+        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !description_keeps_rows(pass->d))) return false;
     return true;
 }
 
@@ -88,6 +90,7 @@ void forward_from(struct pass *pass, int layer) {
     if (!forward_layers(pass, layer)) return;
     transfer_hidden(pass, pass->plan->head);
     if (d->mtp_layers) mtp_keep_rows(pass);
+    if (description_has_taps(d)) taps_finish(pass);
     if (!pass->step->outputs) return;
     residual_keep_outputs(pass);
     residual_read_for_head(pass, d->global.of, OUTPUT_MIX_ROLES);
@@ -124,6 +127,8 @@ static void fill_batch(struct model *model, const struct batch_sequence *sequenc
         if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
     model->pass.may_defer = model->batch.may_defer;
     model->pass.streams = false;
+    model->pass.skips_taps = !model->gpu; /* a graph serves every step of its size */
+    for (int i = 0; i < count; i++) model->pass.skips_taps &= sequences[i].skips_drafter;
 }
 
 /* Between the layers of a long pass, it uses that one's staging memory. */
@@ -132,7 +137,7 @@ static bool run_streaming(struct model *model, struct error *error) {
     struct streamed_pass shape = {.end_layer = model->d->layers,
                                   .tokens = step->tokens,
                                   .chunks = 1,
-                                  .last_tokens = model->d->mtp_layers ? step->tokens : step->outputs};
+                                  .last_tokens = description_keeps_rows(model->d) ? step->tokens : step->outputs};
     for (int t = 0; t < step->tokens; t++) shape.depth += (double)step->position[t] / step->tokens;
     bool borrows = !streaming_has_loan(model), done = !borrows || streaming_borrow(model, &shape, NULL, NULL, error);
     if (done) {
@@ -159,7 +164,11 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
 
 bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     fill_batch(model, sequences, count);
-    return pass_run(model, mtp_run_pass, NULL, error);
+    /* The model's padding may have tokens that the drafter's embedding lacks. */
+    int64_t known = description_of_layer(model->d, model->d->layers)->global.of[W_EMBEDDING]->rows;
+    for (int t = 0; t < model->batch.step.tokens; t++)
+        if (model->batch.token[t] >= known) model->batch.token[t] = 0;
+    return pass_run(model, drafter_run_pass, NULL, error);
 }
 
 static void run_head(struct pass *pass, void *first) {
@@ -170,5 +179,5 @@ float *model_logits(struct model *model, int output, struct error *error) {
     const struct pass *pass = &model->pass;
     if (output >= pass->first_logit + pass->logit_count && !pass_run(model, run_head, &output, error)) return NULL;
     float *rows = pass->device == DEVICE_HOST ? activations_on(pass, DEVICE_HOST)->logits : model->exported_logits;
-    return rows + (output - pass->first_logit) * model->d->vocabulary;
+    return rows + (output - pass->first_logit) * pass->head->vocabulary;
 }

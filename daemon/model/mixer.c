@@ -18,10 +18,13 @@ static float *hidden_row(const struct pass *pass, int token) {
 }
 
 struct projection from_hidden(const struct mixer_pass *p) {
-    return (struct projection){.input = hidden_row(p->pass, p->slice.first),
-                               .input_stride = p->pass->d->hidden,
+    const struct activations *a = activations_on(p->pass, p->pass->device);
+    int64_t width = mixer_input_width(p->pass->d, p->config);
+    bool joined = p->config->joins_features; /* those rows have had their norms */
+    return (struct projection){.input = (joined ? a->joined : a->hidden) + p->slice.first * width,
+                               .input_stride = width,
                                .tokens = p->slice.count,
-                               .norm = p->of[W_ATTENTION_NORM],
+                               .norm = joined ? NULL : p->of[W_ATTENTION_NORM],
                                .epsilon = p->epsilon,
                                .scale = 1};
 }

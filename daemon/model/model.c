@@ -20,7 +20,8 @@ static bool create_gpus(struct model *model, struct error *error) {
     model->threads = gpu_threads_create(model, error);
     if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
-    model->exported_logits = model->gpu->pin(model->extents.logit_rows * model->d->vocabulary * 4, error);
+    model->exported_logits =
+        model->gpu->pin(model->extents.logit_rows * workspace_bounds(model->d).vocabulary * 4, error);
     return model->exported_logits;
 }
 
@@ -103,9 +104,10 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
         struct backend *backend = model->backend[model->plan->layer[layer].attention];
         const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
         int64_t entries = set->mixer.ratio ? entries_in_page(set->mixer.ratio) : 0;
-        if (set->mixer.window) copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
+        if (cache->in_window_pool)
+            copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
         if (model->plan->device[model->plan->layer[layer].attention].frame_bytes) continue;
-        if (!set->mixer.window) copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
+        if (!cache->in_window_pool) copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);
         if (entries_layer(d, model->plan->layer, layer) != layer) continue;
         if (set->needs.entry_dim) copy_page_of(backend, cache->entries, entries * cache->page.key, from.page, to.page);
         if (set->needs.index_inputs)

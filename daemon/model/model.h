@@ -64,9 +64,10 @@ struct batch_sequence {
     /* Its one token is a generated one, which expert deferral may apply to. The KV cache and state that it leaves must
      * then serve no other sequence. */
     bool may_defer;
-    uint64_t salt; /* a hash of the request's cache salt */
-    int trailing;  /* for a drafter: so many tokens come after those outputs */
-    int source;    /* for a drafter: see model_draft */
+    bool skips_drafter; /* for model_forward: the drafter will not read these rows' hidden states */
+    uint64_t salt;      /* a hash of the request's cache salt */
+    int trailing;       /* for a drafter: so many tokens come after those outputs */
+    int source;         /* for a drafter: see model_draft */
 
     /* For model_forward, if the model has states. The saves are in ascending order, and the last is after the last
      * token. Only that one may replace `state`. */

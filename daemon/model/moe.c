@@ -105,7 +105,8 @@ static bool predicts_next_layer(const struct pass *pass, const struct dispatch *
 /* The host's part includes the experts on disk and on other hosts. */
 static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     struct backend *host = pass->model->backend[DEVICE_HOST];
-    struct exchange *exchange = device_runs(pass, DEVICE_HOST) ? pass->model->setup.exchange : NULL;
+    bool shared_out = device_runs(pass, DEVICE_HOST) && !pass->d->layer[dispatch->layer].drafts;
+    struct exchange *exchange = shared_out ? pass->model->setup.exchange : NULL;
     struct feed_forward job = job_on(pass, dispatch, DEVICE_HOST);
     job.add |= dispatch->late; /* `partial` has the deferred experts' results */
     if (pass->deferring && device_runs(pass, DEVICE_HOST))

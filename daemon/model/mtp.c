@@ -69,8 +69,7 @@ static void join_inputs(struct pass *pass, int64_t first, int tokens) {
     project(pass, a->joined + width, rows, of[W_MTP_HIDDEN_PROJECTION], stream, true);
 }
 
-void mtp_run_pass(struct pass *pass, void *unused) {
-    (void)unused;
+void mtp_run_pass(struct pass *pass) {
     const struct description *d = pass->d;
     const struct weight *const *of = mtp_of(pass)->of;
     forward_begin(pass, d->layers, of[W_MTP_OUTPUT_NORM] ? of[W_MTP_OUTPUT_NORM] : d->global.of[W_OUTPUT_NORM]);

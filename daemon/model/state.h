@@ -41,14 +41,16 @@ struct pass {
     bool recording; /* they become a graph */
     bool stopped;   /* a wait has failed, so they no longer run */
 
-    uint64_t ticket;             /* of the latest message, in this pass or an earlier one */
-    int device;                  /* where the residual stream is */
-    int rows;                    /* in it */
-    enum residual_kind residual; /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
-    int holder[HANDOFFS];        /* the device that has the latest of each kind; NO_HOLDER for none yet */
-    bool may_defer;              /* as in the step's buffer */
-    bool streams;                /* streaming_plan has split its layers */
-    bool deferring;              /* the latest MoE layer has deferred some experts */
+    uint64_t ticket;                /* of the latest message, in this pass or an earlier one */
+    int device;                     /* where the residual stream is */
+    int rows;                       /* in it */
+    enum residual_kind residual;    /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
+    int holder[HANDOFFS];           /* the device that has the latest of each kind; NO_HOLDER for none yet */
+    bool may_defer;                 /* as in the step's buffer */
+    bool streams;                   /* streaming_plan has split its layers */
+    bool deferring;                 /* the latest MoE layer has deferred some experts */
+    bool skips_taps;                /* no sequence wants features for the drafter */
+    const struct description *head; /* whose head gives the logits: the model's or its drafter's */
     const struct weight *output_norm;
     int first_logit, logit_count;
 };
@@ -147,7 +149,18 @@ void forward_head(struct pass *pass, int first);
 
 /* mtp.c. After a pass's last layer, on the head's device: leaves its rows for the MTP layer's next pass. */
 void mtp_keep_rows(struct pass *pass);
-void mtp_run_pass(struct pass *pass, void *unused);
+void mtp_run_pass(struct pass *pass);
+
+/* taps.c. Adds the input of a layer to the drafter's features, if it is tapped. */
+void taps_read_layer(struct pass *pass, int layer);
+/* With taps, after a pass's last layer, on the head's device: leaves the features in `final`. */
+void taps_finish(struct pass *pass);
+
+/* eagle.c. `pass->d` is the drafter. */
+void eagle_run_pass(struct pass *pass, int first_layer);
+
+/* drafter.c. The pass_program of model_forward_mtp, for any autoregressive drafter. */
+void drafter_run_pass(struct pass *pass, void *unused);
 
 /* residual.c. The steps before a block and after it, which do nothing with one stream. */
 void residual_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles);

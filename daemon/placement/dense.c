@@ -8,12 +8,6 @@ static int head_pin(const struct problem *problem) {
     return pins->head == DEVICE_ANY && head_is_tied(problem->description) ? pins->embedding : pins->head;
 }
 
-static int64_t head_bytes(const struct description *description) {
-    return layout_part_bytes(description, -1, PART_HEAD) +
-           (description->mtp_layers ? layout_part_bytes(description, mtp_layer(description), PART_HEAD) : 0) +
-           (head_is_tied(description) ? layout_part_bytes(description, -1, PART_EMBEDDING) : 0);
-}
-
 /* Without any entries that it shares with other layers. */
 static int64_t own_cache_bytes(const struct candidate *candidate, int layer) {
     const struct description *d = candidate->problem->description;
@@ -29,13 +23,53 @@ static int64_t attention_bytes(const struct candidate *candidate, int layer) {
     return candidate->bytes[layer].attention + own_cache_bytes(candidate, layer);
 }
 
+/* A drafter that reads the model's features runs where they end up. */
+static bool goes_with_head(const struct description *d, int layer) {
+    return d->layer[layer].drafts && description_has_taps(d);
+}
+
+/* A drafter's experts take VRAM only where all weights leave a quarter of it free. */
+static bool stays_on_host(const struct candidate *candidate, int layer) {
+    const struct problem *problem = candidate->problem;
+    const struct description *d = problem->description;
+    if (!d->layer[layer].drafts || !d->layer[layer].of[W_ROUTER]) return false;
+    int64_t spare = 0;
+    for (int g = 0; g < problem->gpus; g++) spare += (problem->gpu[g].supply - problem->gpu[g].overhead) / 4 * 3;
+    for (int other = 0; other < description_all_layers(d); other++) {
+        const struct layer_bytes *bytes = &candidate->bytes[other];
+        spare -= bytes->attention + bytes->feed_forward + bytes->expert * layer_experts(d, other);
+    }
+    return spare < 0;
+}
+
+static int64_t feed_forward_bytes(const struct candidate *candidate, int layer) {
+    return stays_on_host(candidate, layer) ? 0 : candidate->bytes[layer].feed_forward;
+}
+
+/* `own` is the model or its drafter, and `layer` stands for its weights outside the layers. */
+static int64_t output_bytes(const struct description *d, const struct description *own, int layer) {
+    return layout_part_bytes(d, layer, PART_HEAD) +
+           (head_is_tied(own) ? layout_part_bytes(d, layer, PART_EMBEDDING) : 0);
+}
+
+static int64_t head_bytes(const struct candidate *candidate) {
+    const struct description *d = candidate->problem->description;
+    int64_t bytes = output_bytes(d, d, -1) + (d->drafter ? output_bytes(d, d->drafter, DRAFTER_GLOBALS) : 0) +
+                    (d->mtp_layers ? layout_part_bytes(d, mtp_layer(d), PART_HEAD) : 0);
+    for (int layer = d->layers; layer < description_all_layers(d) && goes_with_head(d, layer); layer++)
+        bytes += attention_bytes(candidate, layer) + feed_forward_bytes(candidate, layer);
+    return bytes;
+}
+
 int64_t candidate_dense_bytes(const struct candidate *candidate, int layer) {
-    return attention_bytes(candidate, layer) + candidate->bytes[layer].feed_forward;
+    if (goes_with_head(candidate->problem->description, layer)) return 0;
+    return attention_bytes(candidate, layer) + feed_forward_bytes(candidate, layer);
 }
 
 /* What is left of a layer for the planner to place. */
 static int64_t unpinned_bytes(const struct candidate *candidate, int layer) {
     const struct problem *problem = candidate->problem;
+    if (problem->description->layer[layer].drafts) return candidate_dense_bytes(candidate, layer);
     return (problem->pins->layer[layer].attention == DEVICE_ANY ? attention_bytes(candidate, layer) : 0) +
            (problem->pins->layer[layer].feed_forward == DEVICE_ANY ? candidate->bytes[layer].feed_forward : 0);
 }
@@ -57,7 +91,7 @@ static void take_pinned(struct candidate *candidate) {
     const struct description *description = problem->description;
     if (!head_is_tied(description))
         take(candidate, problem->pins->embedding, layout_part_bytes(description, -1, PART_EMBEDDING));
-    take(candidate, head_pin(problem), head_bytes(description));
+    take(candidate, head_pin(problem), head_bytes(candidate));
     take_shared_caches(candidate, problem->pins->layer, 1);
     for (int layer = 0; layer < description_all_layers(description); layer++) {
         take(candidate, problem->pins->layer[layer].attention, attention_bytes(candidate, layer));
@@ -83,7 +117,7 @@ static struct split split_layers(const struct candidate *candidate, int head, do
     int layer = description_all_layers(problem->description);
     split.first[problem->gpus + 1] = layer;
     for (int device = problem->gpus; device > DEVICE_HOST; device--) {
-        int64_t used = device == head ? head_bytes(problem->description) : 0;
+        int64_t used = device == head ? head_bytes(candidate) : 0;
         for (int taken = 0, copied = -1; layer > 0; taken++, layer--) {
             const struct mixer_config *m = layer_mixer(problem->description, layer - 1);
             int64_t after = used + unpinned_bytes(candidate, layer - 1);
@@ -108,7 +142,7 @@ static struct split fullest_split(const struct candidate *candidate) {
     struct split best = split_layers(candidate, DEVICE_HOST, 1, false);
     if (head_pin(candidate->problem) != DEVICE_ANY) return best;
     for (int head = 1; head <= candidate->problem->gpus; head++) {
-        if (head_bytes(candidate->problem->description) > candidate->room[head]) continue;
+        if (head_bytes(candidate) > candidate->room[head]) continue;
         struct split split = split_layers(candidate, head, 1, false);
         if (split.bytes >= best.bytes) best = split;
     }
@@ -152,7 +186,7 @@ static int split_by_speed(struct candidate *candidate) {
         for (int gpu = 1; m->shares_entries && m->kv_source == layer && gpu <= problem->gpus; gpu++)
             room[gpu] -= shared_cache_bytes(candidate, layer);
     }
-    return dealing_place_layers(candidate, room, head_bytes(d));
+    return dealing_place_layers(candidate, room, head_bytes(candidate));
 }
 
 /* The pin if there is one, or else the split's choice. */
@@ -172,18 +206,20 @@ void candidate_place_dense(struct candidate *candidate) {
     if (head == DEVICE_HOST) head = split_by_room(candidate);
 
     candidate->dense_on_host = 0;
+    plan->head = settle(candidate, head_pin(problem), head, head_bytes(candidate), 0);
     for (int layer = 0; layer < description_all_layers(description); layer++) {
         const struct layer_bytes *bytes = &candidate->bytes[layer];
-        const struct layer_plan *pin = &problem->pins->layer[layer];
         struct layer_plan *place = &plan->layer[layer];
         int device = place->attention;
+        struct layer_plan pin = problem->pins->layer[layer];
+        if (goes_with_head(description, layer)) pin.attention = pin.feed_forward = plan->head;
+        if (stays_on_host(candidate, layer)) pin.feed_forward = DEVICE_HOST;
         place->attention =
-            settle(candidate, pin->attention, device, bytes->attention, own_cache_bytes(candidate, layer));
-        place->feed_forward = settle(candidate, pin->feed_forward, device, bytes->feed_forward, 0);
+            settle(candidate, pin.attention, device, bytes->attention, own_cache_bytes(candidate, layer));
+        place->feed_forward = settle(candidate, pin.feed_forward, device, bytes->feed_forward, 0);
     }
     take_shared_caches(candidate, problem->pins->layer, -1);
     take_shared_caches(candidate, plan->layer, 1);
-    plan->head = settle(candidate, head_pin(problem), head, head_bytes(description), 0);
     plan->embedding = problem->pins->embedding == DEVICE_ANY ? DEVICE_HOST : problem->pins->embedding;
     if (head_is_tied(description)) plan->embedding = plan->head;
 }

@@ -158,8 +158,8 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
         if (layer)
             *seconds += span.chunks * exchange_seconds(plan, d, plan->layer[layer - 1].feed_forward, place->attention,
                                                        (double)span.tokens / span.chunks);
-        /* The last layer ends only for the last token, unless an MTP layer takes all. */
-        if (layer + 1 == description_all_layers(d)) span = (struct layer_span){1, 1, span.depth};
+        /* The last layer ends only for the last token, unless a drafter takes all. */
+        if (layer + 1 == d->layers && !description_keeps_rows(d)) span = (struct layer_span){1, 1, span.depth};
         if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS) {
             *seconds += streamed_seconds(plan, d, layer, &groups, span);
             continue;

@@ -10,7 +10,8 @@ double layer_dense_seconds(const struct plan *plan, const struct description *d,
     double tokens = (double)span.tokens / span.chunks, seconds = 0;
     for (int role = 0; role < ROLE_COUNT; role++) {
         const struct weight *w = d->layer[layer].of[role];
-        if (!w || w->vector || role_part(w->role) != part || w->role == W_K_EXPAND) continue;
+        if (!w || w->vector || role_has(w->role, ROLE_TAP) || role_part(w->role) != part || w->role == W_K_EXPAND)
+            continue;
         seconds += (double)w->count * rates_seconds(&plan->rates, device, w, tokens);
     }
     return seconds * span.chunks;

@@ -26,12 +26,15 @@ static struct index_range slice(int64_t length, int64_t unit, int shards, int64_
     return (struct index_range){bounds[0], bounds[1] - bounds[0]};
 }
 
-static struct piece whole(const struct weight *weight) {
-    return (struct piece){.rows = weight->rows, .cols = weight->cols};
+static struct piece row_piece(const struct weight *weight, struct index_range rows) {
+    return (struct piece){.first_row = rows.first,
+                          .rows = rows.length,
+                          .first_col = weight->window.first,
+                          .cols = weight_placed_cols(weight)};
 }
 
-static struct piece row_piece(const struct weight *weight, struct index_range rows) {
-    return (struct piece){.first_row = rows.first, .rows = rows.length, .cols = weight->cols};
+static struct piece whole(const struct weight *weight) {
+    return row_piece(weight, (struct index_range){0, weight->rows});
 }
 
 /* Block sizes are powers of two, so the larger of the two units is a multiple of both. */
@@ -70,14 +73,23 @@ static struct piece mlp_piece(const struct layer *layer, const struct weight *we
     return row_piece(weight, (struct index_range){width.first + rows.first, rows.length});
 }
 
-static const struct weight *const *weights_of(const struct description *description, int layer) {
+static const struct weight *const *roles_of(const struct description *description, int layer) {
+    if (layer == DRAFTER_GLOBALS) return description->drafter->global.of;
     return layer < 0 ? description->global.of : description->layer[layer].of;
+}
+
+/* A drafter may point to the model's embedding and head, which are placed once. */
+static const struct weight *weight_in(const struct description *description, int layer, enum role role,
+                                      enum part part) {
+    const struct weight *weight = roles_of(description, layer)[role];
+    return weight && weight_part(weight) == part && (layer != DRAFTER_GLOBALS || weight->drafts) ? weight : NULL;
 }
 
 /* How many of its layer's weights come before it in the description. The layout follows this order, and not the roles'
  * numbers, so that a new role changes no model's store. */
 static int rank_in_layer(const struct description *description, const struct weight *weight) {
-    const struct weight *const *of = weights_of(description, weight->layer);
+    bool of_drafter = weight->layer < 0 && weight->drafts && !role_has(weight->role, ROLE_TAP);
+    const struct weight *const *of = roles_of(description, of_drafter ? DRAFTER_GLOBALS : weight->layer);
     int rank = 0;
     for (enum role role = 0; role < ROLE_COUNT; role++) rank += of[role] && of[role]->index < weight->index;
     return rank;
@@ -121,9 +133,8 @@ static int64_t piece_bytes(const struct weight *weight, struct piece piece) {
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part) {
     int64_t bytes = 0;
     for (enum role role = 0; role < ROLE_COUNT; role++) {
-        const struct weight *weight = weights_of(description, layer)[role];
-        if (weight && role_part(role) == part)
-            bytes += piece_bytes(weight, gpu_piece(weight, 0)) * (part == PART_EXPERTS ? 1 : weight->count);
+        const struct weight *weight = weight_in(description, layer, role, part);
+        if (weight) bytes += piece_bytes(weight, gpu_piece(weight, 0)) * (part == PART_EXPERTS ? 1 : weight->count);
     }
     return bytes;
 }
@@ -174,8 +185,8 @@ static void append_part(const struct description *description, int layer, enum p
     if (plan->follows) return;
     const struct weight *ranked[ROLE_COUNT] = {0};
     for (enum role role = 0; role < ROLE_COUNT; role++) {
-        const struct weight *weight = weights_of(description, layer)[role];
-        if (weight && role_part(role) == part) ranked[rank_in_layer(description, weight)] = weight;
+        const struct weight *weight = weight_in(description, layer, role, part);
+        if (weight) ranked[rank_in_layer(description, weight)] = weight;
     }
     for (int rank = 0; rank < ROLE_COUNT; rank++) {
         const struct weight *weight = ranked[rank];
@@ -199,6 +210,10 @@ static void append_all(const struct description *description, const uint8_t *hom
     }
     append_part(description, -1, PART_HEAD, plan->head, plan);
     if (description->mtp_layers) append_part(description, mtp_layer(description), PART_HEAD, plan->head, plan);
+    if (!description->drafter) return;
+    append_part(description, DRAFTER_GLOBALS, PART_EMBEDDING,
+                head_is_tied(description->drafter) ? plan->head : DEVICE_HOST, plan);
+    append_part(description, DRAFTER_GLOBALS, PART_HEAD, plan->head, plan);
 }
 
 static void size_shards(struct plan *plan) {

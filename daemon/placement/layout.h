@@ -18,6 +18,9 @@ int layout_group_shards(const struct layer *layer, int shards);
 /* The rows that a shard has of its group's columns, in each of a layer's down projections. */
 struct index_range layout_down_rows(int64_t rows, int group_shards, int shard);
 
+/* As a layer below: the weights that a drafter has outside its layers. */
+enum { DRAFTER_GLOBALS = -2 };
+
 /* The bytes that a part takes on a GPU; for PART_EXPERTS, one expert. `layer` is -1 for the embedding and the head. */
 int64_t layout_part_bytes(const struct description *description, int layer, enum part part);
 

@@ -23,6 +23,8 @@ static void take_rows(struct arena *arena, const struct description *d, const st
     if (LARGEST(d, l->of[W_POST_MLP_NORM] != NULL)) a->moe.mlp_output = take_words(arena, tokens * d->hidden);
     workspace_take_streams(arena, d, tokens, a);
     if (x.handoff[HANDOFF_SELECTION]) a->mixer.selected = take_words(arena, tokens * x.handoff[HANDOFF_SELECTION]);
+    a->features = take_words(arena, tokens * x.handoff[HANDOFF_FEATURES]);
+    a->tap_squares = take_words(arena, tokens * x.handoff[HANDOFF_TAP_SQUARES]);
     a->mixer.candidates = take_words(arena, tokens * x.handoff[HANDOFF_CANDIDATES]);
     a->mixer.new_entries = take_words(arena, tokens * x.handoff[HANDOFF_ENTRIES]);
 }

@@ -80,12 +80,13 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
 /* Gives up the MTP layer before it takes to the disk: drafts would read more experts than they save. */
 static bool solve(const struct placement_request *request, struct problem *problem, struct plan *plan,
                   struct error *error) {
-    problem->may_drop_mtp = request->optional_mtp && request->description->mtp_layers;
+    problem->may_drop_mtp = request->optional_mtp && description_draft_method(request->description);
     bool fits = planner_solve(problem, plan, error), drops = !fits && problem->may_drop_mtp;
+    const char *dropped = request->description->drafter ? "drafter" : "MTP layer";
     problem->may_drop_mtp = false;
     if (drops) {
         plan_free(plan);
-        description_drop_mtp(request->optional_mtp);
+        description_drop_drafter(request->optional_mtp);
         fits = planner_solve(problem, plan, error);
     }
     if (!fits && request->options.offload_disk) {
@@ -94,7 +95,7 @@ static bool solve(const struct placement_request *request, struct problem *probl
         fits = planner_solve(problem, plan, error);
     }
     if (fits) host_memory_finish(problem, plan);
-    if (fits && drops) log_warning("the MTP layer is left out, as memory is short");
+    if (fits && drops) log_warning("the %s is left out, as memory is short", dropped);
     return fits;
 }
 

@@ -183,7 +183,7 @@ struct plan {
 
 /* Only an expert's three matrices leave the store. Their biases stay. */
 static inline int plan_holder(const struct plan *plan, const struct weight *weight, int64_t matrix) {
-    bool leaves = plan->holders &&
+    bool leaves = plan->holders && !weight->drafts &&
                   (weight->role == W_EXPERT_GATE || weight->role == W_EXPERT_UP || weight->role == W_EXPERT_DOWN);
     return leaves ? plan->holders[weight->layer * weight->count + matrix] : HOLDER_STORE;
 }

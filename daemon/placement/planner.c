@@ -287,7 +287,7 @@ static void count_reads(struct candidate *candidate) {
     double bytes[MAX_DEVICES] = {0}, elsewhere[HOLDERS] = {0};
     for (int w = 0; w < description->weight_count; w++) {
         const struct weight *weight = &description->weights[w];
-        if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS ||
+        if (weight->role == W_K_EXPAND || role_part(weight->role) == PART_EXPERTS || weight->drafts ||
             weight->layer >= description->layers)
             continue;
         bool looked_up = weight->role == W_ROUTER_TABLE || (weight->role == W_EMBEDDING && !head_is_tied(description));

@@ -152,9 +152,11 @@ static void print_layers(const struct description *description, const struct pla
             "routed experts");
     for (int first = 0, last = 0; first < description_all_layers(description); first = ++last) {
         struct report_line row = layer_row(description, plan, first), range;
-        while (last + 1 < description->layers && !strcmp(layer_row(description, plan, last + 1).text, row.text)) last++;
+        int end = first < description->layers ? description->layers : description_all_layers(description);
+        while (last + 1 < end && !strcmp(layer_row(description, plan, last + 1).text, row.text)) last++;
         snprintf(range.text, sizeof range.text, last > first ? "%d-%d" : "%d", first, last);
-        if (first >= description->layers) range = (struct report_line){"MTP"};
+        if (first >= description->layers)
+            range = description->drafter ? (struct report_line){"drafter"} : (struct report_line){"MTP"};
         fprintf(out, "%-8s %s\n", range.text, row.text);
     }
     fprintf(out, "\nembedding on %s, head on %s\n", report_device_name(plan->embedding),
@@ -169,4 +171,6 @@ void report_table(const struct problem *problem, const struct plan *plan, FILE *
     if (description->ngram) fprintf(out, "%s\n", ngram_line(description->ngram, plan).text);
     if (description->mtp_layers && description->draft_path)
         fprintf(out, "\nThe MTP layer is from %s\n", description->draft_path);
+    if (description->drafter)
+        fprintf(out, "\nThe drafter (%s) is from %s\n", description->drafter->family, description->draft_path);
 }

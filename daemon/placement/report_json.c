@@ -49,6 +49,17 @@ static void add_rope(json_object *object, const struct rope *rope) {
     json_object_object_add(object, "truncate", json_object_new_boolean(recipe->truncates));
 }
 
+static void add_drafter(json_object *object, const struct description *d) {
+    const struct drafting *drafting = &d->drafter->drafting;
+    add_text(object, "family", d->drafter->family);
+    add_number(object, "layers", d->drafter->layers - d->layers);
+    add_number(object, "hidden", d->drafter->hidden);
+    add_number(object, "vocabulary", d->drafter->vocabulary);
+    json_object *taps = add_child(object, "taps", json_object_new_array());
+    for (int i = 0; taps && i < drafting->tap_count; i++)
+        json_object_array_add(taps, json_object_new_int(drafting->tap_layers[i]));
+}
+
 static void add_routing(json_object *object, const struct routing *routing) {
     static const char *const scorings[] = {"softmax", "sigmoid", "sqrtsoftplus"};
     add_text(object, "scoring", scorings[routing->scoring]);
@@ -76,6 +87,7 @@ static void add_settings(json_object *object, const struct description *d) {
     add_number(object, "sliding_window_layers", windowed);
     add_number(object, "indexer_layers", indexed);
     add_number(object, "mtp_layers", d->mtp_layers);
+    if (d->drafter) add_drafter(add_child(object, "drafter", json_object_new_object()), d);
     add_number(object, "kv_heads", m->kv_heads);
     add_number(object, "head_dim", m->key_dim);
     add_real(object, "attention_scale", m->scale);

@@ -13,9 +13,15 @@ static inline int mtp_layer(const struct description *description) {
     return description->layers;
 }
 
-/* The routed experts of a layer: 0 in a dense one. */
+/* The routed experts of a layer: 0 in a dense one, and in a drafter's, whose experts are part of its feed-forward
+ * block. */
 static inline int layer_experts(const struct description *description, int layer) {
-    return description->layer[layer].of[W_EXPERT_DOWN] ? description->routing.experts : 0;
+    const struct layer *own = &description->layer[layer];
+    return own->of[W_EXPERT_DOWN] && !own->drafts ? description->routing.experts : 0;
+}
+
+static inline enum part weight_part(const struct weight *weight) {
+    return weight->drafts && role_part(weight->role) == PART_EXPERTS ? PART_FEED_FORWARD : role_part(weight->role);
 }
 
 /* An expert's place in any array [layers][experts]. */

@@ -41,14 +41,16 @@ static struct layer_cache take_cache(struct arena *arena, struct arena *paged, i
                                 .key_dim = needs->key_dim,
                                 .value_dim = needs->value_dim,
                                 .window = m->window,
+                                .in_window_pool = layer_uses_window_pool(&d->layer[layer]),
                                 .page = page_shape_of(needs, capacity->cache_type),
                                 .state_floats = needs->state_floats};
-    cache.keys = m->window ? arena_take(arena, capacity_window_pages(capacity) * cache.page.page)
-                           : arena_take(paged, pages * cache.page.page);
+    cache.keys = cache.in_window_pool ? arena_take(arena, capacity_window_pages(capacity) * cache.page.page)
+                                      : arena_take(paged, pages * cache.page.page);
     cache.entries = arena_take(paged, entries * cache_row_bytes(cache.type, needs->entry_dim));
     cache.index = arena_take(paged, entries * cache_row_bytes(CACHE_F16, needs->index_dim));
     if (needs->index_inputs) cache.index_inputs = take_words(paged, pages * PAGE_TOKENS * needs->index_inputs);
-    cache.states = take_words(arena, capacity->states * cache.state_floats);
+    int states = capacity->states + (d->layer[layer].drafts ? capacity->sequences : 0);
+    cache.states = take_words(arena, states * cache.state_floats);
     return cache;
 }
 
@@ -82,7 +84,7 @@ static int64_t selection_words(const struct description *d) {
 }
 
 static bool shares_selections(const struct description *d) {
-    for (int layer = 0; layer < d->layers; layer++)
+    for (int layer = 0; layer < (d->drafter ? d->drafter : d)->layers; layer++)
         if (d->layer[layer].mixer.selects && !d->layer[layer].of[W_INDEX_Q]) return true;
     return false;
 }
@@ -97,6 +99,17 @@ static int64_t score_floats(const struct mixer_config *m, const struct capacity 
            round_up(indexer_score_floats(&m->index, m->ratio, capacity->context), PAGE_TOKENS);
 }
 
+struct description workspace_bounds(const struct description *d) {
+    struct description bounds = *d;
+    if (!d->drafter) return bounds;
+    bounds.hidden = max64(d->hidden, d->drafter->hidden);
+    bounds.vocabulary = max64(d->vocabulary, d->drafter->vocabulary);
+    bounds.routing.experts = (int)max64(d->routing.experts, d->drafter->routing.experts);
+    bounds.routing.top_k = (int)max64(d->routing.top_k, d->drafter->routing.top_k);
+    if (!d->streams.count) bounds.streams = d->drafter->streams;
+    return bounds;
+}
+
 int64_t workspace_slice(const struct description *d, const struct capacity *capacity) {
     /* Dense MLA expands its whole cache once for each slice, and that is much of a GPU's time at depth. */
     bool narrows = LARGEST(d, l->needs.wide && !(capacity->has_gpus && l->needs.latent && !l->mixer.selects));
@@ -104,6 +117,9 @@ int64_t workspace_slice(const struct description *d, const struct capacity *capa
 }
 
 struct extents workspace_extents(const struct description *d, const struct capacity *capacity) {
+    struct description bounds = workspace_bounds(d);
+    d = &bounds;
+    bool taps = description_has_taps(d), joins = description_keeps_rows(d);
     int64_t routed_stride = round_up(d->hidden + (int64_t)2 * d->routing.top_k, 16);
     int64_t entries = LARGEST(d, score_floats(&l->mixer, capacity));
     int64_t score_rows = entries ? min64(max64(SCORES / entries & -SCORE_ROWS, SCORE_ROWS), MAX_SCORE_ROWS) : 0;
@@ -112,8 +128,9 @@ struct extents workspace_extents(const struct description *d, const struct capac
         .latent_rows = min64(capacity->chunk, WIDE_SLICE),
         .logit_rows = min64(capacity->chunk, 32),
         .routed_stride = routed_stride,
-        .widest_input = d->mtp_layers ? 2 * d->hidden : d->hidden,
-        .mtp_rows = d->mtp_layers ? max64(capacity->chunk, description_mtp_streams(d)) : 0,
+        .widest_input = joins ? 2 * d->hidden : d->hidden,
+        .experts = d->routing.experts,
+        .mtp_rows = joins ? max64(capacity->chunk, description_mtp_streams(d)) : 0,
         .mlp_width = widest(d, W_GATE),
         .expert_width = widest(d, W_EXPERT_GATE),
         .heads = LARGEST(d, l->mixer.heads),
@@ -125,7 +142,9 @@ struct extents workspace_extents(const struct description *d, const struct capac
         .handoff = {[HANDOFF_SELECTION] = shares_selections(d) ? selection_words(d) : 0,
                     [HANDOFF_CANDIDATES] = LARGEST(d, l->mixer.index.candidates.top_k),
                     [HANDOFF_ENTRIES] = new_entry_floats(d),
-                    [HANDOFF_STREAM_MIX] = d->streams.single_pass ? stream_logits(&d->streams) : 0},
+                    [HANDOFF_STREAM_MIX] = d->streams.single_pass ? stream_logits(&d->streams) : 0,
+                    [HANDOFF_FEATURES] = taps ? d->drafter->hidden : 0,
+                    [HANDOFF_TAP_SQUARES] = taps && d->drafter->drafting.tap_norm == TAP_NORM_JOINT},
     };
 }
 
@@ -159,13 +178,17 @@ void workspace_take_streams(struct arena *arena, const struct description *d, in
 
 void workspace_take_activations(struct arena *arena, const struct description *d, const struct capacity *capacity,
                                 struct activations *a) {
+    struct description bounds = workspace_bounds(d);
+    d = &bounds;
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk;
     a->hidden = take_words(arena, chunk * d->hidden);
     a->moe.partial = take_words(arena, chunk * d->hidden);
     a->moe.mlp_output = take_words(arena, widest(d, W_POST_MLP_NORM) ? chunk * d->hidden : 0);
     a->moe.routed = take_words(arena, chunk * x.routed_stride);
-    a->final = take_words(arena, chunk * description_mtp_streams(d) * d->hidden);
+    a->final = take_words(arena, chunk * drafter_row_floats(d));
+    a->features = take_words(arena, chunk * x.handoff[HANDOFF_FEATURES]);
+    a->tap_squares = take_words(arena, chunk * x.handoff[HANDOFF_TAP_SQUARES]);
     a->joined = take_words(arena, x.mtp_rows * 2 * d->hidden);
     a->mixer = take_mixer_buffers(arena, d, chunk, &x);
     a->moe.gate_logits = take_words(arena, chunk * d->routing.experts);
@@ -188,7 +211,8 @@ int64_t workspace_mailbox_bytes(const struct description *d, const struct capaci
 
 int64_t workspace_transfer_bytes(const struct description *d, const struct capacity *capacity, int gpus) {
     if (!gpus) return 0;
-    return workspace_mailbox_bytes(d, capacity, gpus) + workspace_extents(d, capacity).logit_rows * d->vocabulary * 4;
+    return workspace_mailbox_bytes(d, capacity, gpus) +
+           workspace_extents(d, capacity).logit_rows * workspace_bounds(d).vocabulary * 4;
 }
 
 int64_t workspace_exchange_bytes(const struct description *d, const struct capacity *capacity) {

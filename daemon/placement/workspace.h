@@ -44,13 +44,14 @@ struct page_shape {
 struct layer_cache {
     enum cache_type type;
     int kv_heads, key_dim, value_dim; /* where pages have no values, a value is the start of its key */
-    int window;                       /* if not 0, `keys` is in the windows' pool of pages */
+    int window;                       /* a token sees only so many keys; 0 for all */
+    bool in_window_pool;              /* `keys` is in the windows' pool of pages */
     struct page_shape page;
     uint8_t *keys;       /* pages, as above */
     uint8_t *entries;    /* compressed attention: pages of entries_in_page keys */
     uint8_t *index;      /* likewise the index's keys, which are always F16 */
     float *index_inputs; /* pages of a row of needs.index_inputs for each token; NULL without those */
-    float *states;       /* [capacity.states][state_floats] */
+    float *states;       /* [capacity.states][state_floats]; a drafter has one more for each sequence */
     int64_t state_floats;
 };
 
@@ -74,7 +75,15 @@ static inline int64_t page_map_bytes(const struct capacity *capacity) {
 }
 
 /* What one layer leaves for later ones beside the residual stream, with a row for each token. */
-enum handoff { HANDOFF_SELECTION, HANDOFF_CANDIDATES, HANDOFF_ENTRIES, HANDOFF_STREAM_MIX, HANDOFFS };
+enum handoff {
+    HANDOFF_SELECTION,
+    HANDOFF_CANDIDATES,
+    HANDOFF_ENTRIES,
+    HANDOFF_STREAM_MIX,
+    HANDOFF_FEATURES,
+    HANDOFF_TAP_SQUARES,
+    HANDOFFS
+};
 
 /* The sizes that buffers are made for. */
 struct extents {
@@ -84,6 +93,7 @@ struct extents {
     int64_t routed_stride; /* floats in a row of activations.moe.routed */
     int64_t widest_input;  /* of a projection that takes a whole chunk */
     int64_t mtp_rows;      /* that go through the MTP layer's projection together; a token has one for each stream */
+    int64_t experts;       /* the most that a layer has */
     int64_t mlp_width, expert_width;
     int64_t heads;                    /* the most that a layer has */
     int64_t page_tables;              /* entries in the page tables of one pass */
@@ -93,12 +103,31 @@ struct extents {
     int64_t handoff[HANDOFFS];        /* words in a token's row; 0 for a kind that no layer hands on */
 };
 
+/* The model with the larger of its own sizes and its drafter's, which buffers are made for. It owns nothing. */
+struct description workspace_bounds(const struct description *description);
+
+/* Where a layer's experts begin in a backend's tables of addresses and counts. A row that is no layer's follows the
+ * model's, and then come the drafter's, which have another length. The second is their end, of workspace_bounds. */
+static inline int64_t expert_row(const struct description *d, int layer) {
+    if (!d->layer[layer].drafts) return (int64_t)layer * d->routing.experts;
+    return (description_all_layers(d) + 1L) * d->routing.experts +
+           (int64_t)(layer - d->layers) * d->drafter->routing.experts;
+}
+
+static inline int64_t expert_rows_end(const struct description *d) {
+    return (description_all_layers(d) + 1L + (d->drafter ? d->drafter->layers - d->layers : 0)) * d->routing.experts;
+}
+
 int64_t workspace_slice(const struct description *description, const struct capacity *capacity);
 struct extents workspace_extents(const struct description *description, const struct capacity *capacity);
 
 /* The most values that a token gives a matmul of gated residual streams; 0 without those. */
 static inline int64_t gated_residual_input(const struct description *d) {
     return d->streams.rank ? d->streams.count * max64(d->hidden, d->streams.rank) : 0;
+}
+
+static inline int64_t drafter_row_floats(const struct description *d) {
+    return description_has_taps(d) ? d->drafter->hidden : description_mtp_streams(d) * d->hidden;
 }
 
 /* What a token mixer's steps hand to each other. Only its file in model/ knows what they hold. */
@@ -135,9 +164,11 @@ struct activations {
     struct moe_buffers moe;
 
     float *hidden; /* [chunk][hidden]: the residual stream */
-    float *final;  /* with an MTP layer: [chunk][its streams][hidden], what the last pass has left for it */
-    float *joined; /* likewise: [mtp_rows][2 * hidden], the input of W_MTP_PROJECTION */
-    float *logits; /* [logit_rows][vocabulary] */
+    float *final;  /* with an MTP layer or taps: [chunk][drafter_row_floats], what the last pass has left for drafts */
+    float *joined; /* likewise: [mtp_rows][2 * hidden], the input of W_MTP_PROJECTION, of EAGLE-3, or of a W_TAP */
+    float *features;    /* [chunk][the drafter's hidden]: the sum of the taps' projections so far */
+    float *tap_squares; /* [chunk], for their joint norm */
+    float *logits;      /* [logit_rows][vocabulary] */
 
     float *streams;      /* [chunk][streams][hidden]. With these, `hidden` is a block's input and then its output */
     float *stream_parts; /* [chunk][STREAM_PARTS][1 + stream_logits] */
@@ -151,10 +182,9 @@ struct activations {
 };
 
 static inline float *handoff_rows(const struct activations *a, enum handoff kind) {
-    void *const rows[HANDOFFS] = {[HANDOFF_SELECTION] = a->mixer.selected,
-                                  [HANDOFF_CANDIDATES] = a->mixer.candidates,
-                                  [HANDOFF_ENTRIES] = a->mixer.new_entries,
-                                  [HANDOFF_STREAM_MIX] = a->stream_mix};
+    void *const rows[HANDOFFS] = {[HANDOFF_SELECTION] = a->mixer.selected,  [HANDOFF_CANDIDATES] = a->mixer.candidates,
+                                  [HANDOFF_ENTRIES] = a->mixer.new_entries, [HANDOFF_STREAM_MIX] = a->stream_mix,
+                                  [HANDOFF_FEATURES] = a->features,         [HANDOFF_TAP_SQUARES] = a->tap_squares};
     return rows[kind];
 }
 

@@ -104,7 +104,7 @@ enum { MAX_NODES = 256 };
 struct plan_messages {
     Kmoe__Load load;
     Kmoe__Kernels kernels;
-    char draft_model[PATH_MAX];
+    char draft_model[PATH_MAX], speculation[64];
     Kmoe__Cache cache;
     Kmoe__Device devices[MAX_DEVICES];
     Kmoe__Device *pointers[MAX_DEVICES];
@@ -194,6 +194,14 @@ static Kmoe__Host *fill_host(struct plan_messages *messages, const struct daemon
     return host;
 }
 
+static char *name_speculation(struct plan_messages *messages, const struct daemon_status *info) {
+    const struct description *drafter = info->description->drafter;
+    const char *name = !drafter ? "mtp" : drafter->drafting.method == DRAFT_MODEL ? "model" : drafter->family;
+    if (!info->mtp_layer) return info->ngram ? "lookup" : "off";
+    snprintf(messages->speculation, sizeof messages->speculation, "%s%s", name, info->ngram ? "+lookup" : "");
+    return messages->speculation;
+}
+
 static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, const struct daemon_status *info) {
     const struct plan *plan = info->plan;
     for (int device = 0; device < plan->devices; device++) fill_device(messages, info, device);
@@ -220,10 +228,7 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->kernels->graphs = info->graphs;
     status->kernels->deferred_experts = info->deferred_experts;
     status->kernels->guided_drafts = info->engine ? engine_max_drafts(info->engine) : 0;
-    if (info->engine)
-        status->kernels->speculation = info->mtp_layer ? info->ngram ? "mtp+lookup" : "mtp"
-                                       : info->ngram   ? "lookup"
-                                                       : "off";
+    if (info->engine) status->kernels->speculation = name_speculation(messages, info);
     if (info->mtp_layer && info->description->draft_path)
         status->kernels->draft_model =
             copy_as_utf8(messages->draft_model, sizeof messages->draft_model, info->description->draft_path);

@@ -34,6 +34,8 @@ bool expert_table_init(struct expert_table *table, const struct description *d, 
             table->devices[layer] |= 1U << plan_cached_expert(plan, d, layer, e).gpu;
             if (plan->device[own].expert_cache) table->devices[layer] |= 1U << own;
         }
+    for (int layer = d->layers; d->drafter && layer < description_all_layers(d); layer++)
+        table->devices[layer] = 1U << plan->layer[layer].feed_forward;
     return true;
 }
 

@@ -120,7 +120,7 @@ static bool end_write(const struct repacker *repacker, const struct piece *piece
 /* Kernels index by these, and give each expert a token at most once. */
 static bool check_experts(const struct load *load, const struct band *band, const float *row, int64_t token,
                           struct error *error) {
-    int experts = load->description->routing.experts;
+    int experts = description_of_layer(load->description, band->weight->layer)->routing.experts;
     for (int64_t i = 0; i < band->weight->cols; i++) {
         bool sound = row[i] >= 0 && row[i] < (float)experts;
         for (int64_t j = 0; j < i; j++) sound &= row[j] != row[i];

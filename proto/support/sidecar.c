@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define DRAFTER "@(mtp|dspark|dflash|eagle3)"
+#define OTHER_DRAFTER "@(dspark|dflash|eagle3)"
 #define QUANT_PATTERN "?(UD-)@(?([IT])Q[1-8]|BF16|F?(P)@(8|16|32)|MXFP[48]|NVFP4)*(_+([A-Z0-9]))"
 #define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
 #define PART_ENDING "-" DIGITS "-of-" DIGITS ".gguf"
@@ -43,11 +44,19 @@ struct quant_label gguf_quant_label(const char *path) {
     return label;
 }
 
-bool gguf_may_be_mtp(const char *path) {
-    if (gguf_role_of(path) == GGUF_ROLE_NONE || matches("*@(mmproj|imatrix|dspark|dflash|eagle3)*", basename(path)))
-        return false;
+bool is_drafter_folder(const char *name) {
+    return matches(DRAFTER, name);
+}
+
+bool gguf_may_draft(const char *path) {
+    if (gguf_role_of(path) == GGUF_ROLE_NONE || matches("*@(mmproj|imatrix)*", basename(path))) return false;
     if (matches("*" PART_ENDING, path) && !matches("*-00001-of-" DIGITS ".gguf", path)) return false;
-    return matches("?(*[-_.])mtp[-_.]*", basename(path)) || matches("?(*/)mtp/+([!/])", path);
+    return matches("?(*[-_.])" DRAFTER "[-_.]*", basename(path)) || matches("?(*/)" DRAFTER "/+([!/])", path);
+}
+
+bool gguf_may_be_mtp(const char *path) {
+    return gguf_may_draft(path) && !matches("*" OTHER_DRAFTER "*", basename(path)) &&
+           !matches("?(*/)" OTHER_DRAFTER "/+([!/])", path);
 }
 
 struct plain_name plain_model_name(const char *name, int length) {
@@ -60,7 +69,7 @@ struct plain_name plain_model_name(const char *name, int length) {
             continue;
         }
         plain.text[used] = '\0';
-        if (matches("@(mtp|shared|draft|gguf)", plain.text + word)) plain.text[used = word] = '\0';
+        if (matches("@(" DRAFTER "|speculator|shared|draft|gguf)", plain.text + word)) plain.text[used = word] = '\0';
         word = used;
     }
     return plain;

@@ -23,7 +23,11 @@ struct quant_label {
 /* The last one in the path, since a file's name says more than its folder's. */
 struct quant_label gguf_quant_label(const char *path);
 
-/* Whether this is the name of a file that may hold a model's MTP layer, or of the first part of one. */
+/* Whether this is the name of a file that may hold a model's drafter, or of the first part of one. */
+bool gguf_may_draft(const char *path);
+/* Likewise for a folder of those, without its path. */
+bool is_drafter_folder(const char *name);
+/* Likewise for a file with an MTP layer. */
 bool gguf_may_be_mtp(const char *path);
 
 /* How well such a file's name suits a model's; higher is better. */
@@ -33,5 +37,5 @@ struct plain_name {
     char text[256];
 };
 
-/* A model's name in lower case, without punctuation and without the words that mark an MTP file. */
+/* A model's name in lower case, without punctuation and without the words that mark a drafter. */
 struct plain_name plain_model_name(const char *name, int length);

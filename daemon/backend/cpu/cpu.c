@@ -116,7 +116,7 @@ static void route(struct backend *backend, const struct route_operands *o) {
     cpu_for_rows(cpu, o->tokens, 16 * experts, choose_task, &(struct operation_job){cpu, o});
     for (int64_t t = 0; t < o->tokens; t++)
         for (int i = 0; i < routed->routing->top_k; i++)
-            cpu->counts[o->layer * experts + routed_choices(routed, t)[i]]++;
+            cpu->counts[expert_row(cpu->d, o->layer) + routed_choices(routed, t)[i]]++;
 }
 
 static void take_counts(struct backend *backend, uint64_t *counts) {
@@ -166,6 +166,7 @@ static const struct backend_operations operations = {
     .gated_residual_write = cpu_gated_residual_write,
     .gather_ngrams = cpu_gather_ngrams,
     .add_ngrams = cpu_add_ngrams,
+    .read_tap = cpu_read_tap,
     .keep_outputs = keep_outputs,
     .route = route,
     .feed_forward = cpu_feed_forward,
@@ -180,9 +181,10 @@ static const struct backend_operations operations = {
 static int64_t lay_out(struct cpu *cpu) {
     const struct description *d = cpu->d;
     const struct plan *plan = cpu->setup.plan;
-    int64_t shards = cpu->shards, experts = d->routing.experts;
+    struct description bounds = workspace_bounds(d);
+    int64_t shards = cpu->shards, experts = cpu->extents.experts;
     struct arena arena = {.base = cpu->memory};
-    cpu->counts = arena_take(&arena, description_all_layers(d) * experts * (int64_t)sizeof *cpu->counts);
+    cpu->counts = arena_take(&arena, expert_rows_end(&bounds) * (int64_t)sizeof *cpu->counts);
     cpu->units = arena_take(&arena, shards * (int64_t)sizeof *cpu->units);
     cpu->heads = arena_take(&arena, shards * cpu->extents.heads * (int64_t)sizeof *cpu->heads);
     cpu->blocks = arena_take(&arena, cpu->extents.slice * (int64_t)sizeof *cpu->blocks);

@@ -17,6 +17,8 @@ struct mlp_batch {
 };
 
 static inline const struct expert_copies *mlp_batch_expert(const struct mlp_batch *f, int expert) {
+    static const struct expert_copies with_its_layer = {0};
+    if (f->cpu->d->layer[f->job->layer].drafts) return &with_its_layer;
     return expert_lookup(f->cpu->setup.experts, f->job->layer, expert);
 }
 

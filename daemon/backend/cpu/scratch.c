@@ -44,6 +44,8 @@ static int64_t host_worker_floats(const struct description *d, const struct capa
 
 void cpu_take_scratch(struct arena *arena, const struct description *d, const struct capacity *capacity, int shards,
                       int threads, struct host_scratch *s) {
+    struct description bounds = workspace_bounds(d);
+    d = &bounds;
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, pairs = chunk * d->routing.top_k;
     for (int form = 0; form < INPUT_FORM_COUNT; form++) {

@@ -79,7 +79,7 @@ static inline float *worker_scratch(const struct cpu *cpu, struct task task) {
 }
 
 static inline struct mlp_slice *shard_slices(const struct cpu *cpu, int64_t shard) {
-    return cpu->slices + shard * (cpu->d->routing.experts + 1);
+    return cpu->slices + shard * (cpu->extents.experts + 1);
 }
 
 static inline bool cpu_abandoned(const struct cpu *cpu) {
@@ -184,3 +184,6 @@ void cpu_add_ngrams(struct backend *backend, const struct ngram_operands *o);
 /* elementwise.c */
 void cpu_scale(struct backend *backend, float *values, int64_t count, const struct weight *scale);
 void cpu_soft_cap(struct backend *backend, float *values, int64_t count, float cap);
+
+/* tap.c */
+void cpu_read_tap(struct backend *backend, const struct tap_rows *tap, const struct weight *norm);

@@ -4,7 +4,7 @@
 /* The KV cache, with the step from `token` on. It lacks the queries. */
 static struct gpu_heads cached_heads(const struct cuda *cuda, const struct layer_cache *cache, int64_t token) {
     struct gpu_step step = cuda_step_from(cuda, token);
-    if (cache->window) step.pages = step.window_pages, step.page_map.places = NULL;
+    if (cache->in_window_pool) step.pages = step.window_pages, step.page_map.places = NULL;
     return (struct gpu_heads){.kv_heads = cache->kv_heads,
                               .key_dim = cache->key_dim,
                               .value_dim = cache->value_dim,

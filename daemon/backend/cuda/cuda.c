@@ -77,7 +77,8 @@ static void clear_words(struct cuda *cuda, void *words, int64_t count) {
 static void clear_partly_written(struct cuda *cuda) {
     const struct activations *a = &cuda->backend.activations;
     int64_t chunk = cuda->plan->capacity.chunk;
-    int64_t expert_values = min64(chunk, GPU_FEW_TOKENS) * cuda->d->routing.top_k * cuda->extents.expert_width;
+    int64_t expert_values =
+        min64(chunk, GPU_FEW_TOKENS) * workspace_bounds(cuda->d).routing.top_k * cuda->extents.expert_width;
     clear_words(cuda, a->moe.routed, chunk * cuda->extents.routed_stride);
     for (int kind = 0; kind < HANDOFFS; kind++)
         clear_words(cuda, handoff_rows(a, kind), chunk * cuda->extents.handoff[kind]);
@@ -122,6 +123,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
 static bool prepare_experts(struct cuda *cuda, struct error *error) {
     int64_t experts = cuda->d->routing.experts;
     for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
+        if (cuda->d->layer[layer].drafts && !cuda_list_drafter_experts(cuda, layer, error)) return false;
         if (!layer_experts(cuda->d, layer)) continue;
         clear_words(cuda, cuda->scratch.counts + layer * experts, 2 * experts);
         if (!cuda_sync_experts(&cuda->backend, layer, error)) return false;

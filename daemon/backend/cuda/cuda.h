@@ -243,3 +243,6 @@ struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char 
 
 /* streaming.c */
 extern const struct gpu_streaming cuda_streaming;
+
+/* drafter_experts.c. Fills the layer's row of scratch.experts, if its experts are on this GPU. */
+bool cuda_list_drafter_experts(struct cuda *cuda, int layer, struct error *error);

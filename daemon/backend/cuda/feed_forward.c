@@ -1,5 +1,6 @@
 /* Launches a layer's router, MLP and experts' GEMMs on a GPU. Routing never leaves it, so a graph can hold all this. */
 #include "daemon/backend/cuda/cuda.h"
+#include "daemon/placement/roles.h"
 #include "kernels/cuda/expert_rounds.h"
 #include "kernels/formats/layout.h"
 
@@ -56,7 +57,7 @@ static void choose_experts(struct cuda *cuda, const struct route_operands *o) {
     choices.token = cuda->on_gpu.token;
     choices.kept_row = o->tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
     gpu_router_top_k(&cuda->queue, routing, logits, parts, cuda_matrix(cuda, o->choice_bias, 0), &choices,
-                     cuda->scratch.counts + (int64_t)o->layer * routing->experts);
+                     cuda->scratch.counts + expert_row(cuda->d, o->layer));
 }
 
 void cuda_route(struct backend *backend, const struct route_operands *o) {
@@ -194,7 +195,7 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
         return;
     }
     struct expert_round round = {.job = &rest,
-                                 .table = cuda->scratch.experts + (int64_t)job->layer * routing->experts,
+                                 .table = cuda->scratch.experts + expert_row(cuda->d, job->layer),
                                  .experts = cuda->recording ? routing->experts : cuda->layer[job->layer].experts,
                                  .after_mlp = mlp};
     int64_t slice = cuda->scratch.round_rows / routing->top_k;
@@ -212,7 +213,7 @@ void cuda_take_counts(struct backend *backend, uint64_t *counts) {
     struct gpu_queue *queue = &cuda->queue;
     int64_t experts = cuda->d->routing.experts, bytes = experts * (int64_t)sizeof *counts;
     for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
-        if (!cuda->d->layer[layer].of[W_ROUTER] || cuda->plan->layer[layer].feed_forward != cuda->device) continue;
+        if (!layer_experts(cuda->d, layer) || cuda->plan->layer[layer].feed_forward != cuda->device) continue;
         unsigned long long *on_gpu = cuda->scratch.counts + layer * experts;
         gpu_note(queue, cudaMemcpyAsync(cuda->pinned_counts, on_gpu, bytes, cudaMemcpyDeviceToHost, queue->stream));
         gpu_note(queue, cudaMemsetAsync(on_gpu, 0, bytes, queue->stream));

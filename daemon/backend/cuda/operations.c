@@ -1,5 +1,6 @@
 /* The backend's table of operations, and those on whole rows. */
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/cuda/tap.h"
 
 static void embed(struct backend *backend, const struct embed_operands *o) {
     struct cuda *cuda = cuda_of(backend);
@@ -103,6 +104,11 @@ static void hyper_connections_post(struct backend *backend, const struct hyper_c
     gpu_hyper_connections_post(&cuda_of(backend)->queue, &job);
 }
 
+static void read_tap(struct backend *backend, const struct tap_rows *tap, const struct weight *norm) {
+    struct cuda *cuda = cuda_of(backend);
+    gpu_read_tap(&cuda->queue, tap, cuda_matrix(cuda, norm, 0));
+}
+
 static void keep_outputs(struct backend *backend, float *rows, int64_t width) {
     struct cuda *cuda = cuda_of(backend);
     gpu_keep_rows(&cuda->queue, rows, (int)width, cuda->on_gpu.output_row, cuda->step->outputs);
@@ -139,6 +145,7 @@ const struct backend_operations cuda_operations = {
     .gated_residual_read = cuda_gated_residual_read,
     .gated_residual_write = cuda_gated_residual_write,
     .add_ngrams = cuda_add_ngrams,
+    .read_tap = read_tap,
     .keep_outputs = keep_outputs,
     .route = cuda_route,
     .feed_forward = cuda_feed_forward,

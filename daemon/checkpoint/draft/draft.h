@@ -1,16 +1,18 @@
-/* A draft model: files apart from the model's, whose tensors join its index as its MTP layers. */
+/* What drafts for a model, from files apart from its own. An MTP layer's tensors join the model's index. Any other
+ * drafter is described by itself, and then joins the model's description. */
 #pragma once
 
 #include "daemon/checkpoint/checkpoint.h"
+#include "daemon/checkpoint/description.h"
 
-/* search.c */
+/* search.c. Both set *draft, which the caller closes, to something that passes draft_fits. */
 
-/* Joins what --draft-model names, in place of any MTP layer of the model's own. */
-bool draft_join_named(struct checkpoint *model, const char *path, struct error *error);
+/* What --draft-model names. */
+bool draft_find_named(const struct checkpoint *model, const char *path, struct checkpoint **draft, struct error *error);
 
-/* Joins the best MTP file beside a GGUF model that has no MTP layer, if its metadata or its repository shows that it is
- * this model's. Others get a warning. Having none is no failure. */
-bool draft_join_nearby(struct checkpoint *model, struct error *error);
+/* The best drafter beside a GGUF model that has no MTP layer, if its metadata or its repository shows that it is this
+ * model's; otherwise NULL. Others get a warning. */
+struct checkpoint *draft_find_nearby(const struct checkpoint *model);
 
 /* file.c */
 
@@ -21,11 +23,20 @@ struct checkpoint *draft_open(const char *path, struct error *error);
 bool gguf_has_mtp(const struct checkpoint *checkpoint);
 bool gguf_is_mtp_only(const struct checkpoint *checkpoint);
 
-/* Whether it has an MTP layer for a model of this architecture, depth, width and vocabulary. */
+/* Whether it is to serve as this model's MTP layer. */
+bool draft_is_mtp(const struct checkpoint *model, const struct checkpoint *draft);
+
+/* Whether it is of a kind that kmoe runs. An MTP layer must be for a model of this architecture, depth, width and
+ * vocabulary. drafter_join checks any other. */
 bool draft_fits(const struct checkpoint *model, const struct checkpoint *draft, struct error *error);
 
 /* Whether the two GGUF files' metadata give the same name or source. */
 bool draft_names_model(const struct checkpoint *model, const struct checkpoint *draft);
 
-/* After draft_fits. Its embedding, output norm and head are left out, as the model has them. */
-bool draft_join(struct checkpoint *model, const struct checkpoint *draft, struct error *error);
+/* Before the model is described, in place of any MTP layer of its own. The file's embedding, output norm and head are
+ * left out, as the model has them. */
+bool draft_join_mtp(struct checkpoint *model, const struct checkpoint *draft, struct error *error);
+
+/* drafter.c. After the model is described, without MTP layers. The drafter's files become the model's last. */
+bool drafter_join(struct checkpoint *model, struct description *description, const struct checkpoint *draft,
+                  struct error *error);

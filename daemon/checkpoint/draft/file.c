@@ -9,10 +9,12 @@
 #include <sys/stat.h>
 
 #include "daemon/checkpoint/draft/draft.h"
+#include "daemon/checkpoint/families/families.h"
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/gguf/gguf.h"
 #include "daemon/checkpoint/index.h"
 #include "daemon/checkpoint/safetensors/safetensors.h"
+#include "daemon/checkpoint/vocabulary/vocabulary.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/sidecar.h"
 
@@ -25,13 +27,14 @@ static bool add_folder(struct checkpoint *draft, struct error *error) {
     struct dirent **entries = NULL;
     int count = scandir(draft->path, &entries, is_safetensors, alphasort);
     bool ok =
-        count > 0 || fail(error, "%s holds no MTP file: there is no .gguf or .safetensors file in it", draft->path);
+        count > 0 || fail(error, "%s holds no drafter: there is no .gguf or .safetensors file in it", draft->path);
     for (int i = 0; i < count; i++) {
         ok = ok && index_add_file(draft, path_join(draft->path, entries[i]->d_name), error);
         free(entries[i]);
     }
     free(entries);
-    return ok && file_read_json(draft->path, "config.json", &draft->config, error);
+    return ok && ((draft->folder = strdup(draft->path)) || fail_memory(error)) &&
+           file_read_json(draft->path, "config.json", &draft->config, error);
 }
 
 static bool open_path(struct checkpoint *draft, const char *path, struct faults *faults, struct error *error) {
@@ -122,19 +125,6 @@ static struct plain_name plain_text_of(const struct checkpoint *checkpoint, cons
     return plain_model_name(text.text, (int)strlen(text.text));
 }
 
-/* The other kinds of draft model, which --draft-model does not run. NULL for MTP layers. */
-static const char *other_kind(const struct checkpoint *draft) {
-    struct excerpt architecture = text_of(draft, "general.architecture");
-    const char *classes = json_object_get_string(json_object_object_get(draft->config, "architectures"));
-    const char *name = classes ? classes : architecture.text;
-    if (strcasestr(name, "dspark") || has_tensor(draft, "*markov*")) return "a DSpark draft model";
-    if (strcasestr(name, "dflash")) return "a DFlash draft model";
-    if (strcasestr(name, "eagle") || has_tensor(draft, "midlayer.*")) return "an EAGLE draft model";
-    if (strcasestr(name, "assistant")) return "an assistant model";
-    if (first_mtp_layer(draft) >= 0 || has_tensor(draft, "mtp.* model.mtp.*")) return NULL;
-    return count_layers(draft) ? "a model of its own, with no MTP layer" : "not a draft model";
-}
-
 /* 0 if the file does not say. */
 static int64_t size_of(const struct checkpoint *checkpoint, const char *key, const char *gguf_key) {
     struct json_object *text = json_object_object_get(checkpoint->config, "text_config");
@@ -145,16 +135,28 @@ static int64_t size_of(const struct checkpoint *checkpoint, const char *key, con
     return value;
 }
 
-/* Fine-tunes rename some reserved tokens. */
-static bool has_same_tokens(const struct checkpoint *model, const struct checkpoint *draft) {
-    const struct metadata_value *ours = metadata_find(&model->metadata, "tokenizer.ggml.tokens");
-    const struct metadata_value *theirs = metadata_find(&draft->metadata, "tokenizer.ggml.tokens");
-    if (!ours || !theirs) return true;
-    int64_t same = 0;
-    struct metadata_text a, b;
-    for (int64_t i = 0; metadata_string(ours, i, &a) && metadata_string(theirs, i, &b); i++)
-        same += a.length == b.length && !memcmp(a.bytes, b.bytes, a.length);
-    return 10 * same >= 9 * max64(ours->count, theirs->count);
+/* A whole model with an MTP layer lends only that to a model of its own size, and otherwise drafts by itself. */
+bool draft_is_mtp(const struct checkpoint *model, const struct checkpoint *draft) {
+    if (family_is_drafter(draft) || (first_mtp_layer(draft) < 0 && !has_tensor(draft, "mtp.* model.mtp.*")))
+        return false;
+    bool whole = has_tensor(draft, "blk.0.* *model.layers.0.*") && first_mtp_layer(draft) != 0 &&
+                 (draft->config || draft->kind == CHECKPOINT_GGUF);
+    return !whole ||
+           (count_layers(draft) == count_layers(model) && model->kind == draft->kind &&
+            size_of(draft, "hidden_size", "embedding_length") == size_of(model, "hidden_size", "embedding_length"));
+}
+
+/* The kinds of drafter that kmoe does not run, or NULL. */
+static const char *other_kind(const struct checkpoint *draft) {
+    struct excerpt architecture = text_of(draft, "general.architecture");
+    const char *classes = json_object_get_string(json_object_object_get(draft->config, "architectures"));
+    const char *name = classes ? classes : architecture.text;
+    if (family_is_drafter(draft)) return NULL;
+    if (strcasestr(name, "dspark") || has_tensor(draft, "*markov*")) return "a DSpark draft model";
+    if (strcasestr(name, "dflash")) return "a DFlash draft model";
+    if (strcasestr(name, "eagle") || (has_tensor(draft, "fc.weight") && has_tensor(draft, "layers.0.*")))
+        return "a drafter for EAGLE-1 or EAGLE-2";
+    return strcasestr(name, "assistant") ? "an assistant model" : NULL;
 }
 
 static bool differs(const struct checkpoint *draft, const char *what, int64_t theirs, int64_t ours,
@@ -183,15 +185,18 @@ static bool has_same_settings(const struct checkpoint *model, const struct check
     int64_t layers = first_mtp_layer(draft);
     if (layers > 0 && layers != count_layers(model))
         return differs(draft, "number of layers", layers, count_layers(model), error);
-    return has_same_tokens(model, draft) || fail(error, "%s is for another model: it has other tokens", draft->path);
+    return vocabulary_compare(model, draft) != TOKENS_DIFFER ||
+           fail(error, "%s is for another model: it has other tokens", draft->path);
 }
 
 bool draft_fits(const struct checkpoint *model, const struct checkpoint *draft, struct error *error) {
     static const char *const formats[] = {[CHECKPOINT_HUGGING_FACE] = "safetensors", [CHECKPOINT_GGUF] = "GGUF"};
     const char *kind = other_kind(draft);
-    if (kind)
-        return fail(error, "%s is %s, and kmoe drafts only with multi-token prediction (MTP) layers", draft->path,
-                    kind);
+    if (kind) return fail(error, "%s is %s, which kmoe does not draft with", draft->path, kind);
+    if (!draft_is_mtp(model, draft))
+        return draft->kind == CHECKPOINT_GGUF || draft->config ||
+               fail(error, "%s has no MTP layer, and any other drafter needs its folder, with its config.json",
+                    draft->path);
     if (model->kind != draft->kind)
         return fail(error, "%s is in %s and the model in %s, which store norms and heads differently", draft->path,
                     formats[draft->kind], formats[model->kind]);
@@ -231,12 +236,7 @@ static bool add_tensors_of(struct checkpoint *model, const struct checkpoint *dr
     for (int64_t i = 0; i < draft->tensor_count; i++) {
         struct tensor tensor = draft->tensors[i];
         if (tensor.file != file || !is_mtp_tensor(tensor.name, first)) continue;
-        if (model->file_count == place) {
-            if (!index_add_file(model, strdup(draft->files[file].path), error)) return false;
-            char *path = model->files[place].path;
-            model->files[place] = draft->files[file];
-            model->files[place].path = path;
-        }
+        if (model->file_count == place && !index_copy_file(model, &draft->files[file], error)) return false;
         const char *number = has_mtp_prefix(tensor.name) ? NULL : layer_number(tensor.name);
         char name[MAX_NAME_BYTES + 32];
         if (number)
@@ -250,7 +250,7 @@ static bool add_tensors_of(struct checkpoint *model, const struct checkpoint *dr
     return true;
 }
 
-bool draft_join(struct checkpoint *model, const struct checkpoint *draft, struct error *error) {
+bool draft_join_mtp(struct checkpoint *model, const struct checkpoint *draft, struct error *error) {
     int64_t layers = count_layers(model), first = first_mtp_layer(draft);
     remove_mtp_layers(model, layers);
     model->lacks_drafts = false;

@@ -1,4 +1,4 @@
-/* Finding a model's MTP file: in the folder that --draft-model names, or beside the model. */
+/* Finding a model's drafter: in the folder that --draft-model names, or beside the model. */
 #include <dirent.h>
 #include <limits.h>
 #include <stdio.h>
@@ -7,13 +7,16 @@
 #include <sys/stat.h>
 
 #include "daemon/checkpoint/draft/draft.h"
+#include "daemon/checkpoint/families/families.h"
 #include "daemon/checkpoint/files.h"
-#include "daemon/checkpoint/opened_files.h"
 #include "proto/support/log.h"
 #include "proto/support/sidecar.h"
 
 /* What shows that a file is the model's. A later one counts for more. */
 enum draft_evidence { EVIDENCE_NONE, EVIDENCE_REPOSITORY, EVIDENCE_METADATA };
+
+/* More than any mtp_file_rank. An MTP layer is the cheapest drafter, and a whole model the dearest. */
+enum { KIND_RANK = 1 << 16 };
 
 struct draft_search {
     const struct checkpoint *model;
@@ -65,10 +68,14 @@ static enum draft_evidence evidence_for(const struct checkpoint *model, const st
 static void consider(struct draft_search *search, const char *path) {
     struct checkpoint *draft = draft_open(path, &search->refusal);
     bool fits = draft && draft_fits(search->model, draft, &search->refusal);
-    /* A whole model may have MTP in its name too. */
-    bool whole = draft && gguf_role_of(path) != GGUF_ROLE_SIDECAR && !gguf_is_mtp_only(draft);
+    /* A whole model may have MTP in its name too, and drafts by itself only if it is named. */
+    bool mtp = draft && draft_is_mtp(search->model, draft), small_model = fits && !mtp && !family_is_drafter(draft);
+    bool whole =
+        draft && gguf_role_of(path) != GGUF_ROLE_SIDECAR && !gguf_is_mtp_only(draft) && !family_is_drafter(draft);
+    if (small_model && !search->named)
+        fits = fail(&search->refusal, "%s is a model of its own, which drafts only if --draft-model names it", path);
     enum draft_evidence evidence = fits ? evidence_for(search->model, draft) : EVIDENCE_NONE;
-    int rank = mtp_file_rank(search->model->path, path);
+    int rank = mtp_file_rank(search->model->path, path) + (mtp ? 2 : small_model ? 0 : 1) * KIND_RANK;
     if (search->named ? fits : evidence && !whole) {
         if (!search->best || evidence > search->evidence || (evidence == search->evidence && rank > search->rank)) {
             checkpoint_close(search->best);
@@ -78,24 +85,24 @@ static void consider(struct draft_search *search, const char *path) {
             return;
         }
     } else if (!search->named && !whole && fits) {
-        log_warning("%s is not used, since neither its metadata nor its repository shows that it is this model's MTP "
-                    "layer; if it is, name it with --draft-model",
-                    path);
+        log_warning("%s is not used, since neither its metadata nor its repository shows that it is this model's %s; "
+                    "if it is, name it with --draft-model",
+                    path, mtp ? "MTP layer" : "drafter");
     } else if (!search->named && !whole && !search->quiet) {
         log_warning("a file beside the model is not used for drafts: %s", search->refusal.message);
     }
     checkpoint_close(draft);
 }
 
-/* Its GGUF files, and those in its folder MTP. */
+/* Its GGUF files, and those in its folders for drafters. */
 static void search_folder(struct draft_search *search, const char *folder, bool descends) {
     struct dirent **entries = NULL;
     int count = scandir(folder, &entries, NULL, alphasort);
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
         char *path = path_join(folder, name);
-        if (path && descends && !strcasecmp(name, "mtp")) search_folder(search, path, false);
-        if (path && (search->named ? gguf_role_of(name) != GGUF_ROLE_NONE : gguf_may_be_mtp(path)))
+        if (path && descends && is_drafter_folder(name)) search_folder(search, path, false);
+        if (path && (search->named ? gguf_role_of(name) != GGUF_ROLE_NONE : gguf_may_draft(path)))
             consider(search, path);
         free(path);
         free(entries[i]);
@@ -107,7 +114,7 @@ static void search_folder(struct draft_search *search, const char *folder, bool 
 static void search_around(struct draft_search *search, const char *folder, bool above) {
     search_folder(search, folder, true);
     search->quiet = true;
-    if (above && strcasecmp(basename(folder), "mtp") != 0) search_folder(search, path_parent(folder).text, true);
+    if (above && !is_drafter_folder(basename(folder))) search_folder(search, path_parent(folder).text, true);
 }
 
 /* A file that was added to the repository later is in the snapshot of a later commit. */
@@ -124,33 +131,24 @@ static void search_other_snapshots(struct draft_search *search, const char *fold
     free(entries);
 }
 
-static bool join_best(struct checkpoint *model, struct draft_search *search, struct error *error) {
-    bool ok = !search->best || draft_join(model, search->best, error);
-    checkpoint_close(search->best);
-    return ok;
-}
-
-/* Drafts change no reply, so their files are not among those by which clients know the model. */
-bool draft_join_nearby(struct checkpoint *model, struct error *error) {
-    if (model->kind != CHECKPOINT_GGUF || gguf_has_mtp(model)) return true;
-    struct opened_files *record = opened_files_record(NULL);
+struct checkpoint *draft_find_nearby(const struct checkpoint *model) {
+    if (model->kind != CHECKPOINT_GGUF || gguf_has_mtp(model)) return NULL;
     struct draft_search search = {.model = model};
     struct file_path folder = folder_of(model->path);
     int snapshots = snapshots_length(folder.text);
     const char *within = snapshots ? strchrnul(folder.text + snapshots + 1, '/') : folder.text;
     search_around(&search, folder.text, *within);
     if (snapshots && !search.best) search_other_snapshots(&search, folder.text, snapshots, within);
-    opened_files_record(record);
-    return join_best(model, &search, error);
+    return search.best;
 }
 
-bool draft_join_named(struct checkpoint *model, const char *path, struct error *error) {
-    struct opened_files *record = opened_files_record(NULL);
+bool draft_find_named(const struct checkpoint *model, const char *path, struct checkpoint **draft,
+                      struct error *error) {
     struct draft_search search = {.model = model, .named = true};
     struct stat status;
     if (stat(path, &status) == 0 && S_ISDIR(status.st_mode)) search_folder(&search, path, true);
     if (!search.best && (!*search.refusal.message || model->kind != CHECKPOINT_GGUF)) consider(&search, path);
-    opened_files_record(record);
-    if (search.best) return join_best(model, &search, error);
-    return fail(error, "%s; name this model's own MTP file, or leave the option out", search.refusal.message);
+    *draft = search.best;
+    return search.best || fail(error, "%s; name this model's own MTP file or drafter, or leave the option out",
+                               search.refusal.message);
 }

@@ -25,6 +25,18 @@ static const struct family *const families[] = {
     &family_qwen4,         &family_glm5_next,    NULL,
 };
 
+static const struct family *const drafter_families[] = {&family_eagle3, NULL};
+
+static const struct family *drafter_family_of(const struct checkpoint *checkpoint) {
+    for (size_t i = 0; drafter_families[i]; i++)
+        if (drafter_families[i]->recognises(checkpoint)) return drafter_families[i];
+    return NULL;
+}
+
+bool family_is_drafter(const struct checkpoint *checkpoint) {
+    return drafter_family_of(checkpoint);
+}
+
 /* GGUF's general.* keys. */
 static struct excerpt general_text(const struct settings *s, const char *key, const char *fallback) {
     struct settings general = *s;
@@ -131,11 +143,12 @@ static void configure_common(const struct settings *s, const struct family *fami
     d->routing = (struct routing){.groups = 1, .top_groups = 1, .scale = 1};
     b->gating = SWIGLU;
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
-    b->dense_width = setting_count(s, "intermediate_size", "feed_forward_length",
-                                   setting_given(s, NULL, "expert_feed_forward_length") ? 0 : REQUIRED, 0);
+    b->dense_width =
+        setting_count(s, "intermediate_size", "feed_forward_length",
+                      family->recognises || setting_given(s, NULL, "expert_feed_forward_length") ? 0 : REQUIRED, 0);
     setting_choice(s, "hidden_act", NULL, (const char *const[]){"silu", "swish", family->activation, NULL});
     if (setting_flag(s, "mlp_bias", NULL, false)) setting_refuse(s, "mlp_bias", NULL, "kmoe's MLPs have no biases");
-    if (!setting_flag(s, NULL, "attention.causal", true))
+    if (!family->recognises && !setting_flag(s, NULL, "attention.causal", true))
         setting_refuse(s, NULL, "attention.causal", "kmoe runs only models that generate text");
     if (d->layers > b->checkpoint->tensor_count) {
         if (!b->checkpoint->incomplete)
@@ -149,13 +162,30 @@ static void configure_common(const struct settings *s, const struct family *fami
     if (b->mtp_layers > b->checkpoint->tensor_count + 1) b->mtp_layers = (int)b->checkpoint->tensor_count + 1;
 }
 
+/* The speculators format nests the settings of a drafter's layers. */
+static const struct family *choose_drafter_family(struct settings *s, const struct blueprint *b) {
+    const struct family *family = drafter_family_of(b->checkpoint);
+    if (!family) return choose_family(s, b->checkpoint);
+    if (!b->target) {
+        faults_add(s->faults,
+                   "%s is a drafter for speculative decoding; give the model with --model, and this with --draft-model",
+                   b->checkpoint->path);
+        return NULL;
+    }
+    struct json_object *nested = setting_json(s, "transformer_layer_config");
+    if (json_object_is_type(nested, json_type_object)) s->config = nested;
+    s->architecture = family->architecture;
+    s->defaults = family->defaults;
+    return family;
+}
+
 static void describe(struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     const struct checkpoint *checkpoint = b->checkpoint;
     bool tied_outside = setting_flag(s, "tie_word_embeddings", NULL, s->metadata != NULL);
     struct json_object *text = setting_json(s, "text_config");
     if (json_object_object_get(text, "model_type")) s->config = text;
-    const struct family *family = choose_family(s, checkpoint);
+    const struct family *family = choose_drafter_family(s, b);
     if (!family) return;
     if (checkpoint->tensor_count == 0 && !checkpoint->incomplete) {
         faults_add(s->faults, "%s has no weights; to serve its tokenizer alone, add --vocab-only", checkpoint->path);
@@ -187,8 +217,8 @@ static void describe(struct settings *s, struct blueprint *b) {
     if (!s->faults->sizes_unknown) describe_weights(family, b, s->faults);
 }
 
-void family_describe(const struct checkpoint *checkpoint, struct json_object *rope_scaling,
-                     struct description *description, struct faults *faults) {
+static void describe_blueprint(struct blueprint blueprint, struct faults *faults) {
+    const struct checkpoint *checkpoint = blueprint.checkpoint;
     bool gguf = checkpoint->kind == CHECKPOINT_GGUF;
     char origin[PATH_MAX];
     snprintf(origin, sizeof origin, "%s%s", checkpoint->path, gguf ? "" : "/config.json");
@@ -197,8 +227,7 @@ void family_describe(const struct checkpoint *checkpoint, struct json_object *ro
                                 .metadata = gguf ? &checkpoint->metadata : NULL,
                                 .faults = faults,
                                 .read = lh_kptr_table_new(128, NULL)};
-    struct blueprint blueprint = {.description = description, .checkpoint = checkpoint, .rope_scaling = rope_scaling};
-    *description = (struct description){0};
+    *blueprint.description = (struct description){.drafting.method = blueprint.target ? DRAFT_MODEL : DRAFT_NONE};
     if (settings.read) {
         describe(&settings, &blueprint);
         lh_table_free(settings.read);
@@ -208,6 +237,18 @@ void family_describe(const struct checkpoint *checkpoint, struct json_object *ro
     free(blueprint.sparse);
     free(blueprint.windowed);
     free(blueprint.kinds.recurrent);
+}
+
+void family_describe(const struct checkpoint *checkpoint, struct json_object *rope_scaling,
+                     struct description *description, struct faults *faults) {
+    describe_blueprint(
+        (struct blueprint){.description = description, .checkpoint = checkpoint, .rope_scaling = rope_scaling}, faults);
+}
+
+void family_describe_drafter(const struct checkpoint *checkpoint, const struct description *target,
+                             struct description *description, struct faults *faults) {
+    describe_blueprint((struct blueprint){.description = description, .checkpoint = checkpoint, .target = target},
+                       faults);
 }
 
 const char *family_chat_template(const struct checkpoint *checkpoint) {

@@ -14,9 +14,10 @@ enum { MAX_DELTA_TAPS = 64, MAX_DELTA_VALUES = 4096 };
 struct blueprint {
     struct description *description;
     const struct checkpoint *checkpoint;
-    struct mixer_config mixer; /* each layer's starts as this */
-    struct gating gating;      /* likewise */
-    int window;                /* of the `windowed` layers */
+    const struct description *target; /* the model that this one is to draft for, or NULL */
+    struct mixer_config mixer;        /* each layer's starts as this */
+    struct gating gating;             /* likewise */
+    int window;                       /* of the `windowed` layers */
     bool post_attention_norm, post_ffn_norm, layer_scale;
     bool parallel_mlp; /* a dense MLP runs beside the experts, and each has norms of its own */
     bool router_norm, expert_scales;
@@ -107,6 +108,8 @@ extern const struct tensor_form block_sparse_forms[];
 /* Those of the Qwen families that have a shared expert. */
 extern const struct tensor_form qwen_forms[];
 
+struct search;
+
 struct family {
     const char *model_type;          /* in config.json */
     const char *architecture;        /* in GGUF */
@@ -122,7 +125,13 @@ struct family {
     void (*configure)(const struct settings *s, struct blueprint *b);
     /* Optional: runs for each layer after that, to set what differs by layer in description.layer[layer]. */
     void (*configure_layer)(const struct settings *s, struct blueprint *b, int layer);
+
+    /* A family of drafters has these two; see drafter_parts.h. The second adds all of its weights. */
+    bool (*recognises)(const struct checkpoint *checkpoint);
+    void (*add_weights)(struct search *search);
 };
+
+extern const struct family family_eagle3;
 
 extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
     family_deepseek_v41, family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe,

@@ -62,8 +62,8 @@ bool quant_is_open(const struct weight *weight) {
 }
 
 enum weight_type quant_fitting(enum weight_type type, const struct weight *weight) {
-    if (weight->cols % format_of(type)->block_values == 0) return type;
-    if (weight->cols % format_of(TYPE_Q8_0)->block_values)
+    if (weight_placed_cols(weight) % format_of(type)->block_values == 0) return type;
+    if (weight_placed_cols(weight) % format_of(TYPE_Q8_0)->block_values)
         return format_of(weight->type)->block_values == 1 ? weight->type : TYPE_BF16;
     return type == TYPE_Q6_K ? TYPE_Q8_0 : type == TYPE_Q5_K ? TYPE_Q5_1 : type == TYPE_Q4_K ? TYPE_Q5_0 : TYPE_Q4_0;
 }
@@ -126,7 +126,7 @@ bool quant_mix_apply(const struct quant_mix *mix, struct description *d, struct 
     if (!mix) return true;
     bool any = false;
     for (struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
-        if (!quant_is_open(weight) || weight->cols % format_of(TYPE_Q8_0)->block_values) continue;
+        if (!quant_is_open(weight) || weight_placed_cols(weight) % format_of(TYPE_Q8_0)->block_values) continue;
         weight->type = quant_mix_type(mix, d, weight);
         any = true;
     }

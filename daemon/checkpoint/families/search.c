@@ -26,6 +26,8 @@ static struct tensor_name name_of(const struct search *search, const struct weig
     }
     if (draft >= 0 && search->mtp_prefix) {
         at += snprintf(at, end - at, "%s%d.", search->mtp_prefix, draft);
+    } else if (weight->layer == 0 && search->first_layer_prefix) {
+        at += snprintf(at, end - at, "%s", search->first_layer_prefix);
     } else {
         at += snprintf(at, end - at, "%s", weight->role == W_HEAD ? search->head_prefix : search->model_prefix);
         if (weight->layer >= 0) at += snprintf(at, end - at, "%s%d.", search->layer_prefix, weight->layer);

@@ -13,10 +13,11 @@ struct search {
     const char *model_prefix;           /* of the names of the embedding and the output norm */
     const char *layer_prefix;           /* after that, and before a layer's number */
     const char *head_prefix;
-    const char *mtp_prefix; /* optional: in place of both, for MTP layers */
-    enum tensor_use *uses;  /* [tensor_count] */
-    int64_t expected_cols;  /* in a row of the tensor that is being taken; 0 if unknown */
-    int64_t missing;        /* tensors, so far */
+    const char *mtp_prefix;         /* optional: in place of both, for MTP layers */
+    const char *first_layer_prefix; /* likewise, for layer 0, and in place of its number too */
+    enum tensor_use *uses;          /* [tensor_count] */
+    int64_t expected_cols;          /* in a row of the tensor that is being taken; 0 if unknown */
+    int64_t missing;                /* tensors, so far */
     struct excerpt last_missing;
     struct faults *faults;
 };
@@ -30,6 +31,11 @@ bool search_has(const struct search *search, const struct weight *weight);
 
 /* shapes.c. Searches for every weight of the model, and adds those that it finds to the description. */
 void shapes_add_all(struct search *search);
+
+/* Likewise for one layer's. */
+void add_layer(struct search *search, int layer);
+/* Searches for a weight of this role, layer and shape. Returns it as it was added, or NULL. */
+struct weight *add_weight(struct search *search, struct weight weight, bool required);
 
 /* These search for one, and add it. A stack is `count` matrices, and a table is rows of plain floats. */
 void add_matrix(struct search *search, int layer, enum role role, int64_t rows, int64_t cols);

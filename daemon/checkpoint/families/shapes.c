@@ -9,14 +9,15 @@ static enum value_change change_of(const struct blueprint *b, enum role role) {
     return role_has(role, ROLE_MAY_BE_CENTRED) && b->centred_norms ? CHANGE_ADD_ONE : CHANGE_NOTHING;
 }
 
-static void add_weight(struct search *search, struct weight weight, bool required) {
+struct weight *add_weight(struct search *search, struct weight weight, bool required) {
     struct description *d = search->blueprint->description;
-    if (!search_weight(search, &weight, required)) return;
+    if (!search_weight(search, &weight, required)) return NULL;
     weight.change = change_of(search->blueprint, weight.role);
     weight.index = d->weight_count++;
     d->weights[weight.index] = weight;
     const struct weight **of = weight.layer == NO_LAYER ? d->global.of : d->layer[weight.layer].of;
     of[weight.role] = &d->weights[weight.index];
+    return &d->weights[weight.index];
 }
 
 void add_stack(struct search *search, int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
@@ -83,7 +84,7 @@ static void add_mixer(struct search *search, int layer) {
     if (b->post_attention_norm) add_vector(search, layer, W_POST_ATTENTION_NORM, d->hidden, true);
 }
 
-static void add_layer(struct search *search, int layer) {
+void add_layer(struct search *search, int layer) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
     add_mixer(search, layer);

@@ -12,7 +12,8 @@ static const char inert_in_config[] =
     "use_cache quantization_config unsloth_* *_token_id *_token_index initializer_range *dropout *pdrop aux_loss_alpha "
     "seq_aux router_aux_loss_coef router_jitter_noise output_* pretraining_tp ep_size is_llama_config *vision* image_* "
     "video_* media_* ignore_index id2label label2id return_dict *.mrope_section *.mrope_interleaved *.finetuned "
-    "*mtp* dspark_* language_model_only transformers.js_config "
+    "*mtp* dspark_* speculators_* embed_requires_grad has_no_defaults_at_init target_model_type "
+    "language_model_only transformers.js_config "
     "img_token_compression_config *projector* process_image_mode num_reward_heads "
     /* transformers 4 saves its defaults for generation in a text_config. */
     "add_cross_attention chunk_size_feed_forward diversity_penalty do_sample early_stopping *no_repeat_ngram_size "

@@ -4,7 +4,7 @@
 
 #include "daemon/checkpoint/families/stored.h"
 
-enum { GLOBAL_WEIGHTS = 6 };
+enum { GLOBAL_WEIGHTS = ROLE_COUNT + 2 * MAX_TAPS };
 
 static bool has_mtp_layer(const struct search *search, int layer) {
     return has_weight(search, layer, W_MTP_PROJECTION) || has_weight(search, layer, W_MTP_HIDDEN_PROJECTION);
@@ -36,6 +36,7 @@ static void choose_prefixes(const struct family *family, struct search *search) 
     search->head_prefix = "";
     search->mtp_prefix = gguf ? NULL : family->mtp_prefix;
     if (checkpoint_find(checkpoint, "embed.weight")) search->model_prefix = "";
+    if (family->recognises && !checkpoint_find(checkpoint, "model.norm.weight")) search->model_prefix = "";
     if (stored_find(checkpoint, "model.language_model.embed_tokens.weight"))
         search->model_prefix = "model.language_model.";
     if (stored_find(checkpoint, "language_model.model.embed_tokens.weight")) {
@@ -110,7 +111,7 @@ void describe_weights(const struct family *family, const struct blueprint *b, st
     int all_layers = description_all_layers(d);
     d->weights = calloc(GLOBAL_WEIGHTS + (size_t)all_layers * ROLE_COUNT, sizeof *d->weights);
     if (search.uses && d->weights) {
-        shapes_add_all(&search);
+        (family->add_weights ? family->add_weights : shapes_add_all)(&search);
         if (!search.missing && !b->checkpoint->incomplete) check_leftovers(family, &search);
     } else {
         faults_add(faults, "out of memory");

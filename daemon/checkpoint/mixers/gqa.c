@@ -6,10 +6,10 @@ static void add_weights(struct search *search, int layer) {
     const struct description *d = b->description;
     const struct mixer_config *m = layer_mixer(d, layer);
     int64_t queries = (int64_t)m->heads * mixer_query_width(m), keys = (int64_t)m->kv_heads * m->key_dim;
-    int64_t values = (int64_t)m->kv_heads * m->value_dim;
-    add_matrix(search, layer, W_Q, queries, d->hidden);
-    add_matrix(search, layer, W_K, keys, d->hidden);
-    if (!m->values_from_keys) add_matrix(search, layer, W_V, values, d->hidden);
+    int64_t values = (int64_t)m->kv_heads * m->value_dim, input = mixer_input_width(d, m);
+    add_matrix(search, layer, W_Q, queries, input);
+    add_matrix(search, layer, W_K, keys, input);
+    if (!m->values_from_keys) add_matrix(search, layer, W_V, values, input);
     if (b->attention_bias || b->checkpoint->kind == CHECKPOINT_GGUF) {
         add_vector(search, layer, W_Q_BIAS, queries, b->attention_bias);
         add_vector(search, layer, W_K_BIAS, keys, b->attention_bias);

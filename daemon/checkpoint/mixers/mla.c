@@ -4,13 +4,13 @@
 static void add_weights(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
     const struct mixer_config *m = layer_mixer(d, layer);
-    int64_t plain = m->key_dim - m->rope->dims;
+    int64_t plain = m->key_dim - m->rope->dims, input = mixer_input_width(d, m);
     if (m->q_rank) {
-        add_matrix(search, layer, W_Q_A, m->q_rank, d->hidden);
+        add_matrix(search, layer, W_Q_A, m->q_rank, input);
         add_vector(search, layer, W_Q_A_NORM, m->q_rank, true);
     }
-    add_matrix(search, layer, W_Q, (int64_t)m->heads * m->key_dim, m->q_rank ? m->q_rank : d->hidden);
-    add_matrix(search, layer, W_KV_A, m->kv_rank + m->rope->dims, d->hidden);
+    add_matrix(search, layer, W_Q, (int64_t)m->heads * m->key_dim, m->q_rank ? m->q_rank : input);
+    add_matrix(search, layer, W_KV_A, m->kv_rank + m->rope->dims, input);
     add_vector(search, layer, W_KV_A_NORM, m->kv_rank, true);
     add_stack(search, layer, W_K_ABSORB, m->heads, m->kv_rank, plain);
     add_stack(search, layer, W_K_EXPAND, m->heads, plain, m->kv_rank);

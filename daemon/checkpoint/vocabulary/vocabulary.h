@@ -38,4 +38,9 @@ struct vocabulary {
 bool vocabulary_load(const struct checkpoint *checkpoint, const char *usual_template, struct vocabulary *vocabulary,
                      struct error *error);
 
+/* compare.c. Whether nearly all of two checkpoints' tokens have the same numbers. Unknown if either has no tokenizer
+ * that kmoe reads. */
+enum token_agreement { TOKENS_UNKNOWN, TOKENS_AGREE, TOKENS_DIFFER };
+enum token_agreement vocabulary_compare(const struct checkpoint *model, const struct checkpoint *other);
+
 void vocabulary_free(struct vocabulary *vocabulary);

@@ -146,12 +146,11 @@ WRONG = {
     "number of layers is 9": lambda keys, tensors: ({}, one_layer_later(tensors)),
     "lacks the tensor blk.1.ffn_gate_inp": lambda keys, tensors: ({}, without(tensors, "ffn_gate_inp")),
     "a DFlash draft model": lambda keys, tensors: ({"general.architecture": "dflash"}, without(tensors, "nextn")),
-    "an EAGLE draft model": lambda keys, tensors: ({"general.architecture": "eagle3"}, without(tensors, "nextn")),
+    "a drafter for EAGLE-1": lambda keys, tensors: ({"general.architecture": "eagle"}, without(tensors, "nextn")),
     "a DSpark draft model": lambda keys, tensors: (
         {"general.architecture": "dflash"},
         {"markov_w1.weight": Tensor((4, 32), "F32")},
     ),
-    "a model of its own": lambda keys, tensors: ({}, without(tensors, "nextn")),
 }
 
 
@@ -162,6 +161,14 @@ def test_a_wrong_file_is_an_error_if_named_and_otherwise_a_warning(write, words)
     assert words in message and "--draft-model" in message and str(draft) in message
     plan = make_plan(model)
     assert not plan["settings"]["mtp_layers"] and "warning" in plan["log"] and words in plan["log"]
+
+
+def test_a_whole_model_beside_it_drafts_only_if_it_is_named(write):
+    model = write("m.gguf")
+    draft = write_gguf(model.with_name("mtp-m.gguf"), *read_gguf(model))
+    plan = make_plan(model)
+    assert plan["draft_model"] is None and f"{draft} is a model of its own" in plan["log"]
+    assert make_plan(model, "--draft-model", draft)["settings"]["drafter"]["family"] == "glm4_moe"
 
 
 def tokens_of(letter):
@@ -180,7 +187,7 @@ def test_other_refusals(write, tmp_path):
     assert "only a model's MTP layer" in refusal(draft)
     assert "is missing" in refusal(model, "--draft-model", tmp_path / "absent.gguf")
     (tmp_path / "empty").mkdir()
-    assert "holds no MTP file" in refusal(model, "--draft-model", tmp_path / "empty")
+    assert "holds no drafter" in refusal(model, "--draft-model", tmp_path / "empty")
     write_safetensors(tmp_path / "empty/mtp.safetensors", {"mtp.fc.weight": Tensor((4, 8), "F32")})
     assert "in safetensors and the model in GGUF" in refusal(model, "--draft-model", tmp_path / "empty")
     assert "in GGUF and the model in safetensors" in refusal(load_case("deepseek-v3").model, "--draft-model", draft)

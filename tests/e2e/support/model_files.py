@@ -51,8 +51,9 @@ TYPES = {
     "F8_E5M2": (None, 1, 1),
     "F8_E8M0": (None, 1, 1),
     "U8": (None, 1, 1),
+    "BOOL": (None, 1, 1),
     "I8": (None, 1, 1),
-    "I64": (None, 1, 8),
+    "I64": (27, 1, 8),
 }
 ALIGNMENT = 32
 RANDOM_PERIOD = 200_003  # blocks; repeating them is quick, and with a prime no two rows are alike

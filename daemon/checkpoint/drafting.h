@@ -22,7 +22,7 @@ enum tap_norm {
     TAP_NORM_JOINT /* one RMSNorm spans them all */
 };
 
-struct drafting {
+struct draft_config {
     enum draft_method method;
     int tap_count;
     int tap_layers[MAX_TAPS]; /* rising, from 0 to the target's number of layers */

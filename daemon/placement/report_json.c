@@ -50,7 +50,7 @@ static void add_rope(json_object *object, const struct rope *rope) {
 }
 
 static void add_drafter(json_object *object, const struct description *d) {
-    const struct drafting *drafting = &d->drafter->drafting;
+    const struct draft_config *drafting = &d->drafter->drafting;
     add_text(object, "family", d->drafter->family);
     add_number(object, "layers", d->drafter->layers - d->layers);
     add_number(object, "hidden", d->drafter->hidden);

@@ -22,7 +22,7 @@ static int compare_ints(const void *a, const void *b) {
 /* Whatever the list's order, the engines that these are trained with gather the taps in the order of the layers. */
 bool drafter_read_taps(const struct settings *s, struct blueprint *b, const char *key, const char *gguf_key,
                        int shift) {
-    struct drafting *drafting = &b->description->drafting;
+    struct draft_config *drafting = &b->description->drafting;
     struct setting_integers list = setting_integers(s, key, gguf_key);
     int layers = b->target->layers;
     bool sound = list.count <= MAX_TAPS;
@@ -59,7 +59,7 @@ static void give_to_target(const struct blueprint *b, struct weight *weight, int
 
 static struct weight *add_tap_norm(struct search *search, int tap) {
     const struct blueprint *b = search->blueprint;
-    const struct drafting *drafting = &b->description->drafting;
+    const struct draft_config *drafting = &b->description->drafting;
     struct weight norm = {.role = W_TAP_NORM, .layer = NO_LAYER, .vector = true, .count = 1, .rows = 1};
     norm.cols = b->target->hidden * (drafting->tap_norm == TAP_NORM_JOINT ? drafting->tap_count : 1);
     if (drafting->tap_norm != TAP_NORM_EACH) return drafting->tap_norm ? add_weight(search, norm, true) : NULL;

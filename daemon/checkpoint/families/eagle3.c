@@ -26,7 +26,7 @@ static bool recognises(const struct checkpoint *checkpoint) {
 /* SGLang and Model Optimizer list layers' outputs under eagle_config, and vLLM's format their inputs at the top. A
  * nested list that ends with the number of layers can only be of inputs. */
 static void configure_taps(const struct settings *top, const struct settings *nested, struct blueprint *b) {
-    struct drafting *drafting = &b->description->drafting;
+    struct draft_config *drafting = &b->description->drafting;
     int layers = b->target->layers;
     struct setting_integers list = setting_integers(nested, TAPS_KEY, NULL);
     bool of_inputs = list.count && setting_integer_at(list, list.count - 1) == layers;
@@ -48,7 +48,7 @@ static bool read_option(const struct settings *top, const struct settings *neste
 }
 
 static void configure_features(const struct settings *s, struct blueprint *b) {
-    struct drafting *drafting = &b->description->drafting;
+    struct draft_config *drafting = &b->description->drafting;
     struct settings top = drafter_top_settings(s, b), nested = top;
     nested.config = setting_json(&top, "eagle_config");
     configure_taps(&top, &nested, b);

@@ -11,7 +11,7 @@ enum input_form {
     INPUT_FORM_COUNT
 };
 
-enum { INPUT_BLOCK = 256, NVFP4_CENTRE = 12 };
+enum { INPUT_BLOCK = 256, NVFP4_CENTRE = 12, RUN_PEAKS = 3 };
 
 /* Levels lie in -127 to 127. A block with a value that is not finite has such a scale. */
 struct narrow_input {
@@ -27,7 +27,10 @@ struct wide_input {
     int16_t sums_of_16[16];
     int16_t sums_of_32[8];
     float scale;
-    float padding[3];
+    /* For x86's kernels without VNNI, so NEON's encoder leaves them: over runs of 2, 4 and 8 steps, the largest sum
+     * of the levels of one sign that meet in a 16-bit sum. Those are the first two of each step, or the last two. */
+    uint16_t run_peaks[RUN_PEAKS];
+    uint16_t padding[3];
 };
 
 static inline int wide_sum_place(int index) {

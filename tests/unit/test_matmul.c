@@ -12,7 +12,8 @@ struct trial {
     enum input_form form;
     int rows, cols, tokens, first_row;
     bool indexed; /* and mixed, and added to the output */
-    int fill;     /* if not 0: every byte of the weights' levels, and every input is the largest */
+    int fill;     /* if not 0: every byte of the weights' levels, and the inputs' levels are alike */
+    int lower;    /* than 127, in all of those levels but one in a block */
 };
 
 static void *encoded_inputs(const struct trial *t) {
@@ -20,7 +21,8 @@ static void *encoded_inputs(const struct trial *t) {
     char *encoded = aligned_bytes(t->tokens * stride);
     for (int token = 0; token < t->tokens; token++) {
         float *values = noise_floats(t->cols, 3);
-        for (int col = 0; t->fill && col < t->cols; col++) values[col] = token % 2 ? -3.0F : 3.0F;
+        for (int col = 0; t->fill && col < t->cols; col++)
+            values[col] = (token % 2 ? -3.0F : 3.0F) * (float)(127 - (col % INPUT_BLOCK ? t->lower : 0)) / 127;
         SCALAR->encode[t->form](values, encoded + token * stride, t->cols);
         free(values);
     }
@@ -182,6 +184,15 @@ static void the_largest_levels_do_not_saturate(void **state) {
                 (struct trial){.type = type, .rows = 16, .cols = 512, .tokens = 2 + i % 3 * 5, .fill = fills[i / 3]});
 }
 
+/* Those sums run for longer where the inputs are smaller. */
+static void inputs_of_any_size_do_not_saturate(void **state) {
+    (void)state;
+    for (FOR_EACH_TYPE(type))
+        for (int lower = 1; layout_is_wide(type) && lower < 127; lower++)
+            check_each_form(
+                (struct trial){.type = type, .rows = 1, .cols = 256, .tokens = 3, .fill = 0xFF, .lower = lower});
+}
+
 /* So a reply does not depend on how workers shared the rows. */
 static void a_range_of_rows_changes_no_bit(void **state) {
     (void)state;
@@ -244,10 +255,15 @@ static void a_few_more_tokens_change_no_bit(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(edges_of_tiles_and_batches),     cmocka_unit_test(seeded_shapes),
-        cmocka_unit_test(many_tokens_through_long_rows),  cmocka_unit_test(the_largest_levels_do_not_saturate),
-        cmocka_unit_test(widths_of_real_models),          cmocka_unit_test(each_scale_of_nvfp4_has_its_value),
-        cmocka_unit_test(a_range_of_rows_changes_no_bit), cmocka_unit_test(a_few_more_tokens_change_no_bit),
+        cmocka_unit_test(edges_of_tiles_and_batches),
+        cmocka_unit_test(seeded_shapes),
+        cmocka_unit_test(many_tokens_through_long_rows),
+        cmocka_unit_test(the_largest_levels_do_not_saturate),
+        cmocka_unit_test(widths_of_real_models),
+        cmocka_unit_test(each_scale_of_nvfp4_has_its_value),
+        cmocka_unit_test(a_range_of_rows_changes_no_bit),
+        cmocka_unit_test(a_few_more_tokens_change_no_bit),
+        cmocka_unit_test(inputs_of_any_size_do_not_saturate),
     };
     return cmocka_run_group_tests(tests, list_tables, NULL);
 }

@@ -175,6 +175,10 @@ static void inputs_are_encoded_bit_for_bit(void **state) {
         int64_t bytes = input_bytes(form, counts[form]);
         void *expected = aligned_bytes(bytes), *got = aligned_bytes(bytes);
         SCALAR->encode[form](values, expected, counts[form]);
+#ifndef __x86_64__
+        for (int b = 0; form == INPUT_WIDE && b < COUNT / INPUT_BLOCK; b++)
+            memset(((struct wide_input *)expected)[b].run_peaks, 0, sizeof(uint16_t[RUN_PEAKS]));
+#endif
         EACH_TABLE(table) {
             table->encode[form](values, memset(got, 0, bytes), counts[form]);
             assert_memory_equal(got, expected, bytes);

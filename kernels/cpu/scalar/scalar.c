@@ -122,6 +122,18 @@ static void encode_narrow_scalar(const float *values, void *out, int64_t count) 
     }
 }
 
+static uint16_t run_peak(const int8_t *levels, int steps) {
+    int64_t peak = 0;
+    for (int first = 0; first < INPUT_BLOCK; first += 4 * steps) {
+        int sums[2][2] = {0}; /* by the half of a step, and by sign */
+        for (int i = first; i < first + 4 * steps; i++) {
+            int *sum = &sums[i / 2 % 2][levels[i] < 0];
+            peak = max64(peak, *sum += levels[i] < 0 ? -levels[i] : levels[i]);
+        }
+    }
+    return (uint16_t)peak;
+}
+
 static void encode_wide_scalar(const float *values, void *out, int64_t count) {
     for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
         block->scale = quantise(values, block->levels, INPUT_BLOCK);
@@ -129,6 +141,7 @@ static void encode_wide_scalar(const float *values, void *out, int64_t count) {
             block->sums_of_16[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 16 * i, 16);
         for (int64_t i = 0; i < 8; i++)
             block->sums_of_32[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 32 * i, 32);
+        for (int i = 0; i < RUN_PEAKS; i++) block->run_peaks[i] = run_peak(block->levels, 2 << i);
     }
 }
 

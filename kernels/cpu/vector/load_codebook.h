@@ -10,7 +10,7 @@ typedef struct loaded_block {
 
 typedef struct loaded_group {
     const uint8_t *indices;
-    vuint signs, entry;
+    vuint signs, entries[4];
 } codebook_group;
 
 /* The indices of four entries: the first and third in one word, and the second and fourth in the next. */
@@ -48,23 +48,29 @@ INLINE void codebook_keep(enum weight_type type, codebook_group *group) {
     (void)type, (void)group;
 }
 
-INLINE vuint load_entry(enum weight_type type, const codebook_group *group, int64_t entry) {
+/* Loads bound this, so one gives two indices: those of this entry and of one soon after it. */
+INLINE void load_entries(enum weight_type type, codebook_group *group, int64_t entry) {
     const bool bytes = codebook_index_bits(type) == 8;
-    const uint8_t *at =
-        group->indices + (bytes ? entry / 4 * LINE_BYTES + entry % 4
-                                : (entry / 4 * 2 + entry % 2) * (int64_t)sizeof(vuint) + entry % 4 / 2 * 2);
-    const uint32_t *words[LANES];
+    const int64_t apart = bytes ? 1 : 2;
+    if (entry & apart) return;
+    const uint8_t *at = group->indices + (bytes ? entry / 4 * LINE_BYTES + entry % 4
+                                                : (entry / 4 * 2 + entry % 2) * (int64_t)sizeof(vuint));
+    const uint32_t *table = codebook_entries + codebook_start(type), *words[2][LANES];
     UNROLLED
-    for (int64_t lane = 0; lane < LANES; lane++)
-        words[lane] = codebook_entries + codebook_start(type) + (bytes ? at[4 * lane] : load_short(at + 4 * lane));
-    return load_lanes(words);
+    for (int64_t lane = 0; lane < LANES; lane++) {
+        uint32_t pair = bytes ? load_short(at + 4 * lane) : load_word(at + 4 * lane);
+        words[0][lane] = table + (pair & (bytes ? 0xFFU : 0xFFFFU));
+        words[1][lane] = table + (pair >> (bytes ? 8 : 16));
+    }
+    group->entries[entry % 4] = load_lanes(words[0]);
+    group->entries[entry % 4 + apart] = load_lanes(words[1]);
 }
 
 /* Steps are taken in order. */
 INLINE vuint codebook_step(enum weight_type type, codebook_group *group, int step) {
     const int entry_steps = codebook_entry_weights(type) / 4;
-    if (step % entry_steps == 0) group->entry = load_entry(type, group, step / entry_steps);
-    vuint magnitudes = group->entry >> (step % entry_steps * 4);
+    if (step % entry_steps == 0) load_entries(type, group, step / entry_steps);
+    vuint magnitudes = group->entries[step / entry_steps % 4] >> (step % entry_steps * 4);
     /* x86's shuffle ignores the next nibble, whose top bit is clear. */
     if (entry_steps > 1 && !SHUFFLE_TAKES_NIBBLES) magnitudes &= BYTES(7);
     return map_nibbles(type, magnitudes | (move_bits(group->signs, step, 3) & BYTES(8)));

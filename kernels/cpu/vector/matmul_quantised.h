@@ -94,8 +94,9 @@ static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(T
 #else
 #define METHODS(X)                                                                                                     \
     X(Q4_0)                                                                                                            \
-    X(Q5_1) X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32)           \
-        X(IQ2_XXS) X(IQ3_XXS)
+    X(Q5_1)                                                                                                            \
+    X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32) X(IQ2_XXS)        \
+        X(IQ3_XXS)
 #endif
 
 #if LANES == 16
@@ -117,12 +118,11 @@ static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(T
 METHODS(TILE_KERNELS)
 
 /* By the number of tokens, less one. */
-static tile_kernel *const *tile_kernels(enum weight_type type) {
+static tile_kernel *const *tile_kernels(struct method wanted) {
     static const struct {
         enum weight_type like;
         tile_kernel *kernels[TILE_TOKENS];
     } rows[] = {METHODS(METHOD_ROW)};
-    struct method wanted = method_of(type);
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
         struct method method = method_of(rows[i].like);
         if (method.parts == wanted.parts && method.run_steps == wanted.run_steps && method.signs == wanted.signs &&
@@ -132,10 +132,38 @@ static tile_kernel *const *tile_kernels(enum weight_type type) {
     __builtin_trap();
 }
 
+/* A method's runs are short enough for any inputs. Nearly all inputs allow longer ones, which give the same sums with
+ * fewer multiplications. */
+struct run_choices {
+    tile_kernel *const *kernels[RUN_PEAKS + 1]; /* for the method's runs, those twice as long, and so on */
+    int doublings;                              /* that a part has room for */
+    int first_peak, max_peak;                   /* the run_peaks of the first doubling, and the most that fits */
+};
+
+INLINE struct run_choices run_choices(enum weight_type type) {
+    struct method method = method_of(type);
+    struct run_choices choices = {
+        {tile_kernels(method)}, 0, __builtin_ctz(method.run_steps), INT16_MAX / layout_of(type).top};
+    while (layout_is_wide(type) && method.run_steps < part_steps(method.parts)) {
+        method.run_steps *= 2;
+        choices.kernels[++choices.doublings] = tile_kernels(method);
+    }
+    return choices;
+}
+
+INLINE tile_kernel *choose_kernel(const struct run_choices *choices, const uint8_t *const *inputs, int tokens) {
+    int doublings = VNNI ? 0 : choices->doublings;
+    for (int t = 0; t < tokens; t++) {
+        const uint16_t *peaks = ((const struct wide_input *)inputs[t])->run_peaks + choices->first_peak;
+        while (doublings && peaks[doublings - 1] > choices->max_peak) doublings--;
+    }
+    return choices->kernels[doublings][tokens - 1];
+}
+
 /* The tokens from `first` on, through every tile. */
 static void KERNEL(gemm_quantised)(const struct matmul *p, int first, int tokens) {
     const enum weight_type type = p->matrix.type;
-    tile_kernel *const *kernels = tile_kernels(type);
+    const struct run_choices choices = run_choices(type);
     const int64_t bytes = layout_panel_bytes(type, INPUT_BLOCK), panels = TILE_ROWS / PANEL_ROWS;
     const int64_t input_step = input_block_bytes(type);
     const uint8_t *rows[BATCH_TOKENS];
@@ -158,7 +186,7 @@ static void KERNEL(gemm_quantised)(const struct matmul *p, int first, int tokens
                 int count = (int)min64(TILE_TOKENS, tokens - t);
                 for (int i = 0; i < count; i++) from.inputs[i] = rows[t + i] + b * input_step;
                 for (int i = 0; last && i < count; i++) tile_prefetch_output(p, first + t + i, row);
-                kernels[count - 1](&block, &from, out + t);
+                choose_kernel(&choices, from.inputs, count)(&block, &from, out + t);
             }
         }
         for (int t = 0; t < tokens; t++) tile_store(p, first + t, row, out[t], TILE_VECTORS);

@@ -160,6 +160,9 @@ static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
             block->sums_of_16[wide_sum_place(2 * g + 1)] = (int16_t)second;
             block->sums_of_32[wide_sum_place(g)] = (int16_t)(first + second);
         }
+#if !VNNI
+        find_run_peaks(block->levels, block->run_peaks);
+#endif
     }
 }
 

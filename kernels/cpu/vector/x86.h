@@ -200,6 +200,34 @@ INLINE vuint byte_magnitudes(vuint bytes) {
 INLINE vshort dot_byte_pairs(vuint unsigned_ones, vuint signed_ones) {
     return (vshort)X86(maddubs_epi16)((x86_ints)unsigned_ones, (x86_ints)signed_ones);
 }
+
+/* Each word plus the one that lies 1, 2 or 4 words from it. */
+INLINE __m256i add_neighbours(__m256i v, int doubling) {
+    return _mm256_add_epi16(v, doubling == 0   ? _mm256_shuffle_epi32(v, 0xB1)
+                               : doubling == 1 ? _mm256_shuffle_epi32(v, 0x4E)
+                                               : _mm256_permute4x64_epi64(v, 0x4E));
+}
+
+/* See wide_input.run_peaks. The larger sum of one sign is half of the magnitudes' sum plus the sum's magnitude. */
+INLINE void find_run_peaks(const int8_t *levels, uint16_t peaks[RUN_PEAKS]) {
+    __m256i twice[RUN_PEAKS] = {0}, ones = _mm256_set1_epi8(1);
+    UNROLLED
+    for (int64_t first = 0; first < INPUT_BLOCK; first += 32) {
+        __m256i group = _mm256_loadu_si256((const void *)(levels + first));
+        __m256i sums = _mm256_maddubs_epi16(ones, group), sizes = _mm256_maddubs_epi16(ones, _mm256_abs_epi8(group));
+        UNROLLED
+        for (int i = 0; i < RUN_PEAKS; i++) {
+            sums = add_neighbours(sums, i);
+            sizes = add_neighbours(sizes, i);
+            twice[i] = _mm256_max_epi16(twice[i], _mm256_add_epi16(sizes, _mm256_abs_epi16(sums)));
+        }
+    }
+    UNROLLED
+    for (int i = 0; i < RUN_PEAKS; i++) {
+        __m128i half = _mm_max_epi16(_mm256_castsi256_si128(twice[i]), _mm256_extracti128_si256(twice[i], 1));
+        peaks[i] = (uint16_t)~_mm_cvtsi128_si32(_mm_minpos_epu16(~half)) / 2;
+    }
+}
 #endif
 
 INLINE octet fold_to_octet(vfloat v) {

@@ -9,6 +9,7 @@
 #include "daemon/backend/mixer_operands.h"
 #include "daemon/backend/moe_operands.h"
 #include "daemon/backend/ngram_operands.h"
+#include "kernels/block_convolution.h"
 #include "kernels/half_rows.h"
 #include "kernels/tap.h"
 #include "proto/support/error.h"
@@ -97,6 +98,13 @@ struct rms_norm_operands {
     int groups; /* 0 is 1. It divides `rows` */
 };
 
+/* For the step's first rows, where each sequence is a block. */
+struct convolution_operands {
+    struct block_convolution convolution; /* without its `base` and `block_of`, which the backend has */
+    const struct weight *bases;           /* optional: a stack of tables */
+    int base;                             /* in that stack */
+};
+
 struct backend {
     const struct backend_operations *operations;
     struct activations activations; /* for its caller; an operation finds its buffers in its operands */
@@ -114,6 +122,7 @@ struct backend_operations {
     void (*scale)(struct backend *backend, float *values, int64_t count, const struct weight *scale);
     /* values = cap * tanh(values / cap) */
     void (*soft_cap)(struct backend *backend, float *values, int64_t count, float cap);
+    void (*convolve_block)(struct backend *backend, const struct convolution_operands *o);
     /* Each head's input through that head's matrix. */
     void (*project_heads)(struct backend *backend, const struct weight *weight, struct head_rows in,
                           struct head_rows out, int tokens);

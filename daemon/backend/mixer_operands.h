@@ -49,6 +49,7 @@ struct attention_operands {
     const struct key_lists *lists; /* optional: sparse attention, where each token sees only its list */
     const int32_t *selected;       /* with `lists`: [chunk][1 or kv_heads][lists->top_k] */
     float *out;                    /* [slice][heads][cache->value_dim] */
+    bool bidirectional;            /* without `lists`: a token also sees its sequence's later ones in the range */
 };
 
 /* Attention for one sequence, whose heads' keys and values are expanded from a cache of latents. The rest of a cached

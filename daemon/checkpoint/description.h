@@ -87,6 +87,7 @@ struct mixer_config {
     int window;              /* a token sees only so many keys; 0 for all */
     const struct rope *rope; /* in description.ropes */
     bool joins_features;     /* EAGLE-3's first layer: its input is activations.joined, and twice as wide */
+    bool bidirectional;      /* a block drafter's: a token also sees the later ones of its block */
 
     /* GQA */
     bool gated_heads;      /* each query is followed by a gate, whose sigmoid multiplies that head's result */
@@ -138,9 +139,10 @@ struct mixer_needs {
 
 /* How a layer's blocks read the residual stream, and write to it. */
 enum residual_kind {
-    RESIDUAL_ADD,  /* one stream, to which a block adds */
-    RESIDUAL_MHC,  /* description.streams, as in kernels/hyper_connections.h */
-    RESIDUAL_GATED /* likewise, as in kernels/gated_residual.h. A block has no input norm of its own */
+    RESIDUAL_ADD,       /* one stream, to which a block adds */
+    RESIDUAL_MHC,       /* description.streams, as in kernels/hyper_connections.h */
+    RESIDUAL_GATED,     /* likewise, as in kernels/gated_residual.h. A block has no input norm of its own */
+    RESIDUAL_CONVOLVED, /* DFlash2's: one stream, with a convolution before each block and one after it */
 };
 
 /* One layer's configuration and weights. Which weights it has tells its norms, and its kind of feed-forward block. */
@@ -229,7 +231,7 @@ static inline int64_t mixer_input_width(const struct description *d, const struc
 }
 
 static inline int residual_streams(const struct description *d, enum residual_kind kind) {
-    return kind == RESIDUAL_ADD ? 1 : d->streams.count;
+    return kind == RESIDUAL_ADD || kind == RESIDUAL_CONVOLVED ? 1 : d->streams.count;
 }
 
 /* The residual streams of the MTP layer; 0 without one. */

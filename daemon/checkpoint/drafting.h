@@ -22,12 +22,27 @@ enum tap_norm {
     TAP_NORM_JOINT /* one RMSNorm spans them all */
 };
 
+enum { MAX_BLOCK_ROWS = 16, MAX_SELECTOR_TOP_K = 64 };
+
+/* A block is the anchor, which is the last token so far, and then mask tokens. */
+struct block_drafting {
+    int rows;
+    int32_t mask_token;
+    bool from_anchor;            /* a row gives the token after its own, so the anchor's gives a draft too */
+    bool confidence_before_norm; /* DSpark's confidence head reads the hidden state before the final RMSNorm */
+
+    /* DFlash2; otherwise 0. See kernels/block_convolution.h. */
+    int convolution_taps, convolution_group;
+    int selector_rank, selector_top_k;
+};
+
 struct draft_config {
     enum draft_method method;
     int tap_count;
     int tap_layers[MAX_TAPS]; /* rising, from 0 to the target's number of layers */
     enum tap_norm tap_norm;
     int32_t *ids; /* [vocabulary]: the target's token for each row of the head; NULL if they are its first tokens */
+    struct block_drafting block;
 
     /* EAGLE-3 */
     bool norm_before_residual; /* the residual stream starts from the features after their RMSNorm, not before */

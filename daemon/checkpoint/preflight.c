@@ -31,7 +31,9 @@ static void describe(struct checkpoint *checkpoint, const struct preflight_reque
     }
     /* Drafts change no reply, so their files are not among those by which clients know the model. */
     struct opened_files *record = opened_files_record(NULL);
-    struct checkpoint *draft = request->draft_path ? NULL : draft_find_nearby(checkpoint);
+    struct checkpoint *draft = NULL;
+    if (!request->draft_path)
+        draft = checkpoint->folder ? draft_find_within(checkpoint) : draft_find_nearby(checkpoint);
     bool ok = !request->draft_path || draft_find_named(checkpoint, request->draft_path, &draft, &error);
     bool apart = draft && !draft_is_mtp(checkpoint, draft);
     if (apart) checkpoint->scope = CHECKPOINT_WEIGHTS;

@@ -37,6 +37,22 @@ enum role {
     W_LAST_TAP_NORM,
     W_FEATURE_NORM, /* EAGLE-3's first layer: vector [hidden], for the features */
 
+    /* A block drafter's; see model/block_head.c. DFlash2's selector has its two codebooks in the Markov head's roles.
+     */
+    W_CONTEXT_NORM,     /* vector [hidden], for the features */
+    W_MARKOV_EMBEDDING, /* [vocabulary, rank] */
+    W_MARKOV_HEAD,      /* [the head's rows, rank] */
+    W_CONFIDENCE,       /* optional: [1, hidden + rank] */
+    W_CONFIDENCE_BIAS,  /* optional vector [1] */
+    W_SELECTOR_GATE,    /* [rank, hidden] */
+    /* DFlash2's layers have a convolution before each block and one after it. */
+    W_ATTENTION_CONV_NORM,  /* in place of W_ATTENTION_NORM, as it comes before the first */
+    W_ATTENTION_CONV_BASES, /* tables [2][taps, hidden] */
+    W_ATTENTION_CONV,       /* [2 * taps * groups, hidden], which gives each row's own coefficients */
+    W_FFN_CONV_NORM,
+    W_FFN_CONV_BASES,
+    W_FFN_CONV,
+
     W_ATTENTION_NORM, /* vector [hidden] */
     W_ATTENTION_MIX,  /* with hyper-connections: [stream_logits, streams * hidden], and so on as for W_OUTPUT_MIX */
     W_ATTENTION_MIX_BIAS,
@@ -195,3 +211,13 @@ struct mix_roles {
 #define MTP_OUTPUT_MIX_ROLES                                                                                           \
     ((struct mix_roles){W_MTP_OUTPUT_NORM, ROLE_COUNT, ROLE_COUNT, ROLE_COUNT, W_MTP_GATED_NORM, W_MTP_GATED_DOWN,     \
                         W_MTP_GATED_UP, ROLE_COUNT})
+
+struct convolution_roles {
+    enum role norm, bases, projection;
+};
+
+/* For the attention's roles, or the MLP's. */
+static inline struct convolution_roles convolution_roles_of(struct mix_roles block) {
+    if (block.norm == W_FFN_NORM) return (struct convolution_roles){W_FFN_CONV_NORM, W_FFN_CONV_BASES, W_FFN_CONV};
+    return (struct convolution_roles){W_ATTENTION_CONV_NORM, W_ATTENTION_CONV_BASES, W_ATTENTION_CONV};
+}

@@ -20,7 +20,7 @@ static void project_inputs(const struct mixer_pass *p) {
     const struct mixer_buffers *b = p->buffers;
     int64_t width = p->config->key_dim, index_width = p->config->index.dim;
     struct projection down = from_hidden(p), up = from_query_latent(p);
-    add_target(&down, p->of[W_Q_A], NULL, b->query_latent, p->config->q_rank);
+    if (!p->keys_only) add_target(&down, p->of[W_Q_A], NULL, b->query_latent, p->config->q_rank);
     add_target(&up, p->of[W_Q], NULL, b->query, p->of[W_Q]->rows);
     add_target(&down, p->of[W_KV_A], NULL, b->key_value, width);
     add_target(&down, p->of[W_POOL_VALUES], NULL, b->compressor, 4 * width);
@@ -29,7 +29,7 @@ static void project_inputs(const struct mixer_pass *p) {
     add_target(&down, p->of[W_INDEX_GATES], NULL, b->index_keys + 2 * index_width, 4 * index_width);
     indexer_add_targets(p, &down, &up);
     MIXER_RUN(p, project, &down);
-    MIXER_RUN(p, project, &up);
+    if (!p->keys_only) MIXER_RUN(p, project, &up);
 }
 
 /* Queries and the key go through RMSNorm, and then RoPE on their ends. The queries' norm has no weights, if any. */
@@ -43,6 +43,7 @@ static void store_window(const struct mixer_pass *p) {
                                                    .first_rotated = m->key_dim - m->rope->dims};
     job.keys.rows = heads_in(p->buffers->key_value, 1, m->key_dim, 0);
     job.keys.heads = 1;
+    if (p->keys_only) job.queries.heads = 0;
     if (m->plain_queries) job.queries.normed = 0;
     job.keys.norm = p->of[W_KV_A_NORM];
     MIXER_RUN(p, store_kv, &job);
@@ -112,7 +113,10 @@ static void attend(const struct mixer_pass *p) {
     struct attention_operands attention = dense_attention(p);
     attention.lists = &lists;
     attention.selected = p->buffers->selected;
-    MIXER_RUN(p, attend, &attention);
+    if (m->bidirectional)
+        attend_blocks(p, dense_attention(p));
+    else
+        MIXER_RUN(p, attend, &attention);
     MIXER_RUN(
         p, finish_heads,
         &(struct finish_heads_operands){

@@ -1,16 +1,20 @@
 /* The engine's calls to the drafter, by its kind. */
 #include "daemon/model/drafter.h"
 
-#include "daemon/model/state.h"
+#include "daemon/model/block_draft.h"
 
 struct drafter model_drafter(const struct model *model) {
     const struct description *d = model->d, *own = description_of_layer(d, d->layers);
     enum draft_method method = description_draft_method(d);
-    if (!method) return (struct drafter){DRAFTER_NONE};
+    if (!method) return (struct drafter){.kind = DRAFTER_NONE};
     /* A row of logits may go on, through padding that the model lacks. */
-    return (struct drafter){.kind = DRAFTER_AUTOREGRESSIVE,
+    bool blocks = method == DRAFT_BLOCK;
+    return (struct drafter){.kind = blocks ? DRAFTER_BLOCK : DRAFTER_AUTOREGRESSIVE,
                             .reads_hidden = method != DRAFT_MODEL,
                             .has_state = d->drafter && layers_have_state(d, d->layers, own->layers),
+                            .block_rows = blocks ? block_draft_rows(model) : 0,
+                            .block_drafts = blocks ? block_draft_count(model) : 0,
+                            .has_confidence = own->global.of[W_CONFIDENCE] != NULL,
                             .vocabulary = (int)min64(own->vocabulary, d->vocabulary),
                             .ids = own->drafting.ids};
 }
@@ -22,6 +26,8 @@ void drafter_run_pass(struct pass *pass, void *unused) {
     pass->d = d->drafter;
     if (pass->d->drafting.method == DRAFT_EAGLE3) {
         eagle_run_pass(pass, d->layers);
+    } else if (pass->d->drafting.method == DRAFT_BLOCK) {
+        (pass->step->outputs ? block_draft_run : block_draft_store_context)(pass);
     } else {
         forward_begin(pass, d->layers, pass->d->global.of[W_OUTPUT_NORM]);
         forward_from(pass, d->layers);
@@ -59,12 +65,12 @@ bool model_draft(struct model *model, const struct batch_sequence *sequences, in
 }
 
 bool model_draft_block(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
-    (void)model, (void)sequences, (void)count;
-    return fail(error, "cannot draft a block: the model's drafter is autoregressive");
+    return model_forward_mtp(model, block_draft_expand(model, sequences, count), count, error);
 }
 
 float *model_draft_logits(struct model *model, int output, int32_t previous, float *confidence, struct error *error) {
-    (void)previous;
     *confidence = 0;
-    return model_logits(model, output, error);
+    float *logits = model_logits(model, output, error);
+    return logits && (!model->block || block_head_follow(model, output, logits, previous, confidence, error)) ? logits
+                                                                                                              : NULL;
 }

@@ -11,7 +11,7 @@ static void project_qkv(const struct mixer_pass *p) {
     const struct weight *const *of = p->of;
     int64_t stride = mixer_cache_width(p->config);
     struct projection qkv = from_hidden(p);
-    add_target(&qkv, of[W_Q], of[W_Q_BIAS], p->buffers->query, of[W_Q]->rows);
+    if (!p->keys_only) add_target(&qkv, of[W_Q], of[W_Q_BIAS], p->buffers->query, of[W_Q]->rows);
     add_target(&qkv, of[W_K], of[W_K_BIAS], p->buffers->key_value, stride);
     add_target(&qkv, of[W_V], of[W_V_BIAS], values_of(p), stride);
     indexer_add_key_targets(p, &qkv);
@@ -39,6 +39,7 @@ static void store_kv(const struct mixer_pass *p) {
                                        .heads = m->kv_heads,
                                        .width = m->value_dim,
                                        .normed = m->value_norm ? m->value_dim : 0};
+    if (p->keys_only) job.queries.heads = 0;
     MIXER_RUN(p, store_kv, &job);
 }
 
@@ -49,7 +50,7 @@ float *gqa_forward(const struct mixer_pass *p) {
     store_kv(p);
     indexer_select_blocks(p);
     if (!p->wanted.count) return attention.out;
-    attend_selected(p, attention);
+    (m->bidirectional ? attend_blocks : attend_selected)(p, attention);
     if (m->gated_heads)
         MIXER_RUN(p, finish_heads,
                   &(struct finish_heads_operands){.range = p->wanted,

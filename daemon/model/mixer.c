@@ -24,7 +24,7 @@ struct projection from_hidden(const struct mixer_pass *p) {
     return (struct projection){.input = (joined ? a->joined : a->hidden) + p->slice.first * width,
                                .input_stride = width,
                                .tokens = p->slice.count,
-                               .norm = joined ? NULL : p->of[W_ATTENTION_NORM],
+                               .norm = joined || p->keys_only ? NULL : p->of[W_ATTENTION_NORM],
                                .epsilon = p->epsilon,
                                .scale = 1};
 }
@@ -76,7 +76,7 @@ static void gather_handoffs(const struct mixer_pass *p, int first_wanted) {
     if (m->index.candidates.use == CANDIDATES_READ) transfer_handoff(pass, HANDOFF_CANDIDATES);
 }
 
-void mixer_block(struct pass *pass, int layer, int first_wanted) {
+static void run_mixer(struct pass *pass, int layer, int first_wanted, bool keys_only) {
     struct backend *backend = pass->model->backend[pass->device];
     int owner = entries_layer(pass->d, pass->plan->layer, layer);
     struct layer_cache cache = *backend->operations->layer_cache(backend, layer);
@@ -88,6 +88,7 @@ void mixer_block(struct pass *pass, int layer, int first_wanted) {
                            .buffers = &activations_on(pass, pass->device)->mixer,
                            .cache = &cache,
                            .stores_entries = owner == layer,
+                           .keys_only = keys_only,
                            .epsilon = pass->d->norm_epsilon};
     gather_handoffs(&p, first_wanted);
     bool framed = device_runs(pass, pass->device) && pass->plan->device[pass->device].frame_bytes;
@@ -100,4 +101,12 @@ void mixer_block(struct pass *pass, int layer, int first_wanted) {
         if (p.wanted.count) project_output(&p, mixed);
     }
     if (framed) pass->model->gpu->kv->end_layer(backend, pass->step, layer);
+}
+
+void mixer_block(struct pass *pass, int layer, int first_wanted) {
+    run_mixer(pass, layer, first_wanted, false);
+}
+
+void mixer_store_context(struct pass *pass, int layer) {
+    run_mixer(pass, layer, pass->rows, true);
 }

@@ -11,6 +11,7 @@ struct mixer_pass {
     const struct mixer_buffers *buffers;
     const struct layer_cache *cache;
     bool stores_entries; /* otherwise cache->entries and cache->index are an earlier layer's, and up to date */
+    bool keys_only;      /* as in mixer_store_context */
     float epsilon;
     struct token_range slice;  /* all of these go to the KV cache or the state */
     struct token_range wanted; /* and these, its last, need a result; there may be none */
@@ -30,6 +31,9 @@ struct projection from_query_latent(const struct mixer_pass *p);
 /* Does nothing if the layer has no such weight. */
 void add_target(struct projection *p, const struct weight *weight, const struct weight *bias, float *out,
                 int64_t stride);
+
+/* block_layer.c. Runs dense attention's operands in a bidirectional layer. */
+void attend_blocks(const struct mixer_pass *p, struct attention_operands attention);
 
 /* indexer.c. Whether a token attends only to the entries that the indexer selects. */
 bool token_is_sparse(const struct pass *pass, const struct mixer_config *m, int token);

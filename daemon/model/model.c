@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/backend/cpu/cpu.h"
+#include "daemon/model/block_draft.h"
 #include "daemon/model/expert_streaming.h"
 #include "daemon/model/gpu_threads.h"
 
@@ -54,7 +55,8 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
     model->extents = workspace_extents(model->d, &model->plan->capacity);
     /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
     if (step_buffer_create(model, &model->batch, error) && take_dispatch_memory(model, error) &&
-        create_gpus(model, error) && ngram_take_memory(model, error) && create_host(model, error)) {
+        create_gpus(model, error) && ngram_take_memory(model, error) && block_draft_take_memory(model, error) &&
+        create_host(model, error)) {
         model->pass = (struct pass){.model = model, .d = model->d, .plan = model->plan, .self = DEVICE_HOST};
         return model;
     }
@@ -71,6 +73,7 @@ void model_destroy(struct model *model) {
     transfer_free_mailboxes(model);
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
     ngram_free_memory(model);
+    block_draft_free_memory(model);
     free(model->boxes.ngram);
     long_pass_free_memory(model);
     streaming_free_memory(model);

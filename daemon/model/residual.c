@@ -68,6 +68,7 @@ static void gated_residual_read(struct pass *pass, const struct weight *const *o
 void residual_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles) {
     if (pass->residual == RESIDUAL_MHC) hyper_connections_pre(pass, of, roles);
     if (pass->residual == RESIDUAL_GATED) gated_residual_read(pass, of, roles);
+    if (pass->residual == RESIDUAL_CONVOLVED) convolution_read(pass, of, roles);
 }
 
 void residual_read_for_head(struct pass *pass, const struct weight *const *of, struct mix_roles roles) {
@@ -82,5 +83,7 @@ void residual_write(struct pass *pass) {
     } else if (pass->residual == RESIDUAL_GATED) {
         struct gated_residual_operands o = gated_residual_of(pass, 0, pass->rows);
         RUN(pass, pass->device, gated_residual_write, &o);
+    } else if (pass->residual == RESIDUAL_CONVOLVED) {
+        convolution_write(pass);
     }
 }

@@ -52,6 +52,7 @@ struct pass {
     bool skips_taps;                /* no sequence wants features for the drafter */
     const struct description *head; /* whose head gives the logits: the model's or its drafter's */
     const struct weight *output_norm;
+    const struct weight *convolution_bases; /* with RESIDUAL_CONVOLVED: of the block under way */
     int first_logit, logit_count;
 };
 
@@ -78,6 +79,7 @@ struct model {
     struct pass pass;         /* the host's. The GPUs' threads start from copies of it */
 
     struct streaming *streaming; /* NULL if the plan streams no experts */
+    struct block_memory *block;  /* NULL without a block drafter */
     struct long_pass *long_pass; /* NULL if it has no long passes */
 
     /* The host's thread writes these. */
@@ -110,6 +112,7 @@ static inline const struct activations *activations_on(const struct pass *pass, 
 /* The rows that go from layer to layer, and the floats in one. */
 static inline float *residual_rows(const struct pass *pass, int device) {
     const struct activations *a = activations_on(pass, device);
+    if (pass->residual == RESIDUAL_CONVOLVED) return a->final; /* the features have gone to the KV cache */
     return pass->residual == RESIDUAL_ADD ? a->hidden : a->streams;
 }
 
@@ -159,7 +162,8 @@ void taps_finish(struct pass *pass);
 /* eagle.c. `pass->d` is the drafter. */
 void eagle_run_pass(struct pass *pass, int first_layer);
 
-/* drafter.c. The pass_program of model_forward_mtp, for any autoregressive drafter. */
+/* drafter.c. The pass_program of model_forward_mtp. A block drafter's runs blocks if the step has outputs, and
+ * otherwise stores the features. */
 void drafter_run_pass(struct pass *pass, void *unused);
 
 /* residual.c. The steps before a block and after it, which do nothing with one stream. */
@@ -169,6 +173,10 @@ void residual_write(struct pass *pass);
 void residual_read_for_head(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
 /* Drops the rows that are no outputs. */
 void residual_keep_outputs(struct pass *pass);
+
+/* block_layer.c. Those two steps for RESIDUAL_CONVOLVED. */
+void convolution_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
+void convolution_write(struct pass *pass);
 
 /* ngram.c. Each does nothing in a model without n-gram tables. */
 bool ngram_take_memory(struct model *model, struct error *error);
@@ -224,6 +232,8 @@ void transfer_release(struct model *model);
 
 /* mixer.c. Only the rows from `first_wanted` on get their result; all go to the KV cache. */
 void mixer_block(struct pass *pass, int layer, int first_wanted);
+/* In a block drafter's layer: the rows go to the KV cache as they are, with no norm and no queries. */
+void mixer_store_context(struct pass *pass, int layer);
 
 /* moe.c */
 void feed_forward_block(struct pass *pass, int layer);

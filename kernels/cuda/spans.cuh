@@ -16,6 +16,7 @@ struct AttentionJob : gpu_attention {
     const uint16_t *expanded = nullptr; /* in place of the KV cache: [heads][those keys][key_dim + value_dim] */
     float *log_sums = nullptr;          /* optional: [tokens][heads], the logarithms of the sums of exponentials */
     bool resumes = false;               /* `out` and `log_sums` have the results for earlier keys */
+    bool ends_at_position = false;      /* no token of a run sees a key past the run's position */
 
     explicit AttentionJob(const gpu_attention &job) : gpu_attention(job), all_heads(job.heads.heads) {
     }
@@ -56,7 +57,7 @@ struct Spans {
 
     DEVICE_FUNCTION Spans(const AttentionJob &job, Cut cut, int position)
         : first(max(first_seen(job, position) & -cut.keys, job.first_key)),
-          end(min(position + job.run_tokens, job.end_key)),
+          end(min(position + (job.ends_at_position ? 1 : job.run_tokens), job.end_key)),
           length(((end - first + cut.spans - 1) / cut.spans + cut.keys - 1) & -cut.keys) {
     }
 };

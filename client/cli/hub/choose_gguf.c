@@ -203,11 +203,18 @@ bool choose_gguf(struct hub *hub, struct error *error) {
     return hub->first != NULL;
 }
 
-/* kmoed looks in the model's folder and in the one above it, and in the folder MTP of each. */
+/* kmoed looks in the model's folder and in the one above it, and in the drafters' folders of each. */
 static bool is_beside(const char *model, const char *path) {
     size_t length = (size_t)(basename(path) - path);
-    if (!fnmatch("?(*/)mtp/+([!/])", path, FNM_EXTMATCH | FNM_CASEFOLD)) length -= strlen("mtp/");
+    struct path folder = path_folder(path);
+    if (length && is_drafter_folder(basename(folder.text))) length -= strlen(basename(folder.text)) + 1;
     return !strncmp(model, path, length) && fnmatch("*/*/*", model + length, 0);
+}
+
+/* An MTP layer costs less than any other drafter. */
+static bool suits_better(const char *model, const char *path, const char *other) {
+    if (gguf_may_be_mtp(path) != gguf_may_be_mtp(other)) return gguf_may_be_mtp(path);
+    return mtp_file_rank(model, path) > mtp_file_rank(model, other);
 }
 
 void choose_mtp(struct hub *hub) {
@@ -222,8 +229,8 @@ void choose_mtp(struct hub *hub) {
         const struct offer *offer = (const struct offer *)offers.items + i;
         /* Whole models have MTP in their names too, and the smallest is a tenth of the largest. */
         bool small = offer->role == GGUF_ROLE_SIDECAR || offer->size < model_size / 10;
-        if (small && gguf_may_be_mtp(offer->path) && is_beside(model, offer->path) &&
-            (!best || mtp_file_rank(model, offer->path) > mtp_file_rank(model, best->path)))
+        if (small && gguf_may_draft(offer->path) && is_beside(model, offer->path) &&
+            (!best || suits_better(model, offer->path, best->path)))
             best = offer;
     }
     hub->mtp = best ? listing_find(hub, best->path) : NULL;

@@ -26,7 +26,7 @@ struct hub {
     bool inexact; /* the chosen GGUF only resembles the name, so a fuller listing may hold a better match */
     bool no_such_revision;
     const struct hub_file *first; /* of a GGUF model, the part to give kmoed */
-    const struct hub_file *mtp;   /* likewise of its MTP layer, where that is a file of its own; or NULL */
+    const struct hub_file *mtp;   /* likewise of its drafter, where that is a file of its own; or NULL */
     struct array files;           /* of struct hub_file, sorted by path */
     atomic_bool reached;          /* the hub has answered */
     atomic_bool token_refused;    /* so requests go without it */
@@ -81,7 +81,8 @@ bool folder_is_offered(const struct hub *hub);
 struct hub_file *folder_index(const struct hub *hub);
 bool choose_folder(struct hub *hub, struct error *error);
 bool choose_gguf(struct hub *hub, struct error *error);
-/* After choose_gguf: adds the MTP file that suits the model best, if there is one. The second takes it away again. */
+/* After choose_gguf: adds the MTP file or other drafter that suits the model best, if there is one. The second takes it
+ * away again. */
 void choose_mtp(struct hub *hub);
 void forgo_mtp(struct hub *hub);
 

@@ -72,6 +72,16 @@ static void attend_to_nothing(const struct attention *a) {
     }
 }
 
+/* The block attends as if it began at its run's last token, and no key is past that one. A wider window keeps each
+ * token's first key where it was. */
+static void see_whole_run(const struct attending *job, int token, struct attention *a) {
+    int last = a->position + step_run(job->cpu->step, token, job->range.first + job->range.count) - 1;
+    if (a->window) a->window += last - a->position;
+    a->end_key = a->end_key > a->position ? last + 1 : a->end_key;
+    a->position = last;
+    a->goes_on = false;
+}
+
 /* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. A span's
  * units are neighbours, so that a worker finds its keys in its cache. */
 struct attention_unit {
@@ -134,6 +144,7 @@ static void attend_unit(const struct attending *job, struct attention_unit unit,
         attend_to_nothing(&a);
         return;
     }
+    if (o->bidirectional) see_whole_run(job, block.first, &a);
     if (o->lists)
         attention_use_list(&a, o->lists, &list,
                            (struct kv_row *)(a.scratch + attention_scratch_floats(a.key_dim, a.value_dim)));
@@ -201,7 +212,8 @@ static void attend_together(struct cpu *cpu, const struct attention_operands *o,
 void cpu_attend(struct backend *backend, const struct attention_operands *o) {
     struct cpu *cpu = cpu_of(backend);
     struct token_range range = o->range;
-    if (range.count > MAX_LIKE_DECODE || step_run(cpu->step, range.first, range.first + range.count) < range.count) {
+    if (o->bidirectional || range.count > MAX_LIKE_DECODE ||
+        step_run(cpu->step, range.first, range.first + range.count) < range.count) {
         attend_together(cpu, o, range);
         return;
     }

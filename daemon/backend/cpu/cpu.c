@@ -152,6 +152,7 @@ static const struct backend_operations operations = {
     .rms_norm = rms_norm,
     .scale = cpu_scale,
     .soft_cap = cpu_soft_cap,
+    .convolve_block = cpu_convolve_block,
     .project_heads = cpu_project_heads,
     .store_kv = cpu_store_kv,
     .attend = cpu_attend,

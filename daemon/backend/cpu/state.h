@@ -187,3 +187,6 @@ void cpu_soft_cap(struct backend *backend, float *values, int64_t count, float c
 
 /* tap.c */
 void cpu_read_tap(struct backend *backend, const struct tap_rows *tap, const struct weight *norm);
+
+/* block_convolution.c */
+void cpu_convolve_block(struct backend *backend, const struct convolution_operands *o);

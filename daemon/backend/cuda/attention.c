@@ -1,5 +1,6 @@
 /* Attention, the write to the KV cache, and Gated DeltaNet on a GPU. */
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/cuda/block_draft.h"
 
 /* The KV cache, with the step from `token` on. It lacks the queries. */
 static struct gpu_heads cached_heads(const struct cuda *cuda, const struct layer_cache *cache, int64_t token) {
@@ -90,6 +91,18 @@ static void attend_dense(struct cuda *cuda, const struct attention_operands *o) 
     }
 }
 
+/* A drafter's blocks are all of one length, so a graph can hold these launches. */
+static void attend_bidirectional(struct cuda *cuda, const struct attention_operands *o) {
+    for (int first = o->range.first, end = first + o->range.count; first < end;) {
+        struct gpu_attention job = attention_from(cuda, o, first, o->cache->value_dim);
+        job.runs = cuda_equal_runs(cuda, first, end);
+        job.run_tokens = step_run(cuda->step, first, end);
+        job.window = o->cache->window;
+        gpu_attend_bidirectional(&cuda->queue, &job);
+        first += job.runs * job.run_tokens;
+    }
+}
+
 static void attend_sparse(struct cuda *cuda, const struct attention_operands *o) {
     struct gpu_attention job = attention_from(cuda, o, o->range.first, o->cache->value_dim);
     job.heads.step.pages = cuda->on_gpu.pages;
@@ -102,7 +115,7 @@ static void attend_sparse(struct cuda *cuda, const struct attention_operands *o)
 }
 
 void cuda_attend(struct backend *backend, const struct attention_operands *o) {
-    (o->lists ? attend_sparse : attend_dense)(cuda_of(backend), o);
+    (o->lists ? attend_sparse : o->bidirectional ? attend_bidirectional : attend_dense)(cuda_of(backend), o);
 }
 
 void cuda_attend_expanded(struct backend *backend, const struct expanded_attention_operands *o) {

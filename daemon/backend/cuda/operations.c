@@ -1,5 +1,6 @@
 /* The backend's table of operations, and those on whole rows. */
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/cuda/block_draft.h"
 #include "kernels/cuda/tap.h"
 
 static void embed(struct backend *backend, const struct embed_operands *o) {
@@ -54,6 +55,14 @@ static void scale(struct backend *backend, float *values, int64_t count, const s
 
 static void soft_cap(struct backend *backend, float *values, int64_t count, float cap) {
     gpu_soft_cap(&cuda_of(backend)->queue, values, cap, count);
+}
+
+static void convolve_block(struct backend *backend, const struct convolution_operands *o) {
+    struct cuda *cuda = cuda_of(backend);
+    struct block_convolution job = o->convolution;
+    job.base = cuda_matrix(cuda, o->bases, o->base);
+    job.block_of = cuda->on_gpu.first_page;
+    gpu_convolve_block(&cuda->queue, &job);
 }
 
 void cuda_project_heads(struct cuda *cuda, const struct weight *weight, struct gpu_preparation inputs,
@@ -132,6 +141,7 @@ const struct backend_operations cuda_operations = {
     .rms_norm = rms_norm,
     .scale = scale,
     .soft_cap = soft_cap,
+    .convolve_block = convolve_block,
     .project_heads = project_heads,
     .store_kv = cuda_store_kv,
     .attend = cuda_attend,

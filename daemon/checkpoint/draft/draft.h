@@ -14,10 +14,20 @@ bool draft_find_named(const struct checkpoint *model, const char *path, struct c
  * model's; otherwise NULL. Others get a warning. */
 struct checkpoint *draft_find_nearby(const struct checkpoint *model);
 
+/* The drafter that a Hugging Face folder has of its own, or NULL: DeepSeek's stages, which then leave the model's
+ * index, or a folder such as dspark/ in a model that has no MTP layer. */
+struct checkpoint *draft_find_within(struct checkpoint *model);
+
 /* file.c */
 
 /* A GGUF file, a safetensors file, or a folder of those. NULL on failure. */
 struct checkpoint *draft_open(const char *path, struct error *error);
+
+/* Moves the tensors mtp.* of a folder to a checkpoint of their own. NULL on failure. */
+struct checkpoint *draft_take_stages(struct checkpoint *model, struct error *error);
+
+/* Whether the tensors of an MTP layer are among these. */
+bool checkpoint_has_mtp(const struct checkpoint *checkpoint);
 
 /* Whether a GGUF file has any MTP layer, and whether it has nothing else. */
 bool gguf_has_mtp(const struct checkpoint *checkpoint);

@@ -114,6 +114,10 @@ static bool has_tensor(const struct checkpoint *checkpoint, const char *patterns
     return false;
 }
 
+bool checkpoint_has_mtp(const struct checkpoint *checkpoint) {
+    return first_mtp_layer(checkpoint) >= 0 || has_tensor(checkpoint, "mtp.* model.mtp.*");
+}
+
 static struct excerpt text_of(const struct checkpoint *checkpoint, const char *key) {
     struct metadata_text text = {"", 0};
     metadata_string(metadata_find(&checkpoint->metadata, key), 0, &text);
@@ -137,8 +141,7 @@ static int64_t size_of(const struct checkpoint *checkpoint, const char *key, con
 
 /* A whole model with an MTP layer lends only that to a model of its own size, and otherwise drafts by itself. */
 bool draft_is_mtp(const struct checkpoint *model, const struct checkpoint *draft) {
-    if (family_is_drafter(draft) || (first_mtp_layer(draft) < 0 && !has_tensor(draft, "mtp.* model.mtp.*")))
-        return false;
+    if (family_is_drafter(draft) || !checkpoint_has_mtp(draft)) return false;
     bool whole = has_tensor(draft, "blk.0.* *model.layers.0.*") && first_mtp_layer(draft) != 0 &&
                  (draft->config || draft->kind == CHECKPOINT_GGUF);
     return !whole ||
@@ -152,8 +155,7 @@ static const char *other_kind(const struct checkpoint *draft) {
     const char *classes = json_object_get_string(json_object_object_get(draft->config, "architectures"));
     const char *name = classes ? classes : architecture.text;
     if (family_is_drafter(draft)) return NULL;
-    if (strcasestr(name, "dspark") || has_tensor(draft, "*markov*")) return "a DSpark draft model";
-    if (strcasestr(name, "dflash")) return "a DFlash draft model";
+    if (has_tensor(draft, "*markov*")) return "an unknown form of DSpark";
     if (strcasestr(name, "eagle") || (has_tensor(draft, "fc.weight") && has_tensor(draft, "layers.0.*")))
         return "a drafter for EAGLE-1 or EAGLE-2";
     return strcasestr(name, "assistant") ? "an assistant model" : NULL;
@@ -260,4 +262,20 @@ bool draft_join_mtp(struct checkpoint *model, const struct checkpoint *draft, st
     struct faults faults = {.quiet = true};
     index_finish(model, &faults);
     return ok && faults_none(&faults, error);
+}
+
+struct checkpoint *draft_take_stages(struct checkpoint *model, struct error *error) {
+    struct checkpoint *draft = calloc(1, sizeof *draft);
+    bool ok =
+        (draft && (draft->path = strdup(model->path)) && (draft->folder = strdup(model->folder))) || fail_memory(error);
+    for (int file = 0; ok && file < model->file_count; file++) ok = add_tensors_of(draft, model, file, -1, 0, error);
+    struct faults faults = {.quiet = true};
+    if (ok) index_finish(draft, &faults);
+    if (!ok || !faults_none(&faults, error)) {
+        checkpoint_close(draft);
+        return NULL;
+    }
+    draft->config = json_object_get(model->config);
+    remove_mtp_layers(model, -1);
+    return draft;
 }

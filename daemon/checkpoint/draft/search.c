@@ -142,6 +142,25 @@ struct checkpoint *draft_find_nearby(const struct checkpoint *model) {
     return search.best;
 }
 
+/* Lying there shows that it is the model's: the folder is the repository. */
+struct checkpoint *draft_find_within(struct checkpoint *model) {
+    struct draft_search search = {.model = model, .named = true};
+    struct dirent **entries = NULL;
+    if (family_is_drafter(model) && checkpoint_has_mtp(model)) search.best = draft_take_stages(model, &search.refusal);
+    int count = search.best || checkpoint_has_mtp(model) ? 0 : scandir(model->folder, &entries, NULL, alphasort);
+    for (int i = 0; i < count; i++) {
+        char *path = is_drafter_folder(entries[i]->d_name) ? path_join(model->folder, entries[i]->d_name) : NULL;
+        if (path) consider(&search, path);
+        free(path);
+        free(entries[i]);
+    }
+    free(entries);
+    if (search.best && family_is_drafter(search.best)) return search.best;
+    if (*search.refusal.message) log_warning("a drafter in the model's folder is not used: %s", search.refusal.message);
+    checkpoint_close(search.best);
+    return NULL;
+}
+
 bool draft_find_named(const struct checkpoint *model, const char *path, struct checkpoint **draft,
                       struct error *error) {
     struct draft_search search = {.model = model, .named = true};

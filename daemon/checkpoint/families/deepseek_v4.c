@@ -141,7 +141,7 @@ static void configure_entries(const struct settings *s, struct blueprint *b) {
     }
 }
 
-void configure_deepseek_v4_attention(const struct settings *s, struct blueprint *b) {
+int configure_deepseek_v4_heads(const struct settings *s, struct blueprint *b) {
     struct mixer_config *m = &b->mixer;
     m->kind = MIXER_COMPRESSED;
     m->kv_heads = 1;
@@ -156,14 +156,16 @@ void configure_deepseek_v4_attention(const struct settings *s, struct blueprint 
 
     b->partial_rope = true;
     const char *older_key = setting_given(s, "partial_rotary_factor", NULL) ? NULL : "qk_rope_head_dim";
-    int dims = setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
-    configure_head_rope(s, b, "qk_rope_head_dim", dims, true);
+    return setting_count(s, older_key, "rope.dimension_count", rope_dims_of(s, b, m->key_dim), 2);
+}
+
+void configure_deepseek_v4_attention(const struct settings *s, struct blueprint *b) {
+    configure_head_rope(s, b, "qk_rope_head_dim", configure_deepseek_v4_heads(s, b), true);
     add_plain_rope(s, b);
     configure_indexer(s, b, true);
 }
 
-void configure_deepseek_v4_routing(const struct settings *s, struct blueprint *b) {
-    static const char *const kinds[] = {"moe", "hash_moe", NULL};
+void configure_deepseek_v4_experts(const struct settings *s, struct blueprint *b) {
     struct description *d = b->description;
     configure_shared_experts(s, b);
     b->shared_width = b->expert_width;
@@ -175,6 +177,12 @@ void configure_deepseek_v4_routing(const struct settings *s, struct blueprint *b
     d->routing.normalize = setting_flag(s, NULL, "expert_weights_norm", true);
     b->router_bias = b->packs_fp4 = true;
     configure_swiglu_limit(s, b, REQUIRED);
+}
+
+void configure_deepseek_v4_routing(const struct settings *s, struct blueprint *b) {
+    static const char *const kinds[] = {"moe", "hash_moe", NULL};
+    const struct description *d = b->description;
+    configure_deepseek_v4_experts(s, b);
     if (setting_layer_choices(s, "mlp_layer_types", kinds, d->layers, b->kinds.tabled)) return;
     int tabled = setting_count(s, "num_hash_layers", "hash_layer_count", REQUIRED, 0);
     for (int layer = 0; layer < d->layers; layer++) b->kinds.tabled[layer] = layer < tabled;

@@ -2,12 +2,20 @@
 #include "daemon/checkpoint/families/drafter_parts.h"
 
 #include <inttypes.h>
+#include <json-c/json.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/checkpoint/families/stored.h"
 #include "kernels/arithmetic.h"
+
+bool drafter_is_named(const struct checkpoint *checkpoint, const char *word) {
+    struct metadata_text name = {"", 0};
+    metadata_string(metadata_find(&checkpoint->metadata, "general.architecture"), 0, &name);
+    const char *classes = json_object_get_string(json_object_object_get(checkpoint->config, "architectures"));
+    return strcasestr(classes ? classes : excerpt_of(name.bytes, name.length).text, word);
+}
 
 struct settings drafter_top_settings(const struct settings *s, const struct blueprint *b) {
     struct settings top = *s;

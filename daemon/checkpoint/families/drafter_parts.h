@@ -3,6 +3,9 @@
 
 #include "daemon/checkpoint/families/search.h"
 
+/* Whether its class in config.json, or its architecture in GGUF, has this word in any case. */
+bool drafter_is_named(const struct checkpoint *checkpoint, const char *word);
+
 /* The same settings at the top of config.json. In the speculators format, the usual ones are nested. */
 struct settings drafter_top_settings(const struct settings *s, const struct blueprint *b);
 

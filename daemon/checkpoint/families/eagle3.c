@@ -1,6 +1,5 @@
 /* EAGLE-3 drafters: Llama's or DeepSeek's dense layers, the first of which attends from a token's embedding and the
  * target's features side by side. SpecForge, speculators, NVIDIA's Model Optimizer and llama.cpp each write them. */
-#include <json-c/json.h>
 #include <string.h>
 
 #include "daemon/checkpoint/families/drafter_parts.h"
@@ -17,10 +16,7 @@ static const struct setting_default defaults[] = {
 static bool recognises(const struct checkpoint *checkpoint) {
     for (int64_t i = 0; i < checkpoint->tensor_count; i++)
         if (name_matches(checkpoint->tensors[i].name, "midlayer.* *layers.0.hidden_norm.weight")) return true;
-    struct metadata_text name = {"", 0};
-    metadata_string(metadata_find(&checkpoint->metadata, "general.architecture"), 0, &name);
-    const char *classes = json_object_get_string(json_object_object_get(checkpoint->config, "architectures"));
-    return strcasestr(classes ? classes : excerpt_of(name.bytes, name.length).text, "eagle3");
+    return drafter_is_named(checkpoint, "eagle3");
 }
 
 /* SGLang and Model Optimizer list layers' outputs under eagle_config, and vLLM's format their inputs at the top. A

@@ -25,7 +25,7 @@ static const struct family *const families[] = {
     &family_qwen4,         &family_glm5_next,    NULL,
 };
 
-static const struct family *const drafter_families[] = {&family_eagle3, NULL};
+static const struct family *const drafter_families[] = {&family_dspark_deepseek, &family_dflash, &family_eagle3, NULL};
 
 static const struct family *drafter_family_of(const struct checkpoint *checkpoint) {
     for (size_t i = 0; drafter_families[i]; i++)
@@ -165,7 +165,7 @@ static void configure_common(const struct settings *s, const struct family *fami
 /* The speculators format nests the settings of a drafter's layers. */
 static const struct family *choose_drafter_family(struct settings *s, const struct blueprint *b) {
     const struct family *family = drafter_family_of(b->checkpoint);
-    if (!family) return choose_family(s, b->checkpoint);
+    if (!family || (!b->target && family->shares_folder && !s->metadata)) return choose_family(s, b->checkpoint);
     if (!b->target) {
         faults_add(s->faults,
                    "%s is a drafter for speculative decoding; give the model with --model, and this with --draft-model",
@@ -213,7 +213,7 @@ static void describe(struct settings *s, struct blueprint *b) {
     }
     family->configure(s, b);
     describe_layers(s, family, b);
-    if (!s->faults->count) name_unread_settings(s, b);
+    if (!s->faults->count && !b->has_target_settings) name_unread_settings(s, b);
     if (!s->faults->sizes_unknown) describe_weights(family, b, s->faults);
 }
 

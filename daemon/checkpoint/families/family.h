@@ -18,6 +18,7 @@ struct blueprint {
     struct mixer_config mixer;        /* each layer's starts as this */
     struct gating gating;             /* likewise */
     int window;                       /* of the `windowed` layers */
+    bool has_target_settings;         /* its file has those of `target` too, so no unread one is named */
     bool post_attention_norm, post_ffn_norm, layer_scale;
     bool parallel_mlp; /* a dense MLP runs beside the experts, and each has norms of its own */
     bool router_norm, expert_scales;
@@ -129,9 +130,10 @@ struct family {
     /* A family of drafters has these two; see drafter_parts.h. The second adds all of its weights. */
     bool (*recognises)(const struct checkpoint *checkpoint);
     void (*add_weights)(struct search *search);
+    bool shares_folder; /* a folder with such a drafter has its model too */
 };
 
-extern const struct family family_eagle3;
+extern const struct family family_eagle3, family_dflash, family_dspark_deepseek;
 
 extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
     family_deepseek_v41, family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe,

@@ -31,6 +31,7 @@ static struct tensor_name name_of(const struct search *search, const struct weig
     } else {
         at += snprintf(at, end - at, "%s", weight->role == W_HEAD ? search->head_prefix : search->model_prefix);
         if (weight->layer >= 0) at += snprintf(at, end - at, "%s%d.", search->layer_prefix, weight->layer);
+        if (weight->layer >= 0 && search->layer_suffix) at += snprintf(at, end - at, "%s", search->layer_suffix);
     }
     const char *star = expert < 0 ? NULL : strchr(form->name, '*');
     if (star)

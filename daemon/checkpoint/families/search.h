@@ -12,6 +12,7 @@ struct search {
     const struct tensor_form *forms[2]; /* the family's, which may be NULL, then the format's */
     const char *model_prefix;           /* of the names of the embedding and the output norm */
     const char *layer_prefix;           /* after that, and before a layer's number */
+    const char *layer_suffix;           /* optional: after that number and its dot */
     const char *head_prefix;
     const char *mtp_prefix;         /* optional: in place of both, for MTP layers */
     const char *first_layer_prefix; /* likewise, for layer 0, and in place of its number too */
@@ -34,6 +35,8 @@ void shapes_add_all(struct search *search);
 
 /* Likewise for one layer's. */
 void add_layer(struct search *search, int layer);
+/* And for the final norm, with the weights by which it reads several residual streams. */
+void add_output_norm(struct search *search);
 /* Searches for a weight of this role, layer and shape. Returns it as it was added, or NULL. */
 struct weight *add_weight(struct search *search, struct weight weight, bool required);
 

@@ -150,12 +150,16 @@ static void add_mtp_layer(struct search *search, int layer) {
     add_weight(search, copy, false);
 }
 
+void add_output_norm(struct search *search) {
+    add_mix(search, NO_LAYER, OUTPUT_MIX_ROLES);
+    add_input_norm(search, NO_LAYER, OUTPUT_MIX_ROLES, true);
+}
+
 void shapes_add_all(struct search *search) {
     const struct description *d = search->blueprint->description;
     add_matrix(search, NO_LAYER, W_EMBEDDING, d->vocabulary, d->hidden);
     for (int layer = 0; layer < d->layers; layer++) add_layer(search, layer);
-    add_mix(search, NO_LAYER, OUTPUT_MIX_ROLES);
-    add_input_norm(search, NO_LAYER, OUTPUT_MIX_ROLES, true);
+    add_output_norm(search);
     /* As in transformers, a head in the file counts even where the settings tie it to the embedding. */
     struct weight head = {.role = W_HEAD, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
     add_weight(search, head, !search->blueprint->tied);

@@ -145,10 +145,10 @@ WRONG = {
     "hidden size is 4096": lambda keys, tensors: ({"glm4moe.embedding_length": np.uint32(4096)}, tensors),
     "number of layers is 9": lambda keys, tensors: ({}, one_layer_later(tensors)),
     "lacks the tensor blk.1.ffn_gate_inp": lambda keys, tensors: ({}, without(tensors, "ffn_gate_inp")),
-    "a DFlash draft model": lambda keys, tensors: ({"general.architecture": "dflash"}, without(tensors, "nextn")),
+    "dflash.block_count": lambda keys, tensors: ({"general.architecture": "dflash"}, without(tensors, "nextn")),
     "a drafter for EAGLE-1": lambda keys, tensors: ({"general.architecture": "eagle"}, without(tensors, "nextn")),
-    "a DSpark draft model": lambda keys, tensors: (
-        {"general.architecture": "dflash"},
+    "an unknown form of DSpark": lambda keys, tensors: (
+        {"general.architecture": "markov"},
         {"markov_w1.weight": Tensor((4, 32), "F32")},
     ),
 }

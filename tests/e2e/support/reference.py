@@ -48,7 +48,8 @@ def softmax(x):
 
 class Reference:
     """`config` is as in config.json. After a run, `peaks` has the largest input and intermediate of any MLP, and
-    `margins` each token's least gap between a chosen expert's logit and another's, in standard deviations."""
+    `margins` each token's least gap between a chosen expert's logit and another's, in standard deviations.
+    `states` has the residual stream before each layer and after the last."""
 
     def __init__(self, config, tensors):
         self.config = config
@@ -99,10 +100,12 @@ class Reference:
 
     def logits(self, tokens):
         x, self.margins = self.weights["token_embd"][tokens], np.full(len(tokens), np.inf)
+        self.states = [x]
         for layer in range(self.config["num_hidden_layers"]):
             block = f"blk.{layer}."
             x = x + self.attention(self.norm(x, f"{block}attn_norm"), block)
             x = x + self.feed_forward(self.norm(x, f"{block}ffn_norm"), block)
+            self.states.append(x)
         return self.norm(x, "output_norm") @ self.weights.get("output", self.weights["token_embd"]).T
 
     def clear_prompt(self, length, rng, margin=0.1):

@@ -1,6 +1,7 @@
 /* The price of each entry point of the kernels: the operations and bytes that its operands call for. A price is worked
  * out as the kernel begins, so it may read positions and routing in device memory. A dry run skips what is priced here.
  * Any other kernel runs, costs a launch, and is named in the report. */
+#include "kernels/cuda/block_draft.h"
 #include "kernels/cuda/expert_rounds.h"
 #include "kernels/cuda/gated_residual.h"
 #include "kernels/cuda/half_rows.h"
@@ -179,6 +180,16 @@ WRAPPED(void, gpu_store_kv)(gpu_queue *queue, const gpu_storing *job) {
 WRAPPED(void, gpu_attend)(gpu_queue *queue, const gpu_attention *job) {
     Price price([j = *job] { return attention_work(j); });
     gpu_attend(queue, job);
+}
+
+WRAPPED(void, gpu_attend_bidirectional)(gpu_queue *queue, const gpu_attention *job) {
+    Price price([j = *job] { return attention_work(j); });
+    gpu_attend_bidirectional(queue, job);
+}
+
+WRAPPED(void, gpu_convolve_block)(gpu_queue *queue, const block_convolution *job) {
+    Price price(moving(2 * FLOAT * job->rows * job->width));
+    gpu_convolve_block(queue, job);
 }
 
 /* Every head's keys and values are written once and read once. Their expansion is in FP16, as attention is. */

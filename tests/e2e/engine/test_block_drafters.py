@@ -1,0 +1,141 @@
+"""DFlash, DFlash2 and DSpark drafters: their logits against a reference, and that they change no reply."""
+
+import numpy as np
+import pytest
+from block_drafters import MASK, PAIRS
+from gpus import PROGRAMS, placed
+from harness import ONE_CORE, ids_of, logits_error
+from model_files import write_folder
+from mtp_files import draft_logits
+from packed import as_fp8, fp8_config, pack_all
+from quantised_folders import as_mxfp8
+
+TOKENS = np.random.default_rng(0).integers(MASK, size=150).tolist()
+DRAFTS = 4
+# Between these three, which random weights would hardly agree on otherwise, many drafts are right and many wrong.
+FAVOURED = [3, 30, 60]
+SAMPLING = {"logit_bias": [{"id": token, "bias": 100} for token in FAVOURED]}
+SMALL = ("--ctx", 192, "--chunk", 40)
+FIXED = ("--speculation", "mtp", "--draft-tokens", DRAFTS)
+
+
+def block_error(client, pair, tokens):
+    """Of the block after these tokens. Each row follows the likeliest token of the row before."""
+    got = draft_logits(client, tokens)
+    previous = [tokens[-1], *got.argmax(1)[:-1]]
+    rows = zip(pair.rows(tokens), previous, strict=True)
+    expected = np.array([pair.drafter.logits(row, token, pair.target.weights) for row, token in rows])
+    both = np.isfinite(got) & np.isfinite(expected)
+    # Rounding may swap the last of DFlash2's candidates with the next.
+    assert ((np.isfinite(got) | np.isfinite(expected)) & ~both).sum() <= 2
+    return logits_error(np.where(both, got, 0), np.where(both, expected, 0))
+
+
+def generate(client, prompt, count):
+    return client.generate(prompt, max_tokens=count, ignore_eos=True, sampling=SAMPLING)
+
+
+def expected_acceptance(pair, prompt, reply):
+    """The drafts that the reference gets accepted on the way to this reply."""
+    tokens, count, accepted = prompt + reply, len(prompt) + 1, 0
+    while count < len(tokens):
+        for row in pair.rows(tokens[:count])[: min(DRAFTS, len(tokens) - count - 1)]:
+            logits = pair.drafter.logits(row, tokens[count - 1], pair.target.weights)
+            logits[FAVOURED] += 100
+            assert min(*np.diff(np.sort(logits)[-2:]), *pair.drafter.margins[FAVOURED]) > 0.002, "too near a tie"
+            if logits.argmax() != tokens[count]:
+                break
+            count, accepted = count + 1, accepted + 1
+        count += 1
+    return accepted
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+@pytest.mark.parametrize("kind", PAIRS)
+def test_a_block_has_the_logits_of_the_reference(start_daemon, tmp_path, kind, form):
+    """The blocks lie before the first window's end, across a page boundary, and in a third page."""
+    pair = PAIRS[kind]()
+    model, flags = pair.write(tmp_path, form)
+    daemon = start_daemon(model, *flags, *ONE_CORE, *SMALL)
+    assert "warning" not in daemon.log
+    assert logits_error(daemon.client.logits(TOKENS[:30]), pair.target.logits(TOKENS[:30])) < 0.002
+    for length in 2, 62, 150:
+        assert block_error(daemon.client, pair, TOKENS[:length]) < 0.003
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_a_greedy_reply_is_unchanged_and_accepts_what_the_reference_drafts(start_daemon, tmp_path, kind):
+    """The second reply resumes from pages in which rejected drafts and earlier blocks have been."""
+    pair = PAIRS[kind]()
+    model, flags = pair.write(tmp_path, "folder")
+    plain = start_daemon(model, *ONE_CORE, *SMALL, "--speculation", "off").client
+    client = start_daemon(model, *flags, *ONE_CORE, *SMALL, *FIXED).client
+    prompt = TOKENS[:45]
+    for cached in 0, 64:
+        reply = generate(client, prompt, 30)
+        assert ids_of(reply) == ids_of(generate(plain, prompt, 30))
+        assert reply.usage.cached_tokens >= cached
+        assert 0 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
+        assert reply.usage.accepted_tokens == expected_acceptance(pair, prompt, ids_of(reply))
+        prompt = prompt + ids_of(reply) + TOKENS[:3]
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "deepseek_v41", "dspark"])
+def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp_path, kind):
+    pair = PAIRS[kind]()
+    model, flags = pair.write(tmp_path, "gguf")
+    client = start_daemon(model, *flags, "--gpus", 0, "--threads", 2, "--shards", 2, "--ctx", 1024, *FIXED).client
+    prompts = [TOKENS[20 * i : 20 * i + length] for i, length in enumerate([5, 57, 31, 12, 9])]
+    sent = [
+        client.send(generate={"tokens": prompt, "max_tokens": 14, "ignore_eos": True, "sampling": SAMPLING})
+        for prompt in prompts
+    ]
+    for prompt, request in zip(prompts, sent, strict=True):
+        reply = client.collect_generated(request)
+        assert reply.usage.accepted_tokens == expected_acceptance(pair, prompt, ids_of(reply))
+
+
+@pytest.mark.parametrize(
+    ("kind", "gpus", "share", "more"),
+    [
+        ("dspark", 1, 1, ()),
+        ("deepseek_v41", 1, 0.5, ()),
+        ("dflash2", 2, 1, ()),
+        ("minimax", 2, 0.5, ("--cache-type", "q8_0")),
+        ("speculators", 1, 0.5, ()),
+        ("deepseek_v4", 2, 1, ()),
+    ],
+)
+def test_on_gpus(start_daemon, tmp_path, kind, gpus, share, more):
+    pair = PAIRS[kind]()
+    model, flags = pair.write(tmp_path, "folder")
+    client = start_daemon(model, *placed(model, gpus, share, *flags, *more), *FIXED, bin_dir=PROGRAMS).client
+    assert block_error(client, pair, TOKENS[:62]) < (0.03 if more else 0.005)
+    reply = client.generate(TOKENS[:10], max_tokens=10, ignore_eos=True, sampling=SAMPLING | {"temperature": 1e-4})
+    assert 0 < reply.usage.accepted_tokens == expected_acceptance(pair, TOKENS[:10], ids_of(reply))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v41", "minimax"])
+def test_the_publishers_8_bit_floats(start_daemon, tmp_path, kind):
+    """DeepSeek's `fc` is among them, and each tap takes its own columns of that."""
+    pair = PAIRS[kind]()
+    config, tensors = pair.folder or pair.target_folder
+    if pair.folder:
+        packed, plain = pack_all(tensors, as_mxfp8, lambda name: "_proj" in name)
+        settings = {"quantization_config": {"quant_method": "mxfp8", "weight_block_size": [1, 32]}}
+    else:
+        packed, plain = pack_all(
+            tensors, as_fp8, lambda name: name.startswith("mtp.") and (".attn.w" in name or "main_proj" in name),
+            block=(32, 32), kind="F8_E8M0", ending="_scale_inv",
+        )  # fmt: skip
+        packed = {name.replace("weight_scale_inv", "scale"): tensor for name, tensor in packed.items()}
+        settings = fp8_config([32, 32])
+    model = write_folder(tmp_path / "model", *pair.target_folder)
+    first_rows = [
+        draft_logits(start_daemon(model, "--draft-model", folder, *ONE_CORE, *SMALL).client, TOKENS[:30])[:1]
+        for folder in (
+            write_folder(tmp_path / "a", config | settings, packed),
+            write_folder(tmp_path / "b", config, plain),
+        )
+    ]
+    assert logits_error(*first_rows) < 0.02

@@ -130,6 +130,7 @@ bool instance_make_engine(struct instance *instance, struct error *error) {
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };
+    status->expert_statistics = &instance->experts.statistics;
     status->engine = engine_create(&setup, error);
     return status->engine;
 }

@@ -106,6 +106,9 @@ static void publish_plan(struct instance *instance) {
         status->experts[device] = plan_expert_count(&instance->plan, &instance->description, device);
         if (device != DEVICE_HOST) status->gpu_names[device - 1] = instance->gpus[device - 1].name;
     }
+    for (int64_t slot = 0; instance->plan.cached && slot < expert_slots(&instance->description); slot++)
+        status->cache_slots += instance->plan.cached[slot].gpu != DEVICE_HOST;
+    status->moves_experts = instance->options->placement.moves_experts;
     if (instance->server) server_publish(instance->server, status);
     log_info("CPU kernels: %s", status->kernels);
 }
@@ -180,6 +183,9 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .disk = instance->disk,
         .exchange = instance->cluster.exchange,
         .ngram_rows = instance->ngram_rows,
+        .moves_experts = instance->options->placement.moves_experts,
+        .shares_misses = instance->options->placement.shares_misses,
+        .expert_counts = instance->counts.counts,
     };
     instance->model = model_create(&setup, error);
     return instance->model;

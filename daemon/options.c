@@ -94,9 +94,9 @@ static const struct option_spec table[] = {
      .most = 3600},
     {"rules", OPTION_PATH, AT(rules), "FILE", .help = "A KTransformers optimize-rules file, read for its placement"},
     {"hot-experts", OPTION_TEXT, AT(hot_experts_text), "MODE",
-     .help = "learn: put the most used experts in the fastest memory, and go on counting; frozen: use the counts, but "
-             "keep them as "
-             "they are; off: use neither counts nor measured rates",
+     .help =
+         "learn: cache in VRAM the experts that recent tokens use, and go on counting; frozen: cache the most "
+         "used by the counts, and change neither, so that replies repeat; off: use neither counts nor measured rates",
      .fallback = "learn"},
     {"expert-counts", OPTION_PATH, AT(expert_counts), "FILE",
      .help = "Where those counts are kept (default: a file for each model in the state directory)"},
@@ -252,6 +252,8 @@ static bool interpret(struct daemon_options *options, struct error *error) {
     if (!read_speculation(options, error) || !read_ngram_table(options, error) ||
         !check_access(&options->access, error))
         return false;
+    placement->moves_experts = options->hot_experts == HOT_EXPERTS_LEARN;
+    placement->shares_misses = placement->moves_experts && !options->deferred_experts; /* those are the CPU's */
     if (options->json && !options->plan) return fail(error, "--json goes with --plan");
     if (options->plan && options->vocab_only) return fail(error, "--vocab-only loads no weights, so it has no --plan");
     if (options->profile && (options->plan || options->vocab_only))

@@ -82,6 +82,16 @@ static double percent(uint64_t part, uint64_t whole) {
     return whole ? 100.0 * (double)part / (double)whole : 0;
 }
 
+static void print_expert_cache(const Kmoe__ExpertCache *now, const Kmoe__ExpertCache *before) {
+    uint64_t hits = now->hits - before->hits, misses = now->misses - before->misses;
+    printf("experts  %" PRIu64 " cached in VRAM, of %" PRIu64 " slots, %s\n", now->experts, now->slots,
+           now->follows_routing ? "by recent routing" : "as planned");
+    printf("         %" PRIu64 " hits (%.0f%%), %" PRIu64 " misses (%.0f%% over the link), %" PRIu64
+           " uploads, %" PRIu64 " from prompts\n",
+           hits, percent(hits, hits + misses), misses, percent(now->link_misses - before->link_misses, misses),
+           now->uploads - before->uploads, now->kept - before->kept);
+}
+
 static void print_disk(const Kmoe__Disk *now, const Kmoe__Disk *before) {
     uint64_t hits = now->hits - before->hits, misses = now->misses - before->misses;
     printf("disk     %" PRIu64 " experts, %s, through an expert cache of %s", now->experts,
@@ -109,6 +119,10 @@ static void print_host(const Kmoe__Host *now, const Kmoe__Host *before) {
 }
 
 void status_print_elsewhere(const Kmoe__Status *now, const Kmoe__Status *before) {
+    if (now->expert_cache)
+        print_expert_cache(now->expert_cache, before && before->expert_cache
+                                                  ? before->expert_cache
+                                                  : &(Kmoe__ExpertCache)KMOE__EXPERT_CACHE__INIT);
     if (now->disk) print_disk(now->disk, before && before->disk ? before->disk : &(Kmoe__Disk)KMOE__DISK__INIT);
     if (now->ngram_table)
         print_ngram_table(now->ngram_table, before && before->ngram_table ? before->ngram_table

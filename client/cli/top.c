@@ -71,7 +71,8 @@ static void print_heat_map(const Kmoe__Status *status, struct screen screen) {
     for (size_t i = 0; totals && i < (size_t)model->layers * model->experts; i++)
         totals[i / model->experts] += (double)status->expert_counts[i];
     uint32_t across = (uint32_t)ceil(model->experts / fmax(screen.columns - LABEL_COLUMNS, 8));
-    int above = LINES_ABOVE_MAP + (int)(status->n_devices + status->n_hosts) + (status->disk ? 2 : 0);
+    int above = LINES_ABOVE_MAP + (int)(status->n_devices + status->n_hosts) + (status->disk ? 2 : 0) +
+                (status->expert_cache ? 2 : 0);
     uint32_t down = (uint32_t)ceil(model->layers / fmax(screen.rows - above, 4));
     bool coloured = screen.terminal && !getenv("NO_COLOR");
     printf("\nexpert use by layer, beside an even share: . a quarter  : half  + even  * twice  # four times  @ more\n");

@@ -53,6 +53,18 @@ static void print_work(const Kmoe__Queue *queue, const Kmoe__Rates *rates, FILE 
     print_one(out, "accepted_tokens_total", "Draft tokens that were right.", (double)rates->accepted_tokens);
 }
 
+static void print_expert_cache(const Kmoe__ExpertCache *cache, FILE *out) {
+    print_one(out, "expert_cache_experts", "Experts that are cached in VRAM now.", (double)cache->experts);
+    print_one(out, "expert_cache_slots", "Experts that it has room for while no request runs.", (double)cache->slots);
+    print_one(out, "expert_cache_hits_total", "Uses of an expert in decode that found it cached.", (double)cache->hits);
+    print_one(out, "expert_cache_misses_total", "Those that read it from RAM.", (double)cache->misses);
+    print_one(out, "expert_cache_link_misses_total", "Misses that a GPU read over its link.",
+              (double)cache->link_misses);
+    print_one(out, "expert_cache_uploads_total", "Experts that were copied to it from RAM.", (double)cache->uploads);
+    print_one(out, "expert_cache_kept_total", "Experts that it took from those streamed for a prompt.",
+              (double)cache->kept);
+}
+
 static void print_disk(const Kmoe__Disk *disk, FILE *out) {
     print_one(out, "disk_hits_total", "Experts on disk that a pass found in memory.", (double)disk->hits);
     print_one(out, "disk_misses_total", "Those that were read for it.", (double)disk->misses);
@@ -105,6 +117,7 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
                   (double)status->cache->kept_tokens);
     }
     if (status->n_devices) print_memory(status, out);
+    if (status->expert_cache) print_expert_cache(status->expert_cache, out);
     if (status->disk) print_disk(status->disk, out);
     if (status->ngram_table) print_ngram_table(status->ngram_table, out);
     if (status->n_hosts) print_hosts(status, out);

@@ -1,6 +1,7 @@
 /* The GPUs of this machine, through the CUDA module, which is loaded at run time. */
 #pragma once
 
+#include "daemon/backend/gpu_expert_slots.h"
 #include "daemon/backend/gpu_streaming.h"
 #include "daemon/backend/kv_page_operations.h"
 #include "daemon/store/expert_table.h"
@@ -75,11 +76,7 @@ struct gpu_module {
     char *(*pool_memory)(struct backend *backend);
 
     const struct kv_page_operations *kv;
-
-    /* Between passes. The first queues the copy of an expert from the store to an offset among the GPU's weights. The
-     * second waits for those, and brings the GPU's copy of one layer of the expert table up to date. */
-    void (*fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset);
-    bool (*sync_experts)(struct backend *backend, int layer, struct error *error);
+    const struct gpu_expert_slots *slots;
 
     void (*send)(struct backend *backend, struct message message, const float *from);
     /* Only in a graph does the GPU wait for the message. Otherwise it must have arrived. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/checkpoint/description.h"
+#include "kernels/miss_share.h"
 
 /* What the router hands to the experts, on any device. A token's row is its `width` values after RMSNorm, its top_k
  * experts as int32, and their mixing weights. */
@@ -60,6 +61,7 @@ struct feed_forward {
     float scale;
     float *out; /* [tokens][routed.width] */
     bool add;
+    struct miss_share miss_share; /* optional, on a GPU and for a few tokens */
     /* Optional, on the host. */
     const bool *pairs;                       /* [tokens][top_k]: which of the choices to compute */
     const struct route_operands *next_route; /* the next layer's, to predict which experts to prefetch from disk */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "daemon/model/moe.h"
+#include "daemon/model/vram_cache.h"
 #include "daemon/model/vram_pool.h"
 #include "daemon/placement/roles.h"
 #include "kernels/formats/panel.h"
@@ -288,11 +289,14 @@ bool streaming_round_follows(struct pass *pass, int layer) {
 void streaming_run_round(struct pass *pass, const struct feed_forward *job, const float *pairs, int chunks_left) {
     const struct gpu_streaming *gpu = pass->model->gpu->streaming;
     struct streamer *own = own_streamer(pass);
+    bool caches = pass->model->vram_cache;
+    if (caches && !own->computed) vram_cache_note_pairs(pass, job->layer, pairs);
     int left = experts_left(pass, own, job->layer);
     if (!left) return;
     const struct streamed_round *round = &own->round[half_of(own, job->layer)];
     copy_experts(pass, own, round->half, INT_MAX);
     gpu->run_round(own_backend(pass), round, job, pairs);
+    if (chunks_left == 1 && caches) vram_cache_keep_streamed(pass, round);
     if (chunks_left == 1) gpu->release_round(own_backend(pass), round);
     streaming_queue_copies(pass, chunks_left);
     if (chunks_left > 1) return;

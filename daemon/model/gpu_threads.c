@@ -12,6 +12,7 @@
 
 #include "daemon/backend/cpu/futex.h"
 #include "daemon/backend/spin.h"
+#include "daemon/model/vram_cache.h"
 #include "proto/support/clock.h"
 
 /* Long enough to span the sampler between two tokens. */
@@ -63,6 +64,7 @@ static void *serve_gpu(void *argument) {
     for (unsigned seen = threads->calls; !threads->stopping; seen = threads->calls) {
         if (threads->busy >> thread->device & 1) {
             threads->program(&thread->pass, threads->context);
+            if (thread->pass.model->vram_cache) vram_cache_queue_uploads(thread->pass.model, thread->device);
             threads->busy &= ~(1U << thread->device);
         }
         await_call(threads, seen);

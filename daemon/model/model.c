@@ -77,6 +77,7 @@ void model_destroy(struct model *model) {
     free(model->boxes.ngram);
     long_pass_free_memory(model);
     streaming_free_memory(model);
+    vram_pool_destroy(model);
     free(model->cpu_pairs);
     free(model->batch.memory);
     free(model);
@@ -90,7 +91,7 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
 bool model_prepare(struct model *model, struct error *error) {
     for (struct backend **gpu_backend = model->gpu_backends; *gpu_backend; gpu_backend++)
         if (!model->gpu->finish(*gpu_backend, error)) return false;
-    return vram_pool_settle(model, error);
+    return vram_pool_start(model, error);
 }
 
 static void copy_page_of(struct backend *backend, uint8_t *pages, int64_t bytes, int32_t from, int32_t to) {

@@ -27,6 +27,9 @@ struct model_setup {
     struct disk *disk;             /* if the plan has experts there */
     struct exchange *exchange;     /* likewise, on other hosts */
     struct ngram_rows *ngram_rows; /* if the model has n-gram tables */
+    bool moves_experts;            /* the GPUs' expert caches follow the routing, so results depend on timing */
+    bool shares_misses;            /* see expert_misses.c */
+    const uint64_t *expert_counts; /* [layers][experts] of earlier runs, or NULL; only model_create reads them */
 };
 
 /* Takes the KV cache and the workspace on every device, and each GPU's room for weights. */

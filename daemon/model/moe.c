@@ -7,6 +7,8 @@
 
 #include "daemon/cluster/exchange.h"
 #include "daemon/model/expert_streaming.h"
+#include "daemon/model/vram_cache.h"
+#include "daemon/placement/roles.h"
 
 static bool is_other(const struct dispatch *dispatch, int device) {
     return dispatch->others >> device & 1;
@@ -70,6 +72,7 @@ static struct feed_forward job_on(const struct pass *pass, const struct dispatch
     const struct layer *layer = &pass->d->layer[dispatch->layer];
     struct feed_forward job = layer_routed_experts(pass->d, dispatch->layer, routed_on(pass, device), pass->rows);
     if (own && !layer->of[W_POST_MLP_NORM]) layer_add_mlp(layer, activations_on(pass, device), &job);
+    if (own) job.miss_share = misses_share_of(pass, dispatch->layer);
     job.out = output_on(pass, dispatch, device);
     job.add = own && pass->residual == RESIDUAL_ADD && !dispatch->post_norm;
     return job;
@@ -102,6 +105,30 @@ static bool predicts_next_layer(const struct pass *pass, const struct dispatch *
            pass->plan->layer[next].feed_forward == DEVICE_HOST && !d->layer[next].of[W_ROUTER_TABLE];
 }
 
+/* Which pairs the CPU computes, where a policy of dispatch has taken some from it; otherwise NULL. */
+static const bool *choose_cpu_pairs(struct pass *pass, const struct dispatch *dispatch) {
+    bool *cpu_pairs = pass->model->cpu_pairs;
+    struct miss_share share = misses_share_of(pass, dispatch->layer);
+    if (!device_runs(pass, DEVICE_HOST)) return NULL;
+    if (dispatch->streaming != DEVICE_HOST)
+        streaming_mark_pairs(pass, dispatch->layer, cpu_pairs);
+    else if (pass->deferring)
+        deferral_choose(pass, dispatch->layer, cpu_pairs);
+    else if (share.parts)
+        misses_mark_pairs(pass, dispatch->layer, share, cpu_pairs);
+    else
+        return NULL;
+    return cpu_pairs;
+}
+
+/* After the host's result is sent, so that it delays nobody. */
+static void note_routing(const struct pass *pass, const struct dispatch *dispatch) {
+    const struct model *model = pass->model;
+    if (!model->gpu || !device_runs(pass, DEVICE_HOST) || !layer_experts(pass->d, dispatch->layer)) return;
+    if (!model->prefills) misses_count(pass, dispatch->layer);
+    if (model->vram_cache && dispatch->streaming == DEVICE_HOST) vram_cache_note_rows(pass, dispatch->layer);
+}
+
 /* The host's part includes the experts on disk and on other hosts. */
 static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     struct backend *host = pass->model->backend[DEVICE_HOST];
@@ -109,11 +136,7 @@ static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     struct exchange *exchange = shared_out ? pass->model->setup.exchange : NULL;
     struct feed_forward job = job_on(pass, dispatch, DEVICE_HOST);
     job.add |= dispatch->late; /* `partial` has the deferred experts' results */
-    if (pass->deferring && device_runs(pass, DEVICE_HOST))
-        deferral_choose(pass, dispatch->layer, pass->model->cpu_pairs);
-    if (dispatch->streaming != DEVICE_HOST && device_runs(pass, DEVICE_HOST))
-        streaming_mark_pairs(pass, dispatch->layer, pass->model->cpu_pairs);
-    if (pass->deferring || dispatch->streaming != DEVICE_HOST) job.pairs = pass->model->cpu_pairs;
+    job.pairs = choose_cpu_pairs(pass, dispatch);
     struct route_operands next_route;
     if (predicts_next_layer(pass, dispatch)) {
         next_route = route_on(pass, dispatch->layer + 1, DEVICE_HOST);
@@ -124,6 +147,7 @@ static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     if (exchange && !exchange_end(exchange, host, &job, &pass->model->failed, &pass->model->error))
         atomic_store(&pass->model->failed, true);
     send_result(pass, dispatch, DEVICE_HOST);
+    note_routing(pass, dispatch);
 }
 
 struct dispatch moe_begin(struct pass *pass, int layer, int chunks_left) {

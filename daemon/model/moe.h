@@ -47,6 +47,17 @@ void deferral_choose(struct pass *pass, int layer, bool *cpu_pairs);
 /* Computes the pairs that `layer` deferred into the host's `partial`, while the host still has its routed rows. */
 void deferral_finish(struct pass *pass, int layer);
 
+/* expert_misses.c. These three are for the engine's thread, with GPUs: at first, after the load, and before a pass. */
+bool misses_take_memory(struct model *model, struct error *error);
+void misses_plan(struct model *model);
+void misses_open_store(struct model *model);
+/* The share of the layer's misses that its GPU takes in this pass. */
+struct miss_share misses_share_of(const struct pass *pass, int layer);
+/* On the host. `cpu_pairs` becomes false for the pairs of that share, and true for the others. */
+void misses_mark_pairs(struct pass *pass, int layer, struct miss_share share, bool *cpu_pairs);
+/* Likewise: adds the layer's hits and misses to the statistics. */
+void misses_count(const struct pass *pass, int layer);
+
 /* post_norms.c, on the layer's own device. The first leaves its result in `mlp_output`, and overwrites `routed`. */
 void run_parallel_mlp(struct pass *pass, int layer);
 /* Adds the block's result, from `partial` and any `mlp_output`, to the residual stream. */

@@ -72,7 +72,10 @@ struct model {
     struct mailbox signal[MAX_DEVICES]; /* between threads */
     float *exported_logits;             /* pinned, if the head is on a GPU */
     struct vram_pool pool[MAX_DEVICES];
-    bool recorded[GPU_GRAPHS]; /* by step_graph */
+    struct vram_cache *vram_cache;  /* NULL if the cached experts are the plan's */
+    struct miss_share *miss_shares; /* [layers], with GPUs */
+    bool prefills;                  /* the latest vram_pool_prepare has named more than a few tokens of a sequence */
+    bool recorded[GPU_GRAPHS];      /* by step_graph */
 
     struct step_buffer batch; /* of model_forward and model_forward_mtp */
     struct boxes boxes;       /* likewise */

@@ -2,7 +2,8 @@
  * for prefill's staging, and then cached experts.
  *
  * How it is divided depends only on the number of pages in use and on the loan, never on earlier requests. CPU and GPU
- * round differently, so that is what keeps replies repeatable. The engine's thread calls these, between passes. */
+ * round differently, so that is what keeps replies repeatable where the experts are the plan's. Otherwise vram_cache.h
+ * chooses them. The engine's thread calls these, between passes. */
 #pragma once
 
 #include "daemon/model/model.h"
@@ -10,12 +11,14 @@
 struct vram_pool {
     int64_t loan_start, loan_bytes;
     int64_t first_slot; /* cached experts may lie from this offset on */
-    bool prefill;       /* the latest vram_pool_prepare has named more than a few tokens of a sequence */
     bool due;           /* it is to be divided again before the next pass */
 };
 
 /* Takes the KV pages' pinned RAM. */
 bool vram_pool_create(struct model *model, struct error *error);
+void vram_pool_destroy(struct model *model);
+/* Once, when all weights are in place: fills the slots with the plan's experts. */
+bool vram_pool_start(struct model *model, struct error *error);
 
 /* Names the sequences of a pass. Their KV pages take VRAM before it runs, and keep it until model_release_page.
  * For a prefill, the expert table then says what would be cached without a loan. */
@@ -38,10 +41,7 @@ void vram_pool_give_back(struct model *model, int gpu);
 
 /* expert_moves.c. Drops the cached experts that lie before `offset` among the GPU's weights. */
 void experts_drop_before(struct model *model, int gpu, int64_t offset);
-/* Queues the copies of the experts that the table has gained for the GPU. */
-void experts_upload(struct model *model, int gpu);
-/* Does that, waits, and then copies the table. */
-bool experts_sync(struct model *model, int gpu, struct error *error);
-
-/* expert_cache_policy.c. Chooses the experts for the free slots from `first_slot` on, and adds them to the table. */
-void expert_cache_fill(struct model *model, int gpu, int64_t first_slot);
+/* Gives the plan's experts their slots from `first_slot` on. The least used lie first. */
+void experts_fill_as_planned(struct model *model, int gpu, int64_t first_slot);
+/* Makes the uploads that the table has as due, and waits for them. Then it queues its changes for the GPUs. */
+void experts_sync(struct model *model);

@@ -5,6 +5,7 @@
 #include "daemon/placement/layer_costs.h"
 #include "daemon/placement/layout.h"
 #include "daemon/placement/long_pass.h"
+#include "daemon/placement/miss_costs.h"
 #include "daemon/placement/rates.h"
 
 enum { SHORT_TURN = 512, LONG_TURN = 16384, FIRST_DEPTH = 16384, DEPTH_FACTOR = 4 };
@@ -22,6 +23,8 @@ struct expert_group {
 
 struct expert_groups {
     struct expert_group device[MAX_DEVICES], holder[HOLDERS]; /* the host's include the disk's */
+    struct expert_group hits, misses; /* of the store's that may be cached; the misses are among the host's */
+    bool shares_misses;
 };
 
 static struct expert_groups group_experts(const struct problem *problem, const struct plan *plan, int layer,
@@ -34,11 +37,25 @@ static struct expert_groups group_experts(const struct problem *problem, const s
     for (int e = 0; e < layer_experts(d, layer); e++) {
         double share = counts && total > 0 ? (double)counts[e] / total : 1.0 / d->routing.experts;
         int holder = expert_holder(plan, d, layer, e);
-        struct expert_group *of_device = &groups.device[plan_expert_device(plan, d, layer, e, kv_tokens)];
+        int device = plan_expert_device(plan, d, layer, e, kv_tokens);
+        struct expert_group *of_device = &groups.device[device];
+        struct expert_group *of_cache = device == DEVICE_HOST ? &groups.misses : &groups.hits;
+        if (plan_cached_expert(plan, d, layer, e).may_be_cached) of_cache->count++, of_cache->share += share;
         groups.holder[holder].count++, groups.holder[holder].share += share;
         if (holder == HOLDER_STORE || holder == HOLDER_DISK) of_device->count++, of_device->share += share;
     }
     return groups;
+}
+
+/* For one token: that part of the misses is found on the layer's GPU after all. */
+static void save_misses(const struct plan *plan, int layer, double part, struct expert_groups *groups) {
+    int gpu = plan->layer[layer].feed_forward;
+    if (part == 0 || !plan->device[gpu].expert_cache) return;
+    double saved = part * groups->misses.share;
+    groups->misses.share -= saved;
+    groups->device[DEVICE_HOST].share -= saved;
+    groups->device[gpu].share += saved;
+    groups->device[gpu].count += groups->misses.count;
 }
 
 /* How many of a group some token of a chunk is expected to choose. */
@@ -79,6 +96,9 @@ static double feed_forward_seconds(const struct plan *plan, const struct descrip
     int own = plan->layer[layer].feed_forward;
     for (int device = 0; device < plan->devices; device++) {
         double busy = group_seconds(plan, d, layer, device, groups->device[device], tokens);
+        if (device == DEVICE_HOST && groups->shares_misses)
+            busy -= group_seconds(plan, d, layer, device, groups->misses, tokens) *
+                    (1 - miss_shared_time(d, plan, layer, chosen_experts(d, groups->misses, tokens)));
         if (busy > 0) busy += exchange_seconds(plan, d, own, device, tokens);
         if (device == own) busy += layer_dense_seconds(plan, d, layer, PART_FEED_FORWARD, span) / span.chunks;
         seconds = fmax(seconds, busy);
@@ -139,7 +159,8 @@ static int64_t loan_bytes(const struct plan *plan, const struct description *d, 
 }
 
 /* In a pass of several chunks, the GPUs work at once on different chunks. */
-static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span) {
+static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span,
+                           double saved_misses) {
     const struct description *d = problem->description;
     double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
     int64_t loan_tokens[MAX_DEVICES] = {0};
@@ -152,6 +173,8 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
         const struct layer_plan *place = &plan->layer[layer];
         struct expert_groups groups =
             group_experts(problem, plan, layer, (int64_t)span.depth + loan_tokens[place->attention]);
+        save_misses(plan, layer, saved_misses, &groups);
+        groups.shares_misses = problem->options->shares_misses && span.tokens == 1;
         double *seconds = &busy[place->attention];
         *seconds += span.chunks * (place->attention == DEVICE_HOST ? CPU_LAYER_SECONDS : GPU_LAYER_SECONDS);
         *seconds += kv_fetch_seconds(plan, d, layer, span) + residual_seconds(plan, d, layer, span.tokens);
@@ -174,14 +197,32 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
 }
 
 /* Up to the last token's logits. */
-static double token_rate(const struct problem *problem, const struct plan *plan, int depth, int tokens) {
+static double token_rate(const struct problem *problem, const struct plan *plan, int depth, int tokens,
+                         double saved_misses) {
     const struct description *d = problem->description;
     int chunk = plan->capacity.chunk;
     int64_t passes = ceil_div(tokens, max64(plan->capacity.long_pass, chunk)), each = ceil_div(tokens, passes);
     struct layer_span span = {(int)each, (int)ceil_div(each, chunk), depth + (tokens + 1) / 2.0};
     const struct weight *head = d->global.of[head_is_tied(d) ? W_EMBEDDING : W_HEAD];
-    return tokens /
-           ((double)passes * pass_seconds(problem, plan, span) + rates_seconds(&plan->rates, plan->head, head, 1));
+    return tokens / ((double)passes * pass_seconds(problem, plan, span, saved_misses) +
+                     rates_seconds(&plan->rates, plan->head, head, 1));
+}
+
+static double planned_hit_rate(const struct problem *problem, const struct plan *plan, int depth) {
+    double hits = 0, misses = 0;
+    for (int layer = 0; layer < problem->description->layers; layer++) {
+        struct expert_groups groups = group_experts(problem, plan, layer, depth + 1);
+        hits += groups.hits.share, misses += groups.misses.share;
+    }
+    return hits > 0 ? hits / (hits + misses) : 0;
+}
+
+static void estimate_decode(const struct problem *problem, const struct plan *plan, struct estimate *e) {
+    e->decode = token_rate(problem, plan, e->depth, 1, 0);
+    e->hit_rate = planned_hit_rate(problem, plan, e->depth);
+    for (int i = 0; problem->options->moves_experts && e->hit_rate > 0 && i < ESTIMATED_HIT_RATES; i++)
+        if (HIT_RATES[i] > e->hit_rate)
+            e->decode_at[i] = token_rate(problem, plan, e->depth, 1, (HIT_RATES[i] - e->hit_rate) / (1 - e->hit_rate));
 }
 
 struct estimates estimates_of(const struct problem *problem, const struct plan *plan) {
@@ -191,9 +232,9 @@ struct estimates estimates_of(const struct problem *problem, const struct plan *
         bool last = depth >= context - longest || estimates.count + 1 == MAX_ESTIMATED_DEPTHS;
         struct estimate *e = &estimates.at[estimates.count++];
         e->depth = last ? context - longest : (int)depth;
-        e->decode = token_rate(problem, plan, e->depth, 1);
+        estimate_decode(problem, plan, e);
         for (int p = 0; p < ESTIMATED_PROMPTS; p++)
-            e->prefill[p] = token_rate(problem, plan, e->depth, estimates.prompt_tokens[p]);
+            e->prefill[p] = token_rate(problem, plan, e->depth, estimates.prompt_tokens[p], 0);
         if (last) return estimates;
     }
 }

@@ -3,14 +3,20 @@
 
 #include "daemon/placement/planner.h"
 
-enum { ESTIMATED_PROMPTS = 2, MAX_ESTIMATED_DEPTHS = 4 };
+enum { ESTIMATED_PROMPTS = 2, MAX_ESTIMATED_DEPTHS = 4, ESTIMATED_HIT_RATES = 3 };
+
+/* What an expert cache that follows the routing hits depends on the model and the text, so decode is given for these.
+ */
+static const double HIT_RATES[ESTIMATED_HIT_RATES] = {0.5, 0.7, 0.9};
 
 struct estimates {
     int prompt_tokens[ESTIMATED_PROMPTS]; /* a short turn, and a long one */
     int count;
     struct estimate {
-        int depth; /* the tokens that the KV cache has already */
-        double prefill[ESTIMATED_PROMPTS], decode;
+        int depth;                                 /* the tokens that the KV cache has already */
+        double prefill[ESTIMATED_PROMPTS], decode; /* with the plan's experts in VRAM */
+        double hit_rate;                           /* of those, by the expert counts; 0 if none is cached */
+        double decode_at[ESTIMATED_HIT_RATES];     /* 0 if the experts do not move, or hit as often already */
     } at[MAX_ESTIMATED_DEPTHS];
 };
 

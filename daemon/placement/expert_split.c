@@ -9,7 +9,6 @@
 #include "daemon/placement/rates.h"
 #include "daemon/placement/roles.h"
 
-#define COPY_SECONDS 5e-6
 /* With so many tokens for the mean expert, 19 in 20 are wanted, and copies need not wait for the router. */
 #define MIN_EARLY_PAIRS 3
 /* Of splits that are equally fast, the one that streams most leaves the CPU's cores the least to do. */

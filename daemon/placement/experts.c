@@ -126,7 +126,9 @@ void candidate_assign_slots(struct candidate *candidate) {
         int gpu = plan->holders[slot] == HOLDER_STORE ? candidate->cached[slot] : DEVICE_HOST;
         struct device_plan *device = &plan->device[gpu];
         if (gpu != DEVICE_HOST) device->expert_cache += candidate->bytes[e->layer].expert;
-        plan->cached[slot] = (struct cached_expert){gpu, device->pool - device->expert_cache};
+        bool is_free = plan->holders[slot] == HOLDER_STORE && candidate->homes[slot] == DEVICE_HOST &&
+                       candidate->problem->pins->expert[slot] == DEVICE_ANY;
+        plan->cached[slot] = (struct cached_expert){gpu, is_free, device->pool - device->expert_cache};
         candidate->experts_on_host -= gpu != DEVICE_HOST;
     }
 }

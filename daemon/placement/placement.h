@@ -25,6 +25,8 @@ struct placement_options {
     int states;
     bool offload_disk;
     enum ngram_place ngram_table;
+    bool moves_experts; /* the GPUs' expert caches follow the routing */
+    bool shares_misses; /* in decode, a GPU may read uncached experts over its link */
     int64_t max_pinned; /* no flag: bytes for KV pages in RAM and a long pass, once the driver has refused more */
 };
 

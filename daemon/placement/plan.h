@@ -132,8 +132,9 @@ static inline int64_t device_weights(const struct device_plan *device) {
 
 /* The slot that the plan gives to a copy of an expert. */
 struct cached_expert {
-    int gpu;        /* DEVICE_HOST for none */
-    int64_t offset; /* in its pool */
+    int gpu;            /* DEVICE_HOST for none */
+    bool may_be_cached; /* with a slot or without: it is in the store, and no rule keeps it on the CPU */
+    int64_t offset;     /* in its pool */
 };
 
 struct holder_plan {

@@ -6,6 +6,9 @@
 /* Attention on the CPU uses the instructions that matmuls of this type do. */
 #define CPU_ATTENTION_TYPE TYPE_BF16
 
+/* What a copy to a GPU costs beside its bytes. */
+#define COPY_SECONDS 5e-6
+
 /* A desktop with 16 cores and two channels of DDR5, whose GPUs are RTX 4090s on PCIe 4.0 x16. */
 struct rates rates_assumed(void);
 

@@ -32,6 +32,20 @@ static void print_rates(const struct description *d, const struct plan *plan, FI
     if (plan->followers) fputs("The other hosts are taken to be like this one, on 10 Gbit/s.\n", out);
 }
 
+static void print_hit_rates(const struct estimate *e, FILE *out) {
+    if (e->hit_rate == 0) return;
+    fprintf(out, "Decode is with the planned experts in VRAM, which hit %.0f%% at depth %d.\n", 100 * e->hit_rate,
+            e->depth);
+    if (e->decode_at[ESTIMATED_HIT_RATES - 1] == 0) return;
+    const char *before = "The expert cache follows the routing, and may hit more:";
+    for (int i = 0; i < ESTIMATED_HIT_RATES; i++) {
+        if (e->decode_at[i] == 0) continue;
+        fprintf(out, "%s %.1f at %.0f%%", before, e->decode_at[i], 100 * HIT_RATES[i]);
+        before = ",";
+    }
+    fputs(". \"kmoe status\" shows its hits.\n", out);
+}
+
 void report_estimates(const struct problem *problem, const struct plan *plan, FILE *out) {
     struct estimates estimates = estimates_of(problem, plan);
     fprintf(out, "\nEstimated tokens a second, for one request without drafts:\n%8s", "depth");
@@ -46,6 +60,7 @@ void report_estimates(const struct problem *problem, const struct plan *plan, FI
         for (int p = 0; p < ESTIMATED_PROMPTS; p++) fprintf(out, " %17.0f", e->prefill[p]);
         fprintf(out, " %9.1f\n", e->decode);
     }
+    print_hit_rates(&estimates.at[0], out);
     fputc('\n', out);
     print_rates(problem->description, plan, out);
 }

@@ -109,6 +109,14 @@ static void add_estimates(json_object *rows, const struct problem *problem, cons
         json_object *object = append_object(rows);
         add_number(object, "depth", e->depth);
         add_real(object, "decode", e->decode);
+        add_real(object, "hit_rate", e->hit_rate);
+        json_object *faster = add_child(object, "decode_at", json_object_new_array());
+        for (int i = 0; i < ESTIMATED_HIT_RATES; i++) {
+            if (e->decode_at[i] == 0) continue;
+            json_object *point = append_object(faster);
+            add_real(point, "hit_rate", HIT_RATES[i]);
+            add_real(point, "decode", e->decode_at[i]);
+        }
         json_object *prompts = add_child(object, "prefill", json_object_new_array());
         for (int p = 0; p < ESTIMATED_PROMPTS; p++) {
             json_object *prompt = append_object(prompts);

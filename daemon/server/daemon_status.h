@@ -5,6 +5,7 @@
 #include "daemon/checkpoint/vocabulary/vocabulary.h"
 #include "daemon/cluster/exchange.h"
 #include "daemon/engine/engine.h"
+#include "daemon/store/expert_table.h"
 #include "daemon/store/load.h"
 
 /* Each pointer is NULL until its part is known. What they point to no longer changes, and outlives the server. */
@@ -20,7 +21,9 @@ struct daemon_status {
     int threads, deferred_experts;
     bool graphs, adopted;
     const char *gpu_names[MAX_GPUS];
-    int64_t experts[MAX_DEVICES]; /* routed ones, on each device */
+    int64_t experts[MAX_DEVICES]; /* routed ones, on each device by the plan */
+    int64_t cache_slots;          /* of those, the ones in the GPUs' expert caches */
+    bool moves_experts;
     struct load_progress load;
     const struct disk *disk;       /* where the plan has them; known from the first of the load */
     struct ngram_rows *ngram_rows; /* likewise, if the model has n-gram tables */
@@ -28,5 +31,6 @@ struct daemon_status {
     const struct peer_name *host_names; /* by rank */
 
     struct engine *engine; /* these are known together */
+    const struct expert_statistics *expert_statistics;
     bool ngram, mtp_layer;
 };

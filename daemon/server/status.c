@@ -111,6 +111,7 @@ struct plan_messages {
     char names[MAX_DEVICES][160];
     Kmoe__Node nodes[MAX_NODES];
     Kmoe__Node *node_pointers[MAX_NODES];
+    Kmoe__ExpertCache expert_cache;
     Kmoe__Disk disk;
     Kmoe__NgramTable ngram_table;
     Kmoe__Host hosts[MAX_HOSTS];
@@ -132,7 +133,7 @@ static void fill_device(struct plan_messages *messages, const struct daemon_stat
     device->other_bytes = planned->workspace + planned->staging + planned->overhead;
     device->supply_bytes = planned->supply;
     device->read_bytes_per_token = planned->read_per_token;
-    device->experts = info->experts[index];
+    device->experts = info->expert_statistics ? info->expert_statistics->on_device[index] : info->experts[index];
     for (int layer = 0; layer < info->description->layers; layer++)
         device->attention_layers += info->plan->layer[layer].attention == index;
 }
@@ -159,6 +160,20 @@ static Kmoe__NgramTable *fill_ngram_table(Kmoe__NgramTable *table, const struct 
     table->wait_seconds = statistics.wait_seconds;
     table->failures = statistics.failures;
     return table;
+}
+
+static Kmoe__ExpertCache *fill_expert_cache(Kmoe__ExpertCache *cache, const struct daemon_status *info) {
+    const struct expert_statistics *statistics = info->expert_statistics;
+    kmoe__expert_cache__init(cache);
+    cache->experts = statistics->cached;
+    cache->slots = info->cache_slots;
+    cache->follows_routing = info->moves_experts;
+    cache->hits = statistics->hits;
+    cache->misses = statistics->misses;
+    cache->link_misses = statistics->fetched;
+    cache->uploads = statistics->uploads;
+    cache->kept = statistics->kept;
+    return cache;
 }
 
 static Kmoe__Disk *fill_disk(Kmoe__Disk *disk, const struct daemon_status *info) {
@@ -208,6 +223,8 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->n_devices = plan->devices;
     status->devices = messages->pointers;
     fill_nodes(status, messages, plan);
+    if (info->cache_slots && info->expert_statistics)
+        status->expert_cache = fill_expert_cache(&messages->expert_cache, info);
     if (info->disk) status->disk = fill_disk(&messages->disk, info);
     if (info->ngram_rows) status->ngram_table = fill_ngram_table(&messages->ngram_table, info);
     status->hosts = messages->host_pointers;

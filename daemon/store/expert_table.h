@@ -5,6 +5,8 @@
  * links only what is inline. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "daemon/placement/piece_size.h"
 #include "daemon/placement/plan.h"
 #include "proto/support/error.h"
@@ -16,8 +18,19 @@ struct expert_copies {
     int64_t gpu_offset; /* of its slot among that GPU's weights; see expert_gpu_bytes */
     uint8_t gpu;        /* the device with a copy; DEVICE_HOST for none */
     bool upload_due;    /* that copy is yet to be made; only between passes */
+    bool changed;       /* it is on the table's list of changes */
     uint8_t rank;       /* the other host that has it; 0 for none */
     bool on_disk;       /* it is read from the model's files, so a copy in RAM may be evicted during a pass */
+};
+
+/* Any thread may read these. */
+struct expert_statistics {
+    _Atomic int64_t on_device[MAX_DEVICES]; /* now. The host's are those in the store that no GPU has */
+    _Atomic int64_t cached;                 /* now: those of the store that a GPU has too */
+    /* Since the start, in passes without prefill: the pairs whose expert is in the store, by whether a GPU had it. */
+    _Atomic uint64_t hits, misses;
+    _Atomic uint64_t fetched;       /* misses that a GPU read over its link */
+    _Atomic uint64_t uploads, kept; /* experts that came to a slot from RAM; from a prompt's staging */
 };
 
 struct expert_table {
@@ -28,7 +41,11 @@ struct expert_table {
     /* [layers]: a bit for each device that takes part in the layer's routed experts. A CUDA graph records the messages
      * between them, so this never changes: a device takes part even while it has no expert of the layer. */
     unsigned *devices;
-    unsigned *changed; /* [layers]: a bit for each GPU whose own copy of the table is out of date */
+    int (*on_device)[MAX_DEVICES]; /* [layers]: how many of its experts each GPU has */
+    int32_t *changed;              /* the expert_slot of each expert whose entry in the GPUs' copies is out of date */
+    int changed_count;
+    bool gpus_read_store; /* their copies have the addresses of the experts that they may fetch */
+    struct expert_statistics statistics;
 };
 
 /* What these point to outlives the table. Call expert_table_free either way. */
@@ -36,13 +53,14 @@ bool expert_table_init(struct expert_table *table, const struct description *des
                        const void *store, struct error *error);
 void expert_table_free(struct expert_table *table);
 
-/* Both record a change between passes, to an expert that is in the store. The GPU must take part in its layer. */
-void expert_table_add_gpu_copy(struct expert_table *table, int layer, int expert, int gpu, int64_t offset);
-void expert_table_drop_gpu_copy(struct expert_table *table, int layer, int expert);
-/* Whether a GPU has gained or lost experts of the layer since the last call. */
-bool expert_table_take_change(struct expert_table *table, int layer, int gpu);
-/* Likewise whether it has gained this one. */
-bool expert_table_take_upload(struct expert_table *table, int layer, int expert, int gpu);
+/* These record a change between passes. `slot` is the expert_slot of an expert that is in the store, and the GPU must
+ * take part in its layer. */
+void expert_table_add_gpu_copy(struct expert_table *table, int64_t slot, int gpu, int64_t offset, bool upload_due);
+void expert_table_drop_gpu_copy(struct expert_table *table, int64_t slot);
+/* Sets `gpus_read_store`. */
+void expert_table_open_store(struct expert_table *table);
+/* Once the GPUs have been told of them, and the uploads that were due are made. */
+void expert_table_forget_changes(struct expert_table *table);
 
 /* For the disk tier. `slot` is from expert_slot, and `ram` is NULL once the copy is gone. */
 void expert_table_set_ram_copy(struct expert_table *table, int64_t slot, const void *ram);
@@ -67,6 +85,12 @@ static inline bool expert_runs_on_cpu(const struct expert_copies *copies) {
 /* Whether the CPU would compute it with no read from disk. Only such an expert is streamed or deferred. */
 static inline bool expert_runs_from_store(const struct expert_copies *copies) {
     return expert_runs_on_cpu(copies) && expert_is_in_store(copies);
+}
+
+/* Whether the layer's GPU may read it over its link, in place of the CPU. Rules can forbid that. */
+static inline bool expert_may_be_fetched(const struct expert_table *table, int layer, int expert) {
+    return table->gpus_read_store && expert_runs_from_store(expert_lookup(table, layer, expert)) &&
+           plan_cached_expert(table->plan, table->d, layer, expert).may_be_cached;
 }
 
 /* A GPU's slot holds gate, up, down and any biases in that order, each whole and aligned. This is the size of the first

@@ -22,7 +22,7 @@ struct chat_turns {
     bool replying;
     double cancel_after, first_report; /* INFINITY for none */
     uint64_t digest;                   /* of its replies' tokens and log-probabilities */
-    double last_token, longest_gap;
+    double first_token, last_token, longest_gap;
 };
 
 static struct error error;
@@ -30,18 +30,24 @@ static struct instance instance;
 
 extern const struct gpu_module kmoe_cuda_module;
 
-/* The CUDA module is linked in, and no other is asked for. */
-WRAPPED(const void *, module_load)(const struct module *module, struct error *cause) {
-    (void)module, (void)cause;
-    return &kmoe_cuda_module;
-}
-
 /* [layers][experts]: how often each was copied to a GPU's expert cache in the span, and not for a pass. */
 static int *uploads;
 
-WRAPPED(void, cuda_fetch_expert)(struct backend *backend, int layer, int expert, int64_t offset) {
+static void count_upload(struct backend *backend, int layer, int expert, int64_t offset) {
     if (uploads) uploads[layer * instance.description.routing.experts + expert]++;
-    cuda_fetch_expert(backend, layer, expert, offset);
+    cuda_expert_slots.upload(backend, layer, expert, offset);
+}
+
+/* The CUDA module is linked in, and no other is asked for. */
+WRAPPED(const void *, module_load)(const struct module *module, struct error *cause) {
+    static struct gpu_module counting;
+    static struct gpu_expert_slots slots;
+    (void)module, (void)cause;
+    counting = kmoe_cuda_module;
+    slots = cuda_expert_slots;
+    slots.upload = count_upload;
+    counting.slots = &slots;
+    return &counting;
 }
 
 static void require(bool ok, const char *step) {
@@ -56,6 +62,7 @@ static void take_report(struct job *job, const struct report *report) {
         own->tokens[own->count++] = token->id;
         own->digest = XXH64(&token->logprob, sizeof token->logprob, own->digest + token->id);
         if (own->last_token > 0) own->longest_gap = fmax(own->longest_gap, clock_now() - own->last_token);
+        if (own->last_token == 0) own->first_token = clock_now();
         own->last_token = clock_now();
     }
     own->first_report = fmin(own->first_report, clock_now());
@@ -116,6 +123,15 @@ static uint64_t digest_of_counts(void) {
     return digest;
 }
 
+/* Since the last span. */
+static void print_expert_cache(void) {
+    struct expert_statistics *s = &instance.experts.statistics;
+    printf("\"cached\": %lld, \"hits\": %llu, \"misses\": %llu, \"fetched\": %llu, \"kept\": %llu, ",
+           (long long)s->cached, (unsigned long long)atomic_exchange(&s->hits, 0),
+           (unsigned long long)atomic_exchange(&s->misses, 0), (unsigned long long)atomic_exchange(&s->fetched, 0),
+           (unsigned long long)atomic_exchange(&s->kept, 0));
+}
+
 static void print_span(const struct chat_turns *own, const struct chat_turns *other) {
     const struct clock_span ended = *clock_span(), *span = &ended;
     int copied = 0, uploaded = 0, most = 0;
@@ -125,11 +141,14 @@ static void print_span(const struct chat_turns *own, const struct chat_turns *ot
             int times = times_expert_copied(layer, e) - cached;
             copied += times > 0, uploaded += cached, most = (int)max64(most, times);
         }
-    printf("{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"cache_uploads\": %d, "
-           "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", "
-           "\"gpus\": [",
-           span->seconds, span->cpu, copied, uploaded, most, fmax(own->longest_gap, other->longest_gap),
-           (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
+    printf(
+        "{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"cache_uploads\": %d, "
+        "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", ",
+        span->seconds, span->cpu, copied, uploaded, most, fmax(own->longest_gap, other->longest_gap),
+        (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
+    printf("\"first_token\": %.9f, ", own->first_token - (clock_now() - span->seconds));
+    print_expert_cache();
+    printf("\"gpus\": [");
     for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
         printf("%s{\"kernels\": %.9f, \"to_gpu\": %.9f, \"to_host\": %.9f, \"to_gpu_bytes\": %.0f, "
                "\"to_host_bytes\": %.0f}",

@@ -258,6 +258,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
         {cudaDevAttrMemoryClockRate, 1000000},
         {cudaDevAttrGlobalMemoryBusWidth, 64},
         {cudaDevAttrL2CacheSize, MIB},
+        {cudaDevAttrCanUseHostPointerForRegisteredMem, 1},
         {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.shared_limit()},
     };
     *value = values.at(attribute);

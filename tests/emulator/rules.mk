@@ -45,12 +45,13 @@ $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMU
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
 
-# It calls the daemon's code, and finds the emulated module from its own path as kmoed does.
-$(EMULATED)/tests/expert_moves: $(call objects,tests/e2e/hardware/expert_moves.c) \
-        $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+# These call the daemon's code, and find the emulated module from their own paths as kmoed does.
+$(addprefix $(EMULATED)/tests/,expert_moves changing_subjects): $(EMULATED)/tests/%: \
+        $(call objects,tests/e2e/hardware/%.c) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 e2e-expert_moves: $(EMULATED)/tests/expert_moves
+e2e-expert_cache: $(EMULATED)/tests/changing_subjects
 
 # The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
 CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))
@@ -62,7 +63,7 @@ $(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE
 	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
 	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
 	    $(EMULATOR_LIBS) -o $@
-e2e-clock e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: $(EMULATED)/tests/clocked
+e2e-clock e2e-expert_cache_gain e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: $(EMULATED)/tests/clocked
 
 $(call objects,tests/e2e/hardware/clock_cases.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 $(EMULATED)/tests/clock_cases: $(call objects,tests/e2e/hardware/clock_cases.c) $(EMULATOR_OBJECTS) \

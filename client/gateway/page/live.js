@@ -103,12 +103,26 @@ function showKernels({ kernels, cache, load, resident_bytes: resident }) {
     ])]);
 }
 
-function showPlacement({ devices = [], nodes = [], model }) {
+function expertCache({ experts, slots, follows_routing: follows, hits, misses, link_misses: overLink, uploads, kept }) {
+    return element("div", { class: "device" }, [
+        heading("Expert cache in VRAM", `${count(experts)} of ${counted(slots, "slot")}`),
+        bar([["weights", experts]], slots),
+        facts([
+            ["Chosen by", follows ? "recent routing" : "the plan"],
+            hits + misses && ["Hit rate", percent(hits, hits + misses)],
+            overLink && ["Misses over the link", percent(overLink, misses)],
+            ["Uploads", count(uploads)],
+            ["Kept from prompts", count(kept)],
+        ], "columns"),
+    ]);
+}
+
+function showPlacement({ devices = [], nodes = [], model, expert_cache: cache }) {
     byId("placement-card").hidden = !devices.length;
     const numa = facts(nodes.map(({ id, weight_bytes: bytes }) => [`NUMA node ${id}`, size(bytes)]), "columns nodes");
     const [host, ...cards] = devices.map((each) => device(each, model));
     if (nodes.length) host?.append(numa);
-    show("placement", [host, ...cards]);
+    show("placement", [host, ...cards, ...(cache ? [expertCache(cache)] : [])]);
 }
 
 function showStatus(status) {

@@ -96,11 +96,10 @@ static bool take_memory(struct cuda *cuda, struct error *error) {
     lay_out(cuda);
     clear_partly_written(cuda);
     int64_t step_bytes = round_up(cuda->scratch.step_bytes, 8);
-    int64_t pinned_bytes = step_bytes + experts * (int64_t)(sizeof *cuda->pinned_experts + sizeof *cuda->pinned_counts);
+    int64_t pinned_bytes = step_bytes + experts * (int64_t)sizeof *cuda->pinned_counts;
     result = cudaHostAlloc(&cuda->pinned_step, pinned_bytes, cudaHostAllocPortable | cudaHostAllocMapped);
     if (!explain(cuda, result, error)) return false;
-    cuda->pinned_experts = (struct gpu_expert *)((char *)cuda->pinned_step + step_bytes);
-    cuda->pinned_counts = (uint64_t *)(cuda->pinned_experts + experts);
+    cuda->pinned_counts = (uint64_t *)((char *)cuda->pinned_step + step_bytes);
     return true;
 }
 
@@ -110,6 +109,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     gpu_open_kernels(queue, cuda->ordinal);
     gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
     gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
+    gpu_note(queue, cudaEventCreateWithFlags(&cuda->uploaded, cudaEventDisableTiming));
     cuda_open_ring(cuda);
     cuda_open_side_streams(cuda);
     gpu_note(queue, cudaEventCreateWithFlags(&cuda->step_fetched, cudaEventDisableTiming | cudaEventBlockingSync));
@@ -120,15 +120,15 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     return explain(cuda, queue->error, error);
 }
 
+/* The model's part of the expert table comes with that table's first changes. */
 static bool prepare_experts(struct cuda *cuda, struct error *error) {
     int64_t experts = cuda->d->routing.experts;
     for (int layer = 0; layer < description_all_layers(cuda->d); layer++) {
         if (cuda->d->layer[layer].drafts && !cuda_list_drafter_experts(cuda, layer, error)) return false;
         if (!layer_experts(cuda->d, layer)) continue;
         clear_words(cuda, cuda->scratch.counts + layer * experts, 2 * experts);
-        if (!cuda_sync_experts(&cuda->backend, layer, error)) return false;
     }
-    return true;
+    return explain(cuda, cuda->queue.error, error);
 }
 
 struct backend *cuda_create(const struct description *description, const struct plan *plan, int device,
@@ -165,6 +165,7 @@ void cuda_destroy(struct backend *backend) {
     }
     cuda_close_ring(cuda);
     if (cuda->step_fetched) cudaEventDestroy(cuda->step_fetched);
+    if (cuda->uploaded) cudaEventDestroy(cuda->uploaded);
     if (cuda->copies) cudaStreamDestroy(cuda->copies);
     if (cuda->queue.stream) cudaStreamDestroy(cuda->queue.stream);
     if (cuda->pinned_step) cudaFreeHost(cuda->pinned_step);

@@ -37,6 +37,7 @@ struct cuda {
     struct extents extents;
     struct gpu_queue queue;
     cudaStream_t copies;
+    cudaEvent_t uploaded; /* on that stream, after the latest batch of experts for the cache */
     struct side_stream {
         cudaStream_t stream;
         cudaEvent_t ready; /* the rows are written */
@@ -49,7 +50,6 @@ struct cuda {
     struct cuda_layer {
         struct layer_cache cache;
         int64_t frame_offset, frame_bytes; /* of its part of a frame */
-        int experts;                       /* that have a slot here now */
     } * layer;                             /* [layers] */
     struct kv_frames *kv;                  /* NULL where the KV cache lies in arrays */
     struct page_map page_map;              /* for the layer that is being queued */
@@ -57,8 +57,7 @@ struct cuda {
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
     void *pinned_step;
-    struct gpu_expert *pinned_experts; /* [experts] */
-    uint64_t *pinned_counts;           /* [experts] */
+    uint64_t *pinned_counts; /* [experts] */
 
     const struct step *step;
     uint64_t step_ticket;     /* as the GPU has it */
@@ -145,6 +144,7 @@ bool cuda_measure(int device, struct gpu_rates *rates, struct error *error);
  * pinned, that thread waits for the bus. */
 bool cuda_register_store(void *weights, int64_t bytes, struct error *error);
 void cuda_unregister_store(void *weights);
+bool cuda_store_is_pinned(const struct cuda *cuda);
 void cuda_open_ring(struct cuda *cuda);
 void cuda_close_ring(struct cuda *cuda);
 void cuda_copy_from_store(struct cuda *cuda, int64_t offset, int64_t bytes, char *to);
@@ -234,8 +234,10 @@ extern const struct kv_page_operations cuda_kv_page_operations;
 void cuda_free_kv_frames(struct cuda *cuda);
 
 /* expert_slots.c */
-void cuda_fetch_expert(struct backend *backend, int layer, int expert, int64_t offset);
-bool cuda_sync_experts(struct backend *backend, int layer, struct error *error);
+extern const struct gpu_expert_slots cuda_expert_slots;
+/* Queues the reads of the job's share of the misses. Returns a table with those and the cached experts in round 0. */
+const struct gpu_expert *cuda_fetch_misses(struct cuda *cuda, const struct feed_forward *job,
+                                           struct gpu_choices choices);
 /* Queues the copy of an expert from the store, on the copy stream. */
 void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot);
 /* What kernels need to compute the expert in a slot. */

@@ -6,7 +6,7 @@
 bool cuda_list_drafter_experts(struct cuda *cuda, int layer, struct error *error) {
     const struct weight *const *of = cuda->d->layer[layer].of;
     if (!of[W_ROUTER] || cuda->plan->layer[layer].feed_forward != cuda->device) return true;
-    int experts = cuda->layer[layer].experts = cuda->d->drafter->routing.experts;
+    int experts = cuda->d->drafter->routing.experts;
     struct gpu_expert *table = calloc(experts, sizeof *table);
     if (!table) return fail_memory(error);
     for (int e = 0; e < experts; e++)

@@ -185,9 +185,11 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
         run_mlp(cuda, job);
         rest.add = true;
     }
+    int experts =
+        cuda->d->layer[job->layer].drafts ? routing->experts : cuda->experts->on_device[job->layer][cuda->device];
     /* A graph must also serve the experts that come here after it was captured. */
     bool may_have_experts = cuda->recording ? expert_layer_uses(cuda->experts, job->layer, cuda->device)
-                                            : cuda->layer[job->layer].experts > 0;
+                                            : experts > 0 || job->miss_share.parts;
     if (!may_have_experts || !job->experts.of[0]) {
         if (!rest.add)
             gpu_note(&cuda->queue, cudaMemsetAsync(job->out, 0, job->tokens * job->routed.width * sizeof *job->out,
@@ -196,11 +198,17 @@ void cuda_feed_forward(struct backend *backend, const struct feed_forward *job) 
     }
     struct expert_round round = {.job = &rest,
                                  .table = cuda->scratch.experts + expert_row(cuda->d, job->layer),
-                                 .experts = cuda->recording ? routing->experts : cuda->layer[job->layer].experts,
+                                 .experts = cuda->recording ? routing->experts : experts,
                                  .after_mlp = mlp};
     int64_t slice = cuda->scratch.round_rows / routing->top_k;
     if (job->tokens > slice && cuda->scratch.round_rows < (int64_t)routing->experts * GPU_LARGE_TILE)
         return run_rounds_of_experts(cuda, round);
+    if (job->miss_share.parts) {
+        struct gpu_choices choices = choices_from(&job->routed, 0, job->tokens);
+        choices.experts = round.table;
+        round.table = cuda_fetch_misses(cuda, job, choices);
+        round.after_mlp = false;
+    }
     for (; round.first < job->tokens; round.first += round.tokens) {
         round.tokens = (int)min64(slice, job->tokens - round.first);
         round.pairs = (int64_t)round.tokens * routing->top_k;

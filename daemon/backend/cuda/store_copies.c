@@ -10,7 +10,8 @@ static atomic_uintptr_t pinned_end;
 
 bool cuda_register_store(void *weights, int64_t bytes, struct error *error) {
     cudaError_t result = cudaSetDevice(cuda_ordinal(1));
-    if (result == cudaSuccess) result = cudaHostRegister(weights, bytes, cudaHostRegisterPortable);
+    if (result == cudaSuccess)
+        result = cudaHostRegister(weights, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
     cudaGetLastError();
     if (result != cudaSuccess)
         return fail(error, "cannot pin the weights for the GPUs: %s", cudaGetErrorString(result));
@@ -39,6 +40,10 @@ void cuda_close_ring(struct cuda *cuda) {
 
 static bool is_pinned(const struct cuda *cuda, int64_t offset) {
     return (uintptr_t)(cuda->experts->store + offset) < pinned_end;
+}
+
+bool cuda_store_is_pinned(const struct cuda *cuda) {
+    return is_pinned(cuda, cuda->plan->device[DEVICE_HOST].weights - 1);
 }
 
 /* How many bytes from `offset` on one copy may take. At least one. */

@@ -84,8 +84,8 @@ static void invert_ram_copy(int layer, int expert) {
 static void cache(int layer, int expert, int64_t turn) {
     int gpu = 1 + (int)(lrand48() % (instance.plan.devices - 1));
     int64_t slot = (expert_slot(&instance.description, layer, expert) + turn) % slot_count;
-    expert_table_add_gpu_copy(&instance.experts, layer, expert, gpu,
-                              pool_offset(&instance.plan.device[gpu]) + slot * slot_bytes);
+    expert_table_add_gpu_copy(&instance.experts, expert_slot(&instance.description, layer, expert), gpu,
+                              pool_offset(&instance.plan.device[gpu]) + slot * slot_bytes, true);
     cached++;
 }
 
@@ -107,8 +107,7 @@ static void move_experts(int halves) {
         for (int e = 0; e < layer_experts(&instance.description, layer); e++)
             if (lrand48() % 2 < halves && expert_is_in_store(expert_lookup(&instance.experts, layer, e)))
                 cache(layer, e, turn);
-    for (int gpu = 1; gpu < instance.plan.devices; gpu++)
-        require(experts_sync(instance.model, gpu, &error), "moving experts");
+    experts_sync(instance.model);
     invert_cached_experts();
 }
 

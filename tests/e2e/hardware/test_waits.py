@@ -48,6 +48,7 @@ class Scenario:
     flags: tuple = ()
     settings: dict = field(default_factory=dict)
     lags: tuple = (KERNELS_LAG, COPIES_LAG)
+    repeats: bool = True  # not if experts move by the routing, since CPU and GPU round differently
 
 
 SCENARIOS = {
@@ -57,6 +58,9 @@ SCENARIOS = {
     "cancelled on one GPU": Scenario("66+1@0,80+1", settings={"cpu_lag": 0.1}),
     "cached experts make way": Scenario(
         "66+1@0.00001/1+7", 2, share=0.7, shape={"num_hidden_layers": 6}, lags=(DOWNLOADS_LAG, COPIES_LAG)
+    ),
+    "the expert cache refills": Scenario(
+        "66+4", share=0.7, shape={"num_hidden_layers": 6}, flags=("--hot-experts", "learn"), repeats=False
     ),
     "a reply under a watchdog": Scenario("1+3", settings={"watchdog": 1, "cpu_lag": 0.1}),
     "more experts than the ring holds": Scenario(
@@ -105,7 +109,7 @@ def outcome(tmp_path_factory):
 def test_results_are_the_same_whatever_lags(outcome, scenario):
     (first, first_log, _), (second, second_log, _) = (outcome(scenario, **lag) for lag in SCENARIOS[scenario].lags)
     assert first, first_log
-    assert second == first, second_log
+    assert second == first if SCENARIOS[scenario].repeats else second, second_log
 
 
 @pytest.mark.parametrize("site", SITES)

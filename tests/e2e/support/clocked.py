@@ -44,7 +44,7 @@ def run_clocked(model, turns, *flags, **settings):
     return json.loads(result.stdout)
 
 
-def dry_run(model, turns, *flags, lanes=(16,), memory="24G", context=40960, **settings):
+def dry_run(model, turns, *flags, lanes=(16,), memory="24G", context=40960, hot_experts="frozen", **settings):
     """With no arithmetic, on an RTX 4090 for each link, whose rates the daemon measures."""
     flags = (
         "--ctx",
@@ -57,7 +57,7 @@ def dry_run(model, turns, *flags, lanes=(16,), memory="24G", context=40960, **se
         *flags,
     )
     gpus = {"devices": len(lanes), "lanes": ",".join(map(str, lanes)), "memory": memory, "capability": 8.9}
-    return run_clocked(model, turns, "--hot-experts", "frozen", *flags, dry=1, **gpus, **settings)
+    return run_clocked(model, turns, "--hot-experts", hot_experts, *flags, dry=1, **gpus, **settings)
 
 
 def busy_shares(span):

@@ -25,6 +25,7 @@ bool clock_is_dry(void);
 struct clock_host {
     const char *name;
     double ram_bytes, operations; /* a second */
+    double cpu_bytes;             /* the part of `ram_bytes` that the CPU alone can read */
 };
 
 const struct clock_host *clock_host(void);

@@ -136,7 +136,7 @@ WRAPPED(bool, cpu_measure_rates)
     (void)host, (void)kernels, (void)error;
     rates->ram = clock_host()->ram_bytes;
     for (int type = 0; type < TYPE_ID_LIMIT; type++)
-        if (types[type]) rates->cpu[type] = (struct cpu_rate){rates->ram, clock_host()->operations};
+        if (types[type]) rates->cpu[type] = (struct cpu_rate){clock_host()->cpu_bytes, clock_host()->operations};
     *disturbed = false;
     return true;
 }
@@ -144,7 +144,7 @@ WRAPPED(bool, cpu_measure_rates)
 WRAPPED(struct backend *, cpu_create)(const struct cpu_setup *setup, struct error *error) {
     struct backend *backend = cpu_create(setup, error);
     if (!backend) return NULL;
-    profiler.limits.read = clock_host()->ram_bytes;
+    profiler.limits.read = clock_host()->cpu_bytes;
     for (int form = 0; form < INPUT_FORM_COUNT; form++) profiler.limits.matmul[form] = clock_host()->operations / 2;
     cpu_profiler_start(backend, &profiler);
     charged = profiled = *backend->operations;

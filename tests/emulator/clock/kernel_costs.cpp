@@ -2,6 +2,7 @@
  * out as the kernel begins, so it may read positions and routing in device memory. A dry run skips what is priced here.
  * Any other kernel runs, costs a launch, and is named in the report. */
 #include "kernels/cuda/block_draft.h"
+#include "kernels/cuda/expert_cache.h"
 #include "kernels/cuda/expert_rounds.h"
 #include "kernels/cuda/gated_residual.h"
 #include "kernels/cuda/half_rows.h"
@@ -10,6 +11,8 @@
 #include "tests/emulator/clock/routing.h"
 #include "tests/emulator/clock/turns.h"
 #include "tests/emulator/sparse.h"
+
+#include <algorithm>
 
 extern "C" {
 #include "kernels/formats/panel.h"
@@ -78,6 +81,19 @@ Demand attention_work(const gpu_attention &job) {
     Demand work{rows * h.kv_heads * row_bytes + FLOAT * job.runs * job.run_tokens * h.heads * (key + value)};
     work.attention_operations = 2 * scores * h.heads * (key + value);
     return work;
+}
+
+/* The experts that gpu_fetch_misses reads. */
+std::vector<int> fetched_misses(const gpu_miss_fetch &job) {
+    const gpu_choices &c = job.choices;
+    std::vector<int> misses;
+    for (int pair = 0; pair < c.tokens * c.top_k; pair++) {
+        int expert = c.chosen[pair / c.top_k * c.stride + pair % c.top_k];
+        if (c.experts[expert].round == GPU_EXPERT_IN_RAM && !std::count(misses.begin(), misses.end(), expert))
+            misses.push_back(expert);
+    }
+    misses.resize(miss_share_count(job.share, static_cast<int>(misses.size())));
+    return misses;
 }
 
 std::function<Demand()> crossing(int64_t words, bool to_gpu) {
@@ -150,6 +166,22 @@ WRAPPED(void, gpu_list_experts)(gpu_queue *queue, const gpu_expert_list *list, g
         for (int slot = 0; slot < l.count; slot++) table[l.experts[slot]].round = l.first.round;
     });
     gpu_list_experts(queue, list, table, expert_count);
+}
+
+WRAPPED(void, gpu_patch_experts)(gpu_queue *queue, const gpu_table_patch *patch, gpu_expert *table) {
+    Price price(moving(1.0 * sizeof *table * patch->count), [=, p = *patch] {
+        for (int i = 0; i < p.count; i++) table[p.index[i]] = p.entry[i];
+    });
+    gpu_patch_experts(queue, patch, table);
+}
+
+WRAPPED(void, gpu_fetch_misses)(gpu_queue *queue, const gpu_miss_fetch *job) {
+    auto work = [j = *job] { return crossing(j.offsets[2 * GPU_MATRICES] / 4 * fetched_misses(j).size(), true)(); };
+    Price price(work, [j = *job] {
+        std::copy_n(j.choices.experts, j.choices.expert_count, j.table);
+        for (int expert : fetched_misses(j)) j.table[expert].round = j.choices.round;
+    });
+    gpu_fetch_misses(queue, job);
 }
 
 WRAPPED(void, gpu_group)(gpu_queue *queue, const gpu_choices *choices, const gpu_groups *groups) {

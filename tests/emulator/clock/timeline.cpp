@@ -7,7 +7,7 @@
 namespace emulator {
 namespace {
 
-constexpr struct clock_host HOSTS[] = {{"desktop", 65e9, 4e12}, {"server", 600e9, 20e12}};
+constexpr struct clock_host HOSTS[] = {{"desktop", 65e9, 4e12, 65e9}, {"server", 600e9, 20e12, 600e9}};
 constexpr double X16_BYTES = 25e9, X4_BYTES = 6e9, VRAM_BYTES = 900e9;
 constexpr double ATTENTION_OPERATIONS = 135e12, GEMM_OPERATIONS = 170e12;
 constexpr double GRAPH_NODE_SECONDS = 1e-6; /* a graph is one launch, and its kernels follow each other closely */
@@ -29,6 +29,8 @@ Timeline::Timeline() {
     for (const struct clock_host &known : HOSTS)
         if (name == known.name) host = known;
     if (!host.name) fail("KMOE_EMULATE_HOST holds \"%s\"; give desktop or server", name.c_str());
+    host.cpu_bytes *= number_setting("KMOE_EMULATE_CPU_SHARE", "1", 1);
+    if (host.cpu_bytes == 0) fail("KMOE_EMULATE_CPU_SHARE holds 0; give a share of RAM's bandwidth, up to 1");
     for (size_t gpu = 0; gpu < machine().gpus.size(); gpu++) {
         double lanes = number_setting("KMOE_EMULATE_LANES", "16", 16, gpu);
         if (lanes != 16 && lanes != 4) fail("KMOE_EMULATE_LANES holds %g; give 16 or 4", lanes);

@@ -1,0 +1,99 @@
+"""The expert cache in VRAM: right logits while experts move, and what status shows of it."""
+
+import bisect
+import json
+import re
+
+import numpy as np
+import pytest
+from gpus import CONTEXT, DEEP, placed, start_emulated
+from harness import BIN, load_case, load_family, logits_error, run
+from model_files import write_gguf
+from model_shapes import gguf_metadata, gguf_tensors
+from plans import make_plan, vram_for_some_experts
+from rates import with_rates
+from reference import Reference
+
+pytestmark = pytest.mark.sanitizer_every(3)
+
+CHUNK = ("--chunk", 72)
+SLOW_CPU = {"cpu_bytes": 15e9}
+# Its experts are most of its bytes, and more than the least that --ram can give.
+WIDE = DEEP | {"num_hidden_layers": 6, "hidden_size": 64, "moe_intermediate_size": 128, "num_experts": 16}
+
+
+def learning(folder, **rates):
+    return (*with_rates(folder, links=(25e9, 25e9), **rates), "--hot-experts", "learn", "--speculation", "off")
+
+
+def run_subjects(folder, model, tokens, expected, *flags):
+    """The worst row's error, and what changing_subjects.c counted."""
+    np.array(tokens, "i4").tofile(folder / "tokens")
+    files, env = (folder / "tokens", folder / "logits"), {"KMOE_EMULATE_UNWRITTEN": "1"}
+    result = run("changing_subjects", *files, "--model", model, *flags, bin_dir=BIN.parent / "emulated/tests", env=env)
+    assert result.returncode == 0, result.stderr
+    rows = np.fromfile(folder / "logits", "f4").reshape(-1, 1 + expected.shape[1])
+    return logits_error(rows[:, 1:], expected[rows[:, 0].astype(int)]), json.loads(result.stdout)
+
+
+def experts_in_vram_alone(plan):
+    return sum(gpu["experts"] - gpu["pool"]["cached_experts"] for gpu in plan["devices"][1:])
+
+
+def short_ram(model, flags):
+    """About the most --ram with which some experts have no copy there."""
+    sizes = range(1 << 27, 1 << 30, 1 << 20)
+    enough = bisect.bisect(sizes, False, key=lambda s: not experts_in_vram_alone(make_plan(model, *flags, "--ram", s)))
+    return ("--ram", sizes[enough - 1])
+
+
+@pytest.mark.parametrize(("gpus", "shards", "short"), [(2, 1, True), (1, 2, False)])
+def test_logits_are_right_while_experts_move_in_every_step(tmp_path, gpus, shards, short):
+    """The CPU is so slow that prompts stream every expert, and the cache so large that their loans leave a part."""
+    tensors = gguf_tensors(WIDE, "F32", 1)
+    model, reference = write_gguf(tmp_path / "m.gguf", gguf_metadata(WIDE), tensors), Reference(WIDE, tensors)
+    tokens = reference.clear_prompt(74, np.random.default_rng(1), margin=0.02)
+    flags = (*placed(model, gpus, 0.85, *CHUNK), "--shards", shards, *learning(tmp_path, operations=1e9))
+    flags += short_ram(model, flags) if short else ()
+    plan = make_plan(model, *flags)
+    assert plan["long_pass"] > len(tokens) and bool(experts_in_vram_alone(plan)) == short
+    error, counts = run_subjects(tmp_path, model, tokens, reference.logits(tokens), *flags)
+    assert error <= 0.005
+    assert counts["steps_with_moves"] == counts["steps"], counts
+    assert counts["hits"] and counts["misses"] and counts["kept"] and not counts["fetched"], counts
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [(load_family("gpt-oss"), ("--gpus", 2)), (load_case("deepseek-v3"), ("--gpus", 1, "--no-graphs"))],
+    ids=["biases", "shared"],
+)
+def test_a_slow_cpu_shares_its_misses_with_the_link(tmp_path, case, flags):
+    flags = (*CONTEXT, *CHUNK, "--ctx", 128, "--cache-tokens", 256, *flags)
+    flags += ("--vram", vram_for_some_experts(case.model, *flags, share=0.3), *learning(tmp_path, **SLOW_CPU))
+    error, counts = run_subjects(tmp_path, case.model, case.tokens[:74], case.logits, *flags)
+    assert error <= case.tolerance
+    assert counts["hits"] and 0 < counts["fetched"] < counts["misses"], counts
+
+
+@pytest.mark.parametrize("mode", ["learn", "frozen"])
+def test_status_top_and_the_metrics_show_the_cache(start_daemon, tmp_path, mode):
+    case = load_case("qwen3-moe")
+    flags = (*placed(case.model, 1, 0.5), *learning(tmp_path), "--hot-experts", mode)
+    daemon = start_emulated(start_daemon, tmp_path, case.model, *flags)
+    first = daemon.client.status().expert_cache
+    assert first.experts == first.slots == first.uploads > 0 and first.follows_routing == (mode == "learn")
+    daemon.client.generate(case.tokens[:1], max_tokens=5, ignore_eos=True)
+    status = daemon.client.status()
+    cache, model = status.expert_cache, status.model
+    assert cache.hits and cache.hits + cache.misses == 5 * model.layers * model.experts_per_token
+    assert status.devices[1].experts == cache.experts < cache.slots, "a KV page has taken some slots"
+    assert sum(device.experts for device in status.devices) == model.layers * model.experts
+    for command in ("status", "top"):
+        assert re.search(
+            rf"experts  {cache.experts} cached in VRAM, of {cache.slots} slots.*\n +{cache.hits} hits",
+            daemon.kmoe(command, check=True).stdout,
+        )
+    metrics = daemon.kmoe("status", "--prometheus", check=True).stdout
+    assert f"kmoe_expert_cache_hits_total {cache.hits}\n" in metrics
+    assert f"kmoe_expert_cache_experts {cache.experts}\n" in metrics

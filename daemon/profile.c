@@ -20,7 +20,7 @@ struct profile_run_state {
 /* Computes the tokens up to `end`, and samples the next. */
 static bool compute(struct profile_run_state *run, int first, int end, bool decoding, struct error *error) {
     const struct profile *p = run->profile;
-    double start = clock_seconds();
+    double start = clock_seconds() - run->profiler.counting_seconds;
     for (int count; first < end; first += count) {
         count = (int)min64(p->plan->capacity.chunk, end - first);
         struct batch_sequence sequence = {run->tokens + first,
@@ -44,7 +44,7 @@ static bool compute(struct profile_run_state *run, int first, int end, bool deco
                        logits, &token))
         return fail(error, "the model's logits are not finite; check its files");
     run->sampling += clock_seconds() - computed;
-    run->seconds += clock_seconds() - start;
+    run->seconds += clock_seconds() - run->profiler.counting_seconds - start;
     return true;
 }
 
@@ -53,9 +53,13 @@ static void restart(struct profile_run_state *run) {
     run->seconds = run->sampling = 0;
 }
 
+static double serial_seconds(const struct reading *r) {
+    return r->seconds - r->pool.working - r->pool.waiting;
+}
+
 static void print_row(const char *name, const struct reading *r, double whole, int passes, FILE *out) {
     fprintf(out, "  %-22s %9.3f %5.1f%% %8.0f", name, r->seconds / passes * 1e3, 100 * r->seconds / whole,
-            (r->seconds - r->pool.working - r->pool.waiting) / passes * 1e6);
+            serial_seconds(r) / passes * 1e6);
     if (r->bytes > 0)
         fprintf(out, " %7.1f %7.0f %8.0f%%", r->bytes / r->seconds / 1e9, 2 * r->multiplies / r->seconds / 1e9,
                 100 * r->least_seconds / r->seconds);
@@ -80,14 +84,17 @@ static void print_table(const struct profile_run_state *run, int passes, FILE *o
     }
     bool has_gpus = run->profile->plan->devices > 1;
     double rest = run->seconds - all.seconds - run->sampling;
-    double serial = run->seconds - all.pool.working - all.pool.waiting - (has_gpus ? rest : 0);
     print_row("sampler", &(struct reading){.seconds = run->sampling}, run->seconds, passes, out);
     print_row(has_gpus ? "GPUs, and the rest" : "the rest", &(struct reading){.seconds = rest}, run->seconds, passes,
               out);
     all.seconds = run->seconds;
+    double serial = serial_seconds(&all) - (has_gpus ? rest : 0);
+    double in_layers = serial - run->sampling - serial_seconds(&run->profiler.parts[PART_EMBEDDING]) -
+                       serial_seconds(&run->profiler.parts[PART_HEAD]);
     print_row("all", &all, run->seconds, passes, out);
-    fprintf(out, "  %lld barriers, at which a worker waits %.1f%% of the time. %.1f%% is serial.\n",
+    fprintf(out, "  %lld barriers, at which a worker waits %.1f%% of the time. %.1f%% is serial",
             (long long)all.pool.jobs / passes, 100 * all.pool.waiting / run->seconds, 100 * serial / run->seconds);
+    fprintf(out, ", and %.1f us of each layer.\n", in_layers / passes / run->profile->description->layers * 1e6);
 }
 
 /* A first chunk takes the page faults. The reply's tokens are random too, so that every run does the same work. */

@@ -24,7 +24,7 @@ def scan_seconds(model: str, flags: list[str], depth: int) -> float:
     """Of one decoded token."""
     report = run("kmoed", "--model", model, *flags, "--profile", "--profile-tokens", depth, timeout=None, check=True)
     print(report.stdout)
-    return float(re.findall(r"index's scan +([\d.]+)", report.stdout)[-1]) / 1e3
+    return float(re.findall(r"indexer +([\d.]+)", report.stdout)[-1]) / 1e3
 
 
 def decode_seconds(daemon: Daemon, prompt: list[int], seed: int) -> float:

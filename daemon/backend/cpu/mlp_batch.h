@@ -9,10 +9,9 @@ struct mlp_batch {
     int group_shards; /* see layout_group_shards */
     struct inputs inputs;
     int mlp_count;
-    bool from_disk, permuted;                  /* some of the layer's experts are; some gate or up has act-order */
-    _Atomic int64_t floats, encoded, counters; /* of the scratch, so much is taken */
-    int first, end;                            /* the experts of the running down projection; the MLP counts as -1 */
-    int last_wave;                             /* with act-order, and the rows that it has so far: */
+    bool from_disk, permuted; /* some of the layer's experts are; some gate or up has act-order */
+    int first, end;           /* the experts of the running down projection; the MLP counts as -1 */
+    int last_wave;            /* with act-order, and the rows that it has so far: */
     int64_t permuted_rows;
 };
 

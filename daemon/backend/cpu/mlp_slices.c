@@ -3,8 +3,8 @@
 
 #include "daemon/backend/cpu/mlp_batch.h"
 
-/* With fewer groups of shards, listing their slices takes less time than a barrier. */
-enum { MIN_GROUPS_TO_SHARE = 3 };
+/* With fewer shards, listing their slices takes less time than a barrier. */
+enum { MIN_SHARDS_TO_SHARE = 3 };
 
 /* `weights` are a gate, an up and a down, and for an expert their biases. */
 static void add_mlp(struct mlp_batch *f, const struct weight *const *weights, int matrix, int tokens,
@@ -114,30 +114,30 @@ static void add_slice(const struct mlp_batch *f, const struct mlp_rows *mlp, int
     if (weights[EXPERT_MATRICES]) find_biases(cpu, weights + EXPERT_MATRICES, mlp->matrix, gate, down, slice);
 }
 
-/* For the group of shards that begins with the task's. Its slices of one MLP share their intermediates. */
+/* The slices of one MLP in a group of shards share their intermediates, which follow those of the groups before. */
 static void list_task(void *context, struct task task) {
     struct mlp_batch *f = context;
     struct cpu *cpu = f->cpu;
     const struct mlp_rows *mlp, *end = cpu->mlps + f->mlp_count;
-    const int first = task.shard, last = first + f->group_shards;
+    const int shard = task.shard, first = shard - shard % f->group_shards;
     /* The pieces were last read a token ago, and have left the CPU's caches. */
-    for (mlp = cpu->mlps; mlp < end; mlp++)
-        for (int m = 0; m < EXPERT_MATRICES; m++)
-            cpu_prefetch(piece_of(cpu, mlp, m, first), (f->group_shards + 1) * (int64_t)sizeof(struct piece));
+    for (mlp = cpu->mlps; mlp < end; mlp++) {
+        for (int m = 0; m < 2; m++) cpu_prefetch(piece_of(cpu, mlp, m, shard), 2 * sizeof(struct piece));
+        cpu_prefetch(piece_of(cpu, mlp, 2, 0), (shard + 2) * (int64_t)sizeof(struct piece));
+    }
     struct slice_room room = {0};
-    for (mlp = cpu->mlps; mlp < end; mlp++) room = room_after(room, mlp, slice_width(cpu, mlp, first));
-    room = (struct slice_room){atomic_fetch_add(&f->floats, room.floats), atomic_fetch_add(&f->encoded, room.encoded),
-                               atomic_fetch_add(&f->counters, room.counters)};
-    for (int shard = first; shard < last; shard++) cpu->slice_counts[shard] = 0;
+    for (int before = 0; before < first; before += f->group_shards)
+        for (mlp = cpu->mlps; mlp < end; mlp++) room = room_after(room, mlp, slice_width(cpu, mlp, before));
+    cpu->slice_counts[shard] = 0;
     for (mlp = cpu->mlps; mlp < end; mlp++) {
         int64_t width = slice_width(cpu, mlp, first);
-        for (int64_t col = 0; col < width; col += INPUT_BLOCK)
+        for (int64_t col = 0; shard == first && col < width; col += INPUT_BLOCK)
             atomic_init(&cpu->scratch.unfinished[room.counters + col / INPUT_BLOCK],
                         (int)ceil_div(min64(width - col, INPUT_BLOCK), MATMUL_ROWS));
-        for (int shard = first; shard < last && width; shard++) add_slice(f, mlp, shard, room);
+        if (width) add_slice(f, mlp, shard, room);
         room = room_after(room, mlp, width);
     }
-    for (int shard = first; shard < last && mlp_batch_runs_at_once(f); shard++) mlp_batch_choose(f, shard, 0, NULL);
+    if (mlp_batch_runs_at_once(f)) mlp_batch_choose(f, shard, 0, NULL);
 }
 
 /* An MLP's first slice permutes its inputs, so the groups take turns to be first. */
@@ -159,11 +159,11 @@ void mlp_batch_list_slices(struct mlp_batch *f) {
     const struct feed_forward *job = f->job;
     if (job->mlp.of[0]) add_mlp(f, job->mlp.of, 0, job->tokens, NULL, job->shared_gate ? job->shared_gates : NULL);
     if (job->experts.of[0]) add_experts(f);
-    if (cpu->shards / f->group_shards >= MIN_GROUPS_TO_SHARE && f->mlp_count) {
-        for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = shard % f->group_shards == 0;
+    if (cpu->shards >= MIN_SHARDS_TO_SHARE && f->mlp_count) {
+        for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = 1;
         pool_run_shards(cpu->pool, cpu->units, 1, list_task, f);
     } else {
-        for (int shard = 0; shard < cpu->shards; shard += f->group_shards) list_task(f, (struct task){.shard = shard});
+        for (int shard = 0; shard < cpu->shards; shard++) list_task(f, (struct task){.shard = shard});
     }
     if (f->permuted) reserve_permuted(f);
 }

@@ -6,15 +6,21 @@
 #include "daemon/backend/cpu/state.h"
 #include "proto/support/clock.h"
 
+static void stop_counting(struct cpu_profiler *const *profiler) {
+    (*profiler)->counting_seconds += clock_seconds();
+}
+
+/* The rest of the caller's time, in which it counts, is the profiler's own. */
 #define PROFILED(cpu, part, operation, ...)                                                                            \
-    do {                                                                                                               \
-        struct reading *reading = &(cpu)->profiler->parts[part];                                                       \
-        pool_time((cpu)->pool, &reading->pool);                                                                        \
-        reading->seconds -= clock_seconds();                                                                           \
-        (cpu)->unprofiled->operation(&(cpu)->backend, __VA_ARGS__);                                                    \
-        reading->seconds += clock_seconds();                                                                           \
-        pool_time((cpu)->pool, NULL);                                                                                  \
-    } while (0)
+    __attribute__((cleanup(stop_counting))) struct cpu_profiler *const profiler = (cpu)->profiler;                     \
+    struct reading *reading = &profiler->parts[part];                                                                  \
+    pool_time((cpu)->pool, &reading->pool);                                                                            \
+    const double began = clock_seconds();                                                                              \
+    (cpu)->unprofiled->operation(&(cpu)->backend, __VA_ARGS__);                                                        \
+    const double ended = clock_seconds();                                                                              \
+    reading->seconds += ended - began;                                                                                 \
+    profiler->counting_seconds -= ended;                                                                               \
+    pool_time((cpu)->pool, NULL)
 
 static void count(const struct cpu *cpu, enum profile_part part, int64_t bytes, int64_t multiplies,
                   enum input_form form) {
@@ -33,6 +39,10 @@ static void count_matrix(const struct cpu *cpu, enum profile_part part, struct m
 
 static void count_weight(const struct cpu *cpu, enum profile_part part, const struct weight *w, int tokens) {
     if (w) count_matrix(cpu, part, (struct matrix){NULL, w->type, w->count * w->rows, w->cols, 0}, tokens);
+}
+
+static void embed(struct backend *backend, const struct embed_operands *o) {
+    PROFILED(cpu_of(backend), PART_EMBEDDING, embed, o);
 }
 
 static void project(struct backend *backend, const struct projection *p) {
@@ -148,6 +158,7 @@ void cpu_profiler_start(struct backend *backend, struct cpu_profiler *profiler) 
     if (!cpu->profiler) cpu->unprofiled = backend->operations;
     cpu->profiler = profiler;
     profiled = *cpu->unprofiled;
+    profiled.embed = embed;
     profiled.project = project;
     profiled.project_heads = project_heads;
     profiled.store_kv = store_kv;

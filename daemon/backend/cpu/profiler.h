@@ -5,10 +5,11 @@
 #include "daemon/backend/cpu/pool.h"
 
 #define PROFILE_PARTS(X)                                                                                               \
+    X(EMBEDDING, "embedding")                                                                                          \
     X(PROJECTIONS, "queries, keys, values")                                                                            \
     X(STORE, "RoPE and KV cache")                                                                                      \
     X(DELTA, "Gated DeltaNet")                                                                                         \
-    X(SCAN, "index's scan")                                                                                            \
+    X(SCAN, "indexer")                                                                                                 \
     X(HEADS, "MLA's heads")                                                                                            \
     X(ATTENTION, "attention")                                                                                          \
     X(OUTPUT, "attention's output")                                                                                    \
@@ -35,10 +36,11 @@ struct reading {
 struct cpu_profiler {
     struct cpu_limits limits;
     struct reading parts[PART_COUNT];
+    double counting_seconds; /* which a run without the profiler does not spend */
 };
 
 /* Reads the weights, and multiplies in registers. It takes about a second. */
 struct cpu_limits cpu_measure_limits(struct backend *backend);
 
-/* From now on, the backend adds to this meter. */
+/* From now on, the backend adds to this profiler. */
 void cpu_profiler_start(struct backend *backend, struct cpu_profiler *profiler);

@@ -20,7 +20,7 @@ def tables(model, *flags):
         (load_case("deepseek-v3"), {"MLA's heads", "dense layers", "experts"}),
         (load_family("gpt-oss"), {"experts"}),
         (load_family("qwen3-next"), {"Gated DeltaNet"}),
-        (load_family("deepseek-v4"), {"index's scan", "residual mixing"}),
+        (load_family("deepseek-v4"), {"indexer", "residual mixing"}),
     ],
     ids=["latent", "window", "recurrent", "compressed"],
 )
@@ -38,6 +38,10 @@ def test_the_barriers_of_a_decode_step():
     layers = int(re.search(r'"num_hidden_layers": (\d+)', (case.model / "config.json").read_text())[1])
     phases, _ = tables(case.model, "--profile-tokens", 8, "--ctx", 64)
     assert f"{6 * layers + 1} barriers" in phases[1]
+    alone = {name: int(us) for name, us in re.findall(r"(?m)^  (\S.*?) +[\d.]+ +[\d.]+% +(\d+)", phases[1])}
+    in_layers = alone["all"] - alone["embedding"] - alone["head"] - alone["sampler"]
+    of_each = float(re.search(r"([\d.]+) us of each layer", phases[1])[1])
+    assert of_each * layers == pytest.approx(in_layers, abs=2 + layers / 20)
 
 
 def test_a_prompt_past_the_context_is_refused():

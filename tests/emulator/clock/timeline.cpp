@@ -2,7 +2,9 @@
 #include "tests/emulator/clock/timeline.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
+#include <cstring>
 
 namespace emulator {
 namespace {
@@ -40,6 +42,18 @@ Timeline::Timeline() {
     download_lag = number_setting("KMOE_EMULATE_DOWNLOAD_LAG", "0", 1);
     kernel_lag = number_setting("KMOE_EMULATE_KERNEL_LAG", "0", 1);
     copy_lag = number_setting("KMOE_EMULATE_COPY_LAG", "0", 1);
+    std::string path = setting("KMOE_EMULATE_TRACE", "");
+    if (path.empty()) return;
+    trace = fopen(path.c_str(), "w");
+    if (!trace) fail("cannot write %s, which KMOE_EMULATE_TRACE names: %s", path.c_str(), strerror(errno));
+    fputs("[\n", trace);
+}
+
+/* In Chrome's trace event format, which lets the list stay open. Each GPU is a process, with a thread for each part. */
+void Timeline::trace_activity(const Activity &activity) const {
+    int gpu = (activity.lane + TO_HOST - 1) / TO_HOST;
+    fprintf(trace, "{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %d, \"ts\": %.3f, \"dur\": %.3f},\n",
+            activity.name, gpu, activity.lane, activity.began * 1e6, (now - activity.began) * 1e6);
 }
 
 Activity Timeline::for_host(int engine, double seconds, double ram_bytes) {
@@ -62,6 +76,8 @@ Activity Timeline::for_step(const Step &step, int device) {
                                  (work.to_gpu_bytes + work.to_host_bytes) * (work.pageable ? PAGEABLE_PASSES : 1));
     GpuPart part = to_gpu > 0 ? TO_GPU : to_host > 0 ? TO_HOST : KERNELS;
     bool kernel = step.kind == Step::KERNEL;
+    activity.lane = part_of(device, part);
+    activity.name = kernel ? step.launch->kernel->name.c_str() : "copy";
     if (part == KERNELS || !kernel) activity.engine = part_of(device, part);
     activity.latency = (step.in_graph ? GRAPH_NODE_SECONDS : LAUNCH_SECONDS) + (kernel ? kernel_lag : copy_lag);
     if (!kernel && part == TO_HOST) activity.latency += download_lag;
@@ -142,8 +158,10 @@ void Timeline::run_until(double time) {
             continue;
         }
         if (activity->busy && meters.insert(activity->busy).second) *activity->busy += passed;
+        if (activity->began < 0) activity->began = now - passed;
         activity->left -= passed * activity->speed;
         if (activity->left > INSTANT) continue;
+        if (trace) trace_activity(*activity);
         endings.push_back(std::move(activity->finish));
         activities.remove_if([=](const Activity &other) { return &other == activity; });
     }

@@ -4,6 +4,7 @@
 #include "tests/emulator/clock/clock.h"
 #include "tests/emulator/stream.h"
 
+#include <cstdio>
 #include <list>
 
 namespace emulator {
@@ -22,6 +23,9 @@ struct Activity {
     double *busy = nullptr;      /* in the span */
     std::function<void()> finish;
     double speed = 1;
+    int lane = 0;               /* in the trace: the CPU, or the part of a GPU that it keeps busy */
+    const char *name = "work";  /* in the trace */
+    double began = -1;          /* when it first drew on anything */
 };
 
 class Timeline {
@@ -50,10 +54,12 @@ class Timeline {
     void share_bandwidth(std::vector<Activity *> rising);
     void count_copy(uintptr_t start, size_t bytes);
     std::vector<Activity *> under_way();
+    void trace_activity(const Activity &activity) const;
 
     std::vector<double> link_bytes; /* a second, by GPU */
     double cpu_lag = 0, kernel_lag = 0, copy_lag = 0, download_lag = 0;
     std::list<Activity> activities;
+    FILE *trace = nullptr;
     std::map<uintptr_t, int> copies; /* how often the host's bytes from each address to the next were copied */
 };
 

@@ -17,18 +17,21 @@ void pipeline_resume(struct pass *pass, const struct chunk_view *view) {
         transfer_receive_handoff(pass, view->handoffs[kind], kind, pass->holder[kind]);
 }
 
-/* All at once, since a tied embedding is on the last GPU. */
-static void embed_chunks(struct pass *thread, const struct long_pass *p) {
-    for (int chunk = 0; chunk < p->shape.chunks; chunk++) {
-        struct chunk_view *view = long_pass_enter(thread, chunk);
-        struct pass *pass = &view->pass;
-        for (int kind = 0; kind < HANDOFFS; kind++) pass->holder[kind] = NO_HOLDER;
-        forward_reset(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
-        RUN(pass, pass->device, begin, pass->step);
-        forward_embed(pass);
-        park(view);
-        long_pass_leave(thread, view);
-    }
+static void embed_chunk(struct pass *thread, int chunk) {
+    struct chunk_view *view = long_pass_enter(thread, chunk);
+    struct pass *pass = &view->pass;
+    for (int kind = 0; kind < HANDOFFS; kind++) pass->holder[kind] = NO_HOLDER;
+    forward_reset(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
+    RUN(pass, pass->device, begin, pass->step);
+    forward_embed(pass);
+    park(view);
+    long_pass_leave(thread, view);
+}
+
+/* How many chunks are embedded before their turn. A tied embedding is on the last GPU, which does all before its layers
+ * keep it busy. The host does one at a time, so that the first chunk's n-gram rows need not wait. */
+static int embedded_ahead(const struct pass *thread, int chunks) {
+    return plan_pieces(thread->plan, thread->d->global.of[W_EMBEDDING], 0)->device == DEVICE_HOST ? 1 : chunks;
 }
 
 /* A chunk that nothing more is wanted of is left without a message. */
@@ -49,10 +52,12 @@ static void run_chunk(struct pass *thread, struct long_pass *p, int chunk) {
 void pipeline_run_chunks(struct pass *thread, void *context) {
     struct long_pass *p = context;
     struct message queued = {0};
-    if (p->done == 0) embed_chunks(thread, p);
+    int ahead = embedded_ahead(thread, p->shape.chunks);
+    for (int chunk = 0; p->done == 0 && chunk < ahead; chunk++) embed_chunk(thread, chunk);
     for (int chunk = p->done; chunk < p->shape.chunks && !atomic_load(&thread->model->failed); chunk++) {
         if (queued.mailbox && !long_pass_admit(thread, chunk, queued)) return;
         run_chunk(thread, p, chunk);
+        if (chunk + ahead < p->shape.chunks) embed_chunk(thread, chunk + ahead);
         queued = transfer_signal(thread, thread->plan->layer[0].attention);
     }
 }

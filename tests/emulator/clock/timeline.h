@@ -23,9 +23,9 @@ struct Activity {
     double *busy = nullptr;      /* in the span */
     std::function<void()> finish;
     double speed = 1;
-    int lane = 0;               /* in the trace: the CPU, or the part of a GPU that it keeps busy */
-    const char *name = "work";  /* in the trace */
-    double began = -1;          /* when it first drew on anything */
+    int lane = 0;              /* in the trace: the CPU, or the part of a GPU that it keeps busy */
+    const char *name = "work"; /* in the trace */
+    double began = -1;         /* when it first drew on anything */
 };
 
 class Timeline {

@@ -19,8 +19,6 @@
 #define POOL_FRACTION 0.5
 
 enum { DEEP_TURN = 32768, SHORT_TURN = 512, REFINEMENTS = 3 };
-/* In a long prompt, each turn of a slow link hides about one layer. With fewer, its loan costs more than that. */
-enum { MIN_TURNS = 4 };
 
 struct deal {
     struct candidate *candidate;
@@ -161,9 +159,7 @@ static void limit_slow_link(struct deal *deal, int gpu) {
     int count = (int)(deal->share[gpu] * layers), least = (int)min64(count, (int)(whole * layers));
     deal->turn[gpu] = 1;
     while (count > least && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), least);
-    while (count && count == least && count >= MIN_TURNS * (deal->turn[gpu] + 1) &&
-           slows_a_prompt(deal, gpu, count / layers))
-        deal->turn[gpu]++;
+    while (count == least && count > deal->turn[gpu] && slows_a_prompt(deal, gpu, count / layers)) deal->turn[gpu]++;
     deal->share[deal->head] += deal->share[gpu] - count / layers;
     deal->share[gpu] = count / layers;
 }

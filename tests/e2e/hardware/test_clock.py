@@ -63,6 +63,16 @@ def test_a_dry_run_takes_as_long_as_one_with_arithmetic(tmp_path):
     assert dry["gpus"][0]["to_gpu_bytes"] == real["gpus"][0]["to_gpu_bytes"]
 
 
+def test_the_trace_has_what_the_cpu_and_the_gpu_did(tmp_path):
+    trace = tmp_path / "trace.json"
+    [span] = dry_run(write_shape(tmp_path, "qwen3-235b", 3), "1000+1", memory="4G", trace=trace)["spans"]
+    events = json.loads(trace.read_text().rstrip(",\n") + "]")
+    start = max(event["ts"] + event["dur"] for event in events) - 1e6 * span["seconds"]
+    for lane, seconds in enumerate((span["cpu"], span["gpus"][0]["kernels"])):
+        busy = sum(event["dur"] for event in events if event["tid"] == lane and event["ts"] >= start)
+        assert 0 < busy / 1e6 == pytest.approx(seconds, rel=0.02)
+
+
 def test_figures_repeat_exactly_and_routing_follows_the_seed(tmp_path):
     model = write_shape(tmp_path, "qwen3-235b", 6)
     first, again, other = (dry_run(model, "3000+3", lanes=(16, 4), memory="4G", seed=seed) for seed in (1, 1, 2))

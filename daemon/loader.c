@@ -180,6 +180,7 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .experts = &instance->experts,
         .deferred_experts = instance->options->deferred_experts,
         .graphs = !instance->options->no_graphs,
+        .batch_overlap = instance->options->batch_overlap,
         .disk = instance->disk,
         .exchange = instance->cluster.exchange,
         .ngram_rows = instance->ngram_rows,

@@ -103,6 +103,10 @@ static const struct option_spec table[] = {
     {"deferred-experts", OPTION_INT, AT(deferred_experts), "N",
      .help = "Let a token's N least weighted CPU experts finish during the next layer's attention; it changes results",
      .fallback = "0", .most = 1024},
+    {"batch-overlap", OPTION_TEXT, AT(batch_overlap_text), "WHEN",
+     .help = "Let two groups of replies take turns on CPU and GPU: on, off, or auto for where the measured rates show "
+             "a gain",
+     .fallback = "auto"},
     {"no-graphs", OPTION_FLAG, AT(no_graphs), .help = "Launch each GPU kernel by itself, with no CUDA graph"},
     {"vocab-only", OPTION_FLAG, AT(vocab_only), .help = "Serve the tokenizer and chat template, and load no weights"},
     {"plan", OPTION_FLAG, AT(plan), .help = "Print what would go where, and exit; the status is 1 if it does not fit",
@@ -231,6 +235,15 @@ static bool read_ngram_table(struct daemon_options *options, struct error *error
     return true;
 }
 
+static bool read_batch_overlap(struct daemon_options *options, struct error *error) {
+    static const char *const names[] = {[OVERLAP_AUTO] = "auto", [OVERLAP_ON] = "on", [OVERLAP_OFF] = "off"};
+    enum overlap_choice *choice = &options->batch_overlap;
+    for (*choice = OVERLAP_AUTO; strcasecmp(options->batch_overlap_text, names[*choice]) != 0; ++*choice)
+        if (*choice == OVERLAP_OFF)
+            return fail(error, "--batch-overlap is \"%s\"; write auto, on or off", options->batch_overlap_text);
+    return true;
+}
+
 static bool check_access(const struct access *access, struct error *error) {
     if (access->endpoints.count > MAX_ENDPOINTS)
         return fail(error, "--listen is given more than %d times", MAX_ENDPOINTS);
@@ -249,7 +262,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
     if (!read_vram(options->vram_text, placement, error) || !read_hot_experts(options, error) ||
         !read_cache_type(options, error) || !read_quant(options, error) || !read_rope_scaling(options, error))
         return false;
-    if (!read_speculation(options, error) || !read_ngram_table(options, error) ||
+    if (!read_speculation(options, error) || !read_ngram_table(options, error) || !read_batch_overlap(options, error) ||
         !check_access(&options->access, error))
         return false;
     placement->moves_experts = options->hot_experts == HOT_EXPERTS_LEARN;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/checkpoint/families/quant_mix.h"
+#include "daemon/model/model.h"
 #include "daemon/placement/expert_counts.h"
 #include "daemon/placement/placement.h"
 #include "daemon/server/access.h"
@@ -16,6 +17,7 @@ struct daemon_options {
     struct json_object *rope_scaling; /* as in config.json; NULL leaves the model's */
     const struct quant_mix *quant;    /* or NULL */
     int deferred_experts;
+    enum overlap_choice batch_overlap;
     enum speculation_choice speculation;
     int draft_tokens;
     double drain_seconds, link_seconds;
@@ -24,7 +26,7 @@ struct daemon_options {
 
     /* As they were typed; the members above hold their meaning. */
     char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text, *speculation_text,
-        *ngram_table_text;
+        *ngram_table_text, *batch_overlap_text;
     int cache_tokens, yarn_original;
     double rope_scale;
 };

@@ -29,6 +29,11 @@ struct step {
     /* [tokens]: the slot with the state before the token, and the one to get the state after it; -1 for none. The last
      * token of a sequence or a slice has the second, and so the next has the first, unless it is at position 0. */
     const int32_t *state_from, *state_to;
+    /* A GPU's launches for it depend only on the three counts above, so that a graph could serve all steps like it. */
+    bool graph_sized;
+    /* It is some of the sequences of the last step to begin that was no part, from these on. */
+    bool is_part;
+    int first_sequence, first_token;
 };
 
 /* How many of the tokens from `first` to `end` belong to the first one's sequence. */

@@ -33,13 +33,11 @@ struct message {
     bool aside;
 };
 
-/* A few tokens that all have outputs can run as a graph, if each is of another sequence or all are of one. */
-enum { GPU_GRAPHS = 2 * GPU_FEW_TOKENS + 1 };
+/* A graph's step has up to GRAPH_TOKENS tokens. A GPU keeps up to GPU_GRAPHS graphs. */
+enum { GRAPH_TOKENS = 32, GPU_GRAPHS = 64 };
 
-/* 0 for any other step. */
-static inline int step_graph(const struct step *step) {
-    if (step->tokens > GPU_FEW_TOKENS || step->outputs < step->tokens) return 0;
-    return step->sequences == step->tokens ? step->tokens : step->sequences == 1 ? GPU_FEW_TOKENS + step->tokens : 0;
+static inline bool step_has_long_runs(const struct step *step) {
+    return step->tokens > step->sequences * GPU_FEW_TOKENS;
 }
 
 /* The store is pinned in ranges of this size, a power of two, since a pass may have to wait for one. No copy may cross
@@ -85,12 +83,14 @@ struct gpu_module {
     /* Copies logits to pinned memory. */
     void (*export_logits)(struct backend *backend, const float *from, int64_t count, float *to);
 
-    /* Between these two, operations are recorded as the graph for steps like the one that began, and not run. */
-    void (*start_recording)(struct backend *backend);
+    /* Between these two, operations are recorded as the graph of this number, which is free, and not run. */
+    void (*start_recording)(struct backend *backend, int graph);
     void (*end_recording)(struct backend *backend);
     /* Runs the recorded operations, `begin` included, on this step, in parts that count from 0. Returns the message
      * that the caller must await before the next part; it has no mailbox after the last. */
-    struct message (*replay)(struct backend *backend, const struct step *step, int part);
+    struct message (*replay)(struct backend *backend, int graph, const struct step *step, int part);
+    /* Between passes. */
+    void (*drop_graph)(struct backend *backend, int graph);
 
     /* Does not wait. Sets `busy` if work is still queued, and else leaves it. */
     bool (*check)(struct backend *backend, bool *busy, struct error *error);

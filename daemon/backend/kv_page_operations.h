@@ -18,6 +18,8 @@ struct kv_page_operations {
     /* A pass will read these pages, and write those from `first_written` on. They are in use until released. Returns
      * how many are. */
     int (*use)(struct backend *backend, const int32_t *pages, int count, int first_written);
+    /* Whether those are more than the room of the last `place` holds. */
+    bool (*overflows)(struct backend *backend);
     /* Unless it is `kept`, its contents are lost at the next `place`. */
     void (*release)(struct backend *backend, int32_t page, bool kept);
     void (*copy)(struct backend *backend, int32_t from, int32_t to);

@@ -46,6 +46,7 @@ struct route_operands {
     float *shared_gates;    /* [tokens] */
     float *logits, *normed; /* scratch: [tokens][experts] and [tokens][routed.width] */
     int layer;              /* the row of take_counts that the choices are counted in */
+    bool uncounted;         /* on a GPU: they are only a prediction */
 };
 
 /* out (+)= scale * (sigmoid(shared_gate . row) * mlp(row) + the chosen experts that the expert table gives this
@@ -65,4 +66,5 @@ struct feed_forward {
     /* Optional, on the host. */
     const bool *pairs;                       /* [tokens][top_k]: which of the choices to compute */
     const struct route_operands *next_route; /* the next layer's, to predict which experts to prefetch from disk */
+    const float *next_pairs;                 /* or a GPU's prediction: [experts], the tokens that choose each */
 };

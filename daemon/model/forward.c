@@ -1,4 +1,5 @@
 /* The forward pass. */
+#include "daemon/model/batch_overlap.h"
 #include "daemon/model/expert_streaming.h"
 
 void forward_head(struct pass *pass, int first) {
@@ -56,6 +57,11 @@ void forward_end_layer(struct pass *pass, int layer) {
         RUN(pass, pass->device, scale, residual_rows(pass, pass->device), pass->rows * residual_width(pass), scale);
 }
 
+/* A graph serves outputs in any rows. */
+static int first_wanted_row(const struct step *step) {
+    return !step->outputs ? step->tokens : step->graph_sized ? 0 : step->output_row[0];
+}
+
 bool forward_mixer(struct pass *pass, int layer, bool for_outputs) {
     const struct step *step = pass->step;
     pass->model->layers_begun++;
@@ -63,7 +69,7 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs) {
     ngram_block(pass, layer);
     taps_read_layer(pass, layer);
     residual_read(pass, pass->d->layer[layer].of, ATTENTION_MIX_ROLES);
-    mixer_block(pass, layer, !for_outputs ? 0 : step->outputs ? step->output_row[0] : step->tokens);
+    mixer_block(pass, layer, for_outputs ? first_wanted_row(step) : 0);
     if (for_outputs && !step->outputs) return false;
     residual_write(pass);
     if (for_outputs) residual_keep_outputs(pass);
@@ -103,24 +109,9 @@ static void run_pass(struct pass *pass, void *unused) {
     forward_from(pass, 0);
 }
 
-/* The GPUs replay their part of the pass, and the host runs its own beside them. */
-static void run_as_graphs(struct pass *pass, void *unused) {
-    if (pass->self == DEVICE_HOST) return run_pass(pass, unused);
-    const struct model *model = pass->model;
-    if (!model->recorded[step_graph(pass->step)]) {
-        pass->recording = true;
-        model->gpu->start_recording(own_backend(pass));
-        run_pass(pass, unused);
-        model->gpu->end_recording(own_backend(pass));
-    }
-    for (int part = 0; !atomic_load(&model->failed); part++) {
-        struct message awaited = model->gpu->replay(own_backend(pass), pass->step, part);
-        if (!awaited.mailbox || !transfer_await(pass, awaited)) return;
-    }
-}
-
 static void fill_batch(struct model *model, const struct batch_sequence *sequences, int count) {
     step_fill(model, &model->batch, sequences, count);
+    model->batch.step.graph_sized = graph_fits_step(model, &model->batch.step);
     model->pass.step = &model->batch.step;
     model->pass.boxes = &model->boxes;
     for (int device = 0; device < model->plan->devices; device++)
@@ -153,22 +144,26 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
     if (!atomic_load(&model->failed)) ngram_begin(model, sequences, count);
     vram_pool_prepare(model, sequences, count);
     fill_batch(model, sequences, count);
-    int graph = model->gpu && model->setup.graphs ? step_graph(&model->batch.step) : 0;
     bool streams = model->streaming && model->batch.step.tokens >= MIN_STREAMING_TOKENS &&
                    !(model->batch.may_defer && model_defers_experts(model));
-    bool done = streams ? run_streaming(model, error) : pass_run(model, graph ? run_as_graphs : run_pass, NULL, error);
-    if (graph) model->recorded[graph] = true;
+    bool done = streams
+                    ? run_streaming(model, error)
+                    : overlap_run(model, &(struct graph_program){.run = run_pass, .layers = model->d->layers}, error);
     model->upcoming_count = 0;
     return done;
 }
 
+/* In an MTP layer a row at position 0 has kernels of its own, so such a pass is no graph. */
 bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     fill_batch(model, sequences, count);
     /* The model's padding may have tokens that the drafter's embedding lacks. */
     int64_t known = description_of_layer(model->d, model->d->layers)->global.of[W_EMBEDDING]->rows;
     for (int t = 0; t < model->batch.step.tokens; t++)
         if (model->batch.token[t] >= known) model->batch.token[t] = 0;
-    return pass_run(model, drafter_run_pass, NULL, error);
+    for (int i = 0; !model->d->drafter && i < count; i++)
+        if (sequences[i].position == 0) return pass_run(model, drafter_run_pass, NULL, error);
+    int layers = description_all_layers(model->d) - model->d->layers;
+    return graph_run(model, &(struct graph_program){.run = drafter_run_pass, .layers = layers}, error);
 }
 
 static void run_head(struct pass *pass, void *first) {

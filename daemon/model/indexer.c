@@ -6,8 +6,8 @@
 /* A CUDA graph serves steps at every position, so in one every token counts as sparse. */
 bool token_is_sparse(const struct pass *pass, const struct mixer_config *m, int token) {
     bool drops_tail = m->index.block > 1 && m->index.tail == TAIL_DROPPED;
-    return m->selects && ((pass->model->gpu && step_graph(pass->step)) || drops_tail ||
-                          indexer_selects(&m->index, m->ratio, pass->step->position[token]));
+    return m->selects &&
+           (pass->step->graph_sized || drops_tail || indexer_selects(&m->index, m->ratio, pass->step->position[token]));
 }
 
 bool any_token_is_sparse(const struct pass *pass, const struct mixer_config *m, int first, int end) {

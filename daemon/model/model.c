@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/backend/cpu/cpu.h"
+#include "daemon/model/batch_overlap.h"
 #include "daemon/model/block_draft.h"
 #include "daemon/model/expert_streaming.h"
 #include "daemon/model/gpu_threads.h"
@@ -18,6 +19,8 @@ static bool create_gpus(struct model *model, struct error *error) {
     }
     if (!transfer_take_boxes(model, &model->boxes, plan->capacity.chunk, error)) return false;
     if (!long_pass_take_memory(model, error) || !vram_pool_create(model, error)) return false;
+    if (!(model->graphs = graph_cache_create())) return fail_memory(error);
+    if (!overlap_take_memory(model, error)) return false;
     model->threads = gpu_threads_create(model, error);
     if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
@@ -78,6 +81,8 @@ void model_destroy(struct model *model) {
     long_pass_free_memory(model);
     streaming_free_memory(model);
     vram_pool_destroy(model);
+    overlap_free_memory(model);
+    free(model->graphs);
     free(model->cpu_pairs);
     free(model->batch.memory);
     free(model);

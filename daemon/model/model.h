@@ -13,6 +13,9 @@ struct exchange;
 struct expert_table;
 struct ngram_rows;
 
+/* Whether a decode step's sequences take turns on CPU and GPU, in two groups. */
+enum overlap_choice { OVERLAP_AUTO, OVERLAP_ON, OVERLAP_OFF };
+
 /* All that these point to outlives the model. */
 struct model_setup {
     const struct description *description;
@@ -22,8 +25,9 @@ struct model_setup {
     void *host_weights;    /* the store, still writable; it may be empty yet */
     char *const *kv_slots; /* [devices]: pinned RAM for the KV pages of each GPU that has frames */
     struct expert_table *experts;
-    int deferred_experts;          /* of a token's host experts, this many of the least weighted join a layer late */
-    bool graphs;                   /* run decode steps as CUDA graphs */
+    int deferred_experts; /* of a token's host experts, this many of the least weighted join a layer late */
+    bool graphs;          /* run decode steps as CUDA graphs */
+    enum overlap_choice batch_overlap;
     struct disk *disk;             /* if the plan has experts there */
     struct exchange *exchange;     /* likewise, on other hosts */
     struct ngram_rows *ngram_rows; /* if the model has n-gram tables */

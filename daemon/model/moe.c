@@ -6,6 +6,7 @@
 #include "daemon/model/moe.h"
 
 #include "daemon/cluster/exchange.h"
+#include "daemon/model/batch_overlap.h"
 #include "daemon/model/expert_streaming.h"
 #include "daemon/model/vram_cache.h"
 #include "daemon/placement/roles.h"
@@ -19,10 +20,6 @@ static bool is_other(const struct dispatch *dispatch, int device) {
 static float *output_on(const struct pass *pass, const struct dispatch *dispatch, int device) {
     return device == dispatch->own && !dispatch->post_norm ? activations_on(pass, device)->hidden
                                                            : activations_on(pass, device)->moe.partial;
-}
-
-static struct route_operands route_on(const struct pass *pass, int layer, int device) {
-    return layer_route(pass->d, layer, activations_on(pass, device), routed_on(pass, device), pass->rows);
 }
 
 /* The GPU counts each expert's tokens, by which it sizes its GEMMs, and by which more experts may be streamed. */
@@ -46,6 +43,7 @@ static struct dispatch dispatch_tokens(struct pass *pass, int layer, int chunks_
     dispatch.others = devices & ~(1U << dispatch.own);
 
     if (dispatch.late && dispatch.own == DEVICE_HOST) deferral_finish(pass, layer - 1);
+    dispatch.prediction = prefetch_begin(pass, layer);
     struct route_operands route = route_on(pass, layer, dispatch.own);
     RUN(pass, dispatch.own, route, &route);
     send_pairs(pass, &dispatch, dispatch.own);
@@ -97,14 +95,6 @@ static void choose_streamed(struct pass *pass, const struct dispatch *dispatch) 
     streaming_queue_copies(pass, 1);
 }
 
-/* Whether the next layer's router can predict its experts from this layer's input. Both must be on the host. */
-static bool predicts_next_layer(const struct pass *pass, const struct dispatch *dispatch) {
-    const struct description *d = pass->d;
-    int next = dispatch->layer + 1;
-    return dispatch->own == DEVICE_HOST && !d->layer[dispatch->layer].of[W_POST_MLP_NORM] && next < d->layers &&
-           pass->plan->layer[next].feed_forward == DEVICE_HOST && !d->layer[next].of[W_ROUTER_TABLE];
-}
-
 /* Which pairs the CPU computes, where a policy of dispatch has taken some from it; otherwise NULL. */
 static const bool *choose_cpu_pairs(struct pass *pass, const struct dispatch *dispatch) {
     bool *cpu_pairs = pass->model->cpu_pairs;
@@ -127,6 +117,7 @@ static void note_routing(const struct pass *pass, const struct dispatch *dispatc
     if (!model->gpu || !device_runs(pass, DEVICE_HOST) || !layer_experts(pass->d, dispatch->layer)) return;
     if (!model->prefills) misses_count(pass, dispatch->layer);
     if (model->vram_cache && dispatch->streaming == DEVICE_HOST) vram_cache_note_rows(pass, dispatch->layer);
+    overlap_note_routing(pass, dispatch->layer);
 }
 
 /* The host's part includes the experts on disk and on other hosts. */
@@ -138,10 +129,7 @@ static void compute_on_host(struct pass *pass, struct dispatch *dispatch) {
     job.add |= dispatch->late; /* `partial` has the deferred experts' results */
     job.pairs = choose_cpu_pairs(pass, dispatch);
     struct route_operands next_route;
-    if (predicts_next_layer(pass, dispatch)) {
-        next_route = route_on(pass, dispatch->layer + 1, DEVICE_HOST);
-        job.next_route = &next_route;
-    }
+    prefetch_end(pass, &dispatch->prediction, &next_route, &job);
     if (exchange) exchange_begin(exchange, host, &job);
     RUN(pass, DEVICE_HOST, feed_forward, &job);
     if (exchange && !exchange_end(exchange, host, &job, &pass->model->failed, &pass->model->error))

@@ -9,6 +9,10 @@ static inline struct routed_rows routed_on(const struct pass *pass, int device) 
                                 pass->d->hidden, &pass->d->routing};
 }
 
+static inline struct route_operands route_on(const struct pass *pass, int layer, int device) {
+    return layer_route(pass->d, layer, activations_on(pass, device), routed_on(pass, device), pass->rows);
+}
+
 /* The expert of pair `token * top_k + place`, once the host has the routed rows. */
 static inline int pair_expert(const struct pass *pass, int pair) {
     struct routed_rows routed = routed_on(pass, DEVICE_HOST);
@@ -20,6 +24,12 @@ static inline bool pair_runs_from_store(const struct pass *pass, int layer, int 
     return expert_runs_from_store(expert_lookup(pass->model->setup.experts, layer, pair_expert(pass, pair)));
 }
 
+/* Of the next layer's experts. With neither of these, there is none. */
+struct prediction {
+    bool on_host;         /* the host has that layer's router, and this one's input */
+    struct message pairs; /* from a GPU: each expert's tokens */
+};
+
 /* One layer's experts for one pass, between moe_begin and moe_end. */
 struct dispatch {
     int layer;
@@ -30,6 +40,7 @@ struct dispatch {
     bool late;       /* the layer before has deferred some experts, whose results join this layer's */
     bool post_norm;  /* the result goes through an RMSNorm before it joins the residual stream */
     struct message request, pairs, results[MAX_DEVICES];
+    struct prediction prediction;
 };
 
 /* moe.c. The steps of feed_forward_block. The first routes the rows, and computes all experts but the streamed ones. */
@@ -57,6 +68,12 @@ struct miss_share misses_share_of(const struct pass *pass, int layer);
 void misses_mark_pairs(struct pass *pass, int layer, struct miss_share share, bool *cpu_pairs);
 /* Likewise: adds the layer's hits and misses to the statistics. */
 void misses_count(const struct pass *pass, int layer);
+
+/* disk_prefetch.c. The first comes before the layer's router. The second adds the prediction to the host's job, which
+ * may then point to `route`. */
+struct prediction prefetch_begin(struct pass *pass, int layer);
+void prefetch_end(struct pass *pass, const struct prediction *prediction, struct route_operands *route,
+                  struct feed_forward *job);
 
 /* post_norms.c, on the layer's own device. The first leaves its result in `mlp_output`, and overwrites `routed`. */
 void run_parallel_mlp(struct pass *pass, int layer);

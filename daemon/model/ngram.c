@@ -38,6 +38,7 @@ bool ngram_end(struct model *model, int tokens, struct error *error) {
 static void gather(struct pass *pass, int index, struct token_range slice, float *out) {
     if (!device_runs(pass, DEVICE_HOST)) return;
     struct ngram_rows *rows = pass->model->setup.ngram_rows;
+    slice.first += pass->step->first_token;
     ngram_rows_await(rows, index, slice.first, slice.count, &pass->model->failed);
     RUN(pass, DEVICE_HOST, gather_ngrams,
         &(struct ngram_gather_operands){slice, rows, index, ngram_width(pass->d->ngram), out});
@@ -90,6 +91,7 @@ void ngram_block(struct pass *pass, int layer) {
         bring_embeddings(pass, index, slice, activations_on(pass, pass->device)->ngram_embeddings);
         add_slice(pass, layer, slice);
     }
-    if (index == pass->d->ngram->layer_count - 1 && device_runs(pass, DEVICE_HOST))
+    bool has_last_rows = !pass->step->is_part || pass->step->first_token > 0;
+    if (index == pass->d->ngram->layer_count - 1 && has_last_rows && device_runs(pass, DEVICE_HOST))
         ngram_rows_read_ahead(pass->model->setup.ngram_rows, pass->model->upcoming, pass->model->upcoming_count);
 }

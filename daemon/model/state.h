@@ -24,6 +24,7 @@ struct boxes {
     struct mailbox *outbox[MAX_DEVICES];
     struct mailbox *handoff[HANDOFFS][MAX_DEVICES]; /* for the kinds that the model has */
     struct mailbox *pairs;                          /* from a GPU that experts are streamed to: each expert's tokens */
+    struct mailbox *router_input, *predicted_pairs; /* with experts on disk; see disk_prefetch.c */
     struct mailbox **ngram; /* [slices][n-gram tables], so the host never waits for an empty one */
 };
 
@@ -75,15 +76,16 @@ struct model {
     struct vram_cache *vram_cache;  /* NULL if the cached experts are the plan's */
     struct miss_share *miss_shares; /* [layers], with GPUs */
     bool prefills;                  /* the latest vram_pool_prepare has named more than a few tokens of a sequence */
-    bool recorded[GPU_GRAPHS];      /* by step_graph */
+    struct graph_cache *graphs;     /* NULL without GPUs */
 
     struct step_buffer batch; /* of model_forward and model_forward_mtp */
     struct boxes boxes;       /* likewise */
     struct pass pass;         /* the host's. The GPUs' threads start from copies of it */
 
-    struct streaming *streaming; /* NULL if the plan streams no experts */
-    struct block_memory *block;  /* NULL without a block drafter */
-    struct long_pass *long_pass; /* NULL if it has no long passes */
+    struct streaming *streaming;   /* NULL if the plan streams no experts */
+    struct batch_overlap *overlap; /* NULL if no step is ever split */
+    struct long_pass *long_pass;   /* NULL if it has no long passes */
+    struct block_memory *block;    /* NULL without a block drafter */
 
     /* The host's thread writes these. */
     bool *cpu_pairs, *deferred_pairs; /* [chunk][top_k]; see moe.h */

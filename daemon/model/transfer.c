@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/model/state.h"
+#include "daemon/store/disk.h"
 
 struct mailbox *transfer_take_mailbox(struct model *model, int64_t floats, struct error *error) {
     struct mailbox **list = realloc(model->mailboxes, (model->mailbox_count + 1) * sizeof(struct mailbox *));
@@ -19,6 +20,12 @@ static bool take_box(struct model *model, struct mailbox **box, int64_t floats, 
     return !floats || (*box = transfer_take_mailbox(model, floats, error));
 }
 
+static bool take_prediction_boxes(struct model *model, struct boxes *boxes, int64_t rows, struct error *error) {
+    const struct description *d = model->d;
+    return take_box(model, &boxes->router_input, min64(rows, disk_tokens_for_all(&d->routing)) * d->hidden, error) &&
+           take_box(model, &boxes->predicted_pairs, d->routing.experts, error);
+}
+
 bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows, struct error *error) {
     const struct extents *x = &model->extents;
     *boxes = (struct boxes){0};
@@ -28,12 +35,14 @@ bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows,
             if (!take_box(model, &boxes->handoff[kind][device], rows * x->handoff[kind], error)) return false;
     }
     if (!take_box(model, &boxes->pairs, model->d->routing.experts, error)) return false;
+    if (model->setup.disk && !take_prediction_boxes(model, boxes, rows, error)) return false;
     if (!model->d->ngram) return true;
     int64_t count = ceil_div(rows, x->slice) * model->d->ngram->layer_count;
     boxes->ngram = calloc(count, sizeof(struct mailbox *));
     if (!boxes->ngram) return fail_memory(error);
     for (int64_t i = 0; i < count; i++)
-        if (!take_box(model, &boxes->ngram[i], x->slice * ngram_width(model->d->ngram), error)) return false;
+        if (!take_box(model, &boxes->ngram[i], min64(rows, x->slice) * ngram_width(model->d->ngram), error))
+            return false;
     return true;
 }
 
@@ -95,7 +104,7 @@ struct message transfer_send(struct pass *pass, int device, const float *from, i
 /* The few rows of a decode step would cross no sooner in 16 bits. */
 struct message transfer_send_rows(struct pass *pass, int device, const float *from, int64_t stride, bool aside) {
     struct half_rows halves = {pass->rows, pass->d->hidden, stride};
-    if (pass->rows <= GPU_FEW_TOKENS || half_rows_stride(halves) >= stride)
+    if (pass->rows <= GPU_FEW_TOKENS || pass->step->graph_sized || half_rows_stride(halves) >= stride)
         return transfer_send(pass, device, from, pass->rows * stride);
     struct message message = {.mailbox = pass->boxes->outbox[device], .halves = halves, .aside = aside};
     message = send_message(pass, device, message, from);

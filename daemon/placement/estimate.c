@@ -10,8 +10,6 @@
 
 enum { SHORT_TURN = 512, LONG_TURN = 16384, FIRST_DEPTH = 16384, DEPTH_FACTOR = 4 };
 
-/* A layer's launches and small kernels, as on an H100; its barriers on a CPU; and a round trip between devices. */
-static const double GPU_LAYER_SECONDS = 30e-6, CPU_LAYER_SECONDS = 20e-6, ROUND_TRIP_SECONDS = 10e-6;
 /* These are not measured. */
 static const double DISK_BYTES = 3e9, NETWORK_BYTES = 1.25e9, NETWORK_SECONDS = 100e-6;
 

@@ -4,6 +4,11 @@
 #include "daemon/checkpoint/role_table.h"
 #include "daemon/placement/plan.h"
 
+/* A layer's launches and small kernels, as on an H100; its barriers on a CPU; and a round trip between devices. */
+#define GPU_LAYER_SECONDS 30e-6
+#define CPU_LAYER_SECONDS 20e-6
+#define ROUND_TRIP_SECONDS 10e-6
+
 /* Consecutive tokens of one sequence. */
 struct layer_span {
     int tokens, chunks;

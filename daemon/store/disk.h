@@ -33,6 +33,11 @@ bool disk_serves(const struct disk *disk, int layer);
 void disk_want(struct disk *disk, int layer, const int32_t *counts, int tokens);
 void disk_release(struct disk *disk, int expert);
 
+/* From so many tokens on, a pass wants nearly every expert. */
+static inline int64_t disk_tokens_for_all(const struct routing *routing) {
+    return ceil_div((int64_t)4 * routing->experts, routing->top_k);
+}
+
 /* The next layer will probably want the experts that `likely` [experts] marks. They are read once this layer's have
  * been, if prefetches have lately been good. */
 void disk_prefetch(struct disk *disk, const uint8_t *likely);

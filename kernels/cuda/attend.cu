@@ -23,15 +23,16 @@ struct OwnRow {
     bool real;
 };
 
-/* A block's rows. The grid is (KV heads by spans) by rows by runs. The last rows see the most keys, and go first. */
+/* A block's rows. The grid is (KV heads by spans) by rows by runs. The last rows see the most keys, and go first. Of
+ * ragged runs, some blocks have no rows. */
 struct BlockRows {
-    int group, kv_head, span, first_token, first, count;
+    Run run;
+    int group, kv_head, span, first, count;
 
     DEVICE_FUNCTION BlockRows(const AttentionJob &job, int spans, int height)
-        : group(job.heads.heads / job.heads.kv_heads), kv_head(static_cast<int>(blockIdx.x) / spans),
-          span(static_cast<int>(blockIdx.x) % spans), first_token(static_cast<int>(blockIdx.z) * job.run_tokens),
-          first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * height),
-          count(min(height, job.run_tokens * group - first)) {
+        : run(job.sequences.at(static_cast<int>(blockIdx.z))), group(job.heads.heads / job.heads.kv_heads),
+          kv_head(static_cast<int>(blockIdx.x) / spans), span(static_cast<int>(blockIdx.x) % spans),
+          first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * height), count(min(height, run.tokens * group - first)) {
     }
 
     /* Within the run. */
@@ -40,7 +41,7 @@ struct BlockRows {
     }
 
     DEVICE_FUNCTION OwnRow at(int row) const {
-        return {first_token + token_of(row), kv_head * group + (first + min(row, count - 1)) % group, row < count};
+        return {run.first + token_of(row), kv_head * group + (first + min(row, count - 1)) % group, row < count};
     }
 };
 
@@ -215,16 +216,16 @@ template <int KEY, int VALUE, int ROWS, int SPLIT, int KEYS, int BLOCKS>
 __global__ void __launch_bounds__(ROWS / SIDE * SPLIT * WARP, BLOCKS)
     attend(const __grid_constant__ AttentionJob job, const __grid_constant__ TileLayout layout, int spans) {
     BlockRows rows(job, spans, ROWS);
-    int position = position_of(job, rows.first_token);
-    Spans all(job, {spans, KEYS}, position);
+    int position = position_of(job, rows.run.first);
+    Spans all(job, {spans, KEYS}, position, rows.run.tokens);
     int first = all.first + rows.span * all.length;
-    if (first >= all.end) return await_earlier_kernels();
+    if (first >= all.end || rows.count <= 0) return await_earlier_kernels();
     /* Tiles that are masked for all of the block's rows are left out. */
     int end = min(min(first + all.length, all.end), position + rows.token_of(ROWS) + 1);
     first = max(first, first_seen(job, position + rows.token_of(0)) & -KEYS);
 
     /* The previous kernel may still be writing the indexer's selection. */
-    KeySource source = {job, rows.kv_head, rows.first_token, token_pages(job.heads, rows.first_token)};
+    KeySource source = {job, rows.kv_head, rows.run.first, token_pages(job.heads, rows.run.first)};
     if (job.lists.row_bytes) {
         await_earlier_kernels();
         key_list_token token = source.list_token();
@@ -284,7 +285,7 @@ constexpr AttentionKernel kernel_of() {
     return {attend<KEY, VALUE, ROWS, SPLIT, KEYS, BLOCKS>, KEY, VALUE, ROWS, SPLIT, KEYS, BLOCKS};
 }
 
-/* A job takes the first that fits it. Those of 16 rows are only for jobs that have no more. */
+/* A job takes the first that fits it. Those of 16 rows are only for jobs whose runs have no more, on average. */
 constexpr AttentionKernel KERNELS[] = {
     kernel_of<128, 128, 16, 4, 32, 2>(),            /* decode, and sparse GQA */
     kernel_of<256, 256, 16, 4, 32, 1>(),            /* likewise */
@@ -302,26 +303,27 @@ struct AttentionLaunch {
     TileLayout layout;
 };
 
-AttentionLaunch choose_kernel(const gpu_queue &queue, const gpu_attention &job) {
+AttentionLaunch choose_kernel(const gpu_queue &queue, const AttentionJob &job) {
     HeadShape shape(job.heads);
-    int rows = job.run_tokens * job.heads.heads / job.heads.kv_heads;
+    const gpu_ragged_runs &all = job.sequences.all;
+    int64_t rows = ceil_div(int64_t{all.tokens} * (job.heads.heads / job.heads.kv_heads), all.runs);
     for (bool one_buffer : {false, true})
         for (const AttentionKernel &kernel : KERNELS) {
             if (shape.key > kernel.key || shape.value > kernel.value || (kernel.rows == SIDE && rows > SIDE)) continue;
             TileLayout layout(job.heads.cache_type, kernel.keys, shape.key, kernel.key, shape.stored - shape.key,
                               kernel.value);
             if (one_buffer) layout.drop_second_buffer();
-            layout.prefetches = job.run_tokens <= GPU_FEW_TOKENS;
+            layout.prefetches = all.tokens <= all.runs * GPU_FEW_TOKENS;
             if (kernel.shared_bytes(layout) <= queue.shared_bytes) return {&kernel, layout};
         }
     return {nullptr, TileLayout(CACHE_F16, 0, 0, 0, 0, 0)};
 }
 
 /* In decode, as many as fill the GPU once. A long run's blocks take turns, so it gets the number that ends soonest. */
-int choose_spans(const gpu_attention &job, int tile_keys, int64_t blocks, int64_t resident) {
+int choose_spans(const AttentionJob &job, int tile_keys, int64_t blocks, int64_t resident) {
     /* A block's queries and results cost about as much as so many keys. */
     constexpr int64_t OVERHEAD_KEYS = 256;
-    int64_t most = min64(MAX_SPANS, job.span_rows / (int64_t{job.runs} * job.run_tokens * job.heads.heads));
+    int64_t most = min64(MAX_SPANS, job.span_rows / (int64_t{job.sequences.all.tokens} * job.heads.heads));
     if (job.window) most = min64(most, ceil_div(job.window, tile_keys) + 1);
     if (job.keys) return quickest_spans(blocks, resident, job.keys, OVERHEAD_KEYS, most);
     return static_cast<int>(max64(1, min64(most, resident / blocks)));
@@ -340,16 +342,27 @@ void launch_attention(gpu_queue *queue, const AttentionJob &job) {
     auto [kernel, layout] = choose_kernel(*queue, job);
     if (!gpu_note(queue, kernel ? cudaSuccess : cudaErrorInvalidValue) || !kernel) return;
     int bytes = kernel->shared_bytes(layout);
-    int64_t row_blocks = ceil_div(job.run_tokens * h.heads / h.kv_heads, kernel->rows);
+    int64_t group = h.heads / h.kv_heads, runs = job.sequences.all.runs;
+    int64_t row_blocks = ceil_div(job.sequences.longest * group, kernel->rows);
+    int64_t with_rows = min64(row_blocks * runs, ceil_div(job.sequences.all.tokens * group, kernel->rows) + runs - 1);
     /* Two blocks of four warps have the registers that they need, whatever the kernel. */
     int64_t on_each = min64(queue->shared_bytes / bytes, max64(kernel->blocks, 8 * WARP / kernel->threads()));
-    int spans = choose_spans(job, kernel->keys, row_blocks * h.kv_heads * job.runs, on_each * queue->multiprocessors);
-    launch(queue, kernel->function, dim3(h.kv_heads * spans, row_blocks, job.runs), kernel->threads(), bytes, job,
-           layout, spans);
+    int spans = choose_spans(job, kernel->keys, with_rows * h.kv_heads, on_each * queue->multiprocessors);
+    launch(queue, kernel->function, dim3(h.kv_heads * spans, row_blocks, runs), kernel->threads(), bytes, job, layout,
+           spans);
     if (spans > 1) launch_merge(queue, job, {spans, kernel->keys});
 }
 
 void gpu_attend(gpu_queue *queue, const gpu_attention *job) {
     GPU_ENFORCE(gpu_attention_violation(job));
     launch_attention(queue, AttentionJob(*job));
+}
+
+void gpu_attend_ragged(gpu_queue *queue, const gpu_attention *job, gpu_ragged_runs runs) {
+    AttentionJob ragged(*job);
+    ragged.sequences = Runs(runs);
+    ragged.runs = runs.runs, ragged.run_tokens = ragged.sequences.longest;
+    GPU_ENFORCE(gpu_ragged_violation(runs));
+    GPU_ENFORCE(gpu_attention_violation(&ragged));
+    launch_attention(queue, ragged);
 }

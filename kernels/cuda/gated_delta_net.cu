@@ -2,9 +2,11 @@
  * the state in its registers.
  *
  * Four threads share a column of S. Each thread also has one channel of the convolution: of the query, the key or the
- * value, which are padded with zeros. All tokens are convolved first, so that the recurrence itself has no barrier. */
+ * value, which are padded with zeros. Up to 8 tokens are convolved first, so that the recurrence itself has no barrier.
+ */
 #include "kernels/cuda/contracts.h"
 #include "kernels/cuda/delta_state.cuh"
+#include "kernels/cuda/runs.cuh"
 
 namespace {
 constexpr int SHARING = 4;
@@ -25,6 +27,7 @@ struct Head : DeltaState {
     DeltaShared<KDA> &shared;
     delta_head places;
     float4 cells[DELTA_PIECES];
+    DeltaChannel channel;
 
     DEVICE_FUNCTION float4 &own_cells(int slot, int piece) const {
         return saved_cells(slot, thread_index() / SHARING, thread_index() % SHARING)[piece * piece_stride()];
@@ -38,13 +41,16 @@ struct Head : DeltaState {
 #pragma unroll
         for (int piece = 0; piece < DELTA_PIECES; piece++)
             cells[piece] = slot >= 0 && has_piece(piece) ? own_cells(slot, piece) : float4{};
+        if (thread_index() < channels()) channel.start(*this, own_part(), thread_index() - own_part() * key, slot);
     }
 
-    DEVICE_FUNCTION void convolve(int first, int count, int slot) const {
+    DEVICE_FUNCTION int own_part() const {
+        return min(thread_index() / key, int{DELTA_VALUE});
+    }
+
+    DEVICE_FUNCTION void convolve(int first, int count) {
         if (thread_index() >= channels()) return;
-        const int part = min(thread_index() / key, int{DELTA_VALUE}), index = thread_index() - part * key;
-        DeltaChannel channel;
-        channel.start(*this, part, index, slot);
+        const int part = own_part(), index = thread_index() - part * key;
         for (int t = 0; t < count; t++) {
             shared.row(t, part)[index] =
                 channel.convolve(channel.column < 0 ? 0 : token_row(first + t)[channel.column]);
@@ -55,11 +61,11 @@ struct Head : DeltaState {
     DEVICE_FUNCTION void find_decays_and_rates(int first, int count) const {
         const int width = KDA ? key : 1, used = delta_decays(&job.shape);
         for (int i = thread_index(); i < count * width; i += block_threads()) {
-            int t = i / width, channel = i % width;
-            (&shared.decays[t][0].x)[channel] =
-                channel < used ? delta_decay(&job.shape, token_row(first + t)[places.decay + channel],
-                                             job.decay_bias[head * used + channel], job.decay_scale[head])
-                               : 0;
+            int t = i / width, at = i % width;
+            (&shared.decays[t][0].x)[at] = at < used
+                                               ? delta_decay(&job.shape, token_row(first + t)[places.decay + at],
+                                                             job.decay_bias[head * used + at], job.decay_scale[head])
+                                               : 0;
         }
         if (thread_index() < count)
             shared.rates[thread_index()] = logistic(token_row(first + thread_index())[places.rate]);
@@ -124,29 +130,44 @@ struct Head : DeltaState {
 /* The grid is heads by runs. */
 template <bool KDA>
 __global__ void __launch_bounds__(SHARING *GPU_DELTA_VALUES)
-    gated_delta_net(const __grid_constant__ gpu_gdn_operands job) {
+    gated_delta_net(const __grid_constant__ gpu_gdn_operands job, const __grid_constant__ Runs runs) {
     __shared__ DeltaShared<KDA> shared;
     await_earlier_kernels();
-    const int index = static_cast<int>(blockIdx.x), count = job.run_tokens,
-              first = static_cast<int>(blockIdx.y) * count;
-    const int slot = job.step.state_from[first];
-    Head<KDA> head = {{job, index}, shared, delta_head_of(&job.shape, index), {}};
-    head.start(slot);
-    head.convolve(first, count, slot);
-    head.find_decays_and_rates(first, count);
-    __syncthreads();
-    head.measure(count);
-    __syncthreads();
-    for (int t = 0; head.has_piece(0) && t < count; t++) head.advance(t, job.step.state_to[first + t]);
-    __syncthreads();
-    head.finish(first, count);
+    const int index = static_cast<int>(blockIdx.x);
+    const Run run = runs.at(static_cast<int>(blockIdx.y));
+    Head<KDA> head = {{job, index}, shared, delta_head_of(&job.shape, index), {}, {}};
+    head.start(job.step.state_from[run.first]);
+    for (int first = run.first, end = first + run.tokens; first < end; first += GPU_FEW_TOKENS) {
+        const int count = min(end - first, int{GPU_FEW_TOKENS});
+        if (first > run.first) __syncthreads();
+        head.convolve(first, count);
+        head.find_decays_and_rates(first, count);
+        __syncthreads();
+        head.measure(count);
+        __syncthreads();
+        for (int t = 0; head.has_piece(0) && t < count; t++) head.advance(t, job.step.state_to[first + t]);
+        __syncthreads();
+        head.finish(first, count);
+    }
+}
+
+void launch_steps(gpu_queue *queue, const gpu_gdn_operands &job, const Runs &runs) {
+    int64_t key = delta_padded(job.shape.key_dim), value = delta_padded(job.shape.value_dim);
+    launch(queue, job.shape.decay_rank ? gated_delta_net<true> : gated_delta_net<false>,
+           dim3(job.shape.value_heads, runs.all.runs), max64(SHARING * value, 2 * key + value), 0, job, runs);
 }
 } // namespace
 
 void gpu_gated_delta_net(gpu_queue *queue, const gpu_gdn_operands *job) {
     GPU_ENFORCE(gpu_gated_delta_net_violation(job));
     if (job->run_tokens > GPU_FEW_TOKENS) return gated_delta_net_in_chunks(queue, job);
-    int64_t key = delta_padded(job->shape.key_dim), value = delta_padded(job->shape.value_dim);
-    launch(queue, job->shape.decay_rank ? gated_delta_net<true> : gated_delta_net<false>,
-           dim3(job->shape.value_heads, job->runs), max64(SHARING * value, 2 * key + value), 0, *job);
+    launch_steps(queue, *job, Runs(job->runs, job->run_tokens));
+}
+
+void gpu_gated_delta_net_ragged(gpu_queue *queue, const gpu_gdn_operands *job, gpu_ragged_runs runs) {
+    gpu_gdn_operands ragged = *job;
+    ragged.runs = runs.runs, ragged.run_tokens = Runs(runs).longest;
+    GPU_ENFORCE(gpu_ragged_violation(runs));
+    GPU_ENFORCE(gpu_gated_delta_net_violation(&ragged));
+    launch_steps(queue, ragged, Runs(runs));
 }

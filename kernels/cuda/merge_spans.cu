@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(WARPS *WARP) merge_spans(const __grid_constant
     __shared__ Weighted of_warps[WARPS][WARP];
     int lane = thread_index() % WARP, warp = thread_index() / WARP, row = static_cast<int>(blockIdx.x);
     int64_t width = HeadShape(job.heads).value, col = int64_t{blockIdx.y} * WIDTH + int64_t{4} * lane;
-    Spans keys(job, cut, position_of(job, row / (job.heads.heads * job.run_tokens) * job.run_tokens));
+    Run run = job.sequences.of_token(row / job.heads.heads);
+    Spans keys(job, cut, position_of(job, run.first), run.tokens);
     int spans = col < width ? (keys.end - keys.first - 1) / keys.length + 1 : 0;
     const float *log_sums = job.span_log_sums + int64_t{row} * cut.spans;
     const float *outputs = job.span_outputs + (int64_t{row} * cut.spans * width + col);
@@ -50,6 +51,6 @@ __global__ void __launch_bounds__(WARPS *WARP) merge_spans(const __grid_constant
 } // namespace
 
 void launch_merge(gpu_queue *queue, const AttentionJob &job, Cut cut) {
-    dim3 grid(int64_t{job.runs} * job.run_tokens * job.heads.heads, ceil_div(HeadShape(job.heads).value, WIDTH));
+    dim3 grid(int64_t{job.sequences.all.tokens} * job.heads.heads, ceil_div(HeadShape(job.heads).value, WIDTH));
     launch(queue, merge_spans, grid, int64_t{WARPS} * WARP, 0, job, cut);
 }

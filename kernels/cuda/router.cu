@@ -15,8 +15,8 @@ struct RouterJob {
     const float *logits, *bias;
     int parts;
     gpu_choices choices;
-    unsigned long long *counts;
-    int padded_experts, kept; /* the experts, padded to whole warps; and the candidates that each warp keeps */
+    unsigned long long *counts; /* optional */
+    int padded_experts, kept;   /* the experts, padded to whole warps; and the candidates that each warp keeps */
 };
 
 template <typename Function>
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(MAX_THREADS) router_top_k(const __grid_constan
         if (rank >= routing.top_k) return;
         job.choices.chosen[start + rank] = e;
         chosen_scores[rank] = scores[e];
-        atomicAdd(job.counts + e, 1ULL);
+        if (job.counts) atomicAdd(job.counts + e, 1ULL);
     };
     if (job.choices.table) {
         share_out(routing.experts, [&](int e) { emit(table_rank(job.choices, e), e); });

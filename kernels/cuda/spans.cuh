@@ -4,6 +4,7 @@
 #include <limits.h>
 
 #include "kernels/cuda/cache.cuh"
+#include "kernels/cuda/runs.cuh"
 
 constexpr int MAX_SPANS = 128;
 /* A latent, and its RoPE part. */
@@ -11,14 +12,16 @@ constexpr int MAX_KEY_VALUES = 768;
 
 /* Expanded MLA attends with a group of the heads to a part of the keys at a time. */
 struct AttentionJob : gpu_attention {
-    int all_heads; /* that a token has in heads.query and `out` */
+    Runs sequences; /* in place of `runs` and `run_tokens` */
+    int all_heads;  /* that a token has in heads.query and `out` */
     int first_key = 0, end_key = INT_MAX;
     const uint16_t *expanded = nullptr; /* in place of the KV cache: [heads][those keys][key_dim + value_dim] */
     float *log_sums = nullptr;          /* optional: [tokens][heads], the logarithms of the sums of exponentials */
     bool resumes = false;               /* `out` and `log_sums` have the results for earlier keys */
     bool ends_at_position = false;      /* no token of a run sees a key past the run's position */
 
-    explicit AttentionJob(const gpu_attention &job) : gpu_attention(job), all_heads(job.heads.heads) {
+    explicit AttentionJob(const gpu_attention &job)
+        : gpu_attention(job), sequences(job.runs, job.run_tokens), all_heads(job.heads.heads) {
     }
 };
 
@@ -55,9 +58,9 @@ DEVICE_FUNCTION int first_seen(const gpu_attention &job, int position) {
 struct Spans {
     int first, end, length;
 
-    DEVICE_FUNCTION Spans(const AttentionJob &job, Cut cut, int position)
+    DEVICE_FUNCTION Spans(const AttentionJob &job, Cut cut, int position, int tokens)
         : first(max(first_seen(job, position) & -cut.keys, job.first_key)),
-          end(min(position + (job.ends_at_position ? 1 : job.run_tokens), job.end_key)),
+          end(min(position + (job.ends_at_position ? 1 : tokens), job.end_key)),
           length(((end - first + cut.spans - 1) / cut.spans + cut.keys - 1) & -cut.keys) {
     }
 };

@@ -3,7 +3,9 @@
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
  * has begun a reply of 20 tokens to a prompt of 8. "1000+50@0.2" is cancelled 0.2 s after it first reports progress,
- * must not end sooner, and ends the conversation. tests/emulator/README.md has the settings. */
+ * must not end sooner, and ends the conversation. With "4x8+20", four branches of the conversation each add 8 tokens
+ * and generate 20; the span is the time in which all of them reply, and the conversation goes on without them.
+ * tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -132,7 +134,12 @@ static void print_expert_cache(void) {
            (unsigned long long)atomic_exchange(&s->kept, 0));
 }
 
-static void print_span(const struct chat_turns *own, const struct chat_turns *other) {
+static void begin_span(void) {
+    clock_begin_span();
+    memset(uploads, 0, expert_slots(&instance.description) * sizeof *uploads);
+}
+
+static void print_span(const struct chat_turns *own, const struct chat_turns *other, int branch_tokens) {
     const struct clock_span ended = *clock_span(), *span = &ended;
     int copied = 0, uploaded = 0, most = 0;
     for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
@@ -154,7 +161,44 @@ static void print_span(const struct chat_turns *own, const struct chat_turns *ot
                "\"to_host_bytes\": %.0f}",
                gpu == span->gpu ? "" : ", ", gpu->kernels, gpu->to_gpu, gpu->to_host, gpu->to_gpu_bytes,
                gpu->to_host_bytes);
-    printf("]}");
+    printf("], \"branch_tokens\": %d}", branch_tokens);
+}
+
+static bool all_reply(const struct chat_turns *branches, long count, bool begun) {
+    for (const struct chat_turns *own = branches; own < branches + count; own++)
+        if (begun ? !own->replying : own->last_token == 0) return false;
+    return true;
+}
+
+static int all_tokens(const struct chat_turns *branches, long count) {
+    int tokens = 0;
+    for (long i = 0; i < count; i++) tokens += branches[i].count;
+    return tokens;
+}
+
+/* The first passes with all branches choose their graphs and groups, and are left out. */
+static void run_branches(const struct chat_turns *trunk, long count, const char *turn) {
+    enum { MAX_BRANCHES = 64, FIRST_PASSES = 2 };
+    int64_t context = instance.plan.capacity.context;
+    struct chat_turns branches[MAX_BRANCHES] = {0}, all = {0};
+    require((count > 0 && count <= MAX_BRANCHES) || fail(&error, "%ld are too many or too few", count), "the branches");
+    int32_t *tokens = malloc(count * context * sizeof *tokens);
+    require(tokens || fail_memory(&error), "the branches");
+    for (long i = 0; i < count; i++) {
+        branches[i].tokens = memcpy(tokens + i * context, trunk->tokens, trunk->count * sizeof *tokens);
+        branches[i].count = trunk->count;
+        submit_turn(&branches[i], turn);
+    }
+    while (!all_reply(branches, count, false)) step_engine();
+    for (int pass = 0; pass < FIRST_PASSES && all_reply(branches, count, true); pass++) step_engine();
+    begin_span();
+    int before = all_tokens(branches, count);
+    while (all_reply(branches, count, true)) step_engine();
+    for (long i = 0; i < count; i++) all.digest ^= branches[i].digest;
+    print_span(&all, &(struct chat_turns){0}, all_tokens(branches, count) - before);
+    for (long i = 0; i < count; i++)
+        while (branches[i].replying) step_engine();
+    free(tokens);
 }
 
 static void run_turns(const char *turns) {
@@ -164,16 +208,21 @@ static void run_turns(const char *turns) {
     require((tokens && uploads) || fail_memory(&error), "the tokens");
     struct chat_turns own = {.tokens = tokens}, other = {.tokens = tokens + instance.plan.capacity.context};
     for (const char *turn = turns; turn; turn = strchr(turn, ',') ? strchr(turn, ',') + 1 : NULL) {
+        printf("%s\n ", turn == turns ? "" : ",");
+        char *after_count;
+        long branches = strtol(turn, &after_count, 10);
+        if (*after_count == 'x') {
+            run_branches(&own, branches, after_count + 1);
+            continue;
+        }
         const char *beside = turn + strcspn(turn, ",/");
         other.longest_gap = 0;
         if (*beside == '/') submit_turn(&other, beside + 1);
         while (other.replying && other.last_token == 0) step_engine();
-        clock_begin_span();
-        memset(uploads, 0, slots * sizeof *uploads);
+        begin_span();
         submit_turn(&own, turn);
         while (own.replying || other.replying) step_engine();
-        printf("%s\n ", turn == turns ? "" : ",");
-        print_span(&own, &other);
+        print_span(&own, &other, 0);
     }
     free(tokens);
     free(uploads);

@@ -46,12 +46,13 @@ $(EMULATED)/tests/gpu/%: $(call objects,tests/gpu/%.c $(GPU_TEST_HELPERS)) $(EMU
 	$(LINK) $^ $(EMULATOR_LIBS) -lcmocka -o $@
 
 # These call the daemon's code, and find the emulated module from their own paths as kmoed does.
-$(addprefix $(EMULATED)/tests/,expert_moves changing_subjects): $(EMULATED)/tests/%: \
+$(addprefix $(EMULATED)/tests/,expert_moves changing_subjects mixed_steps): $(EMULATED)/tests/%: \
         $(call objects,tests/e2e/hardware/%.c) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 e2e-expert_moves: $(EMULATED)/tests/expert_moves
 e2e-expert_cache: $(EMULATED)/tests/changing_subjects
+e2e-graphs e2e-batch_overlap: $(EMULATED)/tests/mixed_steps
 
 # The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
 CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))
@@ -63,7 +64,8 @@ $(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE
 	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
 	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
 	    $(EMULATOR_LIBS) -o $@
-e2e-clock e2e-expert_cache_gain e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: $(EMULATED)/tests/clocked
+e2e-batch_overlap e2e-clock e2e-expert_cache_gain e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: \
+    $(EMULATED)/tests/clocked
 
 $(call objects,tests/e2e/hardware/clock_cases.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 $(EMULATED)/tests/clock_cases: $(call objects,tests/e2e/hardware/clock_cases.c) $(EMULATOR_OBJECTS) \

@@ -48,11 +48,11 @@ static void prefetch_next_layer(struct cpu *cpu, const struct feed_forward *job)
     const struct description *d = cpu->d;
     int next = job->layer + 1;
     if (next >= d->layers || !disk_serves(cpu->setup.disk, next)) return;
-    bool all = (int64_t)job->tokens * d->routing.top_k >= (int64_t)4 * d->routing.experts;
+    bool all = job->tokens >= disk_tokens_for_all(&d->routing);
     /* The last layer runs only for the outputs. */
-    if (all ? next + 1 == d->layers && cpu->step->outputs < job->tokens : !job->next_route) return;
-    memset(cpu->marks, all, d->routing.experts);
-    if (!all) mark_likely(cpu, job->next_route);
+    if (all ? next + 1 == d->layers && cpu->step->outputs < job->tokens : !job->next_route && !job->next_pairs) return;
+    for (int e = 0; e < d->routing.experts; e++) cpu->marks[e] = all || (job->next_pairs && job->next_pairs[e] > 0);
+    if (job->next_route) mark_likely(cpu, job->next_route);
     disk_prefetch(cpu->setup.disk, cpu->marks);
 }
 

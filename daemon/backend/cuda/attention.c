@@ -80,10 +80,11 @@ static struct gpu_attention attention_from(const struct cuda *cuda, const struct
 static void attend_dense(struct cuda *cuda, const struct attention_operands *o) {
     for (int first = o->range.first, end = first + o->range.count; first < end;) {
         struct gpu_attention job = attention_from(cuda, o, first, o->cache->value_dim);
+        job.window = o->cache->window;
+        if (cuda_is_ragged(cuda, o->range)) return gpu_attend_ragged(&cuda->queue, &job, cuda_ragged_runs(cuda));
         job.runs = cuda_equal_runs(cuda, first, end);
         job.run_tokens = step_run(cuda->step, first, end);
-        job.window = o->cache->window;
-        for (int run = 1; job.run_tokens > GPU_FEW_TOKENS && run <= job.runs; run++)
+        for (int run = 1; !cuda->step->graph_sized && job.run_tokens > GPU_FEW_TOKENS && run <= job.runs; run++)
             job.keys = (int)max64(job.keys, cuda->step->position[first + run * job.run_tokens - 1] + 1);
         if (job.window) job.keys = (int)min64(job.keys, job.window);
         gpu_attend(&cuda->queue, &job);
@@ -167,6 +168,8 @@ void cuda_gated_delta_net(struct backend *backend, const struct gated_delta_net_
                                        .state_stride = o->cache->state_floats,
                                        .out = o->out + row * o->shape.value_heads * o->shape.value_dim};
         for (int part = 0; part < DELTA_PARTS; part++) job.taps[part] = cuda_matrix(cuda, o->taps[part], 0);
+        if (cuda_is_ragged(cuda, o->slice))
+            return gpu_gated_delta_net_ragged(&cuda->queue, &job, cuda_ragged_runs(cuda));
         gpu_gated_delta_net(&cuda->queue, &job);
         first += job.runs * job.run_tokens;
     }

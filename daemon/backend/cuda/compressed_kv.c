@@ -30,11 +30,14 @@ void cuda_store_compressed_kv(struct backend *backend, const struct compressed_k
     gpu_store_compressed_kv(&cuda->queue, &job);
 }
 
+/* The scratch has scores for a graph's tokens. */
 void cuda_select(struct backend *backend, const struct select_operands *o) {
     struct cuda *cuda = cuda_of(backend);
     int64_t lists = indexer_lists(&o->shape);
     for (int done = 0; done < o->range.count;) {
-        struct select_batch batch = select_batch_at(cuda->step, o, done, cuda->extents.score_rows);
+        struct select_batch batch = cuda_is_ragged(cuda, o->range)
+                                        ? (struct select_batch){o->range, false}
+                                        : select_batch_at(cuda->step, o, done, cuda->extents.score_rows);
         int64_t token = batch.range.first, row = batch.range.row;
         struct gpu_selection job = {.step = cuda_step_from(cuda, token),
                                     .shape = o->shape,

@@ -156,7 +156,7 @@ struct backend *cuda_create(const struct description *description, const struct 
 void cuda_destroy(struct backend *backend) {
     struct cuda *cuda = cuda_of(backend);
     cudaDeviceSynchronize();
-    cuda_destroy_graphs(cuda);
+    for (int graph = 0; graph < GPU_GRAPHS; graph++) cuda_drop_graph(backend, graph);
     cuda_close_side_streams(cuda);
     cuda_free_kv_frames(cuda);
     for (int half = 0; half < 2; half++) {

@@ -4,6 +4,7 @@
 #include "daemon/backend/gpu.h"
 #include "daemon/backend/gpu_scratch.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/ragged.h"
 #include "kernels/formats/panel.h"
 
 /* One half of the room for streamed experts. The copy stream fills one while the kernels read the other. */
@@ -63,11 +64,14 @@ struct cuda {
     uint64_t step_ticket;     /* as the GPU has it */
     cudaEvent_t step_fetched; /* from pinned_step */
     struct gpu_step on_gpu;
+    struct gpu_step whole;    /* of which `on_gpu` may be a part */
+    const int32_t *run_start; /* of the whole, if it is graph_sized: each sequence's first token, and then the end */
     bool recording;
+    int recorded_graph;
     struct step_graph {
         struct graph_part *parts;
         int count;
-    } graph[GPU_GRAPHS]; /* by step_graph */
+    } graph[GPU_GRAPHS];
 };
 
 /* Also makes it the thread's current GPU. */
@@ -118,11 +122,23 @@ static inline struct gpu_matmul cuda_exact_matmul(const struct cuda *cuda, const
 static inline struct gpu_step cuda_step_from(const struct cuda *cuda, int64_t token) {
     struct gpu_step step = cuda->on_gpu;
     step.page_map = cuda->page_map;
+    step.token += token;
     step.position += token;
     step.first_page += token;
     step.cos_sin += token * description_cos_sin_floats(cuda->d);
     if (step.state_from) step.state_from += token, step.state_to += token;
     return step;
+}
+
+/* Whether these tokens are all of a step whose sequences' lengths only the GPU may read. */
+static inline bool cuda_is_ragged(const struct cuda *cuda, struct token_range range) {
+    const struct step *step = cuda->step;
+    return step->graph_sized && range.count == step->tokens && step->sequences > 1 && step->sequences < step->tokens;
+}
+
+static inline struct gpu_ragged_runs cuda_ragged_runs(const struct cuda *cuda) {
+    const struct step *step = cuda->step;
+    return (struct gpu_ragged_runs){cuda->run_start + step->first_sequence, step->sequences, step->tokens};
 }
 
 /* Neighbouring sequences with equally many tokens share a launch. Returns how many there are from `first` on. */
@@ -162,12 +178,12 @@ bool cuda_finish(struct backend *backend, struct error *error);
 
 /* step.c */
 void cuda_begin(struct backend *backend, const struct step *step);
-void cuda_start_recording(struct backend *backend);
+void cuda_start_recording(struct backend *backend, int graph);
 void cuda_end_recording(struct backend *backend);
 /* Ends a part of the recording, and begins the next. */
 void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number);
-struct message cuda_replay(struct backend *backend, const struct step *step, int part);
-void cuda_destroy_graphs(struct cuda *cuda);
+struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part);
+void cuda_drop_graph(struct backend *backend, int graph);
 
 /* messages.c */
 void cuda_open_side_streams(struct cuda *cuda);

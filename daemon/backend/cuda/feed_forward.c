@@ -57,7 +57,7 @@ static void choose_experts(struct cuda *cuda, const struct route_operands *o) {
     choices.token = cuda->on_gpu.token;
     choices.kept_row = o->tokens < cuda->step->tokens ? cuda->on_gpu.output_row : NULL;
     gpu_router_top_k(&cuda->queue, routing, logits, parts, cuda_matrix(cuda, o->choice_bias, 0), &choices,
-                     cuda->scratch.counts + expert_row(cuda->d, o->layer));
+                     o->uncounted ? NULL : cuda->scratch.counts + expert_row(cuda->d, o->layer));
 }
 
 void cuda_route(struct backend *backend, const struct route_operands *o) {

@@ -70,6 +70,11 @@ static int use(struct backend *backend, const int32_t *pages, int count, int fir
     return kv->used_pages;
 }
 
+static bool overflows(struct backend *backend) {
+    const struct kv_frames *kv = ((struct cuda *)backend)->kv;
+    return kv->used_pages * kv->plan->frame_bytes > (kv->room.bytes ? kv->room.bytes : kv->plan->pool);
+}
+
 static void release(struct backend *backend, int32_t page, bool kept) {
     struct kv_frames *kv = ((struct cuda *)backend)->kv;
     kv->changed |= kv->state[page].used;
@@ -186,6 +191,7 @@ static bool place(struct backend *backend, struct kv_room room, int64_t *used, s
 const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slots,
                                                            .create = create,
                                                            .use = use,
+                                                           .overflows = overflows,
                                                            .release = release,
                                                            .copy = copy,
                                                            .place = place,

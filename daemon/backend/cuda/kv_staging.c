@@ -17,14 +17,13 @@ static void copy_wanted(struct cuda *cuda, const struct cuda_layer *layer, enum 
     }
 }
 
-/* A step of few tokens for each sequence reads a row about once, or with sparse attention only the selected rows. Such
- * a step may also become a graph. */
+/* A step of few tokens for each sequence reads a row about once, or with sparse attention only the selected rows. */
 void cuda_begin_kv_layer(struct backend *backend, const struct step *step, int layer) {
     struct cuda *cuda = cuda_of(backend);
     struct kv_frames *kv = cuda->kv;
     int owner = entries_layer(cuda->d, cuda->plan->layer, layer);
     if (!cuda->layer[owner].frame_bytes) return;
-    int staged = kv->staging && step->tokens > step->sequences * GPU_FEW_TOKENS ? owner : NO_LAYER;
+    int staged = kv->staging && step_has_long_runs(step) && !step->graph_sized ? owner : NO_LAYER;
     kv->staging_round += staged != kv->staged_layer;
     kv->staged_layer = staged;
     if (staged == NO_LAYER) return;

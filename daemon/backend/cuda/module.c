@@ -42,6 +42,7 @@ const struct gpu_module kmoe_cuda_module = {
     .start_recording = cuda_start_recording,
     .end_recording = cuda_end_recording,
     .replay = cuda_replay,
+    .drop_graph = cuda_drop_graph,
     .check = cuda_check,
     .finish = cuda_finish,
 };

@@ -20,6 +20,15 @@ static const void *pack(struct step_packer *packing, const void *words, int64_t 
     return on_gpu;
 }
 
+_Static_assert((int)GRAPH_TOKENS <= (int)GPU_RAGGED_RUNS, "each token may be a run");
+
+static const int32_t *pack_run_starts(struct step_packer *packing, const struct step *step) {
+    int32_t start[GRAPH_TOKENS + 1] = {0};
+    for (int run = 0; run < step->sequences; run++)
+        start[run + 1] = start[run] + step_run(step, start[run], step->tokens);
+    return pack(packing, start, step->sequences + 1, step->sequences + 1);
+}
+
 /* Returns its bytes. */
 static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_graph) {
     struct step_packer p = {cuda->pinned_step, cuda->scratch.step, 0};
@@ -38,21 +47,32 @@ static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_gr
         cuda->on_gpu.state_from = pack(&p, step->state_from, tokens, tokens);
         cuda->on_gpu.state_to = pack(&p, step->state_to, tokens, tokens);
     }
+    if (step->graph_sized) cuda->run_start = pack_run_starts(&p, step);
     cuda->on_gpu.pages = pack(&p, step->pages, step->page_count, pages);
     if (description_window(cuda->d)) cuda->on_gpu.window_pages = pack(&p, step->window_pages, step->page_count, pages);
+    cuda->whole = cuda->on_gpu;
     return p.used;
+}
+
+/* The GPU has the whole already. */
+static void begin_part(struct cuda *cuda, const struct step *part) {
+    cuda->step = part;
+    cuda->on_gpu = cuda->whole;
+    cuda->on_gpu = cuda_step_from(cuda, part->first_token);
 }
 
 /* A pass over several slices begins a step for each, while the GPU may not have fetched the one before. */
 void cuda_begin(struct backend *backend, const struct step *step) {
     struct cuda *cuda = cuda_of(backend);
+    if (step->is_part) return begin_part(cuda, step);
     if (!cuda->recording) gpu_note(&cuda->queue, cudaEventSynchronize(cuda->step_fetched));
     gpu_import(&cuda->queue, cuda->pinned_step, cuda->scratch.step, pack_step(cuda, step, cuda->recording) / 4, false);
     if (!cuda->recording) gpu_note(&cuda->queue, cudaEventRecord(cuda->step_fetched, cuda->queue.stream));
 }
 
-void cuda_start_recording(struct backend *backend) {
+void cuda_start_recording(struct backend *backend, int graph) {
     struct cuda *cuda = cuda_of(backend);
+    cuda->recorded_graph = graph;
     cuda->recording =
         gpu_note(&cuda->queue, cudaSuccess) &&
         gpu_note(&cuda->queue, cudaStreamBeginCapture(cuda->queue.stream, cudaStreamCaptureModeThreadLocal));
@@ -61,7 +81,7 @@ void cuda_start_recording(struct backend *backend) {
 static void end_part(struct cuda *cuda, struct graph_part part) {
     if (!cuda->recording) return;
     cuda->recording = false;
-    struct step_graph *whole = &cuda->graph[step_graph(cuda->step)];
+    struct step_graph *whole = &cuda->graph[cuda->recorded_graph];
     struct graph_part *parts = realloc(whole->parts, (whole->count + 1) * sizeof *parts);
     if (parts) whole->parts = parts;
     cudaGraph_t graph = NULL;
@@ -74,25 +94,25 @@ static void end_part(struct cuda *cuda, struct graph_part part) {
 
 void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number) {
     end_part(cuda, (struct graph_part){.awaited = awaited, .number = number});
-    cuda_start_recording(&cuda->backend);
+    cuda_start_recording(&cuda->backend, cuda->recorded_graph);
 }
 
 void cuda_end_recording(struct backend *backend) {
     end_part(cuda_of(backend), (struct graph_part){0});
 }
 
-struct message cuda_replay(struct backend *backend, const struct step *step, int part) {
+struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part) {
     struct cuda *cuda = cuda_of(backend);
     if (cuda->queue.error != cudaSuccess) return (struct message){0};
     if (!part) pack_step(cuda, step, true);
-    const struct graph_part *due = &cuda->graph[step_graph(step)].parts[part];
+    const struct graph_part *due = &cuda->graph[graph].parts[part];
     gpu_note(&cuda->queue, cudaGraphLaunch(due->graph, cuda->queue.stream));
     return (struct message){.mailbox = due->awaited, .ticket = step->ticket + due->number};
 }
 
-void cuda_destroy_graphs(struct cuda *cuda) {
-    for (struct step_graph *whole = cuda->graph; whole < cuda->graph + GPU_GRAPHS; whole++) {
-        for (int part = 0; part < whole->count; part++) cudaGraphExecDestroy(whole->parts[part].graph);
-        free(whole->parts);
-    }
+void cuda_drop_graph(struct backend *backend, int graph) {
+    struct step_graph *whole = &cuda_of(backend)->graph[graph];
+    for (int part = 0; part < whole->count; part++) cudaGraphExecDestroy(whole->parts[part].graph);
+    free(whole->parts);
+    *whole = (struct step_graph){0};
 }

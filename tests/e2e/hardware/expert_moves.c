@@ -25,14 +25,14 @@ static void require(bool ok, const char *step) {
     exit(EXIT_FAILURE);
 }
 
-static void count_capture(struct backend *backend) {
+static void count_capture(struct backend *backend, int graph) {
     captures++;
-    gpu_module()->start_recording(backend);
+    gpu_module()->start_recording(backend, graph);
 }
 
-static struct message count_replay(struct backend *backend, const struct step *step, int part) {
+static struct message count_replay(struct backend *backend, int graph, const struct step *step, int part) {
     replays++;
-    return gpu_module()->replay(backend, step, part);
+    return gpu_module()->replay(backend, graph, step, part);
 }
 
 /* As instance_load, with a pool added to the plan, and a store that stays writable. */

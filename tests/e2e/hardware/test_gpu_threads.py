@@ -48,7 +48,7 @@ def test_a_failure_between_the_parts_of_a_graph_ends_every_wait(start, fail):
     assert daemon.wait() == 1
 
 
-@pytest.mark.parametrize(("rows", "halves"), [(8, False), (9, True), (70, True)])
+@pytest.mark.parametrize(("rows", "halves"), [(32, False), (33, True), (70, True)])
 def test_routed_rows_and_their_results_cross_in_16_bits_in_prefill(start, tmp_path, rows, halves):
     case = load_case("qwen3-moe")
     daemon = start(case.model, *placed(case.model, 1, 1, "--chunk", 70), "--rules", host_experts(tmp_path, "cuda"))

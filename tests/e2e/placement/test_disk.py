@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import DEEP, PROGRAMS, final_report, has_experts, placed, start_emulated
+from gpus import DEEP, PROGRAMS, device_rule, final_report, has_experts, placed, start_emulated
 from harness import CASES, FAMILIES, FORBID, ONE_CORE, Refused, load_case, load_family, logits_error, preloading
 from model_configs import CONFIGS
-from model_shapes import write_model
+from model_files import encode, write_gguf
+from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, run_plan
 from rates import with_rates
 
@@ -103,6 +104,32 @@ def test_replies_do_not_depend_on_what_the_expert_cache_holds(start_daemon, many
     assert disk.misses and (
         disk.hits > disk.misses / 3 and disk.good_guesses > disk.guesses / 2 if part > 0.1 else not disk.guesses
     )
+
+
+@pytest.mark.plain_only
+@pytest.mark.parametrize("routers", [["cuda:0"], ["cuda:0", "cuda:1", "cpu"]], ids=["one GPU", "in turns"])
+def test_experts_are_read_ahead_when_a_gpu_routes(start_daemon, tmp_path, routers):
+    """As in a trained model, a layer changes the residual stream little, so the next one's routing can be told."""
+    sizes = {"num_hidden_layers": 6, "num_experts": 96, "num_experts_per_tok": 4}
+    config = DEEP | sizes | {"moe_intermediate_size": 64}
+    embedding = {"token_embd.weight": encode(np.random.default_rng(0).normal(0, 30, (64, 32)))}
+    model = write_gguf(tmp_path / "m.gguf", gguf_metadata(config), gguf_tensors(config, "Q8_0", 0) | embedding)
+    rules = [device_rule(r"\.experts$", generate_device="cpu", prefill_device="cpu")]
+    rules += [
+        device_rule(rf"\.{layer}\.(self_attn|mlp\.gate)$", generate_device=routers[layer % len(routers)])
+        for layer in range(6)
+    ]
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules))
+    flags = (*placed(model, min(len(routers), 2), 1), "--rules", tmp_path / "rules.yaml", "--speculation", "off")
+    layers = make_plan(model, *flags)["layers"]
+    assert len({layer["feed_forward"] for layer in layers}) == len(routers) and layers[0]["feed_forward"] != "cpu"
+    plain, spilt = (
+        start_daemon(model, *flags, *more, bin_dir=PROGRAMS).client for more in ((), with_part_in_ram(model, 0.5))
+    )
+    fields = {"max_tokens": 6, "ignore_eos": True, "top_logprobs": 3, "sampling": {"temperature": 3, "seed": 1}}
+    assert spilt.generate([5, 6], **fields).tokens == plain.generate([5, 6], **fields).tokens
+    disk = spilt.status().disk
+    assert disk.good_guesses > 0.9 * disk.guesses and disk.good_guesses > 0.7 * disk.misses
 
 
 def test_a_long_prompt_reads_an_expert_once_a_chunk_and_leaves_the_expert_cache_useful(start_daemon, many_experts):

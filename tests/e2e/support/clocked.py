@@ -66,3 +66,21 @@ def busy_shares(span):
     for number, gpu in enumerate(span["gpus"]):
         seconds |= {f"gpu{number}": gpu["kernels"], f"link{number}": gpu["to_gpu"]}
     return {part: busy / span["seconds"] for part, busy in seconds.items()}
+
+
+def branch_spans(model, depths, replies, *flags, steps=10, **settings):
+    """A span of decode for each (depth, replies). The replies share their context, so it is prefilled once."""
+    turns, reached = {}, 0
+    for depth in depths:
+        if depth:
+            turns[depth] = f"{depth - reached}+1"
+        turns |= {(depth, count): f"{count}x1+{steps}" for count in replies}
+        reached = depth + bool(depth)
+    spans = dry_run(model, ",".join(turns.values()), *flags, context=reached + 1024, **settings)["spans"]
+    return {case: span for case, span in zip(turns, spans, strict=True) if isinstance(case, tuple)}
+
+
+def branch_rates(*arguments, **keywords):
+    """Likewise, in tokens a second."""
+    spans = branch_spans(*arguments, **keywords)
+    return {case: span["branch_tokens"] / span["seconds"] for case, span in spans.items()}

@@ -7,6 +7,7 @@
 #include "kernels/cuda/gated_residual.h"
 #include "kernels/cuda/half_rows.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/ragged.h"
 #include "tests/emulator/clock/dry_rows.h"
 #include "tests/emulator/clock/routing.h"
 #include "tests/emulator/clock/turns.h"
@@ -94,6 +95,13 @@ std::vector<int> fetched_misses(const gpu_miss_fetch &job) {
     }
     misses.resize(miss_share_count(job.share, static_cast<int>(misses.size())));
     return misses;
+}
+
+/* A token reads the state with its query and its key, and adds to it. */
+std::function<Demand()> recurrence(const delta_shape &s, double runs, double tokens) {
+    double values = 1.0 * s.value_heads * s.value_dim;
+    Demand work{FLOAT * values * (2 * s.key_dim * runs + 4 * tokens), 0, 6 * values * s.key_dim * tokens};
+    return [=] { return work; };
 }
 
 std::function<Demand()> crossing(int64_t words, bool to_gpu) {
@@ -224,6 +232,21 @@ WRAPPED(void, gpu_convolve_block)(gpu_queue *queue, const block_convolution *job
     gpu_convolve_block(queue, job);
 }
 
+WRAPPED(void, gpu_attend_ragged)(gpu_queue *queue, const gpu_attention *job, gpu_ragged_runs runs) {
+    Price price([j = *job, runs] {
+        Demand work{};
+        for (int run = 0; run < runs.runs; run++) {
+            gpu_attention one = j;
+            one.heads.step.position += runs.start[run] - runs.start[0];
+            one.runs = 1, one.run_tokens = runs.start[run + 1] - runs.start[run];
+            Demand part = attention_work(one);
+            work.vram_bytes += part.vram_bytes, work.attention_operations += part.attention_operations;
+        }
+        return work;
+    });
+    gpu_attend_ragged(queue, job, runs);
+}
+
 /* Every head's keys and values are written once and read once. Their expansion is in FP16, as attention is. */
 WRAPPED(void, gpu_attend_expanded)(gpu_queue *queue, const gpu_expanded_attention *job) {
     Price price([j = *job] {
@@ -261,13 +284,14 @@ WRAPPED(void, gpu_indexer_top_k)(gpu_queue *queue, const gpu_selection *job) {
     gpu_indexer_top_k(queue, job);
 }
 
-/* A token reads the state with its query and its key, and adds to it. */
 WRAPPED(void, gpu_gated_delta_net)(gpu_queue *queue, const gpu_gdn_operands *job) {
-    const delta_shape &s = job->shape;
-    double values = 1.0 * job->runs * s.value_heads * s.value_dim, tokens = job->run_tokens;
-    Demand work{FLOAT * values * (2 * s.key_dim + 4 * tokens), 0, 6 * values * s.key_dim * tokens};
-    Price price([=] { return work; });
+    Price price(recurrence(job->shape, job->runs, 1.0 * job->runs * job->run_tokens));
     gpu_gated_delta_net(queue, job);
+}
+
+WRAPPED(void, gpu_gated_delta_net_ragged)(gpu_queue *queue, const gpu_gdn_operands *job, gpu_ragged_runs runs) {
+    Price price(recurrence(job->shape, runs.runs, runs.tokens));
+    gpu_gated_delta_net_ragged(queue, job, runs);
 }
 
 WRAPPED(void, gpu_hyper_connections_pre)

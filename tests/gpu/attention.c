@@ -1,4 +1,5 @@
 /* A GPU's RoPE, KV cache writes and attention against the scalar kernels. */
+#include "kernels/cuda/ragged.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
@@ -12,6 +13,11 @@ struct gpu_scene {
     bool sinks;
     bool values_from_keys; /* and with an RMSNorm of their own */
 };
+
+/* With `start`, the runs are ragged, as in struct gpu_ragged_runs, and none has more than the scene's run_tokens. */
+static int run_start(const struct gpu_scene *scene, const int32_t *start, int run) {
+    return start ? start[run] - start[0] : run * scene->run_tokens;
+}
 
 /* A case's data on the host, which the scalar kernels then change. */
 struct host_data {
@@ -28,8 +34,8 @@ static uint8_t *head_page(const struct host_data *s, int64_t page, int64_t kv_he
 }
 
 /* What lies past a sequence's end in its last page is NaN, and so are the pages behind its window. */
-static struct host_data set_stage(const struct gpu_scene *scene) {
-    struct host_data s = {.h = scene->shape, .tokens = (int64_t)scene->runs * scene->run_tokens};
+static struct host_data set_stage(const struct gpu_scene *scene, const int32_t *starts) {
+    struct host_data s = {.h = scene->shape, .tokens = run_start(scene, starts, scene->runs)};
     s.key = s.h.latent_dim ? s.h.latent_dim + s.h.rope_dims : s.h.key_dim;
     s.value = s.h.latent_dim ? s.h.latent_dim : s.h.value_dim;
     s.stored = s.h.latent_dim ? s.key : s.key + s.value;
@@ -55,11 +61,12 @@ static struct host_data set_stage(const struct gpu_scene *scene) {
     s.h.step.pages = keep(noise_order(scene->runs * (int)s.table));
     s.h.step.cos_sin = keep(noise_floats(s.tokens * s.h.rope_dims, 1));
     for (int run = 0, start = scene->position; run < scene->runs; run++, start /= 3) {
-        for (int t = 0; t < scene->run_tokens; t++) {
-            s.position[run * scene->run_tokens + t] = start + t;
-            s.first_page[run * scene->run_tokens + t] = run * (int)s.table;
+        int first = run_start(scene, starts, run), tokens = run_start(scene, starts, run + 1) - first;
+        for (int t = 0; t < tokens; t++) {
+            s.position[first + t] = start + t;
+            s.first_page[first + t] = run * (int)s.table;
         }
-        int64_t last = start + scene->run_tokens - 1, used = last % PAGE + 1;
+        int64_t last = start + tokens - 1, used = last % PAGE + 1;
         for (int head = 0; head < s.h.kv_heads; head++) {
             uint8_t *page = head_page(&s, s.h.step.pages[run * s.table + last / PAGE], head);
             memset(page + used * s.key_bytes, 0xFF, (PAGE - used) * s.key_bytes);
@@ -133,8 +140,8 @@ static struct gpu_heads heads_on_gpu(const struct host_data *s, int runs) {
     return h;
 }
 
-static void check(const struct gpu_scene *scene) {
-    struct host_data s = set_stage(scene);
+static void check(const struct gpu_scene *scene, const int32_t *starts) {
+    struct host_data s = set_stage(scene, starts);
     NAME_CASE("%d/%d heads of %d, %d runs of %d at %d, %d spans", s.h.heads, s.h.kv_heads, (int)s.key, scene->runs,
               scene->run_tokens, scene->position, scene->max_spans);
     int64_t rows = s.tokens * s.h.heads, spans = rows * scene->max_spans;
@@ -172,7 +179,13 @@ static void check(const struct gpu_scene *scene) {
                                 .sinks = s.sinks ? on_gpu(s.sinks, 4L * h.heads) : NULL,
                                 .keys = scene->run_tokens > GPU_FEW_TOKENS ? scene->position + scene->run_tokens : 0};
     gpu_store_kv(queue, &storing);
-    gpu_attend(queue, &job);
+    if (starts) {
+        job.keys = 0;
+        gpu_attend_ragged(queue, &job,
+                          (struct gpu_ragged_runs){on_gpu(starts, 4L * (scene->runs + 1)), scene->runs, (int)s.tokens});
+    } else {
+        gpu_attend(queue, &job);
+    }
 
     for (int64_t t = 0; t < s.tokens; t++) store_on_host(&s, t, storing.interleaved, scene->values_from_keys);
     for (int64_t row = 0; row < rows; row++) attend_on_host(&s, row / h.heads, row % h.heads, job.scale);
@@ -182,14 +195,18 @@ static void check(const struct gpu_scene *scene) {
 }
 
 /* As on a GPU with room for many blocks, and with the least shared memory of any GPU. */
-static void check_both_ways(struct gpu_scene scene) {
+static void check_on_two_gpus(struct gpu_scene scene, const int32_t *starts) {
     struct gpu_queue real = *queue;
     queue->multiprocessors = 128;
-    check(&scene);
+    check(&scene, starts);
     queue->shared_bytes = 64 * 1024;
     scene.max_spans = 1;
-    check(&scene);
+    check(&scene, starts);
     *queue = real;
+}
+
+static void check_both_ways(struct gpu_scene scene) {
+    check_on_two_gpus(scene, NULL);
 }
 
 static void sweep(struct gpu_heads shape, int window, bool sinks) {
@@ -249,6 +266,21 @@ static void long_runs(void **state) {
     check_both_ways((struct gpu_scene){shape, 1, 200, 3, 4, 70, true, false});
 }
 
+/* Runs of one and of several blocks of rows, the longest that the counts allow, and the most runs. */
+static void ragged_runs(void **state) {
+    (void)state;
+    static const int32_t mixed[] = {5, 6, 16, 19, 20}, lopsided[] = {0, 1, 21};
+    int32_t most[GPU_RAGGED_RUNS + 1];
+    for (int run = 0; run < COUNT_OF(most); run++) most[run] = run + (run > 30);
+    struct gpu_heads shape = {.heads = 8, .kv_heads = 2, .key_dim = 64, .value_dim = 64, .rope_dims = 64};
+    check_on_two_gpus((struct gpu_scene){shape, 4, 10, 180, 4, 0, false, false}, mixed);
+    check_on_two_gpus((struct gpu_scene){shape, 2, 20, 150, 3, 30, true, false}, lopsided);
+    shape = (struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 24, .latent_dim = 24, .rope_dims = 8};
+    check_on_two_gpus((struct gpu_scene){shape, 4, 10, 180, 4, 0, false, false}, mixed);
+    shape.heads = 1;
+    check_on_two_gpus((struct gpu_scene){shape, GPU_RAGGED_RUNS, 2, 100, 2, 0, false, false}, most);
+}
+
 /* One matrix for each head, as consecutive panels. */
 struct head_stack {
     struct matrix head;
@@ -284,7 +316,7 @@ static float root_mean_square(const float *values, int64_t count) {
 
 /* Against attention in the latent space. The scratch has room for `pages` pages of one head. */
 static void check_expanded(struct gpu_scene scene, enum weight_type type, int values, int pages) {
-    struct host_data s = set_stage(&scene);
+    struct host_data s = set_stage(&scene, NULL);
     NAME_CASE("%d heads of %s, %d at %d, room for %d pages", s.h.heads, format_of(type)->name, scene.run_tokens,
               scene.position, pages);
     struct gpu_heads h = heads_on_gpu(&s, 1);
@@ -339,6 +371,6 @@ static void expanded_latents(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(grouped_heads), cmocka_unit_test(wide_heads_with_values_from_keys),
-        cmocka_unit_test(latent_heads), cmocka_unit_test(long_runs), cmocka_unit_test(expanded_latents)};
+        cmocka_unit_test(latent_heads), cmocka_unit_test(long_runs), cmocka_unit_test(ragged_runs), cmocka_unit_test(expanded_latents)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

@@ -1,6 +1,7 @@
 /* A GPU's Gated DeltaNet, token by token and in chunks, against the scalar kernel. */
 #include "kernels/cpu/gated_delta_net.h"
 
+#include "kernels/cuda/ragged.h"
 #include "tests/gpu/rig.h"
 #include "tests/unit/close.h"
 #include "tests/unit/noise.h"
@@ -50,6 +51,33 @@ static void check_pass(const struct delta_trial *trial, int first, int end, int 
     for (int64_t run = 0; run < RUNS; run++)
         assert_close(got + run * count * width,
                      trial->expected + (run * TOKENS + first + (from_slot ? run : 0)) * width, count * width, error);
+}
+
+/* Checks the next counts[r] tokens of each run r, after done[r], in one ragged launch. A run's state is in slot r. */
+static void check_ragged_pass(const struct delta_trial *trial, int done[RUNS], const int counts[RUNS]) {
+    struct gpu_gdn_operands job = trial->job;
+    int64_t stride = delta_row_floats(&job.shape), width = (int64_t)job.shape.value_heads * job.shape.value_dim;
+    int32_t from[RUNS * TOKENS], to[RUNS * TOKENS], start[RUNS + 1] = {3};
+    float *own = keep(aligned_bytes(4 * stride * RUNS * TOKENS)),
+          *expected = keep(aligned_bytes(4 * width * RUNS * TOKENS));
+    int64_t tokens = 0;
+    for (int run = 0; run < RUNS; run++) {
+        int64_t first = run * TOKENS + done[run];
+        memcpy(own + tokens * stride, trial->rows + first * stride, 4 * stride * counts[run]);
+        memcpy(expected + tokens * width, trial->expected + first * width, 4 * width * counts[run]);
+        for (int t = 0; t < counts[run]; t++, tokens++) {
+            from[tokens] = done[run] && !t ? run : -1;
+            to[tokens] = t + 1 == counts[run] ? run : -1;
+        }
+        start[run + 1] = start[run] + counts[run];
+        done[run] += counts[run];
+    }
+    job.step = (struct gpu_step){.state_from = on_gpu(from, 4 * tokens), .state_to = on_gpu(to, 4 * tokens)};
+    job.rows = on_gpu(own, 4 * stride * tokens);
+    job.out = on_gpu(NULL, 4 * width * tokens);
+    gpu_gated_delta_net_ragged(queue, &job, (struct gpu_ragged_runs){on_gpu(start, sizeof start), RUNS, (int)tokens});
+    NAME_CASE("ragged runs of %d and %d", counts[0], counts[1]);
+    assert_close(from_gpu(job.out, 4 * width * tokens), expected, width * tokens, STEP_ERROR);
 }
 
 static void apply_extremes(const struct delta_shape *shape, const struct extremes *extremes, float *rows) {
@@ -160,10 +188,22 @@ static void a_checkpoint_may_follow_any_token_of_a_chunk(void **state) {
     }
 }
 
+/* Some are longer than the tokens that a block convolves at once. */
+static void ragged_runs(void **state) {
+    (void)state;
+    static const int passes[][RUNS] = {{1, 19}, {16, 2}, {3, 8}};
+    for (int rank = 0; rank <= 8; rank += 8) {
+        struct delta_trial trial =
+            make_trial((struct delta_shape){1, 2, 40, 24, 4, .decay_rank = rank}, (struct extremes){0});
+        int done[RUNS] = {0};
+        for (int i = 0; i < COUNT_OF(passes); i++) check_ragged_pass(&trial, done, passes[i]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_layout_and_width),
                                        cmocka_unit_test(kda_with_and_without_a_lower_bound),
                                        cmocka_unit_test(chunks_take_extreme_values_decays_and_keys),
-                                       cmocka_unit_test(a_checkpoint_may_follow_any_token_of_a_chunk)};
+                                       cmocka_unit_test(a_checkpoint_may_follow_any_token_of_a_chunk), cmocka_unit_test(ragged_runs)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

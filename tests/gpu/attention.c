@@ -371,6 +371,7 @@ static void expanded_latents(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(grouped_heads), cmocka_unit_test(wide_heads_with_values_from_keys),
-        cmocka_unit_test(latent_heads), cmocka_unit_test(long_runs), cmocka_unit_test(ragged_runs), cmocka_unit_test(expanded_latents)};
+        cmocka_unit_test(latent_heads),  cmocka_unit_test(long_runs),
+        cmocka_unit_test(ragged_runs),   cmocka_unit_test(expanded_latents)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

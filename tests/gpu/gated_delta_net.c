@@ -201,9 +201,9 @@ static void ragged_runs(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_layout_and_width),
-                                       cmocka_unit_test(kda_with_and_without_a_lower_bound),
-                                       cmocka_unit_test(chunks_take_extreme_values_decays_and_keys),
-                                       cmocka_unit_test(a_checkpoint_may_follow_any_token_of_a_chunk), cmocka_unit_test(ragged_runs)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_layout_and_width), cmocka_unit_test(kda_with_and_without_a_lower_bound),
+        cmocka_unit_test(chunks_take_extreme_values_decays_and_keys),
+        cmocka_unit_test(a_checkpoint_may_follow_any_token_of_a_chunk), cmocka_unit_test(ragged_runs)};
     return cmocka_run_group_tests(tests, rig_open, rig_clear);
 }

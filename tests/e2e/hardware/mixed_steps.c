@@ -74,14 +74,22 @@ static struct batch_sequence read_sequence(FILE *script, struct scripted *s) {
 
 static void run_drafter(struct batch_sequence *batch, const struct scripted *scripted, int count, FILE *out) {
     struct drafter drafter = model_drafter(instance.model);
-    if (drafter.kind != DRAFTER_AUTOREGRESSIVE) return;
+    if (drafter.kind == DRAFTER_NONE) return;
+    bool blocks = drafter.kind == DRAFTER_BLOCK;
     int outputs = 0;
     for (int i = 0, row = 0; i < count; row += batch[i++].count) {
         batch[i].source = row;
         batch[i].save_count = 0;
-        outputs += batch[i].outputs = scripted[i].draft_outputs;
+        batch[i].outputs = blocks ? 0 : scripted[i].draft_outputs;
+        outputs += scripted[i].draft_outputs;
     }
     require(model_draft(instance.model, batch, count, false, &error), "the drafter's pass");
+    for (int i = 0; blocks && i < count; i++) {
+        batch[i].position += scripted[i].kept;
+        batch[i].count = 1;
+        batch[i].outputs = scripted[i].draft_outputs;
+    }
+    require(!blocks || model_draft_block(instance.model, batch, count, &error), "the drafter's blocks");
     for (int i = 0; i < outputs; i++) {
         const float *logits = model_draft_logits(instance.model, i, 0, &(float){0}, &error);
         require(logits && fwrite(logits, drafter.vocabulary * sizeof *logits, 1, out), "the drafter's logits");

@@ -2,12 +2,13 @@
 
 import json
 
+import block_drafters
 import numpy as np
 import pytest
 from clocked import branch_spans, busy_shares, write_shape
 from gpus import device_rule
 from harness import load_family, logits_error, run
-from mixed_steps import Rows, mix_flags, run_mixes
+from mixed_steps import Rows, eagle, mix_flags, run_mixes
 from model_files import write_folder
 from mtp_files import deepseek
 
@@ -49,11 +50,20 @@ def test_logits_are_right_and_a_graph_changes_no_bit(tmp_path, name, gpus):
     assert np.array_equal(plain.logits, graphs.logits)
 
 
-def test_a_drafter_gets_both_groups_rows_and_layers_may_be_on_the_host(tmp_path):
-    model, rules = write_folder(tmp_path / "model", *deepseek()), tmp_path / "rules.yaml"
+def mtp(folder):
+    return write_folder(folder / "model", *deepseek()), ()
+
+
+def dspark(folder):
+    return block_drafters.deepseek_v4().write(folder, "folder")
+
+
+@pytest.mark.parametrize(("make", "gpus"), [(mtp, 1), (eagle, 2), (dspark, 2)])
+def test_a_drafter_gets_both_groups_rows_and_layers_may_be_on_the_host(tmp_path, make, gpus):
+    (model, drafter), rules = make(tmp_path), tmp_path / "rules.yaml"
     on_host = [r"\.0\.self_attn$", r"\.experts$"]
     rules.write_text(json.dumps([device_rule(name, generate_device="cpu") for name in on_host]))
-    flags = (*mix_flags(model, 1, 1), "--rules", rules)
+    flags = mix_flags(model, gpus, 1, *drafter, "--rules", rules)
     split, whole = (
         run_mixes(tmp_path, model, range(32), PASSES[1:], *flags, *choice, drafter=True, watchdog=1)
         for choice in (ON, OFF)

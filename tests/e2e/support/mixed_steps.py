@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from clocked import PROGRAMS
+from drafters import Eagle, Target
 from gpus import placed
 from harness import run
+from model_files import write_folder
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,19 @@ class Outcome:
         return self.logits[known], expected[self.positions[known]]
 
 
-def mix_flags(model, gpus, share, sequences=4):
+def eagle(folder):
+    target = Target()
+    drafter = write_folder(folder / "drafter", *Eagle(target, head_rows=0).folder("specforge"))
+    return target.write(folder / "model.gguf"), ("--draft-model", drafter)
+
+
+def small_model(folder):
+    return Target().write(folder / "model.gguf"), ("--draft-model", Target(seed=1).write(folder / "drafter.gguf"))
+
+
+def mix_flags(model, gpus, share, *flags, sequences=4):
     room = ("--ctx", 128, "--cache-tokens", 128 * sequences, "--sequences", sequences, "--states", 3 * sequences)
-    return placed(model, gpus, share, *room, "--chunk", 63)
+    return placed(model, gpus, share, *room, "--chunk", 63, *flags)
 
 
 def run_mixes(folder, model, prompt, passes, *flags, drafter=False, **settings):

@@ -131,6 +131,7 @@ int main(int argc, char **argv) {
     decode_phase();
     if (instance.plan.capacity.long_pass >= count) run_long_pass(count);
     decode_phase();
+    for (int step = 0; step < 2; step++) decode(2, 3); /* two groups, if --batch-overlap is on */
     decode(1, PAGE_TOKENS);
     decode_phase();
     const struct expert_statistics *s = &instance.experts.statistics;

@@ -30,6 +30,7 @@ def run_subjects(folder, model, tokens, expected, *flags):
     """The worst row's error, and what changing_subjects.c counted."""
     np.array(tokens, "i4").tofile(folder / "tokens")
     files, env = (folder / "tokens", folder / "logits"), {"KMOE_EMULATE_UNWRITTEN": "1"}
+    flags = (*flags, "--batch-overlap", "on")
     result = run("changing_subjects", *files, "--model", model, *flags, bin_dir=BIN.parent / "emulated/tests", env=env)
     assert result.returncode == 0, result.stderr
     rows = np.fromfile(folder / "logits", "f4").reshape(-1, 1 + expected.shape[1])

@@ -37,12 +37,11 @@ enum role {
     W_LAST_TAP_NORM,
     W_FEATURE_NORM, /* EAGLE-3's first layer: vector [hidden], for the features */
 
-    /* A block drafter's; see model/block_head.c. DFlash2's selector has its two codebooks in the Markov head's roles.
-     */
+    /* A block drafter's; see model/block_head.c. DFlash2's two codebooks have the Markov head's roles. */
     W_CONTEXT_NORM,     /* vector [hidden], for the features */
     W_MARKOV_EMBEDDING, /* [vocabulary, rank] */
     W_MARKOV_HEAD,      /* [the head's rows, rank] */
-    W_CONFIDENCE,       /* optional: [1, hidden + rank] */
+    W_CONFIDENCE,       /* optional: [1, hidden + rank] or [1, hidden] */
     W_CONFIDENCE_BIAS,  /* optional vector [1] */
     W_SELECTOR_GATE,    /* [rank, hidden] */
     /* DFlash2's layers have a convolution before each block and one after it. */

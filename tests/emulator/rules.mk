@@ -54,6 +54,12 @@ e2e-expert_moves: $(EMULATED)/tests/expert_moves
 e2e-expert_cache: $(EMULATED)/tests/changing_subjects
 e2e-graphs e2e-batch_overlap: $(EMULATED)/tests/mixed_steps
 
+$(EMULATED)/tests/block_confidence: $(call objects,tests/e2e/engine/block_confidence.c) \
+        $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(DAEMON_LIBS) -o $@
+e2e-block_drafters: $(EMULATED)/tests/block_confidence
+
 # The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
 CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))
 CLOCK_OBJECTS := $(CLOCK_C_OBJECTS) $(call emulated_objects,$(wildcard tests/emulator/clock/*.cpp))

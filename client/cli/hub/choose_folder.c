@@ -8,11 +8,21 @@
 #include "proto/support/log.h"
 
 static const char *const companions[] = {
-    "config.json",           "generation_config.json",  "tokenizer.json",      "tiktoken.model",
-    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
-    "hf_quant_config.json",  "quantize_config.json",    "quant_config.json", /* ModelOpt's, GPTQ's and AWQ's settings */
-    "*mtp*.safetensors",                             /* a layer for drafts, which the index may not name */
-    "dspark/config.json",    "dspark/*.safetensors", /* a drafter, as MiniMax publishes it */
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json", /* ModelOpt's, GPTQ's and AWQ's settings */
+    "*mtp*.safetensors", /* a layer for drafts, which the index may not name */
+    "dspark/config.json",
+    "dspark/*.safetensors", /* a drafter, as MiniMax publishes it */
+    "dspark/*.safetensors.index.json",
 };
 
 static bool matches(const char *pattern, const char *path) {

@@ -15,7 +15,7 @@ bool draft_find_named(const struct checkpoint *model, const char *path, struct c
 struct checkpoint *draft_find_nearby(const struct checkpoint *model);
 
 /* The drafter that a Hugging Face folder has of its own, or NULL: DeepSeek's stages, which then leave the model's
- * index, or a folder such as dspark/ in a model that has no MTP layer. */
+ * index, or in a model without an MTP layer a folder such as dspark/, if that is from the same repository. */
 struct checkpoint *draft_find_within(struct checkpoint *model);
 
 /* file.c */

@@ -58,10 +58,18 @@ static struct file_path repository_of(const char *path) {
     return repository;
 }
 
+/* A folder is where its config.json is. */
+static struct file_path repository_of_checkpoint(const struct checkpoint *checkpoint) {
+    struct file_path file;
+    snprintf(file.text, sizeof file.text, "%s%s", checkpoint->folder ? checkpoint->folder : checkpoint->path,
+             checkpoint->folder ? "/config.json" : "");
+    return repository_of(file.text);
+}
+
 static enum draft_evidence evidence_for(const struct checkpoint *model, const struct checkpoint *draft) {
     if (draft_names_model(model, draft)) return EVIDENCE_METADATA;
-    struct file_path repository = repository_of(model->path);
-    bool same = *repository.text && !strcmp(repository.text, repository_of(draft->path).text);
+    struct file_path repository = repository_of_checkpoint(model);
+    bool same = *repository.text && !strcmp(repository.text, repository_of_checkpoint(draft).text);
     return same ? EVIDENCE_REPOSITORY : EVIDENCE_NONE;
 }
 
@@ -142,23 +150,24 @@ struct checkpoint *draft_find_nearby(const struct checkpoint *model) {
     return search.best;
 }
 
-/* Lying there shows that it is the model's: the folder is the repository. */
 struct checkpoint *draft_find_within(struct checkpoint *model) {
-    struct draft_search search = {.model = model, .named = true};
+    struct draft_search search = {.model = model};
+    if (checkpoint_has_mtp(model)) {
+        if (family_is_drafter(model) && !(search.best = draft_take_stages(model, &search.refusal)))
+            log_warning("the model's own drafter is not used: %s", search.refusal.message);
+        return search.best;
+    }
     struct dirent **entries = NULL;
-    if (family_is_drafter(model) && checkpoint_has_mtp(model)) search.best = draft_take_stages(model, &search.refusal);
-    int count = search.best || checkpoint_has_mtp(model) ? 0 : scandir(model->folder, &entries, NULL, alphasort);
+    int count = scandir(model->folder, &entries, NULL, alphasort);
     for (int i = 0; i < count; i++) {
-        char *path = is_drafter_folder(entries[i]->d_name) ? path_join(model->folder, entries[i]->d_name) : NULL;
+        const char *name = entries[i]->d_name;
+        char *path = is_drafter_folder(name) && strcasecmp(name, "mtp") != 0 ? path_join(model->folder, name) : NULL;
         if (path) consider(&search, path);
         free(path);
         free(entries[i]);
     }
     free(entries);
-    if (search.best && family_is_drafter(search.best)) return search.best;
-    if (*search.refusal.message) log_warning("a drafter in the model's folder is not used: %s", search.refusal.message);
-    checkpoint_close(search.best);
-    return NULL;
+    return search.best;
 }
 
 bool draft_find_named(const struct checkpoint *model, const char *path, struct checkpoint **draft,

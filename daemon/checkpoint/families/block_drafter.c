@@ -3,7 +3,10 @@
 
 #include <inttypes.h>
 #include <json-c/json.h>
+#include <stdlib.h>
+#include <unistd.h>
 
+#include "daemon/checkpoint/files.h"
 #include "kernels/arithmetic.h"
 
 static struct settings nested_in(struct settings outer) {
@@ -22,8 +25,7 @@ struct settings block_settings_with(const struct settings *s, const struct bluep
     return found;
 }
 
-/* DeepSeek's and MiniMax's keys have a prefix. Returns the one that counts, and sets `place` to the settings with it.
- */
+/* DeepSeek's and MiniMax's keys have a prefix. Returns the one that counts, and sets `place` to where it is. */
 static const char *either_key(const struct settings *s, const struct blueprint *b, const char *prefixed,
                               const char *plain, struct settings *place) {
     struct settings other = block_settings_with(s, b, plain);
@@ -34,14 +36,31 @@ static const char *either_key(const struct settings *s, const struct blueprint *
 }
 
 bool drafter_is_speculators(const struct blueprint *b) {
-    return json_object_object_get(b->checkpoint->config, "transformer_layer_config");
+    return json_object_object_get(b->checkpoint->config, "transformer_layer_config") ||
+           json_object_object_get(b->checkpoint->config, "aux_hidden_state_layer_ids");
+}
+
+static const struct tensor *find_matrix(const struct checkpoint *checkpoint, const char *patterns) {
+    for (const struct tensor *t = checkpoint->tensors; t < checkpoint->tensors + checkpoint->tensor_count; t++)
+        if (t->dimensions == 2 && name_matches(t->name, patterns)) return t;
+    return NULL;
 }
 
 int64_t markov_rank(const struct checkpoint *checkpoint) {
-    for (const struct tensor *t = checkpoint->tensors; t < checkpoint->tensors + checkpoint->tensor_count; t++)
-        if (t->dimensions == 2 && name_matches(t->name, "*markov_w1.weight *markov_head.embed.weight"))
-            return t->shape[1];
-    return 0;
+    const struct tensor *embedding = find_matrix(checkpoint, "*markov_w1.weight *markov_head.embed.weight");
+    return embedding ? embedding->shape[1] : 0;
+}
+
+/* DFlash's first drafters list no layers. Each of theirs reads the output of one, spread evenly. */
+static bool assume_taps(const struct settings *s, struct blueprint *b) {
+    struct draft_config *drafting = &b->description->drafting;
+    int count = b->description->layers, span = b->target->layers - 4;
+    if (!setting_given(s, "num_target_layers", NULL) || count > MAX_TAPS || count > span + 1) return false;
+    drafting->tap_count = count;
+    for (int i = 0; i < count; i++)
+        drafting->tap_layers[i] =
+            1 + (count == 1 ? b->target->layers / 2 : (int)rint(1 + (double)i * span / (count - 1)));
+    return true;
 }
 
 /* The speculators format names layers by their inputs, as GGUF does. */
@@ -50,7 +69,7 @@ static void read_taps(const struct settings *s, struct blueprint *b, int shift) 
     struct settings place, of_inputs = block_settings_with(s, b, inputs_key);
     const char *key = either_key(s, b, "dspark_target_layer_ids", "target_layer_ids", &place);
     if (!drafter_read_taps(&of_inputs, b, inputs_key, "target_layers", 0) &&
-        !drafter_read_taps(&place, b, key, NULL, shift))
+        !drafter_read_taps(&place, b, key, NULL, shift) && !assume_taps(s, b))
         setting_refuse_size(&place, key, "target_layers", "it must list the model's layers that the drafter reads");
 
     place = block_settings_with(s, b, "num_target_layers");
@@ -71,28 +90,43 @@ static void read_mask_token(const struct settings *s, struct blueprint *b) {
     b->description->drafting.block.mask_token = token;
 }
 
+/* Without its trained row, such a drafter would run and never be right. */
+static void refuse_mask_file(const struct settings *s, const struct blueprint *b) {
+    char *path = b->checkpoint->folder ? path_join(b->checkpoint->folder, "mask_embedding.pt") : NULL;
+    if (path && access(path, F_OK) == 0)
+        faults_add(s->faults, "kmoe does not read %s; use the drafter's GGUF file, which has that row in its embedding",
+                   path);
+    free(path);
+}
+
+/* DSpark's trainers make the anchor's row give a draft, also where they leave out the Markov head. */
+static bool usually_drafts_from_anchor(const struct blueprint *b) {
+    bool dspark = markov_rank(b->checkpoint) || drafter_is_named(b->checkpoint, "dspark");
+    return dspark && !drafter_is_speculators(b);
+}
+
 /* A longer block is cut, which these drafters are known to bear: its later drafts could not be verified. */
 void configure_blocks(const struct settings *s, struct blueprint *b, int shift) {
     struct draft_config *drafting = &b->description->drafting;
-    bool markov = markov_rank(b->checkpoint), speculators = drafter_is_speculators(b);
     drafting->method = DRAFT_BLOCK;
-    if (markov) b->description->family = "dspark";
+    if (markov_rank(b->checkpoint)) b->description->family = "dspark";
     if (s->metadata && !checkpoint_find(b->checkpoint, "token_embd.weight") && !setting_given(s, NULL, "vocab_size"))
         b->description->vocabulary = b->target->vocabulary;
     struct settings place = block_settings_with(s, b, "sample_from_anchor");
     drafting->block.from_anchor =
-        setting_flag(&place, "sample_from_anchor", "sample_from_anchor", markov && !speculators);
+        setting_flag(&place, "sample_from_anchor", "sample_from_anchor", usually_drafts_from_anchor(b));
     const char *key = either_key(s, b, "dspark_block_size", "block_size", &place);
     drafting->block.rows = (int)min64(setting_count(&place, key, "block_size", 16, 2), MAX_BLOCK_ROWS);
     read_taps(s, b, shift);
     read_mask_token(s, b);
+    refuse_mask_file(s, b);
     key = either_key(s, b, "dspark_markov_head_type", "markov_head_type", &place);
     setting_choice(&place, key, NULL, (const char *const[]){"vanilla", NULL});
 
     /* The tensors tell these, or they are for training. */
     static const char *const idle[] = {
-        "markov_rank", "enable_confidence_head", "confidence_head_with_markov", "draft_vocab_size", "num_anchors",
-        "max_anchors", "target_hidden_size"};
+        "markov_rank", "enable_confidence_head", "confidence_head_with_markov", "draft_vocab_size",  "num_anchors",
+        "max_anchors", "confidence_head_alpha",  "target_text_model_type",      "target_hidden_size"};
     for (size_t i = 0; i < sizeof idle / sizeof *idle; i++) block_settings_with(s, b, idle[i]);
     setting_dismiss(s, NULL, "has_confidence_head");
 }
@@ -112,6 +146,16 @@ bool check_head_rank(struct search *search, int64_t rank) {
     return false;
 }
 
+/* It reads the hidden state, and may read the Markov head's embedding of the token before. */
+static void add_confidence_head(struct search *search, int64_t rank) {
+    const struct blueprint *b = search->blueprint;
+    const struct tensor *head = find_matrix(b->checkpoint, "*conf*proj.weight");
+    if (!has_weight(search, NO_LAYER, W_CONFIDENCE)) return;
+    int64_t hidden = b->description->hidden;
+    add_matrix(search, NO_LAYER, W_CONFIDENCE, 1, head && head->shape[1] == hidden ? hidden : hidden + rank);
+    add_vector(search, NO_LAYER, W_CONFIDENCE_BIAS, 1, false);
+}
+
 void add_markov_heads(struct search *search) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
@@ -120,7 +164,5 @@ void add_markov_heads(struct search *search) {
     const struct weight *own = d->global.of[W_EMBEDDING];
     add_matrix(search, NO_LAYER, W_MARKOV_EMBEDDING, own ? own->rows : b->target->vocabulary, rank);
     add_matrix(search, NO_LAYER, W_MARKOV_HEAD, d->vocabulary, rank);
-    if (!has_weight(search, NO_LAYER, W_CONFIDENCE)) return;
-    add_matrix(search, NO_LAYER, W_CONFIDENCE, 1, d->hidden + rank);
-    add_vector(search, NO_LAYER, W_CONFIDENCE_BIAS, 1, false);
+    add_confidence_head(search, rank);
 }

@@ -22,3 +22,6 @@ void add_context_weights(struct search *search);
 void add_markov_heads(struct search *search);
 /* Refuses a sequential head that is wider than the hidden state, whose buffers it uses. */
 bool check_head_rank(struct search *search, int64_t rank);
+
+/* dflash.c. All weights of a block drafter with GQA. */
+void add_dflash_weights(struct search *search);

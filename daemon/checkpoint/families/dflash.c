@@ -35,7 +35,7 @@ static bool recognises(const struct checkpoint *checkpoint) {
 
 /* Variants that change what the tensors mean. Others have tensors that are left over. */
 static void refuse_variants(const struct settings *s, const struct blueprint *b) {
-    static const char *const choices[][3] = {{"attention_mode", "gqa"}, {"projector_type", "dspark"}};
+    static const char *const choices[][4] = {{"attention_mode", "gqa", "mha"}, {"projector_type", "dspark"}};
     static const struct setting_default fixed[] = {{"attention_value_scale", 1},
                                                    {"dspark_hybrid_context_fusion", 0},
                                                    {"dspark_use_dense_ffn", 1},
@@ -111,7 +111,8 @@ static void configure(const struct settings *s, struct blueprint *b) {
     configure_multipliers(s, b);
     b->partial_rope = true;
     b->head_norms = NORMS_FOR_EACH_HEAD;
-    configure_grouped_attention(s, b, !setting_flag(s, "rope_is_neox_style", NULL, true));
+    bool halves = setting_flag(s, "rope_is_neox_style", NULL, setting_flag(s, "is_neox_style", NULL, true));
+    configure_grouped_attention(s, b, !halves);
     configure_window(s, b);
     if (setting_choice(s, "hidden_act", "hidden_activation", (const char *const[]){"silu", "swigluoai", NULL}))
         configure_shifted_swiglu(s, b);
@@ -120,13 +121,16 @@ static void configure(const struct settings *s, struct blueprint *b) {
     b->has_target_settings = setting_given(s, "dspark_ffn_hidden_size", NULL);
 }
 
-/* Where the settings do not say, sliding layers are causal as in vLLM, but for DSpark's own, which never are. */
+/* Where the settings do not say, layers that are listed as sliding are causal as in vLLM, but for DSpark's own, which
+ * never are. */
 static void configure_layer(const struct settings *s, struct blueprint *b, int layer) {
     struct layer *own = &b->description->layer[layer];
     const char *key = "sliding_window_non_causal";
     struct settings place = block_settings_with(s, b, key);
     bool dspark = markov_rank(b->checkpoint) && !drafter_is_speculators(b);
-    bool causal = !setting_flag(&place, key, NULL, dspark) && own->mixer.window;
+    struct settings all = block_settings_with(s, b, "use_swa");
+    bool listed = own->mixer.window && !setting_flag(&all, "use_swa", NULL, false);
+    bool causal = !setting_flag(&place, key, NULL, dspark) && listed;
     place = block_settings_with(s, b, "causal");
     causal = setting_flag(&place, "causal", "attention.causal", causal);
     place = block_settings_with(s, b, "is_causal");
@@ -161,7 +165,7 @@ static void add_selector(struct search *search) {
     add_matrix(search, NO_LAYER, W_SELECTOR_GATE, rank, d->hidden);
 }
 
-static void add_weights(struct search *search) {
+void add_dflash_weights(struct search *search) {
     const struct blueprint *b = search->blueprint;
     const struct description *d = b->description;
     if (checkpoint_find(b->checkpoint, MINIMAX_PREFIX "hidden_norm.weight")) {
@@ -188,5 +192,5 @@ const struct family family_dflash = {
     .configure = configure,
     .configure_layer = configure_layer,
     .recognises = recognises,
-    .add_weights = add_weights,
+    .add_weights = add_dflash_weights,
 };

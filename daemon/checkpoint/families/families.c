@@ -25,7 +25,8 @@ static const struct family *const families[] = {
     &family_qwen4,         &family_glm5_next,    NULL,
 };
 
-static const struct family *const drafter_families[] = {&family_dspark_deepseek, &family_dflash, &family_eagle3, NULL};
+static const struct family *const drafter_families[] = {&family_dspark_deepseek, &family_dspark_gemma4, &family_dflash,
+                                                        &family_eagle3, NULL};
 
 static const struct family *drafter_family_of(const struct checkpoint *checkpoint) {
     for (size_t i = 0; drafter_families[i]; i++)
@@ -167,8 +168,7 @@ static const struct family *choose_drafter_family(struct settings *s, const stru
     const struct family *family = drafter_family_of(b->checkpoint);
     if (!family || (!b->target && family->shares_folder && !s->metadata)) return choose_family(s, b->checkpoint);
     if (!b->target) {
-        faults_add(s->faults,
-                   "%s is a drafter for speculative decoding; give the model with --model, and this with --draft-model",
+        faults_add(s->faults, "%s " ONLY_A_DRAFTER "; give the model with --model, and this with --draft-model",
                    b->checkpoint->path);
         return NULL;
     }

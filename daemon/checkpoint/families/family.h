@@ -133,7 +133,7 @@ struct family {
     bool shares_folder; /* a folder with such a drafter has its model too */
 };
 
-extern const struct family family_eagle3, family_dflash, family_dspark_deepseek;
+extern const struct family family_eagle3, family_dflash, family_dspark_deepseek, family_dspark_gemma4;
 
 extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
     family_deepseek_v41, family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe,

@@ -1,5 +1,6 @@
 """Which DFlash and DSpark drafters kmoed and kmoe pull take and refuse, and plans for the published ones."""
 
+import numpy as np
 import pytest
 from block_drafters import (
     GROUPED_NAMES,
@@ -16,8 +17,8 @@ from block_drafters import (
 )
 from harness import run
 from hub import REPOSITORY, Hub, pulled
-from model_files import Tensor, write_folder, write_gguf
-from model_shapes import write_model
+from model_files import Tensor, encode, write_folder, write_gguf
+from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, run_plan
 from published_deepseek_v41 import CONFIG, TEXT, folder_tensors, scaled
 from published_headers import HEADERS
@@ -69,8 +70,38 @@ def test_a_drafter_is_no_model(tmp_path):
         assert "give the model with --model, and this with --draft-model" in run_plan(drafter).stderr
 
 
+def test_a_drafter_that_needs_its_mask_embedding_file_is_refused(tmp_path):
+    model, drafter = write_pair(tmp_path, "dflash")
+    (drafter / "mask_embedding.pt").write_bytes(b"PK")
+    assert "does not read " + str(drafter / "mask_embedding.pt") in run_plan(model, "--draft-model", drafter).stderr
+
+
+def test_a_drafter_in_the_models_folder_needs_evidence(tmp_path):
+    model, drafter = write_pair(tmp_path, "dspark", inside=True)
+    plan = make_plan(model)
+    assert not plan["draft_model"] and f"warning: {drafter} is not used" in plan["log"]
+    notes = model / ".cache/huggingface/download"
+    (notes / "dspark").mkdir(parents=True)
+    (notes / "config.json.metadata").write_text("a" * 40)
+    for commit, taken in ("b", None), ("a", str(drafter)):
+        (notes / "dspark/config.json.metadata").write_text(commit * 40)
+        assert make_plan(model)["draft_model"] == taken
+
+
+def test_a_drafter_beside_a_gguf_model_needs_its_name(tmp_path):
+    keys, tensors = PAIRS["dflash"]().gguf
+    model = write_gguf(tmp_path / "m.gguf", gguf_metadata(QWEN) | {"general.name": "Heron"}, gguf_tensors(QWEN, "F32"))
+    drafter = write_gguf(tmp_path / "dflash-m.gguf", keys | {"general.name": "Egret DFlash"}, tensors)
+    plan = make_plan(model)
+    assert not plan["draft_model"] and f"warning: {drafter} is not used" in plan["log"]
+    write_gguf(drafter, keys | {"general.name": "Heron DFlash"}, tensors)
+    assert make_plan(model)["draft_model"] == str(drafter)
+
+
 def test_a_faulty_drafter_in_the_models_folder_is_left_out(tmp_path):
-    model, _ = write_pair(tmp_path, "dspark", {"target_layer_ids": [0, 2]}, inside=True)
+    snapshot = tmp_path / "models--a--b/snapshots"
+    snapshot.mkdir(parents=True)
+    model, _ = write_pair(snapshot, "dspark", {"target_layer_ids": [0, 2]}, inside=True)
     plan = make_plan(model)
     assert not plan.get("draft_model") and "warning: the drafter is left out" in plan["log"]
 
@@ -84,13 +115,28 @@ def test_pull_brings_the_drafter_in_the_models_folder(tmp_path):
     assert make_plan(folder)["draft_model"].endswith("/dspark")
 
 
-def test_pull_brings_the_drafter_beside_a_gguf_model(tmp_path):
-    drafter = write_gguf(tmp_path / "d", *PAIRS["dspark"]().gguf).read_bytes()
+def test_pull_brings_a_drafters_own_repository(tmp_path):
+    model, drafter = write_pair(tmp_path, "dflash")
+    with Hub({path.name: path.read_bytes() for path in drafter.iterdir()}) as hub:
+        folder = pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path)))
+    assert make_plan(model, "--draft-model", folder)["draft_model"] == str(folder)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "speculators", "gemma4"])
+def test_pull_brings_the_drafter_beside_a_gguf_model(tmp_path, kind):
+    """The last two have tables among their tensors, which the check before the download cannot read."""
+    drafter = write_gguf(tmp_path / "d", *PAIRS[kind]().gguf).read_bytes()
     files = {"m-Q4_K_M.gguf": write_model(tmp_path / "m", QWEN, "F32").read_bytes()}
     with Hub(files | {"dspark/dspark-m-Q8_0.gguf": drafter, "dspark/dspark-m-BF16.gguf": drafter}) as hub:
         model = pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path)))
         assert set(hub.starts) == {*files, "dspark/dspark-m-Q8_0.gguf"}
     assert make_plan(model)["draft_model"].endswith("dspark-m-Q8_0.gguf")
+
+
+def test_pull_takes_a_model_whose_rope_frequencies_are_a_tensor(tmp_path):
+    tensors = gguf_tensors(QWEN, "F32") | {"rope_freqs.weight": encode(np.full(16, 2))}
+    with Hub({"m-F32.gguf": write_gguf(tmp_path / "m", gguf_metadata(QWEN), tensors).read_bytes()}) as hub:
+        assert make_plan(pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path))))["layers"]
 
 
 def added_weights(model, *flags):

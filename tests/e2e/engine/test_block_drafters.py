@@ -1,16 +1,20 @@
 """DFlash, DFlash2 and DSpark drafters: their logits against a reference, and that they change no reply."""
 
+import collections
+import subprocess
+
 import numpy as np
 import pytest
 from block_drafters import MASK, PAIRS
 from gpus import PROGRAMS, placed
 from harness import ONE_CORE, ids_of, logits_error
-from model_files import write_folder
+from model_files import encode, write_folder, write_gguf
 from mtp_files import draft_logits
 from packed import as_fp8, fp8_config, pack_all
 from quantised_folders import as_mxfp8
+from reference import softmax
 
-TOKENS = np.random.default_rng(0).integers(MASK, size=150).tolist()
+TOKENS = np.random.default_rng(0).integers(MASK, size=600).tolist()
 DRAFTS = 4
 # Between these three, which random weights would hardly agree on otherwise, many drafts are right and many wrong.
 FAVOURED = [3, 30, 60]
@@ -80,6 +84,59 @@ def test_a_greedy_reply_is_unchanged_and_accepts_what_the_reference_drafts(start
         prompt = prompt + ids_of(reply) + TOKENS[:3]
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "speculators", "deepseek_v41"])
+def test_sampling_with_drafts_follows_the_references_distribution(start_daemon, tmp_path, kind):
+    """Pearson's test of a reply's first three tokens, each one of two. The speculators' head lacks the second."""
+    pair, prompt, allowed, count, chances = PAIRS[kind](), TOKENS[:4], [3, 32], 250, {(): 1.0}
+    for _ in range(3):
+        chances = {
+            (*tokens, token): chance * share
+            for tokens, chance in chances.items()
+            for token, share in zip(
+                allowed, softmax(pair.target.logits([*prompt, *tokens])[-1, allowed] / 2), strict=True
+            )
+        }
+    model, flags = pair.write(tmp_path, "folder")
+    client = start_daemon(model, *flags, *ONE_CORE, "--ctx", 1024, *FIXED).client
+    sampling = {"temperature": 2, "logit_bias": [{"id": token, "bias": 100} for token in allowed]}
+    fields = {"tokens": prompt, "max_tokens": 4, "ignore_eos": True}
+    requests = [client.send(generate=fields | {"sampling": sampling | {"seed": seed}}) for seed in range(count)]
+    replies = [client.collect_generated(request) for request in requests]
+    seen = collections.Counter(tuple(ids_of(reply)[:3]) for reply in replies)
+    assert 0 < sum(r.usage.accepted_tokens for r in replies) < sum(r.usage.drafted_tokens for r in replies)
+    assert seen.keys() <= chances.keys() and min(chances.values()) * count > 5
+    # With seven degrees of freedom, one sound sampler in a thousand would pass this value.
+    assert sum((seen[tokens] - count * chance) ** 2 / (count * chance) for tokens, chance in chances.items()) < 24.3
+
+
+@pytest.mark.parametrize(("kind", "gpus"), [("dspark", 0), ("gemma4", 0), ("deepseek_v4", 0), ("deepseek_v41", 1)])
+def test_the_confidence_head(tmp_path, kind, gpus):
+    pair, tokens = PAIRS[kind](), TOKENS[:20]
+    model, flags = pair.write(tmp_path, "gguf")
+    np.array(tokens, "i4").tofile(tmp_path / "tokens")
+    command = [
+        PROGRAMS.parent / "tests/block_confidence",
+        tmp_path / "tokens",
+        "--model",
+        model,
+        *flags,
+        "--threads",
+        1,
+    ]
+    command += ["--gpus", gpus, "--speculation", "mtp", *SMALL, *["--vram", "1G"] * gpus]
+    got = [float(line) for line in subprocess.check_output(map(str, command), timeout=120).split()]
+    assert got == pytest.approx(list(map(pair.drafter.confidence, pair.rows(tokens), tokens)), abs=0.002)
+
+
+@pytest.mark.parametrize("isa", [(), ("--isa", "scalar")])
+def test_a_long_prompt(start_daemon, tmp_path, isa):
+    """It comes in many chunks, and attention cuts its keys into spans."""
+    pair = PAIRS["dflash2"]()
+    model, flags = pair.write(tmp_path, "gguf")
+    client = start_daemon(model, *flags, *ONE_CORE, "--ctx", 640, "--chunk", 64, *isa).client
+    assert block_error(client, pair, TOKENS) < 0.003
+
+
 @pytest.mark.parametrize("kind", ["dflash2", "deepseek_v41", "dspark"])
 def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp_path, kind):
     pair = PAIRS[kind]()
@@ -139,3 +196,21 @@ def test_the_publishers_8_bit_floats(start_daemon, tmp_path, kind):
         )
     ]
     assert logits_error(*first_rows) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "speculators", "deepseek_v41"])
+def test_a_quantised_gguf_file(start_daemon, tmp_path, kind):
+    """llama-quantize takes every matrix, the sequential heads' too."""
+    pair = PAIRS[kind]()
+    model, flags = pair.write(tmp_path, "gguf")
+    keys, tensors = pair.gguf
+    matrices = [name for name, tensor in tensors.items() if name.endswith("weight") and len(tensor.shape) > 1]
+    packed = {name: encode(tensors[name].values(), "Q8_0") for name in matrices if "gate_inp" not in name}
+    first_rows = []
+    for own in packed, {}:
+        write_gguf(flags[1], keys, tensors | own)
+        daemon = start_daemon(model, *flags, *ONE_CORE, *SMALL)
+        first_rows.append(draft_logits(daemon.client, TOKENS[:30])[:1])
+        daemon.stop()
+    both = np.isfinite(first_rows).all(0)
+    assert both.sum() > 40 and 0 < logits_error(*np.where(both, first_rows, 0)) < 0.05

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from block_reference import Blocks, DeepSeekBlocks, DeepSeekLayers, GroupedBlocks
+from block_reference import Blocks, DeepSeekBlocks, DeepSeekLayers, GemmaBlocks, GroupedBlocks
 from model_configs import QWEN3_30B
 from model_files import Tensor, encode, write_folder, write_gguf
 from model_shapes import convert_tensors, folder_tensors
@@ -48,6 +48,7 @@ GROUPED_NAMES = {
     r"blk\.(\d+)\.ffn_conv_base": r"layers.\1.mlp_conv.base_kernel",
     r"blk\.(\d+)\.ffn_conv_proj": r"layers.\1.mlp_conv.kernel_projection.weight",
     r"blk\.(\d+)\.attn_(._norm)": r"layers.\1.self_attn.\2.weight",
+    r"blk\.(\d+)\.attn_(.).*\.bias": r"layers.\1.self_attn.\2_proj.bias",
     r"blk\.(\d+)\.attn_(.).*": r"layers.\1.self_attn.\2_proj.weight",
     r"blk\.(\d+)\.ffn_(.*)": r"layers.\1.mlp.\2_proj.weight",
     "enc.output_norm": "hidden_norm.weight", "output_norm": "norm.weight", "fc": "fc.weight", "d2t": "d2t",
@@ -56,6 +57,12 @@ GROUPED_NAMES = {
     "selector_hidden": "candidate_selector.hidden_projection.weight",
     "selector_(.*)": r"candidate_selector.\1_codebook",
 }  # fmt: skip
+GEMMA_NAMES = {
+    r"blk\.(\d+)\.ffn_norm": r"layers.\1.pre_feedforward_layernorm.weight",
+    r"blk\.(\d+)\.post_attention_norm": r"layers.\1.post_attention_layernorm.weight",
+    r"blk\.(\d+)\.post_ffw_norm": r"layers.\1.post_feedforward_layernorm.weight",
+    r"blk\.(\d+)\.layer_output_scale": r"layers.\1.layer_scalar",
+}
 DEEPSEEK_NAMES = {
     "attn_q_a": "attn.wq_a.weight", "attn_q_a_norm": "attn.q_norm.weight", "attn_q_b": "attn.wq_b.weight",
     "attn_kv": "attn.wkv.weight", "attn_kv_a_norm": "attn.kv_norm.weight", "attn_output_(.)": r"attn.wo_\1.weight",
@@ -227,10 +234,14 @@ def grouped_pair(config, keys, weights, block, from_anchor, windows=(0, 0), caus
 
 
 def dflash():
-    """z-lab's, with a sliding layer, which is causal."""
+    """z-lab's, with a sliding layer, which is causal, and with biases as for gpt-oss."""
     own = {"block_size": 16, "mask_token_id": MASK, "target_layer_ids": [0, 2, 3]}
     config = LAYERS | WINDOWED | {"architectures": ["DFlashDraftModel"], "dflash_config": own, "num_target_layers": 4}
-    return grouped_pair(config, {}, draw(grouped_shapes(LAYERS, 3), "dflash"), 16, False, (24, 0), (True, False))
+    shapes = grouped_shapes(LAYERS, 3)
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in shapes.items() if re.search("attn_(.|output)$", name)}
+    return grouped_pair(
+        config | {"attention_bias": True}, {}, draw(shapes, "dflash"), 16, False, (24, 0), (True, False)
+    )
 
 
 def dflash2():
@@ -242,15 +253,55 @@ def dflash2():
     return grouped_pair(config, sizes | {"attention.causal": False}, weights, 8, False, (24, 0), top_k=48)
 
 
-def dspark():
-    """As DeepSeek publishes them for Qwen3."""
-    config = LAYERS | {
-        "architectures": ["Qwen3DSparkModel"], "block_size": 7, "mask_token_id": MASK, "target_layer_ids": [0, 2, 3],
-        "num_target_layers": 4, "markov_rank": RANK, "markov_head_type": "vanilla", "enable_confidence_head": True,
-        "confidence_head_with_markov": True, "num_anchors": 512,
+def deepspec_config(architecture, rank):
+    heads = {"markov_head_type": "vanilla", "confidence_head_with_markov": True} if rank else {}
+    return heads | {
+        "architectures": [architecture], "block_size": 7, "mask_token_id": MASK, "target_layer_ids": [0, 2, 3],
+        "num_target_layers": 4, "markov_rank": rank, "enable_confidence_head": rank > 0, "num_anchors": 512,
     }  # fmt: skip
-    keys = {"sample_from_anchor": True, "has_confidence_head": True}
-    return grouped_pair(config, keys, draw(grouped_shapes(LAYERS, 3, RANK), "dspark"), 7, True)
+
+
+def dspark(rank=RANK):
+    """As DeepSeek publishes them for Qwen3."""
+    keys = {"sample_from_anchor": True, "has_confidence_head": rank > 0}
+    weights = draw(grouped_shapes(LAYERS, 3, rank), "dspark")
+    return grouped_pair(LAYERS | deepspec_config("Qwen3DSparkModel", rank), keys, weights, 7, True)
+
+
+def deepspec_dflash():
+    """DeepSeek's DFlash is its DSpark without the heads, so its anchor's row gives a draft, as z-lab's does not."""
+    return dspark(rank=0)
+
+
+def gemma4():
+    """DeepSeek's DSpark for Gemma 4. This one's confidence head reads only the hidden state."""
+    sizes = LAYERS | {"head_dim": 32, "num_key_value_heads": 1}
+    shapes = {name: shape for name, shape in grouped_shapes(sizes, 3, RANK).items() if not name.endswith("attn_v")}
+    shapes |= in_each_layer(
+        {"post_attention_norm": (HIDDEN,), "post_ffw_norm": (HIDDEN,), "layer_output_scale": (1,)}, 2
+    )
+    shapes |= {"token_embd": (VOCABULARY, HIDDEN), "output": (VOCABULARY, HIDDEN), "conf_proj": (1, HIDDEN)}
+    weights = draw(shapes, "gemma b")
+    for name in "token_embd", "blk.0.attn_q_norm", "blk.1.attn_q_norm":
+        weights[name] /= 8
+    drafter = GemmaBlocks(weights, [1, 3, 4], 7, MASK, True, 32, 500)
+    config = {key: value for key, value in LAYERS.items() if key not in ("hidden_act", "use_sliding_window")}
+    config |= deepspec_config("Gemma4DSparkModel", RANK) | {
+        "model_type": "gemma4_text", "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+        "hidden_activation": "gelu_pytorch_tanh", "hidden_size_per_layer_input": 0, "sliding_window": 24,
+        "enable_moe_block": False, "confidence_head_with_markov": False, "tie_word_embeddings": False,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000},
+        },
+    }  # fmt: skip
+    keys, tensors = gguf_of(drafter, sizes, {
+        "block_size": 7, "feed_forward_length": 96, "rope.freq_base": 500.0, "rope.dimension_count": 32,
+        "embedding_scale": 8.0, "attention.scale": 1.0, "hidden_activation": "gelu_pytorch_tanh",
+    })  # fmt: skip
+    tensors["rope_freqs.weight"] = encode(np.repeat([1, 1e30], [4, 12]))
+    folder = {renamed(name, GROUPED_NAMES | GEMMA_NAMES): encode(values) for name, values in weights.items()}
+    return Pair(*qwen_target(), drafter, (config, folder), (keys, tensors))
 
 
 def speculators():
@@ -324,5 +375,5 @@ def deepseek_v41():
 
 PAIRS = {
     make.__name__: functools.cache(make)
-    for make in (dspark, deepseek_v41, dflash2, dflash, minimax, speculators, deepseek_v4)
+    for make in (dspark, deepseek_v41, dflash2, dflash, minimax, speculators, deepseek_v4, gemma4, deepspec_dflash)
 }

@@ -69,7 +69,7 @@ class Blocks:
 
     def confidence(self, row, previous):
         w = self.weights
-        features = np.append(self.for_confidence(row), w["markov_w1"][previous])
+        features = np.append(self.for_confidence(row), w["markov_w1"][previous])[: w["conf_proj"].size]
         return sigmoid(w["conf_proj"] @ features + w.get("conf_proj.bias", 0)).item()
 
     def for_confidence(self, row):
@@ -88,8 +88,11 @@ class GroupedBlocks(Blocks):
     clamped: bool = False  # gpt-oss's SwiGLU, as in MiniMax-M3
     top_k: int = 0  # of DFlash2's selector
 
+    def linear(self, x, name):
+        return x @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
+
     def heads(self, x, name, positions=None):
-        x = (x @ self.weights[name].T).reshape(len(x), -1, self.head_dim).swapaxes(0, 1)
+        x = self.linear(x, name).reshape(len(x), -1, self.head_dim).swapaxes(0, 1)
         if positions is None:
             return x
         x, half = rms_norm(x, self.weights[f"{name}_norm"]), self.rope_dims // 2
@@ -102,7 +105,7 @@ class GroupedBlocks(Blocks):
         own = keys[len(context) :, None]
         visible = (keys > own - (self.windows[layer] or np.inf)) & ((keys <= own) | (not self.causal[layer]))
         q, k, v = self.heads(x, name + "q", own[:, 0]), self.heads(both, name + "k", keys), self.heads(both, name + "v")
-        return np.hstack(attend(q, k, v, visible)) @ self.weights[name + "output"].T
+        return self.linear(np.hstack(attend(q, k, v, visible)), name + "output")
 
     def mlp(self, x, _, layer):
         gate, up, down = (self.weights[f"blk.{layer}.ffn_{name}"] for name in ("gate", "up", "down"))
@@ -128,6 +131,37 @@ class GroupedBlocks(Blocks):
         for layer in range(len(self.windows)):
             for block, name in (self.attention, f"blk.{layer}.attn"), (self.mlp, f"blk.{layer}.ffn"):
                 x = x + self.convolved(block, rms_norm(x, self.weights[f"{name}_norm"]), context, layer, name)
+        return x
+
+
+@dataclass
+class GemmaBlocks(Blocks):
+    """Gemma 4's layers of full attention: values are the keys' projection, and RoPE rotates a quarter of the pairs."""
+
+    head_dim: int
+    theta: float
+
+    def heads(self, x, name):
+        return rms_norm((x @ self.weights[name].T).reshape(len(x), -1, self.head_dim).swapaxes(0, 1))
+
+    def rope(self, x, positions):
+        half, angles = self.head_dim // 2, turns(positions, self.head_dim, self.theta)
+        angles[:, half // 4 :] = 1
+        rotated = (x[..., :half] + 1j * x[..., half:]) * angles
+        return np.dstack([rotated.real, rotated.imag])
+
+    def layers(self, x, context):
+        x, positions = x * x.shape[1] ** 0.5, np.arange(len(context) + len(x))
+        for layer in range(sum(name.endswith(".attn_norm") for name in self.weights)):
+            w = {name.removeprefix(f"blk.{layer}."): values for name, values in self.weights.items()}
+            normed = rms_norm(x, w["attn_norm"])
+            v = self.heads(np.vstack([context, normed]), f"blk.{layer}.attn_k")
+            q = self.rope(self.heads(normed, f"blk.{layer}.attn_q") * w["attn_q_norm"], positions[len(context) :])
+            out = attend(q * self.head_dim**0.5, self.rope(v * w["attn_k_norm"], positions), v, True)
+            x = x + rms_norm(np.hstack(out) @ w["attn_output"].T, w["post_attention_norm"])
+            g, u = (rms_norm(x, w["ffn_norm"]) @ w[name].T for name in ("ffn_gate", "ffn_up"))
+            gelu = g * sigmoid(2 * (2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))
+            x = (x + rms_norm((gelu * u) @ w["ffn_down"].T, w["post_ffw_norm"])) * w["layer_output_scale"]
         return x
 
 

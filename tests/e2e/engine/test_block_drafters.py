@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from block_drafters import MASK, PAIRS
+from block_drafters import MASK, PAIRS, block_error
 from gpus import PROGRAMS, placed
 from harness import ONE_CORE, ids_of, logits_error
 from model_files import encode, write_folder, write_gguf
@@ -19,20 +19,9 @@ DRAFTS = 4
 # Between these three, which random weights would hardly agree on otherwise, many drafts are right and many wrong.
 FAVOURED = [3, 30, 60]
 SAMPLING = {"logit_bias": [{"id": token, "bias": 100} for token in FAVOURED]}
+ALMOST_GREEDY = SAMPLING | {"temperature": 1e-4}  # on GPUs, a greedy reply may take no drafts
 SMALL = ("--ctx", 192, "--chunk", 40)
 FIXED = ("--speculation", "mtp", "--draft-tokens", DRAFTS)
-
-
-def block_error(client, pair, tokens):
-    """Of the block after these tokens. Each row follows the likeliest token of the row before."""
-    got = draft_logits(client, tokens)
-    previous = [tokens[-1], *got.argmax(1)[:-1]]
-    rows = zip(pair.rows(tokens), previous, strict=True)
-    expected = np.array([pair.drafter.logits(row, token, pair.target.weights) for row, token in rows])
-    both = np.isfinite(got) & np.isfinite(expected)
-    # Rounding may swap the last of DFlash2's candidates with the next.
-    assert ((np.isfinite(got) | np.isfinite(expected)) & ~both).sum() <= 2
-    return logits_error(np.where(both, got, 0), np.where(both, expected, 0))
 
 
 def generate(client, prompt, count):
@@ -137,14 +126,15 @@ def test_a_long_prompt(start_daemon, tmp_path, isa):
     assert block_error(client, pair, TOKENS) < 0.003
 
 
-@pytest.mark.parametrize("kind", ["dflash2", "deepseek_v41", "dspark"])
-def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "gpus"), [("dflash2", 0), ("deepseek_v41", 0), ("dspark", 0), ("dspark", 1)])
+def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp_path, kind, gpus):
     pair = PAIRS[kind]()
     model, flags = pair.write(tmp_path, "gguf")
-    client = start_daemon(model, *flags, "--gpus", 0, "--threads", 2, "--shards", 2, "--ctx", 1024, *FIXED).client
+    flags += ("--gpus", gpus, "--ctx", 1024, *(("--vram", "1G") if gpus else ("--threads", 2, "--shards", 2)))
+    client = start_daemon(model, *flags, *FIXED, bin_dir=PROGRAMS).client
     prompts = [TOKENS[20 * i : 20 * i + length] for i, length in enumerate([5, 57, 31, 12, 9])]
     sent = [
-        client.send(generate={"tokens": prompt, "max_tokens": 14, "ignore_eos": True, "sampling": SAMPLING})
+        client.send(generate={"tokens": prompt, "max_tokens": 14, "ignore_eos": True, "sampling": ALMOST_GREEDY})
         for prompt in prompts
     ]
     for prompt, request in zip(prompts, sent, strict=True):
@@ -168,7 +158,7 @@ def test_on_gpus(start_daemon, tmp_path, kind, gpus, share, more):
     model, flags = pair.write(tmp_path, "folder")
     client = start_daemon(model, *placed(model, gpus, share, *flags, *more), *FIXED, bin_dir=PROGRAMS).client
     assert block_error(client, pair, TOKENS[:62]) < (0.03 if more else 0.005)
-    reply = client.generate(TOKENS[:10], max_tokens=10, ignore_eos=True, sampling=SAMPLING | {"temperature": 1e-4})
+    reply = client.generate(TOKENS[:10], max_tokens=10, ignore_eos=True, sampling=ALMOST_GREEDY)
     assert 0 < reply.usage.accepted_tokens == expected_acceptance(pair, TOKENS[:10], ids_of(reply))
 
 
@@ -214,3 +204,10 @@ def test_a_quantised_gguf_file(start_daemon, tmp_path, kind):
         daemon.stop()
     both = np.isfinite(first_rows).all(0)
     assert both.sum() > 40 and 0 < logits_error(*np.where(both, first_rows, 0)) < 0.05
+
+
+def test_quantising_while_loading(start_daemon, tmp_path):
+    pair = PAIRS["dspark"]()
+    model, flags = pair.write(tmp_path, "folder")
+    client = start_daemon(model, *flags, *ONE_CORE, *SMALL, "--quant", "int8").client
+    assert 0.003 < block_error(client, pair, TOKENS[:30]) < 0.05

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from block_drafters import PAIRS, block_error
 from gpus import DEEP, device_rule, final_report, start_emulated
 from harness import load_case, load_family, logits_error, logprobs_error
 from model_files import write_folder
@@ -98,6 +99,13 @@ def test_the_mtp_layer_follows_each_chunk(start, start_daemon, tmp_path):
     model, tokens = write_folder(tmp_path, *qwen()), [n * n % 60 for n in range(70)]
     expected = draft_logits(start_daemon(model, "--gpus", 0, "--threads", 1).client, tokens)
     assert logits_error(draft_logits(start(model, 1, 24).client, tokens), expected) < 0.03
+
+
+@pytest.mark.parametrize(("kind", "gpus"), [("dflash", 1), ("deepseek_v41", 2)])
+def test_a_block_drafter_gets_the_features_of_each_chunk(start, tmp_path, kind, gpus):
+    pair, tokens = PAIRS[kind](), [n * n % 61 for n in range(70)]
+    model, flags = pair.write(tmp_path, "folder")
+    assert block_error(start(model, gpus, 24, *flags).client, pair, tokens) < 0.01
 
 
 def test_a_cancelled_prompt_changes_no_bit_of_the_next(start, tmp_path):

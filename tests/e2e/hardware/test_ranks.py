@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from block_drafters import PAIRS, block_error
 from gpus import PROGRAMS, placed
 from harness import (
     BIN,
@@ -151,6 +152,12 @@ def test_drafts_of_the_mtp_layer(start, start_daemon):
         for daemon in (start(2, model, *SMALL), start_daemon(model, *SMALL))
     )
     assert logits_error(got, expected) < 0.01
+
+
+def test_a_block_drafter_with_experts(start, tmp_path):
+    pair = PAIRS["deepseek_v41"]()
+    model, _ = pair.write(tmp_path, "folder")
+    assert block_error(start(2, model, *SMALL).client, pair, list(range(30))) < 0.003
 
 
 def test_each_rank_needs_the_mtp_file(start, start_daemon, tmp_path):

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from block_reference import Blocks, DeepSeekBlocks, DeepSeekLayers, GemmaBlocks, GroupedBlocks
+from harness import logits_error
 from model_configs import QWEN3_30B
 from model_files import Tensor, encode, write_folder, write_gguf
 from model_shapes import convert_tensors, folder_tensors
+from mtp_files import draft_logits
 from reference import Reference
 
 HIDDEN, VOCABULARY, MASK, RANK = 64, 96, 90, 32
@@ -197,6 +199,18 @@ class Pair:
         """Those of the block whose anchor is the last token."""
         self.target.logits(tokens[:-1])
         return self.drafter.block(self.target.states, tokens[-1], self.target.weights)
+
+
+def block_error(client, pair, tokens):
+    """Of the block after these tokens. Each row follows the likeliest token of the row before."""
+    got = draft_logits(client, tokens)
+    previous = [tokens[-1], *got.argmax(1)[:-1]]
+    rows = zip(pair.rows(tokens), previous, strict=True)
+    expected = np.array([pair.drafter.logits(row, token, pair.target.weights) for row, token in rows])
+    both = np.isfinite(got) & np.isfinite(expected)
+    # Rounding may swap the last of DFlash2's candidates with the next.
+    assert ((np.isfinite(got) | np.isfinite(expected)) & ~both).sum() <= 2
+    return logits_error(np.where(both, got, 0), np.where(both, expected, 0))
 
 
 def gguf_of(drafter, config, keys):

@@ -36,6 +36,7 @@ def main() -> None:
                     f"{span['fetched'] / uses:.1%} crossed the link, and uploads are {span['cache_uploads'] / uses:.1%}",
                     flush=True,
                 )
+    print(f"LRU with an eighth of the experts hits {report['lru_hits']:.1%} of this routing.")
 
 
 if __name__ == "__main__":

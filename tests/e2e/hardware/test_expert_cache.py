@@ -98,3 +98,25 @@ def test_status_top_and_the_metrics_show_the_cache(start_daemon, tmp_path, mode)
     metrics = daemon.kmoe("status", "--prometheus", check=True).stdout
     assert f"kmoe_expert_cache_hits_total {cache.hits}\n" in metrics
     assert f"kmoe_expert_cache_experts {cache.experts}\n" in metrics
+
+
+def test_the_cache_starts_from_the_stored_counts(start_daemon, tmp_path):
+    case, caches = load_case("qwen3-moe"), []
+    for _ in range(2):
+        daemon = start_emulated(start_daemon, tmp_path, case.model, *placed(case.model, 1, 0.5), *learning(tmp_path))
+        daemon.client.generate(case.tokens[:1], max_tokens=1)
+        caches.append(daemon.client.status().expert_cache)
+        assert daemon.stop() == 0
+    assert caches[0].misses and not caches[1].misses and caches[1].hits == caches[0].hits + caches[0].misses
+
+
+def test_frozen_experts_repeat_a_reply_after_another_subject(start_daemon, tmp_path):
+    """With these rates, `learn` would keep the prompt's experts and share the misses."""
+    case = load_family("gpt-oss")
+    flags = (*placed(case.model, 1, 0.5), "--no-prefix-cache", *with_rates(tmp_path, operations=1e9))
+    client = start_emulated(start_daemon, tmp_path, case.model, *flags).client
+    prompts = case.tokens[:3], [7] * 64, case.tokens[:3]
+    first, _, again = (client.generate(p, max_tokens=4, ignore_eos=True, top_logprobs=2) for p in prompts)
+    assert again.tokens == first.tokens
+    cache = client.status().expert_cache
+    assert cache.hits and cache.misses and not cache.kept and not cache.link_misses

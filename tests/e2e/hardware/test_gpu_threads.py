@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from gpus import final_report, host_experts, placed, start_emulated
 from harness import Refused, load_case, logits_error, wait_until
+from rates import with_rates
 
 pytestmark = pytest.mark.threads
 
@@ -85,6 +86,19 @@ def test_a_prompt_of_several_chunks_on_two_gpus_beside_a_reply(start, share):
     )
     assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
     assert [token.id for token in daemon.client.collect_generated(beside).tokens] == alone
+
+
+def test_experts_move_on_two_gpus_beside_a_prompt_and_a_reply(start, tmp_path):
+    """The GPUs' threads rank and keep the streamed experts, and queue the uploads that the engine's has chosen."""
+    case = load_case("qwen3-moe")
+    rates = with_rates(tmp_path, links=(25e9, 25e9), operations=1e9)
+    daemon = start(case.model, *placed(case.model, 2, 0.7, "--chunk", 24), *rates, "--hot-experts", "learn", races=1)
+    beside = daemon.client.send(generate={"tokens": case.tokens[:1], "max_tokens": 6, "ignore_eos": True})
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+    daemon.client.collect_generated(beside)
+    assert logits_error(daemon.client.logits(case.tokens[:5]), case.logits[:5]) <= case.tolerance
+    cache = daemon.client.status().expert_cache
+    assert cache.uploads > cache.slots
 
 
 @pytest.mark.parametrize(("share", "kernel"), [(1, 30), (1, 150), (0.2, 40), (0.2, 200)])

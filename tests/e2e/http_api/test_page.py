@@ -6,6 +6,7 @@ import re
 import pytest
 from browser import CHROMIUM, Browser
 from gateway import Gateway
+from gpus import placed, start_emulated
 from harness import ONE_CORE, load_case, wait_until
 from markdown_cases import CASES, HOSTILE, PIECES
 
@@ -135,6 +136,20 @@ def test_the_live_view_and_a_phones_width(page, start_daemon):
         page.wait("!$('#heat-figure').hidden && $('#kernels').innerText.includes('1 thread')")
         assert "Weights" in page.text("#placement") and "experts a token" in page.text("#summary")
         assert page.js("[document.documentElement.scrollWidth, $('#live').scrollWidth]") == [360, 360]
+
+
+def test_the_live_view_shows_the_expert_caches_hits(page, start_daemon, tmp_path):
+    case = load_case("qwen3-moe")
+    daemon = start_emulated(start_daemon, tmp_path, case.model, *placed(case.model, 1, 0.5))
+    daemon.client.generate(case.tokens[:1], max_tokens=3, ignore_eos=True)
+    cache = daemon.client.status().expert_cache
+    with Gateway(daemon.endpoint) as gateway:
+        page.open(gateway.url)
+        page.click("#live-tab")
+        page.wait("$('#placement').innerText.includes('Hit rate')")
+        shown = re.search(r"Expert cache in VRAM\s*(\d+) of.*Hit rate\s*([\d.]+)", page.text("#placement"), re.DOTALL)
+        assert int(shown[1]) == cache.experts
+        assert float(shown[2]) == pytest.approx(100 * cache.hits / (cache.hits + cache.misses), abs=0.5)
 
 
 def test_wide_replies_fit_a_phone(page, scripted):

@@ -1,6 +1,6 @@
 /* From a row of logits to a token and its log-probabilities.
  *
- * Only the vector kernels read the whole row. They give each block's maximum and mass, and the scalar code then opens
+ * Only the vector kernels read the whole row. They give each block's maximum, and the scalar code then opens
  * just the blocks that can matter. Nothing is sorted but the alternatives. */
 #include "daemon/engine/sampler.h"
 
@@ -21,9 +21,7 @@ struct sampler {
     const struct cpu_kernels *kernels;
     int vocabulary, blocks;
     float *block_maxima;                /* [blocks] */
-    float *block_masses;                /* [blocks] */
     float *adjusted;                    /* [vocabulary] */
-    float *weights;                     /* [vocabulary] */
     uint32_t *occurrences;              /* [vocabulary], all zero between calls */
     struct token_candidate *candidates; /* [vocabulary] */
 };
@@ -44,15 +42,11 @@ struct sampler *sampler_create(int vocabulary, const struct cpu_kernels *kernels
         .vocabulary = vocabulary,
         .blocks = blocks,
         .block_maxima = calloc(blocks, sizeof(float)),
-        .block_masses = calloc(blocks, sizeof(float)),
         .adjusted = calloc(vocabulary, sizeof(float)),
-        .weights = calloc(vocabulary, sizeof(float)),
         .occurrences = calloc(vocabulary, sizeof(uint32_t)),
         .candidates = calloc(vocabulary, sizeof(struct token_candidate)),
     };
-    if (sampler->block_maxima && sampler->block_masses && sampler->adjusted && sampler->weights &&
-        sampler->occurrences && sampler->candidates)
-        return sampler;
+    if (sampler->block_maxima && sampler->adjusted && sampler->occurrences && sampler->candidates) return sampler;
     sampler_destroy(sampler);
     return NULL;
 }
@@ -60,9 +54,7 @@ struct sampler *sampler_create(int vocabulary, const struct cpu_kernels *kernels
 void sampler_destroy(struct sampler *sampler) {
     if (!sampler) return;
     free(sampler->block_maxima);
-    free(sampler->block_masses);
     free(sampler->adjusted);
-    free(sampler->weights);
     free(sampler->occurrences);
     free(sampler->candidates);
     free(sampler);
@@ -100,14 +92,11 @@ static float weigh_block(const struct sampler *sampler, const struct row *row, i
                                      block_size(sampler, block));
 }
 
-/* Fills the block masses, and returns their sum. */
-static double weigh(struct sampler *sampler, const struct row *row) {
+/* The sum of all weights. */
+static double weigh(const struct sampler *sampler, const struct row *row) {
     float weights[BLOCK];
     double total = 0;
-    for (int block = 0; block < sampler->blocks; block++) {
-        sampler->block_masses[block] = weigh_block(sampler, row, block, weights);
-        total += sampler->block_masses[block];
-    }
+    for (int block = 0; block < sampler->blocks; block++) total += weigh_block(sampler, row, block, weights);
     return total;
 }
 
@@ -156,44 +145,67 @@ static double total_weight(const struct token_candidate *candidates, int count) 
     return total;
 }
 
-/* The index in whose weight `*point` falls, which becomes the point within that weight. Rounding can put it past the
- * end: then it is the last that has any weight. */
-static int find_point(const float *weights, int count, double *point) {
-    int last = 0;
-    for (int i = 0; i < count; i++) {
-        if (*point < weights[i]) return i;
-        if (weights[i] > 0) last = i;
-        *point -= weights[i];
-    }
-    *point = INFINITY;
-    return last;
+/* SplitMix64's output function. */
+static uint64_t mix(uint64_t bits) {
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9U;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebU;
+    return bits ^ bits >> 31;
 }
 
-static int32_t draw_from_all(struct sampler *sampler, const struct row *row, double uniform) {
-    double point = uniform * weigh(sampler, row);
-    int block = find_point(sampler->block_masses, sampler->blocks, &point);
-    float weights[BLOCK];
+static uint64_t random_bits(uint64_t key, int64_t index) {
+    return mix(key + ((uint64_t)index + 1) * 0x9e3779b97f4a7c15U);
+}
+
+/* In [0, 1), from the upper bits. */
+static double uniform_of(uint64_t bits) {
+    return (double)(bits >> 11) * 0x1p-53;
+}
+
+/* Gumbel-max sampling, as a race: each token has an exponential variate that only the key and its id decide, and the
+ * least variate over weight wins. So with one key, two close distributions nearly always give the same token, and a
+ * draft is accepted nearly as often as under rejection sampling. */
+struct token_race {
+    uint64_t key;
+    double time; /* the least so far */
+    int32_t winner;
+};
+
+/* The token's variate is `start` plus -log(1 - uniform). That is at least `uniform`, so most need no logarithm. */
+static void enter_race(struct token_race *race, int32_t id, float weight, double start, double uniform) {
+    if (!(start + uniform < race->time * weight)) return;
+    double time = (start - log1p(-uniform)) / weight;
+    if (time < race->time) race->time = time, race->winner = id;
+}
+
+/* The least variate of a block is drawn first, and falls on any one of its tokens. The others' are that plus variates
+ * of their own, since the exponential has no memory. So a block is opened only if its likeliest token could win. */
+static void race_block(const struct sampler *sampler, const struct row *row, int block, struct token_race *race) {
+    uint64_t bits = random_bits(race->key, sampler->vocabulary + block);
+    float heaviest = expf((sampler->block_maxima[block] - row->maximum) * row->scale), weights[BLOCK];
+    if (!(uniform_of(bits) < BLOCK * race->time * heaviest)) return;
+    double start = -log1p(-uniform_of(bits)) / BLOCK;
     weigh_block(sampler, row, block, weights);
-    return block * BLOCK + find_point(weights, block_size(sampler, block), &point);
+    for (int i = 0, id = block * BLOCK; i < block_size(sampler, block); i++, id++)
+        enter_race(race, id, weights[i], start, i == (int)(bits % BLOCK) ? 0 : uniform_of(random_bits(race->key, id)));
+}
+
+static int32_t draw_from_all(const struct sampler *sampler, const struct row *row, struct token_race race) {
+    for (int i = 0; i < sampler->blocks; i++) race_block(sampler, row, (row->best_block + i) % sampler->blocks, &race);
+    return race.winner;
 }
 
 /* Draws among the candidates whose logit is at least `least`. */
-static int32_t draw_from_candidates(struct sampler *sampler, int count, float least, double uniform) {
-    const struct token_candidate *candidates = sampler->candidates;
-    float *weights = sampler->weights;
-    double total = 0;
-    for (int i = 0; i < count; i++) {
-        weights[i] = candidates[i].logit >= least ? candidates[i].weight : 0;
-        total += weights[i];
-    }
-    double point = uniform * total;
-    return candidates[find_point(weights, count, &point)].id;
+static int32_t draw_from_candidates(const struct sampler *sampler, int count, float least, struct token_race race) {
+    for (const struct token_candidate *c = sampler->candidates; c < sampler->candidates + count; c++)
+        if (c->logit >= least) enter_race(&race, c->id, c->weight, 0, uniform_of(random_bits(race.key, c->id)));
+    return race.winner;
 }
 
-static int32_t draw(struct sampler *sampler, const struct row *row, const struct sampling *sampling, double uniform) {
+static int32_t draw(struct sampler *sampler, const struct row *row, const struct sampling *sampling, int position) {
+    struct token_race race = {random_bits(mix(sampling->seed), position), INFINITY, likeliest(row)};
     bool top_k = sampling->top_k > 0 && sampling->top_k < sampler->vocabulary;
     bool top_p = sampling->top_p > 0 && sampling->top_p < 1;
-    if (!top_k && !top_p && sampling->min_p == 0) return draw_from_all(sampler, row, uniform);
+    if (!top_k && !top_p && sampling->min_p == 0) return draw_from_all(sampler, row, race);
 
     float least = logit_of_weight(row, sampling->min_p);
     int count;
@@ -210,19 +222,7 @@ static int32_t draw(struct sampler *sampler, const struct row *row, const struct
         count = gather(sampler, row, least);
     }
     if (top_p) count = candidates_keep(sampler->candidates, count, sampling->top_p * total);
-    return draw_from_candidates(sampler, count, least, uniform);
-}
-
-/* SplitMix64's output function. */
-static uint64_t mix(uint64_t bits) {
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9U;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebU;
-    return bits ^ bits >> 31;
-}
-
-/* In [0, 1). */
-static double uniform_at(uint64_t seed, int index) {
-    return (double)(mix(mix(seed) + ((uint64_t)index + 1) * 0x9e3779b97f4a7c15U) >> 11) * 0x1p-53;
+    return draw_from_candidates(sampler, count, least, race);
 }
 
 static bool penalises_repetition(const struct sampling *sampling) {
@@ -295,7 +295,7 @@ enum sample_result sampler_choose(struct sampler *sampler, const struct sampling
     int32_t id = likeliest(&row);
     if (sampling->temperature >= MIN_TEMPERATURE) {
         row.scale = 1 / sampling->temperature;
-        id = draw(sampler, &row, sampling, uniform_at(sampling->seed, history->count - history->prompt_count));
+        id = draw(sampler, &row, sampling, history->count - history->prompt_count);
     }
     if (sampling->logprobs) return sampler_score(sampler, logits, id, sampling->alternatives, token);
     token->id = id;

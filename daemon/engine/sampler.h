@@ -57,8 +57,8 @@ struct sampler;
 struct sampler *sampler_create(int vocabulary, const struct cpu_kernels *kernels);
 void sampler_destroy(struct sampler *sampler);
 
-/* Chooses the next token, and may change `logits`. The random number is a function of the seed and the reply's length,
- * so no other request bears on it. */
+/* Chooses the next token, and may change `logits`. The random numbers are a function of the seed and the reply's
+ * length, so no other request bears on them. */
 enum sample_result sampler_choose(struct sampler *sampler, const struct sampling *sampling,
                                   const struct token_history *history, float *logits, struct sampled_token *token);
 

@@ -163,6 +163,25 @@ static void a_seed_and_a_position_fix_the_draw(void **state) {
     sampler_destroy(sampler);
 }
 
+/* Gumbel-max agrees with a chance of at least (1 - d) / (1 + d), where d is the total variation distance. */
+static void close_distributions_mostly_draw_the_same_token(void **state) {
+    enum { COUNT = 1100, DRAWS = 200 };
+    static const struct sampling settings[] = {{.temperature = 1}, {.temperature = 1, .top_k = 40, .top_p = 0.95F}};
+    struct sampler *sampler = sampler_create(COUNT, *state);
+    srand48(5);
+    int same = 0;
+    for (int draw = 0; draw < DRAWS; draw++) {
+        struct sampling sampling = settings[draw % 2];
+        sampling.seed = draw;
+        fill_row(COUNT, 3, false);
+        int32_t id = choose(sampler, &sampling, &no_history);
+        for (int i = 0; i < COUNT; i++) logits[i] += (float)(drand48() - 0.5) / 2;
+        same += choose(sampler, &sampling, &no_history) == id;
+    }
+    assert_in_range(same, DRAWS * 3 / 4, DRAWS - 1);
+    sampler_destroy(sampler);
+}
+
 static void bias_comes_before_the_penalties(void **state) {
     static const float before[] = {4, -4, 4, 4, 4, 1};
     static const int32_t tokens[] = {0, 1, 0, 2, 2, 3, 2}; /* the prompt is the first four */
@@ -242,6 +261,7 @@ int main(void) {
             cmocka_unit_test_prestate(draws_follow_the_definition, kernels),
             cmocka_unit_test_prestate(draws_from_a_real_vocabulary, kernels),
             cmocka_unit_test_prestate(a_seed_and_a_position_fix_the_draw, kernels),
+            cmocka_unit_test_prestate(close_distributions_mostly_draw_the_same_token, kernels),
             cmocka_unit_test_prestate(bias_comes_before_the_penalties, kernels),
             cmocka_unit_test_prestate(scores_are_the_log_softmax, kernels),
             cmocka_unit_test_prestate(faults_are_told_apart, kernels),

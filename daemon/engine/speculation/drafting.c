@@ -28,8 +28,8 @@ const float *drafting_reported_logits(struct engine *engine, const struct job *j
     return logits;
 }
 
-/* The draft is sampled as the token will be, with the same random number. So where the two distributions are close, the
- * two agree more often than the likeliest token would. Its probability stands in for a confidence head. */
+/* The draft is sampled as the token will be, with the same random numbers. So where the two distributions are close,
+ * the two agree more often than the likeliest token would. Its probability stands in for a confidence head. */
 static bool take_draft(struct engine *engine, struct job *job, int output, struct error *error) {
     struct model_drafts *own = &job->speculation.model;
     struct token_history history = {job->tokens, job->prompt_count, job->count + own->list.count};

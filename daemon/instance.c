@@ -54,7 +54,7 @@ bool instance_describe(struct instance *instance, struct vocabulary *vocabulary,
     if (instance->checkpoint && options->speculation == SPECULATION_MTP && !description_draft_method(description))
         return fail(error,
                     "--speculation mtp needs a multi-token prediction (MTP) layer, and %s has none; use auto, or name "
-                    "the layer's file with --draft-model",
+                    "a drafter with --draft-model",
                     options->model);
     if (description->draft_path)
         log_info("the %s is in %s", description->drafter ? "drafter" : "MTP layer", description->draft_path);

@@ -67,11 +67,12 @@ static const struct option_spec table[] = {
     {"no-prefix-cache", OPTION_FLAG, AT(no_prefix_cache),
      .help = "Turn off prefix caching, and prefill each prompt whole"},
     {"speculation", OPTION_TEXT, AT(speculation_text), "KIND",
-     .help = "Speculative decoding: lookup for n-gram drafts, mtp for the model's MTP layer, auto for both, or off",
+     .help = "Speculative decoding: lookup for n-gram drafts, mtp for the MTP layer or other drafter, auto for both, "
+             "or off",
      .fallback = "auto"},
     {"draft-model", OPTION_PATH, AT(draft_model), "PATH",
-     .help = "A file or folder with the model's MTP layer, such as mtp-NAME.gguf (default: one that lies beside the "
-             "model and is shown to be its own)"},
+     .help = "A file or folder that drafts: an MTP layer, EAGLE-3, DFlash, DSpark, or a small model with the same "
+             "vocabulary (default: one that lies beside the model and is shown to be its own)"},
     {"draft-tokens", OPTION_INT, AT(draft_tokens), "N",
      .help = "Draft tokens for each step of speculative decoding (default: as many as make it faster, or none)",
      .least = 1, .most = MAX_DRAFTS},

@@ -38,7 +38,7 @@ static void print_kernels(const Kmoe__Kernels *kernels) {
            kernels->gpus, kernels->graphs ? ", CUDA graphs" : "");
     if (kernels->deferred_experts) printf(", deferred experts: %u", kernels->deferred_experts);
     putchar('\n');
-    if (*kernels->draft_model) printf("MTP      %s\n", kernels->draft_model);
+    if (*kernels->draft_model) printf("drafter  %s\n", kernels->draft_model);
 }
 
 static void print_rate(const char *phase, uint64_t tokens, double seconds) {

@@ -193,7 +193,7 @@ struct description {
      * choices and `global`, which may point to this one's embedding and head. It shares this one's `layer` and `ropes`,
      * and its `layers` is where its own end, which follow this one's. Its weights are among this one's. */
     struct description *drafter;
-    struct draft_config drafting; /* of such a one */
+    struct draft_config drafting; /* of such a one. An MTP layer may have `ids` here */
 };
 
 static inline int description_all_layers(const struct description *d) {

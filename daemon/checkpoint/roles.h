@@ -23,7 +23,7 @@ enum role {
     W_MTP_HIDDEN_NORM,          /* vector [hidden], for each of the layer's streams */
     W_MTP_PROJECTION,           /* [hidden, 2 * hidden], of those two norms' results */
     W_MTP_OUTPUT_NORM,          /* optional vector [hidden] */
-    W_MTP_HEAD,                 /* optional: its own copy of W_HEAD */
+    W_MTP_HEAD,                 /* optional: its own copy of W_HEAD, or of the rows of drafting.ids */
     W_MTP_EMBEDDING_PROJECTION, /* [hidden, hidden]: the halves of W_MTP_PROJECTION, in its place */
     W_MTP_HIDDEN_PROJECTION,
     W_MTP_GATED_NORM, /* as W_OUTPUT_GATED_NORM and so on, in place of W_MTP_OUTPUT_NORM */

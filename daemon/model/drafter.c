@@ -7,6 +7,7 @@ struct drafter model_drafter(const struct model *model) {
     const struct description *d = model->d, *own = description_of_layer(d, d->layers);
     enum draft_method method = description_draft_method(d);
     if (!method) return (struct drafter){.kind = DRAFTER_NONE};
+    const struct weight *short_head = d->layer[d->layers].of[W_MTP_HEAD];
     /* A row of logits may go on, through padding that the model lacks. */
     bool blocks = method == DRAFT_BLOCK;
     return (struct drafter){.kind = blocks ? DRAFTER_BLOCK : DRAFTER_AUTOREGRESSIVE,
@@ -15,7 +16,7 @@ struct drafter model_drafter(const struct model *model) {
                             .block_rows = blocks ? block_draft_rows(model) : 0,
                             .block_drafts = blocks ? block_draft_count(model) : 0,
                             .has_confidence = own->global.of[W_CONFIDENCE] != NULL,
-                            .vocabulary = (int)min64(own->vocabulary, d->vocabulary),
+                            .vocabulary = (int)min64(short_head ? short_head->rows : own->vocabulary, d->vocabulary),
                             .ids = own->drafting.ids};
 }
 

@@ -5,6 +5,7 @@
 void forward_head(struct pass *pass, int first) {
     const struct description *d = pass->head;
     const struct activations *a = activations_on(pass, pass->device);
+    int64_t vocabulary = pass->head_matrix->rows;
     pass->first_logit = first;
     pass->logit_count = (int)min64(pass->model->extents.logit_rows, pass->step->outputs - first);
     struct projection head = {.input = a->hidden + first * d->hidden,
@@ -13,13 +14,12 @@ void forward_head(struct pass *pass, int first) {
                               .norm = pass->output_norm,
                               .epsilon = d->norm_epsilon,
                               .count = 1,
-                              .target = {{head_weight(d), NULL, a->logits, d->vocabulary}},
+                              .target = {{pass->head_matrix, NULL, a->logits, vocabulary}},
                               .scale = d->logit_scale};
     RUN(pass, pass->device, project, &head);
-    if (d->logit_cap != 0)
-        RUN(pass, pass->device, soft_cap, a->logits, pass->logit_count * d->vocabulary, d->logit_cap);
+    if (d->logit_cap != 0) RUN(pass, pass->device, soft_cap, a->logits, pass->logit_count * vocabulary, d->logit_cap);
     if (pass->device != DEVICE_HOST && device_runs(pass, pass->device))
-        pass->model->gpu->export_logits(own_backend(pass), a->logits, pass->logit_count * d->vocabulary,
+        pass->model->gpu->export_logits(own_backend(pass), a->logits, pass->logit_count * vocabulary,
                                         pass->model->exported_logits);
 }
 
@@ -36,6 +36,7 @@ void forward_embed(struct pass *pass) {
 void forward_reset(struct pass *pass, int layer, const struct weight *output_norm) {
     pass->device = plan_pieces(pass->plan, pass->d->global.of[W_EMBEDDING], 0)->device;
     pass->head = pass->d;
+    pass->head_matrix = head_weight(pass->d);
     pass->rows = pass->step->tokens;
     pass->residual = pass->d->layer[layer].residual;
     pass->output_norm = output_norm;
@@ -174,5 +175,5 @@ float *model_logits(struct model *model, int output, struct error *error) {
     const struct pass *pass = &model->pass;
     if (output >= pass->first_logit + pass->logit_count && !pass_run(model, run_head, &output, error)) return NULL;
     float *rows = pass->device == DEVICE_HOST ? activations_on(pass, DEVICE_HOST)->logits : model->exported_logits;
-    return rows + (output - pass->first_logit) * pass->head->vocabulary;
+    return rows + (output - pass->first_logit) * pass->head_matrix->rows;
 }

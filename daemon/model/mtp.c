@@ -73,6 +73,7 @@ void mtp_run_pass(struct pass *pass) {
     const struct description *d = pass->d;
     const struct weight *const *of = mtp_of(pass)->of;
     forward_begin(pass, d->layers, of[W_MTP_OUTPUT_NORM] ? of[W_MTP_OUTPUT_NORM] : d->global.of[W_OUTPUT_NORM]);
+    if (of[W_MTP_HEAD]) pass->head_matrix = of[W_MTP_HEAD];
     transfer_hidden(pass, pass->plan->head);
     int64_t together = pass->model->extents.mtp_rows / residual_streams(d, pass->residual);
     for (int64_t first = 0; first < pass->rows; first += together)

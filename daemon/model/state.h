@@ -42,16 +42,17 @@ struct pass {
     bool recording; /* they become a graph */
     bool stopped;   /* a wait has failed, so they no longer run */
 
-    uint64_t ticket;                /* of the latest message, in this pass or an earlier one */
-    int device;                     /* where the residual stream is */
-    int rows;                       /* in it */
-    enum residual_kind residual;    /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
-    int holder[HANDOFFS];           /* the device that has the latest of each kind; NO_HOLDER for none yet */
-    bool may_defer;                 /* as in the step's buffer */
-    bool streams;                   /* streaming_plan has split its layers */
-    bool deferring;                 /* the latest MoE layer has deferred some experts */
-    bool skips_taps;                /* no sequence wants features for the drafter */
-    const struct description *head; /* whose head gives the logits: the model's or its drafter's */
+    uint64_t ticket;                  /* of the latest message, in this pass or an earlier one */
+    int device;                       /* where the residual stream is */
+    int rows;                         /* in it */
+    enum residual_kind residual;      /* of the pass's layers, and RESIDUAL_ADD once the head has read the streams */
+    int holder[HANDOFFS];             /* the device that has the latest of each kind; NO_HOLDER for none yet */
+    bool may_defer;                   /* as in the step's buffer */
+    bool streams;                     /* streaming_plan has split its layers */
+    bool deferring;                   /* the latest MoE layer has deferred some experts */
+    bool skips_taps;                  /* no sequence wants features for the drafter */
+    const struct description *head;   /* whose head gives the logits: the model's or its drafter's */
+    const struct weight *head_matrix; /* it has a row for each of them */
     const struct weight *output_norm;
     const struct weight *convolution_bases; /* with RESIDUAL_CONVOLVED: of the block under way */
     int first_logit, logit_count;

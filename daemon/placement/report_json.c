@@ -82,6 +82,7 @@ static void add_settings(json_object *object, const struct description *d) {
         sparse += layer->of[W_ROUTER] != NULL;
     }
     add_number(object, "layers", d->layers);
+    add_number(object, "hidden", d->hidden);
     add_number(object, "moe_layers", sparse);
     add_number(object, "linear_attention_layers", linear);
     add_number(object, "sliding_window_layers", windowed);

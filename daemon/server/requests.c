@@ -204,7 +204,8 @@ static bool make_logits(const Kmoe__LogitsRequest *request, const struct daemon_
     int count = (int)request->n_tokens;
     if (request->draft && !info->mtp_layer)
         return refuse(refusal, UNSUPPORTED,
-                      "the daemon has no MTP layer: the model has none, or --speculation leaves it out");
+                      "the daemon has no MTP layer or other drafter: name one with --draft-model, unless --speculation "
+                      "leaves it out");
     if (request->draft && count < 2) return refuse(refusal, INVALID_ARGUMENT, "draft logits need at least two tokens");
     *job = job_create(request->draft ? JOB_MTP_LOGITS : JOB_LOGITS, request->tokens, count, count, 0, 0);
     if (!made(*job, refusal)) return false;

@@ -1,22 +1,32 @@
 """What batching, drafts and kept weights gain, each as a ratio taken in turns.
 
-Usage: service.py batching|drafts|restart MODEL [KMOED'S FLAGS...]
+`failing` is what useless drafts cost: those of n-grams, of a random EAGLE-3 and a random small model that it makes, or
+of a --draft-model among the flags.
+
+Usage: service.py batching|drafts|failing|restart MODEL [KMOED'S FLAGS...]
 """
 
 import contextlib
 import functools
 import json
+import random
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
+from drafters import Eagle
 from fd_store import FdStore
 from harness import ROOT, Daemon, ids_of
+from model_files import write_gguf
+from model_shapes import write_model
+from plans import make_plan
 
 ROUNDS = 9
 Start = Callable[..., Daemon]
@@ -61,6 +71,50 @@ def show_drafts(start: Start, model: Path, _: Path) -> None:
     compare("noise at temperature 5", text=passage, temperature=5, top_k=40)
 
 
+def useless_drafters(model: Path, vocabulary: int, folder: Path) -> dict[str, tuple[str, ...]]:
+    """The flags for each. They are in Q8_0, with a quarter of the vocabulary or of the layers."""
+    settings = make_plan(model)["settings"]
+    hidden, layers, heads = settings["hidden"], settings["layers"], settings["hidden"] // 64
+    target = {"hidden_size": hidden, "vocab_size": vocabulary}
+    sizes = {"hidden": hidden, "heads": heads, "kv_heads": heads // 2, "head_dim": 64, "width": 3 * hidden}
+    eagle = Eagle(SimpleNamespace(config=target), (2, layers // 2, layers - 3), head_rows=vocabulary // 4, **sizes)
+    small = eagle.config() | {"hidden_size": hidden // 2, "num_hidden_layers": layers // 4, "tie_word_embeddings": True}
+    return {
+        "n-grams": (),
+        "EAGLE-3": ("--draft-model", str(write_gguf(folder / "eagle.gguf", *eagle.gguf("Q8_0")))),
+        "a small model": ("--draft-model", str(write_model(folder / "small.gguf", small, "Q8_0"))),
+    }
+
+
+def show_failing(start: Start, model: Path, folder: Path) -> None:
+    """All of the time counts, prefill and the drafter's first trial included. Prompts and replies are noise."""
+    plain = start(model, "--speculation", "off")
+    vocabulary = plain.client.status().model.vocabulary
+    kinds = {"that drafter": ()} if "--draft-model" in sys.argv else useless_drafters(model, vocabulary, folder)
+    daemons = {"off": plain} | {name: start(model, *flags) for name, flags in kinds.items()}
+    usages: dict[str, list[Any]] = {name: [] for name in daemons}
+    for seed in range(4 * ROUNDS):
+        rng, replies = random.Random(seed), set()
+        prompt = rng.choices(range(vocabulary), k=16)
+        for name in rng.sample(list(daemons), len(daemons)):
+            sampling = {"temperature": 5, "seed": seed}
+            reply = daemons[name].client.generate(prompt, max_tokens=32, ignore_eos=True, sampling=sampling)
+            usages[name].append(reply.usage)
+            replies.add(tuple(ids_of(reply)))
+        if len(replies) > 1:
+            sys.exit("the replies differ")
+    seconds = {name: [u.prefill_seconds + u.decode_seconds for u in own] for name, own in usages.items()}
+    usual = statistics.mean(seconds["off"])
+    for name in kinds:
+        costs = [100 * (own - off) / usual for own, off in zip(seconds[name], seconds["off"], strict=True)]
+        error = statistics.stdev(costs) / len(costs) ** 0.5
+        drafted, accepted = sum(u.drafted_tokens for u in usages[name]), sum(u.accepted_tokens for u in usages[name])
+        print(
+            f"{name}: {statistics.mean(costs):+.1f}%, with a standard error of {error:.1f}; "
+            f"{accepted} of {drafted} drafts accepted"
+        )
+
+
 def show_restart(start: Start, model: Path, folder: Path) -> None:
     fd_store, answers = FdStore(folder / "notify", start), set()
     killed = time.monotonic()
@@ -80,7 +134,7 @@ def show_restart(start: Start, model: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    shows = {"batching": show_batching, "drafts": show_drafts, "restart": show_restart}
+    shows = {"batching": show_batching, "drafts": show_drafts, "failing": show_failing, "restart": show_restart}
     with tempfile.TemporaryDirectory() as top, contextlib.ExitStack() as stack:
 
         def start(model: Path, *flags: str, **keywords: object) -> Daemon:

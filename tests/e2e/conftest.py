@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "drafters")
 
 from conversions import widen, with_every_expert  # noqa: E402
 from gateway import Gateway  # noqa: E402

@@ -44,7 +44,7 @@ bool draft_fits(const struct checkpoint *model, const struct checkpoint *draft, 
 bool draft_names_model(const struct checkpoint *model, const struct checkpoint *draft);
 
 /* Before the model is described, in place of any MTP layer of its own. The file's embedding, output norm and head are
- * left out, as the model has them. */
+ * left out, as the model has them, but for a head that covers only some tokens. */
 bool draft_join_mtp(struct checkpoint *model, const struct checkpoint *draft, struct error *error);
 
 /* drafter.c. After the model is described, without MTP layers. The drafter's files become the model's last. */

@@ -27,8 +27,10 @@ static bool check_fit(const struct checkpoint *model, const struct description *
                     "%s is for another model: its vocabulary size is %" PRId64 ", and this model's is %" PRId64
                     "; use a drafter with this model's tokenizer",
                     draft->path, own->vocabulary, d->vocabulary);
-    if (own->ngram)
-        return fail(error, "%s has n-gram tables, which a drafter may not; use a smaller model", draft->path);
+    /* Compressed attention finds its window only in the pool that the model's own windows have. */
+    if (own->ngram || (own->drafting.method == DRAFT_MODEL && layer_mixer(own, 0)->kind == MIXER_COMPRESSED))
+        return fail(error, "%s has %s, which a drafter may not; use a smaller model", draft->path,
+                    own->ngram ? "n-gram tables" : "compressed attention");
     return !has_other_streams(d, own) ||
            fail(error, "%s has other residual streams than the model; use a drafter with the same, or with one",
                 draft->path);

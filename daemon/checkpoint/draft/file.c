@@ -13,6 +13,7 @@
 #include "daemon/checkpoint/files.h"
 #include "daemon/checkpoint/gguf/gguf.h"
 #include "daemon/checkpoint/index.h"
+#include "daemon/checkpoint/pytorch/pytorch.h"
 #include "daemon/checkpoint/safetensors/safetensors.h"
 #include "daemon/checkpoint/vocabulary/vocabulary.h"
 #include "kernels/arithmetic.h"
@@ -22,12 +23,22 @@ static int is_safetensors(const struct dirent *entry) {
     return !fnmatch("*.safetensors", entry->d_name, FNM_PERIOD);
 }
 
+static int is_pickle(const struct dirent *entry) {
+    return !fnmatch("pytorch_model*.bin", entry->d_name, 0);
+}
+
 /* Such a folder needs no config.json, and its index may list shards that only the whole model has. */
 static bool add_folder(struct checkpoint *draft, struct error *error) {
     struct dirent **entries = NULL;
     int count = scandir(draft->path, &entries, is_safetensors, alphasort);
+    if (!count) {
+        free(entries);
+        entries = NULL;
+        count = scandir(draft->path, &entries, is_pickle, alphasort);
+    }
     bool ok =
-        count > 0 || fail(error, "%s holds no drafter: there is no .gguf or .safetensors file in it", draft->path);
+        count > 0 || fail(error, "%s holds no drafter: there is no .gguf, .safetensors or pytorch_model.bin file in it",
+                          draft->path);
     for (int i = 0; i < count; i++) {
         ok = ok && index_add_file(draft, path_join(draft->path, entries[i]->d_name), error);
         free(entries[i]);
@@ -46,8 +57,9 @@ static bool open_path(struct checkpoint *draft, const char *path, struct faults 
     if (!(folder ? add_folder(draft, error) : index_add_file(draft, strdup(path), error))) return false;
     for (int i = 0; i < draft->file_count; i++) {
         int64_t first = draft->tensor_count;
-        if (!safetensors_read_header(draft, i, error)) return false;
-        index_check_overlaps(draft, first, faults);
+        bool pickled = !fnmatch("*.bin", draft->files[i].path, 0);
+        if (!(pickled ? pytorch_read_header : safetensors_read_header)(draft, i, error)) return false;
+        if (!pickled) index_check_overlaps(draft, first, faults);
     }
     return true;
 }
@@ -154,6 +166,7 @@ static const char *other_kind(const struct checkpoint *draft) {
     struct excerpt architecture = text_of(draft, "general.architecture");
     const char *classes = json_object_get_string(json_object_object_get(draft->config, "architectures"));
     const char *name = classes ? classes : architecture.text;
+    if (has_tensor(draft, "mask_hidden")) return "a parallel drafter for P-EAGLE";
     if (family_is_drafter(draft)) return NULL;
     if (has_tensor(draft, "*markov*")) return "an unknown form of DSpark";
     if (strcasestr(name, "eagle") || (has_tensor(draft, "fc.weight") && has_tensor(draft, "layers.0.*")))
@@ -231,17 +244,29 @@ static void remove_mtp_layers(struct checkpoint *model, int64_t layers) {
     model->tensor_count = kept;
 }
 
+/* A GGUF file with a `d2t` has a head for only those tokens, as its `output` or as the layer's own. Returns the name
+ * that one of these takes within the layer, or NULL for any other tensor. */
+static const char *short_head_name(const struct checkpoint *draft, const char *name) {
+    if (draft->kind != CHECKPOINT_GGUF || !checkpoint_find(draft, "d2t")) return NULL;
+    if (!strcmp(name, "d2t")) return "nextn.d2t";
+    bool serves = !strcmp(name, "output.weight") && !has_tensor(draft, "*.nextn.shared_head_head.weight");
+    return serves ? "nextn.shared_head_head.weight" : NULL;
+}
+
 /* Only the files with such tensors join. */
 static bool add_tensors_of(struct checkpoint *model, const struct checkpoint *draft, int file, int64_t first,
                            int64_t layers, struct error *error) {
     int place = model->file_count;
     for (int64_t i = 0; i < draft->tensor_count; i++) {
         struct tensor tensor = draft->tensors[i];
-        if (tensor.file != file || !is_mtp_tensor(tensor.name, first)) continue;
+        const char *in_layer = short_head_name(draft, tensor.name);
+        if (tensor.file != file || !(in_layer || is_mtp_tensor(tensor.name, first))) continue;
         if (model->file_count == place && !index_copy_file(model, &draft->files[file], error)) return false;
         const char *number = has_mtp_prefix(tensor.name) ? NULL : layer_number(tensor.name);
         char name[MAX_NAME_BYTES + 32];
-        if (number)
+        if (in_layer)
+            snprintf(name, sizeof name, "blk.%" PRId64 ".%s", layers, in_layer);
+        else if (number)
             snprintf(name, sizeof name, "%.*s%" PRId64 "%s", (int)(number - tensor.name), tensor.name,
                      layer_of(tensor.name) - first + layers, number + strspn(number, "0123456789"));
         else

@@ -127,9 +127,10 @@ static int64_t integer_at(const uint8_t *bytes, int64_t size, int64_t index) {
 }
 
 /* GGUF has each row's token, and safetensors its distance from the row's number. */
-static void convert_ids(struct search *search, const struct tensor *d2t, const uint8_t *bytes, bool *seen) {
+static void convert_ids(struct search *search, const struct tensor *d2t, const uint8_t *bytes, int64_t tokens,
+                        bool *seen) {
     const struct blueprint *b = search->blueprint;
-    int64_t count = d2t->shape[0], tokens = b->target->vocabulary;
+    int64_t count = d2t->shape[0];
     for (int64_t row = 0; row < count; row++) {
         int64_t start = b->checkpoint->kind == CHECKPOINT_GGUF ? 0 : row;
         int64_t value = integer_at(bytes, d2t->bytes / count, row);
@@ -144,27 +145,28 @@ static void convert_ids(struct search *search, const struct tensor *d2t, const u
     }
 }
 
-static void read_ids(struct search *search, const struct tensor *d2t) {
+/* Returns the number of the head's rows. `tokens` is the size of the model's vocabulary. */
+static int64_t read_ids(struct search *search, const struct tensor *d2t, int64_t tokens) {
     const struct blueprint *b = search->blueprint;
     struct description *d = b->description;
     bool integers = !strcmp(d2t->type_name, "I64") || !strcmp(d2t->type_name, "I32");
     if (!integers || d2t->dimensions != 1 || d2t->shape[0] < 1 || d2t->shape[0] > MAX_SETTING_COUNT) {
         stored_refuse(search, d2t,
                       "must be a list of I64 or I32, with a token for each row of the head; download it again");
-        return;
+        return tokens;
     }
     struct error error = {"out of memory"};
     uint8_t *bytes = malloc(d2t->bytes);
-    bool *seen = calloc(b->target->vocabulary, sizeof *seen);
-    d->vocabulary = d2t->shape[0];
-    d->drafting.ids = calloc(d->vocabulary, sizeof *d->drafting.ids);
+    bool *seen = calloc(tokens, sizeof *seen);
+    d->drafting.ids = calloc(d2t->shape[0], sizeof *d->drafting.ids);
     if (bytes && seen && d->drafting.ids &&
         checkpoint_read(b->checkpoint, d2t->file, d2t->offset, bytes, d2t->bytes, &error))
-        convert_ids(search, d2t, bytes, seen);
+        convert_ids(search, d2t, bytes, tokens, seen);
     else
         faults_add(search->faults, "%s", error.message);
     free(bytes);
     free(seen);
+    return d2t->shape[0];
 }
 
 static const struct tensor *take_global(struct search *search, const char *name) {
@@ -199,8 +201,16 @@ void add_draft_vocabulary(struct search *search) {
     add_weight(search, matrix, false);
     take_global(search, "t2d"); /* says the same as d2t */
     const struct tensor *d2t = take_global(search, "d2t");
-    if (d2t) read_ids(search, d2t);
+    if (d2t) d->vocabulary = read_ids(search, d2t, b->target->vocabulary);
     matrix.role = W_HEAD;
     matrix.rows = d->vocabulary;
     if (!add_weight(search, matrix, d2t != NULL) && !d2t) d->vocabulary = b->target->vocabulary;
+}
+
+void add_short_mtp_head(struct search *search, int layer) {
+    const struct description *d = search->blueprint->description;
+    char name[32];
+    snprintf(name, sizeof name, "blk.%d.nextn.d2t", layer);
+    const struct tensor *d2t = take_global(search, name);
+    if (d2t) add_matrix(search, layer, W_MTP_HEAD, read_ids(search, d2t, d->vocabulary), d->hidden);
 }

@@ -19,5 +19,8 @@ void add_taps(struct search *search);
 /* Adds any embedding and head of its own, and reads `d2t`. The description's vocabulary becomes that of the head. */
 void add_draft_vocabulary(struct search *search);
 
+/* Adds an MTP layer's own head, if that covers only the tokens of a `d2t`. The blueprint is the model's. */
+void add_short_mtp_head(struct search *search, int layer);
+
 /* Whether two vocabularies can differ in their padding alone. */
 bool vocabulary_sizes_agree(int64_t a, int64_t b);

@@ -1,5 +1,6 @@
 /* EAGLE-3 drafters: Llama's or DeepSeek's dense layers, the first of which attends from a token's embedding and the
- * target's features side by side. SpecForge, speculators, NVIDIA's Model Optimizer and llama.cpp each write them. */
+ * target's features side by side. SpecForge, speculators, NVIDIA's Model Optimizer, DeepSpec and llama.cpp each write
+ * them. */
 #include <string.h>
 
 #include "daemon/checkpoint/families/drafter_parts.h"
@@ -20,14 +21,16 @@ static bool recognises(const struct checkpoint *checkpoint) {
 }
 
 /* SGLang and Model Optimizer list layers' outputs under eagle_config, and vLLM's format their inputs at the top. A
- * nested list that ends with the number of layers can only be of inputs. */
+ * nested list that ends with the number of layers can only be of inputs. DeepSpec lists outputs, under a key of its
+ * own. */
 static void configure_taps(const struct settings *top, const struct settings *nested, struct blueprint *b) {
     struct draft_config *drafting = &b->description->drafting;
     int layers = b->target->layers;
     struct setting_integers list = setting_integers(nested, TAPS_KEY, NULL);
     bool of_inputs = list.count && setting_integer_at(list, list.count - 1) == layers;
     if (drafter_read_taps(top, b, TAPS_KEY, "target_layers", 0) ||
-        drafter_read_taps(nested, b, TAPS_KEY, NULL, !of_inputs))
+        drafter_read_taps(nested, b, TAPS_KEY, NULL, !of_inputs) ||
+        drafter_read_taps(top, b, "target_layer_ids", NULL, 1))
         return;
     const int usual[] = {2, layers / 2, layers - 3};
     memcpy(drafting->tap_layers, usual, sizeof usual);
@@ -53,6 +56,9 @@ static void configure_features(const struct settings *s, struct blueprint *b) {
         setting_refuse_size(&top, "target_hidden_size", "target_hidden_size",
                             "this model's hidden size is %d; use a drafter that was trained for it",
                             (int)b->target->hidden);
+    if (!setting_accept(&top, "num_target_layers", NULL, b->target->layers))
+        faults_add(s->faults, "%s is for another model: it was trained for %d layers, and this model has %d",
+                   b->checkpoint->path, setting_count(&top, "num_target_layers", NULL, 0, 0), b->target->layers);
     bool speculators = s->config != top.config;
     bool joint = read_option(&top, &nested, "norm_before_fc", false),
          each = read_option(&top, &nested, "fc_norm", false);
@@ -67,17 +73,47 @@ static void configure_features(const struct settings *s, struct blueprint *b) {
     } fixed[] = {{"use_aux_hidden_state", true},
                  {"use_input_layernorm_in_first_layer", true},
                  {"use_last_layernorm", true},
+                 {"next_layer_regular", true},
                  {"use_mtp_layernorm", false}};
     for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)
         if (!setting_accept(&nested, fixed[i].key, NULL, fixed[i].value))
             setting_refuse(&nested, fixed[i].key, NULL, "kmoe runs only EAGLE-3, where it is %s",
                            fixed[i].value ? "true" : "false");
-    setting_dismiss(&top, "draft_vocab_size", NULL); /* d2t has it */
+    setting_accept(&nested, "parallel_draft_step", NULL, 1);
+    setting_dismiss(&nested, "parallel_draft_heads_num_layers", NULL);
+}
+
+/* The tensors give the sizes. Other keys are for training, or are copies of the target's, whose experts no drafter has.
+ */
+static void dismiss_idle_settings(const struct settings *s, const struct blueprint *b) {
+    static const char *const keys[] = {"draft_vocab_size",
+                                       "truncated_vocab_size",
+                                       "num_aux_hidden_states",
+                                       "draft_num_hidden_layers",
+                                       "ttt_length",
+                                       "step_loss_decay",
+                                       "target_model_name_or_path",
+                                       "decoder_sparse_step",
+                                       "first_k_dense_replace",
+                                       "moe_layer_freq",
+                                       "moe_intermediate_size",
+                                       "n_routed_experts",
+                                       "n_shared_experts",
+                                       "num_experts_per_tok",
+                                       "n_group",
+                                       "topk_group",
+                                       "topk_method",
+                                       "norm_topk_prob",
+                                       "routed_scaling_factor",
+                                       "scoring_func"};
+    struct settings top = drafter_top_settings(s, b);
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) setting_dismiss(&top, keys[i], NULL);
 }
 
 static void configure(const struct settings *s, struct blueprint *b) {
     b->description->drafting.method = DRAFT_EAGLE3;
     configure_features(s, b);
+    dismiss_idle_settings(s, b);
     if (setting_given(s, "kv_lora_rank", NULL)) {
         configure_latent_attention(s, b, setting_flag(s, "rope_interleave", NULL, true));
         return;

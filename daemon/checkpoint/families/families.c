@@ -14,15 +14,13 @@
 #include "proto/support/refusals.h"
 
 static const struct family *const families[] = {
-    &family_deepseek_v3,   &family_deepseek_v2,  &family_glm4_moe,
-    &family_glm4_moe_lite, &family_gpt_oss,      &family_granite_moe,
-    &family_kimi_k2,       &family_minimax_m2,   &family_minimax_m3,
-    &family_mixtral,       &family_llama,        &family_qwen2_moe,
-    &family_qwen3,         &family_qwen3_moe,    &family_qwen3_next,
-    &family_qwen3_5,       &family_qwen3_5_moe,  &family_deepseek_v32,
-    &family_deepseek_v4,   &family_deepseek_v41, &family_glm_moe_dsa,
-    &family_gemma4,        &family_qwen4_exp,    &family_qwen4_moe,
-    &family_qwen4,         &family_glm5_next,    NULL,
+    &family_deepseek_v3, &family_deepseek_v2,  &family_glm4_moe,    &family_glm4_moe_lite,
+    &family_gpt_oss,     &family_granite_moe,  &family_kimi_k2,     &family_minimax_m2,
+    &family_minimax_m3,  &family_mixtral,      &family_llama,       &family_qwen2_moe,
+    &family_qwen3,       &family_qwen3_moe,    &family_qwen3_next,  &family_qwen3_5,
+    &family_qwen3_5_moe, &family_deepseek_v32, &family_deepseek_v4, &family_deepseek_v41,
+    &family_glm_moe_dsa, &family_gemma4,       &family_qwen4_exp,   &family_qwen4_moe,
+    &family_qwen4,       &family_glm5_next,    &family_qwen2,       NULL,
 };
 
 static const struct family *const drafter_families[] = {&family_dspark_deepseek, &family_dspark_gemma4, &family_dflash,

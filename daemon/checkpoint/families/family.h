@@ -138,8 +138,8 @@ extern const struct family family_eagle3, family_dflash, family_dspark_deepseek,
 extern const struct family family_deepseek_v2, family_deepseek_v3, family_deepseek_v32, family_deepseek_v4,
     family_deepseek_v41, family_glm_moe_dsa, family_qwen3_next, family_qwen3_5, family_qwen3_5_moe, family_glm4_moe,
     family_glm4_moe_lite, family_gpt_oss, family_granite_moe, family_kimi_k2, family_llama, family_minimax_m2,
-    family_minimax_m3, family_mixtral, family_qwen2_moe, family_qwen3, family_qwen3_moe, family_qwen4, family_qwen4_exp,
-    family_qwen4_moe, family_gemma4, family_glm5_next;
+    family_minimax_m3, family_mixtral, family_qwen2, family_qwen2_moe, family_qwen3, family_qwen3_moe, family_qwen4,
+    family_qwen4_exp, family_qwen4_moe, family_gemma4, family_glm5_next;
 
 /* Each kind of attention sets the sizes of heads, the scale of scores and RoPE. */
 void configure_grouped_attention(const struct settings *s, struct blueprint *b, bool interleaved);

@@ -1,4 +1,5 @@
 /* The weights that a model needs, with their shapes. */
+#include "daemon/checkpoint/families/drafter_parts.h"
 #include "daemon/checkpoint/mixers/mixers.h"
 #include "daemon/checkpoint/role_table.h"
 #include "kernels/arithmetic.h"
@@ -143,7 +144,7 @@ static void add_mtp_layer(struct search *search, int layer) {
         add_matrix(search, layer, W_MTP_HIDDEN_PROJECTION, d->hidden, d->hidden);
     }
     add_input_norm(search, layer, MTP_OUTPUT_MIX_ROLES, false);
-    if (search->blueprint->checkpoint->scope != CHECKPOINT_WHOLE) return;
+    if (search->blueprint->checkpoint->scope != CHECKPOINT_WHOLE) return add_short_mtp_head(search, layer);
     copy.role = W_MTP_EMBEDDING;
     add_weight(search, copy, false);
     copy.role = W_MTP_HEAD;

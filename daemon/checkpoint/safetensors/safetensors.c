@@ -15,11 +15,7 @@
 
 enum { LENGTH_BYTES = 8 };
 
-static const struct safetensors_dtype {
-    const char *name;
-    uint32_t type;
-    int bytes;
-} dtypes[] = {
+static const struct safetensors_dtype dtypes[] = {
     {"F32", TYPE_F32, 4},
     {"F16", TYPE_F16, 2},
     {"BF16", TYPE_BF16, 2},
@@ -38,7 +34,7 @@ static const struct safetensors_dtype {
     {"U64", TENSOR_TYPE_OTHER, 8},
 };
 
-static const struct safetensors_dtype *find_dtype(const char *name) {
+const struct safetensors_dtype *safetensors_find_dtype(const char *name) {
     for (size_t i = 0; i < sizeof dtypes / sizeof *dtypes; i++)
         if (strcmp(dtypes[i].name, name) == 0) return &dtypes[i];
     return NULL;
@@ -80,7 +76,7 @@ static bool read_entry(const char *path, struct metadata_text name, struct json_
                     "%s is damaged: the tensor \"%s\" needs a dtype, data_offsets and a shape of at most %d sizes; "
                     "download it again",
                     path, excerpt_of(name.bytes, name.length).text, MAX_DIMENSIONS);
-    const struct safetensors_dtype *dtype = find_dtype(type.bytes);
+    const struct safetensors_dtype *dtype = safetensors_find_dtype(type.bytes);
     if (!dtype)
         return fail(error, "%s: the tensor \"%s\" has the unknown type \"%s\"; use a BF16 or GGUF version of the model",
                     path, excerpt_of(name.bytes, name.length).text, excerpt_of(type.bytes, type.length).text);

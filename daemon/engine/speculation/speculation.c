@@ -59,8 +59,10 @@ void speculation_prepare(struct engine *engine) {
     if (!needed) drafter_account_review(&engine->account, prompt_begins);
     if (engine->account.trial != trial) engine->acceptance = acceptance_initial();
     engine->drafting.active = needed || !engine->account.suspended;
-    for (int i = 0; i < scheduler->batch_count; i++)
+    for (int i = 0; i < scheduler->batch_count; i++) {
+        scheduler->batch[i].skips_drafter = !engine->drafting.active;
         charge_rows(engine, scheduler->batch_jobs[i], &scheduler->batch[i]);
+    }
     drafting_prepare(engine);
 }
 

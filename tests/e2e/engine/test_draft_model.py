@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from conversions import convert
 from fd_store import FdStore
-from harness import ONE_CORE, load_case, run
+from gpus import PROGRAMS, placed
+from harness import BIN, ONE_CORE, load_case, logits_error, logprobs_error, run
 from hub import REPOSITORY, Hub, pulled
-from model_files import Tensor, read_gguf, write_folder, write_gguf, write_safetensors, write_split_gguf
+from model_files import Tensor, encode, read_gguf, write_folder, write_gguf, write_safetensors, write_split_gguf
 from mtp_files import cut_gguf, deepseek, draft_logits, glm, qwen
-from plans import make_plan, run_plan
+from plans import make_plan, refusal, run_plan
 
 pytestmark = pytest.mark.sanitizer_every(2)
 
@@ -52,12 +53,6 @@ def drafts_of(start_daemon):
     return lambda model, *flags: draft_logits(start_daemon(model, *SMALL, *flags).client, TOKENS)
 
 
-def refusal(model, *flags):
-    result = run_plan(model, *flags)
-    assert result.returncode == 1, result.stderr
-    return result.stderr
-
-
 @pytest.mark.parametrize("make", [deepseek, glm, qwen])
 def test_a_gguf_file_drafts_as_the_layer_does_in_the_model(whole, drafts_of, tmp_path, make):
     expected = drafts_of(whole(make))
@@ -81,6 +76,27 @@ def test_safetensors_draft_as_the_layer_does_in_the_model(drafts_of, tmp_path, m
     draft = draft / "model.safetensors" if form == "file" else draft
     expected = drafts_of(write_folder(tmp_path / "whole", config, tensors))
     assert np.array_equal(drafts_of(model, "--draft-model", draft), expected)
+
+
+def with_short_head(keys, tensors, ids, name="output.weight"):
+    """An MTP file whose head has only those tokens' rows, as FastMTP's have."""
+    head = encode(tensors["output.weight"].values()[ids], "BF16")
+    return keys, tensors | {name: head, "d2t": Tensor(ids.shape, "I64", ids.tobytes())}
+
+
+@pytest.mark.parametrize("name, gpus", [("output.weight", 0), ("blk.1.nextn.shared_head_head.weight", 1)])
+def test_its_head_may_cover_only_the_common_tokens(write, drafts_of, start_daemon, name, gpus):
+    ids, model = np.random.default_rng(0).permutation(320)[:40], write("m.gguf")
+    draft = write_gguf(model.with_name("m-FastMTP-32K.gguf"), *with_short_head(*write.mtp, ids, name))
+    flags = ("--draft-model", draft, "--draft-tokens", 3, *(placed(model, gpus, 1) if gpus else SMALL))
+    client = start_daemon(model, *flags, bin_dir=PROGRAMS if gpus else BIN).client
+    got, expected = draft_logits(client, TOKENS), drafts_of(model, "--draft-model", write("heads/mtp-m.gguf"))
+    assert np.isneginf(np.delete(got, ids, 1)).all() and logits_error(got[:, ids], expected[:, ids]) < 0.03
+    bias = {"logit_bias": [{"id": token, "bias": 100} for token in ids[:2]]}
+    reply = client.generate(TOKENS[:9], max_tokens=12, ignore_eos=True, logprobs=True, sampling=bias)
+    assert reply.usage.accepted_tokens and logprobs_error(client, TOKENS[:9], reply) < 0.1
+    write_gguf(draft, *with_short_head(*write.mtp, ids // 2, name))
+    assert "a token that another row has" in refusal(model, "--draft-model", draft)
 
 
 def test_the_named_layer_replaces_the_models_own(whole, write, drafts_of):

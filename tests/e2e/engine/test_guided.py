@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import ONE_CORE, Refused, ids_of, load_case, pb
+from drafters import DRAFTING_FAMILIES
+from harness import ONE_CORE, Refused, ids_of, load_case, load_family, pb
 
 pytestmark = pytest.mark.threads
 
@@ -138,6 +139,28 @@ def test_drafts_from_either_side_change_no_token_and_no_probability(daemon, samp
     assert all(id in two_after(ids_of(plain)[:i]) for i, id in enumerate(ids_of(plain)))
     assert plain.usage.drafted_tokens == 0
     assert 0 < guessed.usage.accepted_tokens < guessed.usage.drafted_tokens and proposed.usage.accepted_tokens
+
+
+@pytest.mark.parametrize("name", DRAFTING_FAMILIES)
+def test_a_drafter_recovers_from_the_drafts_that_masks_reject(start_daemon, name):
+    """The model drafts for itself, and so is right but for near ties, and for each sixth token, which a mask forces."""
+    model, proposals = load_family(name).model, {}
+    flags = "--draft-model", model, "--speculation", "mtp", "--draft-tokens", 3
+    client = start_daemon(model, *ONE_CORE, "--ctx", 128, *flags).client
+
+    def allowed(tokens):
+        return [len(tokens)] if len(tokens) % 6 == 5 else range(VOCABULARY)
+
+    def take_all(tokens, proposal):
+        proposals[len(tokens)] = proposal.ids[: 5 - len(tokens) % 6]
+        return proposal.ids
+
+    reply = reply_with_drafts(client, allowed, take_all, 72, top_logprobs=2)
+    tokens, usage = ids_of(reply), reply.usage
+    assert 30 < usage.accepted_tokens < usage.drafted_tokens
+    for start, ids in proposals.items():
+        wrong = [reply.tokens[at] for at, id in enumerate(ids, start) if id != tokens[at]]
+        assert not wrong or wrong[0].top[0].logprob - wrong[0].top[1].logprob < 0.1
 
 
 def test_sampling_with_drafts_follows_the_masked_distribution(daemon):

@@ -1,12 +1,12 @@
 """Speculative decoding with MTP and n-gram drafts: the drafts' logits, and that they change no reply."""
 
-import collections
 import functools
 import json
 
 import numpy as np
 import pytest
 from conversions import convert, with_every_expert
+from drafters import check_distribution
 from gpus import PROGRAMS, placed
 from harness import DEMO_MODEL, ONE_CORE, Refused, ids_of, load_case, load_family, logits_error, run
 from model_files import encode, read_folder, write_folder
@@ -150,27 +150,7 @@ def test_the_bundled_models_drafts_are_often_right(demo):
 
 
 def test_sampling_with_drafts_follows_the_models_distribution(demo):
-    """Pearson's test of a reply's first three tokens, each one of the two likeliest."""
-    client, prompt, count = demo("--speculation", "mtp", "--draft-tokens", 3).client, [0, 300], 250
-    chances = {(): 1.0}
-    for _ in range(3):
-        longer = {}
-        for tokens, chance in chances.items():
-            row = client.logits([*prompt, *tokens], last_only=True)[0]
-            best = np.argsort(row)[-2:]
-            longer |= {(*tokens, token): chance * np.exp(row[token]) / np.exp(row[best]).sum() for token in best}
-        chances = longer
-    fields = {"tokens": prompt, "max_tokens": 4, "ignore_eos": True}
-    requests = [
-        client.send(generate=fields | {"sampling": {"temperature": 1, "top_k": 2, "seed": seed}})
-        for seed in range(count)
-    ]
-    replies = [client.collect_generated(request) for request in requests]
-    seen = collections.Counter(tuple(ids_of(reply)[:3]) for reply in replies)
-    assert 0 < sum(r.usage.accepted_tokens for r in replies) < sum(r.usage.drafted_tokens for r in replies)
-    assert seen.keys() <= chances.keys()
-    # With seven degrees of freedom, one sound sampler in a thousand would pass this value.
-    assert sum((seen[tokens] - count * chance) ** 2 / (count * chance) for tokens, chance in chances.items()) < 24.3
+    check_distribution(demo("--speculation", "mtp", "--draft-tokens", 3).client, [0, 300])
 
 
 @pytest.mark.parametrize(("gpus", "share"), [(1, 0.5), (2, 0.5), (1, 1)])

@@ -26,6 +26,13 @@ def make_plan(model, *flags, refusable=False, **keywords):
     return plan | {"log": result.stderr}
 
 
+def refusal(model, *flags):
+    """Why kmoed makes no plan."""
+    result = run_plan(model, *flags)
+    assert result.returncode == 1, result.stderr
+    return result.stderr
+
+
 def vram_for_some_experts(model, *flags, share=0.5):
     """A --vram that holds all attention, the head, staging, and about that share of the routed experts. `flags` give
     --gpus and --ctx."""

@@ -22,6 +22,15 @@ static void check_job(const struct job *job) {
         require(are_ids(&sampling->biases[i].id, 1) && !isnan(sampling->biases[i].bias));
 }
 
+/* For a job that has asked for two drafts. */
+static bool try_guide(const Kmoe__GuideRequest *request, const struct daemon_status *info, struct refusal *refusal) {
+    uint8_t masks[3][(VOCABULARY + 7) / 8];
+    struct job job = {.sampling.mask = masks[0], .guide = {.sends_drafts = true, .max_drafts = 2}};
+    if (!request_take_guide(request, info, &job, refusal)) return false;
+    require(job.guide.count <= job.guide.max_drafts && are_ids(job.guide.drafts, job.guide.count));
+    return true;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const struct daemon_status info = {.ready = true,
                                        .vocabulary = &(struct vocabulary){.eos_count = 1, .eos_ids = &(int32_t){2}},
@@ -37,6 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         ok = request_make_job(request, &info, &job, &refusal);
         if (ok) check_job(job);
     }
+    if (ok && request->body_case == KMOE__REQUEST__BODY_GUIDE) ok = try_guide(request->guide, &info, &refusal);
     require(ok || (refusal.code && refusal.error.message[0]));
     if (job) job_destroy(job);
     request_free(request);

@@ -1,15 +1,18 @@
 """Writes the first inputs of each fuzz target, and a dictionary of the words that the readers know, into a folder."""
 
+import io
 import json
 import random
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 from harness import ROOT, pb
-from model_files import read_gguf
+from model_files import Tensor, read_gguf
 from nested_calls import minimax_calls
+from pytorch_files import write_pytorch
 from schemas import random_schema
 from scripted import TEMPLATE
 from seeded import unpacked
@@ -59,6 +62,13 @@ def safetensors() -> Iterator[bytes]:
         yield bytes([choice]) + data[8 : 8 + int.from_bytes(data[:8], "little")]
 
 
+def pytorch() -> Iterator[bytes]:
+    tensors = {"fc.weight": Tensor((2, 3), "BF16", bytes(12)), "d2t": Tensor((2,), "I64", bytes(16))}
+    for protocol, zip64_limit in (2, 1 << 31), (4, 10):
+        with mock.patch("zipfile.ZIP64_LIMIT", zip64_limit):
+            yield write_pytorch(io.BytesIO(), tensors, protocol).getvalue()
+
+
 def configuration() -> Iterator[bytes]:
     yield b"\0" + SETTINGS.encode()
     yield b"\1" + json.dumps({"weight_map": {"lm_head.weight": "a.safetensors", "mtp.0": "b.safetensors"}}).encode()
@@ -88,7 +98,7 @@ def request() -> Iterator[bytes]:
         "logits": {"tokens": [1, 2, 3], "last_only": True},
         "score": {"tokens": [1, 2, 3], "first": 2},
         "status": {},
-        "guide": {"id": 1, "mask": b"\1" * 13},
+        "guide": {"id": 1, "mask": b"\1" * 13, "drafts": [{"id": 8, "mask": b"\2" * 13}] * 2},
     }
     yield pb.Request(version=pb.VERSION_CURRENT, generate={"tokens": [1], "mask": b"\1" * 13}).SerializeToString()
     for name, body in bodies.items():
@@ -192,7 +202,7 @@ def words() -> set[str]:
 
 if __name__ == "__main__":
     top = Path(sys.argv[1])
-    for inputs in gguf, safetensors, configuration, rules, tokenizer, request, reply, template, schema, http:
+    for inputs in gguf, safetensors, pytorch, configuration, rules, tokenizer, request, reply, template, schema, http:
         (top / inputs.__name__).mkdir(parents=True, exist_ok=True)
         for number, data in enumerate(inputs()):
             (top / inputs.__name__ / str(number)).write_bytes(data)

@@ -60,8 +60,7 @@ void gpu_take_scratch(struct arena *arena, const struct description *d, const st
     struct extents x = workspace_extents(d, capacity);
     int64_t chunk = capacity->chunk, top_k = d->routing.top_k, experts = d->routing.experts;
     int64_t few = min64(chunk, GPU_FEW_TOKENS);
-    s->step_bytes = 16 + 4 * (min64(chunk, GRAPH_TOKENS) + chunk * (6 + description_cos_sin_floats(d)) +
-                              (description_window(d) ? 2 : 1) * x.page_tables);
+    s->step_bytes = workspace_step_bytes(d, &x, chunk);
     s->step = arena_take(arena, s->step_bytes);
 
     int64_t in_slice = max64(max64(LARGEST(d, l->needs.query_latent), x.output_input),

@@ -13,6 +13,8 @@ struct streamed_round {
 
 /* All but finish_copies only queue work. */
 struct gpu_streaming {
+    /* As the operation `begin`, for a step that the GPU keeps at `kept`. If it `is_there`, nothing crosses the bus. */
+    void (*begin_kept)(struct backend *backend, const struct step *step, void *kept, bool is_there);
     /* pairs [experts], on the GPU: how many of the tokens have chosen each expert. */
     void (*count_pairs)(struct backend *backend, const struct routed_rows *routed, int tokens, float *pairs);
     /* Copies the round's experts from `first` to `end`, beside the kernels. A round is copied in order, and after the

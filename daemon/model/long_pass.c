@@ -119,6 +119,17 @@ static bool has_table(const struct model *model, int layer) {
     return ngram_layer_index(model->d->ngram, layer) >= 0;
 }
 
+/* A step would otherwise cross the bus for each layer, among the experts, while the kernels wait. */
+static void begin_chunk(struct chunk_view *view) {
+    struct pass *pass = &view->pass;
+    void *kept = activations_on(pass, pass->self)->step;
+    if (!kept)
+        RUN(pass, pass->self, begin, pass->step);
+    else if (device_runs(pass, pass->self))
+        pass->model->gpu->streaming->begin_kept(own_backend(pass), pass->step, kept, view->has_step);
+    view->has_step = true;
+}
+
 static void run_first_half(struct pass *thread, const struct wave_item *item) {
     struct model *model = thread->model;
     struct long_pass *p = model->long_pass;
@@ -129,7 +140,7 @@ static void run_first_half(struct pass *thread, const struct wave_item *item) {
     if (reads_rows) ngram_begin(model, &p->chunks[item->chunk].sequence, 1);
     if (item->layer == 0) forward_reset(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
     if (pass->self == pass->device || pass->self == place->attention || pass->self == place->feed_forward)
-        RUN(pass, pass->self, begin, pass->step);
+        begin_chunk(view);
     if (item->layer == 0) forward_embed(pass);
     transfer_receive_hidden(pass, view->arriving);
     forward_mixer(pass, item->layer, false);

@@ -11,6 +11,7 @@ struct chunk_view {
     struct dispatch dispatch;
     struct message arriving; /* the residual stream, on its way to the next layer; it has no mailbox otherwise */
     struct message handoffs[HANDOFFS]; /* likewise, in a pipeline */
+    bool has_step;                     /* the GPU has it in the chunk's rows */
 };
 
 struct long_chunk {

@@ -29,6 +29,12 @@ static void take_rows(struct arena *arena, const struct description *d, const st
     a->mixer.new_entries = take_words(arena, tokens * x.handoff[HANDOFF_ENTRIES]);
 }
 
+static void take_step(struct arena *arena, const struct description *d, const struct capacity *capacity, int64_t tokens,
+                      struct activations *a) {
+    struct extents x = workspace_extents(d, capacity);
+    a->step = arena_take(arena, workspace_step_bytes(d, &x, tokens));
+}
+
 void long_pass_take_rows(struct arena *arena, const struct description *d, const struct plan *plan, int device,
                          int64_t tokens, struct activations *a) {
     bool owns = false, helps = false, streams = device == DEVICE_HOST;
@@ -38,6 +44,7 @@ void long_pass_take_rows(struct arena *arena, const struct description *d, const
         helps |= device != DEVICE_HOST && place->prefill == device && place->feed_forward != device;
     }
     take_rows(arena, d, &plan->capacity, owns, helps, streams, tokens, a);
+    if (owns && device != DEVICE_HOST) take_step(arena, d, &plan->capacity, tokens, a);
 }
 
 static int64_t max_chunks(const struct capacity *capacity) {
@@ -47,6 +54,7 @@ static int64_t max_chunks(const struct capacity *capacity) {
 int64_t long_pass_max_rows_bytes(const struct description *d, const struct capacity *capacity) {
     struct arena arena = {0};
     take_rows(&arena, d, capacity, true, true, true, capacity->chunk, &(struct activations){0});
+    take_step(&arena, d, capacity, capacity->chunk, &(struct activations){0});
     return max_chunks(capacity) * arena.used;
 }
 
@@ -60,11 +68,9 @@ int64_t long_pass_rows_bytes(const struct description *d, const struct plan *pla
 static int64_t chunk_host_bytes(const struct description *d, const struct plan *plan) {
     const struct capacity *capacity = &plan->capacity;
     struct extents x = workspace_extents(d, capacity);
-    int64_t token_words =
-        6 + description_cos_sin_floats(d) + (d->ngram ? d->ngram->layer_count * ngram_width(d->ngram) : 0);
-    return workspace_mailbox_bytes(d, capacity, plan->devices - 1) +
-           4 * (capacity->chunk * token_words + 2 * x.page_tables) +
-           long_pass_rows_bytes(d, plan, DEVICE_HOST, capacity->chunk);
+    int64_t ngram_words = d->ngram ? d->ngram->layer_count * ngram_width(d->ngram) : 0;
+    return workspace_mailbox_bytes(d, capacity, plan->devices - 1) + workspace_step_bytes(d, &x, capacity->chunk) +
+           4 * ngram_words * capacity->chunk + long_pass_rows_bytes(d, plan, DEVICE_HOST, capacity->chunk);
 }
 
 static int64_t chunks_on_gpu(const struct description *d, const struct plan *plan, int gpu) {

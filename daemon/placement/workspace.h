@@ -179,7 +179,14 @@ struct activations {
 
     float *ngram_embeddings; /* [slice][ngram_width] */
     float *ngram_rows;       /* [slice][ngram_row_floats] */
+
+    void *step; /* where a GPU keeps the step of a long pass's chunk between its layers; NULL otherwise */
 };
+
+/* A step's ticket, rows, runs and page tables. */
+static inline int64_t workspace_step_bytes(const struct description *d, const struct extents *x, int64_t tokens) {
+    return 16 + 4 * (tokens * (7 + description_cos_sin_floats(d)) + (description_window(d) ? 2 : 1) * x->page_tables);
+}
 
 static inline float *handoff_rows(const struct activations *a, enum handoff kind) {
     void *const rows[HANDOFFS] = {[HANDOFF_SELECTION] = a->mixer.selected,  [HANDOFF_CANDIDATES] = a->mixer.candidates,

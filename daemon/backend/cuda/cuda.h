@@ -178,6 +178,7 @@ bool cuda_finish(struct backend *backend, struct error *error);
 
 /* step.c */
 void cuda_begin(struct backend *backend, const struct step *step);
+void cuda_begin_kept(struct backend *backend, const struct step *step, void *kept, bool is_there);
 void cuda_start_recording(struct backend *backend, int graph);
 void cuda_end_recording(struct backend *backend);
 /* Ends a part of the recording, and begins the next. */

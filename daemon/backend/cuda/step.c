@@ -8,14 +8,14 @@
 #include "daemon/backend/cuda/cuda.h"
 
 struct step_packer {
-    char *pinned;
+    char *pinned; /* NULL where the GPU has the step already */
     const char *on_gpu;
     int64_t used;
 };
 
 static const void *pack(struct step_packer *packing, const void *words, int64_t count, int64_t room) {
     const void *on_gpu = packing->on_gpu + packing->used;
-    memcpy(packing->pinned + packing->used, words, 4 * count);
+    if (packing->pinned) memcpy(packing->pinned + packing->used, words, 4 * count);
     packing->used += 4 * room;
     return on_gpu;
 }
@@ -30,8 +30,7 @@ static const int32_t *pack_run_starts(struct step_packer *packing, const struct 
 }
 
 /* Returns its bytes. */
-static int64_t pack_step(struct cuda *cuda, const struct step *step, bool for_graph) {
-    struct step_packer p = {cuda->pinned_step, cuda->scratch.step, 0};
+static int64_t pack_step(struct cuda *cuda, const struct step *step, struct step_packer p, bool for_graph) {
     int64_t tokens = step->tokens, cos_sin = tokens * description_cos_sin_floats(cuda->d);
     int64_t pages =
         for_graph ? step->sequences * ceil_div(cuda->plan->capacity.context, PAGE_TOKENS) : step->page_count;
@@ -62,12 +61,24 @@ static void begin_part(struct cuda *cuda, const struct step *part) {
 }
 
 /* A pass over several slices begins a step for each, while the GPU may not have fetched the one before. */
+static void fetch_step(struct cuda *cuda, const struct step *step, void *to) {
+    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventSynchronize(cuda->step_fetched));
+    int64_t bytes = pack_step(cuda, step, (struct step_packer){cuda->pinned_step, to, 0}, cuda->recording);
+    gpu_import(&cuda->queue, cuda->pinned_step, to, bytes / 4, false);
+    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventRecord(cuda->step_fetched, cuda->queue.stream));
+}
+
 void cuda_begin(struct backend *backend, const struct step *step) {
     struct cuda *cuda = cuda_of(backend);
     if (step->is_part) return begin_part(cuda, step);
-    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventSynchronize(cuda->step_fetched));
-    gpu_import(&cuda->queue, cuda->pinned_step, cuda->scratch.step, pack_step(cuda, step, cuda->recording) / 4, false);
-    if (!cuda->recording) gpu_note(&cuda->queue, cudaEventRecord(cuda->step_fetched, cuda->queue.stream));
+    fetch_step(cuda, step, cuda->scratch.step);
+}
+
+void cuda_begin_kept(struct backend *backend, const struct step *step, void *kept, bool is_there) {
+    if (is_there)
+        pack_step(cuda_of(backend), step, (struct step_packer){.on_gpu = kept}, false);
+    else
+        fetch_step(cuda_of(backend), step, kept);
 }
 
 void cuda_start_recording(struct backend *backend, int graph) {
@@ -104,7 +115,7 @@ void cuda_end_recording(struct backend *backend) {
 struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part) {
     struct cuda *cuda = cuda_of(backend);
     if (cuda->queue.error != cudaSuccess) return (struct message){0};
-    if (!part) pack_step(cuda, step, true);
+    if (!part) pack_step(cuda, step, (struct step_packer){cuda->pinned_step, cuda->scratch.step, 0}, true);
     const struct graph_part *due = &cuda->graph[graph].parts[part];
     gpu_note(&cuda->queue, cudaGraphLaunch(due->graph, cuda->queue.stream));
     return (struct message){.mailbox = due->awaited, .ticket = step->ticket + due->number};

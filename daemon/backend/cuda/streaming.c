@@ -64,7 +64,8 @@ static void clear(struct backend *backend, void *memory, int64_t bytes) {
     gpu_note(&cuda->queue, cudaMemsetAsync(memory, 0, bytes, cuda->queue.stream));
 }
 
-const struct gpu_streaming cuda_streaming = {.count_pairs = count_pairs,
+const struct gpu_streaming cuda_streaming = {.begin_kept = cuda_begin_kept,
+                                             .count_pairs = count_pairs,
                                              .copy_round = copy_round,
                                              .run_round = run_round,
                                              .release_round = release_round,

@@ -32,8 +32,9 @@ def main() -> None:
                 print(
                     f"{mode:6} {turn:>9}: first token {span['first_token']:.3f} s, "
                     f"then {(tokens - 1) / max(span['seconds'] - span['first_token'], 1e-9):4.0f} tokens/s; "
-                    f"{span['cached']} cached, {span['kept']} from the prompt; of the uses, {span['hits'] / uses:.1%} hit, "
-                    f"{span['fetched'] / uses:.1%} crossed the link, and uploads are {span['cache_uploads'] / uses:.1%}",
+                    f"{span['cached']} cached, {span['kept']} from the prompt; "
+                    f"of the uses, {span['hits'] / uses:.1%} hit, {span['fetched'] / uses:.1%} crossed the link, "
+                    f"and uploads are {span['cache_uploads'] / uses:.1%}",
                     flush=True,
                 )
     print(f"LRU with an eighth of the experts hits {report['lru_hits']:.1%} of this routing.")

@@ -184,7 +184,7 @@ WRAPPED(void, gpu_patch_experts)(gpu_queue *queue, const gpu_table_patch *patch,
 }
 
 WRAPPED(void, gpu_fetch_misses)(gpu_queue *queue, const gpu_miss_fetch *job) {
-    auto work = [j = *job] { return crossing(j.offsets[2 * GPU_MATRICES] / 4 * fetched_misses(j).size(), true)(); };
+    auto work = [j = *job] { return crossing(j.offsets[2L * GPU_MATRICES] / 4 * fetched_misses(j).size(), true)(); };
     Price price(work, [j = *job] {
         std::copy_n(j.choices.experts, j.choices.expert_count, j.table);
         for (int expert : fetched_misses(j)) j.table[expert].round = j.choices.round;

@@ -138,10 +138,10 @@ void add_context_weights(struct search *search) {
 
 bool check_head_rank(struct search *search, int64_t rank) {
     const struct blueprint *b = search->blueprint;
-    if (rank <= b->description->hidden && rank % 8 == 0) return true;
+    if (2 * rank <= b->description->hidden && rank % 8 == 0) return true;
     faults_add(search->faults,
                "%s has a head of rank %" PRId64
-               ", and kmoe runs multiples of 8 up to the hidden size; use another drafter",
+               ", and kmoe runs multiples of 8 up to half the hidden size; use another drafter",
                b->checkpoint->path, rank);
     return false;
 }

@@ -20,7 +20,7 @@ void configure_blocks(const struct settings *s, struct blueprint *b, int shift);
 void add_context_weights(struct search *search);
 /* Adds any Markov head and confidence head. */
 void add_markov_heads(struct search *search);
-/* Refuses a sequential head that is wider than the hidden state, whose buffers it uses. */
+/* Refuses a sequential head whose rows would not fit beside the hidden state in activations.joined. */
 bool check_head_rank(struct search *search, int64_t rank);
 
 /* dflash.c. All weights of a block drafter with GQA. */

@@ -211,3 +211,14 @@ def test_quantising_while_loading(start_daemon, tmp_path):
     model, flags = pair.write(tmp_path, "folder")
     client = start_daemon(model, *flags, *ONE_CORE, *SMALL, "--quant", "int8").client
     assert 0.003 < block_error(client, pair, TOKENS[:30]) < 0.05
+
+
+@pytest.mark.parametrize(("kind", "chunk"), [("dspark", 1), ("dflash2", 2), ("dflash", 5), ("deepseek_v4", 3)])
+def test_a_chunk_shorter_than_the_block_and_a_reply_that_fills_the_context(start_daemon, tmp_path, kind, chunk):
+    model, flags = PAIRS[kind]().write(tmp_path, "folder")
+    small = (*ONE_CORE, "--ctx", 64, "--cache-tokens", 64, "--chunk", chunk)
+    got, expected = (
+        generate(start_daemon(model, *small, *more).client, TOKENS[:30], 34)
+        for more in ((*flags, *FIXED), ("--speculation", "off"))
+    )
+    assert ids_of(got) == ids_of(expected) and (got.usage.drafted_tokens > 0) == (chunk > 1)

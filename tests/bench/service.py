@@ -1,6 +1,6 @@
 """What batching, drafts and kept weights gain, each as a ratio taken in turns.
 
-`failing` is what useless drafts cost: those of n-grams, of a random EAGLE-3 and a random small model that it makes, or
+`failing` is what useless drafts cost: those of n-grams, of a random EAGLE-3, DSpark and small model that it makes, or
 of a --draft-model among the flags.
 
 Usage: service.py batching|drafts|failing|restart MODEL [KMOED'S FLAGS...]
@@ -21,10 +21,11 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e/support"))
 
+from block_drafters import random_dspark
 from drafters import Eagle
 from fd_store import FdStore
 from harness import ROOT, Daemon, ids_of
-from model_files import write_gguf
+from model_files import write_folder, write_gguf
 from model_shapes import write_model
 from plans import make_plan
 
@@ -72,7 +73,7 @@ def show_drafts(start: Start, model: Path, _: Path) -> None:
 
 
 def useless_drafters(model: Path, vocabulary: int, folder: Path) -> dict[str, tuple[str, ...]]:
-    """The flags for each. They are in Q8_0, with a quarter of the vocabulary or of the layers."""
+    """Their flags. DSpark is in BF16. The others are in Q8_0, with a quarter of the vocabulary or of the layers."""
     settings = make_plan(model)["settings"]
     hidden, layers, heads = settings["hidden"], settings["layers"], settings["hidden"] // 64
     target = {"hidden_size": hidden, "vocab_size": vocabulary}
@@ -82,6 +83,7 @@ def useless_drafters(model: Path, vocabulary: int, folder: Path) -> dict[str, tu
     return {
         "n-grams": (),
         "EAGLE-3": ("--draft-model", str(write_gguf(folder / "eagle.gguf", *eagle.gguf("Q8_0")))),
+        "DSpark": ("--draft-model", str(write_folder(folder / "dspark", *random_dspark(hidden, vocabulary, layers)))),
         "a small model": ("--draft-model", str(write_model(folder / "small.gguf", small, "Q8_0"))),
     }
 

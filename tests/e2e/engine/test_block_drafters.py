@@ -1,18 +1,17 @@
 """DFlash, DFlash2 and DSpark drafters: their logits against a reference, and that they change no reply."""
 
-import collections
 import subprocess
 
 import numpy as np
 import pytest
 from block_drafters import MASK, PAIRS, block_error
+from drafters import check_distribution
 from gpus import PROGRAMS, placed
 from harness import ONE_CORE, ids_of, logits_error
 from model_files import encode, write_folder, write_gguf
 from mtp_files import draft_logits
 from packed import as_fp8, fp8_config, pack_all
 from quantised_folders import as_mxfp8
-from reference import softmax
 
 TOKENS = np.random.default_rng(0).integers(MASK, size=600).tolist()
 DRAFTS = 4
@@ -73,29 +72,12 @@ def test_a_greedy_reply_is_unchanged_and_accepts_what_the_reference_drafts(start
         prompt = prompt + ids_of(reply) + TOKENS[:3]
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "speculators", "deepseek_v41"])
-def test_sampling_with_drafts_follows_the_references_distribution(start_daemon, tmp_path, kind):
-    """Pearson's test of a reply's first three tokens, each one of two. The speculators' head lacks the second."""
-    pair, prompt, allowed, count, chances = PAIRS[kind](), TOKENS[:4], [3, 32], 250, {(): 1.0}
-    for _ in range(3):
-        chances = {
-            (*tokens, token): chance * share
-            for tokens, chance in chances.items()
-            for token, share in zip(
-                allowed, softmax(pair.target.logits([*prompt, *tokens])[-1, allowed] / 2), strict=True
-            )
-        }
-    model, flags = pair.write(tmp_path, "folder")
+@pytest.mark.parametrize("kind", PAIRS)
+def test_sampling_with_drafts_follows_the_models_distribution(start_daemon, tmp_path, kind):
+    """The speculators' head lacks the second of the two tokens."""
+    model, flags = PAIRS[kind]().write(tmp_path, "folder")
     client = start_daemon(model, *flags, *ONE_CORE, "--ctx", 1024, *FIXED).client
-    sampling = {"temperature": 2, "logit_bias": [{"id": token, "bias": 100} for token in allowed]}
-    fields = {"tokens": prompt, "max_tokens": 4, "ignore_eos": True}
-    requests = [client.send(generate=fields | {"sampling": sampling | {"seed": seed}}) for seed in range(count)]
-    replies = [client.collect_generated(request) for request in requests]
-    seen = collections.Counter(tuple(ids_of(reply)[:3]) for reply in replies)
-    assert 0 < sum(r.usage.accepted_tokens for r in replies) < sum(r.usage.drafted_tokens for r in replies)
-    assert seen.keys() <= chances.keys() and min(chances.values()) * count > 5
-    # With seven degrees of freedom, one sound sampler in a thousand would pass this value.
-    assert sum((seen[tokens] - count * chance) ** 2 / (count * chance) for tokens, chance in chances.items()) < 24.3
+    check_distribution(client, TOKENS[:4], temperature=2, favoured=[3, 32])
 
 
 @pytest.mark.parametrize(("kind", "gpus"), [("dspark", 0), ("gemma4", 0), ("deepseek_v4", 0), ("deepseek_v41", 1)])

@@ -282,6 +282,18 @@ def dspark(rank=RANK):
     return grouped_pair(LAYERS | deepspec_config("Qwen3DSparkModel", rank), keys, weights, 7, True)
 
 
+def random_dspark(hidden, vocabulary, target_layers):
+    """The folder of one with the published proportions, for timing."""
+    config = LAYERS | deepspec_config("Qwen3DSparkModel", 256) | {
+        "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": 5,
+        "layer_types": ["full_attention"] * 5, "num_attention_heads": hidden // 64, "num_key_value_heads": 4,
+        "head_dim": 128, "num_target_layers": target_layers,
+        "target_layer_ids": np.linspace(1, target_layers - 3, 5, dtype=int).tolist(),
+    }  # fmt: skip
+    weights = draw(grouped_shapes(config, 5, 256), "timing")
+    return config, {renamed(name, GROUPED_NAMES): encode(values, "BF16") for name, values in weights.items()}
+
+
 def deepspec_dflash():
     """DeepSeek's DFlash is its DSpark without the heads, so its anchor's row gives a draft, as z-lab's does not."""
     return dspark(rank=0)

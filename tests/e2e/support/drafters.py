@@ -69,12 +69,8 @@ class Target(Reference):
 
     def streams(self, tokens):
         """The input of each layer, and then the last one's output."""
-        streams, self.margins = [self.weights["token_embd"][tokens]], np.inf
-        for layer in range(self.config["num_hidden_layers"]):
-            x, block = streams[-1], f"blk.{layer}."
-            x = x + self.attention(self.norm(x, f"{block}attn_norm"), block)
-            streams.append(x + self.feed_forward(self.norm(x, f"{block}ffn_norm"), block))
-        return streams
+        self.logits(tokens)
+        return self.states
 
 
 @dataclass

@@ -54,6 +54,8 @@ def nested(kind, **change):
         ("dflash", {}, {"scorer.weight": Tensor((4, 64), "F32")}, "scorer.weight has no place"),
         ("dflash", nested("dflash", attention_mode="mla"), {}, "attention_mode"),
         ("dflash", nested("dflash", attention_value_scale=0.7), {}, "does not run that variant"),
+        ("dflash", nested("dflash", projector_type="domino"), {}, "projector_type"),
+        ("dflash", {"kv_lora_rank": 32}, {}, "no block drafter with MLA"),
         ("dflash2", nested("dflash2", conv_group_size=2), {}, "at least twice the kernel's size"),
         ("dflash2", nested("dflash2", selector_top_k=1000), {}, "the limit is"),
     ],
@@ -197,7 +199,18 @@ MINIMAX = {
     "dspark_target_layer_ids": [3, 17, 31, 45, 59], "moe_layer_freq": [0] * 5, "sparse_attention_config": None,
     "dspark_config": {"hybrid_context_fusion": False}, "enable_confidence_head": True, "scoring_func": "sigmoid",
 }  # fmt: skip
+SPECFORGE_GLM52 = LAYERS | {
+    "architectures": ["DSparkDraftModel"], "block_size": 7, "vocab_size": 154880, "hidden_size": 6144, "head_dim": 64,
+    "intermediate_size": 12288, "num_hidden_layers": 5, "layer_types": ["full_attention"] * 5, "max_window_layers": 5,
+    "num_attention_heads": 64, "num_key_value_heads": 16, "num_target_layers": 78, "max_position_embeddings": 1048576,
+    "dflash_config": {
+        "attention_mode": "gqa", "confidence_head_alpha": 1.0, "confidence_head_with_markov": True, "markov_rank": 256,
+        "enable_confidence_head": True, "markov_head_type": "vanilla", "mask_token_id": 154856,
+        "projector_type": "dspark", "target_layer_ids": [1, 19, 38, 57, 76],
+    },
+}  # fmt: skip
 PUBLISHED = {
+    "GLM-5.2 with an indexer copied to every layer": (SPECFORGE_GLM52, grouped_shapes(SPECFORGE_GLM52, 5, 256), str),
     "Qwen3.5-35B-A3B": (QWEN35, grouped_shapes(QWEN35, 8), str),
     "GLM-5.3-Flash": (GLM53, grouped_shapes(GLM53, 5, selector=GLM53["dflash_config"]), str),
     "MiniMax-M3.1-Flash": (

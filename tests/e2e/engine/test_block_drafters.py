@@ -4,11 +4,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from block_drafters import MASK, PAIRS, block_error
+from block_drafters import MASK, PAIRS, QWEN, block_error
 from drafters import check_distribution
 from gpus import PROGRAMS, placed
 from harness import ONE_CORE, ids_of, logits_error
 from model_files import encode, write_folder, write_gguf
+from model_shapes import write_model
 from mtp_files import draft_logits
 from packed import as_fp8, fp8_config, pack_all
 from quantised_folders import as_mxfp8
@@ -186,6 +187,18 @@ def test_a_quantised_gguf_file(start_daemon, tmp_path, kind):
         daemon.stop()
     both = np.isfinite(first_rows).all(0)
     assert both.sum() > 40 and 0 < logits_error(*np.where(both, first_rows, 0)) < 0.05
+
+
+def test_a_drafter_that_lists_no_layers_reads_those_that_z_labs_code_assumes(start_daemon, tmp_path):
+    config, tensors = PAIRS["dflash"]().folder
+    model = write_model(tmp_path / "m.gguf", QWEN | {"num_hidden_layers": 9}, "F32")
+    tensors = tensors | {"fc.weight": encode(tensors["fc.weight"].values()[:, :128])}
+    logits = []
+    for layers in None, [1, 6], [1, 7]:
+        own = {"num_target_layers": 9, "dflash_config": {"mask_token_id": MASK, "target_layer_ids": layers}}
+        drafter = write_folder(tmp_path / f"d{len(logits)}", config | own, tensors)
+        logits.append(draft_logits(start_daemon(model, "--draft-model", drafter, *ONE_CORE, *SMALL).client, TOKENS[:9]))
+    assert np.array_equal(logits[0], logits[1]) and not np.array_equal(logits[0], logits[2])
 
 
 def test_quantising_while_loading(start_daemon, tmp_path):

@@ -30,7 +30,8 @@ struct wide_input {
     /* For x86's kernels without VNNI, so NEON's encoder leaves them: over runs of 2, 4 and 8 steps, the largest sum
      * of the levels of one sign that meet in a 16-bit sum. Those are the first two of each step, or the last two. */
     uint16_t run_peaks[RUN_PEAKS];
-    uint16_t padding[3];
+    int16_t sum; /* of all levels */
+    uint16_t padding[2];
 };
 
 static inline int wide_sum_place(int index) {

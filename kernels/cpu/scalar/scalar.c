@@ -141,6 +141,7 @@ static void encode_wide_scalar(const float *values, void *out, int64_t count) {
             block->sums_of_16[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 16 * i, 16);
         for (int64_t i = 0; i < 8; i++)
             block->sums_of_32[wide_sum_place((int)i)] = (int16_t)sum_levels(block->levels + 32 * i, 32);
+        block->sum = (int16_t)sum_levels(block->levels, INPUT_BLOCK);
         for (int i = 0; i < RUN_PEAKS; i++) block->run_peaks[i] = run_peak(block->levels, 2 << i);
     }
 }

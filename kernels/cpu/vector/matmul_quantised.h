@@ -59,11 +59,30 @@ struct type_kernels {
     void (*direct[DIRECT_TOKENS])(const struct matmul *p); /* optional */
 };
 
+/* Two levels are multiplied at a time. Both results fit their bytes, so no carry is left between them. */
+INLINE void scale_levels(enum weight_type type, struct unpacked_block *block, int v) {
+    typedef uint16_t level_pairs __attribute__((vector_size(4 * LANES)));
+    const int steps = part_steps(layout_parts(type));
+    const uint16_t centre = (uint16_t)layout_centre(type);
+    UNROLLED
+    for (int part = 0; part < layout_parts(type); part++) {
+        const vuint low = (vuint)block->scales[v].of_part[part];
+        const level_pairs scale = (level_pairs)(low | low << 16);
+        const level_pairs addend = centre ? (WHOLE_CENTRE - scale * centre) * 0x0101 : (level_pairs){0};
+        UNROLLED
+        for (int step = part * steps; step < (part + 1) * steps; step++) {
+            vuint *levels = &block->levels[v][step / GROUP_STEPS][step % GROUP_STEPS];
+            *levels = (vuint)((level_pairs)*levels * scale + addend);
+        }
+    }
+}
+
 #define UNPACKER(name, ...)                                                                                            \
     static void KERNEL(unpack_##name)(struct lanes lanes, int groups, int v, struct unpacked_block *block) {           \
         unpack_scales(TYPE_##name, lanes, groups, &block->scales[v]);                                                  \
         unpack_levels(TYPE_##name, lanes, groups, block->levels[v]);                                                   \
         if (method_of(TYPE_##name).signs) split_signs(TYPE_##name, block, v, groups);                                  \
+        if (method_of(TYPE_##name).whole) scale_levels(TYPE_##name, block, v);                                         \
     }
 #define DIRECT_KERNEL(name, tokens)                                                                                    \
     static void KERNEL(gemv_##name##_##tokens)(const struct matmul *p) {                                               \
@@ -90,13 +109,13 @@ static const struct type_kernels type_kernels[TYPE_ID_LIMIT] = {NARROW_LAYOUTS(T
 #ifdef VBMI
 #define METHODS(X) X(Q4_K) X(Q6_K)
 #elif VNNI
-#define METHODS(X) X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K) X(NVFP4)
+#define METHODS(X) X(Q4_0) X(Q5_1) X(Q4_K) X(Q6_K) X(NVFP4) X(Q2_K) X(Q3_K) X(TQ2_0)
 #else
 #define METHODS(X)                                                                                                     \
     X(Q4_0)                                                                                                            \
     X(Q5_1)                                                                                                            \
-    X(Q4_K) X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32) X(IQ2_XXS)        \
-        X(IQ3_XXS)
+    X(Q4_K)                                                                                                            \
+    X(Q6_K) X(Q5_0) X(Q8_0) X(Q3_K) X(Q5_K) X(IQ4_XS) X(IQ2_S) X(NVFP4) X(Q4_1) X(UINT8_G32) X(IQ2_XXS) X(IQ3_XXS)
 #endif
 
 #if LANES == 16
@@ -126,7 +145,7 @@ static tile_kernel *const *tile_kernels(struct method wanted) {
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
         struct method method = method_of(rows[i].like);
         if (method.parts == wanted.parts && method.run_steps == wanted.run_steps && method.signs == wanted.signs &&
-            method.offsets == wanted.offsets)
+            method.offsets == wanted.offsets && method.whole == wanted.whole)
             return rows[i].kernels;
     }
     __builtin_trap();

@@ -152,6 +152,7 @@ static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count)
 static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
     for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
         block->scale = quantise(values, block->levels, INPUT_BLOCK);
+        int sum = 0;
         UNROLLED
         for (int g = 0; g < 8; g++) {
             const int8_t *levels = block->levels + (int64_t)32 * g;
@@ -159,7 +160,9 @@ static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
             block->sums_of_16[wide_sum_place(2 * g)] = (int16_t)first;
             block->sums_of_16[wide_sum_place(2 * g + 1)] = (int16_t)second;
             block->sums_of_32[wide_sum_place(g)] = (int16_t)(first + second);
+            sum += first + second;
         }
+        block->sum = (int16_t)sum;
 #if !VNNI
         find_run_peaks(block->levels, block->run_peaks);
 #endif

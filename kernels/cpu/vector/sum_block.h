@@ -29,6 +29,22 @@ INLINE void sum_run_in_pairs(struct tile_shape shape, const struct unpacked_bloc
 }
 #endif
 
+INLINE void add_steps(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
+                      int64_t group, int first_step, int steps, run_sums sums) {
+    UNROLLED
+    for (int step = first_step; step < first_step + steps; step++) {
+        vuint levels[TILE_VECTORS];
+        UNROLLED
+        for (int v = 0; v < shape.vectors; v++)
+            levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
+                                     : block->levels[v][group][step];
+        EACH_SUM(shape) {
+            sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);
+            PIN(sums[t][v]);
+        }
+    }
+}
+
 INLINE void sum_run(struct tile_shape shape, const struct unpacked_block *block, const struct operands *from,
                     int64_t group, int first_step, run_sums sums) {
 #ifdef I8MM
@@ -42,19 +58,7 @@ INLINE void sum_run(struct tile_shape shape, const struct unpacked_block *block,
         return;
     }
     EACH_SUM(shape) sums[t][v] = (vsum){0};
-    UNROLLED
-    for (int i = 0; i < shape.method.run_steps; i++) {
-        int step = first_step + i;
-        vuint levels[TILE_VECTORS];
-        UNROLLED
-        for (int v = 0; v < shape.vectors; v++)
-            levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
-                                     : block->levels[v][group][step];
-        EACH_SUM(shape) {
-            sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);
-            PIN(sums[t][v]);
-        }
-    }
+    add_steps(shape, block, from, group, first_step, shape.method.run_steps, sums);
 }
 
 /* The steps of a group that sum_run takes. */
@@ -62,10 +66,10 @@ INLINE int unsigned_steps(struct method method) {
     return method.signs ? 0 : GROUP_STEPS;
 }
 
-/* A wide block's totals are floats with VNNI, and integers without. */
-INLINE vint add_part(vint total, vsum sums, vint scale) {
-    total = VNNI ? (vint)((vfloat)total + to_floats((vint)sums) * (vfloat)scale)
-                 : dot_shorts(total, (vshort)sums, (vshort)scale);
+/* A part of a whole block sums to 16 bits, which are the low ones of 32. */
+INLINE vint add_part(struct method method, vint total, vsum sums, vint scale) {
+    total = has_integer_totals(method) ? dot_shorts(total, (vshort)sums, (vshort)scale)
+                                       : (vint)((vfloat)total + to_floats((vint)sums) * (vfloat)scale);
     if (VNNI) PIN(total);
     return total;
 }
@@ -78,7 +82,8 @@ INLINE void add_base3_groups(struct tile_shape shape, const struct unpacked_bloc
         __asm__ volatile("" ::: "memory"); /* inputs are quicker to read again than to spill */
         sum_base3(from->lanes[v], from->inputs[t], sums);
         UNROLLED
-        for (int g = 0; g < 8; g++) totals[t][v] = add_part(totals[t][v], sums[g], block->scales[v].of_part[g]);
+        for (int g = 0; g < 8; g++)
+            totals[t][v] = add_part(shape.method, totals[t][v], sums[g], block->scales[v].of_part[g]);
     }
 }
 
@@ -96,7 +101,7 @@ INLINE void add_codebook_group(struct tile_shape shape, const struct scales *sca
                                 from->inputs[t] + g * GROUP_VALUES, step);
             KEEP(sums[t]);
             if ((step + 1) % method.run_steps) continue;
-            totals[t] = add_part(totals[t], sums[t], scale);
+            totals[t] = add_part(method, totals[t], sums[t], scale);
             PIN(totals[t]);
         }
     }
@@ -133,13 +138,17 @@ INLINE void add_wide_group(struct tile_shape shape, const struct unpacked_block 
     /* Groups share lines, which are quicker to read again than to spill. */
     if (shape.direct) __asm__ volatile("" ::: "memory");
     if (method.signs) add_signed_group(shape, block, from, group, totals);
+    if (method.whole && !shape.direct) {
+        add_steps(shape, block, from, group, 0, GROUP_STEPS, (vsum(*)[TILE_VECTORS])totals);
+        return;
+    }
     UNROLLED
     for (int step = 0; step < unsigned_steps(method); step += method.run_steps) {
         run_sums sums;
         sum_run(shape, block, from, group, step, sums);
         int64_t part = group * (method.parts / 8) + step / part_steps(method.parts);
         EACH_SUM(shape) {
-            totals[t][v] = add_part(totals[t][v], sums[t][v], block->scales[v].of_part[part]);
+            totals[t][v] = add_part(method, totals[t][v], sums[t][v], block->scales[v].of_part[part]);
             if (shape.direct) PIN(totals[t][v]);
         }
     }
@@ -168,7 +177,16 @@ INLINE void add_wide_block(struct tile_shape shape, const struct unpacked_block 
         UNROLLED
         for (int64_t i = 0; i < shape.method.parts / 2; i++)
             offset = dot_shorts(offset, scales->offsets[i], (vshort)splat_word(sums + 2 * i));
-        vfloat total = VNNI ? (vfloat)totals[t][v] : to_floats(totals[t][v]) * scales->block;
+        if (shape.method.whole && !shape.method.offsets) {
+            /* Either way this is the sum of the weights' integers times the inputs'. */
+            vint total = shape.direct ? totals[t][v] - offset * layout_centre(shape.type)
+                                      : totals[t][v] - WHOLE_CENTRE * input->sum;
+            out[t][v] += to_floats(total) * (scales->block * input->scale);
+            continue;
+        }
+        vfloat total =
+            has_integer_totals(shape.method) ? to_floats(totals[t][v]) * scales->block : (vfloat)totals[t][v];
+        if (shape.method.whole) PIN(total); /* so that every kernel fuses the same one of two products */
         out[t][v] += (total + to_floats(offset) * scales->offset_scale) * input->scale;
     }
 }

@@ -21,8 +21,12 @@ struct method {
     int parts;     /* 8 or 16 of a wide block, or 1 or 2 of a narrow type's group */
     int run_steps; /* that are summed before they are scaled. Without VNNI the sums have 16 bits */
     bool signs;    /* unsigned 8-bit levels would saturate those, so a level's sign moves to its input */
-    bool offsets;  /* a narrow block has one of its own, and no centre */
+    bool offsets;  /* a narrow or whole block has one of its own, and no centre */
+    bool whole;    /* a level times its part's scale fits a byte, so tiles take a wide block as one run */
 };
+
+/* What a whole block with a centre adds to those products. Q3_K's lie from -124 to 128. */
+enum { WHOLE_CENTRE = 124 };
 
 INLINE int part_steps(int parts) {
     return parts == 16 || parts == 2 ? GROUP_STEPS / 2 : GROUP_STEPS;
@@ -31,28 +35,37 @@ INLINE int part_steps(int parts) {
 INLINE struct method method_of(enum weight_type type) {
     const struct layout l = layout_of(type);
     const int parts = layout_is_wide(type) ? l.parts : layout_group_parts(type);
-    bool offsets = !layout_is_wide(type) && !l.centre;
-    if (VNNI || l.top > 127) return (struct method){parts, part_steps(parts), !VNNI, offsets};
+    const bool whole = VNNI && !SIGNED_LEVELS && layout_is_wide(type) && l.top <= 7;
+    const bool offsets = (whole || !layout_is_wide(type)) && !l.centre;
+    if (VNNI || l.top > 127) return (struct method){parts, part_steps(parts), !VNNI, offsets, whole};
     int fitting = l.top <= 15 ? 8 : l.top <= 31 ? 4 : l.top <= 63 ? 2 : 1;
-    return (struct method){parts, (int)min64(fitting, part_steps(parts)), false, offsets};
+    return (struct method){parts, (int)min64(fitting, part_steps(parts)), false, offsets, false};
 }
 
 struct scales {
-    /* Floats; but for the wide types without VNNI, the integer scale in both halves of each word. */
+    /* Floats; but a wide type has its integer scale in both halves of each word without VNNI, and in the low one if it
+     * is whole. */
     vint of_part[16];
     /* Wide types: what multiplies the inputs' sums, in their order. Narrow ones: each group's offset, as floats. */
     vshort offsets[8];
-    vfloat block;        /* wide types without VNNI: multiplies the integer scales */
+    vfloat block;        /* wide types with integer totals: multiplies those */
     vfloat offset_scale; /* wide types: multiplies the offsets */
     float centre;
 };
 
+/* Whether a wide block's parts are added up as integers, or else as floats. */
+INLINE bool has_integer_totals(struct method method) {
+    return !VNNI || method.whole;
+}
+
 /* From one of a word's signed bytes. */
-INLINE vint part_scale(vuint integers, int byte, vfloat block) {
+INLINE vint part_scale(enum weight_type type, vuint integers, int byte, vfloat block) {
 #if VNNI
-    return (vint)(to_floats((vint)(integers << (24 - 8 * byte)) >> 24) * block);
+    if (!method_of(type).whole) return (vint)(to_floats((vint)(integers << (24 - 8 * byte)) >> 24) * block);
+    vuint two = (vuint)((vshort)(byte % 2 ? integers : integers << 8) >> 8);
+    return (vint)(byte < 2 ? two & 0xFFFF : two >> 16);
 #else
-    (void)block;
+    (void)type, (void)block;
     return (vint)((vshort)repeat_byte(integers, byte) >> 8);
 #endif
 }
@@ -66,7 +79,7 @@ INLINE void unpack_wide_scales(enum weight_type type, struct lanes lanes, struct
         vuint scales = part_scales(type, lanes, (int)w);
         vuint offsets = layout_centre(type) ? scales : part_minimums(type, lanes, (int)w);
         UNROLLED
-        for (int i = 0; i < 4; i++) out->of_part[4 * w + i] = part_scale(scales, i, block);
+        for (int i = 0; i < 4; i++) out->of_part[4 * w + i] = part_scale(type, scales, i, block);
         out->offsets[2 * w] = (vshort)(offsets << 8) >> 8;
         out->offsets[2 * w + 1] = (vshort)offsets >> 8;
     }

@@ -13,7 +13,8 @@ struct expert_load {
 };
 
 struct layer_load {
-    bool seen; /* the host has had the layer's routed rows */
+    bool seen;                   /* the host has had the layer's routed rows */
+    int16_t fetched[STEP_PARTS]; /* of the host's experts, those that the layer's GPU reads over its link */
     struct expert_load of[STEP_PARTS][MAX_DEVICES];
 };
 

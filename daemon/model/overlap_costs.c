@@ -7,11 +7,12 @@
 #include "daemon/model/batch_overlap.h"
 #include "daemon/model/moe.h"
 #include "daemon/placement/layer_costs.h"
+#include "daemon/placement/layout.h"
 #include "daemon/placement/rates.h"
 #include "daemon/placement/roles.h"
 
 /* After the number of sequences has changed, the first passes are all estimated. */
-enum { FIRST_SAMPLES = 3, SAMPLE_PERIOD = 16 };
+enum { FIRST_SAMPLES = 3, SAMPLE_PERIOD = 4 };
 
 #define SAMPLE_WEIGHT 0.3
 /* The speedups from which passes begin to be split, and go on being. Each change needs other graphs. */
@@ -46,6 +47,11 @@ void overlap_note_routing(const struct pass *pass, int layer) {
         }
     }
     memset(overlap->chosen_by, 0, pass->d->routing.experts);
+    for (int part = 0; pass->model->setup.experts->gpus_read_store && part < STEP_PARTS; part++) {
+        struct pass own = {.model = pass->model, .rows = overlap->part[part].tokens};
+        load->fetched[part] =
+            (int16_t)miss_share_count(misses_share_of(&own, layer), load->of[part][DEVICE_HOST].experts);
+    }
 }
 
 static struct layer_span span_of(const struct step *part) {
@@ -65,11 +71,13 @@ static double experts_seconds(const struct model *model, int layer, int part, in
         pairs = (double)tokens * d->routing.top_k;
         experts = d->routing.experts * (1 - pow(1 - (double)d->routing.top_k / d->routing.experts, tokens));
     }
-    if (experts == 0) return 0;
     const struct rates *rates = &model->plan->rates;
-    return device == DEVICE_HOST
-               ? CPU_LAYER_SECONDS + experts * rates_cpu_expert_seconds(rates, d, layer, pairs / experts)
-               : experts * rates_gpu_expert_seconds(&rates->gpu[device], d, layer, pairs / experts);
+    double rows = pairs / fmax(experts, 1), fetched = load->fetched[part];
+    if (device == DEVICE_HOST)
+        return experts ? CPU_LAYER_SECONDS + (experts - fetched) * rates_cpu_expert_seconds(rates, d, layer, rows) : 0;
+    if (device != model->plan->layer[layer].feed_forward) fetched = 0;
+    return fetched * (double)layout_part_bytes(d, layer, PART_EXPERTS) / rates->gpu[device].link +
+           (experts + fetched) * rates_gpu_expert_seconds(&rates->gpu[device], d, layer, fmax(rows, 1));
 }
 
 static double message_seconds(const struct model *model, int from, int to, int tokens) {

@@ -20,14 +20,18 @@ def main() -> None:
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 16384, 65536])
     parser.add_argument("--layers", type=int, help="in place of the model's own")
     parser.add_argument("--memory", default="24G", help="the GPU's")
-    parser.add_argument("--locality", default=0, help="as KMOE_EMULATE_LOCALITY")
+    parser.add_argument("--locality", default=0.67, help="as KMOE_EMULATE_LOCALITY")
+    parser.add_argument("--hot-experts", default="learn")
+    parser.add_argument("--cpu-share", default=1, help="as KMOE_EMULATE_CPU_SHARE")
+    parser.add_argument("--steps", type=int, default=20, help="tokens in each reply")
     options = parser.parse_args()
     print(f"{'model':14}{'host':9}{'depth':>6}{'replies':>9}{'off':>9}{'auto':>7}{'on':>7}")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
             model = write_shape(Path(folder), name, options.layers or LAYERS[name])
             for host in options.hosts:
-                settings = {"host": host, "memory": options.memory, "locality": options.locality}
+                names = ("memory", "locality", "hot_experts", "cpu_share", "steps")
+                settings = {"host": host, "warm_up": 100} | {key: getattr(options, key) for key in names}
                 off, auto, on = (
                     branch_rates(model, options.depths, options.replies, "--batch-overlap", choice, **settings)
                     for choice in ("off", "auto", "on")

@@ -94,6 +94,14 @@ def test_cpu_and_gpu_work_at_once_where_that_pays(tmp_path, name, host):
         assert gain == 1 or after["cpu"] + after["gpu0"] > max(1, before["cpu"] + before["gpu0"] + 0.1), case
 
 
+def test_a_gpu_that_fetches_misses_has_no_time_for_a_second_group(tmp_path):
+    model, settings = write_shape(tmp_path, "flash-next", 12), {"memory": "6G", "cpu_share": 0.25, "steps": 7}
+    chosen, split = (
+        branch_spans(model, [0], [2], *choice, hot_experts="learn", **settings)[0, 2] for choice in ((), ON)
+    )
+    assert chosen["fetched"] and chosen["seconds"] < 0.96 * split["seconds"]
+
+
 def test_a_wrong_choice_is_refused():
     result = run("kmoed", "--model", "any", "--batch-overlap", "2")
     assert result.returncode == 2 and '--batch-overlap is "2"; write auto, on or off' in result.stderr

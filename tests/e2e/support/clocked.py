@@ -68,14 +68,15 @@ def busy_shares(span):
     return {part: busy / span["seconds"] for part, busy in seconds.items()}
 
 
-def branch_spans(model, depths, replies, *flags, steps=10, **settings):
-    """A span of decode for each (depth, replies). The replies share their context, so it is prefilled once."""
+def branch_spans(model, depths, replies, *flags, steps=10, warm_up=1, **settings):
+    """A span of decode for each (depth, replies). The replies share their context, so it is prefilled once.
+
+    Before them, one reply of `warm_up` tokens fills the expert cache."""
     turns, reached = {}, 0
     for depth in depths:
-        if depth:
-            turns[depth] = f"{depth - reached}+1"
+        turns[depth] = f"{max(depth - reached, 1)}+{warm_up}"
         turns |= {(depth, count): f"{count}x1+{steps}" for count in replies}
-        reached = depth + bool(depth)
+        reached = max(depth, reached + 1) + warm_up
     spans = dry_run(model, ",".join(turns.values()), *flags, context=reached + 1024, **settings)["spans"]
     return {case: span for case, span in zip(turns, spans, strict=True) if isinstance(case, tuple)}
 

@@ -20,6 +20,16 @@ LAYOUT_FUNCTION bool folds_scales(weight_type type) {
     return type == TYPE_Q2_K || type == TYPE_Q3_K;
 }
 
+/* The first `count` digits of four bytes of TQ1_0, as a number in base 3: what overflows a byte times 3^count. */
+DEVICE_FUNCTION uint32_t leading_digits(uint32_t bytes, int count) {
+    const uint32_t power = 0xF3511B090301ULL >> 8 * count & 255;
+    return permute((bytes & 0x00FF00FF) * power, permute(bytes, 0, 0x4341) * power, 0x7351);
+}
+
+DEVICE_FUNCTION uint32_t base3_digit(uint32_t bytes, int place) {
+    return leading_digits(bytes, place + 1) - 3 * leading_digits(bytes, place);
+}
+
 /* A weight is its part's scale times (level - CENTRE), less its part's offset. Levels are signed bytes. */
 template <weight_type TYPE, int ROWS>
 struct Group {
@@ -30,9 +40,17 @@ struct Group {
                                       ? 0
                                       : layout_centre(TYPE);
     static constexpr bool OFFSETS = has_offsets(TYPE);
+    static constexpr bool BIT_PAIRS = layout_is_wide(TYPE) && TOP < 8 && TYPE != TYPE_TQ1_0;
+    static constexpr bool SIGNED_SCALES = TYPE == TYPE_Q3_K || TYPE == TYPE_Q6_K || TYPE == TYPE_IQ4_XS;
 
     Line<ROWS> steps[GROUP_STEPS];
     float scales[PARTS][ROWS], offsets[PARTS][ROWS];
+    Line<ROWS> block_scales, integers = {}; /* of a wide block: the factors of `scales`, but for level_unit */
+
+    /* The `next` group's steps are so many times its levels, which saves their shift. */
+    static DEVICE_FUNCTION int gain(int next) {
+        return BIT_PAIRS && next ? 4 : 1;
+    }
 
     /* Takes group `first + next`, where `first` is even unless `next` is 0. Neighbours that are given so share their
      * loads. `codebook` is the type's, if it has one. */
@@ -42,14 +60,16 @@ struct Group {
         const int even = static_cast<int>(first % BLOCK_GROUPS), g = even + next;
         if constexpr (is_iq1(TYPE))
             unpack_iq1(lanes, g, codebook);
+        else if constexpr (layout_has_codebook(TYPE) && codebook_entry_weights(TYPE) == 8)
+            unpack_iq2(lanes, g, codebook);
         else if constexpr (layout_has_codebook(TYPE))
-            unpack_signed_entries(lanes, g, codebook);
+            unpack_iq3(lanes, g, codebook);
         else if constexpr (TYPE == TYPE_TQ1_0)
             unpack_base3(lanes, g);
         else if constexpr (has_nibble_table(TYPE))
             unpack_nibbles(lanes, g);
-        else if constexpr (layout_is_wide(TYPE) && TOP < 8)
-            unpack_bit_pairs(lanes, even / 4, g);
+        else if constexpr (BIT_PAIRS)
+            unpack_bit_pairs(lanes, even, next);
         else
             unpack_fields(lanes, g);
         if constexpr (TYPE == TYPE_NVFP4)
@@ -75,8 +95,6 @@ struct Group {
     }
 
   private:
-    Line<ROWS> block_scales, integers = {};
-
     /* The indices of four entries from `first` on, which is a multiple of 4. */
     struct Indices {
         Line<ROWS> lows, highs = {};
@@ -87,15 +105,27 @@ struct Group {
             if constexpr (HIGH_BITS > 0) {
                 const int start = F::high_index_bit({}, first), stride = F::high_index_bit({}, first + 1) - start;
                 Line<ROWS> fields = F::high_index_word({}, lanes, g) >> start;
-                highs = (stride == 1 ? (fields & 15) * 0x00204081 : F::spread_fields(fields, stride)) &
-                        BYTES((1 << HIGH_BITS) - 1);
+                highs = spread(fields, stride) & BYTES((1 << HIGH_BITS) - 1);
             }
         }
 
+        /* To a byte each, by a product where no carry reaches a field. IQ1_M's middle two then change places. */
+        static DEVICE_FUNCTION Line<ROWS> spread(const Line<ROWS> &fields, int stride) {
+            if (TYPE == TYPE_IQ1_M) return (fields & 0x7777) * 0x1001;
+            if (TYPE == TYPE_IQ2_XS) return (fields & 0x55) * 0x00041041;
+            return TYPE == TYPE_IQ3_S ? (fields & 15) * 0x00204081 : F::spread_fields(fields, stride);
+        }
+
         DEVICE_FUNCTION uint32_t of(int entry, int r) const {
-            return permute(lows.word[r], highs.word[r], 0xCC40 + 0x11 * entry);
+            const int high = TYPE == TYPE_IQ1_M ? entry / 2 + entry % 2 * 2 : entry;
+            return permute(lows.word[r], highs.word[r], 0xCC40 + 16 * high + entry);
         }
     };
+
+    DEVICE_FUNCTION void select_entry(int entry, int r, uint32_t low, uint32_t high, uint32_t selectors) {
+        steps[2 * entry].word[r] = permute(low, high, selectors);
+        steps[2 * entry + 1].word[r] = permute(low, high, high_selectors(selectors));
+    }
 
     DEVICE_FUNCTION void unpack_iq1(Lanes lanes, int g, const uint32_t *codebook) {
         const Indices indices(lanes, g, 0);
@@ -104,9 +134,23 @@ struct Group {
         for (int i = 0; i < 4 * ROWS; i++) {
             const int e = i / ROWS, r = i % ROWS, sign = TYPE == TYPE_IQ1_S ? 15 : 4 * e + 3;
             const uint32_t values = rest.word[r] & 1U << sign ? nibble_values<TYPE>(8) : nibble_values<TYPE>(0);
-            const uint32_t selectors = codebook[indices.of(e, r)];
-            steps[2 * e].word[r] = permute(values, 0, selectors);
-            steps[2 * e + 1].word[r] = permute(values, 0, selectors >> 16);
+            select_entry(e, r, values, 0, codebook[indices.of(e, r)]);
+        }
+    }
+
+    /* A weight's sign becomes bit 2 of its selector. Swapping the middle nibbles of each half of the signs gathers
+     * those of steps 0 to 3 in the even bytes, a nibble for each of a step's weights, and those of steps 4 to 7 in the
+     * odd. */
+    DEVICE_FUNCTION void unpack_iq2(Lanes lanes, int g, const uint32_t *codebook) {
+        const Indices indices(lanes, g, 0);
+        const Line<ROWS> stored = F::group_signs({}, lanes, g), differences = (stored ^ stored >> 4) & 0x00F000F0;
+        const Line<ROWS> swapped = stored ^ differences ^ differences << 4;
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) {
+            const int e = i / ROWS, r = i % ROWS;
+            const uint32_t signs = permute(swapped.word[r], swapped.word[r] >> 1, e < 2 ? 0x6420 : 0x7531);
+            select_entry(e, r, in_register(nibble_values<TYPE>(0)), nibble_values<TYPE>(8),
+                         codebook[indices.of(e, r)] | (signs << (e % 2 ? 0 : 2) & 0x44444444));
         }
     }
 
@@ -117,31 +161,21 @@ struct Group {
         return TYPE == TYPE_IQ3_S ? magnitudes ^ (mask & BYTES(0xFE)) : (magnitudes + mask * BYTES(1)) ^ mask;
     }
 
-    DEVICE_FUNCTION void unpack_signed_entries(Lanes lanes, int g, const uint32_t *codebook) {
-        constexpr int WORDS = entry_words(TYPE);
+    DEVICE_FUNCTION void unpack_iq3(Lanes lanes, int g, const uint32_t *codebook) {
         const Line<ROWS> signs = F::group_signs({}, lanes, g);
 #pragma unroll
-        for (int first = 0; first < GROUP_STEPS / WORDS; first += 4) {
+        for (int first = 0; first < GROUP_STEPS; first += 4) {
             const Indices indices(lanes, g, first);
 #pragma unroll
             for (int i = 0; i < 4 * ROWS; i++) {
-                const int r = i % ROWS, step = (first + i / ROWS) * WORDS;
-                const uint32_t index = indices.of(i / ROWS, r);
-                if constexpr (WORDS == 2) {
-                    const uint2 entry = (&as<const uint2>(codebook))[index];
-                    steps[step].word[r] = with_signs(entry.x, signs.word[r], step);
-                    steps[step + 1].word[r] = with_signs(entry.y, signs.word[r], step + 1);
-                } else {
-                    steps[step].word[r] = with_signs(codebook[index], signs.word[r], step);
-                }
+                const int r = i % ROWS, step = first + i / ROWS;
+                steps[step].word[r] = with_signs(codebook[indices.of(i / ROWS, r)], signs.word[r], step);
             }
         }
     }
 
-    /* A digit of TQ1_0 is what overflows a byte when the digits before it are multiplied away, and it is tripled. Four
-     * steps have one digit of four lines, but for the block's last four, which are four digits of one line. */
+    /* Four steps have one digit of four lines, but for the block's last four, which are four digits of one line. */
     DEVICE_FUNCTION void unpack_base3(Lanes lanes, int g) {
-        constexpr uint32_t EVEN = 0x00FF00FF, POWERS = 0x1B090301, LAST_POWER = 81;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const bool last = half && g == 7;
@@ -149,13 +183,9 @@ struct Group {
             const int digit = g < 5 ? g : 2 * (g - 5) + half;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const uint32_t power = permute(POWERS, LAST_POWER, 0x5550 + (last ? i : digit));
                 const Line<ROWS> bytes = F::lanes_line(own, last ? 4 : i);
-                steps[4 * half + i] = each_row<ROWS>([&](int r) {
-                    uint32_t even = bytes.word[r] & EVEN, odd = permute(bytes.word[r], 0, 0x4341);
-                    return permute(even * (3 * power), odd * (3 * power), 0x7351) -
-                           3 * permute(even * power, odd * power, 0x7351);
-                });
+                steps[4 * half + i] =
+                    each_row<ROWS>([&](int r) { return base3_digit(bytes.word[r], last ? i : digit); });
             }
         }
     }
@@ -173,15 +203,16 @@ struct Group {
     }
 
     /* Each half of a block of TQ2_0, Q2_K or Q3_K has eight lines. Q3_K's third bits are rotated into place. */
-    DEVICE_FUNCTION void unpack_bit_pairs(Lanes lanes, int half, int g) {
+    DEVICE_FUNCTION void unpack_bit_pairs(Lanes lanes, int first, int next) {
         constexpr int FIRST_LINE = TYPE == TYPE_Q3_K ? 8 : TYPE == TYPE_Q2_K ? 4 : 0;
-        const Lanes own = F::lanes_after(lanes, int64_t{half} * GROUP_STEPS * LINE_BYTES);
+        const Lanes own = F::lanes_after(lanes, int64_t{first / 4} * GROUP_STEPS * LINE_BYTES);
+        const int turn = first - 2 - next;
 #pragma unroll
         for (int step = 0; step < GROUP_STEPS; step++) {
-            steps[step] = F::lanes_line(own, FIRST_LINE + step) >> g % 4 * 2 & BYTES(3);
+            steps[step] = F::lanes_line(own, FIRST_LINE + step) >> first % 4 * 2 & BYTES(3 * gain(next));
             if constexpr (TYPE == TYPE_Q3_K) {
                 const Line<ROWS> thirds = F::lanes_line(lanes, step);
-                steps[step] = steps[step] | ((thirds >> ((g - 2) & 31) | thirds << ((2 - g) & 31)) & BYTES(4));
+                steps[step] = steps[step] | ((thirds >> (turn & 31) | thirds << (-turn & 31)) & BYTES(4 * gain(next)));
             }
         }
     }
@@ -231,7 +262,6 @@ struct Group {
 
     DEVICE_FUNCTION void unpack_scales(Lanes lanes, int g) {
         constexpr bool INTEGERS = layout_is_wide(TYPE) && !layout_is_ternary(TYPE);
-        constexpr bool SIGNED = TYPE == TYPE_Q3_K || TYPE == TYPE_Q6_K || TYPE == TYPE_IQ4_XS;
         Line<ROWS> offset = {}, minimums = {};
         block_scales = F::block_scale({}, lanes);
         if constexpr (OFFSETS) offset = F::block_offset({}, lanes);
@@ -242,7 +272,7 @@ struct Group {
             const int part = i / ROWS, r = i % ROWS;
             const float scale = __uint_as_float(block_scales.word[r]) * level_unit(TYPE),
                         added = __uint_as_float(offset.word[r]);
-            scales[part][r] = INTEGERS ? times_byte<SIGNED>(scale, integers.word[r], part) : scale;
+            scales[part][r] = INTEGERS ? times_byte<SIGNED_SCALES>(scale, integers.word[r], part) : scale;
             offsets[part][r] = INTEGERS ? times_byte<false>(added, minimums.word[r], part) : -added;
         }
     }

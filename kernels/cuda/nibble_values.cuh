@@ -18,6 +18,22 @@ DEVICE_FUNCTION uint32_t permute(uint32_t low, uint32_t high, uint32_t selector)
 #endif
 }
 
+/* permute() takes only one table as a constant, and ptxas would load the other again for each call. threadIdx.z is 0.
+ */
+DEVICE_FUNCTION uint32_t in_register(uint32_t table) {
+    return table + threadIdx.z;
+}
+
+/* The selectors of the next four bytes. As a dot product it leaves the integer logic, which bounds the GEMV, to prmt.
+ */
+DEVICE_FUNCTION uint32_t high_selectors(uint32_t selectors) {
+#ifdef __CUDA_ARCH__
+    return __dp2a_lo(selectors, 0x0100U, 0U);
+#else
+    return selectors >> 16;
+#endif
+}
+
 /* Of the four nibbles from `first` on. */
 template <weight_type TYPE>
 DEVICE_FUNCTION uint32_t nibble_values(int first) {
@@ -32,10 +48,10 @@ template <weight_type TYPE>
 DEVICE_FUNCTION void look_up(uint32_t nibbles, uint32_t &first, uint32_t &second) {
     uint32_t lows = nibbles & 0x77777777, tops = (nibbles >> 1 & 0x44444444) | 0x32103210;
     auto pick = [](int from, uint32_t selector) {
-        return permute(nibble_values<TYPE>(from), nibble_values<TYPE>(from + 4), selector);
+        return permute(in_register(nibble_values<TYPE>(from)), nibble_values<TYPE>(from + 4), selector);
     };
-    auto four = [&](int shift) { return permute(pick(0, lows >> shift), pick(8, lows >> shift), tops >> shift); };
-    uint32_t early = four(0), late = four(16);
+    auto four = [&](uint32_t low, uint32_t top) { return permute(pick(0, low), pick(8, low), top); };
+    uint32_t early = four(lows, tops), late = four(high_selectors(lows), high_selectors(tops));
     first = permute(early, late, 0x6420);
     second = permute(early, late, 0x7531);
 }

@@ -7,9 +7,20 @@
 #include "kernels/cuda/float_units.cuh"
 #include "kernels/cuda/groups.cuh"
 
+/* Where a unit does not say otherwise. */
+struct PlainLevels {
+    /* Whether a part's scale is also block_scale(r) times integer_scale(g, part, r). */
+    static constexpr bool INTEGER_SCALES = false;
+
+    /* levels() gives so many times a group's levels. */
+    static DEVICE_FUNCTION int gain(int /*g*/) {
+        return 1;
+    }
+};
+
 /* Q4_0, Q5_0 and Q8_0: one block. */
 template <weight_type TYPE, int ROWS>
-struct NarrowUnit {
+struct NarrowUnit : PlainLevels {
     static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 1, WORDS = layout_words(TYPE);
     static constexpr int CENTRE = TYPE == TYPE_Q8_0 ? 0 : layout_centre(TYPE);
     static constexpr bool OFFSETS = false;
@@ -42,7 +53,7 @@ struct NarrowUnit {
 
 /* Q4_K and Q5_K: the two groups that share their nibbles' bytes. */
 template <weight_type TYPE, int ROWS>
-struct MinimumUnit {
+struct MinimumUnit : PlainLevels {
     static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 1, CENTRE = 0;
     static constexpr bool OFFSETS = true, FIFTHS = TYPE == TYPE_Q5_K;
     Line<ROWS> head[4], nibbles[GROUP_STEPS], fifths[FIFTHS ? GROUP_STEPS : 1];
@@ -85,7 +96,7 @@ struct MinimumUnit {
 
 /* Q6_K: the two groups that share their nibbles' bytes, which lie two apart. */
 template <int ROWS>
-struct SixBitUnit {
+struct SixBitUnit : PlainLevels {
     static constexpr int VALUES = 2 * GROUP_VALUES, GROUPS = 2, PARTS = 2, CENTRE = layout_centre(TYPE_Q6_K);
     static constexpr bool OFFSETS = false;
     Line<ROWS> nibbles[GROUP_STEPS], tops[GROUP_STEPS], scales[2];
@@ -121,8 +132,12 @@ struct GroupUnit {
     using Part = Group<TYPE, ROWS>;
     static constexpr int GROUPS = layout_is_wide(TYPE) ? 2 : 1, VALUES = GROUPS * GROUP_VALUES;
     static constexpr int PARTS = Part::PARTS, CENTRE = Part::CENTRE;
-    static constexpr bool OFFSETS = Part::OFFSETS;
+    static constexpr bool OFFSETS = Part::OFFSETS, INTEGER_SCALES = layout_is_wide(TYPE) && PARTS == 2;
     Part groups[GROUPS];
+
+    static DEVICE_FUNCTION int gain(int g) {
+        return Part::gain(g);
+    }
 
     DEVICE_FUNCTION void unpack(const uint8_t *panel, int unit, int row, const uint32_t *codebook) {
 #pragma unroll
@@ -143,6 +158,40 @@ struct GroupUnit {
 
     DEVICE_FUNCTION float offset(int g, int part, int r) const {
         return groups[g].offsets[part][r];
+    }
+
+    DEVICE_FUNCTION float block_scale(int r) const {
+        return __uint_as_float(groups[0].block_scales.word[r]) * level_unit(TYPE);
+    }
+
+    DEVICE_FUNCTION int integer_scale(int g, int part, int r) const {
+        return static_cast<int>(
+            permute(groups[g].integers.word[r], 0, Part::SIGNED_SCALES ? 0x8880 + 0x1111 * part : 0x4440 + part));
+    }
+};
+
+/* TQ1_0: a quarter of each group of a block, steps `quarter` and `quarter` + 4. Those are all digits of three lines,
+ * each of which follows from the one before, and one digit of the last line. */
+template <int ROWS>
+struct Base3Unit {
+    static constexpr int VALUES = WIDE_VALUES / 4, BLOCK_GROUPS = WIDE_VALUES / GROUP_VALUES, DIGITS = 5;
+    Line<ROWS> lines[4];
+    HalfLine<ROWS> scales;
+    int quarter;
+
+    DEVICE_FUNCTION void unpack(const uint8_t *panel, unsigned unit, int row, const uint32_t * /*codebook*/) {
+        const uint8_t *block = panel + unit / 4 * layout_block_bytes(TYPE_TQ1_0);
+        quarter = static_cast<int>(unit % 4);
+#pragma unroll
+        for (int i = 0; i < 4; i++) lines[i].load(block, 4 * i + (i < 3 ? quarter : 0), row);
+        scales.load(block, int64_t{2} * layout_words(TYPE_TQ1_0), row);
+    }
+
+    DEVICE_FUNCTION uint32_t levels(int g, int half, int r) const {
+        const int digit = g < DIGITS ? g : 2 * (g - DIGITS) + half;
+        if (digit == DIGITS) return base3_digit(lines[3].word[r], quarter);
+        const uint32_t bytes = lines[g < DIGITS ? half : 2].word[r];
+        return digit ? base3_digit(bytes, digit) : leading_digits(bytes, 1);
     }
 };
 

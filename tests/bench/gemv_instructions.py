@@ -12,7 +12,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TYPES = "Q4_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S Q2_K Q3_K Q2_0 TQ1_0 TQ2_0 IQ4_NL MXFP4 FP8".split()
+TYPES = [
+    "Q4_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q2_K", "Q3_K", "Q2_0", "TQ1_0",
+    "TQ2_0", "IQ4_NL", "MXFP4", "FP8",
+]  # fmt: skip
 TOKENS = (1, 4)
 # Multiprocessors times boost clock, and bytes a second. All are given the same machine code.
 GPUS = {"4090": (128 * 2.52e9, 900e9), "3090": (82 * 1.695e9, 900e9), "H100": (132 * 1.98e9, 3350e9)}

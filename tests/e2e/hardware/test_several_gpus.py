@@ -41,6 +41,12 @@ def test_a_gpu_on_a_slow_link_has_fewer_layers_and_its_memory_is_still_used(shap
     assert plan["head"] == f"gpu{1 - slow}" and plan["devices"][1 + slow]["weights"] > 16 << 30
 
 
+def test_a_slow_link_with_few_layers_takes_them_in_one_turn(shape, tmp_path):
+    """More turns would slow a prompt of one chunk, whose residual stream crosses that link twice for each."""
+    dealt, _ = owners(shape("deepseek-v3", 61), tmp_path, (25e9, 6e9), host=SERVER)
+    assert dealt.strip("0") == "111"
+
+
 @pytest.mark.parametrize(("vram", "dealt"), [("24G,24G", "0" * 8 + "1" * 8), ("24G,9G", "0" * 12 + "1" * 4)])
 def test_gpus_that_hold_every_expert_have_runs_as_equal_as_their_memory_allows(shape, tmp_path, vram, dealt):
     got, plan = owners(shape("qwen3-235b", 16), tmp_path, (25e9, 25e9), vram)

@@ -78,16 +78,21 @@ def many_experts(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("many") / "m.gguf", config, "Q4_K")
 
 
-def test_a_long_pass_takes_experts_from_vram_ram_and_disk(start_daemon, tmp_path):
+@pytest.mark.parametrize(("gpus", "hot_experts"), [(1, "frozen"), (2, "learn")])
+def test_a_long_pass_takes_experts_from_vram_ram_and_disk(start_daemon, tmp_path, gpus, hot_experts):
+    """The second prompt finds the caches as the first has left them."""
     model = write_model(tmp_path / "m.gguf", DEEP | {"num_hidden_layers": 3, "num_experts": 128}, "F32")
-    flags = (*placed(model, 1, 0.3, "--chunk", 36), *with_rates(tmp_path, operations=5e10))
+    flags = (*placed(model, gpus, 0.3, "--chunk", 36), *with_rates(tmp_path, (25e9,) * gpus, operations=5e10))
+    flags += ("--hot-experts", hot_experts, "--no-prefix-cache")
     flags += ("--offload-disk", "--ram", make_plan(model, *flags)["store_bytes"] * 3 // 5)
     plan, tokens = make_plan(model, *flags), [n * n % 61 for n in range(100)]
     assert plan["long_pass"] >= len(tokens) and all(place["experts"] for place in plan["devices"] + plan["elsewhere"])
     daemon = start_emulated(start_daemon, tmp_path, model, *flags, races=1)
     expected = start_daemon(model, "--gpus", 0, "--threads", 1, "--ctx", 128).client.logits(tokens)
-    assert logits_error(daemon.client.logits(tokens), expected) < 0.005
-    assert daemon.client.status().disk.misses and final_report(daemon)[0]["launches"]["list_experts"]
+    for _ in range(2):
+        assert logits_error(daemon.client.logits(tokens), expected) < 0.005
+    assert daemon.client.status().disk.misses
+    assert all(gpu["launches"]["list_experts"] for gpu in final_report(daemon)[:gpus])
 
 
 @pytest.mark.parametrize("part", [0.02, 0.5, 0.9])

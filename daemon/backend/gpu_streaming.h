@@ -28,6 +28,8 @@ struct gpu_streaming {
     void (*release_round)(struct backend *backend, const struct streamed_round *round);
     /* Waits for the copies of rounds that will not be run. */
     void (*finish_copies)(struct backend *backend);
+    /* to [rows][copies][width] gets each row of from [rows][width] so many times. */
+    void (*repeat_rows)(struct backend *backend, const float *from, float *to, int rows, int64_t width, int copies);
     /* Fills borrowed memory with zeros. */
     void (*clear)(struct backend *backend, void *memory, int64_t bytes);
 };

@@ -33,6 +33,12 @@ void forward_embed(struct pass *pass) {
                                  .copies = residual_streams(d, pass->residual)});
 }
 
+/* All residual streams start alike, so only one crosses the bus. residual_restore_streams makes the others. */
+void forward_embed_chunk(struct pass *pass) {
+    if (pass->device == DEVICE_HOST && pass->plan->layer[0].attention != DEVICE_HOST) pass->residual = RESIDUAL_ADD;
+    forward_embed(pass);
+}
+
 void forward_reset(struct pass *pass, int layer, const struct weight *output_norm) {
     pass->device = plan_pieces(pass->plan, pass->d->global.of[W_EMBEDDING], 0)->device;
     pass->head = pass->d;
@@ -67,6 +73,7 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs) {
     const struct step *step = pass->step;
     pass->model->layers_begun++;
     transfer_hidden(pass, pass->plan->layer[layer].attention);
+    if (layer == 0) residual_restore_streams(pass);
     ngram_block(pass, layer);
     taps_read_layer(pass, layer);
     residual_read(pass, pass->d->layer[layer].of, ATTENTION_MIX_ROLES);

@@ -141,7 +141,7 @@ static void run_first_half(struct pass *thread, const struct wave_item *item) {
     if (item->layer == 0) forward_reset(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
     if (pass->self == pass->device || pass->self == place->attention || pass->self == place->feed_forward)
         begin_chunk(view);
-    if (item->layer == 0) forward_embed(pass);
+    if (item->layer == 0) forward_embed_chunk(pass);
     transfer_receive_hidden(pass, view->arriving);
     forward_mixer(pass, item->layer, false);
     view->dispatch = moe_begin(pass, item->layer, p->shape.chunks - item->chunk);

@@ -23,7 +23,7 @@ static void embed_chunk(struct pass *thread, int chunk) {
     for (int kind = 0; kind < HANDOFFS; kind++) pass->holder[kind] = NO_HOLDER;
     forward_reset(pass, 0, pass->d->global.of[W_OUTPUT_NORM]);
     RUN(pass, pass->device, begin, pass->step);
-    forward_embed(pass);
+    forward_embed_chunk(pass);
     park(view);
     long_pass_leave(thread, view);
 }

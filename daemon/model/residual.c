@@ -13,6 +13,16 @@ void residual_keep_outputs(struct pass *pass) {
     pass->rows = pass->step->outputs;
 }
 
+void residual_restore_streams(struct pass *pass) {
+    if (pass->residual == pass->d->layer[0].residual) return;
+    const float *embeddings = residual_rows(pass, pass->device);
+    pass->residual = pass->d->layer[0].residual;
+    if (device_runs(pass, pass->device))
+        pass->model->gpu->streaming->repeat_rows(own_backend(pass), embeddings, residual_rows(pass, pass->device),
+                                                 pass->rows, pass->d->hidden,
+                                                 residual_streams(pass->d, pass->residual));
+}
+
 static struct hyper_connection_operands hyper_connections_of(const struct pass *pass) {
     const struct activations *a = activations_on(pass, pass->device);
     return (struct hyper_connection_operands){.streams = pass->d->streams,

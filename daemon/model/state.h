@@ -144,6 +144,7 @@ void forward_begin(struct pass *pass, int layer, const struct weight *output_nor
 /* Its steps before the backend's `begin`, and after that. */
 void forward_reset(struct pass *pass, int layer, const struct weight *output_norm);
 void forward_embed(struct pass *pass);
+void forward_embed_chunk(struct pass *pass); /* of a long pass */
 /* With `for_outputs`, the other rows only go to the KV cache. False if no row is left, or the pass has failed. */
 bool forward_layer(struct pass *pass, int layer, bool for_outputs);
 /* Its steps before the MLP or the experts, and after them. The first is false if no row is left. */
@@ -175,6 +176,8 @@ void drafter_run_pass(struct pass *pass, void *unused);
 /* residual.c. The steps before a block and after it, which do nothing with one stream. */
 void residual_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
 void residual_write(struct pass *pass);
+/* On the first layer's device, where forward_embed_chunk has left only one stream. */
+void residual_restore_streams(struct pass *pass);
 /* After this, `hidden` is the one stream. */
 void residual_read_for_head(struct pass *pass, const struct weight *const *of, struct mix_roles roles);
 /* Drops the rows that are no outputs. */

@@ -22,8 +22,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=40960)
     parser.add_argument("--turns", default="32000+1,100+1,1000+1,4000+1", help="as for tests/bench/clocked.c")
     parser.add_argument("--locality", type=float, default=0, help="LRU's hit rate with an eighth of the experts")
+    parser.add_argument("--hot-experts", default="learn", help="as for kmoed")
     options, flags = parser.parse_known_args()
     settings = {"memory": options.memory, "context": options.context, "locality": options.locality}
+    settings["hot_experts"] = options.hot_experts
     print("Modelled, not measured.")
     for name in options.models:
         host = options.host or ("server" if name == "deepseek-v3" else "desktop")

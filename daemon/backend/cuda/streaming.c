@@ -59,6 +59,14 @@ static void finish_copies(struct backend *backend) {
     gpu_note(&cuda->queue, cudaStreamSynchronize(cuda->copies));
 }
 
+static void repeat_rows(struct backend *backend, const float *from, float *to, int rows, int64_t width, int copies) {
+    struct cuda *cuda = cuda_of(backend);
+    size_t bytes = width * sizeof *from;
+    for (int copy = 0; copy < copies; copy++)
+        gpu_note(&cuda->queue, cudaMemcpy2DAsync(to + copy * width, copies * bytes, from, bytes, bytes, rows,
+                                                 cudaMemcpyDeviceToDevice, cuda->queue.stream));
+}
+
 static void clear(struct backend *backend, void *memory, int64_t bytes) {
     struct cuda *cuda = cuda_of(backend);
     gpu_note(&cuda->queue, cudaMemsetAsync(memory, 0, bytes, cuda->queue.stream));
@@ -70,4 +78,5 @@ const struct gpu_streaming cuda_streaming = {.begin_kept = cuda_begin_kept,
                                              .run_round = run_round,
                                              .release_round = release_round,
                                              .finish_copies = finish_copies,
+                                             .repeat_rows = repeat_rows,
                                              .clear = clear};

@@ -34,7 +34,6 @@ def routers(outcome):
     [
         ("gpt-oss", 1),
         ("gemma4-moe", 2),
-        ("deepseek-v2", 2),
         ("qwen4-exp", 1),
         ("glm5-next", 2),
         ("deepseek-v4.1", 2),

@@ -163,7 +163,7 @@ def test_states_and_selections_through_drafts_batches_and_a_second_turn(start, t
     model = without_ties(case.model)
     flags = (*placed(model, 1, 1, "--ctx", 256, "--chunk", 70), "--rules", rules, "--draft-tokens", 2)
     client, cpu = start(model, *flags).client, start(model, "--gpus", 0, "--threads", 1).client
-    seed = 3 if name == "glm5-next" else 1  # one with a wrong draft, and no tie in the indexer's top-k
+    seed = 1  # one with a wrong draft, and no tie in the indexer's top-k
     sampling = {"temperature": 1, "seed": seed, "logit_bias": [{"id": token, "bias": 30} for token in (5, 6)]}
     prompt, usages = case.tokens[:118] + [5, 6] * 3, []
     for prompts in [prompt], [prompt[:64] + [7], [5, 6, 5]]:

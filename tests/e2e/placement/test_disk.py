@@ -111,7 +111,6 @@ def test_replies_do_not_depend_on_what_the_expert_cache_holds(start_daemon, many
     )
 
 
-@pytest.mark.plain_only
 @pytest.mark.parametrize("routers", [["cuda:0"], ["cuda:0", "cuda:1", "cpu"]], ids=["one GPU", "in turns"])
 def test_experts_are_read_ahead_when_a_gpu_routes(start_daemon, tmp_path, routers):
     """As in a trained model, a layer changes the residual stream little, so the next one's routing can be told."""

@@ -4,14 +4,15 @@ import functools
 import json
 import os
 import zipfile
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
-from drafters import LIKELY, TARGET, Eagle, Target, check_distribution, check_replies, clear_runs
+from drafters import DRAFTING_FAMILIES, LIKELY, SAMPLING, TARGET, Eagle, Target, check_distribution, check_replies, clear_runs
 from fd_store import FdStore
 from gpus import CONTEXT, PROGRAMS, device_rule, gpu_count, host_experts
-from harness import ONE_CORE, logits_error
+from harness import ONE_CORE, load_family, logits_error
 from model_files import Tensor, write_folder, write_gguf
 from mtp_files import draft_logits
 from plans import make_plan, refusal
@@ -116,6 +117,20 @@ def test_on_gpus(start_daemon, target, model, drafter, tmp_path, name, gpus, pla
     assert draft_error(client, eagle) < 0.02
     if name == "gguf":
         check_replies(client, list(clear_runs(target, eagle, 66, 2, count=7, depth=2)))
+
+
+@pytest.mark.parametrize("name", DRAFTING_FAMILIES)
+def test_a_reply_of_any_family_is_unchanged(start_daemon, tmp_path, name):
+    case = load_family(name)
+    settings = make_plan(case.model)["settings"]
+    sizes = SimpleNamespace(config={"hidden_size": settings["hidden"], "vocab_size": case.logits.shape[1]})
+    path = Eagle(sizes, taps=(0, 1, settings["layers"]), own_embedding=True).write(tmp_path, "speculators")
+    fields = {"max_tokens": 70, "ignore_eos": True, "logprobs": True, "sampling": SAMPLING}
+    plain, drafted = (
+        start_daemon(case.model, *SMALL, "--ctx", 256, "--chunk", 40, *flags).client.generate(TOKENS, **fields)
+        for flags in (("--speculation", "off"), ("--draft-model", path, "--draft-tokens", 3))
+    )
+    assert plain.tokens == drafted.tokens and 0 < drafted.usage.accepted_tokens < drafted.usage.drafted_tokens
 
 
 def test_a_quantised_file_and_a_restart(start_daemon, private_home, target, model, tmp_path):

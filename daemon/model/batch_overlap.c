@@ -121,7 +121,6 @@ static void take_turn(struct pass *whole, struct sequence_group *group, int laye
         forward_mixer(pass, layer, false);
         group->dispatch = moe_begin(pass, layer, 1);
     } else if (description_has_taps(pass->d)) {
-        transfer_hidden(pass, pass->plan->head);
         taps_finish(pass);
     }
     whole->ticket = pass->ticket, whole->stopped = pass->stopped;
@@ -139,9 +138,8 @@ static void run_groups(struct pass *pass, void *context) {
     }
     pass->device = groups[FIRST_GROUP].pass.device;
     memcpy(pass->holder, groups[FIRST_GROUP].pass.holder, sizeof pass->holder);
-    pass->skips_taps = true; /* the groups have finished them */
     RUN(pass, pass->self, begin, &overlap->part[BOTH_GROUPS]);
-    forward_from(pass, layers);
+    forward_finish(pass);
 }
 
 static bool run_split(struct model *model, struct error *error) {

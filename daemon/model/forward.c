@@ -94,21 +94,26 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
 }
 
 bool forward_layers(struct pass *pass, int first) {
+    bool keeps_rows = description_keeps_rows(pass->d) && !pass->skips_drafter;
     for (int layer = first; layer < pass->d->layers; layer++)
-        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !description_keeps_rows(pass->d))) return false;
+        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !keeps_rows)) return false;
     return true;
 }
 
-void forward_from(struct pass *pass, int layer) {
+void forward_finish(struct pass *pass) {
     const struct description *d = pass->d;
-    if (!forward_layers(pass, layer)) return;
     transfer_hidden(pass, pass->plan->head);
-    if (d->mtp_layers) mtp_keep_rows(pass);
-    if (description_has_taps(d)) taps_finish(pass);
+    if (d->mtp_layers && !pass->skips_drafter) mtp_keep_rows(pass);
     if (!pass->step->outputs) return;
     residual_keep_outputs(pass);
     residual_read_for_head(pass, d->global.of, OUTPUT_MIX_ROLES);
     forward_head(pass, 0);
+}
+
+void forward_from(struct pass *pass, int layer) {
+    if (!forward_layers(pass, layer)) return;
+    if (description_has_taps(pass->d)) taps_finish(pass);
+    forward_finish(pass);
 }
 
 static void run_pass(struct pass *pass, void *unused) {
@@ -126,8 +131,8 @@ static void fill_batch(struct model *model, const struct batch_sequence *sequenc
         if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
     model->pass.may_defer = model->batch.may_defer;
     model->pass.streams = false;
-    model->pass.skips_taps = !model->gpu; /* a graph serves every step of its size */
-    for (int i = 0; i < count; i++) model->pass.skips_taps &= sequences[i].skips_drafter;
+    model->pass.skips_drafter = !model->gpu; /* a graph serves every step of its size */
+    for (int i = 0; i < count; i++) model->pass.skips_drafter &= sequences[i].skips_drafter;
 }
 
 /* Between the layers of a long pass, it uses that one's staging memory. */

@@ -50,7 +50,7 @@ struct pass {
     bool may_defer;                   /* as in the step's buffer */
     bool streams;                     /* streaming_plan has split its layers */
     bool deferring;                   /* the latest MoE layer has deferred some experts */
-    bool skips_taps;                  /* no sequence wants features for the drafter */
+    bool skips_drafter;               /* no sequence wants hidden states for the drafter */
     const struct description *head;   /* whose head gives the logits: the model's or its drafter's */
     const struct weight *head_matrix; /* it has a row for each of them */
     const struct weight *output_norm;
@@ -152,6 +152,8 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
 void forward_end_layer(struct pass *pass, int layer);
 /* The rest of a pass that has come to this layer, up to its first logits. */
 void forward_from(struct pass *pass, int layer);
+/* The last part of that, after the layers and any taps. */
+void forward_finish(struct pass *pass);
 /* The layers from `first` on. False if no row is left, or the pass has failed. */
 bool forward_layers(struct pass *pass, int first);
 /* The logits of the outputs from `first` on, as many as fit. */

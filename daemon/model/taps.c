@@ -3,7 +3,7 @@
 #include "daemon/model/state.h"
 
 static void add_tap(struct pass *pass, const struct weight *weight, const struct weight *norm) {
-    if (!weight || pass->skips_taps) return;
+    if (!weight || pass->skips_drafter) return;
     const struct description *d = pass->d, *drafter = d->drafter;
     const struct activations *a = activations_on(pass, pass->device);
     bool first = pass->holder[HANDOFF_FEATURES] == NO_HOLDER, joint = drafter->drafting.tap_norm == TAP_NORM_JOINT;
@@ -47,8 +47,9 @@ void taps_read_layer(struct pass *pass, int layer) {
 /* In a long pass each chunk has its own `features`, and `final` is the device's. */
 void taps_finish(struct pass *pass) {
     const struct description *d = pass->d;
+    if (pass->skips_drafter) return;
+    transfer_hidden(pass, pass->plan->head);
     const struct activations *a = activations_on(pass, pass->device);
-    if (pass->skips_taps) return;
     add_tap(pass, d->global.of[W_LAST_TAP], d->global.of[W_LAST_TAP_NORM]);
     transfer_handoff(pass, HANDOFF_FEATURES);
     RUN(pass, pass->device, copy_bytes, a->features, a->final, pass->rows * d->drafter->hidden * 4);

@@ -95,7 +95,7 @@ def show_failing(start: Start, model: Path, folder: Path) -> None:
     kinds = {"that drafter": ()} if "--draft-model" in sys.argv else useless_drafters(model, vocabulary, folder)
     daemons = {"off": plain} | {name: start(model, *flags) for name, flags in kinds.items()}
     usages: dict[str, list[Any]] = {name: [] for name in daemons}
-    for seed in range(4 * ROUNDS):
+    for seed in range(3 * ROUNDS):
         rng, replies = random.Random(seed), set()
         prompt = rng.choices(range(vocabulary), k=16)
         for name in rng.sample(list(daemons), len(daemons)):

@@ -119,6 +119,7 @@ static void a_suspended_drafter_comes_back_when_it_is_right_again(void **state) 
         int calls = fake.drafter_calls;
         relative_time(1, 16, 100);
         assert_int_equal(fake.drafter_calls, calls);
+        assert_true(engine->scheduler.batch[0].skips_drafter);
         fake.drafter_misses = 1;
         relative_time(4, 16, 200);
         assert_true(relative_time(2, 16, 200) < 0.6);

@@ -20,6 +20,12 @@ struct drafter model_drafter(const struct model *model) {
                             .ids = own->drafting.ids};
 }
 
+double model_take_upkeep_seconds(struct model *model) {
+    double seconds = model->upkeep_seconds;
+    model->upkeep_seconds = 0;
+    return seconds;
+}
+
 void drafter_run_pass(struct pass *pass, void *unused) {
     (void)unused;
     const struct description *d = pass->d;

@@ -1,6 +1,7 @@
 /* The forward pass. */
 #include "daemon/model/batch_overlap.h"
 #include "daemon/model/expert_streaming.h"
+#include "proto/support/clock.h"
 
 void forward_head(struct pass *pass, int first) {
     const struct description *d = pass->head;
@@ -93,10 +94,18 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs) {
     return !atomic_load(&pass->model->failed);
 }
 
+void forward_count_upkeep(struct pass *pass, double began, double share) {
+    if (!pass->model->gpu) pass->model->upkeep_seconds += share * (clock_seconds() - began);
+}
+
 bool forward_layers(struct pass *pass, int first) {
     bool keeps_rows = description_keeps_rows(pass->d) && !pass->skips_drafter;
-    for (int layer = first; layer < pass->d->layers; layer++)
-        if (!forward_layer(pass, layer, layer + 1 == pass->d->layers && !keeps_rows)) return false;
+    for (int layer = first; layer < pass->d->layers; layer++) {
+        bool last = layer + 1 == pass->d->layers;
+        double began = last ? clock_seconds() : 0;
+        if (!forward_layer(pass, layer, last && !keeps_rows)) return false;
+        if (last && keeps_rows) forward_count_upkeep(pass, began, 1 - (double)pass->step->outputs / pass->rows);
+    }
     return true;
 }
 

@@ -95,6 +95,7 @@ struct model {
     struct token_span *spans, *upcoming; /* [sequences]: this pass's tokens, and those of model_expect */
     int upcoming_count;
 
+    double upkeep_seconds; /* see model_take_upkeep_seconds */
     _Atomic uint64_t layers_begun;
     atomic_bool failed; /* or interrupted */
     struct error error; /* set by the host's thread */
@@ -150,6 +151,8 @@ bool forward_layer(struct pass *pass, int layer, bool for_outputs);
 /* Its steps before the MLP or the experts, and after them. The first is false if no row is left. */
 bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
 void forward_end_layer(struct pass *pass, int layer);
+/* Counts this share of the time since `began` as work for the drafter. */
+void forward_count_upkeep(struct pass *pass, double began, double share);
 /* The rest of a pass that has come to this layer, up to its first logits. */
 void forward_from(struct pass *pass, int layer);
 /* The last part of that, after the layers and any taps. */

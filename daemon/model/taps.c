@@ -1,9 +1,11 @@
 /* The features that a drafter reads: a projection of the residual stream at some of the model's layers. Each tap is
  * multiplied by its own columns of that matrix where its layer runs, so only one running sum follows the pass. */
 #include "daemon/model/state.h"
+#include "proto/support/clock.h"
 
 static void add_tap(struct pass *pass, const struct weight *weight, const struct weight *norm) {
     if (!weight || pass->skips_drafter) return;
+    double began = clock_seconds();
     const struct description *d = pass->d, *drafter = d->drafter;
     const struct activations *a = activations_on(pass, pass->device);
     bool first = pass->holder[HANDOFF_FEATURES] == NO_HOLDER, joint = drafter->drafting.tap_norm == TAP_NORM_JOINT;
@@ -38,6 +40,7 @@ static void add_tap(struct pass *pass, const struct weight *weight, const struct
                              .target = {{&columns, NULL, a->features, drafter->hidden}},
                              .scale = 1,
                              .add = !first});
+    forward_count_upkeep(pass, began, 1);
 }
 
 void taps_read_layer(struct pass *pass, int layer) {

@@ -94,6 +94,8 @@ def show_failing(start: Start, model: Path, folder: Path) -> None:
     vocabulary = plain.client.status().model.vocabulary
     kinds = {"that drafter": ()} if "--draft-model" in sys.argv else useless_drafters(model, vocabulary, folder)
     daemons = {"off": plain} | {name: start(model, *flags) for name, flags in kinds.items()}
+    for daemon in daemons.values():  # the first pass has page faults, with or without a drafter
+        daemon.client.logits(list(range(48)), last_only=True)
     usages: dict[str, list[Any]] = {name: [] for name in daemons}
     for seed in range(3 * ROUNDS):
         rng, replies = random.Random(seed), set()

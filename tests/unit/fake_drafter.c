@@ -139,3 +139,10 @@ void answer_question(struct client *client) {
                                                                               : wrong;
     }
 }
+
+double model_take_upkeep_seconds(struct model *model) {
+    (void)model;
+    double seconds = fake.upkeep_seconds;
+    fake.upkeep_seconds = 0;
+    return seconds;
+}

@@ -91,7 +91,12 @@ static bool forward(const struct batch_sequence *sequences, int count, struct er
 bool model_forward(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
     (void)model;
     fake.passes_between += fake.long_pass.count > 0;
-    return forward(sequences, count, error);
+    double began = fake.seconds;
+    bool done = forward(sequences, count, error);
+    double upkeep = sequences->skips_drafter ? 0 : fake.tap_cost * (fake.seconds - began);
+    fake.seconds += upkeep;
+    fake.upkeep_seconds += upkeep;
+    return done;
 }
 
 bool model_begin_long_pass(struct model *model, const struct batch_sequence *sequence, struct long_pass_size *size,

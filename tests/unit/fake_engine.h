@@ -45,6 +45,7 @@ struct fake_model {
 
     /* A clock. A pass of one row takes a second; these are what another row adds, and what a drafter's pass takes. */
     double seconds, row_cost, drafter_cost;
+    double tap_cost, upkeep_seconds; /* the first is a share of each row's and pass's, unless they skip the drafter */
 
     struct batch_sequence long_pass; /* its count is 0 while there is none */
     int long_layers;                 /* that it has run, of LONG_LAYERS */

@@ -103,6 +103,7 @@ static void useless_drafts_cost_under_three_percent(void **state) {
         fake.drafter_misses = 16;
         fake.row_cost = row_costs[i % 3];
         fake.drafter_cost = drafter_costs[i / 3 % 4];
+        fake.tap_cost = i >= 12 && engine->drafting.drafter.reads_hidden ? 0.03 : 0;
         double time = relative_time(3, 16, 240) * 0.25 + relative_time(16, 150, 100) * 0.75;
         if (time >= 1.03) fail_msg("kind %d, costs %g and %g: %g", i / 12, fake.row_cost, fake.drafter_cost, time);
         finish(state);

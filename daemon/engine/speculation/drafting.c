@@ -197,6 +197,7 @@ bool drafting_run(struct engine *engine, struct error *error) {
     bool decode = true;
     for (int i = 0; i < engine->scheduler.batch_count; i++)
         decode &= drafting->of_batch[i].main.outputs == drafting->of_batch[i].main.count;
+    seconds += model_take_upkeep_seconds(model);
     drafter_account_add_gain(&engine->account, -seconds, decode && engine->draft_cost.last_sequences);
     return true;
 }

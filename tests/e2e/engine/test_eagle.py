@@ -9,7 +9,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from drafters import DRAFTING_FAMILIES, LIKELY, SAMPLING, TARGET, Eagle, Target, check_distribution, check_replies, clear_runs
+from drafters import (
+    DRAFTING_FAMILIES,
+    LIKELY,
+    SAMPLING,
+    TARGET,
+    Eagle,
+    Target,
+    check_distribution,
+    check_replies,
+    clear_runs,
+)
 from fd_store import FdStore
 from gpus import CONTEXT, PROGRAMS, device_rule, gpu_count, host_experts
 from harness import ONE_CORE, load_family, logits_error

@@ -4,10 +4,9 @@ import os
 import platform
 import shutil
 import sys
-import time
 
 import pytest
-from harness import FORBID, HAS_AMX, ONE_CORE, load_case, logits_error
+from harness import FORBID, HAS_AMX, ONE_CORE, cpu_ticks, load_case, logits_error
 
 # Sanitizers do not run under QEMU.
 pytestmark = [pytest.mark.slow, pytest.mark.plain_only]
@@ -26,13 +25,12 @@ def test_a_cpu_without_avx512(start_daemon, cpu, kernels):
 
 
 def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
-    """The reply takes well under a second. With a time slice lost at each barrier, it would take minutes."""
+    """The reply takes well under a second of CPU time. With a time slice spun away at each barrier, it would take minutes."""
     case, prefix = load_case("qwen3-moe-q4_k_m"), ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     assert start_daemon(case.model, "--gpus", 0, "--ctx", 64, prefix=prefix).client.status().kernels.threads == 1
-    client = start_daemon(case.model, "--gpus", 0, "--ctx", 512, "--threads", 16, prefix=prefix).client
-    start = time.monotonic()
-    assert len(client.generate([1], max_tokens=400, ignore_eos=True).tokens) == 400
-    assert time.monotonic() - start < 20
+    daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 512, "--threads", 16, prefix=prefix)
+    assert len(daemon.client.generate([1], max_tokens=400, ignore_eos=True).tokens) == 400
+    assert cpu_ticks(daemon.process.pid) < 1000
 
 
 @pytest.mark.skipif(not HAS_AMX, reason="this CPU has no AMX")

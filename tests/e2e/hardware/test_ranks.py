@@ -19,6 +19,7 @@ from harness import (
     BIN,
     DEMO_MODEL,
     ONE_CORE,
+    cpu_ticks,
     PATIENCE,
     Refused,
     ids_of,
@@ -211,18 +212,15 @@ def test_a_binding_that_was_asked_for_is_kept(hosts, tmp_path, options, kept):
 
 
 def test_ranks_take_all_their_cores_and_none_when_idle(start, hosts):
-    def ticks(pid):
-        return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-
     daemon = start(2, CASE.model, "--gpus", 0, "--ctx", 64)
     threads = threads_for_all_cores()
     assert daemon.client.status().kernels.threads == threads and f"with {threads} threads" in daemon.log
     daemon.client.generate_ids([1], 8)
     time.sleep(0.3)
     pids = [hosts.daemon(rank) for rank in (0, 1)]
-    before = list(map(ticks, pids))
+    before = list(map(cpu_ticks, pids))
     time.sleep(1.5)
-    assert all(ticks(pid) - earlier < 15 for pid, earlier in zip(pids, before, strict=True))
+    assert all(cpu_ticks(pid) - earlier < 15 for pid, earlier in zip(pids, before, strict=True))
 
 
 def test_a_plan_for_the_hosts(hosts):

@@ -9,7 +9,7 @@ from pathlib import Path
 import crowd
 import numpy as np
 import pytest
-from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, load_case, logprobs_error, pb, wait_until
+from harness import ONE_CORE, SAME_IN_ANY_BATCH, Refused, cpu_ticks, load_case, logprobs_error, pb, wait_until
 from noise_model import write_noise_model
 
 pytestmark = pytest.mark.threads
@@ -221,8 +221,7 @@ def test_memory_is_flat_over_a_thousand_requests(start_daemon, model):
 
 def test_an_idle_daemon_uses_no_cpu(daemon):
     def activity():
-        ticks = Path(f"/proc/{daemon.process.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
-        return ticks, thread_counts(daemon, "voluntary_ctxt_switches")
+        return cpu_ticks(daemon.process.pid), thread_counts(daemon, "voluntary_ctxt_switches")
 
     if "libtsan" in Path(f"/proc/{daemon.process.pid}/maps").read_text():
         pytest.skip("ThreadSanitizer has a thread that ticks")

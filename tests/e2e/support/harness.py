@@ -73,6 +73,11 @@ def wait_until(condition):
     return value
 
 
+def cpu_ticks(pid):
+    """The time that a process has run, in hundredths of a second."""
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+
 def row_errors(got, expected):
     assert got.shape == expected.shape
     assert np.isfinite(got).all()

@@ -25,7 +25,7 @@ def test_a_cpu_without_avx512(start_daemon, cpu, kernels):
 
 
 def test_more_threads_than_cores_do_not_spin_against_each_other(start_daemon):
-    """The reply takes well under a second of CPU time. With a time slice spun away at each barrier, it would take minutes."""
+    """The reply takes under a second of CPU time. With a time slice spun at each barrier, it would take minutes."""
     case, prefix = load_case("qwen3-moe-q4_k_m"), ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     assert start_daemon(case.model, "--gpus", 0, "--ctx", 64, prefix=prefix).client.status().kernels.threads == 1
     daemon = start_daemon(case.model, "--gpus", 0, "--ctx", 512, "--threads", 16, prefix=prefix)

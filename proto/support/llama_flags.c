@@ -51,7 +51,7 @@ static const struct llama_flag flags[] = {
     {"--rpc", NULL, "several hosts run under \"mpirun kmoed\""},
     SAME("-md --model-draft --spec-draft-model", "kmoed", "draft-model"),
     {"--spec-type --mtp", NULL,
-     "\"kmoed --speculation\" does speculative decoding with n-gram drafts or the model's MTP layer"},
+     "\"kmoed --speculation\" chooses how to draft, and \"kmoed --draft-model\" names a drafter"},
     {"--draft --draft-n --draft-max --spec-draft-n-max", NULL,
      "\"kmoed --draft-tokens\" fixes the number of draft tokens"},
     {"--no-cache-prompt", NULL, "here that is \"kmoed --no-prefix-cache\""},
@@ -60,7 +60,8 @@ static const struct llama_flag flags[] = {
     {"-p --prompt", NULL, "give the text itself, as in \"kmoe generate TEXT\" or \"kmoe run MODEL TEXT\""},
     {"-a --alias", NULL, "leave it out: \"kmoe serve\" answers to any name of a model"},
     {"-to --timeout", NULL, "see \"kmoe serve --idle-timeout\" and --deadline"},
-    {"-j --json-schema -jf --json-schema-file", NULL, "send response_format in a request to \"kmoe serve\""},
+    {"-j --json-schema -jf --json-schema-file", NULL,
+     "use \"kmoe chat --json-schema\", or response_format in a request"},
     {"-fa --flash-attn --jinja --mlock --no-mmap -lm --load-mode -cb --cont-batching -kvu --kv-unified --cache-prompt "
      "--cache-reuse --no-context-shift --reasoning-format --metrics --props --no-warmup -cnv --conversation -rtr -thp "
      "-mla -fmoe -amb",

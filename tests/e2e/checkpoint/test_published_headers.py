@@ -84,6 +84,7 @@ EXPECTED = {
     "gpt-oss-120b from Ollama": model(
         "gpt_oss", 687, 36, 8, 64, GPT_OSS_ROPE, routing("softmax", 128, 4), sliding_window_layers=18),
     "Qwen1.5-MoE-A2.7B": model("qwen2_moe", 411, 24, 16, 128, rope(128, 1e6), routing("softmax", 60, 4, False)),
+    "Qwen2-0.5B": model("qwen2", 290, 24, 2, 64, rope(64, 1e6)),
     "Qwen3-30B-A3B": model("qwen3_moe", 579, 48, 4, 128, rope(128, 1e6), routing("softmax", 128, 8)),
     "DeepSeek-R1-0528-Qwen3-8B": model("qwen3", 399, 36, 8, 128, yarn(128, 1e6, 4, 32768)),
     "Qwen3-Next-80B-A3B": model(
@@ -114,6 +115,7 @@ def test_what_kmoe_understands(tmp_path, name):
     plan = make_plan(HEADERS[name].write(tmp_path / "sha256-5e5e"), "--gpus", 0, "--ram", "2T", "--ctx", 4096)
     understood = plan["settings"]
     assert plan["family"] == family
+    assert understood.pop("hidden") == HEADERS[name].tensors()["token_embd.weight"].shape[-1]
     assert understood.pop("rope") == pytest.approx(rope)
     assert understood.pop("routing", None) == pytest.approx(routing)
     assert understood == pytest.approx(settings)

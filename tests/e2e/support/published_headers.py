@@ -375,6 +375,9 @@ HEADERS = {
     "Qwen1.5-MoE-A2.7B": Header(
         "qwen2moe", "qwen2", sizes(24, 32768, 2048, 5632, 16, 16, 1e6, 1e-6) + experts(60, 4), ends(151936, 2048),
         [(range(24), norms(2048) | gqa(2048, 2048, 2048, biases=True) | moe(2048, 60, 1408, 5632, gated=True))]),
+    "Qwen2-0.5B": Header(
+        "qwen2", "qwen2", sizes(24, 32768, 896, 4864, 14, 2, 1e6, 1e-6), ends(151936, 896, tied=True),
+        [(range(24), norms(896) | gqa(896, 896, 128, biases=True) | mlp(896, 4864))]),
     "Qwen3-30B-A3B": Header(
         "qwen3moe", "qwen2", sizes(48, 40960, 2048, 6144, 32, 4, 1e6, 1e-6) + experts(128, 8, 768) + heads_of(128),
         ends(151936, 2048), [(range(48), norms(2048) | gqa(2048, 4096, 512, norm=128) | moe(2048, 128, 768))]),

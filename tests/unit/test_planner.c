@@ -37,7 +37,7 @@ static int64_t between(int64_t least, int64_t most) {
     return least + lrand48() % (most - least + 1);
 }
 
-static void add_weight(int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
+static void describe_weight(int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {
     static const enum weight_type types[] = {TYPE_F32, TYPE_BF16, TYPE_Q4_0, TYPE_Q8_0, TYPE_Q4_K, TYPE_Q6_K};
     enum weight_type type = rows == 1 || role == W_ROUTER ? TYPE_F32 : types[between(0, cols % 256 ? 3 : 5)];
     struct weight *weight = &t.weights[t.d.weight_count];
@@ -46,31 +46,31 @@ static void add_weight(int layer, enum role role, int64_t count, int64_t rows, i
 }
 
 static void add_mlp(int layer, bool routed, int64_t count, int64_t width) {
-    add_weight(layer, routed ? W_EXPERT_GATE : W_GATE, count, width, t.d.hidden);
-    add_weight(layer, routed ? W_EXPERT_UP : W_UP, count, width, t.d.hidden);
-    add_weight(layer, routed ? W_EXPERT_DOWN : W_DOWN, count, t.d.hidden, width);
+    describe_weight(layer, routed ? W_EXPERT_GATE : W_GATE, count, width, t.d.hidden);
+    describe_weight(layer, routed ? W_EXPERT_UP : W_UP, count, width, t.d.hidden);
+    describe_weight(layer, routed ? W_EXPERT_DOWN : W_DOWN, count, t.d.hidden, width);
 }
 
-static void add_layer(int layer, bool sparse, int64_t expert_width) {
+static void describe_layer(int layer, bool sparse, int64_t expert_width) {
     const struct description *d = &t.d;
     const struct mixer_config *m = layer_mixer(d, layer);
-    add_weight(layer, W_ATTENTION_NORM, 1, 1, d->hidden);
-    add_weight(layer, W_Q, 1, (int64_t)m->heads * m->key_dim, d->hidden);
-    add_weight(layer, W_O, 1, d->hidden, (int64_t)m->heads * m->value_dim);
+    describe_weight(layer, W_ATTENTION_NORM, 1, 1, d->hidden);
+    describe_weight(layer, W_Q, 1, (int64_t)m->heads * m->key_dim, d->hidden);
+    describe_weight(layer, W_O, 1, d->hidden, (int64_t)m->heads * m->value_dim);
     if (m->kind == MIXER_MLA) {
-        add_weight(layer, W_KV_A, 1, m->kv_rank + m->rope->dims, d->hidden);
-        add_weight(layer, W_K_ABSORB, m->heads, m->kv_rank, m->key_dim - m->rope->dims);
-        add_weight(layer, W_K_EXPAND, m->heads, m->key_dim - m->rope->dims, m->kv_rank);
-        add_weight(layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
+        describe_weight(layer, W_KV_A, 1, m->kv_rank + m->rope->dims, d->hidden);
+        describe_weight(layer, W_K_ABSORB, m->heads, m->kv_rank, m->key_dim - m->rope->dims);
+        describe_weight(layer, W_K_EXPAND, m->heads, m->key_dim - m->rope->dims, m->kv_rank);
+        describe_weight(layer, W_V_EXPAND, m->heads, m->value_dim, m->kv_rank);
     } else {
-        add_weight(layer, W_K, 1, m->key_dim, d->hidden);
-        add_weight(layer, W_V, 1, m->value_dim, d->hidden);
+        describe_weight(layer, W_K, 1, m->key_dim, d->hidden);
+        describe_weight(layer, W_V, 1, m->value_dim, d->hidden);
     }
     t.layers[layer].needs = mixer_spec_of(m->kind)->needs(d, &t.layers[layer]);
-    add_weight(layer, W_FFN_NORM, 1, 1, d->hidden);
+    describe_weight(layer, W_FFN_NORM, 1, 1, d->hidden);
     if (!sparse || between(0, 1)) add_mlp(layer, false, 1, 32 * between(1, 64));
     if (!sparse) return;
-    add_weight(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
+    describe_weight(layer, W_ROUTER, 1, d->routing.experts, d->hidden);
     add_mlp(layer, true, d->routing.experts, expert_width);
 }
 
@@ -94,11 +94,11 @@ static void make_model(void) {
                                                       .value_dim = 64,
                                                       .kv_rank = latent ? 256 : 0,
                                                       .rope = &t.rope};
-    add_weight(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
-    add_weight(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
-    if (between(0, 3)) add_weight(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
+    describe_weight(-1, W_EMBEDDING, 1, t.d.vocabulary, t.d.hidden);
+    describe_weight(-1, W_OUTPUT_NORM, 1, 1, t.d.hidden);
+    if (between(0, 3)) describe_weight(-1, W_HEAD, 1, t.d.vocabulary, t.d.hidden);
     int64_t first_sparse = dense ? MAX_LAYERS : between(0, 1), width = (between(0, 1) ? 256 : 96) * between(1, 5);
-    for (int layer = 0; layer < t.d.layers; layer++) add_layer(layer, layer >= first_sparse, width);
+    for (int layer = 0; layer < t.d.layers; layer++) describe_layer(layer, layer >= first_sparse, width);
 }
 
 static int64_t model_bytes(void) {

@@ -46,13 +46,7 @@ __global__ void store_compressed_kv(const __grid_constant__ gpu_entries job) {
     __syncwarp();
     int64_t offset = entry_offset(p.ratio, p.pages + p.first_page[token], p.position[token] / p.ratio,
                                   cache_row_bytes(job.type, p.width), &p.page_map);
-    Part part = {entry,
-                 p.width,
-                 nullptr,
-                 0,
-                 job.first_rotated,
-                 job.rope_dims,
-                 job.cache + offset};
+    Part part = {entry, p.width, nullptr, 0, job.first_rotated, job.rope_dims, job.cache + offset};
     part.rotate(lane, job.cos_sin + token * job.cos_sin_stride, job.interleaved);
     part.store(lane, job.type);
 }

@@ -199,8 +199,8 @@ struct Base3Unit {
 struct AnyUnit {
     static constexpr int VALUES = GROUP_VALUES, GROUPS = 1, PARTS = 2, CENTRE = 0;
     static constexpr bool OFFSETS = true;
-    uint32_t steps[GROUP_STEPS];
-    float scales[PARTS], offsets[PARTS];
+    uint32_t steps[GROUP_STEPS] = {};
+    float scales[PARTS] = {}, offsets[PARTS] = {};
 
     DEVICE_FUNCTION void load(weight_type type, const uint8_t *panel, int unit, int row) {
         /* Or every type's addresses are worked out ahead of the caller's loop, and all stay in registers. */

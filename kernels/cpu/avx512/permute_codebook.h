@@ -36,7 +36,8 @@ INLINE table_bytes permute_128(const table_bytes table[2], table_bytes at, uint6
 
 /* Byte b of each word gets that word's bits from first + b * stride on. Those past its end are anything. */
 INLINE table_bytes pick_fields(table_bytes words, int first, int stride) {
-    const uint64_t places = BYTES(first) + 0x03020100UL * stride, both = (places + BYTES(32)) << 32 | places;
+    const uint32_t places = BYTES(first) + 0x03020100U * stride, in_next_word = places + BYTES(32);
+    const uint64_t both = (uint64_t)in_next_word << 32 | places;
     VBMI_BYTES(((vuint)words)[i / 4] >> (both >> i % 4 * 8 & 31),
                _mm512_multishift_epi64_epi8(_mm512_set1_epi64((int64_t)both), (__m512i)words));
 }

@@ -65,9 +65,9 @@ def draw_speed() -> None:
     for place, (name, colour) in enumerate(ENGINES.items()):
         x = LABELS + 120 * place
         shapes += [f'<rect x="{x}" y="12" width="10" height="10" fill="{colour}"/>', text(x + 15, 21, name)]
-    for place, (case, prompt, prefill, decode, *_) in enumerate(rows):
+    for place, (case, kernels, prefill, decode, *_) in enumerate(rows):
         y = TOP + ROW * place
-        shapes += [text(12, y + 13, case), text(12, y + 27, prompt, 'fill="#666" font-size="10"')]
+        shapes += [text(12, y + 13, case), text(12, y + 27, kernels, 'fill="#666" font-size="10"')]
         shapes += bars(columns["Prefill"], y, prefill) + bars(columns["Decode"], y, decode)
     write("speed.svg", LABELS + 2 * (BARS + GAP), TOP + ROW * len(rows), shapes)
 

@@ -11,20 +11,14 @@
 #include "daemon/model/state.h"
 #include "daemon/model/vram_cache.h"
 #include "daemon/placement/roles.h"
+#include "tests/e2e/hardware/require.h"
 
 enum { PAGES = 2, PHASE_STEPS = 4, SUBJECT_TOKENS = 512 };
 
-static struct error error;
 static struct instance instance;
 static int32_t tokens[PAGES * PAGE_TOKENS];
 static FILE *out;
 static int steps, steps_with_moves;
-
-static void require(bool ok, const char *step) {
-    if (ok) return;
-    fprintf(stderr, "%s: %s\n", step, error.message);
-    exit(EXIT_FAILURE);
-}
 
 /* In each layer, a random quarter of the experts has had all of many tokens. */
 static void change_subject(void) {

@@ -8,22 +8,16 @@
 #include "daemon/instance.h"
 #include "daemon/model/state.h"
 #include "daemon/placement/roles.h"
+#include "tests/e2e/hardware/require.h"
 
 enum { MAX_TOKENS = PAGE_TOKENS, LAST_PASS_TOKENS = 12 };
 
-static struct error error;
 static struct instance instance;
 static atomic_int captures, replays; /* by the GPUs' threads */
 static int cached, evicted;
 
 /* Each GPU's pool could hold every expert, in slots of one size. */
 static int64_t slot_bytes, slot_count;
-
-static void require(bool ok, const char *step) {
-    if (ok) return;
-    fprintf(stderr, "%s: %s\n", step, error.message);
-    exit(EXIT_FAILURE);
-}
 
 static void count_capture(struct backend *backend, int graph) {
     captures++;

@@ -8,6 +8,7 @@
 #include "daemon/instance.h"
 #include "daemon/model/drafter.h"
 #include "daemon/model/state.h"
+#include "tests/e2e/hardware/require.h"
 
 enum { PAGES = 2, SLOTS = 3 };
 
@@ -23,16 +24,9 @@ struct scripted_sequence {
     struct state_save saves[2];
 };
 
-static struct error error;
 static struct instance instance;
 static struct scripted_sequence sequences[GRAPH_TOKENS];
 static atomic_int captures, replays, drops;
-
-static void require(bool ok, const char *step) {
-    if (ok) return;
-    fprintf(stderr, "%s: %s\n", step, error.message);
-    exit(EXIT_FAILURE);
-}
 
 static void note_capture(struct backend *backend, int graph) {
     captures++;

@@ -120,8 +120,9 @@ bool vram_pool_borrow(struct model *model, int gpu, int64_t wanted, struct vram_
     int64_t bytes = min64(wanted, plan_lendable_bytes(model->plan, gpu)), used;
     int64_t limit = (device->pool - bytes) / POOL_ALIGNMENT * POOL_ALIGNMENT;
     pool->loan_bytes = bytes;
-    if (model->vram_cache) vram_cache_finish_uploads(model, gpu);
     if (!place_pages(model, gpu, limit, &used, error)) return false;
+    /* Not earlier: an upload's slot may have been the frame of a page that has only now gone to RAM. */
+    if (model->vram_cache) vram_cache_finish_uploads(model, gpu);
     pool->loan_start = min64(used + FRAMES_BEFORE_LOAN * device->frame_bytes, limit);
     *loan = (struct vram_loan){model->gpu->pool_memory(model->backend[gpu]) + pool->loan_start, bytes};
     place_experts(model, gpu, bytes ? pool->loan_start + bytes : used);

@@ -19,12 +19,6 @@ struct scored_item {
     int32_t expert, place;
 };
 
-/* A binary heap with the greatest key on top. */
-struct item_heap {
-    struct scored_item *items;
-    int count;
-};
-
 bool cache_policy_init(struct cache_policy *policy, int layers, int experts, int top_k, const uint64_t *counts) {
     int64_t all = (int64_t)layers * experts;
     *policy = (struct cache_policy){.layers = layers,
@@ -59,10 +53,10 @@ bool slot_group_init(struct slot_group *group, const struct cache_policy *policy
         .open = slots,
         .expert = calloc(slots + 1, sizeof *group->expert),
         .takes_layer = calloc(policy->layers, sizeof *group->takes_layer),
-        .entrants = calloc((size_t)policy->layers * policy->experts, sizeof *group->entrants),
-        .victims = calloc(slots + 1, sizeof *group->victims),
+        .entrants.items = calloc((size_t)policy->layers * policy->experts, sizeof(struct scored_item)),
+        .victims.items = calloc(slots + 1, sizeof(struct scored_item)),
     };
-    if (!group->expert || !group->takes_layer || !group->entrants || !group->victims) return false;
+    if (!group->expert || !group->takes_layer || !group->entrants.items || !group->victims.items) return false;
     for (int slot = 0; slot < slots; slot++) group->expert[slot] = UNCACHED;
     return true;
 }
@@ -70,8 +64,8 @@ bool slot_group_init(struct slot_group *group, const struct cache_policy *policy
 void slot_group_free(struct slot_group *group) {
     free(group->expert);
     free(group->takes_layer);
-    free(group->entrants);
-    free(group->victims);
+    free(group->entrants.items);
+    free(group->victims.items);
 }
 
 int32_t cache_policy_put(struct cache_policy *policy, struct slot_group *group, int slot, int32_t expert) {
@@ -143,7 +137,7 @@ static void add_entrant(const struct cache_policy *policy, struct item_heap *hea
 
 /* The open slots, or with a `layer` of 0 or more only that layer's. Keys are negated scores, so the worst is on top. */
 static struct item_heap find_victims(const struct cache_policy *policy, const struct slot_group *group, int layer) {
-    struct item_heap heap = {group->victims, 0};
+    struct item_heap heap = {group->victims.items, 0};
     for (int slot = 0; slot < group->open; slot++) {
         int32_t expert = group->expert[slot];
         if (layer >= 0 && (expert == UNCACHED || expert / policy->experts != layer)) continue;
@@ -169,9 +163,10 @@ static float threshold(float victim, struct admission_terms terms) {
 static int match(struct cache_policy *policy, struct slot_group *group, struct item_heap entrants,
                  struct item_heap victims, struct admission_terms terms, struct slot_move *moves) {
     int count = 0;
-    heapify(&entrants);
     while (count < terms.max_moves && entrants.count && victims.count) {
-        struct scored_item best = pop(&entrants), worst = pop(&victims);
+        struct scored_item best = pop(&entrants);
+        if (best.place == UNCACHED && !policy->may_enter[best.expert]) continue; /* another group has taken it */
+        struct scored_item worst = pop(&victims);
         if (best.key <= threshold(-worst.key, terms)) break;
         moves[count++] = (struct slot_move){worst.place, best.expert, worst.expert, best.place};
         cache_policy_put(policy, group, worst.place, best.expert);
@@ -179,26 +174,36 @@ static int match(struct cache_policy *policy, struct slot_group *group, struct i
     return count;
 }
 
-int cache_policy_admit(struct cache_policy *policy, struct slot_group *group, int max_moves, struct slot_move *moves) {
-    struct admission_terms terms = {group->upload_cost, NOISE, max_moves};
-    struct item_heap entrants = {group->entrants, 0}, victims = find_victims(policy, group, -1);
-    if (!victims.count) return 0;
-    float lowest = threshold(-victims.items[0].key, terms);
+static struct admission_terms upload_terms(const struct slot_group *group, int max_moves) {
+    return (struct admission_terms){group->upload_cost, NOISE, max_moves};
+}
+
+void cache_policy_rank(const struct cache_policy *policy, struct slot_group *group) {
+    struct item_heap entrants = {group->entrants.items, 0}, victims = find_victims(policy, group, -1);
+    float lowest = victims.count ? threshold(-victims.items[0].key, upload_terms(group, 0)) : INFINITY;
     for (int layer = 0; layer < policy->layers; layer++) {
         if (!group->takes_layer[layer]) continue;
         for (int32_t expert = layer * policy->experts; expert < (layer + 1) * policy->experts; expert++)
             if (policy->may_enter[expert] & (policy->score[expert] > lowest))
                 add_entrant(policy, &entrants, expert, UNCACHED);
     }
-    return match(policy, group, entrants, victims, terms, moves);
+    heapify(&entrants);
+    group->entrants = entrants, group->victims = victims;
+}
+
+int cache_policy_admit(struct cache_policy *policy, struct slot_group *group, int max_moves, struct slot_move *moves) {
+    int count = match(policy, group, group->entrants, group->victims, upload_terms(group, max_moves), moves);
+    group->entrants.count = group->victims.count = 0;
+    return count;
 }
 
 int cache_policy_resize(struct cache_policy *policy, struct slot_group *group, int open, struct slot_move *moves) {
-    struct item_heap entrants = {group->entrants, 0};
+    struct item_heap entrants = {group->entrants.items, 0};
     for (int slot = open; slot < group->open; slot++)
         if (group->expert[slot] != UNCACHED) add_entrant(policy, &entrants, group->expert[slot], slot);
     group->open = open;
     if (!entrants.count) return 0;
+    heapify(&entrants);
     int count = match(policy, group, entrants, find_victims(policy, group, -1),
                       (struct admission_terms){.max_moves = open}, moves);
     for (int i = 0; i < count; i++) group->expert[moves[i].from] = UNCACHED;
@@ -207,11 +212,12 @@ int cache_policy_resize(struct cache_policy *policy, struct slot_group *group, i
 
 int cache_policy_offer(struct cache_policy *policy, struct slot_group *group, int layer, const int32_t *experts,
                        int count, struct slot_move *moves) {
-    struct item_heap entrants = {group->entrants, 0};
+    struct item_heap entrants = {group->entrants.items, 0};
     for (int i = 0; i < count; i++) {
         int32_t expert = layer * policy->experts + experts[i];
         if (policy->may_enter[expert]) add_entrant(policy, &entrants, expert, i);
     }
+    heapify(&entrants);
     return match(policy, group, entrants, find_victims(policy, group, layer),
                  (struct admission_terms){.noise = NOISE, .max_moves = count}, moves);
 }

@@ -10,13 +10,19 @@
 
 enum { UNCACHED = -1 };
 
+/* A binary heap with the greatest key on top. */
+struct item_heap {
+    struct scored_item *items;
+    int count;
+};
+
 /* Slots of one size on one GPU. One thread at a time may use a group. */
 struct slot_group {
-    int count, open;                        /* only the first `open` may hold experts */
-    int32_t *expert;                        /* [count]; UNCACHED for an empty slot */
-    bool *takes_layer;                      /* [layers]; the owner sets it */
-    float upload_cost;                      /* the time that an upload takes from the passes, in misses; likewise */
-    struct scored_item *entrants, *victims; /* scratch */
+    int count, open;                    /* only the first `open` may hold experts */
+    int32_t *expert;                    /* [count]; UNCACHED for an empty slot */
+    bool *takes_layer;                  /* [layers]; the owner sets it */
+    float upload_cost;                  /* the time that an upload takes from the passes, in misses; likewise */
+    struct item_heap entrants, victims; /* of cache_policy_rank; the other calls use their room */
 };
 
 struct cache_policy {
@@ -50,9 +56,12 @@ int32_t cache_policy_put(struct cache_policy *policy, struct slot_group *group, 
 /* Of a layer's latest tokens, `pairs` [experts] chose each expert. Threads may note different layers at once. */
 void cache_policy_note(struct cache_policy *policy, int layer, const float *pairs, int tokens);
 
+/* Orders the group's experts for cache_policy_admit. It reads every score, so it takes far longer than that. */
+void cache_policy_rank(const struct cache_policy *policy, struct slot_group *group);
+
 /* These three make moves, list them in `moves` [group->count] with the most useful first, and return their number. */
 
-/* Uploads from RAM. */
+/* Uploads from RAM. It uses up the group's ranking, since which only other groups' slots may have changed. */
 int cache_policy_admit(struct cache_policy *policy, struct slot_group *group, int max_moves, struct slot_move *moves);
 /* Sets the number of open slots. The best experts of those that close replace the worst of the rest, and the others
  * stay where they are, for the caller to empty. */

@@ -5,6 +5,7 @@
 
 #include "daemon/backend/spin.h"
 #include "daemon/model/gpu_threads.h"
+#include "daemon/model/vram_cache.h"
 #include "daemon/store/disk.h"
 #include "daemon/store/ngram_rows.h"
 #include "proto/support/clock.h"
@@ -79,6 +80,7 @@ bool pass_run(struct model *model, pass_program program, void *context, struct e
     }
     if (model->threads) {
         join_threads(pass);
+        if (model->vram_cache && !pass->streams && model->plan->head != DEVICE_HOST) vram_cache_rank(model);
         await_gpus(pass);
         gpu_threads_expect(model->threads);
     }

@@ -34,7 +34,8 @@ struct vram_cache {
     int set_count;
     enum upload_state state[MAX_DEVICES];
     double batch_seconds;
-    float *pairs; /* [experts], the host's scratch */
+    atomic_bool ranked; /* all sets are, by the latest scores and for their open slots */
+    float *pairs;       /* [experts], the host's scratch */
 };
 
 #define FOR_EACH_SET(set, cache, of_gpu)                                                                               \
@@ -217,13 +218,23 @@ static void choose_uploads(struct model *model, int gpu) {
     }
 }
 
+void vram_cache_rank(struct model *model) {
+    struct vram_cache *cache = model->vram_cache;
+    if (atomic_exchange(&cache->ranked, true)) return;
+    for (struct slot_set *set = cache->sets; set < cache->sets + cache->set_count; set++)
+        cache_policy_rank(&cache->policy, &set->group);
+}
+
 void vram_cache_advance(struct model *model, bool may_upload) {
     const enum upload_state *state = model->vram_cache->state;
     for (int gpu = 1; gpu < model->plan->devices; gpu++) {
         if (state[gpu] == UPLOADS_QUEUED && model->gpu->slots->uploads_are_done(model->backend[gpu]))
             enter_uploads(model, gpu);
-        if (state[gpu] == UPLOADS_NONE && may_upload) choose_uploads(model, gpu);
+        if (state[gpu] != UPLOADS_NONE || !may_upload) continue;
+        vram_cache_rank(model);
+        choose_uploads(model, gpu);
     }
+    model->vram_cache->ranked = false;
 }
 
 /* The experts worth keeping move within VRAM, which is some 30 times as fast as the link. */
@@ -246,6 +257,7 @@ void vram_cache_resize(struct model *model, int gpu, int64_t first_slot) {
         int open = set->group.open;
         while (open && set->offset[open - 1] < first_slot) open--;
         while (open < set->group.count && set->offset[open] >= first_slot) open++;
+        if (open != set->group.open) model->vram_cache->ranked = false;
         if (open < set->group.open) close_slots(model, set, open);
         set->group.open = open;
     }
@@ -253,6 +265,7 @@ void vram_cache_resize(struct model *model, int gpu, int64_t first_slot) {
 
 void vram_cache_note_pairs(const struct pass *pass, int layer, const float *pairs) {
     cache_policy_note(&pass->model->vram_cache->policy, layer, pairs, pass->rows);
+    pass->model->vram_cache->ranked = false;
 }
 
 void vram_cache_note_rows(const struct pass *pass, int layer) {

@@ -22,6 +22,8 @@ void vram_cache_start(struct model *model);
 void vram_cache_resize(struct model *model, int gpu, int64_t first_slot);
 /* Enters the streamed experts that the last pass has kept in the table. Call it before the table is next read. */
 void vram_cache_commit(struct model *model);
+/* Does most of vram_cache_advance's work ahead. A pass calls it while the GPUs finish, once their threads are done. */
+void vram_cache_rank(struct model *model);
 /* Enters the uploads that have ended in the table, and with `may_upload` chooses more. It does not wait. */
 void vram_cache_advance(struct model *model, bool may_upload);
 /* Waits for a GPU's uploads, and enters them. */

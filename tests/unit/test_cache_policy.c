@@ -46,12 +46,17 @@ static void note_token(int layer, uint32_t word) {
     cache_policy_note(&policy, layer, pairs, 1);
 }
 
+static int admit(int max_moves) {
+    cache_policy_rank(&policy, &group);
+    return cache_policy_admit(&policy, &group, max_moves, moves);
+}
+
 /* With the most used experts of `counts` in the slots. */
 static void start_cache(int layers, int slots, const uint64_t *counts, float cost) {
     assert_true(cache_policy_init(&policy, layers, EXPERTS, TOP_K, counts) && slot_group_init(&group, &policy, slots));
     memset(policy.may_enter, true, (size_t)layers * EXPERTS);
     memset(group.takes_layer, true, layers);
-    cache_policy_admit(&policy, &group, slots, moves);
+    admit(slots);
     group.upload_cost = cost;
 }
 
@@ -82,7 +87,7 @@ static struct replay_result replay(int slots, int learnt, float cost) {
     find_cached(cached);
     struct replay_result result = {0};
     for (int token = learnt % trace.tokens; token < trace.tokens; token++) {
-        int count = cache_policy_admit(&policy, &group, slots, moves);
+        int count = admit(slots);
         for (const struct slot_move *move = moves; move < moves + count; move++)
             if (move->evicted != UNCACHED) cached[move->evicted / EXPERTS] &= ~(1U << move->evicted % EXPERTS);
         for (int layer = 0; layer < trace.layers; layer++) {
@@ -146,7 +151,7 @@ static void moves_keep_each_expert_in_one_open_slot(void **unused) {
         int32_t slots[SLOTS], offered[EXPERTS / 2];
         memcpy(slots, group.expert, sizeof slots);
         for (int i = 0; i < EXPERTS / 2; i++) offered[i] = 2 * i + turn % 2;
-        count = kind == 0   ? cache_policy_admit(&policy, &group, 5, moves)
+        count = kind == 0   ? admit(5)
                 : kind == 1 ? cache_policy_resize(&policy, &group, (int)(lrand48() % (SLOTS + 1)), moves)
                             : cache_policy_offer(&policy, &group, layer, offered, EXPERTS / 2, moves);
         made[kind] += count;
@@ -170,12 +175,33 @@ static void moves_keep_each_expert_in_one_open_slot(void **unused) {
     end_cache();
 }
 
+static void two_groups_that_are_ranked_at_once_take_different_experts(void **unused) {
+    enum { SLOTS = 4 };
+    (void)unused;
+    struct slot_group other;
+    start_cache(1, SLOTS, NULL, DESKTOP_COST);
+    assert_true(slot_group_init(&other, &policy, SLOTS));
+    other.takes_layer[0] = true;
+    for (int slot = 0; slot < SLOTS; slot++) cache_policy_put(&policy, &group, slot, UNCACHED);
+    note_token(0, 0xFF00);
+    note_token(0, 0xFF00);
+    cache_policy_rank(&policy, &other);
+    assert_int_equal(admit(SLOTS), SLOTS);
+    assert_int_equal(cache_policy_admit(&policy, &other, SLOTS, moves), SLOTS);
+    uint32_t cached = 0;
+    for (int slot = 0; slot < SLOTS; slot++) cached |= 1U << group.expert[slot] | 1U << other.expert[slot];
+    assert_int_equal(cached, 0xFF00);
+    slot_group_free(&other);
+    end_cache();
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_beats_a_set_learnt_from_other_subjects),
         cmocka_unit_test(it_beats_the_best_fixed_set_in_hindsight),
         cmocka_unit_test(even_routing_causes_next_to_no_uploads),
         cmocka_unit_test(moves_keep_each_expert_in_one_open_slot),
+        cmocka_unit_test(two_groups_that_are_ranked_at_once_take_different_experts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -264,8 +264,8 @@ void clock_charge_workers(double seconds, double ram_bytes) {
     charge(CPU_WORKERS, seconds, ram_bytes);
 }
 
-void clock_charge_thread(double ram_bytes) {
-    charge(NO_ENGINE, 0, ram_bytes);
+void clock_charge_thread(double seconds, double ram_bytes) {
+    charge(NO_ENGINE, seconds, ram_bytes);
 }
 
 void clock_enter_operation() {

@@ -33,7 +33,7 @@ const struct clock_host *clock_host(void);
 /* Blocks the caller for work that takes so long with all of RAM's bandwidth. The CPU's workers do one job at a time; a
  * thread's own work runs beside them. */
 void clock_charge_workers(double seconds, double ram_bytes);
-void clock_charge_thread(double ram_bytes);
+void clock_charge_thread(double seconds, double ram_bytes);
 
 /* Clock reads between these two are no sign of a thread that spins. */
 void clock_enter_operation(void);

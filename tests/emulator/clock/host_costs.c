@@ -5,9 +5,11 @@
 #include <sys/mman.h>
 
 #include "daemon/backend/cpu/measure.h"
+#include "daemon/backend/cpu/mlp_batch.h"
 #include "daemon/backend/cpu/profiler.h"
 #include "daemon/backend/cpu/state.h"
 #include "daemon/backend/cuda/cuda.h"
+#include "daemon/model/cache_policy.h"
 #include "daemon/placement/topology.h"
 #include "daemon/store/load.h"
 #include "tests/emulator/clock/clock.h"
@@ -170,13 +172,32 @@ int layer_being_routed(void) {
     return routed_layer;
 }
 
+/* As measured on a Zen 5 core. */
+WRAPPED(void, cache_policy_rank)(const struct cache_policy *policy, struct slot_group *group) {
+    static const double EXPERT_SECONDS = 1.2e-9, SLOT_SECONDS = 5e-9;
+    double seconds = SLOT_SECONDS * group->open;
+    for (int layer = 0; layer < policy->layers; layer++)
+        if (group->takes_layer[layer]) seconds += EXPERT_SECONDS * policy->experts;
+    cache_policy_rank(policy, group);
+    clock_charge_thread(seconds, 0);
+}
+
+/* The profiler counts these slices, so with many shards even a dry run needs the tasks that list them. */
+static bool lists_slices;
+
+WRAPPED(void, mlp_batch_list_slices)(struct mlp_batch *batch) {
+    lists_slices = true;
+    mlp_batch_list_slices(batch);
+    lists_slices = false;
+}
+
 WRAPPED(void, pool_run)(struct pool *pool, int64_t units, int64_t most, task_function function, void *context) {
     if (!clock_is_dry()) pool_run(pool, units, most, function, context);
 }
 
 WRAPPED(void, pool_run_shards)
 (struct pool *pool, const int64_t *units, int64_t most, task_function function, void *context) {
-    if (!clock_is_dry()) pool_run_shards(pool, units, most, function, context);
+    if (!clock_is_dry() || lists_slices) pool_run_shards(pool, units, most, function, context);
 }
 
 WRAPPED(bool, load_weights)(const struct load *request, struct error *error) {
@@ -193,7 +214,7 @@ WRAPPED(void *, memcpy)(void *to, const void *from, size_t bytes) {
         sparse_copy(to, 0, from, 0, bytes, 1);
     else
         memcpy(to, from, bytes);
-    if (bytes >= BULK_BYTES && !clock_in_operation()) clock_charge_thread(2.0 * (double)bytes);
+    if (bytes >= BULK_BYTES && !clock_in_operation()) clock_charge_thread(0, 2.0 * (double)bytes);
     return to;
 }
 

@@ -4,7 +4,7 @@
 
 #include "kernels/portable.h"
 
-enum { MISS_SHARE_PARTS = 256 };
+enum { MISS_SHARE_PARTS = 256, MISS_SHARE_MAX_SHARDS = 64 };
 
 struct miss_share {
     int parts;     /* the link's share of the two rates, in MISS_SHARE_PARTS and less than all; 0 for none */

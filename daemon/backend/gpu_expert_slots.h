@@ -17,6 +17,6 @@ struct gpu_expert_slots {
 
     /* Whether kernels can read all of the store by now. */
     bool (*reads_store)(struct backend *backend);
-    /* How many of a layer's misses the GPU can fetch in one pass of a few tokens. */
-    int (*miss_slots)(struct backend *backend, int layer);
+    /* Once for a layer whose misses the GPU is to fetch. Returns how many it can in one pass of a few tokens. */
+    int (*open_misses)(struct backend *backend, int layer);
 };

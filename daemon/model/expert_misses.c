@@ -17,7 +17,7 @@ void misses_plan(struct model *model) {
         if (!parts || !model->setup.shares_misses || !expert_layer_uses(model->setup.experts, layer, gpu) ||
             !expert_layer_uses(model->setup.experts, layer, DEVICE_HOST))
             continue;
-        int slots = model->gpu->slots->miss_slots(model->backend[gpu], layer);
+        int slots = model->gpu->slots->open_misses(model->backend[gpu], layer);
         if (slots) model->miss_shares[layer] = (struct miss_share){parts, slots};
     }
 }

@@ -5,6 +5,7 @@
 
 #include "daemon/placement/layout.h"
 #include "daemon/placement/rates.h"
+#include "kernels/miss_share.h"
 
 /* A kernel is taken to read at this share of the rate that was measured for the link's copies. */
 #define KERNEL_LINK_SHARE 0.85
@@ -29,10 +30,12 @@ static double link_rate(const struct plan *plan, int layer) {
     return KERNEL_LINK_SHARE * plan->rates.gpu[plan->layer[layer].feed_forward].link;
 }
 
-/* In several shards, an expert's matrices are not whole. */
+/* The CPU would have to copy what is not pinned, which takes it as long as computing with it. */
 double miss_link_share(const struct description *d, const struct plan *plan, int layer) {
     int gpu = plan->layer[layer].feed_forward;
-    if (gpu == DEVICE_HOST || !layer_experts(d, layer) || plan->shards > 1 || !store_is_pinned(plan)) return 0;
+    if (gpu == DEVICE_HOST || !layer_experts(d, layer) || plan->shards > MISS_SHARE_MAX_SHARDS ||
+        !store_is_pinned(plan))
+        return 0;
     double cpu = cpu_rate(d, plan, layer), link = link_rate(plan, layer);
     return fmin(cpu + link, plan->rates.ram) >= MIN_GAIN * cpu ? link / (cpu + link) : 0;
 }

@@ -13,19 +13,34 @@ __global__ void patch_experts(const __grid_constant__ gpu_table_patch patch, gpu
     if (thread_index() < patch.count) table[patch.index[thread_index()]] = patch.entry[thread_index()];
 }
 
-/* All blocks share the bytes. */
-DEVICE_FUNCTION void copy_weight(const void *from, char *to, int64_t bytes) {
-    const float4 *source = static_cast<const float4 *>(from);
+static_assert(GPU_SPAN_UNIT == sizeof(float4) && GPU_MAX_SPANS <= THREADS);
+
+struct PlacedUnit {
+    float4 value;
+    int to;
+};
+
+/* All blocks share the bytes. One loop covers all spans, so the link has no pause between them. */
+DEVICE_FUNCTION void copy_expert(const gpu_expert_span *spans, int count, char *slot) {
+    const gpu_expert_span *span = spans;
+    int begin = 0;
     in_batches<AT_ONCE>(
-        static_cast<int>(blockIdx.x) * THREADS + thread_index(), static_cast<int>(bytes / sizeof *source),
-        static_cast<int>(gridDim.x) * THREADS, [&](int i) { return __ldcv(source + i); },
-        [&](int i, float4 value) { as<float4>(to + i * sizeof value) = value; });
+        static_cast<int>(blockIdx.x) * THREADS + thread_index(), spans[count - 1].end,
+        static_cast<int>(gridDim.x) * THREADS,
+        [&](int i) {
+            while (i >= span->end) begin = span++->end;
+            int at = i - begin;
+            return PlacedUnit{__ldcv(static_cast<const float4 *>(span->from) + at),
+                              span->to + at / span->width * span->pitch + at % span->width};
+        },
+        [&](int /*i*/, const PlacedUnit &unit) { (&as<float4>(slot))[unit.to] = unit.value; });
 }
 
 /* Every block makes the same choice, with a thread for each pair. */
 __global__ void __launch_bounds__(THREADS) fetch_misses(const __grid_constant__ gpu_miss_fetch job) {
     __shared__ int chosen[THREADS], fetched[THREADS];
     __shared__ bool is_miss[THREADS];
+    __shared__ gpu_expert_span spans[GPU_MAX_SPANS];
     await_earlier_kernels();
     const gpu_choices &choices = job.choices;
     const int pair = thread_index(), pairs = choices.tokens * choices.top_k;
@@ -45,14 +60,16 @@ __global__ void __launch_bounds__(THREADS) fetch_misses(const __grid_constant__ 
         entry.round = choices.round;
 #pragma unroll
         for (int m = 0; m < WEIGHTS; m++)
-            if (entry.weights[m]) entry.weights[m] = job.slots + rank * job.offsets[WEIGHTS] + job.offsets[m];
+            if (job.offsets[m + 1] > job.offsets[m])
+                entry.weights[m] = job.slots + rank * job.offsets[WEIGHTS] + job.offsets[m];
     }
     if (is_first && blockIdx.x == 0) job.table[expert] = entry;
-    __syncthreads();
-    for (int slot = 0; slot < count; slot++)
-        for (int m = 0; m < WEIGHTS; m++)
-            copy_weight(choices.experts[fetched[slot]].weights[m],
-                        job.slots + slot * job.offsets[WEIGHTS] + job.offsets[m], job.offsets[m + 1] - job.offsets[m]);
+    for (int slot = 0; slot < count; slot++) {
+        __syncthreads();
+        if (pair < job.span_count) spans[pair] = job.spans[fetched[slot] * job.span_count + pair];
+        __syncthreads();
+        copy_expert(spans, job.span_count, job.slots + slot * job.offsets[WEIGHTS]);
+    }
 }
 } // namespace
 
@@ -61,6 +78,6 @@ void gpu_patch_experts(gpu_queue *queue, const gpu_table_patch *patch, gpu_exper
 }
 
 void gpu_fetch_misses(gpu_queue *queue, const gpu_miss_fetch *job) {
-    int64_t blocks = ceil_div(job->offsets[1], int64_t{sizeof(float4)} * THREADS * AT_ONCE);
+    int64_t blocks = ceil_div(job->offsets[WEIGHTS], int64_t{sizeof(float4)} * THREADS * AT_ONCE);
     launch(queue, fetch_misses, dim3(min64(blocks, MAX_FETCH_BLOCKS)), THREADS, 0, *job);
 }

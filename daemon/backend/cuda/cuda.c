@@ -164,6 +164,7 @@ void cuda_destroy(struct backend *backend) {
         if (cuda->staging[half].emptied) cudaEventDestroy(cuda->staging[half].emptied);
     }
     cuda_close_ring(cuda);
+    cuda_close_misses(cuda);
     if (cuda->step_fetched) cudaEventDestroy(cuda->step_fetched);
     if (cuda->uploaded) cudaEventDestroy(cuda->uploaded);
     if (cuda->copies) cudaStreamDestroy(cuda->copies);

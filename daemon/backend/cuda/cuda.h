@@ -50,10 +50,12 @@ struct cuda {
     struct gpu_scratch scratch;
     struct cuda_layer {
         struct layer_cache cache;
-        int64_t frame_offset, frame_bytes; /* of its part of a frame */
-    } * layer;                             /* [layers] */
-    struct kv_frames *kv;                  /* NULL where the KV cache lies in arrays */
-    struct page_map page_map;              /* for the layer that is being queued */
+        int64_t frame_offset, frame_bytes;  /* of its part of a frame */
+        struct gpu_expert_span *miss_spans; /* [experts][span_count], pinned; NULL if no miss is fetched */
+        int span_count;
+    } * layer;                /* [layers] */
+    struct kv_frames *kv;     /* NULL where the KV cache lies in arrays */
+    struct page_map page_map; /* for the layer that is being queued */
     struct staging staging[2];
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
@@ -252,13 +254,24 @@ void cuda_free_kv_frames(struct cuda *cuda);
 
 /* expert_slots.c */
 extern const struct gpu_expert_slots cuda_expert_slots;
-/* Queues the reads of the job's share of the misses. Returns a table with those and the cached experts in round 0. */
-const struct gpu_expert *cuda_fetch_misses(struct cuda *cuda, const struct feed_forward *job,
-                                           struct gpu_choices choices);
+/* Bytes that lie side by side in the store, and their offset in an expert's slot. With a `width`, they are panels of
+ * that size, which lie `pitch` apart there. */
+struct store_span {
+    int64_t offset, bytes, to, width, pitch;
+};
+typedef void (*span_visitor)(struct cuda *cuda, struct store_span span, void *context);
+void cuda_visit_expert(struct cuda *cuda, int layer, int expert, span_visitor visit, void *context);
 /* Queues the copy of an expert from the store, on the copy stream. */
 void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot);
 /* What kernels need to compute the expert in a slot. */
 struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char *slot, int round);
+
+/* misses.c */
+int cuda_open_misses(struct backend *backend, int layer);
+void cuda_close_misses(struct cuda *cuda);
+/* Queues the reads of the job's share of the misses. Returns a table with those and the cached experts in round 0. */
+const struct gpu_expert *cuda_fetch_misses(struct cuda *cuda, const struct feed_forward *job,
+                                           struct gpu_choices choices);
 
 /* streaming.c */
 extern const struct gpu_streaming cuda_streaming;

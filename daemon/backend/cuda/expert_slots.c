@@ -3,36 +3,41 @@
 #include "daemon/backend/cuda/cuda.h"
 #include "kernels/cuda/expert_cache.h"
 
-static void copy_matrix(struct cuda *cuda, const struct weight *weight, int expert, char *to) {
+static void visit_matrix(struct cuda *cuda, const struct weight *weight, int expert, int64_t to, span_visitor visit,
+                         void *context) {
     const struct piece *piece = plan_pieces(cuda->plan, weight, expert);
-    if (weight->vector) {
-        cuda_copy_from_store(cuda, piece->offset, 4 * weight->cols, to);
-        return;
-    }
-    int64_t pitch = panel_bytes(weight->type, weight->cols);
+    if (weight->vector) return visit(cuda, (struct store_span){piece->offset, 4 * weight->cols, to, 0, 0}, context);
+    int64_t pitch = panel_bytes(weight->type, weight->cols), trailer_bytes = weight_trailer_bytes(weight);
     int64_t trailer = piece_trailer_offset(weight, weight->rows, weight->cols);
     for (const struct piece *end = piece + cuda->plan->shards; piece < end; piece++) {
         if (!piece->rows || !piece->cols) continue;
-        char *start = to + piece->first_row / PANEL_ROWS * pitch + panel_bytes(weight->type, piece->first_col);
-        int64_t width = panel_bytes(weight->type, piece->cols), panels = ceil_div(piece->rows, PANEL_ROWS);
-        if (piece->rows == weight->rows && piece->cols == weight->cols && trailer) {
-            cuda_copy_from_store(cuda, piece->offset, trailer + weight_trailer_bytes(weight), to);
-            return;
-        }
-        if (width == pitch)
-            cuda_copy_from_store(cuda, piece->offset, width * panels, start);
-        else
-            cuda_spread_from_store(cuda, piece->offset, width, panels, start, pitch);
+        if (piece->rows == weight->rows && piece->cols == weight->cols && trailer)
+            return visit(cuda, (struct store_span){piece->offset, trailer + trailer_bytes, to, 0, 0}, context);
+        int64_t start = to + piece->first_row / PANEL_ROWS * pitch + panel_bytes(weight->type, piece->first_col);
+        int64_t width = panel_bytes(weight->type, piece->cols), bytes = width * ceil_div(piece->rows, PANEL_ROWS);
+        visit(cuda, (struct store_span){piece->offset, bytes, start, width == pitch ? 0 : width, pitch}, context);
+        int64_t own_trailer = piece->offset + piece_trailer_offset(weight, piece->rows, piece->cols);
         if (trailer && !piece->first_row && !piece->first_col)
-            cuda_copy_from_store(cuda, piece->offset + piece_trailer_offset(weight, piece->rows, piece->cols),
-                                 weight_trailer_bytes(weight), to + trailer);
+            visit(cuda, (struct store_span){own_trailer, trailer_bytes, to + trailer, 0, 0}, context);
     }
 }
 
-void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot) {
+void cuda_visit_expert(struct cuda *cuda, int layer, int expert, span_visitor visit, void *context) {
     struct mlp_weights weights = routed_mlp_weights(cuda->d->layer[layer].of);
     for (int m = 0; m < EXPERT_WEIGHTS && weights.of[m]; m++)
-        copy_matrix(cuda, weights.of[m], expert, slot + expert_gpu_bytes(cuda->d, layer, m));
+        visit_matrix(cuda, weights.of[m], expert, expert_gpu_bytes(cuda->d, layer, m), visit, context);
+}
+
+static void copy_span(struct cuda *cuda, struct store_span span, void *slot) {
+    char *to = (char *)slot + span.to;
+    if (span.width)
+        cuda_spread_from_store(cuda, span.offset, span.width, span.bytes / span.width, to, span.pitch);
+    else
+        cuda_copy_from_store(cuda, span.offset, span.bytes, to);
+}
+
+void cuda_copy_expert(struct cuda *cuda, int layer, int expert, char *slot) {
+    cuda_visit_expert(cuda, layer, expert, copy_span, slot);
 }
 
 static void upload(struct backend *backend, int layer, int expert, int64_t offset) {
@@ -69,12 +74,8 @@ struct gpu_expert cuda_expert_in(const struct cuda *cuda, int layer, const char 
 static struct gpu_expert entry_of(const struct cuda *cuda, int layer, int expert) {
     const struct expert_copies *copies = expert_lookup(cuda->experts, layer, expert);
     if (copies->gpu == cuda->device) return cuda_expert_in(cuda, layer, cuda->weights + copies->gpu_offset, 0);
-    if (!expert_may_be_fetched(cuda->experts, layer, expert)) return (struct gpu_expert){.round = GPU_EXPERT_ABSENT};
-    struct gpu_expert entry = {.round = GPU_EXPERT_IN_RAM};
-    struct mlp_weights weights = routed_mlp_weights(cuda->d->layer[layer].of);
-    for (int m = 0; m < EXPERT_WEIGHTS && weights.of[m]; m++)
-        entry.weights[m] = copies->ram + plan_pieces(cuda->plan, weights.of[m], expert)->offset;
-    return entry;
+    bool fetchable = expert_may_be_fetched(cuda->experts, layer, expert);
+    return (struct gpu_expert){.round = fetchable ? GPU_EXPERT_IN_RAM : GPU_EXPERT_ABSENT};
 }
 
 /* By a kernel, since a copy could wait behind the uploads. */
@@ -101,33 +102,10 @@ static bool reads_store(struct backend *backend) {
     return same_addresses;
 }
 
-/* A pass of a few tokens uses only the first rows of the experts' outputs, so the misses lie in the rest. */
-static int64_t few_output_bytes(const struct cuda *cuda) {
-    return round_up(4L * GPU_FEW_TOKENS * cuda->d->routing.top_k * cuda->d->hidden, PANEL_ALIGNMENT);
-}
-
-static int miss_slots(struct backend *backend, int layer) {
-    const struct cuda *cuda = (const struct cuda *)backend;
-    int64_t spare = 4 * cuda->scratch.round_rows * cuda->d->hidden - few_output_bytes(cuda);
-    if (GPU_FEW_TOKENS * cuda->d->routing.top_k > GPU_MAX_FETCH_PAIRS) return 0;
-    return (int)min64(max64(spare, 0) / expert_gpu_bytes(cuda->d, layer, EXPERT_WEIGHTS), GPU_MAX_FETCH_PAIRS);
-}
-
-const struct gpu_expert *cuda_fetch_misses(struct cuda *cuda, const struct feed_forward *job,
-                                           struct gpu_choices choices) {
-    struct gpu_miss_fetch fetch = {.choices = choices,
-                                   .share = job->miss_share,
-                                   .slots = (char *)cuda->scratch.expert_outputs + few_output_bytes(cuda),
-                                   .table = cuda_round_table(cuda)};
-    for (int m = 0; m <= EXPERT_WEIGHTS; m++) fetch.offsets[m] = expert_gpu_bytes(cuda->d, job->layer, m);
-    gpu_fetch_misses(&cuda->queue, &fetch);
-    return fetch.table;
-}
-
 const struct gpu_expert_slots cuda_expert_slots = {.upload = upload,
                                                    .end_uploads = end_uploads,
                                                    .uploads_are_done = uploads_are_done,
                                                    .await_uploads = await_uploads,
                                                    .update_table = update_table,
                                                    .reads_store = reads_store,
-                                                   .miss_slots = miss_slots};
+                                                   .open_misses = cuda_open_misses};

@@ -7,10 +7,11 @@ import re
 import numpy as np
 import pytest
 from gpus import CONTEXT, DEEP, placed, start_emulated
-from harness import BIN, load_case, load_family, logits_error, run
+from harness import BIN, load_case, load_family, logits_error, run, wait_until
 from model_files import write_gguf
 from model_shapes import gguf_metadata, gguf_tensors
 from plans import make_plan, vram_for_some_experts
+from quantised_folders import write_plain, write_quantised
 from rates import with_rates
 from reference import Reference
 
@@ -66,7 +67,7 @@ def test_logits_are_right_while_experts_move_in_every_step(tmp_path, gpus, shard
 
 @pytest.mark.parametrize(
     ("case", "flags"),
-    [(load_family("gpt-oss"), ("--gpus", 2)), (load_case("deepseek-v3"), ("--gpus", 1, "--no-graphs"))],
+    [(load_family("gpt-oss"), ("--gpus", 2, "--shards", 2)), (load_case("deepseek-v3"), ("--gpus", 1, "--no-graphs"))],
     ids=["biases", "shared"],
 )
 def test_a_slow_cpu_shares_its_misses_with_the_link(tmp_path, case, flags):
@@ -75,6 +76,36 @@ def test_a_slow_cpu_shares_its_misses_with_the_link(tmp_path, case, flags):
     error, counts = run_subjects(tmp_path, case.model, case.tokens[:74], case.logits, *flags)
     assert error <= case.tolerance
     assert counts["hits"] and 0 < counts["fetched"] < counts["misses"], counts
+
+
+@pytest.mark.parametrize(("variant", "shards"), [("modelopt", 3), ("gptq-act-order", 2)])
+def test_the_link_joins_an_experts_slices_from_several_shards(start_daemon, cpu_logits, tmp_path, variant, shards):
+    """These matrices end in a global scale, or in the order of their columns."""
+    model, tokens = write_quantised(tmp_path / "packed", variant, "moe"), list(range(3, 11))
+    flags = (*CONTEXT, "--gpus", 1, "--shards", shards, "--no-prefix-cache")
+    flags += ("--vram", vram_for_some_experts(model, *flags, share=0.3), *learning(tmp_path, **SLOW_CPU))
+    daemon = start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1)
+    wait_until(lambda: "pinned" in daemon.log)
+    expected = cpu_logits(write_plain(tmp_path / "plain", variant, "moe"), tokens)
+    assert logits_error(daemon.client.logits(tokens), expected) < 0.03
+    assert daemon.client.status().expert_cache.link_misses
+
+
+def test_uploads_leave_cached_prefixes_whole(start_daemon, tmp_path):
+    """The second prompt is a long pass too short to stream. So uploads are chosen for it, to slots that lie in the
+    frames of the first one's pages, and its loan has them made at once."""
+    config = DEEP | {"num_hidden_layers": 2, "num_experts": 16, "head_dim": 64}
+    tensors = gguf_tensors(config, "F32", 1)
+    model, reference = write_gguf(tmp_path / "m.gguf", gguf_metadata(config), tensors), Reference(config, tensors)
+    tokens = reference.clear_prompt(130, np.random.default_rng(1), margin=0.02)
+    flags = (*placed(model, 1, 0.7, "--chunk", 24), *learning(tmp_path))
+    client = start_emulated(start_daemon, tmp_path, model, *flags).client
+    for prompt in tokens, [7] * 30:
+        client.generate(prompt, max_tokens=2, ignore_eos=True)
+    reply = client.generate(tokens, max_tokens=1, logprobs=True)
+    row = reference.logits(tokens)[-1]
+    assert reply.usage.cached_tokens >= 128
+    assert reply.tokens[0].logprob == pytest.approx(row.max() - np.log(np.exp(row).sum()), abs=0.005)
 
 
 @pytest.mark.parametrize("mode", ["learn", "frozen"])

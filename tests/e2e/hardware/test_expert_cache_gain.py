@@ -17,9 +17,10 @@ FLAGS = ("--vram", "4250M", "--chunk", 1024)
 @pytest.fixture(scope="module")
 def spans(tmp_path_factory):
     @functools.cache
-    def run(turns, hot_experts, locality=0.67, **settings):
+    def run(turns, hot_experts, locality=0.67, shards=1, **settings):
         model = write_shape(tmp_path_factory.mktemp("shapes"), "flash-next", LAYERS)
-        report = dry_run(model, turns, *FLAGS, context=8192, hot_experts=hot_experts, locality=locality, **settings)
+        flags = (*FLAGS, "--shards", shards)
+        report = dry_run(model, turns, *flags, context=8192, hot_experts=hot_experts, locality=locality, **settings)
         assert report["unpriced_kernels"] == ""
         assert not locality or report["lru_hits"] == pytest.approx(locality, abs=0.03)
         return report["spans"]
@@ -47,9 +48,22 @@ def test_even_routing_costs_next_to_nothing(spans):
     assert spans("1+30", "learn", 0)[0]["seconds"] <= 1.02 * spans("1+30", "frozen", 0)[0]["seconds"]
 
 
+def test_uploads_are_chosen_while_the_gpu_runs_the_head(spans):
+    """The clock charges 11 microseconds for ranking these experts."""
+    moving, frozen = (spans("1+30", mode, 0)[0] for mode in ("learn", "frozen"))
+    assert 1 / rate(moving, 30) - 1 / rate(frozen, 30) < 4e-6
+
+
 def test_a_slow_cpu_gains_from_the_link(spans):
     shared, alone = (spans("1+10", mode, 0, cpu_share=0.25)[0] for mode in ("learn", "frozen"))
     assert alone["seconds"] >= 1.8 * shared["seconds"]
+
+
+def test_so_does_a_slow_server_with_several_shards_and_a_fast_one_is_left_alone(spans):
+    server = {"host": "server", "shards": 4}
+    shared, alone = (spans("1+10", mode, 0, cpu_share=0.03, **server)[0] for mode in ("learn", "frozen"))
+    assert alone["seconds"] >= 1.7 * shared["seconds"]
+    assert not spans("1+10", "learn", 0, **server)[0]["fetched"]
 
 
 def test_the_first_token_does_not_wait_for_the_slots_that_its_prompt_borrowed(spans):

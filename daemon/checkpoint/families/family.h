@@ -182,6 +182,8 @@ void configure_windows(const struct settings *s, struct blueprint *b, struct win
 
 /* Qwen's: the same, if use_sliding_window is set. */
 void configure_optional_windows(const struct settings *s, struct blueprint *b, struct window_layers usual);
+/* Dense Qwen's: in the layers from max_window_layers on. */
+void configure_late_windows(const struct settings *s, struct blueprint *b);
 
 /* Whether the top k weights are normalised, under any of the key's names. */
 bool read_normalize(const struct settings *s, bool fallback);

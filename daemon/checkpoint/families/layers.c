@@ -94,6 +94,11 @@ void configure_optional_windows(const struct settings *s, struct blueprint *b, s
     }
 }
 
+void configure_late_windows(const struct settings *s, struct blueprint *b) {
+    int first = setting_count(s, "max_window_layers", NULL, 0, 0);
+    configure_optional_windows(s, b, (struct window_layers){first, b->description->layers, 1});
+}
+
 /* Newer GGUF files give the latent's sizes as key_length and value_length, and the heads' under *_mla.
  * Ollama's glm4moelite has them the other way round. */
 void configure_latent_attention(const struct settings *s, struct blueprint *b, bool interleaved) {

@@ -18,8 +18,7 @@ static const struct setting_default defaults[] = {
 static void configure(const struct settings *s, struct blueprint *b) {
     configure_grouped_attention(s, b, false);
     b->head_norms = NORMS_FOR_EACH_HEAD;
-    int first = setting_count(s, "max_window_layers", NULL, 0, 0);
-    configure_optional_windows(s, b, (struct window_layers){first, b->description->layers, 1});
+    configure_late_windows(s, b);
 }
 
 const struct family family_qwen3 = {

@@ -16,13 +16,12 @@ const struct batch_sequence *block_draft_expand(struct model *model, const struc
 void block_draft_store_context(struct pass *pass);
 void block_draft_run(struct pass *pass);
 
-/* block_head.c. Makes an output's logits, which the head has just given, depend on the token before it. */
-bool block_head_follow(struct model *model, int output, float *logits, int32_t previous, float *confidence,
-                       struct error *error);
+/* block_head.c. As model_draft_logits. */
+float *block_head_follow(struct model *model, int output, int32_t previous, float *confidence, struct error *error);
 
 struct block_memory {
     struct batch_sequence *blocks; /* [capacity.sequences] */
     int32_t *tokens;               /* [capacity.chunk] */
-    struct step previous_step;     /* of block_head_follow, with this one token */
-    int32_t previous;
+    struct step previous_step;     /* of block_head_follow, with this one token and output row */
+    int32_t previous, row;
 };

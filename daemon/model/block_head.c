@@ -6,13 +6,9 @@
 #include <math.h>
 
 #include "daemon/model/block_draft.h"
+#include "daemon/model/graphs.h"
 
 enum { MESSAGE_FLOATS = 4 };
-
-struct following {
-    int output;
-    float *logits; /* the output's, on the host */
-};
 
 /* `joined` has the hidden state, and then the embedding, a result of the same size, and the selector's gate. */
 static float *rank_row(const struct pass *pass, int device, int index) {
@@ -32,10 +28,9 @@ static void project_row(struct pass *pass, const float *input, struct projection
                              .add = add});
 }
 
-static void take_hidden_state(struct pass *pass, int output) {
+static void take_hidden_state(struct pass *pass, const float *row) {
     const struct description *d = pass->d;
     const struct activations *a = activations_on(pass, pass->device);
-    const float *row = a->hidden + output * d->hidden;
     if (d->drafting.block.confidence_before_norm)
         RUN(pass, pass->device, copy_bytes, row, a->joined, d->hidden * 4);
     else
@@ -72,20 +67,25 @@ static const float *gate_embedding(struct pass *pass) {
     return product.out;
 }
 
-static void run_heads(struct pass *pass, void *context) {
-    const struct following *job = context;
+/* The step names the output, whose hidden state and logits replace the first of those that the head last took. So one
+ * graph serves every draft. */
+static void run_heads(struct pass *pass, void *unused) {
+    (void)unused;
     const struct description *target = pass->d, *d = pass->d = pass->head;
     const struct weight *const *of = d->global.of;
     float *embedding = rank_row(pass, pass->device, 0);
-    float *logits = activations_on(pass, pass->device)->logits + (job->output - pass->first_logit) * d->vocabulary;
-    RUN(pass, pass->device, begin, &pass->model->block->previous_step);
+    const struct activations *a = activations_on(pass, pass->device);
+    float *logits = a->logits, *hidden = a->hidden + pass->first_logit * d->hidden;
+    RUN(pass, pass->self, begin, pass->step);
+    RUN(pass, pass->device, keep_outputs, hidden, d->hidden);
+    RUN(pass, pass->device, keep_outputs, logits, d->vocabulary);
     RUN(pass, pass->device, embed,
         &(struct embed_operands){.weight = of[W_MARKOV_EMBEDDING], .scale = 1, .out = embedding, .copies = 1});
-    take_hidden_state(pass, job->output);
+    take_hidden_state(pass, hidden);
     project_row(pass, of[W_SELECTOR_GATE] ? gate_embedding(pass) : embedding,
                 (struct projection_target){of[W_MARKOV_HEAD], NULL, logits, 0}, true);
     if (pass->device != DEVICE_HOST && device_runs(pass, pass->device))
-        pass->model->gpu->export_logits(own_backend(pass), logits, d->vocabulary, job->logits);
+        pass->model->gpu->export_logits(own_backend(pass), logits, d->vocabulary, pass->model->exported_logits);
     if (of[W_CONFIDENCE]) run_confidence_head(pass);
     pass->d = target;
 }
@@ -107,23 +107,37 @@ static void keep_only(float *values, int length, int count, const int *top) {
     for (int i = 0; i < count; i++) values[top[i]] = kept[i];
 }
 
-bool block_head_follow(struct model *model, int output, float *logits, int32_t previous, float *confidence,
-                       struct error *error) {
+static bool follow_token(struct model *model, int output, int32_t previous, struct error *error) {
+    struct block_memory *memory = model->block;
+    struct step *step = &memory->previous_step;
+    const struct step *blocks = model->pass.step;
+    memory->previous = previous;
+    memory->row = output - model->pass.first_logit;
+    *step = *blocks;
+    step->token = &memory->previous;
+    step->output_row = &memory->row;
+    step->sequences = step->tokens = step->outputs = 1;
+    step->page_count = 0;
+    step->ticket = model->pass.ticket;
+    step->graph_sized = model->pass.device != DEVICE_HOST;
+    model->pass.step = step;
+    bool done =
+        graph_run(model, &(struct graph_program){.run = run_heads, .variant = model->pass.first_logit, .layers = 1}, error);
+    model->pass.step = blocks;
+    return done;
+}
+
+float *block_head_follow(struct model *model, int output, int32_t previous, float *confidence, struct error *error) {
     const struct description *d = model->d->drafter;
     const struct weight *embedding = d->global.of[W_MARKOV_EMBEDDING];
-    if (!embedding) return true;
-    struct block_memory *memory = model->block;
-    memory->previous = previous < embedding->rows ? previous : 0; /* the model's vocabulary may have more padding */
-    memory->previous_step = *model->pass.step;
-    memory->previous_step.token = &memory->previous;
-    memory->previous_step.sequences = memory->previous_step.tokens = 1;
-    memory->previous_step.outputs = memory->previous_step.page_count = 0;
-    memory->previous_step.ticket = model->pass.ticket;
-
+    float *logits = model_logits(model, output, error);
+    if (!logits || !embedding) return logits;
     int top[MAX_SELECTOR_TOP_K] = {0}, top_k = (int)min64(d->drafting.block.selector_top_k, d->vocabulary);
     if (top_k) find_top(logits, (int)d->vocabulary, top_k, top);
-    if (!pass_run(model, run_heads, &(struct following){output, logits}, error)) return false;
+    /* The model's vocabulary may have more padding. */
+    if (!follow_token(model, output, previous < embedding->rows ? previous : 0, error)) return NULL;
+    logits = model_logits(model, model->pass.first_logit, error);
     if (top_k) keep_only(logits, (int)d->vocabulary, top_k, top);
     if (d->global.of[W_CONFIDENCE]) *confidence = logistic(*rank_row(&model->pass, DEVICE_HOST, 1));
-    return true;
+    return logits;
 }

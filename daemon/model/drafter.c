@@ -77,7 +77,5 @@ bool model_draft_block(struct model *model, const struct batch_sequence *sequenc
 
 float *model_draft_logits(struct model *model, int output, int32_t previous, float *confidence, struct error *error) {
     *confidence = 0;
-    float *logits = model_logits(model, output, error);
-    return logits && (!model->block || block_head_follow(model, output, logits, previous, confidence, error)) ? logits
-                                                                                                              : NULL;
+    return model->block ? block_head_follow(model, output, previous, confidence, error) : model_logits(model, output, error);
 }

@@ -106,6 +106,7 @@ bool long_pass_advance(struct engine *engine, bool shared, struct error *error) 
     int layers = pass->layers_done;
     if (!pass->begun) {
         pass->begun = true;
+        pass->sequence.skips_drafter = speculation_skips_drafter(engine, &pass->job, 1);
         if (!model_begin_long_pass(model, &pass->sequence, &pass->size, error)) return false;
     }
     if (layers < pass->size.layers && !model_run_long_pass(model, goes_on, &run, &layers, error)) return false;

@@ -62,6 +62,8 @@ bool outputs_report_rows(struct engine *engine, struct job *job, int output, int
 bool speculation_init(struct engine *engine);
 void speculation_free(struct engine *engine);
 void speculation_start_job(const struct engine *engine, struct job *job);
+/* Before a pass for these jobs: reviews the drafter, and says whether it is left out. */
+bool speculation_skips_drafter(struct engine *engine, struct job *const *jobs, int count);
 /* Between filling the batch and its pass. */
 void speculation_prepare(struct engine *engine);
 /* Sequence `index` of the batch has had a new token from row `row` of its own. */

@@ -99,7 +99,7 @@ void forward_count_upkeep(struct pass *pass, double began, double share) {
 }
 
 bool forward_layers(struct pass *pass, int first) {
-    bool keeps_rows = description_keeps_rows(pass->d) && !pass->skips_drafter;
+    bool keeps_rows = pass_keeps_rows(pass);
     for (int layer = first; layer < pass->d->layers; layer++) {
         bool last = layer + 1 == pass->d->layers;
         double began = last ? clock_seconds() : 0;
@@ -140,7 +140,7 @@ static void fill_batch(struct model *model, const struct batch_sequence *sequenc
         if (model->backend[device]) model->pass.activations[device] = &model->backend[device]->activations;
     model->pass.may_defer = model->batch.may_defer;
     model->pass.streams = false;
-    model->pass.skips_drafter = !model->gpu; /* a graph serves every step of its size */
+    model->pass.skips_drafter = true;
     for (int i = 0; i < count; i++) model->pass.skips_drafter &= sequences[i].skips_drafter;
 }
 
@@ -150,7 +150,7 @@ static bool run_streaming(struct model *model, struct error *error) {
     struct streamed_pass shape = {.end_layer = model->d->layers,
                                   .tokens = step->tokens,
                                   .chunks = 1,
-                                  .last_tokens = description_keeps_rows(model->d) ? step->tokens : step->outputs};
+                                  .last_tokens = pass_keeps_rows(&model->pass) ? step->tokens : step->outputs};
     for (int t = 0; t < step->tokens; t++) shape.depth += (double)step->position[t] / step->tokens;
     bool borrows = !streaming_has_loan(model), done = !borrows || streaming_borrow(model, &shape, NULL, NULL, error);
     if (done) {

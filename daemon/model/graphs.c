@@ -17,6 +17,7 @@ enum { EVICTION_FACTOR = 2, EVICTION_MARGIN = 4 };
 struct graph_shape {
     pass_program run; /* NULL in a free entry */
     int variant, tokens, sequences, outputs, layers;
+    bool skips_drafter;
     int uses, graph;
 };
 
@@ -60,14 +61,15 @@ static struct graph_shape *least_used(struct graph_cache *cache, bool with_graph
 
 /* A new shape replaces the least used one that has no graph. */
 static struct graph_shape *find_shape(struct graph_cache *cache, const struct graph_program *program,
-                                      const struct step *step) {
+                                      const struct pass *pass) {
+    const struct step *step = pass->step;
     for (struct graph_shape *shape = cache->shapes; shape < cache->shapes + SHAPES; shape++)
         if (shape->run == program->run && shape->variant == program->variant && shape->tokens == step->tokens &&
-            shape->sequences == step->sequences && shape->outputs == step->outputs)
+            shape->sequences == step->sequences && shape->outputs == step->outputs && shape->skips_drafter == pass->skips_drafter)
             return shape;
     struct graph_shape *shape = least_used(cache, false);
     *shape = (struct graph_shape){program->run,  program->variant, step->tokens,     step->sequences,
-                                  step->outputs, program->layers,  .graph = NO_GRAPH};
+                                  step->outputs, program->layers, pass->skips_drafter, .graph = NO_GRAPH};
     return shape;
 }
 
@@ -124,7 +126,7 @@ static void run_as_graph(struct pass *pass, void *context) {
 bool graph_run(struct model *model, const struct graph_program *program, struct error *error) {
     const struct step *step = model->pass.step;
     if (step->graph_sized && model->setup.graphs) {
-        struct graph_shape *shape = find_shape(model->graphs, program, step);
+        struct graph_shape *shape = find_shape(model->graphs, program, &model->pass);
         count_use(model->graphs, shape);
         bool records = shape->graph == NO_GRAPH && admit(model, shape);
         if (shape->graph != NO_GRAPH)

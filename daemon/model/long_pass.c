@@ -74,7 +74,8 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
     const struct plan *plan = model->plan;
     struct long_pass *p = model->long_pass;
     int tokens = capacity_chunk_tokens(&plan->capacity, sequence->count), gpus = 0;
-    bool layered = plan_streams(plan), whole_last = !layered || description_keeps_rows(model->d) ||
+    model->pass.skips_drafter = sequence->skips_drafter;
+    bool layered = plan_streams(plan), whole_last = !layered || pass_keeps_rows(&model->pass) ||
                                                     model->d->layers == 1 || sequence->outputs >= MIN_STREAMING_TOKENS;
     p->shape = (struct streamed_pass){.end_layer = model->d->layers - !whole_last,
                                       .tokens = sequence->count,

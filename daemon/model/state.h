@@ -116,6 +116,10 @@ static inline const struct activations *activations_on(const struct pass *pass, 
     return pass->activations[device];
 }
 
+static inline bool pass_keeps_rows(const struct pass *pass) {
+    return description_keeps_rows(pass->d) && !pass->skips_drafter;
+}
+
 /* The rows that go from layer to layer, and the floats in one. */
 static inline float *residual_rows(const struct pass *pass, int device) {
     const struct activations *a = activations_on(pass, device);

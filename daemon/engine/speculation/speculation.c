@@ -46,19 +46,26 @@ static void charge_rows(struct engine *engine, const struct job *job, const stru
     drafter_account_add_gain(&engine->account, -rows * cost * plain_share(engine), true);
 }
 
-void speculation_prepare(struct engine *engine) {
-    const struct scheduler *scheduler = &engine->scheduler;
-    if (!engine->drafting.drafter.kind) return;
+bool speculation_skips_drafter(struct engine *engine, struct job *const *jobs, int count) {
+    if (!engine->drafting.drafter.kind) return false;
     bool prompt_begins = false, needed = engine->setup.draft_tokens;
-    for (int i = 0; i < scheduler->batch_count; i++) {
-        const struct job *job = scheduler->batch_jobs[i];
+    for (int i = 0; i < count; i++) {
+        const struct job *job = jobs[i];
         prompt_begins |= job->count == job->prompt_count && job->computed == job->accounting.cached_tokens;
         needed |= job->kind == JOB_MTP_LOGITS;
     }
     uint64_t trial = engine->account.trial;
     if (!needed) drafter_account_review(&engine->account, prompt_begins);
     if (engine->account.trial != trial) engine->acceptance = acceptance_initial();
-    engine->drafting.active = needed || !engine->account.suspended;
+    return !needed && engine->account.suspended;
+}
+
+/* A chunk of a long pass that began without the drafter has no hidden states for it. */
+void speculation_prepare(struct engine *engine) {
+    const struct scheduler *scheduler = &engine->scheduler;
+    if (!engine->drafting.drafter.kind) return;
+    engine->drafting.active = !scheduler->batch[0].skips_drafter &&
+                              !speculation_skips_drafter(engine, scheduler->batch_jobs, scheduler->batch_count);
     for (int i = 0; i < scheduler->batch_count; i++) {
         scheduler->batch[i].skips_drafter = !engine->drafting.active;
         charge_rows(engine, scheduler->batch_jobs[i], &scheduler->batch[i]);

@@ -222,10 +222,6 @@ static inline const struct weight *head_weight(const struct description *d) {
     return d->global.of[W_HEAD] ? d->global.of[W_HEAD] : d->global.of[W_EMBEDDING];
 }
 
-static inline bool layer_uses_window_pool(const struct layer *layer) {
-    return layer->mixer.window && !layer->drafts;
-}
-
 static inline int64_t mixer_input_width(const struct description *d, const struct mixer_config *m) {
     return m->joins_features ? 2 * d->hidden : d->hidden;
 }
@@ -265,11 +261,23 @@ static inline const struct indexer_shape *description_first_indexer(const struct
 }
 
 /* The widest sliding window; 0 if no layer has one. */
-static inline int description_window(const struct description *d) {
+static inline int layers_window(const struct description *d, int first, int end) {
     int window = 0;
-    for (int layer = 0; layer < d->layers; layer++)
+    for (int layer = first; layer < end; layer++)
         if (d->layer[layer].mixer.window > window) window = d->layer[layer].mixer.window;
     return window;
+}
+
+static inline int description_window(const struct description *d) {
+    return layers_window(d, 0, d->layers);
+}
+
+static inline int description_drafter_window(const struct description *d) {
+    return layers_window(d, d->layers, description_all_layers(d));
+}
+
+static inline bool description_has_windows(const struct description *d) {
+    return layers_window(d, 0, description_all_layers(d));
 }
 
 static inline bool layers_have_state(const struct description *d, int first, int end) {

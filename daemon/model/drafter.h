@@ -1,7 +1,7 @@
 /* What the engine knows of the model's drafter: an MTP layer, EAGLE-3, a small model, DFlash or DSpark.
  *
  * A drafter keeps its KV cache in the model's pages. Its `position` and `pages` are its own, and need not be those of
- * the main pass: pages that it has skipped are left out of its table. `window_pages` is `pages`. */
+ * the main pass: pages that it has skipped are left out of its table. Its `window_pages` are from a pool of its own. */
 #pragma once
 
 #include "daemon/model/model.h"

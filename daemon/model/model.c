@@ -113,7 +113,9 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
         struct backend *backend = model->backend[model->plan->layer[layer].attention];
         const struct layer_cache *cache = backend->operations->layer_cache(backend, layer);
         int64_t entries = set->mixer.ratio ? entries_in_page(set->mixer.ratio) : 0;
-        if (cache->in_window_pool)
+        if (cache->in_window_pool && layer >= d->layers)
+            copy_page_of(backend, cache->keys, cache->page.page, from.drafter_window_page, to.drafter_window_page);
+        else if (cache->in_window_pool)
             copy_page_of(backend, cache->keys, cache->page.page, from.window_page, to.window_page);
         if (model->plan->device[model->plan->layer[layer].attention].frame_bytes) continue;
         if (!cache->in_window_pool) copy_page_of(backend, cache->keys, cache->page.page, from.page, to.page);

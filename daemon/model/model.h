@@ -47,9 +47,9 @@ bool model_upload(struct model *model, int device, int64_t offset, const void *b
 /* Once, when all weights are in place. */
 bool model_prepare(struct model *model, struct error *error);
 
-/* One page of a sequence, in the layers without a window and in those with one. */
+/* One page of a sequence, in the layers without a window, in the model's with one, and in the drafter's with one. */
 struct kv_page {
-    int32_t page, window_page;
+    int32_t page, window_page, drafter_window_page;
 };
 
 enum { NO_STATE = -1, MAX_STATE_SAVES = 13 };

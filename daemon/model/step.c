@@ -18,7 +18,7 @@ static int64_t lay_out(const struct model *model, struct step_buffer *b) {
     step->state_to = b->state_to = arena_take(&arena, row_bytes);
     step->pages = b->pages = arena_take(&arena, model->extents.page_tables * 4);
     step->window_pages = b->window_pages =
-        arena_take(&arena, description_window(model->d) ? model->extents.page_tables * 4 : 0);
+        arena_take(&arena, description_has_windows(model->d) ? model->extents.page_tables * 4 : 0);
     return arena.used;
 }
 
@@ -78,7 +78,7 @@ void step_fill(const struct model *model, struct step_buffer *buffer, const stru
         }
         int pages = (int)ceil_div(s->position + s->count, PAGE_TOKENS);
         memcpy(buffer->pages + step->page_count, s->pages, pages * sizeof *s->pages);
-        if (description_window(model->d))
+        if (description_has_windows(model->d))
             memcpy(buffer->window_pages + step->page_count, s->window_pages, pages * sizeof *s->pages);
         step->page_count += pages;
     }

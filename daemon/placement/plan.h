@@ -25,6 +25,7 @@ struct capacity {
     int chunk;     /* maximum tokens in one pass */
     int sequences; /* maximum sequences in one pass */
     int window;    /* the model's */
+    int drafter_window;
     enum cache_type cache_type;
     int states;     /* slots for sequences' states, at least two for each sequence; 0 if the model has none */
     int long_pass;  /* maximum tokens of a prompt that go through the layers together; 0 for no long passes */
@@ -53,6 +54,15 @@ static inline int capacity_sequence_window_pages(const struct capacity *capacity
 static inline int capacity_window_pages(const struct capacity *capacity) {
     int64_t each = capacity_sequence_window_pages(capacity), sequences = max64(capacity->sequences, 2);
     return capacity->window ? (int)min64(capacity->pages, sequences * each + capacity->chunk / PAGE_TOKENS) : 0;
+}
+
+/* A drafter's layers with a window have a third pool. It serves a few long sequences or many short ones, and any beyond
+ * those get no drafts from it. */
+static inline int capacity_drafter_window_pages(const struct capacity *capacity) {
+    enum { LONG_SEQUENCES = 4, USUAL_PAGES = 512 };
+    int64_t each = ceil_div(capacity->drafter_window, PAGE_TOKENS) + 3;
+    int64_t kept = min64(max64(capacity->sequences, 2) * each, max64(LONG_SEQUENCES * each, USUAL_PAGES));
+    return capacity->drafter_window ? (int)min64(capacity->pages, kept + capacity->chunk / PAGE_TOKENS) : 0;
 }
 
 /* A rectangle of one matrix, held as a matrix of its own (or a vector, as F32). Empty if `rows` or `cols` is 0. */

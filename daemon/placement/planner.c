@@ -66,6 +66,7 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .chunk = chunk,
         .sequences = max_sequences(problem, chunk),
         .window = description_window(problem->description),
+        .drafter_window = description_drafter_window(problem->description),
         .cache_type = options->cache_type,
         .has_gpus = problem->gpus > 0,
     };

@@ -41,10 +41,11 @@ static struct layer_cache take_cache(struct arena *arena, struct arena *paged, i
                                 .key_dim = needs->key_dim,
                                 .value_dim = needs->value_dim,
                                 .window = m->window,
-                                .in_window_pool = layer_uses_window_pool(&d->layer[layer]),
+                                .in_window_pool = m->window > 0,
                                 .page = page_shape_of(needs, capacity->cache_type),
                                 .state_floats = needs->state_floats};
-    cache.keys = cache.in_window_pool ? arena_take(arena, capacity_window_pages(capacity) * cache.page.page)
+    int window_pages = layer >= d->layers ? capacity_drafter_window_pages(capacity) : capacity_window_pages(capacity);
+    cache.keys = cache.in_window_pool ? arena_take(arena, window_pages * cache.page.page)
                                       : arena_take(paged, pages * cache.page.page);
     cache.entries = arena_take(paged, entries * cache_row_bytes(cache.type, needs->entry_dim));
     cache.index = arena_take(paged, entries * cache_row_bytes(CACHE_F16, needs->index_dim));

@@ -34,6 +34,25 @@ static int32_t *slot_of(int32_t (*cache)[PAGE_TOKENS], const struct batch_sequen
     return &cache[sequence->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
 }
 
+static int32_t *window_slot_of(const struct batch_sequence *sequence, int position) {
+    int32_t page = sequence->window_pages[position / PAGE_TOKENS];
+    assert_in_range(page, 0, capacity_drafter_window_pages(&fake.capacity) - 1);
+    return &fake.draft_windows[page][position % PAGE_TOKENS];
+}
+
+static void store_row(const struct batch_sequence *sequence, int position, int32_t token) {
+    *slot_of(fake.draft_sources, sequence, position) = token;
+    if (fake.capacity.drafter_window) *window_slot_of(sequence, position) = token;
+}
+
+/* The rows before `end`, as the last one's successor sees them. Those in the window come from its pages. */
+static void read_rows(const struct batch_sequence *sequence, int end, int32_t *tokens) {
+    for (int position = 0; position < end; position++) {
+        tokens[position] = *slot_of(fake.draft_sources, sequence, position);
+        if (end - position < fake.capacity.drafter_window) tokens[position] = *window_slot_of(sequence, position);
+    }
+}
+
 static int32_t draft_after(const int32_t *tokens, int count) {
     int32_t right = next_token(tokens, count) % POISON;
     return lrand48() % 16 < fake.drafter_misses ? (right + 1) % POISON : right;
@@ -78,9 +97,9 @@ bool model_draft(struct model *model, const struct batch_sequence *sequences, in
             const struct fake_row *row = &fake.hidden[hidden ? s->source + i : 0];
             if (hidden) assert_int_equal((row->position - s->position - i) % PAGE_TOKENS, 0);
             fake.gaps += hidden && row->position != s->position + i;
-            *slot_of(fake.draft_sources, s, s->position + i) = hidden ? row->token : s->tokens[i];
+            store_row(s, s->position + i, hidden ? row->token : s->tokens[i]);
         }
-        for (int position = 0; position < end; position++) seen[position] = *slot_of(fake.draft_sources, s, position);
+        read_rows(s, end, seen);
         seen[end] = s->tokens[s->count - 1];
         bool sound = !fake.drafter.has_state || pass_states(s, seen);
         assert_in_range(s->outputs, 0, fake.drafter.kind == DRAFTER_BLOCK ? 0 : 1);
@@ -96,11 +115,10 @@ bool model_draft_block(struct model *model, const struct batch_sequence *sequenc
     begin_pass(sequences, count, BLOCK_ROWS);
     for (const struct batch_sequence *s = sequences; s < sequences + count; s++) {
         assert_in_range(s->outputs, 1, fake.drafter.block_drafts);
-        for (int i = 0; i < BLOCK_ROWS; i++) *slot_of(fake.draft_sources, s, s->position + i) = POISON;
+        for (int i = 0; i < BLOCK_ROWS; i++) store_row(s, s->position + i, POISON);
         for (int i = 0; i < s->outputs; i++, fake.outputs++) {
             blocks[fake.outputs].count = i ? 0 : s->position;
-            for (int position = 0; !i && position < s->position; position++)
-                blocks[fake.outputs].tokens[position] = *slot_of(fake.draft_sources, s, position);
+            read_rows(s, blocks[fake.outputs].count, blocks[fake.outputs].tokens);
         }
     }
     return true;

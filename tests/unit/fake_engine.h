@@ -41,6 +41,7 @@ struct fake_model {
     int drafter_calls;
     int gaps;                                      /* its rows whose position is not the model's */
     int32_t draft_sources[MAX_PAGES][PAGE_TOKENS]; /* the tokens of the hidden states */
+    int32_t draft_windows[MAX_PAGES][PAGE_TOKENS];
     uint32_t draft_states[2 * MAX_STATES];
 
     /* A clock. A pass of one row takes a second; these are what another row adds, and what a drafter's pass takes. */

@@ -24,6 +24,7 @@ static void start_at_random(int seed) {
     capacity.window = (int)(lrand48() % 3 == 0 ? 0 : 1 + lrand48() % 100);
     capacity.states =
         lrand48() % 2 || kind == FAKE_RECURRENT_MODEL ? 2 * capacity.sequences + (int)(lrand48() % 3 * 6) : 0;
+    capacity.drafter_window = kind && seed % 3 ? 1 + seed % 90 : 0;
     if (seed % 7 < 3 && capacity.chunk < MAX_CHUNK) capacity.long_pass = seed % 7 ? CONTEXT : 100;
     start_with_drafter(capacity, features, fake_drafter(kind));
     fake.drafter_misses = 4;

@@ -147,6 +147,32 @@ static void a_drafter_resumes_at_a_page_with_its_gap_cut_out(void **state) {
     assert_true(fake.gaps);
 }
 
+/* Whether every draft of a reply is right, after the first `shared` tokens of `earlier`. */
+static bool drafts_are_right(struct client *client, int prompt, int limit, const struct client *earlier, int shared) {
+    submit_after(client, JOB_GENERATE, prompt, limit, earlier, shared)->sampling.seeded = true;
+    run_out(client, ENDING_LENGTH);
+    assert_true(client->usage.cached_tokens >= shared / PAGE_TOKENS * PAGE_TOKENS && client->usage.drafted_tokens);
+    return client->usage.accepted_tokens == client->usage.drafted_tokens;
+}
+
+static void a_drafters_window_is_kept_where_a_conversation_goes_on(void **state) {
+    struct capacity capacity = roomy;
+    capacity.drafter_window = 20;
+    assert_int_equal(capacity_drafter_window_pages(&capacity), 9);
+    for (enum fake_kind kind = FAKE_MTP; kind <= FAKE_BLOCK; kind++) {
+        srand48(1);
+        start_with_drafter(capacity, (struct engine_setup){.draft_tokens = 3, .prefix_caching = true}, fake_drafter(kind));
+        struct client first, other;
+        assert_true(drafts_are_right(&first, 200, 230, NULL, 0));
+        for (int i = 0; i < 2; i++) assert_true(drafts_are_right(&other, 200, 230, NULL, 0));
+        assert_true(drafts_are_right(&other, 200, 230, &first, 200));
+        assert_true(drafts_are_right(&other, 210, 230, &first, 150));
+        /* The first page's window is gone, and the prefix cache serves all the same. */
+        assert_false(drafts_are_right(&other, 100, 230, &first, 70));
+        finish(state);
+    }
+}
+
 static void structured_output_takes_the_drafts_that_have_masks(void **state) {
     (void)state;
     start_drafting((struct engine_setup){.draft_tokens = 5}, FAKE_MTP, 0);
@@ -209,6 +235,7 @@ int main(void) {
         cmocka_unit_test(useless_drafts_cost_under_three_percent),
         cmocka_unit_test(a_suspended_drafter_comes_back_when_it_is_right_again),
         cmocka_unit_test_teardown(a_drafter_resumes_at_a_page_with_its_gap_cut_out, finish),
+        cmocka_unit_test(a_drafters_window_is_kept_where_a_conversation_goes_on),
         cmocka_unit_test_teardown(structured_output_takes_the_drafts_that_have_masks, finish),
         cmocka_unit_test(the_ngram_draft_takes_the_longest_match_and_learns_from_misses),
         cmocka_unit_test(the_depth_follows_the_gain_down_to_none),

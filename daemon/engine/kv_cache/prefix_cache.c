@@ -42,13 +42,14 @@ bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct cap
     arc4random_buf(&cache->seed, sizeof cache->seed); /* so that no client can aim at one bucket */
     return page_pool_init(&cache->pool, capacity->pages) && page_pool_init(&cache->window_pool, window_pages) &&
            states_init(&cache->states, capacity) && cache->entries && cache->page_windows && cache->window_owners &&
-           cache->drafter_ends && cache->buckets;
+           cache->drafter_ends && cache->buckets && drafter_windows_init(&cache->drafter_windows, capacity);
 }
 
 void kv_cache_free(struct kv_cache *cache) {
     page_pool_free(&cache->pool);
     page_pool_free(&cache->window_pool);
     states_free(&cache->states);
+    drafter_windows_free(&cache->drafter_windows);
     free(cache->entries);
     free(cache->page_windows);
     free(cache->window_owners);
@@ -121,6 +122,7 @@ static void evict(struct kv_cache *cache, int32_t page) {
     int32_t window_page = window_of(cache, page);
     model_release_page(cache->model, page, false);
     cache->drafter_ends[page] = 0;
+    drafter_windows_set_fate(&cache->drafter_windows, page, PAGE_FREE);
     remove_entry(cache, page);
     remove_entry(cache, tail_entry(cache, page));
     if (window_page == NO_PAGE) return;
@@ -131,7 +133,9 @@ static void evict(struct kv_cache *cache, int32_t page) {
 static void release_page(struct kv_cache *cache, int32_t page) {
     bool cached = cache->entries[page].serial || cache->entries[tail_entry(cache, page)].serial;
     page_pool_release(&cache->pool, page, cached ? PAGE_EVICT_LAST : PAGE_FREE);
-    if (!cache->pool.pages[page].references) model_release_page(cache->model, page, cached);
+    if (cache->pool.pages[page].references) return;
+    model_release_page(cache->model, page, cached);
+    if (!cached) drafter_windows_set_fate(&cache->drafter_windows, page, PAGE_FREE);
 }
 
 static void release_window_page(struct kv_cache *cache, int32_t page, enum page_fate fate) {
@@ -156,12 +160,17 @@ static bool lacks_tail(const struct kv_cache *cache, const struct job *job) {
            job->next_output == job->kv.split;
 }
 
+/* The drafter's position after the rows that all its layers have in a page. */
+static int32_t whole_drafter_end(const struct kv_cache *cache, int32_t page) {
+    return drafter_windows_has(&cache->drafter_windows, page) ? cache->drafter_ends[page] : 0;
+}
+
 static int32_t find_tail(const struct kv_cache *cache, const struct job *job, int32_t parent) {
     struct prefix_key key = key_of(cache, job, job->kv.split / PAGE_TOKENS, job->kv.split, parent);
     int32_t entry = find(cache, &key);
     if (entry == NO_PAGE || !states_allow_resuming(&cache->states, entry)) return NO_PAGE;
     int32_t page = entry - cache->pool.count;
-    if (job->kind == JOB_MTP_LOGITS && cache->drafter_ends[page] < job->kv.split) return NO_PAGE;
+    if (job->kind == JOB_MTP_LOGITS && whole_drafter_end(cache, page) < job->kv.split) return NO_PAGE;
     return cache->window && window_of(cache, page) == NO_PAGE ? NO_PAGE : page;
 }
 
@@ -173,7 +182,7 @@ static struct prefix_match find_match(const struct kv_cache *cache, const struct
     for (int index = job->kv.cached_pages, unbroken_from = 0;
          cache->prefix_caching && index < job->next_output / PAGE_TOKENS; index++) {
         if ((page = find_page(cache, job, index, page)) == NO_PAGE) return best;
-        if (job->kind == JOB_MTP_LOGITS && cache->drafter_ends[page] != (index + 1) * PAGE_TOKENS) return best;
+        if (job->kind == JOB_MTP_LOGITS && whole_drafter_end(cache, page) != (index + 1) * PAGE_TOKENS) return best;
         held += cache->pool.pages[page].references > 0;
         if (cache->window && window_of(cache, page) == NO_PAGE) unbroken_from = index + 1;
         best.same = index + 1;
@@ -214,15 +223,17 @@ static void insert_tail(struct kv_cache *cache, struct job *job) {
 
 /* Taking pages for the job may evict the source, whose rows stay as they are until the next pass. */
 static void copy_tail(struct kv_cache *cache, struct job *job, int32_t page) {
-    struct kv_page from = {page, window_of(cache, page)};
+    int32_t drafter_end = whole_drafter_end(cache, page);
+    struct kv_page from = {page, window_of(cache, page), drafter_end ? drafter_windows_use(&cache->drafter_windows, page) : 0};
     page_pool_refresh(&cache->pool, from.page, PAGE_EVICT_LAST);
     if (cache->window) page_pool_refresh(&cache->window_pool, from.window_page, PAGE_EVICT_LAST);
-    int32_t drafter_end = cache->drafter_ends[page];
     kv_cache_extend(cache, job, job->kv.split);
-    cache->drafter_ends[job->kv.pages[job->kv.cached_pages]] = drafter_end;
     kv_cache_extend_window(cache, job, job->kv.split);
+    int32_t own = job->kv.pages[job->kv.cached_pages];
+    cache->drafter_ends[own] = drafter_end;
     model_copy_page(cache->model, from,
-                    (struct kv_page){job->kv.pages[job->kv.cached_pages], job->kv.window_pages[job->kv.cached_pages]});
+                    (struct kv_page){own, job->kv.window_pages[job->kv.cached_pages],
+                                     drafter_end ? drafter_windows_use(&cache->drafter_windows, own) : 0});
     if (find_tail(cache, job, last_cached_page(job)) == NO_PAGE) insert_tail(cache, job);
 }
 
@@ -292,6 +303,8 @@ static void insert_next_page(struct kv_cache *cache, struct job *job) {
     page_pool_hold(&cache->pool, duplicate);
     bool lends_window = has_window && window_of(cache, duplicate) == NO_PAGE;
     if (lends_window) cache->page_windows[*own] = 0;
+    if (cache->drafter_ends[*own] == cache->drafter_ends[duplicate])
+        drafter_windows_hand_over(&cache->drafter_windows, *own, duplicate);
     release_page(cache, *own);
     *own = duplicate;
     if (lends_window) {

@@ -2,6 +2,7 @@
  * themselves are the model's. */
 #pragma once
 
+#include "daemon/engine/kv_cache/drafter_windows.h"
 #include "daemon/engine/kv_cache/states.h"
 
 struct kv_cache {
@@ -14,6 +15,7 @@ struct kv_cache {
     int32_t *window_owners;       /* [window_pool.count]: likewise, that page */
     int32_t *buckets;             /* [pool.count]: likewise, the first entry with that hash */
     int32_t *drafter_ends;        /* [pool.count]: the drafter's position after its rows in a page; 0 if it has none */
+    struct drafter_windows drafter_windows;
     uint64_t seed, serials;
     struct states states;
 };

@@ -86,7 +86,7 @@ static struct batch_sequence *add_sequence(struct drafting *drafting, int *count
                                                           .count = 1,
                                                           .position = position - own->shift,
                                                           .pages = own->pages,
-                                                          .window_pages = own->pages};
+                                                          .window_pages = own->window_pages};
     return &drafting->sequences[(*count)++];
 }
 

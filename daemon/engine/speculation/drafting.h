@@ -16,9 +16,9 @@ struct drafted_sequence {
     int known_until; /* as in model_drafts */
 
     /* The drafter's block table leaves out the pages that it has skipped, so its positions are `shift` lower. */
-    int32_t *pages;
+    int32_t *pages, *window_pages;
     int shift, page_count;
-    int first; /* the model's position from which on the drafter can add rows */
+    int first; /* the model's position from which on the drafter can add rows; past the context for none */
 
     int wanted; /* drafts */
     int output; /* its last among those of the drafter's last pass, or -1 */

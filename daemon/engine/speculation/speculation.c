@@ -185,15 +185,18 @@ static void plan_drafts(struct engine *engine, int index, bool plain) {
 }
 
 /* A block drafter's logits are those of the block after the whole prompt. */
-static void plan_block_logits(struct engine *engine, int index) {
+static void plan_drafter_logits(struct engine *engine, int index) {
     struct job *job = engine->scheduler.batch_jobs[index];
-    if (engine->drafting.drafter.kind != DRAFTER_BLOCK || job->cancelled || job->computed < job_goal(job)) return;
-    engine->drafting.of_batch[index].wanted = reserve_drafts(engine, index, engine->drafting.drafter.block_drafts);
-    if (!engine->drafting.of_batch[index].wanted)
-        engine_deliver(engine, job,
-                       &(struct report){.ending = ENDING_PASS_FAILED,
-                                        .cause = "the drafter's block does not fit after the prompt; shorten the "
-                                                 "prompt, or raise --ctx, --cache-tokens or --chunk"});
+    struct drafted_sequence *own = &engine->drafting.of_batch[index];
+    const char *cause = NULL;
+    if (job->cancelled) return;
+    if (own->shift || own->first > own->main.position)
+        cause = "other requests have taken the drafter's window pages; try again when fewer run";
+    else if (engine->drafting.drafter.kind == DRAFTER_BLOCK && job->computed >= job_goal(job) &&
+             !(own->wanted = reserve_drafts(engine, index, engine->drafting.drafter.block_drafts)))
+        cause = "the drafter's block does not fit after the prompt; shorten the prompt, or raise --ctx, "
+                "--cache-tokens or --chunk";
+    if (cause) engine_deliver(engine, job, &(struct report){.ending = ENDING_PASS_FAILED, .cause = cause});
 }
 
 static void choose_drafts(struct engine *engine, int index, bool plain) {
@@ -215,7 +218,7 @@ bool speculation_propose(struct engine *engine, struct error *error) {
         if (has_new_token(engine, i))
             plan_drafts(engine, i, plain);
         else if (scheduler->batch_jobs[i] && scheduler->batch_jobs[i]->kind == JOB_MTP_LOGITS)
-            plan_block_logits(engine, i);
+            plan_drafter_logits(engine, i);
     }
     if (engine->drafting.active && !drafting_run(engine, error)) return false;
     for (int i = 0; i < scheduler->batch_count; i++)

@@ -1,0 +1,44 @@
+/* An LRU map from pages of the KV pool to the drafter's window pages. */
+#include "daemon/engine/kv_cache/drafter_windows.h"
+
+#include <stdlib.h>
+
+bool drafter_windows_init(struct drafter_windows *windows, const struct capacity *capacity) {
+    int count = capacity_drafter_window_pages(capacity);
+    windows->of_page = calloc(capacity->pages, sizeof *windows->of_page);
+    windows->owners = calloc(count + 1, sizeof *windows->owners);
+    return page_pool_init(&windows->pool, count) && windows->of_page && windows->owners;
+}
+
+void drafter_windows_free(struct drafter_windows *windows) {
+    page_pool_free(&windows->pool);
+    free(windows->of_page);
+    free(windows->owners);
+}
+
+static void assign(struct drafter_windows *windows, int32_t window_page, int32_t page) {
+    int32_t *former = &windows->of_page[windows->owners[window_page]];
+    if (*former == window_page + 1) *former = 0;
+    windows->of_page[page] = window_page + 1;
+    windows->owners[window_page] = page;
+}
+
+int32_t drafter_windows_use(struct drafter_windows *windows, int32_t page) {
+    if (!windows->pool.count) return page;
+    if (windows->of_page[page])
+        page_pool_hold(&windows->pool, windows->of_page[page] - 1);
+    else
+        assign(windows, page_pool_take(&windows->pool), page);
+    page_pool_release(&windows->pool, windows->of_page[page] - 1, PAGE_EVICT_LAST);
+    return windows->of_page[page] - 1;
+}
+
+void drafter_windows_set_fate(struct drafter_windows *windows, int32_t page, enum page_fate fate) {
+    if (!windows->of_page[page]) return;
+    page_pool_refresh(&windows->pool, windows->of_page[page] - 1, fate);
+    if (fate == PAGE_FREE) windows->of_page[page] = 0;
+}
+
+void drafter_windows_hand_over(struct drafter_windows *windows, int32_t from, int32_t to) {
+    if (windows->of_page[from] && !windows->of_page[to]) assign(windows, windows->of_page[from] - 1, to);
+}

@@ -41,7 +41,8 @@ static bool fill_memfd(const struct hub *hub, const struct hub_file *file, struc
     bool readable = length >= 0 && (size_t)length <= bytes.count;
     if (file == hub->mtp) stand_in->mtp_unreadable = !readable;
     if (file != hub->mtp && !readable && !stand_in->unreadable) stand_in->unreadable = file->path;
-    bool ok = !readable || (write(memfd, bytes.items, (size_t)length) == length && !ftruncate(memfd, file->size));
+    bool ok = !readable || (write(memfd, bytes.items, (size_t)length) == length && !ftruncate(memfd, file->size) &&
+ header_write_tables(memfd, file, (struct span){bytes.items, (size_t)length}));
     free(bytes.items);
     if (source >= 0) close(source);
     return ok;
@@ -146,20 +147,12 @@ static bool fits_when_idle(const struct stand_in *stand_in) {
     return ask_kmoed(stand_in, (char *[]){ram.text, NULL}, &verdict, &ignored) && verdict.runs;
 }
 
-static bool needs_contents(const struct plan_verdict *verdict) {
-    return strstr(verdict->words.message, ROPE_NOT_FINITE) || strstr(verdict->words.message, BAD_DRAFT_TOKEN);
-}
-
 /* With a header missing, kmoed finds fault with any model, and only its verdict on the architecture counts. */
 static bool judge(const struct hub *hub, const struct stand_in *stand_in, const struct plan_verdict *verdict,
                   struct error *error) {
     if (verdict->runs) return true;
     if (strstr(verdict->words.message, ONLY_A_DRAFTER)) {
         log_info("%s is a drafter; give it to kmoed with --draft-model", hub->name->repository);
-        return true;
-    }
-    if (!verdict->planned && needs_contents(verdict)) {
-        log_warning(UNCHECKED ": its RoPE frequencies are among its weights");
         return true;
     }
     if (stand_in->unreadable && !strstr(verdict->words.message, UNKNOWN_ARCHITECTURE)) {
@@ -184,8 +177,7 @@ bool check_model(struct hub *hub, bool only_mtp, struct error *error) {
     bool ok = !hub->interrupted() || fail(error, "interrupted");
     if (ok && !asked) log_warning(UNCHECKED ": %s", error->message);
     ok = ok && (!asked || only_mtp || judge(hub, &stand_in, &verdict, error));
-    if (ok && asked && verdict.planned && hub->mtp && !stand_in.mtp_unreadable && !verdict.takes_mtp &&
-        !needs_contents(&verdict)) {
+    if (ok && asked && verdict.planned && hub->mtp && !stand_in.mtp_unreadable && !verdict.takes_mtp) {
         log_info("%s is left out, as kmoed would not use it with this model", hub->mtp->path);
         forgo_mtp(hub);
     }

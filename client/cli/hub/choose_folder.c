@@ -20,6 +20,7 @@ static const char *const companions[] = {
     "quantize_config.json",
     "quant_config.json", /* ModelOpt's, GPTQ's and AWQ's settings */
     "*mtp*.safetensors", /* a layer for drafts, which the index may not name */
+    "mask_embedding.pt", /* a block drafter's */
     "dspark/config.json",
     "dspark/*.safetensors", /* a drafter, as MiniMax publishes it */
     "dspark/*.safetensors.index.json",
@@ -32,6 +33,10 @@ static bool matches(const char *pattern, const char *path) {
 /* Mistral's repositories hold the same weights again, under other names. */
 static bool is_weights(const char *path) {
     return matches("*.safetensors", path) && !matches("consolidated*", path) && !matches("adapter*", path);
+}
+
+static bool is_pickle(const char *path) {
+    return matches("pytorch_model*.bin", path);
 }
 
 static bool is_companion(const char *path) {
@@ -90,6 +95,39 @@ static bool choose_indexed(struct hub *hub, struct error *error) {
     return ok;
 }
 
+/* By the config.json in the snapshot. The first EAGLE-3 drafters have Llama's class. */
+static bool is_drafter(const struct hub *hub) {
+    struct json_object *config = json_object_from_file(cache_snapshot(hub, "config.json").text);
+    const char *classes = json_object_get_string(json_object_object_get(config, "architectures"));
+    bool drafter = json_object_object_get(config, "draft_vocab_size") || json_object_object_get(config, "dflash_config") ||
+                   (classes && (strcasestr(classes, "eagle3") || strcasestr(classes, "dflash") || strcasestr(classes, "dspark")));
+    json_object_put(config);
+    return drafter;
+}
+
+bool pickles_are_offered(const struct hub *hub) {
+    bool pickles = false;
+    for (size_t i = 0; i < hub->files.count; i++) {
+        if (has_suffix(hub_file_at(hub, i)->path, ".gguf")) return false;
+        pickles |= is_pickle(hub_file_at(hub, i)->path);
+    }
+    return pickles && listing_find(hub, "config.json") && !folder_is_offered(hub);
+}
+
+bool choose_pickles(struct hub *hub, struct error *error) {
+    if (!is_drafter(hub))
+        return fail(error,
+                    "%s has no weights that kmoed reads, as only a drafter may be a pytorch_model.bin; choose a repository "
+                    "with .gguf files, or with config.json and .safetensors files",
+                    hub->name->repository);
+    for (size_t i = 0; i < hub->files.count; i++) {
+        struct hub_file *file = hub_file_at(hub, i);
+        file->wanted = file->wanted || is_companion(file->path);
+        if (is_pickle(file->path) && !choose_parts(hub, file->path, error)) return false;
+    }
+    return true;
+}
+
 /* In kmoed's order of preference. */
 bool choose_folder(struct hub *hub, struct error *error) {
     struct hub_file *whole = listing_find(hub, "model.safetensors"), *index = folder_index(hub);
@@ -100,7 +138,7 @@ bool choose_folder(struct hub *hub, struct error *error) {
             return false;
     }
     if (whole) whole->wanted = true;
-    if (!hub->reached && !listing_find(hub, "tokenizer.json") && !listing_find(hub, "tiktoken.model"))
+    if (!hub->reached && !listing_find(hub, "tokenizer.json") && !listing_find(hub, "tiktoken.model") && !is_drafter(hub))
         return fail(error, "its tokenizer is missing");
     return !index || choose_indexed(hub, error);
 }

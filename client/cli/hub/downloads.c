@@ -112,8 +112,8 @@ static void announce(const struct download_queue *queue) {
 static bool link_wanted(const struct hub *hub, bool weights, struct error *error) {
     for (size_t i = 0; i < hub->files.count; i++) {
         const struct hub_file *file = hub_file_at(hub, i);
-        if (file->wanted && has_suffix(file->path, ".safetensors") == weights && !cache_link(hub, file, error))
-            return false;
+        bool of_folder = has_suffix(file->path, ".safetensors") || has_suffix(file->path, ".bin");
+        if (file->wanted && of_folder == weights && !cache_link(hub, file, error)) return false;
     }
     return true;
 }

@@ -7,6 +7,11 @@
 enum { LISTING_RETRIES = 3 };
 
 static bool choose(struct hub *hub, struct path *model, struct error *error) {
+    if (!*hub->name->quant && pickles_are_offered(hub)) {
+        listing_find(hub, "config.json")->wanted = true;
+        *model = cache_snapshot(hub, NULL);
+        return (!hub->reached || download_wanted(hub, true, error)) && choose_pickles(hub, error);
+    }
     if (*hub->name->quant || !folder_is_offered(hub)) {
         if (!choose_gguf(hub, error)) return false;
         *model = cache_snapshot(hub, hub->first->path);

@@ -80,6 +80,10 @@ bool folder_is_offered(const struct hub *hub);
 /* The index, if the choice depends on it. It must then be in the snapshot before choose_folder. */
 struct hub_file *folder_index(const struct hub *hub);
 bool choose_folder(struct hub *hub, struct error *error);
+/* Whether its only weights are pytorch_model.bin, which kmoed reads for a drafter. config.json must then be in the
+ * snapshot before choose_pickles. */
+bool pickles_are_offered(const struct hub *hub);
+bool choose_pickles(struct hub *hub, struct error *error);
 bool choose_gguf(struct hub *hub, struct error *error);
 /* After choose_gguf: adds the MTP file or other drafter that suits the model best, if there is one. The second takes it
  * away again. */
@@ -107,6 +111,8 @@ enum { FIRST_HEADER_BYTES = 512 << 10 };
 /* Reads the start of a file of weights into `bytes`, and gives the length of its header. If that is more than
  * bytes->count, the file ends too soon, and the length is only a lower bound. -1 if it is no valid header. */
 int64_t header_read(int descriptor, const struct hub_file *file, struct array *bytes);
+/* In a stand-in for the file, makes up valid values for the tensors that a plan reads. False sets errno. */
+bool header_write_tables(int descriptor, const struct hub_file *file, struct span header);
 
 /* check.c. Once the headers and the small files are in the cache: whether kmoed could run the model here. It
  * forgoes an MTP file that kmoed would not use, and with `only_mtp` does only that. */

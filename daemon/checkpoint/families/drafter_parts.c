@@ -9,7 +9,6 @@
 
 #include "daemon/checkpoint/families/stored.h"
 #include "kernels/arithmetic.h"
-#include "proto/support/refusals.h"
 
 bool drafter_is_named(const struct checkpoint *checkpoint, const char *word) {
     struct metadata_text name = {"", 0};
@@ -136,7 +135,7 @@ static void convert_ids(struct search *search, const struct tensor *d2t, const u
         int64_t value = integer_at(bytes, d2t->bytes / count, row);
         if (value < -start || value >= tokens - start || seen[start + value]) {
             stored_refuse(search, d2t,
-                          "gives row %" PRId64 " " BAD_DRAFT_TOKEN ", or that is not among the model's %" PRId64
+                          "gives row %" PRId64 " a token that another row has, or that is not among the model's %" PRId64
                           "; use a drafter that was trained for this model, or download it again",
                           row, tokens);
             return;

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "daemon/checkpoint/families/family.h"
-#include "proto/support/refusals.h"
 
 static const char *const config_types[] = {"default", "linear", "yarn", "llama3", "dynamic", NULL};
 static const char *const gguf_types[] = {"none", "linear", "yarn", NULL};
@@ -271,7 +270,7 @@ static double scale_rope(const struct settings *s, const struct settings *own, s
     if (s->metadata && !own->overrides) rope_divide_by_tensor(b->checkpoint, rope, s->faults);
     for (int i = 0; i < rope->dims / 2 && s->faults->count == 0; i++)
         if (!isfinite(rope->frequencies[i]))
-            faults_add(s->faults, "%s: the RoPE settings give " ROPE_NOT_FINITE, s->origin);
+            faults_add(s->faults, "%s: the RoPE settings give a frequency that is not finite", s->origin);
     rope->recipe.mscale_all_dim = mscale_all_dim(own);
     return pow(yarn_magnitude(factor, rope->recipe.mscale_all_dim), 2);
 }

@@ -15,6 +15,7 @@ from block_drafters import (
     renamed,
     shared_shapes,
 )
+from drafters import Eagle, Target
 from harness import run
 from hub import REPOSITORY, Hub, pulled
 from model_files import Tensor, encode, write_folder, write_gguf
@@ -22,6 +23,8 @@ from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, run_plan
 from published_deepseek_v41 import CONFIG, TEXT, folder_tensors, scaled
 from published_headers import HEADERS
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def write_pair(top, kind, change=(), more_tensors=(), inside=False):
@@ -121,12 +124,27 @@ def test_pull_brings_a_drafters_own_repository(tmp_path):
     model, drafter = write_pair(tmp_path, "dflash")
     with Hub({path.name: path.read_bytes() for path in drafter.iterdir()}) as hub:
         folder = pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path)))
+        assert pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path) | OFFLINE)) == folder
     assert make_plan(model, "--draft-model", folder)["draft_model"] == str(folder)
+
+
+def test_pull_brings_a_pickle_only_if_it_is_a_drafter(tmp_path):
+    target = Target()
+    model, drafter = target.write(tmp_path / "m"), Eagle(target).write(tmp_path, "original")
+    files = {name: (drafter / name).read_bytes() for name in ("config.json", "pytorch_model.bin")}
+    with Hub(files | {"training_args.bin": b"x"}) as hub:
+        folder = pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "a")))
+        assert pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "a") | OFFLINE)) == folder
+        assert set(hub.starts) == set(files)
+    assert make_plan(model, "--draft-model", folder)["draft_model"] == str(folder)
+    with Hub(files | {"config.json": b'{"architectures": ["LlamaForCausalLM"]}'}) as hub:
+        assert "only a drafter may be" in run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "b")).stderr
+        assert set(hub.starts) == {"config.json"}
 
 
 @pytest.mark.parametrize("kind", ["dspark", "speculators", "gemma4"])
 def test_pull_brings_the_drafter_beside_a_gguf_model(tmp_path, kind):
-    """The last two have tables among their tensors, which the check before the download cannot read."""
+    """The last two have tables among their tensors, which the check before the download makes up."""
     drafter = write_gguf(tmp_path / "d", *PAIRS[kind]().gguf).read_bytes()
     files = {"m-Q4_K_M.gguf": write_model(tmp_path / "m", QWEN, "F32").read_bytes()}
     with Hub(files | {"dspark/dspark-m-Q8_0.gguf": drafter, "dspark/dspark-m-BF16.gguf": drafter}) as hub:
@@ -135,10 +153,13 @@ def test_pull_brings_the_drafter_beside_a_gguf_model(tmp_path, kind):
     assert make_plan(model)["draft_model"].endswith("dspark-m-Q8_0.gguf")
 
 
-def test_pull_takes_a_model_whose_rope_frequencies_are_a_tensor(tmp_path):
+def test_pull_judges_a_model_whose_rope_frequencies_are_a_tensor(tmp_path):
     tensors = gguf_tensors(QWEN, "F32") | {"rope_freqs.weight": encode(np.full(16, 2))}
     with Hub({"m-F32.gguf": write_gguf(tmp_path / "m", gguf_metadata(QWEN), tensors).read_bytes()}) as hub:
-        assert make_plan(pulled(run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path))))["layers"]
+        refused = run("kmoe", "pull", REPOSITORY, "--", "--ram", "1M", env=hub.environment(tmp_path / "a"))
+        assert refused.returncode and "does not fit this machine" in refused.stderr
+        result = run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "b"))
+        assert "cannot tell" not in result.stderr and make_plan(pulled(result))["layers"]
 
 
 def added_weights(model, *flags):

@@ -72,6 +72,7 @@ const char *description_difference(const struct description *a, const struct des
 static void free_drafter(struct description *d) {
     if (!d->drafter) return;
     free(d->drafter->drafting.ids);
+    free(d->drafter->drafting.mask_row);
     free(d->drafter->name);
     free(d->drafter);
     d->drafter = NULL;
@@ -93,6 +94,7 @@ void description_drop_drafter(struct description *d) {
 void description_free(struct description *description) {
     free_drafter(description);
     free(description->drafting.ids);
+    free(description->drafting.mask_row);
     for (int i = 0; i < description->weight_count; i++) {
         free(description->weights[i].sources);
         free(description->weights[i].name);

@@ -8,7 +8,7 @@ enum draft_method {
     DRAFT_NONE,
     DRAFT_MTP,    /* a layer of the model's own, for multi-token prediction */
     DRAFT_MODEL,  /* a small model, which reads only tokens */
-    DRAFT_EAGLE3, /* reads the features, and the token that follows each */
+    DRAFT_EAGLE3, /* reads the features, and the token that follows each; also P-EAGLE */
     DRAFT_BLOCK,  /* DFlash or DSpark: the features go to its KV cache, and one pass proposes several tokens */
 };
 
@@ -27,7 +27,6 @@ enum { MAX_BLOCK_ROWS = 16, MAX_SELECTOR_TOP_K = 64 };
 /* A block is the anchor, which is the last token so far, and then mask tokens. */
 struct block_drafting {
     int rows;
-    int32_t mask_token;
     bool from_anchor;            /* a row gives the token after its own, so the anchor's gives a draft too */
     bool confidence_before_norm; /* DSpark's confidence head reads the hidden state before the final RMSNorm */
 
@@ -43,6 +42,10 @@ struct draft_config {
     enum tap_norm tap_norm;
     int32_t *ids; /* [vocabulary]: the target's token for each row of the head; NULL if they are its first tokens */
     struct block_drafting block;
+
+    /* The input of a row whose token is not drafted yet. */
+    int32_t mask_token;
+    float *mask_row; /* [hidden], or NULL: a block's, in place of that token's embedding; P-EAGLE's features */
 
     /* EAGLE-3 */
     bool norm_before_residual; /* the residual stream starts from the features after their RMSNorm, not before */

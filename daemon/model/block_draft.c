@@ -35,7 +35,7 @@ const struct batch_sequence *block_draft_expand(struct model *model, const struc
     for (int i = 0; i < count; i++) {
         int32_t *tokens = model->block->tokens + (int64_t)i * rows;
         for (int row = 0; row < rows; row++)
-            tokens[row] = row ? model->d->drafter->drafting.block.mask_token : anchors[i].tokens[0];
+            tokens[row] = row ? model->d->drafter->drafting.mask_token : anchors[i].tokens[0];
         struct batch_sequence *block = &model->block->blocks[i];
         *block = anchors[i];
         block->tokens = tokens;
@@ -65,10 +65,21 @@ void block_draft_store_context(struct pass *pass) {
     }
 }
 
+/* Each block's rows after its anchor. */
+static void replace_mask_embeddings(struct pass *pass) {
+    int64_t rows = pass->rows / pass->step->sequences, width = pass->d->hidden;
+    transfer_hidden(pass, pass->plan->head);
+    float *first = residual_rows(pass, pass->device) + width;
+    drafter_write_mask_rows(pass, first, rows - 1);
+    for (int block = 1; block < pass->step->sequences; block++)
+        RUN(pass, pass->device, copy_bytes, first, first + block * rows * width, (rows - 1) * width * 4);
+}
+
 /* All rows go through the last layer too, as DFlash2's convolution reads those before an output. */
 void block_draft_run(struct pass *pass) {
     const struct description *d = pass->d;
     forward_begin(pass, pass->model->d->layers, d->global.of[W_OUTPUT_NORM]);
+    if (d->drafting.mask_row && pass->rows > pass->step->sequences) replace_mask_embeddings(pass);
     for (int layer = pass->model->d->layers; layer < d->layers; layer++)
         if (!forward_layer(pass, layer, false)) return;
     transfer_hidden(pass, pass->plan->head);

@@ -121,8 +121,8 @@ static bool follow_token(struct model *model, int output, int32_t previous, stru
     step->ticket = model->pass.ticket;
     step->graph_sized = model->pass.device != DEVICE_HOST;
     model->pass.step = step;
-    bool done =
-        graph_run(model, &(struct graph_program){.run = run_heads, .variant = model->pass.first_logit, .layers = 1}, error);
+    bool done = graph_run(
+        model, &(struct graph_program){.run = run_heads, .variant = model->pass.first_logit, .layers = 1}, error);
     model->pass.step = blocks;
     return done;
 }

@@ -21,6 +21,8 @@ struct drafter {
     /* It is a plain model with recurrent states. Its passes then name states as model_forward's do, and it has a slot
      * for each sequence's drafts, from capacity.states on. */
     bool has_state;
+    /* P-EAGLE. A chained pass reads no tokens and no hidden states, so it may have a row for each further draft. */
+    bool parallel;
     int block_rows;   /* of a sequence in a block pass, which writes so many positions of the KV cache */
     int block_drafts; /* the most that one block proposes */
     bool has_confidence;

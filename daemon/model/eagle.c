@@ -26,6 +26,7 @@ void eagle_run_pass(struct pass *pass, int first_layer) {
     const struct activations *a = activations_on(pass, pass->plan->head);
     forward_begin(pass, first_layer, d->global.of[W_OUTPUT_NORM]);
     transfer_hidden(pass, pass->plan->head);
+    if (pass->masked) drafter_write_mask_rows(pass, a->final, pass->rows);
     norm_rows(pass, a->hidden, of[W_ATTENTION_NORM], a->joined, 2 * d->hidden);
     norm_rows(pass, a->final, of[W_FEATURE_NORM], a->joined + d->hidden, 2 * d->hidden);
     move_rows(pass, a->final, d->drafting.norm_before_residual ? of[W_FEATURE_NORM] : NULL, a->hidden);

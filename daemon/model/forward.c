@@ -176,8 +176,12 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
 }
 
 /* In an MTP layer a row at position 0 has kernels of its own, so such a pass is no graph. */
-bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error) {
+bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, bool masked,
+                       struct error *error) {
     fill_batch(model, sequences, count);
+    model->pass.masked = masked;
+    for (int t = 0; masked && t < model->batch.step.tokens; t++)
+        model->batch.token[t] = model->d->drafter->drafting.mask_token;
     /* The model's padding may have tokens that the drafter's embedding lacks. */
     int64_t known = description_of_layer(model->d, model->d->layers)->global.of[W_EMBEDDING]->rows;
     for (int t = 0; t < model->batch.step.tokens; t++)
@@ -185,7 +189,8 @@ bool model_forward_mtp(struct model *model, const struct batch_sequence *sequenc
     for (int i = 0; !model->d->drafter && i < count; i++)
         if (sequences[i].position == 0) return pass_run(model, drafter_run_pass, NULL, error);
     int layers = description_all_layers(model->d) - model->d->layers;
-    return graph_run(model, &(struct graph_program){.run = drafter_run_pass, .layers = layers}, error);
+    return graph_run(model, &(struct graph_program){.run = drafter_run_pass, .variant = masked, .layers = layers},
+                     error);
 }
 
 static void run_head(struct pass *pass, void *first) {

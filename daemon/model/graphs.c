@@ -65,11 +65,12 @@ static struct graph_shape *find_shape(struct graph_cache *cache, const struct gr
     const struct step *step = pass->step;
     for (struct graph_shape *shape = cache->shapes; shape < cache->shapes + SHAPES; shape++)
         if (shape->run == program->run && shape->variant == program->variant && shape->tokens == step->tokens &&
-            shape->sequences == step->sequences && shape->outputs == step->outputs && shape->skips_drafter == pass->skips_drafter)
+            shape->sequences == step->sequences && shape->outputs == step->outputs &&
+            shape->skips_drafter == pass->skips_drafter)
             return shape;
     struct graph_shape *shape = least_used(cache, false);
-    *shape = (struct graph_shape){program->run,  program->variant, step->tokens,     step->sequences,
-                                  step->outputs, program->layers, pass->skips_drafter, .graph = NO_GRAPH};
+    *shape = (struct graph_shape){program->run,  program->variant, step->tokens,        step->sequences,
+                                  step->outputs, program->layers,  pass->skips_drafter, .graph = NO_GRAPH};
     return shape;
 }
 

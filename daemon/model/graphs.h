@@ -4,7 +4,8 @@
 #include "daemon/model/state.h"
 
 /* For a step that is `graph_sized`, what such a program queues on a GPU depends only on `variant`, the pass's
- * skips_drafter, and the step's numbers of tokens, sequences and outputs. It begins the pass's step once, and no other but parts of that. */
+ * skips_drafter, and the step's numbers of tokens, sequences and outputs. It begins the pass's step once, and no other
+ * but parts of that. */
 struct graph_program {
     pass_program run;
     void *context;

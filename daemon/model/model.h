@@ -114,10 +114,6 @@ void model_end_long_pass(struct model *model);
 struct batch_sequence long_pass_chunk(const struct capacity *capacity, const struct batch_sequence *whole, int chunk,
                                       struct state_save *saves);
 
-/* One pass of the model's MTP layer. Its rows are those of the last model_forward, or the outputs of the last
- * model_forward_mtp, and each takes the token that follows its position. Its logits are of the token after that. */
-bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, struct error *error);
-
 /* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
 

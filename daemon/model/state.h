@@ -25,6 +25,7 @@ struct boxes {
     struct mailbox *handoff[HANDOFFS][MAX_DEVICES]; /* for the kinds that the model has */
     struct mailbox *pairs;                          /* from a GPU that experts are streamed to: each expert's tokens */
     struct mailbox *router_input, *predicted_pairs; /* with experts on disk; see disk_prefetch.c */
+    struct mailbox *mask_row;                       /* if the drafter has one */
     struct mailbox **ngram; /* [slices][n-gram tables], so the host never waits for an empty one */
 };
 
@@ -51,6 +52,7 @@ struct pass {
     bool streams;                     /* streaming_plan has split its layers */
     bool deferring;                   /* the latest MoE layer has deferred some experts */
     bool skips_drafter;               /* no sequence wants hidden states for the drafter */
+    bool masked;                      /* its rows are P-EAGLE's masks */
     const struct description *head;   /* whose head gives the logits: the model's or its drafter's */
     const struct weight *head_matrix; /* it has a row for each of them */
     const struct weight *output_norm;
@@ -181,6 +183,12 @@ void eagle_run_pass(struct pass *pass, int first_layer);
 /* drafter.c. The pass_program of model_forward_mtp. A block drafter's runs blocks if the step has outputs, and
  * otherwise stores the features. */
 void drafter_run_pass(struct pass *pass, void *unused);
+/* Once in a pass: fills rows on its device with the drafter's mask row. */
+void drafter_write_mask_rows(struct pass *pass, float *rows, int64_t count);
+
+/* forward.c. One pass of the drafter, as model_draft has arranged its rows. */
+bool model_forward_mtp(struct model *model, const struct batch_sequence *sequences, int count, bool masked,
+                       struct error *error);
 
 /* residual.c. The steps before a block and after it, which do nothing with one stream. */
 void residual_read(struct pass *pass, const struct weight *const *of, struct mix_roles roles);

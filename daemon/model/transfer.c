@@ -34,6 +34,9 @@ bool transfer_take_boxes(struct model *model, struct boxes *boxes, int64_t rows,
         for (int kind = 0; kind < HANDOFFS; kind++)
             if (!take_box(model, &boxes->handoff[kind][device], rows * x->handoff[kind], error)) return false;
     }
+    const struct description *drafter = model->d->drafter;
+    if (drafter && drafter->drafting.mask_row && !take_box(model, &boxes->mask_row, drafter->hidden, error))
+        return false;
     if (!take_box(model, &boxes->pairs, model->d->routing.experts, error)) return false;
     if (model->setup.disk && !take_prediction_boxes(model, boxes, rows, error)) return false;
     if (!model->d->ngram) return true;

@@ -185,7 +185,8 @@ struct activations {
 
 /* A step's ticket, rows, runs and page tables. */
 static inline int64_t workspace_step_bytes(const struct description *d, const struct extents *x, int64_t tokens) {
-    return 16 + 4 * (tokens * (7 + description_cos_sin_floats(d)) + (description_has_windows(d) ? 2 : 1) * x->page_tables);
+    return 16 +
+           4 * (tokens * (7 + description_cos_sin_floats(d)) + (description_has_windows(d) ? 2 : 1) * x->page_tables);
 }
 
 static inline float *handoff_rows(const struct activations *a, enum handoff kind) {

@@ -164,7 +164,8 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
     memmove(fake.cache[to.page], fake.cache[from.page], sizeof *fake.cache);
     memmove(fake.draft_sources[to.page], fake.draft_sources[from.page], sizeof *fake.cache);
     if (fake.capacity.drafter_window)
-        memmove(fake.draft_windows[to.drafter_window_page], fake.draft_windows[from.drafter_window_page], sizeof *fake.cache);
+        memmove(fake.draft_windows[to.drafter_window_page], fake.draft_windows[from.drafter_window_page],
+                sizeof *fake.cache);
     if (fake.capacity.window)
         memmove(fake.window_cache[to.window_page], fake.window_cache[from.window_page], sizeof *fake.cache);
 }

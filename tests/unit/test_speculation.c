@@ -161,12 +161,13 @@ static void a_drafters_window_is_kept_where_a_conversation_goes_on(void **state)
     assert_int_equal(capacity_drafter_window_pages(&capacity), 9);
     for (enum fake_kind kind = FAKE_MTP; kind <= FAKE_BLOCK; kind++) {
         srand48(1);
-        start_with_drafter(capacity, (struct engine_setup){.draft_tokens = 3, .prefix_caching = true}, fake_drafter(kind));
+        start_with_drafter(capacity, (struct engine_setup){.draft_tokens = 3, .prefix_caching = true},
+                           fake_drafter(kind));
         struct client first, other;
         assert_true(drafts_are_right(&first, 200, 230, NULL, 0));
         for (int i = 0; i < 2; i++) assert_true(drafts_are_right(&other, 200, 230, NULL, 0));
         assert_true(drafts_are_right(&other, 200, 230, &first, 200));
-        assert_true(drafts_are_right(&other, 210, 230, &first, 150));
+        assert_true(drafts_are_right(&other, 210, 230, &first, 195));
         /* The first page's window is gone, and the prefix cache serves all the same. */
         assert_false(drafts_are_right(&other, 100, 230, &first, 70));
         finish(state);

@@ -42,7 +42,7 @@ static bool fill_memfd(const struct hub *hub, const struct hub_file *file, struc
     if (file == hub->mtp) stand_in->mtp_unreadable = !readable;
     if (file != hub->mtp && !readable && !stand_in->unreadable) stand_in->unreadable = file->path;
     bool ok = !readable || (write(memfd, bytes.items, (size_t)length) == length && !ftruncate(memfd, file->size) &&
- header_write_tables(memfd, file, (struct span){bytes.items, (size_t)length}));
+                            header_write_tables(memfd, file, (struct span){bytes.items, (size_t)length}));
     free(bytes.items);
     if (source >= 0) close(source);
     return ok;

@@ -99,8 +99,9 @@ static bool choose_indexed(struct hub *hub, struct error *error) {
 static bool is_drafter(const struct hub *hub) {
     struct json_object *config = json_object_from_file(cache_snapshot(hub, "config.json").text);
     const char *classes = json_object_get_string(json_object_object_get(config, "architectures"));
-    bool drafter = json_object_object_get(config, "draft_vocab_size") || json_object_object_get(config, "dflash_config") ||
-                   (classes && (strcasestr(classes, "eagle3") || strcasestr(classes, "dflash") || strcasestr(classes, "dspark")));
+    bool drafter =
+        json_object_object_get(config, "draft_vocab_size") || json_object_object_get(config, "dflash_config") ||
+        (classes && (strcasestr(classes, "eagle3") || strcasestr(classes, "dflash") || strcasestr(classes, "dspark")));
     json_object_put(config);
     return drafter;
 }
@@ -116,10 +117,11 @@ bool pickles_are_offered(const struct hub *hub) {
 
 bool choose_pickles(struct hub *hub, struct error *error) {
     if (!is_drafter(hub))
-        return fail(error,
-                    "%s has no weights that kmoed reads, as only a drafter may be a pytorch_model.bin; choose a repository "
-                    "with .gguf files, or with config.json and .safetensors files",
-                    hub->name->repository);
+        return fail(
+            error,
+            "%s has no weights that kmoed reads, as only a drafter may be a pytorch_model.bin; choose a repository "
+            "with .gguf files, or with config.json and .safetensors files",
+            hub->name->repository);
     for (size_t i = 0; i < hub->files.count; i++) {
         struct hub_file *file = hub_file_at(hub, i);
         file->wanted = file->wanted || is_companion(file->path);
@@ -138,7 +140,8 @@ bool choose_folder(struct hub *hub, struct error *error) {
             return false;
     }
     if (whole) whole->wanted = true;
-    if (!hub->reached && !listing_find(hub, "tokenizer.json") && !listing_find(hub, "tiktoken.model") && !is_drafter(hub))
+    if (!hub->reached && !listing_find(hub, "tokenizer.json") && !listing_find(hub, "tiktoken.model") &&
+        !is_drafter(hub))
         return fail(error, "its tokenizer is missing");
     return !index || choose_indexed(hub, error);
 }

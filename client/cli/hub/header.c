@@ -115,7 +115,8 @@ int64_t header_read(int descriptor, const struct hub_file *file, struct array *b
 /* One that does not lie within the file is left for kmoed to refuse. */
 static bool write_table(int descriptor, uint64_t start, uint64_t file_size, const struct table_tensor *table) {
     uint64_t each = table->type == GGML_I64 ? 8 : 4, bytes = each * table->count;
-    if (table->count > MAX_TABLE_VALUES || table->offset > file_size || start + table->offset + bytes > file_size) return true;
+    if (table->count > MAX_TABLE_VALUES || table->offset > file_size || start + table->offset + bytes > file_size)
+        return true;
     char *values = malloc(bytes + 1);
     for (uint64_t i = 0; values && i < table->count; i++)
         memcpy(values + i * each, table->type == GGML_F32 ? (const void *)&(float){1} : &i, each);

@@ -48,7 +48,8 @@ static int64_t pack_step(struct cuda *cuda, const struct step *step, struct step
     }
     if (step->graph_sized) cuda->run_start = pack_run_starts(&p, step);
     cuda->on_gpu.pages = pack(&p, step->pages, step->page_count, pages);
-    if (description_has_windows(cuda->d)) cuda->on_gpu.window_pages = pack(&p, step->window_pages, step->page_count, pages);
+    if (description_has_windows(cuda->d))
+        cuda->on_gpu.window_pages = pack(&p, step->window_pages, step->page_count, pages);
     cuda->whole = cuda->on_gpu;
     return p.used;
 }

@@ -166,7 +166,6 @@ static const char *other_kind(const struct checkpoint *draft) {
     struct excerpt architecture = text_of(draft, "general.architecture");
     const char *classes = json_object_get_string(json_object_object_get(draft->config, "architectures"));
     const char *name = classes ? classes : architecture.text;
-    if (has_tensor(draft, "mask_hidden")) return "a parallel drafter for P-EAGLE";
     if (family_is_drafter(draft)) return NULL;
     if (has_tensor(draft, "*markov*")) return "an unknown form of DSpark";
     if (strcasestr(name, "eagle") || (has_tensor(draft, "fc.weight") && has_tensor(draft, "layers.0.*")))

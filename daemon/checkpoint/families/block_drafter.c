@@ -3,10 +3,7 @@
 
 #include <inttypes.h>
 #include <json-c/json.h>
-#include <stdlib.h>
-#include <unistd.h>
 
-#include "daemon/checkpoint/files.h"
 #include "kernels/arithmetic.h"
 
 static struct settings nested_in(struct settings outer) {
@@ -82,21 +79,7 @@ static void read_mask_token(const struct settings *s, struct blueprint *b) {
     struct settings place;
     const char *key = either_key(s, b, "dspark_noise_token_id", "mask_token_id", &place);
     place.architecture = "tokenizer.ggml";
-    int64_t tokens = min64(b->target->vocabulary, b->description->vocabulary);
-    int token = setting_count(&place, key, "mask_token_id", REQUIRED, 0);
-    if (token >= tokens)
-        setting_refuse(&place, key, "mask_token_id",
-                       "there are only %" PRId64 " tokens; use a drafter that was trained for this model", tokens);
-    b->description->drafting.block.mask_token = token;
-}
-
-/* Without its trained row, such a drafter would run and never be right. */
-static void refuse_mask_file(const struct settings *s, const struct blueprint *b) {
-    char *path = b->checkpoint->folder ? path_join(b->checkpoint->folder, "mask_embedding.pt") : NULL;
-    if (path && access(path, F_OK) == 0)
-        faults_add(s->faults, "kmoe does not read %s; use the drafter's GGUF file, which has that row in its embedding",
-                   path);
-    free(path);
+    drafter_read_mask_token(&place, b, key);
 }
 
 /* DSpark's trainers make the anchor's row give a draft, also where they leave out the Markov head. */
@@ -119,7 +102,6 @@ void configure_blocks(const struct settings *s, struct blueprint *b, int shift) 
     drafting->block.rows = (int)min64(setting_count(&place, key, "block_size", 16, 2), MAX_BLOCK_ROWS);
     read_taps(s, b, shift);
     read_mask_token(s, b);
-    refuse_mask_file(s, b);
     key = either_key(s, b, "dspark_markov_head_type", "markov_head_type", &place);
     setting_choice(&place, key, NULL, (const char *const[]){"vanilla", NULL});
 

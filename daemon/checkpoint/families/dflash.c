@@ -173,6 +173,7 @@ void add_dflash_weights(struct search *search) {
         search->layer_suffix = "decoder_layer.";
     }
     add_draft_vocabulary(search);
+    read_mask_embedding(search);
     add_context_weights(search);
     for (int layer = 0; layer < d->layers; layer++) {
         add_layer(search, layer);

@@ -50,6 +50,14 @@ bool drafter_read_taps(const struct settings *s, struct blueprint *b, const char
     return list.count > 0;
 }
 
+void drafter_read_mask_token(const struct settings *s, struct blueprint *b, const char *key) {
+    int64_t tokens = min64(b->target->vocabulary, b->description->vocabulary);
+    int token = b->description->drafting.mask_token = setting_count(s, key, "mask_token_id", REQUIRED, 0);
+    if (token >= tokens)
+        setting_refuse(s, key, "mask_token_id",
+                       "there are only %" PRId64 " tokens; use a drafter that was trained for this model", tokens);
+}
+
 static const struct tensor *find_global(const struct search *search, const char *name) {
     char full[160];
     snprintf(full, sizeof full, "%s%s", search->model_prefix, name);
@@ -135,7 +143,8 @@ static void convert_ids(struct search *search, const struct tensor *d2t, const u
         int64_t value = integer_at(bytes, d2t->bytes / count, row);
         if (value < -start || value >= tokens - start || seen[start + value]) {
             stored_refuse(search, d2t,
-                          "gives row %" PRId64 " a token that another row has, or that is not among the model's %" PRId64
+                          "gives row %" PRId64
+                          " a token that another row has, or that is not among the model's %" PRId64
                           "; use a drafter that was trained for this model, or download it again",
                           row, tokens);
             return;
@@ -168,7 +177,7 @@ static int64_t read_ids(struct search *search, const struct tensor *d2t, int64_t
     return d2t->shape[0];
 }
 
-static const struct tensor *take_global(struct search *search, const char *name) {
+const struct tensor *drafter_take_tensor(const struct search *search, const char *name) {
     const struct tensor *tensor = find_global(search, name);
     if (tensor) search->uses[tensor - search->blueprint->checkpoint->tensors] = TENSOR_USED;
     return tensor;
@@ -198,8 +207,8 @@ void add_draft_vocabulary(struct search *search) {
     struct weight matrix = {
         .role = W_EMBEDDING, .layer = NO_LAYER, .count = 1, .rows = d->vocabulary, .cols = d->hidden};
     add_weight(search, matrix, false);
-    take_global(search, "t2d"); /* says the same as d2t */
-    const struct tensor *d2t = take_global(search, "d2t");
+    drafter_take_tensor(search, "t2d"); /* says the same as d2t */
+    const struct tensor *d2t = drafter_take_tensor(search, "d2t");
     if (d2t) d->vocabulary = read_ids(search, d2t, b->target->vocabulary);
     matrix.role = W_HEAD;
     matrix.rows = d->vocabulary;
@@ -210,6 +219,6 @@ void add_short_mtp_head(struct search *search, int layer) {
     const struct description *d = search->blueprint->description;
     char name[32];
     snprintf(name, sizeof name, "blk.%d.nextn.d2t", layer);
-    const struct tensor *d2t = take_global(search, name);
+    const struct tensor *d2t = drafter_take_tensor(search, name);
     if (d2t) add_matrix(search, layer, W_MTP_HEAD, read_ids(search, d2t, d->vocabulary), d->hidden);
 }

@@ -13,6 +13,16 @@ struct settings drafter_top_settings(const struct settings *s, const struct blue
  * key is absent or its list empty. */
 bool drafter_read_taps(const struct settings *s, struct blueprint *b, const char *key, const char *gguf_key, int shift);
 
+void drafter_read_mask_token(const struct settings *s, struct blueprint *b, const char *key);
+
+/* A tensor outside the layers, which then counts as used; NULL if it is absent. */
+const struct tensor *drafter_take_tensor(const struct search *search, const char *name);
+
+/* mask_row.c. Each sets drafting.mask_row if the drafter has it: from mask_embedding.pt, or after add_taps, from
+ * P-EAGLE's mask_hidden. */
+void read_mask_embedding(struct search *search);
+void read_mask_features(struct search *search);
+
 /* Adds `fc`, as one weight for each tap's columns, and the norms that drafting.tap_norm asks for. */
 void add_taps(struct search *search);
 

@@ -1,6 +1,6 @@
 /* EAGLE-3 drafters: Llama's or DeepSeek's dense layers, the first of which attends from a token's embedding and the
  * target's features side by side. SpecForge, speculators, NVIDIA's Model Optimizer, DeepSpec and llama.cpp each write
- * them. */
+ * them. P-EAGLE's make all drafts but the first from a trained mask, and so in one pass. */
 #include <string.h>
 
 #include "daemon/checkpoint/families/drafter_parts.h"
@@ -91,6 +91,11 @@ static void dismiss_idle_settings(const struct settings *s, const struct bluepri
                                        "num_aux_hidden_states",
                                        "draft_num_hidden_layers",
                                        "ttt_length",
+                                       "bias",
+                                       "parallel_drafting",
+                                       "num_depths",
+                                       "down_sample_ratio",
+                                       "down_sample_ratio_min",
                                        "step_loss_decay",
                                        "target_model_name_or_path",
                                        "decoder_sparse_step",
@@ -114,6 +119,10 @@ static void configure(const struct settings *s, struct blueprint *b) {
     b->description->drafting.method = DRAFT_EAGLE3;
     configure_features(s, b);
     dismiss_idle_settings(s, b);
+    if (checkpoint_find(b->checkpoint, "mask_hidden")) {
+        struct settings top = drafter_top_settings(s, b);
+        drafter_read_mask_token(&top, b, setting_given(&top, "mask_token_id", NULL) ? "mask_token_id" : "ptd_token_id");
+    }
     if (setting_given(s, "kv_lora_rank", NULL)) {
         configure_latent_attention(s, b, setting_flag(s, "rope_interleave", NULL, true));
         return;
@@ -138,6 +147,7 @@ static void add_weights(struct search *search) {
     const struct description *d = b->description;
     add_draft_vocabulary(search);
     add_taps(search);
+    read_mask_features(search);
     if (checkpoint_find(b->checkpoint, "midlayer.hidden_norm.weight")) search->first_layer_prefix = "midlayer.";
     add_vector(search, 0, W_FEATURE_NORM, d->hidden, true);
     for (int layer = 0; layer < d->layers; layer++) add_layer(search, layer);

@@ -145,7 +145,8 @@ static void rope_from_gguf(const struct settings *s, const struct blueprint *b, 
     for (int i = 0; i < rope->dims / 2; i++) {
         if (rope->frequencies[i] < 1e-20F) rope->frequencies[i] = 0;
         if (isfinite(rope->frequencies[i])) continue;
-        faults_add(s->faults, "%s: rope_freqs.weight gives a frequency that is not finite; download it again", s->origin);
+        faults_add(s->faults, "%s: rope_freqs.weight gives a frequency that is not finite; download it again",
+                   s->origin);
         break;
     }
 }

@@ -70,17 +70,25 @@ static bool read_tensor(const struct zip_reader *zip, const struct pickle_value 
     return (start >= 0 && start + tensor->bytes <= storage.bytes) || fail(error, "it ends after its storage");
 }
 
+static bool add_tensor(struct checkpoint *checkpoint, int file, const struct zip_reader *zip, struct metadata_text name,
+                       const struct pickle_value *value, struct error *error) {
+    struct tensor tensor = {.file = file};
+    if (read_tensor(zip, value, &tensor, error)) return index_add_tensor(checkpoint, &tensor, name, error);
+    error_prefix(error, "\"%s\"", excerpt_of(name.bytes, name.length).text);
+    return false;
+}
+
+/* Numbers and texts beside the tensors are passed over. */
 static bool add_tensors(struct checkpoint *checkpoint, int file, const struct zip_reader *zip,
                         const struct pickle *pickle, struct error *error) {
-    for (const struct pickle_member *m = pickle->members; m < pickle->members + pickle->member_count; m++) {
-        if (m->dict != pickle->root || m->key->kind != PICKLE_TEXT) continue;
-        struct tensor tensor = {.file = file};
-        if (!read_tensor(zip, m->value, &tensor, error)) {
-            error_prefix(error, "\"%s\"", excerpt_of(m->key->text.bytes, m->key->text.length).text);
+    if (arguments_of(pickle->root, "_rebuild_tensor_v2") || arguments_of(pickle->root, "_rebuild_parameter"))
+        return add_tensor(checkpoint, file, zip,
+                          (struct metadata_text){PYTORCH_BARE_TENSOR, sizeof PYTORCH_BARE_TENSOR - 1}, pickle->root,
+                          error);
+    for (const struct pickle_member *m = pickle->members; m < pickle->members + pickle->member_count; m++)
+        if (m->dict == pickle->root && m->key->kind == PICKLE_TEXT && m->value->kind == PICKLE_CALL &&
+            !add_tensor(checkpoint, file, zip, m->key->text, m->value, error))
             return false;
-        }
-        if (!index_add_tensor(checkpoint, &tensor, m->key->text, error)) return false;
-    }
     return true;
 }
 

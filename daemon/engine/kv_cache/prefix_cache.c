@@ -224,7 +224,8 @@ static void insert_tail(struct kv_cache *cache, struct job *job) {
 /* Taking pages for the job may evict the source, whose rows stay as they are until the next pass. */
 static void copy_tail(struct kv_cache *cache, struct job *job, int32_t page) {
     int32_t drafter_end = whole_drafter_end(cache, page);
-    struct kv_page from = {page, window_of(cache, page), drafter_end ? drafter_windows_use(&cache->drafter_windows, page) : 0};
+    struct kv_page from = {page, window_of(cache, page),
+                           drafter_end ? drafter_windows_use(&cache->drafter_windows, page) : 0};
     page_pool_refresh(&cache->pool, from.page, PAGE_EVICT_LAST);
     if (cache->window) page_pool_refresh(&cache->window_pool, from.window_page, PAGE_EVICT_LAST);
     kv_cache_extend(cache, job, job->kv.split);

@@ -1,5 +1,6 @@
 /* Runs the drafter. Its first pass adds the rows that the model has kept. An autoregressive one gives a first draft
- * there, and takes a pass for each further one, with the replies that still want more. */
+ * there, and takes a pass for each further one, with the replies that still want more. P-EAGLE takes one for them all.
+ */
 #include <math.h>
 #include <string.h>
 
@@ -58,7 +59,8 @@ static bool wants_more(const struct engine *engine, int index) {
     if (engine->setup.draft_tokens || !list->count) return true;
     double chance = job->speculation.acceptance.by_depth[1];
     for (int i = 0; i < list->count; i++) chance *= list->chances[i];
-    bool takes_pass = engine->drafting.drafter.kind == DRAFTER_AUTOREGRESSIVE;
+    const struct drafter *drafter = &engine->drafting.drafter;
+    bool takes_pass = drafter->kind == DRAFTER_AUTOREGRESSIVE && (!drafter->parallel || list->count == 1);
     return chance >= draft_cost_of_token(&engine->draft_cost, engine->scheduler.batch_count) +
                          takes_pass * engine->draft_cost.drafter_pass;
 }
@@ -150,14 +152,15 @@ static void name_draft_states(struct engine *engine, int index, struct batch_seq
 
 static int fill_next_pass(struct engine *engine) {
     struct drafting *drafting = &engine->drafting;
-    int count = 0;
+    int count = 0, max_rows = engine->setup.capacity->chunk / engine->scheduler.batch_count;
     for (int i = 0; i < engine->scheduler.batch_count; i++) {
         if (!wants_more(engine, i)) continue;
         const struct job *job = engine->scheduler.batch_jobs[i];
         int made = job->speculation.model.list.count, last = job->count - 1 + made;
         struct batch_sequence *sequence =
             add_sequence(drafting, &count, i, job->tokens + last, last - drafting->drafter.reads_hidden);
-        sequence->outputs = 1;
+        if (drafting->drafter.parallel) sequence->count = (int)min64(drafting->of_batch[i].wanted - made, max_rows);
+        sequence->outputs = sequence->count;
         sequence->source = drafting->of_batch[i].output;
         if (drafting->drafter.has_state) name_draft_states(engine, i, sequence, !made);
     }

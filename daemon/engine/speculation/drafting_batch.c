@@ -130,7 +130,7 @@ void drafting_prepare(struct engine *engine) {
                                          .kept = main->count - (job->kind == JOB_GENERATE ? main->outputs : 0),
                                          .known_until = job->speculation.model.known_until,
                                          .pages = drafting->pages + 2L * i * table_pages(engine),
-.window_pages = drafting->pages + (2L * i + 1) * table_pages(engine),
+                                         .window_pages = drafting->pages + (2L * i + 1) * table_pages(engine),
                                          .output = -1};
         bool followed = main->position + main->count < job->count;
         memcpy(own->tokens, main->tokens, main->count * sizeof *own->tokens);

@@ -140,9 +140,9 @@ static int drafts_wanted(struct engine *engine, struct job *job, int max_drafts,
     if (own->trial != engine->account.trial) own->acceptance = engine->acceptance, own->trial = engine->account.trial;
     float chances[MAX_DRAFTS];
     for (int i = 0; i < max_drafts; i++) chances[i] = own->acceptance.by_depth[i > 0];
+    int passes = drafter->kind == DRAFTER_BLOCK ? 1 : drafter->parallel ? 2 : 0; /* for any number of drafts */
     struct draft_depth depth = best_depth(engine, chances, max_drafts,
-                                          drafter->kind == DRAFTER_BLOCK ? (struct drafting_price){.fixed = pass}
-                                                                         : (struct drafting_price){.each = pass});
+                                          (struct drafting_price){.fixed = passes * pass, .each = passes ? 0 : pass});
     struct draft_depth by_ngram = depth_of(engine, &own->proposal);
     if (!plain && depth.tokens && depth.gain > by_ngram.gain) return (int)min64(depth.tokens + 2, max_drafts);
     if (++own->unprobed * PROBING_SHARE < pass) return 0;

@@ -23,6 +23,7 @@ from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, run_plan
 from published_deepseek_v41 import CONFIG, TEXT, folder_tensors, scaled
 from published_headers import HEADERS
+from pytorch_files import write_pytorch
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
@@ -75,10 +76,12 @@ def test_a_drafter_is_no_model(tmp_path):
         assert "give the model with --model, and this with --draft-model" in run_plan(drafter).stderr
 
 
-def test_a_drafter_that_needs_its_mask_embedding_file_is_refused(tmp_path):
+def test_a_faulty_mask_embedding_file_is_refused(tmp_path):
     model, drafter = write_pair(tmp_path, "dflash")
-    (drafter / "mask_embedding.pt").write_bytes(b"PK")
-    assert "does not read " + str(drafter / "mask_embedding.pt") in run_plan(model, "--draft-model", drafter).stderr
+    path = write_pytorch(drafter / "mask_embedding.pt", {"embedding": encode(np.ones(32))})
+    assert f'{path} must have a tensor "embedding" of 64' in run_plan(model, "--draft-model", drafter).stderr
+    path.write_bytes(b"PK")
+    assert f"cannot read {path}" in run_plan(model, "--draft-model", drafter).stderr
 
 
 def test_a_drafter_in_the_models_folder_needs_evidence(tmp_path):
@@ -156,10 +159,11 @@ def test_pull_brings_the_drafter_beside_a_gguf_model(tmp_path, kind):
 def test_pull_judges_a_model_whose_rope_frequencies_are_a_tensor(tmp_path):
     tensors = gguf_tensors(QWEN, "F32") | {"rope_freqs.weight": encode(np.full(16, 2))}
     with Hub({"m-F32.gguf": write_gguf(tmp_path / "m", gguf_metadata(QWEN), tensors).read_bytes()}) as hub:
-        refused = run("kmoe", "pull", REPOSITORY, "--", "--ram", "1M", env=hub.environment(tmp_path / "a"))
-        assert refused.returncode and "does not fit this machine" in refused.stderr
         result = run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "b"))
         assert "cannot tell" not in result.stderr and make_plan(pulled(result))["layers"]
+    del tensors["blk.1.attn_q.weight"]
+    with Hub({"m-F32.gguf": write_gguf(tmp_path / "m", gguf_metadata(QWEN), tensors).read_bytes()}) as hub:
+        assert "cannot run here" in run("kmoe", "pull", REPOSITORY, env=hub.environment(tmp_path / "a")).stderr
 
 
 def added_weights(model, *flags):

@@ -1,6 +1,7 @@
 """DFlash, DFlash2 and DSpark drafters: their logits against a reference, and that they change no reply."""
 
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from model_files import encode, write_folder, write_gguf
 from model_shapes import write_model
 from mtp_files import draft_logits
 from packed import as_fp8, fp8_config, pack_all
+from pytorch_files import write_pytorch
 from quantised_folders import as_mxfp8
 
 TOKENS = np.random.default_rng(0).integers(MASK, size=600).tolist()
@@ -41,6 +43,17 @@ def expected_acceptance(pair, prompt, reply):
             count, accepted = count + 1, accepted + 1
         count += 1
     return accepted
+
+
+def check_drafting_together(client, pair, lengths):
+    prompts = [TOKENS[20 * i : 20 * i + length] for i, length in enumerate(lengths)]
+    sent = [
+        client.send(generate={"tokens": prompt, "max_tokens": 14, "ignore_eos": True, "sampling": ALMOST_GREEDY})
+        for prompt in prompts
+    ]
+    for prompt, request in zip(prompts, sent, strict=True):
+        reply = client.collect_generated(request)
+        assert reply.usage.accepted_tokens == expected_acceptance(pair, prompt, ids_of(reply))
 
 
 @pytest.mark.parametrize("form", ["folder", "gguf"])
@@ -115,14 +128,7 @@ def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp
     model, flags = pair.write(tmp_path, "gguf")
     flags += ("--gpus", gpus, "--ctx", 1024, *(("--vram", "1G") if gpus else ("--threads", 2, "--shards", 2)))
     client = start_daemon(model, *flags, *FIXED, bin_dir=PROGRAMS).client
-    prompts = [TOKENS[20 * i : 20 * i + length] for i, length in enumerate([5, 57, 31, 12, 9])]
-    sent = [
-        client.send(generate={"tokens": prompt, "max_tokens": 14, "ignore_eos": True, "sampling": ALMOST_GREEDY})
-        for prompt in prompts
-    ]
-    for prompt, request in zip(prompts, sent, strict=True):
-        reply = client.collect_generated(request)
-        assert reply.usage.accepted_tokens == expected_acceptance(pair, prompt, ids_of(reply))
+    check_drafting_together(client, pair, [5, 57, 31, 12, 9])
 
 
 @pytest.mark.parametrize(
@@ -143,6 +149,18 @@ def test_on_gpus(start_daemon, tmp_path, kind, gpus, share, more):
     assert block_error(client, pair, TOKENS[:62]) < (0.03 if more else 0.005)
     reply = client.generate(TOKENS[:10], max_tokens=10, ignore_eos=True, sampling=ALMOST_GREEDY)
     assert 0 < reply.usage.accepted_tokens == expected_acceptance(pair, TOKENS[:10], ids_of(reply))
+
+
+@pytest.mark.parametrize(("kind", "gpus"), [("dflash", 0), ("dflash2", 1)])
+def test_a_mask_embedding_in_a_file_of_its_own(start_daemon, tmp_path, kind, gpus):
+    pair, row = PAIRS[kind](), encode(np.random.default_rng(1).normal(size=64), "BF16")
+    model, flags = pair.write(tmp_path, "folder")
+    write_pytorch(flags[1] / "mask_embedding.pt", {"embedding": row}, more={"mask_token_id": MASK})
+    pair = replace(pair, drafter=replace(pair.drafter, weights=pair.drafter.weights | {"mask_embedding": row.values()}))
+    flags += ("--gpus", gpus, "--ctx", 256, *["--vram", "1G"] * gpus)
+    client = start_daemon(model, *flags, *FIXED, bin_dir=PROGRAMS).client
+    assert block_error(client, pair, TOKENS[:20]) < 0.005
+    check_drafting_together(client, pair, [5, 12])
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v41", "minimax"])

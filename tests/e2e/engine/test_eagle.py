@@ -42,6 +42,8 @@ DRAFTERS = {
     "modelopt": ("modelopt", {"taps": (1, 5, 8), "tap_norm": "joint", "head_rows": 0, "layers": 2}),
     "mla": ("modelopt", {"latent": True, "head_rows": 96, "own_embedding": True}),
     "deepspec": ("deepspec", {"taps": (1, 2, 4, 6, 7), "head_norms": True, "head_rows": 96, "own_embedding": True}),
+    "p-eagle": ("original", {"mask_token": 90, "layers": 2, "biases": True, "head_rows": 96, "own_embedding": True}),
+    "p-eagle-3.1": ("speculators", {"mask_token": 90, "tap_norm": "each", "norm_before_residual": True}),
     "gguf": ("gguf", {"taps": (1, 4, 7), "tap_norm": "joint", "norm_before_residual": True, **WIDE, "hidden": 16}),
 }
 
@@ -82,7 +84,7 @@ def test_draft_logits_match_the_reference(start_daemon, model, drafter, name):
     assert daemon.client.status().kernels.speculation == "eagle3"
 
 
-@pytest.mark.parametrize("name", ["specforge-3.1", "speculators"])
+@pytest.mark.parametrize("name", ["specforge-3.1", "speculators", "p-eagle"])
 def test_replies_take_the_references_drafts(start_daemon, target, model, drafter, name):
     """Which drafts are accepted depends on each earlier draft's features, and on the KV cache that rejected drafts
     and an earlier request have left."""
@@ -107,6 +109,7 @@ def layers_on(folder, *devices):
         ("modelopt", 2, "streamed"),
         ("specforge-3.1", 2, "mixed"),
         ("mla", 1, "streamed"),
+        ("p-eagle-3.1", 1, "streamed"),
     ],
 )
 def test_on_gpus(start_daemon, target, model, drafter, tmp_path, name, gpus, place):
@@ -125,7 +128,7 @@ def test_on_gpus(start_daemon, target, model, drafter, tmp_path, name, gpus, pla
     assert place == "mixed" or bool(plan["long_pass"]) == (gpus == 2 or place == "streamed")
     client = start_daemon(model, *flags, "--speculation", "mtp", "--draft-tokens", 2, bin_dir=PROGRAMS).client
     assert draft_error(client, eagle) < 0.02
-    if name == "gguf":
+    if name in ("gguf", "p-eagle-3.1"):
         check_replies(client, list(clear_runs(target, eagle, 66, 2, count=7, depth=2)))
 
 
@@ -195,7 +198,8 @@ MISFITS = {
     "has the shape [48, 32]": ({}, {"d2t": None}),
     "lacks the tensor midlayer.mlp.up_proj": ({}, {"midlayer.mlp.up_proj.weight": None}),
     "runs only EAGLE-3": ({"eagle_config": {"use_aux_hidden_state": False}}, {}),
-    "P-EAGLE": ({"architectures": ["PEagleDraftModel"]}, {"mask_hidden": Tensor((1, 1, 96), "F32")}),
+    "ptd_token_id": ({}, {"mask_hidden": Tensor((1, 1, 96), "F32")}),
+    '"mask_hidden" of 96 values': ({"ptd_token_id": 90}, {"mask_hidden": Tensor((1, 32), "F32")}),
 }
 
 

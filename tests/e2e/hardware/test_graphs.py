@@ -65,10 +65,11 @@ def test_other_drafters_passes_are_graphs(tmp_path, make):
 
 @pytest.mark.parametrize("make", [block_drafters.dflash2, block_drafters.deepseek_v4])
 def test_both_passes_of_a_block_drafter_are_graphs(tmp_path, make):
+    """And one more graph serves its sequential head, for each of the 12 drafts."""
     model, flags = make().write(tmp_path, "folder")
     passes = [[Rows(a, draft_outputs=a), Rows(4 - a, draft_outputs=4 - a)] for a in (1, 3, 2)]
     got = with_and_without_graphs(tmp_path, model, range(32), passes, *mix_flags(model, 1, 1, *flags), drafter=True)
-    assert (got.captures, got.replays) == (3, 3 + 2 + 2)
+    assert (got.captures, got.replays) == (4, 3 + 2 + 2 + 12)
 
 
 def test_the_graphs_are_bounded_and_follow_the_shapes_in_use(tmp_path):

@@ -47,6 +47,7 @@ class Blocks:
         w = self.weights
         context = rms_norm(np.hstack([states[tap] for tap in self.taps]) @ w["fc"].T, w["enc.output_norm"])
         embedded = w.get("token_embd", target["token_embd"])[[anchor] + [self.mask] * (self.rows - 1)]
+        embedded[1:] = w.get("mask_embedding", embedded[1:])
         return self.layers(embedded, context)[0 if self.from_anchor else 1 :]
 
     def logits(self, row, previous, target):

@@ -95,6 +95,8 @@ class Eagle:
     norm_output: bool = False
     head_norms: bool = False
     latent: bool = False
+    mask_token: int | None = None  # P-EAGLE's
+    biases: bool = False
 
     def attention_shapes(self, inputs):
         if not self.latent:
@@ -126,6 +128,13 @@ class Eagle:
         shapes |= {"lm_head": (self.head_rows, hidden)} if self.head_rows else {}
         shapes |= {"input_norm": (len(self.taps) * tapped,)} if self.tap_norm == "joint" else {}
         shapes |= {f"fc_norm.{i}": (tapped,) for i in range(len(self.taps) * (self.tap_norm == "each"))}
+        if self.biases:
+            shapes |= {
+                f"{name}.bias": shape[:1]
+                for name, shape in shapes.items()
+                if name.endswith(("q_proj", "k_proj", "v_proj", "o_proj"))
+            }
+        shapes |= {"mask_hidden": (1, len(self.taps) * tapped)} if self.mask_token else {}
         self.weights = {
             name: (rng.normal(1, 0.3, shape) if len(shape) == 1 else rng.normal(0, shape[1] ** -0.5, shape)).astype(
                 "f4"
@@ -144,12 +153,15 @@ class Eagle:
             "model_type": "llama", "vocab_size": self.target.config["vocab_size"], "hidden_size": self.hidden,
             "num_hidden_layers": self.layers, "num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim, "intermediate_size": self.width, "max_position_embeddings": 2048,
-            "rms_norm_eps": self.epsilon, "rope_theta": self.base,
+            "rms_norm_eps": self.epsilon, "rope_theta": self.base, "attention_bias": self.biases,
         } | (LATENT if self.latent else {})  # fmt: skip
 
     def folder(self, form):
         """config.json and the tensors, as "original", "specforge", "speculators", "modelopt" or "deepspec" has them."""
-        tensors = {f"{name}.weight": encode(values) for name, values in self.weights.items()}
+        tensors = {
+            name + ".weight" * (not name.endswith((".bias", "mask_hidden"))): encode(values)
+            for name, values in self.weights.items()
+        }
         if len(self.ids) < self.target.config["vocab_size"]:
             covered = np.isin(np.arange(self.target.config["vocab_size"]), self.ids)
             tensors["d2t"] = Tensor(self.ids.shape, "I64", (self.ids - np.arange(len(self.ids))).tobytes())
@@ -157,6 +169,8 @@ class Eagle:
         options = {"fc_norm": self.tap_norm == "each", "norm_before_fc": self.tap_norm == "joint"}
         options |= {"norm_output": self.norm_output, "norm_before_residual": self.norm_before_residual}
         config, key = {"draft_vocab_size": len(self.ids)}, "eagle_aux_hidden_state_layer_ids"
+        if self.mask_token:
+            config["mask_token_id" if form == "speculators" else "ptd_token_id"] = self.mask_token
         if form == "speculators":
             config |= {"architectures": ["Eagle3Speculator"], "speculators_model_type": "eagle3", key: list(self.taps)}
             return config | options | {"transformer_layer_config": self.config(), "target_hidden_size": None}, tensors
@@ -205,14 +219,19 @@ class Eagle:
 
     def features(self, tokens):
         streams = self.target.streams(tokens)
-        taps = [streams[layer] for layer in self.taps]
+        return self.combine([streams[layer] for layer in self.taps])
+
+    def combine(self, taps):
         if self.tap_norm == "each":
             taps = [self.norm(tap, f"fc_norm.{i}") for i, tap in enumerate(taps)]
         joined = np.hstack(taps)
         return (self.norm(joined, "input_norm") if self.tap_norm == "joint" else joined) @ self.weights["fc"].T
 
+    def linear(self, x, name):
+        return x @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
+
     def project(self, x, name, heads):
-        return (x @ self.weights[name].T).reshape(len(x), heads, -1).swapaxes(0, 1)
+        return self.linear(x, name).reshape(len(x), heads, -1).swapaxes(0, 1)
 
     def rotate(self, real, imaginary):
         count, pairs = real.shape[-2:]
@@ -240,7 +259,7 @@ class Eagle:
         count, (q, k, v) = len(x), (self.latent_heads if self.latent else self.grouped_heads)(x, prefix)
         seen = np.tri(count) - np.tri(count, k=-(self.window or count))
         scores = np.where(seen, q @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5, -np.inf)
-        return (softmax(scores) @ v).swapaxes(0, 1).reshape(count, -1) @ self.weights[f"{prefix}o_proj"].T
+        return self.linear((softmax(scores) @ v).swapaxes(0, 1).reshape(count, -1), f"{prefix}o_proj")
 
     def run(self, features, next_tokens):
         """Each row's logits, in the target's vocabulary, and the features that it leaves for a further draft."""
@@ -263,6 +282,11 @@ class Eagle:
     def draft_logits(self, tokens, drafts):
         """Of the draft that follows the tokens and those drafts."""
         features = self.features(tokens[:-1])
+        if self.mask_token:
+            mask = self.combine(np.split(self.weights["mask_hidden"], len(self.taps), 1))
+            return self.run(np.vstack([features, *[mask] * len(drafts)]), tokens[1:] + [self.mask_token] * len(drafts))[
+                0
+            ][-1]
         for made in range(len(drafts) + 1):
             logits, left = self.run(features, tokens[1:] + drafts[:made])
             features = np.vstack([features, left[-1]])

@@ -59,7 +59,7 @@ void misses_mark_pairs(struct pass *pass, int layer, struct miss_share share, bo
         cpu_pairs[pair] = first < 0 || (first == pair ? left-- <= 0 : cpu_pairs[first]);
         fetched += !cpu_pairs[pair];
     }
-    if (!pass->model->prefills) pass->model->setup.experts->statistics.fetched += fetched;
+    if (pass->model->decodes) pass->model->setup.experts->statistics.fetched += fetched;
 }
 
 void misses_count(const struct pass *pass, int layer) {

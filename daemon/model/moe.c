@@ -115,7 +115,7 @@ static const bool *choose_cpu_pairs(struct pass *pass, const struct dispatch *di
 static void note_routing(const struct pass *pass, const struct dispatch *dispatch) {
     const struct model *model = pass->model;
     if (!model->gpu || !device_runs(pass, DEVICE_HOST) || !layer_experts(pass->d, dispatch->layer)) return;
-    if (!model->prefills) misses_count(pass, dispatch->layer);
+    if (model->decodes) misses_count(pass, dispatch->layer);
     if (model->vram_cache && dispatch->streaming == DEVICE_HOST) vram_cache_note_rows(pass, dispatch->layer);
     overlap_note_routing(pass, dispatch->layer);
 }

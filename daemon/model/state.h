@@ -79,6 +79,7 @@ struct model {
     struct vram_cache *vram_cache;  /* NULL if the cached experts are the plan's */
     struct miss_share *miss_shares; /* [layers], with GPUs */
     bool prefills;                  /* the latest vram_pool_prepare has named more than a few tokens of a sequence */
+    bool decodes;                   /* or each that it named may be a reply with drafts, so the pass's hits count */
     struct graph_cache *graphs;     /* NULL without GPUs */
 
     struct step_buffer batch; /* of model_forward and model_forward_mtp */

@@ -56,12 +56,19 @@ static bool link_is_free(const struct model *model, int tokens) {
     return !model->streaming || (tokens < MIN_STREAMING_TOKENS && !streaming_has_loan(model));
 }
 
+static bool may_be_reply(const struct batch_sequence *sequence) {
+    return sequence->count <= (sequence->outputs == sequence->count ? GRAPH_TOKENS : GPU_FEW_TOKENS);
+}
+
 /* Experts that move must have left the pages' frames before those are filled. */
 void vram_pool_prepare(struct model *model, const struct batch_sequence *sequences, int count) {
     int tokens = 0;
     model->prefills = false;
-    for (int i = 0; i < count; i++)
+    model->decodes = true;
+    for (int i = 0; i < count; i++) {
         model->prefills |= sequences[i].count > GPU_FEW_TOKENS, tokens += sequences[i].count;
+        model->decodes &= may_be_reply(&sequences[i]);
+    }
     if (model->vram_cache) vram_cache_commit(model);
     for (int gpu = 1; gpu < model->plan->devices; gpu++) {
         const struct device_plan *device = &model->plan->device[gpu];
@@ -83,6 +90,7 @@ void vram_pool_resume_prefill(struct model *model) {
     for (int gpu = 1; gpu < model->plan->devices; gpu++)
         model->pool[gpu].due |= has_frames(model, gpu) && !model->prefills;
     model->prefills = true;
+    model->decodes = false;
 }
 
 void model_release_page(struct model *model, int32_t page, bool kept) {

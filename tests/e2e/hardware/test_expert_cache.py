@@ -9,7 +9,7 @@ import pytest
 from gpus import CONTEXT, DEEP, placed, start_emulated
 from harness import BIN, load_case, load_family, logits_error, run, wait_until
 from model_files import write_gguf
-from model_shapes import gguf_metadata, gguf_tensors
+from model_shapes import gguf_metadata, gguf_tensors, write_model
 from plans import make_plan, vram_for_some_experts
 from quantised_folders import write_plain, write_quantised
 from rates import with_rates
@@ -129,6 +129,18 @@ def test_status_top_and_the_metrics_show_the_cache(start_daemon, tmp_path, mode)
     metrics = daemon.kmoe("status", "--prometheus", check=True).stdout
     assert f"kmoe_expert_cache_hits_total {cache.hits}\n" in metrics
     assert f"kmoe_expert_cache_experts {cache.experts}\n" in metrics
+
+
+def test_a_pass_with_a_dozen_drafts_counts_as_decode(start_daemon, tmp_path):
+    """In the prompt each token follows its last one, so the reply begins with a match to draft from."""
+    config = DEEP | {"num_hidden_layers": 2, "num_experts": 16, "vocab_size": 16}
+    model = write_model(tmp_path / "m.gguf", config, "F32")
+    flags = (*placed(model, 1, 0.5), *learning(tmp_path), "--speculation", "lookup", "--draft-tokens", 12)
+    client = start_emulated(start_daemon, tmp_path, model, *flags).client
+    prompt = [token for other in range(16) for token in (0, other)] + [0]
+    usage = client.generate(prompt, max_tokens=14, ignore_eos=True, sampling={"temperature": 1}).usage
+    cache, rows = client.status().expert_cache, 13 + usage.drafted_tokens - usage.accepted_tokens
+    assert usage.drafted_tokens >= 12 and cache.hits + cache.misses == rows * 2 * config["num_experts_per_tok"]
 
 
 def test_the_cache_starts_from_the_stored_counts(start_daemon, tmp_path):

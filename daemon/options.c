@@ -59,7 +59,7 @@ static const struct option_spec table[] = {
      .help = "Batch size: maximum tokens in one forward pass (default: chosen for the model and the devices)",
      .least = 1, .most = 1 << 16},
     {"sequences", OPTION_INT, AT(placement.sequences), "N",
-     .help = "Maximum number of parallel requests; others wait (default: 64)", .least = 1, .most = 1024},
+     .help = "Maximum number of parallel requests; others wait (default: up to 64)", .least = 1, .most = 1024},
     {"states", OPTION_INT, AT(placement.states), "N",
      .help = "Slots for recurrent states, as of Gated DeltaNet; a running request takes two (default: 8, and more "
              "where memory allows)",

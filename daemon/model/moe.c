@@ -16,10 +16,12 @@ static bool is_other(const struct dispatch *dispatch, int device) {
 }
 
 /* The layer's own device adds to `hidden`, or with hyper-connections replaces it. Any other fills its `partial`, and so
- * does the layer's own if a post-norm follows. */
+ * does the layer's own if a post-norm follows. But another GPU that experts are streamed to keeps each chunk's sums
+ * through all rounds, in the `hidden` that is free while the residual stream is elsewhere. */
 static float *output_on(const struct pass *pass, const struct dispatch *dispatch, int device) {
-    return device == dispatch->own && !dispatch->post_norm ? activations_on(pass, device)->hidden
-                                                           : activations_on(pass, device)->moe.partial;
+    bool in_hidden =
+        device == dispatch->own ? !dispatch->post_norm : device != DEVICE_HOST && device == dispatch->streaming;
+    return in_hidden ? activations_on(pass, device)->hidden : activations_on(pass, device)->moe.partial;
 }
 
 /* The GPU counts each expert's tokens, by which it sizes its GEMMs, and by which more experts may be streamed. */

@@ -156,7 +156,19 @@ static int64_t loan_bytes(const struct plan *plan, const struct description *d, 
     return min64(long_pass_rows_bytes(d, plan, gpu, span.tokens) + 2 * layer, plan_lendable_bytes(plan, gpu));
 }
 
-/* In a pass of several chunks, the GPUs work at once on different chunks. */
+/* In a pass of several chunks, the GPUs work at once on different chunks. But where experts are streamed, a layer takes
+ * all chunks before the next but one begins, so a device with one run of layers works alone. */
+static double elapsed_seconds(const struct plan *plan, const struct description *d, const double *busy, double chunks) {
+    double all = 0, busiest = 0;
+    bool overlap = !plan_streams(plan);
+    for (int gpu = 1; gpu < plan->devices; gpu++) {
+        all += busy[gpu];
+        busiest = fmax(busiest, busy[gpu]);
+        overlap |= expert_split_turn(d, plan, gpu) > 1;
+    }
+    return busy[DEVICE_HOST] + (overlap ? busiest + (all - busiest) / chunks : all);
+}
+
 static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span,
                            double saved_misses) {
     const struct description *d = problem->description;
@@ -189,9 +201,7 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
                     layer_mixing_seconds(plan, d, layer, span) +
                     span.chunks * feed_forward_seconds(plan, d, layer, &groups, span);
     }
-    double all = 0, busiest = 0;
-    for (int device = 0; device < plan->devices; device++) all += busy[device], busiest = fmax(busiest, busy[device]);
-    return busiest + (all - busiest) / chunks;
+    return elapsed_seconds(plan, d, busy, chunks);
 }
 
 /* Up to the last token's logits. */
@@ -204,6 +214,21 @@ static double token_rate(const struct problem *problem, const struct plan *plan,
     const struct weight *head = d->global.of[head_is_tied(d) ? W_EMBEDDING : W_HEAD];
     return tokens / ((double)passes * pass_seconds(problem, plan, span, saved_misses) +
                      rates_seconds(&plan->rates, plan->head, head, 1));
+}
+
+double estimate_long_prompt(const struct problem *problem, const struct plan *plan) {
+    return token_rate(problem, plan, 0, (int)min64(plan->capacity.context, MAX_LONG_PASS_TOKENS), 0);
+}
+
+/* Even if every token chose the same experts, only those with a slot would hit. */
+static double max_hit_rate(const struct problem *problem, const struct plan *plan, int depth) {
+    const struct description *d = problem->description;
+    double slots = 0, uses = 0;
+    for (int layer = 0; layer < d->layers; layer++) {
+        struct expert_groups groups = group_experts(problem, plan, layer, depth + 1);
+        slots += groups.hits.count, uses += d->routing.top_k * (groups.hits.share + groups.misses.share);
+    }
+    return slots / uses;
 }
 
 static double planned_hit_rate(const struct problem *problem, const struct plan *plan, int depth) {
@@ -219,7 +244,7 @@ static void estimate_decode(const struct problem *problem, const struct plan *pl
     e->decode = token_rate(problem, plan, e->depth, 1, 0);
     e->hit_rate = planned_hit_rate(problem, plan, e->depth);
     for (int i = 0; problem->options->moves_experts && e->hit_rate > 0 && i < ESTIMATED_HIT_RATES; i++)
-        if (HIT_RATES[i] > e->hit_rate)
+        if (HIT_RATES[i] > e->hit_rate && HIT_RATES[i] <= max_hit_rate(problem, plan, e->depth))
             e->decode_at[i] = token_rate(problem, plan, e->depth, 1, (HIT_RATES[i] - e->hit_rate) / (1 - e->hit_rate));
 }
 

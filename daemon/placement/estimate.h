@@ -16,9 +16,12 @@ struct estimates {
         int depth;                                 /* the tokens that the KV cache has already */
         double prefill[ESTIMATED_PROMPTS], decode; /* with the plan's experts in VRAM */
         double hit_rate;                           /* of those, by the expert counts; 0 if none is cached */
-        double decode_at[ESTIMATED_HIT_RATES];     /* 0 if the experts do not move, or hit as often already */
+        double decode_at[ESTIMATED_HIT_RATES];     /* 0 if the experts do not move, or cannot hit so often */
     } at[MAX_ESTIMATED_DEPTHS];
 };
+
+/* Of a cold prompt of MAX_LONG_PASS_TOKENS, or of the whole context if that is shorter. */
+double estimate_long_prompt(const struct problem *problem, const struct plan *plan);
 
 /* From depth 0 to the deepest at which the long turn fits the context. */
 struct estimates estimates_of(const struct problem *problem, const struct plan *plan);

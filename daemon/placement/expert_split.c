@@ -23,6 +23,7 @@ struct split_costs {
     double bytes, copy; /* of one expert */
     double attention;   /* all that comes before the router */
     double resident;    /* the GPU's shared and cached experts */
+    double host_mlp;    /* the router and shared experts, where the CPU has them */
     double rows;        /* the tokens' rows on the link, in one direction */
 };
 
@@ -57,8 +58,9 @@ static struct split_costs costs_of(const struct split_problem *p) {
     c.attention = layer_dense_seconds(p->plan, p->d, p->layer, PART_ATTENTION, span) +
                   layer_mixing_seconds(p->plan, p->d, p->layer, span);
     c.resident = p->resident * p->chunks * rates_gpu_expert_seconds(gpu, p->d, p->layer, mean_pairs(p) / p->chunks);
-    if (place->feed_forward == p->gpu)
-        c.resident += layer_dense_seconds(p->plan, p->d, p->layer, PART_FEED_FORWARD, span);
+    double mlp = layer_dense_seconds(p->plan, p->d, p->layer, PART_FEED_FORWARD, span);
+    if (place->feed_forward == p->gpu) c.resident += mlp;
+    if (place->feed_forward == DEVICE_HOST) c.host_mlp = mlp;
     c.rows = (double)p->tokens * (double)p->d->hidden * BUS_VALUE_BYTES / gpu->link;
     return c;
 }
@@ -101,6 +103,22 @@ static double chunks_seconds(const struct split_problem *p, const struct split_c
     return fmax(gpu, fmax(link, c->attention / p->chunks + p->turn * cpu) + delay);
 }
 
+/* Likewise for a layer on the CPU, whose share then waits for its own attention. Several rounds begin only once it has
+ * routed the last chunk, and one round follows it a chunk behind. */
+static double host_layer_seconds(const struct split_problem *p, const struct split_costs *c,
+                                 const struct split_shares *s) {
+    double cpu = c->attention + c->host_mlp + s->cpu * skew_factor(p, s->streamed);
+    double gpu = s->streamed ? c->resident + s->gpu + 2 * c->rows : 0;
+    if (s->streamed > p->slots / 2) return cpu + fmax(s->gpu, (s->streamed - p->slots) * c->copy) + c->rows;
+    return fmax(fmax(cpu, s->streamed * c->copy) + gpu / p->chunks, gpu);
+}
+
+static double split_seconds(const struct split_problem *p, const struct split_costs *c, const struct split_shares *s,
+                            int max_early) {
+    if (p->chunks == 1) return one_chunk_seconds(p, c, s, max_early);
+    return (p->plan->layer[p->layer].attention == DEVICE_HOST ? host_layer_seconds : chunks_seconds)(p, c, s);
+}
+
 /* Moves an expert to the CPU's share, or with a `sign` of -1 away from it. */
 static void add_to_cpu(const struct split_problem *p, const struct split_costs *c, double pairs, int sign,
                        struct split_shares *s) {
@@ -116,7 +134,7 @@ static struct expert_split best_split(const struct split_problem *p, const struc
     double fastest = INFINITY;
     for (int i = 0; i < p->candidates; i++) add_to_cpu(p, c, pairs ? pairs[i] : mean_pairs(p), 1, &s);
     for (;; s.streamed++) {
-        double seconds = p->chunks == 1 ? one_chunk_seconds(p, c, &s, max_early) : chunks_seconds(p, c, &s);
+        double seconds = split_seconds(p, c, &s, max_early);
         if (s.streamed >= min_count && seconds <= fastest * TIE) {
             best = (struct expert_split){s.streamed, (int)min64(s.streamed, max_early), seconds};
             fastest = fmin(fastest, seconds);

@@ -133,13 +133,28 @@ void candidate_assign_slots(struct candidate *candidate) {
     }
 }
 
+/* Of the GPUs that run a layer, the first with the fastest link; DEVICE_HOST if there is none. */
+static int best_linked_gpu(const struct candidate *candidate) {
+    const struct plan *plan = &candidate->plan;
+    int best = DEVICE_HOST;
+    for (int layer = 0; layer < candidate->problem->description->layers; layer++) {
+        int gpu = plan->layer[layer].feed_forward;
+        if (gpu != DEVICE_HOST && (best == DEVICE_HOST || plan->rates.gpu[gpu].link > plan->rates.gpu[best].link))
+            best = gpu;
+    }
+    return best;
+}
+
 /* The GPU that a layer's host experts would be streamed to; DEVICE_HOST if it has none, or there is none. */
 static int wanted_prefill(const struct candidate *candidate, int layer) {
     const struct description *description = candidate->problem->description;
     if (!memchr(candidate->homes + expert_slot(description, layer, 0), DEVICE_HOST, layer_experts(description, layer)))
         return DEVICE_HOST;
-    int pin = candidate->problem->pins->layer[layer].prefill;
-    return pin == DEVICE_ANY ? candidate->plan.layer[layer].feed_forward : pin;
+    const struct layer_plan *pin = &candidate->problem->pins->layer[layer];
+    if (pin->prefill != DEVICE_ANY) return pin->prefill;
+    int own = candidate->plan.layer[layer].feed_forward;
+    bool found_no_room = own == DEVICE_HOST && pin->feed_forward == DEVICE_ANY && layer < description->layers;
+    return found_no_room ? best_linked_gpu(candidate) : own;
 }
 
 bool candidate_wants_streaming(const struct candidate *candidate, int gpu) {

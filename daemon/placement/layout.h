@@ -39,6 +39,7 @@ int64_t layout_placed_bytes(const struct plan *plan, const struct weight *weight
 
 static inline int plan_expert_home(const struct plan *plan, const struct description *description, int layer,
                                    int expert) {
+    if (plan->homes) return plan->homes[expert_slot(description, layer, expert)];
     return plan_pieces(plan, description->layer[layer].of[W_EXPERT_DOWN], expert)->device;
 }
 

@@ -16,10 +16,9 @@ static void take_rows(struct arena *arena, const struct description *d, const st
                       bool helps, bool streams, int64_t tokens, struct activations *a) {
     struct extents x = workspace_extents(d, capacity);
     if (streams && (owns || helps)) a->moe.routed = take_words(arena, tokens * x.routed_stride);
-    if (helps || (owns && LARGEST(d, l->of[W_POST_FFN_NORM] != NULL)))
-        a->moe.partial = take_words(arena, tokens * d->hidden);
+    if (owns || helps) a->hidden = take_words(arena, tokens * d->hidden);
     if (!owns) return;
-    a->hidden = take_words(arena, tokens * d->hidden);
+    if (LARGEST(d, l->of[W_POST_FFN_NORM] != NULL)) a->moe.partial = take_words(arena, tokens * d->hidden);
     if (LARGEST(d, l->of[W_POST_MLP_NORM] != NULL)) a->moe.mlp_output = take_words(arena, tokens * d->hidden);
     workspace_take_streams(arena, d, tokens, a);
     if (x.handoff[HANDOFF_SELECTION]) a->mixer.selected = take_words(arena, tokens * x.handoff[HANDOFF_SELECTION]);
@@ -83,6 +82,17 @@ static int64_t chunks_on_gpu(const struct description *d, const struct plan *pla
     return rows ? (room - staging) / rows : INT64_MAX;
 }
 
+static int64_t chunks_on_gpus(const struct description *d, const struct plan *plan) {
+    int64_t chunks = max_chunks(&plan->capacity);
+    for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)
+        chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
+    return chunks;
+}
+
+int long_pass_tokens_in_vram(const struct description *d, const struct plan *plan) {
+    return (int)max64(chunks_on_gpus(d, plan), 0) * plan->capacity.chunk;
+}
+
 /* Whether several GPUs have layers, and none of them waits for experts on the host. */
 static bool is_pipeline(const struct description *d, const struct plan *plan) {
     for (int holder = 0; holder < HOLDERS; holder++)
@@ -109,10 +119,8 @@ void long_pass_plan(const struct description *d, int64_t host_memory, int64_t ma
     struct device_plan *host = &plan->device[DEVICE_HOST];
     if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
-    int64_t chunks = min64(max_chunks(capacity), (host_memory - device_total(host)) / 2 / each);
+    int64_t chunks = min64(chunks_on_gpus(d, plan), (host_memory - device_total(host)) / 2 / each);
     if (max_pinned) chunks = min64(chunks, (max_pinned - plan_pinned_kv_bytes(plan)) / each);
-    for (int gpu = 1; gpu < plan->devices && plan_streams(plan); gpu++)
-        chunks = min64(chunks, chunks_on_gpu(d, plan, gpu));
     if (chunks <= 0) return;
     capacity->long_pass = (int)min64(tokens, chunks * capacity->chunk);
     capacity->min_chunks = take_equal_turns(d, plan) ? (int)ceil_div(capacity->long_pass, capacity->chunk) : 0;

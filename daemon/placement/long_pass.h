@@ -14,6 +14,9 @@ int64_t long_pass_rows_bytes(const struct description *description, const struct
 /* The most that any device's rows can take in the longest pass. */
 int64_t long_pass_max_rows_bytes(const struct description *description, const struct capacity *capacity);
 
+/* The longest pass that the GPUs' pools have room for, in a candidate plan. */
+int long_pass_tokens_in_vram(const struct description *description, const struct plan *plan);
+
 /* Sets capacity.long_pass in a plan that is otherwise complete, and adds to the host's workspace. That comes from
  * `host_memory`, since --ram bounds only the weights. `max_pinned` is as in placement_options. */
 void long_pass_plan(const struct description *description, int64_t host_memory, int64_t max_pinned, struct plan *plan);

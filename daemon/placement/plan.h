@@ -183,6 +183,7 @@ struct plan {
     int embedding, head;          /* devices; the same if the two are tied. The output norm is with the head */
     struct layer_plan *layer;     /* [layers] */
     struct placed *placed;        /* [weight_count] */
+    const uint8_t *homes;         /* [layers][experts]: their devices, where there is no `placed` yet; or NULL */
     int followers;                /* other hosts, whose ranks count from 1 */
     bool follows;                 /* this is the plan of one: it has experts alone */
     uint8_t *holders;             /* [layers][experts]; NULL if the store holds all */

@@ -7,6 +7,7 @@
 #include <sys/param.h>
 
 #include "daemon/placement/candidate.h"
+#include "daemon/placement/estimate.h"
 #include "daemon/placement/long_pass.h"
 #include "daemon/placement/ngram.h"
 #include "daemon/placement/workspace.h"
@@ -20,6 +21,9 @@ enum {
     CONTEXT_FOR_SPEED = 8192,
     MIN_CONTEXT = 1024, /* the least that it falls to so that the model fits at all */
     DEFAULT_SEQUENCES = 64,
+    /* They fall as far as this, so that their sliding windows, which never leave VRAM, take one part in so many. */
+    MIN_WINDOW_SEQUENCES = 8,
+    WINDOW_PARTS = 8,
     MIN_STATES = 8, /* by default; where memory allows, there are so many beyond what the sequences take */
     MIN_CHUNK = 64,
     CPU_CHUNK = 512,
@@ -40,6 +44,9 @@ enum {
     MAX_PAGES = 1 << 24,
 };
 
+/* Of a long prompt's speed. A larger workspace or KV cache can leave a small GPU too little for a long pass's rows. */
+static const double MIN_PREFILL_KEPT = 0.9;
+
 int planner_base_context(const struct description *description) {
     return (int)MIN(description->context, BASE_CONTEXT);
 }
@@ -58,6 +65,21 @@ static struct capacity with_states(const struct problem *problem, struct capacit
     return capacity;
 }
 
+static int sequences_for_windows(const struct problem *problem, struct capacity capacity) {
+    const struct description *d = problem->description;
+    int64_t room = 0;
+    for (int g = 0; g < problem->gpus; g++) room += problem->gpu[g].supply - problem->gpu[g].overhead;
+    for (; capacity.sequences >= 2 * MIN_WINDOW_SEQUENCES; capacity.sequences /= 2) {
+        if (!problem->options->cache_tokens)
+            capacity.pages = (int)MIN((int64_t)capacity.sequences * pages_for(capacity.context), MAX_PAGES);
+        int64_t windows = 0;
+        for (int layer = 0; layer < description_all_layers(d); layer++)
+            windows += workspace_cache_bytes(d, &capacity, layer, false, 0);
+        if (windows <= room / WINDOW_PARTS) break;
+    }
+    return capacity.sequences;
+}
+
 static struct capacity capacity_for(const struct problem *problem, int context, int chunk) {
     const struct placement_options *options = problem->options;
     struct capacity capacity = {
@@ -70,6 +92,8 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
         .cache_type = options->cache_type,
         .has_gpus = problem->gpus > 0,
     };
+    if (capacity.window && capacity.has_gpus && !options->sequences)
+        capacity.sequences = sequences_for_windows(problem, capacity);
     if (!description_has_state(problem->description)) return capacity;
     int least = MAX(MIN_STATES, options->sequences ? 2 * capacity.sequences : 0);
     return with_states(problem, capacity, options->states ? options->states : least);
@@ -131,6 +155,7 @@ struct baseline {
     bool all_on_gpus; /* with the whole KV cache, so that the host takes no part in a pass */
     int64_t dense_on_host, max_experts_on_host, gpu_weights;
     int64_t host_need, host_spare, off_memory;
+    double prefill; /* a long prompt's tokens a second; 0 where that is no concern */
 };
 
 /* The bytes of experts that neither the store nor the expert cache has room for. */
@@ -156,6 +181,14 @@ static int64_t host_need(const struct candidate *candidate) {
     return device_total(&candidate->plan.device[DEVICE_HOST]) - candidate->optional_ram;
 }
 
+static double streamed_prefill(const struct candidate *candidate) {
+    if (!plan_streams(&candidate->plan)) return 0;
+    struct plan plan = candidate->plan;
+    plan.homes = candidate->homes;
+    plan.capacity.long_pass = long_pass_tokens_in_vram(candidate->problem->description, &plan);
+    return estimate_long_prompt(candidate->problem, &plan);
+}
+
 static struct baseline baseline_of(const struct candidate *candidate) {
     const struct plan *plan = &candidate->plan;
     const struct device_plan *host = &plan->device[DEVICE_HOST];
@@ -170,6 +203,7 @@ static struct baseline baseline_of(const struct candidate *candidate) {
         .host_need = host_need(candidate),
         .host_spare = host->supply - host_need(candidate),
         .off_memory = off_memory(plan),
+        .prefill = streamed_prefill(candidate),
     };
 }
 
@@ -183,7 +217,8 @@ static bool affordable(struct candidate *candidate, const struct baseline *base,
            candidate->experts_on_host <= base->max_experts_on_host && !(base->all_on_gpus && has_frames(plan)) &&
            base->gpu_weights - gpu_weights(plan) <= base->gpu_weights / parts &&
            (base->off_memory ? off_memory(plan) - base->off_memory <= base->off_memory / parts
-                             : !off_memory(plan) && host_need(candidate) - base->host_need <= base->host_spare / 2);
+                             : !off_memory(plan) && host_need(candidate) - base->host_need <= base->host_spare / 2) &&
+           (base->prefill == 0 || streamed_prefill(candidate) >= MIN_PREFILL_KEPT * base->prefill);
 }
 
 static void grow_chunk(struct candidate *candidate) {
@@ -236,6 +271,7 @@ static void grow_context(struct candidate *candidate, struct baseline base) {
     int most = (int)MIN(problem->description->context, MAX_DEFAULT_CONTEXT);
     if (problem->options->cache_tokens) most = (int)MIN(most, problem->options->cache_tokens);
     base.max_experts_on_host = candidate->experts_on_host + candidate->experts_on_host / CONTEXT_PARTS;
+    base.prefill = 0; /* a slower prompt is better than a refused one */
     struct baseline generous = base;
     generous.max_experts_on_host = candidate->experts_on_host + candidate->experts_on_host / LONG_CONTEXT_PARTS;
     for (capacity.context = most; capacity.context > before.context;
@@ -246,6 +282,7 @@ static void grow_context(struct candidate *candidate, struct baseline base) {
         if (!affordable(candidate, spends ? &generous : &base, capacity, spends ? LONG_CACHE_PARTS : CACHE_PARTS) ||
             (capacity.context > LONG_CONTEXT && capacity.context > tokens_in_vram(&candidate->plan) / 4 * 3))
             continue;
+        base.prefill = streamed_prefill(candidate);
         if (!problem->options->cache_tokens) grow_cache(candidate, &base);
         return;
     }

@@ -50,6 +50,9 @@ static struct report_line summary(const struct problem *problem, const struct pl
     if (plan->capacity.states)
         snprintf(states, sizeof states, ", %d states for %d sequence%s", plan->capacity.states,
                  plan->capacity.sequences, plural(plan->capacity.sequences));
+    else if (plan->capacity.window && plan->devices > 1)
+        snprintf(states, sizeof states, ", windows for %d sequence%s", plan->capacity.sequences,
+                 plural(plan->capacity.sequences));
     snprintf(line.text, sizeof line.text,
              "context length %d, KV cache %" PRId64 " tokens%s%s, chunk %d; %d thread%s, %d shard%s",
              plan->capacity.context, (int64_t)plan->capacity.pages * PAGE_TOKENS,
@@ -111,6 +114,9 @@ static void print_devices(const struct problem *problem, const struct plan *plan
             .weights = held->weights, .supply = held->supply, .read_per_token = held->read_per_token};
         if (is_listed(plan, h)) print_row(report_holder_name(h).text, &row, held->experts, out);
     }
+    int64_t ram = problem->options->ram, total = device_total(&plan->device[DEVICE_HOST]);
+    if (ram && total > ram)
+        fprintf(out, "\n--ram bounds only the weights. This plan needs %s of RAM in all.\n", size_format(total).text);
     struct report_line pool;
     for (int d = 1, lines = 0; d < plan->devices; d++)
         if (report_pool_line(plan, problem->description, d, pool.text, sizeof pool.text))
@@ -168,6 +174,9 @@ void report_table(const struct problem *problem, const struct plan *plan, FILE *
     fprintf(out, "%s (%s): %s\n\n", description->name, description->family, summary(problem, plan).text);
     print_devices(problem, plan, out);
     print_layers(description, plan, out);
+    if (plan_streams(plan))
+        fprintf(out, "an expert is streamed once for up to %d tokens of a prompt\n",
+                (int)max64(plan->capacity.long_pass, plan->capacity.chunk));
     if (description->ngram) fprintf(out, "%s\n", ngram_line(description->ngram, plan).text);
     if (description->mtp_layers && description->draft_path)
         fprintf(out, "\nThe MTP layer is from %s\n", description->draft_path);

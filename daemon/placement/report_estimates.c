@@ -36,14 +36,13 @@ static void print_hit_rates(const struct estimate *e, FILE *out) {
     if (e->hit_rate == 0) return;
     fprintf(out, "Decode is with the planned experts in VRAM, which hit %.0f%% at depth %d.\n", 100 * e->hit_rate,
             e->depth);
-    if (e->decode_at[ESTIMATED_HIT_RATES - 1] == 0) return;
-    const char *before = "The expert cache follows the routing, and may hit more:";
+    int shown = 0;
     for (int i = 0; i < ESTIMATED_HIT_RATES; i++) {
         if (e->decode_at[i] == 0) continue;
-        fprintf(out, "%s %.1f at %.0f%%", before, e->decode_at[i], 100 * HIT_RATES[i]);
-        before = ",";
+        fprintf(out, "%s %.1f at %.0f%%", shown++ ? "," : "The expert cache follows the routing, and may hit more:",
+                e->decode_at[i], 100 * HIT_RATES[i]);
     }
-    fputs(". \"kmoe status\" shows its hits.\n", out);
+    if (shown) fputs(". \"kmoe status\" shows its hits.\n", out);
 }
 
 void report_estimates(const struct problem *problem, const struct plan *plan, FILE *out) {

@@ -57,6 +57,19 @@ def test_a_gpu_whose_experts_are_all_streamed_to_another(start, start_daemon, tm
     assert logits_error(daemon.client.logits(tokens), expected) < 0.02
 
 
+@pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v4.1"])
+def test_a_gpu_with_layers_of_its_own_takes_the_experts_of_one_on_the_cpu(start, name):
+    """A chunk's sums for that layer lie where its residual stream will."""
+    case = load_family(name)
+    experts = device_rule(r"\.experts$", generate_device="cpu", prefill_device="cuda:0")
+    daemon = start(case.model, 1, 36, placing=[experts, device_rule(r"layers\.1$", generate_device="cpu")])
+    assert [(layer["feed_forward"], layer["streamed_to"]) for layer in daemon.plan["layers"][1:3]] == [
+        ("cpu", "gpu0"),
+        ("gpu0", "gpu0"),
+    ]
+    assert logits_error(daemon.client.logits(case.tokens), case.logits) <= case.tolerance
+
+
 def test_a_reply_and_a_short_prompt_run_between_its_layers(start, start_daemon):
     """The short prompt streams too, through the memory where the long one has its next experts."""
     case = load_case("qwen3-moe")

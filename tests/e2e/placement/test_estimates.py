@@ -69,6 +69,14 @@ def test_the_clock_agrees(tmp_path, memory):
     assert rows[1]["decode"] == pytest.approx(16 / reply["seconds"], rel=0.2)
 
 
+def test_the_clock_agrees_where_some_layers_are_on_the_cpu(tmp_path):
+    model, flags = write_shape(tmp_path, "qwen3-235b", 24), ("--vram", "2G", "--gpus", 1, "--chunk", 512)
+    plan = make_plan(model, "--ctx", 8192, "--ram", "1T", *flags, *with_rates(tmp_path))
+    assert {layer["attention"] for layer in plan["layers"]} == {"cpu", "gpu0"}
+    [span] = dry_run(model, "4096+1", *flags, context=8192)["spans"]
+    assert plan["estimates"][0]["prefill"][1]["rate"] == pytest.approx(4096 / span["seconds"], rel=0.2)
+
+
 @pytest.mark.parametrize("source", ["measured", "assumed"])
 def test_the_text_has_the_same_figures_and_their_source(model, tmp_path, source):
     flags = (*CPU, *(with_rates(tmp_path) if source == "measured" else ()))

@@ -1,9 +1,10 @@
 """Plans in which KV pages, staging and cached experts share a GPU's memory, from full-size headers."""
 
 import pytest
+from clocked import write_shape
 from model_shapes import write_from_header
 from plans import make_plan, run_plan
-from published_headers import SIGMOID, Header, ends, experts, gqa, heads_of, mlp, moe, norms, sizes
+from published_headers import HEADERS, SIGMOID, Header, ends, experts, gqa, heads_of, mlp, moe, norms, sizes
 
 GIB = 1 << 30
 # Each header, the bytes of a token's KV cache, and its layers with experts.
@@ -44,6 +45,35 @@ def test_every_context_keeps_streaming_and_attention_on_one_24g_gpu(models, name
     assert plan["chunk"] >= min(context, 2048) and plan["long_pass"] >= min(context, 16384)
 
 
+def test_layers_that_a_long_context_pushes_to_the_cpu_still_stream(models):
+    plan = make_plan(models["GLM-4.7"], "--gpus", 1, "--vram", "12G", "--ram", "256G", "--ctx", 131072)
+    layers = [(layer["attention"], layer["streamed_to"]) for layer in plan["layers"] if layer["experts"]]
+    assert set(layers) == {("cpu", "gpu0"), ("gpu0", "gpu0")}
+
+
+def test_a_default_kv_cache_leaves_a_small_gpu_room_for_a_long_pass(tmp_path):
+    flags = (write_shape(tmp_path, "flash-next", 48), "--gpus", 1, "--vram", "8G", "--ram", "128G", "--ctx", 131072)
+    default, large = make_plan(*flags), make_plan(*flags, "--cache-tokens", 524288, "--chunk", 4096)
+    assert default["long_pass"] >= 16384 > large["long_pass"]
+    assert f"streamed once for up to {default['long_pass']} tokens" in run_plan(*flags).stdout
+
+
+def test_sliding_windows_take_fewer_sequences_rather_than_the_vram_of_layers(tmp_path):
+    model = HEADERS["gemma-4-26B-A4B"].write(tmp_path / "model.gguf")
+    flags = (model, "--gpus", 1, "--vram", "12G", "--ram", "64G", "--ctx", 131072)
+    default, many = make_plan(*flags), make_plan(*flags, "--sequences", 64)
+    assert (default["sequences"], many["sequences"]) == (8, 64)
+    assert [{layer["attention"] for layer in plan["layers"]} for plan in (default, many)] == [{"gpu0"}, {"cpu", "gpu0"}]
+
+
+def test_decode_is_not_given_for_more_hits_than_the_cached_experts_allow(tmp_path):
+    model = HEADERS["Kimi-K2-Instruct"].write(tmp_path / "model.gguf")
+    for vram, hit_rates in ("12G", []), ("24G", [0.5, 0.7, 0.9]):
+        plan = make_plan(model, "--gpus", 1, "--vram", vram, "--ram", "1T", "--ctx", 8192, "--chunk", 512)
+        assert plan["devices"][1]["experts"]
+        assert [row["hit_rate"] for row in plan["estimates"][0]["decode_at"]] == hit_rates
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_an_unused_context_costs_no_experts_and_the_plan_says_what_a_full_one_does(models, name):
     flags, token = (models[name], *GPU, "--ram", "512G"), MODELS[name][1]
@@ -64,6 +94,13 @@ def test_an_unused_context_costs_no_experts_and_the_plan_says_what_a_full_one_do
 @pytest.mark.parametrize("name", MODELS)
 def test_the_default_context_suits_an_agent(models, name):
     assert make_plan(models[name], *GPU, "--ram", "256G")["context"] == 131072
+
+
+def test_the_plan_says_when_it_needs_more_than_the_ram_option(models):
+    flags = (models["GLM-4.7"], *GPU, "--ctx", 131072, "--ram")
+    total = make_plan(*flags, "192G")["devices"][0]["total"]
+    assert total > 192 * GIB and f"needs {total / GIB:.1f} GiB of RAM in all" in run_plan(*flags, "192G").stdout
+    assert "in all" not in run_plan(*flags, "512G").stdout
 
 
 def test_as_ram_shrinks_only_the_shortfall_lives_in_vram_alone(models):

@@ -28,7 +28,7 @@ enum {
 };
 
 #define LINGER_SECONDS 2.0
-#define PARTING_SECONDS 0.5
+#define CLOSING_SECONDS 0.5
 
 static bool is_stopping(const struct http_server *server) {
     return poll(&(struct pollfd){.fd = server->stopping, .events = POLLIN}, 1, 0) > 0;
@@ -226,7 +226,7 @@ struct http_server *http_server_start(const struct gateway *gateway, const struc
 void http_server_stop(struct http_server *server) {
     eventfd_write(server->stopping, 1);
     acceptor_join(server->acceptor);
-    for (double end = clock_seconds() + PARTING_SECONDS; server->gateway->counters->in_flight && clock_seconds() < end;)
+    for (double end = clock_seconds() + CLOSING_SECONDS; server->gateway->counters->in_flight && clock_seconds() < end;)
         usleep(2000);
     server_free(server);
 }

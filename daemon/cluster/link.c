@@ -22,9 +22,9 @@
 #define NOTE_SECONDS 0.2
 #define IDLE_TENDING_SECONDS 0.1
 #define BUSY_TENDING_SECONDS 0.0001
-#define PARTING_SECONDS 3.0
+#define CLOSING_SECONDS 3.0
 /* These are within the second that mpirun leaves between SIGTERM and SIGKILL. */
-#define FAILED_PARTING_SECONDS 0.6
+#define FAILED_CLOSING_SECONDS 0.6
 #define SUSPECT_SECONDS 0.7
 #define STUCK_SECONDS 0.3
 #define GONE "is gone: it has died, or its host or the network is down"
@@ -269,7 +269,7 @@ bool link_close(struct link *link, const char *failure, struct error *error) {
     bool first = !has_ended(link);
     if (first) link->own.kind = failure ? NOTE_FAILED : NOTE_STOPPED;
     if (first && failure) snprintf(link->own.text, sizeof link->own.text, "%s", failure);
-    double patience = failure || link->failed ? FAILED_PARTING_SECONDS : PARTING_SECONDS;
+    double patience = failure || link->failed ? FAILED_CLOSING_SECONDS : CLOSING_SECONDS;
     for (double until = clock_seconds() + patience; !part(link) && clock_seconds() < until;) nap(0.001);
     for (int rank = link->first_peer; rank < link->end_peer; rank++)
         if (!link->peers[rank].gone) lose(link, rank, GONE, "");

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/backend/cpu/futex.h"
+#include "daemon/backend/futex.h"
 #include "daemon/backend/spin.h"
 #include "daemon/model/vram_cache.h"
 #include "proto/support/clock.h"

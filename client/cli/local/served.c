@@ -157,8 +157,8 @@ uint64_t model_identity(const Kmoe__Model *model) {
     if (!model->n_files) identity = XXH3_64bits_withSeed(model->path, strlen(model->path), identity);
     for (size_t i = 0; i < model->n_files; i++) {
         const Kmoe__ModelFile *file = model->files[i];
-        uint64_t facts[] = {file->size, file->inode, (uint64_t)file->modified_ns, file->content_hash};
-        identity += XXH3_64bits(facts, sizeof facts);
+        uint64_t fields[] = {file->size, file->inode, (uint64_t)file->modified_ns, file->content_hash};
+        identity += XXH3_64bits(fields, sizeof fields);
     }
     return identity | 1;
 }

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/backend/cpu/futex.h"
+#include "daemon/backend/futex.h"
 
 /* Most waits are shorter than the first. The second is the least time between two readings of a clock. */
 #define FIRST_CHECK_SECONDS 30e-6

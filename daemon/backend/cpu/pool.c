@@ -17,7 +17,7 @@
 #include <string.h>
 
 #include "daemon/backend/cpu/affinity.h"
-#include "daemon/backend/cpu/futex.h"
+#include "daemon/backend/futex.h"
 #include "daemon/backend/spin.h"
 #include "kernels/arithmetic.h"
 #include "proto/support/clock.h"

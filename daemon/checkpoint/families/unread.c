@@ -38,7 +38,7 @@ static void accept_restated(const struct settings *s, const struct blueprint *b)
     const struct {
         const char *key, *gguf_key;
         double value;
-    } facts[] = {
+    } implied[] = {
         {"num_key_value_heads", "attention.head_count_kv", m->kv_heads},
         {"num_key_value_heads", "attention.head_count_kv", latent ? m->heads : m->kv_heads},
         {"qk_head_dim", "attention.key_length", m->key_dim},
@@ -71,8 +71,8 @@ static void accept_restated(const struct settings *s, const struct blueprint *b)
         {"routed_scaling_factor", "expert_weights_scale", routing->scale},
         {NULL, "expert_gating_func", gating[routing->scoring]},
     };
-    for (size_t i = 0; i < sizeof facts / sizeof *facts; i++)
-        setting_accept(s, facts[i].key, facts[i].gguf_key, facts[i].value);
+    for (size_t i = 0; i < sizeof implied / sizeof *implied; i++)
+        setting_accept(s, implied[i].key, implied[i].gguf_key, implied[i].value);
 }
 
 static void name_key(const struct settings *s, const char *shown, bool inert) {

@@ -141,10 +141,10 @@ static void stack_heads(const struct mixer_config *m, struct view view, int64_t 
                         struct view_stack *stack) {
     int64_t before = m->kind == MIXER_MLA ? each - m->rope->dims : 0, after = each - before - m->rope->dims;
     for (int64_t row = 0; row < view.rows; row += each) {
-        struct view turned = view_rows(view, row + before, m->rope->dims);
-        turned.paired = true;
+        struct view rotated = view_rows(view, row + before, m->rope->dims);
+        rotated.paired = true;
         if (before) output_stack(output, stack, view_rows(view, row, before));
-        output_stack(output, stack, turned);
+        output_stack(output, stack, rotated);
         if (after) output_stack(output, stack, view_rows(view, row + each - after, after));
     }
 }

@@ -182,6 +182,9 @@ int main(int argc, char **argv) {
     struct error error;
     struct daemon_options options;
     int status = EXIT_USAGE;
+    /* CUDA would load each kernel at its first launch. That takes VRAM which the plan has given away, and can wait for
+     * a graph that is itself waiting for a message. The environment may change only while there is one thread. */
+    setenv("CUDA_MODULE_LOADING", "EAGER", false);
     log_detect_journal();
     if (!daemon_options_read(&options, argc - 1, argv + 1, &error)) {
         log_error("%s", error.message);

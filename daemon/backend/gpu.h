@@ -86,6 +86,8 @@ struct gpu_module {
     /* Between these two, operations are recorded as the graph of this number, which is free, and not run. */
     void (*start_recording)(struct backend *backend, int graph);
     void (*end_recording)(struct backend *backend);
+    /* False if the driver had no memory for it. Its number is taken all the same. */
+    bool (*has_graph)(struct backend *backend, int graph);
     /* Runs the recorded operations, `begin` included, on this step, in parts that count from 0. Returns the message
      * that the caller must await before the next part; it has no mailbox after the last. */
     struct message (*replay)(struct backend *backend, int graph, const struct step *step, int part);

@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+#include "proto/support/log.h"
+
 enum { SHAPES = 4 * GPU_GRAPHS, NO_GRAPH = -1 };
 /* Of all graphs together. At 20 kernels a layer and up to 4 KiB for each, they fit in the plan's overhead. */
 enum { MAX_LAYERS = 2048 };
@@ -26,6 +28,7 @@ struct graph_cache {
     bool taken[GPU_GRAPHS];
     int graphs, layers, passes;
     atomic_bool in_parts; /* a GPU's thread has had to wait between the parts of a graph */
+    atomic_bool refused;  /* a GPU has had no memory for one */
 };
 
 /* The context of run_as_graph. */
@@ -112,10 +115,17 @@ static void run_as_graph(struct pass *pass, void *context) {
     const struct step *step = pass->step;
     if (pass->self == DEVICE_HOST) return own->program->run(pass, own->program->context);
     if (own->records) {
-        pass->recording = true;
+        struct pass recorded = *pass;
+        recorded.recording = true;
         model->gpu->start_recording(own_backend(pass), own->graph);
-        own->program->run(pass, own->program->context);
+        own->program->run(&recorded, own->program->context);
         model->gpu->end_recording(own_backend(pass));
+    }
+    if (!model->gpu->has_graph(own_backend(pass), own->graph)) {
+        if (!atomic_exchange(&model->graphs->refused, true))
+            log_warning("GPU %d has no memory left for a CUDA graph, so decode may be slower; lower --vram",
+                        pass->self - 1);
+        return own->program->run(pass, own->program->context);
     }
     for (int part = 0; !atomic_load(&model->failed); part++) {
         if (part == 1) atomic_store(&model->graphs->in_parts, true);
@@ -137,5 +147,5 @@ bool graph_run(struct model *model, const struct graph_program *program, struct 
 }
 
 bool graph_threads_stay_busy(const struct model *model) {
-    return !model->setup.graphs || atomic_load(&model->graphs->in_parts);
+    return !model->setup.graphs || atomic_load(&model->graphs->in_parts) || atomic_load(&model->graphs->refused);
 }

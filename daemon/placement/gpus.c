@@ -7,7 +7,7 @@
 
 enum {
     CONTEXT_BYTES = 512 << 20, /* a CUDA context; a GPU's free bytes are already net of it */
-    DRIVER_BYTES = 192 << 20,  /* what the driver takes later: graphs, kernels loaded on first use, rounding */
+    DRIVER_BYTES = 192 << 20,  /* what the driver takes later: graphs, and rounding */
     OTHERS_BYTES = 1 << 30,    /* for a display or another program to grow into, unless --vram says what to take */
 };
 

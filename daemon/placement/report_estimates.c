@@ -39,8 +39,9 @@ static void print_hit_rates(const struct estimate *e, FILE *out) {
     int shown = 0;
     for (int i = 0; i < ESTIMATED_HIT_RATES; i++) {
         if (e->decode_at[i] == 0) continue;
-        fprintf(out, "%s %.1f at %.0f%%", shown++ ? "," : "The expert cache follows the routing, and may hit more:",
-                e->decode_at[i], 100 * HIT_RATES[i]);
+        fprintf(out, "%s %.1f at %.0f%%",
+                shown++ ? "," : "The expert cache follows the routing, and may hit more:", e->decode_at[i],
+                100 * HIT_RATES[i]);
     }
     if (shown) fputs(". \"kmoe status\" shows its hits.\n", out);
 }

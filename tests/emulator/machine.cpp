@@ -35,6 +35,8 @@ double number(const char *name, const std::string &text, int most) {
     return value;
 }
 
+bool lazy_loading; /* as the environment said at the first call */
+
 void write_report() {
     std::string path = setting("KMOE_EMULATE_REPORT", "");
     if (path.empty()) return;
@@ -58,12 +60,13 @@ void write_report() {
     fputs("\n], \"waits\": [", file);
     for (const std::string &site : machine().wait_sites)
         fprintf(file, "%s\"%s\"", &site == &*machine().wait_sites.begin() ? "" : ", ", site.c_str());
-    fputs("]}\n", file);
+    fprintf(file, "], \"lazy_loading\": %s}\n", lazy_loading ? "true" : "false");
     fclose(file);
 }
 
 Machine *pose() {
     auto *posed = new Machine;
+    lazy_loading = setting("CUDA_MODULE_LOADING", "LAZY") != "EAGER";
     posed->gpus.resize(lround(number_setting("KMOE_EMULATE_DEVICES", "2", 16)));
     for (size_t i = 0; i < posed->gpus.size(); i++) {
         int64_t bytes = 0;

@@ -24,7 +24,7 @@ struct pinned_ring {
 
 /* A decode step is one graph, or on a GPU with a watchdog, one for each stretch between the messages that it awaits. */
 struct graph_part {
-    cudaGraphExec_t graph;
+    cudaGraphExec_t graph;   /* NULL if there was no memory for it */
     struct mailbox *awaited; /* before the next part; NULL for the last */
     int number;              /* that message's ticket, less the step's */
 };
@@ -185,6 +185,7 @@ void cuda_start_recording(struct backend *backend, int graph);
 void cuda_end_recording(struct backend *backend);
 /* Ends a part of the recording, and begins the next. */
 void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number);
+bool cuda_has_graph(struct backend *backend, int graph);
 struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part);
 void cuda_drop_graph(struct backend *backend, int graph);
 

@@ -41,6 +41,7 @@ const struct gpu_module kmoe_cuda_module = {
     .export_logits = export_logits,
     .start_recording = cuda_start_recording,
     .end_recording = cuda_end_recording,
+    .has_graph = cuda_has_graph,
     .replay = cuda_replay,
     .drop_graph = cuda_drop_graph,
     .check = cuda_check,

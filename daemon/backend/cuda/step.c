@@ -90,6 +90,15 @@ void cuda_start_recording(struct backend *backend, int graph) {
         gpu_note(&cuda->queue, cudaStreamBeginCapture(cuda->queue.stream, cudaStreamCaptureModeThreadLocal));
 }
 
+/* How much VRAM a graph takes depends on the driver, and other programs may have taken what the plan left. */
+static cudaError_t instantiate(struct graph_part *part, cudaGraph_t graph) {
+    cudaError_t result = cudaGraphInstantiate(&part->graph, graph, 0);
+    if (result != cudaErrorMemoryAllocation) return result;
+    part->graph = NULL;
+    cudaGetLastError();
+    return cudaSuccess;
+}
+
 static void end_part(struct cuda *cuda, struct graph_part part) {
     if (!cuda->recording) return;
     cuda->recording = false;
@@ -98,8 +107,7 @@ static void end_part(struct cuda *cuda, struct graph_part part) {
     if (parts) whole->parts = parts;
     cudaGraph_t graph = NULL;
     if (gpu_note(&cuda->queue, cudaStreamEndCapture(cuda->queue.stream, &graph)) &&
-        gpu_note(&cuda->queue, parts ? cudaGraphInstantiate(&part.graph, graph, 0) : cudaErrorMemoryAllocation) &&
-        parts)
+        gpu_note(&cuda->queue, parts ? instantiate(&part, graph) : cudaErrorMemoryAllocation) && parts)
         parts[whole->count++] = part;
     if (graph) cudaGraphDestroy(graph);
 }
@@ -113,6 +121,13 @@ void cuda_end_recording(struct backend *backend) {
     end_part(cuda_of(backend), (struct graph_part){0});
 }
 
+bool cuda_has_graph(struct backend *backend, int graph) {
+    const struct step_graph *whole = &((const struct cuda *)backend)->graph[graph];
+    for (int part = 0; part < whole->count; part++)
+        if (!whole->parts[part].graph) return false;
+    return true;
+}
+
 struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part) {
     struct cuda *cuda = cuda_of(backend);
     if (cuda->queue.error != cudaSuccess) return (struct message){0};
@@ -124,7 +139,8 @@ struct message cuda_replay(struct backend *backend, int graph, const struct step
 
 void cuda_drop_graph(struct backend *backend, int graph) {
     struct step_graph *whole = &cuda_of(backend)->graph[graph];
-    for (int part = 0; part < whole->count; part++) cudaGraphExecDestroy(whole->parts[part].graph);
+    for (int part = 0; part < whole->count; part++)
+        if (whole->parts[part].graph) cudaGraphExecDestroy(whole->parts[part].graph);
     free(whole->parts);
     *whole = (struct step_graph){0};
 }

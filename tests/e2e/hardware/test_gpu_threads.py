@@ -40,13 +40,25 @@ def test_no_kernel_waits_on_a_gpu_with_a_watchdog(start, gpus):
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize("fail", ["kernel:3", "kernel:40", "cudaGraphInstantiate:3", "cudaGraphLaunch:4"])
+@pytest.mark.parametrize("fail", ["kernel:3", "kernel:40", "cudaStreamBeginCapture:3", "cudaGraphLaunch:4"])
 def test_a_failure_between_the_parts_of_a_graph_ends_every_wait(start, fail):
     case = load_case("qwen3-moe")
     daemon = start(case.model, *placed(case.model, 2, 0.4, "--chunk", 47), watchdog=1, fail=fail)
     with pytest.raises(Refused, match="GPU [01] failed"):
         daemon.client.generate_ids([1], 8)
     assert daemon.wait() == 1
+
+
+@pytest.mark.parametrize(("watchdog", "fail"), [(0, "cudaGraphInstantiate:1"), (1, "cudaGraphInstantiate:3")])
+def test_a_gpu_with_no_memory_for_its_graph_launches_the_kernels_itself(start, watchdog, fail):
+    """The other GPU keeps its graph."""
+    case = load_case("qwen3-moe")
+    flags = placed(case.model, 2, 0.4, "--chunk", 47)
+    expected, daemon = reply(start(case.model, *flags), [1], 3), start(case.model, *flags, watchdog=watchdog, fail=fail)
+    got = reply(daemon, [1], 3)
+    assert got.tokens == expected.tokens
+    assert daemon.log.count("no memory left for a CUDA graph") == 1
+    assert sorted(gpu["graph_launches"] > 0 for gpu in final_report(daemon)) == [False, True]
 
 
 @pytest.mark.parametrize(("rows", "halves"), [(32, False), (33, True), (70, True)])

@@ -1,5 +1,6 @@
 """Hosts as users have them: a GPU that is shared, an older driver, a GPU out of reach, and no display at boot."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -40,6 +41,13 @@ def test_a_driver_before_12_3_records_graphs_without_overlapping_launches(start_
     flags = placed(CASE.model, 1, 1)
     old, new = (start_emulated(start_daemon, tmp_path, CASE.model, *flags, driver=driver) for driver in (12.2, 12.3))
     assert old.client.generate_ids([1], 3) == new.client.generate_ids([1], 3)
+
+
+@pytest.mark.parametrize("env", [{}, {"CUDA_MODULE_LOADING": "LAZY"}])
+def test_kernels_are_loaded_before_the_plan_unless_the_user_says_otherwise(tmp_path, monkeypatch, env):
+    monkeypatch.delenv("CUDA_MODULE_LOADING", raising=False)
+    make_plan(CASE.model, env=env | {"KMOE_EMULATE_REPORT": str(tmp_path / "report")}, bin_dir=PROGRAMS)
+    assert json.loads((tmp_path / "report").read_text())["lazy_loading"] == bool(env)
 
 
 def test_the_daemon_pins_the_store_by_itself(start_daemon, tmp_path):

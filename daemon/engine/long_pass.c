@@ -60,6 +60,7 @@ static void count_progress(struct long_run *run, int layers) {
         after = (int)(tokens * layers / pass->size.layers);
     double now = clock_seconds();
     engine_count_prefill(run->engine, after - before, 0, now - run->counted_until);
+    drafter_account_add_pass(&run->engine->account, now - run->counted_until, false);
     run->counted_until = now;
     pass->job->reached = pass->sequence.position + (int)min64(after, tokens - 1);
     pass->owed_layers -= layers - pass->layers_done;

@@ -33,7 +33,7 @@ struct drafter {
 struct drafter model_drafter(const struct model *model);
 
 /* The time that the model's own passes have spent on the drafter's hidden states since the last call, and that
- * skips_drafter would have saved. 0 with GPUs, whose work is only queued. */
+ * skips_drafter would have saved. With GPUs, an estimate. */
 double model_take_upkeep_seconds(struct model *model);
 
 /* Adds rows to the drafter's KV cache, at most capacity.chunk. A block drafter is asked for no outputs.

@@ -98,6 +98,13 @@ void forward_count_upkeep(struct pass *pass, double began, double share) {
     if (!pass->model->gpu) pass->model->upkeep_seconds += share * (clock_seconds() - began);
 }
 
+/* A GPU's work is only queued, so it cannot be timed by itself. Most of it is the last layer's, for rows that are no
+ * outputs. */
+void forward_estimate_upkeep(const struct pass *pass, double began) {
+    double share = (1 - (double)pass->step->outputs / pass->step->tokens) / pass->d->layers;
+    if (pass->model->gpu && pass_keeps_rows(pass)) pass->model->upkeep_seconds += share * (clock_seconds() - began);
+}
+
 bool forward_layers(struct pass *pass, int first) {
     bool keeps_rows = pass_keeps_rows(pass);
     for (int layer = first; layer < pass->d->layers; layer++) {
@@ -166,11 +173,13 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
     if (!atomic_load(&model->failed)) ngram_begin(model, sequences, count);
     vram_pool_prepare(model, sequences, count);
     fill_batch(model, sequences, count);
+    double began = clock_seconds();
     bool streams = model->streaming && model->batch.step.tokens >= MIN_STREAMING_TOKENS &&
                    !(model->batch.may_defer && model_defers_experts(model));
     bool done = streams
                     ? run_streaming(model, error)
                     : overlap_run(model, &(struct graph_program){.run = run_pass, .layers = model->d->layers}, error);
+    forward_estimate_upkeep(&model->pass, began);
     model->upcoming_count = 0;
     return done;
 }

@@ -6,6 +6,7 @@
 
 #include "daemon/model/long_pass.h"
 #include "daemon/model/vram_pool.h"
+#include "proto/support/clock.h"
 
 bool long_pass_take_memory(struct model *model, struct error *error) {
     const struct capacity *capacity = &model->plan->capacity;
@@ -224,7 +225,9 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
     p->context = context;
     p->stop_layer = layered ? p->shape.end_layer : p->shape.chunks;
     p->lacks_rows = false;
+    double began = clock_seconds();
     if (!pass_run(model, layered ? run_items : pipeline_run_chunks, p, error)) return false;
+    forward_estimate_upkeep(&p->chunks[0].view[DEVICE_HOST].pass, began);
     *layers_done = *(layered ? &p->shape.first_layer : &p->done) = p->stop_layer;
     return !p->lacks_rows || fail(error, "%s", p->rows_error.message);
 }

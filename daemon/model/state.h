@@ -160,6 +160,8 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
 void forward_end_layer(struct pass *pass, int layer);
 /* Counts this share of the time since `began` as work for the drafter. */
 void forward_count_upkeep(struct pass *pass, double began, double share);
+/* With GPUs, in place of that, after a whole pass. */
+void forward_estimate_upkeep(const struct pass *pass, double began);
 /* The rest of a pass that has come to this layer, up to its first logits. */
 void forward_from(struct pass *pass, int layer);
 /* The last part of that, after the layers and any taps. */

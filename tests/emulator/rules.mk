@@ -59,6 +59,7 @@ $(EMULATED)/tests/block_confidence: $(call objects,tests/e2e/engine/block_confid
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
 e2e-block_drafters: $(EMULATED)/tests/block_confidence
+e2e-useless_drafts: $(EMULATED)/tests/clocked
 
 # The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
 CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))

@@ -208,6 +208,20 @@ QWEN35 = LAYERS | {
     "dflash_config": {"block_size": 16, "mask_token_id": 248077, "target_layer_ids": [1, 6, 11, 16, 22, 27, 32, 37]},
     "tie_word_embeddings": True, "bos_token_id": None, "eos_token_id": 248044, "dtype": "bfloat16",
 }  # fmt: skip
+
+
+def test_a_drafters_window_layers_keep_only_their_windows(tmp_path):
+    """Five of its six layers have one. A layer takes 4 KiB a token."""
+    tensors = {renamed(own, GROUPED_NAMES): Tensor(shape, "BF16") for own, shape in grouped_shapes(QWEN35, 8).items()}
+    model, flags = HEADERS["Qwen3.5-35B-A3B"].write(tmp_path / "m.gguf"), ("--gpus", 0, "--ram", "2T", "--ctx", 262144)
+    flags += ("--cache-tokens", 262144, "--states", 128)
+    plain, drafted = (
+        make_plan(model, *flags, *more)["devices"][0]["cache"]
+        for more in (("--speculation", "off"), ("--draft-model", write_folder(tmp_path / "d", QWEN35, tensors)))
+    )
+    assert (drafted - plain) / 4096 == pytest.approx(262144 + 5 * 32768, rel=0.05)
+
+
 GLM53 = QWEN35 | {
     "architectures": ["DFlash2DraftModel"], "vocab_size": 154880, "hidden_size": 4096, "intermediate_size": 12288,
     "num_hidden_layers": 5, "layer_types": ["sliding_attention"] * 5, "is_causal": False, "num_target_layers": 45,

@@ -122,6 +122,23 @@ def test_a_long_prompt(start_daemon, tmp_path, isa):
     assert block_error(client, pair, TOKENS) < 0.003
 
 
+def test_window_pages_serve_again_once_the_window_has_left_them(start_daemon, tmp_path):
+    """The drafter's pool has 8 pages, and the prompt takes 10."""
+    pair = PAIRS["dflash"]()
+    model, flags = pair.write(tmp_path, "folder")
+    client = start_daemon(model, *flags, *ONE_CORE, "--ctx", 1024, "--chunk", 40, "--sequences", 1, *FIXED).client
+    assert block_error(client, pair, TOKENS) < 0.003
+
+
+def test_more_replies_than_the_drafter_has_window_pages_for(start_daemon, tmp_path):
+    model, flags = PAIRS["dflash"]().write(tmp_path, "folder")
+    many = ("--ctx", 128, "--cache-tokens", 65536, "--sequences", 300, "--chunk", 1024)
+    client = start_daemon(model, *flags, *ONE_CORE, *many, "--speculation", "mtp", "--draft-tokens", 1).client
+    request = {"tokens": TOKENS[:2], "max_tokens": 4, "ignore_eos": True, "sampling": SAMPLING}
+    replies = [client.collect_generated(sent) for sent in [client.send(generate=request) for _ in range(300)]]
+    assert all(ids_of(reply) == ids_of(replies[0]) for reply in replies) and replies[0].usage.drafted_tokens
+
+
 @pytest.mark.parametrize(("kind", "gpus"), [("dflash2", 0), ("deepseek_v41", 0), ("dspark", 0), ("dspark", 1)])
 def test_replies_that_draft_together_each_get_their_own_blocks(start_daemon, tmp_path, kind, gpus):
     pair = PAIRS[kind]()

@@ -132,10 +132,10 @@ def test_window_pages_serve_again_once_the_window_has_left_them(start_daemon, tm
 
 def test_more_replies_than_the_drafter_has_window_pages_for(start_daemon, tmp_path):
     model, flags = PAIRS["dflash"]().write(tmp_path, "folder")
-    many = ("--ctx", 128, "--cache-tokens", 65536, "--sequences", 300, "--chunk", 1024)
+    many = ("--ctx", 128, "--cache-tokens", 65536, "--sequences", 250, "--chunk", 1024)
     client = start_daemon(model, *flags, *ONE_CORE, *many, "--speculation", "mtp", "--draft-tokens", 1).client
-    request = {"tokens": TOKENS[:2], "max_tokens": 4, "ignore_eos": True, "sampling": SAMPLING}
-    replies = [client.collect_generated(sent) for sent in [client.send(generate=request) for _ in range(300)]]
+    request = {"tokens": TOKENS[:66], "max_tokens": 16, "ignore_eos": True, "sampling": SAMPLING}
+    replies = [client.collect_generated(sent) for sent in [client.send(generate=request) for _ in range(250)]]
     assert all(ids_of(reply) == ids_of(replies[0]) for reply in replies) and replies[0].usage.drafted_tokens
 
 

@@ -15,7 +15,11 @@ def write_useless_drafter(folder, model, kind):
     """Its head lacks token 0."""
     plan = make_plan(model, "--gpus", 0, "--ram", "2T")
     hidden, layers = plan["settings"]["hidden"], plan["settings"]["layers"]
-    config = LAYERS | {"hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": VOCABULARIES[model.name.rsplit("-", 1)[0]]}
+    config = LAYERS | {
+        "hidden_size": hidden,
+        "intermediate_size": 3 * hidden,
+        "vocab_size": VOCABULARIES[model.name.rsplit("-", 1)[0]],
+    }
     config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "layer_types": None}
     config |= {"num_hidden_layers": 1 if kind == "eagle3" else 5}
     if kind == "eagle3":

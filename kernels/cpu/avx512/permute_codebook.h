@@ -34,11 +34,11 @@ INLINE table_bytes permute_128(const table_bytes table[2], table_bytes at, uint6
                _mm512_mask2_permutex2var_epi8((__m512i)table[0], (__m512i)at, mask, (__m512i)table[1]));
 }
 
-/* Byte b of each word gets that word's bits from first + b * stride on. Those past its end are anything. */
+/* Byte b of each word gets that word's bits from first + b * stride on. Those outside it are anything; first >= -8. */
 INLINE table_bytes pick_fields(table_bytes words, int first, int stride) {
-    const uint32_t places = BYTES(first) + 0x03020100U * stride, in_next_word = places + BYTES(32);
+    const uint32_t places = BYTES(first + 64) + 0x03020100U * stride, in_next_word = places + BYTES(32);
     const uint64_t both = (uint64_t)in_next_word << 32 | places;
-    VBMI_BYTES(((vuint)words)[i / 4] >> (both >> i % 4 * 8 & 31),
+    VBMI_BYTES((uint64_t)((vuint)words)[i / 4] << 8 >> (((both >> i % 4 * 8) + 8) & 63),
                _mm512_multishift_epi64_epi8(_mm512_set1_epi64((int64_t)both), (__m512i)words));
 }
 
@@ -50,8 +50,20 @@ INLINE uint64_t bytes_with_bit(table_bytes bytes, int bit) {
     VBMI_MASK(bytes[i] >> bit & 1, _mm512_test_epi8_mask((__m512i)bytes, _mm512_set1_epi8((char)(1 << bit))));
 }
 
+/* Those whose bits under `mask` are `value`. */
+INLINE uint64_t bytes_with(table_bytes bytes, int mask, int value) {
+    VBMI_MASK((bytes[i] & mask) == value,
+              _mm512_cmpeq_epi8_mask((__m512i)(bytes & (uint8_t)mask), _mm512_set1_epi8((char)value)));
+}
+
 INLINE uint64_t bytes_below(table_bytes bytes, table_bytes limits) {
     VBMI_MASK(bytes[i] < limits[i], _mm512_cmplt_epu8_mask((__m512i)bytes, (__m512i)limits));
+}
+
+INLINE vuint select_bits(uint32_t mask, vuint yes, vuint no) {
+    enum { FIRST_UNDER_THIRD_ELSE_SECOND = 0xE4 };
+    return (vuint)X86(ternarylogic_epi32)((x86_ints)yes, (x86_ints)no, (x86_ints)(mask + (vuint){0}),
+                                          FIRST_UNDER_THIRD_ELSE_SECOND);
 }
 
 enum { IQ1_BUCKET = 16, SIGN_PLACES = 3 };
@@ -93,31 +105,42 @@ static void prepare_permutations(void) {
     }
 }
 
-/* One plane's bytes at 64 indices, whose bits from 8 on are the lowest of `high`. */
-INLINE table_bytes look_up_plane(enum weight_type type, int plane, table_bytes low, table_bytes high) {
+INLINE bool is_iq1(enum weight_type type) {
+    return codebook_start(type) == CODEBOOK_IQ1;
+}
+
+/* One plane's bytes, for four entries of a group from `entry` on. */
+INLINE table_bytes look_up_plane(enum weight_type type, struct lanes lanes, int plane, int group, int entry) {
     const int high_bits = codebook_index_bits(type) - 8;
-    if (high_bits == 3 && plane) {
-        table_bytes bucket = (table_bytes)(((vuint)low >> 4 & BYTES(15)) | ((vuint)high << 4 & ~BYTES(15)));
+    table_bytes low = (table_bytes)lanes_line(lanes, index_line(type, group, entry)), high = {0};
+    if (high_bits)
+        high = pick_fields((table_bytes)high_index_word(type, lanes, group), high_index_bit(type, entry),
+                           high_index_bit(type, 1) - high_index_bit(type, 0));
+    if (is_iq1(type) && plane) {
+        table_bytes bucket = (table_bytes)select_bits(BYTES(15), (vuint)low >> 4, (vuint)high << 4);
         return choose_bytes(bytes_below(low, permute_128(permuted.change, bucket, ~0UL)),
                             permute_128(permuted.first, bucket, ~0UL), permute_128(permuted.last, bucket, ~0UL));
     }
     const table_bytes *table = permuted.planes[plane] + codebook_start(type) / 64;
-    const uint64_t upper = bytes_with_bit(low, 7), lower = bytes_below(low, (table_bytes){0} + 128);
-    table_bytes found[8];
+    const uint64_t upper = bytes_with_bit(low, 7);
+    if (!high_bits) return permute_128(table + 2, permute_128(table, low, bytes_with(low, 128, 0)), upper);
+    /* A permutation overwrites its indices, so up to four take turns on one register, each under a mask. */
+    const int turns = (int)min64(1 << high_bits, 4), registers = (2 << high_bits) / turns;
+    table_bytes found[4] = {low, low, low, low};
     UNROLLED
-    for (int64_t i = 0; i < 1 << high_bits; i++)
-        found[i] = permute_128(table + 4 * i + 2, permute_128(table + 4 * i, low, lower), upper);
-    UNROLLED
-    for (int bit = 0; bit < high_bits; bit++) {
+    for (int64_t turn = 0; turn < turns; turn++) {
+        const uint64_t mask = bytes_with(high, turns - 1, (int)turn);
         UNROLLED
-        for (int i = 0; i < 1 << high_bits; i += 2 << bit)
-            found[i] = choose_bytes(bytes_with_bit(high, bit), found[i + (1 << bit)], found[i]);
+        for (int64_t r = 0; r < registers; r++)
+            found[r] = permute_128(table + 4 * (r / 2 * turns + turn) + r % 2 * 2, found[r], mask);
     }
-    return found[0];
+    const table_bytes early = choose_bytes(upper, found[1], found[0]), late = choose_bytes(upper, found[3], found[2]);
+    return registers == 2 ? early : choose_bytes(bytes_with_bit(high, 2), late, early);
 }
 
+/* IQ1's first plane alone would fill the registers, so its look-ups are done for a whole block, a plane at a time. */
 typedef struct permuted_block {
-    char unused;
+    table_bytes planes[2][8];
 } codebook_block;
 
 typedef struct permuted_group {
@@ -126,20 +149,25 @@ typedef struct permuted_group {
 } codebook_group;
 
 INLINE void codebook_begin(enum weight_type type, struct lanes lanes, codebook_block *block) {
-    (void)type, (void)lanes, (void)block;
+    if (!is_iq1(type)) return;
+    UNROLLED
+    for (int plane = 0; plane < 2; plane++) {
+        __asm__ volatile("" ::: "memory"); /* or the compiler keeps both planes' tables, by spilling them */
+#pragma GCC unroll 1
+        for (int g = 0; g < 8; g += 2) {
+            UNROLLED
+            for (int i = 0; i < 2; i++) block->planes[plane][g + i] = look_up_plane(type, lanes, plane, (g & 6) + i, 0);
+        }
+    }
 }
 
 INLINE codebook_group codebook_take_group(enum weight_type type, struct lanes lanes, const codebook_block *block,
                                           int g) {
-    (void)block;
     codebook_group group = {.signs = group_signs(type, lanes, g)};
     UNROLLED
     for (int e = 0; e < group_entries(type); e += 4) {
-        table_bytes low = (table_bytes)lanes_line(lanes, index_line(type, g, e)), high = {0};
-        if (codebook_index_bits(type) > 8)
-            high = pick_fields((table_bytes)high_index_word(type, lanes, g), high_index_bit(type, e),
-                               high_index_bit(type, 1) - high_index_bit(type, 0));
-        const table_bytes planes[2] = {look_up_plane(type, 0, low, high), look_up_plane(type, 1, low, high)};
+        const table_bytes planes[2] = {is_iq1(type) ? block->planes[0][g] : look_up_plane(type, lanes, 0, g, e),
+                                       is_iq1(type) ? block->planes[1][g] : look_up_plane(type, lanes, 1, g, e)};
         UNROLLED
         for (int i = 0; i < 2; i++)
             group.fields[e / 2 + i] =
@@ -157,15 +185,16 @@ INLINE void codebook_keep(enum weight_type type, codebook_group *group) {
     (void)group; /* KEEP is empty under SIMDe */
 }
 
-/* Three steps share a shift of the signs. */
+/* IQ1's levels need no table: they are 8 times a magnitude, plus 2 unless the entry's sign is set. Of the other types,
+ * three steps share a shift of the signs. */
 INLINE vuint codebook_step(enum weight_type type, codebook_group *group, int step) {
-    const int place = type == TYPE_IQ1_S ? 0 : step % SIGN_PLACES;
-    const uint32_t mask = BYTES(magnitude_mask(type));
-    vuint signs = type == TYPE_IQ1_S ? group->signs : move_bits(group->signs, step - place, 3);
+    if (is_iq1(type)) {
+        vuint twos = ~(type == TYPE_IQ1_S ? group->signs : move_bits(group->signs, step | 1, 1)) & BYTES(2);
+        return select_bits(BYTES(3 << 3), (vuint)pick_fields(group->fields[step % 2], step / 2 * 8 - 3, 2), twos);
+    }
+    const int place = step % SIGN_PLACES;
     vuint magnitudes = (vuint)(group_entries(type) == 4 ? pick_fields(group->fields[step % 2], step / 2 * 8, 2)
                                                         : pick_fields(group->fields[step / 2], step % 2 * 16, 4));
-    enum { FIRST_UNDER_THIRD_ELSE_SECOND = 0xE4 };
-    x86_ints index = X86(ternarylogic_epi32)((x86_ints)magnitudes, (x86_ints)signs, (x86_ints)(mask + (vuint){0}),
-                                             FIRST_UNDER_THIRD_ELSE_SECOND);
+    vuint index = select_bits(BYTES(magnitude_mask(type)), magnitudes, move_bits(group->signs, step - place, 3));
     return (vuint)permute_64(permuted.levels[type][place], (table_bytes)index);
 }

@@ -39,7 +39,9 @@ INLINE void add_steps(struct tile_shape shape, const struct unpacked_block *bloc
             levels[v] = shape.direct ? step_levels(shape.type, from->lanes[v], (int)group, step)
                                      : block->levels[v][group][step];
         EACH_SUM(shape) {
-            sums[t][v] = dot_bytes(sums[t][v], levels[v], from->inputs[t] + group * GROUP_VALUES, step);
+            const uint8_t *inputs = from->inputs[t] + group * GROUP_VALUES;
+            sums[t][v] = shape.vectors == 1 ? dot_bytes_once(sums[t][v], levels[v], inputs, step)
+                                            : dot_bytes(sums[t][v], levels[v], inputs, step);
             PIN(sums[t][v]);
         }
     }
@@ -97,8 +99,8 @@ INLINE void add_codebook_group(struct tile_shape shape, const struct scales *sca
         vint scale = scales->of_part[g * (method.parts / 8) + step / part_steps(method.parts)];
         UNROLLED
         for (int t = 0; t < shape.tokens; t++) {
-            sums[t] = dot_bytes(step % method.run_steps ? sums[t] : (vsum){0}, levels,
-                                from->inputs[t] + g * GROUP_VALUES, step);
+            sums[t] = dot_bytes_once(step % method.run_steps ? sums[t] : (vsum){0}, levels,
+                                     from->inputs[t] + g * GROUP_VALUES, step);
             KEEP(sums[t]);
             if ((step + 1) % method.run_steps) continue;
             totals[t] = add_part(method, totals[t], sums[t], scale);

@@ -90,6 +90,18 @@ INLINE vfloat blend(vint mask, vfloat yes, vfloat no) {
 #include "kernels/cpu/vector/x86.h"
 #endif
 
+/* dot_bytes, where no other vector takes those inputs. AVX-512 can then broadcast them in the same instruction, which
+ * GCC does not see. */
+INLINE vsum dot_bytes_once(vsum sum, vuint levels, const uint8_t *inputs, int step) {
+#if VNNI && LANES == 16 && !defined(KMOE_SIMDE) && !defined(KMOE_SMALL_KERNELS)
+    const uint8_t(*four)[4] = (const uint8_t(*)[4])inputs + step;
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(levels), "m"(*four));
+    return sum;
+#else
+    return dot_bytes(sum, levels, inputs, step);
+#endif
+}
+
 /* Adding this leaves a small value's nearest integer in the low bits. */
 #define ROUNDING_BIAS 0x1.8p23F
 

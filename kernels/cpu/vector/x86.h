@@ -270,10 +270,12 @@ INLINE int32_t largest_int_lane(vint v) {
     return _mm_cvtsi128_si32(_mm_max_epi32(q, _mm_srli_epi64(q, 32)));
 }
 
-/* For AVX2, GCC would convert one lane at a time. */
+/* GCC would convert one lane at a time. */
 INLINE vbyte low_bytes(vint words) {
-#if LANES == 16
+#if LANES == 16 && defined(KMOE_SIMDE)
     return __builtin_convertvector(words, vbyte);
+#elif LANES == 16
+    return (vbyte)_mm512_cvtepi32_epi8((__m512i)words);
 #else
     __m256i fours = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
     return (vbyte)_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0];

@@ -142,12 +142,23 @@ static void deliver_groups(const struct mlp_batch *f, int64_t first, int64_t las
     }
 }
 
+/* What describes a layer's weights was last read a token ago, and has left the CPU's caches. Reaching a matrix takes
+ * four dependent loads, which overlap here, and would each hold up all workers later. */
+static void prefetch_layer(const struct cpu *cpu, const struct layer *layer) {
+    cpu_prefetch(layer, sizeof *layer);
+    for (int role = 0; role < ROLE_COUNT; role++) cpu_prefetch(layer->of[role], sizeof(struct weight));
+    for (int role = 0; role < ROLE_COUNT; role++)
+        if (layer->of[role]) cpu_prefetch(plan_pieces(cpu->setup.plan, layer->of[role], 0), sizeof(struct piece));
+}
+
 /* The sums grow in the worker's scratch: rows of the output lie a power of two apart, and would evict each other. */
 static void down_task(void *context, struct task task) {
     const struct mlp_batch *f = context;
     const struct cpu *cpu = f->cpu;
     const struct mlp_slice *slices = shard_slices(cpu, task.shard);
     int64_t hidden = f->job->routed.width;
+    if (task.first == 0 && task.shard == 0 && f->job->layer + 1 < cpu->d->layers)
+        prefetch_layer(cpu, &cpu->d->layer[f->job->layer + 1]);
     struct index_range own = layout_down_rows(hidden, f->group_shards, task.shard);
     int64_t row = task.first * MATMUL_ROWS, rows = min64(task.end * MATMUL_ROWS, own.length) - row;
     float *sums = worker_scratch(cpu, task);

@@ -18,6 +18,9 @@ struct cpu_kernels {
 
     /* The largest value, or NaN if any is NaN. */
     float (*maximum)(const float *values, int64_t count);
+    /* The places of the k largest values, largest first, and of equal ones the earliest. Those become -inf. At least k
+     * are above that, and none is NaN. */
+    void (*top_k)(float *values, int count, int k, int32_t *places);
     /* out[i] = exp((values[i] - shift) * scale), where no exponent is above 0 and -inf gives 0; returns their sum.
      * `out` may be `values`. */
     float (*exp_sum)(const float *values, float shift, float scale, float *out, int64_t count);

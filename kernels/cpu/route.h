@@ -14,4 +14,4 @@ void cpu_scale_mix(const struct routing *routing, const float *scales, const int
 
 /* As cpu_route, but the experts are those `listed` [top_k]. */
 void cpu_route_by_table(const struct cpu_kernels *kernels, const struct routing *routing, float *logits,
-                        const float *listed, int32_t *chosen, float *mix);
+                        const float *listed, float *scratch, int32_t *chosen, float *mix);

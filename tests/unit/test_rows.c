@@ -120,6 +120,23 @@ static void the_maximum_shows_nan_in_any_place(void **state) {
     }
 }
 
+/* There are few different values, so most places are decided by the order of equal ones. */
+static void top_k_takes_the_largest_and_the_earliest_of_equals(void **state) {
+    (void)state;
+    EACH_TABLE(table) {
+        for (const int *count = COUNTS; count < COUNTS + COUNT_OF(COUNTS); count++) {
+            float values[577], left[577];
+            int32_t places[12], k = (int32_t)min64(12, (*count + 1) / 2), found = 0;
+            for (int i = 0; i < *count; i++) values[i] = left[i] = i % 5 == 3 ? -INFINITY : roundf(noise_float() * 9);
+            table->top_k(left, *count, k, places);
+            for (int value = 99; value > -99; value--)
+                for (int i = 0; i < *count && found < k; i++)
+                    if (values[i] == (float)value) assert_int_equal(places[found++], i);
+            assert_int_equal(found, k);
+        }
+    }
+}
+
 static void halves_round_to_even_and_saturate(void **state) {
     (void)state;
     enum { COUNT = 45 };
@@ -204,6 +221,7 @@ int main(void) {
         cmocka_unit_test(operations_in_place),
         cmocka_unit_test(geglu_is_gelu_in_its_tanh_form),
         cmocka_unit_test(the_maximum_shows_nan_in_any_place),
+        cmocka_unit_test(top_k_takes_the_largest_and_the_earliest_of_equals),
         cmocka_unit_test(halves_round_to_even_and_saturate),
         cmocka_unit_test(a_q8_kv_cache_is_within_half_a_step),
         cmocka_unit_test(inputs_are_encoded_bit_for_bit),

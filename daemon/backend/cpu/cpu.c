@@ -73,7 +73,8 @@ static void choose_task(void *context, struct task task) {
         int32_t *choices = routed_choices(&o->routed, t);
         int64_t token = cpu->step->token[o->tokens < cpu->step->tokens ? cpu->step->output_row[t] : t];
         if (table)
-            cpu_route_by_table(cpu->kernels, routing, logits, table + token * routing->top_k, choices, mix);
+            cpu_route_by_table(cpu->kernels, routing, logits, table + token * routing->top_k, worker_scratch(cpu, task),
+                               choices, mix);
         else
             cpu_route(cpu->kernels, routing, logits, cpu_vector(cpu, o->choice_bias), worker_scratch(cpu, task),
                       choices, mix);

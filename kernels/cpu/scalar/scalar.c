@@ -12,6 +12,15 @@ static float maximum_scalar(const float *values, int64_t count) {
     return largest;
 }
 
+static void top_k_scalar(float *values, int count, int k, int32_t *places) {
+    for (int32_t *best = places; best < places + k; best++) {
+        *best = 0;
+        for (int i = 1; i < count; i++)
+            if (values[i] > values[*best]) *best = i;
+        values[*best] = -INFINITY;
+    }
+}
+
 static float exp_sum_scalar(const float *values, float shift, float scale, float *out, int64_t count) {
     double sum = 0;
     for (int64_t i = 0; i < count; i++) sum += out[i] = expf((values[i] - shift) * scale);
@@ -280,6 +289,7 @@ static int64_t burst_scalar(void) {
 
 void install_scalar(struct cpu_kernels *table) {
     table->maximum = maximum_scalar;
+    table->top_k = top_k_scalar;
     table->exp_sum = exp_sum_scalar;
     table->rms_norm = rms_norm_scalar;
     table->sum_squares = sum_squares_scalar;

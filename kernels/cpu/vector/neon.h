@@ -93,8 +93,14 @@ INLINE float sum_lanes(vfloat v) {
     return vaddvq_f32(v);
 }
 
-INLINE int sum_16_levels(const int8_t *levels) {
-    return vaddlvq_s8(vld1q_s8(levels));
+INLINE struct half_sums sum_half_groups(const int8_t *levels) {
+    struct half_sums sums;
+    UNROLLED
+    for (int64_t g = 0; g < 8; g++) {
+        sums.first[g] = vaddlvq_s8(vld1q_s8(levels + 32 * g));
+        sums.second[g] = vaddlvq_s8(vld1q_s8(levels + 32 * g + 16));
+    }
+    return sums;
 }
 
 #ifdef I8MM

@@ -15,6 +15,23 @@ static float KERNEL(maximum)(const float *values, int64_t count) {
     return largest_int_lane(~ordered & 1) ? NAN : largest_lane(largest);
 }
 
+/* A pass for each place. It takes no branch on the values, which would mostly be mispredicted. */
+static void KERNEL(top_k)(float *values, int count, int k, int32_t *places) {
+    vint lanes;
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    for (int32_t *best = places; best < places + k; best++) {
+        vfloat largest = splat(-INFINITY);
+        vint from_end = {0}; /* of each lane's first largest value */
+        for (int i = 0; i < count; i += LANES) {
+            vfloat v = load_some(values + i, count - i, -INFINITY);
+            from_end = (vint)blend(v > largest, (vfloat)(count - i - lanes), (vfloat)from_end);
+            largest = larger(v, largest);
+        }
+        *best = count - largest_int_lane(from_end & (largest == largest_lane(largest)));
+        values[*best] = -INFINITY;
+    }
+}
+
 static float KERNEL(exp_sum)(const float *values, float shift, float scale, float *out, int64_t count) {
     vfloat sum = {0};
     for (int64_t i = 0; i < count; i += LANES) {
@@ -93,12 +110,14 @@ static void KERNEL(rotate)(float *values, const float *cos_sin, int64_t pairs, b
 /* Magnitudes are compared as integers, so that NaN is the largest. */
 INLINE float largest_magnitude(const float *values, int count) {
     vint magnitudes = {0};
+    UNROLLED
     for (int i = 0; i < count; i += LANES)
         magnitudes = larger_ints(magnitudes, (vint)load_words(values + i) & 0x7FFFFFFF);
     return float_from_bits(largest_int_lane(magnitudes));
 }
 
 INLINE void round_to_levels(const float *values, float inverse, int8_t *levels, int count) {
+    UNROLLED
     for (int i = 0; i < count; i += LANES) {
         vbyte bytes = low_bytes((vint)(load(values + i) * inverse + ROUNDING_BIAS));
         memcpy(levels + i, &bytes, sizeof bytes);
@@ -137,31 +156,35 @@ static void KERNEL(to_cache)(enum cache_type type, const float *values, uint8_t 
 }
 
 static void KERNEL(encode_narrow)(const float *values, void *out, int64_t count) {
-    for (int64_t group = 0; group < count / 32; group++) {
-        struct narrow_input *block = (struct narrow_input *)out + group / 8;
-        int8_t *levels = block->levels + group % 8 * 32;
-        float scale = quantise(values + 32 * group, levels, 32);
-        block->scales[group % 8] = scale;
-        int first = sum_16_levels(levels), second = sum_16_levels(levels + 16);
-        block->sums[group % 8] = scale * (float)(first + second);
-        block->nvfp4_offsets[group % 8 * 2] = scale * (float)(-NVFP4_CENTRE * first);
-        block->nvfp4_offsets[group % 8 * 2 + 1] = scale * (float)(-NVFP4_CENTRE * second);
+    for (struct narrow_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
+        const int64_t groups = min64(count, INPUT_BLOCK) / 32;
+        for (int64_t g = 0; g < groups; g++) block->scales[g] = quantise(values + 32 * g, block->levels + 32 * g, 32);
+        memset(block->levels + 32 * groups, 0, INPUT_BLOCK - 32 * groups);
+        const struct half_sums sums = sum_half_groups(block->levels);
+        for (int64_t g = 0; g < groups; g++) {
+            block->sums[g] = block->scales[g] * (float)(sums.first[g] + sums.second[g]);
+            block->nvfp4_offsets[2 * g] = block->scales[g] * (float)(-NVFP4_CENTRE * sums.first[g]);
+            block->nvfp4_offsets[2 * g + 1] = block->scales[g] * (float)(-NVFP4_CENTRE * sums.second[g]);
+        }
     }
 }
 
+/* Levels are summed in a second pass, since a load waits for narrower stores just before it. The shuffles give
+ * wide_sum_place's order. */
 static void KERNEL(encode_wide)(const float *values, void *out, int64_t count) {
-    for (struct wide_input *block = out; count > 0; block++, values += INPUT_BLOCK, count -= INPUT_BLOCK) {
+    struct wide_input *const first = out, *const end = first + count / INPUT_BLOCK;
+    for (struct wide_input *block = first; block < end; block++, values += INPUT_BLOCK)
         block->scale = quantise(values, block->levels, INPUT_BLOCK);
+    for (struct wide_input *block = first; block < end; block++) {
+        const struct half_sums halves = sum_half_groups(block->levels);
+        const group_sums whole = halves.first + halves.second;
+        const group_sums of_16[2] = {__builtin_shufflevector(halves.first, halves.second, 0, 1, 8, 9, 2, 3, 10, 11),
+                                     __builtin_shufflevector(halves.first, halves.second, 4, 5, 12, 13, 6, 7, 14, 15)};
+        const group_sums of_32 = __builtin_shufflevector(whole, whole, 0, 2, 1, 3, 4, 6, 5, 7);
+        memcpy(block->sums_of_16, of_16, sizeof of_16);
+        memcpy(block->sums_of_32, &of_32, sizeof of_32);
         int sum = 0;
-        UNROLLED
-        for (int g = 0; g < 8; g++) {
-            const int8_t *levels = block->levels + (int64_t)32 * g;
-            int first = sum_16_levels(levels), second = sum_16_levels(levels + 16);
-            block->sums_of_16[wide_sum_place(2 * g)] = (int16_t)first;
-            block->sums_of_16[wide_sum_place(2 * g + 1)] = (int16_t)second;
-            block->sums_of_32[wide_sum_place(g)] = (int16_t)(first + second);
-            sum += first + second;
-        }
+        for (int g = 0; g < 8; g++) sum += whole[g];
         block->sum = (int16_t)sum;
 #if !VNNI
         find_run_peaks(block->levels, block->run_peaks);
@@ -184,6 +207,7 @@ static int64_t KERNEL(burst_floats)(void) {
 
 static void install_rows(struct cpu_kernels *table) {
     table->maximum = KERNEL(maximum);
+    table->top_k = KERNEL(top_k);
     table->exp_sum = KERNEL(exp_sum);
     table->rms_norm = KERNEL(rms_norm);
     table->sum_squares = KERNEL(sum_squares);

@@ -30,6 +30,12 @@ typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef int8_t vbyte __attribute__((vector_size(LANES)));
 typedef float quad __attribute__((vector_size(16)));
 
+/* For the eight groups of 32 inputs in a block: the sums of each one's first 16 levels, and of its others. */
+typedef int16_t group_sums __attribute__((vector_size(16)));
+struct half_sums {
+    group_sums first, second;
+};
+
 /* Sums of products of bytes. Casts inside a chain of them would make GCC copy each from register to register. */
 #if VNNI
 typedef vint vsum;

@@ -288,9 +288,16 @@ INLINE float sum_lanes(vfloat v) {
     return (q[0] + q[2]) + (q[1] + q[3]);
 }
 
-/* psadbw sums unsigned bytes, eight at a time. */
-INLINE int sum_16_levels(const int8_t *levels) {
-    __m128i raised = _mm_xor_si128(_mm_loadu_si128((const void *)levels), _mm_set1_epi8(-128));
-    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
-    return (int)(sums[0] + sums[1]) - 16 * 128;
+INLINE struct half_sums sum_half_groups(const int8_t *levels) {
+    __m256i sums[8];
+    UNROLLED
+    for (int64_t g = 0; g < 8; g++)
+        sums[g] = _mm256_maddubs_epi16(_mm256_set1_epi8(1), _mm256_loadu_si256((const void *)(levels + 32 * g)));
+    UNROLLED
+    for (int64_t left = 4; left; left /= 2) {
+        UNROLLED
+        for (int64_t i = 0; i < left; i++) sums[i] = _mm256_hadd_epi16(sums[2 * i], sums[2 * i + 1]);
+    }
+    return (struct half_sums){(group_sums)_mm256_castsi256_si128(sums[0]),
+                              (group_sums)_mm256_extracti128_si256(sums[0], 1)};
 }

@@ -37,15 +37,14 @@ struct Round {
 
 Round count_round(const gpu_choices &choices) {
     Round round;
-    std::vector<bool> used(choices.expert_count);
+    std::vector<int> uses(choices.expert_count);
     for (int64_t token = 0; token < choices.tokens; token++)
-        for (int place = 0; place < choices.top_k; place++) {
-            int expert = choices.chosen[token * choices.stride + place];
-            if (choices.experts[expert].round != choices.round) continue;
-            round.pairs++;
-            round.experts += !used.at(expert);
-            used[expert] = true;
-        }
+        for (int place = 0; place < choices.top_k; place++) uses.at(choices.chosen[token * choices.stride + place])++;
+    for (int expert = 0; expert < choices.expert_count; expert++) {
+        if (!uses[expert] || choices.experts[expert].round != choices.round) continue;
+        round.pairs += uses[expert];
+        round.experts++;
+    }
     return round;
 }
 

@@ -19,29 +19,54 @@ class LayerRouting {
   public:
     LayerRouting(const routing &of, double of_popularity, uint64_t seed)
         : top_k(of.top_k), spread(of_popularity), random{seed * 0x9E3779B97F4A7C15}, levels(of.experts),
-          sums(of.experts), recent(std::max(of.experts / LRU_SHARE, 1), -1) {
+          sums(of.experts), room(std::max(of.experts / LRU_SHARE, 1)), links(of.experts + 1) {
+        links.back() = {of.experts, of.experts, false};
         for (double &level : levels) level = normal();
     }
 
     void choose(int32_t *choices) {
         if (tokens++ % DRIFT_TOKENS == 0) drift();
         for (int i = 0; i < top_k;) {
-            choices[i] = std::lower_bound(sums.begin(), sums.end(), uniform() * sums.back()) - sums.begin();
+            choices[i] = expert_at(uniform());
             i += std::find(choices, choices + i, choices[i]) == choices + i;
         }
-        for (int i = 0; i < top_k; i++) {
-            auto place = std::find(recent.begin(), recent.end() - 1, choices[i]);
-            hits += *place == choices[i];
-            std::rotate(recent.begin(), place, place + 1);
-            recent.front() = choices[i];
-        }
-        uses += top_k;
+        for (int i = 0; i < top_k; i++) use(choices[i]);
     }
 
     const int top_k;
     double hits = 0, uses = 0;
 
   private:
+    /* As std::lower_bound, without its unpredictable branches. Even routing needs no search. */
+    int expert_at(double fraction) const {
+        double wanted = fraction * sums.back();
+        if (spread == 0) return static_cast<int>(wanted) - (static_cast<int>(wanted) == wanted);
+        size_t first = 0;
+        for (size_t count = sums.size(); count > 1; count -= count / 2)
+            first += (sums[first + count / 2 - 1] < wanted) * (count / 2);
+        return first;
+    }
+
+    void evict(int expert) {
+        Link &link = links[expert];
+        links[link.newer].older = link.older;
+        links[link.older].newer = link.newer;
+        link.cached = false;
+        room++;
+    }
+
+    void use(int expert) {
+        const int end = links.size() - 1;
+        const bool cached = links[expert].cached;
+        uses++;
+        hits += cached;
+        if (cached || !room) evict(cached ? expert : links[end].newer);
+        links[expert] = {end, links[end].older, true};
+        links[links[end].older].newer = expert;
+        links[end].older = expert;
+        room--;
+    }
+
     double uniform() {
         return (random.below(UINT32_MAX) + 0.5) / UINT32_MAX;
     }
@@ -63,7 +88,14 @@ class LayerRouting {
     emulator::Random random;
     int64_t tokens = 0;
     std::vector<double> levels, sums;
-    std::vector<int32_t> recent; /* the LRU cache, newest first */
+
+    /* The LRU cache is a ring through its experts. The last link is no expert's, and joins the oldest to the newest. */
+    struct Link {
+        int newer, older;
+        bool cached;
+    };
+    int room;
+    std::vector<Link> links;
 };
 
 std::vector<LayerRouting> routings;

@@ -1,5 +1,8 @@
 """Large sources, as holes: memory does not follow their size, and a file may pass 4 GiB."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 from conversions import COMMANDS, SMALL, measure, read_torch, with_drafts
 from model_files import Tensor, encode, write_folder
@@ -14,6 +17,13 @@ WIDE = SMALL | fp8_config([128, 128]) | {
 }  # fmt: skip
 
 
+@pytest.fixture
+def sources():
+    """In tmpfs, reading a hole fills no page cache."""
+    with tempfile.TemporaryDirectory(prefix="kmoe-", dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
 def holes_in_fp8(config):
     tensors = with_drafts(config, seed=None)
     for name, tensor in [item for item in tensors.items() if "_proj" in item[0]]:
@@ -23,23 +33,23 @@ def holes_in_fp8(config):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_twice_the_layers_take_the_same_memory(tmp_path, name):
+def test_twice_the_layers_take_the_same_memory(sources, tmp_path, name):
     """The embedding alone has 64 MiB, and the added layers 50."""
     peaks = []
     for layers in 4, 8:
         config = WIDE | {"num_hidden_layers": layers}
-        source = write_folder(tmp_path / f"source-{layers}", config, holes_in_fp8(config))
+        source = write_folder(sources / f"source-{layers}", config, holes_in_fp8(config))
         command = ["quantize", "--quant-method", "int8"] if name == "quantize" else COMMANDS[name][:-1] or [name]
         peaks.append(measure(command, source, tmp_path / f"out-{layers}", "--threads", 2, fault="holes").peak)
     assert max(peaks) < 40 << 20
     assert abs(peaks[1] - peaks[0]) < 4 << 20
 
 
-def test_a_rank_past_4_gib(tmp_path):
+def test_a_rank_past_4_gib(sources, tmp_path):
     config = SMALL | {"vocab_size": (1 << 23) + 8, "num_hidden_layers": 1, "num_nextn_predict_layers": 0}
     norm = encode(range(256), "BF16")
     tensors = with_drafts(config, seed=None) | {"model.layers.0.input_layernorm.weight": norm}
-    source = write_folder(tmp_path / "m", config | {"tie_word_embeddings": True}, tensors)
+    source = write_folder(sources / "m", config | {"tie_word_embeddings": True}, tensors)
     two_ranks = ["megatron", "--num-layers", 2, "--noop-layers", 1, "--target-pipeline-parallel-size", 2]
     measure(two_ranks, source, tmp_path / "out", fault="holes")
     rank = read_torch(tmp_path / "out/iter_0000001/mp_rank_00_000/model_optim_rng.pt")["model"]

@@ -18,7 +18,8 @@ SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover
 INCLUDES := -I. -I$(BUILD)/gen -D_GNU_SOURCE -DKMOE_VERSION='"$(VERSION)"' \
     $(patsubst -I%,-isystem %,$(call package_flags,--cflags-only-I,$(DAEMON_PACKAGES) $(CLIENT_PACKAGES)))
 COMPILE = $(CC) -std=gnu11 -pthread -fPIC $(WARNINGS) $(INCLUDES) $(CPPFLAGS) $(CFLAGS) $(SANITIZER_FLAGS) -MMD -MP
-LINK = $(CC) -pthread $(CFLAGS) $(SANITIZER_FLAGS) $(LDFLAGS) -Wl,--as-needed
+# At a fixed address, a program does not spend each start on relocating the sanitizers' megabytes of tables.
+LINK = $(CC) -pthread $(CFLAGS) $(SANITIZER_FLAGS) $(if $(SANITIZE),-no-pie) $(LDFLAGS) -Wl,--as-needed
 DAEMON_LIBS = $(call package_flags,--libs,$(DAEMON_PACKAGES)) -lm -ldl -lresolv
 CLIENT_LIBS = $(call package_flags,--libs,$(CLIENT_PACKAGES)) -lm
 

@@ -10,9 +10,10 @@ $(KERNEL_ARCHIVE): $(call objects,$(filter-out $(FOREIGN_SOURCES),$(call sources
 # Tracking variables through the unrolled kernels would take most of the build's time.
 # Aliasing is loose because one buffer is read as floats and as vectors.
 # The alignment keeps a loop's speed from depending on what is linked before it.
-# At a sanitizer's usual -O1, the tests that run models take a third longer.
+# At a sanitizer's usual -O1, the tests that run models take a third longer. UBSan's checks for null and wrapped
+# pointers would double the time to compile and to run, and ASan reports any access through such a pointer.
 KERNEL_FLAGS := -g1 -fno-strict-aliasing -fno-math-errno -falign-functions=64 -falign-loops=32 \
-    $(if $(SANITIZE),-O2 -DKMOE_SMALL_KERNELS,-fvect-cost-model=dynamic)
+    $(if $(SANITIZE),-O2 -DKMOE_SMALL_KERNELS -fno-sanitize=null -fno-sanitize=pointer-overflow,-fvect-cost-model=dynamic)
 VECTOR_FLAGS := $(KERNEL_FLAGS) -mavx2 -mfma -mf16c
 AVX512_FLAGS := $(VECTOR_FLAGS) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 $(call objects,kernels/cpu/avx2/avx2.c): OBJECT_FLAGS = $(VECTOR_FLAGS)

@@ -4,29 +4,35 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(UNIT_SOURCES))
 UNIT_HELPERS := $(BUILD)/obj/unit_helpers.a
 $(UNIT_HELPERS): $(call objects,$(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c)))
 
-# The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME. Like the emulator's objects,
-# a sanitizer's build may share the plain one's.
-ifneq ($(SANITIZE),thread)
-$(UNIT_HELPERS): $(if $(IS_X86),$(patsubst %.c,$(EMULATOR_BUILD)/obj/simde/%.o,$(filter-out %/avx2.c,$(X86_SOURCES))))
-endif
+# The kernels that this CPU cannot run.
+CPU_FEATURES := $(shell grep -m 1 ^flags /proc/cpuinfo)
+unless_cpu_has = $(if $(filter $1,$(CPU_FEATURES)),,$(filter %/$2.c,$(if $(IS_X86),$(X86_SOURCES))))
+UNREACHED_SOURCES := $(call unless_cpu_has,avx_vnni,avxvnni) $(call unless_cpu_has,avx512bw,avx512) \
+    $(call unless_cpu_has,avx512_vnni,avx512_vnni) $(call unless_cpu_has,avx512vbmi,avx512_vbmi) \
+    $(call unless_cpu_has,avx512_bf16,avx512_bf16) $(call unless_cpu_has,amx_int8,amx)
+
+# The kernels beyond AVX2 once more, through SIMDe, with install_NAME renamed to simde_NAME. Where all but AMX's run
+# natively, the others are built only once KMOE_EMULATE=1 has asked. A sanitizer's build may share the plain one's.
+NEEDS_ALL_SIMDE := $(strip $(filter-out %/amx.c,$(UNREACHED_SOURCES)) $(findstring clang,$(CC)) $(KMOE_EMULATE) \
+    $(wildcard $(EMULATOR_BUILD)/obj/simde/kernels/cpu/avx512))
+SIMDE_SOURCES := $(filter $(if $(NEEDS_ALL_SIMDE),%,%/amx.c),$(filter-out %/avx2.c,$(if $(IS_X86),$(X86_SOURCES))))
+SIMDE_OBJECTS := $(if $(filter thread,$(SANITIZE)),,$(SIMDE_SOURCES:%.c=$(EMULATOR_BUILD)/obj/simde/%.o))
 $(EMULATOR_BUILD)/obj/simde/%.o: %.c
 	@mkdir -p $(@D)
 	@echo 'CC $@'
 	$(COMPILE) $(VECTOR_FLAGS) -O1 -Wno-psabi -DKMOE_SIMDE -Dinstall_$(*F)=simde_$(*F) -c $< -o $@
 
 # A sanitizer sees nothing in the kernels that this CPU cannot run, so its build takes those from the plain one too.
+# Tests of threads run only the widest kernels.
 ifneq ($(EMULATOR_BUILD),$(BUILD))
-CPU_FEATURES := $(shell grep -m 1 ^flags /proc/cpuinfo)
-unless_cpu_has = $(if $(filter $1,$(CPU_FEATURES)),,$(filter %/$2.c,$(if $(IS_X86),$(X86_SOURCES))))
-UNREACHED_SOURCES := $(call unless_cpu_has,avx_vnni,avxvnni) $(call unless_cpu_has,avx512bw,avx512) \
-    $(call unless_cpu_has,avx512_vnni,avx512_vnni) $(call unless_cpu_has,avx512vbmi,avx512_vbmi) \
-    $(call unless_cpu_has,avx512_bf16,avx512_bf16) $(call unless_cpu_has,amx_int8,amx)
-$(call objects,$(UNREACHED_SOURCES)): $(BUILD)/%: $(EMULATOR_BUILD)/%
+SUPERSEDED_SOURCES := $(if $(filter thread,$(SANITIZE)),\
+    $(if $(filter avx512bw,$(CPU_FEATURES)),$(wildcard kernels/cpu/avx2/*.c)))
+$(call objects,$(sort $(UNREACHED_SOURCES) $(SUPERSEDED_SOURCES))): $(BUILD)/%: $(EMULATOR_BUILD)/%
 	install -D $< $@
 $(call objects,tests/unit/tables.c): OBJECT_FLAGS = -DSIMDE_IS_UNSANITIZED
 endif
 
-$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(UNIT_HELPERS) \
+$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(SIMDE_OBJECTS) $(UNIT_HELPERS) \
         $(CLIENT_ARCHIVE) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) $(CLIENT_LIBS) -lcmocka -o $@
@@ -88,8 +94,8 @@ e2e-install e2e-manuals: manuals
 PYTHON_CACHE = PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache PYTHONDONTWRITEBYTECODE=
 $(E2E_CHECKS): e2e-%: $(E2E_PROGRAMS)
 	$(announce)
-	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) OPENBLAS_NUM_THREADS=1 $(PYTHON_CACHE) $(RUN_TEST) \
-	    $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider $(filter %/test_$*.py,$(E2E_FILES))
+	KMOE_BIN=$(BUILD)/bin SANITIZE=$(SANITIZE) OPENBLAS_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    $(PYTHON_CACHE) $(RUN_TEST) $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider $(filter %/test_$*.py,$(E2E_FILES))
 
 # No sanitizer sees into emulated kernels, so the GPU kernels' tests run in the plain build alone.
 check: $(filter-out $(if $(SANITIZE),$(call marked,plain_only) $(GPU_CHECKS)),\
@@ -99,7 +105,7 @@ check-threads: $(call marked,threads)
 TEST_FLAGS = $(PARALLEL) --keep-going --output-sync=target
 test:
 	systemd/dependencies build mpi test browser
-	$(MAKE) $(TEST_FLAGS) check
+	KMOE_LEAVE_TO_ASAN=1 $(MAKE) $(TEST_FLAGS) check
 	$(MAKE) $(TEST_FLAGS) test-tsan test-asan
 	@echo 'All tests passed.'
 

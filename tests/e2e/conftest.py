@@ -1,13 +1,22 @@
 """Fixtures for tests of the real programs, which are in $KMOE_BIN (default: build/bin)."""
 
 import collections
+import ctypes
 import functools
+import gc
 import itertools
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
+
+# Imports and fixtures make many objects and few cycles. Large arrays stay on the heap, so their pages fault only once.
+gc.set_threshold(100_000)
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
+ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 pytest.register_assert_rewrite("harness", "drafters")
 
@@ -16,6 +25,9 @@ from gateway import Gateway  # noqa: E402
 from harness import ONE_CORE, Daemon  # noqa: E402
 from model_files import write_folder  # noqa: E402
 from scripted import ScriptedDaemon  # noqa: E402
+
+LEAVE_TO_ASAN = os.environ.pop("KMOE_LEAVE_TO_ASAN", "")  # a pytest that a test starts leaves nothing out
+ALL_LEFT_OUT = pytest.StashKey[bool]()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -110,16 +122,41 @@ def gateway(scripted_daemon):
         yield started
 
 
-def case_stride(item):
+def sanitizer_stride(item):
     """Most tests sweep many cases through one path. A sanitizer makes them ten times slower, so it gets a share."""
     marker = item.get_closest_marker("sanitizer_every")
-    under_sanitizer = marker.args[0] if marker else 3
-    return int(os.environ.get("KMOE_EVERY", under_sanitizer if os.environ.get("SANITIZE") else 1))
+    return marker.args[0] if marker else 3
+
+
+@functools.cache
+def same_in_any_build(path):
+    """Not so for a file that asks which build it has, or for the folders that check the optimised kernels' numbers."""
+    return path.parent.name not in ("models", "engine") and not re.search("SANITIZE|ASAN_OPTIONS", path.read_text())
+
+
+def is_wanted(item, number):
+    if "KMOE_EVERY" in os.environ:
+        return number % int(os.environ["KMOE_EVERY"]) == 0
+    is_sanitized = number % sanitizer_stride(item) == 0
+    if os.environ.get("SANITIZE"):
+        return is_sanitized
+    stays = item.get_closest_marker("plain_only") or item.get_closest_marker("threads")
+    return not (LEAVE_TO_ASAN and is_sanitized and same_in_any_build(item.path) and not stays)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each test runs on every Nth of its cases, from the first. KMOE_EVERY=N sets that for all."""
+    """A sanitizer's build runs every Nth of each test's cases, from the first. KMOE_EVERY=N sets that for any build.
+
+    With KMOE_LEAVE_TO_ASAN=1, the plain build leaves out the cases for which ASan's makes the same checks.
+    """
     numbers = collections.defaultdict(itertools.count)
-    dropped = [item for item in items if next(numbers[item.path, item.originalname]) % case_stride(item)]
+    dropped = [item for item in items if not is_wanted(item, next(numbers[item.path, item.originalname]))]
     config.hook.pytest_deselected(items=dropped)
+    config.stash[ALL_LEFT_OUT] = len(dropped) == len(items) > 0
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_sessionfinish(session, exitstatus):
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and session.config.stash.get(ALL_LEFT_OUT, False):
+        session.exitstatus = pytest.ExitCode.OK
+    gc.freeze()  # or Python's exit would search all objects for cycles, several times

@@ -12,19 +12,28 @@ const struct cpu_kernels *vector_table(int index) {
 }
 
 #ifdef __x86_64__
-/* tests/rules.mk builds these from the kernels' own sources. */
-void simde_avxvnni(struct cpu_kernels *table);
-void simde_avx512(struct cpu_kernels *table);
-void simde_avx512_vnni(struct cpu_kernels *table);
-void simde_avx512_vbmi(struct cpu_kernels *table);
-void simde_avx512_bf16(struct cpu_kernels *table);
+/* tests/rules.mk builds these from the kernels' own sources, unless this CPU needs none but the last. */
+__attribute__((weak)) void simde_avxvnni(struct cpu_kernels *table);
+__attribute__((weak)) void simde_avx512(struct cpu_kernels *table);
+__attribute__((weak)) void simde_avx512_vnni(struct cpu_kernels *table);
+__attribute__((weak)) void simde_avx512_vbmi(struct cpu_kernels *table);
+__attribute__((weak)) void simde_avx512_bf16(struct cpu_kernels *table);
 void simde_amx(struct cpu_kernels *table);
 
 static void add_if_missing(struct cpu_kernels *table, const char *name, void (*install)(struct cpu_kernels *)) {
+    const struct cpu_kernels *native = NULL;
+    for (int i = 0; i < table_count && !getenv("KMOE_EMULATE"); i++)
+        if (strcmp(tables[i].name, name + strlen("SIMDe ")) == 0) native = &tables[i];
+    if (native) {
+        *table = *native;
+        return;
+    }
+    if (!install) {
+        fprintf(stderr, "the kernels for %s are not built; run make with KMOE_EMULATE=1\n", name);
+        exit(1);
+    }
     install(table);
     table->name = name;
-    for (int i = 0; i < table_count && !getenv("KMOE_EMULATE"); i++)
-        if (strcmp(tables[i].name, name + strlen("SIMDe ")) == 0) return;
     tables[table_count++] = *table;
 }
 

@@ -30,8 +30,8 @@ void streaming_free_memory(struct model *model);
 bool streaming_borrow(struct model *model, const struct streamed_pass *shape, const int64_t *rows_bytes, char **rows,
                       struct error *error);
 bool streaming_has_loan(const struct model *model);
-/* Splits the layers by the expert table as it is now. Rounds that are still right stay in the staging memory. */
-void streaming_plan(struct model *model, const struct streamed_pass *shape);
+/* Makes the moves that are due, and splits the layers. Rounds that are still right stay in the staging memory. */
+bool streaming_plan(struct model *model, const struct streamed_pass *shape, struct error *error);
 void streaming_give_back(struct model *model);
 
 /* NULL if the pass streams none of this layer's experts. */

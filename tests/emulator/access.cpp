@@ -13,6 +13,7 @@ namespace {
 constexpr size_t HINTS = 64;
 struct AllowedSpan : Span {
     bool global; /* device or pinned memory, which other streams can reach */
+    bool on_host;
 };
 struct Allowed {
     AllowedSpan hints[HINTS];
@@ -23,14 +24,14 @@ bool checks_unwritten, checks_races;
 AllowedSpan find_allowed(uintptr_t address, size_t bytes, bool writes) {
     const Launch &launch = running_launch();
     Span span{reinterpret_cast<uintptr_t>(launch.closure.data()), launch.closure.size() * sizeof(Launch::CacheLine)};
-    if (!writes && span.holds(address, bytes)) return {span, false};
+    if (!writes && span.holds(address, bytes)) return {span, false, false};
     for (const Span &constants : image().constants)
-        if (!writes && constants.holds(address, bytes)) return {constants, false};
+        if (!writes && constants.holds(address, bytes)) return {constants, false, false};
     std::unique_lock lock(machine().mutex);
     const Region *region = find_region(address);
     bool reachable = region && (region->owner == HOST || region->owner == launch.device);
-    if (reachable && region->holds(address, bytes)) return {*region, true};
-    if (find_shared(launch, address, bytes, span)) return {span, false};
+    if (reachable && region->holds(address, bytes)) return {*region, true, region->owner == HOST};
+    if (find_shared(launch, address, bytes, span)) return {span, false, false};
     std::string place = reachable ? "past the end of an allocation" : describe_address(address);
     if (!region && near_shared(address)) place = "shared memory out of bounds";
     fail_in_kernel("%s %zu bytes at %#zx: %s", writes ? "writes" : "reads", bytes, address, place.c_str());
@@ -54,6 +55,12 @@ __attribute__((noinline)) void check_written(uintptr_t address, size_t bytes) {
             fail_in_kernel("reads %zu bytes at %#zx: device memory that was never written", bytes, address);
 }
 
+__attribute__((noinline)) void count_host_read(size_t bytes) {
+    const Launch &launch = running_launch();
+    std::lock_guard lock(machine().mutex);
+    machine().gpus[launch.device].host_reads[launch.kernel->name] += bytes;
+}
+
 /* The host code of a .cu file is instrumented too, and is told apart by its stack. */
 inline bool in_kernel() {
     return on_fiber_stack(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)));
@@ -62,6 +69,7 @@ inline bool in_kernel() {
 __attribute__((always_inline)) inline void check(uintptr_t address, size_t bytes, bool writes) {
     if (!in_kernel() || on_fiber_stack(address)) return;
     if (!allowed[writes].hints[address / 4096 % HINTS].holds(address, bytes)) check_slowly(address, bytes, writes);
+    if (!writes && allowed[0].hints[address / 4096 % HINTS].on_host) count_host_read(bytes);
     if (!writes && checks_unwritten) check_written(address, bytes);
     if (checks_races && allowed[writes].hints[address / 4096 % HINTS].global) note_access(address, bytes, writes);
 }

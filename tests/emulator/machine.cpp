@@ -37,6 +37,16 @@ double number(const char *name, const std::string &text, int most) {
 
 bool lazy_loading; /* as the environment said at the first call */
 
+void write_counts(FILE *file, const char *key, const std::map<std::string, size_t> &counts) {
+    fprintf(file, ", \"%s\": {", key);
+    const char *separator = "";
+    for (const auto &[name, count] : counts) {
+        fprintf(file, "%s\"%s\": %zu", separator, name.c_str(), count);
+        separator = ", ";
+    }
+    fputs("}", file);
+}
+
 void write_report() {
     std::string path = setting("KMOE_EMULATE_REPORT", "");
     if (path.empty()) return;
@@ -47,15 +57,12 @@ void write_report() {
     for (const Gpu &gpu : machine().gpus) {
         fprintf(file,
                 "%s\n {\"peak_bytes\": %zu, \"host_to_device_bytes\": %zu, \"device_to_host_bytes\": %zu, "
-                "\"graph_launches\": %zu, \"launches\": {",
+                "\"graph_launches\": %zu",
                 &gpu == machine().gpus.data() ? "" : ",", gpu.peak_bytes, gpu.host_to_device_bytes,
                 gpu.device_to_host_bytes, gpu.graph_launches);
-        const char *separator = "";
-        for (const auto &[name, count] : gpu.launches) {
-            fprintf(file, "%s\"%s\": %zu", separator, name.c_str(), count);
-            separator = ", ";
-        }
-        fputs("}}", file);
+        write_counts(file, "launches", gpu.launches);
+        write_counts(file, "host_reads", gpu.host_reads);
+        fputs("}", file);
     }
     fputs("\n], \"waits\": [", file);
     for (const std::string &site : machine().wait_sites)

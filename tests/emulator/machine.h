@@ -22,7 +22,7 @@ struct Gpu {
     size_t host_to_device_bytes = 0;
     size_t device_to_host_bytes = 0;
     size_t graph_launches = 0;
-    std::map<std::string, size_t> launches;
+    std::map<std::string, size_t> launches, host_reads; /* by kernel; the second in bytes of pinned memory */
 
     size_t shared_limit() const; /* bytes for a block, after opting in */
 };

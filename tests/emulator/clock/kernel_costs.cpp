@@ -11,6 +11,7 @@
 #include "tests/emulator/clock/dry_rows.h"
 #include "tests/emulator/clock/routing.h"
 #include "tests/emulator/clock/turns.h"
+#include "tests/emulator/memory.h"
 #include "tests/emulator/sparse.h"
 
 #include <algorithm>
@@ -66,20 +67,33 @@ Demand matmul_work(const gpu_matmul &m) {
     return work;
 }
 
+/* The part of a token's pages that a kernel reads in pinned RAM. `layer` is an address in frame 0. */
+double share_in_ram(const gpu_step &step, int token, const uint8_t *layer) {
+    const page_map &map = step.page_map;
+    if (!map.places || !layer || in_device_space(reinterpret_cast<uintptr_t>(layer) + map.slot_offset)) return 0;
+    const int32_t *pages = step.pages + step.first_page[token];
+    int count = step.position[token] / LIST_PAGE + 1;
+    return static_cast<double>(std::count_if(pages, pages + count, [&](int page) { return map.places[page] < 0; })) / count;
+}
+
 /* A sequence's keys are read once, however many of its tokens attend to them. */
 Demand attention_work(const gpu_attention &job) {
     const gpu_heads &h = job.heads;
     int key = h.latent_dim ? h.latent_dim + h.rope_dims : h.key_dim, value = h.latent_dim ? h.latent_dim : h.value_dim;
-    double scores = 0, rows = 0;
+    double scores = 0, rows = 0, in_ram = 0;
     for (int token = 0; token < job.runs * job.run_tokens; token++) {
         int position = h.step.position[token], keys = job.window ? std::min(position + 1, job.window) : position + 1;
         if (job.lists.row_bytes) keys = list_max_length(&job.lists, position);
         scores += keys;
-        rows += (token + 1) % job.run_tokens ? 0 : keys;
+        if ((token + 1) % job.run_tokens) continue;
+        rows += keys;
+        const uint8_t *paged = job.lists.row_bytes && !job.lists.block ? job.lists.entries : h.cache;
+        in_ram += (keys - list_recent(&job.lists, position)) * share_in_ram(h.step, token, paged);
     }
     int row_bytes = cache_row_bytes(h.cache_type, h.latent_dim || h.compressed ? key : key + value);
     Demand work{rows * h.kv_heads * row_bytes + FLOAT * job.runs * job.run_tokens * h.heads * (key + value)};
     work.attention_operations = 2 * scores * h.heads * (key + value);
+    work.to_gpu_bytes = in_ram * h.kv_heads * row_bytes;
     return work;
 }
 
@@ -237,9 +251,11 @@ WRAPPED(void, gpu_attend_ragged)(gpu_queue *queue, const gpu_attention *job, gpu
         for (int run = 0; run < runs.runs; run++) {
             gpu_attention one = j;
             one.heads.step.position += runs.start[run] - runs.start[0];
+            one.heads.step.first_page += runs.start[run] - runs.start[0];
             one.runs = 1, one.run_tokens = runs.start[run + 1] - runs.start[run];
             Demand part = attention_work(one);
             work.vram_bytes += part.vram_bytes, work.attention_operations += part.attention_operations;
+            work.to_gpu_bytes += part.to_gpu_bytes;
         }
         return work;
     });
@@ -255,6 +271,7 @@ WRAPPED(void, gpu_attend_expanded)(gpu_queue *queue, const gpu_expanded_attentio
         h.kv_heads = h.heads, h.value_dim = j.value_up.rows, h.latent_dim = 0, h.compressed = false;
         h.cache_type = CACHE_F16;
         Demand work = attention_work(expanded);
+        work.to_gpu_bytes = attention_work(j.attention).to_gpu_bytes;
         work.vram_bytes *= 2;
         work.attention_operations += 2 * rows * latent * (h.key_dim - h.rope_dims + h.value_dim);
         return work;
@@ -274,11 +291,16 @@ WRAPPED(void, gpu_store_compressed_kv)(gpu_queue *queue, const gpu_entries *job)
 
 WRAPPED(void, gpu_indexer_top_k)(gpu_queue *queue, const gpu_selection *job) {
     Price price([j = *job] {
-        double scores = 0, last = 0;
-        for (int token = 0; token < j.tokens; token++)
-            scores += last = indexer_scan_count(&j.shape, j.ratio, j.step.position[token]);
-        return Demand{HALF * (j.shared ? last : scores) * j.shape.dim + 2 * FLOAT * scores, 0,
-                      2 * scores * j.shape.heads * j.shape.dim};
+        double scores = 0, keys = 0, in_ram = 0;
+        for (int token = 0; token < j.tokens; token++) {
+            int count = indexer_scan_count(&j.shape, j.ratio, j.step.position[token]);
+            scores += count;
+            if (j.shared && token + 1 < j.tokens) continue;
+            keys += count;
+            in_ram += count * share_in_ram(j.step, token, j.keys);
+        }
+        return Demand{HALF * keys * j.shape.dim + 2 * FLOAT * scores, 0, 2 * scores * j.shape.heads * j.shape.dim,
+                      HALF * in_ram * j.shape.dim};
     });
     gpu_indexer_top_k(queue, job);
 }

@@ -113,7 +113,19 @@ inline T __ldcv(const T *address) {
     return *address;
 }
 
-/* Threads take turns only at barriers, so a plain sum is atomic among them. */
+/* Threads take turns only at barriers, so a plain update is atomic among them. */
+inline unsigned atomicOr(unsigned *address, unsigned value) {
+    unsigned old = *address;
+    *address = old | value;
+    return old;
+}
+
+inline unsigned atomicMax(unsigned *address, unsigned value) {
+    unsigned old = *address;
+    *address = old < value ? value : old;
+    return old;
+}
+
 #define EMULATOR_INTEGER_FUNCTIONS(type)                                                                               \
     inline type atomicAdd(type *address, type value) { /* NOLINT(bugprone-macro-parentheses) */                        \
         type old = *address;                                                                                           \

@@ -8,6 +8,7 @@
 struct kv_room {
     int64_t bytes;
     bool for_prefill; /* if some pages stay in RAM, a part is kept to stage a layer of them */
+    bool for_drafts;  /* likewise, if that pays for passes with a few tokens of a sequence */
 };
 
 struct kv_page_operations {
@@ -18,17 +19,18 @@ struct kv_page_operations {
     /* A pass will read these pages, and write those from `first_written` on. They are in use until released. Returns
      * how many are. */
     int (*use)(struct backend *backend, const int32_t *pages, int count, int first_written);
-    /* Whether those are more than the room of the last `place` holds. */
-    bool (*overflows)(struct backend *backend);
+    /* Where the last `place` has put the staging; NULL for none. */
+    const void *(*staging)(struct backend *backend);
     /* Unless it is `kept`, its contents are lost at the next `place`. */
     void (*release)(struct backend *backend, int32_t page, bool kept);
     void (*copy)(struct backend *backend, int32_t from, int32_t to);
     /* Moves the pages in use to frames, as far as there is room. Others stay only in fixed frames. Sets `used` to the
-     * bytes that this takes, and waits for the copies. */
+     * bytes that this takes, which are all of the room if some do not fit, and waits for the copies. */
     bool (*place)(struct backend *backend, struct kv_room room, int64_t *used, struct error *error);
 
-    /* Around a layer's token mixer. In decode, its kernels read and write the pages in RAM where they are. In prefill,
-     * the layer's part of them is copied to VRAM, where it stays until another layer's takes its place. */
-    void (*begin_layer)(struct backend *backend, const struct step *step, int layer);
-    void (*end_layer)(struct backend *backend, const struct step *step, int layer);
+    /* Around a layer's token mixer, in which all but the last `attending` tokens only store their keys. With one token
+     * for each sequence, its kernels read and write the pages in RAM where they are. With more, what they read is
+     * staged in VRAM, where it stays until another layer's takes its place. */
+    void (*begin_layer)(struct backend *backend, const struct step *step, int layer, int attending);
+    void (*end_layer)(struct backend *backend);
 };

@@ -5,6 +5,7 @@
 #include "daemon/model/graphs.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "proto/support/log.h"
 
@@ -21,6 +22,7 @@ struct graph_shape {
     int variant, tokens, sequences, outputs, layers;
     bool skips_drafter;
     int uses, graph;
+    const void *staging[MAX_DEVICES]; /* of KV pages, which the kernels have as a parameter */
 };
 
 struct graph_cache {
@@ -44,15 +46,8 @@ struct graph_cache *graph_cache_create(void) {
     return cache;
 }
 
-static bool has_pages_in_ram(const struct model *model) {
-    for (int gpu = 1; gpu < model->plan->devices; gpu++)
-        if (model->plan->device[gpu].frame_bytes && model->gpu->kv->overflows(model->backend[gpu])) return true;
-    return false;
-}
-
-/* Longer runs read each key many times, so their pages in RAM are staged, by copies that no graph can hold. */
 bool graph_fits_step(const struct model *model, const struct step *step) {
-    return model->gpu && step->tokens <= GRAPH_TOKENS && !(step_has_long_runs(step) && has_pages_in_ram(model));
+    return model->gpu && step->tokens <= GRAPH_TOKENS;
 }
 
 static struct graph_shape *least_used(struct graph_cache *cache, bool with_graph) {
@@ -63,17 +58,22 @@ static struct graph_shape *least_used(struct graph_cache *cache, bool with_graph
 }
 
 /* A new shape replaces the least used one that has no graph. */
-static struct graph_shape *find_shape(struct graph_cache *cache, const struct graph_program *program,
-                                      const struct pass *pass) {
+static struct graph_shape *find_shape(const struct model *model, const struct graph_program *program) {
+    struct graph_cache *cache = model->graphs;
+    const struct pass *pass = &model->pass;
     const struct step *step = pass->step;
+    const void *staging[MAX_DEVICES] = {0};
+    for (int gpu = 1; gpu < model->plan->devices && step->tokens > step->sequences; gpu++)
+        if (model->plan->device[gpu].frame_bytes) staging[gpu] = model->gpu->kv->staging(model->backend[gpu]);
     for (struct graph_shape *shape = cache->shapes; shape < cache->shapes + SHAPES; shape++)
         if (shape->run == program->run && shape->variant == program->variant && shape->tokens == step->tokens &&
             shape->sequences == step->sequences && shape->outputs == step->outputs &&
-            shape->skips_drafter == pass->skips_drafter)
+            shape->skips_drafter == pass->skips_drafter && !memcmp(shape->staging, staging, sizeof staging))
             return shape;
     struct graph_shape *shape = least_used(cache, false);
     *shape = (struct graph_shape){program->run,  program->variant, step->tokens,        step->sequences,
                                   step->outputs, program->layers,  pass->skips_drafter, .graph = NO_GRAPH};
+    memcpy(shape->staging, staging, sizeof staging);
     return shape;
 }
 
@@ -136,8 +136,8 @@ static void run_as_graph(struct pass *pass, void *context) {
 
 bool graph_run(struct model *model, const struct graph_program *program, struct error *error) {
     const struct step *step = model->pass.step;
-    if (step->graph_sized && model->setup.graphs) {
-        struct graph_shape *shape = find_shape(model->graphs, program, &model->pass);
+    if (step->graph_sized && model->setup.graphs && pass_settle(model)) {
+        struct graph_shape *shape = find_shape(model, program);
         count_use(model->graphs, shape);
         bool records = shape->graph == NO_GRAPH && admit(model, shape);
         if (shape->graph != NO_GRAPH)

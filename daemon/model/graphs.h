@@ -4,8 +4,8 @@
 #include "daemon/model/state.h"
 
 /* For a step that is `graph_sized`, what such a program queues on a GPU depends only on `variant`, the pass's
- * skips_drafter, and the step's numbers of tokens, sequences and outputs. It begins the pass's step once, and no other
- * but parts of that. */
+ * skips_drafter, where KV pages are staged, and the step's numbers of tokens, sequences and outputs. It begins the
+ * pass's step once, and no other but parts of that. */
 struct graph_program {
     pass_program run;
     void *context;
@@ -16,7 +16,7 @@ struct graph_program {
 /* NULL if memory is short. It is to be freed. */
 struct graph_cache *graph_cache_create(void);
 
-/* Whether the model's pass, whose KV pages are in use already, should be `graph_sized`. */
+/* Whether the model's pass should be `graph_sized`. */
 bool graph_fits_step(const struct model *model, const struct step *step);
 
 /* As pass_run. The GPUs replay their part of the pass, if its shape is common enough to have a graph. */

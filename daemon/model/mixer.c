@@ -92,7 +92,7 @@ static void run_mixer(struct pass *pass, int layer, int first_wanted, bool keys_
                            .epsilon = pass->d->norm_epsilon};
     gather_handoffs(&p, first_wanted);
     bool framed = device_runs(pass, pass->device) && pass->plan->device[pass->device].frame_bytes;
-    if (framed) pass->model->gpu->kv->begin_layer(backend, pass->step, layer);
+    if (framed) pass->model->gpu->kv->begin_layer(backend, pass->step, layer, pass->rows - first_wanted);
     for (int first = 0, end; first < pass->rows; first = end) {
         end = (int)min64(first + pass->model->extents.slice, pass->rows);
         p.slice = (struct token_range){first, end - first, 0};
@@ -100,7 +100,7 @@ static void run_mixer(struct pass *pass, int layer, int first_wanted, bool keys_
         const float *mixed = forward_of[p.config->kind](&p);
         if (p.wanted.count) project_output(&p, mixed);
     }
-    if (framed) pass->model->gpu->kv->end_layer(backend, pass->step, layer);
+    if (framed) pass->model->gpu->kv->end_layer(backend);
 }
 
 void mixer_block(struct pass *pass, int layer, int first_wanted) {

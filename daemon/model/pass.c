@@ -71,10 +71,14 @@ static bool check_reads(const struct model_setup *setup, struct error *error) {
     return (!setup->disk || disk_check(setup->disk, error)) && had_rows;
 }
 
+bool pass_settle(struct model *model) {
+    if (!atomic_load(&model->failed) && !vram_pool_settle(model, &model->error)) atomic_store(&model->failed, true);
+    return !atomic_load(&model->failed);
+}
+
 bool pass_run(struct model *model, pass_program program, void *context, struct error *error) {
     struct pass *pass = &model->pass;
-    if (!atomic_load(&model->failed) && !vram_pool_settle(model, &model->error)) atomic_store(&model->failed, true);
-    if (!atomic_load(&model->failed)) {
+    if (pass_settle(model)) {
         if (model->threads) gpu_threads_start(model->threads, pass, program, context);
         program(pass, context);
     }

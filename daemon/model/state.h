@@ -137,6 +137,8 @@ static inline int64_t residual_width(const struct pass *pass) {
 /* pass.c. Runs the program on every device's thread, and waits until the GPUs are idle. */
 typedef void (*pass_program)(struct pass *pass, void *context);
 bool pass_run(struct model *model, pass_program program, void *context, struct error *error);
+/* Its first step, which may be taken early: the moves in VRAM that are due. After a failure, pass_run has the error. */
+bool pass_settle(struct model *model);
 
 /* One wait for another device. It starts as zeros. */
 struct pass_wait {

@@ -9,6 +9,8 @@
 
 /* Frames that stay free before a loan, for the replies that go on while it lasts. Further pages stay in RAM. */
 enum { FRAMES_BEFORE_LOAN = 4 };
+/* The staging for drafts is kept for so many passes without any, which costs about as much as making it again. */
+enum { DRAFT_STAGING_PASSES = 4 };
 
 static bool has_frames(const struct model *model, int gpu) {
     return model->plan->device[gpu].frame_bytes;
@@ -78,6 +80,9 @@ void vram_pool_prepare(struct model *model, const struct batch_sequence *sequenc
             pages = model->gpu->kv->use(model->backend[gpu], s->pages,
                                         (int)ceil_div(s->position + s->count, PAGE_TOKENS), s->position / PAGE_TOKENS);
         pool->due = device->pool;
+        pool->draft_passes = model->prefills  ? 0
+                             : tokens > count ? 1 + DRAFT_STAGING_PASSES
+                                              : (int)max64(pool->draft_passes - 1, 0);
         if (pool->due && !pool->loan_bytes && (tokens > GPU_FEW_TOKENS || model->vram_cache))
             choose_experts(model, gpu, min64(pages * device->frame_bytes, device->pool));
     }
@@ -99,7 +104,7 @@ void model_release_page(struct model *model, int32_t page, bool kept) {
 }
 
 static bool place_pages(struct model *model, int gpu, int64_t limit, int64_t *used, struct error *error) {
-    struct kv_room room = {limit, model->prefills || model->pool[gpu].loan_bytes};
+    struct kv_room room = {limit, model->prefills || model->pool[gpu].loan_bytes, model->pool[gpu].draft_passes > 0};
     *used = 0;
     return !has_frames(model, gpu) || model->gpu->kv->place(model->backend[gpu], room, used, error);
 }

@@ -11,6 +11,7 @@
 struct vram_pool {
     int64_t loan_start, loan_bytes;
     int64_t first_slot; /* cached experts may lie from this offset on */
+    int draft_passes;   /* for which KV pages may still be staged for drafts */
     bool due;           /* it is to be divided again before the next pass */
 };
 

@@ -76,8 +76,10 @@ static bool split_dense(struct candidate *candidate, const int64_t *room, int pa
 }
 
 /* The page map's table, the driver's tables for the pages in RAM, and the pool's alignment. */
-static int64_t pool_overhead(const struct capacity *capacity, int64_t frame_bytes) {
-    return page_map_bytes(capacity) + capacity->pages * frame_bytes / BYTES_FOR_TABLE_BYTE + 2L * POOL_ALIGNMENT;
+static int64_t pool_overhead(const struct candidate *candidate, int64_t frame_bytes) {
+    const struct capacity *capacity = &candidate->plan.capacity;
+    return page_map_bytes(candidate->problem->description, capacity) +
+           capacity->pages * frame_bytes / BYTES_FOR_TABLE_BYTE + 2L * POOL_ALIGNMENT;
 }
 
 static int64_t model_frame_bytes(const struct candidate *candidate, int64_t *largest) {
@@ -116,7 +118,7 @@ void candidate_split_layers(struct candidate *candidate) {
     int64_t on_host = candidate->dense_on_host;
     bool deals = deals_beside_pools(candidate);
     if (!candidate->may_spill || (fits && !on_host && !deals)) return;
-    int64_t overhead = pool_overhead(capacity, model_frame_bytes(candidate, &layer));
+    int64_t overhead = pool_overhead(candidate, model_frame_bytes(candidate, &layer));
     split_dense(candidate, room, MIN(capacity->pages / 4, MAX_RESERVED_PAGES), capacity->pages * layer + overhead);
     if (fits && candidate->dense_on_host >= on_host + (deals && !on_host))
         split_dense(candidate, room, capacity->pages, 0);
@@ -187,7 +189,7 @@ static void size_pool(struct candidate *candidate, int gpu, const struct kv_byte
     int64_t all_pages = plan->capacity.pages * kv->frame;
     device->pool = round_up(MIN(room, all_pages + device->expert_cache + device->staging), POOL_ALIGNMENT);
     device->pool = MAX(device->pool, plan_min_kv_bytes(plan, gpu) + device->staging);
-    device->cache += page_map_bytes(&plan->capacity) - kv->arrays;
+    device->cache += page_map_bytes(candidate->problem->description, &plan->capacity) - kv->arrays;
     plan->device[DEVICE_HOST].cache += plan_kv_ram_bytes(plan, gpu);
 }
 
@@ -199,7 +201,7 @@ void candidate_divide_gpus(struct candidate *candidate) {
     for (int gpu = 1; gpu <= gpus; gpu++) streams |= candidate_wants_streaming(candidate, gpu);
     int64_t frames = 0;
     for (int gpu = 1; gpu <= gpus; gpu++) frames += (division[gpu].kv = kv_bytes_on(candidate, gpu)).frame;
-    int64_t overhead = candidate->may_spill ? pool_overhead(&plan->capacity, frames) : 2L * POOL_ALIGNMENT;
+    int64_t overhead = candidate->may_spill ? pool_overhead(candidate, frames) : 2L * POOL_ALIGNMENT;
     for (int gpu = 1; gpu <= gpus; gpu++) {
         struct division *v = &division[gpu];
         int64_t staged = candidate->may_spill ? MIN(plan->capacity.pages * v->kv.layer, v->kv.arrays) : v->kv.arrays;

@@ -69,9 +69,14 @@ int64_t workspace_cache_bytes(const struct description *description, const struc
 int64_t workspace_page_bytes(const struct description *description, const struct capacity *capacity, int layer,
                              bool with_entries);
 
-/* The table of a GPU's page map. */
-static inline int64_t page_map_bytes(const struct capacity *capacity) {
-    return round_up(capacity->pages * (int64_t)sizeof(int32_t), POOL_ALIGNMENT);
+/* For each of a GPU's KV pages in RAM; see kernels/cuda/kv_staging.h. */
+static inline int staging_mark_words(const struct description *d) {
+    return 1 + PAGE_TOKENS / 32 * (int)LARGEST(d, l->mixer.selects ? indexer_lists(&l->mixer.index) : 0);
+}
+
+/* The table of a GPU's page map, and then those marks. */
+static inline int64_t page_map_bytes(const struct description *d, const struct capacity *capacity) {
+    return round_up(4L * capacity->pages * (1 + staging_mark_words(d)), POOL_ALIGNMENT);
 }
 
 /* What one layer leaves for later ones beside the residual stream, with a row for each token. */

@@ -19,7 +19,7 @@ $(EMULATED)/bench/gpu_kernels: $(call objects,$(GPU_BENCH_SOURCES) $(GPU_TEST_HE
 emulated-tests e2e-gpu_check e2e-occupancy: $(EMULATED)/bench/gpu_kernels
 
 # make e2e-occupancy reads ARCHITECTURE/NAME.ptx and ptxas's report on it, NAME.txt, for the GPUs that most users have.
-TUNED_KERNELS := attend expand_latents gated_delta_chunks gemm gemv indexer merge_spans
+TUNED_KERNELS := attend expand_latents gated_delta_chunks gemm gemv indexer kv_staging merge_spans
 TUNED_ARCHS := $(if $(filter yes,$(CUDA)),$(filter 86 89 120,$(CUDA_TOOLKIT_ARCHS)))
 PTXAS := $(BUILD)/obj/cuda/ptxas
 PTXAS_REPORTS := $(foreach arch,$(TUNED_ARCHS),$(TUNED_KERNELS:%=$(PTXAS)/$(arch)/%.txt))

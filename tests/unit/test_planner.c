@@ -247,7 +247,7 @@ static void check_within_budgets(void) {
         int64_t tables = plan_streams(&t.plan) ? t.plan.device[DEVICE_HOST].weights / 512 : 0;
         tables += plan_pinned_kv_bytes(&t.plan) / 512;
         assert_in_range(p->overhead - budget->overhead, tables, 2 * tables);
-        int64_t outside = p->frame_bytes ? page_map_bytes(capacity) : cache[device];
+        int64_t outside = p->frame_bytes ? page_map_bytes(&t.d, capacity) : cache[device];
         assert_true((p->pool ? pool_offset(p) + p->pool : p->weights) + outside +
                         cpu_and_cuda_sizing.gpu_workspace_bytes(&t.d, capacity) + p->overhead <=
                     budget->supply);

@@ -112,6 +112,7 @@ static void attend_sparse(struct cuda *cuda, const struct attention_operands *o)
     job.run_tokens = 1;
     job.lists = *o->lists;
     job.selected = o->selected + list_selection_at(o->lists, o->range.first, o->cache->kv_heads, 0);
+    cuda_stage_selected_kv(cuda, &job);
     gpu_attend(&cuda->queue, &job);
 }
 

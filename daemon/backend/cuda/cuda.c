@@ -54,7 +54,9 @@ static void take_caches(struct cuda *cuda, struct arena *arena) {
                             : workspace_take_cache(arena, cuda->d, plan, layer);
         own->frame_bytes = frame.used - own->frame_offset;
     }
-    if (framed) cuda->page_map.places = arena_take(arena, page_map_bytes(&plan->capacity));
+    int32_t *tables = framed ? arena_take(arena, page_map_bytes(cuda->d, &plan->capacity)) : NULL;
+    cuda->page_map.places = tables;
+    cuda->staging_marks = tables ? (uint32_t *)tables + plan->capacity.pages : NULL;
 }
 
 static int64_t lay_out(struct cuda *cuda) {

@@ -56,6 +56,7 @@ struct cuda {
     } * layer;                /* [layers] */
     struct kv_frames *kv;     /* NULL where the KV cache lies in arrays */
     struct page_map page_map; /* for the layer that is being queued */
+    uint32_t *staging_marks;  /* of struct gpu_kv_staging */
     struct staging staging[2];
     const float *prepared_rows; /* the routed rows that scratch.inputs hold, or NULL */
 
@@ -252,6 +253,12 @@ static inline struct gpu_expert *cuda_round_table(const struct cuda *cuda) {
 /* kv_frames.c */
 extern const struct kv_page_operations cuda_kv_page_operations;
 void cuda_free_kv_frames(struct cuda *cuda);
+
+/* kv_staging.c */
+/* The next layer to be staged trusts nothing that is there. */
+void cuda_forget_staged_kv(struct cuda *cuda);
+/* Before sparse attention: fetches what it selects, if the layer is staged. */
+void cuda_stage_selected_kv(struct cuda *cuda, const struct gpu_attention *attention);
 
 /* expert_slots.c */
 extern const struct gpu_expert_slots cuda_expert_slots;

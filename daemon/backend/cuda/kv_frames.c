@@ -6,12 +6,12 @@
 
 /* The first pages start in the fixed frames, and the others in RAM. */
 static void place_empty_pages(struct kv_frames *kv) {
-    for (int slot = 0; slot < kv->slots; slot++) kv->slot[slot].page = NO_PAGE;
+    for (int slot = 0; slot < kv->slots; slot++) kv->page_in_slot[slot] = NO_PAGE;
     for (int page = 0; page < kv->pages; page++) {
         int slot = page < kv->frames ? NO_SLOT : page - kv->frames;
         kv->state[page] = (struct kv_page_state){.slot = slot, .empty = true};
         kv->place[page] = slot == NO_SLOT ? page : ~slot;
-        *(slot == NO_SLOT ? &kv->page_in[page] : &kv->slot[slot].page) = page;
+        *(slot == NO_SLOT ? &kv->page_in[page] : &kv->page_in_slot[slot]) = page;
     }
 }
 
@@ -38,9 +38,11 @@ static bool create(struct backend *backend, void *ram, struct error *error) {
                              .place = calloc(pages, sizeof *kv->place),
                              .page_in = calloc(pages, sizeof *kv->page_in),
                              .state = calloc(pages, sizeof *kv->state),
-                             .slot = calloc(slots, sizeof *kv->slot),
+                             .page_in_slot = calloc(slots, sizeof *kv->page_in_slot),
+                             .copied = calloc(slots, sizeof *kv->copied),
                              .changed = true};
-    if (!kv->place || !kv->page_in || !kv->state || !kv->slot) return fail(error, "out of memory");
+    if (!kv->place || !kv->page_in || !kv->state || !kv->page_in_slot || !kv->copied)
+        return fail(error, "out of memory");
     place_empty_pages(kv);
     cuda->page_map.frame_bytes = plan->frame_bytes;
     kv_map_ram(cuda);
@@ -53,7 +55,8 @@ void cuda_free_kv_frames(struct cuda *cuda) {
     free(kv->place);
     free(kv->page_in);
     free(kv->state);
-    free(kv->slot);
+    free(kv->page_in_slot);
+    free(kv->copied);
     free(kv);
 }
 
@@ -67,12 +70,12 @@ static int use(struct backend *backend, const int32_t *pages, int count, int fir
         state->read_only = i < first_written;
         state->saved &= state->read_only;
     }
+    cuda_forget_staged_kv((struct cuda *)backend);
     return kv->used_pages;
 }
 
-static bool overflows(struct backend *backend) {
-    const struct kv_frames *kv = ((struct cuda *)backend)->kv;
-    return kv->used_pages * kv->plan->frame_bytes > (kv->room.bytes ? kv->room.bytes : kv->plan->pool);
+static const void *staging(struct backend *backend) {
+    return ((struct cuda *)backend)->kv->staging;
 }
 
 static void release(struct backend *backend, int32_t page, bool kept) {
@@ -98,18 +101,18 @@ static void copy(struct backend *backend, int32_t from, int32_t to) {
     struct kv_frames *kv = cuda->kv;
     if (from != to) copy_frame(cuda, address_of(kv, from), address_of(kv, to));
     kv->state[to].empty = kv->state[to].saved = false;
-    kv->staging_round++;
+    cuda_forget_staged_kv(cuda);
 }
 
 /* A free slot, or that of a page in a frame. There is always one: RAM has a slot more than the fixed frames leave. */
 static void take_slot(struct kv_frames *kv, int32_t page) {
-    struct kv_slot *slot;
+    int32_t *held;
     do {
         kv->next_slot = (kv->next_slot + 1) % kv->slots;
-        slot = &kv->slot[kv->next_slot];
-    } while (slot->page != NO_PAGE && kv->place[slot->page] < 0);
-    if (slot->page != NO_PAGE) kv->state[slot->page].slot = NO_SLOT;
-    slot->page = page;
+        held = &kv->page_in_slot[kv->next_slot];
+    } while (*held != NO_PAGE && kv->place[*held] < 0);
+    if (*held != NO_PAGE) kv->state[*held].slot = NO_SLOT;
+    *held = page;
     kv->state[page].slot = kv->next_slot;
     kv->state[page].saved = false;
 }
@@ -147,23 +150,32 @@ static bool replace_unused(struct cuda *cuda, int32_t page, int *turn) {
     return false;
 }
 
+/* The staging pushes more pages to RAM. For drafts, that pays only where many more are there already. */
+static bool wants_staging(const struct cuda *cuda, int64_t staging_bytes) {
+    const struct kv_frames *kv = cuda->kv;
+    int64_t beyond = kv->used_pages * kv->plan->frame_bytes - kv->room.bytes;
+    if (kv->room.for_prefill) return beyond > 0;
+    return kv->room.for_drafts && beyond > 2 * staging_bytes && LARGEST(cuda->d, mixer_has_key_lists(&l->mixer));
+}
+
 /* Sets the number of frames, and any staging. Only a loan can leave too little room for that, and kernels then reach
  * the pages in RAM in prefill too. */
-static void divide_room(struct kv_frames *kv) {
+static void divide_room(struct cuda *cuda) {
+    struct kv_frames *kv = cuda->kv;
     const struct device_plan *plan = kv->plan;
-    int64_t used = kv->used_pages, staging = kv->slots * plan->layer_page_bytes;
-    bool stages = kv->room.for_prefill && used * plan->frame_bytes > kv->room.bytes &&
-                  plan->fixed_frames * plan->frame_bytes + staging <= kv->room.bytes;
-    int64_t most = (kv->room.bytes - (stages ? staging : 0)) / plan->frame_bytes;
+    int64_t used = kv->used_pages, staging_bytes = kv->slots * plan->layer_page_bytes;
+    bool stages =
+        wants_staging(cuda, staging_bytes) && plan->fixed_frames * plan->frame_bytes + staging_bytes <= kv->room.bytes;
+    int64_t most = (kv->room.bytes - (stages ? staging_bytes : 0)) / plan->frame_bytes;
     kv->frames = (int)max64(min64(used, most), plan->fixed_frames);
     kv->staging = stages ? kv->vram + kv->frames * plan->frame_bytes : NULL;
-    kv->staging_round++;
+    cuda_forget_staged_kv(cuda);
 }
 
 static void move_pages(struct cuda *cuda) {
     struct kv_frames *kv = cuda->kv;
     int before = kv->frames, turn = 0;
-    divide_room(kv);
+    divide_room(cuda);
     for (int frame = kv->frames; frame < before; frame++) {
         int32_t page = kv->page_in[frame];
         if (!kv->state[page].used || !replace_unused(cuda, page, &turn)) move_to_ram(cuda, page);
@@ -180,18 +192,19 @@ static void move_pages(struct cuda *cuda) {
 
 static bool place(struct backend *backend, struct kv_room room, int64_t *used, struct error *error) {
     struct kv_frames *kv = ((struct cuda *)backend)->kv;
-    bool moves = kv->changed || room.bytes != kv->room.bytes || room.for_prefill != kv->room.for_prefill;
+    bool moves = kv->changed || room.bytes != kv->room.bytes || room.for_prefill != kv->room.for_prefill ||
+                 room.for_drafts != kv->room.for_drafts;
     kv->changed = false;
     kv->room = room;
     if (moves) move_pages(cuda_of(backend));
-    *used = kv->frames * kv->plan->frame_bytes + (kv->staging ? kv->slots * kv->plan->layer_page_bytes : 0);
+    *used = max64(kv->frames * kv->plan->frame_bytes, min64(kv->used_pages * kv->plan->frame_bytes, room.bytes));
     return !moves || cuda_finish(backend, error);
 }
 
 const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slots,
                                                            .create = create,
                                                            .use = use,
-                                                           .overflows = overflows,
+                                                           .staging = staging,
                                                            .release = release,
                                                            .copy = copy,
                                                            .place = place,

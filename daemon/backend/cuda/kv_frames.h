@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/backend/cuda/cuda.h"
+#include "kernels/cuda/kv_staging.h"
 
 enum { NO_PAGE = -1, NO_SLOT = -1, NO_LAYER = -1 };
 
@@ -14,10 +15,10 @@ struct kv_page_state {
     bool saved;     /* it has a frame, and its slot has the same bytes */
 };
 
-struct kv_slot {
-    int32_t page;
-    bool wanted;        /* while a layer's copies are being queued */
-    uint64_t staged_in; /* it is in the staging if this is the `staging_round` */
+/* What the copy engine has staged of a slot, and what it is about to. */
+struct copied_slot {
+    uint32_t stamp;
+    enum staged_level due;
 };
 
 struct kv_frames {
@@ -28,7 +29,7 @@ struct kv_frames {
     int32_t *place;              /* [pages]: the host's copy of the page map's table */
     int32_t *page_in;            /* [frames] */
     struct kv_page_state *state; /* [pages] */
-    struct kv_slot *slot;        /* [slots] */
+    int32_t *page_in_slot;       /* [slots] */
     int next_slot;
 
     bool changed; /* since the pages were placed */
@@ -36,7 +37,9 @@ struct kv_frames {
 
     char *staging; /* after the frames: one layer's part of each slot; NULL for none */
     int staged_layer;
-    uint64_t staging_round;
+    struct gpu_kv_staging staged;      /* the latest layer's. With round 0, the marks are yet to be cleared */
+    struct copied_slot *copied;        /* [slots] */
+    bool stages_selected, writes_back; /* in the layer that is being queued */
 };
 
 static inline char *kv_slot_address(const struct kv_frames *kv, int32_t slot) {
@@ -49,6 +52,11 @@ static inline void kv_map_ram(struct cuda *cuda) {
     cuda->page_map.slot_bytes = cuda->kv->plan->frame_bytes;
 }
 
+/* Whether each token reads keys of its own: sparse attention's selection, or compressed KV entries. */
+static inline bool mixer_has_key_lists(const struct mixer_config *m) {
+    return m->selects || m->ratio;
+}
+
 /* kv_staging.c */
-void cuda_begin_kv_layer(struct backend *backend, const struct step *step, int layer);
-void cuda_end_kv_layer(struct backend *backend, const struct step *step, int layer);
+void cuda_begin_kv_layer(struct backend *backend, const struct step *step, int layer, int attending);
+void cuda_end_kv_layer(struct backend *backend);

@@ -119,6 +119,7 @@ void cuda_break_recording(struct cuda *cuda, struct mailbox *awaited, int number
 
 void cuda_end_recording(struct backend *backend) {
     end_part(cuda_of(backend), (struct graph_part){0});
+    cuda_forget_staged_kv(cuda_of(backend)); /* nothing has run */
 }
 
 bool cuda_has_graph(struct backend *backend, int graph) {
@@ -131,6 +132,7 @@ bool cuda_has_graph(struct backend *backend, int graph) {
 struct message cuda_replay(struct backend *backend, int graph, const struct step *step, int part) {
     struct cuda *cuda = cuda_of(backend);
     if (cuda->queue.error != cudaSuccess) return (struct message){0};
+    cuda_forget_staged_kv(cuda);
     if (!part) pack_step(cuda, step, (struct step_packer){cuda->pinned_step, cuda->scratch.step, 0}, true);
     const struct graph_part *due = &cuda->graph[graph].parts[part];
     gpu_note(&cuda->queue, cudaGraphLaunch(due->graph, cuda->queue.stream));

@@ -8,6 +8,8 @@ import pytest
 from clocked import dry_run, write_shape
 from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, start_emulated
 from harness import load_case, load_family, logits_error
+from model_configs import CONFIGS
+from model_shapes import write_model
 from plans import make_plan
 
 pytestmark = pytest.mark.sanitizer_every(4)
@@ -33,14 +35,14 @@ def pools(plan):
     return [device["pool"] for device in plan["devices"][1:]]
 
 
-def least_vram(model, flags, enough):
+def least_vram(model, flags, enough, unit=1 << 10):
     """The least --vram whose plan has all attention on GPUs and is `enough`."""
 
     def serves(size):
         plan = make_plan(model, *flags, "--vram", size, refusable=True)
         return bool(plan) and all(layer["attention"] != "cpu" for layer in plan["layers"]) and enough(plan)
 
-    sizes = range(1 << 16, 1 << 26, 1 << 10)
+    sizes = range(unit << 6, unit << 16, unit)
     return sizes[bisect.bisect(sizes, False, key=serves)]
 
 
@@ -53,11 +55,12 @@ def experts_in_ram(folder, prefill_device="cpu"):
 
 
 def converse(client, tokens):
-    """A prompt of three pages, whose reply enters a fourth; another, which takes its frames; and the first again, from
-    the prefix cache and a copy of its last page."""
+    """A prompt of three pages, whose reply enters a fourth; another, which takes its frames; the first again, from
+    the prefix cache and a copy of its last page; and a turn more, which has the size of a graph."""
     first, second = (tokens * 2)[:190], tokens[:-21:-1]
     replies = [client.generate(prompt, max_tokens=4, **GREEDY) for prompt in (first, second, first)]
     assert replies[2].usage.cached_tokens == 189 and replies[2].tokens == replies[0].tokens
+    replies.append(client.generate(first + tokens[:12], max_tokens=1, **GREEDY))
     return [reply.tokens for reply in replies]
 
 
@@ -69,6 +72,7 @@ def converse(client, tokens):
         ("minimax-m3", ()),
         ("glm-5", SHORT_OF_RAM),
         ("deepseek-v4.1", ()),
+        ("glm5-next", ("--speculation", "mtp")),
     ],
 )
 def test_kv_pages_in_ram_change_no_bit(start, tmp_path, name, flags):
@@ -77,8 +81,9 @@ def test_kv_pages_in_ram_change_no_bit(start, tmp_path, name, flags):
     frames = 3 if "--ram" in flags else 2  # two of three are then fixed, and swap their pages with RAM's
     vram = least_vram(case.model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= frames * PAGE)
     assert pools(make_plan(case.model, *flags, "--vram", vram))[0]["kv_in_ram"]
-    tight, roomy = (start(case.model, *flags, "--vram", size).client for size in (vram, "1G"))
-    assert converse(tight, case.tokens) == converse(roomy, case.tokens)
+    tight, roomy = (start(case.model, *flags, "--vram", size) for size in (vram, "1G"))
+    assert converse(tight.client, case.tokens) == converse(roomy.client, case.tokens)
+    assert REAL or ("stage_selected" in final_report(tight)[0]["host_reads"]) == (name != "glm4-moe")
 
 
 @pytest.mark.parametrize(("gpus", "flags"), [(1, ()), (2, ("--shards", 2))])
@@ -110,9 +115,27 @@ def test_a_repeatable_prompt_does_not_depend_on_the_request_before_it(start):
 
 
 def test_a_long_pass_copies_the_kv_pages_in_ram_once(tmp_path):
-    """Each turn is one pass of four chunks. The last two differ only in the pages of one turn, which are all in RAM."""
+    """Each turn is one pass of four chunks, whose last layer only stores its keys, and then a pass of one token. The
+    last two turns differ only in the pages of one turn, which are all in RAM."""
     layers, turn = 12, 16000
     model = write_shape(tmp_path, "qwen3-235b", layers)
     spans = dry_run(model, ",".join([f"{turn}+1"] * 7), memory="4G", context=131072)["spans"]
     more = spans[-1]["gpus"][0]["to_gpu_bytes"] - spans[-2]["gpus"][0]["to_gpu_bytes"]
-    assert more == pytest.approx(turn * layers * 2048, rel=0.1)
+    assert more == pytest.approx(turn * (layers - 1 + layers) * 2048, rel=0.05)
+
+
+def test_sparse_attention_fetches_what_a_pass_selects_once(tmp_path):
+    """DeepSeek-V3.2's attention, half of the KV cache in RAM, and tokens that all select the same rows. A turn has a
+    pass for its last token, and one for the others. The first is as short as a reply's drafts."""
+    layers, context, top_k = 8, 8192, 256
+    shape = {"num_hidden_layers": layers, "first_k_dense_replace": layers, "index_topk": top_k}
+    shape |= {"intermediate_size": 256, "vocab_size": 256}
+    model = write_model(tmp_path / "model.gguf", CONFIGS["deepseek-v3.2"] | shape, seed=None)
+    flags = ("--ctx", context, "--cache-tokens", context, "--chunk", 512, "--gpus", 1)
+    flags += ("--vram", least_vram(model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= context / 2, 1 << 16))
+    spans = dry_run(model, "8000+1,7+1,20+1,100+1", *flags, context=context, selection_kept=1)["spans"]
+    selected = (256 + 1152 * top_k / context) / (256 + 1152)  # of a page: the indexer's keys, and some latents
+    in_ram = 1 / 2 + 1 / layers  # beside the staging
+    shares = [span["gpus"][0]["to_gpu_bytes"] / (layers * context * (256 + 1152)) for span in spans[1:]]
+    # After a prefill, pages take the staging's room again.
+    assert all(in_ram * selected < share < 2 * in_ram * selected + 1 / layers for share in shares), shares

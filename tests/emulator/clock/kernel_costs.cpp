@@ -73,7 +73,8 @@ double share_in_ram(const gpu_step &step, int token, const uint8_t *layer) {
     if (!map.places || !layer || in_device_space(reinterpret_cast<uintptr_t>(layer) + map.slot_offset)) return 0;
     const int32_t *pages = step.pages + step.first_page[token];
     int count = step.position[token] / LIST_PAGE + 1;
-    return static_cast<double>(std::count_if(pages, pages + count, [&](int page) { return map.places[page] < 0; })) / count;
+    return static_cast<double>(std::count_if(pages, pages + count, [&](int page) { return map.places[page] < 0; })) /
+           count;
 }
 
 /* A sequence's keys are read once, however many of its tokens attend to them. */

@@ -156,8 +156,8 @@ static int64_t loan_bytes(const struct plan *plan, const struct description *d, 
     return min64(long_pass_rows_bytes(d, plan, gpu, span.tokens) + 2 * layer, plan_lendable_bytes(plan, gpu));
 }
 
-/* In a pass of several chunks, the GPUs work at once on different chunks. But where experts are streamed, a layer takes
- * all chunks before the next but one begins, so a device with one run of layers works alone. */
+/* In a pass of several chunks, the GPUs work at once on different chunks. But a pass that streams experts goes
+ * layer by layer, so there only GPUs that take turns at the layers overlap. The CPU's layers never do. */
 static double elapsed_seconds(const struct plan *plan, const struct description *d, const double *busy, double chunks) {
     double all = 0, busiest = 0;
     bool overlap = !plan_streams(plan);

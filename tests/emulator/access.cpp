@@ -74,6 +74,23 @@ __attribute__((always_inline)) inline void check(uintptr_t address, size_t bytes
     if (checks_races && allowed[writes].hints[address / 4096 % HINTS].global) note_access(address, bytes, writes);
 }
 
+/* Those hints whose accesses need no more than the check of their bounds. */
+Span plain_hints[2][HINTS];
+
+__attribute__((noinline)) void check_and_hint(uintptr_t address, size_t bytes, bool writes) {
+    if (!in_kernel()) return;
+    check(address, bytes, writes);
+    const AllowedSpan &hint = allowed[writes].hints[address / 4096 % HINTS];
+    bool watched = checks_races || (!writes && (checks_unwritten || !in_device_space(address)));
+    if (!hint.global || !watched) plain_hints[writes][address / 4096 % HINTS] = hint;
+}
+
+/* Most accesses end here, with no stack frame. */
+__attribute__((always_inline)) inline void check_quickly(uintptr_t address, size_t bytes, bool writes) {
+    if (on_fiber_stack(address) || plain_hints[writes][address / 4096 % HINTS].holds(address, bytes)) return;
+    check_and_hint(address, bytes, writes);
+}
+
 struct SourceLocation {
     const char *file;
     uint32_t line, column;
@@ -89,6 +106,7 @@ struct SourceLocation {
 void forget_allowed_memory() {
     checks_unwritten = machine().checks_unwritten;
     checks_races = machine().checks_races;
+    memset(plain_hints, 0, sizeof plain_hints);
     for (Allowed &kind : allowed) {
         kind = {{}, kind.spans ? kind.spans : new std::vector<AllowedSpan>};
         kind.spans->clear();
@@ -101,10 +119,10 @@ void check_access(const void *pointer, size_t bytes, bool writes) {
 
 #define HOOKS(bytes)                                                                                                   \
     void __asan_load##bytes##_noabort(uintptr_t address) {                                                             \
-        check(address, bytes, false);                                                                                  \
+        check_quickly(address, bytes, false);                                                                          \
     }                                                                                                                  \
     void __asan_store##bytes##_noabort(uintptr_t address) {                                                            \
-        check(address, bytes, true);                                                                                   \
+        check_quickly(address, bytes, true);                                                                           \
     }
 
 extern "C" {
@@ -115,11 +133,11 @@ HOOKS(8)
 HOOKS(16)
 
 void __asan_loadN_noabort(uintptr_t address, size_t bytes) {
-    check(address, bytes, false);
+    check_quickly(address, bytes, false);
 }
 
 void __asan_storeN_noabort(uintptr_t address, size_t bytes) {
-    check(address, bytes, true);
+    check_quickly(address, bytes, true);
 }
 
 void __ubsan_handle_type_mismatch_v1(const SourceLocation *where, uintptr_t address) {

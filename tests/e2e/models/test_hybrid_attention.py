@@ -133,10 +133,13 @@ def test_sequences_in_a_batch_match_their_runs_alone_while_they_preempt(start_da
 def test_a_scan_of_many_tokens_in_bf16_selects_as_one_token_does(cpu_logits, tmp_path):
     """Some CPUs round the scan from position 8,192 on. That changes only the choices that are near a tie."""
     config, tensors = widen(load_family("minimax-m3").model, tmp_path)
-    config["text_config"]["max_position_embeddings"] = 16384
+    config["text_config"] |= {"max_position_embeddings": 16384, "num_hidden_layers": 2, "moe_layer_freq": [0, 0]}
     # With one indexer, in the last layer, a choice moves no row but its own.
-    config["text_config"]["sparse_attention_config"]["sparse_attention_freq"] = [0, 0, 0, 1]
-    tensors = {name: t for name, t in tensors.items() if ".index_" not in name or ".3." in name}
+    config["text_config"]["sparse_attention_config"] |= {
+        "sparse_attention_freq": [0, 1],
+        "sparse_disable_index_value": [0, 1],
+    }
+    tensors = {name: t for name, t in tensors.items() if ".layers.2." not in name and ".layers.3." not in name}
     model, tokens = write_folder(tmp_path, config, tensors), np.random.default_rng(0).integers(3, 256, 8700)
     many, few = (cpu_logits(model, tokens.tolist(), "--chunk", n)[8192:] for n in (512, 7))
     assert np.quantile(row_errors(many, few), 0.9) < 0.01

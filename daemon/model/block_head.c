@@ -8,8 +8,6 @@
 #include "daemon/model/block_draft.h"
 #include "daemon/model/graphs.h"
 
-enum { MESSAGE_FLOATS = 4 };
-
 /* `joined` has the hidden state, and then the embedding, a result of the same size, and the selector's gate. */
 static float *rank_row(const struct pass *pass, int device, int index) {
     const struct description *d = pass->head;
@@ -50,7 +48,7 @@ static void run_confidence_head(struct pass *pass) {
     project_row(pass, activations_on(pass, pass->device)->joined,
                 (struct projection_target){of[W_CONFIDENCE], of[W_CONFIDENCE_BIAS], result, 0}, false);
     if (pass->device == DEVICE_HOST) return;
-    struct message message = transfer_send(pass, pass->device, result, MESSAGE_FLOATS);
+    struct message message = transfer_send(pass, pass->device, result, 1);
     transfer_receive(pass, DEVICE_HOST, message, rank_row(pass, DEVICE_HOST, 1), false);
 }
 

@@ -10,21 +10,21 @@ enum { TILE_PANELS = TILE_ROWS / PANEL_ROWS, FLOAT_PREFETCH_BYTES = 4096 };
 typedef vfloat float_sums[FLOAT_TOKENS][TILE_VECTORS];
 
 #define EACH_FLOAT_SUM(tokens)                                                                                         \
-    UNROLLED for (int t = 0; t < (tokens); t++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+    HOT_UNROLLED for (int t = 0; t < (tokens); t++) HOT_UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 
-INLINE vfloat float_column(enum weight_type type, struct lanes lanes, int64_t col) {
+HOT_INLINE vfloat float_column(enum weight_type type, struct lanes lanes, int64_t col) {
     if (type == TYPE_F32) return (vfloat)lanes_line(lanes, col);
     if (type == TYPE_F16) return widen_halves(load_halves(lanes_tail_at(lanes, type) + col * layout_block_bytes(type)));
     vuint pairs = lanes_line(lanes, col >> 1);
     return (vfloat)(col & 1 ? pairs & 0xFFFF0000 : pairs << 16);
 }
 
-INLINE void add_column(enum weight_type type, const struct lanes *lanes, const uint8_t *const *inputs, int tokens,
-                       int64_t col, float_sums sums) {
+HOT_INLINE void add_column(enum weight_type type, const struct lanes *lanes, const uint8_t *const *inputs, int tokens,
+                           int64_t col, float_sums sums) {
 #ifdef BF16_DOT
     if (col & 1) return;
     vuint first = lanes_line(lanes[0], col >> 1), second = lanes_line(lanes[1], col >> 1);
-    UNROLLED
+    HOT_UNROLLED
     for (int t = 0; t < tokens; t++) {
         vuint pair = splat_word(inputs[t] + 2 * col);
         sums[t][0] = dot_bfloats(sums[t][0], first, pair);
@@ -33,7 +33,7 @@ INLINE void add_column(enum weight_type type, const struct lanes *lanes, const u
     (void)type;
 #else
     vfloat weights[TILE_VECTORS];
-    UNROLLED
+    HOT_UNROLLED
     for (int v = 0; v < TILE_VECTORS; v++) weights[v] = float_column(type, lanes[v], col);
     EACH_FLOAT_SUM(tokens) sums[t][v] += weights[v] * ((const float *)inputs[t])[col];
 #endif
@@ -55,19 +55,19 @@ INLINE struct float_prefetch float_prefetch_of(const struct matmul *p, enum weig
                                    row + PANEL_ROWS < p->rows ? panel : 0, pair};
 }
 
-INLINE void matmul_float_tile(const struct matmul *p, enum weight_type type, int64_t row, int first, int tokens,
-                              struct float_prefetch ahead) {
+HOT_INLINE void matmul_float_tile(const struct matmul *p, enum weight_type type, int64_t row, int first, int tokens,
+                                  struct float_prefetch ahead) {
     const int64_t pair_lines = layout_panel_bytes(type, 2) / LINE_BYTES;
     const int64_t pairs = p->matrix.cols / 2;
     struct lanes lanes[TILE_VECTORS];
     tile_all_lanes(p, type, row, lanes);
     const uint8_t *inputs[FLOAT_TOKENS];
     float_sums sums;
-    UNROLLED
+    HOT_UNROLLED
     for (int t = 0; t < tokens; t++) inputs[t] = matmul_input(p, first + t);
     EACH_FLOAT_SUM(tokens) sums[t][v] = (vfloat){0};
     for (int64_t pair = 0; pair < pairs; pair++, ahead.at += ahead.step) {
-        UNROLLED
+        HOT_UNROLLED
         for (int64_t panel = 0; panel < TILE_PANELS; panel++)
             prefetch_lines(ahead.at + panel * ahead.apart, pair_lines);
         add_column(type, lanes, inputs, tokens, 2 * pair, sums);
@@ -80,7 +80,7 @@ INLINE void matmul_float_tile(const struct matmul *p, enum weight_type type, int
     for (int t = 0; t < tokens; t++) tile_store(p, first + t, row, results[t], TILE_VECTORS);
 }
 
-INLINE void matmul_floats(const struct matmul *p, enum weight_type type) {
+HOT_INLINE void matmul_floats(const struct matmul *p, enum weight_type type) {
     const int64_t bytes = layout_panel_bytes(type, p->matrix.cols) * TILE_PANELS;
     const int batch = batch_tokens(p, FLOAT_TOKENS, FLOAT_BATCH_TOKENS);
     for (int first = 0; first < p->tokens; first += batch) {

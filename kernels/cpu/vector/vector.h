@@ -11,13 +11,21 @@
 #define PASTE(a, b) PASTE_(a, b)
 #define KERNEL(name) PASTE(name##_, ISA)
 
-/* Builds for the sanitizers and for SIMDe leave the loops rolled, or they would take minutes to compile. */
-#if defined(KMOE_SMALL_KERNELS) || defined(KMOE_SIMDE)
+/* Builds for the sanitizers and for SIMDe leave the loops rolled, or they would take minutes to compile. But
+ * ThreadSanitizer's unrolls the HOT ones, since it is slow to check sums that are not in registers. */
+#if defined(KMOE_SIMDE) || (defined(KMOE_SMALL_KERNELS) && !defined(__SANITIZE_THREAD__))
+#define HOT_INLINE static inline
+#define HOT_UNROLLED
+#else
+#define HOT_INLINE static inline __attribute__((always_inline))
+#define HOT_UNROLLED _Pragma("GCC unroll 16")
+#endif
+#ifdef KMOE_SMALL_KERNELS
 #define INLINE static inline
 #define UNROLLED
 #else
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE HOT_INLINE
+#define UNROLLED HOT_UNROLLED
 #endif
 
 enum { BURST_ROUNDS = 1 << 16, BURST_CHAINS = 12 };

@@ -62,7 +62,7 @@ static void print_row(const char *name, const struct reading *r, double whole, i
             serial_seconds(r) / passes * 1e6);
     if (r->bytes > 0)
         fprintf(out, " %7.1f %7.0f %8.0f%%", r->bytes / r->seconds / 1e9, 2 * r->multiplies / r->seconds / 1e9,
-                100 * r->least_seconds / r->seconds);
+                100 * r->min_seconds / r->seconds);
     fputc('\n', out);
 }
 
@@ -79,7 +79,7 @@ static void print_table(const struct profile_run_state *run, int passes, FILE *o
             all.seconds + r->seconds,
             all.bytes + r->bytes,
             all.multiplies + r->multiplies,
-            all.least_seconds + r->least_seconds,
+            all.min_seconds + r->min_seconds,
             {all.pool.jobs + r->pool.jobs, all.pool.working + r->pool.working, all.pool.waiting + r->pool.waiting}};
     }
     bool has_gpus = run->profile->plan->devices > 1;

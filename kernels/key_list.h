@@ -98,10 +98,10 @@ PORTABLE int list_position(const struct key_lists *lists, const struct key_list_
 
 /* Less than the most where the last block is not whole: a scored one ends at the token, and a dropped one is empty. */
 PORTABLE int list_length(const struct key_lists *lists, const struct key_list_token *token) {
-    int most = list_max_length(lists, token->position);
-    if (lists->block && lists->tail == TAIL_DROPPED) return token->position + 1 < lists->block ? 0 : most;
-    int future = lists->tail == TAIL_SCORED ? list_position(lists, token, most - 1) - token->position : 0;
-    return future > 0 ? most - future : most;
+    int max = list_max_length(lists, token->position);
+    if (lists->block && lists->tail == TAIL_DROPPED) return token->position + 1 < lists->block ? 0 : max;
+    int future = lists->tail == TAIL_SCORED ? list_position(lists, token, max - 1) - token->position : 0;
+    return future > 0 ? max - future : max;
 }
 
 /* In a list of compressed attention: a key. The optional `map` is for the entries. */

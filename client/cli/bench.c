@@ -127,12 +127,12 @@ static void print_row(int prompt, int clients, const double figures[FIGURES], bo
     json_object_put(row);
 }
 
-static int read_counts(const struct invocation *call, const char *flag, const char *text, int64_t most,
+static int read_counts(const struct invocation *call, const char *flag, const char *text, int64_t max,
                        struct id_list *list) {
     int status = ids_read(text, list, call->error);
     for (size_t i = 0; !status && i < list->count; i++)
-        if (list->ids[i] < 1 || list->ids[i] > most)
-            status = usage_error(call, "%d is not from 1 to %lld", list->ids[i], (long long)most);
+        if (list->ids[i] < 1 || list->ids[i] > max)
+            status = usage_error(call, "%d is not from 1 to %lld", list->ids[i], (long long)max);
     if (status) error_prefix(call->error, "%s", flag);
     return status;
 }
@@ -169,8 +169,8 @@ static int run_bench(const struct invocation *call) {
 static const struct option_spec table[] = {
     {"prompt", OPTION_TEXT, OPTION(prompts), "N,N...", .help = "Tokens in each prompt", .fallback = "64,512"},
     {"clients", OPTION_TEXT, OPTION(clients), "N,N...", .help = "Clients that send one at once", .fallback = "1,8"},
-    {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Tokens in each reply", .fallback = "64", .least = 2,
-     .most = 1 << 20, .letter = 'n'},
+    {"max-tokens", OPTION_INT, OPTION(max_tokens), "N", .help = "Tokens in each reply", .fallback = "64", .min = 2,
+     .max = 1 << 20, .letter = 'n'},
     {"json", OPTION_FLAG, OPTION(json), .help = "Print a JSON object on a line for each row"},
     {0},
 };

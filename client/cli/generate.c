@@ -74,7 +74,7 @@ static int build_request(struct generate_request *generation) {
     /* These mean nothing to a greedy sampler. */
     double temperature = options->seed || options->top_k || options->top_p < 1 || options->min_p > 0 ? 1 : 0;
     if (!read_given(&(struct option_spec){.name = "seed", .kind = OPTION_UINT64}, options->seed, &seed, call->error) ||
-        !read_given(&(struct option_spec){.name = "temperature", .kind = OPTION_REAL, .most = 1000},
+        !read_given(&(struct option_spec){.name = "temperature", .kind = OPTION_REAL, .max = 1000},
                     options->temperature, &temperature, call->error))
         return EXIT_USAGE;
     int status = read_lists(generation);
@@ -246,23 +246,23 @@ static const struct option_spec table[] = {
     {"tokens", OPTION_TEXT, OPTION(tokens), "IDS",
      .help = "The prompt as token ids, as in 1,2,3, or @FILE. No token is added"},
     {"max-tokens", OPTION_INT, OPTION(max_tokens), "N",
-     .help = "Maximum new tokens (default: until the context is full)", .least = 1, .most = INT32_MAX, .letter = 'n'},
+     .help = "Maximum new tokens (default: until the context is full)", .min = 1, .max = INT32_MAX, .letter = 'n'},
     {"temperature", OPTION_TEXT, OPTION(temperature), "T",
      .help = "0 is greedy (default: 1 with --seed, --top-k, --top-p or --min-p, and otherwise 0)"},
     {"seed", OPTION_TEXT, OPTION(seed), "S",
      .help = "Repeats a reply on an idle daemon; GPUs need --hot-experts frozen (default: random)"},
-    {"top-k", OPTION_INT, OPTION(top_k), "N", .help = "Keep the N likeliest tokens; 0 keeps all", .most = INT32_MAX},
+    {"top-k", OPTION_INT, OPTION(top_k), "N", .help = "Keep the N likeliest tokens; 0 keeps all", .max = INT32_MAX},
     {"top-p", OPTION_REAL, OPTION(top_p), "P", .help = "Keep the fewest tokens whose probabilities reach P",
-     .fallback = "1", .most = 1},
+     .fallback = "1", .max = 1},
     {"min-p", OPTION_REAL, OPTION(min_p), "P", .help = "Keep the tokens at least P times as likely as the likeliest",
-     .fallback = "0", .most = 1},
+     .fallback = "0", .max = 1},
     {"repetition-penalty", OPTION_REAL, OPTION(repetition_penalty), "R",
-     .help = "Above 1, tokens of the prompt and the reply become less likely", .fallback = "1", .least = 0.001,
-     .most = 1000},
+     .help = "Above 1, tokens of the prompt and the reply become less likely", .fallback = "1", .min = 0.001,
+     .max = 1000},
     {"presence-penalty", OPTION_REAL, OPTION(presence_penalty), "X",
-     .help = "Taken from the logit of each token that is in the reply", .fallback = "0", .least = -1000, .most = 1000},
+     .help = "Taken from the logit of each token that is in the reply", .fallback = "0", .min = -1000, .max = 1000},
     {"frequency-penalty", OPTION_REAL, OPTION(frequency_penalty), "X",
-     .help = "Likewise, for each time that it is there", .fallback = "0", .least = -1000, .most = 1000},
+     .help = "Likewise, for each time that it is there", .fallback = "0", .min = -1000, .max = 1000},
     {"logit-bias", OPTION_LIST, OPTION(logit_bias), "ID=BIAS",
      .help = "Add to a token's logit; -inf bans it. May be repeated"},
     {"stop-ids", OPTION_LIST, OPTION(stop_ids), "IDS", .help = "These tokens end the reply too"},
@@ -272,7 +272,7 @@ static const struct option_spec table[] = {
     {"json", OPTION_FLAG, OPTION(json), .help = "Print one JSON object at the end"},
     {"logprobs", OPTION_FLAG, OPTION(logprobs), .help = "With --json: each token's log-probability"},
     {"top-logprobs", OPTION_INT, OPTION(top_logprobs), "N",
-     .help = "With --json: also the N likeliest at each position", .most = 64},
+     .help = "With --json: also the N likeliest at each position", .max = 64},
     {"stats", OPTION_FLAG, OPTION(stats), .help = "Print token counts and rates on standard error"},
     {0},
 };

@@ -39,7 +39,7 @@ static int read_tokens(const struct invocation *call, struct measurement *measur
 
 static int choose_window(const struct invocation *call, struct measurement *measurement) {
     const struct perplexity_options *options = call->options;
-    size_t count = measurement->tokens.count, least = measurement->prefix.count + 2;
+    size_t count = measurement->tokens.count, min = measurement->prefix.count + 2;
     if (count < 2) {
         error_set(call->error, "perplexity needs at least 2 tokens, and there %s", count ? "is 1" : "are none");
         return EXIT_FAILURE;
@@ -48,10 +48,10 @@ static int choose_window(const struct invocation *call, struct measurement *meas
     enum kmoe_result result = kmoe_status(call->client, &status);
     if (result) return exit_status(call, result);
     /* A daemon with no context yet will say why when it is asked to score. */
-    measurement->window = options->window ? (size_t)options->window : status->context ? status->context : least;
-    if (measurement->window >= least) return EXIT_SUCCESS;
+    measurement->window = options->window ? (size_t)options->window : status->context ? status->context : min;
+    if (measurement->window >= min) return EXIT_SUCCESS;
     return usage_error(call, "a window of %zu tokens has none to score; give --window %zu or more", measurement->window,
-                       least);
+                       min);
 }
 
 static bool add_loss(void *context, const struct kmoe_token *token) {
@@ -117,7 +117,7 @@ static int run_perplexity(const struct invocation *call) {
 static const struct option_spec table[] = {
     {"tokens", OPTION_TEXT, OPTION(tokens), "IDS", .help = "Score these ids, as in 1,2,3, or @FILE. No token is added"},
     {"window", OPTION_INT, OPTION(window), "N",
-     .help = "Maximum tokens in one sequence (default: the daemon's context length)", .least = 2, .most = INT32_MAX},
+     .help = "Maximum tokens in one sequence (default: the daemon's context length)", .min = 2, .max = INT32_MAX},
     LITERAL_OPTION(OPTION(literal)),
     {"json", OPTION_FLAG, OPTION(json), .help = "Print one JSON object"},
     {0},

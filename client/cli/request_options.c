@@ -54,8 +54,8 @@ static struct json_object *read_schema(const char *text, struct error *error) {
 
 static struct json_object *read_number(const struct setting *setting, const char *text, struct error *error) {
     bool whole = setting->kind == SETTING_WHOLE;
-    const struct option_spec option = {setting->name, whole ? OPTION_INT : OPTION_REAL, .least = setting->min,
-                                       .most = setting->max};
+    const struct option_spec option = {setting->name, whole ? OPTION_INT : OPTION_REAL, .min = setting->min,
+                                       .max = setting->max};
     union {
         int whole;
         double real;

@@ -66,7 +66,7 @@ const struct command wait_command = {
     .summary = "Return once the daemon is ready, even if it has not started yet",
     .options = (const struct option_spec[]){{"timeout", OPTION_REAL, offsetof(struct wait_options, timeout), "SECONDS",
                                              .help = "Fail after this long; -1 waits for ever", .fallback = "-1",
-                                             .least = -1, .most = 1e9},
+                                             .min = -1, .max = 1e9},
                                             {0}},
     .options_size = sizeof(struct wait_options),
     .run = run_wait,

@@ -49,11 +49,11 @@ static void print_rates(const Kmoe__Status *now, const Kmoe__Status *before) {
 static double busiest(const Kmoe__Status *status, const double *totals, uint32_t layer, uint32_t layers,
                       uint32_t expert, uint32_t experts) {
     const Kmoe__Model *model = status->model;
-    double most = 0;
+    double max = 0;
     for (uint32_t l = layer; l < layer + layers && l < model->layers; l++)
         for (uint32_t e = expert; e < expert + experts && e < model->experts; e++)
-            most = fmax(most, ratio((double)status->expert_counts[l * model->experts + e] * model->experts, totals[l]));
-    return most;
+            max = fmax(max, ratio((double)status->expert_counts[l * model->experts + e] * model->experts, totals[l]));
+    return max;
 }
 
 static void print_cell(double load, bool coloured) {
@@ -130,10 +130,10 @@ static int run_top(const struct invocation *call) {
 
 #define OPTION(member) offsetof(struct top_options, member)
 static const struct option_spec table[] = {
-    {"interval", OPTION_REAL, OPTION(interval), "SECONDS", .help = "Between two looks", .fallback = "1", .least = 0.05,
-     .most = 3600},
+    {"interval", OPTION_REAL, OPTION(interval), "SECONDS", .help = "Between two looks", .fallback = "1", .min = 0.05,
+     .max = 3600},
     {"count", OPTION_INT, OPTION(count), "N", .help = "Looks to take (default: no end on a terminal, and otherwise 1)",
-     .least = 1, .most = INT32_MAX, .letter = 'n'},
+     .min = 1, .max = INT32_MAX, .letter = 'n'},
     {0},
 };
 

@@ -53,14 +53,13 @@ static enum kmoe_result send_masks(struct kmoe *client, struct generate_stream *
         drafts.max_count = proposal->max_drafts < stream->max_drafts ? proposal->max_drafts : stream->max_drafts;
         drafts.min_chance = proposal->min_chance;
     }
-    size_t most = drafts.max_count;
-    memset(drafts.masks, 0, most * size);
-    if (!options->guide(stream->context, stream->mask.data, size) ||
-        (most && !options->draft(stream->context, &drafts)))
+    size_t max = drafts.max_count;
+    memset(drafts.masks, 0, max * size);
+    if (!options->guide(stream->context, stream->mask.data, size) || (max && !options->draft(stream->context, &drafts)))
         return cancelled(client);
-    if (drafts.count > most)
+    if (drafts.count > max)
         return connection_fail(client, KMOE_INVALID_ARGUMENT, "the draft callback gave %zu drafts; give at most %zu",
-                               drafts.count, most);
+                               drafts.count, max);
 
     Kmoe__GuidedDraft messages[MAX_GUIDED_DRAFTS], *pointers[MAX_GUIDED_DRAFTS];
     for (size_t i = 0; i < drafts.count; i++) {

@@ -12,10 +12,10 @@ struct select_batch {
     bool shared;
 };
 
-/* The batch from token `done` of the operands' range on, with up to `most` tokens. */
+/* The batch from token `done` of the operands' range on, with up to `max` tokens. */
 static inline struct select_batch select_batch_at(const struct step *step, const struct select_operands *o, int done,
-                                                  int64_t most) {
-    int first = o->range.first + done, end = (int)min64(first + most, o->range.first + o->range.count), next = first;
+                                                  int64_t max) {
+    int first = o->range.first + done, end = (int)min64(first + max, o->range.first + o->range.count), next = first;
     bool may_share = o->shape.candidates.use != CANDIDATES_READ;
     for (int run; next < end && ((run = step_run(step, next, end)) < MIN_SHARED_SCAN || !may_share);) next += run;
     int count = next > first ? next - first : step_run(step, first, end);

@@ -19,11 +19,11 @@ static bool set(struct vocabulary_builder *builder, const struct advice_key *key
     struct sampling_defaults *advice = &builder->advice;
     float *member = (float *)((char *)advice + key->offset);
     bool whole = member == &advice->top_k;
-    if (!isfinite(value) || value > key->most || (value < 0 && member == &advice->temperature) ||
+    if (!isfinite(value) || value > key->max || (value < 0 && member == &advice->temperature) ||
         (whole && value != floor(value)))
         return fail(builder->error,
                     "\"%s\" must be a %snumber from 0 to %.0f, with no quotes; correct it, or remove it", name,
-                    whole ? "whole " : "", key->most);
+                    whole ? "whole " : "", key->max);
     if (!advice->given) *advice = (struct sampling_defaults){.given = true, .temperature = 1};
     *member = (float)fmax(value, 0);
     return true;

@@ -300,8 +300,8 @@ void link_send(struct link *link, int rank, const void *bytes, int64_t size) {
     post_data(link, rank, DATA_OUT, (void *)bytes, size);
 }
 
-void link_receive(struct link *link, int rank, void *bytes, int64_t most) {
-    post_data(link, rank, DATA_IN, bytes, most);
+void link_receive(struct link *link, int rank, void *bytes, int64_t max) {
+    post_data(link, rank, DATA_IN, bytes, max);
 }
 
 int64_t link_wait(struct link *link, int rank, const atomic_bool *abandon, double seconds) {

@@ -31,7 +31,7 @@ bool link_check(struct link *link, struct error *error);
 bool link_close(struct link *link, const char *failure, struct error *error);
 
 void link_send(struct link *link, int rank, const void *bytes, int64_t size);
-void link_receive(struct link *link, int rank, void *bytes, int64_t most);
+void link_receive(struct link *link, int rank, void *bytes, int64_t max);
 
 /* Waits for both, and returns the size of the last message that was received. It is -1 if the link ends first,
  * `abandon` is set, or `seconds` pass. A long wait sleeps. */

@@ -14,7 +14,7 @@ struct mpi_module {
     /* Only if every rank calls it. Pending receives are given up. */
     void (*finish)(void);
     void (*send)(int transfer, int rank, int tag, const void *bytes, int size);
-    void (*receive)(int transfer, int rank, int tag, void *bytes, int most);
+    void (*receive)(int transfer, int rank, int tag, void *bytes, int max);
     /* Moves all transfers on. Once a receive is done, `size` is what came. */
     enum transfer_state (*test)(int transfer, int *size, struct error *error);
 };

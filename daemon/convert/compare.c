@@ -30,7 +30,7 @@ static struct tolerance tolerance_of(enum weight_type type) {
 
 static struct difference compare_block(const float *wanted, const float *got, int64_t count,
                                        struct tolerance tolerance) {
-    float errors[LANES] = {0}, sizes[LANES] = {0}, most[LANES] = {0}, largest = 0;
+    float errors[LANES] = {0}, sizes[LANES] = {0}, max[LANES] = {0}, largest = 0;
     for (int64_t first = 0; first < count; first += LANES) {
         float a[LANES] = {0}, b[LANES] = {0};
         if (count - first >= LANES)
@@ -40,12 +40,12 @@ static struct difference compare_block(const float *wanted, const float *got, in
         for (int l = 0; l < LANES; l++) {
             errors[l] += (a[l] - b[l]) * (a[l] - b[l]);
             sizes[l] += a[l] * a[l];
-            most[l] = fabsf(a[l]) > most[l] ? fabsf(a[l]) : most[l];
+            max[l] = fabsf(a[l]) > max[l] ? fabsf(a[l]) : max[l];
         }
     }
     struct difference sum = {0};
     for (int l = 0; l < LANES; l++)
-        sum.error += errors[l], sum.size += sizes[l], largest = most[l] > largest ? most[l] : largest;
+        sum.error += errors[l], sum.size += sizes[l], largest = max[l] > largest ? max[l] : largest;
     double limit = tolerance.share * largest + tolerance.floor;
     sum.damaged = !(sum.error <= limit * limit * (double)count);
     return sum;

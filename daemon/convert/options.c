@@ -5,7 +5,7 @@
 #include "daemon/checkpoint/families/settings.h"
 
 #define AT(member) offsetof(struct convert_options, member)
-#define COUNT_FROM(first) .least = (first), .most = MAX_SETTING_COUNT
+#define COUNT_FROM(first) .min = (first), .max = MAX_SETTING_COUNT
 #define NEEDLESS "Accepted for KTransformers' sake, and not needed"
 
 const struct option_spec quantize_options[] = {
@@ -23,8 +23,7 @@ const struct option_spec quantize_options[] = {
      .help = "llama.cpp's name for the pre-tokenizer (default: one that splits text alike)"},
     {"input-type", OPTION_TEXT, AT(input_type), "TYPE",
      .help = "fp8, bf16, fp16 or fp32: check that the files hold this"},
-    {"cpuinfer-threads", OPTION_INT, AT(manner.threads), "N", .help = "The same as --threads", .least = 1,
-     .most = 4096},
+    {"cpuinfer-threads", OPTION_INT, AT(manner.threads), "N", .help = "The same as --threads", .min = 1, .max = 4096},
     {"threadpool-count", OPTION_TEXT, AT(pools), "N", .help = NEEDLESS},
     {"no-merge-safetensor", OPTION_FLAG, AT(no_merge), .help = NEEDLESS},
     {"resume-layer", OPTION_TEXT, AT(resume_layer), "N", .help = NEEDLESS},
@@ -84,7 +83,7 @@ const struct option_spec verify_options[] = {
     {"input-path", OPTION_PATH, AT(input), "DIR", .help = "The Hugging Face folder that was converted", .letter = 'i'},
     {"output", OPTION_PATH, AT(output), "PATH",
      .help = "What quantize, cast or megatron made of it. For the last, give its options again", .letter = 'o'},
-    {"worst", OPTION_INT, AT(worst), "N", .help = "Tensors to list", .fallback = "10", .least = 1, .most = 100000},
+    {"worst", OPTION_INT, AT(worst), "N", .help = "Tensors to list", .fallback = "10", .min = 1, .max = 100000},
     {0},
 };
 
@@ -97,7 +96,7 @@ const struct option_spec writing_options[] = {
 const struct option_spec common_options[] = {
     {"dry-run", OPTION_FLAG, AT(manner.dry_run), .help = "Make all checks that need only headers, and write nothing"},
     {"threads", OPTION_INT, AT(manner.threads), "N",
-     .help = "Threads (default: all that affinity and the CPU quota allow)", .least = 1, .most = 4096, .letter = 't'},
+     .help = "Threads (default: all that affinity and the CPU quota allow)", .min = 1, .max = 4096, .letter = 't'},
     {"log-level", OPTION_TEXT, AT(log_level), "LEVEL", .help = "error, warning, info or debug", .fallback = "info"},
     {"log-file", OPTION_PATH, AT(log_file), "FILE", .help = "Append the log to this file too"},
     {"help", OPTION_FLAG, AT(help), .help = "Show this", .letter = 'h'},

@@ -105,16 +105,16 @@ static float logit_of_weight(const struct row *row, double weight) {
     return fmaxf((float)(row->maximum + log(weight) / row->scale), -FLT_MAX);
 }
 
-/* Makes a candidate of each token whose logit is at least `least`, and returns their number. */
-static int gather(struct sampler *sampler, const struct row *row, float least) {
+/* Makes a candidate of each token whose logit is at least `min`, and returns their number. */
+static int gather(struct sampler *sampler, const struct row *row, float min) {
     float weights[BLOCK];
     int count = 0;
     for (int block = 0; block < sampler->blocks; block++) {
-        if (sampler->block_maxima[block] < least) continue;
+        if (sampler->block_maxima[block] < min) continue;
         weigh_block(sampler, row, block, weights);
         const float *logits = block_logits(row, block);
         for (int i = 0, size = block_size(sampler, block); i < size; i++)
-            if (logits[i] >= least)
+            if (logits[i] >= min)
                 sampler->candidates[count++] = (struct token_candidate){logits[i], weights[i], block * BLOCK + i};
     }
     return count;
@@ -124,15 +124,15 @@ static int gather(struct sampler *sampler, const struct row *row, float least) {
 static int gather_best(struct sampler *sampler, const struct row *row, int k) {
     struct token_candidate *candidates = sampler->candidates;
     /* At least k tokens reach the least of the k highest block maxima. */
-    float least = -FLT_MAX;
+    float min = -FLT_MAX;
     if (k <= sampler->blocks) {
         for (int block = 0; block < sampler->blocks; block++)
             candidates[block] = (struct token_candidate){sampler->block_maxima[block], 1, block};
         float lowest = row->maximum;
         for (int i = candidates_keep(candidates, sampler->blocks, k); i--;) lowest = fminf(lowest, candidates[i].logit);
-        least = fmaxf(least, lowest);
+        min = fmaxf(min, lowest);
     }
-    int count = gather(sampler, row, least);
+    int count = gather(sampler, row, min);
     for (int i = 0; i < count; i++) candidates[i].weight = 1;
     count = candidates_keep(candidates, count, k);
     for (int i = 0; i < count; i++) candidates[i].weight = expf((candidates[i].logit - row->maximum) * row->scale);
@@ -194,10 +194,10 @@ static int32_t draw_from_all(const struct sampler *sampler, const struct row *ro
     return race.winner;
 }
 
-/* Draws among the candidates whose logit is at least `least`. */
-static int32_t draw_from_candidates(const struct sampler *sampler, int count, float least, struct token_race race) {
+/* Draws among the candidates whose logit is at least `min`. */
+static int32_t draw_from_candidates(const struct sampler *sampler, int count, float min, struct token_race race) {
     for (const struct token_candidate *c = sampler->candidates; c < sampler->candidates + count; c++)
-        if (c->logit >= least) enter_race(&race, c->id, c->weight, 0, uniform_of(random_bits(race.key, c->id)));
+        if (c->logit >= min) enter_race(&race, c->id, c->weight, 0, uniform_of(random_bits(race.key, c->id)));
     return race.winner;
 }
 
@@ -207,7 +207,7 @@ static int32_t draw(struct sampler *sampler, const struct row *row, const struct
     bool top_p = sampling->top_p > 0 && sampling->top_p < 1;
     if (!top_k && !top_p && sampling->min_p == 0) return draw_from_all(sampler, row, race);
 
-    float least = logit_of_weight(row, sampling->min_p);
+    float min = logit_of_weight(row, sampling->min_p);
     int count;
     double total = 0;
     if (top_k) {
@@ -217,12 +217,12 @@ static int32_t draw(struct sampler *sampler, const struct row *row, const struct
         /* Tokens lighter than this weigh less than 1 - p together, so the others reach p without them. */
         total = weigh(sampler, row);
         double negligible = fmin((1 - (double)sampling->top_p) * total / sampler->vocabulary, 1);
-        count = gather(sampler, row, fmaxf(least, logit_of_weight(row, negligible)));
+        count = gather(sampler, row, fmaxf(min, logit_of_weight(row, negligible)));
     } else {
-        count = gather(sampler, row, least);
+        count = gather(sampler, row, min);
     }
     if (top_p) count = candidates_keep(sampler->candidates, count, sampling->top_p * total);
-    return draw_from_candidates(sampler, count, least, race);
+    return draw_from_candidates(sampler, count, min, race);
 }
 
 static bool penalises_repetition(const struct sampling *sampling) {

@@ -51,10 +51,10 @@ bool graph_fits_step(const struct model *model, const struct step *step) {
 }
 
 static struct graph_shape *least_used(struct graph_cache *cache, bool with_graph) {
-    struct graph_shape *least = NULL;
+    struct graph_shape *min = NULL;
     for (struct graph_shape *shape = cache->shapes; shape < cache->shapes + SHAPES; shape++)
-        if ((shape->graph != NO_GRAPH) == with_graph && (!least || shape->uses < least->uses)) least = shape;
-    return least;
+        if ((shape->graph != NO_GRAPH) == with_graph && (!min || shape->uses < min->uses)) min = shape;
+    return min;
 }
 
 /* A new shape replaces the least used one that has no graph. */
@@ -97,9 +97,9 @@ static bool admit(struct model *model, struct graph_shape *shape) {
     struct graph_cache *cache = model->graphs;
     if (shape->outputs < shape->tokens && shape->uses < 2) return false;
     while (cache->graphs == GPU_GRAPHS || (cache->graphs && cache->layers + shape->layers > MAX_LAYERS)) {
-        struct graph_shape *least = least_used(cache, true);
-        if (shape->uses <= EVICTION_FACTOR * least->uses + EVICTION_MARGIN) return false;
-        evict(model, least);
+        struct graph_shape *min = least_used(cache, true);
+        if (shape->uses <= EVICTION_FACTOR * min->uses + EVICTION_MARGIN) return false;
+        evict(model, min);
     }
     for (shape->graph = 0; cache->taken[shape->graph];) shape->graph++;
     cache->taken[shape->graph] = true;

@@ -156,10 +156,10 @@ static void share_turns(struct deal *deal) {
 static void limit_slow_link(struct deal *deal, int gpu) {
     int64_t rows = min64(deal->room[gpu] / 4, MAX_STAGING);
     double layers = deal->d->layers, whole = (double)(deal->room[gpu] - rows) / (double)deal->all;
-    int count = (int)(deal->share[gpu] * layers), least = (int)min64(count, (int)(whole * layers));
+    int count = (int)(deal->share[gpu] * layers), min = (int)min64(count, (int)(whole * layers));
     deal->turn[gpu] = 1;
-    while (count > least && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), least);
-    while (count == least && count > deal->turn[gpu] && slows_a_prompt(deal, gpu, count / layers)) deal->turn[gpu]++;
+    while (count > min && slows_a_prompt(deal, gpu, count / layers)) count = (int)max64((int)(count * ALIKE), min);
+    while (count == min && count > deal->turn[gpu] && slows_a_prompt(deal, gpu, count / layers)) deal->turn[gpu]++;
     deal->share[deal->head] += deal->share[gpu] - count / layers;
     deal->share[gpu] = count / layers;
 }
@@ -169,14 +169,14 @@ static bool has_layers_left(const struct deal *deal, const int *dealt, int gpu) 
 }
 
 /* Of the GPUs with room, the one that is most behind its share. `dealt` counts the layers of each, and at 0 of all. */
-static int most_behind(const struct deal *deal, const int *dealt, int64_t bytes) {
+static int max_behind(const struct deal *deal, const int *dealt, int64_t bytes) {
     int next = DEVICE_HOST;
-    double most = -INFINITY;
+    double max = -INFINITY;
     for (int gpu = deal->gpus; gpu > 0; gpu--) {
         double behind = deal->share[gpu] * (dealt[0] + 1) - dealt[gpu];
         bool full = deal->turn[gpu] && !has_layers_left(deal, dealt, gpu);
-        if (full || bytes > deal->room[gpu] || behind < most + 1e-9) continue;
-        most = behind;
+        if (full || bytes > deal->room[gpu] || behind < max + 1e-9) continue;
+        max = behind;
         next = gpu;
     }
     return next;
@@ -200,8 +200,7 @@ static bool place_turns(struct deal *deal) {
         int64_t bytes = candidate_dense_bytes(deal->candidate, layer);
         bool in_turn =
             dealt[gpu] % max64(deal->turn[gpu], min_turn) && (!deal->turn[gpu] || has_layers_left(deal, dealt, gpu));
-        if (!(in_turn || layer + 1 >= deal->d->layers) || bytes > deal->room[gpu])
-            gpu = most_behind(deal, dealt, bytes);
+        if (!(in_turn || layer + 1 >= deal->d->layers) || bytes > deal->room[gpu]) gpu = max_behind(deal, dealt, bytes);
         if (gpu == DEVICE_HOST) return false;
         give(deal, layer, gpu);
         deal->room[gpu] -= bytes;

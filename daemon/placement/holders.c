@@ -116,8 +116,8 @@ void candidate_choose_holders(struct candidate *candidate) {
     for (FOR_EACH_UNASSIGNED(candidate)) own += bytes_of(candidate, e);
     if (plan->followers) own = share_out(candidate, room, own);
     if (candidate->offloading && own > room) {
-        int64_t least = min_expert_cache(candidate, &largest);
-        cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), MIN_CACHE_EXPERTS * largest), room), least);
+        int64_t min = min_expert_cache(candidate, &largest);
+        cache = max64(min64(max64(CACHE_SHORTFALLS * (own - room), MIN_CACHE_EXPERTS * largest), room), min);
     }
     room -= cache;
     for (FOR_EACH_UNASSIGNED(candidate)) {

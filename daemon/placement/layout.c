@@ -219,9 +219,9 @@ static void append_all(const struct description *description, const uint8_t *hom
 static void size_shards(struct plan *plan) {
     int64_t offset = 0;
     for (int s = 0; s < plan->shards; s++) {
-        int64_t least = s == 0; /* the store is never empty */
+        int64_t min = s == 0; /* the store is never empty */
         plan->shard[s].offset = offset;
-        plan->shard[s].size = MAX(howmany(plan->shard[s].size, SHARD_UNIT), least) * SHARD_UNIT;
+        plan->shard[s].size = MAX(howmany(plan->shard[s].size, SHARD_UNIT), min) * SHARD_UNIT;
         offset += plan->shard[s].size;
     }
     plan->device[DEVICE_HOST].weights = offset;

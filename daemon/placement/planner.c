@@ -95,8 +95,8 @@ static struct capacity capacity_for(const struct problem *problem, int context, 
     if (capacity.window && capacity.has_gpus && !options->sequences)
         capacity.sequences = sequences_for_windows(problem, capacity);
     if (!description_has_state(problem->description)) return capacity;
-    int least = MAX(MIN_STATES, options->sequences ? 2 * capacity.sequences : 0);
-    return with_states(problem, capacity, options->states ? options->states : least);
+    int min = MAX(MIN_STATES, options->sequences ? 2 * capacity.sequences : 0);
+    return with_states(problem, capacity, options->states ? options->states : min);
 }
 
 static int64_t gpu_weights(const struct plan *plan) {
@@ -136,10 +136,10 @@ static bool choose_context(struct candidate *candidate) {
     int context = planner_base_context(candidate->problem->description);
     if (options->cache_tokens) return fit_context(candidate, (int)MIN(context, options->cache_tokens));
     bool has_fallback = candidate->problem->may_drop_mtp || (options->offload_disk && !candidate->offloading);
-    int least = has_fallback ? CONTEXT_FOR_SPEED : MIN_CONTEXT;
+    int min = has_fallback ? CONTEXT_FOR_SPEED : MIN_CONTEXT;
     while (!fit_context(candidate, context)) {
-        if (context <= least) return false;
-        context = MAX(context / 2, least);
+        if (context <= min) return false;
+        context = MAX(context / 2, min);
     }
     if (!candidate->problem->gpus || !candidate->dense_on_host) return true;
     for (int less = context / 2; less >= CONTEXT_FOR_SPEED; less /= 2)
@@ -224,8 +224,8 @@ static bool affordable(struct candidate *candidate, const struct baseline *base,
 static void grow_chunk(struct candidate *candidate) {
     struct baseline base = baseline_of(candidate);
     bool all_on_gpus = candidate->problem->gpus && !candidate->experts_on_host && !candidate->dense_on_host;
-    int most = base.streams ? STREAMING_CHUNK : base.off_memory ? DISK_CHUNK : all_on_gpus ? GPU_CHUNK : 0;
-    for (int chunk = most; chunk > base.capacity.chunk; chunk /= 2) {
+    int max = base.streams ? STREAMING_CHUNK : base.off_memory ? DISK_CHUNK : all_on_gpus ? GPU_CHUNK : 0;
+    for (int chunk = max; chunk > base.capacity.chunk; chunk /= 2) {
         if (chunk / 2 >= base.capacity.context) continue;
         struct capacity capacity = capacity_for(candidate->problem, base.capacity.context, chunk);
         if (affordable(candidate, &base, capacity, chunk > GPU_CHUNK ? 8 : 4)) return;
@@ -235,11 +235,11 @@ static void grow_chunk(struct candidate *candidate) {
 
 static void grow_cache(struct candidate *candidate, const struct baseline *base) {
     struct capacity capacity = candidate->plan.capacity;
-    int64_t least = capacity.pages, one = pages_for(capacity.context),
-            most = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
-    most = MIN(MIN(most, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MAX_PAGES);
+    int64_t min = capacity.pages, one = pages_for(capacity.context),
+            max = MAX(one * CACHE_CONTEXTS, pages_for(CACHE_TOKENS));
+    max = MIN(MIN(max, one * MAX(capacity.sequences, CACHE_CONTEXTS)), MAX_PAGES);
     /* In whole contexts, so that small changes in free memory seldom change the plan. */
-    int64_t low = least / one, high = most / one;
+    int64_t low = min / one, high = max / one;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         capacity.pages = (int)(middle * one);
@@ -249,7 +249,7 @@ static void grow_cache(struct candidate *candidate, const struct baseline *base)
         else
             high = middle - 1;
     }
-    capacity.pages = (int)MAX(low * one, least);
+    capacity.pages = (int)MAX(low * one, min);
     candidate_fit(candidate, capacity);
 }
 
@@ -268,13 +268,13 @@ static bool is_built_for_long_contexts(const struct description *d) {
 static void grow_context(struct candidate *candidate, struct baseline base) {
     const struct problem *problem = candidate->problem;
     struct capacity before = candidate->plan.capacity, capacity = before;
-    int most = (int)MIN(problem->description->context, MAX_DEFAULT_CONTEXT);
-    if (problem->options->cache_tokens) most = (int)MIN(most, problem->options->cache_tokens);
+    int max = (int)MIN(problem->description->context, MAX_DEFAULT_CONTEXT);
+    if (problem->options->cache_tokens) max = (int)MIN(max, problem->options->cache_tokens);
     base.max_experts_on_host = candidate->experts_on_host + candidate->experts_on_host / CONTEXT_PARTS;
     base.prefill = 0; /* a slower prompt is better than a refused one */
     struct baseline generous = base;
     generous.max_experts_on_host = candidate->experts_on_host + candidate->experts_on_host / LONG_CONTEXT_PARTS;
-    for (capacity.context = most; capacity.context > before.context;
+    for (capacity.context = max; capacity.context > before.context;
          capacity.context = (capacity.context - 1) / CONTEXT_STEP * CONTEXT_STEP) {
         capacity.pages = MAX(before.pages, pages_for(capacity.context));
         bool spends =

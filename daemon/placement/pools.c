@@ -169,8 +169,8 @@ static void fix_part(struct candidate *candidate, int gpu, struct division *v) {
     device->frame_bytes = v->kv.frame;
     device->layer_page_bytes = v->kv.layer;
     int64_t beyond_staged = MAX(flexible - v->expert_room - staged, 0);
-    int64_t most = v->kv.frame > v->kv.layer ? beyond_staged / (v->kv.frame - v->kv.layer) : 0;
-    device->fixed_frames = (int)MIN(MIN((fixed - v->expert_room) / v->kv.frame, most), pages - 1);
+    int64_t max = v->kv.frame > v->kv.layer ? beyond_staged / (v->kv.frame - v->kv.layer) : 0;
+    device->fixed_frames = (int)MIN(MIN((fixed - v->expert_room) / v->kv.frame, max), pages - 1);
 }
 
 /* `room` is what the fixed experts have left. */

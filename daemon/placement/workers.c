@@ -24,13 +24,13 @@ int topology_default_shards(const struct topology *topology) {
 /* The node that would have the most memory for each of its shards, if it took one more. */
 static int roomiest_node(const struct topology *topology, const int *shard_nodes, int placed) {
     int best = 0;
-    int64_t most = -1;
+    int64_t max = -1;
     for (int n = 0; n < topology->node_count; n++) {
         int held = 0;
         for (int s = 0; s < placed; s++) held += shard_nodes[s] == n;
         int64_t each = topology->nodes[n].available / (held + 1);
-        if (!topology->nodes[n].cores || each <= most) continue;
-        most = each;
+        if (!topology->nodes[n].cores || each <= max) continue;
+        max = each;
         best = n;
     }
     return best;

@@ -34,10 +34,10 @@ static bool lock_path(struct listener *listener, const char *path, struct error 
 static bool claim_ipc(struct listener *listener, const char *path, struct error *error) {
     if (!*path || *path == '*') return fail(error, "name the socket's file, as in ipc:///tmp/kmoed.sock");
     if (*path == '@') return fail(error, "any user can reach an abstract socket; name a file instead");
-    size_t most = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
-    if (strlen(path) > most)
+    size_t max = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
+    if (strlen(path) > max)
         return fail(error, "the path has %zu bytes, and a socket's may have %zu; choose a shorter one with --listen",
-                    strlen(path), most);
+                    strlen(path), max);
     struct stat info;
     if (!lstat(path, &info) && !S_ISSOCK(info.st_mode))
         return fail(error, "%s exists and is not a socket; choose another path", path);

@@ -82,9 +82,9 @@ static bool check_prompt(const int32_t *tokens, size_t count, const struct daemo
 }
 
 /* A NaN fails. */
-static bool check_range(const char *field, double value, double least, double most, struct refusal *refusal) {
-    if (value >= least && value <= most) return true;
-    return refuse(refusal, INVALID_ARGUMENT, "%s is %.7g, and must be from %.7g to %.7g", field, value, least, most);
+static bool check_range(const char *field, double value, double min, double max, struct refusal *refusal) {
+    if (value >= min && value <= max) return true;
+    return refuse(refusal, INVALID_ARGUMENT, "%s is %.7g, and must be from %.7g to %.7g", field, value, min, max);
 }
 
 /* The bounds are far beyond any use, and keep finite logits finite. */

@@ -59,14 +59,13 @@ bool transport_open(struct transport *transport, const struct access *access, st
     admission_start();
     transport->context = zmq_ctx_new();
     void *socket = transport->socket = transport->context ? zmq_socket(transport->context, ZMQ_ROUTER) : NULL;
-    int64_t most = MAX_REQUEST_BYTES;
+    int64_t max = MAX_REQUEST_BYTES;
     size_t size = sizeof transport->descriptor;
     if (!socket || !set_option(socket, ZMQ_ROUTER_MANDATORY, 1) || !set_option(socket, ZMQ_SNDHWM, SEND_QUEUE) ||
         !set_option(socket, ZMQ_RCVHWM, RECEIVE_QUEUE) || !set_option(socket, ZMQ_LINGER, LINGER_MILLISECONDS) ||
         !set_option(socket, ZMQ_TCP_KEEPALIVE, 1) || !set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS) ||
         !set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_SECONDS / 3) ||
-        !set_option(socket, ZMQ_BACKLOG, LISTEN_BACKLOG) ||
-        zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &most, sizeof most) ||
+        !set_option(socket, ZMQ_BACKLOG, LISTEN_BACKLOG) || zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &max, sizeof max) ||
         zmq_getsockopt(socket, ZMQ_FD, &transport->descriptor, &size))
         return fail(error, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));
     return listen_on_all(transport, access, error);

@@ -112,11 +112,11 @@ void expert_cache_vacate(struct expert_cache *expert_cache, struct cache_slot *s
 struct cache_slot *expert_cache_take(struct expert_cache *expert_cache, int layer, int expert) {
     const struct slot_class *slot_class = expert_cache->of_layer[layer];
     struct cache_slot *best = NULL;
-    float least = INFINITY;
+    float min = INFINITY;
     for (struct cache_slot *slot = slot_class->slots; slot < slot_class->slots + slot_class->count; slot++) {
         if (slot->wanted || slot->filling) continue;
         float use = slot->expert == NO_EXPERT ? -1 : expert_cache->use[slot->expert] + (float)slot->prefetched;
-        if (use < least) best = slot, least = use;
+        if (use < min) best = slot, min = use;
     }
     if (!best) return NULL;
     expert_cache_vacate(expert_cache, best);

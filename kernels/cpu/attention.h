@@ -121,8 +121,8 @@ static inline void attention_use_list(struct attention *a, const struct key_list
     a->listed = rows;
 }
 
-/* Whether a kernel with BF16 products takes these rows, given that it takes `least` that share a page of keys. A list's
+/* Whether a kernel with BF16 products takes these rows, given that it takes `min` that share a page of keys. A list's
  * keys are converted for one token anyway, so there fewer are enough. */
-static inline bool attention_fills_tile(const struct attention *a, int least) {
-    return a->tokens * a->heads >= (a->listed ? least / 2 + 1 : least);
+static inline bool attention_fills_tile(const struct attention *a, int min) {
+    return a->tokens * a->heads >= (a->listed ? min / 2 + 1 : min);
 }

@@ -107,8 +107,8 @@ const struct cpu_kernels *cpu_kernels_choose(const char *isa) {
 
 enum input_form cpu_input_form(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
     bool widens = layout_is_fp8(type) || layout_is_narrow(type);
-    int least = type == TYPE_BF16 ? kernels->bf16_tokens : widens ? kernels->widening_tokens : 0;
-    if (least && tokens >= least) return INPUT_BF16;
+    int min = type == TYPE_BF16 ? kernels->bf16_tokens : widens ? kernels->widening_tokens : 0;
+    if (min && tokens >= min) return INPUT_BF16;
     if (layout_is_float(type)) return INPUT_F32;
     return layout_is_wide(type) ? INPUT_WIDE : INPUT_NARROW;
 }

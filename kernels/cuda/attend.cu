@@ -323,10 +323,10 @@ AttentionLaunch choose_kernel(const gpu_queue &queue, const AttentionJob &job) {
 int choose_spans(const AttentionJob &job, int tile_keys, int64_t blocks, int64_t resident) {
     /* A block's queries and results cost about as much as so many keys. */
     constexpr int64_t OVERHEAD_KEYS = 256;
-    int64_t most = min64(MAX_SPANS, job.span_rows / (int64_t{job.sequences.all.tokens} * job.heads.heads));
-    if (job.window) most = min64(most, ceil_div(job.window, tile_keys) + 1);
-    if (job.keys) return quickest_spans(blocks, resident, job.keys, OVERHEAD_KEYS, most);
-    return static_cast<int>(max64(1, min64(most, resident / blocks)));
+    int64_t max = min64(MAX_SPANS, job.span_rows / (int64_t{job.sequences.all.tokens} * job.heads.heads));
+    if (job.window) max = min64(max, ceil_div(job.window, tile_keys) + 1);
+    if (job.keys) return quickest_spans(blocks, resident, job.keys, OVERHEAD_KEYS, max);
+    return static_cast<int>(max64(1, min64(max, resident / blocks)));
 }
 } // namespace
 

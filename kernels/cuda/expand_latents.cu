@@ -197,8 +197,8 @@ void gpu_attend_expanded(gpu_queue *queue, const gpu_expanded_attention *job) {
     int first = whole.window ? static_cast<int>(max64(0, job->position + 1 - whole.window)) & -CACHE_PAGE : 0;
     int end = job->position + whole.run_tokens, heads = whole.heads.heads;
     int64_t pages = job->scratch.row_values / (whole.heads.key_dim + job->value_up.rows) / CACHE_PAGE;
-    int64_t most = max64(pages / ceil_div(end - first, CACHE_PAGE), min64(pages, MIN_GROUP));
-    int group_heads = static_cast<int>(ceil_div(heads, ceil_div(heads, most)));
+    int64_t max = max64(pages / ceil_div(end - first, CACHE_PAGE), min64(pages, MIN_GROUP));
+    int group_heads = static_cast<int>(ceil_div(heads, ceil_div(heads, max)));
     int part_keys = static_cast<int>(pages / group_heads * CACHE_PAGE);
     decode_weights(queue, *job);
     for (int head = 0; head < heads; head += group_heads) {

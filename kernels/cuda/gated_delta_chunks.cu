@@ -131,10 +131,10 @@ struct Columns {
             float4 four = get(tile, lower);
             return max(max(fabsf(four.x), fabsf(four.y)), max(fabsf(four.z), fabsf(four.w)));
         };
-        float most = 0;
-        each_piece([&](int, Tile &tile) { most = max(most, largest(tile)); });
-        most = over_lanes(max(max(most * unit[lower], largest(values)), 0x1p-60F), 4, Maximum());
-        const uint32_t exponent = (__float_as_uint(most) >> 23) - 9;
+        float peak = 0;
+        each_piece([&](int, Tile &tile) { peak = max(peak, largest(tile)); });
+        peak = over_lanes(max(max(peak * unit[lower], largest(values)), 0x1p-60F), 4, Maximum());
+        const uint32_t exponent = (__float_as_uint(peak) >> 23) - 9;
         const float inverse = __uint_as_float((254 - exponent) << 23), change = unit[lower] * inverse;
         unit[lower] = __uint_as_float(exponent << 23);
         put(values, lower, get(values, lower) * inverse);

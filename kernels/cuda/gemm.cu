@@ -209,8 +209,8 @@ int count_splits(const gpu_queue &queue, const gpu_matmul &matmul, const Variant
     int64_t outputs = 0;
     for (int i = 0; i < matmul.targets; i++) outputs += int64_t{matmul.tokens} * matmul.heads * matmul.target[i].rows;
     const int64_t room = int64_t{queue.multiprocessors} * blocks_per_multiprocessor(variant.parts, variant.tokens);
-    const int64_t most = min64(min64(MAX_SPLITS, matmul.cols / MIN_SPLIT_COLS), matmul.split_floats / outputs);
-    return static_cast<int>(max64(min64(room / blocks, most), 1));
+    const int64_t max = min64(min64(MAX_SPLITS, matmul.cols / MIN_SPLIT_COLS), matmul.split_floats / outputs);
+    return static_cast<int>(max64(min64(room / blocks, max), 1));
 }
 
 void launch_variant(gpu_queue *queue, const gpu_matmul &matmul, const Variant &variant) {

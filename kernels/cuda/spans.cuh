@@ -30,12 +30,12 @@ struct Cut {
     int spans, keys;
 };
 
-/* The number of spans, up to `most`, with which `blocks` for each end soonest, if `resident` blocks run at once. A
+/* The number of spans, up to `max`, with which `blocks` for each end soonest, if `resident` blocks run at once. A
  * block's start and end cost as much as `overhead` keys. */
-inline int quickest_spans(int64_t blocks, int64_t resident, int64_t keys, int64_t overhead, int64_t most) {
+inline int quickest_spans(int64_t blocks, int64_t resident, int64_t keys, int64_t overhead, int64_t max) {
     auto cost = [&](int spans) { return ceil_div(blocks * spans, resident) * (keys / spans + overhead); };
     int best = 1;
-    for (int spans = 2; spans <= most; spans++)
+    for (int spans = 2; spans <= max; spans++)
         if (cost(spans) < cost(best)) best = spans;
     return best;
 }

@@ -33,10 +33,10 @@ static void make_levels(const struct runs *runs, struct lines multiples, float s
 /* With so many levels, a search gains nothing. The sizes of floats have the order of their bits, with NaN last. */
 CLONED void encode_q8_0(const float *values, void *blocks, int64_t count) {
     for (uint8_t *block = blocks; count > 0; NEXT_BLOCK(Q8_0, block, count), values += BLOCK_VALUES_Q8_0) {
-        int32_t sizes[32], most = 0;
+        int32_t sizes[32], max = 0;
         memcpy(sizes, values, sizeof sizes);
-        for (int i = 0; i < 32; i++) most = (sizes[i] & INT32_MAX) > most ? sizes[i] & INT32_MAX : most;
-        float largest = float_from_bits(most), inverse = largest > 1e-30F ? 127 / largest : 0;
+        for (int i = 0; i < 32; i++) max = (sizes[i] & INT32_MAX) > max ? sizes[i] & INT32_MAX : max;
+        float largest = float_from_bits(max), inverse = largest > 1e-30F ? 127 / largest : 0;
         store_scale(block, largest / 127, isfinite(largest));
         uint8_t levels[32];
         for (int i = 0; i < 32; i++) levels[i] = (uint8_t)float_bits(values[i] * inverse + 0x1.8p23F);
@@ -119,9 +119,9 @@ struct sixteens {
     uint8_t levels[256];
 };
 
-/* Levels go from `low` to `high`, and the runs' scales from `least` to `most`. Their unit goes to `units`, and that of
+/* Levels go from `low` to `high`, and the runs' scales from `min` to `max`. Their unit goes to `units`, and that of
  * any offsets after it. */
-static void fit_sixteens(const float *values, int low, int high, int least, int most, uint8_t *units,
+static void fit_sixteens(const float *values, int low, int high, int min, int max, uint8_t *units,
                          struct sixteens *out) {
     struct runs runs[2];
     struct lines lines[2];
@@ -132,11 +132,11 @@ static void fit_sixteens(const float *values, int low, int high, int least, int 
     bool finite = all_finite(&runs[0]) && all_finite(&runs[1]);
     float scale = extreme(extreme(0, lines[0].scale), lines[1].scale);
     float offset = extreme(extreme(0, lines[0].offset), lines[1].offset);
-    float scale_unit = store_scale(units, least < 0 ? scale / (float)least : fabsf(scale) / (float)most, finite);
-    float offset_unit = low < 0 ? 0 : store_scale(units + 2, offset / (float)most, finite);
+    float scale_unit = store_scale(units, min < 0 ? scale / (float)min : fabsf(scale) / (float)max, finite);
+    float offset_unit = low < 0 ? 0 : store_scale(units + 2, offset / (float)max, finite);
     for (int half = 0; half < 2; half++) {
         level_grid levels;
-        struct lines multiples = fit_multiples(&runs[half], &lines[half], scale_unit, offset_unit, least, most);
+        struct lines multiples = fit_multiples(&runs[half], &lines[half], scale_unit, offset_unit, min, max);
         make_levels(&runs[half], multiples, scale_unit, offset_unit, levels);
         for (int l = 0, run = FIT_LANES * half; l < FIT_LANES; l++, run++) {
             out->scales[run] = (int)multiples.scale[l], out->offsets[run] = (int)multiples.offset[l];

@@ -31,12 +31,12 @@ CLONED void fit_load(struct runs *runs, const float *values, int count, int leng
     for (EACH_LANE(l))
         for (int i = 0, first = (l < count ? l : count - 1) * length; i < length; i++)
             runs->values[i][l] = values[first + i];
-    float least[FIT_LANES] = {0}, most[FIT_LANES] = {0}, size[FIT_LANES] = {0}, zero[FIT_LANES] = {0};
+    float min[FIT_LANES] = {0}, max[FIT_LANES] = {0}, size[FIT_LANES] = {0}, zero[FIT_LANES] = {0};
     for (int i = 0; i < length; i++)
         for (EACH_LANE(l)) {
             float value = runs->values[i][l];
-            least[l] = value < least[l] ? value : least[l];
-            most[l] = value > most[l] ? value : most[l];
+            min[l] = value < min[l] ? value : min[l];
+            max[l] = value > max[l] ? value : max[l];
             size[l] += fabsf(value);
             zero[l] += value * 0;
         }
@@ -49,7 +49,7 @@ CLONED void fit_load(struct runs *runs, const float *values, int count, int leng
             moment[l] += importance * runs->values[i][l];
         }
     for (EACH_LANE(l)) {
-        runs->least[l] = least[l], runs->most[l] = most[l];
+        runs->min[l] = min[l], runs->max[l] = max[l];
         runs->total[l] = total[l], runs->moment[l] = moment[l];
         runs->finite[l] = zero[l] == 0;
     }
@@ -103,9 +103,9 @@ static struct lines spanning(const struct runs *runs, float more) {
     bool centred = runs->low < 0;
     float step = 1 / (centred ? runs->low - more : runs->high + more);
     for (EACH_LANE(l)) {
-        float least = runs->least[l], most = runs->most[l];
-        lines.scale[l] = step * (!centred ? most - least : most > -least ? most : least);
-        lines.offset[l] = centred ? 0 : -least;
+        float min = runs->min[l], max = runs->max[l];
+        lines.scale[l] = step * (!centred ? max - min : max > -min ? max : min);
+        lines.offset[l] = centred ? 0 : -min;
     }
     return lines;
 }

@@ -11,7 +11,7 @@ struct runs {
     float low, high; /* the levels' range. With `low` below 0 there are no offsets */
     float values[FIT_LONGEST][FIT_LANES];
     float importance[FIT_LONGEST][FIT_LANES];
-    float least[FIT_LANES], most[FIT_LANES];   /* of the values and 0 */
+    float min[FIT_LANES], max[FIT_LANES];      /* of the values and 0 */
     float total[FIT_LANES], moment[FIT_LANES]; /* sums of importance, and of importance * value */
     bool finite[FIT_LANES];
 };

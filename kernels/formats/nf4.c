@@ -53,12 +53,12 @@ static inline bool is_nearer_next(float value, const float *level) {
 /* The magnitudes of floats have the order of their bits. */
 CLONED void nf4_measure(const float *values, int64_t count, float *scales) {
     for (int64_t first = 0; first < count; first += NF4_BLOCK) {
-        int32_t most = 0;
+        int32_t max = 0;
         for (int64_t i = first, end = min64(first + NF4_BLOCK, count); i < end; i++) {
             int32_t size = (int32_t)(float_bits(values[i]) & INT32_MAX);
-            most = size > most ? size : most;
+            max = size > max ? size : max;
         }
-        *scales++ = float_from_bits(most);
+        *scales++ = float_from_bits(max);
     }
 }
 
@@ -76,9 +76,9 @@ CLONED void nf4_encode(const float *values, int64_t count, const float *scales, 
 }
 
 static float group_scale(const float *scales, int64_t count, float mean) {
-    float most = 0;
-    for (int64_t i = 0; i < min64(count, NF4_GROUP); i++) most = fmaxf(most, fabsf(scales[i] - mean));
-    return most;
+    float max = 0;
+    for (int64_t i = 0; i < min64(count, NF4_GROUP); i++) max = fmaxf(max, fabsf(scales[i] - mean));
+    return max;
 }
 
 void nf4_measure_groups(const float *scales, int64_t count, float mean, float *group_scales) {

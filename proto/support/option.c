@@ -22,21 +22,21 @@ static bool parse_flag(const char *text, bool *value, struct error *error) {
     return fail(error, "\"%s\" is neither true nor false", text);
 }
 
-static bool check_bounds(const char *text, double value, double least, double most, struct error *error) {
-    if (value < least) return fail(error, "%s is too small; the least is %.10g", text, least);
-    if (value > most) return fail(error, "%s is too large; the most is %.10g", text, most);
+static bool check_bounds(const char *text, double value, double min, double max, struct error *error) {
+    if (value < min) return fail(error, "%s is too small; the least is %.10g", text, min);
+    if (value > max) return fail(error, "%s is too large; the most is %.10g", text, max);
     return true;
 }
 
 static bool bounded(const struct option_spec *option) {
-    return option->least != 0 || option->most != 0;
+    return option->min != 0 || option->max != 0;
 }
 
 static bool parse_int(const struct option_spec *option, const char *text, int *value, struct error *error) {
     char *end;
     long long number = strtoll(text, &end, 10);
     if (end == text || *end) return fail(error, "\"%s\" is not a whole number; write it in digits alone", text);
-    if (bounded(option) && !check_bounds(text, (double)number, option->least, option->most, error)) return false;
+    if (bounded(option) && !check_bounds(text, (double)number, option->min, option->max, error)) return false;
     if (!check_bounds(text, (double)number, INT_MIN, INT_MAX, error)) return false;
     *value = (int)number;
     return true;
@@ -46,7 +46,7 @@ static bool parse_real(const struct option_spec *option, const char *text, doubl
     char *end;
     double number = strtod(text, &end);
     if (end == text || *end || !isfinite(number)) return fail(error, "\"%s\" is not a number like 2 or 0.7", text);
-    if (bounded(option) && !check_bounds(text, number, option->least, option->most, error)) return false;
+    if (bounded(option) && !check_bounds(text, number, option->min, option->max, error)) return false;
     *value = number;
     return true;
 }

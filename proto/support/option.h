@@ -12,8 +12,8 @@ enum option_kind {
     OPTION_FLAG,   /* bool. On the command line it takes no value, or "=true" or "=false" */
     OPTION_TEXT,   /* char *, owned */
     OPTION_PATH,   /* likewise. A leading "~/" is $HOME; in a configuration file, others are relative to that file */
-    OPTION_INT,    /* int, from `least` to `most` */
-    OPTION_REAL,   /* double, finite, from `least` to `most` */
+    OPTION_INT,    /* int, from `min` to `max` */
+    OPTION_REAL,   /* double, finite, from `min` to `max` */
     OPTION_UINT64, /* uint64_t */
     OPTION_SIZE,   /* int64_t, as size_parse reads it */
     OPTION_LIST,   /* struct option_list: the option may be repeated */
@@ -32,7 +32,7 @@ struct option_spec {
     const char *value_name; /* for the help, as in "N" */
     const char *help;
     const char *fallback; /* the default, as it would be typed; NULL leaves the member as the caller set it */
-    double least, most;   /* both 0 for no bounds but the type's */
+    double min, max;      /* both 0 for no bounds but the type's */
     char letter;          /* a short flag, or 0 */
     bool command_line_only;
 };

@@ -11,14 +11,14 @@
 int64_t zfs_reclaimable_bytes(const char *root) {
     FILE *file = kernel_file_open(root, "proc/spl/kstat/zfs/arcstats");
     if (!file) return 0;
-    int64_t size = 0, least = 0, blocks = 0;
+    int64_t size = 0, min = 0, blocks = 0;
     for (char line[256], name[64], text[32]; fgets(line, sizeof line, file);) {
         if (sscanf(line, "%63s %*s %31s", name, text) != 2) continue;
         int64_t value = strtoll(text, NULL, 10);
         if (!strcmp(name, "size")) size = value;
-        if (!strcmp(name, "c_min")) least = value;
+        if (!strcmp(name, "c_min")) min = value;
         if (!strcmp(name, "data_size") || !strcmp(name, "metadata_size")) blocks += value;
     }
     fclose(file);
-    return MAX(MIN(size - least, blocks), 0);
+    return MAX(MIN(size - min, blocks), 0);
 }

@@ -104,15 +104,15 @@ static void step_engine(void) {
 }
 
 static int times_expert_copied(int layer, int expert) {
-    int most = 0;
+    int max = 0;
     for (int m = 0; m < EXPERT_MATRICES; m++) {
         const struct weight *weight = instance.description.layer[layer].of[expert_role(m)];
         const struct piece *piece = plan_pieces(&instance.plan, weight, expert), *end = piece + instance.plan.shards;
         for (; piece < end && piece->device == DEVICE_HOST; piece++)
-            most = (int)max64(most, clock_times_copied((char *)instance.store->base + piece->offset,
-                                                       matrix_bytes(weight->type, piece->rows, piece->cols)));
+            max = (int)max64(max, clock_times_copied((char *)instance.store->base + piece->offset,
+                                                     matrix_bytes(weight->type, piece->rows, piece->cols)));
     }
-    return most;
+    return max;
 }
 
 static uint64_t digest_of_counts(void) {
@@ -141,17 +141,17 @@ static void begin_span(void) {
 
 static void print_span(const struct chat_turns *own, const struct chat_turns *other, int branch_tokens) {
     const struct clock_span ended = *clock_span(), *span = &ended;
-    int copied = 0, uploaded = 0, most = 0;
+    int copied = 0, uploaded = 0, max = 0;
     for (int layer = 0; layer < description_all_layers(&instance.description); layer++)
         for (int e = 0; e < layer_experts(&instance.description, layer); e++) {
             int cached = uploads[layer * instance.description.routing.experts + e];
             int times = times_expert_copied(layer, e) - cached;
-            copied += times > 0, uploaded += cached, most = (int)max64(most, times);
+            copied += times > 0, uploaded += cached, max = (int)max64(max, times);
         }
     printf(
         "{\"seconds\": %.9f, \"cpu\": %.9f, \"experts_copied\": %d, \"cache_uploads\": %d, "
         "\"most_copies_of_an_expert\": %d, \"longest_gap\": %.9f, \"digest\": \"%016llx\", \"counts\": \"%016llx\", ",
-        span->seconds, span->cpu, copied, uploaded, most, fmax(own->longest_gap, other->longest_gap),
+        span->seconds, span->cpu, copied, uploaded, max, fmax(own->longest_gap, other->longest_gap),
         (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
     printf("\"first_token\": %.9f, ", own->first_token - (clock_now() - span->seconds));
     print_expert_cache();

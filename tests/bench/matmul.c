@@ -58,8 +58,8 @@ static const int TOKENS[] = {1, 32, MAX_TOKENS};
 /* The shortest times so far. */
 static struct timing { double read, matmul[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MAX_TABLES];
 
-static void keep_min(double *least, double seconds) {
-    if (*least == 0 || seconds < *least) *least = seconds;
+static void keep_min(double *min, double seconds) {
+    if (*min == 0 || seconds < *min) *min = seconds;
 }
 
 static void time_type(enum weight_type type) {

@@ -27,11 +27,11 @@ std::string item(std::string list, size_t gpu) {
     return list.substr(0, list.find(','));
 }
 
-double number(const char *name, const std::string &text, int most) {
+double number(const char *name, const std::string &text, int max) {
     char *end = nullptr;
     double value = strtod(text.c_str(), &end);
-    if (text.empty() || *end || !(value >= 0 && value <= most))
-        fail("%s holds \"%s\"; give a number from 0 to %d", name, text.c_str(), most);
+    if (text.empty() || *end || !(value >= 0 && value <= max))
+        fail("%s holds \"%s\"; give a number from 0 to %d", name, text.c_str(), max);
     return value;
 }
 
@@ -150,8 +150,8 @@ std::string setting(const char *name, const char *otherwise) {
     return value && *value ? value : otherwise;
 }
 
-double number_setting(const char *name, const char *otherwise, int most, size_t gpu) {
-    return number(name, item(setting(name, otherwise), gpu), most);
+double number_setting(const char *name, const char *otherwise, int max, size_t gpu) {
+    return number(name, item(setting(name, otherwise), gpu), max);
 }
 
 size_t Gpu::shared_limit() const {

@@ -46,7 +46,7 @@ Machine &machine();
 
 /* These read the environment. A number may be a list, with an item for each GPU. */
 std::string setting(const char *name, const char *otherwise);
-double number_setting(const char *name, const char *otherwise, int most, size_t gpu = 0);
+double number_setting(const char *name, const char *otherwise, int max, size_t gpu = 0);
 
 /* Ends the process: the program under test has broken one of CUDA's rules. */
 [[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));

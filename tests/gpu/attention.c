@@ -270,15 +270,15 @@ static void long_runs(void **state) {
 static void ragged_runs(void **state) {
     (void)state;
     static const int32_t mixed[] = {5, 6, 16, 19, 20}, lopsided[] = {0, 1, 21};
-    int32_t most[GPU_RAGGED_RUNS + 1];
-    for (int run = 0; run < COUNT_OF(most); run++) most[run] = run + (run > 30);
+    int32_t max[GPU_RAGGED_RUNS + 1];
+    for (int run = 0; run < COUNT_OF(max); run++) max[run] = run + (run > 30);
     struct gpu_heads shape = {.heads = 8, .kv_heads = 2, .key_dim = 64, .value_dim = 64, .rope_dims = 64};
     check_on_two_gpus((struct gpu_scene){shape, 4, 10, 180, 4, 0, false, false}, mixed);
     check_on_two_gpus((struct gpu_scene){shape, 2, 20, 150, 3, 30, true, false}, lopsided);
     shape = (struct gpu_heads){.heads = 3, .kv_heads = 1, .key_dim = 24, .latent_dim = 24, .rope_dims = 8};
     check_on_two_gpus((struct gpu_scene){shape, 4, 10, 180, 4, 0, false, false}, mixed);
     shape.heads = 1;
-    check_on_two_gpus((struct gpu_scene){shape, GPU_RAGGED_RUNS, 2, 100, 2, 0, false, false}, most);
+    check_on_two_gpus((struct gpu_scene){shape, GPU_RAGGED_RUNS, 2, 100, 2, 0, false, false}, max);
 }
 
 /* One matrix for each head, as consecutive panels. */

@@ -14,12 +14,11 @@
 static char current_case[256];
 #define NAME_CASE(...) snprintf(current_case, sizeof current_case, __VA_ARGS__)
 
-static inline void assert_within(const float *got, const float *expected, int64_t count, double most) {
-    assert_true(isfinite(most));
+static inline void assert_within(const float *got, const float *expected, int64_t count, double max) {
+    assert_true(isfinite(max));
     for (int64_t i = 0; i < count; i++)
-        if (!(fabsf(got[i] - expected[i]) <= most))
-            fail_msg("%s: value %lld is %g, not %g to within %g", current_case, (long long)i, got[i], expected[i],
-                     most);
+        if (!(fabsf(got[i] - expected[i]) <= max))
+            fail_msg("%s: value %lld is %g, not %g to within %g", current_case, (long long)i, got[i], expected[i], max);
 }
 
 /* To within `share` of the largest expected value. */

@@ -33,8 +33,8 @@ static struct {
 } t;
 static struct error error;
 
-static int64_t between(int64_t least, int64_t most) {
-    return least + lrand48() % (most - least + 1);
+static int64_t between(int64_t min, int64_t max) {
+    return min + lrand48() % (max - min + 1);
 }
 
 static void describe_weight(int layer, enum role role, int64_t count, int64_t rows, int64_t cols) {

@@ -15,14 +15,14 @@ enum { MAX_WORKERS = 35, MAX_SHARDS = 4, MAX_UNITS = 200 };
 
 /* Nothing here is atomic, so that ThreadSanitizer checks the pool's own ordering. */
 struct tally {
-    int64_t most;
+    int64_t max;
     int runs[MAX_SHARDS][MAX_UNITS], worker[MAX_SHARDS][MAX_UNITS];
     bool misshapen[MAX_WORKERS];
 };
 
 static void count_units(void *context, struct task task) {
     struct tally *tally = context;
-    tally->misshapen[task.worker] |= task.end <= task.first || task.end - task.first > tally->most;
+    tally->misshapen[task.worker] |= task.end <= task.first || task.end - task.first > tally->max;
     for (int64_t unit = task.first; unit < task.end; unit++) {
         tally->runs[task.shard][unit]++;
         tally->worker[task.shard][unit] = task.worker;
@@ -30,13 +30,13 @@ static void count_units(void *context, struct task task) {
 }
 
 static void run_job(struct pool *pool, int count, int shards, bool by_shard) {
-    struct tally tally = {.most = 1 + noise_below(40)};
+    struct tally tally = {.max = 1 + noise_below(40)};
     int64_t units[MAX_SHARDS] = {0};
     for (int s = 0; s < (by_shard ? shards : 1); s++) units[s] = noise_below(4) ? noise_below(MAX_UNITS) : 0;
     if (by_shard)
-        pool_run_shards(pool, units, tally.most, count_units, &tally);
+        pool_run_shards(pool, units, tally.max, count_units, &tally);
     else
-        pool_run(pool, units[0], tally.most, count_units, &tally);
+        pool_run(pool, units[0], tally.max, count_units, &tally);
     for (int w = 0; w < count; w++) assert_false(tally.misshapen[w]);
     for (int s = 0; s < MAX_SHARDS; s++)
         for (int unit = 0; unit < MAX_UNITS; unit++) {

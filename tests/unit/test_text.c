@@ -87,13 +87,13 @@ static size_t naive_encode(const char *text, size_t count, int32_t *ids) {
     for (;; count--) {
         size_t place = 0;
         int32_t best = -1;
-        float least = 0, cost;
+        float min = 0, cost;
         for (size_t i = 0; i + 1 < count; i++) {
             int32_t id = naive_join(ids[i], ids[i + 1], &cost);
-            if (id < 0 || (best >= 0 && cost >= least)) continue;
+            if (id < 0 || (best >= 0 && cost >= min)) continue;
             best = id;
             place = i;
-            least = cost;
+            min = cost;
         }
         if (best < 0) return count;
         ids[place] = best;

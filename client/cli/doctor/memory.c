@@ -43,18 +43,18 @@ static void check_amount(struct doctor *doctor) {
 struct nodes {
     int count, without_memory;
     int smallest, largest;
-    int64_t least, most; /* bytes, among those with memory */
+    int64_t min, max; /* bytes, among those with memory */
 };
 
 static struct nodes survey_nodes(const struct doctor *doctor) {
-    struct nodes nodes = {.least = INT64_MAX};
+    struct nodes nodes = {.min = INT64_MAX};
     for (int node = 0; node < MAX_NODES; node++) {
         if (!*read_line(doctor, path_of(NODES "/node%d/cpulist", node).text, "").text) continue;
         int64_t bytes = read_number(doctor, path_of(NODES "/node%d/meminfo", node).text, "MemTotal:", 0) * KIB;
         nodes.count++;
         nodes.without_memory += !bytes;
-        if (bytes && bytes < nodes.least) nodes.least = bytes, nodes.smallest = node;
-        if (bytes > nodes.most) nodes.most = bytes, nodes.largest = node;
+        if (bytes && bytes < nodes.min) nodes.min = bytes, nodes.smallest = node;
+        if (bytes > nodes.max) nodes.max = bytes, nodes.largest = node;
     }
     return nodes;
 }
@@ -84,16 +84,16 @@ static void check_nodes(struct doctor *doctor) {
                 "all channels, or set fewer nodes for each socket in the firmware; this shows the slots",
                 nodes.without_memory, nodes.count);
         remedy("sudo dmidecode --type memory");
-    } else if (nodes.least < nodes.most / 10 * 9) {
+    } else if (nodes.min < nodes.max / 10 * 9) {
         finding(doctor, VERDICT_CHANGE, "NUMA",
                 "node %d has %s and node %d has %s. Weights beyond %s are read across nodes, which is slower. Give the "
                 "nodes the same modules; this shows the slots",
-                nodes.smallest, size_format(nodes.least).text, nodes.largest, size_format(nodes.most).text,
-                size_format(nodes.least * nodes.count).text);
+                nodes.smallest, size_format(nodes.min).text, nodes.largest, size_format(nodes.max).text,
+                size_format(nodes.min * nodes.count).text);
         remedy("sudo dmidecode --type memory");
     } else {
         finding(doctor, VERDICT_OK, "NUMA", "%d nodes of %s, each with a shard of the weights", nodes.count,
-                size_format(nodes.least).text);
+                size_format(nodes.min).text);
     }
     check_binding(doctor);
 }

@@ -105,7 +105,7 @@ static int rank_of(const struct offer *offer, enum name_match match) {
 }
 
 /* NULL unless one model matches best. Some are uploaded both whole and split, and then the whole file wins. */
-static const struct offer *find_offer(const struct array *offers, const char *quant, enum name_match least,
+static const struct offer *find_offer(const struct array *offers, const char *quant, enum name_match min,
                                       bool *several) {
     const struct offer *best = NULL;
     int best_rank = 0;
@@ -114,7 +114,7 @@ static const struct offer *find_offer(const struct array *offers, const char *qu
         const struct offer *offer = (const struct offer *)offers->items + i;
         enum name_match match = match_of(offer, quant);
         int rank = rank_of(offer, match);
-        if (match < least || rank < best_rank) continue;
+        if (match < min || rank < best_rank) continue;
         *several = best && rank == best_rank && (*several || !same_stem(best, offer));
         best_rank = rank;
         best = offer;
@@ -122,9 +122,9 @@ static const struct offer *find_offer(const struct array *offers, const char *qu
     return *several ? NULL : best;
 }
 
-static size_t count_offers(const struct array *offers, enum gguf_role least) {
+static size_t count_offers(const struct array *offers, enum gguf_role min) {
     size_t count = 0;
-    for (size_t i = 0; i < offers->count; i++) count += ((const struct offer *)offers->items)[i].role >= least;
+    for (size_t i = 0; i < offers->count; i++) count += ((const struct offer *)offers->items)[i].role >= min;
     return count;
 }
 

@@ -23,12 +23,12 @@ struct pull_options {
          "N",                                                                                                          \
          .help = "Connections to download over at once",                                                               \
          .fallback = "4",                                                                                              \
-         .least = 1,                                                                                                   \
-         .most = MAX_JOBS},                                                                                            \
+         .min = 1,                                                                                                     \
+         .max = MAX_JOBS},                                                                                             \
     {                                                                                                                  \
         "retries", OPTION_INT, (base) + offsetof(struct pull_options, retries), "N",                                   \
             .help = "Give up on a download after so many more tries that bring nothing", .fallback = "10",             \
-            .most = 100000                                                                                             \
+            .max = 100000                                                                                              \
     }
 
 enum { MAX_JOBS = 32 };

@@ -20,7 +20,7 @@ static const struct option_spec launch_table[] = {
      .help = "Use this gateway, with $KMOE_API_KEY, as for a model on another machine"},
     {"port", OPTION_INT, offsetof(struct launch_options, port), "N",
      .help = "Where to look for a gateway on this machine before starting a private one; 0 does not look",
-     .fallback = "8080", .most = 65535},
+     .fallback = "8080", .max = 65535},
     {0},
 };
 

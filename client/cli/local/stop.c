@@ -82,7 +82,7 @@ const struct command stop_command = {
     .summary = "End the daemon on this machine, and wait until it has gone",
     .options = (const struct option_spec[]){{"timeout", OPTION_REAL, offsetof(struct stop_options, timeout), "SECONDS",
                                              .help = "Fail if it is still there after this long", .fallback = "120",
-                                             .most = 86400},
+                                             .max = 86400},
                                             {"force", OPTION_FLAG, offsetof(struct stop_options, force),
                                              .help = "Kill it at once, without letting requests finish"},
                                             {0}},

@@ -183,12 +183,12 @@ static bool close_reasoning(const struct rendering *rendering) {
 
 bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *parameter,
                        struct chat_failure *failure) {
-    size_t least = bytes / (turn->model->tokenizer->pieces.longest + 1);
-    return bytes <= ALWAYS_TOKENIZED_BYTES || !turn->context || least <= turn->context ||
+    size_t min = bytes / (turn->model->tokenizer->pieces.longest + 1);
+    return bytes <= ALWAYS_TOKENIZED_BYTES || !turn->context || min <= turn->context ||
            fail_with(failure, KMOE_CONTEXT_EXCEEDED, parameter,
                      "the prompt has %zu bytes, which is more than %zu tokens, and the context length is %" PRIu32
                      "; shorten it",
-                     bytes, least, turn->context);
+                     bytes, min, turn->context);
 }
 
 static bool make_prompt(void *context, struct json_object *messages) {

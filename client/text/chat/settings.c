@@ -38,9 +38,9 @@ static bool read_amounts(struct chat_turn *turn, struct chat_failure *failure) {
     struct json_object *request = turn->request;
     struct kmoe_generate_options *options = &turn->options;
     turn->thinking_budget = -1;
-    int64_t most = -1, top = 0;
-    if (!member_whole(request, "max_tokens", -1, 0x1p53, &most, failure) ||
-        !member_whole(request, "max_completion_tokens", -1, 0x1p53, &most, failure) ||
+    int64_t max = -1, top = 0;
+    if (!member_whole(request, "max_tokens", -1, 0x1p53, &max, failure) ||
+        !member_whole(request, "max_completion_tokens", -1, 0x1p53, &max, failure) ||
         !member_whole(request, "thinking_budget_tokens", -1, 0x1p53, &turn->thinking_budget, failure) ||
         !member_whole(request, "n_indent", 0, INT32_MAX, &turn->min_indent, failure) ||
         !member_whole(request, "t_max_predict_ms", -1, 0x1p53, &turn->max_decode_ms, failure) ||
@@ -48,8 +48,8 @@ static bool read_amounts(struct chat_turn *turn, struct chat_failure *failure) {
         !member_flag(request, "", "logprobs", &options->logprobs, failure) ||
         !member_flag(request, "", "ignore_eos", &options->ignore_eos, failure))
         return false;
-    options->max_tokens = most < 0 ? 0 : most > INT32_MAX ? INT32_MAX : most ? (uint32_t)most : 1;
-    turn->prompt_only = !most;
+    options->max_tokens = max < 0 ? 0 : max > INT32_MAX ? INT32_MAX : max ? (uint32_t)max : 1;
+    turn->prompt_only = !max;
     options->top_logprobs = (uint32_t)top;
     options->logprobs = options->logprobs || top;
     return true;

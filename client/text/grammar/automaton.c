@@ -119,7 +119,7 @@ static void enter(struct automaton *automaton, grammar_rule rule, uint32_t paren
 
 /* Where there is no most, counts past the least are all alike. */
 static uint32_t count_on(const struct rule *rule, uint32_t count) {
-    return count + (rule->most >= 0 || count < (uint32_t)rule->least);
+    return count + (rule->max >= 0 || count < (uint32_t)rule->min);
 }
 
 /* Follows a frame as far as it goes without reading. */
@@ -142,13 +142,13 @@ static void expand(struct automaton *automaton, uint32_t number) {
         if (!rule->count) reach(automaton, next);
         reads = false;
     } else if (rule->kind == RULE_REPEAT) {
-        if (count >= (uint32_t)rule->least) reach(automaton, frame.parent);
-        if (count != (uint32_t)rule->most)
+        if (count >= (uint32_t)rule->min) reach(automaton, frame.parent);
+        if (count != (uint32_t)rule->max)
             enter(automaton, rule->first, number_frame(automaton, frame.rule, count_on(rule, count), frame.parent));
         reads = false;
     } else if (rule->kind == RULE_STRING) {
-        if (between && count >= (uint32_t)rule->least) reach(automaton, frame.parent);
-        reads = !between || count != (uint32_t)rule->most;
+        if (between && count >= (uint32_t)rule->min) reach(automaton, frame.parent);
+        reads = !between || count != (uint32_t)rule->max;
     } else if (rule->kind == RULE_TEXT && between) {
         reach(automaton, frame.parent);
     }
@@ -282,7 +282,7 @@ int32_t automaton_without_strings(struct automaton *automaton, int32_t state, si
     for (size_t i = 0; i < count; i++) {
         struct stack_frame frame = get_frame(automaton, frames[i]);
         const struct rule *rule = get_rule(automaton, frame.rule);
-        size_t left = rule->most < 0 ? SIZE_MAX : (uint32_t)rule->most - (frame.progress >> PLACE_BITS);
+        size_t left = rule->max < 0 ? SIZE_MAX : (uint32_t)rule->max - (frame.progress >> PLACE_BITS);
         if (rule->kind != RULE_STRING || (frame.progress & PLACE_MASK) != BETWEEN)
             append(automaton, &automaton->found, frames[i]);
         else if (left > *room)

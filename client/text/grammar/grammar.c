@@ -72,19 +72,18 @@ grammar_rule grammar_space(struct grammar *grammar) {
     return grammar->space;
 }
 
-static grammar_rule counted(struct grammar *grammar, enum rule_kind kind, grammar_rule rule, int least, int most) {
-    if (least >= MAX_COUNT || (most >= 0 && most < least)) return NEVER;
-    if (!most) return NOTHING;
-    return add(grammar,
-               (struct rule){.kind = kind, .first = rule, .least = least, .most = most < MAX_COUNT ? most : -1});
+static grammar_rule counted(struct grammar *grammar, enum rule_kind kind, grammar_rule rule, int min, int max) {
+    if (min >= MAX_COUNT || (max >= 0 && max < min)) return NEVER;
+    if (!max) return NOTHING;
+    return add(grammar, (struct rule){.kind = kind, .first = rule, .min = min, .max = max < MAX_COUNT ? max : -1});
 }
 
-grammar_rule grammar_string(struct grammar *grammar, int least, int most) {
-    return counted(grammar, RULE_STRING, 0, least, most);
+grammar_rule grammar_string(struct grammar *grammar, int min, int max) {
+    return counted(grammar, RULE_STRING, 0, min, max);
 }
 
-grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int least, int most) {
-    return least == 1 && most == 1 ? rule : counted(grammar, RULE_REPEAT, rule, least, most);
+grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int min, int max) {
+    return min == 1 && max == 1 ? rule : counted(grammar, RULE_REPEAT, rule, min, max);
 }
 
 /* Leaves out the rule that makes no difference in a list of this kind. */
@@ -156,7 +155,7 @@ bool grammar_is_partial(const struct grammar *grammar) {
 
 static bool is_possible(const struct grammar *grammar, const struct rule *rule) {
     const struct rule *rules = grammar->rules.items;
-    if (rule->kind == RULE_REPEAT) return !rule->least || rules[rule->first].possible;
+    if (rule->kind == RULE_REPEAT) return !rule->min || rules[rule->first].possible;
     if (rule->kind != RULE_CHOICE && rule->kind != RULE_SEQUENCE) return true;
     bool choice = rule->kind == RULE_CHOICE;
     const grammar_rule *children = grammar->children.items;

@@ -28,8 +28,8 @@ grammar_rule grammar_space(struct grammar *grammar);
 
 grammar_rule grammar_sequence(struct grammar *grammar, const grammar_rule *rules, size_t count);
 grammar_rule grammar_choice(struct grammar *grammar, const grammar_rule *rules, size_t count);
-/* A negative `most` is no limit. */
-grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int least, int most);
+/* A negative `max` is no limit. */
+grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, int min, int max);
 
 /* One JSON value under a JSON Schema, with bounded white space inside it and none around it. A keyword that can be
  * neither enforced nor validated is a failure that names it and its place. With `object_only`, it is an object. */

@@ -83,9 +83,9 @@ static grammar_rule magnitudes(struct number_builder *builder, struct number_bou
     for (int whole = 1; whole <= INTEGER_DIGITS; whole++) {
         int places = builder->multiple || whole > DECIMAL_DIGITS ? 0 : DECIMAL_DIGITS - whole;
         int64_t first = whole > 1 ? power_of_ten(whole + places - 1) : !zero, last = power_of_ten(whole + places) - 1;
-        int64_t least = min_scaled(low, places), most = -min_scaled(negated(high), places);
-        if (first < least) first = least;
-        if (last > most) last = most;
+        int64_t min = min_scaled(low, places), max = -min_scaled(negated(high), places);
+        if (first < min) first = min;
+        if (last > max) last = max;
         if (first > last) continue;
         builder->whole = whole;
         builder->width = whole + places;

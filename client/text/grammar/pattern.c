@@ -9,7 +9,7 @@ enum { MAX_DEPTH = 50, END = -1, A_CLASS = -2 };
 struct regex_reader {
     struct grammar *grammar;
     const char *at, *end, *stop;
-    int least, most; /* characters in the whole string */
+    int min, max; /* characters in the whole string */
     const char *fault;
 };
 
@@ -22,7 +22,7 @@ struct regex_piece {
 /* A piece and its quantifier. */
 struct term {
     struct regex_piece piece;
-    int64_t least, most;
+    int64_t min, max;
 };
 
 static int64_t capped(int64_t count) {
@@ -175,15 +175,15 @@ static int64_t read_count(struct regex_reader *reader) {
 static struct term read_term(struct regex_reader *reader, int depth) {
     struct term term = {read_atom(reader, depth), 1, 1};
     if (skip(reader, "?")) {
-        term.least = 0;
+        term.min = 0;
     } else if (skip(reader, "*") || skip(reader, "+")) {
-        term.least = reader->at[-1] == '+';
-        term.most = MAX_COUNT;
+        term.min = reader->at[-1] == '+';
+        term.max = MAX_COUNT;
     } else if (reader->end - reader->at > 1 && (isdigit((uint8_t)reader->at[1]) || reader->at[1] == ',') &&
                skip(reader, "{")) {
-        term.least = term.most = read_count(reader);
-        if (skip(reader, ",")) term.most = peek(reader) == '}' ? MAX_COUNT : read_count(reader);
-        if (!skip(reader, "}") || term.most < term.least) refuse(reader, "a count in braces is malformed");
+        term.min = term.max = read_count(reader);
+        if (skip(reader, ",")) term.max = peek(reader) == '}' ? MAX_COUNT : read_count(reader);
+        if (!skip(reader, "}") || term.max < term.min) refuse(reader, "a count in braces is malformed");
     } else {
         return term;
     }
@@ -193,23 +193,23 @@ static struct term read_term(struct regex_reader *reader, int depth) {
 
 /* Makes the string's length fit its bounds. That is exact if a single character's count is all that varies. */
 static void fit_length(struct regex_reader *reader, struct term *terms, size_t count, struct regex_piece whole) {
-    int64_t most = reader->most < 0 ? MAX_COUNT : capped(reader->most);
-    if (whole.shortest >= reader->least && whole.longest <= most) return;
-    if (whole.shortest > most || whole.longest < reader->least) {
+    int64_t max = reader->max < 0 ? MAX_COUNT : capped(reader->max);
+    if (whole.shortest >= reader->min && whole.longest <= max) return;
+    if (whole.shortest > max || whole.longest < reader->min) {
         if (count) terms[0] = (struct term){{NEVER, 0, 0}, 1, 1};
         return;
     }
     struct term *varied = NULL;
     for (struct term *term = terms; count--; term++) {
-        if (term->least == term->most && term->piece.shortest == term->piece.longest) continue;
+        if (term->min == term->max && term->piece.shortest == term->piece.longest) continue;
         if (varied || term->piece.shortest != 1 || term->piece.longest != 1)
             refuse(reader, "its length varies in too many ways for \"minLength\" and \"maxLength\"; put them in it");
         varied = term;
     }
     if (!varied) return;
-    int64_t fixed = whole.shortest - varied->least;
-    if (varied->least < reader->least - fixed) varied->least = reader->least - fixed;
-    if (most < MAX_COUNT && varied->most > most - fixed) varied->most = most - fixed;
+    int64_t fixed = whole.shortest - varied->min;
+    if (varied->min < reader->min - fixed) varied->min = reader->min - fixed;
+    if (max < MAX_COUNT && varied->max > max - fixed) varied->max = max - fixed;
 }
 
 /* A pattern is searched for, so an end without an anchor takes any text. */
@@ -236,13 +236,13 @@ static struct regex_piece read_sequence(struct regex_reader *reader, int depth) 
     struct regex_piece whole = {0};
     struct term *term = terms.items;
     for (size_t i = 0; i < terms.count; i++) {
-        whole.shortest = capped(whole.shortest + term[i].piece.shortest * term[i].least);
-        whole.longest = capped(whole.longest + term[i].piece.longest * term[i].most);
+        whole.shortest = capped(whole.shortest + term[i].piece.shortest * term[i].min);
+        whole.longest = capped(whole.longest + term[i].piece.longest * term[i].max);
     }
     if (!depth) fit_length(reader, term, terms.count, whole);
     for (size_t i = 0; i < terms.count; i++)
         grammar_collect(reader->grammar, &rules,
-                        grammar_repeat(reader->grammar, term[i].piece.rule, (int)term[i].least, (int)term[i].most));
+                        grammar_repeat(reader->grammar, term[i].piece.rule, (int)term[i].min, (int)term[i].max));
     whole.rule = grammar_collected(reader->grammar, &rules, RULE_SEQUENCE);
     array_free(&terms);
     return whole;
@@ -261,9 +261,9 @@ static struct regex_piece read_alternatives(struct regex_reader *reader, int dep
     return whole;
 }
 
-const char *grammar_pattern(struct grammar *grammar, struct span pattern, int least, int most, const char *stop,
+const char *grammar_pattern(struct grammar *grammar, struct span pattern, int min, int max, const char *stop,
                             grammar_rule *rule) {
-    struct regex_reader reader = {grammar, pattern.bytes, pattern.bytes + pattern.length, stop, least, most, NULL};
+    struct regex_reader reader = {grammar, pattern.bytes, pattern.bytes + pattern.length, stop, min, max, NULL};
     *rule = read_alternatives(&reader, 0).rule;
     if (peek(&reader) != END) refuse(&reader, "a ) has no (");
     return reader.fault;

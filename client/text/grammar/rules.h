@@ -6,23 +6,23 @@
 enum rule_kind {
     RULE_CHOICE,   /* children[first .. first + count) */
     RULE_SEQUENCE, /* likewise */
-    RULE_REPEAT,   /* the rule `first`, from `least` to `most` times */
+    RULE_REPEAT,   /* the rule `first`, from `min` to `max` times */
     RULE_LITERAL,  /* bytes[first .. first + count) */
     RULE_BYTE,     /* one of the set of 256 bits at bytes[first] */
     RULE_TOKEN,    /* the id `first` */
     RULE_TEXT,     /* UTF-8 without the stop at bytes[first .. first + count) */
-    RULE_STRING,   /* from `least` to `most` characters, as they stand between JSON's quotes */
+    RULE_STRING,   /* from `min` to `max` characters, as they stand between JSON's quotes */
 };
 
 struct rule {
     uint8_t kind;
     bool possible; /* some reply matches it. Set by grammar_finish */
     int32_t first, count;
-    int32_t least, most; /* a negative `most` is no limit */
+    int32_t min, max; /* a negative `max` is no limit */
 };
 
 enum { NEVER, NOTHING };                              /* two rules that every grammar has */
-enum { MAX_COUNT = 1 << 24, MAX_STOP_LENGTH = 1024 }; /* a larger `most` is no limit, since no reply is so long */
+enum { MAX_COUNT = 1 << 24, MAX_STOP_LENGTH = 1024 }; /* a larger `max` is no limit, since no reply is so long */
 
 struct grammar {
     struct array rules, children, bytes;
@@ -50,7 +50,7 @@ grammar_rule grammar_collected(struct grammar *grammar, struct array *rules, enu
 grammar_rule grammar_bytes(struct grammar *grammar, struct span bytes);
 grammar_rule grammar_byte_set(struct grammar *grammar, const uint8_t set[32]);
 grammar_rule grammar_byte_range(struct grammar *grammar, int low, int high);
-grammar_rule grammar_string(struct grammar *grammar, int least, int most);
+grammar_rule grammar_string(struct grammar *grammar, int min, int max);
 
 /* For a rule that holds itself. It must read something before it does. */
 grammar_rule grammar_declare(struct grammar *grammar);
@@ -74,7 +74,7 @@ grammar_rule grammar_other_name(struct grammar *grammar, const char **names, siz
 
 /* pattern.c. A string of a bounded length in which a regular expression is found. Returns NULL, or why the expression
  * cannot be enforced. */
-const char *grammar_pattern(struct grammar *grammar, struct span pattern, int least, int most, const char *stop,
+const char *grammar_pattern(struct grammar *grammar, struct span pattern, int min, int max, const char *stop,
                             grammar_rule *rule);
 
 /* numbers.c */

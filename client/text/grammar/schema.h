@@ -90,8 +90,9 @@ bool schema_step(struct schema_reader *reader, size_t steps);
 void demands_add(struct schema_reader *reader, struct demands *demands, struct json_object *schema);
 /* The first part with the keyword, or NULL. */
 struct json_object *demands_find(const struct demands *demands, const char *name);
-/* The tightest bounds of a pair such as "minItems" and "maxItems". `most` is -1 for none. */
-void demands_counts(const struct demands *demands, const char *min, const char *max, int *least, int *most);
+/* The tightest bounds of a pair such as "minItems" and "maxItems". `max` is -1 for none. */
+void demands_counts(const struct demands *demands, const char *min_keyword, const char *max_keyword, int *min,
+                    int *max);
 /* The types to write: where the schema names none, those that its keywords are about. */
 unsigned demands_written_types(const struct demands *demands);
 unsigned schema_type_of(struct json_object *value);

@@ -95,24 +95,24 @@ static grammar_rule item_rule(struct schema_reader *reader, const struct demands
 
 grammar_rule schema_array(struct schema_reader *reader, const struct demands *demands) {
     struct grammar *grammar = reader->grammar;
-    int least, most, fixed = 1;
-    demands_counts(demands, "minItems", "maxItems", &least, &most);
+    int min, max, fixed = 1;
+    demands_counts(demands, "minItems", "maxItems", &min, &max);
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
-        if (json_object_get_boolean(keyword(part, "uniqueItems")) && (most < 0 || most > 1)) schema_defer(reader);
+        if (json_object_get_boolean(keyword(part, "uniqueItems")) && (max < 0 || max > 1)) schema_defer(reader);
         if (json_count(prefix_of(part)) > (size_t)fixed) fixed = (int)json_count(prefix_of(part));
     }
-    if (most >= 0 && most < least) return NEVER;
-    if (most >= 0 && most < fixed) fixed = most;
-    grammar_rule rest = most ? NOTHING : NEVER;
-    if (most != fixed)
+    if (max >= 0 && max < min) return NEVER;
+    if (max >= 0 && max < fixed) fixed = max;
+    grammar_rule rest = max ? NOTHING : NEVER;
+    if (max != fixed)
         rest = grammar_repeat(grammar, SEQUENCE(grammar, reader->comma, item_rule(reader, demands, (size_t)fixed)),
-                              least > fixed ? least - fixed : 0, most < 0 ? -1 : most - fixed);
+                              min > fixed ? min - fixed : 0, max < 0 ? -1 : max - fixed);
     for (int i = fixed - 1; i >= 0 && !grammar->failed; i--) {
         rest = SEQUENCE(grammar, i ? reader->comma : NOTHING, item_rule(reader, demands, (size_t)i), rest);
-        if (i && i >= least) rest = OPTIONAL(grammar, rest);
+        if (i && i >= min) rest = OPTIONAL(grammar, rest);
     }
-    return enclosed(reader, "[", rest, !least, "]");
+    return enclosed(reader, "[", rest, !min, "]");
 }
 
 struct demands demands_of_member(struct schema_reader *reader, const struct demands *demands, const char *name) {
@@ -210,14 +210,14 @@ static grammar_rule other_member(const struct object_plan *plan) {
 static grammar_rule planned_object(struct object_plan *plan) {
     struct schema_reader *reader = plan->reader;
     struct grammar *grammar = reader->grammar;
-    int least, most;
-    demands_counts(plan->demands, "minProperties", "maxProperties", &least, &most);
-    if (least > 1 && (size_t)least > plan->required_count) schema_defer(reader);
-    if (most >= 0 && (size_t)most < plan->names.count) {
+    int min, max;
+    demands_counts(plan->demands, "minProperties", "maxProperties", &min, &max);
+    if (min > 1 && (size_t)min > plan->required_count) schema_defer(reader);
+    if (max >= 0 && (size_t)max < plan->names.count) {
         schema_defer(reader);
-        most = -1;
+        max = -1;
     }
-    int others = most < 0 ? -1 : most - (int)plan->names.count;
+    int others = max < 0 ? -1 : max - (int)plan->names.count;
 
     /* From the last member back: `first` starts the object there, and `rest` follows an earlier member. */
     grammar_rule other = other_member(plan), more = SEQUENCE(grammar, plan->comma, other);
@@ -231,7 +231,7 @@ static grammar_rule planned_object(struct object_plan *plan) {
         first = CHOICE(grammar, from_here, required ? NEVER : first);
         rest = CHOICE(grammar, SEQUENCE(grammar, plan->comma, from_here), required ? NEVER : rest);
     }
-    bool may_be_empty = !least && !plan->required_count;
+    bool may_be_empty = !min && !plan->required_count;
     if (plan->tagged) return may_be_empty ? OPTIONAL(grammar, first) : first;
     return enclosed(reader, "{", first, may_be_empty, "}");
 }

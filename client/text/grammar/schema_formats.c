@@ -12,7 +12,7 @@
 #define HEX "[0-9a-fA-F]"
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define GROUP HEX "{1,4}"
-#define GROUPS(most) "(" GROUP "(:" GROUP "){0," #most "})?"
+#define GROUPS(max) "(" GROUP "(:" GROUP "){0," #max "})?"
 #define LABEL "[a-zA-Z0-9]([a-zA-Z0-9-]{0,29}[a-zA-Z0-9])?"
 #define HOST LABEL "(\\." LABEL "){0,4}"
 #define ATOM "[\\w%+-]{1,20}"

@@ -234,15 +234,16 @@ struct json_object *demands_find(const struct demands *demands, const char *name
     return NULL;
 }
 
-void demands_counts(const struct demands *demands, const char *min, const char *max, int *least, int *most) {
+void demands_counts(const struct demands *demands, const char *min_keyword, const char *max_keyword, int *min,
+                    int *max) {
     double low = 0, high = MAX_COUNT;
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
-        if (has_keyword(part, min)) low = fmax(low, json_object_get_double(keyword(part, min)));
-        if (has_keyword(part, max)) high = fmin(high, json_object_get_double(keyword(part, max)));
+        if (has_keyword(part, min_keyword)) low = fmax(low, json_object_get_double(keyword(part, min_keyword)));
+        if (has_keyword(part, max_keyword)) high = fmin(high, json_object_get_double(keyword(part, max_keyword)));
     }
-    *least = (int)fmin(low, MAX_COUNT);
-    *most = high < MAX_COUNT ? (int)high : -1;
+    *min = (int)fmin(low, MAX_COUNT);
+    *max = high < MAX_COUNT ? (int)high : -1;
 }
 
 unsigned demands_written_types(const struct demands *demands) {

@@ -4,7 +4,7 @@
 #include "client/text/grammar/schema.h"
 
 struct string_shape {
-    int least, most;
+    int min, max;
     struct span pattern;
     struct json_object *schema; /* that has the pattern, or NULL */
     const char *keyword;
@@ -32,7 +32,7 @@ static void set_pattern(struct schema_reader *reader, struct string_shape *shape
 
 static struct string_shape string_shape(struct schema_reader *reader, const struct demands *demands) {
     struct string_shape shape = {0};
-    demands_counts(demands, "minLength", "maxLength", &shape.least, &shape.most);
+    demands_counts(demands, "minLength", "maxLength", &shape.min, &shape.max);
     for (int i = 0; i < demands->count; i++) {
         struct json_object *part = demands->parts[i];
         const char *pattern = schema_format(part).pattern;
@@ -52,7 +52,7 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
     /* Patterns and counted strings keep the stop out by doing without its "<". */
     const char *barred = stop && strchr(stop, '<') ? strchr(stop, '<') : stop;
     const char *fault =
-        shape.schema ? grammar_pattern(grammar, shape.pattern, shape.least, shape.most, barred, &rule) : NULL;
+        shape.schema ? grammar_pattern(grammar, shape.pattern, shape.min, shape.max, barred, &rule) : NULL;
     if (fault) {
         /* The pattern may be enforced without the lengths, or else the lengths without the pattern. */
         defer_pattern(reader, shape.schema, shape.keyword, shape.pattern, fault);
@@ -60,18 +60,18 @@ grammar_rule schema_string(struct schema_reader *reader, const struct demands *d
     }
     if (shape.schema && !fault) return SEQUENCE(grammar, quote, rule, quote);
     if (!stop) {
-        rule = grammar_string(grammar, shape.least, shape.most);
-    } else if (shape.least && shape.most < 0 && stop[1] != '/') {
+        rule = grammar_string(grammar, shape.min, shape.max);
+    } else if (shape.min && shape.max < 0 && stop[1] != '/') {
         grammar_rule first = grammar_characters(grammar, NULL, 0, true, stop);
-        rule = SEQUENCE(grammar, grammar_repeat(grammar, first, shape.least, shape.least), grammar_text(grammar, stop));
-    } else if (shape.least || shape.most >= 0) {
+        rule = SEQUENCE(grammar, grammar_repeat(grammar, first, shape.min, shape.min), grammar_text(grammar, stop));
+    } else if (shape.min || shape.max >= 0) {
         /* A bare string cannot be counted and searched for the stop at once, so it does without "</". */
         struct character_range slash = {'/', '/'};
         grammar_rule one = grammar_characters(grammar, NULL, 0, true, barred);
         grammar_rule two = SEQUENCE(grammar, grammar_bytes(grammar, (struct span){stop, 1}),
                                     grammar_characters(grammar, &slash, 1, true, stop));
-        bool pairs = shape.most < 0 && stop[0] && stop[1] == '/';
-        rule = grammar_repeat(grammar, pairs ? CHOICE(grammar, one, two) : one, shape.least, shape.most);
+        bool pairs = shape.max < 0 && stop[0] && stop[1] == '/';
+        rule = grammar_repeat(grammar, pairs ? CHOICE(grammar, one, two) : one, shape.min, shape.max);
     } else {
         rule = grammar_text(grammar, stop);
         rule =
@@ -192,7 +192,7 @@ static bool meets_bounds(struct schema_reader *reader, const struct demands *dem
         struct span text = json_text(value);
         int64_t length = 0;
         for (size_t at = 0; at < text.length; at += character_length(text.bytes[at])) length++;
-        return length >= shape.least && (shape.most < 0 || length <= shape.most);
+        return length >= shape.min && (shape.max < 0 || length <= shape.max);
     }
     if (type & (TYPE_ARRAY | TYPE_OBJECT)) schema_defer(reader);
     return true;

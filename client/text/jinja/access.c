@@ -70,11 +70,11 @@ struct value get_item(struct work *work, struct value subject, struct value key)
 }
 
 static int64_t slice_bound(struct work *work, struct value given, int64_t length, bool backwards, bool is_end) {
-    int64_t least = -backwards, most = length - backwards;
-    if (!is_given(given)) return is_end == backwards ? least : most;
+    int64_t min = -backwards, max = length - backwards;
+    if (!is_given(given)) return is_end == backwards ? min : max;
     int64_t index = need_count(work, given, "a slice's bound");
     if (index < 0) index += length;
-    return index < least ? least : index > most ? most : index;
+    return index < min ? min : index > max ? max : index;
 }
 
 struct value get_slice(struct work *work, struct value subject, const struct value bounds[3]) {

@@ -59,15 +59,15 @@ static bool take_close(struct lexer *lexer, const char *close) {
     return true;
 }
 
-static int32_t read_code(struct lexer *lexer, int base, int least, int most) {
+static int32_t read_code(struct lexer *lexer, int base, int min, int max) {
     uint32_t code = 0;
     int count = 0;
-    for (; count < most; count++, lexer->at++) {
+    for (; count < max; count++, lexer->at++) {
         int digit = (uint8_t)lexer->source->bytes[lexer->at];
         if (!isxdigit(digit) || (digit = isdigit(digit) ? digit - '0' : tolower(digit) - 'a' + 10) >= base) break;
         code = code * (uint32_t)base + (uint32_t)digit;
     }
-    if (count < least || code > 0x10ffff || (code >= 0xd800 && code < 0xe000))
+    if (count < min || code > 0x10ffff || (code >= 0xd800 && code < 0xe000))
         work_fail(lexer->work, "a string has an escape that is no character");
     return (int32_t)code;
 }

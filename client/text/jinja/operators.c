@@ -13,7 +13,7 @@ static bool raise_whole(whole base, whole exponent, whole *result) {
 
 /* Integers stay within 126 bits, so that only a product can overflow. */
 static struct value on_wholes(struct work *work, enum operator_kind operation, whole left, whole right) {
-    const whole most = (whole)1 << 126;
+    const whole max = (whole)1 << 126;
     whole result = 0;
     bool fits = true, divides = operation == OPERATOR_FLOOR || operation == OPERATOR_REMAINDER;
     bool rounds_down = divides && left % right && (left < 0) != (right < 0);
@@ -36,7 +36,7 @@ static struct value on_wholes(struct work *work, enum operator_kind operation, w
     default:
         fits = raise_whole(left, right, &result);
     }
-    if (!fits || result >= most || result <= -most) work_fail(work, "an integer has more than 126 bits");
+    if (!fits || result >= max || result <= -max) work_fail(work, "an integer has more than 126 bits");
     return integer_value(result);
 }
 

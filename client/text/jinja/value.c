@@ -200,10 +200,10 @@ const struct text *need_text(struct work *work, struct value value, const char *
 }
 
 int64_t need_count(struct work *work, struct value value, const char *what) {
-    const whole most = (whole)1 << 61;
+    const whole max = (whole)1 << 61;
     need_defined(work, value);
     if (!is_whole(value)) work_fail(work, "%s must be int, and is %s", what, value_type(value));
-    return (int64_t)(value.integer > most ? most : value.integer < -most ? -most : value.integer);
+    return (int64_t)(value.integer > max ? max : value.integer < -max ? -max : value.integer);
 }
 
 /* A merge sort, since a comparison may fail and jump out, which qsort does not allow for. */

@@ -1,7 +1,7 @@
 /* Act-order on the CPU: a matrix whose columns were sorted by group at load takes its inputs in that order.
  *
- * Each expert has an order of its own, so each (token, expert) pair is encoded apart. That goes in waves of experts
- * whose tokens fit the scratch, and in decode all are one wave. */
+ * Each expert has an order of its own, so each (token, expert) pair is encoded apart. That goes in rounds of experts
+ * whose tokens fit the scratch, and in decode all are one round. */
 #include "daemon/backend/cpu/mlp_batch.h"
 
 void cpu_encode_permuted(const struct cpu *cpu, enum input_form form, const float *row, const struct matrix *matrix,
@@ -13,9 +13,9 @@ void cpu_encode_permuted(const struct cpu *cpu, enum input_form form, const floa
 void mlp_batch_reserve_permuted(struct mlp_batch *f, const struct weight *const *weights, struct mlp_slice *slice,
                                 bool first) {
     const struct host_scratch *s = &f->cpu->scratch;
-    if (first && f->permuted_rows + slice->tokens > s->permuted_rows) f->last_wave++, f->permuted_rows = 0;
+    if (first && f->permuted_rows + slice->tokens > s->permuted_rows) f->last_round++, f->permuted_rows = 0;
     if (first) f->permuted_rows += slice->tokens;
-    slice->wave = f->last_wave;
+    slice->round = f->last_round;
     slice->permutes = first;
     for (int m = 0; m < 2; m++) {
         int64_t row = m * s->permuted_rows + f->permuted_rows - slice->tokens;

@@ -84,11 +84,11 @@ static void gate_up_task(void *context, struct task task) {
     }
 }
 
-void mlp_batch_choose(struct mlp_batch *f, int shard, int wave, slice_test *is_ready) {
+void mlp_batch_choose(struct mlp_batch *f, int shard, int round, slice_test *is_ready) {
     struct mlp_slice *slice = shard_slices(f->cpu, shard), *end = slice + f->cpu->slice_counts[shard];
     int64_t units = 0;
     for (; slice < end; units += slice++->units) {
-        bool runs = !slice->gate_up_done && slice->wave == wave && (!is_ready || is_ready(f, slice, shard));
+        bool runs = !slice->gate_up_done && slice->round == round && (!is_ready || is_ready(f, slice, shard));
         slice->gate_up_done |= runs;
         slice->first_unit = units;
         slice->units = runs ? ceil_div(slice->gate.rows, MATMUL_ROWS) : 0;
@@ -106,8 +106,8 @@ static void run_chosen(struct mlp_batch *f) {
 }
 
 void mlp_batch_gate_up(struct mlp_batch *f, slice_test *is_ready) {
-    for (int wave = 0; wave <= f->last_wave; wave++) {
-        for (int shard = 0; shard < f->cpu->shards; shard++) mlp_batch_choose(f, shard, wave, is_ready);
+    for (int round = 0; round <= f->last_round; round++) {
+        for (int shard = 0; shard < f->cpu->shards; shard++) mlp_batch_choose(f, shard, round, is_ready);
         if (f->permuted_rows) mlp_batch_permute(f);
         run_chosen(f);
     }

@@ -148,7 +148,7 @@ struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight
     return cpu_matrix(cpu, weight, plan_pieces(cpu->setup.plan, weight, head) + head_shard(cpu, weight, head));
 }
 
-void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t most, task_function function,
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t max, task_function function,
                    void *context) {
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] = 0;
     for (int head = 0; head < weight->count; head++) {
@@ -156,7 +156,7 @@ void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, 
         cpu->heads[shard * cpu->extents.heads + cpu->units[shard]++] = head;
     }
     for (int shard = 0; shard < cpu->shards; shard++) cpu->units[shard] *= parts;
-    pool_run_shards(cpu->pool, cpu->units, most, function, context);
+    pool_run_shards(cpu->pool, cpu->units, max, function, context);
 }
 
 struct head_projecting {

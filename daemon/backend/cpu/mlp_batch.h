@@ -11,7 +11,7 @@ struct mlp_batch {
     int mlp_count;
     bool from_disk, permuted; /* some of the layer's experts are; some gate or up has act-order */
     int first, end;           /* the experts of the running down projection; the MLP counts as -1 */
-    int last_wave;            /* with act-order, and the rows that it has so far: */
+    int last_round;           /* with act-order, and the rows that it has so far: */
     int64_t permuted_rows;
 };
 
@@ -34,7 +34,7 @@ void mlp_batch_locate(const struct mlp_batch *f, struct mlp_slice *slice, int sh
 typedef bool slice_test(struct mlp_batch *f, struct mlp_slice *slice, int shard);
 
 /* Gives units to the shard's slices that run next. */
-void mlp_batch_choose(struct mlp_batch *f, int shard, int wave, slice_test *is_ready);
+void mlp_batch_choose(struct mlp_batch *f, int shard, int round, slice_test *is_ready);
 
 /* Runs gate/up, in any order, for the slices that have not had it and for which `is_ready` holds. That is optional, is
  * asked for each shard's slices in turn, and may set their panels. */
@@ -44,7 +44,7 @@ void mlp_batch_gate_up(struct mlp_batch *f, slice_test *is_ready);
  * expert writes the output. No bit of it depends on how the experts are split among calls. */
 void mlp_batch_down(struct mlp_batch *f, int end);
 
-/* act_order.c. Gives a slice a wave, and room for the inputs of its gate and up. The `first` slice of an MLP or an
+/* act_order.c. Gives a slice a round, and room for the inputs of its gate and up. The `first` slice of an MLP or an
  * expert takes the room, and the next ones share it. */
 void mlp_batch_reserve_permuted(struct mlp_batch *f, const struct weight *const *weights, struct mlp_slice *slice,
                                 bool first);

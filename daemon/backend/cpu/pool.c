@@ -27,10 +27,10 @@
 
 enum { TEAM_WORKERS = 8 };
 
-/* Tasks come in rounds of one for each worker. A round takes half of what is left, or `most` units a task. */
+/* Tasks come in rounds of one for each worker. A round takes half of what is left, or `max` units a task. */
 struct queue {
     _Alignas(128) atomic_llong tickets; /* left to draw; negative once late workers have tried */
-    int64_t ticket_count, first, units, most, workers;
+    int64_t ticket_count, first, units, max, workers;
     bool alone;                            /* one worker has all of the job, or of its shard's part */
     _Alignas(128) atomic_llong unfinished; /* tasks */
 };
@@ -68,8 +68,8 @@ static int64_t schedule(const struct queue *queue, int64_t ticket, struct task *
     int64_t workers = queue->workers, done = 0, tasks = 0;
     while (done < queue->units) {
         int64_t left = queue->units - done, size = queue->alone ? left : ceil_div(left, 2 * workers), rounds = 1;
-        if (size > queue->most) {
-            size = queue->most;
+        if (size > queue->max) {
+            size = queue->max;
             rounds = max64(1, left / (size * workers) - 1);
         }
         int64_t count = min64(rounds * workers, ceil_div(left, size));
@@ -149,11 +149,11 @@ static void announce(struct pool *pool) {
     if (atomic_load(&pool->sleepers)) futex_wake(&pool->generation);
 }
 
-static void publish(struct team *team, enum work_kind kind, int64_t units, int64_t most) {
+static void publish(struct team *team, enum work_kind kind, int64_t units, int64_t max) {
     struct queue *queue = &team->queues[kind];
     queue->first = units * team->before[kind] / team->among[kind];
     queue->units = units * (team->before[kind] + queue->workers) / team->among[kind] - queue->first;
-    queue->most = max64(most, 1);
+    queue->max = max64(max, 1);
     queue->ticket_count = schedule(queue, INT64_MAX, &(struct task){0});
     atomic_store_explicit(&queue->unfinished, queue->ticket_count, memory_order_relaxed);
     atomic_store_explicit(&queue->tickets, queue->ticket_count, memory_order_release);
@@ -171,12 +171,12 @@ static void await(const struct pool *pool, struct queue *queue) {
     }
 }
 
-static void run(struct pool *pool, enum work_kind kind, const int64_t *units, int64_t most, task_function function,
+static void run(struct pool *pool, enum work_kind kind, const int64_t *units, int64_t max, task_function function,
                 void *context) {
     pool->function = function;
     pool->context = context;
     for (struct team *team = pool->teams; team < pool->teams + pool->team_count; team++)
-        publish(team, kind, units[kind == FOR_SHARDS ? team->shard : 0], most);
+        publish(team, kind, units[kind == FOR_SHARDS ? team->shard : 0], max);
     announce(pool);
     double began = pool->times ? clock_seconds() : 0;
     work(&pool->workers[0]);
@@ -188,12 +188,12 @@ static void run(struct pool *pool, enum work_kind kind, const int64_t *units, in
     pool->times->waiting += clock_seconds() - worked;
 }
 
-void pool_run_shards(struct pool *pool, const int64_t *units, int64_t most, task_function function, void *context) {
-    run(pool, FOR_SHARDS, units, most, function, context);
+void pool_run_shards(struct pool *pool, const int64_t *units, int64_t max, task_function function, void *context) {
+    run(pool, FOR_SHARDS, units, max, function, context);
 }
 
-void pool_run(struct pool *pool, int64_t units, int64_t most, task_function function, void *context) {
-    run(pool, FOR_ANYONE, &units, most, function, context);
+void pool_run(struct pool *pool, int64_t units, int64_t max, task_function function, void *context) {
+    run(pool, FOR_ANYONE, &units, max, function, context);
 }
 
 void pool_time(struct pool *pool, struct pool_times *times) {

@@ -21,11 +21,11 @@ struct pool *pool_create(const struct workers *workers, int shards, struct error
 void pool_destroy(struct pool *pool);
 
 /* Runs units[shard] units on each shard's own workers, and returns when all are done. Tasks shrink towards the end, and
- * none has more than `most` units. */
-void pool_run_shards(struct pool *pool, const int64_t *units, int64_t most, task_function function, void *context);
+ * none has more than `max` units. */
+void pool_run_shards(struct pool *pool, const int64_t *units, int64_t max, task_function function, void *context);
 
 /* Likewise for work that any worker may do. */
-void pool_run(struct pool *pool, int64_t units, int64_t most, task_function function, void *context);
+void pool_run(struct pool *pool, int64_t units, int64_t max, task_function function, void *context);
 
 /* Worker 0's seconds in jobs: at its own tasks, and then until the others have done theirs. */
 struct pool_times {

@@ -28,7 +28,7 @@ static void count(const struct cpu *cpu, enum profile_part part, int64_t bytes, 
     struct reading *reading = &cpu->profiler->parts[part];
     reading->bytes += (double)bytes;
     reading->multiplies += (double)multiplies;
-    reading->least_seconds +=
+    reading->min_seconds +=
         fmax(limits->read > 0 ? (double)bytes / limits->read : 0, (double)multiplies / limits->matmul[form]);
 }
 
@@ -113,9 +113,9 @@ static int64_t count_attention(const struct cpu *cpu, const struct attention_ope
     int64_t scores = 0, keys = 0, window = o->cache->window ? o->cache->window : INT32_MAX;
     for (const int32_t *p = cpu->step->position + o->range.first, *end = p + o->range.count; p < end; p++)
         scores += keys = o->lists ? list_max_length(o->lists, *p) : min64(*p + 1, window);
-    int least = cpu->kernels->bf16_attention_rows;
+    int min = cpu->kernels->bf16_attention_rows;
     count(cpu, PART_ATTENTION, keys * o->cache->page.page / PAGE_TOKENS, scores * o->heads * width,
-          least && o->range.count * o->heads / o->cache->kv_heads >= least ? INPUT_BF16 : INPUT_F32);
+          min && o->range.count * o->heads / o->cache->kv_heads >= min ? INPUT_BF16 : INPUT_F32);
     return keys;
 }
 

@@ -29,7 +29,7 @@ struct cpu_limits {
 
 struct reading {
     double seconds, bytes, multiplies;
-    double least_seconds; /* for each matrix or cache, the longer of reading it and multiplying by it */
+    double min_seconds; /* for each matrix or cache, the longer of reading it and multiplying by it */
     struct pool_times pool;
 };
 

@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/dispatch.h"
 
-/* With act-order, so many pairs of a token and an expert are one wave. */
+/* With act-order, so many pairs of a token and an expert are one round. */
 enum { MIN_PERMUTED_ROWS = 256 };
 
 /* For project_heads, which encodes a batch of one head's inputs. */

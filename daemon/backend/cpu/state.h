@@ -31,9 +31,9 @@ struct mlp_slice {
     enum input_form form;
     uint8_t *encoded; /* the same in down's form */
     atomic_int *unfinished;
-    /* With act-order: gate's and up's own inputs, in this wave. One of an expert's slices `permutes` them for all. */
+    /* With act-order: gate's and up's own inputs, in this round. One of an expert's slices `permutes` them for all. */
     uint8_t *permuted[2];
-    int wave;
+    int round;
     bool permutes;
 };
 
@@ -154,7 +154,7 @@ void cpu_encode_permuted(const struct cpu *cpu, enum input_form form, const floa
 /* One head's matrix, from whichever shard has it. */
 struct matrix cpu_head_matrix(const struct cpu *cpu, const struct weight *weight, int head);
 /* Runs `parts` units of each head, on the shard that has its matrix. cpu_task_head tells the head of unit / parts. */
-void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t most, task_function function,
+void cpu_for_heads(struct cpu *cpu, const struct weight *weight, int64_t parts, int64_t max, task_function function,
                    void *context);
 
 static inline int cpu_task_head(const struct cpu *cpu, struct task task, int64_t unit) {

@@ -166,8 +166,8 @@ static void divide_room(struct cuda *cuda) {
     int64_t used = kv->used_pages, staging_bytes = kv->slots * plan->layer_page_bytes;
     bool stages =
         wants_staging(cuda, staging_bytes) && plan->fixed_frames * plan->frame_bytes + staging_bytes <= kv->room.bytes;
-    int64_t most = (kv->room.bytes - (stages ? staging_bytes : 0)) / plan->frame_bytes;
-    kv->frames = (int)max64(min64(used, most), plan->fixed_frames);
+    int64_t max = (kv->room.bytes - (stages ? staging_bytes : 0)) / plan->frame_bytes;
+    kv->frames = (int)max64(min64(used, max), plan->fixed_frames);
     kv->staging = stages ? kv->vram + kv->frames * plan->frame_bytes : NULL;
     cuda_forget_staged_kv(cuda);
 }

@@ -33,17 +33,17 @@ static struct span_list list_spans(struct cuda *cuda, int layer, int expert, str
 /* False if no more memory can be pinned. */
 static bool list_layer(struct cuda *cuda, int layer) {
     struct cuda_layer *own = &cuda->layer[layer];
-    int experts = cuda->d->routing.experts, most = 1;
-    for (int e = 0; e < experts; e++) most = (int)max64(most, list_spans(cuda, layer, e, NULL).count);
+    int experts = cuda->d->routing.experts, max = 1;
+    for (int e = 0; e < experts; e++) max = (int)max64(max, list_spans(cuda, layer, e, NULL).count);
     struct gpu_expert_span *spans;
-    if (cudaHostAlloc((void **)&spans, sizeof *spans * experts * most, cudaHostAllocPortable | cudaHostAllocMapped)) {
+    if (cudaHostAlloc((void **)&spans, sizeof *spans * experts * max, cudaHostAllocPortable | cudaHostAllocMapped)) {
         cudaGetLastError();
         return false;
     }
-    own->miss_spans = spans, own->span_count = most;
-    for (int e = 0; e < experts; e++, spans += most) {
+    own->miss_spans = spans, own->span_count = max;
+    for (int e = 0; e < experts; e++, spans += max) {
         struct span_list list = list_spans(cuda, layer, e, spans);
-        while (list.count < most) spans[list.count++] = (struct gpu_expert_span){.end = list.end};
+        while (list.count < max) spans[list.count++] = (struct gpu_expert_span){.end = list.end};
     }
     return true;
 }

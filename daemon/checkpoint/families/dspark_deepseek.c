@@ -21,11 +21,11 @@ static bool recognises(const struct checkpoint *checkpoint) {
 }
 
 /* num_nextn_predict_layers is 1 in V4's settings, whatever the number of stages. */
-static int count_stages(const struct checkpoint *checkpoint, int most) {
+static int count_stages(const struct checkpoint *checkpoint, int max) {
     for (int stages = 1;; stages++) {
         char name[64];
         snprintf(name, sizeof name, "mtp.%d.attn_norm.weight", stages);
-        if (stages == most || !checkpoint_find(checkpoint, name)) return stages;
+        if (stages == max || !checkpoint_find(checkpoint, name)) return stages;
     }
 }
 

@@ -251,10 +251,10 @@ void configure_expert_groups(const struct settings *s, struct blueprint *b, int 
     if (groups <= 1) return;
     top_groups = setting_count(s, "topk_group", "expert_group_used_count", top_groups, 1);
     if (s->faults->sizes_unknown) return;
-    int least = r->group_scoring == GROUP_BY_BEST_TWO ? 2 : 1, size = r->experts / groups;
-    if (r->experts % groups || size < least)
+    int min = r->group_scoring == GROUP_BY_BEST_TWO ? 2 : 1, size = r->experts / groups;
+    if (r->experts % groups || size < min)
         setting_refuse(s, "n_group", "expert_group_count", "it must divide the %d experts into groups of %d or more",
-                       r->experts, least);
+                       r->experts, min);
     else if (top_groups > groups || top_groups * size < r->top_k)
         setting_refuse(s, "topk_group", "expert_group_used_count",
                        "it must be at most the %d groups, and enough for %d experts", groups, r->top_k);

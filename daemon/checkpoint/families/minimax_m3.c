@@ -60,16 +60,16 @@ static const struct sparse_key heads_key = {"sparse_num_index_heads", "index_n_h
                                             "attention.indexer.local_blocks"};
 
 /* The publisher's name wins, as in transformers. */
-static int read_size(const struct settings *s, const struct settings *sparse, struct sparse_key key, int least,
-                     int most, const char *reason) {
+static int read_size(const struct settings *s, const struct settings *sparse, struct sparse_key key, int min, int max,
+                     const char *reason) {
     bool published = setting_given(sparse, key.published, NULL);
     const char *name = published ? key.published : key.flat;
     setting_dismiss(s, key.flat, NULL);
     int size = setting_count(published ? sparse : s, name, key.gguf, REQUIRED, 0);
-    if (size >= least && size <= most) return size;
+    if (size >= min && size <= max) return size;
     if (!s->faults->sizes_unknown)
-        setting_refuse_size(published ? sparse : s, name, key.gguf, "it must be from %d to %d%s", least, most, reason);
-    return least;
+        setting_refuse_size(published ? sparse : s, name, key.gguf, "it must be from %d to %d%s", min, max, reason);
+    return min;
 }
 
 /* Returns whether any layer has an indexer. In the first GGUF files with one, those are the layers with experts. */

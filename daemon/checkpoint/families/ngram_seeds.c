@@ -9,11 +9,11 @@ static bool is_prime(int64_t number) {
     return number > 1;
 }
 
-void ngram_seed_heads(struct ngram_tables *tables, int64_t least) {
+void ngram_seed_heads(struct ngram_tables *tables, int64_t min) {
     for (struct ngram_layer *l = tables->layers; l < tables->layers + tables->layer_count; l++)
         for (int head = 0; head < tables->heads; head++) {
-            while (!is_prime(least)) least++;
-            l->head_rows[head] = least++;
+            while (!is_prime(min)) min++;
+            l->head_rows[head] = min++;
             l->head_offsets[head] = head ? l->head_offsets[head - 1] + l->head_rows[head - 1] : 0;
         }
 }

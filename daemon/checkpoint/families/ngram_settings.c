@@ -25,12 +25,12 @@ static struct ngram_tables *read_layers(const struct settings *s, struct descrip
     return d->ngram;
 }
 
-static int count_up_to(const struct settings *s, const char *key, const char *gguf_key, double usual, int least,
-                       int64_t most) {
-    int count = setting_count(s, key, gguf_key, s->metadata ? REQUIRED : usual, least);
-    if (count <= most) return count;
-    setting_refuse_size(s, key, gguf_key, "kmoe's limit is %" PRId64, most);
-    return least;
+static int count_up_to(const struct settings *s, const char *key, const char *gguf_key, double usual, int min,
+                       int64_t max) {
+    int count = setting_count(s, key, gguf_key, s->metadata ? REQUIRED : usual, min);
+    if (count <= max) return count;
+    setting_refuse_size(s, key, gguf_key, "kmoe's limit is %" PRId64, max);
+    return min;
 }
 
 static void read_heads(const struct settings *s, struct ngram_tables *t, const char *size_key, int usual_size,
@@ -67,11 +67,11 @@ static void read_gguf_constants(const struct settings *s, struct ngram_tables *t
 }
 
 static void seed_heads(const struct settings *s, struct ngram_tables *t, const char *key, double usual) {
-    double least = setting_positive(s, key, NULL, usual);
-    if (least > INT32_MAX)
+    double min = setting_positive(s, key, NULL, usual);
+    if (min > INT32_MAX)
         setting_refuse_size(s, key, NULL, "kmoe's limit is %d", INT32_MAX);
     else
-        ngram_seed_heads(t, (int64_t)least);
+        ngram_seed_heads(t, (int64_t)min);
 }
 
 static void dismiss(const struct settings *s, const char *const *keys) {

@@ -153,12 +153,12 @@ static bool check_limits(struct search *search, const struct tensor *tensor, con
     if (source_is_decoded_whole(source) && source->alternating)
         return stored_refuse(search, tensor,
                              "is quantised along its outputs; use the model as it was published, or a GGUF file of it");
-    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, most = MAX_DECODED_VALUES;
+    int64_t values = round_up(weight->rows, PANEL_ROWS) * weight->cols, max = MAX_DECODED_VALUES;
     if (!source_is_decoded_whole(source))
-        most = MAX_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
-    return !source->transposed || values <= most ||
+        max = MAX_TRANSPOSED_BYTES / source_step(source) / format_of(source->type)->block_bytes;
+    return !source->transposed || values <= max ||
            stored_refuse(search, tensor, "has matrices of %" PRId64 " values to transpose, over the limit of %" PRId64,
-                         values, most);
+                         values, max);
 }
 
 /* A matrix may not have rows under two global scales. AWQ's words, and GPTQ's of zero points, span 8 rows. */

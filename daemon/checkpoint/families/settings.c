@@ -140,13 +140,13 @@ double setting_lower_bound(const struct settings *s, const char *key, const char
     return 0;
 }
 
-int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least) {
+int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int min) {
     double number = find_number(s, key, gguf_key, fallback);
-    if (number >= least && number <= MAX_SETTING_COUNT && number == floor(number)) return (int)number;
+    if (number >= min && number <= MAX_SETTING_COUNT && number == floor(number)) return (int)number;
     /* A fallback that is out of range comes from another setting, which has been refused. */
     if (!s->faults->sizes_unknown || isnan(fallback) || setting_given(s, key, gguf_key))
-        setting_refuse_size(s, key, gguf_key, "it must be a whole number from %d to %d", least, MAX_SETTING_COUNT);
-    return least > 1 ? least : 1;
+        setting_refuse_size(s, key, gguf_key, "it must be a whole number from %d to %d", min, MAX_SETTING_COUNT);
+    return min > 1 ? min : 1;
 }
 
 bool setting_flag(const struct settings *s, const char *key, const char *gguf_key, bool fallback) {

@@ -58,8 +58,8 @@ double setting_positive(const struct settings *s, const char *key, const char *g
 /* A number below zero, or 0 for no bound, which a file says with null or minus infinity. */
 double setting_lower_bound(const struct settings *s, const char *key, const char *gguf_key, double fallback);
 
-/* A whole number, from `least` to MAX_SETTING_COUNT. */
-int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int least);
+/* A whole number, from `min` to MAX_SETTING_COUNT. */
+int setting_count(const struct settings *s, const char *key, const char *gguf_key, double fallback, int min);
 
 bool setting_flag(const struct settings *s, const char *key, const char *gguf_key, bool fallback);
 

@@ -40,12 +40,12 @@ const struct safetensors_dtype *safetensors_find_dtype(const char *name) {
     return NULL;
 }
 
-/* The length of a list of at most `most` sizes; -1 if it is anything else. */
-static int read_sizes(struct json_walk *walk, int64_t *sizes, int most) {
+/* The length of a list of at most `max` sizes; -1 if it is anything else. */
+static int read_sizes(struct json_walk *walk, int64_t *sizes, int max) {
     if (!walk_enter(walk, '[')) return -1;
     int count = 0;
     for (; walk_item(walk); count++)
-        if (count == most || !walk_size(walk, &sizes[count]) || sizes[count] >= MAX_CHECKPOINT_FILE_BYTES) return -1;
+        if (count == max || !walk_size(walk, &sizes[count]) || sizes[count] >= MAX_CHECKPOINT_FILE_BYTES) return -1;
     return count;
 }
 

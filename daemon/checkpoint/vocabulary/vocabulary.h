@@ -18,7 +18,7 @@ struct sampling_defaults {
 struct advice_key {
     const char *json, *gguf;
     size_t offset;
-    double most;
+    double max;
 };
 enum { ADVICE_KEYS = 5 };
 extern const struct advice_key advice_keys[ADVICE_KEYS];

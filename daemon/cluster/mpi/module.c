@@ -41,10 +41,10 @@ static void send(int number, int rank, int tag, const void *bytes, int size) {
     t->result = MPI_Isend(bytes, size, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &t->request);
 }
 
-static void receive(int number, int rank, int tag, void *bytes, int most) {
+static void receive(int number, int rank, int tag, void *bytes, int max) {
     struct mpi_transfer *t = &transfers[number];
     t->receives = true;
-    t->result = MPI_Irecv(bytes, most, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &t->request);
+    t->result = MPI_Irecv(bytes, max, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &t->request);
 }
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 

@@ -67,16 +67,16 @@ static void name_needless(const struct convert_options *options) {
 static bool check_input_type(const struct convert_options *options, enum weight_type given, const struct description *d,
                              struct error *error) {
     int64_t values[TYPE_ID_LIMIT] = {0};
-    enum weight_type most = TYPE_F32;
+    enum weight_type max = TYPE_F32;
     for (const struct weight *weight = d->weights; weight < d->weights + d->weight_count; weight++) {
         enum weight_type type = weight->sources[0].type;
         if (weight->layer >= 0 && weight->layer < d->layers)
             values[type] += weight->count * weight->rows * weight->cols;
-        if (values[type] > values[most]) most = type;
+        if (values[type] > values[max]) max = type;
     }
-    if (values[TYPE_FP8]) most = TYPE_FP8;
-    return most == given || fail(error, "--input-type is %s, but the weights in %s are %s; correct it, or leave it out",
-                                 options->input_type, options->input, format_of(most)->name);
+    if (values[TYPE_FP8]) max = TYPE_FP8;
+    return max == given || fail(error, "--input-type is %s, but the weights in %s are %s; correct it, or leave it out",
+                                options->input_type, options->input, format_of(max)->name);
 }
 
 static void add_tensor_entry(struct bytes *header, const struct gguf_tensor *tensor, int64_t offset) {

@@ -110,8 +110,8 @@ static int max_drafts_of(const struct engine *engine, const struct job *job) {
     bool repeatable = job_is_repeatable(job);
     if ((job->sampling.mask && !job->guide.sends_drafts) || (repeatable && engine->setup.repeats_without_drafts))
         return 0;
-    int most = repeatable && !engine->setup.on_gpus ? MAX_EXACT_DRAFTS : MAX_DRAFTS;
-    return (int)min64(min64(most, engine_max_drafts(engine)), job->limit - job->count - 1);
+    int max = repeatable && !engine->setup.on_gpus ? MAX_EXACT_DRAFTS : MAX_DRAFTS;
+    return (int)min64(min64(max, engine_max_drafts(engine)), job->limit - job->count - 1);
 }
 
 void speculation_set_drafts(struct engine *engine, struct job *job, const int32_t *ids, int count) {

@@ -114,17 +114,17 @@ static void close_ballot(struct matcher *m) {
     static const char *const parts[] = {
         [PART_ATTENTION] = "attention", [PART_FEED_FORWARD] = "feed-forward block", [PART_EXPERTS] = "routed expert"};
     const struct ballot *ballot = &m->ballot;
-    int most = DEVICE_HOST;
+    int max = DEVICE_HOST;
     for (int device = 0; device < MAX_DEVICES; device++)
-        if (ballot->values[device] > ballot->values[most]) most = device;
-    if (ballot->values[most]) pin_part(m, most);
+        if (ballot->values[device] > ballot->values[max]) max = device;
+    if (ballot->values[max]) pin_part(m, max);
     for (int device = 0; device < MAX_DEVICES; device++)
-        if (device != most && ballot->values[device])
+        if (device != max && ballot->values[device])
             warn_once(m, NOTICE_SPLIT,
                       "lines %d and %d divide one %s of layer %d between two devices; it stays whole on %s, which "
                       "has most of it",
-                      ballot->line[most], ballot->line[device], parts[ballot->part], ballot->layer,
-                      report_device_name(most));
+                      ballot->line[max], ballot->line[device], parts[ballot->part], ballot->layer,
+                      report_device_name(max));
 }
 
 static void vote(struct matcher *m, const struct torch_module *module, const struct module_scope *scope) {

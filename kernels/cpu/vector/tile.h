@@ -89,7 +89,7 @@ INLINE void cursor_catch_up(const struct matmul *p, enum weight_type type, struc
 }
 
 /* How many tokens to take through the weights at a time, so that their inputs stay in L2. Batches are of even size. */
-INLINE int batch_tokens(const struct matmul *p, int tile_tokens, int most) {
-    int64_t fitting = min64(most, max64((384 << 10) / input_bytes(p->form, p->matrix.cols), (int64_t)4 * tile_tokens));
+INLINE int batch_tokens(const struct matmul *p, int tile_tokens, int max) {
+    int64_t fitting = min64(max, max64((384 << 10) / input_bytes(p->form, p->matrix.cols), (int64_t)4 * tile_tokens));
     return (int)round_up(ceil_div(p->tokens, ceil_div(p->tokens, fitting)), tile_tokens);
 }

@@ -31,7 +31,7 @@ static void begin_operation(void) {
 static void end_operation(int64_t row_bytes) {
     double bytes = (double)row_bytes, seconds = bytes / profiler.limits.read;
     for (const struct reading *part = profiler.parts; part < profiler.parts + PART_COUNT; part++)
-        bytes += part->bytes, seconds += part->least_seconds;
+        bytes += part->bytes, seconds += part->min_seconds;
     clock_leave_operation();
     clock_charge_workers(seconds, bytes);
 }
@@ -191,13 +191,13 @@ WRAPPED(void, mlp_batch_list_slices)(struct mlp_batch *batch) {
     lists_slices = false;
 }
 
-WRAPPED(void, pool_run)(struct pool *pool, int64_t units, int64_t most, task_function function, void *context) {
-    if (!clock_is_dry()) pool_run(pool, units, most, function, context);
+WRAPPED(void, pool_run)(struct pool *pool, int64_t units, int64_t max, task_function function, void *context) {
+    if (!clock_is_dry()) pool_run(pool, units, max, function, context);
 }
 
 WRAPPED(void, pool_run_shards)
-(struct pool *pool, const int64_t *units, int64_t most, task_function function, void *context) {
-    if (!clock_is_dry() || lists_slices) pool_run_shards(pool, units, most, function, context);
+(struct pool *pool, const int64_t *units, int64_t max, task_function function, void *context) {
+    if (!clock_is_dry() || lists_slices) pool_run_shards(pool, units, max, function, context);
 }
 
 WRAPPED(bool, load_weights)(const struct load *request, struct error *error) {

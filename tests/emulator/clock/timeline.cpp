@@ -174,11 +174,11 @@ void Timeline::count_copy(uintptr_t start, size_t bytes) {
 }
 
 int Timeline::times_copied(uintptr_t start, size_t bytes) const {
-    int most = 0;
+    int max = 0;
     for (auto range = std::prev(copies.upper_bound(start)); range != copies.end() && range->first < start + bytes;
          ++range)
-        most = std::max(most, range->second);
-    return most;
+        max = std::max(max, range->second);
+    return max;
 }
 
 void Timeline::begin_span() {

@@ -141,10 +141,10 @@ bool streaming_has_loan(const struct model *model) {
     return model->streaming->has_loan;
 }
 
-bool streaming_plan(struct model *model, const struct streamed_pass *shape, struct error *error) {
+void streaming_plan(struct model *model, const struct streamed_pass *shape) {
     struct streaming *s = model->streaming;
     /* The split follows the expert table, which settling may still change on a GPU that has no loan. */
-    if (!vram_pool_settle(model, error)) return false;
+    pass_settle(model);
     for (int layer = 0; layer < model->d->layers; layer++) s->layer[layer].problem.gpu = DEVICE_HOST;
     for (int layer = shape->first_layer; layer < shape->end_layer; layer++) split_layer(model, shape, layer);
     s->end_layer = shape->end_layer;
@@ -153,7 +153,6 @@ bool streaming_plan(struct model *model, const struct streamed_pass *shape, stru
         own->next_layer = shape->first_layer;
         own->settled_layer = -1;
     }
-    return true;
 }
 
 void streaming_give_back(struct model *model) {

@@ -31,7 +31,7 @@ bool streaming_borrow(struct model *model, const struct streamed_pass *shape, co
                       struct error *error);
 bool streaming_has_loan(const struct model *model);
 /* Makes the moves that are due, and splits the layers. Rounds that are still right stay in the staging memory. */
-bool streaming_plan(struct model *model, const struct streamed_pass *shape, struct error *error);
+void streaming_plan(struct model *model, const struct streamed_pass *shape);
 void streaming_give_back(struct model *model);
 
 /* NULL if the pass streams none of this layer's experts. */

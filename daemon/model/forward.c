@@ -160,8 +160,8 @@ static bool run_streaming(struct model *model, struct error *error) {
                                   .last_tokens = pass_keeps_rows(&model->pass) ? step->tokens : step->outputs};
     for (int t = 0; t < step->tokens; t++) shape.depth += (double)step->position[t] / step->tokens;
     bool borrows = !streaming_has_loan(model), done = !borrows || streaming_borrow(model, &shape, NULL, NULL, error);
-    done = done && streaming_plan(model, &shape, error);
     if (done) {
+        streaming_plan(model, &shape);
         model->pass.streams = true;
         done = pass_run(model, run_pass, NULL, error);
     }

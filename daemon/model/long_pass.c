@@ -208,12 +208,11 @@ static int lag_of(const struct model *model, int layer) {
     return (devices & ~(1U << model->plan->layer[layer].feed_forward)) != 0;
 }
 
-static bool order_layers(struct model *model, struct error *error) {
+static void order_layers(struct model *model) {
     struct long_pass *p = model->long_pass;
-    if (!streaming_plan(model, &p->shape, error)) return false;
+    streaming_plan(model, &p->shape);
     for (int layer = p->shape.first_layer; layer < p->shape.end_layer; layer++) p->lag[layer] = lag_of(model, layer);
     wavefront_order(model->d, model->plan, p->shape.first_layer, p->shape.end_layer, p->shape.chunks, p->lag, p->items);
-    return true;
 }
 
 bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
@@ -221,7 +220,7 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
     struct long_pass *p = model->long_pass;
     bool layered = plan_streams(model->plan);
     vram_pool_resume_prefill(model);
-    if (layered && !order_layers(model, error)) return false;
+    if (layered) order_layers(model);
     p->goes_on = goes_on;
     p->context = context;
     p->stop_layer = layered ? p->shape.end_layer : p->shape.chunks;

@@ -61,7 +61,7 @@ void cache_policy_rank(const struct cache_policy *policy, struct slot_group *gro
 
 /* These three make moves, list them in `moves` [group->count] with the most useful first, and return their number. */
 
-/* Uploads from RAM. It uses up the group's ranking, since which only other groups' slots may have changed. */
+/* Uploads from RAM. Each call needs a new cache_policy_rank, with no change to this group's slots since. */
 int cache_policy_admit(struct cache_policy *policy, struct slot_group *group, int max_moves, struct slot_move *moves);
 /* Sets the number of open slots. The best experts of those that close replace the worst of the rest, and the others
  * stay where they are, for the caller to empty. */

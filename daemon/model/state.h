@@ -137,7 +137,7 @@ static inline int64_t residual_width(const struct pass *pass) {
 /* pass.c. Runs the program on every device's thread, and waits until the GPUs are idle. */
 typedef void (*pass_program)(struct pass *pass, void *context);
 bool pass_run(struct model *model, pass_program program, void *context, struct error *error);
-/* Its first step, which may be taken early: the moves in VRAM that are due. After a failure, pass_run has the error. */
+/* Moves the KV pages and experts that are due. pass_run begins with it, and reports an earlier call's failure. */
 bool pass_settle(struct model *model);
 
 /* One wait for another device. It starts as zeros. */
@@ -162,7 +162,7 @@ bool forward_mixer(struct pass *pass, int layer, bool for_outputs);
 void forward_end_layer(struct pass *pass, int layer);
 /* Counts this share of the time since `began` as work for the drafter. */
 void forward_count_upkeep(struct pass *pass, double began, double share);
-/* With GPUs, in place of that, after a whole pass. */
+/* With GPUs: estimates the drafter's share of a whole pass that started at `began`. */
 void forward_estimate_upkeep(const struct pass *pass, double began);
 /* The rest of a pass that has come to this layer, up to its first logits. */
 void forward_from(struct pass *pass, int layer);

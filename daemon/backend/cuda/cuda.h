@@ -255,7 +255,7 @@ extern const struct kv_page_operations cuda_kv_page_operations;
 void cuda_free_kv_frames(struct cuda *cuda);
 
 /* kv_staging.c */
-/* The next layer to be staged trusts nothing that is there. */
+/* Invalidates the staged KV rows, so that the next layer fetches all of its own. */
 void cuda_forget_staged_kv(struct cuda *cuda);
 /* Before sparse attention: fetches what it selects, if the layer is staged. */
 void cuda_stage_selected_kv(struct cuda *cuda, const struct gpu_attention *attention);

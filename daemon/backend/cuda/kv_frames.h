@@ -15,7 +15,7 @@ struct kv_page_state {
     bool saved;     /* it has a frame, and its slot has the same bytes */
 };
 
-/* What the copy engine has staged of a slot, and what it is about to. */
+/* For one KV slot in RAM: what the copy engine has staged, and what it is to copy next. */
 struct copied_slot {
     uint32_t stamp;
     enum staged_level due;

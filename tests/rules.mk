@@ -47,8 +47,16 @@ E2E_CHECKS := $(patsubst test_%.py,e2e-%,$(notdir $(E2E_FILES)))
 marked = $(patsubst test_%.c,unit-%,$(patsubst test_%.py,e2e-%,\
     $(notdir $(shell grep -lE '(pytest\.mark\.|Marker: )$1\b' $(UNIT_SOURCES) $(E2E_FILES)))))
 GPU_CHECKS := $(GPU_TEST_PROGRAMS:tests/gpu/%=gpu-%)
-E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc) \
-    $(if $(filter thread,$(SANITIZE)),,emulated)
+# Every file waits for all programs that any of them runs, so that none can start one while it is being linked.
+E2E_PROGRAMS := $(addprefix $(BUILD)/,bin/kmoed bin/kmoe bin/kmoe-convert lib/$(LIBKMOE_SONAME) lib/pkgconfig/kmoe.pc)
+E2E_PROGRAMS += $(patsubst tests/e2e/preload/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/preload/*.c))
+ifeq ($(filter thread,$(SANITIZE)),)
+E2E_PROGRAMS += emulated $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH)) \
+    $(addprefix $(EMULATED)/tests/,block_confidence changing_subjects clocked expert_moves)
+endif
+ifeq ($(SANITIZE),)
+E2E_PROGRAMS += emulated-tests $(addprefix $(EMULATED)/tests/,clock_cases mixed_steps)
+endif
 
 # GCC 12's sanitizers cannot start under the wider address randomisation of recent kernels.
 RUN_TEST = $(if $(SANITIZE),UBSAN_OPTIONS=print_stacktrace=1 $(shell setarch -R true 2>/dev/null && echo setarch -R))
@@ -76,7 +84,6 @@ $(BUILD)/tests/%.so: tests/e2e/preload/%.c
 	@mkdir -p $(@D)
 	$(CC) -D_GNU_SOURCE -U_FORTIFY_SOURCE $(WARNINGS) -O2 -pthread -fPIC -shared $< -o $@
 
-$(E2E_CHECKS): $(patsubst tests/e2e/preload/%.c,$(BUILD)/tests/%.so,$(wildcard tests/e2e/preload/*.c))
 # The real openai and anthropic packages, which Debian lacks.
 SDK_VENV ?= $(BUILD)/tests/sdks
 $(SDK_VENV)/installed: tests/e2e/support/sdks.txt
@@ -86,9 +93,7 @@ $(SDK_VENV)/installed: tests/e2e/support/sdks.txt
 
 $(call marked,sdk): $(SDK_VENV)/installed
 $(call marked,sdk): PYTHON = $(SDK_VENV)/bin/python
-e2e-ranks e2e-install: $(if $(filter yes,$(MPI)),$(MPI_MODULE) $(EMULATED)/$(MPI_MODULE_PATH))
 e2e-gpu_threads: emulated
-e2e-emulator: $(EMULATED)/tests/selftest
 e2e-install e2e-manuals: manuals
 # With a cache of its own, Python ignores the system's. If it could not fill it, each start would compile numpy and pytest.
 PYTHON_CACHE = PYTHONPYCACHEPREFIX=$(abspath $(EMULATOR_BUILD))/pycache PYTHONDONTWRITEBYTECODE=

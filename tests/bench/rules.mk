@@ -16,7 +16,7 @@ $(call objects,$(GPU_BENCH_SOURCES)): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 $(EMULATED)/bench/gpu_kernels: $(call objects,$(GPU_BENCH_SOURCES) $(GPU_TEST_HELPERS)) $(EMULATED_OBJECTS) $(CUDA_SUPPORT)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -o $@
-emulated-tests e2e-gpu_check e2e-occupancy: $(EMULATED)/bench/gpu_kernels
+emulated-tests: $(EMULATED)/bench/gpu_kernels
 
 # make e2e-occupancy reads ARCHITECTURE/NAME.ptx and ptxas's report on it, NAME.txt, for the GPUs that most users have.
 TUNED_KERNELS := attend expand_latents gated_delta_chunks gemm gemv indexer kv_staging merge_spans

@@ -50,16 +50,11 @@ $(addprefix $(EMULATED)/tests/,expert_moves changing_subjects mixed_steps): $(EM
         $(call objects,tests/e2e/hardware/%.c) $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
-e2e-expert_moves: $(EMULATED)/tests/expert_moves
-e2e-expert_cache: $(EMULATED)/tests/changing_subjects
-e2e-graphs e2e-batch_overlap: $(EMULATED)/tests/mixed_steps
 
 $(EMULATED)/tests/block_confidence: $(call objects,tests/e2e/engine/block_confidence.c) \
         $(DAEMON_ARCHIVE) $(KERNEL_ARCHIVE) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(DAEMON_LIBS) -o $@
-e2e-block_drafters: $(EMULATED)/tests/block_confidence
-e2e-useless_drafts: $(EMULATED)/tests/clocked
 
 # The daemon under the clock. Where the clock defines __wrap_NAME, the product's own calls of NAME go there.
 CLOCK_C_OBJECTS := $(call objects,tests/bench/clocked.c $(wildcard tests/emulator/clock/*.c))
@@ -71,15 +66,12 @@ $(EMULATED)/tests/clocked: $(CLOCK_OBJECTS) $(EMULATED_OBJECTS) $(DAEMON_ARCHIVE
 	    --whole-archive $(DAEMON_ARCHIVE) -o $@.o
 	$(LINK) $@.o $(filter-out $(call objects,$(CUDA_HOST_SOURCES)) $(DAEMON_ARCHIVE),$^) $(DAEMON_LIBS) \
 	    $(EMULATOR_LIBS) -o $@
-e2e-batch_overlap e2e-clock e2e-expert_cache_gain e2e-overlap e2e-waits e2e-estimates e2e-gpu_pool e2e-several_gpus: \
-    $(EMULATED)/tests/clocked
 
 $(call objects,tests/e2e/hardware/clock_cases.c): OBJECT_FLAGS = $(EMULATOR_INCLUDE)
 $(EMULATED)/tests/clock_cases: $(call objects,tests/e2e/hardware/clock_cases.c) $(EMULATOR_OBJECTS) \
         $(call emulated_objects,$(addprefix tests/emulator/clock/,clock.cpp timeline.cpp)) $(PROTO_ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(EMULATOR_LIBS) -o $@
-e2e-clock: $(EMULATED)/tests/clock_cases
 
 # The emulator's own tests. Built by nvcc, their right forms check on a real GPU what the emulator assumes.
 SELFTEST_SOURCES := $(wildcard tests/emulator/selftest/*.cu)
@@ -94,5 +86,3 @@ $(BUILD)/tests/selftest: $(call cuda_objects,$(SELFTEST_SOURCES))
 .PHONY: emulated emulated-tests
 emulated: $(EMULATED)/bin/kmoed $(EMULATED)/bin/kmoe $(EMULATED)/bin/kmoe-convert $(EMULATED)/$(CUDA_MODULE_PATH)
 emulated-tests: $(EMULATED)/tests/selftest $(GPU_TEST_PROGRAMS:%=$(EMULATED)/%)
-e2e-gpu_attention: $(EMULATED)/tests/gpu/attention $(EMULATED)/tests/gpu/indexer
-e2e-modules: $(if $(filter yes,$(MPI)),$(EMULATED)/$(MPI_MODULE_PATH))

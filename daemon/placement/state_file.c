@@ -36,12 +36,14 @@ const char *state_file_read(const char *path, const struct state_format *format,
     return fault;
 }
 
-static void make_parents(char *path) {
+int make_parent_folders(char *path) {
+    int cause = 0;
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(path, 0700); /* creating the file reports any failure that matters */
+        if (mkdir(path, 0700) != 0 && errno != EEXIST && !cause) cause = errno;
         *slash = '/';
     }
+    return cause;
 }
 
 /* Removes the files that earlier saves made from this template for mkostemp, and were killed before renaming. A young
@@ -68,7 +70,7 @@ bool state_file_write(const char *path, const struct state_format *format,
                       void (*write_members)(const void *context, FILE *file), const void *context) {
     char *temporary = NULL;
     if (asprintf(&temporary, "%s.partial-" RANDOM_PART, path) < 0) return false;
-    make_parents(temporary);
+    make_parent_folders(temporary); /* creating the file reports any failure that matters */
     remove_abandoned(temporary);
     int descriptor = mkostemp(temporary, O_CLOEXEC);
     FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "w");

@@ -15,6 +15,9 @@ struct state_format {
  * never replaces it. `root` is NULL if there is a fault, or the file is absent or empty; the caller releases it. */
 const char *state_file_read(const char *path, const struct state_format *format, json_object **root);
 
+/* Makes the folders that lead to `path`, for this user alone. Returns 0, or the errno of the first that failed. */
+int make_parent_folders(char *path);
+
 /* Replaces the file atomically, and makes its folders. `write_members` prints what follows "format" and "version".
  * After a failure, errno has the cause. */
 bool state_file_write(const char *path, const struct state_format *format,

@@ -71,12 +71,35 @@ bool instance_print_plan(struct instance *instance, struct error *error) {
            placement_print(&request, instance->options->json, stdout, error);
 }
 
+/* Returns false. */
+static bool announce_failure(struct instance *instance, const struct error *error) {
+    server_shut_down(instance->server, error->message);
+    service_failed(error->message);
+    return false;
+}
+
+static bool open_disk_tier(struct instance *instance, struct error *error) {
+    const struct daemon_options *options = instance->options;
+    if (!options->cache_disk || options->vocab_only) return true;
+    if (options->no_prefix_cache) {
+        log_warning("--cache-dir is not used with --no-prefix-cache");
+        return true;
+    }
+    instance->status.disk_tier = instance->disk_tier = disk_tier_open(options->cache_dir, options->cache_disk, error);
+    if (!instance->disk_tier) return false;
+    struct disk_tier_counters held = disk_tier_count(instance->disk_tier);
+    log_info("%s holds %s of the KV cache, and may take %s", held.path, size_format(held.bytes).text,
+             size_format(held.max_bytes).text);
+    server_publish(instance->server, &instance->status);
+    return true;
+}
+
 bool instance_listen(struct instance *instance, struct error *error) {
     const struct daemon_options *options = instance->options;
     if (!instance_choose_kernels(instance, error)) return false;
     instance->status.vocab_only = options->vocab_only;
     instance->server = server_start(&options->access, &instance->status, error);
-    return instance->server;
+    return instance->server && (open_disk_tier(instance, error) || announce_failure(instance, error));
 }
 
 static void publish_model(struct instance *instance) {
@@ -179,10 +202,7 @@ bool instance_run(struct instance *instance, struct error *error) {
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     fd_store_close(&instance->inheritance);
     /* A step that was told to stop has not failed. */
-    if (ok || instance->stopping) return true;
-    server_shut_down(instance->server, error->message);
-    service_failed(error->message);
-    return false;
+    return ok || instance->stopping || announce_failure(instance, error);
 }
 
 static bool load_share(struct instance *instance, struct error *error) {
@@ -231,6 +251,7 @@ void instance_close(struct instance *instance) {
     if (instance->server) server_join(instance->server);
     engine_destroy(instance->status.engine);
     server_destroy(instance->server);
+    disk_tier_close(instance->disk_tier);
     if (instance->model) model_destroy(instance->model);
     kv_slots_free(&instance->kv_slots);
     pinning_destroy(instance->pinning);

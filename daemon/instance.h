@@ -4,6 +4,7 @@
 #include "daemon/backend/gpu.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/engine/counts_saver.h"
+#include "daemon/engine/kv_cache/disk/disk_tier.h"
 #include "daemon/kv_slots.h"
 #include "daemon/options.h"
 #include "daemon/pinning.h"
@@ -22,6 +23,7 @@ struct instance {
 
     /* In the order in which they are created. */
     const struct cpu_kernels *kernels;
+    struct disk_tier *disk_tier; /* NULL without --cache-dir */
     struct inheritance inheritance;
     struct checkpoint *checkpoint;
     struct opened_files files;

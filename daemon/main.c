@@ -18,12 +18,15 @@ enum { EXIT_USAGE = 2 };
 enum { GRACE_SECONDS = 1 };
 /* And before that, for other ranks to answer and for MPI to end. */
 enum { LEAVE_SECONDS = 5 };
+/* And for the disk to take the next record of --cache-dir. */
+enum { DISK_SECONDS = 10 };
 
 /* The thread that takes the signals, which all the others block. */
 struct watcher {
     sigset_t signals;
     struct instance *instance;
     atomic_bool dismissed; /* the run has failed, and the signal is the main thread's own */
+    atomic_bool run_over;  /* instance_run has returned */
 };
 
 /* Without a watchdog, the thread never wakes. */
@@ -65,6 +68,20 @@ static void drain(struct watcher *watcher) {
         if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
 }
 
+/* The run ends once --cache-dir has every page. That takes as long as the disk makes progress, or until another
+ * signal. */
+static void wait_for_cache_dir(struct watcher *watcher) {
+    for (int64_t written = -1; !watcher->run_over;) {
+        int64_t now = disk_tier_count(watcher->instance->disk_tier).written_bytes;
+        if (now != written) {
+            leave_within(DISK_SECONDS);
+            service_saving();
+        }
+        written = now;
+        if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
+    }
+}
+
 static atomic_int watcher_id;
 
 /* A thread that a profiler or another preloaded library started before main blocks no signal. */
@@ -86,8 +103,13 @@ static void *watch(void *argument) {
     if (watcher->instance->cluster.link) link_suspect(watcher->instance->cluster.link);
     if (watcher->instance->stopping) return NULL; /* a host is lost */
     drain(watcher);
-    leave_within(watcher->instance->cluster.link ? LEAVE_SECONDS : 0);
+    double seconds = watcher->instance->cluster.link ? LEAVE_SECONDS : 0;
+    leave_within(seconds);
     instance_stop(watcher->instance);
+    if (watcher->instance->disk_tier) {
+        wait_for_cache_dir(watcher);
+        leave_within(seconds);
+    }
     return NULL;
 }
 
@@ -125,6 +147,8 @@ static bool run_daemon(struct instance *instance, struct error *error) {
     int cause = pthread_create(&thread, NULL, watch, &watcher);
     if (cause) return fail(error, "cannot start a thread: %s", strerror(cause));
     bool ok = instance_run(instance, error);
+    if (ok && instance->disk_tier) disk_tier_flush(instance->disk_tier);
+    watcher.run_over = true;
     finish_counts(ok, error);
     watcher.dismissed = !ok;
     if (!ok) pthread_kill(thread, SIGINT);

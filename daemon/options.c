@@ -44,6 +44,11 @@ static const struct option_spec table[] = {
      .min = 1, .max = 1 << 30},
     {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
      .help = "KV cache type: f16, or q8_0, which takes about half the memory", .fallback = "f16"},
+    {"cache-dir", OPTION_PATH, AT(cache_dir), "DIR",
+     .help = "Keep the KV cache in this folder too, so that conversations outlast a stop or a reboot. Prompts can be "
+             "recovered from it (default: none)"},
+    {"cache-disk", OPTION_SIZE, AT(cache_disk), "SIZE",
+     .help = "Maximum size of --cache-dir; the least recently used pages go first, and 0 turns it off (default: 64G)"},
     {"quant", OPTION_TEXT, AT(quant_text), "KIND",
      .help = "Quantise a BF16, F16 or FP8 model while loading it: int4, int8, a mix such as Q5_K_M, or none",
      .fallback = "none"},
@@ -244,6 +249,14 @@ static bool read_batch_overlap(struct daemon_options *options, struct error *err
     return true;
 }
 
+static bool read_cache_disk(struct daemon_options *options, struct error *error) {
+    if (options->cache_disk < 0) options->cache_disk = options->cache_dir ? 64 * GIB : 0;
+    if (!options->cache_disk) return true;
+    if (!options->cache_dir) return fail(error, "--cache-disk limits a folder; name one with --cache-dir");
+    if (!*options->cache_dir) return fail(error, "--cache-dir is empty; name a folder, or leave it out");
+    return check_budget("--cache-disk", options->cache_disk, error);
+}
+
 static bool check_access(const struct access *access, struct error *error) {
     if (access->endpoints.count > MAX_ENDPOINTS)
         return fail(error, "--listen is given more than %d times", MAX_ENDPOINTS);
@@ -263,7 +276,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
         !read_cache_type(options, error) || !read_quant(options, error) || !read_rope_scaling(options, error))
         return false;
     if (!read_speculation(options, error) || !read_ngram_table(options, error) || !read_batch_overlap(options, error) ||
-        !check_access(&options->access, error))
+        !read_cache_disk(options, error) || !check_access(&options->access, error))
         return false;
     placement->moves_experts = options->hot_experts == HOT_EXPERTS_LEARN;
     placement->shares_misses = placement->moves_experts && !options->deferred_experts; /* those are the CPU's */
@@ -277,7 +290,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
 }
 
 bool daemon_options_read(struct daemon_options *options, int count, char **arguments, struct error *error) {
-    *options = (struct daemon_options){.placement = {.gpus = GPUS_ALL, .ram = -1}};
+    *options = (struct daemon_options){.placement = {.gpus = GPUS_ALL, .ram = -1}, .cache_disk = -1};
     bool given[sizeof table / sizeof *table] = {0};
     if (!options_set_defaults(table, options, error) ||
         !options_parse(table, options, given, &count, arguments, false, error))

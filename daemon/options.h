@@ -11,6 +11,8 @@ enum speculation_choice { SPECULATION_AUTO, SPECULATION_OFF, SPECULATION_NGRAM, 
 
 struct daemon_options {
     char *model, *draft_model, *config, *isa, *expert_counts;
+    char *cache_dir;
+    int64_t cache_disk; /* 0 if no folder is used */
     struct access access;
     struct placement_options placement;
     enum hot_experts hot_experts;

@@ -118,7 +118,18 @@ static void print_host(const Kmoe__Host *now, const Kmoe__Host *before) {
            now->wait_seconds - before->wait_seconds);
 }
 
+void status_print_cache_folder(const Kmoe__CacheFolder *now, const Kmoe__CacheFolder *before) {
+    printf("folder   %s: %" PRIu64 " records, %s of %s\n         %s restored, %s written", now->path, now->records,
+           SIZE_TEXT(now->bytes), SIZE_TEXT(now->max_bytes),
+           SIZE_TEXT(now->read_bytes - (before ? before->read_bytes : 0)),
+           SIZE_TEXT(now->written_bytes - (before ? before->written_bytes : 0)));
+    if (now->damaged_records) printf("; %" PRIu64 " records were damaged", now->damaged_records);
+    if (now->failed_writes) printf("; %" PRIu64 " writes failed", now->failed_writes);
+    putchar('\n');
+}
+
 void status_print_elsewhere(const Kmoe__Status *now, const Kmoe__Status *before) {
+    if (now->cache_folder) status_print_cache_folder(now->cache_folder, before ? before->cache_folder : NULL);
     if (now->expert_cache)
         print_expert_cache(now->expert_cache, before && before->expert_cache
                                                   ? before->expert_cache

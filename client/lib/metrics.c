@@ -73,6 +73,18 @@ static void print_disk(const Kmoe__Disk *disk, FILE *out) {
     print_one(out, "disk_failures_total", "Passes that failed on a read.", (double)disk->failures);
 }
 
+static void print_cache_folder(const Kmoe__CacheFolder *folder, FILE *out) {
+    print_one(out, "cache_folder_records", "KV pages and recurrent states in --cache-dir.", (double)folder->records);
+    print_one(out, "cache_folder_bytes", "Their size.", (double)folder->bytes);
+    print_one(out, "cache_folder_max_bytes", "Its limit, --cache-disk.", (double)folder->max_bytes);
+    print_one(out, "cache_folder_read_bytes_total", "Bytes restored from it.", (double)folder->read_bytes);
+    print_one(out, "cache_folder_written_bytes_total", "Bytes written to it.", (double)folder->written_bytes);
+    print_one(out, "cache_folder_damaged_records_total", "Records that were unreadable, or not as they were written.",
+              (double)folder->damaged_records);
+    print_one(out, "cache_folder_failed_writes_total", "Records that could not be written, as on a full disk.",
+              (double)folder->failed_writes);
+}
+
 static void print_ngram_table(const Kmoe__NgramTable *table, FILE *out) {
     print_one(out, "ngram_needed_rows_total", "Rows that tokens needed of an n-gram table on disk.",
               (double)table->needed_rows);
@@ -116,6 +128,7 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
         print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.",
                   (double)status->cache->kept_tokens);
     }
+    if (status->cache_folder) print_cache_folder(status->cache_folder, out);
     if (status->n_devices) print_memory(status, out);
     if (status->expert_cache) print_expert_cache(status->expert_cache, out);
     if (status->disk) print_disk(status->disk, out);

@@ -5,12 +5,14 @@
 #include "daemon/checkpoint/vocabulary/vocabulary.h"
 #include "daemon/cluster/exchange.h"
 #include "daemon/engine/engine.h"
+#include "daemon/engine/kv_cache/disk/disk_tier.h"
 #include "daemon/store/expert_table.h"
 #include "daemon/store/load.h"
 
 /* Each pointer is NULL until its part is known. What they point to no longer changes, and outlives the server. */
 struct daemon_status {
     bool vocab_only, ready;
+    struct disk_tier *disk_tier; /* with --cache-dir */
     const char *path;
     const struct opened_files *files;
     const struct vocabulary *vocabulary;

@@ -13,7 +13,7 @@
 #define NOTICE_SECONDS 0.5
 #define LOG_LINE_SECONDS 5.0
 
-/* Each notice during the start earns two more minutes. */
+/* Each notice during the start or the stop earns two more minutes. */
 #define MORE_TIME "EXTEND_TIMEOUT_USEC=120000000\n"
 
 /* A notice is lines of assignments, so a status ends at its first newline. */
@@ -77,6 +77,10 @@ void service_stopping(double drain_seconds) {
     snprintf(assignments, sizeof assignments, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%.0f\n", (drain_seconds + 30) * 1e6);
     log_info("stopping");
     notify(assignments, "stopping");
+}
+
+void service_saving(void) {
+    notify(MORE_TIME, "stopping: saving the KV cache");
 }
 
 void service_failed(const char *cause) {

@@ -25,6 +25,8 @@ void service_ping(void);
 
 /* Asks systemd for the time that running requests may take. */
 void service_stopping(double drain_seconds);
+/* Likewise, after each step in writing the KV cache to --cache-dir. */
+void service_saving(void);
 void service_failed(const char *cause);
 
 /* Likewise, and has systemd end the whole service: mpirun may wait for a lost host for many minutes. */

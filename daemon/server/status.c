@@ -275,6 +275,20 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
     status->cache->kept_tokens = (uint64_t)statistics.kept_pages * PAGE_TOKENS;
 }
 
+static Kmoe__CacheFolder *fill_cache_folder(Kmoe__CacheFolder *folder, char path[PATH_MAX], struct disk_tier *tier) {
+    struct disk_tier_counters counters = disk_tier_count(tier);
+    kmoe__cache_folder__init(folder);
+    folder->path = copy_as_utf8(path, PATH_MAX, counters.path);
+    folder->records = counters.records;
+    folder->bytes = counters.bytes;
+    folder->max_bytes = counters.max_bytes;
+    folder->read_bytes = counters.read_bytes;
+    folder->written_bytes = counters.written_bytes;
+    folder->damaged_records = counters.damaged_records;
+    folder->failed_writes = counters.failed_writes;
+    return folder;
+}
+
 bool reply_status(uint64_t id, const struct daemon_status *info, double uptime, bool with_counts, zmq_msg_t *message) {
     struct model_message model = {0};
     struct plan_messages plan;
@@ -286,6 +300,9 @@ bool reply_status(uint64_t id, const struct daemon_status *info, double uptime, 
     status.uptime_seconds = uptime;
     status.resident_bytes = 1024 * kernel_file_number("/proc/self", "status", "VmRSS:", 0);
     status.vocab_only = info->vocab_only;
+    Kmoe__CacheFolder folder;
+    char folder_path[PATH_MAX];
+    if (info->disk_tier) status.cache_folder = fill_cache_folder(&folder, folder_path, info->disk_tier);
     if (info->plan) {
         status.state = KMOE__STATUS__STATE__LOADING;
         fill_plan(&status, &plan, info);

@@ -34,7 +34,7 @@ struct command {
 extern const struct command run_command, chat_command, serve_command, pull_command, stop_command, doctor_command;
 extern const struct command wait_command, status_command, generate_command, logits_command;
 extern const struct command tokenize_command, detokenize_command, perplexity_command, template_command;
-extern const struct command top_command, bench_command, keygen_command, launch_command;
+extern const struct command top_command, bench_command, keygen_command, launch_command, cache_command;
 
 #define usage_error(call, ...) (error_set((call)->error, __VA_ARGS__), EXIT_USAGE)
 

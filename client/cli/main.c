@@ -15,6 +15,7 @@ static const struct command *const commands[] = {
     &launch_command,
     &pull_command,
     &stop_command,
+    &cache_command,
     &doctor_command,
     &generate_command,
     &status_command,

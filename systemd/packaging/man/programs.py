@@ -23,6 +23,7 @@ CHOICES = {
     "speculation": "auto lookup mtp off",
 }
 FILE = re.compile(r"\b(FILE|PATH|MODEL)\b")
+FOLDER = re.compile(r"\bDIR\b")
 
 
 @dataclass
@@ -94,7 +95,9 @@ def read_help(program: Path, *command: str) -> Command:
             result.prose.append(line)
     operands = re.sub(r"--[\w-]+ [A-Z]\S*", "", result.synopsis)
     # kmoe-convert takes the paths of its first options bare too.
-    result.takes_files = bool(FILE.search(operands) or (command and program.name == "kmoe-convert"))
+    result.takes_files = bool(
+        FILE.search(operands) or FOLDER.search(operands) or (command and program.name == "kmoe-convert")
+    )
     return result
 
 

@@ -112,9 +112,9 @@ static bool check_room(struct server *server, const struct peer *peer, const str
     LIST_FOREACH(active, &server->active_requests, link) {
         if (active->ended || !peer_equal(&active->peer, peer)) continue;
         count++;
-        tokens += active->job->prompt_count;
+        tokens += active->tokens;
     }
-    if (tokens + job->prompt_count > MAX_PEER_TOKENS)
+    if (tokens + job->count > MAX_PEER_TOKENS)
         return refuse(refusal, BUSY,
                       "this connection has %" PRId64 " prompt tokens in flight; wait for a request to end", tokens);
     if (count >= MAX_PEER_REQUESTS)
@@ -142,6 +142,7 @@ bool active_start(struct server *server, const struct peer *peer, const Kmoe__Re
                                           .peer = *peer,
                                           .id = request->id,
                                           .job = job,
+                                          .tokens = job->count,
                                           .share = share,
                                           .last_reply = clock_seconds()};
         active->deadline = request->timeout_seconds > 0 ? active->last_reply + request->timeout_seconds : INFINITY;

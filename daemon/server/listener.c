@@ -14,14 +14,15 @@
 #include <zmq.h>
 
 /* The lock's file stays behind: removing it would let two daemons lock two files of one name. */
-static bool lock_path(struct listener *listener, const char *path, struct error *error) {
-    char name[sizeof listener->endpoint.text + 8];
-    snprintf(name, sizeof name, "%s.lock", path);
+static bool take_lock(struct listener *listener, const char *path, struct error *error) {
+    struct lock_path file = endpoint_lock_path(path);
+    const char *name = file.text;
     int lock = open(name, O_RDONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     if (lock < 0) return fail(error, "cannot make %s: %s; choose another place with --listen", name, strerror(errno));
     int cause = flock(lock, LOCK_EX | LOCK_NB) ? errno : 0;
     if (!cause && endpoint_probe(listener->endpoint.text) == ENDPOINT_ABSENT) {
         listener->lock = lock;
+        endpoint_mark_stopped(listener->endpoint.text, false);
         return true;
     }
     close(lock);
@@ -41,7 +42,7 @@ static bool claim_ipc(struct listener *listener, const char *path, struct error 
     struct stat info;
     if (!lstat(path, &info) && !S_ISSOCK(info.st_mode))
         return fail(error, "%s exists and is not a socket; choose another path", path);
-    return lock_path(listener, path, error);
+    return take_lock(listener, path, error);
 }
 
 static bool is_port(const char *text) {

@@ -15,14 +15,20 @@ bool reply_pack(Kmoe__Reply *reply, uint64_t id, bool last, zmq_msg_t *message) 
     return true;
 }
 
-bool reply_error(uint64_t id, Kmoe__Error__Code code, const char *text, zmq_msg_t *message) {
+bool reply_error(uint64_t id, Kmoe__Error__Code code, const char *text, enum departure departure, zmq_msg_t *message) {
     Kmoe__Error error = KMOE__ERROR__INIT;
     error.code = code;
     error.message = (char *)text;
+    error.fatal = departure == DEPARTURE_FAILED && code == KMOE__ERROR__CODE__INTERNAL;
+    error.stays_down = departure == DEPARTURE_STOPPED && code == KMOE__ERROR__CODE__STOPPING;
     Kmoe__Reply reply = KMOE__REPLY__INIT;
     reply.body_case = KMOE__REPLY__BODY_ERROR;
     reply.error = &error;
     return reply_pack(&reply, id, true, message);
+}
+
+static bool reply_job_error(uint64_t id, Kmoe__Error__Code code, const char *text, zmq_msg_t *message) {
+    return reply_error(id, code, text, DEPARTURE_NONE, message);
 }
 
 bool reply_cancelled(uint64_t id, bool found, zmq_msg_t *message) {
@@ -153,21 +159,21 @@ static bool reply_not_finite(uint64_t id, int position, zmq_msg_t *message) {
              "the model computed a NaN or an infinity in the logits at position %d; its weights may be damaged, so "
              "compare the files' checksums with the publisher's",
              position);
-    return reply_error(id, KMOE__ERROR__CODE__NOT_FINITE, text, message);
+    return reply_job_error(id, KMOE__ERROR__CODE__NOT_FINITE, text, message);
 }
 
 bool reply_report(uint64_t id, const struct job *job, const struct report *report, zmq_msg_t *message) {
     switch (report->ending) {
     case ENDING_CANCELLED:
-        return reply_error(id, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled", message);
+        return reply_job_error(id, KMOE__ERROR__CODE__CANCELLED, "the request was cancelled", message);
     case ENDING_NOT_FINITE:
         return reply_not_finite(id, report->position, message);
     case ENDING_ALL_BANNED:
-        return reply_error(
+        return reply_job_error(
             id, KMOE__ERROR__CODE__INVALID_ARGUMENT,
             job->sampling.mask ? "the mask, with logit_bias, allows no token" : "logit_bias bans every token", message);
     case ENDING_PASS_FAILED:
-        return reply_error(id, KMOE__ERROR__CODE__INTERNAL, report->cause, message);
+        return reply_job_error(id, KMOE__ERROR__CODE__INTERNAL, report->cause, message);
     case ENDING_NONE:
         if (report->question) return reply_proposal(id, job, report->question, message);
         if (!report->token_count && !report->rows) return reply_progress(id, job, message);

@@ -181,14 +181,20 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct dae
     if (request->guide_drafts && !request->mask.len)
         return refuse(refusal, INVALID_ARGUMENT, "guide_drafts is set without a mask; send the first mask with it");
 
+    uint32_t earlier = request->reply_tokens;
+    if (earlier >= request->n_tokens || (request->max_tokens && earlier >= request->max_tokens))
+        return refuse(refusal, INVALID_ARGUMENT,
+                      "reply_tokens is %u; it must be below both the number of tokens and max_tokens", earlier);
+
     /* A reply's last token is never computed, so even a prompt that fills the context gets one. */
-    int prompt = (int)request->n_tokens, stops = (int)request->n_stop_ids;
-    int64_t room = max64(info->plan->capacity.context - prompt, 1);
-    int limit = prompt + (int)(request->max_tokens ? min64(request->max_tokens, room) : room);
+    int count = (int)request->n_tokens, stops = (int)request->n_stop_ids;
+    int64_t room = max64(info->plan->capacity.context - count, 1);
+    int limit = count + (int)(request->max_tokens ? min64(request->max_tokens - earlier, room) : room);
     int eos_count = request->ignore_eos ? 0 : info->vocabulary->eos_count;
     struct job *job = *result =
-        job_create(JOB_GENERATE, request->tokens, prompt, limit, (int)sampling->n_logit_bias, stops + eos_count);
+        job_create(JOB_GENERATE, request->tokens, count, limit, (int)sampling->n_logit_bias, stops + eos_count);
     if (!made(job, refusal)) return false;
+    job->prompt_count -= (int)earlier; /* the job is then like one that was preempted */
     for (int i = 0; i < stops; i++) job->stop_ids[i] = request->stop_ids[i];
     for (int i = 0; i < eos_count; i++) job->stop_ids[stops + i] = info->vocabulary->eos_ids[i];
     copy_sampling(sampling, &job->sampling);

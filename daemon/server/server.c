@@ -27,6 +27,7 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
                    struct refusal *refusal) {
     pthread_mutex_lock(&server->lock);
     struct daemon_status info = server->info;
+    info.stopping = server->departure != DEPARTURE_NONE;
     struct active_request *twin = active_find(server, peer, request->id);
     /* The client could not tell the two requests' replies apart, so one error ends both. */
     if (twin) active_end(twin);
@@ -174,10 +175,18 @@ void server_publish(struct server *server, const struct daemon_status *info) {
     pthread_mutex_unlock(&server->lock);
 }
 
+/* "kmoe stop" marks the endpoint that it came through, and so the clients of the others learn of it too. */
+static enum departure orderly_departure(const struct server *server) {
+    for (int i = 0; i < server->transport.listener_count; i++)
+        if (endpoint_outlook(server->transport.listeners[i].endpoint.text) == OUTLOOK_STOPPED) return DEPARTURE_STOPPED;
+    return DEPARTURE_SIGNALLED;
+}
+
 int server_drain(struct server *server) {
     int running = 0;
     struct active_request *active;
     pthread_mutex_lock(&server->lock);
+    if (!server->departure) server->departure = orderly_departure(server);
     LIST_FOREACH(active, &server->active_requests, link) {
         if (!active->ended && !active->job->running && !server->draining)
             active_fail(active, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
@@ -196,6 +205,7 @@ void server_shut_down(struct server *server, const char *failure) {
         return;
     }
     server->shut_down = true;
+    server->departure = failure ? DEPARTURE_FAILED : orderly_departure(server);
     if (server->info.engine) engine_stop(server->info.engine);
     struct active_request *active;
     LIST_FOREACH(active, &server->active_requests, link) {

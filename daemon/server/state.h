@@ -18,6 +18,7 @@ struct active_request {
     struct peer peer;
     uint64_t id;
     struct job *job;
+    int tokens;               /* that came with the request */
     struct fair_share *share; /* until it has ended */
     double last_reply, deadline;
     double mask_seconds, mask_deadline; /* the latter is infinite unless a mask is due */
@@ -39,12 +40,13 @@ struct server {
     struct fair_shares shares; /* of those that have not ended */
     struct peer flooding;      /* the last peer that was told of its full backlog, until it is served again */
     bool draining, shut_down, leaving;
+    enum departure departure;
 };
 
 static inline void server_send_error(struct server *server, const struct peer *peer, uint64_t id,
                                      Kmoe__Error__Code code, const char *text) {
     zmq_msg_t message;
-    if (reply_error(id, code, text, &message))
+    if (reply_error(id, code, text, server->departure, &message))
         transport_send(&server->transport, peer, &message);
     else
         log_warning("out of memory for the reply \"%s\"", text);

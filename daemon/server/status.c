@@ -303,6 +303,7 @@ bool reply_status(uint64_t id, const struct daemon_status *info, double uptime, 
     Kmoe__CacheFolder folder;
     char folder_path[PATH_MAX];
     if (info->disk_tier) status.cache_folder = fill_cache_folder(&folder, folder_path, info->disk_tier);
+    status.stopping = info->stopping;
     if (info->plan) {
         status.state = KMOE__STATUS__STATE__LOADING;
         fill_plan(&status, &plan, info);

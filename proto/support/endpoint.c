@@ -2,6 +2,7 @@
 #include "proto/support/endpoint.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +71,33 @@ enum endpoint_state endpoint_probe(const char *endpoint) {
     close(fd);
     if (cause == 0 || cause == EAGAIN) return ENDPOINT_LIVE;
     return cause == EACCES ? ENDPOINT_DENIED : ENDPOINT_ABSENT;
+}
+
+struct lock_path endpoint_lock_path(const char *path) {
+    struct lock_path lock;
+    snprintf(lock.text, sizeof lock.text, "%s.lock", path);
+    return lock;
+}
+
+enum endpoint_outlook endpoint_outlook(const char *endpoint) {
+    const char *path = endpoint_path(endpoint);
+    if (!path) return OUTLOOK_UNKNOWN;
+    struct lock_path lock = endpoint_lock_path(path);
+    struct stat info;
+    if (!lstat(lock.text, &info)) return info.st_size == 1 ? OUTLOOK_STOPPED : OUTLOOK_MAY_RETURN;
+    char *name = basename(lock.text);
+    *name = '\0';
+    return name != lock.text && stat(lock.text, &info) && errno == ENOENT ? OUTLOOK_STOPPED : OUTLOOK_UNKNOWN;
+}
+
+/* The mark is a hole of one byte, which needs no room on the disk. A longer file is some other program's. */
+void endpoint_mark_stopped(const char *endpoint, bool stopped) {
+    const char *path = endpoint_path(endpoint);
+    int lock = path ? open(endpoint_lock_path(path).text, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC) : -1;
+    if (lock < 0) return;
+    struct stat info;
+    if (!fstat(lock, &info) && info.st_size == !stopped) (void)!ftruncate(lock, stopped);
+    close(lock);
 }
 
 enum endpoint_state endpoint_find(struct endpoint *endpoint) {

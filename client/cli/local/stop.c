@@ -32,9 +32,16 @@ static bool check_is_ours(pid_t pid, const char *endpoint, struct error *error) 
                                           endpoint, excerpt(name).text, pid);
 }
 
-static bool signal_and_wait(int process, pid_t pid, const struct stop_options *options, struct error *error) {
-    if (pidfd_send_signal(process, options->force ? SIGKILL : SIGTERM, NULL, 0) && errno != ESRCH)
-        return fail(error, "cannot stop kmoed (pid %d): %s; run this as its owner", pid, strerror(errno));
+/* The mark comes before the signal, so that no client begins to wait for a restart. */
+static bool send_signal(int process, pid_t pid, const char *endpoint, bool force, struct error *error) {
+    endpoint_mark_stopped(endpoint, true);
+    if (!pidfd_send_signal(process, force ? SIGKILL : SIGTERM, NULL, 0) || errno == ESRCH) return true;
+    error_set(error, "cannot stop kmoed (pid %d): %s; run this as its owner", pid, strerror(errno));
+    endpoint_mark_stopped(endpoint, false);
+    return false;
+}
+
+static bool await_exit(int process, pid_t pid, const struct stop_options *options, struct error *error) {
     if (poll(&(struct pollfd){process, POLLIN, 0}, 1, (int)(options->timeout * 1e3)) != 1)
         return fail(error, "kmoed (pid %d) has not ended after %g s; wait for it, or run \"kmoe stop --force\"", pid,
                     options->timeout);
@@ -49,7 +56,7 @@ static bool stop(const char *endpoint, const struct stop_options *options, struc
     int process = pidfd_open(pid, 0), cause = errno;
     bool ok = check_is_ours(pid, endpoint, error) &&
               (process >= 0 || fail(error, "cannot watch kmoed: %s; run \"kill %d\"", strerror(cause), pid)) &&
-              signal_and_wait(process, pid, options, error);
+              send_signal(process, pid, endpoint, options->force, error) && await_exit(process, pid, options, error);
     if (process >= 0) close(process);
     return ok;
 }
@@ -60,6 +67,7 @@ static int run_stop(const struct invocation *call) {
     case ENDPOINT_LIVE:
         return stop(endpoint.text, call->options, call->error) ? EXIT_SUCCESS : EXIT_FAILURE;
     case ENDPOINT_ABSENT:
+        endpoint_mark_stopped(endpoint.text, true); /* for clients that wait for one that has crashed */
         log_info("no daemon is running at %s", endpoint.text);
         return EXIT_SUCCESS;
     case ENDPOINT_DENIED:

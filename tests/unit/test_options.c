@@ -115,6 +115,8 @@ static void wrong_usage_names_the_flag_and_the_value(void **state) {
         {"-m x --vram 1G,1G,1G,1G,1G,1G,1G,1G,1G", "more than 8"},
         {"-m x --hot-experts on", "learn, frozen or off"},
         {"-m x --cache-type q4_0", "f16 or q8_0"},
+        {"-m x --cache-disk 8G", "name one with --cache-dir"},
+        {"-m x --cache-dir d --cache-disk 64", "--cache-disk is 64 bytes"},
         {"-m x --quant int3", "int4, int8, Q2_K"},
         {"-m x --rope-scaling yarn", "--rope-scale 4"},
         {"-m x --rope-scaling 4", "write yarn, linear, none"},

@@ -1,12 +1,36 @@
 /* A long pass takes its chunks through the model layer by layer. Each chunk is a pass of its own, with its own step,
- * mailboxes and rows, so the forward pass is the usual one in another order. */
+ * mailboxes and rows, so the forward pass is the usual one in another order. On the host alone it is one chunk, whose
+ * rows of its own let other passes run between its layers. */
 #include "daemon/placement/long_pass.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "daemon/model/long_pass.h"
 #include "daemon/model/vram_pool.h"
+#include "daemon/placement/estimate.h"
 #include "proto/support/clock.h"
+
+/* Otherwise it is a pipeline. */
+static bool is_layered(const struct plan *plan) {
+    return plan_streams(plan) || plan->devices == 1;
+}
+
+/* Each pause drains the GPUs' pipeline. */
+static int min_layers(const struct model *model, int tokens) {
+    int gpus = 0;
+    for (int gpu = 1; gpu < model->plan->devices; gpu++)
+        gpus += long_pass_rows_bytes(model->d, model->plan, gpu, tokens) > 0;
+    return gpus > 1 ? 2 * gpus : 1;
+}
+
+struct pass_estimate model_estimate_pass(const struct model *model, int tokens, int position) {
+    int chunk_tokens = capacity_chunk_tokens(&model->plan->capacity, tokens);
+    struct layer_span span = {tokens, (int)ceil_div(tokens, chunk_tokens), position + (tokens + 1) / 2.0};
+    struct pass_times times = estimate_pass(model->d, model->plan, span);
+    double part = (double)min_layers(model, chunk_tokens) / (is_layered(model->plan) ? model->d->layers : span.chunks);
+    return (struct pass_estimate){times.seconds, fmax(times.seconds * fmin(part, 1), times.slowest_layer)};
+}
 
 bool long_pass_take_memory(struct model *model, struct error *error) {
     const struct capacity *capacity = &model->plan->capacity;
@@ -21,7 +45,7 @@ bool long_pass_take_memory(struct model *model, struct error *error) {
     if (!p->items || !p->lag || !p->host_rows) return fail_memory(error);
     for (struct long_chunk *chunk = p->chunks; chunk < p->chunks + chunks; chunk++)
         if (!step_buffer_create(model, &chunk->step, error) ||
-            !transfer_take_boxes(model, &chunk->boxes, capacity->chunk, error))
+            (model->gpu && !transfer_take_boxes(model, &chunk->boxes, capacity->chunk, error)))
             return false;
     return true;
 }
@@ -54,7 +78,7 @@ static void place_chunks(struct model *model, int device, char *rows, int tokens
     for (int c = 0; c < model->long_pass->shape.chunks; c++) {
         struct long_chunk *chunk = &model->long_pass->chunks[c];
         chunk->activations[device] = model->backend[device]->activations;
-        if (plan_streams(model->plan))
+        if (is_layered(model->plan))
             long_pass_take_rows(&arena, model->d, model->plan, device, tokens, &chunk->activations[device]);
         struct pass pass = model->pass;
         pass.self = device;
@@ -69,15 +93,16 @@ static void place_chunks(struct model *model, int device, char *rows, int tokens
     if (device != DEVICE_HOST && arena.used) model->gpu->streaming->clear(model->backend[device], rows, arena.used);
 }
 
-/* Where few rows need the last layer's experts, that layer is left to model_finish_chunk. */
+/* Unless many rows need the last layer's streamed experts, that layer is left to model_finish_chunk. */
 bool model_begin_long_pass(struct model *model, const struct batch_sequence *sequence, struct long_pass_size *size,
                            struct error *error) {
     const struct plan *plan = model->plan;
     struct long_pass *p = model->long_pass;
-    int tokens = capacity_chunk_tokens(&plan->capacity, sequence->count), gpus = 0;
+    int tokens = capacity_chunk_tokens(&plan->capacity, sequence->count);
     model->pass.skips_drafter = sequence->skips_drafter;
-    bool layered = plan_streams(plan), whole_last = !layered || pass_keeps_rows(&model->pass) ||
-                                                    model->d->layers == 1 || sequence->outputs >= MIN_STREAMING_TOKENS;
+    bool layered = is_layered(plan), streams = plan_streams(plan);
+    bool streams_last = streams && (pass_keeps_rows(&model->pass) || sequence->outputs >= MIN_STREAMING_TOKENS);
+    bool whole_last = !layered || model->d->layers == 1 || streams_last;
     p->shape = (struct streamed_pass){.end_layer = model->d->layers - !whole_last,
                                       .tokens = sequence->count,
                                       .chunks = (int)ceil_div(sequence->count, tokens),
@@ -85,16 +110,13 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
                                       .depth = sequence->position + sequence->count / 2.0};
     int64_t bytes[MAX_DEVICES] = {0};
     char *rows[MAX_DEVICES] = {p->host_rows};
-    for (int gpu = 1; gpu < plan->devices; gpu++) {
+    for (int gpu = 1; gpu < plan->devices; gpu++)
         bytes[gpu] = p->shape.chunks * long_pass_rows_bytes(model->d, plan, gpu, tokens);
-        gpus += bytes[gpu] > 0;
-    }
-    /* Each pause drains the GPUs' pipeline. */
     *size = (struct long_pass_size){p->shape.chunks, layered ? p->shape.end_layer : p->shape.chunks,
-                                    gpus > 1 ? 2 * gpus : 1};
+                                    min_layers(model, tokens)};
     p->done = 0;
     vram_pool_prepare(model, sequence, 1);
-    if (layered && !streaming_borrow(model, &p->shape, bytes, rows, error)) return false;
+    if (streams && !streaming_borrow(model, &p->shape, bytes, rows, error)) return false;
     fill_steps(model, sequence);
     for (int device = 0; device < plan->devices; device++)
         if (model->backend[device]) place_chunks(model, device, rows[device], tokens);
@@ -210,7 +232,7 @@ static int lag_of(const struct model *model, int layer) {
 
 static void order_layers(struct model *model) {
     struct long_pass *p = model->long_pass;
-    streaming_plan(model, &p->shape);
+    if (model->streaming) streaming_plan(model, &p->shape);
     for (int layer = p->shape.first_layer; layer < p->shape.end_layer; layer++) p->lag[layer] = lag_of(model, layer);
     wavefront_order(model->d, model->plan, p->shape.first_layer, p->shape.end_layer, p->shape.chunks, p->lag, p->items);
 }
@@ -218,7 +240,7 @@ static void order_layers(struct model *model) {
 bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *context, int *layers_done,
                          struct error *error) {
     struct long_pass *p = model->long_pass;
-    bool layered = plan_streams(model->plan);
+    bool layered = is_layered(model->plan);
     vram_pool_resume_prefill(model);
     if (layered) order_layers(model);
     p->goes_on = goes_on;
@@ -235,7 +257,7 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
 static void finish_chunk(struct pass *pass, void *context) {
     const struct chunk_view *view = &((const struct long_chunk *)context)->view[pass->self];
     RUN(pass, pass->self, begin, pass->step);
-    if (!plan_streams(pass->plan)) {
+    if (!is_layered(pass->plan)) {
         if (!view->arriving.mailbox) return;
         pipeline_resume(pass, view);
     }

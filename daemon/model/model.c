@@ -18,7 +18,7 @@ static bool create_gpus(struct model *model, struct error *error) {
         if (!model->backend[gpu]) return false;
     }
     if (!transfer_take_boxes(model, &model->boxes, plan->capacity.chunk, error)) return false;
-    if (!long_pass_take_memory(model, error) || !vram_pool_create(model, error)) return false;
+    if (!vram_pool_create(model, error)) return false;
     if (!(model->graphs = graph_cache_create())) return fail_memory(error);
     if (!overlap_take_memory(model, error)) return false;
     model->threads = gpu_threads_create(model, error);
@@ -58,8 +58,8 @@ struct model *model_create(const struct model_setup *setup, struct error *error)
     model->extents = workspace_extents(model->d, &model->plan->capacity);
     /* The host comes last: it pins this thread, and the driver's threads would inherit that. */
     if (step_buffer_create(model, &model->batch, error) && take_dispatch_memory(model, error) &&
-        create_gpus(model, error) && ngram_take_memory(model, error) && block_draft_take_memory(model, error) &&
-        create_host(model, error)) {
+        create_gpus(model, error) && long_pass_take_memory(model, error) && ngram_take_memory(model, error) &&
+        block_draft_take_memory(model, error) && create_host(model, error)) {
         model->pass = (struct pass){.model = model, .d = model->d, .plan = model->plan, .self = DEVICE_HOST};
         return model;
     }

@@ -110,6 +110,14 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
 bool model_finish_chunk(struct model *model, int chunk, struct error *error);
 void model_end_long_pass(struct model *model);
 
+/* How long a pass over so many tokens of one sequence takes at the plan's rates. */
+struct pass_estimate {
+    double seconds;
+    double turn_seconds; /* as a long pass: the longest of its shortest runs */
+};
+
+struct pass_estimate model_estimate_pass(const struct model *model, int tokens, int position);
+
 /* long_pass_chunk.c. One chunk of a long pass, whose saves go to `saves` [MAX_STATE_SAVES + 1]. */
 struct batch_sequence long_pass_chunk(const struct capacity *capacity, const struct batch_sequence *whole, int chunk,
                                       struct state_save *saves);

@@ -169,10 +169,10 @@ static double elapsed_seconds(const struct plan *plan, const struct description 
     return busy[DEVICE_HOST] + (overlap ? busiest + (all - busiest) / chunks : all);
 }
 
-static double pass_seconds(const struct problem *problem, const struct plan *plan, struct layer_span span,
-                           double saved_misses) {
+static struct pass_times times_of(const struct problem *problem, const struct plan *plan, struct layer_span span,
+                                  double saved_misses) {
     const struct description *d = problem->description;
-    double busy[MAX_DEVICES] = {0}, chunks = span.chunks;
+    double busy[MAX_DEVICES] = {0}, chunks = span.chunks, slowest = 0;
     int64_t loan_tokens[MAX_DEVICES] = {0};
     for (int gpu = 1; gpu < plan->devices; gpu++) {
         int64_t loan = loan_bytes(plan, d, gpu, span);
@@ -185,7 +185,7 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
             group_experts(problem, plan, layer, (int64_t)span.depth + loan_tokens[place->attention]);
         save_misses(plan, layer, saved_misses, &groups);
         groups.shares_misses = problem->options->shares_misses && span.tokens == 1;
-        double *seconds = &busy[place->attention];
+        double *seconds = &busy[place->attention], before = *seconds;
         *seconds += span.chunks * (place->attention == DEVICE_HOST ? CPU_LAYER_SECONDS : GPU_LAYER_SECONDS);
         *seconds += kv_fetch_seconds(plan, d, layer, span) + residual_seconds(plan, d, layer, span.tokens);
         if (layer)
@@ -193,15 +193,19 @@ static double pass_seconds(const struct problem *problem, const struct plan *pla
                                                        (double)span.tokens / span.chunks);
         /* The last layer ends only for the last token, unless a drafter takes all. */
         if (layer + 1 == d->layers && !description_keeps_rows(d)) span = (struct layer_span){1, 1, span.depth};
-        if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS) {
+        if (place->prefill != DEVICE_HOST && span.tokens >= MIN_STREAMING_TOKENS)
             *seconds += streamed_seconds(plan, d, layer, &groups, span);
-            continue;
-        }
-        *seconds += layer_dense_seconds(plan, d, layer, PART_ATTENTION, span) +
-                    layer_mixing_seconds(plan, d, layer, span) +
-                    span.chunks * feed_forward_seconds(plan, d, layer, &groups, span);
+        else
+            *seconds += layer_dense_seconds(plan, d, layer, PART_ATTENTION, span) +
+                        layer_mixing_seconds(plan, d, layer, span) +
+                        span.chunks * feed_forward_seconds(plan, d, layer, &groups, span);
+        slowest = fmax(slowest, *seconds - before);
     }
-    return elapsed_seconds(plan, d, busy, chunks);
+    return (struct pass_times){elapsed_seconds(plan, d, busy, chunks), slowest};
+}
+
+struct pass_times estimate_pass(const struct description *d, const struct plan *plan, struct layer_span span) {
+    return times_of(&(struct problem){.description = d, .options = &(struct placement_options){0}}, plan, span, 0);
 }
 
 /* Up to the last token's logits. */
@@ -212,7 +216,7 @@ static double token_rate(const struct problem *problem, const struct plan *plan,
     int64_t passes = ceil_div(tokens, max64(plan->capacity.long_pass, chunk)), each = ceil_div(tokens, passes);
     struct layer_span span = {(int)each, (int)ceil_div(each, chunk), depth + (tokens + 1) / 2.0};
     const struct weight *head = d->global.of[head_is_tied(d) ? W_EMBEDDING : W_HEAD];
-    return tokens / ((double)passes * pass_seconds(problem, plan, span, saved_misses) +
+    return tokens / ((double)passes * times_of(problem, plan, span, saved_misses).seconds +
                      rates_seconds(&plan->rates, plan->head, head, 1));
 }
 

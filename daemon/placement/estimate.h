@@ -1,6 +1,7 @@
 /* A plan's speed for one request, in tokens a second, as calculated from the host's rates. Drafts are not counted. */
 #pragma once
 
+#include "daemon/placement/layer_costs.h"
 #include "daemon/placement/planner.h"
 
 enum { ESTIMATED_PROMPTS = 2, MAX_ESTIMATED_DEPTHS = 4, ESTIMATED_HIT_RATES = 3 };
@@ -19,6 +20,14 @@ struct estimates {
         double decode_at[ESTIMATED_HIT_RATES];     /* 0 if the experts do not move, or cannot hit so often */
     } at[MAX_ESTIMATED_DEPTHS];
 };
+
+/* In seconds, without the head. */
+struct pass_times {
+    double seconds, slowest_layer;
+};
+
+/* Of one pass, under even routing. */
+struct pass_times estimate_pass(const struct description *d, const struct plan *plan, struct layer_span span);
 
 /* Of a cold prompt of MAX_LONG_PASS_TOKENS, or of the whole context if that is shorter. */
 double estimate_long_prompt(const struct problem *problem, const struct plan *plan);

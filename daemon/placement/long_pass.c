@@ -68,8 +68,9 @@ static int64_t chunk_host_bytes(const struct description *d, const struct plan *
     const struct capacity *capacity = &plan->capacity;
     struct extents x = workspace_extents(d, capacity);
     int64_t ngram_words = d->ngram ? d->ngram->layer_count * ngram_width(d->ngram) : 0;
-    return workspace_mailbox_bytes(d, capacity, plan->devices - 1) + workspace_step_bytes(d, &x, capacity->chunk) +
-           4 * ngram_words * capacity->chunk + long_pass_rows_bytes(d, plan, DEVICE_HOST, capacity->chunk);
+    int64_t mailboxes = workspace_mailbox_bytes(d, capacity, plan->devices - 1) + 4 * ngram_words * capacity->chunk;
+    return (plan->devices > 1 ? mailboxes : 0) + workspace_step_bytes(d, &x, capacity->chunk) +
+           long_pass_rows_bytes(d, plan, DEVICE_HOST, capacity->chunk);
 }
 
 static int64_t chunks_on_gpu(const struct description *d, const struct plan *plan, int gpu) {
@@ -117,9 +118,10 @@ static bool take_equal_turns(const struct description *d, const struct plan *pla
 void long_pass_plan(const struct description *d, int64_t host_memory, int64_t max_pinned, struct plan *plan) {
     struct capacity *capacity = &plan->capacity;
     struct device_plan *host = &plan->device[DEVICE_HOST];
-    if (!(plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS) return;
+    bool alone = plan->devices == 1;
+    if (!(alone || plan_streams(plan) || is_pipeline(d, plan)) || capacity->chunk < 2 * GPU_FEW_TOKENS) return;
     int64_t tokens = min64(capacity->context, MAX_LONG_PASS_TOKENS), each = chunk_host_bytes(d, plan);
-    int64_t chunks = min64(chunks_on_gpus(d, plan), (host_memory - device_total(host)) / 2 / each);
+    int64_t chunks = min64(alone ? 1 : chunks_on_gpus(d, plan), (host_memory - device_total(host)) / 2 / each);
     if (max_pinned) chunks = min64(chunks, (max_pinned - plan_pinned_kv_bytes(plan)) / each);
     if (chunks <= 0) return;
     capacity->long_pass = (int)min64(tokens, chunks * capacity->chunk);

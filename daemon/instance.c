@@ -144,6 +144,8 @@ bool instance_make_engine(struct instance *instance, struct error *error) {
         .model = instance->model,
         .capacity = &instance->plan.capacity,
         .vocabulary = (int)instance->description.vocabulary,
+        .eos_ids = instance->vocabulary.eos_ids,
+        .eos_count = instance->vocabulary.eos_count,
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
         .prefix_caching = !options->no_prefix_cache,

@@ -1,11 +1,12 @@
 /* Chunked prefill: a pass takes one token for each reply, then their drafts, and then equal shares of each client's
- * prompts. Where experts are streamed, the oldest prompt that does not fit goes to a long pass instead. */
+ * prompts, unless the replies are owed time. A prompt that does not fit the pass, or would keep replies waiting for too
+ * long, goes to a long pass if the plan has those. */
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
 
-/* While replies are being decoded, prefill gets only this fraction of a chunk, as those replies wait for the pass. */
-enum { PROMPT_PARTS = 4, MIN_PROMPT_TOKENS = 64 };
+/* A client's later prompt takes turns at long passes with the oldest if that is so many times as long. */
+enum { SHORTER_PARTS = 4 };
 
 static bool can_run(const struct job *job) {
     return job->running && job->scheduling.paused_since == 0 && !job->cancelled;
@@ -13,6 +14,26 @@ static bool can_run(const struct job *job) {
 
 static bool is_replying(const struct job *job) {
     return job->kind == JOB_GENERATE && job->count > job->prompt_count && job->computed + 1 == job->count;
+}
+
+static bool awaits_owner(const struct job *job) {
+    return job->awaits_mask || job->guide.pending;
+}
+
+static bool any_reply(const struct scheduler *scheduler, bool ready_only) {
+    const struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (can_run(job) && is_replying(job) && !(ready_only && awaits_owner(job))) return true;
+    }
+    return false;
+}
+
+bool scheduler_has_replies(const struct scheduler *scheduler) {
+    return any_reply(scheduler, false);
+}
+
+bool scheduler_owes_replies(const struct scheduler *scheduler) {
+    return scheduler->time_share.owed > 0 && any_reply(scheduler, true);
 }
 
 struct batch_sequence batch_sequence_of(const struct job *job, int count) {
@@ -58,31 +79,8 @@ static int add_replies(struct scheduler *scheduler) {
     return room;
 }
 
-/* Whether `leader` is about to compute the job's next page, which the job can then share. */
-static bool leads(const struct job *leader, const struct job *job) {
-    int end = (job->computed / PAGE_TOKENS + 1) * PAGE_TOKENS;
-    return end <= job->next_output && end <= job_goal(leader) && leader->computed < end &&
-           leader->computed >= end - PAGE_TOKENS && memcmp(&leader->salt, &job->salt, sizeof job->salt) == 0 &&
-           memcmp(leader->tokens, job->tokens, end * sizeof *job->tokens) == 0;
-}
-
-/* Fills scheduler->chosen, and returns their number. Each client's oldest gets a `share` of 1, and the others of 0. */
-static int choose_prompts(struct scheduler *scheduler, int *clients) {
-    int count = 0;
-    struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!can_run(job) || is_replying(job)) continue;
-        bool led = false, first = true;
-        for (int i = 0; i < count && !led; i++) {
-            led = scheduler->cache.prefix_caching && leads(scheduler->chosen[i], job);
-            first &= scheduler->chosen[i]->client != job->client;
-        }
-        if (led) continue;
-        job->scheduling.share = first;
-        *clients += first;
-        scheduler->chosen[count++] = job;
-    }
-    return count;
+static bool has_prompt(const struct job *job) {
+    return can_run(job) && !is_replying(job) && !job->scheduling.follows;
 }
 
 static bool wants_rows(const struct job *job) {
@@ -99,14 +97,61 @@ static int tokens_wanted(const struct scheduler *scheduler, const struct job *jo
     return job != scheduler->long_pass.job && long_pass_admits_prompt(scheduler, wanted) ? wanted : 0;
 }
 
-static void add_prompts(struct scheduler *scheduler, int room) {
-    int clients = 0, count = choose_prompts(scheduler, &clients), logit_rows = scheduler->max_logit_rows;
-    for (int i = 0; i < count && room < scheduler->capacity.long_pass && !scheduler->long_pass.job; i++) {
-        int wanted = tokens_wanted(scheduler, scheduler->chosen[i], logit_rows);
-        bool in_chunks = wanted > room || (wanted && capacity_chunk_tokens(&scheduler->capacity, wanted) < wanted);
-        if (in_chunks && !scheduler->chosen[i]->awaits_mask)
-            long_pass_schedule(scheduler, scheduler->chosen[i], wanted);
+/* Fills scheduler->chosen, and returns their number. Each client's oldest gets a `share` of 1, and the others of 0. */
+static int choose_prompts(struct scheduler *scheduler, bool with_replies) {
+    int count = 0;
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        int wanted = has_prompt(job) ? tokens_wanted(scheduler, job, scheduler->max_logit_rows) : 0;
+        if (!wanted || (with_replies && !long_pass_spares_time(scheduler, job, wanted))) continue;
+        job->scheduling.share = 1;
+        for (int i = 0; i < count; i++) job->scheduling.share &= scheduler->chosen[i]->client != job->client;
+        scheduler->chosen[count++] = job;
     }
+    return count;
+}
+
+static bool needs_long_pass(const struct scheduler *scheduler, const struct job *job, int wanted, int room) {
+    const struct time_share *share = &scheduler->time_share;
+    if (job->awaits_mask) return false;
+    if (wanted > room || capacity_chunk_tokens(&scheduler->capacity, wanted) < wanted) return true;
+    return scheduler->batch_count && time_share_fit_batch(share, wanted, job->computed) < wanted;
+}
+
+/* Of the chosen prompts that need one, that which has waited longest since it came or had its last. */
+static void offer_long_pass(struct scheduler *scheduler, int count, int room) {
+    struct job *next = NULL;
+    int oldest_wanted = 0;
+    for (int i = 0; i < count; i++) {
+        struct job *job = scheduler->chosen[i];
+        int wanted = tokens_wanted(scheduler, job, scheduler->max_logit_rows);
+        if (next && (job->scheduling.long_turn > next->scheduling.long_turn ||
+                     (!job->scheduling.share && wanted > oldest_wanted / SHORTER_PARTS)))
+            continue;
+        if (!needs_long_pass(scheduler, job, wanted, room)) continue;
+        if (!next) oldest_wanted = wanted;
+        next = job;
+    }
+    if (next) long_pass_schedule(scheduler, next, tokens_wanted(scheduler, next, scheduler->max_logit_rows));
+}
+
+/* As if all the chosen prompts were as deep as the deepest. */
+static int room_beside_replies(const struct scheduler *scheduler, int count, int room) {
+    int64_t wanted = 0, position = 0;
+    for (int i = 0; i < count; i++) {
+        wanted += tokens_wanted(scheduler, scheduler->chosen[i], scheduler->max_logit_rows);
+        position = max64(position, scheduler->chosen[i]->computed);
+    }
+    return time_share_fit_batch(&scheduler->time_share, (int)min64(wanted, room), (int)position);
+}
+
+static void add_prompts(struct scheduler *scheduler, int room) {
+    bool with_replies = scheduler->batch_count;
+    if (room < scheduler->capacity.long_pass && !scheduler->long_pass.job)
+        offer_long_pass(scheduler, choose_prompts(scheduler, with_replies), room);
+    int count = choose_prompts(scheduler, with_replies), clients = 0, logit_rows = scheduler->max_logit_rows;
+    if (with_replies) room = room_beside_replies(scheduler, count, room);
+    for (int i = 0; i < count; i++) clients += scheduler->chosen[i]->scheduling.share;
     int each = (int)ceil_div(room, max64(clients, 1));
     for (int i = 0; i < count; i++) {
         struct job *job = scheduler->chosen[i];
@@ -128,8 +173,8 @@ static void add_prompts(struct scheduler *scheduler, int room) {
 static bool has_work(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        bool awaits = job->awaits_mask || job->guide.pending;
-        if (can_run(job) && !awaits && (is_replying(job) || tokens_wanted(scheduler, job, 1))) return true;
+        if (!can_run(job) || awaits_owner(job)) continue;
+        if (is_replying(job) || (has_prompt(job) && tokens_wanted(scheduler, job, 1))) return true;
     }
     return false;
 }
@@ -139,7 +184,5 @@ void scheduler_fill_batch(struct scheduler *scheduler) {
     if (!has_work(scheduler)) return;
     states_reserve(&scheduler->cache.states, &scheduler->jobs);
     int room = add_replies(scheduler);
-    if (scheduler->batch_count)
-        room = (int)min64(room, max64(scheduler->capacity.chunk / PROMPT_PARTS, MIN_PROMPT_TOKENS));
-    add_prompts(scheduler, room);
+    if (!scheduler_owes_replies(scheduler)) add_prompts(scheduler, room);
 }

@@ -1,4 +1,5 @@
 /* The loop of forward passes: takes jobs in, runs the scheduler's batch, and keeps count. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -157,15 +158,18 @@ bool engine_is_woken(struct engine *engine) {
 }
 
 static void take_inbox(struct engine *engine) {
-    struct job *job;
+    struct job_list arrived = TAILQ_HEAD_INITIALIZER(arrived);
     pthread_mutex_lock(&engine->lock);
-    TAILQ_FOREACH(job, &engine->inbox, link) {
+    TAILQ_CONCAT(&arrived, &engine->inbox, link);
+    pthread_mutex_unlock(&engine->lock);
+    for (struct job *job = TAILQ_FIRST(&arrived), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
         job->kv.split = job_is_repeatable(job) ? job->next_output : 0;
         job->kv.defers_experts = engine->setup.defers_experts;
+        branch_points_find_system_end(job, engine->setup.eos_ids, engine->setup.eos_count);
         speculation_start_job(engine, job);
+        scheduler_add(&engine->scheduler, job);
     }
-    TAILQ_CONCAT(&engine->scheduler.jobs, &engine->inbox, link);
-    pthread_mutex_unlock(&engine->lock);
 }
 
 static void end_cancelled(struct engine *engine, bool all) {
@@ -194,6 +198,7 @@ void engine_destroy(struct engine *engine) {
 struct pass_timing {
     int prefill_tokens, replies, drafts;
     int structured; /* among the replies */
+    int64_t depths; /* the sum, over the prompts' tokens, of their sequence's first position */
     double began, counted_until;
 };
 
@@ -206,7 +211,7 @@ static struct pass_timing begin_pass(const struct scheduler *scheduler) {
         if (sequence->outputs == sequence->count && sequence->position >= job->prompt_count)
             pass.replies++, pass.drafts += sequence->count - 1, pass.structured += job->sampling.mask != NULL;
         else
-            pass.prefill_tokens += sequence->count;
+            pass.prefill_tokens += sequence->count, pass.depths += (int64_t)sequence->count * sequence->position;
     }
     return pass;
 }
@@ -273,6 +278,14 @@ static void announce_prompts(struct engine *engine) {
     }
 }
 
+/* Of a pass with prompts, the replies have had as much as a pass of their own would take. */
+static void share_time(struct scheduler *scheduler, const struct pass_timing *pass) {
+    struct time_share *share = &scheduler->time_share;
+    double seconds = pass->counted_until - pass->began;
+    if (!pass->prefill_tokens) share->reply_pass = seconds;
+    if (pass->replies) time_share_count(share, seconds, fmin(seconds, share->reply_pass));
+}
+
 static bool run_batch(struct engine *engine, struct error *error) {
     const struct scheduler *scheduler = &engine->scheduler;
     struct pass_timing pass = begin_pass(scheduler);
@@ -282,19 +295,28 @@ static bool run_batch(struct engine *engine, struct error *error) {
     bool ok = model_forward(engine->setup.model, scheduler->batch, scheduler->batch_count, error);
     /* Counted before the reports, for whoever asks for the status after one, and again for the head and the sampler. */
     count_pass(engine, &pass, true);
+    if (ok && pass.prefill_tokens)
+        time_share_calibrate(&engine->scheduler.time_share, pass.prefill_tokens,
+                             (int)(pass.depths / pass.prefill_tokens), pass.counted_until - pass.began);
     ok = ok && outputs_report(engine, error);
     double seconds = clock_seconds() - pass.began;
     draft_cost_record_pass(&engine->draft_cost, pass.prefill_tokens ? 0 : pass.replies, pass.drafts, seconds);
     drafter_account_add_pass(&engine->account, seconds, !pass.prefill_tokens);
     ok = ok && speculation_propose(engine, error);
     count_pass(engine, &pass, false);
+    share_time(&engine->scheduler, &pass);
     return ok || fail_batch(engine, error);
 }
 
-/* If it fails, its job is the batch that fails. */
+/* It waits while the replies that have just had a pass are owed more. If it fails, its job is the batch that fails. */
 static bool run_long_pass(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
-    if (long_pass_advance(engine, scheduler->batch_count || scheduler->long_pass.owed_layers > 0, error)) return true;
+    double began = clock_seconds();
+    bool has_replies = scheduler_has_replies(scheduler);
+    if (has_replies && scheduler->batch_count && scheduler->time_share.owed > 0) return true;
+    bool ok = long_pass_advance(engine, scheduler->batch_count || scheduler->long_pass.owed_layers > 0, error);
+    if (has_replies) time_share_count(&scheduler->time_share, clock_seconds() - began, 0);
+    if (ok) return true;
     scheduler->batch_count = 1;
     scheduler->batch_jobs[0] = scheduler->long_pass.job;
     return fail_batch(engine, error);
@@ -304,6 +326,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
     end_cancelled(engine, false);
+    if (!scheduler_has_replies(scheduler)) scheduler->time_share.owed = 0;
     guide_await(engine);
     scheduler_assign_pages(scheduler, clock_seconds());
     guide_take_drafts(engine);

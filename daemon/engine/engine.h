@@ -20,6 +20,8 @@ struct engine_setup {
     struct model *model;
     const struct capacity *capacity;
     int vocabulary;
+    const int32_t *eos_ids; /* [eos_count]: the tokens that end a turn */
+    int eos_count;
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
     bool prefix_caching;

@@ -129,6 +129,16 @@ struct job_states {
     int save_count;
     int branch_point;    /* where its tokens leave the cached pages, if there was no checkpoint to resume from */
     int last_checkpoint; /* the position of its latest one; 0 if that is at a likely branch point, and so stays */
+    uint64_t serial;     /* 0 until it first has a state */
+};
+
+enum { MAX_SHARED_POINTS = 4 };
+
+/* kv_cache/branch_points.c maintains these. */
+struct job_branches {
+    int shared[MAX_SHARED_POINTS], shared_count; /* ends of pages, up to which other requests have its tokens */
+    int marked_pages;
+    bool continues; /* it has all of an earlier prompt, as far as it has marked pages */
 };
 
 /* For scheduler.c and batch.c. Times are clock_seconds. */
@@ -139,6 +149,13 @@ struct job_scheduling {
     bool missed_mask; /* a pass has ended without the mask that it awaits */
     double mask_asked;
     double paused_since; /* 0 while it is not paused */
+
+    struct job *leader; /* an earlier job with its first `common` tokens, or NULL */
+    int common;
+    bool follows;       /* it waits for the leader to compute those */
+    bool backfilled;    /* it was admitted before an older job that did not fit */
+    int passed_by;      /* the tokens to compute of the jobs that were admitted before it in that way */
+    uint64_t long_turn; /* its place in the line for long passes */
 };
 
 /* What job_usage reports. */
@@ -182,6 +199,7 @@ struct job {
     int count; /* of `tokens`, so far */
     struct job_kv kv;
     struct job_states states;
+    struct job_branches branches;
     struct job_scheduling scheduling;
     struct speculation speculation;
     struct job_accounting accounting;

@@ -13,6 +13,7 @@ struct scheduled_long_pass {
     struct long_pass_size size;
     int layers_done, chunks_done; /* the chunks are reported after all layers */
     int max_running;              /* jobs, for which it leaves enough window pages and state slots */
+    double predicted, seconds;    /* that all its layers will take, and that they have taken */
     int owed_layers;              /* that it runs before other prompts get another pass */
 };
 
@@ -21,6 +22,8 @@ void long_pass_schedule(struct scheduler *scheduler, struct job *job, int wanted
 
 /* Whether a prompt with so many tokens left may join the next batch, or else waits for the long pass. */
 bool long_pass_admits_prompt(const struct scheduler *scheduler, int wanted);
+/* Likewise beside replies, where the prompt would go in many small passes. */
+bool long_pass_spares_time(const struct scheduler *scheduler, const struct job *job, int wanted);
 /* For a batch that has so many tokens of prompts. */
 void long_pass_charge(struct scheduler *scheduler, int tokens);
 

@@ -3,8 +3,34 @@
 
 #include <math.h>
 
+#include "proto/support/clock.h"
+
 struct fake_model fake;
 struct engine *engine;
+
+/* The engine measures by the fake model's clock. */
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    (void)clock;
+    double seconds = 1 + fake.seconds * fake.tick;
+    *now = (struct timespec){(time_t)seconds, (long)((seconds - floor(seconds)) * 1e9)};
+    return 0;
+}
+
+static double rows_cost(int count, int position) {
+    return fake.row_cost * count * (1 + fake.depth_cost * (position + count / 2.0));
+}
+
+static double pass_cost(int count, int position) {
+    return 1 - fake.row_cost + rows_cost(count, position);
+}
+
+/* As a plan's rates may be, it is far too low. */
+struct pass_estimate model_estimate_pass(const struct model *model, int tokens, int position) {
+    (void)model;
+    double seconds = pass_cost(tokens, position) * fake.tick / 5;
+    return (struct pass_estimate){seconds, seconds / LONG_LAYERS};
+}
 
 uint32_t hash_of(const int32_t *tokens, int count) {
     uint32_t hash = 0;
@@ -65,11 +91,11 @@ static bool forward(const struct batch_sequence *sequences, int count, struct er
     for (const struct batch_sequence *sequence = sequences; sequence < sequences + count; sequence++) {
         int end = sequence->position + sequence->count;
         total += sequence->count;
-        fake.seconds += fake.row_cost * sequence->count;
+        fake.seconds += rows_cost(sequence->count, sequence->position);
         assert_in_range(total, 1, fake.capacity.chunk);
         assert_in_range(end, sequence->position + 1, fake.capacity.context);
         assert_in_range(sequence->outputs, 0, sequence->count);
-        int32_t seen[CONTEXT];
+        int32_t seen[LONG_CONTEXT];
         for (int position = 0; position < end; position++) {
             int page = sequence->pages[position / PAGE_TOKENS];
             assert_in_range(page, 0, fake.capacity.pages - 1);
@@ -133,7 +159,8 @@ bool model_run_long_pass(struct model *model, long_pass_callback goes_on, void *
     if (fake.interrupted) return (error_set(error, "interrupted"), false);
     assert_in_range(fake.long_layers, 0, LONG_LAYERS - 1);
     spoil_long_pass();
-    while (++fake.long_layers < LONG_LAYERS && goes_on(context, fake.long_layers)) continue;
+    do fake.seconds += pass_cost(fake.long_pass.count, fake.long_pass.position) / LONG_LAYERS;
+    while (++fake.long_layers < LONG_LAYERS && goes_on(context, fake.long_layers));
     *layers_done = fake.long_layers;
     return true;
 }
@@ -143,7 +170,10 @@ bool model_finish_chunk(struct model *model, int chunk, struct error *error) {
     assert_int_equal(fake.long_layers, LONG_LAYERS);
     struct state_save saves[MAX_STATE_SAVES + 1];
     struct batch_sequence part = long_pass_chunk(&fake.capacity, &fake.long_pass, chunk, saves);
-    return forward(&part, 1, error);
+    double seconds = fake.seconds;
+    bool done = forward(&part, 1, error);
+    fake.seconds = seconds; /* the layers have taken its time */
+    return done;
 }
 
 void model_end_long_pass(struct model *model) {
@@ -213,6 +243,11 @@ static void check_report(struct job *job, const struct report *report) {
     }
     for (int64_t row = 0; row < report->rows; row++)
         assert_true(report->logits[row * VOCABULARY + next_token(client->tokens, ++client->position)] == 1);
+    if (report->token_count) {
+        if (client->last_token > 0)
+            client->longest_pause = fmax(client->longest_pause, clock_seconds() - client->last_token);
+        client->last_token = clock_seconds();
+    }
     if (report->question) client->proposal = *report->question->proposal;
     client->progress_reports += !report->token_count && !report->rows && report->ending == ENDING_NONE;
     if (client->leaves) job->cancelled = true;
@@ -230,7 +265,7 @@ void start_with(struct capacity capacity, struct engine_setup features) {
 
 void start_with_drafter(struct capacity capacity, struct engine_setup features, struct drafter drafter) {
     struct error error;
-    fake = (struct fake_model){.capacity = capacity, .drafter = drafter};
+    fake = (struct fake_model){.capacity = capacity, .drafter = drafter, .tick = 1e-3};
     features.model = (struct model *)&fake;
     features.capacity = &fake.capacity;
     features.vocabulary = VOCABULARY;

@@ -16,6 +16,8 @@
 
 enum { MAX_STATES = 32, LONG_LAYERS = 5 };
 enum { VOCABULARY = 50, POISON = VOCABULARY - 1, CONTEXT = 256, MAX_PAGES = 16, MAX_CHUNK = 300 };
+/* For the few tests that need more than CONTEXT and MAX_PAGES. */
+enum { LONG_CONTEXT = 4096, LONG_PAGES = 128 };
 
 /* A hidden state. */
 struct fake_row {
@@ -26,7 +28,7 @@ struct fake_row {
 struct fake_model {
     struct capacity capacity;
     int period; /* if not 0, most tokens repeat the one so far back */
-    int32_t cache[MAX_PAGES][PAGE_TOKENS], window_cache[MAX_PAGES][PAGE_TOKENS];
+    int32_t cache[LONG_PAGES][PAGE_TOKENS], window_cache[LONG_PAGES][PAGE_TOKENS];
     uint32_t states[MAX_STATES]; /* hashes of the tokens so far */
     int outputs, last_asked, widest_batch;
     int32_t next[MAX_CHUNK];
@@ -34,18 +36,20 @@ struct fake_model {
     struct fake_row hidden[MAX_CHUNK];
     float logits[VOCABULARY];
     bool interrupted;
-    bool used[MAX_PAGES], lost[MAX_PAGES]; /* since a pass had it; and since it was released as not kept */
+    bool used[LONG_PAGES], lost[LONG_PAGES]; /* since a pass had it; and since it was released as not kept */
 
     struct drafter drafter;
     int drafter_misses; /* in sixteenths of its drafts, beside those for which it lacks the right context */
     int drafter_calls;
     int gaps;                                      /* its rows whose position is not the model's */
-    int32_t draft_sources[MAX_PAGES][PAGE_TOKENS]; /* the tokens of the hidden states */
-    int32_t draft_windows[MAX_PAGES][PAGE_TOKENS];
+    int32_t draft_sources[LONG_PAGES][PAGE_TOKENS]; /* the tokens of the hidden states */
+    int32_t draft_windows[LONG_PAGES][PAGE_TOKENS];
     uint32_t draft_states[2 * MAX_STATES];
 
     /* A clock. A pass of one row takes a second; these are what another row adds, and what a drafter's pass takes. */
     double seconds, row_cost, drafter_cost;
+    double depth_cost; /* what each earlier token adds to a row's cost, as a share of that */
+    double tick;       /* the engine's seconds in one of those: a thousandth, unless a test sets it at the start */
     double tap_cost, upkeep_seconds; /* the first is a share of each row's and pass's, unless they skip the drafter */
 
     struct batch_sequence long_pass; /* its count is 0 while there is none */
@@ -55,10 +59,11 @@ struct fake_model {
 
 struct client {
     struct job *job; /* NULL once it has ended */
-    int32_t tokens[CONTEXT];
+    int32_t tokens[LONG_CONTEXT];
     int prompt;   /* of those tokens */
     int position; /* at which the next token or row is due */
     int progress_reports;
+    double last_token, longest_pause; /* in the engine's seconds */
     struct draft_list proposal; /* of the last question */
     bool leaves;                /* is found to be gone at its next report */
     enum ending ending;

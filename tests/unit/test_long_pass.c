@@ -50,9 +50,11 @@ static void a_prompt_is_cut_into_equal_passes(void **state) {
     run_out(&client, ENDING_LENGTH);
 }
 
+/* A layer takes as long as one and a half tokens here. */
 static void a_reply_gets_a_token_for_each_layer(void **state) {
     (void)state;
     start_long(CONTEXT, 0, 4, 0);
+    fake.row_cost = (1.5 * LONG_LAYERS - 1) / 199;
     struct client talker, reader;
     submit(&talker, JOB_GENERATE, 4, 100);
     wait_and_step(1);
@@ -62,8 +64,8 @@ static void a_reply_gets_a_token_for_each_layer(void **state) {
         assert_int_equal(talker.position, 5 + layer);
         assert_int_equal(job->reached, 200 * layer / LONG_LAYERS);
     }
-    wait_and_step(1);
-    assert_int_equal(reader.ending, ENDING_LENGTH);
+    run_out(&reader, ENDING_LENGTH);
+    assert_true(talker.position <= 5 + 2 * LONG_LAYERS);
     run_out(&talker, ENDING_LENGTH);
 }
 

@@ -1,18 +1,8 @@
 /* Speculative decoding saves forward passes, and the number of drafts follows the gain. */
-#include <time.h>
-
 #include "daemon/engine/state.h"
 #include "tests/unit/fake_engine.h"
 
 static const struct capacity roomy = {.context = CONTEXT, .pages = MAX_PAGES, .chunk = 64, .sequences = 2};
-
-/* The engine measures by the fake model's clock. */
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-int clock_gettime(clockid_t clock, struct timespec *now) {
-    (void)clock;
-    *now = (struct timespec){1 + (time_t)fake.seconds, (long)((fake.seconds - (double)(time_t)fake.seconds) * 1e9)};
-    return 0;
-}
 
 static void start_drafting(struct engine_setup features, enum fake_kind kind, int states) {
     srand48(1);

@@ -38,10 +38,12 @@ bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct cap
                                .page_windows = calloc(capacity->pages, sizeof *cache->page_windows),
                                .window_owners = calloc(window_pages + 1, sizeof *cache->window_owners),
                                .drafter_ends = calloc(capacity->pages, sizeof *cache->drafter_ends),
+                               .branch_points = {calloc(capacity->pages, sizeof(struct page_mark))},
                                .buckets = calloc(capacity->pages, sizeof *cache->buckets)};
     arc4random_buf(&cache->seed, sizeof cache->seed); /* so that no client can aim at one bucket */
     return page_pool_init(&cache->pool, capacity->pages) && page_pool_init(&cache->window_pool, window_pages) &&
-           states_init(&cache->states, capacity) && cache->entries && cache->page_windows && cache->window_owners &&
+           states_init(&cache->states, capacity, &cache->branch_points) && cache->branch_points.of_page &&
+           cache->entries && cache->page_windows && cache->window_owners &&
            cache->drafter_ends && cache->buckets && drafter_windows_init(&cache->drafter_windows, capacity);
 }
 
@@ -55,6 +57,7 @@ void kv_cache_free(struct kv_cache *cache) {
     free(cache->window_owners);
     free(cache->drafter_ends);
     free(cache->buckets);
+    free(cache->branch_points.of_page);
 }
 
 /* For the tokens from the start of page `index`, up to `end` or the page's end. */
@@ -122,6 +125,7 @@ static void evict(struct kv_cache *cache, int32_t page) {
     int32_t window_page = window_of(cache, page);
     model_release_page(cache->model, page, false);
     cache->drafter_ends[page] = 0;
+    cache->branch_points.of_page[page] = (struct page_mark){0};
     drafter_windows_set_fate(&cache->drafter_windows, page, PAGE_FREE);
     remove_entry(cache, page);
     remove_entry(cache, tail_entry(cache, page));
@@ -198,15 +202,34 @@ int kv_cache_pages_needed(const struct kv_cache *cache, const struct job *job, i
     return (int)ceil_div(tokens, PAGE_TOKENS) - (job->kv.page_count ? job->kv.page_count : find_match(cache, job).held);
 }
 
-/* Releases the window pages before `end`. Those at the end of the prompt are evicted last, as a conversation's next
- * turn often branches there. */
-static void trim_window(struct kv_cache *cache, struct job *job, int end) {
+int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job) {
+    return find_match(cache, job).end * PAGE_TOKENS;
+}
+
+/* Whether a request that resumes at one of the job's likely branch points sees this page through its window. */
+static bool is_in_branch_window(const struct kv_cache *cache, const struct job *job, int index) {
+    for (int end = (index + 1) * PAGE_TOKENS; window_start(cache, end) <= index; end += PAGE_TOKENS)
+        if (branch_points_kind_at(job, end) != BRANCH_NONE) return true;
     int turn = job->prompt_count / PAGE_TOKENS;
+    return index <= turn && index >= window_start(cache, (turn - 1) * PAGE_TOKENS);
+}
+
+/* The windows at the end of the system prompt and of the last user's turn stay as young as their conversation. */
+static void refresh_branch_windows(struct kv_cache *cache, const struct job *job) {
+    for (int index = job->kv.cached_pages - 1, first = INT_MAX; index >= 0; index--) {
+        int32_t page = job->kv.pages[index];
+        if (cache->branch_points.of_page[page].kind >= BRANCH_TURN)
+            first = window_start(cache, (index + 1) * PAGE_TOKENS);
+        if (index >= first && window_of(cache, page) != NO_PAGE)
+            page_pool_refresh(&cache->window_pool, window_of(cache, page), PAGE_EVICT_LAST);
+    }
+}
+
+/* Releases the window pages before `end`. */
+static void trim_window(struct kv_cache *cache, struct job *job, int end) {
     for (; job->kv.window_first < min64(end, job->kv.window_end); job->kv.window_first++) {
-        bool near_turn =
-            job->kv.window_first <= turn && job->kv.window_first >= window_start(cache, (turn - 1) * PAGE_TOKENS);
         release_window_page(cache, job->kv.window_pages[job->kv.window_first],
-                            near_turn ? PAGE_EVICT_LAST : PAGE_EVICT_FIRST);
+                            is_in_branch_window(cache, job, job->kv.window_first) ? PAGE_EVICT_LAST : PAGE_EVICT_FIRST);
         job->kv.window_pages[job->kv.window_first] = 0; /* a pass's table holds only pages that exist */
     }
 }
@@ -326,6 +349,7 @@ void kv_cache_commit(struct kv_cache *cache, struct job *job) {
     int shareable = job->kv.defers_experts ? (int)min64(job->computed, job->prompt_count) : job->computed;
     while (kv_cache_is_shared(cache, job) && job->kv.cached_pages < shareable / PAGE_TOKENS)
         insert_next_page(cache, job);
+    branch_points_mark(&cache->branch_points, job);
     states_commit(&cache->states, job);
     if (cache->prefix_caching && job->computed == job->kv.split && job->kv.split % PAGE_TOKENS &&
         job->kv.resumed < job->kv.cached_pages * PAGE_TOKENS) {
@@ -338,10 +362,11 @@ void kv_cache_commit(struct kv_cache *cache, struct job *job) {
 void kv_cache_release(struct kv_cache *cache, struct job *job) {
     kv_cache_commit(cache, job);
     states_release(&cache->states, job);
+    if (cache->window) refresh_branch_windows(cache, job);
     while (job->kv.window_end > job->kv.window_first)
         release_window_page(cache, job->kv.window_pages[--job->kv.window_end], PAGE_EVICT_LAST);
     while (job->kv.page_count) release_page(cache, job->kv.pages[--job->kv.page_count]);
     job->kv.max_computed = (int)max64(job->kv.max_computed, job->computed);
-    job->kv.window_first = job->kv.window_end = job->kv.cached_pages = 0;
+    job->kv.window_first = job->kv.window_end = job->kv.cached_pages = job->branches.marked_pages = 0;
     job->computed = job->kv.resumed = 0;
 }

@@ -17,6 +17,7 @@ struct kv_cache {
     int32_t *drafter_ends;        /* [pool.count]: the drafter's position after its rows in a page; 0 if it has none */
     struct drafter_windows drafter_windows;
     uint64_t seed, serials;
+    struct branch_points branch_points;
     struct states states;
 };
 
@@ -26,6 +27,9 @@ void kv_cache_free(struct kv_cache *cache);
 
 /* How many available pages it takes for a job to have room for `tokens`, after kv_cache_match_prefix. */
 int kv_cache_pages_needed(const struct kv_cache *cache, const struct job *job, int tokens);
+
+/* How many tokens of a job that holds no pages kv_cache_match_prefix would pass, in whole pages. */
+int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job);
 
 /* Looks up the prefix cache: advances job->computed over cached pages that have the job's tokens, up to the first
  * position whose logits are wanted. */

@@ -2,7 +2,7 @@
  * checkpoint. */
 #pragma once
 
-#include "daemon/engine/job.h"
+#include "daemon/engine/kv_cache/branch_points.h"
 #include "daemon/engine/kv_cache/page_pool.h"
 
 /* The prefix cache has an entry for each full page, under the page's number, and after those one for each page's tail.
@@ -11,16 +11,29 @@ static inline int prefix_entry_count(const struct capacity *capacity) {
     return 2 * capacity->pages;
 }
 
+struct state_checkpoint {
+    int position;
+    int32_t parent; /* the slot of the previous checkpoint in its conversation, or NO_STATE */
+    uint64_t maker; /* the serial of the last job that left it as a tip */
+    uint64_t used;  /* the newest serial when a job last had its tokens */
+    bool tip;       /* it is at the end of a conversation that no request has continued */
+};
+
 struct states {
     struct page_pool pool; /* empty if the model has no state */
     int32_t *of_entry;     /* [prefix_entry_count]: one more than the slot with the state at its end; 0 for none */
     int32_t *owners;       /* [pool.count]: likewise, that entry */
-    int chunk;             /* the capacity's */
+    struct state_checkpoint *checkpoints; /* [pool.count], for those with an owner */
+    const struct branch_points *branch_points;
+    uint64_t serials;      /* of jobs */
+    int pages;             /* the capacity's */
+    int chunk;             /* likewise */
     int spare;             /* slots that the batch being filled may spend on drafts and checkpoints */
+    int kept;              /* checkpoints that its drafts may not evict */
 };
 
 /* False for lack of memory. Either way, call states_free. */
-bool states_init(struct states *states, const struct capacity *capacity);
+bool states_init(struct states *states, const struct capacity *capacity, const struct branch_points *branch_points);
 void states_free(struct states *states);
 
 static inline bool states_allow_resuming(const struct states *states, int32_t entry) {

@@ -27,26 +27,34 @@ void guide_ask(struct engine *engine, struct job *job, int max_drafts) {
     engine_deliver(engine, job, &(struct report){.question = &question});
 }
 
-/* Until when an answer is worth waiting for; 0 if none is. */
+/* Until when an answer is worth waiting for; 0 if none is. Replies that are owed time wait for any mask, for up to a
+ * pass, or they would get only one token for each turn of a prompt. */
 static double deadline_of(const struct engine *engine) {
     double patience = PATIENCE * engine->draft_cost.plain_seconds, deadline = 0;
+    const struct time_share *share = &engine->scheduler.time_share;
     const struct job *job;
     TAILQ_FOREACH(job, &engine->scheduler.jobs, link) {
         const struct job_guide *guide = &job->guide;
         if (guide->pending && job->awaits_mask && guide->max_drafts && guide->delay < patience &&
             guide->undrafted < MAX_UNDRAFTED)
             deadline = fmax(deadline, job->scheduling.mask_asked + patience);
+        if (job->awaits_mask && share->owed > 0)
+            deadline = fmax(deadline, job->scheduling.mask_asked + fmin(share->owed, share->reply_pass));
     }
     return deadline;
 }
 
 void guide_await(struct engine *engine) {
+    struct time_share *share = &engine->scheduler.time_share;
+    double began = clock_seconds();
     pthread_mutex_lock(&engine->lock);
     for (double deadline; (deadline = deadline_of(engine)) > clock_seconds() && !engine->stopped;) {
         struct timespec until = {(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
         if (pthread_cond_clockwait(&engine->wake, &engine->lock, CLOCK_MONOTONIC, &until)) break;
     }
     pthread_mutex_unlock(&engine->lock);
+    double waited = clock_seconds() - began;
+    if (share->owed > 0) time_share_count(share, waited, waited);
 }
 
 static void note_answer(struct job *job) {

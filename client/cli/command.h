@@ -10,6 +10,7 @@ enum { EXIT_USAGE = 2 };
 struct global_options {
     char *connect, *key, *daemon_key, *salt;
     double silence_limit, deadline;
+    double restart_wait; /* negative unless it was given */
     bool help, version;
 };
 
@@ -27,6 +28,7 @@ struct command {
     const struct option_spec *options;
     size_t options_size;
     int max_operands;
+    bool waits_for_restarts; /* by default */
     /* Returns the exit status, and sets the error if that is not 0. */
     int (*run)(const struct invocation *call);
 };
@@ -40,6 +42,9 @@ extern const struct command top_command, bench_command, keygen_command, launch_c
 
 /* The exit status for a result of the library, whose message becomes the error. */
 int exit_status(const struct invocation *call, enum kmoe_result result);
+
+/* --restart-wait, or the command's default. */
+double restart_wait_of(const struct command *command, const struct global_options *global);
 
 /* From now on Ctrl-C and SIGTERM cancel the request, and end the program once the command has returned. */
 void cancel_on_signals(struct kmoe *client);

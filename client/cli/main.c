@@ -6,29 +6,16 @@
 #include <string.h>
 
 #include "client/cli/command.h"
+#include "client/lib/connection.h"
 #include "proto/support/log.h"
 
+#define RESTART_WAIT_SECONDS 120.0
+
 static const struct command *const commands[] = {
-    &run_command,
-    &chat_command,
-    &serve_command,
-    &launch_command,
-    &pull_command,
-    &stop_command,
-    &cache_command,
-    &doctor_command,
-    &generate_command,
-    &status_command,
-    &wait_command,
-    &tokenize_command,
-    &detokenize_command,
-    &template_command,
-    &perplexity_command,
-    &logits_command,
-    &top_command,
-    &bench_command,
-    &keygen_command,
-    NULL,
+    &run_command,    &chat_command,     &serve_command,      &launch_command,   &pull_command,
+    &stop_command,   &cache_command,    &doctor_command,     &generate_command, &status_command,
+    &wait_command,   &tokenize_command, &detokenize_command, &template_command, &perplexity_command,
+    &logits_command, &top_command,      &bench_command,      &keygen_command,   NULL,
 };
 
 #define GLOBAL(member) offsetof(struct global_options, member)
@@ -45,6 +32,10 @@ static const struct option_spec global_table[] = {
      .min = 0.001, .max = 1e9},
     {"silence-limit", OPTION_REAL, GLOBAL(silence_limit), "SECONDS",
      .help = "Give up on a daemon that is silent this long", .fallback = "60", .min = 0.1, .max = 1e9},
+    {"restart-wait", OPTION_REAL, GLOBAL(restart_wait), "SECONDS",
+     .help = "If the daemon crashes or restarts, wait this long for it and go on with the reply (default: 120 for run, "
+             "chat and serve, and otherwise 0)",
+     .max = 1e9},
     {"help", OPTION_FLAG, GLOBAL(help), .help = "Show this, or after a command, its options", .letter = 'h',
      .command_line_only = true},
     {"version", OPTION_FLAG, GLOBAL(version), .help = "Show the version", .command_line_only = true},
@@ -137,13 +128,24 @@ static const char *given_or_inherited(const char *given, const char *variable) {
     return given ? given : inherited && *inherited ? inherited : NULL;
 }
 
-static int configure(const struct global_options *global, const struct invocation *call) {
+double restart_wait_of(const struct command *command, const struct global_options *global) {
+    return global->restart_wait >= 0 ? global->restart_wait : command->waits_for_restarts ? RESTART_WAIT_SECONDS : 0;
+}
+
+static void warn_of_outage(double seconds) {
+    log_warning("the daemon has gone; waiting up to %g s for it to come back", seconds);
+}
+
+static int configure(const struct command *command, const struct global_options *global,
+                     const struct invocation *call) {
     const char *key = given_or_inherited(global->key, "KMOE_KEY"),
                *salt = given_or_inherited(global->salt, "KMOE_SALT");
     const char *daemon_key = given_or_inherited(global->daemon_key, "KMOE_DAEMON_KEY");
     if (!key != !daemon_key) return usage_error(call, "--key and --daemon-key go together; give both");
     kmoe_set_silence_limit(call->client, global->silence_limit);
     kmoe_set_timeout(call->client, global->deadline);
+    kmoe_set_restart_wait(call->client, restart_wait_of(command, global));
+    call->client->restart.on_outage = warn_of_outage;
     if (salt && kmoe_set_salt(call->client, salt, strlen(salt)))
         return usage_error(call, "%s", kmoe_message(call->client));
     return key ? exit_status(call, kmoe_set_keys(call->client, key, daemon_key)) : EXIT_SUCCESS;
@@ -160,7 +162,8 @@ static int connect_and_run(const struct command *command, const struct global_op
         error_set(call->error, "cannot start ZeroMQ: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    int status = command == &keygen_command ? EXIT_SUCCESS : configure(global, call); /* its keys may be yet to make */
+    int status =
+        command == &keygen_command ? EXIT_SUCCESS : configure(command, global, call); /* its keys may be yet to make */
     if (!status) status = command->run(call);
     if (signalled_client) {
         signal(SIGINT, SIG_DFL);
@@ -241,7 +244,7 @@ static int run(struct global_options *global, struct invocation *call) {
 
 int main(int argc, char **argv) {
     struct error error = {""};
-    struct global_options global = {0};
+    struct global_options global = {.restart_wait = -1};
     struct invocation call = {.operand_count = argc - 1, .operands = argv + 1, .error = &error};
     signal(SIGXFSZ, SIG_IGN); /* a write past "ulimit -f" then fails as one on a full disk does */
     int status = run(&global, &call);

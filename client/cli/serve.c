@@ -149,5 +149,6 @@ const struct command serve_command = {
     .summary = "Serve OpenAI's and Anthropic's APIs, and a web page, over HTTP",
     .options = serve_table,
     .options_size = sizeof(struct serve_options),
+    .waits_for_restarts = true,
     .run = run_serve,
 };

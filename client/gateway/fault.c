@@ -17,6 +17,7 @@ void fault_from_result(struct fault *fault, enum kmoe_result result, const char 
         /* A client that has left reads no answer, so whoever reads this one was cancelled by a stop. */
         [KMOE_CANCELLED] = {503, "gateway_stopping"},
         [KMOE_DEADLINE_EXCEEDED] = {504, "timeout"},
+        [KMOE_CRASHED] = {500, CRASHED_CODE},
     };
     if (result == KMOE_OK || result >= sizeof results / sizeof *results) result = KMOE_FAILED;
     fault->status = results[result].status;

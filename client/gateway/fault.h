@@ -9,6 +9,9 @@ enum error_form { FORM_OPENAI, FORM_ANTHROPIC };
 /* Never sent, only logged and counted. The number is the one that nginx uses. */
 enum { STATUS_CLIENT_LEFT = 499 };
 
+/* Of a request that has been in two of the daemon's crashes. */
+#define CRASHED_CODE "daemon_crashed"
+
 struct fault {
     int status;         /* HTTP's; 0 while nothing is wrong */
     const char *code;   /* OpenAI's error.code, a constant */

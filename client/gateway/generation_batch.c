@@ -33,8 +33,10 @@ static struct generation *open_reply(struct reply_state *reply) {
 }
 
 static bool on_event(void *context, const struct chat_event *event) {
+    struct daemon_exchange *exchange = ((struct reply_state *)context)->generation->exchange;
+    /* No stream begins before a daemon has taken the request, so that a refusal still gets its own status. */
+    if (event->restarting && !exchange->streamed) return true;
     struct generation *generation = open_reply(context);
-    struct daemon_exchange *exchange = generation->exchange;
     if (event->kind != CHAT_WAITING && !(event->kind == CHAT_REASONING && generation->order.hides_reasoning)) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
         if (event->kind == CHAT_TOOL_CALL) generation_keep(generation, ITEM_BYTES);

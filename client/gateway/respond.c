@@ -88,6 +88,7 @@ static void add_cors_headers(const struct http_call *call, struct MHD_Response *
 
 static enum MHD_Result queue(struct http_call *call, int status, const char *type, MHD_ContentReaderCallback reader) {
     const struct admission *admission = &call->exchange.admission;
+    const char *code = reader == read_whole ? call->exchange.fault.code : NULL; /* a stream's thread still runs */
     const char *const headers[][2] = {
         {"Content-Type", type},
         {"Cache-Control", "no-store"},
@@ -98,6 +99,8 @@ static enum MHD_Result queue(struct http_call *call, int status, const char *typ
         {"Allow", status == 405 || status == 204 ? admission->methods : NULL},
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
         {"Retry-After", status == 429 || status == 503 ? "1" : NULL},
+        /* The openai and anthropic packages would otherwise send it again by themselves. */
+        {"X-Should-Retry", code && !strcmp(code, CRASHED_CODE) ? "false" : NULL},
         {"X-Accel-Buffering", reader == read_stream ? "no" : NULL}, /* or nginx holds the events back */
         /* Without it, Codex adds its own guess at earlier reasoning to the usage, and compacts too soon. */
         {"X-Reasoning-Included", reader == read_stream && admission->route->api == API_RESPONSES ? "true" : NULL},

@@ -17,6 +17,7 @@
 
 #define REQUEST_LIMIT (16 * MIB)
 #define CANCEL_SECONDS 1.0
+#define MIN_TIMEOUT_SECONDS 1e-3 /* the protocol takes 0 for no limit */
 /* Replies may be a MiB each: a slow caller pauses the daemon before they fill memory. */
 enum { QUEUED_REPLIES = 32 };
 
@@ -27,6 +28,8 @@ static struct kmoe *open_client(const char *endpoint, void *zmq) {
     client->find_endpoint = !endpoint;
     if (endpoint) snprintf(client->endpoint.text, sizeof client->endpoint.text, "%s", endpoint);
     client->silence_limit = 60;
+    client->restart.presence = &client->restart.own;
+    pthread_mutex_init(&client->restart.own.lock, NULL);
     client->interrupts = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     client->borrows_zmq = zmq != NULL;
     client->zmq = client->interrupts < 0 ? NULL : zmq ? zmq : zmq_ctx_new();
@@ -60,6 +63,7 @@ void kmoe_close(struct kmoe *client) {
     if (client->interrupts >= 0) close(client->interrupts);
     kmoe__reply__free_unpacked(client->status_reply, NULL);
     json_object_put(client->status_json);
+    pthread_mutex_destroy(&client->restart.own.lock);
     free(client);
 }
 
@@ -100,7 +104,12 @@ enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t siz
 struct kmoe *connection_clone(const struct kmoe *client) {
     struct kmoe *clone =
         open_client(client->find_endpoint ? NULL : client->endpoint.text, client->lends_zmq ? client->zmq : NULL);
-    if (clone) clone->settings = client->settings, clone->silence_limit = client->silence_limit;
+    if (!clone) return NULL;
+    clone->settings = client->settings;
+    clone->silence_limit = client->silence_limit;
+    clone->restart.wait = client->restart.wait;
+    clone->restart.on_outage = client->restart.on_outage;
+    clone->restart.presence = client->restart.presence;
     return clone;
 }
 
@@ -179,9 +188,13 @@ static bool has_event(const struct kmoe *client) {
     return zmq_poll(&(zmq_pollitem_t){.socket = client->monitor, .events = ZMQ_POLLIN}, 1, 0) != 0;
 }
 
+bool connection_is_intact(const struct kmoe *client) {
+    return client->socket && !has_event(client);
+}
+
 enum kmoe_result connection_ensure(struct kmoe *client) {
     /* An event between requests means that the daemon went away; another may be there by now. */
-    if (client->socket && !has_event(client)) return KMOE_OK;
+    if (connection_is_intact(client)) return KMOE_OK;
     disconnect(client);
     if (client->find_endpoint && endpoint_find(&client->endpoint) != ENDPOINT_LIVE) return explain_absence(client);
     if (open_sockets(client)) return KMOE_OK;
@@ -209,6 +222,7 @@ static enum kmoe_result explain_event(struct kmoe *client) {
             client, KMOE_FAILED,
             "the daemon at %s does not allow this key; add the line \"public %s\" to its --allowed-keys",
             client->endpoint.text, client->settings.public_key.text);
+    restart_note_loss(client, LOSS_CRASH);
     if (!client->answered && !endpoint_path(client->endpoint.text))
         return connection_fail(client, KMOE_LOST,
                                "%s closed the connection without a reply: %s, kmoed has stopped or has too many "
@@ -232,6 +246,8 @@ enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request) {
     request->version = KMOE__VERSION__VERSION_CURRENT;
     request->id = ++client->last_id;
     request->timeout_seconds = client->settings.timeout;
+    if (client->restart.waited && isfinite(client->restart.deadline))
+        request->timeout_seconds = fmax(client->restart.deadline - clock_seconds(), MIN_TIMEOUT_SECONDS);
     request->cache_salt = (ProtobufCBinaryData){client->settings.salt_size, client->settings.salt};
     request->tenant = (ProtobufCBinaryData){client->settings.tenant_size, client->settings.tenant};
     size_t size = kmoe__request__get_packed_size(request);
@@ -340,6 +356,9 @@ void connection_flush(struct kmoe *client) {
 
 enum kmoe_result connection_error(struct kmoe *client, const Kmoe__Error *error) {
     error_set(&client->error, "%s", error->message);
+    /* ZeroMQ connects again by itself, so a request can reach the next daemon before the first one's loss is read. */
+    bool replaced = error->code == KMOE__ERROR__CODE__NOT_READY && !connection_is_intact(client);
+    if ((error->fatal || replaced) && client->restart.wait > 0) return restart_note_loss(client, LOSS_CRASH), KMOE_LOST;
     switch (error->code) {
     case KMOE__ERROR__CODE__WRONG_VERSION:
     case KMOE__ERROR__CODE__UNSUPPORTED:
@@ -357,6 +376,7 @@ enum kmoe_result connection_error(struct kmoe *client, const Kmoe__Error *error)
     case KMOE__ERROR__CODE__DEADLINE_EXCEEDED:
         return KMOE_DEADLINE_EXCEEDED;
     case KMOE__ERROR__CODE__STOPPING:
+        restart_note_loss(client, error->stays_down ? LOSS_STAYS_DOWN : LOSS_SHUTDOWN);
         return KMOE_LOST;
     default:
         return KMOE_FAILED;
@@ -401,6 +421,7 @@ enum kmoe_result connection_ask(struct kmoe *client, Kmoe__Request *request, Kmo
     *reply = NULL;
     enum kmoe_result result = converse(client, request, body, NULL, NULL, reply);
     if (!result && !*reply) return connection_fail(client, KMOE_FAILED, "the daemon's reply is of the wrong kind");
+    if (!result && body == KMOE__REPLY__BODY_STATUS) restart_note_status(client, (*reply)->status);
     if (result) {
         kmoe__reply__free_unpacked(*reply, NULL);
         *reply = NULL;

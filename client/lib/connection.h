@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/kmoe.h"
+#include "client/lib/restart.h"
 #include "proto/kmoe.pb-c.h"
 #include "proto/support/endpoint.h"
 #include "proto/support/keys.h"
@@ -24,6 +25,7 @@ struct kmoe {
         size_t salt_size, tenant_size;
         uint8_t salt[64], tenant[64];
     } settings;
+    struct restart_state restart;
     uint64_t last_id;
     uint64_t unconfirmed_id; /* of the last cancel, until the daemon has answered it */
     struct error error;
@@ -38,10 +40,10 @@ struct kmoe {
 /* Sets the client's message, and is `result`. */
 #define connection_fail(client, result, ...) (error_set(&(client)->error, __VA_ARGS__), (result))
 
-/* Another client, with the same endpoint and settings. NULL as from kmoe_open. */
+/* Another client, with the same endpoint and settings, which the first must outlast. NULL as from kmoe_open. */
 struct kmoe *connection_clone(const struct kmoe *client);
 
-/* Starts the client's ZeroMQ threads now, and has its later clones use them; it must outlast those. Up to `clones` may
+/* Starts the client's ZeroMQ threads now, and has its later clones use them. Up to `clones` may
  * be open at once. Each then takes CLONE_DESCRIPTORS, and fails cleanly without them, where a new context would abort.
  */
 bool connection_share(struct kmoe *client, int clones);
@@ -61,6 +63,8 @@ enum kmoe_result connection_send(struct kmoe *client, Kmoe__Request *request);
  * to any of them, which it frees. */
 enum kmoe_result connection_ensure(struct kmoe *client);
 enum kmoe_result connection_receive(struct kmoe *client, Kmoe__Reply **reply);
+/* Whether there is a connection, and still to the same daemon. */
+bool connection_is_intact(const struct kmoe *client);
 /* The result that a reply's error stands for. It sets the client's message. */
 enum kmoe_result connection_error(struct kmoe *client, const Kmoe__Error *error);
 

@@ -13,15 +13,28 @@ struct generate_stream {
     struct kmoe_outcome outcome;
     ProtobufCBinaryData mask; /* owned. The masks of drafts lie after it */
     size_t max_drafts;        /* 0 if the daemon takes a mask for each token */
+
+    /* For generate_resume. */
+    const int32_t *prompt;
+    size_t prompt_count;
+    int32_t *reply; /* owned: the tokens so far, if the client waits for restarts */
+    size_t reply_count, reply_room;
+    size_t masked_count;       /* reply_count when `guide` last filled the mask */
+    uint32_t max_cached;       /* a token is cached only if no daemon has computed it for this request */
+    double began, first_token; /* clock_seconds */
+    bool resumed;
 };
 
 /* Sends the request, on a client that has passed connection_ensure. A guided one needs the model's `vocabulary`, and
- * the status's `guided_drafts`. */
+ * the status's `guided_drafts`. `tokens` must last until generate_close. */
 enum kmoe_result generate_start(struct kmoe *client, struct generate_stream *stream, const int32_t *tokens,
                                 size_t count, uint32_t vocabulary, uint32_t guided_drafts);
 
-/* Hands the callbacks a reply that has the stream's id. After a failure, call generate_close. */
+/* After restart_await, asks the new daemon for the rest of the reply. */
+enum kmoe_result generate_resume(struct kmoe *client, struct generate_stream *stream);
+
+/* Hands the callbacks a reply that has the stream's id. After a failure, call generate_close unless restart_is_due. */
 enum kmoe_result generate_take(struct kmoe *client, struct generate_stream *stream, const Kmoe__Reply *reply);
 
-/* Frees the mask, and cancels the request if it is in flight. It does not wait, and keeps the client's message. */
+/* Frees what it owns, and cancels the request if it is in flight. It does not wait, and keeps the client's message. */
 void generate_close(struct kmoe *client, struct generate_stream *stream);

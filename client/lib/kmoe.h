@@ -27,6 +27,7 @@ enum kmoe_result {
     KMOE_UNSUPPORTED,       /* this daemon or this model cannot do that */
     KMOE_CANCELLED,         /* by kmoe_interrupt, or by a callback */
     KMOE_DEADLINE_EXCEEDED, /* see kmoe_set_timeout */
+    KMOE_CRASHED,           /* see kmoe_set_restart_wait */
 };
 
 struct kmoe;
@@ -48,6 +49,11 @@ enum kmoe_result kmoe_set_keys(struct kmoe *client, const char *secret_key_file,
 
 /* The daemon ends each later request that takes longer, its time in the queue included. 0 is no limit. */
 void kmoe_set_timeout(struct kmoe *client, double seconds);
+
+/* If the daemon crashes or restarts, later requests wait this long for one with the same model, and go on from their
+ * last token or row. Callbacks get each of those once, and on_progress is told `queued` meanwhile. Nothing waits after
+ * "kmoe stop", and a request's second crash ends it with KMOE_CRASHED. With 0, the default, a request fails at once. */
+void kmoe_set_restart_wait(struct kmoe *client, double seconds);
 
 /* Later requests share cached prefixes only with others that have this salt, of at most 64 bytes. */
 enum kmoe_result kmoe_set_salt(struct kmoe *client, const void *salt, size_t size);
@@ -143,6 +149,8 @@ struct kmoe_generate_options {
 
 enum kmoe_finish { KMOE_FINISH_STOP = 1, KMOE_FINISH_LENGTH };
 
+/* After a restart, the times are the client's own, with queue_seconds in prefill_seconds, and only the last daemon's
+ * drafts count. */
 struct kmoe_outcome {
     enum kmoe_finish finish;
     int32_t stop_id; /* the token that stopped the reply, which the callback does not get; otherwise -1 */

@@ -6,7 +6,6 @@
 #include "client/cli/chat/editor.h"
 #include "client/cli/input.h"
 #include "client/cli/local/launch.h"
-#include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
 #include "client/text/chat/text.h"
@@ -87,5 +86,6 @@ const struct command chat_command = {
     .options = (const struct option_spec[]){CHAT_OPTIONS, {0}},
     .options_size = sizeof(struct chat_options),
     .max_operands = 1,
+    .waits_for_restarts = true,
     .run = run_chat,
 };

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include "client/cli/chat/conversation.h"
-#include "client/cli/local/served.h"
 #include "client/cli/terminal.h"
 #include "client/lib/connection.h"
 #include "proto/support/clock.h"
@@ -39,7 +38,9 @@ static void show_waiting(struct display *display) {
 /* A pipe or a file gets the content alone, byte for byte. */
 static bool on_event(void *context, const struct chat_event *event) {
     struct display *display = context;
-    if (event->kind == CHAT_WAITING) show_waiting(display);
+    /* The warning that the daemon has gone gets a line of its own. */
+    if (event->restarting && (!display->stream || isatty(fileno(display->stream)))) end_part(display, "\n");
+    if (event->kind == CHAT_WAITING && !event->restarting) show_waiting(display);
     if (event->kind != CHAT_REASONING && event->kind != CHAT_CONTENT) return true;
     FILE *stream = event->kind == CHAT_REASONING && !isatty(STDOUT_FILENO) ? stderr : stdout;
     if (!display->stream || display->kind != event->kind) {

@@ -148,5 +148,6 @@ const struct command run_command = {
     .options = (const struct option_spec[]){CHAT_OPTIONS, PULL_OPTIONS(offsetof(struct run_options, pull)), {0}},
     .options_size = sizeof(struct run_options),
     .max_operands = INT_MAX,
+    .waits_for_restarts = true,
     .run = run_run,
 };

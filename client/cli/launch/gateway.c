@@ -144,6 +144,7 @@ static bool load_private_key(struct agent_gateway *gateway, struct error *error)
 static pid_t spawn_gateway(const struct global_options *global, const char *key, int log) {
     struct path program = path_of("%s/kmoe", program_folder().text);
     struct path silence = path_of("--silence-limit=%g", global->silence_limit);
+    struct path wait = path_of("--restart-wait=%g", restart_wait_of(&serve_command, global));
     struct path deadline = path_of("--deadline=%g", global->deadline);
     const char *variables[][2] = {{"KMOE_CONNECT", global->connect},
                                   {"KMOE_KEY", global->key},
@@ -161,7 +162,8 @@ static pid_t spawn_gateway(const struct global_options *global, const char *key,
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
     closefrom(STDERR_FILENO + 1);
     if (!prctl(PR_SET_PDEATHSIG, SIGTERM) && getppid() == parent)
-        execl(program.text, "kmoe", "serve", "--port=0", silence.text, global->deadline ? deadline.text : NULL, NULL);
+        execl(program.text, "kmoe", "serve", "--port=0", silence.text, wait.text,
+              global->deadline ? deadline.text : NULL, NULL);
     _exit(EXIT_FAILURE);
 }
 

@@ -9,7 +9,6 @@
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "client/cli/hub/hub.h"
 #include "client/cli/terminal.h"
@@ -150,15 +149,4 @@ bool is_served(const char *path, const Kmoe__Status *status, struct error *error
     if (differs_in_place(&c))
         return fail(error, "a daemon already serves %s as it was before %s changed", name.text, c.differs.text);
     return fail(error, "a daemon already serves %s, from %s", name.text, excerpt(model->path).text);
-}
-
-uint64_t model_identity(const Kmoe__Model *model) {
-    uint64_t identity = XXH3_64bits(model->tokenizer_hash, strlen(model->tokenizer_hash));
-    if (!model->n_files) identity = XXH3_64bits_withSeed(model->path, strlen(model->path), identity);
-    for (size_t i = 0; i < model->n_files; i++) {
-        const Kmoe__ModelFile *file = model->files[i];
-        uint64_t fields[] = {file->size, file->inode, (uint64_t)file->modified_ns, file->content_hash};
-        identity += XXH3_64bits(fields, sizeof fields);
-    }
-    return identity | 1;
 }

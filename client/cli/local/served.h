@@ -6,6 +6,3 @@
 
 /* `path` is as kmoed's --model takes it, and status->model is set. The error says what the daemon serves instead. */
 bool is_served(const char *path, const Kmoe__Status *status, struct error *error);
-
-/* Equal for two daemons that read the same files, whatever their names. Never 0. */
-uint64_t model_identity(const Kmoe__Model *model);

@@ -2,7 +2,7 @@
 
 import errno
 import weakref
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import zmq
 
@@ -12,6 +12,7 @@ from ._keys import Keys
 
 _REQUEST_LIMIT = (16 << 20) - 16  # with room for an id
 Body = TypeVar("Body")
+Loss = Literal["shutdown", "crash", "stays down"]
 
 
 class Call(Generic[Body]):
@@ -26,6 +27,8 @@ class Call(Generic[Body]):
         self._endpoint, self._silence_limit, self._body = endpoint, silence_limit, body
         self._keys = None if endpoint.startswith("ipc://") else keys
         self._answered = False
+        self.loss: Loss | None = None
+        """How the daemon went, if the request has ended for that reason."""
         if (size := request.ByteSize()) > _REQUEST_LIMIT:
             raise InvalidArgument(f"the request has {size:,} bytes, and the most is 16 MiB; send fewer tokens")
         try:
@@ -48,7 +51,11 @@ class Call(Generic[Body]):
                 reply = self._receive()
                 body = getattr(reply, reply.WhichOneof("body") or "", None)
                 if isinstance(body, protocol.Error):
-                    raise from_daemon(reply.error)
+                    if body.code == protocol.Error.STOPPING:
+                        self.loss = "stays down" if body.stays_down else "shutdown"
+                    elif body.fatal:
+                        self.loss = "crash"
+                    raise from_daemon(body)
                 if reply.last:
                     self.close()
                 if isinstance(body, self._body):
@@ -78,12 +85,15 @@ class Call(Generic[Body]):
 
     def _explain_event(self, event: int) -> Error:
         if event == zmq.EVENT_CONNECT_RETRIED:
-            return _endpoint.explain_absence(self._endpoint)
+            absence = _endpoint.explain_absence(self._endpoint)
+            self.loss = None if isinstance(absence, AccessDenied) else "shutdown"
+            return absence
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._keys:
             return AccessDenied(
                 f"the daemon at {self._endpoint} does not allow this key; add the line "
                 f'"public {self._keys.public.decode()}" to its --allowed-keys'
             )
+        self.loss = "crash"
         if self._answered:
             return DaemonLost(f"the daemon at {self._endpoint} went away before it finished the reply; see its log")
         cause = "the daemon's key is another or it uses none, " if self._keys else "it needs key and daemon_key, "

@@ -1,21 +1,22 @@
 """The client: its settings, and a method for each request."""
 
+import functools
 import math
 import os
 import reprlib
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _endpoint, protocol
-from ._call import Body, Call
-from ._errors import DaemonLost, Error, InvalidArgument, NoDaemon, NotReady
+from . import protocol
+from ._call import Call
+from ._errors import INCOMPLETE, DaemonLost, Error, InvalidArgument, NoDaemon, NotReady
 from ._keys import read_keys
-from ._results import INCOMPLETE, Generation, Scores
+from ._restart import Attempts, Route
+from ._results import Generation, Scores
 
 _Message = TypeVar("_Message")
 Ids = Iterable[SupportsIndex]
@@ -50,6 +51,18 @@ def _positive(name: str, value: float | None) -> None:
         raise InvalidArgument(f"{name} is {value}; give a number above 0, or None for no limit")
 
 
+def _read_rows(count: int, call: Call[protocol.Logits]) -> NDArray[np.float32]:
+    rows, done = np.empty((0, 0), np.float32), 0
+    for part in call:
+        if not done:
+            rows = np.empty((count, part.vocabulary), np.float32)
+        rows[done : done + part.rows] = np.frombuffer(part.values, "<f4").reshape(part.rows, part.vocabulary)
+        done += part.rows
+    if done != count:
+        raise Error(INCOMPLETE)
+    return rows
+
+
 class Client:
     """The way to one daemon. It holds no connection, so threads and processes may share it, and it needs no closing.
 
@@ -59,6 +72,7 @@ class Client:
     salt           Requests share cached prefixes only if their salts are equal. Default: $KMOE_SALT
     deadline       Seconds after which the daemon ends a request, its time in the queue included
     silence_limit  Seconds after which a silent daemon counts as lost. A busy one speaks every second
+    restart_wait   Seconds that a request waits for a daemon that has crashed or restarts, to go on where it was
     """
 
     def __init__(
@@ -70,31 +84,25 @@ class Client:
         salt: str | bytes | None = None,
         deadline: float | None = None,
         silence_limit: float | None = 60,
+        restart_wait: float = 0,
     ) -> None:
         key, daemon_key = key or os.environ.get("KMOE_KEY"), daemon_key or os.environ.get("KMOE_DAEMON_KEY")
         if bool(key) != bool(daemon_key):
             raise InvalidArgument("key and daemon_key go together; give both")
         _positive("deadline", deadline)
         _positive("silence_limit", silence_limit)
-        self._endpoint = endpoint or os.environ.get("KMOE_CONNECT")
-        self._keys = read_keys(key, daemon_key) if key and daemon_key else None
-        self._salt = os.fsencode(os.environ.get("KMOE_SALT", "") if salt is None else salt)
-        self._deadline, self._silence_limit = deadline, silence_limit or math.inf
-        if len(self._salt) > 64:
-            raise InvalidArgument(f"the salt has {len(self._salt)} bytes, and the most is 64")
-
-    def _call(self, request: protocol.Request, reply_body: type[Body], patience: float = math.inf) -> Call[Body]:
-        request.version = protocol.VERSION_CURRENT
-        request.timeout_seconds, request.cache_salt = self._deadline or 0, self._salt
-        endpoint = self._endpoint or _endpoint.find()
-        return Call(endpoint, self._keys, min(self._silence_limit, patience), request, reply_body)
+        if not restart_wait >= 0:
+            raise InvalidArgument(f"restart_wait is {restart_wait}; give a number of seconds, or 0 to fail at once")
+        salt = os.fsencode(os.environ.get("KMOE_SALT", "") if salt is None else salt)
+        if len(salt) > 64:
+            raise InvalidArgument(f"the salt has {len(salt)} bytes, and the most is 64")
+        keys = read_keys(key, daemon_key) if key and daemon_key else None
+        endpoint = endpoint or os.environ.get("KMOE_CONNECT")
+        self._route = Route(endpoint, keys, salt, deadline, silence_limit or math.inf, restart_wait)
 
     def _status(self, expert_counts: bool, patience: float) -> protocol.Status:
         request = _message(protocol.StatusRequest, expert_counts=expert_counts)
-        replies = list(self._call(protocol.Request(status=request), protocol.Status, patience))
-        if not replies:
-            raise Error(INCOMPLETE)
-        return replies[-1]
+        return self._route.status(self._route.find(), request, patience)
 
     def status(self, *, expert_counts: bool = False) -> protocol.Status:
         """The model, its placement, the queue, the KV cache and the rates. It is answered during a load too."""
@@ -175,23 +183,13 @@ class Client:
             logprobs=logprobs,
             top_logprobs=top_logprobs,
         )
-        call = self._call(protocol.Request(generate=request), protocol.Generated)
-        return Generation(call, logprobs or top_logprobs > 0)
+        return Generation(Attempts(self._route), protocol.Request(generate=request))
 
     def logits(self, tokens: Ids, *, last_only: bool = False) -> NDArray[np.float32]:
         """[tokens, vocabulary], or [1, vocabulary] with `last_only`. Row p is for the token that follows tokens[p]."""
         request = _message(protocol.LogitsRequest, tokens=_ids("tokens", tokens), last_only=last_only)
-        count = 1 if last_only else len(request.tokens)
-        rows, done = np.empty((0, 0), np.float32), 0
-        with closing(self._call(protocol.Request(logits=request), protocol.Logits)) as call:
-            for part in call:
-                if not done:
-                    rows = np.empty((count, part.vocabulary), np.float32)
-                rows[done : done + part.rows] = np.frombuffer(part.values, "<f4").reshape(part.rows, part.vocabulary)
-                done += part.rows
-        if done != count:
-            raise Error(INCOMPLETE)
-        return rows
+        read = functools.partial(_read_rows, 1 if last_only else len(request.tokens))
+        return Attempts(self._route).collect(protocol.Request(logits=request), protocol.Logits, read)
 
     def score(self, tokens: Ids, *, first: int = 1, top_logprobs: int = 0) -> Scores:
         """The log-probability of each of tokens[first:]. Those before are only context, and no logits are sent."""
@@ -201,7 +199,7 @@ class Client:
                 f"cannot score {len(ids)} tokens from position {first}: one must come before it, and one at it"
             )
         request = _message(protocol.ScoreRequest, tokens=ids, first=first, top_logprobs=top_logprobs)
-        parts = list(self._call(protocol.Request(score=request), protocol.Scores))
+        parts = Attempts(self._route).collect(protocol.Request(score=request), protocol.Scores, list)
         scored = [token for part in parts for token in part.tokens]
         if len(scored) != len(ids) - first:
             raise Error(INCOMPLETE)

@@ -45,6 +45,29 @@ def _listens(path: str) -> bool:
     return True
 
 
+def is_absent(endpoint: str) -> bool:
+    """Only an ipc endpoint can be known to have no listener."""
+    return endpoint.startswith("ipc://") and not _listens(endpoint.removeprefix("ipc://"))
+
+
+def _lock_size(endpoint: str) -> int | None:
+    with suppress(OSError):
+        if endpoint.startswith("ipc://"):
+            return os.lstat(endpoint.removeprefix("ipc://") + ".lock").st_size
+    return None
+
+
+def may_return(endpoint: str) -> bool:
+    """Whether the socket has a lock that "kmoe stop" has not marked."""
+    return _lock_size(endpoint) not in (None, 1)
+
+
+def is_stopped(endpoint: str) -> bool:
+    """Whether "kmoe stop" has marked the socket's lock, or systemd has removed its folder."""
+    folder = os.path.dirname(endpoint.removeprefix("ipc://")) if endpoint.startswith("ipc://") else ""
+    return _lock_size(endpoint) == 1 or not os.path.exists(folder or ".")
+
+
 def find() -> str:
     """The first live one of this user's default endpoints and the system's."""
     folders = _user_folders()

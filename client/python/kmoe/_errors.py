@@ -2,6 +2,8 @@
 
 from . import protocol
 
+INCOMPLETE = "the daemon's reply does not cover what was asked for"
+
 
 class Error(Exception):
     """The base of all that this package raises."""
@@ -13,6 +15,10 @@ class NoDaemon(Error, ConnectionError):
 
 class DaemonLost(Error, ConnectionError):
     """The daemon stopped, died or fell silent during a request. The next request connects afresh."""
+
+
+class Crashed(Error):
+    """With restart_wait: the daemon has crashed twice during this request, which may be the cause."""
 
 
 class AccessDenied(Error, PermissionError):

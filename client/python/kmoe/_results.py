@@ -1,6 +1,7 @@
 """What generate and score give back."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import protocol
-from ._call import Call
-from ._errors import Error
-
-INCOMPLETE = "the daemon's reply does not cover what was asked for"
+from ._errors import INCOMPLETE, Error
+from ._restart import Attempts
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,12 @@ class Generation:
     The request is cancelled when a for loop over it is left early, its with block ends, or nothing refers to it.
     """
 
-    def __init__(self, call: Call[protocol.Generated], logprobs: bool) -> None:
-        self._call, self._logprobs = call, logprobs
+    def __init__(self, attempts: Attempts, request: protocol.Request) -> None:
+        self._attempts, self._request = attempts, request
+        self._logprobs = request.generate.logprobs or request.generate.top_logprobs > 0
+        self._began, self._first_token, self._resumed = time.monotonic(), math.inf, False
+        self._cached_tokens = len(request.generate.tokens)  # those that no daemon has computed for this request
+        self._call = attempts.call(request, protocol.Generated)
         self._unread: deque[protocol.Token] = deque()
         self.tokens: list[Token] = []
         """Those given so far. The token that stops the reply is not among them."""
@@ -84,18 +87,40 @@ class Generation:
     def _token(self, token: protocol.Token) -> Token:
         return Token(token.id, token.logprob if self._logprobs else None, {top.id: top.logprob for top in token.top})
 
+    def _next_part(self) -> protocol.Generated:
+        """Every token that has come has been given, so `tokens` is what a new daemon goes on from."""
+        while True:
+            try:
+                return next(self._call, protocol.Generated())
+            except Error as error:
+                self._attempts.outlast(error, self._call.loss)
+            body = self._request.generate
+            body.tokens.extend(self.ids[body.reply_tokens :])
+            body.reply_tokens, self._resumed = len(self.tokens), True
+            self._call = self._attempts.call(self._request, protocol.Generated)
+
+    def _whole_usage(self, usage: protocol.Usage) -> protocol.Usage:
+        """The last daemon knows only its own part of a resumed reply."""
+        if self._resumed:
+            usage.cached_tokens = min(usage.cached_tokens, self._cached_tokens)
+            usage.queue_seconds, usage.prefill_seconds = 0, self._first_token - self._began
+            usage.decode_seconds = time.monotonic() - self._first_token
+        return usage
+
     def _receive(self) -> None:
         try:
-            part = next(self._call, protocol.Generated())
+            part = self._next_part()
         except KeyboardInterrupt:
             self.finish_reason = "cancelled"
             raise
         self._unread.extend(part.tokens)
+        self._first_token = min(self._first_token, time.monotonic())
+        self._cached_tokens = min(self._cached_tokens, part.cached_tokens)
         if part.finish_reason:
             self._call.close()
             self.finish_reason = "length" if part.finish_reason == protocol.Generated.LENGTH else "stop"
             self.stop_token = self._token(part.stop_token) if part.HasField("stop_token") else None
-            self.usage = part.usage
+            self.usage = self._whole_usage(part.usage)
         elif not self._call.close.alive:
             raise Error(INCOMPLETE)
 

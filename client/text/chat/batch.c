@@ -18,6 +18,23 @@ static size_t in_flight(const struct chat_batch *batch) {
     return count;
 }
 
+static struct chat_run_state *first_suspended(const struct chat_batch *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->runs[i].suspended) return &batch->runs[i];
+    return NULL;
+}
+
+static bool is_under_way(const struct chat_batch *batch) {
+    return in_flight(batch) || first_suspended(batch);
+}
+
+/* If `result` is the loss of the daemon, the run keeps its parser, its grammar and its stream for the next one. */
+static bool suspend(struct chat_batch *batch, struct chat_run_state *run, enum kmoe_result result) {
+    run->suspended = restart_is_due(batch->client, result);
+    if (run->suspended) run->stream.id = 0;
+    return run->suspended;
+}
+
 /* The daemon's own times come only with the last reply to a request, and hold only if there was no other request. */
 static void note_usage(struct chat_run_state *run) {
     struct chat_reply *reply = &run->job->reply;
@@ -35,6 +52,13 @@ static enum kmoe_result end_run(struct chat_batch *batch, struct chat_run_state 
     if (!structured_output_check(run->turn, &run->job->reply, run->error)) return KMOE_FAILED;
     run->cancelled = batch->on_end && !batch->on_end(run->context, &run->job->reply);
     return run->cancelled ? KMOE_CANCELLED : KMOE_OK;
+}
+
+/* Making the mask for a request may show that the reply is complete. */
+static enum kmoe_result after_sending(struct chat_batch *batch, struct chat_run_state *run, enum kmoe_result result) {
+    if (suspend(batch, run, result)) return KMOE_OK;
+    if (run->complete && run->stream.resumed) note_usage(run);
+    return run->complete ? end_run(batch, run, false) : result;
 }
 
 /* Asks for the rest of the reply. After a closed reasoning, the prefix cache has all but its last page. */
@@ -58,28 +82,27 @@ static enum kmoe_result ask(struct chat_batch *batch, struct chat_run_state *run
     run->stream = (struct generate_stream){.options = options, .on_token = run_on_token, .context = run};
     run->requests++;
 
-    struct array joined = {0};
-    const struct array *ids = run->tokens.count ? &joined : &turn->ids;
+    run->continued.count = 0;
+    const struct array *ids = run->tokens.count ? &run->continued : &turn->ids;
     bool ok = !run->tokens.count ||
-              (array_append(&joined, turn->ids.items, turn->ids.count, sizeof(int32_t), run->error) &&
-               array_append(&joined, run->tokens.items, run->tokens.count, sizeof(int32_t), run->error));
+              (array_append(&run->continued, turn->ids.items, turn->ids.count, sizeof(int32_t), run->error) &&
+               array_append(&run->continued, run->tokens.items, run->tokens.count, sizeof(int32_t), run->error));
     enum kmoe_result result =
         ok ? generate_start(batch->client, &run->stream, ids->items, ids->count, turn->vocabulary, turn->guided_drafts)
            : KMOE_FAILED;
-    array_free(&joined);
-    return run->complete ? end_run(batch, run, false) : result;
+    return after_sending(batch, run, result);
 }
 
 static enum kmoe_result take(struct chat_batch *batch, struct chat_run_state *run, const Kmoe__Reply *reply) {
     enum kmoe_result result = generate_take(batch->client, &run->stream, reply);
-    if (!result && run->stream.id) return KMOE_OK;
+    if ((!result && run->stream.id) || suspend(batch, run, result)) return KMOE_OK;
     generate_close(batch->client, &run->stream);
     note_usage(run);
     if (run->cancelled || *run->error->message) return KMOE_CANCELLED;
     if (run->complete) return end_run(batch, run, false);
     if (!result) return end_run(batch, run, run->stream.outcome.finish == KMOE_FINISH_LENGTH);
     if (result == KMOE_CANCELLED && budget_is_spent(run)) return ask(batch, run);
-    run->deferred = result == KMOE_BUSY && !run->job->reply.completion_tokens && in_flight(batch);
+    run->deferred = result == KMOE_BUSY && !run->job->reply.completion_tokens && is_under_way(batch);
     run->requests -= run->deferred;
     return run->deferred ? KMOE_OK : result;
 }
@@ -90,7 +113,7 @@ static enum kmoe_result ask_deferred(struct chat_batch *batch) {
         if (!run->deferred) continue;
         run->deferred = false;
         enum kmoe_result result = ask(batch, batch->current = run);
-        if (result || run->stream.id) return result;
+        if (result || run->stream.id || run->suspended) return result;
     }
     return KMOE_OK;
 }
@@ -99,14 +122,29 @@ static enum kmoe_result ask_deferred(struct chat_batch *batch) {
 static enum kmoe_result take_next(struct chat_batch *batch) {
     Kmoe__Reply *reply;
     enum kmoe_result result = connection_receive(batch->client, &reply);
+    if (restart_is_due(batch->client, result)) {
+        for (struct chat_run_state *run = batch->runs; run < batch->runs + batch->count; run++)
+            if (run->stream.id) suspend(batch, run, result);
+        return KMOE_OK;
+    }
     for (struct chat_run_state *run = batch->runs; !result && run < batch->runs + batch->count; run++) {
         if (!run->stream.id || (reply->id && reply->id != run->stream.id)) continue;
         result = take(batch, batch->current = run, reply);
-        if (!result && !run->stream.id && !run->deferred) result = ask_deferred(batch);
+        if (!result && !run->stream.id && !run->deferred && !run->suspended) result = ask_deferred(batch);
         break;
     }
     kmoe__reply__free_unpacked(reply, NULL);
     return result;
+}
+
+/* For when none is in flight: those that a draining daemon still runs are read to their end first. */
+static enum kmoe_result resume(struct chat_batch *batch) {
+    batch->current = first_suspended(batch);
+    enum kmoe_result result = restart_await(batch->client, run_on_restart, batch->current);
+    for (struct chat_run_state *run = batch->runs; !result && run < batch->runs + batch->count; run++)
+        if (run->suspended)
+            result = after_sending(batch, batch->current = run, generate_resume(batch->client, &run->stream));
+    return result || is_under_way(batch) ? result : ask_deferred(batch);
 }
 
 bool chat_run_batch(struct chat_job *jobs, size_t count, struct kmoe *client, chat_listener *listener,
@@ -125,13 +163,13 @@ bool chat_run_batch(struct chat_job *jobs, size_t count, struct kmoe *client, ch
                                           .began = clock_seconds(),
                                           .error = &error};
     }
-    enum kmoe_result result = connection_ensure(client);
+    enum kmoe_result result = restart_ensure(client);
     for (size_t i = 0; !result && i < count; i++)
         result = run_open(batch.current = &runs[i]) ? ask(&batch, &runs[i]) : KMOE_FAILED;
-    while (!result && in_flight(&batch)) result = take_next(&batch);
+    while (!result && is_under_way(&batch)) result = in_flight(&batch) ? take_next(&batch) : resume(&batch);
     if (result) run_explain(batch.current, client, result, failure);
     for (struct chat_run_state *run = runs; run < runs + count; run++) {
-        if (run->stream.id) note_usage(run);
+        if (run->stream.id || run->suspended) note_usage(run);
         generate_close(client, &run->stream);
         run_gather(run);
         run_close(run);

@@ -75,6 +75,7 @@ enum chat_event_kind {
 /* Its pointers last for the call. The kinds may follow one another in any order. */
 struct chat_event {
     enum chat_event_kind kind;
+    bool restarting;  /* with CHAT_WAITING: no daemon has the request, and the next one is awaited */
     struct span text; /* whole characters, at least one */
     size_t call;      /* counts from 0 */
     const char *call_id, *call_name;
@@ -111,8 +112,8 @@ struct chat_reply {
 };
 
 /* Generates one reply. `choice` counts the replies to one request from 0, so that each gets a seed of its own.
- * `listener` may be NULL. A request that the daemon refuses fails before any event. `*reply` lasts until the turn is
- * run again or freed, and after a failure it holds what had come. */
+ * `listener` may be NULL. A request that the daemon refuses fails before any event but those that are `restarting`.
+ * `*reply` lasts until the turn is run again or freed, and after a failure it holds what had come. */
 bool chat_run(struct chat_turn *turn, struct kmoe *client, int choice, chat_listener *listener, void *context,
               const struct chat_reply **reply, struct chat_failure *failure);
 

@@ -181,7 +181,7 @@ static struct chat_model *replace_model(struct chat *chat, struct kmoe *client, 
 
 struct chat_model *chat_model_get(struct chat *chat, struct kmoe *client, const Kmoe__Status **status,
                                   struct chat_failure *failure) {
-    enum kmoe_result result = connection_status(client, status);
+    enum kmoe_result result = restart_begin(client, status);
     if (!result && !(*status)->model) result = connection_fail(client, KMOE_NOT_READY, "the daemon is still starting");
     struct chat_model *model = NULL;
     bool loads = false;

@@ -147,6 +147,10 @@ bool run_on_progress(void *context, bool queued, size_t computed_tokens) {
     return tell(context, &(struct chat_event){.kind = CHAT_WAITING});
 }
 
+bool run_on_restart(void *context) {
+    return tell(context, &(struct chat_event){.kind = CHAT_WAITING, .restarting = true});
+}
+
 bool run_open(struct chat_run_state *run) {
     struct chat_turn *turn = run->turn;
     struct parser_setup setup = {.dialect = turn->template->dialect,
@@ -175,6 +179,7 @@ void run_close(struct chat_run_state *run) {
     grammar_matcher_free(run->matcher);
     array_free(&run->held);
     array_free(&run->tokens);
+    array_free(&run->continued);
     array_free(&run->token_texts);
 }
 

@@ -27,8 +27,10 @@ struct chat_run_state {
     /* batch.c */
     struct kmoe_generate_options options;
     struct generate_stream stream;
+    struct array continued; /* the prompt's ids and then `tokens`, once the reasoning has been closed */
     int requests;
-    bool deferred; /* the daemon had no room for it, and it waits for another of the batch to end */
+    bool suspended; /* its daemon has gone, or is about to, and it waits for the next */
+    bool deferred;  /* the daemon had no room for it, and it waits for another of the batch to end */
 
     /* budget.c */
     struct array tokens; /* the reply's ids with those that closed its reasoning, if there is a budget */
@@ -40,6 +42,7 @@ bool run_open(struct chat_run_state *run);
 void run_close(struct chat_run_state *run);
 kmoe_token_callback run_on_token;
 kmoe_progress_callback run_on_progress;
+restart_listener run_on_restart;
 /* Adds a token to the reply's text, and to nothing that is counted. */
 bool run_feed(struct chat_run_state *run, int32_t id);
 /* Gives out what was held back, and sets the finish. With `cut`, the reply has met its limit. */

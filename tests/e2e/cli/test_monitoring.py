@@ -46,6 +46,37 @@ def test_bench_runs_each_length_with_each_number_of_clients(daemon):
     assert "512 is not from 1 to 64" in daemon.kmoe("bench").stderr
 
 
+def test_bench_replays_agents_and_counts_what_the_daemon_computed(start_daemon):
+    daemon = start_daemon(CASE.model, *ONE_CORE, "--ctx", 512, "--cache-tokens", 4096, "--speculation", "off")
+    job = ("bench", "--agents", 3, "--turns", 4, "--system", 128, "--read", 70, "-n", 6)
+    row = json.loads(daemon.kmoe(*job, "--json", check=True).stdout)
+    prompts = [128 + 70 + 76 * turn for turn in range(4)]
+    assert (row["context"], row["prompt_tokens"], row["generated_tokens"]) == (prompts[-1], 3 * sum(prompts), 3 * 4 * 6)
+    assert row["computed_tokens"] == daemon.client.status().rates.prefill_tokens < 3 * (prompts[-1] + 3 * 64)
+    assert 0 < row["first_token_seconds"] <= row["slowest_first_token_seconds"] < row["total_seconds"]
+    assert 0 < row["longest_pause_seconds"] < row["total_seconds"]
+    assert f"of {row['prompt_tokens']} prompt tokens" in daemon.kmoe(*job, check=True).stdout
+    for wrong, words in [
+        ((*job, "--turns", 6), "reach 584 tokens, and the context length is 512"),
+        ((*job, "--clients", 2), "do not go with --agents"),
+        (("bench", "--turns", 2), "give --agents"),
+    ]:
+        result = daemon.kmoe(*wrong)
+        assert result.returncode == 2 and words in result.stderr
+
+
+def test_benchs_agents_share_a_start_and_keep_their_history(scripted, tmp_path):
+    text = "".join(map(chr, range(33, 127)))
+    (tmp_path / "text").write_text(text)
+    job = ("bench", "--agents", 2, "--turns", 2, "--system", 10, "--read", 5, "-n", 2, "--file", tmp_path / "text")
+    scripted.kmoe(*job, check=True)
+    firsts, seconds = ([prompt for prompt in scripted.prompts[-4:] if len(prompt) == n] for n in (15, 22))
+    assert len(firsts) == 2 and firsts[0][:10] == firsts[1][:10] and firsts[0][:10] in 2 * text
+    assert sorted(prompt[:17] for prompt in seconds) == sorted(prompt + "OK" for prompt in firsts)
+    (tmp_path / "text").write_text("")
+    assert "text is empty" in scripted.kmoe(*job).stderr
+
+
 def test_prometheus_text_is_well_formed_and_counts(start_daemon, tmp_path):
     model = tmp_path / 'a "b"\\\nkmoe_ready 7'
     model.mkdir()

@@ -71,7 +71,7 @@ def test_a_key_and_the_models(scripted):
 
 
 def test_the_daemon_restarts_underneath(scripted, start_daemon):
-    with Gateway(scripted.endpoint) as gateway, connect(gateway) as client:
+    with Gateway(scripted.endpoint, "--restart-wait", 0) as gateway, connect(gateway) as client:
         scripted.say("Hi", hold=True)
         with pytest.raises(anthropic.APIStatusError, match="daemon"), client.messages.stream(**REQUEST) as stream:
             for _ in stream.text_stream:

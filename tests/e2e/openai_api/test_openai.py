@@ -145,7 +145,7 @@ def test_the_daemon_restarts_underneath(start_daemon):
     model = DEMO_MODEL
     daemon = start_daemon(model, *ONE_CORE)
     request = {"model": "any", "messages": HELLO, "temperature": 0}
-    with Gateway(daemon.endpoint) as gateway, connect(gateway) as client:
+    with Gateway(daemon.endpoint, "--restart-wait", 0) as gateway, connect(gateway) as client:
         before = client.chat.completions.create(**request, max_tokens=8).choices[0].message.content
         stream = client.chat.completions.create(**request, n=100, stream=True, extra_body={"ignore_eos": True})
         next(stream)

@@ -35,6 +35,7 @@ class Script:
     prefill: float = 0
     delay: float = 0
     hold: bool = False
+    error: dict | None = None
 
 
 @dataclass
@@ -89,9 +90,10 @@ class ScriptedDaemon:
         ids = {piece: i for i, piece in enumerate(self.pieces)}
         return [ids[piece] for piece in re.findall(b"(?s)" + markers + b"|.", text.encode())]
 
-    def say(self, text, prefill=0, delay=0, hold=False):
-        """Queues a reply: a text or ids. The times are seconds, and one that is held never finishes."""
-        self.scripts.append(Script(self.encode(text) if isinstance(text, str) else list(text), prefill, delay, hold))
+    def say(self, text, prefill=0, delay=0, hold=False, error=None):
+        """Queues a reply: a text or ids. The times are seconds. One that is held never ends, or `error` may end it."""
+        ids = self.encode(text) if isinstance(text, str) else list(text)
+        self.scripts.append(Script(ids, prefill, delay, hold, error))
 
     def kmoe(self, *arguments, **keywords):
         return run("kmoe", "--connect", self.endpoint, *arguments, **keywords)
@@ -184,12 +186,15 @@ class ScriptedDaemon:
             self.reply(key, True, error={"code": "CONTEXT_EXCEEDED", "message": message})
             return
         script = self.scripts.popleft() if self.scripts else Script(list(b"OK"))
-        self.calls[key] = Call(request, script, time.monotonic() + script.prefill, request.mask)
+        self.calls[key] = Call(request, script, time.monotonic() + script.prefill, request.mask, sent=request.reply_tokens)
 
     def advance(self, key, call):
         request, ids = call.request, call.script.ids
         call.due = math.inf
         if call.sent == len(ids) and call.script.hold:
+            return
+        if call.sent == len(ids) and call.script.error:
+            self.reply(key, True, error=call.script.error)
             return
         token = {"id": ids[call.sent] if call.sent < len(ids) else 256}
         if call.mask:
@@ -210,7 +215,7 @@ class ScriptedDaemon:
         if not stops and call.sent == (request.max_tokens or self.context):
             body["finish_reason"] = "LENGTH"
         if "finish_reason" in body:
-            counts = {"prompt_tokens": len(request.tokens), "generated_tokens": call.sent}
+            counts = {"prompt_tokens": len(request.tokens) - request.reply_tokens, "generated_tokens": call.sent}
             body["usage"] = {**counts, "prefill_seconds": 0.5, "decode_seconds": 0.25}
         elif not call.mask:
             call.due = time.monotonic() + call.script.delay

@@ -1,0 +1,74 @@
+"""For tests/service/guest: the openai and anthropic packages keep their replies while systemd replaces the daemon."""
+
+import subprocess
+from collections.abc import Callable
+
+import anthropic
+import openai
+
+URL = "http://127.0.0.1:8080"
+LENGTH, FIRST_PIECES = 120, 10
+Messages = list[dict[str, str]]
+Reply = tuple[str, int, int, int]  # its text and tokens, and its prompt's tokens and cached ones
+
+
+def members(salt: str) -> dict[str, object]:
+    """The model's EOS is banned, so that the text has every token."""
+    return {"temperature": 1, "seed": 1, "presence_penalty": 0.5, "logit_bias": {"1": -100}, "cache_salt": salt}
+
+
+def ask_openai(messages: Messages, length: int, salt: str, on_piece: Callable[[int], None]) -> Reply:
+    client = openai.OpenAI(base_url=URL + "/v1", api_key="none", max_retries=0)
+    pieces: list[str] = []
+    options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": members(salt)}
+    for chunk in client.chat.completions.create(model="any", messages=messages, max_tokens=length, **options):
+        pieces += [choice.delta.content or "" for choice in chunk.choices]
+        on_piece(len(pieces))
+    usage = chunk.usage
+    return "".join(pieces), usage.completion_tokens, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens
+
+
+def ask_anthropic(messages: Messages, length: int, salt: str, on_piece: Callable[[int], None]) -> Reply:
+    client = anthropic.Anthropic(base_url=URL, api_key="none", max_retries=0)
+    with client.messages.stream(model="any", messages=messages, max_tokens=length, extra_body=members(salt)) as stream:
+        for count, _ in enumerate(stream.text_stream, 1):
+            on_piece(count)
+        usage = stream.get_final_message().usage
+        cached = usage.cache_read_input_tokens
+        return stream.get_final_text(), usage.output_tokens, usage.input_tokens + cached, cached
+
+
+def outages() -> int:
+    subprocess.run(["journalctl", "--sync"], check=True)
+    return subprocess.check_output(["journalctl", "--unit", "kmoe-gateway"], text=True).count("the daemon has gone")
+
+
+def converse(ask: Callable[..., Reply], command: str) -> tuple[Reply, Reply]:
+    """Two turns. systemctl gets the command in the middle of the first."""
+    started: list[subprocess.Popen[bytes]] = []
+
+    def interrupt(pieces: int) -> None:
+        if command and pieces >= FIRST_PIECES and not started:
+            started.append(subprocess.Popen(["systemctl", *command.split(), "kmoed"]))
+
+    salt, before = ask.__name__ + command, outages()
+    messages = [{"role": "user", "content": "It was a fine day, and Emma walked to the village. " * 5}]
+    first = ask(messages, LENGTH, salt, interrupt)
+    assert [process.wait() for process in started] == [0] * bool(command)
+    assert outages() == before + bool(command), "the reply did not outlast the daemon"
+    messages += [{"role": "assistant", "content": first[0]}, {"role": "user", "content": "And then?"}]
+    return first, ask(messages, 4, salt, lambda _: None)
+
+
+def main() -> None:
+    for ask in ask_openai, ask_anthropic:
+        expected, expected_next = converse(ask, "")
+        assert expected[1] == LENGTH and expected_next[3] >= expected[2] // 64 * 64 > 0, (expected, expected_next)
+        for command in "restart", "kill --signal KILL":
+            got, got_next = converse(ask, command)
+            print(f"{ask.__name__}, {command}: {got[1]} tokens; then {got_next[3]} of {got_next[2]} cached", flush=True)
+            assert (got, got_next) == (expected, expected_next), (got, got_next, expected, expected_next)
+
+
+if __name__ == "__main__":
+    main()

@@ -154,9 +154,9 @@ def test_memory_taken_by_another_program_is_explained(start):
 
 
 def assert_ends_with_the_fault(daemon):
-    with pytest.raises(Refused, match="GPU [01] failed"):
+    with pytest.raises(Refused, match="GPU [01] failed") as refused:
         daemon.client.generate_ids([1], 8)
-    assert daemon.wait() == 1 and "--gpus 0" in daemon.log
+    assert refused.value.fatal and daemon.wait() == 1 and "--gpus 0" in daemon.log
 
 
 @pytest.mark.parametrize("graphs", [(), ("--no-graphs",)])

@@ -153,7 +153,7 @@ class Refused(Exception):
 
     def __init__(self, error):
         self.code = pb.Error.Code.Name(error.code)
-        self.message = error.message
+        self.message, self.fatal = error.message, error.fatal
         super().__init__(f"{self.code}: {self.message}")
 
 

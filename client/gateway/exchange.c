@@ -96,6 +96,8 @@ static void *answer(void *context) {
     memory_account_swap(&exchange->memory);
     if (!action_takes_body(exchange->admission.action))
         kmoe_set_silence_limit(exchange->client, MIN(exchange->client->silence_limit, STATUS_PATIENCE_SECONDS));
+    /* It would keep a monitor's thread from /health. */
+    if (exchange->admission.action == ACTION_PROPERTIES) kmoe_set_restart_wait(exchange->client, 0);
     if (exchange->admission.action <= ACTION_TEMPLATE)
         generation_answer(exchange);
     else if (exchange->admission.action <= ACTION_PROPERTIES)

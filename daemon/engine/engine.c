@@ -278,12 +278,13 @@ static void announce_prompts(struct engine *engine) {
     }
 }
 
-/* Of a pass with prompts, the replies have had as much as a pass of their own would take. */
+/* Of a pass with prompts, the replies have had as much as a pass of their own takes, once that is known. */
 static void share_time(struct scheduler *scheduler, const struct pass_timing *pass) {
     struct time_share *share = &scheduler->time_share;
     double seconds = pass->counted_until - pass->began;
-    if (!pass->prefill_tokens) share->reply_pass = seconds;
-    if (pass->replies) time_share_count(share, seconds, fmin(seconds, share->reply_pass));
+    if (!pass->prefill_tokens) share->reply_pass = seconds, share->replies = pass->replies;
+    if (pass->replies)
+        time_share_count(share, seconds, pass->replies == share->replies ? fmin(seconds, share->reply_pass) : 0);
 }
 
 static bool run_batch(struct engine *engine, struct error *error) {
@@ -326,7 +327,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
     end_cancelled(engine, false);
-    if (!scheduler_has_replies(scheduler)) scheduler->time_share.owed = 0;
+    if (!scheduler_has_replies(scheduler)) time_share_reset(&scheduler->time_share);
     guide_await(engine);
     scheduler_assign_pages(scheduler, clock_seconds());
     guide_take_drafts(engine);

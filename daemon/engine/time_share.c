@@ -19,6 +19,11 @@
 
 enum { MIN_BATCH_TOKENS = 16 };
 
+void time_share_reset(struct time_share *share) {
+    share->owed = share->reply_pass = 0;
+    share->replies = 0;
+}
+
 double time_share_owed_after(const struct time_share *share, double seconds) {
     return fmin(share->owed, MAX_OWED_SECONDS) + REPLY_SHARE * seconds;
 }

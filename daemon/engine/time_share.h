@@ -7,8 +7,12 @@ struct time_share {
     struct model *model;
     double owed;                /* seconds that the replies are to get before prefill goes on, if above 0 */
     double reply_pass;          /* the seconds of the last pass that had only replies */
+    int replies;                /* in that pass; 0 if they have all ended since */
     double measured, estimated; /* recent prefill's seconds, whose ratio corrects the plan's estimates */
 };
+
+/* While no reply is under way. */
+void time_share_reset(struct time_share *share);
 
 /* What is owed once so many more seconds have gone to prefill. */
 double time_share_owed_after(const struct time_share *share, double seconds);

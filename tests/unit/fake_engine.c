@@ -8,15 +8,6 @@
 struct fake_model fake;
 struct engine *engine;
 
-/* The engine measures by the fake model's clock. */
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-int clock_gettime(clockid_t clock, struct timespec *now) {
-    (void)clock;
-    double seconds = 1 + fake.seconds * fake.tick;
-    *now = (struct timespec){(time_t)seconds, (long)((seconds - floor(seconds)) * 1e9)};
-    return 0;
-}
-
 static double rows_cost(int count, int position) {
     return fake.row_cost * count * (1 + fake.depth_cost * (position + count / 2.0));
 }

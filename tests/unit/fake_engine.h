@@ -49,7 +49,7 @@ struct fake_model {
     /* A clock. A pass of one row takes a second; these are what another row adds, and what a drafter's pass takes. */
     double seconds, row_cost, drafter_cost;
     double depth_cost; /* what each earlier token adds to a row's cost, as a share of that */
-    double tick;       /* the engine's seconds in one of those: a thousandth, unless a test sets it at the start */
+    double tick;       /* one of those in seconds, with fake_clock.h: 0.001, unless a test sets it at the start */
     double tap_cost, upkeep_seconds; /* the first is a share of each row's and pass's, unless they skip the drafter */
 
     struct batch_sequence long_pass; /* its count is 0 while there is none */

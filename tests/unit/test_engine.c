@@ -1,7 +1,7 @@
 /* The engine and its scheduler: who runs when, and that no mix of jobs changes a reply. */
 /* Marker: threads */
 #include "daemon/engine/state.h"
-#include "tests/unit/fake_engine.h"
+#include "tests/unit/fake_clock.h"
 
 static void disturb(struct client *client) {
     if (!client->job) return;

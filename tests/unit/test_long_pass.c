@@ -1,7 +1,7 @@
 /* How the engine schedules long passes. test_engine.c mixes them with all other jobs at random. */
 /* Marker: threads */
 #include "daemon/engine/state.h"
-#include "tests/unit/fake_engine.h"
+#include "tests/unit/fake_clock.h"
 
 enum { CHUNK = 16 };
 

@@ -1,6 +1,6 @@
 /* Speculative decoding saves forward passes, and the number of drafts follows the gain. */
 #include "daemon/engine/state.h"
-#include "tests/unit/fake_engine.h"
+#include "tests/unit/fake_clock.h"
 
 static const struct capacity roomy = {.context = CONTEXT, .pages = MAX_PAGES, .chunk = 64, .sequences = 2};
 

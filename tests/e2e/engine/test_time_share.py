@@ -1,0 +1,44 @@
+"""On the CPU alone, a prompt beside a reply goes layer by layer, and the reply's passes run between those."""
+
+import numpy as np
+import pytest
+from block_drafters import PAIRS, block_error
+from harness import ONE_CORE, ids_of, load_family, logits_error, wait_until
+from mtp_files import draft_logits
+
+CHUNK, CONTEXT = 36, 512
+FLAGS = (*ONE_CORE, "--chunk", CHUNK, "--ctx", CONTEXT, "--cache-tokens", 1024, "--no-prefix-cache")
+
+
+def beside_a_reply(client, **request):
+    """The rows of a request for logits, and the reply. None unless some layer reported progress between the rows."""
+    greedy = {"ignore_eos": True, "sampling": {"temperature": 0}}
+    reply = client.send(generate={"tokens": [5, 6, 7], **greedy})
+    rows, bodies = client.send(logits=request), []
+    while not bodies or not bodies[-1].last:
+        bodies.append(client.receive(rows))
+    generated = client.collect_generated(reply)
+    assert not bodies[-1].HasField("error"), bodies[-1].error.message
+    parts = [body.logits for body in bodies if body.HasField("logits")]
+    progress = sum(body.HasField("progress") and not body.progress.queued for body in bodies)
+    values = np.concatenate([np.frombuffer(part.values, "<f4").reshape(part.rows, -1) for part in parts])
+    return (values, generated) if progress > len(request["tokens"]) // (CHUNK - 1) + 1 else None
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen4-exp", "glm-5", "deepseek-v4.1", "gemma4-moe"])
+def test_what_a_chunk_keeps_between_layers(start_daemon, name):
+    """Windows, states, n-gram rows, gated streams, selections, shared entries, hyper-connections and post-norms."""
+    case = load_family(name)
+    client = start_daemon(case.model, *FLAGS, "--speculation", "off").client
+    rows, reply = wait_until(lambda: beside_a_reply(client, tokens=case.tokens))
+    assert logits_error(rows, case.logits) <= case.tolerance
+    assert len(ids_of(reply)) >= CONTEXT - 3
+
+
+def test_a_drafter_gets_the_features_of_each_chunk(start_daemon, tmp_path):
+    pair, tokens = PAIRS["dflash"](), [n * n % 61 for n in range(105)]
+    model, flags = pair.write(tmp_path, "folder")
+    client = start_daemon(model, *FLAGS, *flags).client
+    assert block_error(client, pair, tokens) < 0.01
+    rows, _ = wait_until(lambda: beside_a_reply(client, tokens=tokens, draft=True))
+    assert logits_error(rows[:1], draft_logits(client, tokens)[:1]) < 0.01

@@ -6,7 +6,7 @@
 
 /* Of the time, while prompts wait. */
 #define REPLY_SHARE 0.45
-/* A reply that could not use its time, for lack of masks, saves up no more than this. */
+/* A reply that could not use its time, for lack of masks, saves up no more than this from turn to turn. */
 #define MAX_OWED_SECONDS 1.0
 
 /* The aims for a pass with prompts, and for a long pass's turn. They leave room for error within a second. */
@@ -30,7 +30,8 @@ double time_share_owed_after(const struct time_share *share, double seconds) {
 
 /* Prefill saves up no more than one pass of the replies. */
 void time_share_count(struct time_share *share, double seconds, double for_replies) {
-    share->owed = fmax(time_share_owed_after(share, seconds) - for_replies, (REPLY_SHARE - 1) * share->reply_pass);
+    double owed = for_replies > 0 ? share->owed + REPLY_SHARE * seconds : time_share_owed_after(share, seconds);
+    share->owed = fmax(owed - for_replies, (REPLY_SHARE - 1) * share->reply_pass);
 }
 
 struct pass_estimate time_share_predict(const struct time_share *share, int tokens, int position) {

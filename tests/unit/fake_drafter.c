@@ -143,7 +143,7 @@ float *model_draft_logits(struct model *model, int output, int32_t previous, flo
 void answer_question(struct client *client) {
     struct job *job = client->job;
     int32_t tokens[CONTEXT + MAX_DRAFTS];
-    memcpy(tokens, client->tokens, sizeof client->tokens);
+    memcpy(tokens, client->tokens, CONTEXT * sizeof *tokens);
     job->guide.count = (int)(lrand48() % (job->guide.max_drafts + 1));
     for (int i = 0; i <= job->guide.count; i++) {
         uint8_t *mask = memset(job->sampling.mask + (int64_t)i * MASK_BYTES, 0, MASK_BYTES);

@@ -7,7 +7,7 @@ DEBUG_FLAGS ?= -g
 CFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2 $(DEBUG_FLAGS))
 
 DAEMON_PACKAGES := libzmq libprotobuf-c liburing numa hwloc libsystemd json-c yaml-0.1 oniguruma libutf8proc \
-    libxxhash zlib
+    libxxhash nettle zlib
 CLIENT_PACKAGES := libzmq libprotobuf-c json-c oniguruma libutf8proc libxxhash libmicrohttpd libcurl libedit nettle \
     libsystemd
 package_flags = $(shell pkg-config $1 $2 2>/dev/null)

@@ -15,6 +15,7 @@ void instance_init(struct instance *instance, const struct daemon_options *optio
     *instance = (struct instance){
         .options = options,
         .cluster = {.launch = launch_discover(), .stopping = &instance->stopping, .on_waiting = service_starting},
+        .kv_tiers = KV_TIERS_NONE,
     };
 }
 
@@ -149,12 +150,15 @@ bool instance_make_engine(struct instance *instance, struct error *error) {
         .expert_slots = expert_slots(&instance->description),
         .kernels = instance->kernels,
         .prefix_caching = !options->no_prefix_cache,
+        .tiers = instance->kv_tiers.tiers,
+        .identity = instance->kv_tiers.identity,
         .defers_experts = model_defers_experts(instance->model),
         .ngram = status->ngram,
         .on_gpus = instance->plan.devices > 1,
         .repeats_without_drafts = options->hot_experts == HOT_EXPERTS_FROZEN && instance->plan.devices > 1,
         .draft_tokens = options->draft_tokens,
     };
+    status->tiers = instance->kv_tiers.tiers;
     status->expert_statistics = &instance->experts.statistics;
     status->engine = engine_create(&setup, error);
     return status->engine;
@@ -172,6 +176,7 @@ static bool serve(struct instance *instance, struct error *error) {
         instance->stepping = false;
         if (!ok) return false;
     }
+    engine_flush(engine);
     if (instance->saver.running && !engine_refresh_counts(engine, error))
         log_debug("the latest expert counts are lost: %s", error->message);
     return true;
@@ -180,6 +185,7 @@ static bool serve(struct instance *instance, struct error *error) {
 static bool serve_vocabulary(struct instance *instance, struct error *error) {
     const char *path = instance->options->model;
     fd_store_release(&instance->inheritance, "--vocab-only needs none");
+    kv_tiers_release_inherited(&instance->kv_tiers);
     instance->checkpoint = checkpoint_open(path, CHECKPOINT_VOCABULARY, error);
     if (!instance->checkpoint || !vocabulary_load(instance->checkpoint, family_chat_template(instance->checkpoint),
                                                   &instance->vocabulary, error))
@@ -199,7 +205,7 @@ static bool serve_model(struct instance *instance, struct error *error) {
 bool instance_run(struct instance *instance, struct error *error) {
     service_starting("reading the model's headers");
     instance->inheritance.descriptor = -1;
-    if (!instance->cluster.link) fd_store_inherit(&instance->inheritance);
+    if (!instance->cluster.link) fd_store_inherit(&instance->inheritance, instance->kv_tiers.inherited);
     opened_files_record(&instance->files); /* until publish_model */
     bool ok = (instance->options->vocab_only ? serve_vocabulary : serve_model)(instance, error);
     fd_store_close(&instance->inheritance);
@@ -232,7 +238,7 @@ bool instance_follow(struct instance *instance, struct error *error) {
               cluster_serve(&instance->cluster,
                             &(struct cpu_setup){&instance->description, &instance->plan, &instance->workers,
                                                 instance->kernels, instance->store->base, &instance->experts,
-                                                &instance->stopping, NULL},
+                                                &instance->stopping, NULL, NULL},
                             error);
     return ok || instance->stopping;
 }
@@ -253,8 +259,10 @@ void instance_close(struct instance *instance) {
     if (instance->server) server_join(instance->server);
     engine_destroy(instance->status.engine);
     server_destroy(instance->server);
+    tiers_destroy(instance->kv_tiers.tiers);
     disk_tier_close(instance->disk_tier);
     if (instance->model) model_destroy(instance->model);
+    kv_tiers_close(&instance->kv_tiers);
     kv_slots_free(&instance->kv_slots);
     pinning_destroy(instance->pinning);
     disk_destroy(instance->disk);

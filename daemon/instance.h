@@ -6,6 +6,7 @@
 #include "daemon/engine/counts_saver.h"
 #include "daemon/engine/kv_cache/disk/disk_tier.h"
 #include "daemon/kv_slots.h"
+#include "daemon/kv_tiers.h"
 #include "daemon/options.h"
 #include "daemon/pinning.h"
 #include "daemon/server/server.h"
@@ -36,6 +37,7 @@ struct instance {
     struct workers workers;
     bool planned;
     struct kv_slots kv_slots;
+    struct kv_tiers kv_tiers;
     struct store *store;
     struct expert_table experts;
     struct disk *disk;

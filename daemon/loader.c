@@ -119,6 +119,7 @@ static bool make_plan(struct instance *instance, struct store_record *record, st
     if (!instance_find_gpus(instance, &request, error) || !instance_calibrate(instance, &request, error) ||
         !cluster_take_offers(&instance->cluster, instance->checkpoint, &request, error))
         return false;
+    request.held_cache_bytes = kv_tiers_inherited_bytes(&instance->kv_tiers);
     *record = (struct store_record){.files = fd_store_digest_files(instance->checkpoint),
                                     .expert_slots = expert_slots(&instance->description)};
     for (int i = 0; i < request.gpu_count; i++) record->gpu_free_bytes[i] = request.gpu_offers[i].free_bytes;
@@ -176,6 +177,7 @@ static bool make_model(struct instance *instance, const struct store_record *rec
         .workers = &instance->workers,
         .kernels = instance->kernels,
         .host_weights = instance->store->base,
+        .host_cache = instance->kv_tiers.pool.base,
         .kv_slots = instance->kv_slots.memory,
         .experts = &instance->experts,
         .deferred_experts = instance->options->deferred_experts,
@@ -236,13 +238,29 @@ static bool protect_store(struct instance *instance, struct error *error) {
     return instance->pinning;
 }
 
+/* Only a daemon that serves has any. */
+static bool open_kv_tiers(struct instance *instance, const struct store_record *record, struct error *error) {
+    struct kv_tiers_setup setup = {
+        .description = &instance->description,
+        .plan = &instance->plan,
+        .files = &instance->files,
+        .files_digest = record->files,
+        .model = &instance->model,
+        .disk = instance->disk_tier,
+        .uses_ram = instance->options->placement.cache_ram != CACHE_RAM_NONE,
+        .lasting = fd_store_exists() && !instance->cluster.link,
+    };
+    return !instance->server || kv_tiers_open(&instance->kv_tiers, &setup, error);
+}
+
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
-    if (!make_plan(instance, &record, error) || !make_model(instance, &record, error) ||
+    if (!make_plan(instance, &record, error) || !open_kv_tiers(instance, &record, error) || !make_model(instance, &record, error) ||
         !instance_fill_store(instance, error))
         return false;
     if (!instance->status.adopted && !instance->cluster.link)
         fd_store_hand_over(instance->store, record, instance->counts.counts);
+    kv_tiers_hand_over(&instance->kv_tiers);
     if (instance->ngram_rows) copy_ngram_tables(instance);
     if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);
     service_starting("preparing the devices");

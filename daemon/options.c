@@ -44,6 +44,9 @@ static const struct option_spec table[] = {
      .min = 1, .max = 1 << 30},
     {"cache-type", OPTION_TEXT, AT(cache_type_text), "TYPE",
      .help = "KV cache type: f16, or q8_0, which takes about half the memory", .fallback = "f16"},
+    {"cache-ram", OPTION_SIZE, AT(cache_ram), "SIZE",
+     .help = "Maximum RAM for KV pages and states that have left the KV pool. With 0, none stay, and a restart keeps "
+             "none either (default: half of what is spare)"},
     {"cache-dir", OPTION_PATH, AT(cache_dir), "DIR",
      .help = "Keep the KV cache in this folder too, so that conversations outlast a stop or a reboot. Prompts can be "
              "recovered from it (default: none)"},
@@ -249,6 +252,12 @@ static bool read_batch_overlap(struct daemon_options *options, struct error *err
     return true;
 }
 
+static bool read_cache_ram(struct daemon_options *options, struct error *error) {
+    bool none = !options->cache_ram || options->no_prefix_cache;
+    options->placement.cache_ram = none ? CACHE_RAM_NONE : max64(options->cache_ram, 0);
+    return options->cache_ram <= 0 || check_budget("--cache-ram", options->cache_ram, error);
+}
+
 static bool read_cache_disk(struct daemon_options *options, struct error *error) {
     if (options->cache_disk < 0) options->cache_disk = options->cache_dir ? 64 * GIB : 0;
     if (!options->cache_disk) return true;
@@ -276,7 +285,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
         !read_cache_type(options, error) || !read_quant(options, error) || !read_rope_scaling(options, error))
         return false;
     if (!read_speculation(options, error) || !read_ngram_table(options, error) || !read_batch_overlap(options, error) ||
-        !read_cache_disk(options, error) || !check_access(&options->access, error))
+        !read_cache_ram(options, error) || !read_cache_disk(options, error) || !check_access(&options->access, error))
         return false;
     placement->moves_experts = options->hot_experts == HOT_EXPERTS_LEARN;
     placement->shares_misses = placement->moves_experts && !options->deferred_experts; /* those are the CPU's */
@@ -290,7 +299,7 @@ static bool interpret(struct daemon_options *options, struct error *error) {
 }
 
 bool daemon_options_read(struct daemon_options *options, int count, char **arguments, struct error *error) {
-    *options = (struct daemon_options){.placement = {.gpus = GPUS_ALL, .ram = -1}, .cache_disk = -1};
+    *options = (struct daemon_options){.placement = {.gpus = GPUS_ALL, .ram = -1}, .cache_ram = -1, .cache_disk = -1};
     bool given[sizeof table / sizeof *table] = {0};
     if (!options_set_defaults(table, options, error) ||
         !options_parse(table, options, given, &count, arguments, false, error))

@@ -30,6 +30,7 @@ struct daemon_options {
     char *vram_text, *hot_experts_text, *rules, *cache_type_text, *rope_scaling_text, *quant_text, *speculation_text,
         *ngram_table_text, *batch_overlap_text;
     int cache_tokens, yarn_original;
+    int64_t cache_ram;
     double rope_scale;
 };
 

@@ -76,6 +76,9 @@ void status_print_summary(const Kmoe__Status *status) {
     if (cache && status->rates)
         printf("prefixes %" PRIu64 " tokens cached, %" PRIu64 " reused\n", cache->kept_tokens,
                status->rates->cached_tokens);
+    if (cache && cache->max_ram_bytes)
+        printf("RAM tier %s of %s, %" PRIu64 " tokens restored\n", SIZE_TEXT(cache->ram_bytes),
+               SIZE_TEXT(cache->max_ram_bytes), cache->tokens_from_ram);
 }
 
 static double percent(uint64_t part, uint64_t whole) {

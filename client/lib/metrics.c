@@ -73,6 +73,15 @@ static void print_disk(const Kmoe__Disk *disk, FILE *out) {
     print_one(out, "disk_failures_total", "Passes that failed on a read.", (double)disk->failures);
 }
 
+static void print_tiers(const Kmoe__Cache *cache, FILE *out) {
+    print_one(out, "cache_ram_bytes", "KV pages and recurrent states in the RAM tier.", (double)cache->ram_bytes);
+    print_one(out, "cache_ram_max_bytes", "Its limit, --cache-ram.", (double)cache->max_ram_bytes);
+    print_one(out, "cache_ram_restored_tokens_total", "Tokens whose pages were restored from it.",
+              (double)cache->tokens_from_ram);
+    print_one(out, "cache_folder_restored_tokens_total", "Tokens whose pages were restored from --cache-dir.",
+              (double)cache->tokens_from_folder);
+}
+
 static void print_cache_folder(const Kmoe__CacheFolder *folder, FILE *out) {
     print_one(out, "cache_folder_records", "KV pages and recurrent states in --cache-dir.", (double)folder->records);
     print_one(out, "cache_folder_bytes", "Their size.", (double)folder->bytes);
@@ -127,6 +136,7 @@ void metrics_print(const Kmoe__Status *status, FILE *out) {
         print_one(out, "cache_used_tokens", "Those in use by running requests.", (double)status->cache->used_tokens);
         print_one(out, "cache_kept_tokens", "Those kept as prefixes for later requests.",
                   (double)status->cache->kept_tokens);
+        print_tiers(status->cache, out);
     }
     if (status->cache_folder) print_cache_folder(status->cache_folder, out);
     if (status->n_devices) print_memory(status, out);

@@ -1,5 +1,5 @@
 /* What a GPU does with KV pages that move between its pool and pinned RAM (see kernels/page_map.h). Only a GPU whose
- * plan has `frame_bytes` takes these. The last two run in a pass, and the others between passes. */
+ * plan has `frame_bytes` takes these. They run between passes, unless they say otherwise. */
 #pragma once
 
 #include "daemon/backend/backend.h"
@@ -24,11 +24,16 @@ struct kv_page_operations {
     /* Unless it is `kept`, its contents are lost at the next `place`. */
     void (*release)(struct backend *backend, int32_t page, bool kept);
     void (*copy)(struct backend *backend, int32_t from, int32_t to);
+    /* The page is about to get new contents, through `lock_page`. */
+    void (*expect)(struct backend *backend, int32_t page);
+    /* For one other thread, at any time: where the page's frame or slot is. No page moves until `unlock_page`. */
+    char *(*lock_page)(struct backend *backend, int32_t page);
+    void (*unlock_page)(struct backend *backend);
     /* Moves the pages in use to frames, as far as there is room. Others stay only in fixed frames. Sets `used` to the
      * bytes that this takes, which are all of the room if some do not fit, and waits for the copies. */
     bool (*place)(struct backend *backend, struct kv_room room, int64_t *used, struct error *error);
 
-    /* Around a layer's token mixer, in which all but the last `attending` tokens only store their keys. With one token
+    /* In a pass, around a layer's token mixer, in which all but the last `attending` tokens only store their keys. With one token
      * for each sequence, its kernels read and write the pages in RAM where they are. With more, what they read is
      * staged in VRAM, where it stays until another layer's takes its place. */
     void (*begin_layer)(struct backend *backend, const struct step *step, int layer, int attending);

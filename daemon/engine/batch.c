@@ -9,7 +9,7 @@
 enum { SHORTER_PARTS = 4 };
 
 static bool can_run(const struct job *job) {
-    return job->running && job->scheduling.paused_since == 0 && !job->cancelled;
+    return job->running && job->scheduling.paused_since == 0 && !job->cancelled && !kv_cache_is_restoring(job);
 }
 
 static bool is_replying(const struct job *job) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/engine/kv_cache/tiers/tiers.h"
 #include "daemon/engine/state.h"
 #include "proto/support/clock.h"
 #include "proto/support/log.h"
@@ -13,6 +14,30 @@ enum {
 };
 
 #define COUNTS_SECONDS 1.0
+
+/* `ended` is NULL, or the usage of a job that has just ended. */
+static void publish_occupancy(struct engine *engine, const struct usage *ended) {
+    const struct page_pool *pool = &engine->scheduler.cache.pool;
+    struct engine_statistics *statistics = &engine->statistics;
+    pthread_mutex_lock(&engine->lock);
+    statistics->finished += ended != NULL;
+    statistics->cached_tokens += ended ? ended->cached_tokens : 0;
+    statistics->running = engine->scheduler.running;
+    statistics->preemptions = engine->scheduler.preemptions;
+    statistics->used_pages = pool->count - page_pool_available(pool);
+    statistics->kept_pages = pool->idle_count;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void wake_for_tiers(void *engine) {
+    engine_wake(engine);
+}
+
+static bool use_tiers(struct engine *engine) {
+    struct tiers *tiers = engine->setup.tiers;
+    if (tiers) mover_set_wake(tiers->mover, wake_for_tiers, engine);
+    return !tiers || kv_cache_use_tiers(&engine->scheduler.cache, tiers, &engine->setup.identity);
+}
 
 struct engine *engine_create(const struct engine_setup *setup, struct error *error) {
     struct engine *engine = calloc(1, sizeof *engine);
@@ -30,9 +55,11 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
     TAILQ_INIT(&engine->inbox);
     bool ok = scheduler_init(&engine->scheduler, setup->model, setup->capacity,
                              (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->prefix_caching);
-    if (ok && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
-        engine->new_counts)
+    if (ok && use_tiers(engine) && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
+        engine->new_counts) {
+        publish_occupancy(engine, NULL);
         return engine;
+    }
     engine_destroy(engine);
     error_set(error, "out of memory");
     return NULL;
@@ -110,20 +137,6 @@ bool engine_wait(struct engine *engine) {
     return !stopped;
 }
 
-/* `ended` is NULL, or the usage of a job that has just ended. */
-static void publish_occupancy(struct engine *engine, const struct usage *ended) {
-    const struct page_pool *pool = &engine->scheduler.cache.pool;
-    struct engine_statistics *statistics = &engine->statistics;
-    pthread_mutex_lock(&engine->lock);
-    statistics->finished += ended != NULL;
-    statistics->cached_tokens += ended ? ended->cached_tokens : 0;
-    statistics->running = engine->scheduler.running;
-    statistics->preemptions = engine->scheduler.preemptions;
-    statistics->used_pages = pool->count - page_pool_available(pool);
-    statistics->kept_pages = pool->idle_count;
-    pthread_mutex_unlock(&engine->lock);
-}
-
 /* An ending frees the pages first, so that a status asked for after the last reply shows that. */
 void engine_deliver(struct engine *engine, struct job *job, struct report *report) {
     if (report->ending != ENDING_NONE) {
@@ -177,6 +190,10 @@ static void end_cancelled(struct engine *engine, bool all) {
         next = TAILQ_NEXT(job, link);
         if (all || job->cancelled) engine_deliver(engine, job, &(struct report){.ending = ENDING_CANCELLED});
     }
+}
+
+void engine_flush(struct engine *engine) {
+    kv_cache_flush(&engine->scheduler.cache, &engine->scheduler.jobs);
 }
 
 void engine_destroy(struct engine *engine) {
@@ -270,7 +287,7 @@ static void announce_prompts(struct engine *engine) {
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         int first = job->computed;
         if (!job->running || job->cancelled || job->scheduling.paused_since != 0 || first + 1 >= job->count) continue;
-        if (job == scheduler->long_pass.job) continue;
+        if (job == scheduler->long_pass.job || kv_cache_is_restoring(job)) continue;
         for (int i = 0; i < scheduler->batch_count; i++)
             if (scheduler->batch_jobs[i] == job) first += scheduler->batch[i].count;
         if (first < job_goal(job))
@@ -334,6 +351,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     publish_occupancy(engine, NULL);
     report_admitted(engine);
     scheduler_fill_batch(scheduler);
+    kv_cache_write_through(&scheduler->cache, &scheduler->jobs);
     engine->busy = scheduler->batch_count || scheduler->long_pass.job;
     engine->counts_stale |= engine->busy;
     bool ok = (!scheduler->batch_count || run_batch(engine, error)) &&

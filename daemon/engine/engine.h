@@ -25,6 +25,8 @@ struct engine_setup {
     int64_t expert_slots; /* layers times experts */
     const struct cpu_kernels *kernels;
     bool prefix_caching;
+    struct tiers *tiers;         /* optional, with prefix caching */
+    struct kv_identity identity; /* with those: of all in the model that decides a page's bytes */
     bool defers_experts; /* see model_defers_experts */
     bool ngram;          /* a source of drafts. The other is the model's drafter */
     bool on_gpus;        /* whose rounding depends on the number of rows anyway */
@@ -38,6 +40,9 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
 
 /* Ends each job that is left as cancelled. No other thread may still use the engine. */
 void engine_destroy(struct engine *engine);
+
+/* After the last step: waits until the tiers have every conversation. */
+void engine_flush(struct engine *engine);
 
 /* The job's tokens are within the vocabulary, and those that it will compute fit the context. */
 void engine_submit(struct engine *engine, struct job *job);

@@ -22,10 +22,11 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->stop_count = stop_count;
     job->tokens = reallocarray(NULL, limit, sizeof *job->tokens);
     job->kv.pages = calloc(ceil_div(limit, PAGE_TOKENS) + 1, sizeof *job->kv.pages);
+    job->kv.identities = calloc(ceil_div(limit, PAGE_TOKENS) + 1, sizeof *job->kv.identities);
     job->kv.window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
     job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
     job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);
-    if (!job->tokens || !job->kv.pages || !job->kv.window_pages || !job->sampling.biases || !job->stop_ids) {
+    if (!job->tokens || !job->kv.pages || !job->kv.identities || !job->kv.window_pages || !job->sampling.biases || !job->stop_ids) {
         job_destroy(job);
         return NULL;
     }
@@ -37,6 +38,7 @@ void job_destroy(struct job *job) {
     if (!job) return;
     free(job->tokens);
     free(job->kv.pages);
+    free(job->kv.identities);
     free(job->kv.window_pages);
     free(job->sampling.biases);
     free(job->sampling.mask);

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "daemon/engine/kv_cache/identity.h"
 #include "daemon/engine/sampler.h"
 #include "daemon/engine/speculation/acceptance.h"
 #include "daemon/engine/speculation/ngram.h"
@@ -120,6 +121,10 @@ struct job_kv {
     int resumed;         /* the position at which it resumed after cached tokens */
     int max_computed;    /* before it was preempted */
     bool defers_experts; /* for its generated tokens, whose pages and states are therefore never shared */
+
+    struct page_identity *identities; /* as many as `pages` */
+    struct restore *restore;          /* see kv_cache_is_restoring */
+    int kept_until;                   /* the last position from which the tiers have been given all to resume */
 };
 
 /* Its recurrent state, in a model with linear attention. kv_cache/states.c maintains it. */

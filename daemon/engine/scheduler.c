@@ -171,8 +171,7 @@ static struct job *in_the_way(struct scheduler *scheduler, struct job *waiting) 
 }
 
 static void start(struct scheduler *scheduler, struct job *job, double now) {
-    kv_cache_match_prefix(&scheduler->cache, job);
-    kv_cache_extend(&scheduler->cache, job, job_goal(job));
+    kv_cache_admit(&scheduler->cache, job);
     scheduler->running++;
     job->running = true;
     if (job->accounting.admitted == 0) job->accounting.admitted = now;

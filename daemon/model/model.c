@@ -41,7 +41,7 @@ static bool take_dispatch_memory(struct model *model, struct error *error) {
 static bool create_host(struct model *model, struct error *error) {
     const struct model_setup *s = &model->setup;
     model->backend[DEVICE_HOST] = cpu_create(&(struct cpu_setup){s->description, s->plan, s->workers, s->kernels,
-                                                                 s->host_weights, s->experts, &model->failed, s->disk},
+                                                                 s->host_weights, s->experts, &model->failed, s->disk, s->host_cache},
                                              error);
     return model->backend[DEVICE_HOST];
 }
@@ -128,6 +128,7 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
             copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, set->needs.index_dim), from.page,
                          to.page);
     }
+    for (struct backend **gpu = model->gpu_backends; *gpu; gpu++) model->gpu->finish(*gpu, &(struct error){""});
 }
 
 struct backend *model_host(struct model *model) {

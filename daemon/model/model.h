@@ -23,6 +23,7 @@ struct model_setup {
     const struct workers *workers; /* the calling thread becomes worker 0, and is pinned */
     const struct cpu_kernels *kernels;
     void *host_weights;    /* the store, still writable; it may be empty yet */
+    void *host_cache;      /* optional: cpu_cache_bytes for the host's KV cache, which may hold an earlier daemon's */
     char *const *kv_slots; /* [devices]: pinned RAM for the KV pages of each GPU that has frames */
     struct expert_table *experts;
     int deferred_experts; /* of a token's host experts, this many of the least weighted join a layer late */
@@ -122,7 +123,7 @@ struct pass_estimate model_estimate_pass(const struct model *model, int tokens, 
 struct batch_sequence long_pass_chunk(const struct capacity *capacity, const struct batch_sequence *whole, int chunk,
                                       struct state_save *saves);
 
-/* Between passes: copies a page of the KV cache, in every layer. The next pass reports any failure. */
+/* Between passes: copies a page of the KV cache, in every layer, and waits. The next pass reports any failure. */
 void model_copy_page(struct model *model, struct kv_page from, struct kv_page to);
 
 /* No sequence holds this page any more, so it need not stay in VRAM. Unless it is `kept`, its rows are lost at the next

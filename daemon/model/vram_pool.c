@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/model/expert_streaming.h"
+#include "daemon/model/kv_records.h"
 #include "daemon/model/moe.h"
 #include "daemon/model/vram_cache.h"
 
@@ -101,6 +102,11 @@ void vram_pool_resume_prefill(struct model *model) {
 void model_release_page(struct model *model, int32_t page, bool kept) {
     for (int gpu = 1; gpu < model->plan->devices; gpu++)
         if (has_frames(model, gpu)) model->gpu->kv->release(model->backend[gpu], page, kept);
+}
+
+void model_expect_page(struct model *model, int32_t page) {
+    for (int gpu = 1; gpu < model->plan->devices; gpu++)
+        if (has_frames(model, gpu)) model->gpu->kv->expect(model->backend[gpu], page);
 }
 
 static bool place_pages(struct model *model, int gpu, int64_t limit, int64_t *used, struct error *error) {

@@ -35,13 +35,16 @@ int64_t host_memory_for_pinned(const struct plan *plan, int64_t room) {
     return room - room / (DRIVER_PAGE + table_bytes_for_page(plan)) * table_bytes_for_page(plan);
 }
 
+static int64_t real_memory(const struct problem *problem) {
+    return min64(problem->topology->available, problem->topology->cgroup.memory_available);
+}
+
 /* Where the tables for all of the store do not fit, its end stays unpinned, and streams through the ring. */
 static void count_tables(const struct problem *problem, struct plan *plan) {
     struct device_plan *host = &plan->device[DEVICE_HOST];
     int64_t each = table_bytes_for_page(plan), memory = INT64_MAX;
     if (!each) return;
-    if (!problem->simulated_host)
-        memory = min64(problem->topology->available, problem->topology->cgroup.memory_available);
+    if (!problem->simulated_host) memory = real_memory(problem);
     int64_t pages = min64(max64(memory - device_total(host), 0) / each, host->weights / DRIVER_PAGE);
     plan->pinned = pages * DRIVER_PAGE / SHARD_UNIT * SHARD_UNIT;
     int64_t tables = plan->pinned / DRIVER_PAGE * each;
@@ -61,7 +64,16 @@ static void count_spare(const struct problem *problem, struct plan *plan) {
     }
 }
 
+/* --ram bounds the weights alone, so it counts only where it describes a simulated host. */
+static void size_ram_tier(const struct problem *problem, struct plan *plan) {
+    const struct device_plan *host = &plan->device[DEVICE_HOST];
+    int64_t asked = problem->options->cache_ram, memory = problem->simulated_host ? host->supply : real_memory(problem);
+    int64_t spare = max64(memory - device_total(host), 0) / SHARD_UNIT * SHARD_UNIT;
+    plan->cache_ram = asked ? min64(max64(asked, 0), spare) : spare / 2;
+}
+
 void host_memory_finish(const struct problem *problem, struct plan *plan) {
     count_tables(problem, plan);
     count_spare(problem, plan);
+    size_ram_tier(problem, plan);
 }

@@ -53,11 +53,12 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
     if (!survey->shard_nodes) return fail_memory(error);
     topology_place_shards(&survey->topology, shards, survey->shard_nodes);
     survey->topology.available /= 1 + request->neighbours;
-    survey->topology.available += request->held_bytes;
+    int64_t held = request->held_bytes + request->held_cache_bytes;
+    survey->topology.available += held;
     survey->topology.cgroup.memory_available +=
-        min64(request->held_bytes, INT64_MAX - survey->topology.cgroup.memory_available);
+        min64(held, INT64_MAX - survey->topology.cgroup.memory_available);
     for (int s = 0; s < shards; s++)
-        survey->topology.nodes[survey->shard_nodes[s]].available += request->held_bytes / shards;
+        survey->topology.nodes[survey->shard_nodes[s]].available += held / shards;
     survey->problem = (struct problem){
         .description = request->description,
         .backends = request->backends,
@@ -109,6 +110,9 @@ static void warn_of_surprises(const struct problem *problem, const struct plan *
     if (!problem->options->context && !problem->options->cache_tokens && plan->capacity.context < usual)
         log_warning("memory is short, so the context length is %d tokens and not %d; --ctx sets it",
                     plan->capacity.context, usual);
+    if (plan->cache_ram < problem->options->cache_ram)
+        log_warning("--cache-ram is lowered from %s to the %s that are spare",
+                    size_format(problem->options->cache_ram).text, size_format(plan->cache_ram).text);
     int64_t unpinned = plan->device[DEVICE_HOST].weights - plan->pinned;
     if (plan_streams(plan) && unpinned)
         log_warning(

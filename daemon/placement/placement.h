@@ -7,7 +7,7 @@
 #include "daemon/placement/workers.h"
 #include "proto/support/error.h"
 
-enum { GPUS_ALL = -1 };
+enum { GPUS_ALL = -1, CACHE_RAM_NONE = -1 };
 
 enum ngram_place { NGRAM_AUTO, NGRAM_DISK, NGRAM_RAM };
 
@@ -16,6 +16,7 @@ struct placement_options {
     int threads, shards;
     int context, chunk, sequences;
     int64_t cache_tokens;
+    int64_t cache_ram; /* CACHE_RAM_NONE for a --cache-ram of 0 */
     enum cache_type cache_type;
     int gpus;       /* GPUS_ALL where --gpus was not given */
     int vram_count; /* one size is for every GPU */
@@ -62,6 +63,7 @@ struct placement_request {
     const uint64_t *expert_counts; /* [layers][experts], or NULL */
     const struct rates *rates;     /* NULL for those that are assumed */
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
+    int64_t held_cache_bytes;      /* likewise, by an earlier daemon's KV cache */
     /* Optional: the same as `description`. Its MTP layer is dropped if the model fits only without. */
     struct description *optional_mtp;
     int neighbours; /* other daemons that start on this machine with this one, and share its free memory */

@@ -70,6 +70,13 @@ static struct report_line ngram_line(const struct ngram_tables *tables, const st
     return line;
 }
 
+static struct report_line ram_tier_line(const struct plan *plan) {
+    struct report_line line;
+    snprintf(line.text, sizeof line.text, "conversations that leave the KV pool may take %s more of RAM",
+             size_format(plan->cache_ram).text);
+    return line;
+}
+
 void report_log(const struct problem *problem, const struct plan *plan) {
     log_info("%s", summary(problem, plan).text);
     for (int d = 0; d < plan->devices; d++) {
@@ -90,6 +97,7 @@ void report_log(const struct problem *problem, const struct plan *plan) {
                      h == HOLDER_DISK ? "through an expert cache of" : "of",
                      size_format(h == HOLDER_DISK ? plan->device[DEVICE_HOST].staging : plan->holder[h].supply).text,
                      size_format(plan->holder[h].read_per_token).text);
+    if (plan->cache_ram) log_info("%s", ram_tier_line(plan).text);
     if (problem->description->ngram) log_info("%s", ngram_line(problem->description->ngram, plan).text);
 }
 
@@ -177,6 +185,7 @@ void report_table(const struct problem *problem, const struct plan *plan, FILE *
     if (plan_streams(plan))
         fprintf(out, "an expert is streamed once for up to %d tokens of a prompt\n",
                 (int)max64(plan->capacity.long_pass, plan->capacity.chunk));
+    if (plan->cache_ram) fprintf(out, "%s\n", ram_tier_line(plan).text);
     if (description->ngram) fprintf(out, "%s\n", ngram_line(description->ngram, plan).text);
     if (description->mtp_layers && description->draft_path)
         fprintf(out, "\nThe MTP layer is from %s\n", description->draft_path);

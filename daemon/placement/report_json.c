@@ -216,6 +216,7 @@ bool report_json(const struct problem *problem, const struct plan *plan, const c
     add_text(root, "refusal", refusal);
     add_number(root, "context", plan->capacity.context);
     add_number(root, "cache_tokens", (int64_t)plan->capacity.pages * PAGE_TOKENS);
+    add_number(root, "cache_ram_bytes", plan->cache_ram);
     add_text(root, "cache_type", cache_type_name(plan->capacity.cache_type));
     add_number(root, "chunk", plan->capacity.chunk);
     add_number(root, "long_pass", plan->capacity.long_pass);

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/engine/kv_cache/tiers/tiers.h"
 #include "daemon/placement/roles.h"
 #include "proto/support/kernel_files.h"
 
@@ -275,6 +276,14 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
     status->cache->kept_tokens = (uint64_t)statistics.kept_pages * PAGE_TOKENS;
 }
 
+static void fill_tiers(Kmoe__Cache *cache, const struct tiers *tiers) {
+    struct mover_counters counters = mover_count(tiers->mover);
+    cache->ram_bytes = counters.ram_bytes;
+    cache->max_ram_bytes = counters.max_ram_bytes;
+    cache->tokens_from_ram = counters.pages_from_ram * PAGE_TOKENS;
+    cache->tokens_from_folder = counters.pages_from_disk * PAGE_TOKENS;
+}
+
 static Kmoe__CacheFolder *fill_cache_folder(Kmoe__CacheFolder *folder, char path[PATH_MAX], struct disk_tier *tier) {
     struct disk_tier_counters counters = disk_tier_count(tier);
     kmoe__cache_folder__init(folder);
@@ -312,6 +321,7 @@ bool reply_status(uint64_t id, const struct daemon_status *info, double uptime, 
         status.queue = &queue;
         status.rates = &rates;
         fill_statistics(&status, info->engine);
+        if (info->tiers) fill_tiers(status.cache, info->tiers);
         if (with_counts && !(status.expert_counts = calloc(expert_slots(info->description) + 1, sizeof(uint64_t))))
             return false;
         if (with_counts) engine_expert_counts(info->engine, status.expert_counts);

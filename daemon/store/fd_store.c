@@ -2,6 +2,7 @@
 #include "daemon/store/fd_store.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -16,7 +17,8 @@
 /* Raise the number when the record changes, or the loader does something else to any weight. A change to a type's
  * panels shows by itself, and test_store_layout.py fails on any other. */
 #define MAGIC "kmoe store 1"
-#define DESCRIPTOR_NAME "weights"
+
+static const char *const NAMES[KEPT_FILES] = {"weights", "kv-pool", "kv-tier"};
 
 enum { RELEASE_MICROSECONDS = 2 * 1000 * 1000 };
 
@@ -40,12 +42,30 @@ static bool read_record(struct inheritance *inheritance) {
            pread(inheritance->descriptor, inheritance->expert_counts, bytes, record->weight_bytes) == bytes;
 }
 
-void fd_store_inherit(struct inheritance *inheritance) {
+bool fd_store_exists(void) {
+    return getenv("NOTIFY_SOCKET");
+}
+
+int fd_store_add(enum kept_file file, int descriptor) {
+    char notice[64];
+    snprintf(notice, sizeof notice, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s", NAMES[file]);
+    return (int)-min64(sd_pid_notify_with_fds(0, 0, notice, &descriptor, 1), 0);
+}
+
+void fd_store_remove(enum kept_file file) {
+    sd_notifyf(0, "FDSTOREREMOVE=1\nFDNAME=%s", NAMES[file]);
+    sd_notify_barrier(0, RELEASE_MICROSECONDS);
+}
+
+void fd_store_inherit(struct inheritance *inheritance, int descriptors[KEPT_FILES]) {
     char **names = NULL;
     *inheritance = (struct inheritance){.descriptor = -1};
     for (int i = 0, count = sd_listen_fds_with_names(0, &names); i < count; i++) {
-        if (inheritance->descriptor < 0 && strcmp(names[i], DESCRIPTOR_NAME) == 0)
-            inheritance->descriptor = SD_LISTEN_FDS_START + i;
+        int file = 0;
+        while (file < KEPT_FILES && strcmp(names[i], NAMES[file]) != 0) file++;
+        int *own = file == KEPT_WEIGHTS ? &inheritance->descriptor : &descriptors[file];
+        if (file < KEPT_FILES && *own < 0)
+            *own = SD_LISTEN_FDS_START + i;
         else
             close(SD_LISTEN_FDS_START + i);
         free(names[i]);
@@ -65,8 +85,7 @@ void fd_store_close(struct inheritance *inheritance) {
 void fd_store_release(struct inheritance *inheritance, const char *reason) {
     if (inheritance->descriptor < 0) return;
     log_info("the weights that systemd kept are released, as %s", reason);
-    sd_notify(0, "FDSTOREREMOVE=1\nFDNAME=" DESCRIPTOR_NAME);
-    sd_notify_barrier(0, RELEASE_MICROSECONDS);
+    fd_store_remove(KEPT_WEIGHTS);
     fd_store_close(inheritance);
 }
 
@@ -123,16 +142,13 @@ uint64_t fd_store_digest_placement(const struct description *d, const struct pla
 }
 
 void fd_store_hand_over(const struct store *store, struct store_record record, const uint64_t *expert_counts) {
-    if (!getenv("NOTIFY_SOCKET")) return;
+    if (!fd_store_exists()) return;
     int64_t bytes = record.expert_slots * (int64_t)sizeof *expert_counts;
     memcpy(record.magic, MAGIC, sizeof MAGIC);
     record.weight_bytes = store->size;
     record.huge = store_is_huge(store);
     bool written = (!bytes || pwrite(store->descriptor, expert_counts, bytes, store->size) == bytes) &&
                    pwrite(store->descriptor, &record, sizeof record, store->size + bytes) == sizeof record;
-    int result =
-        written ? sd_pid_notify_with_fds(0, 0, "FDSTORE=1\nFDPOLL=0\nFDNAME=" DESCRIPTOR_NAME, &store->descriptor, 1)
-                : -errno;
-    if (result < 0)
-        log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(-result));
+    int cause = written ? fd_store_add(KEPT_WEIGHTS, store->descriptor) : errno;
+    if (cause) log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(cause));
 }

@@ -21,8 +21,19 @@ struct inheritance {
     uint64_t *expert_counts;
 };
 
-/* Takes what systemd has passed. Anything that is not a whole store is released. */
-void fd_store_inherit(struct inheritance *inheritance);
+/* The files that systemd keeps: the store, the KV pool of a host with no GPU, and the KV cache's RAM tier. */
+enum kept_file { KEPT_WEIGHTS, KEPT_KV_POOL, KEPT_KV_TIER, KEPT_FILES };
+
+/* Takes what systemd has passed. Anything that is not a whole store is released. The caller gets the other files'
+ * descriptors, where there are any. */
+void fd_store_inherit(struct inheritance *inheritance, int descriptors[KEPT_FILES]);
+
+/* Whether systemd started this daemon. */
+bool fd_store_exists(void);
+/* Returns 0, or an errno. */
+int fd_store_add(enum kept_file file, int descriptor);
+/* Returns once systemd has closed its descriptor. */
+void fd_store_remove(enum kept_file file);
 
 /* Has systemd let go of it, and frees its memory. It may be called when there is none. */
 void fd_store_release(struct inheritance *inheritance, const char *reason);

@@ -45,13 +45,14 @@ struct store_pages {
 };
 
 /* The kernel aligns a mapping to huge pages only where it would use them unasked, so cut one from a larger range. */
-static void *map_aligned(int descriptor, int64_t size) {
+void *store_map_aligned(int descriptor, int64_t size) {
     char *range = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (range == MAP_FAILED) return NULL;
     int64_t before = (int64_t)(-(uintptr_t)range % HUGE_PAGE_BYTES);
     if (before) munmap(range, before);
     munmap(range + before + size, HUGE_PAGE_BYTES - before);
-    void *base = mmap(range + before, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    int kind = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
+    void *base = mmap(range + before, size, PROT_READ | PROT_WRITE, kind | MAP_FIXED, descriptor, 0);
     if (base != MAP_FAILED) return base;
     munmap(range + before, size);
     return NULL;
@@ -100,7 +101,7 @@ static int create_file(int64_t size) {
 
 /* Takes the descriptor, which is -1 after a failure. */
 static struct store *map_store(const struct plan *plan, int descriptor, int64_t size, struct error *error) {
-    void *base = descriptor < 0 ? NULL : map_aligned(descriptor, size);
+    void *base = descriptor < 0 ? NULL : store_map_aligned(descriptor, size);
     struct store *store = base ? malloc(sizeof *store) : NULL;
     struct store_pages *pages = store ? calloc(1, sizeof *pages + size / HUGE_PAGE_BYTES) : NULL;
     if (!pages || !(pages->shards = calloc(plan->shards, sizeof *pages->shards))) {

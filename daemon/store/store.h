@@ -20,6 +20,9 @@ struct store *store_create(const struct plan *plan, int64_t extra_bytes, struct 
 struct store *store_adopt(const struct plan *plan, int descriptor, int64_t size, bool huge, struct error *error);
 void store_destroy(struct store *store);
 
+/* Maps a file, or with -1 anonymous memory, at a multiple of HUGE_PAGE_BYTES. NULL on failure. */
+void *store_map_aligned(int descriptor, int64_t size);
+
 /* Backs a range with memory, in huge pages where the kernel grants them. Call it before the first write to the range,
  * from any thread. */
 void store_populate(struct store *store, int64_t offset, int64_t size);

@@ -21,6 +21,7 @@ ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
 pytest.register_assert_rewrite("harness", "drafters")
 
 from conversions import widen, with_every_expert  # noqa: E402
+from fd_store import FdStore  # noqa: E402
 from gateway import Gateway  # noqa: E402
 from harness import ONE_CORE, Daemon  # noqa: E402
 from model_files import write_folder  # noqa: E402
@@ -71,6 +72,13 @@ def start_daemon():
 def start_module_daemon():
     """Likewise, for a daemon that the tests of one file share."""
     yield from daemons()
+
+
+@pytest.fixture
+def fd_store(private_home, start_daemon):
+    fd_store = FdStore(private_home / "fd_store", start_daemon)
+    yield fd_store
+    fd_store.close()
 
 
 @pytest.fixture

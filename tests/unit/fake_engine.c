@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "daemon/model/kv_records.h"
+
 #include "proto/support/clock.h"
 
 struct fake_model fake;
@@ -189,6 +191,11 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
                 sizeof *fake.cache);
     if (fake.capacity.window)
         memmove(fake.window_cache[to.window_page], fake.window_cache[from.window_page], sizeof *fake.cache);
+}
+
+void model_expect_page(struct model *model, int32_t page) {
+    (void)model;
+    fake.lost[page] = false;
 }
 
 void model_release_page(struct model *model, int32_t page, bool kept) {

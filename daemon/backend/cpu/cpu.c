@@ -180,6 +180,22 @@ static const struct backend_operations operations = {
     .unpack_rows = cpu_unpack_rows,
 };
 
+/* `caches` may be NULL. */
+static void take_caches(struct arena *arena, const struct description *d, const struct plan *plan,
+                        struct layer_cache *caches) {
+    for (int layer = 0; layer < description_all_layers(d); layer++) {
+        if (plan->layer[layer].attention != DEVICE_HOST) continue;
+        struct layer_cache cache = workspace_take_cache(arena, d, plan, layer);
+        if (caches) caches[layer] = cache;
+    }
+}
+
+int64_t cpu_cache_bytes(const struct description *description, const struct plan *plan) {
+    struct arena arena = {0};
+    take_caches(&arena, description, plan, NULL);
+    return arena.used;
+}
+
 static int64_t lay_out(struct cpu *cpu) {
     const struct description *d = cpu->d;
     const struct plan *plan = cpu->setup.plan;
@@ -198,9 +214,7 @@ static int64_t lay_out(struct cpu *cpu) {
     cpu->marks = arena_take(&arena, experts);
     workspace_take_activations(&arena, d, &plan->capacity, &cpu->backend.activations);
     cpu_take_scratch(&arena, d, &plan->capacity, cpu->shards, cpu->setup.workers->count, &cpu->scratch);
-    for (int layer = 0; layer < description_all_layers(d); layer++)
-        if (plan->layer[layer].attention == DEVICE_HOST)
-            cpu->cache[layer] = workspace_take_cache(&arena, d, plan, layer);
+    take_caches(cpu->setup.cache ? &(struct arena){.base = cpu->setup.cache} : &arena, d, plan, cpu->cache);
     return arena.used;
 }
 

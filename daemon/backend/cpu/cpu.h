@@ -18,7 +18,10 @@ struct cpu_setup {
     const struct expert_table *experts;
     const atomic_bool *abandon; /* once it is set, operations skip their work */
     struct disk *disk;          /* if the plan has experts there */
+    char *cache;                /* optional: cpu_cache_bytes for the KV cache and the states */
 };
+
+int64_t cpu_cache_bytes(const struct description *description, const struct plan *plan);
 
 struct backend *cpu_create(const struct cpu_setup *setup, struct error *error);
 

@@ -28,12 +28,20 @@ bool cuda_finish(struct backend *backend, struct error *error) {
 }
 
 /* Several threads call this at once, so it leaves the queue alone. */
+static cudaError_t copy_and_wait(const struct cuda *cuda, cudaStream_t stream, const void *from, void *to, int64_t bytes) {
+    cudaError_t result = cudaSetDevice(cuda->ordinal);
+    if (result == cudaSuccess) result = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+    return result == cudaSuccess ? cudaStreamSynchronize(stream) : result;
+}
+
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error) {
     const struct cuda *cuda = (const struct cuda *)backend;
-    return explain(cuda, cudaSetDevice(cuda->ordinal), error) &&
-           explain(cuda, cudaMemcpyAsync(cuda->weights + offset, bytes, size, cudaMemcpyHostToDevice, cuda->copies),
-                   error) &&
-           explain(cuda, cudaStreamSynchronize(cuda->copies), error);
+    return explain(cuda, copy_and_wait(cuda, cuda->copies, bytes, cuda->weights + offset, size), error);
+}
+
+bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes) {
+    const struct cuda *cuda = (const struct cuda *)backend;
+    return copy_and_wait(cuda, cuda->kv_copies, from, to, bytes) == cudaSuccess;
 }
 
 char *cuda_pool_memory(struct backend *backend) {
@@ -111,6 +119,7 @@ static bool open_streams(struct cuda *cuda, struct error *error) {
     gpu_open_kernels(queue, cuda->ordinal);
     gpu_note(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking));
     gpu_note(queue, cudaStreamCreateWithFlags(&cuda->copies, cudaStreamNonBlocking));
+    gpu_note(queue, cudaStreamCreateWithFlags(&cuda->kv_copies, cudaStreamNonBlocking));
     gpu_note(queue, cudaEventCreateWithFlags(&cuda->uploaded, cudaEventDisableTiming));
     cuda_open_ring(cuda);
     cuda_open_side_streams(cuda);
@@ -169,6 +178,7 @@ void cuda_destroy(struct backend *backend) {
     cuda_close_misses(cuda);
     if (cuda->step_fetched) cudaEventDestroy(cuda->step_fetched);
     if (cuda->uploaded) cudaEventDestroy(cuda->uploaded);
+    if (cuda->kv_copies) cudaStreamDestroy(cuda->kv_copies);
     if (cuda->copies) cudaStreamDestroy(cuda->copies);
     if (cuda->queue.stream) cudaStreamDestroy(cuda->queue.stream);
     if (cuda->pinned_step) cudaFreeHost(cuda->pinned_step);

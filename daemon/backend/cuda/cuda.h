@@ -37,6 +37,7 @@ struct cuda {
     int device, ordinal; /* in the plan, and as CUDA numbers it */
     struct extents extents;
     struct gpu_queue queue;
+    cudaStream_t kv_copies; /* to and from the KV cache's tiers */
     cudaStream_t copies;
     cudaEvent_t uploaded; /* on that stream, after the latest batch of experts for the cache */
     struct side_stream {
@@ -175,6 +176,7 @@ struct backend *cuda_create(const struct description *description, const struct 
                             const struct expert_table *experts, struct error *error);
 void cuda_destroy(struct backend *backend);
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
+bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes);
 char *cuda_pool_memory(struct backend *backend);
 bool cuda_check(struct backend *backend, bool *busy, struct error *error);
 bool cuda_finish(struct backend *backend, struct error *error);

@@ -40,6 +40,7 @@ static bool create(struct backend *backend, void *ram, struct error *error) {
                              .state = calloc(pages, sizeof *kv->state),
                              .page_in_slot = calloc(slots, sizeof *kv->page_in_slot),
                              .copied = calloc(slots, sizeof *kv->copied),
+                             .moving = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
                              .changed = true};
     if (!kv->place || !kv->page_in || !kv->state || !kv->page_in_slot || !kv->copied)
         return fail(error, "out of memory");
@@ -96,12 +97,27 @@ static void copy_frame(struct cuda *cuda, const char *from, char *to) {
              cudaMemcpyAsync(to, from, cuda->kv->plan->frame_bytes, cudaMemcpyDefault, cuda->queue.stream));
 }
 
+static void expect(struct backend *backend, int32_t page) {
+    struct kv_page_state *state = &((struct cuda *)backend)->kv->state[page];
+    state->empty = state->saved = false;
+    cuda_forget_staged_kv((struct cuda *)backend);
+}
+
+static char *lock_page(struct backend *backend, int32_t page) {
+    struct kv_frames *kv = ((struct cuda *)backend)->kv;
+    pthread_rwlock_rdlock(&kv->moving);
+    return address_of(kv, page);
+}
+
+static void unlock_page(struct backend *backend) {
+    pthread_rwlock_unlock(&((struct cuda *)backend)->kv->moving);
+}
+
 static void copy(struct backend *backend, int32_t from, int32_t to) {
     struct cuda *cuda = cuda_of(backend);
     struct kv_frames *kv = cuda->kv;
     if (from != to) copy_frame(cuda, address_of(kv, from), address_of(kv, to));
-    kv->state[to].empty = kv->state[to].saved = false;
-    cuda_forget_staged_kv(cuda);
+    expect(backend, to);
 }
 
 /* A free slot, or that of a page in a frame. There is always one: RAM has a slot more than the fixed frames leave. */
@@ -190,15 +206,23 @@ static void move_pages(struct cuda *cuda) {
                                            cudaMemcpyHostToDevice, cuda->queue.stream));
 }
 
+static bool move_pages_and_wait(struct cuda *cuda, struct error *error) {
+    pthread_rwlock_wrlock(&cuda->kv->moving);
+    move_pages(cuda);
+    bool ok = cuda_finish(&cuda->backend, error);
+    pthread_rwlock_unlock(&cuda->kv->moving);
+    return ok;
+}
+
 static bool place(struct backend *backend, struct kv_room room, int64_t *used, struct error *error) {
     struct kv_frames *kv = ((struct cuda *)backend)->kv;
     bool moves = kv->changed || room.bytes != kv->room.bytes || room.for_prefill != kv->room.for_prefill ||
                  room.for_drafts != kv->room.for_drafts;
     kv->changed = false;
     kv->room = room;
-    if (moves) move_pages(cuda_of(backend));
+    bool ok = !moves || move_pages_and_wait(cuda_of(backend), error);
     *used = max64(kv->frames * kv->plan->frame_bytes, min64(kv->used_pages * kv->plan->frame_bytes, room.bytes));
-    return !moves || cuda_finish(backend, error);
+    return ok;
 }
 
 const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slots,
@@ -207,6 +231,9 @@ const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slot
                                                            .staging = staging,
                                                            .release = release,
                                                            .copy = copy,
+.expect = expect,
+.lock_page = lock_page,
+.unlock_page = unlock_page,
                                                            .place = place,
                                                            .begin_layer = cuda_begin_kv_layer,
                                                            .end_layer = cuda_end_kv_layer};

@@ -2,6 +2,8 @@
  * keeps its slot until another page needs that, so it may go back without a copy. */
 #pragma once
 
+#include <pthread.h>
+
 #include "daemon/backend/cuda/cuda.h"
 #include "kernels/cuda/kv_staging.h"
 
@@ -31,6 +33,8 @@ struct kv_frames {
     struct kv_page_state *state; /* [pages] */
     int32_t *page_in_slot;       /* [slots] */
     int next_slot;
+    /* Written while pages move, and read while another thread copies one. The writer goes first, as a pass waits. */
+    pthread_rwlock_t moving;
 
     bool changed; /* since the pages were placed */
     struct kv_room room;

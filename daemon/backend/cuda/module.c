@@ -32,6 +32,7 @@ const struct gpu_module kmoe_cuda_module = {
     .unregister_store = cuda_unregister_store,
     .create = cuda_create,
     .upload = cuda_upload,
+    .copy_aside = cuda_copy_aside,
     .pool_memory = cuda_pool_memory,
     .kv = &cuda_kv_page_operations,
     .slots = &cuda_expert_slots,

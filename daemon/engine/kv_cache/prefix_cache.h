@@ -7,7 +7,7 @@
 
 struct kv_cache {
     struct model *model;
-    int window;
+    int window, drafter_window;
     bool prefix_caching;
     struct page_pool pool, window_pool;
     struct prefix_entry *entries; /* [prefix_entry_count] */
@@ -16,7 +16,9 @@ struct kv_cache {
     int32_t *buckets;             /* [pool.count]: likewise, the first entry with that hash */
     int32_t *drafter_ends;        /* [pool.count]: the drafter's position after its rows in a page; 0 if it has none */
     struct drafter_windows drafter_windows;
-    uint64_t seed, serials;
+    uint64_t seed;
+    struct kv_identity identity; /* of the model, from which those of pages follow */
+    struct tiers *tiers;         /* or NULL */
     struct branch_points branch_points;
     struct states states;
 };
@@ -24,12 +26,24 @@ struct kv_cache {
 /* False for lack of memory. Either way, call kv_cache_free. */
 bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct capacity *capacity, bool prefix_caching);
 void kv_cache_free(struct kv_cache *cache);
+/* Before the first job. The prefix cache starts with what an earlier daemon has left in the pool. False for lack of
+ * memory. */
+bool kv_cache_use_tiers(struct kv_cache *cache, struct tiers *tiers, const struct kv_identity *identity);
 
 /* How many available pages it takes for a job to have room for `tokens`, after kv_cache_match_prefix. */
 int kv_cache_pages_needed(const struct kv_cache *cache, const struct job *job, int tokens);
 
 /* How many tokens of a job that holds no pages kv_cache_match_prefix would pass, in whole pages. */
 int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job);
+
+/* For a job that holds nothing: matches its prefix, and gives it room for the rest. It may then be restoring. */
+void kv_cache_admit(struct kv_cache *cache, struct job *job);
+
+/* Such a job holds its pages, but cannot run while they move to or from the tiers. The engine is woken when they have,
+ * and the next kv_cache_match_prefix ends it. */
+static inline bool kv_cache_is_restoring(const struct job *job) {
+    return job->kv.restore;
+}
 
 /* Looks up the prefix cache: advances job->computed over cached pages that have the job's tokens, up to the first
  * position whose logits are wanted. */
@@ -54,3 +68,9 @@ void kv_cache_commit(struct kv_cache *cache, struct job *job);
 
 /* Commits, and releases all the job's pages. It has then computed nothing. */
 void kv_cache_release(struct kv_cache *cache, struct job *job);
+
+/* In each step, once the batch is filled: starts to copy new pages to the tiers, and waits for any copy of a state that
+ * the passes will overwrite. */
+void kv_cache_write_through(struct kv_cache *cache, const struct job_list *jobs);
+/* After the last step: waits until the tiers have all that they should of these jobs and of earlier ones. */
+void kv_cache_flush(struct kv_cache *cache, const struct job_list *jobs);

@@ -39,7 +39,7 @@ void states_free(struct states *states) {
     free(states->checkpoints);
 }
 
-static void release_slot(struct states *states, int32_t slot) {
+void states_release_slot(struct states *states, int32_t slot) {
     if (slot != NO_STATE) page_pool_release(&states->pool, slot, states->owners[slot] ? PAGE_EVICT_LAST : PAGE_FREE);
 }
 
@@ -89,14 +89,14 @@ static int32_t least_worth(const struct states *states) {
     return victim;
 }
 
-static int32_t take(struct states *states) {
+int32_t states_take(struct states *states) {
     if (!states->pool.free_count) page_pool_refresh(&states->pool, least_worth(states), PAGE_EVICT_FIRST);
     int32_t slot = page_pool_take(&states->pool);
     unlink_slot(states, slot);
     return slot;
 }
 
-static void link_slot(struct states *states, int32_t slot, int32_t entry) {
+void states_link(struct states *states, int32_t slot, int32_t entry) {
     states->of_entry[entry] = slot + 1;
     states->owners[slot] = entry + 1;
     states->checkpoints[slot] = (struct state_checkpoint){.parent = NO_STATE, .used = states->serials};
@@ -141,7 +141,7 @@ static void take_over_tips(struct states *states, const struct job *job) {
 
 void states_resume(struct states *states, struct job *job, int32_t entry) {
     if (!states->pool.count) return;
-    release_slot(states, job->states.slot);
+    states_release_slot(states, job->states.slot);
     page_pool_hold(&states->pool, job->states.slot = states->of_entry[entry] - 1);
     number_job(states, job);
     take_over_tips(states, job);
@@ -150,7 +150,7 @@ void states_resume(struct states *states, struct job *job, int32_t entry) {
 
 void states_keep_current(struct states *states, const struct job *job, int32_t entry) {
     if (!states->pool.count) return;
-    link_slot(states, job->states.slot, entry);
+    states_link(states, job->states.slot, entry);
     touch_tail(states, job);
 }
 
@@ -197,11 +197,11 @@ static void plan_saves(struct states *states, struct job *job, struct batch_sequ
             caching && end % PAGE_TOKENS == 0 && (is_likely_branch(job, end) || end + PAGE_TOKENS > last || spaced);
         if (end < job->count && (!checkpoint || states->spare <= 0)) continue;
         states->spare--;
-        job->states.saves[job->states.save_count++] = (struct state_save){end, take(states)};
+        job->states.saves[job->states.save_count++] = (struct state_save){end, states_take(states)};
     }
     sequence->state = job->states.slot;
     bool in_place = may_overwrite(states, job);
-    job->states.saves[job->states.save_count++] = (struct state_save){last, in_place ? job->states.slot : take(states)};
+    job->states.saves[job->states.save_count++] = (struct state_save){last, in_place ? job->states.slot : states_take(states)};
     if (in_place) job->states.slot = NO_STATE;
     sequence->saves = job->states.saves;
     sequence->save_count = job->states.save_count;
@@ -231,7 +231,7 @@ int states_plan_long(struct states *states, struct job *job, struct batch_sequen
 static void keep_checkpoint(struct states *states, struct job *job, struct state_save save) {
     int32_t page = job->kv.pages[save.end / PAGE_TOKENS - 1];
     if (states->of_entry[page]) return;
-    link_slot(states, save.slot, page);
+    states_link(states, save.slot, page);
     touch_prefix(states, job);
     int32_t earlier = job->states.last_checkpoint
                           ? states->of_entry[job->kv.pages[job->states.last_checkpoint / PAGE_TOKENS - 1]] - 1
@@ -244,7 +244,7 @@ static void keep_checkpoint(struct states *states, struct job *job, struct state
 
 void states_commit(struct states *states, struct job *job) {
     if (job->states.save_count && job->states.saves[0].end <= job->computed) {
-        release_slot(states, job->states.slot);
+        states_release_slot(states, job->states.slot);
         job->states.slot = NO_STATE;
     }
     for (const struct state_save *save = job->states.saves; save < job->states.saves + job->states.save_count; save++) {
@@ -253,14 +253,14 @@ void states_commit(struct states *states, struct job *job) {
         if (save->end == job->computed)
             job->states.slot = save->slot;
         else
-            release_slot(states, save->slot);
+            states_release_slot(states, save->slot);
     }
     job->states.save_count = 0;
 }
 
 void states_release(struct states *states, struct job *job) {
     if (states->pool.count) touch_prefix(states, job);
-    release_slot(states, job->states.slot);
+    states_release_slot(states, job->states.slot);
     job->states.slot = NO_STATE;
     job->states.last_checkpoint = job->states.branch_point = 0;
 }

@@ -40,6 +40,12 @@ static inline bool states_allow_resuming(const struct states *states, int32_t en
     return !states->pool.count || states->of_entry[entry];
 }
 
+/* A slot that the caller then holds; a checkpoint may be evicted for it. One must be available. */
+int32_t states_take(struct states *states);
+/* A slot that the caller holds becomes the checkpoint of an entry that has none. */
+void states_link(struct states *states, int32_t slot, int32_t entry);
+void states_release_slot(struct states *states, int32_t slot);
+
 /* The job resumes from the entry's checkpoint. */
 void states_resume(struct states *states, struct job *job, int32_t entry);
 /* The job's current state becomes the checkpoint of a new entry. */

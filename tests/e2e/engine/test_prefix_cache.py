@@ -34,7 +34,8 @@ def test_after_another_prompt_only_a_new_turn_is_computed(start_daemon, without_
 def test_interleaved_conversations_match_their_runs_alone_while_the_prefix_cache_evicts(
     start_daemon, without_ties, case
 ):
-    client = start_daemon(without_ties(case.model), *ONE_CORE, "--ctx", 256, "--cache-tokens", 448).client
+    sizes = ("--ctx", 256, "--cache-tokens", 448, "--cache-ram", 0)
+    client = start_daemon(without_ties(case.model), *ONE_CORE, *sizes).client
     talks, turns = [random_tokens(case, seed, 100) for seed in range(3)], []
     for turn in range(9):
         prompt = talks[turn % 3] + random_tokens(case, 10 + turn, 30)

@@ -1,12 +1,11 @@
 """KV pages, staging and cached experts share a GPU's memory, and KV pages move to RAM and back."""
 
-import bisect
 import json
 
 import numpy as np
 import pytest
 from clocked import dry_run, write_shape
-from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, start_emulated
+from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, least_vram, pools, start_emulated
 from harness import load_case, load_family, logits_error
 from model_configs import CONFIGS
 from model_shapes import write_model
@@ -29,21 +28,6 @@ def start(start_daemon, tmp_path):
         return start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, **settings)
 
     return start_one
-
-
-def pools(plan):
-    return [device["pool"] for device in plan["devices"][1:]]
-
-
-def least_vram(model, flags, enough, unit=1 << 10):
-    """The least --vram whose plan has all attention on GPUs and is `enough`."""
-
-    def serves(size):
-        plan = make_plan(model, *flags, "--vram", size, refusable=True)
-        return bool(plan) and all(layer["attention"] != "cpu" for layer in plan["layers"]) and enough(plan)
-
-    sizes = range(unit << 6, unit << 16, unit)
-    return sizes[bisect.bisect(sizes, False, key=serves)]
 
 
 def experts_in_ram(folder, prefill_device="cpu"):

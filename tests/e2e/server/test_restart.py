@@ -6,19 +6,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from fd_store import FdStore
 from gpus import PROGRAMS, placed
 from harness import ONE_CORE, PATIENCE, Refused, load_case, pb, wait_until
 from noise_model import write_noise_model
 
 CASE = load_case("deepseek-v3")
-
-
-@pytest.fixture
-def fd_store(private_home, start_daemon):
-    fd_store = FdStore(private_home / "fd_store", start_daemon)
-    yield fd_store
-    fd_store.close()
 
 
 def answer_and_kill(daemon):

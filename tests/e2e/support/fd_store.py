@@ -8,32 +8,39 @@ from harness import wait_until
 
 
 class FdStore:
-    """Takes notices, keeps the descriptor that one hands over, and passes it to the next daemon."""
+    """Takes notices, keeps the descriptors that they hand over, and passes them to the next daemon."""
 
     def __init__(self, path, start_daemon):
         self.path, self.start_daemon = path, start_daemon
-        self.kept, self.events = None, []
+        self.files, self.events = {}, []
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind(str(path))
         self.thread = threading.Thread(target=self.listen, daemon=True)
         self.thread.start()
 
+    @property
+    def kept(self):
+        return self.files.get("weights")
+
     def listen(self):
         while (notice := socket.recv_fds(self.socket, 8192, 1))[0]:
             lines, descriptors = notice[0].decode().splitlines(), notice[1]
-            if "FDSTORE=1" in lines and self.kept is None:
-                self.kept = descriptors.pop()
+            name = next((line.removeprefix("FDNAME=") for line in lines if line.startswith("FDNAME=")), None)
+            if "FDSTORE=1" in lines and name not in self.files:
+                self.files[name] = descriptors.pop()
             if "FDSTOREREMOVE=1" in lines:
-                descriptors, self.kept = [self.kept], None
+                descriptors = [self.files.pop(name)]
             for descriptor in descriptors:
                 os.close(descriptor)
-            self.events += [line[:-2] for line in lines if line in ("FDSTORE=1", "FDSTOREREMOVE=1", "READY=1")]
+            if name in (None, "weights"):
+                self.events += [line[:-2] for line in lines if line in ("FDSTORE=1", "FDSTOREREMOVE=1", "READY=1")]
 
     def start(self, model, *flags, **keywords):
-        """Afterwards, `events` has what this daemon told."""
+        """Afterwards, `events` has what this daemon told of its weights and its state."""
         self.events = []
-        passing = f'LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=weights exec "$@" 3<>/proc/{os.getpid()}/fd/{self.kept}'
-        prefix = () if self.kept is None else ("sh", "-c", passing, "sh")
+        files = " ".join(f"{3 + i}<>/proc/{os.getpid()}/fd/{kept}" for i, kept in enumerate(self.files.values()))
+        passing = f'LISTEN_PID=$$ LISTEN_FDS={len(self.files)} LISTEN_FDNAMES={":".join(self.files)} exec "$@" {files}'
+        prefix = ("sh", "-c", passing, "sh") if self.files else ()
         daemon = self.start_daemon(model, *flags, env={"NOTIFY_SOCKET": str(self.path)}, prefix=prefix, **keywords)
         wait_until(lambda: "READY" in self.events or not keywords.get("wait", True))
         return daemon
@@ -43,5 +50,5 @@ class FdStore:
         self.thread.join()
         self.socket.close()
         self.path.unlink()
-        if self.kept is not None:
-            os.close(self.kept)
+        for descriptor in self.files.values():
+            os.close(descriptor)

@@ -1,5 +1,6 @@
 """The GPUs that GPU tests run on: emulated ones or, with KMOE_TEST_GPUS=real, this machine's."""
 
+import bisect
 import functools
 import json
 import os
@@ -44,6 +45,21 @@ def placed(model, gpus, share, *flags):
         return small
     # This model's experts are so small that they all fit in the room for its KV pages and staging.
     return (*flags, "--vram", "1G", "--rules", Path(__file__).with_name("even_experts_in_ram.yaml"))
+
+
+def pools(plan):
+    return [device["pool"] for device in plan["devices"][1:]]
+
+
+def least_vram(model, flags, enough, unit=1 << 10):
+    """The least --vram whose plan has all attention on GPUs and is `enough`."""
+
+    def serves(size):
+        plan = make_plan(model, *flags, "--vram", size, refusable=True)
+        return bool(plan) and all(layer["attention"] != "cpu" for layer in plan["layers"]) and enough(plan)
+
+    sizes = range(unit << 6, unit << 16, unit)
+    return sizes[bisect.bisect(sizes, False, key=serves)]
 
 
 def device_rule(name, **devices):

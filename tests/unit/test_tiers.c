@@ -1,0 +1,284 @@
+/* The KV cache's tiers, under the fake model: what they restore, and that a crash leaves nothing half written. */
+/* Marker: threads */
+#include <semaphore.h>
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "daemon/engine/kv_cache/tiers/tiers.h"
+#include "tests/unit/fake_engine.h"
+
+enum { ROWS = sizeof *fake.cache, AMPLE_RECORDS = 1024, AGENTS = 8 };
+
+static struct ram_tier ram;
+static struct tiers *tiers;
+static struct {
+    bool holds_loads; /* until `loads` is posted */
+    sem_t loads;
+    int saves_to_live; /* if not 0, the process dies in the middle of this save */
+    int fail_every, copies;
+} faults;
+
+static void copy_part(struct record_copy *copy, void *pool, size_t bytes) {
+    memcpy(copy->to_pool ? pool : copy->bytes, copy->to_pool ? copy->bytes : pool, bytes);
+    copy->bytes += bytes;
+}
+
+static bool copy_record(void *context, struct record_copy copy) {
+    (void)context;
+    bool fails = faults.fail_every && ++faults.copies % faults.fail_every == 0;
+    bool dies = !copy.to_pool && faults.saves_to_live && !--faults.saves_to_live;
+    if (dies || (fails && !copy.to_pool)) memset(copy.bytes, 0x7F, sizeof(int32_t));
+    if (dies) raise(SIGKILL);
+    if (fails) return false;
+    if (copy.to_pool && faults.holds_loads) sem_wait(&faults.loads), sem_post(&faults.loads);
+    if (copy.kind == RECORD_PAGE) {
+        copy_part(&copy, fake.cache[copy.place], ROWS);
+        copy_part(&copy, fake.draft_sources[copy.place], ROWS);
+    } else if (copy.kind == RECORD_STATE) {
+        copy_part(&copy, &fake.states[copy.place], sizeof *fake.states);
+        copy_part(&copy, &fake.draft_states[copy.place], sizeof *fake.states);
+    } else {
+        copy_part(&copy, (copy.kind == RECORD_WINDOW ? fake.window_cache : fake.draft_windows)[copy.place], ROWS);
+    }
+    return true;
+}
+
+/* Every combination of these is tried. */
+enum { IN_RAM = 1, WINDOWS = 2, STATES = 4, DRAFTER = 8, VARIANTS = 16 };
+
+static const struct pool_access POOL = {{2L * ROWS, ROWS, ROWS, 2 * sizeof *fake.states}, .copy = copy_record};
+
+static void open_ram(int records, int inherited) {
+    struct ram_tier_setup setup = {records * mover_stored_bytes(ROWS), .lasting = true, .inherited = inherited};
+    struct error error;
+    for (int kind = 0; kind < RECORD_KINDS; kind++)
+        setup.record_bytes[kind] = mover_stored_bytes(POOL.record_bytes[kind]);
+    assert_true(ram_tier_open(&ram, &setup, &error));
+}
+
+/* With a pool for two conversations. */
+static void start_engine(int variant, void *catalogue) {
+    struct capacity capacity = {.context = CONTEXT,
+                                .pages = 2 * CONTEXT / PAGE_TOKENS,
+                                .chunk = 100,
+                                .sequences = 3,
+                                .window = variant & WINDOWS ? 50 : 0,
+                                .drafter_window = variant & DRAFTER ? 70 : 0,
+                                .states = variant & STATES ? 8 : 0};
+    struct tiers_setup setup = {POOL, variant & IN_RAM, .catalogue = catalogue, .ram = &ram};
+    struct error error;
+    for (enum record_kind kind = 0; kind < RECORD_KINDS; kind++)
+        setup.pool.places[kind] = capacity_places(&capacity, kind);
+    assert_non_null(tiers = tiers_create(&setup, &error));
+    start_with_drafter(capacity,
+                       (struct engine_setup){.prefix_caching = true, .tiers = tiers, .draft_tokens = !!(variant & DRAFTER)},
+                       fake_drafter(variant & DRAFTER ? FAKE_EAGLE : NO_DRAFTER));
+}
+
+static void stop_engine(void) {
+    finish(NULL);
+    tiers_destroy(tiers);
+    memset(&faults, 0, sizeof faults);
+}
+
+static void stop_all(void) {
+    stop_engine();
+    ram_tier_close(&ram);
+}
+
+static void run(struct client *client) {
+    while (client->job && engine_wait(engine)) step(1);
+    assert_int_equal(client->ending, ENDING_LENGTH);
+}
+
+/* Submits the conversation so far, and `added` tokens more. */
+static struct job *continue_talk(struct client *client, int added, int reply) {
+    static struct client before;
+    before = *client;
+    return submit_after(client, JOB_GENERATE, before.position + added, before.position + added + reply, &before,
+                        before.position);
+}
+
+/* The agents have 150 tokens afterwards, of which two pages are full. */
+static void begin_talks(struct client *agents) {
+    for (int i = 0; i < AGENTS; i++) submit(&agents[i], JOB_GENERATE, 140, 150), run(&agents[i]);
+}
+
+static void eight_agents_lose_nothing_in_a_pool_for_two(void **state) {
+    (void)state;
+    for (int variant = 0; variant < VARIANTS; variant++, stop_all()) {
+        static struct client agents[AGENTS];
+        open_ram(AMPLE_RECORDS, -1);
+        start_engine(variant, NULL);
+        begin_talks(agents);
+        for (int turn = 0; turn < 3 * AGENTS; turn++) {
+            struct client *agent = &agents[turn % AGENTS];
+            int full = (agent->position - 1) / PAGE_TOKENS * PAGE_TOKENS;
+            continue_talk(agent, 20, 15);
+            run(agent);
+            assert_int_equal(agent->usage.cached_tokens, full);
+            assert_int_equal(agent->usage.accepted_tokens, agent->usage.drafted_tokens);
+            assert_int_equal(agent->usage.drafted_tokens > 0, (variant & DRAFTER) != 0);
+        }
+        assert_int_equal(fake.gaps, 0);
+    }
+}
+
+static void a_repeated_request_gets_its_tail_back_and_another_salt_nothing(void **state) {
+    (void)state;
+    for (int variant = 0; variant < VARIANTS; variant++, stop_all()) {
+        static struct client first, again, others[AGENTS];
+        open_ram(AMPLE_RECORDS, -1);
+        start_engine(variant, NULL);
+        int prompt = variant % 3 ? 150 : 30;
+        submit(&first, JOB_GENERATE, prompt, 200)->sampling.seeded = true;
+        run(&first);
+        for (char salt = 1; salt >= 0; salt--) {
+            begin_talks(others);
+            struct job *job = submit_after(&again, JOB_GENERATE, prompt, 200, &first, prompt);
+            job->sampling.seeded = true;
+            job->salt = (struct salt){salt, {salt}};
+            run(&again);
+            assert_int_equal(again.usage.cached_tokens, salt ? 0 : prompt - 1);
+        }
+    }
+}
+
+static void a_reply_goes_on_while_another_is_restored(void **state) {
+    (void)state;
+    for (int variant = 0; variant < DRAFTER; variant++, stop_all()) {
+        static struct client agents[AGENTS], other;
+        open_ram(AMPLE_RECORDS, -1);
+        start_engine(variant, NULL);
+        begin_talks(agents);
+        submit(&other, JOB_GENERATE, 10, 60);
+        while (other.position == 10 && engine_wait(engine)) step(1);
+        mover_flush(tiers->mover);
+        sem_init(&faults.loads, 0, 0);
+        faults.holds_loads = true;
+        struct job *restoring = continue_talk(agents, 5, 5);
+        step(3);
+        assert_true(restoring->running && restoring->computed == 0 && other.position >= 14);
+        sem_post(&faults.loads);
+        run(agents);
+        run(&other);
+        assert_int_equal(agents->usage.cached_tokens, 128);
+    }
+}
+
+static void a_pool_in_ram_holds_nothing_twice(void **state) {
+    (void)state;
+    static struct client agents[AGENTS];
+    for (int in_ram = 0; in_ram < 2; in_ram++, stop_all()) {
+        open_ram(AMPLE_RECORDS, -1);
+        start_engine(in_ram, NULL);
+        begin_talks(agents);
+        for (int i = 0; i < AGENTS; i++) continue_talk(&agents[i], 5, 5), run(&agents[i]);
+        engine_flush(engine);
+        int64_t records = mover_count(tiers->mover).ram_bytes / mover_stored_bytes(ROWS);
+        assert_int_equal(records + (in_ram ? engine_statistics(engine).kept_pages : 0), 2 * AGENTS);
+    }
+}
+
+/* It repeats `earlier`'s prompt, or adds to a part of its conversation. */
+static void take_random_turn(struct client *agent, const struct client *earlier) {
+    bool repeats = earlier->prompt && lrand48() % 3 == 0;
+    memmove(agent->tokens, earlier->tokens, sizeof agent->tokens);
+    agent->position = repeats ? earlier->prompt : earlier->position % 180;
+    continue_talk(agent, repeats ? 0 : 1 + (int)(lrand48() % 70), 1 + (int)(lrand48() % 6))->sampling.seeded = lrand48() % 2;
+}
+
+/* The fake model checks every page and state that a pass reads. */
+static void crowds_cancellations_failures_and_a_small_tier_change_no_token(void **state) {
+    (void)state;
+    int64_t restored = 0;
+    for (int round = 0; round < 4 * VARIANTS; round++, stop_all()) {
+        static struct client agents[AGENTS];
+        int records = 1 + (int)(lrand48() % 60);
+        open_ram(records, -1);
+        start_engine(round % VARIANTS, NULL);
+        faults.fail_every = round % 3 ? 0 : 7;
+        memset(agents, 0, sizeof agents);
+        for (int turn = 0; turn < 400; turn++) {
+            struct client *agent = &agents[lrand48() % AGENTS];
+            if (agent->job && lrand48() % 8 == 0) agent->job->cancelled = true;
+            if (!agent->job) take_random_turn(agent, lrand48() % 4 ? agent : agents);
+            if (lrand48() % 2) mover_flush(tiers->mover);
+            step(1);
+            assert_true(mover_count(tiers->mover).ram_bytes <= records * mover_stored_bytes(ROWS));
+        }
+        restored += mover_count(tiers->mover).pages_from_ram;
+    }
+    assert_true(restored > 100);
+}
+
+static void the_next_engine_adopts_the_pool_and_the_tier(void **state) {
+    (void)state;
+    for (int variant = IN_RAM; variant < VARIANTS; variant += 2, stop_all()) {
+        static struct client agents[AGENTS];
+        static struct fake_model pool;
+        static struct catalogue_cell catalogue[2 * RECORD_KINDS * MAX_PAGES];
+        memset(catalogue, 0, sizeof catalogue);
+        open_ram(AMPLE_RECORDS, -1);
+        start_engine(variant, catalogue);
+        begin_talks(agents);
+        step(1);
+        int descriptor = dup(ram.memory.descriptor);
+        stop_all();
+        pool = fake;
+        open_ram(AMPLE_RECORDS, descriptor);
+        close(descriptor);
+        start_engine(variant, catalogue);
+        fake = pool;
+        assert_true(engine_statistics(engine).kept_pages >= 4);
+        for (struct client *agent = agents + AGENTS; agent-- > agents;) {
+            continue_talk(agent, 5, 5);
+            run(agent);
+            assert_int_equal(agent->usage.cached_tokens, 128);
+            assert_int_equal(agent->usage.accepted_tokens, agent->usage.drafted_tokens);
+            if (agent == agents + AGENTS - 1) assert_int_equal(mover_count(tiers->mover).pages_from_ram, 0);
+        }
+    }
+}
+
+/* The tier is full, so the save that is cut short has overwritten an older record. */
+static void a_record_that_a_crash_left_half_written_is_not_used(void **state) {
+    (void)state;
+    enum { RECORDS = 6 };
+    for (int saves = 1; saves <= 2 * AGENTS; saves++, stop_all()) {
+        static struct client agents[AGENTS];
+        int status;
+        open_ram(RECORDS, -1);
+        srand48(saves);
+        pid_t child = fork();
+        if (!child) {
+            start_engine(0, NULL);
+            faults.saves_to_live = saves;
+            for (int i = 0; i < AGENTS; i++) submit(&agents[i], JOB_GENERATE, 140, 150), run(&agents[i]), engine_flush(engine);
+            _exit(1);
+        }
+        assert_true(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        int descriptor = dup(ram.memory.descriptor);
+        ram_tier_close(&ram);
+        open_ram(AMPLE_RECORDS, descriptor);
+        close(descriptor);
+        assert_in_range(ram.record_bytes / mover_stored_bytes(ROWS), min64(saves - 1, RECORDS - 2), min64(saves, RECORDS) - 1);
+        start_engine(0, NULL);
+        begin_talks(agents);
+        if (saves > 2) assert_int_equal(agents[(saves - 1) / 2 - 1].usage.cached_tokens, 128);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(eight_agents_lose_nothing_in_a_pool_for_two),
+        cmocka_unit_test(a_repeated_request_gets_its_tail_back_and_another_salt_nothing),
+        cmocka_unit_test(a_reply_goes_on_while_another_is_restored),
+        cmocka_unit_test(a_pool_in_ram_holds_nothing_twice),
+        cmocka_unit_test(crowds_cancellations_failures_and_a_small_tier_change_no_token),
+        cmocka_unit_test(the_next_engine_adopts_the_pool_and_the_tier),
+        cmocka_unit_test(a_record_that_a_crash_left_half_written_is_not_used),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

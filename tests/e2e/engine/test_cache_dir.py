@@ -44,7 +44,9 @@ def text(seed, count):
 
 
 def say(daemon, prompt, salt=b""):
+    """It is greedy in effect. A request that is so by its settings would leave a record for its last page too."""
     fields = {"tokens": prompt, "max_tokens": 8, "ignore_eos": True, "logprobs": True}
+    fields["sampling"] = {"temperature": 1e-6}
     return daemon.client.collect_generated(daemon.client.send(generate=fields, cache_salt=salt))
 
 
@@ -186,7 +188,10 @@ def test_salts_hold_across_a_restart(start, records):
 
 
 def test_the_limit_holds_and_the_oldest_conversation_loses_its_end_first(start, records):
-    old = leave(start())
+    daemon = start()
+    begin(daemon)
+    wait_until(lambda: daemon.client.status().cache_folder.records == PAGES)
+    old = leave(daemon)
     limit = (PAGES + 1) * records()[0].stat().st_size
     new = leave(start("--cache-disk", limit), 1)
     assert sum(path.stat().st_size for path in records()) == limit

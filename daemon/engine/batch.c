@@ -16,6 +16,11 @@ static bool is_replying(const struct job *job) {
     return job->kind == JOB_GENERATE && job->count > job->prompt_count && job->computed + 1 == job->count;
 }
 
+/* One that was preempted may have only its last token left in its long pass. */
+static bool has_reply(const struct scheduler *scheduler, const struct job *job) {
+    return can_run(job) && is_replying(job) && job != scheduler->long_pass.job;
+}
+
 static bool awaits_owner(const struct job *job) {
     return job->awaits_mask || job->guide.pending;
 }
@@ -23,7 +28,7 @@ static bool awaits_owner(const struct job *job) {
 static bool any_reply(const struct scheduler *scheduler, bool ready_only) {
     const struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (can_run(job) && is_replying(job) && !(ready_only && awaits_owner(job))) return true;
+        if (has_reply(scheduler, job) && !(ready_only && awaits_owner(job))) return true;
     }
     return false;
 }
@@ -63,7 +68,7 @@ static int add_replies(struct scheduler *scheduler) {
     int room = scheduler->capacity.chunk, spare = room - scheduler->running;
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!room || !can_run(job) || !is_replying(job)) continue;
+        if (!room || !has_reply(scheduler, job)) continue;
         int max_drafts = (int)min64(job->speculation.count, states_max_drafts(&scheduler->cache.states));
         int drafts = (int)max64(min64(max_drafts, spare), 0);
         memcpy(job->tokens + job->count, job->speculation.drafts, drafts * sizeof *job->tokens);
@@ -174,7 +179,7 @@ static bool has_work(struct scheduler *scheduler) {
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (!can_run(job) || awaits_owner(job)) continue;
-        if (is_replying(job) || (has_prompt(job) && tokens_wanted(scheduler, job, 1))) return true;
+        if (has_reply(scheduler, job) || (has_prompt(job) && tokens_wanted(scheduler, job, 1))) return true;
     }
     return false;
 }

@@ -17,7 +17,8 @@ static int tokens_to_take(const struct scheduler *scheduler, const struct job *j
     const struct capacity *capacity = &scheduler->capacity;
     int position = job->computed;
     if (capacity->window)
-        wanted = (int)min64(wanted, common_prefix_awaited(&scheduler->jobs, job, position + capacity->chunk) - position);
+        wanted =
+            (int)min64(wanted, common_prefix_awaited(&scheduler->jobs, job, position + capacity->chunk) - position);
     int64_t equal = round_up(ceil_div(wanted, ceil_div(wanted, capacity->long_pass)), PAGE_TOKENS);
     int count = (int)min64(min64(equal, capacity->long_pass), wanted);
     return scheduler_has_replies(scheduler) ? time_share_fit_long_pass(&scheduler->time_share, count, position) : count;
@@ -111,12 +112,12 @@ static bool goes_on(void *context, int layer) {
 }
 
 /* Each chunk is the batch in turn. The job may end in any of them, and with it the long pass. Outputs take long, so
- * other jobs get a pass after a chunk that has some, and replies after any. */
+ * other jobs get a pass after a chunk that has some, and replies whenever they are owed time. */
 static bool report_chunks(struct engine *engine, bool shared, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     struct scheduled_long_pass *pass = &scheduler->long_pass;
     struct state_save saves[MAX_STATE_SAVES + 1];
-    while (pass->job && !pass->job->cancelled) {
+    for (double first_began = clock_seconds(); pass->job && !pass->job->cancelled;) {
         double began = clock_seconds();
         int chunk = pass->chunks_done++;
         scheduler->batch_count = 1;
@@ -128,8 +129,9 @@ static bool report_chunks(struct engine *engine, bool shared, struct error *erro
             return false;
         engine_count_prefill(engine, 0, 1, clock_seconds() - began);
         if (pass->job && pass->chunks_done == pass->size.chunks) long_pass_end(scheduler);
-        if (scheduler_has_replies(scheduler) || (scheduler->batch[0].outputs && (shared || engine_is_woken(engine))))
-            break;
+        bool owes = time_share_owed_after(&scheduler->time_share, clock_seconds() - first_began) > 0;
+        if (owes && scheduler_has_replies(scheduler)) break;
+        if (scheduler->batch[0].outputs && (shared || engine_is_woken(engine))) break;
     }
     return true;
 }

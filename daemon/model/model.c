@@ -40,9 +40,10 @@ static bool take_dispatch_memory(struct model *model, struct error *error) {
 
 static bool create_host(struct model *model, struct error *error) {
     const struct model_setup *s = &model->setup;
-    model->backend[DEVICE_HOST] = cpu_create(&(struct cpu_setup){s->description, s->plan, s->workers, s->kernels,
-                                                                 s->host_weights, s->experts, &model->failed, s->disk, s->host_cache},
-                                             error);
+    model->backend[DEVICE_HOST] =
+        cpu_create(&(struct cpu_setup){s->description, s->plan, s->workers, s->kernels, s->host_weights, s->experts,
+                                       &model->failed, s->disk, s->host_cache},
+                   error);
     return model->backend[DEVICE_HOST];
 }
 

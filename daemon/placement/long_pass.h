@@ -1,5 +1,6 @@
 /* The memory of a long pass: more tokens of one prompt than a chunk, which go through the model layer by layer, so that
- * a streamed expert crosses the bus once for them all. On the host alone it is one chunk, which replies can interrupt. */
+ * a streamed expert crosses the bus once for them all. On the host alone it is one chunk, which replies can interrupt.
+ */
 #pragma once
 
 #include "daemon/placement/workspace.h"

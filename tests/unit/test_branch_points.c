@@ -63,7 +63,7 @@ static void a_new_conversation_finds_the_system_prompt(void **state) {
         talk.tokens[SYSTEM] = eos_id;
         go_on(&talk, SYSTEM + 1, QUESTION);
         loop_over_tools(&talk, STEPS, RESULT);
-        assert_int_equal(go_on(&talk, SYSTEM + 5, QUESTION), SYSTEM / PAGE_TOKENS * PAGE_TOKENS);
+        assert_int_equal(go_on(&talk, SYSTEM + 2, QUESTION), SYSTEM / PAGE_TOKENS * PAGE_TOKENS);
     }
 }
 

@@ -67,10 +67,14 @@ int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job)
     return find_match(cache, job).end * PAGE_TOKENS;
 }
 
-/* Whether a request that resumes at one of the job's likely branch points sees this page through its window. */
+/* Whether a request that resumes at a likely branch point in the job's tokens sees this page through its window. */
 static bool is_in_branch_window(const struct kv_cache *cache, const struct job *job, int index) {
-    for (int end = (index + 1) * PAGE_TOKENS; window_start(cache, end) <= index; end += PAGE_TOKENS)
+    for (int end = (index + 1) * PAGE_TOKENS; window_start(cache, end) <= index; end += PAGE_TOKENS) {
+        int last = end / PAGE_TOKENS - 1;
         if (branch_points_kind_at(job, end) != BRANCH_NONE) return true;
+        if (last < job->kv.cached_pages && cache->branch_points.of_page[job->kv.pages[last]].kind >= BRANCH_TURN)
+            return true;
+    }
     int turn = job->prompt_count / PAGE_TOKENS;
     return index <= turn && index >= window_start(cache, (turn - 1) * PAGE_TOKENS);
 }

@@ -19,8 +19,11 @@ enum {
 };
 
 /* That a request resumes at a checkpoint, where a tip's is 1. */
-static const double CHANCES[] = {
-    [BRANCH_NONE] = 1.0 / 64, [BRANCH_STEP] = 1.0 / 32, [BRANCH_FORK] = 1.0 / 4, [BRANCH_TURN] = 1, [BRANCH_SHARED] = 1};
+static const double CHANCES[] = {[BRANCH_NONE] = 1.0 / 64,
+                                 [BRANCH_STEP] = 1.0 / 32,
+                                 [BRANCH_FORK] = 1.0 / 4,
+                                 [BRANCH_TURN] = 1,
+                                 [BRANCH_SHARED] = 1};
 
 bool states_init(struct states *states, const struct capacity *capacity, const struct branch_points *branch_points) {
     *states = (struct states){.pages = capacity->pages,
@@ -201,7 +204,8 @@ static void plan_saves(struct states *states, struct job *job, struct batch_sequ
     }
     sequence->state = job->states.slot;
     bool in_place = may_overwrite(states, job);
-    job->states.saves[job->states.save_count++] = (struct state_save){last, in_place ? job->states.slot : states_take(states)};
+    job->states.saves[job->states.save_count++] =
+        (struct state_save){last, in_place ? job->states.slot : states_take(states)};
     if (in_place) job->states.slot = NO_STATE;
     sequence->saves = job->states.saves;
     sequence->save_count = job->states.save_count;

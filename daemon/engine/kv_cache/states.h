@@ -25,11 +25,11 @@ struct states {
     int32_t *owners;       /* [pool.count]: likewise, that entry */
     struct state_checkpoint *checkpoints; /* [pool.count], for those with an owner */
     const struct branch_points *branch_points;
-    uint64_t serials;      /* of jobs */
-    int pages;             /* the capacity's */
-    int chunk;             /* likewise */
-    int spare;             /* slots that the batch being filled may spend on drafts and checkpoints */
-    int kept;              /* checkpoints that its drafts may not evict */
+    uint64_t serials; /* of jobs */
+    int pages;        /* the capacity's */
+    int chunk;        /* likewise */
+    int spare;        /* slots that the batch being filled may spend on drafts and checkpoints */
+    int kept;         /* checkpoints that its drafts may not evict */
 };
 
 /* False for lack of memory. Either way, call states_free. */

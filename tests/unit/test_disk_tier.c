@@ -87,7 +87,8 @@ static bool move_parts(struct disk_tier *in, int number, const struct iovec *par
     assert_int_not_equal(transfer.state, DISK_PENDING);
     int64_t wrong = at = 0;
     for (int i = 0; transfer.state == DISK_DONE && i < count; i++)
-        for (size_t j = 0; j < parts[i].iov_len; j++) wrong += ((uint8_t *)parts[i].iov_base)[j] != byte_of(number, at++);
+        for (size_t j = 0; j < parts[i].iov_len; j++)
+            wrong += ((uint8_t *)parts[i].iov_base)[j] != byte_of(number, at++);
     assert_int_equal(wrong, 0);
     return transfer.state == DISK_DONE;
 }

@@ -1,5 +1,6 @@
 /* The KV cache's disk tier, --cache-dir: records under keys, which outlast the daemon. It knows nothing of pages or
- * models. Its own threads do all the I/O. Any thread may call these, and only open, flush and close wait for the disk. */
+ * models. Its own threads do all the I/O. Any thread may call these, and only open, flush and close wait for the disk.
+ */
 #pragma once
 
 #include <stdatomic.h>

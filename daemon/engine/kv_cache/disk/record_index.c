@@ -54,9 +54,15 @@ static void drop(struct record_index *index, struct indexed_record *record) {
     free(record);
 }
 
+/* Another daemon's uses are heard of late, and out of order. */
 static void use(struct record_index *index, struct indexed_record *record, int64_t when) {
     TAILQ_REMOVE(&index->by_use, record, use_link);
-    TAILQ_INSERT_TAIL(&index->by_use, record, use_link);
+    struct indexed_record *before = TAILQ_LAST(&index->by_use, record_list);
+    while (before && before->used > when) before = TAILQ_PREV(before, record_list, use_link);
+    if (before)
+        TAILQ_INSERT_AFTER(&index->by_use, before, record, use_link);
+    else
+        TAILQ_INSERT_HEAD(&index->by_use, record, use_link);
     record->used = when;
     index->latest_use = max64(index->latest_use, when);
 }

@@ -7,13 +7,13 @@
 
 #include "proto/support/cache_folder.h"
 
-struct indexed_record;
+TAILQ_HEAD(record_list, indexed_record);
 
 struct record_index {
     pthread_mutex_t lock;
-    void *tree;                           /* for tsearch */
-    TAILQ_HEAD(, indexed_record) by_use;  /* the head is evicted first */
-    TAILQ_HEAD(, indexed_record) changed; /* touched or forgotten, and their files not yet */
+    void *tree;                 /* for tsearch */
+    struct record_list by_use;  /* the head is evicted first */
+    struct record_list changed; /* touched or forgotten, and their files not yet */
     int64_t records, bytes;
     int64_t latest_use; /* each use is later than this, even if the clock is set back */
 };
@@ -22,7 +22,8 @@ void record_index_init(struct record_index *index);
 void record_index_free(struct record_index *index);
 
 bool record_index_has(struct record_index *index, const struct disk_key *key);
-/* Both return false if it is absent. A forgotten record counts as absent, but its bytes count until its file is gone. */
+/* Both return false if it is absent. A forgotten record counts as absent, but its bytes count until its file is gone.
+ */
 bool record_index_touch(struct record_index *index, const struct disk_key *key);
 bool record_index_forget(struct record_index *index, const struct disk_key *key);
 

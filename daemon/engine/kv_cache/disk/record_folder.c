@@ -140,8 +140,9 @@ static void take_events(struct record_folder *folder) {
     }
 }
 
+/* With the mtime alone, inotify would report a write, and not IN_ATTRIB. */
 static void store_use(const struct record_folder *folder, const struct record_file *file) {
-    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {file->used / 1000000000, file->used % 1000000000}};
+    struct timespec used = {file->used / 1000000000, file->used % 1000000000}, times[] = {used, used};
     utimensat(folder->descriptor, record_name_of(&file->key).text, times, AT_SYMLINK_NOFOLLOW);
 }
 

@@ -13,7 +13,8 @@
 /* Raise the number when struct catalogue_cell changes, or the order of the host's arrays. */
 #define POOL_LAYOUT "kmoe KV pool 1"
 
-#define EXTEND(identity, ...) ((identity) = identity_extend(&(identity), (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__})))
+#define EXTEND(identity, ...)                                                                                          \
+    ((identity) = identity_extend(&(identity), (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__})))
 
 /* A CPU and a GPU need not lay a state out alike, so it matters which of them has each layer. */
 static struct kv_identity model_identity(const struct kv_tiers_setup *setup) {
@@ -72,7 +73,8 @@ static bool copy_record(void *context, struct record_copy copy) {
     return model_copy_record(*((struct kv_tiers *)context)->model, copy);
 }
 
-/* A memfd seldom gets huge pages unasked. Pages are first taken in rising order, so those below a full one are in use. */
+/* A memfd seldom gets huge pages unasked. Pages are first taken in rising order, so those below a full one are in use.
+ */
 static void collapse_up_to(void *context, int32_t page) {
     struct kv_tiers *kv = context;
     if (page < kv->collapsed_pages) return;
@@ -107,7 +109,8 @@ static void open_ram_tier(struct kv_tiers *kv, const struct kv_tiers_setup *setu
     struct ram_tier_setup ram = {setup->plan->cache_ram, .model = kv->identity, .lasting = setup->lasting,
                                  .inherited = kv->inherited[KEPT_KV_TIER]};
     struct error error;
-    for (int kind = 0; kind < RECORD_KINDS; kind++) ram.record_bytes[kind] = mover_stored_bytes(pool->record_bytes[kind]);
+    for (int kind = 0; kind < RECORD_KINDS; kind++)
+        ram.record_bytes[kind] = mover_stored_bytes(pool->record_bytes[kind]);
     if (!ram_tier_open(&kv->ram, &ram, &error))
         log_warning("the KV cache has no RAM tier: %s; --cache-ram 0 silences this", error.message);
 }
@@ -132,8 +135,10 @@ bool kv_tiers_open(struct kv_tiers *kv, const struct kv_tiers_setup *setup, stru
 void kv_tiers_hand_over(const struct kv_tiers *kv) {
     for (enum kept_file file = KEPT_KV_POOL; file < KEPT_FILES; file++) {
         const struct kept_memory *memory = memory_of(kv, file);
-        int cause = memory->base && memory->descriptor >= 0 && !memory->adopted ? fd_store_add(file, memory->descriptor) : 0;
-        if (cause) log_warning("cannot hand %s to systemd (%s), so a restart will lose it", name_of(file), strerror(cause));
+        int cause =
+            memory->base && memory->descriptor >= 0 && !memory->adopted ? fd_store_add(file, memory->descriptor) : 0;
+        if (cause)
+            log_warning("cannot hand %s to systemd (%s), so a restart will lose it", name_of(file), strerror(cause));
     }
 }
 

@@ -27,7 +27,10 @@ struct kv_tiers {
     int32_t collapsed_pages;
 };
 
-#define KV_TIERS_NONE {.inherited = {-1, -1, -1}}
+#define KV_TIERS_NONE                                                                                                  \
+    {                                                                                                                  \
+        .inherited = { -1, -1, -1 }                                                                                    \
+    }
 
 /* The memory that the inherited files take. */
 int64_t kv_tiers_inherited_bytes(const struct kv_tiers *kv);

@@ -255,8 +255,8 @@ static bool open_kv_tiers(struct instance *instance, const struct store_record *
 
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
-    if (!make_plan(instance, &record, error) || !open_kv_tiers(instance, &record, error) || !make_model(instance, &record, error) ||
-        !instance_fill_store(instance, error))
+    if (!make_plan(instance, &record, error) || !open_kv_tiers(instance, &record, error) ||
+        !make_model(instance, &record, error) || !instance_fill_store(instance, error))
         return false;
     if (!instance->status.adopted && !instance->cluster.link)
         fd_store_hand_over(instance->store, record, instance->counts.counts);

@@ -69,7 +69,8 @@ struct gpu_module {
     struct backend *(*create)(const struct description *description, const struct plan *plan, int device,
                               const struct expert_table *experts, struct error *error);
     bool (*upload)(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
-    /* For one other thread: copies to or from the GPU beside its queued work, and waits. False if the GPU has failed. */
+    /* For one other thread: copies to or from the GPU beside its queued work, and waits. False if the GPU has failed.
+     */
     bool (*copy_aside)(struct backend *backend, const void *from, void *to, int64_t bytes);
 
     /* The start of the GPU's pool, which follows its weights. */

@@ -33,9 +33,9 @@ struct kv_page_operations {
      * bytes that this takes, which are all of the room if some do not fit, and waits for the copies. */
     bool (*place)(struct backend *backend, struct kv_room room, int64_t *used, struct error *error);
 
-    /* In a pass, around a layer's token mixer, in which all but the last `attending` tokens only store their keys. With one token
-     * for each sequence, its kernels read and write the pages in RAM where they are. With more, what they read is
-     * staged in VRAM, where it stays until another layer's takes its place. */
+    /* In a pass, around a layer's token mixer, in which all but the last `attending` tokens only store their keys. With
+     * one token for each sequence, its kernels read and write the pages in RAM where they are. With more, what they
+     * read is staged in VRAM, where it stays until another layer's takes its place. */
     void (*begin_layer)(struct backend *backend, const struct step *step, int layer, int attending);
     void (*end_layer)(struct backend *backend);
 };

@@ -55,8 +55,8 @@ struct engine *engine_create(const struct engine_setup *setup, struct error *err
     TAILQ_INIT(&engine->inbox);
     bool ok = scheduler_init(&engine->scheduler, setup->model, setup->capacity,
                              (int)max64(PASS_LOGIT_BYTES / row_bytes, 1), setup->prefix_caching);
-    if (ok && use_tiers(engine) && speculation_init(engine) && engine->sampler && engine->rows && engine->scores && engine->counts &&
-        engine->new_counts) {
+    if (ok && use_tiers(engine) && speculation_init(engine) && engine->sampler && engine->rows && engine->scores &&
+        engine->counts && engine->new_counts) {
         publish_occupancy(engine, NULL);
         return engine;
     }

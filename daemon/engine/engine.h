@@ -27,9 +27,9 @@ struct engine_setup {
     bool prefix_caching;
     struct tiers *tiers;         /* optional, with prefix caching */
     struct kv_identity identity; /* with those: of all in the model that decides a page's bytes */
-    bool defers_experts; /* see model_defers_experts */
-    bool ngram;          /* a source of drafts. The other is the model's drafter */
-    bool on_gpus;        /* whose rounding depends on the number of rows anyway */
+    bool defers_experts;         /* see model_defers_experts */
+    bool ngram;                  /* a source of drafts. The other is the model's drafter */
+    bool on_gpus;                /* whose rounding depends on the number of rows anyway */
     /* Repeatable jobs take no drafts: a GPU's rounding depends on the number of rows in a pass, and the number of
      * drafts depends on measured times. */
     bool repeats_without_drafts;

@@ -26,7 +26,8 @@ struct job *job_create(enum job_kind kind, const int32_t *prompt, int prompt_cou
     job->kv.window_pages = calloc(ceil_div(limit, PAGE_TOKENS), sizeof *job->kv.pages);
     job->sampling.biases = calloc(bias_count + 1, sizeof *job->sampling.biases);
     job->stop_ids = calloc(stop_count + 1, sizeof *job->stop_ids);
-    if (!job->tokens || !job->kv.pages || !job->kv.identities || !job->kv.window_pages || !job->sampling.biases || !job->stop_ids) {
+    if (!job->tokens || !job->kv.pages || !job->kv.identities || !job->kv.window_pages || !job->sampling.biases ||
+        !job->stop_ids) {
         job_destroy(job);
         return NULL;
     }

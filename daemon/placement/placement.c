@@ -55,10 +55,8 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
     survey->topology.available /= 1 + request->neighbours;
     int64_t held = request->held_bytes + request->held_cache_bytes;
     survey->topology.available += held;
-    survey->topology.cgroup.memory_available +=
-        min64(held, INT64_MAX - survey->topology.cgroup.memory_available);
-    for (int s = 0; s < shards; s++)
-        survey->topology.nodes[survey->shard_nodes[s]].available += held / shards;
+    survey->topology.cgroup.memory_available += min64(held, INT64_MAX - survey->topology.cgroup.memory_available);
+    for (int s = 0; s < shards; s++) survey->topology.nodes[survey->shard_nodes[s]].available += held / shards;
     survey->problem = (struct problem){
         .description = request->description,
         .backends = request->backends,

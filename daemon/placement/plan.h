@@ -189,7 +189,7 @@ struct plan {
     uint8_t *holders;             /* [layers][experts]; NULL if the store holds all */
     struct cached_expert *cached; /* [layers][experts], or NULL */
     struct holder_plan holder[HOLDERS];
-    int64_t pinned; /* so many of the store's first bytes are to be pinned for the GPUs */
+    int64_t pinned;    /* so many of the store's first bytes are to be pinned for the GPUs */
     int64_t cache_ram; /* the most that the KV cache's RAM tier takes, beside the host's total */
     struct rates rates;
 };

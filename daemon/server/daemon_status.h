@@ -14,7 +14,7 @@ struct daemon_status {
     bool vocab_only, ready;
     struct disk_tier *disk_tier; /* with --cache-dir */
     struct tiers *tiers;         /* of the KV cache, if it has any */
-    bool stopping; /* the server sets it in its own copy */
+    bool stopping;               /* the server sets it in its own copy */
     const char *path;
     const struct opened_files *files;
     const struct vocabulary *vocabulary;

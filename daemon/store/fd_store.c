@@ -150,5 +150,6 @@ void fd_store_hand_over(const struct store *store, struct store_record record, c
     bool written = (!bytes || pwrite(store->descriptor, expert_counts, bytes, store->size) == bytes) &&
                    pwrite(store->descriptor, &record, sizeof record, store->size + bytes) == sizeof record;
     int cause = written ? fd_store_add(KEPT_WEIGHTS, store->descriptor) : errno;
-    if (cause) log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(cause));
+    if (cause)
+        log_warning("cannot hand the weights to systemd (%s), so a restart will load them again", strerror(cause));
 }

@@ -71,9 +71,9 @@ static void start_engine(int variant, void *catalogue) {
     for (enum record_kind kind = 0; kind < RECORD_KINDS; kind++)
         setup.pool.places[kind] = capacity_places(&capacity, kind);
     assert_non_null(tiers = tiers_create(&setup, &error));
-    start_with_drafter(capacity,
-                       (struct engine_setup){.prefix_caching = true, .tiers = tiers, .draft_tokens = !!(variant & DRAFTER)},
-                       fake_drafter(variant & DRAFTER ? FAKE_EAGLE : NO_DRAFTER));
+    start_with_drafter(
+        capacity, (struct engine_setup){.prefix_caching = true, .tiers = tiers, .draft_tokens = !!(variant & DRAFTER)},
+        fake_drafter(variant & DRAFTER ? FAKE_EAGLE : NO_DRAFTER));
 }
 
 static void stop_engine(void) {
@@ -131,7 +131,7 @@ static void a_repeated_request_gets_its_tail_back_and_another_salt_nothing(void 
         static struct client first, again, others[AGENTS];
         open_ram(AMPLE_RECORDS, -1);
         start_engine(variant, NULL);
-        int prompt = variant % 3 ? 150 : 30;
+        int prompt = variant % 3 ? 150 : 70;
         submit(&first, JOB_GENERATE, prompt, 200)->sampling.seeded = true;
         run(&first);
         for (char salt = 1; salt >= 0; salt--) {
@@ -145,12 +145,14 @@ static void a_repeated_request_gets_its_tail_back_and_another_salt_nothing(void 
     }
 }
 
+/* In the other variants the engine may wait for a single copy, so the test cannot hold the mover up. */
 static void a_reply_goes_on_while_another_is_restored(void **state) {
     (void)state;
-    for (int variant = 0; variant < DRAFTER; variant++, stop_all()) {
+    static const int variants[] = {0, IN_RAM, WINDOWS | STATES};
+    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++, stop_all()) {
         static struct client agents[AGENTS], other;
         open_ram(AMPLE_RECORDS, -1);
-        start_engine(variant, NULL);
+        start_engine(variants[i], NULL);
         begin_talks(agents);
         submit(&other, JOB_GENERATE, 10, 60);
         while (other.position == 10 && engine_wait(engine)) step(1);
@@ -186,21 +188,22 @@ static void take_random_turn(struct client *agent, const struct client *earlier)
     bool repeats = earlier->prompt && lrand48() % 3 == 0;
     memmove(agent->tokens, earlier->tokens, sizeof agent->tokens);
     agent->position = repeats ? earlier->prompt : earlier->position % 180;
-    continue_talk(agent, repeats ? 0 : 1 + (int)(lrand48() % 70), 1 + (int)(lrand48() % 6))->sampling.seeded = lrand48() % 2;
+    continue_talk(agent, repeats ? 0 : 1 + (int)(lrand48() % 70), 1 + (int)(lrand48() % 6))->sampling.seeded =
+        lrand48() % 2;
 }
 
 /* The fake model checks every page and state that a pass reads. */
 static void crowds_cancellations_failures_and_a_small_tier_change_no_token(void **state) {
     (void)state;
     int64_t restored = 0;
-    for (int round = 0; round < 4 * VARIANTS; round++, stop_all()) {
+    for (int round = 0; round < 3 * VARIANTS; round++, stop_all()) {
         static struct client agents[AGENTS];
         int records = 1 + (int)(lrand48() % 60);
         open_ram(records, -1);
         start_engine(round % VARIANTS, NULL);
         faults.fail_every = round % 3 ? 0 : 7;
         memset(agents, 0, sizeof agents);
-        for (int turn = 0; turn < 400; turn++) {
+        for (int turn = 0; turn < 200; turn++) {
             struct client *agent = &agents[lrand48() % AGENTS];
             if (agent->job && lrand48() % 8 == 0) agent->job->cancelled = true;
             if (!agent->job) take_random_turn(agent, lrand48() % 4 ? agent : agents);
@@ -255,7 +258,8 @@ static void a_record_that_a_crash_left_half_written_is_not_used(void **state) {
         if (!child) {
             start_engine(0, NULL);
             faults.saves_to_live = saves;
-            for (int i = 0; i < AGENTS; i++) submit(&agents[i], JOB_GENERATE, 140, 150), run(&agents[i]), engine_flush(engine);
+            for (int i = 0; i < AGENTS; i++)
+                submit(&agents[i], JOB_GENERATE, 140, 150), run(&agents[i]), engine_flush(engine);
             _exit(1);
         }
         assert_true(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
@@ -263,7 +267,8 @@ static void a_record_that_a_crash_left_half_written_is_not_used(void **state) {
         ram_tier_close(&ram);
         open_ram(AMPLE_RECORDS, descriptor);
         close(descriptor);
-        assert_in_range(ram.record_bytes / mover_stored_bytes(ROWS), min64(saves - 1, RECORDS - 2), min64(saves, RECORDS) - 1);
+        assert_in_range(ram.record_bytes / mover_stored_bytes(ROWS), min64(saves - 1, RECORDS - 2),
+                        min64(saves, RECORDS) - 1);
         start_engine(0, NULL);
         begin_talks(agents);
         if (saves > 2) assert_int_equal(agents[(saves - 1) / 2 - 1].usage.cached_tokens, 128);

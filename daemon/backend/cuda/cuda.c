@@ -28,7 +28,8 @@ bool cuda_finish(struct backend *backend, struct error *error) {
 }
 
 /* Several threads call this at once, so it leaves the queue alone. */
-static cudaError_t copy_and_wait(const struct cuda *cuda, cudaStream_t stream, const void *from, void *to, int64_t bytes) {
+static cudaError_t copy_and_wait(const struct cuda *cuda, cudaStream_t stream, const void *from, void *to,
+                                 int64_t bytes) {
     cudaError_t result = cudaSetDevice(cuda->ordinal);
     if (result == cudaSuccess) result = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
     return result == cudaSuccess ? cudaStreamSynchronize(stream) : result;

@@ -231,9 +231,9 @@ const struct kv_page_operations cuda_kv_page_operations = {.pin_slots = pin_slot
                                                            .staging = staging,
                                                            .release = release,
                                                            .copy = copy,
-.expect = expect,
-.lock_page = lock_page,
-.unlock_page = unlock_page,
+                                                           .expect = expect,
+                                                           .lock_page = lock_page,
+                                                           .unlock_page = unlock_page,
                                                            .place = place,
                                                            .begin_layer = cuda_begin_kv_layer,
                                                            .end_layer = cuda_end_kv_layer};

@@ -60,5 +60,6 @@ void drafter_windows_set_fate(struct drafter_windows *windows, int32_t page, enu
 }
 
 void drafter_windows_hand_over(struct drafter_windows *windows, int32_t from, int32_t to) {
-    if (windows->of_page[from] && !windows->of_page[to]) drafter_windows_assign(windows, windows->of_page[from] - 1, to);
+    if (windows->of_page[from] && !windows->of_page[to])
+        drafter_windows_assign(windows, windows->of_page[from] - 1, to);
 }

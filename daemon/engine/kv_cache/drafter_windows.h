@@ -8,8 +8,8 @@
 /* With no such layers the pool is empty, and every page counts as its own window page. */
 struct drafter_windows {
     struct page_pool pool;
-    int32_t *of_page; /* [capacity.pages]: its window page, plus one; 0 for none */
-    int32_t *owners;  /* [pool.count]: the page of each that is in use */
+    int32_t *of_page;    /* [capacity.pages]: its window page, plus one; 0 for none */
+    int32_t *owners;     /* [pool.count]: the page of each that is in use */
     struct tiers *tiers; /* or NULL */
 };
 

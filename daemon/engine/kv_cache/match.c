@@ -43,7 +43,8 @@ static bool lacks_tail(const struct kv_cache *cache, const struct job *job) {
            job->next_output == job->kv.split;
 }
 
-struct prefix_match match_find(const struct kv_cache *cache, const struct job *job, struct tiers *tiers, bool with_tail) {
+struct prefix_match match_find(const struct kv_cache *cache, const struct job *job, struct tiers *tiers,
+                               bool with_tail) {
     struct prefix_match best = {job->kv.cached_pages, 0, job->kv.cached_pages, false};
     int held = 0;
     bool has_window = true;

@@ -11,7 +11,8 @@ struct prefix_match {
 };
 
 /* Looks on from the job's cached pages: in the pool, and in `tiers` too unless that is NULL. */
-struct prefix_match match_find(const struct kv_cache *cache, const struct job *job, struct tiers *tiers, bool with_tail);
+struct prefix_match match_find(const struct kv_cache *cache, const struct job *job, struct tiers *tiers,
+                               bool with_tail);
 
 static inline int match_position(const struct job *job, struct prefix_match match) {
     return match.has_tail ? job->kv.split : match.end * PAGE_TOKENS;

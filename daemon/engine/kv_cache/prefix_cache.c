@@ -17,7 +17,7 @@ bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct cap
     int window_pages = capacity_window_pages(capacity);
     *cache = (struct kv_cache){.model = model,
                                .window = capacity->window,
-.drafter_window = capacity->drafter_window,
+                               .drafter_window = capacity->drafter_window,
                                .prefix_caching = prefix_caching,
                                .entries = calloc(prefix_entry_count(capacity), sizeof *cache->entries),
                                .page_windows = calloc(capacity->pages, sizeof *cache->page_windows),
@@ -28,8 +28,8 @@ bool kv_cache_init(struct kv_cache *cache, struct model *model, const struct cap
     arc4random_buf(&cache->seed, sizeof cache->seed); /* so that no client can aim at one bucket */
     return page_pool_init(&cache->pool, capacity->pages) && page_pool_init(&cache->window_pool, window_pages) &&
            states_init(&cache->states, capacity, &cache->branch_points) && cache->branch_points.of_page &&
-           cache->entries && cache->page_windows && cache->window_owners &&
-           cache->drafter_ends && cache->buckets && drafter_windows_init(&cache->drafter_windows, capacity);
+           cache->entries && cache->page_windows && cache->window_owners && cache->drafter_ends && cache->buckets &&
+           drafter_windows_init(&cache->drafter_windows, capacity);
 }
 
 void kv_cache_free(struct kv_cache *cache) {
@@ -94,7 +94,8 @@ static void refresh_branch_windows(struct kv_cache *cache, const struct job *job
 static void trim_window(struct kv_cache *cache, struct job *job, int end) {
     for (; job->kv.window_first < min64(end, job->kv.window_end); job->kv.window_first++) {
         entries_release_window(cache, job->kv.window_pages[job->kv.window_first],
-                            is_in_branch_window(cache, job, job->kv.window_first) ? PAGE_EVICT_LAST : PAGE_EVICT_FIRST);
+                               is_in_branch_window(cache, job, job->kv.window_first) ? PAGE_EVICT_LAST
+                                                                                     : PAGE_EVICT_FIRST);
         job->kv.window_pages[job->kv.window_first] = 0; /* a pass's table holds only pages that exist */
     }
 }
@@ -143,7 +144,8 @@ static void share_pages(struct kv_cache *cache, struct job *job, int end) {
     for (; job->kv.cached_pages < end; job->kv.cached_pages++) {
         int32_t page = entries_find_page(cache, job, job->kv.cached_pages);
         page_pool_hold(&cache->pool, page);
-        if (job->kv.cached_pages < job->kv.page_count) entries_release(cache, RECORD_PAGE, job->kv.pages[job->kv.cached_pages]);
+        if (job->kv.cached_pages < job->kv.page_count)
+            entries_release(cache, RECORD_PAGE, job->kv.pages[job->kv.cached_pages]);
         job->kv.pages[job->kv.cached_pages] = page;
         if (cache->window && job->kv.cached_pages >= job->kv.window_first)
             page_pool_hold(&cache->window_pool, job->kv.window_pages[job->kv.cached_pages] = window_of(cache, page));
@@ -158,7 +160,8 @@ void kv_cache_match_prefix(struct kv_cache *cache, struct job *job) {
     if (job->kv.cached_pages < job->computed / PAGE_TOKENS) return;
     struct prefix_match match = find_match(cache, job);
     int position = match_position(job, match);
-    if (match.same > match.end) job->states.branch_point = (int)max64(job->states.branch_point, match.same * PAGE_TOKENS);
+    if (match.same > match.end)
+        job->states.branch_point = (int)max64(job->states.branch_point, match.same * PAGE_TOKENS);
     if (match.end == job->kv.cached_pages && !match.has_tail) return;
     if (match.end > job->kv.cached_pages) share_pages(cache, job, match.end);
     job->accounting.cached_tokens +=
@@ -215,8 +218,7 @@ static void insert_next_page(struct kv_cache *cache, struct job *job) {
 }
 
 bool kv_cache_has_duplicate(const struct kv_cache *cache, const struct job *job) {
-    return kv_cache_is_shared(cache, job) &&
-           entries_find_page(cache, job, job->kv.cached_pages) != NO_PAGE;
+    return kv_cache_is_shared(cache, job) && entries_find_page(cache, job, job->kv.cached_pages) != NO_PAGE;
 }
 
 /* A job that began at its tail's page needs no copy: the next one will run the very same pass. */

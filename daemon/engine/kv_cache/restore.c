@@ -133,7 +133,8 @@ void restore_end(struct kv_cache *cache, struct job *job) {
 }
 
 /* Every place is held meanwhile. Those with a record are released in the order of their last use. */
-static void adopt_records(struct kv_cache *cache, enum record_kind kind, const struct kv_record *records, size_t count) {
+static void adopt_records(struct kv_cache *cache, enum record_kind kind, const struct kv_record *records,
+                          size_t count) {
     struct page_pool *pool = entries_pool(cache, kind);
     while (pool->free_count) page_pool_take(pool);
     for (int tails = 0; tails < 2; tails++)

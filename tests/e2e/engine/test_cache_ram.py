@@ -85,31 +85,33 @@ def test_pages_that_move_between_frames_and_pinned_ram(start_daemon, name):
     assert take_turns(start_daemon(model, *flags, bin_dir=PROGRAMS).client, 3, first_turn=66) > 0.9
 
 
-@pytest.mark.parametrize("drafter", [GQA, MODELS["window"], load_family("qwen3.5").model], ids=["GQA", "window", "state"])
+@pytest.mark.parametrize(
+    "drafter", [GQA, MODELS["window"], load_family("qwen3.5").model], ids=["GQA", "window", "state"]
+)
 def test_a_drafters_rows_come_back_too(start_daemon, drafter):
     drafting = ("--draft-model", drafter, "--speculation", "mtp", "--draft-tokens", 1)
-    client = start_daemon(load_case("llama").model, *ONE_CORE, *SIZES, *drafting).client
-    agents = [Agent(seed) for seed in range(4)]
-    prompt, rows = agents[0].prompt + [1, 2, 3], []
-    for others in [], agents[1:]:
-        for agent in [*others, Agent(0)]:
-            agent.turn(client)
+    client = start_daemon(load_case("llama").model, *ONE_CORE, *SHORT, *drafting).client
+    agent, *others = [Agent(seed, first_turn=66) for seed in range(4)]
+    prompt, rows = agent.prompt + [1, 2, 3], []
+    for between in [], others:
+        for each in *between, agent:
+            each.turn(client)
         computed = client.status().rates.prefill_tokens
         rows.append(client.collect_logits(client.send(logits={"tokens": prompt, "last_only": True, "draft": True})))
         assert client.status().rates.prefill_tokens - computed < 64
-    assert client.status().cache.tokens_from_ram == KEPT
+    assert client.status().cache.tokens_from_ram == 64
     assert np.array_equal(*rows)
 
 
 def test_the_size_is_a_limit_and_0_turns_it_off(start_daemon):
-    for size, cached in ("0", 0), ("100K", 0), ("1M", KEPT):
+    for size, cached in ("0", 0), ("100K", 0), ("8M", KEPT):
         daemon, agents = start_daemon(GQA, *ONE_CORE, *SIZES, "--cache-ram", size), [Agent(seed) for seed in range(8)]
         for agent in agents:
             agent.turn(daemon.client)
         assert agents[0].turn(daemon.client) == cached
         cache = daemon.client.status().cache
         assert cache.ram_bytes <= cache.max_ram_bytes and (cache.ram_bytes > 0) == (size != "0")
-    assert f"of 1.0 MiB, {KEPT} tokens restored" in daemon.kmoe("status").stdout
+    assert f"of 8.0 MiB, {KEPT} tokens restored" in daemon.kmoe("status").stdout
     assert f"kmoe_cache_ram_restored_tokens_total {KEPT}\n" in daemon.kmoe("status", "--prometheus").stdout
 
 

@@ -32,8 +32,8 @@ struct mover {
     struct ram_tier *ram;
     struct move_list copies; /* to or from the pool, in order */
     struct disk_lane writes, reads;
-    int *unread[RECORD_KINDS];   /* [places]: the saves that have yet to read each */
-    void *spares[RECORD_KINDS];  /* buffers, each of which starts with the next one's address */
+    int *unread[RECORD_KINDS];  /* [places]: the saves that have yet to read each */
+    void *spares[RECORD_KINDS]; /* buffers, each of which starts with the next one's address */
     int moves;
     bool stopping;
     void (*wake)(void *context);
@@ -62,7 +62,8 @@ static struct disk_key disk_key_of(enum record_kind kind, const struct kv_identi
     return key;
 }
 
-static struct ram_slot *find_slot(const struct mover *mover, enum record_kind kind, const struct kv_identity *identity) {
+static struct ram_slot *find_slot(const struct mover *mover, enum record_kind kind,
+                                  const struct kv_identity *identity) {
     struct kv_identity key = key_of(kind, identity);
     return ram_tier_find(mover->ram, &key);
 }

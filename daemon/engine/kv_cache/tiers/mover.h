@@ -1,4 +1,5 @@
-/* The thread that moves records between the KV pool, the RAM tier and the disk tier. The engine's thread calls these. */
+/* The thread that moves records between the KV pool, the RAM tier and the disk tier. The engine's thread calls these.
+ */
 #pragma once
 
 #include "daemon/engine/kv_cache/disk/disk_tier.h"

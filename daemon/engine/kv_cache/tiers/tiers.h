@@ -36,7 +36,7 @@ struct tiers {
     struct record_note {
         struct kv_record record;
         const int32_t *drafter_end;
-    } *notes;
+    } * notes;
     size_t note_count, note_room;
     uint64_t notes_taken;         /* before those */
     struct move_group *evictions; /* if set, a page that is evicted is read later, as a part of this group */

@@ -34,7 +34,9 @@ class Route:
     def find(self) -> str:
         return self.endpoint or _endpoint.find()
 
-    def call(self, endpoint: str, request: protocol.Request, body: type[Body], patience: float = math.inf) -> Call[Body]:
+    def call(
+        self, endpoint: str, request: protocol.Request, body: type[Body], patience: float = math.inf
+    ) -> Call[Body]:
         request.version, request.cache_salt = protocol.VERSION_CURRENT, self.salt
         return Call(endpoint, self.keys, min(self.silence_limit, patience), request, body)
 

@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <zmq.h>
 
-enum { PAUSE_MICROSECONDS = 5000 };
+enum { PAUSE_MICROSECONDS = 25000 };
 
 static long replies_left = -1, signal_number;
 
@@ -29,7 +29,8 @@ int zmq_msg_send(zmq_msg_t *message, void *socket, int flags) {
     *(void **)&real = dlsym(RTLD_NEXT, "zmq_msg_send");
     if (gettid() != getpid()) return real(message, socket, flags);
     if (replies_left < 0) take_fate(getenv("KMOE_FATE"));
-    if (replies_left > 0) replies_left--;
+    if (replies_left > 0)
+        replies_left--;
     else if (!replies_left) {
         usleep(PAUSE_MICROSECONDS); /* in which ZeroMQ's thread sends the earlier ones */
         kill(getpid(), (int)signal_number);

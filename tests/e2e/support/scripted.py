@@ -186,7 +186,9 @@ class ScriptedDaemon:
             self.reply(key, True, error={"code": "CONTEXT_EXCEEDED", "message": message})
             return
         script = self.scripts.popleft() if self.scripts else Script(list(b"OK"))
-        self.calls[key] = Call(request, script, time.monotonic() + script.prefill, request.mask, sent=request.reply_tokens)
+        self.calls[key] = Call(
+            request, script, time.monotonic() + script.prefill, request.mask, sent=request.reply_tokens
+        )
 
     def advance(self, key, call):
         request, ids = call.request, call.script.ids

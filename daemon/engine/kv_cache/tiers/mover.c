@@ -6,10 +6,13 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 /* For each direction; one record may be larger. */
 enum { MAX_BUFFERS = 32, MAX_BUFFER_BYTES = 128 << 20 };
+/* A new buffer's page faults cost more than reading into it, so a restore uses a few again and again. */
+enum { MAX_READ_BUFFER_BYTES = 24 << 20 };
 
 TAILQ_HEAD(move_list, record_move);
 
@@ -137,9 +140,17 @@ static void collect_transfers(struct mover *mover, struct disk_lane *lane) {
     }
 }
 
+/* O_DIRECT pins a buffer page by page, and gives the disk a segment for each. */
+static char *new_buffer(int64_t bytes) {
+    if (bytes < HUGE_PAGE_BYTES) return aligned_alloc(getpagesize(), bytes);
+    char *buffer = aligned_alloc(HUGE_PAGE_BYTES, round_up(bytes, HUGE_PAGE_BYTES));
+    if (buffer) madvise(buffer, round_up(bytes, HUGE_PAGE_BYTES), MADV_HUGEPAGE);
+    return buffer;
+}
+
 static char *take_buffer(struct mover *mover, const struct record_move *move) {
     void **spare = mover->spares[move->record.kind];
-    if (!spare) return aligned_alloc(getpagesize(), stored_bytes(mover, move));
+    if (!spare) return new_buffer(stored_bytes(mover, move));
     mover->spares[move->record.kind] = *spare;
     return (char *)spare;
 }
@@ -152,7 +163,9 @@ static void free_spares(struct mover *mover) {
 static void give_buffers(struct mover *mover, struct disk_lane *lane) {
     for (struct record_move *move, *next = TAILQ_FIRST(&lane->waiting); (move = next);) {
         int64_t bytes = stored_bytes(mover, move);
-        if (lane->buffers && (lane->buffers == MAX_BUFFERS || lane->buffer_bytes + bytes > MAX_BUFFER_BYTES)) return;
+        int64_t max_bytes =
+            move->loads ? min64(max64(MAX_READ_BUFFER_BYTES, 3 * bytes), MAX_BUFFER_BYTES) : MAX_BUFFER_BYTES;
+        if (lane->buffers && (lane->buffers == MAX_BUFFERS || lane->buffer_bytes + bytes > max_bytes)) return;
         next = TAILQ_NEXT(move, link);
         TAILQ_REMOVE(&lane->waiting, move, link);
         if (!mover->disk || !(move->buffer = take_buffer(mover, move))) {

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from gpus import PROGRAMS, least_vram, placed, pools
+from gpus import PROGRAMS, experts_in_ram, least_vram, placed, pools
 from harness import BIN, ONE_CORE, ids_of, load_case, load_family
 from plans import make_plan, run_plan
 
@@ -78,11 +78,12 @@ def test_pages_that_lie_on_two_gpus(start_daemon, name):
 
 
 @pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3.2"])
-def test_pages_that_move_between_frames_and_pinned_ram(start_daemon, name):
-    model, flags = load_family(name).model, (*GPU, *SHORT, "--chunk", 72)
+def test_pages_that_move_between_frames_and_pinned_ram(start_daemon, tmp_path, name):
+    model, flags = load_family(name).model, (*GPU, *PLAIN, "--ctx", 256, "--cache-tokens", 256, "--chunk", 72)
+    flags += ("--rules", experts_in_ram(tmp_path))
     flags += ("--vram", least_vram(model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= 128))
     assert pools(make_plan(model, *flags))[0]["kv_in_ram"]
-    assert take_turns(start_daemon(model, *flags, bin_dir=PROGRAMS).client, 3, first_turn=66) > 0.9
+    assert take_turns(start_daemon(model, *flags, bin_dir=PROGRAMS).client, 4, first_turn=66) > 0.9
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,9 @@
 """KV pages, staging and cached experts share a GPU's memory, and KV pages move to RAM and back."""
 
-import json
-
 import numpy as np
 import pytest
 from clocked import dry_run, write_shape
-from gpus import PROGRAMS, REAL, device_rule, final_report, gpu_count, least_vram, pools, start_emulated
+from gpus import PROGRAMS, REAL, experts_in_ram, final_report, gpu_count, least_vram, pools, start_emulated
 from harness import load_case, load_family, logits_error
 from model_configs import CONFIGS
 from model_shapes import write_model
@@ -28,14 +26,6 @@ def start(start_daemon, tmp_path):
         return start_emulated(start_daemon, tmp_path, model, *flags, unwritten=1, **settings)
 
     return start_one
-
-
-def experts_in_ram(folder, prefill_device="cpu"):
-    """With all else on one GPU. Then no result depends on the size of the pool."""
-    path = folder / "rules.yaml"
-    experts = device_rule(r"\.experts$", generate_device="cpu", prefill_device=prefill_device)
-    path.write_text(json.dumps([experts, device_rule(r"^model\.layers\.\d+$|^lm_head$", generate_device="cuda:0")]))
-    return path
 
 
 def converse(client, tokens):

@@ -66,6 +66,14 @@ def device_rule(name, **devices):
     return {"match": {"name": name}, "replace": {"kwargs": devices}}
 
 
+def experts_in_ram(folder, prefill_device="cpu"):
+    """With all else on one GPU. Then no result depends on the size of the pool."""
+    path = folder / "rules.yaml"
+    experts = device_rule(r"\.experts$", generate_device="cpu", prefill_device=prefill_device)
+    path.write_text(json.dumps([experts, device_rule(r"^model\.layers\.\d+$|^lm_head$", generate_device="cuda:0")]))
+    return path
+
+
 def host_experts(folder, prefill_device, layers=r"\d+"):
     """A rules file that keeps those layers' routed experts in RAM."""
     rule = device_rule(rf"\.{layers}\.mlp\.experts$", generate_device="cpu", prefill_device=prefill_device)

@@ -1,8 +1,8 @@
-"""The rate at which a new daemon restores a conversation from --cache-dir, in turns with plain reads of the same files.
+"""The rate at which a daemon restores conversations from --cache-dir, in turns with plain reads of the same files.
 
 Usage: cache_folder.py MODEL FOLDER [TOKENS [ROUNDS [KMOED'S FLAGS...]]]
 
-FOLDER is on the disk to measure. docs/performance.md has the figures.
+FOLDER is on the disk to measure. The first restore of a daemon also pays for the page faults of its KV pool.
 """
 
 import mmap
@@ -61,32 +61,36 @@ def first_token_seconds(client: Client, prompt: list[int]) -> float:
     return time.monotonic() - start
 
 
-def restore(client: Client, prompt: list[int]) -> tuple[float, float]:
-    """The time to the first token, and bytes a second over what that takes more than from the KV pool."""
+def restore_rate(client: Client, prompt: list[int]) -> float:
+    """Bytes a second, over the time that the first token takes more than from the KV pool."""
     client.generate(prompt[-1:], max_tokens=2)
+    before = client.status().cache_folder.read_bytes
     restored, kept = first_token_seconds(client, prompt), first_token_seconds(client, prompt)
-    return restored, client.status().cache_folder.read_bytes / (restored - kept)
+    return float(client.status().cache_folder.read_bytes - before) / (restored - kept)
 
 
 def main() -> None:
     model, place = sys.argv[1:3]
     tokens, rounds = int(sys.argv[3]) if sys.argv[3:] else 8192, int(sys.argv[4]) if sys.argv[4:] else 5
     with tempfile.TemporaryDirectory(dir=place) as folder:
-        flags = ["--ctx", str(tokens + 128), "--speculation", "off", "--cache-dir", folder, *sys.argv[5:]]
+        flags = ["--ctx", str(tokens + 128), "--cache-tokens", str(tokens + 128), "--cache-ram", "0"]
+        flags += ["--speculation", "off", "--cache-dir", folder, *sys.argv[5:]]
         with serving(model, flags) as client:
-            prompt = random.choices(range(client.status().model.vocabulary), k=tokens + 1)
-            computed = first_token_seconds(client, prompt)
+            prompts = [random.choices(range(client.status().model.vocabulary), k=tokens + 1) for _ in range(2)]
+            computed = min(first_token_seconds(client, prompt) for prompt in prompts)
         paths = sorted(Path(folder).glob("kv/*.kv"), key=lambda path: path.stat().st_ino)
         size = sum(path.stat().st_size for path in paths)
-        print(f"{tokens} tokens: computed in {computed:.1f} s; {len(paths)} records of {size / 1e6:.0f} MB in all")
+        print(f"{tokens} tokens take {computed:.1f} s to compute, and {size / 2e6:.0f} MB")
+        print("GB/s: the best plain read; a restore into a new KV pool; one into a used pool")
         ratios = []
         for _ in range(rounds):
             plain = max(plain_rate(paths, readers) for readers in READERS)
             with serving(model, flags) as client:
-                seconds, rate = restore(client, prompt)
-            ratios.append(rate / plain)
-            print(f"first token after {seconds:.2f} s; restored at {rate / 1e9:.2f} GB/s, read at {plain / 1e9:.2f}")
-        print(f"restoring runs at {statistics.median(ratios):.0%} of the best plain read")
+                rates = [restore_rate(client, prompt) for prompt in prompts]
+            ratios.append([rate / plain for rate in rates])
+            print(*(f"{rate / 1e9:.2f}" for rate in (plain, *rates)))
+        new, used = map(statistics.median, zip(*ratios, strict=True))
+        print(f"restoring runs at {new:.0%} of the plain read into a new pool, and at {used:.0%} into a used one")
 
 
 if __name__ == "__main__":

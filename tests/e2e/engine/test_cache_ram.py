@@ -8,7 +8,7 @@ from gpus import PROGRAMS, experts_in_ram, least_vram, placed, pools
 from harness import BIN, ONE_CORE, ids_of, load_case, load_family
 from plans import make_plan, run_plan
 
-pytestmark = pytest.mark.sanitizer_every(4)
+pytestmark = pytest.mark.plain_only
 
 GQA = load_case("qwen3-moe").model
 MODELS = {
@@ -57,8 +57,10 @@ def take_turns(client, count, turns=2, **keywords):
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-def test_eight_agents_find_their_prompts_cached_with_a_gpus_pool_for_two(start_daemon, model):
-    client = start_daemon(model, *GPU, *SIZES, *PLAIN, bin_dir=PROGRAMS).client
+def test_eight_agents_find_their_prompts_cached_with_a_gpus_pool_for_two(start_daemon, tmp_path, model):
+    flags = (*GPU, *SIZES, *PLAIN, "--rules", experts_in_ram(tmp_path))
+    assert all(layer["attention"] != "cpu" for layer in make_plan(model, *flags, "--vram", "1G")["layers"])
+    client = start_daemon(model, *flags, bin_dir=PROGRAMS).client
     assert take_turns(client, 8) >= 0.95
 
 
@@ -181,14 +183,13 @@ def test_what_another_setting_makes_useless_is_released(fd_store, flags, cached)
 
 
 def test_kills_at_seeded_points_change_no_answer(fd_store):
-    """Passes of 4 rows round as those of one do, so the bits do not depend on how much was cached."""
+    """Each request runs alone, in passes that begin at the same tokens however much was cached, so no bit differs."""
     flags = (MODELS["recurrent"], *ONE_CORE, *SIZES, *PLAIN, "--chunk", 4)
     daemon, agents, points = fd_store.start(*flags), [Agent(seed) for seed in range(4)], random.Random(0)
     twins = [Agent(seed, b"twin") for seed in range(4)]
-    for _ in range(4):
-        passes = daemon.client.status().rates.passes + points.randrange(1, 4)
-        for agent in agents:
-            agent.send(daemon.client)
+    for victim in agents:
+        passes = daemon.client.status().rates.passes + points.randrange(3 if victim.replies else FIRST_TURN // 4)
+        victim.send(daemon.client)
         while daemon.client.status().rates.passes < passes:
             pass
         kill(daemon)

@@ -186,8 +186,8 @@ static void start_kind(int variant, int pages) {
 
 enum { AGENTS = 4, COMMON = 13 * PAGE_TOKENS, OWN = 300 };
 
-static void submit_agent(struct client *agents, int index) {
-    submit_after(&agents[index], JOB_GENERATE, COMMON + OWN, COMMON + OWN + 10, agents, index ? COMMON + 20 : 0);
+static struct job *submit_agent(struct client *agents, int index) {
+    return submit_after(&agents[index], JOB_GENERATE, COMMON + OWN, COMMON + OWN + 10, agents, index ? COMMON + 20 : 0);
 }
 
 static void sub_agents_compute_their_common_start_once(void **state) {
@@ -219,9 +219,10 @@ static void a_follower_goes_on_when_its_leader_does_not(void **state) {
     for (int cancelled = 0; cancelled < 2; cancelled++) {
         start_kind(0, LONG_PAGES);
         struct client agents[3];
-        for (int i = 0; i < 3; i++) submit_agent(agents, i);
+        struct job *leader = submit_agent(agents, 0);
+        for (int i = 1; i < 3; i++) submit_agent(agents, i);
         step(1);
-        *(cancelled ? &agents[0].job->cancelled : &agents[0].job->paused) = true;
+        *(cancelled ? &leader->cancelled : &leader->paused) = true;
         for (int i = 1; i < 3; i++) run_out(&agents[i], ENDING_LENGTH);
         assert_int_equal(engine_statistics(engine).prefill_tokens, COMMON + 2 * OWN);
         finish(state);

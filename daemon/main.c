@@ -29,17 +29,19 @@ struct watcher {
     atomic_bool run_over;  /* instance_run has returned */
 };
 
-/* Without a watchdog, the thread never wakes. */
-static void ping_until_signal(struct watcher *watcher) {
+/* Returns the signal. Without a watchdog, the thread never wakes. */
+static int ping_until_signal(struct watcher *watcher) {
     double seconds = service_ping_interval();
     struct timespec interval = {(time_t)seconds, (long)(fmod(seconds, 1) * 1e9)};
-    while (sigtimedwait(&watcher->signals, NULL, seconds > 0 ? &interval : NULL) < 0) {
+    int number;
+    while ((number = sigtimedwait(&watcher->signals, NULL, seconds > 0 ? &interval : NULL)) < 0) {
         if (errno != EAGAIN) continue;
         if (instance_is_stalled(watcher->instance))
             log_warning("one layer has taken over %.3g s; systemd's watchdog gets no ping until it ends", seconds);
         else
             service_ping();
     }
+    return number;
 }
 
 static struct counts_saver *counts_saver;
@@ -98,10 +100,12 @@ static void *watch(void *argument) {
     watcher_id = gettid();
     signal(SIGTERM, pass_to_watcher);
     signal(SIGINT, pass_to_watcher);
-    ping_until_signal(watcher);
+    int number = ping_until_signal(watcher);
     if (watcher->dismissed) return NULL;
     if (watcher->instance->cluster.link) link_suspect(watcher->instance->cluster.link);
     if (watcher->instance->stopping) return NULL; /* a host is lost */
+    /* Ctrl-C, "kmoe stop" and "systemctl stop" send SIGINT, and "systemctl restart" sends SIGTERM. */
+    if (number == SIGINT) server_announce_stop(watcher->instance->server);
     drain(watcher);
     double seconds = watcher->instance->cluster.link ? LEAVE_SECONDS : 0;
     leave_within(seconds);

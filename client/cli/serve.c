@@ -16,7 +16,7 @@
 
 #define MIN_MEMORY_BYTES (8 * MIB)
 #define DEFAULT_MEMORY_BYTES (512 * MIB)
-enum { DEFAULT_MEMORY_BODIES = 16 };
+enum { DEFAULT_MEMORY_BODIES = 16, IDLE_CHECK_NANOSECONDS = 20 * 1000 * 1000 };
 
 struct serve_options {
     struct request_options defaults;
@@ -88,12 +88,22 @@ static bool configure(const struct serve_options *options, struct gateway *gatew
     return gateway->chat;
 }
 
+/* SIGUSR1, which "systemctl reload" sends, cuts no reply off: the gateway serves on until it is idle. */
+static void await_ending(const sigset_t *endings, const struct counters *counters) {
+    int number;
+    sigwait(endings, &number);
+    if (number == SIGUSR1) log_info("stopping once no request is in flight");
+    while (number != SIGINT && number != SIGTERM && counters->in_flight)
+        number = sigtimedwait(endings, NULL, &(struct timespec){.tv_nsec = IDLE_CHECK_NANOSECONDS});
+}
+
 static bool serve(const struct serve_options *options, const struct gateway *gateway, struct address *address,
                   struct error *error) {
     sigset_t endings;
     sigemptyset(&endings);
     sigaddset(&endings, SIGINT);
     sigaddset(&endings, SIGTERM);
+    sigaddset(&endings, SIGUSR1);
     pthread_sigmask(SIG_BLOCK, &endings, NULL);
     signal(SIGPIPE, SIG_IGN);
     struct server_settings settings = options->server;
@@ -107,7 +117,7 @@ static bool serve(const struct serve_options *options, const struct gateway *gat
              gateway->guard.keys.count ? ", with an API key" : "");
     sd_notifyf(0, "READY=1\nSTATUS=Listening on %s", url.text);
 
-    sigwait(&endings, &(int){0});
+    await_ending(&endings, gateway->counters);
     sd_notify(0, "STOPPING=1");
     http_server_stop(server);
     log_info("stopped");

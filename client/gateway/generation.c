@@ -8,6 +8,10 @@
 
 #include "client/lib/connection.h"
 #include "client/lib/message_json.h"
+#include "proto/support/clock.h"
+
+/* A stream waits so long for a daemon without headers, so that after a short restart a refusal has its own status. */
+#define HEADER_PATIENCE_SECONDS 3.0
 
 enum {
     ANSWER_COPIES = 4, /* in the tree, in json-c's buffer, which grows by doubling, and in the answer or the event */
@@ -46,6 +50,13 @@ struct json_object *generation_id(const struct generation *generation, const cha
 
 void generation_send_comment(struct generation *generation) {
     exchange_send(generation->exchange, span_of(": keep-alive\n\n"));
+}
+
+bool generation_keep_waiting(void *context) {
+    struct generation *generation = context;
+    bool due = generation->exchange->streamed || clock_seconds() - generation->began >= HEADER_PATIENCE_SECONDS;
+    if (generation->order.stream && due) generation_send_comment(generation);
+    return !generation->exchange->reader_left;
 }
 
 /* JSON has no infinity, and OpenAI writes this number in its place. */
@@ -113,17 +124,24 @@ void generation_answer(struct daemon_exchange *exchange) {
     enum api api = exchange->admission.route->api;
     bool counting = exchange->admission.action != ACTION_GENERATE;
     struct reply_state no_reply = {0};
-    struct generation generation = {exchange, writers[api], .reply = &no_reply, .created = time(NULL),
+    struct generation generation = {exchange,
+                                    writers[api],
+                                    .reply = &no_reply,
+                                    .created = time(NULL),
+                                    .began = clock_seconds(),
                                     .choices = EMPTY_LIST};
     uint32_t noise[3] = {0};
     (void)!getrandom(noise, sizeof noise, 0);
     snprintf(generation.id, sizeof generation.id, "%08" PRIx32 "%08" PRIx32 "%08" PRIx32, noise[0], noise[1], noise[2]);
+    struct restart_state *restart = &exchange->client->restart;
+    if (!counting) restart->on_wait = generation_keep_waiting, restart->wait_context = &generation;
 
     bool ok = read_order(&generation, api, counting) &&
               (counting ? describe_prompt(&generation) : generation_run(&generation));
-    if (!ok && !exchange->streamed && api == API_RESPONSES) ok = responses_ask_to_compact(&generation);
+    if (!ok && !generation.opened && api == API_RESPONSES) ok = responses_ask_to_compact(&generation);
     if (!ok && exchange->streamed) generation.writer->break_off(&generation);
 
+    restart->on_wait = NULL, restart->wait_context = NULL;
     blocks_free(&generation);
     json_object_put(generation.model);
     json_object_put(generation.choices);

@@ -36,6 +36,8 @@ struct generation {
     struct order order;
     char id[25]; /* random hexadecimal digits */
     time_t created;
+    double began;              /* clock_seconds */
+    bool opened;               /* the writer has opened a reply */
     struct reply_state *reply; /* the one that the writer is being called for */
     struct token_usage before_batch;
     int unfinished;         /* replies that the writer has yet to close */
@@ -84,6 +86,8 @@ struct json_object *generation_id(const struct generation *generation, const cha
 
 /* A line that readers of event streams pass over. */
 void generation_send_comment(struct generation *generation);
+/* A restart_listener for a generation. It keeps a stream alive that may have no reply open. */
+bool generation_keep_waiting(void *context);
 
 /* Counts so many bytes of JSON that the answer will hold. If they are refused, the fault is set. */
 void generation_keep(struct generation *generation, size_t bytes);

@@ -26,17 +26,17 @@ static struct generation *open_reply(struct reply_state *reply) {
     struct generation *generation = reply->generation;
     generation->reply = reply;
     if (reply->opened) return generation;
-    reply->opened = true;
+    reply->opened = generation->opened = true;
     generation_keep(generation, ITEM_BYTES);
     generation->writer->open(generation);
     return generation;
 }
 
 static bool on_event(void *context, const struct chat_event *event) {
-    struct daemon_exchange *exchange = ((struct reply_state *)context)->generation->exchange;
-    /* No stream begins before a daemon has taken the request, so that a refusal still gets its own status. */
-    if (event->restarting && !exchange->streamed) return true;
-    struct generation *generation = open_reply(context);
+    struct generation *generation = ((struct reply_state *)context)->generation;
+    struct daemon_exchange *exchange = generation->exchange;
+    if (event->restarting && !generation->opened) return generation_keep_waiting(generation);
+    open_reply(context);
     if (event->kind != CHAT_WAITING && !(event->kind == CHAT_REASONING && generation->order.hides_reasoning)) {
         if (!exchange->first_token) exchange->first_token = clock_seconds();
         if (event->kind == CHAT_TOOL_CALL) generation_keep(generation, ITEM_BYTES);

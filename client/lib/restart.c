@@ -43,6 +43,7 @@ void restart_note_status(struct kmoe *client, const Kmoe__Status *status) {
     pthread_mutex_lock(&presence->lock);
     presence->endpoint = client->endpoint;
     presence->expected = expected;
+    presence->ready_at = clock_seconds();
     presence->gone_since = 0;
     pthread_mutex_unlock(&presence->lock);
 }
@@ -67,15 +68,14 @@ static bool stays_down(struct restart_state *restart) {
     return true;
 }
 
-/* The seconds since any of the clones found the daemon gone. */
-static double note_absence(struct restart_state *restart) {
+/* The seconds since any of the clones found the daemon gone. 0 if one has found it ready since this one `looked`. */
+static double note_absence(struct restart_state *restart, double looked) {
     struct daemon_presence *presence = restart->presence;
     pthread_mutex_lock(&presence->lock);
-    bool first = presence->gone_since == 0;
+    bool gone = presence->ready_at < looked, first = gone && presence->gone_since == 0;
     if (first) presence->gone_since = clock_seconds();
-    presence->endpoint = restart->endpoint;
-    presence->expected = true;
-    double seconds = clock_seconds() - presence->gone_since;
+    if (gone) presence->endpoint = restart->endpoint, presence->expected = true;
+    double seconds = gone ? clock_seconds() - presence->gone_since : 0;
     pthread_mutex_unlock(&presence->lock);
     if (first && restart->on_outage) restart->on_outage(restart->wait);
     return seconds;
@@ -97,6 +97,7 @@ static enum kmoe_result await_next_daemon(struct kmoe *client, restart_listener 
     struct restart_state *restart = &client->restart;
     double next_notice = 0;
     restart->waited = true;
+    if (!on_wait) on_wait = restart->on_wait, context = restart->wait_context;
     for (int pause = FIRST_PAUSE_MS;; pause = (int)fmin(2 * pause, MAX_PAUSE_MS)) {
         if (stays_down(restart)) return connection_fail(client, KMOE_LOST, "the daemon has been stopped");
         if (on_wait && clock_seconds() >= next_notice) {
@@ -105,6 +106,7 @@ static enum kmoe_result await_next_daemon(struct kmoe *client, restart_listener 
         }
         const Kmoe__Status *status = NULL;
         enum kmoe_result result = connection_pause(client, pause);
+        double looked = clock_seconds();
         if (result || (result = look_for_daemon(client, &status))) return result;
         if (clock_seconds() >= restart->deadline)
             return connection_fail(client, KMOE_DEADLINE_EXCEEDED,
@@ -114,7 +116,7 @@ static enum kmoe_result await_next_daemon(struct kmoe *client, restart_listener 
             return connection_fail(client, KMOE_LOST,
                                    "the daemon came back with another model; send the request again");
         if (status && takes_requests(status)) return restart->loss = LOSS_NONE, KMOE_OK;
-        if (note_absence(restart) >= restart->wait)
+        if (note_absence(restart, looked) >= restart->wait)
             return connection_fail(client, KMOE_LOST, "the daemon was not back within %g s", restart->wait);
     }
 }

@@ -16,12 +16,18 @@ struct daemon_presence {
     pthread_mutex_t lock;
     struct endpoint endpoint; /* where it was last ready */
     bool expected;            /* new calls wait for it too */
-    double gone_since;        /* clock_seconds, or 0 */
+    double ready_at;          /* clock_seconds */
+    double gone_since;        /* likewise, or 0 */
 };
+
+/* Called at the start of a wait, and then about every second. Returns false to cancel. */
+typedef bool restart_listener(void *context);
 
 struct restart_state {
     double wait;                       /* seconds */
     void (*on_outage)(double seconds); /* may be NULL; once for a client and its clones, as a wait of so long begins */
+    restart_listener *on_wait;         /* may be NULL; for the waits that have no listener of their own */
+    void *wait_context;
     struct daemon_presence own, *presence;
 
     /* Of the call in progress. */
@@ -48,9 +54,6 @@ enum kmoe_result restart_ensure(struct kmoe *client);
 
 /* Whether a request that ended so should go on after restart_await. */
 bool restart_is_due(const struct kmoe *client, enum kmoe_result result);
-
-/* Called at the start of a wait, and then about every second. Returns false to cancel. */
-typedef bool restart_listener(void *context);
 
 /* Returns once a daemon with the call's model is ready, whose status is then in status_reply. No request may be in
  * flight. `on_wait` may be NULL. */

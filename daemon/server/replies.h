@@ -9,7 +9,7 @@
 /* Sets the version, the id and `last` of a reply that has its body. */
 bool reply_pack(Kmoe__Reply *reply, uint64_t id, bool last, zmq_msg_t *message);
 
-/* Whether the daemon is about to exit, and why: it has failed, or "kmoe stop" has ended it, or some other signal. */
+/* Whether the daemon is about to exit, and why: it has failed, or has had SIGINT, or SIGTERM. */
 enum departure { DEPARTURE_NONE, DEPARTURE_FAILED, DEPARTURE_STOPPED, DEPARTURE_SIGNALLED };
 
 bool reply_error(uint64_t id, Kmoe__Error__Code code, const char *text, enum departure departure, zmq_msg_t *message);

@@ -175,18 +175,19 @@ void server_publish(struct server *server, const struct daemon_status *info) {
     pthread_mutex_unlock(&server->lock);
 }
 
-/* "kmoe stop" marks the endpoint that it came through, and so the clients of the others learn of it too. */
-static enum departure orderly_departure(const struct server *server) {
+void server_announce_stop(struct server *server) {
     for (int i = 0; i < server->transport.listener_count; i++)
-        if (endpoint_outlook(server->transport.listeners[i].endpoint.text) == OUTLOOK_STOPPED) return DEPARTURE_STOPPED;
-    return DEPARTURE_SIGNALLED;
+        endpoint_mark_stopped(server->transport.listeners[i].endpoint.text, true);
+    pthread_mutex_lock(&server->lock);
+    if (!server->shut_down) server->departure = DEPARTURE_STOPPED;
+    pthread_mutex_unlock(&server->lock);
 }
 
 int server_drain(struct server *server) {
     int running = 0;
     struct active_request *active;
     pthread_mutex_lock(&server->lock);
-    if (!server->departure) server->departure = orderly_departure(server);
+    if (!server->departure) server->departure = DEPARTURE_SIGNALLED;
     LIST_FOREACH(active, &server->active_requests, link) {
         if (!active->ended && !active->job->running && !server->draining)
             active_fail(active, KMOE__ERROR__CODE__STOPPING, "the daemon is shutting down");
@@ -205,7 +206,7 @@ void server_shut_down(struct server *server, const char *failure) {
         return;
     }
     server->shut_down = true;
-    server->departure = failure ? DEPARTURE_FAILED : orderly_departure(server);
+    if (server->departure != DEPARTURE_STOPPED) server->departure = failure ? DEPARTURE_FAILED : DEPARTURE_SIGNALLED;
     if (server->info.engine) engine_stop(server->info.engine);
     struct active_request *active;
     LIST_FOREACH(active, &server->active_requests, link) {

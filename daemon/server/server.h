@@ -16,6 +16,9 @@ const char *server_endpoints(const struct server *server);
 /* Replaces what the server tells clients. Any thread may call it. */
 void server_publish(struct server *server, const struct daemon_status *info);
 
+/* Before a drain: tells clients that no daemon is to follow, so that they do not wait for one. */
+void server_announce_stop(struct server *server);
+
 /* Refuses new requests, and ends those that wait. Returns how many are still running. Any thread may call it, often. */
 int server_drain(struct server *server);
 

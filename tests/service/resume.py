@@ -1,6 +1,7 @@
 """For tests/service/guest: the openai and anthropic packages keep their replies while systemd replaces the daemon."""
 
 import subprocess
+import time
 from collections.abc import Callable
 
 import anthropic
@@ -8,6 +9,11 @@ import openai
 
 URL = "http://127.0.0.1:8080"
 LENGTH, FIRST_PIECES = 120, 10
+COMMANDS = (
+    "systemctl restart kmoed",
+    "systemctl kill --signal KILL kmoed",
+    "systemctl try-restart kmoed && systemctl try-reload-or-restart kmoe-gateway",  # as the package's upgrade does
+)
 Messages = list[dict[str, str]]
 Reply = tuple[str, int, int, int]  # its text and tokens, and its prompt's tokens and cached ones
 
@@ -43,19 +49,28 @@ def outages() -> int:
     return subprocess.check_output(["journalctl", "--unit", "kmoe-gateway"], text=True).count("the daemon has gone")
 
 
+def gateway_pid() -> int:
+    """0 unless it serves."""
+    lines = subprocess.check_output(["systemctl", "show", "--property=MainPID,SubState", "kmoe-gateway"], text=True)
+    properties = dict(line.split("=") for line in lines.split())
+    return int(properties["MainPID"]) if properties["SubState"] == "running" else 0
+
+
 def converse(ask: Callable[..., Reply], command: str) -> tuple[Reply, Reply]:
-    """Two turns. systemctl gets the command in the middle of the first."""
+    """Two turns. The command runs in the middle of the first."""
     started: list[subprocess.Popen[bytes]] = []
 
     def interrupt(pieces: int) -> None:
         if command and pieces >= FIRST_PIECES and not started:
-            started.append(subprocess.Popen(["systemctl", *command.split(), "kmoed"]))
+            started.append(subprocess.Popen(command, shell=True))
 
-    salt, before = ask.__name__ + command, outages()
+    salt, before, gateway = ask.__name__ + command, outages(), gateway_pid()
     messages = [{"role": "user", "content": "It was a fine day, and Emma walked to the village. " * 5}]
     first = ask(messages, LENGTH, salt, interrupt)
     assert [process.wait() for process in started] == [0] * bool(command)
     assert outages() == before + bool(command), "the reply did not outlast the daemon"
+    while "reload" in command and gateway_pid() in (0, gateway):
+        time.sleep(0.2)
     messages += [{"role": "assistant", "content": first[0]}, {"role": "user", "content": "And then?"}]
     return first, ask(messages, 4, salt, lambda _: None)
 
@@ -64,7 +79,7 @@ def main() -> None:
     for ask in ask_openai, ask_anthropic:
         expected, expected_next = converse(ask, "")
         assert expected[1] == LENGTH and expected_next[3] >= expected[2] // 64 * 64 > 0, (expected, expected_next)
-        for command in "restart", "kill --signal KILL":
+        for command in COMMANDS:
             got, got_next = converse(ask, command)
             print(f"{ask.__name__}, {command}: {got[1]} tokens; then {got_next[3]} of {got_next[2]} cached", flush=True)
             assert (got, got_next) == (expected, expected_next), (got, got_next, expected, expected_next)

@@ -32,10 +32,10 @@ static bool check_is_ours(pid_t pid, const char *endpoint, struct error *error) 
                                           endpoint, excerpt(name).text, pid);
 }
 
-/* The mark comes before the signal, so that no client begins to wait for a restart. */
+/* A daemon that is killed or stuck cannot tell its clients not to wait for a restart, so the mark comes first. */
 static bool send_signal(int process, pid_t pid, const char *endpoint, bool force, struct error *error) {
     endpoint_mark_stopped(endpoint, true);
-    if (!pidfd_send_signal(process, force ? SIGKILL : SIGTERM, NULL, 0) || errno == ESRCH) return true;
+    if (!pidfd_send_signal(process, force ? SIGKILL : SIGINT, NULL, 0) || errno == ESRCH) return true;
     error_set(error, "cannot stop kmoed (pid %d): %s; run this as its owner", pid, strerror(errno));
     endpoint_mark_stopped(endpoint, false);
     return false;

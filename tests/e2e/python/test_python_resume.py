@@ -8,7 +8,7 @@ from signal import SIGKILL, SIGTERM
 import numpy as np
 import pytest
 from harness import DEMO_MODEL, PATIENCE
-from restarts import Restarts, seeded_fates
+from restarts import Restarts, away, seeded_fates
 
 TOKENS = list(range(5, 25))
 salts = map(str, itertools.count())
@@ -60,12 +60,20 @@ def test_when_it_gives_up(kmoe, restarts, tmp_path):
             restarts.start()
 
     kill = (3, SIGKILL)
-    fails(kmoe.DaemonLost, "^the daemon at .* went away", kill, restart_wait=0)
+    fails(kmoe.DaemonLost, "went away|closed the connection", kill, restart_wait=0)
     fails(kmoe.Crashed, "crashed twice", kill, kill)
     fails(kmoe.DaemonLost, "not back within 0.1 s", kill, then=lambda: None, restart_wait=0.1)
-    fails(kmoe.DeadlineExceeded, "time ran out", kill, then=lambda: None, deadline=2)
     fails(kmoe.DaemonLost, "has been stopped", kill, then=lambda: restarts.daemon.kmoe("stop", check=True))
     other = shutil.copytree(DEMO_MODEL, tmp_path / "other")
     fails(kmoe.DaemonLost, "another model", kill, then=lambda: restarts.start(other))
     with pytest.raises(kmoe.InvalidArgument, match="restart_wait is -1"):
         kmoe.Client(restart_wait=-1)
+
+
+def test_the_deadline_ends_the_wait(kmoe, scripted):
+    """The scripted daemon heeds no deadline."""
+    scripted.say("Hel", hold=True)
+    generation = kmoe.Client(scripted.endpoint, restart_wait=10 * PATIENCE, deadline=0.2).generate(TOKENS)
+    next(generation)
+    with away(scripted), pytest.raises(kmoe.DeadlineExceeded, match="while it waited for the daemon"):
+        generation.finish()

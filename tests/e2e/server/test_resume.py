@@ -7,16 +7,17 @@ import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGKILL, SIGTERM
+from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
 
 import numpy as np
 import pytest
 from chats import WEATHER, WEATHER_CALL, streamed, tool, whole
-from gateway import BODIES, CHAT, Gateway
+from gateway import BODIES, CHAT, Gateway, answer_of
 from harness import DEMO_MODEL, ONE_CORE, PATIENCE, Refused, ids_of, load_family, wait_until
-from restarts import ROUNDS, Restarts, seeded_fates, through_a_crash
+from restarts import ROUNDS, Restarts, away, seeded_fates, through_a_crash
 from terminal import Terminal, plain
 
+pytestmark = pytest.mark.threads
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.7, "frequency_penalty": 0.4}
 SAMPLING = {"temperature": 1, "top_p": 1, "seed": 7, **PENALTIES}
 LENGTH = 24
@@ -54,6 +55,11 @@ def answer(gateway, path=CHAT, **members):
     got = gateway.ask(path, {**BODIES[path], **REQUEST, "cache_salt": next(salts), **members})
     assert got.status == 200 and "error" not in [key for event in got.events for key in event], got.text
     return steady(got.events if members.get("stream") else got.json)
+
+
+def await_keep_alives(stream, count):
+    signs = (line for line in stream if line in (b": keep-alive\n", b"event: ping\n"))
+    assert len(list(itertools.islice(signs, count))) == count
 
 
 def refusal(gateway):
@@ -139,17 +145,65 @@ def test_streams_are_kept_alive_meanwhile(scripted, gateway):
     for path in paths:
         scripted.say("Hel", hold=True)
         streams.append(gateway.send(path, {**BODIES[path], "stream": True}).getresponse())
-    scripted.stop()
-    try:
+    with away(scripted):
         for stream in streams:
-            signs = (line for line in stream if line in (b": keep-alive\n", b"event: ping\n"))
-            assert len(list(itertools.islice(signs, 2))) == 2
+            await_keep_alives(stream, 2)
             scripted.say("Hello")
-    finally:
-        scripted.start()
     for stream, end in zip(streams, ["[DONE]", "response.completed", "message_stop"], strict=True):
         with stream:
             assert end in stream.read().decode()
+
+
+def test_streams_that_no_daemon_has_taken_are_kept_alive(start_daemon):
+    """One comes during the drain, and the others after it."""
+    own = Restarts(start_daemon, drain=PATIENCE).start()
+    with Gateway(own.endpoint) as gateway, ThreadPoolExecutor(1) as pool:
+
+        def send(path, **members):
+            body = {**BODIES[path], **REQUEST, "max_output_tokens": LENGTH, "cache_salt": next(salts), **members}
+            return gateway.send(path, {**body, "stream": True})
+
+        expected = {path: steady(answer_of(send(path).getresponse()).events) for path in BODIES}
+        own.arm(2, SIGTERM)
+        drained = pool.submit(answer, gateway, stream=True)
+        wait_until(lambda: own.daemon.client.status().stopping)
+        connections = [(CHAT, send(CHAT))]
+        assert drained.result() == expected[CHAT]
+        own.await_end()
+        connections += [(path, send(path)) for path in BODIES]
+        too_long = send("/v1/completions", prompt=[5] * 300).getresponse()
+        streams = [(path, connection.getresponse()) for path, connection in connections]
+        for _, stream in streams:
+            await_keep_alives(stream, 1)
+        own.start()
+        for path, stream in streams:
+            assert steady(answer_of(stream).events) == expected[path]
+        assert [event["error"]["code"] for event in answer_of(too_long).events] == ["context_length_exceeded"]
+
+
+def test_a_reply_with_no_seed_keeps_its_penalties_and_its_length(shared):
+    """A huge presence penalty lets no token come twice."""
+
+    def ids():
+        flags = ("--temperature", 1, "--presence-penalty", 1000, "--ignore-eos", "-n", LENGTH, "--ids", *WAITS)
+        return shared.daemon.kmoe("generate", "It is a truth", *flags, check=True).stdout.split()
+
+    replies = [tuple(shared.through(ids, fate)) for fate in seeded_fates("no seed", LENGTH)]
+    assert {(len(reply), len(set(reply))) for reply in replies} == {(LENGTH, LENGTH)}
+    assert len(set(replies)) == len(replies)
+
+
+def test_a_reload_of_the_gateway_waits_for_replies(scripted):
+    with Gateway(scripted.endpoint) as gateway:
+        scripted.say("Hel", hold=True)
+        stream = gateway.send(CHAT, {**BODIES[CHAT], "stream": True}).getresponse()
+        gateway.process.send_signal(SIGUSR1)
+        wait_until(lambda: "stopping once no request is in flight" in gateway.log)
+        assert whole(gateway)[1] == "OK"
+        with away(scripted):
+            scripted.say("Hello")
+        assert answer_of(stream).text.endswith("data: [DONE]\n\n")
+        assert gateway.process.wait(PATIENCE) == 0
 
 
 def test_a_second_crash_ends_a_request_and_restarts_do_not(shared):
@@ -179,7 +233,7 @@ def test_a_request_that_comes_between_two_daemons_waits(shared):
     assert shared.daemon.stop() == 0
     with ThreadPoolExecutor(2) as pool:
         result = pool.submit(answer, gateway)
-        too_long = pool.submit(gateway.ask, "/v1/completions", {"prompt": [5] * 300, "stream": True})
+        too_long = pool.submit(gateway.ask, "/v1/completions", {"prompt": [5] * 300})
         wait_until(lambda: gateway.log.count("the daemon has gone; waiting up to 120 s") > warnings)
         assert gateway.ask("/health").status == 503
         shared.start()
@@ -199,24 +253,29 @@ def test_another_model_does_not_go_on(own, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
-    [(("--restart-wait", 0.2), 503, "not back within 0.2 s"), (("--deadline", 2), 504, "time ran out")],
+    [(("--restart-wait", 0.2), 503, "not back within 0.2 s"), (("--deadline", 0.2), 504, "time ran out")],
 )
-def test_the_wait_has_a_limit(own, flags, status, words):
-    with Gateway(own.endpoint, *flags) as gateway:
-        got = own.through(lambda: refusal(gateway), (1, SIGKILL), then=lambda: None)
+def test_the_wait_has_a_limit(scripted, flags, status, words):
+    """The scripted daemon heeds no deadline."""
+    with Gateway(scripted.endpoint, *flags) as gateway:
+        scripted.say("Hel", hold=True)
+        connection = gateway.send(CHAT, BODIES[CHAT])
+        wait_until(lambda: scripted.calls)
+        with away(scripted):
+            got = answer_of(connection.getresponse())
         assert got.status == status and words in got.text
 
 
-@pytest.mark.parametrize(("flags", "over_tcp"), [((), False), (("--force",), False), ((), True)])
-def test_nothing_waits_after_kmoe_stop(start_daemon, flags, over_tcp):
+@pytest.mark.parametrize(("how", "over_tcp"), [("stop", 0), ("stop --force", 0), ("stop", 1), (SIGINT, 0), (SIGINT, 1)])
+def test_nothing_waits_after_a_stop(start_daemon, how, over_tcp):
+    """Ctrl-C and "systemctl stop" send SIGINT."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         tcp = f"tcp://127.0.0.1:{free.getsockname()[1]}"
     own = Restarts(start_daemon, "--listen", tcp).start()
     with Gateway(tcp if over_tcp else own.endpoint, "--restart-wait", 10 * PATIENCE) as gateway:
-        own.arm(0, 0)
-        body = {**BODIES[CHAT], **REQUEST, "max_tokens": 200, "n": 8, "stream": True}
-        with gateway.send(CHAT, body).getresponse() as stream:
-            own.daemon.kmoe("stop", *flags, check=True)
+        own.arm(2, 0)
+        with gateway.send(CHAT, {**BODIES[CHAT], **REQUEST, "stream": True}).getresponse() as stream:
+            own.daemon.process.send_signal(how) if how == SIGINT else own.daemon.kmoe(*how.split(), check=True)
             assert b"the daemon has been stopped" in stream.read()
         own.await_end()
         assert refusal(gateway).json["error"]["code"] == "no_daemon"
@@ -292,11 +351,8 @@ def test_a_terminal_says_that_it_waits_and_ctrl_c_ends_that(scripted):
             scripted.say("Once upon", hold=True)
             chat.type("Story\r")
             chat.until("Once upon")
-            scripted.stop()
-            try:
+            with away(scripted):
                 assert plain(chat.until("the daemon has gone; waiting up to 120 s")).startswith("\r\n")
                 scripted.say("Once upon a time") if goes_on else chat.interrupt()
-            finally:
-                scripted.start()
             assert (" a time\r\n[16 tokens" if goes_on else "[stopped after 9 tokens") in plain(chat.prompt())
         assert chat.leave() == 0

@@ -3,6 +3,7 @@
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from signal import SIGKILL, SIGTERM
 
 from harness import DEMO_MODEL, ONE_CORE, PATIENCE, preloading, wait_until
@@ -19,8 +20,8 @@ def seeded_fates(seed, replies):
 class Restarts:
     """Passes of 4 rows round as those of one do, so a reply that is computed again as a prompt gives the same bits."""
 
-    def __init__(self, start_daemon, *flags):
-        self.start_daemon, self.flags = start_daemon, (*ONE_CORE, "--ctx", 256, "--chunk", 4, "--drain", 0, *flags)
+    def __init__(self, start_daemon, *flags, drain=0):
+        self.start_daemon, self.flags = start_daemon, (*ONE_CORE, "--ctx", 256, "--chunk", 4, "--drain", drain, *flags)
         self.daemon, self.endpoint = None, None
 
     def start(self, model=DEMO_MODEL, *flags, wait=True):
@@ -34,7 +35,7 @@ class Restarts:
         return f"{os.environ['XDG_RUNTIME_DIR']}/fate-{id(self)}"
 
     def arm(self, replies, signal):
-        """The daemon gets the signal after so many replies of its engine: tokens, or the progress of a prompt."""
+        """The daemon gets the signal after so many replies of its engine, such as tokens."""
         with open(self.fate_file, "w") as file:
             file.write(f"{replies} {int(signal)}")
 
@@ -55,6 +56,16 @@ class Restarts:
             return result.result(PATIENCE)
 
 
+@contextmanager
+def away(scripted):
+    """The scripted daemon has crashed, and comes back afterwards."""
+    scripted.stop()
+    try:
+        yield
+    finally:
+        scripted.start()
+
+
 def through_a_crash(scripted, work, text, sent, between=lambda: None):
     """What work() gives if a scripted daemon goes after so many tokens of the text, and comes back."""
     ids = scripted.encode(text)
@@ -62,10 +73,7 @@ def through_a_crash(scripted, work, text, sent, between=lambda: None):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(work)
         wait_until(lambda: any(call.script.hold and call.sent == sent for call in list(scripted.calls.values())))
-        scripted.stop()
-        try:
+        with away(scripted):
             between()
             scripted.say(ids)
-        finally:
-            scripted.start()
         return result.result(PATIENCE)

@@ -83,6 +83,7 @@ static bool plan_as_before(struct instance *instance, struct placement_request r
     const struct inheritance *kept = &instance->inheritance;
     struct error error;
     request.held_bytes = kept->record.weight_bytes;
+    request.sizing_memory = kept_memory_read_note(instance->kv_tiers.inherited[KEPT_KV_POOL]);
     if (kept->record.expert_slots >= expert_slots(&instance->description)) request.expert_counts = kept->expert_counts;
     for (int i = 0; i < request.gpu_count; i++)
         request.gpu_offers[i].free_bytes = min64(request.gpu_offers[i].free_bytes, kept->record.gpu_free_bytes[i]);
@@ -260,6 +261,7 @@ bool instance_load(struct instance *instance, struct error *error) {
         return false;
     if (!instance->status.adopted && !instance->cluster.link)
         fd_store_hand_over(instance->store, record, instance->counts.counts);
+    kept_memory_leave_note(&instance->kv_tiers.pool, instance->plan.sizing_memory);
     kv_tiers_hand_over(&instance->kv_tiers);
     if (instance->ngram_rows) copy_ngram_tables(instance);
     if (instance->disk) disk_await_checksums(instance->disk, &instance->stopping);

@@ -70,6 +70,7 @@ static bool survey_make(struct planner_input *survey, const struct placement_req
         .shard_nodes = survey->shard_nodes,
         .rates = request->rates,
         .held_bytes = request->held_bytes,
+        .sizing_memory = request->sizing_memory,
         .followers = request->followers,
         .offers = request->offers,
     };

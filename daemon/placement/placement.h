@@ -64,6 +64,7 @@ struct placement_request {
     const struct rates *rates;     /* NULL for those that are assumed */
     int64_t held_bytes;            /* of the host's memory, by weights that the plan may adopt */
     int64_t held_cache_bytes;      /* likewise, by an earlier daemon's KV cache */
+    int64_t sizing_memory;         /* that of the plan whose KV pool may be adopted, or 0 */
     /* Optional: the same as `description`. Its MTP layer is dropped if the model fits only without. */
     struct description *optional_mtp;
     int neighbours; /* other daemons that start on this machine with this one, and share its free memory */

@@ -189,8 +189,9 @@ struct plan {
     uint8_t *holders;             /* [layers][experts]; NULL if the store holds all */
     struct cached_expert *cached; /* [layers][experts], or NULL */
     struct holder_plan holder[HOLDERS];
-    int64_t pinned;    /* so many of the store's first bytes are to be pinned for the GPUs */
-    int64_t cache_ram; /* the most that the KV cache's RAM tier takes, beside the host's total */
+    int64_t pinned;        /* so many of the store's first bytes are to be pinned for the GPUs */
+    int64_t cache_ram;     /* the most that the KV cache's RAM tier takes, beside the host's total */
+    int64_t sizing_memory; /* the host's memory from which the default context, KV pool and states followed */
     struct rates rates;
 };
 

@@ -189,9 +189,15 @@ static double streamed_prefill(const struct candidate *candidate) {
     return estimate_long_prompt(candidate->problem, &plan);
 }
 
+/* Free memory changes between two daemons, and a kept KV pool is lost if the next gives it another size. So defaults
+ * follow from the memory that the first one found, as far as they still fit. */
+static int64_t sizing_memory(const struct candidate *candidate) {
+    return candidate->problem->sizing_memory ? candidate->problem->sizing_memory : candidate_host_memory(candidate);
+}
+
 static struct baseline baseline_of(const struct candidate *candidate) {
     const struct plan *plan = &candidate->plan;
-    const struct device_plan *host = &plan->device[DEVICE_HOST];
+    int64_t supply = candidate->problem->options->ram ? plan->device[DEVICE_HOST].supply : sizing_memory(candidate);
     return (struct baseline){
         .capacity = plan->capacity,
         .devices = plan->devices,
@@ -201,7 +207,7 @@ static struct baseline baseline_of(const struct candidate *candidate) {
         .max_experts_on_host = candidate->experts_on_host ? INT64_MAX : 0,
         .gpu_weights = gpu_weights(plan),
         .host_need = host_need(candidate),
-        .host_spare = host->supply - host_need(candidate),
+        .host_spare = supply - host_need(candidate),
         .off_memory = off_memory(plan),
         .prefill = streamed_prefill(candidate),
     };
@@ -382,6 +388,7 @@ bool planner_solve(const struct problem *problem, struct plan *plan, struct erro
     if (laid_out) {
         layout_weights(problem->description, candidate.homes, &candidate.plan);
         count_reads(&candidate);
+        candidate.plan.sizing_memory = sizing_memory(&candidate);
         *plan = candidate.plan;
         candidate.plan = (struct plan){0};
     }

@@ -23,6 +23,7 @@ struct problem {
     struct gpu_budget gpu[MAX_GPUS];
     const struct rates *rates; /* NULL for those that are assumed */
     int64_t held_bytes;        /* the size of a store that an earlier daemon has left; 0 for none */
+    int64_t sizing_memory;     /* as in placement_request */
     int followers;
     const struct host_offer *offers; /* by rank, from 1 */
     bool offloading;                 /* experts may stay on disk */

@@ -7,8 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 from gpus import PROGRAMS, placed
-from harness import ONE_CORE, PATIENCE, Refused, load_case, pb, wait_until
+from harness import ONE_CORE, PATIENCE, Refused, load_case, pb, preloading, wait_until
 from noise_model import write_noise_model
+from plans import make_plan
 
 CASE = load_case("deepseek-v3")
 
@@ -29,6 +30,28 @@ def test_after_a_kill_nothing_is_loaded_and_the_answers_are_the_same(fd_store, f
         load = daemon.client.status().load
         assert (load.adopted, load.done_bytes, fd_store.events) == (True, 0, ["READY"])
         assert np.array_equal(answer_and_kill(daemon), before)
+
+
+def test_a_default_pool_keeps_its_size_when_free_memory_changes(fd_store, start_daemon, tmp_path):
+    model, flags, prompt = load_case("qwen3-moe").model, (*ONE_CORE, "--ctx", 65536), [5] * 65
+    host = make_plan(model, *flags, "--cache-tokens", 65536)["devices"][0]
+    env = {**preloading("other_meminfo"), "KMOE_MEMINFO": str(tmp_path / "meminfo")}
+
+    def run(start, spare_contexts):
+        """The pool's contexts, and the tokens that were cached."""
+        free = host["total"] + int(spare_contexts * host["cache"])
+        (tmp_path / "meminfo").write_text(f"MemAvailable: {free >> 10} kB\n")
+        daemon = start(model, *flags, env=env)
+        found = (
+            daemon.client.status().cache.total_tokens // 65536,
+            daemon.client.generate(prompt, max_tokens=1).usage.cached_tokens,
+        )
+        assert daemon.stop() == 0
+        return found
+
+    assert [run(start_daemon, spare) for spare in (3, 7)] == [(2, 0), (4, 0)]
+    got = [run(fd_store.start, spare) for spare in (5, 3, 7, 7, 1.5)]
+    assert got == [(3, 0), (3, 64), (3, 64), (3, 64), (2, 0)]
 
 
 def test_only_the_gpus_are_loaded_again(fd_store):

@@ -35,13 +35,14 @@ class FdStore:
             if name in (None, "weights"):
                 self.events += [line[:-2] for line in lines if line in ("FDSTORE=1", "FDSTOREREMOVE=1", "READY=1")]
 
-    def start(self, model, *flags, **keywords):
+    def start(self, model, *flags, env=None, **keywords):
         """Afterwards, `events` has what this daemon told of its weights and its state."""
         self.events = []
         files = " ".join(f"{3 + i}<>/proc/{os.getpid()}/fd/{kept}" for i, kept in enumerate(self.files.values()))
         passing = f'LISTEN_PID=$$ LISTEN_FDS={len(self.files)} LISTEN_FDNAMES={":".join(self.files)} exec "$@" {files}'
         prefix = ("sh", "-c", passing, "sh") if self.files else ()
-        daemon = self.start_daemon(model, *flags, env={"NOTIFY_SOCKET": str(self.path)}, prefix=prefix, **keywords)
+        env = {"NOTIFY_SOCKET": str(self.path), **(env or {})}
+        daemon = self.start_daemon(model, *flags, env=env, prefix=prefix, **keywords)
         wait_until(lambda: "READY" in self.events or not keywords.get("wait", True))
         return daemon
 

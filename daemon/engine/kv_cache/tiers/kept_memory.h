@@ -19,5 +19,10 @@ bool kept_memory_create(struct kept_memory *memory, int64_t size, const struct k
 bool kept_memory_adopt(struct kept_memory *memory, int64_t size, const struct kv_identity *layout, int descriptor);
 void kept_memory_close(struct kept_memory *memory);
 
+/* A number that the next daemon can read before it knows the layout. It is 0 for a descriptor of -1, or if none was
+ * left. */
+void kept_memory_leave_note(const struct kept_memory *memory, int64_t note);
+int64_t kept_memory_read_note(int descriptor);
+
 /* Gives whole pages back to the kernel. */
 void kept_memory_discard(const struct kept_memory *memory, void *start, int64_t size);

@@ -3,12 +3,13 @@
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import anthropic
 import openai
 
 URL = "http://127.0.0.1:8080"
-LENGTH, FIRST_PIECES = 120, 10
+LENGTH, HELD_AT, FIRST_PIECES = 120, 70, 10
 COMMANDS = (
     "systemctl restart kmoed",
     "systemctl kill --signal KILL kmoed",
@@ -66,6 +67,8 @@ def converse(ask: Callable[..., Reply], command: str) -> tuple[Reply, Reply]:
 
     salt, before, gateway = ask.__name__ + command, outages(), gateway_pid()
     messages = [{"role": "user", "content": "It was a fine day, and Emma walked to the village. " * 5}]
+    if command:
+        Path("/run/kmoe/fate").write_text(f"{HELD_AT} 0")
     first = ask(messages, LENGTH, salt, interrupt)
     assert [process.wait() for process in started] == [0] * bool(command)
     assert outages() == before + bool(command), "the reply did not outlast the daemon"

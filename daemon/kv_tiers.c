@@ -13,6 +13,9 @@
 /* Raise the number when struct catalogue_cell changes, or the order of the host's arrays. */
 #define POOL_LAYOUT "kmoe KV pool 1"
 
+/* Longer than a disk takes to spin up. */
+#define DISK_TIMEOUT_SECONDS 10.0
+
 #define EXTEND(identity, ...)                                                                                          \
     ((identity) = identity_extend(&(identity), (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__})))
 
@@ -73,13 +76,8 @@ static bool copy_record(void *context, struct record_copy copy) {
     return model_copy_record(*((struct kv_tiers *)context)->model, copy);
 }
 
-/* A memfd seldom gets huge pages unasked. Pages are first taken in rising order, so those below a full one are in use.
- */
-static void collapse_up_to(void *context, int32_t page) {
-    struct kv_tiers *kv = context;
-    if (page < kv->collapsed_pages) return;
-    model_collapse_pages(*kv->model, kv->collapsed_pages, page + 1);
-    kv->collapsed_pages = page + 1;
+static void populate_page(void *context, int32_t page) {
+    model_populate_page(*((struct kv_tiers *)context)->model, page);
 }
 
 static bool pool_is_in_ram(const struct description *d, const struct plan *plan) {
@@ -89,20 +87,19 @@ static bool pool_is_in_ram(const struct description *d, const struct plan *plan)
 }
 
 static void open_pool(struct kv_tiers *kv, const struct kv_tiers_setup *setup, struct tiers_setup *tiers) {
-    const int *places = tiers->pool.places;
+    const int *places = tiers->mover.pool.places;
     int64_t cache_bytes = cpu_cache_bytes(setup->description, setup->plan);
     int64_t size = cache_bytes + tiers_catalogue_bytes(places);
     struct kv_identity layout = identity_extend(&kv->identity, POOL_LAYOUT, sizeof POOL_LAYOUT);
     struct error error;
-    layout = identity_extend(&layout, places, sizeof tiers->pool.places);
-    EXTEND(layout, cache_bytes);
+    layout = identity_extend(&layout, places, sizeof tiers->mover.pool.places);
+    EXTEND(layout, cache_bytes, sizeof(struct catalogue_cell));
     if (!kept_memory_adopt(&kv->pool, size, &layout, kv->inherited[KEPT_KV_POOL]) &&
         !kept_memory_create(&kv->pool, size, &layout, true, &error)) {
         log_warning("a restart will lose the KV pool: %s", error.message);
         return;
     }
     tiers->catalogue = kv->pool.base + cache_bytes;
-    tiers->filled = collapse_up_to;
 }
 
 static void open_ram_tier(struct kv_tiers *kv, const struct kv_tiers_setup *setup, const struct pool_access *pool) {
@@ -116,20 +113,28 @@ static void open_ram_tier(struct kv_tiers *kv, const struct kv_tiers_setup *setu
 }
 
 bool kv_tiers_open(struct kv_tiers *kv, const struct kv_tiers_setup *setup, struct error *error) {
-    struct tiers_setup tiers = {.pool = {.context = kv, .copy = copy_record},
-                                .pool_is_in_ram = pool_is_in_ram(setup->description, setup->plan),
-                                .ram = &kv->ram,
-                                .disk = setup->disk};
+    struct tiers_setup tiers = {{{.context = kv, .copy = copy_record}, &kv->ram, setup->disk, DISK_TIMEOUT_SECONDS},
+                                .pool_is_in_ram = pool_is_in_ram(setup->description, setup->plan)};
+    struct pool_access *pool = &tiers.mover.pool;
     for (enum record_kind kind = 0; kind < RECORD_KINDS; kind++) {
-        tiers.pool.record_bytes[kind] = record_bytes(setup->description, setup->plan, kind);
-        tiers.pool.places[kind] = capacity_places(&setup->plan->capacity, kind);
+        pool->record_bytes[kind] = record_bytes(setup->description, setup->plan, kind);
+        pool->places[kind] = capacity_places(&setup->plan->capacity, kind);
     }
+    if (tiers.pool_is_in_ram) pool->populate = populate_page;
     kv->model = setup->model;
     kv->identity = model_identity(setup);
     if (setup->uses_ram && setup->lasting && tiers.pool_is_in_ram) open_pool(kv, setup, &tiers);
-    open_ram_tier(kv, setup, &tiers.pool);
+    open_ram_tier(kv, setup, pool);
     kv_tiers_release_inherited(kv);
     return !(kv->pool.base || kv->ram.max_bytes || setup->disk) || (kv->tiers = tiers_create(&tiers, error));
+}
+
+void kv_tiers_expect_restores(const struct kv_tiers *kv) {
+    if (!kv->tiers) return;
+    const struct mover_setup *mover = &kv->tiers->setup.mover;
+    int64_t bytes = mover_count(kv->tiers->mover).ram_bytes + (mover->disk ? disk_tier_count(mover->disk).bytes : 0);
+    int64_t pages = ceil_div(bytes, max64(mover->pool.record_bytes[RECORD_PAGE], 1));
+    mover_populate(kv->tiers->mover, (int32_t)min64(pages, mover->pool.places[RECORD_PAGE]));
 }
 
 void kv_tiers_hand_over(const struct kv_tiers *kv) {

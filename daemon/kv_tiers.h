@@ -24,7 +24,6 @@ struct kv_tiers {
     struct ram_tier ram;
     struct tiers *tiers; /* NULL if there are none */
     struct model *const *model;
-    int32_t collapsed_pages;
 };
 
 #define KV_TIERS_NONE                                                                                                  \
@@ -39,6 +38,9 @@ void kv_tiers_release_inherited(struct kv_tiers *kv);
 
 /* Before any thread is pinned. It adopts or releases the inherited files. */
 bool kv_tiers_open(struct kv_tiers *kv, const struct kv_tiers_setup *setup, struct error *error);
+/* Once the model is made. Page faults can cost a restore more than its disk, so as much of a pool in RAM as the tiers
+ * could fill is populated meanwhile. */
+void kv_tiers_expect_restores(const struct kv_tiers *kv);
 /* After the weights, which come first if the unit lets systemd keep only one file. */
 void kv_tiers_hand_over(const struct kv_tiers *kv);
 /* After tiers_destroy and model_destroy. */

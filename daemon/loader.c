@@ -257,8 +257,10 @@ static bool open_kv_tiers(struct instance *instance, const struct store_record *
 bool instance_load(struct instance *instance, struct error *error) {
     struct store_record record;
     if (!make_plan(instance, &record, error) || !open_kv_tiers(instance, &record, error) ||
-        !make_model(instance, &record, error) || !instance_fill_store(instance, error))
+        !make_model(instance, &record, error))
         return false;
+    kv_tiers_expect_restores(&instance->kv_tiers);
+    if (!instance_fill_store(instance, error)) return false;
     if (!instance->status.adopted && !instance->cluster.link)
         fd_store_hand_over(instance->store, record, instance->counts.counts);
     kept_memory_leave_note(&instance->kv_tiers.pool, instance->plan.sizing_memory);

@@ -69,9 +69,9 @@ struct gpu_module {
     struct backend *(*create)(const struct description *description, const struct plan *plan, int device,
                               const struct expert_table *experts, struct error *error);
     bool (*upload)(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
-    /* For one other thread: copies to or from the GPU beside its queued work, and waits. False if the GPU has failed.
-     */
-    bool (*copy_aside)(struct backend *backend, const void *from, void *to, int64_t bytes);
+    /* For one other thread: copies between the GPU and pinned memory, beside its queued work. With `waits`, it returns
+     * when this copy and those before it are done. False if the GPU has failed. */
+    bool (*copy_aside)(struct backend *backend, const void *from, void *to, int64_t bytes, bool waits);
 
     /* The start of the GPU's pool, which follows its weights. */
     char *(*pool_memory)(struct backend *backend);

@@ -85,6 +85,13 @@ void engine_wake(struct engine *engine) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+void engine_clear_cache(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->clear_due = engine->statistics.clearing = true;
+    wake_locked(engine);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 void engine_stop(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     engine->stopped = true;
@@ -190,6 +197,19 @@ static void end_cancelled(struct engine *engine, bool all) {
         next = TAILQ_NEXT(job, link);
         if (all || job->cancelled) engine_deliver(engine, job, &(struct report){.ending = ENDING_CANCELLED});
     }
+}
+
+static void clear_cache_if_due(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    bool due = engine->clear_due;
+    engine->clear_due = false;
+    pthread_mutex_unlock(&engine->lock);
+    if (!due) return;
+    kv_cache_clear(&engine->scheduler.cache);
+    publish_occupancy(engine, NULL);
+    pthread_mutex_lock(&engine->lock);
+    engine->statistics.clearing = engine->clear_due;
+    pthread_mutex_unlock(&engine->lock);
 }
 
 void engine_flush(struct engine *engine) {
@@ -344,6 +364,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     struct scheduler *scheduler = &engine->scheduler;
     take_inbox(engine);
     end_cancelled(engine, false);
+    clear_cache_if_due(engine);
     if (!scheduler_has_replies(scheduler)) time_share_reset(&scheduler->time_share);
     guide_await(engine);
     scheduler_assign_pages(scheduler, clock_seconds());

@@ -13,6 +13,7 @@ struct engine_statistics {
     int used_pages, kept_pages; /* held by running jobs; kept only for prefix caching */
     uint64_t passes, prefill_tokens, decode_tokens, cached_tokens, drafted_tokens, accepted_tokens;
     double prefill_seconds, decode_seconds;
+    bool clearing; /* engine_clear_cache has yet to reach the pool */
 };
 
 /* All that these point to outlives the engine. */
@@ -49,6 +50,9 @@ void engine_submit(struct engine *engine, struct job *job);
 
 /* Call it after changing a job's `cancelled`, `paused` or `awaits_mask`. */
 void engine_wake(struct engine *engine);
+
+/* Forgets what the pool and the RAM tier have of jobs that are not running, before it takes in another. */
+void engine_clear_cache(struct engine *engine);
 
 /* Cuts short the pass in progress, and makes engine_wait return false. */
 void engine_stop(struct engine *engine);

@@ -32,7 +32,7 @@ struct engine {
     /* Guards what follows. It is never held during a report, so an owner may hold a lock of its own around any call. */
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    bool woken, stopped;
+    bool woken, stopped, clear_due;
     struct job_list inbox;
     uint64_t submitted;
     struct engine_statistics statistics;

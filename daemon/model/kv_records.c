@@ -5,9 +5,12 @@
 #include <linux/mman.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "daemon/model/state.h"
 #include "daemon/store/store.h"
+
+enum { MAX_STAGED_RUNS = 64 };
 
 /* Where a layer's parts are in a record. */
 struct record_walk {
@@ -71,19 +74,48 @@ struct copy_run {
     int64_t bytes;
 };
 
-static bool copy_run(const struct model *model, int device, struct copy_run run, bool to_pool) {
-    char *from = to_pool ? run.record : run.pool, *to = to_pool ? run.pool : run.record;
-    if (!run.bytes) return true;
-    if (device != DEVICE_HOST) return model->gpu->copy_aside(model->backend[device], from, to, run.bytes);
-    memcpy(to, from, run.bytes);
-    return true;
+/* The tiers are not pinned, and a GPU would take each copy from there by itself, through the driver's own staging. */
+struct staged_copies {
+    const struct model *model;
+    int device;
+    bool to_pool, failed;
+    int count;
+    int64_t bytes;
+    struct copy_run run[MAX_STAGED_RUNS];
+};
+
+static void flush(struct staged_copies *staged) {
+    const struct model *model = staged->model;
+    const struct copy_run *run, *end = staged->run + staged->count;
+    char *at = model->record_staging;
+    for (run = staged->run; run < end; at += run++->bytes) {
+        if (staged->to_pool) memcpy(at, run->record, run->bytes);
+        staged->failed |= !model->gpu->copy_aside(model->backend[staged->device], staged->to_pool ? at : run->pool,
+                                                  staged->to_pool ? run->pool : at, run->bytes, run + 1 == end);
+    }
+    at = model->record_staging;
+    for (run = staged->run; !staged->to_pool && run < end; at += run++->bytes) memcpy(run->record, at, run->bytes);
+    staged->bytes = staged->count = 0;
+}
+
+static void copy_run(struct staged_copies *staged, struct copy_run run) {
+    if (staged->device == DEVICE_HOST && run.bytes)
+        memcpy(staged->to_pool ? run.pool : run.record, staged->to_pool ? run.record : run.pool, run.bytes);
+    while (staged->device != DEVICE_HOST && run.bytes) {
+        int64_t bytes = min64(run.bytes, RECORD_STAGING_BYTES - staged->bytes);
+        staged->run[staged->count++] = (struct copy_run){run.pool, run.record, bytes};
+        staged->bytes += bytes;
+        run = (struct copy_run){run.pool + bytes, run.record + bytes, run.bytes - bytes};
+        if (staged->bytes == RECORD_STAGING_BYTES || staged->count == MAX_STAGED_RUNS) flush(staged);
+    }
 }
 
 static bool copy_device(const struct model *model, int device, struct record_copy copy) {
     struct backend *backend = model->backend[device];
     struct record_walk walk = {model->d, model->plan, copy.kind, .size = 0};
+    struct staged_copies staged = {model, device, copy.to_pool, .count = 0};
     struct copy_run run = {0};
-    bool framed = copy.kind == RECORD_PAGE && model->plan->device[device].frame_bytes, ok = true;
+    bool framed = copy.kind == RECORD_PAGE && model->plan->device[device].frame_bytes;
     char *frame = framed ? model->gpu->kv->lock_page(backend, copy.place) : NULL;
     for (int layer = 0; layer < description_all_layers(model->d); layer++) {
         walk_layer_on(&walk, model, layer, device);
@@ -92,15 +124,16 @@ static bool copy_device(const struct model *model, int device, struct record_cop
             char *pool = framed ? frame + (part->array - model->gpu->pool_memory(backend))
                                 : part->array + copy.place * part->bytes;
             if (!run.bytes || pool != run.pool + run.bytes || copy.bytes + part->offset != run.record + run.bytes) {
-                ok &= copy_run(model, device, run, copy.to_pool);
+                copy_run(&staged, run);
                 run = (struct copy_run){pool, copy.bytes + part->offset, 0};
             }
             run.bytes += part->bytes;
         }
     }
-    ok &= copy_run(model, device, run, copy.to_pool);
+    copy_run(&staged, run);
+    flush(&staged);
     if (framed) model->gpu->kv->unlock_page(backend);
-    return ok;
+    return !staged.failed;
 }
 
 bool model_copy_record(struct model *model, struct record_copy copy) {
@@ -110,15 +143,22 @@ bool model_copy_record(struct model *model, struct record_copy copy) {
     return ok;
 }
 
-void model_collapse_pages(struct model *model, int32_t first, int32_t end) {
+/* A memfd seldom gets huge pages unasked. MADV_COLLAPSE makes one, given a small page to start from. */
+static void populate(char *from, int64_t bytes, bool is_memfd, bool is_first) {
+    int64_t unit = is_memfd ? HUGE_PAGE_BYTES : getpagesize();
+    char *start = is_first ? from - (uintptr_t)from % unit : from + -(uintptr_t)from % unit;
+    if (!is_memfd && start < from + bytes) madvise(start, from + bytes - start, MADV_POPULATE_WRITE);
+    for (; is_memfd && start < from + bytes; start += unit) {
+        madvise(start, 1, MADV_POPULATE_WRITE);
+        if (madvise(start, unit, MADV_COLLAPSE) != 0) madvise(start, unit, MADV_POPULATE_WRITE);
+    }
+}
+
+void model_populate_page(struct model *model, int32_t page) {
     struct record_walk walk = {model->d, model->plan, RECORD_PAGE, .size = 0};
     for (int layer = 0; layer < description_all_layers(model->d); layer++) {
         walk_layer_on(&walk, model, layer, DEVICE_HOST);
-        for (const struct record_part *part = walk.part; part < walk.part + walk.count; part++) {
-            char *from = part->array + first * part->bytes, *to = part->array + end * part->bytes;
-            from -= (uintptr_t)from % HUGE_PAGE_BYTES;
-            to -= (uintptr_t)to % HUGE_PAGE_BYTES;
-            if (from < to) madvise(from, to - from, MADV_COLLAPSE);
-        }
+        for (const struct record_part *part = walk.part; part < walk.part + walk.count; part++)
+            populate(part->array + page * part->bytes, part->bytes, model->setup.host_cache, page == 0);
     }
 }

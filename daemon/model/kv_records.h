@@ -15,6 +15,9 @@ static inline int capacity_places(const struct capacity *capacity, enum record_k
 
 int64_t record_bytes(const struct description *description, const struct plan *plan, enum record_kind kind);
 
+/* Of the pinned memory through which records go to and from the GPUs. */
+enum { RECORD_STAGING_BYTES = 2 << 20 };
+
 struct record_copy {
     enum record_kind kind;
     int32_t place;
@@ -29,5 +32,6 @@ bool model_copy_record(struct model *model, struct record_copy copy);
 /* Between passes, before a copy to this page. Its rows are then wanted, as if a pass had written them. */
 void model_expect_page(struct model *model, int32_t page);
 
-/* For a KV cache in model_setup.host_cache: puts what these pages fill of it in huge pages, where the kernel can. */
-void model_collapse_pages(struct model *model, int32_t first, int32_t end);
+/* Has the kernel back the host's part of a page with memory, in huge pages where it can. It changes no byte, so any
+ * thread may call it at any time: for each page in turn, from the first. */
+void model_populate_page(struct model *model, int32_t page);

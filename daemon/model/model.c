@@ -6,6 +6,7 @@
 #include "daemon/model/block_draft.h"
 #include "daemon/model/expert_streaming.h"
 #include "daemon/model/gpu_threads.h"
+#include "daemon/model/kv_records.h"
 
 static bool create_gpus(struct model *model, struct error *error) {
     const struct plan *plan = model->plan;
@@ -21,6 +22,7 @@ static bool create_gpus(struct model *model, struct error *error) {
     if (!vram_pool_create(model, error)) return false;
     if (!(model->graphs = graph_cache_create())) return fail_memory(error);
     if (!overlap_take_memory(model, error)) return false;
+    if (!(model->record_staging = model->gpu->pin(RECORD_STAGING_BYTES, error))) return false;
     model->threads = gpu_threads_create(model, error);
     if (!model->threads) return false;
     if (plan->head == DEVICE_HOST) return true;
@@ -76,6 +78,7 @@ void model_destroy(struct model *model) {
         if (model->backend[device]) model->backend[device]->operations->destroy(model->backend[device]);
     transfer_free_mailboxes(model);
     if (model->exported_logits) model->gpu->unpin(model->exported_logits);
+    if (model->record_staging) model->gpu->unpin(model->record_staging);
     ngram_free_memory(model);
     block_draft_free_memory(model);
     free(model->boxes.ngram);

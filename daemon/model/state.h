@@ -71,6 +71,7 @@ struct model {
 
     const struct gpu_module *gpu; /* NULL without GPUs */
     struct gpu_threads *threads;  /* likewise */
+    char *record_staging;         /* pinned, for model_copy_record */
     struct mailbox **mailboxes;   /* all that are pinned */
     int mailbox_count;
     struct mailbox signal[MAX_DEVICES]; /* between threads */

@@ -43,6 +43,11 @@ static bool answer(struct server *server, const struct peer *peer, const Kmoe__R
         packed = reply_status(request->id, &info, clock_seconds() - server->started, request->status->expert_counts,
                               &message);
         break;
+    case KMOE__REQUEST__BODY_CLEAR_CACHE:
+        if (!info.ready) return refuse(refusal, NOT_READY, "the model is still loading; \"kmoe wait\" waits for it");
+        if (info.engine) engine_clear_cache(info.engine);
+        packed = reply_status(request->id, &info, clock_seconds() - server->started, false, &message);
+        break;
     case KMOE__REQUEST__BODY_DESCRIBE:
         if (!info.vocabulary)
             return refuse(refusal, NOT_READY, "the daemon is still starting; \"kmoe wait\" waits for it");

@@ -273,11 +273,13 @@ static void fill_statistics(Kmoe__Status *status, struct engine *engine) {
     status->rates->drafted_tokens = statistics.drafted_tokens;
     status->rates->accepted_tokens = statistics.accepted_tokens;
     status->queue->preemptions = statistics.preemptions;
+    status->cache->clearing = statistics.clearing;
     status->cache->kept_tokens = (uint64_t)statistics.kept_pages * PAGE_TOKENS;
 }
 
 static void fill_tiers(Kmoe__Cache *cache, const struct tiers *tiers) {
     struct mover_counters counters = mover_count(tiers->mover);
+    cache->clearing |= counters.clearing;
     cache->ram_bytes = counters.ram_bytes;
     cache->max_ram_bytes = counters.max_ram_bytes;
     cache->tokens_from_ram = counters.pages_from_ram * PAGE_TOKENS;

@@ -28,21 +28,21 @@ bool cuda_finish(struct backend *backend, struct error *error) {
 }
 
 /* Several threads call this at once, so it leaves the queue alone. */
-static cudaError_t copy_and_wait(const struct cuda *cuda, cudaStream_t stream, const void *from, void *to,
-                                 int64_t bytes) {
+static cudaError_t copy_on(const struct cuda *cuda, cudaStream_t stream, const void *from, void *to, int64_t bytes,
+                           bool waits) {
     cudaError_t result = cudaSetDevice(cuda->ordinal);
     if (result == cudaSuccess) result = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
-    return result == cudaSuccess ? cudaStreamSynchronize(stream) : result;
+    return result == cudaSuccess && waits ? cudaStreamSynchronize(stream) : result;
 }
 
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error) {
     const struct cuda *cuda = (const struct cuda *)backend;
-    return explain(cuda, copy_and_wait(cuda, cuda->copies, bytes, cuda->weights + offset, size), error);
+    return explain(cuda, copy_on(cuda, cuda->copies, bytes, cuda->weights + offset, size, true), error);
 }
 
-bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes) {
+bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes, bool waits) {
     const struct cuda *cuda = (const struct cuda *)backend;
-    return copy_and_wait(cuda, cuda->kv_copies, from, to, bytes) == cudaSuccess;
+    return copy_on(cuda, cuda->kv_copies, from, to, bytes, waits) == cudaSuccess;
 }
 
 char *cuda_pool_memory(struct backend *backend) {

@@ -176,7 +176,7 @@ struct backend *cuda_create(const struct description *description, const struct 
                             const struct expert_table *experts, struct error *error);
 void cuda_destroy(struct backend *backend);
 bool cuda_upload(struct backend *backend, int64_t offset, const void *bytes, int64_t size, struct error *error);
-bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes);
+bool cuda_copy_aside(struct backend *backend, const void *from, void *to, int64_t bytes, bool waits);
 char *cuda_pool_memory(struct backend *backend);
 bool cuda_check(struct backend *backend, bool *busy, struct error *error);
 bool cuda_finish(struct backend *backend, struct error *error);

@@ -47,9 +47,9 @@ void entries_add(struct kv_cache *cache, int32_t entry, const struct kv_identity
     *bucket = entry + 1;
 }
 
-static void evict_record(struct kv_cache *cache, int32_t entry, enum record_kind kind) {
+static bool evict_record(struct kv_cache *cache, int32_t entry, enum record_kind kind) {
     int32_t place = entries_place(cache, entry, kind);
-    if (place != NO_PAGE) tiers_evict(cache->tiers, kind, place);
+    return place != NO_PAGE && tiers_evict(cache->tiers, kind, place);
 }
 
 void entries_remove(struct kv_cache *cache, int32_t entry) {
@@ -74,12 +74,12 @@ int32_t entries_place(const struct kv_cache *cache, int32_t entry, enum record_k
 
 /* Drops the entries of a page that is taken for other tokens. A job that holds a cached page's window page holds that
  * page too, so here the window page is idle. */
-static int32_t take_page(struct kv_cache *cache) {
-    int32_t page = page_pool_take(&cache->pool), window_page = window_of(cache, page);
-    evict_record(cache, page, RECORD_PAGE);
+static int32_t empty_page(struct kv_cache *cache, int32_t page) {
+    int32_t window_page = window_of(cache, page);
+    bool unread = evict_record(cache, page, RECORD_PAGE);
     evict_record(cache, page, RECORD_WINDOW);
     evict_record(cache, page, RECORD_DRAFTER_WINDOW);
-    model_release_page(cache->model, page, false);
+    model_release_page(cache->model, page, unread);
     cache->drafter_ends[page] = 0;
     cache->branch_points.of_page[page] = (struct page_mark){0};
     drafter_windows_set_fate(&cache->drafter_windows, page, PAGE_FREE);
@@ -91,6 +91,15 @@ static int32_t take_page(struct kv_cache *cache) {
     return page;
 }
 
+void entries_forget_idle(struct kv_cache *cache) {
+    struct page_pool *pool = &cache->pool;
+    while (pool->idle_count) {
+        int32_t page = (int32_t)(TAILQ_FIRST(&pool->idle) - pool->pages);
+        page_pool_hold(pool, page);
+        page_pool_release(pool, empty_page(cache, page), PAGE_FREE);
+    }
+}
+
 static int32_t take_window_page(struct kv_cache *cache) {
     int32_t place = page_pool_take(&cache->window_pool);
     tiers_evict(cache->tiers, RECORD_WINDOW, place);
@@ -100,7 +109,7 @@ static int32_t take_window_page(struct kv_cache *cache) {
 }
 
 int32_t entries_take(struct kv_cache *cache, enum record_kind kind) {
-    if (kind == RECORD_PAGE) return take_page(cache);
+    if (kind == RECORD_PAGE) return empty_page(cache, page_pool_take(&cache->pool));
     if (kind == RECORD_WINDOW) return take_window_page(cache);
     if (kind == RECORD_DRAFTER_WINDOW) return drafter_windows_take(&cache->drafter_windows);
     int32_t slot = states_take(&cache->states);

@@ -61,6 +61,9 @@ int32_t entries_take(struct kv_cache *cache, enum record_kind kind);
 void entries_release(struct kv_cache *cache, enum record_kind kind, int32_t place);
 void entries_release_window(struct kv_cache *cache, int32_t window_page, enum page_fate fate);
 
+/* Frees every page that no job holds, with its window pages and states. */
+void entries_forget_idle(struct kv_cache *cache);
+
 struct page_pool *entries_pool(struct kv_cache *cache, enum record_kind kind);
 
 /* Tells the tiers to keep an entry's record of this kind, if the pool has it. */

@@ -64,7 +64,7 @@ int kv_cache_pages_needed(const struct kv_cache *cache, const struct job *job, i
 }
 
 int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job) {
-    return find_match(cache, job).end * PAGE_TOKENS;
+    return match_find(cache, job, cache->tiers, true).end * PAGE_TOKENS;
 }
 
 /* Whether a request that resumes at a likely branch point in the job's tokens sees this page through its window. */
@@ -161,7 +161,7 @@ void kv_cache_match_prefix(struct kv_cache *cache, struct job *job) {
     struct prefix_match match = find_match(cache, job);
     int position = match_position(job, match);
     if (match.same > match.end)
-        job->states.branch_point = (int)max64(job->states.branch_point, match.same * PAGE_TOKENS);
+        job->states.branch_point = (int)max64(job->states.branch_point, (int64_t)match.same * PAGE_TOKENS);
     if (match.end == job->kv.cached_pages && !match.has_tail) return;
     if (match.end > job->kv.cached_pages) share_pages(cache, job, match.end);
     job->accounting.cached_tokens +=
@@ -260,6 +260,15 @@ void kv_cache_write_through(struct kv_cache *cache, const struct job_list *jobs)
         for (int i = 0; i < job->states.save_count; i++)
             tiers_evict(cache->tiers, RECORD_STATE, job->states.saves[i].slot);
     }
+}
+
+void kv_cache_clear(struct kv_cache *cache) {
+    if (cache->tiers) cache->tiers->discards = true;
+    entries_forget_idle(cache);
+    if (!cache->tiers) return;
+    tiers_write_notes(cache->tiers);
+    cache->tiers->discards = false;
+    mover_clear(cache->tiers->mover);
 }
 
 void kv_cache_flush(struct kv_cache *cache, const struct job_list *jobs) {

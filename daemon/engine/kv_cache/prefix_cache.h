@@ -33,7 +33,7 @@ bool kv_cache_use_tiers(struct kv_cache *cache, struct tiers *tiers, const struc
 /* How many available pages it takes for a job to have room for `tokens`, after kv_cache_match_prefix. */
 int kv_cache_pages_needed(const struct kv_cache *cache, const struct job *job, int tokens);
 
-/* How many tokens of a job that holds no pages kv_cache_match_prefix would pass, in whole pages. */
+/* How many tokens of a job that holds no pages need not be computed, in whole pages of the pool and the tiers. */
 int kv_cache_matched_tokens(const struct kv_cache *cache, const struct job *job);
 
 /* For a job that holds nothing: matches its prefix, and gives it room for the rest. It may then be restoring. */
@@ -72,5 +72,7 @@ void kv_cache_release(struct kv_cache *cache, struct job *job);
 /* In each step, once the batch is filled: starts to copy new pages to the tiers, and waits for any copy of a state that
  * the passes will overwrite. */
 void kv_cache_write_through(struct kv_cache *cache, const struct job_list *jobs);
+/* Forgets all that no job holds, and starts to empty the RAM tier. */
+void kv_cache_clear(struct kv_cache *cache);
 /* After the last step: waits until the tiers have all that they should of these jobs and of earlier ones. */
 void kv_cache_flush(struct kv_cache *cache, const struct job_list *jobs);

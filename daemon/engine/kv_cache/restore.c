@@ -8,13 +8,14 @@
 struct restore {
     struct move_group group;
     struct prefix_match match;
-    int count;
-    /* The pages come first, in the order of the job's. One that `loads` nothing was in the pool. */
-    struct record_move moves[];
+    int count, drafter_count;
+    /* The pages come first, in the order of the job's. One that is not `claimed` was in the pool. The drafter's window
+     * pages follow those `count`. */
+    struct record_load loads[];
 };
 
-static struct restore *restore_create(int max_moves) {
-    return calloc(1, sizeof(struct restore) + max_moves * sizeof(struct record_move));
+static struct restore *restore_create(int max_loads) {
+    return calloc(1, sizeof(struct restore) + max_loads * sizeof(struct record_load));
 }
 
 /* Page `match.end` is the tail. */
@@ -30,19 +31,34 @@ static struct kv_record record_of(const struct kv_cache *cache, const struct job
 static void hold_records(struct kv_cache *cache, const struct job *job, struct restore *restore, enum record_kind kind,
                          int first) {
     for (int index = first; index < restore->match.end + restore->match.has_tail; index++) {
-        struct record_move *move = &restore->moves[restore->count++];
-        move->record = record_of(cache, job, restore, kind, index);
-        if (move->record.place == NO_PAGE)
-            mover_claim(cache->tiers->mover, move);
+        struct record_load *load = &restore->loads[restore->count++];
+        load->record = record_of(cache, job, restore, kind, index);
+        if (load->record.place == NO_PAGE)
+            mover_claim(cache->tiers->mover, load);
         else
-            page_pool_hold(entries_pool(cache, kind), move->record.place);
+            page_pool_hold(entries_pool(cache, kind), load->record.place);
     }
 }
 
-static void load(struct kv_cache *cache, struct record_move *move, struct move_group *group) {
-    move->record.place = entries_take(cache, move->record.kind);
-    if (move->record.kind == RECORD_PAGE) model_expect_page(cache->model, move->record.place);
-    mover_load(cache->tiers->mover, move, group);
+/* The drafter's passes count on having all its window pages, so none can be held for a load meanwhile. Those that the
+ * pool lacks wait in memory until the end. */
+static void fetch_drafter_windows(struct kv_cache *cache, const struct job *job, struct restore *restore, int count) {
+    int end = restore->match.end + restore->match.has_tail;
+    for (int index = end - 1; index >= end - count; index--) {
+        struct kv_record record = record_of(cache, job, restore, RECORD_DRAFTER_WINDOW, index);
+        struct record_load *load = &restore->loads[restore->count + restore->drafter_count++];
+        load->record = record;
+        if (record.place != NO_PAGE) page_pool_refresh(&cache->drafter_windows.pool, record.place, PAGE_EVICT_LAST);
+        if (!mover_has(cache->tiers->mover, record.kind, &record.identity)) continue;
+        mover_claim(cache->tiers->mover, load);
+        if (record.place == NO_PAGE) mover_fetch(cache->tiers->mover, load, &restore->group);
+    }
+}
+
+static void start_load(struct kv_cache *cache, struct record_load *load, struct move_group *group) {
+    load->record.place = entries_take(cache, load->record.kind);
+    if (load->record.kind == RECORD_PAGE) model_expect_page(cache->model, load->record.place);
+    mover_load(cache->tiers->mover, load, group);
 }
 
 /* A tail in the pool is held beside the job's own page for those tokens, which admission has not counted on. */
@@ -52,8 +68,8 @@ static bool has_room_for_tail(const struct kv_cache *cache, const struct job *jo
            page_pool_available(&cache->pool) > ceil_div(job_goal(job), PAGE_TOKENS) - match.held;
 }
 
-static bool is_in_block_table(const struct record_move *move) {
-    return move->record.kind == RECORD_PAGE && (move->loads || !move->record.is_tail);
+static bool is_in_block_table(const struct record_load *load) {
+    return load->record.kind == RECORD_PAGE && (load->claimed || !load->record.is_tail);
 }
 
 bool restore_begin(struct kv_cache *cache, struct job *job) {
@@ -64,16 +80,19 @@ bool restore_begin(struct kv_cache *cache, struct job *job) {
     if (match.same > match.end) job->states.branch_point = match.same * PAGE_TOKENS;
     if (position <= match_position(job, match_find(cache, job, NULL, true))) return false;
     int first_window = cache->window ? window_start(cache, match.end * PAGE_TOKENS) : pages;
-    struct restore *restore = job->kv.restore = restore_create(2 * pages - first_window + 1);
+    int drafter_windows = (int)min64(pages - first_page_in_window(cache->drafter_window, match.end * PAGE_TOKENS),
+                                     cache->drafter_windows.pool.count);
+    struct restore *restore = job->kv.restore = restore_create(2 * pages - first_window + 1 + drafter_windows);
     if (!restore) return false;
     restore->match = match;
     hold_records(cache, job, restore, RECORD_PAGE, 0);
     hold_records(cache, job, restore, RECORD_WINDOW, first_window);
     if (cache->states.pool.count) hold_records(cache, job, restore, RECORD_STATE, pages - 1);
+    fetch_drafter_windows(cache, job, restore, drafter_windows);
     cache->tiers->evictions = &restore->group;
-    for (struct record_move *move = restore->moves; move < restore->moves + restore->count; move++) {
-        if (move->loads) load(cache, move, &restore->group);
-        if (is_in_block_table(move)) job->kv.pages[job->kv.page_count++] = move->record.place;
+    for (struct record_load *load = restore->loads; load < restore->loads + restore->count; load++) {
+        if (load->claimed) start_load(cache, load, &restore->group);
+        if (is_in_block_table(load)) job->kv.pages[job->kv.page_count++] = load->record.place;
     }
     kv_cache_extend(cache, job, job_goal(job));
     cache->tiers->evictions = NULL;
@@ -93,39 +112,37 @@ bool restore_is_done(const struct kv_cache *cache, const struct job *job) {
     return mover_is_done(cache->tiers->mover, &job->kv.restore->group);
 }
 
-/* The drafter's passes count on having all its window pages, so none can be held for a load meanwhile. They are few and
- * small, and the engine waits for them. */
-static void load_drafter_windows(struct kv_cache *cache, const struct job *job, const struct restore *restore) {
-    int end = restore->match.end + restore->match.has_tail, count = 0;
-    int first = first_page_in_window(cache->drafter_window, restore->match.end * PAGE_TOKENS);
-    int max = (int)min64(end - first, cache->drafter_windows.pool.count);
-    struct record_move *moves = max > 0 ? calloc(max, sizeof *moves) : NULL;
+/* They are few and small, and the engine waits for their copies. */
+static void load_drafter_windows(struct kv_cache *cache, struct record_load *loads, int count) {
     struct move_group group = {.urgent = true};
-    for (int index = end - 1; moves && index >= end - max; index--) {
-        struct kv_record record = record_of(cache, job, restore, RECORD_DRAFTER_WINDOW, index);
-        if (record.place != NO_PAGE) page_pool_refresh(&cache->drafter_windows.pool, record.place, PAGE_EVICT_LAST);
-        if (record.place != NO_PAGE || !mover_has(cache->tiers->mover, record.kind, &record.identity)) continue;
-        moves[count].record = record;
-        mover_claim(cache->tiers->mover, &moves[count++]);
+    for (struct record_load *load = loads; load < loads + count; load++) {
+        int32_t place = entries_place(cache, entries_find(cache, &load->record.identity), RECORD_DRAFTER_WINDOW);
+        if (place != NO_PAGE) page_pool_refresh(&cache->drafter_windows.pool, place, PAGE_EVICT_LAST);
+        load->record.place = place;
     }
-    for (int i = 0; i < count; i++) load(cache, &moves[i], &group);
-    mover_await(cache->tiers->mover, &group, false);
-    for (int i = 0; i < count; i++) {
-        if (moves[i].succeeded) entries_install(cache, &moves[i].record);
-        entries_release(cache, RECORD_DRAFTER_WINDOW, moves[i].record.place);
+    for (struct record_load *load = loads; load < loads + count; load++)
+        if (load->record.place == NO_PAGE && record_load_is_in_memory(load))
+            start_load(cache, load, &group);
+        else
+            load->record.place = NO_PAGE;
+    mover_await(cache->tiers->mover, &group);
+    for (const struct record_load *load = loads; load < loads + count; load++) {
+        if (load->succeeded) entries_install(cache, &load->record);
+        if (load->record.place != NO_PAGE) entries_release(cache, RECORD_DRAFTER_WINDOW, load->record.place);
     }
-    free(moves);
 }
 
 void restore_end(struct kv_cache *cache, struct job *job) {
     struct restore *restore = job->kv.restore;
     bool done = restore_is_done(cache, job);
-    mover_await(cache->tiers->mover, &restore->group, true);
+    if (!done) mover_cancel(cache->tiers->mover, &restore->group);
     for (int i = 0; i < restore->count; i++)
-        if (restore->moves[i].succeeded) entries_install(cache, &restore->moves[i].record);
-    if (done && restore->count) load_drafter_windows(cache, job, restore);
-    for (const struct record_move *move = restore->moves + restore->count; move-- > restore->moves;)
-        if (!is_in_block_table(move)) entries_release(cache, move->record.kind, move->record.place);
+        if (restore->loads[i].succeeded) entries_install(cache, &restore->loads[i].record);
+    if (done) load_drafter_windows(cache, restore->loads + restore->count, restore->drafter_count);
+    for (int i = 0; i < restore->count + restore->drafter_count; i++)
+        mover_unclaim(cache->tiers->mover, &restore->loads[i]);
+    for (const struct record_load *load = restore->loads + restore->count; load-- > restore->loads;)
+        if (!is_in_block_table(load)) entries_release(cache, load->record.kind, load->record.place);
     while (restore->count && job->kv.page_count)
         entries_release(cache, RECORD_PAGE, job->kv.pages[--job->kv.page_count]);
     free(restore);

@@ -230,7 +230,7 @@ def test_the_command_shows_and_clears_it(start, records, tmp_path):
     assert f"{folder}: {PAGES} records" in run("kmoe", "cache", folder).stdout
     daemon = start("--cache-disk", "1G")
     assert f"{folder}: {PAGES} records" in daemon.kmoe("cache").stdout
-    assert daemon.kmoe("cache").stdout in daemon.kmoe("status").stdout
+    assert daemon.kmoe("cache").stdout.split("\n", 1)[1] in daemon.kmoe("status").stdout
     assert f"kmoe_cache_folder_max_bytes {1 << 30}\n" in daemon.kmoe("status", "--prometheus").stdout
     (folder / "kv/notes.kv").write_text("mine")
     assert f"removed {PAGES} records" in daemon.kmoe("cache", "--clear").stdout
@@ -239,17 +239,26 @@ def test_the_command_shows_and_clears_it(start, records, tmp_path):
     assert go_on(daemon, prompt) == 0
 
 
+@pytest.mark.parametrize("named", [False, True], ids=["the daemon's", "named"])
+def test_what_is_cleared_is_gone_from_memory_too_though_its_writes_were_due(start, records, tmp_path, named):
+    daemon = start(env=slow_disk(20))
+    prompts = [begin(daemon, seed) for seed in range(4)]
+    assert "memory   cleared\n" in daemon.kmoe("cache", "--clear", *[tmp_path / "cache"] * named).stdout
+    assert [say(daemon, prompt[:100]).usage.cached_tokens for prompt in prompts] == [0] * 4
+    assert daemon.stop() == 0
+    assert len(records()) == 4
+
+
 def test_a_backup_leaves_the_records_out(start, tmp_path):
     leave(start())
     archive = subprocess.check_output(["tar", "--exclude-caches", "-cC", tmp_path, "cache"])
     assert b"cache/kv" in archive and b".kv\0" not in archive
 
 
-def test_mistakes_name_their_cause(start, start_daemon, tmp_path):
+def test_mistakes_name_their_cause(start, tmp_path):
     for done, words in [
         (run("kmoe", "cache", "--clear", tmp_path), "holds no KV cache"),
         (run("kmoe", "--connect", f"ipc://{tmp_path}/absent", "cache"), "kmoe cache DIR"),
-        (start_daemon(GROUPED.model, *ONE_CORE).kmoe("cache"), "has no --cache-dir"),
     ]:
         assert done.returncode == 1 and words in done.stderr
     (tmp_path / "cache").touch()

@@ -1,5 +1,8 @@
-"""--cache-ram: conversations outlast the KV pool, and under systemd the daemon."""
+"""--cache-ram: conversations outlast the KV pool, and under systemd the daemon.
 
+With KMOE_LONG=1, the long conversations run on an emulated GPU too, which takes about five minutes."""
+
+import os
 import random
 
 import numpy as np
@@ -27,46 +30,72 @@ FIRST_TURN, KEPT = 194, 192
 
 
 class Agent:
-    def __init__(self, seed, salt=b"", first_turn=FIRST_TURN):
+    def __init__(self, seed, salt=b"", first_turn=FIRST_TURN, system=(), reply=2, added=2):
         self.random, self.salt, self.replies = np.random.default_rng(seed), salt, []
-        self.prompt = self.random.integers(60, size=first_turn).tolist()
+        self.reply, self.added = reply, added
+        self.prompt = [*system, *self.random.integers(60, size=first_turn).tolist()]
 
     def send(self, client):
-        fields = {"tokens": self.prompt, "max_tokens": 2, "ignore_eos": True, "top_logprobs": 3}
+        fields = {"tokens": self.prompt, "max_tokens": self.reply, "ignore_eos": True, "top_logprobs": 3}
         return client.send(generate=fields | {"sampling": {"temperature": 0}}, cache_salt=self.salt)
 
     def turn(self, client):
         """Returns the tokens that were cached."""
         reply = client.collect_generated(self.send(client))
         self.replies.append(list(reply.tokens))
-        self.prompt = self.prompt + ids_of(reply) + self.random.integers(60, size=2).tolist()
+        self.prompt = self.prompt + ids_of(reply) + self.random.integers(60, size=self.added).tolist()
         return reply.usage.cached_tokens
 
 
-def take_turns(client, count, turns=2, **keywords):
-    """The first agent's twin has another salt, and takes its turns at once, so its pages never leave the pool."""
+def take_turns(client, count, turns, **keywords):
+    """Returns the least share of a later turn's prompt that was cached. The first agent's twin has another salt, and
+    takes its turns at once, so its pages never leave the pool: their log-probabilities must have the same bits."""
     agents, twin = [Agent(seed, **keywords) for seed in range(count)], Agent(0, b"twin", **keywords)
     for _ in range(turns):
         twin.turn(client)
     assert client.status().cache.tokens_from_ram == 0
-    assert [agent.turn(client) for agent in agents] == [0] * count
-    shares = [1 / len(agent.prompt) * agent.turn(client) for _ in range(turns - 1) for agent in agents]
+    assert agents[0].turn(client) == 0
+    assert max(agent.turn(client) for agent in agents[1:]) <= len(keywords.get("system", ()))
+    shares = []
+    for agent in agents * (turns - 1):
+        length, restored = len(agent.prompt), client.status().cache.tokens_from_ram
+        cached = agent.turn(client)
+        assert cached == (length - agent.added - 1) // 64 * 64
+        assert client.status().cache.tokens_from_ram > restored
+        shares.append(cached / length)
     assert agents[0].replies == twin.replies
-    assert client.status().cache.tokens_from_ram > 0
     return min(shares)
 
 
-@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-def test_eight_agents_find_their_prompts_cached_with_a_gpus_pool_for_two(start_daemon, tmp_path, model):
-    flags = (*GPU, *SIZES, *PLAIN, "--rules", experts_in_ram(tmp_path))
-    assert all(layer["attention"] != "cpu" for layer in make_plan(model, *flags, "--vram", "1G")["layers"])
-    client = start_daemon(model, *flags, bin_dir=PROGRAMS).client
-    assert take_turns(client, 8) >= 0.95
+def long_conversations(start_daemon, model, *flags, **keywords):
+    """Eight agents grow from 2,112 tokens to 2,280 in five turns, after a system prompt of 1,000 that they share."""
+    client = start_daemon(model, *flags, *PLAIN, "--ctx", 2304, "--cache-tokens", 2 * 2304, **keywords).client
+    system = np.random.default_rng(100).integers(60, size=1000).tolist()
+    share = take_turns(client, 8, 5, system=system, first_turn=1112, reply=10, added=30)
+    print(f"at least {share:.1%} of each later prompt was cached")
+    assert share >= 0.95
+
+
+def short_conversations(start_daemon, model, *flags, agents=2):
+    take_turns(start_daemon(model, *flags, *PLAIN, bin_dir=PROGRAMS).client, agents, 2, first_turn=65, reply=1)
 
 
 @pytest.mark.parametrize("model", (MODELS | MORE_MODELS).values(), ids=MODELS | MORE_MODELS)
-def test_and_with_a_cpus(start_daemon, model):
-    assert take_turns(start_daemon(model, *ONE_CORE, *SIZES, *PLAIN).client, 8, turns=3) >= 0.95
+def test_eight_agents_find_their_prompts_cached_with_a_pool_for_two(start_daemon, model):
+    long_conversations(start_daemon, model, *ONE_CORE)
+
+
+POOL_FOR_ONE = ("--ctx", 128, "--cache-tokens", 128)
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_a_gpus_pages_and_states_come_back(start_daemon, tmp_path, model):
+    flags = (*GPU, "--rules", experts_in_ram(tmp_path))
+    assert all(layer["attention"] != "cpu" for layer in make_plan(model, *flags, *SIZES, "--vram", "1G")["layers"])
+    if os.environ.get("KMOE_LONG"):
+        long_conversations(start_daemon, model, *flags, bin_dir=PROGRAMS)
+    else:
+        short_conversations(start_daemon, model, *flags, *POOL_FOR_ONE)
 
 
 SHORT = ("--ctx", 128, "--cache-tokens", 192, *PLAIN)
@@ -75,8 +104,7 @@ SHORT = ("--ctx", 128, "--cache-tokens", 192, *PLAIN)
 @pytest.mark.parametrize("name", ["deepseek-v4.1", "qwen4-exp"])
 def test_pages_that_lie_on_two_gpus(start_daemon, name):
     model = MORE_MODELS[name]
-    client = start_daemon(model, *placed(model, 2, 1), *SHORT, bin_dir=PROGRAMS).client
-    assert take_turns(client, 3, first_turn=66) > 0.9
+    short_conversations(start_daemon, model, *placed(model, 2, 1), *POOL_FOR_ONE)
 
 
 @pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3.2"])
@@ -85,7 +113,7 @@ def test_pages_that_move_between_frames_and_pinned_ram(start_daemon, tmp_path, n
     flags += ("--rules", experts_in_ram(tmp_path))
     flags += ("--vram", least_vram(model, flags, lambda plan: pools(plan)[0]["kv_tokens"] >= 128))
     assert pools(make_plan(model, *flags))[0]["kv_in_ram"]
-    assert take_turns(start_daemon(model, *flags, bin_dir=PROGRAMS).client, 4, first_turn=66) > 0.9
+    short_conversations(start_daemon, model, *flags, agents=4)
 
 
 @pytest.mark.parametrize(
@@ -136,18 +164,32 @@ def kill(daemon):
 )
 def test_systemd_keeps_the_conversations_through_a_kill_and_a_stop(fd_store, name, flags):
     def start():
-        return fd_store.start(MODELS[name], *flags, *SIZES, *PLAIN, bin_dir=PROGRAMS if flags == GPU else BIN)
+        return fd_store.start(MODELS[name], *flags, *SHORT, bin_dir=PROGRAMS if flags == GPU else BIN)
 
-    daemon, agents, twin = start(), [Agent(seed) for seed in range(3)], Agent(0, b"twin")
+    daemon, agents, twin = start(), [Agent(seed, first_turn=65) for seed in range(2)], Agent(0, b"twin", 65)
     assert set(fd_store.files) == {"weights", "kv-tier"} | (set() if flags == GPU else {"kv-pool"})
     for agent in twin, twin, twin, *agents, Agent(9, first_turn=2):
         agent.turn(daemon.client)
     for end in kill, lambda daemon: daemon.stop():
         end(daemon)
         daemon = start()
-        assert [agent.turn(daemon.client) for agent in agents] == [KEPT] * 3
+        assert [agent.turn(daemon.client) for agent in agents] == [64] * 2
     assert agents[0].replies == twin.replies
-    assert Agent(0, b"other").turn(daemon.client) == 0
+    assert Agent(0, b"other", 65).turn(daemon.client) == 0
+
+
+def test_what_is_cleared_stays_gone_after_a_restart(fd_store):
+    daemon, agents = fd_store.start(MODELS["recurrent"], *ONE_CORE, *SIZES), [Agent(seed) for seed in range(4)]
+    for agent in agents:
+        agent.turn(daemon.client)
+    shown = daemon.kmoe("cache").stdout
+    assert "has no --cache-dir" in shown and " 0 tokens" not in shown and " 0 bytes" not in shown
+    assert daemon.kmoe("cache", "--clear").stdout == "memory   cleared\n"
+    assert "0 tokens kept in the KV pool, and 0 bytes in the RAM tier" in daemon.kmoe("cache").stdout
+    kill(daemon)
+    client = fd_store.start(MODELS["recurrent"], *ONE_CORE, *SIZES).client
+    assert [agent.turn(client) for agent in agents] == [0] * 4
+    assert agents[0].turn(client) == KEPT
 
 
 def test_a_pool_in_ram_is_adopted_as_it_lies(fd_store):

@@ -67,8 +67,7 @@ static void discard(struct ram_tier *tier, struct ram_slot *slot) {
     TAILQ_INSERT_HEAD(&range->discarded, slot, link);
 }
 
-/* Gives back an empty slot's memory, or else empties the least recently used. False if all are pinned. */
-static bool shrink(struct ram_tier *tier) {
+bool ram_tier_shrink(struct ram_tier *tier) {
     struct ram_slot *slot = NULL;
     for (int kind = 0; kind < RECORD_KINDS && !slot; kind++) slot = take_first(&tier->range[kind].empty);
     if (slot)
@@ -105,7 +104,7 @@ static bool adopt_records(struct ram_tier *tier) {
         TAILQ_INSERT_TAIL(&tier->idle, *next, link);
     }
     free(slots);
-    while (tier->resident_bytes > tier->max_bytes) shrink(tier);
+    while (tier->resident_bytes > tier->max_bytes) ram_tier_shrink(tier);
     return true;
 }
 
@@ -120,7 +119,8 @@ bool ram_tier_open(struct ram_tier *tier, const struct ram_tier_setup *setup, st
         range->count = range->bytes ? (int32_t)min64(range_bytes(setup) / range->bytes, MAX_SLOTS) : 0;
         TAILQ_INIT(&range->empty);
         TAILQ_INIT(&range->discarded);
-        layout = identity_extend(&layout, (int64_t[]){range->bytes, range->count}, 2 * sizeof(int64_t));
+        layout = identity_extend(&layout, (int64_t[]){range->bytes, range->count, sizeof *range->slots},
+                                 3 * sizeof(int64_t));
         tier->bucket_count += range->count / 4 + 1;
     }
     arc4random_buf(&tier->seed, sizeof tier->seed);
@@ -162,7 +162,7 @@ struct ram_slot *ram_tier_reserve(struct ram_tier *tier, enum record_kind kind, 
     struct ram_slot *slot;
     if (!range->count || range->bytes > tier->max_bytes) return NULL;
     while (!(slot = take_first(&range->empty)) && !(slot = grow(tier, range)))
-        if (!shrink(tier)) return NULL;
+        if (!ram_tier_shrink(tier)) return NULL;
     slot->key = *key;
     slot->kind = kind;
     slot->pins = 1;

@@ -64,6 +64,8 @@ void ram_tier_pin(struct ram_tier *tier, struct ram_slot *slot);
 void ram_tier_unpin(struct ram_tier *tier, struct ram_slot *slot);
 /* Does nothing to a pinned one. */
 void ram_tier_drop(struct ram_tier *tier, struct ram_slot *slot);
+/* Gives back an empty slot's memory, or else empties the least recently used. False if all that is left is pinned. */
+bool ram_tier_shrink(struct ram_tier *tier);
 
 static inline char *ram_tier_bytes(const struct ram_tier *tier, const struct ram_slot *slot) {
     const struct ram_range *range = &tier->range[slot->kind];

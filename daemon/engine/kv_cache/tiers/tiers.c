@@ -14,12 +14,12 @@ struct tiers *tiers_create(const struct tiers_setup *setup, struct error *error)
     if (!tiers) return error_set(error, "out of memory"), NULL;
     *tiers = (struct tiers){.setup = *setup};
     struct catalogue_cell *cells = setup->catalogue;
-    if (!cells) cells = tiers->own_catalogue = calloc(tiers_catalogue_bytes(setup->pool.places), 1);
-    for (int kind = 0; cells && kind < RECORD_KINDS; cells += 2L * setup->pool.places[kind++])
+    if (!cells) cells = tiers->own_catalogue = calloc(tiers_catalogue_bytes(setup->mover.pool.places), 1);
+    for (int kind = 0; cells && kind < RECORD_KINDS; cells += 2L * setup->mover.pool.places[kind++])
         tiers->cells[kind] = cells;
     if (!cells)
         error_set(error, "out of memory");
-    else if ((tiers->mover = mover_create(&setup->pool, setup->ram, setup->disk, error)))
+    else if ((tiers->mover = mover_create(&setup->mover, error)))
         return tiers;
     tiers_destroy(tiers);
     return NULL;
@@ -48,7 +48,7 @@ static int by_use(const void *a, const void *b, void *tiers) {
 }
 
 struct kv_record *tiers_take_catalogue(struct tiers *tiers, size_t *count) {
-    const int *places = tiers->setup.pool.places;
+    const int *places = tiers->setup.mover.pool.places;
     struct kv_record *records = calloc(tiers_catalogue_bytes(places) / sizeof(struct catalogue_cell), sizeof *records);
     if (!records) return NULL;
     *count = 0;
@@ -75,8 +75,11 @@ void tiers_keep(struct tiers *tiers, struct kv_record record, const int32_t *dra
     cell_of(tiers, &record)->note = tiers->notes_taken + tiers->note_count;
 }
 
+static void save(const struct tiers *tiers, const struct kv_record *record, int targets) {
+    if (!tiers->discards) mover_save(tiers->mover, record, targets);
+}
+
 void tiers_write_notes(struct tiers *tiers) {
-    const struct tiers_setup *setup = &tiers->setup;
     for (struct record_note *note = tiers->notes; tiers->note_count; note++, tiers->note_count--) {
         struct kv_record *record = &note->record;
         struct catalogue_cell *cell = cell_of(tiers, record);
@@ -85,21 +88,20 @@ void tiers_write_notes(struct tiers *tiers) {
         cell->identity = record->identity;
         cell->drafter_end = record->drafter_end = *note->drafter_end;
         cell->stamp = ++tiers->clock;
-        mover_save(tiers->mover, record, SAVE_TO_DISK | (setup->pool_is_in_ram ? DROP_FROM_RAM : SAVE_TO_RAM), NULL);
-        if (setup->filled && record->kind == RECORD_PAGE) setup->filled(setup->pool.context, record->place);
+        save(tiers, record, SAVE_TO_DISK | (tiers->setup.pool_is_in_ram ? DROP_FROM_RAM : SAVE_TO_RAM));
+        if (record->kind == RECORD_PAGE) mover_populate(tiers->mover, record->place + 1);
     }
 }
 
-void tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place) {
-    if (!tiers) return;
+bool tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place) {
+    if (!tiers) return false;
     struct catalogue_cell *cells = &tiers->cells[kind][2L * place];
     if (cells[0].note > tiers->notes_taken || cells[1].note > tiers->notes_taken) tiers_write_notes(tiers);
-    mover_settle(tiers->mover, kind, place);
     for (int is_tail = 0; is_tail < 2; is_tail++) {
         if (!cells[is_tail].stamp) continue;
         cells[is_tail].stamp = 0;
         struct kv_record record = record_at(tiers, kind, place, is_tail);
-        if (tiers->setup.pool_is_in_ram) mover_save(tiers->mover, &record, SAVE_TO_RAM, tiers->evictions);
+        if (tiers->setup.pool_is_in_ram) save(tiers, &record, SAVE_TO_RAM);
     }
-    if (!tiers->evictions) mover_settle(tiers->mover, kind, place);
+    return mover_vacate(tiers->mover, kind, place, tiers->evictions);
 }

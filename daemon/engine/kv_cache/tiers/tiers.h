@@ -17,14 +17,10 @@ struct catalogue_cell {
 };
 
 struct tiers_setup {
-    struct pool_access pool;
+    struct mover_setup mover;
     bool pool_is_in_ram;
-    /* Optional. `filled` is told of each page that becomes full. */
-    void (*filled)(void *context, int32_t page);
     /* Optional: tiers_catalogue_bytes of zeros, or an earlier daemon's catalogue of the pool as it is. */
     void *catalogue;
-    struct ram_tier *ram;
-    struct disk_tier *disk; /* or NULL */
 };
 
 struct tiers {
@@ -40,6 +36,7 @@ struct tiers {
     size_t note_count, note_room;
     uint64_t notes_taken;         /* before those */
     struct move_group *evictions; /* if set, a page that is evicted is read later, as a part of this group */
+    bool discards;                /* nothing is saved */
 };
 
 int64_t tiers_catalogue_bytes(const int places[RECORD_KINDS]);
@@ -58,5 +55,6 @@ struct kv_record *tiers_take_catalogue(struct tiers *tiers, size_t *count);
 void tiers_keep(struct tiers *tiers, struct kv_record record, const int32_t *drafter_end);
 void tiers_write_notes(struct tiers *tiers);
 
-/* Before a place is written, or once the prefix cache has forgotten it. Takes NULL. */
-void tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place);
+/* Before a place is written, or once the prefix cache has forgotten it. Returns whether it is yet to be read, as a part
+ * of `evictions`. Takes NULL. */
+bool tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place);

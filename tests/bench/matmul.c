@@ -3,33 +3,20 @@
  * Decode is one token through weights that no cache holds, beside a plain read of the same bytes. Prefill is as many
  * tokens as an expert gets from a prompt of 512 in Qwen3-30B-A3B, and as a dense matrix gets. */
 #include <stdio.h>
-#include <sys/mman.h>
 
 #include "kernels/cpu/dispatch.h"
-#include "proto/support/clock.h"
+#include "tests/bench/cold_memory.h"
 #include "tests/unit/noise.h"
 
-enum { POOL_BYTES = 512 << 20, ROWS = 768, COLS = 2048, MAX_TOKENS = 512, TRIES = 7 };
+enum { ROWS = 768, COLS = 2048, MAX_TOKENS = 512, TRIES = 7 };
 
 static char *pool;
-static volatile uint64_t sink;
-
-static double seconds_to_read(void) {
-    double start = clock_seconds();
-    uint64_t sum = 0;
-    for (const char *line = pool; line < pool + POOL_BYTES; line += LINE_BYTES) {
-        __builtin_prefetch(line + 4096, 0, 2);
-        sum += *line;
-    }
-    sink = sum;
-    return clock_seconds() - start;
-}
 
 /* For one matrix. Each try reads the next part of the weights, so that none is in a CPU cache. */
 static double seconds_to_multiply(const struct cpu_kernels *kernels, enum weight_type type, int tokens) {
     static int64_t next;
     static float inputs[MAX_TOKENS * COLS], encoded[MAX_TOKENS * COLS], outputs[MAX_TOKENS * ROWS];
-    int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = POOL_BYTES / bytes,
+    int64_t bytes = matrix_bytes(type, ROWS, COLS), stored = COLD_BYTES / bytes,
             count = tokens > 1 ? 2048 / tokens : stored / 4;
     enum input_form form = cpu_input_form(kernels, type, tokens);
     struct matmul matmul = {.matrix = {.type = type, .rows = ROWS, .cols = COLS},
@@ -58,17 +45,13 @@ static const int TOKENS[] = {1, 32, MAX_TOKENS};
 /* The shortest times so far. */
 static struct timing { double read, matmul[COUNT_OF(TOKENS)]; } timings[TYPE_ID_LIMIT][MAX_TABLES];
 
-static void keep_min(double *min, double seconds) {
-    if (*min == 0 || seconds < *min) *min = seconds;
-}
-
 static void time_type(enum weight_type type) {
     struct matrix matrix = noise_matrix(type, ROWS, COLS, 0);
     int64_t bytes = matrix_bytes(type, ROWS, COLS);
-    for (int64_t at = 0; at + bytes <= POOL_BYTES; at += bytes) memcpy(pool + at, matrix.panels, bytes);
+    for (int64_t at = 0; at + bytes <= COLD_BYTES; at += bytes) memcpy(pool + at, matrix.panels, bytes);
     free((void *)matrix.panels);
     for (int k = 1; cpu_kernels_at(k); k++) {
-        keep_min(&timings[type][k].read, seconds_to_read());
+        keep_min(&timings[type][k].read, seconds_to_read(pool));
         for (int i = 0; i < COUNT_OF(TOKENS); i++)
             keep_min(&timings[type][k].matmul[i], seconds_to_multiply(cpu_kernels_at(k), type, TOKENS[i]));
     }
@@ -79,19 +62,14 @@ static void print_type(enum weight_type type) {
         const struct timing *t = &timings[type][k];
         double rate = (double)matrix_bytes(type, ROWS, COLS) / t->matmul[0], operations = 2e-9 * ROWS * COLS;
         printf("%-10s %-17s %11.1f %10.2f %16.0f %17.0f\n", format_of(type)->name, cpu_kernels_at(k)->name, rate / 1e9,
-               rate * t->read / POOL_BYTES, operations * TOKENS[1] / t->matmul[1],
+               rate * t->read / COLD_BYTES, operations * TOKENS[1] / t->matmul[1],
                operations * TOKENS[2] / t->matmul[2]);
     }
 }
 
 /* With arguments, only the types that they name. A type's tries lie far apart, so that a busy spell spoils few. */
 int main(int count, char **arguments) {
-    pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pool == MAP_FAILED) {
-        perror("mmap");
-        return 1;
-    }
-    madvise(pool, POOL_BYTES, MADV_HUGEPAGE);
+    pool = cold_memory();
     for (int try = 0; try < TRIES; try++)
         for (FOR_EACH_TYPE(type)) {
             bool wanted = count == 1;

@@ -45,7 +45,7 @@ $(BUILD)/bench/qwen3-30b.gguf: tests/e2e/support/model_shapes.py tests/e2e/suppo
 	@mkdir -p $(@D)
 	$(PYTHON) -B $< qwen3-30b $@ --layers 12
 
-bench: $(BUILD)/bench/sampler $(BUILD)/bench/matmul | $(BUILD)/bin/kmoed $(BUILD)/bench/qwen3-30b.gguf
+bench: $(BUILD)/bench/sampler $(BUILD)/bench/matmul $(BUILD)/bench/attention | $(BUILD)/bin/kmoed $(BUILD)/bench/qwen3-30b.gguf
 	$(BUILD)/bin/kmoed --model $(BUILD)/bench/qwen3-30b.gguf --gpus 0 --profile
 	for program in $^; do $$program || exit; done
 	KMOE_BIN=$(BUILD)/bin $(PYTHON) -B tests/bench/indexing.py

@@ -10,8 +10,6 @@
 
 enum { BLOCK_KEYS = 128, KEY_GROUPS = BLOCK_KEYS / AMX_PAIR, KEY_TILES = BLOCK_KEYS / AMX_LINES };
 
-#define LOG2_E 1.44269504F
-
 /* The running softmax of 16 rows. */
 struct amx_strip {
     vfloat largest, sum;
@@ -30,12 +28,6 @@ struct key_block {
     amx_tile *scores;  /* [2 strips][KEY_TILES] */
     amx_tile *weights; /* [2 strips][KEY_GROUPS] */
 };
-
-/* factor * 2^x, to within 1.3e-4, and exact for a whole x. */
-INLINE vfloat power_of_two(vfloat x, float factor) {
-    vfloat r = fraction(x);
-    return scale_by(factor + r * (0.69511679F * factor + r * (0.22764499F * factor + r * (0.07706704F * factor))), x);
-}
 
 /* Lanes past the last row repeat it. `spare` has room for 16 queries. */
 static void strip_start(const struct attention *a, struct amx_strip *strip, int first, float *spare) {

@@ -42,13 +42,3 @@ static void emulate_bf16ps(vuint *sums, const vuint *a, const vuint *b) {
             sums[line] = (vuint)((vfloat)sums[line] + values * bfloat_to_float(((const uint16_t *)(a + line))[k]));
     }
 }
-
-static inline vfloat fraction(vfloat x) {
-    for (int i = 0; i < LANES; i++) x[i] = isinf(x[i]) ? 0 : x[i] - floorf(x[i]);
-    return x;
-}
-
-static inline vfloat scale_by(vfloat x, vfloat power) {
-    for (int i = 0; i < LANES; i++) x[i] *= exp2f(floorf(power[i]));
-    return x;
-}

@@ -36,16 +36,6 @@ INLINE void amx_begin(void) {
 INLINE void amx_end(void) {
     __asm__ volatile("tilerelease");
 }
-
-/* x - floor(x), and 0 for an infinity. */
-INLINE vfloat fraction(vfloat x) {
-    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-}
-
-/* x * 2^floor(power) */
-INLINE vfloat scale_by(vfloat x, vfloat power) {
-    return _mm512_scalef_ps(x, power);
-}
 #endif
 
 INLINE void amx_zero_sums(void) {
@@ -84,7 +74,3 @@ INLINE void amx_store_sums(amx_tile *sums, int64_t first, int64_t second) {
         AMX_DOT(kind, 2, 5, 6);                                                                                        \
         if (b_stride) AMX_DOT(kind, 3, 5, 7);                                                                          \
     } while (0)
-
-/* Cutting loses this on average, and it is under the least step of a BF16. So a factor that has it makes cut_pair
- * nearly as good as round_pair, at no cost, and values that BF16 holds stay exact. */
-#define CUT_LOSS (1 + 0x1.7p-9F)

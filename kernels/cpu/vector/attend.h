@@ -4,35 +4,35 @@
 #include "kernels/cpu/vector/attend_many.h"
 #include "kernels/cpu/vector/rows.h"
 
-/* The sums of FEW_ROWS rows fit in the registers. With AVX2, more rows take turns at each page, since widening it to
- * floats would overflow L1. */
-enum { FEW_ROWS = LANES == 16 ? 8 : 4, MAX_FEW = LANES == 8 ? 16 : FEW_ROWS };
+/* The sums of FEW_ROWS rows fit in the registers. More rows take turns at each page, as long as that is faster than
+ * giving each a lane: with AVX2, widening the page to floats would overflow L1. */
+enum { FEW_ROWS = LANES == 16 ? 8 : 4, MAX_FEW = LANES == 4 ? FEW_ROWS : 16, FEW_SUMS = 2 * FEW_ROWS };
+enum { MAX_TURNS = MAX_FEW / 4 };
 
-/* The scores of `rows` rows for two keys. */
-INLINE void score_two_keys(enum cache_type type, int rows, const float *queries, int64_t dim,
-                           const uint8_t *const keys[2], float (*scores)[ATTENTION_PAGE], int key) {
-    vfloat sums[2][FEW_ROWS] = {0};
+/* scores[key][row], for FEW_SUMS / rows keys. */
+INLINE void score_keys(enum cache_type type, int rows, const float *queries, int64_t dim, const uint8_t *const *keys,
+                       float *scores) {
+    vfloat sums[FEW_SUMS] = {0};
     for (int64_t d = 0; d < dim; d += LANES) {
-        const vfloat two[2] = {load_cached(type, keys[0], dim, d), load_cached(type, keys[1], dim, d)};
+        vfloat widened[FEW_SUMS / 2];
+        UNROLLED
+        for (int64_t k = 0; k < FEW_SUMS / rows; k++) widened[k] = load_cached(type, keys[k], dim, d);
         UNROLLED
         for (int64_t r = 0; r < rows; r++) {
             vfloat query = load(queries + d * rows + r * LANES);
             PIN(query);
-            sums[0][r] += two[0] * query, sums[1][r] += two[1] * query;
+            UNROLLED
+            for (int64_t k = 0; k < FEW_SUMS / rows; k++) sums[k * rows + r] += widened[k] * query;
         }
     }
     UNROLLED
-    for (int r = 0; r < rows; r += 2) {
-        quad four = sum_lanes_of_four(sums[0][r], sums[1][r], sums[0][r + 1], sums[1][r + 1]);
-        memcpy(&scores[r][key], &four, 2 * sizeof(float));
-        memcpy(&scores[r + 1][key], (const float *)&four + 2, 2 * sizeof(float));
-    }
+    for (int i = 0; i < FEW_SUMS; i += LANES) store(scores + i, sum_each(sums + i));
 }
 
 /* totals = totals * keep + weights . values. Prefetches from `ahead` on, `step` bytes for each two vectors it reads.
  * For `listed` keys, `ahead` counts within each of the keys at `next`. */
 INLINE void weigh_values(enum cache_type type, int rows, const struct attention *a, int first, int count,
-                         float (*weights)[ATTENTION_PAGE], const float *keep, float *totals, uintptr_t ahead,
+                         const float *weights, vfloat keep, float *totals, uintptr_t ahead,
                          int64_t step, bool listed, const struct kv_row *next) {
     const int64_t stored = attention_value_row(a);
     const uint8_t *values = attention_value(a, first);
@@ -46,7 +46,7 @@ INLINE void weigh_values(enum cache_type type, int rows, const struct attention 
             const vfloat two[2] = {load_cached(type, value, stored, d), load_cached(type, value, stored, d + LANES)};
             prefetch(listed ? (uintptr_t)next[k].key + ahead : ahead);
             UNROLLED
-            for (int64_t i = 0; i < 2L * rows; i++) sums[i / 2][i % 2] += two[i % 2] * weights[i / 2][k];
+            for (int64_t i = 0; i < 2L * rows; i++) sums[i / 2][i % 2] += two[i % 2] * weights[k * rows + i / 2];
         }
         UNROLLED
         for (int64_t i = 0; i < 2L * rows; i++)
@@ -55,19 +55,27 @@ INLINE void weigh_values(enum cache_type type, int rows, const struct attention 
     }
 }
 
-/* From a row's scores to its weights. Returns what multiplies the sums so far. */
-INLINE float weigh_scores(float *scores, int count, float *largest, vfloat *sum) {
-    vfloat highest = splat(*largest);
-    for (int k = count; k % LANES; k++) scores[k] = -INFINITY;
-    for (int k = 0; k < count; k += LANES) highest = larger(highest, load(scores + k));
-    const float higher = largest_lane(highest), keep = higher == *largest ? 1 : expf(*largest - higher);
-    *largest = higher;
-    *sum *= keep;
-    for (int k = 0; k < count; k += LANES) {
-        vfloat weights = exponential(load(scores + k) - higher);
-        store(scores + k, weights);
-        *sum += weights;
+/* From scores[key][row] to their weights. Lane i of the vectors is for row i % rows. Returns what multiplies the sums so
+ * far. */
+INLINE vfloat weigh_scores(int rows, float *scores, int count, vfloat *largest, vfloat *sum) {
+    vfloat higher = *largest;
+    for (int i = count * rows; i % LANES; i++) scores[i] = -INFINITY;
+    for (int i = 0; i < count * rows; i += LANES) higher = larger(higher, load(scores + i));
+    UNROLLED
+    for (int distance = rows; distance < LANES; distance *= 2) {
+        vfloat swapped = higher;
+        UNROLLED
+        for (int i = 0; i < LANES; i++) swapped[i] = higher[i ^ distance];
+        higher = larger(higher, swapped);
     }
+    const vfloat keep = exponential(*largest - higher);
+    vfloat total = *sum * keep;
+    for (int i = 0; i < count * rows; i += LANES) {
+        vfloat weights = exponential(load(scores + i) - higher);
+        store(scores + i, weights);
+        total += weights;
+    }
+    *largest = higher, *sum = total;
     return keep;
 }
 
@@ -79,57 +87,67 @@ INLINE void finish_row(const struct attention *a, int row, const float *totals, 
 
 /* One token. Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
  * read the next page's keys, so that memory is never idle. */
-INLINE void attend_few(enum cache_type type, int rows, int turns, bool listed, const struct attention *a) {
-    const int end = attention_row_end(a, 0);
+INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct attention *a) {
+    const int end = attention_row_end(a, 0), turns = (int)ceil_div(a->heads, rows), together = FEW_SUMS / rows;
     const int64_t all = (int64_t)turns * rows, share = a->value_stride / turns; /* of a key's prefetch, for a turn */
     float *queries = a->scratch, *totals = queries + all * a->key_dim; /* [turns][key_dim / LANES][rows][LANES] */
-    float scores[MAX_FEW][ATTENTION_PAGE], largest[MAX_FEW], keep[MAX_FEW];
-    vfloat sum[MAX_FEW] = {0};
+    float scores[MAX_TURNS][ATTENTION_PAGE * FEW_ROWS];
+    vfloat largest[MAX_TURNS], sum[MAX_TURNS] = {0};
     for (int64_t r = 0; r < all; r++) {
         int row = (int)min64(r, a->heads - 1);
         float *query = queries + r / rows * rows * a->key_dim + r % rows * LANES;
         attention_gather_query(a, row, totals);
         for (int64_t d = 0; d < a->key_dim; d += LANES) store(query + d * rows, load(totals + d));
-        largest[r] = attention_opening(a, row, (float *)&sum[r]);
+        for (int64_t i = r % rows; i < LANES; i += rows)
+            largest[r / rows][i] = attention_opening(a, row, (float *)&sum[r / rows] + r % rows);
     }
     memset(totals, 0, sizeof(float) * all * a->value_dim);
     for (int first = attention_row_start(a, 0), count; first < end; first += count) {
         count = keys_in_page(first, end);
-        const uint8_t *keys = attention_key(a, first);
+        const uint8_t *page = attention_key(a, first);
         uintptr_t ahead = (uintptr_t)attention_value(a, first);
-        for (int64_t r = 0; r < all; r += rows)
-            for (int k = 0; k < count; k += 2, ahead += 2 * share) {
-                const int second = k + 1 < count ? k + 1 : k;
-                const uint8_t *const two[2] = {listed ? a->listed[first + k].key : keys + k * a->key_stride,
-                                               listed ? a->listed[first + second].key : keys + second * a->key_stride};
-                if (!listed) prefetch_lines(ahead, ceil_div(2 * share, LINE_BYTES));
-                for (int i = k; listed && i <= second; i++)
-                    prefetch_lines((uintptr_t)a->listed[first + i].value + r / rows * share,
-                                   ceil_div(share, LINE_BYTES));
-                score_two_keys(type, rows, queries + r * a->key_dim, a->key_dim, two, scores + r, k);
+        for (int64_t turn = 0; turn < turns; turn++)
+            for (int k = 0; k < count; k += together, ahead += together * share) {
+                const uint8_t *keys[FEW_SUMS / 2];
+                UNROLLED
+                for (int i = 0; i < together; i++) {
+                    const int64_t key = min64(k + i, count - 1);
+                    keys[i] = listed ? a->listed[first + key].key : page + key * a->key_stride;
+                    if (listed)
+                        prefetch_lines((uintptr_t)a->listed[first + key].value + turn * share,
+                                       ceil_div(share, LINE_BYTES));
+                }
+                if (!listed) prefetch_lines(ahead, ceil_div(together * share, LINE_BYTES));
+                score_keys(type, rows, queries + turn * rows * a->key_dim, a->key_dim, keys,
+                           scores[turn] + (int64_t)k * rows);
             }
-        for (int r = 0; r < all; r++) keep[r] = weigh_scores(scores[r], count, &largest[r], &sum[r]);
         const struct kv_row *next = listed ? a->listed + min64(first + count, end - count) : NULL;
-        ahead = listed ? 0 : (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : keys);
-        for (int64_t r = 0; r < all; r += rows, ahead += listed ? share : count * share)
-            weigh_values(type, rows, a, first, count, scores + r, keep + r, totals + r * a->value_dim, ahead,
-                         share * 2 * LANES / a->value_dim, listed, next);
+        ahead = listed ? 0 : (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : page);
+        for (int64_t turn = 0; turn < turns; turn++, ahead += listed ? share : count * share)
+            weigh_values(type, rows, a, first, count, scores[turn],
+                         weigh_scores(rows, scores[turn], count, &largest[turn], &sum[turn]),
+                         totals + turn * rows * a->value_dim, ahead, share * 2 * LANES / a->value_dim, listed, next);
     }
-    for (int r = 0; r < a->heads; r++)
-        finish_row(a, r, totals + (int64_t)r * a->value_dim, largest[r], sum_lanes(sum[r]));
+    for (int r = 0; r < a->heads; r++) {
+        float total = 0;
+        for (int i = r % rows; i < LANES; i += rows) total += sum[r / rows][i];
+        finish_row(a, r, totals + (int64_t)r * a->value_dim, largest[r / rows][r % rows], total);
+    }
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    const int turns = (int)ceil_div(min64(a->heads, MAX_FEW), FEW_ROWS);
+    const bool has_spare_half = (a->heads - 1) % FEW_ROWS < FEW_ROWS / 2;
     if (a->tokens > 1 || a->heads > (a->type == CACHE_F16 ? MAX_FEW : FEW_ROWS) || a->resume ||
         (a->listed && a->type != CACHE_F16) || a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
     else if (a->listed)
-        attend_few(CACHE_F16, FEW_ROWS, turns, true, a);
+        attend_few(CACHE_F16, FEW_ROWS, true, a);
     else if (a->type != CACHE_F16)
-        attend_few(CACHE_Q8, FEW_ROWS, 1, false, a);
-    else if (a->heads > FEW_ROWS / 2)
-        attend_few(CACHE_F16, FEW_ROWS, turns, false, a);
+        attend_few(CACHE_Q8, FEW_ROWS, false, a);
+    else if (a->heads <= 2)
+        attend_few(CACHE_F16, 2, false, a);
+    else if (FEW_ROWS == 8 && has_spare_half)
+        attend_few(CACHE_F16, 4, false, a);
     else
-        attend_few(CACHE_F16, FEW_ROWS / 2, 1, false, a);
+        attend_few(CACHE_F16, FEW_ROWS, false, a);
 }

@@ -22,3 +22,15 @@ INLINE vuint cut_pair(vfloat low, vfloat high) {
 INLINE vuint round_pair(vfloat low, vfloat high) {
     return cut_pair((vfloat)((vuint)low + 0x8000), (vfloat)((vuint)high + 0x8000));
 }
+
+/* Cutting loses this on average, and it is under the least step of a BF16. So a factor that has it makes cut_pair
+ * nearly as good as round_pair, at no cost, and values that BF16 holds stay exact. */
+#define CUT_LOSS (1 + 0x1.7p-9F)
+
+#if LANES == 16
+/* factor * 2^x, to within 1.3e-4, which is enough for a BF16. It is exact for a whole x. */
+INLINE vfloat power_of_two(vfloat x, float factor) {
+    vfloat r = fraction(x);
+    return scale_by(factor + r * (0.69511679F * factor + r * (0.22764499F * factor + r * (0.07706704F * factor))), x);
+}
+#endif

@@ -30,10 +30,8 @@ struct strip_operands {
     struct strip_ahead *ahead; /* optional */
 };
 
-INLINE void strip_tile(const struct strip_operands *p, int64_t first, int rows, int vectors) {
-    vfloat sums[16], *c = p->c + first * vectors;
-    UNROLLED
-    for (int i = 0; i < rows * vectors; i++) sums[i] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
+/* Adds the products of `rows` rows of a, from `first` on, to `sums`. */
+INLINE void strip_add_products(const struct strip_operands *p, int64_t first, int rows, int vectors, vfloat *sums) {
     const float *a = p->a + first * p->a_row;
     for (int64_t k = 0; k < p->steps; k++, a += p->a_step) {
         if (p->ahead) prefetch(p->ahead->at += p->ahead->step);
@@ -41,6 +39,13 @@ INLINE void strip_tile(const struct strip_operands *p, int64_t first, int rows, 
         for (int i = 0; i < rows * vectors; i++)
             STRIP_ADD(sums[i], a + i / vectors * p->a_row, p->b[k * vectors + i % vectors]);
     }
+}
+
+INLINE void strip_tile(const struct strip_operands *p, int64_t first, int rows, int vectors) {
+    vfloat sums[16], *c = p->c + first * vectors;
+    UNROLLED
+    for (int i = 0; i < rows * vectors; i++) sums[i] = p->keep ? c[i] * p->keep[i % vectors] : (vfloat){0};
+    strip_add_products(p, first, rows, vectors, sums);
     UNROLLED
     for (int i = 0; i < rows * vectors; i++) c[i] = sums[i];
 }

@@ -28,6 +28,24 @@ INLINE void transpose(vuint lines[LANES]) {
     }
 }
 
+/* Lane i is the sum of the lanes of lines[i]. The lines are overwritten. */
+INLINE vfloat sum_each(vfloat lines[LANES]) {
+#if LANES == 16
+    UNROLLED
+    for (int64_t i = 0; i < LANES - 1; i++) {
+        const vfloat a = lines[2 * i % LANES], b = lines[(2 * i + 1) % LANES];
+        lines[i] = __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30) +
+                   __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+    }
+    return lines[LANES - 2];
+#elif LANES == 8
+    return __builtin_shufflevector(sum_lanes_of_four(lines[0], lines[1], lines[2], lines[3]),
+                                   sum_lanes_of_four(lines[4], lines[5], lines[6], lines[7]), 0, 1, 2, 3, 4, 5, 6, 7);
+#else
+    return sum_lanes_of_four(lines[0], lines[1], lines[2], lines[3]);
+#endif
+}
+
 /* columns[d * stride][i] = rows[i][d] */
 static inline void rows_to_columns(float *const rows[LANES], int64_t dim, vfloat *columns, int64_t stride) {
     int64_t d = 0;

@@ -119,9 +119,11 @@ INLINE vsum dot_bytes_once(vsum sum, vuint levels, const uint8_t *inputs, int st
 /* Adding this leaves a small value's nearest integer in the low bits. */
 #define ROUNDING_BIAS 0x1.8p23F
 
+#define LOG2_E 1.44269504F
+
 /* For x up to 88. Gives 0 below -87, and NaN for NaN. The relative error is under 3e-7. */
 INLINE vfloat exponential(vfloat x) {
-    vfloat biased = x * 1.44269504F + ROUNDING_BIAS, whole = biased - ROUNDING_BIAS;
+    vfloat biased = x * LOG2_E + ROUNDING_BIAS, whole = biased - ROUNDING_BIAS;
     vfloat r = x - whole * 0.693359375F + whole * 2.12194440e-4F;
     vfloat series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
     vfloat power = (vfloat)(((vuint)biased + 127) << 23);

@@ -84,6 +84,16 @@ INLINE vhalf narrow_to_halves(vfloat values) {
     for (int i = 0; i < LANES; i++) halves[i] = _mm_cvtps_ph(_mm_set_ss(values[i]), _MM_FROUND_TO_NEAREST_INT)[0];
     return halves;
 }
+
+INLINE vfloat fraction(vfloat x) {
+    for (int i = 0; i < LANES; i++) x[i] = isinf(x[i]) ? 0 : x[i] - floorf(x[i]);
+    return x;
+}
+
+INLINE vfloat scale_by(vfloat x, vfloat power) {
+    for (int i = 0; i < LANES; i++) x[i] *= exp2f(floorf(power[i]));
+    return x;
+}
 #else
 typedef __typeof__(X86_NAME(cvtps_ph)((X86_TYPE){0}, 0)) x86_halves;
 
@@ -110,6 +120,18 @@ INLINE vfloat widen_halves(vhalf halves) {
 INLINE vhalf narrow_to_halves(vfloat values) {
     return (vhalf)X86_NAME(cvtps_ph)((X86_TYPE)values, _MM_FROUND_TO_NEAREST_INT);
 }
+
+#if LANES == 16
+/* x - floor(x), and 0 for an infinity. */
+INLINE vfloat fraction(vfloat x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+
+/* x * 2^floor(power) */
+INLINE vfloat scale_by(vfloat x, vfloat power) {
+    return _mm512_scalef_ps(x, power);
+}
+#endif
 #endif
 
 /* Each byte of `indices`, below 16, picks a byte of the two tables. */

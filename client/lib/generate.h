@@ -3,11 +3,17 @@
 
 #include "client/lib/connection.h"
 
-/* The caller sets the first three, and zeroes the rest. */
+/* As in GenerateRequest. */
+struct prompt_branch_points {
+    uint32_t system_tokens, lasting_tokens;
+};
+
+/* The caller sets the first three, perhaps the fourth, and zeroes the rest. */
 struct generate_stream {
     const struct kmoe_generate_options *options;
     kmoe_token_callback *on_token;
     void *context;
+    struct prompt_branch_points branch_points;
 
     uint64_t id; /* of the request while it is in flight, and otherwise 0 */
     struct kmoe_outcome outcome;

@@ -161,6 +161,8 @@ static enum kmoe_result send_generate(struct kmoe *client, struct generate_strea
     body.n_tokens = count;
     body.tokens = (int32_t *)tokens;
     body.reply_tokens = (uint32_t)stream->reply_count;
+    body.system_tokens = stream->branch_points.system_tokens;
+    body.lasting_tokens = stream->branch_points.lasting_tokens;
     body.max_tokens = options->max_tokens;
     body.sampling = &sampling;
     body.n_stop_ids = options->stop_count;

@@ -9,7 +9,4 @@ void common_prefix_find_leader(const struct kv_cache *cache, struct job_list *jo
 void common_prefix_replace_leader(const struct kv_cache *cache, struct job_list *jobs, const struct job *gone);
 
 /* Sets each job's `follows`. */
-void common_prefix_update(const struct kv_cache *cache, struct job_list *jobs);
-
-/* The first position from `start` on that a follower of this job waits for; INT_MAX if there is none. */
-int common_prefix_awaited(const struct job_list *jobs, const struct job *leader, int start);
+void common_prefix_update(const struct kv_cache *cache, const struct capacity *capacity, struct job_list *jobs);

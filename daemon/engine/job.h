@@ -178,6 +178,7 @@ struct job {
     int next_output; /* the first position whose logits are wanted; the engine moves it on */
     uint64_t client; /* the same for the jobs that count as one client's */
     struct salt salt;
+    int system_tokens, lasting_tokens; /* as in GenerateRequest */
     struct sampling sampling;
     int stop_count;
     int32_t *stop_ids;

@@ -1,7 +1,6 @@
 /* Schedules a long pass, runs its layers, and reports its chunks. */
 #include <math.h>
 
-#include "daemon/engine/common_prefix.h"
 #include "daemon/engine/kv_cache/window_ring.h"
 #include "daemon/engine/state.h"
 #include "proto/support/clock.h"
@@ -12,13 +11,14 @@ enum { LONGER_PARTS = 4 };
 enum { SLOWER_PARTS = 8 };
 
 /* In equal passes, so that each has as much attention as it can to hide its copies behind. A long pass uses its window
- * pages again, so it ends where a follower needs them, unless that is within its first chunk. */
+ * pages again, all but its last chunk's, so it ends at a likely branch point. In its first chunk one saves too little. */
 static int tokens_to_take(const struct scheduler *scheduler, const struct job *job, int wanted) {
     const struct capacity *capacity = &scheduler->capacity;
     int position = job->computed;
-    if (capacity->window)
-        wanted =
-            (int)min64(wanted, common_prefix_awaited(&scheduler->jobs, job, position + capacity->chunk) - position);
+    if (capacity->window && kv_cache_is_shared(&scheduler->cache, job)) {
+        int branch = branch_points_first_within(job, position + capacity->chunk, position + wanted - capacity->chunk);
+        if (branch) wanted = branch - position;
+    }
     int64_t equal = round_up(ceil_div(wanted, ceil_div(wanted, capacity->long_pass)), PAGE_TOKENS);
     int count = (int)min64(min64(equal, capacity->long_pass), wanted);
     return scheduler_has_replies(scheduler) ? time_share_fit_long_pass(&scheduler->time_share, count, position) : count;

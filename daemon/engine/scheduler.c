@@ -111,7 +111,7 @@ static bool is_in_line(const struct job *job) {
 /* The oldest waiting job of a client with the fewest running ones. */
 static struct job *next_in_line(struct scheduler *scheduler) {
     struct job *job, *best = NULL;
-    common_prefix_update(&scheduler->cache, &scheduler->jobs);
+    common_prefix_update(&scheduler->cache, &scheduler->capacity, &scheduler->jobs);
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (!is_in_line(job)) continue;
         if (!best) count_peers(scheduler);
@@ -197,7 +197,7 @@ static void backfill(struct scheduler *scheduler, struct job *waiting, double no
         start(scheduler, job, now);
         job->scheduling.backfilled = true;
         waiting->scheduling.passed_by += tokens;
-        common_prefix_update(&scheduler->cache, &scheduler->jobs);
+        common_prefix_update(&scheduler->cache, &scheduler->capacity, &scheduler->jobs);
     }
 }
 

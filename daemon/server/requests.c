@@ -173,6 +173,8 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct dae
     if (!check_prompt(request->tokens, request->n_tokens, info, refusal) || !check_sampling(sampling, info, refusal) ||
         !check_range("top_logprobs", request->top_logprobs, 0, MAX_ALTERNATIVES, refusal) ||
         !check_range("the number of stop_ids", (double)request->n_stop_ids, 0, MAX_STOP_IDS, refusal) ||
+        !check_range("system_tokens", request->system_tokens, 0, (double)request->n_tokens, refusal) ||
+        !check_range("lasting_tokens", request->lasting_tokens, 0, (double)request->n_tokens, refusal) ||
         !check_range("mask_timeout_seconds", request->mask_timeout_seconds, 0, 600, refusal) ||
         (request->mask.len && !check_mask(request->mask, info, refusal)) ||
         !check_ids("stop_ids", request->stop_ids, request->n_stop_ids, info, refusal))
@@ -195,6 +197,8 @@ static bool make_generate(const Kmoe__GenerateRequest *request, const struct dae
         job_create(JOB_GENERATE, request->tokens, count, limit, (int)sampling->n_logit_bias, stops + eos_count);
     if (!made(job, refusal)) return false;
     job->prompt_count -= (int)earlier; /* the job is then like one that was preempted */
+    job->system_tokens = (int)request->system_tokens;
+    job->lasting_tokens = (int)request->lasting_tokens;
     for (int i = 0; i < stops; i++) job->stop_ids[i] = request->stop_ids[i];
     for (int i = 0; i < eos_count; i++) job->stop_ids[stops + i] = info->vocabulary->eos_ids[i];
     copy_sampling(sampling, &job->sampling);

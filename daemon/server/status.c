@@ -256,6 +256,7 @@ static void fill_plan(Kmoe__Status *status, struct plan_messages *messages, cons
     status->cache->type = (char *)cache_type_name(plan->capacity.cache_type);
     status->cache->total_tokens = (uint64_t)plan->capacity.pages * PAGE_TOKENS;
     status->cache->chunk = plan->capacity.chunk;
+    status->cache->wants_branch_points = plan->capacity.states || plan->capacity.window;
 }
 
 static void fill_statistics(Kmoe__Status *status, struct engine *engine) {

@@ -74,10 +74,13 @@ def run_round(client: Client, tokens: int, seed: int) -> tuple[float, float, flo
     token = (before + talker.token_seconds()) / 2  # it grows in proportion to the reply's depth
     talker.stop()
     together, replying = ended - began, len(times) * token
-    pause = max(later - earlier for earlier, later in itertools.pairwise([began, *times, ended]))
+    pauses = [(later, later - earlier) for earlier, later in itertools.pairwise([began, *times, ended])]
+    pause = max(seconds for _, seconds in pauses)
+    late_pause = max(seconds for when, seconds in pauses if when > ended - together / 10)
     print(
         f"alone: the prompt {alone:.1f} s, the reply {1 / token:.1f} tokens/s; "
-        f"together: {together:.1f} s, {len(times) / together:.1f} tokens/s",
+        f"together: {together:.1f} s, {len(times) / together:.1f} tokens/s; "
+        f"the longest pause {pause:.2f} s, and {late_pause:.2f} s in the last tenth",
         flush=True,
     )
     return replying / together, pause, 1 - (alone + replying) / together

@@ -229,6 +229,19 @@ static void a_follower_goes_on_when_its_leader_does_not(void **state) {
     }
 }
 
+/* The leader is in a long pass, or behind another prompt of its client. */
+static void a_short_request_does_not_wait_long_for_one_common_page(void **state) {
+    for (int queued = 0; queued < 2; queued++, finish(state)) {
+        start_kind(queued ? 0 : 4, LONG_PAGES);
+        struct client first, leader, brief;
+        submit(queued ? &first : &leader, JOB_GENERATE, 2000, 2001);
+        if (queued) submit(&leader, JOB_GENERATE, 100, 101);
+        submit_after(&brief, JOB_GENERATE, 80, 81, &leader, PAGE_TOKENS)->client = 1;
+        run_out(&brief, ENDING_LENGTH);
+        assert_true(leader.job && leader.job->computed < leader.prompt);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_reply_keeps_its_share_during_a_long_prompt),
@@ -242,6 +255,7 @@ int main(void) {
         cmocka_unit_test(sub_agents_compute_their_common_start_once),
         cmocka_unit_test_teardown(of_those_that_come_late_only_one_computes_it_again, finish),
         cmocka_unit_test(a_follower_goes_on_when_its_leader_does_not),
+        cmocka_unit_test(a_short_request_does_not_wait_long_for_one_common_page),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -84,3 +84,9 @@ void spell_tools(struct chat_history *history, struct json_object *message, stru
 typedef bool history_renderer(void *context, struct json_object *messages);
 bool history_truncate(struct chat_turn *turn, struct json_object *messages, history_renderer *render, void *context,
                       struct chat_failure *failure);
+
+/* branching.c. Sets the turn's branch points, for the paired history that its prompt shows. `tokenize` gives the tokens
+ * of another history's prompt. */
+typedef bool history_tokenizer(void *context, struct json_object *messages, struct array *ids);
+void history_find_branch_points(struct chat_turn *turn, struct json_object *messages, history_tokenizer *tokenize,
+                                void *context);

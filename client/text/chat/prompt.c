@@ -10,6 +10,7 @@ struct rendering {
     struct chat_turn *turn;
     struct json_object *variables;
     struct json_object *schema; /* of the reply, with its description, or NULL */
+    struct json_object *shown;  /* the messages of the last prompt that was made */
     char end[24];               /* a word that no text holds, which marks the end of a message to be continued, or "" */
     bool thinking_off;
     struct chat_failure *failure;
@@ -191,19 +192,37 @@ bool prompt_check_size(const struct chat_turn *turn, size_t bytes, const char *p
                      bytes, min, turn->context);
 }
 
+static void drop_text(struct chat_turn *turn) {
+    if (turn->prompt.text) memory_give(2 * turn->prompt.length);
+    jinja_output_free(&turn->prompt);
+}
+
 static bool make_prompt(void *context, struct json_object *messages) {
     struct rendering *rendering = context;
     struct chat_turn *turn = rendering->turn;
     struct chat_failure *failure = rendering->failure;
-    if (turn->prompt.text) memory_give(2 * turn->prompt.length);
-    jinja_output_free(&turn->prompt);
+    drop_text(turn);
     turn->ids.count = 0;
+    json_object_put(rendering->shown);
+    rendering->shown = json_object_get(messages);
     if (!render(rendering, messages) || !cut_at_end(rendering)) return false;
     if (turn->input == CHAT_TEMPLATE) return true;
     if (!close_reasoning(rendering) || !prompt_check_size(turn, turn->prompt.length, "messages", failure)) return false;
     turn->opening = find_opening(rendering);
     if (chat_model_tokenize(turn->model, &turn->salt, &turn->prompt, &turn->ids, &failure->error)) return true;
     return failure_set(failure, KMOE_INVALID_ARGUMENT, "messages"), false;
+}
+
+/* With the request's tools and variables, and no effect on its turn. */
+static bool tokenize_other(void *context, struct json_object *messages, struct array *ids) {
+    const struct rendering *own = context;
+    struct chat_failure ignored;
+    struct chat_turn turn = *own->turn;
+    turn.prompt = (struct jinja_output){0};
+    struct rendering other = {.turn = &turn, .variables = own->variables, .schema = own->schema, .failure = &ignored};
+    bool ok = render(&other, messages) && chat_model_tokenize(turn.model, &turn.salt, &turn.prompt, ids, &ignored.error);
+    drop_text(&turn);
+    return ok;
 }
 
 static bool serve_history(struct rendering *rendering, struct chat_history *history) {
@@ -230,6 +249,9 @@ bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure) 
               messages_read(turn, *rendering.end, &history, failure) &&
               (turn->input == CHAT_TEMPLATE ? make_prompt(&rendering, history.messages)
                                             : serve_history(&rendering, &history));
+    if (ok && turn->input != CHAT_TEMPLATE && turn->wants_branch_points)
+        history_find_branch_points(turn, rendering.shown, tokenize_other, &rendering);
+    json_object_put(rendering.shown);
     json_object_put(history.messages);
     json_object_put(rendering.schema);
     json_object_put(rendering.variables);

@@ -10,6 +10,7 @@ static bool prepare(struct chat_turn *turn, const Kmoe__Status *status, struct c
     turn->template = &plain;
     turn->vocabulary = status->model->vocabulary;
     turn->context = status->cache ? status->cache->context : 0;
+    turn->wants_branch_points = status->cache && status->cache->wants_branch_points;
     turn->guided_drafts = status->kernels ? status->kernels->guided_drafts : 0;
     if (!(turn->model_name = strdup(status->model->name))) return lack_memory(failure);
     if (turn->input == CHAT_TEMPLATE) return tools_read(turn, failure) && prompt_from_messages(turn, failure);

@@ -1,6 +1,7 @@
 /* A checked request, which each part of chat fills in or reads. */
 #pragma once
 
+#include "client/lib/generate.h"
 #include "client/text/chat/fields.h"
 #include "client/text/chat/model.h"
 #include "client/text/chat/parser.h"
@@ -20,6 +21,7 @@ struct chat_turn {
     char *model_name;
     struct cache_salt salt;
     uint32_t vocabulary, context, guided_drafts; /* 0 until the daemon knows them */
+    bool wants_branch_points;
 
     /* settings.c */
     struct kmoe_generate_options options;
@@ -44,6 +46,7 @@ struct chat_turn {
     struct jinja_output prompt;
     struct array ids;
     enum opening opening;
+    struct prompt_branch_points branch_points;
 
     /* structured_output.c */
     struct grammar *grammar; /* NULL if the reply is free */

@@ -23,7 +23,8 @@ struct branch_points {
     struct page_mark *of_page; /* [capacity.pages]; zeros for a page that is not in the prefix cache */
 };
 
-/* For a new job: its system prompt and tools end at the first of these tokens that is not in the first page. */
+/* For a new job. Unless it says otherwise, its system prompt and tools end at the first of these tokens that is not in
+ * the first page. */
 void branch_points_find_system_end(struct job *job, const int32_t *eos_ids, int eos_count);
 /* `end` is a page's. A job notes only its first few. */
 void branch_points_add_shared(struct job *job, int end);
@@ -32,6 +33,8 @@ void branch_points_add_shared(struct job *job, int end);
 bool branch_points_near_prompt_end(const struct job *job, int end);
 /* What the job knows of a page's end. */
 enum branch_kind branch_points_kind_at(const struct job *job, int end);
+/* The first end of a page in that range, before `stop`, that is at least a fork; 0 if there is none. */
+int branch_points_first_within(const struct job *job, int start, int stop);
 
 /* Marks the job's cached pages, as far as it has not yet. */
 void branch_points_mark(struct branch_points *points, struct job *job);

@@ -11,7 +11,8 @@
 #include <stdlib.h>
 
 enum {
-    MAX_PASS_SAVES = 5, /* of a prompt, beside its shared points: a fork, two near its end, its last page and token */
+    /* Of a prompt, beside its shared points: a fork, its user's turn, two near its end, and its last page and token. */
+    MAX_PASS_SAVES = 6,
     /* Drafts leave the checkpoints of one conversation: its tips, its system prompt and its last user's turn. */
     KEPT_BRANCHES = 2,
     MIN_KEPT = 4,

@@ -153,7 +153,7 @@ class ScriptedDaemon:
                 status = {
                     "state": "READY",
                     "model": self.model,
-                    "cache": {"context": self.context},
+                    "cache": {"context": self.context, "wants_branch_points": True},
                     "fault": self.fault,
                     "kernels": {"guided_drafts": self.guided_drafts},
                 }

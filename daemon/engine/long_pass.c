@@ -76,11 +76,14 @@ struct long_run {
 };
 
 /* A GPU asks for a layer before it has finished the last, so the clock may not show all that has been started. */
-static bool replies_are_ahead(const struct long_run *run, int layers) {
+static bool replies_can_wait(const struct long_run *run, int layers) {
     const struct scheduler *scheduler = &run->engine->scheduler;
     const struct scheduled_long_pass *pass = &scheduler->long_pass;
+    const struct time_share *share = &scheduler->time_share;
     double seconds = fmax(run->counted_until - run->began, pass->predicted * layers / pass->size.layers);
-    return scheduler_has_replies(scheduler) && time_share_owed_after(&scheduler->time_share, seconds) <= 0;
+    return scheduler_has_replies(scheduler) &&
+           (time_share_owed_after(share, seconds) <= 0 ||
+            (layers < pass->size.good_layers && time_share_fits_turn(share, seconds * (layers + 1) / layers)));
 }
 
 /* The share of the layers that are done counts as that share of the tokens. */
@@ -107,7 +110,7 @@ static bool goes_on(void *context, int layer) {
     if (!pass->job->paused) pass->job->report(pass->job, &(struct report){0});
     if (pass->job->cancelled) return false;
     int layers = layer - run->first_layer;
-    return layers < pass->size.min_layers || replies_are_ahead(run, layers) ||
+    return layers < pass->size.min_layers || replies_can_wait(run, layers) ||
            !(run->shared || engine_is_woken(run->engine));
 }
 

@@ -61,11 +61,15 @@ int time_share_fit_batch(const struct time_share *share, int tokens, int positio
     return tokens;
 }
 
+bool time_share_fits_turn(const struct time_share *share, double seconds) {
+    return seconds <= limit_of(share, TURN_SECONDS);
+}
+
 /* Each shorter pass is compared at the same mean depth. */
 int time_share_fit_long_pass(const struct time_share *share, int tokens, int position) {
     struct pass_estimate whole = time_share_predict(share, tokens, position), best = whole;
     int fitted = tokens;
-    while (best.turn_seconds > limit_of(share, TURN_SECONDS)) {
+    while (!time_share_fits_turn(share, best.turn_seconds)) {
         int fewer = fitted * 3 / 4 / PAGE_TOKENS * PAGE_TOKENS;
         if (!fewer) break;
         best = time_share_predict(share, fewer, position + (tokens - fewer) / 2);

@@ -11,6 +11,9 @@
 #include "daemon/placement/estimate.h"
 #include "proto/support/clock.h"
 
+/* The first pass in a pause waits for the link, which is busy with the next layer's experts. So pauses are few. */
+enum { STREAMED_RUNS = 8 };
+
 /* Otherwise it is a pipeline. */
 static bool is_layered(const struct plan *plan) {
     return plan_streams(plan) || plan->devices == 1;
@@ -113,7 +116,7 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
     for (int gpu = 1; gpu < plan->devices; gpu++)
         bytes[gpu] = p->shape.chunks * long_pass_rows_bytes(model->d, plan, gpu, tokens);
     *size = (struct long_pass_size){p->shape.chunks, layered ? p->shape.end_layer : p->shape.chunks,
-                                    min_layers(model, tokens)};
+                                    min_layers(model, tokens), streams ? model->d->layers / STREAMED_RUNS : 1};
     p->done = 0;
     vram_pool_prepare(model, sequence, 1);
     if (streams && !streaming_borrow(model, &p->shape, bytes, rows, error)) return false;

@@ -25,6 +25,7 @@ struct chat_turns {
     double cancel_after, first_report; /* INFINITY for none */
     uint64_t digest;                   /* of its replies' tokens and log-probabilities */
     double first_token, last_token, longest_gap;
+    int tokens_beside; /* of its reply, while the other conversation's prompt was read */
 };
 
 static struct error error;
@@ -154,6 +155,7 @@ static void print_span(const struct chat_turns *own, const struct chat_turns *ot
         span->seconds, span->cpu, copied, uploaded, max, fmax(own->longest_gap, other->longest_gap),
         (unsigned long long)(own->digest ^ other->digest), (unsigned long long)digest_of_counts());
     printf("\"first_token\": %.9f, ", own->first_token - (clock_now() - span->seconds));
+    printf("\"tokens_beside\": %d, ", other->tokens_beside);
     print_expert_cache();
     printf("\"gpus\": [");
     for (const struct clock_gpu *gpu = span->gpu; gpu < span->gpu + instance.plan.devices - 1; gpu++)
@@ -221,6 +223,9 @@ static void run_turns(const char *turns) {
         while (other.replying && other.last_token == 0) step_engine();
         begin_span();
         submit_turn(&own, turn);
+        int before = other.count;
+        while (own.replying && own.last_token == 0) step_engine();
+        other.tokens_beside = other.count - before;
         while (own.replying || other.replying) step_engine();
         print_span(&own, &other, 0);
     }

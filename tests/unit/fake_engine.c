@@ -127,7 +127,7 @@ bool model_begin_long_pass(struct model *model, const struct batch_sequence *seq
     fake.long_layers = 0;
     fake.long_passes++;
     int chunks = (int)ceil_div(sequence->count, capacity_chunk_tokens(&fake.capacity, sequence->count));
-    *size = (struct long_pass_size){chunks, LONG_LAYERS, 1};
+    *size = (struct long_pass_size){chunks, LONG_LAYERS, 1, 1};
     int last = (sequence->position + sequence->count - 1) / PAGE_TOKENS;
     for (int page = sequence->position / PAGE_TOKENS; fake.capacity.window && page < last; page++)
         fake.repeated_windows += sequence->window_pages[page] == sequence->window_pages[last];

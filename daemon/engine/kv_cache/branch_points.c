@@ -53,7 +53,7 @@ enum branch_kind branch_points_kind_at(const struct job *job, int end) {
 }
 
 int branch_points_first_within(const struct job *job, int start, int stop) {
-    for (int end = (int)round_up(start, PAGE_TOKENS); end < stop; end += PAGE_TOKENS)
+    for (int end = (int)round_up(start, PAGE_TOKENS); end < stop && is_inner(job, end); end += PAGE_TOKENS)
         if (branch_points_kind_at(job, end) >= BRANCH_FORK) return end;
     return 0;
 }

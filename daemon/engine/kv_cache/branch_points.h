@@ -33,7 +33,8 @@ void branch_points_add_shared(struct job *job, int end);
 bool branch_points_near_prompt_end(const struct job *job, int end);
 /* What the job knows of a page's end. */
 enum branch_kind branch_points_kind_at(const struct job *job, int end);
-/* The first end of a page in that range, before `stop`, that is at least a fork; 0 if there is none. */
+/* The first end of a page from `start` and before `stop` that is at least a fork, and not near the prompt's end; 0 if
+ * there is none. */
 int branch_points_first_within(const struct job *job, int start, int stop);
 
 /* Marks the job's cached pages, as far as it has not yet. */

@@ -1,12 +1,19 @@
 /* Chunked prefill: a pass takes one token for each reply, then their drafts, and then equal shares of each client's
  * prompts, unless the replies are owed time. A prompt that does not fit the pass, or would keep replies waiting for too
- * long, goes to a long pass if the plan has those. */
+ * long, goes to a long pass if the plan has those.
+ *
+ * Replies that started one after another would each get their share of the time alone, and read the weights apart. So
+ * while none is under way, a prompt's last token waits a little for its client's next prompts of a like size. */
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
 
 /* A client's later prompt takes turns at long passes with the oldest if that is so many times as long. */
 enum { SHORTER_PARTS = 4 };
+
+/* A reply starts at most so much later, for prompts that are at most so many times as long as its own. */
+#define GATHER_SECONDS 10.0
+enum { GATHER_PARTS = 2, MIN_GATHERED_REPLY = 32 };
 
 static bool can_run(const struct job *job) {
     return job->running && job->scheduling.paused_since == 0 && !job->cancelled && !kv_cache_is_restoring(job);
@@ -97,6 +104,7 @@ static bool wants_rows(const struct job *job) {
 static int tokens_wanted(const struct scheduler *scheduler, const struct job *job, int logit_rows) {
     int64_t end = wants_rows(job) ? min64(job_goal(job), (int64_t)job->next_output + logit_rows) : job_goal(job);
     if (job->computed < job->kv.split) end = min64(end, job->kv.split);
+    if (job->scheduling.gathers) end = min64(end, job_goal(job) - 1);
     if (scheduler->capacity.states && job->awaits_mask && end > job->computed + 1) end--;
     int wanted = (int)max64(end - job->computed, 0);
     return job != scheduler->long_pass.job && long_pass_admits_prompt(scheduler, wanted) ? wanted : 0;
@@ -184,8 +192,44 @@ static bool has_work(struct scheduler *scheduler) {
     return false;
 }
 
-void scheduler_fill_batch(struct scheduler *scheduler) {
+static int tokens_left(const struct job *job) {
+    return job_goal(job) - job->computed;
+}
+
+static bool may_gather(const struct job *job) {
+    return has_prompt(job) && !awaits_owner(job) && job->kind == JOB_GENERATE && job->count == job->prompt_count &&
+           job->limit - job->count >= MIN_GATHERED_REPLY;
+}
+
+/* Whether the prompt that is read next is a later one that is worth waiting for. That one can run, so the wait ends. */
+static bool should_gather(const struct scheduler *scheduler, const struct job *job, double now) {
+    const struct job *next;
+    bool later = false;
+    TAILQ_FOREACH(next, &scheduler->jobs, link) {
+        later |= next == job;
+        if (next != job && has_prompt(next) && tokens_left(next) > 1) break;
+    }
+    if (!next || !later || next->client != job->client || !may_gather(next)) return false;
+    double since = job->scheduling.gathers_since;
+    if (since == 0 && tokens_left(job) + tokens_left(next) <= scheduler->capacity.chunk) return false;
+    double seconds = time_share_predict(&scheduler->time_share, tokens_left(next), next->computed).seconds;
+    return tokens_left(next) <= (int64_t)GATHER_PARTS * (job->prompt_count - job->accounting.cached_tokens) &&
+           (since == 0 ? 0 : now - since) + seconds <= GATHER_SECONDS;
+}
+
+static void gather_replies(struct scheduler *scheduler, double now) {
+    bool has_replies = scheduler_has_replies(scheduler);
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        struct job_scheduling *own = &job->scheduling;
+        own->gathers = !has_replies && may_gather(job) && should_gather(scheduler, job, now);
+        if (own->gathers && tokens_left(job) == 1 && own->gathers_since == 0) own->gathers_since = now;
+    }
+}
+
+void scheduler_fill_batch(struct scheduler *scheduler, double now) {
     scheduler->batch_count = 0;
+    gather_replies(scheduler, now);
     if (!has_work(scheduler)) return;
     states_reserve(&scheduler->cache.states, &scheduler->jobs);
     int room = add_replies(scheduler);

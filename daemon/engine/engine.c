@@ -371,7 +371,7 @@ bool engine_step(struct engine *engine, struct error *error) {
     guide_take_drafts(engine);
     publish_occupancy(engine, NULL);
     report_admitted(engine);
-    scheduler_fill_batch(scheduler);
+    scheduler_fill_batch(scheduler, clock_seconds());
     kv_cache_write_through(&scheduler->cache, &scheduler->jobs);
     engine->busy = scheduler->batch_count || scheduler->long_pass.job;
     engine->counts_stale |= engine->busy;

@@ -41,7 +41,7 @@ void scheduler_remove(struct scheduler *scheduler, struct job *job);
 void scheduler_assign_pages(struct scheduler *scheduler, double now);
 
 /* batch.c. Fills the batch, which is empty if every running job is paused, waits for the long pass or is in it. */
-void scheduler_fill_batch(struct scheduler *scheduler);
+void scheduler_fill_batch(struct scheduler *scheduler, double now);
 /* Whether any reply is under way, even if it awaits a mask. */
 bool scheduler_has_replies(const struct scheduler *scheduler);
 /* Whether one can go on now, and is owed time. */

@@ -42,14 +42,19 @@ static void submit_at_random(struct client *clients, int index) {
     struct job *job = submit_after(&clients[index], kind, prompt, limit, earlier, shared);
     job->sampling.seeded = lrand48() % 4;
     job->client = lrand48() % 3;
+    if (kind == JOB_GENERATE && index % 2) job->system_tokens = prompt / 2, job->lasting_tokens = prompt * 3 / 4;
     if (kind != JOB_GENERATE || lrand48() % 2) return;
     job->sampling.mask = memset(calloc(1 + MAX_DRAFTS, VOCABULARY), 0xFF, VOCABULARY);
     job->guide.sends_drafts = lrand48() % 2;
 }
 
-/* Masks come late at times. */
+/* Masks come late at times. An engine that is not busy sleeps, so then some job must wait for its owner. */
 static void step_and_guide(struct client *clients, int count) {
     step(1);
+    bool any = false, held = false;
+    for (const struct client *client = clients; client < clients + count; client++)
+        if (client->job) any = true, held |= client->job->paused || client->job->awaits_mask || client->job->cancelled;
+    assert_true(engine->busy || held || !any);
     for (int i = 0; i < count; i++) {
         if (!clients[i].job || !clients[i].job->awaits_mask || lrand48() % 2) continue;
         if (clients[i].job->guide.sends_drafts) answer_question(&clients[i]);
@@ -202,7 +207,7 @@ static void a_pass_hands_out_a_bounded_number_of_rows(void **state) {
         TAILQ_INSERT_TAIL(&scheduler.jobs, jobs[i], link);
     }
     scheduler_assign_pages(&scheduler, 1);
-    scheduler_fill_batch(&scheduler);
+    scheduler_fill_batch(&scheduler, 1);
     assert_int_equal(scheduler.batch_count, 2);
     assert_int_equal(scheduler.batch[0].outputs, 30);
     assert_int_equal(scheduler.batch[1].outputs, 99);

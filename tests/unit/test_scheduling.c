@@ -129,6 +129,47 @@ static void clients_take_turns_at_long_passes(void **state) {
     finish(state);
 }
 
+/* The seconds from the end of the first prompt to its reply's start. Each prompt takes a second for 250 tokens. */
+static double start_after_first(struct client *clients, const int *prompts, bool one_client) {
+    start_timed(CHUNK);
+    for (int i = 0; i < 4; i++) submit(&clients[i], JOB_GENERATE, prompts[i], prompts[i] + 40)->client = !one_client * i;
+    while (clients->job->computed < prompts[0] - 1) step(1);
+    double began = clock_seconds();
+    while (clients->position == prompts[0]) step(1);
+    return clock_seconds() - began;
+}
+
+static void replies_to_prompts_that_come_together_share_their_passes(void **state) {
+    struct client clients[4];
+    start_after_first(clients, (int[]){600, 500, 700, 600}, true);
+    uint64_t passes = engine_statistics(engine).passes;
+    for (int i = 0; i < 4; i++) run_out(&clients[i], ENDING_LENGTH);
+    assert_true(engine_statistics(engine).passes - passes <= 40);
+    finish(state);
+
+    double waited = start_after_first(clients, (int[]){1500, 1500, 1500, 1500}, true);
+    assert_true(waited > 4 && waited < 10);
+    finish(state);
+    assert_true(start_after_first(clients, (int[]){300, 1000, 300, 300}, true) == 0);
+    finish(state);
+    assert_true(start_after_first(clients, (int[]){500, 900, 900, 900}, false) == 0);
+    finish(state);
+}
+
+static void a_reply_starts_when_the_prompt_that_it_waits_for_stops(void **state) {
+    for (int cancelled = 0; cancelled < 2; cancelled++, finish(state)) {
+        start_timed(CHUNK);
+        struct client first, second;
+        submit(&first, JOB_GENERATE, 600, 640);
+        struct job *job = submit(&second, JOB_GENERATE, 1000, 1040);
+        step(4);
+        assert_int_equal(first.job->computed, 599);
+        *(cancelled ? &job->cancelled : &job->paused) = true;
+        step(1);
+        assert_int_equal(first.position, 601);
+    }
+}
+
 /* The pool has 16 pages. A reply has 2 of them for 40 passes, and a prompt that waits for it needs 15. */
 static void block_the_queue(struct client *talker, struct client *large) {
     start_with((struct capacity){.context = 1024, .pages = 16, .chunk = CHUNK, .sequences = 8},
@@ -250,6 +291,8 @@ int main(void) {
         cmocka_unit_test_teardown(a_prompt_alone_keeps_whole_passes, finish),
         cmocka_unit_test(a_turn_that_fits_a_chunk_does_not_pause_a_reply_either),
         cmocka_unit_test(clients_take_turns_at_long_passes),
+        cmocka_unit_test(replies_to_prompts_that_come_together_share_their_passes),
+        cmocka_unit_test(a_reply_starts_when_the_prompt_that_it_waits_for_stops),
         cmocka_unit_test_teardown(small_requests_pass_a_waiting_one_and_give_way_when_it_fits, finish),
         cmocka_unit_test(those_that_pass_compute_an_eighth_of_its_tokens_at_most),
         cmocka_unit_test(sub_agents_compute_their_common_start_once),

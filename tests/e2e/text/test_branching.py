@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from chats import post, tool
+from chats import Rejected, post, tool
 from gateway import Gateway
 from histories import TEMPLATES, call, says
 from scripted import ScriptedDaemon
@@ -40,6 +40,11 @@ def common(first, second):
 @pytest.mark.parametrize("name", SOURCES)
 def test_later_prompts_leave_it_where_it_says(served, name):
     served[0].load(SOURCES[name])
+    if name not in TEMPLATES:
+        try:
+            send(served, TALK)
+        except Rejected as refusal:
+            pytest.skip(f"it is not for such a chat: {refusal}")
     for messages in TALK, TALK + tool_step("a") + tool_step("b"):
         request = send(served, messages)
         assert request.system_tokens == common(request, send(served, [SYSTEM, says("user", "Something else")]))

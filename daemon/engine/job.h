@@ -157,10 +157,10 @@ struct job_scheduling {
 
     struct job *leader; /* an earlier job with its first `common` tokens, or NULL */
     int common;
-    bool follows;       /* it waits for the leader to compute those */
-    bool backfilled;    /* it was admitted before an older job that did not fit */
-    int passed_by;      /* the tokens to compute of the jobs that were admitted before it in that way */
-    bool gathers;       /* its last prompt token waits, so that its reply starts with others */
+    bool follows;    /* it waits for the leader to compute those */
+    bool backfilled; /* it was admitted before an older job that did not fit */
+    int passed_by;   /* the tokens to compute of the jobs that were admitted before it in that way */
+    bool gathers;    /* its last prompt token waits, so that its reply starts with others */
     double gathers_since;
     uint64_t long_turn; /* its place in the line for long passes */
 };

@@ -11,7 +11,8 @@ enum { LONGER_PARTS = 4 };
 enum { SLOWER_PARTS = 8 };
 
 /* In equal passes, so that each has as much attention as it can to hide its copies behind. A long pass uses its window
- * pages again, all but its last chunk's, so it ends at a likely branch point. In its first chunk one saves too little. */
+ * pages again, all but its last chunk's, so it ends at a likely branch point. In its first chunk one saves too little.
+ */
 static int tokens_to_take(const struct scheduler *scheduler, const struct job *job, int wanted) {
     const struct capacity *capacity = &scheduler->capacity;
     int position = job->computed;

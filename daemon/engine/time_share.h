@@ -28,5 +28,6 @@ void time_share_calibrate(struct time_share *share, int tokens, int position, do
 int time_share_fit_batch(const struct time_share *share, int tokens, int position);
 /* Whether replies may wait so long for a long pass. */
 bool time_share_fits_turn(const struct time_share *share, double seconds);
-/* How many of these tokens fit into a long pass whose layers are short enough for replies, as far as that costs little speed. */
+/* How many of these tokens fit into a long pass whose layers are short enough for replies, as far as that costs little
+ * speed. */
 int time_share_fit_long_pass(const struct time_share *share, int tokens, int position);

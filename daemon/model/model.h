@@ -97,7 +97,7 @@ bool model_forward(struct model *model, const struct batch_sequence *sequences, 
 struct long_pass_size {
     int chunks, layers; /* the layers that model_run_long_pass runs */
     int min_layers;     /* a run of fewer leaves GPUs idle */
-    int good_layers; /* in a run, over which the cost of a pause becomes small */
+    int good_layers;    /* in a run, over which the cost of a pause becomes small */
 };
 
 /* Called within a run, on its thread: whether to go on with this layer. */

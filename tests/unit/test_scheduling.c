@@ -132,7 +132,8 @@ static void clients_take_turns_at_long_passes(void **state) {
 /* The seconds from the end of the first prompt to its reply's start. Each prompt takes a second for 250 tokens. */
 static double start_after_first(struct client *clients, const int *prompts, bool one_client) {
     start_timed(CHUNK);
-    for (int i = 0; i < 4; i++) submit(&clients[i], JOB_GENERATE, prompts[i], prompts[i] + 40)->client = !one_client * i;
+    for (int i = 0; i < 4; i++)
+        submit(&clients[i], JOB_GENERATE, prompts[i], prompts[i] + 40)->client = one_client ? 0 : i;
     while (clients->job->computed < prompts[0] - 1) step(1);
     double began = clock_seconds();
     while (clients->position == prompts[0]) step(1);

@@ -79,7 +79,8 @@ static enum kmoe_result ask(struct chat_batch *batch, struct chat_run_state *run
     options->on_progress = run_on_progress;
     options->guide = run->matcher ? run_fill_mask : NULL;
     options->draft = run_draft;
-    run->stream = (struct generate_stream){.options = options, .on_token = run_on_token, .context = run, .branch_points = turn->branch_points};
+    run->stream = (struct generate_stream){
+        .options = options, .on_token = run_on_token, .context = run, .branch_points = turn->branch_points};
     run->requests++;
 
     run->continued.count = 0;

@@ -220,7 +220,8 @@ static bool tokenize_other(void *context, struct json_object *messages, struct a
     struct chat_turn turn = *own->turn;
     turn.prompt = (struct jinja_output){0};
     struct rendering other = {.turn = &turn, .variables = own->variables, .schema = own->schema, .failure = &ignored};
-    bool ok = render(&other, messages) && chat_model_tokenize(turn.model, &turn.salt, &turn.prompt, ids, &ignored.error);
+    bool ok =
+        render(&other, messages) && chat_model_tokenize(turn.model, &turn.salt, &turn.prompt, ids, &ignored.error);
     drop_text(&turn);
     return ok;
 }

@@ -1,28 +1,13 @@
 """On the CPU alone, a prompt beside a reply goes layer by layer, and the reply's passes run between those."""
 
-import numpy as np
 import pytest
+from beside import beside_a_reply
 from block_drafters import PAIRS, block_error
 from harness import ONE_CORE, ids_of, load_family, logits_error, wait_until
 from mtp_files import draft_logits
 
 CHUNK, CONTEXT = 36, 512
 FLAGS = (*ONE_CORE, "--chunk", CHUNK, "--ctx", CONTEXT, "--cache-tokens", 1024, "--no-prefix-cache")
-
-
-def beside_a_reply(client, silent_chunks=0, **request):
-    """The logits, and the reply. None unless some layer reported progress, as chunks without rows do."""
-    greedy = {"ignore_eos": True, "sampling": {"temperature": 0}}
-    reply = client.send(generate={"tokens": [5, 6, 7], **greedy})
-    rows, bodies = client.send(logits=request), []
-    while not bodies or not bodies[-1].last:
-        bodies.append(client.receive(rows))
-    generated = client.collect_generated(reply)
-    assert not bodies[-1].HasField("error"), bodies[-1].error.message
-    parts = [body.logits for body in bodies if body.HasField("logits")]
-    progress = sum(body.HasField("progress") and not body.progress.queued for body in bodies)
-    values = np.concatenate([np.frombuffer(part.values, "<f4").reshape(part.rows, -1) for part in parts])
-    return (values, generated) if progress > silent_chunks else None
 
 
 @pytest.mark.parametrize("name", ["qwen4-exp", "glm-5", "deepseek-v4.1", "gemma4-moe"])

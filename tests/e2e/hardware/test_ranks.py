@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from beside import beside_a_reply
 from block_drafters import PAIRS, block_error
 from gpus import PROGRAMS, placed
 from harness import (
@@ -325,3 +326,9 @@ def test_a_build_without_the_module_says_so(tmp_path):
     shutil.copy(BIN / "kmoed", tmp_path / "bin")
     result = run("kmoed", "--model", CASE.model, bin_dir=tmp_path / "bin", env={"OMPI_COMM_WORLD_SIZE": "2"})
     assert result.returncode == 1 and "no MPI module" in result.stderr and "kmoe-mpi" in result.stderr
+
+
+def test_a_reply_runs_between_the_layers_of_a_prompt(start):
+    client = start(2, CASE.model, *SMALL, "--chunk", 36, "--no-prefix-cache", "--speculation", "off").client
+    rows, _ = wait_until(lambda: beside_a_reply(client, tokens=CASE.tokens))
+    assert logits_error(rows, CASE.logits) <= CASE.tolerance

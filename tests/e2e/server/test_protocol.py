@@ -157,6 +157,8 @@ def test_a_full_context_ends_the_reply(client, prompt, limit, count):
         ({"stop_ids": [VOCABULARY]}, "stop_ids"),
         ({"stop_ids": [1] * 1025}, "1024"),
         ({"top_logprobs": 65}, "top_logprobs is 65"),
+        ({"system_tokens": 1000}, "system_tokens is 1000"),
+        ({"lasting_tokens": 1000}, "lasting_tokens is 1000"),
         ({"sampling": {"temperature": -1}}, "temperature is -1"),
         ({"sampling": {"temperature": float("nan")}}, "temperature is nan"),
         ({"sampling": {"top_p": 95}}, "top_p is 95"),

@@ -16,8 +16,9 @@
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
-/* A thread has two records in flight, so that the disk works during a checksum, and more while they are small. */
-enum { QUEUE_DEPTH = 8, MAX_READING_BYTES = 64 << 20, MAX_WRITING_BYTES = 16 << 20 };
+/* The disk has two of a thread's records, and more while they are small. It gets the next ones before those that have
+ * come back are checked, since a virtual disk may return all that it has at once. */
+enum { QUEUE_DEPTH = 16, MAX_READING_BYTES = 8 << 20, MAX_WRITING_BYTES = 16 << 20 };
 /* Buffers are freed after so long without work, and a larger one at once. */
 enum { IDLE_MILLISECONDS = 1000, MAX_KEPT_BUFFER_BYTES = 16 << 20 };
 
@@ -26,6 +27,7 @@ struct active_transfer {
     struct disk_transfer *transfer; /* NULL while this is free */
     struct record_layout layout;
     struct partial_record partial; /* a write's */
+    STAILQ_ENTRY(active_transfer) link;
 };
 
 struct transfer_queue {
@@ -40,8 +42,9 @@ struct transfer_queue {
     /* The thread's own. */
     struct file_ring ring;
     struct active_transfer active[QUEUE_DEPTH];
-    int in_flight;
-    int64_t bytes_in_flight;
+    int in_flight, on_disk;
+    int64_t bytes_on_disk;
+    STAILQ_HEAD(, active_transfer) returned; /* in flight, and no longer on the disk */
     bool lacks_room; /* until a write in flight ends */
     int logged_cause;
 };
@@ -117,10 +120,19 @@ static void end_write(struct transfer_queue *queue, struct active_transfer *acti
     end_transfer(queue, active, DISK_FAILED, &tier->counters.failed_writes, 1);
 }
 
-static void finish_file(struct transfer_queue *queue, struct active_transfer *active) {
+static void take_back(struct transfer_queue *queue, struct active_transfer *active) {
+    queue->on_disk--;
+    queue->bytes_on_disk -= active->file.bytes;
+    STAILQ_INSERT_TAIL(&queue->returned, active, link);
+}
+
+/* Returns whether any had come back. */
+static bool finish_next(struct transfer_queue *queue) {
+    struct active_transfer *active = STAILQ_FIRST(&queue->returned);
+    if (!active) return false;
+    STAILQ_REMOVE_HEAD(&queue->returned, link);
     int cause = active->file.cause;
     queue->in_flight--;
-    queue->bytes_in_flight -= active->file.bytes;
     queue->lacks_room = false;
     if (is_for_writes(queue)) {
         end_write(queue, active, record_folder_end(&queue->tier->folder, &active->partial, cause));
@@ -128,6 +140,7 @@ static void finish_file(struct transfer_queue *queue, struct active_transfer *ac
         close(active->file.descriptor);
         end_read(queue, active, cause || record_unseal(&active->layout, active->transfer) ? cause : EBADMSG);
     }
+    return true;
 }
 
 static void start_file(struct transfer_queue *queue, struct active_transfer *active, int descriptor) {
@@ -135,8 +148,11 @@ static void start_file(struct transfer_queue *queue, struct active_transfer *act
     active->file = (struct whole_file){descriptor, is_for_writes(queue), layout->vectors, layout->vector_count,
                                        .bytes = layout->file_bytes};
     queue->in_flight++;
-    queue->bytes_in_flight += layout->file_bytes;
-    if (!file_ring_start(&queue->ring, &active->file)) finish_file(queue, active);
+    queue->on_disk++;
+    queue->bytes_on_disk += layout->file_bytes;
+    if (file_ring_start(&queue->ring, &active->file)) return;
+    take_back(queue, active);
+    finish_next(queue);
 }
 
 static void start_read(struct transfer_queue *queue, struct active_transfer *active) {
@@ -183,7 +199,7 @@ static bool start_next(struct transfer_queue *queue) {
     struct disk_tier *tier = queue->tier;
     bool writes = is_for_writes(queue);
     if (queue->lacks_room || queue->in_flight == QUEUE_DEPTH ||
-        (queue->in_flight >= 2 && queue->bytes_in_flight >= (writes ? MAX_WRITING_BYTES : MAX_READING_BYTES)))
+        (queue->on_disk >= 2 && queue->bytes_on_disk >= (writes ? MAX_WRITING_BYTES : MAX_READING_BYTES)))
         return false;
     pthread_mutex_lock(&tier->lock);
     struct disk_transfer *transfer = writes && tier->reads.pending ? NULL : TAILQ_FIRST(&queue->waiting);
@@ -220,10 +236,9 @@ static void *serve_queue(void *argument) {
     for (;;) {
         bool last = queue->tier->closing;
         bool busy = is_for_writes(queue) && record_folder_update(&queue->tier->folder);
-        if (start_next(queue)) continue;
-        struct whole_file *file = file_ring_take(&queue->ring);
-        if (file) finish_file(queue, (struct active_transfer *)file);
-        if (file || busy) continue;
+        for (struct whole_file *file; (file = file_ring_take(&queue->ring));)
+            take_back(queue, (struct active_transfer *)file);
+        if (start_next(queue) || finish_next(queue) || busy) continue;
         if (last) break;
         wait_for_work(queue);
     }
@@ -236,6 +251,7 @@ static void *serve_queue(void *argument) {
 static bool start_queue(struct disk_tier *tier, struct transfer_queue *queue, struct error *error) {
     queue->tier = tier;
     TAILQ_INIT(&queue->waiting);
+    STAILQ_INIT(&queue->returned);
     queue->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     sigset_t all, before;
     sigfillset(&all);

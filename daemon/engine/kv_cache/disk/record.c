@@ -9,6 +9,9 @@
 
 enum { RECORD_BLOCK = 4096, RECORD_VERSION = 1 };
 
+/* The same hash, with the CPU's widest vectors. Only some builds of libxxhash have it. */
+__attribute__((weak)) __typeof__(XXH3_64bits_update) XXH3_64bits_update_dispatch;
+
 /* The numbers are little-endian. */
 struct record_footer {
     struct disk_key key;
@@ -56,7 +59,7 @@ static struct record_footer copy_and_hash(struct record_layout *layout, const st
             uint8_t *copy = layout->rest + (offset + direct - layout->direct_bytes);
             memcpy(to_parts ? own : copy, to_parts ? copy : own, length - direct);
         }
-        XXH3_64bits_update(layout->hash, part->iov_base, part->iov_len);
+        (XXH3_64bits_update_dispatch ? XXH3_64bits_update_dispatch : XXH3_64bits_update)(layout->hash, part->iov_base, part->iov_len);
         offset += length;
     }
     return (struct record_footer){transfer->key, htole64(layout->bytes), htole64(XXH3_64bits_digest(layout->hash)),

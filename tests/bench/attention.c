@@ -16,8 +16,8 @@ static const struct shape {
     int heads, key_dim, value_dim;
     bool is_mla;
 } SHAPES[] = {
-    {"Granite 3.1", 2, 64, 64, false},  {"gpt-oss", 8, 64, 64, false},   {"Mixtral", 4, 128, 128, false},
-    {"Qwen3-30B", 8, 128, 128, false},  {"GLM-4.7", 12, 128, 128, false}, {"Qwen3.5", 8, 256, 256, false},
+    {"Granite 3.1", 2, 64, 64, false},   {"gpt-oss", 8, 64, 64, false},    {"Mixtral", 4, 128, 128, false},
+    {"Qwen3-30B", 8, 128, 128, false},   {"GLM-4.7", 12, 128, 128, false}, {"Qwen3.5", 8, 256, 256, false},
     {"DeepSeek-V3", 32, 576, 512, true},
 };
 
@@ -74,7 +74,8 @@ int main(int count, char **arguments) {
                 struct timing *t = &timings[s][k];
                 keep_min(&t->read, read);
                 keep_min(&t->decode, seconds_to_attend(cpu_kernels_at(k), SHAPES + s, 1));
-                keep_min(&t->prefill, seconds_to_attend(cpu_kernels_at(k), SHAPES + s, ATTENTION_ROWS / SHAPES[s].heads));
+                keep_min(&t->prefill,
+                         seconds_to_attend(cpu_kernels_at(k), SHAPES + s, ATTENTION_ROWS / SHAPES[s].heads));
             }
         }
     printf("%-34s %11s %10s %14s\n", "", "decode GB/s", "of a read", "prefill GOP/s");

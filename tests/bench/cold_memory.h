@@ -1,4 +1,5 @@
-/* For the benchmarks of CPU kernels: more memory than any CPU cache holds, and the time that a plain read of it takes. */
+/* For the benchmarks of CPU kernels: more memory than any CPU cache holds, and the time that a plain read of it takes.
+ */
 #pragma once
 
 #include <stdio.h>

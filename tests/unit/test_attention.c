@@ -66,8 +66,7 @@ static float *attend(const struct cpu_kernels *kernels, struct attention a, int 
     return out;
 }
 
-static void check(struct scene s) {
-    struct attention a = set_stage(&s);
+static void check_stage(struct scene s, struct attention a) {
     int64_t rows = (int64_t)s.tokens * s.heads, values = rows * s.value_dim;
     float *expected = attend(SCALAR, a, 0);
     EACH_TABLE(table) {
@@ -85,13 +84,32 @@ static void check(struct scene s) {
     free((void *)a.sinks);
 }
 
+static void check(struct scene s) {
+    check_stage(s, set_stage(&s));
+}
+
+/* Its score is so far above the earlier ones that a weight relative to those is large, or overflows. */
+static void one_late_key_takes_all_the_weight(void **state) {
+    (void)state;
+    for (int score = 16; score <= 256; score *= 2) {
+        struct scene s = {20, 2, 64, 64, 0, 300, CACHE_F16, 0, false};
+        struct attention a = set_stage(&s);
+        for (int key = 0; key < a.end_key; key++)
+            *(uint16_t *)attention_key(&a, key) = float_to_half(key == 200 ? (float)score : 0);
+        for (int row = 0; row < s.tokens * s.heads; row++)
+            *head_row(&a.queries, s.heads, row) = row % 3 ? 0 : 1 / (a.scale * 1.44269504F);
+        check_stage(s, a);
+    }
+}
+
 static void published_heads(void **state) {
     (void)state;
     static const int scenes[][6] = {
         {1, 1, 64, 64, 0, 0},     {1, 3, 64, 64, 0, 63},      {1, 4, 128, 128, 0, 64},  {1, 8, 128, 128, 0, 130},
         {1, 9, 128, 128, 0, 66},  {1, 8, 576, 512, 64, 70},   {1, 17, 576, 512, 64, 5}, {16, 8, 128, 128, 0, 55},
         {128, 1, 192, 128, 0, 0}, {1, 17, 576, 512, 64, 200}, {13, 8, 64, 64, 0, 290},  {100, 1, 192, 128, 0, 130},
-        {1, 12, 128, 128, 0, 97}, {1, 16, 576, 512, 64, 201}, {1, 16, 256, 256, 0, 64},
+        {1, 12, 128, 128, 0, 97}, {1, 16, 576, 512, 64, 201}, {1, 16, 256, 256, 0, 64}, {1, 2, 64, 64, 0, 133},
+        {5, 2, 64, 64, 0, 190},   {2, 1, 128, 128, 0, 63},    {3, 5, 64, 64, 0, 126},
     };
     for (int i = 0; i < COUNT_OF(scenes); i++) {
         const int *n = scenes[i];
@@ -118,6 +136,7 @@ static void seeded_shapes(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(published_heads), cmocka_unit_test(seeded_shapes)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(published_heads), cmocka_unit_test(seeded_shapes),
+                                       cmocka_unit_test(one_late_key_takes_all_the_weight)};
     return cmocka_run_group_tests(tests, list_tables, NULL);
 }

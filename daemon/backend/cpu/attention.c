@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "daemon/backend/cpu/state.h"
+#include "daemon/backend/cpu/cascade.h"
 
 _Static_assert((int)PAGE_TOKENS == (int)ATTENTION_PAGE, "the kernels read the cache's pages");
 
@@ -16,6 +16,7 @@ struct attending {
     struct token_range range; /* a part of o->range */
     int block_count, block_heads, head_blocks, spans;
     bool merges; /* its tasks merge the spans too, as that is too little work for a barrier of its own */
+    const struct cascade *cascades; /* optional [block_count] */
 };
 
 /* Rows of [tokens][heads][width], from one token and head on. */
@@ -83,26 +84,49 @@ static void see_whole_run(const struct attending *job, int token, struct attenti
 }
 
 /* A unit is one span of keys, for some heads of one block. The last blocks see the most keys, and go first. A span's
- * units are neighbours, so that a worker finds its keys in its cache. */
+ * units are neighbours, so that a worker finds its keys in its cache.
+ *
+ * The first spans of a cascade's blocks divide its prefix, and the others each block's own keys. One block's unit does
+ * a span of the prefix for all of them, and the other blocks' units for it are idle. */
 struct attention_unit {
-    struct query_block block;
-    int64_t index; /* of the block's first token in the job's range */
+    struct query_block block; /* without tokens if it is idle */
+    int first_block, blocks;  /* of cpu->blocks, which those tokens make up */
+    int64_t index;            /* of the block's first token in the job's range */
     int64_t span, kv_head, head;
     int heads;
-    bool ends_group; /* its heads are the KV head's last */
+    bool ends_group;        /* its heads are the KV head's last */
+    int first_span, spans;  /* which divide the same keys as its span */
+    int first_key, end_key; /* of those; an end of 0 is the block's own */
 };
+
+static void join_cascade(const struct attending *job, const struct cascade *cascade, struct attention_unit *unit) {
+    int spans = (int)min64(max64((int64_t)job->spans * cascade->keys / cascade->longest, 1), job->spans - 1);
+    if (unit->span >= spans) {
+        unit->first_span = spans, unit->spans -= spans, unit->first_key = cascade->keys;
+    } else if (unit->first_block == cascade->first_block + unit->span * cascade->blocks / spans) {
+        unit->block = cascade->queries, unit->first_block = cascade->first_block, unit->blocks = cascade->blocks;
+        unit->spans = spans, unit->end_key = cascade->keys;
+    } else {
+        unit->block.count = 0;
+    }
+}
 
 static struct attention_unit unit_of(const struct attending *job, int64_t number) {
     int64_t kv_heads = job->o->cache->kv_heads, group = job->o->heads / kv_heads;
     int64_t in_group = number % job->head_blocks * job->block_heads, rest = number / job->spans / job->head_blocks;
-    struct query_block block = job->cpu->blocks[job->block_count - 1 - rest / kv_heads];
-    return (struct attention_unit){.block = block,
-                                   .index = block.first - job->range.first,
-                                   .span = number / job->head_blocks % job->spans,
-                                   .kv_head = rest % kv_heads,
-                                   .head = rest % kv_heads * group + in_group,
-                                   .heads = (int)min64(job->block_heads, group - in_group),
-                                   .ends_group = in_group + job->block_heads >= group};
+    int block = job->block_count - 1 - (int)(rest / kv_heads);
+    struct attention_unit unit = {.block = job->cpu->blocks[block],
+                                  .first_block = block,
+                                  .blocks = 1,
+                                  .span = number / job->head_blocks % job->spans,
+                                  .kv_head = rest % kv_heads,
+                                  .head = rest % kv_heads * group + in_group,
+                                  .heads = (int)min64(job->block_heads, group - in_group),
+                                  .ends_group = in_group + job->block_heads >= group,
+                                  .spans = job->spans};
+    if (job->cascades && job->cascades[block].keys) join_cascade(job, job->cascades + block, &unit);
+    unit.index = unit.block.first - job->range.first;
+    return unit;
 }
 
 static void attend_unit(const struct attending *job, struct attention_unit unit, bool more_follow, float *scratch) {
@@ -113,10 +137,13 @@ static void attend_unit(const struct attending *job, struct attention_unit unit,
 
     /* Every span starts at a key that the block's first token sees. */
     struct key_list_token list = o->lists ? list_token_of(job, block.first, (int)kv_head) : (struct key_list_token){0};
-    int position = o->lists ? list_length(o->lists, &list) - 1 : position_of(job, block.first);
-    int64_t start = first_seen(job, position),
-            span_keys = round_up(ceil_div(position + 1 - start, job->spans), PAGE_TOKENS);
-    int64_t first_key = start + span * span_keys;
+    int position = unit.end_key ? unit.end_key - 1
+                   : o->lists   ? list_length(o->lists, &list) - 1
+                                : position_of(job, block.first);
+    int64_t start = max64(first_seen(job, position), unit.first_key);
+    int64_t span_keys = round_up(ceil_div(position + 1 - start, unit.spans), PAGE_TOKENS);
+    int64_t first_key = start + (span - unit.first_span) * span_keys;
+    int end_key = unit.end_key ? unit.end_key : position + block.count;
     const float *sinks = cpu_vector(cpu, o->sinks);
     struct attention a = {.tokens = block.count,
                           .heads = unit.heads,
@@ -127,8 +154,7 @@ static void attend_unit(const struct attending *job, struct attention_unit unit,
                           .pages = step_pages(cpu->step, o->cache) + cpu->step->first_page[block.first],
                           .page_stride = o->cache->page.page,
                           .first_key = (int)first_key,
-                          .end_key =
-                              first_key + span_keys > position ? position + block.count : (int)(first_key + span_keys),
+                          .end_key = first_key + span_keys > position ? end_key : (int)(first_key + span_keys),
                           .position = position,
                           .window = window_of(job),
                           .sinks = sinks && span == 0 ? sinks + head : NULL,
@@ -171,16 +197,20 @@ static void merge_task(void *context, struct task task) {
 
 /* The worker that finishes the last span of some heads merges them. */
 static void finish_unit(const struct attending *job, struct attention_unit unit) {
-    int64_t first = unit.index * job->o->heads + unit.head;
-    if (atomic_fetch_sub_explicit(&job->cpu->scratch.spans_left[first], 1, memory_order_acq_rel) > 1) return;
-    for (int64_t t = 0; t < unit.block.count; t++)
-        for (int h = 0; h < unit.heads; h++) merge_row(job, first + t * job->o->heads + h);
+    for (int b = unit.first_block; b < unit.first_block + unit.blocks; b++) {
+        struct query_block block = job->cpu->blocks[b];
+        int64_t first = (int64_t)(block.first - job->range.first) * job->o->heads + unit.head;
+        if (atomic_fetch_sub_explicit(&job->cpu->scratch.spans_left[first], 1, memory_order_acq_rel) > 1) continue;
+        for (int64_t t = 0; t < block.count; t++)
+            for (int h = 0; h < unit.heads; h++) merge_row(job, first + t * job->o->heads + h);
+    }
 }
 
 static void attend_task(void *context, struct task task) {
     const struct attending *job = context;
     for (int64_t number = task.first; number < task.end && !cpu_abandoned(job->cpu); number++) {
         struct attention_unit unit = unit_of(job, number);
+        if (!unit.block.count) continue;
         attend_unit(job, unit, number + 1 < task.end, worker_scratch(job->cpu, task));
         if (job->merges) finish_unit(job, unit);
     }
@@ -200,6 +230,11 @@ static void attend_together(struct cpu *cpu, const struct attention_operands *o,
     }
     int64_t spans = min64(longest / SHORT_SPAN_KEYS, SHORT_SPANS + longest / LONG_SPAN_KEYS);
     job.spans = (int)max64(1, min64(HOST_SPANS / range.count, spans));
+    struct cascade cascades[HOST_SPANS / 2];
+    if (job.spans > 1 && job.block_count > 1 && !lists && !window_of(&job) && !o->bidirectional) {
+        cascades_find(cpu->step, cpu->blocks, job.block_count, ATTENTION_ROWS / job.block_heads, cascades);
+        job.cascades = cascades;
+    }
     int64_t units_of_kv_head = (int64_t)job.head_blocks * job.spans;
     int64_t rows = (int64_t)range.count * o->heads;
     job.merges = job.spans > 1 && !cpu_rows_worth_sharing(rows, (int64_t)job.spans * o->cache->value_dim);

@@ -32,8 +32,8 @@ INLINE void score_keys(enum cache_type type, int rows, const float *queries, int
 /* totals = totals * keep + weights . values. Prefetches from `ahead` on, `step` bytes for each two vectors it reads.
  * For `listed` keys, `ahead` counts within each of the keys at `next`. */
 INLINE void weigh_values(enum cache_type type, int rows, const struct attention *a, int first, int count,
-                         const float *weights, vfloat keep, float *totals, uintptr_t ahead,
-                         int64_t step, bool listed, const struct kv_row *next) {
+                         const float *weights, vfloat keep, float *totals, uintptr_t ahead, int64_t step, bool listed,
+                         const struct kv_row *next) {
     const int64_t stored = attention_value_row(a);
     const uint8_t *values = attention_value(a, first);
     for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
@@ -55,8 +55,8 @@ INLINE void weigh_values(enum cache_type type, int rows, const struct attention 
     }
 }
 
-/* From scores[key][row] to their weights. Lane i of the vectors is for row i % rows. Returns what multiplies the sums so
- * far. */
+/* From scores[key][row] to their weights. Lane i of the vectors is for row i % rows. Returns what multiplies the sums
+ * so far. */
 INLINE vfloat weigh_scores(int rows, float *scores, int count, vfloat *largest, vfloat *sum) {
     vfloat higher = *largest;
     for (int i = count * rows; i % LANES; i++) scores[i] = -INFINITY;
@@ -79,22 +79,34 @@ INLINE vfloat weigh_scores(int rows, float *scores, int count, vfloat *largest, 
     return keep;
 }
 
+/* Hides the keys of a page that a token's causal mask or its window leaves out, in the `rows` rows from `row` on. */
+INLINE void mask_scores(const struct attention *a, int row, int rows, int first, int count, float *scores) {
+    for (int r = 0; r < rows; r++) {
+        const int seen = (int)min64(row + r, a->tokens * a->heads - 1);
+        for (int k = 0; k < min64(attention_row_start(a, seen) - first, count); k++) scores[k * rows + r] = -INFINITY;
+        for (int k = (int)max64(attention_row_end(a, seen) - first, 0); k < count; k++)
+            scores[k * rows + r] = -INFINITY;
+    }
+}
+
 INLINE void finish_row(const struct attention *a, int row, const float *totals, float largest, float sum) {
     float *out = head_row(&a->outputs, a->heads, row), inverse = 1 / sum;
     for (int64_t d = 0; d < a->value_dim; d++) out[d] = totals[d] * inverse;
     if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
 }
 
-/* One token. Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
+/* Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
  * read the next page's keys, so that memory is never idle. */
 INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct attention *a) {
-    const int end = attention_row_end(a, 0), turns = (int)ceil_div(a->heads, rows), together = FEW_SUMS / rows;
+    const int last = a->tokens * a->heads - 1, turns = last / rows + 1, together = FEW_SUMS / rows;
+    const int max_start = attention_row_start(a, last), min_end = attention_row_end(a, 0);
+    const int end = attention_row_end(a, last);
     const int64_t all = (int64_t)turns * rows, share = a->value_stride / turns; /* of a key's prefetch, for a turn */
     float *queries = a->scratch, *totals = queries + all * a->key_dim; /* [turns][key_dim / LANES][rows][LANES] */
     float scores[MAX_TURNS][ATTENTION_PAGE * FEW_ROWS];
     vfloat largest[MAX_TURNS], sum[MAX_TURNS] = {0};
     for (int64_t r = 0; r < all; r++) {
-        int row = (int)min64(r, a->heads - 1);
+        int row = (int)min64(r, last);
         float *query = queries + r / rows * rows * a->key_dim + r % rows * LANES;
         attention_gather_query(a, row, totals);
         for (int64_t d = 0; d < a->key_dim; d += LANES) store(query + d * rows, load(totals + d));
@@ -121,6 +133,8 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
                 score_keys(type, rows, queries + turn * rows * a->key_dim, a->key_dim, keys,
                            scores[turn] + (int64_t)k * rows);
             }
+        for (int turn = 0; (first < max_start || first + count > min_end) && turn < turns; turn++)
+            mask_scores(a, turn * rows, rows, first, count, scores[turn]);
         const struct kv_row *next = listed ? a->listed + min64(first + count, end - count) : NULL;
         ahead = listed ? 0 : (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : page);
         for (int64_t turn = 0; turn < turns; turn++, ahead += listed ? share : count * share)
@@ -128,7 +142,7 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
                          weigh_scores(rows, scores[turn], count, &largest[turn], &sum[turn]),
                          totals + turn * rows * a->value_dim, ahead, share * 2 * LANES / a->value_dim, listed, next);
     }
-    for (int r = 0; r < a->heads; r++) {
+    for (int r = 0; r <= last; r++) {
         float total = 0;
         for (int i = r % rows; i < LANES; i += rows) total += sum[r / rows][i];
         finish_row(a, r, totals + (int64_t)r * a->value_dim, largest[r / rows][r % rows], total);
@@ -136,15 +150,16 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
 }
 
 static void KERNEL(attend)(const struct attention *a) {
-    const bool has_spare_half = (a->heads - 1) % FEW_ROWS < FEW_ROWS / 2;
-    if (a->tokens > 1 || a->heads > (a->type == CACHE_F16 ? MAX_FEW : FEW_ROWS) || a->resume ||
-        (a->listed && a->type != CACHE_F16) || a->key_dim % LANES || a->value_dim % (2 * LANES))
+    const int rows = a->tokens * a->heads;
+    const bool has_spare_half = (rows - 1) % FEW_ROWS < FEW_ROWS / 2;
+    if (rows > (a->type == CACHE_F16 ? MAX_FEW : FEW_ROWS) || a->resume || (a->listed && a->type != CACHE_F16) ||
+        a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
     else if (a->listed)
         attend_few(CACHE_F16, FEW_ROWS, true, a);
     else if (a->type != CACHE_F16)
         attend_few(CACHE_Q8, FEW_ROWS, false, a);
-    else if (a->heads <= 2)
+    else if (rows <= 2)
         attend_few(CACHE_F16, 2, false, a);
     else if (FEW_ROWS == 8 && has_spare_half)
         attend_few(CACHE_F16, 4, false, a);

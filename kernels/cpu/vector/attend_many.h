@@ -70,7 +70,8 @@ INLINE void weigh_scores_of_strip(struct strip *strip, const struct page *page, 
 INLINE bool weigh_plain_page(const struct attention *a, struct strip *strip, struct page *page,
                              const struct strip_operands *keys, int strips) {
     enum { TILE = 8 };
-    if (page->count < ATTENTION_PAGE || page->first + ATTENTION_PAGE > strip->min_end || page->first <= strip->max_start)
+    if (page->count < ATTENTION_PAGE || page->first + ATTENTION_PAGE > strip->min_end ||
+        page->first <= strip->max_start)
         return false;
     vfloat sum[2] = {0};
     for (int64_t k = 0; k < ATTENTION_PAGE; k += TILE) {
@@ -98,7 +99,8 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, struc
     const int64_t words = a->key_dim / WORD_VALUES, steps = ceil_div(count, WORD_VALUES);
     struct strip_ahead next = page->next, *ahead = vectors == 1 ? &next : NULL;
     struct strip_operands keys = {page->keys, words, 1, words, strip->queries, NULL, page->scores, NULL};
-    struct strip_operands values = {page->values, 1, page->value_stride, steps, page->scores, keep, strip->outputs, NULL};
+    struct strip_operands values = {page->values, 1,    page->value_stride, steps,
+                                    page->scores, keep, strip->outputs,     NULL};
     if (vectors == 1 && a->listed) {
         matmul_with_listed(a, page, keys, count, false);
         weigh_scores_of_strip(strip, page, count, 1, keep);
@@ -129,7 +131,8 @@ static void strip_start(const struct attention *a, struct strip *strip, int firs
             before[i] = head_row(&a->outputs, a->heads, row);
             strip->end[v][i] = attention_row_end(a, row);
             strip->start[v][i] = attention_row_start(a, row);
-            strip->largest[v][i] = fmaxf(attention_opening(a, row, (float *)&strip->sum[v] + i) * SCORE_FACTOR, -FLT_MAX);
+            strip->largest[v][i] =
+                fmaxf(attention_opening(a, row, (float *)&strip->sum[v] + i) * SCORE_FACTOR, -FLT_MAX);
         }
         rows_to_columns(queries, a->key_dim, strip->queries + v, vectors);
         if (a->resume) rows_to_columns(before, a->value_dim, strip->outputs + v, vectors);

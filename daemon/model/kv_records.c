@@ -2,10 +2,7 @@
  * a copy and the record has one. */
 #include "daemon/model/kv_records.h"
 
-#include <linux/mman.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "daemon/model/state.h"
 #include "daemon/store/store.h"
@@ -143,22 +140,11 @@ bool model_copy_record(struct model *model, struct record_copy copy) {
     return ok;
 }
 
-/* A memfd seldom gets huge pages unasked. MADV_COLLAPSE makes one, given a small page to start from. */
-static void populate(char *from, int64_t bytes, bool is_memfd, bool is_first) {
-    int64_t unit = is_memfd ? HUGE_PAGE_BYTES : getpagesize();
-    char *start = is_first ? from - (uintptr_t)from % unit : from + -(uintptr_t)from % unit;
-    if (!is_memfd && start < from + bytes) madvise(start, from + bytes - start, MADV_POPULATE_WRITE);
-    for (; is_memfd && start < from + bytes; start += unit) {
-        madvise(start, 1, MADV_POPULATE_WRITE);
-        if (madvise(start, unit, MADV_COLLAPSE) != 0) madvise(start, unit, MADV_POPULATE_WRITE);
-    }
-}
-
 void model_populate_page(struct model *model, int32_t page) {
     struct record_walk walk = {model->d, model->plan, RECORD_PAGE, .size = 0};
     for (int layer = 0; layer < description_all_layers(model->d); layer++) {
         walk_layer_on(&walk, model, layer, DEVICE_HOST);
         for (const struct record_part *part = walk.part; part < walk.part + walk.count; part++)
-            populate(part->array + page * part->bytes, part->bytes, model->setup.host_cache, page == 0);
+            store_prefault(part->array + page * part->bytes, part->bytes, model->setup.host_cache, page == 0);
     }
 }

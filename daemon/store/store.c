@@ -172,6 +172,16 @@ static int collapse(char *page) {
     return 0;
 }
 
+void store_prefault(char *from, int64_t bytes, bool is_memfd, bool is_first) {
+    int64_t unit = is_memfd ? HUGE_PAGE_BYTES : getpagesize();
+    char *start = is_first ? from - (uintptr_t)from % unit : from + -(uintptr_t)from % unit;
+    if (!is_memfd && start < from + bytes) madvise(start, from + bytes - start, MADV_POPULATE_WRITE);
+    for (; is_memfd && start < from + bytes; start += unit) {
+        madvise(start, 1, MADV_POPULATE_WRITE);
+        if (madvise(start, unit, MADV_COLLAPSE) != 0) madvise(start, unit, MADV_POPULATE_WRITE);
+    }
+}
+
 /* Whether a first write gets a huge page without MADV_COLLAPSE. */
 static bool faults_are_huge(void) {
     char modes[128] = "";

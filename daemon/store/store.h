@@ -35,3 +35,8 @@ void store_lock(struct store *store);
 
 /* Also makes it read-only, after which a GPU's driver cannot pin it. */
 bool store_protect(struct store *store, struct error *error);
+
+/* For an element of an array that is filled from its start, in a mapping from store_map_aligned or an anonymous one.
+ * Has the kernel back the pages that begin in it, and with `is_first` the one that it begins in. A memfd gets huge
+ * pages, which it seldom does unasked. No byte changes, so others may be using them. */
+void store_prefault(char *from, int64_t bytes, bool is_memfd, bool is_first);

@@ -2,7 +2,8 @@
 
 Usage: cache_folder.py MODEL FOLDER [TOKENS [ROUNDS [KMOED'S FLAGS...]]]
 
-FOLDER is on the disk to measure. The first restore of a daemon also pays for the page faults of its KV pool.
+FOLDER is on the disk to measure. Each round starts a daemon, and restores two conversations to a pool for one. Unless
+the flags have --cache-ram 0, the second restore also moves the first conversation to the RAM tier.
 """
 
 import mmap
@@ -73,7 +74,7 @@ def main() -> None:
     model, place = sys.argv[1:3]
     tokens, rounds = int(sys.argv[3]) if sys.argv[3:] else 8192, int(sys.argv[4]) if sys.argv[4:] else 5
     with tempfile.TemporaryDirectory(dir=place) as folder:
-        flags = ["--ctx", str(tokens + 128), "--cache-tokens", str(tokens + 128), "--cache-ram", "0"]
+        flags = ["--ctx", str(tokens + 128), "--cache-tokens", str(tokens + 128)]
         flags += ["--speculation", "off", "--cache-dir", folder, *sys.argv[5:]]
         with serving(model, flags) as client:
             prompts = [random.choices(range(client.status().model.vocabulary), k=tokens + 1) for _ in range(2)]
@@ -81,7 +82,7 @@ def main() -> None:
         paths = sorted(Path(folder).glob("kv/*.kv"), key=lambda path: path.stat().st_ino)
         size = sum(path.stat().st_size for path in paths)
         print(f"{tokens} tokens take {computed:.1f} s to compute, and {size / 2e6:.0f} MB")
-        print("GB/s: the best plain read; a restore into a new KV pool; one into a used pool")
+        print("GB/s: the best plain read; a restore into a new KV pool; one into a full pool")
         ratios = []
         for _ in range(rounds):
             plain = max(plain_rate(paths, readers) for readers in READERS)
@@ -90,7 +91,7 @@ def main() -> None:
             ratios.append([rate / plain for rate in rates])
             print(*(f"{rate / 1e9:.2f}" for rate in (plain, *rates)))
         new, used = map(statistics.median, zip(*ratios, strict=True))
-        print(f"restoring runs at {new:.0%} of the plain read into a new pool, and at {used:.0%} into a used one")
+        print(f"restoring runs at {new:.0%} of the plain read into a new pool, and at {used:.0%} into a full one")
 
 
 if __name__ == "__main__":

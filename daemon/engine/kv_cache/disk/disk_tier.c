@@ -3,6 +3,7 @@
 #include "daemon/engine/kv_cache/disk/disk_tier.h"
 
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #include "daemon/engine/kv_cache/disk/file_ring.h"
 #include "daemon/engine/kv_cache/disk/record.h"
 #include "daemon/engine/kv_cache/disk/record_folder.h"
+#include "proto/support/clock.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -221,7 +223,10 @@ static void wait_for_work(struct transfer_queue *queue) {
     struct pollfd sources[] = {{queue->doorbell, .events = POLLIN},
                                {file_ring_descriptor(&queue->ring), .events = POLLIN},
                                {is_for_writes(queue) ? queue->tier->folder.events : -1, .events = POLLIN}};
-    if (poll(sources, 3, IDLE_MILLISECONDS) == 0) {
+    double due = is_for_writes(queue) ? queue->tier->folder.uses_due : 0;
+    if (due > 0) {
+        poll(sources, 3, 1 + (int)(1000 * fmax(due - clock_seconds(), 0)));
+    } else if (poll(sources, 3, IDLE_MILLISECONDS) == 0) {
         if (!queue->in_flight) free_buffers(queue);
         poll(sources, 3, -1);
     }
@@ -235,7 +240,7 @@ static void *serve_queue(void *argument) {
     file_ring_init(&queue->ring, QUEUE_DEPTH);
     for (;;) {
         bool last = queue->tier->closing;
-        bool busy = is_for_writes(queue) && record_folder_update(&queue->tier->folder);
+        bool busy = is_for_writes(queue) && record_folder_update(&queue->tier->folder, last);
         for (struct whole_file *file; (file = file_ring_take(&queue->ring));)
             take_back(queue, (struct active_transfer *)file);
         if (start_next(queue) || finish_next(queue) || busy) continue;

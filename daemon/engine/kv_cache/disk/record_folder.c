@@ -17,6 +17,7 @@
 
 #include "daemon/engine/kv_cache/disk/private_folder.h"
 #include "kernels/arithmetic.h"
+#include "proto/support/clock.h"
 #include "proto/support/log.h"
 #include "proto/support/size.h"
 
@@ -25,6 +26,8 @@
 enum { KEPT_FREE_DIVISOR = 20 };
 
 enum { CHANGES_AT_ONCE = 64 };
+/* A request touches its records as it begins and as it ends. So they are stored after its first token, and often once. */
+#define USE_DELAY_SECONDS 0.25
 
 struct folder_listing {
     int descriptor;
@@ -146,15 +149,20 @@ static void store_use(const struct record_folder *folder, const struct record_fi
     utimensat(folder->descriptor, record_name_of(&file->key).text, times, AT_SYMLINK_NOFOLLOW);
 }
 
-bool record_folder_update(struct record_folder *folder) {
+bool record_folder_update(struct record_folder *folder, bool last) {
+    bool with_uses = last || (folder->uses_due > 0 && clock_seconds() >= folder->uses_due);
     take_events(folder);
     int count = 0;
-    for (struct record_file file; count < CHANGES_AT_ONCE && record_index_take_change(&folder->index, &file); count++)
+    for (struct record_file file; count < CHANGES_AT_ONCE && record_index_take_change(&folder->index, with_uses, &file); count++)
         if (file.bytes < 0)
             unlinkat(folder->descriptor, record_name_of(&file.key).text, 0);
         else
             store_use(folder, &file);
     evict_down_to(folder, folder->max_bytes - folder->partial_bytes);
+    if (!record_index_has_changes(&folder->index))
+        folder->uses_due = 0;
+    else if (folder->uses_due == 0)
+        folder->uses_due = clock_seconds() + USE_DELAY_SECONDS;
     return count == CHANGES_AT_ONCE;
 }
 

@@ -15,14 +15,16 @@ struct record_folder {
     int events;            /* inotify's descriptor, or -1 */
     int64_t partial_bytes; /* of this daemon's unfinished files */
     uint64_t nonce;
+    double uses_due; /* clock_seconds at which touched records get their mtimes; 0 if there are none */
 };
 
 /* Either way, call record_folder_close. */
 bool record_folder_open(struct record_folder *folder, const char *path, int64_t max_bytes, struct error *error);
 void record_folder_close(struct record_folder *folder);
 
-/* Takes in what others have changed, and applies some of the index's changes to the files. True if more may be left. */
-bool record_folder_update(struct record_folder *folder);
+/* Takes in what others have changed, and applies some of the index's changes to the files. True if more may be left.
+ * Uses wait for `uses_due`, unless it is the `last` time. */
+bool record_folder_update(struct record_folder *folder, bool last);
 
 /* Returns a descriptor for reading. On failure, returns -1 with errno, which is EBADMSG for a file of another size. */
 int record_folder_open_file(struct record_folder *folder, const struct disk_key *key, int64_t bytes);

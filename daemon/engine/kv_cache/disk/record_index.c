@@ -41,7 +41,8 @@ static struct indexed_record *find_present(struct record_index *index, const str
 
 static void set_changed(struct record_index *index, struct indexed_record *record, bool changed) {
     if (record->changed) TAILQ_REMOVE(&index->changed, record, change_link);
-    if (changed) TAILQ_INSERT_TAIL(&index->changed, record, change_link);
+    if (changed && record->forgotten) TAILQ_INSERT_HEAD(&index->changed, record, change_link);
+    if (changed && !record->forgotten) TAILQ_INSERT_TAIL(&index->changed, record, change_link);
     record->changed = changed;
 }
 
@@ -158,10 +159,17 @@ void record_index_replace(struct record_index *index, struct record_file *files,
     pthread_mutex_unlock(&index->lock);
 }
 
-bool record_index_take_change(struct record_index *index, struct record_file *file) {
+bool record_index_has_changes(struct record_index *index) {
+    pthread_mutex_lock(&index->lock);
+    bool found = !TAILQ_EMPTY(&index->changed);
+    pthread_mutex_unlock(&index->lock);
+    return found;
+}
+
+bool record_index_take_change(struct record_index *index, bool with_uses, struct record_file *file) {
     pthread_mutex_lock(&index->lock);
     struct indexed_record *record = TAILQ_FIRST(&index->changed);
-    bool found = record;
+    bool found = record && (with_uses || record->forgotten);
     if (found) {
         *file = (struct record_file){record->key, .bytes = record->forgotten ? -1 : record->bytes, record->used};
         set_changed(index, record, false);

@@ -13,7 +13,7 @@ struct record_index {
     pthread_mutex_t lock;
     void *tree;                 /* for tsearch */
     struct record_list by_use;  /* the head is evicted first */
-    struct record_list changed; /* touched or forgotten, and their files not yet */
+    struct record_list changed; /* forgotten or touched, in that order, and their files not yet */
     int64_t records, bytes;
     int64_t latest_use; /* each use is later than this, even if the clock is set back */
 };
@@ -34,8 +34,9 @@ void record_index_note(struct record_index *index, const struct record_file *fil
 /* Likewise for all the files of the folder, which it sorts. */
 void record_index_replace(struct record_index *index, struct record_file *files, size_t count);
 
-/* Gives a record whose file is due for a new mtime, or for removal if its `bytes` are -1. False if there is none. */
-bool record_index_take_change(struct record_index *index, struct record_file *file);
+bool record_index_has_changes(struct record_index *index);
+/* Gives a record whose file is due for removal, with `bytes` of -1, or `with_uses` for a new mtime. False for none. */
+bool record_index_take_change(struct record_index *index, bool with_uses, struct record_file *file);
 /* If the records take more than `max_bytes`, removes the least recently used one and gives its key. */
 bool record_index_evict(struct record_index *index, int64_t max_bytes, struct disk_key *key);
 

@@ -9,8 +9,9 @@
 
 /* For each direction; one record may be larger. A save that the engine waits for may take as much again. */
 enum { MAX_BUFFERS = 32, MAX_BUFFER_BYTES = 128 << 20 };
-/* A new buffer's page faults can cost more than reading into it, so a restore uses a few, which are made beforehand. */
-enum { READ_BUFFER_BYTES = 24 << 20, MIN_READ_BUFFERS = 4 };
+/* A new buffer's page faults can cost more than reading into it, so those of a restore are made beforehand. Together
+ * they are larger than an L3 cache: a virtual disk fills one at half its rate while another core's cache has it. */
+enum { READ_BUFFER_BYTES = 72 << 20, MIN_READ_BUFFERS = 4 };
 
 struct disk_key disk_key_of(const struct kv_identity *key) {
     struct disk_key own;

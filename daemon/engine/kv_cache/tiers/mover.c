@@ -30,6 +30,7 @@ static bool copy(struct mover *mover, struct record_move *move) {
     if (copy.to_pool) {
         record->drafter_end = *drafter_end;
     } else {
+        if (move->slot) ram_tier_populate(mover->setup.ram, move->slot);
         memset(padding, 0, (char *)drafter_end - padding);
         *drafter_end = record->drafter_end;
     }

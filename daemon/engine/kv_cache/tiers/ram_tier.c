@@ -91,7 +91,7 @@ static bool adopt_records(struct ram_tier *tier) {
     for (enum record_kind kind = 0; kind < RECORD_KINDS; kind++) {
         const struct ram_range *range = &tier->range[kind];
         for (struct ram_slot *slot = range->slots; slot < range->slots + *range->used; *next++ = slot++)
-            slot->kind = kind, slot->pins = 0;
+            slot->kind = kind, slot->pins = 0, slot->untouched = false;
         tier->resident_bytes += *range->used * range->bytes;
     }
     qsort(slots, count, sizeof(struct ram_slot *), by_stamp);
@@ -152,7 +152,10 @@ struct ram_slot *ram_tier_find(const struct ram_tier *tier, const struct kv_iden
 static struct ram_slot *grow(struct ram_tier *tier, struct ram_range *range) {
     if (tier->resident_bytes + range->bytes > tier->max_bytes) return NULL;
     struct ram_slot *slot = take_first(&range->discarded);
-    if (!slot && *range->used < range->count) slot = &range->slots[(*range->used)++];
+    if (!slot && *range->used < range->count) {
+        slot = &range->slots[(*range->used)++];
+        slot->untouched = true;
+    }
     if (slot) tier->resident_bytes += range->bytes;
     return slot;
 }
@@ -168,6 +171,12 @@ struct ram_slot *ram_tier_reserve(struct ram_tier *tier, enum record_kind kind, 
     slot->pins = 1;
     add_key(tier, slot);
     return slot;
+}
+
+void ram_tier_populate(const struct ram_tier *tier, struct ram_slot *slot) {
+    if (slot->untouched)
+        store_prefault(ram_tier_bytes(tier, slot), tier->range[slot->kind].bytes, tier->memory.descriptor >= 0, false);
+    slot->untouched = false;
 }
 
 void ram_tier_publish(struct ram_tier *tier, struct ram_slot *slot) {

@@ -17,6 +17,7 @@ struct ram_slot {
     /* Each daemon makes these anew. */
     enum record_kind kind;
     int pins;
+    bool untouched; /* its bytes have never been written */
     struct ram_slot *next; /* in its bucket */
     TAILQ_ENTRY(ram_slot) link;
 };
@@ -56,7 +57,9 @@ void ram_tier_close(struct ram_tier *tier);
 struct ram_slot *ram_tier_find(const struct ram_tier *tier, const struct kv_identity *key);
 /* A pinned slot for a new key. NULL if pinned ones leave no room. */
 struct ram_slot *ram_tier_reserve(struct ram_tier *tier, enum record_kind kind, const struct kv_identity *key);
-/* Once its bytes are written. */
+/* Before its bytes are written. It needs no lock. */
+void ram_tier_populate(const struct ram_tier *tier, struct ram_slot *slot);
+/* Once they are. */
 void ram_tier_publish(struct ram_tier *tier, struct ram_slot *slot);
 
 /* A pinned record is not evicted. After its last pin it is the most recently used, or gone if it is not whole. */

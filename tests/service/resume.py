@@ -81,7 +81,10 @@ def converse(ask: Callable[..., Reply], command: str) -> tuple[Reply, Reply]:
 def main() -> None:
     for ask in ask_openai, ask_anthropic:
         expected, expected_next = converse(ask, "")
-        assert expected[1] == LENGTH and expected_next[3] >= expected[2] // 64 * 64 > 0, (expected, expected_next)
+        assert expected[1] == LENGTH and expected_next[3] == (expected[2] + LENGTH) // 64 * 64, (
+            expected,
+            expected_next,
+        )
         for command in COMMANDS:
             got, got_next = converse(ask, command)
             print(f"{ask.__name__}, {command}: {got[1]} tokens; then {got_next[3]} of {got_next[2]} cached", flush=True)

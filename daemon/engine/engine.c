@@ -213,6 +213,7 @@ static void clear_cache_if_due(struct engine *engine) {
 }
 
 void engine_flush(struct engine *engine) {
+    if (engine->setup.tiers) model_await_gpus(engine->setup.model);
     kv_cache_flush(&engine->scheduler.cache, &engine->scheduler.jobs);
 }
 

@@ -132,6 +132,10 @@ void model_copy_page(struct model *model, struct kv_page from, struct kv_page to
             copy_page_of(backend, cache->index, entries * cache_row_bytes(CACHE_F16, set->needs.index_dim), from.page,
                          to.page);
     }
+    model_await_gpus(model);
+}
+
+void model_await_gpus(struct model *model) {
     for (struct backend **gpu = model->gpu_backends; *gpu; gpu++) model->gpu->finish(*gpu, &(struct error){""});
 }
 

@@ -146,6 +146,8 @@ struct backend *model_host(struct model *model);
 
 /* Makes a pass in progress, and every later one, fail within a layer's time. Any thread may call it. */
 void model_interrupt(struct model *model);
+/* A pass that was interrupted may have left work on them. */
+void model_await_gpus(struct model *model);
 
 /* A count that rises for as long as passes get anywhere. Any thread may call it. */
 uint64_t model_layers_begun(const struct model *model);

@@ -83,7 +83,8 @@ static bool pass_states(const struct batch_sequence *sequence, const int32_t *se
 
 bool model_draft(struct model *model, const struct batch_sequence *sequences, int count, bool chained,
                  struct error *error) {
-    (void)model, (void)error;
+    (void)model;
+    if (fake.interrupted) return (error_set(error, "interrupted"), false);
     bool hidden = fake.drafter.reads_hidden;
     int unread = 0;
     if (hidden && chained) fake.rows = fake.outputs;

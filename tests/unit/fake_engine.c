@@ -230,6 +230,10 @@ void model_interrupt(struct model *model) {
     fake.interrupted = true;
 }
 
+void model_await_gpus(struct model *model) {
+    (void)model;
+}
+
 static void check_report(struct job *job, const struct report *report) {
     struct client *client = job->owner;
     if (report->token_count || report->rows) assert_int_equal(report->position, client->position);

@@ -217,6 +217,25 @@ static void the_depth_follows_the_gain_down_to_none(void **state) {
     assert_int_equal(settled_depth(0.3, 0.1F), 0);
 }
 
+static void stop_at_a_report(struct job *job, const struct report *report) {
+    if (report->ending == ENDING_NONE)
+        engine_stop(engine);
+    else
+        job_destroy(job);
+}
+
+/* The page itself is whole, so the tiers keep it. */
+static void a_drafter_that_is_stopped_has_no_rows_in_its_page(void **state) {
+    for (int stops = 0; stops < 2; stops++, finish(state)) {
+        start_drafting((struct engine_setup){.draft_tokens = 2}, FAKE_MTP, 0);
+        struct client client;
+        struct job *job = submit(&client, JOB_GENERATE, 100, 110);
+        if (stops) job->report = stop_at_a_report;
+        step(1);
+        assert_int_equal(engine->scheduler.cache.drafter_ends[job->kv.pages[0]], stops ? 0 : PAGE_TOKENS);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ngram_drafts_save_passes),
@@ -229,6 +248,7 @@ int main(void) {
         cmocka_unit_test(a_drafters_window_is_kept_where_a_conversation_goes_on),
         cmocka_unit_test_teardown(structured_output_takes_the_drafts_that_have_masks, finish),
         cmocka_unit_test(the_ngram_draft_takes_the_longest_match_and_learns_from_misses),
+        cmocka_unit_test(a_drafter_that_is_stopped_has_no_rows_in_its_page),
         cmocka_unit_test(the_depth_follows_the_gain_down_to_none),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -181,6 +181,14 @@ static int fill_block_pass(struct engine *engine, int *next) {
     return count;
 }
 
+/* After a first pass that failed, as at a stop. The model's rows in those pages are whole, and may go to the tiers. */
+static void forget_rows(struct engine *engine) {
+    const struct drafted_sequence *own = engine->drafting.of_batch, *end = own + engine->scheduler.batch_count;
+    for (; own < end; own++)
+        for (int page = (own->first - own->shift) / PAGE_TOKENS; page < own->page_count; page++)
+            engine->scheduler.cache.drafter_ends[own->pages[page]] = 0;
+}
+
 bool drafting_run(struct engine *engine, struct error *error) {
     struct drafting *drafting = &engine->drafting;
     struct model *model = engine->setup.model;
@@ -188,8 +196,8 @@ bool drafting_run(struct engine *engine, struct error *error) {
     double start = clock_seconds();
     int count = fill_first_pass(engine), passes = 0;
     for (int i = 0; i < count; i++) passes |= drafting->sequences[i].outputs > 0;
-    if (count && !(model_draft(model, drafting->sequences, count, false, error) && take_outputs(engine, count, error)))
-        return false;
+    if (count && !model_draft(model, drafting->sequences, count, false, error)) return forget_rows(engine), false;
+    if (count && !take_outputs(engine, count, error)) return false;
     for (int next = 0; (count = blocks ? fill_block_pass(engine, &next) : fill_next_pass(engine)); passes++) {
         bool done = blocks ? model_draft_block(model, drafting->sequences, count, error)
                            : model_draft(model, drafting->sequences, count, true, error);

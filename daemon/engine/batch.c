@@ -3,7 +3,8 @@
  * long, goes to a long pass if the plan has those.
  *
  * Replies that started one after another would each get their share of the time alone, and read the weights apart. So
- * while none is under way, a prompt's last token waits a little for its client's next prompts of a like size. */
+ * a prompt's last token waits a little for the other prompts, if they are all of a like size. */
+#include <math.h>
 #include <string.h>
 
 #include "daemon/engine/scheduler.h"
@@ -201,28 +202,44 @@ static bool may_gather(const struct job *job) {
            job->limit - job->count >= MIN_GATHERED_REPLY;
 }
 
-/* Whether the prompt that is read next is a later one that is worth waiting for. That one can run, so the wait ends. */
-static bool should_gather(const struct scheduler *scheduler, const struct job *job, double now) {
-    const struct job *next;
-    bool later = false;
-    TAILQ_FOREACH(next, &scheduler->jobs, link) {
-        later |= next == job;
-        if (next != job && has_prompt(next) && tokens_left(next) > 1) break;
+/* What is left of the prompts that are being read, but for their last tokens. */
+struct backlog {
+    int prompts, longest;
+    int64_t tokens;
+    double seconds; /* infinite if one of them is not worth waiting for */
+};
+
+static struct backlog backlog_of(const struct scheduler *scheduler) {
+    struct backlog backlog = {0};
+    const struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        int tokens = tokens_left(job) - 1;
+        if (!has_prompt(job) || tokens <= 0) continue;
+        backlog.prompts++;
+        backlog.longest = (int)max64(backlog.longest, tokens);
+        backlog.tokens += tokens;
+        backlog.seconds +=
+            may_gather(job) ? time_share_predict(&scheduler->time_share, tokens, job->computed).seconds : INFINITY;
     }
-    if (!next || !later || next->client != job->client || !may_gather(next)) return false;
+    return backlog;
+}
+
+/* The prompts that it waits for can run, so the wait ends. Those that fit one pass end together anyway. */
+static bool should_gather(const struct scheduler *scheduler, const struct job *job, const struct backlog *backlog,
+                          double now) {
     double since = job->scheduling.gathers_since;
-    if (since == 0 && tokens_left(job) + tokens_left(next) <= scheduler->capacity.chunk) return false;
-    double seconds = time_share_predict(&scheduler->time_share, tokens_left(next), next->computed).seconds;
-    return tokens_left(next) <= (int64_t)GATHER_PARTS * (job->prompt_count - job->accounting.cached_tokens) &&
-           (since == 0 ? 0 : now - since) + seconds <= GATHER_SECONDS;
+    int others = backlog->prompts - (tokens_left(job) > 1);
+    if (!others || (since == 0 && backlog->tokens + backlog->prompts <= scheduler->capacity.chunk)) return false;
+    return backlog->longest <= (int64_t)GATHER_PARTS * (job->prompt_count - job->accounting.cached_tokens) &&
+           (since == 0 ? 0 : now - since) + backlog->seconds <= GATHER_SECONDS;
 }
 
 static void gather_replies(struct scheduler *scheduler, double now) {
-    bool has_replies = scheduler_has_replies(scheduler);
+    const struct backlog backlog = backlog_of(scheduler);
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         struct job_scheduling *own = &job->scheduling;
-        own->gathers = !has_replies && may_gather(job) && should_gather(scheduler, job, now);
+        own->gathers = may_gather(job) && should_gather(scheduler, job, &backlog, now);
         if (own->gathers && tokens_left(job) == 1 && own->gathers_since == 0) own->gathers_since = now;
     }
 }

@@ -28,8 +28,7 @@ static void attend(const struct step *step, const struct attention_operands *ope
     counting.attend = count_and_attend;
     atomic_bool abandon = false;
     int64_t floats = attention_scratch_floats(KEY_DIM, KEY_DIM);
-    struct cpu cpu = {.setup = {.abandon = &abandon},
-                      .kernels = &counting,
+    struct cpu cpu = {.kernels = &counting,
                       .pool = pool_create(&(struct workers){WORKERS, places, true, 0}, 1, &(struct error){0}),
                       .scratch = {.span_outputs = span_outputs,
                                   .span_log_sums = span_log_sums,
@@ -39,6 +38,7 @@ static void attend(const struct step *step, const struct attention_operands *ope
                       .step = step,
                       .blocks = blocks};
     assert_non_null(cpu.pool);
+    cpu.setup.abandon = &abandon;
     struct attention_operands o = *operands;
     keys_read = 0;
     for (int t = 0; t < step->tokens; t += o.range.count) {

@@ -142,18 +142,18 @@ static double start_after_first(struct client *clients, const int *prompts, bool
 
 static void replies_to_prompts_that_come_together_share_their_passes(void **state) {
     struct client clients[4];
-    start_after_first(clients, (int[]){600, 500, 700, 600}, true);
-    uint64_t passes = engine_statistics(engine).passes;
-    for (int i = 0; i < 4; i++) run_out(&clients[i], ENDING_LENGTH);
-    assert_true(engine_statistics(engine).passes - passes <= 40);
-    finish(state);
-
-    double waited = start_after_first(clients, (int[]){1500, 1500, 1500, 1500}, true);
+    for (int one_client = 0; one_client < 2; one_client++, finish(state)) {
+        start_after_first(clients, (int[]){600, 500, 700, 600}, one_client);
+        uint64_t passes = engine_statistics(engine).passes;
+        for (int i = 0; i < 4; i++) run_out(&clients[i], ENDING_LENGTH);
+        assert_true(engine_statistics(engine).passes - passes <= 40);
+    }
+    double waited = start_after_first(clients, (int[]){700, 700, 700, 700}, true);
     assert_true(waited > 4 && waited < 10);
     finish(state);
-    assert_true(start_after_first(clients, (int[]){300, 1000, 300, 300}, true) == 0);
+    assert_true(start_after_first(clients, (int[]){1500, 1500, 1500, 1500}, true) == 0);
     finish(state);
-    assert_true(start_after_first(clients, (int[]){500, 900, 900, 900}, false) == 0);
+    assert_true(start_after_first(clients, (int[]){300, 1000, 300, 300}, true) == 0);
     finish(state);
 }
 

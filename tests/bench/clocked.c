@@ -2,10 +2,10 @@
  *
  * Usage: clocked TURNS [kmoed's options]. TURNS are those of one conversation, with commas between them, and each is a
  * span of the report. "1000+50" adds 1,000 tokens of prompt and generates 50. With "1000+50/8+20", another conversation
- * has begun a reply of 20 tokens to a prompt of 8. "1000+50@0.2" is cancelled 0.2 s after it first reports progress,
- * must not end sooner, and ends the conversation. With "4x8+20", four branches of the conversation each add 8 tokens
- * and generate 20; the span is the time in which all of them reply, and the conversation goes on without them.
- * tests/emulator/README.md has the settings. */
+ * has begun a reply of 20 tokens to a prompt of 8, of which `tokens_beside` come during the prompt. "1000+50@0.2" is
+ * cancelled 0.2 s after it first reports progress, must not end sooner, and ends the conversation. With "4x8+20", four
+ * branches of the conversation each add 8 tokens and generate 20; the span is the time in which all of them reply, and
+ * the conversation goes on without them. tests/emulator/README.md has the settings. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>

@@ -158,9 +158,9 @@ static void replies_to_prompts_that_come_together_share_their_passes(void **stat
 }
 
 static void a_reply_starts_when_the_prompt_that_it_waits_for_stops(void **state) {
+    struct client first, second;
     for (int cancelled = 0; cancelled < 2; cancelled++, finish(state)) {
         start_timed(CHUNK);
-        struct client first, second;
         submit(&first, JOB_GENERATE, 600, 640);
         struct job *job = submit(&second, JOB_GENERATE, 1000, 1040);
         step(4);
@@ -273,9 +273,9 @@ static void a_follower_goes_on_when_its_leader_does_not(void **state) {
 
 /* The leader is in a long pass, or behind another prompt of its client. */
 static void a_short_request_does_not_wait_long_for_one_common_page(void **state) {
+    struct client first, leader, brief;
     for (int queued = 0; queued < 2; queued++, finish(state)) {
         start_kind(queued ? 0 : 4, LONG_PAGES);
-        struct client first, leader, brief;
         submit(queued ? &first : &leader, JOB_GENERATE, 2000, 2001);
         if (queued) submit(&leader, JOB_GENERATE, 100, 101);
         submit_after(&brief, JOB_GENERATE, 80, 81, &leader, PAGE_TOKENS)->client = 1;

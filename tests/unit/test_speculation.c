@@ -226,9 +226,9 @@ static void stop_at_a_report(struct job *job, const struct report *report) {
 
 /* The page itself is whole, so the tiers keep it. */
 static void a_drafter_that_is_stopped_has_no_rows_in_its_page(void **state) {
+    struct client client;
     for (int stops = 0; stops < 2; stops++, finish(state)) {
         start_drafting((struct engine_setup){.draft_tokens = 2}, FAKE_MTP, 0);
-        struct client client;
         struct job *job = submit(&client, JOB_GENERATE, 100, 110);
         if (stops) job->report = stop_at_a_report;
         step(1);

@@ -42,12 +42,13 @@ def test_the_busiest_part_works_for_most_of_a_long_prefill(report, name):
     assert max(busy_shares(report(name)["spans"][0]).values()) >= 0.85
 
 
-def test_a_reply_goes_on_beside_a_long_prompt(tmp_path):
-    """It has 45% of the time, but is slower while the prompt has borrowed from the expert cache."""
+@pytest.mark.parametrize(("gpus", "tokens", "min_kept", "max_waste"), [(0, 1500, 0.4, 0.1), (1, 150, 0.32, 0.13)])
+def test_a_reply_goes_on_beside_a_long_prompt(tmp_path, gpus, tokens, min_kept, max_waste):
+    """It has 45% of the time, but with a GPU it is slower while the prompt has borrowed from the expert cache."""
     model = write_model(tmp_path / "model.gguf", CONFIGS["qwen3-30b"] | {"max_position_embeddings": 40960}, seed=None)
-    reply, prompt = dry_run(model, "8+11,16384+1", memory="12G")["spans"]
-    [both] = dry_run(model, "16384+1/8+150", memory="12G")["spans"]
+    reply, prompt = dry_run(model, "8+11,16384+1", "--gpus", gpus, memory="12G")["spans"]
+    [both] = dry_run(model, f"16384+1/8+{tokens}", "--gpus", gpus, memory="12G")["spans"]
     replying = both["tokens_beside"] * (reply["seconds"] - reply["first_token"]) / 10
     kept, waste = replying / both["first_token"], 1 - (prompt["seconds"] + replying) / both["first_token"]
     print(f"modelled: it keeps {kept:.0%}, and pauses for {both['longest_gap']:.2f} s; the waste is {waste:.1%}")
-    assert kept > 0.32 and waste < 0.13 and both["longest_gap"] < 0.5
+    assert kept > min_kept and waste < max_waste and both["longest_gap"] < 0.5

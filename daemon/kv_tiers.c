@@ -2,6 +2,7 @@
  * without it. */
 #include "daemon/kv_tiers.h"
 
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,7 +20,8 @@
 #define EXTEND(identity, ...)                                                                                          \
     ((identity) = identity_extend(&(identity), (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__})))
 
-/* A CPU and a GPU need not lay a state out alike, so it matters which of them has each layer. */
+/* A state's layout is its kernel's own. So it matters whether the CPU or a GPU has each layer, and with states on the
+ * CPU, how wide its vectors are: that goes by the instruction set's name, without its extensions. */
 static struct kv_identity model_identity(const struct kv_tiers_setup *setup) {
     const struct description *d = setup->description;
     struct kv_identity identity = identity_extend(&(struct kv_identity){0}, RECORD_LAYOUT, sizeof RECORD_LAYOUT);
@@ -36,7 +38,10 @@ static struct kv_identity model_identity(const struct kv_tiers_setup *setup) {
     for (int layer = 0; layer < description_all_layers(d); layer++) {
         const struct mixer_config *mixer = layer_mixer(d, layer);
         identity = identity_extend(&identity, &mixer->scale, sizeof mixer->scale);
-        EXTEND(identity, mixer->window, setup->plan->layer[layer].attention == DEVICE_HOST);
+        bool on_host = setup->plan->layer[layer].attention == DEVICE_HOST;
+        EXTEND(identity, mixer->window, on_host);
+        if (on_host && d->layer[layer].needs.state_floats)
+            identity = identity_extend(&identity, setup->isa, strcspn(setup->isa, "+"));
     }
     for (enum record_kind kind = 0; kind < RECORD_KINDS; kind++) EXTEND(identity, record_bytes(d, setup->plan, kind));
     return identity;

@@ -11,6 +11,7 @@ struct kv_tiers_setup {
     const struct plan *plan;
     const struct opened_files *files;
     uint64_t files_digest;      /* see fd_store_digest_files */
+    const char *isa;            /* the name of the CPU's kernels */
     struct model *const *model; /* which may be made later */
     struct disk_tier *disk;     /* or NULL */
     bool uses_ram;              /* beyond the pool, and beyond this process */

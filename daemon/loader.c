@@ -246,6 +246,7 @@ static bool open_kv_tiers(struct instance *instance, const struct store_record *
         .plan = &instance->plan,
         .files = &instance->files,
         .files_digest = record->files,
+        .isa = instance->kernels->name,
         .model = &instance->model,
         .disk = instance->disk_tier,
         .uses_ram = instance->options->placement.cache_ram != CACHE_RAM_NONE,

@@ -166,6 +166,13 @@ def test_other_settings_use_other_records(start, flags):
     assert go_on(start(), prompt) == KEPT
 
 
+def test_other_kernels_use_the_same_pages_but_lay_states_out_otherwise(start, without_ties):
+    for name, cached in ("grouped", KEPT), ("recurrent", 0):
+        model = without_ties(CASES[name].model)
+        prompt = leave(start(model=model))
+        assert go_on(start("--isa", "scalar", model=model), prompt) == cached
+
+
 def test_a_model_that_was_rewritten_in_place_uses_none_of_its_old_pages(start, without_ties, tmp_path):
     model = shutil.copytree(without_ties(GROUPED.model), tmp_path / "model")
     prompt = leave(start(model=model))

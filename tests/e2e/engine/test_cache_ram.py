@@ -1,6 +1,6 @@
 """--cache-ram: conversations outlast the KV pool, and under systemd the daemon.
 
-With KMOE_LONG=1, the long conversations run on an emulated GPU too, which takes about five minutes."""
+With KMOE_LONG=1, the long conversations run on an emulated GPU too, which takes about six minutes."""
 
 import os
 import random
@@ -80,9 +80,14 @@ def short_conversations(start_daemon, model, *flags, agents=2):
     take_turns(start_daemon(model, *flags, *PLAIN, bin_dir=PROGRAMS).client, agents, 2, first_turn=65, reply=1)
 
 
-@pytest.mark.parametrize("model", (MODELS | MORE_MODELS).values(), ids=MODELS | MORE_MODELS)
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_eight_agents_find_their_prompts_cached_with_a_pool_for_two(start_daemon, model):
     long_conversations(start_daemon, model, *ONE_CORE)
+
+
+@pytest.mark.parametrize("model", MORE_MODELS.values(), ids=MORE_MODELS)
+def test_and_with_compressed_or_indexed_keys(start_daemon, model):
+    assert take_turns(start_daemon(model, *ONE_CORE, *SIZES, *PLAIN).client, 8, 3) >= 0.95
 
 
 POOL_FOR_ONE = ("--ctx", 128, "--cache-tokens", 128)

@@ -47,7 +47,7 @@ struct transfer_queue {
     int in_flight, on_disk;
     int64_t bytes_on_disk;
     STAILQ_HEAD(, active_transfer) returned; /* in flight, and no longer on the disk */
-    bool lacks_room; /* until a write in flight ends */
+    bool lacks_room;                         /* until a write in flight ends */
     int logged_cause;
 };
 

@@ -59,7 +59,8 @@ static struct record_footer copy_and_hash(struct record_layout *layout, const st
             uint8_t *copy = layout->rest + (offset + direct - layout->direct_bytes);
             memcpy(to_parts ? own : copy, to_parts ? copy : own, length - direct);
         }
-        (XXH3_64bits_update_dispatch ? XXH3_64bits_update_dispatch : XXH3_64bits_update)(layout->hash, part->iov_base, part->iov_len);
+        (XXH3_64bits_update_dispatch ? XXH3_64bits_update_dispatch : XXH3_64bits_update)(layout->hash, part->iov_base,
+                                                                                         part->iov_len);
         offset += length;
     }
     return (struct record_footer){transfer->key, htole64(layout->bytes), htole64(XXH3_64bits_digest(layout->hash)),

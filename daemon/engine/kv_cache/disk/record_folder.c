@@ -26,7 +26,8 @@
 enum { KEPT_FREE_DIVISOR = 20 };
 
 enum { CHANGES_AT_ONCE = 64 };
-/* A request touches its records as it begins and as it ends. So they are stored after its first token, and often once. */
+/* A request touches its records as it begins and as it ends. So they are stored after its first token, and often once.
+ */
 #define USE_DELAY_SECONDS 0.25
 
 struct folder_listing {
@@ -153,7 +154,8 @@ bool record_folder_update(struct record_folder *folder, bool last) {
     bool with_uses = last || (folder->uses_due > 0 && clock_seconds() >= folder->uses_due);
     take_events(folder);
     int count = 0;
-    for (struct record_file file; count < CHANGES_AT_ONCE && record_index_take_change(&folder->index, with_uses, &file); count++)
+    for (struct record_file file; count < CHANGES_AT_ONCE && record_index_take_change(&folder->index, with_uses, &file);
+         count++)
         if (file.bytes < 0)
             unlinkat(folder->descriptor, record_name_of(&file.key).text, 0);
         else

@@ -17,7 +17,7 @@ struct ram_slot {
     /* Each daemon makes these anew. */
     enum record_kind kind;
     int pins;
-    bool untouched; /* its bytes have never been written */
+    bool untouched;        /* its bytes have never been written */
     struct ram_slot *next; /* in its bucket */
     TAILQ_ENTRY(ram_slot) link;
 };

@@ -67,8 +67,7 @@ INLINE void weigh_scores_of_strip(struct strip *strip, const struct page *page, 
 
 /* Most pages are whole, unmasked, and have no score far above the earlier ones. Their BF16 weights are made in the
  * registers that hold the scores, with no search for a maximum. False, with the strip unchanged, for any other page. */
-INLINE bool weigh_plain_page(const struct attention *a, struct strip *strip, struct page *page,
-                             const struct strip_operands *keys, int strips) {
+INLINE bool weigh_plain_page(struct strip *strip, const struct page *page, const struct strip_operands *keys) {
     enum { TILE = 8 };
     if (page->count < ATTENTION_PAGE || page->first + ATTENTION_PAGE > strip->min_end ||
         page->first <= strip->max_start)
@@ -76,7 +75,6 @@ INLINE bool weigh_plain_page(const struct attention *a, struct strip *strip, str
     vfloat sum[2] = {0};
     for (int64_t k = 0; k < ATTENTION_PAGE; k += TILE) {
         vfloat scores[2 * TILE];
-        prefetch_next_keys(a, page, (TILE + strips - 1) / strips);
         UNROLLED
         for (int i = 0; i < 2 * TILE; i++) scores[i] = -strip->largest[i % 2];
         strip_add_products(keys, k, TILE, 2, scores);
@@ -92,12 +90,11 @@ INLINE bool weigh_plain_page(const struct attention *a, struct strip *strip, str
     return true;
 }
 
-INLINE void strip_add_page(const struct attention *a, struct strip *strip, struct page *page, int vectors, int strips) {
+INLINE void strip_add_page(const struct attention *a, struct strip *strip, struct page *page, int vectors) {
     int count = (int)min64(page->count, strip->max_end - page->first);
     if (count <= 0) return;
     vfloat keep[2] = {splat(1), splat(1)};
     const int64_t words = a->key_dim / WORD_VALUES, steps = ceil_div(count, WORD_VALUES);
-    struct strip_ahead next = page->next, *ahead = vectors == 1 ? &next : NULL;
     struct strip_operands keys = {page->keys, words, 1, words, strip->queries, NULL, page->scores, NULL};
     struct strip_operands values = {page->values, 1,    page->value_stride, steps,
                                     page->scores, keep, strip->outputs,     NULL};
@@ -107,9 +104,8 @@ INLINE void strip_add_page(const struct attention *a, struct strip *strip, struc
         matmul_with_listed(a, page, values, a->value_dim, true);
         return;
     }
-    keys.ahead = values.ahead = ahead;
-    if (WORD_VALUES == 1 || vectors == 1 || !weigh_plain_page(a, strip, page, &keys, strips)) {
-        prefetch_next_keys(a, page, (ATTENTION_PAGE + strips - 1) / strips);
+    keys.ahead = &page->next_keys, values.ahead = &page->next_values;
+    if (WORD_VALUES == 1 || vectors == 1 || !weigh_plain_page(strip, page, &keys)) {
         strip_matmul(keys, count, vectors);
         weigh_scores_of_strip(strip, page, count, vectors, keep);
     }
@@ -174,12 +170,13 @@ static void KERNEL(attend_many)(const struct attention *a) {
     page.value_stride = latent ? a->key_dim : a->value_dim + LANES; /* a power of two would crowd few cache sets */
     for (page.first = attention_row_start(a, 0); page.first < end; page.first += page.count) {
         page.count = keys_in_page(page.first, end);
-        fill_page(a, &page, width, attention_reach(a));
+        aim_prefetches(a, &page, width, count, attention_reach(a));
+        fill_page(a, &page, attention_reach(a));
         for (int s = 0; s < count; s++) {
             if (width == LANES)
-                strip_add_page(a, &strips[s], &page, 1, 1);
+                strip_add_page(a, &strips[s], &page, 1);
             else
-                strip_add_page(a, &strips[s], &page, 2, count);
+                strip_add_page(a, &strips[s], &page, 2);
         }
     }
     for (int s = 0; s < count; s++) strip_finish(a, &strips[s], s * width, width, free_space);

@@ -12,18 +12,12 @@ struct page {
     float *keys, *values;
     int64_t value_stride;
     vfloat *scores;
-    /* The matmuls prefetch the next page in one of three ways. */
-    struct strip_ahead next; /* with each step, where the page is in one piece */
-    int next_listed;         /* the keys of a list's next page */
-    int next_key, next_end;  /* key by key, between tiles */
+    struct strip_ahead next_keys, next_values; /* each step of the matmuls prefetches a little of the next page */
+    int next_listed;                           /* the keys of a list's next page, if the matmuls are to prefetch them */
 };
 
 INLINE int keys_in_page(int first, int end) {
     return (int)min64(ATTENTION_PAGE - first % ATTENTION_PAGE, end - first);
-}
-
-INLINE void prefetch_next_keys(const struct attention *a, struct page *page, int count) {
-    for (; count && page->next_key < page->next_end; count--) prefetch_key(a, page->next_key++, page->next_end);
 }
 
 /* Keys `k` and the next, or `k` twice if it is the last. */
@@ -50,20 +44,27 @@ INLINE void pair_keys(enum cache_type type, const struct attention *a, const str
         store(values + d, (vfloat)round_pair(load_cached(type, first, dim, d), load_cached(type, second, dim, d)));
 }
 
-/* One vector of rows takes only twice as long as the memory does, so the next page is fetched all through its matmuls.
- * That needs a page in one piece, or a list. */
-INLINE void fill_page(const struct attention *a, struct page *page, int width, int end) {
-    const int after = page->first + page->count, steps = ATTENTION_PAGE / 8 * (a->key_dim + a->value_dim) / WORD_VALUES;
-    const bool spread = width == LANES && !a->listed && a->values == a->keys && after < end;
-    page->next = spread ? (struct strip_ahead){(uintptr_t)attention_key(a, after),
-                                               ceil_div(ATTENTION_PAGE * a->key_stride, steps)}
-                        : (struct strip_ahead){(uintptr_t)page->scores, 0};
+/* For the matmuls of so many strips. Keys that are also values are spread over both. */
+INLINE void aim_prefetches(const struct attention *a, struct page *page, int width, int strips, int end) {
+    const int after = page->first + page->count;
+    const int64_t steps = (int64_t)strips * (ATTENTION_PAGE / 8) / WORD_VALUES; /* at least, for each dimension */
     page->next_listed = width == LANES && a->listed ? (int)min64(ATTENTION_PAGE, end - after) : 0;
-    page->next_key = after;
-    page->next_end = spread || page->next_listed ? after : (int)min64(after + ATTENTION_PAGE, end);
+    page->next_keys = page->next_values = (struct strip_ahead){(uintptr_t)page->scores, 0};
+    if (a->listed || after >= end) return;
+    const int64_t key_steps = steps * (a->key_dim + (a->values == a->keys ? a->value_dim : 0));
+    page->next_keys =
+        (struct strip_ahead){(uintptr_t)attention_key(a, after), ceil_div(ATTENTION_PAGE * a->key_stride, key_steps)};
+    page->next_values =
+        a->values == a->keys
+            ? (struct strip_ahead){page->next_keys.at + page->next_keys.step * steps * a->key_dim, page->next_keys.step}
+            : (struct strip_ahead){(uintptr_t)attention_value(a, after),
+                                   ceil_div(ATTENTION_PAGE * a->value_stride, steps * a->value_dim)};
+}
+
+INLINE void fill_page(const struct attention *a, struct page *page, int end) {
     for (int64_t k = 0; k < page->count; k++) {
         int key = page->first + (int)k;
-        if (WORD_VALUES == 1 || width == LANES) prefetch_next_keys(a, page, 1);
+        if (a->listed && !page->next_listed) prefetch_key(a, key + ATTENTION_PAGE, end);
         if (WORD_VALUES == 1) {
             KERNEL(from_cache)(a->type, attention_key(a, key), page->keys + k * a->key_dim, a->key_dim);
             if (page->values == page->keys) continue;

@@ -64,3 +64,14 @@ def test_prefix_caching_can_be_turned_off(start_daemon):
     case = CASES["grouped"]
     client = start_daemon(case.model, *ONE_CORE, "--no-prefix-cache").client
     assert [say(client, random_tokens(case, 0, 70)).usage.cached_tokens for _ in range(2)] == [0, 0]
+
+
+def test_a_recurrent_model_resumes_where_a_request_said_that_others_would_branch(start_daemon):
+    assert not start_daemon(load_case("qwen3-moe").model, *ONE_CORE).client.status().cache.wants_branch_points
+    client = start_daemon(load_family("qwen3-next").model, *ONE_CORE, "--ctx", 512, "--chunk", 512).client
+    assert client.status().cache.wants_branch_points
+    prompt = [3 + n * n % 37 for n in range(500)]
+    client.generate(prompt, max_tokens=1, system_tokens=140, lasting_tokens=270)
+    for shared in 270, 140:
+        reply = client.generate(prompt[:shared] + [50] * 70, max_tokens=1)
+        assert reply.usage.cached_tokens == shared // 64 * 64

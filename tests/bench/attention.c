@@ -61,7 +61,7 @@ static double seconds_to_attend(const struct cpu_kernels *kernels, const struct 
 
 /* With an argument, only the tables whose names end in it. */
 int main(int count, char **arguments) {
-    static struct timing { double read, decode, prefill; } timings[COUNT_OF(SHAPES)][MAX_TABLES];
+    static struct attention_timing { double read, decode, prefill; } timings[COUNT_OF(SHAPES)][MAX_TABLES];
     pool = (uint8_t *)cold_memory();
     noise_cache_rows(CACHE_F16, pool, 1, 1 << 19);
     for (int64_t at = 1 << 20; at < COLD_BYTES; at += 1 << 20) memcpy(pool + at, pool, 1 << 20);
@@ -71,7 +71,7 @@ int main(int count, char **arguments) {
             if (count > 1 && (!found || found[strlen(arguments[1])])) continue;
             double read = seconds_to_read((const char *)pool);
             for (int s = 0; s < COUNT_OF(SHAPES); s++) {
-                struct timing *t = &timings[s][k];
+                struct attention_timing *t = &timings[s][k];
                 keep_min(&t->read, read);
                 keep_min(&t->decode, seconds_to_attend(cpu_kernels_at(k), SHAPES + s, 1));
                 keep_min(&t->prefill,
@@ -82,7 +82,7 @@ int main(int count, char **arguments) {
     for (int s = 0; s < COUNT_OF(SHAPES); s++)
         for (int k = 1; cpu_kernels_at(k); k++) {
             const struct shape *shape = SHAPES + s;
-            const struct timing *t = &timings[s][k];
+            const struct attention_timing *t = &timings[s][k];
             if (t->read == 0) continue;
             int rows = ATTENTION_ROWS / shape->heads * shape->heads;
             double rate = 2.0 * DEPTH * (shape->key_dim + (shape->is_mla ? 0 : shape->value_dim)) / t->decode;

@@ -100,6 +100,12 @@ void entries_forget_idle(struct kv_cache *cache) {
     }
 }
 
+static int32_t take_page(struct kv_cache *cache) {
+    int32_t page = page_pool_take(&cache->pool);
+    tiers_populate_ahead(cache->tiers, page);
+    return empty_page(cache, page);
+}
+
 static int32_t take_window_page(struct kv_cache *cache) {
     int32_t place = page_pool_take(&cache->window_pool);
     tiers_evict(cache->tiers, RECORD_WINDOW, place);
@@ -109,7 +115,7 @@ static int32_t take_window_page(struct kv_cache *cache) {
 }
 
 int32_t entries_take(struct kv_cache *cache, enum record_kind kind) {
-    if (kind == RECORD_PAGE) return empty_page(cache, page_pool_take(&cache->pool));
+    if (kind == RECORD_PAGE) return take_page(cache);
     if (kind == RECORD_WINDOW) return take_window_page(cache);
     if (kind == RECORD_DRAFTER_WINDOW) return drafter_windows_take(&cache->drafter_windows);
     int32_t slot = states_take(&cache->states);

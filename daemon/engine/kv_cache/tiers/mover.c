@@ -182,6 +182,7 @@ void mover_set_wake(struct mover *mover, void (*wake)(void *context), void *cont
 
 void mover_populate(struct mover *mover, int32_t pages) {
     pthread_mutex_lock(&mover->lock);
+    pages = (int32_t)min64(pages, mover->setup.pool.places[RECORD_PAGE]);
     if (mover->setup.pool.populate && pages > mover->pages_to_populate) {
         mover->pages_to_populate = pages;
         sem_post(&mover->work);

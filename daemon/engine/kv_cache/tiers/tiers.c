@@ -89,8 +89,12 @@ void tiers_write_notes(struct tiers *tiers) {
         cell->drafter_end = record->drafter_end = *note->drafter_end;
         cell->stamp = ++tiers->clock;
         save(tiers, record, SAVE_TO_DISK | (tiers->setup.pool_is_in_ram ? DROP_FROM_RAM : SAVE_TO_RAM));
-        if (record->kind == RECORD_PAGE) mover_populate(tiers->mover, record->place + 1);
     }
+}
+
+void tiers_populate_ahead(struct tiers *tiers, int32_t page) {
+    enum { PAGES_AHEAD = 4 };
+    if (tiers) mover_populate(tiers->mover, page + 1 + PAGES_AHEAD);
 }
 
 bool tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place) {

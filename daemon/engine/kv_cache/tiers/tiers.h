@@ -58,3 +58,7 @@ void tiers_write_notes(struct tiers *tiers);
 /* Before a place is written, or once the prefix cache has forgotten it. Returns whether it is yet to be read, as a part
  * of `evictions`. Takes NULL. */
 bool tiers_evict(struct tiers *tiers, enum record_kind kind, int32_t place);
+
+/* For a page that is taken. The pool's memory up to a little past it is faulted in by the mover's thread, so that the
+ * workers do not wait for that in a pass. Takes NULL. */
+void tiers_populate_ahead(struct tiers *tiers, int32_t page);

@@ -203,14 +203,14 @@ static bool may_gather(const struct job *job) {
 }
 
 /* What is left of the prompts that are being read, but for their last tokens. */
-struct backlog {
+struct prefill_backlog {
     int prompts, longest;
     int64_t tokens;
     double seconds; /* infinite if one of them is not worth waiting for */
 };
 
-static struct backlog backlog_of(const struct scheduler *scheduler) {
-    struct backlog backlog = {0};
+static struct prefill_backlog backlog_of(const struct scheduler *scheduler) {
+    struct prefill_backlog backlog = {0};
     const struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         int tokens = tokens_left(job) - 1;
@@ -225,8 +225,8 @@ static struct backlog backlog_of(const struct scheduler *scheduler) {
 }
 
 /* The prompts that it waits for can run, so the wait ends. Those that fit one pass end together anyway. */
-static bool should_gather(const struct scheduler *scheduler, const struct job *job, const struct backlog *backlog,
-                          double now) {
+static bool should_gather(const struct scheduler *scheduler, const struct job *job,
+                          const struct prefill_backlog *backlog, double now) {
     double since = job->scheduling.gathers_since;
     int others = backlog->prompts - (tokens_left(job) > 1);
     if (!others || (since == 0 && backlog->tokens + backlog->prompts <= scheduler->capacity.chunk)) return false;
@@ -235,7 +235,7 @@ static bool should_gather(const struct scheduler *scheduler, const struct job *j
 }
 
 static void gather_replies(struct scheduler *scheduler, double now) {
-    const struct backlog backlog = backlog_of(scheduler);
+    const struct prefill_backlog backlog = backlog_of(scheduler);
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         struct job_scheduling *own = &job->scheduling;

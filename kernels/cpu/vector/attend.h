@@ -151,7 +151,6 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
 
 static void KERNEL(attend)(const struct attention *a) {
     const int rows = a->tokens * a->heads;
-    const bool has_spare_half = (rows - 1) % FEW_ROWS < FEW_ROWS / 2;
     if (rows > (a->type == CACHE_F16 ? MAX_FEW : FEW_ROWS) || a->resume || (a->listed && a->type != CACHE_F16) ||
         a->key_dim % LANES || a->value_dim % (2 * LANES))
         KERNEL(attend_many)(a);
@@ -161,7 +160,7 @@ static void KERNEL(attend)(const struct attention *a) {
         attend_few(CACHE_Q8, FEW_ROWS, false, a);
     else if (rows <= 2)
         attend_few(CACHE_F16, 2, false, a);
-    else if (FEW_ROWS == 8 && has_spare_half)
+    else if (FEW_ROWS == 8 && (rows - 1) % 8 < 4) /* the last of turns of 8 would be half empty */
         attend_few(CACHE_F16, 4, false, a);
     else
         attend_few(CACHE_F16, FEW_ROWS, false, a);

@@ -27,9 +27,10 @@ static void attend(const struct step *step, const struct attention_operands *ope
     struct cpu_kernels counting = *tested;
     counting.attend = count_and_attend;
     atomic_bool abandon = false;
+    struct error error;
     int64_t floats = attention_scratch_floats(KEY_DIM, KEY_DIM);
     struct cpu cpu = {.kernels = &counting,
-                      .pool = pool_create(&(struct workers){WORKERS, places, true, 0}, 1, &(struct error){0}),
+                      .pool = pool_create(&(struct workers){WORKERS, places, true, 0}, 1, &error),
                       .scratch = {.span_outputs = span_outputs,
                                   .span_log_sums = span_log_sums,
                                   .spans_left = spans_left,

@@ -107,7 +107,9 @@ def test_a_stop_waits_for_a_slow_disk(start):
 
 
 def test_a_second_signal_ends_that_wait(start, records):
-    daemon = start("--drain", 0, env=slow_disk(5000))
+    """The daemon then leaves from a signal handler, and joins no thread."""
+    sanitizer = {"TSAN_OPTIONS": os.environ.get("TSAN_OPTIONS", "") + " report_thread_leaks=0"}
+    daemon = start("--drain", 0, env=slow_disk(5000) | sanitizer)
     begin(daemon)
     daemon.process.terminate()
     wait_until(lambda: "stopping" in daemon.log)

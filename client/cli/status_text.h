@@ -10,7 +10,8 @@ void status_print_totals(const Kmoe__Status *status);
 /* By NUMA node and by device. */
 void status_print_memory(const Kmoe__Status *status);
 
-/* The KV cache on disk, the experts on disk and on other hosts, and their work since `before`, or with NULL since the start. */
+/* The KV cache on disk, the experts on disk and on other hosts, and their work since `before`, or with NULL since the
+ * start. */
 void status_print_elsewhere(const Kmoe__Status *now, const Kmoe__Status *before);
 
 /* The part of status_print_elsewhere that is about --cache-dir. */

@@ -28,7 +28,7 @@ static int run_template(const struct invocation *call) {
     struct chat_turn *turn = NULL;
     if (chat && input_read(call->operand_count ? call->operands[0] : "-", &input, call->error)) {
         struct json_object *request = chat_parse((struct span){input.bytes, input.length}, &failure);
-        enum chat_input form = options->as_served || options->ids ? CHAT_MESSAGES : CHAT_TEMPLATE;
+        enum chat_input form = options->as_served || options->ids ? CHAT_DRY_RUN : CHAT_TEMPLATE;
         if (request) turn = chat_prepare(chat, call->client, request, form, &failure);
         if (turn) print_prompt(turn, options->ids);
         if (!turn) *call->error = failure.error;

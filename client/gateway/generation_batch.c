@@ -106,8 +106,9 @@ struct chat_turn *generation_prepare(struct generation *generation, size_t promp
     struct order *order = &generation->order;
     if (order->prompts) EXTEND(order->request, "prompt", SHARED(json_object_array_get_idx(order->prompts, prompt)));
     struct chat_failure failure = {0};
+    enum chat_input input = order->prompts ? CHAT_PROMPT : order->counting ? CHAT_DRY_RUN : CHAT_MESSAGES;
     struct chat_turn *turn = chat_prepare(generation->exchange->gateway->chat, generation->exchange->client,
-                                          order->request, order->prompts ? CHAT_PROMPT : CHAT_MESSAGES, &failure);
+                                          order->request, input, &failure);
     if (!turn || generation->exchange->fault.status) {
         explain(generation, &failure, 0);
         chat_turn_free(turn);

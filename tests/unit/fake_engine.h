@@ -41,7 +41,7 @@ struct fake_model {
     struct drafter drafter;
     int drafter_misses; /* in sixteenths of its drafts, beside those for which it lacks the right context */
     int drafter_calls;
-    int gaps;                                      /* its rows whose position is not the model's */
+    int gaps;                                       /* its rows whose position is not the model's */
     int32_t draft_sources[LONG_PAGES][PAGE_TOKENS]; /* the tokens of the hidden states */
     int32_t draft_windows[LONG_PAGES][PAGE_TOKENS];
     uint32_t draft_states[2 * MAX_STATES];
@@ -64,8 +64,8 @@ struct client {
     int position; /* at which the next token or row is due */
     int progress_reports;
     double last_token, longest_pause; /* in the engine's seconds */
-    struct draft_list proposal; /* of the last question */
-    bool leaves;                /* is found to be gone at its next report */
+    struct draft_list proposal;       /* of the last question */
+    bool leaves;                      /* is found to be gone at its next report */
     enum ending ending;
     struct usage usage;
 };

@@ -124,7 +124,8 @@ static void a_small_nodes_shard_spills_only_what_it_must(void **state) {
             bound[n] = 0;
         }
         nodes[0].available += max64(store_bytes - all, 0);
-        struct problem problem = {.topology = &(struct topology){.node_count = count, .nodes = nodes},
+        struct problem problem = {.options = &(struct placement_options){0},
+                                  .topology = &(struct topology){.node_count = count, .nodes = nodes},
                                   .shards = count,
                                   .shard_nodes = shard_nodes};
         assert_int_equal(host_memory_of_shards(&problem), max64(all, store_bytes));

@@ -73,7 +73,7 @@ static bool take_messages(struct conversation *conversation, struct span text, s
     struct chat_failure failure = {0};
     struct json_object *request = chat_parse(text, &failure);
     struct chat_turn *turn =
-        request ? chat_prepare(conversation->chat, conversation->client, request, CHAT_MESSAGES, &failure) : NULL;
+        request ? chat_prepare(conversation->chat, conversation->client, request, CHAT_DRY_RUN, &failure) : NULL;
     if (turn) {
         json_object_put(conversation->messages);
         conversation->messages = SHARED(json_member(request, "messages"));

@@ -35,6 +35,8 @@ enum chat_input {
     /* messages, tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort, add_generation_prompt
      * and continue_final_message. A message may have reasoning_content. */
     CHAT_MESSAGES,
+    /* The same, for a turn that is checked, counted or shown, and not run. */
+    CHAT_DRY_RUN,
     /* prompt: one text, whose control tokens count, or one list of ids. The whole reply is content. */
     CHAT_PROMPT,
     /* Messages, for a turn that is not run: its text is just what the template makes of them, and it has no tokens. */

@@ -250,7 +250,7 @@ bool prompt_from_messages(struct chat_turn *turn, struct chat_failure *failure) 
               messages_read(turn, *rendering.end, &history, failure) &&
               (turn->input == CHAT_TEMPLATE ? make_prompt(&rendering, history.messages)
                                             : serve_history(&rendering, &history));
-    if (ok && turn->input != CHAT_TEMPLATE && turn->wants_branch_points)
+    if (ok && turn->input == CHAT_MESSAGES && turn->wants_branch_points)
         history_find_branch_points(turn, rendering.shown, tokenize_other, &rendering);
     json_object_put(rendering.shown);
     json_object_put(history.messages);

@@ -59,6 +59,11 @@ static void leave_within(double seconds) {
     alarm((unsigned)ceil(seconds) + GRACE_SECONDS);
 }
 
+/* Ctrl-C, "kmoe stop" and "systemctl stop" send SIGINT, and "systemctl restart" sends SIGTERM. */
+static void announce_if_stop(struct instance *instance, int number) {
+    if (number == SIGINT && !instance->stopping) server_announce_stop(instance->server);
+}
+
 /* A second signal cuts it short. The notice to systemd is a write that can be stuck like any other. */
 static void drain(struct watcher *watcher) {
     double seconds = watcher->instance->options->drain_seconds, deadline = clock_seconds() + seconds;
@@ -66,8 +71,10 @@ static void drain(struct watcher *watcher) {
     if (!running) watcher->instance->stopping = true; /* a load must not go on to say that it is ready */
     leave_within(running ? seconds : 0);
     service_stopping(seconds);
-    while (server_drain(watcher->instance->server) && clock_seconds() < deadline)
-        if (sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000}) >= 0) return;
+    int number = -1;
+    while (number < 0 && server_drain(watcher->instance->server) && clock_seconds() < deadline)
+        number = sigtimedwait(&watcher->signals, NULL, &(struct timespec){.tv_nsec = 10000000});
+    announce_if_stop(watcher->instance, number);
 }
 
 /* The run ends once --cache-dir has every page. That takes as long as the disk makes progress, or until another
@@ -104,8 +111,7 @@ static void *watch(void *argument) {
     if (watcher->dismissed) return NULL;
     if (watcher->instance->cluster.link) link_suspect(watcher->instance->cluster.link);
     if (watcher->instance->stopping) return NULL; /* a host is lost */
-    /* Ctrl-C, "kmoe stop" and "systemctl stop" send SIGINT, and "systemctl restart" sends SIGTERM. */
-    if (number == SIGINT) server_announce_stop(watcher->instance->server);
+    announce_if_stop(watcher->instance, number);
     drain(watcher);
     double seconds = watcher->instance->cluster.link ? LEAVE_SECONDS : 0;
     leave_within(seconds);

@@ -286,6 +286,17 @@ def test_nothing_waits_after_a_stop(start_daemon, how, over_tcp):
         assert own.through(lambda: answer(gateway), (5, SIGKILL)) == expected
 
 
+def test_nothing_waits_after_a_stop_that_cuts_a_restarts_drain_short(start_daemon):
+    own = Restarts(start_daemon, drain=PATIENCE).start()
+    with Gateway(own.endpoint, "--restart-wait", 10 * PATIENCE) as gateway:
+        own.arm(2, 0)
+        with gateway.send(CHAT, {**BODIES[CHAT], **REQUEST, "stream": True}).getresponse() as stream:
+            own.daemon.process.send_signal(SIGTERM)
+            wait_until(lambda: "stopping" in own.daemon.log)
+            own.daemon.process.send_signal(SIGINT)
+            assert b"the daemon has been stopped" in stream.read()
+
+
 @pytest.mark.parametrize("how", ["kmoe stop", "systemctl stop"])
 def test_a_stop_ends_the_wait_for_a_daemon_that_crashed(own, how):
     def stop():

@@ -9,12 +9,15 @@
 enum { FEW_ROWS = LANES == 16 ? 8 : 4, MAX_FEW = LANES == 4 ? FEW_ROWS : 16, FEW_SUMS = 2 * FEW_ROWS };
 enum { MAX_TURNS = MAX_FEW / 4 };
 
-/* scores[key][row], for FEW_SUMS / rows keys. */
+/* scores[key][row], for FEW_SUMS / rows keys. Any `ahead` is prefetched, a step for each two vectors that it reads. */
 INLINE void score_keys(enum cache_type type, int rows, const float *queries, int64_t dim, const uint8_t *const *keys,
-                       float *scores) {
+                       float *scores, struct strip_ahead *ahead) {
     vfloat sums[FEW_SUMS] = {0};
     for (int64_t d = 0; d < dim; d += LANES) {
         vfloat widened[FEW_SUMS / 2];
+        UNROLLED
+        for (int k = 0; k < FEW_SUMS / rows; k += 2)
+            if (ahead) prefetch(ahead->at), ahead->at += ahead->step;
         UNROLLED
         for (int64_t k = 0; k < FEW_SUMS / rows; k++) widened[k] = load_cached(type, keys[k], dim, d);
         UNROLLED
@@ -29,29 +32,38 @@ INLINE void score_keys(enum cache_type type, int rows, const float *queries, int
     for (int i = 0; i < FEW_SUMS; i += LANES) store(scores + i, sum_each(sums + i));
 }
 
-/* totals = totals * keep + weights . values. Prefetches from `ahead` on, `step` bytes for each two vectors it reads.
- * For `listed` keys, `ahead` counts within each of the keys at `next`. */
+/* The vectors of a value that are summed at once. */
+INLINE int value_vectors(int rows) {
+    return rows < FEW_ROWS ? 4 : 2;
+}
+
+/* totals = totals * keep + weights . values. It prefetches likewise; for `listed` keys, within each of those at `next`.
+ */
 INLINE void weigh_values(enum cache_type type, int rows, const struct attention *a, int first, int count,
-                         const float *weights, vfloat keep, float *totals, uintptr_t ahead, int64_t step, bool listed,
+                         const float *weights, vfloat keep, float *totals, struct strip_ahead *ahead, bool listed,
                          const struct kv_row *next) {
-    const int64_t stored = attention_value_row(a);
+    const int64_t stored = attention_value_row(a), width = value_vectors(rows);
     const uint8_t *values = attention_value(a, first);
-    for (int64_t d = 0; d < a->value_dim; d += (int64_t)2 * LANES) {
-        vfloat sums[FEW_ROWS][2];
+    for (int64_t d = 0; d < a->value_dim; d += width * LANES) {
+        vfloat sums[FEW_SUMS];
         UNROLLED
-        for (int64_t i = 0; i < 2L * rows; i++)
-            sums[i / 2][i % 2] = load(totals + i / 2 * a->value_dim + d + i % 2 * LANES) * keep[i / 2];
-        for (int64_t k = 0; k < count; k++, ahead += listed ? 0 : step) {
+        for (int64_t i = 0; i < width * rows; i++)
+            sums[i] = load(totals + i / width * a->value_dim + d + i % width * LANES) * keep[i / width];
+        for (int64_t k = 0; k < count; k++) {
             const uint8_t *value = listed ? a->listed[first + k].value : values + k * a->value_stride;
-            const vfloat two[2] = {load_cached(type, value, stored, d), load_cached(type, value, stored, d + LANES)};
-            prefetch(listed ? (uintptr_t)next[k].key + ahead : ahead);
+            vfloat widened[4];
             UNROLLED
-            for (int64_t i = 0; i < 2L * rows; i++) sums[i / 2][i % 2] += two[i % 2] * weights[k * rows + i / 2];
+            for (int64_t i = 0; i < width; i++) widened[i] = load_cached(type, value, stored, d + i * LANES);
+            UNROLLED
+            for (int i = 0; i < width; i += 2, ahead->at += listed ? 0 : ahead->step)
+                prefetch(listed ? (uintptr_t)next[k].key + ahead->at : ahead->at);
+            UNROLLED
+            for (int64_t i = 0; i < width * rows; i++) sums[i] += widened[i % width] * weights[k * rows + i / width];
         }
         UNROLLED
-        for (int64_t i = 0; i < 2L * rows; i++)
-            store(totals + i / 2 * a->value_dim + d + i % 2 * LANES, sums[i / 2][i % 2]);
-        if (listed) ahead += step;
+        for (int64_t i = 0; i < width * rows; i++)
+            store(totals + i / width * a->value_dim + d + i % width * LANES, sums[i]);
+        if (listed) ahead->at += ahead->step;
     }
 }
 
@@ -95,13 +107,17 @@ INLINE void finish_row(const struct attention *a, int row, const float *totals, 
     if (a->log_sums.values) *head_row(&a->log_sums, a->heads, row) = largest + logf(sum);
 }
 
-/* Rows past the last repeat it. While a page's keys are read its values are prefetched, and while those are
- * read the next page's keys, so that memory is never idle. */
+/* Rows past the last repeat it. Prefetches are spread evenly, so that memory is never idle. They run half a page ahead,
+ * from a page's keys to its values and on to the next keys, or a whole page where memory bounds the speed. */
 INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct attention *a) {
     const int last = a->tokens * a->heads - 1, turns = last / rows + 1, together = FEW_SUMS / rows;
     const int max_start = attention_row_start(a, last), min_end = attention_row_end(a, 0);
     const int end = attention_row_end(a, last);
     const int64_t all = (int64_t)turns * rows, share = a->value_stride / turns; /* of a key's prefetch, for a turn */
+    const bool far = rows < FEW_ROWS;
+    const int64_t key_step = ceil_div(a->key_stride * 2 * LANES, (int64_t)turns * a->key_dim);
+    const int64_t value_step =
+        ceil_div((far ? a->value_stride : a->key_stride) * 2 * LANES, (int64_t)turns * a->value_dim);
     float *queries = a->scratch, *totals = queries + all * a->key_dim; /* [turns][key_dim / LANES][rows][LANES] */
     float scores[MAX_TURNS][ATTENTION_PAGE * FEW_ROWS];
     vfloat largest[MAX_TURNS], sum[MAX_TURNS] = {0};
@@ -117,9 +133,11 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
     for (int first = attention_row_start(a, 0), count; first < end; first += count) {
         count = keys_in_page(first, end);
         const uint8_t *page = attention_key(a, first);
-        uintptr_t ahead = (uintptr_t)attention_value(a, first);
+        const int following = !listed && first + count < attention_reach(a) ? first + count : first;
+        struct strip_ahead ahead = {(uintptr_t)(far ? attention_key(a, following) : attention_value(a, first)),
+                                    key_step};
         for (int64_t turn = 0; turn < turns; turn++)
-            for (int k = 0; k < count; k += together, ahead += together * share) {
+            for (int k = 0; k < count; k += together) {
                 const uint8_t *keys[FEW_SUMS / 2];
                 UNROLLED
                 for (int i = 0; i < together; i++) {
@@ -129,18 +147,20 @@ INLINE void attend_few(enum cache_type type, int rows, bool listed, const struct
                         prefetch_lines((uintptr_t)a->listed[first + key].value + turn * share,
                                        ceil_div(share, LINE_BYTES));
                 }
-                if (!listed) prefetch_lines(ahead, ceil_div(together * share, LINE_BYTES));
+                if (!listed && !far)
+                    prefetch_lines(ahead.at + (turn * count + k) * share, ceil_div(together * share, LINE_BYTES));
                 score_keys(type, rows, queries + turn * rows * a->key_dim, a->key_dim, keys,
-                           scores[turn] + (int64_t)k * rows);
+                           scores[turn] + (int64_t)k * rows, far ? &ahead : NULL);
             }
         for (int turn = 0; (first < max_start || first + count > min_end) && turn < turns; turn++)
             mask_scores(a, turn * rows, rows, first, count, scores[turn]);
         const struct kv_row *next = listed ? a->listed + min64(first + count, end - count) : NULL;
-        ahead = listed ? 0 : (uintptr_t)(first + count < attention_reach(a) ? attention_key(a, first + count) : page);
-        for (int64_t turn = 0; turn < turns; turn++, ahead += listed ? share : count * share)
+        const uint8_t *second = far ? attention_value(a, following) : attention_key(a, following);
+        ahead = (struct strip_ahead){listed ? 0 : (uintptr_t)second, value_step};
+        for (int64_t turn = 0; turn < turns; turn++)
             weigh_values(type, rows, a, first, count, scores[turn],
                          weigh_scores(rows, scores[turn], count, &largest[turn], &sum[turn]),
-                         totals + turn * rows * a->value_dim, ahead, share * 2 * LANES / a->value_dim, listed, next);
+                         totals + turn * rows * a->value_dim, &ahead, listed, next);
     }
     for (int r = 0; r <= last; r++) {
         float total = 0;
@@ -158,9 +178,10 @@ static void KERNEL(attend)(const struct attention *a) {
         attend_few(CACHE_F16, FEW_ROWS, true, a);
     else if (a->type != CACHE_F16)
         attend_few(CACHE_Q8, FEW_ROWS, false, a);
-    else if (rows <= 2)
+    else if (rows <= 2 && a->value_dim % (4 * LANES) == 0)
         attend_few(CACHE_F16, 2, false, a);
-    else if (FEW_ROWS == 8 && (rows - 1) % 8 < 4) /* the last of turns of 8 would be half empty */
+    else if (FEW_ROWS == 8 && (rows - 1) % 8 < 4 &&
+             a->value_dim % (4 * LANES) == 0) /* half of a turn of 8 would idle */
         attend_few(CACHE_F16, 4, false, a);
     else
         attend_few(CACHE_F16, FEW_ROWS, false, a);

@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* Of the time, while prompts wait. */
-#define REPLY_SHARE 0.45
+#define REPLY_SHARE 0.5
 /* A reply that could not use its time, for lack of masks, saves up no more than this from turn to turn. */
 #define MAX_OWED_SECONDS 1.0
 

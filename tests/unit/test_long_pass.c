@@ -50,11 +50,11 @@ static void a_prompt_is_cut_into_equal_passes(void **state) {
     run_out(&client, ENDING_LENGTH);
 }
 
-/* A layer takes as long as one and a half tokens here. */
+/* A layer takes a little longer than a token here. */
 static void a_reply_gets_a_token_for_each_layer(void **state) {
     (void)state;
     start_long(CONTEXT, 0, 4, 0);
-    fake.row_cost = (1.5 * LONG_LAYERS - 1) / 199;
+    fake.row_cost = (1.2 * LONG_LAYERS - 1) / 199;
     struct client talker, reader;
     submit(&talker, JOB_GENERATE, 4, 100);
     wait_and_step(1);

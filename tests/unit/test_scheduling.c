@@ -61,7 +61,7 @@ static void a_reply_keeps_its_share_during_a_long_prompt(void **state) {
     for (int variant = 0; variant < 6; variant++) {
         start_timed(long_passes[variant / 2]);
         struct shared_run run = read_beside_a_reply(variant % 2);
-        assert_in_range(lround(100 * run.kept), 42, 48);
+        assert_in_range(lround(100 * run.kept), 47, 53);
         assert_true(run.waste < (variant < 2 ? 0.1 : 0.02));
         assert_true(run.longest_pause < 1);
     }

@@ -44,7 +44,7 @@ def test_the_busiest_part_works_for_most_of_a_long_prefill(report, name):
 
 @pytest.mark.parametrize(("gpus", "tokens", "min_kept", "max_waste"), [(0, 1500, 0.4, 0.1), (1, 150, 0.32, 0.13)])
 def test_a_reply_goes_on_beside_a_long_prompt(tmp_path, gpus, tokens, min_kept, max_waste):
-    """It has 45% of the time, but with a GPU it is slower while the prompt has borrowed from the expert cache."""
+    """It has half of the time, but with a GPU it is slower while the prompt has borrowed from the expert cache."""
     model = write_model(tmp_path / "model.gguf", CONFIGS["qwen3-30b"] | {"max_position_embeddings": 40960}, seed=None)
     reply, prompt = dry_run(model, "8+11,16384+1", "--gpus", gpus, memory="12G")["spans"]
     [both] = dry_run(model, f"16384+1/8+{tokens}", "--gpus", gpus, memory="12G")["spans"]
